@@ -1,0 +1,1 @@
+"""Fault-injection tests for programs built on torch.distributed."""
