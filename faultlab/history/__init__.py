@@ -1,0 +1,1 @@
+"""The run folder on disk, and the model of what it records."""

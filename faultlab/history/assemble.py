@@ -1,0 +1,261 @@
+"""Turns the events of one launch into the model."""
+
+from __future__ import annotations
+
+from collections import Counter
+from operator import itemgetter
+from pathlib import Path
+
+from faultlab.history import model
+from faultlab.history.groups import Groups
+from faultlab.history.model import Call, Group, Launch, Member, Process, Site, Wait
+from faultlab.history.output import Output
+from faultlab.protocol.events import Event
+
+_PROGRAM_EVENTS = frozenset(
+    {"group", "group_ready", "call", "wait", "return", "done", "left_out", "abort", "value", "uncaught"}
+)
+
+
+def assemble(events: list[Event], folder: Path | None = None) -> Launch:
+    """`events` begins with its `launch` event. Output and stacks are looked for in `folder`."""
+    return _Assembly(events[0], folder).take(sorted(events[1:], key=itemgetter("t")))
+
+
+def _site(event: Event) -> Site | None:
+    return Site(*event["site"]) if "site" in event else None
+
+
+def _error(event: Event) -> model.Error:
+    return model.Error(
+        type=event["type"],
+        message=event["message"],
+        bases=tuple(event.get("bases", ())),
+        traceback=event.get("traceback", ""),
+        site=_site(event),
+        origin=event.get("origin"),
+        cause=_error(event["cause"]) if "cause" in event else None,
+    )
+
+
+class _Assembly:
+    """One `_on_KIND` method for each kind of event. A kind that is unknown is passed over."""
+
+    def __init__(self, first: Event, folder: Path | None) -> None:
+        self._launch = Launch(first["launch"], first["time_limit"])
+        self._origin_s: float = first["t"]
+        self._folder = folder
+        self._groups = Groups()
+        self._processes: dict[int, Process] = {}
+        self._views: dict[tuple[int, int], tuple[Group, Member]] = {}
+        self._forms: dict[tuple[int, int], tuple[Event, Site | None]] = {}
+        self._calls: dict[tuple[int, int], Call] = {}
+        self._open: dict[tuple[int, int], Wait] = {}
+        self._counts: Counter[tuple[int, str]] = Counter()
+
+    def take(self, events: list[Event]) -> Launch:
+        handlers = {name[4:]: getattr(self, name) for name in dir(self) if name.startswith("_on_")}
+        # A forked rank can write before the harness has heard its pid.
+        for event in events:
+            if event["e"] == "process":
+                self._add_process(event)
+        for event in events:
+            handler = handlers.get(event["e"])
+            # What a program does once faultlab has given up on it is faultlab's doing.
+            if self._launch.stuck and event["e"] in _PROGRAM_EVENTS:
+                continue
+            if handler and ("p" not in event or event["p"] in self._processes):
+                handler(event, event["t"] - self._origin_s)
+        self._launch.processes = list(self._processes.values())
+        self._launch.groups = self._groups.all
+        self._launch.end = events[-1]["t"] - self._origin_s if events else 0.0
+        return self._launch
+
+    def _add_process(self, event: Event) -> None:
+        """A later event for the same id says what the process turned out to be."""
+        earlier = self._processes.get(event["p"])
+        process = self._processes[event["p"]] = Process(
+            id=event["p"],
+            role=event["role"],
+            name=event["name"],
+            pid=event["pid"],
+            started=earlier.started if earlier else event["t"] - self._origin_s,
+            rank=event.get("rank"),
+            world_size=event.get("world_size"),
+            launcher=event.get("launcher"),
+            attempt=event.get("attempt", 1),
+            parent=event.get("parent"),
+            argv=tuple(event.get("argv", ())),
+        )
+        if self._folder and "files" in event:
+            stem = Path(event["files"]).name  # a stored run cannot point outside its folder
+            process.output = Output(self._folder / f"{stem}.stdout", self._folder / f"{stem}.stderr")
+            process.stacks = Output(self._folder / f"{stem}.stacks").tails(1 << 20)[0]
+
+    def _process(self, event: Event) -> Process:
+        return self._processes[event["p"]]
+
+    def _call(self, event: Event, field: str = "call") -> Call | None:
+        return self._calls.get((event["p"], event.get(field, -1)))
+
+    def _group(self, p: int, fields: Event) -> Group | None:
+        view = self._views.get((p, fields.get("group", -1)))
+        return view[0] if view else None
+
+    def _on_group(self, event: Event, t: float) -> None:
+        member = Member(
+            process=self._process(event),
+            t=t,
+            index=event["index"],
+            size=event["size"],
+            ranks=tuple(event["ranks"]),
+            timeout_s=event["timeout"],
+            asked_s=event["asked"],
+            call=self._call(event),
+        )
+        group = self._groups.seat(member, name=event["name"], store=event["store"], prefix=event["prefix"])
+        self._views[event["p"], event["n"]] = group, member
+        if member.call:
+            member.call.group = group
+
+    def _on_group_ready(self, event: Event, t: float) -> None:
+        self._views[event["p"], event["group"]][1].ready = True
+
+    def _on_store(self, event: Event, t: float) -> None:
+        store = model.Store(t, event["kind"], event["address"], event["hosted"], event.get("world_size"))
+        self._process(event).stores.append(store)
+
+    def _on_form(self, event: Event, t: float) -> None:
+        self._forms[event["p"], event["n"]] = event, _site(event)
+
+    def _on_call(self, event: Event, t: float) -> None:
+        p = event["p"]
+        form, site = self._forms[p, event["form"]]
+        self._counts[p, form["op"]] += 1
+        call = self._calls[p, event["n"]] = Call(
+            self._processes[p],
+            form["op"],
+            t,
+            self._counts[p, form["op"]],
+            site,
+            form["thread"],
+            form["detail"],
+            self._group(p, form),
+            self._call(form, "parent"),
+        )
+        call.process.calls.append(call)
+        self._launch.calls.append(call)
+
+    def _on_wait(self, event: Event, t: float) -> None:
+        call = self._calls[event["p"], event["call"]]
+        timeout_s = event.get("timeout")
+        wait = Wait(call, t, event.get("thread", call.thread), timeout_s, event.get("asked", timeout_s))
+        self._open[event["p"], event["n"]] = wait
+        call.waits.append(wait)
+        self._launch.waits.append(wait)
+
+    def _on_return(self, event: Event, t: float) -> None:
+        wait = self._open.pop((event["p"], event["wait"]))
+        if event["ended"] == "passed":  # native code that might have waited for this call did not
+            wait.call.waits.remove(wait)
+            del self._launch.waits[_index_from_end(self._launch.waits, wait)]
+            return
+        wait.end, wait.ended, wait.error = t, event["ended"], event.get("error")
+        if wait.call.done is None:
+            wait.call.done = t
+
+    def _on_done(self, event: Event, t: float) -> None:
+        self._calls[event["p"], event["call"]].done = t
+
+    def _on_left_out(self, event: Event, t: float) -> None:
+        self._calls[event["p"], event["call"]].left_out = True
+
+    def _on_abort(self, event: Event, t: float) -> None:
+        # A wait that returned between the look and the event was not met.
+        met = (self._open.get((event["p"], n)) for n in event["waits"])
+        waits = tuple(wait for wait in met if wait)
+        group = self._group(event["p"], event)
+        abort = model.Abort(
+            t, self._process(event), event["via"], event.get("fault"), waits, group, _site(event)
+        )
+        self._launch.aborts.append(abort)
+
+    def _on_fault(self, event: Event, t: float) -> None:
+        targets = [self._processes[p] for p in event["targets"]]
+        self._launch.firings.append(
+            model.Firing(event["index"], t, self._process(event), targets, self._call(event))
+        )
+
+    def _on_fault_over(self, event: Event, t: float) -> None:
+        for firing in self._launch.firings:
+            if (firing.index, firing.process.id, firing.until) == (event["index"], event["p"], None):
+                firing.until = t
+                return
+
+    def _on_signal(self, event: Event, t: float) -> None:
+        target = self._processes[event["target"]]
+        self._launch.signals.append(model.Signal(t, self._process(event), target, event["signal"]))
+
+    def _on_link(self, event: Event, t: float) -> None:
+        target = self._processes[event["target"]]
+        link = model.Link(t, self._process(event), target, event["state"], event["store"], event["fault"])
+        self._launch.links.append(link)
+
+    def _on_value(self, event: Event, t: float) -> None:
+        self._process(event).values[event["name"]] = event.get("value")
+
+    def _on_child(self, event: Event, t: float) -> None:
+        self._process(event).children.append(event["pid"])
+
+    def _on_unresolved(self, event: Event, t: float) -> None:
+        self._process(event).unresolved[event["point"]] = tuple(event["near"])
+
+    def _on_uncaught(self, event: Event, t: float) -> None:
+        self._process(event).error = _error(event)
+
+    def _on_leaving(self, event: Event, t: float) -> None:
+        alive = model.Census(
+            threads=tuple(event.get("threads", ())),
+            sockets=event.get("sockets", 0),
+            stores=tuple(event.get("stores", ())),
+            holders=tuple(event.get("holders", ())),
+        )
+        self._process(event).leaving = model.Leaving(
+            t, event["how"], alive, event.get("via"), _site(event), tuple(event.get("remained", ()))
+        )
+
+    def _on_exit(self, event: Event, t: float) -> None:
+        self._process(event).exit = model.Exit(
+            t, event.get("code"), event.get("signal"), event.get("ended_as"), event.get("needed")
+        )
+
+    def _on_file(self, event: Event, t: float) -> None:
+        self._process(event).files[event["glob"]] = event["found"]
+
+    def _on_dump(self, event: Event, t: float) -> None:
+        self._process(event).dump = model.Dump(event["path"], event["state"])
+
+    def _on_store_file(self, event: Event, t: float) -> None:
+        self._launch.store_files[event["path"]] = event["left"]
+
+    def _on_leak(self, event: Event, t: float) -> None:
+        owner, process = (self._processes.get(event.get(name, -1)) for name in ("owner", "process"))
+        self._launch.leaks.append(model.Leak(t, event["pid"], event["command"], owner, process))
+
+    def _on_starved(self, event: Event, t: float) -> None:
+        self._launch.starved.append((t - event["seconds"], t))
+
+    def _on_blind(self, event: Event, t: float) -> None:
+        if event["reason"] not in self._launch.blind:
+            self._launch.blind.append(event["reason"])
+
+    def _on_stuck(self, event: Event, t: float) -> None:
+        running = tuple(self._processes[p] for p in event["running"])
+        self._launch.stuck = model.Stuck(t, event["early"], running)
+
+    def _on_end(self, event: Event, t: float) -> None:
+        self._launch.finished = True
+
+
+def _index_from_end(waits: list[Wait], wait: Wait) -> int:
+    return next(index for index in range(len(waits) - 1, -1, -1) if waits[index] is wait)

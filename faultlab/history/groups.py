@@ -1,0 +1,32 @@
+"""Works out which processes' views of a group belong together."""
+
+from __future__ import annotations
+
+from faultlab.history.model import Group, Member
+
+
+class Groups:
+    """Members meet where gloo's do: under one prefix of one store.
+
+    Restarts and a second init reuse both, so a view joins the latest group there only while its
+    seat is free and someone in that group is still there to be met.
+    """
+
+    def __init__(self) -> None:
+        self.all: list[Group] = []
+        self._latest: dict[tuple[str, str], Group] = {}
+
+    def seat(self, member: Member, *, name: str, store: str, prefix: str) -> Group:
+        group = self._latest.get((store, prefix))
+        if group is None or not _has_room(group, member):
+            group = self._latest[store, prefix] = Group(name, store, prefix, member.size, member.ranks)
+            self.all.append(group)
+        group.members[member.index] = member
+        return group
+
+
+def _has_room(group: Group, newcomer: Member) -> bool:
+    if newcomer.index in group.members:
+        return False
+    restarted = newcomer.process.attempt > 1
+    return any(not (restarted and member.process.exit) for member in group.members.values())

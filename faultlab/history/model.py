@@ -1,0 +1,332 @@
+"""What a run recorded. Times are seconds since the start of the launch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from faultlab.history.output import Output
+
+Role = Literal["rank", "launcher", "service", "store"]
+Ended = Literal["completed", "aborted", "raised", "pending"]
+
+
+class Site(NamedTuple):
+    """The innermost line of the user's own code, or of a library if the stack holds no other."""
+
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{Path(self.file).name}:{self.line}"
+
+
+@dataclass(frozen=True)
+class Error:
+    """An exception."""
+
+    type: str  # without its module: "RuntimeError"
+    message: str
+    bases: tuple[str, ...] = ()  # its class and all base classes, dotted: "builtins.RuntimeError"
+    traceback: str = ""
+    site: Site | None = None
+    # "injected": raised by a fault. "communication": came out of a wait, a store or a group.
+    origin: Literal["injected", "communication"] | None = None
+    cause: Error | None = None  # `raise ... from cause` only
+
+
+@dataclass(frozen=True)
+class Exit:
+    """How a process ended. Neither code nor signal is set if that could not be observed."""
+
+    t: float
+    code: int | None
+    signal: str | None
+    # Set if faultlab ended it: "stopped" for good by a fault, "stuck" (see Launch.stuck),
+    # "leaked" (see Launch.leaks), or "over" (a helper no longer needed; an interrupted run).
+    ended_as: Literal["stopped", "stuck", "leaked", "over"] | None = None
+    needed: Literal["teardown", "kill"] | None = None  # what it took faultlab to end it
+
+
+@dataclass(frozen=True)
+class Census:
+    """What of torch.distributed was natively alive in a process at one moment."""
+
+    threads: tuple[str, ...] = ()
+    sockets: int = 0
+    stores: tuple[str, ...] = ()  # in words: "FileStore /tmp/x"
+    holders: tuple[str, ...] = ()  # in words: what still refers to a group
+
+    def __bool__(self) -> bool:
+        return bool(self.threads or self.sockets or self.stores)
+
+
+@dataclass(frozen=True)
+class Leaving:
+    """The last look inside a process. One that a signal from outside ended has none."""
+
+    t: float
+    # "ordinary": returned, raised or sys.exit, seen after its atexit handlers.
+    # "forced": the program's own os._exit, os.abort or fatal signal to itself.
+    # "injected": a `do: exit` fault. "teardown": faultlab ended it when the launch was stuck.
+    how: Literal["ordinary", "forced", "injected", "teardown"]
+    alive: Census
+    via: str | None = None  # "os._exit(3)"
+    site: Site | None = None
+    remained: tuple[str, ...] = ()  # what an "injected" or "teardown" clean-up failed to delete
+
+
+@dataclass(frozen=True)
+class Store:
+    """A store that a process opened."""
+
+    t: float
+    kind: str  # "TCPStore" or "FileStore"
+    address: str  # the port, or the file's absolute path
+    hosted: bool  # this process runs the server
+    world_size: int | None
+
+
+@dataclass(eq=False)
+class Process:
+    """One process. A rank number is not an identity: restarts and replica groups reuse it."""
+
+    id: int
+    role: Role
+    name: str  # unique in the launch: "rank 1", "rank 1 (launcher 1, attempt 2)", "launcher 0"
+    pid: int
+    started: float
+    rank: int | None = None
+    world_size: int | None = None
+    launcher: int | None = None  # which `command`; None under `run`
+    attempt: int = 1
+    parent: int | None = None  # id of the nearest recorded ancestor
+    argv: tuple[str, ...] = ()
+    output: Output = field(default_factory=Output)
+    stacks: str = ""  # faulthandler's or py-spy's text, taken when the launch was stuck
+    calls: list[Call] = field(default_factory=list)
+    stores: list[Store] = field(default_factory=list)
+    values: dict[str, Any] = field(default_factory=dict)  # record(), `result`, `weights`
+    children: list[int] = field(default_factory=list)  # pids that it forked from Python
+    unresolved: dict[str, tuple[str, ...]] = field(default_factory=dict)  # `call:` point -> near names
+    files: dict[str, bool] = field(default_factory=dict)  # glob of expect.ranks, as written -> matched
+    dump: Dump | None = None
+    error: Error | None = None  # uncaught
+    leaving: Leaving | None = None
+    exit: Exit | None = None  # None only if the history was cut off
+
+    def __repr__(self) -> str:
+        return f"<{self.name}>"
+
+
+@dataclass(frozen=True)
+class Dump:
+    """What lay at a rank's `dump` path when the launch was over."""
+
+    path: str
+    state: Literal["whole", "torn", "missing"]
+
+
+@dataclass(eq=False)
+class Group:
+    """One process group, seen from all its members that began to create it."""
+
+    name: str  # torch's own: "0" for the default group
+    store: str  # the store's address
+    prefix: str  # of its keys there
+    size: int
+    ranks: tuple[int, ...]  # its members' rank numbers, as its first member gave them
+    members: dict[int, Member] = field(default_factory=dict)  # by rank within the group
+
+
+@dataclass(eq=False)
+class Member:
+    """One process's view of a group. Views differ where a program is wrong."""
+
+    process: Process
+    t: float
+    index: int  # its rank within the group
+    size: int
+    ranks: tuple[int, ...]
+    timeout_s: float
+    asked_s: float  # the timeout before `comm_timeout` capped it
+    call: Call | None  # the init or new_group that made it; None if built by hand, as torchft does
+    ready: bool = False  # its constructor returned
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    """An arrival at a point.
+
+    `op` is the point's most exact name: "all_reduce", "store.get", "init", "step", "start",
+    "point:saved", "call:os.replace", "write:ckpt/state.pt". `detail` is shared: do not change it.
+
+    | op | detail |
+    |---|---|
+    | operations | `variant` (the operator), `dtype`, `shapes` (of inputs), `out_shapes`, `reduce`, \
+`root`, `peer` (both as ranks within the group; no `peer` on a recv from any source), `tag`, `splits`, \
+`out_splits`, `native` (issued from C++, as by DDP) |
+    | store.* | `method`, `keys` (full), `store` (address) |
+    | new_group | `ranks`, `local` (only members need call), `default_timeout` (none was given) |
+    | init | `world_size` |
+    """
+
+    process: Process
+    op: str
+    t: float
+    nth: int  # among this process's calls of this `op`, from 1
+    site: Site | None
+    thread: int
+    detail: dict[str, Any]
+    group: Group | None = None
+    parent: Call | None = None  # the init, new_group or destroy that it happened in
+    waits: list[Wait] = field(default_factory=list)
+    done: float | None = None  # when it was seen to be over, with a wait or without
+    left_out: bool = False  # a `skip` or `timeout` fault kept it from being issued
+
+    def __repr__(self) -> str:
+        return f"<{self.process.name}: {self.op} #{self.nth}>"
+
+
+@dataclass(eq=False, slots=True)
+class Wait:
+    """A thread blocking on a call. One that its process died in stays `pending`."""
+
+    call: Call = field(repr=False)
+    start: float
+    thread: int
+    timeout_s: float | None  # None: it has none, or that is unknown
+    asked_s: float | None  # the timeout before `comm_timeout` capped it
+    end: float | None = None
+    ended: Ended = "pending"
+    error: str | None = None  # the message, if it raised
+
+    @property
+    def op(self) -> str:
+        return self.call.op
+
+    @property
+    def process(self) -> Process:
+        return self.call.process
+
+    @property
+    def rank(self) -> int | None:
+        return self.call.process.rank
+
+    @property
+    def seconds(self) -> float | None:
+        return None if self.end is None else self.end - self.start
+
+
+@dataclass(eq=False)
+class Firing:
+    """A fault taking effect."""
+
+    index: int  # into the launch's `faults`
+    t: float
+    process: Process  # where it was triggered
+    targets: list[Process]  # who was hit
+    call: Call | None  # None for one that only `follows`
+    until: float | None = None  # when a delay, freeze or network fault was over
+
+
+@dataclass(frozen=True)
+class Abort:
+    """A call to an abort API, with the waits that it met."""
+
+    t: float
+    process: Process
+    via: str  # "torch" or "faultlab"
+    fault: int | None  # its index if injected; None for the program's own
+    waits: tuple[Wait, ...]  # open on its group or work at that moment
+    group: Group | None  # None for the abort of a work
+    site: Site | None
+
+
+@dataclass(frozen=True)
+class Signal:
+    """A signal that one recorded process sent to another, from Python."""
+
+    t: float
+    sender: Process
+    target: Process
+    signal: str
+
+
+@dataclass(frozen=True)
+class Link:
+    """A change in the state of the traffic from `source` to `target`."""
+
+    t: float
+    source: Process
+    target: Process  # a peer, or the host of a store
+    state: str  # "open", "partitioned", "reset", "slow"
+    store: bool  # the link is a store connection
+    fault: int
+
+
+@dataclass(frozen=True)
+class Leak:
+    """A process that outlived its rank or launcher by the grace."""
+
+    t: float
+    pid: int
+    command: str
+    owner: Process | None
+    process: Process | None  # set if it is itself recorded, as an orphaned worker is
+
+
+@dataclass(frozen=True)
+class Stuck:
+    """faultlab gave up on the launch: at the time limit, or early as nothing could move before it."""
+
+    t: float
+    early: bool
+    running: tuple[Process, ...]  # ranks and launchers still there, stopped ones included
+
+
+@dataclass(eq=False)
+class Launch:
+    """One launch of a run."""
+
+    number: int  # from 1
+    time_limit_s: float
+    processes: list[Process] = field(default_factory=list)
+    groups: list[Group] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)  # in order of time, as are the lists below
+    waits: list[Wait] = field(default_factory=list)
+    firings: list[Firing] = field(default_factory=list)
+    aborts: list[Abort] = field(default_factory=list)
+    signals: list[Signal] = field(default_factory=list)
+    links: list[Link] = field(default_factory=list)
+    leaks: list[Leak] = field(default_factory=list)
+    # (start, end) of spans in which the machine kept the launch's processes from running.
+    starved: list[tuple[float, float]] = field(default_factory=list)
+    # A FileStore's path -> whether the file is left. Files from before the launch are not listed.
+    store_files: dict[str, bool] = field(default_factory=dict)
+    blind: list[str] = field(default_factory=list)  # what could not be done or seen; each makes it invalid
+    stuck: Stuck | None = None
+    end: float = 0.0  # the last event's time
+    finished: bool = False  # False if it was interrupted, or faultlab broke
+
+    @property
+    def ranks(self) -> list[Process]:
+        """Every attempt of every rank."""
+        return [process for process in self.processes if process.role == "rank"]
+
+    @property
+    def last_attempts(self) -> list[Process]:
+        """The last attempt of each rank, by launcher and rank."""
+        last = {(process.launcher or 0, process.rank or 0): process for process in self.ranks}
+        return [last[key] for key in sorted(last)]
+
+
+@dataclass(eq=False)
+class History:
+    """A whole run."""
+
+    launches: list[Launch]
+    # Fault-free runs of the same scenario, for `same_as_baseline`. They must agree with each other.
+    baselines: list[History] = field(default_factory=list)
+    cut_off: bool = False  # the file ended in mid-line, or held a line that could not be read
