@@ -1,0 +1,36 @@
+"""What the checks hand back."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from faultlab.history.model import Call, Process
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing that went wrong, however many ranks it happened to."""
+
+    check: str
+    launch: int  # from 1
+    message: str  # one sentence, cause first
+    ranks: tuple[int, ...] = ()  # who suffered
+    culprits: tuple[int, ...] = ()  # who caused it
+    t: float = 0.0  # when the trouble began, in seconds since the start of the launch
+    processes: tuple[Process, ...] = ()
+    culprit_processes: tuple[Process, ...] = ()
+    calls: tuple[Call, ...] = ()  # the evidence
+    detail: tuple[str, ...] = ()  # further lines
+    hint: str | None = None
+    consequence: bool = False  # it follows from an earlier finding
+    signature: str = ""  # equal for the same failure in another run, or at another world size
+
+
+@dataclass(frozen=True)
+class Judgement:
+    """The verdict on a whole run."""
+
+    verdict: Literal["pass", "fail", "invalid"]
+    findings: tuple[Finding, ...] = ()  # the first cause first
+    doubts: tuple[str, ...] = ()  # why nothing was proved

@@ -1,0 +1,93 @@
+"""How findings name ranks, calls, times and errors."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+
+from faultlab.history.model import Call, Error, Exit, Process, Site
+
+_LONGEST_QUOTE = 200
+
+
+def describe_ranks(processes: Iterable[Process]) -> str:
+    """Such as "ranks 0, 2-7", or "rank 1 (attempt 2) and launcher 0"."""
+    numbers: dict[str, set[int]] = {}
+    others: dict[str, None] = {}
+    for process in processes:
+        if process.role == "rank" and process.rank is not None:
+            numbers.setdefault(process.name.removeprefix(f"rank {process.rank}"), set()).add(process.rank)
+        else:
+            others[process.name] = None
+    return listed([rank_numbers(ranks) + suffix for suffix, ranks in numbers.items()] + list(others))
+
+
+def rank_numbers(ranks: Iterable[int]) -> str:
+    ordered = sorted(set(ranks))
+    spans = []
+    for _, pairs in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):
+        run = [str(rank) for _, rank in pairs]
+        spans += [f"{run[0]}-{run[-1]}"] if len(run) > 2 else run
+    return ("rank " if len(ordered) == 1 else "ranks ") + ", ".join(spans)
+
+
+def listed(parts: Sequence[str], last: str = "and") -> str:
+    return f"{', '.join(parts[:-1])} {last} {parts[-1]}" if len(parts) > 1 else "".join(parts)
+
+
+def was(processes: Sequence[Process]) -> str:
+    return "was" if len(processes) == 1 else "were"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def measured(seconds: float) -> str:
+    return f"{seconds:.3f} s" if seconds < 1 else f"{seconds:.2f} s"
+
+
+def limit(seconds: float) -> str:
+    """A setting, as a user would have typed it."""
+    if seconds >= 120 and seconds % 60 == 0:
+        return f"{seconds / 60:g} min"
+    return f"{seconds * 1000:g} ms" if 0 < seconds < 1 else f"{seconds:g} s"
+
+
+def at(site: Site | None) -> str:
+    return f" at {site}" if site else ""
+
+
+def call_name(call: Call) -> str:
+    if call.op.startswith("store.") and call.detail.get("keys"):
+        return f"{call.op} of {quoted(call.detail['keys'][0])}"
+    return call.op if call.op in ("start", "exit") else f"{call.op} #{call.nth}"
+
+
+def call_at(call: Call) -> str:
+    return call_name(call) + at(call.site)
+
+
+def first_line(text: str) -> str:
+    """An error's gist, without the position in gloo's source that begins it."""
+    line = re.sub(r"^\[[^\]]*\.(?:cc|cpp|h):\d+\] ", "", text.strip().partition("\n")[0])
+    return clipped(line.partition(". This is typically caused by")[0])
+
+
+def clipped(text: str) -> str:
+    return text if len(text) <= _LONGEST_QUOTE else text[:_LONGEST_QUOTE] + "..."
+
+
+def quoted(value: object) -> str:
+    return clipped(repr(value))
+
+
+def error_text(error: Error) -> str:
+    return f"{error.type}: {first_line(error.message)}" if error.message.strip() else error.type
+
+
+def exit_text(end: Exit) -> str:
+    if end.signal:
+        return f"died of {end.signal}"
+    return "ended" if end.code is None else f"exited {end.code}"
