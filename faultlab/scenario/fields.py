@@ -1,0 +1,239 @@
+"""The types of a scenario's values: each reads what people write and gives one canonical form."""
+
+import re
+import shlex
+import warnings
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import AfterValidator, BeforeValidator, PlainValidator, WithJsonSchema
+
+from faultlab.scenario import limits, units, vocabulary
+from faultlab.scenario.problems import shown, unknown
+
+JsonSchema = dict[str, Any]
+
+_STRING: JsonSchema = {"type": "string"}
+_NUMERIC: JsonSchema = {"type": ["number", "string"]}
+_SCALAR: JsonSchema = {"type": ["string", "number", "boolean"]}
+_WORDS: JsonSchema = {"anyOf": [_STRING, {"type": "array", "items": _SCALAR}]}
+
+
+def one_or_list(item: JsonSchema) -> WithJsonSchema:
+    return WithJsonSchema({"anyOf": [item, {"type": "array", "items": item}]})
+
+
+def one_of(noun: str, literal: object) -> BeforeValidator:
+    return BeforeValidator(lambda value: vocabulary.choose(noun, value, get_args(literal)))
+
+
+def listed(value: object) -> object:
+    """One item stands for a list of one."""
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=str)
+    return value if isinstance(value, list | tuple | range) else [value]
+
+
+def whole(value: object, least: int = 0, most: int = 2**64, expected: str = "a whole number") -> int:
+    if isinstance(value, str) and re.fullmatch(r"[-+]?[0-9]{1,30}", value.strip()):
+        value = int(value)
+    elif isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise ValueError(f"expected {expected}, not {shown(value)}")
+    if value < least:
+        raise ValueError(f"{shown(value)} is too small; the least is {least}")
+    if value > most:
+        raise ValueError(f"{shown(value)} is too large; the limit is {most}")
+    return int(value)
+
+
+def between(least: int, most: int = 2**64) -> PlainValidator:
+    return PlainValidator(lambda value: whole(value, least, most), json_schema_input_type=int | str)
+
+
+def whole_or(noun: str, value: object, words: tuple[str, ...], least: int = 0) -> int | str:
+    """A number, or one of a few words."""
+    if word := vocabulary.respell(value, words):
+        return word
+    if isinstance(value, str) and value.isalpha():
+        raise ValueError(unknown(noun, value, ["a number", *words]))
+    return whole(value, least, expected=" or ".join(["a whole number", *words]))
+
+
+def _items(value: object, read: Callable[[object], Any]) -> tuple[Any, ...]:
+    items = listed(value)
+    assert isinstance(items, list | tuple | range)
+    if not 0 < len(items) <= limits.RANKS:
+        raise ValueError(f"the list must have 1 to {limits.RANKS} items, not {len(items)}")
+    return tuple(dict.fromkeys(read(item) for item in items))
+
+
+def _ranks(value: object) -> object:
+    items = _items(value, lambda item: whole_or("rank", item, ("all",)))
+    return "all" if "all" in items else items
+
+
+def _peers(value: object) -> object:
+    return _items(value, lambda item: whole_or("peer", item, ("store",)))
+
+
+def _exit_status(value: object) -> int | str:
+    if vocabulary.respell(value, ("nonzero",)):
+        return "nonzero"
+    if hasattr(value, "name") or (isinstance(value, str) and value.strip()[:1].isalpha()):
+        try:
+            return vocabulary.signal_name(value)
+        except ValueError as error:
+            raise ValueError(f"expected an exit code, nonzero or a signal's name: {error}") from None
+    code = whole(value, -64, 255, "an exit code, nonzero or a signal's name")
+    return vocabulary.signal_name(-code) if code < 0 else code  # subprocess's spelling of a signal
+
+
+def text(value: object) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    if not (isinstance(value, str | int | float) or hasattr(value, "__fspath__")):
+        raise ValueError(f"expected text, not {shown(value)}; put it in quotes if it is text")
+    if re.search("[\0\ud800-\udc7f\udd00-\udfff]", result := str(value)):
+        raise ValueError(f"{shown(result)} holds a NUL or half a surrogate pair; remove it")
+    return result
+
+
+def _name(value: object) -> str:
+    if not (name := text(value)).strip() or not name.isprintable():
+        raise ValueError(f"{shown(name)} is empty or holds a control character; write one line of text")
+    return name
+
+
+def _matching(pattern: str, remedy: str) -> PlainValidator:
+    def read(value: object) -> str:
+        if not re.fullmatch(pattern, word := text(value)):
+            raise ValueError(f"{shown(word)} {remedy}")
+        return word
+
+    return PlainValidator(read, json_schema_input_type=str)
+
+
+def _compiled(pattern: str) -> re.Pattern[str]:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return re.compile(pattern)
+    except (re.error, OverflowError, RecursionError) as error:
+        remedy = "put a backslash before ( ) [ * + ? to match them as text"
+        raise ValueError(f"{shown(pattern)} is not a regular expression: {error}; {remedy}") from None
+
+
+def _regex(value: object) -> str:
+    if isinstance(value, re.Pattern):
+        flags = "".join(flag for flag in "aimsx" if value.flags & getattr(re, flag.upper()))
+        value = f"(?{flags}){value.pattern}" if flags else value.pattern
+    return _compiled(text(value)).pattern
+
+
+def _capturing(pattern: str) -> str:
+    if not _compiled(pattern).groups:
+        raise ValueError(f"{shown(pattern)} has no group; put the value in parentheses, as in 'loss=(\\S+)'")
+    return pattern
+
+
+def _dotted(value: object) -> str:
+    if not vocabulary.is_dotted_name(name := text(value).strip()):
+        raise ValueError(f"{shown(name)} is not a Python name; write it as in package.module or ValueError")
+    return name
+
+
+def _is_exception(value: object) -> bool:
+    return isinstance(value, type) and issubclass(value, BaseException)
+
+
+def _caught(value: Any) -> str:
+    return _dotted(value.__name__ if _is_exception(value) else value)
+
+
+def _raised(value: Any) -> str:
+    if _is_exception(value):
+        value = f"{value.__module__}.{value.__qualname__}".removeprefix("builtins.")
+    return _dotted(value)
+
+
+def split(value: object) -> tuple[str, ...]:
+    """The words of a command: a line is split as a shell would, a list is taken as it is."""
+    if isinstance(value, str):
+        if len(value) > limits.COMMAND_CHARACTERS:
+            raise ValueError(f"the command is too long; the limit is {limits.COMMAND_CHARACTERS} characters")
+        try:
+            value = shlex.split(value.replace("\\\n", ""))
+        except ValueError as error:
+            raise ValueError(f"cannot split {shown(value)}: {str(error).lower()}; check its quotes") from None
+    words = tuple(map(text, value)) if isinstance(value, list | tuple) else (text(value),)
+    if not words or not words[0]:
+        raise ValueError("the command is empty; name a program")
+    return words
+
+
+def _lists(value: object) -> object:
+    """Values cross to the harness as JSON, where a tuple is a list."""
+    if isinstance(value, dict):
+        return {str(key): _lists(item) for key, item in value.items()}
+    return [_lists(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _positive(seconds: float) -> float:
+    if seconds <= 0:
+        raise ValueError("must be longer than zero")
+    return seconds
+
+
+def _target(value: object) -> str:
+    return vocabulary.respell(value, vocabulary.TARGETS) or text(value)
+
+
+def _reader(read: Callable[[Any], object]) -> PlainValidator:
+    return PlainValidator(lambda value: read(value), json_schema_input_type=str | float | bool)
+
+
+_POINT: JsonSchema = {"anyOf": [{"enum": list(vocabulary.POINTS)}, _STRING]}
+_PLAIN_NAME = r"[^\W\d][\w.-]*"
+
+Json = BeforeValidator(_lists)
+Listed = BeforeValidator(listed)
+Text = Annotated[str, _reader(text)]
+Name = Annotated[str, _reader(_name)]
+Tag = Annotated[str, _matching(r"[^\W\d_][\w-]*", "cannot be a pytest marker; use a letter, then [a-z0-9_-]")]
+PlainName = Annotated[str, _matching(_PLAIN_NAME, "is not a name; use a letter, then [a-z0-9_.-]")]
+Variable = Annotated[str, _matching("[^=]+", "cannot name an environment variable; write NAME: value")]
+Module = Annotated[str, _reader(_dotted)]
+Caught = Annotated[str, _reader(_caught)]
+Raised = Annotated[str, _reader(_raised)]
+Regex = Annotated[str, _reader(_regex)]
+CapturingRegex = Annotated[Regex, AfterValidator(_capturing)]
+Point = Annotated[str, _reader(vocabulary.point_name), WithJsonSchema(_POINT)]
+Signal = Annotated[str, _reader(vocabulary.signal_name)]
+Target = Annotated[str, _reader(_target)]
+Duration = Annotated[float, _reader(units.parse_duration), WithJsonSchema(_NUMERIC)]
+Period = Annotated[Duration, AfterValidator(_positive)]
+Size = Annotated[int, _reader(units.parse_size), WithJsonSchema(_NUMERIC)]
+Rate = Annotated[float, _reader(units.parse_rate), WithJsonSchema(_NUMERIC)]
+Words = Annotated[tuple[str, ...], _reader(split), WithJsonSchema(_WORDS)]
+Commands = Annotated[tuple[Words, ...], Listed, one_or_list(_WORDS)]
+Names = Annotated[tuple[Name, ...], Listed, one_or_list(_STRING)]
+Tags = Annotated[tuple[Tag, ...], Listed, one_or_list(_STRING)]
+Modules = Annotated[tuple[Module, ...], Listed, one_or_list(_STRING)]
+Exceptions = Annotated[tuple[Caught, ...], Listed, one_or_list(_STRING)]
+Checks = Annotated[
+    tuple[Annotated[str, one_of("check", vocabulary.Check)], ...],
+    Listed,
+    one_or_list({"enum": list(vocabulary.CHECKS)}),
+]
+Group = Annotated[
+    tuple[int, ...], _reader(lambda value: tuple(sorted(_items(value, whole)))), one_or_list(_NUMERIC)
+]
+ExitStatuses = Annotated[
+    tuple[int | str, ...], _reader(lambda value: _items(value, _exit_status)), one_or_list(_NUMERIC)
+]
+RankKey = Annotated[int | str, _reader(lambda value: whole_or("rank", value, vocabulary.ROLES))]
+Ranks = Annotated[tuple[int, ...] | Literal["all"], _reader(_ranks), one_or_list(_NUMERIC)]
+Peers = Annotated[tuple[int | Literal["store"], ...], _reader(_peers), one_or_list(_NUMERIC)]
+Times = Annotated[int | Literal["always"], _reader(lambda value: whole_or("count", value, ("always",), 1))]

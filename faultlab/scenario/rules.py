@@ -1,0 +1,152 @@
+"""Which keys of a scenario go together: ranks in range, and names that refer to something."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import TYPE_CHECKING
+
+from faultlab.scenario.base import apply, under
+from faultlab.scenario.problems import Flaw, KeyPath, unknown
+from faultlab.scenario.vocabulary import TARGETS
+
+if TYPE_CHECKING:
+    from faultlab.scenario.fault import Fault
+    from faultlab.scenario.model import Launch, Scenario
+
+# pytest gives these marker names a meaning, and its -m expressions the last three.
+_RESERVED_TAGS = (
+    "skip", "skipif", "xfail", "parametrize", "usefixtures", "filterwarnings", "faultlab", "timeout",
+    "and", "or", "not",
+)  # fmt: skip
+
+
+def flaws(scenario: Scenario) -> Iterator[Flaw]:
+    return apply(scenario, _launch, _then, _tags, _matrix)
+
+
+def _then(scenario: Scenario) -> Iterator[Flaw]:
+    for index, entry in enumerate(scenario.then):
+        yield from under(("then", index), apply(entry, partial(_entry, scenario)))
+
+
+def _entry(scenario: Scenario, entry: Launch) -> Iterator[Flaw]:
+    # A flaw in an inherited key is reported where that key is written.
+    launch = scenario._followed_by(entry)
+    return (flaw for flaw in _launch(launch) if flaw.path[0] in entry.model_fields_set)
+
+
+def _launch(launch: Scenario) -> Iterator[Flaw]:
+    return apply(launch, _one_program, _services, _faults, _ids, _expect, _expected_ranks, _known_bug)
+
+
+def _tags(scenario: Scenario) -> Iterator[Flaw]:
+    for index, tag in enumerate(scenario.tags):
+        if tag in _RESERVED_TAGS:
+            yield Flaw(("tags", index), f"{tag!r} means something else to pytest; choose another tag")
+
+
+def _matrix(scenario: Scenario) -> Iterator[Flaw]:
+    if scenario.matrix:
+        yield Flaw(("matrix",), "a Scenario is one case; give `matrix` in a file, or as a keyword of run()")
+
+
+def _one_program(launch: Scenario) -> Iterator[Flaw]:
+    if launch.run and launch.command:
+        yield Flaw(("command",), "stands in place of `run`; remove one of the two", in_key=True)
+
+
+def _services(launch: Scenario) -> Iterator[Flaw]:
+    for name in launch.services:
+        if name.lower() in TARGETS:
+            yield Flaw(("services", name), f"{name!r} is a built-in target; rename the service", in_key=True)
+
+
+def _faults(launch: Scenario) -> Iterator[Flaw]:
+    rules: list[Callable[[Fault], Iterable[Flaw]]] = [
+        partial(rule, launch) for rule in (_rank, _group, _peers, _launcher, _target, _attempt)
+    ]
+    for index, fault in enumerate(launch.faults):
+        yield from under(("faults", index), [*fault._flaws(), *apply(fault, *rules)])
+
+
+def _in_range(launch: Scenario, path: KeyPath, ranks: Iterable[int | str] | None) -> Iterator[Flaw]:
+    # A command chooses its own world size, and so does a marked test unless the scenario gives one.
+    if launch.command or not (launch.run or "ranks" in launch.model_fields_set):
+        return
+    for rank in ranks or ():
+        if isinstance(rank, int) and rank >= launch.ranks:
+            remedy = f"use 0 to {launch.ranks - 1}, or raise `ranks`"
+            yield Flaw(path, f"rank {rank} is out of range with {launch.ranks} ranks; {remedy}")
+
+
+def _rank(launch: Scenario, fault: Fault) -> Iterator[Flaw]:
+    return _in_range(launch, ("rank",), fault.rank)
+
+
+def _group(launch: Scenario, fault: Fault) -> Iterator[Flaw]:
+    return _in_range(launch, ("group",), fault.group)
+
+
+def _peers(launch: Scenario, fault: Fault) -> Iterator[Flaw]:
+    yield from _in_range(launch, ("peers",), fault.peers)
+    if fault.peers is not None and fault.peers == fault.rank and len(fault.peers) == 1:
+        yield Flaw(("peers",), "a rank has no link to itself; name another rank, or store")
+
+
+def _launcher(launch: Scenario, fault: Fault) -> Iterator[Flaw]:
+    if fault.launcher is not None and fault.launcher >= (count := len(launch.command)):
+        remedy = f"use 0 to {count - 1}" if count else "only `command` has launchers"
+        yield Flaw(("launcher",), f"there is no launcher {fault.launcher}; {remedy}")
+
+
+def _target(launch: Scenario, fault: Fault) -> Iterator[Flaw]:
+    if fault.target not in TARGETS and fault.target not in launch.services:
+        yield Flaw(("target",), unknown("target or service", fault.target, [*TARGETS, *launch.services]))
+    elif fault.target == "launcher" and not launch.command:
+        yield Flaw(("target",), "only `command` has a launcher; use `command`, or another target")
+
+
+def _attempt(launch: Scenario, fault: Fault) -> Iterator[Flaw]:
+    if (fault.attempt or 1) > 1 and launch.run:
+        yield Flaw(
+            ("attempt",), "`run` starts each rank once; use a `command` that restarts ranks, or `then`"
+        )
+
+
+def _ids(launch: Scenario) -> Iterator[Flaw]:
+    leaders: dict[str, str | None] = {}
+    for index, fault in enumerate(launch.faults):
+        if fault.id in leaders:
+            yield Flaw(("faults", index, "id"), f"another fault is already {fault.id!r}; rename one")
+        elif fault.id is not None:
+            leaders[fault.id] = fault.follows
+    for index, fault in enumerate(launch.faults):
+        if fault.follows is not None and fault.follows not in leaders:
+            yield Flaw(("faults", index, "follows"), unknown("fault id", fault.follows, leaders))
+        elif circle := _circle(fault.id, leaders):
+            yield Flaw(("faults", index, "follows"), f"goes in a circle ({circle}); remove one `follows`")
+
+
+def _circle(start: str | None, leaders: dict[str, str | None]) -> str | None:
+    chain: dict[str, None] = {}
+    name = start
+    while name is not None and name not in chain:
+        chain[name] = None
+        name = leaders.get(name)
+    return " -> ".join([*chain, name]) if name is not None and name == start else None
+
+
+def _expect(launch: Scenario) -> Iterator[Flaw]:
+    return under(("expect",), launch.expect._flaws())
+
+
+def _expected_ranks(launch: Scenario) -> Iterator[Flaw]:
+    for rank in launch.expect.ranks:
+        for flaw in _in_range(launch, ("expect", "ranks", rank), [rank]):
+            yield flaw._replace(in_key=True)
+
+
+def _known_bug(launch: Scenario) -> Iterator[Flaw]:
+    if launch.known_bug and not launch.then and set(launch.known_bug.fails) <= set(launch.expect.ignore):
+        yield Flaw(("known_bug", "fails"), "`expect.ignore` leaves this check out; remove it there")
