@@ -1,0 +1,1 @@
+"""Presents a judged run: as terminal text, as a page, and as a trace for Perfetto."""

@@ -1,0 +1,100 @@
+"""Chooses the tracebacks and the output that explain a run, each once."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from faultlab.checks import Finding
+from faultlab.history.model import Error, Launch, Process
+from faultlab.report.stacks import is_start_up
+
+_TAIL_LINES = 8
+_TAIL_BYTES = 16_000  # enough to reach what came before a long traceback
+_RANK_PREFIX = re.compile(r"^\[\w+\d\]: ?")  # torch's excepthook and torchrun's --tee add it
+# Ports, addresses of objects, and the time and pid that begin a line of torch's log.
+_INCIDENTAL = re.compile(r"\]:\d+|0x[0-9a-f]{6,}|[IWE]\d{3,4} [\d:.]+( \d+)?")
+_FRAME = re.compile(r'  File "(.*)", line .*\n(?:    .*\n)*')
+_HEADER = "Traceback (most recent call last):\n"
+
+
+@dataclass
+class Excerpt:
+    """The text of the first of `processes`. That of the others differs at most in ports and the like."""
+
+    text: str
+    processes: list[Process] = field(default_factory=list)
+
+
+def distinct_tracebacks(processes: Iterable[Process]) -> list[Excerpt]:
+    return _merged((process, _traceback(process.error)) for process in processes if process.error)
+
+
+def telling_tracebacks(launch: Launch, findings: Sequence[Finding]) -> list[Excerpt]:
+    """An injected or a communication error is in the timeline. It is shown whole only if it was the failure."""
+    named = _ended_wrongly(findings)
+    own = [process for process in launch.processes if process.error and not process.error.origin]
+    named_own = [process for process in own if process in named]
+    return distinct_tracebacks(dict.fromkeys([*named_own, *(own if named_own else named + own)]))
+
+
+def telling_output(launch: Launch, findings: Sequence[Finding]) -> list[Excerpt]:
+    """The last lines of those who ended wrongly or are to blame, without the tracebacks in them."""
+    culprits = [process for finding in findings for process in finding.culprit_processes]
+    helpers = [process for process in launch.processes if process.role != "rank"]
+    crashed = [helper for helper in helpers if helper.exit and helper.exit.code and not helper.exit.ended_as]
+    # A launcher that only passes on its ranks' failure has nothing to add.
+    passed_on = any(rank.exit and rank.exit.code != 0 for rank in launch.ranks)
+    valueless = [
+        process for finding in findings if finding.check == "values" for process in finding.processes
+    ]
+    chosen = [*culprits, *_ended_wrongly(findings), *valueless]
+    chosen += [helper for helper in crashed if helper.role != "launcher" or not passed_on]
+    if not launch.ranks:
+        chosen += helpers
+    known = {
+        line.strip()
+        for process in launch.processes
+        if process.error
+        for line in process.error.traceback.split("\n")
+    }
+    return _merged((process, _tail(process, known)) for process in dict.fromkeys(chosen))
+
+
+def _ended_wrongly(findings: Sequence[Finding]) -> list[Process]:
+    outcomes = [finding for finding in findings if finding.check == "outcome"]
+    causes = [finding for finding in outcomes if not finding.consequence]
+    return [process for finding in causes for process in (*finding.culprit_processes, *finding.processes)]
+
+
+def _merged(texts: Iterable[tuple[Process, str]]) -> list[Excerpt]:
+    excerpts: dict[str, Excerpt] = {}
+    for process, text in texts:
+        if text:
+            excerpts.setdefault(_INCIDENTAL.sub("", text), Excerpt(text)).processes.append(process)
+    return list(excerpts.values())
+
+
+def _traceback(error: Error) -> str:
+    """Without the frames that only started the program."""
+    first, *parts = (error.traceback or f"{error.type}: {error.message}").split(_HEADER)
+    return _HEADER.join([first, *map(_without_start_up, parts)]).rstrip()
+
+
+def _without_start_up(frames: str) -> str:
+    start = 0
+    while (frame := _FRAME.match(frames, start)) and is_start_up(frame[1]):
+        start = frame.end()
+    return frames[start:] if _FRAME.match(frames, start) else frames
+
+
+def _tail(process: Process, known: set[str]) -> str:
+    """Both streams share the room. Of a progress bar, only its last state is kept."""
+    streams = []
+    for text in process.output.tails(_TAIL_BYTES):
+        lines = (_RANK_PREFIX.sub("", line.rstrip().rpartition("\r")[2]) for line in text.split("\n"))
+        streams.append([line for line in lines if line and line.strip() not in known])
+    stdout, stderr = streams
+    stderr = stderr[-max(_TAIL_LINES - len(stdout), _TAIL_LINES - 2) :]
+    return "\n".join([*stdout, *stderr][-_TAIL_LINES:])

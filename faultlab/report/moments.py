@@ -1,0 +1,181 @@
+"""The notable moments of a launch, in words. The terminal, the page and the trace all tell these."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from faultlab.checks import Finding, describe_ranks
+from faultlab.checks.words import call_name, exit_text, limit
+from faultlab.history.model import Call, Firing, History, Launch, Process, Site, Wait
+from faultlab.report.text import gist
+
+if TYPE_CHECKING:
+    from faultlab.scenario import Fault, Scenario
+
+Kind = Literal[
+    "fault", "abort", "signal", "restart", "exit", "crash", "ended", "leak", "stuck", "wait", "call"
+]
+
+_ACTIONS = {
+    "kill": "killed",
+    "exit": "forced to exit",
+    "hang": "hung",
+    "delay": "delayed",
+    "freeze": "frozen",
+    "timeout": "made to time out",
+    "skip": "made to skip",
+    "abort": "aborted",
+    "partition": "partitioned",
+    "reset": "connections reset",
+    "latency": "links slowed",
+    "throttle": "links throttled",
+}
+_WHEN = {"before": "before", "during": "during", "blocked": "while blocked in", "after": "after"}
+_ENDED_AS = {
+    "stopped": "ended by faultlab, as a fault had stopped it",
+    "stuck": "ended by faultlab",
+    "leaked": "ended by faultlab, as it had leaked",
+    "over": "ended by faultlab, as the launch was over",
+}
+
+
+@dataclass(frozen=True)
+class Moment:
+    t: float
+    kind: Kind
+    process: Process | None  # None: it concerns the whole launch
+    text: str
+    site: Site | None = None
+    call: Call | None = None
+
+
+def paired(scenario: Scenario, history: History) -> Iterator[tuple[Sequence[Fault], Launch]]:
+    """Each launch with its faults. A stored scenario may have been edited since it ran."""
+    plans = scenario.launches()
+    for launch in history.launches:
+        yield plans[launch.number - 1].faults if launch.number <= len(plans) else (), launch
+
+
+def origin_s(launch: Launch) -> float:
+    """What times are counted from: the first fault, or else the start."""
+    return launch.firings[0].t if launch.firings else 0.0
+
+
+def instants(faults: Sequence[Fault], launch: Launch) -> Iterator[Moment]:
+    """All but calls and waits, in no order."""
+    for firing in launch.firings:
+        yield from _firing(faults[firing.index] if firing.index < len(faults) else None, firing)
+    for abort in launch.aborts:
+        if abort.fault is None:
+            text = f"aborted {'a group' if abort.group else 'a work'} through {abort.via}"
+            yield Moment(abort.t, "abort", abort.process, text, abort.site)
+    for signal in launch.signals:
+        yield Moment(signal.t, "signal", signal.target, f"got {signal.signal} from {signal.sender.name}")
+    for leak in launch.leaks:
+        yield Moment(leak.t, "leak", leak.owner, f"left a process running: {leak.command}")
+    for process in launch.processes:
+        if process.attempt > 1:
+            yield Moment(process.started, "restart", process, "started")
+        yield from _exit(process)
+    if launch.stuck:
+        why = "nothing could move before" if launch.stuck.early else "reached"
+        text = f"gave up: {why} the time limit of {limit(launch.time_limit_s)}"
+        yield Moment(launch.stuck.t, "stuck", None, text)
+
+
+def troubles(launch: Launch, findings: Sequence[Finding]) -> Iterator[Moment]:
+    """The waits that did not complete, and the calls that findings give as evidence."""
+    evidence = {call: finding.check for finding in findings for call in finding.calls}
+    told = {firing.call for firing in launch.firings}
+    for wait in launch.waits:
+        call = wait.call
+        if call in evidence or (wait.ended != "completed" and not call.parent and not _hit_in(wait, launch)):
+            if evidence.get(call) != "mismatch":
+                told.add(call)
+                yield _wait(wait)
+    for call, check in evidence.items():
+        if check == "mismatch" or call not in told:
+            text = f"called {call_name(call)}" + (f" {arguments(call)}" if check == "mismatch" else "")
+            yield Moment(call.t, "call", call.process, text.rstrip(), call.site, call)
+
+
+def arguments(call: Call) -> str:
+    """What the members of a group must agree on, such as "float32[4, 2] root=0"."""
+    detail = call.detail
+    shapes = detail.get("shapes", [])
+    tensors = detail.get("dtype", "") + "".join(map(str, shapes[:2])) + "…" * (len(shapes) > 2)
+    named = (f"{name}={detail[name]}" for name in ("root", "peer", "ranks", "world_size") if name in detail)
+    return " ".join([tensors, *named]).strip()
+
+
+def timeout_text(wait: Wait) -> str:
+    if wait.timeout_s is None:
+        return ""
+    asked = f", capped from {limit(wait.asked_s)}" if wait.asked_s and wait.asked_s > wait.timeout_s else ""
+    return f"timeout {limit(wait.timeout_s)}{asked}"
+
+
+def _hit_in(wait: Wait, launch: Launch) -> bool:
+    """Whether the line of a fault already says that the process stayed in this wait."""
+    return wait.end is None and any(firing.call is wait.call for firing in launch.firings)
+
+
+def _wait(wait: Wait) -> Moment:
+    call = wait.call
+    if wait.end is None:
+        timeout = timeout_text(wait)
+        text = f"blocked in {call_name(call)}" + (f" ({timeout})" if timeout else "")
+        return Moment(wait.start, "wait", call.process, text, call.site, call)
+    ended = {"raised": f"raised: {gist(wait.error or '')}", "aborted": "was aborted"}.get(wait.ended)
+    return Moment(
+        wait.end, "wait", call.process, f"{call_name(call)} {ended or 'completed'}", call.site, call
+    )
+
+
+def _firing(fault: Fault | None, firing: Firing) -> Iterator[Moment]:
+    text = f"{_action(fault)}{_point(fault, firing)}" if fault else f"hit by fault {firing.index + 1}"
+    site = firing.call.site if firing.call else None
+    for target in firing.targets or [firing.process]:
+        where = (
+            f" of {describe_ranks([firing.process])}" if firing.call and target is not firing.process else ""
+        )
+        yield Moment(firing.t, "fault", target, f"{text}{where} (injected)", site, firing.call)
+
+
+def _action(fault: Fault) -> str:
+    own = {"signal": f"sent {fault.signal}", "raise": f"raised {fault.error}"}
+    text = own.get(fault.do) or _ACTIONS.get(fault.do, fault.do)
+    return text if fault.duration is None else f"{text} for {limit(fault.duration)}"
+
+
+def _point(fault: Fault, firing: Firing) -> str:
+    if firing.call is None:
+        return ""
+    if fault.later:
+        when = f" {limit(fault.later)} after"
+    elif fault.do == "skip":
+        when = ""
+    elif firing.call.op in ("start", "exit"):
+        when = " at"
+    else:
+        when = f" {_WHEN[fault.when]}"
+    return f"{when} {call_name(firing.call)}"
+
+
+def _exit(process: Process) -> Iterator[Moment]:
+    end, error, leaving = process.exit, process.error, process.leaving
+    if end is None:
+        return
+    if end.ended_as:
+        yield Moment(end.t, "ended", process, _ENDED_AS[end.ended_as])
+        return
+    text, site = exit_text(end), None
+    if leaving and leaving.how == "forced" and leaving.via:
+        text, site = f"{text} through {leaving.via}", leaving.site
+    elif error:
+        text, site = f"{text} with {error.type}", error.site
+    yield Moment(
+        end.t, "exit" if end.code == 0 or not (end.code or end.signal) else "crash", process, text, site
+    )

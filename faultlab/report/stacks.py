@@ -1,0 +1,114 @@
+"""Reads faulthandler's and py-spy's stack dumps, folds what is not the user's, and merges equal stacks."""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import dropwhile, groupby
+from pathlib import Path
+from typing import NamedTuple
+
+from faultlab.history.model import Process
+
+_THREAD = re.compile(r"(?:Current thread|Thread|Stack) .*")
+_FAULTHANDLER_FRAME = re.compile(r'  File "(?P<file>.*)", line (?P<line>\d+|\?+) in (?P<function>.*)')
+_PY_SPY_FRAME = re.compile(r"    (?P<function>\S+) \((?P<file>.*?)(?::(?P<line>\d+))?\)")
+# py-spy shortens a path to what follows its entry of sys.path.
+_PACKAGE = re.compile(r"(?:^|/(?:site|dist)-packages/)(faultlab|torch|multiprocess|dill)/")
+_STANDARD_LIBRARY = re.compile(r"^<frozen |/lib(?:64)?/python3\.\d+t?/(?!(?:site|dist)-packages/)")
+_OWN_FOLDER = f"{Path(__file__).parent.parent}/"
+_START_UP = ("faultlab", "multiprocess", "dill", "python")
+_FOLDED = ("faultlab", "torch")
+
+
+class Frame(NamedTuple):
+    file: str
+    line: str
+    function: str
+
+
+class Line(NamedTuple):
+    """A frame, or several that were folded."""
+
+    text: str
+    folded: bool
+
+
+@dataclass
+class Stack:
+    """What one thread of each of these processes was doing, innermost line first."""
+
+    lines: tuple[Line, ...]
+    main: bool
+    processes: list[Process] = field(default_factory=list)
+
+
+def merged_stacks(processes: Iterable[Process]) -> list[Stack]:
+    """Every distinct stack once, the main threads first."""
+    stacks: dict[tuple[bool, tuple[Line, ...]], Stack] = {}
+    for process in processes:
+        for index, frames in enumerate(_threads(process.stacks)):
+            main = index == 0
+            if not main and _is_agent(frames):
+                continue
+            lines = _fold(frames)
+            stack = stacks.setdefault((main, lines), Stack(lines, main))
+            if process not in stack.processes[-1:]:
+                stack.processes.append(process)
+    return sorted(stacks.values(), key=lambda stack: not stack.main)
+
+
+def is_start_up(file: str) -> bool:
+    """Whether a frame in `file` that lies outside all of the program's frames only started it."""
+    return _owner(file) in _START_UP or file == "<string>"
+
+
+def _threads(dump: str) -> list[list[Frame]]:
+    """The threads of the latest dump in the text, the main one first."""
+    threads: list[tuple[str, list[Frame]]] = []
+    for line in dump.split("\n"):
+        if _THREAD.fullmatch(line):
+            if any(header == line for header, _ in threads):
+                threads.clear()
+            threads.append((line, []))
+        elif threads and (match := _FAULTHANDLER_FRAME.fullmatch(line) or _PY_SPY_FRAME.fullmatch(line)):
+            function = match["function"].rpartition(".")[2]  # only py-spy gives the class
+            threads[-1][1].append(Frame(match["file"], match["line"] or "?", function))
+    if "(most recent call first)" in dump:
+        threads.reverse()  # faulthandler lists the newest thread first
+    threads.sort(key=lambda thread: not thread[0].endswith('"MainThread"'))
+    return [frames for _, frames in threads if frames]
+
+
+def _owner(file: str) -> str | None:
+    """The package that `file` belongs to, if it is one that gets folded; "python" for the standard library."""
+    if file.startswith(_OWN_FOLDER):
+        return "faultlab"
+    if match := _PACKAGE.search(file):
+        return match[1]
+    top = file.partition("/")[0].removesuffix(".py")
+    return "python" if _STANDARD_LIBRARY.search(file) or top in sys.stdlib_module_names else None
+
+
+def _is_agent(frames: list[Frame]) -> bool:
+    return {_owner(frame.file) for frame in frames} - {"python"} == {"faultlab"}
+
+
+def _fold(frames: list[Frame]) -> tuple[Line, ...]:
+    program = list(dropwhile(lambda frame: is_start_up(frame.file), reversed(frames)))[::-1]
+    lines: list[Line] = []
+    for folded, run in groupby(program or frames, key=lambda frame: _owner(frame.file) in _FOLDED):
+        if folded:
+            lines.append(Line(_summary(list(run)), True))
+        else:
+            lines += (Line(f"{Path(f.file).name}:{f.line} in {f.function}", False) for f in run)
+    return tuple(lines)
+
+
+def _summary(run: list[Frame]) -> str:
+    """Names the function of torch that was called, not the wrappers around it."""
+    names = [frame.function for frame in reversed(run) if _owner(frame.file) == "torch"]
+    public = (name for name in names if not re.match(r"_|wrap|inner|decorate|<", name))
+    return f"(torch: {next(public, names[0])})" if names else "(faultlab)"

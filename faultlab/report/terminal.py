@@ -1,0 +1,167 @@
+"""The report in the terminal: cause first, then who suffered, then what to type next."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rich.text import Text
+
+from faultlab.checks import Finding, Judgement, describe_ranks
+from faultlab.checks.words import counted
+from faultlab.history.model import History, Launch
+from faultlab.report.chronicle import chronicle
+from faultlab.report.excerpts import Excerpt, telling_output, telling_tracebacks
+from faultlab.report.moments import paired
+from faultlab.report.stacks import Stack, merged_stacks
+from faultlab.report.summary import PAGE_FILE, VERDICT_WORDS, caveats, findings_of, headline
+from faultlab.report.text import one_line, printable
+
+if TYPE_CHECKING:
+    from faultlab.scenario import Scenario
+
+_VERDICT_STYLES = {"pass": "bold green", "fail": "bold red", "invalid": "bold yellow"}
+_MOST_FINDINGS = 6
+_MOST_DETAILS = 8
+_MOST_EXCERPTS = 3
+_MOST_STACKS = 4
+_MOST_FRAMES = 6
+_LONGEST_OUTPUT_LINE = 300
+
+Block = list[Text]
+
+
+def describe(
+    scenario: Scenario,
+    history: History,
+    judgement: Judgement,
+    folder: Path | None,
+    *,
+    replay: str | None = None,
+) -> Text:
+    """The whole report. It holds no control character but newlines, and nothing in it was read as markup."""
+    title = Text.assemble(
+        (VERDICT_WORDS[judgement.verdict], _VERDICT_STYLES[judgement.verdict]),
+        " ",
+        (one_line(scenario.name), "bold"),
+        f": {printable(cause)}" if (cause := headline(judgement)) else "",
+    )
+    blocks = [
+        *_timelines(scenario, history, judgement),
+        _findings(history, judgement),
+        _doubts(history, judgement),
+    ]
+    for launch in history.launches:
+        findings = findings_of(judgement, launch)
+        if findings or judgement.verdict == "invalid":
+            blocks += _evidence(launch, findings, _place(history, launch.number))
+    blocks.append(_next_steps(folder, replay))
+    return Text("\n\n").join([title, *_indented(blocks)])
+
+
+def timeline(scenario: Scenario, history: History, judgement: Judgement) -> Text:
+    """What happened, without the verdict. Times count from each launch's first fault, or else its start."""
+    return Text("\n\n").join(_indented(_timelines(scenario, history, judgement)))
+
+
+def _indented(blocks: Iterable[Block]) -> list[Text]:
+    return [Text("\n").join(Text("  ") + line for line in block) for block in blocks if block]
+
+
+def _lines(text: str, style: str = "", *, indent: str = "") -> Block:
+    return [Text(indent + line, style) for line in printable(text).split("\n")]
+
+
+def _place(history: History, number: int) -> str:
+    return f" in launch {number}" if len(history.launches) > 1 else ""
+
+
+def _timelines(scenario: Scenario, history: History, judgement: Judgement) -> Iterator[Block]:
+    for faults, launch in paired(scenario, history):
+        rows = chronicle(faults, launch, findings_of(judgement, launch))
+        yield [Text(f"launch {launch.number}", "bold"), *rows] if len(history.launches) > 1 else rows
+
+
+def _findings(history: History, judgement: Judgement) -> Block:
+    """A lone finding's message is the headline already."""
+    lines: Block = []
+    findings = judgement.findings
+    for finding in findings[:_MOST_FINDINGS]:
+        indent = "  " if len(findings) > 1 else ""
+        if indent:
+            label = finding.check + _place(history, finding.launch) + " (consequence)" * finding.consequence
+            first, *rest = _lines(finding.message)
+            lines += [
+                Text.assemble((f"{label}: ", "dim" if finding.consequence else "bold red"), first),
+                *rest,
+            ]
+        lines += _notes(finding, indent)
+    return lines + _more(len(findings) - _MOST_FINDINGS, "more finding")
+
+
+def _notes(finding: Finding, indent: str) -> Block:
+    lines = [line for text in finding.detail[:_MOST_DETAILS] for line in _lines(text, indent=indent)]
+    lines += _more(len(finding.detail) - _MOST_DETAILS, "more line", indent)
+    return lines + (_lines(f"hint: {finding.hint}", "yellow", indent=indent) if finding.hint else [])
+
+
+def _more(number: int, noun: str, indent: str = "") -> Block:
+    return [Text(f"{indent}({counted(number, noun)} left out)", "dim")] if number > 0 else []
+
+
+def _doubts(history: History, judgement: Judgement) -> Block:
+    doubts = judgement.doubts if judgement.findings else judgement.doubts[1:]
+    lines = [line for doubt in doubts[:_MOST_FINDINGS] for line in _lines(f"also: {doubt}", "yellow")]
+    lines += _more(len(doubts) - _MOST_FINDINGS, "more reason")
+    if judgement.verdict == "invalid":
+        lines.append(Text("No check failed, but this run proves nothing, so it does not count as passed."))
+    return lines + [Text(caveat, "yellow") for caveat in caveats(history)]
+
+
+def _evidence(launch: Launch, findings: Sequence[Finding], place: str) -> Iterator[Block]:
+    yield from _excerpts("traceback", telling_tracebacks(launch, findings), place)
+    output = telling_output(launch, findings)
+    for excerpt in output:
+        excerpt.text = "\n".join(one_line(line, _LONGEST_OUTPUT_LINE) for line in excerpt.text.split("\n"))
+    yield from _excerpts("output", output, place)
+    culprits = {process for finding in findings for process in finding.culprit_processes}
+    stacks = merged_stacks(launch.processes)
+    stacks = [
+        stack for stack in stacks if stack.processes[0].role == "rank" or culprits & {*stack.processes}
+    ] or stacks
+    stacks.sort(key=lambda stack: (not stack.main, culprits.isdisjoint(stack.processes)))
+    lines = [line for stack in stacks[:_MOST_STACKS] for line in _stack(stack, place)]
+    yield lines + _more(len(stacks) - _MOST_STACKS, "more stack")
+
+
+def _excerpts(noun: str, excerpts: list[Excerpt], place: str) -> Iterator[Block]:
+    for excerpt in excerpts[:_MOST_EXCERPTS]:
+        who = one_line(describe_ranks(excerpt.processes))
+        yield [Text(f"{noun} of {who}{place}:", "bold"), *_lines(excerpt.text, indent="  ")]
+    if rest := [process for excerpt in excerpts[_MOST_EXCERPTS:] for process in excerpt.processes]:
+        yield [Text(f"({noun} of {one_line(describe_ranks(rest))} left out)", "dim")]
+
+
+def _stack(stack: Stack, place: str) -> Block:
+    who = one_line(describe_ranks(stack.processes))
+    title = f"stack of {who}" if stack.main else f"another thread of {who}"
+    frames = [Text(f"  {one_line(line.text)}", "dim" if line.folded else "") for line in stack.lines]
+    if len(frames) > _MOST_FRAMES:
+        # The innermost say what it is doing, and the outermost are most often the user's own.
+        frames[_MOST_FRAMES - 3 : -2] = _more(len(frames) - _MOST_FRAMES + 1, "frame", "  ")
+    return [Text(f"{title}{place}, innermost first:", "bold"), *frames]
+
+
+def _next_steps(folder: Path | None, replay: str | None) -> Block:
+    lines: Block = []
+    if folder and (folder / PAGE_FILE).is_file():
+        lines += _lines(f"report: {folder / PAGE_FILE}")
+    if replay is None and folder:
+        replay = shlex.join(["faultlab", "run", _as_operand(folder / "scenario.yaml")])
+    return lines + (_lines(f"replay: {replay}") if replay else [])
+
+
+def _as_operand(path: Path) -> str:
+    return f"./{path}" if str(path).startswith("-") else str(path)
