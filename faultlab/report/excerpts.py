@@ -32,7 +32,7 @@ def distinct_tracebacks(processes: Iterable[Process]) -> list[Excerpt]:
 
 
 def telling_tracebacks(launch: Launch, findings: Sequence[Finding]) -> list[Excerpt]:
-    """An injected or a communication error is in the timeline. It is shown whole only if it was the failure."""
+    """An injected or a communication error is in the timeline, and is shown only if it was the failure."""
     named = _ended_wrongly(findings)
     own = [process for process in launch.processes if process.error and not process.error.origin]
     named_own = [process for process in own if process in named]

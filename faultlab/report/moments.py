@@ -15,7 +15,18 @@ if TYPE_CHECKING:
     from faultlab.scenario import Fault, Scenario
 
 Kind = Literal[
-    "fault", "abort", "signal", "restart", "exit", "crash", "ended", "leak", "stuck", "wait", "call"
+    "fault",
+    "abort",
+    "signal",
+    "restart",
+    "exit",
+    "crash",
+    "ended",
+    "leak",
+    "stuck",
+    "wait",
+    "call",
+    "deadline",
 ]
 
 _ACTIONS = {
@@ -51,11 +62,9 @@ class Moment:
     call: Call | None = None
 
 
-def paired(scenario: Scenario, history: History) -> Iterator[tuple[Sequence[Fault], Launch]]:
-    """Each launch with its faults. A stored scenario may have been edited since it ran."""
-    plans = scenario.launches()
-    for launch in history.launches:
-        yield plans[launch.number - 1].faults if launch.number <= len(plans) else (), launch
+def paired(scenario: Scenario, history: History) -> Iterator[tuple[Scenario, Launch]]:
+    """Each recorded launch with the keys that it ran under."""
+    return zip(scenario.launches(), history.launches, strict=False)
 
 
 def origin_s(launch: Launch) -> float:
@@ -63,10 +72,10 @@ def origin_s(launch: Launch) -> float:
     return launch.firings[0].t if launch.firings else 0.0
 
 
-def instants(faults: Sequence[Fault], launch: Launch) -> Iterator[Moment]:
+def instants(plan: Scenario, launch: Launch) -> Iterator[Moment]:
     """All but calls and waits, in no order."""
     for firing in launch.firings:
-        yield from _firing(faults[firing.index] if firing.index < len(faults) else None, firing)
+        yield from _firing(plan.faults[firing.index], firing)
     for abort in launch.aborts:
         if abort.fault is None:
             text = f"aborted {'a group' if abort.group else 'a work'} through {abort.via}"
@@ -91,10 +100,10 @@ def troubles(launch: Launch, findings: Sequence[Finding]) -> Iterator[Moment]:
     told = {firing.call for firing in launch.firings}
     for wait in launch.waits:
         call = wait.call
-        if call in evidence or (wait.ended != "completed" and not call.parent and not _hit_in(wait, launch)):
-            if evidence.get(call) != "mismatch":
-                told.add(call)
-                yield _wait(wait)
+        unusual = wait.ended != "completed" and not call.parent and not _hit_in(wait, launch)
+        if (unusual or call in evidence) and evidence.get(call) != "mismatch":
+            told.add(call)
+            yield _wait(wait)
     for call, check in evidence.items():
         if check == "mismatch" or call not in told:
             text = f"called {call_name(call)}" + (f" {arguments(call)}" if check == "mismatch" else "")
@@ -134,8 +143,8 @@ def _wait(wait: Wait) -> Moment:
     )
 
 
-def _firing(fault: Fault | None, firing: Firing) -> Iterator[Moment]:
-    text = f"{_action(fault)}{_point(fault, firing)}" if fault else f"hit by fault {firing.index + 1}"
+def _firing(fault: Fault, firing: Firing) -> Iterator[Moment]:
+    text = action(fault) + _point(fault, firing)
     site = firing.call.site if firing.call else None
     for target in firing.targets or [firing.process]:
         where = (
@@ -144,7 +153,7 @@ def _firing(fault: Fault | None, firing: Firing) -> Iterator[Moment]:
         yield Moment(firing.t, "fault", target, f"{text}{where} (injected)", site, firing.call)
 
 
-def _action(fault: Fault) -> str:
+def action(fault: Fault) -> str:
     own = {"signal": f"sent {fault.signal}", "raise": f"raised {fault.error}"}
     text = own.get(fault.do) or _ACTIONS.get(fault.do, fault.do)
     return text if fault.duration is None else f"{text} for {limit(fault.duration)}"

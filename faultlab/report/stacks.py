@@ -74,7 +74,7 @@ def _threads(dump: str) -> list[list[Frame]]:
                 threads.clear()
             threads.append((line, []))
         elif threads and (match := _FAULTHANDLER_FRAME.fullmatch(line) or _PY_SPY_FRAME.fullmatch(line)):
-            function = match["function"].rpartition(".")[2]  # only py-spy gives the class
+            function = re.sub(r"^[\w.<>]+\.", "", match["function"])  # only py-spy gives the class
             threads[-1][1].append(Frame(match["file"], match["line"] or "?", function))
     if "(most recent call first)" in dump:
         threads.reverse()  # faulthandler lists the newest thread first
@@ -83,7 +83,7 @@ def _threads(dump: str) -> list[list[Frame]]:
 
 
 def _owner(file: str) -> str | None:
-    """The package that `file` belongs to, if it is one that gets folded; "python" for the standard library."""
+    """The package of `file` if it is one that gets folded, or "python" for the standard library."""
     if file.startswith(_OWN_FOLDER):
         return "faultlab"
     if match := _PACKAGE.search(file):

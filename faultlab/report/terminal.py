@@ -12,7 +12,7 @@ from rich.text import Text
 from faultlab.checks import Finding, Judgement, describe_ranks
 from faultlab.checks.words import counted
 from faultlab.history.model import History, Launch
-from faultlab.report.chronicle import chronicle
+from faultlab.report.chronicle import Row, chronicle
 from faultlab.report.excerpts import Excerpt, telling_output, telling_tracebacks
 from faultlab.report.moments import paired
 from faultlab.report.stacks import Stack, merged_stacks
@@ -23,6 +23,10 @@ if TYPE_CHECKING:
     from faultlab.scenario import Scenario
 
 _VERDICT_STYLES = {"pass": "bold green", "fail": "bold red", "invalid": "bold yellow"}
+_ROW_STYLES = {"fault": "magenta", "evidence": "red", "abort": "yellow", "exit": "dim", "stuck": "dim"}
+_WIDEST_WHO = 32  # of a column: longer text pushes the rest of its own row aside
+_WIDEST_WHAT = 64
+_MOST_ROWS = 12
 _MOST_FINDINGS = 6
 _MOST_DETAILS = 8
 _MOST_EXCERPTS = 3
@@ -79,9 +83,23 @@ def _place(history: History, number: int) -> str:
 
 
 def _timelines(scenario: Scenario, history: History, judgement: Judgement) -> Iterator[Block]:
-    for faults, launch in paired(scenario, history):
-        rows = chronicle(faults, launch, findings_of(judgement, launch))
+    for plan, launch in paired(scenario, history):
+        rows = _table(*chronicle(plan, launch, findings_of(judgement, launch), _MOST_ROWS))
         yield [Text(f"launch {launch.number}", "bold"), *rows] if len(history.launches) > 1 else rows
+
+
+def _table(rows: list[Row], left_out: int) -> Block:
+    time_width = max((len(row.time) for row in rows), default=0)
+    who_width = max((len(row.who) for row in rows if len(row.who) <= _WIDEST_WHO), default=0)
+    what_width = max((len(row.what) for row in rows if row.site and len(row.what) <= _WIDEST_WHAT), default=0)
+    lines = []
+    for row in rows:
+        line = Text.assemble((row.time.rjust(time_width), "dim"), f"  {row.who.ljust(who_width)}  ")
+        line.append(row.what, _ROW_STYLES.get(row.kind))
+        if row.site:
+            line.append(" " * (what_width - len(row.what)) + f"  {row.site}", "cyan")
+        lines.append(line)
+    return lines + _more(left_out, "more line")
 
 
 def _findings(history: History, judgement: Judgement) -> Block:

@@ -1,0 +1,191 @@
+"""Lays a launch out for drawing: a lane for each process, with spans in rows, and marks."""
+
+from __future__ import annotations
+
+import heapq
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from operator import itemgetter
+from typing import TYPE_CHECKING, NamedTuple
+
+from faultlab.checks import describe_ranks
+from faultlab.checks.words import limit
+from faultlab.history.model import Call, Launch, Link, Process, Wait
+from faultlab.report.moments import Moment, action, arguments, instants, timeout_text
+from faultlab.report.text import one_line, printable
+
+if TYPE_CHECKING:
+    from faultlab.scenario import Scenario
+
+_ROLES = ("service", "store", "launcher", "rank")
+_ASYNC_GAP_S = 0.001  # a wait that begins later than this after its call gets a span for each
+
+
+@dataclass(frozen=True, eq=False)
+class Label:
+    """What a span says. The spans of a loop share one."""
+
+    kind: str  # how a wait ended, or "call", "fault", "link", "starved"
+    name: str
+    notes: tuple[str, ...] = ()
+
+
+class Span(NamedTuple):
+    start: float
+    end: float
+    label: Label
+    call: Call | None = None
+
+
+@dataclass
+class Lane:
+    name: str
+    process: Process | None  # None: the lane of the launch as a whole
+    start: float
+    end: float
+    rows: list[list[Span]] = field(default_factory=list)  # each in order of time, without overlaps
+    marks: list[Moment] = field(default_factory=list)
+
+
+def lanes(plan: Scenario, launch: Launch) -> list[Lane]:
+    """Helpers first, then ranks, each with its attempts together. The launch's own is last, if it has any use."""
+    by_process: dict[Process | None, Lane] = {
+        process: Lane(one_line(process.name), process, process.started, _end(process, launch))
+        for process in sorted(launch.processes, key=_order)
+    }
+    by_process[None] = Lane("faultlab", None, 0.0, launch.end)
+    labels = _Labels()
+    spans = {p: list(_calls(p, lane.end, labels)) if p else [] for p, lane in by_process.items()}
+    for process, span in (*_lasting_faults(plan, launch), *_links(launch)):
+        spans[process].append(span)
+    spans[None] += (Span(*span, Label("starved", "machine overloaded")) for span in launch.starved)
+    for moment in sorted([*instants(plan, launch), *_deadlines(plan, launch)], key=lambda moment: moment.t):
+        by_process[moment.process].marks.append(moment)
+    for owner, lane in by_process.items():
+        lane.rows = _packed(spans[owner])
+    return [lane for lane in by_process.values() if lane.process or lane.rows or lane.marks]
+
+
+def _order(process: Process) -> tuple[int, ...]:
+    return _ROLES.index(process.role), process.launcher or 0, process.rank or 0, process.attempt
+
+
+def _end(process: Process, launch: Launch) -> float:
+    return process.exit.t if process.exit else launch.end
+
+
+def _packed(spans: list[Span]) -> list[list[Span]]:
+    """Each span goes in the first row that is free at its start."""
+    rows: list[list[Span]] = []
+    busy: list[tuple[float, int]] = []
+    free: list[int] = []
+    for span in sorted(spans, key=itemgetter(0)):
+        while busy and busy[0][0] <= span.start:
+            heapq.heappush(free, heapq.heappop(busy)[1])
+        index = heapq.heappop(free) if free else len(rows)
+        if index == len(rows):
+            rows.append([])
+        rows[index].append(span)
+        heapq.heappush(busy, (span.end, index))
+    return rows
+
+
+class _Labels:
+    def __init__(self) -> None:
+        self._known: dict[Hashable, Label] = {}
+
+    def of(self, call: Call, wait: Wait | None) -> Label:
+        # Calls of one form share their `detail`, so its identity stands for the form.
+        key = id(call.detail), call.left_out, wait and (wait.ended, wait.error, wait.timeout_s, wait.asked_s)
+        if key not in self._known:
+            notes = tuple(printable(note[:2000]) for note in _notes(call, wait) if note)
+            self._known[key] = Label(wait.ended if wait else "call", one_line(call.op), notes)
+        return self._known[key]
+
+
+def _notes(call: Call, wait: Wait | None) -> Iterator[str]:
+    yield str(call.site or "")
+    yield arguments(call)
+    yield ", ".join(call.detail.get("keys", ()))
+    if call.group:
+        yield f"group {call.group.name} of {call.group.size}"
+    if call.left_out:
+        yield "left out by a fault"
+    if wait:
+        yield timeout_text(wait)
+        yield wait.error or ""
+
+
+def _calls(process: Process, end: float, labels: _Labels) -> Iterator[Span]:
+    for call in process.calls:
+        if not call.waits:
+            yield Span(call.t, call.done or call.t, labels.of(call, None), call)
+        elif call.waits[0].start - call.t > _ASYNC_GAP_S:
+            yield Span(call.t, min(call.waits[0].start, call.done or end), labels.of(call, None), call)
+        for wait in call.waits:
+            yield Span(wait.start, wait.end or max(end, wait.start), labels.of(call, wait), call)
+
+
+def _lasting_faults(plan: Scenario, launch: Launch) -> Iterator[tuple[Process, Span]]:
+    for firing in launch.firings:
+        fault = plan.faults[firing.index]
+        if fault.do in ("hang", "delay", "freeze"):
+            label = Label("fault", action(fault), (printable(fault.describe()),))
+            for target in firing.targets:
+                yield target, Span(firing.t, firing.until or max(firing.t, _end(target, launch)), label)
+
+
+def _links(launch: Launch) -> Iterator[tuple[Process, Span]]:
+    """One span for all the links of a process that one fault put in one state."""
+    following: dict[Hashable, float] = {}
+    seen: Counter[Hashable] = Counter()
+    merged: dict[Hashable, list[tuple[Link, float]]] = {}
+    for link in reversed(launch.links):
+        route = link.source, link.target, link.store
+        end = link.t if link.state == "reset" else following.get(route, _end(link.source, launch))
+        following[route] = link.t
+        if link.state != "open":
+            seen[route, link.state, link.fault] += 1
+            key = link.source, link.store, link.state, link.fault, seen[route, link.state, link.fault]
+            merged.setdefault(key, []).append((link, max(end, link.t)))
+    for periods in merged.values():
+        first = periods[-1][0]
+        whom = "the store" if first.store else describe_ranks(link.target for link, _ in periods)
+        label = Label("link", one_line(f"{first.state} → {whom}"))
+        yield first.source, Span(first.t, max(end for _, end in periods), label)
+
+
+def _deadlines(plan: Scenario, launch: Launch) -> Iterator[Moment]:
+    """Those that came while something was still waiting. The others would only be noise."""
+    fault_times = [firing.t for firing in launch.firings]
+    within_s = plan.expect.unblocked_within
+    for wait in launch.waits:
+        end = wait.end or _end(wait.process, launch)
+        if wait.timeout_s is not None and wait.start + wait.timeout_s <= end:
+            yield _deadline(wait.start, wait.timeout_s, "timeout", wait.process)
+        if within_s is not None and end - wait.start > within_s:
+            latest = bisect_right(fault_times, end)
+            since = max([wait.start, *fault_times[latest - 1 : latest]])
+            if since + within_s <= end:
+                yield _deadline(since, within_s, "unblocked_within", wait.process)
+    for abort in launch.aborts:
+        ends = (wait.end or _end(wait.process, launch) for wait in abort.waits)
+        if any(abort.t + plan.expect.abort_within <= end for end in ends):
+            yield _deadline(abort.t, plan.expect.abort_within, "abort_within", abort.process)
+    yield from _exit_deadlines(plan, launch)
+
+
+def _exit_deadlines(plan: Scenario, launch: Launch) -> Iterator[Moment]:
+    victims = {
+        p for firing in launch.firings if plan.faults[firing.index].makes_victim for p in firing.targets
+    }
+    for rank in launch.last_attempts if launch.firings else ():
+        within_s = plan.expect.for_rank(rank.rank or 0, victim=rank in victims).within
+        if within_s is not None and launch.firings[-1].t + within_s <= _end(rank, launch):
+            yield _deadline(launch.firings[-1].t, within_s, "within", rank)
+
+
+def _deadline(since: float, allowed_s: float, name: str, process: Process) -> Moment:
+    return Moment(since + allowed_s, "deadline", process, f"{name} {limit(allowed_s)}")
