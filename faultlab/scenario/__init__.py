@@ -2,7 +2,10 @@
 
 from faultlab.scenario.expect import Expect, KnownBug, RankExpect, StoreOps, ValueExpect
 from faultlab.scenario.fault import Fault
+from faultlab.scenario.finder import find
+from faultlab.scenario.json_schema import schema
 from faultlab.scenario.keys import ScenarioKeys
+from faultlab.scenario.loader import build, load, parse_fault
 from faultlab.scenario.model import Scenario
 from faultlab.scenario.placeholders import fill, port_names
 from faultlab.scenario.problems import Problem, ScenarioError
@@ -22,8 +25,13 @@ __all__ = [
     "ScenarioKeys",
     "StoreOps",
     "ValueExpect",
+    "build",
     "dump",
     "fill",
+    "find",
+    "load",
     "parse_duration",
+    "parse_fault",
     "port_names",
+    "schema",
 ]

@@ -27,7 +27,7 @@ M = TypeVar("M", bound="Model")
 
 
 class Model(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, use_attribute_docstrings=False)
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     def _flaws(self) -> Iterable[Flaw]:
         """What is wrong between this model's keys, those of its parts included."""

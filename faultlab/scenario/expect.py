@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Annotated, Any
 
-from pydantic import Field, FiniteFloat, JsonValue
+from pydantic import Field, FiniteFloat, JsonValue, model_validator
 
 from faultlab.scenario import fields
 from faultlab.scenario import vocabulary as words
@@ -39,6 +39,14 @@ class ValueExpect(Model):
     equals: Annotated[JsonValue, fields.Json] = None
     min: FiniteFloat | None = None
     max: FiniteFloat | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _not_only_empty_keys(cls, data: object) -> object:
+        """Empty keys are left out, which would let `equals: null` pass for any value."""
+        if isinstance(data, dict) and data and all(value is None for value in data.values()):
+            raise ValueError("compares with nothing; give a value, or write {} to ask only that there is one")
+        return data
 
     def _flaws(self) -> Iterable[Flaw]:
         return apply(self, _bounds)

@@ -18,6 +18,9 @@ _NUMERIC: JsonSchema = {"type": ["number", "string"]}
 _SCALAR: JsonSchema = {"type": ["string", "number", "boolean"]}
 _WORDS: JsonSchema = {"anyOf": [_STRING, {"type": "array", "items": _SCALAR}]}
 
+_QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", re.DOTALL)
+_SHELL_OPERATORS = ("&&", "||", "|", "&", ";", ">", ">>", "<", "2>", "2>&1")
+
 
 def one_or_list(item: JsonSchema) -> WithJsonSchema:
     return WithJsonSchema({"anyOf": [item, {"type": "array", "items": item}]})
@@ -35,8 +38,8 @@ def listed(value: object) -> object:
 
 
 def whole(value: object, least: int = 0, most: int = 2**64, expected: str = "a whole number") -> int:
-    if isinstance(value, str) and re.fullmatch(r"[-+]?[0-9]{1,30}", value.strip()):
-        value = int(value)
+    if isinstance(value, str) and re.fullmatch(r"[-+]?[0-9]{1,30}(_[0-9]{3}){0,9}(\.0*)?", value.strip()):
+        value = int(value.partition(".")[0])
     elif isinstance(value, float) and value.is_integer():
         value = int(value)
     if isinstance(value, bool) or not isinstance(value, int):
@@ -161,15 +164,25 @@ def _raised(value: Any) -> str:
 def split(value: object) -> tuple[str, ...]:
     """The words of a command: a line is split as a shell would, a list is taken as it is."""
     if isinstance(value, str):
-        if len(value) > limits.COMMAND_CHARACTERS:
-            raise ValueError(f"the command is too long; the limit is {limits.COMMAND_CHARACTERS} characters")
-        try:
-            value = shlex.split(value.replace("\\\n", ""))
-        except ValueError as error:
-            raise ValueError(f"cannot split {shown(value)}: {str(error).lower()}; check its quotes") from None
+        value = _split_line(value)
     words = tuple(map(text, value)) if isinstance(value, list | tuple) else (text(value),)
     if not words or not words[0]:
         raise ValueError("the command is empty; name a program")
+    return words
+
+
+def _split_line(line: str) -> list[str]:
+    if len(line) > limits.COMMAND_CHARACTERS:
+        raise ValueError(f"the command is too long; the limit is {limits.COMMAND_CHARACTERS} characters")
+    try:
+        words = shlex.split(line.replace("\\\n", ""))
+    except ValueError as error:
+        raise ValueError(f"cannot split {shown(line)}: {str(error).lower()}; check its quotes") from None
+    for word in _QUOTED.sub("_", line).split():
+        if word in _SHELL_OPERATORS:
+            raise ValueError(
+                f"there is no shell to read {word}; use bash -c '...', or quote it to pass it on"
+            )
     return words
 
 

@@ -2,7 +2,7 @@
 
 FILE_BYTES = 256 * 1024
 NESTING = 32
-DOCUMENT_VALUES = 10_000  # aliases count as what they stand for
+FILE_VALUES = 10_000  # keys count too, and aliases count as what they stand for
 CASES = 1_000
 EXPANDED_VALUES = 200_000  # over all the cases of one file
 EXPANDED_CHARACTERS = 16 * 1024 * 1024

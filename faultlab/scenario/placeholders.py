@@ -32,6 +32,13 @@ def escape(text: str) -> str:
     return text.replace("${", "$${")
 
 
+def literal(text: str) -> str | None:
+    """What `text` will be, or None if that is known only at run time."""
+    return (
+        None if any(match[1] is not None for match in PATTERN.finditer(text)) else text.replace("$${", "${")
+    )
+
+
 def fill(text: str, *, workdir: str, rank: int | None, port: Callable[[str], int]) -> str:
     """Fill in `${workdir}`, `${rank}` (if there is one) and the ports, and turn `$${` into `${`.
 

@@ -54,7 +54,7 @@ class ScenarioError(ValueError):
 
 def explain(flaw: Flaw) -> str:
     """The message, led by its key: `faults[0].rank: ...`."""
-    steps = (f"[{step}]" if isinstance(step, int) else f".{step[:40]}" for step in flaw.path)
+    steps = (f"[{step}]" if isinstance(step, int) else f".{str(step)[:40]}" for step in flaw.path)
     key = "".join(steps).removeprefix(".")
     text = f"{key}: {flaw.message}" if key else flaw.message
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
@@ -62,12 +62,13 @@ def explain(flaw: Flaw) -> str:
 
 def shown(value: object) -> str:
     """A value, short enough for a message."""
-    return _short.repr(value)
+    return _short.repr(str(value) if isinstance(value, str) else value)
 
 
 def nearest(word: object, choices: Iterable[str]) -> str | None:
-    matches = difflib.get_close_matches(str(word)[:80].lower(), list(choices), n=1)
-    return matches[0] if matches else None
+    lowered = {choice.lower(): choice for choice in choices}
+    matches = difflib.get_close_matches(str(word)[:80].lower(), lowered, n=1)
+    return lowered[matches[0]] if matches else None
 
 
 def unknown(noun: str, word: object, choices: Iterable[str]) -> str:

@@ -10,6 +10,10 @@ _FORMS = "write `train.py args`, `-m package.module args`, `file.py:name` or `pa
 _LAUNCHERS = re.compile(r"python[\d.]*|torchrun|bash|sh|accelerate|mpirun|deepspeed")
 
 
+def is_launcher(word: str) -> bool:
+    return bool(_LAUNCHERS.fullmatch(word))
+
+
 def function(run: tuple[str, ...]) -> tuple[str, str] | None:
     """The file or module, and the name, if `run` is a function."""
     home, _, name = run[0].rpartition(":")
@@ -22,12 +26,12 @@ def file(run: tuple[str, ...]) -> str | None:
     """The file that `run` names, if it names one and not a module."""
     if named := function(run):
         return named[0] if named[0].endswith(".py") else None
-    return None if run[0].startswith("-") or _LAUNCHERS.fullmatch(run[0]) else run[0]
+    return None if run[0].startswith("-") or is_launcher(run[0]) else run[0]
 
 
 def absolute(path: str, here: str = "") -> str:
-    """`path`, seen from `here` or else the current folder. One below the run's folder is left for run time."""
-    if path.startswith(("${workdir}", "/")):
+    """`path`, seen from `here` or else the current folder. One in `${workdir}` is left for run time."""
+    if path.startswith("${workdir}"):
         return path
     return os.path.abspath(os.path.join(here, os.path.expanduser(path)))
 
@@ -39,7 +43,7 @@ def located(run: tuple[str, ...], here: str = "") -> tuple[str, ...]:
 
 
 def checked(run: tuple[str, ...]) -> tuple[str, ...]:
-    if _LAUNCHERS.fullmatch(run[0]):
+    if is_launcher(run[0]):
         raise ValueError(f"faultlab starts the ranks itself; leave out {run[0]!r}, or use `command` instead")
     if run[0].startswith("-") and not (run[0] == "-m" and len(run) > 1 and is_dotted_name(run[1])):
         raise ValueError(f"{shown(' '.join(run))} names no program; {_FORMS}")

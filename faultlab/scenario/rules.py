@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from faultlab.scenario.base import apply, under
+from faultlab.scenario.placeholders import PATTERN, RUN_TIME_NAME
 from faultlab.scenario.problems import Flaw, KeyPath, unknown
 from faultlab.scenario.vocabulary import TARGETS
 
@@ -37,7 +39,9 @@ def _entry(scenario: Scenario, entry: Launch) -> Iterator[Flaw]:
 
 
 def _launch(launch: Scenario) -> Iterator[Flaw]:
-    return apply(launch, _one_program, _services, _faults, _ids, _expect, _expected_ranks, _known_bug)
+    return apply(
+        launch, _one_program, _unfilled, _services, _faults, _ids, _expect, _expected_ranks, _known_bug
+    )
 
 
 def _tags(scenario: Scenario) -> Iterator[Flaw]:
@@ -54,6 +58,22 @@ def _matrix(scenario: Scenario) -> Iterator[Flaw]:
 def _one_program(launch: Scenario) -> Iterator[Flaw]:
     if launch.run and launch.command:
         yield Flaw(("command",), "stands in place of `run`; remove one of the two", in_key=True)
+
+
+def _unfilled(launch: Scenario) -> Iterator[Flaw]:
+    """Files and keywords have these filled in or reported by now; `Scenario(...)` has not."""
+    texts = {
+        "run": launch.run or (),
+        "command": chain(*launch.command),
+        "services": chain(*launch.services.values()),
+        "env": launch.env.values(),
+        "cwd": [launch.cwd or ""],
+    }
+    for key, words in texts.items():
+        for match in chain(*map(PATTERN.finditer, words)):
+            if match[1] is not None and not RUN_TIME_NAME.fullmatch(match[1]):
+                remedy = "give these keys in a file or as keywords of run(), or write $${ for a literal ${"
+                yield Flaw((key,), f"{match[0]} has no value in a finished Scenario; {remedy}")
 
 
 def _services(launch: Scenario) -> Iterator[Flaw]:
@@ -76,8 +96,8 @@ def _in_range(launch: Scenario, path: KeyPath, ranks: Iterable[int | str] | None
         return
     for rank in ranks or ():
         if isinstance(rank, int) and rank >= launch.ranks:
-            remedy = f"use 0 to {launch.ranks - 1}, or raise `ranks`"
-            yield Flaw(path, f"rank {rank} is out of range with {launch.ranks} ranks; {remedy}")
+            remedy = f"the highest is {launch.ranks - 1}, so lower it or raise `ranks`"
+            yield Flaw(path, f"rank {rank} is out of range with `ranks: {launch.ranks}`; {remedy}")
 
 
 def _rank(launch: Scenario, fault: Fault) -> Iterator[Flaw]:
@@ -90,7 +110,7 @@ def _group(launch: Scenario, fault: Fault) -> Iterator[Flaw]:
 
 def _peers(launch: Scenario, fault: Fault) -> Iterator[Flaw]:
     yield from _in_range(launch, ("peers",), fault.peers)
-    if fault.peers is not None and fault.peers == fault.rank and len(fault.peers) == 1:
+    if len(fault.peers or ()) == 1 and fault.peers == fault.rank:
         yield Flaw(("peers",), "a rank has no link to itself; name another rank, or store")
 
 
@@ -129,12 +149,12 @@ def _ids(launch: Scenario) -> Iterator[Flaw]:
 
 
 def _circle(start: str | None, leaders: dict[str, str | None]) -> str | None:
-    chain: dict[str, None] = {}
+    seen: dict[str, None] = {}
     name = start
-    while name is not None and name not in chain:
-        chain[name] = None
+    while name is not None and name not in seen:
+        seen[name] = None
         name = leaders.get(name)
-    return " -> ".join([*chain, name]) if name is not None and name == start else None
+    return " -> ".join([*seen, name]) if name is not None and name == start else None
 
 
 def _expect(launch: Scenario) -> Iterator[Flaw]:

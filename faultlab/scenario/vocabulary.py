@@ -14,7 +14,8 @@ Action = Literal[
     "partition", "reset", "latency", "throttle",
 ]  # fmt: skip
 Check = Literal[
-    "outcome", "hang", "abort", "unblock", "cleanup", "leak", "mismatch", "values", "baseline", "dump", "store",
+    "outcome", "hang", "abort", "unblock", "cleanup", "leak", "mismatch", "values", "baseline", "dump",
+    "store",
 ]  # fmt: skip
 When = Literal["before", "during", "blocked", "after"]
 Via = Literal["torch", "faultlab"]
@@ -101,7 +102,4 @@ def signal_name(value: object) -> str:
     for name, member in signal.Signals.__members__.items():
         if word in (name, name.removeprefix("SIG"), str(member.value)):
             return member.name
-    names = (name.lower() for name in signal.Signals.__members__)
-    raise ValueError(
-        re.sub(r"\bsig(?!nal)\w+", lambda name: name[0].upper(), unknown("signal", value, names))
-    )
+    raise ValueError(unknown("signal", value, signal.Signals.__members__))

@@ -44,7 +44,7 @@ def to_data(value: Any, path: KeyPath = (), here: Path | None = None) -> Any:
     if isinstance(value, Model):
         return {name: _field(name, item, (*path, name), here) for name, item in value._given().items()}
     if isinstance(value, dict):
-        return {name: to_data(item, (*path, name), here) for name, item in value.items()}
+        return {_key(name): to_data(item, (*path, name), here) for name, item in value.items()}
     if isinstance(value, tuple | list):
         items = [to_data(item, (*path, index), here) for index, item in enumerate(value)]
         is_words = key in ("run", "command", "services") and value and isinstance(value[0], str)
@@ -52,6 +52,10 @@ def to_data(value: Any, path: KeyPath = (), here: Path | None = None) -> Any:
     if isinstance(value, str):
         return _from_here(value, here, path) if key in RUN_TIME_KEYS else escape(value)
     return value
+
+
+def _key(name: object) -> object:
+    return escape(name) if isinstance(name, str) else name
 
 
 def _field(name: str, value: object, path: KeyPath, here: Path | None) -> object:
@@ -66,7 +70,7 @@ def _from_here(text: str, here: Path | None, path: KeyPath) -> str:
     """Name the program, and any path below `here`, through `${here}`."""
     if here is None:
         return text
-    folder = escape(os.path.abspath(here))
+    folder = escape(os.path.realpath(here))
     if text == folder or text.startswith(folder + "/"):
         return "${here}" + text.removeprefix(folder)
     if key_of(path) == "run" and path[-1] == 0 and text.startswith("/") and text == os.path.normpath(text):

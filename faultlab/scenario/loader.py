@@ -1,0 +1,137 @@
+"""Scenarios from files, from Python keywords and from the command line."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from faultlab.scenario import limits, matrix, presence, reader, syntax
+from faultlab.scenario.expansion import Budget, Expansion, TooLarge
+from faultlab.scenario.fault import Fault
+from faultlab.scenario.model import Scenario
+from faultlab.scenario.placeholders import escape
+from faultlab.scenario.problems import Flaw, Problem, ScenarioError, explain, shown
+from faultlab.scenario.validation import examine
+
+
+def load(path: str | os.PathLike[str], *, check_files: bool = True) -> list[Scenario]:
+    """The cases of a file: one per document and matrix combination. Raises ScenarioError.
+
+    Without `check_files`, the programs that it names need not exist.
+    """
+    file = Path(path)
+    text = syntax.read_text(file)
+    cases = _Cases(file.absolute().parent.resolve(), check_files, file.absolute())
+    documents = reader.documents(text, file, cases.problems)
+    if not documents:
+        raise ScenarioError([Problem("the file holds no scenario; start with `run: train.py`", file, 1, 1)])
+    stem = "".join(char if char.isprintable() else "_" for char in file.stem.strip()) or "scenario"
+    for number, document in enumerate(documents, start=1):
+        name = stem if len(documents) == 1 else f"{stem}-{number}"
+        cases.add(document.data, partial(document.locate, file=file), escape(name))
+    return cases.result()
+
+
+def build(keys: Mapping[str, object], *, here: Path) -> list[Scenario]:
+    """The cases that these keys would give in a file in the folder `here`. Raises ScenarioError."""
+    cases = _Cases(here.resolve(), check_files=True)
+    cases.add(keys, lambda flaw: Problem(explain(flaw)), None)
+    return cases.result()
+
+
+def parse_fault(text: str) -> Fault:
+    """A fault from `{do: kill, rank: 1}`. Raises ScenarioError."""
+    origin = Path("--fault")
+    problems: list[Problem] = []
+    documents = reader.documents(text, origin, problems)
+    if len(documents) != 1 or not isinstance(documents[0].data, dict):
+        message = f"{shown(text)} is not one fault; write '{{do: kill, rank: 1, at: all_reduce}}', in quotes"
+        raise ScenarioError([Problem(message, origin, 1, 1)])
+    expansion = Expansion(Path.cwd(), {}, Budget())
+    try:
+        fault, flaws = examine(Fault, expansion.value(documents[0].data, ("faults", 0)))
+    except TooLarge as error:
+        raise ScenarioError([documents[0].locate(error.args[0], origin)]) from None
+    unexpanded = [flaw._replace(path=flaw.path[2:]) for flaw in expansion.flaws]
+    problems += (documents[0].locate(flaw, origin) for flaw in _without_echoes(unexpanded, flaws))
+    if problems:
+        raise ScenarioError(problems)
+    return fault
+
+
+class _Cases:
+    """Collects the cases of one source, or else all of their problems."""
+
+    def __init__(self, here: Path, check_files: bool, source: Path | None = None) -> None:
+        self.problems: list[Problem] = []
+        self._here = here
+        self._check_files = check_files
+        self._source = source
+        self._budget = Budget()
+        self._count = 0
+        self._scenarios: dict[str, Scenario] = {}
+
+    def add(self, data: object, locate: Callable[[Flaw], Problem], name: str | None) -> None:
+        flaws: dict[Flaw, None] = {}
+        try:
+            for flaw in self._document(data, name):
+                flaws[flaw] = None
+                if len(flaws) + len(self.problems) > 10 * limits.PROBLEMS_SHOWN:
+                    break
+        except TooLarge as error:
+            raise ScenarioError([*self.problems, *map(locate, [*flaws, error.args[0]])]) from None
+        self.problems += map(locate, flaws)
+
+    def result(self) -> list[Scenario]:
+        if self.problems:
+            raise ScenarioError(sorted(self.problems, key=lambda one: (one.line or 0, one.column or 0)))
+        return list(self._scenarios.values())
+
+    def _document(self, data: object, name: str | None) -> Iterator[Flaw]:
+        if not isinstance(data, Mapping):
+            remedy = (
+                "put a `---` line between scenarios"
+                if isinstance(data, list)
+                else "start with `run: train.py`"
+            )
+            yield Flaw((), f"a scenario is `key: value` pairs, not {shown(data)}; {remedy}")
+            return
+        keys = {key: value for key, value in data.items() if key != "matrix"}
+        if keys.get("name") is None:
+            keys["name"] = name
+        axes = {} if data.get("matrix") is None else data["matrix"]
+        if flaws := list(matrix.flaws(axes)):
+            yield from flaws
+            return
+        # Expand them all before validating any, so that a file past a limit is refused quickly.
+        for suffix, expansion, expanded in list(self._expanded(keys, axes)):
+            yield from self._case(expanded, suffix, expansion.flaws)
+
+    def _expanded(self, keys: dict[str, Any], axes: Any) -> Iterator[tuple[str, Expansion, dict[str, Any]]]:
+        for suffix, names in matrix.combinations(axes):
+            self._count += 1
+            if self._count > limits.CASES:
+                raise TooLarge(Flaw((), f"too many cases; the limit is {limits.CASES}, so split the file"))
+            self._budget.spend((), values=len(names), characters=len(suffix))
+            expansion = Expansion(self._here, names, self._budget)
+            yield suffix, expansion, expansion.value(keys, ())
+
+    def _case(self, keys: dict[str, Any], suffix: str, unexpanded: list[Flaw]) -> Iterator[Flaw]:
+        scenario, flaws = examine(Scenario, keys)
+        if self._check_files:
+            flaws += presence.flaws(scenario, self._here)
+        yield from _without_echoes(unexpanded, flaws)
+        if flaws or unexpanded:
+            return
+        if suffix:
+            scenario = scenario.model_copy(update={"name": scenario.name + suffix})
+        scenario._source = self._source
+        if self._scenarios.setdefault(scenario.name, scenario) is not scenario:
+            yield Flaw(("name",), f"another case in this file is already {shown(scenario.name)}; rename one")
+
+
+def _without_echoes(unexpanded: list[Flaw], flaws: list[Flaw]) -> list[Flaw]:
+    """A value whose placeholder is wrong is reported once, not again for what it then looks like."""
+    paths = {flaw.path for flaw in unexpanded}
+    return unexpanded + [flaw for flaw in flaws if not paths & {flaw.path, flaw.path[:-1]}]
