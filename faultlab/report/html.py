@@ -13,17 +13,19 @@ from markupsafe import Markup
 
 from faultlab.report.text import printable
 
+_NOTHING = "default-src 'none'; base-uri 'none'; form-action 'none'"
+
 
 def render(
     template: str, *, styles: Sequence[str] = (), scripts: Sequence[str] = (), **context: object
 ) -> str:
-    """`template`, `styles` and `scripts` are files in `assets/`. Every string shown is made printable and escaped.
+    """The names are of files in `assets/`. Every string that is shown is made printable and escaped.
 
     The page's content security policy admits these styles and scripts and nothing else, so a
     template can use no `style` or `on...` attribute.
     """
     style, script = _inlined(("base.css", *styles)), _inlined(tuple(scripts))
-    policy = f"default-src 'none'; base-uri 'none'; form-action 'none'; style-src {_hash(style)}; script-src {_hash(script)}"
+    policy = f"{_NOTHING}; style-src {_hash(style)}; script-src {_hash(script)}"
     return _environment().get_template(template).render(context, policy=policy, style=style, script=script)
 
 

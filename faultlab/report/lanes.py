@@ -50,7 +50,7 @@ class Lane:
 
 
 def lanes(plan: Scenario, launch: Launch) -> list[Lane]:
-    """Helpers first, then ranks, each with its attempts together. The launch's own is last, if it has any use."""
+    """Helpers, then ranks with their attempts together, then the launch's own lane if it holds anything."""
     by_process: dict[Process | None, Lane] = {
         process: Lane(one_line(process.name), process, process.started, _end(process, launch))
         for process in sorted(launch.processes, key=_order)

@@ -100,7 +100,7 @@ def troubles(launch: Launch, findings: Sequence[Finding]) -> Iterator[Moment]:
     told = {firing.call for firing in launch.firings}
     for wait in launch.waits:
         call = wait.call
-        unusual = wait.ended != "completed" and not call.parent and not _hit_in(wait, launch)
+        unusual = wait.ended != "completed" and not call.parent
         if (unusual or call in evidence) and evidence.get(call) != "mismatch":
             told.add(call)
             yield _wait(wait)
@@ -124,11 +124,6 @@ def timeout_text(wait: Wait) -> str:
         return ""
     asked = f", capped from {limit(wait.asked_s)}" if wait.asked_s and wait.asked_s > wait.timeout_s else ""
     return f"timeout {limit(wait.timeout_s)}{asked}"
-
-
-def _hit_in(wait: Wait, launch: Launch) -> bool:
-    """Whether the line of a fault already says that the process stayed in this wait."""
-    return wait.end is None and any(firing.call is wait.call for firing in launch.firings)
 
 
 def _wait(wait: Wait) -> Moment:

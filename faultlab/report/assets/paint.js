@@ -91,7 +91,7 @@ class Painter {
     this.box("panel", 0, 0, this.layout.width, AXIS_HEIGHT);
     this.eachTick((x, text) => {
       this.box("faint", x, AXIS_HEIGHT - 8, 1, 8);
-      this.write("faint", text, x + 4, AXIS_HEIGHT / 2);
+      this.write("faint", text, x + 4, AXIS_HEIGHT / 2, this.layout.width - x - 4);
     });
   }
 
