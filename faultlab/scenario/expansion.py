@@ -50,7 +50,9 @@ class Expansion:
     def value(self, value: Any, path: KeyPath) -> Any:
         self.budget.spend(path, values=1)
         key = key_of(path)
-        if isinstance(value, Model):
+        if isinstance(value, Model | Mapping) and _within_launch(path) in (("faults",), ("then",)):
+            value = [value]  # a list of one, written without its dash
+        elif isinstance(value, Model):
             value = writer.to_data(value, path)
         if (name := self._whole_name(value)) is not None:
             return self._inner().value(self.names[name], path)
@@ -58,7 +60,7 @@ class Expansion:
             words = self._words(value, path)
             if key == "run":
                 return self._located(words)
-            return [words] if path[-1] == "command" and key == "command" else words
+            return [words] if _within_launch(path) == ("command",) else words
         if isinstance(value, Mapping):
             return {
                 name: self.value(item, (*path, name)) for name, item in self._renamed(value, path).items()
@@ -129,7 +131,7 @@ class Expansion:
         if name is None:
             return "${" if literal else "$${"
         if not match[2]:
-            message = f"{shown(match[0])} has no closing brace; add it, or {_ESCAPE_HINT}"
+            message = f"{shown(match[0])} has no closing brace; add it ({_ESCAPE_HINT})"
         elif name == "here":
             return str(self.here) if literal else escape(str(self.here))
         elif name in self.names:
@@ -140,7 +142,9 @@ class Expansion:
         elif not RUN_TIME_NAME.fullmatch(name):
             message = self._unknown(name)
         elif literal:
-            message = f"{match[0]} is known only at run time, which is too late here; {_ESCAPE_HINT}"
+            message = (
+                f"{match[0]} is known only at run time, too late for this key; remove it ({_ESCAPE_HINT})"
+            )
         elif name == "rank" and key in ("command", "services"):
             message = f"${{rank}} has no value in `{key}`, which starts once; read RANK in the program"
         else:
@@ -157,13 +161,17 @@ class Expansion:
             else ["here", "workdir", "rank", "port", *self.names]
         )
         guess = nearest(name, choices)
-        remedy = f"did you mean ${{{guess}}}?" if guess else "define it in `matrix`, or"
-        return f"unknown placeholder ${{{name[:80]}}}; {remedy} {_ESCAPE_HINT}".replace("? for", "? For")
+        remedy = f"did you mean ${{{guess}}}?" if guess else "define it in `matrix`"
+        return f"unknown placeholder ${{{name[:80]}}}; {remedy} ({_ESCAPE_HINT})"
+
+
+def _within_launch(path: KeyPath) -> KeyPath:
+    return path[2:] if path[:1] == ("then",) and len(path) > 1 else path
 
 
 def _is_command(value: object, path: KeyPath) -> bool:
     """Whether `value` is one command, as a line or as words."""
-    own = path[2:] if path[:1] == ("then",) else path
+    own = _within_launch(path)
     if own == ("command",):
         return isinstance(value, str | Path)
     is_place = own == ("run",) or (len(own) == 2 and own[0] in ("command", "services"))

@@ -45,7 +45,9 @@ def _flaw(model: type[Model], details: ErrorDetails) -> Flaw:
     path = tuple(step for step in details["loc"] if step != "[key]")
     kind, context = details["type"], details.get("ctx", {})
     if kind in ("extra_forbidden", "invalid_key"):
-        return Flaw(path, _unknown_key(model, path), in_key=True)
+        split_off = " (if it is part of the value before the comma, use quotes or [...])"
+        hint = split_off if details["input"] is None and len(path) > 1 and ":" not in str(path[-1]) else ""
+        return Flaw(path, _unknown_key(model, path) + hint, in_key=True)
     if kind == "missing":
         return Flaw(path[:-1], f"`{path[-1]}` is missing; add it")
     if kind == "too_long":
