@@ -1,6 +1,19 @@
 """Pure functions from a scenario and its history to findings."""
 
+from faultlab.checks.faults import fired
 from faultlab.checks.finding import Finding, Judgement
+from faultlab.checks.known_bug import reproduces, unexpected
+from faultlab.checks.values import values_of
+from faultlab.checks.verdict import judge
 from faultlab.checks.words import describe_ranks
 
-__all__ = ["Finding", "Judgement", "describe_ranks"]
+__all__ = [
+    "Finding",
+    "Judgement",
+    "describe_ranks",
+    "fired",
+    "judge",
+    "reproduces",
+    "unexpected",
+    "values_of",
+]

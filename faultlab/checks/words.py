@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 
-from faultlab.history.model import Call, Error, Exit, Process, Site
+from faultlab.history.model import Call, Error, Exit, Process, Site, Wait
 
 _LONGEST_QUOTE = 200
 
@@ -91,3 +91,22 @@ def exit_text(end: Exit) -> str:
     if end.signal:
         return f"died of {end.signal}"
     return "ended" if end.code is None else f"exited {end.code}"
+
+
+def timeout_text(wait: Wait) -> str:
+    """How long a wait would have gone on for. Empty if that is unknown."""
+    if not wait.asked_s:
+        return ""
+    capped = wait.timeout_s and wait.timeout_s != wait.asked_s
+    cap = f", capped by comm_timeout to {limit(wait.timeout_s or 0)}" if capped else ""
+    return f" (its timeout: {limit(wait.asked_s)}{cap})"
+
+
+def wait_text(wait: Wait) -> str:
+    ending = {
+        "completed": "completed in the end",
+        "aborted": "was aborted in the end",
+        "raised": f"raised in the end: {first_line(wait.error or '')}",
+        "pending": "never returned",
+    }[wait.ended]
+    return f"{call_at(wait.call)} on {wait.process.name} {ending}{timeout_text(wait)}"

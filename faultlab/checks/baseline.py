@@ -1,0 +1,70 @@
+"""baseline: a value differs from that of a fault-free run."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from faultlab.checks.endings import is_clean
+from faultlab.checks.trial import Results, Trial, seat
+from faultlab.checks.values import Values, canonical, values_of, versions
+from faultlab.checks.words import quoted
+from faultlab.history.model import History
+
+_BySeat = dict[tuple[int, int | None], Any]
+
+
+def check(trial: Trial) -> Results:
+    if not (trial.played_out and trial.expect.same_as_baseline):
+        return
+    if not trial.baselines or not all(_is_sound(trial, baseline) for baseline in trial.baselines):
+        why = (
+            "a fault-free run did not end well"
+            if trial.baselines
+            else "no fault-free run is stored with this one"
+        )
+        yield f"same_as_baseline had nothing to compare with: {why}"
+        return
+    values = Values(trial)
+    for name in trial.expect.same_as_baseline:
+        first, *others = (_reference(trial, baseline, name) for baseline in trial.baselines)
+        if any(_canonical(other) != _canonical(first) for other in others):
+            yield f"two fault-free runs disagree on {quoted(name)}; seed the program so that it repeats itself"
+        elif not first:
+            yield f"same_as_baseline had nothing to compare with: the fault-free run has no value {quoted(name)}"
+        else:
+            yield from _compare(values, name, first)
+
+
+def _is_sound(trial: Trial, baseline: History) -> bool:
+    launches = baseline.launches[: trial.launch.number]
+    ranks = [process for launch in launches for process in launch.last_attempts]
+    whole = not baseline.cut_off and all(launch.finished for launch in launches)
+    return whole and all(process.exit and is_clean(process, process.exit) for process in ranks)
+
+
+def _reference(trial: Trial, baseline: History, name: str) -> _BySeat:
+    """With no fault the first launch may do all the work, and leave the later ones nothing to report."""
+    for launch in reversed(baseline.launches[: trial.launch.number]):
+        everyone = {seat(process): values_of(trial.scenario, process) for process in launch.last_attempts}
+        if found := {key: values[name] for key, values in everyone.items() if name in values}:
+            return found
+    return {}
+
+
+def _canonical(reference: _BySeat) -> dict[tuple[int, int | None], str]:
+    return {key: canonical(value) for key, value in reference.items()}
+
+
+def _compare(values: Values, name: str, reference: _BySeat) -> Results:
+    held, wanted = values.held(name), _canonical(reference)
+    # An elastic job can renumber its ranks. A value that all had in common still holds for them.
+    common = set(wanted.values()) if len(wanted) > 1 and len(set(wanted.values())) == 1 else set()
+    expected = {p: want for p in held if (want := wanted.get(seat(p), next(iter(common), None))) is not None}
+    if lacking := [process for process in values.lacking(name) if seat(process) in reference]:
+        yield values.missing("baseline", name, lacking)
+    elif not expected:
+        yield f"same_as_baseline had no subject: no rank that has {quoted(name)} without faults survived"
+    if differing := [process for process in expected if canonical(held[process]) != expected[process]]:
+        without = reference.get(seat(differing[0]), next(iter(reference.values())))
+        message = f"{quoted(name)} is {versions({p: held[p] for p in differing})}, but {quoted(without)} without faults"
+        yield values.finding("baseline", message, f"{name} differs", differing, [])

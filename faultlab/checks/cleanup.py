@@ -1,0 +1,63 @@
+"""cleanup: a rank left while a group was alive or it still held a store."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from faultlab.checks.finding import Finding
+from faultlab.checks.signature import scrubbed
+from faultlab.checks.trial import Results, Trial, grouped
+from faultlab.checks.words import at, counted, describe_ranks, listed
+from faultlab.history.model import Census, Leaving, Process
+
+_FORCED = "faultlab.recovery.forced_exit(code) deletes every group and the store before it exits."
+_ORDINARY = "Call destroy_process_group() before the program ends, or leave by faultlab.recovery.forced_exit."
+_PINNED = (
+    "destroy_process_group() was called, but a group lives for as long as anything refers to it. "
+    "Drop those references first, or leave by faultlab.recovery.forced_exit, which does not depend on them."
+)
+
+
+def check(trial: Trial) -> Results:
+    always = trial.expect.cleanup == "always"
+    judged = ("forced", "ordinary") if always else ("forced",)
+    left = [(p, p.leaving) for p in trial.launch.ranks if p.leaving and p.leaving.how in judged]
+    if always and not left:
+        yield "`cleanup: always` had nothing to look at: no rank was seen to leave by itself"
+    unclean = [(process, leaving) for process, leaving in left if leaving.alive]
+    for alike in grouped(unclean, lambda one: (_kind(one[1]), one[1].site)):
+        yield _finding(trial, alike)
+
+
+def _kind(leaving: Leaving) -> str:
+    return scrubbed(leaving.via or leaving.how)
+
+
+def _finding(trial: Trial, unclean: list[tuple[Process, Leaving]]) -> Finding:
+    processes = [process for process, _ in unclean]
+    first, leaving = min(unclean, key=lambda one: one[1].t)
+    forced = leaving.how == "forced"
+    how = f"left by {leaving.via or 'force'}{at(leaving.site)}" if forced else "ended"
+    holders = dict.fromkeys(holder for _, one in unclean for holder in one.alive.holders)
+    destroyed = any(call.op == "destroy" and call.done is not None for call in first.calls)
+    return trial.finding(
+        "cleanup",
+        f"{describe_ranks(processes)} {how} with {_alive(leaving.alive)} still alive",
+        t=leaving.t,
+        processes=processes,
+        culprits=processes,
+        site=leaving.site,
+        kind=_kind(leaving),
+        detail=[f"held by {holder}" for holder in holders],
+        hint=_PINNED if destroyed and holders else _FORCED if forced else _ORDINARY,
+    )
+
+
+def _alive(census: Census) -> str:
+    parts = [name if count == 1 else f"{count} x {name}" for name, count in Counter(census.threads).items()]
+    evidence = [f"threads {', '.join(parts)}"] * bool(parts) + [counted(census.sockets, "socket")] * bool(
+        census.sockets
+    )
+    is_group = any("tcpstore" not in name for name in census.threads) or not census.stores
+    group = [f"a process group ({'; '.join(evidence)})"] if is_group else []
+    return listed([*group, *census.stores])

@@ -1,0 +1,133 @@
+"""Whether the scenario took place as written. If it did not, nothing was proved."""
+
+from __future__ import annotations
+
+import difflib
+from collections import Counter
+from collections.abc import Iterator
+
+from faultlab.checks.words import counted, describe_ranks, limit, listed, quoted, rank_numbers
+from faultlab.history.model import Launch, Process
+from faultlab.protocol.points import covers
+from faultlab.scenario import Fault, Scenario
+
+_NEAREST = 5
+
+
+def fired(scenario: Scenario, launch: Launch) -> list[bool]:
+    """For each fault of one launch's scenario, whether it fired on every rank that it names."""
+    return [_missed(scenario, launch, index) is None for index in range(len(scenario.faults))]
+
+
+def doubts(scenario: Scenario, launch: Launch) -> Iterator[str]:
+    yield from launch.blind
+    for index in range(len(scenario.faults)):
+        if (missed := _missed(scenario, launch, index)) is not None:
+            yield _never_fired(scenario, launch, scenario.faults[index], missed)
+    yield from _idle_aborts(scenario, launch)
+    yield from _unclean_exits(scenario, launch)
+    yield from _absent_ranks(scenario, launch)
+
+
+def _scope(launch: Launch, fault: Fault) -> list[Process]:
+    """The processes in which a fault could fire, whatever their rank."""
+    role = "launcher" if fault.rank is None else "rank"
+    return [
+        process
+        for process in launch.processes
+        if process.role == role
+        and fault.launcher in (None, process.launcher)
+        and (role == "launcher" or fault.attempt in (None, process.attempt))
+    ]
+
+
+def _missed(scenario: Scenario, launch: Launch, index: int) -> set[int] | None:
+    """The ranks on which a fault did not fire, which may be unknown; None if it fired wherever it should."""
+    fault = scenario.faults[index]
+    reached = {firing.process.rank for firing in launch.firings if firing.index == index}
+    if fault.rank != "all":
+        wanted = set(fault.rank or ())
+    elif scenario.command:
+        wanted = {process.rank or 0 for process in _scope(launch, fault)}
+    else:
+        wanted = set(range(scenario.ranks))
+    if fault.rank == "all" and fault.group:
+        wanted &= set(fault.group)
+    return None if reached and wanted <= reached else {rank for rank in wanted if rank not in reached}
+
+
+def _never_fired(scenario: Scenario, launch: Launch, fault: Fault, missed: set[int]) -> str:
+    said = f"the fault {fault.describe()} never fired" + (f" on {rank_numbers(missed)}" if missed else "")
+    there = [process for process in _scope(launch, fault) if fault.rank is None or process.rank in missed]
+    fired_ids = {scenario.faults[firing.index].id for firing in launch.firings}
+    if fault.follows is not None and fault.follows not in fired_ids:
+        return f"{said}: it follows {quoted(fault.follows)}, which never fired"
+    if not there:
+        return f"{said}: no such process appeared"
+    process = max(there, key=lambda process: len(process.calls))
+    if fault.at is None:
+        return f"{said}: {process.name} had ended by then"
+    return f"{said}: {_reached(fault, fault.at, process)}"
+
+
+def _reached(fault: Fault, point: str, process: Process) -> str:
+    if point in process.unresolved:
+        near = listed(process.unresolved[point], "or")
+        return f"{point} names nothing that {process.name} loaded" + (f"; did you mean {near}?" * bool(near))
+    counts = Counter(call.op for call in process.calls)
+    if arrivals := sum(count for op, count in counts.items() if covers(point, op)):
+        return f"{process.name} reached {point} {counted(arrivals, 'time')}{_why_not(fault, point, process)}"
+    others = [op for op, _ in counts.most_common() if op not in ("start", "exit")]
+    nearest = list(dict.fromkeys(difflib.get_close_matches(point, others) + others))[:_NEAREST]
+    points = listed([f"{op} ({counted(counts[op], 'time')})" for op in nearest])
+    return f"{process.name} never reached {point}" + (f"; it reached {points}" if points else "")
+
+
+def _why_not(fault: Fault, point: str, process: Process) -> str:
+    if fault.key:
+        arrivals = (call for call in process.calls if covers(point, call.op))
+        keys = dict.fromkeys(key for call in arrivals for key in call.detail.get("keys", ()))
+        return f", with keys such as {listed([quoted(key) for key in list(keys)[-_NEAREST:]])}"
+    conditions = {
+        f"on the group of {rank_numbers(fault.group or ())}": fault.group,
+        f"after {quoted(fault.follows)} fired": fault.follows,
+        "seen blocked": fault.when == "blocked",
+        "completed": fault.when == "after",
+        f"{fault.bytes} bytes long": fault.bytes and point.startswith("write:"),
+        f"still running {limit(fault.later)} later": fault.later,
+    }
+    unmet = [text for text, applies in conditions.items() if applies]
+    return f", but the fault needs arrival {fault.nth}" + (f" to be {listed(unmet)}" if unmet else "")
+
+
+def _idle_aborts(scenario: Scenario, launch: Launch) -> Iterator[str]:
+    for index, fault in enumerate(scenario.faults):
+        if fault.do == "abort":
+            aborted = {process for f in launch.firings if f.index == index for process in f.targets}
+            met = {abort.process for abort in launch.aborts if abort.fault == index and abort.waits}
+            if idle := aborted - met:
+                yield (
+                    f"the fault {fault.describe()} met no waiter on {describe_ranks(idle)}; "
+                    "use `when: blocked`, and hold a peer back with a `hang` or `delay`"
+                )
+
+
+def _unclean_exits(scenario: Scenario, launch: Launch) -> Iterator[str]:
+    remained: dict[str, list[Process]] = {}
+    for process in launch.processes:
+        if process.leaving and process.leaving.how == "injected" and process.leaving.remained:
+            remained.setdefault(listed(process.leaving.remained), []).append(process)
+    for what, processes in remained.items():
+        yield f"`do: exit` could not clean up {describe_ranks(processes)} in its grace; there remained {what}"
+
+
+def _absent_ranks(scenario: Scenario, launch: Launch) -> Iterator[str]:
+    if not scenario.command:
+        if absent := set(range(scenario.ranks)) - {process.rank for process in launch.ranks}:
+            yield f"{rank_numbers(rank for rank in absent if rank is not None)} never started"
+        return
+    sizes = {member.size for group in launch.groups for member in group.members.values() if member.ready}
+    if not sizes:
+        yield "no rank below the command ever formed a process group"
+    elif max(sizes) == 1:
+        yield "the ranks trained alone: no process group had more than one member"

@@ -1,0 +1,70 @@
+"""leak: a process outlived its rank or launcher, or a store's file was left behind."""
+
+from __future__ import annotations
+
+from faultlab.checks.finding import Finding
+from faultlab.checks.trial import Results, Trial, grouped
+from faultlab.checks.words import clipped, describe_ranks, limit
+from faultlab.history.model import Leak, Process
+
+_ORPHANS = "A child does not die with its parent unless it asks to, as with prctl(PR_SET_PDEATHSIG)."
+
+
+def check(trial: Trial) -> Results:
+    for leaks in grouped(trial.launch.leaks, _kind):
+        yield _processes(trial, leaks)
+    files = trial.launch.store_files
+    if trial.expect.store_removed and not files:
+        yield "store_removed had nothing to look at: no FileStore was created; set `store: file`"
+    if trial.expect.store_removed or not any(map(_died_abruptly, trial.launch.ranks)):
+        yield from (_file(trial, path) for path, left in files.items() if left)
+
+
+def _kind(leak: Leak) -> str:
+    return (
+        f"{leak.process.role if leak.process else 'child'} of {leak.owner.role if leak.owner else 'launch'}"
+    )
+
+
+def _processes(trial: Trial, leaks: list[Leak]) -> Finding:
+    owners = [leak.owner for leak in leaks if leak.owner]
+    orphans = [leak.process for leak in leaks if leak.process]
+    who = describe_ranks(orphans) or ("a process" if len(leaks) == 1 else f"{len(leaks)} processes")
+    killed = any(owner.exit and owner.exit.signal for owner in owners)
+    return trial.finding(
+        "leak",
+        f"{who} outlived {describe_ranks(owners) or 'the launch'} by more than {limit(trial.expect.leak_grace)}",
+        t=min((owner.exit.t for owner in owners if owner.exit), default=leaks[0].t),
+        processes=orphans or owners,
+        culprits=owners,
+        kind=_kind(leaks[0]),
+        detail=[f"pid {leak.pid}: {clipped(leak.command)}" for leak in leaks],
+        hint=_ORPHANS if killed else None,
+    )
+
+
+def _died_abruptly(process: Process) -> bool:
+    """With no chance to release its store."""
+    end, leaving = process.exit, process.leaving
+    if end is None or end.signal or end.ended_as or leaving is None:
+        return True
+    return leaving.how != "ordinary" and bool(leaving.alive)
+
+
+def _file(trial: Trial, path: str) -> Finding:
+    opened = [(p, store) for p in trial.launch.processes for store in p.stores if store.address == path]
+    users = [process for process, _ in opened]
+    holders = [p for p in users if p.leaving and p.leaving.alive.stores]
+    owners = [process for process in users if _died_abruptly(process)] or holders
+    cause = f"{describe_ranks(owners)} never released the store; " if owners else ""
+    uncounted = any((store.world_size or -1) < 0 for _, store in opened)
+    return trial.finding(
+        "leak",
+        f"{cause}the FileStore's file {path} was left behind",
+        t=trial.launch.end,
+        processes=users,
+        culprits=owners or users,
+        kind="store file",
+        hint="A FileStore that is given no world size never removes its file." if uncounted else None,
+        may_follow=True,
+    )

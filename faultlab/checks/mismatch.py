@@ -1,0 +1,133 @@
+"""mismatch: members of a group issued different operations at one position."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from itertools import zip_longest
+from math import inf, prod
+
+from faultlab.checks import mismatch_groups
+from faultlab.checks.disagreement import disagreement
+from faultlab.checks.finding import Finding
+from faultlab.checks.order import completed
+from faultlab.checks.trial import Results, Trial, grouped, merged
+from faultlab.checks.words import rank_numbers
+from faultlab.history.model import Call, Group
+
+_Aspect = tuple[str, Callable[[Call], Hashable]]  # its name, and a call's words for it or None
+_ARGUMENTS = {"root": "root", "dtype": "dtype", "reduction": "reduce"}
+
+
+def check(trial: Trial) -> Results:
+    yield from mismatch_groups.check(trial)
+    broken = _breakages(trial)
+    findings = (_first_clash(trial, group, broken.get(group, inf)) for group in trial.order.collectives)
+    # The same line going wrong in every subgroup is one mistake.
+    yield from map(merged, grouped(filter(None, findings), lambda finding: finding.signature))
+
+
+def _breakages(trial: Trial) -> dict[Group | None, float]:
+    """When each group first failed a member. Error handlers may then issue what they like, in vain."""
+    launch = trial.launch
+    failed = (wait for wait in launch.waits if wait.ended in ("raised", "aborted"))
+    # An exception raised in place of a call does the group no harm.
+    moments = [(w.call.group, trial.end_of(w)) for w in failed if trial.order.issued(w.call) < inf]
+    moments += [(abort.group, abort.t) for abort in launch.aborts if abort.via == "faultlab"]
+    moments += [(f.call.group, f.t) for f in launch.firings if f.call and trial.fault(f).do == "timeout"]
+    return dict(sorted(moments, key=lambda moment: -moment[1]))
+
+
+def _first_clash(trial: Trial, group: Group, broken_at: float) -> Finding | None:
+    """Only the first counts: after it the members are out of step."""
+    order = trial.order
+    for position, row in enumerate(zip_longest(*order.collectives[group].values())):
+        calls = [call for call in row if call]
+        op, detail = calls[0].op, calls[0].detail
+        if op != "all_to_all" and all(call.op == op and call.detail == detail for call in calls):
+            continue
+        met = [call for call in calls if order.issued(call) < broken_at or completed(call)]
+        for name, say in _aspects(trial, met) if len(met) > 1 else ():
+            versions = {say(call) for call in met} - {None}
+            if len(versions) > 1:
+                # Latecomers met nobody, but they show what most of the group meant to do.
+                voters = [call for call in calls if say(call) in versions]
+                return disagreement(
+                    trial,
+                    {call: str(say(call)) for call in voters},
+                    name,
+                    f"as collective {position + 1} of the group of {rank_numbers(group.ranks)}",
+                    omitted=order.omitted.get(group, ()),
+                )
+    return None
+
+
+def _aspects(trial: Trial, calls: list[Call]) -> list[_Aspect]:
+    aspects: list[_Aspect] = [("operation", lambda call: call.op)]
+    if calls[0].op.endswith("barrier") or any(call.op != calls[0].op for call in calls):
+        return aspects
+    aspects += [(name, _argument(name, key)) for name, key in _ARGUMENTS.items()]
+    if calls[0].op == "all_to_all" and (len(_variants(calls)) > 1 or any(map(_is_uneven, calls))):
+        return [*aspects, *_exchange(trial, calls)]
+    return [*aspects, ("shape", _shape(calls))]
+
+
+def _argument(name: str, key: str) -> Callable[[Call], str | None]:
+    return lambda call: None if call.detail.get(key) is None else f"{call.op} with {name} {call.detail[key]}"
+
+
+def _variants(calls: list[Call]) -> set[str | None]:
+    return {call.detail.get("variant") for call in calls}
+
+
+def _shape(calls: list[Call]) -> Callable[[Call], str | None]:
+    """Only a scatter's root has inputs. Inputs of an uneven all_gather differ, but its outputs do not."""
+    uneven = calls[0].op == "all_gather" and all(len(set(_sizes(call, "out_shapes"))) > 1 for call in calls)
+    key = "out_shapes" if calls[0].op == "scatter" or uneven else "shapes"
+    # The list and the flat variant of an operation lay the same data out differently.
+    flat = len(_variants(calls)) > 1
+
+    def say(call: Call) -> str | None:
+        shapes = call.detail.get(key)
+        if not shapes:
+            return None
+        if flat:
+            return f"{call.op} of {sum(_sizes(call, key))} elements"
+        return f"{call.op} of shape {', '.join(str(list(shape)) for shape in shapes)}"
+
+    return say
+
+
+def _sizes(call: Call, key: str) -> list[int]:
+    return [prod(shape) for shape in call.detail.get(key) or ()]
+
+
+def _is_uneven(call: Call) -> bool:
+    return bool(call.detail.get("splits") or call.detail.get("out_splits")) or len(_sizes(call, "shapes")) > 1
+
+
+def _portions(call: Call, prefix: str, size: int) -> list[int] | None:
+    """How many elements an all_to_all sends to each member, or with "out_" expects from each."""
+    sizes, splits = _sizes(call, f"{prefix}shapes"), call.detail.get(f"{prefix}splits") or [1] * size
+    if len(sizes) == 1:
+        sizes = [sizes[0] * split // (sum(splits) or 1) for split in splits]
+    return sizes if len(sizes) == size else None
+
+
+def _exchange(trial: Trial, calls: list[Call]) -> list[_Aspect]:
+    """Portions may differ, so long as each receiver expects what its sender sends."""
+    size = calls[0].group.size if calls[0].group else 0
+    seats = [
+        (index, call) for call in calls if (index := trial.order.index(call)) is not None and index < size
+    ]
+    expected = {call: _portions(call, "out_", size) for call in calls}
+    for source, sender in seats:
+        sent = _portions(sender, "", size)
+        for target, receiver in seats:
+            wanted = expected[receiver]
+            if sent and wanted and source != target and sent[target] != wanted[source]:
+                words = {
+                    sender: f"all_to_all sending {sent[target]} elements to {receiver.process.name}",
+                    receiver: f"all_to_all expecting {wanted[source]} elements from {sender.process.name}",
+                }
+                return [("shape", words.get)]
+    return []

@@ -1,0 +1,192 @@
+"""outcome: a rank did not end as `expect.ranks` says, or else as the faults allow."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from faultlab.checks import endings, outcome_extras
+from faultlab.checks.blame import Diagnosis, blame, last_failure, open_waits
+from faultlab.checks.finding import Finding
+from faultlab.checks.hints import hint
+from faultlab.checks.signature import is_timeout, kind_of
+from faultlab.checks.trial import Results, Trial, grouped
+from faultlab.checks.words import at, call_at, describe_ranks, error_text, exit_text
+from faultlab.history.model import Exit, Process, Site, Wait
+
+_TRACEBACK_LINES = 8
+_ABORT_AT_EXIT = (
+    "The group was still alive when the interpreter shut down, and its threads can abort the process then. "
+    "Call destroy_process_group() first."
+)
+
+
+class _Wrong(NamedTuple):
+    process: Process
+    end: Exit
+    expected: str  # empty if only the default rule was broken
+
+
+def check(trial: Trial) -> Results:
+    excuse = _starved_timeout(trial)
+    as_written = trial.played_out and not excuse
+    wrong, unseen = [], []
+    for process in trial.ranks:
+        end = process.exit
+        if end is None or end.ended_as:
+            continue
+        expected = _fault_with(trial, process, end, as_written=as_written, strict=trial.benign and not excuse)
+        if expected is not None:
+            wrong.append(_Wrong(process, end, expected))
+        elif _is_unseen(trial, process, end):
+            unseen.append(process)
+    for alike in grouped(wrong, lambda one: (_kind(one), _site(one.process), one.expected)):
+        yield _finding(trial, alike)
+    if unseen:
+        yield f"the exit status of {describe_ranks(unseen)} could not be observed"
+    if excuse:
+        yield excuse
+        return
+    yield from _commands(trial)
+    if as_written:
+        yield from outcome_extras.check(trial)
+
+
+def _fault_with(trial: Trial, process: Process, end: Exit, *, as_written: bool, strict: bool) -> str | None:
+    """None if the ending is acceptable; or else what was stated instead, which may be nothing."""
+    asked = trial.asked[process]
+    if endings.states_ending(asked):
+        expected = endings.unmet(trial, asked, process, end)
+        if as_written or expected is None:
+            return expected
+    fine = endings.is_clean(process, end) if strict else endings.is_tolerated(trial, process, end)
+    return None if fine else ""
+
+
+def _is_unseen(trial: Trial, process: Process, end: Exit) -> bool:
+    if end.code is not None or end.signal:
+        return False
+    signalled = any(signal.target is process for signal in trial.launch.signals)
+    return bool(trial.asked[process].exit) or not (process.leaving or signalled or trial.is_victim(process))
+
+
+def _starved_timeout(trial: Trial) -> str | None:
+    """The doubt, if all the trouble began with a timeout that the machine is to blame for."""
+    if not (trial.launch.starved and trial.benign):
+        return None
+    failed = (wait for wait in trial.launch.waits if wait.ended == "raised" and wait.process.role == "rank")
+    wait = min(failed, key=trial.end_of, default=None)
+    if wait is None or not is_timeout(wait.error or ""):
+        return None
+    end = trial.end_of(wait)
+    halves = [trial.order.counterpart(wait.call, peer) for peer in trial.order.peers(wait.call)]
+    arrivals = [trial.order.issued(half) for half in halves if half]
+    # Where the late peer never came, there is no telling by how much it was late.
+    known = halves and len(arrivals) == len(halves) and max(arrivals) > end
+    late_s = max(arrivals) - end if known else (end - wait.start) / 2
+    return trial.excuse(f"the timeout of {call_at(wait.call)}", wait.start, end, late_s)
+
+
+def _site(process: Process) -> Site | None:
+    if process.error:
+        return process.error.site
+    return process.leaving.site if process.leaving else None
+
+
+def _kind(wrong: _Wrong) -> str:
+    """A launcher may or may not get to a rank that is already on its way out."""
+    error, end = wrong.process.error, wrong.end
+    crashed = end.signal and end.signal not in ("SIGTERM", "SIGINT", "SIGKILL")
+    return kind_of(error) + f", {end.signal}" * bool(crashed) if error else exit_text(end)
+
+
+def _last_wait(trial: Trial, process: Process, end: Exit) -> Wait | None:
+    """The wait that a rank died in or of."""
+    if process.error is None:
+        return next(iter(open_waits(trial, process, end.t)), None) or last_failure(trial, process)
+    from_torch = any(link.origin == "communication" for link in endings.chain(process.error))
+    return last_failure(trial, process) if from_torch else None
+
+
+def _began(trial: Trial, wrong: _Wrong) -> float:
+    process = wrong.process
+    wait = _last_wait(trial, process, wrong.end)
+    return trial.end_of(wait) if wait else process.leaving.t if process.leaving else wrong.end.t
+
+
+def _finding(trial: Trial, alike: list[_Wrong]) -> Finding:
+    first = min(alike, key=lambda wrong: _began(trial, wrong))
+    process, end, t = first.process, first.end, _began(trial, first)
+    processes = [wrong.process for wrong in alike]
+    wait = _last_wait(trial, process, end)
+    waits = [wait] if wait else []
+    by_launcher = endings.ended_by_launcher(trial, process) and not trial.is_victim(process)
+    failed = wait is not None and wait.end is not None
+    diagnosis = blame(trial, [wait.call for wait in waits], t) if failed else Diagnosis([], [], [])
+    own_doing = not (failed or by_launcher)
+    calls = [one.call for wrong in alike if (one := _last_wait(trial, wrong.process, wrong.end))]
+    effect = f"{describe_ranks(processes)} {_ending(process, end, wait)}"
+    if by_launcher:
+        effect += ", ended by the launcher"
+    at_exit = end.signal == "SIGABRT" and process.leaving and process.leaving.how == "ordinary"
+    return trial.finding(
+        "outcome",
+        "; ".join(filter(None, [diagnosis.cause(), effect])) + _instead(first),
+        t=t,
+        processes=processes,
+        culprits=processes if own_doing else diagnosis.culprits,
+        calls=calls + diagnosis.calls,
+        op=wait.op if wait else "",
+        site=_site(process) or (wait.call.site if wait else None),
+        kind=_kind(first),
+        detail=diagnosis.lines + ([] if failed else _last_words(process)),
+        hint=_ABORT_AT_EXIT
+        if at_exit and process.leaving and process.leaving.alive
+        else hint(trial, waits, diagnosis),
+        may_follow=bool(wait or by_launcher or endings.is_clean(process, end)),
+    )
+
+
+def _ending(process: Process, end: Exit, wait: Wait | None) -> str:
+    if process.error is None:
+        place = (
+            f" {'in' if wait.end is None else 'after the failure of'} {call_at(wait.call)}" if wait else ""
+        )
+        return exit_text(end) + (place or at(_site(process)))
+    then = f" and then {exit_text(end)}" if end.signal or end.code not in (1, None) else ""
+    return f"raised {error_text(process.error)}{at(process.error.site)}{then}"
+
+
+def _instead(wrong: _Wrong) -> str:
+    return f" (expected: {wrong.expected})" if wrong.expected else ""
+
+
+def _last_words(process: Process) -> list[str]:
+    if process.error:
+        text = process.error.traceback
+    else:
+        text = (
+            process.output.tails()[1] if process.exit and not endings.is_clean(process, process.exit) else ""
+        )
+    return text.rstrip().splitlines()[-_TRACEBACK_LINES:]
+
+
+def _commands(trial: Trial) -> Results:
+    """A command whose ranks failed is expected to fail too, and they have been judged."""
+    if not trial.benign or not all(p.exit and endings.is_clean(p, p.exit) for p in trial.ranks):
+        return
+    commands = [p for p in trial.launch.processes if p.role == "launcher" and p.parent is None]
+    failed = [
+        (p, p.exit) for p in commands if p.exit and not p.exit.ended_as and (p.exit.code or p.exit.signal)
+    ]
+    for alike in grouped(failed, lambda one: exit_text(one[1])):
+        processes, (first, end) = [process for process, _ in alike], alike[0]
+        when = "although every rank exited 0" if trial.ranks else "before any rank had started"
+        yield trial.finding(
+            "outcome",
+            f"{describe_ranks(processes)} {exit_text(end)} {when}",
+            t=end.t,
+            processes=processes,
+            culprits=processes,
+            kind=f"launcher {exit_text(end)}",
+            detail=_last_words(first),
+        )

@@ -1,0 +1,140 @@
+"""outcome, second half: the `within`, `output` and `files` of `expect.ranks`, and whether it had subjects."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from faultlab.checks.blame import open_waits
+from faultlab.checks.doings import struck
+from faultlab.checks.endings import pattern_for, states_ending
+from faultlab.checks.finding import Finding
+from faultlab.checks.trial import Results, Trial, grouped, seat
+from faultlab.checks.words import call_at, describe_ranks, limit, measured, quoted
+from faultlab.history.model import Firing, Process
+
+_TIMER_SLACK_S = 0.05  # faultlab ends a stopped rank as its `within` runs out
+_STARVED_HANDLER = (
+    "A Python signal handler does not run while the main thread waits in torch. "
+    "Issue the operation with async_op=True and poll it."
+)
+
+
+def check(trial: Trial) -> Results:
+    if trial.expect.ranks:
+        yield from _subjects(trial)
+        yield from _within(trial)
+        yield from _output(trial)
+        yield from _files(trial)
+
+
+def _subjects(trial: Trial) -> Iterator[str]:
+    for selector, asked in trial.expect.ranks.items():
+        subjects = [
+            process
+            for process in trial.ranks
+            if selector in ("all", process.rank, "victims" if seat(process) in trial.victims else "survivors")
+        ]
+        if not subjects:
+            why = (
+                f"rank {selector} never appeared"
+                if isinstance(selector, int)
+                else f"there were no {selector}"
+            )
+            yield f"expect.ranks.{selector} had no subject: {why if trial.ranks else 'no rank appeared'}"
+        elif states_ending(asked) and all(_never_ended(process, selector) for process in subjects):
+            yield f"expect.ranks.{selector} had no ending to judge: faultlab itself ended {describe_ranks(subjects)}"
+
+
+def _never_ended(process: Process, selector: int | str) -> bool:
+    """`victims` and `all` may take in a rank that was stopped for good; naming it asks the impossible."""
+    ended_as = process.exit.ended_as if process.exit else None
+    return ended_as is not None and (ended_as != "stopped" or isinstance(selector, int))
+
+
+def _within(trial: Trial) -> Results:
+    timed = {process: s for process in trial.ranks if (s := trial.asked[process].within) is not None}
+    fault = trial.latest_fault()
+    if fault is None:
+        yield from ["`within` had nothing to count from: there was no fault"] * bool(timed)
+        return
+    late, cut_short, excuses = [], [], []
+    for process, allowed_s in timed.items():
+        end = trial.gone_at(process)
+        late_s = end - fault.t - allowed_s
+        if process.exit and process.exit.ended_as:
+            if late_s < -_TIMER_SLACK_S:
+                cut_short.append(process)
+                continue
+            late_s = max(late_s, allowed_s / 2)  # it never left by itself, so the miss is unknown
+        if late_s > 0:
+            doubt = trial.excuse("`within`", fault.t, end, late_s)
+            excuses += [doubt] if doubt else []
+            late += [] if doubt else [process]
+    yield from excuses[:1]
+    if cut_short:
+        yield f"`within` had not run out when faultlab ended {describe_ranks(cut_short)}"
+    for alike in grouped(late, timed.__getitem__):
+        yield _too_late(trial, alike, fault, timed[alike[0]])
+
+
+def _too_late(trial: Trial, late: list[Process], fault: Firing, allowed_s: float) -> Finding:
+    worst = max(late, key=trial.gone_at)
+    took = measured(trial.gone_at(worst) - fault.t)
+    lingered = f"had not left {took}" if worst.exit and worst.exit.ended_as else f"left only {took}"
+    hit = fault.targets or [fault.process]
+    wait = next(iter(open_waits(trial, worst, fault.t + allowed_s)), None)
+    in_handler = wait and wait.start < fault.t and trial.fault(fault).do == "signal" and worst in hit
+    return trial.finding(
+        "outcome",
+        f"{describe_ranks(late)} {lingered} after {struck(trial, fault, hit[0]).of(hit, where=False)} "
+        f"(allowed: {limit(allowed_s)})",
+        t=fault.t + allowed_s,
+        processes=late,
+        culprits=late,
+        calls=[wait.call] if wait else [],
+        op=wait.op if wait else "",
+        site=wait.call.site if wait else None,
+        kind="within",
+        detail=[f"{worst.name} was blocked in {call_at(wait.call)} when its time ran out"] if wait else [],
+        hint=_STARVED_HANDLER if in_handler else None,
+        may_follow=True,
+    )
+
+
+def _lacking(trial: Trial, processes: list[Process], message: str, kind: str, detail: list[str]) -> Finding:
+    return trial.finding(
+        "outcome",
+        message,
+        t=trial.launch.end,
+        processes=processes,
+        culprits=processes,
+        kind=kind,
+        detail=detail,
+        may_follow=True,
+    )
+
+
+def _output(trial: Trial) -> Results:
+    wanted = {process: regex for process in trial.ranks if (regex := trial.asked[process].output)}
+    silent = [p for p, regex in wanted.items() if not p.output.last_match(pattern_for(regex, p))]
+    for alike in grouped(silent, wanted.__getitem__):
+        regex, first = wanted[alike[0]], alike[0]
+        last = [tail.rstrip().rpartition("\n")[2] for tail in first.output.tails()]
+        detail = [
+            f"{first.name}'s {name} ends: {line}"
+            for name, line in zip(("stdout", "stderr"), last, strict=True)
+            if line
+        ]
+        message = f"{describe_ranks(alike)} printed nothing that matches /{regex}/"
+        yield _lacking(trial, alike, message, f"output {regex}", detail)
+
+
+def _files(trial: Trial) -> Results:
+    wanted = [(glob, process) for process in trial.ranks for glob in trial.asked[process].files]
+    for alike in grouped(wanted, lambda one: one[0]):
+        glob = alike[0][0]
+        if lacking := [process for _, process in alike if process.files.get(glob) is False]:
+            message = f"no file matches {quoted(glob)}, which {describe_ranks(lacking)} should have left"
+            yield _lacking(trial, lacking, message, f"files {glob}", [])
+        elif any(glob not in process.files for _, process in alike):
+            yield f"the files {quoted(glob)} were not looked for"

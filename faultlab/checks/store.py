@@ -1,0 +1,45 @@
+"""store: the total of store calls is out of bounds."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from faultlab.checks.trial import Results, Trial
+from faultlab.checks.words import counted, quoted
+from faultlab.protocol.points import key_matches
+from faultlab.scenario.placeholders import PATTERN
+
+_MOST_KEYS = 5
+
+
+def check(trial: Trial) -> Results:
+    bounds = trial.expect.store_ops
+    if bounds is None or not trial.played_out:
+        return
+    roles = (bounds.by.removesuffix("s"),) if bounds.by else ("rank", "launcher")
+    callers = bounds.by or "ranks and launchers"
+    calls = [call for line in trial.store_calls.values() for call in line if call.process.role in roles]
+    if not calls:
+        yield f"store_ops had nothing to count: no store call by {callers} was seen"
+        return
+    glob = PATTERN.sub(lambda found: "*" if found[1] else "${", bounds.key)
+    if glob != "*":
+        calls = [call for call in calls if key_matches(glob, call.detail.get("keys", ()))]
+    if bounds.max is not None and len(calls) > bounds.max:
+        kind, expected = "too many", f"at most {bounds.max}"
+    elif bounds.min is not None and len(calls) < bounds.min:
+        kind, expected = "too few", f"at least {bounds.min}"
+    else:
+        return
+    keys = Counter(f"{call.op} {', '.join(call.detail.get('keys', ())[:1])}" for call in calls)
+    on = f" on keys like {quoted(bounds.key)}" if glob != "*" else ""
+    yield trial.finding(
+        "store",
+        f"the {callers} made {counted(len(calls), 'store call')}{on} (expected: {expected})",
+        t=trial.launch.end,
+        processes=[call.process for call in calls],
+        calls=calls,
+        kind=kind,
+        detail=[f"{count} x {what}" for what, count in keys.most_common(_MOST_KEYS)],
+        may_follow=kind == "too few",
+    )

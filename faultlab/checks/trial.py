@@ -1,0 +1,209 @@
+"""One launch before its judges: the facts that several checks need, each worked out once."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from math import inf
+from typing import TypeVar
+
+from faultlab.checks import faults
+from faultlab.checks.finding import Finding
+from faultlab.checks.order import Order
+from faultlab.checks.words import measured
+from faultlab.history.model import Call, Firing, History, Launch, Process, Site, Wait
+from faultlab.scenario import Fault, RankExpect, Scenario
+
+T = TypeVar("T")
+
+Results = Iterator[Finding | str]  # a string is a doubt
+
+_MOST_CALLS = 256  # of one finding's evidence
+_NOTHING = RankExpect.model_construct()
+
+
+def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+    """Items with the same trouble, which make one finding."""
+    groups: dict[Hashable, list[T]] = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return list(groups.values())
+
+
+def seat(process: Process) -> tuple[int, int | None]:
+    """What all attempts of one rank have in common."""
+    return process.launcher or 0, process.rank
+
+
+class Trial:
+    def __init__(self, scenario: Scenario, launch: Launch, baselines: Sequence[History] = ()) -> None:
+        self.scenario = scenario
+        self.expect = scenario.expect
+        self.launch = launch
+        self.baselines = baselines
+        self.ranks = launch.last_attempts
+        # What a scenario expects, it expects of a launch that reached its end with every fault fired.
+        self.played_out = launch.finished and all(faults.fired(scenario, launch))
+        self.benign = all(self.fault(firing).is_benign for firing in launch.firings)
+        self._firing_times = [firing.t for firing in launch.firings]
+        self._hits: dict[Process, list[Firing]] = defaultdict(list)
+        self._stops: dict[Process, list[Firing]] = defaultdict(list)
+        for firing in launch.firings:
+            fault = self.fault(firing)
+            for target in firing.targets:
+                if not fault.is_benign:
+                    self._hits[target].append(firing)
+                if fault.do in ("hang", "freeze", "delay"):
+                    self._stops[target].append(firing)
+        self._stop_times = {process: [stop.t for stop in stops] for process, stops in self._stops.items()}
+        self.victims = {seat(process) for process in launch.ranks if self.is_victim(process)}
+
+    @cached_property
+    def order(self) -> Order:
+        return Order(self.launch, self.scenario.faults)
+
+    @cached_property
+    def asked(self) -> dict[Process, RankExpect]:
+        """What `expect.ranks` asks of the last attempt of each rank."""
+        if not self.expect.ranks:
+            return dict.fromkeys(self.ranks, _NOTHING)
+        return {p: self.expect.for_rank(p.rank or 0, victim=seat(p) in self.victims) for p in self.ranks}
+
+    @cached_property
+    def waits(self) -> dict[Process, list[Wait]]:
+        by_process: dict[Process, list[Wait]] = defaultdict(list)
+        for wait in self.launch.waits:
+            by_process[wait.call.process].append(wait)
+        return by_process
+
+    @cached_property
+    def store_calls(self) -> dict[str | None, list[Call]]:
+        """By the store's address."""
+        by_store: dict[str | None, list[Call]] = defaultdict(list)
+        for call in self.launch.calls:
+            if call.op.startswith("store."):
+                by_store[call.detail.get("store")].append(call)
+        return by_store
+
+    def fault(self, firing: Firing) -> Fault:
+        return self.scenario.faults[firing.index]
+
+    def hits(self, process: Process, t: float = inf) -> list[Firing]:
+        """The faults up to `t` that did more to a process than slow it down."""
+        return [firing for firing in self._hits.get(process, ()) if firing.t <= t]
+
+    def is_victim(self, process: Process, t: float = inf) -> bool:
+        return any(self.fault(firing).makes_victim for firing in self.hits(process, t))
+
+    def stopped_for_good(self, process: Process, t: float = inf) -> Firing | None:
+        stops = (firing for firing in self.hits(process, t) if self.fault(firing).do in ("hang", "freeze"))
+        return next((firing for firing in stops if self.fault(firing).makes_victim), None)
+
+    def last_stop(self, process: Process, t: float) -> Firing | None:
+        """The hang, freeze or delay that holds a process at `t`, or else the latest that did."""
+        begun = bisect_right(self._stop_times.get(process, ()), t)
+        return (self.stopped_for_good(process, t) or self._stops[process][begun - 1]) if begun else None
+
+    def stop_at(self, process: Process, t: float) -> Firing | None:
+        stop = self.last_stop(process, t)
+        return stop if stop and (stop.until is None or stop.until > t) else None
+
+    def latest_fault(self, t: float = inf) -> Firing | None:
+        begun = bisect_right(self._firing_times, t)
+        return self.launch.firings[begun - 1] if begun else None
+
+    def gone_at(self, process: Process) -> float:
+        """When a process ended. One that was stuck would have lasted to the time limit."""
+        if self.launch.stuck and process in self.launch.stuck.running:
+            return max(self.launch.time_limit_s, self.launch.stuck.t)
+        return process.exit.t if process.exit else self.launch.end
+
+    def end_of(self, wait: Wait) -> float:
+        return self.gone_at(wait.process) if wait.end is None else wait.end
+
+    def blocked_s(self, wait: Wait, since: float) -> float:
+        """How long a wait went on after `since`, apart from what a stop of its own process explains."""
+        end = self.end_of(wait)
+        if stop := self.last_stop(wait.process, end):
+            if stop.until is None or stop.until > end:
+                end = stop.t
+            else:
+                since = max(since, stop.until)
+        return end - max(since, wait.start)
+
+    def starved_s(self, start: float, end: float) -> float:
+        total_s = 0.0
+        for span_start, span_end in sorted(self.launch.starved):
+            total_s += max(0.0, min(end, span_end) - max(start, span_start))
+            start = max(start, span_end)  # spans may overlap
+        return total_s
+
+    def excuse(self, deadline: str, start: float, end: float, late_s: float) -> str | None:
+        """The doubt, if the machine kept processes from running for as long as a deadline was missed by."""
+        starved_s = self.starved_s(start, end)
+        if not starved_s or starved_s < late_s:
+            return None
+        return (
+            f"the machine was too starved to judge {deadline}: it kept the processes from running for "
+            f"{measured(starved_s)}; use fewer jobs or allow more time"
+        )
+
+    def finding(
+        self,
+        check: str,
+        message: str,
+        *,
+        t: float,
+        kind: str,
+        processes: Iterable[Process] = (),
+        culprits: Iterable[Process] = (),
+        calls: Iterable[Call] = (),
+        op: str = "",
+        site: Site | None = None,
+        detail: Iterable[str] = (),
+        hint: str | None = None,
+        may_follow: bool = False,
+    ) -> Finding:
+        """`may_follow` says that another finding can explain this one; the judge decides if one does."""
+        processes, culprits = _in_order(processes), _in_order(culprits)
+        return Finding(
+            check=check,
+            launch=self.launch.number,
+            message=message,
+            ranks=_numbers(processes),
+            culprits=_numbers(culprits),
+            t=t,
+            processes=processes,
+            culprit_processes=culprits,
+            calls=tuple(dict.fromkeys(calls))[:_MOST_CALLS],
+            detail=tuple(detail),
+            hint=hint,
+            consequence=may_follow,
+            signature="|".join((check, op, str(site or ""), kind)),
+        )
+
+
+def merged(alike: Sequence[Finding]) -> Finding:
+    """The earliest, standing for all."""
+    first = min(alike, key=lambda finding: finding.t)
+    processes = _in_order(process for finding in alike for process in finding.processes)
+    culprits = _in_order(process for finding in alike for process in finding.culprit_processes)
+    return replace(
+        first,
+        ranks=_numbers(processes),
+        culprits=_numbers(culprits),
+        processes=processes,
+        culprit_processes=culprits,
+        detail=first.detail + tuple(f"also: {other.message}" for other in alike if other is not first),
+    )
+
+
+def _in_order(processes: Iterable[Process]) -> tuple[Process, ...]:
+    return tuple(sorted(set(processes), key=lambda process: (process.rank or 0, process.id)))
+
+
+def _numbers(processes: Iterable[Process]) -> tuple[int, ...]:
+    return tuple(sorted({p.rank for p in processes if p.role == "rank" and p.rank is not None}))

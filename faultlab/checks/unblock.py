@@ -1,0 +1,79 @@
+"""unblock: a wait ended too long after its own start or the latest fault."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from faultlab.checks.blame import blame
+from faultlab.checks.finding import Finding
+from faultlab.checks.hints import hint
+from faultlab.checks.trial import Results, Trial, grouped
+from faultlab.checks.words import call_at, describe_ranks, limit, measured, wait_text
+from faultlab.history.model import Wait
+
+
+class _Late(NamedTuple):
+    wait: Wait
+    since: float
+    blocked_s: float
+
+
+def check(trial: Trial) -> Results:
+    allowed_s = trial.expect.unblocked_within
+    if allowed_s is None:
+        return
+    if not trial.launch.waits:
+        yield "unblocked_within had nothing to time: no process waited for anything"
+    late, excuses = [], []
+    for wait in trial.launch.waits:
+        if wait.end is not None and wait.end - wait.start <= allowed_s:
+            continue
+        if wait.call.parent and wait.call.parent.waits:
+            continue
+        end = trial.end_of(wait)
+        fault = trial.latest_fault(end)
+        if fault is None and trial.scenario.faults:
+            continue  # over before any fault, as when init waits for a peer's imports
+        since = max(wait.start, fault.t if fault else 0.0)
+        blocked_s = trial.blocked_s(wait, since)
+        if blocked_s <= allowed_s:
+            continue
+        if doubt := trial.excuse("unblocked_within", since, end, blocked_s - allowed_s):
+            excuses.append(doubt)
+        else:
+            late.append(_Late(wait, since, blocked_s))
+    yield from excuses[:1]
+    for alike in grouped(late, lambda one: (one.wait.op, one.wait.call.site)):
+        yield _finding(trial, alike, allowed_s)
+
+
+def _finding(trial: Trial, late: list[_Late], allowed_s: float) -> Finding:
+    first, worst = late[0], max(late, key=lambda one: one.blocked_s)
+    moment = min(first.since + allowed_s, trial.launch.stuck.t if trial.launch.stuck else trial.launch.end)
+    waits = [one.wait for one in late]
+    diagnosis = blame(trial, [wait.call for wait in waits if wait.start <= moment], moment)
+    processes = {wait.process for wait in waits}
+    cause = diagnosis.cause(where=False)
+    blocked = f"{describe_ranks(processes)} stayed blocked {measured(worst.blocked_s)}"
+    if worst.wait.end is None and trial.launch.stuck:
+        blocked = (
+            f"{describe_ranks(processes)} would have stayed blocked for at least {measured(worst.blocked_s)}"
+        )
+    if diagnosis.roots and all(root.firing for root in diagnosis.roots):
+        message = f"{blocked} after {cause}"
+    else:
+        message = f"{cause + '; ' if cause else ''}{blocked} in {call_at(worst.wait.call)}"
+    return trial.finding(
+        "unblock",
+        f"{message} (allowed: {limit(allowed_s)})",
+        t=first.since,
+        processes=processes,
+        culprits=diagnosis.culprits,
+        calls=[wait.call for wait in waits] + diagnosis.calls,
+        op=first.wait.op,
+        site=first.wait.call.site,
+        kind="late",
+        detail=[*diagnosis.detail(), wait_text(worst.wait)],
+        hint=hint(trial, waits, diagnosis),
+        may_follow=True,
+    )

@@ -1,0 +1,166 @@
+"""values: a value is missing, out of bounds, or differs between ranks."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from typing import Any
+
+from faultlab.checks.endings import is_clean
+from faultlab.checks.finding import Finding
+from faultlab.checks.trial import Results, Trial, grouped
+from faultlab.checks.words import describe_ranks, listed, quoted
+from faultlab.history.model import Process
+from faultlab.scenario import Scenario, ValueExpect
+
+Held = dict[Process, Any]  # one value, by who has it
+
+_INTEGER = re.compile(r"[-+]?(?:0|[1-9][0-9]{0,99})")
+# Narrower than float(), which would also read a digest such as 12e345 or 0123 as a number.
+_FLOAT = re.compile(
+    r"[-+]?(?:(?:[0-9]+\.[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]+)?|[0-9]e[-+]?[0-9]{1,2}|inf|nan)", re.I
+)
+_MOST_VERSIONS = 4  # in one sentence
+
+
+def values_of(scenario: Scenario, process: Process) -> dict[str, Any]:
+    """What a process recorded, and what the regexes of one launch's scenario find in its output."""
+    found = {name: process.output.last_match(regex) for name, regex in scenario.values.items()}
+    printed = {name: _parsed(match[1]) for name, match in found.items() if match and match[1] is not None}
+    return process.values | printed
+
+
+def _parsed(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    text = value.strip()
+    return int(text) if _INTEGER.fullmatch(text) else float(text) if _FLOAT.fullmatch(text) else value
+
+
+def canonical(value: Any) -> str:
+    """Equal for equal values, with 1.0 as 1 and NaN as itself."""
+
+    def plain(part: Any) -> Any:
+        if isinstance(part, dict):
+            return {str(key): plain(item) for key, item in part.items()}
+        if isinstance(part, list | tuple):
+            return [plain(item) for item in part]
+        return int(part) if isinstance(part, float) and part.is_integer() else part
+
+    return json.dumps(plain(value), sort_keys=True, default=repr)
+
+
+class Values:
+    """The values of the ranks that are judged on them."""
+
+    def __init__(self, trial: Trial) -> None:
+        self._trial = trial
+        struck = {p.launcher for p in trial.launch.processes if p.role == "launcher" and trial.is_victim(p)}
+        self._spared = [p for p in trial.ranks if not trial.is_victim(p) and p.launcher not in struck]
+        # A victim that got over its fault and finished is judged on the values that it has.
+        finished = [p for p in trial.ranks if p.exit and not p.exit.ended_as and is_clean(p, p.exit)]
+        self.ranks = list(dict.fromkeys(self._spared + finished))
+        self._values = {process: values_of(trial.scenario, process) for process in self.ranks}
+
+    def held(self, name: str) -> Held:
+        return {
+            process: values[name]
+            for process, values in self._values.items()
+            if name in values and (values[name] is not None or process in self._spared)
+        }
+
+    def lacking(self, name: str) -> list[Process]:
+        held = self.held(name)
+        return [process for process in self._spared if process not in held] if held else self.ranks
+
+    def finding(
+        self, check: str, message: str, kind: str, ranks: list[Process], culprits: list[Process]
+    ) -> Finding:
+        trial = self._trial
+        return trial.finding(
+            check, message, t=trial.launch.end, processes=ranks, culprits=culprits, kind=kind, may_follow=True
+        )
+
+    def missing(self, check: str, name: str, ranks: list[Process]) -> Finding:
+        regex = self._trial.scenario.values.get(name)
+        why = f": nothing in the output matches /{regex}/" if regex else ""
+        message = f"the value {quoted(name)} is missing on {describe_ranks(ranks)}{why}"
+        return self.finding(check, message, f"{name} missing", ranks, ranks)
+
+
+def check(trial: Trial) -> Results:
+    expect = trial.expect
+    if not (trial.played_out and (expect.values or expect.agree)):
+        return
+    values = Values(trial)
+    if not values.ranks:
+        yield "the values had no subject: no rank survived"
+        return
+    for name in dict.fromkeys([*expect.values, *expect.agree]):
+        held = values.held(name)
+        # Programs commonly log on rank 0 alone.
+        logged = name in trial.scenario.values and {process.rank for process in held} == {0}
+        if (lacking := values.lacking(name)) and (name in expect.agree or not logged):
+            yield values.missing("values", name, lacking)
+        elif name in expect.agree and len(held) == 1:
+            yield f"`agree` had nothing to compare: only {describe_ranks(held)} survived with {quoted(name)}"
+        if name in expect.values:
+            yield from _bounds(values, name, held, expect.values[name])
+        if name in expect.agree:
+            yield from _agreement(values, name, held)
+
+
+def versions(held: Held) -> str:
+    camps = sorted(grouped(held, lambda process: canonical(held[process])), key=len)
+    said = [f"{quoted(held[camp[0]])} on {describe_ranks(camp)}" for camp in camps[:_MOST_VERSIONS]]
+    return listed(said + ["otherwise on others"] * (len(camps) > _MOST_VERSIONS))
+
+
+def _bounds(values: Values, name: str, held: Held, wanted: ValueExpect) -> Results:
+    breaches = {process: breach for process, value in held.items() if (breach := _breach(value, wanted))}
+    for ranks in grouped(breaches, breaches.__getitem__):
+        breach = breaches[ranks[0]]
+        message = f"{quoted(name)} is {versions({p: held[p] for p in ranks})} (expected: {breach})"
+        yield values.finding("values", message, f"{name} not {breach}", ranks, ranks)
+
+
+def _breach(value: Any, wanted: ValueExpect) -> str | None:
+    if "equals" in wanted.model_fields_set and not _equals(value, wanted.equals):
+        return quoted(wanted.equals)
+    number = _number(value)
+    if wanted.min is not None and not number >= wanted.min:
+        return f"at least {wanted.min:g}"
+    if wanted.max is not None and not number <= wanted.max:
+        return f"at most {wanted.max:g}"
+    return None
+
+
+def _equals(value: Any, wanted: Any) -> bool:
+    """Text from the output cannot say what type it is."""
+    if isinstance(wanted, bool) and isinstance(value, str):
+        return value.lower() == str(wanted).lower()
+    if isinstance(wanted, str) and isinstance(value, str):
+        return value == wanted
+    return canonical(_number_or_same(value)) == canonical(_number_or_same(wanted))
+
+
+def _number_or_same(value: Any) -> Any:
+    value = _parsed(value)
+    try:
+        return float(value) if isinstance(value, str) else value  # "007", as a step counter prints it
+    except ValueError:
+        return value
+
+
+def _number(value: Any) -> float:
+    value = _number_or_same(value)
+    return value if isinstance(value, int | float) else math.nan
+
+
+def _agreement(values: Values, name: str, held: Held) -> Results:
+    camps = sorted(grouped(held, lambda process: canonical(held[process])), key=len)
+    if len(camps) > 1:
+        minority = [p for camp in camps[:-1] for p in camp] if len(camps[-1]) > len(camps[-2]) else []
+        message = f"the ranks disagree on {quoted(name)}: {versions(held)}"
+        yield values.finding("values", message, f"{name} differs", list(held), minority)

@@ -1,0 +1,82 @@
+"""Runs every check on every launch, and puts the first cause first."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from faultlab.checks import (
+    abort,
+    baseline,
+    cleanup,
+    dump,
+    faults,
+    hang,
+    leak,
+    mismatch,
+    outcome,
+    store,
+    unblock,
+    values,
+)
+from faultlab.checks.finding import Finding, Judgement
+from faultlab.checks.trial import Results, Trial
+from faultlab.history.model import History, Launch
+from faultlab.scenario import Scenario
+
+# Of findings that began at the same moment, the earlier one here explains the later.
+REGISTERED: dict[str, Callable[[Trial], Results]] = {
+    "mismatch": mismatch.check,
+    "abort": abort.check,
+    "unblock": unblock.check,
+    "hang": hang.check,
+    "outcome": outcome.check,
+    "cleanup": cleanup.check,
+    "leak": leak.check,
+    "dump": dump.check,
+    "values": values.check,
+    "baseline": baseline.check,
+    "store": store.check,
+}
+
+
+def judge(scenario: Scenario, history: History) -> Judgement:
+    """Each launch is judged alone, and the worst verdict wins."""
+    planned = scenario.launches()
+    findings: list[Finding] = []
+    doubts = ["the history is cut off"] * history.cut_off
+    for plan, launch in zip(planned, history.launches, strict=False):
+        results = list(_results(plan, launch, history))
+        findings += _causes_first([result for result in results if isinstance(result, Finding)])
+        prefix = f"launch {launch.number}: " * (len(planned) > 1)
+        doubts += [prefix + result for result in results if isinstance(result, str)]
+    if len(history.launches) != len(planned):
+        doubts.append(f"the history holds {len(history.launches)} of the scenario's {len(planned)} launches")
+    verdict = "fail" if findings else "invalid" if doubts else "pass"
+    return Judgement(verdict, tuple(findings), tuple(dict.fromkeys(doubts)))
+
+
+def _results(scenario: Scenario, launch: Launch, history: History) -> Iterator[Finding | str]:
+    if any(firing.index >= len(scenario.faults) for firing in launch.firings):
+        yield "the history has a fault that this scenario lacks; judge it with the scenario that was run"
+        return
+    if not launch.finished:
+        yield "the launch was interrupted before its end"
+    yield from faults.doubts(scenario, launch)
+    trial = Trial(scenario, launch, history.baselines)
+    for name, check in REGISTERED.items():
+        if name not in scenario.expect.ignore:
+            yield from check(trial)
+
+
+def _causes_first(findings: list[Finding]) -> list[Finding]:
+    in_time = sorted(findings, key=lambda finding: finding.t)
+    # A crash is recorded as the rank leaves, which can be after its peers have failed on it.
+    crashed = {p for f in in_time if f.check == "outcome" and not f.consequence for p in f.culprit_processes}
+    marked, involved = [], set()
+    for finding in in_time:
+        own = {*finding.processes, *finding.culprit_processes}
+        explained = own & involved or crashed.intersection(finding.culprit_processes) or (marked and not own)
+        marked.append(replace(finding, consequence=finding.consequence and bool(explained)))
+        involved |= own
+    return sorted(marked, key=lambda finding: finding.consequence)
