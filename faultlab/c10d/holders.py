@@ -9,7 +9,8 @@ import inspect
 import sys
 import sysconfig
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import islice
 from types import FrameType, FunctionType, ModuleType, TracebackType
 from typing import Any, NamedTuple
@@ -43,6 +44,7 @@ class _Place(NamedTuple):
     where: str  # a sentence's end, with {} for the path
     depth: int  # how much further to look
     caught: str = ""  # the exception that the path has passed through
+    drop: Callable[[], object] | None = None  # empties this place
 
 
 def holders() -> list[str]:
@@ -50,8 +52,24 @@ def holders() -> list[str]:
     if registered := _registered():
         return registered
     kinds = _KindOfType()
-    found = list(islice(_search(_roots(), kinds), _MAX_HOLDERS))
-    return found or sorted({f"{kind} (in a cache or a cycle)" for kind in _unnamed(kinds)})
+    # A module's functions share one default, and an exception's frames one group: say each once.
+    found = dict.fromkeys(
+        f"{place.caught or kinds[type(place.value)]} ({place.where.replace('{}', place.path)})"
+        for place in _search(_roots(), kinds)
+    )
+    return list(found)[:_MAX_HOLDERS] or sorted(
+        {f"{kind} (in a cache or a cycle)" for kind in _unnamed(kinds)}
+    )
+
+
+def release() -> None:
+    """Lets go of the groups and stores in globals, attributes, containers and default arguments.
+
+    This breaks the program, so it is only for a process that is about to exit.
+    """
+    for place in _search(_roots(), _KindOfType()):
+        if place.drop is not None:
+            place.drop()
 
 
 def _registered() -> list[str]:
@@ -86,7 +104,8 @@ def _roots() -> Iterator[_Place]:
             name = namespace.get("__name__")
             depth = _LIBRARY_DEPTH if _is_library(namespace) and name != "sys" else _PROGRAM_DEPTH
             where = f"global `{{}}` of {name}"
-            yield from (_Place(v, key, where, depth) for key, v in list(namespace.items()))
+            for key, value in list(namespace.items()):
+                yield _Place(value, key, where, depth, drop=partial(namespace.__setitem__, key, None))
     for handled in sys._current_exceptions().values():
         error = handled[1] if isinstance(handled, tuple) else handled
         yield _Place(error, "", "still being handled", _PROGRAM_DEPTH)
@@ -123,21 +142,16 @@ def _locals(frame: FrameType) -> dict[str, Any]:
     return variables
 
 
-def _search(roots: Iterable[_Place], kinds: _KindOfType) -> Iterator[str]:
+def _search(roots: Iterable[_Place], kinds: _KindOfType) -> Iterator[_Place]:
     queue = deque(root for root in roots if type(root.value) not in _ATOMS)
     seen: dict[int, object] = {}  # holds each object, so that no id is used twice
-    said: set[object] = set()
     while queue and len(seen) < _MAX_OBJECTS:
         place = queue.popleft()
-        if kind := kinds[type(place.value)]:
-            # A module's functions share one default, and an exception's frames one group: say each once.
-            topic = (place.where, place.caught or place.path)
-            if topic not in said:
-                said.add(topic)
-                yield f"{place.caught or kind} ({place.where.replace('{}', place.path)})"
+        if kinds[type(place.value)]:
+            yield place
         elif place.depth and id(place.value) not in seen:
             seen[id(place.value)] = place.value
-            queue.extend(child for child in _children(place) if type(child.value) not in _ATOMS)
+            queue.extend(_children(place))
 
 
 def _children(place: _Place) -> Iterator[_Place]:
@@ -146,15 +160,25 @@ def _children(place: _Place) -> Iterator[_Place]:
         for default in (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()):
             if type(default) is dist.ProcessGroup:
                 where = f"in {value.__module__}, bound when that function was defined"
-                yield _Place(default, "", where, 0, "a default argument")
+                yield _Place(default, "", where, 0, "a default argument", partial(_drop_defaults, value))
     elif issubclass(cls, BaseException):
         caught = place.caught or f"a caught {cls.__name__}, through its traceback"
         for held in (*_traceback_values(value.__traceback__), value.__cause__, value.__context__):
-            yield place._replace(value=held, depth=place.depth - 1, caught=caught)
+            yield place._replace(
+                value=held, depth=place.depth - 1, caught=caught, drop=partial(value.with_traceback, None)
+            )
     elif not issubclass(cls, ModuleType):
-        for step, held in _parts(value, with_attributes=place.depth > _LIBRARY_DEPTH):
+        for step, held, drop in _parts(value, with_attributes=place.depth > _LIBRARY_DEPTH):
             path = place.path if place.caught else place.path + step
-            yield _Place(held, path, place.where, place.depth - 1, place.caught)
+            yield _Place(held, path, place.where, place.depth - 1, place.caught, drop or place.drop)
+
+
+def _drop_defaults(function: FunctionType) -> None:
+    def kept(default: object) -> object:
+        return None if type(default) is dist.ProcessGroup else default
+
+    function.__defaults__ = tuple(map(kept, function.__defaults__ or ()))
+    function.__kwdefaults__ = {name: kept(value) for name, value in (function.__kwdefaults__ or {}).items()}
 
 
 def _traceback_values(traceback: TracebackType | None) -> Iterator[object]:
@@ -163,18 +187,25 @@ def _traceback_values(traceback: TracebackType | None) -> Iterator[object]:
         traceback = traceback.tb_next
 
 
-def _parts(value: Any, *, with_attributes: bool) -> list[tuple[str, object]]:
-    """What `value` holds, read without running any of the program's code."""
+def _parts(value: Any, *, with_attributes: bool) -> Iterator[tuple[str, object, Callable[[], object] | None]]:
+    """What `value` holds and how to make it let go, read without running any of the program's code."""
     cls = type(value)
-    if issubclass(cls, dict):
-        items = list(islice(dict.items(value), _MAX_ITEMS))
-        return [(f"[{key!r}]" if type(key) in _ATOMS else "[...]", held) for key, held in items]
     if cls in (list, tuple, set, frozenset, deque):
-        return [(f"[{index}]", held) for index, held in enumerate(list(islice(value, _MAX_ITEMS)))]
-    if not with_attributes:
-        return []
+        for index, held in enumerate(list(islice(value, _MAX_ITEMS))):
+            if type(held) not in _ATOMS:
+                yield f"[{index}]", held, getattr(value, "clear", None)
+        return
+    is_dict = issubclass(cls, dict)
+    entries = value if is_dict else _attributes(value) if with_attributes else {}
+    for key, held in list(islice(dict.items(entries), _MAX_ITEMS)):
+        if type(held) not in _ATOMS:
+            step = f".{key}" if not is_dict else f"[{key!r}]" if type(key) in _ATOMS else "[...]"
+            yield step, held, partial(dict.__setitem__, entries, key, None)
+
+
+def _attributes(value: object) -> dict[str, object]:
     try:
-        attributes = list(object.__getattribute__(value, "__dict__").items())
+        attributes = object.__getattribute__(value, "__dict__")
     except (AttributeError, TypeError):
-        return []
-    return [(f".{name}", held) for name, held in attributes]
+        return {}
+    return attributes if type(attributes) is dict else {}

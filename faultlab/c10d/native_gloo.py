@@ -1,0 +1,201 @@
+"""gloo's connections and buffers, reached through the C++ ABI.
+
+Every gloo wait sleeps on a condition variable inside an `UnboundBuffer`. Closing a group's connections fails
+only the buffers whose transfer has not begun, so the others are found through the threads that sleep on them.
+"""
+
+import ctypes
+import functools
+import os
+import struct
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from faultlab.c10d import native
+from faultlab.c10d.native import STRING, WORD, Function
+
+BACKEND = "N4c10d16ProcessGroupGlooE"
+_CONTEXT = "N4gloo9transport3tcp7ContextE"
+_BUFFER = "N4gloo9transport3tcp13UnboundBufferE"
+
+_get_context = Function(f"_Z{BACKEND[:-1]}10getContextEj")
+_create_buffer = Function("_ZN4gloo7Context19createUnboundBufferEPvm")
+_delete_buffer = Function(f"_Z{_BUFFER[:-1]}D0Ev")
+_fail_buffer = Function(f"_Z{_BUFFER[:-1]}15signalExceptionENSt15__exception_ptr13exception_ptrE")
+_fail_context = Function(f"_Z{_CONTEXT[:-1]}15signalExceptionERK{STRING}", blocks=True)
+_allocate_exception = Function("__cxa_allocate_exception")
+_init_exception = Function("__cxa_init_primary_exception")
+_make_runtime_error = Function("_ZNSt13runtime_errorC1EPKc")
+_make_exception_ptr = Function("_ZNSt15__exception_ptr13exception_ptrC1EPv")
+
+# An UnboundBuffer's fields. `_probe_buffer` confirms each on a buffer of our own.
+_BUFFER_CONTEXT = 0x18  # a shared_ptr: the context, then its counts
+_BUFFER_CONDITIONS = range(0x50, 0xB0)
+_BUFFER_RECEIVED = 0xB4
+_BUFFER_SENT = 0xBC
+_BUFFER_ERROR = 0xC8
+
+_USE_COUNT = 8
+_WEAK_COUNT = 12
+_SYS_FUTEX = 202
+_FUTEX_CLOCK_REALTIME = 256
+_MAX_DEVICES = 64
+_WORK_WORDS = 32
+
+
+class Transfer(NamedTuple):
+    """A kind of point-to-point Work."""
+
+    abort: Function
+    completions: int
+
+
+TRANSFERS = {
+    f"{BACKEND[:-1]}8RecvWorkE": Transfer(Function(f"_Z{BACKEND[:-1]}8RecvWork5abortEv"), _BUFFER_RECEIVED),
+    f"{BACKEND[:-1]}8SendWorkE": Transfer(Function(f"_Z{BACKEND[:-1]}8SendWork5abortEv"), _BUFFER_SENT),
+}
+
+
+class Context(NamedTuple):
+    """One set of connections. A backend has one for each network interface."""
+
+    collective: int  # the gloo::Context that collectives use
+    transport: int
+    counts: int  # the control block of the transport's shared_ptr
+
+
+class Waiter(NamedTuple):
+    """A thread asleep in gloo. Equal values at two moments are one and the same wait."""
+
+    tid: int
+    buffer: int
+    counts: int
+    deadline_s: float
+    clock: int
+
+    def left_s(self) -> float:
+        return self.deadline_s - time.clock_gettime(self.clock)
+
+
+def contexts_of(backend: int) -> list[Context]:
+    """Probes the ABI on the way. The caller keeps the backend alive while it uses the result."""
+    native.expect(native.class_of(backend) == BACKEND, "ProcessGroupGloo")
+    found: dict[int, Context] = {}
+    for tag in range(_MAX_DEVICES):
+        shared = native.slot()
+        _get_context(shared, backend, tag)
+        native.expect("N4gloo10rendezvous7ContextE" in native.class_of(shared[1]), "gloo's context")
+        native.expect(native.int32(shared[1] + _USE_COUNT) >= 2, "std::shared_ptr")
+        native.atomic_add(shared[1] + _USE_COUNT, -1)  # never the last: the backend has its own
+        if shared[0] in found:
+            break
+        with _own_buffer(shared[0]) as buffer:
+            found[shared[0]] = Context(shared[0], *native.words(buffer + _BUFFER_CONTEXT, 2))
+    return list(found.values())
+
+
+@contextmanager
+def _own_buffer(context: int) -> Iterator[int]:
+    made, payload = native.slot(), native.slot()
+    _create_buffer(made, context, payload, 1)
+    native.expect(native.class_of(made[0]) == _BUFFER, "gloo's transport, which is not plain TCP,")
+    try:
+        _probe_buffer(made[0], ctypes.addressof(payload))
+        yield made[0]
+    finally:
+        _delete_buffer(made[0])
+
+
+def _probe_buffer(buffer: int, payload: int) -> None:
+    vtable, data, size, context, counts = native.words(buffer, 5)
+    _fail(buffer, b"probe")
+    native.expect(
+        (vtable, data, size) == (native.vtable(_BUFFER), payload, 1)
+        and native.class_of(context) == _CONTEXT
+        and native.class_of(counts).startswith(f"St15_Sp_counted_ptrIP{_CONTEXT}")
+        and native.read(buffer + _BUFFER_RECEIVED, 16) == struct.pack("4i", 0, -1, 0, -1)
+        and native.word(buffer + _BUFFER_ERROR) == _exception(b"probe"),
+        "gloo's UnboundBuffer",
+    )
+
+
+@functools.cache
+def _exception(message: bytes) -> int:
+    """A std::runtime_error that lives for good."""
+    error = _allocate_exception(8 * WORD)
+    _init_exception(error, native.address_of("_ZTISt13runtime_error"), 0)
+    _make_runtime_error(error, message)
+    _make_exception_ptr(native.slot(), error)  # a reference that is never given back
+    return error
+
+
+def _fail(buffer: int, message: bytes) -> None:
+    pointer = native.slot()
+    _make_exception_ptr(pointer, _exception(message))
+    _fail_buffer(buffer, pointer)
+
+
+def close(context: Context, message: bytes) -> None:
+    """Closes the connections. Every later operation that names a peer fails with `message`."""
+    _fail_context(context.transport, _string(message))
+
+
+_string = functools.cache(native.string)
+
+
+def remember(context: Context) -> int:
+    """A name for the context that no later one can get, and that does not keep it alive."""
+    native.atomic_add(context.counts + _WEAK_COUNT, 1)
+    return context.counts
+
+
+def is_alive(remembered: int) -> bool:
+    return native.int32(remembered + _USE_COUNT) > 0
+
+
+def waiters() -> list[Waiter]:
+    return [waiter for tid in os.listdir("/proc/self/task") if (waiter := waiter_in(int(tid)))]
+
+
+def waiter_in(tid: int) -> Waiter | None:
+    call = native.syscall_of(tid)
+    if call is None or call.number != _SYS_FUTEX:
+        return None
+    futex, operation, _, deadline = call.arguments[:4]
+    if not deadline:  # gloo's waits all have one; a wait for a mutex has none
+        return None
+    starts = [futex - futex % WORD - offset for offset in _BUFFER_CONDITIONS[::WORD]]
+    heads = native.words(starts[-1], len(starts))[::-1]
+    if native.vtable(_BUFFER) not in heads:
+        return None
+    buffer = starts[heads.index(native.vtable(_BUFFER))]
+    seconds, nanoseconds = native.words(deadline, 2)
+    clock = time.CLOCK_REALTIME if operation & _FUTEX_CLOCK_REALTIME else time.CLOCK_MONOTONIC
+    waiter = Waiter(tid, buffer, counts_of(buffer), seconds + nanoseconds / 1e9, clock)
+    return waiter if native.syscall_of(tid) == call else None  # else those reads may be of freed memory
+
+
+def wake(waiter: Waiter, message: bytes) -> None:
+    """Fails one wait. Its context must be closed, so that only its timeout could free the buffer first."""
+    if waiter_in(waiter.tid) != waiter or native.word(waiter.buffer + _BUFFER_ERROR):
+        return
+    # From here on the GIL is held: a wait that is about to time out is left to do so.
+    if waiter.left_s() > 0.02:
+        _fail(waiter.buffer, message)
+
+
+def counts_of(buffer: int) -> int:
+    return native.word(buffer + _BUFFER_CONTEXT + WORD)
+
+
+def fields_of(work: int) -> tuple[int, ...]:
+    return native.words(work, _WORK_WORDS)
+
+
+def buffer_of(work: int) -> int:
+    """The buffer of a point-to-point Work."""
+    buffer = next((field for field in fields_of(work) if native.word(field) == native.vtable(_BUFFER)), 0)
+    native.expect(bool(buffer), "gloo's point-to-point Work")
+    return buffer

@@ -1,0 +1,141 @@
+"""Ends the native threads of groups and stores that something still pins, and closes their sockets.
+
+Each thread leads to its owner: its stack points at the record that std::thread was started with. So this also
+reaches what Python cannot, such as a group that is half built. Nothing may use these objects afterwards.
+"""
+
+import ctypes
+import os
+import re
+import socket
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from faultlab.c10d import census, native, native_gloo
+from faultlab.c10d.abort import MESSAGE
+from faultlab.c10d.abort_sweeper import sweeper
+from faultlab.c10d.native import WORD, Function
+
+_START_RECORD = "NSt6thread11_State_implINS_8_InvokerISt5tupleIJM{}EEEEEE"
+_WORKER_RECORD = _START_RECORD.format("N4c10d16ProcessGroupGlooEFviEPS4_m")
+_LOOP_RECORD = _START_RECORD.format("N4gloo9transport3tcp4LoopEFvvEPS6_")
+_SERVER_RECORD = _START_RECORD.format("N4c10d6detail16BackgroundThreadEFvvEPS5_")
+_STACK_WORDS = 4096
+
+# The virtual functions of a store's server: two destructors, port, run, stop.
+_SERVER_PORT = 2
+_SERVER_RUN = 3
+_SERVER_STOP = 4
+
+_destruct_backend = Function(f"_Z{native_gloo.BACKEND[:-1]}D1Ev", blocks=True)
+_stop_loop = Function("_ZN4gloo9transport3tcp4Loop8shutdownEv", blocks=True)
+_stopped_servers: dict[int, object] = {}  # keeps their new virtual tables alive
+_server_ports: set[int] = set()
+
+
+def abort_backends() -> list[int]:
+    """Aborts every gloo backend, registered or not, and returns those that `destruct_backends` may take."""
+    backends = {native.word(record + 2 * WORD) for record in _records(census.GLOO_WORKER, _WORKER_RECORD)}
+    owned = [backend for backend in backends if native.is_owned(backend)]
+    for backend in owned:
+        native.pin(backend)
+    # One without an owner may be in its destructor, waiting for a worker that this sets free.
+    for backend in backends if native_gloo.waiters() else owned:
+        sweeper.abort(native_gloo.contexts_of(backend), MESSAGE)
+    return owned
+
+
+def destruct_backends(backends: Iterable[int]) -> None:
+    for backend in backends:
+        _destruct_backend(backend)
+
+
+def stop_loops() -> None:
+    """A Work, or a group that is half built, keeps the loop and its sockets when the backend is gone."""
+    for tid, name in census.native_thread_ids().items():
+        call = native.syscall_of(tid)
+        if name == census.GLOO_LOOP and call and (record := _record(call, _LOOP_RECORD)):
+            watched = _watched_by(call.arguments[0])
+            if watched is not None:  # else it is not in epoll_wait just now
+                _stop_loop(native.word(record + WORD))
+                _close_sockets(fd for fd, inode in census.sockets().items() if inode in watched)
+
+
+def stop_servers() -> None:
+    for record in _records(census.STORE_SERVER, _SERVER_RECORD):
+        server, started_with = native.words(record + WORD, 2)
+        if server not in _stopped_servers:
+            # A pointer to a virtual function is its offset in the table, plus 1.
+            native.expect(started_with == _SERVER_RUN * WORD + 1, "TCPStore's server")
+            functions = native.words(native.word(server), _SERVER_STOP + 1)
+            this = ctypes.c_void_p(server)
+            _server_ports.add(native.function_at(functions[_SERVER_PORT], blocks=False)(this) & 0xFFFF)
+            _stopped_servers[server] = _disarm_destructors(server)
+            native.function_at(functions[_SERVER_STOP], blocks=True)(this)
+
+
+def close_server_ports() -> None:
+    """A stopped server closes its own sockets only if it uses libuv."""
+    close_ports(_server_ports, socket.socket.getsockname)
+
+
+def _disarm_destructors(server: int) -> object:
+    """A constructor that fails now would stop the server again, which aborts. Let its thread sleep instead."""
+    header, functions = 2, _SERVER_STOP + 1
+    table = (ctypes.c_size_t * (header + functions))()
+    table[:] = native.words(native.word(server) - header * WORD, len(table))
+    table[header] = table[header + 1] = native.address_of("pause")
+    ctypes.c_size_t.from_address(server).value = ctypes.addressof(table) + header * WORD
+    return table
+
+
+def close_ports(ports: Collection[int], end: Callable[[socket.socket], Any]) -> None:
+    """Closes the TCP sockets that have one of `ports` at the given end."""
+
+    def port_of(fd: int) -> object:
+        with suppress(OSError):
+            # With SOCK_NONBLOCK named, Python leaves the blocking mode alone whatever its default timeout.
+            borrowed = socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK, fileno=fd)
+            try:
+                return end(borrowed)[1] if borrowed.family in (socket.AF_INET, socket.AF_INET6) else None
+            finally:
+                borrowed.detach()
+        return None
+
+    _close_sockets(fd for fd in census.sockets() if port_of(fd) in ports)
+
+
+def _close_sockets(fds: Iterable[int]) -> None:
+    """Their numbers stay taken, so that an owner that closes one later closes nothing else."""
+    with open(os.devnull, "rb") as null:
+        for fd in fds:
+            os.dup2(null.fileno(), fd, inheritable=False)
+
+
+def _watched_by(epoll_fd: int) -> set[int] | None:
+    with suppress(OSError):
+        if os.readlink(f"/proc/self/fd/{epoll_fd}") == "anon_inode:[eventpoll]":
+            lines = Path(f"/proc/self/fdinfo/{epoll_fd}").read_text()
+            return {int(inode, 16) for inode in re.findall(r"^tfd:.* ino:(\w+)", lines, re.MULTILINE)}
+    return None
+
+
+def _records(thread_name: str, record_class: str) -> list[int]:
+    """Those of the threads that are asleep just now. The caller comes back for the others."""
+    tids = [tid for tid, name in census.native_thread_ids().items() if name.startswith(thread_name)]
+    calls = filter(None, map(native.syscall_of, tids))
+    return [record for call in calls if (record := _record(call, record_class))]
+
+
+def _record(call: native.Syscall, record_class: str) -> int:
+    """The outermost such pointer on the stack is the thread's own; inner ones may be stale."""
+    vtable = native.vtable(record_class)
+    stack = native.words(call.stack, min(_STACK_WORDS, (_end_of_mapping(call.stack) - call.stack) // WORD))
+    pointers = dict.fromkeys(value for value in reversed(stack) if value > 0xFFFF and not value % (2 * WORD))
+    return next((pointer for pointer in pointers if native.word(pointer) == vtable), 0)
+
+
+def _end_of_mapping(address: int) -> int:
+    return next((span.stop for span, _ in native.writable_memory() if address in span), address)

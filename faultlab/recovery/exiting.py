@@ -1,0 +1,32 @@
+"""A forced exit that leaves no group or store behind."""
+
+import os
+from typing import NoReturn
+
+from faultlab.c10d.teardown import exit_after_teardown
+from faultlab.recovery.durations import Duration, seconds
+
+
+def forced_exit(code: int, *, grace: Duration = 5.0) -> NoReturn:
+    """Aborts and deletes every group, releases every store, flushes output, and calls `os._exit(code)`.
+
+    Any thread may call it; the others stop where they are. What is left after `grace` is named on standard
+    error, and the process exits all the same.
+    """
+    exit_after_teardown(exit_status("code", code), seconds("grace", grace, may_be_zero=True), _report)
+
+
+def exit_status(name: str, code: int) -> int:
+    if not isinstance(code, int):
+        raise TypeError(f"{name} must be an exit status from 0 to 255, not {code!r}")
+    if not -255 <= code <= 255:  # 256 would pass for success
+        raise ValueError(f"{name} must be an exit status from 0 to 255, not {code!r}")
+    return code
+
+
+def _report(remained: list[str]) -> None:
+    if remained:
+        # Not through logging or sys.stderr, whose locks a stopped thread may hold.
+        os.write(
+            2, f"faultlab: the forced exit is not clean: {'; '.join(remained)}\n".encode(errors="replace")
+        )

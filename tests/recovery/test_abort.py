@@ -1,0 +1,283 @@
+import os
+import signal
+import threading
+import warnings
+from datetime import timedelta
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from faultlab import recovery
+from faultlab.c10d import abort, abort_sweeper, census, native, native_gloo
+from tests.recovery.ranks import LIMIT_S, in_thread, passes, until, until_blocked
+
+WAITS = {
+    "all_reduce": lambda: dist.all_reduce(torch.ones(4)),
+    "async": lambda: dist.all_reduce(torch.ones(4), async_op=True).wait(),
+    "broadcast": lambda: dist.broadcast(torch.ones(4), src=1),
+    "all_gather": lambda: dist.all_gather([torch.ones(1), torch.ones(1)], torch.ones(1)),
+    "barrier": dist.barrier,
+    "send": lambda: dist.send(torch.ones(1), dst=1),
+    "recv": lambda: dist.recv(torch.ones(1), src=1),
+    "any_source": lambda: dist.recv(torch.ones(1)),
+    "monitored_barrier": dist.monitored_barrier,
+}
+
+
+def was_aborted(future):
+    return abort.ABORT_MARK in str(future.result(LIMIT_S))
+
+
+def sweeper_runs():
+    return any(thread.name == abort_sweeper.THREAD_NAME for thread in threading.enumerate())
+
+
+def wake_one(job, name):
+    job.init()
+    if job.rank == 0:
+        waiter = in_thread(WAITS[name])
+        until_blocked()
+        recovery.abort()
+        assert was_aborted(waiter), waiter.result()
+        assert was_aborted(in_thread(WAITS[name])), "a wait that begins later"
+    job.meet()
+    dist.destroy_process_group()
+    until(lambda: not census.native_threads() and not sweeper_runs())
+
+
+@pytest.mark.parametrize("name", WAITS)
+def test_abort_wakes_the_waiter_and_later_ones_and_leaves_nothing(tmp_path, name):
+    passes(wake_one, tmp_path, name)
+    assert not (tmp_path / "store").exists()
+
+
+@pytest.mark.parametrize(
+    "env",
+    [{"TORCH_DISTRIBUTED_DEBUG": "DETAIL"}, {"TORCH_GLOO_LAZY_INIT": "1"}, {"GLOO_SOCKET_IFNAME": "lo,lo"}],
+)
+def test_abort_under_other_settings(tmp_path, env):
+    passes(wake_under_setting, tmp_path, env=env)
+
+
+def wake_under_setting(job):
+    dist.set_debug_level_from_env()
+    job.init()
+    dist.barrier()
+    dist.barrier()
+    if job.rank == 0:
+        waiters = [in_thread(WAITS["all_reduce"]), in_thread(lambda: dist.recv(torch.ones(1), src=1, tag=1))]
+        until_blocked(2)
+        recovery.abort()
+        # At the DETAIL level, torch replaces a collective's error with one of its own.
+        assert was_aborted(waiters[0]) or "failed to pass monitoredBarrier" in waiters[0].result()
+        assert was_aborted(waiters[1])
+    job.meet()
+
+
+def wake_backward(job):
+    job.init()
+    model = DistributedDataParallel(torch.nn.Linear(2, 2))
+    if job.rank == 0:
+        waiter = in_thread(model(torch.ones(2)).sum().backward)
+        until_blocked()
+        recovery.abort(model.process_group)
+        assert was_aborted(waiter)
+        dist.destroy_process_group()
+        until(lambda: not sweeper_runs())  # although the module pins the group
+    job.meet()
+
+
+def test_abort_wakes_the_backward_pass_of_ddp(tmp_path):
+    passes(wake_backward, tmp_path)
+
+
+def wake_mid_transfer(job):
+    job.init()
+    pids = [None, None]
+    dist.all_gather_object(pids, os.getpid())
+    payload = torch.full((64 << 20,), job.rank, dtype=torch.uint8)
+    if job.rank == 1:
+        job.meet()
+        work = dist.isend(payload, dst=0)
+        os.kill(os.getpid(), signal.SIGSTOP)
+        return
+    work = dist.irecv(payload, src=1)
+    dist.isend(torch.ones(1), dst=1, tag=9)
+    job.meet()
+    until(lambda: psutil.Process(pids[1]).status() == psutil.STATUS_STOPPED)
+    waiter = in_thread(work.wait)
+    until_blocked()
+    recovery.abort()
+    os.kill(pids[1], signal.SIGCONT)
+    assert was_aborted(waiter)
+    assert payload[-1] == 0
+    print("begun" if payload[0] else "not begun")
+
+
+def test_abort_wakes_a_recv_in_mid_transfer(tmp_path):
+    assert passes(wake_mid_transfer, tmp_path)[0].output.splitlines()[-1] == "begun"
+
+
+def recover(job):
+    job.init()
+    doomed, bystander = dist.new_group(), dist.new_group()
+    heard = []
+    abort.listeners.append(lambda target: heard.append(target is doomed))
+    total = torch.ones(1)
+    if job.rank == 0:
+        queued = [dist.all_reduce(torch.ones(1), group=doomed, async_op=True) for _ in range(5)]
+        other = dist.all_reduce(total, group=bystander, async_op=True)
+        until_blocked(3)
+        for twin in [in_thread(lambda: recovery.abort(doomed)) for _ in range(2)]:
+            assert twin.result(LIMIT_S) is None
+        assert all(was_aborted(in_thread(work.wait)) for work in queued)
+        assert heard == [True]
+    job.meet()
+    other.wait() if job.rank == 0 else dist.all_reduce(total, group=bystander)
+    dist.destroy_process_group(doomed)
+    dist.all_reduce(total, group=dist.new_group())
+    assert total.item() == 4
+    job.meet()
+
+
+def test_other_groups_go_on_and_a_new_one_works(tmp_path):
+    passes(recover, tmp_path)
+
+
+def abort_works(job):
+    job.init()
+    late = torch.zeros(1)
+    if job.rank == 0:
+        for start in (lambda: dist.irecv(torch.ones(1), tag=1), lambda: dist.isend(torch.ones(1), 1, tag=2)):
+            work = start()
+            waiter = in_thread(work.wait)
+            until_blocked()
+            recovery.abort(work)
+            assert waiter.result(LIMIT_S) is False
+        work = dist.irecv(late, src=1, tag=3)
+        recovery.abort(work)
+        recovery.abort(work)
+        assert work.wait() is False
+        work = dist.irecv(torch.ones(1), src=1, tag=4)
+    job.meet()
+    if job.rank == 1:
+        dist.send(torch.ones(1), dst=0, tag=3)
+        dist.send(torch.ones(1), dst=0, tag=4)
+    dist.barrier()
+    if job.rank == 0:
+        assert late.item() == 1, "an abort ends the wait, not the transfer"
+        abort.listeners.append(pytest.fail)
+        recovery.abort(work)
+        assert work.wait() is True, "its payload had come"
+        recovery.abort(work)
+        del work, waiter
+    job.meet()
+    dist.destroy_process_group()
+    until(lambda: not census.native_threads())
+
+
+def test_an_aborted_send_or_recv_returns_false_and_a_finished_one_true(tmp_path):
+    passes(abort_works, tmp_path)
+
+
+def abort_collective(job):
+    job.init()
+    done = dist.barrier(async_op=True)
+    done.wait()
+    recovery.abort(done)
+    dist.barrier()
+    job.meet()
+    if job.rank == 0:
+        work = dist.all_reduce(torch.ones(1), async_op=True)
+        recovery.abort(work)
+        assert was_aborted(in_thread(work.wait))
+    job.meet()
+
+
+def test_aborting_a_collective_aborts_its_group_unless_it_has_finished(tmp_path):
+    passes(abort_collective, tmp_path)
+
+
+def abort_destroyed(job):
+    job.init()
+    idle, busy = dist.new_group(), dist.new_group()
+    dist.destroy_process_group(idle)
+    recovery.abort(idle)
+    idle.barrier().wait()
+    if job.rank == 0:
+        waiter = in_thread(lambda: dist.barrier(busy))
+        until_blocked()
+        dist.destroy_process_group(busy)
+        recovery.abort(busy)
+        assert was_aborted(waiter)
+    job.meet()
+
+
+def test_a_destroyed_group_is_left_alone_unless_it_has_waiters(tmp_path):
+    passes(abort_destroyed, tmp_path)
+
+
+def bad_input(job):
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    recovery.abort()
+    recovery.abort(dist.GroupMember.NON_GROUP_MEMBER)
+    with pytest.raises(TypeError, match="a ProcessGroup or a Work, not str"):
+        recovery.abort("world")
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    with pytest.raises(NotImplementedError, match="not 'fake'"):
+        recovery.abort()
+    recovery.forced_exit(0)
+
+
+def test_bad_input(tmp_path):
+    passes(bad_input, tmp_path, ranks=1)
+
+
+def fall_back(job, flaw):
+    if flaw == "symbol":
+        native.Function("_ZN4gloo7missingEv")
+    else:
+        native_gloo._BUFFER_ERROR += 8
+    job.init()
+    if job.rank == 0:
+        with pytest.raises(NotImplementedError, match="abort the group"):
+            recovery.abort(dist.irecv(torch.ones(1), src=1))
+        waiter = in_thread(WAITS["all_reduce"])
+        until_blocked()
+        with pytest.warns(RuntimeWarning, match="in pure Python") as caught:
+            recovery.abort()
+        assert caught[0].filename == __file__
+        assert "pair closure" in waiter.result(LIMIT_S)
+        dist.destroy_process_group()
+    job.meet()
+
+
+@pytest.mark.parametrize("flaw", ["symbol", "layout"])
+def test_an_unknown_build_falls_back_and_says_so(tmp_path, flaw):
+    passes(fall_back, tmp_path, flaw)
+
+
+def race_timeouts(job):
+    warnings.simplefilter("error")
+    job.init()
+    for step in range(150):
+        group = dist.new_group()
+        job.meet()
+        if job.rank == 0:
+            work = dist.irecv(torch.ones(1), group=group)
+            timer = threading.Timer(step % 30 / 1000, recovery.abort, [group])
+            timer.start()
+            with pytest.raises(RuntimeError, match=f"Timed out|{abort.ABORT_MARK}"):
+                work.wait(timedelta(milliseconds=30))
+            timer.join()
+        job.meet()
+        dist.destroy_process_group(group)
+
+
+@pytest.mark.slow
+def test_aborts_that_race_with_timeouts_do_not_crash(tmp_path):
+    passes(race_timeouts, tmp_path)
