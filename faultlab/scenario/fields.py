@@ -4,6 +4,7 @@ import re
 import shlex
 import warnings
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import AfterValidator, BeforeValidator, PlainValidator, WithJsonSchema
@@ -104,7 +105,7 @@ def text(value: object) -> str:
 
 
 def _name(value: object) -> str:
-    if not (name := text(value)).strip() or not name.isprintable():
+    if not (name := text(value)).strip() or re.search("[\x00-\x1f\x7f-\x9f]", name):
         raise ValueError(f"{shown(name)} is empty or holds a control character; write one line of text")
     return name
 
@@ -171,7 +172,8 @@ def split(value: object) -> tuple[str, ...]:
     return words
 
 
-def _split_line(line: str) -> list[str]:
+@lru_cache(maxsize=128)  # shlex is slow, and every case of a matrix asks
+def _split_line(line: str) -> tuple[str, ...]:
     if len(line) > limits.COMMAND_CHARACTERS:
         raise ValueError(f"the command is too long; the limit is {limits.COMMAND_CHARACTERS} characters")
     try:
@@ -183,7 +185,7 @@ def _split_line(line: str) -> list[str]:
             raise ValueError(
                 f"there is no shell to read {word}; use bash -c '...', or quote it to pass it on"
             )
-    return words
+    return tuple(words)
 
 
 def _lists(value: object) -> object:

@@ -42,7 +42,7 @@ def _missing(noun: str, path: str) -> str:
     folder, name = os.path.split(path)
     try:
         guess = nearest(name, os.listdir(folder))
-    except OSError:
+    except (OSError, UnicodeError):
         guess = None
     remedy = f"did you mean {guess!r}?" if guess else "check the path, which starts at the scenario's folder"
     return f"there is no {noun} {path}; {remedy}"

@@ -64,8 +64,8 @@ def events(text: str, file: Path) -> Iterator[Any]:
     if control := Reader.NON_PRINTABLE.search(text):
         message = f"control character {control[0]!a}; remove it, and save the file as plain UTF-8 text"
         raise _error_at(text, control.start(), file, message)
-    if indent := re.search("(?m)^ *(?:- *)?\xa0", text):
-        raise _error_at(text, indent.end() - 1, file, "a no-break space; indent with ordinary spaces")
+    if indent := re.search(r"(?m)^ *(?:- *)?(?:\w+:)?\xa0", text):
+        raise _error_at(text, indent.end() - 1, file, "a no-break space; use an ordinary one")
     index = 0
     try:
         for event in YAML(typ="safe", pure=True).parse(text):
@@ -85,6 +85,8 @@ def _diagnosed(error: MarkedYAMLError, text: str, file: Path) -> ScenarioError:
         return _error_at(
             text, start + line.index("\t"), file, "a tab; YAML indents and separates with spaces"
         )
+    if line.startswith("```"):
+        return _error_at(text, start, file, "a Markdown code fence; remove this line and its partner")
     if text[max(index - 1, 0) : index + 1] == "${":
         name = text[index : index + 40].partition("}")[0].partition("\n")[0]
         message = f"a placeholder inside {{...}} or [...] needs quotes around its value, as in '${name}}}'"

@@ -2,6 +2,7 @@
 
 import re
 import signal
+import unicodedata
 from collections.abc import Iterable
 from typing import Literal, get_args
 
@@ -54,7 +55,7 @@ _TORCH_NAMES = {
 
 
 def _squeezed(word: str) -> str:
-    return re.sub(r"[\s_.-]", "", word).lower()
+    return re.sub(r"[\s_.-]", "", unicodedata.normalize("NFKC", word)).lower()
 
 
 def respell(value: object, choices: Iterable[str]) -> str | None:

@@ -77,7 +77,7 @@ def test_refusals(problems, content, message):
 
 
 def test_an_awkward_folder_stays_one_word(tmp_path, monkeypatch):
-    here = tmp_path / 'l\'été ${rank} "x"'
+    here = tmp_path / 'l\'été\xa0 ${rank} "x"'
     here.mkdir()
     (here / "train.py").touch()
     (here / "a.yml").write_text("run: train.py ${here}/data\ncwd: .\nthen: {command: 'sh ${here}/train.py'}")

@@ -148,8 +148,6 @@ def test_the_shipped_schema_is_current():
     assert "partition" in schema()["$defs"]["Fault"]["properties"]["do"]["anyOf"][0]["enum"]
 
 
-def test_torch_is_not_imported():
-    code = "import sys, faultlab.scenario as s; s.build({'preload': 'torch._dynamo'}, here=__import__('pathlib').Path())"
-    subprocess.run(
-        [sys.executable, "-c", f"{code}; assert 'torch' not in sys.modules"], check=True, timeout=60
-    )
+def test_torch_is_not_imported_even_to_look_for_its_modules(write):
+    code = "import sys, faultlab.scenario as s; s.load(sys.argv[1]); assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code, write("preload: torch._dynamo")], check=True, timeout=60)

@@ -62,6 +62,8 @@ def test_equals_keeps_its_yaml_type(one):
     [
         ("faults:\n\t- {do: kill}", "2:1", "a tab"),
         ("faults:\n\xa0\xa0- {do: kill}", "2:1", "no-break space"),
+        ("name:\xa0a\nranks: 2", "1:6", "no-break space"),
+        ("```yaml\nranks: 2\n```", "1:1", "Markdown code fence"),
         ("ranks: 2\nranks: 3", "2:1", "duplicate key 'ranks', first on line 1"),
         ("faults: [{do: kill, rank: ${r}}]", "1:27", "needs quotes around its value, as in '${r}'"),
         ("tags: [${r}]", "1:8", "needs quotes"),
