@@ -22,7 +22,7 @@ def write_files(scenario: Scenario, history: History, judgement: Judgement, fold
     """Writes `report.html` and `trace.json`, and gives the path of the page."""
     drawn = [(launch, lanes(plan, launch)) for plan, launch in paired(scenario, history)]
     write_whole(folder / TRACE_FILE, trace(drawn, judgement))
-    write_whole(folder / PAGE_FILE, page(scenario, history, judgement, drawn))
+    write_whole(folder / PAGE_FILE, page(scenario, judgement, drawn))
     return folder / PAGE_FILE
 
 

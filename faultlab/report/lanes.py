@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import heapq
-from bisect import bisect_right
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
@@ -11,8 +10,9 @@ from operator import itemgetter
 from typing import TYPE_CHECKING, NamedTuple
 
 from faultlab.checks import describe_ranks
-from faultlab.checks.words import limit
+from faultlab.checks.trial import Trial
 from faultlab.history.model import Call, Launch, Link, Process, Wait
+from faultlab.report.deadlines import deadlines
 from faultlab.report.moments import Moment, action, arguments, instants, timeout_text
 from faultlab.report.text import one_line, printable
 
@@ -61,7 +61,9 @@ def lanes(plan: Scenario, launch: Launch) -> list[Lane]:
     for process, span in (*_lasting_faults(plan, launch), *_links(launch)):
         spans[process].append(span)
     spans[None] += (Span(*span, Label("starved", "machine overloaded")) for span in launch.starved)
-    for moment in sorted([*instants(plan, launch), *_deadlines(plan, launch)], key=lambda moment: moment.t):
+    for moment in sorted(
+        [*instants(plan, launch), *deadlines(Trial(plan, launch))], key=lambda moment: moment.t
+    ):
         by_process[moment.process].marks.append(moment)
     for owner, lane in by_process.items():
         lane.rows = _packed(spans[owner])
@@ -155,37 +157,3 @@ def _links(launch: Launch) -> Iterator[tuple[Process, Span]]:
         whom = "the store" if first.store else describe_ranks(link.target for link, _ in periods)
         label = Label("link", one_line(f"{first.state} → {whom}"))
         yield first.source, Span(first.t, max(end for _, end in periods), label)
-
-
-def _deadlines(plan: Scenario, launch: Launch) -> Iterator[Moment]:
-    """Those that came while something was still waiting. The others would only be noise."""
-    fault_times = [firing.t for firing in launch.firings]
-    within_s = plan.expect.unblocked_within
-    for wait in launch.waits:
-        end = wait.end or _end(wait.process, launch)
-        if wait.timeout_s is not None and wait.start + wait.timeout_s <= end:
-            yield _deadline(wait.start, wait.timeout_s, "timeout", wait.process)
-        if within_s is not None and end - wait.start > within_s:
-            latest = bisect_right(fault_times, end)
-            since = max([wait.start, *fault_times[latest - 1 : latest]])
-            if since + within_s <= end:
-                yield _deadline(since, within_s, "unblocked_within", wait.process)
-    for abort in launch.aborts:
-        ends = (wait.end or _end(wait.process, launch) for wait in abort.waits)
-        if any(abort.t + plan.expect.abort_within <= end for end in ends):
-            yield _deadline(abort.t, plan.expect.abort_within, "abort_within", abort.process)
-    yield from _exit_deadlines(plan, launch)
-
-
-def _exit_deadlines(plan: Scenario, launch: Launch) -> Iterator[Moment]:
-    victims = {
-        p for firing in launch.firings if plan.faults[firing.index].makes_victim for p in firing.targets
-    }
-    for rank in launch.last_attempts if launch.firings else ():
-        within_s = plan.expect.for_rank(rank.rank or 0, victim=rank in victims).within
-        if within_s is not None and launch.firings[-1].t + within_s <= _end(rank, launch):
-            yield _deadline(launch.firings[-1].t, within_s, "within", rank)
-
-
-def _deadline(since: float, allowed_s: float, name: str, process: Process) -> Moment:
-    return Moment(since + allowed_s, "deadline", process, f"{name} {limit(allowed_s)}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal
 
 from faultlab.checks import Finding, describe_ranks
@@ -63,8 +63,9 @@ class Moment:
 
 
 def paired(scenario: Scenario, history: History) -> Iterator[tuple[Scenario, Launch]]:
-    """Each recorded launch with the keys that it ran under."""
-    return zip(scenario.launches(), history.launches, strict=False)
+    """Each recorded launch with the keys that it ran under, less any fault since edited out of them."""
+    for plan, launch in zip(scenario.launches(), history.launches, strict=False):
+        yield plan, replace(launch, firings=[one for one in launch.firings if one.index < len(plan.faults)])
 
 
 def origin_s(launch: Launch) -> float:

@@ -6,16 +6,16 @@ import shlex
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from faultlab.checks import Finding, Judgement, describe_ranks
+from faultlab.checks import Finding, Judgement, describe_ranks, fired
 from faultlab.checks.words import clipped, exit_text
-from faultlab.history.model import History, Launch, Process
+from faultlab.history.model import Launch, Process
 from faultlab.report.chronicle import chronicle
 from faultlab.report.drawing import Drawing
 from faultlab.report.excerpts import distinct_tracebacks
 from faultlab.report.html import render
 from faultlab.report.lanes import Lane
 from faultlab.report.stacks import merged_stacks
-from faultlab.report.summary import VERDICT_WORDS, caveats, findings_of, headline
+from faultlab.report.summary import VERDICT_WORDS, findings_of, further_doubts, headline
 
 if TYPE_CHECKING:
     from faultlab.scenario import Scenario
@@ -25,9 +25,7 @@ _OUTPUT_BYTES = 2 << 20  # for all streams of a launch together
 _STREAM_BYTES = 64 << 10
 
 
-def page(
-    scenario: Scenario, history: History, judgement: Judgement, drawn: Sequence[tuple[Launch, list[Lane]]]
-) -> str:
+def page(scenario: Scenario, judgement: Judgement, drawn: Sequence[tuple[Launch, list[Lane]]]) -> str:
     launches = [
         _launch(plan, launch, lanes, findings_of(judgement, launch))
         for plan, (launch, lanes) in zip(scenario.launches(), drawn, strict=False)
@@ -40,7 +38,7 @@ def page(
         verdict=judgement.verdict,
         verdict_word=VERDICT_WORDS[judgement.verdict],
         headline=headline(judgement),
-        notices=[*judgement.doubts[0 if judgement.findings else 1 :], *caveats(history)],
+        notices=further_doubts(judgement),
         launches=launches,
         describe_ranks=describe_ranks,
     )
@@ -50,12 +48,11 @@ def _launch(plan: Scenario, launch: Launch, lanes: list[Lane], findings: list[Fi
     rows, left_out = chronicle(plan, launch, findings, _MOST_ROWS)
     processes = [lane.process for lane in lanes if lane.process]
     stream_bytes = min(_STREAM_BYTES, _OUTPUT_BYTES // (2 * len(processes) or 1))
-    fired = {firing.index for firing in launch.firings}
     return {
         "number": launch.number,
-        "origin": "the first fault" if fired else "the start",
+        "origin": "the first fault" if launch.firings else "the start",
         "findings": findings,
-        "faults": [(fault.describe(), index in fired) for index, fault in enumerate(plan.faults)],
+        "faults": [*zip((fault.describe() for fault in plan.faults), fired(plan, launch), strict=True)],
         "rows": rows,
         "left_out": left_out,
         "drawing": Drawing(launch, lanes, findings, rows).data(),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from faultlab.checks import Finding, Judgement
-from faultlab.history.model import History, Launch
+from faultlab.history.model import Launch
 
 PAGE_FILE = "report.html"
 TRACE_FILE = "trace.json"
@@ -19,8 +19,6 @@ def findings_of(judgement: Judgement, launch: Launch) -> list[Finding]:
     return [finding for finding in judgement.findings if finding.launch == launch.number]
 
 
-def caveats(history: History) -> list[str]:
-    if history.cut_off:
-        return ["The history is cut off: what happened after its last whole line is not known."]
-    unfinished = (launch for launch in history.launches if not launch.finished)
-    return [f"Launch {launch.number} was interrupted: its end is not recorded." for launch in unfinished]
+def further_doubts(judgement: Judgement) -> tuple[str, ...]:
+    """Those that are not the headline. That a history is cut off is always the first doubt."""
+    return judgement.doubts if judgement.findings else judgement.doubts[1:]

@@ -16,7 +16,7 @@ from faultlab.report.chronicle import Row, chronicle
 from faultlab.report.excerpts import Excerpt, telling_output, telling_tracebacks
 from faultlab.report.moments import paired
 from faultlab.report.stacks import Stack, merged_stacks
-from faultlab.report.summary import PAGE_FILE, VERDICT_WORDS, caveats, findings_of, headline
+from faultlab.report.summary import PAGE_FILE, VERDICT_WORDS, findings_of, further_doubts, headline
 from faultlab.report.text import one_line, printable
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ def describe(
     blocks = [
         *_timelines(scenario, history, judgement),
         _findings(history, judgement),
-        _doubts(history, judgement),
+        _doubts(judgement),
     ]
     for launch in history.launches:
         findings = findings_of(judgement, launch)
@@ -129,13 +129,13 @@ def _more(number: int, noun: str, indent: str = "") -> Block:
     return [Text(f"{indent}({counted(number, noun)} left out)", "dim")] if number > 0 else []
 
 
-def _doubts(history: History, judgement: Judgement) -> Block:
-    doubts = judgement.doubts if judgement.findings else judgement.doubts[1:]
+def _doubts(judgement: Judgement) -> Block:
+    doubts = further_doubts(judgement)
     lines = [line for doubt in doubts[:_MOST_FINDINGS] for line in _lines(f"also: {doubt}", "yellow")]
     lines += _more(len(doubts) - _MOST_FINDINGS, "more reason")
     if judgement.verdict == "invalid":
         lines.append(Text("No check failed, but this run proves nothing, so it does not count as passed."))
-    return lines + [Text(caveat, "yellow") for caveat in caveats(history)]
+    return lines
 
 
 def _evidence(launch: Launch, findings: Sequence[Finding], place: str) -> Iterator[Block]:

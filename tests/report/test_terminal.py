@@ -7,8 +7,7 @@ from pathlib import Path
 
 from rich.console import Console
 
-from faultlab.checks import Judgement
-from faultlab.history.model import History
+from faultlab.checks import Judgement, judge
 from faultlab.report.terminal import describe, timeline
 from faultlab.scenario import Fault
 from tests.history.builder import CLOSED, Story
@@ -158,11 +157,12 @@ def test_an_invalid_run_says_why_and_shows_the_launchers_last_words():
     assert report.endswith("output of launcher 0:\n" + "    noise\n" * 7 + "    no such option")
 
 
-def test_a_history_that_ends_early_says_so():
-    launches = [Story(2).launch(finished=False)]
-    assert "cut off" in text((scenario(), History(launches, cut_off=True), Judgement("invalid")))
-    assert "was interrupted" in text((scenario(), History(launches), Judgement("invalid")))
-    assert "cut off" not in text(runs.kill())
+def test_a_failed_run_still_says_that_its_history_is_cut_off():
+    plan, history, _ = runs.kill()
+    history.cut_off = True
+    report = text((plan, history, judge(plan, history)))
+    assert report.startswith("FAILED")
+    assert "also: the history is cut off" in report
 
 
 def test_the_timeline_of_a_passing_run_has_every_launch():
