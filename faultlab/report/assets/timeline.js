@@ -1,6 +1,6 @@
 // Connects each launch's canvas to the pointer, the keyboard, and its findings and events.
 
-const SHORTEST_FOCUS = 2000;
+const LEAST_MARGIN = 2000; // microseconds shown on each side of a finding or an event
 
 class Timeline {
   constructor(section) {
@@ -61,13 +61,13 @@ class Timeline {
 
   goTo(focus) {
     const { layout } = this;
-    const { lanes } = layout.data;
-    const margin = Math.max(focus.end - focus.start, SHORTEST_FOCUS) * 0.15;
+    const margin = Math.max((focus.end - focus.start) * 0.15, LEAST_MARGIN);
     this.focus = focus;
-    layout.show(focus.start - Math.max(margin, SHORTEST_FOCUS), focus.end + Math.max(margin, SHORTEST_FOCUS));
-    const texts = focus.spans.slice(0, 1).map(([lane, row, index]) => layout.spanText(lanes[lane], lanes[lane].rows[row], index));
-    this.find(".selection").textContent = texts.join("");
-    if (focus.lanes.length) this.viewport.scrollTop = lanes[focus.lanes[0]].top - layout.height / 3;
+    layout.show(focus.start - margin, focus.end + margin);
+    const [number = focus.lanes[0], row, index] = focus.spans[0] ?? [];
+    const lane = layout.data.lanes[number];
+    this.find(".selection").textContent = focus.spans.length ? layout.spanText(lane, lane.rows[row], index) : "";
+    if (lane) this.viewport.scrollTop = lane.top - layout.height / 3;
     this.viewport.scrollIntoView({ block: "nearest" });
     this.canvas.focus({ preventScroll: true });
     this.paint();
