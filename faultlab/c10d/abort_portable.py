@@ -16,7 +16,7 @@ _UNUSED_TAG = 0x7FAB0127
 
 
 def close_connections(backend: Any) -> None:
-    """Calls the backend itself, below the dispatcher, so that no observer takes this for the program's recv."""
+    """Goes below the dispatcher, so that no observer takes this for the program's recv."""
     with suppress(RuntimeError):
         # From any source, as a recv from a peer that is gone already would fail without timing out.
         work = backend.recv_anysource([torch.empty(1, device="cpu")], _UNUSED_TAG)

@@ -48,7 +48,7 @@ def exit_after_teardown(code: int, grace_s: float, report: Callable[[list[str]],
 
 
 def exit_at_the_latest(code: int, delay_s: float) -> None:
-    """Has libc call `_exit(code)` from a thread of its own, which needs neither the GIL nor a signal handler."""
+    """Has libc call `_exit(code)` from a thread of its own, which needs no GIL and no signal."""
     libc = ctypes.CDLL(None)
     timers = libc if hasattr(libc, "timer_create") else ctypes.CDLL("librt.so.1")
     exit_function = ctypes.cast(libc._exit, ctypes.c_void_p).value

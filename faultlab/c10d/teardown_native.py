@@ -82,7 +82,7 @@ def close_server_ports() -> None:
 
 
 def _disarm_destructors(server: int) -> object:
-    """A constructor that fails now would stop the server again, which aborts. Let its thread sleep instead."""
+    """A constructor that fails now would stop the server again, which aborts. Its thread sleeps instead."""
     header, functions = 2, _SERVER_STOP + 1
     table = (ctypes.c_size_t * (header + functions))()
     table[:] = native.words(native.word(server) - header * WORD, len(table))

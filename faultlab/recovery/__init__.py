@@ -2,5 +2,6 @@
 
 from faultlab.c10d.abort import abort
 from faultlab.recovery.exiting import forced_exit
+from faultlab.recovery.watchdog import Watchdog
 
-__all__ = ["abort", "forced_exit"]
+__all__ = ["Watchdog", "abort", "forced_exit"]

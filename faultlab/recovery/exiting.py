@@ -13,15 +13,11 @@ def forced_exit(code: int, *, grace: Duration = 5.0) -> NoReturn:
     Any thread may call it; the others stop where they are. What is left after `grace` is named on standard
     error, and the process exits all the same.
     """
-    exit_after_teardown(exit_status("code", code), seconds("grace", grace, may_be_zero=True), _report)
-
-
-def exit_status(name: str, code: int) -> int:
     if not isinstance(code, int):
-        raise TypeError(f"{name} must be an exit status from 0 to 255, not {code!r}")
+        raise TypeError(f"code must be an exit status from 0 to 255, not {code!r}")
     if not -255 <= code <= 255:  # 256 would pass for success
-        raise ValueError(f"{name} must be an exit status from 0 to 255, not {code!r}")
-    return code
+        raise ValueError(f"code must be an exit status from 0 to 255, not {code!r}")
+    exit_after_teardown(code, seconds("grace", grace, may_be_zero=True), _report)
 
 
 def _report(remained: list[str]) -> None:

@@ -1,0 +1,77 @@
+"""gloo's flight recorder: what is pending, and a dump that `torchfrtrace` reads."""
+
+import os
+import pickle
+import time
+import uuid
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+
+class Pending(NamedTuple):
+    age_s: float
+    description: str
+
+
+def oldest_pending() -> Pending | None:
+    """The oldest collective that has not ended. The recorder does not see send, recv or monitored_barrier."""
+    entry = next((entry for entry in _trace()["entries"] if not entry["retired"]), None)
+    if entry is None:
+        return None
+    operation = entry["profiling_name"].removeprefix("gloo:")
+    name, description = entry["process_group"]
+    group = "the default group" if description == "default_pg" else f"group {name}"
+    age_s = (time.time_ns() - entry["time_created_ns"]) / 1e9
+    return Pending(age_s, f"{operation} #{entry['collective_seq_id']} of {group}")
+
+
+def write_dump(path: Path) -> None:
+    """Leaves a whole pickle at `path`, or whatever was there. Scenarios slow this function by its name."""
+    trace = _for_torchfrtrace(_trace())
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # torchfrtrace reads every file whose name holds the dumps' prefix, and guesses that from final digits.
+    partial = path.with_name(f".{uuid.uuid4().int}~")
+    try:
+        with open(partial, "wb") as file:
+            pickle.dump(trace, file)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def store_connection() -> dist.Store:
+    """A connection of its own to the default group's store, as the program may be blocked in the shared one."""
+    store = c10d._get_default_store()
+    try:
+        return store.clone()
+    except RuntimeError:  # a store written in Python need not have clone()
+        return store
+
+
+def _trace() -> dict[str, Any]:
+    # Without stacks: their first dump takes seconds, and its imports pin the default group for good.
+    dump = torch._C._distributed_c10d._dump_fr_trace  # type: ignore[attr-defined]
+    return {"entries": [], **pickle.loads(dump(True, False, False))}
+
+
+def _for_torchfrtrace(trace: dict[str, Any]) -> dict[str, Any]:
+    """gloo leaves out the groups' members and the operations' states."""
+    config = {
+        group.group_name: {"name": group.group_name, "desc": group.group_desc, "ranks": str(list(ranks))}
+        for group, ranks in list(c10d._world.pg_group_ranks.items())
+    }
+    # A name is given out again after destroy_process_group().
+    latest = {entry["process_group"][0]: entry["pg_id"] for entry in trace["entries"]}
+    live: list[object] = []
+    destroyed: list[object] = []
+    for entry in trace["entries"]:
+        name = entry["process_group"][0]
+        completed = {**entry, "frames": [], "state": "completed" if entry["retired"] else entry["state"]}
+        (live if name in config and latest[name] == entry["pg_id"] else destroyed).append(completed)
+    return {**trace, "pg_config": config, "entries": live, "entries_of_destroyed_groups": destroyed}

@@ -1,0 +1,46 @@
+"""Notices an operation that has lasted too long, with no hook in the operations' way."""
+
+import time
+
+from faultlab.c10d import native, native_gloo, recorder
+
+
+class Overdue:
+    def __init__(self, timeout_s: float) -> None:
+        self._timeout_s = timeout_s
+        self._read_at_s = 0.0
+        self._asleep_since_s: dict[native_gloo.Waiter, float] = {}
+        self.blind_because: str | None = None
+        """Why send, recv and monitored_barrier cannot be watched here, if so."""
+        try:
+            native.require()
+        except native.UnknownBuild as reason:
+            self.blind_because = str(reason)
+
+    def look(self) -> str | None:
+        """The operation that is overdue, in words. Call it often: a wait counts from when it is first seen."""
+        return self._collective() or self._wait()
+
+    def _collective(self) -> str | None:
+        # A full recorder takes milliseconds to read, so it is read only when something could be overdue.
+        now_s = time.monotonic()
+        if now_s < self._read_at_s:
+            return None
+        oldest = recorder.oldest_pending()
+        if oldest and oldest.age_s >= self._timeout_s:
+            return f"{oldest.description} has been pending for {oldest.age_s:.2f} s"
+        self._read_at_s = now_s + self._timeout_s - (max(oldest.age_s, 0) if oldest else 0)
+        return None
+
+    def _wait(self) -> str | None:
+        if self.blind_because:
+            return None
+        now_s = time.monotonic()
+        self._asleep_since_s = {w: self._asleep_since_s.get(w, now_s) for w in native_gloo.waiters()}
+        longest_s = now_s - min(self._asleep_since_s.values(), default=now_s)
+        if longest_s < self._timeout_s:
+            return None
+        self._read_at_s = 0.0
+        return (
+            self._collective() or f"a send, recv or monitored_barrier has been blocked for {longest_s:.2f} s"
+        )
