@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict, deque
+from collections.abc import Sequence
 from operator import itemgetter
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from faultlab.history.output import Output
 from faultlab.protocol.events import Event
 
 _PROGRAM_EVENTS = frozenset(
-    {"group", "group_ready", "call", "wait", "return", "done", "left_out", "abort", "value", "uncaught"}
+    {"group", "group_ready", "call", "wait", "return", "done", "left_out", "issued", "abort", "value", "uncaught"}
 )
 
 
@@ -52,6 +53,7 @@ class _Assembly:
         self._calls: dict[tuple[int, int], Call] = {}
         self._open: dict[tuple[int, int], Wait] = {}
         self._counts: Counter[tuple[int, str]] = Counter()
+        self._in_effect: dict[tuple[int, int], deque[model.Firing]] = defaultdict(deque)
 
     def take(self, events: list[Event]) -> Launch:
         handlers = {name[4:]: getattr(self, name) for name in dir(self) if name.startswith("_on_")}
@@ -170,6 +172,16 @@ class _Assembly:
     def _on_left_out(self, event: Event, t: float) -> None:
         self._calls[event["p"], event["call"]].left_out = True
 
+    def _on_issued(self, event: Event, t: float) -> None:
+        """The faults before this call are over, so it takes its place in time now."""
+        call = self._calls[event["p"], event["call"]]
+        call.left_out, call.t = False, t
+        for calls in (self._launch.calls, call.process.calls):
+            calls.append(calls.pop(_index_from_end(calls, call)))
+
+    def _on_slow_import(self, event: Event, t: float) -> None:
+        self._process(event).slow_imports[event["module"]] = event["seconds"]
+
     def _on_abort(self, event: Event, t: float) -> None:
         # A wait that returned between the look and the event was not met.
         met = (self._open.get((event["p"], n)) for n in event["waits"])
@@ -182,15 +194,13 @@ class _Assembly:
 
     def _on_fault(self, event: Event, t: float) -> None:
         targets = [self._processes[p] for p in event["targets"]]
-        self._launch.firings.append(
-            model.Firing(event["index"], t, self._process(event), targets, self._call(event))
-        )
+        firing = model.Firing(event["index"], t, self._process(event), targets, self._call(event))
+        self._launch.firings.append(firing)
+        self._in_effect[event["p"], event["index"]].append(firing)
 
     def _on_fault_over(self, event: Event, t: float) -> None:
-        for firing in self._launch.firings:
-            if (firing.index, firing.process.id, firing.until) == (event["index"], event["p"], None):
-                firing.until = t
-                return
+        if firings := self._in_effect[event["p"], event["index"]]:
+            firings.popleft().until = t
 
     def _on_signal(self, event: Event, t: float) -> None:
         target = self._processes[event["target"]]
@@ -209,6 +219,9 @@ class _Assembly:
 
     def _on_unresolved(self, event: Event, t: float) -> None:
         self._process(event).unresolved[event["point"]] = tuple(event["near"])
+
+    def _on_resolved(self, event: Event, t: float) -> None:
+        self._process(event).unresolved.pop(event["point"], None)
 
     def _on_uncaught(self, event: Event, t: float) -> None:
         self._process(event).error = _error(event)
@@ -257,5 +270,5 @@ class _Assembly:
         self._launch.finished = True
 
 
-def _index_from_end(waits: list[Wait], wait: Wait) -> int:
-    return next(index for index in range(len(waits) - 1, -1, -1) if waits[index] is wait)
+def _index_from_end(items: Sequence[object], item: object) -> int:
+    return next(index for index in range(len(items) - 1, -1, -1) if items[index] is item)

@@ -131,12 +131,15 @@ def _calls(process: Process, end: float, labels: _Labels) -> Iterator[Span]:
 
 
 def _lasting_faults(plan: Scenario, launch: Launch) -> Iterator[tuple[Process, Span]]:
+    labels = {
+        index: Label("fault", action(fault), (printable(fault.describe()),))
+        for index, fault in enumerate(plan.faults)
+        if fault.do in ("hang", "delay", "freeze")
+    }
     for firing in launch.firings:
-        fault = plan.faults[firing.index]
-        if fault.do in ("hang", "delay", "freeze"):
-            label = Label("fault", action(fault), (printable(fault.describe()),))
-            for target in firing.targets:
-                yield target, Span(firing.t, firing.until or max(firing.t, _end(target, launch)), label)
+        for target in firing.targets if firing.index in labels else ():
+            end = firing.until or max(firing.t, _end(target, launch))
+            yield target, Span(firing.t, end, labels[firing.index])
 
 
 def _links(launch: Launch) -> Iterator[tuple[Process, Span]]:
