@@ -28,9 +28,9 @@ def check(trial: Trial) -> Results:
     for name in trial.expect.same_as_baseline:
         first, *others = (_reference(trial, baseline, name) for baseline in trial.baselines)
         if any(_canonical(other) != _canonical(first) for other in others):
-            yield f"two fault-free runs disagree on {quoted(name)}; seed the program so that it repeats itself"
+            yield f"two fault-free runs disagree on {quoted(name)}; seed the program"
         elif not first:
-            yield f"same_as_baseline had nothing to compare with: the fault-free run has no value {quoted(name)}"
+            yield f"same_as_baseline had nothing to compare with: a fault-free run has no {quoted(name)}"
         else:
             yield from _compare(values, name, first)
 
@@ -66,5 +66,6 @@ def _compare(values: Values, name: str, reference: _BySeat) -> Results:
         yield f"same_as_baseline had no subject: no rank that has {quoted(name)} without faults survived"
     if differing := [process for process in expected if canonical(held[process]) != expected[process]]:
         without = reference.get(seat(differing[0]), next(iter(reference.values())))
-        message = f"{quoted(name)} is {versions({p: held[p] for p in differing})}, but {quoted(without)} without faults"
+        found = versions({process: held[process] for process in differing})
+        message = f"{quoted(name)} is {found}, but {quoted(without)} without faults"
         yield values.finding("baseline", message, f"{name} differs", differing, [])

@@ -152,7 +152,7 @@ def _is_in(trial: Trial, peer: Process, call: Call, t: float) -> bool:
 
 
 def _by_number(trial: Trial, asker: Process, ranks: Iterable[int], t: float) -> list[Process]:
-    """Who had these rank numbers at `t`. Replica groups reuse numbers, so the asker's launcher comes first."""
+    """Who had these rank numbers at `t`. Replica groups reuse them, so the asker's launcher comes first."""
     known = (p for p in trial.launch.ranks if p.started <= t or p.attempt == asker.attempt)
     by_rank = {p.rank: p for p in sorted(known, key=lambda p: (p.launcher == asker.launcher, p.started))}
     return [by_rank[rank] for rank in ranks if by_rank.get(rank, asker) is not asker]

@@ -35,7 +35,7 @@ def disagreement(
         minority = camps[:-1] if len(camps[-1]) > len(camps[-2]) else []
         culprits, gaps, cause = [call.process for camp in minority for call in camp], [], ""
     said = [
-        f"{describe_ranks(call.process for call in camp)} issued {clipped(versions[camp[0]])}{at(camp[0].site)}"
+        f"{describe_ranks(c.process for c in camp)} issued {clipped(versions[camp[0]])}{at(camp[0].site)}"
         for camp in camps
     ]
     rest = said[1:] if len(said) <= _MOST_CAMPS else ["others differed too", said[-1]]

@@ -57,7 +57,7 @@ def struck(trial: Trial, firing: Firing, process: Process) -> Doing:
         return Doing(f"skipped {call_at(call) if call else 'an operation'}")
     if call is None or call.process is not process:
         return Doing(_effect(fault))
-    moment = "after" if fault.later else "in" if fault.when in ("during", "blocked") else fault.when
+    moment: str = "after" if fault.later else "in" if fault.when in ("during", "blocked") else fault.when
     moment = "at" if call.op in ("start", "exit") else "in" if fault.do == "timeout" else moment
     return Doing(_effect(fault), f" {moment} {call_at(call)}")
 

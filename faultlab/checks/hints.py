@@ -66,8 +66,8 @@ def _retried_init(trial: Trial, wait: Wait, diagnosis: Diagnosis) -> str | None:
     if not retried or len({name for name, _ in names.values()}) < 2:
         return None
     return (
-        f"A failed init_process_group still uses up a group name, so after retrying, {describe_ranks(retried)} "
-        "looked for peers under other keys than they used. Restart the process instead of retrying."
+        "A failed init_process_group still uses up a group name, so the retry on "
+        f"{describe_ranks(retried)} looked for its peers under the wrong keys. Restart the process instead."
     )
 
 
@@ -96,7 +96,7 @@ def _default_timeout(trial: Trial, wait: Wait, diagnosis: Diagnosis) -> str | No
     if not world_s or world_s[-1] >= own.asked_s:
         return None
     return (
-        f"new_group{at(own.call.site)} was given no timeout, so it has torch's default of {limit(own.asked_s)}, "
+        f"new_group{at(own.call.site)} was given no timeout, so it has torch's {limit(own.asked_s)}, "
         f"not the {limit(world_s[-1])} of init_process_group. Pass `timeout=` to it."
     )
 
@@ -141,6 +141,7 @@ def _kept_open(trial: Trial, wait: Wait, diagnosis: Diagnosis) -> str | None:
     if not dead or not stayed:
         return None
     return (
-        f"{wait.process.name} exchanges no data with {describe_ranks(dead)} here, and {describe_ranks(stayed)} "
-        "got the error but kept the group open. Destroy the group, or exit, when an operation fails."
+        f"{wait.process.name} exchanges no data with {describe_ranks(dead)} here, and "
+        f"{describe_ranks(stayed)} got the error but kept the group open. Destroy the group, or exit, when "
+        "an operation fails."
     )

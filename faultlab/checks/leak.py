@@ -30,10 +30,11 @@ def _processes(trial: Trial, leaks: list[Leak]) -> Finding:
     owners = [leak.owner for leak in leaks if leak.owner]
     orphans = [leak.process for leak in leaks if leak.process]
     who = describe_ranks(orphans) or ("a process" if len(leaks) == 1 else f"{len(leaks)} processes")
+    whom = describe_ranks(owners) or "the launch"
     killed = any(owner.exit and owner.exit.signal for owner in owners)
     return trial.finding(
         "leak",
-        f"{who} outlived {describe_ranks(owners) or 'the launch'} by more than {limit(trial.expect.leak_grace)}",
+        f"{who} outlived {whom} by more than {limit(trial.expect.leak_grace)}",
         t=min((owner.exit.t for owner in owners if owner.exit), default=leaks[0].t),
         processes=orphans or owners,
         culprits=owners,

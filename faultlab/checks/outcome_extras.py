@@ -42,7 +42,8 @@ def _subjects(trial: Trial) -> Iterator[str]:
             )
             yield f"expect.ranks.{selector} had no subject: {why if trial.ranks else 'no rank appeared'}"
         elif states_ending(asked) and all(_never_ended(process, selector) for process in subjects):
-            yield f"expect.ranks.{selector} had no ending to judge: faultlab itself ended {describe_ranks(subjects)}"
+            ended = describe_ranks(subjects)
+            yield f"expect.ranks.{selector} had no ending to judge: faultlab itself ended {ended}"
 
 
 def _never_ended(process: Process, selector: int | str) -> bool:

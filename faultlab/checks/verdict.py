@@ -21,7 +21,7 @@ from faultlab.checks import (
 )
 from faultlab.checks.finding import Finding, Judgement
 from faultlab.checks.trial import Results, Trial
-from faultlab.history.model import History, Launch
+from faultlab.history.model import History, Launch, Process
 from faultlab.scenario import Scenario
 
 # Of findings that began at the same moment, the earlier one here explains the later.
@@ -52,8 +52,8 @@ def judge(scenario: Scenario, history: History) -> Judgement:
         doubts += [prefix + result for result in results if isinstance(result, str)]
     if len(history.launches) != len(planned):
         doubts.append(f"the history holds {len(history.launches)} of the scenario's {len(planned)} launches")
-    verdict = "fail" if findings else "invalid" if doubts else "pass"
-    return Judgement(verdict, tuple(findings), tuple(dict.fromkeys(doubts)))
+    reasons = tuple(dict.fromkeys(doubts))
+    return Judgement("fail" if findings else "invalid" if reasons else "pass", tuple(findings), reasons)
 
 
 def _results(scenario: Scenario, launch: Launch, history: History) -> Iterator[Finding | str]:
@@ -73,7 +73,8 @@ def _causes_first(findings: list[Finding]) -> list[Finding]:
     in_time = sorted(findings, key=lambda finding: finding.t)
     # A crash is recorded as the rank leaves, which can be after its peers have failed on it.
     crashed = {p for f in in_time if f.check == "outcome" and not f.consequence for p in f.culprit_processes}
-    marked, involved = [], set()
+    marked: list[Finding] = []
+    involved: set[Process] = set()
     for finding in in_time:
         own = {*finding.processes, *finding.culprit_processes}
         explained = own & involved or crashed.intersection(finding.culprit_processes) or (marked and not own)

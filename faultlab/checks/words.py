@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Sized
 from itertools import groupby
 
 from faultlab.history.model import Call, Error, Exit, Process, Site, Wait
@@ -36,8 +36,8 @@ def listed(parts: Sequence[str], last: str = "and") -> str:
     return f"{', '.join(parts[:-1])} {last} {parts[-1]}" if len(parts) > 1 else "".join(parts)
 
 
-def was(processes: Sequence[Process]) -> str:
-    return "was" if len(processes) == 1 else "were"
+def was(subjects: Sized) -> str:
+    return "was" if len(subjects) == 1 else "were"
 
 
 def counted(number: int, noun: str) -> str:

@@ -50,6 +50,7 @@ class Story:
         self.events = [{"e": "launch", "t": 0.0, "launch": number, "time_limit": time_limit}]
         self.timeout = timeout
         self.members = {}  # group number -> process ids
+        self.stacks = {}  # process id -> text
         self._numbers = count()
         self._ids = count()
         self._ranks = {}
@@ -239,6 +240,7 @@ class Story:
         launch = assemble(self.events)
         for process in launch.processes:
             process.output = self._outputs.get(process.id, process.output)
+            process.stacks = self.stacks.get(process.id, "")
         return launch
 
     def history(self, **fields):

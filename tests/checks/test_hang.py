@@ -1,0 +1,64 @@
+from tests.checks.judging import HANG, KILL, doubt, hung, judged, killed, only, passes, under_torchrun
+from tests.history.builder import CLOSED, Story
+
+
+def test_a_hang_names_the_root_and_how_long_the_wait_would_have_lasted():
+    story, _ = hung(64, timeout=90, asked=1800)
+    story.stuck()
+    finding = only(judged(story, HANG), "hang")
+    assert finding.message == (
+        "rank 1 hung before all_reduce #1 at train.py:31; ranks 0, 2-63 were blocked in all_reduce #1 at "
+        "train.py:31 with nothing to end that before the time limit of 60 s "
+        "(its timeout: 30 min, capped by comm_timeout to 90 s)"
+    )
+    assert (len(finding.ranks), finding.culprits) == (63, (1,))
+
+
+def test_a_rank_that_a_fault_stopped_is_no_hang():
+    story, waits = hung()
+    story.fail(*waits)
+    story.stuck(early=False)
+    assert passes(judged(story, HANG))
+
+
+def test_a_rank_in_no_wait_is_its_own_root_at_the_line_of_its_stack():
+    story, waits = killed()
+    story.finish(*waits, error=CLOSED)
+    story.stuck(early=False)
+    story.stacks[0] = (
+        'Thread 0x2 (most recent call first):\n  File "/project/log.py", line 4 in flush\n\n'
+        'Thread 0x1 (most recent call first):\n  File "/usr/lib/python3.11/queue.py", line 171 in get\n'
+        '  File "/project/train.py", line 44 in main\n'
+    )
+    finding = only(judged(story, KILL), "hang")
+    assert finding.culprits == (0,)
+    assert "train.py:44" in finding.message
+
+
+def test_a_launcher_that_outlasts_its_ranks_hangs():
+    story, _ = under_torchrun()
+    story.exit(0)
+    story.exit(1)
+    story.stuck(early=False)
+    assert "launcher 0 was still running" in only(judged(story, command="x"), "hang").message
+
+
+def test_a_slow_run_on_a_starved_machine_is_a_doubt_and_a_stuck_one_is_not():
+    slow = Story(time_limit=10)
+    slow.starve(6)
+    slow.sleep(3.5)
+    slow.collective()
+    slow.stuck(early=False)
+    assert "too starved" in doubt(judged(slow))
+    stuck = Story(time_limit=10)
+    stuck.block(0, "barrier")
+    stuck.starve(2)
+    stuck.stuck(early=False)
+    assert only(judged(stuck), "hang").culprits == (1,)
+
+
+def test_ignoring_a_hang_does_not_pass_the_exits_that_it_hid():
+    story = Story()
+    story.stuck(early=False)
+    assert passes(judged(story, ignore="hang"))
+    assert "no ending to judge" in doubt(judged(story, ignore="hang", ranks={"all": {"exit": 0}}))

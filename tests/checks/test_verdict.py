@@ -1,0 +1,105 @@
+import pytest
+
+from faultlab.checks import describe_ranks, fired, judge, reproduces, unexpected
+from faultlab.checks.verdict import REGISTERED
+from faultlab.history.model import History
+from faultlab.scenario import CHECKS, KnownBug
+from tests.checks.judging import KILL, doubt, judged, killed, passes, scenario_for, under_torchrun
+from tests.history.builder import Story
+
+
+def test_every_check_that_a_scenario_can_name_is_registered():
+    assert set(REGISTERED) == set(CHECKS)
+
+
+def test_ranks_are_described_in_spans():
+    story, _ = under_torchrun(8)
+    story.rank(1, 8, attempt=2)
+    processes = story.launch().processes
+    assert describe_ranks(processes[:1] + processes[2:8]) == "ranks 0, 2-7"
+    assert describe_ranks(processes[7:]) == "rank 7, rank 1 (attempt 2) and launcher 0"
+
+
+@pytest.mark.parametrize(
+    ("keys", "said"),
+    [
+        ({"nth": 9}, "rank 1 reached all_reduce 2 times, but the fault needs arrival 9"),
+        ({"when": "blocked"}, "to be seen blocked"),
+        ({"at": "reduce"}, "never reached reduce; it reached all_reduce (2 times)"),
+        ({"at": "call:os.replce"}, "did you mean os.replace?"),
+        ({"at": "store.set", "key": "x"}, "with keys such as '/ready'"),
+    ],
+)
+def test_a_fault_that_never_fired_says_what_was_reached(keys, said):
+    story = Story()
+    story.collective()
+    story.collective()
+    story.call(1, "store.set", keys=["/ready"])
+    story.emit("unresolved", 1, point="call:os.replce", near=["os.replace"])
+    assert said in doubt(judged(story, KILL | keys))
+
+
+def test_what_a_fault_should_cause_is_not_asked_when_it_never_fired_but_a_crash_still_fails():
+    expect = {"ranks": {"survivors": {"exit": 1, "output": "lost"}}, "values": {"x": {"min": 1}}}
+    assert "never fired on rank 1" in doubt(judged(Story(), KILL, **expect))
+    story = Story()
+    story.exit(0, 3)
+    assert judged(story, KILL, **expect).verdict == "fail"
+
+
+def test_a_fault_must_fire_on_each_of_its_ranks():
+    story, waits = killed(3)
+    story.fail(*waits)
+    assert "never fired on ranks 0, 2" in doubt(judged(story, KILL | {"rank": "all"}))
+    assert fired(scenario_for(story, KILL, KILL), story.launch()) == [True, False]
+    assert fired(scenario_for(story, KILL | {"rank": [0, 1]}), story.launch()) == [False]
+
+
+def test_a_fault_inside_a_launcher():
+    story, launcher = under_torchrun()
+    story.fault(0, launcher, at="store.set")
+    story.exit(launcher, signal="SIGKILL")
+    assert passes(judged(story, {"do": "kill", "launcher": 0, "at": "store.set"}, command="x"))
+
+
+def test_a_command_needs_a_real_group():
+    story = Story(0)
+    story.launcher()
+    assert "ever formed a process group" in doubt(judged(story, command="x"))
+    assert "trained alone" in doubt(judged(under_torchrun(1)[0], command="x"))
+
+
+def test_a_part_of_a_history_is_never_a_pass():
+    story = Story()
+    scenario = scenario_for(story, expect={"ranks": {"all": {"output": "done"}}})
+    assert "interrupted" in doubt(judge(scenario, History([story.launch(finished=False)])))
+    assert "0 of the scenario's 1 launches" in doubt(judge(scenario, History([])))
+    assert "cut off" in doubt(judge(scenario_for(story), story.history(cut_off=True)))
+
+
+def test_what_could_not_be_seen_is_a_doubt():
+    story = Story()
+    story.emit("blind", reason="rank 1 closed its channel")
+    assert doubt(judged(story)) == "rank 1 closed its channel"
+
+
+def test_each_launch_is_judged_with_its_own_keys():
+    first, waits = killed()
+    first.fail(*waits)
+    second = Story(number=2)
+    second.exit(0, 1)
+    history = History([first.launch(), second.launch()])
+    assert [f.launch for f in judge(scenario_for(first, KILL, then=[{"env": {}}]), history).findings] == [2]
+    assert passes(judge(scenario_for(first, KILL, then=[{"expect": {"ignore": "outcome"}}]), history))
+
+
+def test_known_bug():
+    story = Story()
+    story.crash(0, message="first line\nsecond line")
+    findings = judged(story).findings
+    assert reproduces(KnownBug(fails="outcome"), findings)
+    assert reproduces(KnownBug(fails=["hang", "outcome"], match="second line"), findings)
+    assert not reproduces(KnownBug(fails="outcome", match="third"), findings)
+    assert not reproduces(KnownBug(fails="hang"), findings)
+    assert unexpected(KnownBug(fails="outcome"), findings) == []
+    assert unexpected(KnownBug(fails="hang"), findings) == list(findings)
