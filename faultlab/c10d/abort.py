@@ -44,6 +44,14 @@ def abort(group_or_work: "dist.ProcessGroup | dist.Work | None" = None) -> None:
         raise TypeError(f"abort() takes a ProcessGroup or a Work, not {type(target).__name__}")
 
 
+def prepare_fallback() -> None:
+    """The pure-Python method must be in place before a wait begins. On a known build this does nothing."""
+    try:
+        native.require()
+    except native.UnknownBuild:
+        abort_portable.make_waits_interruptible()
+
+
 def registered_groups() -> list[dist.ProcessGroup]:
     return list(c10d._world.pg_map)
 
@@ -57,7 +65,7 @@ def interrupt(group: dist.ProcessGroup) -> None:
             try:
                 sweeper.abort(_contexts(backend), MESSAGE, id(group))
             except native.UnknownBuild as reason:
-                abort_portable.close_connections(getattr(backend, "wrapped_pg", backend))
+                abort_portable.abort_group(group, getattr(backend, "wrapped_pg", backend), MESSAGE.decode())
                 _warn_of_fallback(reason)
 
 
@@ -91,35 +99,45 @@ def _abort_work(work: dist.Work) -> None:
     if work.is_completed():
         return
     try:
-        native.require()
-        address = native.pointer_of(work)
-        kind = native.class_of(address)
-        if transfer := native_gloo.TRANSFERS.get(kind):
-            _abort_transfer(work, address, transfer)
-        elif "Async" in kind:
-            fields = native_gloo.fields_of(address)
-            if group := _group_with(lambda context: context.collective in fields):
-                _abort_group(group)
-        else:
-            raise NotImplementedError(
-                "abort() supports only gloo's own Work objects: abort the group instead"
-            )
+        _abort_work_natively(work)
     except native.UnknownBuild as reason:
-        raise NotImplementedError(f"abort() of a Work is unavailable, as {reason}: abort the group") from None
+        operation = abort_portable.operations.get(work)
+        if operation is None:
+            raise NotImplementedError(
+                f"abort() cannot reach this Work, as {reason}: abort its group"
+            ) from None
+        group = operation.group()
+        if operation.is_transfer:
+            _abort_transfer(work, group, lambda: operation.aborted.set_result(None))
+            _warn_of_fallback(reason)
+        elif group is not None:
+            _abort_group(group)
 
 
-def _abort_transfer(work: dist.Work, address: int, transfer: native_gloo.Transfer) -> None:
-    buffer = native_gloo.buffer_of(address)
-    group = _group_with(lambda context: context.counts == native_gloo.counts_of(buffer))
-    with sweeper.lock:
+def _abort_work_natively(work: dist.Work) -> None:
+    native.require()
+    address = native.pointer_of(work)
+    kind = native.class_of(address)
+    if transfer := native_gloo.TRANSFERS.get(kind):
+        buffer = native_gloo.buffer_of(address)
+        group = _group_with(lambda context: context.counts == native_gloo.counts_of(buffer))
         # is_completed() stays False until wait() has returned, however long ago the payload came.
-        if group is None or native.int32(buffer + transfer.completions) > 0:
-            return
-        kept = _aborted_works.setdefault(group, [])
-        if work not in kept:
+        if native.int32(buffer + transfer.completions) == 0:
+            _abort_transfer(work, group, lambda: transfer.abort(address))
+    elif "Async" in kind:
+        fields = native_gloo.fields_of(address)
+        if group := _group_with(lambda context: context.collective in fields):
+            _abort_group(group)
+    else:
+        raise NotImplementedError("abort() supports only gloo's own Work objects: abort the group instead")
+
+
+def _abort_transfer(work: dist.Work, group: dist.ProcessGroup | None, end_wait: Callable[[], object]) -> None:
+    with sweeper.lock:
+        if group is not None and work not in (kept := _aborted_works.setdefault(group, [])):
             _announce(work)
             kept.append(work)
-            transfer.abort(address)
+            end_wait()
 
 
 def _announce(target: object) -> None:
@@ -154,9 +172,8 @@ def _contexts(backend: object) -> list[native_gloo.Context]:
 
 def _warn_of_fallback(reason: Exception) -> None:
     warnings.warn(
-        f"faultlab.recovery aborted the group in pure Python, as {reason} (torch {torch.__version__}). "
-        "An any-source recv or a half-transferred payload stays blocked until its timeout, "
-        'and the other waiters\' error says "Application timeout caused pair closure".',
+        f"faultlab.recovery.abort fell back to pure Python, as {reason} (torch {torch.__version__}). "
+        "An operation in mid-transfer can hold up DDP and destroy_process_group() until its timeout.",
         RuntimeWarning,
-        stacklevel=5,
+        stacklevel=1,
     )

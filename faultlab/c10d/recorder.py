@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 
@@ -45,9 +44,9 @@ def write_dump(path: Path) -> None:
         partial.unlink(missing_ok=True)
 
 
-def store_connection() -> dist.Store:
-    """A connection of its own to the default group's store, as the program may be blocked in the shared one."""
-    store = c10d._get_default_store()
+def store_connection() -> Any:
+    """A new connection to the default group's store, as the program may be blocked in the shared one."""
+    store: Any = c10d._get_default_store()
     try:
         return store.clone()
     except RuntimeError:  # a store written in Python need not have clone()

@@ -18,7 +18,7 @@ class Overdue:
             self.blind_because = str(reason)
 
     def look(self) -> str | None:
-        """The operation that is overdue, in words. Call it often: a wait counts from when it is first seen."""
+        """What is overdue, in words. Call it often: a wait counts from when it is first seen."""
         return self._collective() or self._wait()
 
     def _collective(self) -> str | None:

@@ -29,6 +29,9 @@ _LAST_WORDS_S = 1.0  # for the report and the flush, once the grace is over
 _SETTLE_S = 0.25
 _SIGEV_THREAD = 2
 
+listeners: list[Callable[[list[str]], None]] = []
+"""Each is told what remained, just before the exit. Python objects that are left prove nothing."""
+
 _exiting = threading.RLock()
 
 
@@ -41,7 +44,9 @@ def exit_after_teardown(code: int, grace_s: float, report: Callable[[list[str]],
     _exiting.acquire()  # of two threads, the first decides the status
     try:
         exit_at_the_latest(code, grace_s + _LAST_WORDS_S)
-        report(tear_down(grace_s))
+        remained = tear_down(grace_s)
+        for listener in (report, *listeners):
+            listener(remained)
     finally:
         _flush()
         os._exit(code)
@@ -51,7 +56,7 @@ def exit_at_the_latest(code: int, delay_s: float) -> None:
     """Has libc call `_exit(code)` from a thread of its own, which needs no GIL and no signal."""
     libc = ctypes.CDLL(None)
     timers = libc if hasattr(libc, "timer_create") else ctypes.CDLL("librt.so.1")
-    exit_function = ctypes.cast(libc._exit, ctypes.c_void_p).value
+    exit_function = ctypes.cast(libc._exit, ctypes.c_void_p).value or 0
     event = (ctypes.c_uint64 * 8)(code & 0xFF, _SIGEV_THREAD << 32, exit_function)  # struct sigevent
     fraction_s, whole_s = math.modf(min(delay_s, threading.TIMEOUT_MAX))
     times = (ctypes.c_long * 4)(0, 0, int(whole_s), int(fraction_s * 1e9))  # struct itimerspec

@@ -85,7 +85,7 @@ def _disarm_destructors(server: int) -> object:
     """A constructor that fails now would stop the server again, which aborts. Its thread sleeps instead."""
     header, functions = 2, _SERVER_STOP + 1
     table = (ctypes.c_size_t * (header + functions))()
-    table[:] = native.words(native.word(server) - header * WORD, len(table))
+    table[:] = list(native.words(native.word(server) - header * WORD, len(table)))
     table[header] = table[header + 1] = native.address_of("pause")
     ctypes.c_size_t.from_address(server).value = ctypes.addressof(table) + header * WORD
     return table

@@ -19,7 +19,9 @@ PROGRAMS = {
         "a DDP module (global `state.parts['model']` of program)"
     ),
     "mesh = dist.device_mesh.init_device_mesh('cpu', (1,))": "a DeviceMesh (global `mesh` of program)",
-    "def step(group=dist.group.WORLD): ...": "a default argument (in program, bound when that function was defined)",
+    "def step(group=dist.group.WORLD): ...": (
+        "a default argument (in program, bound when that function was defined)"
+    ),
     "try: dist.broadcast(torch.ones(1), src=3)\nexcept RuntimeError as error: last = error": (
         "a caught RuntimeError, through its traceback (global `last` of program)"
     ),

@@ -104,9 +104,10 @@ def in_thread(function):
 
     def call():
         try:
-            future.set_result(function())
+            result = function()
         except RuntimeError as error:
-            future.set_result(str(error))
+            result = str(error)
+        future.set_result(result)
 
     threading.Thread(target=call, daemon=True).start()
     return future

@@ -1,3 +1,4 @@
+import importlib
 import os
 import signal
 import threading
@@ -237,28 +238,50 @@ def test_bad_input(tmp_path):
     passes(bad_input, tmp_path, ranks=1)
 
 
-def fall_back(job, flaw):
-    if flaw == "symbol":
-        native.Function("_ZN4gloo7missingEv")
-    else:
-        native_gloo._BUFFER_ERROR += 8
+def fall_back(job):
+    native.Function("_ZN4gloo7missingEv")
+    importlib.reload(recovery)
+    job.init()
+    total = torch.ones(1)
+    dist.all_reduce(total)
+    assert total.item() == 2
+    assert dist.recv(total) == 1 if job.rank == 0 else dist.isend(total, 0).wait()
+    if job.rank == 0:
+        work = dist.irecv(torch.ones(1), src=1, tag=1)
+        waiters = [in_thread(wait) for wait in (work.wait, WAITS["all_reduce"], WAITS["any_source"])]
+        until_blocked(3)
+        with pytest.warns(RuntimeWarning, match="fell back to pure Python, as torch does not export"):
+            recovery.abort(work)
+        assert waiters[0].result(LIMIT_S) is False
+        with pytest.warns(RuntimeWarning, match="fell back to pure Python"):
+            recovery.abort()
+        later = [in_thread(WAITS[name]) for name in ("barrier", "send", "any_source", "monitored_barrier")]
+        assert all(map(was_aborted, waiters[1:] + later))
+        dist.destroy_process_group()
+    job.meet()
+
+
+def test_an_unknown_build_falls_back_and_says_so(tmp_path):
+    passes(fall_back, tmp_path)
+
+
+def fall_back_late(job):
+    native_gloo._BUFFER_ERROR += 8
     job.init()
     if job.rank == 0:
-        with pytest.raises(NotImplementedError, match="abort the group"):
+        with pytest.raises(NotImplementedError, match="abort its group"):
             recovery.abort(dist.irecv(torch.ones(1), src=1))
         waiter = in_thread(WAITS["all_reduce"])
         until_blocked()
-        with pytest.warns(RuntimeWarning, match="in pure Python") as caught:
+        with pytest.warns(RuntimeWarning, match="UnboundBuffer is laid out in an unknown way"):
             recovery.abort()
-        assert caught[0].filename == __file__
         assert "pair closure" in waiter.result(LIMIT_S)
         dist.destroy_process_group()
     job.meet()
 
 
-@pytest.mark.parametrize("flaw", ["symbol", "layout"])
-def test_an_unknown_build_falls_back_and_says_so(tmp_path, flaw):
-    passes(fall_back, tmp_path, flaw)
+def test_an_unknown_layout_is_found_by_the_probe(tmp_path):
+    passes(fall_back_late, tmp_path)
 
 
 def race_timeouts(job):

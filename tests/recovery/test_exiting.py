@@ -172,6 +172,7 @@ def test_the_exit_is_clean_from_inside_gloos_rendezvous(tmp_path):
 
 def exit_plainly(job):
     job.init()
+    teardown.listeners.append(lambda remained: print(" remained:", remained, end=""))
     print("buffered", end="")
     recovery.forced_exit(3, grace=timedelta(seconds=10))
 
@@ -179,7 +180,7 @@ def exit_plainly(job):
 def test_forced_exit_flushes_and_says_nothing_when_clean(tmp_path):
     (ended,) = run(exit_plainly, tmp_path, ranks=1)
     assert ended.exit == 3
-    assert ended.output.endswith("buffered")
+    assert ended.output.endswith("buffered remained: []")
     assert "faultlab" not in ended.output
 
 
