@@ -18,6 +18,7 @@ from faultlab.history.model import Call, Firing, Process, Wait
 from faultlab.protocol.points import OPERATIONS
 
 _MOST_CAUSES = 3  # in one sentence
+_LONGEST_CHAIN = 7
 
 
 class Root(NamedTuple):
@@ -57,7 +58,8 @@ class Diagnosis:
     def cause(self, *, where: bool = True) -> str:
         """Such as "rank 1 was killed before all_reduce #3 at train.py:31". Empty if there is no root."""
         if self.cycle:
-            chain = " -> ".join(process.name for process in [*self.cycle, self.cycle[0]])
+            names = [process.name for process in [*self.cycle, self.cycle[0]]]
+            chain = " -> ".join(names if len(names) <= _LONGEST_CHAIN else [*names[:3], "...", *names[-2:]])
             return f"{describe_ranks(self.cycle)} waited for each other ({chain})"
         causes = self._causes(where=where)
         return listed(causes[:_MOST_CAUSES] + ["others were absent too"] * (len(causes) > _MOST_CAUSES))

@@ -23,7 +23,7 @@ def blockers(trial: Trial, call: Call, t: float) -> list[Blocker]:
         return []
     if call.op in OPERATIONS:
         return _of_operation(trial, call, t)
-    if call.op in ("init", "new_group"):
+    if call.op in ("init", "new_group", "connect"):
         return _of_creation(trial, call, t)
     if call.op == "destroy":
         return _of_destroy(trial, call, t)
@@ -122,12 +122,13 @@ def _bad_links(
 
 
 def _of_creation(trial: Trial, call: Call, t: float) -> list[Blocker]:
-    address = call.group.store if call.group else next((s.address for s in call.process.stores), None)
+    opened = next((store.address for store in call.process.stores), None)
+    address = call.group.store if call.group else call.detail.get("store", opened)
     if found := _of_host(trial, call.process, address, t):
         return found
     if call.group is None:
         peers = _by_number(trial, call.process, range(call.process.world_size or 0), t)
-        return _each(peer for peer in peers if _is_out(trial, peer, t) or not _is_in(trial, peer, call, t))
+        return _each(peer for peer in peers if _is_out(trial, peer, t) or not _is_in(peer, call, t))
     seated = {index: member for index, member in call.group.members.items() if member.t <= t}
     ranks = next(member.ranks for member in call.group.members.values() if member.process is call.process)
     later = [member.process for member in call.group.members.values() if member.t > t]
@@ -141,11 +142,12 @@ def _of_creation(trial: Trial, call: Call, t: float) -> list[Blocker]:
     )
 
 
-def _is_in(trial: Trial, peer: Process, call: Call, t: float) -> bool:
+def _is_in(peer: Process, call: Call, t: float) -> bool:
     """Whether a peer is, or was meanwhile, in a call of the same kind."""
     return any(
         other.op == call.op
-        and trial.order.issued(other) <= t
+        and not other.left_out
+        and other.t <= t
         and (other.done is None or other.done >= call.t)
         for other in peer.calls
     )
@@ -201,7 +203,7 @@ def _of_store(trial: Trial, call: Call, t: float) -> list[Blocker]:
     readers, writers = {call.process}, set()
     for other in trial.store_calls.get(address, ()):
         if not keys.isdisjoint(other.detail.get("keys", ())):
-            if other.op in ("store.set", "store.add") and trial.order.issued(other) > t:
+            if other.op in ("store.set", "store.add") and (other.left_out or other.t > t):
                 writers.add(other.process)
             elif other.op in ("store.get", "store.wait") and call.t <= (other.done or inf):
                 readers.add(other.process)

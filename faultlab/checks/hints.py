@@ -36,7 +36,7 @@ def _stale_keys(trial: Trial, wait: Wait, diagnosis: Diagnosis) -> str | None:
     writers: dict[str, Process] = {}
     for call in sorted(trial.store_calls.get(address, ()), key=_took_effect):
         keys = call.detail.get("keys", ())
-        if call.op in ("store.set", "store.add"):
+        if call.op in ("store.set", "store.add") and not call.left_out:
             writers |= dict.fromkeys(keys, call.process)
         elif call.op == "store.get" and keys and call.parent in creations and completed(call):
             writer = writers.get(keys[0])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from itertools import zip_longest
-from math import inf, prod
+from math import prod
 
 from faultlab.checks import mismatch_groups
 from faultlab.checks.disagreement import disagreement
@@ -21,19 +21,24 @@ _ARGUMENTS = {"root": "root", "dtype": "dtype", "reduction": "reduce"}
 def check(trial: Trial) -> Results:
     yield from mismatch_groups.check(trial)
     broken = _breakages(trial)
-    findings = (_first_clash(trial, group, broken.get(group, inf)) for group in trial.order.collectives)
+    findings = (_first_clash(trial, group, broken[group]) for group in trial.order.collectives)
     # The same line going wrong in every subgroup is one mistake.
     yield from map(merged, grouped(filter(None, findings), lambda finding: finding.signature))
 
 
 def _breakages(trial: Trial) -> dict[Group | None, float]:
-    """When each group first failed a member. Error handlers may then issue what they like, in vain."""
+    """When each group first failed or lost a member. What error handlers issue after that meets nobody."""
     launch = trial.launch
     failed = (wait for wait in launch.waits if wait.ended in ("raised", "aborted"))
     # An exception raised in place of a call does the group no harm.
-    moments = [(w.call.group, trial.end_of(w)) for w in failed if trial.order.issued(w.call) < inf]
+    moments = [(w.call.group, trial.end_of(w)) for w in failed if not w.call.left_out]
     moments += [(abort.group, abort.t) for abort in launch.aborts if abort.via == "faultlab"]
     moments += [(f.call.group, f.t) for f in launch.firings if f.call and trial.fault(f).do == "timeout"]
+    # The harness hears of an exit later than the peers do.
+    deaths = {p: f.t for f in launch.firings if trial.fault(f).do in ("kill", "exit") for p in f.targets}
+    for group in launch.groups:
+        ends = (deaths.get(m.process) or trial.gone_at(m.process) for m in group.members.values())
+        moments.append((group, min(ends)))
     return dict(sorted(moments, key=lambda moment: -moment[1]))
 
 
@@ -45,7 +50,7 @@ def _first_clash(trial: Trial, group: Group, broken_at: float) -> Finding | None
         op, detail = calls[0].op, calls[0].detail
         if op != "all_to_all" and all(call.op == op and call.detail == detail for call in calls):
             continue
-        met = [call for call in calls if order.issued(call) < broken_at or completed(call)]
+        met = [call for call in calls if call.t < broken_at or completed(call)]
         for name, say in _aspects(trial, met) if len(met) > 1 else ():
             versions = {say(call) for call in met} - {None}
             if len(versions) > 1:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import zip_longest
-from math import inf
 
 from faultlab.checks.disagreement import disagreement
 from faultlab.checks.finding import Finding
@@ -75,7 +74,7 @@ def _new_groups(trial: Trial, calls: list[Call]) -> Iterator[Finding]:
     for call in calls:
         if call.op == "init":
             worlds[call.process] = call.group
-        elif trial.order.issued(call) == inf:
+        elif call.left_out:
             omitted.append(call)
         elif (world := worlds.get(call.process)) and not call.detail.get("local"):
             made[world][call.process].append(call)

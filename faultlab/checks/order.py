@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
 from math import inf
 
 from faultlab.history.model import Call, Group, Launch, Process, Wait
 from faultlab.protocol.points import COLLECTIVES, POINT_TO_POINT
-from faultlab.scenario import Fault
 
 _Channel = tuple[Group, Process, str, int | None, int]  # group, caller, op, peer, tag
 
 
 class Order:
-    """A call is an arrival, recorded before a fault can hold it back or keep it from being issued."""
+    """A collective has a position in its group; a send or recv has one among those with its peer and tag."""
 
-    def __init__(self, launch: Launch, faults: Sequence[Fault]) -> None:
-        self._held = _held_back(launch, faults)
+    def __init__(self, launch: Launch) -> None:
         self.collectives: dict[Group, dict[Process, list[Call]]] = defaultdict(lambda: defaultdict(list))
         self.omitted: dict[Group, list[Call]] = defaultdict(list)
         self._channels: dict[_Channel, list[Call]] = defaultdict(list)
@@ -27,12 +24,12 @@ class Order:
             for group in launch.groups
             for index, member in group.members.items()
         }
-        for call in sorted(launch.calls, key=self.issued) if self._held else launch.calls:
+        for call in launch.calls:
             if call.group:
                 self._add(call, call.group)
 
     def _add(self, call: Call, group: Group) -> None:
-        if call.left_out or self._held.get(call) == inf:
+        if call.left_out:
             if call.op in COLLECTIVES:
                 self.omitted[group].append(call)
             return
@@ -44,10 +41,6 @@ class Order:
             return
         self._positions[call] = len(line)
         line.append(call)
-
-    def issued(self, call: Call) -> float:
-        """When the call reached the backend; infinity if it never did."""
-        return inf if call.left_out else self._held.get(call, call.t)
 
     def index(self, call: Call) -> int | None:
         """The caller's rank within the call's group."""
@@ -67,7 +60,7 @@ class Order:
                 position = 0  # which sender fed which earlier recv is not recorded
             elif position >= len(line) and call.op == "send":
                 line, position = self._channels.get((call.group, peer, other, None, _tag(call)), []), 0
-        return line[position] if position < len(line) and self.issued(line[position]) <= t else None
+        return line[position] if position < len(line) and line[position].t <= t else None
 
     def peers(self, call: Call) -> list[Process]:
         """The members that an operation may have to wait for."""
@@ -91,16 +84,3 @@ def completed(call: Call) -> bool:
 
 def _tag(call: Call) -> int:
     return int(call.detail.get("tag") or 0)
-
-
-def _held_back(launch: Launch, faults: Sequence[Fault]) -> dict[Call, float]:
-    held: dict[Call, float] = {}
-    for firing in launch.firings:
-        call, fault = firing.call, faults[firing.index]
-        if call is None or fault.when != "before" or fault.later or call.process not in firing.targets:
-            continue
-        if fault.do in ("delay", "freeze"):
-            held[call] = max(held.get(call, 0.0), inf if firing.until is None else firing.until)
-        elif fault.do == "raise" or (fault.makes_victim and not call.waits and call.done is None):
-            held[call] = inf
-    return held

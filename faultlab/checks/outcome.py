@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from faultlab.checks import endings, outcome_extras
 from faultlab.checks.blame import Diagnosis, blame, last_failure, open_waits
+from faultlab.checks.doings import struck
 from faultlab.checks.finding import Finding
 from faultlab.checks.hints import hint
 from faultlab.checks.signature import is_timeout, kind_of
@@ -33,6 +34,8 @@ def check(trial: Trial) -> Results:
     for process in trial.ranks:
         end = process.exit
         if end is None or end.ended_as:
+            unexplained = end is None or (end.ended_as == "over" and not trial.stopped_for_good(process))
+            unseen += [process] * (unexplained and trial.launch.finished)
             continue
         expected = _fault_with(trial, process, end, as_written=as_written, strict=trial.benign and not excuse)
         if expected is not None:
@@ -79,7 +82,7 @@ def _starved_timeout(trial: Trial) -> str | None:
         return None
     end = trial.end_of(wait)
     halves = [trial.order.counterpart(wait.call, peer) for peer in trial.order.peers(wait.call)]
-    arrivals = [trial.order.issued(half) for half in halves if half]
+    arrivals = [half.t for half in halves if half]
     # Where the late peer never came, there is no telling by how much it was late.
     known = halves and len(arrivals) == len(halves) and max(arrivals) > end
     late_s = max(arrivals) - end if known else (end - wait.start) / 2
@@ -127,10 +130,12 @@ def _finding(trial: Trial, alike: list[_Wrong]) -> Finding:
     effect = f"{describe_ranks(processes)} {_ending(process, end, wait)}"
     if by_launcher:
         effect += ", ended by the launcher"
+    hits = trial.hits(process) if own_doing and trial.is_victim(process) else []
+    cause = struck(trial, hits[-1], process).of([process]) if hits else diagnosis.cause()
     at_exit = end.signal == "SIGABRT" and process.leaving and process.leaving.how == "ordinary"
     return trial.finding(
         "outcome",
-        "; ".join(filter(None, [diagnosis.cause(), effect])) + _instead(first),
+        "; ".join(filter(None, [cause, effect])) + _instead(first),
         t=t,
         processes=processes,
         culprits=processes if own_doing else diagnosis.culprits,

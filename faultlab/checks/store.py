@@ -18,7 +18,8 @@ def check(trial: Trial) -> Results:
         return
     roles = (bounds.by.removesuffix("s"),) if bounds.by else ("rank", "launcher")
     callers = bounds.by or "ranks and launchers"
-    calls = [call for line in trial.store_calls.values() for call in line if call.process.role in roles]
+    made = (call for line in trial.store_calls.values() for call in line if not call.left_out)
+    calls = [call for call in made if call.process.role in roles]
     if not calls:
         yield f"store_ops had nothing to count: no store call by {callers} was seen"
         return

@@ -63,7 +63,7 @@ class Trial:
 
     @cached_property
     def order(self) -> Order:
-        return Order(self.launch, self.scenario.faults)
+        return Order(self.launch)
 
     @cached_property
     def asked(self) -> dict[Process, RankExpect]:

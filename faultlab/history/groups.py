@@ -26,7 +26,8 @@ class Groups:
 
 
 def _has_room(group: Group, newcomer: Member) -> bool:
-    if newcomer.index in group.members:
+    formed = len(group.members) >= group.size and all(member.ready for member in group.members.values())
+    if formed or newcomer.index in group.members:
         return False
     restarted = newcomer.process.attempt > 1
     return any(not (restarted and member.process.exit) for member in group.members.values())

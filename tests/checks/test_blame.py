@@ -103,7 +103,7 @@ def test_a_key_that_a_peer_never_set():
 
 def test_a_partition_is_blamed_on_the_rank_that_it_cut_off():
     story = Story(3)
-    call = story.fault(0, 1, at="all_reduce")
+    call = story.fault(0, 1, call=story.call(1, "all_reduce"))
     for peer in (0, 2):
         story.emit("link", 1, target=peer, state="partitioned", store=False, fault=0)
         story.block(peer, "all_reduce")

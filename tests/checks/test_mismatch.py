@@ -101,7 +101,7 @@ def test_the_errors_after_a_mismatch_are_its_consequences():
 
 def test_a_collision_after_a_skip_blames_the_skipper():
     story = Story()
-    story.fault(0, 1, at="all_reduce", left_out=True)
+    story.fault(0, 1, at="all_reduce")
     story.fail(story.block(0, "all_reduce"), story.block(1, "barrier"), error=TIMED_OUT)
     finding = only(judged(story, KILL | {"do": "skip"}), "mismatch")
     assert finding.culprits == (1,)
@@ -113,9 +113,20 @@ def test_a_collision_after_a_skip_blames_the_skipper():
 def test_a_handlers_barrier_on_a_broken_group_is_no_mismatch():
     story = Story()
     waiting = story.block(0, "all_reduce")
-    story.finish(story.wait(story.fault(0, 1, at="all_reduce", left_out=True)), error=TIMED_OUT)
+    story.finish(story.wait(story.fault(0, 1, at="all_reduce")), error=TIMED_OUT)
     story.fail(story.block(1, "barrier"), waiting, error=CLOSED)
     assert passes(judged(story, KILL | {"do": "timeout"}))
+
+
+def test_a_handlers_barrier_on_a_group_that_lost_a_member_is_no_mismatch():
+    story = Story(3)
+    pair = story.new_group([0, 1])
+    waiting = story.block(2, "all_reduce")
+    story.fault(0, 1, at="all_reduce", group=pair)
+    story.finish(story.block(0, "all_reduce", group=pair), error=CLOSED)
+    story.fail(story.block(0, "barrier"), waiting)
+    story.exit(1, signal="SIGKILL")
+    assert passes(judged(story, KILL))
 
 
 def test_a_handlers_barrier_on_a_working_group_is_one():

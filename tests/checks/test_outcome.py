@@ -188,8 +188,7 @@ def timed_out_on_a_delay(starved_s):
     story.sleep(2 - starved_s)
     story.fail(wait, error=TIMED_OUT)
     story.sleep(1)
-    story.emit("fault_over", 1, index=0)
-    story.fail(story.wait(late))
+    story.fail(story.wait(story.go_on(0, late)))
     return story
 
 

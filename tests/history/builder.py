@@ -175,11 +175,17 @@ class Story:
         self.finish(*[self.block(p, op, group=group, **fields) for p in self.members[group]])
 
     def fault(self, index, p, *, at=None, call=None, targets=None, left_out=False, **fields):
-        """Fault `index` fires in `p`, on `call` or on a new arrival `at` a point."""
+        """Fault `index` fires in `p`: on `call`, or before a new arrival `at` a point, until `go_on`."""
         call = self.call(p, at, **fields) if at else call
         self.emit("fault", p, index=index, targets=[p] if targets is None else targets, call=call and call.n)
-        if left_out:
+        if at or left_out:
             self.emit("left_out", p, call=call.n)
+        return call
+
+    def go_on(self, index, call):
+        """The delay or freeze before `call` is over."""
+        self.emit("fault_over", call.p, index=index)
+        self.emit("issued", call.p, call=call.n)
         return call
 
     def abort(self, p, *waits, group=WORLD, via="torch", fault=None):
