@@ -98,7 +98,7 @@ def last_failure(trial: Trial, process: Process, t: float = inf) -> Wait | None:
 def blame(trial: Trial, calls: Iterable[Call], t: float, *, busy: Iterable[Process] = ()) -> Diagnosis:
     """Why these calls were not through at `t`. `busy` processes are stuck too, but in no wait."""
     graph = _Graph(trial)
-    starts = {_Node(call.process, t): graph.step([call], t) for call in calls}
+    starts = {_Node(own[0].process, t): graph.step(own, t) for own in grouped(calls, attrgetter("process"))}
     graph.explore(starts)
     # A waiter whose peers all did their part is no root: the history does not say what held it.
     ends = [node for node, step in graph.steps.items() if not step.on and node not in starts]

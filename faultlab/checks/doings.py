@@ -15,8 +15,9 @@ from faultlab.checks.words import at, call_at, describe_ranks, error_text, exit_
 from faultlab.history.model import Call, Firing, Process, Site
 from faultlab.scenario import Fault
 
-_FRAME = re.compile(r'File "(?P<file>[^"]+)", line (?P<line>\d+)|^ +\S+ \((?P<spied>.+):(?P<at>\d+)\)$', re.M)
-_LIBRARY = re.compile(r"/(?:site|dist)-packages/|/lib/python3[.\d]*/|/faultlab/(?:rank|c10d|harness)/|^<")
+_FRAME = re.compile(r'File "(.+)", line (\d+)')
+_PACKAGE = re.escape(str(Path(__file__).parents[1]))
+_LIBRARY = re.compile(rf"/(?:site|dist)-packages/|/lib/python3[.\d]*/|^{_PACKAGE}/|^<")
 _PLAIN_EFFECTS = {
     "kill": "{was} killed",
     "hang": "hung",
@@ -91,11 +92,6 @@ def unprompted(trial: Trial, process: Process, t: float, call: Call | None) -> D
 
 def stack_site(process: Process) -> Site | None:
     """The innermost line of the user's code when the launch was stuck."""
-    blocks = process.stacks.split("\n\n")
-    # py-spy names the main thread; faulthandler lists it last.
-    main = [block for block in blocks if "MainThread" in block] or blocks[::-1]
-    for frame in _FRAME.finditer("\n".join(main)):
-        file = frame["file"] or frame["spied"]
-        if not _LIBRARY.search(file) and Path(file).suffix == ".py":
-            return Site(file, int(frame["line"] or frame["at"]))
-    return None
+    main_first = "\n".join(reversed(process.stacks.split("\n\n")))  # faulthandler lists that thread last
+    sites = (Site(file, int(line)) for file, line in _FRAME.findall(main_first))
+    return next((site for site in sites if not _LIBRARY.search(site.file)), None)

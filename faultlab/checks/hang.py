@@ -29,7 +29,7 @@ def check(trial: Trial) -> Results:
     waits = [waits[0] for waits in blocked.values()]
     # One that lingers after a failed wait is the root only if nobody waits for anything else.
     busy = [p for p in hung if p not in blocked and not (blocked and last_failure(trial, p))]
-    diagnosis = blame(trial, [wait.call for wait in waits], stuck.t, busy=busy)
+    diagnosis = blame(trial, [wait.call for own in blocked.values() for wait in own], stuck.t, busy=busy)
     calls = [wait.call.parent or wait.call for wait in waits]
     first = min(calls, key=lambda call: (call.op, str(call.site)), default=None)
     if blocked:

@@ -38,7 +38,7 @@ def _stale_keys(trial: Trial, wait: Wait, diagnosis: Diagnosis) -> str | None:
         keys = call.detail.get("keys", ())
         if call.op in ("store.set", "store.add") and not call.left_out:
             writers |= dict.fromkeys(keys, call.process)
-        elif call.op == "store.get" and keys and call.parent in creations and completed(call):
+        elif call.detail.get("method") == "get" and keys and call.parent in creations and completed(call):
             writer = writers.get(keys[0])
             if writer.exit and writer.exit.t < call.process.started if writer else inherited:
                 return (

@@ -9,7 +9,7 @@ from math import prod
 from faultlab.checks import mismatch_groups
 from faultlab.checks.disagreement import disagreement
 from faultlab.checks.finding import Finding
-from faultlab.checks.order import completed
+from faultlab.checks.order import completed, was_refused
 from faultlab.checks.trial import Results, Trial, grouped, merged
 from faultlab.checks.words import rank_numbers
 from faultlab.history.model import Call, Group
@@ -31,7 +31,9 @@ def _breakages(trial: Trial) -> dict[Group | None, float]:
     launch = trial.launch
     failed = (wait for wait in launch.waits if wait.ended in ("raised", "aborted"))
     # An exception raised in place of a call does the group no harm.
-    moments = [(w.call.group, trial.end_of(w)) for w in failed if not w.call.left_out]
+    moments = [
+        (w.call.group, trial.end_of(w)) for w in failed if not (w.call.left_out or was_refused(w.call))
+    ]
     moments += [(abort.group, abort.t) for abort in launch.aborts if abort.via == "faultlab"]
     moments += [(f.call.group, f.t) for f in launch.firings if f.call and trial.fault(f).do == "timeout"]
     # The harness hears of an exit later than the peers do.

@@ -33,6 +33,8 @@ class Order:
             if call.op in COLLECTIVES:
                 self.omitted[group].append(call)
             return
+        if was_refused(call):
+            return
         if call.op in COLLECTIVES:
             line = self.collectives[group][call.process]
         elif call.op in POINT_TO_POINT:
@@ -76,6 +78,11 @@ class Order:
 
 def failed_wait(call: Call) -> Wait | None:
     return next((wait for wait in call.waits if wait.ended in ("raised", "aborted")), None)
+
+
+def was_refused(call: Call) -> bool:
+    """gloo checks arguments before it numbers an operation, and the group is none the worse."""
+    return bool(call.waits) and (call.waits[0].error or "").startswith("ProcessGroupGloo::")
 
 
 def completed(call: Call) -> bool:

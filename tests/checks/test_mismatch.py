@@ -145,6 +145,15 @@ def test_a_call_that_an_injected_error_replaced_can_be_made_again():
     assert passes(judged(story, KILL | {"do": "raise"}))
 
 
+def test_a_call_whose_arguments_gloo_refused_holds_no_position():
+    story = Story()
+    story.finish(
+        story.block(1, "broadcast", root=5), error="ProcessGroupGloo::broadcast: invalid root rank: 5"
+    )
+    story.collective()
+    assert passes(judged(story))
+
+
 def test_one_mistake_in_many_subgroups_is_one_finding():
     story = Story(4)
     for pair in ([0, 1], [2, 3]):
