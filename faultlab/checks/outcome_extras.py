@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from faultlab.checks.blame import open_waits
+from faultlab.checks.blame import blame, open_waits
 from faultlab.checks.doings import struck
 from faultlab.checks.endings import pattern_for, states_ending
 from faultlab.checks.finding import Finding
 from faultlab.checks.trial import Results, Trial, grouped, seat
-from faultlab.checks.words import call_at, describe_ranks, limit, measured, quoted
+from faultlab.checks.words import describe_ranks, limit, measured, quoted, wait_text
 from faultlab.history.model import Firing, Process
 
 _TIMER_SLACK_S = 0.05  # faultlab ends a stopped rank as its `within` runs out
@@ -83,7 +83,9 @@ def _too_late(trial: Trial, late: list[Process], fault: Firing, allowed_s: float
     took = measured(trial.gone_at(worst) - fault.t)
     lingered = f"had not left {took}" if worst.exit and worst.exit.ended_as else f"left only {took}"
     hit = fault.targets or [fault.process]
-    wait = next(iter(open_waits(trial, worst, fault.t + allowed_s)), None)
+    moment = trial.last_seen(fault.t + allowed_s)
+    wait = None if trial.stop_at(worst, moment) else next(iter(open_waits(trial, worst, moment)), None)
+    diagnosis = blame(trial, [wait.call] if wait else [], moment)
     in_handler = wait and wait.start < fault.t and trial.fault(fault).do == "signal" and worst in hit
     return trial.finding(
         "outcome",
@@ -91,12 +93,12 @@ def _too_late(trial: Trial, late: list[Process], fault: Firing, allowed_s: float
         f"(allowed: {limit(allowed_s)})",
         t=fault.t + allowed_s,
         processes=late,
-        culprits=late,
+        culprits=diagnosis.culprits or late,
         calls=[wait.call] if wait else [],
         op=wait.op if wait else "",
         site=wait.call.site if wait else None,
         kind="within",
-        detail=[f"{worst.name} was blocked in {call_at(wait.call)} when its time ran out"] if wait else [],
+        detail=[wait_text(wait), *diagnosis.detail()] if wait else [],
         hint=_STARVED_HANDLER if in_handler else None,
         may_follow=True,
     )

@@ -121,6 +121,10 @@ class Trial:
             return max(self.launch.time_limit_s, self.launch.stuck.t)
         return process.exit.t if process.exit else self.launch.end
 
+    def last_seen(self, t: float) -> float:
+        """`t`, or the moment before faultlab gave up on the launch and ended its processes."""
+        return min(t, self.launch.stuck.t) if self.launch.stuck else t
+
     def end_of(self, wait: Wait) -> float:
         return self.gone_at(wait.process) if wait.end is None else wait.end
 

@@ -49,7 +49,7 @@ def check(trial: Trial) -> Results:
 
 def _finding(trial: Trial, late: list[_Late], allowed_s: float) -> Finding:
     first, worst = late[0], max(late, key=lambda one: one.blocked_s)
-    moment = min(first.since + allowed_s, trial.launch.stuck.t if trial.launch.stuck else trial.launch.end)
+    moment = trial.last_seen(first.since + allowed_s)
     waits = [one.wait for one in late]
     diagnosis = blame(trial, [wait.call for wait in waits if wait.start <= moment], moment)
     processes = {wait.process for wait in waits}

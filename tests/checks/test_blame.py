@@ -92,6 +92,18 @@ def test_a_frozen_host_holds_up_the_store():
     assert "ignores its timeout" in finding.hint
 
 
+def test_a_missed_within_is_blamed_on_the_root_of_the_wait():
+    story = Story()
+    story.fault(0, 1, at="all_reduce")
+    story.block(0, "all_reduce")
+    story.stuck()
+    findings = judged(story, HANG, ranks={0: {"within": 8}}).findings
+    assert [(f.check, f.culprits, f.consequence) for f in findings] == [
+        ("hang", (1,), False),
+        ("outcome", (1,), True),
+    ]
+
+
 def test_a_key_that_a_peer_never_set():
     story = Story(3)
     story.fault(0, 1, at="store.set", keys=["answer"])
