@@ -151,6 +151,10 @@ def remember(context: Context) -> int:
     return context.counts
 
 
+def pin(context: Context) -> None:
+    native.atomic_add(context.counts + _USE_COUNT, 1)
+
+
 def is_alive(remembered: int) -> bool:
     return native.int32(remembered + _USE_COUNT) > 0
 

@@ -85,7 +85,10 @@ def tear_down(grace_s: float) -> list[str]:
 
 def _is_forked_from_owner() -> bool:
     """A forked child shares its parent's sockets and store, but has none of the threads."""
-    return any(map(abort.uses_gloo, abort.registered_groups())) and not census.native_threads()
+    if census.native_threads() or not any(map(abort.uses_gloo, abort.registered_groups())):
+        return False
+    teardown_threads.await_names(_SETTLE_S)
+    return not census.native_threads()
 
 
 class _Teardown:
@@ -135,6 +138,7 @@ class _Teardown:
         teardown_threads.settle(self._others, min(_SETTLE_S, self._deadline_s - time.monotonic()))
 
     def _force(self) -> None:
+        teardown_threads.await_names(_SETTLE_S)
         self._until_gone(census.GLOO_WORKER, self._delete_backends)
         self._until_gone(census.GLOO_LOOP, teardown_native.stop_loops)
         self._problems += teardown_stores.release_stores()

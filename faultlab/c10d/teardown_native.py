@@ -42,8 +42,12 @@ def abort_backends() -> list[int]:
     for backend in owned:
         native.pin(backend)
     # One without an owner may be in its destructor, waiting for a worker that this sets free.
-    for backend in backends if native_gloo.waiters() else owned:
-        sweeper.abort(native_gloo.contexts_of(backend), MESSAGE)
+    # It then frees its contexts at once, so all are pinned before any is closed.
+    targets = backends if native_gloo.waiters() else owned
+    contexts = [context for backend in targets for context in native_gloo.contexts_of(backend)]
+    for context in contexts:
+        native_gloo.pin(context)
+    sweeper.abort(contexts, MESSAGE)
     return owned
 
 

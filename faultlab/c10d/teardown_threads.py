@@ -5,6 +5,7 @@ what is being deleted. A trace function stops a thread between two instructions,
 """
 
 import ctypes
+import os
 import sys
 import threading
 import time
@@ -76,6 +77,12 @@ def _trace_states(frames: list[FrameType]) -> None:
         if call("PyThreadState_GetFrame", ctypes.c_void_p(state)) in wanted:
             call("_PyEval_SetTrace", ctypes.c_void_p(state), _native_park, None)
         state = call("PyThreadState_Next", ctypes.c_void_p(state))
+
+
+def await_names(limit_s: float) -> None:
+    """A new native thread names itself when it first runs. Until then the census misses it."""
+    known = {*census.native_thread_ids(), *(thread.native_id for thread in threading.enumerate())}
+    settle([tid for tid in map(int, os.listdir("/proc/self/task")) if tid not in known], limit_s)
 
 
 def settle(tids: list[int], limit_s: float) -> None:
