@@ -46,9 +46,7 @@ def abort(group_or_work: "dist.ProcessGroup | dist.Work | None" = None) -> None:
 
 def prepare_fallback() -> None:
     """The pure-Python method must be in place before a wait begins. On a known build this does nothing."""
-    try:
-        native.require()
-    except native.UnknownBuild:
+    if native.why_unknown():
         abort_portable.make_waits_interruptible()
 
 

@@ -4,13 +4,25 @@ A dead weak reference proves nothing, as C++ objects outlive their Python wrappe
 """
 
 import os
+import threading
+import time
 from contextlib import suppress
+
+import torch
+
+from faultlab.c10d import native
+from faultlab.c10d import native_threads as records
 
 GLOO_LOOP = "gloo_tcp_loop"
 GLOO_WORKER = "pt_gloo_runloop"
 STORE_SERVER = "pt_tcpstore"  # with libuv, "pt_tcpstore_uv"
 _PREFIXES = (GLOO_LOOP, GLOO_WORKER, STORE_SERVER, "pt_nccl_")
 _PF_EXITING = 0x4
+
+# Older releases, 2.9 for one, leave gloo's threads unnamed.
+_NAMES_ITS_THREADS = torch.__version__ >= "2.13"
+_LOOKS = 20
+_recognised: dict[tuple[int, bytes], str] = {}  # by thread id and start time
 
 
 def native_thread_ids() -> dict[int, str]:
@@ -20,10 +32,38 @@ def native_thread_ids() -> dict[int, str]:
         with suppress(OSError), open(f"/proc/self/task/{tid}/stat", "rb", buffering=0) as file:
             head, _, fields = file.read(512).rpartition(b") ")
             name = head.partition(b"(")[2].decode(errors="replace")
-            # The kernel goes on listing a thread for a moment after it was joined.
-            if name.startswith(_PREFIXES) and not int(fields.split()[6]) & _PF_EXITING:
+            status = fields.split()
+            if int(status[6]) & _PF_EXITING:  # the kernel goes on listing a thread that was just joined
+                continue
+            if not _NAMES_ITS_THREADS and not name.startswith(_PREFIXES):
+                name = _recognise(int(tid), status[19])
+            if name.startswith(_PREFIXES):
                 found[int(tid)] = name
     return found
+
+
+def sees_gloo() -> bool:
+    """False if this torch's gloo threads have no names, and its ABI is unknown too."""
+    return _NAMES_ITS_THREADS or native.why_unknown() is None
+
+
+def _recognise(tid: int, started: bytes) -> str:
+    """The name that newer releases give this thread, if it is gloo's. Its stack shows only in a sleep."""
+    pythons = (t.native_id for t in threading.enumerate() if not isinstance(t, threading._DummyThread))
+    is_new = (tid, started) not in _recognised and tid not in pythons
+    if is_new and sees_gloo() and (call := _next_sleep(tid)):
+        kinds = {GLOO_LOOP: records.GLOO_LOOP, GLOO_WORKER: records.GLOO_WORKER}
+        names = (name for name, kind in kinds.items() if records.start_record(call, kind))
+        _recognised[tid, started] = next(names, "")
+    return _recognised.get((tid, started), "")
+
+
+def _next_sleep(tid: int) -> native.Syscall | None:
+    for _ in range(_LOOKS):
+        if call := native.syscall_of(tid):
+            return call
+        time.sleep(0.001)
+    return None
 
 
 def native_threads() -> list[str]:

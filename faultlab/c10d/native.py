@@ -73,6 +73,14 @@ def require() -> None:
             raise UnknownBuild(f"{name} cannot be read: {error.strerror}") from error
 
 
+def why_unknown() -> str | None:
+    try:
+        require()
+    except UnknownBuild as reason:
+        return str(reason)
+    return None
+
+
 def expect(condition: bool, what: str) -> None:
     if not condition:
         raise UnknownBuild(f"{what} is laid out in an unknown way")

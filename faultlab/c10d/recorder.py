@@ -28,8 +28,11 @@ def oldest_pending() -> Pending | None:
     return Pending(age_s, f"{operation} #{entry['collective_seq_id']} of {group}")
 
 
-def write_dump(path: Path) -> None:
-    """Leaves a whole pickle at `path`, or whatever was there. Scenarios slow this function by its name."""
+def write_dump(path: Path) -> bool:
+    """Leaves a whole pickle at `path`, or whatever was there. Returns whether it holds any operation.
+
+    Scenarios slow this function by its name.
+    """
     trace = _for_torchfrtrace(_trace())
     path.parent.mkdir(parents=True, exist_ok=True)
     # torchfrtrace reads every file whose name holds the dumps' prefix, and guesses that from final digits.
@@ -42,6 +45,7 @@ def write_dump(path: Path) -> None:
         os.replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)
+    return bool(trace["entries"])
 
 
 def store_connection() -> Any:

@@ -10,12 +10,8 @@ class Overdue:
         self._timeout_s = timeout_s
         self._read_at_s = 0.0
         self._asleep_since_s: dict[native_gloo.Waiter, float] = {}
-        self.blind_because: str | None = None
+        self.blind_because = native.why_unknown()
         """Why send, recv and monitored_barrier cannot be watched here, if so."""
-        try:
-            native.require()
-        except native.UnknownBuild as reason:
-            self.blind_because = str(reason)
 
     def look(self) -> str | None:
         """What is overdue, in words. Call it often: a wait counts from when it is first seen."""
@@ -42,5 +38,6 @@ class Overdue:
             return None
         self._read_at_s = 0.0
         return (
-            self._collective() or f"a send, recv or monitored_barrier has been blocked for {longest_s:.2f} s"
+            self._collective()
+            or f"an unrecorded operation, such as a recv, has been blocked for {longest_s:.2f} s"
         )

@@ -88,7 +88,7 @@ def _is_forked_from_owner() -> bool:
     if census.native_threads() or not any(map(abort.uses_gloo, abort.registered_groups())):
         return False
     teardown_threads.await_names(_SETTLE_S)
-    return not census.native_threads()
+    return census.sees_gloo() and not census.native_threads()
 
 
 class _Teardown:

@@ -1,7 +1,7 @@
 """Ends the native threads of groups and stores that something still pins, and closes their sockets.
 
-Each thread leads to its owner: its stack points at the record that std::thread was started with. So this also
-reaches what Python cannot, such as a group that is half built. Nothing may use these objects afterwards.
+Each thread leads to its owner, so this also reaches what Python cannot, such as a group that is half built.
+Nothing may use these objects afterwards.
 """
 
 import ctypes
@@ -13,16 +13,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from faultlab.c10d import census, native, native_gloo
+from faultlab.c10d import census, native, native_gloo, native_threads
 from faultlab.c10d.abort import MESSAGE
 from faultlab.c10d.abort_sweeper import sweeper
 from faultlab.c10d.native import WORD, Function
-
-_START_RECORD = "NSt6thread11_State_implINS_8_InvokerISt5tupleIJM{}EEEEEE"
-_WORKER_RECORD = _START_RECORD.format("N4c10d16ProcessGroupGlooEFviEPS4_m")
-_LOOP_RECORD = _START_RECORD.format("N4gloo9transport3tcp4LoopEFvvEPS6_")
-_SERVER_RECORD = _START_RECORD.format("N4c10d6detail16BackgroundThreadEFvvEPS5_")
-_STACK_WORDS = 4096
 
 # The virtual functions of a store's server: two destructors, port, run, stop.
 _SERVER_PORT = 2
@@ -37,7 +31,9 @@ _server_ports: set[int] = set()
 
 def abort_backends() -> list[int]:
     """Aborts every gloo backend, registered or not, and returns those that `destruct_backends` may take."""
-    backends = {native.word(record + 2 * WORD) for record in _records(census.GLOO_WORKER, _WORKER_RECORD)}
+    backends = {
+        native.word(record + 2 * WORD) for record in _records(census.GLOO_WORKER, native_threads.GLOO_WORKER)
+    }
     owned = [backend for backend in backends if native.is_owned(backend)]
     for backend in owned:
         native.pin(backend)
@@ -60,7 +56,11 @@ def stop_loops() -> None:
     """A Work, or a group that is half built, keeps the loop and its sockets when the backend is gone."""
     for tid, name in census.native_thread_ids().items():
         call = native.syscall_of(tid)
-        if name == census.GLOO_LOOP and call and (record := _record(call, _LOOP_RECORD)):
+        if (
+            name == census.GLOO_LOOP
+            and call
+            and (record := native_threads.start_record(call, native_threads.GLOO_LOOP))
+        ):
             watched = _watched_by(call.arguments[0])
             if watched is not None:  # else it is not in epoll_wait just now
                 _stop_loop(native.word(record + WORD))
@@ -68,7 +68,7 @@ def stop_loops() -> None:
 
 
 def stop_servers() -> None:
-    for record in _records(census.STORE_SERVER, _SERVER_RECORD):
+    for record in _records(census.STORE_SERVER, native_threads.STORE_SERVER):
         server, started_with = native.words(record + WORD, 2)
         if server not in _stopped_servers:
             # A pointer to a virtual function is its offset in the table, plus 1.
@@ -130,16 +130,4 @@ def _records(thread_name: str, record_class: str) -> list[int]:
     """Those of the threads that are asleep just now. The caller comes back for the others."""
     tids = [tid for tid, name in census.native_thread_ids().items() if name.startswith(thread_name)]
     calls = filter(None, map(native.syscall_of, tids))
-    return [record for call in calls if (record := _record(call, record_class))]
-
-
-def _record(call: native.Syscall, record_class: str) -> int:
-    """The outermost such pointer on the stack is the thread's own; inner ones may be stale."""
-    vtable = native.vtable(record_class)
-    stack = native.words(call.stack, min(_STACK_WORDS, (_end_of_mapping(call.stack) - call.stack) // WORD))
-    pointers = dict.fromkeys(value for value in reversed(stack) if value > 0xFFFF and not value % (2 * WORD))
-    return next((pointer for pointer in pointers if native.word(pointer) == vtable), 0)
-
-
-def _end_of_mapping(address: int) -> int:
-    return next((span.stop for span, _ in native.writable_memory() if address in span), address)
+    return [record for call in calls if (record := native_threads.start_record(call, record_class))]

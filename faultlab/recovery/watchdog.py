@@ -19,6 +19,7 @@ from faultlab.recovery.peers import Peers
 _EXIT_CODE = 1
 _EXIT_GRACE_S = 5.0
 _LONGEST_PAUSE_S = 0.5
+_EMPTY = "which is whole but empty: no collective ran, or TORCH_FR_BUFFER_SIZE must be set above 0"
 
 _log = logging.getLogger("faultlab.recovery")
 
@@ -129,28 +130,22 @@ class Watchdog:
         _log.error("Watchdog: %s (timeout: %g s). Dumping to %s.", self._fired, self._timeout_s, path)
         futures.wait([dumped], min(self._dump_wait_s, threading.TIMEOUT_MAX))
         waited_s = time.monotonic() - began_s
-        if not dumped.done():
-            _log.error("Watchdog: waited %.3f s for the dump, and gave up (dump_wait).", waited_s)
-        elif problem := dumped.result():
-            _log.error(
-                "Watchdog: waited %.3f s for the dump, but cannot write %s: %s", waited_s, path, problem
-            )
-        else:
-            _log.warning("Watchdog: waited %.3f s for the dump, which is whole.", waited_s)
+        outcome = dumped.result() if dumped.done() else "and gave up (dump_wait)"
+        _log.warning("Watchdog: waited %.3f s for the dump, %s.", waited_s, outcome)
         peers.wait_for_dumps(began_s, began_s + self._dump_wait_s)
 
 
-def _dump_in_monitor_thread(path: Path) -> "futures.Future[str | None]":
-    """The result is what went wrong, if anything. No executor, as an exit would wait for its thread."""
-    dumped: futures.Future[str | None] = futures.Future()
+def _dump_in_monitor_thread(path: Path) -> "futures.Future[str]":
+    """The result says how it went. No executor, as an exit would wait for its thread."""
+    dumped: futures.Future[str] = futures.Future()
 
     def monitor() -> None:
         try:
-            recorder.write_dump(path)
+            holds_any = recorder.write_dump(path)
         except Exception as error:
-            dumped.set_result(f"{type(error).__name__}: {error}")
+            dumped.set_result(f"but cannot write {path}: {type(error).__name__}: {error}")
         else:
-            dumped.set_result(None)
+            dumped.set_result("which is whole" if holds_any else _EMPTY)
 
     threading.Thread(target=monitor, name="faultlab-watchdog-monitor", daemon=True).start()
     return dumped

@@ -39,7 +39,7 @@ def waited_s(ended):
 
 def before_dump(action):
     write_dump = recorder.write_dump
-    recorder.write_dump = lambda path: (action(), write_dump(path))
+    recorder.write_dump = lambda path: action() or write_dump(path)
 
 
 def last_rank_sticks(job, store, slow_rank=None):
@@ -98,7 +98,7 @@ def block_alone(job, hang, options):
 def test_a_blocked_recv_is_noticed_and_a_hung_dump_is_given_up(tmp_path):
     ended, _ = run(block_alone, tmp_path, True, {"dump_wait": timedelta(seconds=0.3)})
     assert ended.exit == 1
-    assert "a send, recv or monitored_barrier has been blocked" in ended.output
+    assert "such as a recv, has been blocked" in ended.output
     assert "gave up" in ended.output
     assert waited_s(ended) >= 0.3
     assert dumps(tmp_path) == []
@@ -110,6 +110,12 @@ def test_an_unwritable_path_is_reported_early_and_does_not_stop_the_exit(tmp_pat
     assert ended.exit == 1
     assert f"will not be able to write its dump to {tmp_path}/dumps/rank_0" in ended.output
     assert f"cannot write {tmp_path}/dumps/rank_0" in ended.output
+
+
+def test_a_recorder_that_is_off_is_pointed_out(tmp_path):
+    first, _ = run(last_rank_sticks, tmp_path, "file", env={"TORCH_FR_BUFFER_SIZE": "0"})
+    assert first.exit == 1
+    assert "whole but empty" in first.output
 
 
 def abort_then_go_on(job):
