@@ -1,1 +1,53 @@
-"""Fault-injection tests for programs built on torch.distributed."""
+"""Fault-injection tests for programs built on torch.distributed.
+
+Names are loaded on first use, so that importing faultlab costs a program, or pytest, next to nothing.
+"""
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from faultlab import recovery
+    from faultlab.api import Lab, RunFailed, run
+    from faultlab.rank.program_api import point, record
+    from faultlab.runner.result import Run
+    from faultlab.scenario import Expect, Fault, KnownBug, RankExpect, Scenario, ScenarioError, load
+
+__all__ = [
+    "Expect",
+    "Fault",
+    "KnownBug",
+    "Lab",
+    "RankExpect",
+    "Run",
+    "RunFailed",
+    "Scenario",
+    "ScenarioError",
+    "load",
+    "point",
+    "record",
+    "recovery",
+    "run",
+]
+
+_HOMES = {
+    "faultlab.api": ("Lab", "RunFailed", "run"),
+    "faultlab.rank.program_api": ("point", "record"),
+    "faultlab.runner.result": ("Run",),
+    "faultlab.scenario": ("Expect", "Fault", "KnownBug", "RankExpect", "Scenario", "ScenarioError", "load"),
+}
+
+
+def __getattr__(name: str) -> object:
+    import importlib
+
+    if name not in __all__:
+        raise AttributeError(f"module 'faultlab' has no attribute {name!r}")
+    home = next((home for home, names in _HOMES.items() if name in names), None)
+    found = (
+        getattr(importlib.import_module(home), name) if home else importlib.import_module(f"faultlab.{name}")
+    )
+    globals()[name] = found
+    return found
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -14,7 +14,19 @@ from faultlab.history.output import Output
 from faultlab.protocol.events import Event
 
 _PROGRAM_EVENTS = frozenset(
-    {"group", "group_ready", "call", "wait", "return", "done", "left_out", "issued", "abort", "value", "uncaught"}
+    {
+        "group",
+        "group_ready",
+        "call",
+        "wait",
+        "return",
+        "done",
+        "left_out",
+        "issued",
+        "abort",
+        "value",
+        "uncaught",
+    }
 )
 
 
@@ -68,7 +80,7 @@ class _Assembly:
                 continue
             if handler and ("p" not in event or event["p"] in self._processes):
                 handler(event, event["t"] - self._origin_s)
-        self._launch.processes = list(self._processes.values())
+        self._launch.processes = [self._processes[p] for p in sorted(self._processes)]
         self._launch.groups = self._groups.all
         self._launch.end = events[-1]["t"] - self._origin_s if events else 0.0
         return self._launch
@@ -86,6 +98,7 @@ class _Assembly:
             world_size=event.get("world_size"),
             launcher=event.get("launcher"),
             attempt=event.get("attempt", 1),
+            slot=event.get("slot"),
             parent=event.get("parent"),
             argv=tuple(event.get("argv", ())),
         )

@@ -101,6 +101,7 @@ class Process:
     world_size: int | None = None
     launcher: int | None = None  # which `command`; None under `run`
     attempt: int = 1
+    slot: int | None = None  # its LOCAL_RANK below a command: a restart keeps that, not always the rank
     parent: int | None = None  # id of the nearest recorded ancestor
     argv: tuple[str, ...] = ()
     output: Output = field(default_factory=Output)
@@ -111,6 +112,7 @@ class Process:
     children: list[int] = field(default_factory=list)  # pids that it forked from Python
     unresolved: dict[str, tuple[str, ...]] = field(default_factory=dict)  # `call:` point -> near names
     files: dict[str, bool] = field(default_factory=dict)  # glob of expect.ranks, as written -> matched
+    slow_imports: dict[str, float] = field(default_factory=dict)  # module -> seconds
     dump: Dump | None = None
     error: Error | None = None  # uncaught
     leaving: Leaving | None = None
@@ -170,6 +172,7 @@ class Call:
     | store.* | `method`, `keys` (full), `store` (address) |
     | new_group | `ranks`, `local` (only members need call), `default_timeout` (none was given) |
     | init | `world_size` |
+    | connect | `store` (address), `hosted`: a TCPStore's constructor outside an init |
     """
 
     process: Process
@@ -183,7 +186,7 @@ class Call:
     parent: Call | None = None  # the init, new_group or destroy that it happened in
     waits: list[Wait] = field(default_factory=list)
     done: float | None = None  # when it was seen to be over, with a wait or without
-    left_out: bool = False  # a `skip` or `timeout` fault kept it from being issued
+    left_out: bool = False  # never issued: a fault before it (skip, timeout, kill, hang, raise) kept it back
 
     def __repr__(self) -> str:
         return f"<{self.process.name}: {self.op} #{self.nth}>"
@@ -318,8 +321,8 @@ class Launch:
     @property
     def last_attempts(self) -> list[Process]:
         """The last attempt of each rank, by launcher and rank."""
-        last = {(process.launcher or 0, process.rank or 0): process for process in self.ranks}
-        return [last[key] for key in sorted(last)]
+        last = {(p.launcher, p.rank if p.slot is None else p.slot): p for p in self.ranks}
+        return sorted(last.values(), key=lambda process: (process.launcher or 0, process.rank or 0))
 
 
 @dataclass(eq=False)

@@ -1,0 +1,98 @@
+"""Running a scenario from Python."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from faultlab.history.folders import DEFAULT_OUT
+from faultlab.report.cases import describe_case, publish
+from faultlab.runner.case import Case
+from faultlab.runner.programs import Function
+from faultlab.runner.result import Run
+from faultlab.scenario import Scenario, ScenarioKeys, build, load
+from faultlab.search.repeat import Tally, worst
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+Program = Scenario | str | os.PathLike[str] | Callable[..., object] | None
+
+
+class RunFailed(AssertionError):
+    """A run did not pass. The message is its report."""
+
+    def __init__(self, report: str, run: Run) -> None:
+        super().__init__(report)
+        self.run = run
+
+
+class Lab:
+    """What the `lab` fixture gives a test."""
+
+    def __init__(self, *, _here: Path, _out: Path) -> None:
+        self._here, self._out = _here, _out
+
+    def run(self, program: Program = None, /, *, check: bool = True, **keys: Unpack[ScenarioKeys]) -> Run:
+        """Runs a scenario, a scenario file, a script, a function or a closure. `keys` are the YAML keys.
+
+        Raises `RunFailed` unless the run passes, or returns it regardless with `check=False`. Of several
+        runs, as with `repeat` or `matrix`, it returns the worst.
+        """
+        __tracebackhide__ = True
+        tallies = [self._run_case(case) for case in self._cases(program, dict(keys))]
+        outcome = worst([tally.outcome for tally in tallies])
+        tally = next(tally for tally in tallies if tally.outcome == outcome)
+        if check and outcome not in ("pass", "known"):
+            self._complain(tally)
+        return tally.deciding
+
+    def _cases(self, program: Program, keys: dict[str, Any]) -> list[Case]:
+        function = None
+        if isinstance(program, Scenario):
+            scenarios = [program.replace(**keys)]
+        elif callable(program):
+            function = self._function(program)
+            scenarios = build({"name": self._name(function.name), "ranks": 2} | keys, here=self._here)
+        elif program is not None and os.fspath(program).lower().endswith((".yaml", ".yml")):
+            scenarios = [scenario.replace(**keys) for scenario in load(self._here / program)]
+        else:
+            run = {} if program is None else {"run": program if isinstance(program, str) else [program]}
+            name = self._name(Path(os.fspath(program or "command").partition(" ")[0]).stem)
+            scenarios = build({"name": name} | run | keys, here=self._here)
+        return [Case(scenario, out=self._out, function=function) for scenario in scenarios]
+
+    def _name(self, of_program: str) -> str:
+        return of_program
+
+    def _function(self, function: Callable[..., object]) -> Function:
+        return Function(function, replay="call faultlab.run again")
+
+    def _tally(self, case: Case) -> Tally:
+        return Tally(case)
+
+    def _run_case(self, case: Case) -> Tally:
+        tally = self._tally(case)
+        for task in tally.tasks():
+            tally.add(task())
+        publish(tally.deciding)
+        return tally
+
+    def _complain(self, tally: Tally) -> None:
+        __tracebackhide__ = True
+        raise RunFailed(describe_case(tally).plain, tally.deciding)
+
+
+def run(
+    program: Program = None,
+    /,
+    *,
+    check: bool = True,
+    out: str | os.PathLike[str] = DEFAULT_OUT,
+    **keys: Unpack[ScenarioKeys],
+) -> Run:
+    """`Lab.run` without pytest. Paths are relative to the current folder, and runs are stored in `out`."""
+    __tracebackhide__ = True
+    return Lab(_here=Path.cwd(), _out=Path(out)).run(program, check=check, **keys)

@@ -1,0 +1,32 @@
+"""Calls to any abort API."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch._C import _distributed_c10d as native
+
+from faultlab.c10d import abort
+from faultlab.c10d.taps import groups, waits
+from faultlab.protocol import tap
+from faultlab.protocol.observer import Observer
+
+
+def install() -> None:
+    for owner in (native.ProcessGroup, native.Backend, getattr(native, "ProcessGroupNCCL", native.Backend)):
+        if not hasattr(owner.abort, "__wrapped__"):
+            tap.patch_present(owner, ["abort"], _by_torch)
+    abort.listeners.append(_by_faultlab)
+
+
+def _by_torch(observer: Observer, original: Callable[..., Any], group: object) -> Any:
+    if view := groups.views.get(group):
+        observer.aborting("torch", view, None)
+    return original(group)
+
+
+def _by_faultlab(subject: object) -> None:
+    view, call = groups.view_of(subject), waits.calls.get(subject)
+    if tap.observer and (view or call):
+        tap.observer.aborting("faultlab", view, call)

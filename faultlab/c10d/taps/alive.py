@@ -1,0 +1,43 @@
+"""What of torch.distributed is natively alive in this process."""
+
+from __future__ import annotations
+
+import ctypes
+import socket
+import struct
+from typing import Any
+
+import torch.distributed as dist
+
+from faultlab.c10d import census, holders
+from faultlab.c10d.taps import stores
+from faultlab.protocol.linux import libc
+
+
+def take_census(*, name_holders: bool) -> dict[str, Any]:
+    """The fields of a `leaving` event. It changes no lifetime."""
+    threads = census.native_threads()
+    ends = [ports for fd in census.sockets() if (ports := _ports(fd))] if threads or stores.tcp_ports else []
+    connected = sorted(stores.tcp_ports & {port for ports in ends for port in ports})
+    held = [f"TCPStore on port {port}" for port in connected]
+    held += [f"FileStore {path}" for path in stores.held_files()]
+    if not threads and dist.is_initialized():  # a new thread has not always named itself yet
+        threads = ["the default group's"]
+    return {
+        "threads": threads,
+        "sockets": len(ends) if threads else sum(1 for ports in ends if ports & stores.tcp_ports),
+        "stores": held,
+        "holders": holders.holders() if name_holders and (threads or held) else [],
+    }
+
+
+def _ports(fd: int) -> set[int]:
+    """A TCP socket's own port and its peer's. A Python socket made from `fd` could change its mode."""
+    ports = set()
+    for name_of in (libc.getsockname, libc.getpeername):
+        address = ctypes.create_string_buffer(128)
+        if name_of(fd, address, ctypes.byref(ctypes.c_uint(len(address)))) == 0:
+            family, port = struct.unpack_from("=H2s", address)
+            if family in (socket.AF_INET, socket.AF_INET6):
+                ports.add(int.from_bytes(port, "big"))
+    return ports

@@ -1,0 +1,225 @@
+"""The life cycle of groups: init, new_group and destroy, and groups that are built by hand."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+from torch._C import _distributed_c10d as native
+from torch.distributed import distributed_c10d
+
+from faultlab.c10d.taps import rendezvous, stores
+from faultlab.c10d.taps.timeouts import cap_argument
+from faultlab.protocol import tap
+from faultlab.protocol.observer import Call, Detail, GroupView, Observer, Timeout
+
+_DEFAULT_TIMEOUT_S = 1800.0
+
+views: weakref.WeakKeyDictionary[object, GroupView] = weakref.WeakKeyDictionary()  # of groups and backends
+
+
+class _Local(threading.local):
+    building: GroupView | None = None  # the group that torch is making in this thread
+
+
+_local = _Local()
+
+
+def install() -> None:
+    for name, around in (
+        ("init_process_group", _init),
+        ("new_group", _new_group),
+        ("destroy_process_group", _destroy),
+        ("_new_process_group_helper", _build),
+    ):
+        tap.patch(distributed_c10d, name, around, aliases_in="torch.distributed")
+    tap.replace(distributed_c10d, "init_process_group", _announcing_rank, aliases_in="torch.distributed")
+    tap.patch(native.ProcessGroupGloo, "__init__", _build_gloo)
+    tap.patch(native.ProcessGroup, "_register_backend", _register_backend)
+    tap.patch(native.ProcessGroup, "_get_backend", _get_backend)
+    for owner in (native.ProcessGroup, native.Backend, native.ProcessGroupGloo):
+        tap.patch_present(owner, ("set_timeout", "_set_default_timeout"), _set_timeout)
+
+
+def _timeout(observer: Observer, given: object) -> Timeout:
+    return observer.capped(given.total_seconds() if isinstance(given, timedelta) else _DEFAULT_TIMEOUT_S)
+
+
+def _perform(observer: Observer, call: Call | None, timeout: Timeout | None, work: Callable[[], Any]) -> Any:
+    if call is None:
+        return work()
+    if call.instead == "skip":
+        return None
+    call.timeout = timeout
+    result = observer.perform(call, work)
+    if call.instead == "timeout":
+        observer.emit("blind", reason=f"this {call.op} waited for nobody, so it could not time out")
+    return result
+
+
+def _given_or_set(given: object, variable: str) -> int | None:
+    if isinstance(given, int) and given >= 0:
+        return given
+    return int(os.environ[variable]) if os.environ.get(variable, "").isdigit() else None
+
+
+def _turn_out_rank(rank: int, world_size: int) -> None:
+    while tap.before_init:
+        tap.before_init.pop()(rank, world_size)
+
+
+def _announcing_rank(init: Callable[..., None]) -> Callable[..., None]:
+    """Unlike a tap, this works in a process that is not observed yet."""
+
+    @functools.wraps(init)
+    def announce(*args: Any, **kwargs: Any) -> None:
+        world_size = _given_or_set(tap.argument(args, kwargs, 3, "world_size"), "WORLD_SIZE")
+        rank = _given_or_set(tap.argument(args, kwargs, 4, "rank"), "RANK")
+        try:
+            if rank is not None and world_size is not None:
+                _turn_out_rank(rank, world_size)
+            init(*args, **kwargs)
+        except BaseException as error:
+            tap.hide_frames(error)
+            raise
+
+    return announce
+
+
+def _init(observer: Observer, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    world_size = _given_or_set(tap.argument(args, kwargs, 3, "world_size"), "WORLD_SIZE")
+    everyone = GroupView(-1, tuple(range(world_size or 0)), _timeout(observer, None))
+    call = observer.arrive("init", lambda: {"world_size": world_size}, key=world_size, group=everyone)
+    timeout = _timeout(observer, tap.argument(args, kwargs, 2, "timeout"))
+    _perform(observer, call, timeout, lambda: original(*args, **kwargs))
+
+
+def _new_group(observer: Observer, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        given = tap.argument(args, kwargs, 0, "ranks")
+        ranks = tuple(range(dist.get_world_size()) if given is None else sorted(map(int, list(given[:]))))
+    except (TypeError, ValueError):
+        return original(*args, **kwargs)  # the group is still seen when it is built, if it ever is
+    timeout = tap.argument(args, kwargs, 1, "timeout")
+    detail: Detail = {
+        "ranks": ranks,
+        "local": bool(tap.argument(args, kwargs, 4, "use_local_synchronization")),
+        "default_timeout": timeout is None,
+    }
+    members = GroupView(-1, ranks, _timeout(observer, timeout))
+    call = observer.arrive("new_group", detail.copy, key=tuple(detail.values()), group=members)
+    return _perform(observer, call, members.timeout, lambda: original(*args, **kwargs))
+
+
+def _destroy(observer: Observer, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    call = observer.arrive("destroy", group=view_of(tap.argument(args, kwargs, 0, "group")))
+    _perform(observer, call, None, lambda: original(*args, **kwargs))
+
+
+def view_of(group: object) -> GroupView | None:
+    """None stands for the default group, as it does in torch."""
+    with contextlib.suppress(TypeError):
+        return views.get(dist.group.WORLD if group is None else group)
+    return None
+
+
+def _announce(
+    observer: Observer, store: dist.Store, name: str, index: int, ranks: tuple[int, ...], timeout: Timeout
+) -> GroupView:
+    place, enclosing = stores.place_of(store), observer.enclosing()
+    n = observer.emit(
+        "group",
+        name=name,
+        store=place.address,
+        prefix=place.prefix + name,
+        index=index,
+        size=len(ranks),
+        ranks=ranks,
+        timeout=timeout.seconds,
+        asked=timeout.asked_s,
+        call=enclosing and enclosing.n,
+    )
+    return GroupView(n, ranks, timeout)
+
+
+def _build(observer: Observer, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Every group that torch manages is made here, whatever its backend."""
+    size, index, ranks, _, store, name = (
+        tap.argument(args, kwargs, position, name)
+        for position, name in enumerate(
+            ("group_size", "group_rank", "global_ranks_in_group", "backend", "store", "group_name")
+        )
+    )
+    if index is None:  # not a member
+        return original(*args, **kwargs)
+    if not ranks:
+        _turn_out_rank(index, size)
+    timeout = _timeout(observer, tap.argument(args, kwargs, 7, "timeout"))
+    _, (args, kwargs) = cap_argument(observer, (args, kwargs), 7)
+    view = _announce(observer, store, str(name), int(index), tuple(map(int, ranks or range(size))), timeout)
+    _local.building = view
+    try:
+        result = original(*args, **kwargs)
+    finally:
+        _local.building = None
+    views[result[0]] = view
+    observer.emit("group_ready", group=view.n)
+    return result
+
+
+def _build_gloo(observer: Observer, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    store, index, size = (
+        tap.argument(args, kwargs, position, name)
+        for position, name in enumerate(("store", "rank", "size"), 1)
+    )
+    options = tap.argument(args, kwargs, 4, "options")
+    if hasattr(options, "_timeout"):
+        timeout = _timeout(observer, options._timeout)
+        options._timeout = timedelta(seconds=timeout.seconds)
+    else:
+        timeout = _timeout(observer, tap.argument(args, kwargs, 4, "timeout"))
+        _, (args, kwargs) = cap_argument(observer, (args, kwargs), 4, _DEFAULT_TIMEOUT_S)
+    view = _local.building or _announce(observer, store, "", index, tuple(range(size)), timeout)
+    with rendezvous.watched(observer, store, view.timeout):
+        original(*args, **kwargs)
+    views[args[0]] = view
+    if view is not _local.building:
+        observer.emit("group_ready", group=view.n)
+
+
+def _register_backend(
+    observer: Observer, original: Callable[..., None], /, *args: Any, **kwargs: Any
+) -> None:
+    original(*args, **kwargs)
+    backend = tap.argument(args, kwargs, 3, "backend")
+    if backend is not None and backend in views:
+        views[args[0]] = views[backend]
+
+
+def _get_backend(observer: Observer, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    backend = original(*args, **kwargs)
+    if args[0] in views:
+        views[backend] = views[args[0]]
+    return backend
+
+
+def _set_timeout(observer: Observer, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    timeout, (args, kwargs) = cap_argument(observer, (args, kwargs), 1)
+    original(*args, **kwargs)
+    if timeout and args[0] in views:
+        views[args[0]].timeout = timeout
+
+
+def group_of(view: GroupView | None) -> object | None:
+    """The live group behind a view; with no view, the default group."""
+    if view is None:
+        return dist.group.WORLD
+    found = (group for group, its in list(views.items()) if its is view)
+    return next((group for group in found if isinstance(group, native.ProcessGroup)), None)

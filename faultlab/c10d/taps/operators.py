@@ -1,0 +1,153 @@
+"""Every communication operation, caught at the dispatcher, so that DDP's and FSDP2's count too."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch._C import _distributed_c10d as native
+
+from faultlab.c10d.taps import groups, stand_ins, waits
+from faultlab.protocol import tap
+from faultlab.protocol.observer import Call, Detail, Observer
+
+POINTS = {
+    "allreduce_": "all_reduce",
+    "allreduce_coalesced_": "all_reduce",
+    "broadcast_": "broadcast",
+    "allgather_": "all_gather",
+    "_allgather_base_": "all_gather",
+    "allgather_coalesced_": "all_gather",
+    "allgather_into_tensor_coalesced_": "all_gather",
+    "reduce_scatter_": "reduce_scatter",
+    "_reduce_scatter_base_": "reduce_scatter",
+    "reduce_scatter_tensor_coalesced_": "reduce_scatter",
+    "alltoall_": "all_to_all",
+    "alltoall_base_": "all_to_all",
+    "reduce_": "reduce",
+    "gather_": "gather",
+    "scatter_": "scatter",
+    "barrier": "barrier",
+    "monitored_barrier_": "monitored_barrier",
+    "send": "send",
+    "recv_": "recv",
+    "recv_any_source_": "recv",
+}
+_PLAIN_ARGUMENTS = {
+    "root_rank": "root",
+    "src": "peer",
+    "dst": "peer",
+    "tag": "tag",
+    "input_split_sizes": "splits",
+    "output_split_sizes": "out_splits",
+}
+_REDUCE_NAMES = {int(value): name for name, value in native.ReduceOp.RedOpType.__members__.items()}  # type: ignore[attr-defined]
+_ONWARDS = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+_unbox_group = native.ProcessGroup.unbox
+
+_libraries: list[torch.library.Library] = []  # a kernel lasts as long as its library
+
+
+def install() -> None:
+    for name, point in POINTS.items():
+        operator = getattr(torch.ops.c10d, name).default
+        _register("c10d", name, operator, _Operator(name, point, operator).observe)
+    _register("_c10d_functional", "wait_tensor", torch.ops._c10d_functional.wait_tensor.default, waits.on_any)
+
+
+def _register(namespace: str, name: str, operator: Any, around: tap.Around) -> None:
+    redispatch = operator._handle.redispatch_boxed
+
+    def onwards(keys: Any, *args: Any) -> Any:
+        return redispatch(keys & _ONWARDS, *args)
+
+    _libraries.append(torch.library.Library(namespace, "IMPL"))
+    _libraries[-1].impl(name, tap.wrapped(onwards, around), "BackendSelect", with_keyset=True)
+
+
+def _tensors(value: Any) -> list[torch.Tensor]:
+    if not isinstance(value, list):
+        return [value]
+    if value and isinstance(value[0], list):
+        return [tensor for inner in value for tensor in inner]
+    return value
+
+
+class _Operator:
+    """One operator, with the positions of its arguments as its schema gives them."""
+
+    def __init__(self, name: str, point: str, operator: Any) -> None:
+        self._name, self._point = name, point
+        arguments = operator._schema.arguments
+        at = {argument.name: position for position, argument in enumerate(arguments)}
+        self._defaults = tuple(argument.default_value for argument in arguments)
+        self._group = at["process_group"]
+        self._inputs = next((at[n] for n in at if n.startswith("input") or n == "tensors"), None)
+        self._outputs = next((at[n] for n in at if n.startswith("output")), None)
+        self._plain = {detail: at[n] for n, detail in _PLAIN_ARGUMENTS.items() if n in at}
+        self._reduce, self._timeout, self._async = at.get("reduce_op"), at.get("timeout"), at.get("async_op")
+        self._returns = len(operator._schema.returns)
+
+    def observe(self, observer: Observer, onwards: Any, keys: Any, *args: Any) -> Any:
+        args += self._defaults[len(args) :]  # the dispatcher leaves out trailing defaults
+        waits.look_at_flights()
+        key = self._key(args)
+        view = groups.views.get(_unbox_group(args[self._group]))
+        call = observer.arrive(self._point, lambda: self._detail(key), key, view)
+        if call is None:
+            return onwards(keys, *args)
+        call.timeout = view and view.timeout
+        if self._timeout is not None and args[self._timeout] > 0:
+            call.timeout = observer.capped(args[self._timeout] / 1000)
+            args = (*args[: self._timeout], round(call.timeout.seconds * 1000), *args[self._timeout + 1 :])
+        if call.instead:
+            return self._leave_out(observer, call, args)
+        if not self._returns:  # monitored_barrier blocks in the operator itself
+            return observer.perform(call, lambda: onwards(keys, *args))
+        try:
+            result = onwards(keys, *args)
+        except Exception as error:
+            observer.wait(call, call.timeout).end("raised", error)  # as a send to a closed peer does
+            raise
+        work = result[1] if self._returns == 2 else result
+        waits.issued(observer, call, work, detached=self._async is not None and args[self._async])
+        return result
+
+    def _key(self, args: tuple[Any, ...]) -> tuple[Hashable, ...]:
+        inputs = [] if self._inputs is None else _tensors(args[self._inputs])
+        outputs = [] if self._outputs is None else _tensors(args[self._outputs])
+        some = inputs or outputs
+        return (
+            self._name,
+            waits.local.from_python,
+            some[0].dtype if some else None,
+            tuple([tensor.shape for tensor in inputs]),
+            tuple([tensor.shape for tensor in outputs]),
+            None if self._reduce is None else args[self._reduce].op(),
+            *[tuple(args[at]) if isinstance(args[at], list) else args[at] for at in self._plain.values()],
+        )
+
+    def _detail(self, key: tuple[Any, ...]) -> Detail:
+        name, from_python, dtype, shapes, out_shapes, reduce, *plain = key
+        detail = {
+            "variant": name,
+            "native": not from_python,
+            "dtype": dtype and str(dtype).removeprefix("torch."),
+            "shapes": shapes,
+            "out_shapes": out_shapes,
+            "reduce": _REDUCE_NAMES.get(reduce),
+            **dict(zip(self._plain, plain, strict=True)),
+        }
+        return {name: value for name, value in detail.items() if value is not None}
+
+    def _leave_out(self, observer: Observer, call: Call, args: tuple[Any, ...]) -> Any:
+        error = None
+        if call.instead == "timeout":
+            error = stand_ins.time_out(observer, call, _unbox_group(args[self._group]))
+        if not self._returns:
+            if error:
+                raise RuntimeError(error)
+            return None
+        work = stand_ins.finished_work(_tensors(args[0]), error)
+        return (args[0], work) if self._returns == 2 else work

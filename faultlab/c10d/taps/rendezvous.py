@@ -1,0 +1,96 @@
+"""Sees gloo's own store traffic, which never passes through Python.
+
+Only a Python subclass of Store sees it, but one that stayed in place would change when the real
+store is released. So a spy takes the place of the PrefixStore's inner store for the length of
+gloo's constructor alone.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from faultlab.c10d.taps import stores
+from faultlab.protocol.observer import Observer, Timeout
+
+_WORD = ctypes.sizeof(ctypes.c_void_p)
+_PREFIX_STORE_WORDS = 8  # vtable, counts, timeout, a std::string, the inner store
+
+
+class Spy(dist.Store):
+    """Stands between a PrefixStore and its inner store, and passes everything on."""
+
+    def __init__(self, observer: Observer, inner: dist.Store, timeout: Timeout) -> None:
+        super().__init__()
+        self._observer, self._inner, self._timeout = observer, inner, timeout
+
+    def _pass(self, method: str, keys: list[str], *args: Any) -> Any:
+        work = functools.partial(stores.unobserved(method), self._inner, *args)
+        timeout = self._timeout if method == "wait" else None
+        return stores.observe(self._observer, self._inner, method, keys, timeout, work)
+
+    def set(self, key: str, value: Any) -> None:
+        self._pass("set", [key], key, value)
+
+    def get(self, key: str) -> Any:
+        return self._pass("get", [key], key)
+
+    def add(self, key: str, value: int) -> Any:
+        return self._pass("add", [key], key, value)
+
+    def check(self, keys: list[str]) -> Any:
+        return self._pass("check", keys, keys)
+
+    def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
+        seconds = min(self._timeout.seconds, timeout.total_seconds() if timeout else self._timeout.seconds)
+        self._pass("wait", keys, keys, timedelta(seconds=seconds))
+
+    def multi_get(self, keys: list[str]) -> Any:
+        return self._pass("multi_get", keys, keys)
+
+    def has_extended_api(self) -> Any:
+        return self._inner.has_extended_api()  # type: ignore[attr-defined]
+
+    def clone(self) -> dist.Store:
+        return self
+
+
+@contextlib.contextmanager
+def watched(observer: Observer, store: dist.Store, timeout: Timeout) -> Iterator[None]:
+    slot = _inner_slot(store) if type(store) is dist.PrefixStore else None
+    if slot is None:
+        observer.emit("unseen_rendezvous")
+        yield
+        return
+    spy = Spy(observer, store.underlying_store, timeout)  # type: ignore[attr-defined]
+    real, slot.value = slot.value, _native(spy)
+    try:
+        yield
+    finally:
+        slot.value = real
+
+
+def _native(instance: object) -> int:
+    """pybind11 keeps an instance's C++ address right after the object's header."""
+    return ctypes.c_void_p.from_address(id(instance) + object.__basicsize__).value or 0
+
+
+def _inner_slot(store: dist.PrefixStore) -> ctypes.c_void_p | None:
+    """The one word of the C++ object that points to the inner store. None if it is not recognised."""
+    inner = _native(store.underlying_store)
+    try:
+        with open("/proc/self/mem", "rb", buffering=0) as memory:  # a wrong address raises, not crashes
+            memory.seek(_native(store))
+            words = memoryview(memory.read(_PREFIX_STORE_WORDS * _WORD)).cast("P").tolist()
+    except (OSError, ValueError, OverflowError):
+        return None
+    # Stale bytes in the string's unused buffer could look the same, so only the last word will do.
+    if words[-1] != inner:
+        return None
+    return ctypes.c_void_p.from_address(_native(store) + (_PREFIX_STORE_WORDS - 1) * _WORD)

@@ -1,0 +1,31 @@
+"""`torch.save` to a path, which opens its file in C++."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from faultlab.protocol import tap
+from faultlab.protocol.observer import Observer
+
+
+def install(open_for_torch: Callable[..., Any]) -> None:
+    """`open_for_torch(observer, path, native, through)` returns `native()` or `through(a_python_file)`."""
+
+    def around(observer: Observer, original: Callable[[Any], Any], target: Any) -> Any:
+        # torch itself sends a name that is not ASCII through Python's `open`.
+        if not isinstance(target, str | os.PathLike) or not os.fsdecode(target).isascii():
+            return original(target)
+
+        @contextlib.contextmanager
+        def through(file: Any) -> Iterator[Any]:
+            with file, original(file) as writer:
+                yield writer
+
+        return open_for_torch(observer, target, lambda: original(target), through)
+
+    tap.patch(torch.serialization, "_open_zipfile_writer", around)

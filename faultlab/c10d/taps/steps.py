@@ -1,0 +1,74 @@
+"""Optimizer steps, and the `weights` value."""
+
+from __future__ import annotations
+
+import hashlib
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from faultlab.protocol import tap
+from faultlab.protocol.observer import Observer
+
+_UNASKED_BYTES = 1 << 20  # larger weights are digested only for a scenario that names them
+
+
+class _Local(threading.local):
+    stepping = False  # an optimizer may wrap another
+
+
+_local = _Local()
+_latest: dict[int, tuple[object, str]] = {}  # optimizer's id -> its shapes and digest, in order of stepping
+
+
+def install() -> None:
+    hook_step = torch.optim.Optimizer.profile_hook_step  # torch puts every optimizer's step through it
+    torch.optim.Optimizer.profile_hook_step = staticmethod(  # type: ignore[method-assign]
+        lambda step: tap.wrapped(hook_step(step), _step)
+    )
+
+
+def _step(observer: Observer, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    call = None if _local.stepping else observer.arrive("step")
+    if call is None:
+        return original(*args, **kwargs)
+    if call.instead == "skip":
+        return None
+
+    def step() -> Any:
+        _local.stepping = True
+        try:
+            result = original(*args, **kwargs)
+        finally:
+            _local.stepping = False
+        _weigh(observer, args[0])
+        return result
+
+    return observer.perform(call, step, waits=False)
+
+
+def _weigh(observer: Observer, optimizer: torch.optim.Optimizer) -> None:
+    """After every step, since nobody knows which is the last."""
+    shards = [getattr(p, "_local_tensor", p) for group in optimizer.param_groups for p in group["params"]]
+    if not observer.settings.weights and sum(shard.nbytes for shard in shards) > _UNASKED_BYTES:
+        return
+    digest = hashlib.sha256()
+    try:
+        for shard in shards:
+            digest.update(shard.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy())
+    except (RuntimeError, TypeError):  # no plain bytes to read: the value stays missing
+        return
+    _remember(id(optimizer), [shard.shape for shard in shards], digest.hexdigest())
+    together = "".join(sorted(digest for _, digest in _latest.values()))
+    observer.emit("value", name="weights", value=hashlib.sha256(together.encode()).hexdigest()[:16])
+
+
+def _remember(optimizer: int, shapes: object, digest: str) -> None:
+    """An optimizer with the same shapes that has sat out a whole round was replaced by this one."""
+    if optimizer in _latest:
+        for other in list(_latest)[: list(_latest).index(optimizer) + 1]:
+            if _latest[other][0] == shapes:
+                del _latest[other]
+    _latest[optimizer] = shapes, digest

@@ -1,0 +1,25 @@
+"""Capping a timeout that is passed as an argument."""
+
+from __future__ import annotations
+
+from datetime import timedelta
+from typing import Any
+
+from faultlab.protocol import tap
+from faultlab.protocol.observer import Observer, Timeout
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def cap_argument(
+    observer: Observer, arguments: Arguments, position: int, default_s: float | None = None
+) -> tuple[Timeout | None, Arguments]:
+    """The timeout that now applies, and the arguments that set it."""
+    given = tap.argument(*arguments, position, "timeout")
+    asked_s = given.total_seconds() if isinstance(given, timedelta) else default_s
+    if not asked_s:
+        return None, arguments
+    timeout = observer.capped(asked_s)
+    if timeout.seconds < asked_s:
+        arguments = tap.with_argument(*arguments, position, "timeout", timedelta(seconds=timeout.seconds))
+    return timeout, arguments

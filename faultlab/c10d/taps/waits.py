@@ -1,0 +1,196 @@
+"""Waiting for operations: in Python's `Work.wait`, and in C++, as DDP does.
+
+No callback is hung on an operation's future. It would make gloo's threads take the GIL, which adds
+deadlocks and aborts at exit that the program does not have. Instead the C++ code that waits is
+bracketed, and the futures are looked at when it returns.
+"""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C import _distributed_c10d as native
+
+from faultlab.c10d.taps.timeouts import cap_argument
+from faultlab.protocol import tap
+from faultlab.protocol.observer import Call, Observer, Wait
+from faultlab.protocol.points import POINT_TO_POINT
+
+_ISSUING = (
+    *("allreduce", "allgather", "_allgather", "all_gather", "alltoall", "all_to_all"),
+    *("reduce", "_reduce", "broadcast", "gather", "scatter", "barrier", "monitored_barrier", "send", "recv"),
+)
+_MOST_AWAITED = 64  # of the operations in flight, by a wait that does not say for which
+
+
+class _Local(threading.local):
+    from_python = False  # inside a method of ProcessGroup
+    issued: Call | None = None  # by that method
+    waits_at_once = False  # inside C++ that waits for what it issues
+
+
+@dataclass(eq=False)
+class _Flight:
+    """An operation whose end only its future shows. A future, unlike a Work, pins no sockets."""
+
+    observer: Observer
+    call: Call
+    future: Any
+    wait: Wait | None = None
+    waiter: int = 0
+
+
+local = _Local()
+calls: weakref.WeakKeyDictionary[object, Call] = weakref.WeakKeyDictionary()  # by Work
+_flights: dict[Call, _Flight] = {}
+
+
+def install() -> None:
+    methods = [name for name in vars(native.ProcessGroup) if name.startswith(_ISSUING)]
+    tap.patch_present(native.ProcessGroup, methods, _issue)
+    tap.patch(native.Work, "wait", _wait)
+    tap.patch(torch._C.Future, "wait", on_any)
+    tap.patch(torch.autograd, "_engine_run_backward", _bracket)
+    tap.patch(dist, "_broadcast_coalesced", _waits_at_once)
+    tap.patch(dist, "_verify_params_across_processes", _waits_at_once)
+    tap.patch(native.Reducer, "_rebuild_buckets", _waits_at_once)
+
+
+def in_flight() -> list[Call]:
+    return [flight.call for flight in list(_flights.values()) if not flight.future.done()]
+
+
+def work_of(call: Call | None) -> object | None:
+    return next((work for work, its in list(calls.items()) if its is call), None)
+
+
+def issued(observer: Observer, call: Call, boxed_work: Any, *, detached: bool) -> None:
+    """Called for each operation that was issued. `detached` if no `Work.wait` need follow."""
+    local.issued = call
+    flight = _follow(observer, call, boxed_work) if detached or not local.from_python else None
+    if not local.from_python:
+        observer.issued(call)
+    if flight and local.waits_at_once:
+        _begin(flight)
+    elif flight and not local.from_python and torch._C._current_graph_task_id() != -1:
+        # DDP queues the callback in which it waits after its last bucket, so this one runs first.
+        torch.autograd.Variable._execution_engine.queue_callback(lambda: _begin(flight))
+
+
+def look_at_flights() -> None:
+    """Notes the oldest operations that have ended meanwhile."""
+    while _flights:
+        flight = next(iter(_oldest(1)), None)
+        if flight is None or not flight.future.done():
+            return
+        _land(flight)
+
+
+def on_any(observer: Observer, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Around a wait on a future or a tensor, which may stand for any operation in flight."""
+    for flight in _oldest(_MOST_AWAITED):
+        _begin(flight)
+    return _bracket(observer, original, *args, **kwargs)
+
+
+def _oldest(count: int) -> list[_Flight]:
+    return list(itertools.islice(_flights.values(), count))
+
+
+def _follow(observer: Observer, call: Call, boxed_work: Any) -> _Flight | None:
+    if call.op in POINT_TO_POINT or boxed_work is None:
+        return None
+    try:
+        flight = _flights[call] = _Flight(observer, call, native.Work.unbox(boxed_work).get_future())
+    except (RuntimeError, AttributeError):  # this kind of Work has no future
+        return None
+    return flight
+
+
+def _begin(flight: _Flight) -> None:
+    if flight.wait is None and flight.call in _flights:
+        flight.waiter = threading.get_ident()
+        flight.wait = flight.observer.wait(flight.call, flight.call.timeout)
+
+
+def _land(flight: _Flight) -> None:
+    if _flights.pop(flight.call, None) is None:
+        return
+    if flight.wait is None:
+        flight.observer.done(flight.call)
+        return
+    try:
+        flight.future.value()
+    except Exception as error:
+        flight.wait.end("raised", error)
+    else:
+        flight.wait.end("completed")
+
+
+def _bracket(observer: Observer, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Ends the waits that began for this C++ code."""
+    try:
+        return original(*args, **kwargs)
+    finally:
+        for flight in list(_flights.values()):
+            if flight.wait is None or flight.waiter != threading.get_ident():
+                continue
+            if flight.future.done():
+                _land(flight)
+            else:
+                wait, flight.wait = flight.wait, None
+                wait.end("passed")
+
+
+def _waits_at_once(observer: Observer, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    local.waits_at_once = True
+    try:
+        return _bracket(observer, original, *args, **kwargs)
+    finally:
+        local.waits_at_once = False
+
+
+def _issue(observer: Observer, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Only here are both known: the operation, and the Python object on which it will be waited."""
+    local.from_python, local.issued = True, None
+    try:
+        work = original(*args, **kwargs)
+    finally:
+        local.from_python = False
+    if (call := local.issued) is not None:
+        if work is not None:
+            calls[work] = call
+        observer.issued(call)
+        if work is None:  # NCCL's blocking operations have no Work
+            observer.done(call)
+    return work
+
+
+def _wait(observer: Observer, original: Callable[..., bool], /, *args: Any, **kwargs: Any) -> bool:
+    call = calls.get(args[0])
+    if call is None:
+        return on_any(observer, original, *args, **kwargs) if _flights else original(*args, **kwargs)  # type: ignore[no-any-return]
+    timeout = call.timeout
+    if len(args) > 1 or kwargs:
+        given, (args, kwargs) = cap_argument(observer, (args, kwargs), 1)
+        # A send or recv has no timeout but its wait's. A collective's own goes on running.
+        if given and (call.op in POINT_TO_POINT or not timeout or given.seconds < timeout.seconds):
+            timeout = given
+    flight = _flights.get(call)
+    if flight and flight.wait is None:
+        del _flights[call]
+    wait = observer.wait(call, timeout)
+    try:
+        completed = original(*args, **kwargs)
+    except BaseException as error:
+        wait.end("raised", error)
+        raise
+    wait.end("aborted" if completed is False else "completed")
+    return completed

@@ -1,0 +1,38 @@
+"""The `faultlab` command."""
+
+from __future__ import annotations
+
+import signal
+import sys
+
+import typer
+
+from faultlab.cli import inspecting, running
+from faultlab.cli.common import BAD_INPUT, BROKE, errors
+from faultlab.history.reader import HistoryError
+from faultlab.report.text import printable
+from faultlab.scenario import ScenarioError
+
+app = typer.Typer(
+    help="Fault-injection tests for programs built on torch.distributed.",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(running.run)
+app.command()(inspecting.points)
+app.command()(inspecting.report)
+app.command()(inspecting.validate)
+app.command()(inspecting.schema)
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the history so far is kept
+    try:
+        app(prog_name="faultlab")
+    except (ScenarioError, HistoryError) as error:
+        errors.print(printable(str(error)))
+        sys.exit(BAD_INPUT)
+    except Exception:
+        errors.print_exception()
+        sys.exit(BROKE)

@@ -1,0 +1,91 @@
+"""What the commands share: options, output and exit codes."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+
+from faultlab.history.folders import DEFAULT_OUT
+from faultlab.scenario import Problem, Scenario, ScenarioError, build, find, load, parse_fault
+from faultlab.search.repeat import Outcome, worst
+
+BAD_INPUT, BROKE = 2, 4
+_EXIT_CODES: dict[Outcome, int] = {
+    "pass": 0,
+    "known": 0,
+    "fail": 1,
+    "mended": 1,
+    "invalid": 3,
+    "skip": 3,
+    "error": 4,
+}
+
+console = Console(soft_wrap=True, markup=False, highlight=False, emoji=False)
+errors = Console(soft_wrap=True, markup=False, highlight=False, emoji=False, stderr=True)
+
+Words = Annotated[
+    list[str],
+    typer.Argument(
+        metavar="SCENARIO... | -- PROGRAM [ARGS]...",
+        help="Scenario files, folders or globs; or a script, a function or a launch command.",
+    ),
+]
+Ranks = Annotated[
+    int | None, typer.Option("--ranks", "-n", min=1, help="World size, for a script or function.")
+]
+Jobs = Annotated[int, typer.Option("--jobs", "-j", min=1, max=256, help="Runs at the same time.")]
+Seed = Annotated[int | None, typer.Option(min=0, help="Seed of faultlab's choices.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object a line, and nothing else.")]
+Out = Annotated[Path, typer.Option(metavar="DIR", file_okay=False, help="Where runs are stored.")]
+OUT = Path(DEFAULT_OUT)
+
+
+def exit_code(outcomes: list[Outcome]) -> int:
+    return _EXIT_CODES[worst(outcomes)]
+
+
+def print_json(fields: dict[str, Any]) -> None:
+    print(json.dumps(fields), flush=True)
+
+
+def load_all(paths: list[str]) -> list[Scenario]:
+    """Every problem of every file is reported at once."""
+    scenarios, problems = [], []
+    for path in find(paths):
+        try:
+            scenarios += load(path)
+        except ScenarioError as error:
+            problems += error.problems
+    if problems:
+        raise ScenarioError(problems)
+    return scenarios
+
+
+def scenarios_from(
+    words: list[str], ranks: int | None = None, faults: list[str] | None = None
+) -> list[Scenario]:
+    """Those of the files that `words` name, or the one that runs `words` in the caller's folder."""
+    keys: dict[str, Any] = {} if ranks is None else {"ranks": ranks}
+    if faults:
+        keys["faults"] = [parse_fault(text) for text in faults]
+    if not _is_program(words):
+        return [scenario.replace(**keys) if keys else scenario for scenario in load_all(words)]
+    is_run = words[0] == "-m" or words[0].endswith(".py") or ":" in os.path.basename(words[0])
+    if ranks is not None and not is_run:
+        raise ScenarioError([Problem(f"{words[0]} starts its own ranks; leave out -n, or give it a script")])
+    script = next((word for word in words if word.endswith((".py", ".sh"))), words[words[0] == "-m" :][-1])
+    keys |= {"name": Path(script).stem or "command", "cwd": os.getcwd().replace("${", "$${")}
+    return build(keys | ({"run": words} if is_run else {"command": [words]}), here=Path.cwd())
+
+
+def _is_program(words: list[str]) -> bool:
+    first = words[0]
+    if first.lower().endswith((".yaml", ".yml")) or os.path.isdir(first):
+        return False
+    return "--" in sys.argv or first.endswith(".py") or ".py:" in first

@@ -1,0 +1,73 @@
+"""`faultlab points`, `report`, `validate` and `schema`"""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from faultlab import scenario as scenarios
+from faultlab.checks.words import counted
+from faultlab.cli import common
+from faultlab.history import reader
+from faultlab.history.folders import SCENARIO_FILE
+from faultlab.report import terminal
+from faultlab.report.cases import describe_case, publish
+from faultlab.report.points import describe_points, points_json
+from faultlab.runner.case import Case, judged, without_faults
+from faultlab.search.repeat import Outcome, Tally, outcome_of
+
+
+def points(
+    words: common.Words,
+    ranks: common.Ranks = None,
+    as_json: common.AsJson = False,
+    out: common.Out = common.OUT,
+) -> None:
+    """List the points that a fault-free run reaches."""
+    outcomes: list[Outcome] = []
+    for scenario in common.scenarios_from(words, ranks):
+        tally = Tally(Case(without_faults(scenario), out=out))
+        tally.add(run := tally.case.run(tally.seed, survey=True))
+        publish(run)
+        if as_json:
+            for fields in points_json(run):
+                common.print_json(fields)
+        else:
+            common.console.print(describe_points(run))
+        if run.verdict != "pass":
+            common.errors.print("The fault-free run did not pass, so points may be missing.\n")
+            common.errors.print(describe_case(tally))
+        outcomes.append(tally.outcome)
+    raise typer.Exit(common.exit_code(outcomes))
+
+
+def report(
+    folder: Annotated[Path, typer.Argument(metavar="RUN_FOLDER")], as_json: common.AsJson = False
+) -> None:
+    """Judge a stored run again, and write report.html and trace.json there."""
+    from faultlab.report.files import write_files
+
+    history = reader.read(folder)
+    scenario = scenarios.load(folder / SCENARIO_FILE, check_files=False)[0]
+    run = judged(
+        scenario, history, folder, scenario.seed or 0, sum(launch.end for launch in history.launches)
+    )
+    write_files(scenario, history, run._judgement, folder)
+    if as_json:
+        common.print_json(run.to_json())
+    else:
+        common.console.print(terminal.describe(scenario, history, run._judgement, folder))
+    raise typer.Exit(common.exit_code([outcome_of(run)]))
+
+
+def validate(paths: Annotated[list[str], typer.Argument(metavar="SCENARIO...")]) -> None:
+    """Check scenario files without running anything."""
+    common.console.print(f"{counted(len(common.load_all(paths)), 'case')}, no problems")
+
+
+def schema() -> None:
+    """Print the JSON Schema of scenario files, for editors."""
+    print(json.dumps(scenarios.schema(), indent=2))

@@ -1,0 +1,16 @@
+"""The actions that come from outside a process, and so work whatever it is doing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from faultlab.harness.actions import freeze, send_signal
+from faultlab.harness.actions.blow import Blow
+
+__all__ = ["ACTIONS", "Blow"]
+
+ACTIONS: dict[str, Callable[[Blow], None]] = {
+    "freeze": freeze.act,
+    "kill": send_signal.kill,
+    "signal": send_signal.act,
+}

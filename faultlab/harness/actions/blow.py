@@ -1,0 +1,34 @@
+"""What an action is given."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from faultlab.harness.child import Child
+from faultlab.harness.stage import Stage
+from faultlab.protocol import linux
+from faultlab.protocol.plan import FaultPlan
+
+
+@dataclass(frozen=True)
+class Blow:
+    """One firing of a fault."""
+
+    stage: Stage
+    fault: FaultPlan
+    child: Child  # where it was triggered
+    targets: list[Child]
+    later: Callable[[float, Child, Callable[[], object]], None]  # delay, about whom, callback
+
+    def send(self, number: int) -> None:
+        whole_tree = self.fault.target == "tree" or self.targets[0].role == "service"
+        below = linux.descendants(self.targets[0].pid) if whole_tree and self.targets[0].live else []
+        for target in self.targets:
+            self.stage.roster.signal(target, number)
+        for pid in below:
+            if not self.stage.roster.with_pid(pid):
+                self.stage.host.signal(pid, number)
+
+    def note_over(self) -> None:
+        self.stage.journal.emit("fault_over", p=self.child.id, index=self.fault.index)

@@ -1,0 +1,13 @@
+"""The ways in which a launch can end with nothing to judge."""
+
+
+class HarnessError(RuntimeError):
+    """faultlab itself broke."""
+
+
+class CannotStart(Exception):
+    """The scenario's own programs could not be started."""
+
+
+class Interrupted(BaseException):
+    """Another thread has asked for the run to stop."""

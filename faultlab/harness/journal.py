@@ -1,0 +1,57 @@
+"""Writes a run's history.jsonl: the harness's own events, and those copied from the spools."""
+
+from __future__ import annotations
+
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+from faultlab.history.reader import HISTORY_FILE
+from faultlab.protocol import events
+
+_CHUNK_BYTES = 1 << 20
+
+
+class Journal:
+    def __init__(self, folder: Path) -> None:
+        self._file = (folder / HISTORY_FILE).open("ab")
+        self._spools: dict[str, int] = {}  # path -> bytes copied
+        self._file.write(b'{"e":"history","version":%d}\n' % events.HISTORY_VERSION)
+
+    def emit(self, event: str, /, t: float | None = None, **fields: Any) -> None:
+        self._file.write(events.line(event, time.monotonic() if t is None else t, fields))
+
+    def follow(self, spool: str) -> None:
+        self._spools[spool] = 0
+
+    def drain(self) -> bool:
+        """Copies what the processes have written since, and says whether there was any."""
+        copied = [self._copy(spool) for spool in self._spools]
+        self._file.flush()
+        return any(copied)
+
+    def end_launch(self) -> None:
+        self.drain()
+        self._spools.clear()
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _copy(self, spool: str) -> bool:
+        start, size = self._spools[spool], _CHUNK_BYTES
+        try:
+            fd = os.open(spool, os.O_RDONLY)
+        except FileNotFoundError:
+            return False
+        try:
+            while True:
+                written = os.pread(fd, size, self._spools[spool]).partition(b"\0")[0]
+                whole = written[: written.rfind(b"\n") + 1]
+                self._file.write(b"".join(line + b"\n" for line in whole.split(b"\n") if line))
+                self._spools[spool] += len(whole)
+                if len(written) < size:
+                    return self._spools[spool] > start
+                size = _CHUNK_BYTES if whole else size * 2
+        finally:
+            os.close(fd)

@@ -1,0 +1,76 @@
+"""The keeper: ancestor of every process of a run, and the one that cleans up if the harness is killed.
+
+It has a session of its own, so no signal to the harness's group reaches it, and adopts orphans, so
+that not even `setsid` leads out of its sight.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import signal
+import socket
+import sys
+
+from faultlab.protocol import linux
+from faultlab.protocol.reaper import Reaper
+from faultlab.protocol.wire import Message, Wire
+
+_PR_SET_CHILD_SUBREAPER = 36
+_APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+
+
+def main() -> None:
+    fd, harness, folder = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
+    os.set_inheritable(fd, False)
+    linux.libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    endings = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+    try:
+        for number in endings:
+            signal.signal(number, signal.default_int_handler)
+        # Its socket would not tell of the harness's death: a fork of the harness keeps it open.
+        gone = linux.pidfd_open(harness)
+        if gone is not None and os.getppid() == harness:
+            Reaper(Wire(socket.socket(fileno=fd))).serve(_spawn, until=gone)
+    finally:
+        signal.pthread_sigmask(signal.SIG_BLOCK, endings)
+        _end_all()
+        shutil.rmtree(folder, ignore_errors=True)
+        os._exit(0)
+
+
+def _spawn(request: Message) -> Message:
+    argv, env, files = request["argv"], request["env"], request["files"]
+    try:
+        os.chdir(request["cwd"])
+        program = shutil.which(argv[0], path=env.get("PATH")) or argv[0]
+        pid = os.posix_spawn(
+            program,
+            argv,
+            env,
+            file_actions=[
+                (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
+                (os.POSIX_SPAWN_OPEN, 1, files + ".stdout", _APPEND, 0o600),
+                (os.POSIX_SPAWN_OPEN, 2, files + ".stderr", _APPEND, 0o600),
+            ],
+            setsid=True,
+            setsigmask=(),
+            setsigdef=signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP},
+        )
+    except (OSError, ValueError) as error:
+        return {"error": str(error), "errno": getattr(error, "errno", None)}
+    finally:
+        os.chdir("/")
+    return {"pids": [pid]}
+
+
+def _end_all() -> None:
+    """Again and again, since a process may fork just before it is hit."""
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            for pid in linux.descendants(os.getpid()):
+                linux.signal_descendant(pid, os.getpid(), signal.SIGKILL)
+            os.wait()
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass

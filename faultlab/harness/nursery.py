@@ -1,0 +1,55 @@
+"""The harness's end of the line to a process that starts others: the keeper or a warm parent."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from faultlab.harness.errors import HarnessError
+from faultlab.harness.loop import Loop
+from faultlab.protocol.wire import Message, Wire
+
+_ANSWER_S = 300.0  # a warm parent answers its first request only once its imports are done
+
+OnExit = Callable[[int, int, float], None]  # pid, wait status, time
+
+
+class Nursery:
+    def __init__(self, name: str, wire: Wire, loop: Loop, on_exit: OnExit) -> None:
+        self.name = name
+        self.alive = True
+        self._wire, self._loop, self._on_exit = wire, loop, on_exit
+        self._on_started: Callable[[Message], None] | None = None
+        loop.watch(wire.fileno(), self._read)
+
+    def start(self, on_started: Callable[[Message], None], **request: Any) -> None:
+        """`on_started` is called before any news of those processes is."""
+        self._on_started = on_started
+        try:
+            self._wire.send(**request)
+        except OSError:
+            self.close()
+        self._loop.run_until(lambda: self._on_started is None or not self.alive, _ANSWER_S)
+        if self._on_started:
+            raise HarnessError(
+                f"{self.name} " + (f"gave no answer in {_ANSWER_S:g} s" if self.alive else "died")
+            )
+
+    def close(self) -> None:
+        if self.alive:
+            self.alive = False
+            self._loop.unwatch(self._wire.fileno())
+            self._wire.close()
+
+    def _read(self) -> None:
+        try:
+            messages = self._wire.read()
+        except EOFError:
+            self.close()
+            return
+        for message in messages:
+            if "exited" in message:
+                self._on_exit(message["exited"], message["status"], message["t"])
+            elif on_started := self._on_started:
+                self._on_started = None
+                on_started(message["started"])

@@ -1,0 +1,53 @@
+"""One launch, as the harness needs to know it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from faultlab.harness.ports import Ports
+from faultlab.protocol.plan import FaultPlan, Program, Settings
+
+
+@dataclass(frozen=True)
+class Expected:
+    """What must be waited for or looked at, for the checks to judge one rank."""
+
+    within_s: float | None = None
+    files: tuple[str, ...] = ()
+    dump: str | None = None
+
+
+@dataclass(frozen=True)
+class Service:
+    name: str
+    argv: tuple[str, ...]
+    ports: tuple[str, ...]  # their names. It is ready when the first accepts
+
+
+@dataclass(frozen=True)
+class LaunchSpec:
+    """Text that may hold placeholders is left as written, and goes through `fill`."""
+
+    number: int
+    folder: Path
+    seed: int
+    settings: Settings
+    time_limit_s: float
+    leak_grace_s: float | None  # None if leaks are not judged
+    ports: Ports
+    fill: Callable[[str, int | None], str]  # text, rank
+    expected: Callable[[int, bool], Expected]  # rank, victim
+    faults: tuple[FaultPlan, ...]
+    env: dict[str, str]
+    services: tuple[Service, ...]
+    commands: tuple[tuple[str, ...], ...]
+    # The rest applies only where there are no commands.
+    program: Program | None
+    ranks: int
+    external_store: bool
+    cold: bool
+    preload: tuple[str, ...]
+    preload_path: tuple[str, ...]
+    imports: tuple[str, ...]  # what faultlab itself needs in these ranks, to be imported once

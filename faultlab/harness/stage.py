@@ -1,0 +1,31 @@
+"""What all parts of the harness share during one launch."""
+
+from __future__ import annotations
+
+import os
+import shutil
+
+from faultlab.harness.host import Host
+from faultlab.harness.journal import Journal
+from faultlab.harness.nursery import Nursery
+from faultlab.harness.roster import Roster
+from faultlab.harness.spec import LaunchSpec
+
+
+class Stage:
+    def __init__(self, spec: LaunchSpec, host: Host, journal: Journal) -> None:
+        self.spec, self.host, self.journal, self.loop = spec, host, journal, host.loop
+        self.folder = host.new_path("launch")  # for sockets, spools and plans
+        os.mkdir(self.folder, 0o700)
+        self.roster = Roster(spec, journal, self.loop, self.folder)
+        self.nurseries: list[Nursery] = [host.keeper]  # the launch cannot go on without any of them
+        self.store_files: set[str] = set()  # of the FileStores that the launch has made
+
+    def strays(self) -> list[int]:
+        """Running processes that are on no roster: children of ranks, of launchers and of services."""
+        return [pid for pid in self.host.others() if not self.roster.with_pid(pid)]
+
+    def close(self) -> None:
+        self.loop.drop_timers()
+        self.roster.close()
+        shutil.rmtree(self.folder, ignore_errors=True)

@@ -1,0 +1,37 @@
+"""Where runs are stored: OUT/NAME/0001, OUT/NAME/0002 and so on, closed to other users."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+
+DEFAULT_OUT = ".faultlab"
+SCENARIO_FILE = "scenario.yaml"
+RESULT_FILE = "result.json"
+
+_LONGEST_NAME_BYTES = 120
+_latest: dict[Path, int] = {}  # so that ten thousand runs do not list the folder ten thousand times
+
+
+def safe_name(name: str) -> str:
+    """One plain part of a path, whatever the name holds."""
+    plain = re.sub(r"[^\w.=+@-]+", "-", name).encode(errors="replace")[:_LONGEST_NAME_BYTES]
+    return plain.decode(errors="ignore").strip("-.") or "scenario"
+
+
+def new_run_folder(out: Path, name: str) -> Path:
+    """Safe against other processes that are doing the same."""
+    case = out.resolve() / safe_name(name)
+    if not out.exists():
+        out.mkdir(0o700, parents=True, exist_ok=True)
+        (out / ".gitignore").write_text("*\n")
+    case.mkdir(0o700, exist_ok=True)
+    number = _latest.get(case) or max((int(n) for n in os.listdir(case) if n.isdecimal()), default=0)
+    while True:
+        number = _latest[case] = number + 1
+        try:
+            (case / f"{number:04}").mkdir(0o700)
+        except FileExistsError:
+            continue
+        return case / f"{number:04}"

@@ -1,0 +1,80 @@
+"""The pytest plugin. Every pytest run loads this module, so it imports the rest only once that is used."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import pytest
+
+if TYPE_CHECKING:
+    from faultlab.api import Lab
+
+MARKER = "faultlab"
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    option = parser.getgroup("faultlab", "fault injection").addoption
+    option(
+        "--fault-scenario",
+        action="append",
+        default=[],
+        metavar="PATH",
+        help="a scenario file, folder or glob to run as tests; repeatable",
+    )
+    option("--fault-repeat", type=_positive, metavar="N", help="runs of each case")
+    option("--fault-seed", type=_natural, metavar="N", help="seed of faultlab's choices")
+    option("--fault-out", metavar="DIR", help="where runs are stored (default: .faultlab in the root folder)")
+    parser.addini("fault_scenarios", "scenario files, folders or globs to run beside the tests", type="args")
+
+
+def _natural(text: str, least: int = 0) -> int:
+    if not text.isdecimal() or int(text) < least:
+        from argparse import ArgumentTypeError
+
+        raise ArgumentTypeError(f"{text!r} is not a whole number of {least} or more")
+    return int(text)
+
+
+def _positive(text: str) -> int:
+    return _natural(text, 1)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", f"{MARKER}(**keys): run the test's body in every rank of a scenario")
+    if config.getoption("fault_scenario") or config.getini("fault_scenarios"):
+        from faultlab.plugin.collection import Scenarios
+
+        config.pluginmanager.register(Scenarios(config), Scenarios.NAME)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if metafunc.definition.get_closest_marker(MARKER):
+        from faultlab.plugin import marked
+
+        marked.generate(metafunc)
+
+
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    if item.get_closest_marker(MARKER):
+        from faultlab.plugin import marked
+
+        marked.refuse_unless_function(item)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
+    if not pyfuncitem.get_closest_marker(MARKER):
+        return None
+    from faultlab.plugin import marked
+
+    marked.call(pyfuncitem)
+    return True
+
+
+@pytest.fixture
+def lab(request: pytest.FixtureRequest) -> Lab:
+    """Runs scenarios from a test: `lab.run(program, ranks=3, faults=[...])`."""
+    from faultlab.plugin.running import TestLab
+
+    return TestLab(request.node)

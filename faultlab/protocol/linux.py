@@ -1,0 +1,98 @@
+"""Processes as Linux shows them."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import signal
+
+libc = ctypes.CDLL(None, use_errno=True)
+
+# The same on every architecture. Some builds of Python lack os.pidfd_open.
+_SYS_PIDFD_SEND_SIGNAL = 424
+_SYS_PIDFD_OPEN = 434
+
+
+def pidfd_open(pid: int) -> int | None:
+    """A descriptor that turns readable when the process ends. None if it is gone already."""
+    fd: int = libc.syscall(_SYS_PIDFD_OPEN, pid, 0)
+    if fd >= 0:
+        return fd
+    error = OSError(ctypes.get_errno(), f"pidfd_open: {os.strerror(ctypes.get_errno())}")
+    if isinstance(error, ProcessLookupError) or not os.path.exists(f"/proc/{pid}"):
+        return None
+    raise error
+
+
+def pidfd_signal(fd: int, number: int) -> bool:
+    """Unlike a pid, a pidfd can never come to mean another process."""
+    return bool(libc.syscall(_SYS_PIDFD_SEND_SIGNAL, fd, int(number), None, 0) == 0)
+
+
+def read(path: str) -> bytes:
+    """A file under /proc, or nothing if its process has gone."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.readall()
+    except OSError:
+        return b""
+
+
+def stat(pid: int | str) -> list[bytes]:
+    """The fields of `stat` that follow the name: state, parent, group, session and so on."""
+    return read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+
+
+def parent(pid: int) -> int:
+    fields = stat(pid)
+    return int(fields[1]) if fields else 0
+
+
+def is_running(pid: int) -> bool:
+    """A zombie is not, unless only its first thread has ended."""
+    fields = stat(pid)
+    return bool(fields) and (fields[0] not in b"ZX" or int(fields[17]) > 1)
+
+
+def threads(pid: int) -> list[int]:
+    try:
+        return [int(name) for name in os.listdir(f"/proc/{pid}/task")]
+    except OSError:
+        return []
+
+
+_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
+
+
+def children(pid: int) -> list[int]:
+    if _LISTS_CHILDREN:
+        lists = (read(f"/proc/{pid}/task/{tid}/children") for tid in threads(pid))
+        return [int(child) for text in lists for child in text.split()]
+    return [int(name) for name in os.listdir("/proc") if name.isdigit() and parent(int(name)) == pid]
+
+
+def descendants(pid: int) -> list[int]:
+    """Parents come before their children."""
+    found = children(pid)
+    for child in found:
+        found.extend(children(child))
+    return found
+
+
+def signal_descendant(pid: int, ancestor: int, number: int) -> None:
+    """Signals `pid` only if, with its identity pinned, it still descends from `ancestor`."""
+    fd = pidfd_open(pid)
+    if fd is None:
+        return
+    while pid > 1 and pid != ancestor:
+        pid = parent(pid)
+    if pid == ancestor:
+        pidfd_signal(fd, number)
+    os.close(fd)
+
+
+def signal_name(number: int) -> str:
+    with contextlib.suppress(ValueError):
+        return signal.Signals(number).name
+    return f"SIG{number}"

@@ -1,0 +1,89 @@
+"""What the taps on torch and on the program see, and whom they tell."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeVar
+
+from faultlab.protocol.plan import FaultPlan, Settings
+
+T = TypeVar("T")
+Detail = dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Timeout:
+    """A timeout as it applies, and as the program asked for it."""
+
+    seconds: float
+    asked_s: float
+
+
+@dataclass(eq=False)
+class GroupView:
+    """A group as this process knows it. It holds no reference to the group."""
+
+    n: int
+    ranks: tuple[int, ...]
+    timeout: Timeout
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    """An arrival at a point."""
+
+    n: int
+    op: str
+    group: GroupView | None
+    timeout: Timeout | None = None
+    faults: list[FaultPlan] = field(default_factory=list)  # due at this arrival, and not yet fired
+    instead: str | None = None  # "skip" or "timeout": do that in place of the call
+
+
+class Wait(Protocol):
+    """A thread blocking on a call."""
+
+    call: Call
+
+    def end(self, ended: str, error: BaseException | None = None) -> None: ...
+
+
+class Observer(Protocol):
+    """Records calls and fires the faults that are due. Any of `arrive`, `issued`, `done`,
+    `perform` and `Wait.end` may therefore raise, or never return."""
+
+    settings: Settings
+
+    def emit(self, event: str, /, **fields: Any) -> int: ...
+
+    def ask(self, request: str, /, **fields: Any) -> dict[str, Any]: ...
+
+    def capped(self, asked_s: float) -> Timeout: ...
+
+    def arrive(
+        self,
+        op: str,
+        detail: Callable[[], Detail] = dict,
+        key: Hashable = None,
+        group: GroupView | None = None,
+        keys: Sequence[str] = (),
+    ) -> Call | None:
+        """None if the call is faultlab's own. `detail` is asked only once for each `key`."""
+
+    def reach(self, op: str) -> None:
+        """Arrives at a point that takes no time."""
+
+    def issued(self, call: Call) -> None: ...
+
+    def wait(self, call: Call, timeout: Timeout | None) -> Wait: ...
+
+    def done(self, call: Call) -> None: ...
+
+    def perform(self, call: Call, work: Callable[[], T], *, waits: bool = True) -> T:
+        """Runs a call that is issued, waited for and over in one go."""
+
+    def enclosing(self) -> Call | None:
+        """The init, new_group or destroy that this thread is in."""
+
+    def aborting(self, via: str, group: GroupView | None, call: Call | None) -> None: ...

@@ -1,0 +1,105 @@
+"""What the harness tells an observed process."""
+
+from __future__ import annotations
+
+import os
+import signal
+from dataclasses import dataclass, field
+from typing import Any
+
+# Real-time signals from the top of the range, which programs leave alone.
+STACKS_SIGNAL = signal.SIGRTMAX - 2
+INTERRUPT_SIGNAL = signal.SIGRTMAX - 3
+
+FOLDER_VARIABLE = "FAULTLAB_LAUNCH"  # the launch's private folder, for processes below a command
+LAUNCHER_VARIABLE = "FAULTLAB_LAUNCHER"  # which command
+PLAN_VARIABLE = "FAULTLAB_PLAN"  # the plan's file, for a script that is started cold
+OWNER_VARIABLE = "FAULTLAB_OWNER"  # the id of the rank that a process descends from
+
+PACKAGE_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+SITE_FOLDER = os.path.join(PACKAGE_FOLDER, "rank", "site")  # holds faultlab's `sitecustomize`
+
+CONTROL_SOCKET = "control"
+ARMED_FILE = "armed-{}"  # exists once the fault that this one follows has fired
+STATUS_FILE = "status-{}"  # the C library writes a process's exit status here, as one int
+
+
+@dataclass(frozen=True)
+class FaultPlan:
+    """A fault, with the scenario's spellings. `options` holds its action's own keys."""
+
+    index: int
+    do: str
+    at: str | None
+    ranks: list[int] | str | None = None
+    nth: int = 1
+    when: str = "before"
+    times: int | None = 1  # None: always
+    later_s: float = 0.0
+    follows: int | None = None
+    group: list[int] | None = None
+    key: str | None = None
+    bytes: int | None = None
+    attempt: int | None = None
+    launcher: int | None = None
+    target: str = "self"
+    options: dict[str, Any] = field(default_factory=dict)
+    outside: bool = False  # the harness carries it out
+    makes_victim: bool = False
+
+    @property
+    def deferred(self) -> bool:
+        """Whether it fires while the program goes on, and not at a point."""
+        return self.later_s > 0 or self.at is None
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What is the same for all processes of a launch."""
+
+    workdir: str
+    backend: str = "gloo"
+    timeout_cap_s: float | None = None
+    store_file: str | None = None  # `env://` opens a FileStore here
+    store_port: int | None = None  # the port that faultlab chose for `env://`
+    survey: bool = False  # record writes even though no fault asks for them
+    weights: bool = False  # digest the weights however large they are
+    aims_at_store: bool = False  # so the harness must be told who hosts which
+    judges_every_exit: bool = False  # `cleanup: always`
+    coverage: dict[str, Any] | None = None  # keywords for coverage.Coverage
+
+
+@dataclass(frozen=True)
+class Program:
+    """What a process that faultlab starts itself is to run."""
+
+    kind: str  # "script", "function" or "store"
+    argv: list[str] = field(default_factory=list)  # of a script
+    function: list[str] | None = None  # file or module, and name
+    pickle: str | None = None  # in place of `function`: a file that holds one
+    path: list[str] = field(default_factory=list)  # a function's sys.path
+    modules: dict[str, str] = field(default_factory=dict)  # name -> file or folder, asserts rewritten
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One process's part."""
+
+    id: int
+    folder: str  # private to the launch
+    spool: str
+    first_number: int  # of its events; not 0 where a process has replaced its program
+    files: str  # its output and stacks go to this path plus a suffix
+    rank: int | None
+    faults: list[FaultPlan]
+    settings: Settings
+    program: Program | None = None
+
+    @classmethod
+    def parse(cls, fields: dict[str, Any]) -> Plan:
+        nested = {
+            "faults": [FaultPlan(**fault) for fault in fields["faults"]],
+            "settings": Settings(**fields["settings"]),
+            "program": fields["program"] and Program(**fields["program"]),
+        }
+        return cls(**fields | nested)

@@ -1,0 +1,50 @@
+"""The loop that the keeper and the warm parent share: serve requests, and report children's ends."""
+
+from __future__ import annotations
+
+import os
+import select
+import signal
+import time
+from collections.abc import Callable
+
+from faultlab.protocol.wire import Message, Wire
+
+
+class Reaper:
+    """Answers each request with `started`, and sends `exited` for every child, adopted ones too."""
+
+    def __init__(self, wire: Wire) -> None:
+        self._wire = wire
+        self._wake, self._waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.set_wakeup_fd(self._waker, warn_on_full_buffer=False)
+
+    def serve(self, start: Callable[[Message], Message], until: int | None = None) -> None:
+        """Returns when the harness hangs up, or when `until` turns readable."""
+        watched = [self._wire.fileno(), self._wake] + ([] if until is None else [until])
+        try:
+            while until not in (ready := select.select(watched, [], [])[0]):
+                if self._wake in ready:
+                    os.read(self._wake, 4096)
+                    self._report()
+                if self._wire.fileno() in ready:
+                    for request in self._wire.read():
+                        self._wire.send(started=start(request))
+        except (EOFError, ConnectionError):
+            return
+
+    def forget(self) -> None:
+        """In a forked child: undoes all that was set up here."""
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        os.close(self._wake)
+        os.close(self._waker)
+        self._wire.close()
+
+    def _report(self) -> None:
+        try:
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                self._wire.send(exited=ended[0], status=ended[1], t=time.monotonic())
+        except ChildProcessError:
+            return

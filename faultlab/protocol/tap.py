@@ -1,0 +1,90 @@
+"""Wrapping a callable so that the program cannot tell. Taps lie dormant until there is an observer."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterable
+from types import TracebackType
+from typing import Any
+
+from faultlab.protocol.observer import Observer
+from faultlab.protocol.plan import PACKAGE_FOLDER
+
+PACKAGE = PACKAGE_FOLDER + os.sep
+OBSERVING = tuple(PACKAGE + part for part in ("protocol/", "rank/", "c10d/taps/"))
+
+observer: Observer | None = None
+# Called once, with the rank and the world size, in a process that turns out to be a rank.
+before_init: list[Callable[[int, int], None]] = []
+
+Around = Callable[..., Any]  # called as around(observer, original, *args, **kwargs)
+
+
+def wrapped(original: Callable[..., Any], around: Around) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def tap(*args: Any, **kwargs: Any) -> Any:
+        try:
+            if observer is None:
+                return original(*args, **kwargs)
+            return around(observer, original, *args, **kwargs)
+        except BaseException as error:
+            hide_frames(error)
+            raise
+
+    return tap
+
+
+def patch(owner: object, name: str, around: Around, *, aliases_in: str | None = None) -> None:
+    replace(owner, name, lambda original: wrapped(original, around), aliases_in=aliases_in)
+
+
+def replace(owner: object, name: str, wrap: Callable[[Any], object], *, aliases_in: str | None) -> None:
+    """Wraps `owner.name`, and its aliases in the loaded modules whose names begin with `aliases_in`."""
+    original = getattr(owner, name)
+    tap = wrap(original)
+    setattr(owner, name, tap)
+    if aliases_in is not None:
+        for module_name, module in list(sys.modules.items()):
+            if module_name.startswith(aliases_in) and module_name.partition(".")[0] != "faultlab":
+                _rebind(getattr(module, "__dict__", {}), original, tap)
+
+
+def patch_present(owner: object, names: Iterable[str], around: Around) -> None:
+    """Taps those of `names` that this release of torch has."""
+    for name in names:
+        if name in vars(owner):
+            patch(owner, name, around)
+
+
+def _rebind(namespace: dict[str, Any], original: object, tap: object) -> None:
+    for alias in [alias for alias, value in list(namespace.items()) if value is original]:
+        namespace[alias] = tap
+
+
+def hide_frames(error: BaseException) -> None:
+    """Takes faultlab's frames out of a traceback: they would show in output, and hold groups alive."""
+    kept: list[TracebackType] = []
+    entry = error.__traceback__
+    while entry:
+        if not entry.tb_frame.f_code.co_filename.startswith(OBSERVING):
+            kept.append(entry)
+        entry = entry.tb_next
+    following = None
+    for entry in reversed(kept):
+        entry.tb_next, following = following, entry
+    error.__traceback__ = following
+
+
+def argument(args: tuple[Any, ...], kwargs: dict[str, Any], position: int, name: str) -> Any:
+    """An argument however it was passed; None if it was not."""
+    return args[position] if position < len(args) else kwargs.get(name)
+
+
+def with_argument(
+    args: tuple[Any, ...], kwargs: dict[str, Any], position: int, name: str, value: object
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if position < len(args):
+        return (*args[:position], value, *args[position + 1 :]), kwargs
+    return args, kwargs | {name: value}

@@ -1,0 +1,77 @@
+"""JSON messages, one a line, over Unix sockets in a private folder."""
+
+from __future__ import annotations
+
+import json
+import os
+import socket
+from collections.abc import Callable
+from typing import Any
+
+Message = dict[str, Any]
+
+
+def encode(value: object) -> bytes:
+    """Dataclasses travel as their fields."""
+    return json.dumps(value, default=vars).encode() + b"\n"
+
+
+class Wire:
+    """One end of a connection."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.socket = connection
+        self._buffer = b""
+
+    def fileno(self) -> int:
+        return self.socket.fileno()
+
+    def send(self, **message: Any) -> None:
+        self.socket.sendall(encode(message), socket.MSG_NOSIGNAL)
+
+    def read(self) -> list[Message]:
+        """The messages that one read completes. Raises EOFError if the other end has gone."""
+        try:
+            data = self.socket.recv(1 << 16)
+        except ConnectionError:
+            data = b""
+        if not data:
+            raise EOFError
+        *lines, self._buffer = (self._buffer + data).split(b"\n")
+        return [json.loads(line) for line in lines]
+
+    def reply(self) -> Message:
+        """Blocks for the one message that is due."""
+        while not (messages := self.read()):
+            pass
+        return messages[0]
+
+    def close(self) -> None:
+        self.socket.close()
+
+
+def listen(path: str) -> socket.socket:
+    listener = socket.socket(socket.AF_UNIX)
+    _at(path, listener.bind)
+    listener.listen(socket.SOMAXCONN)
+    return listener
+
+
+def connect(path: str, connection: socket.socket | None = None) -> Wire:
+    connection = connection or socket.socket(socket.AF_UNIX)
+    try:
+        connection.settimeout(None)  # whatever default the program has set
+        _at(path, connection.connect)
+    except BaseException:
+        connection.close()
+        raise
+    return Wire(connection)
+
+
+def _at(path: str, use: Callable[[str], None]) -> None:
+    """A socket's address holds 108 bytes, and a temporary folder's path can be longer."""
+    folder = os.open(os.path.dirname(path), os.O_PATH)
+    try:
+        use(f"/proc/self/fd/{folder}/{os.path.basename(path)}")
+    finally:
+        os.close(folder)

@@ -1,0 +1,26 @@
+"""The actions that happen inside a process. Signals and links are the harness's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from faultlab.protocol.plan import FaultPlan
+from faultlab.rank.actions import abort, delay, forced_exit, hang, leave_out, throw
+from faultlab.rank.actions.shot import Shot
+
+__all__ = ["ACTIONS", "Shot", "needs_its_thread"]
+
+ACTIONS: dict[str, Callable[[Shot], None]] = {
+    "abort": abort.act,
+    "delay": delay.act,
+    "exit": forced_exit.act,
+    "hang": hang.act,
+    "raise": throw.act,
+    "skip": leave_out.act,
+    "timeout": leave_out.act,
+}
+
+
+def needs_its_thread(fault: FaultPlan) -> bool:
+    """Whether only the thread that it is aimed at can carry it out."""
+    return fault.do in ("delay", "raise") or (fault.do == "hang" and not fault.options["gil"])

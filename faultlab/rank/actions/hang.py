@@ -1,0 +1,13 @@
+"""`do: hang`"""
+
+import ctypes
+
+from faultlab.rank.actions.shot import Shot
+
+
+def act(shot: Shot) -> None:
+    """Takes one mutex twice. No signal interrupts that, so no Python handler runs here, as in a real hang."""
+    libc = ctypes.PyDLL(None) if shot.fault.options["gil"] else ctypes.CDLL(None)
+    mutex = ctypes.create_string_buffer(64)
+    while True:
+        libc.pthread_mutex_lock(mutex)

@@ -1,0 +1,31 @@
+"""`do: raise`"""
+
+from __future__ import annotations
+
+import builtins
+import pkgutil
+import sys
+
+from faultlab.rank.actions.shot import Shot
+
+
+def act(shot: Shot) -> None:
+    name = shot.fault.options["error"]
+    message = shot.fault.options["message"] or "injected by faultlab"
+    try:
+        kind = _find(name)
+        error = kind(message)
+        if not isinstance(error, BaseException):
+            raise TypeError("it is not an exception")
+    except Exception as problem:
+        shot.recorder.emit("blind", reason=f"`error: {name}` could not be raised: {problem}")
+        return
+    shot.recorder.triggers.injected.append((kind, str(error)))
+    raise error
+
+
+def _find(name: str) -> type[BaseException]:
+    """A bare name is a builtin, the script's own, or torch.distributed's."""
+    homes = (builtins, sys.modules.get("__main__"), sys.modules.get("torch.distributed"))
+    found = next((getattr(home, name) for home in homes if hasattr(home, name)), None)
+    return found or pkgutil.resolve_name(name)  # type: ignore[no-any-return]

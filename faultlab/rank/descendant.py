@@ -1,0 +1,117 @@
+"""How a new Python process below a command joins the launch, as a rank or as the launcher.
+
+A process that never imports torch is left alone, and so is all that descends from a rank.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import re
+import sys
+
+from faultlab.protocol import tap
+from faultlab.protocol.plan import (
+    FOLDER_VARIABLE,
+    LAUNCHER_VARIABLE,
+    OWNER_VARIABLE,
+    PLAN_VARIABLE,
+    SITE_FOLDER,
+    Plan,
+)
+from faultlab.rank import capture, control, endings, imports, main, session, status
+from faultlab.rank.recorder import Recorder
+
+_LAUNCHERS = re.compile(r"torchrun|accelerate(-launch)?|deepspeed|torch\.distributed\.(run|launch)")
+
+
+def start_unless_on_path() -> None:
+    """From `faultlab.pth`, for a wrapper script that sets its own PYTHONPATH."""
+    if os.environ.get("PYTHONPATH", "").split(os.pathsep)[0] != SITE_FOLDER:
+        start()
+
+
+@functools.cache
+def start() -> None:
+    if path := os.environ.pop(PLAN_VARIABLE, None):
+        _leave_path()
+        _reach_start(session.begin(main.read_plan(path)))
+    elif FOLDER_VARIABLE in os.environ and OWNER_VARIABLE not in os.environ:
+        session.install_taps()
+        if _is_launcher():
+            _join(None, None)
+        elif "TORCHELASTIC_RUN_ID" in os.environ and _program_name() != "-c":
+            _join_as_environment_says()
+        else:
+            imports.after("torch", _join_as_environment_says)
+
+
+def _leave_path() -> None:
+    os.environ["PYTHONPATH"] = os.environ["PYTHONPATH"].partition(os.pathsep)[2]
+    if not os.environ["PYTHONPATH"]:
+        del os.environ["PYTHONPATH"]
+
+
+def _program_name() -> str:
+    """The script's or module's name, or `-c`."""
+    words = sys.orig_argv[len(sys.orig_argv) - len(sys.argv) :]
+    return "-c" if sys.argv[0] == "-c" or not words else os.path.basename(words[0])
+
+
+def _is_launcher() -> bool:
+    """By name, since a launcher is often handed its node's number as RANK."""
+    return bool(_LAUNCHERS.fullmatch(_program_name()))
+
+
+def _join_as_environment_says() -> None:
+    rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    if rank.isdigit() and world_size.isdigit():
+        _join(int(rank), int(world_size))
+    else:
+        _join(None, None)
+
+
+def _ask_to_join(rank: int | None, world_size: int | None) -> Plan | None:
+    answer = control.ask(
+        os.environ[FOLDER_VARIABLE],
+        "join",
+        pid=os.getpid(),
+        launcher=int(os.environ[LAUNCHER_VARIABLE]),
+        rank=rank,
+        world_size=world_size,
+        local_rank=os.environ.get("LOCAL_RANK"),
+        argv=sys.orig_argv,
+        is_agent=_program_name() in ("torchrun", "torch.distributed.run"),
+    )
+    return Plan.parse(answer["plan"]) if answer else None
+
+
+def _join(rank: int | None, world_size: int | None) -> None:
+    if not (plan := _ask_to_join(rank, world_size)):
+        return
+    status.report_at_exit(plan)
+    capture.begin(plan)
+    recorder = session.begin(plan)
+    if rank is None:  # it may yet turn out to be a rank, or fork some
+        tap.before_init.append(_become_rank)
+    _reach_start(recorder)
+
+
+def _become_rank(rank: int, world_size: int) -> None:
+    recorder = tap.observer
+    if not isinstance(recorder, Recorder):  # a launcher's forked child
+        _join(rank, world_size)
+    elif plan := _ask_to_join(rank, world_size):
+        os.environ[OWNER_VARIABLE] = str(plan.id)
+        recorder.triggers.arm(plan.faults)
+        session.tap_points(recorder, plan.faults)
+        recorder.reach("start")
+
+
+def _reach_start(recorder: Recorder) -> None:
+    try:
+        recorder.reach("start")
+    except BaseException as injected:  # `site` would swallow it, and run the program after all
+        endings.die_of(recorder, injected)
+        ctypes.pythonapi.Py_Exit(1)

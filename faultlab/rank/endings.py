@@ -1,0 +1,108 @@
+"""Taps on the ways in which a program ends itself, or signals another process."""
+
+from __future__ import annotations
+
+import atexit
+import ctypes
+import functools
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from faultlab.protocol import linux, tap
+from faultlab.rank import errors, leaving
+from faultlab.rank.recorder import Recorder
+
+_HARMLESS = {0, signal.SIGCHLD, signal.SIGCONT, signal.SIGURG, signal.SIGWINCH} | {
+    signal.SIGSTOP,
+    signal.SIGTSTP,
+    signal.SIGTTIN,
+    signal.SIGTTOU,
+}
+
+
+@functools.cache
+def install() -> None:
+    """Before the program's first line, so that its own atexit handlers all run before ours."""
+    tap.patch(os, "_exit", _exit)
+    tap.patch(os, "abort", _abort)
+    tap.patch(os, "kill", functools.partial(_kill, os.getpid))
+    tap.patch(os, "killpg", functools.partial(_kill, os.getpgrp))
+    tap.patch(signal, "raise_signal", _raise_signal)
+    tap.patch(threading, "_shutdown", _after_last_line)  # the first thing that the interpreter does then
+    atexit.register(_at_exit)
+
+
+before_shutdown: list[Callable[[], None]] = []  # run once the last look is taken
+
+
+def die_of(recorder: Recorder, error: BaseException) -> None:
+    """Shows and records an exception that the interpreter would not treat as the program's."""
+    tap.hide_frames(error)
+    sys.excepthook(type(error), error, error.__traceback__)
+    recorder.emit("uncaught", **errors.describe(recorder, error))
+
+
+def _after_last_line(recorder: Recorder, shutdown: Callable[[], None]) -> None:
+    if error := getattr(sys, "last_value", None):
+        recorder.emit("uncaught", **errors.describe(recorder, error))
+    elif not (recorder.plan.program and recorder.plan.program.kind != "script"):
+        try:
+            recorder.reach("exit")
+        except BaseException as injected:
+            die_of(recorder, injected)
+            linux.libc["__cxa_atexit"](
+                linux.libc._exit, ctypes.c_void_p(1), None
+            )  # the status is already chosen
+    shutdown()
+
+
+def _at_exit() -> None:
+    if isinstance(tap.observer, Recorder):
+        leaving.leave(tap.observer, "ordinary")
+    while before_shutdown:
+        before_shutdown.pop()()
+
+
+def _exit(recorder: Recorder, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    code = tap.argument(args, kwargs, 0, "status")
+    if isinstance(code, int):
+        leaving.leave(recorder, "forced", f"os._exit({int(code)})")
+        if recorder.plan.program is None:  # the harness is not its parent, and may not learn the status
+            recorder.ask("status", code=code & 0xFF)
+    original(*args, **kwargs)
+
+
+def _abort(recorder: Recorder, original: Callable[[], None]) -> None:
+    _ending_by(recorder, signal.SIGABRT, "os.abort()")
+    original()
+
+
+def _kill(
+    own: Callable[[], int], recorder: Recorder, original: Callable[..., None], pid: int, number: int
+) -> None:
+    if pid in (0, own(), -os.getpgrp()):
+        _to_itself(recorder, number)
+    elif number:
+        recorder.ask("signal", pid=abs(pid), signal=int(number))
+    original(pid, number)
+
+
+def _raise_signal(recorder: Recorder, original: Callable[[int], None], number: int) -> None:
+    _to_itself(recorder, number)
+    original(number)
+
+
+def _to_itself(recorder: Recorder, number: int) -> None:
+    if number in _HARMLESS or number not in signal.valid_signals():
+        return
+    if number == signal.SIGKILL or signal.getsignal(number) == signal.SIG_DFL:
+        _ending_by(recorder, number, f"{linux.signal_name(number)} to itself")
+
+
+def _ending_by(recorder: Recorder, number: int, via: str) -> None:
+    leaving.leave(recorder, "forced", via)
+    recorder.ask("signal", pid=os.getpid(), signal=int(number))

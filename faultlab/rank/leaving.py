@@ -1,0 +1,47 @@
+"""The last look inside a process, however it ends."""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from faultlab.protocol import tap
+from faultlab.rank import imports, measuring, sites
+
+if TYPE_CHECKING:
+    from faultlab.rank.recorder import Recorder
+
+
+def census(*, name_holders: bool = False) -> dict[str, Any]:
+    if "faultlab.c10d.taps" not in sys.modules:
+        return {}
+    from faultlab.c10d.taps import alive
+
+    return alive.take_census(name_holders=name_holders)
+
+
+def leave(recorder: Recorder, how: str, via: str | None = None) -> None:
+    """Records what is alive. Nothing is observed afterwards, so the first way out is the one recorded."""
+    if tap.observer is not recorder:
+        return
+    tap.observer = None
+    alive = census(name_holders=how == "forced" or recorder.settings.judges_every_exit)
+    site = sites.site_of(sites.caller(sys._getframe()))
+    recorder.emit("leaving", how=how, via=via, site=site, **alive)
+    for module, seconds in imports.slow().items():
+        recorder.emit("slow_import", module=module, seconds=round(seconds, 2))
+    measuring.save()
+
+
+def tear_down_and_exit(recorder: Recorder, how: str, code: int, grace_s: float) -> NoReturn:
+    from faultlab.c10d import teardown
+
+    tap.observer = None  # the aborts and errors that follow are not the program's
+    measuring.save()
+    # Said first, since a teardown that is stuck for good ends the process with no chance to report.
+    recorder.emit("leaving", how=how, remained=["the teardown did not come back"], **census())
+
+    def report(remained: list[str]) -> None:
+        recorder.emit("leaving", how=how, remained=remained, threads=census().get("threads"))
+
+    teardown.exit_after_teardown(code, grace_s, report)

@@ -1,0 +1,1 @@
+"""Points in the program itself, tapped only where a scenario names them."""

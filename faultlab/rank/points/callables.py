@@ -1,0 +1,144 @@
+"""`call:package.module.name`: any callable, from the moment that it exists."""
+
+from __future__ import annotations
+
+import difflib
+import functools
+import inspect
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from faultlab.protocol import tap
+from faultlab.protocol.observer import Observer
+from faultlab.rank import endings, imports, sites
+from faultlab.rank.recorder import Recorder
+
+
+def tap_when_defined(recorder: Recorder, point: str) -> None:
+    target = _Target(point)
+    if target.parts[0] == "__main__":
+        _script_watch.add(target)
+    else:
+        for length in range(1, len(target.parts)):
+            imports.after(".".join(target.parts[:length]), target.try_to_tap)
+    endings.before_shutdown.append(lambda: target.say_if_unresolved(recorder))
+    if target.parts[0] in sys.modules and target.parts[0] != "__main__":
+        target.say_if_unresolved(recorder)  # now too, as the process may not end in good order
+
+
+class _Target:
+    def __init__(self, point: str) -> None:
+        self.point = point
+        name = point.removeprefix("call:")
+        self.parts = (name if "." in name else f"builtins.{name}").split(".")
+        self.tapped = False
+        self._local = threading.local()
+
+    def _walk(self) -> tuple[object, int]:
+        """The last object on the way to the callable that exists, and how many parts lead to it."""
+        owner: object = sys.modules.get(self.parts[0])
+        for length, part in enumerate(self.parts[1:-1], 1):
+            inner = sys.modules.get(".".join(self.parts[: length + 1])) or _static(owner, part)
+            if inner is None:
+                return owner, length
+            owner = inner
+        return owner, len(self.parts) - 1
+
+    def try_to_tap(self) -> None:
+        owner, length = self._walk()
+        name = self.parts[-1]
+        found = _static(owner, name) if length == len(self.parts) - 1 else None
+        if self.tapped or found is None or not callable(getattr(owner, name)):
+            return
+        if isinstance(found, type):
+            owner, name, found = found, "__init__", inspect.getattr_static(found, "__init__")
+        try:
+            if not isinstance(owner, type):
+                tap.patch(owner, name, self._around, aliases_in="")
+            elif isinstance(found, classmethod | staticmethod):
+                setattr(owner, name, type(found)(tap.wrapped(found.__func__, self._around)))
+            else:
+                tap.patch(owner, name, self._around)
+        except (TypeError, AttributeError):  # a built-in type cannot be changed
+            return
+        self.tapped = True
+        if isinstance(tap.observer, Recorder):
+            tap.observer.emit("resolved", point=self.point)
+
+    def say_if_unresolved(self, recorder: Recorder) -> None:
+        if not self.tapped:
+            owner, length = self._walk()
+            near = difflib.get_close_matches(self.parts[length], dir(owner) if owner else [])
+            names = ["call:" + ".".join([*self.parts[:length], name]) for name in near]
+            recorder.emit("unresolved", point=self.point, near=[n for n in names if n != self.point])
+
+    def _around(self, observer: Observer, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if getattr(self._local, "inside", False) or self._is_called_by_faultlab():
+            return original(*args, **kwargs)
+        self._local.inside = True  # only the outermost arrival counts
+        try:
+            call = observer.arrive(self.point)
+            if call is None:
+                return original(*args, **kwargs)
+            if call.instead == "skip":
+                return None
+            return observer.perform(call, functools.partial(original, *args, **kwargs), waits=False)
+        finally:
+            self._local.inside = False
+
+    def _is_called_by_faultlab(self) -> bool:
+        frame: FrameType | None = sys._getframe(3)
+        while frame and sites.kind_of(frame.f_code.co_filename) is sites.Code.STANDARD:
+            frame = frame.f_back
+        if frame is None or frame.f_code.co_name in _PASSING_ON:
+            return False
+        return sites.kind_of(frame.f_code.co_filename) is sites.Code.OBSERVING
+
+
+# faultlab's frames that only pass a call of the program's on, as when two points name one callable.
+_PASSING_ON = frozenset({"tap", "perform", "run_during", "_around", "_call_function"})
+
+
+def _static(owner: object, name: str) -> Any:
+    """Without waking a lazy module, which would import what the program has not."""
+    return inspect.getattr_static(owner, name, None)
+
+
+class _ScriptWatch:
+    """Nothing announces a `def`, so the script's top level is traced until the names are there."""
+
+    def __init__(self) -> None:
+        self._targets: list[_Target] = []
+        self._earlier: Any = None
+
+    def add(self, target: _Target) -> None:
+        target.try_to_tap()
+        if target.tapped:
+            return
+        if not self._targets:
+            self._earlier = sys.gettrace()
+            sys.settrace(self._on_call)
+        self._targets.append(target)
+        frame: FrameType | None = sys._getframe()
+        while frame:  # the script may be running already
+            frame.f_trace = self._on_call(frame, "call", None) or frame.f_trace
+            frame = frame.f_back
+
+    def _on_call(self, frame: FrameType, event: str, _: object) -> Any:
+        is_script = frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == "__main__"
+        return self._on_line if is_script else None
+
+    def _on_line(self, frame: FrameType, event: str, _: object) -> Any:
+        for target in self._targets:
+            target.try_to_tap()
+        self._targets = [target for target in self._targets if not target.tapped]
+        if not self._targets or event == "return":
+            sys.settrace(self._earlier)
+            frame.f_trace = None
+        return frame.f_trace
+
+
+_script_watch = _ScriptWatch()

@@ -1,0 +1,20 @@
+"""What a program may call. Outside a run it does nothing."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from faultlab.protocol import tap
+from faultlab.rank.values import plain
+
+
+def point(name: str) -> None:
+    """Marks a place that a fault can name as `at: point:NAME`."""
+    if tap.observer:
+        tap.observer.reach(f"point:{name}")
+
+
+def record(name: str, value: Any) -> None:
+    """Gives this rank a value for `expect.values`, `agree` and `same_as_baseline`. The last one stands."""
+    if tap.observer:
+        tap.observer.emit("value", name=str(name), value=plain(value))

@@ -1,0 +1,202 @@
+"""Writes a process's calls and waits to its spool, and lets the triggers see each."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from faultlab.protocol import events
+from faultlab.protocol.observer import Call, Detail, GroupView, Timeout
+from faultlab.protocol.plan import Plan
+from faultlab.protocol.points import LIFE_CYCLE
+from faultlab.rank import control, sites
+from faultlab.rank.spool import Spool
+from faultlab.rank.triggers import Triggers
+
+T = TypeVar("T")
+
+_MOST_FORMS = 4096  # remembered: a program with ever new shapes or keys must not grow
+_LONGEST_ERROR = 2000
+
+_now = time.monotonic
+_thread_id = threading.get_native_id
+
+
+class _Local(threading.local):
+    enclosing: Call | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Wait:
+    recorder: Recorder
+    n: int
+    call: Call
+    thread: int
+    deadline_s: float | None
+    watchers: Sequence[Any] = ()
+
+    def end(self, ended: str, error: BaseException | None = None) -> None:
+        self.recorder.end_wait(self, ended, error)
+
+
+class Recorder:
+    """The observer of a process. See `faultlab.protocol.observer.Observer`."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.settings = plan, plan.settings
+        self.triggers = Triggers(self, plan.faults)
+        self.open_waits: dict[int, Wait] = {}
+        self.communication_errors: deque[str] = deque(maxlen=64)  # messages: an exception pins its frames
+        self._write = Spool(plan.spool, lambda error: self.ask("broken", error=str(error))).write
+        self._next_number = itertools.count(plan.first_number).__next__
+        self._forms: dict[Hashable, int] = {}
+        self._local = _Local()
+        self._p = plan.id
+        self.began_s = _now()
+
+    def ask(self, request: str, /, **fields: Any) -> dict[str, Any]:
+        return control.ask(self.plan.folder, request, p=self._p, **fields)
+
+    def emit(self, event: str, /, **fields: Any) -> int:
+        n = self._next_number()
+        self._write(events.line(event, _now(), {"p": self._p, "n": n} | fields))
+        return n
+
+    def capped(self, asked_s: float) -> Timeout:
+        return Timeout(min(asked_s, self.settings.timeout_cap_s or asked_s), asked_s)
+
+    def enclosing(self) -> Call | None:
+        return self._local.enclosing
+
+    def arrive(
+        self,
+        op: str,
+        detail: Callable[[], Detail] = dict,
+        key: Hashable = None,
+        group: GroupView | None = None,
+        keys: Sequence[str] = (),
+    ) -> Call | None:
+        form = self._form(op, detail, key, group)
+        if form is None:
+            return None
+        call = Call(self._next_number(), op, group)
+        self._write(b'{"e":"call","t":%.6f,"p":%d,"n":%d,"form":%d}\n' % (_now(), self._p, call.n, form))
+        self.triggers.arrive(call, keys)
+        return call
+
+    def reach(self, op: str) -> None:
+        """Arrives at a point that takes no time."""
+        if (call := self.arrive(op)) and call.faults:
+            self.triggers.fire_due(call, "during")
+            self.triggers.fire_due(call, "after")
+
+    def _form(
+        self, op: str, detail: Callable[[], Detail], key: Hashable, group: GroupView | None
+    ) -> int | None:
+        """What repeats from call to call is written once, as a form. None for faultlab's own calls."""
+        frame = sites.caller(sys._getframe(2), or_own=not op.startswith("call:faultlab."))
+        parent, thread = self._local.enclosing, _thread_id()
+        where = frame and (frame.f_code.co_filename, frame.f_code.co_firstlineno, frame.f_lasti)
+        identity = (op, key, where, group and group.n, parent and parent.n, thread)
+        if (form := self._forms.get(identity)) is not None:
+            return form
+        if frame and sites.kind_of(frame.f_code.co_filename) is sites.Code.OWN:
+            return None
+        if len(self._forms) >= _MOST_FORMS:
+            self._forms.clear()
+        form = self._forms[identity] = self.emit(
+            "form",
+            op=op,
+            site=sites.site_of(frame),
+            thread=thread,
+            group=group.n if group and group.n >= 0 else None,
+            parent=parent and parent.n,
+            detail=detail(),
+        )
+        return form
+
+    def issued(self, call: Call) -> None:
+        if call.faults:
+            self.triggers.fire_due(call, "during")
+
+    def wait(self, call: Call, timeout: Timeout | None) -> Wait:
+        now_s, n, thread = _now(), self._next_number(), _thread_id()
+        line = b'{"e":"wait","t":%.6f,"p":%d,"n":%d,"call":%d,"thread":%d' % (
+            now_s,
+            self._p,
+            n,
+            call.n,
+            thread,
+        )
+        if timeout:
+            line += b',"timeout":%.3f,"asked":%.3f' % (timeout.seconds, timeout.asked_s)
+        self._write(line + b"}\n")
+        wait = self.open_waits[n] = Wait(self, n, call, thread, timeout and now_s + timeout.seconds)
+        if call.faults:
+            wait.watchers = self.triggers.watch(call, thread, "blocked")
+        return wait
+
+    def end_wait(self, wait: Wait, ended: str, error: BaseException | None) -> None:
+        for watcher in wait.watchers:
+            watcher.stop()
+        del self.open_waits[wait.n]
+        if error is None:
+            line = b'{"e":"return","t":%.6f,"p":%d,"n":%d,"wait":%d,"ended":"%b"}\n'
+            self._write(line % (_now(), self._p, self._next_number(), wait.n, ended.encode()))
+        else:
+            self._end_in_error(wait, error)
+        if wait.call.faults and ended != "passed":
+            self.triggers.finish(wait.call, wait.watchers)
+
+    def _end_in_error(self, wait: Wait, error: BaseException) -> None:
+        from faultlab.c10d.abort import ABORT_MARK  # torch is loaded, or nothing would have waited
+
+        message = str(error)
+        if isinstance(error, RuntimeError | OSError):
+            self.communication_errors.append(message)
+        ended = "aborted" if ABORT_MARK in message else "raised"
+        self.emit("return", wait=wait.n, ended=ended, error=message[:_LONGEST_ERROR] or type(error).__name__)
+
+    def done(self, call: Call) -> None:
+        self.emit("done", call=call.n)
+        if call.faults:
+            self.triggers.finish(call, ())
+
+    def perform(self, call: Call, work: Callable[[], T], *, waits: bool = True) -> T:
+        wait = self.wait(call, call.timeout) if waits else None
+        outer = self._local.enclosing
+        if call.op in LIFE_CYCLE:
+            self._local.enclosing = call
+        failure = None
+        try:
+            return self.triggers.run_during(call, work) if call.faults else work()
+        except BaseException as error:
+            failure = error
+            raise
+        finally:
+            self._local.enclosing = outer
+            try:
+                if wait:
+                    wait.end("raised" if failure else "completed", failure)
+                elif not failure:
+                    self.done(call)
+            finally:
+                del failure  # or the error and this frame would keep each other alive
+
+    def aborting(self, via: str, group: GroupView | None, call: Call | None) -> None:
+        frame = sites.caller(sys._getframe())
+        met = [
+            wait.n
+            for wait in list(self.open_waits.values())
+            if wait.call is call or (group and wait.call.group is group and wait.call.op != "destroy")
+        ]
+        fault = self.triggers.acting.get(_thread_id())
+        self.emit(
+            "abort", via=via, group=group and group.n, waits=met, fault=fault, site=sites.site_of(frame)
+        )

@@ -1,0 +1,61 @@
+"""Beginning to observe this process."""
+
+from __future__ import annotations
+
+import faulthandler
+import functools
+import importlib
+import os
+from collections.abc import Callable
+
+from faultlab.protocol import tap
+from faultlab.protocol.plan import OWNER_VARIABLE, STACKS_SIGNAL, FaultPlan, Plan
+from faultlab.rank import endings, imports, measuring
+from faultlab.rank.agent import Agent
+from faultlab.rank.descriptors import moved_high, open_to_append
+from faultlab.rank.points import callables, writes
+from faultlab.rank.recorder import Recorder
+
+after_fork: list[Callable[[], None]] = []  # run once, in a child that an observed process forks
+
+
+@functools.cache
+def install_taps() -> None:
+    """All that lies dormant until `begin`. It does not import torch."""
+    endings.install()
+    imports.after("torch", lambda: importlib.import_module("faultlab.c10d.taps").install())
+    os.register_at_fork(after_in_child=_in_forked_child)
+
+
+def begin(plan: Plan) -> Recorder:
+    install_taps()
+    faulthandler.register(STACKS_SIGNAL, moved_high(open_to_append(plan.files + ".stacks")))
+    recorder = Recorder(plan)
+    endings.before_shutdown.append(Agent(recorder).stop)
+    measuring.start(plan.settings.coverage)
+    imports.watch()
+    if plan.rank is not None:
+        os.environ[OWNER_VARIABLE] = str(plan.id)
+    tap_points(recorder, plan.faults)
+    tap.observer = recorder
+    return recorder
+
+
+def tap_points(recorder: Recorder, faults: list[FaultPlan]) -> None:
+    """These taps cost something, so only a scenario that names their points gets them."""
+    points = {fault.at or "" for fault in faults}
+    for point in sorted(points):
+        if point.startswith("call:"):
+            callables.tap_when_defined(recorder, point)
+    if recorder.settings.survey or any(point.startswith("write:") for point in points):
+        writes.install()
+
+
+def _in_forked_child() -> None:
+    """A child is not observed. It only says whose it is, in case it outlives its parent."""
+    recorder, tap.observer = tap.observer, None
+    endings.before_shutdown.clear()
+    if isinstance(recorder, Recorder):
+        recorder.ask("child", pid=os.getpid())
+    while after_fork:
+        after_fork.pop()()

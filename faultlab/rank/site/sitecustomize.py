@@ -1,0 +1,33 @@
+"""First on the PYTHONPATH of a process that faultlab starts anew, and of all below it.
+
+It loads faultlab by its path, since a command may run the Python of another environment, and then
+the `sitecustomize` that it has displaced.
+"""
+
+import importlib.machinery
+import importlib.util
+import os
+import sys
+
+
+def _start() -> None:
+    here = os.path.dirname(os.path.abspath(__file__))
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
+    if "faultlab" not in sys.modules:
+        root = os.path.dirname(os.path.dirname(os.path.dirname(here)))
+        _load("faultlab", [root])
+    try:
+        _load("sitecustomize", sys.path)
+    finally:
+        importlib.import_module("faultlab.rank.descendant").start()
+
+
+def _load(name: str, path: "list[str]") -> None:
+    spec = importlib.machinery.PathFinder.find_spec(name, path)
+    if spec and spec.loader:
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+
+
+if sys.version_info[:2] >= (3, 10):  # noqa: UP036 (a command may call any Python)
+    _start()

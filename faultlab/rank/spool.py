@@ -1,0 +1,74 @@
+"""Where a process writes its events: a file mapped into memory.
+
+A write costs no system call, needs no descriptor, and is kept if SIGKILL comes the next moment.
+The harness reads up to the first zero byte.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import os
+import threading
+from collections.abc import Callable
+
+_WINDOW_BYTES = 64 << 10
+_MAP_FIXED = 0x10
+
+_mmap = ctypes.CDLL(None, use_errno=True).mmap
+_mmap.restype = ctypes.c_void_p
+_mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long)
+
+
+def map_file(path: str, offset: int, size: int, address: int | None = None) -> int:
+    """Maps a part of a file, for good or over the memory at `address`."""
+    fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_CLOEXEC, 0o600)
+    try:
+        os.posix_fallocate(fd, offset, size)  # or a full disk would show as SIGBUS
+        flags = mmap.MAP_SHARED | (_MAP_FIXED if address else 0)
+        mapped: int = _mmap(address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, offset)
+    finally:
+        os.close(fd)
+    if mapped == ctypes.c_void_p(-1).value:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), path)
+    return mapped
+
+
+class Spool:
+    """Safe among threads and signal handlers, since `mmap.write` never lets go of the GIL."""
+
+    def __init__(self, path: str, on_failure: Callable[[OSError], object]) -> None:
+        self._path, self._on_failure = path, on_failure
+        self._lock = threading.RLock()
+        self._end = 0
+        self._window = self._next_window(_WINDOW_BYTES)
+
+    def write(self, line: bytes) -> None:
+        while True:
+            window = self._window
+            try:
+                window.write(line)
+                return
+            except ValueError:
+                self._move_on(window, len(line))
+
+    def _move_on(self, full: mmap.mmap, needed: int) -> None:
+        with self._lock:
+            if self._window is not full:
+                return
+            while full.tell() < len(full):
+                try:
+                    full.write(b"\n" * (len(full) - full.tell()))
+                except ValueError:  # another thread's short line fitted meanwhile
+                    continue
+            self._window = self._next_window(-(-needed // _WINDOW_BYTES) * _WINDOW_BYTES)
+
+    def _next_window(self, size: int) -> mmap.mmap:
+        # Python's own file mapping keeps a descriptor, so the file is laid over an anonymous one.
+        window = mmap.mmap(-1, size)
+        try:
+            map_file(self._path, self._end, size, ctypes.addressof(ctypes.c_char.from_buffer(window)))
+        except OSError as error:
+            self._on_failure(error)
+        self._end += size
+        return window

@@ -1,0 +1,162 @@
+"""Counts arrivals at points, and fires the faults that are due."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+import signal
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, TypeVar
+
+from faultlab.protocol import points
+from faultlab.protocol.observer import Call
+from faultlab.protocol.plan import ARMED_FILE, INTERRUPT_SIGNAL, FaultPlan
+from faultlab.rank import measuring
+from faultlab.rank.actions import ACTIONS, Shot, needs_its_thread
+from faultlab.rank.watcher import Watcher
+
+if TYPE_CHECKING:
+    from faultlab.rank.recorder import Recorder
+
+T = TypeVar("T")
+
+
+class _Counter:
+    """The arrivals that one fault has matched since it was armed."""
+
+    def __init__(self, fault: FaultPlan, folder: str) -> None:
+        self.fault = fault
+        self._awaited = (
+            None if fault.follows is None else os.path.join(folder, ARMED_FILE.format(fault.index))
+        )
+        self._count = itertools.count(1)
+
+    def is_due(self, call: Call, keys: Sequence[str]) -> bool:
+        fault = self.fault
+        if fault.key is not None and not points.key_matches(fault.key, list(keys)):
+            return False
+        if fault.group is not None and not (call.group and sorted(call.group.ranks) == sorted(fault.group)):
+            return False
+        if self._awaited and not os.access(self._awaited, os.F_OK):
+            return False
+        self._awaited = None
+        beyond = next(self._count) - fault.nth
+        return beyond >= 0 and (fault.times is None or beyond < fault.times)
+
+
+class Triggers:
+    """The faults of one process. The harness has the last word on each, as it knows of restarts."""
+
+    def __init__(self, recorder: Recorder, faults: list[FaultPlan]) -> None:
+        self._recorder = recorder
+        self._faults: dict[int, FaultPlan] = {}
+        self._deferred_calls: dict[int, Call] = {}
+        self._interruptions: deque[Shot] = deque()
+        self.acting: dict[int, int] = {}  # thread -> the fault whose action it is in
+        self.injected: list[tuple[type[BaseException], str]] = []
+        self.arm(faults)
+
+    def arm(self, faults: list[FaultPlan]) -> None:
+        self._faults = {fault.index: fault for fault in faults}
+        counters = [_Counter(fault, self._recorder.plan.folder) for fault in faults if fault.at]
+        self._counters_at = functools.lru_cache(1024)(
+            lambda op: [counter for counter in counters if points.covers(counter.fault.at or "", op)]
+        )
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        if on_main_thread and any(fault.deferred and needs_its_thread(fault) for fault in faults):
+            signal.signal(INTERRUPT_SIGNAL, self._on_interrupt)
+
+    def arrive(self, call: Call, keys: Sequence[str]) -> None:
+        if not (counters := self._counters_at(call.op)):
+            return
+        call.faults = [counter.fault for counter in counters if counter.is_due(call, keys)]
+        if any(fault.when == "before" and not _counts_bytes(fault) for fault in call.faults):
+            self._recorder.emit("left_out", call=call.n)  # true until this thread gets past the faults
+            self.fire_due(call, "before")
+            if not call.instead:
+                self._recorder.emit("issued", call=call.n)
+
+    def take(self, call: Call, wanted: Callable[[FaultPlan], bool]) -> list[FaultPlan]:
+        taken = [fault for fault in call.faults if wanted(fault)]
+        call.faults = [fault for fault in call.faults if not wanted(fault)]
+        return taken
+
+    def take_counting_bytes(self, call: Call) -> list[FaultPlan]:
+        return self.take(call, _counts_bytes)
+
+    def fire_due(self, call: Call, when: str) -> None:
+        for fault in self.take(call, lambda fault: fault.when == when and not _counts_bytes(fault)):
+            self.trigger(fault, call)
+
+    def watch(self, call: Call, thread: int, when: str) -> list[Watcher]:
+        """Has the faults of this moment fired from the side, as `thread` is about to be busy."""
+        faults = self.take(call, lambda fault: fault.when == when)
+        return [Watcher(self, call, faults, thread if when == "blocked" else None)] if faults else []
+
+    def run_during(self, call: Call, work: Callable[[], T]) -> T:
+        watchers = self.watch(call, threading.get_native_id(), "during")
+        try:
+            return work()
+        finally:
+            for watcher in watchers:
+                watcher.stop()
+            self._fire_left(call, watchers)
+
+    def finish(self, call: Call, watchers: Sequence[Watcher]) -> None:
+        self._fire_left(call, watchers)
+        self.fire_due(call, "after")
+
+    def _fire_left(self, call: Call, watchers: Sequence[Watcher]) -> None:
+        for watcher in watchers:
+            for fault in watcher.left:
+                self.trigger(fault, call)
+
+    def trigger(self, fault: FaultPlan, call: Call) -> None:
+        if fault.outside and fault.do in ("kill", "signal", "freeze"):
+            measuring.save()
+        if not fault.deferred:
+            self._fire(Shot(self._recorder, fault, call))
+            return
+        if not fault.outside:
+            self._deferred_calls[call.n] = call
+        self._recorder.ask("defer", fault=fault.index, call=call.n)
+
+    def fire_deferred(self, index: int, call: int | None) -> None:
+        """The harness says that it is time. What must happen in a thread happens in the main one."""
+        shot = Shot(
+            self._recorder, self._faults[index], self._deferred_calls.get(-1 if call is None else call)
+        )
+        if not needs_its_thread(shot.fault):
+            self._fire(shot)
+        elif callable(signal.getsignal(INTERRUPT_SIGNAL)):
+            self._interruptions.append(shot)
+            signal.pthread_kill(threading.main_thread().ident or 0, INTERRUPT_SIGNAL)
+
+    def _on_interrupt(self, *_: object) -> None:
+        while self._interruptions:
+            self._fire(self._interruptions.popleft())
+
+    def _fire(self, shot: Shot) -> None:
+        fault, thread = shot.fault, threading.get_native_id()
+        if fault.do == "hang":
+            measuring.save()
+        answer = self._recorder.ask(
+            "fire", fault=fault.index, call=shot.call and shot.call.n, thread=thread, alarm=has_alarm()
+        )
+        if answer.get("act"):
+            self.acting[thread] = fault.index
+            try:
+                ACTIONS[fault.do](shot)
+            finally:
+                self.acting.pop(thread, None)
+
+
+def _counts_bytes(fault: FaultPlan) -> bool:
+    return fault.bytes is not None and (fault.at or "").startswith("write:")
+
+
+def has_alarm() -> bool:
+    return signal.getitimer(signal.ITIMER_REAL)[0] > 0

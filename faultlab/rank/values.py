@@ -1,0 +1,40 @@
+"""A program's values as plain JSON data, so that reading a run unpickles nothing."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import math
+from collections.abc import Mapping
+from typing import Any
+
+_MOST_ITEMS = 100_000  # of one array; a larger one is compared by its digest
+_DEEPEST = 32
+
+
+def plain(value: Any, depth: int = 0) -> Any:
+    """Tensors, arrays, tuples and sets become lists, and what JSON cannot hold becomes its repr."""
+    try:
+        return _plain(value, depth) if depth < _DEEPEST else "..."
+    except Exception:
+        return f"<{type(value).__name__}>"
+
+
+def _plain(value: Any, depth: int) -> Any:
+    if isinstance(value, float):
+        return value if math.isfinite(value) else repr(float(value))
+    if value is None or isinstance(value, int | str):
+        return value
+    if isinstance(value, Mapping):
+        return {str(key): plain(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, set | frozenset):
+        value = sorted(value, key=repr)
+    if isinstance(value, list | tuple):
+        return [plain(item, depth + 1) for item in value]
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return plain({field.name: getattr(value, field.name) for field in dataclasses.fields(value)}, depth)
+    if hasattr(value, "tolist") and hasattr(value, "shape"):
+        if math.prod(value.shape) <= _MOST_ITEMS:
+            return plain(value.tolist(), depth + 1)
+        return "sha256:" + hashlib.sha256(repr(value.tolist()).encode()).hexdigest()
+    return repr(value)

@@ -1,0 +1,90 @@
+"""The warm parent: imports torch once, then forks ranks."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import importlib
+import os
+import sys
+import threading
+from typing import NoReturn
+
+import multiprocess
+
+from faultlab.protocol import wire
+from faultlab.protocol.plan import Plan
+from faultlab.protocol.reaper import Reaper
+from faultlab.rank import main, session
+from faultlab.rank.descriptors import open_to_append
+
+
+def serve() -> NoReturn:
+    line = wire.connect(sys.argv[1])
+    session.install_taps()
+    importlib.import_module("faultlab.rank.function")
+    reaper = Reaper(line)
+    reaper.serve(lambda request: _preload(**request) if "modules" in request else _fork_all(reaper, request))
+    os._exit(0)
+
+
+def _preload(modules: list[str], path: list[str]) -> wire.Message:
+    sys.path[:0] = path
+    for module in modules:
+        try:
+            importlib.import_module(module)
+        except Exception as error:
+            return {"error": f"`preload` could not import {module}: {type(error).__name__}: {error}"}
+    del sys.path[: len(path)]
+    if threading.active_count() > 1:
+        return {"error": "a module in `preload` starts a thread, so ranks cannot be forked; leave it out"}
+    return {}
+
+
+def _fork_all(reaper: Reaper, request: wire.Message) -> wire.Message:
+    loaded = len(sys.modules)
+    for module in request["imports"]:
+        importlib.import_module(module)
+    if not gc.get_freeze_count() or len(sys.modules) > loaded:
+        gc.freeze()
+    return {"pids": [_fork(reaper, start) for start in request["starts"]]}
+
+
+def _fork(reaper: Reaper, start: wire.Message) -> int:
+    before = set(os.listdir("/proc/self/fd"))
+    process = multiprocess.get_context("fork").Process(target=_become_rank, args=(reaper, start, before))
+    process.start()
+    # The reaper waits for it, so multiprocess is to forget it.
+    process._popen.close()
+    multiprocess.process._children.discard(process)
+    return int(process.pid)
+
+
+def _become_rank(reaper: Reaper, start: wire.Message, parents_fds: set[str]) -> NoReturn:
+    plan = Plan.parse(start["plan"])
+    os.setsid()
+    reaper.forget()
+    _close_pipes(parents_fds)
+    for fd, suffix in ((1, ".stdout"), (2, ".stderr")):
+        opened = open_to_append(plan.files + suffix)
+        os.dup2(opened, fd)
+        os.close(opened)
+    os.chdir(start["cwd"])
+    os.environ.update(start["env"])
+    _reseed()
+    main.run(plan)
+
+
+def _close_pipes(parents_fds: set[str]) -> None:
+    """Those that multiprocess has just opened between this process and its parent."""
+    for fd in set(os.listdir("/proc/self/fd")) - parents_fds:
+        with contextlib.suppress(OSError):
+            if os.readlink(f"/proc/self/fd/{fd}").startswith("pipe:"):
+                os.close(int(fd))
+
+
+def _reseed() -> None:
+    """Python's own `random` does this at every fork."""
+    sys.modules["torch"].default_generator.seed()
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()

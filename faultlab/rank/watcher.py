@@ -1,0 +1,71 @@
+"""Fires faults from the side, while the thread that reached the point is inside a call."""
+
+from __future__ import annotations
+
+import _thread
+import signal
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from faultlab.protocol import linux
+from faultlab.protocol.observer import Call
+from faultlab.protocol.plan import FaultPlan
+from faultlab.rank.actions import needs_its_thread
+
+if TYPE_CHECKING:
+    from faultlab.rank.triggers import Triggers
+
+# A thread that waits for the GIL wakes every 5 ms, and FileStore looks at its file every 10.
+_ASLEEP_S = 0.007
+
+
+def start_aside(work: Callable[[], None]) -> None:
+    """Runs `work` in a thread that `threading` does not list, and that takes none of the signals."""
+
+    def run() -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        work()
+
+    _thread.start_new_thread(run, ())
+
+
+class Watcher:
+    """With a `thread`, it fires only once that thread is seen asleep in the call."""
+
+    def __init__(self, triggers: Triggers, call: Call, faults: list[FaultPlan], thread: int | None) -> None:
+        self.left: list[FaultPlan] = []  # due, but only the call's own thread can carry them out
+        self._over, self._finished = threading.Event(), threading.Event()
+        start_aside(lambda: self._run(triggers, call, faults, thread))
+
+    def stop(self) -> None:
+        """The call does not return to the program until what has begun to fire is through."""
+        self._over.set()
+        self._finished.wait()
+
+    def _run(self, triggers: Triggers, call: Call, faults: list[FaultPlan], thread: int | None) -> None:
+        try:
+            if thread is not None and not self._sees_asleep(thread):
+                return
+            for fault in faults:
+                if self.left or (needs_its_thread(fault) and not fault.deferred):
+                    self.left.append(fault)
+                else:
+                    triggers.trigger(fault, call)
+        finally:
+            self._finished.set()
+
+    def _sees_asleep(self, thread: int) -> bool:
+        """Nothing signals that a thread has gone to sleep, so it is looked at."""
+        before = _sleep_of(thread)
+        while not self._over.wait(_ASLEEP_S):
+            before, earlier = _sleep_of(thread), before
+            if before is not None and before == earlier:
+                return not self._over.is_set()
+        return False
+
+
+def _sleep_of(thread: int) -> bytes | None:
+    """Names the sleep that a thread is in, by its count of context switches. None if it is awake."""
+    status = linux.read(f"/proc/self/task/{thread}/status")
+    return status[status.find(b"voluntary_ctxt_switches") :] if b"State:\tS" in status else None

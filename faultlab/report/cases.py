@@ -1,0 +1,79 @@
+"""The report on a case: its deciding run, and what its runs add up to."""
+
+from __future__ import annotations
+
+import contextlib
+from pathlib import Path
+
+from rich.text import Text
+
+from faultlab.report import terminal
+from faultlab.report.summary import headline
+from faultlab.report.text import one_line, printable
+from faultlab.runner.result import Run
+from faultlab.search.repeat import Outcome, Tally
+
+_HEADINGS: dict[Outcome, tuple[str, str]] = {
+    "pass": ("PASSED", "bold green"),
+    "known": ("KNOWN BUG", "bold cyan"),
+    "mended": ("FAILED", "bold red"),
+    "skip": ("SKIPPED", "bold yellow"),
+    "error": ("ERROR", "bold red"),
+}
+_SLOW_IMPORT_SHARE = 0.4
+
+
+def publish(run: Run) -> Path | None:
+    """Writes the page and the trace of a run that did not pass. A full disk costs only those."""
+    if run.dir is None or run.verdict not in ("fail", "invalid"):
+        return None
+    from faultlab.report.files import write_files
+
+    with contextlib.suppress(OSError):
+        return write_files(run.scenario, run._history, run._judgement, run.dir)
+    return None
+
+
+def describe_case(tally: Tally, *, verbose: bool = False) -> Text:
+    """One line for what went as it should, unless `verbose`; else the whole report."""
+    run, function = tally.deciding, tally.case.function
+    if tally.outcome in ("fail", "invalid"):
+        replay = function.replay if function and not run.scenario.run else None
+        parts = [terminal.describe(run.scenario, run._history, run._judgement, run.dir, replay=replay)]
+    else:
+        word, style = _HEADINGS[tally.outcome]
+        parts = [Text.assemble((word, style), " ", (one_line(run.scenario.name), "bold"), _remark(tally))]
+        if verbose and run._history.launches:
+            parts += [Text(), terminal.timeline(run.scenario, run._history, run._judgement), Text()]
+    return Text("\n").join(parts + [Text(f"  {note}", "dim") for note in _notes(tally)])
+
+
+def _remark(tally: Tally) -> str:
+    run = tally.deciding
+    if tally.outcome == "pass":
+        return f" ({run.seconds:.2f} s)"
+    if tally.outcome == "known":
+        return f": {printable(headline(run._judgement))}"
+    if tally.outcome == "mended":
+        return ": its known bug did not show. If it is mended, remove `known_bug`; if it is a race, raise `repeat`"
+    return f": {printable(' '.join(run.reasons))}"
+
+
+def _notes(tally: Tally) -> list[str]:
+    notes = []
+    if tally.counts.total() > 1:
+        notes.append(", ".join(f"{count} {outcome}" for outcome, count in tally.counts.most_common()))
+    if slow := _slow_imports(tally.deciding):
+        notes.append(
+            f"imports took much of this run; to pay for them once, add `preload: [{', '.join(slow)}]`"
+        )
+    return notes
+
+
+def _slow_imports(run: Run) -> list[str]:
+    slow: set[str] = set()
+    for scenario, launch in zip(run.scenario.launches(), run._history.launches, strict=False):
+        for rank in launch.ranks if scenario.start_method == "warm" and not scenario.command else ():
+            if sum(rank.slow_imports.values()) > _SLOW_IMPORT_SHARE * launch.end:
+                slow.update(map(one_line, rank.slow_imports))
+    return sorted(slow)

@@ -1,0 +1,70 @@
+"""The points that a run reached, by rank, with counts and source lines."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from rich.text import Text
+
+from faultlab.checks import describe_ranks
+from faultlab.history.model import Launch, Process
+from faultlab.report.text import one_line
+from faultlab.runner.result import Run
+
+_MOST_SITES = 3
+
+
+def _reached(process: Process) -> dict[str, Counter[str]]:
+    """Each point, in the order first reached, with its count at each source line."""
+    points: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for call in process.calls:
+        if call.op != "connect":  # a wait, but no point
+            points[call.op][str(call.site or "")] += 1
+    return points
+
+
+def points_json(run: Run) -> Iterator[dict[str, Any]]:
+    for launch in run._history.launches:
+        for process in launch.processes:
+            for point, sites in _reached(process).items():
+                where = {"launch": launch.number, "launcher": process.launcher, "rank": process.rank}
+                lines = {site: count for site, count in sites.items() if site}
+                yield {
+                    "scenario": run.scenario.name,
+                    **where,
+                    "point": point,
+                    "count": sites.total(),
+                    "lines": lines,
+                }
+
+
+def describe_points(run: Run) -> Text:
+    lines = [Text(one_line(run.scenario.name), "bold")]
+    for launch in run._history.launches:
+        if len(run._history.launches) > 1:
+            lines.append(Text(f"\nlaunch {launch.number}", "bold"))
+        lines += _tables(launch)
+    return Text("\n").join(lines)
+
+
+def _tables(launch: Launch) -> Iterator[Text]:
+    """Processes that reached the same share one table."""
+    alike: defaultdict[tuple[str, tuple[tuple[str, int, str], ...]], list[Process]] = defaultdict(list)
+    for process in launch.processes:
+        rows = tuple(
+            (one_line(point), sites.total(), _lines(sites)) for point, sites in _reached(process).items()
+        )
+        if rows:
+            alike[process.role, rows].append(process)
+    for (_, rows), processes in alike.items():
+        yield Text(f"\n  {describe_ranks(processes)}", "bold")
+        width = max(len(point) for point, _, _ in rows)
+        for point, count, lines in rows:
+            yield Text.assemble(f"    {point:{width}}  {count:6}", (f"  {lines}".rstrip(), "dim"))
+
+
+def _lines(sites: Counter[str]) -> str:
+    named = [f"{site} ({count})" if len(sites) > 1 else site for site, count in sites.items() if site]
+    return one_line(", ".join(named[:_MOST_SITES] + ["..."] * (len(named) > _MOST_SITES)))

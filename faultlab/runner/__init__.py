@@ -1,0 +1,1 @@
+"""Runs scenarios: launches in order, baselines, and the verdict."""

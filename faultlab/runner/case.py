@@ -1,0 +1,140 @@
+"""A case: one scenario that is run any number of times, with the baselines that its runs share."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import json
+import secrets
+import shutil
+import threading
+import time
+import traceback
+from pathlib import Path
+
+from faultlab.checks import Judgement, judge
+from faultlab.harness import pool
+from faultlab.harness.errors import HarnessError
+from faultlab.harness.journal import Journal
+from faultlab.harness.launch import launch
+from faultlab.harness.ports import Ports
+from faultlab.history import folders, reader
+from faultlab.history.model import History
+from faultlab.runner import machine
+from faultlab.runner.programs import Function
+from faultlab.runner.result import Run, Verdict
+from faultlab.runner.specs import Setting, spec_of
+from faultlab.scenario import Problem, Scenario, ScenarioError, dump
+
+_BASELINES = 2  # one to compare with, and one to show that fault-free runs agree
+_LEAST_FREE_BYTES = 1 << 16
+
+
+def draw_seed() -> int:
+    return secrets.randbelow(1 << 31)
+
+
+class Case:
+    """Any thread may call `run`. `out` is the folder below which the runs are stored."""
+
+    def __init__(self, scenario: Scenario, *, out: Path, function: Function | None = None) -> None:
+        if not (scenario.run or scenario.command or function):
+            message = f"{scenario.name} has neither `run` nor `command`; add one, or apply it to marked tests"
+            raise ScenarioError([Problem(message, scenario.source)])
+        if function and function.address and not (scenario.run or scenario.command):
+            with contextlib.suppress(ScenarioError):  # so that the stored scenario replays it
+                scenario = scenario.replace(run=[function.address])
+        self.scenario, self.out, self.function = scenario, out, function
+        self._baselines: list[Path] = []
+        self._baseline_lock = threading.Lock()
+
+    def run(self, seed: int | None = None, *, variant: Scenario | None = None, survey: bool = False) -> Run:
+        """One run, of the scenario or of a variant with other faults. `survey` records every write.
+
+        It raises only when it is interrupted: if faultlab breaks, that is the run's verdict.
+        """
+        scenario = variant or self.scenario
+        seed = next(s for s in (seed, scenario.seed, draw_seed()) if s is not None)
+        started_s, folder = time.monotonic(), None
+        try:
+            if problem := machine.unsupported():
+                raise HarnessError(problem)
+            if reason := machine.reason_to_skip(scenario):
+                return _unjudged(scenario, "skip", reason, seed, None, started_s)
+            folder = folders.new_run_folder(self.out, scenario.name)
+            self._record(scenario, folder, seed, survey=survey)
+            self._add_baselines(scenario, folder, seed)
+            return _stored(judged(scenario, reader.read(folder), folder, seed, time.monotonic() - started_s))
+        except Exception as error:
+            run = _unjudged(scenario, "error", _explained(error, self.out), seed, folder, started_s)
+            with contextlib.suppress(OSError):
+                _stored(run)
+            return run
+
+    def _record(self, scenario: Scenario, folder: Path, seed: int, *, survey: bool = False) -> None:
+        (folder / folders.SCENARIO_FILE).write_text(dump(scenario.replace(seed=seed, repeat=1)), "utf-8")
+        with contextlib.closing(Journal(folder)) as journal, contextlib.closing(Ports()) as ports:
+            setting = Setting(folder, seed, ports, self.function, survey)
+            setting.workdir.mkdir()
+            with pool.borrowed() as host:
+                for number, its in enumerate(scenario.launches(), 1):
+                    launch(spec_of(its, number, setting, f"{host.folder}/function"), host, journal)
+        if shutil.disk_usage(folder).free < _LEAST_FREE_BYTES:  # the program would get the blame
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    def _add_baselines(self, scenario: Scenario, folder: Path, seed: int) -> None:
+        if not any(its.expect.same_as_baseline for its in scenario.launches()):
+            return
+        stores = [folder / reader.BASELINE_FOLDER.format(number + 1) for number in range(_BASELINES)]
+        with self._baseline_lock:
+            if not (self._baselines and all(path.is_dir() for path in self._baselines)):
+                for path in stores:
+                    path.mkdir()
+                    self._record(without_faults(scenario), path, seed)
+            else:
+                for earlier, path in zip(self._baselines, stores, strict=True):
+                    shutil.copytree(earlier, path, ignore=shutil.ignore_patterns("work"))
+            self._baselines = stores
+
+
+def without_faults(scenario: Scenario) -> Scenario:
+    """The scenario's own expectations speak of its faults, so only what names values is kept."""
+
+    def calm(its: Scenario) -> dict[str, object]:
+        names = its.expect.same_as_baseline
+        return {"faults": (), "expect": {"same_as_baseline": names, "ignore": its.expect.ignore}}
+
+    launches = scenario.launches()
+    then = [
+        {key: getattr(entry, key) for key in entry.model_fields_set} | calm(its)
+        for entry, its in zip(scenario.then, launches[1:], strict=True)
+    ]
+    return scenario.replace(**calm(launches[0]), then=then, known_bug=None)  # type: ignore[arg-type]
+
+
+def judged(scenario: Scenario, history: History, folder: Path, seed: int, seconds: float) -> Run:
+    judgement = judge(scenario, history)
+    return Run(scenario, judgement.verdict, judgement.doubts, seconds, seed, folder, history, judgement)
+
+
+def _unjudged(
+    scenario: Scenario, verdict: Verdict, reason: str, seed: int, folder: Path | None, started_s: float
+) -> Run:
+    seconds = time.monotonic() - started_s
+    return Run(scenario, verdict, (reason,), seconds, seed, folder, History([]), Judgement("invalid"))
+
+
+def _stored(run: Run) -> Run:
+    if run.dir:
+        (run.dir / folders.RESULT_FILE).write_text(json.dumps(run.to_json()) + "\n")
+    return run
+
+
+def _explained(error: Exception, out: Path) -> str:
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return f"the disk is full, so the run could not be stored in {out}; free some space, or choose another folder"
+    if isinstance(error, HarnessError):
+        return str(error)
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    return "".join(traceback.format_exception(error))

@@ -1,0 +1,50 @@
+"""What this machine can run."""
+
+from __future__ import annotations
+
+import functools
+import importlib.metadata
+import os
+import re
+import subprocess
+import sys
+
+from faultlab.protocol import linux
+from faultlab.scenario import Scenario
+
+OLDEST_TORCH = (2, 9)
+_COUNT_GPUS = "import torch; print(torch.cuda.device_count() * torch.distributed.is_nccl_available())"
+_COUNT_S = 120
+
+
+def reason_to_skip(scenario: Scenario) -> str | None:
+    for launch in scenario.launches():
+        needed = 1 if launch.command else launch.ranks
+        if launch.backend == "nccl" and _gpus() < needed:
+            return f"nccl needs a GPU for each of {needed} ranks, and torch finds {_gpus()} that it can use"
+    return None
+
+
+@functools.cache
+def unsupported() -> str | None:
+    """Why nothing at all can run here."""
+    try:
+        os.close(linux.pidfd_open(os.getpid()) or -1)
+    except OSError as error:
+        return f"faultlab needs Linux 5.3 or later, with /proc and pidfd_open allowed ({error})"
+    try:
+        version = importlib.metadata.version("torch")
+    except importlib.metadata.PackageNotFoundError:
+        return "torch is not installed; run `pip install torch`"
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST_TORCH:
+        return f"faultlab needs torch {'.'.join(map(str, OLDEST_TORCH))} or later, and this is {version}; upgrade it"
+    return None
+
+
+@functools.cache
+def _gpus() -> int:
+    """Asked of another process: the harness never imports torch, and a warm parent never touches CUDA."""
+    done = subprocess.run(
+        [sys.executable, "-c", _COUNT_GPUS], capture_output=True, timeout=_COUNT_S, check=True
+    )
+    return int(done.stdout.split()[-1])

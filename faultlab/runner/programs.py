@@ -1,0 +1,110 @@
+"""What the ranks of a launch are to run, in a form that reaches them."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from faultlab.protocol.plan import Program
+from faultlab.scenario import Problem, Scenario, ScenarioError
+
+
+class Function:
+    """A Python callable as a program: a closure, a lambda or a test's body. It is pickled once."""
+
+    def __init__(self, function: Callable[..., object], *, replay: str | None = None) -> None:
+        self._inner = inspect.unwrap(getattr(function, "func", function))
+        self._home = sys.modules.get(getattr(self._inner, "__module__", ""))
+        self.name = getattr(self._inner, "__name__", "function")
+        self.pickle = _pickled(
+            function, self.name, whole=getattr(self._home, "__name__", "__main__") == "__main__"
+        )
+        self.address = self._address() if function is self._inner else None
+        self.replay = replay  # what to type to run it again, where no scenario file can name it
+
+    def modules(self) -> dict[str, str]:
+        """Its own module, and those whose asserts pytest has rewritten, with their packages."""
+        modules = [module for module in list(sys.modules.values()) if _is_test_module(module)]
+        if self._home and self._home.__name__ != "__main__" and not _is_installed(self._home):
+            modules.append(self._home)
+        names = {
+            ".".join(m.__name__.split(".")[:n]) for m in modules for n in range(1, m.__name__.count(".") + 2)
+        }
+        return {name: _location(sys.modules.get(name)) for name in names}
+
+    def _address(self) -> str | None:
+        file = getattr(self._home, "__file__", None)
+        is_top_level = getattr(self._home, self.name, None) is self._inner
+        return f"{os.path.abspath(file)}:{self.name}".replace("${", "$${") if file and is_top_level else None
+
+
+def _pickled(function: object, name: str, *, whole: bool) -> bytes:
+    """`whole` takes the globals that it uses along: a rank cannot import the caller's `__main__`."""
+    import dill
+
+    try:
+        return bytes(dill.dumps(function, recurse=whole))
+    except Exception as error:
+        remedy = "create that object inside the function, or leave out the fixture that holds it"
+        raise ScenarioError([Problem(f"{name} cannot be sent to the ranks: {error}; {remedy}")]) from None
+
+
+def _is_installed(module: ModuleType) -> bool:
+    file = vars(module).get("__file__") or ""
+    return "-packages" + os.sep in file or file.startswith(os.path.dirname(os.__file__))
+
+
+def _is_test_module(module: object) -> bool:
+    is_rewritten = type(module) is ModuleType and "@pytest_ar" in vars(module)
+    return is_rewritten and not _is_installed(module) and not module.__name__.startswith("faultlab.")  # type: ignore[arg-type,attr-defined]
+
+
+def _location(module: ModuleType | None) -> str:
+    found: Any = getattr(module, "__file__", None) or next(iter(getattr(module, "__path__", ())), "")
+    return os.fspath(found)
+
+
+def program_of(
+    scenario: Scenario, function: Function | None, fill: Callable[[str], str], pickle_path: str
+) -> tuple[Program | None, tuple[str, ...]]:
+    """The program, and the modules that faultlab needs in order to start it."""
+    path = [os.path.abspath(entry) for entry in sys.path]
+    if function and not scenario.command and scenario.run in (None, (function.address,)):
+        Path(pickle_path).write_bytes(function.pickle)
+        modules = function.modules()
+        # A test module imports these at its top, and each rank would pay for that anew.
+        imports = ("dill", "pytest", "faultlab.api") if "pytest" in sys.modules else ("dill",)
+        return Program("function", pickle=pickle_path, path=path, modules=modules), imports
+    if scenario.run is None:
+        return None, ()
+    if scenario.function is None:
+        return Program("script", argv=list(scenario.run)), ()
+    home, name = scenario.function
+    if not home.endswith(".py"):
+        return Program("function", function=[home, name], path=[*search_path(scenario), *path]), ()
+    file = Path(fill(home))
+    module = file.stem if file.stem not in sys.stdlib_module_names else f"{file.stem}_program"
+    has_asserts = file.is_file() and b"assert" in file.read_bytes()
+    program = Program(
+        "function", function=[module, name], path=[str(file.parent), *path], modules={module: str(file)}
+    )
+    return program, ("pytest",) * has_asserts
+
+
+def search_path(scenario: Scenario) -> list[str]:
+    """Where a module that the scenario names may be, if it is not installed."""
+    return [str(scenario.source.parent.resolve()), os.getcwd()] if scenario.source else [os.getcwd()]
+
+
+def folders_holding(scenario: Scenario, modules: tuple[str, ...]) -> tuple[str, ...]:
+    tops = {module.partition(".")[0] for module in modules}
+    return tuple(
+        folder
+        for folder in dict.fromkeys(search_path(scenario))
+        if any(Path(folder, top).is_dir() or Path(folder, top + ".py").is_file() for top in tops)
+    )

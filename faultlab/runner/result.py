@@ -1,0 +1,138 @@
+"""The result of one run."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+from faultlab import checks
+from faultlab.checks import Finding, Judgement
+from faultlab.history.model import Error, History, Launch, Process, Wait
+from faultlab.scenario import Scenario
+
+RESULT_VERSION = 1
+
+Verdict = Literal["pass", "fail", "invalid", "skip", "error"]
+
+
+@dataclass(frozen=True)
+class Rank:
+    """How the last attempt of a rank ended."""
+
+    rank: int
+    exit: int | None  # None if a signal ended it
+    signal: str | None
+    error: Error | None
+    values: dict[str, Any]
+    launcher: int | None
+    attempt: int
+    _process: Process = field(repr=False, compare=False)
+
+    @property
+    def output(self) -> str:
+        """Its stdout, then its stderr: the last megabyte of each."""
+        return "".join(self._process.output.tails(1 << 20))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Run:
+    """One run of a scenario, with its verdict."""
+
+    scenario: Scenario
+    verdict: Verdict
+    reasons: tuple[str, ...]  # why it is invalid, was skipped, or broke
+    seconds: float
+    seed: int
+    dir: Path | None  # None if nothing was started
+    _history: History
+    _judgement: Judgement
+
+    def __repr__(self) -> str:
+        return f"<Run of {self.scenario.name}: {self.verdict}>"
+
+    @property
+    def findings(self) -> tuple[Finding, ...]:
+        """The first cause first."""
+        return self._judgement.findings
+
+    @cached_property
+    def ranks(self) -> list[Rank]:
+        """Of the last launch, in order of launcher and rank."""
+        return [
+            _rank(scenario, p) for scenario, launch in self._launches()[-1:] for p in launch.last_attempts
+        ]
+
+    def waits(self, rank: int | None = None) -> list[Wait]:
+        """The last launch's waits, of one rank or of all, as they began."""
+        waits = (wait for _, launch in self._launches()[-1:] for wait in launch.waits)
+        return [wait for wait in waits if wait.rank is not None and rank in (None, wait.rank)]
+
+    def to_json(self) -> dict[str, Any]:
+        """What `--json` prints, and result.json holds."""
+        return {
+            "version": RESULT_VERSION,
+            "scenario": self.scenario.name,
+            "verdict": self.verdict,
+            "seconds": round(self.seconds, 3),
+            "seed": self.seed,
+            "dir": self.dir and str(self.dir),
+            "findings": [finding_json(finding) for finding in self.findings],
+            "faults": self._faults_json(),
+            "ranks": [_rank_json(rank) for rank in self.ranks],
+            "reasons": list(self.reasons),
+        }
+
+    def _launches(self) -> list[tuple[Scenario, Launch]]:
+        return list(zip(self.scenario.launches(), self._history.launches, strict=False))
+
+    def _faults_json(self) -> list[dict[str, Any]]:
+        fired = [checks.fired(scenario, launch) for scenario, launch in self._launches()]
+        return [
+            {
+                "do": fault.do,
+                "rank": _one_or_list(fault.rank),
+                "fired": number < len(fired) and fired[number][index],
+                "launch": number + 1,
+            }
+            for number, scenario in enumerate(self.scenario.launches())
+            for index, fault in enumerate(scenario.faults)
+        ]
+
+
+def finding_json(finding: Finding) -> dict[str, Any]:
+    return {
+        "check": finding.check,
+        "launch": finding.launch,
+        "ranks": list(finding.ranks),
+        "culprits": list(finding.culprits),
+        "message": finding.message,
+        "hint": finding.hint,
+    }
+
+
+def _one_or_list(ranks: tuple[int, ...] | str | None) -> object:
+    if isinstance(ranks, tuple):
+        return ranks[0] if len(ranks) == 1 else list(ranks)
+    return ranks
+
+
+def _rank(scenario: Scenario, process: Process) -> Rank:
+    code, signal = (process.exit.code, process.exit.signal) if process.exit else (None, None)
+    values = checks.values_of(scenario, process)
+    return Rank(
+        process.rank or 0, code, signal, process.error, values, process.launcher, process.attempt, process
+    )
+
+
+def _rank_json(rank: Rank) -> dict[str, Any]:
+    return {
+        "rank": rank.rank,
+        "exit": rank.exit,
+        "signal": rank.signal,
+        "error": rank.error and {"type": rank.error.type, "message": rank.error.message},
+        "values": rank.values,
+        "launcher": rank.launcher,
+        "attempt": rank.attempt,
+    }

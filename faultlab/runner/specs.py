@@ -1,0 +1,145 @@
+"""Translates one launch of a scenario into the harness's terms."""
+
+from __future__ import annotations
+
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from faultlab.harness.actions import ACTIONS as OUTSIDE_ACTIONS
+from faultlab.harness.ports import Ports
+from faultlab.harness.spec import Expected, LaunchSpec, Service
+from faultlab.protocol.plan import FaultPlan, Settings
+from faultlab.runner.programs import Function, folders_holding, program_of
+from faultlab.scenario import Fault, Scenario, fill, port_names
+
+FUNCTION_TIMEOUT_S = 10.0
+_OWN_KEYS = (
+    *("code", "grace", "cleanup", "signal", "error", "message", "gil", "via", "scope", "duration"),
+    *("peers", "direction", "by", "jitter", "rate"),
+)
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What the launches of one run share."""
+
+    folder: Path
+    seed: int
+    ports: Ports
+    function: Function | None
+    survey: bool
+
+    @property
+    def workdir(self) -> Path:
+        return self.folder / "work"
+
+    def fill(self, text: str, rank: int | None = None) -> str:
+        return fill(text, workdir=str(self.workdir), rank=rank, port=self.ports.get)
+
+
+def spec_of(scenario: Scenario, number: int, setting: Setting, pickle_path: str) -> LaunchSpec:
+    program, imports = program_of(scenario, setting.function, setting.fill, pickle_path)
+    expect = scenario.expect
+
+    def expected(rank: int, victim: bool) -> Expected:
+        its = expect.for_rank(rank, victim=victim)
+        return Expected(its.within, its.files, its.dump)
+
+    return LaunchSpec(
+        number=number,
+        folder=setting.folder,
+        seed=setting.seed,
+        settings=_settings(
+            scenario, number, setting, is_function=bool(program and program.kind == "function")
+        ),
+        time_limit_s=scenario.time_limit,
+        leak_grace_s=None if "leak" in expect.ignore else expect.leak_grace,
+        ports=setting.ports,
+        fill=setting.fill,
+        expected=expected,
+        faults=tuple(
+            _fault_plan(index, fault, scenario.faults) for index, fault in enumerate(scenario.faults)
+        ),
+        env=_env(scenario),
+        services=tuple(
+            Service(name, argv, tuple(port_names(argv))) for name, argv in scenario.services.items()
+        ),
+        commands=scenario.command,
+        program=program,
+        ranks=scenario.ranks,
+        external_store=scenario.store == "external",
+        cold=scenario.start_method == "cold",
+        preload=scenario.preload,
+        preload_path=folders_holding(scenario, scenario.preload),
+        imports=imports,
+    )
+
+
+def _settings(scenario: Scenario, number: int, setting: Setting, *, is_function: bool) -> Settings:
+    expect, own_store = scenario.expect, not scenario.command
+    workdir = os.path.realpath(setting.fill(scenario.cwd) if scenario.cwd else setting.workdir)
+    if workdir.startswith(str(setting.workdir)):
+        os.makedirs(workdir, exist_ok=True)
+    return Settings(
+        workdir=workdir,
+        backend=scenario.backend,
+        timeout_cap_s=scenario.comm_timeout or (FUNCTION_TIMEOUT_S if is_function else None),
+        store_file=str(setting.folder / f"store-{number}") if scenario.store == "file" else None,
+        store_port=setting.ports.get(f" store {number}") if own_store else None,
+        survey=setting.survey,
+        weights="weights" in (*expect.values, *expect.agree, *expect.same_as_baseline),
+        aims_at_store=any(f.target == "store" or "store" in (f.peers or ()) for f in scenario.faults),
+        judges_every_exit=expect.cleanup == "always",
+        coverage=_coverage(),
+    )
+
+
+def _env(scenario: Scenario) -> dict[str, str]:
+    """`-m package.module` must find a package that lies beside the scenario."""
+    is_module = scenario.run is not None and scenario.run[0] == "-m"
+    folders = folders_holding(scenario, scenario.run[1:2]) if scenario.run and is_module else ()
+    if not folders:
+        return scenario.env
+    earlier = scenario.env.get("PYTHONPATH", os.environ.get("PYTHONPATH"))
+    return scenario.env | {"PYTHONPATH": os.pathsep.join(filter(None, [*folders, earlier]))}
+
+
+def _coverage() -> dict[str, Any] | None:
+    """If this process is being measured, how the ranks are to be."""
+    measurement = sys.modules["coverage"].Coverage.current() if "coverage" in sys.modules else None
+    if measurement is None:
+        return None
+    option = measurement.get_option
+    sources = [os.path.abspath(name) if os.path.isdir(name) else name for name in option("run:source") or ()]
+    return {
+        "data_file": os.path.abspath(option("run:data_file")),
+        "config_file": measurement.config.config_file or False,
+        "source": sources or (None if option("run:include") else [os.getcwd()]),
+        "branch": option("run:branch"),
+    }
+
+
+def _fault_plan(index: int, fault: Fault, faults: tuple[Fault, ...]) -> FaultPlan:
+    return FaultPlan(
+        index=index,
+        do=fault.do,
+        at=fault.at,
+        ranks=list(fault.rank) if isinstance(fault.rank, tuple) else fault.rank,
+        nth=fault.nth,
+        when=fault.when,
+        times=None if fault.times == "always" else fault.times,
+        later_s=fault.later,
+        follows=[other.id for other in faults].index(fault.follows) if fault.follows else None,
+        group=None if fault.group is None else list(fault.group),
+        key=fault.key,
+        bytes=fault.bytes,
+        attempt=fault.attempt,
+        launcher=fault.launcher,
+        target=fault.target,
+        options={key: getattr(fault, key) for key in _OWN_KEYS},
+        outside=fault.do in OUTSIDE_ACTIONS,
+        makes_victim=fault.makes_victim,
+    )

@@ -1,0 +1,1 @@
+"""Many runs: repeating, sweeping, hunting and shrinking."""

@@ -1,0 +1,67 @@
+"""Running a case again and again, and what its runs add up to."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Literal
+
+from faultlab import checks
+from faultlab.runner.case import Case, draw_seed
+from faultlab.runner.result import Run, Verdict
+
+# "known": the known bug showed. "mended": it did not, and the scenario is strict about that.
+Outcome = Verdict | Literal["known", "mended"]
+
+_WORST_LAST: tuple[Outcome, ...] = ("skip", "pass", "invalid", "known", "mended", "fail", "error")
+
+
+def worst(outcomes: list[Outcome]) -> Outcome:
+    """Of several cases. One case's known bug does not make up for another's invalid run."""
+    return max(outcomes, key=lambda outcome: _WORST_LAST.index("pass" if outcome == "known" else outcome))
+
+
+def outcome_of(run: Run) -> Outcome:
+    """The verdict, or "known" for a run that fails as its `known_bug` says and in no other way."""
+    if run.verdict != "fail":
+        return run.verdict
+    shown = False
+    for number, launch in enumerate(run.scenario.launches(), 1):
+        findings = [finding for finding in run.findings if finding.launch == number]
+        if findings and (launch.known_bug is None or checks.unexpected(launch.known_bug, findings)):
+            return "fail"
+        shown |= launch.known_bug is not None and checks.reproduces(launch.known_bug, findings)
+    return "known" if shown else "fail"
+
+
+class Tally:
+    """The runs of one case. It keeps only the run that decides, so its memory does not grow."""
+
+    def __init__(self, case: Case, runs: int | None = None, seed: int | None = None) -> None:
+        self.case = case
+        self.planned = runs or case.scenario.repeat
+        self.seed = next(s for s in (seed, case.scenario.seed, draw_seed()) if s is not None)
+        self.counts: Counter[Outcome] = Counter()
+        self._deciding: tuple[Outcome, Run] | None = None
+
+    def tasks(self) -> Iterator[Callable[[], Run]]:
+        return (functools.partial(self.case.run, self.seed + index) for index in range(self.planned))
+
+    def add(self, run: Run) -> None:
+        outcome = outcome_of(run)
+        self.counts[outcome] += 1
+        if self._deciding is None or _WORST_LAST.index(outcome) > _WORST_LAST.index(self._deciding[0]):
+            self._deciding = outcome, run
+
+    @property
+    def deciding(self) -> Run:
+        """The first of the worst runs."""
+        assert self._deciding, "there has been no run"
+        return self._deciding[1]
+
+    @property
+    def outcome(self) -> Outcome:
+        outcome = outcome_of(self.deciding)
+        bugs = [launch.known_bug for launch in self.case.scenario.launches() if launch.known_bug]
+        return "mended" if outcome == "pass" and any(bug.strict for bug in bugs) else outcome
