@@ -100,8 +100,9 @@ def blame(trial: Trial, calls: Iterable[Call], t: float, *, busy: Iterable[Proce
     graph = _Graph(trial)
     starts = {_Node(own[0].process, t): graph.step(own, t) for own in grouped(calls, attrgetter("process"))}
     graph.explore(starts)
-    # A waiter whose peers all did their part is no root: the history does not say what held it.
-    ends = [node for node, step in graph.steps.items() if not step.on and node not in starts]
+    # A waiter that nobody waits for is no root, even if the history does not say what held it.
+    awaited = {node for step in graph.steps.values() for node in step.on}
+    ends = [node for node, step in graph.steps.items() if not step.on and node in awaited]
     cycle, knot = graph.deadlock()
     faulted = [node for node in knot if trial.hits(node.process, node.t)]
     nodes = ends + (faulted or knot) + [_Node(process, t) for process in busy]

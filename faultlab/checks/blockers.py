@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable
 from math import inf
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from typing import NamedTuple
 from faultlab.checks.order import failed_wait
 from faultlab.checks.trial import Trial
 from faultlab.history.model import Call, Firing, Link, Process
-from faultlab.protocol.points import OPERATIONS
+from faultlab.protocol.points import COLLECTIVES, OPERATIONS
 
 
 class Blocker(NamedTuple):
@@ -65,6 +66,8 @@ def _of_operation(trial: Trial, call: Call, t: float) -> list[Blocker]:
     unfinished = [half for half in halves.values() if half and not _is_through(half, t)]
     absent = [peer for peer, half in halves.items() if half is None]
     struck = [half.process for half in unfinished if _is_struck(trial, half.process, t)]
+    if not (absent or struck) and (elsewhere := _in_other_operations(call, unfinished)) is not None:
+        return elsewhere
     return (
         _each(absent + struck)
         or _bad_links(trial, [call.process, *peers], t)
@@ -72,6 +75,15 @@ def _of_operation(trial: Trial, call: Call, t: float) -> list[Blocker]:
         or _each(peer for peer in peers if _is_struck(trial, peer, t))
         or _bad_links(trial, [call.process, *peers], t, states=("slow",))
     )
+
+
+def _in_other_operations(call: Call, halves: list[Call]) -> list[Blocker] | None:
+    """None unless operations collide. Then the majority waits for the rest, and equal camps for each other."""
+    camps = Counter(half.op for half in [call, *halves])
+    if len(camps) == 1 or call.op not in COLLECTIVES:
+        return None
+    outvoted = camps[call.op] < max(camps.values())
+    return [] if outvoted else _each(half.process for half in halves if half.op != call.op)
 
 
 def _is_through(call: Call, t: float) -> bool:

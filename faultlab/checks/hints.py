@@ -60,7 +60,7 @@ def _retried_init(trial: Trial, wait: Wait, diagnosis: Diagnosis) -> str | None:
         member.process: (group.name, member.call.nth)
         for group in trial.launch.groups
         for member in group.members.values()
-        if member.call and member.call.op == "init" and member.t <= trial.end_of(wait)
+        if member.call and member.call.op == "init"
     }
     retried = [process for process, (name, nth) in names.items() if nth > 1 and name != "0"]
     if not retried or len({name for name, _ in names.values()}) < 2:

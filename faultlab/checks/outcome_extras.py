@@ -8,6 +8,7 @@ from faultlab.checks.blame import blame, open_waits
 from faultlab.checks.doings import struck
 from faultlab.checks.endings import pattern_for, states_ending
 from faultlab.checks.finding import Finding
+from faultlab.checks.hints import hint
 from faultlab.checks.trial import Results, Trial, grouped, seat
 from faultlab.checks.words import describe_ranks, limit, measured, quoted, wait_text
 from faultlab.history.model import Firing, Process
@@ -41,15 +42,17 @@ def _subjects(trial: Trial) -> Iterator[str]:
                 else f"there were no {selector}"
             )
             yield f"expect.ranks.{selector} had no subject: {why if trial.ranks else 'no rank appeared'}"
-        elif states_ending(asked) and all(_never_ended(process, selector) for process in subjects):
+        elif states_ending(asked) and all(_never_ended(trial, process, selector) for process in subjects):
             ended = describe_ranks(subjects)
             yield f"expect.ranks.{selector} had no ending to judge: faultlab itself ended {ended}"
 
 
-def _never_ended(process: Process, selector: int | str) -> bool:
+def _never_ended(trial: Trial, process: Process, selector: int | str) -> bool:
     """`victims` and `all` may take in a rank that was stopped for good; naming it asks the impossible."""
     ended_as = process.exit.ended_as if process.exit else None
-    return ended_as is not None and (ended_as != "stopped" or isinstance(selector, int))
+    if ended_as == "stopped":
+        return isinstance(selector, int)
+    return {"stuck": "hang", "leaked": "leak"}.get(ended_as or "") in trial.expect.ignore  # or else it fails
 
 
 def _within(trial: Trial) -> Results:
@@ -99,7 +102,7 @@ def _too_late(trial: Trial, late: list[Process], fault: Firing, allowed_s: float
         site=wait.call.site if wait else None,
         kind="within",
         detail=[wait_text(wait), *diagnosis.detail()] if wait else [],
-        hint=_STARVED_HANDLER if in_handler else None,
+        hint=_STARVED_HANDLER if in_handler else hint(trial, [wait] if wait else [], diagnosis),
         may_follow=True,
     )
 

@@ -70,8 +70,8 @@ def call_at(call: Call) -> str:
 
 
 def first_line(text: str) -> str:
-    """An error's gist, without the position in gloo's source that begins it."""
-    line = re.sub(r"^\[[^\]]*\.(?:cc|cpp|h):\d+\] ", "", text.strip().partition("\n")[0])
+    """An error's gist, without the position in gloo's source that it names."""
+    line = re.sub(r"\[[^\]]*\.(?:cc|cpp|h):\d+\] ", "", text.strip().partition("\n")[0])
     return clipped(line.partition(". This is typically caused by")[0])
 
 

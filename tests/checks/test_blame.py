@@ -32,6 +32,19 @@ def test_a_cycle_is_shown_as_a_cycle_and_its_onlookers_are_not_blamed():
     assert "waited for each other (rank 0 -> rank 1 -> rank 2 -> rank 0)" in finding.message
 
 
+@pytest.mark.parametrize(
+    ("ranks", "skips", "culprits"), [(3, False, (1,)), (2, False, (0, 1)), (2, True, (1,))]
+)
+def test_colliding_operations_are_blamed_on_the_minority_or_the_skipper(ranks, skips, culprits):
+    story = Story(ranks)
+    if skips:
+        story.fault(0, 1, at="all_reduce")
+    for rank in story.world:
+        story.block(rank, "barrier" if rank == 1 else "all_reduce")
+    finding = hang_of(story, *[HANG | {"do": "skip"}] * skips)
+    assert (finding.culprits, finding.consequence) == (culprits, True)
+
+
 def test_a_peer_that_timed_out_passes_the_blame_on():
     story = Story(3)
     story.fault(0, 1, at="all_reduce")
