@@ -73,6 +73,9 @@ class Diagnosis:
         return [roots[0].doing.of([root.process for root in roots], where=where) for roots in alike]
 
 
+NOBODY = Diagnosis([], [], [])
+
+
 def open_waits(trial: Trial, process: Process, t: float) -> list[Wait]:
     """Innermost or latest first."""
     return [

@@ -78,7 +78,7 @@ def _of_operation(trial: Trial, call: Call, t: float) -> list[Blocker]:
 
 
 def _in_other_operations(call: Call, halves: list[Call]) -> list[Blocker] | None:
-    """None unless operations collide. Then the majority waits for the rest, and equal camps for each other."""
+    """None unless operations collide. A majority waits for the rest; equal camps wait for each other."""
     camps = Counter(half.op for half in [call, *halves])
     if len(camps) == 1 or call.op not in COLLECTIVES:
         return None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from faultlab.checks.blame import Diagnosis
+from faultlab.checks.blame import NOBODY, Diagnosis
 from faultlab.checks.blockers import store_host
 from faultlab.checks.order import completed, failed_wait
 from faultlab.checks.signature import is_lost_connection
@@ -23,6 +23,10 @@ def hint(trial: Trial, waits: Sequence[Wait], diagnosis: Diagnosis) -> str | Non
             if text := known(trial, wait, diagnosis):
                 return text
     return None
+
+
+def read_stale_keys(trial: Trial, wait: Wait) -> bool:
+    return _stale_keys(trial, wait, NOBODY) is not None
 
 
 def _stale_keys(trial: Trial, wait: Wait, diagnosis: Diagnosis) -> str | None:

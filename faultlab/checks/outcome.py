@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from faultlab.checks import endings, outcome_extras
-from faultlab.checks.blame import Diagnosis, blame, last_failure, open_waits
+from faultlab.checks.blame import NOBODY, blame, last_failure, open_waits
 from faultlab.checks.doings import struck
 from faultlab.checks.finding import Finding
-from faultlab.checks.hints import hint
+from faultlab.checks.hints import hint, read_stale_keys
 from faultlab.checks.signature import is_timeout, kind_of
 from faultlab.checks.trial import Results, Trial, grouped
 from faultlab.checks.words import at, call_at, describe_ranks, error_text, exit_text
@@ -124,7 +124,9 @@ def _finding(trial: Trial, alike: list[_Wrong]) -> Finding:
     waits = [wait] if wait else []
     by_launcher = endings.ended_by_launcher(trial, process) and not trial.is_victim(process)
     failed = wait is not None and wait.end is not None
-    diagnosis = blame(trial, [wait.call for wait in waits], t) if failed else Diagnosis([], [], [])
+    # A rank that dials a stale address is not waiting for the peer that has yet to publish its own.
+    stale = wait is not None and failed and read_stale_keys(trial, wait)
+    diagnosis = blame(trial, [wait.call for wait in waits], t) if failed and not stale else NOBODY
     own_doing = not (failed or by_launcher)
     calls = [one.call for wrong in alike if (one := _last_wait(trial, wrong.process, wrong.end))]
     effect = f"{describe_ranks(processes)} {_ending(process, end, wait)}"
@@ -132,6 +134,7 @@ def _finding(trial: Trial, alike: list[_Wrong]) -> Finding:
         effect += ", ended by the launcher"
     hits = trial.hits(process) if own_doing and trial.is_victim(process) else []
     cause = struck(trial, hits[-1], process).of([process]) if hits else diagnosis.cause()
+    cause = "the store held a stale address" if stale else cause
     at_exit = end.signal == "SIGABRT" and process.leaving and process.leaving.how == "ordinary"
     return trial.finding(
         "outcome",

@@ -176,8 +176,9 @@ def test_hint_on_stale_keys(stale):
         story.finish(story.block(ps[1], "store.set", keys=["0//1"], parent=calls[1]))
     story.finish(story.block(ps[0], "store.get", keys=["0//1"], parent=calls[0]))
     story.fail(*waits, error=CLOSED)
-    hint = only(judged(story, KILL, command="x", ranks={"all": {"exit": 0}}), "outcome").hint
-    assert "'0//1' was left by rank 1" in hint if stale else hint is None
+    finding = only(judged(story, KILL, command="x", ranks={"all": {"exit": 0}}), "outcome")
+    assert "'0//1' was left by rank 1" in finding.hint if stale else finding.hint is None
+    assert finding.message.startswith("the store held a stale address; ") == stale
 
 
 def test_hint_on_a_retried_init():
