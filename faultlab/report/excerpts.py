@@ -59,7 +59,8 @@ def telling_output(launch: Launch, findings: Sequence[Finding]) -> list[Excerpt]
         if process.error
         for line in process.error.traceback.split("\n")
     }
-    return _merged((process, _tail(process, known)) for process in dict.fromkeys(chosen))
+    quoted = {line.strip() for finding in findings for line in finding.detail}
+    return _merged((process, _tail(process, known, quoted)) for process in dict.fromkeys(chosen))
 
 
 def _ended_wrongly(findings: Sequence[Finding]) -> list[Process]:
@@ -89,12 +90,14 @@ def _without_start_up(frames: str) -> str:
     return frames[start:] if _FRAME.match(frames, start) else frames
 
 
-def _tail(process: Process, known: set[str]) -> str:
+def _tail(process: Process, known: set[str], quoted: set[str]) -> str:
     """Both streams share the room. Of a progress bar, only its last state is kept."""
     streams = []
     for text in process.output.tails(_TAIL_BYTES):
         lines = (_RANK_PREFIX.sub("", line.rstrip().rpartition("\r")[2]) for line in text.split("\n"))
         streams.append([line for line in lines if line and line.strip() not in known])
     stdout, stderr = streams
+    if stderr and stderr[-1].strip() in quoted:  # a finding shows it already
+        stderr = []
     stderr = stderr[-max(_TAIL_LINES - len(stdout), _TAIL_LINES - 2) :]
     return "\n".join([*stdout, *stderr][-_TAIL_LINES:])

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal
 
 from faultlab.checks import Finding, describe_ranks
-from faultlab.checks.words import call_name, exit_text, limit
+from faultlab.checks.words import call_name, counted, exit_text, limit
 from faultlab.history.model import Call, Firing, History, Launch, Process, Site, Wait
 from faultlab.report.text import gist
 
@@ -97,17 +97,21 @@ def instants(plan: Scenario, launch: Launch) -> Iterator[Moment]:
 
 def troubles(launch: Launch, findings: Sequence[Finding]) -> Iterator[Moment]:
     """The waits that did not complete, and the calls that findings give as evidence."""
-    evidence = {call: finding.check for finding in findings for call in finding.calls}
+    evidence = dict.fromkeys(call for finding in findings for call in finding.calls)
+    mismatched = {call for finding in findings if finding.check == "mismatch" for call in finding.calls}
     told = {firing.call for firing in launch.firings}
     for wait in launch.waits:
         call = wait.call
-        unusual = wait.ended != "completed" and not call.parent
-        if (unusual or call in evidence) and evidence.get(call) != "mismatch":
+        if wait.ended == "completed":
+            telling = call in evidence and call not in mismatched
+        else:
+            telling = call in evidence or not call.parent
+        if telling:
             told.add(call)
             yield _wait(wait)
-    for call, check in evidence.items():
-        if check == "mismatch" or call not in told:
-            text = f"called {call_name(call)}" + (f" {arguments(call)}" if check == "mismatch" else "")
+    for call in evidence:
+        if call in mismatched or call not in told:
+            text = f"called {call_name(call)} {arguments(call) if call in mismatched else ''}"
             yield Moment(call.t, "call", call.process, text.rstrip(), call.site, call)
 
 
@@ -160,6 +164,8 @@ def _point(fault: Fault, firing: Firing) -> str:
         return ""
     if fault.later:
         when = f" {limit(fault.later)} after"
+    elif fault.bytes is not None and not fault.is_network:
+        when = f" {counted(fault.bytes, 'byte')} into"
     elif fault.do == "skip":
         when = ""
     elif firing.call.op in ("start", "exit"):

@@ -15,7 +15,7 @@ from faultlab.report.excerpts import distinct_tracebacks
 from faultlab.report.html import render
 from faultlab.report.lanes import Lane
 from faultlab.report.stacks import merged_stacks
-from faultlab.report.summary import VERDICT_WORDS, findings_of, further_doubts, headline
+from faultlab.report.summary import VERDICT_WORDS, details, findings_of, further_doubts, headline
 
 if TYPE_CHECKING:
     from faultlab.scenario import Scenario
@@ -41,6 +41,7 @@ def page(scenario: Scenario, judgement: Judgement, drawn: Sequence[tuple[Launch,
         notices=further_doubts(judgement),
         launches=launches,
         describe_ranks=describe_ranks,
+        details=details,
     )
 
 

@@ -111,4 +111,6 @@ def _summary(run: list[Frame]) -> str:
     """Names the function of torch that was called, not the wrappers around it."""
     names = [frame.function for frame in reversed(run) if _owner(frame.file) == "torch"]
     public = (name for name in names if not re.match(r"_|wrap|inner|decorate|<", name))
-    return f"(torch: {next(public, names[0])})" if names else "(faultlab)"
+    held = any(frame.function == "_fire" and _owner(frame.file) == "faultlab" for frame in run)
+    parts = ["held by a fault"] * held + ([f"torch: {next(public, names[0])}"] if names else [])
+    return f"({', in '.join(parts) or 'faultlab'})"

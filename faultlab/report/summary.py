@@ -22,3 +22,11 @@ def findings_of(judgement: Judgement, launch: Launch) -> list[Finding]:
 def further_doubts(judgement: Judgement) -> tuple[str, ...]:
     """Those that are not the headline. That a history is cut off is always the first doubt."""
     return judgement.doubts if judgement.findings else judgement.doubts[1:]
+
+
+def details(finding: Finding) -> list[str]:
+    """Without the lines that quote a traceback, which a report shows whole and once."""
+    tracebacks = {process.error.traceback for process in finding.processes if process.error}
+    return [
+        line for line in finding.detail if not any(line.removesuffix("...") in text for text in tracebacks)
+    ]

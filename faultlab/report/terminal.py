@@ -16,7 +16,7 @@ from faultlab.report.chronicle import Row, chronicle
 from faultlab.report.excerpts import Excerpt, telling_output, telling_tracebacks
 from faultlab.report.moments import paired
 from faultlab.report.stacks import Stack, merged_stacks
-from faultlab.report.summary import PAGE_FILE, VERDICT_WORDS, findings_of, further_doubts, headline
+from faultlab.report.summary import PAGE_FILE, VERDICT_WORDS, details, findings_of, further_doubts, headline
 from faultlab.report.text import one_line, printable
 
 if TYPE_CHECKING:
@@ -103,26 +103,25 @@ def _table(rows: list[Row], left_out: int) -> Block:
 
 
 def _findings(history: History, judgement: Judgement) -> Block:
-    """A lone finding's message is the headline already."""
+    """The first one's message is the headline already."""
     lines: Block = []
-    findings = judgement.findings
-    for finding in findings[:_MOST_FINDINGS]:
-        indent = "  " if len(findings) > 1 else ""
-        if indent:
-            label = finding.check + _place(history, finding.launch) + " (consequence)" * finding.consequence
+    for index, finding in enumerate(judgement.findings[:_MOST_FINDINGS]):
+        label = finding.check + _place(history, finding.launch) + " (consequence)" * finding.consequence
+        style = "dim" if finding.consequence else "bold red"
+        if index:
             first, *rest = _lines(finding.message)
-            lines += [
-                Text.assemble((f"{label}: ", "dim" if finding.consequence else "bold red"), first),
-                *rest,
-            ]
-        lines += _notes(finding, indent)
-    return lines + _more(len(findings) - _MOST_FINDINGS, "more finding")
+            lines += [Text.assemble((f"{label}: ", style), first), *rest]
+        else:
+            lines.append(Text(f"failed check: {label}", style))
+        lines += _notes(finding)
+    return lines + _more(len(judgement.findings) - _MOST_FINDINGS, "more finding")
 
 
-def _notes(finding: Finding, indent: str) -> Block:
-    lines = [line for text in finding.detail[:_MOST_DETAILS] for line in _lines(text, indent=indent)]
-    lines += _more(len(finding.detail) - _MOST_DETAILS, "more line", indent)
-    return lines + (_lines(f"hint: {finding.hint}", "yellow", indent=indent) if finding.hint else [])
+def _notes(finding: Finding) -> Block:
+    texts = details(finding)
+    lines = [line for text in texts[:_MOST_DETAILS] for line in _lines(text, indent="  ")]
+    lines += _more(len(texts) - _MOST_DETAILS, "more line", "  ")
+    return lines + (_lines(f"hint: {finding.hint}", "yellow", indent="  ") if finding.hint else [])
 
 
 def _more(number: int, noun: str, indent: str = "") -> Block:

@@ -2,6 +2,7 @@ import subprocess
 import sys
 
 from faultlab.history.model import Process
+from faultlab.rank.triggers import Triggers
 from faultlab.report.stacks import merged_stacks
 from tests.report.runs import stack
 
@@ -48,6 +49,11 @@ def test_equal_stacks_merge_whoever_dumped_them():
         ([0, 2], True, ["(torch: all_reduce)", "train.py:31 in step"]),
         ([1], True, ["train.py:20 in load"]),
     ]
+
+
+def test_a_rank_that_a_fault_holds_is_told_from_those_that_wait_for_it():
+    held = BLOCKED.replace("in wait", f"in {Triggers._fire.__name__}")
+    assert merged(BLOCKED, held)[1][2][0] == "(held by a fault, in torch: all_reduce)"
 
 
 def test_a_main_thread_is_kept_without_a_frame_of_the_program():

@@ -35,8 +35,9 @@ def test_cause_then_who_suffered_then_what_to_type():
         "  +2.004  rank 3      exited 1 with RuntimeError               train.py:31",
         "  +2.004  ranks 0, 2  exited 0",
         "",
-        "  It exchanges no data with rank 1 here.",
-        "  hint: Destroy the group when a collective raises.",
+        "  failed check: unblock",
+        "    It exchanges no data with rank 1 here.",
+        "    hint: Destroy the group when a collective raises.",
         "",
         "  replay: faultlab run runs/0007/scenario.yaml",
     ]
@@ -84,10 +85,20 @@ def test_a_shared_traceback_is_shown_once_though_stderr_repeats_it():
         story.crash(rank, "ModuleNotFoundError", "No module named 'yaml'")
         printed = "".join(f"[rank{rank}]: {line}\n" for line in story.events[-3]["traceback"].split("\n"))
         story.output(rank, "loading 10%\rloading 90%\n", printed)
-    report = crashed(story)
-    assert report.count("No module named 'yaml'") == 1
+    history = story.history()
+    report = text((scenario(ranks=4), history, judge(scenario(ranks=4), history)))
+    assert report.partition("\n")[2].count("No module named 'yaml'") == 1
     assert "traceback of ranks 0-3:" in report
     assert report.endswith("output of ranks 0-3:\n    loading 90%")
+
+
+def test_the_last_words_of_a_native_crash_are_shown_once():
+    story = Story(1)
+    story.output(0, "step 7\n", "terminate called\n")
+    story.exit(0, signal="SIGABRT")
+    history = story.history()
+    report = text((scenario(ranks=1), history, judge(scenario(ranks=1), history)))
+    assert (report.count("terminate called"), report.count("step 7")) == (1, 1)
 
 
 def test_tracebacks_that_differ_in_a_port_are_one():
@@ -137,8 +148,9 @@ def test_a_mismatch_shows_what_each_side_passed():
         *[story.block(rank, "all_reduce", dtype="int32" if rank else "float32") for rank in range(3)]
     )
     history = story.history()
-    finding = failed("mismatch", "dtypes differ", calls=tuple(history.launches[0].calls[-3:]))
-    report = text((scenario(), history, Judgement("fail", (finding,))))
+    calls = tuple(history.launches[0].calls[-3:])
+    findings = failed("mismatch", "dtypes differ", calls=calls), failed("values", "sums differ", calls=calls)
+    report = text((scenario(), history, Judgement("fail", findings)))
     assert "rank 0      called all_reduce #1 float32[4]" in report
     assert "ranks 1, 2  called all_reduce #1 int32[4]" in report
 

@@ -1,6 +1,6 @@
 // Draws a layout. The work is bounded by the pixels in view, not by the number of spans.
 
-const SPAN_COLOURS = { fault: "stopped", starved: "call" }; // other kinds have a colour of their own name
+const SPAN_COLOURS = { fault: "stopped" }; // other kinds have a colour of their own name
 const MARKS = {
   fault: ["▼", "fault"],
   deadline: ["", "fail"],
