@@ -56,7 +56,8 @@ def print_json(fields: dict[str, Any]) -> None:
 
 def load_all(paths: list[str]) -> list[Scenario]:
     """Every problem of every file is reported at once."""
-    scenarios, problems = [], []
+    scenarios: list[Scenario] = []
+    problems: list[Problem] = []
     for path in find(paths):
         try:
             scenarios += load(path)

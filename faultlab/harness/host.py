@@ -97,7 +97,7 @@ class Host:
             while len(self._warm) >= _MOST_WARM_PARENTS:
                 self._warm.pop(next(iter(self._warm)))[0].close()
             self.sweep()
-        self._warm[warmth] = self._warm.pop(warmth, None) or self._start_warm(warmth)
+        self._warm[warmth] = self._warm.pop(warmth) if warmth in self._warm else self._start_warm(warmth)
         return self._warm[warmth][0]
 
     def others(self) -> list[int]:

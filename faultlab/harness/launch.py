@@ -27,7 +27,7 @@ _LAUNCHER_GRACE_S = 5.0
 
 
 def launch(spec: LaunchSpec, host: Host, journal: Journal) -> None:
-    """Whatever is raised, the history so far is kept. The caller then closes the host, which ends the rest."""
+    """Whatever is raised, the history so far is kept. Closing the host then ends the processes."""
     with contextlib.ExitStack() as stack:
         stage = stack.enter_context(contextlib.closing(Stage(spec, host, journal)))
         stack.callback(journal.end_launch)

@@ -30,7 +30,7 @@ class Nursery:
         except OSError:
             self.close()
         self._loop.run_until(lambda: self._on_started is None or not self.alive, _ANSWER_S)
-        if self._on_started:
+        if self._on_started is not None:
             raise HarnessError(
                 f"{self.name} " + (f"gave no answer in {_ANSWER_S:g} s" if self.alive else "died")
             )

@@ -12,7 +12,7 @@ import pytest
 
 from faultlab.plugin import MARKER
 from faultlab.plugin.running import TestLab
-from faultlab.scenario import Scenario, ScenarioError, find, load
+from faultlab.scenario import Problem, Scenario, ScenarioError, find, load
 
 BAD_INPUT = 2
 
@@ -33,7 +33,7 @@ class Scenarios:
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
         """On an xdist controller too, so that bad input is reported once, and before any run."""
-        problems = []
+        problems: list[Problem] = []
         try:
             for path in find(self._patterns()):
                 try:

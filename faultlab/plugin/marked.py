@@ -55,7 +55,7 @@ def call(item: pytest.Function) -> None:
 
 
 def _cases(node: pytest.Item) -> dict[str, Scenario]:
-    """By the id that each adds to the test's name. The keys of a nearer marker win, and a file's over those."""
+    """By the id that each adds to the test's name. A nearer marker's keys win, and a file's over those."""
     keys: dict[str, object] = {"ranks": 2}
     for marker in reversed(list(node.iter_markers(MARKER))):
         if marker.args or marker.kwargs.keys() & {"run", "command"}:
@@ -68,7 +68,7 @@ def _cases(node: pytest.Item) -> dict[str, Scenario]:
     if not (isinstance(plugin, Scenarios) and plugin.overlays):
         return own
     return {
-        "-".join(filter(None, [name, overlay.name])): case.replace(**overlay._given())  # type: ignore[arg-type]
+        "-".join(filter(None, [name, overlay.name])): case.replace(**overlay._given())
         for name, case in own.items()
         for overlay in plugin.overlays
     }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import signal
 from dataclasses import dataclass, field
@@ -96,8 +97,13 @@ class Plan:
     program: Program | None = None
 
     @classmethod
+    def read(cls, path: str) -> Plan:
+        with open(path, "rb") as file:
+            return cls.parse(json.load(file))
+
+    @classmethod
     def parse(cls, fields: dict[str, Any]) -> Plan:
-        nested = {
+        nested: dict[str, Any] = {
             "faults": [FaultPlan(**fault) for fault in fields["faults"]],
             "settings": Settings(**fields["settings"]),
             "program": fields["program"] and Program(**fields["program"]),

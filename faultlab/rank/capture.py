@@ -34,4 +34,4 @@ def _copy_writes(stream: TextIO, fd: int) -> None:
             os.write(fd, text.encode(errors="backslashreplace"))
         return count
 
-    stream.write = write_both  # type: ignore[method-assign,assignment]
+    stream.write = write_both  # type: ignore[method-assign]

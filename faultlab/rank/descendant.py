@@ -20,7 +20,7 @@ from faultlab.protocol.plan import (
     SITE_FOLDER,
     Plan,
 )
-from faultlab.rank import capture, control, endings, imports, main, session, status
+from faultlab.rank import capture, control, endings, imports, session, status
 from faultlab.rank.recorder import Recorder
 
 _LAUNCHERS = re.compile(r"torchrun|accelerate(-launch)?|deepspeed|torch\.distributed\.(run|launch)")
@@ -36,7 +36,7 @@ def start_unless_on_path() -> None:
 def start() -> None:
     if path := os.environ.pop(PLAN_VARIABLE, None):
         _leave_path()
-        _reach_start(session.begin(main.read_plan(path)))
+        _reach_start(session.begin(Plan.read(path)))
     elif FOLDER_VARIABLE in os.environ and OWNER_VARIABLE not in os.environ:
         session.install_taps()
         if _is_launcher():

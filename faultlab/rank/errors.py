@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 _LONGEST_TEXT = 64_000
 _MOST_CAUSES = 8
 _BACKEND_WORDS = re.compile(
-    r"/gloo/|Connection (closed|reset) by peer|Timed out waiting \d+ms|Application timeout caused pair closure"
+    r"/gloo/|Connection (closed|reset) by peer|Timed out waiting \d+ms|timeout caused pair closure"
     r"|aborted by faultlab\.recovery|NCCL"
 )
 
@@ -22,7 +22,7 @@ _BACKEND_WORDS = re.compile(
 def describe(recorder: Recorder, error: BaseException, depth: int = 0) -> dict[str, Any]:
     """The fields of an `uncaught` event."""
     kind, message = type(error), _message(error)
-    fields = {
+    fields: dict[str, Any] = {
         "type": kind.__name__,
         "message": message[:_LONGEST_TEXT],
         "bases": [f"{base.__module__}.{base.__qualname__}" for base in kind.__mro__[:-1]],

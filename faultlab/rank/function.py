@@ -71,4 +71,4 @@ def _load(program: Program) -> Callable[..., Any]:
             return dill.load(file)  # type: ignore[no-any-return]
     assert program.function
     module, name = program.function
-    return functools.reduce(getattr, name.split("."), importlib.import_module(module))  # type: ignore[arg-type,return-value]
+    return functools.reduce(getattr, name.split("."), importlib.import_module(module))  # type: ignore[return-value]

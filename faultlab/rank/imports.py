@@ -21,17 +21,27 @@ def after(name: str, callback: Callable[[], None]) -> None:
     if name in sys.modules:
         callback()
     else:
-        watch()
+        _insert_finder()
         _waiting.setdefault(name, []).append(callback)
 
 
 def watch() -> None:
+    """From now on."""
+    _spans.clear()
+    _insert_finder()
+
+
+def _insert_finder() -> None:
     if _Finder not in sys.meta_path:
         sys.meta_path.insert(0, _Finder)
 
 
 def slow() -> dict[str, float]:
-    return {name: last - first for name, (first, last) in _spans.items() if last - first > _SLOW_S}
+    return {
+        name: last - first
+        for name, (first, last) in _spans.items()
+        if last - first > _SLOW_S and not name.startswith("faultlab")
+    }
 
 
 def _outermost(frame: FrameType | None, name: str) -> str:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import json
 import os
 import signal
 import sys
 from typing import NoReturn
 
+import torch.distributed as dist
+
 from faultlab.protocol.plan import Plan
-from faultlab.rank import script, session
+from faultlab.rank import function, script, session
 
 
 def run(plan: Plan) -> NoReturn:
@@ -18,10 +19,6 @@ def run(plan: Plan) -> NoReturn:
     if program.kind == "script":
         script.prepare(program.argv)
         script.run(session.begin(plan), program.argv)
-    import torch.distributed as dist
-
-    from faultlab.rank import function
-
     recorder = session.begin(plan)
     if program.kind == "function":
         function.run(recorder, program)
@@ -32,10 +29,5 @@ def run(plan: Plan) -> NoReturn:
         signal.pause()
 
 
-def read_plan(path: str) -> Plan:
-    with open(path, "rb") as file:
-        return Plan.parse(json.load(file))
-
-
 def run_cold() -> NoReturn:
-    run(read_plan(sys.argv.pop()))
+    run(Plan.read(sys.argv.pop()))

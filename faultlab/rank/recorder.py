@@ -137,7 +137,7 @@ class Recorder:
         if timeout:
             line += b',"timeout":%.3f,"asked":%.3f' % (timeout.seconds, timeout.asked_s)
         self._write(line + b"}\n")
-        wait = self.open_waits[n] = Wait(self, n, call, thread, timeout and now_s + timeout.seconds)
+        wait = self.open_waits[n] = Wait(self, n, call, thread, now_s + timeout.seconds if timeout else None)
         if call.faults:
             wait.watchers = self.triggers.watch(call, thread, "blocked")
         return wait

@@ -68,5 +68,5 @@ def _config() -> Any:
 
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     config = get_config()
-    config.parse(["-c", os.devnull, "--noconftest", "--capture=no", "-v"], addopts=False)
+    config.parse(["-c", os.devnull, "--noconftest", "--capture=no", "-vv"], addopts=False)
     return config

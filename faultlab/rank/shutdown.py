@@ -13,8 +13,9 @@ import threading
 from collections.abc import Callable
 from typing import NoReturn
 
+from faultlab.c10d.taps import stores, waits
 from faultlab.protocol import linux, tap
-from faultlab.rank import endings, leaving
+from faultlab.rank import endings
 
 INTERRUPTED = -signal.SIGINT
 
@@ -50,8 +51,7 @@ def exit_quickly(status: int) -> NoReturn:
     """Threads and atexit handlers, but no destructors, unless a store's file depends on them."""
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
-    if status == INTERRUPTED or any(store.startswith("FileStore") for store in leaving.census()["stores"]):
-        gc.unfreeze()
+    if status == INTERRUPTED or stores.held_files():
         shut_down(status)
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):
@@ -62,8 +62,8 @@ def exit_quickly(status: int) -> NoReturn:
 def _thaw_if_it_matters() -> None:
     """The warm parent's objects are frozen, so that shutdown does not copy every page to collect them.
 
-    But torch keeps groups and stores in some of those, and frozen garbage is never destroyed.
+    But torch keeps groups and stores in some of those, and frozen garbage is never destroyed. That shows
+    only where a destructor does more than the kernel would: it removes a file, or waits for an operation.
     """
-    alive = leaving.census()
-    if alive.get("threads") or alive.get("stores"):
+    if stores.held_files() or waits.in_flight():
         gc.unfreeze()

@@ -27,11 +27,11 @@ def kind_of(file: str) -> Code:
         return Code.OBSERVING if file.startswith(tap.OBSERVING) else Code.OWN
     if "-packages" + os.sep in file:
         return Code.LIBRARY
-    return Code.STANDARD if file.startswith((_STANDARD_LIBRARY, "<frozen ")) else Code.USER
+    return Code.STANDARD if file.startswith((_STANDARD_LIBRARY, "<frozen ", "<string>")) else Code.USER
 
 
 def caller(frame: FrameType | None, *, or_own: bool = False) -> FrameType | None:
-    """The innermost frame of the user's, else of a library. With `or_own`, one of faultlab's ends the search."""
+    """The user's innermost frame, else a library's. With `or_own`, one of faultlab's ends the search."""
     fallback = None
     while frame:
         kind = kind_of(frame.f_code.co_filename)
@@ -50,4 +50,5 @@ def site_of(frame: FrameType | None) -> tuple[str, int] | None:
 def innermost(lines: Iterable[tuple[FrameType, int]]) -> tuple[str, int] | None:
     """The same choice for a traceback, which is given outermost first."""
     sites = [(frame.f_code.co_filename, line) for frame, line in lines]
-    return ([site for site in sites if kind_of(site[0]) is Code.USER] or sites or [None])[-1]
+    chosen = [site for site in sites if kind_of(site[0]) is Code.USER] or sites
+    return chosen[-1] if chosen else None

@@ -22,7 +22,6 @@ from faultlab.rank.descriptors import open_to_append
 def serve() -> NoReturn:
     line = wire.connect(sys.argv[1])
     session.install_taps()
-    importlib.import_module("faultlab.rank.function")
     reaper = Reaper(line)
     reaper.serve(lambda request: _preload(**request) if "modules" in request else _fork_all(reaper, request))
     os._exit(0)

@@ -55,7 +55,7 @@ def _remark(tally: Tally) -> str:
     if tally.outcome == "known":
         return f": {printable(headline(run._judgement))}"
     if tally.outcome == "mended":
-        return ": its known bug did not show. If it is mended, remove `known_bug`; if it is a race, raise `repeat`"
+        return ": its known bug did not show; remove `known_bug` if it is mended, or raise `repeat`"
     return f": {printable(' '.join(run.reasons))}"
 
 

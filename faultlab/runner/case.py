@@ -132,7 +132,9 @@ def _stored(run: Run) -> Run:
 
 def _explained(error: Exception, out: Path) -> str:
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        return f"the disk is full, so the run could not be stored in {out}; free some space, or choose another folder"
+        return (
+            f"the disk is full, so the run is not whole; free some space for {out} and the temporary folder"
+        )
     if isinstance(error, HarnessError):
         return str(error)
     if isinstance(error, OSError) and error.filename:

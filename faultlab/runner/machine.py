@@ -37,7 +37,9 @@ def unsupported() -> str | None:
     except importlib.metadata.PackageNotFoundError:
         return "torch is not installed; run `pip install torch`"
     if tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST_TORCH:
-        return f"faultlab needs torch {'.'.join(map(str, OLDEST_TORCH))} or later, and this is {version}; upgrade it"
+        return "faultlab needs torch {}.{} or later, and this is {}; upgrade it".format(
+            *OLDEST_TORCH, version
+        )
     return None
 
 

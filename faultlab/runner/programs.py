@@ -66,7 +66,7 @@ def _is_test_module(module: object) -> bool:
 
 def _location(module: ModuleType | None) -> str:
     found: Any = getattr(module, "__file__", None) or next(iter(getattr(module, "__path__", ())), "")
-    return os.fspath(found)
+    return str(found)
 
 
 def program_of(

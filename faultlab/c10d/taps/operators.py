@@ -42,7 +42,7 @@ _PLAIN_ARGUMENTS = {
     "input_split_sizes": "splits",
     "output_split_sizes": "out_splits",
 }
-_REDUCE_NAMES = {int(value): name for name, value in native.ReduceOp.RedOpType.__members__.items()}  # type: ignore[attr-defined]
+_REDUCE_NAMES = {kind.value: name for name, kind in native.ReduceOp.RedOpType.__members__.items()}
 _ONWARDS = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 _unbox_group = native.ProcessGroup.unbox
 
@@ -97,7 +97,7 @@ class _Operator:
         call = observer.arrive(self._point, lambda: self._detail(key), key, view)
         if call is None:
             return onwards(keys, *args)
-        call.timeout = view and view.timeout
+        call.timeout = view.timeout if view else None
         if self._timeout is not None and args[self._timeout] > 0:
             call.timeout = observer.capped(args[self._timeout] / 1000)
             args = (*args[: self._timeout], round(call.timeout.seconds * 1000), *args[self._timeout + 1 :])

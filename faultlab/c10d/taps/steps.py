@@ -25,7 +25,7 @@ _latest: dict[int, tuple[object, str]] = {}  # optimizer's id -> its shapes and 
 
 def install() -> None:
     hook_step = torch.optim.Optimizer.profile_hook_step  # torch puts every optimizer's step through it
-    torch.optim.Optimizer.profile_hook_step = staticmethod(  # type: ignore[method-assign]
+    torch.optim.Optimizer.profile_hook_step = staticmethod(  # type: ignore[method-assign,assignment]
         lambda step: tap.wrapped(hook_step(step), _step)
     )
 

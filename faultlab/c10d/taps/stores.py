@@ -132,7 +132,7 @@ def _open_tcp(observer: Observer, original: Callable[..., None], /, *args: Any, 
     names = ("host_name", "port", "world_size", "is_master", "timeout", "wait_for_workers", "multi_tenant")
     options = dict(zip((*names, "master_listen_fd", "use_libuv"), args, strict=False)) | kwargs
     if not {"host_name", "port"} <= options.keys():
-        return original(store, **options)  # let torch say what is wrong
+        original(store, **options)  # torch says what is wrong
     hosted = bool(options.get("is_master"))
 
     def connect() -> None:

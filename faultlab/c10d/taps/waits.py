@@ -176,7 +176,7 @@ def _issue(observer: Observer, original: Callable[..., Any], /, *args: Any, **kw
 def _wait(observer: Observer, original: Callable[..., bool], /, *args: Any, **kwargs: Any) -> bool:
     call = calls.get(args[0])
     if call is None:
-        return on_any(observer, original, *args, **kwargs) if _flights else original(*args, **kwargs)  # type: ignore[no-any-return]
+        return on_any(observer, original, *args, **kwargs) if _flights else original(*args, **kwargs)
     timeout = call.timeout
     if len(args) > 1 or kwargs:
         given, (args, kwargs) = cap_argument(observer, (args, kwargs), 1)
