@@ -65,4 +65,4 @@ class Requests:
         self._stage.store_files.add(request["path"])
 
     def _on_broken(self, request: Message) -> None:
-        raise HarnessError(f"could not record events in {self._stage.folder}: {request['error']}")
+        raise HarnessError(f"faultlab broke in {self._roster.all[request['p']].name}: {request['error']}")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import sys
+import traceback
 from collections.abc import Callable, Iterable
 from types import TracebackType
 from typing import Any
@@ -13,7 +14,8 @@ from faultlab.protocol.observer import Observer
 from faultlab.protocol.plan import PACKAGE_FOLDER
 
 PACKAGE = PACKAGE_FOLDER + os.sep
-OBSERVING = tuple(PACKAGE + part for part in ("protocol/", "rank/", "c10d/taps/"))
+_ON_TORCH = PACKAGE + "c10d/taps/"
+OBSERVING = (PACKAGE + "protocol/", PACKAGE + "rank/", _ON_TORCH)
 
 observer: Observer | None = None
 # Called once, with the rank and the world size, in a process that turns out to be a rank.
@@ -30,10 +32,20 @@ def wrapped(original: Callable[..., Any], around: Around) -> Callable[..., Any]:
                 return original(*args, **kwargs)
             return around(observer, original, *args, **kwargs)
         except BaseException as error:
+            if observer and _is_own_bug(error):
+                observer.ask("broken", error="".join(traceback.format_exception(error)))
             hide_frames(error)
             raise
 
     return tap
+
+
+def _is_own_bug(error: BaseException) -> bool:
+    """torch's C++ raises none of these, so one that begins in a tap must not be blamed on the program."""
+    if not isinstance(error, AssertionError | AttributeError | KeyError | NameError):
+        return False
+    frames = list(traceback.walk_tb(error.__traceback__))
+    return frames[-1][0].f_code.co_filename.startswith(_ON_TORCH)
 
 
 def patch(owner: object, name: str, around: Around, *, aliases_in: str | None = None) -> None:

@@ -47,6 +47,7 @@ def die_of(recorder: Recorder, error: BaseException) -> None:
 
 
 def _after_last_line(recorder: Recorder, shutdown: Callable[[], None]) -> None:
+    recorder.triggers.let_aborts_return()
     if error := getattr(sys, "last_value", None):
         recorder.emit("uncaught", **errors.describe(recorder, error))
     elif not (recorder.plan.program and recorder.plan.program.kind != "script"):

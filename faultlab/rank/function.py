@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
-from faultlab.c10d.taps import waits
+from faultlab.c10d.taps import stores, waits
 from faultlab.protocol.plan import Program
 from faultlab.rank import rewriting, shutdown
 from faultlab.rank.recorder import Recorder
@@ -24,8 +24,11 @@ from faultlab.rank.values import plain
 
 def run(recorder: Recorder, program: Program) -> NoReturn:
     status = shutdown.status_of(lambda: _execute(recorder, program))
-    if dist.is_initialized() and not waits.in_flight():  # destroy would block on those
-        if error := getattr(sys, "last_value", None):
+    error = getattr(sys, "last_value", None)
+    # After an error the group goes with the process, unless its going is looked at.
+    wanted = not error or recorder.settings.judges_every_exit or stores.held_files()
+    if wanted and dist.is_initialized() and not waits.in_flight():  # destroy would block on those
+        if error:
             traceback.clear_frames(error.__traceback__)  # they hold the group
         status = shutdown.status_of(dist.destroy_process_group) or status
     shutdown.exit_quickly(status)

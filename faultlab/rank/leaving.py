@@ -11,13 +11,13 @@ from faultlab.rank import imports, measuring, sites
 if TYPE_CHECKING:
     from faultlab.rank.recorder import Recorder
 
+_torn_down: list[list[str]] = []  # what a teardown has left, once there was one
 
-def census(*, name_holders: bool = False) -> dict[str, Any]:
-    if "faultlab.c10d.taps" not in sys.modules:
-        return {}
-    from faultlab.c10d.taps import alive
 
-    return alive.take_census(name_holders=name_holders)
+def watch_teardowns() -> None:
+    from faultlab.c10d import teardown
+
+    teardown.listeners.append(_torn_down.append)
 
 
 def leave(recorder: Recorder, how: str, via: str | None = None) -> None:
@@ -25,7 +25,7 @@ def leave(recorder: Recorder, how: str, via: str | None = None) -> None:
     if tap.observer is not recorder:
         return
     tap.observer = None
-    alive = census(name_holders=how == "forced" or recorder.settings.judges_every_exit)
+    alive = _census(name_holders=how == "forced" or recorder.settings.judges_every_exit)
     site = sites.site_of(sites.caller(sys._getframe()))
     recorder.emit("leaving", how=how, via=via, site=site, **alive)
     for module, seconds in imports.slow().items():
@@ -39,9 +39,18 @@ def tear_down_and_exit(recorder: Recorder, how: str, code: int, grace_s: float) 
     tap.observer = None  # the aborts and errors that follow are not the program's
     measuring.save()
     # Said first, since a teardown that is stuck for good ends the process with no chance to report.
-    recorder.emit("leaving", how=how, remained=["the teardown did not come back"], **census())
+    recorder.emit("leaving", how=how, remained=["the teardown did not come back"], **_census())
 
     def report(remained: list[str]) -> None:
-        recorder.emit("leaving", how=how, remained=remained, threads=census().get("threads"))
+        recorder.emit("leaving", how=how, remained=remained, **(_census() if remained else {}))
 
     teardown.exit_after_teardown(code, grace_s, report)
+
+
+def _census(*, name_holders: bool = False) -> dict[str, Any]:
+    """After a teardown that was verified, Python objects are left whose native parts are gone."""
+    if "faultlab.c10d.taps" not in sys.modules or _torn_down == [[]]:
+        return {}
+    from faultlab.c10d.taps import alive
+
+    return alive.take_census(name_holders=name_holders)

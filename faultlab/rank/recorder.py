@@ -53,7 +53,9 @@ class Recorder:
         self.triggers = Triggers(self, plan.faults)
         self.open_waits: dict[int, Wait] = {}
         self.communication_errors: deque[str] = deque(maxlen=64)  # messages: an exception pins its frames
-        self._write = Spool(plan.spool, lambda error: self.ask("broken", error=str(error))).write
+        self._write = Spool(
+            plan.spool, lambda error: self.ask("broken", error=f"no room for events: {error}")
+        ).write
         self._next_number = itertools.count(plan.first_number).__next__
         self._forms: dict[Hashable, int] = {}
         self._local = _Local()
@@ -189,14 +191,18 @@ class Recorder:
             finally:
                 del failure  # or the error and this frame would keep each other alive
 
-    def aborting(self, via: str, group: GroupView | None, call: Call | None) -> None:
+    def aborting(
+        self, via: str, group: GroupView | None, call: Call | None, fault: int | None = None
+    ) -> None:
+        acting = self.triggers.acting.get(_thread_id())
+        if fault is None and acting and acting.do == "abort":  # it has been recorded already
+            return
         frame = sites.caller(sys._getframe())
         met = [
             wait.n
             for wait in list(self.open_waits.values())
             if wait.call is call or (group and wait.call.group is group and wait.call.op != "destroy")
         ]
-        fault = self.triggers.acting.get(_thread_id())
         self.emit(
             "abort", via=via, group=group and group.n, waits=met, fault=fault, site=sites.site_of(frame)
         )

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import faulthandler
 import functools
-import importlib
 import os
 from collections.abc import Callable
 
 from faultlab.protocol import tap
 from faultlab.protocol.plan import OWNER_VARIABLE, STACKS_SIGNAL, FaultPlan, Plan
-from faultlab.rank import endings, imports, measuring
+from faultlab.rank import endings, imports, leaving, measuring
 from faultlab.rank.agent import Agent
 from faultlab.rank.descriptors import moved_high, open_to_append
 from faultlab.rank.points import callables, writes
@@ -23,8 +22,15 @@ after_fork: list[Callable[[], None]] = []  # run once, in a child that an observ
 def install_taps() -> None:
     """All that lies dormant until `begin`. It does not import torch."""
     endings.install()
-    imports.after("torch", lambda: importlib.import_module("faultlab.c10d.taps").install())
+    imports.after("torch", _tap_torch)
     os.register_at_fork(after_in_child=_in_forked_child)
+
+
+def _tap_torch() -> None:
+    from faultlab.c10d import taps
+
+    taps.install()
+    leaving.watch_teardowns()
 
 
 def begin(plan: Plan) -> Recorder:

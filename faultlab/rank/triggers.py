@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+_ABORT_S = 1.0
+
 
 class _Counter:
     """The arrivals that one fault has matched since it was armed."""
@@ -55,8 +57,9 @@ class Triggers:
         self._faults: dict[int, FaultPlan] = {}
         self._deferred_calls: dict[int, Call] = {}
         self._interruptions: deque[Shot] = deque()
-        self.acting: dict[int, int] = {}  # thread -> the fault whose action it is in
+        self.acting: dict[int, FaultPlan] = {}  # thread -> the fault whose action it is in
         self.injected: list[tuple[type[BaseException], str]] = []
+        self._acted = threading.Condition()
         self.arm(faults)
 
     def arm(self, faults: list[FaultPlan]) -> None:
@@ -147,11 +150,20 @@ class Triggers:
             "fire", fault=fault.index, call=shot.call and shot.call.n, thread=thread, alarm=has_alarm()
         )
         if answer.get("act"):
-            self.acting[thread] = fault.index
+            self.acting[thread] = fault
             try:
                 ACTIONS[fault.do](shot)
             finally:
-                self.acting.pop(thread, None)
+                with self._acted:
+                    self.acting.pop(thread, None)
+                    self._acted.notify_all()
+
+    def let_aborts_return(self) -> None:
+        """Before the program's end is looked at: an injected abort holds its group while it runs."""
+        with self._acted:
+            self._acted.wait_for(
+                lambda: all(fault.do != "abort" for fault in list(self.acting.values())), _ABORT_S
+            )
 
 
 def _counts_bytes(fault: FaultPlan) -> bool:

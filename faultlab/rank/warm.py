@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import importlib
+import linecache
 import os
 import sys
 import threading
+import weakref
 from typing import NoReturn
 
 import multiprocess
@@ -22,9 +25,17 @@ from faultlab.rank.descriptors import open_to_append
 def serve() -> NoReturn:
     line = wire.connect(sys.argv[1])
     session.install_taps()
+    _do_once_what_every_rank_would()
     reaper = Reaper(line)
     reaper.serve(lambda request: _preload(**request) if "modules" in request else _fork_all(reaper, request))
     os._exit(0)
+
+
+def _do_once_what_every_rank_would() -> None:
+    importlib.import_module("faultlab.c10d.taps.alive")
+    # A rank whose peer has died prints a traceback through these.
+    for module in ("torch.distributed.distributed_c10d", "torch.distributed.c10d_logger"):
+        linecache.getlines(sys.modules[module].__file__ or "")
 
 
 def _preload(modules: list[str], path: list[str]) -> wire.Message:
@@ -41,12 +52,20 @@ def _preload(modules: list[str], path: list[str]) -> wire.Message:
 
 
 def _fork_all(reaper: Reaper, request: wire.Message) -> wire.Message:
-    loaded = len(sys.modules)
     for module in request["imports"]:
         importlib.import_module(module)
-    if not gc.get_freeze_count() or len(sys.modules) > loaded:
-        gc.freeze()
+    _freeze(len(sys.modules))
     return {"pids": [_fork(reaper, start) for start in request["starts"]]}
+
+
+@functools.cache
+def _freeze(modules_loaded: int) -> None:
+    """Once for each number of modules. A rank then spends no time on collecting what it has inherited."""
+    # At exit torch would unregister thousands of kernels, which no program can see, at 40 ms a rank.
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        if (pending := finalizer.peek()) and getattr(pending[1], "__module__", None) == "torch.library":
+            finalizer.detach()
+    gc.freeze()
 
 
 def _fork(reaper: Reaper, start: wire.Message) -> int:
@@ -61,7 +80,7 @@ def _fork(reaper: Reaper, start: wire.Message) -> int:
 
 def _become_rank(reaper: Reaper, start: wire.Message, parents_fds: set[str]) -> NoReturn:
     plan = Plan.parse(start["plan"])
-    os.setsid()
+    os.setpgid(0, 0)
     reaper.forget()
     _close_pipes(parents_fds)
     for fd, suffix in ((1, ".stdout"), (2, ".stderr")):

@@ -50,8 +50,10 @@ class Watcher:
             for fault in faults:
                 if self.left or (needs_its_thread(fault) and not fault.deferred):
                     self.left.append(fault)
-                else:
-                    triggers.trigger(fault, call)
+                    continue
+                if fault.do == "abort":  # it may need a lock that the waiter holds until it returns
+                    self._finished.set()
+                triggers.trigger(fault, call)
         finally:
             self._finished.set()
 

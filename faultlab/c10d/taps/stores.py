@@ -94,7 +94,7 @@ def observe(
     )
     if call is None:
         return work()
-    own_s = store.timeout.total_seconds()
+    own_s = store.timeout.total_seconds()  # type: ignore[attr-defined]
     call.timeout = timeout or Timeout(own_s, max(own_s, _asked_s.get(place.address, 0.0)))
     enclosing = observer.enclosing()
     if "timeout" in (call.instead, enclosing and enclosing.instead):
