@@ -76,8 +76,8 @@ def _registered() -> list[str]:
     count = len(c10d._world.pg_map)
     if not count:
         return []
-    subject = "the default group is" if count == 1 else f"the default group and {count - 1} more are"
-    return [f"{subject} still registered: destroy_process_group() was never called, or did not finish"]
+    groups = "the default group" if count == 1 else f"the default group and {count - 1} more"
+    return [f"torch's registry (destroy_process_group() has not removed {groups})"]
 
 
 class _KindOfType(dict[type, str]):

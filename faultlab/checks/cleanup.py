@@ -11,7 +11,10 @@ from faultlab.checks.words import at, counted, describe_ranks, listed
 from faultlab.history.model import Census, Leaving, Process
 
 _FORCED = "faultlab.recovery.forced_exit(code) deletes every group and the store before it exits."
-_ORDINARY = "Call destroy_process_group() before the program ends, or leave by faultlab.recovery.forced_exit."
+_ORDINARY = (
+    "A group's threads can abort the process while Python shuts down. "
+    "Call destroy_process_group() before the program ends, or leave by faultlab.recovery.forced_exit."
+)
 _PINNED = (
     "destroy_process_group() was called, but a group lives for as long as anything refers to it. "
     "Drop those references first, or leave by faultlab.recovery.forced_exit, which does not depend on them."
@@ -39,7 +42,6 @@ def _finding(trial: Trial, unclean: list[tuple[Process, Leaving]]) -> Finding:
     forced = leaving.how == "forced"
     how = f"left by {leaving.via or 'force'}{at(leaving.site)}" if forced else "ended"
     holders = dict.fromkeys(holder for _, one in unclean for holder in one.alive.holders)
-    destroyed = any(call.op == "destroy" and call.done is not None for call in first.calls)
     return trial.finding(
         "cleanup",
         f"{describe_ranks(processes)} {how} with {_alive(leaving.alive)} still alive",
@@ -49,8 +51,20 @@ def _finding(trial: Trial, unclean: list[tuple[Process, Leaving]]) -> Finding:
         site=leaving.site,
         kind=_kind(leaving),
         detail=[f"held by {holder}" for holder in holders],
-        hint=_PINNED if destroyed and holders else _FORCED if forced else _ORDINARY,
+        hint=_PINNED if _destroyed_all(first) and holders else _FORCED if forced else _ORDINARY,
     )
+
+
+def _destroyed_all(process: Process) -> bool:
+    """Destroying a subgroup does not count, nor does destroying a default group that was then replaced."""
+    for call in reversed(process.calls):
+        if call.op == "init":
+            break
+        members = call.group.members.values() if call.op == "destroy" and call.group else ()
+        of_subgroup = any(member.call and member.call.op == "new_group" for member in members)
+        if call.op == "destroy" and call.done is not None and not of_subgroup:
+            return True
+    return False
 
 
 def _alive(census: Census) -> str:

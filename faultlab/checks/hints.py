@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import inf
 
 from faultlab.checks.blame import NOBODY, Diagnosis
-from faultlab.checks.blockers import store_host
+from faultlab.checks.blockers import is_gone, store_host
 from faultlab.checks.order import completed, failed_wait
 from faultlab.checks.signature import is_lost_connection
 from faultlab.checks.trial import Trial
-from faultlab.checks.words import at, describe_ranks, limit, quoted
+from faultlab.checks.words import at, call_name, describe_ranks, limit, quoted
 from faultlab.history.model import Call, Process, Wait
+from faultlab.protocol.points import OPERATIONS
 
 _NOTICE_S = 0.25  # a closed connection wakes its peer within milliseconds
+_ENDING_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2")
+_OVERRUN = 2  # times its timeout: no late timer explains a wait that long
 
 
 def hint(trial: Trial, waits: Sequence[Wait], diagnosis: Diagnosis) -> str | None:
     """For waits that failed or lasted too long."""
-    for known in (_stale_keys, _retried_init, _frozen_host, _default_timeout, _forked_child, _kept_open):
+    for known in _KNOWN:
         # The first and the last stand for all, which are alike.
         for wait in dict.fromkeys([*waits[:1], *waits[-1:]]):
             if text := known(trial, wait, diagnosis):
@@ -86,6 +90,57 @@ def _frozen_host(trial: Trial, wait: Wait, diagnosis: Diagnosis) -> str | None:
     )
 
 
+def _host_left(trial: Trial, wait: Wait, diagnosis: Diagnosis) -> str | None:
+    creation = wait.call.parent or wait.call
+    address = creation.group.store if creation.op in ("init", "new_group") and creation.group else None
+    host = store_host(trial, wait.call.detail.get("store", address), wait.start if address is None else inf)
+    if (
+        host is None
+        or host.role != "rank"
+        or host is wait.process
+        or not is_lost_connection(wait.error or "")
+    ):
+        return None
+    end = trial.end_of(wait)
+    let_go = is_gone(host, end) or any(call.op == "destroy" and call.t < end for call in host.calls)
+    if not let_go or trial.is_victim(host) or host.exit is None or host.exit.code != 0:
+        return None
+    return (
+        f"{host.name} hosts the store, and finished while {wait.process.name} still needed it. "
+        "Keep the host until all are done, as with a barrier before its end."
+    )
+
+
+def _starved_handler(trial: Trial, wait: Wait, diagnosis: Diagnosis) -> str | None:
+    """A signal without a handler would have ended the process, and the wait with it."""
+    process = wait.process
+    sent = [
+        (hit.t, trial.fault(hit).signal) for hit in trial.hits(process) if trial.fault(hit).do == "signal"
+    ]
+    sent += [(signal.t, signal.signal) for signal in trial.launch.signals if signal.target is process]
+    for t, signal in sent:
+        handled = signal in _ENDING_SIGNALS and not (process.exit and process.exit.signal == signal)
+        if handled and wait.start < t and trial.blocked_s(wait, t) > _NOTICE_S:
+            return (
+                f"{process.name} got {signal} in {call_name(wait.call)}, and a Python signal handler does "
+                "not run while the main thread waits in torch. Issue the operation with async_op=True and "
+                "poll it."
+            )
+    return None
+
+
+def _lazy_connection(trial: Trial, wait: Wait, diagnosis: Diagnosis) -> str | None:
+    if wait.op not in OPERATIONS or not wait.timeout_s or wait.ended != "raised":
+        return None
+    overran = trial.blocked_s(wait, wait.start) > _OVERRUN * wait.timeout_s
+    if not overran or "connect timeout" not in (wait.error or "").lower():
+        return None
+    return (
+        f"gloo was still connecting in {call_name(wait.call)}, which can take five times the timeout. "
+        "Without TORCH_GLOO_LAZY_INIT=1 it connects when the group is created, and notices a death at once."
+    )
+
+
 def _default_timeout(trial: Trial, wait: Wait, diagnosis: Diagnosis) -> str | None:
     views = [
         (group, member)
@@ -149,3 +204,16 @@ def _kept_open(trial: Trial, wait: Wait, diagnosis: Diagnosis) -> str | None:
         f"{describe_ranks(stayed)} got the error but kept the group open. Destroy the group, or exit, when "
         "an operation fails."
     )
+
+
+_KNOWN = (
+    _stale_keys,
+    _retried_init,
+    _frozen_host,
+    _host_left,
+    _starved_handler,
+    _lazy_connection,
+    _default_timeout,
+    _forked_child,
+    _kept_open,
+)

@@ -9,13 +9,19 @@ from dataclasses import dataclass, field
 from faultlab.checks import Finding
 from faultlab.history.model import Error, Launch, Process
 from faultlab.report.stacks import is_start_up
+from faultlab.report.text import is_native_frame
 
 _TAIL_LINES = 8
-_TAIL_BYTES = 16_000  # enough to reach what came before a long traceback
+_TAIL_BYTES = 64_000  # enough to reach what came before a long traceback or C++ backtrace
 _RANK_PREFIX = re.compile(r"^\[\w+\d\]: ?")  # torch's excepthook and torchrun's --tee add it
+# How a line of torch's or gloo's C++ log begins: "[W1225 09:16:36.515 socket.cpp:469]", "[/gloo/pair.cc:9]".
+_NATIVE_LOG = re.compile(r"^\[[^\]]*\.(?:cc|cpp|h):\d+\].*", re.MULTILINE)
 # Ports, addresses of objects, and the time and pid that begin a line of torch's log.
-_INCIDENTAL = re.compile(r"\]:\d+|0x[0-9a-f]{6,}|[IWE]\d{3,4} [\d:.]+( \d+)?")
+_INCIDENTAL = re.compile(r"\]:\d+(\$\d+)?|0x[0-9a-f]{6,}|[IWE]\d{3,4} [\d:.]+( \d+)?")
 _FRAME = re.compile(r'  File "(.*)", line .*\n(?:    .*\n)*')
+# All but the last of three or more frames in a row.
+_TORCH_FRAME = r'  File ".*/(?:site|dist)-packages/torch/.*", line .*\n(?:    .*\n)*'
+_TORCH_FRAMES = re.compile(rf"^(?:{_TORCH_FRAME}){{2,}}(?={_TORCH_FRAME})", re.MULTILINE)
 _HEADER = "Traceback (most recent call last):\n"
 
 
@@ -36,7 +42,8 @@ def telling_tracebacks(launch: Launch, findings: Sequence[Finding]) -> list[Exce
     named = _ended_wrongly(findings)
     own = [process for process in launch.processes if process.error and not process.error.origin]
     named_own = [process for process in own if process in named]
-    return distinct_tracebacks(dict.fromkeys([*named_own, *(own if named_own else named + own)]))
+    chosen = dict.fromkeys([*named_own, *(own if named_own else named + own)])
+    return _merged((process, _folded(_traceback(process.error))) for process in chosen if process.error)
 
 
 def telling_output(launch: Launch, findings: Sequence[Finding]) -> list[Excerpt]:
@@ -73,8 +80,19 @@ def _merged(texts: Iterable[tuple[Process, str]]) -> list[Excerpt]:
     excerpts: dict[str, Excerpt] = {}
     for process, text in texts:
         if text:
-            excerpts.setdefault(_INCIDENTAL.sub("", text), Excerpt(text)).processes.append(process)
+            excerpts.setdefault(_essence(text), Excerpt(text)).processes.append(process)
     return list(excerpts.values())
+
+
+def _essence(text: str) -> str:
+    """The numbers in a C++ log are those of descriptors, ranks and retries."""
+    return _NATIVE_LOG.sub(lambda line: re.sub(r"\d+", "", line[0]), _INCIDENTAL.sub("", text))
+
+
+def _folded(traceback: str) -> str:
+    """With the way through torch cut short. The page has all of it."""
+    text = _TORCH_FRAMES.sub(lambda run: f"  ({len(_FRAME.findall(run[0]))} frames in torch)\n", traceback)
+    return "\n".join(line for line in text.split("\n") if not is_native_frame(line))
 
 
 def _traceback(error: Error) -> str:
@@ -95,9 +113,19 @@ def _tail(process: Process, known: set[str], quoted: set[str]) -> str:
     streams = []
     for text in process.output.tails(_TAIL_BYTES):
         lines = (_RANK_PREFIX.sub("", line.rstrip().rpartition("\r")[2]) for line in text.split("\n"))
-        streams.append([line for line in lines if line and line.strip() not in known])
+        streams.append(_without_noise([line for line in lines if line and line.strip() not in known]))
     stdout, stderr = streams
     if stderr and stderr[-1].strip() in quoted:  # a finding shows it already
         stderr = []
     stderr = stderr[-max(_TAIL_LINES - len(stdout), _TAIL_LINES - 2) :]
     return "\n".join([*stdout, *stderr][-_TAIL_LINES:])
+
+
+def _without_noise(lines: list[str]) -> list[str]:
+    """No C++ backtraces, and only the last of the C++ log lines that say the same."""
+    latest = {_essence(line): index for index, line in enumerate(lines)}
+    return [
+        line
+        for index, line in enumerate(lines)
+        if not is_native_frame(line) and (latest[_essence(line)] == index or not _NATIVE_LOG.match(line))
+    ]

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal
 
 from faultlab.checks import Finding, describe_ranks
+from faultlab.checks.trial import grouped
 from faultlab.checks.words import call_name, counted, exit_text, limit
 from faultlab.history.model import Call, Firing, History, Launch, Process, Site, Wait
 from faultlab.report.text import gist
@@ -83,8 +84,7 @@ def instants(plan: Scenario, launch: Launch) -> Iterator[Moment]:
             yield Moment(abort.t, "abort", abort.process, text, abort.site)
     for signal in launch.signals:
         yield Moment(signal.t, "signal", signal.target, f"got {signal.signal} from {signal.sender.name}")
-    for leak in launch.leaks:
-        yield Moment(leak.t, "leak", leak.owner, f"left a process running: {leak.command}")
+    yield from _leaks(launch)
     for process in launch.processes:
         if process.attempt > 1:
             yield Moment(process.started, "restart", process, "started")
@@ -93,6 +93,14 @@ def instants(plan: Scenario, launch: Launch) -> Iterator[Moment]:
         why = "nothing could move before" if launch.stuck.early else "reached"
         text = f"gave up: {why} the time limit of {limit(launch.time_limit_s)}"
         yield Moment(launch.stuck.t, "stuck", None, text)
+
+
+def _leaks(launch: Launch) -> Iterator[Moment]:
+    for leaks in grouped(launch.leaks, lambda leak: (leak.owner, None if leak.process else leak.command)):
+        first, orphans = leaks[0], describe_ranks(leak.process for leak in leaks if leak.process)
+        many = "a process" if len(leaks) == 1 else f"{len(leaks)} processes"
+        text = f"left {orphans} running" if orphans else f"left {many} running: {first.command}"
+        yield Moment(first.t, "leak", first.owner, text)
 
 
 def troubles(launch: Launch, findings: Sequence[Finding]) -> Iterator[Moment]:
@@ -154,7 +162,7 @@ def _firing(fault: Fault, firing: Firing) -> Iterator[Moment]:
 
 
 def action(fault: Fault) -> str:
-    own = {"signal": f"sent {fault.signal}", "raise": f"raised {fault.error}"}
+    own = {"signal": f"got {fault.signal}", "raise": f"raised {fault.error}"}
     text = own.get(fault.do) or _ACTIONS.get(fault.do, fault.do)
     return text if fault.duration is None else f"{text} for {limit(fault.duration)}"
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from faultlab.checks import Finding, Judgement
 from faultlab.history.model import Launch
+from faultlab.report.text import is_native_frame
 
 PAGE_FILE = "report.html"
 TRACE_FILE = "trace.json"
@@ -25,8 +26,10 @@ def further_doubts(judgement: Judgement) -> tuple[str, ...]:
 
 
 def details(finding: Finding) -> list[str]:
-    """Without the lines that quote a traceback, which a report shows whole and once."""
+    """Without C++ frames, and without lines that quote a traceback, which a report shows once."""
     tracebacks = {process.error.traceback for process in finding.processes if process.error}
     return [
-        line for line in finding.detail if not any(line.removesuffix("...") in text for text in tracebacks)
+        line
+        for line in finding.detail
+        if not is_native_frame(line) and not any(line.removesuffix("...") in text for text in tracebacks)
     ]

@@ -103,8 +103,9 @@ def _table(rows: list[Row], left_out: int) -> Block:
 
 
 def _findings(history: History, judgement: Judgement) -> Block:
-    """The first one's message is the headline already."""
+    """The first one's message is the headline already, and no note is given twice."""
     lines: Block = []
+    said: set[str] = set()
     for index, finding in enumerate(judgement.findings[:_MOST_FINDINGS]):
         label = finding.check + _place(history, finding.launch) + " (consequence)" * finding.consequence
         style = "dim" if finding.consequence else "bold red"
@@ -113,15 +114,17 @@ def _findings(history: History, judgement: Judgement) -> Block:
             lines += [Text.assemble((f"{label}: ", style), first), *rest]
         else:
             lines.append(Text(f"failed check: {label}", style))
-        lines += _notes(finding)
+        lines += _notes(finding, said)
     return lines + _more(len(judgement.findings) - _MOST_FINDINGS, "more finding")
 
 
-def _notes(finding: Finding) -> Block:
-    texts = details(finding)
+def _notes(finding: Finding, said: set[str]) -> Block:
+    texts = [text for text in details(finding) if text not in said]
+    hint = None if finding.hint in said else finding.hint
+    said.update(texts[:_MOST_DETAILS], [hint or ""])
     lines = [line for text in texts[:_MOST_DETAILS] for line in _lines(text, indent="  ")]
     lines += _more(len(texts) - _MOST_DETAILS, "more line", "  ")
-    return lines + (_lines(f"hint: {finding.hint}", "yellow", indent="  ") if finding.hint else [])
+    return lines + (_lines(f"hint: {hint}", "yellow", indent="  ") if hint else [])
 
 
 def _more(number: int, noun: str, indent: str = "") -> Block:

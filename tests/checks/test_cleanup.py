@@ -60,3 +60,11 @@ def test_an_injected_exit_that_could_not_clean_up_is_a_doubt():
     story.leave(1, "injected", remained=["thread gloo_tcp_loop"], **ALIVE)
     story.exit(1, 1)
     assert "there remained thread gloo_tcp_loop" in doubt(judged(story, KILL | {"do": "exit"}))
+
+
+def test_destroying_a_subgroup_is_not_taken_for_a_pinned_group():
+    story = Story()
+    story.finish(story.block(0, "destroy", group=story.new_group([0, 1])))
+    story.leave(0, holders=["torch's registry"], **ALIVE)
+    story.exit(0)
+    assert "Call destroy_process_group() before" in only(judged(story, cleanup="always"), "cleanup").hint
