@@ -44,7 +44,10 @@ def _is_sound(trial: Trial, baseline: History) -> bool:
 
 def _reference(trial: Trial, baseline: History, name: str) -> _BySeat:
     """With no fault the first launch may do all the work, and leave the later ones nothing to report."""
-    for launch in reversed(baseline.launches[: trial.launch.number]):
+    latest_first = baseline.launches[: trial.launch.number][::-1]
+    if name == "weights":  # as trained, rather than as a launch with no step left has loaded them
+        latest_first.sort(key=lambda launch: not any(call.op == "step" for call in launch.calls))
+    for launch in latest_first:
         everyone = {seat(process): values_of(trial.scenario, process) for process in launch.last_attempts}
         if found := {key: values[name] for key, values in everyone.items() if name in values}:
             return found

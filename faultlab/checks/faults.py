@@ -127,7 +127,16 @@ def _absent_ranks(scenario: Scenario, launch: Launch) -> Iterator[str]:
             yield f"{rank_numbers(rank for rank in absent if rank is not None)} never started"
         return
     sizes = {member.size for group in launch.groups for member in group.members.values() if member.ready}
-    if not sizes:
+    if not sizes and not _was_kept_from_forming(scenario, launch):
         yield "no rank below the command ever formed a process group"
-    elif max(sizes) == 1:
+    elif sizes == {1}:
         yield "the ranks trained alone: no process group had more than one member"
+
+
+def _was_kept_from_forming(scenario: Scenario, launch: Launch) -> bool:
+    """Whether a fault struck a job of several that was on its way to a group, and no rank did without one."""
+    harmed = any(not scenario.faults[firing.index].is_benign for firing in launch.firings)
+    met = {call.process for call in launch.calls if call.op.partition(".")[0] in ("init", "connect", "store")}
+    several = any((p.world_size or 0) > 1 for p in launch.ranks) or len({p.launcher for p in met}) > 1
+    did_without = any(p.exit and p.exit.code == 0 and p not in met for p in launch.ranks)
+    return harmed and bool(met) and several and not did_without

@@ -74,17 +74,17 @@ class LeakWatch:
         return orphans
 
     def _owner(self, pid: int) -> Child | None:
-        """By descent while that is unbroken; else by what its parent said, its environment or its session."""
+        """By descent while that is unbroken; else by what its parent said, its environment or its group."""
         if ancestor := self._roster.nearest_ancestor(pid):
             return ancestor
         newest_first = self._roster.all[::-1]
         while pid > 1 and pid != self._stage.host.pid:
-            environ, session = linux.read(f"/proc/{pid}/environ"), linux.stat(pid)[3:4]
+            environ, group = linux.read(f"/proc/{pid}/environ"), linux.stat(pid)[2:3]
             owner, launcher = (_number(environ, name) for name in (OWNER_VARIABLE, LAUNCHER_VARIABLE))
             clues = (
                 (child for child in newest_first if pid in child.forks),
                 (child for child in newest_first if child.id == owner),
-                (child for child in newest_first if [str(child.pid).encode()] == session),
+                (child for child in newest_first if [str(child.pid).encode()] == group),
                 (child for child in self._roster.all if launcher is not None and child.launcher == launcher),
             )
             if found := next((child for clue in clues for child in clue), None):

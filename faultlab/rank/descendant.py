@@ -20,7 +20,7 @@ from faultlab.protocol.plan import (
     SITE_FOLDER,
     Plan,
 )
-from faultlab.rank import capture, control, endings, imports, session, status
+from faultlab.rank import capture, control, endings, imports, session, spawned, status
 from faultlab.rank.recorder import Recorder
 
 _LAUNCHERS = re.compile(r"torchrun|accelerate(-launch)?|deepspeed|torch\.distributed\.(run|launch)")
@@ -39,6 +39,7 @@ def start() -> None:
         _reach_start(session.begin(Plan.read(path)))
     elif FOLDER_VARIABLE in os.environ and OWNER_VARIABLE not in os.environ:
         session.install_taps()
+        spawned.install()
         if _is_launcher():
             _join(None, None)
         elif "TORCHELASTIC_RUN_ID" in os.environ and _program_name() != "-c":

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import FrameType, ModuleType
@@ -13,21 +14,25 @@ from typing import Any
 _SLOW_S = 0.3
 
 _waiting: dict[str, list[Callable[[], None]]] = {}
-_spans: dict[str, tuple[float, float]] = {}  # outermost import -> when its first and last module were sought
+_have_run: set[str] = set()  # of those that were waited for
+_slow: dict[str, float] = {}  # outermost import -> seconds
+_timing: set[weakref.ref[Any]] = set()  # the lock of the outermost import, while that goes on
 
 
 def after(name: str, callback: Callable[[], None]) -> None:
     """Calls back when the module has run, or now if it is there. It imports nothing itself."""
-    if name in sys.modules:
-        callback()
-    else:
+    if name not in sys.modules:
         _insert_finder()
         _waiting.setdefault(name, []).append(callback)
+    elif name not in _have_run and (lock := _lock_of(name)):  # it is running now
+        weakref.finalize(lock, callback).atexit = False
+    else:
+        callback()
 
 
 def watch() -> None:
     """From now on."""
-    _spans.clear()
+    _slow.clear()
     _insert_finder()
 
 
@@ -37,11 +42,25 @@ def _insert_finder() -> None:
 
 
 def slow() -> dict[str, float]:
-    return {
-        name: last - first
-        for name, (first, last) in _spans.items()
-        if last - first > _SLOW_S and not name.startswith("faultlab")
-    }
+    return {name: seconds for name, seconds in _slow.items() if not name.startswith("faultlab")}
+
+
+def _lock_of(name: str) -> object | None:
+    """An import is over when this is dropped. Watching that, unlike a loader, adds no frame to the stack."""
+    reference = getattr(sys.modules["_frozen_importlib"], "_module_locks", {}).get(name)
+    return reference() if reference else None
+
+
+def _time(name: str) -> None:
+    started_s = time.monotonic()
+
+    def over(reference: weakref.ref[Any]) -> None:
+        _timing.discard(reference)
+        if (seconds := time.monotonic() - started_s) > _SLOW_S:
+            _slow[name] = seconds
+
+    if lock := _lock_of(name):
+        _timing.add(weakref.ref(lock, over))
 
 
 def _outermost(frame: FrameType | None, name: str) -> str:
@@ -57,8 +76,8 @@ class _Finder:
     def find_spec(
         cls, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        root, now_s = _outermost(sys._getframe(1), name), time.monotonic()
-        _spans[root] = (now_s if root == name or root not in _spans else _spans[root][0]), now_s
+        if not _timing:
+            _time(_outermost(sys._getframe(1), name))
         if name not in _waiting:
             return None
         for finder in sys.meta_path:
@@ -87,5 +106,6 @@ class _Loader:
         with contextlib.suppress(AttributeError):
             module.__loader__ = module.__spec__.loader = self._real  # type: ignore[union-attr]
         self._real.exec_module(module)
+        _have_run.add(name)
         for callback in _waiting.pop(name, []):
             callback()

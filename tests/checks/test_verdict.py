@@ -69,6 +69,18 @@ def test_a_command_needs_a_real_group():
     assert "trained alone" in doubt(judged(under_torchrun(1)[0], command="x"))
 
 
+@pytest.mark.parametrize(
+    ("size", "peer_code", "verdict"), [(2, 1, "pass"), (2, 0, "invalid"), (1, 1, "invalid")]
+)
+def test_a_fault_may_keep_a_job_from_forming_its_group(size, peer_code, verdict):
+    story = Story(0)
+    peer, victim = (story.rank(rank, size, launcher=0) for rank in range(2))
+    story.fault(0, victim, at="init")
+    story.exit(victim, signal="SIGKILL")
+    story.exit(peer, code=peer_code)
+    assert judged(story, {"do": "kill", "rank": 1, "at": "init"}, command="x").verdict == verdict
+
+
 def test_a_part_of_a_history_is_never_a_pass():
     story = Story()
     scenario = scenario_for(story, expect={"ranks": {"all": {"output": "done"}}})

@@ -29,3 +29,13 @@ def install(open_for_torch: Callable[..., Any]) -> None:
         return open_for_torch(observer, target, lambda: original(target), through)
 
     tap.patch(torch.serialization, "_open_zipfile_writer", around)
+    tap.patch(torch.serialization._open_zipfile_writer_buffer, "__exit__", _close)
+
+
+def _close(observer: Observer, original: Callable[..., None], writer: object, *raised: Any) -> None:
+    """After a write that failed, torch raises an error of its own, and does not say that it is the effect."""
+    try:
+        original(writer, *raised)
+    except RuntimeError as error:
+        error.__cause__ = raised[1]
+        raise

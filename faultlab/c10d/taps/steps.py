@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,7 @@ class _Local(threading.local):
 
 
 _local = _Local()
+_stepped = threading.Event()
 _latest: dict[int, tuple[object, str]] = {}  # optimizer's id -> its shapes and digest, in order of stepping
 
 
@@ -28,6 +30,24 @@ def install() -> None:
     torch.optim.Optimizer.profile_hook_step = staticmethod(  # type: ignore[method-assign,assignment]
         lambda step: tap.wrapped(hook_step(step), _step)
     )
+    tap.patch(torch.optim.Optimizer, "__init__", _create)
+
+
+def _create(observer: Observer, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    original(*args, **kwargs)
+    if observer.settings.weights:
+        weakref.finalize(args[0], _weigh_if_idle, id(args[0]), list(map(weakref.ref, _parameters(args[0]))))
+
+
+def _weigh_if_idle(optimizer: int, parameters: list[weakref.ref[torch.Tensor]]) -> None:
+    """A job that resumes from its last checkpoint takes no step. Its weights are those that it loaded."""
+    alive = [parameter for reference in parameters if (parameter := reference()) is not None]
+    if tap.observer and not _stepped.is_set() and len(alive) == len(parameters):
+        _weigh(tap.observer, optimizer, alive)
+
+
+def _parameters(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def _step(observer: Observer, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -43,15 +63,25 @@ def _step(observer: Observer, original: Callable[..., Any], /, *args: Any, **kwa
             result = original(*args, **kwargs)
         finally:
             _local.stepping = False
-        _weigh(observer, args[0])
+        _weigh_after_step(observer, args[0])
         return result
 
     return observer.perform(call, step, waits=False)
 
 
-def _weigh(observer: Observer, optimizer: torch.optim.Optimizer) -> None:
+def _weigh_after_step(observer: Observer, optimizer: torch.optim.Optimizer) -> None:
     """After every step, since nobody knows which is the last."""
-    shards = [getattr(p, "_local_tensor", p) for group in optimizer.param_groups for p in group["params"]]
+    if not _stepped.is_set():
+        # Distributed checkpoint takes such a step before it loads, to have a state to load into.
+        if all(group.get("lr") == 0 for group in optimizer.param_groups):
+            return
+        _stepped.set()
+        _latest.clear()  # of optimizers that were dropped unused
+    _weigh(observer, id(optimizer), _parameters(optimizer))
+
+
+def _weigh(observer: Observer, optimizer: int, parameters: list[torch.Tensor]) -> None:
+    shards = [getattr(parameter, "_local_tensor", parameter) for parameter in parameters]
     if not observer.settings.weights and sum(shard.nbytes for shard in shards) > _UNASKED_BYTES:
         return
     digest = hashlib.sha256()
@@ -60,7 +90,7 @@ def _weigh(observer: Observer, optimizer: torch.optim.Optimizer) -> None:
             digest.update(shard.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy())
     except (RuntimeError, TypeError):  # no plain bytes to read: the value stays missing
         return
-    _remember(id(optimizer), [shard.shape for shard in shards], digest.hexdigest())
+    _remember(optimizer, [shard.shape for shard in shards], digest.hexdigest())
     together = "".join(sorted(digest for _, digest in _latest.values()))
     observer.emit("value", name="weights", value=hashlib.sha256(together.encode()).hexdigest()[:16])
 

@@ -8,7 +8,7 @@ import inspect
 import sys
 import threading
 from collections.abc import Callable
-from types import FrameType
+from types import ClassMethodDescriptorType, FrameType, FunctionType
 from typing import Any
 
 from faultlab.protocol import tap
@@ -21,9 +21,10 @@ def tap_when_defined(recorder: Recorder, point: str) -> None:
     target = _Target(point)
     if target.parts[0] == "__main__":
         _script_watch.add(target)
+    elif target.parts[0] == "torch":  # over faultlab's own taps; under them, each call would look like theirs
+        imports.after("torch", target.tap_when_imported)
     else:
-        for length in range(1, len(target.parts)):
-            imports.after(".".join(target.parts[:length]), target.try_to_tap)
+        target.tap_when_imported()
     endings.before_shutdown.append(lambda: target.say_if_unresolved(recorder))
     if target.parts[0] in sys.modules and target.parts[0] != "__main__":
         target.say_if_unresolved(recorder)  # now too, as the process may not end in good order
@@ -32,8 +33,7 @@ def tap_when_defined(recorder: Recorder, point: str) -> None:
 class _Target:
     def __init__(self, point: str) -> None:
         self.point = point
-        name = point.removeprefix("call:")
-        self.parts = (name if "." in name else f"builtins.{name}").split(".")
+        self.parts = point.removeprefix("call:").split(".")
         self.tapped = False
         self._local = threading.local()
 
@@ -47,6 +47,10 @@ class _Target:
             owner = inner
         return owner, len(self.parts) - 1
 
+    def tap_when_imported(self) -> None:
+        for length in range(1, len(self.parts)):
+            imports.after(".".join(self.parts[:length]), self.try_to_tap)
+
     def try_to_tap(self) -> None:
         owner, length = self._walk()
         name = self.parts[-1]
@@ -54,14 +58,9 @@ class _Target:
         if self.tapped or found is None or not callable(getattr(owner, name)):
             return
         if isinstance(found, type):
-            owner, name, found = found, "__init__", inspect.getattr_static(found, "__init__")
+            owner, name = found, _constructor(found)
         try:
-            if not isinstance(owner, type):
-                tap.patch(owner, name, self._around, aliases_in="")
-            elif isinstance(found, classmethod | staticmethod):
-                setattr(owner, name, type(found)(tap.wrapped(found.__func__, self._around)))
-            else:
-                tap.patch(owner, name, self._around)
+            (_tap_method if isinstance(owner, type) else _tap_function)(owner, name, self._around)
         except (TypeError, AttributeError):  # a built-in type cannot be changed
             return
         self.tapped = True
@@ -100,6 +99,41 @@ class _Target:
 
 # faultlab's frames that only pass a call of the program's on, as when two points name one callable.
 _PASSING_ON = frozenset({"tap", "perform", "run_during", "_around", "_call_function"})
+
+
+def _constructor(cls: type) -> str:
+    """`object.__init__` refuses arguments once it is overridden, as it would be in a named tuple."""
+    only_new = _static(cls, "__init__") is object.__init__ and _static(cls, "__new__") is not object.__new__
+    return "__new__" if only_new else "__init__"
+
+
+def _tap_method(cls: Any, name: str, around: tap.Around) -> None:
+    found = _static(cls, name)
+    if isinstance(found, classmethod | staticmethod):
+        setattr(cls, name, type(found)(_wrapped(found.__func__, around)))
+    else:
+        tapped = _wrapped(getattr(cls, name), around)
+        is_bound = hasattr(found, "__get__") and not isinstance(found, ClassMethodDescriptorType)
+        setattr(cls, name, tapped if is_bound else staticmethod(tapped))
+
+
+def _tap_function(owner: Any, name: str, around: tap.Around) -> None:
+    original = getattr(owner, name)
+    tap.replace(owner, name, lambda _: _wrapped(original, around), aliases_in="")
+    # In a child that `multiprocessing` spawned, `__main__` is only a copy of the script's globals.
+    for value in list(getattr(owner, "__dict__", {}).values()):
+        names = value.__globals__ if type(value) is FunctionType else {}
+        if names.get("__name__") == "__mp_main__" and names.get(name) is original:
+            names[name] = getattr(owner, name)
+
+
+def _wrapped(original: Callable[..., Any], around: tap.Around) -> Callable[..., Any]:
+    """With the original's own methods, such as a cached function's `cache_clear`."""
+    tapped = tap.wrapped(original, around)
+    for name in dir(type(original)):
+        if not name.startswith("_") and callable(_static(original, name)):
+            setattr(tapped, name, getattr(original, name))
+    return tapped
 
 
 def _static(owner: object, name: str) -> Any:
