@@ -54,7 +54,7 @@ def live_and_die(job):
         "pt_gloo_runloop",
         "pt_tcpstore_uv",
     ]
-    assert "destroy_process_group() was never called" in holders()[0]
+    assert "destroy_process_group() has not removed the default group" in holders()[0]
     kept = dist.group.WORLD
     dist.destroy_process_group()
     assert holders()[0].startswith("a process group (variable `kept` of live_and_die(), test_holders.py:")
