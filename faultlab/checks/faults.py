@@ -94,6 +94,7 @@ def _why_not(fault: Fault, point: str, process: Process) -> str:
         "seen blocked": fault.when == "blocked",
         "completed": fault.when == "after",
         f"{fault.bytes} bytes long": fault.bytes and point.startswith("write:"),
+        f"followed by {fault.bytes} bytes on its links": fault.bytes and not point.startswith("write:"),
         f"still running {limit(fault.later)} later": fault.later,
     }
     unmet = [text for text, applies in conditions.items() if applies]

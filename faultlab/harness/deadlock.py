@@ -5,7 +5,7 @@ from __future__ import annotations
 from faultlab.harness.child import Child
 from faultlab.harness.desk import Desk
 from faultlab.harness.injector import Injector
-from faultlab.harness.pulse import Pulse
+from faultlab.harness.pulse import TICK_S, Pulse
 from faultlab.harness.stage import Stage
 from faultlab.protocol.wire import Message
 
@@ -39,6 +39,8 @@ class Deadlock:
         """A lone torchrun only waits for its workers. Any other launcher may have timers of its own."""
         stage = self._stage
         if self._injector.next_due_s() < self._limit_s:
+            return True
+        if stage.network and stage.network.idle_s() < _QUIET_TICKS * TICK_S:  # a slow link moves unseen
             return True
         lone = len(stage.spec.commands) == 1
         helpers = [child for child in stage.roster.live("launcher", "service") if not child.frozen]

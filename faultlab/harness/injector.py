@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 import os
 import time
@@ -43,6 +44,8 @@ class Injector:
 
     def stop(self) -> None:
         self._over = True
+        if self._stage.network:
+            self._stage.network.conclude()
 
     def on_fire(self, request: Message) -> Message:
         fault, child = self._faults[request["fault"]], self._stage.roster.all[request["p"]]
@@ -84,6 +87,16 @@ class Injector:
         if not targets:
             return False
         self._fired[fault.index, child] += 1
+        take_effect = functools.partial(self._take_effect, fault, child, call, targets)
+        if fault.link_bytes is None:
+            take_effect()
+        if fault.outside:
+            ACTIONS[fault.do](Blow(self._stage, fault, child, targets, self.later, take_effect))
+        return True
+
+    def _take_effect(self, fault: FaultPlan, child: Child, call: int | None, targets: list[Child]) -> bool:
+        if self._over:
+            return False
         self.latest_s = time.monotonic()
         hit = [target.id for target in targets]
         self._stage.journal.emit(
@@ -92,8 +105,6 @@ class Injector:
         for target in targets:
             target.victim |= fault.makes_victim
         self._arm_followers(fault)  # first, as the fault's effects may bring their points about
-        if fault.outside:
-            ACTIONS[fault.do](Blow(self._stage, fault, child, targets, self.later))
         return True
 
     def _arm_followers(self, leader: FaultPlan) -> None:

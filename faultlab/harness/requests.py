@@ -21,6 +21,8 @@ class Requests:
         self._stage, self._roster, self._injector = stage, stage.roster, injector
         desk.handlers |= {name[4:]: getattr(self, name) for name in dir(self) if name.startswith("_on_")}
         desk.handlers |= {"fire": injector.on_fire, "defer": injector.on_defer}
+        if stage.network:
+            desk.handlers |= {"door": stage.network.on_door, "missed": stage.network.on_missed}
 
     def plan_for(self, child: Child, program: Program | None) -> Plan:
         stage = self._stage

@@ -7,6 +7,7 @@ import shutil
 
 from faultlab.harness.host import Host
 from faultlab.harness.journal import Journal
+from faultlab.harness.network import Network
 from faultlab.harness.nursery import Nursery
 from faultlab.harness.roster import Roster
 from faultlab.harness.spec import LaunchSpec
@@ -20,6 +21,8 @@ class Stage:
         self.roster = Roster(spec, journal, self.loop, self.folder)
         self.nurseries: list[Nursery] = [host.keeper]  # the launch cannot go on without any of them
         self.store_files: set[str] = set()  # of the FileStores that the launch has made
+        is_relayed = spec.settings.relays_peers or spec.settings.relays_store
+        self.network = Network(host, journal, self.roster, self.folder, spec.seed) if is_relayed else None
 
     def strays(self) -> list[int]:
         """Running processes that are on no roster: children of ranks, of launchers and of services."""
@@ -27,5 +30,7 @@ class Stage:
 
     def close(self) -> None:
         self.loop.drop_timers()
+        if self.network:
+            self.network.close()
         self.roster.close()
         shutil.rmtree(self.folder, ignore_errors=True)

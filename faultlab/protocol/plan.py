@@ -24,6 +24,8 @@ CONTROL_SOCKET = "control"
 ARMED_FILE = "armed-{}"  # exists once the fault that this one follows has fired
 STATUS_FILE = "status-{}"  # the C library writes a process's exit status here, as one int
 
+NETWORK_ACTIONS = ("partition", "reset", "latency", "throttle")
+
 
 @dataclass(frozen=True)
 class FaultPlan:
@@ -53,6 +55,21 @@ class FaultPlan:
         """Whether it fires while the program goes on, and not at a point."""
         return self.later_s > 0 or self.at is None
 
+    @property
+    def cuts_peers(self) -> bool:
+        """Whether it acts on links between ranks."""
+        return self.do in NETWORK_ACTIONS and set(self.options["peers"] or ()) != {"store"}
+
+    @property
+    def cuts_store(self) -> bool:
+        return self.do in NETWORK_ACTIONS and "store" in (self.options["peers"] or ())
+
+    @property
+    def link_bytes(self) -> int | None:
+        """How many bytes its links let through before it takes effect. At a write, `bytes` is the file's."""
+        counts = self.do in NETWORK_ACTIONS and not (self.at or "").startswith("write:")
+        return self.bytes if counts and self.bytes else None
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -66,6 +83,8 @@ class Settings:
     survey: bool = False  # record writes even though no fault asks for them
     weights: bool = False  # digest the weights however large they are
     aims_at_store: bool = False  # so the harness must be told who hosts which
+    relays_peers: bool = False  # gloo's connections go through the relay
+    relays_store: bool = False  # and those to a TCPStore
     judges_every_exit: bool = False  # `cleanup: always`
     coverage: dict[str, Any] | None = None  # keywords for coverage.Coverage
 

@@ -42,7 +42,8 @@ class Setting:
 
 def spec_of(scenario: Scenario, number: int, setting: Setting, pickle_path: str) -> LaunchSpec:
     program, imports = program_of(scenario, setting.function, setting.fill, pickle_path)
-    expect = scenario.expect
+    expect, is_function = scenario.expect, bool(program and program.kind == "function")
+    faults = tuple(_fault_plan(index, fault, scenario.faults) for index, fault in enumerate(scenario.faults))
 
     def expected(rank: int, victim: bool) -> Expected:
         its = expect.for_rank(rank, victim=victim)
@@ -52,17 +53,13 @@ def spec_of(scenario: Scenario, number: int, setting: Setting, pickle_path: str)
         number=number,
         folder=setting.folder,
         seed=setting.seed,
-        settings=_settings(
-            scenario, number, setting, is_function=bool(program and program.kind == "function")
-        ),
+        settings=_settings(scenario, number, setting, faults, is_function=is_function),
         time_limit_s=scenario.time_limit,
         leak_grace_s=None if "leak" in expect.ignore else expect.leak_grace,
         ports=setting.ports,
         fill=setting.fill,
         expected=expected,
-        faults=tuple(
-            _fault_plan(index, fault, scenario.faults) for index, fault in enumerate(scenario.faults)
-        ),
+        faults=faults,
         env=_env(scenario),
         services=tuple(
             Service(name, argv, tuple(port_names(argv))) for name, argv in scenario.services.items()
@@ -78,7 +75,9 @@ def spec_of(scenario: Scenario, number: int, setting: Setting, pickle_path: str)
     )
 
 
-def _settings(scenario: Scenario, number: int, setting: Setting, *, is_function: bool) -> Settings:
+def _settings(
+    scenario: Scenario, number: int, setting: Setting, faults: tuple[FaultPlan, ...], *, is_function: bool
+) -> Settings:
     expect, own_store = scenario.expect, not scenario.command
     workdir = os.path.realpath(setting.fill(scenario.cwd) if scenario.cwd else setting.workdir)
     if workdir.startswith(str(setting.workdir)):
@@ -91,7 +90,9 @@ def _settings(scenario: Scenario, number: int, setting: Setting, *, is_function:
         store_port=setting.ports.get(f" store {number}") if own_store else None,
         survey=setting.survey,
         weights="weights" in (*expect.values, *expect.agree, *expect.same_as_baseline),
-        aims_at_store=any(f.target == "store" or "store" in (f.peers or ()) for f in scenario.faults),
+        aims_at_store=any(fault.target == "store" or fault.cuts_store for fault in faults),
+        relays_peers=any(fault.cuts_peers for fault in faults),
+        relays_store=any(fault.cuts_store for fault in faults),
         judges_every_exit=expect.cleanup == "always",
         coverage=_coverage(),
     )

@@ -10,7 +10,7 @@ from typing import Any
 import torch.distributed as dist
 
 from faultlab.c10d import census, holders
-from faultlab.c10d.taps import stores
+from faultlab.c10d.taps import relayed, stores
 from faultlab.protocol.linux import libc
 
 
@@ -39,5 +39,5 @@ def _ports(fd: int) -> set[int]:
         if name_of(fd, address, ctypes.byref(ctypes.c_uint(len(address)))) == 0:
             family, port = struct.unpack_from("=H2s", address)
             if family in (socket.AF_INET, socket.AF_INET6):
-                ports.add(int.from_bytes(port, "big"))
+                ports.add(relayed.real_port(int.from_bytes(port, "big")))
     return ports

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from faultlab.c10d.taps import stores
+from faultlab.c10d.taps import relayed, stores
 from faultlab.protocol.observer import Observer, Timeout
 
 _WORD = ctypes.sizeof(ctypes.c_void_p)
@@ -26,9 +26,10 @@ _PREFIX_STORE_WORDS = 8  # vtable, counts, timeout, a std::string, the inner sto
 class Spy(dist.Store):
     """Stands between a PrefixStore and its inner store, and passes everything on."""
 
-    def __init__(self, observer: Observer, inner: dist.Store, timeout: Timeout) -> None:
+    def __init__(self, observer: Observer, outer: dist.Store, timeout: Timeout) -> None:
         super().__init__()
-        self._observer, self._inner, self._timeout = observer, inner, timeout
+        self._observer, self._timeout, self._place = observer, timeout, stores.place_of(outer)
+        self._inner: dist.Store = outer.underlying_store  # type: ignore[attr-defined]
 
     def _pass(self, method: str, keys: list[str], *args: Any) -> Any:
         work = functools.partial(stores.unobserved(method), self._inner, *args)
@@ -36,6 +37,8 @@ class Spy(dist.Store):
         return stores.observe(self._observer, self._inner, method, keys, timeout, work)
 
     def set(self, key: str, value: Any) -> None:
+        if self._observer.settings.relays_peers:
+            value = relayed.published(self._observer, repr(self._place), key, value)
         self._pass("set", [key], key, value)
 
     def get(self, key: str) -> Any:
@@ -62,16 +65,24 @@ class Spy(dist.Store):
 
 
 @contextlib.contextmanager
-def watched(observer: Observer, store: dist.Store, timeout: Timeout) -> Iterator[None]:
+def watched(observer: Observer, store: dist.Store, timeout: Timeout) -> Iterator[dist.Store]:
+    """Yields the store to build the group on. For a relay's sake, a bare one is given a prefix."""
+    if (
+        observer.settings.relays_peers
+        and isinstance(store, dist.Store)
+        and type(store) is not dist.PrefixStore
+    ):
+        store = dist.PrefixStore("", store)
     slot = _inner_slot(store) if type(store) is dist.PrefixStore else None
     if slot is None:
         observer.emit("unseen_rendezvous")
-        yield
+        relayed.missed(observer, "gloo's rendezvous could not be seen in this release of torch")
+        yield store
         return
-    spy = Spy(observer, store.underlying_store, timeout)  # type: ignore[attr-defined]
+    spy = Spy(observer, store, timeout)
     real, slot.value = slot.value, _native(spy)
     try:
-        yield
+        yield store
     finally:
         slot.value = real
 

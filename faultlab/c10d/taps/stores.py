@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from faultlab.c10d.taps import loopback
+from faultlab.c10d.taps import loopback, relayed
 from faultlab.c10d.taps.timeouts import cap_argument
 from faultlab.protocol import tap
 from faultlab.protocol.observer import Observer, Timeout
@@ -47,6 +47,7 @@ tcp_ports: set[int] = set()  # of every TCPStore that this process has opened
 
 
 def install() -> None:
+    relayed.install()
     tap.patch(dist.TCPStore, "__init__", _open_tcp)
     tap.patch(dist.FileStore, "__init__", _open_file)
     tap.patch(dist.PrefixStore, "__init__", _open_prefix)
@@ -136,7 +137,7 @@ def _open_tcp(observer: Observer, original: Callable[..., None], /, *args: Any, 
     hosted = bool(options.get("is_master"))
 
     def connect() -> None:
-        original(store, **loopback.confine(options, observer.settings.store_port))
+        original(store, **relayed.to_store(observer, loopback.confine(options, observer.settings.store_port)))
 
     detail = {"store": str(options["port"]), "hosted": hosted}
     call = None if observer.enclosing() else observer.arrive("connect", detail.copy, key=repr(detail))
@@ -165,6 +166,7 @@ def _open_file(observer: Observer, original: Callable[..., None], /, *args: Any,
     # Some programs make an empty file first, to get a name.
     if isinstance(path, str) and not (os.path.exists(path) and os.path.getsize(path)):
         observer.ask("store_file", path=os.path.abspath(path))
+    relayed.missed(observer, "it is a FileStore, which has no connection; use `store: external`", store=True)
     original(*args, **kwargs)
     place = _places[args[0]] = place_of(args[0])
     world_size = tap.argument(args, kwargs, 2, "world_size")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from faultlab.harness.actions import freeze, send_signal
+from faultlab.harness.actions import freeze, links, send_signal
 from faultlab.harness.actions.blow import Blow
 
 __all__ = ["ACTIONS", "Blow"]
@@ -12,5 +12,9 @@ __all__ = ["ACTIONS", "Blow"]
 ACTIONS: dict[str, Callable[[Blow], None]] = {
     "freeze": freeze.act,
     "kill": send_signal.kill,
+    "latency": links.act,
+    "partition": links.act,
+    "reset": links.act,
     "signal": send_signal.act,
+    "throttle": links.act,
 }

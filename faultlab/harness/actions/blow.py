@@ -20,6 +20,8 @@ class Blow:
     child: Child  # where it was triggered
     targets: list[Child]
     later: Callable[[float, Child, Callable[[], object]], None]  # delay, about whom, callback
+    # For a fault with `link_bytes`: records it and arms its followers. False if the launch is over.
+    take_effect: Callable[[], bool]
 
     def send(self, number: int) -> None:
         whole_tree = self.fault.target == "tree" or self.targets[0].role == "service"

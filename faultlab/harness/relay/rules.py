@@ -1,0 +1,133 @@
+"""Network faults as the relay sees them: which traffic each covers, and what they do together."""
+
+from __future__ import annotations
+
+import math
+import random
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+STORE = "store"
+NOBODY = 0  # the pid of an end that could not be identified
+
+_SLACK_S = 0.002  # a throttle lends this much, so that a small message need not wait for a timer
+_QUANTUM_S = 0.004
+_CATCH_UP_S = 0.1  # of a throttle's time that was lost while the relay or the receiver did not run
+
+Peer = int | str | None  # a rank's number, STORE, or a process that is no rank
+
+
+class End(NamedTuple):
+    pid: int
+    name: Peer
+
+
+class Path(NamedTuple):
+    """One direction between two processes, however many connections they have."""
+
+    source: End
+    target: End
+
+    @property
+    def is_store(self) -> bool:
+        return STORE in (self.source.name, self.target.name)
+
+    @property
+    def back(self) -> Path:
+        return Path(self.target, self.source)
+
+
+class Pace:
+    """A throttle's account of one path."""
+
+    def __init__(self, rate: float) -> None:
+        self.rate = rate
+        self._paid_until_s = 0.0
+
+    def resume(self, now_s: float) -> None:
+        """Idle time earns nothing."""
+        self._paid_until_s = max(self._paid_until_s, now_s)
+
+    def ready_s(self, size: int) -> float:
+        """When it is worth sending some of `size` bytes."""
+        return self._paid_until_s + min(size, max(1.0, self.rate * _QUANTUM_S)) / self.rate - _SLACK_S
+
+    def allowance(self, now_s: float) -> int:
+        self.resume(now_s - _CATCH_UP_S)
+        return max(1, int((now_s + _SLACK_S - self._paid_until_s) * self.rate))
+
+    def pay(self, size: int) -> None:
+        self._paid_until_s += size / self.rate
+
+
+@dataclass(eq=False)
+class Rule:
+    """One firing of a network fault."""
+
+    id: int
+    fault: int
+    do: str
+    pid: int
+    peers: list[int | str] | None
+    direction: str
+    by_s: float
+    jitter_s: float
+    rate: float
+    budget: int | None  # bytes still to be let through. At 0 traffic waits for the harness to begin the rule
+    seed: str
+    begun: bool = False
+    _paces: dict[Path, Pace] = field(default_factory=dict)
+    _dice: dict[Path, random.Random] = field(default_factory=dict)
+
+    def far_end(self, path: Path) -> End | None:
+        """The peer, if the rule covers this path."""
+        for (near, far), direction in ((path, "out"), (path.back, "in")):
+            is_ours = near.pid == self.pid and near.name != STORE and far.pid not in (self.pid, NOBODY)
+            is_named = far.name != STORE if self.peers is None else far.name in self.peers
+            if is_ours and is_named and self.direction in ("both", direction):
+                return far
+        return None
+
+    def pace(self, path: Path) -> Pace:
+        return self._paces.setdefault(path, Pace(self.rate))
+
+    def delay_s(self, path: Path) -> float:
+        if path not in self._dice:
+            self._dice[path] = random.Random(f"{self.seed} {path.source.name} {path.target.name}")
+        return max(0.0, self.by_s + self._dice[path].uniform(-self.jitter_s, self.jitter_s))
+
+
+class Effect:
+    """What all the rules do to one path."""
+
+    def __init__(self, path: Path, rules: list[Rule]) -> None:
+        self._path = path
+        self.rules = [rule for rule in rules if rule.far_end(path)]
+        self.counting = [rule for rule in self.rules if not rule.begun]
+        # A fault counts once, though it fired at both ends of the path, or again and again.
+        begun = {rule.fault: rule for rule in reversed(self.rules) if rule.begun}.values()
+        self._partitions = [rule for rule in begun if rule.do == "partition"]
+        self._latencies = [rule for rule in begun if rule.do == "latency"]
+        self._throttles = [rule for rule in begun if rule.do == "throttle"]
+        self.paces = [rule.pace(path) for rule in self._throttles]
+
+    @property
+    def holds(self) -> bool:
+        return bool(self._partitions) or any(rule.budget == 0 for rule in self.counting)
+
+    @property
+    def state(self) -> tuple[str, int] | None:
+        """The history's word for it, and the fault that it is due to."""
+        if self._partitions:
+            return "partitioned", self._partitions[0].fault
+        slowing = self._latencies + self._throttles
+        return ("slow", slowing[0].fault) if slowing else None
+
+    @property
+    def in_flight_bytes(self) -> float:
+        """How much must be under way for the latency not to cap the throughput."""
+        longest_s = sum(rule.by_s + rule.jitter_s for rule in self._latencies)
+        return longest_s and longest_s * min((pace.rate for pace in self.paces), default=math.inf)
+
+    def delay_s(self) -> float:
+        return sum(rule.delay_s(self._path) for rule in self._latencies)
