@@ -61,7 +61,12 @@ def measure(*arguments: object, observed: bool) -> tuple[float, list[float]]:
         started_s = time.perf_counter()
         if observed:
             run = faultlab.run(
-                command=[command], env=ENV, cwd=folder, time_limit=100, out=Path(folder, "runs")
+                command=[command],
+                env=ENV,
+                cwd=folder,
+                time_limit=100,
+                expect={"ignore": "leak"},  # torchrun never removes its store's file
+                out=Path(folder, "runs"),
             )
             output = "".join(rank.output for rank in run.ranks)
         else:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from faultlab.checks.finding import Finding
+from faultlab.checks.hints_mismatch import clash_hint
 from faultlab.checks.trial import Trial, grouped
 from faultlab.checks.words import at, call_at, clipped, describe_ranks, listed
 from faultlab.history.model import Call
@@ -51,5 +52,5 @@ def disagreement(
         site=first.site,
         kind=aspect,
         detail=said if len(said) > _MOST_CAMPS else (),
-        hint=hint,
+        hint=hint or (clash_hint(calls) if aspect in ("operation", "shape") else None),
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from faultlab.checks.blame import blame, last_failure, open_waits
 from faultlab.checks.doings import stack_site
-from faultlab.checks.hints import hint
+from faultlab.checks.hints import hint, read_stale_keys
 from faultlab.checks.trial import Results, Trial
 from faultlab.checks.words import call_at, describe_ranks, limit, listed, timeout_text, was
 from faultlab.history.model import Stuck
@@ -39,9 +39,10 @@ def check(trial: Trial) -> Results:
         effect += timeout_text(max(waits, key=lambda wait: wait.asked_s or 0))
     else:
         effect = f"{describe_ranks(hung)} {was(hung)} still running {_until(trial, stuck)}"
+    stale = any(read_stale_keys(trial, wait) for wait in waits[:1] + waits[-1:])
     yield trial.finding(
         "hang",
-        "; ".join(filter(None, [diagnosis.cause(), effect])),
+        "; ".join(filter(None, ["the store held a stale address" if stale else diagnosis.cause(), effect])),
         t=stuck.t,
         processes=hung,
         culprits=diagnosis.culprits,

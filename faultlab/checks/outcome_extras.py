@@ -14,10 +14,6 @@ from faultlab.checks.words import describe_ranks, limit, measured, quoted, wait_
 from faultlab.history.model import Firing, Process
 
 _TIMER_SLACK_S = 0.05  # faultlab ends a stopped rank as its `within` runs out
-_STARVED_HANDLER = (
-    "A Python signal handler does not run while the main thread waits in torch. "
-    "Issue the operation with async_op=True and poll it."
-)
 
 
 def check(trial: Trial) -> Results:
@@ -89,7 +85,6 @@ def _too_late(trial: Trial, late: list[Process], fault: Firing, allowed_s: float
     moment = trial.last_seen(fault.t + allowed_s)
     wait = None if trial.stop_at(worst, moment) else next(iter(open_waits(trial, worst, moment)), None)
     diagnosis = blame(trial, [wait.call] if wait else [], moment)
-    in_handler = wait and wait.start < fault.t and trial.fault(fault).do == "signal" and worst in hit
     return trial.finding(
         "outcome",
         f"{describe_ranks(late)} {lingered} after {struck(trial, fault, hit[0]).of(hit, where=False)} "
@@ -102,7 +97,7 @@ def _too_late(trial: Trial, late: list[Process], fault: Firing, allowed_s: float
         site=wait.call.site if wait else None,
         kind="within",
         detail=[wait_text(wait), *diagnosis.detail()] if wait else [],
-        hint=_STARVED_HANDLER if in_handler else hint(trial, [wait] if wait else [], diagnosis),
+        hint=hint(trial, [wait] if wait else [], diagnosis),
         may_follow=True,
     )
 

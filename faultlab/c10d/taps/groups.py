@@ -187,7 +187,8 @@ def _build_gloo(observer: Observer, original: Callable[..., None], /, *args: Any
         timeout = _timeout(observer, tap.argument(args, kwargs, 4, "timeout"))
         _, (args, kwargs) = cap_argument(observer, (args, kwargs), 4, _DEFAULT_TIMEOUT_S)
     view = _local.building or _announce(observer, store, "", index, tuple(range(size)), timeout)
-    with rendezvous.watched(observer, store, view.timeout):
+    with rendezvous.watched(observer, store, view.timeout) as watched:
+        args, kwargs = tap.with_argument(args, kwargs, 1, "store", watched)
         original(*args, **kwargs)
     views[args[0]] = view
     if view is not _local.building:
