@@ -5,7 +5,7 @@ Names are loaded on first use, so that importing faultlab costs a program, or py
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from faultlab import recovery
+    from faultlab import recovery, strategies
     from faultlab.api import Lab, RunFailed, run
     from faultlab.rank.program_api import point, record
     from faultlab.runner.result import Run
@@ -26,6 +26,7 @@ __all__ = [
     "record",
     "recovery",
     "run",
+    "strategies",
 ]
 
 _HOMES = {

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from faultlab.history.folders import DEFAULT_OUT
-from faultlab.report.cases import describe_case, publish
+from faultlab.report.cases import describe_case, publish_if_telling
 from faultlab.runner.case import Case
 from faultlab.runner.programs import Function
 from faultlab.runner.result import Run
@@ -76,8 +76,8 @@ class Lab:
     def _run_case(self, case: Case) -> Tally:
         tally = self._tally(case)
         for task in tally.tasks():
-            tally.add(task())
-        publish(tally.deciding)
+            tally.add(run := task())
+            publish_if_telling(tally, run)
         return tally
 
     def _complain(self, tally: Tally) -> None:

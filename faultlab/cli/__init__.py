@@ -7,7 +7,7 @@ import sys
 
 import typer
 
-from faultlab.cli import inspecting, running
+from faultlab.cli import inspecting, running, searching
 from faultlab.cli.common import BAD_INPUT, BROKE, errors
 from faultlab.history.reader import HistoryError
 from faultlab.report.text import printable
@@ -20,6 +20,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(running.run)
+app.command()(searching.sweep)
+app.command()(searching.hunt)
 app.command()(inspecting.points)
 app.command()(inspecting.report)
 app.command()(inspecting.validate)
@@ -33,6 +35,9 @@ def main() -> None:
     except (ScenarioError, HistoryError) as error:
         errors.print(printable(str(error)))
         sys.exit(BAD_INPUT)
+    except OSError as error:  # such as a folder for runs that cannot be written
+        errors.print(printable(str(error)))
+        sys.exit(BROKE)
     except Exception:
         errors.print_exception()
         sys.exit(BROKE)

@@ -15,7 +15,7 @@ from faultlab.history.folders import DEFAULT_OUT
 from faultlab.scenario import Problem, Scenario, ScenarioError, build, find, load, parse_fault
 from faultlab.search.repeat import Outcome, worst
 
-BAD_INPUT, BROKE = 2, 4
+BAD_INPUT, BROKE, INTERRUPTED = 2, 4, 130
 _EXIT_CODES: dict[Outcome, int] = {
     "pass": 0,
     "known": 0,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections import Counter
 from collections.abc import Callable
@@ -10,13 +11,16 @@ from typing import Annotated
 import typer
 
 from faultlab.cli import common
-from faultlab.report.cases import describe_case, publish
+from faultlab.cli.progress import Bar
+from faultlab.report.cases import describe_case, flakiness, publish_if_telling
+from faultlab.report.text import one_line
 from faultlab.runner.case import Case, draw_seed
 from faultlab.runner.result import Run
 from faultlab.search.batch import as_finished
 from faultlab.search.repeat import Tally
 
 _WORDS = {"pass": "passed", "fail": "failed", "mended": "failed", "skip": "skipped", "known": "known bug"}
+_MOST_KEPT_FOR_JSON = 200  # runs of a case: up to here, the `dir` of every line stays
 
 
 def run(
@@ -39,22 +43,54 @@ def run(
     drawn = draw_seed()
     cases = [Case(scenario, out=out) for scenario in common.scenarios_from(words, ranks, fault)]
     tallies = [
-        Tally(case, repeat, drawn if seed is None and case.scenario.seed is None else seed) for case in cases
+        Tally(
+            case,
+            repeat,
+            drawn if seed is None and case.scenario.seed is None else seed,
+            prune=not as_json or (repeat or case.scenario.repeat) > _MOST_KEPT_FOR_JSON,
+        )
+        for case in cases
     ]
-    tasks = (functools.partial(_counted, tally, task) for tally in tallies for task in tally.tasks())
-    for tally, finished in as_finished(tasks, jobs):
-        tally.add(finished)
-        publish(finished)
-        if as_json:
-            common.print_json(finished.to_json())
-        if tally.counts.total() == tally.planned and (not as_json or tally.outcome == "mended"):
+    interrupted = False
+    try:
+        _run_all(tallies, jobs, as_json=as_json, verbose=verbose)
+    except KeyboardInterrupt:
+        interrupted = True
+        common.errors.print("Interrupted. This is what was found so far.", style="yellow")
+        for tally in (tally for tally in tallies if 0 < tally.counts.total() < tally.planned):
             (common.errors if as_json else common.console).print(describe_case(tally, verbose=verbose))
-    outcomes = [tally.outcome for tally in tallies]
-    if not as_json:
+    outcomes = [tally.outcome for tally in tallies if tally.counts]
+    if outcomes and not as_json:
         counts = Counter(_WORDS.get(outcome, outcome) for outcome in outcomes)
         summary = ", ".join(f"{count} {word}" for word, count in counts.most_common())
         common.console.print(f"\n{summary} (seed {tallies[0].seed})")
-    raise typer.Exit(common.exit_code(outcomes))
+    raise typer.Exit(common.INTERRUPTED if interrupted else common.exit_code(outcomes))
+
+
+def _run_all(tallies: list[Tally], jobs: int, *, as_json: bool, verbose: bool) -> None:
+    tasks = (functools.partial(_counted, tally, task) for tally in tallies for task in tally.tasks())
+    planned = sum(tally.planned for tally in tallies)
+    with Bar() as bar, contextlib.closing(as_finished(tasks, jobs)) as runs:
+        for done, (tally, finished) in enumerate(runs, 1):
+            kept = tally.add(finished)
+            publish_if_telling(tally, finished)
+            bar.advance("running", done / planned)
+            if as_json:
+                with bar.aside():
+                    common.print_json(finished.to_json() | ({} if kept else {"dir": None}))
+            if tally.counts.total() == tally.planned:
+                with bar.aside():
+                    _print_case(tally, as_json=as_json, verbose=verbose)
+
+
+def _print_case(tally: Tally, *, as_json: bool, verbose: bool) -> None:
+    if not as_json:
+        common.console.print(describe_case(tally, verbose=verbose))
+    elif tally.outcome == "mended":
+        common.errors.print(describe_case(tally))
+    else:
+        for line in flakiness(tally):
+            common.errors.print(f"{one_line(tally.case.scenario.name)}: {line}")
 
 
 def _counted(tally: Tally, task: Callable[[], Run]) -> tuple[Tally, Run]:

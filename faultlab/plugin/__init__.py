@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from faultlab.api import Lab
 
 MARKER = "faultlab"
+BAD_INPUT = 2
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -22,6 +23,19 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         help="a scenario file, folder or glob to run as tests; repeatable",
     )
     option("--fault-repeat", type=_positive, metavar="N", help="runs of each case")
+    option("--fault-sweep", action="store_true", help="sweep each scenario and marked test")
+    option("--fault-hunt", metavar="DURATION", help="hunt in each scenario and marked test for this long")
+    option(
+        "--fault-do",
+        action="append",
+        default=[],
+        metavar="ACTION,...",
+        help="the actions that a search tries",
+    )
+    option(
+        "--fault-at", action="append", default=[], metavar="POINT,...", help="the points that a search tries"
+    )
+    option("--fault-full", action="store_true", help="sweep without merging like ranks and loop iterations")
     option("--fault-seed", type=_natural, metavar="N", help="seed of faultlab's choices")
     option("--fault-out", metavar="DIR", help="where runs are stored (default: .faultlab in the root folder)")
     parser.addini("fault_scenarios", "scenario files, folders or globs to run beside the tests", type="args")
@@ -45,6 +59,25 @@ def pytest_configure(config: pytest.Config) -> None:
         from faultlab.plugin.collection import Scenarios
 
         config.pluginmanager.register(Scenarios(config), Scenarios.NAME)
+    if _is_searching(config) or config.getoption("tx", None) or hasattr(config, "workerinput"):
+        from faultlab.plugin.exchange import Exchange
+
+        config.pluginmanager.register(Exchange(config), Exchange.NAME)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_sessionstart(session: pytest.Session) -> None:
+    config = session.config
+    if _is_searching(config):
+        from faultlab.plugin import searching
+
+        searching.check_options(config)
+    elif any(map(config.getoption, ("fault_do", "fault_at", "fault_full"))):
+        pytest.exit("--fault-do, --fault-at and --fault-full need --fault-sweep or --fault-hunt", BAD_INPUT)
+
+
+def _is_searching(config: pytest.Config) -> bool:
+    return bool(config.getoption("fault_sweep")) or config.getoption("fault_hunt") is not None
 
 
 @pytest.hookimpl(trylast=True)

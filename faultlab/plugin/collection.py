@@ -10,11 +10,10 @@ from typing import Any
 
 import pytest
 
-from faultlab.plugin import MARKER
+from faultlab.plugin import BAD_INPUT, MARKER, options
+from faultlab.plugin.options import Share
 from faultlab.plugin.running import TestLab
 from faultlab.scenario import Problem, Scenario, ScenarioError, find, load
-
-BAD_INPUT = 2
 
 
 class Scenarios:
@@ -75,7 +74,7 @@ class Scenarios:
     def _patterns(self) -> list[str]:
         config = self._config
         if given := config.getoption("fault_scenario"):
-            return list(given)
+            return [options.on_this_host(config, pattern) for pattern in given]
         if config.args_source == pytest.Config.ArgsSource.ARGS:  # as with `testpaths`
             return []
         home = config.inipath.parent if config.inipath else config.rootpath
@@ -101,18 +100,22 @@ class ScenarioFile(pytest.File):
         self._cases = cases
 
     def collect(self) -> Iterator[ScenarioItem]:
-        return (ScenarioItem.from_parent(self, name=case.name, scenario=case) for case in self._cases)
+        shares: list[Share | None] = [*options.shares(self.config)] or [None]
+        for case in self._cases:
+            for share in shares:
+                name = f"{case.name}[{share}]" if share else case.name
+                yield ScenarioItem.from_parent(self, name=name, scenario=case, share=share)
 
 
 class ScenarioItem(pytest.Item):
-    def __init__(self, *, scenario: Scenario, **keys: Any) -> None:
+    def __init__(self, *, scenario: Scenario, share: Share | None, **keys: Any) -> None:
         super().__init__(**keys)
-        self._scenario = scenario
+        self._scenario, self._share = scenario, share
         for tag in scenario.tags:
             self.add_marker(tag)
 
     def runtest(self) -> None:
-        TestLab(self)._run_as_test(self._scenario)
+        TestLab(self)._run_as_test(self._scenario, share=self._share)
 
     def reportinfo(self) -> tuple[Path, int, str]:
         return self.path, 0, f"scenario {self.name}"

@@ -5,16 +5,18 @@ from __future__ import annotations
 import functools
 import inspect
 import unittest
+from typing import Any
 
 import pytest
 
-from faultlab.plugin import MARKER
+from faultlab.plugin import MARKER, options
 from faultlab.plugin.collection import Scenarios
 from faultlab.plugin.running import TestLab
 from faultlab.report.text import printable
 from faultlab.scenario import Scenario, ScenarioError, build
 
 _CASE = "faultlab_case"
+_SHARE = "faultlab_share"
 _GIVEN_IN_RANKS = ("rank", "world_size")
 
 
@@ -31,6 +33,9 @@ def generate(metafunc: pytest.Metafunc) -> None:
         metafunc.fixturenames.append(_CASE)
         marks = {name: [getattr(pytest.mark, tag) for tag in case.tags] for name, case in cases.items()}
         metafunc.parametrize(_CASE, [pytest.param(name, id=name, marks=marks[name]) for name in cases])
+    if shares := options.shares(metafunc.config):
+        metafunc.fixturenames.append(_SHARE)
+        metafunc.parametrize(_SHARE, shares, ids=str)
 
 
 def refuse_unless_function(item: pytest.Item) -> None:
@@ -42,14 +47,16 @@ def refuse_unless_function(item: pytest.Item) -> None:
 
 
 def call(item: pytest.Function) -> None:
-    name = item.callspec.params.get(_CASE, "") if hasattr(item, "callspec") else ""
+    params: dict[str, Any] = item.callspec.params if hasattr(item, "callspec") else {}
+    share = params.get(_SHARE)
+    name = item.name.removesuffix(f"[{share}]").replace(f"-{share}]", "]") if share else item.name
     wanted = inspect.signature(item.obj).parameters
     body = functools.partial(
         item.obj, **{key: value for key, value in item.funcargs.items() if key in wanted}
     )
     try:
-        scenario = _cases(item)[str(name)].replace(name=printable(item.name))
-        TestLab(item)._run_as_test(scenario, body)
+        scenario = _cases(item)[params.get(_CASE, "")].replace(name=printable(name))
+        TestLab(item)._run_as_test(scenario, body, share)
     except ScenarioError as error:
         raise pytest.fail.Exception(str(error), pytrace=False) from None
 

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Callable
-from pathlib import Path
 
 import pytest
 
 from faultlab.api import Lab
-from faultlab.history.folders import DEFAULT_OUT
+from faultlab.plugin import options
+from faultlab.plugin.exchange import parcel_of
+from faultlab.plugin.options import Share
 from faultlab.report.cases import describe_case
 from faultlab.report.summary import PAGE_FILE
 from faultlab.report.text import printable
 from faultlab.runner.case import Case
 from faultlab.runner.programs import Function
+from faultlab.runner.result import Run
 from faultlab.scenario import Scenario
 from faultlab.search.repeat import Tally
 
@@ -25,17 +27,20 @@ class TestLab(Lab):
     __test__ = False
 
     def __init__(self, item: pytest.Item) -> None:
-        config = self._config = item.config
-        given = config.getoption("fault_out")
-        out = config.invocation_params.dir / given if given else config.rootpath / DEFAULT_OUT
-        super().__init__(_here=item.path.parent, _out=Path(out))
-        self._item = item
+        super().__init__(_here=item.path.parent, _out=options.out_folder(item.config))
+        self._item, self._config = item, item.config
 
-    def _run_as_test(self, scenario: Scenario, body: Callable[..., object] | None = None) -> None:
-        tally = self._run_case(Case(scenario, out=self._out, function=body and self._function(body)))
-        errors = [rank.error for rank in tally.deciding.ranks]
-        if errors and all(error and error.type == "Skipped" for error in errors):
-            pytest.skip(errors[0].message if errors[0] else "")
+    def _run_as_test(
+        self, scenario: Scenario, body: Callable[..., object] | None = None, share: Share | None = None
+    ) -> None:
+        case = Case(scenario, out=self._out, function=body and self._function(body))
+        if share:
+            from faultlab.plugin.searching import run_share
+
+            run_share(self._item, case, share)
+            return
+        tally = self._run_case(case)
+        skip_if_ranks_did(tally.deciding)
         if tally.outcome == "known":
             pytest.xfail(describe_case(tally).plain.removeprefix("KNOWN BUG "))
         if tally.outcome == "skip":
@@ -50,12 +55,16 @@ class TestLab(Lab):
         return Function(function, replay=f"pytest {shlex.quote(self._item.nodeid)}")
 
     def _tally(self, case: Case) -> Tally:
-        return Tally(case, self._config.getoption("fault_repeat"), self._config.getoption("fault_seed"))
+        seed = options.seed_for(self._config, case.scenario.seed)
+        return Tally(case, self._config.getoption("fault_repeat"), seed)
 
     def _run_case(self, case: Case) -> Tally:
         tally = super()._run_case(case)
         if (folder := tally.deciding.dir) and (folder / PAGE_FILE).exists():
             self._item.user_properties.append(("faultlab_report", printable(str(folder / PAGE_FILE))))
+        if folder and tally.outcome != "pass":
+            folders = [folder, *(alike.dir for alike in tally.signatures.values())]
+            parcel_of(self._item)["folders"] += list(dict.fromkeys(map(str, folders)))
         return tally
 
     def _complain(self, tally: Tally) -> None:
@@ -63,3 +72,9 @@ class TestLab(Lab):
         if tally.outcome == "skip":
             pytest.skip(tally.deciding.reasons[0])
         super()._complain(tally)
+
+
+def skip_if_ranks_did(run: Run) -> None:
+    errors = [rank.error for rank in run.ranks]
+    if errors and all(error and error.type == "Skipped" for error in errors):
+        pytest.skip(errors[0].message if errors[0] else "")

@@ -11,6 +11,7 @@ from faultlab.report import terminal
 from faultlab.report.summary import headline
 from faultlab.report.text import one_line, printable
 from faultlab.runner.result import Run
+from faultlab.search.rates import describe_rate
 from faultlab.search.repeat import Outcome, Tally
 
 _HEADINGS: dict[Outcome, tuple[str, str]] = {
@@ -21,6 +22,8 @@ _HEADINGS: dict[Outcome, tuple[str, str]] = {
     "error": ("ERROR", "bold red"),
 }
 _SLOW_IMPORT_SHARE = 0.4
+_MOST_PAGES = 20  # of the runs of one case that ended alike
+_MOST_SIGNATURES = 10
 
 
 def publish(run: Run) -> Path | None:
@@ -32,6 +35,13 @@ def publish(run: Run) -> Path | None:
     with contextlib.suppress(OSError):
         return write_files(run.scenario, run._history, run._judgement, run.dir)
     return None
+
+
+def publish_if_telling(tally: Tally, run: Run) -> None:
+    """For a run that was just added. `faultlab report` writes the page of any other."""
+    alike = tally.signatures[run.findings[0].signature].count if run.findings else tally.counts[run.verdict]
+    if alike <= _MOST_PAGES or run is tally.deciding:
+        publish(run)
 
 
 def describe_case(tally: Tally, *, verbose: bool = False) -> Text:
@@ -59,10 +69,29 @@ def _remark(tally: Tally) -> str:
     return f": {printable(' '.join(run.reasons))}"
 
 
+def flakiness(tally: Tally) -> list[str]:
+    """The failure rate of a repeated case, and its failures by signature."""
+    counts = tally.counts
+    if counts.total() < 2:
+        return []
+    failed = counts["fail"] + counts["known"]
+    judged = failed + counts["pass"]
+    lines = [describe_rate(failed, judged)] if judged else []
+    lines += [
+        f"{count:,} more with the verdict {outcome}: not counted"
+        for outcome in ("invalid", "error", "skip")
+        if (count := counts[outcome])
+    ]
+    groups = sorted(tally.signatures.values(), key=lambda alike: -alike.count)
+    lines += [
+        f"{alike.count:5,}x {one_line(alike.message)} ({printable(str(alike.dir))})"
+        for alike in groups[:_MOST_SIGNATURES]
+    ]
+    return lines + [f"and {len(groups) - _MOST_SIGNATURES:,} more kinds"] * (len(groups) > _MOST_SIGNATURES)
+
+
 def _notes(tally: Tally) -> list[str]:
-    notes = []
-    if tally.counts.total() > 1:
-        notes.append(", ".join(f"{count} {outcome}" for outcome, count in tally.counts.most_common()))
+    notes = flakiness(tally)
     if slow := _slow_imports(tally.deciding):
         notes.append(
             f"imports took much of this run; to pay for them once, add `preload: [{', '.join(slow)}]`"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import TypeVar
 
@@ -12,8 +12,8 @@ from faultlab.harness import pool
 T = TypeVar("T")
 
 
-def as_finished(tasks: Iterable[Callable[[], T]], jobs: int) -> Iterator[T]:
-    """The tasks' results. Tasks are taken only as needed, and an interruption ends those that are running."""
+def as_finished(tasks: Iterable[Callable[[], T]], jobs: int) -> Generator[T, None, None]:
+    """The tasks' results. Tasks are taken only as needed, and closing this ends those that are running."""
     if jobs <= 1:
         yield from (task() for task in tasks)
         return

@@ -5,11 +5,14 @@ from __future__ import annotations
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from faultlab import checks
 from faultlab.runner.case import Case, draw_seed
 from faultlab.runner.result import Run, Verdict
+from faultlab.search.prune import Pruner
 
 # "known": the known bug showed. "mended": it did not, and the scenario is strict about that.
 Outcome = Verdict | Literal["known", "mended"]
@@ -35,24 +38,49 @@ def outcome_of(run: Run) -> Outcome:
     return "known" if shown else "fail"
 
 
-class Tally:
-    """The runs of one case. It keeps only the run that decides, so its memory does not grow."""
+@dataclass
+class Alike:
+    """The failed runs that have one signature. The message and the folder are those of the first."""
 
-    def __init__(self, case: Case, runs: int | None = None, seed: int | None = None) -> None:
+    message: str
+    dir: Path | None
+    count: int = 0
+
+
+class Tally:
+    """The runs of one case. It keeps only the run that decides, so its memory does not grow.
+
+    With `prune`, the folders of passing runs are deleted, apart from that of the first run.
+    """
+
+    def __init__(
+        self, case: Case, runs: int | None = None, seed: int | None = None, *, prune: bool = True
+    ) -> None:
         self.case = case
         self.planned = runs or case.scenario.repeat
         self.seed = next(s for s in (seed, case.scenario.seed, draw_seed()) if s is not None)
         self.counts: Counter[Outcome] = Counter()
+        self.signatures: dict[str, Alike] = {}
         self._deciding: tuple[Outcome, Run] | None = None
+        self._pruner = Pruner(case) if prune else None
 
     def tasks(self) -> Iterator[Callable[[], Run]]:
         return (functools.partial(self.case.run, self.seed + index) for index in range(self.planned))
 
-    def add(self, run: Run) -> None:
-        outcome = outcome_of(run)
+    def add(self, run: Run) -> bool:
+        """Whether the run keeps its folder."""
+        outcome, kept = outcome_of(run), True
         self.counts[outcome] += 1
+        for first in run.findings[:1]:
+            self.signatures.setdefault(first.signature, Alike(first.message, run.dir)).count += 1
         if self._deciding is None or _WORST_LAST.index(outcome) > _WORST_LAST.index(self._deciding[0]):
             self._deciding = outcome, run
+        elif self._pruner and outcome == "pass":
+            self._pruner.discard(run)
+            kept = False
+        if self._pruner and self.counts.total() == self.planned:
+            self._pruner.finish()
+        return kept
 
     @property
     def deciding(self) -> Run:

@@ -1,0 +1,64 @@
+"""What pytest's options mean here. An xdist worker takes from its controller all that must be the same."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pytest
+
+INPUT = "faultlab"  # the key in xdist's `workerinput`
+
+_SEED = pytest.StashKey[int]()
+
+
+class Share(NamedTuple):
+    """The part of a search that one test makes. There is one for each worker, so all collect the same."""
+
+    kind: str
+    number: int  # from 0
+    of: int
+
+    def __str__(self) -> str:
+        return self.kind if self.of == 1 else f"{self.kind}-{self.number + 1}of{self.of}"
+
+
+def shares(config: pytest.Config) -> list[Share]:
+    """Empty if no search was asked for."""
+    workers = getattr(config, "workerinput", {}).get("workercount", 1)
+    asked = {"sweep": config.getoption("fault_sweep"), "hunt": config.getoption("fault_hunt") is not None}
+    return [Share(kind, number, workers) for kind in asked if asked[kind] for number in range(workers)]
+
+
+def from_controller(config: pytest.Config) -> dict[str, Any]:
+    return dict(getattr(config, "workerinput", {}).get(INPUT, {}))
+
+
+def session_seed(config: pytest.Config) -> int:
+    drawn = from_controller(config).get("seed", int.from_bytes(os.urandom(4), "big") >> 1)
+    given: int | None = config.getoption("fault_seed")
+    return config.stash.setdefault(_SEED, drawn) if given is None else given
+
+
+def seed_for(config: pytest.Config, own: int | None) -> int:
+    """A scenario's own seed beats a drawn one, but not a given one."""
+    return own if own is not None and config.getoption("fault_seed") is None else session_seed(config)
+
+
+def out_folder(config: pytest.Config) -> Path:
+    from faultlab.history.folders import DEFAULT_OUT
+
+    given = config.getoption("fault_out")
+    return (
+        config.invocation_params.dir / on_this_host(config, given) if given else config.rootpath / DEFAULT_OUT
+    )
+
+
+def on_this_host(config: pytest.Config, path: str) -> str:
+    """A path below the controller's root folder means the same below that of a host with its own folder."""
+    controller = from_controller(config)
+    if not controller.get("apart"):
+        return path
+    there, root = Path(os.path.normpath(os.path.join(controller["cwd"], path))), controller["root"]
+    return str(config.rootpath / there.relative_to(root)) if there.is_relative_to(root) else path

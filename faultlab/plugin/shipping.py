@@ -1,0 +1,96 @@
+"""Carries run folders and examples between xdist's controller and a host that has a folder of its own."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from faultlab.history.folders import new_run_folder
+from faultlab.plugin import options
+from faultlab.scenario import ScenarioError, dump, load
+from faultlab.search.examples import FOLDER as EXAMPLES
+
+Files = dict[bytes, bytes]  # by relative path
+
+_MOST_BYTES = 64 << 20  # of one folder; its largest files stay behind
+
+
+def pack(folders: Iterable[str], config: pytest.Config) -> dict[str, Any]:
+    hunting = config.getoption("fault_hunt")
+    return {
+        "root": str(config.rootpath),
+        "folders": {folder: _read(Path(folder)) for folder in folders},
+        "examples": pack_examples(options.out_folder(config)) if hunting else {},
+    }
+
+
+def unpack(cargo: dict[str, Any], config: pytest.Config) -> dict[str, str]:
+    """Gives the controller's path for each of the host's. A folder that cannot be stored keeps its path."""
+    out, moves = options.out_folder(config), {cargo["root"]: str(config.rootpath)}
+    for folder, files in cargo["folders"].items():
+        moves[folder] = folder
+        with contextlib.suppress(OSError):
+            _write(files, home := new_run_folder(out, Path(folder).parent.name))
+            moves[folder] = str(home)
+            for path in home.rglob("*.yaml"):
+                _move_scenario(path, moves)
+    unpack_examples(cargo["examples"], out)
+    return moves
+
+
+def pack_examples(out: Path) -> Files:
+    return _read(out / EXAMPLES)
+
+
+def unpack_examples(files: Files, out: Path) -> None:
+    with contextlib.suppress(OSError):  # the hunt warns of a database that cannot be written
+        _write(files, out / EXAMPLES)
+
+
+def moved(data: Any, moves: dict[str, str]) -> Any:
+    """Plain data with the paths in its strings replaced."""
+    if isinstance(data, str):
+        paths = "|".join(map(re.escape, sorted(moves, key=len, reverse=True)))
+        return re.sub(rf"(?<![\w.-])(?:{paths})(?![\w.-])", lambda found: moves[found[0]], data)
+    if isinstance(data, dict):
+        return {key: moved(value, moves) for key, value in data.items()}
+    return type(data)(moved(item, moves) for item in data) if isinstance(data, list | tuple) else data
+
+
+def _move_scenario(path: Path, moves: dict[str, str]) -> None:
+    """Key by key, as the new path may need other quotes."""
+    with contextlib.suppress(ScenarioError):
+        scenario = load(path, check_files=False)[0]
+        keys = moved(scenario._given() | {"then": [entry._given() for entry in scenario.then] or None}, moves)
+        lines = path.read_text("utf-8").splitlines(keepends=True)
+        comment = "".join(itertools.takewhile(lambda line: line.startswith("#"), lines))
+        path.write_text(comment + dump(scenario.replace(**keys)), "utf-8")
+
+
+def _read(folder: Path) -> Files:
+    """Without the programs' working folders, which may hold whole checkpoints."""
+    paths = []
+    for parent, children, names in os.walk(folder):
+        children[:] = [child for child in children if child != "work" or "history.jsonl" not in names]
+        paths += [path for name in names if (path := Path(parent, name)).is_file() and not path.is_symlink()]
+    files, room = {}, _MOST_BYTES
+    for size, path in sorted((path.stat().st_size, path) for path in paths):
+        if (room := room - size) >= 0:
+            with contextlib.suppress(OSError):
+                files[os.fsencode(path.relative_to(folder))] = path.read_bytes()
+    return files
+
+
+def _write(files: Files, folder: Path) -> None:
+    for name, content in files.items():
+        path = Path(os.path.normpath(folder / os.fsdecode(name)))
+        if path.is_relative_to(os.path.normpath(folder)):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)

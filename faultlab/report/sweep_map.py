@@ -1,0 +1,143 @@
+"""The map of a sweep: point by rank by action, in the terminal and as a page."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+from rich.text import Text
+
+from faultlab.checks.trial import grouped
+from faultlab.report.summary import PAGE_FILE
+from faultlab.report.text import one_line
+from faultlab.search.sweep import Cell, Sweep
+
+MAP_FILE = "map.html"
+
+_MARKS = {"pass": ".", "known": "k", "invalid": "?", "skip": "?", "error": "!"}
+_STYLES = {"pass": "green", "known": "cyan", "fail": "bold red", "error": "bold red"}
+_LEGEND = {"pass": "passed", "known": "known bug", "invalid": "proved nothing", "error": "faultlab broke"}
+_MOST_ROWS = 60  # in the terminal
+
+
+class Entry(NamedTuple):
+    """A failure in the map's key. Its number is its place there, from 1."""
+
+    signature: str
+    message: str
+    page: str
+    reproducer: str
+
+
+class _Row(NamedTuple):
+    point: str
+    site: str
+    cells: list[Cell | None]  # by action, then by rank
+
+
+@dataclass
+class SweepMap:
+    name: str
+    cells: list[Cell]
+    entries: list[Entry]
+    notes: list[str]
+
+    @classmethod
+    def of(cls, sweep: Sweep) -> SweepMap:
+        entries = [
+            Entry(
+                str(signature),
+                one.attempt.findings[0].message,
+                f"{one.attempt.run.dir}/{PAGE_FILE}",
+                str(one.reproducer),
+            )
+            for signature, one in sweep.failures.items()
+        ]
+        return cls(sweep.name, sweep.cells, entries, sweep.notes())
+
+    def absorb(self, other: SweepMap) -> None:
+        """Takes in another share of the same sweep."""
+        known = {entry.signature for entry in self.entries}
+        self.entries += [entry for entry in other.entries if entry.signature not in known]
+        numbers = {entry.signature: number for number, entry in enumerate(self.entries, 1)}
+        self.cells += [
+            cell._replace(failure=cell.failure and numbers[other.entries[cell.failure - 1].signature])
+            for cell in other.cells
+        ]
+
+    def describe(self) -> Text:
+        actions, ranks, rows = self._grid()
+        shown = rows if len(rows) <= _MOST_ROWS else [row for row in rows if _is_notable(row)][:_MOST_ROWS]
+        labels = [(one_line(row.point, 60), one_line(row.site, 40)) for row in shown]
+        point_width, site_width = (max((len(label[i]) for label in labels), default=4) for i in (0, 1))
+        width = max(len(text) for text in (*ranks, str(len(self.entries)))) + 1
+        block = max(width * len(ranks), *(len(action) + 1 for action in actions)) + 2
+        indent = point_width + site_width + 4
+        numbers = "".join(rank.ljust(width) for rank in ranks).ljust(block)
+        lines = [
+            Text(" " * indent + "".join(action.ljust(block) for action in actions), "bold"),
+            Text("rank  ".rjust(indent) + numbers * len(actions), "dim"),
+        ]
+        for (point, site), row in zip(labels, shown, strict=True):
+            line = Text.assemble(point.ljust(point_width + 2), (site.ljust(site_width + 2), "cyan"))
+            for index, cell in enumerate(row.cells):
+                line.pad_right(indent + index // len(ranks) * block + index % len(ranks) * width - len(line))
+                line.append(_mark(cell), _STYLES.get(cell.outcome, "yellow") if cell else "")
+            lines.append(line)
+        if len(shown) < len(rows):
+            lines.append(Text(f"({len(rows) - len(shown):,} more rows are on the page)", "dim"))
+        lines.append(Text("   ".join(self._legend()), "dim"))
+        for line in lines:
+            line.rstrip()
+        return Text("\n").join(Text("  ") + line for line in lines)
+
+    def write_page(self, folder: Path) -> Path:
+        from faultlab.report.files import write_whole
+        from faultlab.report.html import render
+
+        def link(path: str) -> str:
+            return "./" + quote(os.fsencode(os.path.relpath(path, folder)))
+
+        actions, ranks, rows = self._grid()
+        grid: dict[str, Any] = {
+            "actions": actions,
+            "ranks": ranks,
+            "rows": rows,
+            "legend": list(self._legend()),
+        }
+        page = render("map.html", styles=["map.css"], map=self, mark=_mark, link=link, **grid)
+        write_whole(folder / MAP_FILE, page)
+        return folder / MAP_FILE
+
+    def _grid(self) -> tuple[list[str], list[str], list[_Row]]:
+        cells = sorted(self.cells)
+        actions = list(dict.fromkeys(cell.action for cell in cells))
+        ranks = sorted({cell.rank for cell in cells}, key=_by_number)
+        rows = []
+        for own in grouped(cells, lambda cell: (cell.point, cell.site)):
+            found = {(cell.action, cell.rank): cell for cell in own}
+            rows.append(_Row(own[0].point, own[0].site, [found.get((a, r)) for a in actions for r in ranks]))
+        return actions, ranks, rows
+
+    def _legend(self) -> Iterator[str]:
+        outcomes = {cell.outcome for cell in self.cells}
+        yield from (f"{_MARKS[outcome]} {words}" for outcome, words in _LEGEND.items() if outcome in outcomes)
+        yield from ["N failure N"] * ("fail" in outcomes)
+        yield "blank: not tried"
+
+
+def _by_number(rank: str) -> tuple[bool, list[int]]:
+    return "#" in rank, [int(number) for number in re.findall(r"\d+", rank)]
+
+
+def _mark(cell: Cell | None) -> str:
+    return "" if cell is None else str(cell.failure or _MARKS[cell.outcome])
+
+
+def _is_notable(row: _Row) -> bool:
+    return any(cell and cell.outcome != "pass" for cell in row.cells)

@@ -1,0 +1,64 @@
+"""What a search is to try: which actions, at which points."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from faultlab.protocol.points import covers
+from faultlab.scenario import Problem, ScenarioError, parse_duration, vocabulary
+
+SWEEP_ACTIONS = ("kill", "hang")
+HUNT_ACTIONS = ("kill", "hang", "delay")
+BENIGN_ACTIONS = ("delay", "latency", "throttle")
+
+_LEAST_BUDGET_S = 1.0
+
+
+@dataclass(frozen=True)
+class Aim:
+    actions: tuple[str, ...]
+    points: tuple[str, ...] = ()  # none: those of the program itself
+    full: bool = False  # nothing is merged or left out
+
+    @property
+    def is_benign(self) -> bool:
+        return all(action in BENIGN_ACTIONS for action in self.actions)
+
+    def names(self, op: str) -> bool:
+        return any(covers(point, op) for point in self.points)
+
+
+def aim_of(do: Iterable[str], at: Iterable[str], default: tuple[str, ...], *, full: bool = False) -> Aim:
+    """Each word may be a list with commas. Raises ScenarioError, with every wrong name."""
+    problems: list[Problem] = []
+    actions = _names(do, lambda name: vocabulary.choose("action", name, vocabulary.ACTIONS), problems)
+    points = _names(at, vocabulary.point_name, problems)
+    if problems:
+        raise ScenarioError(problems)
+    return Aim(actions or default, points, full)
+
+
+def _names(words: Iterable[str], spelled: Callable[[str], str], problems: list[Problem]) -> tuple[str, ...]:
+    names = []
+    for word in [words] if isinstance(words, str) else words:
+        for name in re.split(r"\s*,\s*", word.strip(", ")):
+            try:
+                names.append(spelled(name))
+            except ValueError as error:
+                problems.append(Problem(str(error)))
+    return tuple(dict.fromkeys(names))
+
+
+def parse_budget(text: str) -> float:
+    """A hunt's time, in seconds. Raises ScenarioError."""
+    try:
+        seconds = parse_duration(text)
+    except ValueError as error:
+        raise ScenarioError([Problem(f"the hunt's time: {error}")]) from None
+    if seconds < _LEAST_BUDGET_S:
+        raise ScenarioError(
+            [Problem(f"{text} is too short for a hunt; give it {_LEAST_BUDGET_S:g}s or more")]
+        )
+    return seconds

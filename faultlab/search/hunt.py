@@ -1,0 +1,82 @@
+"""A hunt: schedules of several faults and small delays, for as long as the budget lasts."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+import time
+from collections.abc import Sequence
+
+from faultlab.runner.case import Case
+from faultlab.scenario import ScenarioError
+from faultlab.search.aim import Aim
+from faultlab.search.examples import Examples
+from faultlab.search.failure import Failure
+from faultlab.search.schedules import Schedules
+from faultlab.search.search import Search
+from faultlab.search.spots import Spot
+from faultlab.search.variants import Plan
+
+
+class Hunt(Search):
+    """It ends with whichever budget runs out first. Shrinking and confirming come on top."""
+
+    kind = "hunt"
+
+    def __init__(
+        self,
+        case: Case,
+        aim: Aim,
+        *,
+        seed: int,
+        jobs: int = 1,
+        budget_s: float | None = None,
+        runs: int | None = None,
+        key: str | None = None,
+    ) -> None:
+        super().__init__(case, aim, seed=seed, jobs=jobs)
+        self._budget_s, self._runs = budget_s or math.inf, runs or math.inf
+        self._examples = Examples(case.out, key or case.scenario.name)
+        self._saved: dict[int, Plan] = {}
+
+    def warnings(self) -> list[str]:
+        return super().warnings() + self._examples.warnings
+
+    def _explore(self) -> None:
+        started_s, begun = time.monotonic(), itertools.count()
+        schedules = Schedules(self._spots, self.aim, self._delay_s, self.seed)
+
+        def has_budget(_: Plan) -> bool:
+            runs = next(begun)
+            return runs == 0 or (runs < self._runs and time.monotonic() - started_s < self._budget_s)
+
+        plans = itertools.chain(filter(self._fits, self._examples.load()), map(Plan, schedules))
+        with contextlib.closing(self._attempts(itertools.takewhile(has_budget, plans))) as attempts:
+            for attempt in attempts:
+                if attempt.plan.ranks is None:
+                    schedules.learn(attempt)
+                spent = (time.monotonic() - started_s) / self._budget_s, self.counts.total() / self._runs
+                self.progress("hunting", min(1.0, max(spent)))
+
+    def _fits(self, plan: Plan) -> bool:
+        """Whether an earlier failure is within this hunt's aim, and the scenario still has its ranks."""
+        try:
+            self._prober.variants.of(plan)
+        except ScenarioError:
+            return False
+        aim = self.aim
+        return bool(plan.faults) and all(
+            fault.do in aim.actions and (not aim.points or aim.names(fault.at or "")) for fault in plan.faults
+        )
+
+    def _spots_to_shrink_to(self) -> Sequence[Spot]:
+        return self._spots
+
+    def _record(self, failure: Failure) -> None:
+        super()._record(failure)
+        if earlier := self._saved.get(failure.number):
+            self._examples.forget(earlier)
+        plan = self._saved[failure.number] = failure.attempt.plan
+        if plan.faults:
+            self._examples.save(plan)

@@ -1,0 +1,211 @@
+"""What sweeps and hunts share: the fault-free run, the tally of failures, and their confirmation."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import time
+from collections import Counter
+from collections.abc import Callable, Generator, Iterable, Sequence
+from dataclasses import replace
+
+from faultlab.checks.words import limit, listed
+from faultlab.history.folders import new_run_folder
+from faultlab.runner.case import Case
+from faultlab.scenario import Fault
+from faultlab.search import limits
+from faultlab.search.aim import Aim
+from faultlab.search.batch import as_finished
+from faultlab.search.failure import Failure
+from faultlab.search.moves import LONGEST_DELAY_S, moments
+from faultlab.search.prober import Attempt, Prober
+from faultlab.search.repeat import Outcome
+from faultlab.search.shrink import Shrinker
+from faultlab.search.spots import Spot, spots_of
+from faultlab.search.variants import Plan
+
+# Called with what is being done, and with the share of it that is done, if that is known; once a run.
+Progress = Callable[[str, float | None], object]
+
+_MOST_ERRORS_IN_A_ROW = 10
+_MOST_CONFIRMED = 10
+_CONFIRMATIONS = 10
+_LEAST_CONFIRMATIONS, _CONFIRMING_S = 3, 15.0  # of slow runs
+_MOST_REASONS = 3
+
+
+class Search:
+    """All that it has found can be read at any moment, as after an interruption."""
+
+    kind: str
+
+    def __init__(self, case: Case, aim: Aim, *, seed: int, jobs: int = 1) -> None:
+        self.name, self.aim, self.seed, self.jobs = case.scenario.name, aim, seed, jobs
+        self.folder = new_run_folder(case.out, f"{self.kind}-{self.name}")
+        self.function = case.function
+        self.progress: Progress = lambda *_: None
+        self.calm: Attempt | None = None  # the fault-free run
+        self.counts: Counter[Outcome] = Counter()
+        self.failures: dict[str | None, Failure] = {}
+        self.reasons: dict[Outcome, list[str]] = {"invalid": [], "error": []}  # the first few
+        self.obstacle: str | None = None  # why the search could not begin, or go on
+        self.interrupted = False
+        self.seconds = 0.0
+        inner = Case(case.scenario, out=self.folder, function=case.function)
+        self._prober = Prober(inner, seed, benign=aim.is_benign)
+        self._spots: list[Spot] = []
+        self._delay_s = LONGEST_DELAY_S
+
+    @property
+    def outcome(self) -> Outcome:
+        if self.counts["error"]:
+            return "error"
+        if self.failures:
+            return "fail"
+        if self.calm and self.calm.outcome in ("skip", "error"):
+            return self.calm.outcome
+        return "pass" if (self.counts["pass"] or self.counts["known"]) and not self.interrupted else "invalid"
+
+    def notes(self) -> list[str]:
+        picked = [f"{key}: {limit(value)}" for key, value in self._prober.limits._asdict().items() if value]
+        return self._prober.variants.notes() + [f"picked {listed(picked)} from the fault-free run"] * bool(
+            picked
+        )
+
+    def warnings(self) -> list[str]:
+        scenario, launches = (
+            self._prober.variants.scenario,
+            self.calm.run._history.launches if self.calm else (),
+        )
+        writes = any(call.op.startswith("write:") for launch in launches for call in launch.calls)
+        if not (writes and scenario.cwd and "${workdir}" not in scenario.cwd):
+            return []
+        return [
+            f"the program writes files, and all runs share the folder {scenario.cwd}, so one run may "
+            "affect another; a scenario file without `cwd` gives each run an empty folder"
+        ]
+
+    def run(self, *, confirm: bool = True) -> None:
+        """Raises only KeyboardInterrupt, or OSError if its folder cannot be written."""
+        started_s = time.monotonic()
+        try:
+            if self._survey():
+                self._explore()
+                for failure in list(self.failures.values())[: _MOST_CONFIRMED * confirm]:
+                    self._polish(failure)
+        except KeyboardInterrupt:
+            self.interrupted = True
+            raise
+        finally:
+            self._prober.finish()
+            self.seconds = time.monotonic() - started_s
+
+    def _explore(self) -> None:
+        raise NotImplementedError
+
+    def _spots_to_shrink_to(self) -> Sequence[Spot]:
+        return ()
+
+    def _record(self, failure: Failure) -> None:
+        """As soon as it is found, and again when it is confirmed."""
+        failure.write_reproducer()
+
+    def _survey(self) -> bool:
+        self.progress("the fault-free run", None)
+        calm = self.calm = self._prober.attempt(Plan(), survey=True)
+        if calm.outcome not in ("pass", "known"):
+            what = "as written, the scenario" if self._prober.variants.keeps_faults else "the fault-free run"
+            self.obstacle = f"{what} did not pass, so nothing was searched"
+            if calm.outcome == "fail":
+                self._note_failure(calm)
+            return False
+        if not self.aim.is_benign:
+            self._prober.limits, self._prober.generous = limits.picked(
+                self._prober.variants.scenario, calm.run
+            )
+        self._delay_s = limits.longest_delay_s(calm.run, self._prober.limits)
+        self._spots = [
+            spot for spot in self._reached(calm) if any(moments(do, spot.at) for do in self.aim.actions)
+        ]
+        if not self._spots:
+            where = f"at {listed(self.aim.points, 'or')} " * bool(self.aim.points)
+            self.obstacle = (
+                f"the fault-free run reaches no point {where}where {listed(self.aim.actions, 'or')} could "
+                "strike; `faultlab points` lists what it reaches"
+            )
+        return bool(self._spots)
+
+    def _reached(self, calm: Attempt) -> list[Spot]:
+        """A callable is watched only if a fault names it, so those take a run with faults that do nothing."""
+        calls = [point for point in self.aim.points if point.startswith("call:")]
+        if not calls:
+            return spots_of(calm.run, self.aim)
+        idle = tuple(Fault(do="delay", duration=0, rank="all", at=point) for point in calls)
+        watched = self._prober.attempt(Plan(idle), survey=True)
+        self._prober.discard(watched)
+        return spots_of(watched.run, self.aim)
+
+    def _attempts(self, plans: Iterable[Plan]) -> Generator[Attempt, None, None]:
+        """Runs and counts them. Plans are taken only as needed, so they can depend on earlier runs."""
+        tasks = (functools.partial(self._prober.vetted, plan, self.failures) for plan in plans)
+        errors_in_a_row = 0
+        with contextlib.closing(as_finished(tasks, self.jobs)) as attempts:
+            for attempt in attempts:
+                self._count(attempt)
+                yield attempt
+                errors_in_a_row = errors_in_a_row + 1 if attempt.outcome == "error" else 0
+                if errors_in_a_row == _MOST_ERRORS_IN_A_ROW:
+                    self.obstacle = f"stopped, as faultlab broke in {errors_in_a_row} runs in a row"
+                    return
+
+    def _count(self, attempt: Attempt) -> None:
+        self.counts[attempt.outcome] += 1
+        reasons = self.reasons.get(attempt.outcome)
+        if attempt.outcome == "fail" and attempt.signature not in self.failures:
+            self._note_failure(attempt)
+        elif reasons is not None and len(reasons) < _MOST_REASONS:
+            reasons.append(f"{''.join(attempt.run.reasons[:1])} ({attempt.run.dir})")
+        else:
+            self._prober.discard(attempt)
+            if attempt.outcome == "fail":
+                self.failures[attempt.signature].seen += 1
+
+    def _note_failure(self, attempt: Attempt) -> None:
+        number = len(self.failures) + 1
+        failure = Failure(number, attempt, self.folder / f"failure-{number}.yaml", self.counts.total())
+        self._record(failure)
+        self.failures[attempt.signature] = failure
+
+    def _polish(self, failure: Failure) -> None:
+        signature = failure.attempt.findings[0].signature
+        try:
+            self._shrink(failure)
+            self._confirm(failure, signature)
+        finally:
+            self._record(failure)
+
+    def _shrink(self, failure: Failure) -> None:
+        on_run = functools.partial(self.progress, f"shrinking failure {failure.number}", None)
+        shrinker = Shrinker(self._prober, failure.attempt, self._spots_to_shrink_to(), on_run)
+        try:
+            shrinker.shrink()
+        finally:
+            failure.attempt = shrinker.best
+
+    def _confirm(self, failure: Failure, signature: str) -> None:
+        plan, scenario = failure.attempt.plan, failure.attempt.run.scenario
+        deadline, hits, runs = time.monotonic() + _CONFIRMING_S, 0, 0
+        tasks = (
+            functools.partial(self._prober.attempt, plan)
+            for index in range(_CONFIRMATIONS)
+            if index < _LEAST_CONFIRMATIONS or time.monotonic() < deadline
+        )
+        with contextlib.closing(as_finished(tasks, self.jobs)) as attempts:
+            for attempt in attempts:
+                self._prober.discard(attempt)
+                hits, runs = failure.reproduced = hits + attempt.shows(signature), runs + 1
+                self.progress(f"confirming failure {failure.number}", runs / _CONFIRMATIONS)
+        if scenario.start_method == "warm" and not scenario.command:
+            cold = self._prober.attempt(replace(plan, limits=self._prober.generous), cold=True)
+            self._prober.discard(cold)
+            failure.cold = cold.shows(signature)

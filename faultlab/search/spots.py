@@ -1,0 +1,116 @@
+"""The arrivals of a run at which a fault could strike, and which of them are alike."""
+
+from __future__ import annotations
+
+import glob
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+from faultlab.checks.trial import grouped
+from faultlab.checks.words import counted, rank_numbers
+from faultlab.history.model import Call, Process
+from faultlab.protocol.points import covers
+from faultlab.runner.result import Run
+from faultlab.scenario.placeholders import escape
+from faultlab.search.aim import Aim
+
+T = TypeVar("T")
+
+_VARYING = re.compile(r"(?<=tmp)[a-z0-9_]{8}|[0-9a-f]{8,}|\d+")  # temporary names, ids, pids, steps, ranks
+
+
+class Seat(NamedTuple):
+    """A process, as a fault names it. `launcher` is set only where there are several."""
+
+    rank: int
+    launcher: int | None = None
+    attempt: int = 1
+
+    def __str__(self) -> str:
+        launcher = "" if self.launcher is None else f"{self.launcher}/"
+        return f"{launcher}{self.rank}" + f"#{self.attempt}" * (self.attempt > 1)
+
+
+@dataclass(frozen=True, slots=True)
+class Spot:
+    """One arrival of one process at a point."""
+
+    seat: Seat
+    at: str
+    nth: int
+    site: str = ""
+    t: float = 0.0
+    is_root: bool = False
+
+    @property
+    def place(self) -> tuple[str, str]:
+        """What the iterations of a loop have in common."""
+        return self.at, self.site
+
+
+def spots_of(run: Run, aim: Aim) -> list[Spot]:
+    """Those of the first launch that `aim` admits, in order of time."""
+    is_function = not run.scenario.command and (run.scenario.function or not run.scenario.run)
+    several = len(run.scenario.command) > 1
+    spots = []
+    for process in run._history.launches[0].ranks if run._history.launches else ():
+        seat = Seat(process.rank or 0, process.launcher if several else None, process.attempt)
+        inside = not is_function  # a function's group is faultlab's to create and destroy
+        for call, at, nth in _arrivals(process):
+            inside |= call.op == "start"
+            if aim.names(call.op) if aim.points else inside and (aim.full or call.parent is None):
+                site = str(call.site) if call.site and call.op not in ("start", "exit") else ""
+                spots.append(Spot(seat, at, nth, site, call.t, call.detail.get("root") == seat.rank))
+            inside &= not (is_function and call.op == "exit")
+    return sorted(spots, key=lambda spot: spot.t)
+
+
+def _arrivals(process: Process) -> Iterator[tuple[Call, str, int]]:
+    """Each call, with the `at` and `nth` that name it in another run too."""
+    globs = {call.op: _glob(call.op) for call in process.calls if call.op.startswith("write:")}
+    distinct, writes = set(globs.values()), Counter[str]()
+    for call in process.calls:
+        if point := globs.get(call.op):
+            writes.update(other for other in distinct if other == point or covers(other, call.op))
+            yield call, escape(point), writes[point]
+        elif call.op != "connect":  # a wait, but no point
+            yield call, escape(call.op), call.nth
+
+
+def _glob(op: str) -> str:
+    return re.sub(r"\*{2,}", "*", _VARYING.sub("*", glob.escape(op)))
+
+
+def ends_and_middle(items: Sequence[T]) -> list[T]:
+    return [items[index] for index in sorted({0, (len(items) - 1) // 2, len(items) - 1})]
+
+
+def loops(spots: Sequence[Spot]) -> list[list[Spot]]:
+    """The arrivals of each process from each source line."""
+    return grouped(spots, lambda spot: (spot.seat, spot.place))
+
+
+def merged(spots: Sequence[Spot]) -> tuple[list[Spot], list[str]]:
+    """The first, a middle one and the last of ranks that do the same, and of each loop; and that in words."""
+    kept, notes = list[Spot](), list[str]()
+    processes = sorted(grouped(spots, lambda spot: spot.seat), key=lambda own: own[0].seat)
+    for alike in grouped(processes, _conduct):
+        chosen = ends_and_middle(alike)
+        if len(chosen) < len(alike):
+            every, some = (rank_numbers(own[0].seat.rank for own in these) for these in (alike, chosen))
+            notes.append(f"{every} reach the same points: tried {some}")
+        for loop in loops([spot for own in chosen for spot in own]):
+            picked = ends_and_middle(loop)
+            kept += picked
+            if len(picked) < len(loop):
+                where = " at ".join(filter(None, loop[0].place))
+                numbers = ", ".join(f"#{spot.nth}" for spot in picked)
+                notes.append(f"{where} is reached {counted(len(loop), 'time')}: tried {numbers}")
+    return sorted(kept, key=lambda spot: spot.t), list(dict.fromkeys(notes))
+
+
+def _conduct(own: list[Spot]) -> tuple[object, ...]:
+    return own[0].seat[1:], *((spot.place, spot.is_root) for spot in own)

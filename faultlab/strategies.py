@@ -1,0 +1,57 @@
+"""Hypothesis strategies for faults, for your own `@given` tests."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from hypothesis.strategies import SearchStrategy
+
+from faultlab.scenario import Fault, Problem, ScenarioError
+from faultlab.search import drawing
+from faultlab.search.aim import HUNT_ACTIONS, aim_of
+from faultlab.search.moves import LONGEST_DELAY_S, Move
+from faultlab.search.spots import Seat, Spot
+
+__all__ = ["faults", "schedules"]
+
+
+def faults(
+    *, ranks: int, at: Iterable[str] = "collective", do: Iterable[str] = HUNT_ACTIONS, max_nth: int = 1
+) -> SearchStrategy[Fault]:
+    """An action of `do`, on a rank below `ranks`, at one of the first `max_nth` arrivals at a point.
+
+    It shrinks towards the first action, the first point, rank 0 and the first arrival.
+    """
+    return _moves(ranks, at, do, max_nth).map(Move.fault)
+
+
+def schedules(
+    *,
+    ranks: int,
+    at: Iterable[str] = "collective",
+    do: Iterable[str] = HUNT_ACTIONS,
+    max_nth: int = 1,
+    max_faults: int = 3,
+) -> SearchStrategy[list[Fault]]:
+    """Lists of 1 to `max_faults` such faults, no two of them at the same moment on the same rank."""
+    _require_positive(max_faults=max_faults)
+    lists = drawing.several(_moves(ranks, at, do, max_nth), 1, max_faults)
+    return lists.map(lambda moves: [move.fault() for move in moves])
+
+
+def _moves(ranks: int, at: Iterable[str], do: Iterable[str], max_nth: int) -> SearchStrategy[Move]:
+    _require_positive(ranks=ranks, max_nth=max_nth)
+    aim = aim_of(do, at, ())
+    nths = range(1, max_nth + 1)
+    spots = [Spot(Seat(rank), point, nth) for point in aim.points for rank in range(ranks) for nth in nths]
+    strategy = drawing.moves(spots, aim.actions, LONGEST_DELAY_S)
+    if strategy.is_empty:
+        raise ScenarioError([Problem(f"no action of {list(aim.actions)} can strike at {list(aim.points)}")])
+    return strategy
+
+
+def _require_positive(**numbers: int) -> None:
+    if wrong := [
+        f"{name} is {number}; it must be 1 or more" for name, number in numbers.items() if number < 1
+    ]:
+        raise ScenarioError(map(Problem, wrong))
