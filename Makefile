@@ -1,0 +1,44 @@
+# Every target sets up the virtual environment that it needs.
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= torch==2.13.0
+BIN := $(VENV)/bin
+
+.PHONY: demo test test-slow lint bench soak extras
+
+demo: $(VENV)/.installed
+	$(BIN)/faultlab run --verbose scenarios/peer_death/group_closed_first.yaml
+	@echo; echo "The same fault in a program with a bug. faultlab is to catch it, and exit with 1."; echo
+	$(BIN)/faultlab run docs/examples/bug.yaml; test $$? -eq 1
+
+test: $(VENV)/.dev
+	$(BIN)/pytest -n 2
+
+test-slow: $(VENV)/.dev
+	$(BIN)/pytest -n 2 -m slow
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.dev
+	$(BIN)/python -m benchmarks $(ONLY)
+
+soak: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.soak
+
+extras: $(VENV)/.dev
+	$(BIN)/pip install --quiet '$(TORCH)' -e '.[lightning,accelerate,torchft]'
+
+# torch goes first and by its exact version, so that no other package chooses one.
+$(VENV)/.installed: pyproject.toml faultlab.pth
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet '$(TORCH)'
+	$(BIN)/pip install --quiet -e .
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.installed
+	$(BIN)/pip install --quiet -e '.[dev]'
+	touch $@

@@ -1,0 +1,10 @@
+"""Shared by all tests. The plugin itself is loaded through its entry point, as it is for users."""
+
+import pytest
+
+pytest_plugins = ["pytester"]
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _runs_in_a_temporary_folder(pytestconfig, tmp_path_factory):
+    pytestconfig.option.fault_out = pytestconfig.option.fault_out or str(tmp_path_factory.mktemp("runs"))

@@ -1,0 +1,82 @@
+"""The time limit, the early verdict, and what is done to the ranks then."""
+
+import faulthandler
+import os
+import signal
+import subprocess
+import threading
+import time
+
+import pytest
+
+from tests.support import checks_of, fault, launch_of, three_steps
+
+FOREVER = {"comm_timeout": "30 min", "check": False}
+
+
+@pytest.mark.parametrize(
+    ("stall", "needed"),
+    [(fault("hang"), "teardown"), (fault("hang", gil=True), "kill"), (fault("freeze"), "kill")],
+    ids=["hang", "gil", "freeze"],
+)
+def test_a_wait_that_nothing_can_end_is_reported_early_with_all_stacks(lab, stall, needed):
+    run = lab.run(three_steps, faults=[stall], time_limit="10 min", **FOREVER)
+    launch = launch_of(run)
+    assert launch.stuck.early
+    assert [(f.check, f.ranks, f.culprits) for f in run.findings] == [("hang", (0,), (1,))]
+    assert "30 min" in run.findings[0].message
+    assert [rank.exit.needed for rank in launch.ranks] == ["teardown", needed]
+    assert all("three_steps" in rank.stacks for rank in launch.ranks)
+
+
+def test_at_the_limit_ranks_get_to_release_their_store(lab):
+    run = lab.run(lambda: time.sleep(1000), store="file", time_limit="3s", check=False)
+    launch = launch_of(run)
+    assert (checks_of(run), launch.stuck.early) == ({"hang"}, False)
+    assert [rank.exit.needed for rank in launch.ranks] == ["teardown"] * 2
+    assert list(launch.store_files.values()) == [False]
+
+
+RESCUES = {
+    "timer": lambda: threading.Timer(1.5, os._exit, [9]).start(),
+    "alarm": lambda: signal.setitimer(signal.ITIMER_REAL, 1.5),
+    "faulthandler": lambda: faulthandler.dump_traceback_later(1.5, exit=True),
+    "child": lambda: subprocess.Popen(["sh", "-c", f"sleep 1.5; kill {os.getpid()}"]),
+}
+
+
+@pytest.mark.parametrize("rescue", RESCUES)
+@pytest.mark.parametrize("in_rank", [0, 1])
+def test_no_early_verdict_while_something_could_end_the_wait(lab, rescue, in_rank):
+    def program(rank):
+        kept = RESCUES[rescue]() if rank == in_rank else None
+        three_steps()
+        return kept
+
+    run = lab.run(program, faults=[fault("hang")], **FOREVER)
+    assert launch_of(run).stuck is None
+    assert launch_of(run).ranks[in_rank].exit.ended_as is None
+
+
+@pytest.mark.parametrize(
+    "faults",
+    [
+        [fault("freeze", duration="1.5s")],
+        [fault("delay", duration="1.5s", at="store.get")],
+        [fault("kill", later="1.5s"), fault("hang")],
+    ],
+    ids=["thaw", "delay in init", "later"],
+)
+def test_no_early_verdict_while_a_fault_is_not_over(lab, faults):
+    assert lab.run(three_steps, faults=faults, **FOREVER).verdict == "pass"
+
+
+def test_a_stopped_rank_gets_the_time_that_within_allows_it(lab):
+    def program(rank):
+        if rank == 1:
+            threading.Timer(1, os._exit, [9]).start()
+
+    keys = {"faults": [fault("hang", at="exit")], "check": False}
+    expect = {"ignore": ["cleanup"], "ranks": {1: {"exit": 9, "within": "30s"}}}
+    assert lab.run(program, expect=expect, **keys).verdict == "pass"
+    assert checks_of(lab.run(lambda: None, expect={"ranks": {1: {"within": "300ms"}}}, **keys)) == {"outcome"}

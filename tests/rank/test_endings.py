@@ -1,0 +1,62 @@
+"""What is alive when a rank ends, on native evidence."""
+
+import pytest
+
+from tests.support import checks_of, fault, launch_of, script
+
+INIT = "dist.init_process_group('gloo')\ndist.barrier()\n"
+
+
+def ended(lab, tmp_path, body, **keys):
+    expect = {"ignore": ["outcome"]} | keys.pop("expect", {})
+    return lab.run(script(tmp_path, INIT + body), ranks=1, expect=expect, check=False, **keys)
+
+
+@pytest.mark.parametrize("way", ["os._exit(0)", "os.abort()", "os.kill(os.getpid(), signal.SIGKILL)"])
+def test_a_forced_exit_is_caught_unless_the_group_is_gone(lab, tmp_path, way):
+    run = ended(lab, tmp_path, way)
+    assert (checks_of(run), run.findings[0].culprits) == ({"cleanup"}, (0,))
+    assert "gloo_tcp_loop" in run.findings[0].message
+    assert ended(lab, tmp_path, "dist.destroy_process_group()\n" + way).verdict == "pass"
+
+
+@pytest.mark.parametrize(
+    ("holding", "store", "told"),
+    [
+        ("kept = dist.group.WORLD", "tcp", "kept"),
+        ("work = dist.barrier(async_op=True); work.wait()", "tcp", "Work"),
+        ("store = dist.distributed_c10d._get_default_store()", "tcp", "TCPStore"),
+        ("store = dist.distributed_c10d._get_default_store()", "file", "FileStore"),
+    ],
+)
+def test_destroy_is_not_enough_while_something_holds_on(lab, tmp_path, holding, store, told):
+    run = ended(lab, tmp_path, f"{holding}\ndist.destroy_process_group()\nos._exit(0)", store=store)
+    finding = next(finding for finding in run.findings if finding.check == "cleanup")
+    assert told in " ".join([finding.message, *finding.detail])
+
+
+@pytest.mark.parametrize("store", ["tcp", "file"])
+def test_forced_exit_of_the_recovery_library_is_clean_whatever_holds_on(lab, tmp_path, store):
+    body = "kept = dist.group.WORLD, dist.distributed_c10d._get_default_store()\n"
+    run = ended(lab, tmp_path, body + "from faultlab import recovery\nrecovery.forced_exit(9)", store=store)
+    assert (run.verdict, run.ranks[0].exit) == ("pass", 9)
+
+
+def test_an_ordinary_exit_is_judged_only_when_asked_and_after_atexit(lab, tmp_path):
+    always = {"cleanup": "always"}
+    assert ended(lab, tmp_path, "").verdict == "pass"
+    assert checks_of(ended(lab, tmp_path, "", expect=always)) == {"cleanup"}
+    late = "import atexit\natexit.register(dist.destroy_process_group)"
+    assert ended(lab, tmp_path, late, expect=always).verdict == "pass"
+
+
+def test_a_forked_childs_exit_is_not_the_ranks(lab, tmp_path):
+    run = ended(lab, tmp_path, "os.waitpid(os.fork() or os._exit(0), 0)\ndist.destroy_process_group()")
+    assert (run.verdict, launch_of(run).ranks[0].leaving.how) == ("pass", "ordinary")
+
+
+def test_an_error_is_excused_only_as_the_explicit_cause(lab, tmp_path):
+    handler = "try: dist.barrier()\nexcept RuntimeError as error: raise RuntimeError(f'lost: {error}')"
+    kill = [fault("raise", at="barrier", nth=2, rank="all")]
+    assert checks_of(lab.run(script(tmp_path, INIT + handler), faults=kill, check=False)) == {"outcome"}
+    assert lab.run(script(tmp_path, INIT + handler + " from error"), faults=kill).verdict == "pass"

@@ -1,0 +1,92 @@
+"""Observing changes nothing: warm ranks, cold ranks and plain `python script.py` end alike."""
+
+import os
+import random
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests.support import results, script
+
+START = """
+store_file = os.path.abspath("store")
+dist.init_process_group("gloo", init_method="file://" + store_file, rank=RANK, world_size=2)
+dist.barrier()
+dist.monitored_barrier()  # runs in this thread, so gloo's own are idle by the time that Python shuts down
+print(__name__, os.path.basename(sys.argv[0]), sys.argv[1:], sys.path[0] == os.path.dirname(__file__))
+"""
+ENDINGS = {
+    "returns": "dist.destroy_process_group()",
+    "never destroys": """
+import atexit
+class Last:
+    def __del__(self): print("destructor")
+last = Last()
+atexit.register(print, "atexit")
+threading.Thread(target=lambda: (threading.main_thread().join(), print("thread"))).start()
+""",
+    "raises": "def fail(): raise ValueError('bad')\nfail()",
+    "raises in torch": "dist.all_gather([torch.ones(1)], torch.ones(1))",
+    "exits": "sys.exit(3 if RANK else 'a message')",
+    "is interrupted": "raise KeyboardInterrupt",
+    "forces its exit": "os._exit(4)",
+    "forks": """
+if (pid := os.fork()) == 0:
+    print("child")
+    os._exit(5)
+print("child's status", os.waitpid(pid, 0)[1] >> 8)
+import multiprocessing
+child = multiprocessing.get_context("fork").Process(target=print, args=["from multiprocessing"])
+child.start(), child.join()
+dist.destroy_process_group()
+""",
+}
+QUICK = ("never destroys", "raises", "forks")
+
+
+def plain(program, folder):
+    folder.mkdir()
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
+    keys = {"cwd": folder, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    command = [sys.executable, str(program), "an argument"]
+    ranks = [subprocess.Popen(command, env=env | {"RANK": str(rank)}, **keys) for rank in range(2)]
+    outputs = ["".join(rank.communicate(timeout=120)) for rank in ranks]
+    return [rank.returncode for rank in ranks], outputs, (folder / "store").exists()
+
+
+def observed(lab, program, start_method):
+    run = lab.run(run=[program, "an argument"], start_method=start_method, check=False)
+    codes = [rank.exit if rank.signal is None else -getattr(signal, rank.signal) for rank in run.ranks]
+    return codes, [rank.output for rank in run.ranks], (run.dir / "work" / "store").exists()
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in ENDINGS]
+)
+def test_a_script_ends_as_it_would_without_faultlab(lab, tmp_path, name):
+    program = script(tmp_path, START + ENDINGS[name])
+    expected = plain(program, tmp_path / "plain")
+    assert "__main__ program.py ['an argument'] True" in expected[1][0]
+    assert observed(lab, program, "warm") == expected
+    assert observed(lab, program, "cold") == expected
+
+
+def test_a_module_beside_the_scenario(lab, tmp_path):
+    (tmp_path / "package").mkdir()
+    (tmp_path / "package" / "job.py").write_text("import sys; print(__name__, __spec__.name, sys.argv[1:])")
+    (tmp_path / "s.yaml").write_text("run: -m package.job ${rank}\nranks: 1\nstart_method: cold")
+    assert lab.run(tmp_path / "s.yaml").ranks[0].output == "__main__ package.job ['0']\n"
+    assert lab.run(tmp_path / "s.yaml", start_method="warm").ranks[0].output == "__main__ package.job ['0']\n"
+
+
+def test_forked_ranks_do_not_share_their_random_numbers(lab):
+    def program():
+        import numpy
+
+        return random.random(), torch.rand(1).item(), numpy.random.rand()
+
+    first, second = results(lab.run(program))
+    assert all(one != other for one, other in zip(first, second, strict=True))
