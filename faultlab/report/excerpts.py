@@ -41,6 +41,7 @@ def telling_tracebacks(launch: Launch, findings: Sequence[Finding]) -> list[Exce
     """An injected or a communication error is in the timeline, and is shown only if it was the failure."""
     named = _ended_wrongly(findings)
     own = [process for process in launch.processes if process.error and not process.error.origin]
+    own = [process for process in own if process in named or not _passes_on(launch, process)]
     named_own = [process for process in own if process in named]
     chosen = dict.fromkeys([*named_own, *(own if named_own else named + own)])
     return _merged((process, _folded(_traceback(process.error))) for process in chosen if process.error)
@@ -51,13 +52,11 @@ def telling_output(launch: Launch, findings: Sequence[Finding]) -> list[Excerpt]
     culprits = [process for finding in findings for process in finding.culprit_processes]
     helpers = [process for process in launch.processes if process.role != "rank"]
     crashed = [helper for helper in helpers if helper.exit and helper.exit.code and not helper.exit.ended_as]
-    # A launcher that only passes on its ranks' failure has nothing to add.
-    passed_on = any(rank.exit and rank.exit.code != 0 for rank in launch.ranks)
     valueless = [
         process for finding in findings if finding.check == "values" for process in finding.processes
     ]
     chosen = [*culprits, *_ended_wrongly(findings), *valueless]
-    chosen += [helper for helper in crashed if helper.role != "launcher" or not passed_on]
+    chosen += [helper for helper in crashed if not _passes_on(launch, helper)]
     if not launch.ranks:
         chosen += helpers
     known = {
@@ -68,6 +67,13 @@ def telling_output(launch: Launch, findings: Sequence[Finding]) -> list[Excerpt]
     }
     quoted = {line.strip() for finding in findings for line in finding.detail}
     return _merged((process, _tail(process, known, quoted)) for process in dict.fromkeys(chosen))
+
+
+def _passes_on(launch: Launch, process: Process) -> bool:
+    """A launcher that only reports its ranks' failure has nothing to add."""
+    failed = any(rank.exit and rank.exit.code != 0 for rank in launch.ranks)
+    own_error = process.error and process.error.type != "ChildFailedError"
+    return process.role == "launcher" and failed and not own_error
 
 
 def _ended_wrongly(findings: Sequence[Finding]) -> list[Process]:

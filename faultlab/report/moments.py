@@ -110,8 +110,10 @@ def troubles(launch: Launch, findings: Sequence[Finding]) -> Iterator[Moment]:
     told = {firing.call for firing in launch.firings}
     for wait in launch.waits:
         call = wait.call
-        if wait.ended == "completed":
-            telling = call in evidence and call not in mismatched
+        if call in mismatched and wait.ended in ("completed", "pending"):
+            telling = False  # the call has a row of its own, with its arguments
+        elif wait.ended == "completed":
+            telling = call in evidence
         else:
             telling = call in evidence or not call.parent
         if telling:
@@ -171,7 +173,7 @@ def _point(fault: Fault, firing: Firing) -> str:
     if firing.call is None:
         return ""
     if fault.later:
-        when = f" {limit(fault.later)} after"
+        when = f" {limit(fault.later)} after" + " reaching" * (fault.when != "after")
     elif fault.bytes is not None and not fault.is_network:
         when = f" {counted(fault.bytes, 'byte')} into"
     elif fault.do == "skip":

@@ -31,5 +31,10 @@ def details(finding: Finding) -> list[str]:
     return [
         line
         for line in finding.detail
-        if not is_native_frame(line) and not any(line.removesuffix("...") in text for text in tracebacks)
+        if not is_native_frame(line) and not any(_quotes(line, text) for text in tracebacks)
     ]
+
+
+def _quotes(line: str, traceback: str) -> bool:
+    last = traceback.rstrip().rpartition("\n")[2]
+    return line.removesuffix("...") in traceback or (bool(last) and line.endswith(f": {last}"))

@@ -2,7 +2,9 @@
 
 from dataclasses import replace
 
-from faultlab.checks import Judgement
+import pytest
+
+from faultlab.checks import Judgement, judge
 from faultlab.report.terminal import timeline
 from tests.checks.judging import under_torchrun
 from tests.history.builder import Story
@@ -54,6 +56,37 @@ def test_a_consequence_repeats_no_note_of_its_cause():
     later = replace(cause, check="hang", consequence=True, detail=(*cause.detail, "something new"))
     report = text((plan, history, replace(judgement, findings=(cause, later))))
     assert [report.count(note) for note in (cause.hint, cause.detail[0], "something new")] == [1, 1, 1]
+
+
+@pytest.mark.parametrize("error", ["ChildFailedError", "KeyError"])
+def test_a_launchers_traceback_is_shown_only_if_it_is_its_own_trouble(error):
+    story, launcher = under_torchrun()
+    story.fail(story.block(0, "all_reduce"))
+    story.crash(launcher, error)
+    assert ("traceback of launcher 0" in crashed(story)) == (error == "KeyError")
+
+
+def judged_text(story, **expect):
+    plan, history = runs.scenario(ranks=len(story.world), expect=expect), story.history()
+    return text((plan, history, judge(plan, history)))
+
+
+def test_missing_output_does_not_quote_the_traceback_again():
+    story = Story(1)
+    story.output(0, stderr="[rank0]: KeyError: shard 7\n")
+    story.crash(0, "KeyError", "shard 7")
+    report = judged_text(story, ranks={0: {"output": "resumed"}})
+    assert "printed nothing that matches" in report
+    assert "stderr ends" not in report
+
+
+def test_calls_that_mismatch_and_block_have_one_row_each():
+    story = Story(2)
+    story.block(0, "barrier")
+    story.block(1, "all_reduce")
+    story.stuck()
+    rows = judged_text(story).split("\n\n")[1]
+    assert [rows.count(op) for op in ("barrier #1", "all_reduce #1")] == [1, 1]
 
 
 def test_leaked_ranks_are_named_and_other_processes_counted():
