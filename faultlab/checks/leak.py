@@ -5,9 +5,14 @@ from __future__ import annotations
 from faultlab.checks.finding import Finding
 from faultlab.checks.trial import Results, Trial, grouped
 from faultlab.checks.words import clipped, describe_ranks, limit
-from faultlab.history.model import Leak, Process
+from faultlab.history.model import Leak, Process, Store
 
 _ORPHANS = "A child does not die with its parent unless it asks to, as with prctl(PR_SET_PDEATHSIG)."
+_UNCOUNTED = "A FileStore that is given no world size never removes its file."
+_RACED = (
+    "Every rank released the store, but when two do so at the same moment, torch can leave the file. "
+    "Remove it after the job, or give each launch a file of its own."
+)
 
 
 def check(trial: Trial) -> Results:
@@ -16,8 +21,10 @@ def check(trial: Trial) -> Results:
     files = trial.launch.store_files
     if trial.expect.store_removed and not files:
         yield "store_removed had nothing to look at: no FileStore was created; set `store: file`"
-    if trial.expect.store_removed or not any(map(_died_abruptly, trial.launch.ranks)):
-        yield from (_file(trial, path) for path, left in files.items() if left)
+    abrupt = any(map(_died_abruptly, trial.launch.ranks))
+    for path in (path for path, left in files.items() if left):
+        if trial.expect.store_removed or not (abrupt or _released_by_all(trial, path)):
+            yield _file(trial, path)
 
 
 def _kind(leak: Leak) -> str:
@@ -52,8 +59,24 @@ def _died_abruptly(process: Process) -> bool:
     return leaving.how != "ordinary" and bool(leaving.alive)
 
 
+def _opened(trial: Trial, path: str) -> list[tuple[Process, Store]]:
+    return [(p, store) for p in trial.launch.processes for store in p.stores if store.address == path]
+
+
+def _released_by_all(trial: Trial, path: str) -> bool:
+    """Then the program has done its part, and only a race in torch can have kept the file.
+
+    A FileStore's destructor updates two counters in two steps, and removes the file if it was last at both.
+    """
+    opened = _opened(trial, path)
+    return bool(opened) and all(
+        0 < (store.world_size or 0) <= len(opened) and process.leaving and not process.leaving.alive.stores
+        for process, store in opened
+    )
+
+
 def _file(trial: Trial, path: str) -> Finding:
-    opened = [(p, store) for p in trial.launch.processes for store in p.stores if store.address == path]
+    opened = _opened(trial, path)
     users = [process for process, _ in opened]
     holders = [p for p in users if p.leaving and p.leaving.alive.stores]
     owners = [process for process in users if _died_abruptly(process)] or holders
@@ -66,6 +89,6 @@ def _file(trial: Trial, path: str) -> Finding:
         processes=users,
         culprits=owners or users,
         kind="store file",
-        hint="A FileStore that is given no world size never removes its file." if uncounted else None,
+        hint=_UNCOUNTED if uncounted else _RACED if _released_by_all(trial, path) else None,
         may_follow=True,
     )

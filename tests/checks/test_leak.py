@@ -1,3 +1,5 @@
+import pytest
+
 from tests.checks.judging import KILL, doubt, judged, killed, only, passes, under_torchrun
 from tests.history.builder import Story
 
@@ -25,16 +27,31 @@ def test_workers_that_outlive_their_agent():
     assert (late.check, late.ranks, late.consequence) == ("outcome", (0, 1), True)
 
 
-def with_file(story, *, left):
+def with_file(story, *, left, world_size=2):
     for rank in story.world:
-        story.emit("store", rank, kind="FileStore", address="/s", hosted=False, world_size=2)
+        story.emit("store", rank, kind="FileStore", address="/s", hosted=False, world_size=world_size)
     story.emit("store_file", path="/s", left=left)
     return story
 
 
 def test_a_store_file_left_by_an_orderly_run():
-    assert "/s was left behind" in only(judged(with_file(Story(), left=True)), "leak").message
+    story = with_file(Story(), left=True)
+    story.leave(1, stores=["FileStore /s"])
+    story.exit(1)
+    message = only(judged(story), "leak").message
+    assert message == "rank 1 never released the store; the FileStore's file /s was left behind"
     assert passes(judged(with_file(Story(), left=False), store_removed=True))
+
+
+@pytest.mark.parametrize("world_size", [-1, 3])
+def test_a_store_file_whose_count_cannot_be_reached(world_size):
+    assert only(judged(with_file(Story(), left=True, world_size=world_size)), "leak")
+
+
+def test_a_file_that_torch_left_though_all_released_it_counts_only_when_asked():
+    story = with_file(Story(), left=True)
+    assert passes(judged(story))
+    assert "at the same moment" in only(judged(story, store_removed=True), "leak").hint
 
 
 def test_after_a_kill_the_file_counts_only_when_asked():
