@@ -1,4 +1,4 @@
-"""Latency and rate are within 10% of what was asked, an idle relay keeps half of the throughput, and 16 ranks run.
+"""Latency and rate are within 10% of what was asked; an idle relay keeps half the throughput; 16 ranks run.
 
 python -m benchmarks.network
 """
@@ -99,10 +99,10 @@ def measure(out: str) -> list[bool]:
     def result(function: Callable[..., float], *faults: dict[str, Any]) -> float:
         return float(faultlab.run(function, faults=list(faults), out=out).ranks[1].values["result"])
 
-    met = []
+    met, direct_s = [], result(ping_pong(200))
     for by_s in LATENCIES_S:
         measured = result(ping_pong(max(9, int(0.5 / by_s))), {"do": "latency", "rank": 0, "by": by_s})
-        met.append(near("latency", measured, by_s, "ms", 1e3))
+        met.append(near("added latency", measured - direct_s, by_s, "ms", 1e3))
     for rate in RATES:
         measured = result(transfer(int(rate)), {"do": "throttle", "rank": 0, "rate": rate})
         met.append(near("rate", measured, rate, "MB/s", 1e-6))

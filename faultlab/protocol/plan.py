@@ -24,8 +24,6 @@ CONTROL_SOCKET = "control"
 ARMED_FILE = "armed-{}"  # exists once the fault that this one follows has fired
 STATUS_FILE = "status-{}"  # the C library writes a process's exit status here, as one int
 
-NETWORK_ACTIONS = ("partition", "reset", "latency", "throttle")
-
 
 @dataclass(frozen=True)
 class FaultPlan:
@@ -49,6 +47,7 @@ class FaultPlan:
     options: dict[str, Any] = field(default_factory=dict)
     outside: bool = False  # the harness carries it out
     makes_victim: bool = False
+    is_network: bool = False
 
     @property
     def deferred(self) -> bool:
@@ -58,16 +57,16 @@ class FaultPlan:
     @property
     def cuts_peers(self) -> bool:
         """Whether it acts on links between ranks."""
-        return self.do in NETWORK_ACTIONS and set(self.options["peers"] or ()) != {"store"}
+        return self.is_network and set(self.options["peers"] or ()) != {"store"}
 
     @property
     def cuts_store(self) -> bool:
-        return self.do in NETWORK_ACTIONS and "store" in (self.options["peers"] or ())
+        return self.is_network and "store" in (self.options["peers"] or ())
 
     @property
     def link_bytes(self) -> int | None:
         """How many bytes its links let through before it takes effect. At a write, `bytes` is the file's."""
-        counts = self.do in NETWORK_ACTIONS and not (self.at or "").startswith("write:")
+        counts = self.is_network and not (self.at or "").startswith("write:")
         return self.bytes if counts and self.bytes else None
 
 

@@ -143,4 +143,5 @@ def _fault_plan(index: int, fault: Fault, faults: tuple[Fault, ...]) -> FaultPla
         options={key: getattr(fault, key) for key in _OWN_KEYS},
         outside=fault.do in OUTSIDE_ACTIONS,
         makes_victim=fault.makes_victim,
+        is_network=fault.is_network,
     )

@@ -1,0 +1,67 @@
+"""Where the relay listens, and where it forwards to."""
+
+import contextlib
+import os
+import socket
+import struct
+
+import pytest
+
+from faultlab.c10d.taps import relayed
+from faultlab.harness.relay import doors
+from faultlab.harness.relay.doors import Door, NoDoor
+from faultlab.harness.relay.rules import End
+from faultlab.harness.relay.servers import Stranger, server_at
+
+ME, NO_PROCESS = os.getpid(), 0
+
+
+def test_only_a_listener_of_the_run_s_is_forwarded_to():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        host, port = listener.getsockname()
+        with pytest.raises(Stranger):
+            server_at(host, port, NO_PROCESS, NO_PROCESS)
+        door = Door(host, port, End(ME, 0), server_at(host, port, NO_PROCESS, ME))
+        with door.listener, door.dial() as onward, listener.accept()[0]:
+            assert onward.getpeername() == (host, port)
+        listener.close()
+        assert server_at(host, port, NO_PROCESS, ME) is None
+        # The descriptor's number is taken, so that the port's next owner is another listener in every way.
+        with socket.socket(), socket.create_server((host, port)), door.dial() as onward:
+            assert onward.getsockname()[1] == 0
+
+
+def test_it_listens_on_loopback_only():
+    with pytest.raises(NoDoor, match="not a loopback address"):
+        Door("0.0.0.0", 1, End(ME, 0))
+
+
+def neighbours(stack):
+    """Three listeners' ports that are next to each other in gloo's order."""
+    while True:
+        port = stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
+        beside = [socket.ntohs(socket.htons(port) + step) for step in (1, -1)]
+        with contextlib.suppress(OSError):
+            for other in beside:
+                stack.enter_context(socket.create_server(("127.0.0.1", other)))
+            return port, *beside
+
+
+def test_of_two_members_exactly_one_dials_even_when_their_ports_are_neighbours():
+    with contextlib.ExitStack() as stack:
+        members = []
+        for port in neighbours(stack)[:2]:
+            door = Door("127.0.0.1", port, End(ME, 0))
+            stack.enter_context(door.listener)
+            doors._bind_in_order(door, members)
+            members.append(door)
+    dials = [socket.htons(own.port) > socket.htons(other.own_port) for own, other in (members, members[::-1])]
+    assert sorted(dials) == [False, True]
+
+
+def test_only_gloo_s_own_format_is_taken_for_an_address():
+    address = (struct.pack("H", socket.AF_INET) + bytes([1, 2, 127, 0, 0, 1])).ljust(136, b"\0")
+    value = struct.pack("N", 4) + b"host" + struct.pack("N", 136) + address + struct.pack("2n", 7, 8)
+    assert relayed._parse(value) == ("127.0.0.1", 258, 22, [7, 8])
+    for other in (b"", b"\xff" * 200, value[:100], value[:-1], value[:20] + b"\x63" + value[21:]):
+        assert relayed._parse(other) is None
