@@ -29,7 +29,8 @@ def moves(spots: Sequence[Spot], actions: Sequence[str], delay_s: float) -> st.S
             return items[draw(st.integers(0, len(items) - 1))]  # sampled_from would hash every item
 
         do, fitting = one_of(choices)
-        spot = one_of(one_of(fitting))
+        line = one_of(fitting)
+        spot = one_of(one_of([line[:1], line[-1:], line]))  # bugs gather at the ends of a loop
         return Move(
             do, one_of(moments(do, spot.at)), spot, one_of(delays) if do in BENIGN_ACTIONS else delay_s
         )

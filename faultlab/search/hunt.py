@@ -51,8 +51,10 @@ class Hunt(Search):
             runs = next(begun)
             return runs == 0 or (runs < self._runs and time.monotonic() - started_s < self._budget_s)
 
-        plans = itertools.chain(filter(self._fits, self._examples.load()), map(Plan, schedules))
-        with contextlib.closing(self._attempts(itertools.takewhile(has_budget, plans))) as attempts:
+        earlier = filter(self._fits, self._examples.load())
+        plans = itertools.takewhile(has_budget, itertools.chain(earlier, map(Plan, schedules)))
+        # Surveyed, since the files that a program writes only after a fault are points too.
+        with contextlib.closing(self._attempts(plans, survey=True)) as attempts:
             for attempt in attempts:
                 if attempt.plan.ranks is None:
                     schedules.learn(attempt)

@@ -53,16 +53,16 @@ class Prober:
         findings = run.findings if self.variants.keeps_faults else tuple(counted_findings(run))
         return Attempt(plan, run, "fail" if findings else "invalid" if run.reasons else "pass", findings)
 
-    def vetted(self, plan: Plan, believed: Container[str | None]) -> Attempt:
+    def vetted(self, plan: Plan, believed: Container[str | None], *, survey: bool) -> Attempt:
         """If tight limits may have decided the run, it is made again with generous ones."""
-        first = self.attempt(replace(plan, limits=self.limits))
+        first = self.attempt(replace(plan, limits=self.limits), survey=survey)
         tight = first.plan.limits
         if tight == self.generous or first.signature in believed:
             return first
         doubtful = limits.were_reached if first.outcome == "fail" else limits.spoiled
         if not doubtful(first.run, tight):
             return first
-        second = self.attempt(replace(first.plan, limits=self.generous))
+        second = self.attempt(replace(first.plan, limits=self.generous), survey=survey)
         if first.signature and second.shows(first.signature):
             self.discard(second)
             return first

@@ -37,6 +37,7 @@ class Schedules:
     def __init__(self, spots: Sequence[Spot], aim: Aim, delay_s: float, seed: int) -> None:
         self._aim, self._delay_s, self._random = aim, delay_s, random.Random(seed)
         self._places = {_place(spot) for spot in spots}
+        self._last = {line[-1] for line in loops(spots)}
         self._tried: Counter[Hashable] = Counter()
         self._to_new_places: deque[st.SearchStrategy[_Draw]] = deque(maxlen=_MOST_LEADS)
         self._that_went_on: deque[st.SearchStrategy[_Draw]] = deque(maxlen=_MOST_LEADS)
@@ -51,7 +52,7 @@ class Schedules:
             self._random.shuffle(drawn)  # Hypothesis always begins with the simplest
             for _ in range(min(_CHOSEN, len(drawn))):
                 drawn.remove(best := min(drawn, key=self._staleness))
-                self._tried.update(itertools.chain(*(_traits(best.lead, move) for move in best.moves)))
+                self._tried.update(itertools.chain(*(self._traits(best.lead, move) for move in best.moves)))
                 yield (*best.lead, *(move.fault() for move in (*best.delays, *best.moves)))
 
     def learn(self, attempt: Attempt) -> None:
@@ -96,15 +97,16 @@ class Schedules:
         return st.one_of(kinds)
 
     def _staleness(self, draw: _Draw) -> float:
-        counts = (self._tried[trait] for move in draw.moves for trait in _traits(draw.lead, move))
+        counts = (self._tried[trait] for move in draw.moves for trait in self._traits(draw.lead, move))
         return sum(counts) / len(draw.moves)
+
+    def _traits(self, lead: tuple[Fault, ...], move: Move) -> tuple[Hashable, ...]:
+        """From coarse to fine: every line is tried before every rank, and every rank before every arrival."""
+        line = tuple(fault.do for fault in lead if not fault.is_benign), move.do, _place(move.spot)
+        part = "last" if move.spot in self._last else min(move.spot.nth, 2)
+        aspects = (), part, move.when, move.spot.seat, (part, move.when, move.spot.seat)
+        return tuple((line, aspect) for aspect in aspects)
 
 
 def _place(spot: Spot) -> Hashable:
     return spot.place, spot.seat.attempt > 1
-
-
-def _traits(lead: tuple[Fault, ...], move: Move) -> tuple[Hashable, ...]:
-    """From coarse to fine: every line is tried before every rank, and every rank before every arrival."""
-    line = tuple(fault.do for fault in lead if not fault.is_benign), move.do, _place(move.spot)
-    return line, (line, move.when), (line, move.spot.seat), (line, move.when, move.spot.seat, move.spot.nth)

@@ -145,9 +145,9 @@ class Search:
         self._prober.discard(watched)
         return spots_of(watched.run, self.aim)
 
-    def _attempts(self, plans: Iterable[Plan]) -> Generator[Attempt, None, None]:
+    def _attempts(self, plans: Iterable[Plan], *, survey: bool = False) -> Generator[Attempt, None, None]:
         """Runs and counts them. Plans are taken only as needed, so they can depend on earlier runs."""
-        tasks = (functools.partial(self._prober.vetted, plan, self.failures) for plan in plans)
+        tasks = (functools.partial(self._prober.vetted, plan, self.failures, survey=survey) for plan in plans)
         errors_in_a_row = 0
         with contextlib.closing(as_finished(tasks, self.jobs)) as attempts:
             for attempt in attempts:

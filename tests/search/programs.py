@@ -1,0 +1,98 @@
+"""Small programs to search."""
+
+import os
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+import faultlab
+
+
+def reduce():
+    dist.all_reduce(total := torch.ones(1))
+    return total.item()
+
+
+def healthy():
+    for _ in range(5):
+        reduce()
+    return reduce()
+
+
+def bad_handler():
+    for _ in range(4):
+        reduce()
+    try:
+        dist.barrier()
+    except RuntimeError:
+        raise KeyError("in the handler") from None
+
+
+def always_bad_handler():
+    try:
+        healthy()
+    except RuntimeError:
+        raise KeyError("in the handler") from None
+
+
+def bad_clean_up():
+    """It takes one error to get to `clean_up`, and a second one there."""
+    try:
+        faultlab.point("work")
+    except RuntimeError:
+        try:
+            faultlab.point("clean_up")
+        except RuntimeError:
+            raise KeyError("in the clean-up") from None
+
+
+def race(rank):
+    """Rank 0 is taken to be fast. It says itself how long it took, so that load cannot lose it the race."""
+    started = time.monotonic()
+    faultlab.point("load")
+    assert rank != 0 or time.monotonic() - started < 0.2, "too late"
+
+
+def broken():
+    raise ValueError("with no fault at all")
+
+
+def every_other_run(rank):
+    """Fails in two ways by turns, and passes in between. It counts its runs in its working folder."""
+    if rank == 0:
+        number = len(os.listdir())
+        Path(str(number)).touch()
+        if number % 4 == 1:
+            raise KeyError(f"run {number}")
+        if number % 8 == 3:
+            raise ValueError(f"run {number}")
+
+
+def slow_but_once(rank):
+    """Healthy, but a step takes far longer in every run after the first."""
+    if rank == 0:
+        time.sleep(1.5 * Path("ran").exists())
+        Path("ran").touch()
+    reduce()
+    dist.barrier()
+
+
+def shorter_after_the_first_run(rank):
+    if not Path(f"ran-{rank}").exists():
+        Path(f"ran-{rank}").touch()
+        dist.barrier()
+
+
+def saves(rank):
+    for step in range(2):
+        with open(f"state-{step}-{os.getpid()}.txt", "w"):
+            reduce()
+
+
+def counts_ranks():
+    try:
+        return reduce()
+    except RuntimeError:
+        return 0

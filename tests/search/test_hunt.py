@@ -1,0 +1,105 @@
+import pytest
+
+from faultlab.scenario import Fault, load
+from faultlab.search.aim import Aim
+from faultlab.search.examples import FOLDER, Examples
+from faultlab.search.prober import Prober
+from faultlab.search.schedules import Schedules
+from faultlab.search.shrink import Shrinker
+from faultlab.search.spots import Seat, Spot, spots_of
+from faultlab.search.variants import Plan
+from tests.search.searching import case_of, hunted
+
+
+def shrunk(case, *faults):
+    prober = Prober(case, 1, benign=False)
+    spots = spots_of(prober.attempt(Plan()).run, Aim(("kill",), ("collective",)))
+    shrinker = Shrinker(prober, prober.attempt(Plan(faults)), spots, lambda: None)
+    shrinker.shrink()
+    return shrinker.best.plan
+
+
+def test_it_follows_one_fault_to_the_second_and_tries_that_first_next_time(tmp_path):
+    case = case_of("bad_clean_up", tmp_path)
+    (failure,) = hunted(case, "raise", "point:work,point:clean_up", runs=9).failures.values()
+    assert [fault.at for fault in load(failure.reproducer)[0].faults] == ["point:work", "point:clean_up"]
+    assert hunted(case, "raise", runs=1, seed=2).counts == {"fail": 1}
+    assert hunted(case, "delay", runs=1).counts == {"pass": 1}
+
+
+def test_it_shrinks_to_the_fewest_faults_and_ranks_and_the_earliest_point(tmp_path):
+    delay = Fault(do="delay", rank=0, at="all_reduce", duration=0.01)
+    kill = Fault(do="kill", rank=2, at="all_reduce", nth=5, when="after")
+    plan = shrunk(case_of("always_bad_handler", tmp_path, ranks=3), delay, kill)
+    assert ([fault.describe() for fault in plan.faults], plan.ranks) == (
+        ["{do: kill, rank: 1, at: all_reduce}"],
+        2,
+    )
+
+
+@pytest.mark.slow
+def test_it_does_not_shrink_to_a_world_size_that_the_program_is_not_written_for(tmp_path):
+    case = case_of("counts_ranks", tmp_path, ranks=3, expect={"values": {"result": {"equals": 3}}})
+    plan = shrunk(case, Fault(do="kill", rank=1, at="all_reduce"))
+    assert (len(plan.faults), plan.ranks) == (1, None)
+
+
+@pytest.mark.slow
+def test_it_allows_for_a_failure_that_comes_only_sometimes(tmp_path):
+    (work := tmp_path / "work").mkdir()
+    case = case_of("every_other_run", tmp_path, cwd=str(work))
+    assert shrunk(case, Fault(do="delay", rank=0, duration=0.01)).faults == ()
+
+
+@pytest.mark.slow
+def test_delays_bring_out_a_race_which_is_confirmed_warm_and_cold(tmp_path):
+    (failure,) = hunted(case_of("race", tmp_path), "delay", runs=25, confirm=True).failures.values()
+    (fault,) = load(failure.reproducer)[0].faults
+    assert (fault.do, fault.rank, fault.at) == ("delay", (0,), "point:load")
+    assert (failure.reproduced[0], failure.cold) == (failure.reproduced[1], True)
+    assert "runs failed: 100%" in failure.reproducer.read_text()
+
+
+def test_a_flakiness_hunt_keeps_the_scenarios_own_fault(tmp_path):
+    kill = {"do": "kill", "rank": 1, "at": "all_reduce", "nth": 2}
+    case = case_of("healthy", tmp_path, faults=[kill], expect={"ranks": {"survivors": {"exit": 1}}})
+    assert hunted(case, "delay", runs=3).counts == {"pass": 3}
+
+
+def test_a_seed_fixes_the_schedules_and_they_soon_cover_every_line():
+    spots = [Spot(Seat(rank), "all_reduce", n, "loop", n) for rank in range(4) for n in range(1, 500)]
+    spots += [Spot(Seat(rank), "barrier", 1, "end", 500) for rank in range(4)]
+
+    def first(seed):
+        schedules = iter(Schedules(spots, Aim(("kill", "delay")), 0.1, seed))
+        return [next(schedules) for _ in range(8)]
+
+    assert first(1) == first(1) != first(2)
+    assert any(faults[-1].do == "kill" and faults[-1].at == "barrier" for faults in first(1))
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        b"\xff\x00",
+        b"[]",
+        b'{"version": 2, "faults": [], "ranks": null}',
+        b'{"version": 1, "faults": ["{do: dance}"], "ranks": null}',
+        b'{"version": 1, "faults": [7], "ranks": null}',
+    ],
+)
+def test_a_damaged_example_is_skipped_with_a_warning(tmp_path, damage):
+    plan = Plan((Fault(do="kill", rank=1, at="write:a*"),), ranks=2)
+    (examples := Examples(tmp_path, "case")).save(plan)
+    (entry,) = (path for path in tmp_path.rglob("*") if path.is_file() and b"kill" in path.read_bytes())
+    assert (examples.load(), examples.warnings) == ([plan], [])
+    entry.with_name("other").write_bytes(damage)
+    assert examples.load() == [plan]
+    assert "damaged or newer" in examples.warnings[0]
+
+
+def test_a_database_that_cannot_be_written_gives_a_warning(tmp_path):
+    (tmp_path / FOLDER).parent.write_text("a file")
+    (examples := Examples(tmp_path, "case")).save(Plan((Fault(do="kill", rank=1),)))
+    assert examples.load() == []
+    assert "cannot be written" in examples.warnings[0]

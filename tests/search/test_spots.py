@@ -1,0 +1,52 @@
+import pytest
+
+from faultlab.search.aim import Aim
+from faultlab.search.moves import moments
+from faultlab.search.spots import Seat, Spot, merged, spots_of
+from tests.search.searching import case_of
+
+
+def loop(rank, times, **keys):
+    return [Spot(Seat(rank), "all_reduce", nth, "train.py:3", nth, **keys) for nth in range(1, times + 1)]
+
+
+def test_like_ranks_and_iterations_are_merged_and_that_is_said():
+    kept, notes = merged([spot for rank in range(8) for spot in loop(rank, 9)])
+    assert {(spot.seat.rank, spot.nth) for spot in kept} == {(r, n) for r in (0, 3, 7) for n in (1, 5, 9)}
+    assert notes == [
+        "ranks 0-7 reach the same points: tried ranks 0, 3, 7",
+        "all_reduce at train.py:3 is reached 9 times: tried #1, #5, #9",
+    ]
+
+
+@pytest.mark.parametrize("odd", [loop(2, 3), loop(2, 2, is_root=True)], ids=["longer", "root"])
+def test_a_rank_that_differs_is_not_merged(odd):
+    kept, _ = merged([spot for rank in (0, 1, 3, 4, 5, 6, 7) for spot in loop(rank, 2)] + odd)
+    assert {spot.seat.rank for spot in kept} == {0, 2, 4, 7}
+
+
+def test_a_functions_own_points_count_and_files_are_named_as_any_run_names_them(tmp_path):
+    run = case_of("saves", tmp_path).run(survey=True)
+
+    def points(aim):
+        return [(spot.at, spot.nth) for spot in spots_of(run, aim) if spot.seat.rank == 1]
+
+    write = "write:state-*-*.txt"
+    steps = [(write, 1), ("all_reduce", 1), (write, 2), ("all_reduce", 2)]
+    assert points(Aim(("kill",))) == [("start", 1), *steps, ("exit", 1)]
+    assert points(Aim(("kill",), ("init", "write:*-1-*"))) == [("init", 1), (write, 2)]
+
+
+@pytest.mark.parametrize(
+    ("do", "at", "expected"),
+    [
+        ("kill", "barrier", ("before", "after")),
+        ("kill", "point:x", ("before",)),
+        ("timeout", "barrier", ("before",)),
+        ("timeout", "step", ()),
+        ("abort", "recv", ("blocked",)),
+        *((do, "send", ("before", "after")) for do in ("partition", "reset", "latency", "throttle", "delay")),
+    ],
+)
+def test_moments(do, at, expected):
+    assert moments(do, at) == expected

@@ -1,0 +1,127 @@
+import itertools
+
+import pytest
+
+from faultlab.report.searches import describe_search, publish_search
+from faultlab.runner.case import Case
+from faultlab.scenario import load
+from faultlab.search.aim import Aim
+from faultlab.search.sweep import Sweep
+from tests.search.searching import case_of, run_folders, swept
+
+
+@pytest.fixture
+def work(tmp_path):
+    (tmp_path / "work").mkdir()
+    return str(tmp_path / "work")
+
+
+def test_it_finds_the_point_maps_it_and_prunes_the_rest(tmp_path):
+    sweep = swept(case_of("bad_handler", tmp_path, name="<b>x"), "kill", "barrier")
+    publish_search(sweep)
+    assert {(cell.point, cell.rank): cell.failure for cell in sweep.cells if "before" in cell.point} == {
+        ("before barrier #1", "0"): 1,
+        ("before barrier #1", "1"): 1,
+    }
+    (failure,) = sweep.failures.values()
+    assert run_folders(sweep.folder) == [sweep.calm.run.dir, failure.attempt.run.dir]
+    assert "before barrier #1  programs.py:" in describe_search(sweep).plain
+    page = (sweep.folder / "map.html").read_text()
+    assert "&lt;b&gt;x" in page
+    assert f'href="./b-x/{failure.attempt.run.dir.name}/report.html"' in page
+    replayed = Case(load(failure.reproducer)[0], out=tmp_path).run()
+    assert replayed.findings[0].signature == failure.attempt.signature
+
+
+def test_dying_of_a_communication_error_is_no_failure_even_with_values_to_show(tmp_path):
+    expect = {"values": {"result": {"equals": 2}}, "ranks": {"all": {"exit": 0}}}
+    sweep = swept(case_of("reduce", tmp_path, expect=expect), "kill", "all_reduce")
+    assert (sweep.outcome, sweep.counts) == ("pass", {"pass": 4})
+
+
+def test_what_is_asked_of_survivors_is_held_to(tmp_path):
+    sweep = swept(case_of("reduce", tmp_path, expect={"ranks": {"survivors": {"exit": 0}}}), "kill", "start")
+    assert sweep.counts == {"fail": 2}
+
+
+def test_a_hang_ends_by_a_picked_timeout_but_the_scenarios_own_stays(tmp_path):
+    picked = swept(case_of("reduce", tmp_path), "hang", "start", share=(0, 2))
+    assert (picked.counts, picked._prober.limits.comm_timeout < 10) == ({"pass": 1}, True)
+    own = swept(case_of("reduce", tmp_path, comm_timeout=7, time_limit=30), "kill", "send")
+    assert own.notes() == []
+
+
+@pytest.mark.slow
+def test_a_picked_timeout_does_not_hide_a_missed_deadline(tmp_path):
+    case = case_of("reduce", tmp_path, expect={"unblocked_within": "1.2s"}, time_limit=12)
+    sweep = swept(case, "hang", "start", share=(0, 2))
+    assert [failure.attempt.findings[0].check for failure in sweep.failures.values()] == ["unblock"]
+
+
+def test_a_step_that_outlasts_the_picked_timeout_is_no_failure(tmp_path, work):
+    sweep = swept(case_of("slow_but_once", tmp_path, cwd=work), "kill", "barrier", share=(0, 4))
+    assert sweep.counts == {"pass": 1}
+
+
+def test_faults_that_never_fire_prove_nothing(tmp_path, work):
+    sweep = swept(case_of("shorter_after_the_first_run", tmp_path, cwd=work), "kill", "barrier", share=(0, 2))
+    assert (sweep.outcome, sweep.counts, sweep.failures) == ("invalid", {"invalid": 2}, {})
+    assert "never fired" in describe_search(sweep).plain
+
+
+def test_no_reachable_point_is_said_at_once(tmp_path):
+    sweep = swept(case_of("healthy", tmp_path), "kill", "send")
+    assert (sweep.outcome, sweep.counts.total()) == ("invalid", 0)
+    assert "reaches no point at send" in sweep.obstacle
+
+
+def test_a_failing_fault_free_run_stops_it(tmp_path):
+    sweep = swept(case_of("broken", tmp_path), "kill", confirm=True)
+    assert (sweep.outcome, sweep.counts.total()) == ("fail", 0)
+    assert "the fault-free run did not pass" in describe_search(sweep).plain
+
+
+def test_it_reaches_callables_that_it_is_told_of(tmp_path):
+    sweep = swept(case_of("reduce", tmp_path), "raise", "call:torch.ones", share=(0, 4))
+    assert [(cell.point, cell.outcome) for cell in sweep.cells] == [("before call:torch.ones #1", "pass")]
+
+
+def test_shares_make_up_the_whole(tmp_path):
+    case = case_of("reduce", tmp_path)
+    cells = [cell for i in range(3) for cell in swept(case, "kill", "all_reduce", share=(i, 3)).cells]
+    assert sorted(cell.order for cell in cells) == [0, 1, 2, 3]
+
+
+def test_a_run_that_breaks_the_harness_loses_no_other(tmp_path, monkeypatch):
+    record, numbers = Case._record, itertools.count()
+
+    def break_the_second(*args, **keys):
+        if next(numbers) == 1:
+            raise RuntimeError("a bug of faultlab's")
+        record(*args, **keys)
+
+    monkeypatch.setattr(Case, "_record", break_the_second)
+    sweep = swept(case_of("always_bad_handler", tmp_path), "kill", "start")
+    assert (sweep.outcome, sweep.counts, len(sweep.failures)) == ("error", {"error": 1, "fail": 1}, 1)
+
+
+def test_an_interruption_keeps_what_was_found(tmp_path):
+    def interrupt_once_found(*_):
+        if sweep.failures:
+            raise KeyboardInterrupt
+
+    sweep = Sweep(case_of("always_bad_handler", tmp_path), Aim(("kill",)), seed=1)
+    sweep.progress = interrupt_once_found
+    with pytest.raises(KeyboardInterrupt):
+        sweep.run()
+    assert "interrupted" in describe_search(sweep).plain
+    assert [len(load(failure.reproducer)[0].faults) for failure in sweep.failures.values()] == [1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "do", ["partition", "reset", "latency", "throttle", "timeout", "freeze", "exit", "signal"]
+)
+def test_no_action_raises_an_alarm_in_a_healthy_program(tmp_path, do):
+    sweep = swept(case_of("healthy", tmp_path), do, "all_reduce", share=(0, 9))
+    assert set(sweep.counts) == {"pass"}, describe_search(sweep).plain
