@@ -54,6 +54,7 @@ class Host:
         self.folder = tempfile.mkdtemp(prefix="faultlab-")  # closed to other users
         self.on_exit: OnExit | None = None
         self._warm: dict[Warmth, tuple[Nursery, int]] = {}
+        self._spawned: dict[int, int] = {}  # pid -> pidfd, in case the keeper dies
         self._names = itertools.count()
         self._bell, self._ringer = socket.socketpair()
         self.loop.watch(self._bell.fileno(), self._on_bell)
@@ -86,7 +87,10 @@ class Host:
         def started(answer: wire.Message) -> None:
             if "error" in answer:
                 raise CannotStart(f"could not start {argv[0]}: {answer['error']}")
-            on_started(answer["pids"][0])
+            (pid,) = answer["pids"]
+            if (fd := linux.pidfd_open(pid)) is not None:
+                self._spawned[pid] = fd
+            on_started(pid)
 
         self.keeper.start(started, argv=argv, env=env, cwd=cwd, files=files)
 
@@ -128,6 +132,12 @@ class Host:
             self._ringer.send(b"!")
 
     def close(self) -> None:
+        for pid, fd in self._spawned.items():
+            if not self.keeper.alive and linux.pidfd_signal(fd, signal.SIGSTOP):
+                for below in reversed(linux.descendants(pid)):
+                    linux.signal_descendant(below, pid, signal.SIGKILL)
+                linux.pidfd_signal(fd, signal.SIGKILL)
+            os.close(fd)
         for nursery, _ in self._warm.values():
             nursery.close()
         self.keeper.close()
@@ -144,6 +154,8 @@ class Host:
         raise Interrupted
 
     def _exited(self, pid: int, status: int, t: float) -> None:
+        if pid in self._spawned:
+            os.close(self._spawned.pop(pid))
         if self.on_exit:
             self.on_exit(pid, status, t)
 

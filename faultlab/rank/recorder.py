@@ -53,14 +53,17 @@ class Recorder:
         self.triggers = Triggers(self, plan.faults)
         self.open_waits: dict[int, Wait] = {}
         self.communication_errors: deque[str] = deque(maxlen=64)  # messages: an exception pins its frames
-        self._write = Spool(
-            plan.spool, lambda error: self.ask("broken", error=f"no room for events: {error}")
-        ).write
+        self._write = Spool(plan.spool, self._on_no_room).write
         self._next_number = itertools.count(plan.first_number).__next__
         self._forms: dict[Hashable, int] = {}
         self._local = _Local()
         self._p = plan.id
         self.began_s = _now()
+
+    def _on_no_room(self, error: OSError) -> None:
+        self.ask(
+            "broken", error=f"the disk is full ({error.strerror}); free some space for {self.plan.folder}"
+        )
 
     def ask(self, request: str, /, **fields: Any) -> dict[str, Any]:
         return control.ask(self.plan.folder, request, p=self._p, **fields)

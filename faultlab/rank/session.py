@@ -50,11 +50,11 @@ def begin(plan: Plan) -> Recorder:
 def tap_points(recorder: Recorder, faults: list[FaultPlan]) -> None:
     """These taps cost something, so only a scenario that names their points gets them."""
     points = {fault.at or "" for fault in faults}
+    if recorder.settings.survey or any(point.startswith("write:") for point in points):
+        writes.install()  # first, so that `call:builtins.open` lies over its tap
     for point in sorted(points):
         if point.startswith("call:"):
             callables.tap_when_defined(recorder, point)
-    if recorder.settings.survey or any(point.startswith("write:") for point in points):
-        writes.install()
 
 
 def _in_forked_child() -> None:

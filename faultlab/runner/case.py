@@ -21,7 +21,7 @@ from faultlab.harness.ports import Ports
 from faultlab.history import folders, reader
 from faultlab.history.model import History
 from faultlab.runner import machine
-from faultlab.runner.programs import Function
+from faultlab.runner.programs import Function, self_contained
 from faultlab.runner.result import Run, Verdict
 from faultlab.runner.specs import Setting, spec_of
 from faultlab.scenario import Problem, Scenario, ScenarioError, dump
@@ -44,7 +44,7 @@ class Case:
         if function and function.address and not (scenario.run or scenario.command):
             with contextlib.suppress(ScenarioError):  # so that the stored scenario replays it
                 scenario = scenario.replace(run=[function.address])
-        self.scenario, self.out, self.function = scenario, out, function
+        self.scenario, self.out, self.function = self_contained(scenario), out, function
         self._baselines: list[Path] = []
         self._baseline_lock = threading.Lock()
 

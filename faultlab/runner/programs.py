@@ -86,7 +86,7 @@ def program_of(
         return Program("script", argv=list(scenario.run)), ()
     home, name = scenario.function
     if not home.endswith(".py"):
-        return Program("function", function=[home, name], path=[*search_path(scenario), *path]), ()
+        return Program("function", function=[home, name], path=path), ()
     file = Path(fill(home))
     module = file.stem if file.stem not in sys.stdlib_module_names else f"{file.stem}_program"
     has_asserts = file.is_file() and b"assert" in file.read_bytes()
@@ -99,6 +99,23 @@ def program_of(
 def search_path(scenario: Scenario) -> list[str]:
     """Where a module that the scenario names may be, if it is not installed."""
     return [str(scenario.source.parent.resolve()), os.getcwd()] if scenario.source else [os.getcwd()]
+
+
+def self_contained(scenario: Scenario) -> Scenario:
+    """With the folders of the modules that it names in its PYTHONPATH, so that it runs from anywhere."""
+    modules: list[str] = []
+    for launch in scenario.launches():
+        modules += launch.preload
+        if launch.run and launch.run[0] == "-m":
+            modules.append(launch.run[1])
+        elif launch.function and not launch.function[0].endswith(".py"):
+            modules.append(launch.function[0])
+    path = scenario.env.get("PYTHONPATH", os.environ.get("PYTHONPATH", "")).split(os.pathsep)
+    if folders := [folder for folder in folders_holding(scenario, tuple(modules)) if folder not in path]:
+        return scenario.replace(
+            env=scenario.env | {"PYTHONPATH": os.pathsep.join(filter(None, folders + path))}
+        )
+    return scenario
 
 
 def folders_holding(scenario: Scenario, modules: tuple[str, ...]) -> tuple[str, ...]:

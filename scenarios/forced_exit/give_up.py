@@ -1,4 +1,4 @@
-"""Ranks agree that they cannot go on, and exit by force, as a test does when it finds that it must be skipped.
+"""Ranks agree that they cannot go on, and exit by force, as a test does that must be skipped.
 
 `os._exit` runs no destructors. Unless the process group is deleted first, the FileStore is never released
 and its file stays, to confuse whoever uses that path next.

@@ -44,7 +44,8 @@ def test_json_has_one_line_a_run_and_a_stored_run_replays(folder):
     assert {name: run["verdict"] for name, run in runs.items()} == {
         **dict.fromkeys(["passes", "mended"], "pass"),
         **dict.fromkeys(["fails", "known", "another-bug"], "fail"),
-        **{"proves-nothing": "invalid", "skips": "skip"},
+        "proves-nothing": "invalid",
+        "skips": "skip",
     }
     run = runs["passes"]
     assert (run["version"], run["seed"], run["findings"]) == (1, 7, [])

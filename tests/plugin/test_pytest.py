@@ -42,7 +42,7 @@ def test_collection(project, words, names):
 
 
 def test_xdist_junit_and_last_failed(project):
-    result = project.runpytest_subprocess("--fault-scenario", "my scenarios", "-n", 2, "--junitxml=out.xml")
+    result = project.runpytest_subprocess("--fault-scenario", "my scenarios", "-n", "2", "--junitxml=out.xml")
     result.assert_outcomes(passed=2, failed=2)
     result.stdout.fnmatch_lines_random(
         ["FAILED wrong: rank 0 *", "INVALID idle *", "*replay: faultlab run *"]
@@ -133,7 +133,7 @@ def test_a_scenario_with_no_program_is_applied_to_marked_tests(project):
             dist.barrier()
         """
     )
-    result = project.runpytest_subprocess("--fault-scenario", "kill.yaml", "-v", "--fault-repeat", 2)
+    result = project.runpytest_subprocess("--fault-scenario", "kill.yaml", "-v", "--fault-repeat", "2")
     result.assert_outcomes(passed=1)
     result.stdout.fnmatch_lines(["*test_barrier[[]kill] PASSED*"])
 
@@ -145,7 +145,7 @@ def test_pytest_that_uses_nothing_of_faultlab_imports_nothing_heavy(pytester):
         def test_modules(pytestconfig):
             assert pytestconfig.pluginmanager.has_plugin("faultlab")
             assert not {"torch", "pydantic"} & set(sys.modules)
-            assert {name for name in sys.modules if name.startswith("faultlab")} == {"faultlab", "faultlab.plugin"}
+            assert [name for name in sys.modules if name.startswith("faultlab.")] == ["faultlab.plugin"]
         """
     )
     pytester.runpytest_subprocess().assert_outcomes(passed=1)

@@ -78,8 +78,9 @@ def test_a_module_beside_the_scenario(lab, tmp_path):
     (tmp_path / "package").mkdir()
     (tmp_path / "package" / "job.py").write_text("import sys; print(__name__, __spec__.name, sys.argv[1:])")
     (tmp_path / "s.yaml").write_text("run: -m package.job ${rank}\nranks: 1\nstart_method: cold")
-    assert lab.run(tmp_path / "s.yaml").ranks[0].output == "__main__ package.job ['0']\n"
-    assert lab.run(tmp_path / "s.yaml", start_method="warm").ranks[0].output == "__main__ package.job ['0']\n"
+    cold = lab.run(tmp_path / "s.yaml")
+    replayed_warm = lab.run(cold.dir / "scenario.yaml", start_method="warm")
+    assert cold.ranks[0].output == replayed_warm.ranks[0].output == "__main__ package.job ['0']\n"
 
 
 def test_forked_ranks_do_not_share_their_random_numbers(lab):

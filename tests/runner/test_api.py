@@ -45,7 +45,7 @@ def test_values_are_judged(lab):
 
 def test_bad_keys_and_what_cannot_reach_a_rank(lab):
     with pytest.raises(faultlab.ScenarioError, match="did you mean 'ranks'"):
-        lab.run(three_steps, rank=2)
+        lab.run(three_steps, rnaks=2)
     generator = (n for n in range(3))
     with pytest.raises(faultlab.ScenarioError, match="cannot be sent to the ranks"):
         lab.run(lambda: next(generator))

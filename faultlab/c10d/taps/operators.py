@@ -142,12 +142,11 @@ class _Operator:
         return {name: value for name, value in detail.items() if value is not None}
 
     def _leave_out(self, observer: Observer, call: Call, args: tuple[Any, ...]) -> Any:
-        error = None
-        if call.instead == "timeout":
-            error = stand_ins.time_out(observer, call, _unbox_group(args[self._group]))
+        group = _unbox_group(args[self._group])
+        error = stand_ins.time_out(observer, call, group) if call.instead == "timeout" else None
         if not self._returns:
             if error:
                 raise RuntimeError(error)
             return None
-        work = stand_ins.finished_work(_tensors(args[0]), error)
+        work = stand_ins.finished_work(group, _tensors(args[0]), error)
         return (args[0], work) if self._returns == 2 else work

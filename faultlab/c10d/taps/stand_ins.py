@@ -16,9 +16,9 @@ _works: list[dist.Work] = []  # C++ can reach a Python Work only while Python ho
 
 
 class _FinishedWork(dist.Work):
-    def __init__(self, tensors: list[torch.Tensor], error: str | None) -> None:
+    def __init__(self, tensors: list[torch.Tensor], error: str | None, source: int) -> None:
         super().__init__()
-        self._tensors, self._error = tensors, error
+        self._tensors, self._error, self._source = tensors, error, source
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         if self._error:
@@ -29,7 +29,7 @@ class _FinishedWork(dist.Work):
         return True
 
     def _source_rank(self) -> int:
-        return 0
+        return self._source
 
     def get_future(self) -> Any:
         future: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future()
@@ -38,8 +38,9 @@ class _FinishedWork(dist.Work):
         return future.then(lambda done: self.wait() and done.value())
 
 
-def finished_work(tensors: list[torch.Tensor], error: str | None) -> Any:
-    _works.append(_FinishedWork(tensors, error))
+def finished_work(group: dist.ProcessGroup, tensors: list[torch.Tensor], error: str | None) -> Any:
+    """A receive from any source claims to be from the next rank."""
+    _works.append(_FinishedWork(tensors, error, (group.rank() + 1) % group.size()))
     return _works[-1].boxed()
 
 

@@ -1,0 +1,101 @@
+"""What a run costs: 4 ranks do 5 all_reduce, and one is killed. Contenders take turns, so noise hits all."""
+
+import json
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+import faultlab
+from benchmarks.table import Row, finish
+
+HERE = Path(__file__).parent
+ENV = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+KEYS = {"ranks": 4, "faults": [{"do": "kill", "rank": 1, "at": "all_reduce", "nth": 3}]}
+
+
+def python(*words: str, cwd: Path | str = HERE.parent, check: bool = True, **env: str) -> tuple[float, str]:
+    started = time.perf_counter()
+    command = [sys.executable, *words]
+    done = subprocess.run(command, cwd=cwd, env=ENV | env, capture_output=True, text=True, check=check)
+    return time.perf_counter() - started, done.stdout if check else done.stderr
+
+
+def timed(program: str, out: str) -> float:
+    started = time.perf_counter()
+    faultlab.run(run=[str(HERE / program)], out=out, **KEYS)
+    return time.perf_counter() - started
+
+
+def function_rows(out: str) -> list[Row]:
+    timed("workload.py:reduce_five_times", out)
+    ours, bare = [], []
+    for _ in range(6):
+        ours += [timed("workload.py:reduce_five_times", out) for _ in range(15)]
+        bare += json.loads(python("-m", "benchmarks.bare_forks", "15")[1])
+    ours_s, bare_s = median(ours), median(bare)
+    theirs_s = median(float(python("-m", "benchmarks.pytorch_test_case")[1].split()[-1]) for _ in range(3))
+    against_bare = f"{ours_s:.3f} s against {bare_s:.3f} s: {ours_s / bare_s:.2f} times"
+    against_theirs = f"{ours_s:.3f} s against {theirs_s:.1f} s: {theirs_s / ours_s:.0f} times faster"
+    return [
+        Row("a function, against bare forks", against_bare, "at most 1.5", ours_s <= 1.5 * bare_s),
+        Row(
+            "a function, against `MultiProcessTestCase`",
+            against_theirs,
+            "at least 60",
+            theirs_s >= 60 * ours_s,
+        ),
+    ]
+
+
+def script_row(out: str) -> Row:
+    ours, theirs = [], []
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=4"]
+    for _ in range(3):
+        ours += [timed("workload.py", out) for _ in range(3)]
+        seconds, errors = python(*torchrun, str(HERE / "workload.py"), check=False, KILLS_ITSELF="1")
+        assert "SIGKILL" in errors, errors
+        theirs.append(seconds)
+    ratio = median(theirs) / median(ours)
+    measured = f"{median(ours):.2f} s against {median(theirs):.1f} s: {ratio:.1f} times faster"
+    return Row("a script with real shutdown, against torchrun", measured, "at least 4", ratio >= 4)
+
+
+def operation_row(out: str) -> Row:
+    program = HERE / "operation.py"
+    pairs = [
+        (float(faultlab.run(program, ranks=1, out=out).ranks[0].output), float(python(str(program))[1]))
+        for _ in range(3)
+    ]
+    added = median(observed - plain for observed, plain in pairs)
+    return Row("observing one operation", f"{added:.1f} µs added", "at most 30 µs", added <= 30)
+
+
+def plugin_row(out: str) -> Row:
+    """Entry points are read either way, so loading the plugin is all that differs."""
+    Path(out, "test_nothing.py").write_text("def test_nothing(): pass")
+    words = ("-m", "pytest", "-q", "-p", "no:cacheprovider", "test_nothing.py")
+    python(*words, cwd=out)
+    pairs = [(python(*words, cwd=out)[0], python(*words, "-p", "no:faultlab", cwd=out)[0]) for _ in range(30)]
+    added_ms = median(loaded - blocked for loaded, blocked in pairs) * 1000
+    return Row(
+        "the plugin, installed but unused", f"{added_ms:.1f} ms added", "at most 10 ms", added_ms <= 10
+    )
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as out:
+        rows = [*function_rows(out), script_row(out)]
+        peak_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+        rows += [operation_row(out), plugin_row(out)]
+    finish(
+        [*rows, Row("the harness process, at its peak", f"{peak_mb:.0f} MB", "under 100 MB", peak_mb < 100)]
+    )
+
+
+if __name__ == "__main__":
+    main()
