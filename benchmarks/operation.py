@@ -1,4 +1,4 @@
-"""Microseconds of this thread's CPU for one all_reduce. With one rank, no network hides the observer's part."""
+"""Microseconds of this thread's CPU for one all_reduce. With one rank, no network blurs it."""
 
 import time
 

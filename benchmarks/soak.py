@@ -1,4 +1,4 @@
-"""`make soak`: mixed faults, four runs at a time beside a CPU hog. Is any verdict wrong? Does anything grow?"""
+"""`make soak`: mixed faults, four at a time beside a CPU hog. Is any verdict wrong? Does anything grow?"""
 
 import argparse
 import functools

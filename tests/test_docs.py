@@ -1,0 +1,50 @@
+"""The manual's examples run, and print what it says."""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import ROOT
+
+BLOCK = re.compile(r'^```(?:\w+ title="(?P<file>[^"]+)"|(?P<console>console))\n(?P<text>.*?)^```', re.M | re.S)
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def squeezed(text):
+    return " ".join(text.split())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", ["tutorial.md", "pytest.md"])
+def test_examples(tmp_path, page):
+    commands = 0
+    for block in BLOCK.finditer((ROOT / "docs" / page).read_text()):
+        if block["file"]:
+            (tmp_path / block["file"]).write_text(block["text"])
+            continue
+        command, *expected = block["text"].splitlines()
+        words = [sys.executable, "-m", *shlex.split(command.removeprefix("$ "))]
+        done = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True, check=False)
+        assert [line for line in expected if squeezed(line) not in squeezed(done.stdout)] == [], done.stdout
+        assert done.returncode == ("FAILED" in block["text"]), done.stdout + done.stderr
+        commands += 1
+    assert commands
+
+
+@pytest.mark.parametrize("page", PAGES, ids=os.path.basename)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
