@@ -19,6 +19,7 @@ import faultlab
 PAIRS = 3
 STEPS = 200
 OPERATIONS = 100_000
+LIMIT_S = 100
 MOST_RATIO, ALLOWANCE_S = 1.10, 0.5
 MOST_EXTRA_MB = 20.0
 
@@ -39,9 +40,11 @@ if sys.argv[1] == "train":
         model(torch.randn(64, 256)).square().mean().backward()
         optimizer.step()
 else:
-    tensor = torch.zeros(1)
-    for _ in range(int(sys.argv[2])):
-        dist.broadcast(tensor, 0)
+    issue, peer = (dist.irecv, 0) if dist.get_rank() else (dist.isend, 1)
+    tensors = [torch.zeros(1) for _ in range(100)]
+    for _ in range(int(sys.argv[2]) // len(tensors)):
+        for work in [issue(tensor, peer) for tensor in tensors]:
+            work.wait()
 peak = next(line for line in open("/proc/self/status") if line.startswith("VmHWM"))
 sys.stdout.write(f"rank {dist.get_rank()} {peak}")
 dist.barrier()
@@ -50,6 +53,18 @@ dist.destroy_process_group()
 # Both stores are files: with nothing observing it, a TCPStore would listen on every interface.
 TORCHRUN = "--nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint rendezvous --rdzv-conf store_type=file"
 ENV = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+
+
+def run_plainly(command: list[str], folder: str) -> str:
+    env = os.environ | ENV | {"PWD": folder}
+    with subprocess.Popen(command, env=env, cwd=folder, stdout=subprocess.PIPE, text=True) as torchrun:
+        try:
+            output = torchrun.communicate(timeout=LIMIT_S)[0]
+        finally:
+            torchrun.terminate()  # after SIGKILL, its workers would go on
+    if torchrun.returncode:
+        raise SystemExit(f"torchrun exited {torchrun.returncode}")
+    return output
 
 
 def measure(*arguments: object, observed: bool) -> tuple[float, list[float]]:
@@ -64,16 +79,13 @@ def measure(*arguments: object, observed: bool) -> tuple[float, list[float]]:
                 command=[command],
                 env=ENV,
                 cwd=folder,
-                time_limit=100,
+                time_limit=LIMIT_S,
                 expect={"ignore": "leak"},  # torchrun never removes its store's file
                 out=Path(folder, "runs"),
             )
             output = "".join(rank.output for rank in run.ranks)
         else:
-            env = os.environ | ENV | {"PWD": folder}
-            output = subprocess.run(
-                command, env=env, cwd=folder, capture_output=True, text=True, timeout=100, check=True
-            ).stdout
+            output = run_plainly(command, folder)
         seconds = time.perf_counter() - started_s
     peaks = sorted(re.findall(r"rank (\d) VmHWM:\s+(\d+) kB", output))
     return seconds, [int(kilobytes) * 1024 / 1e6 for _, kilobytes in peaks]
@@ -89,7 +101,7 @@ def time_is_met() -> bool:
 
 
 def memory_is_met() -> bool:
-    plain, observed = (measure("broadcast", OPERATIONS, observed=its)[1] for its in (False, True))
+    plain, observed = (measure("send", OPERATIONS, observed=its)[1] for its in (False, True))
     print(f"peak memory after {OPERATIONS:,} operations (target: at most {MOST_EXTRA_MB:g} MB more)")
     extras = [after - before for before, after in zip(plain, observed, strict=True)]
     for rank, extra in enumerate(extras):

@@ -93,6 +93,8 @@ def last_failure(trial: Trial, process: Process, t: float = inf) -> Wait | None:
         if wait.end is not None and wait.end <= t:
             if wait.ended != "completed":
                 first = wait if wait.call.parent is None or first is None else first
+                if wait.op == "init":  # to try again is to have got over what came before
+                    break
             elif wait.op in OPERATIONS or wait.op == "init":
                 break
     return first

@@ -77,7 +77,8 @@ def _causes_first(findings: list[Finding]) -> list[Finding]:
     involved: set[Process] = set()
     for finding in in_time:
         own = {*finding.processes, *finding.culprit_processes}
-        explained = own & involved or crashed.intersection(finding.culprit_processes) or (marked and not own)
+        culprits = finding.culprit_processes
+        explained = own & involved or crashed.intersection(culprits) or (marked and not culprits)
         marked.append(replace(finding, consequence=finding.consequence and bool(explained)))
         involved |= own
     return sorted(marked, key=lambda finding: finding.consequence)

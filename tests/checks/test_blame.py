@@ -181,6 +181,13 @@ def test_hint_on_stale_keys(stale):
     assert finding.message.startswith("the store held a stale address; ") == stale
 
 
+def test_a_rank_that_retried_its_init_died_of_the_last_try():
+    story = Story(init=False)
+    story.finish(story.block(0, "init"), error=CLOSED)
+    story.fail(story.block(0, "init"), error=TIMED_OUT)
+    assert [call.nth for call in only(judged(story), "outcome").calls if call.op == "init"] == [2]
+
+
 def test_hint_on_a_retried_init():
     story = Story(init=False)
     waits = []
