@@ -9,7 +9,6 @@ import time
 from collections.abc import Sequence
 
 from faultlab.runner.case import Case
-from faultlab.scenario import ScenarioError
 from faultlab.search.aim import Aim
 from faultlab.search.examples import Examples
 from faultlab.search.failure import Failure
@@ -62,15 +61,10 @@ class Hunt(Search):
                 self.progress("hunting", min(1.0, max(spent)))
 
     def _fits(self, plan: Plan) -> bool:
-        """Whether an earlier failure is within this hunt's aim, and the scenario still has its ranks."""
-        try:
-            self._prober.variants.of(plan)
-        except ScenarioError:
-            return False
+        """Whether an earlier failure is within this hunt's aim, and still suits the scenario."""
         aim = self.aim
-        return bool(plan.faults) and all(
-            fault.do in aim.actions and (not aim.points or aim.names(fault.at or "")) for fault in plan.faults
-        )
+        aimed = all(f.do in aim.actions and (not aim.points or aim.names(f.at or "")) for f in plan.faults)
+        return bool(plan.faults) and aimed and self._prober.fits(plan)
 
     def _spots_to_shrink_to(self) -> Sequence[Spot]:
         return self._spots

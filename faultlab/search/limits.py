@@ -12,6 +12,7 @@ from faultlab.runner.result import Run
 from faultlab.runner.specs import FUNCTION_TIMEOUT_S
 from faultlab.scenario import Scenario
 from faultlab.search.moves import LONGEST_DELAY_S
+from faultlab.search.spots import runs_a_function
 
 _LEAST_TIMEOUT_S = 1.0
 _GENEROUS_TIMEOUT_S = 10.0
@@ -39,7 +40,7 @@ def picked(scenario: Scenario, calm: Run) -> tuple[Limits, Limits]:
     generous_s = max(_GENEROUS_TIMEOUT_S, 4 * tight_s)
     if "time_limit" in scenario.model_fields_set:
         generous_s = max(tight_s, min(generous_s, (scenario.time_limit - took_s) // 3))
-    if not scenario.command and (scenario.function or not scenario.run):
+    if runs_a_function(scenario):
         tight_s, generous_s = min(tight_s, FUNCTION_TIMEOUT_S), min(generous_s, FUNCTION_TIMEOUT_S)
     # How long a launcher takes to notice, to end ranks and to restart them shows in no fault-free run.
     least_s = scenario.time_limit if scenario.command else 0

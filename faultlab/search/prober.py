@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from faultlab.checks import Finding
 from faultlab.runner.case import Case
 from faultlab.runner.result import Run
+from faultlab.scenario import ScenarioError
 from faultlab.search import limits
 from faultlab.search.limits import Limits
 from faultlab.search.prune import Pruner
@@ -69,6 +70,17 @@ class Prober:
         self.limits = max(self.limits, tight.doubled(self.generous))
         self.discard(first)
         return second
+
+    def fits(self, plan: Plan) -> bool:
+        """The scenario may name a rank that the plan lacks, or the program be written for one world size."""
+        try:
+            self.variants.of(plan)
+        except ScenarioError:
+            return False
+        if plan.ranks is None:
+            return True
+        self.discard(calm := self.attempt(Plan(limits=self.generous, ranks=plan.ranks)))
+        return calm.outcome == "pass"
 
     def discard(self, attempt: Attempt) -> None:
         self._cases[attempt.plan.ranks][1].discard(attempt.run)

@@ -173,8 +173,8 @@ class Search:
     def _note_failure(self, attempt: Attempt) -> None:
         number = len(self.failures) + 1
         failure = Failure(number, attempt, self.folder / f"failure-{number}.yaml", self.counts.total())
-        self._record(failure)
         self.failures[attempt.signature] = failure
+        self._record(failure)
 
     def _polish(self, failure: Failure) -> None:
         signature = failure.attempt.findings[0].signature

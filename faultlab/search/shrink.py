@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from faultlab.scenario import Fault, ScenarioError
+from faultlab.scenario import Fault
 from faultlab.search.moves import changed, moments
 from faultlab.search.prober import Attempt, Prober
 from faultlab.search.spots import Seat, Spot
@@ -36,7 +36,7 @@ class Shrinker:
         self._signature = found.findings[0].signature
         self._runs, self._deadline = 0, time.monotonic() + _MOST_S
         self._misses_allowed = 0
-        self._sound_sizes: dict[int | None, bool] = {None: True}
+        self._sound_sizes: dict[int | None, bool] = {found.plan.ranks: True}
 
     def shrink(self) -> None:
         self._gauge()
@@ -46,8 +46,8 @@ class Shrinker:
                 return
             tried.add(candidate)
             if self._is_sound(candidate) and (attempt := self._reproduced(candidate)):
-                self._prober.discard(self.best)
-                self.best = attempt
+                larger, self.best = self.best, attempt
+                self._prober.discard(larger)
 
     def _gauge(self) -> None:
         """The rarer the failure, the more tries a candidate gets."""
@@ -78,14 +78,8 @@ class Shrinker:
         return None
 
     def _is_sound(self, plan: Plan) -> bool:
-        """A program may be written for its world size, and fail at another with no fault at all."""
         if plan.ranks not in self._sound_sizes:
-            try:
-                self._prober.variants.of(plan)
-                self._prober.discard(calm := self._attempt(replace(plan, faults=())))
-                self._sound_sizes[plan.ranks] = calm.outcome == "pass" or not plan.faults
-            except ScenarioError:  # the scenario names a rank that would be gone
-                self._sound_sizes[plan.ranks] = False
+            self._sound_sizes[plan.ranks] = self._prober.fits(plan)
         return self._sound_sizes[plan.ranks]
 
     def _candidates(self) -> Iterator[Plan]:

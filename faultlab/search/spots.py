@@ -14,6 +14,7 @@ from faultlab.checks.words import counted, rank_numbers
 from faultlab.history.model import Call, Process
 from faultlab.protocol.points import covers
 from faultlab.runner.result import Run
+from faultlab.scenario import Scenario
 from faultlab.scenario.placeholders import escape
 from faultlab.search.aim import Aim
 
@@ -51,9 +52,14 @@ class Spot:
         return self.at, self.site
 
 
+def runs_a_function(scenario: Scenario) -> bool:
+    """A closure and a marked test are functions too."""
+    return not scenario.command and not (scenario.run and scenario.function is None)
+
+
 def spots_of(run: Run, aim: Aim) -> list[Spot]:
     """Those of the first launch that `aim` admits, in order of time."""
-    is_function = not run.scenario.command and (run.scenario.function or not run.scenario.run)
+    is_function = runs_a_function(run.scenario)
     several = len(run.scenario.command) > 1
     spots = []
     for process in run._history.launches[0].ranks if run._history.launches else ():

@@ -43,6 +43,8 @@ class Variants:
         expect["ranks"] = {who: asked._given() for who, asked in scenario.expect.ranks.items()}
         if not self.keeps_faults:
             expect = _meant(scenario, expect, plan.faults)
+        if self._benign:  # as the scenario has it in any run without harm
+            expect["unblocked_within"] = scenario.expect.unblocked_within
         expect = _allowing(expect, sum(fault.duration or 0 for fault in plan.faults if fault.is_benign))
         keys |= {"faults": (*scenario.faults, *plan.faults), "expect": _filled(expect)}
         return scenario.replace(**keys)

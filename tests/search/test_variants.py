@@ -41,6 +41,7 @@ def test_without_own_faults_each_expectation_holds_where_it_can():
     calm, harmed = expected(scenario), expected(scenario, KILL)
     assert (list(calm.ranks), calm.unblocked_within) == (["all"], None)
     assert (list(harmed.ranks), harmed.unblocked_within) == (["survivors", "victims"], 1)
+    assert expected(scenario, DELAY, benign=True).unblocked_within == 1.25
     assert list(expected(scenario, Fault(do="timeout", rank=0, at="barrier")).ranks) == ["survivors"]
 
 
