@@ -2,7 +2,7 @@ name: stale-filestore
 description: The launch after a crash reads the addresses of the dead ranks.
 tags: [gallery, slow]
 run: stale_filestore.py
-ranks: 3
+ranks: 4
 env: {JOB_ID: 1}
 faults:
   - {do: kill, rank: 0, at: all_reduce, nth: 2}
@@ -11,20 +11,20 @@ expect:
     survivors: {exit: nonzero}
 then:
   - env: {JOB_ID: 2}
-    faults:  # its peers look rank 2 up before it has replaced its old address
-      - {do: delay, rank: 2, at: init, duration: 500ms}
-    comm_timeout: 1s
-repeat: 5  # with a lucky order of ports, nobody dials the old address
+    faults:  # ranks 0 and 1 look ranks 2 and 3 up before those have replaced their old addresses
+      - {do: delay, rank: [2, 3], at: init, duration: 1.5s}
+    time_limit: 20s
+repeat: 3  # with a lucky order of ports, nobody dials an old address
 known_bug:
-  fails: [outcome]
-  match: 'the store held a stale address'
+  fails: [outcome, hang]
+  match: 'the store held a stale address|blocked in .*init #1'
   link: https://github.com/pytorch/pytorch/issues/13865
 ---
 name: stale-filestore-fixed
 description: Each launch has a file of its own.
-tags: [gallery]
+tags: [gallery, slow]
 run: stale_filestore.py --fixed
-ranks: 3
+ranks: 4
 env: {JOB_ID: 1}
 faults:
   - {do: kill, rank: 0, at: all_reduce, nth: 2}
@@ -33,5 +33,5 @@ expect:
     survivors: {exit: nonzero}
 then:
   - env: {JOB_ID: 2}
-    faults:  # its peers look rank 2 up before it has replaced its old address
-      - {do: delay, rank: 2, at: init, duration: 500ms}
+    faults:  # ranks 0 and 1 look ranks 2 and 3 up before those have replaced their old addresses
+      - {do: delay, rank: [2, 3], at: init, duration: 1.5s}

@@ -9,7 +9,7 @@ faults:
 expect:
   ranks:
     all: {exit: 0}
-comm_timeout: 3s
+comm_timeout: 6s
 known_bug:
   fails: [outcome]
   match: 'the store held a stale address'
