@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import glob
+import io
 import json
 import os
 import pickletools
+import sys
 
 from faultlab.harness.stage import Stage
+from faultlab.protocol import linux
 
 
 def record(stage: Stage) -> None:
     spec, emit = stage.spec, stage.journal.emit
     for path in sorted(stage.store_files):
+        if path == spec.settings.store_file and is_released(path, spec.ranks):
+            os.remove(path)
         emit("store_file", path=path, left=os.path.exists(path))
     for child in stage.roster.all:
         if child.rank is None or not child.pid:
@@ -25,6 +30,19 @@ def record(stage: Stage) -> None:
         if expected.dump:
             path = spec.fill(expected.dump, child.rank)
             emit("dump", p=child.id, path=path, state=dump_state(os.path.join(spec.settings.workdir, path)))
+
+
+def is_released(path: str, world_size: int) -> bool:
+    """Whether a FileStore's file says that all ranks have released it, and is there all the same.
+
+    Its destructor updates two counters in two steps, so when two ranks do that at once, neither may see
+    that it was last. With the file that faultlab chose, no program is to blame for that.
+    """
+    log, fields = io.BytesIO(linux.read(path)), []
+    while length := log.read(4):
+        fields.append(log.read(int.from_bytes(length, sys.byteorder)))
+    values = dict(zip(fields[::2], fields[1::2], strict=False))
+    return values.get(b"refcount/") == b"0" and values.get(b"cleanup/") == b"%d" % world_size
 
 
 def dump_state(path: str) -> str:

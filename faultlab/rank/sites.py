@@ -25,8 +25,8 @@ class Code(enum.Enum):
 def kind_of(file: str) -> Code:
     if file.startswith(tap.PACKAGE):
         return Code.OBSERVING if file.startswith(tap.OBSERVING) else Code.OWN
-    if "-packages" + os.sep in file:
-        return Code.LIBRARY
+    if "-packages/" in file:
+        return Code.STANDARD if "-packages/multiprocess/" in file else Code.LIBRARY  # it starts warm ranks
     return Code.STANDARD if file.startswith((_STANDARD_LIBRARY, "<frozen ", "<string>")) else Code.USER
 
 

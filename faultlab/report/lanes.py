@@ -157,6 +157,7 @@ def _links(launch: Launch) -> Iterator[tuple[Process, Span]]:
             merged.setdefault(key, []).append((link, max(end, link.t)))
     for periods in merged.values():
         first = periods[-1][0]
-        whom = "the store" if first.store else describe_ranks(link.target for link, _ in periods)
+        to_host = first.store and any(store.hosted for store in first.target.stores)
+        whom = "the store" if to_host else describe_ranks(link.target for link, _ in periods)
         label = Label("link", one_line(f"{first.state} → {whom}"))
         yield first.source, Span(first.t, max(end for _, end in periods), label)

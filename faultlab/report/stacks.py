@@ -104,7 +104,8 @@ def _fold(frames: list[Frame]) -> tuple[Line, ...]:
             lines.append(Line(_summary(list(run)), True))
         else:
             lines += (Line(f"{Path(f.file).name}:{f.line} in {f.function}", False) for f in run)
-    return tuple(lines)
+    # Innermost, faultlab's frames only pass the program's call on. They would read as if it were stuck.
+    return tuple(lines[1:] if len(lines) > 1 and lines[0].text == "(faultlab)" else lines)
 
 
 def _summary(run: list[Frame]) -> str:

@@ -15,7 +15,13 @@ START = """
 store_file = os.path.abspath("store")
 dist.init_process_group("gloo", init_method="file://" + store_file, rank=RANK, world_size=2)
 dist.barrier()
+pids = [None, None]
+dist.all_gather_object(pids, os.getpid())
 dist.monitored_barrier()  # runs in this thread, so gloo's own are idle by the time that Python shuts down
+if RANK == 1:  # two ranks that release a FileStore at once can leave its file
+    from faultlab.protocol.linux import is_running
+    while is_running(pids[0]):
+        time.sleep(0.01)
 print(__name__, os.path.basename(sys.argv[0]), sys.argv[1:], sys.path[0] == os.path.dirname(__file__))
 """
 ENDINGS = {

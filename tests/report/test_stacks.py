@@ -56,6 +56,13 @@ def test_a_rank_that_a_fault_holds_is_told_from_those_that_wait_for_it():
     assert merged(BLOCKED, held)[1][2][0] == "(held by a fault, in torch: all_reduce)"
 
 
+def test_a_tap_that_only_passes_a_call_on_is_left_out():
+    waiting = stack(
+        (f"{SITE}/faultlab/protocol/tap.py", 30, "tap"), ("/project/train.py", 9, "load"), *START_UP
+    )
+    assert merged(waiting) == [([0], True, ["train.py:9 in load"])]
+
+
 def test_a_main_thread_is_kept_without_a_frame_of_the_program():
     joining = stack((f"{LIB}/threading.py", 1590, "_shutdown"), START_UP[1])
     assert merged(AGENT + joining) == [([0], True, ["threading.py:1590 in _shutdown", "(faultlab)"])]
