@@ -14,7 +14,7 @@ from faultlab.search.spots import Spot, loops
 
 T = TypeVar("T")
 
-_DELAY_SHARES = (1.0, 0.5, 0.1)
+_DELAY_SHARES = (1.0, 1.0, 1.0, 0.4, 0.1)  # the longest loses the most races; the others change their order
 
 
 def moves(spots: Sequence[Spot], actions: Sequence[str], delay_s: float) -> st.SearchStrategy[Move]:

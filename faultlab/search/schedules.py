@@ -104,7 +104,7 @@ class Schedules:
         """From coarse to fine: every line is tried before every rank, and every rank before every arrival."""
         line = tuple(fault.do for fault in lead if not fault.is_benign), move.do, _place(move.spot)
         part = "last" if move.spot in self._last else min(move.spot.nth, 2)
-        aspects = (), part, move.when, move.spot.seat, (part, move.when, move.spot.seat)
+        aspects = (), part, move.when, move.spot.seat, (part, move.when, move.spot.seat, move.delay_s)
         return tuple((line, aspect) for aspect in aspects)
 
 

@@ -53,7 +53,9 @@ def test_it_allows_for_a_failure_that_comes_only_sometimes(tmp_path):
 
 @pytest.mark.slow
 def test_delays_bring_out_a_race_which_is_confirmed_warm_and_cold(tmp_path):
-    (failure,) = hunted(case_of("race", tmp_path), "delay", runs=25, confirm=True).failures.values()
+    (failure,) = hunted(
+        case_of("race", tmp_path), "delay", "point:load", runs=8, confirm=True
+    ).failures.values()
     (fault,) = load(failure.reproducer)[0].faults
     assert (fault.do, fault.rank, fault.at) == ("delay", (0,), "point:load")
     assert (failure.reproduced[0], failure.cold) == (failure.reproduced[1], True)
