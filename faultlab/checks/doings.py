@@ -60,7 +60,8 @@ def struck(trial: Trial, firing: Firing, process: Process) -> Doing:
         return Doing(_effect(fault))
     moment: str = "after" if fault.later else "in" if fault.when in ("during", "blocked") else fault.when
     moment = "at" if call.op in ("start", "exit") else "in" if fault.do == "timeout" else moment
-    moment = "in" if fault.bytes and call.op.startswith("write:") else moment
+    if fault.bytes:
+        moment = "in" if call.op.startswith("write:") else f"{fault.bytes} bytes after reaching"
     return Doing(_effect(fault), f" {moment} {call_at(call)}")
 
 

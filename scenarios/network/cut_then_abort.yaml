@@ -3,9 +3,8 @@ description: A link goes silent with a tensor half sent. An abort frees both ran
 tags: [network, abort]
 run: train.py
 faults:
-  - {id: cut, do: partition, rank: 1, at: all_reduce, nth: 2, direction: out, bytes: 100KB}
-  - {do: abort, via: faultlab, rank: 1, follows: cut, later: 300ms}
-  - {do: abort, via: faultlab, rank: 0, follows: cut, later: 300ms}
+  - {id: cut, do: partition, rank: 1, at: all_reduce, nth: 2, bytes: 100KB}
+  - {do: abort, via: faultlab, rank: all, follows: cut, later: 300ms}
 expect:
   ranks:
     all: {exit: 1, output: 'lost the others in step 1: .*aborted by faultlab.recovery'}

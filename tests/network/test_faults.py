@@ -45,10 +45,10 @@ def test_a_partition_that_heals_holds_up_one_operation(lab):
 
 
 def test_a_partition_for_good_is_an_early_hang_and_shows_in_blame_and_on_the_page(lab):
-    faults = [fault("partition", nth=2, direction="out")]
+    faults = [fault("partition", nth=2, direction="out", bytes=10)]
     run = lab.run(three_steps, ranks=3, comm_timeout=300, faults=faults, check=False)
     assert [(f.check, f.culprits) for f in run.findings] == [("hang", (1,))]
-    assert "rank 1 was cut off before all_reduce #2" in run.findings[0].message
+    assert "rank 1 was cut off 10 bytes after reaching all_reduce #2" in run.findings[0].message
     assert launch_of(run).stuck.early
     assert (states(run, 1, 0), states(run, 0, 1)) == (["partitioned"], [])
     names = [event.get("name") for event in json.loads((run.dir / "trace.json").read_text())["traceEvents"]]
