@@ -30,7 +30,8 @@ def moves(spots: Sequence[Spot], actions: Sequence[str], delay_s: float) -> st.S
 
         do, fitting = one_of(choices)
         line = one_of(fitting)
-        spot = one_of(one_of([line[:1], line[-1:], line]))  # bugs gather at the ends of a loop
+        # Bugs gather at the ends of a loop, so each end gets a third of the draws.
+        spot = line[min(max(0, draw(st.integers(0, 3 * len(line) - 1)) - len(line)), len(line) - 1)]
         return Move(
             do, one_of(moments(do, spot.at)), spot, one_of(delays) if do in BENIGN_ACTIONS else delay_s
         )
