@@ -125,7 +125,9 @@ class _Graph:
         found: dict[Blocker, None] = {}
         first = None
         for call in calls:
-            on = blockers(self._trial, call, t)
+            on = [
+                one for one in blockers(self._trial, call, t) if one.link or one.process is not call.process
+            ]
             first = call if first is None or (on and not found) else first
             found |= dict.fromkeys(on)
         return _Step(first, [_Node(blocker.process, t, blocker.link) for blocker in found])

@@ -151,7 +151,14 @@ def _of_creation(trial: Trial, call: Call, t: float) -> list[Blocker]:
         _each(later + _by_number(trial, call.process, never, t) + struck)
         or _bad_links(trial, [call.process, *others], t)
         or _each(process for process in others if is_gone(process, t))
+        or _each(m.process for m in seated.values() if m.process in others and _has_tried_anew(m.call, t))
     )
+
+
+def _has_tried_anew(creation: Call | None, t: float) -> bool:
+    """Whether its process has left this group's init for another."""
+    later = (call for call in creation.process.calls if creation.t < call.t <= t) if creation else ()
+    return any(call.op == "init" for call in later)
 
 
 def _is_in(peer: Process, call: Call, t: float) -> bool:

@@ -78,7 +78,7 @@ def _starved_timeout(trial: Trial) -> str | None:
         return None
     failed = (wait for wait in trial.launch.waits if wait.ended == "raised" and wait.process.role == "rank")
     wait = min(failed, key=trial.end_of, default=None)
-    if wait is None or not is_timeout(wait.error or ""):
+    if wait is None or not is_timeout(wait.error or "") or read_stale_keys(trial, wait):
         return None
     end = trial.end_of(wait)
     halves = [trial.order.counterpart(wait.call, peer) for peer in trial.order.peers(wait.call)]

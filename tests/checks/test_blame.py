@@ -188,6 +188,18 @@ def test_a_rank_that_retried_its_init_died_of_the_last_try():
     assert [call.nth for call in only(judged(story), "outcome").calls if call.op == "init"] == [2]
 
 
+def test_a_rank_that_left_an_init_for_another_holds_up_those_still_in_it():
+    story = Story(init=False)
+    first, other = (story.call(rank, "init") for rank in (0, 1))
+    waits = [story.wait(call) for call in (first, other)]
+    for call in (first, other):
+        story.join(call, 1, story.world)
+    story.finish(waits[0], error=CLOSED)
+    story.call(0, "init")
+    story.fail(waits[1], error=TIMED_OUT)
+    assert only(judged(story), "outcome").culprits == (0,)
+
+
 def test_hint_on_a_retried_init():
     story = Story(init=False)
     waits = []

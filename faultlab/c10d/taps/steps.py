@@ -87,7 +87,7 @@ def _weigh(observer: Observer, optimizer: int, parameters: list[torch.Tensor]) -
     digest = hashlib.sha256()
     try:
         for shard in shards:
-            digest.update(shard.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy())
+            digest.update(shard.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
     except (RuntimeError, TypeError):  # no plain bytes to read: the value stays missing
         return
     _remember(optimizer, [shard.shape for shard in shards], digest.hexdigest())
