@@ -23,7 +23,7 @@ class Failure:
     first_run: int  # the run of the search that found it; 0 for the fault-free run
     seen: int = 1  # in so many runs of the search
     reproduced: tuple[int, int] | None = None  # failures and runs of the reproducer, once it is confirmed
-    cold: bool | None = None  # whether it showed in new interpreters, if that was tried
+    cold: bool | None = None  # whether it showed in new interpreters, if that was tried and could be judged
 
     def to_json(self) -> dict[str, Any]:
         return {

@@ -32,6 +32,7 @@ _MOST_CONFIRMED = 10
 _CONFIRMATIONS = 10
 _LEAST_CONFIRMATIONS, _CONFIRMING_S = 3, 15.0  # of slow runs
 _MOST_REASONS = 3
+_COLD_START_S = 20.0  # for every rank to import torch
 
 
 class Search:
@@ -206,6 +207,7 @@ class Search:
                 hits, runs = failure.reproduced = hits + attempt.shows(signature), runs + 1
                 self.progress(f"confirming failure {failure.number}", runs / _CONFIRMATIONS)
         if scenario.start_method == "warm" and not scenario.command:
-            cold = self._prober.attempt(replace(plan, limits=self._prober.generous), cold=True)
-            self._prober.discard(cold)
-            failure.cold = cold.shows(signature)
+            self.progress(f"starting failure {failure.number} cold", None)
+            roomy = self._prober.generous._replace(time_limit=scenario.time_limit + _COLD_START_S)
+            self._prober.discard(cold := self._prober.attempt(replace(plan, limits=roomy), cold=True))
+            failure.cold = cold.shows(signature) if cold.outcome in ("pass", "fail") else None

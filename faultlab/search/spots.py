@@ -67,7 +67,8 @@ def spots_of(run: Run, aim: Aim) -> list[Spot]:
         inside = not is_function  # a function's group is faultlab's to create and destroy
         for call, at, nth in _arrivals(process):
             inside |= call.op == "start"
-            if aim.names(call.op) if aim.points else inside and (aim.full or call.parent is None):
+            wanted = aim.names(call.op) if aim.points else inside and (aim.full or call.parent is None)
+            if wanted and not call.left_out:  # or else another fault strikes there first
                 site = str(call.site) if call.site and call.op not in ("start", "exit") else ""
                 spots.append(Spot(seat, at, nth, site, call.t, call.detail.get("root") == seat.rank))
             inside &= not (is_function and call.op == "exit")

@@ -46,6 +46,7 @@ def test_a_marked_test_is_swept_and_other_tests_run_as_ever(pytester):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "message"),
     [

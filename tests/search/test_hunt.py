@@ -65,7 +65,8 @@ def test_delays_bring_out_a_race_which_is_confirmed_warm_and_cold(tmp_path):
 def test_a_flakiness_hunt_keeps_the_scenarios_own_fault(tmp_path):
     kill = {"do": "kill", "rank": 1, "at": "all_reduce", "nth": 2}
     case = case_of("healthy", tmp_path, faults=[kill], expect={"ranks": {"survivors": {"exit": 1}}})
-    assert hunted(case, "delay", runs=3).counts == {"pass": 3}
+    hunt = hunted(case, "delay", "start", runs=2)
+    assert (hunt.counts, hunt.calm.run.ranks[1].signal) == ({"pass": 2}, "SIGKILL")
 
 
 def test_a_seed_fixes_the_schedules_and_they_soon_cover_every_line():
