@@ -50,9 +50,9 @@ class Bench:
 
     def turn(self):
         """Whether the relay has anything left that it could deliver."""
-        self.poller.wait([], 0)
+        self.poller.wait(0)
         wake_s = self.board.pump()
-        self.poller.wait([], min(wake_s - time.monotonic(), 0.002))
+        self.poller.wait(min(wake_s - time.monotonic(), 0.002))
         return self.board.idle_s() == 0
 
     def settle(self):
@@ -77,7 +77,7 @@ class Bench:
             sent += PAYLOAD[: source.send(PAYLOAD)]
             assert len(sent) < 200_000_000
             for _ in range(16):
-                self.poller.wait([], 0)
+                self.poller.wait(0)
                 self.board.pump()
         return sent
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import socket
 import time
@@ -10,7 +11,7 @@ from collections.abc import Callable, Iterable
 from faultlab.harness.relay.connection import Connection
 from faultlab.harness.relay.poller import Poller
 from faultlab.harness.relay.rules import Effect, End, Path, Peer, Rule
-from faultlab.harness.relay.stream import Memory
+from faultlab.harness.relay.stream import Memory, Stream
 
 
 class Board:
@@ -30,9 +31,8 @@ class Board:
         """`said` was read from the dialler already. A `listener` that is not connected acts as a refusal."""
         connection, now_s = Connection(path, dialler, listener, self._memory), time.monotonic()
         self._connections.add(connection)
-        for each in connection.sockets:
-            self._poller.watch(each, lambda: self._wake(connection))
         for stream in connection.streams:
+            self._poller.watch(stream.source, functools.partial(self._on_change, connection, stream))
             stream.effect = self.effect_on(stream.path)
         if said:
             connection.streams[0].put(said, now_s)
@@ -95,6 +95,10 @@ class Board:
     def idle_s(self) -> float:
         """For how long nothing has been delivered, or waited for its time to be."""
         return 0.0 if self._wake_s else time.monotonic() - self._memory.moved_s
+
+    def _on_change(self, connection: Connection, reader: Stream) -> None:
+        reader.may_read = True
+        self._wake(connection)
 
     def _wake(self, connection: Connection) -> None:
         self._wake_s[connection] = 0.0

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ipaddress
+import math
 import socket
 import struct
 import time
@@ -95,14 +96,14 @@ class Doors:
         door.bind(0)
         self._try_store(door)
 
-    def retry(self) -> float | None:
+    def retry(self) -> float:
         """Looks after the doors that wait, and says when to do so again."""
         if self._waiting and time.monotonic() >= self._retry_s:
             waiting, self._waiting = self._waiting, []
             for door in waiting:
                 self._retry(door)
             self._retry_s = time.monotonic() + _STORE_POLL_S
-        return self._retry_s if self._waiting else None
+        return self._retry_s if self._waiting else math.inf
 
     def _retry(self, door: Door) -> None:
         if not linux.is_running(door.asker.pid):

@@ -29,7 +29,7 @@ class Line:
                     *python_calling("faultlab.harness.relay.main", "main", "-I", "-S"),
                     *map(str, (os.getpid(), host.pid)),
                 ],
-                stdin=theirs.fileno(),  # a low number, which select() needs
+                stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=errors,
                 start_new_session=True,

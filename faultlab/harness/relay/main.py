@@ -17,8 +17,6 @@ from faultlab.harness.relay.rules import End, Rule
 from faultlab.protocol import linux
 from faultlab.protocol.wire import Message, Wire
 
-_LONGEST_WAIT_S = 3600.0
-
 
 def main() -> None:
     harness, keeper = map(int, sys.argv[1:])
@@ -28,28 +26,28 @@ def main() -> None:
     gone = linux.pidfd_open(harness)
     if gone is not None and os.getppid() == harness:
         with contextlib.suppress(EOFError, BrokenPipeError):
-            _Relay(Wire(socket.socket(fileno=0)), keeper).serve(until=gone)
+            _Relay(Wire(socket.socket(fileno=0)), keeper, until=gone).serve()
 
 
 class _Relay:
     """One `_on_ORDER` method for each order. Each is answered once it has taken effect."""
 
-    def __init__(self, wire: Wire, keeper: int) -> None:
-        self._wire = wire
-        self._poller = Poller()
+    def __init__(self, wire: Wire, keeper: int, until: int) -> None:
+        self._wire, self._until = wire, until
+        self._poller = Poller(wire.fileno(), until)
         self._board = Board(self._poller, self._tell)
         self._doors = Doors(self._board, self._poller, self._tell, keeper)
 
-    def serve(self, until: int) -> None:
-        watched, wait_s = [self._wire.fileno(), until], 0.0
-        while until not in (ready := self._poller.wait(watched, wait_s)):
+    def serve(self) -> None:
+        wait_s = 0.0
+        while self._until not in (ready := self._poller.wait(wait_s)):
             # Before the orders, so that what a rank sent ahead of a fault is not caught in it.
             wake_s = self._board.pump()
             if self._wire.fileno() in ready:
                 for order in self._wire.read():
                     self._wire.send(answer=getattr(self, "_on_" + order.pop("order"))(**order) or {})
                 wake_s = 0.0
-            wait_s = min(min(wake_s, self._doors.retry() or wake_s) - time.monotonic(), _LONGEST_WAIT_S)
+            wait_s = min(wake_s, self._doors.retry()) - time.monotonic()
 
     def _tell(self, news: str, /, **fields: Any) -> None:
         self._wire.send(news=news, **fields)

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import math
 import select
 import socket
 from collections.abc import Callable
 
 _CHANGES = select.EPOLLIN | select.EPOLLOUT | select.EPOLLET
+_LONGEST_WAIT_S = 3600.0
 
 
 class Poller:
-    def __init__(self) -> None:
+    def __init__(self, *lines: int) -> None:
+        """`lines` have no callback: `wait` returns them among the descriptors that are ready."""
         self._epoll = select.epoll()
+        self._lines = lines
+        for line in lines:
+            self._epoll.register(line, select.EPOLLIN)
         self._callbacks: dict[int, Callable[[], object]] = {}
 
     def watch(self, watched: socket.socket, on_change: Callable[[], object]) -> None:
@@ -22,10 +28,10 @@ class Poller:
         except FileExistsError:
             self._epoll.modify(watched, _CHANGES)
 
-    def wait(self, others: list[int], wait_s: float) -> list[int]:
-        """Calls back for what has changed, and returns those of `others` that are readable."""
-        # epoll's own timeout counts in whole milliseconds.
-        ready = select.select([self._epoll.fileno(), *others], [], [], max(wait_s, 0))[0]
-        for callback in [self._callbacks[fd] for fd, _ in self._epoll.poll(0)]:
+    def wait(self, wait_s: float) -> list[int]:
+        if 0 < wait_s < math.inf:  # epoll's own timeout counts in whole milliseconds
+            select.select([self._epoll], [], [], min(wait_s, _LONGEST_WAIT_S))
+        ready = [fd for fd, _ in self._epoll.poll(None if wait_s == math.inf else 0)]
+        for callback in [self._callbacks[fd] for fd in ready if fd not in self._lines]:
             callback()
         return ready

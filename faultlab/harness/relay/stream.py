@@ -14,6 +14,7 @@ from faultlab.harness.relay.rules import Effect, Path
 
 _CHUNK_BYTES = 1 << 18
 _PIPE_BYTES = 1 << 20
+_READS_PER_TURN = 4
 _MOST_BYTES_EACH = 64 << 20
 _MOST_BYTES_IN_ALL = 512 << 20  # beyond it, a stream holds one chunk
 _ENTRY_BYTES = 400  # what Python spends on a queued chunk, however short
@@ -32,11 +33,12 @@ class Memory:
 
 class Stream:
     def __init__(self, path: Path, source: socket.socket, sink: socket.socket, memory: Memory) -> None:
-        self.path, self.sink = path, sink
+        self.path, self.source, self.sink = path, source, sink
         self.effect = Effect(path, [])
+        self.may_read = True  # its source has changed since it was last found empty
         self.is_over = False  # its end was delivered, or its sink is gone
         self.source_was_reset = self.sink_was_reset = False
-        self._source, self._memory = source, memory
+        self._memory = memory
         self._queue: deque[tuple[float, memoryview]] = deque()  # when it is due, and what
         self._held_bytes = 0
         self._end_s: float | None = None  # when its end is due
@@ -45,9 +47,11 @@ class Stream:
         """Moves a bounded amount, and says when to go on. Infinity: not until a socket or a rule changes."""
         if self.is_over or self.effect.holds:
             return math.inf
-        took = self._end_s is None and self._has_room() and self._take(now_s)
-        wake_s = self._deliver(now_s)
-        return now_s if took else wake_s
+        for _ in range(_READS_PER_TURN):
+            if not (self.may_read and self._end_s is None and self._has_room() and self._take(now_s)):
+                return self._deliver(now_s)
+        self._deliver(now_s)
+        return now_s
 
     def put(self, data: bytes, now_s: float) -> None:
         due_s = now_s + self.effect.delay_s()
@@ -72,18 +76,19 @@ class Stream:
 
     def _has_room(self) -> bool:
         if not self._queue:
-            return True
+            return not self.is_over
         room = min(_MOST_BYTES_EACH, self.effect.in_flight_bytes + _CHUNK_BYTES)
         return self._held_bytes < room and self._memory.held_bytes < _MOST_BYTES_IN_ALL
 
     def _take(self, now_s: float) -> bool:
         try:
             if not (self.effect.rules or self._queue):
-                size = os.splice(self._source.fileno(), self._memory.pipe_in, _PIPE_BYTES)
+                size = os.splice(self.source.fileno(), self._memory.pipe_in, _PIPE_BYTES)
                 self._pass_on(size, now_s)
-            elif size := len(data := self._source.recv(_CHUNK_BYTES)):
+            elif size := len(data := self.source.recv(_CHUNK_BYTES)):
                 self.put(data, time.monotonic())
         except BlockingIOError:
+            self.may_read = False
             return False
         except OSError as error:
             self.end(now_s, reset=not isinstance(error, BrokenPipeError))
