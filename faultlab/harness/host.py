@@ -45,7 +45,6 @@ class Warmth:
 
     env: tuple[tuple[str, str], ...]
     preload: tuple[str, ...]
-    path: tuple[str, ...]  # where else to look for those modules
 
 
 class Host:
@@ -167,7 +166,7 @@ class Host:
                 self.spawn(argv, dict(warmth.env), self.folder, address, pids.append)
                 line = self._accept(listener, pids[0])
             nursery = Nursery("the warm parent", line, self.loop, self._exited)
-            nursery.start(answers.append, modules=warmth.preload, path=warmth.path)
+            nursery.start(answers.append, modules=warmth.preload)
         except HarnessError as error:
             raise HarnessError(f"{error}\n{Output(stderr=Path(address + '.stderr')).tails()[1]}") from None
         if "error" in answers[0]:

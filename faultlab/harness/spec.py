@@ -49,5 +49,4 @@ class LaunchSpec:
     external_store: bool
     cold: bool
     preload: tuple[str, ...]
-    preload_path: tuple[str, ...]
     imports: tuple[str, ...]  # what faultlab itself needs in these ranks, to be imported once

@@ -36,7 +36,7 @@ class Starter:
     def warm_up(self) -> None:
         spec = self._spec
         if spec.program and not spec.cold:
-            warmth = Warmth(tuple(sorted(self._env.items())), spec.preload, spec.preload_path)
+            warmth = Warmth(tuple(sorted(self._env.items())), spec.preload)
             self._warm = self._stage.host.warm_parent(warmth)
             self._stage.nurseries.append(self._warm)
 

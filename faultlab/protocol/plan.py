@@ -75,6 +75,7 @@ class Settings:
     """What is the same for all processes of a launch."""
 
     workdir: str
+    harness: int  # its pid
     backend: str = "gloo"
     timeout_cap_s: float | None = None
     store_file: str | None = None  # `env://` opens a FileStore here

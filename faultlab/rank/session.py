@@ -7,13 +7,15 @@ import functools
 import os
 from collections.abc import Callable
 
-from faultlab.protocol import tap
+from faultlab.protocol import linux, tap
 from faultlab.protocol.plan import OWNER_VARIABLE, STACKS_SIGNAL, FaultPlan, Plan
 from faultlab.rank import endings, imports, leaving, measuring
 from faultlab.rank.agent import Agent
 from faultlab.rank.descriptors import moved_high, open_to_append
 from faultlab.rank.points import callables, writes
 from faultlab.rank.recorder import Recorder
+
+_PR_SET_PTRACER = 0x59616D61
 
 after_fork: list[Callable[[], None]] = []  # run once, in a child that an observed process forks
 
@@ -36,6 +38,7 @@ def _tap_torch() -> None:
 def begin(plan: Plan) -> Recorder:
     install_taps()
     faulthandler.register(STACKS_SIGNAL, moved_high(open_to_append(plan.files + ".stacks")))
+    linux.libc.prctl(_PR_SET_PTRACER, plan.settings.harness, 0, 0, 0)  # so that its py-spy may look in
     recorder = Recorder(plan)
     endings.before_shutdown.append(Agent(recorder).stop)
     measuring.start(plan.settings.coverage)

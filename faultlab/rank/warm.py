@@ -38,14 +38,12 @@ def _do_once_what_every_rank_would() -> None:
         linecache.getlines(sys.modules[module].__file__ or "")
 
 
-def _preload(modules: list[str], path: list[str]) -> wire.Message:
-    sys.path[:0] = path
+def _preload(modules: list[str]) -> wire.Message:
     for module in modules:
         try:
             importlib.import_module(module)
         except Exception as error:
             return {"error": f"`preload` could not import {module}: {type(error).__name__}: {error}"}
-    del sys.path[: len(path)]
     if threading.active_count() > 1:
         return {"error": "a module in `preload` starts a thread, so ranks cannot be forked; leave it out"}
     return {}

@@ -96,11 +96,6 @@ def program_of(
     return program, ("pytest",) * has_asserts
 
 
-def search_path(scenario: Scenario) -> list[str]:
-    """Where a module that the scenario names may be, if it is not installed."""
-    return [str(scenario.source.parent.resolve()), os.getcwd()] if scenario.source else [os.getcwd()]
-
-
 def self_contained(scenario: Scenario) -> Scenario:
     """With the folders of the modules that it names in its PYTHONPATH, so that it runs from anywhere."""
     modules: list[str] = []
@@ -111,17 +106,19 @@ def self_contained(scenario: Scenario) -> Scenario:
         elif launch.function and not launch.function[0].endswith(".py"):
             modules.append(launch.function[0])
     path = scenario.env.get("PYTHONPATH", os.environ.get("PYTHONPATH", "")).split(os.pathsep)
-    if folders := [folder for folder in folders_holding(scenario, tuple(modules)) if folder not in path]:
+    if folders := [folder for folder in _folders_holding(scenario, modules) if folder not in path]:
         return scenario.replace(
             env=scenario.env | {"PYTHONPATH": os.pathsep.join(filter(None, folders + path))}
         )
     return scenario
 
 
-def folders_holding(scenario: Scenario, modules: tuple[str, ...]) -> tuple[str, ...]:
+def _folders_holding(scenario: Scenario, modules: list[str]) -> list[str]:
+    """A module that is not installed may lie beside the scenario, or in the current folder."""
     tops = {module.partition(".")[0] for module in modules}
-    return tuple(
-        folder
-        for folder in dict.fromkeys(search_path(scenario))
-        if any(Path(folder, top).is_dir() or Path(folder, top + ".py").is_file() for top in tops)
-    )
+    folders = [scenario.source.parent.resolve(), Path.cwd()] if scenario.source else [Path.cwd()]
+    return [
+        str(folder)
+        for folder in dict.fromkeys(folders)
+        if any((folder / top).is_dir() or (folder / f"{top}.py").is_file() for top in tops)
+    ]

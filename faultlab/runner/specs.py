@@ -12,7 +12,7 @@ from faultlab.harness.actions import ACTIONS as OUTSIDE_ACTIONS
 from faultlab.harness.ports import Ports
 from faultlab.harness.spec import Expected, LaunchSpec, Service
 from faultlab.protocol.plan import FaultPlan, Settings
-from faultlab.runner.programs import Function, folders_holding, program_of
+from faultlab.runner.programs import Function, program_of
 from faultlab.scenario import Fault, Scenario, fill, port_names
 
 FUNCTION_TIMEOUT_S = 10.0
@@ -60,7 +60,7 @@ def spec_of(scenario: Scenario, number: int, setting: Setting, pickle_path: str)
         fill=setting.fill,
         expected=expected,
         faults=faults,
-        env=_env(scenario),
+        env=scenario.env,
         services=tuple(
             Service(name, argv, tuple(port_names(argv))) for name, argv in scenario.services.items()
         ),
@@ -70,7 +70,6 @@ def spec_of(scenario: Scenario, number: int, setting: Setting, pickle_path: str)
         external_store=scenario.store == "external",
         cold=scenario.start_method == "cold",
         preload=scenario.preload,
-        preload_path=folders_holding(scenario, scenario.preload),
         imports=imports,
     )
 
@@ -84,6 +83,7 @@ def _settings(
         os.makedirs(workdir, exist_ok=True)
     return Settings(
         workdir=workdir,
+        harness=os.getpid(),
         backend=scenario.backend,
         timeout_cap_s=scenario.comm_timeout or (FUNCTION_TIMEOUT_S if is_function else None),
         store_file=str(setting.folder / f"store-{number}") if scenario.store == "file" else None,
@@ -96,16 +96,6 @@ def _settings(
         judges_every_exit=expect.cleanup == "always",
         coverage=_coverage(),
     )
-
-
-def _env(scenario: Scenario) -> dict[str, str]:
-    """`-m package.module` must find a package that lies beside the scenario."""
-    is_module = scenario.run is not None and scenario.run[0] == "-m"
-    folders = folders_holding(scenario, scenario.run[1:2]) if scenario.run and is_module else ()
-    if not folders:
-        return scenario.env
-    earlier = scenario.env.get("PYTHONPATH", os.environ.get("PYTHONPATH"))
-    return scenario.env | {"PYTHONPATH": os.pathsep.join(filter(None, [*folders, earlier]))}
 
 
 def _coverage() -> dict[str, Any] | None:
