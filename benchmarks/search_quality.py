@@ -3,7 +3,7 @@
 `python -m benchmarks.search_quality [--quick] [NAME...]`
 
 A hunt's figure is the median over seeds. Random kills have no memory, so their median follows from the
-share of them that fails. No kill brings out a race, so the races are left out of the comparison.
+share of them that fails. Kills are not meant to bring out races, so those are not compared.
 """
 
 import argparse
