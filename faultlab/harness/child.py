@@ -6,6 +6,7 @@ import signal
 from dataclasses import dataclass, field
 
 from faultlab.protocol.plan import STACKS_SIGNAL
+from faultlab.protocol.wire import Message
 
 
 @dataclass(eq=False)
@@ -43,7 +44,7 @@ class Child:
     frozen_for_good: bool = False
     hung_threads: set[int] = field(default_factory=set)
     holds_gil: bool = False
-    has_alarm: bool = False  # when it was hung
+    last_look: Message = field(default_factory=dict)  # its answer to a probe, when it was hung
     signalled: bool = False  # by another process of the launch
     leaked: bool = False
     ended_as: str | None = None

@@ -7,11 +7,9 @@ from faultlab.harness.desk import Desk
 from faultlab.harness.injector import Injector
 from faultlab.harness.pulse import TICK_S, Pulse
 from faultlab.harness.stage import Stage
-from faultlab.protocol.wire import Message
 
 _QUIET_TICKS = 2
 _TICKS_BETWEEN_PROBES = 7
-_SERVING_THREADS = (b"gloo_tcp_loop", b"pt_gloo_runloop", b"pt_tcpstore")  # they act only when others do
 
 
 class Deadlock:
@@ -50,12 +48,8 @@ class Deadlock:
     def _cannot_move(self, child: Child) -> bool:
         if child.frozen:
             return True
-        answer: Message = {"waiting": [], "deadline": 0.0 if child.has_alarm else None}
-        if not child.holds_gil:
-            answer = self._desk.answers.get(child, {})
+        answer = child.last_look if child.holds_gil else self._desk.answers.get(child)
         if not answer or (answer["deadline"] is not None and answer["deadline"] < self._limit_s):
             return False
-        known = {child.agent_thread, *child.hung_threads, *answer["waiting"]}
-        threads = self._pulse.threads.get(child.pid, {})
-        others = (thread for tid, thread in threads.items() if tid not in known)
-        return bool(threads) and all(thread.name.startswith(_SERVING_THREADS) for thread in others)
+        threads = self._pulse.threads.get(child.pid, {}).keys()
+        return bool(threads) and threads <= {child.agent_thread, *child.hung_threads, *answer["passive"]}

@@ -52,7 +52,7 @@ class Injector:
         if not self._fire(fault, child, request["call"]) or fault.outside:
             return {}
         if fault.do == "hang":
-            child.stopped, child.has_alarm = True, request["alarm"]
+            child.stopped, child.last_look = True, request["last_look"]
             child.holds_gil |= fault.options["gil"]
             child.hung_threads.add(request["thread"])
         return {"act": True}

@@ -6,14 +6,12 @@ import contextlib
 import socket
 import sys
 import threading
-import time
-from typing import Any
 
 from faultlab.protocol import tap
 from faultlab.protocol.wire import Message, Wire
 from faultlab.rank import control, leaving
+from faultlab.rank.probe import probe
 from faultlab.rank.recorder import Recorder
-from faultlab.rank.triggers import has_alarm
 from faultlab.rank.watcher import start_aside
 
 _STOP_S = 1.0
@@ -64,26 +62,9 @@ class Agent:
         if tap.observer is not self._recorder:
             return None
         if order["order"] == "probe":
-            return self._probe()
+            return probe(self._recorder)
         if order["order"] == "fire":
             start_aside(lambda: self._recorder.triggers.fire_deferred(order["fault"], order["call"]))
         elif "faultlab.c10d.taps" in sys.modules:
             leaving.tear_down_and_exit(self._recorder, "teardown", 1, order["grace"])
         return None
-
-    def _probe(self) -> dict[str, Any]:
-        """The threads that wait, each with its deadline, and the first moment of any other timeout."""
-        recorder = self._recorder
-        waits = [
-            wait for wait in list(recorder.open_waits.values()) if wait.thread not in recorder.triggers.acting
-        ]
-        deadlines = [time.monotonic()] if has_alarm() else []
-        if "faultlab.c10d.taps" in sys.modules:
-            from faultlab.c10d.taps.waits import in_flight
-
-            # When each was issued is not kept, so this errs on the early side.
-            deadlines += [recorder.began_s + call.timeout.seconds for call in in_flight() if call.timeout]
-        return {
-            "waiting": [wait.thread for wait in waits],
-            "deadline": min(deadlines + [wait.deadline_s for wait in waits if wait.deadline_s], default=None),
-        }

@@ -16,6 +16,7 @@ from faultlab.protocol.observer import Call
 from faultlab.protocol.plan import ARMED_FILE, INTERRUPT_SIGNAL, FaultPlan
 from faultlab.rank import measuring
 from faultlab.rank.actions import ACTIONS, Shot, needs_its_thread
+from faultlab.rank.probe import probe
 from faultlab.rank.watcher import Watcher
 
 if TYPE_CHECKING:
@@ -144,10 +145,12 @@ class Triggers:
 
     def _fire(self, shot: Shot) -> None:
         fault, thread = shot.fault, threading.get_native_id()
+        last_look = None
         if fault.do == "hang":
             measuring.save()
+            last_look = probe(self._recorder)  # with the GIL held, nobody could answer later
         answer = self._recorder.ask(
-            "fire", fault=fault.index, call=shot.call and shot.call.n, thread=thread, alarm=has_alarm()
+            "fire", fault=fault.index, call=shot.call and shot.call.n, thread=thread, last_look=last_look
         )
         if answer.get("act"):
             self.acting[thread] = fault
@@ -168,7 +171,3 @@ class Triggers:
 
 def _counts_bytes(fault: FaultPlan) -> bool:
     return fault.bytes is not None and (fault.at or "").startswith("write:")
-
-
-def has_alarm() -> bool:
-    return signal.getitimer(signal.ITIMER_REAL)[0] > 0

@@ -124,9 +124,16 @@ class _Operator:
             some[0].dtype if some else None,
             tuple([tensor.shape for tensor in inputs]),
             tuple([tensor.shape for tensor in outputs]),
-            None if self._reduce is None else args[self._reduce].op(),
+            None if self._reduce is None else self._reduction(args[self._reduce]),
             *[tuple(args[at]) if isinstance(args[at], list) else args[at] for at in self._plain.values()],
         )
+
+    def _reduction(self, reduce_op: Any) -> Any:
+        try:
+            return reduce_op.op()
+        except AttributeError:  # older releases, 2.9 for one, do not tell
+            self._reduce = None
+            return None
 
     def _detail(self, key: tuple[Any, ...]) -> Detail:
         name, from_python, dtype, shapes, out_shapes, reduce, *plain = key

@@ -1,0 +1,31 @@
+"""What could still happen in this process, for the harness to tell a hang from a long wait."""
+
+from __future__ import annotations
+
+import signal
+import sys
+import time
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from faultlab.rank.recorder import Recorder
+
+
+def probe(recorder: Recorder) -> dict[str, Any]:
+    """The threads that act only when others do, and the first moment at which a timeout or alarm could."""
+    waits = [
+        wait for wait in list(recorder.open_waits.values()) if wait.thread not in recorder.triggers.acting
+    ]
+    passive = [wait.thread for wait in waits]
+    deadlines = [wait.deadline_s for wait in waits if wait.deadline_s]
+    if alarm_s := signal.getitimer(signal.ITIMER_REAL)[0]:
+        deadlines.append(time.monotonic() + alarm_s)
+    if "faultlab.c10d.taps" in sys.modules:
+        from faultlab.c10d.census import native_thread_ids
+        from faultlab.c10d.taps.waits import in_flight
+
+        # NCCL's threads include a watchdog, which has timers of its own.
+        passive += [thread for thread, name in native_thread_ids().items() if "nccl" not in name]
+        # When each was issued is not kept, so this errs on the early side.
+        deadlines += [recorder.began_s + call.timeout.seconds for call in in_flight() if call.timeout]
+    return {"passive": passive, "deadline": min(deadlines, default=None)}
