@@ -24,7 +24,8 @@ from faultlab.search.spots import Spot, ends_and_middle, loops, spots_of
 _MOST_HARMS = 3
 _MOST_DELAYS = 3
 _MOST_LEADS = 32  # of each kind
-_DRAWN, _CHOSEN = 48, 6  # in one round
+_DRAWN, _CHOSEN = 48, 6  # in a round of size 1
+_ROUNDS_OF_A_SIZE, _LARGEST_ROUND = 20, 10
 
 
 class _Draw(NamedTuple):
@@ -45,12 +46,15 @@ class Schedules:
 
     def __iter__(self) -> Iterator[tuple[Fault, ...]]:
         """Endless. Of what Hypothesis draws, the schedules that are least like earlier ones are run."""
-        while True:
-            leads = [self._random.choice(kind) for kind in (self._to_new_places, self._that_went_on) if kind]
+        for number in itertools.count():
+            # Rounds grow, since Hypothesis keeps a few kilobytes for good each time that it is called.
+            size = min(_LARGEST_ROUND, 1 + number // _ROUNDS_OF_A_SIZE)
+            kinds = self._to_new_places, self._that_went_on
+            leads = [lead for kind in kinds for lead in self._random.sample(kind, min(size, len(kind)))]
             strategy = st.one_of(self._fresh, *leads)
-            drawn = drawing.sample(strategy, _DRAWN, self._random.getrandbits(32))
+            drawn = drawing.sample(strategy, _DRAWN * size, self._random.getrandbits(32))
             self._random.shuffle(drawn)  # Hypothesis always begins with the simplest
-            for _ in range(min(_CHOSEN, len(drawn))):
+            for _ in range(min(_CHOSEN * size, len(drawn))):
                 drawn.remove(best := min(drawn, key=self._staleness))
                 self._tried.update(itertools.chain(*(self._traits(best.lead, move) for move in best.moves)))
                 yield (*best.lead, *(move.fault() for move in (*best.delays, *best.moves)))
