@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import sys
 
-from faultlab.harness.ports import LOOPBACK
 from faultlab.harness.spec import LaunchSpec
+from faultlab.protocol.loopback import LOOPBACK
 from faultlab.protocol.plan import SITE_FOLDER
 
 # A harness that is itself inside a job must not pass its place on; and pytest's changes with each test.

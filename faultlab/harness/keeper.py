@@ -18,6 +18,7 @@ from faultlab.protocol.reaper import Reaper
 from faultlab.protocol.wire import Message, Wire
 
 _PR_SET_CHILD_SUBREAPER = 36
+_ENDINGS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND
 
 
@@ -25,19 +26,22 @@ def main() -> None:
     fd, harness, folder = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
     os.set_inheritable(fd, False)
     linux.libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    endings = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+    for number in _ENDINGS:
+        signal.signal(number, lambda *_: _quit(folder))
     try:
-        for number in endings:
-            signal.signal(number, signal.default_int_handler)
         # Its socket would not tell of the harness's death: a fork of the harness keeps it open.
         gone = linux.pidfd_open(harness)
         if gone is not None and os.getppid() == harness:
             Reaper(Wire(socket.socket(fileno=fd))).serve(_spawn, until=gone)
     finally:
-        signal.pthread_sigmask(signal.SIG_BLOCK, endings)
-        _end_all()
-        shutil.rmtree(folder, ignore_errors=True)
-        os._exit(0)
+        _quit(folder)
+
+
+def _quit(folder: str) -> None:
+    signal.pthread_sigmask(signal.SIG_BLOCK, _ENDINGS)
+    _end_all()
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(0)
 
 
 def _spawn(request: Message) -> Message:

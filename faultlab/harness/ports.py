@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import socket
 
-LOOPBACK = "127.0.0.1"
+from faultlab.protocol.loopback import LOOPBACK
 
 
 class Ports:
@@ -32,9 +32,3 @@ class Ports:
     def close(self) -> None:
         for name in list(self._held):
             self.let_go(name)
-
-
-def accepts(port: int) -> bool:
-    with socket.socket() as probe:
-        probe.settimeout(1)
-        return probe.connect_ex((LOOPBACK, port)) == 0 and probe.getsockname()[1] != port  # not to itself

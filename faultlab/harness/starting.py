@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from faultlab.harness import environment, ports
+from faultlab.harness import environment
 from faultlab.harness.child import Child
 from faultlab.harness.desk import Desk
 from faultlab.harness.errors import CannotStart
@@ -18,6 +18,7 @@ from faultlab.harness.spec import Service
 from faultlab.harness.stage import Stage
 from faultlab.history.output import Output
 from faultlab.protocol import wire
+from faultlab.protocol.loopback import accepts
 from faultlab.protocol.plan import FOLDER_VARIABLE, LAUNCHER_VARIABLE, PLAN_VARIABLE, Plan, Program
 
 _READY_POLL_S = 0.005  # nothing announces that a port has begun to accept
@@ -76,7 +77,7 @@ class Starter:
     def _await_port(self, child: Child, port: int) -> None:
         limit_s, loop = max(self._spec.time_limit_s, _LEAST_READY_S), self._stage.loop
         for _ in range(int(limit_s / _READY_POLL_S)):
-            if ports.accepts(port):
+            if accepts(port):
                 return
             if loop.run_until(lambda: not child.live, _READY_POLL_S):
                 raise CannotStart(with_output(child, f"ended with status {child.code} before it was ready"))

@@ -9,6 +9,7 @@ from typing import NoReturn
 
 import torch.distributed as dist
 
+from faultlab.protocol.loopback import LOOPBACK
 from faultlab.protocol.plan import Plan
 from faultlab.rank import function, script, session
 
@@ -22,9 +23,7 @@ def run(plan: Plan) -> NoReturn:
     recorder = session.begin(plan)
     if program.kind == "function":
         function.run(recorder, program)
-    _store = dist.TCPStore(
-        "127.0.0.1", int(os.environ["MASTER_PORT"]), is_master=True, wait_for_workers=False
-    )
+    _store = dist.TCPStore(LOOPBACK, int(os.environ["MASTER_PORT"]), is_master=True, wait_for_workers=False)
     while True:
         signal.pause()
 

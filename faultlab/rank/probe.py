@@ -22,8 +22,10 @@ def probe(recorder: Recorder) -> dict[str, Any]:
         deadlines.append(time.monotonic() + alarm_s)
     if "faultlab.c10d.taps" in sys.modules:
         from faultlab.c10d.census import native_thread_ids
+        from faultlab.c10d.taps.stores import about_to_connect
         from faultlab.c10d.taps.waits import in_flight
 
+        passive = list(set(passive) - about_to_connect())
         # NCCL's threads include a watchdog, which has timers of its own.
         passive += [thread for thread, name in native_thread_ids().items() if "nccl" not in name]
         # When each was issued is not kept, so this errs on the early side.

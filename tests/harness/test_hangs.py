@@ -63,9 +63,10 @@ def test_no_early_verdict_while_something_could_end_the_wait(lab, rescue, in_ran
     [
         [fault("freeze", duration="1.5s")],
         [fault("delay", duration="1.5s", at="store.get")],
+        [fault("delay", rank=0, duration="4s", at="init")],  # its peer sleeps ever longer between tries
         [fault("kill", later="1.5s"), fault("hang")],
     ],
-    ids=["thaw", "delay in init", "later"],
+    ids=["thaw", "delay in init", "late host", "later"],
 )
 def test_no_early_verdict_while_a_fault_is_not_over(lab, faults):
     assert lab.run(three_steps, faults=faults, **FOREVER).verdict == "pass"

@@ -7,7 +7,8 @@ import socket
 import time
 from typing import Any
 
-LOOPBACK = "127.0.0.1"
+from faultlab.protocol.loopback import LOOPBACK, accepts
+
 _HEAD_START_S = 0.25
 
 
@@ -45,9 +46,5 @@ def _listener(port: int) -> dict[str, int]:
 def _await_server(port: int) -> None:
     """A client that comes a moment before its server sleeps half a second in torch's back-off."""
     deadline = time.monotonic() + _HEAD_START_S
-    while time.monotonic() < deadline:
-        with socket.socket() as probe:
-            probe.settimeout(_HEAD_START_S)
-            if probe.connect_ex((LOOPBACK, port)) == 0:
-                return
+    while not accepts(port) and time.monotonic() < deadline:
         time.sleep(0.001)

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from faultlab.c10d.taps import loopback
 from faultlab.protocol import tap
+from faultlab.protocol.loopback import LOOPBACK
 from faultlab.protocol.observer import Observer
 
 _SIZE = struct.Struct("N")
@@ -57,9 +57,9 @@ def to_store(observer: Observer, options: dict[str, Any]) -> dict[str, Any]:
     _real_ports.pop(port, None)  # it may once have been the relay's
     if options.get("is_master"):
         return options
-    if options["host_name"] != loopback.LOOPBACK:
+    if options["host_name"] != LOOPBACK:
         missed(observer, f"it is on another host, {options['host_name']}", store=True)
-    elif door := observer.ask("door", host=loopback.LOOPBACK, port=port).get("port"):
+    elif door := observer.ask("door", host=LOOPBACK, port=port).get("port"):
         _real_ports[door] = port
         return options | {"port": door}
     return options

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import os
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -16,6 +17,7 @@ import torch.distributed as dist
 from faultlab.c10d.taps import loopback, relayed
 from faultlab.c10d.taps.timeouts import cap_argument
 from faultlab.protocol import tap
+from faultlab.protocol.loopback import accepts
 from faultlab.protocol.observer import Observer, Timeout
 
 T = TypeVar("T")
@@ -43,6 +45,7 @@ class Place:
 
 _places: weakref.WeakKeyDictionary[dist.Store, Place] = weakref.WeakKeyDictionary()
 _asked_s: dict[str, float] = {}  # by address
+_dialling: dict[int, int | None] = {}  # thread in a TCPStore's constructor -> the port that it dials
 tcp_ports: set[int] = set()  # of every TCPStore that this process has opened
 
 
@@ -69,6 +72,11 @@ def place_of(store: dist.Store) -> Place:
     if isinstance(root, dist.FileStore):
         return Place("FileStore", os.path.abspath(root.path))  # type: ignore[attr-defined]
     return Place(type(root).__name__, type(root).__name__)
+
+
+def about_to_connect() -> set[int]:
+    """The threads that only sleep between two tries, as their server has come up meanwhile."""
+    return {thread for thread, port in list(_dialling.items()) if port and accepts(port)}
 
 
 def held_files() -> list[str]:
@@ -137,7 +145,12 @@ def _open_tcp(observer: Observer, original: Callable[..., None], /, *args: Any, 
     hosted = bool(options.get("is_master"))
 
     def connect() -> None:
-        original(store, **relayed.to_store(observer, loopback.confine(options, observer.settings.store_port)))
+        confined = loopback.confine(options, observer.settings.store_port)
+        _dialling[threading.get_native_id()] = None if hosted else options["port"]
+        try:
+            original(store, **relayed.to_store(observer, confined))
+        finally:
+            del _dialling[threading.get_native_id()]
 
     detail = {"store": str(options["port"]), "hosted": hosted}
     call = None if observer.enclosing() else observer.arrive("connect", detail.copy, key=repr(detail))
