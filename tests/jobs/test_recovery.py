@@ -29,8 +29,9 @@ def test_a_job_that_forgets_its_momentum_does_not(lab):
     assert (finding.check, finding.launch) == ("baseline", 2)
 
 
-def test_a_job_that_resumes_with_no_step_left_has_the_weights_that_it_loaded(lab):
-    run = resumed(lab, fault={"do": "kill", "rank": 0, "at": "destroy"})
+@pytest.mark.parametrize("optimizer", ["local", "global"])
+def test_a_job_that_resumes_with_no_step_left_has_the_weights_that_it_loaded(lab, optimizer):
+    run = resumed(lab, optimizer, fault={"do": "kill", "rank": 0, "at": "destroy"})
     assert not calls(launch_of(run, 2).ranks[0], "step")
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import hashlib
 import threading
 import weakref
@@ -13,7 +14,7 @@ import torch
 from faultlab.protocol import tap
 from faultlab.protocol.observer import Observer
 
-_UNASKED_BYTES = 1 << 20  # larger weights are digested only for a scenario that names them
+_UNASKED_BYTES = 64 << 10  # larger weights are digested only for a scenario that names them
 
 
 class _Local(threading.local):
@@ -33,17 +34,33 @@ def install() -> None:
     tap.patch(torch.optim.Optimizer, "__init__", _create)
 
 
+class _Scales:
+    """Weighs what a job has loaded, if it resumes from its last checkpoint and so takes no step.
+
+    Its optimizer holds it. A weak reference to a parameter would make `swap_tensors` fail, and a strong
+    one from outside could keep the model and its group alive.
+    """
+
+    def __init__(self, parameters: list[torch.Tensor]) -> None:
+        self._parameters = parameters
+        atexit.register(_weigh_if_alive, weakref.ref(self))
+
+    def weigh(self) -> None:
+        if tap and tap.observer and not _stepped.is_set():  # at shutdown, the module may be cleared
+            _weigh(tap.observer, id(self), self._parameters)
+
+    __del__ = weigh
+
+
+def _weigh_if_alive(reference: weakref.ref[_Scales]) -> None:
+    if scales := reference():
+        scales.weigh()
+
+
 def _create(observer: Observer, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
     original(*args, **kwargs)
     if observer.settings.weights:
-        weakref.finalize(args[0], _weigh_if_idle, id(args[0]), list(map(weakref.ref, _parameters(args[0]))))
-
-
-def _weigh_if_idle(optimizer: int, parameters: list[weakref.ref[torch.Tensor]]) -> None:
-    """A job that resumes from its last checkpoint takes no step. Its weights are those that it loaded."""
-    alive = [parameter for reference in parameters if (parameter := reference()) is not None]
-    if tap.observer and not _stepped.is_set() and len(alive) == len(parameters):
-        _weigh(tap.observer, optimizer, alive)
+        args[0]._faultlab_scales = _Scales(_parameters(args[0]))
 
 
 def _parameters(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
