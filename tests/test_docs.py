@@ -10,7 +10,9 @@ import pytest
 
 from tests.support import ROOT
 
-BLOCK = re.compile(r'^```(?:\w+ title="(?P<file>[^"]+)"|(?P<console>console))\n(?P<text>.*?)^```', re.M | re.S)
+BLOCK = re.compile(
+    r'^```(?:\w+ title="(?P<file>[^"]+)"|(?P<console>console))\n(?P<text>.*?)^```', re.M | re.S
+)
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -42,7 +44,9 @@ def test_links_lead_somewhere(page):
         assert target.exists(), path
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
-            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+            assert anchor in [
+                re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings
+            ]
 
 
 def test_the_readme_lists_every_page():

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from faultlab.scenario import ScenarioError, dump, load
 
-_SAMPLE = Path(__file__).with_name("everything.yaml").read_text()
+_SAMPLE = (Path(__file__).parent.parent / "stored" / "1" / "everything.yaml").read_text()
 _ENTRIES = re.split(r"\n(?=\w)", _SAMPLE)[1:]
 _TOKEN = r"([\w.]+|'[^']*')"
 _NOISE = st.sampled_from(

@@ -8,7 +8,7 @@ from ruamel.yaml import YAML
 from faultlab.scenario import Scenario, dump, load
 from faultlab.scenario.placeholders import escape
 
-EVERYTHING = Path(__file__).with_name("everything.yaml")
+EVERYTHING = Path(__file__).parent.parent / "stored" / "1" / "everything.yaml"
 
 
 def test_only_the_keys_that_were_set_are_written(one, tmp_path):

@@ -1,0 +1,101 @@
+"""The public surface. Once released, a name here may never go, nor change its meaning."""
+
+import inspect
+
+import pytest
+import typer.main
+
+import faultlab
+from faultlab.cli import app
+from faultlab.scenario import StoreOps, ValueExpect
+
+SEARCH = "--do --at --ranks -n --jobs -j --seed --json --out"
+KEYS = {
+    faultlab.Scenario: """version name description tags run command services ranks backend store comm_timeout
+        time_limit env cwd start_method preload values faults expect known_bug then repeat seed matrix""",
+    faultlab.Fault: """do rank launcher at key nth when times later id follows group attempt target code grace
+        cleanup signal error message gil via scope peers direction by jitter rate duration bytes""",
+    faultlab.Expect: """ranks unblocked_within abort_within cleanup leak_grace store_removed values agree
+        same_as_baseline store_ops ignore""",
+    faultlab.RankExpect: "exit raises match output files dump within",
+    faultlab.KnownBug: "fails match link strict",
+    StoreOps: "key by min max",
+    ValueExpect: "equals min max",
+}
+
+
+def words(text):
+    return set(text.split())
+
+
+def test_names():
+    assert set(faultlab.__all__) == words(
+        "Expect Fault KnownBug Lab RankExpect Run RunFailed Scenario ScenarioError "
+        "load point record recovery run strategies"
+    )
+    assert all(getattr(faultlab, name) for name in faultlab.__all__)
+    assert set(faultlab.recovery.__all__) == words("Watchdog abort forced_exit")
+    assert set(faultlab.strategies.__all__) == words("faults schedules")
+
+
+@pytest.mark.parametrize(
+    ("function", "parameters"),
+    [
+        (faultlab.run, "program / * check out keys"),
+        (faultlab.Lab.run, "self program / * check keys"),
+        (faultlab.Run.waits, "self rank"),
+        (faultlab.load, "path * check_files"),
+        (faultlab.point, "name"),
+        (faultlab.record, "name value"),
+        (faultlab.recovery.abort, "group_or_work"),
+        (faultlab.recovery.forced_exit, "code * grace"),
+        (faultlab.recovery.Watchdog, "* timeout dump dump_wait then"),
+        (faultlab.strategies.faults, "* ranks at do max_nth"),
+        (faultlab.strategies.schedules, "* ranks at do max_nth max_faults"),
+    ],
+)
+def test_parameters(function, parameters):
+    signature = inspect.signature(function)
+    bare = [p.replace(annotation=p.empty, default=p.empty) for p in signature.parameters.values()]
+    assert str(inspect.Signature(bare)).strip("()").replace("**", "").split(", ") == parameters.split()
+
+
+@pytest.mark.parametrize("model", KEYS)
+def test_scenario_keys(model):
+    assert set(model.model_fields) == words(KEYS[model])
+
+
+def test_commands_and_flags():
+    commands = typer.main.get_command(app).commands
+    assert {
+        name: {o for p in its.params for o in p.opts if o[0] == "-"} for name, its in commands.items()
+    } == {
+        "run": words("--ranks -n --fault --repeat --jobs -j --seed --json --out --verbose -v"),
+        "sweep": words(f"{SEARCH} --full"),
+        "hunt": words(f"{SEARCH} --for --runs"),
+        "points": words("--ranks -n --json --out"),
+        "report": {"--json"},
+        "validate": set(),
+        "schema": set(),
+    }
+
+
+def test_pytest_options(pytestconfig):
+    options = {name.removeprefix("fault_") for name in vars(pytestconfig.option) if name.startswith("fault_")}
+    assert options == words("scenario repeat sweep hunt do at full seed out")
+    assert pytestconfig.getini("fault_scenarios") == []
+
+
+def test_what_a_run_tells(lab):
+    run = lab.run(lambda: 1 / 0, ranks=1, check=False)
+    promised = [
+        (run, "verdict findings reasons ranks waits scenario seconds seed dir to_json"),
+        (run.findings[0], "check message ranks culprits launch hint"),
+        (run.ranks[0], "rank exit signal error values output launcher attempt"),
+        (run.ranks[0].error, "type message traceback"),
+        (run.waits()[0], "op rank ended seconds error"),
+    ]
+    assert [name for thing, names in promised for name in names.split() if not hasattr(thing, name)] == []
+    assert set(run.to_json()) == words(
+        "version scenario verdict seconds seed dir findings faults ranks reasons"
+    )
