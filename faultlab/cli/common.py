@@ -12,7 +12,7 @@ import typer
 from rich.console import Console
 
 from faultlab.history.folders import DEFAULT_OUT
-from faultlab.scenario import Problem, Scenario, ScenarioError, build, find, load, parse_fault
+from faultlab.scenario import Problem, Scenario, ScenarioError, build, load_all, parse_fault
 from faultlab.search.repeat import Outcome, worst
 
 BAD_INPUT, BROKE, INTERRUPTED = 2, 4, 130
@@ -52,20 +52,6 @@ def exit_code(outcomes: list[Outcome]) -> int:
 
 def print_json(fields: dict[str, Any]) -> None:
     print(json.dumps(fields), flush=True)
-
-
-def load_all(paths: list[str]) -> list[Scenario]:
-    """Every problem of every file is reported at once."""
-    scenarios: list[Scenario] = []
-    problems: list[Problem] = []
-    for path in find(paths):
-        try:
-            scenarios += load(path)
-        except ScenarioError as error:
-            problems += error.problems
-    if problems:
-        raise ScenarioError(problems)
-    return scenarios
 
 
 def scenarios_from(

@@ -65,7 +65,7 @@ def report(
 
 def validate(paths: Annotated[list[str], typer.Argument(metavar="SCENARIO...")]) -> None:
     """Check scenario files without running anything."""
-    common.console.print(f"{counted(len(common.load_all(paths)), 'case')}, no problems")
+    common.console.print(f"{counted(len(scenarios.load_all(paths)), 'case')}, no problems")
 
 
 def schema() -> None:

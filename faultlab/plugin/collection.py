@@ -13,7 +13,7 @@ import pytest
 from faultlab.plugin import BAD_INPUT, MARKER, options
 from faultlab.plugin.options import Share
 from faultlab.plugin.running import TestLab
-from faultlab.scenario import Problem, Scenario, ScenarioError, find, load
+from faultlab.scenario import Scenario, ScenarioError, load_all
 
 
 class Scenarios:
@@ -32,17 +32,11 @@ class Scenarios:
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
         """On an xdist controller too, so that bad input is reported once, and before any run."""
-        problems: list[Problem] = []
         try:
-            for path in find(self._patterns()):
-                try:
-                    self._add(Path(os.path.abspath(path)), load(path))
-                except ScenarioError as error:
-                    problems += error.problems
+            for case in load_all(self._patterns()):
+                self._add(case)
         except ScenarioError as error:
-            problems += error.problems
-        if problems:
-            pytest.exit(f"bad scenarios:\n{ScenarioError(problems)}", BAD_INPUT)
+            pytest.exit(f"bad scenarios:\n{error}", BAD_INPUT)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self) -> None:
@@ -84,14 +78,13 @@ class Scenarios:
             for p in patterns
         ]
 
-    def _add(self, path: Path, cases: list[Scenario]) -> None:
-        for case in cases:
-            if case.run or case.command:
-                self._files.setdefault(path, []).append(case)
-            else:
-                self.overlays.append(case)
-            for tag in case.tags:
-                self._config.addinivalue_line("markers", f"{tag}: a tag of fault scenarios")
+    def _add(self, case: Scenario) -> None:
+        if case.run or case.command:
+            self._files.setdefault(Path(os.path.abspath(case.source or "")), []).append(case)
+        else:
+            self.overlays.append(case)
+        for tag in case.tags:
+            self._config.addinivalue_line("markers", f"{tag}: a tag of fault scenarios")
 
 
 class ScenarioFile(pytest.File):

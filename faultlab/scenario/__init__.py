@@ -5,7 +5,7 @@ from faultlab.scenario.fault import Fault
 from faultlab.scenario.finder import find
 from faultlab.scenario.json_schema import schema
 from faultlab.scenario.keys import ScenarioKeys
-from faultlab.scenario.loader import build, load, parse_fault
+from faultlab.scenario.loader import build, load, load_all, parse_fault
 from faultlab.scenario.model import Scenario
 from faultlab.scenario.placeholders import fill, port_names
 from faultlab.scenario.problems import Problem, ScenarioError
@@ -30,6 +30,7 @@ __all__ = [
     "fill",
     "find",
     "load",
+    "load_all",
     "parse_duration",
     "parse_fault",
     "port_names",

@@ -1,7 +1,7 @@
 """Scenarios from files, from Python keywords and from the command line."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 from faultlab.scenario import limits, matrix, presence, reader, syntax
 from faultlab.scenario.expansion import Budget, Expansion, TooLarge
 from faultlab.scenario.fault import Fault
+from faultlab.scenario.finder import find
 from faultlab.scenario.model import Scenario
 from faultlab.scenario.placeholders import escape
 from faultlab.scenario.problems import Flaw, Problem, ScenarioError, explain, shown
@@ -31,6 +32,20 @@ def load(path: str | os.PathLike[str], *, check_files: bool = True) -> list[Scen
         name = stem if len(documents) == 1 else f"{stem}-{number}"
         cases.add(document.data, partial(document.locate, file=file), escape(name))
     return cases.result()
+
+
+def load_all(paths_or_globs: Iterable[str | os.PathLike[str]]) -> list[Scenario]:
+    """The cases of all the files that are named. Raises ScenarioError, with every problem of every file."""
+    cases: list[Scenario] = []
+    problems: list[Problem] = []
+    for path in find(paths_or_globs):
+        try:
+            cases += load(path)
+        except ScenarioError as error:
+            problems += error.problems
+    if problems:
+        raise ScenarioError(problems)
+    return cases
 
 
 def build(keys: Mapping[str, object], *, here: Path) -> list[Scenario]:
