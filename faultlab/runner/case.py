@@ -23,7 +23,7 @@ from faultlab.history.model import History
 from faultlab.runner import machine
 from faultlab.runner.programs import Function, self_contained
 from faultlab.runner.result import Run, Verdict
-from faultlab.runner.specs import Setting, spec_of
+from faultlab.runner.specs import Setting, names_weights, spec_of
 from faultlab.scenario import Problem, Scenario, ScenarioError, dump
 
 _BASELINES = 2  # one to compare with, and one to show that fault-free runs agree
@@ -74,7 +74,7 @@ class Case:
     def _record(self, scenario: Scenario, folder: Path, seed: int, *, survey: bool = False) -> None:
         (folder / folders.SCENARIO_FILE).write_text(dump(scenario.replace(seed=seed, repeat=1)), "utf-8")
         with contextlib.closing(Journal(folder)) as journal, contextlib.closing(Ports()) as ports:
-            setting = Setting(folder, seed, ports, self.function, survey)
+            setting = Setting(folder, seed, ports, self.function, survey, names_weights(scenario))
             setting.workdir.mkdir()
             with pool.borrowed() as host:
                 for number, its in enumerate(scenario.launches(), 1):

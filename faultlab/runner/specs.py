@@ -31,6 +31,7 @@ class Setting:
     ports: Ports
     function: Function | None
     survey: bool
+    weights: bool  # some launch is judged on them, and so perhaps on an earlier launch's
 
     @property
     def workdir(self) -> Path:
@@ -38,6 +39,11 @@ class Setting:
 
     def fill(self, text: str, rank: int | None = None) -> str:
         return fill(text, workdir=str(self.workdir), rank=rank, port=self.ports.get)
+
+
+def names_weights(scenario: Scenario) -> bool:
+    expects = (launch.expect for launch in scenario.launches())
+    return any("weights" in (*expect.values, *expect.agree, *expect.same_as_baseline) for expect in expects)
 
 
 def spec_of(scenario: Scenario, number: int, setting: Setting, pickle_path: str) -> LaunchSpec:
@@ -89,7 +95,7 @@ def _settings(
         store_file=str(setting.folder / f"store-{number}") if scenario.store == "file" else None,
         store_port=setting.ports.get(f" store {number}") if own_store else None,
         survey=setting.survey,
-        weights="weights" in (*expect.values, *expect.agree, *expect.same_as_baseline),
+        weights=setting.weights,
         aims_at_store=any(fault.target == "store" or fault.cuts_store for fault in faults),
         relays_peers=any(fault.cuts_peers for fault in faults),
         relays_store=any(fault.cuts_store for fault in faults),

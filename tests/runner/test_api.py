@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 import faultlab
 from faultlab.history.folders import safe_name
@@ -81,3 +82,11 @@ def test_an_old_torch_gets_a_clear_message(monkeypatch):
     assert machine.unsupported.__wrapped__() is None
     monkeypatch.setattr("importlib.metadata.version", lambda _: "2.1.0+cpu")
     assert "this is 2.1.0+cpu; upgrade" in machine.unsupported.__wrapped__()
+
+
+def test_large_weights_are_digested_in_every_launch_if_any_names_them(lab):
+    def train():
+        torch.optim.SGD([torch.zeros(100_000, requires_grad=True)]).step()
+
+    run = lab.run(train, ranks=1, preload="torch._dynamo", then=[{"expect": {"values": {"weights": {}}}}])
+    assert ["weights" in launch.ranks[0].values for launch in run._history.launches] == [True, True]
