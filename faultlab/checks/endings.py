@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 
+from faultlab.checks.carried import carried
 from faultlab.checks.trial import Trial
-from faultlab.checks.words import listed, quoted
+from faultlab.checks.words import first_line, listed, quoted
 from faultlab.history.model import Error, Exit, Process
 from faultlab.scenario import RankExpect
 from faultlab.scenario.placeholders import PATTERN
@@ -70,10 +71,29 @@ def chain(error: Error | None) -> list[Error]:
 
 
 def _error_explained(trial: Trial, process: Process, error: Error) -> bool:
-    if any(link.origin for link in chain(error)):
+    if any(link.origin or _carries_only_faults(trial, link) for link in chain(error)):
         return True
     signalled = process.launcher is not None or bool(_dictated(trial, process) - {"SIGKILL"})
     return signalled and any(link.type in _SIGNAL_ERRORS for link in chain(error))
+
+
+def _carries_only_faults(trial: Trial, error: Error) -> bool:
+    inner = carried(error)
+    return bool(inner) and all(_was_injected(trial, one) or _is_of_a_failed_wait(trial, one) for one in inner)
+
+
+def _was_injected(trial: Trial, error: Error) -> bool:
+    return any(
+        fault.do == "raise"
+        and fault.error.rpartition(".")[2] == error.type
+        and (fault.message or "injected by faultlab").strip() in error.message
+        for fault in map(trial.fault, trial.launch.firings)
+    )
+
+
+def _is_of_a_failed_wait(trial: Trial, error: Error) -> bool:
+    gist = first_line(error.message)
+    return any(wait.error and first_line(wait.error) == gist for wait in trial.launch.waits)
 
 
 def _dictated(trial: Trial, process: Process) -> set[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 
+from faultlab.checks.carried import carried
 from faultlab.checks.words import first_line
 from faultlab.history.model import Error
 
@@ -33,6 +34,8 @@ def is_lost_connection(message: str) -> bool:
 
 
 def kind_of(error: Error) -> str:
+    if inner := carried(error):
+        return f"{error.type}: " + ", ".join(sorted(set(map(kind_of, inner))))
     if error.origin == "communication":
         if is_lost_connection(error.message):
             return "connection lost"

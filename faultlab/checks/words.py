@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Sequence, Sized
 from itertools import groupby
 
+from faultlab.checks.carried import carried
 from faultlab.history.model import Call, Error, Exit, Process, Site, Wait
 
 _LONGEST_QUOTE = 200
@@ -84,6 +85,8 @@ def quoted(value: object) -> str:
 
 
 def error_text(error: Error) -> str:
+    if inner := carried(error):
+        return f"{error.type}: " + listed(list(dict.fromkeys(map(error_text, inner))))
     return f"{error.type}: {first_line(error.message)}" if error.message.strip() else error.type
 
 
