@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import gc
 import importlib
-import linecache
+import itertools
 import os
 import sys
 import threading
-import weakref
 from typing import NoReturn
 
 import multiprocess
@@ -18,24 +15,21 @@ import multiprocess
 from faultlab.protocol import wire
 from faultlab.protocol.plan import Plan
 from faultlab.protocol.reaper import Reaper
-from faultlab.rank import main, session
+from faultlab.rank import main, session, tuning
 from faultlab.rank.descriptors import open_to_append
+
+_LAUNCHES_BEFORE_HUGE_PAGES = 3  # they cost as much as a run, so a single run does without
+
+_launches = itertools.count()
 
 
 def serve() -> NoReturn:
     line = wire.connect(sys.argv[1])
     session.install_taps()
-    _do_once_what_every_rank_would()
+    tuning.rehearse()
     reaper = Reaper(line)
     reaper.serve(lambda request: _preload(**request) if "modules" in request else _fork_all(reaper, request))
     os._exit(0)
-
-
-def _do_once_what_every_rank_would() -> None:
-    importlib.import_module("faultlab.c10d.taps.alive")
-    # A rank whose peer has died prints a traceback through these.
-    for module in ("torch.distributed.distributed_c10d", "torch.distributed.c10d_logger"):
-        linecache.getlines(sys.modules[module].__file__ or "")
 
 
 def _preload(modules: list[str]) -> wire.Message:
@@ -52,18 +46,10 @@ def _preload(modules: list[str]) -> wire.Message:
 def _fork_all(reaper: Reaper, request: wire.Message) -> wire.Message:
     for module in request["imports"]:
         importlib.import_module(module)
-    _freeze(len(sys.modules))
+    tuning.freeze(len(sys.modules))
+    if next(_launches) == _LAUNCHES_BEFORE_HUGE_PAGES:
+        tuning.use_huge_pages()
     return {"pids": [_fork(reaper, start) for start in request["starts"]]}
-
-
-@functools.cache
-def _freeze(modules_loaded: int) -> None:
-    """Once for each number of modules. A rank then spends no time on collecting what it has inherited."""
-    # At exit torch would unregister thousands of kernels, which no program can see, at 40 ms a rank.
-    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
-        if (pending := finalizer.peek()) and getattr(pending[1], "__module__", None) == "torch.library":
-            finalizer.detach()
-    gc.freeze()
 
 
 def _fork(reaper: Reaper, start: wire.Message) -> int:
