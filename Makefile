@@ -24,6 +24,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.dev
+	$(BIN)/python -m compileall -q faultlab benchmarks
 	$(BIN)/python -m benchmarks $(ONLY)
 
 soak: $(VENV)/.dev
@@ -37,6 +38,7 @@ $(VENV)/.installed: pyproject.toml faultlab.pth
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet '$(TORCH)'
 	$(BIN)/pip install --quiet -e .
+	$(BIN)/python -m compileall -q faultlab
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.installed

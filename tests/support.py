@@ -1,5 +1,7 @@
 """Small programs and look-ups that many tests share."""
 
+import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -54,3 +56,9 @@ def results(run):
 def faultlab(*words, cwd, **keys):
     command = [sys.executable, "-m", "faultlab", *map(str, words)]
     return subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=300, check=False, **keys)
+
+
+def as_in_a_terminal():
+    """For `preexec_fn`. A background job, as the tests may be, ignores SIGINT and passes that on."""
+    os.setsid()
+    signal.signal(signal.SIGINT, signal.SIG_DFL)

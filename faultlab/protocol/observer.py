@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 from faultlab.protocol.plan import FaultPlan, Settings
@@ -12,12 +13,17 @@ T = TypeVar("T")
 Detail = dict[str, Any]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Timeout:
     """A timeout as it applies, and as the program asked for it."""
 
     seconds: float
     asked_s: float
+
+    @functools.cached_property
+    def members(self) -> bytes:
+        """As a `wait` event has it."""
+        return b',"timeout":%.3f,"asked":%.3f' % (self.seconds, self.asked_s)
 
 
 @dataclass(eq=False)
@@ -37,7 +43,7 @@ class Call:
     op: str
     group: GroupView | None
     timeout: Timeout | None = None
-    faults: list[FaultPlan] = field(default_factory=list)  # due at this arrival, and not yet fired
+    faults: Sequence[FaultPlan] = ()  # due at this arrival, and not yet fired
     instead: str | None = None  # "skip" or "timeout": do that in place of the call
 
 

@@ -8,7 +8,8 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any, TypeVar
 
 from faultlab.protocol import events
@@ -23,13 +24,21 @@ T = TypeVar("T")
 
 _MOST_FORMS = 4096  # remembered: a program with ever new shapes or keys must not grow
 _LONGEST_ERROR = 2000
+_WAIT = b'{"e":"wait","t":%.6f,"p":%d,"n":%d,"call":%d,"thread":%d%b}\n'
+_RETURN = b'{"e":"return","t":%.6f,"p":%d,"n":%d,"wait":%d,"ended":"%b"}\n'
 
 _now = time.monotonic
-_thread_id = threading.get_native_id
+
+
+@dataclass(slots=True)
+class _Thread:
+    id: int = field(default_factory=threading.get_native_id)
+    enclosing: Call | None = None
 
 
 class _Local(threading.local):
-    enclosing: Call | None = None
+    def __init__(self) -> None:
+        self.thread = _Thread()
 
 
 @dataclass(eq=False, slots=True)
@@ -38,11 +47,21 @@ class Wait:
     n: int
     call: Call
     thread: int
-    deadline_s: float | None
+    start_s: float
+    timeout: Timeout | None
     watchers: Sequence[Any] = ()
 
     def end(self, ended: str, error: BaseException | None = None) -> None:
-        self.recorder.end_wait(self, ended, error)
+        recorder = self.recorder
+        for watcher in self.watchers:
+            watcher.stop()
+        del recorder.open_waits[self.n]
+        if error is None:
+            recorder._write(_RETURN % (_now(), recorder._p, recorder._next_number(), self.n, ended.encode()))
+        else:
+            recorder.end_in_error(self, error)
+        if self.call.faults and ended != "passed":
+            recorder.triggers.finish(self.call, self.watchers)
 
 
 class Recorder:
@@ -55,7 +74,7 @@ class Recorder:
         self.communication_errors: deque[str] = deque(maxlen=64)  # messages: an exception pins its frames
         self._write = Spool(plan.spool, self._on_no_room).write
         self._next_number = itertools.count(plan.first_number).__next__
-        self._forms: dict[Hashable, int] = {}
+        self._forms: dict[Hashable, bytes] = {}
         self._local = _Local()
         self._p = plan.id
         self.began_s = _now()
@@ -77,7 +96,7 @@ class Recorder:
         return Timeout(min(asked_s, self.settings.timeout_cap_s or asked_s), asked_s)
 
     def enclosing(self) -> Call | None:
-        return self._local.enclosing
+        return self._local.thread.enclosing
 
     def arrive(
         self,
@@ -87,12 +106,18 @@ class Recorder:
         group: GroupView | None = None,
         keys: Sequence[str] = (),
     ) -> Call | None:
-        form = self._form(op, detail, key, group)
-        if form is None:
-            return None
+        """Every operation comes through here, so what repeats from call to call is worked out once."""
+        frame, thread = sites.caller(sys._getframe(1), or_own=op[:14] != "call:faultlab."), self._local.thread
+        where = frame and (frame.f_code.co_filename, frame.f_code.co_firstlineno, frame.f_lasti)
+        identity = (op, key, where, group, thread.id, thread.enclosing)
+        if (line := self._forms.get(identity)) is None:
+            if frame and sites.kind_of(frame.f_code.co_filename) is sites.Code.OWN:
+                return None
+            line = self._new_form(identity, op, frame, group, detail())
         call = Call(self._next_number(), op, group)
-        self._write(b'{"e":"call","t":%.6f,"p":%d,"n":%d,"form":%d}\n' % (_now(), self._p, call.n, form))
-        self.triggers.arrive(call, keys)
+        self._write(line % (_now(), call.n))
+        if counters := self.triggers.counters_at(op):
+            self.triggers.arrive(call, counters, keys)
         return call
 
     def reach(self, op: str) -> None:
@@ -101,65 +126,38 @@ class Recorder:
             self.triggers.fire_due(call, "during")
             self.triggers.fire_due(call, "after")
 
-    def _form(
-        self, op: str, detail: Callable[[], Detail], key: Hashable, group: GroupView | None
-    ) -> int | None:
-        """What repeats from call to call is written once, as a form. None for faultlab's own calls."""
-        frame = sites.caller(sys._getframe(2), or_own=not op.startswith("call:faultlab."))
-        parent, thread = self._local.enclosing, _thread_id()
-        where = frame and (frame.f_code.co_filename, frame.f_code.co_firstlineno, frame.f_lasti)
-        identity = (op, key, where, group and group.n, parent and parent.n, thread)
-        if (form := self._forms.get(identity)) is not None:
-            return form
-        if frame and sites.kind_of(frame.f_code.co_filename) is sites.Code.OWN:
-            return None
+    def _new_form(
+        self, identity: Hashable, op: str, frame: FrameType | None, group: GroupView | None, detail: Detail
+    ) -> bytes:
+        """Records what such calls share. Returns their line, with the time and the number left open."""
         if len(self._forms) >= _MOST_FORMS:
             self._forms.clear()
-        form = self._forms[identity] = self.emit(
+        thread = self._local.thread
+        form = self.emit(
             "form",
             op=op,
             site=sites.site_of(frame),
-            thread=thread,
+            thread=thread.id,
             group=group.n if group and group.n >= 0 else None,
-            parent=parent and parent.n,
-            detail=detail(),
+            parent=thread.enclosing and thread.enclosing.n,
+            detail=detail,
         )
-        return form
+        line = self._forms[identity] = b'{"e":"call","t":%%.6f,"p":%d,"n":%%d,"form":%d}\n' % (self._p, form)
+        return line
 
     def issued(self, call: Call) -> None:
         if call.faults:
             self.triggers.fire_due(call, "during")
 
     def wait(self, call: Call, timeout: Timeout | None) -> Wait:
-        now_s, n, thread = _now(), self._next_number(), _thread_id()
-        line = b'{"e":"wait","t":%.6f,"p":%d,"n":%d,"call":%d,"thread":%d' % (
-            now_s,
-            self._p,
-            n,
-            call.n,
-            thread,
-        )
-        if timeout:
-            line += b',"timeout":%.3f,"asked":%.3f' % (timeout.seconds, timeout.asked_s)
-        self._write(line + b"}\n")
-        wait = self.open_waits[n] = Wait(self, n, call, thread, now_s + timeout.seconds if timeout else None)
+        now_s, n, thread = _now(), self._next_number(), self._local.thread.id
+        self._write(_WAIT % (now_s, self._p, n, call.n, thread, timeout.members if timeout else b""))
+        wait = self.open_waits[n] = Wait(self, n, call, thread, now_s, timeout)
         if call.faults:
             wait.watchers = self.triggers.watch(call, thread, "blocked")
         return wait
 
-    def end_wait(self, wait: Wait, ended: str, error: BaseException | None) -> None:
-        for watcher in wait.watchers:
-            watcher.stop()
-        del self.open_waits[wait.n]
-        if error is None:
-            line = b'{"e":"return","t":%.6f,"p":%d,"n":%d,"wait":%d,"ended":"%b"}\n'
-            self._write(line % (_now(), self._p, self._next_number(), wait.n, ended.encode()))
-        else:
-            self._end_in_error(wait, error)
-        if wait.call.faults and ended != "passed":
-            self.triggers.finish(wait.call, wait.watchers)
-
-    def _end_in_error(self, wait: Wait, error: BaseException) -> None:
+    def end_in_error(self, wait: Wait, error: BaseException) -> None:
         from faultlab.c10d.abort import ABORT_MARK  # torch is loaded, or nothing would have waited
 
         message = str(error)
@@ -175,9 +173,9 @@ class Recorder:
 
     def perform(self, call: Call, work: Callable[[], T], *, waits: bool = True) -> T:
         wait = self.wait(call, call.timeout) if waits else None
-        outer = self._local.enclosing
+        outer = self._local.thread.enclosing
         if call.op in LIFE_CYCLE:
-            self._local.enclosing = call
+            self._local.thread.enclosing = call
         failure = None
         try:
             return self.triggers.run_during(call, work) if call.faults else work()
@@ -185,7 +183,7 @@ class Recorder:
             failure = error
             raise
         finally:
-            self._local.enclosing = outer
+            self._local.thread.enclosing = outer
             try:
                 if wait:
                     wait.end("raised" if failure else "completed", failure)
@@ -197,7 +195,7 @@ class Recorder:
     def aborting(
         self, via: str, group: GroupView | None, call: Call | None, fault: int | None = None
     ) -> None:
-        acting = self.triggers.acting.get(_thread_id())
+        acting = self.triggers.acting.get(self._local.thread.id)
         if fault is None and acting and acting.do == "abort":  # it has been recorded already
             return
         frame = sites.caller(sys._getframe())

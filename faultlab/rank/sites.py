@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import functools
 import os
 from collections.abc import Iterable
 from types import FrameType
@@ -21,8 +20,17 @@ class Code(enum.Enum):
     OWN = enum.auto()  # the rest of faultlab, such as faultlab.recovery
 
 
-@functools.cache
-def kind_of(file: str) -> Code:
+class _Kinds(dict[str, Code]):
+    def __missing__(self, file: str) -> Code:
+        kind = self[file] = _classify(file)
+        return kind
+
+
+kind_of = _Kinds().__getitem__
+_USER, _LIBRARY, _OWN = Code.USER, Code.LIBRARY, Code.OWN  # an enum's attributes are slow to look up
+
+
+def _classify(file: str) -> Code:
     if file.startswith(tap.PACKAGE):
         return Code.OBSERVING if file.startswith(tap.OBSERVING) else Code.OWN
     if "-packages/" in file:
@@ -35,9 +43,9 @@ def caller(frame: FrameType | None, *, or_own: bool = False) -> FrameType | None
     fallback = None
     while frame:
         kind = kind_of(frame.f_code.co_filename)
-        if kind is Code.USER or (or_own and kind is Code.OWN):
+        if kind is _USER or (kind is _OWN and or_own):
             return frame
-        if kind is Code.LIBRARY and fallback is None:
+        if kind is _LIBRARY and fallback is None:
             fallback = frame
         frame = frame.f_back
     return fallback

@@ -66,16 +66,14 @@ class Triggers:
     def arm(self, faults: list[FaultPlan]) -> None:
         self._faults = {fault.index: fault for fault in faults}
         counters = [_Counter(fault, self._recorder.plan.folder) for fault in faults if fault.at]
-        self._counters_at = functools.lru_cache(1024)(
+        self.counters_at = functools.lru_cache(1024)(
             lambda op: [counter for counter in counters if points.covers(counter.fault.at or "", op)]
         )
         on_main_thread = threading.current_thread() is threading.main_thread()
         if on_main_thread and any(fault.deferred and needs_its_thread(fault) for fault in faults):
             signal.signal(INTERRUPT_SIGNAL, self._on_interrupt)
 
-    def arrive(self, call: Call, keys: Sequence[str]) -> None:
-        if not (counters := self._counters_at(call.op)):
-            return
+    def arrive(self, call: Call, counters: list[_Counter], keys: Sequence[str]) -> None:
         call.faults = [counter.fault for counter in counters if counter.is_due(call, keys)]
         if any(fault.when == "before" and not _counts_bytes(fault) for fault in call.faults):
             self._recorder.emit("left_out", call=call.n)  # true until this thread gets past the faults

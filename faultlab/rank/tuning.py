@@ -28,7 +28,7 @@ _HEAPS = re.compile(
 def rehearse() -> None:
     """Fills the caches, and loads the libraries, that every rank would."""
     importlib.import_module("faultlab.c10d.taps.alive")
-    socket.getnameinfo(socket.getaddrinfo(LOOPBACK, 0)[0][4], 0)  # type: ignore[arg-type]
+    socket.getnameinfo(socket.getaddrinfo(LOOPBACK, 0)[0][4], 0)
     os.environ.update({})
     inspect.signature(rehearse)
     # A rank whose peer has died prints a traceback through these.

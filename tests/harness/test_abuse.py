@@ -14,7 +14,7 @@ import pytest
 
 from faultlab.history import reader
 from faultlab.protocol import linux
-from tests.support import faultlab, results, script, three_steps
+from tests.support import as_in_a_terminal, faultlab, results, script, three_steps
 
 STUBBORN = """
     import subprocess
@@ -74,11 +74,6 @@ def test_no_process_and_no_temporary_file_outlives_the_harness(tmp_path, front_e
     if number == signal.SIGINT:
         (launch,) = reader.read(tmp_path / ".faultlab" / "s" / "0001").launches
         assert ("barrier" in [call.op for call in launch.calls], launch.finished) == (True, False)
-
-
-def as_in_a_terminal():
-    os.setsid()
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def ends_within(pid, seconds):

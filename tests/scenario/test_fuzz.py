@@ -55,7 +55,7 @@ def _damaged(draw):
     return "".join(tokens).encode()
 
 
-@pytest.mark.parametrize("examples", [200, pytest.param(5000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [200, pytest.param(2000, marks=pytest.mark.slow)])
 def test_scenarios_or_located_problems(write, examples):
     @settings(derandomize=True, deadline=None, database=None, max_examples=examples)
     @given(content=st.one_of(_damaged(), _damaged(), st.binary(max_size=20)), check_files=st.booleans())

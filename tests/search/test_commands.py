@@ -14,6 +14,7 @@ import pytest
 
 from faultlab import cli
 from tests.search.searching import PROGRAMS
+from tests.support import as_in_a_terminal
 
 
 @pytest.fixture
@@ -81,7 +82,7 @@ def test_a_sweep_prints_each_distinct_failure_and_its_reproducer_fails(typed):
 @pytest.mark.slow
 def test_ctrl_c_prints_what_was_found(tmp_path):
     words = ["hunt", "--do", "kill", "--for", "5min", "--jobs", "2", f"{PROGRAMS}:always_bad_handler"]
-    with started(tmp_path, *words, stdout=subprocess.PIPE) as hunt:
+    with started(tmp_path, *words, stdout=subprocess.PIPE, preexec_fn=as_in_a_terminal) as hunt:
         deadline = time.monotonic() + 120
         while (
             len(list(tmp_path.glob(".faultlab/.hypothesis/examples/*/*"))) < 2 and time.monotonic() < deadline

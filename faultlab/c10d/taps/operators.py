@@ -74,6 +74,26 @@ def _tensors(value: Any) -> list[torch.Tensor]:
     return value
 
 
+def _layout(value: Any) -> tuple[Any, ...]:
+    """The tensors' dtype, and then the shape of each. Empty if there are none."""
+    if type(value) is list and len(value) == 1 and type(only := value[0]) is not list:
+        return only.dtype, only.shape
+    tensors = _tensors(value)
+    return (tensors[0].dtype, *[tensor.shape for tensor in tensors]) if tensors else ()
+
+
+def _hashable(value: Any) -> Hashable:
+    return tuple(value) if type(value) is list else value
+
+
+def _reduction(boxed: Any, method_args: tuple[Any, ...]) -> int | None:
+    """From the caller's options where there are any: asking the boxed one takes 10 µs."""
+    try:
+        return int(method_args[-1].reduceOp.op if method_args else boxed.op())
+    except AttributeError:  # other arguments; or an older release, 2.9 for one, which does not tell
+        return None
+
+
 class _Operator:
     """One operator, with the positions of its arguments as its schema gives them."""
 
@@ -85,15 +105,19 @@ class _Operator:
         self._group = at["process_group"]
         self._inputs = next((at[n] for n in at if n.startswith("input") or n == "tensors"), None)
         self._outputs = next((at[n] for n in at if n.startswith("output")), None)
-        self._plain = {detail: at[n] for n, detail in _PLAIN_ARGUMENTS.items() if n in at}
+        self._plain = tuple((detail, at[n]) for n, detail in _PLAIN_ARGUMENTS.items() if n in at)
         self._reduce, self._timeout, self._async = at.get("reduce_op"), at.get("timeout"), at.get("async_op")
         self._returns = len(operator._schema.returns)
 
     def observe(self, observer: Observer, onwards: Any, keys: Any, *args: Any) -> Any:
         args += self._defaults[len(args) :]  # the dispatcher leaves out trailing defaults
-        waits.look_at_flights()
-        key = self._key(args)
-        view = groups.views.get(_unbox_group(args[self._group]))
+        thread = waits.local.thread
+        if waits.flights:
+            waits.look_at_flights()
+        key = self._key(args, thread.method_args)
+        view = groups.views.get(
+            thread.method_args[0] if thread.method_args else _unbox_group(args[self._group])
+        )
         call = observer.arrive(self._point, lambda: self._detail(key), key, view)
         if call is None:
             return onwards(keys, *args)
@@ -110,41 +134,33 @@ class _Operator:
         except Exception as error:
             observer.wait(call, call.timeout).end("raised", error)  # as a send to a closed peer does
             raise
-        work = result[1] if self._returns == 2 else result
-        waits.issued(observer, call, work, detached=self._async is not None and args[self._async])
+        thread.issued = call
+        if not thread.method_args or (self._async is not None and args[self._async]):
+            waits.follow(observer, call, result[1] if self._returns == 2 else result)
         return result
 
-    def _key(self, args: tuple[Any, ...]) -> tuple[Hashable, ...]:
-        inputs = [] if self._inputs is None else _tensors(args[self._inputs])
-        outputs = [] if self._outputs is None else _tensors(args[self._outputs])
-        some = inputs or outputs
+    def _key(self, args: tuple[Any, ...], method_args: tuple[Any, ...]) -> tuple[Hashable, ...]:
+        """All that `_detail` needs, as cheaply as it can be had."""
         return (
             self._name,
-            waits.local.from_python,
-            some[0].dtype if some else None,
-            tuple([tensor.shape for tensor in inputs]),
-            tuple([tensor.shape for tensor in outputs]),
-            None if self._reduce is None else self._reduction(args[self._reduce]),
-            *[tuple(args[at]) if isinstance(args[at], list) else args[at] for at in self._plain.values()],
+            not method_args,
+            self._inputs is not None and _layout(args[self._inputs]),
+            self._outputs is not None and _layout(args[self._outputs]),
+            self._reduce is not None and _reduction(args[self._reduce], method_args),
+            self._plain and tuple([_hashable(args[at]) for _, at in self._plain]),
         )
 
-    def _reduction(self, reduce_op: Any) -> Any:
-        try:
-            return reduce_op.op()
-        except AttributeError:  # older releases, 2.9 for one, do not tell
-            self._reduce = None
-            return None
-
     def _detail(self, key: tuple[Any, ...]) -> Detail:
-        name, from_python, dtype, shapes, out_shapes, reduce, *plain = key
+        name, is_native, inputs, outputs, reduce, plain = key
+        some = inputs or outputs
         detail = {
             "variant": name,
-            "native": not from_python,
-            "dtype": dtype and str(dtype).removeprefix("torch."),
-            "shapes": shapes,
-            "out_shapes": out_shapes,
-            "reduce": _REDUCE_NAMES.get(reduce),
-            **dict(zip(self._plain, plain, strict=True)),
+            "native": is_native,
+            "dtype": str(some[0]).removeprefix("torch.") if some else None,
+            "shapes": inputs[1:] if inputs else (),
+            "out_shapes": outputs[1:] if outputs else (),
+            "reduce": None if reduce is False else _REDUCE_NAMES.get(reduce),
+            **{name: value for (name, _), value in zip(self._plain, plain, strict=True)},
         }
         return {name: value for name, value in detail.items() if value is not None}
 

@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as native
 
+from faultlab.c10d import census, teardown_threads
 from faultlab.c10d.taps.timeouts import cap_argument
 from faultlab.protocol import tap
 from faultlab.protocol.observer import Call, Observer, Wait
@@ -27,13 +28,20 @@ _ISSUING = (
     *("allreduce", "allgather", "_allgather", "all_gather", "alltoall", "all_to_all"),
     *("reduce", "_reduce", "broadcast", "gather", "scatter", "barrier", "monitored_barrier", "send", "recv"),
 )
+_SETTLE_S = 2.0
 _MOST_AWAITED = 64  # of the operations in flight, by a wait that does not say for which
 
 
+@dataclass(slots=True)
+class _Thread:
+    method_args: tuple[Any, ...] = ()  # while inside a method of ProcessGroup
+    issued: Call | None = None  # lately
+    waits_at_once: bool = False  # inside C++ that waits for what it issues
+
+
 class _Local(threading.local):
-    from_python = False  # inside a method of ProcessGroup
-    issued: Call | None = None  # by that method
-    waits_at_once = False  # inside C++ that waits for what it issues
+    def __init__(self) -> None:
+        self.thread = _Thread()
 
 
 @dataclass(eq=False)
@@ -49,7 +57,7 @@ class _Flight:
 
 local = _Local()
 calls: weakref.WeakKeyDictionary[object, Call] = weakref.WeakKeyDictionary()  # by Work
-_flights: dict[Call, _Flight] = {}
+flights: dict[Call, _Flight] = {}
 
 
 def install() -> None:
@@ -64,29 +72,29 @@ def install() -> None:
 
 
 def in_flight() -> list[Call]:
-    return [flight.call for flight in list(_flights.values()) if not flight.future.done()]
+    return [flight.call for flight in list(flights.values()) if not flight.future.done()]
 
 
 def work_of(call: Call | None) -> object | None:
     return next((work for work, its in list(calls.items()) if its is call), None)
 
 
-def issued(observer: Observer, call: Call, boxed_work: Any, *, detached: bool) -> None:
-    """Called for each operation that was issued. `detached` if no `Work.wait` need follow."""
-    local.issued = call
-    flight = _follow(observer, call, boxed_work) if detached or not local.from_python else None
-    if not local.from_python:
-        observer.issued(call)
-    if flight and local.waits_at_once:
+def follow(observer: Observer, call: Call, boxed_work: Any) -> None:
+    """For an operation just issued, on which no `Work.wait` need follow."""
+    thread, flight = local.thread, _flight(observer, call, boxed_work)
+    if thread.method_args:
+        return
+    observer.issued(call)
+    if flight and thread.waits_at_once:
         _begin(flight)
-    elif flight and not local.from_python and torch._C._current_graph_task_id() != -1:
+    elif flight and torch._C._current_graph_task_id() != -1:
         # DDP queues the callback in which it waits after its last bucket, so this one runs first.
         torch.autograd.Variable._execution_engine.queue_callback(lambda: _begin(flight))
 
 
 def look_at_flights() -> None:
     """Notes the oldest operations that have ended meanwhile."""
-    while _flights:
+    while flights:
         flight = next(iter(_oldest(1)), None)
         if flight is None or not flight.future.done():
             return
@@ -101,27 +109,27 @@ def on_any(observer: Observer, original: Callable[..., Any], /, *args: Any, **kw
 
 
 def _oldest(count: int) -> list[_Flight]:
-    return list(itertools.islice(_flights.values(), count))
+    return list(itertools.islice(flights.values(), count))
 
 
-def _follow(observer: Observer, call: Call, boxed_work: Any) -> _Flight | None:
+def _flight(observer: Observer, call: Call, boxed_work: Any) -> _Flight | None:
     if call.op in POINT_TO_POINT or boxed_work is None:
         return None
     try:
-        flight = _flights[call] = _Flight(observer, call, native.Work.unbox(boxed_work).get_future())
+        flight = flights[call] = _Flight(observer, call, native.Work.unbox(boxed_work).get_future())
     except (RuntimeError, AttributeError):  # this kind of Work has no future
         return None
     return flight
 
 
 def _begin(flight: _Flight) -> None:
-    if flight.wait is None and flight.call in _flights:
+    if flight.wait is None and flight.call in flights:
         flight.waiter = threading.get_ident()
         flight.wait = flight.observer.wait(flight.call, flight.call.timeout)
 
 
 def _land(flight: _Flight) -> None:
-    if _flights.pop(flight.call, None) is None:
+    if flights.pop(flight.call, None) is None:
         return
     if flight.wait is None:
         flight.observer.done(flight.call)
@@ -139,7 +147,7 @@ def _bracket(observer: Observer, original: Callable[..., Any], /, *args: Any, **
     try:
         return original(*args, **kwargs)
     finally:
-        for flight in list(_flights.values()):
+        for flight in list(flights.values()):
             if flight.wait is None or flight.waiter != threading.get_ident():
                 continue
             if flight.future.done():
@@ -150,24 +158,37 @@ def _bracket(observer: Observer, original: Callable[..., Any], /, *args: Any, **
 
 
 def _waits_at_once(observer: Observer, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    local.waits_at_once = True
+    thread = local.thread
+    thread.waits_at_once, thread.issued = True, None
     try:
         return _bracket(observer, original, *args, **kwargs)
     finally:
-        local.waits_at_once = False
+        thread.waits_at_once = False
+        if thread.issued:
+            _let_workers_finish()
+
+
+def _let_workers_finish() -> None:
+    """Having passed through Python here, C++'s own tensors now need the GIL to be freed, which gloo's
+    worker does a moment after the wait is over. Were the program to drop DDP first, the two would deadlock.
+    """
+    workers = [thread for thread, name in census.native_thread_ids().items() if name == census.GLOO_WORKER]
+    teardown_threads.settle(workers, _SETTLE_S)
 
 
 def _issue(observer: Observer, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Only here are both known: the operation, and the Python object on which it will be waited."""
-    local.from_python, local.issued = True, None
+    thread = local.thread
+    thread.method_args, thread.issued = args, None
     try:
         work = original(*args, **kwargs)
     finally:
-        local.from_python = False
-    if (call := local.issued) is not None:
+        thread.method_args = ()
+    if (call := thread.issued) is not None:
         if work is not None:
             calls[work] = call
-        observer.issued(call)
+        if call.faults:
+            observer.issued(call)
         if work is None:  # NCCL's blocking operations have no Work
             observer.done(call)
     return work
@@ -176,16 +197,16 @@ def _issue(observer: Observer, original: Callable[..., Any], /, *args: Any, **kw
 def _wait(observer: Observer, original: Callable[..., bool], /, *args: Any, **kwargs: Any) -> bool:
     call = calls.get(args[0])
     if call is None:
-        return on_any(observer, original, *args, **kwargs) if _flights else original(*args, **kwargs)
+        return on_any(observer, original, *args, **kwargs) if flights else original(*args, **kwargs)
     timeout = call.timeout
     if len(args) > 1 or kwargs:
         given, (args, kwargs) = cap_argument(observer, (args, kwargs), 1)
         # A send or recv has no timeout but its wait's. A collective's own goes on running.
         if given and (call.op in POINT_TO_POINT or not timeout or given.seconds < timeout.seconds):
             timeout = given
-    flight = _flights.get(call)
+    flight = flights.get(call)
     if flight and flight.wait is None:
-        del _flights[call]
+        del flights[call]
     wait = observer.wait(call, timeout)
     try:
         completed = original(*args, **kwargs)
