@@ -30,9 +30,9 @@ JOBS = (1, 2)
 READINGS = 10
 
 
-def case_in(out: Path) -> Case:
+def case_in(out: Path, ranks: int) -> Case:
     return Case(
-        build({"name": "cost", "run": "workload.py:reduce_five_times", "ranks": 4}, here=HERE)[0], out=out
+        build({"name": "cost", "run": "workload.py:reduce_five_times", "ranks": ranks}, here=HERE)[0], out=out
     )
 
 
@@ -90,13 +90,14 @@ def memory_growth(case: Case, runs: int) -> float:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="one round, and 100 runs")
-    parser.add_argument("--runs", type=int, default=1000, help="of the hunt whose memory is read")
+    parser.add_argument("--runs", type=int, default=10_000, help="of the hunt whose memory is read")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as out:
-        case = case_in(Path(out))
+        case = case_in(Path(out), 4)
         Hunt(case, KILLS, seed=0, jobs=max(JOBS), runs=2 * max(JOBS)).run()  # starts the warm parents
         ratios = [cost_ratio(case, jobs, 1 if args.quick else 3) for jobs in JOBS]
-        growth = memory_growth(case, 100 if args.quick else max(args.runs, READINGS))
+        # What could grow is faultlab's own, so one rank will do, and takes a third of the time.
+        growth = memory_growth(case_in(Path(out), 1), 100 if args.quick else max(args.runs, READINGS))
     return int(max(ratios) > TARGET_RATIO or growth > TARGET_GROWTH)
 
 
