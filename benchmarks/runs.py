@@ -69,19 +69,25 @@ def operation_row(out: str) -> Row:
     program = HERE / "operation.py"
     pairs = [
         (float(faultlab.run(program, ranks=1, out=out).ranks[0].output), float(python(str(program))[1]))
-        for _ in range(3)
+        for _ in range(5)
     ]
-    added = median(observed - plain for observed, plain in pairs)
-    return Row("observing one operation", f"{added:.1f} µs added", "at most 30 µs", added <= 30)
+    observed, plain = map(min, zip(*pairs, strict=True))
+    added = observed - plain
+    return Row(
+        "observing one operation", f"{added:.0f} µs added to {plain:.0f} µs", "at most 30 µs", added <= 30
+    )
 
 
 def plugin_row(out: str) -> Row:
-    """Entry points are read either way, so loading the plugin is all that differs."""
+    """The best of many starts, with no other plugin: pytest's start varies by more than the whole target."""
     Path(out, "test_nothing.py").write_text("def test_nothing(): pass")
     words = ("-m", "pytest", "-q", "-p", "no:cacheprovider", "test_nothing.py")
-    python(*words, cwd=out)
-    pairs = [(python(*words, cwd=out)[0], python(*words, "-p", "no:faultlab", cwd=out)[0]) for _ in range(30)]
-    added_ms = median(loaded - blocked for loaded, blocked in pairs) * 1000
+
+    def start_s(*more: str) -> float:
+        return python(*words, *more, cwd=out, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")[0]
+
+    loaded, without = zip(*[(start_s("-p", "faultlab.plugin"), start_s()) for _ in range(40)], strict=True)
+    added_ms = (min(loaded) - min(without)) * 1000
     return Row(
         "the plugin, installed but unused", f"{added_ms:.1f} ms added", "at most 10 ms", added_ms <= 10
     )
