@@ -45,7 +45,9 @@ def train(args):
     replica, optimizer = torchft.DistributedDataParallel(manager, model), torchft.Optimizer(manager, sgd)
 
     # The first group to start waits for the other, or it would be done before that one had begun.
-    while manager.num_participants() < 2:
+    # Not for good, as the other may have died while starting.
+    deadline_s = time.monotonic() + args.patience
+    while manager.num_participants() < 2 and time.monotonic() < deadline_s:
         time.sleep(0.1)
         manager.start_quorum(timeout=timedelta(seconds=60))
 
@@ -63,5 +65,6 @@ if __name__ == "__main__":
     parser.add_argument("replica", type=int)
     parser.add_argument("--steps", type=int, default=6)
     parser.add_argument("--timeout", type=float, default=6, help="of collectives and quorums, in seconds")
+    parser.add_argument("--patience", type=float, default=20, help="with the other group's start, in seconds")
     listen_on_loopback()
     train(parser.parse_args())
