@@ -11,6 +11,7 @@ import os
 import shutil
 import signal
 import socket
+import subprocess
 import sys
 
 from faultlab.protocol import linux
@@ -19,13 +20,17 @@ from faultlab.protocol.wire import Message, Wire
 
 _PR_SET_CHILD_SUBREAPER = 36
 _ENDINGS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-_APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND
 
 
 def main() -> None:
     fd, harness, folder = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
     os.set_inheritable(fd, False)
     linux.libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    # A harness in the background ignores some signals, and its programs must not inherit that.
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    for number in signal.valid_signals() - {signal.SIGPIPE}:
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, signal.SIG_DFL)
     for number in _ENDINGS:
         signal.signal(number, lambda *_: _quit(folder))
     try:
@@ -45,28 +50,20 @@ def _quit(folder: str) -> None:
 
 
 def _spawn(request: Message) -> Message:
-    argv, env, files = request["argv"], request["env"], request["files"]
     try:
-        os.chdir(request["cwd"])
-        program = shutil.which(argv[0], path=env.get("PATH")) or argv[0]
-        pid = os.posix_spawn(
-            program,
-            argv,
-            env,
-            file_actions=[
-                (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
-                (os.POSIX_SPAWN_OPEN, 1, files + ".stdout", _APPEND, 0o600),
-                (os.POSIX_SPAWN_OPEN, 2, files + ".stderr", _APPEND, 0o600),
-            ],
-            setsid=True,
-            setsigmask=(),
-            setsigdef=signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP},
-        )
+        with open(request["files"] + ".stdout", "ab") as out, open(request["files"] + ".stderr", "ab") as err:
+            process = subprocess.Popen(
+                request["argv"],
+                env=request["env"],
+                cwd=request["cwd"],
+                stdout=out,
+                stderr=err,
+                start_new_session=True,
+            )
     except (OSError, ValueError) as error:
-        return {"error": str(error), "errno": getattr(error, "errno", None)}
-    finally:
-        os.chdir("/")
-    return {"pids": [pid]}
+        return {"error": str(error)}
+    process.returncode = 0  # the reaper waits for it, so Popen must not
+    return {"pids": [process.pid]}
 
 
 def _end_all() -> None:

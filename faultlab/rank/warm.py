@@ -8,9 +8,11 @@ import itertools
 import os
 import sys
 import threading
+from types import SimpleNamespace
 from typing import NoReturn
 
 import multiprocess
+from multiprocess import popen_fork
 
 from faultlab.protocol import wire
 from faultlab.protocol.plan import Plan
@@ -27,6 +29,8 @@ def serve() -> NoReturn:
     line = wire.connect(sys.argv[1])
     session.install_taps()
     tuning.rehearse()
+    # From Python 3.12 on, a child would drop the atexit handlers of torch, the standard library and faultlab.
+    popen_fork.atexit = SimpleNamespace(_clear=lambda: None, register=lambda _: None)
     reaper = Reaper(line)
     reaper.serve(lambda request: _preload(**request) if "modules" in request else _fork_all(reaper, request))
     os._exit(0)

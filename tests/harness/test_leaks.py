@@ -20,7 +20,7 @@ def forked():
 
 CHILDREN = {
     "forked": forked,
-    "own session": lambda: os.posix_spawnp("sleep", ["sleep", "1000"], os.environ, setsid=True),
+    "own session": lambda: os.posix_spawnp("setsid", ["setsid", "sleep", "1000"], os.environ),
     "no environment": lambda: os.posix_spawnp("sleep", ["sleep", "1000"], {}),
     "grandchild": lambda: int(subprocess.check_output("setsid sleep 1000 >/dev/null & echo $!", shell=True)),
 }
