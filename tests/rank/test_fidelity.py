@@ -40,6 +40,8 @@ threading.Thread(target=lambda: (threading.main_thread().join(), print("thread")
     "is interrupted": "raise KeyboardInterrupt",
     "forces its exit": "os._exit(4)",
     "forks": """
+import warnings
+warnings.simplefilter("ignore", DeprecationWarning)  # of forking with threads; it holds the pid
 if (pid := os.fork()) == 0:
     print("child")
     os._exit(5)

@@ -27,6 +27,7 @@ POINTS = {
     "alltoall_base_": "all_to_all",
     "reduce_": "reduce",
     "gather_": "gather",
+    "gather_into_tensor_": "gather",  # from torch 2.14 on
     "scatter_": "scatter",
     "barrier": "barrier",
     "monitored_barrier_": "monitored_barrier",
@@ -51,8 +52,9 @@ _libraries: list[torch.library.Library] = []  # a kernel lasts as long as its li
 
 def install() -> None:
     for name, point in POINTS.items():
-        operator = getattr(torch.ops.c10d, name).default
-        _register("c10d", name, operator, _Operator(name, point, operator).observe)
+        if hasattr(torch.ops.c10d, name):
+            operator = getattr(torch.ops.c10d, name).default
+            _register("c10d", name, operator, _Operator(name, point, operator).observe)
     _register("_c10d_functional", "wait_tensor", torch.ops._c10d_functional.wait_tensor.default, waits.on_any)
 
 

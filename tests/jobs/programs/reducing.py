@@ -14,7 +14,10 @@ store, _, world_size = next(dist.rendezvous("env://", timeout=timedelta(seconds=
 dist.init_process_group("gloo", store=dist.PrefixStore(attempt, store), rank=rank, world_size=world_size)
 if "helpers" in sys.argv:
     assert subprocess.run([sys.executable, "-c", "raise SystemExit(9)"]).returncode == 9
-    assert list(DataLoader(range(2), batch_size=None, num_workers=1)) == [0, 1]
+    assert list(DataLoader(range(2), batch_size=None, num_workers=1, multiprocessing_context="fork")) == [
+        0,
+        1,
+    ]
 for _ in range(3):
     dist.all_reduce(torch.ones(1))
 print(f"hello from {rank}, customized: {getattr(sys, 'customized', False)}")
