@@ -81,9 +81,9 @@ def test_a_death_goes_unnoticed_until_the_partition_heals(lab):
 
 
 def test_a_reset_fails_both_ends(lab):
-    run = lab.run(three_steps, faults=[fault("reset", nth=2)])
+    run = lab.run(three_steps, faults=[fault("reset", rank=0, when="blocked"), fault("delay", duration="2s")])
     for rank in run.ranks:
-        assert [w.ended for w in run.waits(rank.rank) if w.op == "all_reduce"] == ["completed", "raised"]
+        assert [w.ended for w in run.waits(rank.rank) if w.op == "all_reduce"] == ["raised"]
         assert "reset by peer" in rank.error.message
     assert states(run, 0, 1) == states(run, 1, 0) == ["reset"]
 

@@ -34,6 +34,11 @@ def test_subgroups_are_cut_by_global_rank(lab, lazy):
         mine = groups.values() if rank == 2 else [groups[rank]]
         for group in mine:
             dist.barrier(group)
+        store = dist.distributed_c10d._get_default_store()
+        store.set(f"through {rank}", "")
+        store.wait(
+            ["through 1"] if rank == 2 else [f"through {rank}"]
+        )  # or the reset could meet that barrier
         return [ended(lambda group=group: dist.all_reduce(torch.ones(1), group=group)) for group in mine]
 
     faults = [fault("reset", rank=2, peers=1)]
@@ -62,6 +67,8 @@ def test_a_second_init_recovers_from_a_reset_and_is_relayed_too(lab, tmp_path):
             dist.init_process_group("gloo", store=dist.PrefixStore(attempt, store), rank=RANK, world_size=2)
             try:
                 dist.barrier()
+                # gloo can miss a reset that comes just as it begins an operation, and then waits this long.
+                dist.group.WORLD.set_timeout(timedelta(seconds=8))
                 dist.all_reduce(torch.ones(1))
             except RuntimeError:
                 pass
