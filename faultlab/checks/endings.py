@@ -8,6 +8,7 @@ from faultlab.checks.carried import carried
 from faultlab.checks.trial import Trial
 from faultlab.checks.words import first_line, listed, quoted
 from faultlab.history.model import Error, Exit, Process
+from faultlab.protocol.plan import INJECTED_MESSAGE
 from faultlab.scenario import RankExpect
 from faultlab.scenario.placeholders import PATTERN
 
@@ -86,7 +87,7 @@ def _was_injected(trial: Trial, error: Error) -> bool:
     return any(
         fault.do == "raise"
         and fault.error.rpartition(".")[2] == error.type
-        and (fault.message or "injected by faultlab").strip() in error.message
+        and (fault.message or INJECTED_MESSAGE).strip() in error.message
         for fault in map(trial.fault, trial.launch.firings)
     )
 

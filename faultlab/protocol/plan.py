@@ -20,6 +20,8 @@ OWNER_VARIABLE = "FAULTLAB_OWNER"  # the id of the rank that a process descends 
 PACKAGE_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 SITE_FOLDER = os.path.join(PACKAGE_FOLDER, "rank", "site")  # holds faultlab's `sitecustomize`
 
+INJECTED_MESSAGE = "injected by faultlab"  # of a `raise` fault that gives none
+
 CONTROL_SOCKET = "control"
 ARMED_FILE = "armed-{}"  # exists once the fault that this one follows has fired
 STATUS_FILE = "status-{}"  # the C library writes a process's exit status here, as one int

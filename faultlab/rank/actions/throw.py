@@ -6,12 +6,13 @@ import builtins
 import pkgutil
 import sys
 
+from faultlab.protocol.plan import INJECTED_MESSAGE
 from faultlab.rank.actions.shot import Shot
 
 
 def act(shot: Shot) -> None:
     name = shot.fault.options["error"]
-    message = shot.fault.options["message"] or "injected by faultlab"
+    message = shot.fault.options["message"] or INJECTED_MESSAGE
     try:
         kind = _find(name)
         error = kind(message)
