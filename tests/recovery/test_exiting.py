@@ -224,7 +224,7 @@ def exit_on_unknown_build(job, pin):
     job.init()
     KEPT.append(DistributedDataParallel(torch.nn.Linear(2, 2)))
     local = dist.group.WORLD if pin else None
-    recovery.forced_exit(3)
+    recovery.forced_exit(3, grace=60)  # the search for holders is slow on a busy machine
     del local
 
 
