@@ -106,7 +106,10 @@ METHODS = ["fork", pytest.param("spawn", marks=pytest.mark.slow)]
 def test_children_of_multiprocessing_are_ranks(lab, method):
     faults = [touch("call:__main__.step", rank=1, nth=3), touch("start"), touch("exit")]
     run = lab.run(command=f"python {program('spawning.py')} {method} ${{port}}", faults=faults)
-    assert [(rank.exit, rank.output) for rank in run.ranks] == [(0, "hello from 0\n"), (0, "hello from 1\n")]
+    said = [
+        [line for line in rank.output.splitlines() if not line.startswith("[Gloo]")] for rank in run.ranks
+    ]
+    assert ([rank.exit for rank in run.ranks], said) == ([0, 0], [["hello from 0"], ["hello from 1"]])
     assert len(calls(launch_of(run).last_attempts[0], "exit")) == 1
 
 

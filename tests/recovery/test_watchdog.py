@@ -1,3 +1,4 @@
+import os
 import pickle
 import pickletools
 import re
@@ -43,6 +44,8 @@ def before_dump(action):
 
 
 def last_rank_sticks(job, store, slow_rank=None):
+    if torch.__version__ < "2.13":  # older releases, 2.9 for one, record nothing unless they are asked to
+        os.environ["TORCH_FR_BUFFER_SIZE"] = "2000"
     job.init(store)
     gone = dist.new_group()
     dist.barrier(gone)
@@ -79,6 +82,8 @@ def analyse(job, folder):
 
 
 def test_torchfrtrace_names_the_missing_rank_after_its_slow_dump(tmp_path):
+    if torch.__version__ < "2.13":
+        pytest.importorskip("torch.distributed.flight_recorder")
     ended = run(last_rank_sticks, tmp_path, "tcp", 2, ranks=3)
     assert waited_s(ended[2]) >= 1.5
     (analysis,) = passes(analyse, tmp_path, tmp_path / "dumps", ranks=1)
