@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from faultlab.c10d import native_gloo
+from faultlab.harness.leftovers import is_released
 
 LIMIT_S = 30
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -122,3 +123,9 @@ def until(condition):
 
 def until_blocked(waits=1):
     until(lambda: len(native_gloo.waiters()) >= waits)
+
+
+def store_is_released(folder):
+    """torch can leave the file when ranks release it at the same moment. Its counters then say so."""
+    path, ranks = folder / "store", len(list(folder.glob("output*")))
+    return not path.exists() or is_released(str(path), ranks)

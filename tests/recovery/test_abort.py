@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from faultlab import recovery
 from faultlab.c10d import abort, abort_sweeper, census, native, native_gloo
-from tests.recovery.ranks import LIMIT_S, in_thread, passes, until, until_blocked
+from tests.recovery.ranks import LIMIT_S, in_thread, passes, store_is_released, until, until_blocked
 
 WAITS = {
     "all_reduce": lambda: dist.all_reduce(torch.ones(4)),
@@ -52,7 +52,7 @@ def wake_one(job, name):
 @pytest.mark.parametrize("name", WAITS)
 def test_abort_wakes_the_waiter_and_later_ones_and_leaves_nothing(tmp_path, name):
     passes(wake_one, tmp_path, name)
-    assert not (tmp_path / "store").exists()
+    assert store_is_released(tmp_path)
 
 
 @pytest.mark.parametrize(

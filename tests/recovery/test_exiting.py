@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from faultlab import recovery
 from faultlab.c10d import census, native, teardown
-from tests.recovery.ranks import in_thread, run, until, until_blocked
+from tests.recovery.ranks import in_thread, run, store_is_released, until, until_blocked
 
 KEPT = []
 
@@ -130,7 +130,7 @@ def exit_from(job, situation, store):
 def test_the_exit_is_clean(tmp_path, situation, store):
     for ended in run(exit_from, tmp_path, situation, store):
         assert_clean(ended)
-    assert not (tmp_path / "store").exists()
+    assert store_is_released(tmp_path)
 
 
 def exit_while_hosting(job, use_libuv):
@@ -167,7 +167,7 @@ def exit_inside_rendezvous(job):
 
 def test_the_exit_is_clean_from_inside_gloos_rendezvous(tmp_path):
     assert_clean(*run(exit_inside_rendezvous, tmp_path, ranks=1))
-    assert not (tmp_path / "store").exists()
+    assert store_is_released(tmp_path)
 
 
 def exit_plainly(job):

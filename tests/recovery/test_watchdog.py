@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from faultlab import recovery
 from faultlab.c10d import abort, census, recorder
-from tests.recovery.ranks import passes, run, until
+from tests.recovery.ranks import passes, run, store_is_released, until
 
 TIMEOUT_S = 0.3
 
@@ -69,7 +69,7 @@ def test_every_rank_dumps_and_exits_also_the_stuck_one(tmp_path, store):
     assert "not clean" not in first.output + stuck.output
     assert waited_s(first) < 30, "it does not sit out dump_wait"
     assert dumps(tmp_path) == ["rank_0", "rank_1"]
-    assert not (tmp_path / "store").exists()
+    assert store_is_released(tmp_path)
     whole = (tmp_path / "dumps/rank_0").read_bytes()
     assert list(pickletools.genops(whole))[-1][0].name == "STOP"
     assert [entry["state"] for entry in pickle.loads(whole)["entries"]] == ["completed", "scheduled"]
@@ -161,7 +161,7 @@ def stay_quiet(job):
 def test_it_stays_quiet_and_pins_nothing(tmp_path):
     passes(stay_quiet, tmp_path, ranks=1)
     assert dumps(tmp_path) == []
-    assert not (tmp_path / "store").exists()
+    assert store_is_released(tmp_path)
 
 
 @pytest.mark.parametrize(
