@@ -3,10 +3,12 @@
 import json
 import os
 import resource
+import socket
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
 
@@ -65,17 +67,40 @@ def script_row(out: str) -> Row:
     return Row("a script with real shutdown, against torchrun", measured, "at least 4", ratio >= 4)
 
 
-def operation_row(out: str) -> Row:
-    program = HERE / "operation.py"
-    pairs = [
-        (float(faultlab.run(program, ranks=1, out=out).ranks[0].output), float(python(str(program))[1]))
-        for _ in range(5)
+def batches_us(out: str) -> dict[str, list[list[float]]]:
+    """By kind of call: the microseconds for one in each batch, observed and plain."""
+    words = [str(HERE / "operation.py"), f"{out}/turns"]
+    times: dict[str, list[list[float]]] = {"blocking": [[], []], "async": [[], []]}
+    with ThreadPoolExecutor() as pool, socket.create_server(words[1], family=socket.AF_UNIX) as server:
+        server.settimeout(60)
+        ends: list[Future[object]] = [
+            pool.submit(lambda: faultlab.run(run=words, ranks=1, time_limit=600, out=out))
+        ]
+        with server.accept()[0] as observed:
+            ends.append(pool.submit(python, *words))
+            with server.accept()[0] as plain:
+                for kind in ["blocking"] * 1000 + ["async"] * 300:
+                    for contender, own in zip((observed, plain), times[kind], strict=True):
+                        contender.sendall(f"{kind}\n".encode())
+                        own.append(float(contender.recv(64)))
+        for end in ends:
+            end.result()
+    return times
+
+
+def operation_rows(out: str) -> list[Row]:
+    def added(kind: str) -> tuple[float, str]:
+        (best, plain_best), (usual, plain_usual) = (map(of, times[kind]) for of in (min, median))
+        in_the_median = f"{usual - plain_usual:.0f} µs to {plain_usual:.0f} µs in the median one"
+        text = f"{best - plain_best:.0f} µs added to {plain_best:.0f} µs in the best batch; {in_the_median}"
+        return best - plain_best, text
+
+    times = batches_us(out)
+    added_us, text = added("blocking")
+    return [
+        Row("observing one operation", text, "at most 30 µs", added_us <= 30),
+        Row("observing one with `async_op=True`, and its wait", added("async")[1]),
     ]
-    observed, plain = map(min, zip(*pairs, strict=True))
-    added = observed - plain
-    return Row(
-        "observing one operation", f"{added:.0f} µs added to {plain:.0f} µs", "at most 30 µs", added <= 30
-    )
 
 
 def plugin_row(out: str) -> Row:
@@ -97,7 +122,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as out:
         rows = [*function_rows(out), script_row(out)]
         peak_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-        rows += [operation_row(out), plugin_row(out)]
+        rows += [*operation_rows(out), plugin_row(out)]
     finish(
         [*rows, Row("the harness process, at its peak", f"{peak_mb:.0f} MB", "under 100 MB", peak_mb < 100)]
     )

@@ -18,6 +18,7 @@ _PROGRAM_EVENTS = frozenset(
         "group",
         "group_ready",
         "call",
+        "block",
         "wait",
         "return",
         "done",
@@ -161,12 +162,21 @@ class _Assembly:
         call.process.calls.append(call)
         self._launch.calls.append(call)
 
+    def _on_block(self, event: Event, t: float) -> None:
+        """A call and its wait in one. They share a number."""
+        self._on_call(event, t)
+        call, (form, _) = self._launch.calls[-1], self._forms[event["p"], event["form"]]
+        self._begin(event, Wait(call, t, call.thread, form["timeout"], form["asked"]))
+
     def _on_wait(self, event: Event, t: float) -> None:
         call = self._calls[event["p"], event["call"]]
         timeout_s = event.get("timeout")
-        wait = Wait(call, t, event.get("thread", call.thread), timeout_s, event.get("asked", timeout_s))
+        thread = event.get("thread", call.thread)
+        self._begin(event, Wait(call, t, thread, timeout_s, event.get("asked", timeout_s)))
+
+    def _begin(self, event: Event, wait: Wait) -> None:
         self._open[event["p"], event["n"]] = wait
-        call.waits.append(wait)
+        wait.call.waits.append(wait)
         self._launch.waits.append(wait)
 
     def _on_return(self, event: Event, t: float) -> None:

@@ -1,4 +1,4 @@
-"""The line format of a history. docs/run-folder.md lists every kind of event and its fields."""
+"""The line format of a history. docs/command-line.md lists every kind of event."""
 
 from __future__ import annotations
 

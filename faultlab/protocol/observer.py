@@ -5,12 +5,15 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any, Protocol, TypeVar
 
 from faultlab.protocol.plan import FaultPlan, Settings
 
 T = TypeVar("T")
 Detail = dict[str, Any]
+
+MOST_FORMS = 4096  # remembered: a program with ever new shapes or keys must not grow
 
 
 @dataclass(frozen=True)
@@ -50,9 +53,25 @@ class Call:
 class Wait(Protocol):
     """A thread blocking on a call."""
 
-    call: Call
-
     def end(self, ended: str, error: BaseException | None = None) -> None: ...
+
+
+class Routine(Protocol):
+    """The blocking operations of one form, each recorded as one event for the call and its wait together.
+
+    It stands in for each one's Work, on which torch waits at once and which the program never sees.
+    """
+
+    n: int  # of the one that is under way, or 0
+    work: Any
+
+    def begin(self) -> None: ...
+
+    def wait(self) -> None: ...
+
+    def fail(self, error: BaseException) -> None: ...
+
+    def need_no_wait(self) -> None: ...
 
 
 class Observer(Protocol):
@@ -76,6 +95,11 @@ class Observer(Protocol):
         keys: Sequence[str] = (),
     ) -> Call | None:
         """None if the call is faultlab's own. `detail` is asked only once for each `key`."""
+
+    def routine(
+        self, op: str, detail: Detail, group: GroupView, site: FrameType, wait_on: Callable[[Any], object]
+    ) -> Routine | None:
+        """For this thread. None if each call must `arrive`, as when a fault is aimed at `op`."""
 
     def reach(self, op: str) -> None:
         """Arrives at a point that takes no time."""

@@ -32,12 +32,21 @@ def wrapped(original: Callable[..., Any], around: Around) -> Callable[..., Any]:
                 return original(*args, **kwargs)
             return around(observer, original, *args, **kwargs)
         except BaseException as error:
-            if observer and _is_own_bug(error):
-                observer.ask("broken", error="".join(traceback.format_exception(error)))
-            hide_frames(error)
+            let_through(error)
             raise
 
     return tap
+
+
+def let_through(error: BaseException) -> None:
+    """What every tap does with an exception on its way to the program.
+
+    The taps that each operation passes are written out, and call this themselves: going through `wrapped`
+    and an `around` would add a third to the cost of observing it.
+    """
+    if observer and _is_own_bug(error):
+        observer.ask("broken", error="".join(traceback.format_exception(error)))
+    hide_frames(error)
 
 
 def _is_own_bug(error: BaseException) -> bool:
@@ -52,7 +61,9 @@ def patch(owner: object, name: str, around: Around, *, aliases_in: str | None = 
     replace(owner, name, lambda original: wrapped(original, around), aliases_in=aliases_in)
 
 
-def replace(owner: object, name: str, wrap: Callable[[Any], object], *, aliases_in: str | None) -> None:
+def replace(
+    owner: object, name: str, wrap: Callable[[Any], object], *, aliases_in: str | None = None
+) -> None:
     """Wraps `owner.name`, and its aliases in the loaded modules whose names begin with `aliases_in`."""
     original = getattr(owner, name)
     tap = wrap(original)

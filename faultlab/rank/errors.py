@@ -6,7 +6,7 @@ import re
 import traceback
 from typing import TYPE_CHECKING, Any
 
-from faultlab.rank import sites
+from faultlab.protocol import sites
 
 if TYPE_CHECKING:
     from faultlab.rank.recorder import Recorder

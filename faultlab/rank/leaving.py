@@ -5,8 +5,8 @@ from __future__ import annotations
 import sys
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from faultlab.protocol import tap
-from faultlab.rank import imports, measuring, sites
+from faultlab.protocol import sites, tap
+from faultlab.rank import imports, measuring
 
 if TYPE_CHECKING:
     from faultlab.rank.recorder import Recorder

@@ -17,7 +17,7 @@ def probe(recorder: Recorder) -> dict[str, Any]:
         wait for wait in list(recorder.open_waits.values()) if wait.thread not in recorder.triggers.acting
     ]
     passive = [wait.thread for wait in waits]
-    deadlines = [wait.start_s + wait.timeout.seconds for wait in waits if wait.timeout]
+    deadlines = [wait.start_ns / 1e9 + wait.timeout.seconds for wait in waits if wait.timeout]
     if alarm_s := signal.getitimer(signal.ITIMER_REAL)[0]:
         deadlines.append(time.monotonic() + alarm_s)
     if "faultlab.c10d.taps" in sys.modules:

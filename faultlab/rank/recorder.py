@@ -12,22 +12,27 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, TypeVar
 
-from faultlab.protocol import events
-from faultlab.protocol.observer import Call, Detail, GroupView, Timeout
+from faultlab.protocol import events, sites
+from faultlab.protocol.observer import MOST_FORMS, Call, Detail, GroupView, Timeout
 from faultlab.protocol.plan import Plan
 from faultlab.protocol.points import LIFE_CYCLE
-from faultlab.rank import control, sites
+from faultlab.rank import control
+from faultlab.rank.routine import Routine
 from faultlab.rank.spool import Spool
 from faultlab.rank.triggers import Triggers
+from faultlab.rank.watcher import Watcher
 
 T = TypeVar("T")
 
-_MOST_FORMS = 4096  # remembered: a program with ever new shapes or keys must not grow
 _LONGEST_ERROR = 2000
-_WAIT = b'{"e":"wait","t":%.6f,"p":%d,"n":%d,"call":%d,"thread":%d%b}\n'
-_RETURN = b'{"e":"return","t":%.6f,"p":%d,"n":%d,"wait":%d,"ended":"%b"}\n'
+# Filled in twice: once with what repeats, and at each event with the rest.
+_CALL = b'{"e":"%b","t":%%de-9,"p":%d,"n":%%d,"form":%d}\n'
+_WAIT = b'{"e":"wait","t":%%de-9,"p":%d,"n":%%d,"call":%%d,"thread":%%d%%b}\n'
+_RETURN = b'{"e":"return","t":%%de-9,"p":%d,"n":%%d,"wait":%%d,"ended":"%b"}\n'
+_ENDINGS = ("completed", "aborted", "raised", "passed")
 
 _now = time.monotonic
+_now_ns = time.monotonic_ns
 
 
 @dataclass(slots=True)
@@ -47,9 +52,9 @@ class Wait:
     n: int
     call: Call
     thread: int
-    start_s: float
+    start_ns: int
     timeout: Timeout | None
-    watchers: Sequence[Any] = ()
+    watchers: Sequence[Watcher] = ()
 
     def end(self, ended: str, error: BaseException | None = None) -> None:
         recorder = self.recorder
@@ -57,10 +62,10 @@ class Wait:
             watcher.stop()
         del recorder.open_waits[self.n]
         if error is None:
-            recorder._write(_RETURN % (_now(), recorder._p, recorder._next_number(), self.n, ended.encode()))
+            recorder.spool.write(recorder._returns[ended] % (_now_ns(), recorder.next_number(), self.n))
         else:
-            recorder.end_in_error(self, error)
-        if self.call.faults and ended != "passed":
+            recorder.end_in_error(self.n, error)
+        if (self.call.faults or self.watchers) and ended != "passed":
             recorder.triggers.finish(self.call, self.watchers)
 
 
@@ -70,13 +75,15 @@ class Recorder:
     def __init__(self, plan: Plan) -> None:
         self.plan, self.settings = plan, plan.settings
         self.triggers = Triggers(self, plan.faults)
-        self.open_waits: dict[int, Wait] = {}
+        self.open_waits: dict[int, Wait | Routine] = {}
         self.communication_errors: deque[str] = deque(maxlen=64)  # messages: an exception pins its frames
-        self._write = Spool(plan.spool, self._on_no_room).write
-        self._next_number = itertools.count(plan.first_number).__next__
+        self.spool = Spool(plan.spool, self._on_no_room)
+        self.next_number = itertools.count(plan.first_number).__next__
         self._forms: dict[Hashable, bytes] = {}
         self._local = _Local()
         self._p = plan.id
+        self._wait = _WAIT % plan.id
+        self._returns = {how: _RETURN % (plan.id, how.encode()) for how in _ENDINGS}
         self.began_s = _now()
 
     def _on_no_room(self, error: OSError) -> None:
@@ -88,8 +95,8 @@ class Recorder:
         return control.ask(self.plan.folder, request, p=self._p, **fields)
 
     def emit(self, event: str, /, **fields: Any) -> int:
-        n = self._next_number()
-        self._write(events.line(event, _now(), {"p": self._p, "n": n} | fields))
+        n = self.next_number()
+        self.spool.write(events.line(event, _now(), {"p": self._p, "n": n} | fields))
         return n
 
     def capped(self, asked_s: float) -> Timeout:
@@ -106,19 +113,33 @@ class Recorder:
         group: GroupView | None = None,
         keys: Sequence[str] = (),
     ) -> Call | None:
-        """Every operation comes through here, so what repeats from call to call is worked out once."""
-        frame, thread = sites.caller(sys._getframe(1), or_own=op[:14] != "call:faultlab."), self._local.thread
+        """What repeats from call to call is worked out once."""
+        frame, thread = sites.caller(sys._getframe(1), op[:14] != "call:faultlab."), self._local.thread
         where = frame and (frame.f_code.co_filename, frame.f_code.co_firstlineno, frame.f_lasti)
         identity = (op, key, where, group, thread.id, thread.enclosing)
         if (line := self._forms.get(identity)) is None:
             if frame and sites.kind_of(frame.f_code.co_filename) is sites.Code.OWN:
                 return None
-            line = self._new_form(identity, op, frame, group, detail())
-        call = Call(self._next_number(), op, group)
-        self._write(line % (_now(), call.n))
+            if len(self._forms) >= MOST_FORMS:
+                self._forms.clear()
+            line = self._forms[identity] = self._form(b"call", op, frame, group, detail=detail())
+        call = Call(self.next_number(), op, group)
+        self.spool.write(line % (_now_ns(), call.n))
         if counters := self.triggers.counters_at(op):
             self.triggers.arrive(call, counters, keys)
         return call
+
+    def routine(
+        self, op: str, detail: Detail, group: GroupView, site: FrameType, wait_on: Callable[[Any], object]
+    ) -> Routine | None:
+        is_own = sites.kind_of(site.f_code.co_filename) is sites.Code.OWN
+        if is_own or self.enclosing() or self.triggers.counters_at(op):
+            return None
+        timeout, thread = group.timeout, self._local.thread.id
+        line = self._form(
+            b"block", op, site, group, detail=detail, timeout=timeout.seconds, asked=timeout.asked_s
+        )
+        return Routine(self, Call(-1, op, group), thread, timeout, wait_on, line, self._returns["completed"])
 
     def reach(self, op: str) -> None:
         """Arrives at a point that takes no time."""
@@ -126,12 +147,10 @@ class Recorder:
             self.triggers.fire_due(call, "during")
             self.triggers.fire_due(call, "after")
 
-    def _new_form(
-        self, identity: Hashable, op: str, frame: FrameType | None, group: GroupView | None, detail: Detail
+    def _form(
+        self, event: bytes, op: str, frame: FrameType | None, group: GroupView | None, **fields: Any
     ) -> bytes:
         """Records what such calls share. Returns their line, with the time and the number left open."""
-        if len(self._forms) >= _MOST_FORMS:
-            self._forms.clear()
         thread = self._local.thread
         form = self.emit(
             "form",
@@ -140,31 +159,30 @@ class Recorder:
             thread=thread.id,
             group=group.n if group and group.n >= 0 else None,
             parent=thread.enclosing and thread.enclosing.n,
-            detail=detail,
+            **fields,
         )
-        line = self._forms[identity] = b'{"e":"call","t":%%.6f,"p":%d,"n":%%d,"form":%d}\n' % (self._p, form)
-        return line
+        return _CALL % (event, self._p, form)
 
     def issued(self, call: Call) -> None:
         if call.faults:
             self.triggers.fire_due(call, "during")
 
     def wait(self, call: Call, timeout: Timeout | None) -> Wait:
-        now_s, n, thread = _now(), self._next_number(), self._local.thread.id
-        self._write(_WAIT % (now_s, self._p, n, call.n, thread, timeout.members if timeout else b""))
-        wait = self.open_waits[n] = Wait(self, n, call, thread, now_s, timeout)
+        now_ns, n, thread = _now_ns(), self.next_number(), self._local.thread.id
+        self.spool.write(self._wait % (now_ns, n, call.n, thread, timeout.members if timeout else b""))
+        wait = self.open_waits[n] = Wait(self, n, call, thread, now_ns, timeout)
         if call.faults:
             wait.watchers = self.triggers.watch(call, thread, "blocked")
         return wait
 
-    def end_in_error(self, wait: Wait, error: BaseException) -> None:
+    def end_in_error(self, wait: int, error: BaseException) -> None:
         from faultlab.c10d.abort import ABORT_MARK  # torch is loaded, or nothing would have waited
 
         message = str(error)
         if isinstance(error, RuntimeError | OSError):
             self.communication_errors.append(message)
         ended = "aborted" if ABORT_MARK in message else "raised"
-        self.emit("return", wait=wait.n, ended=ended, error=message[:_LONGEST_ERROR] or type(error).__name__)
+        self.emit("return", wait=wait, ended=ended, error=message[:_LONGEST_ERROR] or type(error).__name__)
 
     def done(self, call: Call) -> None:
         self.emit("done", call=call.n)

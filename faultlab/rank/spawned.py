@@ -23,7 +23,7 @@ def install() -> None:
     """Before anyone knows whether this process, or a fork of it, will be a rank."""
     imports.after(
         _MODULE,
-        lambda: tap.replace(sys.modules[_MODULE].BaseProcess, "_bootstrap", _watched, aliases_in=None),
+        lambda: tap.replace(sys.modules[_MODULE].BaseProcess, "_bootstrap", _watched),
     )
 
 

@@ -6,6 +6,7 @@ The harness reads up to the first zero byte.
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import mmap
 import os
@@ -40,35 +41,31 @@ class Spool:
     def __init__(self, path: str, on_failure: Callable[[OSError], object]) -> None:
         self._path, self._on_failure = path, on_failure
         self._lock = threading.RLock()
-        self._end = 0
-        self._window = self._next_window(_WINDOW_BYTES)
+        self.window, self._end = self._window_at(0, _WINDOW_BYTES), _WINDOW_BYTES
 
     def write(self, line: bytes) -> None:
-        while True:
-            window = self._window
-            try:
-                window.write(line)
-                return
-            except ValueError:
-                self._move_on(window, len(line))
+        try:
+            (window := self.window).write(line)
+        except ValueError:
+            self._move_on(window, -(-len(line) // _WINDOW_BYTES) * _WINDOW_BYTES)
+            self.write(line)
 
-    def _move_on(self, full: mmap.mmap, needed: int) -> None:
+    def _move_on(self, full: mmap.mmap, size: int) -> None:
+        """A signal handler may write, or raise, after any call here. So the state changes in one step."""
         with self._lock:
-            if self._window is not full:
-                return
             while full.tell() < len(full):
-                try:
+                with contextlib.suppress(ValueError):  # another's short line fitted meanwhile
                     full.write(b"\n" * (len(full) - full.tell()))
-                except ValueError:  # another thread's short line fitted meanwhile
-                    continue
-            self._window = self._next_window(-(-needed // _WINDOW_BYTES) * _WINDOW_BYTES)
+            if self.window is full:
+                window = self._window_at(self._end, size)
+                if self.window is full:
+                    self.window, self._end = window, self._end + size
 
-    def _next_window(self, size: int) -> mmap.mmap:
+    def _window_at(self, offset: int, size: int) -> mmap.mmap:
         # Python's own file mapping keeps a descriptor, so the file is laid over an anonymous one.
         window = mmap.mmap(-1, size)
         try:
-            map_file(self._path, self._end, size, ctypes.addressof(ctypes.c_char.from_buffer(window)))
+            map_file(self._path, offset, size, ctypes.addressof(ctypes.c_char.from_buffer(window)))
         except OSError as error:
             self._on_failure(error)
-        self._end += size
         return window

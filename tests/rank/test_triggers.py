@@ -61,6 +61,12 @@ def test_when(lab, when, issued, waits):
     assert (not call.left_out, [wait.ended for wait in call.waits]) == (issued, waits)
 
 
+def test_an_exception_that_is_due_while_blocked_is_raised_as_the_wait_returns(lab):
+    faults = [fault("raise", when="blocked"), fault("delay", rank=0, duration=1)]
+    run = lab.run(three_steps, faults=faults)
+    assert run.ranks[1].error.origin == "injected"
+
+
 def test_blocked_does_not_fire_on_an_operation_that_nobody_waits_for(lab):
     def program():
         work = dist.all_reduce(torch.ones(1), async_op=True)

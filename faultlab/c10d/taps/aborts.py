@@ -27,6 +27,6 @@ def _by_torch(observer: Observer, original: Callable[..., Any], group: object) -
 
 
 def _by_faultlab(subject: object) -> None:
-    view, call = groups.view_of(subject), waits.calls.get(subject)
+    view, call = groups.view_of(subject), waits.call_of(subject)
     if tap.observer and (view or call):
         tap.observer.aborting("faultlab", view, call)

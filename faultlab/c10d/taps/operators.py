@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+import functools
+from collections.abc import Callable, Hashable
+from types import FrameType
 from typing import Any
 
 import torch
 from torch._C import _distributed_c10d as native
 
-from faultlab.c10d.taps import groups, stand_ins, waits
+from faultlab.c10d.taps import groups, routines, stand_ins, waits
 from faultlab.protocol import tap
-from faultlab.protocol.observer import Call, Detail, Observer
+from faultlab.protocol.observer import Call, Detail, Observer, Routine
 
 POINTS = {
     "allreduce_": "all_reduce",
@@ -44,7 +46,6 @@ _PLAIN_ARGUMENTS = {
     "output_split_sizes": "out_splits",
 }
 _REDUCE_NAMES = {kind.value: name for name, kind in native.ReduceOp.RedOpType.__members__.items()}
-_ONWARDS = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 _unbox_group = native.ProcessGroup.unbox
 
 _libraries: list[torch.library.Library] = []  # a kernel lasts as long as its library
@@ -53,19 +54,16 @@ _libraries: list[torch.library.Library] = []  # a kernel lasts as long as its li
 def install() -> None:
     for name, point in POINTS.items():
         if hasattr(torch.ops.c10d, name):
-            operator = getattr(torch.ops.c10d, name).default
-            _register("c10d", name, operator, _Operator(name, point, operator).observe)
-    _register("_c10d_functional", "wait_tensor", torch.ops._c10d_functional.wait_tensor.default, waits.on_any)
+            operator = Operator(name, point, getattr(torch.ops.c10d, name).default)
+            _register("c10d", name, routines.kernel_of(operator))
+    redispatch = torch.ops._c10d_functional.wait_tensor.default._handle.redispatch_boxed
+    wait_tensor = tap.wrapped(lambda keys, *args: redispatch(keys & routines.ONWARDS, *args), waits.on_any)
+    _register("_c10d_functional", "wait_tensor", wait_tensor)
 
 
-def _register(namespace: str, name: str, operator: Any, around: tap.Around) -> None:
-    redispatch = operator._handle.redispatch_boxed
-
-    def onwards(keys: Any, *args: Any) -> Any:
-        return redispatch(keys & _ONWARDS, *args)
-
+def _register(namespace: str, name: str, kernel: Callable[..., Any]) -> None:
     _libraries.append(torch.library.Library(namespace, "IMPL"))
-    _libraries[-1].impl(name, tap.wrapped(onwards, around), "BackendSelect", with_keyset=True)
+    _libraries[-1].impl(name, kernel, "BackendSelect", with_keyset=True)
 
 
 def _tensors(value: Any) -> list[torch.Tensor]:
@@ -89,18 +87,26 @@ def _hashable(value: Any) -> Hashable:
 
 
 def _reduction(boxed: Any, method_args: tuple[Any, ...]) -> int | None:
-    """From the caller's options where there are any: asking the boxed one takes 10 µs."""
+    """From the caller's options where there are any: asking the boxed one takes 10 µs.
+
+    A ReduceOp's hash is its kind's number, which `.op` would first wrap in a new object.
+    """
     try:
-        return int(method_args[-1].reduceOp.op if method_args else boxed.op())
+        return hash(method_args[-1].reduceOp) if method_args else int(boxed.op())
     except AttributeError:  # other arguments; or an older release, 2.9 for one, which does not tell
         return None
 
 
-class _Operator:
+def _with_capped_timeout(observer: Observer, call: Call, args: tuple[Any, ...], at: int) -> tuple[Any, ...]:
+    call.timeout = observer.capped(args[at] / 1000)
+    return (*args[:at], round(call.timeout.seconds * 1000), *args[at + 1 :])
+
+
+class Operator:
     """One operator, with the positions of its arguments as its schema gives them."""
 
     def __init__(self, name: str, point: str, operator: Any) -> None:
-        self._name, self._point = name, point
+        self.name, self._point, self.redispatch = name, point, operator._handle.redispatch_boxed
         arguments = operator._schema.arguments
         at = {argument.name: position for position, argument in enumerate(arguments)}
         self._defaults = tuple(argument.default_value for argument in arguments)
@@ -109,42 +115,51 @@ class _Operator:
         self._outputs = next((at[n] for n in at if n.startswith("output")), None)
         self._plain = tuple((detail, at[n]) for n, detail in _PLAIN_ARGUMENTS.items() if n in at)
         self._reduce, self._timeout, self._async = at.get("reduce_op"), at.get("timeout"), at.get("async_op")
+        # The dispatcher leaves out trailing defaults. With so many arguments, async_op is the last, so False.
+        self.blocking = None if self._async is None else self._async + 1
         self._returns = len(operator._schema.returns)
 
-    def observe(self, observer: Observer, onwards: Any, keys: Any, *args: Any) -> Any:
-        args += self._defaults[len(args) :]  # the dispatcher leaves out trailing defaults
+    def routine(self, args: tuple[Any, ...], site: FrameType, tapped_wait: Any) -> Routine | None:
+        method_args = waits.local.thread.method_args
+        if not (tap.observer and (view := groups.views.get(method_args[0]))):
+            return None
+        detail = self._detail(self.key(args, method_args))
+        return tap.observer.routine(self._point, detail, view, site, tapped_wait.__wrapped__)
+
+    def observe(self, keys: Any, args: tuple[Any, ...]) -> Any:
+        """The long way, on which a fault can strike."""
+        if (observer := tap.observer) is None:
+            return self.redispatch(keys, *args)
+        args += self._defaults[len(args) :]
         thread = waits.local.thread
         if waits.flights:
             waits.look_at_flights()
-        key = self._key(args, thread.method_args)
-        view = groups.views.get(
-            thread.method_args[0] if thread.method_args else _unbox_group(args[self._group])
-        )
+        key, method_args = self.key(args, thread.method_args), thread.method_args
+        view = groups.views.get(method_args[0] if method_args else _unbox_group(args[self._group]))
         call = observer.arrive(self._point, lambda: self._detail(key), key, view)
         if call is None:
-            return onwards(keys, *args)
+            return self.redispatch(keys, *args)
         call.timeout = view.timeout if view else None
         if self._timeout is not None and args[self._timeout] > 0:
-            call.timeout = observer.capped(args[self._timeout] / 1000)
-            args = (*args[: self._timeout], round(call.timeout.seconds * 1000), *args[self._timeout + 1 :])
+            args = _with_capped_timeout(observer, call, args, self._timeout)
         if call.instead:
             return self._leave_out(observer, call, args)
         if not self._returns:  # monitored_barrier blocks in the operator itself
-            return observer.perform(call, lambda: onwards(keys, *args))
+            return observer.perform(call, functools.partial(self.redispatch, keys, *args))
         try:
-            result = onwards(keys, *args)
+            result = self.redispatch(keys, *args)
         except Exception as error:
             observer.wait(call, call.timeout).end("raised", error)  # as a send to a closed peer does
             raise
         thread.issued = call
-        if not thread.method_args or (self._async is not None and args[self._async]):
+        if not method_args or (self._async is not None and args[self._async]):
             waits.follow(observer, call, result[1] if self._returns == 2 else result)
         return result
 
-    def _key(self, args: tuple[Any, ...], method_args: tuple[Any, ...]) -> tuple[Hashable, ...]:
+    def key(self, args: tuple[Any, ...], method_args: tuple[Any, ...]) -> tuple[Hashable, ...]:
         """All that `_detail` needs, as cheaply as it can be had."""
         return (
-            self._name,
+            self.name,
             not method_args,
             self._inputs is not None and _layout(args[self._inputs]),
             self._outputs is not None and _layout(args[self._outputs]),

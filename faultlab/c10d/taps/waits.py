@@ -7,6 +7,7 @@ bracketed, and the futures are looked at when it returns.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import threading
 import weakref
@@ -19,9 +20,9 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as native
 
 from faultlab.c10d import census, teardown_threads
-from faultlab.c10d.taps.timeouts import cap_argument
+from faultlab.c10d.taps.timeouts import Arguments, cap_argument
 from faultlab.protocol import tap
-from faultlab.protocol.observer import Call, Observer, Wait
+from faultlab.protocol.observer import Call, Observer, Timeout, Wait
 from faultlab.protocol.points import POINT_TO_POINT
 
 _ISSUING = (
@@ -32,16 +33,16 @@ _SETTLE_S = 2.0
 _MOST_AWAITED = 64  # of the operations in flight, by a wait that does not say for which
 
 
-@dataclass(slots=True)
-class _Thread:
+@dataclass(eq=False, slots=True)
+class Thread:
     method_args: tuple[Any, ...] = ()  # while inside a method of ProcessGroup
-    issued: Call | None = None  # lately
+    issued: Any = None  # lately: a Call, or a Routine that is under way
     waits_at_once: bool = False  # inside C++ that waits for what it issues
 
 
 class _Local(threading.local):
     def __init__(self) -> None:
-        self.thread = _Thread()
+        self.thread = Thread()
 
 
 @dataclass(eq=False)
@@ -56,14 +57,16 @@ class _Flight:
 
 
 local = _Local()
-calls: weakref.WeakKeyDictionary[object, Call] = weakref.WeakKeyDictionary()  # by Work
 flights: dict[Call, _Flight] = {}
+# By Work. A WeakKeyDictionary would run three Python functions for each operation.
+_calls: dict[weakref.ref[object], Call] = {}
+_forget = _calls.pop
 
 
 def install() -> None:
-    methods = [name for name in vars(native.ProcessGroup) if name.startswith(_ISSUING)]
-    tap.patch_present(native.ProcessGroup, methods, _issue)
-    tap.patch(native.Work, "wait", _wait)
+    for name in [name for name in vars(native.ProcessGroup) if name.startswith(_ISSUING)]:
+        tap.replace(native.ProcessGroup, name, _issuing)
+    tap.replace(native.Work, "wait", _waiting)
     tap.patch(torch._C.Future, "wait", on_any)
     tap.patch(torch.autograd, "_engine_run_backward", _bracket)
     tap.patch(dist, "_broadcast_coalesced", _waits_at_once)
@@ -75,8 +78,12 @@ def in_flight() -> list[Call]:
     return [flight.call for flight in list(flights.values()) if not flight.future.done()]
 
 
+def call_of(work: object) -> Call | None:
+    return _calls.get(weakref.ref(work))
+
+
 def work_of(call: Call | None) -> object | None:
-    return next((work for work, its in list(calls.items()) if its is call), None)
+    return next((work() for work, its in _calls.copy().items() if its is call), None)
 
 
 def follow(observer: Observer, call: Call, boxed_work: Any) -> None:
@@ -176,42 +183,82 @@ def _let_workers_finish() -> None:
     teardown_threads.settle(workers, _SETTLE_S)
 
 
-def _issue(observer: Observer, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _issuing(method: Callable[..., Any]) -> Callable[..., Any]:
     """Only here are both known: the operation, and the Python object on which it will be waited."""
-    thread = local.thread
-    thread.method_args, thread.issued = args, None
-    try:
-        work = original(*args, **kwargs)
-    finally:
-        thread.method_args = ()
-    if (call := thread.issued) is not None:
-        if work is not None:
-            calls[work] = call
-        if call.faults:
-            observer.issued(call)
-        if work is None:  # NCCL's blocking operations have no Work
-            observer.done(call)
-    return work
+
+    @functools.wraps(method)
+    def issue(*args: Any, **kwargs: Any) -> Any:
+        try:
+            if not (observer := tap and tap.observer):  # at shutdown, the module may be cleared
+                return method(*args, **kwargs)
+            thread = local.thread
+            # A signal handler can issue an operation in the middle of another.
+            outer, thread.issued, thread.method_args = thread.issued, None, args
+            try:
+                work = method(*args, **kwargs)
+            except BaseException as error:
+                if thread.issued and type(thread.issued) is not Call:
+                    thread.issued.fail(error)
+                raise
+            finally:
+                issued, thread.issued, thread.method_args = thread.issued, outer, ()
+            if type(issued) is Call:
+                _pair(observer, issued, work)
+            elif issued and work is None:
+                issued.need_no_wait()
+            elif issued:
+                issued.work = work
+                return issued
+            return work
+        except BaseException as error:
+            tap.let_through(error)
+            raise
+
+    return issue
 
 
-def _wait(observer: Observer, original: Callable[..., bool], /, *args: Any, **kwargs: Any) -> bool:
-    call = calls.get(args[0])
-    if call is None:
-        return on_any(observer, original, *args, **kwargs) if flights else original(*args, **kwargs)
-    timeout = call.timeout
-    if len(args) > 1 or kwargs:
-        given, (args, kwargs) = cap_argument(observer, (args, kwargs), 1)
-        # A send or recv has no timeout but its wait's. A collective's own goes on running.
-        if given and (call.op in POINT_TO_POINT or not timeout or given.seconds < timeout.seconds):
-            timeout = given
-    flight = flights.get(call)
-    if flight and flight.wait is None:
-        del flights[call]
-    wait = observer.wait(call, timeout)
-    try:
-        completed = original(*args, **kwargs)
-    except BaseException as error:
-        wait.end("raised", error)
-        raise
-    wait.end("aborted" if completed is False else "completed")
-    return completed
+def _pair(observer: Observer, call: Call, work: object) -> None:
+    if work is not None:
+        _calls[weakref.ref(work, _forget)] = call
+    if call.faults:
+        observer.issued(call)
+    if work is None:  # NCCL's blocking operations have no Work
+        observer.done(call)
+
+
+def _waiting(method: Callable[..., bool]) -> Callable[..., bool]:
+    @functools.wraps(method)
+    def wait(work: object, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            if not (observer := tap and tap.observer):
+                return method(work, *args, **kwargs)
+            if (call := _calls.get(weakref.ref(work))) is None:
+                return on_any(observer, method, work, *args, **kwargs)
+            timeout = call.timeout
+            if args or kwargs:
+                timeout, (args, kwargs) = _timeout_of_wait(observer, call, (args, kwargs))
+            if flights and (flight := flights.get(call)) and flight.wait is None:
+                del flights[call]
+            begun = observer.wait(call, timeout)
+            try:
+                completed = method(work, *args, **kwargs)
+            except BaseException as error:
+                begun.end("raised", error)
+                raise
+            begun.end("aborted" if completed is False else "completed")
+            return completed
+        except BaseException as error:
+            tap.let_through(error)
+            raise
+
+    return wait
+
+
+def _timeout_of_wait(
+    observer: Observer, call: Call, arguments: Arguments
+) -> tuple[Timeout | None, Arguments]:
+    """A send or recv has no timeout but its wait's. A collective's own goes on running."""
+    given, arguments = cap_argument(observer, arguments, 0)
+    if given and (call.op in POINT_TO_POINT or not call.timeout or given.seconds < call.timeout.seconds):
+        return given, arguments
+    return call.timeout, arguments

@@ -11,9 +11,9 @@ from collections.abc import Callable
 from types import ClassMethodDescriptorType, FrameType, FunctionType
 from typing import Any
 
-from faultlab.protocol import tap
+from faultlab.protocol import sites, tap
 from faultlab.protocol.observer import Observer
-from faultlab.rank import endings, imports, sites
+from faultlab.rank import endings, imports
 from faultlab.rank.recorder import Recorder
 
 

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import enum
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import FrameType
+from typing import TypeVar
 
 from faultlab.protocol import tap
+
+T = TypeVar("T")
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 
@@ -20,14 +23,15 @@ class Code(enum.Enum):
     OWN = enum.auto()  # the rest of faultlab, such as faultlab.recovery
 
 
-class _Kinds(dict[str, Code]):
-    def __missing__(self, file: str) -> Code:
-        kind = self[file] = _classify(file)
-        return kind
+class _ByFile(dict[str, T]):
+    """Quicker than `functools.cache`."""
 
+    def __init__(self, work_out: Callable[[str], T]) -> None:
+        self._work_out = work_out
 
-kind_of = _Kinds().__getitem__
-_USER, _LIBRARY, _OWN = Code.USER, Code.LIBRARY, Code.OWN  # an enum's attributes are slow to look up
+    def __missing__(self, file: str) -> T:
+        answer = self[file] = self._work_out(file)
+        return answer
 
 
 def _classify(file: str) -> Code:
@@ -38,17 +42,21 @@ def _classify(file: str) -> Code:
     return Code.STANDARD if file.startswith((_STANDARD_LIBRARY, "<frozen ", "<string>")) else Code.USER
 
 
-def caller(frame: FrameType | None, *, or_own: bool = False) -> FrameType | None:
+kind_of = _ByFile(_classify).__getitem__
+_NOT_USERS = _ByFile(lambda file: kind_of(file) is not Code.USER)
+NOT_USERS_OR_OWN = _ByFile(lambda file: kind_of(file) not in (Code.USER, Code.OWN))
+
+
+def caller(start: FrameType | None, or_own: bool = False) -> FrameType | None:
     """The user's innermost frame, else a library's. With `or_own`, one of faultlab's ends the search."""
-    fallback = None
-    while frame:
-        kind = kind_of(frame.f_code.co_filename)
-        if kind is _USER or (kind is _OWN and or_own):
-            return frame
-        if kind is _LIBRARY and fallback is None:
-            fallback = frame
+    frame, passed = start, NOT_USERS_OR_OWN if or_own else _NOT_USERS
+    while frame is not None and passed[frame.f_code.co_filename]:
         frame = frame.f_back
-    return fallback
+    if frame is not None:
+        return frame
+    while start and kind_of(start.f_code.co_filename) is not Code.LIBRARY:
+        start = start.f_back
+    return start
 
 
 def site_of(frame: FrameType | None) -> tuple[str, int] | None:

@@ -1,0 +1,121 @@
+"""A repeated blocking operation takes a short way through the taps. Nothing may tell it from the long way."""
+
+import signal
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.support import fault, launch_of, results
+
+# A rank at whose operations a fault is aimed takes the long way.
+LONG_WAY = fault("delay", rank=1, at="collective", duration=0)
+
+
+def operations(process):
+    return [call for call in process.calls if call.detail.get("variant")]
+
+
+def described(call):
+    waits = [(wait.ended, wait.timeout_s, wait.asked_s, wait.thread == call.thread) for wait in call.waits]
+    return call.op, call.nth, call.site, call.group, call.detail, call.done is not None, waits
+
+
+def one_line_many_ways():
+    groups = [dist.group.WORLD, dist.new_group(timeout=timedelta(seconds=4))]
+    for seconds in (None, 3):
+        if seconds:
+            dist.distributed_c10d._set_pg_timeout(timedelta(seconds=seconds))
+        for group in groups:
+            for tensor in (torch.ones(2), torch.ones(3), torch.ones(3, dtype=torch.int64)):
+                for op in (dist.ReduceOp.SUM, dist.ReduceOp.MAX, dist.ReduceOp.MAX):
+                    dist.all_reduce(tensor, op, group)
+                for root in (0, 1, 1):
+                    dist.broadcast(tensor, root, group)
+                dist.all_gather([tensor.clone(), tensor.clone()], tensor, group)
+                dist.barrier(group)
+
+
+def test_both_ways_record_the_same(lab):
+    run = lab.run(one_line_many_ways, faults=[LONG_WAY])
+    short, long = ([described(call) for call in operations(rank)] for rank in launch_of(run).ranks)
+    assert short == long
+    assert len(short) == 96
+    assert (run.dir / "history.jsonl").read_text().count('"e":"block"') == 96
+    assert {waits[0][1] for *_, waits in short} == {3, 4, 10}
+
+
+def outlive_a_peer(rank):
+    for step in range(3):
+        if (rank, step) == (2, 2):
+            return
+        dist.all_reduce(torch.ones(2))
+
+
+def test_an_error_has_the_same_traceback(lab):
+    run = lab.run(outlive_a_peer, ranks=3, faults=[LONG_WAY], check=False)
+    short, long, _ = launch_of(run).ranks
+    frames = [rank.error.traceback.partition("RuntimeError")[0] for rank in (short, long)]
+    assert frames[0] == frames[1]
+    assert "work.wait()" in frames[0]
+    assert [call.waits[0].ended for call in operations(short)] == ["completed", "completed", "raised"]
+
+
+def count_waits():
+    waited, wait = [], dist.Work.wait
+    for step in range(4):
+        if step == 2:
+            dist.Work.wait = lambda work: waited.append(wait(work))
+        dist.all_reduce(torch.ones(2))
+    return len(waited)
+
+
+def test_a_program_that_replaces_wait_sees_every_wait(lab):
+    assert results(lab.run(count_waits)) == [2, 2]
+
+
+def block_without_waiting():
+    options = dist.AllreduceOptions()
+    options.asyncOp = False
+    works = [dist.group.WORLD.allreduce([torch.ones(2)], options) for _ in range(2)]
+    dist.barrier()
+    return [type(work) is dist.Work for work in works]
+
+
+def test_a_direct_caller_gets_its_work_and_is_not_taken_to_wait(lab):
+    run = lab.run(block_without_waiting)
+    assert results(run) == [[True, True]] * 2
+    assert [len(call.waits) for call in operations(launch_of(run).ranks[0])] == [0, 0, 1]
+
+
+def reduce_in_a_signal_handler(same_line):
+    issued = []
+
+    def reduce():
+        issued.append(1)
+        dist.all_reduce(torch.ones(2))
+
+    def handle(*_):
+        if same_line:
+            reduce()
+        else:
+            issued.append(1)
+            dist.barrier()
+        handled.append(1)
+
+    handled = []
+    signal.signal(signal.SIGALRM, handle)
+    for count in range(300):
+        signal.setitimer(signal.ITIMER_REAL, 1e-4 + count * 1e-6)
+        while len(handled) == count:
+            reduce()
+    return len(issued)
+
+
+@pytest.mark.parametrize("same_line", [False, True])
+def test_a_signal_handler_may_issue_an_operation_at_any_moment(lab, same_line):
+    run = lab.run(lambda: reduce_in_a_signal_handler(same_line), ranks=1)
+    calls = operations(launch_of(run).ranks[0])
+    assert [len(calls)] == results(run)
+    assert {tuple(wait.ended for wait in call.waits) for call in calls} == {("completed",)}
