@@ -3,15 +3,22 @@
 A dead weak reference proves nothing, as C++ objects outlive their Python wrappers.
 """
 
+import ctypes
 import os
+import socket
+import struct
 import threading
 import time
 from contextlib import suppress
+from typing import Literal
 
 import torch
 
 from faultlab.c10d import native
 from faultlab.c10d import native_threads as records
+from faultlab.protocol.linux import libc
+
+End = Literal["getsockname", "getpeername"]
 
 GLOO_LOOP = "gloo_tcp_loop"
 GLOO_WORKER = "pt_gloo_runloop"
@@ -82,6 +89,10 @@ def sockets() -> dict[int, int]:
     return found
 
 
-def socket_inodes() -> set[int]:
-    """The inodes of all of this process's sockets, whoever opened them."""
-    return set(sockets().values())
+def port_at(fd: int, end: End) -> int | None:
+    """Of a TCP socket. A Python socket made from `fd` could change its mode."""
+    address = ctypes.create_string_buffer(128)
+    if libc[end](fd, address, ctypes.byref(ctypes.c_uint(len(address)))) != 0:
+        return None
+    family, port = struct.unpack_from("=H2s", address)
+    return int.from_bytes(port, "big") if family in (socket.AF_INET, socket.AF_INET6) else None

@@ -7,11 +7,9 @@ Nothing may use these objects afterwards.
 import ctypes
 import os
 import re
-import socket
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from faultlab.c10d import census, native, native_gloo, native_threads
 from faultlab.c10d.abort import MESSAGE
@@ -82,7 +80,7 @@ def stop_servers() -> None:
 
 def close_server_ports() -> None:
     """A stopped server closes its own sockets only if it uses libuv."""
-    close_ports(_server_ports, socket.socket.getsockname)
+    close_ports(_server_ports, "getsockname")
 
 
 def _disarm_destructors(server: int) -> object:
@@ -95,20 +93,9 @@ def _disarm_destructors(server: int) -> object:
     return table
 
 
-def close_ports(ports: Collection[int], end: Callable[[socket.socket], Any]) -> None:
+def close_ports(ports: Collection[int], end: census.End) -> None:
     """Closes the TCP sockets that have one of `ports` at the given end."""
-
-    def port_of(fd: int) -> object:
-        with suppress(OSError):
-            # With SOCK_NONBLOCK named, Python leaves the blocking mode alone whatever its default timeout.
-            borrowed = socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK, fileno=fd)
-            try:
-                return end(borrowed)[1] if borrowed.family in (socket.AF_INET, socket.AF_INET6) else None
-            finally:
-                borrowed.detach()
-        return None
-
-    _close_sockets(fd for fd in census.sockets() if port_of(fd) in ports)
+    _close_sockets(fd for fd in census.sockets() if census.port_at(fd, end) in ports)
 
 
 def _close_sockets(fds: Iterable[int]) -> None:

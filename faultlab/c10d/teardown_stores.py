@@ -6,7 +6,6 @@ Other threads may be waiting in them, so none is destructed in place.
 
 import ctypes
 import os
-import socket
 from collections.abc import Iterator
 
 import numpy
@@ -40,7 +39,7 @@ def release_stores() -> list[str]:
             ports.add(native.int32(store + _TCP_PORT) & 0xFFFF)
         elif _is(store, _FILE_STORE, _FILE_KEYS) and native.is_owned(store):
             remained += _release_file_store(store)
-    teardown_native.close_ports(ports, socket.socket.getpeername)
+    teardown_native.close_ports(ports, "getpeername")
     return remained
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from faultlab.checks.blame import blame
@@ -12,7 +13,7 @@ from faultlab.checks.words import call_at, describe_ranks, limit, measured, wait
 from faultlab.history.model import Wait
 
 
-class _Late(NamedTuple):
+class Late(NamedTuple):
     wait: Wait
     since: float
     blocked_s: float
@@ -25,29 +26,32 @@ def check(trial: Trial) -> Results:
     if not trial.launch.waits:
         yield "unblocked_within had nothing to time: no process waited for anything"
     late, excuses = [], []
-    for wait in trial.launch.waits:
-        if wait.end is not None and wait.end - wait.start <= allowed_s:
-            continue
-        if wait.call.parent and wait.call.parent.waits:
-            continue
-        end = trial.end_of(wait)
-        fault = trial.latest_fault(end)
-        if fault is None and trial.scenario.faults:
-            continue  # over before any fault, as when init waits for a peer's imports
-        since = max(wait.start, fault.t if fault else 0.0)
-        blocked_s = trial.blocked_s(wait, since)
-        if blocked_s <= allowed_s:
-            continue
-        if doubt := trial.excuse("unblocked_within", since, end, blocked_s - allowed_s):
+    for one in overdue(trial, allowed_s):
+        end, late_s = trial.end_of(one.wait), one.blocked_s - allowed_s
+        if doubt := trial.excuse("unblocked_within", one.since, end, late_s):
             excuses.append(doubt)
         else:
-            late.append(_Late(wait, since, blocked_s))
+            late.append(one)
     yield from excuses[:1]
     for alike in grouped(late, lambda one: (one.wait.op, one.wait.call.site)):
         yield _finding(trial, alike, allowed_s)
 
 
-def _finding(trial: Trial, late: list[_Late], allowed_s: float) -> Finding:
+def overdue(trial: Trial, allowed_s: float) -> Iterator[Late]:
+    for wait in trial.launch.waits:
+        if wait.end is not None and wait.end - wait.start <= allowed_s:
+            continue
+        if wait.call.parent and wait.call.parent.waits:
+            continue
+        fault = trial.latest_fault(trial.end_of(wait))
+        if fault is None and trial.scenario.faults:
+            continue  # over before any fault, as when init waits for a peer's imports
+        since = max(wait.start, fault.t if fault else 0.0)
+        if (blocked_s := trial.blocked_s(wait, since)) > allowed_s:
+            yield Late(wait, since, blocked_s)
+
+
+def _finding(trial: Trial, late: list[Late], allowed_s: float) -> Finding:
     first, worst = late[0], max(late, key=lambda one: one.blocked_s)
     moment = trial.last_seen(first.since + allowed_s)
     waits = [one.wait for one in late]

@@ -13,6 +13,7 @@ from rich.console import Console
 
 from faultlab.history.folders import DEFAULT_OUT
 from faultlab.scenario import Problem, Scenario, ScenarioError, build, load_all, parse_fault
+from faultlab.scenario.placeholders import escape
 from faultlab.search.repeat import Outcome, worst
 
 BAD_INPUT, BROKE, INTERRUPTED = 2, 4, 130
@@ -67,7 +68,7 @@ def scenarios_from(
     if ranks is not None and not is_run:
         raise ScenarioError([Problem(f"{words[0]} starts its own ranks; leave out -n, or give it a script")])
     script = next((word for word in words if word.endswith((".py", ".sh"))), words[words[0] == "-m" :][-1])
-    keys |= {"name": Path(script).stem or "command", "cwd": os.getcwd().replace("${", "$${")}
+    keys |= {"name": Path(script).stem or "command", "cwd": escape(os.getcwd())}
     return build(keys | ({"run": words} if is_run else {"command": [words]}), here=Path.cwd())
 
 

@@ -14,7 +14,7 @@ from faultlab.cli import common
 from faultlab.cli.progress import Bar
 from faultlab.report.cases import describe_case, flakiness, publish_if_telling
 from faultlab.report.text import one_line
-from faultlab.runner.case import Case, draw_seed
+from faultlab.runner.case import Case, choose_seed
 from faultlab.runner.result import Run
 from faultlab.search.batch import as_finished
 from faultlab.search.repeat import Tally
@@ -40,13 +40,13 @@ def run(
     ] = False,
 ) -> None:
     """Run scenarios, or one program with the faults given here, and judge the runs."""
-    drawn = draw_seed()
+    drawn = choose_seed()
     cases = [Case(scenario, out=out) for scenario in common.scenarios_from(words, ranks, fault)]
     tallies = [
         Tally(
             case,
             repeat,
-            drawn if seed is None and case.scenario.seed is None else seed,
+            choose_seed(seed, case.scenario.seed, drawn),
             prune=not as_json or (repeat or case.scenario.repeat) > _MOST_KEPT_FOR_JSON,
         )
         for case in cases

@@ -12,7 +12,7 @@ import typer
 from faultlab.cli import common
 from faultlab.cli.progress import Bar
 from faultlab.report.text import printable
-from faultlab.runner.case import Case, draw_seed
+from faultlab.runner.case import Case, choose_seed
 from faultlab.search.aim import HUNT_ACTIONS, SWEEP_ACTIONS, aim_of, parse_budget
 
 if TYPE_CHECKING:
@@ -85,9 +85,9 @@ def hunt(
 def _search(cases: list[Case], start: Callable[[Case, int], Search], seed: int | None, as_json: bool) -> None:
     from faultlab.report.searches import publish_search, summary_json
 
-    drawn, summaries, interrupted = draw_seed(), [], False
+    drawn, summaries, interrupted = choose_seed(), [], False
     for case in cases:
-        search = start(case, next(s for s in (seed, case.scenario.seed, drawn) if s is not None))
+        search = start(case, choose_seed(seed, case.scenario.seed, drawn))
         try:
             with contextlib.suppress(KeyboardInterrupt), Bar() as bar:
                 search.progress = bar.advance

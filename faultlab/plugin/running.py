@@ -18,6 +18,7 @@ from faultlab.runner.case import Case
 from faultlab.runner.programs import Function
 from faultlab.runner.result import Run
 from faultlab.scenario import Scenario
+from faultlab.scenario.placeholders import escape
 from faultlab.search.repeat import Tally
 
 
@@ -49,7 +50,7 @@ class TestLab(Lab):
             pytest.fail(describe_case(tally).plain, pytrace=False)
 
     def _name(self, of_program: str) -> str:
-        return printable(self._item.name).replace("${", "$${")
+        return escape(printable(self._item.name))
 
     def _function(self, function: Callable[..., object]) -> Function:
         return Function(function, replay=f"pytest {shlex.quote(self._item.nodeid)}")

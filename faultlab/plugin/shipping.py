@@ -13,6 +13,7 @@ from typing import Any
 import pytest
 
 from faultlab.history.folders import new_run_folder
+from faultlab.history.reader import HISTORY_FILE
 from faultlab.plugin import options
 from faultlab.scenario import ScenarioError, dump, load
 from faultlab.search.examples import FOLDER as EXAMPLES
@@ -78,7 +79,7 @@ def _read(folder: Path) -> Files:
     """Without the programs' working folders, which may hold whole checkpoints."""
     paths = []
     for parent, children, names in os.walk(folder):
-        children[:] = [child for child in children if child != "work" or "history.jsonl" not in names]
+        children[:] = [child for child in children if child != "work" or HISTORY_FILE not in names]
         paths += [path for name in names if (path := Path(parent, name)).is_file() and not path.is_symlink()]
     files, room = {}, _MOST_BYTES
     for size, path in sorted((path.stat().st_size, path) for path in paths):

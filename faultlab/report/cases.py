@@ -8,19 +8,12 @@ from pathlib import Path
 from rich.text import Text
 
 from faultlab.report import terminal
-from faultlab.report.summary import headline
+from faultlab.report.summary import HEADINGS, headline
 from faultlab.report.text import one_line, printable
 from faultlab.runner.result import Run
 from faultlab.search.rates import describe_rate
-from faultlab.search.repeat import Outcome, Tally
+from faultlab.search.repeat import Tally
 
-_HEADINGS: dict[Outcome, tuple[str, str]] = {
-    "pass": ("PASSED", "bold green"),
-    "known": ("KNOWN BUG", "bold cyan"),
-    "mended": ("FAILED", "bold red"),
-    "skip": ("SKIPPED", "bold yellow"),
-    "error": ("ERROR", "bold red"),
-}
 _SLOW_IMPORT_SHARE = 0.4
 _MOST_PAGES = 20  # of the runs of one case that ended alike
 _MOST_SIGNATURES = 10
@@ -51,7 +44,7 @@ def describe_case(tally: Tally, *, verbose: bool = False) -> Text:
         replay = function.replay if function and not run.scenario.run else None
         parts = [terminal.describe(run.scenario, run._history, run._judgement, run.dir, replay=replay)]
     else:
-        word, style = _HEADINGS[tally.outcome]
+        word, style = HEADINGS[tally.outcome]
         parts = [Text.assemble((word, style), " ", (one_line(run.scenario.name), "bold"), _remark(tally))]
         if verbose and run._history.launches:
             parts += [Text(), terminal.timeline(run.scenario, run._history, run._judgement), Text()]

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from faultlab.checks.trial import Trial
+from faultlab.checks.unblock import overdue
 from faultlab.checks.words import limit
-from faultlab.history.model import Process, Wait
+from faultlab.history.model import Process
 from faultlab.report.moments import Moment
 
 
@@ -16,8 +17,9 @@ def deadlines(trial: Trial) -> Iterator[Moment]:
         end = trial.end_of(wait)
         if wait.timeout_s is not None and end - wait.start >= wait.timeout_s:
             yield from _passed("timeout", wait.process, wait.start, wait.timeout_s, end)
-        if expect.unblocked_within is not None and end - wait.start > expect.unblocked_within:
-            yield from _unblocking(trial, wait, expect.unblocked_within)
+    if (allowed_s := expect.unblocked_within) is not None:
+        for wait, since, _ in overdue(trial, allowed_s):
+            yield from _passed("unblocked_within", wait.process, since, allowed_s, trial.end_of(wait))
     for abort in launch.aborts:
         end = max(map(trial.end_of, abort.waits), default=0.0)
         yield from _passed("abort_within", abort.process, abort.t, expect.abort_within, end)
@@ -25,15 +27,6 @@ def deadlines(trial: Trial) -> Iterator[Moment]:
     for rank, asked in trial.asked.items():
         if fault and asked.within is not None:
             yield from _passed("within", rank, fault.t, asked.within, trial.gone_at(rank))
-
-
-def _unblocking(trial: Trial, wait: Wait, allowed_s: float) -> Iterator[Moment]:
-    end = trial.end_of(wait)
-    fault = trial.latest_fault(end)
-    if (fault or not trial.scenario.faults) and not wait.call.parent:
-        since = max(wait.start, fault.t if fault else 0.0)
-        if trial.blocked_s(wait, since) > allowed_s:
-            yield from _passed("unblocked_within", wait.process, since, allowed_s, end)
 
 
 def _passed(name: str, process: Process, since: float, allowed_s: float, end: float) -> Iterator[Moment]:

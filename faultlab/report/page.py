@@ -15,7 +15,7 @@ from faultlab.report.excerpts import distinct_tracebacks
 from faultlab.report.html import render
 from faultlab.report.lanes import Lane
 from faultlab.report.stacks import merged_stacks
-from faultlab.report.summary import VERDICT_WORDS, details, findings_of, further_doubts, headline
+from faultlab.report.summary import HEADINGS, details, findings_of, further_doubts, headline
 
 if TYPE_CHECKING:
     from faultlab.scenario import Scenario
@@ -36,7 +36,7 @@ def page(scenario: Scenario, judgement: Judgement, drawn: Sequence[tuple[Launch,
         scripts=["layout.js", "paint.js", "timeline.js"],
         scenario=scenario,
         verdict=judgement.verdict,
-        verdict_word=VERDICT_WORDS[judgement.verdict],
+        verdict_word=HEADINGS[judgement.verdict][0],
         headline=headline(judgement),
         notices=further_doubts(judgement),
         launches=launches,

@@ -12,6 +12,7 @@ from rich.text import Text
 from faultlab.checks.words import counted
 from faultlab.report import terminal
 from faultlab.report.cases import publish
+from faultlab.report.summary import HEADINGS
 from faultlab.report.sweep_map import MAP_FILE, SweepMap
 from faultlab.report.text import one_line, printable
 from faultlab.search.failure import Failure
@@ -19,13 +20,6 @@ from faultlab.search.rates import bound, percent
 from faultlab.search.search import Search
 from faultlab.search.sweep import Sweep
 
-_HEADINGS = {
-    "pass": ("PASSED", "bold green"),
-    "fail": ("FAILED", "bold red"),
-    "invalid": ("INVALID", "bold yellow"),
-    "skip": ("SKIPPED", "bold yellow"),
-    "error": ("ERROR", "bold red"),
-}
 _COUNTS = {
     "pass": "passed",
     "fail": "failed",
@@ -92,7 +86,7 @@ def headline(search: Search) -> Text:
         text += f", so under {percent(bound(counts['pass']))} of such schedules fail (95% confidence)"
     name = (one_line(search.name), "bold")
     when = (f" [{search.seconds:.1f} s, seed {search.seed}]", "dim")
-    return Text.assemble(_HEADINGS[search.outcome], f" {search.kind} of ", name, f": {text}", when)
+    return Text.assemble(HEADINGS[search.outcome], f" {search.kind} of ", name, f": {text}", when)
 
 
 def _failure(failure: Failure, replay: str) -> Text:

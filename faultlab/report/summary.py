@@ -8,7 +8,15 @@ from faultlab.report.text import is_native_frame
 
 PAGE_FILE = "report.html"
 TRACE_FILE = "trace.json"
-VERDICT_WORDS = {"pass": "PASSED", "fail": "FAILED", "invalid": "INVALID"}
+HEADINGS = {  # by outcome: the word, and its style in a terminal
+    "pass": ("PASSED", "bold green"),
+    "fail": ("FAILED", "bold red"),
+    "invalid": ("INVALID", "bold yellow"),
+    "known": ("KNOWN BUG", "bold cyan"),
+    "mended": ("FAILED", "bold red"),
+    "skip": ("SKIPPED", "bold yellow"),
+    "error": ("ERROR", "bold red"),
+}
 
 
 def headline(judgement: Judgement) -> str:

@@ -11,18 +11,18 @@ from rich.text import Text
 
 from faultlab.checks import Finding, Judgement, describe_ranks
 from faultlab.checks.words import counted
+from faultlab.history.folders import SCENARIO_FILE
 from faultlab.history.model import History, Launch
 from faultlab.report.chronicle import Row, chronicle
 from faultlab.report.excerpts import Excerpt, telling_output, telling_tracebacks
 from faultlab.report.moments import paired
 from faultlab.report.stacks import Stack, merged_stacks
-from faultlab.report.summary import PAGE_FILE, VERDICT_WORDS, details, findings_of, further_doubts, headline
+from faultlab.report.summary import HEADINGS, PAGE_FILE, details, findings_of, further_doubts, headline
 from faultlab.report.text import one_line, printable
 
 if TYPE_CHECKING:
     from faultlab.scenario import Scenario
 
-_VERDICT_STYLES = {"pass": "bold green", "fail": "bold red", "invalid": "bold yellow"}
 _ROW_STYLES = {"fault": "magenta", "evidence": "red", "abort": "yellow", "exit": "dim", "stuck": "dim"}
 _WIDEST_WHO = 32  # of a column: longer text pushes the rest of its own row aside
 _WIDEST_WHAT = 64
@@ -47,7 +47,7 @@ def describe(
 ) -> Text:
     """The whole report. It holds no control character but newlines, and nothing in it was read as markup."""
     title = Text.assemble(
-        (VERDICT_WORDS[judgement.verdict], _VERDICT_STYLES[judgement.verdict]),
+        HEADINGS[judgement.verdict],
         " ",
         (one_line(scenario.name), "bold"),
         f": {printable(cause)}" if (cause := headline(judgement)) else "",
@@ -179,7 +179,7 @@ def _next_steps(folder: Path | None, replay: str | None) -> Block:
     if folder and (folder / PAGE_FILE).is_file():
         lines += _lines(f"report: {folder / PAGE_FILE}")
     if replay is None and folder:
-        replay = shlex.join(["faultlab", "run", _as_operand(folder / "scenario.yaml")])
+        replay = shlex.join(["faultlab", "run", _as_operand(folder / SCENARIO_FILE)])
     return lines + (_lines(f"replay: {replay}") if replay else [])
 
 

@@ -23,15 +23,16 @@ from faultlab.history.model import History
 from faultlab.runner import machine
 from faultlab.runner.programs import Function, self_contained
 from faultlab.runner.result import Run, Verdict
-from faultlab.runner.specs import Setting, names_weights, spec_of
+from faultlab.runner.specs import Shared, names_weights, spec_of
 from faultlab.scenario import Problem, Scenario, ScenarioError, dump
 
 _BASELINES = 2  # one to compare with, and one to show that fault-free runs agree
 _LEAST_FREE_BYTES = 1 << 16
 
 
-def draw_seed() -> int:
-    return secrets.randbelow(1 << 31)
+def choose_seed(*given: int | None) -> int:
+    """The first that is given, or else a new one."""
+    return next((seed for seed in given if seed is not None), secrets.randbelow(1 << 31))
 
 
 class Case:
@@ -47,6 +48,7 @@ class Case:
         self.scenario, self.out, self.function = self_contained(scenario), out, function
         self._baselines: list[Path] = []
         self._baseline_lock = threading.Lock()
+        self._discarded: set[Path] = set()
 
     def run(self, seed: int | None = None, *, variant: Scenario | None = None, survey: bool = False) -> Run:
         """One run, of the scenario or of a variant with other faults. `survey` records every write.
@@ -54,7 +56,7 @@ class Case:
         It raises only when it is interrupted: if faultlab breaks, that is the run's verdict.
         """
         scenario = variant or self.scenario
-        seed = next(s for s in (seed, scenario.seed, draw_seed()) if s is not None)
+        seed = choose_seed(seed, scenario.seed)
         started_s, folder = time.monotonic(), None
         try:
             if problem := machine.unsupported():
@@ -71,14 +73,29 @@ class Case:
                 _stored(run)
             return run
 
+    def discard(self, run: Run) -> None:
+        """Deletes a run's folder. Baselines are copied from the latest, so that one waits for a later."""
+        with self._baseline_lock:
+            self._discarded.update([run.dir] if run.dir else [])
+            self._delete(self._discarded - {path.parent for path in self._baselines})
+
+    def finish(self) -> None:
+        """Deletes what `discard` has left, once no run is going on."""
+        self._delete(set(self._discarded))
+
+    def _delete(self, folders: set[Path]) -> None:
+        self._discarded -= folders
+        for folder in folders:
+            shutil.rmtree(folder, ignore_errors=True)
+
     def _record(self, scenario: Scenario, folder: Path, seed: int, *, survey: bool = False) -> None:
         (folder / folders.SCENARIO_FILE).write_text(dump(scenario.replace(seed=seed, repeat=1)), "utf-8")
         with contextlib.closing(Journal(folder)) as journal, contextlib.closing(Ports()) as ports:
-            setting = Setting(folder, seed, ports, self.function, survey, names_weights(scenario))
-            setting.workdir.mkdir()
+            shared = Shared(folder, seed, ports, self.function, survey, names_weights(scenario))
+            shared.workdir.mkdir()
             with pool.borrowed() as host:
                 for number, its in enumerate(scenario.launches(), 1):
-                    launch(spec_of(its, number, setting, f"{host.folder}/function"), host, journal)
+                    launch(spec_of(its, number, shared, f"{host.folder}/function"), host, journal)
         if shutil.disk_usage(folder).free < _LEAST_FREE_BYTES:  # the program would get the blame
             raise OSError(errno.ENOSPC, "No space left on device")
 

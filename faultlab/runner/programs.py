@@ -12,6 +12,7 @@ from typing import Any
 
 from faultlab.protocol.plan import Program
 from faultlab.scenario import Problem, Scenario, ScenarioError
+from faultlab.scenario.placeholders import escape
 
 
 class Function:
@@ -40,7 +41,7 @@ class Function:
     def _address(self) -> str | None:
         file = getattr(self._home, "__file__", None)
         is_top_level = getattr(self._home, self.name, None) is self._inner
-        return f"{os.path.abspath(file)}:{self.name}".replace("${", "$${") if file and is_top_level else None
+        return escape(f"{os.path.abspath(file)}:{self.name}") if file and is_top_level else None
 
 
 def _pickled(function: object, name: str, *, whole: bool) -> bytes:

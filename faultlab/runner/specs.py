@@ -23,7 +23,7 @@ _OWN_KEYS = (
 
 
 @dataclass(frozen=True)
-class Setting:
+class Shared:
     """What the launches of one run share."""
 
     folder: Path
@@ -46,8 +46,8 @@ def names_weights(scenario: Scenario) -> bool:
     return any("weights" in (*expect.values, *expect.agree, *expect.same_as_baseline) for expect in expects)
 
 
-def spec_of(scenario: Scenario, number: int, setting: Setting, pickle_path: str) -> LaunchSpec:
-    program, imports = program_of(scenario, setting.function, setting.fill, pickle_path)
+def spec_of(scenario: Scenario, number: int, shared: Shared, pickle_path: str) -> LaunchSpec:
+    program, imports = program_of(scenario, shared.function, shared.fill, pickle_path)
     expect, is_function = scenario.expect, bool(program and program.kind == "function")
     faults = tuple(_fault_plan(index, fault, scenario.faults) for index, fault in enumerate(scenario.faults))
 
@@ -57,13 +57,13 @@ def spec_of(scenario: Scenario, number: int, setting: Setting, pickle_path: str)
 
     return LaunchSpec(
         number=number,
-        folder=setting.folder,
-        seed=setting.seed,
-        settings=_settings(scenario, number, setting, faults, is_function=is_function),
+        folder=shared.folder,
+        seed=shared.seed,
+        settings=_settings(scenario, number, shared, faults, is_function=is_function),
         time_limit_s=scenario.time_limit,
         leak_grace_s=None if "leak" in expect.ignore else expect.leak_grace,
-        ports=setting.ports,
-        fill=setting.fill,
+        ports=shared.ports,
+        fill=shared.fill,
         expected=expected,
         faults=faults,
         env=scenario.env,
@@ -81,21 +81,21 @@ def spec_of(scenario: Scenario, number: int, setting: Setting, pickle_path: str)
 
 
 def _settings(
-    scenario: Scenario, number: int, setting: Setting, faults: tuple[FaultPlan, ...], *, is_function: bool
+    scenario: Scenario, number: int, shared: Shared, faults: tuple[FaultPlan, ...], *, is_function: bool
 ) -> Settings:
     expect, own_store = scenario.expect, not scenario.command
-    workdir = os.path.realpath(setting.fill(scenario.cwd) if scenario.cwd else setting.workdir)
-    if workdir.startswith(str(setting.workdir)):
+    workdir = os.path.realpath(shared.fill(scenario.cwd) if scenario.cwd else shared.workdir)
+    if workdir.startswith(str(shared.workdir)):
         os.makedirs(workdir, exist_ok=True)
     return Settings(
         workdir=workdir,
         harness=os.getpid(),
         backend=scenario.backend,
         timeout_cap_s=scenario.comm_timeout or (FUNCTION_TIMEOUT_S if is_function else None),
-        store_file=str(setting.folder / f"store-{number}") if scenario.store == "file" else None,
-        store_port=setting.ports.get(f" store {number}") if own_store else None,
-        survey=setting.survey,
-        weights=setting.weights,
+        store_file=str(shared.folder / f"store-{number}") if scenario.store == "file" else None,
+        store_port=shared.ports.get(f" store {number}") if own_store else None,
+        survey=shared.survey,
+        weights=shared.weights,
         aims_at_store=any(fault.target == "store" or fault.cuts_store for fault in faults),
         relays_peers=any(fault.cuts_peers for fault in faults),
         relays_store=any(fault.cuts_store for fault in faults),

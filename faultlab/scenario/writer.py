@@ -7,10 +7,8 @@ shapes here: a property test holds this writer to the reader.
 from __future__ import annotations
 
 import math
-import os
 import re
 import shlex
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from faultlab.scenario import limits
@@ -32,25 +30,25 @@ _PLAIN = re.compile(r"(?!(?i:true|false|null|yes|no|on|off)$)([A-Za-z_/]|\d[\d.]
 _UNQUOTED_WORD = re.compile(r"[\w@%+=:,./${}-]+")
 
 
-def dump(scenario: Scenario, *, relative_to: Path | None = None) -> str:
-    """YAML that loads as an equal scenario from any folder, or from `relative_to` wherever that is moved."""
-    data = {"version": scenario.version, "name": escape(scenario.name)} | to_data(scenario, (), relative_to)
+def dump(scenario: Scenario) -> str:
+    """YAML that loads as an equal scenario from any folder."""
+    data = {"version": scenario.version, "name": escape(scenario.name)} | to_data(scenario)
     return "".join(f"{line}\n" for line in _block(data))
 
 
-def to_data(value: Any, path: KeyPath = (), here: Path | None = None) -> Any:
+def to_data(value: Any, path: KeyPath = ()) -> Any:
     """A model, or the part of a scenario at `path`, as the data that a person would write for it."""
     key = key_of(path)
     if isinstance(value, Model):
-        return {name: _field(name, item, (*path, name), here) for name, item in value._given().items()}
+        return {name: _field(name, item, (*path, name)) for name, item in value._given().items()}
     if isinstance(value, dict):
-        return {_key(name): to_data(item, (*path, name), here) for name, item in value.items()}
+        return {_key(name): to_data(item, (*path, name)) for name, item in value.items()}
     if isinstance(value, tuple | list):
-        items = [to_data(item, (*path, index), here) for index, item in enumerate(value)]
+        items = [to_data(item, (*path, index)) for index, item in enumerate(value)]
         is_words = key in ("run", "command", "services") and value and isinstance(value[0], str)
         return _line(items) if is_words else items
     if isinstance(value, str):
-        return _from_here(value, here, path) if key in RUN_TIME_KEYS else escape(value)
+        return value if key in RUN_TIME_KEYS else escape(value)
     return value
 
 
@@ -58,24 +56,12 @@ def _key(name: object) -> object:
     return escape(name) if isinstance(name, str) else name
 
 
-def _field(name: str, value: object, path: KeyPath, here: Path | None) -> object:
+def _field(name: str, value: object, path: KeyPath) -> object:
     if name in _DURATIONS and isinstance(value, float):
         return format_duration(value)
-    data = to_data(value, path, here)
+    data = to_data(value, path)
     is_one = name in _ONE_OR_LIST and isinstance(data, list) and len(data) == 1
     return data[0] if is_one and not isinstance(data[0], list) else data
-
-
-def _from_here(text: str, here: Path | None, path: KeyPath) -> str:
-    """Name the program, and any path below `here`, through `${here}`."""
-    if here is None:
-        return text
-    folder = escape(os.path.realpath(here))
-    if text == folder or text.startswith(folder + "/"):
-        return "${here}" + text.removeprefix(folder)
-    if key_of(path) == "run" and path[-1] == 0 and text.startswith("/") and text == os.path.normpath(text):
-        return "${here}/" + os.path.relpath(text, folder)
-    return text
 
 
 def _line(words: list[str]) -> str | list[str]:

@@ -11,7 +11,6 @@ from faultlab.runner.result import Run
 from faultlab.scenario import ScenarioError
 from faultlab.search import limits
 from faultlab.search.limits import Limits
-from faultlab.search.prune import Pruner
 from faultlab.search.repeat import Outcome, outcome_of
 from faultlab.search.variants import Plan, Variants, counted_findings
 
@@ -40,15 +39,15 @@ class Prober:
         self.variants, self.seed = Variants(case.scenario, benign=benign), seed
         self.limits = self.generous = Limits()
         self._case = case
-        self._cases: dict[int | None, tuple[Case, Pruner]] = {None: (case, Pruner(case))}
+        self._cases: dict[int | None, Case] = {None: case}
 
     def attempt(self, plan: Plan, *, survey: bool = False, cold: bool = False) -> Attempt:
         if plan.ranks not in self._cases:  # baselines hold for one world size
             case = Case(self._case.scenario, out=self._case.out, function=self._case.function)
-            self._cases.setdefault(plan.ranks, (case, Pruner(case)))
+            self._cases.setdefault(plan.ranks, case)
         variant = self.variants.of(plan)
         variant = variant.replace(start_method="cold") if cold else variant
-        run = self._cases[plan.ranks][0].run(self.seed, variant=variant, survey=survey)
+        run = self._cases[plan.ranks].run(self.seed, variant=variant, survey=survey)
         if (outcome := outcome_of(run)) != "fail":
             return Attempt(plan, run, outcome)
         findings = run.findings if self.variants.keeps_faults else tuple(counted_findings(run))
@@ -83,8 +82,8 @@ class Prober:
         return calm.outcome == "pass"
 
     def discard(self, attempt: Attempt) -> None:
-        self._cases[attempt.plan.ranks][1].discard(attempt.run)
+        self._cases[attempt.plan.ranks].discard(attempt.run)
 
     def finish(self) -> None:
-        for _, pruner in self._cases.values():
-            pruner.finish()
+        for case in self._cases.values():
+            case.finish()

@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import Literal
 
 from faultlab import checks
-from faultlab.runner.case import Case, draw_seed
+from faultlab.runner.case import Case, choose_seed
 from faultlab.runner.result import Run, Verdict
-from faultlab.search.prune import Pruner
 
 # "known": the known bug showed. "mended": it did not, and the scenario is strict about that.
 Outcome = Verdict | Literal["known", "mended"]
@@ -58,11 +57,11 @@ class Tally:
     ) -> None:
         self.case = case
         self.planned = runs or case.scenario.repeat
-        self.seed = next(s for s in (seed, case.scenario.seed, draw_seed()) if s is not None)
+        self.seed = choose_seed(seed, case.scenario.seed)
         self.counts: Counter[Outcome] = Counter()
         self.signatures: dict[str, Alike] = {}
         self._deciding: tuple[Outcome, Run] | None = None
-        self._pruner = Pruner(case) if prune else None
+        self._prunes = prune
 
     def tasks(self) -> Iterator[Callable[[], Run]]:
         return (functools.partial(self.case.run, self.seed + index) for index in range(self.planned))
@@ -75,11 +74,11 @@ class Tally:
             self.signatures.setdefault(first.signature, Alike(first.message, run.dir)).count += 1
         if self._deciding is None or _WORST_LAST.index(outcome) > _WORST_LAST.index(self._deciding[0]):
             self._deciding = outcome, run
-        elif self._pruner and outcome == "pass":
-            self._pruner.discard(run)
+        elif self._prunes and outcome == "pass":
+            self.case.discard(run)
             kept = False
-        if self._pruner and self.counts.total() == self.planned:
-            self._pruner.finish()
+        if self.counts.total() == self.planned:
+            self.case.finish()
         return kept
 
     @property

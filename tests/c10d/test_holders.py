@@ -67,8 +67,10 @@ def test_the_census_and_the_holders_follow_a_groups_life(tmp_path):
     passes(live_and_die, tmp_path, ranks=1)
 
 
-def test_socket_inodes_follow_a_socket():
-    before = census.socket_inodes()
-    with socket.socket():
-        (inode,) = census.socket_inodes() - before
-    assert inode not in census.socket_inodes()
+def test_a_socket_and_its_ports_are_found():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        fd = server.fileno()
+        assert census.port_at(fd, "getsockname") == server.getsockname()[1]
+        assert census.port_at(fd, "getpeername") is None
+        inode = census.sockets()[fd]
+    assert inode not in census.sockets().values()

@@ -17,11 +17,15 @@ from tests.recovery.ranks import in_thread, run, store_is_released, until, until
 KEPT = []
 
 
+def socket_inodes():
+    return set(census.sockets().values())
+
+
 def exit_and_show(before):
     """Exits with 7, after printing the native evidence."""
 
     def report(remained):
-        print("evidence:", remained, census.native_threads(), len(census.socket_inodes() - before))
+        print("evidence:", remained, census.native_threads(), len(socket_inodes() - before))
 
     teardown.exit_after_teardown(7, 10, report)
 
@@ -92,7 +96,7 @@ def beside_a_busy_thread(before):
 
 
 def exit_from(job, situation, store):
-    before = census.socket_inodes() - {os.fstat(job.listener.fileno()).st_ino}
+    before = socket_inodes() - {os.fstat(job.listener.fileno()).st_ino}
     if store == "file":
         job.listener.close()
     job.init(store)
@@ -155,7 +159,7 @@ def test_the_port_closes_while_the_store_is_being_built(tmp_path, use_libuv):
 
 
 def exit_inside_rendezvous(job):
-    before = census.socket_inodes()
+    before = socket_inodes()
 
     class Exiting(dist.Store):
         def set(self, key, value):

@@ -1,4 +1,3 @@
-import shutil
 from pathlib import Path
 
 from hypothesis import given, settings
@@ -17,10 +16,10 @@ def test_only_the_keys_that_were_set_are_written(one, tmp_path):
         run: train.py --steps 5
         expect: {ranks: {all: {exit: [0]}}}
         """)
-    assert dump(scenario, relative_to=tmp_path) == (
+    assert dump(scenario) == (
         "version: 1\n"
         "name: case\n"
-        "run: '${here}/train.py --steps 5'\n"
+        f"run: {tmp_path}/train.py --steps 5\n"
         "faults:\n"
         "  - {do: delay, rank: 1, at: all_reduce, duration: 250ms}\n"
         "expect:\n"
@@ -29,19 +28,12 @@ def test_only_the_keys_that_were_set_are_written(one, tmp_path):
     )
 
 
-def test_every_key_survives(write, tmp_path):
+def test_every_key_survives(write):
     [scenario] = load(EVERYTHING, check_files=False)
     assert (scenario.time_limit, scenario.faults[0].bytes, scenario.faults[-1].rate) == (90, 1024, 1e6)
-    for text in (dump(scenario), dump(scenario, relative_to=tmp_path)):
-        assert load(write(text), check_files=False) == [scenario]
-        assert YAML(typ="safe").load(text)["env"]["LR"] == "0.10"
-
-
-def test_a_relative_dump_moves_with_its_program(one, tmp_path, tmp_path_factory):
-    (tmp_path / "found").mkdir()
-    (tmp_path / "found/a.yaml").write_text(dump(one("run: train.py:main"), relative_to=tmp_path / "found"))
-    moved = shutil.copytree(tmp_path, tmp_path_factory.mktemp("moved"), dirs_exist_ok=True)
-    assert load(moved / "found/a.yaml")[0].function == (f"{moved}/train.py", "main")
+    text = dump(scenario)
+    assert load(write(text), check_files=False) == [scenario]
+    assert YAML(typ="safe").load(text)["env"]["LR"] == "0.10"
 
 
 _PIECES = st.sampled_from(

@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import ctypes
-import socket
-import struct
 from typing import Any
 
 import torch.distributed as dist
 
 from faultlab.c10d import census, holders
 from faultlab.c10d.taps import relayed, stores
-from faultlab.protocol.linux import libc
 
 
 def take_census(*, name_holders: bool) -> dict[str, Any]:
@@ -32,12 +28,6 @@ def take_census(*, name_holders: bool) -> dict[str, Any]:
 
 
 def _ports(fd: int) -> set[int]:
-    """A TCP socket's own port and its peer's. A Python socket made from `fd` could change its mode."""
-    ports = set()
-    for name_of in (libc.getsockname, libc.getpeername):
-        address = ctypes.create_string_buffer(128)
-        if name_of(fd, address, ctypes.byref(ctypes.c_uint(len(address)))) == 0:
-            family, port = struct.unpack_from("=H2s", address)
-            if family in (socket.AF_INET, socket.AF_INET6):
-                ports.add(relayed.real_port(int.from_bytes(port, "big")))
-    return ports
+    """A TCP socket's own port and its peer's."""
+    ports = census.port_at(fd, "getsockname"), census.port_at(fd, "getpeername")
+    return {relayed.real_port(port) for port in ports if port is not None}

@@ -16,10 +16,10 @@ from typing import Any
 
 import torch.distributed as dist
 
+from faultlab.c10d import native
 from faultlab.c10d.taps import relayed, stores
 from faultlab.protocol.observer import Observer, Timeout
 
-_WORD = ctypes.sizeof(ctypes.c_void_p)
 _PREFIX_STORE_WORDS = 8  # vtable, counts, timeout, a std::string, the inner store
 
 
@@ -80,28 +80,20 @@ def watched(observer: Observer, store: dist.Store, timeout: Timeout) -> Iterator
         yield store
         return
     spy = Spy(observer, store, timeout)
-    real, slot.value = slot.value, _native(spy)
+    real, slot.value = slot.value, native.pointer_of(spy)
     try:
         yield store
     finally:
         slot.value = real
 
 
-def _native(instance: object) -> int:
-    """pybind11 keeps an instance's C++ address right after the object's header."""
-    return ctypes.c_void_p.from_address(id(instance) + object.__basicsize__).value or 0
-
-
 def _inner_slot(store: dist.PrefixStore) -> ctypes.c_void_p | None:
     """The one word of the C++ object that points to the inner store. None if it is not recognised."""
-    inner = _native(store.underlying_store)
     try:
-        with open("/proc/self/mem", "rb", buffering=0) as memory:  # a wrong address raises, not crashes
-            memory.seek(_native(store))
-            words = memoryview(memory.read(_PREFIX_STORE_WORDS * _WORD)).cast("P").tolist()
-    except (OSError, ValueError, OverflowError):
+        # Stale bytes in the string's unused buffer could look the same, so only the last word will do.
+        address = native.pointer_of(store) + (_PREFIX_STORE_WORDS - 1) * native.WORD
+        inner = store.underlying_store
+        is_known = native.word(address) == native.pointer_of(inner) != 0
+    except OSError:
         return None
-    # Stale bytes in the string's unused buffer could look the same, so only the last word will do.
-    if words[-1] != inner:
-        return None
-    return ctypes.c_void_p.from_address(_native(store) + (_PREFIX_STORE_WORDS - 1) * _WORD)
+    return ctypes.c_void_p.from_address(address) if is_known else None
