@@ -4,17 +4,20 @@ import gc
 import json
 import os
 import socket
-import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
+from contextlib import ExitStack
 from statistics import median
+from subprocess import PIPE, Popen
 
 from benchmarks.table import Row, finish
 
 USUAL = (4, 200)
 LARGER = {"40 ranks": (40, 200), "2,000 operations": (4, 2000), "64 ranks": (64, 200)}
 NOISE = 1.25
+ROUNDS = 5
 
 
 def work(operations: int) -> float:
@@ -56,33 +59,54 @@ def observed(ranks: int, operations: int) -> tuple[float, float]:
     return run.seconds, sum(rank.values["result"] for rank in run.ranks)
 
 
-def measure(contender: str) -> None:
-    one_run = {"bare": bare, "observed": observed}[contender]
+def serve(contender: str) -> None:
+    """Makes one run for each size that it is sent."""
     if contender == "bare":
         import psutil  # noqa: F401
         import torch  # noqa: F401
 
         gc.freeze()
-    one_run(*USUAL)
-    runs = [[one_run(*size) for _ in range(9 if size == USUAL else 3)] for size in (USUAL, *LARGER.values())]
-    print(json.dumps([[median(column) for column in zip(*its, strict=True)] for its in runs]))
+    for line in sys.stdin:
+        print(json.dumps({"bare": bare, "observed": observed}[contender](*json.loads(line))), flush=True)
+
+
+def measure() -> dict[tuple[str, tuple[int, int]], list[float]]:
+    """Median seconds and MB, by contender and size. All take turns, so that noise hits all."""
+    env = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    runs: dict[tuple[str, tuple[int, int]], list[list[float]]] = defaultdict(list)
+    with ExitStack() as stack:
+        servers = {
+            name: stack.enter_context(
+                Popen(
+                    [sys.executable, "-m", "benchmarks.scale", name],
+                    env=env,
+                    stdin=PIPE,
+                    stdout=PIPE,
+                    bufsize=0,
+                )
+            )
+            for name in ("observed", "bare")
+        }
+        for size in [size for larger in LARGER.values() for size in (USUAL, USUAL, larger)] * ROUNDS:
+            for name, server in servers.items():
+                assert server.stdin and server.stdout
+                server.stdin.write(json.dumps(size).encode() + b"\n")
+                runs[name, size].append(json.loads(server.stdout.readline()))
+    return {key: [median(column) for column in zip(*its, strict=True)] for key, its in runs.items()}
 
 
 def main() -> None:
-    env = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    ours, gloos = (
-        json.loads(subprocess.check_output([sys.executable, "-m", "benchmarks.scale", contender], env=env))
-        for contender in ("observed", "bare")
-    )
-    rows = []
-    for index, name in enumerate(LARGER, 1):
-        for column, (what, unit) in enumerate([("time", "s"), ("ranks' memory", "MB")]):
-            growth, gloos_growth = (its[index][column] / its[0][column] for its in (ours, gloos))
-            measured = f"{ours[index][column]:.1f} {unit}, {growth:.1f} times the usual"
-            target = f"gloo's own {gloos_growth:.1f} times, within 25%"
-            rows.append(Row(f"{name}: {what}", measured, target, growth <= NOISE * gloos_growth))
+    figures, rows = measure(), []
+    for column, (what, unit) in enumerate([("time", "s"), ("the ranks' private memory", "MB")]):
+        for name, size in LARGER.items():
+            (ours, usual), (gloos, gloos_usual) = (
+                (figures[who, size][column], figures[who, USUAL][column]) for who in ("observed", "bare")
+            )
+            measured = f"{ours:.3g} {unit}, {ours / usual:.1f} times the usual"
+            target = f"gloo's own: {gloos:.3g} {unit}, {gloos / gloos_usual:.1f} times"
+            rows.append(Row(f"{name}: {what}", measured, target, ours / usual <= NOISE * gloos / gloos_usual))
     finish(rows)
 
 
 if __name__ == "__main__":
-    measure(sys.argv[1]) if sys.argv[1:] else main()
+    serve(sys.argv[1]) if sys.argv[1:] else main()

@@ -1,9 +1,11 @@
 """The public surface. Once released, a name here may never go, nor change its meaning."""
 
 import inspect
+from importlib.metadata import version
 
 import pytest
 import typer.main
+from typer.testing import CliRunner
 
 import faultlab
 from faultlab.cli import app
@@ -78,6 +80,10 @@ def test_commands_and_flags():
         "validate": set(),
         "schema": set(),
     }
+
+
+def test_version():
+    assert CliRunner().invoke(app, ["--version"]).output == f"faultlab {version('faultlab')}\n"
 
 
 def test_pytest_options(pytestconfig):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 
 from faultlab.checks.trial import Results, Trial
-from faultlab.checks.words import counted, quoted
+from faultlab.checks.words import counted, describe_ranks, quoted
 from faultlab.protocol.points import key_matches
 from faultlab.scenario.placeholders import PATTERN
 
@@ -28,6 +28,11 @@ def check(trial: Trial) -> Results:
         calls = [call for call in calls if key_matches(glob, call.detail.get("keys", ()))]
     if bounds.max is not None and len(calls) > bounds.max:
         kind, expected = "too many", f"at most {bounds.max}"
+    elif glob == "*" and (
+        unseen := [p for p in trial.launch.processes if p.role in roles and p.unseen_rendezvous]
+    ):
+        yield f"store_ops could not count gloo's own store calls on {describe_ranks(unseen)}; give it a `key`"
+        return
     elif bounds.min is not None and len(calls) < bounds.min:
         kind, expected = "too few", f"at least {bounds.min}"
     else:

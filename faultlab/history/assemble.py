@@ -141,6 +141,9 @@ class _Assembly:
         store = model.Store(t, event["kind"], event["address"], event["hosted"], event.get("world_size"))
         self._process(event).stores.append(store)
 
+    def _on_unseen_rendezvous(self, event: Event, t: float) -> None:
+        self._process(event).unseen_rendezvous = True
+
     def _on_form(self, event: Event, t: float) -> None:
         self._forms[event["p"], event["n"]] = event, _site(event)
 

@@ -113,6 +113,7 @@ class Process:
     unresolved: dict[str, tuple[str, ...]] = field(default_factory=dict)  # `call:` point -> near names
     files: dict[str, bool] = field(default_factory=dict)  # glob of expect.ranks, as written -> matched
     slow_imports: dict[str, float] = field(default_factory=dict)  # module -> seconds
+    unseen_rendezvous: bool = False  # gloo's own store calls are missing from `calls`
     dump: Dump | None = None
     error: Error | None = None  # uncaught
     leaving: Leaving | None = None

@@ -48,7 +48,7 @@ def die_of(recorder: Recorder, error: BaseException) -> None:
 
 def _after_last_line(recorder: Recorder, shutdown: Callable[[], None]) -> None:
     recorder.triggers.let_aborts_return()
-    if error := getattr(sys, "last_value", None):
+    if error := errors.uncaught():
         recorder.emit("uncaught", **errors.describe(recorder, error))
     elif not (recorder.plan.program and recorder.plan.program.kind != "script"):
         try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 import traceback
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,23 @@ _BACKEND_WORDS = re.compile(
     r"/gloo/|Connection (closed|reset) by peer|Timed out waiting \d+ms|timeout caused pair closure"
     r"|aborted by faultlab\.recovery|NCCL"
 )
+
+_last_id = 0  # not the exception itself, which would then keep its frames for longer
+
+
+def end_of_program(error: BaseException) -> None:
+    """Does for an exception that faultlab caught what the interpreter does for one that nobody did."""
+    global _last_id
+    sys.last_type, sys.last_value, sys.last_traceback = type(error), error, error.__traceback__
+    _last_id = id(error)
+
+
+def uncaught() -> BaseException | None:
+    """The exception that ended the program. pytest and others also set `sys.last_value`, and go on."""
+    error: BaseException | None = getattr(sys, "last_value", None)
+    if error is None or id(error) == _last_id or error.__traceback__ is None:
+        return error
+    return None if error.__traceback__.tb_frame.f_back else error
 
 
 def describe(recorder: Recorder, error: BaseException, depth: int = 0) -> dict[str, Any]:
@@ -43,8 +61,23 @@ def _message(error: BaseException) -> str:
         return "<str() failed>"
 
 
+def _first_origin(recorder: Recorder, error: BaseException) -> str | None:
+    """Of an error or its causes."""
+    link: BaseException | None = error
+    for _ in range(_MOST_CAUSES + 1):
+        if link is None:
+            break
+        if origin := _origin(recorder, link, _message(link)):
+            return origin
+        link = link.__cause__
+    return None
+
+
 def _origin(recorder: Recorder, error: BaseException, message: str) -> str | None:
     """C++ passes an error on as a new one that quotes it. A handler that quotes it has a context."""
+    if any(base.__name__ == "BaseExceptionGroup" for base in type(error).__mro__):  # or its backport
+        origins = [_first_origin(recorder, member) for member in getattr(error, "exceptions", ())]
+        return origins[0] if origins and all(origins) else None
     passed_on = type(error) is RuntimeError and error.__context__ is None
     for kind, text in recorder.triggers.injected:
         if (type(error) is kind and message == text) or (passed_on and text in message):

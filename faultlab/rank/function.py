@@ -17,14 +17,14 @@ import torch.distributed as dist
 
 from faultlab.c10d.taps import stores, waits
 from faultlab.protocol.plan import Program
-from faultlab.rank import rewriting, shutdown
+from faultlab.rank import errors, rewriting, shutdown
 from faultlab.rank.recorder import Recorder
 from faultlab.rank.values import plain
 
 
 def run(recorder: Recorder, program: Program) -> NoReturn:
     status = shutdown.status_of(lambda: _execute(recorder, program))
-    error = getattr(sys, "last_value", None)
+    error = errors.uncaught()
     # After an error the group goes with the process, unless its going is looked at.
     wanted = not error or recorder.settings.judges_every_exit or stores.held_files()
     if wanted and dist.is_initialized() and not waits.in_flight():  # destroy would block on those

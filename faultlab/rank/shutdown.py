@@ -15,7 +15,7 @@ from typing import NoReturn
 
 from faultlab.c10d.taps import stores, waits
 from faultlab.protocol import linux, tap
-from faultlab.rank import endings
+from faultlab.rank import endings, errors
 
 INTERRUPTED = -signal.SIGINT
 
@@ -31,7 +31,7 @@ def status_of(program: Callable[[], object]) -> int:
         return 1
     except BaseException as error:
         tap.hide_frames(error)
-        sys.last_type, sys.last_value, sys.last_traceback = type(error), error, error.__traceback__
+        errors.end_of_program(error)
         with contextlib.suppress(Exception):
             sys.excepthook(type(error), error, error.__traceback__)
         return INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1

@@ -135,3 +135,19 @@ def test_store_ops(bounds, verdict):
     judgement = judged(story, command="x", store_ops=bounds)
     assert judgement.verdict == verdict
     assert all(finding.check == "store" for finding in judgement.findings)
+
+
+@pytest.mark.parametrize(
+    ("bounds", "verdict"),
+    [
+        ({"max": 5}, "invalid"),
+        ({"min": 5}, "invalid"),
+        ({"max": 0}, "fail"),
+        ({"key": "mine", "max": 5}, "pass"),
+    ],
+)
+def test_store_ops_when_gloos_own_calls_were_not_seen(bounds, verdict):
+    story = Story()
+    story.emit("unseen_rendezvous", 0)
+    story.finish(story.block(0, "store.set", keys=["mine"]))
+    assert judged(story, store_ops=bounds).verdict == verdict

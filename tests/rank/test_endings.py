@@ -1,5 +1,7 @@
 """What is alive when a rank ends, on native evidence."""
 
+import sys
+
 import pytest
 
 from tests.support import checks_of, fault, launch_of, script
@@ -60,3 +62,18 @@ def test_an_error_is_excused_only_as_the_explicit_cause(lab, tmp_path):
     kill = [fault("raise", at="barrier", nth=2, rank="all")]
     assert checks_of(lab.run(script(tmp_path, INIT + handler), faults=kill, check=False)) == {"outcome"}
     assert lab.run(script(tmp_path, INIT + handler + " from error"), faults=kill).verdict == "pass"
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="no ExceptionGroup")
+@pytest.mark.parametrize(("others", "verdict"), [("", "pass"), ("KeyError()", "fail")])
+def test_an_exception_group_is_excused_if_all_its_members_are(lab, tmp_path, others, verdict):
+    handler = f"try: dist.barrier()\nexcept RuntimeError as e: raise ExceptionGroup('', [e, {others}])"
+    faults = [fault("raise", at="barrier", nth=2, rank="all")]
+    assert lab.run(script(tmp_path, INIT + handler), faults=faults, check=False).verdict == verdict
+
+
+@pytest.mark.parametrize("start_method", ["warm", "cold"])
+def test_an_exception_that_was_shown_and_survived_is_not_uncaught(lab, tmp_path, start_method):
+    program = "import code, sys\ncode.InteractiveInterpreter().runsource('1 / 0')\nassert sys.last_value"
+    (tmp_path / "shows.py").write_text(program)
+    assert lab.run(tmp_path / "shows.py", ranks=1, start_method=start_method).ranks[0].error is None
