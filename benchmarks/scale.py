@@ -55,7 +55,9 @@ def observed(ranks: int, operations: int) -> tuple[float, float]:
     import faultlab
 
     with tempfile.TemporaryDirectory() as out:
-        run = faultlab.run(lambda: work(operations), ranks=ranks, comm_timeout=120, time_limit=600, out=out)
+        run = faultlab.run(
+            lambda: work(operations), ranks=ranks, preload="psutil", comm_timeout=120, time_limit=600, out=out
+        )
     return run.seconds, sum(rank.values["result"] for rank in run.ranks)
 
 
@@ -89,7 +91,8 @@ def measure() -> dict[tuple[str, tuple[int, int]], list[float]]:
         }
         for size in [size for larger in LARGER.values() for size in (USUAL, USUAL, larger)] * ROUNDS:
             for name, server in servers.items():
-                assert server.stdin and server.stdout
+                assert server.stdin
+                assert server.stdout
                 server.stdin.write(json.dumps(size).encode() + b"\n")
                 runs[name, size].append(json.loads(server.stdout.readline()))
     return {key: [median(column) for column in zip(*its, strict=True)] for key, its in runs.items()}

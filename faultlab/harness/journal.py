@@ -10,7 +10,7 @@ from typing import Any
 from faultlab.history.reader import HISTORY_FILE
 from faultlab.protocol import events
 
-_CHUNK_BYTES = 1 << 20
+_CHUNK_BYTES = 1 << 16
 
 
 class Journal:
@@ -48,7 +48,7 @@ class Journal:
             while True:
                 written = os.pread(fd, size, self._spools[spool]).partition(b"\0")[0]
                 whole = written[: written.rfind(b"\n") + 1]
-                self._file.write(b"".join(line + b"\n" for line in whole.split(b"\n") if line))
+                self._file.write(b"\n".join([*filter(None, whole.split(b"\n")), b""]))
                 self._spools[spool] += len(whole)
                 if len(written) < size:
                     return self._spools[spool] > start

@@ -15,7 +15,7 @@ from faultlab.harness.host import Host
 from faultlab.harness.injector import Injector
 from faultlab.harness.journal import Journal
 from faultlab.harness.leaks import LeakWatch
-from faultlab.harness.pulse import TICK_S, Pulse
+from faultlab.harness.pulse import Pulse
 from faultlab.harness.requests import Requests
 from faultlab.harness.spec import LaunchSpec
 from faultlab.harness.stage import Stage
@@ -80,9 +80,9 @@ class _Supervisor:
         def tick() -> None:
             pulse.tick()
             self._deadlocked = deadlock.is_certain()
-            stage.loop.after(TICK_S, tick)
+            stage.loop.after(pulse.interval_s, tick)
 
-        stage.loop.after(TICK_S, tick)
+        stage.loop.after(pulse.interval_s, tick)
         stage.loop.run_until(lambda: self._is_done() or self._deadlocked, limit_s)
         self._injector.stop()
         if self._moving():

@@ -9,6 +9,7 @@ from faultlab.harness.stage import Stage
 from faultlab.protocol import linux
 
 TICK_S = 0.15
+_THREAD_S = 0.003  # between ticks, for each thread, so that looking takes only a few percent of a core
 _IDLE_SHARE = 0.05  # of a core, for each process: gloo's loop wakes a hundred times a second
 
 
@@ -34,6 +35,7 @@ class Pulse:
     def __init__(self, stage: Stage) -> None:
         self.quiet_ticks = 0  # in a row: no event, and no work done
         self.threads: dict[int, dict[int, Thread]] = {}  # by pid
+        self.interval_s = TICK_S
         self._stage = stage
         self._ticked_s = self._starved_until_s = time.monotonic()
 
@@ -50,12 +52,12 @@ class Pulse:
         queued_s = max((now.queued_s - before.queued_s for now, before in pairs), default=0.0)
         # Ranks that crowd each other off the cores are the program's own doing.
         if ran_s < span_s / 2:
-            self._note_starved(now_s, max(queued_s, span_s - TICK_S))
+            self._note_starved(now_s, max(queued_s, span_s - self.interval_s))
         working = ran_s > _IDLE_SHARE * span_s * len(self.threads) or any(
             now.runnable and now.name != b"gloo_tcp_loop" for now, _ in pairs
         )
         self.quiet_ticks = 0 if had_events or working or queued_s > span_s / 2 else self.quiet_ticks + 1
-        self._ticked_s = time.monotonic()
+        self._ticked_s, self.interval_s = time.monotonic(), max(TICK_S, len(pairs) * _THREAD_S)
 
     def _note_starved(self, now_s: float, seconds: float) -> None:
         seconds = min(seconds, now_s - self._starved_until_s)

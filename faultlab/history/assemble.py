@@ -169,6 +169,8 @@ class _Assembly:
         """A call and its wait in one. They share a number."""
         self._on_call(event, t)
         call, (form, _) = self._launch.calls[-1], self._forms[event["p"], event["form"]]
+        if "key" in event:
+            call.detail = call.detail | {"keys": [event["key"]]}
         self._begin(event, Wait(call, t, call.thread, form["timeout"], form["asked"]))
 
     def _on_wait(self, event: Event, t: float) -> None:

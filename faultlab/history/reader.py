@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import json
+from collections.abc import Iterator
 from pathlib import Path
 
 from faultlab.history.assemble import assemble
@@ -19,9 +22,22 @@ class HistoryError(ValueError):
 
 def read(folder: Path) -> History:
     """The history in `folder`, with the baselines stored beside it."""
-    history = _read_one(folder)
-    history.baselines = [_read_one(path) for path in sorted(folder.glob(BASELINE_FOLDER.format("*")))]
+    with _without_collecting():
+        history = _read_one(folder)
+        history.baselines = [_read_one(path) for path in sorted(folder.glob(BASELINE_FOLDER.format("*")))]
     return history
+
+
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Reading makes many objects and no garbage, and the collector would walk them again and again."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _read_one(folder: Path) -> History:

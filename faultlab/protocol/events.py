@@ -10,6 +10,7 @@ HISTORY_VERSION = 1
 Event = dict[str, Any]
 
 _encode = json.JSONEncoder(separators=(",", ":")).encode
+quoted = json.encoder.encode_basestring_ascii
 
 
 def members(fields: Event) -> str:

@@ -12,6 +12,8 @@ from faultlab.protocol.plan import FaultPlan, Settings
 
 T = TypeVar("T")
 Detail = dict[str, Any]
+# Records and makes one of many store calls that differ only in their key: series(key, function, *args).
+Series = Callable[..., Any]
 
 MOST_FORMS = 4096  # remembered: a program with ever new shapes or keys must not grow
 
@@ -100,6 +102,9 @@ class Observer(Protocol):
         self, op: str, detail: Detail, group: GroupView, site: FrameType, wait_on: Callable[[Any], object]
     ) -> Routine | None:
         """For this thread. None if each call must `arrive`, as when a fault is aimed at `op`."""
+
+    def series(self, op: str, detail: Detail, timeout: Timeout) -> Series | None:
+        """For this thread, here. None if each call must `arrive`."""
 
     def reach(self, op: str) -> None:
         """Arrives at a point that takes no time."""

@@ -59,6 +59,10 @@ def caller(start: FrameType | None, or_own: bool = False) -> FrameType | None:
     return start
 
 
+def is_own(frame: FrameType | None) -> bool:
+    return frame is not None and kind_of(frame.f_code.co_filename) is Code.OWN
+
+
 def site_of(frame: FrameType | None) -> tuple[str, int] | None:
     return (frame.f_code.co_filename, frame.f_lineno) if frame else None
 

@@ -13,7 +13,7 @@ from types import FrameType
 from typing import Any, TypeVar
 
 from faultlab.protocol import events, sites
-from faultlab.protocol.observer import MOST_FORMS, Call, Detail, GroupView, Timeout
+from faultlab.protocol.observer import MOST_FORMS, Call, Detail, GroupView, Series, Timeout
 from faultlab.protocol.plan import Plan
 from faultlab.protocol.points import LIFE_CYCLE
 from faultlab.rank import control
@@ -118,7 +118,7 @@ class Recorder:
         where = frame and (frame.f_code.co_filename, frame.f_code.co_firstlineno, frame.f_lasti)
         identity = (op, key, where, group, thread.id, thread.enclosing)
         if (line := self._forms.get(identity)) is None:
-            if frame and sites.kind_of(frame.f_code.co_filename) is sites.Code.OWN:
+            if sites.is_own(frame):
                 return None
             if len(self._forms) >= MOST_FORMS:
                 self._forms.clear()
@@ -132,14 +132,32 @@ class Recorder:
     def routine(
         self, op: str, detail: Detail, group: GroupView, site: FrameType, wait_on: Callable[[Any], object]
     ) -> Routine | None:
-        is_own = sites.kind_of(site.f_code.co_filename) is sites.Code.OWN
-        if is_own or self.enclosing() or self.triggers.counters_at(op):
+        if sites.is_own(site) or self.enclosing() or self.triggers.counters_at(op):
             return None
         timeout, thread = group.timeout, self._local.thread.id
-        line = self._form(
-            b"block", op, site, group, detail=detail, timeout=timeout.seconds, asked=timeout.asked_s
-        )
+        line = self._blocking_form(op, site, group, detail, timeout)
         return Routine(self, Call(-1, op, group), thread, timeout, wait_on, line, self._returns["completed"])
+
+    def series(self, op: str, detail: Detail, timeout: Timeout) -> Series | None:
+        site = sites.caller(sys._getframe(1), or_own=True)
+        if sites.is_own(site) or self.triggers.counters_at(op):
+            return None
+        line = self._blocking_form(op, site, None, detail, timeout).removesuffix(b"}\n") + b',"key":%b}\n'
+        call, thread = Call(-1, op, None), self._local.thread.id
+
+        def perform(key: str, function: Callable[..., T], *args: Any) -> T:
+            now_ns, n = _now_ns(), self.next_number()
+            self.spool.write(line % (now_ns, n, events.quoted(key).encode()))
+            wait = self.open_waits[n] = Wait(self, n, call, thread, now_ns, timeout)
+            try:
+                result = function(*args)
+            except BaseException as error:
+                wait.end("raised", error)
+                raise
+            wait.end("completed")
+            return result
+
+        return perform
 
     def reach(self, op: str) -> None:
         """Arrives at a point that takes no time."""
@@ -162,6 +180,12 @@ class Recorder:
             **fields,
         )
         return _CALL % (event, self._p, form)
+
+    def _blocking_form(
+        self, op: str, frame: FrameType | None, group: GroupView | None, detail: Detail, timeout: Timeout
+    ) -> bytes:
+        fields = {"detail": detail, "timeout": timeout.seconds, "asked": timeout.asked_s}
+        return self._form(b"block", op, frame, group, **fields)
 
     def issued(self, call: Call) -> None:
         if call.faults:

@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 from faultlab.c10d import native
 from faultlab.c10d.taps import relayed, stores
-from faultlab.protocol.observer import Observer, Timeout
+from faultlab.protocol.observer import Observer, Series, Timeout
 
 _PREFIX_STORE_WORDS = 8  # vtable, counts, timeout, a std::string, the inner store
 
@@ -30,10 +30,18 @@ class Spy(dist.Store):
         super().__init__()
         self._observer, self._timeout, self._place = observer, timeout, stores.place_of(outer)
         self._inner: dist.Store = outer.underlying_store  # type: ignore[attr-defined]
+        self._prefix = stores.place_of(self._inner).prefix
+        self._series: dict[str, Series | None] = {}
 
     def _pass(self, method: str, keys: list[str], *args: Any) -> Any:
-        work = functools.partial(stores.unobserved(method), self._inner, *args)
+        """Each rank waits for the key of every other, and gets it, so this must be cheap."""
         timeout = self._timeout if method == "wait" else None
+        if len(keys) == 1:
+            if method not in self._series:
+                self._series[method] = stores.series_of(self._observer, self._inner, method, timeout)
+            if series := self._series[method]:
+                return series(self._prefix + keys[0], stores.unobserved(method), self._inner, *args)
+        work = functools.partial(stores.unobserved(method), self._inner, *args)
         return stores.observe(self._observer, self._inner, method, keys, timeout, work)
 
     def set(self, key: str, value: Any) -> None:

@@ -18,7 +18,7 @@ from faultlab.c10d.taps import loopback, relayed
 from faultlab.c10d.taps.timeouts import cap_argument
 from faultlab.protocol import tap
 from faultlab.protocol.loopback import accepts
-from faultlab.protocol.observer import Observer, Timeout
+from faultlab.protocol.observer import Observer, Series, Timeout
 
 T = TypeVar("T")
 
@@ -103,12 +103,29 @@ def observe(
     )
     if call is None:
         return work()
-    own_s = store.timeout.total_seconds()  # type: ignore[attr-defined]
-    call.timeout = timeout or Timeout(own_s, max(own_s, _asked_s.get(place.address, 0.0)))
-    enclosing = observer.enclosing()
-    if "timeout" in (call.instead, enclosing and enclosing.instead):
+    call.timeout = timeout or _own_timeout(store, place)
+    if call.instead == "timeout" or _is_to_time_out(observer):
         observer.perform(call, lambda: _time_out(store))
     return observer.perform(call, work)
+
+
+def series_of(observer: Observer, store: dist.Store, method: str, timeout: Timeout | None) -> Series | None:
+    """A cheaper `observe`, for many calls with one full key each. None if a fault could strike there."""
+    if _is_to_time_out(observer):
+        return None
+    place = place_of(store)
+    detail = {"method": method, "store": place.address}
+    return observer.series(_POINT_OF[method], detail, timeout or _own_timeout(store, place))
+
+
+def _own_timeout(store: dist.Store, place: Place) -> Timeout:
+    own_s = store.timeout.total_seconds()  # type: ignore[attr-defined]
+    return Timeout(own_s, max(own_s, _asked_s.get(place.address, 0.0)))
+
+
+def _is_to_time_out(observer: Observer) -> bool:
+    enclosing = observer.enclosing()
+    return enclosing is not None and enclosing.instead == "timeout"
 
 
 def unobserved(method: str) -> Callable[..., Any]:
