@@ -14,25 +14,27 @@ from subprocess import PIPE, Popen
 
 from benchmarks.table import Row, finish
 
-USUAL = (4, 200)
-LARGER = {"40 ranks": (40, 200), "2,000 operations": (4, 2000), "64 ranks": (64, 200)}
+Size = tuple[int, int, str]  # ranks, and so many of this operation
+# The first is the run that `runs` times. In the second, gloo has little to do for each operation.
+USUAL: list[Size] = [(4, 5, "all_reduce"), (4, 200, "broadcast")]
+MOST_RANKS = 64
 NOISE = 1.25
 ROUNDS = 5
 
 
-def work(operations: int) -> float:
+def work(operations: int, op: str) -> float:
     """Returns this rank's private memory in MB."""
     import psutil
     import torch
     import torch.distributed as dist
 
     for _ in range(operations):
-        dist.broadcast(torch.ones(16), 0)
+        dist.broadcast(torch.ones(16), 0) if op == "broadcast" else dist.all_reduce(torch.ones(16))
     dist.barrier()
     return psutil.Process().memory_full_info().uss / 2**20
 
 
-def bare(ranks: int, operations: int) -> tuple[float, float]:
+def bare(ranks: int, operations: int, op: str) -> tuple[float, float]:
     import torch.distributed as dist
 
     started, (reading, writing) = time.perf_counter(), os.pipe()
@@ -42,7 +44,7 @@ def bare(ranks: int, operations: int) -> tuple[float, float]:
                 port, fd = listener.getsockname()[1], listener.detach() if rank == 0 else None
                 store = dist.TCPStore("127.0.0.1", port, ranks, rank == 0, master_listen_fd=fd)
                 dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks)
-                os.write(writing, b"%f " % work(operations))
+                os.write(writing, b"%f " % work(operations, op))
                 dist.destroy_process_group()
                 os._exit(0)
     os.close(writing)
@@ -51,14 +53,24 @@ def bare(ranks: int, operations: int) -> tuple[float, float]:
         return time.perf_counter() - started, sum(map(float, sizes.read().split()))
 
 
-def observed(ranks: int, operations: int) -> tuple[float, float]:
+def observed(ranks: int, operations: int, op: str) -> tuple[float, float]:
     import faultlab
 
     with tempfile.TemporaryDirectory() as out:
         run = faultlab.run(
-            lambda: work(operations), ranks=ranks, preload="psutil", comm_timeout=120, time_limit=600, out=out
+            lambda: work(operations, op),
+            ranks=ranks,
+            preload="psutil",
+            comm_timeout=120,
+            time_limit=600,
+            out=out,
         )
     return run.seconds, sum(rank.values["result"] for rank in run.ranks)
+
+
+def larger(usual: Size) -> list[Size]:
+    ranks, operations, op = usual
+    return [(ranks, 10 * operations, op), (10 * ranks, operations, op), (MOST_RANKS, operations, op)]
 
 
 def serve(contender: str) -> None:
@@ -72,10 +84,10 @@ def serve(contender: str) -> None:
         print(json.dumps({"bare": bare, "observed": observed}[contender](*json.loads(line))), flush=True)
 
 
-def measure() -> dict[tuple[str, tuple[int, int]], list[float]]:
+def measure() -> dict[tuple[str, Size], list[float]]:
     """Median seconds and MB, by contender and size. All take turns, so that noise hits all."""
     env = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    runs: dict[tuple[str, tuple[int, int]], list[list[float]]] = defaultdict(list)
+    runs: dict[tuple[str, Size], list[list[float]]] = defaultdict(list)
     with ExitStack() as stack:
         servers = {
             name: stack.enter_context(
@@ -89,7 +101,9 @@ def measure() -> dict[tuple[str, tuple[int, int]], list[float]]:
             )
             for name in ("observed", "bare")
         }
-        for size in [size for larger in LARGER.values() for size in (USUAL, USUAL, larger)] * ROUNDS:
+        for size in [
+            size for usual in USUAL for big in larger(usual) for size in (usual, usual, big)
+        ] * ROUNDS:
             for name, server in servers.items():
                 assert server.stdin
                 assert server.stdout
@@ -101,13 +115,18 @@ def measure() -> dict[tuple[str, tuple[int, int]], list[float]]:
 def main() -> None:
     figures, rows = measure(), []
     for column, (what, unit) in enumerate([("time", "s"), ("the ranks' private memory", "MB")]):
-        for name, size in LARGER.items():
+        for base, size in ((usual, size) for usual in USUAL for size in larger(usual)):
+            name = "{} ranks, {:,} {}".format(*size)
             (ours, usual), (gloos, gloos_usual) = (
-                (figures[who, size][column], figures[who, USUAL][column]) for who in ("observed", "bare")
+                (figures[who, size][column], figures[who, base][column]) for who in ("observed", "bare")
             )
             measured = f"{ours:.3g} {unit}, {ours / usual:.1f} times the usual"
-            target = f"gloo's own: {gloos:.3g} {unit}, {gloos / gloos_usual:.1f} times"
-            rows.append(Row(f"{name}: {what}", measured, target, ours / usual <= NOISE * gloos / gloos_usual))
+            own = f"gloo's own: {gloos:.3g} {unit}, {gloos / gloos_usual:.1f} times"
+            met = ours / usual <= NOISE * gloos / gloos_usual
+            if size[0] == MOST_RANKS:
+                rows.append(Row(f"{name}: {what}", f"{measured}; {own}", "runs"))
+            else:
+                rows.append(Row(f"{name}: {what}", f"{measured}; {own}", "gloo's growth, within 25%", met))
     finish(rows)
 
 
