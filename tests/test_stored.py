@@ -10,6 +10,7 @@ from faultlab.search.examples import FOLDER, Examples
 from tests.support import ROOT, faultlab
 
 VERSIONS = sorted((ROOT / "tests" / "stored").iterdir())
+RUNS = [run for version in VERSIONS for run in sorted(version.glob("run*"))]
 each_version = pytest.mark.parametrize("stored", VERSIONS, ids=lambda folder: folder.name)
 
 
@@ -21,10 +22,10 @@ def test_a_scenario_with_every_key(stored):
     assert case.expect.ranks[0].exit == (0, "SIGKILL")
 
 
-@each_version
-def test_a_run_is_judged_as_it_was_then(stored, tmp_path):
-    shutil.copytree(stored / "run", tmp_path / "run")
-    then = json.loads((stored / "run" / "result.json").read_text())
+@pytest.mark.parametrize("run", RUNS, ids=lambda run: f"{run.parent.name}-{run.name}")
+def test_a_run_is_judged_as_it_was_then(run, tmp_path):
+    shutil.copytree(run, tmp_path / "run")
+    then = json.loads((run / "result.json").read_text())
     now = json.loads(faultlab("report", "run", "--json", cwd=tmp_path).stdout)
 
     def facts(result):

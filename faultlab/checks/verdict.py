@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 
 from faultlab.checks import (
@@ -20,6 +20,7 @@ from faultlab.checks import (
     values,
 )
 from faultlab.checks.finding import Finding, Judgement
+from faultlab.checks.hints_aftermath import aftermath_hint
 from faultlab.checks.trial import Results, Trial
 from faultlab.history.model import History, Launch, Process
 from faultlab.scenario import Scenario
@@ -44,9 +45,10 @@ def judge(scenario: Scenario, history: History) -> Judgement:
     """Each launch is judged alone, and the worst verdict wins."""
     planned = scenario.launches()
     findings: list[Finding] = []
+    trials: list[Trial] = []
     doubts = ["the history is cut off"] * history.cut_off
     for plan, launch in zip(planned, history.launches, strict=False):
-        results = list(_results(plan, launch, history))
+        results = list(_results(plan, launch, history, trials))
         findings += _causes_first([result for result in results if isinstance(result, Finding)])
         prefix = f"launch {launch.number}: " * (len(planned) > 1)
         doubts += [prefix + result for result in results if isinstance(result, str)]
@@ -56,17 +58,21 @@ def judge(scenario: Scenario, history: History) -> Judgement:
     return Judgement("fail" if findings else "invalid" if reasons else "pass", tuple(findings), reasons)
 
 
-def _results(scenario: Scenario, launch: Launch, history: History) -> Iterator[Finding | str]:
+def _results(scenario: Scenario, launch: Launch, history: History, trials: list[Trial]) -> Results:
+    """`trials` are those of the launches so far. This one's is added."""
     if any(firing.index >= len(scenario.faults) for firing in launch.firings):
         yield "the history has a fault that this scenario lacks; judge it with the scenario that was run"
         return
     if not launch.finished:
         yield "the launch was interrupted before its end"
     yield from faults.doubts(scenario, launch)
-    trial = Trial(scenario, launch, history.baselines)
+    trials.append(Trial(scenario, launch, history.baselines))
     for name, check in REGISTERED.items():
-        if name not in scenario.expect.ignore:
-            yield from check(trial)
+        for result in check(trials[-1]) if name not in scenario.expect.ignore else ():
+            if isinstance(result, Finding) and result.hint is None:
+                yield replace(result, hint=aftermath_hint(trials, result))
+            else:
+                yield result
 
 
 def _causes_first(findings: list[Finding]) -> list[Finding]:

@@ -1,6 +1,9 @@
 import pytest
 
+from faultlab.checks import judge
 from faultlab.checks.hints_mismatch import clash_hint
+from faultlab.history.model import History
+from faultlab.scenario import Scenario
 from tests.checks.judging import HANG, KILL, judged, killed, only
 from tests.history.builder import TIMED_OUT, Story
 
@@ -61,3 +64,26 @@ def test_a_rank_that_ran_out_of_batches(native):
     story.block(1, "all_reduce", native=native)
     hint = clash_hint(last_calls(story))
     assert hint.startswith("DDP was reducing gradients on rank 1, and not on rank 0") if native else not hint
+
+
+@pytest.mark.parametrize("point", ["write:state.pt", "point:save"])
+def test_a_crash_after_a_write_was_cut_short(point):
+    first, second = Story(), Story(number=2)
+    first.fault(0, 0, at=point)
+    first.exit(0, signal="SIGKILL")
+    second.crash(0, message="bad zip")
+    kill = {"do": "kill", "rank": 0, "at": point} | ({"bytes": 10} if "write" in point else {})
+    scenario = Scenario(run="train.py", faults=[kill], then=[{}])
+    hint = only(judge(scenario, History([first.launch(), second.launch()])), "outcome").hint
+    assert "the writing of state.pt" in hint if "write" in point else hint is None
+
+
+@pytest.mark.parametrize("groups", [2, 6])
+def test_groups_that_pile_up(groups):
+    story = Story()
+    for _ in range(groups):
+        story.new_group([0, 1])
+    for p in (0, 1):
+        story.value(p, "descriptors", 50)
+    hint = only(judged(story, values={"descriptors": {"max": 15}}), "values").hint
+    assert "made 6 groups of ranks 0, 1" in hint if groups == 6 else hint is None
