@@ -47,6 +47,7 @@ def test_torchrun_s_workers_are_the_ranks_and_their_helpers_are_not(lab, tmp_pat
 
 
 @pytest.mark.usefixtures("old_kernel")
+@pytest.mark.slow
 def test_a_wrapper_may_set_its_own_path_and_redirect_output(lab, tmp_path):
     helper = "python -c 'raise SystemExit(9)'"
     command = wrapper(

@@ -64,6 +64,7 @@ def test_a_step_counts_once_and_weights_cover_every_optimizer(lab):
     assert [(finding.check, finding.culprits) for finding in run.findings] == [("values", (2,))]
 
 
+@pytest.mark.slow
 def test_later_launches_share_the_folder_and_merge_the_environment(lab, tmp_path):
     script = tmp_path / "append.py"
     script.write_text(

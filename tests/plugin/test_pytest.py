@@ -121,6 +121,7 @@ def test_marked_tests(pytester):
     )
 
 
+@pytest.mark.slow
 def test_a_scenario_with_no_program_is_applied_to_marked_tests(project):
     (project.path / "kill.yaml").write_text("faults: [{do: kill, rank: 2, at: barrier}]")
     assert project.runpytest_subprocess("--fault-scenario", "kill.yaml").ret == 2

@@ -31,6 +31,7 @@ def test_body(rank):
 """
 
 
+@pytest.mark.slow
 def test_a_marked_test_is_swept_and_other_tests_run_as_ever(pytester):
     pytester.makepyfile(test_it=MARKED.format("raise") + "\ndef test_plain(): pass")
     result = pytester.runpytest_subprocess("-v", "--fault-sweep", "--fault-do=kill", "--fault-at=barrier")

@@ -42,7 +42,8 @@ def test_both_ways_record_the_same(lab):
     short, long = ([described(call) for call in operations(rank)] for rank in launch_of(run).ranks)
     assert short == long
     assert len(short) == 96
-    assert (run.dir / "history.jsonl").read_text().count('"e":"block"') == 96
+    lines = (run.dir / "history.jsonl").read_text().splitlines()
+    assert sum('"e":"block"' in line and '"key"' not in line for line in lines) == 96
     assert {waits[0][1] for *_, waits in short} == {3, 4, 10}
 
 

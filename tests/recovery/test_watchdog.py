@@ -45,7 +45,7 @@ def before_dump(action):
 
 def last_rank_sticks(job, store, slow_rank=None):
     if torch.__version__ < "2.13":  # older releases, 2.9 for one, record nothing unless they are asked to
-        os.environ["TORCH_FR_BUFFER_SIZE"] = "2000"
+        os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "2000")
     job.init(store)
     gone = dist.new_group()
     dist.barrier(gone)

@@ -58,6 +58,7 @@ def test_a_preload_that_fails_is_told(lab, tmp_path):
     assert (run.verdict, "no licence" in run.reasons[0]) == ("invalid", True)
 
 
+@pytest.mark.slow
 def test_from_a_plain_script_whose_stored_run_replays(tmp_path):
     (tmp_path / "check.py").write_text(
         "import faultlab\nFACTOR = 3\n"
