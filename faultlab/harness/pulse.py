@@ -1,4 +1,4 @@
-"""Looks at a launch a few times a second, to tell a starved machine, and a hang, from a slow program."""
+"""Looks at a launch again and again, to tell a starved machine, and a hang, from a slow program."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from faultlab.protocol import linux
 
 TICK_S = 0.15
 _THREAD_S = 0.003  # between ticks, for each thread, so that looking takes only a few percent of a core
+_LONGEST_TICK_S = 0.6
 _IDLE_SHARE = 0.05  # of a core, for each process: gloo's loop wakes a hundred times a second
 
 
@@ -57,7 +58,8 @@ class Pulse:
             now.runnable and now.name != b"gloo_tcp_loop" for now, _ in pairs
         )
         self.quiet_ticks = 0 if had_events or working or queued_s > span_s / 2 else self.quiet_ticks + 1
-        self._ticked_s, self.interval_s = time.monotonic(), max(TICK_S, len(pairs) * _THREAD_S)
+        self.interval_s = min(max(TICK_S, len(pairs) * _THREAD_S), _LONGEST_TICK_S)
+        self._ticked_s = time.monotonic()
 
     def _note_starved(self, now_s: float, seconds: float) -> None:
         seconds = min(seconds, now_s - self._starved_until_s)

@@ -1,4 +1,4 @@
-"""The short way through an operator, for a blocking call that a thread has made from the same line before.
+"""The short way through an operator, for a blocking call of torch's own functions at which no fault is aimed.
 
 Most operations are such. A thread that has just woken runs Python on cold caches, at about 1 µs for
 each call and 0.04 µs for each bytecode, so this is written out in one piece.
