@@ -26,11 +26,10 @@ def check(trial: Trial) -> Results:
     glob = PATTERN.sub(lambda found: "*" if found[1] else "${", bounds.key)
     if glob != "*":
         calls = [call for call in calls if key_matches(glob, call.detail.get("keys", ()))]
+    unseen = [p for p in trial.launch.processes if p.role in roles and p.unseen_rendezvous]
     if bounds.max is not None and len(calls) > bounds.max:
         kind, expected = "too many", f"at most {bounds.max}"
-    elif glob == "*" and (
-        unseen := [p for p in trial.launch.processes if p.role in roles and p.unseen_rendezvous]
-    ):
+    elif unseen and glob == "*":
         yield f"store_ops could not count gloo's own store calls on {describe_ranks(unseen)}; give it a `key`"
         return
     elif bounds.min is not None and len(calls) < bounds.min:

@@ -22,7 +22,7 @@ from faultlab.checks import (
 from faultlab.checks.finding import Finding, Judgement
 from faultlab.checks.hints_aftermath import aftermath_hint
 from faultlab.checks.trial import Results, Trial
-from faultlab.history.model import History, Launch, Process
+from faultlab.history.model import History, Process
 from faultlab.scenario import Scenario
 
 # Of findings that began at the same moment, the earlier one here explains the later.
@@ -39,6 +39,7 @@ REGISTERED: dict[str, Callable[[Trial], Results]] = {
     "baseline": baseline.check,
     "store": store.check,
 }
+_OTHER_SCENARIO = "the history has a fault that this scenario lacks; judge it with the scenario that was run"
 
 
 def judge(scenario: Scenario, history: History) -> Judgement:
@@ -48,9 +49,14 @@ def judge(scenario: Scenario, history: History) -> Judgement:
     trials: list[Trial] = []
     doubts = ["the history is cut off"] * history.cut_off
     for plan, launch in zip(planned, history.launches, strict=False):
-        results = list(_results(plan, launch, history, trials))
-        findings += _causes_first([result for result in results if isinstance(result, Finding)])
         prefix = f"launch {launch.number}: " * (len(planned) > 1)
+        if any(firing.index >= len(plan.faults) for firing in launch.firings):
+            doubts.append(prefix + _OTHER_SCENARIO)
+            continue
+        trials.append(Trial(plan, launch, history.baselines))
+        results = list(_results(trials[-1]))
+        found = [result for result in results if isinstance(result, Finding)]
+        findings += _causes_first([replace(f, hint=f.hint or aftermath_hint(trials, f)) for f in found])
         doubts += [prefix + result for result in results if isinstance(result, str)]
     if len(history.launches) != len(planned):
         doubts.append(f"the history holds {len(history.launches)} of the scenario's {len(planned)} launches")
@@ -58,21 +64,13 @@ def judge(scenario: Scenario, history: History) -> Judgement:
     return Judgement("fail" if findings else "invalid" if reasons else "pass", tuple(findings), reasons)
 
 
-def _results(scenario: Scenario, launch: Launch, history: History, trials: list[Trial]) -> Results:
-    """`trials` are those of the launches so far. This one's is added."""
-    if any(firing.index >= len(scenario.faults) for firing in launch.firings):
-        yield "the history has a fault that this scenario lacks; judge it with the scenario that was run"
-        return
-    if not launch.finished:
+def _results(trial: Trial) -> Results:
+    if not trial.launch.finished:
         yield "the launch was interrupted before its end"
-    yield from faults.doubts(scenario, launch)
-    trials.append(Trial(scenario, launch, history.baselines))
+    yield from faults.doubts(trial.scenario, trial.launch)
     for name, check in REGISTERED.items():
-        for result in check(trials[-1]) if name not in scenario.expect.ignore else ():
-            if isinstance(result, Finding) and result.hint is None:
-                yield replace(result, hint=aftermath_hint(trials, result))
-            else:
-                yield result
+        if name not in trial.expect.ignore:
+            yield from check(trial)
 
 
 def _causes_first(findings: list[Finding]) -> list[Finding]:

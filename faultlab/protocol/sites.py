@@ -47,7 +47,7 @@ _NOT_USERS = _ByFile(lambda file: kind_of(file) is not Code.USER)
 NOT_USERS_OR_OWN = _ByFile(lambda file: kind_of(file) not in (Code.USER, Code.OWN))
 
 
-def caller(start: FrameType | None, or_own: bool = False) -> FrameType | None:
+def caller(start: FrameType | None, *, or_own: bool = False) -> FrameType | None:
     """The user's innermost frame, else a library's. With `or_own`, one of faultlab's ends the search."""
     frame, passed = start, NOT_USERS_OR_OWN if or_own else _NOT_USERS
     while frame is not None and passed[frame.f_code.co_filename]:

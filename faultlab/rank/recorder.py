@@ -114,7 +114,7 @@ class Recorder:
         keys: Sequence[str] = (),
     ) -> Call | None:
         """What repeats from call to call is worked out once."""
-        frame, thread = sites.caller(sys._getframe(1), op[:14] != "call:faultlab."), self._local.thread
+        frame, thread = sites.caller(sys._getframe(1), or_own=op[:14] != "call:faultlab."), self._local.thread
         where = frame and (frame.f_code.co_filename, frame.f_code.co_firstlineno, frame.f_lasti)
         identity = (op, key, where, group, thread.id, thread.enclosing)
         if (line := self._forms.get(identity)) is None:

@@ -16,6 +16,7 @@ DYNAMO = ["torch._dynamo"]
 
 def test_torch_has_no_operator_that_we_do_not_know():
     names = {name[6:] for name in torch._C._dispatch_get_all_op_names() if name.startswith("c10d::")}
+    assert "allreduce_" in names
     assert names - set(POINTS) <= {"check_for_nan"}, "add the new operators to faultlab.c10d.taps.operators"
 
 

@@ -34,7 +34,7 @@ _MOST_AWAITED = 64  # of the operations in flight, by a wait that does not say f
 
 
 @dataclass(eq=False, slots=True)
-class Thread:
+class _Thread:
     method_args: tuple[Any, ...] = ()  # while inside a method of ProcessGroup
     issued: Any = None  # lately: a Call, or a Routine that is under way
     waits_at_once: bool = False  # inside C++ that waits for what it issues
@@ -42,7 +42,7 @@ class Thread:
 
 class _Local(threading.local):
     def __init__(self) -> None:
-        self.thread = Thread()
+        self.thread = _Thread()
 
 
 @dataclass(eq=False)
