@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict, deque
-from collections.abc import Sequence
+import itertools
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
 from operator import itemgetter
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from faultlab.history import model
 from faultlab.history.groups import Groups
@@ -52,6 +54,20 @@ def _error(event: Event) -> model.Error:
     )
 
 
+class _Form(NamedTuple):
+    """What calls share, looked up once for them all."""
+
+    process: Process
+    op: str
+    nths: Iterator[int]
+    site: Site | None
+    thread: int
+    detail: dict[str, Any]
+    group: Group | None
+    parent: Call | None
+    event: Event
+
+
 class _Assembly:
     """One `_on_KIND` method for each kind of event. A kind that is unknown is passed over."""
 
@@ -62,10 +78,10 @@ class _Assembly:
         self._groups = Groups()
         self._processes: dict[int, Process] = {}
         self._views: dict[tuple[int, int], tuple[Group, Member]] = {}
-        self._forms: dict[tuple[int, int], tuple[Event, Site | None]] = {}
+        self._forms: dict[tuple[int, int], _Form] = {}
         self._calls: dict[tuple[int, int], Call] = {}
         self._open: dict[tuple[int, int], Wait] = {}
-        self._counts: Counter[tuple[int, str]] = Counter()
+        self._nths: dict[tuple[int, str], Iterator[int]] = defaultdict(lambda: itertools.count(1))
         self._in_effect: dict[tuple[int, int], deque[model.Firing]] = defaultdict(deque)
 
     def take(self, events: list[Event]) -> Launch:
@@ -145,30 +161,32 @@ class _Assembly:
         self._process(event).unseen_rendezvous = True
 
     def _on_form(self, event: Event, t: float) -> None:
-        self._forms[event["p"], event["n"]] = event, _site(event)
-
-    def _on_call(self, event: Event, t: float) -> None:
-        p = event["p"]
-        form, site = self._forms[p, event["form"]]
-        self._counts[p, form["op"]] += 1
-        call = self._calls[p, event["n"]] = Call(
+        p, op = event["p"], event["op"]
+        self._forms[p, event["n"]] = _Form(
             self._processes[p],
-            form["op"],
-            t,
-            self._counts[p, form["op"]],
-            site,
-            form["thread"],
-            form["detail"],
-            self._group(p, form),
-            self._call(form, "parent"),
+            op,
+            self._nths[p, op],
+            _site(event),
+            event["thread"],
+            event["detail"],
+            self._group(p, event),
+            self._call(event, "parent"),
+            event,
         )
-        call.process.calls.append(call)
+
+    def _on_call(self, event: Event, t: float) -> tuple[Call, Event]:
+        p = event["p"]
+        process, op, nths, site, thread, detail, group, parent, form = self._forms[p, event["form"]]
+        call = self._calls[p, event["n"]] = Call(
+            process, op, t, next(nths), site, thread, detail, group, parent
+        )
+        process.calls.append(call)
         self._launch.calls.append(call)
+        return call, form
 
     def _on_block(self, event: Event, t: float) -> None:
         """A call and its wait in one. They share a number."""
-        self._on_call(event, t)
-        call, (form, _) = self._launch.calls[-1], self._forms[event["p"], event["form"]]
+        call, form = self._on_call(event, t)
         if "key" in event:
             call.detail = call.detail | {"keys": [event["key"]]}
         self._begin(event, Wait(call, t, call.thread, form["timeout"], form["asked"]))

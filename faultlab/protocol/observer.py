@@ -12,8 +12,6 @@ from faultlab.protocol.plan import FaultPlan, Settings
 
 T = TypeVar("T")
 Detail = dict[str, Any]
-# Records and makes one of many store calls that differ only in their key: series(key, function, *args).
-Series = Callable[..., Any]
 
 MOST_FORMS = 4096  # remembered: a program with ever new shapes or keys must not grow
 
@@ -59,17 +57,18 @@ class Wait(Protocol):
 
 
 class Routine(Protocol):
-    """The blocking operations of one form, each recorded as one event for the call and its wait together.
+    """The blocking calls of one form, each recorded as one event for the call and its wait together.
 
-    It stands in for each one's Work, on which torch waits at once and which the program never sees.
+    For an operation it stands in for the Work, on which torch waits at once and which the program never sees.
     """
 
     n: int  # of the one that is under way, or 0
-    work: Any
+    work: Any  # what `wait` passes to `wait_on`
 
-    def begin(self) -> None: ...
+    def begin(self, key: str | None = None) -> None:
+        """`key` is a store call's one full key."""
 
-    def wait(self) -> None: ...
+    def wait(self) -> Any: ...
 
     def fail(self, error: BaseException) -> None: ...
 
@@ -99,12 +98,15 @@ class Observer(Protocol):
         """None if the call is faultlab's own. `detail` is asked only once for each `key`."""
 
     def routine(
-        self, op: str, detail: Detail, group: GroupView, site: FrameType, wait_on: Callable[[Any], object]
+        self,
+        op: str,
+        detail: Detail,
+        site: FrameType | None,
+        timeout: Timeout,
+        wait_on: Callable[[Any], object],
+        group: GroupView | None = None,
     ) -> Routine | None:
         """For this thread. None if each call must `arrive`, as when a fault is aimed at `op`."""
-
-    def series(self, op: str, detail: Detail, timeout: Timeout) -> Series | None:
-        """For this thread, here. None if each call must `arrive`."""
 
     def reach(self, op: str) -> None:
         """Arrives at a point that takes no time."""

@@ -13,7 +13,7 @@ from types import FrameType
 from typing import Any, TypeVar
 
 from faultlab.protocol import events, sites
-from faultlab.protocol.observer import MOST_FORMS, Call, Detail, GroupView, Series, Timeout
+from faultlab.protocol.observer import MOST_FORMS, Call, Detail, GroupView, Timeout
 from faultlab.protocol.plan import Plan
 from faultlab.protocol.points import LIFE_CYCLE
 from faultlab.rank import control
@@ -26,7 +26,8 @@ T = TypeVar("T")
 
 _LONGEST_ERROR = 2000
 # Filled in twice: once with what repeats, and at each event with the rest.
-_CALL = b'{"e":"%b","t":%%de-9,"p":%d,"n":%%d,"form":%d}\n'
+_CALL = b'{"e":"call","t":%%de-9,"p":%d,"n":%%d,"form":%d}\n'
+_BLOCK = b'{"e":"block","t":%%de-9,"p":%d,"n":%%d,"form":%d%%b}\n'
 _WAIT = b'{"e":"wait","t":%%de-9,"p":%d,"n":%%d,"call":%%d,"thread":%%d%%b}\n'
 _RETURN = b'{"e":"return","t":%%de-9,"p":%d,"n":%%d,"wait":%%d,"ended":"%b"}\n'
 _ENDINGS = ("completed", "aborted", "raised", "passed")
@@ -122,7 +123,7 @@ class Recorder:
                 return None
             if len(self._forms) >= MOST_FORMS:
                 self._forms.clear()
-            line = self._forms[identity] = self._form(b"call", op, frame, group, detail=detail())
+            line = self._forms[identity] = _CALL % (self._p, self._form(op, frame, group, detail=detail()))
         call = Call(self.next_number(), op, group)
         self.spool.write(line % (_now_ns(), call.n))
         if counters := self.triggers.counters_at(op):
@@ -130,34 +131,19 @@ class Recorder:
         return call
 
     def routine(
-        self, op: str, detail: Detail, group: GroupView, site: FrameType, wait_on: Callable[[Any], object]
+        self,
+        op: str,
+        detail: Detail,
+        site: FrameType | None,
+        timeout: Timeout,
+        wait_on: Callable[[Any], object],
+        group: GroupView | None = None,
     ) -> Routine | None:
-        if sites.is_own(site) or self.enclosing() or self.triggers.counters_at(op):
-            return None
-        timeout, thread = group.timeout, self._local.thread.id
-        line = self._blocking_form(op, site, group, detail, timeout)
-        return Routine(self, Call(-1, op, group), thread, timeout, wait_on, line, self._returns["completed"])
-
-    def series(self, op: str, detail: Detail, timeout: Timeout) -> Series | None:
-        site = sites.caller(sys._getframe(1), or_own=True)
         if sites.is_own(site) or self.triggers.counters_at(op):
             return None
-        line = self._blocking_form(op, site, None, detail, timeout).removesuffix(b"}\n") + b',"key":%b}\n'
-        call, thread = Call(-1, op, None), self._local.thread.id
-
-        def perform(key: str, function: Callable[..., T], *args: Any) -> T:
-            now_ns, n = _now_ns(), self.next_number()
-            self.spool.write(line % (now_ns, n, events.quoted(key).encode()))
-            wait = self.open_waits[n] = Wait(self, n, call, thread, now_ns, timeout)
-            try:
-                result = function(*args)
-            except BaseException as error:
-                wait.end("raised", error)
-                raise
-            wait.end("completed")
-            return result
-
-        return perform
+        form = self._form(op, site, group, detail=detail, timeout=timeout.seconds, asked=timeout.asked_s)
+        lines = _BLOCK % (self._p, form), self._returns["completed"]
+        return Routine(self, Call(-1, op, group), self._local.thread.id, timeout, wait_on, *lines)
 
     def reach(self, op: str) -> None:
         """Arrives at a point that takes no time."""
@@ -165,12 +151,10 @@ class Recorder:
             self.triggers.fire_due(call, "during")
             self.triggers.fire_due(call, "after")
 
-    def _form(
-        self, event: bytes, op: str, frame: FrameType | None, group: GroupView | None, **fields: Any
-    ) -> bytes:
-        """Records what such calls share. Returns their line, with the time and the number left open."""
+    def _form(self, op: str, frame: FrameType | None, group: GroupView | None, **fields: Any) -> int:
+        """Records what such calls share, and returns the number by which they name it."""
         thread = self._local.thread
-        form = self.emit(
+        return self.emit(
             "form",
             op=op,
             site=sites.site_of(frame),
@@ -179,13 +163,6 @@ class Recorder:
             parent=thread.enclosing and thread.enclosing.n,
             **fields,
         )
-        return _CALL % (event, self._p, form)
-
-    def _blocking_form(
-        self, op: str, frame: FrameType | None, group: GroupView | None, detail: Detail, timeout: Timeout
-    ) -> bytes:
-        fields = {"detail": detail, "timeout": timeout.seconds, "asked": timeout.asked_s}
-        return self._form(b"block", op, frame, group, **fields)
 
     def issued(self, call: Call) -> None:
         if call.faults:

@@ -1,4 +1,4 @@
-"""Records a blocking operation that a thread makes again and again, in as few steps as can be."""
+"""Records a blocking call that a thread makes again and again, in as few steps as can be."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from time import monotonic_ns
 from typing import TYPE_CHECKING, Any
 
-from faultlab.protocol import tap
+from faultlab.protocol import events, tap
 from faultlab.protocol.observer import Call, Timeout
 
 if TYPE_CHECKING:
@@ -32,19 +32,20 @@ class Routine:
     # A signal handler may run, and raise, after any call. So no call comes between a change of state and
     # the writing of its event. The spool's own `write` is left for a full window, as it costs a frame.
 
-    def begin(self) -> None:
+    def begin(self, key: str | None = None) -> None:
         recorder, now_ns = self.recorder, monotonic_ns()
-        line = self.begins % (now_ns, n := recorder.next_number())
+        member = b"" if key is None else b',"key":%b' % events.quoted(key).encode()
+        line = self.begins % (now_ns, n := recorder.next_number(), member)
         self.n, self.start_ns, recorder.open_waits[n] = n, now_ns, self
         try:
             recorder.spool.window.write(line)
         except ValueError:
             recorder.spool.write(line)
 
-    def wait(self) -> None:
+    def wait(self) -> Any:
         recorder = self.recorder
         try:
-            self.wait_on(self.work)
+            result = self.wait_on(self.work)
             line = self.completes % (monotonic_ns(), recorder.next_number(), self.n)
             del recorder.open_waits[self.n]
             self.n, self.work = 0, None
@@ -52,6 +53,7 @@ class Routine:
                 recorder.spool.window.write(line)
             except ValueError:
                 recorder.spool.write(line)
+            return result
         except BaseException as error:
             self.fail(error)
             tap.let_through(error)

@@ -1,4 +1,4 @@
-"""A repeated blocking operation takes a short way through the taps. Nothing may tell it from the long way."""
+"""A repeated blocking call takes a short way through the taps. Nothing may tell it from the long way."""
 
 import signal
 from datetime import timedelta
@@ -45,6 +45,59 @@ def test_both_ways_record_the_same(lab):
     lines = (run.dir / "history.jsonl").read_text().splitlines()
     assert sum('"e":"block"' in line and '"key"' not in line for line in lines) == 96
     assert {waits[0][1] for *_, waits in short} == {3, 4, 10}
+
+
+def one_line_many_operations():
+    for _ in range(2):
+        for operation, args in [
+            (dist.all_reduce, ()),
+            (dist.broadcast, (0,)),
+            (dist.reduce, (0,)),
+            (dist.reduce, (1,)),
+            (dist.reduce, (1, dist.ReduceOp.MIN)),
+        ]:
+            operation(torch.ones(2), *args)
+
+
+def test_operations_on_one_line_are_told_apart(lab):
+    short = launch_of(lab.run(one_line_many_operations)).ranks[0]
+    assert [(call.op, call.detail.get("root"), call.detail.get("reduce")) for call in operations(short)] == [
+        ("all_reduce", None, "SUM"),
+        ("broadcast", 0, None),
+        ("reduce", 0, "SUM"),
+        ("reduce", 1, "SUM"),
+        ("reduce", 1, "MIN"),
+    ] * 2
+
+
+def meet_again():
+    store = dist.PrefixStore('100%d "é"', dist.distributed_c10d._get_default_store())
+    dist.ProcessGroupGloo(
+        store, dist.get_rank(), dist.get_world_size(), timedelta(seconds=4)
+    ).barrier().wait()
+
+
+def test_both_ways_record_the_same_rendezvous(lab):
+    def rendezvous(*faults):
+        run = lab.run(meet_again, ranks=3, faults=faults)
+        calls = [call for call in launch_of(run).ranks[1].calls if call.op.startswith("store.")]
+        blocks = (run.dir / "history.jsonl").read_text().count('"e":"block"')
+        return blocks, [
+            (
+                call.op,
+                call.site,
+                call.detail | {"store": 0},
+                call.parent and call.parent.op,
+                described(call)[-1],
+            )
+            for call in calls
+        ]
+
+    blocks, short = rendezvous()
+    fewer_blocks, long = rendezvous(fault("delay", rank=1, at="store", duration=0))
+    assert short == long
+    assert blocks - fewer_blocks == sum(op != "store.set" and op != "store.add" for op, *_ in short) >= 8
+    assert '100%d "é"/' in short[-1][2]["keys"][0]
 
 
 def outlive_a_peer(rank):

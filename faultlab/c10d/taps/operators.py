@@ -117,14 +117,15 @@ class Operator:
         self._reduce, self._timeout, self._async = at.get("reduce_op"), at.get("timeout"), at.get("async_op")
         # The dispatcher leaves out trailing defaults. With so many arguments, async_op is the last, so False.
         self.blocking = None if self._async is None else self._async + 1
+        self.root = at.get("root_rank")
         self._returns = len(operator._schema.returns)
 
     def routine(self, args: tuple[Any, ...], site: FrameType, tapped_wait: Any) -> Routine | None:
         method_args = waits.local.thread.method_args
-        if not (tap.observer and (view := groups.views.get(method_args[0]))):
+        if not (tap.observer and (view := groups.views.get(method_args[0]))) or tap.observer.enclosing():
             return None
         detail = self._detail(self.key(args, method_args))
-        return tap.observer.routine(self._point, detail, view, site, tapped_wait.__wrapped__)
+        return tap.observer.routine(self._point, detail, site, view.timeout, tapped_wait.__wrapped__, view)
 
     def observe(self, keys: Any, args: tuple[Any, ...]) -> Any:
         """The long way, on which a fault can strike."""

@@ -12,13 +12,14 @@ import ctypes
 import functools
 from collections.abc import Iterator
 from datetime import timedelta
+from threading import get_ident
 from typing import Any
 
 import torch.distributed as dist
 
 from faultlab.c10d import native
 from faultlab.c10d.taps import relayed, stores
-from faultlab.protocol.observer import Observer, Series, Timeout
+from faultlab.protocol.observer import Observer, Timeout
 
 _PREFIX_STORE_WORDS = 8  # vtable, counts, timeout, a std::string, the inner store
 
@@ -29,19 +30,17 @@ class Spy(dist.Store):
     def __init__(self, observer: Observer, outer: dist.Store, timeout: Timeout) -> None:
         super().__init__()
         self._observer, self._timeout, self._place = observer, timeout, stores.place_of(outer)
-        self._inner: dist.Store = outer.underlying_store  # type: ignore[attr-defined]
-        self._prefix = stores.place_of(self._inner).prefix
-        self._series: dict[str, Series | None] = {}
+        inner = self._inner = outer.underlying_store  # type: ignore[attr-defined]
+        self._prefix, self._thread = stores.place_of(inner).prefix, get_ident()
+        longest = self._longest = timedelta(seconds=timeout.seconds)
+        # Each rank waits for the key of every other, and gets it, so these two take the short way.
+        wait, get = (functools.partial(stores.unobserved(method), inner) for method in ("wait", "get"))
+        self._waits = stores.routine_of(observer, inner, "wait", timeout, lambda keys: wait(keys, longest))
+        self._gets = stores.routine_of(observer, inner, "get", None, get)
 
     def _pass(self, method: str, keys: list[str], *args: Any) -> Any:
-        """Each rank waits for the key of every other, and gets it, so this must be cheap."""
-        timeout = self._timeout if method == "wait" else None
-        if len(keys) == 1:
-            if method not in self._series:
-                self._series[method] = stores.series_of(self._observer, self._inner, method, timeout)
-            if series := self._series[method]:
-                return series(self._prefix + keys[0], stores.unobserved(method), self._inner, *args)
         work = functools.partial(stores.unobserved(method), self._inner, *args)
+        timeout = self._timeout if method == "wait" else None
         return stores.observe(self._observer, self._inner, method, keys, timeout, work)
 
     def set(self, key: str, value: Any) -> None:
@@ -50,7 +49,11 @@ class Spy(dist.Store):
         self._pass("set", [key], key, value)
 
     def get(self, key: str) -> Any:
-        return self._pass("get", [key], key)
+        if not (routine := self._gets) or get_ident() != self._thread:
+            return self._pass("get", [key], key)
+        routine.work = key
+        routine.begin(self._prefix + key)
+        return routine.wait()
 
     def add(self, key: str, value: int) -> Any:
         return self._pass("add", [key], key, value)
@@ -59,14 +62,20 @@ class Spy(dist.Store):
         return self._pass("check", keys, keys)
 
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
-        seconds = min(self._timeout.seconds, timeout.total_seconds() if timeout else self._timeout.seconds)
-        self._pass("wait", keys, keys, timedelta(seconds=seconds))
+        if timeout and timeout < self._longest:
+            self._pass("wait", keys, keys, timeout)
+        elif not (routine := self._waits) or len(keys) != 1 or get_ident() != self._thread:
+            self._pass("wait", keys, keys, self._longest)
+        else:
+            routine.work = keys
+            routine.begin(self._prefix + keys[0])
+            routine.wait()
 
     def multi_get(self, keys: list[str]) -> Any:
         return self._pass("multi_get", keys, keys)
 
     def has_extended_api(self) -> Any:
-        return self._inner.has_extended_api()  # type: ignore[attr-defined]
+        return self._inner.has_extended_api()
 
     def clone(self) -> dist.Store:
         return self

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 ONWARDS = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 _TORCHS_FUNCTIONS = vars(distributed_c10d)
+_IN_PLACE = ("allreduce_", "broadcast_", "reduce_")  # on one tensor, these have a quicker key than the others
 
 # None where the observer wants the long way. The code is kept so that no other can take its id.
 known: dict[Hashable, tuple[Routine | None, CodeType]] = {}
@@ -34,7 +35,8 @@ known: dict[Hashable, tuple[Routine | None, CodeType]] = {}
 def kernel_of(operator: Operator) -> Callable[..., Any]:
     """Call it once `Work.wait` is tapped. If a program replaces that in turn, it must see every wait."""
     blocking, redispatch, tapped_wait = operator.blocking, operator.redispatch, Work.wait
-    is_all_reduce = operator.name == "allreduce_"
+    in_place, root = operator.name in _IN_PLACE, operator.root
+    reduces = operator.name != "broadcast_"
 
     def kernel(keys: Any, *args: Any) -> Any:
         try:
@@ -48,8 +50,9 @@ def kernel_of(operator: Operator) -> Callable[..., Any]:
             while NOT_USERS_OR_OWN[(code := frame.f_code).co_filename]:
                 if (frame := frame.f_back) is None:
                     return operator.observe(keys & ONWARDS, args)
-            if is_all_reduce and len(tensors := args[0]) == 1:
-                key: Hashable = tensors[0].dtype, tensors[0].shape, hash(method_args[-1].reduceOp)
+            if in_place and len(tensors := args[0]) == 1:
+                reduction = reduces and hash(method_args[-1].reduceOp)
+                key: Hashable = operator, tensors[0].dtype, tensors[0].shape, root and args[root], reduction
             else:
                 key = operator.key(args, method_args)
             identity = key, weakref.ref(method_args[0]), thread, id(code), frame.f_lasti

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -16,9 +17,9 @@ import torch.distributed as dist
 
 from faultlab.c10d.taps import loopback, relayed
 from faultlab.c10d.taps.timeouts import cap_argument
-from faultlab.protocol import tap
+from faultlab.protocol import sites, tap
 from faultlab.protocol.loopback import accepts
-from faultlab.protocol.observer import Observer, Series, Timeout
+from faultlab.protocol.observer import Observer, Routine, Timeout
 
 T = TypeVar("T")
 
@@ -109,13 +110,15 @@ def observe(
     return observer.perform(call, work)
 
 
-def series_of(observer: Observer, store: dist.Store, method: str, timeout: Timeout | None) -> Series | None:
-    """A cheaper `observe`, for many calls with one full key each. None if a fault could strike there."""
+def routine_of(
+    observer: Observer, store: dist.Store, method: str, timeout: Timeout | None, work: Callable[[Any], object]
+) -> Routine | None:
+    """A cheaper `observe`, for many calls from here with one key each. None if a fault could strike there."""
     if _is_to_time_out(observer):
         return None
-    place = place_of(store)
+    place, site = place_of(store), sites.caller(sys._getframe(), or_own=True)
     detail = {"method": method, "store": place.address}
-    return observer.series(_POINT_OF[method], detail, timeout or _own_timeout(store, place))
+    return observer.routine(_POINT_OF[method], detail, site, timeout or _own_timeout(store, place), work)
 
 
 def _own_timeout(store: dist.Store, place: Place) -> Timeout:
