@@ -81,7 +81,7 @@ def open_waits(trial: Trial, process: Process, t: float) -> list[Wait]:
     return [
         wait
         for wait in reversed(trial.waits.get(process, ()))
-        if (wait.end is None or wait.end >= t) and wait.start <= t
+        if (wait.end is None or wait.end >= t) and wait.start <= t and not wait.is_paused(t)
     ]
 
 

@@ -129,14 +129,19 @@ class Trial:
         return self.gone_at(wait.process) if wait.end is None else wait.end
 
     def blocked_s(self, wait: Wait, since: float) -> float:
-        """How long a wait went on after `since`, apart from what a stop of its own process explains."""
+        """How long a wait went on after `since`, apart from its signal handlers and its process's stops."""
         end = self.end_of(wait)
         if stop := self.last_stop(wait.process, end):
             if stop.until is None or stop.until > end:
                 end = stop.t
             else:
                 since = max(since, stop.until)
-        return end - max(since, wait.start)
+        since = max(since, wait.start)
+        return (
+            end
+            - since
+            - sum(max(0.0, min(end, pause.end) - max(since, pause.start)) for pause in wait.pauses)
+        )
 
     def starved_s(self, start: float, end: float) -> float:
         total_s = 0.0

@@ -41,8 +41,8 @@ def overdue(trial: Trial, allowed_s: float) -> Iterator[Late]:
     for wait in trial.launch.waits:
         if wait.end is not None and wait.end - wait.start <= allowed_s:
             continue
-        if wait.call.parent and wait.call.parent.waits:
-            continue
+        if wait.call.parent and any(not outer.is_paused(wait.start) for outer in wait.call.parent.waits):
+            continue  # it counts as a part of that
         fault = trial.latest_fault(trial.end_of(wait))
         if fault is None and trial.scenario.faults:
             continue  # over before any fault, as when init waits for a peer's imports

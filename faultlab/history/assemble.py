@@ -24,6 +24,8 @@ _PROGRAM_EVENTS = frozenset(
         "wait",
         "return",
         "done",
+        "handler",
+        "handled",
         "left_out",
         "issued",
         "abort",
@@ -81,6 +83,7 @@ class _Assembly:
         self._forms: dict[tuple[int, int], _Form] = {}
         self._calls: dict[tuple[int, int], Call] = {}
         self._open: dict[tuple[int, int], Wait] = {}
+        self._handlers: dict[tuple[int, int], tuple[model.Pause, list[Wait]]] = {}
         self._nths: dict[tuple[int, str], Iterator[int]] = defaultdict(lambda: itertools.count(1))
         self._in_effect: dict[tuple[int, int], deque[model.Firing]] = defaultdict(deque)
 
@@ -211,6 +214,22 @@ class _Assembly:
         wait.end, wait.ended, wait.error = t, event["ended"], event.get("error")
         if wait.call.done is None:
             wait.call.done = t
+
+    def _on_handler(self, event: Event, t: float) -> None:
+        own = (
+            wait for (p, _), wait in self._open.items() if p == event["p"] and wait.thread == event["thread"]
+        )
+        pause, waits = model.Pause(t), [wait for wait in own if wait.end is None and not wait.is_paused(t)]
+        self._handlers[event["p"], event["n"]] = pause, waits
+        for wait in waits:
+            wait.pauses += (pause,)
+
+    def _on_handled(self, event: Event, t: float) -> None:
+        """An exception ends the waits that it passes through. Most go on to say so themselves."""
+        pause, waits = self._handlers.pop((event["p"], event["handler"]))
+        pause.end = t
+        for wait in waits if "error" in event else ():
+            wait.end, wait.ended, wait.error = t, "raised", event["error"]
 
     def _on_done(self, event: Event, t: float) -> None:
         self._calls[event["p"], event["call"]].done = t

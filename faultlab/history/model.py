@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from math import inf
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -194,6 +195,14 @@ class Call:
 
 
 @dataclass(eq=False, slots=True)
+class Pause:
+    """A Python signal handler running in a thread, whose waits do not block it meanwhile."""
+
+    start: float
+    end: float = inf  # if it never returned
+
+
+@dataclass(eq=False, slots=True)
 class Wait:
     """A thread blocking on a call. One that its process died in stays `pending`."""
 
@@ -205,6 +214,10 @@ class Wait:
     end: float | None = None
     ended: Ended = "pending"
     error: str | None = None  # the message, if it raised
+    pauses: tuple[Pause, ...] = ()  # none overlaps another
+
+    def is_paused(self, t: float) -> bool:
+        return any(pause.start <= t < pause.end for pause in self.pauses)
 
     @property
     def op(self) -> str:

@@ -13,9 +13,7 @@ if TYPE_CHECKING:
 
 def probe(recorder: Recorder) -> dict[str, Any]:
     """The threads that act only when others do, and the first moment at which a timeout or alarm could."""
-    waits = [
-        wait for wait in list(recorder.open_waits.values()) if wait.thread not in recorder.triggers.acting
-    ]
+    waits = [wait for wait in recorder.blocking_waits() if wait.thread not in recorder.triggers.acting]
     passive = [wait.thread for wait in waits]
     deadlines = [wait.start_ns / 1e9 + wait.timeout.seconds for wait in waits if wait.timeout]
     if alarm_s := signal.getitimer(signal.ITIMER_REAL)[0]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 import sys
 import threading
 import time
@@ -77,6 +78,7 @@ class Recorder:
         self.plan, self.settings = plan, plan.settings
         self.triggers = Triggers(self, plan.faults)
         self.open_waits: dict[int, Wait | Routine] = {}
+        self.interruption = -1  # the event of a signal handler that is running, or has raised
         self.communication_errors: deque[str] = deque(maxlen=64)  # messages: an exception pins its frames
         self.spool = Spool(plan.spool, self._on_no_room)
         self.next_number = itertools.count(plan.first_number).__next__
@@ -102,6 +104,11 @@ class Recorder:
 
     def capped(self, asked_s: float) -> Timeout:
         return Timeout(min(asked_s, self.settings.timeout_cap_s or asked_s), asked_s)
+
+    def blocking_waits(self) -> list[Wait | Routine]:
+        """The open waits, less those that a signal handler has taken the main thread out of."""
+        waits = list(self.open_waits.values())
+        return [wait for wait in waits if wait.n > self.interruption or wait.thread != os.getpid()]
 
     def enclosing(self) -> Call | None:
         return self._local.thread.enclosing
@@ -220,7 +227,7 @@ class Recorder:
         frame = sites.caller(sys._getframe())
         met = [
             wait.n
-            for wait in list(self.open_waits.values())
+            for wait in self.blocking_waits()
             if wait.call is call or (group and wait.call.group is group and wait.call.op != "destroy")
         ]
         self.emit(

@@ -170,6 +170,15 @@ class Story:
         for wait in waits:
             self.emit("return", wait.p, wait=wait.n, ended="raised" if error else ended, error=error)
 
+    def handler(self, p, *, thread=1):
+        """A Python signal handler begins."""
+        n = next(self._numbers)
+        self.emit("handler", p, n=n, signal="SIGTERM", thread=thread)
+        return Ref(p, n)
+
+    def handled(self, handler, *, error=None):
+        self.emit("handled", handler.p, handler=handler.n, error=error)
+
     def collective(self, op="all_reduce", *, group=WORLD, **fields):
         """Completes on every member."""
         self.finish(*[self.block(p, op, group=group, **fields) for p in self.members[group]])
