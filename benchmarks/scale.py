@@ -18,8 +18,9 @@ Size = tuple[int, int, str]  # ranks, and so many of this operation
 # The first is the run that `runs` times. In the second, gloo has little to do for each operation.
 USUAL: list[Size] = [(4, 5, "all_reduce"), (4, 200, "broadcast")]
 MOST_RANKS = 64
+WORST: Size = (40, 2000, "broadcast")  # 400 times the usual run's operations, so observing is all that shows
 NOISE = 1.25
-ROUNDS = 5
+ROUNDS = 7
 
 
 def work(operations: int, op: str) -> float:
@@ -70,7 +71,8 @@ def observed(ranks: int, operations: int, op: str) -> tuple[float, float]:
 
 def larger(usual: Size) -> list[Size]:
     ranks, operations, op = usual
-    return [(ranks, 10 * operations, op), (10 * ranks, operations, op), (MOST_RANKS, operations, op)]
+    sizes = [(ranks, 10 * operations), (10 * ranks, operations), (10 * ranks, 10 * operations)]
+    return [(*size, op) for size in [*sizes, (MOST_RANKS, operations)]]
 
 
 def serve(contender: str) -> None:
@@ -123,8 +125,8 @@ def main() -> None:
             measured = f"{ours:.3g} {unit}, {ours / usual:.1f} times the usual"
             own = f"gloo's own: {gloos:.3g} {unit}, {gloos / gloos_usual:.1f} times"
             met = ours / usual <= NOISE * gloos / gloos_usual
-            if size[0] == MOST_RANKS:
-                rows.append(Row(f"{name}: {what}", f"{measured}; {own}", "runs"))
+            if size[0] == MOST_RANKS or size == WORST:
+                rows.append(Row(f"{name}: {what}", f"{measured}; {own}", "none"))
             else:
                 rows.append(Row(f"{name}: {what}", f"{measured}; {own}", "gloo's growth, within 25%", met))
     finish(rows)
