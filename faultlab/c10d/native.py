@@ -16,7 +16,10 @@ from typing import NamedTuple
 
 import torch
 
+from faultlab.protocol import linux
+
 WORD = 8
+SYS_FUTEX = {"x86_64": 202, "aarch64": 98}.get(platform.machine())
 STRING = "NSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE"  # std::string, mangled
 _STRING_TEXT = 16  # where a short std::string keeps its text
 _PYBIND_VALUE = 16  # where a pybind11 instance keeps its C++ pointer
@@ -177,6 +180,12 @@ def syscall_of(tid: int) -> Syscall | None:
     except (OSError, ValueError):  # it has ended, or is "running"
         return None
     return Syscall(fields[0], tuple(fields[1:7]), fields[7]) if len(fields) == 9 else None
+
+
+def threads_waiting_for_good() -> list[int]:
+    """Those that wait with no timeout for a lock, a condition or the end of a thread."""
+    calls = {tid: syscall_of(tid) for tid in linux.threads(os.getpid())}
+    return [tid for tid, call in calls.items() if call and call.number == SYS_FUTEX and not call.arguments[3]]
 
 
 def is_asleep(tid: int) -> bool:

@@ -39,7 +39,6 @@ _BUFFER_ERROR = 0xC8
 
 _USE_COUNT = 8
 _WEAK_COUNT = 12
-_SYS_FUTEX = 202
 _FUTEX_CLOCK_REALTIME = 256
 _MAX_DEVICES = 64
 _WORK_WORDS = 32
@@ -165,7 +164,7 @@ def waiters() -> list[Waiter]:
 
 def waiter_in(tid: int) -> Waiter | None:
     call = native.syscall_of(tid)
-    if call is None or call.number != _SYS_FUTEX:
+    if call is None or call.number != native.SYS_FUTEX:
         return None
     futex, operation, _, deadline = call.arguments[:4]
     if not deadline:  # gloo's waits all have one; a wait for a mutex has none

@@ -16,7 +16,7 @@ def check(trial: Trial) -> Results:
     stuck = trial.launch.stuck
     if stuck is None:
         return
-    running = [process for process in stuck.running if not trial.stopped_for_good(process)]
+    running = [process for process in stuck.running if not trial.stopped_for_good(process, stuck.t)]
     hung = [process for process in running if process.role == "rank"] or running
     if not hung:
         return

@@ -37,7 +37,8 @@ def check(trial: Trial) -> Results:
             unexplained = end is None or (end.ended_as == "over" and not trial.stopped_for_good(process))
             unseen += [process] * (unexplained and trial.launch.finished)
             continue
-        expected = _fault_with(trial, process, end, as_written=as_written, strict=trial.benign and not excuse)
+        unharmed = (process.leaving or end).t < trial.harm_s
+        expected = _fault_with(trial, process, end, as_written=as_written, strict=unharmed and not excuse)
         if expected is not None:
             wrong.append(_Wrong(process, end, expected))
         elif _is_unseen(trial, process, end):
@@ -74,11 +75,13 @@ def _is_unseen(trial: Trial, process: Process, end: Exit) -> bool:
 
 def _starved_timeout(trial: Trial) -> str | None:
     """The doubt, if all the trouble began with a timeout that the machine is to blame for."""
-    if not (trial.launch.starved and trial.benign):
+    if not trial.launch.starved:
         return None
     failed = (wait for wait in trial.launch.waits if wait.ended == "raised" and wait.process.role == "rank")
     wait = min(failed, key=trial.end_of, default=None)
-    if wait is None or not is_timeout(wait.error or "") or read_stale_keys(trial, wait):
+    if wait is None or trial.end_of(wait) >= trial.harm_s:
+        return None
+    if not is_timeout(wait.error or "") or read_stale_keys(trial, wait):
         return None
     end = trial.end_of(wait)
     halves = [trial.order.counterpart(wait.call, peer) for peer in trial.order.peers(wait.call)]

@@ -38,16 +38,15 @@ def _subjects(trial: Trial) -> Iterator[str]:
                 else f"there were no {selector}"
             )
             yield f"expect.ranks.{selector} had no subject: {why if trial.ranks else 'no rank appeared'}"
-        elif states_ending(asked) and all(_never_ended(trial, process, selector) for process in subjects):
+        elif states_ending(asked) and all(_never_ended(trial, process) for process in subjects):
             ended = describe_ranks(subjects)
             yield f"expect.ranks.{selector} had no ending to judge: faultlab itself ended {ended}"
 
 
-def _never_ended(trial: Trial, process: Process, selector: int | str) -> bool:
-    """`victims` and `all` may take in a rank that was stopped for good; naming it asks the impossible."""
+def _never_ended(trial: Trial, process: Process) -> bool:
     ended_as = process.exit.ended_as if process.exit else None
     if ended_as == "stopped":
-        return isinstance(selector, int)
+        return True
     return {"stuck": "hang", "leaked": "leak"}.get(ended_as or "") in trial.expect.ignore  # or else it fails
 
 

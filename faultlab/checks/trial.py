@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from math import inf
+from operator import attrgetter
 from typing import TypeVar
 
 from faultlab.checks import faults
@@ -38,6 +39,11 @@ def seat(process: Process) -> tuple[int, int | None]:
     return process.launcher or 0, process.rank
 
 
+def _latest(firings: list[Firing], t: float) -> Firing | None:
+    begun = bisect_right(firings, t, key=attrgetter("t"))
+    return firings[begun - 1] if begun else None
+
+
 class Trial:
     def __init__(self, scenario: Scenario, launch: Launch, baselines: Sequence[History] = ()) -> None:
         self.scenario = scenario
@@ -47,8 +53,12 @@ class Trial:
         self.ranks = launch.last_attempts
         # What a scenario expects, it expects of a launch that reached its end with every fault fired.
         self.played_out = launch.finished and all(faults.fired(scenario, launch))
-        self.benign = all(self.fault(firing).is_benign for firing in launch.firings)
-        self._firing_times = [firing.t for firing in launch.firings]
+        harmful = [firing for firing in launch.firings if not self.fault(firing).is_benign]
+        self.benign = not harmful
+        # When harm was first done. The relay reports a fault that counts bytes only after its effect.
+        self.harm_s = min(
+            (0.0 if self._is_told_late(firing) else firing.t for firing in harmful), default=inf
+        )
         self._hits: dict[Process, list[Firing]] = defaultdict(list)
         self._stops: dict[Process, list[Firing]] = defaultdict(list)
         for firing in launch.firings:
@@ -58,7 +68,7 @@ class Trial:
                     self._hits[target].append(firing)
                 if fault.do in ("hang", "freeze", "delay"):
                     self._stops[target].append(firing)
-        self._stop_times = {process: [stop.t for stop in stops] for process, stops in self._stops.items()}
+        self._holding: dict[tuple[Process, int], list[Firing]] = {}
         self.victims = {seat(process) for process in launch.ranks if self.is_victim(process)}
 
     @cached_property
@@ -91,6 +101,9 @@ class Trial:
     def fault(self, firing: Firing) -> Fault:
         return self.scenario.faults[firing.index]
 
+    def _is_told_late(self, firing: Firing) -> bool:
+        return self.fault(firing).is_network and bool(self.fault(firing).bytes)
+
     def hits(self, process: Process, t: float = inf) -> list[Firing]:
         """The faults up to `t` that did more to a process than slow it down."""
         return [firing for firing in self._hits.get(process, ()) if firing.t <= t]
@@ -99,21 +112,41 @@ class Trial:
         return any(self.fault(firing).makes_victim for firing in self.hits(process, t))
 
     def stopped_for_good(self, process: Process, t: float = inf) -> Firing | None:
-        stops = (firing for firing in self.hits(process, t) if self.fault(firing).do in ("hang", "freeze"))
-        return next((firing for firing in stops if self.fault(firing).makes_victim), None)
-
-    def last_stop(self, process: Process, t: float) -> Firing | None:
-        """The hang, freeze or delay that holds a process at `t`, or else the latest that did."""
-        begun = bisect_right(self._stop_times.get(process, ()), t)
-        return (self.stopped_for_good(process, t) or self._stops[process][begun - 1]) if begun else None
+        """The hang or endless freeze that has stopped a process. One in a side thread does so only while no
+        other thread is in a wait, as the process may then be waiting for that thread."""
+        stops = [
+            hit for hit in self.hits(process, t) if self._is_endless(hit) and self._holds_process(hit, t)
+        ]
+        return stops[0] if stops else None
 
     def stop_at(self, process: Process, t: float) -> Firing | None:
-        stop = self.last_stop(process, t)
-        return stop if stop and (stop.until is None or stop.until > t) else None
+        """The hang, freeze or delay that holds a process at `t`."""
+        stop = self.stopped_for_good(process, t) or _latest(self._stops.get(process, []), t)
+        is_held = stop and (stop.until is None or stop.until > t) and self._holds_process(stop, t)
+        return stop if is_held else None
+
+    def _is_endless(self, firing: Firing) -> bool:
+        return self.fault(firing).do in ("hang", "freeze") and self.fault(firing).makes_victim
+
+    def _holds_process(self, stop: Firing, t: float) -> bool:
+        others = (wait for wait in self.waits[stop.process] if wait.thread != stop.thread)
+        return not (stop.is_aside and any(wait.start <= t <= self.end_of(wait) for wait in others))
+
+    def _last_stop_of(self, wait: Wait, t: float) -> Firing | None:
+        """What holds a wait's thread at `t`, or else the latest fault that did."""
+        process, thread = key = wait.process, wait.thread
+        if key not in self._holding:
+            stops = [
+                stop
+                for stop in self._stops.get(process, ())
+                if stop.thread in (None, thread) or (self._is_endless(stop) and not stop.is_aside)
+            ]
+            last = next((index for index, stop in enumerate(stops) if self._is_endless(stop)), len(stops))
+            self._holding[key] = stops[: last + 1]
+        return _latest(self._holding[key], t)
 
     def latest_fault(self, t: float = inf) -> Firing | None:
-        begun = bisect_right(self._firing_times, t)
-        return self.launch.firings[begun - 1] if begun else None
+        return _latest(self.launch.firings, t)
 
     def gone_at(self, process: Process) -> float:
         """When a process ended. One that was stuck would have lasted to the time limit."""
@@ -129,9 +162,9 @@ class Trial:
         return self.gone_at(wait.process) if wait.end is None else wait.end
 
     def blocked_s(self, wait: Wait, since: float) -> float:
-        """How long a wait went on after `since`, apart from its signal handlers and its process's stops."""
+        """How long a wait went on after `since`, apart from signal handlers and faults that held it."""
         end = self.end_of(wait)
-        if stop := self.last_stop(wait.process, end):
+        if stop := self._last_stop_of(wait, end):
             if stop.until is None or stop.until > end:
                 end = stop.t
             else:

@@ -49,10 +49,13 @@ class Injector:
 
     def on_fire(self, request: Message) -> Message:
         fault, child = self._faults[request["fault"]], self._stage.roster.all[request["p"]]
-        if not self._fire(fault, child, request["call"]) or fault.outside:
+        holds_one = fault.do == "delay" or (fault.do == "hang" and not fault.options["gil"])
+        thread = request["thread"] if holds_one else None
+        if not self._fire(fault, child, request["call"], thread) or fault.outside:
             return {}
         if fault.do == "hang":
-            child.stopped, child.last_look = True, request["last_look"]
+            child.stopped |= thread in (None, child.pid)  # or else its main thread goes on
+            child.last_look = request["last_look"]
             child.holds_gil |= fault.options["gil"]
             child.hung_threads.add(request["thread"])
         return {"act": True}
@@ -80,28 +83,26 @@ class Injector:
                 fault.later_s, child, lambda: self._desk.order(child, "fire", fault=fault.index, call=call)
             )
 
-    def _fire(self, fault: FaultPlan, child: Child, call: int | None) -> bool:
+    def _fire(self, fault: FaultPlan, child: Child, call: int | None, thread: int | None = None) -> bool:
         if self._over or not self._has_shots(fault, child):
             return False
         targets = targets_of(self._stage, fault, child)
         if not targets:
             return False
         self._fired[fault.index, child] += 1
-        take_effect = functools.partial(self._take_effect, fault, child, call, targets)
+        take_effect = functools.partial(self._take_effect, fault, child, targets, call=call, thread=thread)
         if fault.link_bytes is None:
             take_effect()
         if fault.outside:
             ACTIONS[fault.do](Blow(self._stage, fault, child, targets, self.later, take_effect))
         return True
 
-    def _take_effect(self, fault: FaultPlan, child: Child, call: int | None, targets: list[Child]) -> bool:
+    def _take_effect(self, fault: FaultPlan, child: Child, targets: list[Child], **place: int | None) -> bool:
         if self._over:
             return False
         self.latest_s = time.monotonic()
         hit = [target.id for target in targets]
-        self._stage.journal.emit(
-            "fault", self.latest_s, p=child.id, index=fault.index, targets=hit, call=call
-        )
+        self._stage.journal.emit("fault", self.latest_s, p=child.id, index=fault.index, targets=hit, **place)
         for target in targets:
             target.victim |= fault.makes_victim
         self._arm_followers(fault)  # first, as the fault's effects may bring their points about

@@ -260,6 +260,7 @@ class _Assembly:
     def _on_fault(self, event: Event, t: float) -> None:
         targets = [self._processes[p] for p in event["targets"]]
         firing = model.Firing(event["index"], t, self._process(event), targets, self._call(event))
+        firing.thread = event.get("thread")
         self._launch.firings.append(firing)
         self._in_effect[event["p"], event["index"]].append(firing)
 

@@ -246,6 +246,12 @@ class Firing:
     targets: list[Process]  # who was hit
     call: Call | None  # None for one that only `follows`
     until: float | None = None  # when a delay, freeze or network fault was over
+    thread: int | None = None  # the one that a hang or delay holds; None if it holds the whole process
+
+    @property
+    def is_aside(self) -> bool:
+        """Whether the main thread goes on."""
+        return self.thread not in (None, self.process.pid)
 
 
 @dataclass(frozen=True)

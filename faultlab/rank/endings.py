@@ -48,9 +48,8 @@ def die_of(recorder: Recorder, error: BaseException) -> None:
 
 def _after_last_line(recorder: Recorder, shutdown: Callable[[], None]) -> None:
     recorder.triggers.let_aborts_return()
-    if error := errors.uncaught():
-        recorder.emit("uncaught", **errors.describe(recorder, error))
-    elif not (recorder.plan.program and recorder.plan.program.kind != "script"):
+    is_script = not recorder.plan.program or recorder.plan.program.kind == "script"
+    if not errors.record_uncaught(recorder) and is_script:
         try:
             recorder.reach("exit")
         except BaseException as injected:
@@ -71,7 +70,7 @@ def _at_exit() -> None:
 def _exit(recorder: Recorder, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
     code = tap.argument(args, kwargs, 0, "status")
     if isinstance(code, int):
-        leaving.leave(recorder, "forced", f"os._exit({int(code)})")
+        _leave_by_force(recorder, f"os._exit({int(code)})")
         if recorder.plan.program is None:  # the harness is not its parent, and may not learn the status
             recorder.ask("status", code=code & 0xFF)
     original(*args, **kwargs)
@@ -105,5 +104,10 @@ def _to_itself(recorder: Recorder, number: int) -> None:
 
 
 def _ending_by(recorder: Recorder, number: int, via: str) -> None:
-    leaving.leave(recorder, "forced", via)
+    _leave_by_force(recorder, via)
     recorder.ask("signal", pid=os.getpid(), signal=int(number))
+
+
+def _leave_by_force(recorder: Recorder, via: str) -> None:
+    errors.record_uncaught(recorder)  # this may be `sys.excepthook`
+    leaving.leave(recorder, "forced", via)

@@ -37,6 +37,13 @@ def uncaught() -> BaseException | None:
     return None if error.__traceback__.tb_frame.f_back else error
 
 
+def record_uncaught(recorder: Recorder) -> bool:
+    """Says whether there was one."""
+    if error := uncaught():
+        recorder.emit("uncaught", **describe(recorder, error))
+    return error is not None
+
+
 def describe(recorder: Recorder, error: BaseException, depth: int = 0) -> dict[str, Any]:
     """The fields of an `uncaught` event."""
     kind, message = type(error), _message(error)
@@ -85,7 +92,7 @@ def _origin(recorder: Recorder, error: BaseException, message: str) -> str | Non
     is_torchs = any(base.__name__ == "DistError" for base in type(error).__mro__)
     if (
         is_torchs
-        or message in recorder.communication_errors
+        or (isinstance(error, RuntimeError | OSError) and message in recorder.communication_errors)
         or (passed_on and _BACKEND_WORDS.search(message))
     ):
         return "communication"

@@ -19,6 +19,7 @@ def probe(recorder: Recorder) -> dict[str, Any]:
     if alarm_s := signal.getitimer(signal.ITIMER_REAL)[0]:
         deadlines.append(time.monotonic() + alarm_s)
     if "faultlab.c10d.taps" in sys.modules:
+        from faultlab.c10d import native
         from faultlab.c10d.census import native_thread_ids
         from faultlab.c10d.taps.stores import about_to_connect
         from faultlab.c10d.taps.waits import in_flight
@@ -26,6 +27,8 @@ def probe(recorder: Recorder) -> dict[str, Any]:
         passive = list(set(passive) - about_to_connect())
         # NCCL's threads include a watchdog, which has timers of its own.
         passive += [thread for thread, name in native_thread_ids().items() if "nccl" not in name]
+        if any(fault.do == "hang" for fault in list(recorder.triggers.acting.values())):
+            passive += native.threads_waiting_for_good()  # as for the hung one
         # When each was issued is not kept, so this errs on the early side.
         deadlines += [recorder.began_s + call.timeout.seconds for call in in_flight() if call.timeout]
     return {"passive": passive, "deadline": min(deadlines, default=None)}

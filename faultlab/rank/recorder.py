@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
+import re
 import sys
 import threading
 import time
@@ -26,6 +27,11 @@ from faultlab.rank.watcher import Watcher
 T = TypeVar("T")
 
 _LONGEST_ERROR = 2000
+# How torch turns down an operation's arguments. That is the program's mistake, whatever became of its peers.
+_REFUSAL = re.compile(
+    r"^(ProcessGroupGloo::|Cannot use ReduceOp|Invalid scalar type|Split sizes )|to be contiguous$"
+    r"|ProcessGroupGloo\.cpp:\d+\] Check failed"
+)
 # Filled in twice: once with what repeats, and at each event with the rest.
 _CALL = b'{"e":"call","t":%%de-9,"p":%d,"n":%%d,"form":%d}\n'
 _BLOCK = b'{"e":"block","t":%%de-9,"p":%d,"n":%%d,"form":%d%%b}\n'
@@ -187,7 +193,7 @@ class Recorder:
         from faultlab.c10d.abort import ABORT_MARK  # torch is loaded, or nothing would have waited
 
         message = str(error)
-        if isinstance(error, RuntimeError | OSError):
+        if isinstance(error, RuntimeError | OSError) and not _REFUSAL.search(message):
             self.communication_errors.append(message)
         ended = "aborted" if ABORT_MARK in message else "raised"
         self.emit("return", wait=wait, ended=ended, error=message[:_LONGEST_ERROR] or type(error).__name__)

@@ -86,6 +86,9 @@ def _meant(scenario: Scenario, expect: Keys, faults: tuple[Fault, ...]) -> Keys:
         for who, asked in expect["ranks"].items()
         if who != "victims" or has_victims
     }
+    only_stopped = all(fault.do in ("hang", "freeze") for fault in faults if fault.makes_victim)
+    if only_stopped and "victims" in ranks and ranks["victims"].get("within") is None:
+        ranks["victims"] = ranks["victims"] | dict.fromkeys(("exit", "raises", "match"))  # faultlab ends them
     return expect | {"ranks": ranks, "store_ops": None}
 
 

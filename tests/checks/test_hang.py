@@ -62,3 +62,11 @@ def test_ignoring_a_hang_does_not_pass_the_exits_that_it_hid():
     story.stuck(early=False)
     assert passes(judged(story, ignore="hang"))
     assert "no ending to judge" in doubt(judged(story, ignore="hang", ranks={"all": {"exit": 0}}))
+
+
+def test_victims_that_faultlab_ended_have_no_ending_to_judge():
+    story, waits = hung()
+    story.fail(*waits)
+    story.exit(1, signal="SIGKILL", ended_as="stopped")
+    assert passes(judged(story, HANG, ranks={"all": {"exit": 1}}))
+    assert "no ending to judge" in doubt(judged(story, HANG, ranks={"victims": {"exit": 1}}))

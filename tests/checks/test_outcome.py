@@ -213,3 +213,15 @@ def test_the_signature_ignores_ports_ranks_and_closed_or_reset():
 
     assert signature(2, CLOSED) == signature(8, RESET) == "outcome|all_reduce|train.py:31|connection lost"
     assert len({signature(2, CLOSED), signature(2, TIMED_OUT), signature(2, CLOSED, line=40)}) == 3
+
+
+@pytest.mark.parametrize("is_early", [True, False])
+def test_a_fault_excuses_only_the_exits_that_come_after_it(is_early):
+    story = Story()
+    if is_early:
+        story.exit(0, code=7)
+    story.fault(0, 1, at="all_reduce")
+    story.exit(1, signal="SIGKILL")
+    if not is_early:
+        story.exit(0, code=7)
+    assert [finding.ranks for finding in judged(story, KILL).findings] == [(0,)] * is_early

@@ -6,9 +6,14 @@ import signal
 import subprocess
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch.distributed as dist
 
+import faultlab
+from faultlab.protocol import tap
+from faultlab.protocol.linux import is_running
 from tests.support import checks_of, fault, launch_of, three_steps
 
 FOREVER = {"comm_timeout": "30 min", "check": False}
@@ -81,3 +86,29 @@ def test_a_stopped_rank_gets_the_time_that_within_allows_it(lab):
     expect = {"ignore": ["cleanup"], "ranks": {1: {"exit": 9, "within": "30s"}}}
     assert lab.run(program, expect=expect, **keys).verdict == "pass"
     assert checks_of(lab.run(lambda: None, expect={"ranks": {1: {"within": "300ms"}}}, **keys)) == {"outcome"}
+
+
+def outlive_a_peer_beside_a_thread(rank):
+    threading.Thread(target=faultlab.point, args=["beat"], daemon=True).start()
+    while not tap.observer.triggers.acting and rank == 0:
+        time.sleep(0.01)
+    pids = [None, None]
+    dist.all_gather_object(pids, os.getpid())
+    while rank == 0 and is_running(pids[1]):
+        time.sleep(0.01)
+    return "went on"
+
+
+def test_a_hang_in_a_side_thread_lets_the_main_one_go_on(lab):
+    run = lab.run(outlive_a_peer_beside_a_thread, faults=[fault("hang", rank=0, at="point:beat")])
+    assert (run.ranks[0].values["result"], launch_of(run).ranks[0].exit.code) == ("went on", 0)
+
+
+def train_in_a_thread():
+    with ThreadPoolExecutor() as pool:
+        pool.submit(three_steps).result()
+
+
+def test_a_rank_that_waits_for_its_hung_thread_is_ended_early_and_not_blamed(lab):
+    run = lab.run(train_in_a_thread, ranks=1, faults=[fault("hang", rank=0)], time_limit="10 min")
+    assert launch_of(run).stuck.early

@@ -183,10 +183,14 @@ class Story:
         """Completes on every member."""
         self.finish(*[self.block(p, op, group=group, **fields) for p in self.members[group]])
 
-    def fault(self, index, p, *, at=None, call=None, targets=None, left_out=False, **fields):
-        """Fault `index` fires in `p`: on `call`, or before a new arrival `at` a point, until `go_on`."""
+    def fault(self, index, p, *, at=None, call=None, targets=None, left_out=False, holds=None, **fields):
+        """Fault `index` fires in `p`: on `call`, or before a new arrival `at` a point, until `go_on`.
+
+        `holds` is the one thread that it holds.
+        """
         call = self.call(p, at, **fields) if at else call
-        self.emit("fault", p, index=index, targets=[p] if targets is None else targets, call=call and call.n)
+        targets = [p] if targets is None else targets
+        self.emit("fault", p, index=index, targets=targets, call=call and call.n, thread=holds)
         if at or left_out:
             self.emit("left_out", p, call=call.n)
         return call

@@ -57,6 +57,28 @@ def test_a_forked_childs_exit_is_not_the_ranks(lab, tmp_path):
     assert (run.verdict, launch_of(run).ranks[0].leaving.how) == ("pass", "ordinary")
 
 
+@pytest.mark.parametrize(
+    ("handler", "verdict"),
+    [
+        ("raise", "pass"),
+        ("assert False, str(error)", "fail"),
+        ("dist.all_gather([torch.ones(3)], torch.ones(1), solo)", "fail"),
+    ],
+)
+def test_an_excepthook_that_forces_the_exit_hides_no_bug_in_a_handler(lab, tmp_path, handler, verdict):
+    body = f"""
+import faultlab.recovery
+sys.excepthook = lambda *_: faultlab.recovery.forced_exit(1)
+solo = dist.new_group([0])
+try:
+    dist.barrier()
+except RuntimeError as error:
+    {handler}
+"""
+    run = lab.run(script(tmp_path, INIT + body), faults=[fault("kill", at="barrier", nth=2)], check=False)
+    assert (run.verdict, launch_of(run).ranks[0].error is None) == (verdict, False)
+
+
 def test_an_error_is_excused_only_as_the_explicit_cause(lab, tmp_path):
     handler = "try: dist.barrier()\nexcept RuntimeError as error: raise RuntimeError(f'lost: {error}')"
     kill = [fault("raise", at="barrier", nth=2, rank="all")]

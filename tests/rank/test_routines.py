@@ -70,6 +70,19 @@ def test_operations_on_one_line_are_told_apart(lab):
     ] * 2
 
 
+def reduce_through_the_group():
+    dist.group.WORLD.allreduce(torch.ones(2), dist.ReduceOp.MAX).wait()
+    options = dist.AllreduceOptions()
+    options.reduceOp = dist.ReduceOp.MIN
+    dist.group.WORLD.allreduce([torch.ones(2)], opts=options).wait()
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="the dispatcher does not tell the reduction")
+def test_a_direct_callers_reduction_is_known(lab):
+    rank = launch_of(lab.run(reduce_through_the_group, ranks=1)).ranks[0]
+    assert [call.detail["reduce"] for call in operations(rank)] == ["MAX", "MIN"]
+
+
 def meet_again():
     store = dist.PrefixStore('100%d "é"', dist.distributed_c10d._get_default_store())
     dist.ProcessGroupGloo(

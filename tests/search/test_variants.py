@@ -47,3 +47,10 @@ def test_without_own_faults_each_expectation_holds_where_it_can():
 
 def test_a_launcher_is_held_to_all():
     assert expected(Scenario(command="torchrun a.py", expect=EXPECT), KILL).ranks["all"].output == "done"
+
+
+def test_a_hung_victim_is_asked_for_an_ending_only_if_it_is_given_time():
+    hang = Fault(do="hang", rank=1, at="barrier")
+    assert "victims" not in expected(Scenario(run="a.py", expect=EXPECT), hang).ranks
+    watched = Scenario(run="a.py", expect={"ranks": {"victims": {"exit": 1, "within": 2}}})
+    assert expected(watched, hang).ranks["victims"].exit == (1,)

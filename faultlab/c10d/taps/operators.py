@@ -91,9 +91,11 @@ def _reduction(boxed: Any, method_args: tuple[Any, ...]) -> int | None:
 
     A ReduceOp's hash is its kind's number, which `.op` would first wrap in a new object.
     """
+    if method_args and hasattr(method_args[-1], "reduceOp"):
+        return hash(method_args[-1].reduceOp)
     try:
-        return hash(method_args[-1].reduceOp) if method_args else int(boxed.op())
-    except AttributeError:  # other arguments; or an older release, 2.9 for one, which does not tell
+        return int(boxed.op())
+    except AttributeError:  # an older release, 2.9 for one, does not tell
         return None
 
 
