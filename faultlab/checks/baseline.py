@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Container
+from math import inf
 from typing import Any
 
 from faultlab.checks.endings import is_clean
 from faultlab.checks.trial import Results, Trial, seat
-from faultlab.checks.values import Values, canonical, values_of, versions
+from faultlab.checks.values import Values, canonical, values_of, versions, why_incomparable
 from faultlab.checks.words import quoted
-from faultlab.history.model import History
+from faultlab.history.model import History, Launch
+from faultlab.protocol.points import COLLECTIVES
 
 _BySeat = dict[tuple[int, int | None], Any]
 
@@ -24,10 +28,18 @@ def check(trial: Trial) -> Results:
         )
         yield f"same_as_baseline had nothing to compare with: {why}"
         return
+    if any(_was_cut_short(trial, baseline) for baseline in trial.baselines):
+        yield (
+            "same_as_baseline had nothing to compare with: a fault-free run did less than half of this one's "
+            "work, as if it had resumed from this one's checkpoint; keep checkpoints in ${workdir}"
+        )
+        return
     values = Values(trial)
     for name in trial.expect.same_as_baseline:
         first, *others = (_reference(trial, baseline, name) for baseline in trial.baselines)
-        if any(_canonical(other) != _canonical(first) for other in others):
+        if incomparable := why_incomparable(name, first.values()):
+            yield f"same_as_baseline had nothing to compare with: {incomparable}"
+        elif any(_canonical(other) != _canonical(first) for other in others):
             yield f"two fault-free runs disagree on {quoted(name)}; seed the program"
         elif not first:
             yield f"same_as_baseline had nothing to compare with: a fault-free run has no {quoted(name)}"
@@ -40,6 +52,24 @@ def _is_sound(trial: Trial, baseline: History) -> bool:
     ranks = [process for launch in launches for process in launch.last_attempts]
     whole = not baseline.cut_off and all(launch.finished for launch in launches)
     return whole and all(process.exit and is_clean(process, process.exit) for process in ranks)
+
+
+def _was_cut_short(trial: Trial, baseline: History) -> bool:
+    """Recovery has collectives of its own, so those count only up to the first fault. Steps always do."""
+    launches, calm = [*trial.earlier, trial.launch], baseline.launches[: trial.launch.number]
+    first_fault_s = min((firing.t for firing in launches[0].firings), default=inf)
+    steps = max(_most_calls(launch, ["step"]) for launch in launches)
+    collectives = _most_calls(launches[0], COLLECTIVES, first_fault_s)
+    return any(
+        done > 2 * sum(_most_calls(launch, ops) for launch in calm)
+        for done, ops in ((steps, frozenset(["step"])), (collectives, COLLECTIVES))
+    )
+
+
+def _most_calls(launch: Launch, ops: Container[str], until_s: float = inf) -> int:
+    """By any one process."""
+    counts = Counter(call.process for call in launch.calls if call.op in ops and call.t <= until_s)
+    return max(counts.values(), default=0)
 
 
 def _reference(trial: Trial, baseline: History, name: str) -> _BySeat:

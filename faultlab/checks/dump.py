@@ -5,7 +5,11 @@ from __future__ import annotations
 from faultlab.checks.trial import Results, Trial, grouped
 from faultlab.checks.words import describe_ranks
 
-_LACKS = {"missing": "no flight-recorder dump", "torn": "only a torn flight-recorder dump"}
+_LACKS = {
+    "missing": "no flight-recorder dump",
+    "torn": "only a torn flight-recorder dump",
+    "stale": "only a flight-recorder dump from before this launch",
+}
 
 
 def check(trial: Trial) -> Results:

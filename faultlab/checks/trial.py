@@ -45,11 +45,18 @@ def _latest(firings: list[Firing], t: float) -> Firing | None:
 
 
 class Trial:
-    def __init__(self, scenario: Scenario, launch: Launch, baselines: Sequence[History] = ()) -> None:
+    def __init__(
+        self,
+        scenario: Scenario,
+        launch: Launch,
+        baselines: Sequence[History] = (),
+        earlier: Sequence[Launch] = (),
+    ) -> None:
         self.scenario = scenario
         self.expect = scenario.expect
         self.launch = launch
         self.baselines = baselines
+        self.earlier = earlier  # the launches of this run before this one
         self.ranks = launch.last_attempts
         # What a scenario expects, it expects of a launch that reached its end with every fault fired.
         self.played_out = launch.finished and all(faults.fired(scenario, launch))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import re
+from collections.abc import Collection
 from typing import Any
 
 from faultlab.checks.endings import is_clean
@@ -12,6 +13,7 @@ from faultlab.checks.finding import Finding
 from faultlab.checks.trial import Results, Trial, grouped
 from faultlab.checks.words import describe_ranks, listed, quoted
 from faultlab.history.model import Process
+from faultlab.protocol.events import UNREADABLE
 from faultlab.scenario import Scenario, ValueExpect
 
 Held = dict[Process, Any]  # one value, by who has it
@@ -49,6 +51,15 @@ def canonical(value: Any) -> str:
         return int(part) if isinstance(part, float) and part.is_integer() else part
 
     return json.dumps(plain(value), sort_keys=True, default=repr)
+
+
+def why_incomparable(name: str, versions: Collection[Any]) -> str | None:
+    """Why it would prove nothing if these were equal."""
+    if name == "result" and versions and all(version is None for version in versions):
+        return "the function returns None"
+    if any(f'"{UNREADABLE}' in canonical(version) for version in versions):
+        return f"{quoted(name)} could not be read; record numbers, text, dense tensors or a state_dict()"
+    return None
 
 
 class Values:
@@ -160,7 +171,9 @@ def _number(value: Any) -> float:
 
 def _agreement(values: Values, name: str, held: Held) -> Results:
     camps = sorted(grouped(held, lambda process: canonical(held[process])), key=len)
-    if len(camps) > 1:
+    if why := why_incomparable(name, held.values()):
+        yield f"`agree` had nothing to compare: {why}"
+    elif len(camps) > 1:
         minority = [p for camp in camps[:-1] for p in camp] if len(camps[-1]) > len(camps[-2]) else []
         message = f"the ranks disagree on {quoted(name)}: {versions(held)}"
         yield values.finding("values", message, f"{name} differs", list(held), minority)

@@ -29,7 +29,8 @@ def record(stage: Stage) -> None:
             emit("file", p=child.id, glob=pattern, found=any(found))
         if expected.dump:
             path = spec.fill(expected.dump, child.rank)
-            emit("dump", p=child.id, path=path, state=dump_state(os.path.join(spec.settings.workdir, path)))
+            state = dump_state(os.path.join(spec.settings.workdir, path), stage.began_at)
+            emit("dump", p=child.id, path=path, state=state)
 
 
 def is_released(path: str, world_size: int) -> bool:
@@ -45,10 +46,12 @@ def is_released(path: str, world_size: int) -> bool:
     return values.get(b"refcount/") == b"0" and values.get(b"cleanup/") == b"%d" % world_size
 
 
-def dump_state(path: str) -> str:
+def dump_state(path: str, since: float = 0.0) -> str:
     """A flight-recorder dump is JSON or a pickle. A pickle is walked to its end, and never loaded."""
     try:
         with open(path, "rb") as file:
+            if os.fstat(file.fileno()).st_mtime < since:
+                return "stale"
             data = file.read()
     except OSError:
         return "missing"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+import time
 
 from faultlab.harness.host import Host
 from faultlab.harness.journal import Journal
@@ -16,6 +17,7 @@ from faultlab.harness.spec import LaunchSpec
 class Stage:
     def __init__(self, spec: LaunchSpec, host: Host, journal: Journal) -> None:
         self.spec, self.host, self.journal, self.loop = spec, host, journal, host.loop
+        self.began_at = time.time()  # on the clock that dates files
         self.folder = host.new_path("launch")  # for sockets, spools and plans
         os.mkdir(self.folder, 0o700)
         self.roster = Roster(spec, journal, self.loop, self.folder)

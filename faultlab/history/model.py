@@ -129,7 +129,7 @@ class Dump:
     """What lay at a rank's `dump` path when the launch was over."""
 
     path: str
-    state: Literal["whole", "torn", "missing"]
+    state: Literal["whole", "torn", "stale", "missing"]  # a stale one is older than the launch
 
 
 @dataclass(eq=False)

@@ -6,6 +6,7 @@ import json
 from typing import Any
 
 HISTORY_VERSION = 1
+UNREADABLE = "unreadable: "  # begins the text that stands for a value, or a part, that cannot be compared
 
 Event = dict[str, Any]
 

@@ -8,6 +8,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from faultlab.protocol.events import UNREADABLE
+
 _MOST_ITEMS = 100_000  # of one array; a larger one is compared by its digest
 _DEEPEST = 32
 
@@ -15,9 +17,9 @@ _DEEPEST = 32
 def plain(value: Any, depth: int = 0) -> Any:
     """Tensors, arrays, tuples and sets become lists, and what JSON cannot hold becomes its repr."""
     try:
-        return _plain(value, depth) if depth < _DEEPEST else "..."
+        return _plain(value, depth) if depth < _DEEPEST else UNREADABLE + "..."
     except Exception:
-        return f"<{type(value).__name__}>"
+        return UNREADABLE + type(value).__name__
 
 
 def _plain(value: Any, depth: int) -> Any:
@@ -34,7 +36,11 @@ def _plain(value: Any, depth: int) -> Any:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return plain({field.name: getattr(value, field.name) for field in dataclasses.fields(value)}, depth)
     if hasattr(value, "tolist") and hasattr(value, "shape"):
+        value = getattr(value, "_local_tensor", value)  # a DTensor's whole would take a collective
         if math.prod(value.shape) <= _MOST_ITEMS:
             return plain(value.tolist(), depth + 1)
         return "sha256:" + hashlib.sha256(repr(value.tolist()).encode()).hexdigest()
-    return repr(value)
+    text = repr(value)
+    # That of a module or an optimizer leaves out its state. An address or an ellipsis does so too.
+    is_partial = hasattr(value, "state_dict") or " at 0x" in text or "..." in text
+    return UNREADABLE + text if is_partial else text

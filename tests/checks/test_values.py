@@ -100,6 +100,29 @@ def test_baselines_that_prove_nothing(baselines, said):
     assert said in doubt(stating(having(1, 1), [having(*one) for one in baselines], same_as_baseline="x"))
 
 
+@pytest.mark.parametrize("op", ["step", "all_reduce"])
+@pytest.mark.parametrize(("done", "verdict"), [(5, "pass"), (3, "pass"), (2, "invalid"), (0, "invalid")])
+def test_a_baseline_that_found_its_work_done_proves_nothing(op, done, verdict):
+    def working(count):
+        story = having(1)
+        for _ in range(count):
+            story.call(0, op)
+        return story
+
+    assert stating(working(5), [working(done)], same_as_baseline="x").verdict == verdict
+
+
+@pytest.mark.parametrize("key", ["agree", "same_as_baseline"])
+def test_what_was_not_read_or_not_returned_is_not_compared(key):
+    story = having(*[{"model": "unreadable: Linear()"}] * 2)
+    assert "could not be read" in doubt(stating(story, [story], **{key: "x"}))
+    story = having(None, None)
+    for rank in story.world:
+        story.value(rank, "result", None)
+    assert "returns None" in doubt(stating(story, [story], **{key: "result"}))
+    assert passes(stating(story, [story], **{key: "x"}))
+
+
 def test_a_baseline_that_crashed_proves_nothing():
     baseline = having(1, 1)
     baseline.crash(0)
@@ -107,7 +130,8 @@ def test_a_baseline_that_crashed_proves_nothing():
 
 
 @pytest.mark.parametrize(
-    ("state", "verdict"), [("whole", "pass"), ("torn", "fail"), ("missing", "fail"), (None, "invalid")]
+    ("state", "verdict"),
+    [("whole", "pass"), ("torn", "fail"), ("stale", "fail"), ("missing", "fail"), (None, "invalid")],
 )
 def test_dump(state, verdict):
     story = Story()

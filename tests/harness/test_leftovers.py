@@ -1,7 +1,9 @@
 """Reading what a launch has left on disk."""
 
 import json
+import os
 import pickle
+from pathlib import Path
 
 import pytest
 import torch.distributed as dist
@@ -28,3 +30,13 @@ def test_a_dump_is_whole_torn_or_missing(tmp_path, encode):
         path.write_bytes(data)
         states.append(dump_state(str(path)))
     assert states == ["missing", "whole", "torn", "torn", "torn"]
+
+
+def test_a_dump_counts_only_for_the_launch_that_wrote_it(lab):
+    def dump_once():
+        if not os.path.exists("dump"):
+            Path("dump").write_text('{"entries": []}')
+
+    expect = {"ranks": {0: {"dump": "dump"}}}
+    [finding] = lab.run(dump_once, ranks=1, expect=expect, then=[{"expect": expect}], check=False).findings
+    assert (finding.launch, "from before this launch" in finding.message) == (2, True)

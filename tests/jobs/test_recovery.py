@@ -64,6 +64,42 @@ def test_a_step_counts_once_and_weights_cover_every_optimizer(lab):
     assert [(finding.check, finding.culprits) for finding in run.findings] == [("values", (2,))]
 
 
+@pytest.mark.parametrize(("is_replaced", "verdict"), [(True, "pass"), (False, "fail")])
+def test_weights_leave_out_an_optimizer_only_if_a_newer_one_has_replaced_it(lab, is_replaced, verdict):
+    def train(rank):
+        import torch
+
+        def making(value):
+            return torch.optim.SGD([torch.full((2,), float(value))])
+
+        first, second = making(rank), making(7)
+        first.step()
+        second = making(7) if is_replaced else second
+        for _ in range(3):
+            second.step()
+
+    assert lab.run(train, preload=PRELOAD, expect={"agree": "weights"}, check=False).verdict == verdict
+
+
+@pytest.mark.parametrize(("kind", "verdict"), [("lazy", "fail"), ("sparse", "fail"), ("meta", "invalid")])
+def test_weights_of_unusual_parameters(lab, kind, verdict):
+    def train(rank):
+        import torch
+
+        own = torch.full((2,), 1.0 + rank)
+        lazy = torch.nn.UninitializedParameter()
+        parameters = {"lazy": [lazy, own], "sparse": [own.to_sparse()], "meta": [own.to("meta")]}[kind]
+        torch.optim.SGD(parameters).step()
+
+    run = lab.run(train, preload=PRELOAD, expect={"agree": "weights"}, check=False)
+    assert (run.verdict, [rank.error for rank in run.ranks]) == (verdict, [None, None])
+
+
+def test_a_baseline_that_resumes_from_the_runs_own_checkpoint_proves_nothing(lab, tmp_path):
+    run = resumed(lab, "forgetful", cwd=str(tmp_path), check=False)
+    assert (run.verdict, "keep checkpoints in ${workdir}" in run.reasons[0]) == ("invalid", True)
+
+
 @pytest.mark.slow
 def test_later_launches_share_the_folder_and_merge_the_environment(lab, tmp_path):
     script = tmp_path / "append.py"

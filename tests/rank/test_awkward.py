@@ -63,6 +63,29 @@ def test_values_that_neither_pickle_nor_json_can_hold(lab):
     assert "..." in str(values["loop"])
 
 
+def test_values_whose_text_leaves_out_their_state_prove_no_agreement(lab):
+    def program(rank):
+        faultlab.record("module", torch.nn.Linear(1, 1))
+        faultlab.record("object", object())
+        faultlab.record("dtype", torch.float32)
+
+    run = lab.run(program, expect={"agree": ["module", "object", "dtype"]}, check=False)
+    assert (run.verdict, [reason.split("'")[1] for reason in run.reasons]) == (
+        "invalid",
+        ["module", "object"],
+    )
+
+
+@pytest.mark.slow
+def test_a_dtensor_is_recorded_as_its_shard(lab):
+    def program(rank):
+        from torch.distributed.tensor import DTensor, init_device_mesh
+
+        return DTensor.from_local(torch.full((1,), rank), init_device_mesh("cpu", (2,)))
+
+    assert [rank.values["result"] for rank in lab.run(program).ranks] == [[0], [1]]
+
+
 @pytest.mark.parametrize("megabytes", [20, pytest.param(2100, marks=pytest.mark.slow)])
 def test_one_that_prints_a_flood(lab, megabytes):
     def program():

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import atexit
 import hashlib
+import itertools
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from faultlab.protocol import tap
+from faultlab.protocol.events import UNREADABLE
 from faultlab.protocol.observer import Observer
 
 _UNASKED_BYTES = 64 << 10  # larger weights are digested only for a scenario that names them
@@ -21,9 +23,18 @@ class _Local(threading.local):
     stepping = False  # an optimizer may wrap another
 
 
+class _Weighed(NamedTuple):
+    shapes: list[torch.Size]
+    digest: str
+    tick: int
+
+
 _local = _Local()
+_clock = itertools.count()
 _stepped = threading.Event()
-_latest: dict[int, tuple[object, str]] = {}  # optimizer's id -> its shapes and digest, in order of stepping
+# By optimizer's id.
+_made: dict[int, int] = {}  # the tick
+_latest: dict[int, _Weighed] = {}
 
 
 def install() -> None:
@@ -47,6 +58,7 @@ class _Scales:
 
     def weigh(self) -> None:
         if tap and tap.observer and not _stepped.is_set():  # at shutdown, the module may be cleared
+            _made.pop(id(self), None)  # that of a dropped optimizer
             _weigh(tap.observer, id(self), self._parameters)
 
     __del__ = weigh
@@ -59,6 +71,7 @@ def _weigh_if_alive(reference: weakref.ref[_Scales]) -> None:
 
 def _create(observer: Observer, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
     original(*args, **kwargs)
+    _made[id(args[0])] = next(_clock)
     if observer.settings.weights:
         args[0]._faultlab_scales = _Scales(_parameters(args[0]))
 
@@ -94,28 +107,37 @@ def _weigh_after_step(observer: Observer, optimizer: torch.optim.Optimizer) -> N
             return
         _stepped.set()
         _latest.clear()  # of optimizers that were dropped unused
+    _made.setdefault(id(optimizer), next(_clock))  # a copy is made with no `__init__`
     _weigh(observer, id(optimizer), _parameters(optimizer))
 
 
 def _weigh(observer: Observer, optimizer: int, parameters: list[torch.Tensor]) -> None:
-    shards = [getattr(parameter, "_local_tensor", parameter) for parameter in parameters]
-    if not observer.settings.weights and sum(shard.nbytes for shard in shards) > _UNASKED_BYTES:
+    loaded = [parameter for parameter in parameters if not torch.nn.parameter.is_lazy(parameter)]
+    shards = [getattr(parameter, "_local_tensor", parameter) for parameter in loaded]
+    if not observer.settings.weights and sum(s.numel() * s.element_size() for s in shards) > _UNASKED_BYTES:
         return
+    _remember(optimizer, _Weighed([shard.shape for shard in shards], _digest(shards), next(_clock)))
+    digests = [weighed.digest for weighed in _latest.values()]
+    together = hashlib.sha256("".join(sorted(digests)).encode()).hexdigest()[:16]
+    observer.emit("value", name="weights", value=together if all(digests) else UNREADABLE + "parameters")
+
+
+def _digest(shards: list[torch.Tensor]) -> str:
+    """Empty if there are no plain bytes to read."""
     digest = hashlib.sha256()
     try:
         for shard in shards:
-            digest.update(shard.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
-    except (RuntimeError, TypeError):  # no plain bytes to read: the value stays missing
-        return
-    _remember(optimizer, [shard.shape for shard in shards], digest.hexdigest())
-    together = "".join(sorted(digest for _, digest in _latest.values()))
-    observer.emit("value", name="weights", value=hashlib.sha256(together.encode()).hexdigest()[:16])
+            dense = shard.detach().cpu().to_dense()
+            digest.update(dense.contiguous().reshape(-1).view(torch.uint8).numpy().data)
+    except Exception:  # a tensor subclass may raise anything, and the program's step must not
+        return ""
+    return digest.hexdigest()
 
 
-def _remember(optimizer: int, shapes: object, digest: str) -> None:
-    """An optimizer with the same shapes that has sat out a whole round was replaced by this one."""
-    if optimizer in _latest:
-        for other in list(_latest)[: list(_latest).index(optimizer) + 1]:
-            if _latest[other][0] == shapes:
-                del _latest[other]
-    _latest[optimizer] = shapes, digest
+def _remember(optimizer: int, weighed: _Weighed) -> None:
+    """An optimizer replaces those of the same shapes that have taken no step since it was made."""
+    made = _made.get(optimizer, 0)
+    for other, its in list(_latest.items()):
+        if its.shapes == weighed.shapes and its.tick < made:
+            del _latest[other]
+    _latest[optimizer] = weighed
