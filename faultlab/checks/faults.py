@@ -53,6 +53,9 @@ def _missed(scenario: Scenario, launch: Launch, index: int) -> set[int] | None:
         wanted = set(range(scenario.ranks))
     if fault.rank == "all" and fault.group:
         wanted &= set(fault.group)
+    elif fault.rank == "all":  # the ranks of two commands can have the same numbers
+        struck = {firing.process.launcher for firing in launch.firings if firing.index == index}
+        reached -= {process.rank for process in _scope(launch, fault) if process.launcher not in struck}
     return None if reached and wanted <= reached else {rank for rank in wanted if rank not in reached}
 
 
@@ -64,7 +67,8 @@ def _never_fired(scenario: Scenario, launch: Launch, fault: Fault, missed: set[i
         return f"{said}: it follows {quoted(fault.follows)}, which never fired"
     if not there:
         return f"{said}: no such process appeared"
-    process = max(there, key=lambda process: len(process.calls))
+    hit = {firing.process for firing in launch.firings if scenario.faults[firing.index] is fault}
+    process = max(there, key=lambda process: (process not in hit, len(process.calls)))
     if fault.at is None:
         return f"{said}: {process.name} had ended by then"
     return f"{said}: {_reached(fault, fault.at, process)}"

@@ -41,7 +41,8 @@ class TestLab(Lab):
             run_share(self._item, case, share)
             return
         tally = self._run_case(case)
-        skip_if_ranks_did(tally.deciding)
+        if len(tally.signatures) == 1:
+            skip_if_ranks_did(tally.deciding)
         if tally.outcome == "known":
             pytest.xfail(describe_case(tally).plain.removeprefix("KNOWN BUG "))
         if tally.outcome == "skip":
@@ -76,6 +77,9 @@ class TestLab(Lab):
 
 
 def skip_if_ranks_did(run: Run) -> None:
-    errors = [rank.error for rank in run.ranks]
-    if errors and all(error and error.type == "Skipped" for error in errors):
+    """Only if nothing else went wrong, in any launch."""
+    causes = [finding for finding in run.findings if not finding.consequence]
+    errors = [rank.error for rank in run.ranks] + [p.error for finding in causes for p in finding.processes]
+    only_ended = all(finding.check == "outcome" for finding in causes)
+    if errors and only_ended and all(error and error.type == "Skipped" for error in errors):
         pytest.skip(errors[0].message if errors[0] else "")

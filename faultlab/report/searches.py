@@ -9,7 +9,7 @@ from typing import Any
 
 from rich.text import Text
 
-from faultlab.checks.words import counted
+from faultlab.checks.words import counted, listed
 from faultlab.report import terminal
 from faultlab.report.cases import publish
 from faultlab.report.summary import HEADINGS
@@ -60,6 +60,8 @@ def troubles(search: Search) -> Iterator[str]:
     """Why the search proved less than it might have."""
     if search.obstacle:
         yield ": ".join([search.obstacle, *(search.calm.run.reasons[:1] if search.calm else ())])
+    if search.unreached:
+        yield f"nothing could strike at {listed(search.unreached, 'or')}; see `faultlab points`"
     if search.interrupted:
         yield "interrupted; this is what was found so far"
     for outcome, reasons in search.reasons.items():

@@ -55,6 +55,7 @@ class Hunt(Search):
         # Surveyed, since the files that a program writes only after a fault are points too.
         with contextlib.closing(self._attempts(plans, survey=True)) as attempts:
             for attempt in attempts:
+                self._note_reached(attempt.run)  # some are, only after a fault
                 if attempt.plan.ranks is None:
                     schedules.learn(attempt)
                 spent = (time.monotonic() - started_s) / self._budget_s, self.counts.total() / self._runs

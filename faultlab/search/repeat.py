@@ -12,6 +12,7 @@ from typing import Literal
 from faultlab import checks
 from faultlab.runner.case import Case, choose_seed
 from faultlab.runner.result import Run, Verdict
+from faultlab.scenario import KnownBug
 
 # "known": the known bug showed. "mended": it did not, and the scenario is strict about that.
 Outcome = Verdict | Literal["known", "mended"]
@@ -25,16 +26,33 @@ def worst(outcomes: list[Outcome]) -> Outcome:
 
 
 def outcome_of(run: Run) -> Outcome:
-    """The verdict, or "known" for a run that fails as its `known_bug` says and in no other way."""
+    """The verdict, or "known" for a run that fails as its `known_bug` says and in no other way.
+
+    That too is "invalid" if a fault fired nowhere, as the program may have broken before it got there.
+    """
     if run.verdict != "fail":
         return run.verdict
-    shown = False
-    for number, launch in enumerate(run.scenario.launches(), 1):
-        findings = [finding for finding in run.findings if finding.launch == number]
-        if findings and (launch.known_bug is None or checks.unexpected(launch.known_bug, findings)):
-            return "fail"
-        shown |= launch.known_bug is not None and checks.reproduces(launch.known_bug, findings)
-    return "known" if shown else "fail"
+    if any(found and (not bug or checks.unexpected(bug, found)) for bug, found in _by_launch(run).values()):
+        return "fail"
+    if not (shown := _showing(run)):
+        return "fail"
+    launches = run._launches()[: max(shown)]
+    idle = any(len({f.index for f in launch.firings}) < len(its.faults) for its, launch in launches)
+    return "invalid" if idle else "known"
+
+
+def _by_launch(run: Run) -> dict[int, tuple[KnownBug | None, list[checks.Finding]]]:
+    return {
+        number: (launch.known_bug, [finding for finding in run.findings if finding.launch == number])
+        for number, launch in enumerate(run.scenario.launches(), 1)
+    }
+
+
+def _showing(run: Run) -> set[int]:
+    """The launches in which the known bug showed."""
+    return {
+        number for number, (bug, found) in _by_launch(run).items() if bug and checks.reproduces(bug, found)
+    }
 
 
 @dataclass
@@ -62,6 +80,8 @@ class Tally:
         self.signatures: dict[str, Alike] = {}
         self._deciding: tuple[Outcome, Run] | None = None
         self._prunes = prune
+        launches = enumerate(case.scenario.launches(), 1)
+        self._yet_to_show = {number for number, its in launches if its.known_bug and its.known_bug.strict}
 
     def tasks(self) -> Iterator[Callable[[], Run]]:
         return (functools.partial(self.case.run, self.seed + index) for index in range(self.planned))
@@ -70,6 +90,8 @@ class Tally:
         """Whether the run keeps its folder."""
         outcome, kept = outcome_of(run), True
         self.counts[outcome] += 1
+        if outcome == "known":
+            self._yet_to_show -= _showing(run)
         for first in run.findings[:1]:
             self.signatures.setdefault(first.signature, Alike(first.message, run.dir)).count += 1
         if self._deciding is None or _WORST_LAST.index(outcome) > _WORST_LAST.index(self._deciding[0]):
@@ -90,5 +112,4 @@ class Tally:
     @property
     def outcome(self) -> Outcome:
         outcome = outcome_of(self.deciding)
-        bugs = [launch.known_bug for launch in self.case.scenario.launches() if launch.known_bug]
-        return "mended" if outcome == "pass" and any(bug.strict for bug in bugs) else outcome
+        return "mended" if outcome in ("pass", "known") and self._yet_to_show else outcome

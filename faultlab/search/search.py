@@ -12,6 +12,7 @@ from dataclasses import replace
 from faultlab.checks.words import limit, listed
 from faultlab.history.folders import new_run_folder
 from faultlab.runner.case import Case
+from faultlab.runner.result import Run
 from faultlab.scenario import Fault
 from faultlab.search import limits
 from faultlab.search.aim import Aim
@@ -35,6 +36,11 @@ _MOST_REASONS = 3
 _COLD_START_S = 20.0  # for every rank to import torch
 
 
+def _open_spots(run: Run, aim: Aim) -> list[Spot]:
+    """Those at which one of its actions could strike."""
+    return [spot for spot in spots_of(run, aim) if any(moments(do, spot.at) for do in aim.actions)]
+
+
 class Search:
     """All that it has found can be read at any moment, as after an interruption."""
 
@@ -50,6 +56,7 @@ class Search:
         self.failures: dict[str | None, Failure] = {}
         self.reasons: dict[Outcome, list[str]] = {"invalid": [], "error": []}  # the first few
         self.obstacle: str | None = None  # why the search could not begin, or go on
+        self.unreached: list[str] = []  # points that were asked for in vain, beside others
         self.interrupted = False
         self.seconds = 0.0
         inner = Case(case.scenario, out=self.folder, function=case.function)
@@ -65,7 +72,8 @@ class Search:
             return "fail"
         if self.calm and self.calm.outcome in ("skip", "error"):
             return self.calm.outcome
-        return "pass" if (self.counts["pass"] or self.counts["known"]) and not self.interrupted else "invalid"
+        is_whole = not (self.interrupted or self.unreached)
+        return "pass" if (self.counts["pass"] or self.counts["known"]) and is_whole else "invalid"
 
     def notes(self) -> list[str]:
         picked = [f"{key}: {limit(value)}" for key, value in self._prober.limits._asdict().items() if value]
@@ -125,10 +133,12 @@ class Search:
                 self._prober.variants.scenario, calm.run
             )
         self._delay_s = limits.longest_delay_s(calm.run, self._prober.limits)
-        self._spots = [
-            spot for spot in self._reached(calm) if any(moments(do, spot.at) for do in self.aim.actions)
-        ]
-        if not self._spots:
+        watched = self._watched(calm)
+        self._spots = _open_spots(watched, self.aim)
+        if self._spots:
+            self.unreached = list(self.aim.points)
+            self._note_reached(watched)
+        else:
             where = f"at {listed(self.aim.points, 'or')} " * bool(self.aim.points)
             self.obstacle = (
                 f"the fault-free run reaches no point {where}where {listed(self.aim.actions, 'or')} could "
@@ -136,15 +146,20 @@ class Search:
             )
         return bool(self._spots)
 
-    def _reached(self, calm: Attempt) -> list[Spot]:
+    def _note_reached(self, run: Run) -> None:
+        self.unreached = [
+            at for at in self.unreached if not _open_spots(run, replace(self.aim, points=(at,)))
+        ]
+
+    def _watched(self, calm: Attempt) -> Run:
         """A callable is watched only if a fault names it, so those take a run with faults that do nothing."""
         calls = [point for point in self.aim.points if point.startswith("call:")]
         if not calls:
-            return spots_of(calm.run, self.aim)
+            return calm.run
         idle = tuple(Fault(do="delay", duration=0, rank="all", at=point) for point in calls)
         watched = self._prober.attempt(Plan(idle), survey=True)
         self._prober.discard(watched)
-        return spots_of(watched.run, self.aim)
+        return watched.run
 
     def _attempts(self, plans: Iterable[Plan], *, survey: bool = False) -> Generator[Attempt, None, None]:
         """Runs and counts them. Plans are taken only as needed, so they can depend on earlier runs."""

@@ -95,6 +95,11 @@ def test_fault_never_fires():
 def test_skips():
     pytest.skip("not today")
 
+@pytest.mark.faultlab(ranks=1, then=[{"env": {"LATER": "1"}}])
+def test_a_later_skip_hides_no_failure():
+    assert "LATER" in __import__("os").environ
+    pytest.skip("not now")
+
 @pytest.mark.faultlab(known_bug={"fails": ["outcome"]})
 def test_known():
     raise ValueError
@@ -109,7 +114,7 @@ class Old(unittest.TestCase):
 def test_marked_tests(pytester):
     pytester.makepyfile(test_marked=MARKED)
     result = pytester.runpytest_subprocess()
-    result.assert_outcomes(passed=4, failed=2, skipped=1, xfailed=1, errors=1)
+    result.assert_outcomes(passed=4, failed=3, skipped=1, xfailed=1, errors=1)
     result.stdout.fnmatch_lines(
         [
             "FAILED test_assert_fails: rank 1 raised AssertionError*",

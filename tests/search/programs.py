@@ -89,6 +89,7 @@ def saves(rank):
     for step in range(2):
         with open(f"state-{step}-{os.getpid()}.txt", "w"):
             reduce()
+    return rank
 
 
 def counts_ranks():

@@ -1,6 +1,12 @@
+import os
+
+import pytest
+
+from faultlab import RunFailed
 from faultlab.report.cases import describe_case
 from faultlab.search.repeat import Tally
 from tests.search.searching import case_of, run_folders
+from tests.support import fault
 
 
 def repeated(case, runs, **options):
@@ -33,3 +39,26 @@ def test_pruning_does_not_cost_new_baselines(tmp_path):
     assert repeated(case, 3).counts == {"pass": 3}
     assert len(list(work.glob("state-0-*"))) == 2 * (3 + 2)  # ranks, runs and baselines
     assert len(run_folders(tmp_path / "out")) == 1
+
+
+def crash():
+    raise KeyError("typo")
+
+
+def test_a_known_bug_is_not_shown_by_a_run_whose_fault_never_fired(lab):
+    keys = {"ranks": 1, "known_bug": {"fails": "outcome"}}
+    assert lab.run(crash, faults=[fault("delay", 0, "start", duration=0)], **keys).verdict == "fail"
+    with pytest.raises(RunFailed, match="proves nothing, as a fault never fired"):
+        lab.run(crash, faults=[fault("kill", 0)], **keys)
+
+
+def test_each_launchs_strict_bug_must_show(lab):
+    def crash_once():
+        if not os.path.exists("crashed"):
+            os.mkdir("crashed")
+            crash()
+
+    bug = {"fails": "outcome"}
+    assert lab.run(crash_once, ranks=1, known_bug=bug, then=[{"known_bug": bug | {"strict": False}}]).findings
+    with pytest.raises(RunFailed, match="did not show"):
+        lab.run(crash_once, ranks=1, known_bug=bug, then=[{"known_bug": bug}])

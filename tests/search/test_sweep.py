@@ -125,3 +125,9 @@ def test_an_interruption_keeps_what_was_found(tmp_path):
 def test_no_action_raises_an_alarm_in_a_healthy_program(tmp_path, do):
     sweep = swept(case_of("healthy", tmp_path), do, "all_reduce", share=(0, 9))
     assert set(sweep.counts) == {"pass"}, describe_search(sweep).plain
+
+
+def test_one_named_point_that_is_never_reached_makes_it_invalid(tmp_path):
+    sweep = swept(case_of("reduce", tmp_path), "kill", "all_reduce,send")
+    assert (sweep.outcome, sweep.counts) == ("invalid", {"pass": 4})
+    assert "nothing could strike at send;" in describe_search(sweep).plain
