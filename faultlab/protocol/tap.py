@@ -7,7 +7,7 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Iterable
-from types import TracebackType
+from types import ModuleType, TracebackType
 from typing import Any
 
 from faultlab.protocol.observer import Observer
@@ -68,6 +68,9 @@ def replace(
     original = getattr(owner, name)
     tap = wrap(original)
     setattr(owner, name, tap)
+    home = sys.modules.get(getattr(original, "__module__", None) or "")
+    if isinstance(owner, ModuleType) and getattr(home, name, None) is original and aliases_in is None:
+        tap.__module__ = owner.__name__  # or else pickle would look for `os.kill` in `posix`
     if aliases_in is not None:
         for module_name, module in list(sys.modules.items()):
             if module_name.startswith(aliases_in) and module_name.partition(".")[0] != "faultlab":

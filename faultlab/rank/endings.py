@@ -22,6 +22,7 @@ _HARMLESS = {0, signal.SIGCHLD, signal.SIGCONT, signal.SIGURG, signal.SIGWINCH} 
     signal.SIGTTIN,
     signal.SIGTTOU,
 }
+_CRASHES = {signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGSEGV}
 
 
 @functools.cache
@@ -99,8 +100,15 @@ def _raise_signal(recorder: Recorder, original: Callable[[int], None], number: i
 def _to_itself(recorder: Recorder, number: int) -> None:
     if number in _HARMLESS or number not in signal.valid_signals():
         return
-    if number == signal.SIGKILL or signal.getsignal(number) == signal.SIG_DFL:
+    if number == signal.SIGKILL or _is_fatal(number):
         _ending_by(recorder, number, f"{linux.signal_name(number)} to itself")
+
+
+def _is_fatal(number: int) -> bool:
+    """Python does not know of native handlers, such as `faulthandler`'s. Those for a crash pass it on."""
+    if signal.getsignal(number) != signal.SIG_DFL or number in signal.pthread_sigmask(signal.SIG_BLOCK, ()):
+        return False
+    return number in _CRASHES or not linux.is_caught(number)
 
 
 def _ending_by(recorder: Recorder, number: int, via: str) -> None:

@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import signal
 import sys
+import threading
 import time
+import traceback
 from typing import TYPE_CHECKING, Any
+
+from faultlab.protocol import tap
 
 if TYPE_CHECKING:
     from faultlab.rank.recorder import Recorder
@@ -25,10 +29,20 @@ def probe(recorder: Recorder) -> dict[str, Any]:
         from faultlab.c10d.taps.waits import in_flight
 
         passive = list(set(passive) - about_to_connect())
-        # NCCL's threads include a watchdog, which has timers of its own.
-        passive += [thread for thread, name in native_thread_ids().items() if "nccl" not in name]
+        if not _is_in_a_callback():
+            # NCCL's threads include a watchdog, which has timers of its own.
+            passive += [thread for thread, name in native_thread_ids().items() if "nccl" not in name]
         if any(fault.do == "hang" for fault in list(recorder.triggers.acting.values())):
             passive += native.threads_waiting_for_good()  # as for the hung one
         # When each was issued is not kept, so this errs on the early side.
         deadlines += [recorder.began_s + call.timeout.seconds for call in in_flight() if call.timeout]
     return {"passive": passive, "deadline": min(deadlines, default=None)}
+
+
+def _is_in_a_callback() -> bool:
+    """Whether a thread that Python did not start runs the program's code, as gloo's do for `Future.then`."""
+    known = {
+        thread.ident for thread in threading.enumerate() if not isinstance(thread, threading._DummyThread)
+    }
+    stacks = (traceback.walk_stack(top) for ident, top in sys._current_frames().items() if ident not in known)
+    return any(not [*stack][-1][0].f_code.co_filename.startswith(tap.PACKAGE) for stack in stacks)

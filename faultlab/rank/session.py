@@ -31,8 +31,10 @@ def install_taps() -> None:
 
 def _tap_torch() -> None:
     from faultlab.c10d import taps
+    from faultlab.c10d.taps import compiling
 
     taps.install()
+    imports.after(compiling.RULES, compiling.hide_taps)
     leaving.watch_teardowns()
 
 

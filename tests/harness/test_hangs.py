@@ -112,3 +112,19 @@ def train_in_a_thread():
 def test_a_rank_that_waits_for_its_hung_thread_is_ended_early_and_not_blamed(lab):
     run = lab.run(train_in_a_thread, ranks=1, faults=[fault("hang", rank=0)], time_limit="10 min")
     assert launch_of(run).stuck.early
+
+
+def wait_for_a_slow_callback(rank):
+    gate = dist.distributed_c10d._get_default_store()
+    if rank == 1:
+        gate.wait(["hung on"])
+    future = dist.barrier(async_op=True).get_future()
+    if rank == 0:
+        future = future.then(lambda _: time.sleep(2))
+        gate.set("hung on", "")
+    future.wait()
+    dist.barrier()
+
+
+def test_a_callback_in_gloos_thread_is_no_hang(lab):
+    assert lab.run(wait_for_a_slow_callback, **FOREVER).verdict == "pass"

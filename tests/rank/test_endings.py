@@ -99,3 +99,16 @@ def test_an_exception_that_was_shown_and_survived_is_not_uncaught(lab, tmp_path,
     program = "import code, sys\ncode.InteractiveInterpreter().runsource('1 / 0')\nassert sys.last_value"
     (tmp_path / "shows.py").write_text(program)
     assert lab.run(tmp_path / "shows.py", ranks=1, start_method=start_method).ranks[0].error is None
+
+
+@pytest.mark.parametrize(
+    ("before", "name", "checks"),
+    [
+        ("faulthandler.register(signal.SIGUSR1)", "SIGUSR1", set()),
+        ("signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])", "SIGUSR1", set()),
+        ("faulthandler.enable()", "SIGABRT", {"cleanup"}),
+    ],
+)
+def test_a_signal_to_oneself_is_an_exit_only_if_it_is_fatal(lab, tmp_path, before, name, checks):
+    body = f"import faulthandler\n{before}\nsignal.raise_signal(signal.{name})\ndist.destroy_process_group()"
+    assert checks_of(ended(lab, tmp_path, body)) == checks

@@ -1,6 +1,7 @@
 """Observing changes nothing: warm ranks, cold ranks and plain `python script.py` end alike."""
 
 import os
+import pickle
 import random
 import signal
 import subprocess
@@ -8,8 +9,10 @@ import sys
 
 import pytest
 import torch
+import torch.distributed as dist
 
-from tests.support import results, script
+from faultlab.protocol.tap import PACKAGE
+from tests.support import fault, launch_of, results, script
 
 START = """
 store_file = os.path.abspath("store")
@@ -116,3 +119,44 @@ def test_dropping_ddp_while_gloos_workers_lag_does_not_deadlock(lab, tmp_path):
     """
     run = lab.run(script(tmp_path, body), ranks=1, preload="torch._dynamo", repeat=3, time_limit=30)
     assert run.ranks[0].exit == 0
+
+
+def test_tapped_functions_can_be_pickled(lab):
+    def program():
+        tapped = [os.kill, os._exit, signal.signal, signal.raise_signal, open, torch.save, dist.new_group]
+        return [pickle.loads(pickle.dumps(function)) is function for function in tapped]
+
+    faults = [fault("delay", 0, "write:*", duration=0)]
+    assert results(lab.run(program, ranks=1, faults=faults, check=False)) == [[True] * 7]
+
+
+def test_operations_on_meta_tensors_hold_no_position(lab):
+    def program(rank):
+        if rank == 0:
+            dist.all_reduce(torch.ones(3, device="meta"))
+        dist.barrier()
+
+    assert lab.run(program, check=False).verdict == "pass"
+
+
+@pytest.mark.slow
+def test_compiling_traces_no_tap_and_hides_no_point(lab):
+    def program():
+        model = torch.nn.Linear(2, 1)
+        optimizer = torch.optim.SGD(model.parameters())
+
+        @torch.compile(backend="eager")
+        def step():
+            model(torch.ones(2)).backward()
+            optimizer.step()
+            dist.barrier()
+
+        for _ in range(3):
+            step()
+
+    run = lab.run(program, ranks=1, env={"TORCH_LOGS": "dynamo"})
+    ops = [call.op for call in launch_of(run).calls]
+    assert (ops.count("step"), ops.count("barrier")) == (3, 3)
+    traced = [line for line in run.ranks[0].output.splitlines() if "start tracing" in line]
+    assert traced
+    assert not [line for line in traced if PACKAGE in line]

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from faultlab.c10d.taps.operators import Operator
 
 ONWARDS = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+_META = torch._C.DispatchKey.Meta
 _TORCHS_FUNCTIONS = vars(distributed_c10d)
 _IN_PLACE = ("allreduce_", "broadcast_", "reduce_")  # on one tensor, these have a quicker key than the others
 
@@ -40,6 +41,8 @@ def kernel_of(operator: Operator) -> Callable[..., Any]:
 
     def kernel(keys: Any, *args: Any) -> Any:
         try:
+            if keys.has(_META):  # such tensors, fake ones included, are never sent
+                return redispatch(keys & ONWARDS, *args)
             thread = local.thread
             if len(args) != blocking or not (method_args := thread.method_args) or flights:
                 return operator.observe(keys & ONWARDS, args)
