@@ -1,6 +1,6 @@
 """Pure functions from a scenario and its history to findings."""
 
-from faultlab.checks.faults import fired
+from faultlab.checks.faults import fired, took_place
 from faultlab.checks.finding import Finding, Judgement
 from faultlab.checks.known_bug import reproduces, unexpected
 from faultlab.checks.values import values_of
@@ -14,6 +14,7 @@ __all__ = [
     "fired",
     "judge",
     "reproduces",
+    "took_place",
     "unexpected",
     "values_of",
 ]

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Container
 from math import inf
 from typing import Any
 
@@ -11,10 +9,12 @@ from faultlab.checks.endings import is_clean
 from faultlab.checks.trial import Results, Trial, seat
 from faultlab.checks.values import Values, canonical, values_of, versions, why_incomparable
 from faultlab.checks.words import quoted
-from faultlab.history.model import History, Launch
+from faultlab.history.model import History, Launch, Process
 from faultlab.protocol.points import COLLECTIVES
 
 _BySeat = dict[tuple[int, int | None], Any]
+
+_STEP = frozenset({"step"})
 
 
 def check(trial: Trial) -> Results:
@@ -55,21 +55,25 @@ def _is_sound(trial: Trial, baseline: History) -> bool:
 
 
 def _was_cut_short(trial: Trial, baseline: History) -> bool:
-    """Recovery has collectives of its own, so those count only up to the first fault. Steps always do."""
+    """After a restart only steps count, as recovery has collectives of its own."""
     launches, calm = [*trial.earlier, trial.launch], baseline.launches[: trial.launch.number]
-    first_fault_s = min((firing.t for firing in launches[0].firings), default=inf)
-    steps = max(_most_calls(launch, ["step"]) for launch in launches)
-    collectives = _most_calls(launches[0], COLLECTIVES, first_fault_s)
+    first_attempts = [process for process in launches[0].ranks if process.attempt == 1]
+    steps = max(_most_work(launch, launch.ranks, _STEP) for launch in launches)
+    collectives = _most_work(launches[0], first_attempts, COLLECTIVES)
     return any(
-        done > 2 * sum(_most_calls(launch, ops) for launch in calm)
-        for done, ops in ((steps, frozenset(["step"])), (collectives, COLLECTIVES))
+        done > 2 * sum(_most_work(launch, launch.ranks, ops) for launch in calm)
+        for done, ops in ((steps, _STEP), (collectives, COLLECTIVES))
     )
 
 
-def _most_calls(launch: Launch, ops: Container[str], until_s: float = inf) -> int:
-    """By any one process."""
-    counts = Counter(call.process for call in launch.calls if call.op in ops and call.t <= until_s)
-    return max(counts.values(), default=0)
+def _most_work(launch: Launch, processes: list[Process], ops: frozenset[str]) -> int:
+    """The most calls that one of them made before the first fault of its life."""
+
+    def work(process: Process) -> int:
+        until_s = next((firing.t for firing in launch.firings if firing.t > process.started), inf)
+        return sum(call.op in ops and call.t <= until_s for call in process.calls)
+
+    return max(map(work, processes), default=0)
 
 
 def _reference(trial: Trial, baseline: History, name: str) -> _BySeat:

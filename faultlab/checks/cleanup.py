@@ -30,6 +30,24 @@ def check(trial: Trial) -> Results:
     unclean = [(process, leaving) for process, leaving in left if leaving.alive]
     for alike in grouped(unclean, lambda one: (_kind(one[1]), one[1].site)):
         yield _finding(trial, alike)
+    if unseen := [process for process in trial.launch.ranks if _exited_unseen_in_a_group(process)]:
+        yield trial.finding(
+            "cleanup",
+            f"{describe_ranks(unseen)} exited from native code with the default group not destroyed",
+            t=min(map(trial.gone_at, unseen)),
+            processes=unseen,
+            culprits=unseen,
+            kind="native exit",
+            hint=_FORCED,
+        )
+
+
+def _exited_unseen_in_a_group(process: Process) -> bool:
+    end = process.exit
+    if process.leaving or end is None or end.code is None or end.ended_as:
+        return False
+    joined = any(call.op == "init" and call.done is not None for call in process.calls)
+    return joined and not _destroyed_all(process)
 
 
 def _kind(leaving: Leaving) -> str:

@@ -19,6 +19,12 @@ def fired(scenario: Scenario, launch: Launch) -> list[bool]:
     return [_missed(scenario, launch, index) is None for index in range(len(scenario.faults))]
 
 
+def took_place(scenario: Scenario, launch: Launch) -> bool:
+    """Whether each fault acted somewhere, if not on all its ranks."""
+    all_fired = len({firing.index for firing in launch.firings}) == len(scenario.faults)
+    return all_fired and not launch.blind and not any(_idle_aborts(scenario, launch))
+
+
 def doubts(scenario: Scenario, launch: Launch) -> Iterator[str]:
     yield from launch.blind
     for index in range(len(scenario.faults)):

@@ -183,15 +183,17 @@ def _last_words(process: Process) -> list[str]:
 
 def _commands(trial: Trial) -> Results:
     """A command whose ranks failed is expected to fail too, and they have been judged."""
-    if not trial.benign or not all(p.exit and endings.is_clean(p, p.exit) for p in trial.ranks):
+    unharmed = [p for p in trial.launch.processes if trial.gone_at(p) < trial.harm_s]
+    if not all(p.exit and endings.is_clean(p, p.exit) for p in set(unharmed).intersection(trial.ranks)):
         return
-    commands = [p for p in trial.launch.processes if p.role == "launcher" and p.parent is None]
+    commands = [p for p in unharmed if p.role == "launcher" and p.parent is None]
     failed = [
         (p, p.exit) for p in commands if p.exit and not p.exit.ended_as and (p.exit.code or p.exit.signal)
     ]
     for alike in grouped(failed, lambda one: exit_text(one[1])):
         processes, (first, end) = [process for process, _ in alike], alike[0]
-        when = "although every rank exited 0" if trial.ranks else "before any rank had started"
+        has_ranks = any(rank.launcher == first.launcher for rank in trial.ranks)
+        when = "although no rank had failed" if has_ranks else "before it had started any rank"
         yield trial.finding(
             "outcome",
             f"{describe_ranks(processes)} {exit_text(end)} {when}",

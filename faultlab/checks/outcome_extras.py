@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from math import inf
 
 from faultlab.checks.blame import blame, open_waits
 from faultlab.checks.doings import struck
@@ -45,7 +46,7 @@ def _subjects(trial: Trial) -> Iterator[str]:
 
 def _never_ended(trial: Trial, process: Process) -> bool:
     ended_as = process.exit.ended_as if process.exit else None
-    if ended_as == "stopped":
+    if ended_as == "stopped" or (ended_as and trial.stopped_for_good(process, trial.last_seen(inf))):
         return True
     return {"stuck": "hang", "leaked": "leak"}.get(ended_as or "") in trial.expect.ignore  # or else it fails
 

@@ -62,10 +62,8 @@ class Trial:
         self.played_out = launch.finished and all(faults.fired(scenario, launch))
         harmful = [firing for firing in launch.firings if not self.fault(firing).is_benign]
         self.benign = not harmful
-        # When harm was first done. The relay reports a fault that counts bytes only after its effect.
-        self.harm_s = min(
-            (0.0 if self._is_told_late(firing) else firing.t for firing in harmful), default=inf
-        )
+        # When harm was first done.
+        self.harm_s = min(map(self._earliest_effect, harmful), default=inf)
         self._hits: dict[Process, list[Firing]] = defaultdict(list)
         self._stops: dict[Process, list[Firing]] = defaultdict(list)
         for firing in launch.firings:
@@ -108,8 +106,11 @@ class Trial:
     def fault(self, firing: Firing) -> Fault:
         return self.scenario.faults[firing.index]
 
-    def _is_told_late(self, firing: Firing) -> bool:
-        return self.fault(firing).is_network and bool(self.fault(firing).bytes)
+    def _earliest_effect(self, firing: Firing) -> float:
+        """The relay reports a fault that counts bytes only after its effect."""
+        if self.fault(firing).is_network and self.fault(firing).bytes:
+            return firing.call.t if firing.call else 0.0
+        return firing.t
 
     def hits(self, process: Process, t: float = inf) -> list[Firing]:
         """The faults up to `t` that did more to a process than slow it down."""

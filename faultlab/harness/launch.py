@@ -125,7 +125,7 @@ class _Supervisor:
             return True
         if child.rank is None or self._injector.latest_s is None:
             return False
-        within_s = self._stage.spec.expected(child.rank, child.victim).within_s
+        within_s = self._stage.spec.expected(child.rank, self._roster.is_victim(child)).within_s
         return within_s is not None and time.monotonic() <= self._injector.latest_s + within_s
 
     def _check_nurseries(self) -> None:

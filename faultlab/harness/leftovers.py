@@ -22,7 +22,7 @@ def record(stage: Stage) -> None:
     for child in stage.roster.all:
         if child.rank is None or not child.pid:
             continue
-        expected = spec.expected(child.rank, child.victim)
+        expected = spec.expected(child.rank, stage.roster.is_victim(child))
         for pattern in expected.files:
             filled = spec.fill(pattern, child.rank).removeprefix(spec.settings.workdir + os.sep)
             found = glob.iglob(filled, root_dir=spec.settings.workdir, recursive=True)

@@ -27,6 +27,11 @@ class Roster:
     def live(self, *roles: str) -> list[Child]:
         return [child for child in self.all if child.live and (not roles or child.role in roles)]
 
+    def is_victim(self, child: Child) -> bool:
+        """Whether a fault has made one of this rank, in any attempt."""
+        seat = child.launcher, child.rank
+        return any(other.victim and (other.launcher, other.rank) == seat for other in self.all)
+
     def with_pid(self, pid: int) -> Child | None:
         """The live one."""
         return self._by_pid.get(pid)

@@ -33,6 +33,7 @@ def install() -> None:
     tap.patch(os, "kill", functools.partial(_kill, os.getpid))
     tap.patch(os, "killpg", functools.partial(_kill, os.getpgrp))
     tap.patch(signal, "raise_signal", _raise_signal)
+    tap.patch(signal, "pthread_kill", _pthread_kill)
     tap.patch(threading, "_shutdown", _after_last_line)  # the first thing that the interpreter does then
     atexit.register(_at_exit)
 
@@ -95,6 +96,11 @@ def _kill(
 def _raise_signal(recorder: Recorder, original: Callable[[int], None], number: int) -> None:
     _to_itself(recorder, number)
     original(number)
+
+
+def _pthread_kill(recorder: Recorder, original: Callable[[int, int], None], thread: int, number: int) -> None:
+    _to_itself(recorder, number)
+    original(thread, number)
 
 
 def _to_itself(recorder: Recorder, number: int) -> None:

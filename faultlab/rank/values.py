@@ -5,13 +5,16 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import math
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import ItemsView, KeysView, Mapping, ValuesView
+from types import SimpleNamespace
 from typing import Any
 
 from faultlab.protocol.events import UNREADABLE
 
 _MOST_ITEMS = 100_000  # of one array; a larger one is compared by its digest
 _DEEPEST = 32
+_SIGNS_OF_OMISSION = (" at 0x", "...", "tensor(", "array(")  # in a repr; that of a tensor rounds its numbers
 
 
 def plain(value: Any, depth: int = 0) -> Any:
@@ -27,11 +30,13 @@ def _plain(value: Any, depth: int) -> Any:
         return value if math.isfinite(value) else repr(float(value))
     if value is None or isinstance(value, int | str):
         return value
+    if isinstance(value, SimpleNamespace):
+        value = vars(value)
     if isinstance(value, Mapping):
         return {str(key): plain(item, depth + 1) for key, item in value.items()}
     if isinstance(value, set | frozenset):
         value = sorted(value, key=repr)
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | deque | KeysView | ValuesView | ItemsView):
         return [plain(item, depth + 1) for item in value]
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return plain({field.name: getattr(value, field.name) for field in dataclasses.fields(value)}, depth)
@@ -41,6 +46,5 @@ def _plain(value: Any, depth: int) -> Any:
             return plain(value.tolist(), depth + 1)
         return "sha256:" + hashlib.sha256(repr(value.tolist()).encode()).hexdigest()
     text = repr(value)
-    # That of a module or an optimizer leaves out its state. An address or an ellipsis does so too.
-    is_partial = hasattr(value, "state_dict") or " at 0x" in text or "..." in text
+    is_partial = hasattr(value, "state_dict") or any(sign in text for sign in _SIGNS_OF_OMISSION)
     return UNREADABLE + text if is_partial else text

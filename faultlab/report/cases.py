@@ -86,7 +86,7 @@ def flakiness(tally: Tally) -> list[str]:
 def _notes(tally: Tally) -> list[str]:
     notes = flakiness(tally)
     if tally.outcome == "invalid" and tally.deciding.findings:
-        notes.append("this looks like the known bug, but proves nothing, as a fault never fired")
+        notes.append("this looks like the known bug, but proves nothing, as a fault did not take place")
     if slow := _slow_imports(tally.deciding):
         notes.append(
             f"imports took much of this run; to pay for them once, add `preload: [{', '.join(slow)}]`"

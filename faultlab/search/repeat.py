@@ -28,7 +28,7 @@ def worst(outcomes: list[Outcome]) -> Outcome:
 def outcome_of(run: Run) -> Outcome:
     """The verdict, or "known" for a run that fails as its `known_bug` says and in no other way.
 
-    That too is "invalid" if a fault fired nowhere, as the program may have broken before it got there.
+    That too is "invalid" if a fault did nothing, as the program may have broken before it got there.
     """
     if run.verdict != "fail":
         return run.verdict
@@ -37,8 +37,7 @@ def outcome_of(run: Run) -> Outcome:
     if not (shown := _showing(run)):
         return "fail"
     launches = run._launches()[: max(shown)]
-    idle = any(len({f.index for f in launch.firings}) < len(its.faults) for its, launch in launches)
-    return "invalid" if idle else "known"
+    return "known" if all(checks.took_place(its, launch) for its, launch in launches) else "invalid"
 
 
 def _by_launch(run: Run) -> dict[int, tuple[KnownBug | None, list[checks.Finding]]]:
@@ -48,10 +47,12 @@ def _by_launch(run: Run) -> dict[int, tuple[KnownBug | None, list[checks.Finding
     }
 
 
-def _showing(run: Run) -> set[int]:
-    """The launches in which the known bug showed."""
+def _showing(run: Run) -> dict[int, KnownBug]:
+    """The known bugs that showed, by launch."""
     return {
-        number for number, (bug, found) in _by_launch(run).items() if bug and checks.reproduces(bug, found)
+        number: bug
+        for number, (bug, found) in _by_launch(run).items()
+        if bug and checks.reproduces(bug, found)
     }
 
 
@@ -80,8 +81,8 @@ class Tally:
         self.signatures: dict[str, Alike] = {}
         self._deciding: tuple[Outcome, Run] | None = None
         self._prunes = prune
-        launches = enumerate(case.scenario.launches(), 1)
-        self._yet_to_show = {number for number, its in launches if its.known_bug and its.known_bug.strict}
+        bugs = (launch.known_bug for launch in case.scenario.launches())
+        self._yet_to_show = [bug for bug in bugs if bug and bug.strict]
 
     def tasks(self) -> Iterator[Callable[[], Run]]:
         return (functools.partial(self.case.run, self.seed + index) for index in range(self.planned))
@@ -91,7 +92,8 @@ class Tally:
         outcome, kept = outcome_of(run), True
         self.counts[outcome] += 1
         if outcome == "known":
-            self._yet_to_show -= _showing(run)
+            shown = _showing(run).values()
+            self._yet_to_show = [bug for bug in self._yet_to_show if bug not in shown]
         for first in run.findings[:1]:
             self.signatures.setdefault(first.signature, Alike(first.message, run.dir)).count += 1
         if self._deciding is None or _WORST_LAST.index(outcome) > _WORST_LAST.index(self._deciding[0]):

@@ -225,3 +225,18 @@ def test_a_fault_excuses_only_the_exits_that_come_after_it(is_early):
     if not is_early:
         story.exit(0, code=7)
     assert [finding.ranks for finding in judged(story, KILL).findings] == [(0,)] * is_early
+
+
+@pytest.mark.parametrize("is_early", [True, False])
+@pytest.mark.parametrize("who", ["a command", "a rank"])
+def test_a_cut_after_some_bytes_excuses_nothing_before_its_point(is_early, who):
+    story, _ = under_torchrun()
+    quitter = story.launcher(1) if who == "a command" else 0
+    if is_early:
+        story.exit(quitter, 2)
+    call = story.call(1, "all_reduce")
+    if not is_early:
+        story.exit(quitter, 2)
+    story.fault(0, 1, call=call)
+    cut = {"do": "partition", "rank": 1, "at": "all_reduce", "bytes": 1000}
+    assert judged(story, cut, command=["x", "y"]).verdict == ("fail" if is_early else "pass")

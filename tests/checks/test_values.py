@@ -112,6 +112,17 @@ def test_a_baseline_that_found_its_work_done_proves_nothing(op, done, verdict):
     assert stating(working(5), [working(done)], same_as_baseline="x").verdict == verdict
 
 
+def test_steps_that_are_taken_again_after_a_fault_say_nothing_of_the_baseline():
+    story, baseline = having(1), having(1)
+    baseline.call(0, "step")
+    story.fault(0, 0, at="step")
+    for _ in range(5):
+        story.call(0, "step")
+    retried = {"do": "raise", "rank": 0, "at": "step"}
+    scenario = scenario_for(story, retried, expect={"same_as_baseline": "x"})
+    assert passes(judge(scenario, story.history(baselines=[baseline.history()])))
+
+
 @pytest.mark.parametrize("key", ["agree", "same_as_baseline"])
 def test_what_was_not_read_or_not_returned_is_not_compared(key):
     story = having(*[{"model": "unreadable: Linear()"}] * 2)

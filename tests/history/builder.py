@@ -230,6 +230,9 @@ class Story:
         self.emit("leaving", p, how=how, **fields)
 
     def exit(self, p, code=0, *, signal=None, ended_as=None):
+        has_left = any(event["e"] == "leaving" and event["p"] == p for event in self.events)
+        if code is not None and not (signal or ended_as or has_left):
+            self.leave(p)
         self._running.remove(p)
         self.emit("exit", p, code=None if signal else code, signal=signal, ended_as=ended_as)
 

@@ -70,7 +70,8 @@ def test_a_helper_that_imports_torch_is_not_judged(lab, tmp_path):
 @pytest.mark.usefixtures("old_kernel")
 def test_a_fault_fires_once_across_restarts_and_attempt_picks_one(lab):
     later = {"do": "raise", "rank": 0, "at": "all_reduce", "attempt": 2}
-    run = lab.run(command=f"{TORCHRUN} --max-restarts 2 {REDUCING}", faults=[KILL, later])
+    expect = {"ranks": {"victims": {"files": [__file__]}}}  # asked of their last attempts
+    run = lab.run(command=f"{TORCHRUN} --max-restarts 2 {REDUCING}", faults=[KILL, later], expect=expect)
     launch = launch_of(run)
     assert [firing.process.name for firing in launch.firings] == ["rank 1", "rank 0 (attempt 2)"]
     assert [(rank.attempt, rank.exit) for rank in run.ranks] == [(3, 0), (3, 0)]
@@ -142,5 +143,5 @@ def test_a_missing_command_is_named(lab):
     with pytest.raises(ScenarioError, match="trochrun"):
         lab.run(command="trochrun train.py")
     [finding] = lab.run(command="bash -c 'trochrun train.py'", check=False).findings
-    assert "127 before any rank had started" in finding.message
+    assert "127 before it had started any rank" in finding.message
     assert "trochrun: command not found" in finding.detail[-1]

@@ -81,6 +81,17 @@ def test_weights_leave_out_an_optimizer_only_if_a_newer_one_has_replaced_it(lab,
     assert lab.run(train, preload=PRELOAD, expect={"agree": "weights"}, check=False).verdict == verdict
 
 
+def test_weights_do_not_depend_on_an_earlier_optimizer_of_the_same_parameters(lab):
+    def train(rank):
+        import torch
+
+        head, body = torch.ones(1), torch.ones(2)
+        for parameters in [[head], [head, body]][rank:]:
+            torch.optim.SGD(parameters).step()
+
+    assert lab.run(train, preload=PRELOAD, expect={"agree": "weights"}).verdict == "pass"
+
+
 @pytest.mark.parametrize(("kind", "verdict"), [("lazy", "fail"), ("sparse", "fail"), ("meta", "invalid")])
 def test_weights_of_unusual_parameters(lab, kind, verdict):
     def train(rank):

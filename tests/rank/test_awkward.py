@@ -5,6 +5,8 @@ import resource
 import signal
 import sys
 import threading
+from collections import deque
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -68,11 +70,15 @@ def test_values_whose_text_leaves_out_their_state_prove_no_agreement(lab):
         faultlab.record("module", torch.nn.Linear(1, 1))
         faultlab.record("object", object())
         faultlab.record("dtype", torch.float32)
+        close = torch.tensor(1 + rank * 1e-6)
+        faultlab.record("rounded", slice(close))
+        return SimpleNamespace(held=deque([{1: close}.values()]))
 
-    run = lab.run(program, expect={"agree": ["module", "object", "dtype"]}, check=False)
+    run = lab.run(program, expect={"agree": ["module", "object", "dtype", "rounded"]}, check=False)
+    assert run.ranks[0].values["result"] == {"held": [[1]]}
     assert (run.verdict, [reason.split("'")[1] for reason in run.reasons]) == (
         "invalid",
-        ["module", "object"],
+        ["module", "object", "rounded"],
     )
 
 

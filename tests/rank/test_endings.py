@@ -14,7 +14,15 @@ def ended(lab, tmp_path, body, **keys):
     return lab.run(script(tmp_path, INIT + body), ranks=1, expect=expect, check=False, **keys)
 
 
-@pytest.mark.parametrize("way", ["os._exit(0)", "os.abort()", "os.kill(os.getpid(), signal.SIGKILL)"])
+@pytest.mark.parametrize(
+    "way",
+    [
+        "os._exit(0)",
+        "os.abort()",
+        "os.kill(os.getpid(), signal.SIGKILL)",
+        "signal.pthread_kill(threading.get_ident(), 9)",
+    ],
+)
 def test_a_forced_exit_is_caught_unless_the_group_is_gone(lab, tmp_path, way):
     run = ended(lab, tmp_path, way)
     assert (checks_of(run), run.findings[0].culprits) == ({"cleanup"}, (0,))
@@ -111,4 +119,12 @@ def test_an_exception_that_was_shown_and_survived_is_not_uncaught(lab, tmp_path,
 )
 def test_a_signal_to_oneself_is_an_exit_only_if_it_is_fatal(lab, tmp_path, before, name, checks):
     body = f"import faulthandler\n{before}\nsignal.raise_signal(signal.{name})\ndist.destroy_process_group()"
+    assert checks_of(ended(lab, tmp_path, body)) == checks
+
+
+@pytest.mark.parametrize(("before", "checks"), [("", {"cleanup"}), ("dist.destroy_process_group()", set())])
+def test_an_exit_from_native_code_is_caught_unless_the_group_was_destroyed(lab, tmp_path, before, checks):
+    body = (
+        f"{before}\nimport faulthandler\nfaulthandler.dump_traceback_later(0.01, exit=True)\nsignal.pause()"
+    )
     assert checks_of(ended(lab, tmp_path, body)) == checks

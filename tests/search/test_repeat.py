@@ -48,17 +48,18 @@ def crash():
 def test_a_known_bug_is_not_shown_by_a_run_whose_fault_never_fired(lab):
     keys = {"ranks": 1, "known_bug": {"fails": "outcome"}}
     assert lab.run(crash, faults=[fault("delay", 0, "start", duration=0)], **keys).verdict == "fail"
-    with pytest.raises(RunFailed, match="proves nothing, as a fault never fired"):
-        lab.run(crash, faults=[fault("kill", 0)], **keys)
+    for idle in (fault("kill", 0), fault("abort", 0, "start", via="faultlab")):
+        with pytest.raises(RunFailed, match="proves nothing, as a fault did not take place"):
+            lab.run(crash, faults=[idle], **keys)
 
 
-def test_each_launchs_strict_bug_must_show(lab):
+def test_each_strict_bug_must_show_in_some_launch(lab):
     def crash_once():
         if not os.path.exists("crashed"):
             os.mkdir("crashed")
             crash()
 
     bug = {"fails": "outcome"}
-    assert lab.run(crash_once, ranks=1, known_bug=bug, then=[{"known_bug": bug | {"strict": False}}]).findings
+    assert lab.run(crash_once, ranks=1, known_bug=bug, then=[{"env": {}}]).findings
     with pytest.raises(RunFailed, match="did not show"):
-        lab.run(crash_once, ranks=1, known_bug=bug, then=[{"known_bug": bug}])
+        lab.run(crash_once, ranks=1, known_bug=bug, then=[{"known_bug": {"fails": "hang"}}])

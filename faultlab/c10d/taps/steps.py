@@ -25,6 +25,7 @@ class _Local(threading.local):
 
 class _Weighed(NamedTuple):
     shapes: list[torch.Size]
+    parameters: set[int]  # their ids
     digest: str
     tick: int
 
@@ -116,7 +117,8 @@ def _weigh(observer: Observer, optimizer: int, parameters: list[torch.Tensor]) -
     shards = [getattr(parameter, "_local_tensor", parameter) for parameter in loaded]
     if not observer.settings.weights and sum(s.numel() * s.element_size() for s in shards) > _UNASKED_BYTES:
         return
-    _remember(optimizer, _Weighed([shard.shape for shard in shards], _digest(shards), next(_clock)))
+    shapes = [shard.shape for shard in shards]
+    _remember(optimizer, _Weighed(shapes, set(map(id, loaded)), _digest(shards), next(_clock)))
     digests = [weighed.digest for weighed in _latest.values()]
     together = hashlib.sha256("".join(sorted(digests)).encode()).hexdigest()[:16]
     observer.emit("value", name="weights", value=together if all(digests) else UNREADABLE + "parameters")
@@ -135,9 +137,10 @@ def _digest(shards: list[torch.Tensor]) -> str:
 
 
 def _remember(optimizer: int, weighed: _Weighed) -> None:
-    """An optimizer replaces those of the same shapes that have taken no step since it was made."""
+    """An optimizer replaces those whose parameters it has, and those of the same shapes that have taken no
+    step since it was made."""
     made = _made.get(optimizer, 0)
     for other, its in list(_latest.items()):
-        if its.shapes == weighed.shapes and its.tick < made:
+        if its.parameters <= weighed.parameters or (its.shapes == weighed.shapes and its.tick < made):
             del _latest[other]
     _latest[optimizer] = weighed
