@@ -29,6 +29,7 @@ def test_a_job_that_forgets_its_momentum_does_not(lab):
     assert (finding.check, finding.launch) == ("baseline", 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["local", "global"])
 def test_a_job_that_resumes_with_no_step_left_has_the_weights_that_it_loaded(lab, optimizer):
     run = resumed(lab, optimizer, fault={"do": "kill", "rank": 0, "at": "destroy"})
@@ -92,6 +93,7 @@ def test_weights_do_not_depend_on_an_earlier_optimizer_of_the_same_parameters(la
     assert lab.run(train, preload=PRELOAD, expect={"agree": "weights"}).verdict == "pass"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "verdict"), [("lazy", "fail"), ("sparse", "fail"), ("meta", "invalid")])
 def test_weights_of_unusual_parameters(lab, kind, verdict):
     def train(rank):

@@ -41,6 +41,7 @@ def test_collection(project, words, names):
     assert collected(project.runpytest_subprocess("--collect-only", "-q", *words)) == names
 
 
+@pytest.mark.slow
 def test_xdist_junit_and_last_failed(project):
     result = project.runpytest_subprocess("--fault-scenario", "my scenarios", "-n", "2", "--junitxml=out.xml")
     result.assert_outcomes(passed=2, failed=2)

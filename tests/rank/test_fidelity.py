@@ -55,7 +55,7 @@ child.start(), child.join()
 dist.destroy_process_group()
 """,
 }
-QUICK = ("never destroys", "raises", "forks")
+QUICK = ("never destroys",)
 
 
 def plain(program, folder):
