@@ -206,7 +206,10 @@ class _Assembly:
         self._launch.waits.append(wait)
 
     def _on_return(self, event: Event, t: float) -> None:
-        wait = self._open.pop((event["p"], event["wait"]))
+        key = event["p"], event["wait"]
+        if key not in self._open and event["ended"] == "raised":
+            return  # a signal handler raised while the spool made room for the wait, so it never began
+        wait = self._open.pop(key)
         if event["ended"] == "passed":  # native code that might have waited for this call did not
             wait.call.waits.remove(wait)
             del self._launch.waits[_index_from_end(self._launch.waits, wait)]

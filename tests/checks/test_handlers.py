@@ -69,3 +69,9 @@ def test_a_rank_that_hangs_in_a_handler_is_not_said_to_be_blocked():
     story.exit(1)
     story.stuck()
     assert "rank 0 was still running" in only(judged(story), "hang").message
+
+
+def test_a_wait_that_a_handler_kept_from_being_written_never_began():
+    story = Story()
+    story.emit("return", 0, wait=10_000, ended="raised", error="KeyboardInterrupt")
+    assert passes(judged(story))

@@ -1,5 +1,3 @@
-import copy
-
 import pytest
 
 from faultlab.checks import describe_ranks, fired, judge, reproduces, unexpected
@@ -57,16 +55,15 @@ def test_a_fault_must_fire_on_each_of_its_ranks():
     assert fired(scenario_for(story, KILL | {"rank": [0, 1]}), story.launch()) == [False]
 
 
-def test_a_fault_on_all_ranks_must_fire_below_each_command():
+@pytest.mark.parametrize("below_both", [False, True])
+def test_a_fault_on_all_ranks_must_fire_below_each_command(below_both):
     story, _ = under_torchrun(2)
     other = story.rank(0, 1, launcher=1)
     delay = {"do": "delay", "rank": "all", "at": "barrier", "duration": 0}
     scenario = scenario_for(story, delay, command=["x", "y"])
-    for process in story.world:
+    for process in story.world + [other] * below_both:
         story.fault(0, process, at="barrier")
-    assert fired(scenario, copy.deepcopy(story).launch()) == [False]
-    story.fault(0, other, at="barrier")
-    assert fired(scenario, story.launch()) == [True]
+    assert fired(scenario, story.launch()) == [below_both]
 
 
 def test_a_fault_inside_a_launcher():

@@ -130,6 +130,7 @@ def test_tapped_functions_can_be_pickled(lab):
     assert results(lab.run(program, ranks=1, faults=faults, check=False)) == [[True] * 7]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="its operators refuse meta tensors")
 def test_operations_on_meta_tensors_hold_no_position(lab):
     def program(rank):
         if rank == 0:

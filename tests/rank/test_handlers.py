@@ -44,14 +44,17 @@ def test_a_handler_that_a_wait_has_held_up_is_no_part_of_it(lab):
 
 
 def raise_at_every_moment(async_op):
+    def reduce_for_ever():  # in Python 3.14, an exception at a loop's end can escape its frame's `with`
+        while True:
+            work = dist.all_reduce(torch.ones(2), async_op=async_op)
+            if async_op:
+                work.wait()
+
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     for count in range(600):
         with contextlib.suppress(KeyboardInterrupt):
             signal.setitimer(signal.ITIMER_REAL, 1e-4 + count * 1e-6)
-            while True:
-                work = dist.all_reduce(torch.ones(2), async_op=async_op)
-                if async_op:
-                    work.wait()
+            reduce_for_ever()
     return os.getpid() in probe(tap.observer)["passive"]
 
 

@@ -101,25 +101,23 @@ def wake_mid_transfer(job):
     dist.all_gather_object(pids, os.getpid())
     payload = torch.full((64 << 20,), job.rank, dtype=torch.uint8)
     if job.rank == 1:
-        job.meet()
+        dist.recv(torch.ones(1), src=0, tag=9)  # it follows the news of the irecv, which lets the send begin
         work = dist.isend(payload, dst=0)
         os.kill(os.getpid(), signal.SIGSTOP)
         return
     work = dist.irecv(payload, src=1)
-    dist.isend(torch.ones(1), dst=1, tag=9)
-    job.meet()
-    until(lambda: psutil.Process(pids[1]).status() == psutil.STATUS_STOPPED)
+    dist.send(torch.ones(1), dst=1, tag=9)
+    until(lambda: psutil.Process(pids[1]).status() == psutil.STATUS_STOPPED and payload[0])
     waiter = in_thread(work.wait)
     until_blocked()
     recovery.abort()
     os.kill(pids[1], signal.SIGCONT)
     assert was_aborted(waiter)
     assert payload[-1] == 0
-    print("begun" if payload[0] else "not begun")
 
 
 def test_abort_wakes_a_recv_in_mid_transfer(tmp_path):
-    assert passes(wake_mid_transfer, tmp_path)[0].output.splitlines()[-1] == "begun"
+    passes(wake_mid_transfer, tmp_path)
 
 
 def recover(job):
