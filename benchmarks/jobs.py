@@ -27,6 +27,7 @@ JOB = """
 import sys
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # imported later, it would keep the group, whose threads can then abort the exit
 from os import environ
 
 dist.init_process_group(
@@ -39,6 +40,7 @@ if sys.argv[1] == "train":
         optimizer.zero_grad()
         model(torch.randn(64, 256)).square().mean().backward()
         optimizer.step()
+    del model
 else:
     issue, peer = (dist.irecv, 0) if dist.get_rank() else (dist.isend, 1)
     tensors = [torch.zeros(1) for _ in range(100)]
