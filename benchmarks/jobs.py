@@ -16,7 +16,7 @@ from pathlib import Path
 
 import faultlab
 
-PAIRS = 3
+PAIRS = 9  # one run differs from the next by more than the allowance
 STEPS = 200
 OPERATIONS = 100_000
 LIMIT_S = 100
