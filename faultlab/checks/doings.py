@@ -89,7 +89,13 @@ def unprompted(trial: Trial, process: Process, t: float, call: Call | None) -> D
     site = stack_site(process) if stuck and not any(later.t > t for later in process.calls[-1:]) else None
     last = last_call(process, t)
     after = f" after {call_at(last)}" if last and last.op != "start" else ""
-    return Doing("{was} busy elsewhere", at(site) or after)
+    what = "{was} in Python's shutdown" if is_shutting_down(process, t) else "{was} busy elsewhere"
+    return Doing(what, at(site) or after)
+
+
+def is_shutting_down(process: Process, t: float) -> bool:
+    """Its program and its atexit handlers are over."""
+    return bool(process.leaving and process.leaving.how == "ordinary" and process.leaving.t <= t)
 
 
 def stack_site(process: Process) -> Site | None:

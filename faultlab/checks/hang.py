@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from faultlab.checks.blame import blame, last_failure, open_waits
-from faultlab.checks.doings import stack_site
+from faultlab.checks.doings import is_shutting_down, stack_site
 from faultlab.checks.hints import hint, read_stale_keys
 from faultlab.checks.trial import Results, Trial
 from faultlab.checks.words import call_at, describe_ranks, limit, listed, timeout_text, was
 from faultlab.history.model import Stuck
 
 _NOTABLE_STARVATION = 0.1  # of the time limit
+_HANG_AT_EXIT = (
+    "The group was still alive when the interpreter shut down, and its threads can hang the process then. "
+    "Call destroy_process_group() first, and keep no reference to the group."
+)
 
 
 def check(trial: Trial) -> Results:
@@ -40,6 +44,7 @@ def check(trial: Trial) -> Results:
     else:
         effect = f"{describe_ranks(hung)} {was(hung)} still running {_until(trial, stuck)}"
     stale = any(read_stale_keys(trial, wait) for wait in waits[:1] + waits[-1:])
+    at_exit = any(is_shutting_down(p, stuck.t) and p.leaving and p.leaving.alive.threads for p in busy)
     yield trial.finding(
         "hang",
         "; ".join(filter(None, ["the store held a stale address" if stale else diagnosis.cause(), effect])),
@@ -51,7 +56,7 @@ def check(trial: Trial) -> Results:
         site=first.site if first else stack_site(hung[0]),
         kind="deadlock" if diagnosis.cycle else "blocked" if blocked else f"{hung[0].role} running",
         detail=diagnosis.lines,
-        hint=hint(trial, waits, diagnosis),
+        hint=hint(trial, waits, diagnosis) or (_HANG_AT_EXIT if at_exit else None),
         may_follow=True,
     )
 

@@ -1,3 +1,5 @@
+import pytest
+
 from tests.checks.judging import HANG, KILL, doubt, hung, judged, killed, only, passes, under_torchrun
 from tests.history.builder import CLOSED, Story
 
@@ -33,6 +35,26 @@ def test_a_rank_in_no_wait_is_its_own_root_at_the_line_of_its_stack():
     finding = only(judged(story, KILL), "hang")
     assert finding.culprits == (0,)
     assert "train.py:44" in finding.message
+
+
+@pytest.mark.parametrize(
+    ("left", "doing", "is_hinted"),
+    [
+        (None, "busy elsewhere", False),
+        ({}, "in Python's shutdown", False),
+        ({"threads": ["pt_gloo_runloop"]}, "in Python's shutdown", True),
+    ],
+)
+def test_a_rank_that_hangs_after_its_program_is_told_apart(left, doing, is_hinted):
+    story = Story()
+    story.collective()
+    story.exit(0)
+    if left is not None:
+        story.leave(1, **left)
+    story.stuck(early=False)
+    finding = only(judged(story), "hang")
+    assert finding.message.startswith(f"rank 1 was {doing} after all_reduce #1")
+    assert ("destroy_process_group" in (finding.hint or "")) == is_hinted
 
 
 def test_a_launcher_that_outlasts_its_ranks_hangs():

@@ -90,6 +90,7 @@ def test_groups_built_by_hand(lab, tmp_path, prefix):
         store = dist.PrefixStore({prefix!r}, store) if {prefix!r} else store
         group = dist.ProcessGroupGloo(store, RANK, 2)
         group.allreduce([torch.ones(1)]).wait()
+        del group  # a worker that frees the tensor during Python's shutdown aborts or hangs the rank
     """
     run = lab.run(script(tmp_path, body), faults=[fault("latency", at="start", by=0.01)])
     assert pairs(run) == {(0, 1), (1, 0)}
