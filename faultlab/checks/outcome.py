@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from faultlab.checks import endings, outcome_extras
 from faultlab.checks.blame import NOBODY, blame, last_failure, open_waits
-from faultlab.checks.doings import struck
+from faultlab.checks.doings import is_shutting_down, struck
 from faultlab.checks.finding import Finding
 from faultlab.checks.hints import hint, read_stale_keys
 from faultlab.checks.signature import is_timeout, kind_of
@@ -138,7 +138,7 @@ def _finding(trial: Trial, alike: list[_Wrong]) -> Finding:
     hits = trial.hits(process) if own_doing and trial.is_victim(process) else []
     cause = struck(trial, hits[-1], process).of([process]) if hits else diagnosis.cause()
     cause = "the store held a stale address" if stale else cause
-    at_exit = end.signal == "SIGABRT" and process.leaving and process.leaving.how == "ordinary"
+    at_exit = end.signal == "SIGABRT" and is_shutting_down(process, end.t)
     return trial.finding(
         "outcome",
         "; ".join(filter(None, [cause, effect])) + _instead(first),

@@ -105,6 +105,18 @@ def test_the_expected_exception_does_not_excuse_a_crash_after_it():
     assert "SIGABRT" in only(judged(story, KILL, ranks={0: {"raises": "RuntimeError"}}), "outcome").message
 
 
+@pytest.mark.parametrize(
+    ("left", "is_hinted"), [(None, False), ({}, False), ({"threads": ["pt_gloo_runloop"]}, True)]
+)
+def test_an_abort_in_shutdown_is_put_down_to_a_group_only_if_one_was_alive(left, is_hinted):
+    story = Story()
+    story.collective()
+    if left is not None:
+        story.leave(1, **left)
+    story.exit(1, signal="SIGABRT")
+    assert ("destroy_process_group" in (only(judged(story), "outcome").hint or "")) == is_hinted
+
+
 def test_a_stopped_rank_has_no_exit_to_judge_but_its_within_counts():
     story, waits = hung()
     story.sleep(2)

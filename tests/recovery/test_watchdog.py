@@ -103,8 +103,10 @@ def block_alone(job, hang, options):
 def test_a_blocked_recv_is_noticed_and_a_hung_dump_is_given_up(tmp_path):
     ended, _ = run(block_alone, tmp_path, True, {"dump_wait": timedelta(seconds=0.3)})
     assert ended.exit == 1
-    # Where torch records a recv, as 2.16 does, it is named.
-    assert re.search(r"such as a recv, has been blocked|recv .* has been pending", ended.output), ended.output
+    if torch.__version__ < "2.16":
+        assert "such as a recv, has been blocked" in ended.output
+    else:  # the recorder holds it
+        assert "recv 0<-? #0 of the default group has been pending" in ended.output
     assert "gave up" in ended.output
     assert waited_s(ended) >= 0.3
     assert dumps(tmp_path) == []
