@@ -10,17 +10,22 @@ from typing import Any, NamedTuple
 import torch
 from torch.distributed import distributed_c10d as c10d
 
+# Where a hook does the recording, as in torch 2.16, it never retires an operation that failed, nor one whose
+# group was destroyed just as it ended.
+KEEPS_ENDED = hasattr(c10d._world, "pg_flight_recorder_hooks")
+
 
 class Pending(NamedTuple):
     age_s: float
     description: str
 
 
-def oldest_pending() -> Pending | None:
-    """The oldest collective that has not ended. The recorder does not see send, recv or monitored_barrier."""
-    entry = next((entry for entry in _trace()["entries"] if not entry["retired"]), None)
-    if entry is None:
-        return None
+def pending() -> list[Pending]:
+    """The operations that are not retired, oldest first. Some releases do not record send and recv."""
+    return [_pending(entry) for entry in _trace()["entries"] if not entry["retired"]]
+
+
+def _pending(entry: dict[str, Any]) -> Pending:
     operation = entry["profiling_name"].removeprefix("gloo:")
     name, description = entry["process_group"]
     group = "the default group" if description == "default_pg" else f"group {name}"

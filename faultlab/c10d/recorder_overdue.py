@@ -15,6 +15,8 @@ class Overdue:
 
     def look(self) -> str | None:
         """What is overdue, in words. Call it often: a wait counts from when it is first seen."""
+        if recorder.KEEPS_ENDED and not self.blind_because:  # only a blocked thread proves anything
+            return self._wait()
         return self._collective() or self._wait()
 
     def _collective(self) -> str | None:
@@ -22,10 +24,11 @@ class Overdue:
         now_s = time.monotonic()
         if now_s < self._read_at_s:
             return None
-        oldest = recorder.oldest_pending()
-        if oldest and oldest.age_s >= self._timeout_s:
-            return f"{oldest.description} has been pending for {oldest.age_s:.2f} s"
-        self._read_at_s = now_s + self._timeout_s - (max(oldest.age_s, 0) if oldest else 0)
+        pending = recorder.pending()
+        if overdue := [one for one in pending if one.age_s >= self._timeout_s]:
+            named = overdue[-1 if recorder.KEEPS_ENDED else 0]  # there, the older ones may have ended
+            return f"{named.description} has been pending for {named.age_s:.2f} s"
+        self._read_at_s = now_s + self._timeout_s - (max(pending[0].age_s, 0) if pending else 0)
         return None
 
     def _wait(self) -> str | None:

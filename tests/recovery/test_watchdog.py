@@ -147,6 +147,29 @@ def test_it_can_abort_instead_and_a_later_watchdog_starts_afresh(tmp_path):
     passes(abort_then_go_on, tmp_path)
 
 
+def fail_then_stick(job):
+    os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "2000")
+    job.init()
+    failing = dist.new_group()
+    job.meet()
+    if job.rank == 1:
+        return job.outlive_first_rank()
+    failing.set_timeout(timedelta(seconds=0.05))
+    with pytest.raises(RuntimeError):
+        dist.all_reduce(torch.ones(1), group=failing)
+    with watchdog(job, then="abort") as dog:
+        time.sleep(3 * TIMEOUT_S)
+        assert dog.fired is None, dog.fired
+        with pytest.raises(RuntimeError):
+            dist.broadcast(torch.ones(1), src=1)
+    assert dog.fired.startswith("broadcast #1 of the default group has been pending"), dog.fired
+    return None
+
+
+def test_an_operation_that_failed_is_not_pending(tmp_path):
+    passes(fail_then_stick, tmp_path)
+
+
 def stay_quiet(job):
     with watchdog(job) as dog:
         job.init()
