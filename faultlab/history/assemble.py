@@ -31,6 +31,7 @@ _PROGRAM_EVENTS = frozenset(
         "abort",
         "value",
         "uncaught",
+        "thread_error",
     }
 )
 
@@ -67,6 +68,7 @@ class _Form(NamedTuple):
     detail: dict[str, Any]
     group: Group | None
     parent: Call | None
+    callers: tuple[Site, ...]
     event: Event
 
 
@@ -174,14 +176,15 @@ class _Assembly:
             event["detail"],
             self._group(p, event),
             self._call(event, "parent"),
+            tuple(Site(*site) for site in event.get("callers", ())),
             event,
         )
 
     def _on_call(self, event: Event, t: float) -> tuple[Call, Event]:
         p = event["p"]
-        process, op, nths, site, thread, detail, group, parent, form = self._forms[p, event["form"]]
+        process, op, nths, site, thread, detail, group, parent, callers, form = self._forms[p, event["form"]]
         call = self._calls[p, event["n"]] = Call(
-            process, op, t, next(nths), site, thread, detail, group, parent
+            process, op, t, next(nths), site, thread, detail, group, parent, callers=callers
         )
         process.calls.append(call)
         self._launch.calls.append(call)
@@ -294,6 +297,9 @@ class _Assembly:
 
     def _on_uncaught(self, event: Event, t: float) -> None:
         self._process(event).error = _error(event)
+
+    def _on_thread_error(self, event: Event, t: float) -> None:
+        self._process(event).thread_errors.append((t, _error(event)))
 
     def _on_leaving(self, event: Event, t: float) -> None:
         alive = model.Census(

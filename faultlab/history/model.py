@@ -117,6 +117,7 @@ class Process:
     unseen_rendezvous: bool = False  # gloo's own store calls are missing from `calls`
     dump: Dump | None = None
     error: Error | None = None  # uncaught
+    thread_errors: list[tuple[float, Error]] = field(default_factory=list)  # that ended other threads
     leaving: Leaving | None = None
     exit: Exit | None = None  # None only if the history was cut off
 
@@ -189,6 +190,7 @@ class Call:
     waits: list[Wait] = field(default_factory=list)
     done: float | None = None  # when it was seen to be over, with a wait or without
     left_out: bool = False  # never issued: a fault before it (skip, timeout, kill, hang, raise) kept it back
+    callers: tuple[Site, ...] = ()  # the user's lines that led to `site`, innermost first; only in a survey
 
     def __repr__(self) -> str:
         return f"<{self.process.name}: {self.op} #{self.nth}>"

@@ -59,6 +59,15 @@ def caller(start: FrameType | None, *, or_own: bool = False) -> FrameType | None
     return start
 
 
+def callers(frame: FrameType | None) -> tuple[tuple[str, int], ...]:
+    """The lines of the user's code that led to `frame`, innermost first."""
+    lines = []
+    while frame and (frame := frame.f_back):
+        if not _NOT_USERS[frame.f_code.co_filename]:
+            lines.append((frame.f_code.co_filename, frame.f_lineno))
+    return tuple(lines)
+
+
 def is_own(frame: FrameType | None) -> bool:
     return frame is not None and kind_of(frame.f_code.co_filename) is Code.OWN
 

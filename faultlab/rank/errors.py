@@ -5,8 +5,10 @@ from __future__ import annotations
 import re
 import sys
 import traceback
+from collections import deque
 from typing import TYPE_CHECKING, Any
 
+from faultlab.c10d.errors import is_refusal
 from faultlab.protocol import sites
 
 if TYPE_CHECKING:
@@ -20,6 +22,14 @@ _BACKEND_WORDS = re.compile(
 )
 
 _last_id = 0  # not the exception itself, which would then keep its frames for longer
+
+
+_failed_waits: deque[str] = deque(maxlen=64)  # messages: an exception pins its frames
+
+
+def note_failed_wait(error: BaseException) -> None:
+    if isinstance(error, RuntimeError | OSError) and not is_refusal(message := str(error)):
+        _failed_waits.append(message)
 
 
 def end_of_program(error: BaseException) -> None:
@@ -92,7 +102,7 @@ def _origin(recorder: Recorder, error: BaseException, message: str) -> str | Non
     is_torchs = any(base.__name__ == "DistError" for base in type(error).__mro__)
     if (
         is_torchs
-        or (isinstance(error, RuntimeError | OSError) and message in recorder.communication_errors)
+        or (isinstance(error, RuntimeError | OSError) and message in _failed_waits)
         or (passed_on and _BACKEND_WORDS.search(message))
     ):
         return "communication"

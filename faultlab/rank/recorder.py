@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import itertools
 import os
-import re
 import sys
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
@@ -18,7 +16,7 @@ from faultlab.protocol import events, sites
 from faultlab.protocol.observer import MOST_FORMS, Call, Detail, GroupView, Timeout
 from faultlab.protocol.plan import Plan
 from faultlab.protocol.points import LIFE_CYCLE
-from faultlab.rank import control
+from faultlab.rank import control, errors
 from faultlab.rank.routine import Routine
 from faultlab.rank.spool import Spool
 from faultlab.rank.triggers import Triggers
@@ -27,11 +25,6 @@ from faultlab.rank.watcher import Watcher
 T = TypeVar("T")
 
 _LONGEST_ERROR = 2000
-# How torch turns down an operation's arguments. That is the program's mistake, whatever became of its peers.
-_REFUSAL = re.compile(
-    r"^(ProcessGroupGloo::|Cannot use ReduceOp|Invalid scalar type|Split sizes )|to be contiguous$"
-    r"|ProcessGroupGloo\.cpp:\d+\] Check failed"
-)
 # Filled in twice: once with what repeats, and at each event with the rest.
 _CALL = b'{"e":"call","t":%%de-9,"p":%d,"n":%%d,"form":%d}\n'
 _BLOCK = b'{"e":"block","t":%%de-9,"p":%d,"n":%%d,"form":%d%%b}\n'
@@ -85,7 +78,6 @@ class Recorder:
         self.triggers = Triggers(self, plan.faults)
         self.open_waits: dict[int, Wait | Routine] = {}
         self.interruption = -1  # the event of a signal handler that is running, or has raised
-        self.communication_errors: deque[str] = deque(maxlen=64)  # messages: an exception pins its frames
         self.spool = Spool(plan.spool, self._on_no_room)
         self.next_number = itertools.count(plan.first_number).__next__
         self._forms: dict[Hashable, bytes] = {}
@@ -130,13 +122,15 @@ class Recorder:
         """What repeats from call to call is worked out once."""
         frame, thread = sites.caller(sys._getframe(1), or_own=op[:14] != "call:faultlab."), self._local.thread
         where = frame and (frame.f_code.co_filename, frame.f_code.co_firstlineno, frame.f_lasti)
-        identity = (op, key, where, group, thread.id, thread.enclosing)
+        callers = sites.callers(frame) if self.settings.survey else None
+        identity = (op, key, where, callers, group, thread.id, thread.enclosing)
         if (line := self._forms.get(identity)) is None:
             if sites.is_own(frame):
                 return None
             if len(self._forms) >= MOST_FORMS:
                 self._forms.clear()
-            line = self._forms[identity] = _CALL % (self._p, self._form(op, frame, group, detail=detail()))
+            form = self._form(op, frame, group, detail=detail(), callers=callers)
+            line = self._forms[identity] = _CALL % (self._p, form)
         call = Call(self.next_number(), op, group)
         self.spool.write(line % (_now_ns(), call.n))
         if counters := self.triggers.counters_at(op):
@@ -152,7 +146,7 @@ class Recorder:
         wait_on: Callable[[Any], object],
         group: GroupView | None = None,
     ) -> Routine | None:
-        if sites.is_own(site) or self.triggers.counters_at(op):
+        if sites.is_own(site) or self.settings.survey or self.triggers.counters_at(op):
             return None
         form = self._form(op, site, group, detail=detail, timeout=timeout.seconds, asked=timeout.asked_s)
         lines = _BLOCK % (self._p, form), self._returns["completed"]
@@ -193,8 +187,7 @@ class Recorder:
         from faultlab.c10d.abort import ABORT_MARK  # torch is loaded, or nothing would have waited
 
         message = str(error)
-        if isinstance(error, RuntimeError | OSError) and not _REFUSAL.search(message):
-            self.communication_errors.append(message)
+        errors.note_failed_wait(error)
         ended = "aborted" if ABORT_MARK in message else "raised"
         self.emit("return", wait=wait, ended=ended, error=message[:_LONGEST_ERROR] or type(error).__name__)
 
