@@ -6,10 +6,18 @@ import re
 
 _REFUSAL = re.compile(
     r"^(ProcessGroupGloo::|Cannot use ReduceOp|Invalid scalar type|Split sizes )|to be contiguous$"
-    r"|ProcessGroupGloo\.cpp:\d+\] Check failed"
+    r"|ProcessGroupGloo\.cpp:\d+\] Check failed|server socket has failed to listen"
+)
+_TRANSPORT_ERROR = re.compile(
+    r"/gloo/|Connection (closed|reset) by peer|Timed out waiting \d+ms|timeout caused pair closure"
+    r"|aborted by faultlab\.recovery"
 )
 
 
 def is_refusal(message: str) -> bool:
     """Whether torch rejected a call's arguments: the program's mistake, whatever became of its peers."""
     return bool(_REFUSAL.search(message))
+
+
+def is_transport_error(message: str) -> bool:
+    return bool(_TRANSPORT_ERROR.search(message))

@@ -10,8 +10,10 @@ _SECTION = re.compile(r"^Traceback \(most recent call last\): \(RANK \d+\)\n(?: 
 
 
 def carried(error: Error) -> list[Error]:
-    """They are read from its message, since they may come from other processes."""
+    """Where the history does not list them, they are read from its message."""
     if error.type != "CheckpointException":
         return []
+    if error.members:
+        return list(error.members)
     quoted = (section.strip().partition(": ") for section in _SECTION.split(error.message)[1:])
     return [Error(kind.rpartition(".")[2], message) for kind, _, message in quoted]

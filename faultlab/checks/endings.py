@@ -14,6 +14,13 @@ from faultlab.scenario.placeholders import PATTERN
 
 _LAUNCHER_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGKILL")
 _SIGNAL_ERRORS = ("KeyboardInterrupt", "SignalException")
+_PROGRAMMING_ERRORS = frozenset(
+    f"builtins.{kind.__name__}"
+    for kind in (
+        *(ArithmeticError, AssertionError, AttributeError, ImportError, LookupError, NameError),
+        *(RecursionError, SyntaxError, TypeError),
+    )
+)
 
 
 def pattern_for(regex: str, process: Process) -> str:
@@ -71,6 +78,13 @@ def chain(error: Error | None) -> list[Error]:
     return [error, *chain(error.cause)] if error else []
 
 
+def is_programming_error(error: Error) -> bool:
+    """Whether it is of a kind that shows a mistake in the code, and no fault is its cause."""
+    if any(link.origin for link in chain(error)):
+        return False
+    return not _PROGRAMMING_ERRORS.isdisjoint(error.bases) or any(map(is_programming_error, error.members))
+
+
 def _error_explained(trial: Trial, process: Process, error: Error) -> bool:
     if any(link.origin or _carries_only_faults(trial, link) for link in chain(error)):
         return True
@@ -79,7 +93,8 @@ def _error_explained(trial: Trial, process: Process, error: Error) -> bool:
 
 
 def _carries_only_faults(trial: Trial, error: Error) -> bool:
-    inner = carried(error)
+    """For a history that holds only the text of the errors inside."""
+    inner = [] if error.members else carried(error)
     return bool(inner) and all(_was_injected(trial, one) or _is_of_a_failed_wait(trial, one) for one in inner)
 
 
@@ -87,7 +102,7 @@ def _was_injected(trial: Trial, error: Error) -> bool:
     return any(
         fault.do == "raise"
         and fault.error.rpartition(".")[2] == error.type
-        and (fault.message or INJECTED_MESSAGE).strip() in error.message
+        and (fault.message or INJECTED_MESSAGE).strip() == error.message
         for fault in map(trial.fault, trial.launch.firings)
     )
 
@@ -122,4 +137,9 @@ def ended_by_launcher(trial: Trial, process: Process) -> bool:
     }
     own = process in senders or bool(process.leaving and process.leaving.how == "forced")
     # A handler may tidy up and then send the launcher's signal again.
-    return process.exit.signal in _LAUNCHER_SIGNALS and (not own or bool(senders - {process}))
+    if any(sender.role == "launcher" for sender in senders):
+        return True
+    launchers = (p for p in trial.launch.processes if p.role == "launcher" and p.launcher == process.launcher)
+    forwarded = {signal for launcher in launchers for signal in _dictated(trial, launcher)}  # as by a shell
+    is_launchers = process.exit.signal in (*_LAUNCHER_SIGNALS, *forwarded)
+    return is_launchers and (not own or bool(senders - {process}))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from faultlab.checks import endings, outcome_extras
+from faultlab.checks import endings, hidden_errors, outcome_extras
 from faultlab.checks.blame import NOBODY, blame, last_failure, open_waits
 from faultlab.checks.doings import is_shutting_down, struck
 from faultlab.checks.finding import Finding
@@ -12,7 +12,7 @@ from faultlab.checks.hints import hint, read_stale_keys
 from faultlab.checks.signature import is_timeout, kind_of
 from faultlab.checks.trial import Results, Trial, grouped
 from faultlab.checks.words import at, call_at, describe_ranks, error_text, exit_text
-from faultlab.history.model import Exit, Process, Site, Wait
+from faultlab.history.model import Error, Exit, Process, Site, Wait
 
 _TRACEBACK_LINES = 8
 _ABORT_AT_EXIT = (
@@ -43,6 +43,10 @@ def check(trial: Trial) -> Results:
             wrong.append(_Wrong(process, end, expected))
         elif _is_unseen(trial, process, end):
             unseen.append(process)
+    if not excuse:
+        wrong += [_Wrong(process, end, "") for process, end in hidden_errors.replaced_attempts(trial)]
+    for errors in grouped(hidden_errors.on_side_threads(trial), lambda one: (one[2].type, one[2].site)):
+        yield _side_thread_finding(trial, errors)
     for alike in grouped(wrong, lambda one: (_kind(one), _site(one.process), one.expected)):
         yield _finding(trial, alike)
     if unseen:
@@ -135,6 +139,8 @@ def _finding(trial: Trial, alike: list[_Wrong]) -> Finding:
     effect = f"{describe_ranks(processes)} {_ending(process, end, wait)}"
     if by_launcher:
         effect += ", ended by the launcher"
+    if process not in trial.asked:
+        effect += ", and was restarted"
     hits = trial.hits(process) if own_doing and trial.is_victim(process) else []
     cause = struck(trial, hits[-1], process).of([process]) if hits else diagnosis.cause()
     cause = "the store held a stale address" if stale else cause
@@ -154,6 +160,21 @@ def _finding(trial: Trial, alike: list[_Wrong]) -> Finding:
         if at_exit and process.leaving and process.leaving.alive
         else hint(trial, waits, diagnosis),
         may_follow=bool(wait or by_launcher or endings.is_clean(process, end)),
+    )
+
+
+def _side_thread_finding(trial: Trial, errors: list[tuple[Process, float, Error]]) -> Finding:
+    processes = [process for process, _, _ in errors]
+    _, t, error = min(errors, key=lambda one: one[1])
+    return trial.finding(
+        "outcome",
+        f"a thread of {describe_ranks(processes)} raised {error_text(error)}{at(error.site)}",
+        t=t,
+        processes=processes,
+        culprits=processes,
+        site=error.site,
+        kind=kind_of(error),
+        detail=error.traceback.rstrip().splitlines()[-_TRACEBACK_LINES:],
     )
 
 

@@ -54,6 +54,7 @@ def _error(event: Event) -> model.Error:
         site=_site(event),
         origin=event.get("origin"),
         cause=_error(event["cause"]) if "cause" in event else None,
+        members=tuple(map(_error, event.get("members", ()))),
     )
 
 
@@ -299,7 +300,10 @@ class _Assembly:
         self._process(event).error = _error(event)
 
     def _on_thread_error(self, event: Event, t: float) -> None:
-        self._process(event).thread_errors.append((t, _error(event)))
+        self._process(event).thread_errors[event["n"]] = t, _error(event)
+
+    def _on_thread_error_read(self, event: Event, t: float) -> None:
+        self._process(event).thread_errors.pop(event["error"], None)
 
     def _on_leaving(self, event: Event, t: float) -> None:
         alive = model.Census(

@@ -35,6 +35,7 @@ class Error:
     # "injected": raised by a fault. "communication": came out of a wait, a store or a group.
     origin: Literal["injected", "communication"] | None = None
     cause: Error | None = None  # `raise ... from cause` only
+    members: tuple[Error, ...] = ()  # of an exception group or a CheckpointException
 
 
 @dataclass(frozen=True)
@@ -117,7 +118,8 @@ class Process:
     unseen_rendezvous: bool = False  # gloo's own store calls are missing from `calls`
     dump: Dump | None = None
     error: Error | None = None  # uncaught
-    thread_errors: list[tuple[float, Error]] = field(default_factory=list)  # that ended other threads
+    # What ended other threads, or tasks whose result nobody read, and when. By the event's number.
+    thread_errors: dict[int, tuple[float, Error]] = field(default_factory=dict)
     leaving: Leaving | None = None
     exit: Exit | None = None  # None only if the history was cut off
 

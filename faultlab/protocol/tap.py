@@ -12,6 +12,7 @@ from typing import Any
 
 from faultlab.protocol.observer import Observer
 from faultlab.protocol.plan import PACKAGE_FOLDER
+from faultlab.protocol.provenance import origin_of
 
 PACKAGE = PACKAGE_FOLDER + os.sep
 _ON_TORCH = PACKAGE + "c10d/taps/"
@@ -51,7 +52,7 @@ def let_through(error: BaseException) -> None:
 
 def _is_own_bug(error: BaseException) -> bool:
     """torch's C++ raises none of these, so one that begins in a tap must not be blamed on the program."""
-    if not isinstance(error, AssertionError | AttributeError | KeyError | NameError):
+    if not isinstance(error, AssertionError | AttributeError | KeyError | NameError) or origin_of(error):
         return False
     frames = list(traceback.walk_tb(error.__traceback__))
     return frames[-1][0].f_code.co_filename.startswith(_ON_TORCH)

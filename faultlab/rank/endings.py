@@ -45,7 +45,7 @@ def die_of(recorder: Recorder, error: BaseException) -> None:
     """Shows and records an exception that the interpreter would not treat as the program's."""
     tap.hide_frames(error)
     sys.excepthook(type(error), error, error.__traceback__)
-    recorder.emit("uncaught", **errors.describe(recorder, error))
+    recorder.emit("uncaught", **errors.describe(error))
 
 
 def _after_last_line(recorder: Recorder, shutdown: Callable[[], None]) -> None:

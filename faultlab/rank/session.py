@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from faultlab.protocol import linux, tap
 from faultlab.protocol.plan import OWNER_VARIABLE, STACKS_SIGNAL, FaultPlan, Plan
-from faultlab.rank import endings, handlers, imports, leaving, measuring
+from faultlab.rank import endings, handlers, imports, leaving, measuring, thread_errors
 from faultlab.rank.agent import Agent
 from faultlab.rank.descriptors import moved_high, open_to_append
 from faultlab.rank.points import callables, writes
@@ -25,6 +25,7 @@ def install_taps() -> None:
     """All that lies dormant until `begin`. It does not import torch."""
     endings.install()
     handlers.install()
+    thread_errors.install()
     imports.after("torch", _tap_torch)
     os.register_at_fork(after_in_child=_in_forked_child)
 

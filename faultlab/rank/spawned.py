@@ -51,7 +51,7 @@ def _run(run: Callable[[], None]) -> None:
         run()
     except BaseException as error:
         if isinstance(recorder := tap.observer, Recorder) and (uncaught := _uncaught(error)):
-            recorder.emit("uncaught", **errors.describe(recorder, uncaught))
+            recorder.emit("uncaught", **errors.describe(uncaught))
         tap.hide_frames(error)
         raise
 

@@ -59,7 +59,6 @@ class Triggers:
         self._deferred_calls: dict[int, Call] = {}
         self._interruptions: deque[Shot] = deque()
         self.acting: dict[int, FaultPlan] = {}  # thread -> the fault whose action it is in
-        self.injected: list[tuple[type[BaseException], str]] = []
         self._acted = threading.Condition()
         self.arm(faults)
 

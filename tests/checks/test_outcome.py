@@ -252,3 +252,67 @@ def test_a_cut_after_some_bytes_excuses_nothing_before_its_point(is_early, who):
     story.fault(0, 1, call=call)
     cut = {"do": "partition", "rank": 1, "at": "all_reduce", "bytes": 1000}
     assert judged(story, cut, command=["x", "y"]).verdict == ("fail" if is_early else "pass")
+
+
+def restarted(story, launcher, attempt=2):
+    ranks = [story.rank(rank, 2, attempt=attempt, launcher=0, parent=launcher) for rank in (0, 1)]
+    story.init(ranks)
+    return ranks
+
+
+@pytest.mark.parametrize(("kind", "verdict"), [("NameError", "fail"), ("RuntimeError", "pass")])
+def test_a_restart_hides_no_programming_error(kind, verdict):
+    story, launcher = under_torchrun()
+    story.fault(0, 1, at="all_reduce")
+    story.exit(1, signal="SIGKILL")
+    story.crash(0, kind)
+    restarted(story, launcher)
+    assert judged(story, KILL, command="x", ranks={"all": {"exit": 0}}).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    "end", [lambda s: s.crash(1), lambda s: s.exit(1, 3), lambda s: s.exit(1, signal="SIGSEGV")]
+)
+def test_a_restart_hides_no_crash_without_a_fault(end):
+    story, launcher = under_torchrun()
+    end(story)
+    story.emit("signal", launcher, target=0, signal="SIGTERM")
+    story.exit(0, signal="SIGTERM")
+    restarted(story, launcher)
+    finding = only(judged(story, command="x"), "outcome")
+    assert (finding.culprits, finding.message.endswith("and was restarted")) == ((1,), True)
+
+
+def test_a_launcher_may_restart_a_sound_job():
+    story, launcher = under_torchrun()
+    wait = story.block(1, "all_reduce")
+    story.emit("signal", launcher, target=0, signal="SIGTERM")
+    story.exit(0, signal="SIGTERM")
+    story.fail(wait)
+    restarted(story, launcher)
+    assert passes(judged(story, command="x"))
+
+
+@pytest.mark.parametrize(("origin", "verdict"), [(None, "fail"), ("communication", "pass")])
+def test_a_fault_does_not_explain_an_own_error_of_a_later_attempt(origin, verdict):
+    story, launcher = under_torchrun()
+    story.fault(0, 1, at="all_reduce")
+    story.exit(1, signal="SIGKILL")
+    story.exit(0, signal="SIGTERM")
+    for rank in restarted(story, launcher):
+        story.crash(rank, origin=origin)
+    restarted(story, launcher, 3)
+    assert judged(story, KILL, command="x").verdict == verdict
+
+
+@pytest.mark.parametrize(("death", "verdict"), [("SIGUSR1", "pass"), ("SIGUSR2", "fail")])
+@pytest.mark.parametrize("is_seen", [True, False])
+def test_a_launcher_may_forward_a_signal(death, verdict, is_seen):
+    story, launcher = under_torchrun()
+    story.fault(0, 1, at="all_reduce", targets=[launcher])
+    for rank in story.world:
+        if is_seen:
+            story.emit("signal", launcher, target=rank, signal="SIGUSR1")
+        story.exit(rank, signal=death)
+    fault = KILL | {"do": "signal", "signal": "SIGUSR1", "target": "launcher"}
+    assert judged(story, fault, command="x").verdict == verdict

@@ -7,6 +7,7 @@ import pkgutil
 import sys
 
 from faultlab.protocol.plan import INJECTED_MESSAGE
+from faultlab.rank import origins
 from faultlab.rank.actions.shot import Shot
 
 
@@ -14,14 +15,13 @@ def act(shot: Shot) -> None:
     name = shot.fault.options["error"]
     message = shot.fault.options["message"] or INJECTED_MESSAGE
     try:
-        kind = _find(name)
-        error = kind(message)
+        error = _find(name)(message)
         if not isinstance(error, BaseException):
             raise TypeError("it is not an exception")
     except Exception as problem:
         shot.recorder.emit("blind", reason=f"`error: {name}` could not be raised: {problem}")
         return
-    shot.recorder.triggers.injected.append((kind, str(error)))
+    origins.note_injected(error)
     raise error
 
 
