@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections import defaultdict
 from math import inf
+from operator import attrgetter
 
 from faultlab.history.model import Call, Group, Launch, Process, Wait
 from faultlab.protocol.points import COLLECTIVES, POINT_TO_POINT
@@ -18,15 +20,14 @@ class Order:
         self.collectives: dict[Group, dict[Process, list[Call]]] = defaultdict(lambda: defaultdict(list))
         self.omitted: dict[Group, list[Call]] = defaultdict(list)
         self._channels: dict[_Channel, list[Call]] = defaultdict(list)
-        self._positions: dict[Call, int] = {}
         self._indices = {
             (group, member.process): index
             for group in launch.groups
             for index, member in group.members.items()
         }
         for call in launch.calls:
-            if call.group:
-                self._add(call, call.group)
+            if group := call.group:
+                self._add(call, group)
 
     def _add(self, call: Call, group: Group) -> None:
         if call.left_out:
@@ -36,13 +37,22 @@ class Order:
         if was_refused(call):
             return
         if call.op in COLLECTIVES:
-            line = self.collectives[group][call.process]
+            self.collectives[group][call.process].append(call)
         elif call.op in POINT_TO_POINT:
-            line = self._channels[group, call.process, call.op, call.detail.get("peer"), _tag(call)]
+            self._channels[_channel(call, group)].append(call)
+
+    def _position(self, call: Call, group: Group) -> int | None:
+        """Looked up by time, as a table of positions would take a fifth of a large run's memory."""
+        if call.op in COLLECTIVES:
+            line = self.collectives.get(group, {}).get(call.process, [])
         else:
-            return
-        self._positions[call] = len(line)
-        line.append(call)
+            line = self._channels.get(_channel(call, group), [])
+        position = bisect_left(line, call.t, key=attrgetter("t"))
+        while position < len(line) and line[position].t == call.t:
+            if line[position] is call:
+                return position
+            position += 1
+        return None
 
     def index(self, call: Call) -> int | None:
         """The caller's rank within the call's group."""
@@ -50,9 +60,8 @@ class Order:
 
     def counterpart(self, call: Call, peer: Process, t: float = inf) -> Call | None:
         """The peer's half of an operation, if it was issued by `t`."""
-        if call.group is None or call not in self._positions:
+        if call.group is None or (position := self._position(call, call.group)) is None:
             return None
-        position = self._positions[call]
         if call.op in COLLECTIVES:
             line = self.collectives[call.group].get(peer, [])
         else:
@@ -87,6 +96,10 @@ def was_refused(call: Call) -> bool:
 
 def completed(call: Call) -> bool:
     return any(wait.ended == "completed" for wait in call.waits)
+
+
+def _channel(call: Call, group: Group) -> _Channel:
+    return group, call.process, call.op, call.detail.get("peer"), _tag(call)
 
 
 def _tag(call: Call) -> int:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from faultlab.history import model
+from faultlab.history.call_index import CallIndex
 from faultlab.history.groups import Groups
 from faultlab.history.model import Call, Group, Launch, Member, Process, Site, Wait
 from faultlab.history.output import Output
@@ -38,7 +41,21 @@ _PROGRAM_EVENTS = frozenset(
 
 def assemble(events: list[Event], folder: Path | None = None) -> Launch:
     """`events` begins with its `launch` event. Output and stacks are looked for in `folder`."""
-    return _Assembly(events[0], folder).take(sorted(events[1:], key=itemgetter("t")))
+    in_order = sorted(events[1:], key=itemgetter("t"))
+    return assemble_stream(events[0], [e for e in in_order if e["e"] == "process"], in_order, folder)
+
+
+def assemble_stream(
+    first: Event, processes: Iterable[Event], in_order: Iterable[Event], folder: Path | None
+) -> Launch:
+    """Keeps no event. `processes` are the `process` events among those `in_order` of time."""
+    return _Assembly(first, folder).take(processes, in_order)
+
+
+@functools.lru_cache(maxsize=1024)
+def _shared(*values: Any) -> tuple[Any, ...]:
+    """One copy of values that repeat. Parsing makes a new object of each, in every event."""
+    return values
 
 
 def _site(event: Event) -> Site | None:
@@ -58,19 +75,18 @@ def _error(event: Event) -> model.Error:
     )
 
 
+def _with_key(form: model.Form, key: str) -> model.Form:
+    return replace(form, detail=form.detail | {"keys": [key]})
+
+
 class _Form(NamedTuple):
     """What calls share, looked up once for them all."""
 
     process: Process
     op: str
     nths: Iterator[int]
-    site: Site | None
-    thread: int
-    detail: dict[str, Any]
-    group: Group | None
-    parent: Call | None
-    callers: tuple[Site, ...]
-    event: Event
+    form: model.Form
+    timeouts: tuple[float | None, float | None]  # of a `block` event's wait
 
 
 class _Assembly:
@@ -84,28 +100,28 @@ class _Assembly:
         self._processes: dict[int, Process] = {}
         self._views: dict[tuple[int, int], tuple[Group, Member]] = {}
         self._forms: dict[tuple[int, int], _Form] = {}
-        self._calls: dict[tuple[int, int], Call] = {}
+        self._with_key = functools.lru_cache(maxsize=1024)(_with_key)
+        self._calls = CallIndex()
         self._open: dict[tuple[int, int], Wait] = {}
         self._handlers: dict[tuple[int, int], tuple[model.Pause, list[Wait]]] = {}
         self._nths: dict[tuple[int, str], Iterator[int]] = defaultdict(lambda: itertools.count(1))
         self._in_effect: dict[tuple[int, int], deque[model.Firing]] = defaultdict(deque)
 
-    def take(self, events: list[Event]) -> Launch:
+    def take(self, processes: Iterable[Event], events: Iterable[Event]) -> Launch:
         handlers = {name[4:]: getattr(self, name) for name in dir(self) if name.startswith("_on_")}
         # A forked rank can write before the harness has heard its pid.
+        for event in processes:
+            self._add_process(event)
         for event in events:
-            if event["e"] == "process":
-                self._add_process(event)
-        for event in events:
+            t = self._launch.end = event["t"] - self._origin_s
             handler = handlers.get(event["e"])
             # What a program does once faultlab has given up on it is faultlab's doing.
             if self._launch.stuck and event["e"] in _PROGRAM_EVENTS:
                 continue
             if handler and ("p" not in event or event["p"] in self._processes):
-                handler(event, event["t"] - self._origin_s)
+                handler(event, t)
         self._launch.processes = [self._processes[p] for p in sorted(self._processes)]
         self._launch.groups = self._groups.all
-        self._launch.end = events[-1]["t"] - self._origin_s if events else 0.0
         return self._launch
 
     def _add_process(self, event: Event) -> None:
@@ -154,7 +170,7 @@ class _Assembly:
         group = self._groups.seat(member, name=event["name"], store=event["store"], prefix=event["prefix"])
         self._views[event["p"], event["n"]] = group, member
         if member.call:
-            member.call.group = group
+            member.call.form = replace(member.call.form, group=group)
 
     def _on_group_ready(self, event: Event, t: float) -> None:
         self._views[event["p"], event["group"]][1].ready = True
@@ -168,45 +184,41 @@ class _Assembly:
 
     def _on_form(self, event: Event, t: float) -> None:
         p, op = event["p"], event["op"]
-        self._forms[p, event["n"]] = _Form(
-            self._processes[p],
-            op,
-            self._nths[p, op],
-            _site(event),
-            event["thread"],
-            event["detail"],
-            self._group(p, event),
-            self._call(event, "parent"),
-            tuple(Site(*site) for site in event.get("callers", ())),
-            event,
+        form = model.Form(
+            site=_site(event),
+            thread=event["thread"],
+            detail=event["detail"],
+            group=self._group(p, event),
+            parent=self._call(event, "parent"),
+            callers=tuple(Site(*site) for site in event.get("callers", ())),
         )
+        timeouts = event.get("timeout"), event.get("asked")
+        self._forms[p, event["n"]] = _Form(self._processes[p], op, self._nths[p, op], form, timeouts)
 
-    def _on_call(self, event: Event, t: float) -> tuple[Call, Event]:
+    def _on_call(self, event: Event, t: float) -> Call:
         p = event["p"]
-        process, op, nths, site, thread, detail, group, parent, callers, form = self._forms[p, event["form"]]
-        call = self._calls[p, event["n"]] = Call(
-            process, op, t, next(nths), site, thread, detail, group, parent, callers=callers
-        )
+        process, op, nths, form, _ = self._forms[p, event["form"]]
+        call = self._calls[p, event["n"]] = Call(process, op, t, next(nths), form)
         process.calls.append(call)
         self._launch.calls.append(call)
-        return call, form
+        return call
 
     def _on_block(self, event: Event, t: float) -> None:
         """A call and its wait in one. They share a number."""
-        call, form = self._on_call(event, t)
+        call = self._on_call(event, t)
         if "key" in event:
-            call.detail = call.detail | {"keys": [event["key"]]}
-        self._begin(event, Wait(call, t, call.thread, form["timeout"], form["asked"]))
+            call.form = self._with_key(call.form, event["key"])
+        self._begin(event, Wait(call, t, call.thread, *self._forms[event["p"], event["form"]].timeouts))
 
     def _on_wait(self, event: Event, t: float) -> None:
         call = self._calls[event["p"], event["call"]]
         timeout_s = event.get("timeout")
-        thread = event.get("thread", call.thread)
-        self._begin(event, Wait(call, t, thread, timeout_s, event.get("asked", timeout_s)))
+        shared = _shared(event.get("thread", call.thread), timeout_s, event.get("asked", timeout_s))
+        self._begin(event, Wait(call, t, *shared))
 
     def _begin(self, event: Event, wait: Wait) -> None:
         self._open[event["p"], event["n"]] = wait
-        wait.call.waits.append(wait)
+        wait.call.waits += (wait,)
         self._launch.waits.append(wait)
 
     def _on_return(self, event: Event, t: float) -> None:
@@ -215,10 +227,11 @@ class _Assembly:
             return  # a signal handler raised while the spool made room for the wait, so it never began
         wait = self._open.pop(key)
         if event["ended"] == "passed":  # native code that might have waited for this call did not
-            wait.call.waits.remove(wait)
+            wait.call.waits = tuple(other for other in wait.call.waits if other is not wait)
             del self._launch.waits[_index_from_end(self._launch.waits, wait)]
             return
-        wait.end, wait.ended, wait.error = t, event["ended"], event.get("error")
+        wait.end = t
+        wait.ended, wait.error = _shared(event["ended"], event.get("error"))
         if wait.call.done is None:
             wait.call.done = t
 

@@ -163,6 +163,18 @@ class Member:
 
 
 @dataclass(eq=False, slots=True)
+class Form:
+    """What the calls of a loop have in common. It is shared: replace it rather than change it."""
+
+    site: Site | None
+    thread: int
+    detail: dict[str, Any]
+    group: Group | None = None
+    parent: Call | None = None  # the init, new_group or destroy that it happened in
+    callers: tuple[Site, ...] = ()  # the user's lines that led to `site`, innermost first; only in a survey
+
+
+@dataclass(eq=False, slots=True)
 class Call:
     """An arrival at a point.
 
@@ -184,15 +196,42 @@ class Call:
     op: str
     t: float
     nth: int  # among this process's calls of this `op`, from 1
-    site: Site | None
-    thread: int
-    detail: dict[str, Any]
-    group: Group | None = None
-    parent: Call | None = None  # the init, new_group or destroy that it happened in
-    waits: list[Wait] = field(default_factory=list)
+    form: Form  # a run can hold millions of calls, so a field belongs there if it can
     done: float | None = None  # when it was seen to be over, with a wait or without
     left_out: bool = False  # never issued: a fault before it (skip, timeout, kill, hang, raise) kept it back
-    callers: tuple[Site, ...] = ()  # the user's lines that led to `site`, innermost first; only in a survey
+    _waits: Wait | tuple[Wait, ...] = ()  # most have one wait, and a tuple for it would cost 48 bytes
+
+    @property
+    def waits(self) -> tuple[Wait, ...]:
+        return self._waits if isinstance(self._waits, tuple) else (self._waits,)
+
+    @waits.setter
+    def waits(self, waits: tuple[Wait, ...]) -> None:
+        self._waits = waits[0] if len(waits) == 1 else waits
+
+    @property
+    def site(self) -> Site | None:
+        return self.form.site
+
+    @property
+    def thread(self) -> int:
+        return self.form.thread
+
+    @property
+    def detail(self) -> dict[str, Any]:
+        return self.form.detail
+
+    @property
+    def group(self) -> Group | None:
+        return self.form.group
+
+    @property
+    def parent(self) -> Call | None:
+        return self.form.parent
+
+    @property
+    def callers(self) -> tuple[Site, ...]:
+        return self.form.callers
 
     def __repr__(self) -> str:
         return f"<{self.process.name}: {self.op} #{self.nth}>"
@@ -355,5 +394,6 @@ class History:
 
     launches: list[Launch]
     # Fault-free runs of the same scenario, for `same_as_baseline`. They must agree with each other.
+    # Their calls can only be counted: see `reader.read`.
     baselines: list[History] = field(default_factory=list)
     cut_off: bool = False  # the file ended in mid-line, or held a line that could not be read

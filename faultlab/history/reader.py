@@ -8,9 +8,10 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from faultlab.history.assemble import assemble
-from faultlab.history.model import History
-from faultlab.protocol.events import HISTORY_VERSION, Event
+from faultlab.history.assemble import assemble_stream
+from faultlab.history.event_file import launches_in
+from faultlab.history.model import Call, Form, History
+from faultlab.protocol.events import HISTORY_VERSION
 
 HISTORY_FILE = "history.jsonl"
 BASELINE_FOLDER = "baseline-{}"
@@ -21,10 +22,28 @@ class HistoryError(ValueError):
 
 
 def read(folder: Path) -> History:
-    """The history in `folder`, with the baselines stored beside it."""
+    """The history in `folder`, with the baselines stored beside it.
+
+    A baseline is as large as the run, and its calls are only counted. So in a baseline the first call of each
+    form stands in for the later ones too, and only its waits are kept.
+    """
     with _without_collecting():
+        paths = sorted(folder.glob(BASELINE_FOLDER.format("*")))
+        baselines = [_for_counting(_read_one(path)) for path in paths]  # first, so that no two are whole
         history = _read_one(folder)
-        history.baselines = [_read_one(path) for path in sorted(folder.glob(BASELINE_FOLDER.format("*")))]
+    history.baselines = baselines
+    return history
+
+
+def _for_counting(history: History) -> History:
+    for launch in history.launches:
+        firsts: dict[Form, Call] = {}
+        for call in launch.calls:
+            if firsts.setdefault(call.form, call) is not call:
+                call.waits = ()  # breaks the cycle, so that both are freed at once
+        launch.waits = [wait for wait in launch.waits if wait.call.waits]
+        for calls in (launch.calls, *(process.calls for process in launch.processes)):
+            calls[:] = [firsts[call.form] for call in calls]
     return history
 
 
@@ -43,20 +62,17 @@ def _without_collecting() -> Iterator[None]:
 def _read_one(folder: Path) -> History:
     path = folder / HISTORY_FILE
     try:
-        lines = path.read_bytes().splitlines()
+        with path.open("rb") as file:
+            _check_header(path, file.readline())
+            launches, cut_off = launches_in(file)
+            assembled = [
+                assemble_stream(one.first, one.processes, one.in_order(), folder) for one in launches
+            ]
     except OSError as error:
         raise HistoryError(f"{path}: {error.strerror}; give the folder of one run") from None
-    _check_header(path, lines[0] if lines else b"")
-    events, cut_off = _parse(lines[1:])
-    launches: list[list[Event]] = []
-    try:
-        for event in events:
-            if event["e"] == "launch":
-                launches.append([])
-            launches[-1].append(event)
-        return History([assemble(launch, folder) for launch in launches], cut_off=cut_off)
-    except (LookupError, TypeError) as error:
+    except (LookupError, TypeError, OverflowError) as error:
         raise HistoryError(f"{path}: the history is damaged ({error!r}); run the scenario again") from None
+    return History(assembled, cut_off=cut_off)
 
 
 def _check_header(path: Path, line: bytes) -> None:
@@ -69,17 +85,3 @@ def _check_header(path: Path, line: bytes) -> None:
             f"{path}:1: this history has format version {version}, and this faultlab reads "
             f"up to {HISTORY_VERSION}; upgrade faultlab"
         )
-
-
-def _parse(lines: list[bytes]) -> tuple[list[Event], bool]:
-    """The events up to the first line that is not whole, and whether there was such a line."""
-    try:
-        return json.loads(b"[" + b",".join(lines) + b"]"), False  # three times faster than by line
-    except ValueError:
-        events = []
-        for line in lines:
-            try:
-                events.append(json.loads(line))
-            except ValueError:
-                break
-        return events, True
