@@ -6,6 +6,7 @@ called on an object whose run-time type information names the class that the fun
 
 import ctypes
 import functools
+import mmap
 import os
 import platform
 import re
@@ -159,6 +160,27 @@ def is_short_string(address: int, text: bytes) -> bool:
 def pin(address: int) -> None:
     """Keeps an object that c10::intrusive_ptr counts from ever being destructed by its owners."""
     atomic_add(address + WORD, 1 << 16)
+
+
+_protect = Function("mprotect")
+
+
+def write_constant(address: int, value: int) -> None:
+    """Changes one aligned word of a library's constant data. Other threads see the old value or the new."""
+    page = address - address % mmap.PAGESIZE
+    protection = _protection_of(page)
+    if ctypes.c_int(_protect(page, mmap.PAGESIZE, protection | mmap.PROT_WRITE)).value:
+        raise UnknownBuild("torch's constant data cannot be made writable")
+    ctypes.c_size_t.from_address(address).value = value
+    _protect(page, mmap.PAGESIZE, protection)
+
+
+@functools.cache
+def _protection_of(page: int) -> int:
+    mappings = re.findall(r"^(\w+)-(\w+) (...)", _maps(), re.MULTILINE)
+    flags = next(flags for start, end, flags in mappings if int(start, 16) <= page < int(end, 16))
+    bits = {"r": mmap.PROT_READ, "w": mmap.PROT_WRITE, "x": mmap.PROT_EXEC}
+    return sum(bits.get(flag, 0) for flag in flags)
 
 
 def is_owned(address: int) -> bool:

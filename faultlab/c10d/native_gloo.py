@@ -22,7 +22,9 @@ _BUFFER = "N4gloo9transport3tcp13UnboundBufferE"
 
 _get_context = Function(f"_Z{BACKEND[:-1]}10getContextEj")
 _create_buffer = Function("_ZN4gloo7Context19createUnboundBufferEPvm")
-_delete_buffer = Function(f"_Z{_BUFFER[:-1]}D0Ev")
+_DESTRUCTOR = f"_Z{_BUFFER[:-1]}D1Ev"
+_DELETING_DESTRUCTOR = f"_Z{_BUFFER[:-1]}D0Ev"
+_delete_buffer = Function(_DELETING_DESTRUCTOR)
 _fail_buffer = Function(f"_Z{_BUFFER[:-1]}15signalExceptionENSt15__exception_ptr13exception_ptrE")
 _fail_context = Function(f"_Z{_CONTEXT[:-1]}15signalExceptionERK{STRING}", blocks=True)
 _allocate_exception = Function("__cxa_allocate_exception")
@@ -81,6 +83,7 @@ class Waiter(NamedTuple):
 def contexts_of(backend: int) -> list[Context]:
     """Probes the ABI on the way. The caller keeps the backend alive while it uses the result."""
     native.expect(native.class_of(backend) == BACKEND, "ProcessGroupGloo")
+    _probe_destructors()
     found: dict[int, Context] = {}
     for tag in range(_MAX_DEVICES):
         shared = native.slot()
@@ -118,6 +121,25 @@ def _probe_buffer(buffer: int, payload: int) -> None:
         and native.word(buffer + _BUFFER_ERROR) == _exception(b"probe"),
         "gloo's UnboundBuffer",
     )
+
+
+@functools.cache
+def _probe_destructors() -> None:
+    destructors = native.address_of(_DESTRUCTOR), native.address_of(_DELETING_DESTRUCTOR)
+    native.expect(
+        native.words(native.vtable(_BUFFER), 2) == destructors, "the vtable of gloo's UnboundBuffer"
+    )
+    _delete_with(_DELETING_DESTRUCTOR)  # changes nothing, but shows that the entry can be written
+    os.register_at_fork(after_in_child=_free_buffers_again)
+
+
+def _delete_with(destructor: str) -> None:
+    native.write_constant(native.vtable(_BUFFER) + WORD, native.address_of(destructor))
+
+
+def _free_buffers_again() -> None:
+    if native.word(native.vtable(_BUFFER) + WORD) != native.address_of(_DELETING_DESTRUCTOR):
+        _delete_with(_DELETING_DESTRUCTOR)
 
 
 @functools.cache
@@ -181,12 +203,20 @@ def waiter_in(tid: int) -> Waiter | None:
 
 
 def wake(waiter: Waiter, message: bytes) -> None:
-    """Fails one wait. Its context must be closed, so that only its timeout could free the buffer first."""
-    if waiter_in(waiter.tid) != waiter or native.word(waiter.buffer + _BUFFER_ERROR):
-        return
-    # From here on the GIL is held: a wait that is about to time out is left to do so.
-    if waiter.left_s() > 0.02:
-        _fail(waiter.buffer, message)
+    """Fails one wait, whose context must be closed. Only one thread at a time may call this.
+
+    The wait can time out at any moment, and its thread then deletes the buffer. No lock or count prevents
+    that, as taking one would itself be a write to the buffer. So from before the check until after the
+    write, the vtable makes `delete` destruct a buffer without freeing it. Failing a destructed buffer does no
+    harm: its mutex is intact, and its conditions have no waiters. Each buffer that any thread deletes in
+    that time leaks its own few hundred bytes, but neither its payload nor its context.
+    """
+    try:
+        _delete_with(_DESTRUCTOR)
+        if waiter_in(waiter.tid) == waiter and not native.word(waiter.buffer + _BUFFER_ERROR):
+            _fail(waiter.buffer, message)
+    finally:
+        _delete_with(_DELETING_DESTRUCTOR)
 
 
 def counts_of(buffer: int) -> int:

@@ -1,3 +1,5 @@
+import contextlib
+import ctypes
 import importlib
 import os
 import signal
@@ -280,6 +282,60 @@ def fall_back_late(job):
 
 def test_an_unknown_layout_is_found_by_the_probe(tmp_path):
     passes(fall_back_late, tmp_path)
+
+
+def reusable_blocks(size):
+    """Zeroed blocks from malloc, among them all of this size that this thread has just freed."""
+    malloc = ctypes.CDLL(None).malloc
+    malloc.restype = ctypes.c_void_p
+    return [ctypes.memset(malloc(size), 0, size) for _ in range(2000)]
+
+
+def end_wait_between_check_and_write(job, timeout_s):
+    job.init()
+    if job.rank == 0:
+        works = [dist.irecv(torch.ones(1))]
+        work = native.pointer_of(works[0])
+        buffer = native_gloo.buffer_of(work)
+        size = ctypes.CDLL(None).malloc_usable_size(ctypes.c_void_p(buffer))
+        fail, written = native_gloo._fail, []
+
+        def wait_and_delete():
+            owners = native_gloo.counts_of(buffer) + native_gloo._USE_COUNT
+            before = native.int32(owners)
+            with contextlib.suppress(RuntimeError):
+                works.pop().wait(timedelta(seconds=timeout_s or LIMIT_S))
+            blocks = reusable_blocks(size)
+            assert native.int32(owners) == before - 1, (
+                "the buffer is destructed, and has released its context"
+            )
+            return blocks
+
+        def fail_late(target, message):
+            if message == abort.MESSAGE:
+                if not timeout_s:
+                    native_gloo.TRANSFERS[native.class_of(work)].abort(work)
+                waiter.result(LIMIT_S)
+                written.append(target)
+            fail(target, message)
+
+        native_gloo._fail = fail_late
+        waiter = in_thread(wait_and_delete)
+        until_blocked()
+        recovery.abort()
+        assert written == [buffer]
+        assert not any(any(native.read(block, size)) for block in waiter.result())
+        assert buffer not in waiter.result()
+        deleting = native.word(native.vtable(native_gloo._BUFFER) + native.WORD)
+        assert deleting == native.address_of(native_gloo._DELETING_DESTRUCTOR), "later buffers are freed"
+    job.meet()
+    dist.destroy_process_group()
+    until(lambda: not census.native_threads() and not sweeper_runs())
+
+
+@pytest.mark.parametrize("timeout_s", [None, pytest.param(3, marks=pytest.mark.slow)])
+def test_a_wait_that_ends_just_before_it_is_woken_leaves_no_freed_buffer_to_write_to(tmp_path, timeout_s):
+    passes(end_wait_between_check_and_write, tmp_path, timeout_s)
 
 
 def race_timeouts(job):
