@@ -206,7 +206,7 @@ def _of_host(trial: Trial, client: Process, address: str | None, t: float) -> li
         return []
     # The server is a native thread, which goes on through a hang or a delay.
     stop = trial.stop_at(host, t)
-    down = trial.fault(stop).do == "freeze" if stop else _is_out(trial, host, t)
+    down = trial.fault(stop).freezes if stop else _is_out(trial, host, t)
     return [Blocker(host)] if down else _bad_links(trial, [client, host], t, store=True)
 
 

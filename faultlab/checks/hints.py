@@ -82,7 +82,7 @@ def _retried_init(trial: Trial, wait: Wait, diagnosis: Diagnosis) -> str | None:
 def _frozen_host(trial: Trial, wait: Wait, diagnosis: Diagnosis) -> str | None:
     host = store_host(trial, wait.call.detail.get("store"), wait.start)
     stop = trial.stop_at(host, trial.end_of(wait)) if host else None
-    if host is None or stop is None or trial.fault(stop).do != "freeze":
+    if host is None or stop is None or not trial.fault(stop).freezes:
         return None
     return (
         f"{host.name} hosts the store, and a TCPStore call ignores its timeout while the server is stopped. "

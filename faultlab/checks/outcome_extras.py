@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from math import inf
 
 from faultlab.checks.blame import blame, open_waits
+from faultlab.checks.delays import Start, within_start
 from faultlab.checks.doings import struck
 from faultlab.checks.endings import pattern_for, states_ending
 from faultlab.checks.finding import Finding
 from faultlab.checks.hints import hint
 from faultlab.checks.trial import Results, Trial, grouped, seat
 from faultlab.checks.words import describe_ranks, limit, measured, quoted, wait_text
-from faultlab.history.model import Firing, Process
+from faultlab.history.model import Process
 
 _TIMER_SLACK_S = 0.05  # faultlab ends a stopped rank as its `within` runs out
 
@@ -53,43 +54,43 @@ def _never_ended(trial: Trial, process: Process) -> bool:
 
 def _within(trial: Trial) -> Results:
     timed = {process: s for process in trial.ranks if (s := trial.asked[process].within) is not None}
-    fault = trial.latest_fault()
-    if fault is None:
-        yield from ["`within` had nothing to count from: there was no fault"] * bool(timed)
+    starts = {p: start for p, allowed_s in timed.items() if (start := within_start(trial, p, allowed_s))}
+    if timed and not starts:
+        yield "`within` had nothing to count from: there was no fault"
         return
     late, cut_short, excuses = [], [], []
     for process, allowed_s in timed.items():
         end = trial.gone_at(process)
-        late_s = end - fault.t - allowed_s
+        late_s = end - starts[process].t - allowed_s
         if process.exit and process.exit.ended_as:
             if late_s < -_TIMER_SLACK_S:
                 cut_short.append(process)
                 continue
             late_s = max(late_s, allowed_s / 2)  # it never left by itself, so the miss is unknown
         if late_s > 0:
-            doubt = trial.excuse("`within`", fault.t, end, late_s)
+            doubt = trial.excuse("`within`", starts[process].t, end, late_s)
             excuses += [doubt] if doubt else []
             late += [] if doubt else [process]
     yield from excuses[:1]
     if cut_short:
         yield f"`within` had not run out when faultlab ended {describe_ranks(cut_short)}"
     for alike in grouped(late, timed.__getitem__):
-        yield _too_late(trial, alike, fault, timed[alike[0]])
+        yield _too_late(trial, alike, starts[max(alike, key=trial.gone_at)], timed[alike[0]])
 
 
-def _too_late(trial: Trial, late: list[Process], fault: Firing, allowed_s: float) -> Finding:
-    worst = max(late, key=trial.gone_at)
+def _too_late(trial: Trial, late: list[Process], start: Start, allowed_s: float) -> Finding:
+    worst, fault = max(late, key=trial.gone_at), start.fault
     took = measured(trial.gone_at(worst) - fault.t)
     lingered = f"had not left {took}" if worst.exit and worst.exit.ended_as else f"left only {took}"
     hit = fault.targets or [fault.process]
-    moment = trial.last_seen(fault.t + allowed_s)
+    moment = trial.last_seen(start.t + allowed_s)
     wait = None if trial.stop_at(worst, moment) else next(iter(open_waits(trial, worst, moment)), None)
     diagnosis = blame(trial, [wait.call] if wait else [], moment)
     return trial.finding(
         "outcome",
         f"{describe_ranks(late)} {lingered} after {struck(trial, fault, hit[0]).of(hit, where=False)} "
         f"(allowed: {limit(allowed_s)})",
-        t=fault.t + allowed_s,
+        t=start.t + allowed_s,
         processes=late,
         culprits=diagnosis.culprits or late,
         calls=[wait.call] if wait else [],

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import accumulate
 from math import inf
 from operator import attrgetter
 from typing import TypeVar
@@ -39,6 +40,20 @@ def seat(process: Process) -> tuple[int, int | None]:
     return process.launcher or 0, process.rank
 
 
+def disjoint(spans: Iterable[tuple[float, float]]) -> list[tuple[float, float]]:
+    """The same time, in order, with what overlaps counted once."""
+    found, reached = [], -inf
+    for start, end in sorted(spans):
+        if end > max(start, reached):
+            found.append((max(start, reached), end))
+            reached = end
+    return found
+
+
+def _covered_s(spans: Iterable[tuple[float, float]], start: float, end: float) -> float:
+    return sum(b - a for a, b in disjoint((max(start, a), min(end, b)) for a, b in spans))
+
+
 def _latest(firings: list[Firing], t: float) -> Firing | None:
     begun = bisect_right(firings, t, key=attrgetter("t"))
     return firings[begun - 1] if begun else None
@@ -64,6 +79,8 @@ class Trial:
         self.benign = not harmful
         # When harm was first done.
         self.harm_s = min(map(self._earliest_effect, harmful), default=inf)
+        self._harms = [firing for firing in harmful if not self.fault(firing).resumes]
+        self._resumes = [firing for firing in harmful if self.fault(firing).resumes]
         self._hits: dict[Process, list[Firing]] = defaultdict(list)
         self._stops: dict[Process, list[Firing]] = defaultdict(list)
         for firing in launch.firings:
@@ -71,9 +88,13 @@ class Trial:
             for target in firing.targets:
                 if not fault.is_benign:
                     self._hits[target].append(firing)
-                if fault.do in ("hang", "freeze", "delay"):
+                if fault.do in ("hang", "delay") or fault.freezes:
                     self._stops[target].append(firing)
-        self._holding: dict[tuple[Process, int], list[Firing]] = {}
+        # For each of a process's stops, when it and all earlier ones are over.
+        self._free_at = {
+            process: list(accumulate((self._until(stop, process) for stop in stops), max))
+            for process, stops in self._stops.items()
+        }
         self.victims = {seat(process) for process in launch.ranks if self.is_victim(process)}
 
     @cached_property
@@ -122,39 +143,35 @@ class Trial:
     def stopped_for_good(self, process: Process, t: float = inf) -> Firing | None:
         """The hang or endless freeze that has stopped a process. One in a side thread does so only while no
         other thread is in a wait, as the process may then be waiting for that thread."""
-        stops = [
-            hit for hit in self.hits(process, t) if self._is_endless(hit) and self._holds_process(hit, t)
-        ]
-        return stops[0] if stops else None
+        endless = (hit for hit in self.hits(process, t) if self._is_endless(hit, process))
+        return next((hit for hit in endless if self._holds_process(hit, t)), None)
 
     def stop_at(self, process: Process, t: float) -> Firing | None:
         """The hang, freeze or delay that holds a process at `t`."""
-        stop = self.stopped_for_good(process, t) or _latest(self._stops.get(process, []), t)
-        is_held = stop and (stop.until is None or stop.until > t) and self._holds_process(stop, t)
-        return stop if is_held else None
+        stops = self._stops.get(process, [])
+        first = bisect_left(self._free_at.get(process, []), t)
+        begun = reversed(stops[first : bisect_right(stops, t, key=attrgetter("t"))])
+        holding = (stop for stop in begun if self._until(stop, process) >= t and self._holds_process(stop, t))
+        return self.stopped_for_good(process, t) or next(holding, None)
 
-    def _is_endless(self, firing: Firing) -> bool:
-        return self.fault(firing).do in ("hang", "freeze") and self.fault(firing).makes_victim
+    def _until(self, stop: Firing, process: Process) -> float:
+        """When a stop was over. A SIGCONT ends any freeze."""
+        resumes = self._resumes if self.fault(stop).freezes else []
+        resumed = (firing.t for firing in resumes if firing.t > stop.t and process in firing.targets)
+        return min([stop.until or inf, *resumed])
+
+    def _is_endless(self, firing: Firing, process: Process) -> bool:
+        fault = self.fault(firing)
+        stops = fault.do == "hang" or (fault.freezes and fault.duration is None)
+        return stops and self._until(firing, process) == inf
 
     def _holds_process(self, stop: Firing, t: float) -> bool:
         others = (wait for wait in self.waits[stop.process] if wait.thread != stop.thread)
         return not (stop.is_aside and any(wait.start <= t <= self.end_of(wait) for wait in others))
 
-    def _last_stop_of(self, wait: Wait, t: float) -> Firing | None:
-        """What holds a wait's thread at `t`, or else the latest fault that did."""
-        process, thread = key = wait.process, wait.thread
-        if key not in self._holding:
-            stops = [
-                stop
-                for stop in self._stops.get(process, ())
-                if stop.thread in (None, thread) or (self._is_endless(stop) and not stop.is_aside)
-            ]
-            last = next((index for index, stop in enumerate(stops) if self._is_endless(stop)), len(stops))
-            self._holding[key] = stops[: last + 1]
-        return _latest(self._holding[key], t)
-
-    def latest_fault(self, t: float = inf) -> Firing | None:
-        return _latest(self.launch.firings, t)
+    def latest_harm(self, t: float = inf) -> Firing | None:
+        """The fault that deadlines count from. A SIGCONT is only the end of one."""
+        return _latest(self._harms, t)
 
     def gone_at(self, process: Process) -> float:
         """When a process ended. One that was stuck would have lasted to the time limit."""
@@ -171,25 +188,16 @@ class Trial:
 
     def blocked_s(self, wait: Wait, since: float) -> float:
         """How long a wait went on after `since`, apart from signal handlers and faults that held it."""
-        end = self.end_of(wait)
-        if stop := self._last_stop_of(wait, end):
-            if stop.until is None or stop.until > end:
-                end = stop.t
-            else:
-                since = max(since, stop.until)
-        since = max(since, wait.start)
-        return (
-            end
-            - since
-            - sum(max(0.0, min(end, pause.end) - max(since, pause.start)) for pause in wait.pauses)
-        )
+        start, end = max(since, wait.start), self.end_of(wait)
+        excused = [(pause.start, pause.end) for pause in wait.pauses] + [
+            (stop.t, self._until(stop, wait.process))
+            for stop in self._stops.get(wait.process, ())
+            if stop.thread in (None, wait.thread) or (self.fault(stop).do == "hang" and not stop.is_aside)
+        ]
+        return max(0.0, end - start) - _covered_s(excused, start, end)
 
     def starved_s(self, start: float, end: float) -> float:
-        total_s = 0.0
-        for span_start, span_end in sorted(self.launch.starved):
-            total_s += max(0.0, min(end, span_end) - max(start, span_start))
-            start = max(start, span_end)  # spans may overlap
-        return total_s
+        return _covered_s(self.launch.starved, start, end)
 
     def excuse(self, deadline: str, start: float, end: float, late_s: float) -> str | None:
         """The doubt, if the machine kept processes from running for as long as a deadline was missed by."""

@@ -1,4 +1,4 @@
-"""unblock: a wait ended too long after its own start or the latest fault."""
+"""unblock: a wait ended too long after its own start or the latest harmful fault."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from faultlab.checks.blame import blame
+from faultlab.checks.delays import time_blocked
 from faultlab.checks.finding import Finding
 from faultlab.checks.hints import hint
 from faultlab.checks.trial import Results, Trial, grouped
@@ -43,12 +44,25 @@ def overdue(trial: Trial, allowed_s: float) -> Iterator[Late]:
             continue
         if wait.call.parent and any(not outer.is_paused(wait.start) for outer in wait.call.parent.waits):
             continue  # it counts as a part of that
-        fault = trial.latest_fault(trial.end_of(wait))
-        if fault is None and trial.scenario.faults:
-            continue  # over before any fault, as when init waits for a peer's imports
-        since = max(wait.start, fault.t if fault else 0.0)
-        if (blocked_s := trial.blocked_s(wait, since)) > allowed_s:
-            yield Late(wait, since, blocked_s)
+        if (since := _counts_from(trial, wait)) is not None and trial.blocked_s(wait, since) > allowed_s:
+            late = Late(wait, *time_blocked(trial, wait, since))
+            if late.blocked_s > allowed_s:
+                yield late
+
+
+def _counts_from(trial: Trial, wait: Wait) -> float | None:
+    """None for a wait that was over before any fault, as when init waits for a peer's imports."""
+    if not trial.scenario.faults:
+        return wait.start
+    end, firings = trial.end_of(wait), trial.launch.firings
+    if not firings or end < firings[0].t:
+        return None
+    if harm := trial.latest_harm(end):
+        return max(wait.start, harm.t)
+    # The time before the first fault is passed over if it went on imports, or if harm was yet to come.
+    if wait.op in ("init", "connect") or not trial.benign:
+        return max(wait.start, firings[0].t)
+    return wait.start
 
 
 def _finding(trial: Trial, late: list[Late], allowed_s: float) -> Finding:

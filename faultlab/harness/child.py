@@ -41,7 +41,6 @@ class Child:
     victim: bool = False
     stopped: bool = False  # for good, by a fault
     frozen: bool = False
-    frozen_for_good: bool = False
     hung_threads: set[int] = field(default_factory=set)
     holds_gil: bool = False
     last_look: Message = field(default_factory=dict)  # its answer to a probe, when it was hung

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 import time
+from collections import defaultdict
 
 from faultlab.harness.host import Host
 from faultlab.harness.journal import Journal
@@ -23,6 +24,7 @@ class Stage:
         self.roster = Roster(spec, journal, self.loop, self.folder)
         self.nurseries: list[Nursery] = [host.keeper]  # the launch cannot go on without any of them
         self.store_files: set[str] = set()  # of the FileStores that the launch has made
+        self.freezes: defaultdict[int, set[object]] = defaultdict(set)  # those in effect, by pid
         is_relayed = spec.settings.relays_peers or spec.settings.relays_store
         self.network = Network(host, journal, self.roster, self.folder, spec.seed) if is_relayed else None
 

@@ -22,9 +22,11 @@ class Reaper:
 
     def serve(self, start: Callable[[Message], Message], until: int | None = None) -> None:
         """Returns when the harness hangs up, or when `until` turns readable."""
-        watched = [self._wire.fileno(), self._wake] + ([] if until is None else [until])
+        poller = select.poll()  # `select.select` refuses descriptors from 1,024 up
+        for fd in [self._wire.fileno(), self._wake] + ([] if until is None else [until]):
+            poller.register(fd, select.POLLIN)
         try:
-            while until not in (ready := select.select(watched, [], [])[0]):
+            while until not in (ready := [fd for fd, _ in poller.poll()]):
                 if self._wake in ready:
                     os.read(self._wake, 4096)
                     self._report()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from faultlab.checks.delays import within_start
 from faultlab.checks.trial import Trial
 from faultlab.checks.unblock import overdue
 from faultlab.checks.words import limit
@@ -23,10 +24,9 @@ def deadlines(trial: Trial) -> Iterator[Moment]:
     for abort in launch.aborts:
         end = max(map(trial.end_of, abort.waits), default=0.0)
         yield from _passed("abort_within", abort.process, abort.t, expect.abort_within, end)
-    fault = trial.latest_fault()
     for rank, asked in trial.asked.items():
-        if fault and asked.within is not None:
-            yield from _passed("within", rank, fault.t, asked.within, trial.gone_at(rank))
+        if asked.within is not None and (start := within_start(trial, rank, asked.within)):
+            yield from _passed("within", rank, start.t, asked.within, trial.gone_at(rank))
 
 
 def _passed(name: str, process: Process, since: float, allowed_s: float, end: float) -> Iterator[Moment]:

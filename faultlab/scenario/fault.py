@@ -65,6 +65,14 @@ class Fault(Model):
         return endless_freeze or self.do in ("kill", "exit", "signal", "raise", "hang")
 
     @property
+    def freezes(self) -> bool:
+        return self.do == "freeze" or (self.do == "signal" and self.signal == "SIGSTOP")
+
+    @property
+    def resumes(self) -> bool:
+        return self.do == "signal" and self.signal == "SIGCONT"
+
+    @property
     def is_benign(self) -> bool:
         """Whether it only slows things down, so that every rank should still exit 0."""
         return self.do in ("delay", "latency", "throttle")

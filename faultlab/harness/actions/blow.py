@@ -23,13 +23,18 @@ class Blow:
     # For a fault with `link_bytes`: records it and arms its followers. False if the launch is over.
     take_effect: Callable[[], bool]
 
-    def send(self, number: int) -> None:
+    def pids(self) -> list[int]:
+        """The live targets, and for a tree or a service the unrecorded processes below them."""
         whole_tree = self.fault.target == "tree" or self.targets[0].role == "service"
         below = linux.descendants(self.targets[0].pid) if whole_tree and self.targets[0].live else []
-        for target in self.targets:
-            self.stage.roster.signal(target, number)
-        for pid in below:
-            if not self.stage.roster.with_pid(pid):
+        strays = [pid for pid in below if not self.stage.roster.with_pid(pid)]
+        return [target.pid for target in self.targets if target.live] + strays
+
+    def send(self, number: int, pids: list[int]) -> None:
+        for pid in pids:
+            if child := self.stage.roster.with_pid(pid):
+                self.stage.roster.signal(child, number)
+            else:
                 self.stage.host.signal(pid, number)
 
     def note_over(self) -> None:
