@@ -89,17 +89,15 @@ def batches_us(out: str) -> dict[str, list[list[float]]]:
 
 
 def operation_rows(out: str) -> list[Row]:
-    def added(kind: str) -> tuple[float, str]:
+    def added(kind: str) -> str:
         (best, plain_best), (usual, plain_usual) = (map(of, times[kind]) for of in (min, median))
         in_the_median = f"{usual - plain_usual:.0f} µs to {plain_usual:.0f} µs in the median one"
-        text = f"{best - plain_best:.0f} µs added to {plain_best:.0f} µs in the best batch; {in_the_median}"
-        return best - plain_best, text
+        return f"{best - plain_best:.0f} µs added to {plain_best:.0f} µs in the best batch; {in_the_median}"
 
     times = batches_us(out)
-    added_us, text = added("blocking")
     return [
-        Row("observing one operation", text, "at most 30 µs", added_us <= 30),
-        Row("observing one with `async_op=True`, and its wait", added("async")[1]),
+        Row("observing one operation", added("blocking")),
+        Row("observing one with `async_op=True`, and its wait", added("async")),
     ]
 
 

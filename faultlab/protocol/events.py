@@ -11,7 +11,6 @@ UNREADABLE = "unreadable: "  # begins the text that stands for a value, or a par
 Event = dict[str, Any]
 
 _encode = json.JSONEncoder(separators=(",", ":")).encode
-quoted = json.encoder.encode_basestring_ascii
 
 
 def members(fields: Event) -> str:

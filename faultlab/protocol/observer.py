@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from types import FrameType
 from typing import Any, Protocol, TypeVar
 
 from faultlab.protocol.plan import FaultPlan, Settings
@@ -56,25 +55,6 @@ class Wait(Protocol):
     def end(self, ended: str, error: BaseException | None = None) -> None: ...
 
 
-class Routine(Protocol):
-    """The blocking calls of one form, each recorded as one event for the call and its wait together.
-
-    For an operation it stands in for the Work, on which torch waits at once and which the program never sees.
-    """
-
-    n: int  # of the one that is under way, or 0
-    work: Any  # what `wait` passes to `wait_on`
-
-    def begin(self, key: str | None = None) -> None:
-        """`key` is a store call's one full key."""
-
-    def wait(self) -> Any: ...
-
-    def fail(self, error: BaseException) -> None: ...
-
-    def need_no_wait(self) -> None: ...
-
-
 class Observer(Protocol):
     """Records calls and fires the faults that are due. Any of `arrive`, `issued`, `done`,
     `perform` and `Wait.end` may therefore raise, or never return."""
@@ -96,17 +76,6 @@ class Observer(Protocol):
         keys: Sequence[str] = (),
     ) -> Call | None:
         """None if the call is faultlab's own. `detail` is asked only once for each `key`."""
-
-    def routine(
-        self,
-        op: str,
-        detail: Detail,
-        site: FrameType | None,
-        timeout: Timeout,
-        wait_on: Callable[[Any], object],
-        group: GroupView | None = None,
-    ) -> Routine | None:
-        """For this thread. None if each call must `arrive`, as when a fault is aimed at `op`."""
 
     def reach(self, op: str) -> None:
         """Arrives at a point that takes no time."""

@@ -17,7 +17,6 @@ from faultlab.protocol.observer import MOST_FORMS, Call, Detail, GroupView, Time
 from faultlab.protocol.plan import Plan
 from faultlab.protocol.points import LIFE_CYCLE
 from faultlab.rank import control, errors
-from faultlab.rank.routine import Routine
 from faultlab.rank.spool import Spool
 from faultlab.rank.triggers import Triggers
 from faultlab.rank.watcher import Watcher
@@ -27,7 +26,6 @@ T = TypeVar("T")
 _LONGEST_ERROR = 2000
 # Filled in twice: once with what repeats, and at each event with the rest.
 _CALL = b'{"e":"call","t":%%de-9,"p":%d,"n":%%d,"form":%d}\n'
-_BLOCK = b'{"e":"block","t":%%de-9,"p":%d,"n":%%d,"form":%d%%b}\n'
 _WAIT = b'{"e":"wait","t":%%de-9,"p":%d,"n":%%d,"call":%%d,"thread":%%d%%b}\n'
 _RETURN = b'{"e":"return","t":%%de-9,"p":%d,"n":%%d,"wait":%%d,"ended":"%b"}\n'
 _ENDINGS = ("completed", "aborted", "raised", "passed")
@@ -76,7 +74,7 @@ class Recorder:
     def __init__(self, plan: Plan) -> None:
         self.plan, self.settings = plan, plan.settings
         self.triggers = Triggers(self, plan.faults)
-        self.open_waits: dict[int, Wait | Routine] = {}
+        self.open_waits: dict[int, Wait] = {}
         self.interruption = -1  # the event of a signal handler that is running, or has raised
         self.spool = Spool(plan.spool, self._on_no_room)
         self.next_number = itertools.count(plan.first_number).__next__
@@ -103,7 +101,7 @@ class Recorder:
     def capped(self, asked_s: float) -> Timeout:
         return Timeout(min(asked_s, self.settings.timeout_cap_s or asked_s), asked_s)
 
-    def blocking_waits(self) -> list[Wait | Routine]:
+    def blocking_waits(self) -> list[Wait]:
         """The open waits, less those that a signal handler has taken the main thread out of."""
         waits = list(self.open_waits.values())
         return [wait for wait in waits if wait.n > self.interruption or wait.thread != os.getpid()]
@@ -136,21 +134,6 @@ class Recorder:
         if counters := self.triggers.counters_at(op):
             self.triggers.arrive(call, counters, keys)
         return call
-
-    def routine(
-        self,
-        op: str,
-        detail: Detail,
-        site: FrameType | None,
-        timeout: Timeout,
-        wait_on: Callable[[Any], object],
-        group: GroupView | None = None,
-    ) -> Routine | None:
-        if sites.is_own(site) or self.settings.survey or self.triggers.counters_at(op):
-            return None
-        form = self._form(op, site, group, detail=detail, timeout=timeout.seconds, asked=timeout.asked_s)
-        lines = _BLOCK % (self._p, form), self._returns["completed"]
-        return Routine(self, Call(-1, op, group), self._local.thread.id, timeout, wait_on, *lines)
 
     def reach(self, op: str) -> None:
         """Arrives at a point that takes no time."""

@@ -41,11 +41,11 @@ class Spool:
     def __init__(self, path: str, on_failure: Callable[[OSError], object]) -> None:
         self._path, self._on_failure = path, on_failure
         self._lock = threading.RLock()
-        self.window, self._end = self._window_at(0, _WINDOW_BYTES), _WINDOW_BYTES
+        self._window, self._end = self._window_at(0, _WINDOW_BYTES), _WINDOW_BYTES
 
     def write(self, line: bytes) -> None:
         try:
-            (window := self.window).write(line)
+            (window := self._window).write(line)
         except ValueError:
             self._move_on(window, -(-len(line) // _WINDOW_BYTES) * _WINDOW_BYTES)
             self.write(line)
@@ -56,10 +56,10 @@ class Spool:
             while full.tell() < len(full):
                 with contextlib.suppress(ValueError):  # another's short line fitted meanwhile
                     full.write(b"\n" * (len(full) - full.tell()))
-            if self.window is full:
+            if self._window is full:
                 window = self._window_at(self._end, size)
-                if self.window is full:
-                    self.window, self._end = window, self._end + size
+                if self._window is full:
+                    self._window, self._end = window, self._end + size
 
     def _window_at(self, offset: int, size: int) -> mmap.mmap:
         # Python's own file mapping keeps a descriptor, so the file is laid over an anonymous one.

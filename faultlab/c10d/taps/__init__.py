@@ -10,5 +10,5 @@ from faultlab.c10d.taps import aborts, groups, operators, steps, stores, waits
 @functools.cache
 def install() -> None:
     """Once in a process. A warm parent does it for all the ranks that it forks."""
-    for module in (stores, groups, waits, operators, steps, aborts):  # the operators need the tap on waits
+    for module in (stores, groups, waits, operators, steps, aborts):
         module.install()

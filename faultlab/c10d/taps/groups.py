@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as native
 from torch.distributed import distributed_c10d
 
-from faultlab.c10d.taps import rendezvous, routines, stores
+from faultlab.c10d.taps import rendezvous, stores
 from faultlab.c10d.taps.timeouts import cap_argument
 from faultlab.protocol import tap
 from faultlab.protocol.observer import Call, Detail, GroupView, Observer, Timeout
@@ -216,7 +216,6 @@ def _set_timeout(observer: Observer, original: Callable[..., None], /, *args: An
     original(*args, **kwargs)
     if timeout and args[0] in views:
         views[args[0]].timeout = timeout
-        routines.known.clear()  # each has its group's timeout in its form
 
 
 def group_of(view: GroupView | None) -> object | None:

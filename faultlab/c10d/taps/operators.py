@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable
-from types import FrameType
 from typing import Any
 
 import torch
 from torch._C import _distributed_c10d as native
 
-from faultlab.c10d.taps import groups, routines, stand_ins, waits
+from faultlab.c10d.taps import groups, stand_ins, waits
 from faultlab.protocol import tap
-from faultlab.protocol.observer import Call, Detail, Observer, Routine
+from faultlab.protocol.observer import Call, Detail, Observer
 
 POINTS = {
     "allreduce_": "all_reduce",
@@ -46,6 +45,8 @@ _PLAIN_ARGUMENTS = {
     "output_split_sizes": "out_splits",
 }
 _REDUCE_NAMES = {kind.value: name for name, kind in native.ReduceOp.RedOpType.__members__.items()}
+_ONWARDS = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+_META = torch._C.DispatchKey.Meta
 _unbox_group = native.ProcessGroup.unbox
 
 _libraries: list[torch.library.Library] = []  # a kernel lasts as long as its library
@@ -55,9 +56,9 @@ def install() -> None:
     for name, point in POINTS.items():
         if hasattr(torch.ops.c10d, name):
             operator = Operator(name, point, getattr(torch.ops.c10d, name).default)
-            _register("c10d", name, routines.kernel_of(operator))
+            _register("c10d", name, operator.kernel)
     redispatch = torch.ops._c10d_functional.wait_tensor.default._handle.redispatch_boxed
-    wait_tensor = tap.wrapped(lambda keys, *args: redispatch(keys & routines.ONWARDS, *args), waits.on_any)
+    wait_tensor = tap.wrapped(lambda keys, *args: redispatch(keys & _ONWARDS, *args), waits.on_any)
     _register("_c10d_functional", "wait_tensor", wait_tensor)
 
 
@@ -108,7 +109,7 @@ class Operator:
     """One operator, with the positions of its arguments as its schema gives them."""
 
     def __init__(self, name: str, point: str, operator: Any) -> None:
-        self.name, self._point, self.redispatch = name, point, operator._handle.redispatch_boxed
+        self._name, self._point, self._redispatch = name, point, operator._handle.redispatch_boxed
         arguments = operator._schema.arguments
         at = {argument.name: position for position, argument in enumerate(arguments)}
         self._defaults = tuple(argument.default_value for argument in arguments)
@@ -117,40 +118,38 @@ class Operator:
         self._outputs = next((at[n] for n in at if n.startswith("output")), None)
         self._plain = tuple((detail, at[n]) for n, detail in _PLAIN_ARGUMENTS.items() if n in at)
         self._reduce, self._timeout, self._async = at.get("reduce_op"), at.get("timeout"), at.get("async_op")
-        # The dispatcher leaves out trailing defaults. With so many arguments, async_op is the last, so False.
-        self.blocking = None if self._async is None else self._async + 1
-        self.root = at.get("root_rank")
         self._returns = len(operator._schema.returns)
 
-    def routine(self, args: tuple[Any, ...], site: FrameType, tapped_wait: Any) -> Routine | None:
-        method_args = waits.local.thread.method_args
-        if not (tap.observer and (view := groups.views.get(method_args[0]))) or tap.observer.enclosing():
-            return None
-        detail = self._detail(self.key(args, method_args))
-        return tap.observer.routine(self._point, detail, site, view.timeout, tapped_wait.__wrapped__, view)
+    def kernel(self, keys: Any, *args: Any) -> Any:
+        try:
+            if keys.has(_META):  # such tensors, fake ones included, are never sent
+                return self._redispatch(keys & _ONWARDS, *args)
+            return self._observe(keys & _ONWARDS, args)
+        except BaseException as error:
+            tap.let_through(error)
+            raise
 
-    def observe(self, keys: Any, args: tuple[Any, ...]) -> Any:
-        """The long way, on which a fault can strike."""
+    def _observe(self, keys: Any, args: tuple[Any, ...]) -> Any:
         if (observer := tap.observer) is None:
-            return self.redispatch(keys, *args)
-        args += self._defaults[len(args) :]
+            return self._redispatch(keys, *args)
+        args += self._defaults[len(args) :]  # the dispatcher leaves out trailing defaults
         thread = waits.local.thread
         if waits.flights:
             waits.look_at_flights()
-        key, method_args = self.key(args, thread.method_args), thread.method_args
+        key, method_args = self._key(args, thread.method_args), thread.method_args
         view = groups.views.get(method_args[0] if method_args else _unbox_group(args[self._group]))
         call = observer.arrive(self._point, lambda: self._detail(key), key, view)
         if call is None:
-            return self.redispatch(keys, *args)
+            return self._redispatch(keys, *args)
         call.timeout = view.timeout if view else None
         if self._timeout is not None and args[self._timeout] > 0:
             args = _with_capped_timeout(observer, call, args, self._timeout)
         if call.instead:
             return self._leave_out(observer, call, args)
         if not self._returns:  # monitored_barrier blocks in the operator itself
-            return observer.perform(call, functools.partial(self.redispatch, keys, *args))
+            return observer.perform(call, functools.partial(self._redispatch, keys, *args))
         try:
-            result = self.redispatch(keys, *args)
+            result = self._redispatch(keys, *args)
         except Exception as error:
             observer.wait(call, call.timeout).end("raised", error)  # as a send to a closed peer does
             raise
@@ -159,10 +158,10 @@ class Operator:
             waits.follow(observer, call, result[1] if self._returns == 2 else result)
         return result
 
-    def key(self, args: tuple[Any, ...], method_args: tuple[Any, ...]) -> tuple[Hashable, ...]:
+    def _key(self, args: tuple[Any, ...], method_args: tuple[Any, ...]) -> tuple[Hashable, ...]:
         """All that `_detail` needs, as cheaply as it can be had."""
         return (
-            self.name,
+            self._name,
             not method_args,
             self._inputs is not None and _layout(args[self._inputs]),
             self._outputs is not None and _layout(args[self._outputs]),

@@ -12,7 +12,6 @@ import ctypes
 import functools
 from collections.abc import Iterator
 from datetime import timedelta
-from threading import get_ident
 from typing import Any
 
 import torch.distributed as dist
@@ -30,13 +29,8 @@ class Spy(dist.Store):
     def __init__(self, observer: Observer, outer: dist.Store, timeout: Timeout) -> None:
         super().__init__()
         self._observer, self._timeout, self._place = observer, timeout, stores.place_of(outer)
-        inner = self._inner = outer.underlying_store  # type: ignore[attr-defined]
-        self._prefix, self._thread = stores.place_of(inner).prefix, get_ident()
-        longest = self._longest = timedelta(seconds=timeout.seconds)
-        # Each rank waits for the key of every other, and gets it, so these two take the short way.
-        wait, get = (functools.partial(stores.unobserved(method), inner) for method in ("wait", "get"))
-        self._waits = stores.routine_of(observer, inner, "wait", timeout, lambda keys: wait(keys, longest))
-        self._gets = stores.routine_of(observer, inner, "get", None, get)
+        self._inner = outer.underlying_store  # type: ignore[attr-defined]
+        self._longest = timedelta(seconds=timeout.seconds)
 
     def _pass(self, method: str, keys: list[str], *args: Any) -> Any:
         work = functools.partial(stores.unobserved(method), self._inner, *args)
@@ -49,11 +43,7 @@ class Spy(dist.Store):
         self._pass("set", [key], key, value)
 
     def get(self, key: str) -> Any:
-        if not (routine := self._gets) or get_ident() != self._thread:
-            return self._pass("get", [key], key)
-        routine.work = key
-        routine.begin(self._prefix + key)
-        return routine.wait()
+        return self._pass("get", [key], key)
 
     def add(self, key: str, value: int) -> Any:
         return self._pass("add", [key], key, value)
@@ -62,14 +52,7 @@ class Spy(dist.Store):
         return self._pass("check", keys, keys)
 
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
-        if timeout and timeout < self._longest:
-            self._pass("wait", keys, keys, timeout)
-        elif not (routine := self._waits) or len(keys) != 1 or get_ident() != self._thread:
-            self._pass("wait", keys, keys, self._longest)
-        else:
-            routine.work = keys
-            routine.begin(self._prefix + keys[0])
-            routine.wait()
+        self._pass("wait", keys, keys, min(timeout or self._longest, self._longest))
 
     def multi_get(self, keys: list[str]) -> Any:
         return self._pass("multi_get", keys, keys)

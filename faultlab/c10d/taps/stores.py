@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import importlib
 import os
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -17,9 +16,9 @@ import torch.distributed as dist
 
 from faultlab.c10d.taps import loopback, relayed
 from faultlab.c10d.taps.timeouts import cap_argument
-from faultlab.protocol import sites, tap
+from faultlab.protocol import tap
 from faultlab.protocol.loopback import accepts
-from faultlab.protocol.observer import Observer, Routine, Timeout
+from faultlab.protocol.observer import Observer, Timeout
 
 T = TypeVar("T")
 
@@ -108,17 +107,6 @@ def observe(
     if call.instead == "timeout" or _is_to_time_out(observer):
         observer.perform(call, lambda: _time_out(store))
     return observer.perform(call, work)
-
-
-def routine_of(
-    observer: Observer, store: dist.Store, method: str, timeout: Timeout | None, work: Callable[[Any], object]
-) -> Routine | None:
-    """A cheaper `observe`, for many calls from here with one key each. None if a fault could strike there."""
-    if _is_to_time_out(observer):
-        return None
-    place, site = place_of(store), sites.caller(sys._getframe(), or_own=True)
-    detail = {"method": method, "store": place.address}
-    return observer.routine(_POINT_OF[method], detail, site, timeout or _own_timeout(store, place), work)
 
 
 def _own_timeout(store: dist.Store, place: Place) -> Timeout:

@@ -36,7 +36,7 @@ _MOST_AWAITED = 64  # of the operations in flight, by a wait that does not say f
 @dataclass(eq=False, slots=True)
 class _Thread:
     method_args: tuple[Any, ...] = ()  # while inside a method of ProcessGroup
-    issued: Any = None  # lately: a Call, or a Routine that is under way
+    issued: Call | None = None  # lately
     waits_at_once: bool = False  # inside C++ that waits for what it issues
 
 
@@ -196,19 +196,10 @@ def _issuing(method: Callable[..., Any]) -> Callable[..., Any]:
             outer, thread.issued, thread.method_args = thread.issued, None, args
             try:
                 work = method(*args, **kwargs)
-            except BaseException as error:
-                if thread.issued and type(thread.issued) is not Call:
-                    thread.issued.fail(error)
-                raise
             finally:
                 issued, thread.issued, thread.method_args = thread.issued, outer, ()
-            if type(issued) is Call:
+            if issued:
                 _pair(observer, issued, work)
-            elif issued and work is None:
-                issued.need_no_wait()
-            elif issued:
-                issued.work = work
-                return issued
             return work
         except BaseException as error:
             tap.let_through(error)

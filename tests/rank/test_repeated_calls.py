@@ -1,4 +1,4 @@
-"""A repeated blocking call takes a short way through the taps. Nothing may tell it from the long way."""
+"""What repeats from call to call is worked out once, and each call is still recorded as it was."""
 
 import signal
 from datetime import timedelta
@@ -9,8 +9,7 @@ import torch.distributed as dist
 
 from tests.support import fault, launch_of, results
 
-# A rank at whose operations a fault is aimed takes the long way.
-LONG_WAY = fault("delay", rank=1, at="collective", duration=0)
+AIMED_AT_RANK_1 = fault("delay", rank=1, at="collective", duration=0)
 
 
 def operations(process):
@@ -37,14 +36,12 @@ def one_line_many_ways():
                 dist.barrier(group)
 
 
-def test_both_ways_record_the_same(lab):
-    run = lab.run(one_line_many_ways, faults=[LONG_WAY])
-    short, long = ([described(call) for call in operations(rank)] for rank in launch_of(run).ranks)
-    assert short == long
-    assert len(short) == 96
-    lines = (run.dir / "history.jsonl").read_text().splitlines()
-    assert sum('"e":"block"' in line and '"key"' not in line for line in lines) == 96
-    assert {waits[0][1] for *_, waits in short} == {3, 4, 10}
+def test_a_rank_with_a_fault_records_the_same_as_one_without(lab):
+    run = lab.run(one_line_many_ways, faults=[AIMED_AT_RANK_1])
+    plain, aimed = ([described(call) for call in operations(rank)] for rank in launch_of(run).ranks)
+    assert plain == aimed
+    assert len(plain) == 96
+    assert {waits[0][1] for *_, waits in plain} == {3, 4, 10}
 
 
 def one_line_many_operations():
@@ -60,8 +57,8 @@ def one_line_many_operations():
 
 
 def test_operations_on_one_line_are_told_apart(lab):
-    short = launch_of(lab.run(one_line_many_operations)).ranks[0]
-    assert [(call.op, call.detail.get("root"), call.detail.get("reduce")) for call in operations(short)] == [
+    plain = launch_of(lab.run(one_line_many_operations)).ranks[0]
+    assert [(call.op, call.detail.get("root"), call.detail.get("reduce")) for call in operations(plain)] == [
         ("all_reduce", None, "SUM"),
         ("broadcast", 0, None),
         ("reduce", 0, "SUM"),
@@ -90,12 +87,11 @@ def meet_again():
     ).barrier().wait()
 
 
-def test_both_ways_record_the_same_rendezvous(lab):
+def test_a_fault_at_the_store_leaves_the_rendezvous_as_it_is(lab):
     def rendezvous(*faults):
         run = lab.run(meet_again, ranks=3, faults=faults)
         calls = [call for call in launch_of(run).ranks[1].calls if call.op.startswith("store.")]
-        blocks = (run.dir / "history.jsonl").read_text().count('"e":"block"')
-        return blocks, [
+        return [
             (
                 call.op,
                 call.site,
@@ -106,11 +102,11 @@ def test_both_ways_record_the_same_rendezvous(lab):
             for call in calls
         ]
 
-    blocks, short = rendezvous()
-    fewer_blocks, long = rendezvous(fault("delay", rank=1, at="store", duration=0))
-    assert short == long
-    assert blocks - fewer_blocks == sum(op != "store.set" and op != "store.add" for op, *_ in short) >= 8
-    assert '100%d "é"/' in short[-1][2]["keys"][0]
+    plain = rendezvous()
+    aimed = rendezvous(fault("delay", rank=1, at="store", duration=0))
+    assert plain == aimed
+    assert sum(op != "store.set" and op != "store.add" for op, *_ in plain) >= 8
+    assert '100%d "é"/' in plain[-1][2]["keys"][0]
 
 
 def outlive_a_peer(rank):
@@ -121,12 +117,12 @@ def outlive_a_peer(rank):
 
 
 def test_an_error_has_the_same_traceback(lab):
-    run = lab.run(outlive_a_peer, ranks=3, faults=[LONG_WAY], check=False)
-    short, long, _ = launch_of(run).ranks
-    frames = [rank.error.traceback.partition("RuntimeError")[0] for rank in (short, long)]
+    run = lab.run(outlive_a_peer, ranks=3, faults=[AIMED_AT_RANK_1], check=False)
+    plain, aimed, _ = launch_of(run).ranks
+    frames = [rank.error.traceback.partition("RuntimeError")[0] for rank in (plain, aimed)]
     assert frames[0] == frames[1]
     assert "work.wait()" in frames[0]
-    assert [call.waits[0].ended for call in operations(short)] == ["completed", "completed", "raised"]
+    assert [call.waits[0].ended for call in operations(plain)] == ["completed", "completed", "raised"]
 
 
 def count_waits():
