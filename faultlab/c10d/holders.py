@@ -7,7 +7,6 @@ objects, running frames, and the tuples and dicts that the collector no longer t
 import gc
 import inspect
 import sys
-import sysconfig
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -18,12 +17,13 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from faultlab.protocol import sites
+
 _MAX_HOLDERS = 8
 _MAX_OBJECTS = 200_000
 _MAX_ITEMS = 1_000  # of one container: a data set is not worth walking
 _PROGRAM_DEPTH = 8
 _LIBRARY_DEPTH = 1
-_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")})
 _ATOMS = frozenset({str, bytes, int, float, bool, type(None)})
 
 # By name, so that nothing is imported for the search. Subclasses count.
@@ -113,9 +113,7 @@ def _roots() -> Iterator[_Place]:
 
 def _is_library(namespace: dict[str, Any]) -> bool:
     file = namespace.get("__file__")
-    return namespace.get("__name__") != "__main__" and (
-        not isinstance(file, str) or file.startswith(_LIBRARIES)
-    )
+    return namespace.get("__name__") != "__main__" and (not isinstance(file, str) or not sites.is_users(file))
 
 
 def _is_ours(namespace: dict[str, Any]) -> bool:

@@ -6,18 +6,16 @@ import re
 from bisect import bisect_right
 from collections.abc import Sequence
 from operator import attrgetter
-from pathlib import Path
 from typing import NamedTuple
 
 from faultlab.checks.blockers import is_gone
 from faultlab.checks.trial import Trial
 from faultlab.checks.words import at, call_at, describe_ranks, error_text, exit_text, limit, was
 from faultlab.history.model import Call, Firing, Process, Site
+from faultlab.protocol.sites import is_users
 from faultlab.scenario import Fault
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
-_PACKAGE = re.escape(str(Path(__file__).parents[1]))
-_LIBRARY = re.compile(rf"/(?:site|dist)-packages/|/lib/python3[.\d]*/|^{_PACKAGE}/|^<")
 _PLAIN_EFFECTS = {
     "kill": "{was} killed",
     "hang": "hung",
@@ -102,4 +100,4 @@ def stack_site(process: Process) -> Site | None:
     """The innermost line of the user's code when the launch was stuck."""
     main_first = "\n".join(reversed(process.stacks.split("\n\n")))  # faulthandler lists that thread last
     sites = (Site(file, int(line)) for file, line in _FRAME.findall(main_first))
-    return next((site for site in sites if not _LIBRARY.search(site.file)), None)
+    return next((site for site in sites if is_users(site.file)), None)

@@ -1,9 +1,14 @@
-"""Which line of the user's code a call comes from."""
+"""What counts as the user's code, and which line of it a call comes from.
+
+A file is classified by its path alone, as a stored run may come from another machine.
+"""
 
 from __future__ import annotations
 
 import enum
 import os
+import re
+import sys
 from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import TypeVar
@@ -13,6 +18,10 @@ from faultlab.protocol import tap
 T = TypeVar("T")
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_ANY_STANDARD_LIBRARY = re.compile(r"/lib(?:64)?/python3[.\d]*t?/(\w+)")
+_INSTALLED = re.compile(r".*/(?:site|dist)-packages/(.*)", re.DOTALL)
+_TYPED_IN = ("<stdin>", "<console>", "<python-input", "<ipython-input")
+_OBSERVING = tuple(folder.removeprefix(tap.PACKAGE) for folder in tap.OBSERVING)
 
 
 class Code(enum.Enum):
@@ -34,16 +43,48 @@ class _ByFile(dict[str, T]):
         return answer
 
 
-def _classify(file: str) -> Code:
+def _top(path: str) -> str:
+    return path.partition("/")[0].removesuffix(".py")
+
+
+def _as_imported(file: str) -> str | None:
+    """The path of a library's file from its entry of sys.path on, such as "torch/optim/sgd.py"."""
     if file.startswith(tap.PACKAGE):
-        return Code.OBSERVING if file.startswith(tap.OBSERVING) else Code.OWN
-    if "-packages/" in file:
-        return Code.STANDARD if "-packages/multiprocess/" in file else Code.LIBRARY  # it starts warm ranks
-    return Code.STANDARD if file.startswith((_STANDARD_LIBRARY, "<frozen ", "<string>")) else Code.USER
+        return "faultlab/" + file.removeprefix(tap.PACKAGE)
+    return match[1] if (match := _INSTALLED.match(file)) else None
+
+
+def _classify(file: str) -> Code:
+    if path := _as_imported(file):
+        if path.startswith("faultlab/"):
+            return Code.OBSERVING if path.removeprefix("faultlab/").startswith(_OBSERVING) else Code.OWN
+        return Code.STANDARD if _top(path) == "multiprocess" else Code.LIBRARY  # it starts warm ranks
+    if file.startswith((_STANDARD_LIBRARY, "<frozen ", "<string>")):
+        return Code.STANDARD
+    if file.startswith("<"):  # code with no file: typed in, or else generated, as by torch.fx
+        return Code.USER if file.startswith(_TYPED_IN) else Code.LIBRARY
+    match = _ANY_STANDARD_LIBRARY.search(file)
+    return Code.STANDARD if match and match[1] in sys.stdlib_module_names else Code.USER
+
+
+def package_of(file: str) -> str | None:
+    """The library that a file belongs to, such as "torch". None for the user's code and Python's own."""
+    return _top(path) if (path := _as_imported(file)) else None
+
+
+def unshortened(file: str) -> str:
+    """py-spy gives only what follows an entry of sys.path. This gives a path that can be classified."""
+    if _top(file) in ("faultlab", "torch", "multiprocess", "dill"):
+        return f"/site-packages/{file}"
+    return _STANDARD_LIBRARY + file if _top(file) in sys.stdlib_module_names else file
+
+
+def is_users(file: str) -> bool:
+    return kind_of(file) is Code.USER
 
 
 kind_of = _ByFile(_classify).__getitem__
-_NOT_USERS = _ByFile(lambda file: kind_of(file) is not Code.USER)
+_NOT_USERS = _ByFile(lambda file: not is_users(file))
 NOT_USERS_OR_OWN = _ByFile(lambda file: kind_of(file) not in (Code.USER, Code.OWN))
 
 
@@ -79,5 +120,5 @@ def site_of(frame: FrameType | None) -> tuple[str, int] | None:
 def innermost(lines: Iterable[tuple[FrameType, int]]) -> tuple[str, int] | None:
     """The same choice for a traceback, which is given outermost first."""
     sites = [(frame.f_code.co_filename, line) for frame, line in lines]
-    chosen = [site for site in sites if kind_of(site[0]) is Code.USER] or sites
+    chosen = [site for site in sites if is_users(site[0])] or sites
     return chosen[-1] if chosen else None

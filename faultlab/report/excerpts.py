@@ -5,9 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 
 from faultlab.checks import Finding
 from faultlab.history.model import Error, Launch, Process
+from faultlab.protocol.sites import package_of
 from faultlab.report.stacks import is_start_up
 from faultlab.report.text import is_native_frame
 
@@ -19,9 +21,7 @@ _NATIVE_LOG = re.compile(r"^\[[^\]]*\.(?:cc|cpp|h):\d+\].*", re.MULTILINE)
 # Ports, addresses of objects, and the time and pid that begin a line of torch's log.
 _INCIDENTAL = re.compile(r"\]:\d+(\$\d+)?|0x[0-9a-f]{6,}|[IWE]\d{3,4} [\d:.]+( \d+)?")
 _FRAME = re.compile(r'  File "(.*)", line .*\n(?:    .*\n)*')
-# All but the last of three or more frames in a row.
-_TORCH_FRAME = r'  File ".*/(?:site|dist)-packages/torch/.*", line .*\n(?:    .*\n)*'
-_TORCH_FRAMES = re.compile(rf"^(?:{_TORCH_FRAME}){{2,}}(?={_TORCH_FRAME})", re.MULTILINE)
+_FRAMES = re.compile(rf"^(?:{_FRAME.pattern})+", re.MULTILINE)
 _HEADER = "Traceback (most recent call last):\n"
 
 
@@ -97,8 +97,19 @@ def _essence(text: str) -> str:
 
 def _folded(traceback: str) -> str:
     """With the way through torch cut short. The page has all of it."""
-    text = _TORCH_FRAMES.sub(lambda run: f"  ({len(_FRAME.findall(run[0]))} frames in torch)\n", traceback)
+    text = _FRAMES.sub(lambda frames: _with_torch_folded(frames[0]), traceback)
     return "\n".join(line for line in text.split("\n") if not is_native_frame(line))
+
+
+def _with_torch_folded(frames: str) -> str:
+    """Of three or more of torch's frames in a row, only the last stays."""
+    parts = []
+    for in_torch, run in groupby(_FRAME.finditer(frames), key=lambda frame: package_of(frame[1]) == "torch"):
+        texts = [frame[0] for frame in run]
+        if in_torch and len(texts) > 2:
+            texts[:-1] = [f"  ({len(texts) - 1} frames in torch)\n"]
+        parts += texts
+    return "".join(parts)
 
 
 def _traceback(error: Error) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import dropwhile, groupby
@@ -11,15 +10,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from faultlab.history.model import Process
+from faultlab.protocol.sites import Code, kind_of, package_of, unshortened
 
 _THREAD = re.compile(r"(?:Current thread|Thread|Stack) .*")
 _FAULTHANDLER_FRAME = re.compile(r'  File "(?P<file>.*)", line (?P<line>\d+|\?+) in (?P<function>.*)')
 _PY_SPY_FRAME = re.compile(r"    (?P<function>\S+) \((?P<file>.*?)(?::(?P<line>\d+))?\)")
-# py-spy shortens a path to what follows its entry of sys.path.
-_PACKAGE = re.compile(r"(?:^|/(?:site|dist)-packages/)(faultlab|torch|multiprocess|dill)/")
-_STANDARD_LIBRARY = re.compile(r"^<frozen |/lib(?:64)?/python3\.\d+t?/(?!(?:site|dist)-packages/)")
-_OWN_FOLDER = f"{Path(__file__).parent.parent}/"
-_START_UP = ("faultlab", "multiprocess", "dill", "python")
 _FOLDED = ("faultlab", "torch")
 
 
@@ -62,7 +57,7 @@ def merged_stacks(processes: Iterable[Process]) -> list[Stack]:
 
 def is_start_up(file: str) -> bool:
     """Whether a frame in `file` that lies outside all of the program's frames only started it."""
-    return _owner(file) in _START_UP or file == "<string>"
+    return kind_of(file) is Code.STANDARD or package_of(file) in ("faultlab", "dill")
 
 
 def _threads(dump: str) -> list[list[Frame]]:
@@ -75,31 +70,23 @@ def _threads(dump: str) -> list[list[Frame]]:
             threads.append((line, []))
         elif threads and (match := _FAULTHANDLER_FRAME.fullmatch(line) or _PY_SPY_FRAME.fullmatch(line)):
             function = re.sub(r"^[\w.<>]+\.", "", match["function"])  # only py-spy gives the class
-            threads[-1][1].append(Frame(match["file"], match["line"] or "?", function))
+            file = unshortened(match["file"]) if match.re is _PY_SPY_FRAME else match["file"]
+            threads[-1][1].append(Frame(file, match["line"] or "?", function))
     if "(most recent call first)" in dump:
         threads.reverse()  # faulthandler lists the newest thread first
     threads.sort(key=lambda thread: not thread[0].endswith('"MainThread"'))
     return [frames for _, frames in threads if frames]
 
 
-def _owner(file: str) -> str | None:
-    """The package of `file` if it is one that gets folded, or "python" for the standard library."""
-    if file.startswith(_OWN_FOLDER):
-        return "faultlab"
-    if match := _PACKAGE.search(file):
-        return match[1]
-    top = file.partition("/")[0].removesuffix(".py")
-    return "python" if _STANDARD_LIBRARY.search(file) or top in sys.stdlib_module_names else None
-
-
 def _is_agent(frames: list[Frame]) -> bool:
-    return {_owner(frame.file) for frame in frames} - {"python"} == {"faultlab"}
+    files = [f.file for f in frames if kind_of(f.file) is not Code.STANDARD or f.file == "<string>"]
+    return set(map(package_of, files)) == {"faultlab"}
 
 
 def _fold(frames: list[Frame]) -> tuple[Line, ...]:
     program = list(dropwhile(lambda frame: is_start_up(frame.file), reversed(frames)))[::-1]
     lines: list[Line] = []
-    for folded, run in groupby(program or frames, key=lambda frame: _owner(frame.file) in _FOLDED):
+    for folded, run in groupby(program or frames, key=lambda frame: package_of(frame.file) in _FOLDED):
         if folded:
             lines.append(Line(_summary(list(run)), True))
         else:
@@ -110,8 +97,8 @@ def _fold(frames: list[Frame]) -> tuple[Line, ...]:
 
 def _summary(run: list[Frame]) -> str:
     """Names the function of torch that was called, not the wrappers around it."""
-    names = [frame.function for frame in reversed(run) if _owner(frame.file) == "torch"]
+    names = [frame.function for frame in reversed(run) if package_of(frame.file) == "torch"]
     public = (name for name in names if not re.match(r"_|wrap|inner|decorate|<", name))
-    held = any(frame.function == "_fire" and _owner(frame.file) == "faultlab" for frame in run)
+    held = any(frame.function == "_fire" and package_of(frame.file) == "faultlab" for frame in run)
     parts = ["held by a fault"] * held + ([f"torch: {next(public, names[0])}"] if names else [])
     return f"({', in '.join(parts) or 'faultlab'})"
