@@ -4,17 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from faultlab.checks import Finding, describe_ranks
 from faultlab.history.model import Launch
 from faultlab.report.moments import Moment, instants, origin_s, troubles
+from faultlab.report.selection import first_and_last
 from faultlab.report.text import one_line
 
 if TYPE_CHECKING:
     from faultlab.scenario import Scenario
 
 _NOTABLE_SPREAD_S = 0.25
+_MOST_OF_A_KIND = 10_000  # moments that are considered for a row: a retry loop can fail millions of times
 # What is kept when there are too many rows, lowest first.
 _PRIORITIES = {"fault": 0, "evidence": 1, "stuck": 2, "abort": 2, "restart": 2, "leak": 2, "crash": 3}
 
@@ -35,10 +38,16 @@ def chronicle(
     plan: Scenario, launch: Launch, findings: Sequence[Finding], most: int
 ) -> tuple[list[Row], int]:
     """At most `most` rows in order of time, and how many were left out."""
-    moments = sorted([*instants(plan, launch), *troubles(launch, findings)], key=lambda moment: moment.t)
+    evidence = {call for finding in findings for call in finding.calls}
+    moments, dropped = first_and_last(
+        chain(instants(plan, launch), troubles(launch, findings)),
+        _MOST_OF_A_KIND,
+        lambda moment: (moment.kind, moment.fault, moment.call in evidence),
+    )
+    moments.sort(key=lambda moment: moment.t)
     groups = _merged(_worth_telling(plan, launch, moments), findings)
     kept = _most_telling([kind for kind, _ in groups], most)
-    return [_row(*groups[index], origin_s(launch)) for index in kept], len(groups) - len(kept)
+    return [_row(*groups[index], origin_s(launch)) for index in kept], len(groups) - len(kept) + dropped
 
 
 def _worth_telling(plan: Scenario, launch: Launch, moments: list[Moment]) -> Iterator[Moment]:

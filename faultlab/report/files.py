@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 from faultlab.checks import Judgement
 from faultlab.history.model import History
-from faultlab.report.lanes import lanes
+from faultlab.report.lanes import lay_out
 from faultlab.report.moments import paired
 from faultlab.report.page import page
-from faultlab.report.summary import PAGE_FILE, TRACE_FILE
+from faultlab.report.summary import PAGE_FILE, TRACE_FILE, findings_of
 from faultlab.report.trace import trace
 
 if TYPE_CHECKING:
@@ -20,7 +20,9 @@ if TYPE_CHECKING:
 
 def write_files(scenario: Scenario, history: History, judgement: Judgement, folder: Path) -> Path:
     """Writes `report.html` and `trace.json`, and gives the path of the page."""
-    drawn = [(launch, lanes(plan, launch)) for plan, launch in paired(scenario, history)]
+    drawn = [
+        lay_out(plan, launch, findings_of(judgement, launch)) for plan, launch in paired(scenario, history)
+    ]
     write_whole(folder / TRACE_FILE, trace(drawn, judgement))
     write_whole(folder / PAGE_FILE, page(scenario, judgement, drawn))
     return folder / PAGE_FILE

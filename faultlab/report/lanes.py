@@ -4,22 +4,27 @@ from __future__ import annotations
 
 import heapq
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from operator import itemgetter
+from itertools import chain, pairwise
+from operator import attrgetter, itemgetter
 from typing import TYPE_CHECKING, NamedTuple
 
-from faultlab.checks import describe_ranks
+from faultlab.checks import Finding, describe_ranks
 from faultlab.checks.trial import Trial
+from faultlab.checks.words import counted
 from faultlab.history.model import Call, Launch, Link, Process, Wait
+from faultlab.history.reader import HISTORY_FILE
 from faultlab.report.deadlines import deadlines
 from faultlab.report.moments import Moment, action, arguments, instants, timeout_text
+from faultlab.report.selection import chosen_calls, first_and_last
 from faultlab.report.text import one_line, printable
 
 if TYPE_CHECKING:
     from faultlab.scenario import Scenario
 
 _ROLES = ("service", "store", "launcher", "rank")
+_MOST_OF_A_KIND = 5_000  # marks, or spans other than calls, in all lanes together
 _ASYNC_GAP_S = 0.001  # a wait that begins later than this after its call gets a span for each
 
 
@@ -27,7 +32,7 @@ _ASYNC_GAP_S = 0.001  # a wait that begins later than this after its call gets a
 class Label:
     """What a span says. The spans of a loop share one."""
 
-    kind: str  # how a wait ended, or "call", "fault", "link", "starved"
+    kind: str  # how a wait ended, or "call", "fault", "link", "starved", "omitted"
     name: str
     notes: tuple[str, ...] = ()
 
@@ -49,25 +54,60 @@ class Lane:
     marks: list[Moment] = field(default_factory=list)
 
 
-def lanes(plan: Scenario, launch: Launch) -> list[Lane]:
-    """Helpers, then ranks with their attempts together, then the launch's own lane if it holds anything."""
+@dataclass
+class Layout:
+    """A launch as the page and the trace draw it."""
+
+    launch: Launch
+    lanes: list[Lane]  # helpers, ranks with their attempts together, then the launch's own if it holds any
+    omitted: str  # what was left out of a large launch, in words; empty if nothing was
+
+
+def lay_out(plan: Scenario, launch: Launch, findings: Sequence[Finding]) -> Layout:
     by_process: dict[Process | None, Lane] = {
         process: Lane(one_line(process.name), process, process.started, _end(process, launch))
         for process in sorted(launch.processes, key=_order)
     }
     by_process[None] = Lane("faultlab", None, 0.0, launch.end)
-    labels = _Labels()
-    spans = {p: list(_calls(p, lane.end, labels)) if p else [] for p, lane in by_process.items()}
-    for process, span in (*_lasting_faults(plan, launch), *_links(launch)):
-        spans[process].append(span)
-    spans[None] += (Span(*span, Label("starved", "machine overloaded")) for span in launch.starved)
-    for moment in sorted(
-        [*instants(plan, launch), *deadlines(Trial(plan, launch))], key=lambda moment: moment.t
-    ):
+    labels, chosen = _Labels(), chosen_calls(launch, findings)
+    spans = {p: list(_calls(p, chosen[p], lane.end, labels)) if p else [] for p, lane in by_process.items()}
+    most = max(10, _MOST_OF_A_KIND // len(by_process))
+    starved = ((None, Span(*span, Label("starved", "machine overloaded"))) for span in launch.starved)
+    others, omitted_spans = first_and_last(
+        chain(_lasting_faults(plan, launch), _links(launch), starved),
+        most,
+        lambda owned: (owned[0], owned[1].label.name),
+    )
+    for owner, span in others:
+        spans[owner].append(span)
+    marks, omitted_marks = first_and_last(
+        chain(instants(plan, launch), deadlines(Trial(plan, launch))),
+        most,
+        # A fault that fires once must not be lost among the firings of another.
+        lambda moment: (moment.process, moment.kind, moment.fault),
+    )
+    for moment in sorted(marks, key=attrgetter("t")):
         by_process[moment.process].marks.append(moment)
     for owner, lane in by_process.items():
         lane.rows = _packed(spans[owner])
-    return [lane for lane in by_process.values() if lane.process or lane.rows or lane.marks]
+    lanes = [lane for lane in by_process.values() if lane.process or lane.rows or lane.marks]
+    drawn = sum(len(run) for runs in chosen.values() for run in runs)
+    return Layout(launch, lanes, _omitted(drawn, len(launch.calls), omitted_spans + omitted_marks))
+
+
+def _omitted(drawn: int, calls: int, others: int) -> str:
+    sentences = []
+    if drawn < calls:
+        sentences.append(
+            f"{calls - drawn:,} of {calls:,} calls are left out. "
+            "Those around the start, the end, faults, failed waits and findings are shown."
+        )
+    if others:
+        sentences.append(
+            f"Left out: {counted(others, 'repeated event')}, such as faults and deadlines. "
+            "The first and the last of each kind are shown."
+        )
+    return " ".join([*sentences, f"{HISTORY_FILE} holds everything."]) if sentences else ""
 
 
 def _order(process: Process) -> tuple[int, ...]:
@@ -120,8 +160,12 @@ def _notes(call: Call, wait: Wait | None) -> Iterator[str]:
         yield wait.error or ""
 
 
-def _calls(process: Process, end: float, labels: _Labels) -> Iterator[Span]:
-    for call in process.calls:
+def _calls(process: Process, runs: list[range], end: float, labels: _Labels) -> Iterator[Span]:
+    calls = process.calls
+    for earlier, later in pairwise(runs):
+        label = Label("omitted", f"{counted(later.start - earlier.stop, 'call')} not shown")
+        yield Span(calls[earlier.stop].t, calls[later.start].t, label)
+    for call in (calls[index] for run in runs for index in run):
         if not call.waits:
             yield Span(call.t, call.done or call.t, labels.of(call, None), call)
         elif call.waits[0].start - call.t > _ASYNC_GAP_S:

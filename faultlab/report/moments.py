@@ -61,6 +61,7 @@ class Moment:
     text: str
     site: Site | None = None
     call: Call | None = None
+    fault: int | None = None  # its index, for the kind "fault"
 
 
 def paired(scenario: Scenario, history: History) -> Iterator[tuple[Scenario, Launch]]:
@@ -117,7 +118,8 @@ def troubles(launch: Launch, findings: Sequence[Finding]) -> Iterator[Moment]:
         else:
             telling = call in evidence or not call.parent
         if telling:
-            told.add(call)
+            if call in evidence:
+                told.add(call)
             yield _wait(wait)
     for call in evidence:
         if call in mismatched or call not in told:
@@ -160,7 +162,7 @@ def _firing(fault: Fault, firing: Firing) -> Iterator[Moment]:
         where = (
             f" of {describe_ranks([firing.process])}" if firing.call and target is not firing.process else ""
         )
-        yield Moment(firing.t, "fault", target, f"{text}{where} (injected)", site, firing.call)
+        yield Moment(firing.t, "fault", target, f"{text}{where} (injected)", site, firing.call, firing.index)
 
 
 def action(fault: Fault) -> str:

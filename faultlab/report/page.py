@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from faultlab.checks import Finding, Judgement, describe_ranks, fired
 from faultlab.checks.words import clipped, exit_text
-from faultlab.history.model import Launch, Process
+from faultlab.history.model import Process
 from faultlab.report.chronicle import chronicle
 from faultlab.report.drawing import Drawing
 from faultlab.report.excerpts import distinct_tracebacks
 from faultlab.report.html import render
-from faultlab.report.lanes import Lane
+from faultlab.report.lanes import Layout
 from faultlab.report.stacks import merged_stacks
 from faultlab.report.summary import HEADINGS, details, findings_of, further_doubts, headline
 
@@ -25,10 +25,10 @@ _OUTPUT_BYTES = 2 << 20  # for all streams of a launch together
 _STREAM_BYTES = 64 << 10
 
 
-def page(scenario: Scenario, judgement: Judgement, drawn: Sequence[tuple[Launch, list[Lane]]]) -> str:
+def page(scenario: Scenario, judgement: Judgement, drawn: Sequence[Layout]) -> str:
     launches = [
-        _launch(plan, launch, lanes, findings_of(judgement, launch))
-        for plan, (launch, lanes) in zip(scenario.launches(), drawn, strict=False)
+        _launch(plan, layout, findings_of(judgement, layout.launch))
+        for plan, layout in zip(scenario.launches(), drawn, strict=False)
     ]
     return render(
         "run.html",
@@ -45,7 +45,8 @@ def page(scenario: Scenario, judgement: Judgement, drawn: Sequence[tuple[Launch,
     )
 
 
-def _launch(plan: Scenario, launch: Launch, lanes: list[Lane], findings: list[Finding]) -> dict[str, Any]:
+def _launch(plan: Scenario, layout: Layout, findings: list[Finding]) -> dict[str, Any]:
+    launch, lanes = layout.launch, layout.lanes
     rows, left_out = chronicle(plan, launch, findings, _MOST_ROWS)
     processes = [lane.process for lane in lanes if lane.process]
     stream_bytes = min(_STREAM_BYTES, _OUTPUT_BYTES // (2 * len(processes) or 1))
@@ -56,6 +57,7 @@ def _launch(plan: Scenario, launch: Launch, lanes: list[Lane], findings: list[Fi
         "faults": [*zip((fault.describe() for fault in plan.faults), fired(plan, launch), strict=True)],
         "rows": rows,
         "left_out": left_out,
+        "omitted": layout.omitted,
         "drawing": Drawing(launch, lanes, findings, rows).data(),
         "tracebacks": distinct_tracebacks(processes),
         "stacks": merged_stacks(processes),

@@ -4,34 +4,43 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Sequence
-from itertools import count
+from itertools import count, islice
 from typing import Any
 
 from faultlab.checks import Judgement
-from faultlab.history.model import Launch
-from faultlab.report.lanes import Lane
+from faultlab.report.lanes import Lane, Layout
 from faultlab.report.summary import findings_of
 from faultlab.report.text import printable
 
 TraceEvent = dict[str, Any]
 
+_BATCH = 1_000  # events that are encoded at once: as dicts they take four times the memory
 
-def trace(drawn: Sequence[tuple[Launch, list[Lane]]], judgement: Judgement) -> str:
+
+def trace(drawn: Sequence[Layout], judgement: Judgement) -> str:
     """Each lane is a process, and each of its rows a thread. Launches follow one another."""
-    events: list[TraceEvent] = []
+    events, parts = _events(drawn, judgement), []
+    while batch := list(islice(events, _BATCH)):
+        parts.append(json.dumps(batch, separators=(",", ":"))[1:-1])
+    return f'{{"displayTimeUnit":"ms","traceEvents":[{",".join(parts)}]}}'
+
+
+def _events(drawn: Sequence[Layout], judgement: Judgement) -> Iterator[TraceEvent]:
     ids = count(1)  # real pids can repeat between launches, and Perfetto wants no tid twice
     offset_s = 0.0
-    for launch, lanes in drawn:
-        prefix = f"launch {launch.number}: " if len(drawn) > 1 else ""
-        for lane in lanes:
-            events += _lane(lane, prefix, ids, offset_s)
-        for finding in findings_of(judgement, launch):
-            name = printable(f"{finding.check}: {finding.message}")
-            events.append(
-                {"ph": "i", "s": "g", "cat": "finding", "name": name, "ts": _us(offset_s + finding.t)}
-            )
-        offset_s += launch.end
-    return json.dumps({"displayTimeUnit": "ms", "traceEvents": events}, separators=(",", ":"))
+    for layout in drawn:
+        prefix = f"launch {layout.launch.number}: " if len(drawn) > 1 else ""
+        for lane in layout.lanes:
+            yield from _lane(lane, prefix, ids, offset_s)
+        for finding in findings_of(judgement, layout.launch):
+            yield _global("finding", f"{finding.check}: {finding.message}", offset_s + finding.t)
+        if layout.omitted:
+            yield _global("omitted", prefix + layout.omitted, offset_s)
+        offset_s += layout.launch.end
+
+
+def _global(category: str, name: str, t_s: float) -> TraceEvent:
+    return {"ph": "i", "s": "g", "cat": category, "name": printable(name), "ts": _us(t_s)}
 
 
 def _us(t_s: float) -> int:

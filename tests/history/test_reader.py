@@ -1,10 +1,14 @@
 import json
+import random
 
 import pytest
 
+from faultlab.history import event_file
+from faultlab.history.call_index import CallIndex
 from faultlab.history.reader import BASELINE_FOLDER, HISTORY_FILE, HistoryError, read
 from faultlab.protocol.events import HISTORY_VERSION
 from tests.history.builder import Story
+from tests.history.long_run import write_long_run
 
 
 def stored(folder, *stories, version=HISTORY_VERSION):
@@ -78,3 +82,64 @@ def test_a_stored_run_cannot_point_outside_its_folder(tmp_path):
     story.process("rank", "rank 0", rank=0, files="../other")
     stored(tmp_path / "run", story)
     assert read(tmp_path / "run").launches[0].ranks[0].output.tails() == ("", "")
+
+
+def described(launch):
+    calls = [
+        (call.process.id, call.op, call.nth, call.t, call.done, len(call.waits)) for call in launch.calls
+    ]
+    return calls, [(wait.process.id, wait.start, wait.end) for wait in launch.waits], launch.end
+
+
+@pytest.mark.parametrize("block_bytes", [1, 700, 1 << 20])
+@pytest.mark.parametrize("kept_bytes", [0, 5000])
+def test_reading_in_blocks_equals_sorting_all_events(tmp_path, monkeypatch, block_bytes, kept_bytes):
+    monkeypatch.setattr(event_file, "_BLOCK_BYTES", block_bytes)
+    monkeypatch.setattr(event_file, "_KEPT_BYTES", kept_bytes)
+    stories, shuffle = [Story(3), Story(number=2)], random.Random(1)
+    for story in stories:
+        start = len(story.events)
+        for _ in range(40):
+            story.collective()
+        for event in story.events:
+            event["t"] = round(event["t"], 5)  # so that many are of the same moment
+        queues = [[e for e in story.events[start:] if e["p"] == p] for p in story.world]
+        del story.events[start:]
+        while any(queues):
+            queue, count = shuffle.choice(queues), shuffle.randrange(60)
+            story.events += queue[:count]
+            del queue[:count]
+        story.sleep(1)
+    stored(tmp_path, *stories)
+    assert [*map(described, read(tmp_path).launches)] == [described(story.launch()) for story in stories]
+
+
+def test_nothing_after_a_damaged_line_is_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(event_file, "_BLOCK_BYTES", 500)
+    path = stored(tmp_path, Story(), Story(number=2))
+    path.write_text(path.read_text().replace('{"e": "leaving"', "{", 1))
+    history = read(tmp_path)
+    assert history.cut_off
+    assert [(len(launch.calls), launch.finished) for launch in history.launches] == [(2, False)]
+
+
+def test_a_call_is_found_whatever_the_order_of_the_numbers():
+    index = CallIndex()
+    for n in (5, 9, 2, 7):
+        index[0, n] = f"call {n}"
+    assert [index.get((0, n)) for n in (1, 2, 5, 6, 7, 9, 10)] == [
+        *(None, "call 2", "call 5", None, "call 7", "call 9", None)
+    ]
+    assert index.get((1, 5)) is None
+
+
+@pytest.mark.parametrize("blocks", [False, True])
+def test_a_baseline_keeps_the_count_of_its_calls_but_not_each_call(tmp_path, blocks):
+    (baseline := tmp_path / BASELINE_FOLDER.format(1)).mkdir()
+    for folder in (tmp_path, baseline):
+        write_long_run(folder, 50, blocks=blocks)
+    history = read(tmp_path)
+    whole, counted = history.launches[0], history.baselines[0].launches[0]
+    assert [call.op for call in counted.ranks[1].calls] == [call.op for call in whole.ranks[1].calls]
+    assert counted.ranks[1].values == {"loss": 0.5}
+    assert (len(set(whole.calls)), len(set(counted.calls)), len(counted.waits)) == (102, 4, 4)
