@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -126,13 +127,18 @@ def _rank(scenario: Scenario, process: Process) -> Rank:
     )
 
 
+def _finite(value: object) -> object:
+    """JSON has no NaN or infinity. Only a value read from the output can be one: see `rank/values.py`."""
+    return repr(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
 def _rank_json(rank: Rank) -> dict[str, Any]:
     return {
         "rank": rank.rank,
         "exit": rank.exit,
         "signal": rank.signal,
         "error": rank.error and {"type": rank.error.type, "message": rank.error.message},
-        "values": rank.values,
+        "values": {name: _finite(value) for name, value in rank.values.items()},
         "launcher": rank.launcher,
         "attempt": rank.attempt,
     }
