@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from faultlab.history.folders import DEFAULT_OUT
 from faultlab.report.cases import describe_case, publish_if_telling
+from faultlab.report.text import printable
 from faultlab.runner.case import Case
 from faultlab.runner.programs import Function
 from faultlab.runner.result import Run
-from faultlab.scenario import Scenario, ScenarioKeys, build, load
+from faultlab.scenario import Problem, Scenario, ScenarioError, ScenarioKeys, build, load, warnings_of
 from faultlab.search.repeat import Tally, worst
 
 if TYPE_CHECKING:
@@ -34,6 +36,7 @@ class Lab:
 
     def __init__(self, *, _here: Path, _out: Path) -> None:
         self._here, self._out = _here, _out
+        self._warned: set[Problem] = set()
 
     def run(self, program: Program = None, /, *, check: bool = True, **keys: Unpack[ScenarioKeys]) -> Run:
         """Runs a scenario, a scenario file, a script, a function or a closure. `keys` are the YAML keys.
@@ -54,6 +57,10 @@ class Lab:
         if isinstance(program, Scenario):
             scenarios = [program.replace(**keys)]
         elif callable(program):
+            if keys.get("run") or keys.get("command"):
+                raise ScenarioError(
+                    [Problem("`run` and `command` would replace the function; give only one")]
+                )
             function = self._function(program)
             scenarios = build({"name": self._name(function.name), "ranks": 2} | keys, here=self._here)
         elif program is not None and os.fspath(program).lower().endswith((".yaml", ".yml")):
@@ -62,7 +69,18 @@ class Lab:
             run = {} if program is None else {"run": program if isinstance(program, str) else [program]}
             name = self._name(Path(os.fspath(program or "command").partition(" ")[0]).stem)
             scenarios = build({"name": name} | run | keys, here=self._here)
-        return [Case(scenario, out=self._out, function=function) for scenario in scenarios]
+        return [self._case(scenario, function) for scenario in scenarios]
+
+    def _case(self, scenario: Scenario, function: Function | None) -> Case:
+        for warning in warnings_of(scenario):
+            if warning not in self._warned:
+                self._warned.add(warning)
+                self._warn(warning)
+        return Case(scenario, out=self._out, function=function)
+
+    def _warn(self, warning: Problem) -> None:
+        """Not through `warnings`, whose filters could make an error of it."""
+        print(printable(f"warning: {warning}"), file=sys.stderr)
 
     def _name(self, of_program: str) -> str:
         return of_program

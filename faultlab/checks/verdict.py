@@ -23,7 +23,7 @@ from faultlab.checks.finding import Finding, Judgement
 from faultlab.checks.hints_aftermath import aftermath_hint
 from faultlab.checks.trial import Results, Trial
 from faultlab.history.model import History, Process
-from faultlab.scenario import Scenario
+from faultlab.scenario import Scenario, reasons_invalid
 
 # Of findings that began at the same moment, the earlier one here explains the later.
 REGISTERED: dict[str, Callable[[Trial], Results]] = {
@@ -48,6 +48,7 @@ def judge(scenario: Scenario, history: History) -> Judgement:
     findings: list[Finding] = []
     trials: list[Trial] = []
     doubts = ["the history is cut off"] * history.cut_off
+    doubts += reasons_invalid(scenario)
     for plan, launch in zip(planned, history.launches, strict=False):
         prefix = f"launch {launch.number}: " * (len(planned) > 1)
         if any(firing.index >= len(plan.faults) for firing in launch.firings):

@@ -12,7 +12,8 @@ import typer
 from rich.console import Console
 
 from faultlab.history.folders import DEFAULT_OUT
-from faultlab.scenario import Problem, Scenario, ScenarioError, build, load_all, parse_fault
+from faultlab.report.text import printable
+from faultlab.scenario import Problem, Scenario, ScenarioError, build, load_all, parse_fault, warnings_of
 from faultlab.scenario.placeholders import escape
 from faultlab.search.repeat import Outcome, worst
 
@@ -55,10 +56,23 @@ def print_json(fields: dict[str, Any]) -> None:
     print(json.dumps(fields), flush=True)
 
 
+def warn_of_unused_keys(scenarios: list[Scenario]) -> int:
+    """Says how many warnings there were. The cases of a matrix share theirs."""
+    warnings = dict.fromkeys(warning for scenario in scenarios for warning in warnings_of(scenario))
+    for warning in warnings:
+        errors.print(printable(f"warning: {warning}"), style="yellow")
+    return len(warnings)
+
+
 def scenarios_from(
     words: list[str], ranks: int | None = None, faults: list[str] | None = None
 ) -> list[Scenario]:
     """Those of the files that `words` name, or the one that runs `words` in the caller's folder."""
+    warn_of_unused_keys(scenarios := _scenarios(words, ranks, faults))
+    return scenarios
+
+
+def _scenarios(words: list[str], ranks: int | None, faults: list[str] | None) -> list[Scenario]:
     keys: dict[str, Any] = {} if ranks is None else {"ranks": ranks}
     if faults:
         keys["faults"] = [parse_fault(text) for text in faults]

@@ -65,7 +65,10 @@ def report(
 
 def validate(paths: Annotated[list[str], typer.Argument(metavar="SCENARIO...")]) -> None:
     """Check scenario files without running anything."""
-    common.console.print(f"{counted(len(scenarios.load_all(paths)), 'case')}, no problems")
+    cases = scenarios.load_all(paths)
+    warnings = common.warn_of_unused_keys(cases)
+    found = counted(warnings, "warning") if warnings else "no problems"
+    common.console.print(f"{counted(len(cases), 'case')}, {found}")
 
 
 def schema() -> None:

@@ -10,6 +10,7 @@ from faultlab.scenario.model import Scenario
 from faultlab.scenario.placeholders import fill, port_names
 from faultlab.scenario.problems import Problem, ScenarioError
 from faultlab.scenario.units import parse_duration
+from faultlab.scenario.unused import reasons_invalid, warnings_of
 from faultlab.scenario.vocabulary import CHECKS
 from faultlab.scenario.writer import dump
 
@@ -34,5 +35,7 @@ __all__ = [
     "parse_duration",
     "parse_fault",
     "port_names",
+    "reasons_invalid",
     "schema",
+    "warnings_of",
 ]

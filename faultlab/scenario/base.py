@@ -74,8 +74,11 @@ class Model(BaseModel):
 def apply(subject: T, *rules: Callable[[T], Iterable[Flaw]]) -> Iterator[Flaw]:
     """Every rule's flaws. A rule stops at a key that is already reported, and so absent: see SALVAGE."""
     for rule in rules:
-        with suppress(AttributeError):
+        try:
             yield from rule(subject)
+        except AttributeError as error:
+            if not (isinstance(error.obj, Model) and error.name in type(error.obj).model_fields):
+                raise
 
 
 def under(path: KeyPath, flaws: Iterable[Flaw]) -> Iterator[Flaw]:

@@ -46,6 +46,7 @@ class Expansion:
     names: Mapping[str, Any]
     budget: Budget
     flaws: list[Flaw] = field(default_factory=list)
+    used: set[str] = field(default_factory=set)  # the names that reached a key which bears on the run
 
     def value(self, value: Any, path: KeyPath) -> Any:
         self.budget.spend(path, values=1)
@@ -55,7 +56,7 @@ class Expansion:
         elif isinstance(value, Model):
             value = writer.to_data(value, path)
         if (name := self._whole_name(value)) is not None:
-            return self._inner().value(self.names[name], path)
+            return self._inner().value(self._use(name, path), path)
         if _is_command(value, path):
             words = self._words(value, path)
             if key == "run":
@@ -72,6 +73,11 @@ class Expansion:
         if key == "cwd" and isinstance(value, str | Path) and str(value):
             return program.absolute(self._text(str(value), path), escape(str(self.here)))
         return self._text(value, path) if isinstance(value, str) else value
+
+    def _use(self, name: str, path: KeyPath) -> Any:
+        if key_of(path) not in ("name", "description"):
+            self.used.add(name)
+        return self.names[name]
 
     def _inner(self) -> "Expansion":
         """For the matrix's own values, which cannot refer to each other."""
@@ -104,7 +110,7 @@ class Expansion:
         for word in words:
             name = self._whole_name(word)
             if name is not None and isinstance(self.names[name], list | tuple):
-                expanded += [self._inner()._word(item, path) for item in self.names[name]]
+                expanded += [self._inner()._word(item, path) for item in self._use(name, path)]
             else:
                 expanded.append(self._word(word, path))
         return expanded
@@ -136,7 +142,7 @@ class Expansion:
             return str(self.here) if literal else escape(str(self.here))
         elif name in self.names:
             try:
-                return self._inner()._text(fields.text(self.names[name]), path, literal=literal)
+                return self._inner()._text(fields.text(self._use(name, path)), path, literal=literal)
             except ValueError:
                 message = f"{match[0]} is {shown(self.names[name])}, not text; make it the whole value"
         elif not RUN_TIME_NAME.fullmatch(name):

@@ -6,11 +6,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from faultlab.scenario import limits, matrix, presence, reader, syntax
+from faultlab.scenario import limits, matrix, matrix_names, presence, reader, syntax, unused
 from faultlab.scenario.expansion import Budget, Expansion, TooLarge
 from faultlab.scenario.fault import Fault
 from faultlab.scenario.finder import find
 from faultlab.scenario.model import Scenario
+from faultlab.scenario.origin import Origin
 from faultlab.scenario.placeholders import escape
 from faultlab.scenario.problems import Flaw, Problem, ScenarioError, explain, shown
 from faultlab.scenario.validation import examine
@@ -90,7 +91,7 @@ class _Cases:
     def add(self, data: object, locate: Callable[[Flaw], Problem], name: str | None) -> None:
         flaws: dict[Flaw, None] = {}
         try:
-            for flaw in self._document(data, name):
+            for flaw in self._document(data, name, locate):
                 flaws[flaw] = None
                 if len(flaws) + len(self.problems) > 10 * limits.PROBLEMS_SHOWN:
                     break
@@ -103,7 +104,7 @@ class _Cases:
             raise ScenarioError(sorted(self.problems, key=lambda one: (one.line or 0, one.column or 0)))
         return list(self._scenarios.values())
 
-    def _document(self, data: object, name: str | None) -> Iterator[Flaw]:
+    def _document(self, data: object, name: str | None, locate: Callable[[Flaw], Problem]) -> Iterator[Flaw]:
         if not isinstance(data, Mapping):
             remedy = (
                 "put a `---` line between scenarios"
@@ -121,7 +122,7 @@ class _Cases:
             return
         # Expand them all before validating any, so that a file past a limit is refused quickly.
         for suffix, expansion, expanded in list(self._expanded(keys, axes)):
-            yield from self._case(expanded, suffix, expansion.flaws)
+            yield from self._case(expanded, suffix, expansion, locate)
 
     def _expanded(self, keys: dict[str, Any], axes: Any) -> Iterator[tuple[str, Expansion, dict[str, Any]]]:
         for suffix, names in matrix.combinations(axes):
@@ -132,14 +133,22 @@ class _Cases:
             expansion = Expansion(self._here, names, self._budget)
             yield suffix, expansion, expansion.value(keys, ())
 
-    def _case(self, keys: dict[str, Any], suffix: str, unexpanded: list[Flaw]) -> Iterator[Flaw]:
+    def _case(
+        self, keys: dict[str, Any], suffix: str, expansion: Expansion, locate: Callable[[Flaw], Problem]
+    ) -> Iterator[Flaw]:
+        unexpanded = expansion.flaws
         scenario, flaws = examine(Scenario, keys)
         if self._check_files:
             flaws += presence.flaws(scenario, self._here)
         yield from _without_echoes(unexpanded, flaws)
         if flaws or unexpanded:
             return
-        if suffix:
+        scenario = matrix_names.noted(scenario, expansion)
+        names = scenario._origin.unused_names
+        scenario._origin = Origin(names, {flaw: locate(flaw) for flaw in unused.flaws(scenario)})
+        # A stored case keeps the names that contradict it, and its name has their suffix already.
+        is_stored = scenario.name.endswith("]") and self._count == 1 and len(names) == len(expansion.names)
+        if suffix and not (is_stored and all(name.contradicts for name in names)):
             scenario = scenario.model_copy(update={"name": scenario.name + suffix})
         scenario._source = self._source
         if self._scenarios.setdefault(scenario.name, scenario) is not scenario:

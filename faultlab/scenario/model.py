@@ -14,6 +14,7 @@ from faultlab.scenario.base import Model
 from faultlab.scenario.expect import Expect, KnownBug
 from faultlab.scenario.fault import Fault
 from faultlab.scenario.fields import between, one_of
+from faultlab.scenario.origin import Origin
 from faultlab.scenario.problems import Flaw
 
 if TYPE_CHECKING:
@@ -62,6 +63,7 @@ class Scenario(Launch):
     matrix: dict[str, list[Any]] = Field(default_factory=dict)
 
     _source: Path | None = PrivateAttr(default=None)
+    _origin: Origin = PrivateAttr(default_factory=Origin)
 
     if TYPE_CHECKING:
 
@@ -90,7 +92,7 @@ class Scenario(Launch):
     def replace(self, **keys: Unpack[ScenarioKeys]) -> Scenario:
         """A validated copy with other keys. Raises ScenarioError. Program files are not looked for again."""
         copy = validation.validated(Scenario, self._given() | keys)
-        copy._source = self._source
+        copy._source, copy._origin = self._source, self._origin
         return copy
 
     def _without(self, *keys: str) -> Scenario:

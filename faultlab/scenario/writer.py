@@ -33,6 +33,8 @@ _UNQUOTED_WORD = re.compile(r"[\w@%+=:,./${}-]+")
 def dump(scenario: Scenario) -> str:
     """YAML that loads as an equal scenario from any folder."""
     data = {"version": scenario.version, "name": escape(scenario.name)} | to_data(scenario)
+    if names := [name for name in scenario._origin.unused_names if name.contradicts]:
+        data["matrix"] = {name.name: [name.value] for name in names}  # so that a replay is invalid too
     return "".join(f"{line}\n" for line in _block(data))
 
 
