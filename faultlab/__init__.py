@@ -1,6 +1,9 @@
 """Fault-injection tests for programs built on torch.distributed.
 
 Names are loaded on first use, so that importing faultlab costs a program, or pytest, next to nothing.
+
+Below a `command`, this package is imported before pytest starts, and pytest would warn that it cannot rewrite
+its asserts. This word tells it not to try: PYTEST_DONT_REWRITE
 """
 
 TYPE_CHECKING = False
@@ -37,16 +40,30 @@ _HOMES = {
 }
 
 
+def _unsupported_platform() -> str | None:
+    import sys
+
+    if sys.platform.startswith("linux"):
+        return None
+    return (
+        f"faultlab runs only on Linux, and this is {sys.platform}; use a Linux container, virtual machine "
+        "or WSL 2. faultlab.point and faultlab.record can stay in the program: they do nothing here"
+    )
+
+
 def __getattr__(name: str) -> object:
     import importlib
 
     if name not in __all__:
         raise AttributeError(f"module 'faultlab' has no attribute {name!r}")
     home = next((home for home, names in _HOMES.items() if name in names), None)
-    found = (
-        getattr(importlib.import_module(home), name) if home else importlib.import_module(f"faultlab.{name}")
-    )
-    globals()[name] = found
+    try:
+        module = importlib.import_module(home or f"faultlab.{name}")
+    except Exception as error:
+        if problem := _unsupported_platform():
+            raise ImportError(problem) from error
+        raise
+    found = globals()[name] = getattr(module, name) if home else module
     return found
 
 

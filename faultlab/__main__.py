@@ -1,5 +1,18 @@
-"""`python -m faultlab`"""
+"""The `faultlab` command, and `python -m faultlab`."""
 
-from faultlab.cli import main
+import sys
 
-main()
+from faultlab import _unsupported_platform
+
+
+def main() -> None:
+    if problem := _unsupported_platform():  # first, since the rest cannot be imported there
+        print(problem, file=sys.stderr)
+        sys.exit(4)
+    from faultlab import cli
+
+    cli.main()
+
+
+if __name__ == "__main__":
+    main()

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from faultlab.cli import inspecting, running, searching
+from faultlab.cli import inspecting, running, searching, streams
 from faultlab.cli.common import BAD_INPUT, BROKE, errors
 from faultlab.history.reader import HistoryError
 from faultlab.report.text import printable
@@ -48,6 +48,7 @@ def _options(
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the history so far is kept
+    streams.ignore_closed_pipes()
     try:
         app(prog_name="faultlab")
     except (ScenarioError, HistoryError) as error:

@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING
 
 import pytest
 
+from faultlab import _unsupported_platform
+
 if TYPE_CHECKING:
     from faultlab.api import Lab
 
-MARKER = "faultlab"
-BAD_INPUT = 2
+_MARKER = "faultlab"  # `options.MARKER`, which this module may not load yet
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -54,42 +55,68 @@ def _positive(text: str) -> int:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line("markers", f"{MARKER}(**keys): run the test's body in every rank of a scenario")
+    config.addinivalue_line("markers", f"{_MARKER}(**keys): run the test's body in every rank of a scenario")
+    if _unsupported_platform():
+        return
     if config.getoption("fault_scenario") or config.getini("fault_scenarios"):
         from faultlab.plugin.collection import Scenarios
 
         config.pluginmanager.register(Scenarios(config), Scenarios.NAME)
-    if _is_searching(config) or config.getoption("tx", None) or hasattr(config, "workerinput"):
+    if config.getoption("tx", None) or hasattr(config, "workerinput") or _is_searching(config):
         from faultlab.plugin.exchange import Exchange
 
         config.pluginmanager.register(Exchange(config), Exchange.NAME)
+    if _is_searching(config):
+        from faultlab.plugin.searching import Searches
+
+        config.pluginmanager.register(Searches(config), Searches.NAME)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_sessionstart(session: pytest.Session) -> None:
-    config = session.config
-    if _is_searching(config):
-        from faultlab.plugin import searching
+    config, problem = session.config, None
+    if _is_searching(config) or config.getoption("fault_scenario"):
+        problem = _unsupported_platform()
+    if not _is_searching(config) and any(map(config.getoption, ("fault_do", "fault_at", "fault_full"))):
+        problem = "--fault-do, --fault-at and --fault-full need --fault-sweep or --fault-hunt"
+    if problem:
+        from faultlab.plugin import options
 
-        searching.check_options(config)
-    elif any(map(config.getoption, ("fault_do", "fault_at", "fault_full"))):
-        pytest.exit("--fault-do, --fault-at and --fault-full need --fault-sweep or --fault-hunt", BAD_INPUT)
+        options.refuse(problem)
+
+
+def pytest_collection_finish(session: pytest.Session) -> None:
+    if _is_searching(session.config):
+        from faultlab.plugin import collection
+
+        collection.require_subjects(session)
+
+
+def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: pytest.Config) -> None:
+    if (problem := _unsupported_platform()) and config.getini("fault_scenarios"):
+        terminalreporter.line(f"`fault_scenarios` did not run: {problem}", yellow=True)
 
 
 def _is_searching(config: pytest.Config) -> bool:
     return bool(config.getoption("fault_sweep")) or config.getoption("fault_hunt") is not None
 
 
+def _skip_unless_supported() -> None:
+    if problem := _unsupported_platform():
+        pytest.skip(problem)
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    if metafunc.definition.get_closest_marker(MARKER):
+    if metafunc.definition.get_closest_marker(_MARKER) and not _unsupported_platform():
         from faultlab.plugin import marked
 
         marked.generate(metafunc)
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
-    if item.get_closest_marker(MARKER):
+    if item.get_closest_marker(_MARKER):
+        _skip_unless_supported()
         from faultlab.plugin import marked
 
         marked.refuse_unless_function(item)
@@ -97,7 +124,7 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
-    if not pyfuncitem.get_closest_marker(MARKER):
+    if not pyfuncitem.get_closest_marker(_MARKER):
         return None
     from faultlab.plugin import marked
 
@@ -108,6 +135,7 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
 @pytest.fixture
 def lab(request: pytest.FixtureRequest) -> Lab:
     """Runs scenarios from a test: `lab.run(program, ranks=3, faults=[...])`."""
+    _skip_unless_supported()
     from faultlab.plugin.running import TestLab
 
     return TestLab(request.node)

@@ -10,9 +10,9 @@ from typing import Any
 
 import pytest
 
-from faultlab.plugin import BAD_INPUT, MARKER, options
-from faultlab.plugin.options import Share
-from faultlab.plugin.running import TestLab
+from faultlab.plugin import options
+from faultlab.plugin.dispatch import run_test
+from faultlab.plugin.options import MARKER, Share
 from faultlab.scenario import Scenario, ScenarioError, load_all
 
 
@@ -24,6 +24,7 @@ class Scenarios:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._files: dict[Path, list[Scenario]] = {}
+        self._reached: set[Path] = set()
         self.overlays: list[Scenario] = []  # with no program of their own: applied to marked tests
         self._only_scenarios = bool(config.getoption("fault_scenario")) and (
             config.args_source != pytest.Config.ArgsSource.ARGS
@@ -36,31 +37,44 @@ class Scenarios:
             for case in load_all(self._patterns()):
                 self._add(case)
         except ScenarioError as error:
-            pytest.exit(f"bad scenarios:\n{error}", BAD_INPUT)
+            options.refuse(f"bad scenarios:\n{error}")
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self) -> None:
         if self._only_scenarios and not self.overlays:
             self._config.args = []
-        # pytest reads `[` in a path as the start of parameters, so such a file is reached through a folder.
-        reached = (
-            next(p for p in (path, *path.parents) if "[" not in str(p) and "::" not in str(p))
-            for path in self._files
-        )
-        self._config.args += list(dict.fromkeys(map(str, reached)))
+        self._config.args += [str(path) for path in self._files if self._can_be_an_argument(path)]
+
+    def _can_be_an_argument(self, path: Path) -> bool:
+        """pytest reads `[` as the start of parameters. Given a folder and a file in it, pytest 8 collects
+        only the file."""
+        if "[" in str(path) or "::" in str(path) or (self._config.getoption("pyargs") and self._config.args):
+            return False
+        here = self._config.invocation_params.dir
+        return not any(path.is_relative_to(os.path.abspath(here / arg)) for arg in self._config.args)
 
     def pytest_collect_file(self, file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:
         cases = self._files.get(file_path)
         return ScenarioFile.from_parent(parent, path=file_path, cases=cases) if cases else None
 
+    def pytest_collectstart(self, collector: pytest.Collector) -> None:
+        if isinstance(collector, ScenarioFile):
+            self._reached.add(collector.path)
+
+    def _collect_the_rest(self, session: pytest.Session) -> Iterator[pytest.Item]:
+        """The files that pytest's own search has not reached, as those in a folder that it ignores."""
+        for path in (path for path in self._files if path not in self._reached):
+            nodeid = os.path.relpath(path, self._config.rootpath)
+            file = ScenarioFile.from_parent(session, path=path, nodeid=nodeid, cases=self._files[path])
+            yield from session.genitems(file)
+
     @pytest.hookimpl(tryfirst=True)
-    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+    def pytest_collection_modifyitems(self, session: pytest.Session, items: list[pytest.Item]) -> None:
+        items += self._collect_the_rest(session)
         marked = [item for item in items if item.get_closest_marker(MARKER)]
         if self.overlays and not marked:
             name = self.overlays[0].name
-            pytest.exit(
-                f"{name} has neither `run` nor `command`, and no test is marked `{MARKER}`", BAD_INPUT
-            )
+            options.refuse(f"{name} has neither `run` nor `command`, and no test is marked `{MARKER}`")
         if self._only_scenarios:
             wanted = set(marked) if self.overlays else set()
             items[:] = [item for item in items if isinstance(item, ScenarioItem) or item in wanted]
@@ -87,6 +101,15 @@ class Scenarios:
             self._config.addinivalue_line("markers", f"{tag}: a tag of fault scenarios")
 
 
+def require_subjects(session: pytest.Session) -> None:
+    """Other tests run as always, and their passing would look like a search that found nothing."""
+    subjects = (
+        item for item in session.items if isinstance(item, ScenarioItem) or item.get_closest_marker(MARKER)
+    )
+    if session.items and not session.testsfailed and not any(subjects):
+        options.refuse(f"nothing to search: give --fault-scenario, or mark a test `{MARKER}`")
+
+
 class ScenarioFile(pytest.File):
     def __init__(self, *, cases: list[Scenario], **keys: Any) -> None:
         super().__init__(**keys)
@@ -108,7 +131,7 @@ class ScenarioItem(pytest.Item):
             self.add_marker(tag)
 
     def runtest(self) -> None:
-        TestLab(self)._run_as_test(self._scenario, share=self._share)
+        run_test(self, self._scenario, self._share)
 
     def reportinfo(self) -> tuple[Path, int, str]:
         return self.path, 0, f"scenario {self.name}"

@@ -18,6 +18,10 @@ def parcel_of(item: pytest.Item) -> dict[str, Any]:
     return item.stash.setdefault(_PARCEL, {"folders": []})
 
 
+def parcel_in(report: pytest.TestReport) -> dict[str, Any]:
+    return getattr(report, _FIELD, {})
+
+
 class Exchange:
     """The plugin's part that exists only under xdist, or in a search."""
 
@@ -26,7 +30,6 @@ class Exchange:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._is_apart = bool(options.from_controller(config).get("apart"))
-        self.searches: list[dict[str, Any]] = []
         if examples := options.from_controller(config).get("examples"):
             from faultlab.plugin import shipping
 
@@ -66,25 +69,3 @@ class Exchange:
             moves = shipping.unpack(cargo, self._config)
             for key in data.keys() & {"longrepr", "user_properties", "wasxfail", _FIELD}:
                 data[key] = shipping.moved(data[key], moves)
-
-    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if search := getattr(report, _FIELD, {}).get("search"):
-            self.searches.append(search)
-
-    def pytest_report_header(self) -> list[str]:
-        return [f"faultlab: --fault-seed {options.session_seed(self._config)}"] * bool(
-            options.shares(self._config)
-        )
-
-    def pytest_collection_finish(self, session: pytest.Session) -> None:
-        if options.shares(self._config):
-            from faultlab.plugin import searching
-
-            searching.require_subjects(session)
-
-    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        if self.searches and not hasattr(self._config, "workerinput"):
-            from faultlab.plugin import searching
-
-            terminalreporter.section("faultlab")
-            terminalreporter.line(searching.summary(self.searches))

@@ -9,15 +9,19 @@ from typing import Any
 
 import pytest
 
-from faultlab.plugin import MARKER, options
+from faultlab.plugin import options
 from faultlab.plugin.collection import Scenarios
-from faultlab.plugin.running import TestLab
+from faultlab.plugin.dispatch import run_test
+from faultlab.plugin.options import MARKER
+from faultlab.plugin.running import warn
 from faultlab.report.text import printable
-from faultlab.scenario import Scenario, ScenarioError, build
+from faultlab.scenario import Problem, Scenario, ScenarioError, build
+from faultlab.scenario.origin import Origin
 
 _CASE = "faultlab_case"
 _SHARE = "faultlab_share"
 _GIVEN_IN_RANKS = ("rank", "world_size")
+_OBSERVERS = ("recwarn", "caplog", "capsys", "capsysbinary", "capfd", "capfdbinary", "capteesys")
 
 
 def generate(metafunc: pytest.Metafunc) -> None:
@@ -54,11 +58,29 @@ def call(item: pytest.Function) -> None:
     body = functools.partial(
         item.obj, **{key: value for key, value in item.funcargs.items() if key in wanted}
     )
+    _warn_of_what_has_no_effect(item, set(wanted))
     try:
         scenario = _cases(item)[params.get(_CASE, "")].replace(name=printable(name))
-        TestLab(item)._run_as_test(scenario, body, share)
+        run_test(item, scenario, share, body)
     except ScenarioError as error:
         raise pytest.fail.Exception(str(error), pytrace=False) from None
+
+
+def _warn_of_what_has_no_effect(item: pytest.Function, parameters: set[str]) -> None:
+    for name in _OBSERVERS:
+        if name in item.fixturenames and name not in parameters:
+            warn(item, Problem(f"a fixture uses `{name}`, which sees pytest's process and none of the ranks"))
+    keys = {key for marker in item.iter_markers(MARKER) for key in marker.kwargs}
+    if "name" in keys:
+        warn(item, Problem("name: has no effect in the marker, as the case has the test's name; remove it"))
+    if "tags" in keys and _CASE not in item.fixturenames:
+        warn(item, Problem("tags: has no effect in a marker without `matrix`; use pytest's own markers"))
+
+
+def _overlaid(case: Scenario, overlay: Scenario) -> Scenario:
+    both, own, given = case.replace(**overlay._given()), case._origin, overlay._origin
+    both._origin = Origin(own.unused_names + given.unused_names, given.places)
+    return both
 
 
 def _cases(node: pytest.Item) -> dict[str, Scenario]:
@@ -75,7 +97,7 @@ def _cases(node: pytest.Item) -> dict[str, Scenario]:
     if not (isinstance(plugin, Scenarios) and plugin.overlays):
         return own
     return {
-        "-".join(filter(None, [name, overlay.name])): case.replace(**overlay._given())
+        "-".join(filter(None, [name, overlay.name])): _overlaid(case, overlay)
         for name, case in own.items()
         for overlay in plugin.overlays
     }

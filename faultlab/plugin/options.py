@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import pytest
 
+MARKER = "faultlab"
 INPUT = "faultlab"  # the key in xdist's `workerinput`
 
 _SEED = pytest.StashKey[int]()
@@ -22,6 +23,11 @@ class Share(NamedTuple):
 
     def __str__(self) -> str:
         return self.kind if self.of == 1 else f"{self.kind}-{self.number + 1}of{self.of}"
+
+
+def refuse(message: str) -> NoReturn:
+    """Stops pytest with the exit code that the `faultlab` command has for bad input."""
+    pytest.exit(message, 2)
 
 
 def shares(config: pytest.Config) -> list[Share]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shlex
+import warnings
 from collections.abc import Callable
 
 import pytest
@@ -10,14 +11,13 @@ import pytest
 from faultlab.api import Lab
 from faultlab.plugin import options
 from faultlab.plugin.exchange import parcel_of
-from faultlab.plugin.options import Share
 from faultlab.report.cases import describe_case
 from faultlab.report.summary import PAGE_FILE
 from faultlab.report.text import printable
 from faultlab.runner.case import Case
 from faultlab.runner.programs import Function
 from faultlab.runner.result import Run
-from faultlab.scenario import Scenario
+from faultlab.scenario import Problem
 from faultlab.scenario.placeholders import escape
 from faultlab.search.repeat import Tally
 
@@ -31,24 +31,18 @@ class TestLab(Lab):
         super().__init__(_here=item.path.parent, _out=options.out_folder(item.config))
         self._item, self._config = item, item.config
 
-    def _run_as_test(
-        self, scenario: Scenario, body: Callable[..., object] | None = None, share: Share | None = None
-    ) -> None:
-        case = Case(scenario, out=self._out, function=body and self._function(body))
-        if share:
-            from faultlab.plugin.searching import run_share
-
-            run_share(self._item, case, share)
-            return
+    def _run_as_test(self, case: Case) -> None:
         tally = self._run_case(case)
-        if len(tally.signatures) == 1:
-            skip_if_ranks_did(tally.deciding)
+        _end_as_all_runs_did(tally)
         if tally.outcome == "known":
             pytest.xfail(describe_case(tally).plain.removeprefix("KNOWN BUG "))
         if tally.outcome == "skip":
             self._complain(tally)
         if tally.outcome != "pass":
             pytest.fail(describe_case(tally).plain, pytrace=False)
+
+    def _warn(self, warning: Problem) -> None:
+        warn(self._item, warning)
 
     def _name(self, of_program: str) -> str:
         return escape(printable(self._item.name))
@@ -73,13 +67,40 @@ class TestLab(Lab):
         __tracebackhide__ = True
         if tally.outcome == "skip":
             pytest.skip(tally.deciding.reasons[0])
+        _end_as_all_runs_did(tally)
         super()._complain(tally)
 
 
-def skip_if_ranks_did(run: Run) -> None:
-    """Only if nothing else went wrong, in any launch."""
+def warn(item: pytest.Item, warning: Problem) -> None:
+    """Straight into pytest's summary, since `filterwarnings = error` would raise an ordinary warning."""
+    file, line = (warning.file, warning.line) if warning.file else (item.path, (item.location[1] or 0) + 1)
+    text = UserWarning(printable(warning.message))
+    message = warnings.WarningMessage(text, UserWarning, str(file), line or 1)
+    item.ihook.pytest_warning_recorded.call_historic(
+        kwargs={"warning_message": message, "when": "runtest", "nodeid": item.nodeid, "location": None}
+    )
+
+
+def _end_as_all_runs_did(tally: Tally) -> None:
+    if len(tally.signatures) == 1:
+        end_as_ranks_did(tally.deciding)
+
+
+def end_as_ranks_did(run: Run) -> None:
+    """Skips if every rank did, or xfails if any did; but only if nothing else went wrong, in any launch."""
+    __tracebackhide__ = True
     causes = [finding for finding in run.findings if not finding.consequence]
-    errors = [rank.error for rank in run.ranks] + [p.error for finding in causes for p in finding.processes]
-    only_ended = all(finding.check == "outcome" for finding in causes)
-    if errors and only_ended and all(error and error.type == "Skipped" for error in errors):
+    errors = [process.error for finding in causes for process in finding.processes]
+    if not errors or any(finding.check != "outcome" for finding in causes):
+        return
+    if not all(error and error.type in ("Skipped", "XFailed") for error in errors):
+        return
+    ranks = [rank.error for rank in run.ranks]
+    if all(error and error.type == "Skipped" for error in errors + ranks):
         pytest.skip(errors[0].message if errors[0] else "")
+    # A peer may lose its connection to the rank that left, but any error of its own is a failure.
+    followed = [p.error for finding in run.findings for p in finding.processes if p.error]
+    if all(error.type in ("Skipped", "XFailed") or error.origin for error in followed):
+        for error in followed:
+            if error.type == "XFailed":
+                pytest.xfail(error.message)

@@ -10,11 +10,10 @@ from typing import Any
 import pytest
 
 from faultlab.checks.trial import grouped
-from faultlab.plugin import BAD_INPUT, MARKER, options
-from faultlab.plugin.collection import ScenarioItem
-from faultlab.plugin.exchange import Exchange, parcel_of
+from faultlab.plugin import options
+from faultlab.plugin.exchange import parcel_in, parcel_of
 from faultlab.plugin.options import Share
-from faultlab.plugin.running import skip_if_ranks_did
+from faultlab.plugin.running import end_as_ranks_did
 from faultlab.report.searches import describe_search, headline, publish_search
 from faultlab.report.sweep_map import Entry, SweepMap
 from faultlab.report.text import printable
@@ -25,22 +24,35 @@ from faultlab.search.search import Search
 from faultlab.search.sweep import Cell, Sweep
 
 
-def check_options(config: pytest.Config) -> None:
-    try:
-        _aim(config, ())
-        if (budget := config.getoption("fault_hunt")) is not None:
-            parse_budget(budget)
-    except ScenarioError as error:
-        pytest.exit(f"bad --fault options:\n{error}", BAD_INPUT)
+class Searches:
+    """The plugin's part that exists only in a search."""
 
+    NAME = "faultlab-searches"
 
-def require_subjects(session: pytest.Session) -> None:
-    """Other tests run as always, and their passing would look like a search that found nothing."""
-    subjects = (
-        item for item in session.items if isinstance(item, ScenarioItem) or item.get_closest_marker(MARKER)
-    )
-    if session.items and not session.testsfailed and not any(subjects):
-        pytest.exit(f"nothing to search: give --fault-scenario, or mark a test `{MARKER}`", BAD_INPUT)
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self.shares: list[dict[str, Any]] = []
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionstart(self) -> None:
+        try:
+            _aim(self._config, ())
+            if (budget := self._config.getoption("fault_hunt")) is not None:
+                parse_budget(budget)
+        except ScenarioError as error:
+            options.refuse(f"bad --fault options:\n{error}")
+
+    def pytest_report_header(self) -> str:
+        return f"faultlab: --fault-seed {options.session_seed(self._config)}"
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if share := parcel_in(report).get("search"):
+            self.shares.append(share)
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if self.shares and not hasattr(self._config, "workerinput"):
+            terminalreporter.section("faultlab")
+            terminalreporter.line(_summary(self.shares))
 
 
 def run_share(item: pytest.Item, case: Case, share: Share) -> None:
@@ -52,9 +64,9 @@ def run_share(item: pytest.Item, case: Case, share: Share) -> None:
         search.run()
     except KeyboardInterrupt:
         publish_search(search)
-        exchange = item.config.pluginmanager.get_plugin(Exchange.NAME)
-        assert isinstance(exchange, Exchange)
-        exchange.searches.append({"key": key, "lines": [describe_search(search, replay=replay).plain]})
+        searches = item.config.pluginmanager.get_plugin(Searches.NAME)
+        assert isinstance(searches, Searches)
+        searches.shares.append({"key": key, "lines": [describe_search(search, replay=replay).plain]})
         raise
     if isinstance(search, Sweep) and search.has_no_share:
         pytest.skip("the other workers make all the runs of this sweep")
@@ -94,14 +106,14 @@ def _tell(item: pytest.Item, search: Search, key: str) -> None:
 
 def _judge(search: Search, replay: str) -> None:
     assert search.calm
-    skip_if_ranks_did(search.calm.run)
+    end_as_ranks_did(search.calm.run)
     if search.outcome == "skip":
         pytest.skip(search.calm.run.reasons[0])
     if search.outcome != "pass":
         pytest.fail(describe_search(search, replay=replay, with_map=False).plain, pytrace=False)
 
 
-def summary(searches: list[dict[str, Any]]) -> str:
+def _summary(searches: list[dict[str, Any]]) -> str:
     """The shares of each case, with one map for them all."""
     blocks = []
     for shares in grouped(searches, lambda share: share["key"]):

@@ -8,9 +8,11 @@ import signal
 from dataclasses import dataclass, field
 from typing import Any
 
-# Real-time signals from the top of the range, which programs leave alone.
-STACKS_SIGNAL = signal.SIGRTMAX - 2
-INTERRUPT_SIGNAL = signal.SIGRTMAX - 3
+# Real-time signals from the top of the range, which programs leave alone. Only Linux has them, but
+# `point` and `record` import this module on any system.
+_LAST_SIGNAL: int = getattr(signal, "SIGRTMAX", 64)
+STACKS_SIGNAL = _LAST_SIGNAL - 2
+INTERRUPT_SIGNAL = _LAST_SIGNAL - 3
 
 FOLDER_VARIABLE = "FAULTLAB_LAUNCH"  # the launch's private folder, for processes below a command
 LAUNCHER_VARIABLE = "FAULTLAB_LAUNCHER"  # which command

@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from faultlab.c10d.taps import stores, waits
 from faultlab.protocol.plan import Program
-from faultlab.rank import errors, rewriting, shutdown
+from faultlab.rank import errors, fixtures, rewriting, shutdown
 from faultlab.rank.recorder import Recorder
 from faultlab.rank.values import plain
 
@@ -56,10 +56,11 @@ def _execute(recorder: Recorder, program: Program) -> None:
 def _call_function(function: Callable[..., Any]) -> Any:
     offered = {"rank": dist.get_rank(), "world_size": dist.get_world_size()}
     wanted = inspect.signature(function).parameters
-    result = function(**{name: value for name, value in offered.items() if name in wanted})
-    if inspect.iscoroutine(result):
-        return importlib.import_module("asyncio").run(result)
-    if inspect.isgenerator(result):
+    with fixtures.recording_warnings():
+        result = function(**{name: value for name, value in offered.items() if name in wanted})
+        while inspect.iscoroutine(result):
+            result = importlib.import_module("asyncio").run(result)
+    if inspect.isgenerator(result) or inspect.isasyncgen(result):
         raise TypeError("the function is a generator, so none of it has run; use `return`, not `yield`")
     return result
 
@@ -68,10 +69,7 @@ def _load(program: Program) -> Callable[..., Any]:
     sys.path[:] = dict.fromkeys([*program.path, *sys.path])
     rewriting.install(program.modules)
     if program.pickle:
-        import dill
-
-        with open(program.pickle, "rb") as file:
-            return dill.load(file)  # type: ignore[no-any-return]
+        return fixtures.unpickled(program.pickle)
     assert program.function
     module, name = program.function
     return functools.reduce(getattr, name.split("."), importlib.import_module(module))  # type: ignore[return-value]

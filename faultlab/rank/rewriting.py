@@ -1,6 +1,6 @@
 """Imports a function's module in a rank from its file, with pytest's messages for failed asserts.
 
-All of pytest's private names that a rank uses are here.
+It uses private names of pytest, whose oldest supported release `make test-oldest` tries.
 """
 
 from __future__ import annotations
@@ -64,9 +64,11 @@ def _explain(op: str, left: object, right: object) -> str | None:
 
 @functools.cache
 def _config() -> Any:
-    from _pytest.config import get_config
+    from _pytest.config import create_terminal_writer, get_config
 
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     config = get_config()
-    config.parse(["-c", os.devnull, "--noconftest", "--capture=no", "-vv"], addopts=False)
+    config.parse(["-c", os.devnull, "--noconftest", "--capture=no", "--color=no", "-vv"], addopts=False)
+    # Before pytest 9.1, a diff asks the terminal reporter for colours, and only a session has a reporter.
+    config.get_terminal_writer = functools.partial(create_terminal_writer, config)  # type: ignore[method-assign]
     return config

@@ -9,6 +9,7 @@ import re
 import subprocess
 import sys
 
+from faultlab import _unsupported_platform
 from faultlab.protocol import linux
 from faultlab.scenario import Scenario
 
@@ -28,6 +29,8 @@ def reason_to_skip(scenario: Scenario) -> str | None:
 @functools.cache
 def unsupported() -> str | None:
     """Why nothing at all can run here."""
+    if problem := _unsupported_platform():
+        return problem
     try:
         os.close(linux.pidfd_open(os.getpid()) or -1)
     except OSError as error:

@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from faultlab.protocol.plan import Program
-from faultlab.scenario import Problem, Scenario, ScenarioError
+from faultlab.scenario import Scenario
 from faultlab.scenario.placeholders import escape
 
 
@@ -19,10 +19,12 @@ class Function:
     """A Python callable as a program: a closure, a lambda or a test's body. It is pickled once."""
 
     def __init__(self, function: Callable[..., object], *, replay: str | None = None) -> None:
+        from faultlab.runner.pickling import pickled
+
         self._inner = inspect.unwrap(getattr(function, "func", function))
         self._home = sys.modules.get(getattr(self._inner, "__module__", ""))
         self.name = getattr(self._inner, "__name__", "function")
-        self.pickle = _pickled(
+        self.pickle = pickled(
             function, self.name, whole=getattr(self._home, "__name__", "__main__") == "__main__"
         )
         self.address = self._address() if function is self._inner else None
@@ -42,17 +44,6 @@ class Function:
         file = getattr(self._home, "__file__", None)
         is_top_level = getattr(self._home, self.name, None) is self._inner
         return escape(f"{os.path.abspath(file)}:{self.name}") if file and is_top_level else None
-
-
-def _pickled(function: object, name: str, *, whole: bool) -> bytes:
-    """`whole` takes the globals that it uses along: a rank cannot import the caller's `__main__`."""
-    import dill
-
-    try:
-        return bytes(dill.dumps(function, recurse=whole))
-    except Exception as error:
-        remedy = "create that object inside the function, or leave out the fixture that holds it"
-        raise ScenarioError([Problem(f"{name} cannot be sent to the ranks: {error}; {remedy}")]) from None
 
 
 def _is_installed(module: ModuleType) -> bool:

@@ -1,9 +1,14 @@
 """The command, as a user types it."""
 
 import json
+import os
+import subprocess
+import sys
 
 import pytest
+from typer.testing import CliRunner
 
+from faultlab.cli import app
 from faultlab.cli.common import exit_code
 from faultlab.scenario import schema
 from tests.support import faultlab
@@ -121,3 +126,53 @@ def test_schema_and_validate(folder):
 def test_report_refuses_what_is_no_run(folder):
     done = faultlab("report", ".", cwd=folder)
     assert (done.returncode, "history.jsonl" in done.stderr) == (2, True)
+
+
+@pytest.mark.parametrize("command", ["", "run", "sweep", "hunt", "points", "report", "validate", "schema"])
+def test_help(command):
+    result = CliRunner().invoke(app, [*command.split(), "--help"])
+    assert (result.exit_code, result.output.startswith("Usage: ")) == (0, True)
+
+
+def test_a_missing_argument_is_bad_input():
+    assert CliRunner().invoke(app, ["run"]).exit_code == 2
+
+
+@pytest.mark.parametrize(
+    ("words", "code"),
+    [
+        (["run", "passes.yaml"], 0),
+        pytest.param(["run", "proves-nothing.yaml", "--json"], 3, marks=pytest.mark.slow),
+        pytest.param(["validate", "none.yaml"], 2, marks=pytest.mark.slow),
+        pytest.param(["schema"], 0, marks=pytest.mark.slow),
+    ],
+)
+def test_a_closed_pipe_leaves_the_exit_code_as_it_is(folder, words, code):
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing, "wb") as pipe:
+        command = [sys.executable, "-m", "faultlab", *words]
+        assert subprocess.call(command, cwd=folder, stdout=pipe, stderr=pipe, timeout=300) == code
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["validate"],
+        pytest.param(["run", "--json"], marks=pytest.mark.slow),
+        pytest.param(["sweep", "--do", "kill", "--at", "exit"], marks=pytest.mark.slow),
+    ],
+)
+def test_a_warning_is_located_and_given_once_on_standard_error(folder, words):
+    (folder / "a.yaml").write_text("run: job.py:train\nmatrix: {trial: [1, 2]}\n")
+    done = faultlab(*words, "a.yaml", cwd=folder, env=os.environ | {"PYTHONWARNINGS": "error::UserWarning"})
+    assert (done.returncode, done.stderr.count("warning: a.yaml:2:10: matrix.trial: is not used")) == (0, 1)
+
+
+@pytest.mark.slow
+def test_pytest_as_a_command_in_a_project_whose_warnings_are_errors(folder):
+    (folder / "pytest.ini").write_text("[pytest]\nfilterwarnings = error\n")
+    (folder / "test_nothing.py").write_text("def test_nothing(): pass\n")
+    run = json.loads(faultlab("run", "--json", "--", "python", "-m", "pytest", cwd=folder).stdout)
+    assert run["findings"] == []
+    assert "1 passed" in (folder / run["dir"] / "launcher-0.stdout").read_text()

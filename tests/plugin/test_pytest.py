@@ -42,6 +42,14 @@ def test_collection(project, words, names):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("ini", ["", "testpaths = .", "norecursedirs = my*"])
+def test_scenarios_from_the_ini_file_run_once_each_beside_the_tests(project, ini):
+    project.makeini(f"[pytest]\nfault_scenarios = 'my scenarios'\n{ini}")
+    names = ["good[n=1]", "good[n=2]", "idle [1]", "test_ordinary", "wrong"]
+    assert collected(project.runpytest_subprocess("--collect-only", "-q")) == names
+
+
+@pytest.mark.slow
 def test_xdist_junit_and_last_failed(project):
     result = project.runpytest_subprocess("--fault-scenario", "my scenarios", "-n", "2", "--junitxml=out.xml")
     result.assert_outcomes(passed=2, failed=2)

@@ -1,0 +1,24 @@
+"""Runs a scenario's case or a marked test: plainly, or as a share of a search."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import pytest
+
+from faultlab.plugin.options import Share
+from faultlab.plugin.running import TestLab
+from faultlab.scenario import Scenario
+
+
+def run_test(
+    item: pytest.Item, scenario: Scenario, share: Share | None, body: Callable[..., object] | None = None
+) -> None:
+    lab = TestLab(item)
+    case = lab._case(scenario, body and lab._function(body))
+    if share:
+        from faultlab.plugin.searching import run_share
+
+        run_share(item, case, share)
+    else:
+        lab._run_as_test(case)
