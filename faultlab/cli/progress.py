@@ -1,4 +1,4 @@
-"""A progress bar with rate and time left. It shows only on a terminal, and on standard error."""
+"""Progress on standard error: a bar with rate and time left on a terminal, or else plain lines."""
 
 from __future__ import annotations
 
@@ -12,9 +12,14 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from faultlab.cli.common import errors
 from faultlab.report.text import one_line
 
+_LINE_INTERVAL_S = 10.0
+
 
 class Bar:
-    def __init__(self) -> None:
+    """With a `name`, a pipe gets a line as each stage begins, and then one every few seconds."""
+
+    def __init__(self, name: str | None = None) -> None:
+        self._name, self._line_s = name, time.monotonic()
         self._progress = Progress(
             TextColumn("{task.description}", markup=False),
             BarColumn(),
@@ -39,7 +44,7 @@ class Bar:
 
     def advance(self, doing: str, share: float | None) -> None:
         """After each run. `share` is how much of `doing` is done, if that is known."""
-        if doing != self._doing:
+        if is_new := doing != self._doing:
             self._progress.remove_task(self._task)
             self._task = self._progress.add_task(
                 one_line(doing, 40), total=None if share is None else 1, rate=""
@@ -49,6 +54,20 @@ class Bar:
             self._runs += 1
         rate = f"{self._runs / (time.monotonic() - self._since_s):.1f} runs/s" if self._runs else ""
         self._progress.update(self._task, completed=share, rate=rate)
+        if (
+            self._name
+            and self._progress.disable
+            and (is_new or time.monotonic() > self._line_s + _LINE_INTERVAL_S)
+        ):
+            self._line_s = time.monotonic()
+            done = "" if share is None else f"{share:.0%}"
+            self.say(", ".join(filter(None, [doing, done, rate])))
+
+    def say(self, text: str) -> None:
+        """One line, at once. Without a `name`, nothing."""
+        if self._name:
+            with self.aside():
+                errors.print(f"{one_line(self._name)}: {text}")
 
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:

@@ -83,14 +83,16 @@ def hunt(
 
 
 def _search(cases: list[Case], start: Callable[[Case, int], Search], seed: int | None, as_json: bool) -> None:
-    from faultlab.report.searches import publish_search, summary_json
+    from faultlab.report.searches import announcement, publish_search, summary_json
 
     drawn, summaries, interrupted = choose_seed(), [], False
     for case in cases:
         search = start(case, choose_seed(seed, case.scenario.seed, drawn))
+        name = None if as_json else f"{search.kind} of {search.name}"
         try:
-            with contextlib.suppress(KeyboardInterrupt), Bar() as bar:
+            with contextlib.suppress(KeyboardInterrupt), Bar(name) as bar:
                 search.progress = bar.advance
+                search.on_failure = lambda failure: bar.say(announcement(failure))
                 search.run()
         finally:
             publish_search(search)

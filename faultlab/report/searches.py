@@ -28,6 +28,7 @@ _COUNTS = {
     "error": "broke faultlab",
 }
 _MOST_IN_FULL = 5
+_LONGEST_ANNOUNCEMENT = 300
 
 
 def publish_search(search: Search) -> None:
@@ -62,6 +63,12 @@ def troubles(search: Search) -> Iterator[str]:
         yield ": ".join([search.obstacle, *(search.calm.run.reasons[:1] if search.calm else ())])
     if search.unreached:
         yield f"nothing could strike at {listed(search.unreached, 'or')}; see `faultlab points`"
+    if search.missed:
+        first = min(search.missed, key=lambda spot: spot.t)
+        yield (
+            f"later runs did not get to {counted(len(search.missed), 'point')} of the fault-free run, "
+            f"such as {first.at} #{first.nth} on rank {first.seat}; does the program keep state between runs?"
+        )
     if search.interrupted:
         yield "interrupted; this is what was found so far"
     for outcome, reasons in search.reasons.items():
@@ -77,6 +84,12 @@ def describe_search(search: Search, *, replay: str = "faultlab run", with_map: b
         blocks.append(SweepMap.of(search).describe())
         notes.append(Text(f"  map: {printable(str(search.folder / MAP_FILE))}"))
     return Text("\n\n").join([*blocks, Text("\n").join([headline(search), *notes])])
+
+
+def announcement(failure: Failure) -> str:
+    """One line, for the moment at which it is found."""
+    message = one_line(failure.attempt.findings[0].message, _LONGEST_ANNOUNCEMENT)
+    return f"found failure {failure.number}: {message} ({printable(str(failure.reproducer))})"
 
 
 def headline(search: Search) -> Text:

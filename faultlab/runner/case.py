@@ -23,7 +23,7 @@ from faultlab.history.model import History
 from faultlab.runner import machine
 from faultlab.runner.programs import Function, self_contained
 from faultlab.runner.result import Run, Verdict
-from faultlab.runner.specs import Shared, names_weights, spec_of
+from faultlab.runner.specs import WORK_FOLDER, Shared, names_weights, spec_of
 from faultlab.scenario import Problem, Scenario, ScenarioError, dump
 
 _BASELINES = 2  # one to compare with, and one to show that fault-free runs agree
@@ -50,6 +50,10 @@ class Case:
         self._baseline_lock = threading.Lock()
         self._discarded: set[Path] = set()
 
+    def anew(self, out: Path) -> Case:
+        """The same case, with baselines of its own."""
+        return Case(self.scenario, out=out, function=self.function)
+
     def run(self, seed: int | None = None, *, variant: Scenario | None = None, survey: bool = False) -> Run:
         """One run, of the scenario or of a variant with other faults. `survey` records every write.
 
@@ -75,6 +79,7 @@ class Case:
 
     def discard(self, run: Run) -> None:
         """Deletes a run's folder. Baselines are copied from the latest, so that one waits for a later."""
+        drop_workdir(run)
         with self._baseline_lock:
             self._discarded.update([run.dir] if run.dir else [])
             self._delete(self._discarded - {path.parent for path in self._baselines})
@@ -89,7 +94,7 @@ class Case:
             shutil.rmtree(folder, ignore_errors=True)
 
     def _record(self, scenario: Scenario, folder: Path, seed: int, *, survey: bool = False) -> None:
-        (folder / folders.SCENARIO_FILE).write_text(dump(scenario.replace(seed=seed, repeat=1)), "utf-8")
+        _store_scenario(scenario, folder, seed)
         with contextlib.closing(Journal(folder)) as journal, contextlib.closing(Ports()) as ports:
             shared = Shared(folder, seed, ports, self.function, survey, names_weights(scenario))
             shared.workdir.mkdir()
@@ -108,9 +113,10 @@ class Case:
                 for path in stores:
                     path.mkdir()
                     self._record(without_faults(scenario), path, seed)
+                    shutil.rmtree(path / WORK_FOLDER, ignore_errors=True)
             else:
                 for earlier, path in zip(self._baselines, stores, strict=True):
-                    shutil.copytree(earlier, path, ignore=shutil.ignore_patterns("work"))
+                    shutil.copytree(earlier, path, ignore=shutil.ignore_patterns(WORK_FOLDER))
             self._baselines = stores
 
 
@@ -132,6 +138,23 @@ def without_faults(scenario: Scenario) -> Scenario:
 def judged(scenario: Scenario, history: History, folder: Path, seed: int, seconds: float) -> Run:
     judgement = judge(scenario, history)
     return Run(scenario, judgement.verdict, judgement.doubts, seconds, seed, folder, history, judgement)
+
+
+def judged_again(run: Run, scenario: Scenario) -> Run:
+    """By other expectations, which replace those in its folder."""
+    assert run.dir
+    _store_scenario(scenario, run.dir, run.seed)
+    return _stored(judged(scenario, run._history, run.dir, run.seed, run.seconds))
+
+
+def drop_workdir(run: Run) -> None:
+    """Deletes the files that the program wrote, which may be whole checkpoints. The history stays."""
+    if run.dir:
+        shutil.rmtree(run.dir / WORK_FOLDER, ignore_errors=True)
+
+
+def _store_scenario(scenario: Scenario, folder: Path, seed: int) -> None:
+    (folder / folders.SCENARIO_FILE).write_text(dump(scenario.replace(seed=seed, repeat=1)), "utf-8")
 
 
 def _unjudged(

@@ -16,6 +16,7 @@ from faultlab.runner.programs import Function, program_of
 from faultlab.scenario import Fault, Scenario, fill, port_names
 
 FUNCTION_TIMEOUT_S = 10.0
+WORK_FOLDER = "work"  # in a run's folder
 _OWN_KEYS = (
     *("code", "grace", "cleanup", "signal", "error", "message", "gil", "via", "scope", "duration"),
     *("peers", "direction", "by", "jitter", "rate"),
@@ -35,7 +36,7 @@ class Shared:
 
     @property
     def workdir(self) -> Path:
-        return self.folder / "work"
+        return self.folder / WORK_FOLDER
 
     def fill(self, text: str, rank: int | None = None) -> str:
         return fill(text, workdir=str(self.workdir), rank=rank, port=self.ports.get)

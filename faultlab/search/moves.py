@@ -32,6 +32,11 @@ def changed(fault: Fault, **keys: object) -> Fault:
     return _fault(fault._given() | keys)
 
 
+def seat_of(fault: Fault) -> Seat:
+    assert isinstance(fault.rank, tuple), "a search aims at one rank"
+    return Seat(fault.rank[0], fault.launcher, fault.attempt or 1)
+
+
 @functools.lru_cache(1024)
 def moments(do: str, at: str) -> tuple[str, ...]:
     """When the action can strike at this point. A point that takes no time has no `after` of its own."""

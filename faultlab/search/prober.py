@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+import functools
+from collections.abc import Container, Hashable
 from dataclasses import dataclass, replace
 
 from faultlab.checks import Finding
-from faultlab.runner.case import Case
+from faultlab.runner.case import Case, judged_again
 from faultlab.runner.result import Run
-from faultlab.scenario import ScenarioError
+from faultlab.scenario import Fault, ScenarioError
 from faultlab.search import limits
-from faultlab.search.limits import Limits
+from faultlab.search.limits import Limits, Picked, Shortened
 from faultlab.search.repeat import Outcome, outcome_of
-from faultlab.search.variants import Plan, Variants, counted_findings
+from faultlab.search.variants import Plan, Variants, counted_findings, survived
+
+# The ways in which a Python program comes to act while its main thread waits.
+_TIMERS = (
+    "threading.Thread.start", "_thread.start_new_thread", "signal.alarm", "signal.setitimer",
+    "faulthandler.dump_traceback_later", "os.fork", "subprocess.Popen",
+    "multiprocessing.process.BaseProcess.start",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -37,38 +45,89 @@ class Prober:
 
     def __init__(self, case: Case, seed: int, *, benign: bool) -> None:
         self.variants, self.seed = Variants(case.scenario, benign=benign), seed
-        self.limits = self.generous = Limits()
+        self.limits, self._picked = Limits(), Picked()
+        self._checked: dict[Hashable, Attempt | None] = {}  # by kind of wait: its failure as written, if any
+        self._pre_empted: set[Hashable] = set()  # kinds of wait that ended otherwise as written
         self._case = case
         self._cases: dict[int | None, Case] = {None: case}
 
+    def pick_limits(self, calm: Run) -> None:
+        self._picked = limits.picked(self.variants.scenario, calm)
+        self.limits = self._picked.tight
+
+    @property
+    def generous(self) -> Limits:
+        return self._picked.generous
+
     def attempt(self, plan: Plan, *, survey: bool = False, cold: bool = False) -> Attempt:
         if plan.ranks not in self._cases:  # baselines hold for one world size
-            case = Case(self._case.scenario, out=self._case.out, function=self._case.function)
-            self._cases.setdefault(plan.ranks, case)
-        variant = self.variants.of(plan)
-        variant = variant.replace(start_method="cold") if cold else variant
-        run = self._cases[plan.ranks].run(self.seed, variant=variant, survey=survey)
+            self._cases.setdefault(plan.ranks, self._case.anew(self._case.out))
+        case, hopeful = self._cases[plan.ranks], self.variants.of(plan, survived=True)
+        variant = hopeful.replace(start_method="cold") if cold else hopeful
+        run = case.run(self.seed, variant=variant, survey=survey)
+        if run.verdict in ("pass", "fail", "invalid") and not survived(run):
+            expect = self.variants.of(plan).expect
+            run = run if expect == variant.expect else judged_again(run, variant.replace(expect=expect))
         if (outcome := outcome_of(run)) != "fail":
             return Attempt(plan, run, outcome)
         findings = run.findings if self.variants.keeps_faults else tuple(counted_findings(run))
         return Attempt(plan, run, "fail" if findings else "invalid" if run.reasons else "pass", findings)
 
     def vetted(self, plan: Plan, believed: Container[str | None], *, survey: bool) -> Attempt:
-        """If tight limits may have decided the run, it is made again with generous ones."""
+        """If the picked limits may have decided the run, it is made again with the program's own."""
         first = self.attempt(replace(plan, limits=self.limits), survey=survey)
-        tight = first.plan.limits
-        if tight == self.generous or first.signature in believed:
+        tight, as_written = first.plan.limits, self._picked.as_written
+        if tight == as_written or first.signature in believed:
             return first
-        doubtful = limits.were_reached if first.outcome == "fail" else limits.spoiled
-        if not doubtful(first.run, tight):
-            return first
-        second = self.attempt(replace(first.plan, limits=self.generous), survey=survey)
-        if first.signature and second.shows(first.signature):
+        calls, spoiled = limits.shortened(first.run, tight), limits.spoiled(first.run, tight)
+        time_limit_s = as_written.time_limit or self.variants.scenario.time_limit
+        overruns = bool(calls) and limits.would_overrun(first.run, calls, time_limit_s)
+        kind = _kind_of_wait(first, calls)
+        if first.outcome == "fail":
+            if not (calls or limits.ran_out_of_time(first.run, tight, as_written)):
+                return first
+        elif not spoiled:
+            if not calls:
+                return first
+            if (known := self._checked.get(kind)) and overruns and known.signature in believed:
+                return replace(first, outcome="fail", findings=known.findings)
+            if not overruns and self._cap_is_harmless(kind, calls):
+                return first
+        second = self.attempt(replace(first.plan, limits=as_written), survey=survey)
+        only_hangs = {finding.check for finding in second.findings} == {"hang"}
+        # An error path that is broken is worth more than the news that it takes long to get there.
+        if first.signature and (second.shows(first.signature) or (overruns and only_hangs and not spoiled)):
             self.discard(second)
             return first
-        self.limits = max(self.limits, tight.doubled(self.generous))
+        if spoiled or limits.ran_out_of_time(first.run, tight, as_written):
+            self.limits = max(self.limits, tight.doubled(self.generous))
+        elif _endings(first) != _endings(second):
+            self._pre_empted.add(kind)
+        self._checked[kind] = second if only_hangs and not spoiled else None
         self.discard(first)
         return second
+
+    def _cap_is_harmless(self, kind: Hashable, calls: list[Shortened]) -> bool:
+        """Whether the program would only have waited for longer, and then done the same."""
+        if kind in self._pre_empted:
+            return False
+        return kind in self._checked or (limits.are_alike(calls) and not self._may_have_timers)
+
+    @functools.cached_property
+    def _may_have_timers(self) -> bool:
+        """Whether anything but a timeout could end a wait: a watchdog, an alarm or another process."""
+        if any(launch.command or launch.services for launch in self.variants.scenario.launches()):
+            return True
+        points = [f"call:{name}" for name in _TIMERS]
+        launches = self.watching(points)._history.launches
+        is_whole = len(launches) == 1 and launches[0].finished  # only the first launch is watched
+        return not is_whole or any(call.op in points for call in launches[0].calls)
+
+    def watching(self, points: list[str]) -> Run:
+        """A callable is watched only if a fault names it, so that takes a run with faults that do nothing."""
+        idle = tuple(Fault(do="delay", duration=0, rank="all", at=point) for point in points)
+        self.discard(watched := self.attempt(Plan(idle), survey=True))
+        return watched.run
 
     def fits(self, plan: Plan) -> bool:
         """The scenario may name a rank that the plan lacks, or the program be written for one world size."""
@@ -87,3 +146,15 @@ class Prober:
     def finish(self) -> None:
         for case in self._cases.values():
             case.finish()
+
+
+def _kind_of_wait(attempt: Attempt, calls: list[Shortened]) -> Hashable:
+    """What runs have in common in which the same ranks waited on the same lines, and ended alike."""
+    waits = frozenset((call.process.name, call.op, str(call.site), timeout_s) for call, timeout_s in calls)
+    return waits, _endings(attempt), frozenset(f.do for f in attempt.plan.faults if not f.is_benign)
+
+
+def _endings(attempt: Attempt) -> Hashable:
+    return attempt.outcome, *(
+        (rank.exit, rank.error and (rank.error.type, str(rank.error.site))) for rank in attempt.run.ranks
+    )

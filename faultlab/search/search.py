@@ -11,18 +11,17 @@ from dataclasses import replace
 
 from faultlab.checks.words import limit, listed
 from faultlab.history.folders import new_run_folder
-from faultlab.runner.case import Case
+from faultlab.runner.case import Case, drop_workdir
 from faultlab.runner.result import Run
-from faultlab.scenario import Fault
 from faultlab.search import limits
 from faultlab.search.aim import Aim
 from faultlab.search.batch import as_finished
 from faultlab.search.failure import Failure
-from faultlab.search.moves import LONGEST_DELAY_S, moments
+from faultlab.search.moves import LONGEST_DELAY_S, moments, seat_of
 from faultlab.search.prober import Attempt, Prober
 from faultlab.search.repeat import Outcome
 from faultlab.search.shrink import Shrinker
-from faultlab.search.spots import Spot, spots_of
+from faultlab.search.spots import Seat, Spot, spots_of, was_reached
 from faultlab.search.variants import Plan
 
 # Called with what is being done, and with the share of it that is done, if that is known; once a run.
@@ -34,6 +33,7 @@ _CONFIRMATIONS = 10
 _LEAST_CONFIRMATIONS, _CONFIRMING_S = 3, 15.0  # of slow runs
 _MOST_REASONS = 3
 _COLD_START_S = 20.0  # for every rank to import torch
+_LONG_HANG_S = 45.0
 
 
 def _open_spots(run: Run, aim: Aim) -> list[Spot]:
@@ -51,17 +51,20 @@ class Search:
         self.folder = new_run_folder(case.out, f"{self.kind}-{self.name}")
         self.function = case.function
         self.progress: Progress = lambda *_: None
+        self.on_failure: Callable[[Failure], object] = lambda _: None  # as each distinct one is found
         self.calm: Attempt | None = None  # the fault-free run
         self.counts: Counter[Outcome] = Counter()
         self.failures: dict[str | None, Failure] = {}
         self.reasons: dict[Outcome, list[str]] = {"invalid": [], "error": []}  # the first few
         self.obstacle: str | None = None  # why the search could not begin, or go on
         self.unreached: list[str] = []  # points that were asked for in vain, beside others
+        self.missed: set[Spot] = set()  # of the fault-free run, which a later run did not get to
         self.interrupted = False
         self.seconds = 0.0
-        inner = Case(case.scenario, out=self.folder, function=case.function)
-        self._prober = Prober(inner, seed, benign=aim.is_benign)
+        self._case = case.anew(self.folder)
+        self._prober = Prober(self._case, seed, benign=aim.is_benign)
         self._spots: list[Spot] = []
+        self._spots_by_name: dict[tuple[Seat, str | None, int], Spot] = {}
         self._delay_s = LONGEST_DELAY_S
 
     @property
@@ -72,14 +75,21 @@ class Search:
             return "fail"
         if self.calm and self.calm.outcome in ("skip", "error"):
             return self.calm.outcome
-        is_whole = not (self.interrupted or self.unreached)
+        is_whole = not (self.interrupted or self.unreached or self.missed)
         return "pass" if (self.counts["pass"] or self.counts["known"]) and is_whole else "invalid"
 
     def notes(self) -> list[str]:
         picked = [f"{key}: {limit(value)}" for key, value in self._prober.limits._asdict().items() if value]
-        return self._prober.variants.notes() + [f"picked {listed(picked)} from the fault-free run"] * bool(
-            picked
-        )
+        notes = self._prober.variants.notes()
+        if picked:
+            notes.append(f"picked {listed(picked)} from the fault-free run")
+        hangs = (f.attempt for f in self.failures.values() if f.attempt.findings[0].check == "hang")
+        if self._prober.limits.comm_timeout and any(not hang.plan.limits.comm_timeout for hang in hangs):
+            notes.append(
+                "a wait whose own timeout is beyond the time limit is a hang; give the program a shorter "
+                "`timeout=`, or set `comm_timeout` or a longer time limit to accept it"
+            )
+        return notes
 
     def warnings(self) -> list[str]:
         scenario, launches = (
@@ -128,13 +138,14 @@ class Search:
             if calm.outcome == "fail":
                 self._note_failure(calm)
             return False
+        drop_workdir(calm.run)
         if not self.aim.is_benign:
-            self._prober.limits, self._prober.generous = limits.picked(
-                self._prober.variants.scenario, calm.run
-            )
+            self._prober.pick_limits(calm.run)
         self._delay_s = limits.longest_delay_s(calm.run, self._prober.limits)
-        watched = self._watched(calm)
+        calls = [point for point in self.aim.points if point.startswith("call:")]
+        watched = self._prober.watching(calls) if calls else calm.run
         self._spots = _open_spots(watched, self.aim)
+        self._spots_by_name = {(spot.seat, spot.at, spot.nth): spot for spot in self._spots}
         if self._spots:
             self.unreached = list(self.aim.points)
             self._note_reached(watched)
@@ -151,16 +162,6 @@ class Search:
             at for at in self.unreached if not _open_spots(run, replace(self.aim, points=(at,)))
         ]
 
-    def _watched(self, calm: Attempt) -> Run:
-        """A callable is watched only if a fault names it, so those take a run with faults that do nothing."""
-        calls = [point for point in self.aim.points if point.startswith("call:")]
-        if not calls:
-            return calm.run
-        idle = tuple(Fault(do="delay", duration=0, rank="all", at=point) for point in calls)
-        watched = self._prober.attempt(Plan(idle), survey=True)
-        self._prober.discard(watched)
-        return watched.run
-
     def _attempts(self, plans: Iterable[Plan], *, survey: bool = False) -> Generator[Attempt, None, None]:
         """Runs and counts them. Plans are taken only as needed, so they can depend on earlier runs."""
         tasks = (functools.partial(self._prober.vetted, plan, self.failures, survey=survey) for plan in plans)
@@ -176,6 +177,8 @@ class Search:
 
     def _count(self, attempt: Attempt) -> None:
         self.counts[attempt.outcome] += 1
+        if attempt.outcome == "invalid":
+            self._note_missed(attempt)
         reasons = self.reasons.get(attempt.outcome)
         if attempt.outcome == "fail" and attempt.signature not in self.failures:
             self._note_failure(attempt)
@@ -186,13 +189,25 @@ class Search:
             if attempt.outcome == "fail":
                 self.failures[attempt.signature].seen += 1
 
+    def _note_missed(self, attempt: Attempt) -> None:
+        """Until a fault does harm, a run should get wherever the fault-free one did."""
+        run = attempt.run
+        firings = (firing for launch in run._history.launches[:1] for firing in launch.firings)
+        if all(run.scenario.faults[firing.index].is_benign for firing in firings):
+            aimed = (self._spots_by_name.get((seat_of(f), f.at, f.nth)) for f in attempt.plan.faults)
+            self.missed.update(spot for spot in aimed if spot and not was_reached(run, spot))
+
     def _note_failure(self, attempt: Attempt) -> None:
         number = len(self.failures) + 1
         failure = Failure(number, attempt, self.folder / f"failure-{number}.yaml", self.counts.total())
         self.failures[attempt.signature] = failure
         self._record(failure)
+        self.on_failure(failure)
 
     def _polish(self, failure: Failure) -> None:
+        stuck = [launch.stuck for launch in failure.attempt.run._history.launches if launch.stuck]
+        if not failure.attempt.plan.limits.comm_timeout and any(one.t > _LONG_HANG_S for one in stuck):
+            return  # each further run would take the whole time limit too
         signature = failure.attempt.findings[0].signature
         try:
             self._shrink(failure)
@@ -223,6 +238,9 @@ class Search:
                 self.progress(f"confirming failure {failure.number}", runs / _CONFIRMATIONS)
         if scenario.start_method == "warm" and not scenario.command:
             self.progress(f"starting failure {failure.number} cold", None)
-            roomy = self._prober.generous._replace(time_limit=scenario.time_limit + _COLD_START_S)
+            timeout_s = plan.limits.comm_timeout and self._prober.generous.comm_timeout
+            # More time would let a timeout end a wait that only the time limit ended before.
+            is_roomy = scenario.time_limit > _LONG_HANG_S and not timeout_s
+            roomy = limits.Limits(timeout_s, scenario.time_limit + (0 if is_roomy else _COLD_START_S))
             self._prober.discard(cold := self._prober.attempt(replace(plan, limits=roomy), cold=True))
             failure.cold = cold.shows(signature) if cold.outcome in ("pass", "fail") else None

@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from faultlab.scenario import Fault
-from faultlab.search.moves import changed, moments
+from faultlab.search.moves import changed, moments, seat_of
 from faultlab.search.prober import Attempt, Prober
-from faultlab.search.spots import Seat, Spot
+from faultlab.search.spots import Spot
 from faultlab.search.variants import Plan
 
 _MOST_RUNS = 120
@@ -98,26 +98,21 @@ class Shrinker:
 
 def _smaller_worlds(plan: Plan, ranks: int) -> Iterator[Plan]:
     """The ranks that are hit stay apart and in order, and move down only as far as they must."""
-    hit = sorted({_seat(fault).rank for fault in plan.faults}, reverse=True)
+    hit = sorted({seat_of(fault).rank for fault in plan.faults}, reverse=True)
     for size in sorted({2, 3, ranks // 2, ranks - 1}):
         if max(2, len(hit)) <= size < ranks:
             moved = {rank: min(rank, size - 1 - place) for place, rank in enumerate(hit)}
-            faults = tuple(changed(fault, rank=moved[_seat(fault).rank]) for fault in plan.faults)
+            faults = tuple(changed(fault, rank=moved[seat_of(fault).rank]) for fault in plan.faults)
             yield replace(plan, faults=faults, ranks=size)
 
 
 def _earlier(fault: Fault, spots: Sequence[Spot]) -> Iterator[Fault]:
     for nth in sorted({1, fault.nth // 2, fault.nth - 1} - {0, fault.nth}):
         yield changed(fault, nth=nth)
-    own = [spot for spot in spots if spot.seat == _seat(fault)]
+    own = [spot for spot in spots if spot.seat == seat_of(fault)]
     place = next((i for i, spot in enumerate(own) if (spot.at, spot.nth) == (fault.at, fault.nth)), 0)
     firsts = [spot for spot in own[:place] if spot.nth == 1 and "before" in moments(fault.do, spot.at)]
     for spot in firsts[:_EARLIER_POINTS]:
         yield changed(fault, at=spot.at, nth=1, when="before")
     if fault.when == "after":
         yield changed(fault, when="before")
-
-
-def _seat(fault: Fault) -> Seat:
-    assert isinstance(fault.rank, tuple), "a search aims at one rank"
-    return Seat(fault.rank[0], fault.launcher, fault.attempt or 1)

@@ -15,7 +15,7 @@ from faultlab.history.model import Call, Process
 from faultlab.protocol.points import covers
 from faultlab.runner.result import Run
 from faultlab.scenario import Scenario
-from faultlab.scenario.placeholders import escape
+from faultlab.scenario.placeholders import escape, literal
 from faultlab.search.aim import Aim
 
 T = TypeVar("T")
@@ -45,11 +45,12 @@ class Spot:
     site: str = ""
     t: float = 0.0
     is_root: bool = False
+    callers: tuple[str, ...] = ()  # the lines that led to `site`, innermost first
 
     @property
-    def place(self) -> tuple[str, str]:
-        """What the iterations of a loop have in common."""
-        return self.at, self.site
+    def place(self) -> tuple[str, ...]:
+        """What the iterations of a loop have in common, and two calls of one helper do not."""
+        return self.at, self.site, *self.callers
 
 
 def runs_a_function(scenario: Scenario) -> bool:
@@ -60,19 +61,41 @@ def runs_a_function(scenario: Scenario) -> bool:
 def spots_of(run: Run, aim: Aim) -> list[Spot]:
     """Those of the first launch that `aim` admits, in order of time."""
     is_function = runs_a_function(run.scenario)
-    several = len(run.scenario.command) > 1
     spots = []
     for process in run._history.launches[0].ranks if run._history.launches else ():
-        seat = Seat(process.rank or 0, process.launcher if several else None, process.attempt)
+        seat = _seat(run, process)
         inside = not is_function  # a function's group is faultlab's to create and destroy
         for call, at, nth in _arrivals(process):
             inside |= call.op == "start"
             wanted = aim.names(call.op) if aim.points else inside and (aim.full or call.parent is None)
             if wanted and not call.left_out:  # or else another fault strikes there first
                 site = str(call.site) if call.site and call.op not in ("start", "exit") else ""
-                spots.append(Spot(seat, at, nth, site, call.t, call.detail.get("root") == seat.rank))
+                callers = tuple(map(str, call.callers)) if site else ()
+                spots.append(Spot(seat, at, nth, site, call.t, _is_root(call), callers))
             inside &= not (is_function and call.op == "exit")
     return sorted(spots, key=lambda spot: spot.t)
+
+
+def _seat(run: Run, process: Process) -> Seat:
+    return Seat(
+        process.rank or 0, process.launcher if len(run.scenario.command) > 1 else None, process.attempt
+    )
+
+
+def _is_root(call: Call) -> bool:
+    """A root is recorded by its rank within the group."""
+    member = call.group.members.get(call.detail.get("root", -1)) if call.group else None
+    return member is not None and member.process is call.process
+
+
+def was_reached(run: Run, spot: Spot) -> bool:
+    """Whether another run got there. How often a program polls its store is a matter of timing."""
+    point = literal(spot.at) or spot.at
+    processes = (
+        p for launch in run._history.launches[:1] for p in launch.ranks if _seat(run, p) == spot.seat
+    )
+    arrivals = sum(covers(point, call.op) for process in processes for call in process.calls)
+    return arrivals >= (1 if point.startswith("store.") else spot.nth)
 
 
 def _arrivals(process: Process) -> Iterator[tuple[Call, str, int]]:
@@ -96,7 +119,7 @@ def ends_and_middle(items: Sequence[T]) -> list[T]:
 
 
 def loops(spots: Sequence[Spot]) -> list[list[Spot]]:
-    """The arrivals of each process from each source line."""
+    """The arrivals of each process from each call stack."""
     return grouped(spots, lambda spot: (spot.seat, spot.place))
 
 
@@ -113,7 +136,7 @@ def merged(spots: Sequence[Spot]) -> tuple[list[Spot], list[str]]:
             picked = ends_and_middle(loop)
             kept += picked
             if len(picked) < len(loop):
-                where = " at ".join(filter(None, loop[0].place))
+                where = " at ".join(filter(None, [loop[0].at, " from ".join(loop[0].place[1:])]))
                 numbers = ", ".join(f"#{spot.nth}" for spot in picked)
                 notes.append(f"{where} is reached {counted(len(loop), 'time')}: tried {numbers}")
     return sorted(kept, key=lambda spot: spot.t), list(dict.fromkeys(notes))

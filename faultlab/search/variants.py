@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from faultlab.checks import Finding
-from faultlab.checks.endings import is_clean
+from faultlab.checks.endings import chain, is_clean
+from faultlab.history.model import Process
 from faultlab.runner.result import Run
 from faultlab.scenario import Fault, Scenario
 from faultlab.search.limits import Limits
@@ -15,6 +16,7 @@ Keys = dict[str, Any]
 
 _FOR_ANY_FAULT = ("agree", "same_as_baseline", "abort_within", "cleanup", "leak_grace", "ignore")
 _ROLES = ("victims", "survivors")
+_FATAL = ("kill", "exit", "hang", "freeze")  # as a search injects them
 
 
 @dataclass(frozen=True)
@@ -35,14 +37,15 @@ class Variants:
         self._written, self._benign = scenario, benign
         self.scenario = _without_own_faults(scenario) if self._replaces_faults else scenario
 
-    def of(self, plan: Plan) -> Scenario:
+    def of(self, plan: Plan, *, survived: bool = False) -> Scenario:
+        """With `survived`, it is taken that each rank lives through any fault that can be lived through."""
         scenario = self.scenario
         keys: Keys = {key: value for key, value in plan.limits._asdict().items() if value}
         keys |= {"ranks": plan.ranks} if plan.ranks else {}
         expect = scenario.expect._given()
         expect["ranks"] = {who: asked._given() for who, asked in scenario.expect.ranks.items()}
         if not self.keeps_faults:
-            expect = _meant(scenario, expect, plan.faults)
+            expect = _meant(scenario, expect, plan.faults, survived=survived)
         if self._benign:  # as the scenario has it in any run without harm
             expect["unblocked_within"] = scenario.expect.unblocked_within
         expect = _allowing(expect, sum(fault.duration or 0 for fault in plan.faults if fault.is_benign))
@@ -60,7 +63,7 @@ class Variants:
             return [f"the scenario's own faults are left out{also}"]
         named = [str(who) for who in self.scenario.expect.ranks if who not in _ROLES]
         if named and not (self._benign or self.scenario.command):
-            return [f"after a harmful fault, expect.ranks.{named[0]} does not apply; `survivors` would"]
+            return [f"if a rank dies of its fault, expect.ranks.{named[0]} does not apply; `survivors` would"]
         return []
 
 
@@ -75,14 +78,15 @@ def _without_own_faults(scenario: Scenario) -> Scenario:
     return scenario.replace(**keys)
 
 
-def _meant(scenario: Scenario, expect: Keys, faults: tuple[Fault, ...]) -> Keys:
+def _meant(scenario: Scenario, expect: Keys, faults: tuple[Fault, ...], *, survived: bool) -> Keys:
     """Roles and deadlines speak of harm; `all` and numbers of a whole job, which only a launcher restores."""
     if all(fault.is_benign for fault in faults):
         ranks = {who: asked | {"within": None} for who, asked in expect["ranks"].items() if who not in _ROLES}
         return expect | {"ranks": ranks, "unblocked_within": None}
     has_victims = any(fault.makes_victim for fault in faults)
+    is_whole = scenario.command or (survived and not any(fault.do in _FATAL for fault in faults))
     ranks = {
-        who: asked if who in _ROLES or scenario.command else {"within": asked.get("within")}
+        who: asked if who in _ROLES or is_whole else {"within": asked.get("within")}
         for who, asked in expect["ranks"].items()
         if who != "victims" or has_victims
     }
@@ -107,6 +111,27 @@ def _filled(expect: Keys) -> Keys:
         who: asked for who, asked in expect["ranks"].items() if any(v is not None for v in asked.values())
     }
     return expect | {"ranks": ranks or None}
+
+
+def survived(run: Run) -> bool:
+    """Whether every rank that a harmful fault struck went on to end in a way of its own."""
+    struck = (
+        (run.scenario.faults[firing.index], process)
+        for launch in run._history.launches[:1]
+        for firing in launch.firings
+        for process in firing.targets or [firing.process]
+    )
+    return not any(_died_of(fault, process) for fault, process in struck if not fault.is_benign)
+
+
+def _died_of(fault: Fault, process: Process) -> bool:
+    errors = chain(process.error)
+    if fault.do == "signal":
+        interrupted = fault.signal == "SIGINT" and any(error.type == "KeyboardInterrupt" for error in errors)
+        return interrupted or bool(process.exit and process.exit.signal == fault.signal)
+    if fault.do == "raise":
+        return any(error.origin == "injected" for error in errors)
+    return fault.do in _FATAL or any(error.origin for error in errors)
 
 
 def counted_findings(run: Run) -> list[Finding]:

@@ -1,6 +1,8 @@
 """Small programs to search."""
 
+import contextlib
 import os
+import threading
 import time
 from pathlib import Path
 
@@ -97,3 +99,44 @@ def counts_ranks():
         return reduce()
     except RuntimeError:
         return 0
+
+
+def shared_helper():
+    reduce()
+    reduce()
+    try:
+        reduce()
+    except RuntimeError:
+        raise KeyError("in the handler") from None
+    for _ in range(4):
+        reduce()
+
+
+def roots_of_subgroups(rank):
+    groups = [dist.new_group([0, 1]), dist.new_group([2, 3])]
+    dist.broadcast(torch.ones(1), src=1 if rank < 2 else 2, group=groups[rank // 2])
+
+
+def swallows_errors(rank):
+    """A rank that meets an error goes on, and leaves its work undone."""
+    with contextlib.suppress(RuntimeError):
+        faultlab.point("work")
+        print("done")
+    faultlab.point("unguarded")
+    dist.barrier()
+
+
+def polls():
+    work = dist.all_reduce(torch.ones(1), async_op=True)
+    while not work.is_completed():
+        time.sleep(0.01)
+
+
+def broken_watchdog():
+    """It fires after the timeout that a search picks, and before the program's own."""
+    watchdog = threading.Timer(4, os._exit, (1,))
+    watchdog.start()
+    try:
+        reduce()
+    finally:
+        watchdog.cancel()

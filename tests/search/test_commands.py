@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from faultlab import cli
+from faultlab.search.search import Search
 from tests.search.searching import PROGRAMS
 from tests.support import as_in_a_terminal
 
@@ -112,3 +113,16 @@ def test_a_terminal_gets_a_bar_and_the_pipe_only_json(tmp_path, monkeypatch):
                 shown += chunk
         assert [json.loads(line)["verdict"] for line in run.stdout] == ["pass"] * 4
     assert b"runs/s" in shown
+
+
+def test_a_pipe_gets_progress_and_each_failure_as_it_is_found(typed, monkeypatch):
+    monkeypatch.setattr(Search, "_polish", lambda *_: None)
+    code, _, errors = typed("sweep", "--do", "kill", "--at", "start", f"{PROGRAMS}:always_bad_handler")
+    first, found, sweeping, *_ = errors.splitlines()
+    assert (code, first, sweeping) == (
+        1,
+        "sweep of programs: the fault-free run",
+        "sweep of programs: sweeping, 50%",
+    )
+    assert "found failure 1: " in found
+    assert "KeyError" in found

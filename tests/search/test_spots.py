@@ -50,3 +50,14 @@ def test_a_functions_own_points_count_and_files_are_named_as_any_run_names_them(
 )
 def test_moments(do, at, expected):
     assert moments(do, at) == expected
+
+
+def test_calls_of_one_helper_are_merged_only_within_a_loop(tmp_path):
+    run = case_of("shared_helper", tmp_path).run(survey=True)
+    kept, _ = merged(spots_of(run, Aim(("kill",), ("all_reduce",))))
+    assert [spot.nth for spot in kept if spot.seat.rank == 0] == [1, 2, 3, 4, 5, 7]
+
+
+def test_the_root_of_a_subgroup_is_found_by_its_rank_in_that_group(tmp_path):
+    run = case_of("roots_of_subgroups", tmp_path, ranks=4).run(survey=True)
+    assert {spot.seat.rank for spot in spots_of(run, Aim(("kill",))) if spot.is_root} == {1, 2}

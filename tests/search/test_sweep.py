@@ -131,3 +131,29 @@ def test_one_named_point_that_is_never_reached_makes_it_invalid(tmp_path):
     sweep = swept(case_of("reduce", tmp_path), "kill", "all_reduce,send")
     assert (sweep.outcome, sweep.counts) == ("invalid", {"pass": 4})
     assert "nothing could strike at send;" in describe_search(sweep).plain
+
+
+def test_points_that_later_runs_do_not_get_to_make_it_invalid(tmp_path, work):
+    case = case_of("shorter_after_the_first_run", tmp_path, cwd=work)
+    sweep = swept(case, "kill", "start,barrier")
+    assert (sweep.outcome, sweep.counts) == ("invalid", {"pass": 2, "invalid": 4})
+    assert "such as barrier #1 on rank" in describe_search(sweep).plain
+
+
+def test_what_is_asked_of_all_ranks_holds_where_the_victim_survived(tmp_path):
+    case = case_of("swallows_errors", tmp_path, expect={"ranks": {"all": {"exit": 0, "output": "done"}}})
+    sweep = swept(case, "raise", "point:work,point:unguarded")
+    assert {cell.point: cell.outcome for cell in sweep.cells} == {
+        "before point:work #1": "fail",
+        "before point:unguarded #1": "pass",
+    }
+    (failure,) = sweep.failures.values()
+    assert Case(load(failure.reproducer)[0], out=tmp_path).run().verdict == "fail"
+
+
+def test_neither_baselines_nor_passing_runs_keep_their_files(tmp_path):
+    case = case_of("saves", tmp_path, expect={"same_as_baseline": ["result"]})
+    assert swept(case, "delay", "start").outcome == "pass"
+    assert list(tmp_path.rglob("state-*")) == []
+    run = case.run()
+    assert {path.parent for path in tmp_path.rglob("state-*")} == {run.dir / "work"}
