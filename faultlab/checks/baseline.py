@@ -6,13 +6,13 @@ from math import inf
 from typing import Any
 
 from faultlab.checks.endings import is_clean
-from faultlab.checks.trial import Results, Trial, seat
+from faultlab.checks.trial import Results, Trial
 from faultlab.checks.values import Values, canonical, values_of, versions, why_incomparable
 from faultlab.checks.words import quoted
 from faultlab.history.model import History, Launch, Process
 from faultlab.protocol.points import COLLECTIVES
 
-_BySeat = dict[tuple[int, int | None], Any]
+_Number = tuple[int, int | None]
 
 _STEP = frozenset({"step"})
 
@@ -47,6 +47,11 @@ def check(trial: Trial) -> Results:
             yield from _compare(values, name, first)
 
 
+def _number(process: Process) -> _Number:
+    """Across runs, a value goes with the rank's number at the end, whichever attempts led there."""
+    return process.launcher or 0, process.rank
+
+
 def _is_sound(trial: Trial, baseline: History) -> bool:
     launches = baseline.launches[: trial.launch.number]
     ranks = [process for launch in launches for process in launch.last_attempts]
@@ -76,33 +81,35 @@ def _most_work(launch: Launch, processes: list[Process], ops: frozenset[str]) ->
     return max(map(work, processes), default=0)
 
 
-def _reference(trial: Trial, baseline: History, name: str) -> _BySeat:
+def _reference(trial: Trial, baseline: History, name: str) -> dict[_Number, Any]:
     """With no fault the first launch may do all the work, and leave the later ones nothing to report."""
     latest_first = baseline.launches[: trial.launch.number][::-1]
     if name == "weights":  # as trained, rather than as a launch with no step left has loaded them
         latest_first.sort(key=lambda launch: not any(call.op == "step" for call in launch.calls))
     for launch in latest_first:
-        everyone = {seat(process): values_of(trial.scenario, process) for process in launch.last_attempts}
+        everyone = {_number(process): values_of(trial.scenario, process) for process in launch.last_attempts}
         if found := {key: values[name] for key, values in everyone.items() if name in values}:
             return found
     return {}
 
 
-def _canonical(reference: _BySeat) -> dict[tuple[int, int | None], str]:
+def _canonical(reference: dict[_Number, Any]) -> dict[_Number, str]:
     return {key: canonical(value) for key, value in reference.items()}
 
 
-def _compare(values: Values, name: str, reference: _BySeat) -> Results:
+def _compare(values: Values, name: str, reference: dict[_Number, Any]) -> Results:
     held, wanted = values.held(name), _canonical(reference)
     # An elastic job can renumber its ranks. A value that all had in common still holds for them.
     common = set(wanted.values()) if len(wanted) > 1 and len(set(wanted.values())) == 1 else set()
-    expected = {p: want for p in held if (want := wanted.get(seat(p), next(iter(common), None))) is not None}
-    if lacking := [process for process in values.lacking(name) if seat(process) in reference]:
+    expected = {
+        p: want for p in held if (want := wanted.get(_number(p), next(iter(common), None))) is not None
+    }
+    if lacking := [process for process in values.lacking(name) if _number(process) in reference]:
         yield values.missing("baseline", name, lacking)
     elif not expected:
         yield f"same_as_baseline had no subject: no rank that has {quoted(name)} without faults survived"
     if differing := [process for process in expected if canonical(held[process]) != expected[process]]:
-        without = reference.get(seat(differing[0]), next(iter(reference.values())))
+        without = reference.get(_number(differing[0]), next(iter(reference.values())))
         found = versions({process: held[process] for process in differing})
         message = f"{quoted(name)} is {found}, but {quoted(without)} without faults"
         yield values.finding("baseline", message, f"{name} differs", differing, [])

@@ -32,7 +32,8 @@ def doubts(scenario: Scenario, launch: Launch) -> Iterator[str]:
             yield _never_fired(scenario, launch, scenario.faults[index], missed)
     yield from _idle_aborts(scenario, launch)
     yield from _unclean_exits(scenario, launch)
-    yield from _absent_ranks(scenario, launch)
+    yield from _other_size(scenario, launch) if scenario.command else _absent_ranks(scenario, launch)
+    yield from _not_distributed(scenario, launch)
 
 
 def _scope(launch: Launch, fault: Fault) -> list[Process]:
@@ -133,15 +134,40 @@ def _unclean_exits(scenario: Scenario, launch: Launch) -> Iterator[str]:
 
 
 def _absent_ranks(scenario: Scenario, launch: Launch) -> Iterator[str]:
-    if not scenario.command:
-        if absent := set(range(scenario.ranks)) - {process.rank for process in launch.ranks}:
-            yield f"{rank_numbers(rank for rank in absent if rank is not None)} never started"
-        return
+    if absent := set(range(scenario.ranks)) - {process.rank for process in launch.ranks}:
+        yield f"{rank_numbers(rank for rank in absent if rank is not None)} never started"
+
+
+def _other_size(scenario: Scenario, launch: Launch) -> Iterator[str]:
+    """An elastic job has several sizes, and jobs that run side by side have a total too."""
+    sizes = sorted({process.world_size or 0 for process in launch.ranks})
+    is_stated = "ranks" in scenario.model_fields_set
+    if is_stated and sizes and scenario.ranks not in (*sizes, len(launch.last_attempts)):
+        yield (
+            f"the scenario says `ranks: {scenario.ranks}`, but the command ran with a world size of "
+            f"{listed([str(size) for size in sizes])}; a command starts its own ranks, so remove `ranks`"
+        )
+
+
+def _not_distributed(scenario: Scenario, launch: Launch) -> Iterator[str]:
     sizes = {member.size for group in launch.groups for member in group.members.values() if member.ready}
-    if not sizes and not _was_kept_from_forming(scenario, launch):
-        yield "no rank below the command ever formed a process group"
-    elif sizes == {1}:
-        yield "the ranks trained alone: no process group had more than one member"
+    if scenario.command:
+        if not sizes and not _was_kept_from_forming(scenario, launch):
+            yield "no rank below the command ever formed a process group"
+        elif sizes == {1}:
+            yield "the ranks trained alone: no process group had more than one member"
+        return
+    has_met = max(sizes, default=0) > 1 or _share_a_store(launch)
+    if len(launch.ranks) > 1 and not has_met and (sizes or not _was_kept_from_forming(scenario, launch)):
+        yield (
+            f"the {len(launch.ranks)} ranks never met in a process group or at a store; "
+            "call init_process_group, or set `ranks: 1` for a program that is not distributed"
+        )
+
+
+def _share_a_store(launch: Launch) -> bool:
+    users = Counter(address for rank in launch.ranks for address in {store.address for store in rank.stores})
+    return max(users.values(), default=0) > 1
 
 
 def _was_kept_from_forming(scenario: Scenario, launch: Launch) -> bool:

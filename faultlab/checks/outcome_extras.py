@@ -11,7 +11,7 @@ from faultlab.checks.doings import struck
 from faultlab.checks.endings import pattern_for, states_ending
 from faultlab.checks.finding import Finding
 from faultlab.checks.hints import hint
-from faultlab.checks.trial import Results, Trial, grouped, seat
+from faultlab.checks.trial import Results, Trial, grouped
 from faultlab.checks.words import describe_ranks, limit, measured, quoted, wait_text
 from faultlab.history.model import Process
 
@@ -31,7 +31,8 @@ def _subjects(trial: Trial) -> Iterator[str]:
         subjects = [
             process
             for process in trial.ranks
-            if selector in ("all", process.rank, "victims" if seat(process) in trial.victims else "survivors")
+            if selector
+            in ("all", process.rank, "victims" if process.rank_identity in trial.victims else "survivors")
         ]
         if not subjects:
             why = (

@@ -35,11 +35,6 @@ def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
     return list(groups.values())
 
 
-def seat(process: Process) -> tuple[int, int | None]:
-    """What all attempts of one rank have in common."""
-    return process.launcher or 0, process.rank
-
-
 def disjoint(spans: Iterable[tuple[float, float]]) -> list[tuple[float, float]]:
     """The same time, in order, with what overlaps counted once."""
     found, reached = [], -inf
@@ -95,7 +90,7 @@ class Trial:
             process: list(accumulate((self._until(stop, process) for stop in stops), max))
             for process, stops in self._stops.items()
         }
-        self.victims = {seat(process) for process in launch.ranks if self.is_victim(process)}
+        self.victims = {process.rank_identity for process in launch.ranks if self.is_victim(process)}
 
     @cached_property
     def order(self) -> Order:
@@ -106,7 +101,9 @@ class Trial:
         """What `expect.ranks` asks of the last attempt of each rank."""
         if not self.expect.ranks:
             return dict.fromkeys(self.ranks, _NOTHING)
-        return {p: self.expect.for_rank(p.rank or 0, victim=seat(p) in self.victims) for p in self.ranks}
+        return {
+            p: self.expect.for_rank(p.rank or 0, victim=p.rank_identity in self.victims) for p in self.ranks
+        }
 
     @cached_property
     def waits(self) -> dict[Process, list[Wait]]:

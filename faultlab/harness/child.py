@@ -19,7 +19,9 @@ class Child:
     world_size: int | None = None
     launcher: int | None = None
     attempt: int = 1
-    slot: int | None = None
+    slot: int | None = None  # its LOCAL_RANK below a command
+    rank_identity: int = -1  # of a rank: what all its attempts have in common
+    round: list[str | None] | None = None  # what tells the rendezvous rounds of an elastic launcher apart
     parent: Child | None = None  # None if faultlab started it
     argv: list[str] = field(default_factory=list)
     service: str | None = None

@@ -16,6 +16,7 @@ from faultlab.harness.child import Child
 from faultlab.harness.desk import Desk
 from faultlab.harness.stage import Stage
 from faultlab.harness.targets import targets_of
+from faultlab.history.rank_identity import has_same_number
 from faultlab.protocol.plan import ARMED_FILE, FaultPlan
 from faultlab.protocol.wire import Message
 
@@ -121,7 +122,8 @@ class Injector:
         spent = (
             count
             for (index, other), count in self._fired.items()
-            if index == fault.index and _same(other, child)
+            if index == fault.index
+            and has_same_number(other, child, ended_before=(other.ended or math.inf) < child.started)
         )
         return fault.times is None or sum(spent) < fault.times
 
@@ -139,9 +141,3 @@ def _applies(fault: FaultPlan, child: Child) -> bool:
         return child.role == "launcher"
     is_named = fault.ranks == "all" or (isinstance(fault.ranks, list) and child.rank in fault.ranks)
     return child.role == "rank" and is_named and fault.attempt in (None, child.attempt)
-
-
-def _same(earlier: Child, child: Child) -> bool:
-    """Whether both stand for one rank, or one launcher. A restart can move a rank to another launcher."""
-    moved = child.attempt > earlier.attempt and earlier.ended is not None and earlier.ended < child.started
-    return earlier is child or (earlier.rank == child.rank and (earlier.launcher == child.launcher or moved))

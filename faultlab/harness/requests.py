@@ -40,6 +40,7 @@ class Requests:
         child.is_agent = request["is_agent"]
         if request["rank"] is not None:
             slot = int(request["local_rank"]) if (request["local_rank"] or "").isdigit() else None
+            child.round = request["round"]
             self._roster.make_rank(child, request["rank"], request["world_size"], slot)
         return {"plan": self.plan_for(child, None)}
 

@@ -12,6 +12,7 @@ from faultlab.harness.child import Child
 from faultlab.harness.journal import Journal
 from faultlab.harness.loop import Loop
 from faultlab.harness.spec import LaunchSpec
+from faultlab.history import rank_identity
 from faultlab.protocol import linux
 
 _SUFFIXES = (".stdout", ".stderr", ".stacks")
@@ -29,8 +30,7 @@ class Roster:
 
     def is_victim(self, child: Child) -> bool:
         """Whether a fault has made one of this rank, in any attempt."""
-        seat = child.launcher, child.rank
-        return any(other.victim and (other.launcher, other.rank) == seat for other in self.all)
+        return any(other.victim and other.rank_identity == child.rank_identity for other in self.all)
 
     def with_pid(self, pid: int) -> Child | None:
         """The live one."""
@@ -38,6 +38,7 @@ class Roster:
 
     def add(self, role: str, name: str, **known: Any) -> Child:
         child = Child(len(self.all), role, name, self._files(name), **known)
+        child.rank_identity = child.id
         self.all.append(child)
         return child
 
@@ -60,10 +61,11 @@ class Roster:
         return child
 
     def make_rank(self, child: Child, rank: int, world_size: int, slot: int | None) -> None:
-        seat = (child.launcher, rank if slot is None else slot)
         earlier = [c for c in self.all if c.role == "rank" and c is not child]
-        child.attempt = 1 + sum((c.launcher, c.rank if c.slot is None else c.slot) == seat for c in earlier)
         child.role, child.rank, child.world_size, child.slot = "rank", rank, world_size, slot
+        over = [old for old in rank_identity.last_attempts(earlier) if _is_replaceable(old, child)]
+        if old := rank_identity.predecessor(child, over, lambda old: old.round != child.round):
+            child.rank_identity, child.attempt = old.rank_identity, old.attempt + 1
         notes = [f"launcher {child.launcher}"] * (len(self._spec.commands) > 1)
         notes += [f"attempt {child.attempt}"] * (child.attempt > 1)
         if any(c.name == _named(rank, notes) for c in earlier):  # two jobs below one command
@@ -130,9 +132,22 @@ class Roster:
             "process",
             p=child.id,
             parent=child.parent and child.parent.id,
+            rank_identity=child.rank_identity if child.role == "rank" else None,
             files=os.path.basename(child.files),
             **{name: getattr(child, name) for name in known},
         )
+
+
+def _is_replaceable(old: Child, new: Child) -> bool:
+    """A rank that still runs, or whose own launcher may yet restart it, belongs to a job beside `new`."""
+    if old.parent and not _runs(old.parent):
+        return True
+    return old.parent is new.parent and (not _runs(old) or old.stopped or old.signalled)
+
+
+def _runs(child: Child) -> bool:
+    """The news of its end may not have been read yet."""
+    return child.live and linux.is_running(child.pid)
 
 
 def _named(rank: int, notes: list[str]) -> str:

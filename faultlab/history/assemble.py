@@ -11,7 +11,7 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from faultlab.history import model
+from faultlab.history import model, rank_identity
 from faultlab.history.call_index import CallIndex
 from faultlab.history.groups import Groups
 from faultlab.history.model import Call, Group, Launch, Member, Process, Site, Wait
@@ -122,6 +122,7 @@ class _Assembly:
                 handler(event, t)
         self._launch.processes = [self._processes[p] for p in sorted(self._processes)]
         self._launch.groups = self._groups.all
+        _add_rank_identities(self._launch.ranks)
         return self._launch
 
     def _add_process(self, event: Event) -> None:
@@ -138,6 +139,7 @@ class _Assembly:
             launcher=event.get("launcher"),
             attempt=event.get("attempt", 1),
             slot=event.get("slot"),
+            rank_identity=event.get("rank_identity", -1),
             parent=event.get("parent"),
             argv=tuple(event.get("argv", ())),
         )
@@ -360,6 +362,16 @@ class _Assembly:
 
     def _on_end(self, event: Event, t: float) -> None:
         self._launch.finished = True
+
+
+def _add_rank_identities(ranks: list[Process]) -> None:
+    """Older histories record none. They count each process with a LOCAL_RANK seen before as an attempt."""
+    for index, new in enumerate(ranks):
+        if new.rank_identity < 0:
+            earlier = rank_identity.last_attempts(ranks[:index]) if new.attempt > 1 else []
+            over = [old for old in earlier if old.rank == new.rank or (old.exit and old.exit.t < new.started)]
+            old = rank_identity.predecessor(new, over, lambda _: True)
+            new.rank_identity = old.rank_identity if old else new.id
 
 
 def _index_from_end(items: Sequence[object], item: object) -> int:

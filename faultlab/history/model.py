@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from faultlab.history.output import Output
+from faultlab.history.rank_identity import last_attempts
 
 Role = Literal["rank", "launcher", "service", "store"]
 Ended = Literal["completed", "aborted", "raised", "pending"]
@@ -103,7 +104,8 @@ class Process:
     world_size: int | None = None
     launcher: int | None = None  # which `command`; None under `run`
     attempt: int = 1
-    slot: int | None = None  # its LOCAL_RANK below a command: a restart keeps that, not always the rank
+    slot: int | None = None  # its LOCAL_RANK below a command
+    rank_identity: int = -1  # of a rank: what all its attempts have in common
     parent: int | None = None  # id of the nearest recorded ancestor
     argv: tuple[str, ...] = ()
     output: Output = field(default_factory=Output)
@@ -384,8 +386,7 @@ class Launch:
     @property
     def last_attempts(self) -> list[Process]:
         """The last attempt of each rank, by launcher and rank."""
-        last = {(p.launcher, p.rank if p.slot is None else p.slot): p for p in self.ranks}
-        return sorted(last.values(), key=lambda process: (process.launcher or 0, process.rank or 0))
+        return sorted(last_attempts(self.ranks), key=lambda p: (p.launcher or 0, p.rank or 0))
 
 
 @dataclass(eq=False)

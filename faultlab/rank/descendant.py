@@ -24,6 +24,8 @@ from faultlab.rank import capture, control, endings, imports, session, spawned, 
 from faultlab.rank.recorder import Recorder
 
 _LAUNCHERS = re.compile(r"torchrun|accelerate(-launch)?|deepspeed|torch\.distributed\.(run|launch)")
+# One of these changes when torchrun gives its workers other ranks in a world of the same size.
+_ROUND = ("GROUP_RANK", "TORCHELASTIC_RESTART_COUNT")
 
 
 def start_unless_on_path() -> None:
@@ -82,6 +84,7 @@ def _ask_to_join(rank: int | None, world_size: int | None) -> Plan | None:
         rank=rank,
         world_size=world_size,
         local_rank=os.environ.get("LOCAL_RANK"),
+        round=[os.environ.get(name) for name in _ROUND] if "TORCHELASTIC_RUN_ID" in os.environ else None,
         argv=sys.orig_argv,
         is_agent=_program_name() in ("torchrun", "torch.distributed.run"),
     )
