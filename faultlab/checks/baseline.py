@@ -15,6 +15,7 @@ from faultlab.protocol.points import COLLECTIVES
 _Number = tuple[int, int | None]
 
 _STEP = frozenset({"step"})
+_PROGRAM_KEYS = ("run", "command", "ranks", "env", "cwd")
 
 
 def check(trial: Trial) -> Results:
@@ -61,7 +62,7 @@ def _is_sound(trial: Trial, baseline: History) -> bool:
 
 def _was_cut_short(trial: Trial, baseline: History) -> bool:
     """After a restart only steps count, as recovery has collectives of its own."""
-    launches, calm = [*trial.earlier, trial.launch], baseline.launches[: trial.launch.number]
+    launches, calm = [one.launch for one in (*trial.earlier, trial)], baseline.launches[: trial.launch.number]
     first_attempts = [process for process in launches[0].ranks if process.attempt == 1]
     steps = max(_most_work(launch, launch.ranks, _STEP) for launch in launches)
     collectives = _most_work(launches[0], first_attempts, COLLECTIVES)
@@ -82,15 +83,30 @@ def _most_work(launch: Launch, processes: list[Process], ops: frozenset[str]) ->
 
 
 def _reference(trial: Trial, baseline: History, name: str) -> dict[_Number, Any]:
-    """With no fault the first launch may do all the work, and leave the later ones nothing to report."""
-    latest_first = baseline.launches[: trial.launch.number][::-1]
+    """With no fault the first launch may do all the work, and leave the later ones nothing to report.
+
+    A relaunch of the same program is compared with the first of the series, which ran uninterrupted. The
+    fault-free run's own relaunch resumes too, and so has any bug that resuming has.
+    """
+    launches, first = baseline.launches[: trial.launch.number], _first_of_series(trial)
+    candidates = launches[first:] + launches[:first][::-1]
     if name == "weights":  # as trained, rather than as a launch with no step left has loaded them
-        latest_first.sort(key=lambda launch: not any(call.op == "step" for call in launch.calls))
-    for launch in latest_first:
+        candidates.sort(key=lambda launch: not any(call.op == "step" for call in launch.calls))
+    for launch in candidates:
         everyone = {_number(process): values_of(trial.scenario, process) for process in launch.last_attempts}
         if found := {key: values[name] for key, values in everyone.items() if name in values}:
             return found
     return {}
+
+
+def _first_of_series(trial: Trial) -> int:
+    """The index of the earliest launch that only plain relaunches separate from this one."""
+    first = trial
+    for earlier in reversed(trial.earlier):
+        if any(getattr(earlier.scenario, key) != getattr(trial.scenario, key) for key in _PROGRAM_KEYS):
+            break
+        first = earlier
+    return first.launch.number - 1
 
 
 def _canonical(reference: dict[_Number, Any]) -> dict[_Number, str]:

@@ -60,7 +60,7 @@ class Trial:
         scenario: Scenario,
         launch: Launch,
         baselines: Sequence[History] = (),
-        earlier: Sequence[Launch] = (),
+        earlier: Sequence[Trial] = (),
     ) -> None:
         self.scenario = scenario
         self.expect = scenario.expect

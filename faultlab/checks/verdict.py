@@ -54,7 +54,7 @@ def judge(scenario: Scenario, history: History) -> Judgement:
         if any(firing.index >= len(plan.faults) for firing in launch.firings):
             doubts.append(prefix + _OTHER_SCENARIO)
             continue
-        trials.append(Trial(plan, launch, history.baselines, [trial.launch for trial in trials]))
+        trials.append(Trial(plan, launch, history.baselines, tuple(trials)))
         results = list(_results(trials[-1]))
         found = [result for result in results if isinstance(result, Finding)]
         findings += _causes_first([replace(f, hint=f.hint or aftermath_hint(trials, f)) for f in found])

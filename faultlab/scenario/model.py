@@ -109,7 +109,10 @@ class Scenario(Launch):
         dropped = ["then", "faults", "expect"]
         if keys.keys() & {"run", "command"}:
             dropped += ["run", "command"]
-        return self._without(*dropped).model_copy(update=keys)
+        inherited = self._without(*dropped)
+        if "command" in keys:  # it starts its own ranks, so only the entry itself can state their number
+            inherited.model_fields_set.discard("ranks")
+        return inherited.model_copy(update=keys)
 
     def _flaws(self) -> Iterable[Flaw]:
         return rules.flaws(self)

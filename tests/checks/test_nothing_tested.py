@@ -45,3 +45,8 @@ def test_a_fault_explains_no_meeting_only_if_a_rank_tried(tried, verdict):
 def test_ranks_beside_a_command_must_be_what_it_ran(stated, verdict):
     story, _ = under_torchrun(3)
     assert judge(scenario_for(story, command="torchrun", **stated), story.history()).verdict == verdict
+
+
+def test_a_later_command_does_not_inherit_ranks():
+    scenario = scenario_for(Story(2), then=[{"command": "torchrun"}])
+    assert passes(judge(scenario.launches()[1], under_torchrun(3)[0].history()))

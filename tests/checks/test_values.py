@@ -3,6 +3,7 @@
 import pytest
 
 from faultlab.checks import judge, values_of
+from faultlab.history.model import History
 from tests.checks.judging import KILL, doubt, judged, killed, only, passes, scenario_for, under_torchrun
 from tests.history.builder import Story
 
@@ -186,3 +187,19 @@ def test_store_ops_when_gloos_own_calls_were_not_seen(bounds, verdict):
     story.emit("unseen_rendezvous", 0)
     story.finish(story.block(0, "store.set", keys=["mine"]))
     assert judged(story, store_ops=bounds).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("keys", "resumed_to", "verdict"),
+    [({}, 1, "pass"), ({}, 2, "fail"), ({"env": {"STEPS": "9"}}, 2, "pass"), ({"run": "more.py"}, 1, "fail")],
+)
+def test_a_plain_relaunch_is_compared_with_the_uninterrupted_launch(keys, resumed_to, verdict):
+    def launches(*values):
+        stories = [Story(number=number) for number in (1, 2)]
+        for story, value in zip(stories, values, strict=True):
+            for rank in story.world:
+                story.value(rank, "x", value)
+        return [story.launch() for story in stories]
+
+    scenario = scenario_for(Story(), then=[{"expect": {"same_as_baseline": "x"}, **keys}])
+    assert judge(scenario, History(launches(0, resumed_to), [History(launches(1, 2))])).verdict == verdict

@@ -12,7 +12,8 @@ KILL = "{do: kill, rank: 1, at: all_reduce, nth: 2}"
 
 def test_one_line_runs_a_script_in_the_caller_s_folder(tmp_path):
     (tmp_path / "train.py").write_text(
-        "import os, sys\nopen(f'{sys.argv[2]}-{os.environ[\"RANK\"]}', 'w').close()\nsys.exit(0)"
+        "import os, sys, torch\nstore = torch.distributed.FileStore('store', 3)\n"
+        "open(f'{sys.argv[2]}-{os.environ[\"RANK\"]}', 'w').close()\nsys.exit(0)"
     )
     fault = "{do: kill, rank: 1, at: 'write:*'}"
     done = cli("run", "-n", "3", "--json", "--fault", fault, "--", "train.py", "--out", "left", cwd=tmp_path)

@@ -190,7 +190,8 @@ def test_raise_before_the_first_line_and_after_the_last(lab, tmp_path, start_met
     program = tmp_path / "program.py"
     program.write_text("print('ran')")
     faults = [fault("raise", rank=0, at="start"), fault("raise", rank=1, at="exit")]
-    run = lab.run(program, faults=faults, start_method=start_method)
+    run = lab.run(program, faults=faults, start_method=start_method, check=False)
+    assert (run.findings, ["never met" in reason for reason in run.reasons]) == ((), [True])
     assert [(rank.exit, rank.error.origin, "ran" in rank.output) for rank in run.ranks] == [
         (1, "injected", False),
         (1, "injected", True),
