@@ -13,7 +13,16 @@ from rich.console import Console
 
 from faultlab.history.folders import DEFAULT_OUT
 from faultlab.report.text import printable
-from faultlab.scenario import Problem, Scenario, ScenarioError, build, load_all, parse_fault, warnings_of
+from faultlab.scenario import (
+    Problem,
+    Scenario,
+    ScenarioError,
+    build,
+    load_all,
+    parse_duration,
+    parse_fault,
+    warnings_of,
+)
 from faultlab.scenario.placeholders import escape
 from faultlab.search.repeat import Outcome, worst
 
@@ -45,6 +54,9 @@ Jobs = Annotated[int, typer.Option("--jobs", "-j", min=1, max=256, help="Runs at
 Seed = Annotated[int | None, typer.Option(min=0, help="Seed of faultlab's choices.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object a line, and nothing else.")]
 Out = Annotated[Path, typer.Option(metavar="DIR", file_okay=False, help="Where runs are stored.")]
+TimeLimit = Annotated[
+    str | None, typer.Option(metavar="DURATION", help="Bound on one launch of the program.  [default: 60s]")
+]
 OUT = Path(DEFAULT_OUT)
 
 
@@ -65,21 +77,40 @@ def warn_of_unused_keys(scenarios: list[Scenario]) -> int:
 
 
 def scenarios_from(
-    words: list[str], ranks: int | None = None, faults: list[str] | None = None
+    words: list[str],
+    ranks: int | None = None,
+    faults: list[str] | None = None,
+    *,
+    time_limit: str | None = None,
+    copy: bool = False,
 ) -> list[Scenario]:
-    """Those of the files that `words` name, or the one that runs `words` in the caller's folder."""
-    warn_of_unused_keys(scenarios := _scenarios(words, ranks, faults))
+    """Those of the files that `words` name, or the one that runs `words` in the caller's folder.
+
+    With `copy`, each run of that one gets a private copy of the folder.
+    """
+    keys: dict[str, Any] = {} if time_limit is None else {"time_limit": _time_limit_s(time_limit)}
+    if ranks is not None:
+        keys["ranks"] = ranks
+    if faults:
+        keys["faults"] = [parse_fault(text) for text in faults]
+    if copy and _is_program(words):
+        keys["copy_cwd"] = True
+    warn_of_unused_keys(scenarios := _scenarios(words, keys))
     return scenarios
 
 
-def _scenarios(words: list[str], ranks: int | None, faults: list[str] | None) -> list[Scenario]:
-    keys: dict[str, Any] = {} if ranks is None else {"ranks": ranks}
-    if faults:
-        keys["faults"] = [parse_fault(text) for text in faults]
+def _time_limit_s(text: str) -> float:
+    try:
+        return parse_duration(text)
+    except ValueError as error:
+        raise ScenarioError([Problem(f"--time-limit: {error}")]) from None
+
+
+def _scenarios(words: list[str], keys: dict[str, Any]) -> list[Scenario]:
     if not _is_program(words):
         return [scenario.replace(**keys) if keys else scenario for scenario in load_all(words)]
     is_run = words[0] == "-m" or words[0].endswith(".py") or ":" in os.path.basename(words[0])
-    if ranks is not None and not is_run:
+    if "ranks" in keys and not is_run:
         raise ScenarioError([Problem(f"{words[0]} starts its own ranks; leave out -n, or give it a script")])
     script = next((word for word in words if word.endswith((".py", ".sh"))), words[words[0] == "-m" :][-1])
     keys |= {"name": Path(script).stem or "command", "cwd": escape(os.getcwd())}

@@ -31,6 +31,7 @@ def run(
         typer.Option(metavar="YAML", help="A fault, such as '{do: kill, rank: 1, at: step}'. Repeatable."),
     ] = None,
     repeat: Annotated[int | None, typer.Option(min=1, help="Runs of each case.")] = None,
+    time_limit: common.TimeLimit = None,
     jobs: common.Jobs = 1,
     seed: common.Seed = None,
     as_json: common.AsJson = False,
@@ -41,7 +42,8 @@ def run(
 ) -> None:
     """Run scenarios, or one program with the faults given here, and judge the runs."""
     drawn = choose_seed()
-    cases = [Case(scenario, out=out) for scenario in common.scenarios_from(words, ranks, fault)]
+    scenarios = common.scenarios_from(words, ranks, fault, time_limit=time_limit)
+    cases = [Case(scenario, out=out) for scenario in scenarios]
     tallies = [
         Tally(
             case,

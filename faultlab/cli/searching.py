@@ -39,6 +39,7 @@ def sweep(
         bool, typer.Option("--full", help="Merge neither like ranks nor loop iterations.")
     ] = False,
     ranks: common.Ranks = None,
+    time_limit: common.TimeLimit = None,
     jobs: common.Jobs = 1,
     seed: common.Seed = None,
     as_json: common.AsJson = False,
@@ -48,7 +49,8 @@ def sweep(
     from faultlab.search.sweep import Sweep
 
     aim = aim_of(do or (), at or (), SWEEP_ACTIONS, full=full)
-    cases = [Case(scenario, out=out) for scenario in common.scenarios_from(words, ranks)]
+    scenarios = common.scenarios_from(words, ranks, time_limit=time_limit, copy=True)
+    cases = [Case(scenario, out=out) for scenario in scenarios]
     _search(cases, lambda case, seed: Sweep(case, aim, seed=seed, jobs=jobs), seed, as_json)
 
 
@@ -61,6 +63,7 @@ def hunt(
     ] = None,
     runs: Annotated[int | None, typer.Option(min=1, max=_MOST_RUNS, help="Runs for each case.")] = None,
     ranks: common.Ranks = None,
+    time_limit: common.TimeLimit = None,
     jobs: common.Jobs = 1,
     seed: common.Seed = None,
     as_json: common.AsJson = False,
@@ -74,7 +77,8 @@ def hunt(
 
     aim = aim_of(do or (), at or (), HUNT_ACTIONS)
     budget_s = parse_budget(budget) if budget is not None else None if runs else _HUNT_S
-    cases = [Case(scenario, out=out) for scenario in common.scenarios_from(words, ranks)]
+    scenarios = common.scenarios_from(words, ranks, time_limit=time_limit, copy=True)
+    cases = [Case(scenario, out=out) for scenario in scenarios]
 
     def start(case: Case, seed: int) -> Search:
         return Hunt(case, aim, seed=seed, jobs=jobs, budget_s=budget_s, runs=runs)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from faultlab.protocol import linux, tap
 from faultlab.protocol.plan import OWNER_VARIABLE, STACKS_SIGNAL, FaultPlan, Plan
-from faultlab.rank import endings, handlers, imports, leaving, measuring, thread_errors
+from faultlab.rank import copy_on_write, endings, handlers, imports, leaving, measuring, thread_errors
 from faultlab.rank.agent import Agent
 from faultlab.rank.descriptors import moved_high, open_to_append
 from faultlab.rank.points import callables, writes
@@ -41,6 +41,7 @@ def _tap_torch() -> None:
 
 def begin(plan: Plan) -> Recorder:
     install_taps()
+    copy_on_write.install()
     faulthandler.register(STACKS_SIGNAL, moved_high(open_to_append(plan.files + ".stacks")))
     linux.libc.prctl(_PR_SET_PTRACER, plan.settings.harness, 0, 0, 0)  # so that its py-spy may look in
     recorder = Recorder(plan)

@@ -21,6 +21,7 @@ from faultlab.harness.ports import Ports
 from faultlab.history import folders, reader
 from faultlab.history.model import History
 from faultlab.runner import machine
+from faultlab.runner.copies import Copies, NeedsLargerCopy, PrivateCopy, WriteRefused
 from faultlab.runner.programs import Function, self_contained
 from faultlab.runner.result import Run, Verdict
 from faultlab.runner.specs import WORK_FOLDER, Shared, names_weights, spec_of
@@ -38,7 +39,9 @@ def choose_seed(*given: int | None) -> int:
 class Case:
     """Any thread may call `run`. `out` is the folder below which the runs are stored."""
 
-    def __init__(self, scenario: Scenario, *, out: Path, function: Function | None = None) -> None:
+    def __init__(
+        self, scenario: Scenario, *, out: Path, function: Function | None = None, copies: Copies | None = None
+    ) -> None:
         if not (scenario.run or scenario.command or function):
             message = f"{scenario.name} has neither `run` nor `command`; add one, or apply it to marked tests"
             raise ScenarioError([Problem(message, scenario.source)])
@@ -46,13 +49,14 @@ class Case:
             with contextlib.suppress(ScenarioError):  # so that the stored scenario replays it
                 scenario = scenario.replace(run=[function.address])
         self.scenario, self.out, self.function = self_contained(scenario), out, function
+        self.copies = copies or (Copies(self.scenario, out) if scenario.copy_cwd else None)
         self._baselines: list[Path] = []
         self._baseline_lock = threading.Lock()
         self._discarded: set[Path] = set()
 
     def anew(self, out: Path) -> Case:
-        """The same case, with baselines of its own."""
-        return Case(self.scenario, out=out, function=self.function)
+        """The same case, with baselines of its own, and copies of the same state of the folder."""
+        return Case(self.scenario, out=out, function=self.function, copies=self.copies)
 
     def run(self, seed: int | None = None, *, variant: Scenario | None = None, survey: bool = False) -> Run:
         """One run, of the scenario or of a variant with other faults. `survey` records every write.
@@ -71,6 +75,8 @@ class Case:
             self._record(scenario, folder, seed, survey=survey)
             self._add_baselines(scenario, folder, seed)
             return _stored(judged(scenario, reader.read(folder), folder, seed, time.monotonic() - started_s))
+        except WriteRefused as refusal:
+            return _stored(_unjudged(scenario, "invalid", str(refusal), seed, folder, started_s))
         except Exception as error:
             run = _unjudged(scenario, "error", _explained(error, self.out), seed, folder, started_s)
             with contextlib.suppress(OSError):
@@ -94,11 +100,22 @@ class Case:
             shutil.rmtree(folder, ignore_errors=True)
 
     def _record(self, scenario: Scenario, folder: Path, seed: int, *, survey: bool = False) -> None:
+        while self.copies:
+            with contextlib.suppress(NeedsLargerCopy), self.copies.made(folder / WORK_FOLDER) as copy:
+                self._launch_all(scenario, folder, seed, copy, survey=survey)
+                return
+            shutil.rmtree(folder)
+            folder.mkdir(0o700)
+        self._launch_all(scenario, folder, seed, None, survey=survey)
+
+    def _launch_all(
+        self, scenario: Scenario, folder: Path, seed: int, copy: PrivateCopy | None, *, survey: bool
+    ) -> None:
         _store_scenario(scenario, folder, seed)
         with contextlib.closing(Journal(folder)) as journal, contextlib.closing(Ports()) as ports:
-            shared = Shared(folder, seed, ports, self.function, survey, names_weights(scenario))
-            shared.workdir.mkdir()
-            with pool.borrowed() as host:
+            shared = Shared(folder, seed, ports, self.function, survey, names_weights(scenario), copy)
+            shared.workdir.mkdir(exist_ok=True)
+            with pool.borrowed() as host, copy.guarded(host) if copy else contextlib.nullcontext():
                 for number, its in enumerate(scenario.launches(), 1):
                     launch(spec_of(its, number, shared, f"{host.folder}/function"), host, journal)
         if shutil.disk_usage(folder).free < _LEAST_FREE_BYTES:  # the program would get the blame

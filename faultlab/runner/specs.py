@@ -12,6 +12,7 @@ from faultlab.harness.actions import ACTIONS as OUTSIDE_ACTIONS
 from faultlab.harness.ports import Ports
 from faultlab.harness.spec import Expected, LaunchSpec, Service
 from faultlab.protocol.plan import FaultPlan, Settings
+from faultlab.runner.copies import PrivateCopy
 from faultlab.runner.programs import Function, program_of
 from faultlab.scenario import Fault, Scenario, fill, port_names
 
@@ -33,12 +34,14 @@ class Shared:
     function: Function | None
     survey: bool
     weights: bool  # some launch is judged on them, and so perhaps on an earlier launch's
+    copy: PrivateCopy | None = None
 
     @property
     def workdir(self) -> Path:
-        return self.folder / WORK_FOLDER
+        return self.copy.workdir if self.copy else self.folder / WORK_FOLDER
 
     def fill(self, text: str, rank: int | None = None) -> str:
+        text = self.copy.redirected(text) if self.copy else text
         return fill(text, workdir=str(self.workdir), rank=rank, port=self.ports.get)
 
 
@@ -67,7 +70,7 @@ def spec_of(scenario: Scenario, number: int, shared: Shared, pickle_path: str) -
         fill=shared.fill,
         expected=expected,
         faults=faults,
-        env=scenario.env,
+        env=shared.copy.env(scenario.env) if shared.copy else scenario.env,
         services=tuple(
             Service(name, argv, tuple(port_names(argv))) for name, argv in scenario.services.items()
         ),

@@ -116,6 +116,7 @@ class ScenarioKeys(TypedDict, total=False):
     expect: Expect | Keys
     known_bug: KnownBug | Keys | None
     then: Sequence[Launch | Keys]
+    copy_cwd: bool
     repeat: int
     seed: int | None
     matrix: Mapping[str, Sequence[Any]]

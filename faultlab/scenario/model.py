@@ -58,6 +58,7 @@ class Scenario(Launch):
     """One case. Attributes are the YAML keys; durations are seconds and commands are argv words."""
 
     then: Annotated[tuple[Launch, ...], fields.Listed, Field(max_length=limits.LAUNCHES)] = ()
+    copy_cwd: bool = False
     repeat: Annotated[int, between(1)] = 1
     seed: Annotated[int, between(0)] | None = None
     matrix: dict[str, list[Any]] = Field(default_factory=dict)

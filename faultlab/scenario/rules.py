@@ -8,7 +8,7 @@ from itertools import chain
 from typing import TYPE_CHECKING
 
 from faultlab.scenario.base import apply, under
-from faultlab.scenario.placeholders import PATTERN, RUN_TIME_NAME
+from faultlab.scenario.placeholders import PATTERN, RUN_TIME_NAME, literal
 from faultlab.scenario.problems import Flaw, KeyPath, unknown
 from faultlab.scenario.vocabulary import TARGETS
 
@@ -24,7 +24,7 @@ _RESERVED_TAGS = (
 
 
 def flaws(scenario: Scenario) -> Iterator[Flaw]:
-    return apply(scenario, _launch, _then, _tags, _matrix)
+    return apply(scenario, _launch, _then, _tags, _matrix, _copy_cwd)
 
 
 def _then(scenario: Scenario) -> Iterator[Flaw]:
@@ -53,6 +53,11 @@ def _tags(scenario: Scenario) -> Iterator[Flaw]:
 def _matrix(scenario: Scenario) -> Iterator[Flaw]:
     if scenario.matrix:
         yield Flaw(("matrix",), "a Scenario is one case; give `matrix` in a file, or as a keyword of run()")
+
+
+def _copy_cwd(scenario: Scenario) -> Iterator[Flaw]:
+    if scenario.copy_cwd and not (scenario.cwd and literal(scenario.cwd)):
+        yield Flaw(("copy_cwd",), "has no folder to copy; name one that exists in `cwd`, such as `cwd: .`")
 
 
 def _one_program(launch: Scenario) -> Iterator[Flaw]:

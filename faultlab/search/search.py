@@ -80,7 +80,7 @@ class Search:
 
     def notes(self) -> list[str]:
         picked = [f"{key}: {limit(value)}" for key, value in self._prober.limits._asdict().items() if value]
-        notes = self._prober.variants.notes()
+        notes = self._prober.variants.notes() + (self._case.copies.notes() if self._case.copies else [])
         if picked:
             notes.append(f"picked {listed(picked)} from the fault-free run")
         hangs = (f.attempt for f in self.failures.values() if f.attempt.findings[0].check == "hang")
@@ -92,16 +92,18 @@ class Search:
         return notes
 
     def warnings(self) -> list[str]:
-        scenario, launches = (
-            self._prober.variants.scenario,
-            self.calm.run._history.launches if self.calm else (),
-        )
-        writes = any(call.op.startswith("write:") for launch in launches for call in launch.calls)
-        if not (writes and scenario.cwd and "${workdir}" not in scenario.cwd):
+        cwd, copies = self._prober.variants.scenario.cwd, self._case.copies
+        launches = self.calm.run._history.launches if self.calm else ()
+        written = [
+            call.op[6:] for launch in launches for call in launch.calls if call.op.startswith("write:")
+        ]
+        if copies:
+            return copies.warnings(written)
+        if not (written and cwd and "${workdir}" not in cwd):
             return []
         return [
-            f"the program writes files, and all runs share the folder {scenario.cwd}, so one run may "
-            "affect another; a scenario file without `cwd` gives each run an empty folder"
+            f"the program writes files, and all runs share the folder {cwd}, so one run may affect another; "
+            "`copy_cwd: true` gives each run a copy of it"
         ]
 
     def run(self, *, confirm: bool = True) -> None:

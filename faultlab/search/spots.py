@@ -14,6 +14,7 @@ from faultlab.checks.words import counted, rank_numbers
 from faultlab.history.model import Call, Process
 from faultlab.protocol.points import covers
 from faultlab.runner.result import Run
+from faultlab.runner.specs import WORK_FOLDER
 from faultlab.scenario import Scenario
 from faultlab.scenario.placeholders import escape, literal
 from faultlab.search.aim import Aim
@@ -65,7 +66,7 @@ def spots_of(run: Run, aim: Aim) -> list[Spot]:
     for process in run._history.launches[0].ranks if run._history.launches else ():
         seat = _seat(run, process)
         inside = not is_function  # a function's group is faultlab's to create and destroy
-        for call, at, nth in _arrivals(process):
+        for call, at, nth in _arrivals(run, process):
             inside |= call.op == "start"
             wanted = aim.names(call.op) if aim.points else inside and (aim.full or call.parent is None)
             if wanted and not call.left_out:  # or else another fault strikes there first
@@ -98,9 +99,9 @@ def was_reached(run: Run, spot: Spot) -> bool:
     return arrivals >= (1 if point.startswith("store.") else spot.nth)
 
 
-def _arrivals(process: Process) -> Iterator[tuple[Call, str, int]]:
+def _arrivals(run: Run, process: Process) -> Iterator[tuple[Call, str, int]]:
     """Each call, with the `at` and `nth` that name it in another run too."""
-    globs = {call.op: _glob(call.op) for call in process.calls if call.op.startswith("write:")}
+    globs = {call.op: _glob(run, call.op) for call in process.calls if call.op.startswith("write:")}
     distinct, writes = set(globs.values()), Counter[str]()
     for call in process.calls:
         if point := globs.get(call.op):
@@ -110,8 +111,10 @@ def _arrivals(process: Process) -> Iterator[tuple[Call, str, int]]:
             yield call, escape(call.op), call.nth
 
 
-def _glob(op: str) -> str:
-    return re.sub(r"\*{2,}", "*", _VARYING.sub("*", glob.escape(op)))
+def _glob(run: Run, op: str) -> str:
+    """A file of a private copy that is not below `cwd` has the run's own folder in its name."""
+    named = glob.escape(op).replace(glob.escape(f"write:{run.dir}/{WORK_FOLDER}/"), "write:*/", 1)
+    return re.sub(r"\*{2,}", "*", _VARYING.sub("*", named))
 
 
 def ends_and_middle(items: Sequence[T]) -> list[T]:

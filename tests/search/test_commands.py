@@ -46,6 +46,8 @@ def started(folder, *words, **streams):
         (["hunt", "--for", "soon"], "not a duration"),
         (["hunt", "--for", "9999h"], "too long"),
         (["hunt", "--runs", "0"], "--runs"),
+        *(([command, "--time-limit", "soon"], "--time-limit: ") for command in ("run", "sweep", "hunt")),
+        (["run", "--time-limit", "0s"], "time_limit"),
     ],
 )
 def test_bad_input_is_refused_before_any_run(typed, words, message):
@@ -126,3 +128,14 @@ def test_a_pipe_gets_progress_and_each_failure_as_it_is_found(typed, monkeypatch
     )
     assert "found failure 1: " in found
     assert "KeyError" in found
+
+
+def test_a_time_limit_is_taken_from_the_command_line(typed):
+    _, out, _ = typed("run", "--time-limit", "7s", "--json", f"{PROGRAMS}:reduce")
+    assert "time_limit: 7s" in Path(json.loads(out)["dir"], "scenario.yaml").read_text()
+
+
+def test_a_search_of_a_program_gives_each_run_the_folder_as_it_was(typed):
+    program = f"{PROGRAMS}:shorter_after_the_first_run"
+    code, out, _ = typed("sweep", "--do", "kill", "--at", "barrier", "--json", program)
+    assert (code, json.loads(out)["cases"][0]["verdicts"], os.listdir()) == (0, {"pass": 4}, [".faultlab"])

@@ -1,0 +1,163 @@
+"""The user's folder as it was at one moment, from which any number of runs get a private copy.
+
+Small files are held in memory. Large files and folders are only named, and become links in a copy. The
+folders above are laid out too, with links for their other entries, so that `../data` still leads somewhere.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import stat
+import sys
+from collections import deque
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from faultlab.history.folders import DEFAULT_OUT
+from faultlab.protocol.private_copy import BYTECODE, is_within
+
+_LARGEST_FILE_BYTES = 4 << 20
+_MOST_BYTES = 32 << 20
+_MOST_IN_A_TREE = 500  # files and folders below a folder; one with more is a data set
+_MOST_ENTRIES = 3000
+_LEVELS_ABOVE = 2
+_TOOL_FOLDERS = (".git", ".hg", ".svn", "node_modules")
+_ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
+
+
+class SmallFile(NamedTuple):
+    content: bytes
+    status: os.stat_result
+
+
+class Snapshot:
+    """Every path here is the user's own, and absolute.
+
+    `roots` are the folders to copy, `programs` the scripts that must be real files, and `out` is left out.
+    """
+
+    def __init__(self, roots: list[str], programs: Iterable[str], out: str) -> None:
+        above = os.path.normpath(os.path.join(roots[0], *[os.pardir] * _LEVELS_ABOVE))
+        self.roots, self.top = roots, os.path.commonpath([above, *roots])
+        self.folders: list[str] = []  # each after its parent
+        self.small: dict[str, SmallFile] = {}
+        self.own_links: dict[str, str] = {}  # the user's own that stay within the roots, with their targets
+        self.large: list[str] = []  # files in the roots that are linked
+        self.trees: list[str] = []  # folders in the roots that are linked, but for those of `tools`
+        self.tools: list[str] = []  # environments and repositories
+        self.others: list[str] = []  # the rest of what is linked: neighbours, sockets and the like
+        self._needed, self._out = [*roots, *programs], out
+        self._sizes: dict[str, int] = {}
+        self._entries = 0
+        waiting = deque([self.top])
+        while waiting:
+            waiting += self._scan(waiting.popleft())
+        self._read_small_files()
+
+    def _is_in_a_root(self, path: str) -> bool:
+        return any(is_within(path, root) for root in self.roots)
+
+    def _scan(self, folder: str) -> list[str]:
+        """Sorts its entries, and gives those that are to be folders in a copy too."""
+        self.folders.append(folder)
+        if not self._is_in_a_root(folder):
+            ways = {_step(folder, root) for root in self.roots if is_within(root, folder)}
+            neighbours = _listed(folder, _MOST_IN_A_TREE + 1)
+            if len(neighbours) <= _MOST_IN_A_TREE:
+                self.others += [entry.path for entry in neighbours if entry.path not in ways]
+            return sorted(ways)
+        inner = []
+        for entry in _listed(folder):
+            self._entries += 1
+            if any(is_within(path, entry.path) for path in self._needed) and entry.is_dir(
+                follow_symlinks=False
+            ):
+                inner.append(entry.path)
+            elif entry.name not in (BYTECODE, DEFAULT_OUT) and entry.path != self._out:
+                with contextlib.suppress(FileNotFoundError):
+                    inner += self._sort(entry)
+        return inner
+
+    def _sort(self, entry: os.DirEntry[str]) -> list[str]:
+        path = entry.path
+        if entry.is_symlink() and self._is_in_a_root(os.path.realpath(path)):
+            self.own_links[path] = os.readlink(path)
+        elif not os.access(path, os.R_OK) or not (entry.is_file() or entry.is_dir()):
+            self.others.append(path)
+        elif entry.is_file():
+            self._sizes[path] = entry.stat().st_size
+        elif _is_tool(path):
+            self.tools.append(path)
+        elif entry.is_symlink() or self._entries > _MOST_ENTRIES or _is_data_set(path):
+            self.trees.append(path)
+        else:
+            return [path]
+        return []
+
+    def _read_small_files(self) -> None:
+        """Code comes first, since it looks for other files beside its own real path."""
+        room = _MOST_BYTES
+        for path in sorted(self._sizes, key=lambda path: (not path.endswith(".py"), self._sizes[path])):
+            if self._sizes[path] > min(room, _LARGEST_FILE_BYTES) or len(self.small) >= _MOST_ENTRIES:
+                self.large.append(path)
+                continue
+            with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
+                self.small[path] = SmallFile(file.read(), os.fstat(file.fileno()))
+                room -= self._sizes[path]
+
+    def place(self, path: str, copy: str) -> str:
+        """Where one of the user's paths lies in the copy at `copy`."""
+        return os.path.normpath(os.path.join(copy, path[len(self.top) :].lstrip(os.sep)))
+
+    @property
+    def linked(self) -> list[str]:
+        return [*self.large, *self.trees, *self.tools, *self.others]
+
+    def lay_out(self, copy: str) -> None:
+        for folder in self.folders:
+            os.makedirs(self.place(folder, copy), exist_ok=True)
+        for path, (content, status) in self.small.items():
+            with open(self.place(path, copy), "wb") as file:
+                file.write(content)
+                file.flush()
+                os.chmod(file.fileno(), stat.S_IMODE(status.st_mode))
+                os.utime(file.fileno(), ns=(status.st_atime_ns, status.st_mtime_ns))
+        for path, target in self.own_links.items():
+            inner = self.place(os.path.realpath(path), copy) if os.path.isabs(target) else target
+            os.symlink(inner, self.place(path, copy))
+        for path in self.linked:
+            os.symlink(path, self.place(path, copy))
+
+
+def _step(folder: str, below: str) -> str:
+    return os.path.join(folder, os.path.relpath(below, folder).split(os.sep)[0])
+
+
+def _listed(folder: str, most: int | None = None) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(folder) as entries:
+            return sorted(itertools.islice(entries, most), key=lambda entry: entry.name)
+    except (PermissionError, FileNotFoundError):
+        return []
+
+
+def _is_tool(folder: str) -> bool:
+    marks = (os.path.join(folder, mark) for mark in _ENVIRONMENT_MARKS)
+    return (
+        os.path.basename(folder) in _TOOL_FOLDERS or folder == sys.prefix or any(map(os.path.exists, marks))
+    )
+
+
+def _is_data_set(folder: str) -> bool:
+    """Whether it holds too much to copy, and no code of its own. It stops counting as soon as it knows."""
+    waiting, room = [folder], _MOST_IN_A_TREE
+    while waiting and room >= 0:
+        entries = _listed(inner := waiting.pop(), room + 1)
+        if inner == folder and len(entries) <= room and any(entry.name.endswith(".py") for entry in entries):
+            return False
+        room -= len(entries)
+        folders = (entry.path for entry in entries if entry.is_dir(follow_symlinks=False))
+        waiting += [path for path in folders if not _is_tool(path)]
+    return room < 0
