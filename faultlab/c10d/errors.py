@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import re
 
+_REFUSAL_IN_TURN = re.compile(
+    r"^(Cannot use ReduceOp|Invalid scalar type|Split sizes |Number of tensor splits )"
+)
 _REFUSAL = re.compile(
-    r"^(ProcessGroupGloo::|Cannot use ReduceOp|Invalid scalar type|Split sizes )|to be contiguous$"
+    rf"{_REFUSAL_IN_TURN.pattern}|^ProcessGroupGloo::|(to|must) be contiguous$"
     r"|ProcessGroupGloo\.cpp:\d+\] Check failed|server socket has failed to listen"
 )
 _TRANSPORT_ERROR = re.compile(
@@ -17,6 +20,11 @@ _TRANSPORT_ERROR = re.compile(
 def is_refusal(message: str) -> bool:
     """Whether torch rejected a call's arguments: the program's mistake, whatever became of its peers."""
     return bool(_REFUSAL.search(message))
+
+
+def is_refusal_at_issue(message: str) -> bool:
+    """gloo checks most arguments before it numbers an operation, and the rest when its turn has come."""
+    return is_refusal(message) and not _REFUSAL_IN_TURN.search(message)
 
 
 def is_transport_error(message: str) -> bool:

@@ -6,10 +6,11 @@ from collections.abc import Callable, Hashable
 from itertools import zip_longest
 from math import prod
 
+from faultlab.c10d.errors import is_refusal
 from faultlab.checks import mismatch_groups
 from faultlab.checks.disagreement import disagreement
 from faultlab.checks.finding import Finding
-from faultlab.checks.order import completed, was_refused
+from faultlab.checks.order import completed
 from faultlab.checks.trial import Results, Trial, grouped, merged
 from faultlab.checks.words import rank_numbers
 from faultlab.history.model import Call, Group
@@ -30,9 +31,9 @@ def _breakages(trial: Trial) -> dict[Group | None, float]:
     """When each group first failed or lost a member. What error handlers issue after that meets nobody."""
     launch = trial.launch
     failed = (wait for wait in launch.waits if wait.ended in ("raised", "aborted"))
-    # An exception raised in place of a call does the group no harm.
+    # An exception raised in place of a call, or for its arguments, does the group no harm.
     moments = [
-        (w.call.group, trial.end_of(w)) for w in failed if not (w.call.left_out or was_refused(w.call))
+        (w.call.group, trial.end_of(w)) for w in failed if not (w.call.left_out or is_refusal(w.error or ""))
     ]
     moments += [(abort.group, abort.t) for abort in launch.aborts if abort.via == "faultlab"]
     moments += [(f.call.group, f.t) for f in launch.firings if f.call and trial.fault(f).do == "timeout"]

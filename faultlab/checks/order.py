@@ -7,6 +7,7 @@ from collections import defaultdict
 from math import inf
 from operator import attrgetter
 
+from faultlab.c10d.errors import is_refusal_at_issue
 from faultlab.history.model import Call, Group, Launch, Process, Wait
 from faultlab.protocol.points import COLLECTIVES, POINT_TO_POINT
 
@@ -34,7 +35,7 @@ class Order:
             if call.op in COLLECTIVES:
                 self.omitted[group].append(call)
             return
-        if was_refused(call):
+        if call.waits and is_refusal_at_issue(call.waits[0].error or ""):
             return
         if call.op in COLLECTIVES:
             self.collectives[group][call.process].append(call)
@@ -87,11 +88,6 @@ class Order:
 
 def failed_wait(call: Call) -> Wait | None:
     return next((wait for wait in call.waits if wait.ended in ("raised", "aborted")), None)
-
-
-def was_refused(call: Call) -> bool:
-    """gloo checks arguments before it numbers an operation, and the group is none the worse."""
-    return bool(call.waits) and (call.waits[0].error or "").startswith("ProcessGroupGloo::")
 
 
 def completed(call: Call) -> bool:

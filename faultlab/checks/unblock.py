@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from faultlab.checks.blame import blame
@@ -38,8 +38,8 @@ def check(trial: Trial) -> Results:
         yield _finding(trial, alike, allowed_s)
 
 
-def overdue(trial: Trial, allowed_s: float) -> Iterator[Late]:
-    for wait in trial.launch.waits:
+def overdue(trial: Trial, allowed_s: float, waits: Iterable[Wait] | None = None) -> Iterator[Late]:
+    for wait in trial.launch.waits if waits is None else waits:
         if wait.end is not None and wait.end - wait.start <= allowed_s:
             continue
         if wait.call.parent and any(not outer.is_paused(wait.start) for outer in wait.call.parent.waits):

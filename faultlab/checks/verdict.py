@@ -17,6 +17,7 @@ from faultlab.checks import (
     outcome,
     store,
     unblock,
+    unobserved,
     values,
 )
 from faultlab.checks.finding import Finding, Judgement
@@ -69,6 +70,7 @@ def _results(trial: Trial) -> Results:
     if not trial.launch.finished:
         yield "the launch was interrupted before its end"
     yield from faults.doubts(trial.scenario, trial.launch)
+    yield from unobserved.doubts(trial)
     for name, check in REGISTERED.items():
         if name not in trial.expect.ignore:
             yield from check(trial)

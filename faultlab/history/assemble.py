@@ -27,6 +27,9 @@ _PROGRAM_EVENTS = frozenset(
         "wait",
         "return",
         "done",
+        "watch",
+        "watch_over",
+        "awaited",
         "handler",
         "handled",
         "left_out",
@@ -103,6 +106,7 @@ class _Assembly:
         self._with_key = functools.lru_cache(maxsize=1024)(_with_key)
         self._calls = CallIndex()
         self._open: dict[tuple[int, int], Wait] = {}
+        self._watches: dict[tuple[int, int], model.Watch] = {}
         self._handlers: dict[tuple[int, int], tuple[model.Pause, list[Wait]]] = {}
         self._nths: dict[tuple[int, str], Iterator[int]] = defaultdict(lambda: itertools.count(1))
         self._in_effect: dict[tuple[int, int], deque[model.Firing]] = defaultdict(deque)
@@ -175,7 +179,11 @@ class _Assembly:
             member.call.form = replace(member.call.form, group=group)
 
     def _on_group_ready(self, event: Event, t: float) -> None:
-        self._views[event["p"], event["group"]][1].ready = True
+        member = self._views[event["p"], event["group"]][1]
+        member.ready, member.backend = True, event.get("backend")
+
+    def _on_transport(self, event: Event, t: float) -> None:
+        self._process(event).transports.add(event["name"])
 
     def _on_store(self, event: Event, t: float) -> None:
         store = model.Store(t, event["kind"], event["address"], event["hosted"], event.get("world_size"))
@@ -236,6 +244,20 @@ class _Assembly:
         wait.ended, wait.error = _shared(event["ended"], event.get("error"))
         if wait.call.done is None:
             wait.call.done = t
+
+    def _on_watch(self, event: Event, t: float) -> None:
+        watch = model.Watch(
+            self._process(event), event["thread"], _site(event), event["how"], self._call(event), t
+        )
+        self._watches[event["p"], event["n"]] = watch
+        self._launch.watches.append(watch)
+
+    def _on_watch_over(self, event: Event, t: float) -> None:
+        if watch := self._watches.pop((event["p"], event["watch"]), None):
+            watch.end = t
+
+    def _on_awaited(self, event: Event, t: float) -> None:
+        self._launch.awaited.add(self._calls[event["p"], event["call"]])
 
     def _on_handler(self, event: Event, t: float) -> None:
         own = (

@@ -118,6 +118,7 @@ class Process:
     files: dict[str, bool] = field(default_factory=dict)  # glob of expect.ranks, as written -> matched
     slow_imports: dict[str, float] = field(default_factory=dict)  # module -> seconds
     unseen_rendezvous: bool = False  # gloo's own store calls are missing from `calls`
+    transports: set[str] = field(default_factory=set)  # that it used outside any recorded group: "RPC"
     dump: Dump | None = None
     error: Error | None = None  # uncaught
     # What ended other threads, or tasks whose result nobody read, and when. By the event's number.
@@ -162,6 +163,7 @@ class Member:
     asked_s: float  # the timeout before `comm_timeout` capped it
     call: Call | None  # the init or new_group that made it; None if built by hand, as torchft does
     ready: bool = False  # its constructor returned
+    backend: str | None = None  # once ready: "gloo", "gloo,nccl", or the class of a group written in Python
 
 
 @dataclass(eq=False, slots=True)
@@ -281,6 +283,19 @@ class Wait:
         return None if self.end is None else self.end - self.start
 
 
+@dataclass(eq=False, slots=True)
+class Watch:
+    """A span in which a thread may have been blocked outside any observed wait."""
+
+    process: Process
+    thread: int
+    site: Site | None
+    how: str  # with a call: "poll", "callback" or "then". Without: what the thread blocked in
+    call: Call | None
+    start: float
+    end: float | None = None
+
+
 @dataclass(eq=False)
 class Firing:
     """A fault taking effect."""
@@ -364,11 +379,14 @@ class Launch:
     groups: list[Group] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)  # in order of time, as are the lists below
     waits: list[Wait] = field(default_factory=list)
+    watches: list[Watch] = field(default_factory=list)
     firings: list[Firing] = field(default_factory=list)
     aborts: list[Abort] = field(default_factory=list)
     signals: list[Signal] = field(default_factory=list)
     links: list[Link] = field(default_factory=list)
     leaks: list[Leak] = field(default_factory=list)
+    # Operations that the program did wait for, though they may have no wait as they were over by then.
+    awaited: set[Call] = field(default_factory=set)
     # (start, end) of spans in which the machine kept the launch's processes from running.
     starved: list[tuple[float, float]] = field(default_factory=list)
     # A FileStore's path -> whether the file is left. Files from before the launch are not listed.

@@ -47,6 +47,7 @@ class Call:
     timeout: Timeout | None = None
     faults: Sequence[FaultPlan] = ()  # due at this arrival, and not yet fired
     instead: str | None = None  # "skip" or "timeout": do that in place of the call
+    polling: int | None = None  # the watch that the program's first poll began
 
 
 class Wait(Protocol):
@@ -83,6 +84,15 @@ class Observer(Protocol):
     def issued(self, call: Call) -> None: ...
 
     def wait(self, call: Call, timeout: Timeout | None) -> Wait: ...
+
+    def watch(self, how: str, call: Call | None = None) -> int | None:
+        """From now on this thread may be blocked outside any wait. None if the caller is faultlab itself.
+
+        With a call, `how` is "poll", "callback" or "then". Without one, it names what the thread blocks in.
+        """
+
+    def end_watch(self, watch: int | None) -> None:
+        """Any thread may call it."""
 
     def done(self, call: Call) -> None: ...
 

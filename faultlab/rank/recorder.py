@@ -166,6 +166,16 @@ class Recorder:
             wait.watchers = self.triggers.watch(call, thread, "blocked")
         return wait
 
+    def watch(self, how: str, call: Call | None = None) -> int | None:
+        if sites.is_own(frame := sites.caller(sys._getframe(1), or_own=True)):
+            return None
+        thread = self._local.thread.id
+        return self.emit("watch", how=how, call=call and call.n, thread=thread, site=sites.site_of(frame))
+
+    def end_watch(self, watch: int | None) -> None:
+        if watch is not None:
+            self.emit("watch_over", watch=watch)
+
     def end_in_error(self, wait: int, error: BaseException) -> None:
         from faultlab.c10d.abort import ABORT_MARK  # torch is loaded, or nothing would have waited
 

@@ -32,10 +32,11 @@ def install_taps() -> None:
 
 def _tap_torch() -> None:
     from faultlab.c10d import taps
-    from faultlab.c10d.taps import compiling
+    from faultlab.c10d.taps import compiling, unobserved
 
     taps.install()
     imports.after(compiling.RULES, compiling.hide_taps)
+    imports.after(unobserved.CHECKPOINT_PROCESS, unobserved.tap_checkpoint_process)
     leaving.watch_teardowns()
 
 

@@ -4,11 +4,25 @@ from __future__ import annotations
 
 import functools
 
-from faultlab.c10d.taps import aborts, groups, operators, steps, stores, waits
+import torch.distributed as dist
+
+from faultlab.c10d.taps import (
+    aborts,
+    futures,
+    groups,
+    operators,
+    steps,
+    stores,
+    subclasses,
+    unobserved,
+    waits,
+)
 
 
 @functools.cache
 def install() -> None:
     """Once in a process. A warm parent does it for all the ranks that it forks."""
-    for module in (stores, groups, waits, operators, steps, aborts):
+    for module in (stores, groups, waits, futures, operators, steps, aborts, unobserved):
         module.install()
+    for base in (dist.Store, dist.Work, dist.ProcessGroup):
+        subclasses.hide_taps(base)

@@ -7,7 +7,7 @@ import functools
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as native
 from torch.distributed import distributed_c10d
 
-from faultlab.c10d.taps import rendezvous, stores
+from faultlab.c10d.taps import relayed, rendezvous, stores, subclasses
 from faultlab.c10d.taps.timeouts import cap_argument
 from faultlab.protocol import tap
 from faultlab.protocol.observer import Call, Detail, GroupView, Observer, Timeout
@@ -41,6 +41,9 @@ def install() -> None:
     ):
         tap.patch(distributed_c10d, name, around, aliases_in="torch.distributed")
     tap.replace(distributed_c10d, "init_process_group", _announcing_rank, aliases_in="torch.distributed")
+    if hasattr(distributed_c10d, "shrink_group"):  # from torch 2.10 on
+        tap.patch(distributed_c10d, "shrink_group", _shrink, aliases_in="torch.distributed")
+    tap.patch_present(native.ProcessGroup, ["split_group"], _split)
     tap.patch(native.ProcessGroupGloo, "__init__", _build_gloo)
     tap.patch(native.ProcessGroup, "_register_backend", _register_backend)
     tap.patch(native.ProcessGroup, "_get_backend", _get_backend)
@@ -169,9 +172,74 @@ def _build(observer: Observer, original: Callable[..., Any], /, *args: Any, **kw
         result = original(*args, **kwargs)
     finally:
         _local.building = None
-    views[result[0]] = view
-    observer.emit("group_ready", group=view.n)
+    _ready(observer, result[0], view)
     return result
+
+
+def _ready(observer: Observer, group: Any, view: GroupView) -> None:
+    views[group] = view
+    observer.emit("group_ready", group=view.n, backend=_backend_of(group))
+
+
+def _backend_of(group: Any) -> str | None:
+    """What carries a group's operations, whatever name it was registered by. Several are joined by commas."""
+    if not isinstance(group, native.ProcessGroup):  # MPI's answer to a rank that is no member
+        return None
+    if subclasses.extends(type(group), native.ProcessGroup):
+        return type(group).__name__
+    names = {group._get_backend(device).name() for device in group._device_types}
+    return ",".join(sorted(names)) or None
+
+
+def _derive(observer: Observer, members: GroupView, work: Callable[[], Any]) -> Any:
+    """A group that is made from another counts as a new_group which only its members need call."""
+    detail: Detail = {"ranks": members.ranks, "local": True, "default_timeout": False}
+    call = observer.arrive("new_group", detail.copy, key=tuple(detail.values()), group=members)
+    return _perform(observer, call, members.timeout, work)
+
+
+def _split(
+    observer: Observer, original: Callable[..., Any], parent: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    """C++ builds the group, so no other tap sees it or its rendezvous."""
+    whole, given = views.get(parent), tap.argument(args, kwargs, 0, "ranks")
+    if not (whole and isinstance(given, Sequence) and all(i in range(len(whole.ranks)) for i in given)):
+        return original(parent, *args, **kwargs)  # torch says what is wrong
+    timeout, (args, kwargs) = cap_argument(observer, (args, kwargs), 1)
+    indices = sorted(given)
+    members = GroupView(-1, tuple(whole.ranks[index] for index in indices), timeout or whole.timeout)
+
+    def split() -> Any:
+        if parent.rank() not in indices:
+            return original(parent, *args, **kwargs)
+        name = f"{parent.group_name}:split:{indices}"
+        index = indices.index(parent.rank())
+        view = _announce(observer, parent.get_group_store(), name, index, members.ranks, members.timeout)
+        observer.emit("unseen_rendezvous")
+        relayed.missed(observer, "the connections of a group from split_group cannot be relayed")
+        group = original(parent, *args, **kwargs)
+        _ready(observer, group, view)
+        return group
+
+    return _derive(observer, members, split)
+
+
+def _shrink(observer: Observer, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    whole = view_of(tap.argument(args, kwargs, 1, "group"))
+    excluded = tap.argument(args, kwargs, 0, "ranks_to_exclude")
+    if not (whole and isinstance(excluded, Sequence)):
+        return original(*args, **kwargs)  # torch says what is wrong
+    members = GroupView(-1, tuple(rank for rank in whole.ranks if rank not in excluded), whole.timeout)
+
+    def shrink() -> Any:
+        group = original(*args, **kwargs)
+        store, name = group.get_group_store(), group.group_name
+        _ready(
+            observer, group, _announce(observer, store, name, group.rank(), members.ranks, members.timeout)
+        )
+        return group
+
+    return _derive(observer, members, shrink)
 
 
 def _build_gloo(observer: Observer, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
@@ -192,7 +260,7 @@ def _build_gloo(observer: Observer, original: Callable[..., None], /, *args: Any
         original(*args, **kwargs)
     views[args[0]] = view
     if view is not _local.building:
-        observer.emit("group_ready", group=view.n)
+        observer.emit("group_ready", group=view.n, backend="gloo")
 
 
 def _register_backend(
@@ -202,6 +270,8 @@ def _register_backend(
     backend = tap.argument(args, kwargs, 3, "backend")
     if backend is not None and backend in views:
         views[args[0]] = views[backend]
+    elif backend is not None and not _local.building and backend.name() != "gloo":  # built by hand
+        observer.emit("transport", name=backend.name())
 
 
 def _get_backend(observer: Observer, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

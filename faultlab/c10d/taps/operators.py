@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch._C import _distributed_c10d as native
 
-from faultlab.c10d.taps import groups, stand_ins, waits
+from faultlab.c10d.taps import groups, stand_ins, tensors, waits
 from faultlab.protocol import tap
 from faultlab.protocol.observer import Call, Detail, Observer
 
@@ -58,7 +58,7 @@ def install() -> None:
             operator = Operator(name, point, getattr(torch.ops.c10d, name).default)
             _register("c10d", name, operator.kernel)
     redispatch = torch.ops._c10d_functional.wait_tensor.default._handle.redispatch_boxed
-    wait_tensor = tap.wrapped(lambda keys, *args: redispatch(keys & _ONWARDS, *args), waits.on_any)
+    wait_tensor = tap.wrapped(lambda keys, *args: redispatch(keys & _ONWARDS, *args), tensors.wait)
     _register("_c10d_functional", "wait_tensor", wait_tensor)
 
 
@@ -79,8 +79,8 @@ def _layout(value: Any) -> tuple[Any, ...]:
     """The tensors' dtype, and then the shape of each. Empty if there are none."""
     if type(value) is list and len(value) == 1 and type(only := value[0]) is not list:
         return only.dtype, only.shape
-    tensors = _tensors(value)
-    return (tensors[0].dtype, *[tensor.shape for tensor in tensors]) if tensors else ()
+    every = _tensors(value)
+    return (every[0].dtype, *[tensor.shape for tensor in every]) if every else ()
 
 
 def _hashable(value: Any) -> Hashable:
@@ -154,6 +154,8 @@ class Operator:
             observer.wait(call, call.timeout).end("raised", error)  # as a send to a closed peer does
             raise
         thread.issued = call
+        if not method_args:
+            tensors.note(call, _tensors(args[0]))
         if not method_args or (self._async is not None and args[self._async]):
             waits.follow(observer, call, result[1] if self._returns == 2 else result)
         return result

@@ -25,7 +25,7 @@ T = TypeVar("T")
 _DEFAULT_TIMEOUT_S = 300.0
 _POINTS = {
     "store.set": ("set", "compare_set", "multi_set", "append", "queue_push"),
-    "store.get": ("get", "multi_get", "check", "queue_pop", "queue_len"),
+    "store.get": ("get", "multi_get", "check", "queue_pop", "queue_len", "num_keys", "list_keys"),
     "store.add": ("add",),
     "store.wait": ("wait", "barrier"),
     "store.delete": ("delete_key",),
@@ -140,6 +140,8 @@ def _use(method: str, observer: Observer, original: Callable[..., Any], /, *args
 
 
 def _listed(keys: object) -> list[object]:
+    if keys is None:
+        return []
     return list(keys) if isinstance(keys, list | tuple) else [keys]
 
 

@@ -11,7 +11,7 @@ import functools
 import itertools
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,15 +20,12 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as native
 
 from faultlab.c10d import census, teardown_threads
+from faultlab.c10d.taps import unobserved
 from faultlab.c10d.taps.timeouts import Arguments, cap_argument
 from faultlab.protocol import tap
 from faultlab.protocol.observer import Call, Observer, Timeout, Wait
 from faultlab.protocol.points import POINT_TO_POINT
 
-_ISSUING = (
-    *("allreduce", "allgather", "_allgather", "all_gather", "alltoall", "all_to_all"),
-    *("reduce", "_reduce", "broadcast", "gather", "scatter", "barrier", "monitored_barrier", "send", "recv"),
-)
 _SETTLE_S = 2.0
 _MOST_AWAITED = 64  # of the operations in flight, by a wait that does not say for which
 
@@ -38,6 +35,7 @@ class _Thread:
     method_args: tuple[Any, ...] = ()  # while inside a method of ProcessGroup
     issued: Call | None = None  # lately
     waits_at_once: bool = False  # inside C++ that waits for what it issues
+    hooked: list[_Flight] | None = None  # while inside a comm hook of DDP: what that has issued
 
 
 class _Local(threading.local):
@@ -61,21 +59,23 @@ flights: dict[Call, _Flight] = {}
 # By Work. A WeakKeyDictionary would run three Python functions for each operation.
 _calls: dict[weakref.ref[object], Call] = {}
 _forget = _calls.pop
+_is_done = torch._C.Future.done  # without the tap, which would take this for the program's polling
 
 
 def install() -> None:
-    for name in [name for name in vars(native.ProcessGroup) if name.startswith(_ISSUING)]:
+    for name in [name for name in vars(native.ProcessGroup) if name.startswith(unobserved.ISSUING)]:
         tap.replace(native.ProcessGroup, name, _issuing)
     tap.replace(native.Work, "wait", _waiting)
-    tap.patch(torch._C.Future, "wait", on_any)
     tap.patch(torch.autograd, "_engine_run_backward", _bracket)
     tap.patch(dist, "_broadcast_coalesced", _waits_at_once)
     tap.patch(dist, "_verify_params_across_processes", _waits_at_once)
     tap.patch(native.Reducer, "_rebuild_buckets", _waits_at_once)
+    tap.patch(native.Reducer, "_delay_all_reduce", _waiting_for_all)  # the first step of a static graph
+    tap.patch(dist, "_register_comm_hook", _register_comm_hook)
 
 
 def in_flight() -> list[Call]:
-    return [flight.call for flight in list(flights.values()) if not flight.future.done()]
+    return [flight.call for flight in list(flights.values()) if not _is_done(flight.future)]
 
 
 def call_of(work: object) -> Call | None:
@@ -89,30 +89,83 @@ def work_of(call: Call | None) -> object | None:
 def follow(observer: Observer, call: Call, boxed_work: Any) -> None:
     """For an operation just issued, on which no `Work.wait` need follow."""
     thread, flight = local.thread, _flight(observer, call, boxed_work)
-    if thread.method_args:
-        return
-    observer.issued(call)
-    if flight and thread.waits_at_once:
+    if not thread.method_args:
+        observer.issued(call)
+    if flight and thread.hooked is not None:
+        thread.hooked.append(flight)
+    elif flight and not thread.method_args:
+        _expect_native_wait(flight)
+
+
+def _expect_native_wait(flight: _Flight) -> None:
+    if local.thread.waits_at_once:
         _begin(flight)
-    elif flight and torch._C._current_graph_task_id() != -1:
+    elif torch._C._current_graph_task_id() != -1:
         # DDP queues the callback in which it waits after its last bucket, so this one runs first.
-        torch.autograd.Variable._execution_engine.queue_callback(lambda: _begin(flight))
+        torch.autograd.Variable._execution_engine.queue_callback(lambda: _begin_at_last(flight))
+
+
+def _begin_at_last(flight: _Flight) -> None:
+    if flight.call in flights:
+        _begin(flight)
+    elif flight.wait is None:  # it ended while the backward pass went on
+        flight.observer.emit("awaited", call=flight.call.n)
+
+
+def _register_comm_hook(
+    observer: Observer, original: Callable[..., None], reducer: object, state: object, comm_hook: Any
+) -> None:
+    original(reducer, state, tap.wrapped(comm_hook, _run_comm_hook))
+
+
+def _run_comm_hook(observer: Observer, hook: Callable[..., Any], /, *args: Any) -> Any:
+    """DDP waits for a hook's operations as it does for its own."""
+    thread = local.thread
+    issued = thread.hooked = []
+    try:
+        future = hook(*args)
+    finally:
+        thread.hooked = None
+    for flight in issued:
+        _expect_native_wait(flight)
+    return future
 
 
 def look_at_flights() -> None:
     """Notes the oldest operations that have ended meanwhile."""
     while flights:
         flight = next(iter(_oldest(1)), None)
-        if flight is None or not flight.future.done():
+        if flight is None or not _is_done(flight.future):
             return
         _land(flight)
 
 
-def on_any(observer: Observer, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Around a wait on a future or a tensor, which may stand for any operation in flight."""
-    for flight in _oldest(_MOST_AWAITED):
+def on_one(observer: Observer, call: Call, block: Callable[[], Any], timeout: Timeout | None = None) -> Any:
+    """Around a wait that is known to be for `call`."""
+    if flights and (flight := flights.get(call)) and flight.wait is None:
+        flights.pop(call, None)
+    begun = observer.wait(call, timeout or call.timeout)
+    try:
+        result = block()
+    except BaseException as error:
+        begun.end("raised", error)
+        raise
+    begun.end("aborted" if result is False else "completed")
+    return result
+
+
+def on_any(observer: Observer, original: Callable[..., Any], *args: Any, sure: Sequence[Call] = ()) -> Any:
+    """Around a wait that is for the calls in `sure`, and may be for any other operation in flight."""
+    for flight in [*filter(None, map(flights.get, sure)), *_oldest(_MOST_AWAITED)]:
         _begin(flight)
-    return _bracket(observer, original, *args, **kwargs)
+    return _bracket(observer, original, *args)
+
+
+def on_unknown(
+    what: str, observer: Observer, original: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Around a wait that may also be for an operation that was never seen."""
+    return on_any(observer, lambda: unobserved.timed(what, observer, original, *args, **kwargs))
 
 
 def _oldest(count: int) -> list[_Flight]:
@@ -157,20 +210,30 @@ def _bracket(observer: Observer, original: Callable[..., Any], /, *args: Any, **
         for flight in list(flights.values()):
             if flight.wait is None or flight.waiter != threading.get_ident():
                 continue
-            if flight.future.done():
+            if _is_done(flight.future):
                 _land(flight)
             else:
                 wait, flight.wait = flight.wait, None
                 wait.end("passed")
 
 
-def _waits_at_once(observer: Observer, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _waiting_for_all(observer: Observer, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Around C++ that waits for all that it issues."""
     thread = local.thread
-    thread.waits_at_once, thread.issued = True, None
+    thread.waits_at_once = True
     try:
         return _bracket(observer, original, *args, **kwargs)
     finally:
         thread.waits_at_once = False
+
+
+def _waits_at_once(observer: Observer, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The same, for C++ that also frees the tensors which it sent."""
+    thread = local.thread
+    thread.issued = None
+    try:
+        return _waiting_for_all(observer, original, *args, **kwargs)
+    finally:
         if thread.issued:
             _let_workers_finish()
 
@@ -224,20 +287,11 @@ def _waiting(method: Callable[..., bool]) -> Callable[..., bool]:
             if not (observer := tap and tap.observer):
                 return method(work, *args, **kwargs)
             if (call := _calls.get(weakref.ref(work))) is None:
-                return on_any(observer, method, work, *args, **kwargs)
+                return on_unknown("a Work", observer, method, work, *args, **kwargs)
             timeout = call.timeout
             if args or kwargs:
                 timeout, (args, kwargs) = _timeout_of_wait(observer, call, (args, kwargs))
-            if flights and (flight := flights.get(call)) and flight.wait is None:
-                del flights[call]
-            begun = observer.wait(call, timeout)
-            try:
-                completed = method(work, *args, **kwargs)
-            except BaseException as error:
-                begun.end("raised", error)
-                raise
-            begun.end("aborted" if completed is False else "completed")
-            return completed
+            return on_one(observer, call, functools.partial(method, work, *args, **kwargs), timeout)
         except BaseException as error:
             tap.let_through(error)
             raise

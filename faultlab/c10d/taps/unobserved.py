@@ -1,0 +1,77 @@
+"""Communication that bypasses the dispatcher. Its operations are not seen, but the time spent in it is."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import weakref
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+import torch.distributed as dist
+
+from faultlab.c10d.taps import subclasses
+from faultlab.protocol import tap
+from faultlab.protocol.observer import Observer
+
+CHECKPOINT_PROCESS = "torch.distributed.checkpoint._async_process_executor"
+# How the names of a ProcessGroup's methods begin that issue an operation.
+ISSUING = (
+    *("allreduce", "allgather", "_allgather", "all_gather", "alltoall", "all_to_all"),
+    *("reduce", "_reduce", "broadcast", "gather", "scatter", "barrier", "monitored_barrier", "send", "recv"),
+)
+_BLOCKING = {
+    dist.ProcessGroup: ISSUING,
+    dist.Work: ("wait",),
+    dist.Store: ("wait", "get", "multi_get", "barrier", "queue_pop"),
+}
+
+_timed: weakref.WeakSet[type] = weakref.WeakSet()
+
+
+def install() -> None:
+    for base in _BLOCKING:
+        tap.patch(base, "__init__", functools.partial(_construct, base))
+    if dist.rpc.is_available():
+        tap.patch(dist.rpc.api, "_init_rpc_states", _start_rpc, aliases_in="torch.distributed.rpc")
+
+
+def tap_checkpoint_process() -> None:
+    """Call it once `CHECKPOINT_PROCESS` has been imported. That process has a group of its own."""
+    process = sys.modules[CHECKPOINT_PROCESS]._AsyncCheckpointProcess
+    tap.patch_present(process, ["_wait_for_response"], functools.partial(timed, "the checkpoint process"))
+
+
+def timed(what: str, observer: Observer, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Around a call that may block on `what`."""
+    watch = observer.watch(what)
+    try:
+        return original(*args, **kwargs)
+    finally:
+        observer.end_watch(watch)
+
+
+def _construct(
+    base: type, observer: Observer, original: Callable[..., None], /, *args: Any, **kwargs: Any
+) -> None:
+    original(*args, **kwargs)
+    if (kind := type(args[0])) not in _timed and subclasses.extends(kind, base):
+        for ancestor in kind.__mro__:
+            if ancestor not in _timed and ancestor is not base:
+                _time_methods(ancestor, _BLOCKING[base])
+
+
+def _time_methods(kind: type, names: tuple[str, ...]) -> None:
+    _timed.add(kind)
+    for name, method in list(vars(kind).items()):
+        is_programs = isinstance(method, FunctionType) and not method.__code__.co_filename.startswith(
+            tap.PACKAGE
+        )
+        if is_programs and (name in names or (names is ISSUING and name.startswith(names))):
+            tap.patch(kind, name, functools.partial(timed, f"{kind.__name__}.{name}"))
+
+
+def _start_rpc(observer: Observer, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    observer.emit("transport", name="RPC")
+    return original(*args, **kwargs)

@@ -1,0 +1,71 @@
+import pytest
+
+from faultlab.checks import judge
+from tests.checks.judging import DELAY, KILL, doubt, judged, passes, scenario_for
+from tests.history.builder import CLOSED, WORLD, Story
+
+
+def on_backend(backend):
+    story = Story()
+    for p in story.world:
+        story.emit("group_ready", p, group=WORLD, backend=backend)
+        story.finish(story.block(p, "store.set", keys=["a"]))
+    story.collective()
+    return story
+
+
+@pytest.mark.parametrize(
+    ("check", "expect"), [("unblock", {"unblocked_within": 1}), ("store", {"store_ops": {"max": 9}})]
+)
+@pytest.mark.parametrize("backend", ["nccl", "gloo,nccl"])
+def test_only_gloo_can_pass_a_check_that_needs_every_wait(backend, check, expect):
+    assert "the program uses nccl" in doubt(judged(on_backend(backend), **expect))
+    assert passes(judged(on_backend("gloo"), **expect))
+    assert passes(judged(on_backend(backend)))
+
+
+@pytest.mark.parametrize(("backend", "verdict"), [("gloo", "pass"), ("nccl", "invalid")])
+def test_nor_can_another_pass_an_abort(backend, verdict):
+    story = on_backend(backend)
+    wait = story.block(0, "all_reduce")
+    story.abort(0, wait)
+    story.finish(wait, ended="aborted")
+    assert judged(story).verdict == verdict
+    assert passes(judged(story, ignore=["abort"]))
+
+
+@pytest.mark.parametrize(("used", "verdict"), [("gloo", "invalid"), ("gloo,nccl", "pass"), (None, "pass")])
+def test_a_scenario_for_nccl_needs_a_program_that_uses_it(used, verdict):
+    story = on_backend(used)
+    assert judge(scenario_for(story, backend="nccl"), story.history()).verdict == verdict
+
+
+@pytest.mark.parametrize(("late_s", "verdict"), [(0.5, "pass"), (3, "invalid")])
+def test_an_operation_with_no_wait_is_in_flight_until_its_peer_has_issued_it(late_s, verdict):
+    story = Story()
+    story.call(0, "all_reduce")
+    held = story.fault(0, 1, at="all_reduce")
+    story.sleep(late_s)
+    story.finish(story.wait(story.go_on(0, held)))
+    story.sleep(9)
+    assert judged(story, DELAY, unblocked_within=1).verdict == verdict
+
+
+@pytest.mark.parametrize(("is_told", "verdict"), [(True, "pass"), (False, "invalid")])
+def test_a_rank_that_got_an_error_waits_for_nothing_else_on_that_group(is_told, verdict):
+    story = Story()
+    story.fault(0, 1, at="all_reduce")
+    story.exit(1, signal="SIGKILL")
+    first, _ = story.call(0, "all_reduce"), story.call(0, "all_reduce")
+    if is_told:
+        story.finish(story.wait(first), error=CLOSED)
+    story.sleep(9)
+    assert judged(story, KILL, unblocked_within=1).verdict == verdict
+
+
+@pytest.mark.parametrize(("native", "verdict"), [(False, "pass"), (True, "invalid")])
+def test_a_recv_that_nothing_waits_for_can_block_only_native_code(native, verdict):
+    story = Story()
+    story.call(0, "recv", peer=1, native=native)
+    story.sleep(9)
+    assert judged(story, unblocked_within=1).verdict == verdict
