@@ -24,8 +24,8 @@ class HistoryError(ValueError):
 def read(folder: Path) -> History:
     """The history in `folder`, with the baselines stored beside it.
 
-    A baseline is as large as the run, and its calls are only counted. So in a baseline the first call of each
-    form stands in for the later ones too, and only its waits are kept.
+    A baseline is as large as the run, and its calls are only counted. So its launches keep only the first call
+    of each form, with its waits. In a process's `calls`, that one stands in for each of the later ones.
     """
     with _without_collecting():
         paths = sorted(folder.glob(BASELINE_FOLDER.format("*")))
@@ -42,8 +42,9 @@ def _for_counting(history: History) -> History:
             if firsts.setdefault(call.form, call) is not call:
                 call.waits = ()  # breaks the cycle, so that both are freed at once
         launch.waits = [wait for wait in launch.waits if wait.call.waits]
-        for calls in (launch.calls, *(process.calls for process in launch.processes)):
-            calls[:] = [firsts[call.form] for call in calls]
+        launch.calls = list(firsts.values())
+        for process in launch.processes:
+            process.calls = [firsts[call.form] for call in process.calls]
     return history
 
 

@@ -142,4 +142,4 @@ def test_a_baseline_keeps_the_count_of_its_calls_but_not_each_call(tmp_path, blo
     whole, counted = history.launches[0], history.baselines[0].launches[0]
     assert [call.op for call in counted.ranks[1].calls] == [call.op for call in whole.ranks[1].calls]
     assert counted.ranks[1].values == {"loss": 0.5}
-    assert (len(set(whole.calls)), len(set(counted.calls)), len(counted.waits)) == (102, 4, 4)
+    assert (len(set(whole.calls)), len(counted.calls), len(counted.waits)) == (102, 4, 4)
