@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from itertools import zip_longest
 from math import prod
 
@@ -29,20 +29,24 @@ def check(trial: Trial) -> Results:
 
 def _breakages(trial: Trial) -> dict[Group | None, float]:
     """When each group first failed or lost a member. What error handlers issue after that meets nobody."""
+    first: dict[Group | None, float] = {}
+    for group, t in _harms(trial):
+        first[group] = min(t, first.get(group, t))
+    return first
+
+
+def _harms(trial: Trial) -> Iterator[tuple[Group | None, float]]:
     launch = trial.launch
-    failed = (wait for wait in launch.waits if wait.ended in ("raised", "aborted"))
-    # An exception raised in place of a call, or for its arguments, does the group no harm.
-    moments = [
-        (w.call.group, trial.end_of(w)) for w in failed if not (w.call.left_out or is_refusal(w.error or ""))
-    ]
-    moments += [(abort.group, abort.t) for abort in launch.aborts if abort.via == "faultlab"]
-    moments += [(f.call.group, f.t) for f in launch.firings if f.call and trial.fault(f).do == "timeout"]
+    for wait in launch.waits:
+        # An exception raised in place of a call, or for its arguments, does the group no harm.
+        if wait.ended in ("raised", "aborted") and not (wait.call.left_out or is_refusal(wait.error or "")):
+            yield wait.call.group, trial.end_of(wait)
+    yield from ((abort.group, abort.t) for abort in launch.aborts if abort.via == "faultlab")
+    yield from ((f.call.group, f.t) for f in launch.firings if f.call and trial.fault(f).do == "timeout")
     # The harness hears of an exit later than the peers do.
     deaths = {p: f.t for f in launch.firings if trial.fault(f).do in ("kill", "exit") for p in f.targets}
     for group in launch.groups:
-        ends = (deaths.get(m.process) or trial.gone_at(m.process) for m in group.members.values())
-        moments.append((group, min(ends)))
-    return dict(sorted(moments, key=lambda moment: -moment[1]))
+        yield group, min(deaths.get(m.process) or trial.gone_at(m.process) for m in group.members.values())
 
 
 def _first_clash(trial: Trial, group: Group, broken_at: float) -> Finding | None:

@@ -55,14 +55,17 @@ def assemble_stream(
     return _Assembly(first, folder).take(processes, in_order)
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=1024, typed=True)
 def _shared(*values: Any) -> tuple[Any, ...]:
     """One copy of values that repeat. Parsing makes a new object of each, in every event."""
     return values
 
 
+_shared_site = functools.lru_cache(maxsize=1024)(Site)
+
+
 def _site(event: Event) -> Site | None:
-    return Site(*event["site"]) if "site" in event else None
+    return _shared_site(*event["site"]) if "site" in event else None
 
 
 def _error(event: Event) -> model.Error:
@@ -193,16 +196,16 @@ class _Assembly:
         self._process(event).unseen_rendezvous = True
 
     def _on_form(self, event: Event, t: float) -> None:
-        p, op = event["p"], event["op"]
+        p, op, thread = _shared(event["p"], event["op"], event["thread"])
         form = model.Form(
             site=_site(event),
-            thread=event["thread"],
+            thread=thread,
             detail=event["detail"],
             group=self._group(p, event),
             parent=self._call(event, "parent"),
             callers=tuple(Site(*site) for site in event.get("callers", ())),
         )
-        timeouts = event.get("timeout"), event.get("asked")
+        timeouts = _shared(event.get("timeout"), event.get("asked"))
         self._forms[p, event["n"]] = _Form(self._processes[p], op, self._nths[p, op], form, timeouts)
 
     def _on_call(self, event: Event, t: float) -> Call:

@@ -24,8 +24,8 @@ class HistoryError(ValueError):
 def read(folder: Path) -> History:
     """The history in `folder`, with the baselines stored beside it.
 
-    A baseline is as large as the run, and its calls are only counted. So its launches keep only the first call
-    of each form, with its waits. In a process's `calls`, that one stands in for each of the later ones.
+    A baseline is as large as the run, and its calls are only counted. So its launches keep only the first
+    call of each form, with its waits. In a process's `calls`, that one stands in for each of the later ones.
     """
     with _without_collecting():
         paths = sorted(folder.glob(BASELINE_FOLDER.format("*")))
