@@ -10,6 +10,7 @@ from math import inf
 from operator import attrgetter
 from typing import NamedTuple
 
+from faultlab.c10d.errors import is_refusal
 from faultlab.checks.blockers import Blocker, blockers, is_gone
 from faultlab.checks.doings import Doing, last_call, struck, unprompted
 from faultlab.checks.trial import Trial, grouped
@@ -92,7 +93,9 @@ def last_failure(trial: Trial, process: Process, t: float = inf) -> Wait | None:
         wait = waits[index]
         if wait.end is not None and wait.end <= t:
             if wait.ended != "completed":
-                first = wait if wait.call.parent is None or first is None else first
+                # A refusal of arguments explains no later failure.
+                if first is None or not (wait.call.parent or is_refusal(wait.error or "")):
+                    first = wait
                 if wait.op == "init":  # to try again is to have got over what came before
                     break
             elif wait.op in OPERATIONS or wait.op == "init":

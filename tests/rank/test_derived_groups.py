@@ -67,3 +67,13 @@ def test_a_refused_call_neither_hides_a_mismatch_nor_makes_one(lab, refused, dty
         dist.all_reduce(torch.ones(1, dtype=dtype if rank else torch.float32))
 
     assert checks_of(lab.run(program, check=False)) == checks
+
+
+@pytest.mark.slow
+def test_the_mismatch_after_a_refused_call_is_the_first_cause(lab):
+    def program(rank):
+        with contextlib.suppress(RuntimeError):
+            refused_in_turn()
+        dist.all_reduce(torch.ones(1)) if rank else dist.barrier()
+
+    assert lab.run(program, comm_timeout="2s", check=False).findings[0].check == "mismatch"
