@@ -97,6 +97,8 @@ def _search(cases: list[Case], start: Callable[[Case, int], Search], seed: int |
             with contextlib.suppress(KeyboardInterrupt), Bar(name) as bar:
                 search.progress = bar.advance
                 search.on_failure = lambda failure: bar.say(announcement(failure))
+                if case.copies and case.copies.snapshot.trees:  # in time for the user to stop it
+                    bar.say(printable(case.copies.notes()[-1]))
                 search.run()
         finally:
             publish_search(search)

@@ -1,7 +1,7 @@
 """Keeps a process that runs in a private copy from changing the user's files.
 
-Large files and folders are only links there. Just before Python or `torch.save` writes through one, the link
-is replaced by a copy. A write that names the user's folder itself is refused.
+Large files and folders are only links there. Just before Python, `torch.save` or safetensors writes through
+one, the link is replaced by a copy. A write that names the user's folder itself is refused.
 """
 
 from __future__ import annotations
@@ -63,19 +63,27 @@ def _install(rules_file: str) -> None:
             for path, folder, change in _EVENTS[event]:
                 guard.before(change, args[path], None if folder is None else args[folder])
 
-    def guarded(init: Callable[..., None]) -> Callable[..., None]:
-        @functools.wraps(init)
-        def open_for_torch(writer: object, name: str) -> None:
-            guard.before("truncate", name)
-            init(writer, name)
+    def guard_native(owner: object, name: str, path_name: str) -> None:
+        """The path is the second argument of each."""
 
-        return open_for_torch
+        def guarded(write: Callable[..., Any]) -> Callable[..., Any]:
+            @functools.wraps(write)
+            def write_to_the_copy(*args: Any, **kwargs: Any) -> Any:
+                guard.before("truncate", tap.argument(args, kwargs, 1, path_name))
+                return write(*args, **kwargs)
 
-    def guard_torch_save() -> None:
-        tap.replace(sys.modules["torch.serialization"]._open_zipfile_writer_file, "__init__", guarded)
+            return write_to_the_copy
+
+        tap.replace(owner, name, guarded, aliases_in="safetensors")
+
+    def guard_torch() -> None:
+        guard_native(sys.modules["torch.serialization"]._open_zipfile_writer_file, "__init__", "name")
 
     sys.addaudithook(on_event)
-    imports.after("torch", guard_torch_save)
+    imports.after("torch", guard_torch)
+    imports.after(
+        "safetensors", lambda: guard_native(sys.modules["safetensors"], "serialize_file", "filename")
+    )
 
 
 class _Guard:

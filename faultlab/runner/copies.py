@@ -28,7 +28,7 @@ from faultlab.scenario.placeholders import escape, literal
 _RULES_FILE, _REFUSALS_FILE = "copy.json", "refused-writes"
 _SCRIPT = re.compile(r"(.+\.(?:py|sh))(:[\w.]+)?")
 _MOST_NAMED = 3
-_PARTLY_GUARDED = "too large to copy, so only writes from Python and torch.save are kept out"
+_PARTLY_GUARDED = "too large to copy, so only writes from Python, torch.save and safetensors are caught"
 
 
 class NeedsLargerCopy(Exception):
@@ -91,7 +91,7 @@ class Copies:
             )
 
     def notes(self) -> list[str]:
-        notes = [f"each run had a private copy of {self.folder}"]
+        notes = [f"each run works in a private copy of {self.folder}"]
         if self.snapshot.trees:
             notes.append(f"{_PARTLY_GUARDED}: {_some(self.snapshot.trees)}")
         return notes

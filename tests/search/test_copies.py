@@ -93,6 +93,20 @@ def test_large_files_and_folders_are_copied_only_when_they_are_written(folder, c
     assert_private(case_in(folder, body), folder)
 
 
+def test_safetensors_gets_a_copy_of_a_file_in_a_linked_folder(folder):
+    """Like the real one, this stand-in writes where Python cannot see it."""
+    (folder / "safetensors.py").write_text(
+        "import os\ndef serialize_file(tensors, filename):\n    os.system(f'echo new > {filename}')"
+    )
+    body = """
+        import safetensors
+        safetensors.serialize_file({}, "data/a/1")
+        assert Path("data/a/1").read_text().strip() == "new"
+    """
+    assert_private(case_in(folder, body), folder)
+
+
+@pytest.mark.slow
 def test_ranks_that_write_at_once_share_one_copy(folder):
     body = f"""
         for name in ("large.pt", "data/a/1"):
@@ -150,6 +164,7 @@ def test_a_file_that_takes_no_lease_is_named(folder):
     assert "large.pt" in case.copies.warnings([])[0]
 
 
+@pytest.mark.slow
 def test_a_script_elsewhere_is_searched_and_replayed_in_a_copy_of_its_own_folder(folder):
     body = """
         if rank == 0:
