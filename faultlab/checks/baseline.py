@@ -40,6 +40,11 @@ def check(trial: Trial) -> Results:
         first, *others = (_reference(trial, baseline, name) for baseline in trial.baselines)
         if incomparable := why_incomparable(name, first.values()):
             yield f"same_as_baseline had nothing to compare with: {incomparable}"
+        elif _is_ambiguous(values, name):
+            yield (
+                f"same_as_baseline cannot pair the ranks: two jobs below one command share rank numbers and "
+                f"differ in {quoted(name)}; list each job as a `command` of its own"
+            )
         elif any(_canonical(other) != _canonical(first) for other in others):
             yield f"two fault-free runs disagree on {quoted(name)}; seed the program"
         elif not first:
@@ -97,6 +102,11 @@ def _reference(trial: Trial, baseline: History, name: str) -> dict[_Number, Any]
         if found := {key: values[name] for key, values in everyone.items() if name in values}:
             return found
     return {}
+
+
+def _is_ambiguous(values: Values, name: str) -> bool:
+    held = {(_number(process), canonical(value)) for process, value in values.held(name).items()}
+    return len(held) > len({number for number, _ in held})
 
 
 def _first_of_series(trial: Trial) -> int:

@@ -203,3 +203,15 @@ def test_a_plain_relaunch_is_compared_with_the_uninterrupted_launch(keys, resume
 
     scenario = scenario_for(Story(), then=[{"expect": {"same_as_baseline": "x"}, **keys}])
     assert judge(scenario, History(launches(0, resumed_to), [History(launches(1, 2))])).verdict == verdict
+
+
+@pytest.mark.parametrize(("second", "verdict"), [(1, "pass"), (2, "invalid")])
+def test_jobs_that_share_rank_numbers_are_compared_only_if_they_agree(second, verdict):
+    story = Story(0)
+    for port, value in (("1", 1), ("2", second)):
+        job = [story.rank(rank, 2, launcher=0) for rank in range(2)]
+        story.init(job, store=port)
+        for p in job:
+            story.value(p, "x", value)
+    scenario = scenario_for(story, command="both.sh", expect={"same_as_baseline": "x"})
+    assert judge(scenario, story.history(baselines=[story.history()])).verdict == verdict
