@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from faultlab.harness import outside
 from faultlab.harness.child import Child
 from faultlab.harness.desk import Desk
 from faultlab.harness.injector import Injector
@@ -25,7 +26,8 @@ class Deadlock:
             self._desk.answers.clear()
             return False
         if self._desk.answers and all(map(self._cannot_move, ranks)):
-            return True
+            answers = [self._desk.answers.pop(child) for child in list(self._desk.answers)]
+            return not outside.could_help(self._stage, answers)
         if waited % _TICKS_BETWEEN_PROBES == 0:
             self._desk.answers.clear()
             for child in ranks:

@@ -24,6 +24,7 @@ class Network:
         self._strangers: dict[int, Child | None] = {}  # by pid: whom a store's unrecorded host counts as
         self._concluded = False
         self._line = Line(host, Path(folder, "relay.log"), self._on_news)
+        self.relay_pid = self._line.pid
 
     def add(self, fault: FaultPlan, child: Child, on_spent: Callable[[int], object]) -> int:
         """Returns the rule's number. With `bytes`, the links wait for `begin` once those have passed."""

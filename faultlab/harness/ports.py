@@ -16,6 +16,10 @@ class Ports:
         self._held: dict[str, socket.socket] = {}
         self._numbers: dict[str, int] = {}
 
+    @property
+    def numbers(self) -> set[int]:
+        return set(self._numbers.values())
+
     def get(self, name: str) -> int:
         if name not in self._numbers:
             holder = self._held[name] = socket.socket()

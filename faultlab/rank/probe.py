@@ -22,12 +22,16 @@ def probe(recorder: Recorder) -> dict[str, Any]:
     deadlines = [wait.start_ns / 1e9 + wait.timeout.seconds for wait in waits if wait.timeout]
     if alarm_s := signal.getitimer(signal.ITIMER_REAL)[0]:
         deadlines.append(time.monotonic() + alarm_s)
+    outermost = {wait.thread: wait.call.op for wait in reversed(waits)}
+    ports: list[int] = []
+    files: list[str] = []
     if "faultlab.c10d.taps" in sys.modules:
         from faultlab.c10d import native
         from faultlab.c10d.census import native_thread_ids
-        from faultlab.c10d.taps.stores import about_to_connect
+        from faultlab.c10d.taps.stores import about_to_connect, held_files, named_ports
         from faultlab.c10d.taps.waits import in_flight
 
+        ports, files = list(named_ports), held_files()
         passive = list(set(passive) - about_to_connect())
         if not _is_in_a_callback():
             # NCCL's threads include a watchdog, which has timers of its own.
@@ -36,7 +40,13 @@ def probe(recorder: Recorder) -> dict[str, Any]:
             passive += native.threads_waiting_for_good()  # as for the hung one
         # When each was issued is not kept, so this errs on the early side.
         deadlines += [recorder.began_s + call.timeout.seconds for call in in_flight() if call.timeout]
-    return {"passive": passive, "deadline": min(deadlines, default=None)}
+    return {
+        "passive": passive,
+        "deadline": min(deadlines, default=None),
+        "waits": list(outermost.values()),
+        "store_ports": ports,
+        "store_files": files,
+    }
 
 
 def _is_in_a_callback() -> bool:

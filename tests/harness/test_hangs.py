@@ -128,3 +128,60 @@ def wait_for_a_slow_callback(rank):
 
 def test_a_callback_in_gloos_thread_is_no_hang(lab):
     assert lab.run(wait_for_a_slow_callback, **FOREVER).verdict == "pass"
+
+
+def answer_late(opened):
+    """From outside the run, and later than an early verdict would come."""
+
+    def answer():
+        store = opened()
+        store.wait(["asked"])
+        time.sleep(1.5)
+        store.set("answer", "1")
+
+    threading.Thread(target=answer, daemon=True).start()
+
+
+def ask(store):
+    store.set("asked", "1")
+    store.get("answer")
+
+
+@pytest.mark.slow
+def test_no_early_verdict_while_connected_to_a_peer_outside_the_run(lab):
+    server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    port = server.port
+    answer_late(lambda: server)
+    assert lab.run(lambda: ask(dist.TCPStore("127.0.0.1", port)), **FOREVER).verdict == "pass"
+
+
+@pytest.mark.slow
+def test_no_early_verdict_at_a_file_store_outside_the_run(lab, tmp_path):
+    path = str(tmp_path / "store")
+    kept = dist.FileStore(path, -1)
+    answer_late(lambda: kept)
+    run = lab.run(lambda: ask(dist.FileStore(path, -1)), **FOREVER)
+    assert (launch_of(run).stuck, checks_of(run)) == (None, set())
+
+
+@pytest.mark.slow
+def test_no_early_verdict_while_a_client_from_outside_could_connect(lab, tmp_path):
+    def host():
+        store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        (tmp_path / "port").write_text(str(store.port))
+        store.get("answer")
+
+    def answer():
+        while not (tmp_path / "port").exists():
+            time.sleep(0.01)
+        time.sleep(1.5)
+        dist.TCPStore("127.0.0.1", int((tmp_path / "port").read_text())).set("answer", "1")
+
+    threading.Thread(target=answer, daemon=True).start()
+    assert lab.run(host, ranks=1, **FOREVER).verdict == "pass"
+
+
+@pytest.mark.parametrize("store", ["tcp", "file"])
+def test_a_key_that_nobody_sets_in_the_runs_own_store_is_reported_early(lab, store):
+    run = lab.run(lambda: dist.distributed_c10d._get_default_store().get("never"), store=store, **FOREVER)
+    assert launch_of(run).stuck.early

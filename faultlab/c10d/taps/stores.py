@@ -47,6 +47,7 @@ _places: weakref.WeakKeyDictionary[dist.Store, Place] = weakref.WeakKeyDictionar
 _asked_s: dict[str, float] = {}  # by address
 _dialling: dict[int, int | None] = {}  # thread in a TCPStore's constructor -> the port that it dials
 tcp_ports: set[int] = set()  # of every TCPStore that this process has opened
+named_ports: set[int] = set()  # those too whose constructor has not returned
 
 
 def install() -> None:
@@ -179,6 +180,7 @@ def _open_tcp(observer: Observer, original: Callable[..., None], /, *args: Any, 
 
 
 def _tell_of_store(observer: Observer, port: int, hosted: bool, world_size: int | None) -> None:
+    named_ports.add(port)
     observer.emit("store", kind="TCPStore", address=str(port), hosted=hosted, world_size=world_size)
     if observer.settings.aims_at_store:
         observer.ask("store", port=port, hosted=hosted)

@@ -35,6 +35,7 @@ class Line:
                 start_new_session=True,
                 cwd="/",
             )
+        self.pid = self._process.pid
         ours.settimeout(_ANSWER_S)
         self._wire = Wire(ours)
         self._loop.watch(ours.fileno(), self._on_readable)
