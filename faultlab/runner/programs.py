@@ -10,6 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from faultlab.protocol import sites
 from faultlab.protocol.plan import Program
 from faultlab.scenario import Scenario
 from faultlab.scenario.placeholders import escape
@@ -47,8 +48,8 @@ class Function:
 
 
 def _is_installed(module: ModuleType) -> bool:
-    file = vars(module).get("__file__") or ""
-    return "-packages" + os.sep in file or file.startswith(os.path.dirname(os.__file__))
+    file = vars(module).get("__file__")
+    return file is not None and not sites.is_users(file)
 
 
 def _is_test_module(module: object) -> bool:
