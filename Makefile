@@ -2,9 +2,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
+OLDEST ?= .venv-oldest
 BIN := $(VENV)/bin
+SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
-.PHONY: demo test test-slow lint bench soak extras
+.PHONY: demo test test-slow test-oldest lint bench soak extras
 
 demo: $(VENV)/.installed
 	$(BIN)/faultlab run --verbose scenarios/peer_death/group_closed_first.yaml
@@ -16,6 +18,10 @@ test: $(VENV)/.dev
 
 test-slow: $(VENV)/.dev
 	$(BIN)/pytest -n 2 -m slow
+
+test-oldest: $(OLDEST)/.installed
+	$(OLDEST)/bin/pytest -n 2 tests/plugin tests/cli tests/scenario tests/rank/test_values.py \
+		tests/report/test_files.py tests/search/test_strategies.py tests/test_surface.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -43,4 +49,14 @@ $(VENV)/.installed: pyproject.toml faultlab.pth
 
 $(VENV)/.dev: $(VENV)/.installed
 	$(BIN)/pip install --quiet -e '.[dev]'
+	touch $@
+
+# Each dependency at its lower bound, but for torch, which is large and so is borrowed from $(VENV).
+$(OLDEST)/.installed: $(VENV)/.dev
+	$(PYTHON) -m venv --clear $(OLDEST)
+	sed -n '/^dependencies/,/^]/s/^ *"\([^>]*\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml \
+		| grep -v '^torch==' > $(OLDEST)/requirements.txt
+	$(OLDEST)/bin/pip install --quiet -r $(OLDEST)/requirements.txt
+	$(OLDEST)/bin/pip install --quiet --no-deps -e .
+	$(BIN)/python $(SITE_PACKAGES) > "$$($(OLDEST)/bin/python $(SITE_PACKAGES))/borrowed.pth"
 	touch $@

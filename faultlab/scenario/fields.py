@@ -23,8 +23,15 @@ _QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", re.DOTALL)
 _SHELL_OPERATORS = ("&&", "||", "|", "&", ";", ">", ">>", "<", "2>", "2>&1")
 
 
-def one_or_list(item: JsonSchema) -> WithJsonSchema:
-    return WithJsonSchema({"anyOf": [item, {"type": "array", "items": item}]})
+class _Schema(WithJsonSchema):
+    """Gives each key a copy, since pydantic 2.9 writes the key's default into what it gets."""
+
+    def __get_pydantic_json_schema__(self, core_schema: Any, handler: Any) -> JsonSchema:
+        return dict(super().__get_pydantic_json_schema__(core_schema, handler))
+
+
+def one_or_list(item: JsonSchema) -> _Schema:
+    return _Schema({"anyOf": [item, {"type": "array", "items": item}]})
 
 
 def one_of(noun: str, literal: object) -> BeforeValidator:
@@ -224,14 +231,14 @@ Caught = Annotated[str, _reader(_caught)]
 Raised = Annotated[str, _reader(_raised)]
 Regex = Annotated[str, _reader(_regex)]
 CapturingRegex = Annotated[Regex, AfterValidator(_capturing)]
-Point = Annotated[str, _reader(vocabulary.point_name), WithJsonSchema(_POINT)]
+Point = Annotated[str, _reader(vocabulary.point_name), _Schema(_POINT)]
 Signal = Annotated[str, _reader(vocabulary.signal_name)]
 Target = Annotated[str, _reader(_target)]
-Duration = Annotated[float, _reader(units.parse_duration), WithJsonSchema(_NUMERIC)]
+Duration = Annotated[float, _reader(units.parse_duration), _Schema(_NUMERIC)]
 Period = Annotated[Duration, AfterValidator(_positive)]
-Size = Annotated[int, _reader(units.parse_size), WithJsonSchema(_NUMERIC)]
-Rate = Annotated[float, _reader(units.parse_rate), WithJsonSchema(_NUMERIC)]
-Words = Annotated[tuple[str, ...], _reader(split), WithJsonSchema(_WORDS)]
+Size = Annotated[int, _reader(units.parse_size), _Schema(_NUMERIC)]
+Rate = Annotated[float, _reader(units.parse_rate), _Schema(_NUMERIC)]
+Words = Annotated[tuple[str, ...], _reader(split), _Schema(_WORDS)]
 Commands = Annotated[tuple[Words, ...], Listed, one_or_list(_WORDS)]
 Names = Annotated[tuple[Name, ...], Listed, one_or_list(_STRING)]
 Tags = Annotated[tuple[Tag, ...], Listed, one_or_list(_STRING)]
