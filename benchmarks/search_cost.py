@@ -17,8 +17,8 @@ import psutil
 
 from faultlab.runner.case import Case
 from faultlab.scenario import build
-from faultlab.search.aim import Aim
 from faultlab.search.hunt import Hunt
+from faultlab.search.space.aim import Aim
 from faultlab.search.sweep import Sweep
 
 HERE = Path(__file__).parent

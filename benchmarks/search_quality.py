@@ -19,11 +19,11 @@ from typing import NamedTuple
 
 from faultlab.runner.case import Case
 from faultlab.scenario import Fault, Scenario, load
-from faultlab.search.aim import Aim
 from faultlab.search.hunt import Hunt
 from faultlab.search.search import Search
+from faultlab.search.space.aim import Aim
+from faultlab.search.space.variants import Plan
 from faultlab.search.sweep import Sweep
-from faultlab.search.variants import Plan
 
 BUGS = Path(__file__).parent / "planted" / "bugs.yaml"
 TARGET_RATIO = 5

@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.table import Row, finish
-from faultlab.harness import pool
+from faultlab.harness.processes import pool
 from faultlab.runner.case import Case
 from faultlab.runner.result import Run
 from faultlab.scenario import build

@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from hypothesis.strategies import SearchStrategy
 
 from faultlab.scenario import Fault, Problem, ScenarioError
-from faultlab.search import drawing
-from faultlab.search.aim import HUNT_ACTIONS, aim_of
-from faultlab.search.moves import LONGEST_DELAY_S, Move
-from faultlab.search.spots import Seat, Spot
+from faultlab.search.space import drawing
+from faultlab.search.space.aim import HUNT_ACTIONS, aim_of
+from faultlab.search.space.moves import LONGEST_DELAY_S, Move
+from faultlab.search.space.spots import Seat, Spot
 
 __all__ = ["faults", "schedules"]
 

@@ -15,8 +15,8 @@ from typing import Literal
 import torch
 
 from faultlab.c10d import native
-from faultlab.c10d import native_threads as records
-from faultlab.protocol.linux import libc
+from faultlab.c10d.native import thread_records as records
+from faultlab.system.linux import libc
 
 End = Literal["getsockname", "getpeername"]
 

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from faultlab.protocol import sites
+from faultlab.observe import sites
 
 _MAX_HOLDERS = 8
 _MAX_OBJECTS = 200_000

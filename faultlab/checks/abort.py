@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from faultlab.checks.analysis.facts import Results, Trial, grouped
 from faultlab.checks.finding import Finding
-from faultlab.checks.trial import Results, Trial, grouped
 from faultlab.checks.words import at, call_at, describe_ranks, limit, measured, wait_text
 from faultlab.history.model import Abort, Group, Process, Wait
 from faultlab.protocol.points import OPERATIONS

@@ -5,8 +5,8 @@ from __future__ import annotations
 from math import inf
 from typing import Any
 
-from faultlab.checks.endings import is_clean
-from faultlab.checks.trial import Results, Trial
+from faultlab.checks.analysis.endings import is_clean
+from faultlab.checks.analysis.facts import Results, Trial
 from faultlab.checks.values import Values, canonical, values_of, versions, why_incomparable
 from faultlab.checks.words import quoted
 from faultlab.history.model import History, Launch, Process

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections import Counter
 
+from faultlab.checks.analysis.facts import Results, Trial, grouped
+from faultlab.checks.analysis.signature import scrubbed
 from faultlab.checks.finding import Finding
-from faultlab.checks.signature import scrubbed
-from faultlab.checks.trial import Results, Trial, grouped
 from faultlab.checks.words import at, counted, describe_ranks, listed
 from faultlab.history.model import Census, Leaving, Process
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from faultlab.checks.trial import Results, Trial, grouped
+from faultlab.checks.analysis.facts import Results, Trial, grouped
 from faultlab.checks.words import describe_ranks
 
 _LACKS = {

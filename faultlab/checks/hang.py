@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from faultlab.checks.blame import blame, last_failure, open_waits
-from faultlab.checks.doings import is_shutting_down, stack_site
-from faultlab.checks.hints import hint, read_stale_keys
-from faultlab.checks.trial import Results, Trial
+from faultlab.checks.analysis.activity import is_shutting_down, stack_site
+from faultlab.checks.analysis.blame import blame, last_failure, open_waits
+from faultlab.checks.analysis.facts import Results, Trial
+from faultlab.checks.hints.waits import hint, read_stale_keys
 from faultlab.checks.words import call_at, describe_ranks, limit, listed, timeout_text, was
 from faultlab.history.model import Stuck
 

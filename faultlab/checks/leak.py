@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from faultlab.checks.analysis.facts import Results, Trial, grouped
 from faultlab.checks.finding import Finding
-from faultlab.checks.trial import Results, Trial, grouped
 from faultlab.checks.words import clipped, describe_ranks, limit
 from faultlab.history.model import Leak, Process, Store
 

@@ -8,10 +8,10 @@ from math import prod
 
 from faultlab.c10d.errors import is_refusal
 from faultlab.checks import mismatch_groups
-from faultlab.checks.disagreement import disagreement
+from faultlab.checks.analysis.disagreement import disagreement
+from faultlab.checks.analysis.facts import Results, Trial, grouped, merged
+from faultlab.checks.analysis.order import completed
 from faultlab.checks.finding import Finding
-from faultlab.checks.order import completed
-from faultlab.checks.trial import Results, Trial, grouped, merged
 from faultlab.checks.words import rank_numbers
 from faultlab.history.model import Call, Group
 

@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import zip_longest
 
-from faultlab.checks.disagreement import disagreement
+from faultlab.checks.analysis.disagreement import disagreement
+from faultlab.checks.analysis.facts import Trial, grouped
 from faultlab.checks.finding import Finding
-from faultlab.checks.trial import Trial, grouped
 from faultlab.checks.words import rank_numbers
 from faultlab.history.model import Call, Group, Process
 

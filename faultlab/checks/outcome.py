@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from faultlab.checks import endings, hidden_errors, outcome_extras
-from faultlab.checks.blame import NOBODY, blame, last_failure, open_waits
-from faultlab.checks.doings import is_shutting_down, struck
+from faultlab.checks import outcome_extras
+from faultlab.checks.analysis import endings, hidden_errors
+from faultlab.checks.analysis.activity import is_shutting_down, struck
+from faultlab.checks.analysis.blame import NOBODY, blame, last_failure, open_waits
+from faultlab.checks.analysis.facts import Results, Trial, grouped
+from faultlab.checks.analysis.signature import is_timeout, kind_of
 from faultlab.checks.finding import Finding
-from faultlab.checks.hints import hint, read_stale_keys
-from faultlab.checks.signature import is_timeout, kind_of
-from faultlab.checks.trial import Results, Trial, grouped
+from faultlab.checks.hints.waits import hint, read_stale_keys
 from faultlab.checks.words import at, call_at, describe_ranks, error_text, exit_text
 from faultlab.history.model import Error, Exit, Process, Site, Wait
 

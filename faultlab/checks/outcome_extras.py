@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from math import inf
 
-from faultlab.checks.blame import blame, open_waits
-from faultlab.checks.delays import Start, within_start
-from faultlab.checks.doings import struck
-from faultlab.checks.endings import pattern_for, states_ending
+from faultlab.checks.analysis.activity import struck
+from faultlab.checks.analysis.blame import blame, open_waits
+from faultlab.checks.analysis.delays import Start, within_start
+from faultlab.checks.analysis.endings import pattern_for, states_ending
+from faultlab.checks.analysis.facts import Results, Trial, grouped
 from faultlab.checks.finding import Finding
-from faultlab.checks.hints import hint
-from faultlab.checks.trial import Results, Trial, grouped
+from faultlab.checks.hints.waits import hint
 from faultlab.checks.words import describe_ranks, limit, measured, quoted, wait_text
 from faultlab.history.model import Process
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
-from faultlab.checks.trial import Results, Trial
+from faultlab.checks.analysis.facts import Results, Trial
 from faultlab.checks.words import counted, describe_ranks, quoted
 from faultlab.protocol.points import key_matches
 from faultlab.scenario.placeholders import PATTERN

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from faultlab.checks.blame import blame
-from faultlab.checks.delays import time_blocked
+from faultlab.checks.analysis.blame import blame
+from faultlab.checks.analysis.delays import time_blocked
+from faultlab.checks.analysis.facts import Results, Trial, grouped
 from faultlab.checks.finding import Finding
-from faultlab.checks.hints import hint
-from faultlab.checks.trial import Results, Trial, grouped
+from faultlab.checks.hints.waits import hint
 from faultlab.checks.words import call_at, describe_ranks, limit, measured, wait_text
 from faultlab.history.model import Wait
 

@@ -8,9 +8,9 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from faultlab.checks.endings import is_clean
+from faultlab.checks.analysis.endings import is_clean
+from faultlab.checks.analysis.facts import Results, Trial, grouped
 from faultlab.checks.finding import Finding
-from faultlab.checks.trial import Results, Trial, grouped
 from faultlab.checks.words import describe_ranks, listed, quoted
 from faultlab.history.model import Process
 from faultlab.protocol.events import UNREADABLE

@@ -17,12 +17,12 @@ from faultlab.checks import (
     outcome,
     store,
     unblock,
-    unobserved,
     values,
 )
+from faultlab.checks.analysis import unobserved
+from faultlab.checks.analysis.facts import Results, Trial
 from faultlab.checks.finding import Finding, Judgement
-from faultlab.checks.hints_aftermath import aftermath_hint
-from faultlab.checks.trial import Results, Trial
+from faultlab.checks.hints.earlier_causes import aftermath_hint
 from faultlab.history.model import History, Process
 from faultlab.scenario import Scenario, reasons_invalid
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Sequence, Sized
 from itertools import groupby
 
-from faultlab.checks.carried import carried
+from faultlab.checks.analysis.checkpoint_errors import carried
 from faultlab.history.model import Call, Error, Exit, Process, Site, Wait
 
 _LONGEST_QUOTE = 200

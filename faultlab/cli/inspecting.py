@@ -13,9 +13,9 @@ from faultlab.checks.words import counted
 from faultlab.cli import common
 from faultlab.history import reader
 from faultlab.history.folders import SCENARIO_FILE
-from faultlab.report import terminal
-from faultlab.report.cases import describe_case, publish
-from faultlab.report.points import describe_points, points_json
+from faultlab.report.terminal import run_report
+from faultlab.report.terminal.cases import describe_case, publish
+from faultlab.report.terminal.points import describe_points, points_json
 from faultlab.runner.case import Case, judged, without_faults
 from faultlab.search.repeat import Outcome, Tally, outcome_of
 
@@ -48,7 +48,7 @@ def report(
     folder: Annotated[Path, typer.Argument(metavar="RUN_FOLDER")], as_json: common.AsJson = False
 ) -> None:
     """Judge a stored run again, and write report.html and trace.json there."""
-    from faultlab.report.files import write_files
+    from faultlab.report.html.files import write_files
 
     history = reader.read(folder)
     scenario = scenarios.load(folder / SCENARIO_FILE, check_files=False)[0]
@@ -59,7 +59,7 @@ def report(
     if as_json:
         common.print_json(run.to_json())
     else:
-        common.console.print(terminal.describe(scenario, history, run._judgement, folder))
+        common.console.print(run_report.describe(scenario, history, run._judgement, folder))
     raise typer.Exit(common.exit_code([outcome_of(run)]))
 
 

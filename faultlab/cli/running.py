@@ -12,7 +12,7 @@ import typer
 
 from faultlab.cli import common
 from faultlab.cli.progress import Bar
-from faultlab.report.cases import describe_case, flakiness, publish_if_telling
+from faultlab.report.terminal.cases import describe_case, flakiness, publish_if_telling
 from faultlab.report.text import one_line
 from faultlab.runner.case import Case, choose_seed
 from faultlab.runner.result import Run

@@ -13,7 +13,7 @@ from faultlab.cli import common
 from faultlab.cli.progress import Bar
 from faultlab.report.text import printable
 from faultlab.runner.case import Case, choose_seed
-from faultlab.search.aim import HUNT_ACTIONS, SWEEP_ACTIONS, aim_of, parse_budget
+from faultlab.search.space.aim import HUNT_ACTIONS, SWEEP_ACTIONS, aim_of, parse_budget
 
 if TYPE_CHECKING:
     from faultlab.search.search import Search
@@ -87,7 +87,7 @@ def hunt(
 
 
 def _search(cases: list[Case], start: Callable[[Case, int], Search], seed: int | None, as_json: bool) -> None:
-    from faultlab.report.searches import announcement, publish_search, summary_json
+    from faultlab.report.terminal.searches import announcement, publish_search, summary_json
 
     drawn, summaries, interrupted = choose_seed(), [], False
     for case in cases:
@@ -115,7 +115,7 @@ def _search(cases: list[Case], start: Callable[[Case, int], Search], seed: int |
 
 
 def _print(search: Search, as_json: bool) -> None:
-    from faultlab.report.searches import describe_search, troubles
+    from faultlab.report.terminal.searches import describe_search, troubles
 
     for warning in search.warnings():
         common.errors.print(printable(f"warning: {warning}"), style="yellow")

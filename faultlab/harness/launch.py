@@ -6,20 +6,21 @@ import contextlib
 import math
 import time
 
-from faultlab.harness import leftovers, winding_down
-from faultlab.harness.child import Child
-from faultlab.harness.deadlock import Deadlock
-from faultlab.harness.desk import Desk
+from faultlab.harness.context import Stage
+from faultlab.harness.control.injector import Injector
+from faultlab.harness.control.requests import Requests
+from faultlab.harness.control.server import Desk
 from faultlab.harness.errors import CannotStart, HarnessError
-from faultlab.harness.host import Host
-from faultlab.harness.injector import Injector
 from faultlab.harness.journal import Journal
-from faultlab.harness.leaks import LeakWatch
-from faultlab.harness.pulse import Pulse
-from faultlab.harness.requests import Requests
+from faultlab.harness.monitors import leftovers
+from faultlab.harness.monitors.activity import Pulse
+from faultlab.harness.monitors.deadlock import Deadlock
+from faultlab.harness.monitors.leaks import LeakWatch
+from faultlab.harness.processes import stopping
+from faultlab.harness.processes.child import Child
+from faultlab.harness.processes.process_tree import Host
+from faultlab.harness.processes.starting import Starter, with_output
 from faultlab.harness.spec import LaunchSpec
-from faultlab.harness.stage import Stage
-from faultlab.harness.starting import Starter, with_output
 
 # How long a launcher has to notice that only stopped ranks are left. Were faultlab to end those under
 # it, the launcher might restart the job, and faultlab would be judging a recovery of its own making.
@@ -56,7 +57,7 @@ class _Supervisor:
         else:
             self._supervise()
         self._injector.stop()
-        winding_down.end_all(stage)
+        stopping.end_all(stage)
         self._check_nurseries()
         leftovers.record(stage)
         stage.journal.drain()
@@ -86,9 +87,9 @@ class _Supervisor:
         stage.loop.run_until(lambda: self._is_done() or self._deadlocked, limit_s)
         self._injector.stop()
         if self._moving():
-            winding_down.give_up(stage, self._desk, early=self._deadlocked)
+            stopping.give_up(stage, self._desk, early=self._deadlocked)
             return
-        winding_down.end_program(stage)
+        stopping.end_program(stage)
         stage.loop.run_until(self._leaks.is_settled, (stage.spec.leak_grace_s or 0) + 1)
 
     def _moving(self) -> list[Child]:

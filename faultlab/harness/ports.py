@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import socket
 
-from faultlab.protocol.loopback import LOOPBACK
+from faultlab.system.loopback import LOOPBACK
 
 
 class Ports:

@@ -11,8 +11,8 @@ import pytest
 from faultlab.api import Lab
 from faultlab.plugin import options
 from faultlab.plugin.exchange import parcel_of
-from faultlab.report.cases import describe_case
 from faultlab.report.summary import PAGE_FILE
+from faultlab.report.terminal.cases import describe_case
 from faultlab.report.text import printable
 from faultlab.runner.case import Case
 from faultlab.runner.programs import Function

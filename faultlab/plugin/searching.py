@@ -9,18 +9,18 @@ from typing import Any
 
 import pytest
 
-from faultlab.checks.trial import grouped
+from faultlab.checks.analysis.facts import grouped
 from faultlab.plugin import options
 from faultlab.plugin.exchange import parcel_in, parcel_of
 from faultlab.plugin.options import Share
 from faultlab.plugin.running import end_as_ranks_did
-from faultlab.report.searches import describe_search, headline, publish_search
 from faultlab.report.sweep_map import Entry, SweepMap
+from faultlab.report.terminal.searches import describe_search, headline, publish_search
 from faultlab.report.text import printable
 from faultlab.runner.case import Case
 from faultlab.scenario import ScenarioError
-from faultlab.search.aim import HUNT_ACTIONS, SWEEP_ACTIONS, Aim, aim_of, parse_budget
 from faultlab.search.search import Search
+from faultlab.search.space.aim import HUNT_ACTIONS, SWEEP_ACTIONS, Aim, aim_of, parse_budget
 from faultlab.search.sweep import Cell, Sweep
 
 

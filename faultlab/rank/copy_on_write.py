@@ -16,9 +16,10 @@ import sys
 from collections.abc import Callable
 from typing import Any, Literal
 
-from faultlab.protocol import linux, tap
+from faultlab.observe import tap
 from faultlab.protocol.private_copy import BYTECODE, RULES_VARIABLE, Rules, copy_file, is_within
-from faultlab.rank import imports
+from faultlab.rank.startup import imports
+from faultlab.system import linux
 
 # "edit" and "truncate" act on what a link leads to, the others on the name itself.
 Change = Literal["edit", "truncate", "create", "remove", "replace"]

@@ -11,7 +11,7 @@ import os
 import re
 import sys
 
-from faultlab.protocol import tap
+from faultlab.observe import tap
 from faultlab.protocol.plan import (
     FOLDER_VARIABLE,
     LAUNCHER_VARIABLE,
@@ -20,8 +20,10 @@ from faultlab.protocol.plan import (
     SITE_FOLDER,
     Plan,
 )
-from faultlab.rank import capture, control, endings, imports, session, spawned, status
-from faultlab.rank.recorder import Recorder
+from faultlab.rank import control
+from faultlab.rank.exit import endings, status
+from faultlab.rank.recording.recorder import Recorder
+from faultlab.rank.startup import capture, imports, session, spawned
 
 _LAUNCHERS = re.compile(r"torchrun|accelerate(-launch)?|deepspeed|torch\.distributed\.(run|launch)")
 # One of these changes when torchrun gives its workers other ranks in a world of the same size.

@@ -9,10 +9,10 @@ import time
 import traceback
 from typing import TYPE_CHECKING, Any
 
-from faultlab.protocol import tap
+from faultlab.observe import tap
 
 if TYPE_CHECKING:
-    from faultlab.rank.recorder import Recorder
+    from faultlab.rank.recording.recorder import Recorder
 
 
 def probe(recorder: Recorder) -> dict[str, Any]:
@@ -28,7 +28,7 @@ def probe(recorder: Recorder) -> dict[str, Any]:
     if "faultlab.c10d.taps" in sys.modules:
         from faultlab.c10d import native
         from faultlab.c10d.census import native_thread_ids
-        from faultlab.c10d.taps.stores import about_to_connect, held_files, named_ports
+        from faultlab.c10d.taps.store.stores import about_to_connect, held_files, named_ports
         from faultlab.c10d.taps.waits import in_flight
 
         ports, files = list(named_ports), held_files()

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from faultlab.protocol import tap
-from faultlab.rank.values import plain
+from faultlab.observe import tap
+from faultlab.rank.recording.values import plain
 
 
 def point(name: str) -> None:

@@ -11,16 +11,16 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
+from faultlab.observe.observer import Call
 from faultlab.protocol import points
-from faultlab.protocol.observer import Call
 from faultlab.protocol.plan import ARMED_FILE, INTERRUPT_SIGNAL, FaultPlan
-from faultlab.rank import measuring
 from faultlab.rank.actions import ACTIONS, Shot, needs_its_thread
 from faultlab.rank.probe import probe
+from faultlab.rank.recording import code_coverage
 from faultlab.rank.watcher import Watcher
 
 if TYPE_CHECKING:
-    from faultlab.rank.recorder import Recorder
+    from faultlab.rank.recording.recorder import Recorder
 
 T = TypeVar("T")
 
@@ -117,7 +117,7 @@ class Triggers:
 
     def trigger(self, fault: FaultPlan, call: Call) -> None:
         if fault.outside and fault.do in ("kill", "signal", "freeze"):
-            measuring.save()
+            code_coverage.save()
         if not fault.deferred:
             self._fire(Shot(self._recorder, fault, call))
             return
@@ -144,7 +144,7 @@ class Triggers:
         fault, thread = shot.fault, threading.get_native_id()
         last_look = None
         if fault.do == "hang":
-            measuring.save()
+            code_coverage.save()
             last_look = probe(self._recorder)  # with the GIL held, nobody could answer later
         answer = self._recorder.ask(
             "fire", fault=fault.index, call=shot.call and shot.call.n, thread=thread, last_look=last_look

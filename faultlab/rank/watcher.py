@@ -8,10 +8,10 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from faultlab.protocol import linux
-from faultlab.protocol.observer import Call
+from faultlab.observe.observer import Call
 from faultlab.protocol.plan import FaultPlan
 from faultlab.rank.actions import needs_its_thread
+from faultlab.system import linux
 
 if TYPE_CHECKING:
     from faultlab.rank.triggers import Triggers

@@ -11,7 +11,7 @@ from typing import Literal
 import torch.distributed as dist
 
 from faultlab.c10d import abort, recorder, teardown
-from faultlab.c10d.recorder_overdue import Overdue
+from faultlab.c10d.overdue import Overdue
 from faultlab.recovery.durations import Duration, seconds
 from faultlab.recovery.exiting import forced_exit
 from faultlab.recovery.peers import Peers

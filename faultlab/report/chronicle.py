@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 from faultlab.checks import Finding, describe_ranks
 from faultlab.history.model import Launch
+from faultlab.report.html.selection import first_and_last
 from faultlab.report.moments import Moment, instants, origin_s, troubles
-from faultlab.report.selection import first_and_last
 from faultlab.report.text import one_line
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from itertools import groupby
 
 from faultlab.checks import Finding
 from faultlab.history.model import Error, Launch, Process
-from faultlab.protocol.sites import package_of
+from faultlab.observe.sites import package_of
 from faultlab.report.stacks import is_start_up
 from faultlab.report.text import is_native_frame
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal
 
 from faultlab.checks import Finding, describe_ranks
-from faultlab.checks.trial import grouped
+from faultlab.checks.analysis.facts import grouped
 from faultlab.checks.words import call_name, counted, exit_text, limit
 from faultlab.history.model import Call, Firing, History, Launch, Process, Site, Wait
 from faultlab.report.text import gist

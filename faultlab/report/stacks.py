@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from faultlab.history.model import Process
-from faultlab.protocol.sites import Code, kind_of, package_of, unshortened
+from faultlab.observe.sites import Code, kind_of, package_of, unshortened
 
 _THREAD = re.compile(r"(?:Current thread|Thread|Stack) .*")
 _FAULTHANDLER_FRAME = re.compile(r'  File "(?P<file>.*)", line (?P<line>\d+|\?+) in (?P<function>.*)')

@@ -12,7 +12,7 @@ from urllib.parse import quote
 
 from rich.text import Text
 
-from faultlab.checks.trial import grouped
+from faultlab.checks.analysis.facts import grouped
 from faultlab.report.summary import PAGE_FILE
 from faultlab.report.text import one_line
 from faultlab.search.sweep import Cell, Sweep
@@ -97,8 +97,8 @@ class SweepMap:
         return Text("\n").join(Text("  ") + line for line in lines)
 
     def write_page(self, folder: Path) -> Path:
-        from faultlab.report.files import write_whole
-        from faultlab.report.html import render
+        from faultlab.report.html.files import write_whole
+        from faultlab.report.html.templates import render
 
         def link(path: str) -> str:
             return "./" + quote(os.fsencode(os.path.relpath(path, folder)))

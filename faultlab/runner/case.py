@@ -13,11 +13,11 @@ import traceback
 from pathlib import Path
 
 from faultlab.checks import Judgement, judge
-from faultlab.harness import pool
 from faultlab.harness.errors import HarnessError
 from faultlab.harness.journal import Journal
 from faultlab.harness.launch import launch
 from faultlab.harness.ports import Ports
+from faultlab.harness.processes import pool
 from faultlab.history import folders, reader
 from faultlab.history.model import History
 from faultlab.runner import machine

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from faultlab.checks.words import listed
 from faultlab.harness.errors import Interrupted
-from faultlab.harness.host import Host
+from faultlab.harness.processes.process_tree import Host
 from faultlab.protocol.private_copy import RULES_VARIABLE, Rules, copy_file, is_within
 from faultlab.runner.leases import Leases
 from faultlab.runner.snapshot import Snapshot

@@ -10,8 +10,8 @@ import subprocess
 import sys
 
 from faultlab import _unsupported_platform
-from faultlab.protocol import linux
 from faultlab.scenario import Scenario
+from faultlab.system import linux
 
 OLDEST_TORCH = (2, 9)
 _COUNT_GPUS = "import torch; print(torch.cuda.device_count() * torch.distributed.is_nccl_available())"

@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from faultlab.protocol import sites
+from faultlab.observe import sites
 from faultlab.protocol.plan import Program
 from faultlab.scenario import Scenario
 from faultlab.scenario.placeholders import escape

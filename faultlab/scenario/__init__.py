@@ -2,17 +2,17 @@
 
 from faultlab.scenario.expect import Expect, KnownBug, RankExpect, StoreOps, ValueExpect
 from faultlab.scenario.fault import Fault
-from faultlab.scenario.finder import find
 from faultlab.scenario.json_schema import schema
 from faultlab.scenario.keys import ScenarioKeys
-from faultlab.scenario.loader import build, load, load_all, parse_fault
 from faultlab.scenario.model import Scenario
 from faultlab.scenario.placeholders import fill, port_names
 from faultlab.scenario.problems import Problem, ScenarioError
+from faultlab.scenario.rules.unused import reasons_invalid, warnings_of
 from faultlab.scenario.units import parse_duration
-from faultlab.scenario.unused import reasons_invalid, warnings_of
 from faultlab.scenario.vocabulary import CHECKS
-from faultlab.scenario.writer import dump
+from faultlab.scenario.yaml.finder import find
+from faultlab.scenario.yaml.loader import build, load, load_all, parse_fault
+from faultlab.scenario.yaml.writer import dump
 
 __all__ = [
     "CHECKS",

@@ -3,11 +3,13 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated
 
-from faultlab.scenario import fault_rules, fields, writer
+from faultlab.scenario import fields
 from faultlab.scenario import vocabulary as words
 from faultlab.scenario.base import Model
 from faultlab.scenario.fields import between, one_of
 from faultlab.scenario.problems import Flaw
+from faultlab.scenario.rules import fault_rules
+from faultlab.scenario.yaml import writer
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import AfterValidator, Field, PrivateAttr
 
-from faultlab.scenario import fields, limits, program, rules, validation
+from faultlab.scenario import fields, limits, program, validation
 from faultlab.scenario import vocabulary as words
 from faultlab.scenario.base import Model
 from faultlab.scenario.expect import Expect, KnownBug
@@ -16,6 +16,7 @@ from faultlab.scenario.fault import Fault
 from faultlab.scenario.fields import between, one_of
 from faultlab.scenario.origin import Origin
 from faultlab.scenario.problems import Flaw
+from faultlab.scenario.rules import scenario_rules
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -116,4 +117,4 @@ class Scenario(Launch):
         return inherited.model_copy(update=keys)
 
     def _flaws(self) -> Iterable[Flaw]:
-        return rules.flaws(self)
+        return scenario_rules.flaws(self)

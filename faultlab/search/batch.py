@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import TypeVar
 
-from faultlab.harness import pool
+from faultlab.harness.processes import pool
 
 T = TypeVar("T")
 

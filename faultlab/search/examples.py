@@ -8,7 +8,7 @@ from pathlib import Path
 from hypothesis.database import DirectoryBasedExampleDatabase
 
 from faultlab.scenario import Fault, parse_fault
-from faultlab.search.variants import Plan
+from faultlab.search.space.variants import Plan
 
 FOLDER = ".hypothesis/examples"  # below the folder of runs
 

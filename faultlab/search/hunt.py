@@ -9,13 +9,13 @@ import time
 from collections.abc import Sequence
 
 from faultlab.runner.case import Case
-from faultlab.search.aim import Aim
 from faultlab.search.examples import Examples
 from faultlab.search.failure import Failure
-from faultlab.search.schedules import Schedules
 from faultlab.search.search import Search
-from faultlab.search.spots import Spot
-from faultlab.search.variants import Plan
+from faultlab.search.space.aim import Aim
+from faultlab.search.space.schedules import Schedules
+from faultlab.search.space.spots import Spot
+from faultlab.search.space.variants import Plan
 
 
 class Hunt(Search):

@@ -10,10 +10,10 @@ from faultlab.checks import Finding
 from faultlab.runner.case import Case, judged_again
 from faultlab.runner.result import Run
 from faultlab.scenario import Fault, ScenarioError
-from faultlab.search import limits
-from faultlab.search.limits import Limits, Picked, Shortened
 from faultlab.search.repeat import Outcome, outcome_of
-from faultlab.search.variants import Plan, Variants, counted_findings, survived
+from faultlab.search.space import limits
+from faultlab.search.space.limits import Limits, Picked, Shortened
+from faultlab.search.space.variants import Plan, Variants, counted_findings, survived
 
 # The ways in which a Python program comes to act while its main thread waits.
 _TIMERS = (

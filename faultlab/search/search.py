@@ -13,16 +13,16 @@ from faultlab.checks.words import limit, listed
 from faultlab.history.folders import new_run_folder
 from faultlab.runner.case import Case, drop_workdir
 from faultlab.runner.result import Run
-from faultlab.search import limits
-from faultlab.search.aim import Aim
 from faultlab.search.batch import as_finished
 from faultlab.search.failure import Failure
-from faultlab.search.moves import LONGEST_DELAY_S, moments, seat_of
 from faultlab.search.prober import Attempt, Prober
 from faultlab.search.repeat import Outcome
 from faultlab.search.shrink import Shrinker
-from faultlab.search.spots import Seat, Spot, spots_of, was_reached
-from faultlab.search.variants import Plan
+from faultlab.search.space import limits
+from faultlab.search.space.aim import Aim
+from faultlab.search.space.moves import LONGEST_DELAY_S, moments, seat_of
+from faultlab.search.space.spots import Seat, Spot, spots_of, was_reached
+from faultlab.search.space.variants import Plan
 
 # Called with what is being done, and with the share of it that is done, if that is known; once a run.
 Progress = Callable[[str, float | None], object]

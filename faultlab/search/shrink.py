@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from faultlab.scenario import Fault
-from faultlab.search.moves import changed, moments, seat_of
 from faultlab.search.prober import Attempt, Prober
-from faultlab.search.spots import Spot
-from faultlab.search.variants import Plan
+from faultlab.search.space.moves import changed, moments, seat_of
+from faultlab.search.space.spots import Spot
+from faultlab.search.space.variants import Plan
 
 _MOST_RUNS = 120
 _MOST_S = 60.0

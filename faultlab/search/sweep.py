@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 from typing import NamedTuple
 
-from faultlab.checks.trial import grouped
+from faultlab.checks.analysis.facts import grouped
 from faultlab.runner.case import Case
-from faultlab.search.aim import Aim
-from faultlab.search.moves import Move, moments
 from faultlab.search.search import Search
-from faultlab.search.spots import merged
-from faultlab.search.variants import Plan
+from faultlab.search.space.aim import Aim
+from faultlab.search.space.moves import Move, moments
+from faultlab.search.space.spots import merged
+from faultlab.search.space.variants import Plan
 
 _MOST_RUNS = 100_000
 

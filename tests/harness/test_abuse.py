@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from faultlab.history import reader
-from faultlab.protocol import linux
+from faultlab.system import linux
 from tests.support import as_in_a_terminal, faultlab, results, script, three_steps
 
 STUBBORN = """
@@ -119,7 +119,7 @@ def test_no_room_is_a_clear_error_and_earlier_results_stay_whole(tmp_path):
 
 def test_the_control_channel_and_the_run_folder_are_closed_to_others(lab):
     def program():
-        from faultlab.protocol import tap
+        from faultlab.observe import tap
 
         return stat.S_IMODE(os.stat(tap.observer.plan.folder).st_mode)
 

@@ -12,8 +12,8 @@ import pytest
 import torch.distributed as dist
 
 import faultlab
-from faultlab.protocol import tap
-from faultlab.protocol.linux import is_running
+from faultlab.observe import tap
+from faultlab.system.linux import is_running
 from tests.support import checks_of, fault, launch_of, three_steps
 
 FOREVER = {"comm_timeout": "30 min", "check": False}

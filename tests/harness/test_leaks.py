@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from faultlab.protocol.linux import is_running
+from faultlab.system.linux import is_running
 from tests.support import checks_of, results
 
 

@@ -3,7 +3,7 @@
 import psutil
 import pytest
 
-from faultlab.harness import statuses
+from faultlab.harness.processes import statuses
 from faultlab.scenario import ScenarioError
 from tests.jobs.helpers import TORCHRUN, calls, launch_of, program, touch
 

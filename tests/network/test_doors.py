@@ -7,11 +7,11 @@ import struct
 
 import pytest
 
-from faultlab.c10d.taps import relayed
-from faultlab.harness.relay import doors
-from faultlab.harness.relay.doors import Door, NoDoor
-from faultlab.harness.relay.rules import End
-from faultlab.harness.relay.servers import Stranger, server_at
+from faultlab.c10d.taps.store import relayed
+from faultlab.harness.network.relay import listeners
+from faultlab.harness.network.relay.listeners import Door, NoDoor
+from faultlab.harness.network.relay.rules import End
+from faultlab.harness.network.relay.servers import Stranger, server_at
 
 ME, NO_PROCESS = os.getpid(), 0
 
@@ -53,7 +53,7 @@ def test_of_two_members_exactly_one_dials_even_when_their_ports_are_neighbours()
         for port in neighbours(stack)[:2]:
             door = Door("127.0.0.1", port, End(ME, 0))
             stack.enter_context(door.listener)
-            doors._bind_in_order(door, members)
+            listeners._bind_in_order(door, members)
             members.append(door)
     dials = [socket.htons(own.port) > socket.htons(other.own_port) for own, other in (members, members[::-1])]
     assert sorted(dials) == [False, True]

@@ -9,11 +9,11 @@ import time
 
 import pytest
 
-from faultlab.harness.relay import stream
-from faultlab.harness.relay.board import Board
-from faultlab.harness.relay.connection import abort
-from faultlab.harness.relay.poller import Poller
-from faultlab.harness.relay.rules import End, Path, Rule
+from faultlab.harness.network.relay import stream
+from faultlab.harness.network.relay.connection import abort
+from faultlab.harness.network.relay.poller import Poller
+from faultlab.harness.network.relay.router import Board
+from faultlab.harness.network.relay.rules import End, Path, Rule
 
 A, B, C = End(100, 0), End(101, 1), End(102, 2)
 PAYLOAD = random.Random(0).randbytes(3_000_000)

@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from faultlab.protocol.tap import PACKAGE
+from faultlab.observe.tap import PACKAGE
 from tests.support import fault, launch_of, results, script
 
 START = """
@@ -22,7 +22,7 @@ pids = [None, None]
 dist.all_gather_object(pids, os.getpid())
 dist.monitored_barrier()  # runs in this thread, so gloo's own are idle by the time that Python shuts down
 if RANK == 1:  # two ranks that release a FileStore at once can leave its file
-    from faultlab.protocol.linux import is_running
+    from faultlab.system.linux import is_running
     while is_running(pids[0]):
         time.sleep(0.01)
 print(__name__, os.path.basename(sys.argv[0]), sys.argv[1:], sys.path[0] == os.path.dirname(__file__))

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import faultlab
-from faultlab.protocol import tap
+from faultlab.observe import tap
 from faultlab.rank.probe import probe
 from tests.support import fault, launch_of, results
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import faultlab
-from faultlab.protocol import sites
-from faultlab.protocol.sites import Code
+from faultlab.observe import sites
+from faultlab.observe.sites import Code
 from tests.support import launch_of, script
 
 ELSEWHERE = "/opt/other/lib/python3.13"

@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 
-from faultlab.rank import spool
+from faultlab.rank.recording import spool
 
 
 @pytest.mark.parametrize("raises", [False, True])

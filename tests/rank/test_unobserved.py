@@ -11,9 +11,9 @@ import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 
 import faultlab
-from faultlab.checks.trial import Trial
+from faultlab.checks.analysis.facts import Trial
+from faultlab.checks.analysis.unobserved import doubts
 from faultlab.checks.unblock import overdue
-from faultlab.checks.unobserved import doubts
 from tests.support import checks_of, fault, launch_of, script
 
 LATE_S, ALLOWED_S = 0.5, 0.25

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from faultlab.protocol.events import UNREADABLE
-from faultlab.rank.values import plain
+from faultlab.rank.recording.values import plain
 
 LARGE = 100_001
 

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from faultlab.c10d import native_gloo
-from faultlab.harness.leftovers import is_released
+from faultlab.c10d.native import gloo
+from faultlab.harness.monitors.leftovers import is_released
 
 LIMIT_S = 30
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -122,7 +122,7 @@ def until(condition):
 
 
 def until_blocked(waits=1):
-    until(lambda: len(native_gloo.waiters()) >= waits)
+    until(lambda: len(gloo.waiters()) >= waits)
 
 
 def store_is_released(folder):

@@ -14,7 +14,9 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from faultlab import recovery
-from faultlab.c10d import abort, abort_sweeper, census, native, native_gloo
+from faultlab.c10d import abort, census, native
+from faultlab.c10d.abort import sweeping
+from faultlab.c10d.native import gloo
 from tests.recovery.ranks import LIMIT_S, in_thread, passes, store_is_released, until, until_blocked
 
 WAITS = {
@@ -35,7 +37,7 @@ def was_aborted(future):
 
 
 def sweeper_runs():
-    return any(thread.name == abort_sweeper.THREAD_NAME for thread in threading.enumerate())
+    return any(thread.name == sweeping.THREAD_NAME for thread in threading.enumerate())
 
 
 def wake_one(job, name):
@@ -266,7 +268,7 @@ def test_an_unknown_build_falls_back_and_says_so(tmp_path):
 
 
 def fall_back_late(job):
-    native_gloo._BUFFER_ERROR += 8
+    gloo._BUFFER_ERROR += 8
     job.init()
     if job.rank == 0:
         with pytest.raises(NotImplementedError, match="abort its group"):
@@ -296,12 +298,12 @@ def end_wait_between_check_and_write(job, timeout_s):
     if job.rank == 0:
         works = [dist.irecv(torch.ones(1))]
         work = native.pointer_of(works[0])
-        buffer = native_gloo.buffer_of(work)
+        buffer = gloo.buffer_of(work)
         size = ctypes.CDLL(None).malloc_usable_size(ctypes.c_void_p(buffer))
-        fail, written = native_gloo._fail, []
+        fail, written = gloo._fail, []
 
         def wait_and_delete():
-            owners = native_gloo.counts_of(buffer) + native_gloo._USE_COUNT
+            owners = gloo.counts_of(buffer) + gloo._USE_COUNT
             before = native.int32(owners)
             with contextlib.suppress(RuntimeError):
                 works.pop().wait(timedelta(seconds=timeout_s or LIMIT_S))
@@ -314,20 +316,20 @@ def end_wait_between_check_and_write(job, timeout_s):
         def fail_late(target, message):
             if message == abort.MESSAGE:
                 if not timeout_s:
-                    native_gloo.TRANSFERS[native.class_of(work)].abort(work)
+                    gloo.TRANSFERS[native.class_of(work)].abort(work)
                 waiter.result(LIMIT_S)
                 written.append(target)
             fail(target, message)
 
-        native_gloo._fail = fail_late
+        gloo._fail = fail_late
         waiter = in_thread(wait_and_delete)
         until_blocked()
         recovery.abort()
         assert written == [buffer]
         assert not any(any(native.read(block, size)) for block in waiter.result())
         assert buffer not in waiter.result()
-        deleting = native.word(native.vtable(native_gloo._BUFFER) + native.WORD)
-        assert deleting == native.address_of(native_gloo._DELETING_DESTRUCTOR), "later buffers are freed"
+        deleting = native.word(native.vtable(gloo._BUFFER) + native.WORD)
+        assert deleting == native.address_of(gloo._DELETING_DESTRUCTOR), "later buffers are freed"
     job.meet()
     dist.destroy_process_group()
     until(lambda: not census.native_threads() and not sweeper_runs())

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from faultlab.checks import Judgement, judge
-from faultlab.report.terminal import timeline
+from faultlab.report.terminal.run_report import timeline
 from tests.checks.judging import under_torchrun
 from tests.history.builder import Story
 from tests.report import runs

@@ -10,11 +10,13 @@ SITE = "/venv/lib/python3.11/site-packages"
 LIB = "/usr/lib/python3.11"
 START_UP = [
     ("<frozen runpy>", 88, "_run_code"),
-    (f"{SITE}/faultlab/rank/main.py", 40, "run"),
+    (f"{SITE}/faultlab/rank/startup/main.py", 40, "run"),
     (f"{SITE}/multiprocess/process.py", 314, "_bootstrap"),
     ("<string>", 1, "<module>"),
 ]
-AGENT = stack((f"{SITE}/faultlab/rank/agent.py", 9, "serve"), (f"{LIB}/threading.py", 9, "run"), thread="0x2")
+AGENT = stack(
+    (f"{SITE}/faultlab/rank/control_thread.py", 9, "serve"), (f"{LIB}/threading.py", 9, "run"), thread="0x2"
+)
 BLOCKED = stack(
     (f"{SITE}/faultlab/c10d/waits.py", 20, "wait"),
     (f"{SITE}/torch/distributed/distributed_c10d.py", 3000, "all_reduce"),
@@ -26,7 +28,7 @@ PY_SPY = """Process 71: python train.py
 Python v3.11.7 (/usr/bin/python3.11)
 
 Thread 72 (idle): "agent"
-    Agent.serve (faultlab/rank/agent.py:9)
+    Agent.serve (faultlab/rank/control_thread.py:9)
     Thread.run (threading.py:982)
 Thread 71 (idle): "MainThread"
     all_reduce (torch/distributed/distributed_c10d.py:3000)
@@ -58,7 +60,7 @@ def test_a_rank_that_a_fault_holds_is_told_from_those_that_wait_for_it():
 
 def test_a_tap_that_only_passes_a_call_on_is_left_out():
     waiting = stack(
-        (f"{SITE}/faultlab/protocol/tap.py", 30, "tap"), ("/project/train.py", 9, "load"), *START_UP
+        (f"{SITE}/faultlab/observe/tap.py", 30, "tap"), ("/project/train.py", 9, "load"), *START_UP
     )
     assert merged(waiting) == [([0], True, ["train.py:9 in load"])]
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from rich.console import Console
 
 from faultlab.checks import Judgement, judge
-from faultlab.report.terminal import describe, timeline
+from faultlab.report.terminal.run_report import describe, timeline
 from faultlab.scenario import Fault
 from tests.history.builder import CLOSED, Story
 from tests.report import runs
@@ -209,5 +209,5 @@ def test_hostile_text_stays_text():
 
 
 def test_the_terminal_report_does_not_load_jinja2():
-    code = "import sys, faultlab.report.terminal; sys.exit('jinja2' in sys.modules)"
+    code = "import sys, faultlab.report.terminal.run_report; sys.exit('jinja2' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], timeout=60).returncode == 0

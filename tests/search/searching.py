@@ -2,8 +2,8 @@ from pathlib import Path
 
 from faultlab.runner.case import Case
 from faultlab.scenario import build
-from faultlab.search.aim import aim_of
 from faultlab.search.hunt import Hunt
+from faultlab.search.space.aim import aim_of
 from faultlab.search.sweep import Sweep
 
 PROGRAMS = Path(__file__).with_name("programs.py")

@@ -1,13 +1,13 @@
 import pytest
 
 from faultlab.scenario import Fault, load
-from faultlab.search.aim import Aim
 from faultlab.search.examples import FOLDER, Examples
 from faultlab.search.prober import Prober
-from faultlab.search.schedules import Schedules
 from faultlab.search.shrink import Shrinker
-from faultlab.search.spots import Seat, Spot, spots_of
-from faultlab.search.variants import Plan
+from faultlab.search.space.aim import Aim
+from faultlab.search.space.schedules import Schedules
+from faultlab.search.space.spots import Seat, Spot, spots_of
+from faultlab.search.space.variants import Plan
 from tests.search.searching import case_of, hunted
 
 

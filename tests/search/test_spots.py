@@ -1,8 +1,8 @@
 import pytest
 
-from faultlab.search.aim import Aim
-from faultlab.search.moves import moments
-from faultlab.search.spots import Seat, Spot, merged, spots_of
+from faultlab.search.space.aim import Aim
+from faultlab.search.space.moves import moments
+from faultlab.search.space.spots import Seat, Spot, merged, spots_of
 from tests.search.searching import case_of
 
 

@@ -2,10 +2,10 @@ import itertools
 
 import pytest
 
-from faultlab.report.searches import describe_search, publish_search
+from faultlab.report.terminal.searches import describe_search, publish_search
 from faultlab.runner.case import Case
 from faultlab.scenario import load
-from faultlab.search.aim import Aim
+from faultlab.search.space.aim import Aim
 from faultlab.search.sweep import Sweep
 from tests.search.searching import case_of, run_folders, swept
 

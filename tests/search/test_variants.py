@@ -1,6 +1,6 @@
 from faultlab.scenario import Expect, Fault, Scenario
-from faultlab.search.limits import Limits
-from faultlab.search.variants import Plan, Variants
+from faultlab.search.space.limits import Limits
+from faultlab.search.space.variants import Plan, Variants
 
 KILL = Fault(do="kill", rank=1, at="barrier")
 DELAY = Fault(do="delay", rank=0, at="barrier", duration=0.25)

@@ -6,17 +6,8 @@ import functools
 
 import torch.distributed as dist
 
-from faultlab.c10d.taps import (
-    aborts,
-    futures,
-    groups,
-    operators,
-    steps,
-    stores,
-    subclasses,
-    unobserved,
-    waits,
-)
+from faultlab.c10d.taps import aborts, futures, groups, operators, steps, subclasses, unobserved, waits
+from faultlab.c10d.taps.store import stores
 
 
 @functools.cache

@@ -9,8 +9,8 @@ from torch._C import _distributed_c10d as native
 
 from faultlab.c10d import abort
 from faultlab.c10d.taps import groups, waits
-from faultlab.protocol import tap
-from faultlab.protocol.observer import Observer
+from faultlab.observe import tap
+from faultlab.observe.observer import Observer
 
 
 def install() -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch.distributed as dist
 
 from faultlab.c10d import census, holders
-from faultlab.c10d.taps import relayed, stores
+from faultlab.c10d.taps.store import relayed, stores
 
 
 def take_census(*, name_holders: bool) -> dict[str, Any]:

@@ -15,8 +15,8 @@ import torch
 from torch._C import _distributed_c10d as native
 
 from faultlab.c10d.taps import waits
-from faultlab.protocol import tap
-from faultlab.protocol.observer import Call, Observer
+from faultlab.observe import tap
+from faultlab.observe.observer import Call, Observer
 
 _POLLS_OVER = -1
 

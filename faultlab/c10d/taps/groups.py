@@ -15,10 +15,11 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as native
 from torch.distributed import distributed_c10d
 
-from faultlab.c10d.taps import relayed, rendezvous, stores, subclasses
+from faultlab.c10d.taps import subclasses
+from faultlab.c10d.taps.store import relayed, rendezvous, stores
 from faultlab.c10d.taps.timeouts import cap_argument
-from faultlab.protocol import tap
-from faultlab.protocol.observer import Call, Detail, GroupView, Observer, Timeout
+from faultlab.observe import tap
+from faultlab.observe.observer import Call, Detail, GroupView, Observer, Timeout
 
 _DEFAULT_TIMEOUT_S = 1800.0
 

@@ -10,8 +10,8 @@ import torch
 from torch._C import _distributed_c10d as native
 
 from faultlab.c10d.taps import groups, stand_ins, tensors, waits
-from faultlab.protocol import tap
-from faultlab.protocol.observer import Call, Detail, Observer
+from faultlab.observe import tap
+from faultlab.observe.observer import Call, Detail, Observer
 
 POINTS = {
     "allreduce_": "all_reduce",

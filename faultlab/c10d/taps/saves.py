@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from faultlab.protocol import tap
-from faultlab.protocol.observer import Observer
+from faultlab.observe import tap
+from faultlab.observe.observer import Observer
 
 
 def install(open_for_torch: Callable[..., Any]) -> None:

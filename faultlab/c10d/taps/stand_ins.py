@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from faultlab.protocol.observer import Call, Observer
+from faultlab.observe.observer import Call, Observer
 
 _UNUSED_TAG = 0x7FA017AB
 

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from faultlab.protocol import tap
+from faultlab.observe import tap
+from faultlab.observe.observer import Observer
 from faultlab.protocol.events import UNREADABLE
-from faultlab.protocol.observer import Observer
 
 _UNASKED_BYTES = 64 << 10  # larger weights are digested only for a scenario that names them
 

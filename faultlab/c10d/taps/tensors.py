@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from faultlab.c10d.taps import waits
-from faultlab.protocol.observer import Call, Observer
+from faultlab.observe.observer import Call, Observer
 
 _MOST_STORAGES = 4096  # remembered: nobody waits for those of DDP's operations
 

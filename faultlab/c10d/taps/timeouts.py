@@ -5,8 +5,8 @@ from __future__ import annotations
 from datetime import timedelta
 from typing import Any
 
-from faultlab.protocol import tap
-from faultlab.protocol.observer import Observer, Timeout
+from faultlab.observe import tap
+from faultlab.observe.observer import Observer, Timeout
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 

@@ -12,8 +12,8 @@ from typing import Any
 import torch.distributed as dist
 
 from faultlab.c10d.taps import subclasses
-from faultlab.protocol import tap
-from faultlab.protocol.observer import Observer
+from faultlab.observe import tap
+from faultlab.observe.observer import Observer
 
 CHECKPOINT_PROCESS = "torch.distributed.checkpoint._async_process_executor"
 # How the names of a ProcessGroup's methods begin that issue an operation.

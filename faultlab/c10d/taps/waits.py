@@ -19,11 +19,12 @@ import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as native
 
-from faultlab.c10d import census, teardown_threads
+from faultlab.c10d import census
 from faultlab.c10d.taps import unobserved
 from faultlab.c10d.taps.timeouts import Arguments, cap_argument
-from faultlab.protocol import tap
-from faultlab.protocol.observer import Call, Observer, Timeout, Wait
+from faultlab.c10d.teardown import python_threads
+from faultlab.observe import tap
+from faultlab.observe.observer import Call, Observer, Timeout, Wait
 from faultlab.protocol.points import POINT_TO_POINT
 
 _SETTLE_S = 2.0
@@ -243,7 +244,7 @@ def _let_workers_finish() -> None:
     worker does a moment after the wait is over. Were the program to drop DDP first, the two would deadlock.
     """
     workers = [thread for thread, name in census.native_thread_ids().items() if name == census.GLOO_WORKER]
-    teardown_threads.settle(workers, _SETTLE_S)
+    python_threads.settle(workers, _SETTLE_S)
 
 
 def _issuing(method: Callable[..., Any]) -> Callable[..., Any]:

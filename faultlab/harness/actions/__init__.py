@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from faultlab.harness.actions import freeze, links, send_signal
-from faultlab.harness.actions.blow import Blow
+from faultlab.harness.actions.context import Blow
 
 __all__ = ["ACTIONS", "Blow"]
 

@@ -2,7 +2,7 @@
 
 import signal
 
-from faultlab.harness.actions.blow import Blow
+from faultlab.harness.actions.context import Blow
 
 
 def act(blow: Blow) -> None:

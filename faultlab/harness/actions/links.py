@@ -1,6 +1,6 @@
 """`do: partition`, `reset`, `latency` and `throttle`. What each does to traffic is the relay's business."""
 
-from faultlab.harness.actions.blow import Blow
+from faultlab.harness.actions.context import Blow
 
 
 def act(blow: Blow) -> None:

@@ -3,7 +3,7 @@
 import signal
 
 from faultlab.harness.actions import freeze
-from faultlab.harness.actions.blow import Blow
+from faultlab.harness.actions.context import Blow
 
 
 def kill(blow: Blow) -> None:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from faultlab.protocol.plan import FaultPlan
-from faultlab.rank.actions import abort, delay, forced_exit, hang, leave_out, throw
-from faultlab.rank.actions.shot import Shot
+from faultlab.rank.actions import abort, delay, forced_exit, hang, raise_error, replace_call
+from faultlab.rank.actions.context import Shot
 
 __all__ = ["ACTIONS", "Shot", "needs_its_thread"]
 
@@ -15,9 +15,9 @@ ACTIONS: dict[str, Callable[[Shot], None]] = {
     "delay": delay.act,
     "exit": forced_exit.act,
     "hang": hang.act,
-    "raise": throw.act,
-    "skip": leave_out.act,
-    "timeout": leave_out.act,
+    "raise": raise_error.act,
+    "skip": replace_call.act,
+    "timeout": replace_call.act,
 }
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from faultlab.rank.actions.shot import Shot
+from faultlab.rank.actions.context import Shot
 
 
 def act(shot: Shot) -> None:

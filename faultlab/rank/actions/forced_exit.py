@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import sys
 
-from faultlab.rank import leaving
-from faultlab.rank.actions.shot import Shot
+from faultlab.rank.actions.context import Shot
+from faultlab.rank.exit import leaving
 
 
 def act(shot: Shot) -> None:

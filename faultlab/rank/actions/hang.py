@@ -2,7 +2,7 @@
 
 import ctypes
 
-from faultlab.rank.actions.shot import Shot
+from faultlab.rank.actions.context import Shot
 
 
 def act(shot: Shot) -> None:

@@ -11,10 +11,11 @@ from collections.abc import Callable
 from types import ClassMethodDescriptorType, FrameType, FunctionType
 from typing import Any
 
-from faultlab.protocol import sites, tap
-from faultlab.protocol.observer import Observer
-from faultlab.rank import endings, imports
-from faultlab.rank.recorder import Recorder
+from faultlab.observe import sites, tap
+from faultlab.observe.observer import Observer
+from faultlab.rank.exit import endings
+from faultlab.rank.recording.recorder import Recorder
+from faultlab.rank.startup import imports
 
 
 def tap_when_defined(recorder: Recorder, point: str) -> None:

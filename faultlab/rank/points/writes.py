@@ -11,11 +11,11 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from faultlab.protocol import tap
-from faultlab.protocol.observer import Call
+from faultlab.observe import tap
+from faultlab.observe.observer import Call
 from faultlab.protocol.plan import FaultPlan
-from faultlab.rank import imports
-from faultlab.rank.recorder import Recorder
+from faultlab.rank.recording.recorder import Recorder
+from faultlab.rank.startup import imports
 
 _open_file = io.open
 

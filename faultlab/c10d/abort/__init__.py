@@ -1,0 +1,179 @@
+"""Aborts a process group, or one of its operations, so that local waiters wake."""
+
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from faultlab.c10d import native
+from faultlab.c10d.abort import portable
+from faultlab.c10d.abort.sweeping import sweeper
+from faultlab.c10d.native import gloo as native_gloo
+
+ABORT_MARK = "aborted by faultlab.recovery"
+"""In the message of the RuntimeError that the waiters of an aborted group get."""
+
+MESSAGE = f"The process group was {ABORT_MARK}".encode()
+
+listeners: list[Callable[[object], None]] = []
+"""Each is called with the group or work just before an abort of it begins."""
+
+_ABORT_THEMSELVES = ("nccl", "xccl")
+_WRAPPER_WORDS = 20  # a ProcessGroupWrapper's two backends lie within these
+
+_aborted_groups: "weakref.WeakSet[dist.ProcessGroup]" = weakref.WeakSet()
+# An aborted recv's payload may still come, and the connection jams if its buffer is gone by then.
+_aborted_works: "weakref.WeakKeyDictionary[dist.ProcessGroup, list[dist.Work]]" = weakref.WeakKeyDictionary()
+
+
+def abort(group_or_work: "dist.ProcessGroup | dist.Work | None" = None) -> None:
+    """Wakes this process's waiters on a group (by default, the default group) or on one operation.
+
+    The waiters of a group, present and future, get a RuntimeError that says "aborted by faultlab.recovery".
+    For a send or recv, `wait()` returns False and the group stays usable. For a collective, which cannot end
+    alone, its group is aborted. A destroyed group or a finished work is left as it is.
+    """
+    target: object = c10d._world.default_pg if group_or_work is None else group_or_work
+    if isinstance(target, dist.ProcessGroup):
+        _abort_group(target)
+    elif isinstance(target, dist.Work):
+        _abort_work(target)
+    elif target is not None and target is not dist.GroupMember.NON_GROUP_MEMBER:
+        raise TypeError(f"abort() takes a ProcessGroup or a Work, not {type(target).__name__}")
+
+
+def prepare_fallback() -> None:
+    """The pure-Python method must be in place before a wait begins. On a known build this does nothing."""
+    if native.why_unknown():
+        portable.make_waits_interruptible()
+
+
+def registered_groups() -> list[dist.ProcessGroup]:
+    return list(c10d._world.pg_map)
+
+
+def interrupt(group: dist.ProcessGroup) -> None:
+    """Aborts the group's backends, and tells no listener."""
+    for backend in _backends(group):
+        if backend.name() in _ABORT_THEMSELVES:
+            backend.abort()
+        elif backend.name() == "gloo":
+            try:
+                sweeper.abort(_contexts(backend), MESSAGE, id(group))
+            except native.UnknownBuild as reason:
+                portable.abort_group(group, getattr(backend, "wrapped_pg", backend), MESSAGE.decode())
+                _warn_of_fallback(reason)
+
+
+def uses_gloo(group: dist.ProcessGroup) -> bool:
+    return any(backend.name() == "gloo" for backend in _backends(group))
+
+
+def _abort_group(group: dist.ProcessGroup) -> None:
+    # A group that was destroyed while an operation was in flight still has waiters.
+    if group not in c10d._world.pg_map and not _has_waiters(group):
+        return
+    names = [backend.name() for backend in _backends(group)] or [type(group).__name__]
+    if unsupported := [name for name in names if name not in ("gloo", *_ABORT_THEMSELVES)]:
+        raise NotImplementedError(f"abort() supports gloo, nccl and xccl groups, not {unsupported[0]!r}")
+    with sweeper.lock:
+        if group not in _aborted_groups:
+            _announce(group)
+            _aborted_groups.add(group)
+        interrupt(group)
+
+
+def _has_waiters(group: dist.ProcessGroup) -> bool:
+    try:
+        counts = {context.counts for context in _group_contexts(group)}
+        return bool(counts) and any(waiter.counts in counts for waiter in native_gloo.waiters())
+    except native.UnknownBuild:
+        return False
+
+
+def _abort_work(work: dist.Work) -> None:
+    if work.is_completed():
+        return
+    try:
+        _abort_work_natively(work)
+    except native.UnknownBuild as reason:
+        operation = portable.operations.get(work)
+        if operation is None:
+            raise NotImplementedError(
+                f"abort() cannot reach this Work, as {reason}: abort its group"
+            ) from None
+        group = operation.group()
+        if operation.is_transfer:
+            _abort_transfer(work, group, lambda: operation.aborted.set_result(None))
+            _warn_of_fallback(reason)
+        elif group is not None:
+            _abort_group(group)
+
+
+def _abort_work_natively(work: dist.Work) -> None:
+    native.require()
+    address = native.pointer_of(work)
+    kind = native.class_of(address)
+    if transfer := native_gloo.TRANSFERS.get(kind):
+        buffer = native_gloo.buffer_of(address)
+        group = _group_with(lambda context: context.counts == native_gloo.counts_of(buffer))
+        # is_completed() stays False until wait() has returned, however long ago the payload came.
+        if native.int32(buffer + transfer.completions) == 0:
+            _abort_transfer(work, group, lambda: transfer.abort(address))
+    elif "Async" in kind:
+        fields = native_gloo.fields_of(address)
+        if group := _group_with(lambda context: context.collective in fields):
+            _abort_group(group)
+    else:
+        raise NotImplementedError("abort() supports only gloo's own Work objects: abort the group instead")
+
+
+def _abort_transfer(work: dist.Work, group: dist.ProcessGroup | None, end_wait: Callable[[], object]) -> None:
+    with sweeper.lock:
+        if group is not None and work not in (kept := _aborted_works.setdefault(group, [])):
+            _announce(work)
+            kept.append(work)
+            end_wait()
+
+
+def _announce(target: object) -> None:
+    for listener in list(listeners):
+        listener(target)
+
+
+def _group_with(test: Callable[[native_gloo.Context], bool]) -> dist.ProcessGroup | None:
+    return next((group for group in registered_groups() if any(map(test, _group_contexts(group)))), None)
+
+
+def _backends(group: dist.ProcessGroup) -> list[Any]:
+    backends = (group._get_backend(torch.device(device)) for device in group._device_types)
+    return list({id(backend): backend for backend in backends}.values())
+
+
+def _group_contexts(group: dist.ProcessGroup) -> list[native_gloo.Context]:
+    gloo = [backend for backend in _backends(group) if backend.name() == "gloo"]
+    return [context for backend in gloo for context in _contexts(backend)]
+
+
+def _contexts(backend: object) -> list[native_gloo.Context]:
+    native.require()
+    addresses = [native.pointer_of(backend)]
+    if native.class_of(addresses[0]) == "N4c10d19ProcessGroupWrapperE":
+        # TORCH_DISTRIBUTED_DEBUG=DETAIL: operations also wait on a second backend, which Python cannot see.
+        fields = native.words(addresses[0], _WRAPPER_WORDS)
+        addresses = [field for field in fields if native.class_of(field) == native_gloo.BACKEND][:2]
+        native.expect(len(addresses) == 2, "ProcessGroupWrapper")
+    return [context for address in addresses for context in native_gloo.contexts_of(address)]
+
+
+def _warn_of_fallback(reason: Exception) -> None:
+    warnings.warn(
+        f"faultlab.recovery.abort fell back to pure Python, as {reason} (torch {torch.__version__}). "
+        "An operation in mid-transfer can hold up DDP and destroy_process_group() until its timeout.",
+        RuntimeWarning,
+        stacklevel=1,
+    )

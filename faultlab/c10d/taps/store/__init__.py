@@ -1,0 +1,1 @@
+"""Taps on stores, and on the connections that are made through them."""

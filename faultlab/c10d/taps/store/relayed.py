@@ -1,0 +1,106 @@
+"""Sends this process's connections through the relay, in a launch that has a network fault."""
+
+from __future__ import annotations
+
+import socket
+import struct
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+
+from faultlab.observe import tap
+from faultlab.observe.observer import Observer
+from faultlab.system.loopback import LOOPBACK
+
+_SIZE = struct.Struct("N")
+_ADDRESS_BYTES = 136  # a sockaddr_storage and a sequence number
+_HOST_AT = {socket.AF_INET: slice(4, 8), socket.AF_INET6: slice(8, 24)}
+_OTHER_TRANSPORTS = ("NCCL", "XCCL", "UCC", "MPI")
+
+_real_ports: dict[int, int] = {}  # of TCPStores, by the relay's port
+
+
+class _Published(NamedTuple):
+    """What a member of a gloo group puts in the store."""
+
+    host: str
+    port: int
+    port_at: int  # its offset in the value
+    pairs: list[int]  # the number by which each member is to name itself; empty if that is its index
+
+
+def install() -> None:
+    # Programs pass a store's port on to others, who must not come in by this process's door.
+    native_port = vars(dist.TCPStore)["port"]
+    dist.TCPStore.port = property(  # type: ignore[assignment, method-assign]
+        lambda store: real_port(native_port.fget(store)), doc=native_port.__doc__
+    )
+    tap.patch(dist.ProcessGroup, "_register_backend", _register_backend)
+
+
+def real_port(port: int) -> int:
+    return _real_ports.get(port, port)
+
+
+def missed(observer: Observer, why: str, *, store: bool = False) -> None:
+    """Tells the harness of links that the relay cannot carry, if a fault might need it to."""
+    if observer.settings.relays_store if store else observer.settings.relays_peers:
+        observer.ask("missed", store=store, why=why)
+
+
+def to_store(observer: Observer, options: dict[str, Any]) -> dict[str, Any]:
+    """The keywords of a TCPStore's constructor, with a client sent to the relay."""
+    port = options["port"]
+    if not observer.settings.relays_store or not isinstance(port, int):
+        return options
+    _real_ports.pop(port, None)  # it may once have been the relay's
+    if options.get("is_master"):
+        return options
+    if options["host_name"] != LOOPBACK:
+        missed(observer, f"it is on another host, {options['host_name']}", store=True)
+    elif door := observer.ask("door", host=LOOPBACK, port=port).get("port"):
+        _real_ports[door] = port
+        return options | {"port": door}
+    return options
+
+
+def published(observer: Observer, place: str, key: str, value: bytes) -> bytes:
+    """`value`, with the relay's port in place of this member's own. `place` names the group's store.
+
+    Changing it here, and not where it is read, also covers the connections that gloo makes lazily.
+    """
+    group, _, index = key.rpartition("/")
+    found = _parse(value) if index.isdigit() else None
+    if found is None:
+        missed(observer, "gloo published its address in an unknown format")
+        return value
+    member = {"group": f"{place} {group}", "index": int(index), "pairs": found.pairs}
+    door: int | None = observer.ask("door", host=found.host, port=found.port, member=member).get("port")
+    if door is None:
+        return value
+    return value[: found.port_at] + door.to_bytes(2, "big") + value[found.port_at + 2 :]
+
+
+def _parse(value: bytes) -> _Published | None:
+    """A host's name and an address, each after its length, and then the pairs' numbers."""
+    try:
+        start = _SIZE.size + _SIZE.unpack_from(value)[0] + _SIZE.size
+        if _SIZE.unpack_from(value, start - _SIZE.size)[0] != _ADDRESS_BYTES:
+            return None
+        (address,) = struct.unpack_from(f"{_ADDRESS_BYTES}s", value, start)
+        (family,) = struct.unpack_from("H", address)
+        host = socket.inet_ntop(family, address[_HOST_AT[family]])
+        pairs = [pair for (pair,) in struct.iter_unpack("n", value[start + _ADDRESS_BYTES :])]
+    except (struct.error, KeyError, OverflowError):
+        return None
+    return _Published(host, int.from_bytes(address[2:4], "big"), start + 2, pairs)
+
+
+def _register_backend(
+    observer: Observer, original: Callable[..., None], /, *args: Any, **kwargs: Any
+) -> None:
+    original(*args, **kwargs)
+    kind = tap.argument(args, kwargs, 2, "backend_type").name
+    if kind in _OTHER_TRANSPORTS:
+        missed(observer, f"a group uses {kind}, and only gloo's connections can be relayed")

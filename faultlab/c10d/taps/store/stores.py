@@ -1,0 +1,229 @@
+"""Stores: where they are, their traffic from Python, and their timeouts."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from faultlab.c10d.taps.store import loopback, relayed
+from faultlab.c10d.taps.timeouts import cap_argument
+from faultlab.observe import tap
+from faultlab.observe.observer import Observer, Timeout
+from faultlab.system.loopback import accepts
+
+T = TypeVar("T")
+
+_DEFAULT_TIMEOUT_S = 300.0
+_POINTS = {
+    "store.set": ("set", "compare_set", "multi_set", "append", "queue_push"),
+    "store.get": ("get", "multi_get", "check", "queue_pop", "queue_len", "num_keys", "list_keys"),
+    "store.add": ("add",),
+    "store.wait": ("wait", "barrier"),
+    "store.delete": ("delete_key",),
+}
+_POINT_OF = {method: point for point, methods in _POINTS.items() for method in methods}
+_TIMEOUT_POSITION = {"wait": 1, "barrier": 2}
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a store's keys live."""
+
+    kind: str
+    address: str
+    prefix: str = ""
+
+
+_places: weakref.WeakKeyDictionary[dist.Store, Place] = weakref.WeakKeyDictionary()
+_asked_s: dict[str, float] = {}  # by address
+_dialling: dict[int, int | None] = {}  # thread in a TCPStore's constructor -> the port that it dials
+tcp_ports: set[int] = set()  # of every TCPStore that this process has opened
+named_ports: set[int] = set()  # those too whose constructor has not returned
+
+
+def install() -> None:
+    relayed.install()
+    tap.patch(dist.TCPStore, "__init__", _open_tcp)
+    tap.patch(dist.FileStore, "__init__", _open_file)
+    tap.patch(dist.PrefixStore, "__init__", _open_prefix)
+    tap.patch(dist.Store, "set_timeout", _set_timeout)
+    tap.patch_present(dist.Store, ["clone"], _clone)
+    for method in _POINT_OF:
+        tap.patch_present(dist.Store, [method], functools.partial(_use, method))
+    handlers = importlib.import_module("torch.distributed.rendezvous")._rendezvous_handlers
+    handlers["env"] = tap.wrapped(handlers["env"], _env_rendezvous)
+
+
+def place_of(store: dist.Store) -> Place:
+    """A store that C++ hands back as a new Python object has lost its prefix, but not its address."""
+    if place := _places.get(store):
+        return place
+    root = store._underlying_non_prefix_store if isinstance(store, dist.PrefixStore) else store  # type: ignore[attr-defined]
+    if isinstance(root, dist.TCPStore):
+        return Place("TCPStore", str(root.port))
+    if isinstance(root, dist.FileStore):
+        return Place("FileStore", os.path.abspath(root.path))  # type: ignore[attr-defined]
+    return Place(type(root).__name__, type(root).__name__)
+
+
+def about_to_connect() -> set[int]:
+    """The threads that only sleep between two tries, as their server has come up meanwhile."""
+    return {thread for thread, port in list(_dialling.items()) if port and accepts(port)}
+
+
+def held_files() -> list[str]:
+    """The FileStores that Python objects hold. A FileStore keeps no descriptor to look for."""
+    return sorted({place.address for place in list(_places.values()) if place.kind == "FileStore"})
+
+
+def observe(
+    observer: Observer,
+    store: dist.Store,
+    method: str,
+    keys: list[str],
+    timeout: Timeout | None,
+    work: Callable[[], T],
+) -> T:
+    """One call on `store`, by Python or by gloo."""
+    place = place_of(store)
+    full = tuple(place.prefix + key for key in keys)
+    call = observer.arrive(
+        _POINT_OF[method],
+        lambda: {"method": method, "keys": full, "store": place.address},
+        key=(method, full, place.address),
+        keys=full,
+    )
+    if call is None:
+        return work()
+    call.timeout = timeout or _own_timeout(store, place)
+    if call.instead == "timeout" or _is_to_time_out(observer):
+        observer.perform(call, lambda: _time_out(store))
+    return observer.perform(call, work)
+
+
+def _own_timeout(store: dist.Store, place: Place) -> Timeout:
+    own_s = store.timeout.total_seconds()  # type: ignore[attr-defined]
+    return Timeout(own_s, max(own_s, _asked_s.get(place.address, 0.0)))
+
+
+def _is_to_time_out(observer: Observer) -> bool:
+    enclosing = observer.enclosing()
+    return enclosing is not None and enclosing.instead == "timeout"
+
+
+def unobserved(method: str) -> Callable[..., Any]:
+    return getattr(dist.Store, method).__wrapped__  # type: ignore[no-any-return]
+
+
+def _time_out(store: dist.Store) -> None:
+    unobserved("wait")(store, ["faultlab/injected-timeout"], timedelta(milliseconds=1))
+
+
+def _use(method: str, observer: Observer, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    store, arguments = args[0], (args[1:], kwargs)
+    timeout = None
+    if method in _TIMEOUT_POSITION:
+        timeout, arguments = cap_argument(observer, arguments, _TIMEOUT_POSITION[method])
+    named = tap.argument(*arguments, 0, "key")
+    keys = [os.fsdecode(key) if isinstance(key, bytes) else str(key) for key in _listed(named)]
+    return observe(
+        observer, store, method, keys, timeout, lambda: original(store, *arguments[0], **arguments[1])
+    )
+
+
+def _listed(keys: object) -> list[object]:
+    if keys is None:
+        return []
+    return list(keys) if isinstance(keys, list | tuple) else [keys]
+
+
+def _open_tcp(observer: Observer, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    store = args[0]
+    timeout, (args, kwargs) = cap_argument(observer, (args[1:], kwargs), 4, _DEFAULT_TIMEOUT_S)
+    names = ("host_name", "port", "world_size", "is_master", "timeout", "wait_for_workers", "multi_tenant")
+    options = dict(zip((*names, "master_listen_fd", "use_libuv"), args, strict=False)) | kwargs
+    if not {"host_name", "port"} <= options.keys():
+        original(store, **options)  # torch says what is wrong
+    hosted = bool(options.get("is_master"))
+
+    def connect() -> None:
+        confined = loopback.confine(options, observer.settings.store_port)
+        _dialling[threading.get_native_id()] = None if hosted else options["port"]
+        try:
+            original(store, **relayed.to_store(observer, confined))
+        finally:
+            del _dialling[threading.get_native_id()]
+
+    detail = {"store": str(options["port"]), "hosted": hosted}
+    call = None if observer.enclosing() else observer.arrive("connect", detail.copy, key=repr(detail))
+    if options["port"]:  # said now, as a host waits in the constructor for its peers
+        _tell_of_store(observer, options["port"], hosted, options.get("world_size"))
+    if call:
+        call.timeout = timeout
+        observer.perform(call, connect)
+    else:
+        connect()
+    tcp_ports.add(store.port)
+    _asked_s[str(store.port)] = timeout.asked_s if timeout else 0.0
+    if store.port != options["port"]:  # the system chose it
+        _tell_of_store(observer, store.port, hosted, options.get("world_size"))
+    _places[store] = place_of(store)
+
+
+def _tell_of_store(observer: Observer, port: int, hosted: bool, world_size: int | None) -> None:
+    named_ports.add(port)
+    observer.emit("store", kind="TCPStore", address=str(port), hosted=hosted, world_size=world_size)
+    if observer.settings.aims_at_store:
+        observer.ask("store", port=port, hosted=hosted)
+
+
+def _open_file(observer: Observer, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    path = tap.argument(args, kwargs, 1, "file_name")
+    # Some programs make an empty file first, to get a name.
+    if isinstance(path, str) and not (os.path.exists(path) and os.path.getsize(path)):
+        observer.ask("store_file", path=os.path.abspath(path))
+    relayed.missed(observer, "it is a FileStore, which has no connection; use `store: external`", store=True)
+    original(*args, **kwargs)
+    place = _places[args[0]] = place_of(args[0])
+    world_size = tap.argument(args, kwargs, 2, "world_size")
+    observer.emit("store", kind=place.kind, address=place.address, hosted=False, world_size=world_size)
+    args[0].set_timeout(args[0].timeout)
+
+
+def _open_prefix(observer: Observer, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    original(*args, **kwargs)
+    inner = place_of(tap.argument(args, kwargs, 2, "store"))
+    _places[args[0]] = replace(inner, prefix=f"{inner.prefix}{tap.argument(args, kwargs, 1, 'prefix')}/")
+
+
+def _clone(observer: Observer, original: Callable[..., dist.Store], store: dist.Store) -> dist.Store:
+    clone = original(store)
+    _places[clone] = place_of(store)
+    return clone
+
+
+def _set_timeout(observer: Observer, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    timeout, (args, kwargs) = cap_argument(observer, (args, kwargs), 1)
+    original(*args, **kwargs)
+    if timeout:
+        _asked_s[place_of(args[0]).address] = timeout.asked_s
+
+
+def _env_rendezvous(
+    observer: Observer, original: Callable[..., Iterator[Any]], url: str, **kwargs: Any
+) -> Iterator[Any]:
+    """`store: file` turns `env://` into a FileStore."""
+    path = observer.settings.store_file
+    if path is None:
+        return original(url, **kwargs)
+    rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    return iter([(dist.FileStore(path, world_size), rank, world_size)])

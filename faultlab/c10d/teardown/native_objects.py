@@ -1,0 +1,120 @@
+"""Ends the native threads of groups and stores that something still pins, and closes their sockets.
+
+Each thread leads to its owner, so this also reaches what Python cannot, such as a group that is half built.
+Nothing may use these objects afterwards.
+"""
+
+import ctypes
+import os
+import re
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from faultlab.c10d import census, native
+from faultlab.c10d.abort import MESSAGE
+from faultlab.c10d.abort.sweeping import sweeper
+from faultlab.c10d.native import WORD, Function, gloo, thread_records
+
+# The virtual functions of a store's server: two destructors, port, run, stop.
+_SERVER_PORT = 2
+_SERVER_RUN = 3
+_SERVER_STOP = 4
+
+_destruct_backend = Function(f"_Z{gloo.BACKEND[:-1]}D1Ev", blocks=True)
+_stop_loop = Function("_ZN4gloo9transport3tcp4Loop8shutdownEv", blocks=True)
+_stopped_servers: dict[int, object] = {}  # keeps their new virtual tables alive
+_server_ports: set[int] = set()
+
+
+def abort_backends() -> list[int]:
+    """Aborts every gloo backend, registered or not, and returns those that `destruct_backends` may take."""
+    backends = {
+        native.word(record + 2 * WORD) for record in _records(census.GLOO_WORKER, thread_records.GLOO_WORKER)
+    }
+    owned = [backend for backend in backends if native.is_owned(backend)]
+    for backend in owned:
+        native.pin(backend)
+    # One without an owner may be in its destructor, waiting for a worker that this sets free.
+    # It then frees its contexts at once, so all are pinned before any is closed.
+    targets = backends if gloo.waiters() else owned
+    contexts = [context for backend in targets for context in gloo.contexts_of(backend)]
+    for context in contexts:
+        gloo.pin(context)
+    sweeper.abort(contexts, MESSAGE)
+    return owned
+
+
+def destruct_backends(backends: Iterable[int]) -> None:
+    for backend in backends:
+        _destruct_backend(backend)
+
+
+def stop_loops() -> None:
+    """A Work, or a group that is half built, keeps the loop and its sockets when the backend is gone."""
+    for tid, name in census.native_thread_ids().items():
+        call = native.syscall_of(tid)
+        if (
+            name == census.GLOO_LOOP
+            and call
+            and (record := thread_records.start_record(call, thread_records.GLOO_LOOP))
+        ):
+            watched = _watched_by(call.arguments[0])
+            if watched is not None:  # else it is not in epoll_wait just now
+                _stop_loop(native.word(record + WORD))
+                _close_sockets(fd for fd, inode in census.sockets().items() if inode in watched)
+
+
+def stop_servers() -> None:
+    for record in _records(census.STORE_SERVER, thread_records.STORE_SERVER):
+        server, started_with = native.words(record + WORD, 2)
+        if server not in _stopped_servers:
+            # A pointer to a virtual function is its offset in the table, plus 1.
+            native.expect(started_with == _SERVER_RUN * WORD + 1, "TCPStore's server")
+            functions = native.words(native.word(server), _SERVER_STOP + 1)
+            this = ctypes.c_void_p(server)
+            _server_ports.add(native.function_at(functions[_SERVER_PORT], blocks=False)(this) & 0xFFFF)
+            _stopped_servers[server] = _disarm_destructors(server)
+            native.function_at(functions[_SERVER_STOP], blocks=True)(this)
+
+
+def close_server_ports() -> None:
+    """A stopped server closes its own sockets only if it uses libuv."""
+    close_ports(_server_ports, "getsockname")
+
+
+def _disarm_destructors(server: int) -> object:
+    """A constructor that fails now would stop the server again, which aborts. Its thread sleeps instead."""
+    header, functions = 2, _SERVER_STOP + 1
+    table = (ctypes.c_size_t * (header + functions))()
+    table[:] = list(native.words(native.word(server) - header * WORD, len(table)))
+    table[header] = table[header + 1] = native.address_of("pause")
+    ctypes.c_size_t.from_address(server).value = ctypes.addressof(table) + header * WORD
+    return table
+
+
+def close_ports(ports: Collection[int], end: census.End) -> None:
+    """Closes the TCP sockets that have one of `ports` at the given end."""
+    _close_sockets(fd for fd in census.sockets() if census.port_at(fd, end) in ports)
+
+
+def _close_sockets(fds: Iterable[int]) -> None:
+    """Their numbers stay taken, so that an owner that closes one later closes nothing else."""
+    with open(os.devnull, "rb") as null:
+        for fd in fds:
+            os.dup2(null.fileno(), fd, inheritable=False)
+
+
+def _watched_by(epoll_fd: int) -> set[int] | None:
+    with suppress(OSError):
+        if os.readlink(f"/proc/self/fd/{epoll_fd}") == "anon_inode:[eventpoll]":
+            lines = Path(f"/proc/self/fdinfo/{epoll_fd}").read_text()
+            return {int(inode, 16) for inode in re.findall(r"^tfd:.* ino:(\w+)", lines, re.MULTILINE)}
+    return None
+
+
+def _records(thread_name: str, record_class: str) -> list[int]:
+    """Those of the threads that are asleep just now. The caller comes back for the others."""
+    tids = [tid for tid, name in census.native_thread_ids().items() if name.startswith(thread_name)]
+    calls = filter(None, map(native.syscall_of, tids))
+    return [record for call in calls if (record := thread_records.start_record(call, record_class))]

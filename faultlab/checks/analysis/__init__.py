@@ -1,0 +1,1 @@
+"""What several checks need to work out from a history."""

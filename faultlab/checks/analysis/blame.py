@@ -1,0 +1,226 @@
+"""Follows who waits for whom down to the ranks at the root."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass
+from math import inf
+from operator import attrgetter
+from typing import NamedTuple
+
+from faultlab.c10d.errors import is_refusal
+from faultlab.checks.analysis.activity import Doing, last_call, struck, unprompted
+from faultlab.checks.analysis.blockers import Blocker, blockers, is_gone
+from faultlab.checks.analysis.facts import Trial, grouped
+from faultlab.checks.words import call_at, describe_ranks, listed
+from faultlab.history.model import Call, Firing, Process, Wait
+from faultlab.protocol.points import OPERATIONS
+
+_MOST_CAUSES = 3  # in one sentence
+_LONGEST_CHAIN = 7
+
+
+class Root(NamedTuple):
+    process: Process
+    doing: Doing
+    call: Call | None = None
+    firing: Firing | None = None
+
+
+class _Node(NamedTuple):
+    """A process at a moment. One that failed on a peer is looked at as of that failure."""
+
+    process: Process
+    t: float
+    link: Firing | None = None
+
+
+class _Step(NamedTuple):
+    call: Call | None
+    on: list[_Node]
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    roots: list[Root]
+    cycle: list[Process]  # in order, if the roots wait for each other
+    lines: list[str]  # who waits for whom
+
+    @property
+    def culprits(self) -> list[Process]:
+        return [root.process for root in self.roots]
+
+    @property
+    def calls(self) -> list[Call]:
+        return [root.call for root in self.roots if root.call]
+
+    def cause(self, *, where: bool = True) -> str:
+        """Such as "rank 1 was killed before all_reduce #3 at train.py:31". Empty if there is no root."""
+        if self.cycle:
+            names = [process.name for process in [*self.cycle, self.cycle[0]]]
+            chain = " -> ".join(names if len(names) <= _LONGEST_CHAIN else [*names[:3], "...", *names[-2:]])
+            return f"{describe_ranks(self.cycle)} waited for each other ({chain})"
+        causes = self._causes(where=where)
+        return listed(causes[:_MOST_CAUSES] + ["others were absent too"] * (len(causes) > _MOST_CAUSES))
+
+    def detail(self) -> list[str]:
+        causes = [] if self.cycle else self._causes(where=True)
+        return self.lines + causes
+
+    def _causes(self, *, where: bool) -> list[str]:
+        alike = grouped(self.roots, lambda root: root.doing if where else root.doing.what)
+        return [roots[0].doing.of([root.process for root in roots], where=where) for roots in alike]
+
+
+NOBODY = Diagnosis([], [], [])
+
+
+def open_waits(trial: Trial, process: Process, t: float) -> list[Wait]:
+    """Innermost or latest first."""
+    return [
+        wait
+        for wait in reversed(trial.waits.get(process, ()))
+        if (wait.end is None or wait.end >= t) and wait.start <= t and not wait.is_paused(t)
+    ]
+
+
+def last_failure(trial: Trial, process: Process, t: float = inf) -> Wait | None:
+    """The first of the failed waits that a process has not got over: no operation has completed since."""
+    waits, first = trial.waits.get(process, []), None
+    for index in reversed(range(bisect_right(waits, t, key=attrgetter("start")))):
+        wait = waits[index]
+        if wait.end is not None and wait.end <= t:
+            if wait.ended != "completed":
+                # A refusal of arguments explains no later failure.
+                if first is None or not (wait.call.parent or is_refusal(wait.error or "")):
+                    first = wait
+                if wait.op == "init":  # to try again is to have got over what came before
+                    break
+            elif wait.op in OPERATIONS or wait.op == "init":
+                break
+    return first
+
+
+def blame(trial: Trial, calls: Iterable[Call], t: float, *, busy: Iterable[Process] = ()) -> Diagnosis:
+    """Why these calls were not through at `t`. `busy` processes are stuck too, but in no wait."""
+    graph = _Graph(trial)
+    starts = {_Node(own[0].process, t): graph.step(own, t) for own in grouped(calls, attrgetter("process"))}
+    graph.explore(starts)
+    # A waiter that nobody waits for is no root, even if the history does not say what held it.
+    awaited = {node for step in graph.steps.values() for node in step.on}
+    ends = [node for node, step in graph.steps.items() if not step.on and node in awaited]
+    cycle, knot = graph.deadlock()
+    faulted = [node for node in knot if trial.hits(node.process, node.t)]
+    nodes = ends + (faulted or knot) + [_Node(process, t) for process in busy]
+    roots = {root.process: root for root in reversed([graph.root(node) for node in nodes])}
+    ordered = sorted(roots.values(), key=lambda root: (root.firing is None, root.process.id))
+    return Diagnosis(ordered, [] if faulted else cycle, graph.lines())
+
+
+class _Graph:
+    def __init__(self, trial: Trial) -> None:
+        self._trial = trial
+        self.steps: dict[_Node, _Step] = {}
+
+    def step(self, calls: Iterable[Call], t: float) -> _Step:
+        found: dict[Blocker, None] = {}
+        first = None
+        for call in calls:
+            on = [
+                one for one in blockers(self._trial, call, t) if one.link or one.process is not call.process
+            ]
+            first = call if first is None or (on and not found) else first
+            found |= dict.fromkeys(on)
+        return _Step(first, [_Node(blocker.process, t, blocker.link) for blocker in found])
+
+    def explore(self, starts: dict[_Node, _Step]) -> None:
+        self.steps = dict(starts)
+        queue = deque(node for step in starts.values() for node in step.on)
+        while queue:
+            if (node := queue.popleft()) not in self.steps:
+                self.steps[node] = self._onward(node)
+                queue += self.steps[node].on
+
+    def _onward(self, node: _Node) -> _Step:
+        """Whom a process that others wait for passes the blame on to."""
+        trial, (process, t, link) = self._trial, node
+        if link or trial.stop_at(process, t):
+            return _Step(None, [])
+        waits = open_waits(trial, process, t)
+        blow = self._blow(node)
+        if blow and (is_gone(process, t) or not waits or waits[0].start < blow.t):
+            return _Step(None, [])
+        step = self.step((wait.call for wait in waits), t)
+        if step.on:
+            return step
+        if (failure := last_failure(trial, process, t)) and failure.end is not None:
+            return self.step([failure.call], failure.end)
+        last = last_call(process, t)
+        polled = last and last.op in OPERATIONS and not last.waits and last.done is None
+        return self.step([last], t) if last and polled and not is_gone(process, t) else step
+
+    def _blow(self, node: _Node) -> Firing | None:
+        hits = self._trial.hits(node.process, node.t)
+        return next((hit for hit in reversed(hits) if self._trial.fault(hit).makes_victim), None)
+
+    def root(self, node: _Node) -> Root:
+        trial, (process, t, link) = self._trial, node
+        others = [hit for hit in trial.hits(process, t) if not trial.fault(hit).is_network]
+        if firing := link or trial.stop_at(process, t) or self._blow(node) or next(reversed(others), None):
+            return Root(process, struck(trial, firing, process), firing.call, firing)
+        call = self.steps[node].call if node in self.steps else None
+        return Root(process, unprompted(trial, process, t, call), call or last_call(process, t))
+
+    def deadlock(self) -> tuple[list[Process], list[_Node]]:
+        """A cycle from which no root can be reached, and every node that is knotted up with one."""
+        tied = set(self.steps) - self._leading_to([node for node, step in self.steps.items() if not step.on])
+        cycle: list[Process] = []
+        knot: list[_Node] = []
+        while tied:
+            node = next(node for node in self.steps if node in tied)
+            # Descend until all that a node waits for wait for it in turn.
+            while beyond := self._reached_from(node) - self._leading_to([node]):
+                node = next(node for node in self.steps if node in beyond)
+            knot += self._reached_from(node)
+            cycle = cycle or self._cycle_from(node)
+            tied -= self._leading_to([node])
+        return cycle, knot
+
+    def _reached_from(self, start: _Node) -> set[_Node]:
+        return _closure([start], {node: step.on for node, step in self.steps.items()})
+
+    def _leading_to(self, ends: list[_Node]) -> set[_Node]:
+        waiters: dict[_Node, list[_Node]] = {}
+        for node, step in self.steps.items():
+            for other in step.on:
+                waiters.setdefault(other, []).append(node)
+        return _closure(ends, waiters)
+
+    def _cycle_from(self, node: _Node) -> list[Process]:
+        path = []
+        while node not in path:
+            path.append(node)
+            node = self.steps[node].on[0]
+        cycle = [step.process for step in path[path.index(node) :]]
+        first = cycle.index(min(cycle, key=attrgetter("id")))
+        return cycle[first:] + cycle[:first]
+
+    def lines(self) -> list[str]:
+        waiting = {
+            node.process: (call_at(step.call), describe_ranks(other.process for other in step.on))
+            for node, step in reversed(self.steps.items())
+            if step.call and step.on and not step.on[0].link
+        }
+        alike = grouped(reversed(waiting), waiting.__getitem__)
+        return ["{} waited in {} for {}".format(describe_ranks(same), *waiting[same[0]]) for same in alike]
+
+
+def _closure(starts: list[_Node], edges: dict[_Node, list[_Node]]) -> set[_Node]:
+    seen, stack = set(starts), list(starts)
+    while stack:
+        fresh = set(edges.get(stack.pop(), ())) - seen
+        seen |= fresh
+        stack += fresh
+    return seen

@@ -1,0 +1,145 @@
+"""Which ways for a rank to end are acceptable."""
+
+from __future__ import annotations
+
+import re
+
+from faultlab.checks.analysis.checkpoint_errors import carried
+from faultlab.checks.analysis.facts import Trial
+from faultlab.checks.words import first_line, listed, quoted
+from faultlab.history.model import Error, Exit, Process
+from faultlab.protocol.plan import INJECTED_MESSAGE
+from faultlab.scenario import RankExpect
+from faultlab.scenario.placeholders import PATTERN
+
+_LAUNCHER_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGKILL")
+_SIGNAL_ERRORS = ("KeyboardInterrupt", "SignalException")
+_PROGRAMMING_ERRORS = frozenset(
+    f"builtins.{kind.__name__}"
+    for kind in (
+        *(ArithmeticError, AssertionError, AttributeError, ImportError, LookupError, NameError),
+        *(RecursionError, SyntaxError, TypeError),
+    )
+)
+
+
+def pattern_for(regex: str, process: Process) -> str:
+    """With its placeholders filled. The run's folder and ports are not recorded, so any will do."""
+    known = {None: r"\$\{", "rank": str(process.rank), "workdir": "/.+?", "port": r"\d+"}
+    return PATTERN.sub(lambda found: known.get(found[1] and found[1].partition(".")[0], found[0]), regex)
+
+
+def states_ending(asked: RankExpect) -> bool:
+    return bool(asked.exit or asked.raises or asked.match)
+
+
+def unmet(trial: Trial, asked: RankExpect, process: Process, end: Exit) -> str | None:
+    """What `expect.ranks` asked of the ending, in words, if it was otherwise."""
+    error = process.error
+    known = end.code is not None or end.signal
+    if asked.exit and known and not any(_is_status(status, end) for status in asked.exit):
+        return f"exit {listed([str(status) for status in asked.exit], 'or')}"
+    if asked.raises and not (error and any(_is_instance(error, name) for name in asked.raises)):
+        return f"an uncaught {listed(asked.raises, 'or')}"
+    if asked.match and not (error and re.search(pattern_for(asked.match, process), error.message)):
+        return f"an uncaught exception that matches {quoted(asked.match)}"
+    if not asked.exit and end.signal and not _signal_explained(trial, process, end.signal):
+        return "the exception alone"
+    return None
+
+
+def _is_status(status: int | str, end: Exit) -> bool:
+    return end.code != 0 if status == "nonzero" else status in (end.code, end.signal)
+
+
+def _is_instance(error: Error, name: str) -> bool:
+    """torch exports classes under other modules than their own, so the package and the name decide."""
+    package, last = name.partition(".")[0], name.rpartition(".")[2]
+    if "." not in name and error.type == name:
+        return True
+    return any(
+        base.rpartition(".")[2] == last and ("." not in name or base.startswith(f"{package}."))
+        for base in error.bases
+    )
+
+
+def is_clean(process: Process, end: Exit) -> bool:
+    return not (end.code or end.signal or process.error)
+
+
+def is_tolerated(trial: Trial, process: Process, end: Exit) -> bool:
+    """Whether a rank may end like this once a fault has done harm."""
+    if process.error and not _error_explained(trial, process, process.error):
+        return False
+    return end.signal is None or _signal_explained(trial, process, end.signal)
+
+
+def chain(error: Error | None) -> list[Error]:
+    return [error, *chain(error.cause)] if error else []
+
+
+def is_programming_error(error: Error) -> bool:
+    """Whether it is of a kind that shows a mistake in the code, and no fault is its cause."""
+    if any(link.origin for link in chain(error)):
+        return False
+    return not _PROGRAMMING_ERRORS.isdisjoint(error.bases) or any(map(is_programming_error, error.members))
+
+
+def _error_explained(trial: Trial, process: Process, error: Error) -> bool:
+    if any(link.origin or _carries_only_faults(trial, link) for link in chain(error)):
+        return True
+    signalled = process.launcher is not None or bool(_dictated(trial, process) - {"SIGKILL"})
+    return signalled and any(link.type in _SIGNAL_ERRORS for link in chain(error))
+
+
+def _carries_only_faults(trial: Trial, error: Error) -> bool:
+    """For a history that holds only the text of the errors inside."""
+    inner = [] if error.members else carried(error)
+    return bool(inner) and all(_was_injected(trial, one) or _is_of_a_failed_wait(trial, one) for one in inner)
+
+
+def _was_injected(trial: Trial, error: Error) -> bool:
+    return any(
+        fault.do == "raise"
+        and fault.error.rpartition(".")[2] == error.type
+        and (fault.message or INJECTED_MESSAGE).strip() == error.message
+        for fault in map(trial.fault, trial.launch.firings)
+    )
+
+
+def _is_of_a_failed_wait(trial: Trial, error: Error) -> bool:
+    gist = first_line(error.message)
+    return any(wait.error and first_line(wait.error) == gist for wait in trial.launch.waits)
+
+
+def _dictated(trial: Trial, process: Process) -> set[str]:
+    faults = [trial.fault(firing) for firing in trial.hits(process)]
+    return {
+        fault.signal if fault.do == "signal" else "SIGKILL"
+        for fault in faults
+        if fault.do in ("signal", "kill")
+    }
+
+
+def _signal_explained(trial: Trial, process: Process, signal: str) -> bool:
+    if signal == "SIGINT" and process.error and process.error.type == "KeyboardInterrupt":
+        return True  # Python's own way to end after that exception
+    return signal in _dictated(trial, process) or ended_by_launcher(trial, process)
+
+
+def ended_by_launcher(trial: Trial, process: Process) -> bool:
+    if process.launcher is None or process.exit is None:
+        return False
+    if process.error and process.error.type in _SIGNAL_ERRORS:
+        return process.exit.signal in (None, *_LAUNCHER_SIGNALS)
+    senders = {
+        s.sender for s in trial.launch.signals if s.target is process and s.signal == process.exit.signal
+    }
+    own = process in senders or bool(process.leaving and process.leaving.how == "forced")
+    # A handler may tidy up and then send the launcher's signal again.
+    if any(sender.role == "launcher" for sender in senders):
+        return True
+    launchers = (p for p in trial.launch.processes if p.role == "launcher" and p.launcher == process.launcher)
+    forwarded = {signal for launcher in launchers for signal in _dictated(trial, launcher)}  # as by a shell
+    is_launchers = process.exit.signal in (*_LAUNCHER_SIGNALS, *forwarded)
+    return is_launchers and (not own or bool(senders - {process}))

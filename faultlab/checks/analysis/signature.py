@@ -1,0 +1,44 @@
+"""What stays the same about a failure from run to run, and from one world size to another."""
+
+from __future__ import annotations
+
+import re
+
+from faultlab.checks.analysis.checkpoint_errors import carried
+from faultlab.checks.words import first_line
+from faultlab.history.model import Error
+
+# Which of these a rank sees for one and the same fault is a matter of timing.
+_LOST = re.compile(
+    r"connection (?:was likely )?(?:closed|reset)|broken pipe|(?:read|write) error|pair closure|socket closed"
+    r"|failed to recv",
+    re.IGNORECASE,
+)
+_TIMED_OUT = re.compile(r"timed out|(?<!application )timeout", re.IGNORECASE)
+_PATH = re.compile(r"(?<![\w.])/[^\s'\"]+")
+_NUMBERS = re.compile(r"0x[0-9a-f]+|\b(?=[a-f]*\d)[0-9a-f]{8,}\b|-?\d+(?:\.\d+)*(?:e[-+]?\d+)?")
+_SEVERAL = re.compile(r"N(?:[,\s]+N)+")
+
+
+def scrubbed(text: str) -> str:
+    """Without paths, and without ports, pids, times, ranks or any other number."""
+    return _SEVERAL.sub("N", _NUMBERS.sub("N", _PATH.sub("PATH", first_line(text))))
+
+
+def is_timeout(message: str) -> bool:
+    return bool(_TIMED_OUT.search(message))
+
+
+def is_lost_connection(message: str) -> bool:
+    return bool(_LOST.search(message))
+
+
+def kind_of(error: Error) -> str:
+    if inner := carried(error):
+        return f"{error.type}: " + ", ".join(sorted(set(map(kind_of, inner))))
+    if error.origin == "communication":
+        if is_lost_connection(error.message):
+            return "connection lost"
+        if is_timeout(error.message):
+            return "timed out"
+    return f"{error.type}: {scrubbed(error.message)}"

@@ -1,0 +1,125 @@
+"""Doubts: a process may have been blocked, or may have used a store, where faultlab could not see it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from math import inf
+
+from faultlab.checks.analysis.facts import Trial
+from faultlab.checks.unblock import overdue
+from faultlab.checks.words import at, call_at, limit, listed, measured
+from faultlab.history.model import Call, Form, Group, Launch, Process, Wait, Watch
+from faultlab.protocol.points import COLLECTIVES, POINT_TO_POINT
+
+_HOW = {
+    None: "no wait for it was seen",
+    "poll": "the program polled it",
+    "callback": "the program had a callback on it",
+    "then": "the program had a callback on it",
+}
+
+
+def doubts(trial: Trial) -> Iterator[str]:
+    yield from _backends(trial)
+    if trial.expect.unblocked_within is not None and "unblock" not in trial.expect.ignore:
+        yield from _unseen_waits(trial, trial.expect.unblocked_within)
+
+
+def _transports(launch: Launch) -> set[str]:
+    """Empty for a run that was stored before backends were recorded."""
+    backends = {member.backend for group in launch.groups for member in group.members.values()}
+    named = {name for backend in backends if backend for name in backend.split(",")}
+    return named.union(*(process.transports for process in launch.processes))
+
+
+def _backends(trial: Trial) -> Iterator[str]:
+    expect, used = trial.expect, _transports(trial.launch)
+    if used and trial.scenario.backend == "nccl" and "nccl" not in used:
+        yield (
+            f"the scenario has `backend: nccl`, but the program used only {listed(sorted(used))}; "
+            "a script or command chooses its own backend in init_process_group"
+        )
+    asked = {
+        ("unblock", "unblocked_within"): expect.unblocked_within is not None,
+        ("abort", "abort_within"): bool(trial.launch.aborts) or "abort_within" in expect.model_fields_set,
+        ("store", "store_ops"): expect.store_ops is not None,
+    }
+    keys = [key for (check, key), is_asked in asked.items() if is_asked and check not in expect.ignore]
+    if keys and (others := sorted(used - {"gloo"})):
+        yield (
+            f"{listed(keys)} could not be judged: the program uses {listed(others)}, "
+            "and faultlab sees all waits and store calls only with gloo"
+        )
+
+
+def _unseen_waits(trial: Trial, allowed_s: float) -> Iterator[str]:
+    """Times each span as if it were a wait. One that would be late proves nothing either way."""
+    spans = dict(_spans(trial, allowed_s))
+    worst = max(overdue(trial, allowed_s, spans), key=lambda late: late.blocked_s, default=None)
+    if worst is None:
+        return
+    call, seconds = worst.wait.call, measured(worst.blocked_s)
+    if (how := spans[worst.wait]) in _HOW:
+        what = f"{call_at(call)} on {call.process.name} was in flight for up to {seconds}, and {_HOW[how]}"
+        remedy = "call wait() on its Work or future to have it timed"
+    else:
+        what = f"{call.process.name} spent {seconds} waiting for {how}{at(call.site)}"
+        remedy = "faultlab does not see the operations behind that"
+    yield f"unblocked_within ({limit(allowed_s)}) could not be judged: {what}; {remedy}"
+
+
+def _spans(trial: Trial, allowed_s: float) -> Iterator[tuple[Wait, str | None]]:
+    """The times in which a thread may have been blocked, each with its watch's `how`."""
+    launch = trial.launch
+    for watch in launch.watches:
+        if watch.call is None:
+            call = Call(watch.process, watch.how, watch.start, 1, Form(watch.site, watch.thread, {}))
+            yield Wait(call, watch.start, watch.thread, None, None, watch.end), watch.how
+        elif not _was_waited_for(launch, watch, watch.call):
+            waits = (wait.start for wait in watch.call.waits if wait.start > watch.start)
+            end = _end(trial, watch.call, min([watch.end or inf, *waits]), allowed_s)
+            yield Wait(watch.call, watch.start, watch.thread, None, None, end), watch.how
+    accounted = launch.awaited | {watch.call for watch in launch.watches}
+    failures = _failures(launch)
+    for call in launch.calls:
+        if not (call.waits or call.left_out or call in accounted) and _can_be_awaited_unseen(call):
+            failed = next((t for t in failures[call.process, call.group] if t > call.t), inf)
+            yield Wait(call, call.t, call.thread, None, None, _end(trial, call, failed, allowed_s)), None
+
+
+def _was_waited_for(launch: Launch, watch: Watch, call: Call) -> bool:
+    """A program that waits before its callback has run, or for the callback itself, did not block on that."""
+    if watch.how == "then" and call in launch.awaited:
+        return True
+    return watch.how != "poll" and any(watch.start < wait.start < (watch.end or inf) for wait in call.waits)
+
+
+def _can_be_awaited_unseen(call: Call) -> bool:
+    """A send or recv has no future, so Python can only wait for it or poll it."""
+    return call.op in COLLECTIVES or (call.op in POINT_TO_POINT and bool(call.detail.get("native")))
+
+
+def _failures(launch: Launch) -> dict[tuple[Process, Group | None], list[float]]:
+    """When each process was told that a group had failed. It then drops what else it has in flight there."""
+    failures: dict[tuple[Process, Group | None], list[float]] = defaultdict(list)
+    for wait in launch.waits:
+        if wait.ended in ("raised", "aborted") and wait.end is not None:
+            failures[wait.process, wait.call.group].append(wait.end)
+    return failures
+
+
+def _end(trial: Trial, call: Call, latest: float, allowed_s: float) -> float | None:
+    """By when an operation was over; None if that is its process's end.
+
+    Its end can be noticed long afterwards. But unless a fault is in its way, it ends once all have issued it.
+    """
+    leaving = call.process.leaving
+    end = min(latest, call.done or inf, leaving.t if leaving else inf)
+    halves = [trial.order.counterpart(call, peer) for peer in trial.order.peers(call)]
+    if call.group and len(call.group.members) == call.group.size and all(halves):
+        issued = max(half.t for half in [call, *halves] if half)
+        in_its_way = (f for f in trial.launch.firings if trial.fault(f).do != "delay")
+        if not any(firing.t < issued + allowed_s for firing in in_its_way):
+            end = min(end, issued)
+    return None if end == inf else end

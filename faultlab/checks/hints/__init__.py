@@ -1,0 +1,1 @@
+"""Advice on known causes. A hint never changes a verdict or a culprit."""

@@ -1,0 +1,54 @@
+"""Known causes that lie well before a finding: in an earlier launch or attempt, or spread over a run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from faultlab.checks.analysis.facts import Trial, grouped
+from faultlab.checks.finding import Finding
+from faultlab.checks.words import at, listed, rank_numbers
+from faultlab.history.model import Process
+
+_MANY_GROUPS = 5  # of the same members, from one line
+
+
+def aftermath_hint(trials: Sequence[Trial], finding: Finding) -> str | None:
+    """`trials` ends with the finding's own."""
+    errors = [process.error for process in finding.processes if process.error]
+    crashed = finding.check == "outcome" and any(not error.origin for error in errors)
+    too_much = finding.check == "values" and " not at most " in finding.signature
+    if too_much or (crashed and any("Too many open files" in error.message for error in errors)):
+        return next(filter(None, map(_piled_groups, finding.processes)), None)
+    return _torn_files(trials, finding) if crashed else None
+
+
+def _torn_files(trials: Sequence[Trial], finding: Finding) -> str | None:
+    started = min(process.started for process in finding.processes)
+    files = {
+        firing.call.op.removeprefix("write:"): None
+        for trial in trials
+        for firing in trial.launch.firings
+        if firing.call and firing.call.op.startswith("write:") and firing.process in firing.targets
+        if trial.fault(firing).makes_victim and trial.fault(firing).bytes is not None
+        if trial is not trials[-1] or firing.t < started
+    }
+    if not files:
+        return None
+    return (
+        f"A fault had cut short the writing of {listed(list(files))}. If that is what failed to load, write "
+        "under another name, and move the file into place with os.replace."
+    )
+
+
+def _piled_groups(process: Process) -> str | None:
+    destroyed = {call.group for call in process.calls if call.op == "destroy"}
+    made = [(call.site, call.group) for call in process.calls if call.op == "new_group"]
+    kept = [(site, tuple(group.ranks)) for site, group in made if group and group not in destroyed]
+    most = max(grouped(kept, lambda one: one), key=len, default=[])
+    if len(most) < _MANY_GROUPS:
+        return None
+    site, ranks = most[0]
+    return (
+        f"new_group{at(site)} made {len(most)} groups of {rank_numbers(ranks)}, and none was destroyed "
+        "on its own. torch keeps each, with its sockets and threads, until destroy_process_group(group)."
+    )

@@ -1,0 +1,219 @@
+"""Known signatures. Each is named only where the history holds its evidence."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import inf
+
+from faultlab.checks.analysis.blame import NOBODY, Diagnosis
+from faultlab.checks.analysis.blockers import is_gone, store_host
+from faultlab.checks.analysis.facts import Trial
+from faultlab.checks.analysis.order import completed, failed_wait
+from faultlab.checks.analysis.signature import is_lost_connection
+from faultlab.checks.words import at, call_name, describe_ranks, limit, quoted
+from faultlab.history.model import Call, Process, Wait
+from faultlab.protocol.points import OPERATIONS
+
+_NOTICE_S = 0.25  # a closed connection wakes its peer within milliseconds
+_ENDING_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2")
+_OVERRUN = 2  # times its timeout: no late timer explains a wait that long
+
+
+def hint(trial: Trial, waits: Sequence[Wait], diagnosis: Diagnosis) -> str | None:
+    """For waits that failed or lasted too long."""
+    for known in _KNOWN:
+        # The first and the last stand for all, which are alike.
+        for wait in dict.fromkeys([*waits[:1], *waits[-1:]]):
+            if text := known(trial, wait, diagnosis):
+                return text
+    return None
+
+
+def read_stale_keys(trial: Trial, wait: Wait) -> bool:
+    return _stale_keys(trial, wait, NOBODY) is not None
+
+
+def _stale_keys(trial: Trial, wait: Wait, diagnosis: Diagnosis) -> str | None:
+    creation = wait.call.parent or wait.call
+    if creation.op not in ("init", "new_group") or creation.group is None:
+        return None
+    address = creation.group.store
+    creations = {member.call for member in creation.group.members.values()}
+    files = {store.address for store in wait.process.stores if store.kind == "FileStore"}
+    inherited = address in files and address not in trial.launch.store_files
+    writers: dict[str, Process] = {}
+    for call in sorted(trial.store_calls.get(address, ()), key=_took_effect):
+        keys = call.detail.get("keys", ())
+        if call.op in ("store.set", "store.add") and not call.left_out:
+            writers |= dict.fromkeys(keys, call.process)
+        elif call.detail.get("method") == "get" and keys and call.parent in creations and completed(call):
+            writer = writers.get(keys[0])
+            if writer.exit and writer.exit.t < call.process.started if writer else inherited:
+                return (
+                    f"{call.process.name} read a stale address from the store: {quoted(keys[0])} was left by "
+                    f"{writer.name if writer else 'an earlier launch'}. Give each attempt a store, a "
+                    "PrefixStore or a file of its own."
+                )
+    return None
+
+
+def _took_effect(call: Call) -> float:
+    return call.done if call.op == "store.get" and call.done is not None else call.t
+
+
+def _retried_init(trial: Trial, wait: Wait, diagnosis: Diagnosis) -> str | None:
+    if (wait.call.parent or wait.call).op != "init":
+        return None
+    names = {
+        member.process: (group.name, member.call.nth)
+        for group in trial.launch.groups
+        for member in group.members.values()
+        if member.call and member.call.op == "init"
+    }
+    retried = [process for process, (name, nth) in names.items() if nth > 1 and name != "0"]
+    if not retried or len({name for name, _ in names.values()}) < 2:
+        return None
+    return (
+        "A failed init_process_group still uses up a group name, so the retry on "
+        f"{describe_ranks(retried)} looked for its peers under the wrong keys. Restart the process instead."
+    )
+
+
+def _frozen_host(trial: Trial, wait: Wait, diagnosis: Diagnosis) -> str | None:
+    host = store_host(trial, wait.call.detail.get("store"), wait.start)
+    stop = trial.stop_at(host, trial.end_of(wait)) if host else None
+    if host is None or stop is None or not trial.fault(stop).freezes:
+        return None
+    return (
+        f"{host.name} hosts the store, and a TCPStore call ignores its timeout while the server is stopped. "
+        "Bound the call from another thread."
+    )
+
+
+def _host_left(trial: Trial, wait: Wait, diagnosis: Diagnosis) -> str | None:
+    creation = wait.call.parent or wait.call
+    address = creation.group.store if creation.op in ("init", "new_group") and creation.group else None
+    host = store_host(trial, wait.call.detail.get("store", address), wait.start if address is None else inf)
+    if (
+        host is None
+        or host.role != "rank"
+        or host is wait.process
+        or not is_lost_connection(wait.error or "")
+    ):
+        return None
+    end = trial.end_of(wait)
+    let_go = is_gone(host, end) or any(call.op == "destroy" and call.t < end for call in host.calls)
+    if not let_go or trial.is_victim(host) or host.exit is None or host.exit.code != 0:
+        return None
+    return (
+        f"{host.name} hosts the store, and finished while {wait.process.name} still needed it. "
+        "Keep the host until all are done, as with a barrier before its end."
+    )
+
+
+def _starved_handler(trial: Trial, wait: Wait, diagnosis: Diagnosis) -> str | None:
+    """A signal without a handler would have ended the process, and the wait with it."""
+    process = wait.process
+    sent = [
+        (hit.t, trial.fault(hit).signal) for hit in trial.hits(process) if trial.fault(hit).do == "signal"
+    ]
+    sent += [(signal.t, signal.signal) for signal in trial.launch.signals if signal.target is process]
+    for t, signal in sent:
+        handled = signal in _ENDING_SIGNALS and not (process.exit and process.exit.signal == signal)
+        if handled and wait.start < t and trial.blocked_s(wait, t) > _NOTICE_S:
+            return (
+                f"{process.name} got {signal} in {call_name(wait.call)}, and a Python signal handler does "
+                "not run while the main thread waits in torch. Issue the operation with async_op=True and "
+                "poll it."
+            )
+    return None
+
+
+def _lazy_connection(trial: Trial, wait: Wait, diagnosis: Diagnosis) -> str | None:
+    if wait.op not in OPERATIONS or not wait.timeout_s or wait.ended != "raised":
+        return None
+    overran = trial.blocked_s(wait, wait.start) > _OVERRUN * wait.timeout_s
+    if not overran or "connect timeout" not in (wait.error or "").lower():
+        return None
+    return (
+        f"gloo was still connecting in {call_name(wait.call)}, which can take five times the timeout. "
+        "Without TORCH_GLOO_LAZY_INIT=1 it connects when the group is created, and notices a death at once."
+    )
+
+
+def _default_timeout(trial: Trial, wait: Wait, diagnosis: Diagnosis) -> str | None:
+    views = [
+        (group, member)
+        for group in trial.launch.groups
+        for member in group.members.values()
+        if member.process is wait.process
+    ]
+    own = next((member for group, member in views if group is wait.call.group), None)
+    if own is None or own.call is None or not own.call.detail.get("default_timeout"):
+        return None
+    world_s = [m.asked_s for _, m in views if m.call and m.call.op == "init" and m.t < own.t]
+    if not world_s or world_s[-1] >= own.asked_s:
+        return None
+    return (
+        f"new_group{at(own.call.site)} was given no timeout, so it has torch's {limit(own.asked_s)}, "
+        f"not the {limit(world_s[-1])} of init_process_group. Pass `timeout=` to it."
+    )
+
+
+def _dead_long_before(trial: Trial, wait: Wait, diagnosis: Diagnosis) -> list[Process]:
+    return [
+        process
+        for process in diagnosis.culprits
+        if process.exit
+        and not process.exit.ended_as
+        and trial.end_of(wait) - max(process.exit.t, wait.start) > _NOTICE_S
+    ]
+
+
+def _noticed(trial: Trial, wait: Wait) -> list[Process]:
+    """The peers that lost a connection in the same operation well before this wait ended."""
+    halves = (trial.order.counterpart(wait.call, peer) for peer in trial.order.peers(wait.call))
+    failures = (failed_wait(half) for half in halves if half)
+    return [
+        failure.process
+        for failure in failures
+        if failure
+        and is_lost_connection(failure.error or "")
+        and trial.end_of(failure) < trial.end_of(wait) - _NOTICE_S
+    ]
+
+
+def _forked_child(trial: Trial, wait: Wait, diagnosis: Diagnosis) -> str | None:
+    owners = {leak.owner for leak in trial.launch.leaks}
+    parents = [p for p in _dead_long_before(trial, wait, diagnosis) if p.children or p in owners]
+    if not parents or _noticed(trial, wait):
+        return None
+    return (
+        f"{describe_ranks(parents)} had forked, and no peer saw a connection close: a forked child keeps its "
+        "parent's sockets open. Start children with `spawn`, or have them die with their parent."
+    )
+
+
+def _kept_open(trial: Trial, wait: Wait, diagnosis: Diagnosis) -> str | None:
+    dead = _dead_long_before(trial, wait, diagnosis)
+    stayed = [p for p in _noticed(trial, wait) if trial.gone_at(p) > trial.end_of(wait) - _NOTICE_S]
+    if not dead or not stayed:
+        return None
+    return (
+        f"{wait.process.name} exchanges no data with {describe_ranks(dead)} here, and "
+        f"{describe_ranks(stayed)} got the error but kept the group open. Destroy the group, or exit, when "
+        "an operation fails."
+    )
+
+
+_KNOWN = (
+    _stale_keys,
+    _retried_init,
+    _frozen_host,
+    _host_left,
+    _starved_handler,
+    _lazy_connection,
+    _default_timeout,
+    _forked_child,
+    _kept_open,
+)

@@ -1,0 +1,1 @@
+"""The requests of observed processes, and the firing of faults."""

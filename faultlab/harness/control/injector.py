@@ -1,0 +1,143 @@
+"""Decides whether and when each fault fires, records it, and carries out those that come from outside."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import os
+import time
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+
+from faultlab.harness.actions import ACTIONS, Blow
+from faultlab.harness.context import Stage
+from faultlab.harness.control.server import Desk
+from faultlab.harness.control.targets import targets_of
+from faultlab.harness.processes.child import Child
+from faultlab.history.rank_identity import has_same_number
+from faultlab.protocol.plan import ARMED_FILE, FaultPlan
+from faultlab.protocol.wire import Message
+
+
+class Injector:
+    def __init__(self, stage: Stage, desk: Desk) -> None:
+        self.latest_s: float | None = None  # when a fault last took effect
+        self._stage, self._desk, self._faults = stage, desk, stage.spec.faults
+        self._fired: Counter[tuple[int, Child]] = Counter()
+        self._armed: set[int] = set()
+        self._pending: dict[object, tuple[float, Child]] = {}
+        self._over = False
+
+    def faults_for(self, child: Child) -> list[FaultPlan]:
+        """The faults that a process, just started or just seen to be a rank, is to look out for."""
+        faults = [fault for fault in self._faults if _applies(fault, child) and self._has_shots(fault, child)]
+        for fault in faults:
+            if fault.at is None and fault.index in self._armed:
+                self._defer(fault, child, None)
+        return [self._filled(fault, child) for fault in faults]
+
+    def next_due_s(self, child: Child | None = None) -> float:
+        """When the next timer runs out, of all or of those about one process."""
+        due = (due_s for due_s, about in self._pending.values() if child in (None, about))
+        return min(due, default=math.inf)
+
+    def stop(self) -> None:
+        self._over = True
+        if self._stage.network:
+            self._stage.network.conclude()
+
+    def on_fire(self, request: Message) -> Message:
+        fault, child = self._faults[request["fault"]], self._stage.roster.all[request["p"]]
+        holds_one = fault.do == "delay" or (fault.do == "hang" and not fault.options["gil"])
+        thread = request["thread"] if holds_one else None
+        if not self._fire(fault, child, request["call"], thread) or fault.outside:
+            return {}
+        if fault.do == "hang":
+            child.stopped |= thread in (None, child.pid)  # or else its main thread goes on
+            child.last_look = request["last_look"]
+            child.holds_gil |= fault.options["gil"]
+            child.hung_threads.add(request["thread"])
+        return {"act": True}
+
+    def on_defer(self, request: Message) -> None:
+        self._defer(self._faults[request["fault"]], self._stage.roster.all[request["p"]], request["call"])
+
+    def later(self, delay_s: float, about: Child, callback: Callable[[], object]) -> None:
+        """A timer that could change the launch, so that no hang is declared while it runs."""
+        token = object()
+        self._pending[token] = time.monotonic() + delay_s, about
+
+        def run_out() -> None:
+            del self._pending[token]
+            if not self._over:
+                callback()
+
+        self._stage.loop.after(delay_s, run_out)
+
+    def _defer(self, fault: FaultPlan, child: Child, call: int | None) -> None:
+        if fault.outside:
+            self.later(fault.later_s, child, lambda: self._fire(fault, child, call))
+        else:
+            self.later(
+                fault.later_s, child, lambda: self._desk.order(child, "fire", fault=fault.index, call=call)
+            )
+
+    def _fire(self, fault: FaultPlan, child: Child, call: int | None, thread: int | None = None) -> bool:
+        if self._over or not self._has_shots(fault, child):
+            return False
+        targets = targets_of(self._stage, fault, child)
+        if not targets:
+            return False
+        self._fired[fault.index, child] += 1
+        take_effect = functools.partial(self._take_effect, fault, child, targets, call=call, thread=thread)
+        if fault.link_bytes is None:
+            take_effect()
+        if fault.outside:
+            ACTIONS[fault.do](Blow(self._stage, fault, child, targets, self.later, take_effect))
+        return True
+
+    def _take_effect(self, fault: FaultPlan, child: Child, targets: list[Child], **place: int | None) -> bool:
+        if self._over:
+            return False
+        self.latest_s = time.monotonic()
+        hit = [target.id for target in targets]
+        self._stage.journal.emit("fault", self.latest_s, p=child.id, index=fault.index, targets=hit, **place)
+        for target in targets:
+            target.victim |= fault.makes_victim
+        self._arm_followers(fault)  # first, as the fault's effects may bring their points about
+        return True
+
+    def _arm_followers(self, leader: FaultPlan) -> None:
+        for fault in self._faults:
+            if fault.follows == leader.index and fault.index not in self._armed:
+                self._armed.add(fault.index)
+                Path(os.path.join(self._stage.folder, ARMED_FILE.format(fault.index))).touch()
+                for child in self._stage.roster.live() if fault.at is None else ():
+                    if _applies(fault, child):
+                        self._defer(fault, child, None)
+
+    def _has_shots(self, fault: FaultPlan, child: Child) -> bool:
+        spent = (
+            count
+            for (index, other), count in self._fired.items()
+            if index == fault.index
+            and has_same_number(other, child, ended_before=(other.ended or math.inf) < child.started)
+        )
+        return fault.times is None or sum(spent) < fault.times
+
+    def _filled(self, fault: FaultPlan, child: Child) -> FaultPlan:
+        at, key = (text and self._stage.spec.fill(text, child.rank) for text in (fault.at, fault.key))
+        if at and at.startswith("write:"):
+            at = "write:" + at[6:].removeprefix(self._stage.spec.settings.workdir + os.sep)
+        return dataclasses.replace(fault, at=at, key=key)
+
+
+def _applies(fault: FaultPlan, child: Child) -> bool:
+    if fault.launcher not in (None, child.launcher):
+        return False
+    if fault.ranks is None:
+        return child.role == "launcher"
+    is_named = fault.ranks == "all" or (isinstance(fault.ranks, list) and child.rank in fault.ranks)
+    return child.role == "rank" and is_named and fault.attempt in (None, child.attempt)

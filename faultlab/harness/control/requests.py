@@ -1,0 +1,71 @@
+"""What observed processes tell the harness, and the plans that they are given."""
+
+from __future__ import annotations
+
+import os
+
+from faultlab.harness.context import Stage
+from faultlab.harness.control.injector import Injector
+from faultlab.harness.control.server import Desk
+from faultlab.harness.errors import HarnessError
+from faultlab.harness.processes.child import Child
+from faultlab.protocol.plan import Plan, Program
+from faultlab.protocol.wire import Message
+from faultlab.system import linux
+
+_NUMBERS_PER_PLAN = 10**12
+
+
+class Requests:
+    def __init__(self, stage: Stage, desk: Desk, injector: Injector) -> None:
+        self._stage, self._roster, self._injector = stage, stage.roster, injector
+        desk.handlers |= {name[4:]: getattr(self, name) for name in dir(self) if name.startswith("_on_")}
+        desk.handlers |= {"fire": injector.on_fire, "defer": injector.on_defer}
+        if stage.network:
+            desk.handlers |= {"door": stage.network.on_door, "missed": stage.network.on_missed}
+
+    def plan_for(self, child: Child, program: Program | None) -> Plan:
+        stage = self._stage
+        spool = os.path.join(stage.folder, f"spool-{child.id}-{child.plans}")
+        stage.journal.follow(spool)
+        first_number = child.plans * _NUMBERS_PER_PLAN
+        child.plans += 1
+        faults, settings = self._injector.faults_for(child), stage.spec.settings
+        return Plan(
+            child.id, stage.folder, spool, first_number, child.files, child.rank, faults, settings, program
+        )
+
+    def _on_join(self, request: Message) -> Message:
+        child = self._roster.join(request["pid"], request["launcher"], request["argv"])
+        child.is_agent = request["is_agent"]
+        if request["rank"] is not None:
+            slot = int(request["local_rank"]) if (request["local_rank"] or "").isdigit() else None
+            child.round = request["round"]
+            self._roster.make_rank(child, request["rank"], request["world_size"], slot)
+        return {"plan": self.plan_for(child, None)}
+
+    def _on_child(self, request: Message) -> None:
+        self._roster.all[request["p"]].forks.add(request["pid"])
+        self._stage.journal.emit("child", p=request["p"], pid=request["pid"])
+
+    def _on_signal(self, request: Message) -> None:
+        if target := self._roster.with_pid(request["pid"]):
+            target.note_signal(request["signal"])
+            target.signalled = True
+            name = linux.signal_name(request["signal"])
+            self._stage.journal.emit("signal", p=request["p"], target=target.id, signal=name)
+
+    def _on_status(self, request: Message) -> None:
+        self._roster.all[request["p"]].code = request["code"]
+
+    def _on_store(self, request: Message) -> None:
+        child = self._roster.all[request["p"]]
+        child.uses.append(request["port"])
+        if request["hosted"]:
+            child.hosts.add(request["port"])
+
+    def _on_store_file(self, request: Message) -> None:
+        self._stage.store_files.add(request["path"])
+
+    def _on_broken(self, request: Message) -> None:
+        raise HarnessError(f"faultlab broke in {self._roster.all[request['p']].name}: {request['error']}")

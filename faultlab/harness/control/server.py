@@ -1,0 +1,102 @@
+"""The control socket, at which observed processes ask, and their agent threads wait for orders."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from faultlab.harness.context import Stage
+from faultlab.harness.processes.child import Child
+from faultlab.protocol import wire
+from faultlab.protocol.plan import CONTROL_SOCKET
+from faultlab.protocol.wire import Message, Wire
+
+Handler = Callable[[Message], Message | None]
+
+
+class Desk:
+    """Each request has a connection of its own, and is answered with what its handler returns."""
+
+    def __init__(self, stage: Stage) -> None:
+        self.handlers: dict[str, Handler] = {}
+        self.answers: dict[Child, Message] = {}  # to the latest probe
+        self._stage, self._loop = stage, stage.loop
+        self._listener = wire.listen(os.path.join(stage.folder, CONTROL_SOCKET))
+        self._lines: set[Wire] = set()
+        self._agents: dict[Child, Wire] = {}
+        self._orders: defaultdict[Child, deque[Message]] = defaultdict(deque)
+        self._ready: dict[Child, Wire | None] = {}
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """While processes are being started: one can ask before the harness has heard its pid."""
+        self._loop.unwatch(self._listener.fileno())
+        yield
+        self._loop.watch(self._listener.fileno(), self._accept)
+
+    def order(self, child: Child, order: str, **fields: Any) -> None:
+        self._orders[child].append({"order": order} | fields)
+        self._deliver(child)
+
+    def let_ready_ranks_go(self) -> None:
+        """Functions begin together, unless a rank that will never be ready would hold them all."""
+        if not any(self._ready.values()):
+            return
+        missing = [
+            child for child in self._stage.roster.all if child.role == "rank" and child not in self._ready
+        ]
+        if not missing or any(child.stopped or not child.live for child in missing):
+            for child, line in self._ready.items():
+                self._ready[child] = None
+                if line:
+                    self._answer(line, {})
+
+    def close(self) -> None:
+        for line in list(self._lines):
+            self._drop(line)
+        self._loop.unwatch(self._listener.fileno())
+        self._listener.close()
+
+    def _accept(self) -> None:
+        line = Wire(self._listener.accept()[0])
+        self._lines.add(line)
+        self._loop.watch(line.fileno(), lambda: self._read(line))
+
+    def _read(self, line: Wire) -> None:
+        try:
+            requests = line.read()
+        except EOFError:
+            self._drop(line)
+            return
+        for request in requests:
+            if request["ask"] == "order":
+                self._on_agent(self._stage.roster.all[request["p"]], request, line)
+            elif request["ask"] == "ready":
+                self._ready[self._stage.roster.all[request["p"]]] = line
+            else:
+                self._answer(line, self.handlers[request["ask"]](request) or {})
+
+    def _on_agent(self, child: Child, request: Message, line: Wire) -> None:
+        child.agent_thread = request["thread"]
+        if request["answer"]:
+            self.answers[child] = request["answer"]
+        self._agents[child] = line
+        self._deliver(child)
+
+    def _deliver(self, child: Child) -> None:
+        if self._orders[child] and child in self._agents:
+            self._answer(self._agents.pop(child), self._orders[child].popleft())
+
+    def _answer(self, line: Wire, message: Message) -> None:
+        with contextlib.suppress(OSError):  # it may have been killed for asking
+            line.send(**message)
+        self._drop(line)
+
+    def _drop(self, line: Wire) -> None:
+        if line in self._lines:
+            self._lines.remove(line)
+            self._loop.unwatch(line.fileno())
+            line.close()

@@ -1,0 +1,33 @@
+"""Who a fault's `target` is."""
+
+from __future__ import annotations
+
+from faultlab.harness.context import Stage
+from faultlab.harness.processes.child import Child
+from faultlab.protocol.plan import FaultPlan
+from faultlab.system import linux
+
+
+def targets_of(stage: Stage, fault: FaultPlan, child: Child) -> list[Child]:
+    """The live processes on the roster that it hits. With none, the fault does not fire."""
+    if fault.target == "self":
+        found = [child]
+    elif fault.target == "tree":
+        below = map(stage.roster.with_pid, linux.descendants(child.pid)) if child.live else ()
+        found = [child, *filter(None, below)]
+    elif fault.target == "launcher":
+        found = [child if child.role == "launcher" else child.parent or child]
+    elif fault.target == "store":
+        found = store_host(stage, child)
+    else:
+        found = [service for service in stage.roster.all if service.service == fault.target]
+    return [target for target in found if target.live and linux.is_running(target.pid)]
+
+
+def store_host(stage: Stage, child: Child) -> list[Child]:
+    """The host of the store that `child` opened last; before it has opened any, the latest host."""
+    hosts = [host for host in stage.roster.live() if host.hosts]
+    for port in reversed(child.uses):
+        if its := [host for host in hosts if port in host.hosts]:
+            return its[-1:]
+    return hosts[-1:] if not child.uses else []

@@ -1,0 +1,1 @@
+"""What the harness watches for: starvation, deadlocks, leaks and files left behind."""

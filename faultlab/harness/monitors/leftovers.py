@@ -1,0 +1,65 @@
+"""Records what a launch has left on disk, since the checks see only the history."""
+
+from __future__ import annotations
+
+import glob
+import io
+import json
+import os
+import pickletools
+import sys
+
+from faultlab.harness.context import Stage
+from faultlab.system import linux
+
+
+def record(stage: Stage) -> None:
+    spec, emit = stage.spec, stage.journal.emit
+    for path in sorted(stage.store_files):
+        if path == spec.settings.store_file and is_released(path, spec.ranks):
+            os.remove(path)
+        emit("store_file", path=path, left=os.path.exists(path))
+    for child in stage.roster.all:
+        if child.rank is None or not child.pid:
+            continue
+        expected = spec.expected(child.rank, stage.roster.is_victim(child))
+        for pattern in expected.files:
+            filled = spec.fill(pattern, child.rank).removeprefix(spec.settings.workdir + os.sep)
+            found = glob.iglob(filled, root_dir=spec.settings.workdir, recursive=True)
+            emit("file", p=child.id, glob=pattern, found=any(found))
+        if expected.dump:
+            path = spec.fill(expected.dump, child.rank)
+            state = dump_state(os.path.join(spec.settings.workdir, path), stage.began_at)
+            emit("dump", p=child.id, path=path, state=state)
+
+
+def is_released(path: str, world_size: int) -> bool:
+    """Whether a FileStore's file says that all ranks have released it, and is there all the same.
+
+    Its destructor updates two counters in two steps, so when two ranks do that at once, neither may see
+    that it was last. With the file that faultlab chose, no program is to blame for that.
+    """
+    log, fields = io.BytesIO(linux.read(path)), []
+    while length := log.read(4):
+        fields.append(log.read(int.from_bytes(length, sys.byteorder)))
+    values = dict(zip(fields[::2], fields[1::2], strict=False))
+    return values.get(b"refcount/") == b"0" and values.get(b"cleanup/") == b"%d" % world_size
+
+
+def dump_state(path: str, since: float = 0.0) -> str:
+    """A flight-recorder dump is JSON or a pickle. A pickle is walked to its end, and never loaded."""
+    try:
+        with open(path, "rb") as file:
+            if os.fstat(file.fileno()).st_mtime < since:
+                return "stale"
+            data = file.read()
+    except OSError:
+        return "missing"
+    try:
+        if data.lstrip().startswith(b"{"):
+            whole = "entries" in json.loads(data)
+        else:
+            whole = "entries" in [argument for _, argument, _ in pickletools.genops(data)]
+    except ValueError:
+        return "torn"
+    return "whole" if whole else "torn"

@@ -1,0 +1,1 @@
+"""Network faults, and the relay that carries them out."""

@@ -1,0 +1,104 @@
+"""A launch's network faults: gives the relay its orders, and records what became of each link."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+
+from faultlab.harness.journal import Journal
+from faultlab.harness.network.doubts import Ledger
+from faultlab.harness.network.relay.client import Line
+from faultlab.harness.processes.child import Child
+from faultlab.harness.processes.process_table import Roster
+from faultlab.harness.processes.process_tree import Host
+from faultlab.protocol.plan import FaultPlan
+from faultlab.protocol.wire import Message
+
+
+class Network:
+    def __init__(self, host: Host, journal: Journal, roster: Roster, folder: str, seed: int) -> None:
+        self._loop, self._journal, self._roster, self._seed = host.loop, journal, roster, seed
+        self._ledger = Ledger()
+        self._on_spent: dict[int, Callable[[], object]] = {}  # by rule
+        self._strangers: dict[int, Child | None] = {}  # by pid: whom a store's unrecorded host counts as
+        self._concluded = False
+        self._line = Line(host, Path(folder, "relay.log"), self._on_news)
+        self.relay_pid = self._line.pid
+
+    def add(self, fault: FaultPlan, child: Child, on_spent: Callable[[int], object]) -> int:
+        """Returns the rule's number. With `bytes`, the links wait for `begin` once those have passed."""
+        rule, options = self._ledger.add(fault, child), fault.options
+        self._on_spent[rule] = functools.partial(on_spent, rule)
+        self._line.order(
+            "add",
+            id=rule,
+            fault=fault.index,
+            do=fault.do,
+            pid=child.pid,
+            peers=options["peers"],
+            direction=options["direction"],
+            by_s=options["by"] or 0.0,
+            jitter_s=options["jitter"],
+            rate=options["rate"] or 0.0,
+            budget=fault.link_bytes,
+            seed=f"{self._seed} {rule}",
+        )
+        return rule
+
+    def begin(self, rule: int) -> None:
+        self._line.order("begin", rule=rule)
+
+    def remove(self, rule: int) -> None:
+        self._line.order("remove", rule=rule)
+
+    def idle_s(self) -> float:
+        """For how long the relay has had nothing that it could deliver."""
+        return float(self._line.order("status")["idle_s"])
+
+    def on_door(self, request: Message) -> Message:
+        """A process asks for the port that is to stand for a listener."""
+        child = self._roster.all[request["p"]]
+        where = {name: request.get(name) for name in ("host", "port", "member")}
+        return self._line.order("door", pid=child.pid, rank=child.rank, **where)
+
+    def on_missed(self, request: Message) -> None:
+        """A process has links that do not pass through the relay."""
+        self._ledger.note_missed(self._roster.all[request["p"]], request["store"], request["why"])
+
+    def conclude(self) -> None:
+        """Records why any fault proved nothing. What happens to links from now on is faultlab's doing."""
+        if not self._concluded:
+            budgets = dict(self._line.order("status")["budgets"])
+            self._concluded = True
+            for reason in self._ledger.doubts(budgets):
+                self._journal.emit("blind", reason=reason)
+
+    def close(self) -> None:
+        self._line.close()
+
+    def _on_news(self, news: Message) -> None:
+        if self._concluded:
+            return
+        if news["news"] == "spent":  # not at once: this may be in the middle of an order
+            self._loop.after(0, self._on_spent.pop(news["rule"]))
+        elif news["news"] == "link":
+            self._record_link(news)
+        elif child := self._child(news["pid"]):
+            if news["news"] == "met":
+                self._ledger.note_met(news["fault"], child, news["peer"])
+            else:
+                self._ledger.note_missed(child, news["store"], news["why"])
+
+    def _record_link(self, news: Message) -> None:
+        source, target = self._child(news["source"]), self._child(news["target"])
+        if source and target:
+            fields = {name: news[name] for name in ("state", "store", "fault")}
+            self._journal.emit("link", news["t"], p=source.id, target=target.id, **fields)
+
+    def _child(self, pid: int) -> Child | None:
+        if known := next((child for child in reversed(self._roster.all) if child.pid == pid), None):
+            return known
+        if pid not in self._strangers:
+            self._strangers[pid] = self._roster.nearest_ancestor(pid)
+        return self._strangers[pid]

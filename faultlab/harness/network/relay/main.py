@@ -1,0 +1,78 @@
+"""The relay's loop, and the orders that it takes. It ends when the harness does, however that ends."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import resource
+import socket
+import sys
+import time
+from typing import Any
+
+from faultlab.harness.network.relay.listeners import Door, Doors, NoDoor
+from faultlab.harness.network.relay.poller import Poller
+from faultlab.harness.network.relay.router import Board
+from faultlab.harness.network.relay.rules import End, Rule
+from faultlab.protocol.wire import Message, Wire
+from faultlab.system import linux
+
+
+def main() -> None:
+    harness, keeper = map(int, sys.argv[1:])
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # 64 ranks need 4,000
+    # Its socket would not tell of the harness's death: a fork of the harness keeps it open.
+    gone = linux.pidfd_open(harness)
+    if gone is not None and os.getppid() == harness:
+        with contextlib.suppress(EOFError, BrokenPipeError):
+            _Relay(Wire(socket.socket(fileno=0)), keeper, until=gone).serve()
+
+
+class _Relay:
+    """One `_on_ORDER` method for each order. Each is answered once it has taken effect."""
+
+    def __init__(self, wire: Wire, keeper: int, until: int) -> None:
+        self._wire, self._until = wire, until
+        self._poller = Poller(wire.fileno(), until)
+        self._board = Board(self._poller, self._tell)
+        self._doors = Doors(self._board, self._poller, self._tell, keeper)
+
+    def serve(self) -> None:
+        wait_s = 0.0
+        while self._until not in (ready := self._poller.wait(wait_s)):
+            # Before the orders, so that what a rank sent ahead of a fault is not caught in it.
+            wake_s = self._board.pump()
+            if self._wire.fileno() in ready:
+                for order in self._wire.read():
+                    self._wire.send(answer=getattr(self, "_on_" + order.pop("order"))(**order) or {})
+                wake_s = 0.0
+            wait_s = min(wake_s, self._doors.retry()) - time.monotonic()
+
+    def _tell(self, news: str, /, **fields: Any) -> None:
+        self._wire.send(news=news, **fields)
+
+    def _on_door(self, host: str, port: int, pid: int, rank: int | None, member: Message | None) -> Message:
+        try:
+            door = Door(host, port, End(pid, rank))
+            if member:
+                self._doors.to_member(door, **member)
+            else:
+                self._doors.to_store(door)
+        except NoDoor as trouble:
+            self._tell("missed", pid=pid, store=not member, why=str(trouble))
+            return {}
+        return {"port": door.own_port}
+
+    def _on_add(self, **fields: Any) -> None:
+        self._board.add(Rule(**fields))
+
+    def _on_begin(self, rule: int) -> None:
+        self._board.begin(self._board.rules[rule])
+
+    def _on_remove(self, rule: int) -> None:
+        self._board.remove(self._board.rules[rule])
+
+    def _on_status(self) -> Message:
+        budgets = [(rule.id, rule.budget) for rule in self._board.rules.values() if not rule.begun]
+        return {"idle_s": self._board.idle_s(), "budgets": budgets}

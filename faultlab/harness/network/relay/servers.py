@@ -1,0 +1,70 @@
+"""Who listens on a port. The relay forwards to the run's own processes and to nobody else."""
+
+from __future__ import annotations
+
+import contextlib
+import ipaddress
+import os
+import struct
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from faultlab.system import linux
+
+_LISTEN = "0A"
+
+
+class Stranger(Exception):
+    """The port belongs to a process that is not the run's."""
+
+
+class Server(NamedTuple):
+    pid: int
+    link: str  # its descriptor under /proc
+    socket: str  # what that points to
+
+    @property
+    def listens(self) -> bool:
+        """Once it does not, the port may be anybody's."""
+        try:
+            return os.readlink(self.link) == self.socket
+        except OSError:
+            return False
+
+
+def server_at(host: str, port: int, keeper: int, likeliest: int) -> Server | None:
+    """None if nobody listens there."""
+    name = next(_listening(host, port), None)
+    if name is None:
+        return None
+    for pid in _candidates(keeper, likeliest):
+        with contextlib.suppress(OSError):
+            for fd in os.listdir(f"/proc/{pid}/fd"):
+                if (server := Server(pid, f"/proc/{pid}/fd/{fd}", name)).listens:
+                    return server
+    if name in _listening(host, port):
+        raise Stranger
+    return None
+
+
+def _candidates(keeper: int, likeliest: int) -> Iterator[int]:
+    yield likeliest
+    yield from linux.descendants(keeper)
+
+
+def _listening(host: str, port: int) -> Iterator[str]:
+    wanted = ipaddress.ip_address(host)
+    for table in ("tcp", "tcp6") if wanted.version == 4 else ("tcp6",):
+        with contextlib.suppress(FileNotFoundError), open(f"/proc/net/{table}") as lines:
+            next(lines)
+            for fields in map(str.split, lines):
+                if fields[3] != _LISTEN:  # listeners come first, and the rest can be long
+                    break
+                address, _, its_port = fields[1].partition(":")
+                if int(its_port, 16) == port and _reaches(wanted.packed, address):
+                    yield f"socket:[{fields[9]}]"
+
+
+def _reaches(wanted: bytes, listed: str) -> bool:
+    words = [int(listed[start : start + 8], 16) for start in range(0, len(listed), 8)]
+    return not any(words) or struct.pack(f"={len(words)}I", *words) == wanted

@@ -1,0 +1,156 @@
+"""One direction of one connection: its bytes, and then its end, each delivered when it is due."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import math
+import os
+import socket
+import time
+from collections import deque
+
+from faultlab.harness.network.relay.rules import Effect, Path
+
+_CHUNK_BYTES = 1 << 18
+_PIPE_BYTES = 1 << 20
+_READS_PER_TURN = 4
+_MOST_BYTES_EACH = 64 << 20
+_MOST_BYTES_IN_ALL = 512 << 20  # beyond it, a stream holds one chunk
+_ENTRY_BYTES = 400  # what Python spends on a queued chunk, however short
+
+
+class Memory:
+    """What the streams share."""
+
+    def __init__(self) -> None:
+        self.held_bytes = 0
+        self.moved_s = 0.0  # when anything was last delivered
+        self.pipe_out, self.pipe_in = os.pipe2(os.O_NONBLOCK)  # empty between calls
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(self.pipe_in, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+
+
+class Stream:
+    def __init__(self, path: Path, source: socket.socket, sink: socket.socket, memory: Memory) -> None:
+        self.path, self.source, self.sink = path, source, sink
+        self.effect = Effect(path, [])
+        self.may_read = True  # its source has changed since it was last found empty
+        self.is_over = False  # its end was delivered, or its sink is gone
+        self.source_was_reset = self.sink_was_reset = False
+        self._memory = memory
+        self._queue: deque[tuple[float, memoryview]] = deque()  # when it is due, and what
+        self._held_bytes = 0
+        self._end_s: float | None = None  # when its end is due
+
+    def pump(self, now_s: float) -> float:
+        """Moves a bounded amount, and says when to go on. Infinity: not until a socket or a rule changes."""
+        if self.is_over or self.effect.holds:
+            return math.inf
+        for _ in range(_READS_PER_TURN):
+            if not (self.may_read and self._end_s is None and self._has_room() and self._take(now_s)):
+                return self._deliver(now_s)
+        self._deliver(now_s)
+        return now_s
+
+    def put(self, data: bytes, now_s: float) -> None:
+        due_s = now_s + self.effect.delay_s()
+        if not self._queue:
+            for pace in self.effect.paces:
+                pace.resume(due_s)
+        self._queue.append((due_s, memoryview(data)))
+        self._count(len(data) + _ENTRY_BYTES)
+
+    def end(self, now_s: float, *, reset: bool) -> None:
+        self.source_was_reset |= reset
+        self._end_s = now_s + self.effect.delay_s()
+
+    def drop(self) -> None:
+        self.is_over = True
+        self._queue.clear()
+        self._count(-self._held_bytes)
+
+    def _count(self, size: int) -> None:
+        self._held_bytes += size
+        self._memory.held_bytes += size
+
+    def _has_room(self) -> bool:
+        if not self._queue:
+            return not self.is_over
+        room = min(_MOST_BYTES_EACH, self.effect.in_flight_bytes + _CHUNK_BYTES)
+        return self._held_bytes < room and self._memory.held_bytes < _MOST_BYTES_IN_ALL
+
+    def _take(self, now_s: float) -> bool:
+        try:
+            if not (self.effect.rules or self._queue):
+                size = os.splice(self.source.fileno(), self._memory.pipe_in, _PIPE_BYTES)
+                self._pass_on(size, now_s)
+            elif size := len(data := self.source.recv(_CHUNK_BYTES)):
+                self.put(data, time.monotonic())
+        except BlockingIOError:
+            self.may_read = False
+            return False
+        except OSError as error:
+            self.end(now_s, reset=not isinstance(error, BrokenPipeError))
+            return True
+        if not size:
+            self.end(now_s, reset=False)
+        return True
+
+    def _pass_on(self, size: int, now_s: float) -> None:
+        """Traffic that no rule covers goes through a pipe, and so is not copied."""
+        failure = None
+        try:
+            size -= size and os.splice(self._memory.pipe_out, self.sink.fileno(), size)
+            self._memory.moved_s = now_s
+        except OSError as error:
+            failure = error
+        if size:
+            self.put(os.read(self._memory.pipe_out, size), now_s)
+        if failure:
+            self._on_refusal(failure)
+
+    def _deliver(self, now_s: float) -> float:
+        if self._queue:
+            return self._send(now_s)
+        if self._end_s is None or self.is_over:
+            return math.inf
+        if now_s < self._end_s:
+            return self._end_s
+        self.is_over, self._memory.moved_s = True, now_s
+        if not self.source_was_reset:
+            with contextlib.suppress(OSError):
+                self.sink.shutdown(socket.SHUT_WR)
+        return math.inf
+
+    def _send(self, now_s: float) -> float:
+        (due_s, data), effect = self._queue[0], self.effect
+        ready_s = max([due_s, *(pace.ready_s(len(data)) for pace in effect.paces)])
+        if now_s < ready_s:
+            return ready_s
+        limits = [pace.allowance(now_s) for pace in effect.paces]
+        limits += [rule.budget for rule in effect.counting if rule.budget]
+        try:
+            size = self.sink.send(data[: min(limits, default=len(data))])
+        except OSError as error:
+            self._on_refusal(error)
+            return math.inf
+        self._note_sent(size, now_s)
+        return now_s
+
+    def _note_sent(self, size: int, now_s: float) -> None:
+        self._memory.moved_s = now_s
+        for pace in self.effect.paces:
+            pace.pay(size)
+        for rule in self.effect.counting:
+            rule.budget = rule.budget and rule.budget - size
+        due_s, data = self._queue.popleft()
+        if size < len(data):
+            self._queue.appendleft((due_s, data[size:]))
+        self._count(-size - _ENTRY_BYTES * (size == len(data)))
+
+    def _on_refusal(self, error: OSError) -> None:
+        """The source learns of a sink that has gone only from the other stream, which a fault may hold."""
+        if not isinstance(error, BlockingIOError):
+            self.sink_was_reset = not isinstance(error, BrokenPipeError)
+            self.drop()

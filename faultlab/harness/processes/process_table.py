@@ -1,0 +1,154 @@
+"""The processes of a launch: who each is, and when and how it ended."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+from faultlab.harness.journal import Journal
+from faultlab.harness.loop import Loop
+from faultlab.harness.processes import statuses
+from faultlab.harness.processes.child import Child
+from faultlab.harness.spec import LaunchSpec
+from faultlab.history import rank_identity
+from faultlab.system import linux
+
+_SUFFIXES = (".stdout", ".stderr", ".stacks")
+
+
+class Roster:
+    def __init__(self, spec: LaunchSpec, journal: Journal, loop: Loop, folder: str) -> None:
+        self.all: list[Child] = []
+        self.on_end: list[Callable[[Child], None]] = []
+        self._spec, self._journal, self._loop, self._folder = spec, journal, loop, folder
+        self._by_pid: dict[int, Child] = {}
+
+    def live(self, *roles: str) -> list[Child]:
+        return [child for child in self.all if child.live and (not roles or child.role in roles)]
+
+    def is_victim(self, child: Child) -> bool:
+        """Whether a fault has made one of this rank, in any attempt."""
+        return any(other.victim and other.rank_identity == child.rank_identity for other in self.all)
+
+    def with_pid(self, pid: int) -> Child | None:
+        """The live one."""
+        return self._by_pid.get(pid)
+
+    def add(self, role: str, name: str, **known: Any) -> Child:
+        child = Child(len(self.all), role, name, self._files(name), **known)
+        child.rank_identity = child.id
+        self.all.append(child)
+        return child
+
+    def started(self, child: Child, pid: int) -> None:
+        child.pid, child.pidfd, child.started = pid, linux.pidfd_open(pid), time.monotonic()
+        self._by_pid[pid] = child
+        self._announce(child)
+        if child.parent and child.pidfd is not None:  # no reaper of ours will tell of its end
+            self._loop.watch(child.pidfd, lambda: self._ended(child, statuses.of(child, self._folder)))
+
+    def join(self, pid: int, launcher: int, argv: list[str]) -> Child:
+        """A Python process below a command. It counts as a part of the launcher until it is a rank."""
+        if child := self.with_pid(pid):
+            return child
+        siblings = [child for child in self.all if child.launcher == launcher]
+        name = f"launcher {launcher}.{len(siblings)}"
+        parent = self.nearest_ancestor(pid) or siblings[0]
+        child = self.add("launcher", name, launcher=launcher, parent=parent, argv=argv)
+        self.started(child, pid)
+        return child
+
+    def make_rank(self, child: Child, rank: int, world_size: int, slot: int | None) -> None:
+        earlier = [c for c in self.all if c.role == "rank" and c is not child]
+        child.role, child.rank, child.world_size, child.slot = "rank", rank, world_size, slot
+        over = [old for old in rank_identity.last_attempts(earlier) if _is_replaceable(old, child)]
+        if old := rank_identity.predecessor(child, over, lambda old: old.round != child.round):
+            child.rank_identity, child.attempt = old.rank_identity, old.attempt + 1
+        notes = [f"launcher {child.launcher}"] * (len(self._spec.commands) > 1)
+        notes += [f"attempt {child.attempt}"] * (child.attempt > 1)
+        if any(c.name == _named(rank, notes) for c in earlier):  # two jobs below one command
+            notes.append(f"process {child.id}")
+        child.name, before = _named(rank, notes), child.files
+        child.files = self._files(child.name)
+        for suffix in _SUFFIXES:
+            if os.path.exists(before + suffix):
+                os.rename(before + suffix, child.files + suffix)
+        self._announce(child)
+
+    def nearest_ancestor(self, pid: int) -> Child | None:
+        while pid > 1:
+            pid = linux.parent(pid)
+            if child := self.with_pid(pid):
+                return child
+        return None
+
+    def signal(self, child: Child, number: int) -> bool:
+        if not child.live or child.pidfd is None:
+            return False
+        child.note_signal(number)
+        return linux.pidfd_signal(child.pidfd, number)
+
+    def reaped(self, pid: int, status: int, t: float) -> None:
+        if child := self.with_pid(pid):
+            self._ended(child, os.waitstatus_to_exitcode(status), t)
+
+    def close(self) -> None:
+        for child in self.all:
+            self._release(child)
+
+    def _ended(self, child: Child, returncode: int | None, t: float | None = None) -> None:
+        child.ended, child.code = t or time.monotonic(), returncode
+        self._release(child)
+        del self._by_pid[child.pid]
+        by_signal = returncode is not None and returncode < 0
+        self._journal.emit(
+            "exit",
+            child.ended,
+            p=child.id,
+            code=None if by_signal else returncode,
+            signal=linux.signal_name(-(returncode or 0)) if by_signal else None,
+            ended_as=child.ended_as,
+            needed=child.needed,
+        )
+        for callback in self.on_end:
+            callback(child)
+
+    def _release(self, child: Child) -> None:
+        if child.pidfd is not None:
+            self._loop.unwatch(child.pidfd)
+            os.close(child.pidfd)
+            child.pidfd = None
+
+    def _files(self, name: str) -> str:
+        words = name.replace("(", "").replace(")", "").replace(",", "").split()
+        launch = [f"launch-{self._spec.number}"] if self._spec.number > 1 else []
+        return str(self._spec.folder / "-".join(launch + words))
+
+    def _announce(self, child: Child) -> None:
+        known = ("role", "name", "pid", "rank", "world_size", "launcher", "attempt", "slot", "argv")
+        self._journal.emit(
+            "process",
+            p=child.id,
+            parent=child.parent and child.parent.id,
+            rank_identity=child.rank_identity if child.role == "rank" else None,
+            files=os.path.basename(child.files),
+            **{name: getattr(child, name) for name in known},
+        )
+
+
+def _is_replaceable(old: Child, new: Child) -> bool:
+    """A rank that still runs, or whose own launcher may yet restart it, belongs to a job beside `new`."""
+    if old.parent and not _runs(old.parent):
+        return True
+    return old.parent is new.parent and (not _runs(old) or old.stopped or old.signalled)
+
+
+def _runs(child: Child) -> bool:
+    """The news of its end may not have been read yet."""
+    return child.live and linux.is_running(child.pid)
+
+
+def _named(rank: int, notes: list[str]) -> str:
+    return f"rank {rank} ({', '.join(notes)})" if notes else f"rank {rank}"

@@ -1,0 +1,125 @@
+"""Starts a launch's processes: services and the store first, then the ranks or the commands."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from faultlab.harness.context import Stage
+from faultlab.harness.control.server import Desk
+from faultlab.harness.errors import CannotStart
+from faultlab.harness.processes import environment
+from faultlab.harness.processes.child import Child
+from faultlab.harness.processes.process_tree import Warmth, python_calling
+from faultlab.harness.processes.spawner_client import Nursery
+from faultlab.harness.spec import Service
+from faultlab.history.output import Output
+from faultlab.protocol import wire
+from faultlab.protocol.plan import FOLDER_VARIABLE, LAUNCHER_VARIABLE, PLAN_VARIABLE, Plan, Program
+from faultlab.system.loopback import accepts
+
+_READY_POLL_S = 0.005  # nothing announces that a port has begun to accept
+_LEAST_READY_S = 30.0
+
+Planner = Callable[[Child, Program | None], Plan]
+
+
+class Starter:
+    def __init__(self, stage: Stage, desk: Desk, plan_for: Planner) -> None:
+        self._desk = desk
+        self._stage, self._spec, self._plan_for = stage, stage.spec, plan_for
+        self._env = environment.shared(self._spec)
+        self._warm: Nursery | None = None
+
+    def warm_up(self) -> None:
+        spec = self._spec
+        if spec.program and not spec.cold:
+            warmth = Warmth(tuple(sorted(self._env.items())), spec.preload)
+            self._warm = self._stage.host.warm_parent(warmth)
+            self._stage.nurseries.append(self._warm)
+
+    def start_helpers(self) -> None:
+        for service in self._spec.services:
+            self._start_service(service)
+        if self._spec.program and self._spec.external_store:
+            store = self._stage.roster.add("store", "store")
+            with self._desk.paused():
+                self._start_own([store], Program("store"))
+            self._await_port(store, self._spec.settings.store_port or 0)
+
+    def start_program(self) -> None:
+        spec, roster = self._spec, self._stage.roster
+        for index, command in enumerate(spec.commands):
+            argv = [spec.fill(word, None) for word in command]
+            joining = {FOLDER_VARIABLE: self._stage.folder, LAUNCHER_VARIABLE: str(index)}
+            env = environment.observed(self._env | environment.own(spec, None) | joining)
+            self._spawn(roster.add("launcher", f"launcher {index}", launcher=index, argv=argv), argv, env)
+        if spec.program:
+            ranks = [
+                roster.add("rank", f"rank {r}", rank=r, world_size=spec.ranks) for r in range(spec.ranks)
+            ]
+            self._start_own(ranks, spec.program)
+
+    def _start_service(self, service: Service) -> None:
+        spec = self._spec
+        argv = [spec.fill(word, None) for word in service.argv]
+        child = self._stage.roster.add("service", f"service {service.name}", service=service.name, argv=argv)
+        env = self._env | environment.own(spec, None)
+        for name in service.ports:
+            spec.ports.let_go(name)
+        self._spawn(child, argv, env)
+        if service.ports:
+            self._await_port(child, spec.ports.get(service.ports[0]))
+
+    def _await_port(self, child: Child, port: int) -> None:
+        limit_s, loop = max(self._spec.time_limit_s, _LEAST_READY_S), self._stage.loop
+        for _ in range(int(limit_s / _READY_POLL_S)):
+            if accepts(port):
+                return
+            if loop.run_until(lambda: not child.live, _READY_POLL_S):
+                raise CannotStart(with_output(child, f"ended with status {child.code} before it was ready"))
+        raise CannotStart(with_output(child, f"did not accept on port {port} within {limit_s:g} s"))
+
+    def _spawn(self, child: Child, argv: list[str], env: dict[str, str]) -> None:
+        started = functools.partial(self._stage.roster.started, child)
+        self._stage.host.spawn(argv, env, self._spec.settings.workdir, child.files, started)
+
+    def _start_own(self, children: list[Child], program: Program) -> None:
+        plans = [self._plan_for(child, self._filled(program, child.rank)) for child in children]
+        envs = [
+            environment.as_under_torchrun(self._spec, child.rank or 0)
+            | environment.own(self._spec, child.rank)
+            for child in children
+        ]
+        if self._warm is None:
+            for child, plan, env in zip(children, plans, envs, strict=True):
+                self._start_cold(child, plan, self._env | env)
+            return
+
+        def started(answer: wire.Message) -> None:
+            for child, pid in zip(children, answer["pids"], strict=True):
+                self._stage.roster.started(child, pid)
+
+        cwd = self._spec.settings.workdir
+        starts = [{"plan": plan, "env": env, "cwd": cwd} for plan, env in zip(plans, envs, strict=True)]
+        self._warm.start(started, starts=starts, imports=self._spec.imports)
+
+    def _filled(self, program: Program, rank: int | None) -> Program:
+        return dataclasses.replace(program, argv=[self._spec.fill(word, rank) for word in program.argv])
+
+    def _start_cold(self, child: Child, plan: Plan, env: dict[str, str]) -> None:
+        path = Path(self._stage.folder, f"plan-{child.id}")
+        path.write_bytes(wire.encode(plan))
+        if plan.program and plan.program.kind == "script":
+            env = environment.observed(env) | {PLAN_VARIABLE: str(path)}
+            self._spawn(child, [sys.executable, *plan.program.argv], env)
+        else:
+            self._spawn(child, [*python_calling("faultlab.rank.startup.main", "run_cold"), str(path)], env)
+
+
+def with_output(child: Child, trouble: str) -> str:
+    output = Output(Path(child.files + ".stdout"), Path(child.files + ".stderr"))
+    return f"{child.name} {trouble}. Its output:\n{''.join(output.tails(1500)).strip() or '(none)'}"

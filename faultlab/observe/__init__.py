@@ -1,0 +1,1 @@
+"""Patching and call sites, shared by `rank` and `c10d`. Standard library only."""

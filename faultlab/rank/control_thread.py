@@ -1,0 +1,71 @@
+"""The thread that takes the harness's orders while the program is blocked."""
+
+from __future__ import annotations
+
+import contextlib
+import socket
+import sys
+import threading
+
+from faultlab.observe import tap
+from faultlab.protocol.wire import Message, Wire
+from faultlab.rank import control
+from faultlab.rank.exit import leaving
+from faultlab.rank.probe import probe
+from faultlab.rank.recording.recorder import Recorder
+from faultlab.rank.watcher import start_aside
+
+_STOP_S = 1.0
+
+
+class Agent:
+    """It is gone before the interpreter shuts down, since a live thread changes what gets destroyed."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._line: Wire | None = None
+        self._stopping = False
+        self._gone = threading.Event()
+        start_aside(self._run)
+
+    def stop(self) -> None:
+        self._stopping = True
+        if self._line:
+            with contextlib.suppress(OSError):
+                self._line.socket.shutdown(socket.SHUT_RDWR)
+        self._gone.wait(_STOP_S)
+
+    def _run(self) -> None:
+        answer = None
+        try:
+            while order := self._next_order(answer):
+                answer = self._obey(order)
+        finally:
+            self._gone.set()
+
+    def _next_order(self, answer: Message | None) -> Message | None:
+        """A new connection each time, in case the program has closed the last."""
+        try:
+            self._line = control.dial(self._recorder.plan.folder)
+            if self._stopping:
+                return None
+            self._line.send(
+                ask="order", p=self._recorder.plan.id, thread=threading.get_native_id(), answer=answer
+            )
+            return self._line.reply()
+        except (OSError, EOFError):
+            return None
+        finally:
+            with contextlib.suppress(OSError, AttributeError):
+                self._line.close()  # type: ignore[union-attr]
+
+    def _obey(self, order: Message) -> Message | None:
+        if tap.observer is not self._recorder:
+            return None
+        if order["order"] == "probe":
+            return probe(self._recorder)
+        if order["order"] == "fire":
+            start_aside(lambda: self._recorder.triggers.fire_deferred(order["fault"], order["call"]))
+        elif "faultlab.c10d.taps" in sys.modules:
+            leaving.tear_down_and_exit(self._recorder, "teardown", 1, order["grace"])
+        return None

@@ -1,0 +1,61 @@
+"""Describing an uncaught exception."""
+
+from __future__ import annotations
+
+import sys
+import traceback
+from typing import TYPE_CHECKING, Any
+
+from faultlab.observe import sites
+from faultlab.rank.recording.origins import MOST_CAUSES, members_of, message_of, note_failed_wait, origin_of
+
+if TYPE_CHECKING:
+    from faultlab.rank.recording.recorder import Recorder
+
+__all__ = ["describe", "end_of_program", "note_failed_wait", "record_uncaught", "uncaught"]
+
+_LONGEST_TEXT = 64_000
+_MOST_MEMBERS = 16
+
+_last_id = 0  # not the exception itself, which would then keep its frames for longer
+
+
+def end_of_program(error: BaseException) -> None:
+    """Does for an exception that faultlab caught what the interpreter does for one that nobody did."""
+    global _last_id
+    sys.last_type, sys.last_value, sys.last_traceback = type(error), error, error.__traceback__
+    _last_id = id(error)
+
+
+def uncaught() -> BaseException | None:
+    """The exception that ended the program. pytest and others also set `sys.last_value`, and go on."""
+    error: BaseException | None = getattr(sys, "last_value", None)
+    if error is None or id(error) == _last_id or error.__traceback__ is None:
+        return error
+    return None if error.__traceback__.tb_frame.f_back else error
+
+
+def record_uncaught(recorder: Recorder) -> bool:
+    """Says whether there was one."""
+    if error := uncaught():
+        recorder.emit("uncaught", **describe(error))
+    return error is not None
+
+
+def describe(error: BaseException, depth: int = 0) -> dict[str, Any]:
+    """The fields of an `uncaught` event."""
+    kind = type(error)
+    fields: dict[str, Any] = {
+        "type": kind.__name__,
+        "message": message_of(error)[:_LONGEST_TEXT],
+        "bases": [f"{base.__module__}.{base.__qualname__}" for base in kind.__mro__[:-1]],
+        "site": sites.innermost(traceback.walk_tb(error.__traceback__)),
+        "origin": origin_of(error),
+    }
+    if depth == 0:
+        fields["traceback"] = "".join(traceback.format_exception(error))[-_LONGEST_TEXT:]
+    if depth < MOST_CAUSES:
+        members = sorted(members_of(error), key=lambda member: bool(origin_of(member)))[:_MOST_MEMBERS]
+        fields["members"] = [describe(member, depth + 1) for member in members] or None
+        fields["cause"] = None if error.__cause__ is None else describe(error.__cause__, depth + 1)
+    return {name: value for name, value in fields.items() if value is not None}

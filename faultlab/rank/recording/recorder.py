@@ -1,0 +1,229 @@
+"""Writes a process's calls and waits to its spool, and lets the triggers see each."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any, TypeVar
+
+from faultlab.observe import sites
+from faultlab.observe.observer import MOST_FORMS, Call, Detail, GroupView, Timeout
+from faultlab.protocol import events
+from faultlab.protocol.plan import Plan
+from faultlab.protocol.points import LIFE_CYCLE
+from faultlab.rank import control
+from faultlab.rank.recording import errors
+from faultlab.rank.recording.spool import Spool
+from faultlab.rank.triggers import Triggers
+from faultlab.rank.watcher import Watcher
+
+T = TypeVar("T")
+
+_LONGEST_ERROR = 2000
+# Filled in twice: once with what repeats, and at each event with the rest.
+_CALL = b'{"e":"call","t":%%de-9,"p":%d,"n":%%d,"form":%d}\n'
+_WAIT = b'{"e":"wait","t":%%de-9,"p":%d,"n":%%d,"call":%%d,"thread":%%d%%b}\n'
+_RETURN = b'{"e":"return","t":%%de-9,"p":%d,"n":%%d,"wait":%%d,"ended":"%b"}\n'
+_ENDINGS = ("completed", "aborted", "raised", "passed")
+
+_now = time.monotonic
+_now_ns = time.monotonic_ns
+
+
+@dataclass(slots=True)
+class _Thread:
+    id: int = field(default_factory=threading.get_native_id)
+    enclosing: Call | None = None
+
+
+class _Local(threading.local):
+    def __init__(self) -> None:
+        self.thread = _Thread()
+
+
+@dataclass(eq=False, slots=True)
+class Wait:
+    recorder: Recorder
+    n: int
+    call: Call
+    thread: int
+    start_ns: int
+    timeout: Timeout | None
+    watchers: Sequence[Watcher] = ()
+
+    def end(self, ended: str, error: BaseException | None = None) -> None:
+        recorder = self.recorder
+        for watcher in self.watchers:
+            watcher.stop()
+        del recorder.open_waits[self.n]
+        if error is None:
+            recorder.spool.write(recorder._returns[ended] % (_now_ns(), recorder.next_number(), self.n))
+        else:
+            recorder.end_in_error(self.n, error)
+        if (self.call.faults or self.watchers) and ended != "passed":
+            recorder.triggers.finish(self.call, self.watchers)
+
+
+class Recorder:
+    """The observer of a process. See `faultlab.observe.observer.Observer`."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.settings = plan, plan.settings
+        self.triggers = Triggers(self, plan.faults)
+        self.open_waits: dict[int, Wait] = {}
+        self.interruption = -1  # the event of a signal handler that is running, or has raised
+        self.spool = Spool(plan.spool, self._on_no_room)
+        self.next_number = itertools.count(plan.first_number).__next__
+        self._forms: dict[Hashable, bytes] = {}
+        self._local = _Local()
+        self._p = plan.id
+        self._wait = _WAIT % plan.id
+        self._returns = {how: _RETURN % (plan.id, how.encode()) for how in _ENDINGS}
+        self.began_s = _now()
+
+    def _on_no_room(self, error: OSError) -> None:
+        self.ask(
+            "broken", error=f"the disk is full ({error.strerror}); free some space for {self.plan.folder}"
+        )
+
+    def ask(self, request: str, /, **fields: Any) -> dict[str, Any]:
+        return control.ask(self.plan.folder, request, p=self._p, **fields)
+
+    def emit(self, event: str, /, **fields: Any) -> int:
+        n = self.next_number()
+        self.spool.write(events.line(event, _now(), {"p": self._p, "n": n} | fields))
+        return n
+
+    def capped(self, asked_s: float) -> Timeout:
+        return Timeout(min(asked_s, self.settings.timeout_cap_s or asked_s), asked_s)
+
+    def blocking_waits(self) -> list[Wait]:
+        """The open waits, less those that a signal handler has taken the main thread out of."""
+        waits = list(self.open_waits.values())
+        return [wait for wait in waits if wait.n > self.interruption or wait.thread != os.getpid()]
+
+    def enclosing(self) -> Call | None:
+        return self._local.thread.enclosing
+
+    def arrive(
+        self,
+        op: str,
+        detail: Callable[[], Detail] = dict,
+        key: Hashable = None,
+        group: GroupView | None = None,
+        keys: Sequence[str] = (),
+    ) -> Call | None:
+        """What repeats from call to call is worked out once."""
+        frame, thread = sites.caller(sys._getframe(1), or_own=op[:14] != "call:faultlab."), self._local.thread
+        where = frame and (frame.f_code.co_filename, frame.f_code.co_firstlineno, frame.f_lasti)
+        callers = sites.callers(frame) if self.settings.survey else None
+        identity = (op, key, where, callers, group, thread.id, thread.enclosing)
+        if (line := self._forms.get(identity)) is None:
+            if sites.is_own(frame):
+                return None
+            if len(self._forms) >= MOST_FORMS:
+                self._forms.clear()
+            form = self._form(op, frame, group, detail=detail(), callers=callers)
+            line = self._forms[identity] = _CALL % (self._p, form)
+        call = Call(self.next_number(), op, group)
+        self.spool.write(line % (_now_ns(), call.n))
+        if counters := self.triggers.counters_at(op):
+            self.triggers.arrive(call, counters, keys)
+        return call
+
+    def reach(self, op: str) -> None:
+        """Arrives at a point that takes no time."""
+        if (call := self.arrive(op)) and call.faults:
+            self.triggers.fire_due(call, "during")
+            self.triggers.fire_due(call, "after")
+
+    def _form(self, op: str, frame: FrameType | None, group: GroupView | None, **fields: Any) -> int:
+        """Records what such calls share, and returns the number by which they name it."""
+        thread = self._local.thread
+        return self.emit(
+            "form",
+            op=op,
+            site=sites.site_of(frame),
+            thread=thread.id,
+            group=group.n if group and group.n >= 0 else None,
+            parent=thread.enclosing and thread.enclosing.n,
+            **fields,
+        )
+
+    def issued(self, call: Call) -> None:
+        if call.faults:
+            self.triggers.fire_due(call, "during")
+
+    def wait(self, call: Call, timeout: Timeout | None) -> Wait:
+        now_ns, n, thread = _now_ns(), self.next_number(), self._local.thread.id
+        self.spool.write(self._wait % (now_ns, n, call.n, thread, timeout.members if timeout else b""))
+        wait = self.open_waits[n] = Wait(self, n, call, thread, now_ns, timeout)
+        if call.faults:
+            wait.watchers = self.triggers.watch(call, thread, "blocked")
+        return wait
+
+    def watch(self, how: str, call: Call | None = None) -> int | None:
+        if sites.is_own(frame := sites.caller(sys._getframe(1), or_own=True)):
+            return None
+        thread = self._local.thread.id
+        return self.emit("watch", how=how, call=call and call.n, thread=thread, site=sites.site_of(frame))
+
+    def end_watch(self, watch: int | None) -> None:
+        if watch is not None:
+            self.emit("watch_over", watch=watch)
+
+    def end_in_error(self, wait: int, error: BaseException) -> None:
+        from faultlab.c10d.abort import ABORT_MARK  # torch is loaded, or nothing would have waited
+
+        message = str(error)
+        errors.note_failed_wait(error)
+        ended = "aborted" if ABORT_MARK in message else "raised"
+        self.emit("return", wait=wait, ended=ended, error=message[:_LONGEST_ERROR] or type(error).__name__)
+
+    def done(self, call: Call) -> None:
+        self.emit("done", call=call.n)
+        if call.faults:
+            self.triggers.finish(call, ())
+
+    def perform(self, call: Call, work: Callable[[], T], *, waits: bool = True) -> T:
+        wait = self.wait(call, call.timeout) if waits else None
+        outer = self._local.thread.enclosing
+        if call.op in LIFE_CYCLE:
+            self._local.thread.enclosing = call
+        failure = None
+        try:
+            return self.triggers.run_during(call, work) if call.faults else work()
+        except BaseException as error:
+            failure = error
+            raise
+        finally:
+            self._local.thread.enclosing = outer
+            try:
+                if wait:
+                    wait.end("raised" if failure else "completed", failure)
+                elif not failure:
+                    self.done(call)
+            finally:
+                del failure  # or the error and this frame would keep each other alive
+
+    def aborting(
+        self, via: str, group: GroupView | None, call: Call | None, fault: int | None = None
+    ) -> None:
+        acting = self.triggers.acting.get(self._local.thread.id)
+        if fault is None and acting and acting.do == "abort":  # it has been recorded already
+            return
+        frame = sites.caller(sys._getframe())
+        met = [
+            wait.n
+            for wait in self.blocking_waits()
+            if wait.call is call or (group and wait.call.group is group and wait.call.op != "destroy")
+        ]
+        self.emit(
+            "abort", via=via, group=group and group.n, waits=met, fault=fault, site=sites.site_of(frame)
+        )

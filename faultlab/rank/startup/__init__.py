@@ -1,0 +1,1 @@
+"""How a process comes to be observed, and starts its program."""

@@ -1,0 +1,78 @@
+"""Running a function in a rank, between faultlab's own init and destroy."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import inspect
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+
+from faultlab.c10d.taps import waits
+from faultlab.c10d.taps.store import stores
+from faultlab.protocol.plan import Program
+from faultlab.rank.exit import shutdown
+from faultlab.rank.recording import errors
+from faultlab.rank.recording.recorder import Recorder
+from faultlab.rank.recording.values import plain
+from faultlab.rank.startup import fixtures, rewriting
+
+
+def run(recorder: Recorder, program: Program) -> NoReturn:
+    status = shutdown.status_of(lambda: _execute(recorder, program))
+    error = errors.uncaught()
+    # After an error the group goes with the process, unless its going is looked at.
+    wanted = not error or recorder.settings.judges_every_exit or stores.held_files()
+    if wanted and dist.is_initialized() and not waits.in_flight():  # destroy would block on those
+        if error:
+            traceback.clear_frames(error.__traceback__)  # they hold the group
+        status = shutdown.status_of(dist.destroy_process_group) or status
+    shutdown.exit_quickly(status)
+
+
+def _execute(recorder: Recorder, program: Program) -> None:
+    function = _load(program)
+    if recorder.settings.backend == "nccl":
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    timeout_s = recorder.settings.timeout_cap_s
+    dist.init_process_group(
+        recorder.settings.backend, timeout=timedelta(seconds=timeout_s) if timeout_s else None
+    )
+    # A function that returns at once must not pull the store from under peers that are still connecting.
+    recorder.ask("ready")
+    recorder.reach("start")
+    try:
+        recorder.emit("value", name="result", value=plain(_call_function(function)))
+    except SystemExit:
+        recorder.reach("exit")
+        raise
+    recorder.reach("exit")
+
+
+def _call_function(function: Callable[..., Any]) -> Any:
+    offered = {"rank": dist.get_rank(), "world_size": dist.get_world_size()}
+    wanted = inspect.signature(function).parameters
+    with fixtures.recording_warnings():
+        result = function(**{name: value for name, value in offered.items() if name in wanted})
+        while inspect.iscoroutine(result):
+            result = importlib.import_module("asyncio").run(result)
+    if inspect.isgenerator(result) or inspect.isasyncgen(result):
+        raise TypeError("the function is a generator, so none of it has run; use `return`, not `yield`")
+    return result
+
+
+def _load(program: Program) -> Callable[..., Any]:
+    sys.path[:] = dict.fromkeys([*program.path, *sys.path])
+    rewriting.install(program.modules)
+    if program.pickle:
+        return fixtures.unpickled(program.pickle)
+    assert program.function
+    module, name = program.function
+    return functools.reduce(getattr, name.split("."), importlib.import_module(module))  # type: ignore[return-value]

@@ -1,0 +1,80 @@
+"""Beginning to observe this process."""
+
+from __future__ import annotations
+
+import faulthandler
+import functools
+import os
+from collections.abc import Callable
+
+from faultlab.observe import tap
+from faultlab.protocol.plan import OWNER_VARIABLE, STACKS_SIGNAL, FaultPlan, Plan
+from faultlab.rank import copy_on_write
+from faultlab.rank.control_thread import Agent
+from faultlab.rank.descriptors import moved_high, open_to_append
+from faultlab.rank.exit import endings, leaving
+from faultlab.rank.points import callables, writes
+from faultlab.rank.recording import code_coverage, handlers, thread_errors
+from faultlab.rank.recording.recorder import Recorder
+from faultlab.rank.startup import imports
+from faultlab.system import linux
+
+_PR_SET_PTRACER = 0x59616D61
+
+after_fork: list[Callable[[], None]] = []  # run once, in a child that an observed process forks
+
+
+@functools.cache
+def install_taps() -> None:
+    """All that lies dormant until `begin`. It does not import torch."""
+    endings.install()
+    handlers.install()
+    thread_errors.install()
+    imports.after("torch", _tap_torch)
+    os.register_at_fork(after_in_child=_in_forked_child)
+
+
+def _tap_torch() -> None:
+    from faultlab.c10d import taps
+    from faultlab.c10d.taps import compiling, unobserved
+
+    taps.install()
+    imports.after(compiling.RULES, compiling.hide_taps)
+    imports.after(unobserved.CHECKPOINT_PROCESS, unobserved.tap_checkpoint_process)
+    leaving.watch_teardowns()
+
+
+def begin(plan: Plan) -> Recorder:
+    install_taps()
+    copy_on_write.install()
+    faulthandler.register(STACKS_SIGNAL, moved_high(open_to_append(plan.files + ".stacks")))
+    linux.libc.prctl(_PR_SET_PTRACER, plan.settings.harness, 0, 0, 0)  # so that its py-spy may look in
+    recorder = Recorder(plan)
+    endings.before_shutdown.append(Agent(recorder).stop)
+    code_coverage.start(plan.settings.coverage)
+    imports.watch()
+    if plan.rank is not None:
+        os.environ[OWNER_VARIABLE] = str(plan.id)
+    tap_points(recorder, plan.faults)
+    tap.observer = recorder
+    return recorder
+
+
+def tap_points(recorder: Recorder, faults: list[FaultPlan]) -> None:
+    """These taps cost something, so only a scenario that names their points gets them."""
+    points = {fault.at or "" for fault in faults}
+    if recorder.settings.survey or any(point.startswith("write:") for point in points):
+        writes.install()  # first, so that `call:builtins.open` lies over its tap
+    for point in sorted(points):
+        if point.startswith("call:"):
+            callables.tap_when_defined(recorder, point)
+
+
+def _in_forked_child() -> None:
+    """A child is not observed. It only says whose it is, in case it outlives its parent."""
+    recorder, tap.observer = tap.observer, None
+    endings.before_shutdown.clear()
+    if isinstance(recorder, Recorder):
+        recorder.ask("child", pid=os.getpid())
+    while after_fork:
+        after_fork.pop()()

@@ -1,0 +1,207 @@
+"""Lays a launch out for drawing: a lane for each process, with spans in rows, and marks."""
+
+from __future__ import annotations
+
+import heapq
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import chain, pairwise
+from operator import attrgetter, itemgetter
+from typing import TYPE_CHECKING, NamedTuple
+
+from faultlab.checks import Finding, describe_ranks
+from faultlab.checks.analysis.facts import Trial
+from faultlab.checks.words import counted
+from faultlab.history.model import Call, Launch, Link, Process, Wait
+from faultlab.history.reader import HISTORY_FILE
+from faultlab.report.html.deadlines import deadlines
+from faultlab.report.html.selection import chosen_calls, first_and_last
+from faultlab.report.moments import Moment, action, arguments, instants, timeout_text
+from faultlab.report.text import one_line, printable
+
+if TYPE_CHECKING:
+    from faultlab.scenario import Scenario
+
+_ROLES = ("service", "store", "launcher", "rank")
+_MOST_OF_A_KIND = 5_000  # marks, or spans other than calls, in all lanes together
+_ASYNC_GAP_S = 0.001  # a wait that begins later than this after its call gets a span for each
+
+
+@dataclass(frozen=True, eq=False)
+class Label:
+    """What a span says. The spans of a loop share one."""
+
+    kind: str  # how a wait ended, or "call", "fault", "link", "starved", "omitted"
+    name: str
+    notes: tuple[str, ...] = ()
+
+
+class Span(NamedTuple):
+    start: float
+    end: float
+    label: Label
+    call: Call | None = None
+
+
+@dataclass
+class Lane:
+    name: str
+    process: Process | None  # None: the lane of the launch as a whole
+    start: float
+    end: float
+    rows: list[list[Span]] = field(default_factory=list)  # each in order of time, without overlaps
+    marks: list[Moment] = field(default_factory=list)
+
+
+@dataclass
+class Layout:
+    """A launch as the page and the trace draw it."""
+
+    launch: Launch
+    lanes: list[Lane]  # helpers, ranks with their attempts together, then the launch's own if it holds any
+    omitted: str  # what was left out of a large launch, in words; empty if nothing was
+
+
+def lay_out(plan: Scenario, launch: Launch, findings: Sequence[Finding]) -> Layout:
+    by_process: dict[Process | None, Lane] = {
+        process: Lane(one_line(process.name), process, process.started, _end(process, launch))
+        for process in sorted(launch.processes, key=_order)
+    }
+    by_process[None] = Lane("faultlab", None, 0.0, launch.end)
+    labels, chosen = _Labels(), chosen_calls(launch, findings)
+    spans = {p: list(_calls(p, chosen[p], lane.end, labels)) if p else [] for p, lane in by_process.items()}
+    most = max(10, _MOST_OF_A_KIND // len(by_process))
+    starved = ((None, Span(*span, Label("starved", "machine overloaded"))) for span in launch.starved)
+    others, omitted_spans = first_and_last(
+        chain(_lasting_faults(plan, launch), _links(launch), starved),
+        most,
+        lambda owned: (owned[0], owned[1].label.name),
+    )
+    for owner, span in others:
+        spans[owner].append(span)
+    marks, omitted_marks = first_and_last(
+        chain(instants(plan, launch), deadlines(Trial(plan, launch))),
+        most,
+        # A fault that fires once must not be lost among the firings of another.
+        lambda moment: (moment.process, moment.kind, moment.fault),
+    )
+    for moment in sorted(marks, key=attrgetter("t")):
+        by_process[moment.process].marks.append(moment)
+    for owner, lane in by_process.items():
+        lane.rows = _packed(spans[owner])
+    lanes = [lane for lane in by_process.values() if lane.process or lane.rows or lane.marks]
+    drawn = sum(len(run) for runs in chosen.values() for run in runs)
+    return Layout(launch, lanes, _omitted(drawn, len(launch.calls), omitted_spans + omitted_marks))
+
+
+def _omitted(drawn: int, calls: int, others: int) -> str:
+    sentences = []
+    if drawn < calls:
+        sentences.append(
+            f"{calls - drawn:,} of {calls:,} calls are left out. "
+            "Those around the start, the end, faults, failed waits and findings are shown."
+        )
+    if others:
+        sentences.append(
+            f"Left out: {counted(others, 'repeated event')}, such as faults and deadlines. "
+            "The first and the last of each kind are shown."
+        )
+    return " ".join([*sentences, f"{HISTORY_FILE} holds everything."]) if sentences else ""
+
+
+def _order(process: Process) -> tuple[int, ...]:
+    return _ROLES.index(process.role), process.launcher or 0, process.rank or 0, process.attempt
+
+
+def _end(process: Process, launch: Launch) -> float:
+    return process.exit.t if process.exit else launch.end
+
+
+def _packed(spans: list[Span]) -> list[list[Span]]:
+    """Each span goes in the first row that is free at its start."""
+    rows: list[list[Span]] = []
+    busy: list[tuple[float, int]] = []
+    free: list[int] = []
+    for span in sorted(spans, key=itemgetter(0)):
+        while busy and busy[0][0] <= span.start:
+            heapq.heappush(free, heapq.heappop(busy)[1])
+        index = heapq.heappop(free) if free else len(rows)
+        if index == len(rows):
+            rows.append([])
+        rows[index].append(span)
+        heapq.heappush(busy, (span.end, index))
+    return rows
+
+
+class _Labels:
+    def __init__(self) -> None:
+        self._known: dict[Hashable, Label] = {}
+
+    def of(self, call: Call, wait: Wait | None) -> Label:
+        # Calls of one form share their `detail`, so its identity stands for the form.
+        key = id(call.detail), call.left_out, wait and (wait.ended, wait.error, wait.timeout_s, wait.asked_s)
+        if key not in self._known:
+            notes = tuple(printable(note[:2000]) for note in _notes(call, wait) if note)
+            self._known[key] = Label(wait.ended if wait else "call", one_line(call.op), notes)
+        return self._known[key]
+
+
+def _notes(call: Call, wait: Wait | None) -> Iterator[str]:
+    yield str(call.site or "")
+    yield arguments(call)
+    yield ", ".join(call.detail.get("keys", ()))
+    if call.group:
+        yield f"group {call.group.name} of {call.group.size}"
+    if call.left_out:
+        yield "left out by a fault"
+    if wait:
+        yield timeout_text(wait)
+        yield wait.error or ""
+
+
+def _calls(process: Process, runs: list[range], end: float, labels: _Labels) -> Iterator[Span]:
+    calls = process.calls
+    for earlier, later in pairwise(runs):
+        label = Label("omitted", f"{counted(later.start - earlier.stop, 'call')} not shown")
+        yield Span(calls[earlier.stop].t, calls[later.start].t, label)
+    for call in (calls[index] for run in runs for index in run):
+        if not call.waits:
+            yield Span(call.t, call.done or call.t, labels.of(call, None), call)
+        elif call.waits[0].start - call.t > _ASYNC_GAP_S:
+            yield Span(call.t, min(call.waits[0].start, call.done or end), labels.of(call, None), call)
+        for wait in call.waits:
+            yield Span(wait.start, wait.end or max(end, wait.start), labels.of(call, wait), call)
+
+
+def _lasting_faults(plan: Scenario, launch: Launch) -> Iterator[tuple[Process, Span]]:
+    labels = {
+        index: Label("fault", action(fault), (printable(fault.describe()),))
+        for index, fault in enumerate(plan.faults)
+        if fault.do in ("hang", "delay", "freeze")
+    }
+    for firing in launch.firings:
+        for target in firing.targets if firing.index in labels else ():
+            end = firing.until or max(firing.t, _end(target, launch))
+            yield target, Span(firing.t, end, labels[firing.index])
+
+
+def _links(launch: Launch) -> Iterator[tuple[Process, Span]]:
+    """One span for all the links of a process that one fault put in one state."""
+    following: dict[Hashable, float] = {}
+    seen: Counter[Hashable] = Counter()
+    merged: dict[Hashable, list[tuple[Link, float]]] = {}
+    for link in reversed(launch.links):
+        route = link.source, link.target, link.store
+        end = link.t if link.state == "reset" else following.get(route, _end(link.source, launch))
+        following[route] = link.t
+        if link.state != "open":
+            seen[route, link.state, link.fault] += 1
+            key = link.source, link.store, link.state, link.fault, seen[route, link.state, link.fault]
+            merged.setdefault(key, []).append((link, max(end, link.t)))
+    for periods in merged.values():
+        first = periods[-1][0]
+        to_host = first.store and any(store.hosted for store in first.target.stores)
+        whom = "the store" if to_host else describe_ranks(link.target for link, _ in periods)
+        label = Label("link", one_line(f"{first.state} → {whom}"))
+        yield first.source, Span(first.t, max(end for _, end in periods), label)

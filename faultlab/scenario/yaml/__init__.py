@@ -1,0 +1,1 @@
+"""Scenario files: finding, reading, expanding and writing them."""

@@ -1,0 +1,116 @@
+"""Which schedule a hunt tries next.
+
+A second harmful fault is worth trying only where the program goes after the first, and a fault-free run
+does not show that. So a run that got somewhere after its faults becomes a lead, which later schedules extend.
+"""
+
+from __future__ import annotations
+
+import itertools
+import random
+from collections import Counter, deque
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+from hypothesis import strategies as st
+
+from faultlab.scenario import Fault
+from faultlab.search.prober import Attempt
+from faultlab.search.space import drawing
+from faultlab.search.space.aim import BENIGN_ACTIONS, Aim
+from faultlab.search.space.moves import Move
+from faultlab.search.space.spots import Spot, ends_and_middle, loops, spots_of
+
+_MOST_HARMS = 3
+_MOST_DELAYS = 3
+_MOST_LEADS = 32  # of each kind
+_DRAWN, _CHOSEN = 48, 6  # in a round of size 1
+_ROUNDS_OF_A_SIZE, _LARGEST_ROUND = 20, 10
+
+
+class _Draw(NamedTuple):
+    lead: tuple[Fault, ...]
+    moves: list[Move]  # what it is about
+    delays: list[Move]  # thrown in
+
+
+class Schedules:
+    def __init__(self, spots: Sequence[Spot], aim: Aim, delay_s: float, seed: int) -> None:
+        self._aim, self._delay_s, self._random = aim, delay_s, random.Random(seed)
+        self._places = {_place(spot) for spot in spots}
+        self._last = {line[-1] for line in loops(spots)}
+        self._tried: Counter[Hashable] = Counter()
+        self._to_new_places: deque[st.SearchStrategy[_Draw]] = deque(maxlen=_MOST_LEADS)
+        self._that_went_on: deque[st.SearchStrategy[_Draw]] = deque(maxlen=_MOST_LEADS)
+        self._fresh = self._extending((), spots)
+
+    def __iter__(self) -> Iterator[tuple[Fault, ...]]:
+        """Endless. Of what Hypothesis draws, the schedules that are least like earlier ones are run."""
+        for number in itertools.count():
+            # Rounds grow, since Hypothesis keeps a few kilobytes for good each time that it is called.
+            size = min(_LARGEST_ROUND, 1 + number // _ROUNDS_OF_A_SIZE)
+            kinds = self._to_new_places, self._that_went_on
+            leads = [lead for kind in kinds for lead in self._random.sample(kind, min(size, len(kind)))]
+            strategy = st.one_of(self._fresh, *leads)
+            drawn = drawing.sample(strategy, _DRAWN * size, self._random.getrandbits(32))
+            self._random.shuffle(drawn)  # Hypothesis always begins with the simplest
+            for _ in range(min(_CHOSEN * size, len(drawn))):
+                drawn.remove(best := min(drawn, key=self._staleness))
+                self._tried.update(itertools.chain(*(self._traits(best.lead, move) for move in best.moves)))
+                yield (*best.lead, *(move.fault() for move in (*best.delays, *best.moves)))
+
+    def learn(self, attempt: Attempt) -> None:
+        faults = attempt.plan.faults
+        harms = sum(not fault.is_benign for fault in faults)
+        if (
+            attempt.outcome != "pass"
+            or not 0 < harms < _MOST_HARMS
+            or len(faults) > _MOST_HARMS + _MOST_DELAYS
+        ):
+            return
+        launch = attempt.run._history.launches[0]
+        last = max(f.t for f in launch.firings if not attempt.run.scenario.faults[f.index].is_benign)
+        after = [spot for spot in spots_of(attempt.run, self._aim) if spot.t > last]
+        if new := [spot for spot in after if _place(spot) not in self._places]:
+            self._places.update(map(_place, new))
+            self._add(self._to_new_places, faults, new)
+        if any(w.start > last and w.ended == "completed" and w.op != "destroy" for w in launch.waits):
+            self._add(self._that_went_on, faults, after)
+
+    def _add(
+        self, leads: deque[st.SearchStrategy[_Draw]], lead: tuple[Fault, ...], spots: list[Spot]
+    ) -> None:
+        strategy = self._extending(lead, [spot for loop in loops(spots) for spot in ends_and_middle(loop)])
+        leads.extend([] if strategy.is_empty else [strategy])
+
+    def _extending(self, lead: tuple[Fault, ...], spots: Sequence[Spot]) -> st.SearchStrategy[_Draw]:
+        """One more harmful fault, perhaps with a delay before it; or delays alone."""
+        actions = self._aim.actions
+        harm = drawing.moves(spots, [do for do in actions if do not in BENIGN_ACTIONS], self._delay_s)
+        delay = drawing.moves(spots, [do for do in actions if do in BENIGN_ACTIONS], self._delay_s)
+
+        def harmful(move: Move, delays: list[Move]) -> _Draw:
+            return _Draw(lead, [move], [delay for delay in delays if delay.spot.t <= move.spot.t])
+
+        kinds = (
+            [] if harm.is_empty else [st.builds(harmful, harm, st.lists(delay, max_size=not delay.is_empty))]
+        )
+        if not delay.is_empty:
+            delays = drawing.several(delay, 1, 1 if lead else _MOST_DELAYS)
+            kinds.append(delays.map(lambda moves: _Draw(lead, moves, [])))
+        return st.one_of(kinds)
+
+    def _staleness(self, draw: _Draw) -> float:
+        counts = (self._tried[trait] for move in draw.moves for trait in self._traits(draw.lead, move))
+        return sum(counts) / len(draw.moves)
+
+    def _traits(self, lead: tuple[Fault, ...], move: Move) -> tuple[Hashable, ...]:
+        """From coarse to fine: every line is tried before every rank, and every rank before every arrival."""
+        line = tuple(fault.do for fault in lead if not fault.is_benign), move.do, _place(move.spot)
+        part = "last" if move.spot in self._last else min(move.spot.nth, 2)
+        aspects = (), part, move.when, move.spot.seat, (part, move.when, move.spot.seat, move.delay_s)
+        return tuple((line, aspect) for aspect in aspects)
+
+
+def _place(spot: Spot) -> Hashable:
+    return spot.place, spot.seat.attempt > 1

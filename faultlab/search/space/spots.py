@@ -1,0 +1,149 @@
+"""The arrivals of a run at which a fault could strike, and which of them are alike."""
+
+from __future__ import annotations
+
+import glob
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+from faultlab.checks.analysis.facts import grouped
+from faultlab.checks.words import counted, rank_numbers
+from faultlab.history.model import Call, Process
+from faultlab.protocol.points import covers
+from faultlab.runner.result import Run
+from faultlab.runner.specs import WORK_FOLDER
+from faultlab.scenario import Scenario
+from faultlab.scenario.placeholders import escape, literal
+from faultlab.search.space.aim import Aim
+
+T = TypeVar("T")
+
+_VARYING = re.compile(r"(?<=tmp)[a-z0-9_]{8}|[0-9a-f]{8,}|\d+")  # temporary names, ids, pids, steps, ranks
+
+
+class Seat(NamedTuple):
+    """A process, as a fault names it. `launcher` is set only where there are several."""
+
+    rank: int
+    launcher: int | None = None
+    attempt: int = 1
+
+    def __str__(self) -> str:
+        launcher = "" if self.launcher is None else f"{self.launcher}/"
+        return f"{launcher}{self.rank}" + f"#{self.attempt}" * (self.attempt > 1)
+
+
+@dataclass(frozen=True, slots=True)
+class Spot:
+    """One arrival of one process at a point."""
+
+    seat: Seat
+    at: str
+    nth: int
+    site: str = ""
+    t: float = 0.0
+    is_root: bool = False
+    callers: tuple[str, ...] = ()  # the lines that led to `site`, innermost first
+
+    @property
+    def place(self) -> tuple[str, ...]:
+        """What the iterations of a loop have in common, and two calls of one helper do not."""
+        return self.at, self.site, *self.callers
+
+
+def runs_a_function(scenario: Scenario) -> bool:
+    """A closure and a marked test are functions too."""
+    return not scenario.command and not (scenario.run and scenario.function is None)
+
+
+def spots_of(run: Run, aim: Aim) -> list[Spot]:
+    """Those of the first launch that `aim` admits, in order of time."""
+    is_function = runs_a_function(run.scenario)
+    spots = []
+    for process in run._history.launches[0].ranks if run._history.launches else ():
+        seat = _seat(run, process)
+        inside = not is_function  # a function's group is faultlab's to create and destroy
+        for call, at, nth in _arrivals(run, process):
+            inside |= call.op == "start"
+            wanted = aim.names(call.op) if aim.points else inside and (aim.full or call.parent is None)
+            if wanted and not call.left_out:  # or else another fault strikes there first
+                site = str(call.site) if call.site and call.op not in ("start", "exit") else ""
+                callers = tuple(map(str, call.callers)) if site else ()
+                spots.append(Spot(seat, at, nth, site, call.t, _is_root(call), callers))
+            inside &= not (is_function and call.op == "exit")
+    return sorted(spots, key=lambda spot: spot.t)
+
+
+def _seat(run: Run, process: Process) -> Seat:
+    return Seat(
+        process.rank or 0, process.launcher if len(run.scenario.command) > 1 else None, process.attempt
+    )
+
+
+def _is_root(call: Call) -> bool:
+    """A root is recorded by its rank within the group."""
+    member = call.group.members.get(call.detail.get("root", -1)) if call.group else None
+    return member is not None and member.process is call.process
+
+
+def was_reached(run: Run, spot: Spot) -> bool:
+    """Whether another run got there. How often a program polls its store is a matter of timing."""
+    point = literal(spot.at) or spot.at
+    processes = (
+        p for launch in run._history.launches[:1] for p in launch.ranks if _seat(run, p) == spot.seat
+    )
+    arrivals = sum(covers(point, call.op) for process in processes for call in process.calls)
+    return arrivals >= (1 if point.startswith("store.") else spot.nth)
+
+
+def _arrivals(run: Run, process: Process) -> Iterator[tuple[Call, str, int]]:
+    """Each call, with the `at` and `nth` that name it in another run too."""
+    globs = {call.op: _glob(run, call.op) for call in process.calls if call.op.startswith("write:")}
+    distinct, writes = set(globs.values()), Counter[str]()
+    for call in process.calls:
+        if point := globs.get(call.op):
+            writes.update(other for other in distinct if other == point or covers(other, call.op))
+            yield call, escape(point), writes[point]
+        elif call.op != "connect":  # a wait, but no point
+            yield call, escape(call.op), call.nth
+
+
+def _glob(run: Run, op: str) -> str:
+    """A file of a private copy that is not below `cwd` has the run's own folder in its name."""
+    named = glob.escape(op).replace(glob.escape(f"write:{run.dir}/{WORK_FOLDER}/"), "write:*/", 1)
+    return re.sub(r"\*{2,}", "*", _VARYING.sub("*", named))
+
+
+def ends_and_middle(items: Sequence[T]) -> list[T]:
+    return [items[index] for index in sorted({0, (len(items) - 1) // 2, len(items) - 1})]
+
+
+def loops(spots: Sequence[Spot]) -> list[list[Spot]]:
+    """The arrivals of each process from each call stack."""
+    return grouped(spots, lambda spot: (spot.seat, spot.place))
+
+
+def merged(spots: Sequence[Spot]) -> tuple[list[Spot], list[str]]:
+    """The first, a middle one and the last of ranks that do the same, and of each loop; and that in words."""
+    kept, notes = list[Spot](), list[str]()
+    processes = sorted(grouped(spots, lambda spot: spot.seat), key=lambda own: own[0].seat)
+    for alike in grouped(processes, _conduct):
+        chosen = ends_and_middle(alike)
+        if len(chosen) < len(alike):
+            every, some = (rank_numbers(own[0].seat.rank for own in these) for these in (alike, chosen))
+            notes.append(f"{every} reach the same points: tried {some}")
+        for loop in loops([spot for own in chosen for spot in own]):
+            picked = ends_and_middle(loop)
+            kept += picked
+            if len(picked) < len(loop):
+                where = " at ".join(filter(None, [loop[0].at, " from ".join(loop[0].place[1:])]))
+                numbers = ", ".join(f"#{spot.nth}" for spot in picked)
+                notes.append(f"{where} is reached {counted(len(loop), 'time')}: tried {numbers}")
+    return sorted(kept, key=lambda spot: spot.t), list(dict.fromkeys(notes))
+
+
+def _conduct(own: list[Spot]) -> tuple[object, ...]:
+    return own[0].seat[1:], *((spot.place, spot.is_root) for spot in own)

@@ -1,0 +1,1 @@
+"""Linux helpers: /proc, pidfds, loopback and the reaper. Standard library only."""
