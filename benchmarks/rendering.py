@@ -61,7 +61,7 @@ def recorded(story: Story) -> Iterator[bytes]:
 
 
 def timed(scenario: Scenario, folder: Path) -> list[float]:
-    """The seconds of each stage."""
+    """The seconds of each context."""
     gc.collect()
     marks = [time.perf_counter()]
     history = read(folder)

@@ -22,7 +22,7 @@ from faultlab.scenario import Fault, Scenario, load
 from faultlab.search.hunt import Hunt
 from faultlab.search.search import Search
 from faultlab.search.space.aim import Aim
-from faultlab.search.space.variants import Plan
+from faultlab.search.space.variants import Candidate
 from faultlab.search.sweep import Sweep
 
 BUGS = Path(__file__).parent / "planted" / "bugs.yaml"
@@ -51,9 +51,9 @@ class RandomKills(Search):
     def _explore(self) -> None:
         draw, span_s = random.Random(self.seed), self._spots[-1].t - self._spots[0].t
 
-        def plan() -> Plan:
-            ranks = draw.sample(range(self.calm.run.scenario.ranks), self.kills)
-            return Plan(
+        def plan() -> Candidate:
+            ranks = draw.sample(range(self.fault_free.run.scenario.ranks), self.kills)
+            return Candidate(
                 tuple(Fault(do="kill", rank=r, later=round(draw.uniform(0, span_s), 4)) for r in ranks)
             )
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from faultlab.checks.analysis.facts import Results, Trial, grouped
+from faultlab.checks.analysis.facts import LaunchFacts, Results, grouped
 from faultlab.checks.finding import Finding
 from faultlab.checks.words import at, call_at, describe_ranks, limit, measured, wait_text
 from faultlab.history.model import Abort, Group, Process, Wait
@@ -11,53 +11,53 @@ from faultlab.protocol.points import OPERATIONS
 _STOCK_ABORT = "torch's own abort wakes no gloo waiter. faultlab.recovery.abort does."
 
 
-def check(trial: Trial) -> Results:
-    waiters = _waiters(trial)
-    if not waiters and "abort_within" in trial.expect.model_fields_set:
-        why = "no abort met a waiter" if trial.launch.aborts else "nothing was aborted"
+def check(facts: LaunchFacts) -> Results:
+    waiters = _waiters(facts)
+    if not waiters and "abort_within" in facts.expect.model_fields_set:
+        why = "no abort met a waiter" if facts.launch.aborts else "nothing was aborted"
         yield f"abort_within had nothing to time: {why}"
-    allowed_s = trial.expect.abort_within
+    allowed_s = facts.expect.abort_within
     late, excuses = [], []
     for wait, abort in waiters.items():
-        late_s = trial.blocked_s(wait, abort.t) - allowed_s
+        late_s = facts.blocked_s(wait, abort.t) - allowed_s
         if late_s > 0:
-            doubt = trial.excuse("abort_within", max(abort.t, wait.start), trial.end_of(wait), late_s)
+            doubt = facts.excuse("abort_within", max(abort.t, wait.start), facts.end_of(wait), late_s)
             excuses += [doubt] if doubt else []
             late += [] if doubt else [wait]
     yield from excuses[:1]
     for waits in grouped(late, lambda wait: (wait.op, wait.call.site)):
-        worst = max(waits, key=lambda wait: trial.blocked_s(wait, waiters[wait].t))
-        blocked = measured(trial.blocked_s(worst, waiters[worst].t))
+        worst = max(waits, key=lambda wait: facts.blocked_s(wait, waiters[wait].t))
+        blocked = measured(facts.blocked_s(worst, waiters[worst].t))
         least = "at least " * (worst.end is None)
         trouble = (
             f"stayed blocked in {call_at(worst.call)} for {least}{blocked} (allowed: {limit(allowed_s)})"
         )
-        yield _finding(trial, waits, waiters[worst], "blocked", trouble)
-    lied_to = [wait for wait in waiters if _absent(trial, wait)]
+        yield _finding(facts, waits, waiters[worst], "blocked", trouble)
+    lied_to = [wait for wait in waiters if _absent(facts, wait)]
     for waits in grouped(lied_to, lambda wait: (wait.op, wait.call.site)):
-        absent = describe_ranks(_absent(trial, waits[0]))
+        absent = describe_ranks(_absent(facts, waits[0]))
         trouble = f"saw {call_at(waits[0].call)} succeed, which {absent} had never issued"
-        yield _finding(trial, waits, waiters[waits[0]], "false success", trouble)
+        yield _finding(facts, waits, waiters[waits[0]], "false success", trouble)
 
 
-def _waiters(trial: Trial) -> dict[Wait, Abort]:
+def _waiters(facts: LaunchFacts) -> dict[Wait, Abort]:
     """Each wait that an abort met or that began on an aborted group, with the first such abort."""
     waiters: dict[Wait, Abort] = {}
     first: dict[tuple[Process, Group | None], Abort] = {}
-    for abort in reversed(trial.launch.aborts):
+    for abort in reversed(facts.launch.aborts):
         waiters |= dict.fromkeys(abort.waits, abort)
         if abort.group:
             first[abort.process, abort.group] = abort
-    for wait in trial.launch.waits if first else ():
+    for wait in facts.launch.waits if first else ():
         earliest = first.get((wait.process, wait.call.group))
         if earliest and wait.start >= earliest.t:
             waiters[wait] = earliest
     return waiters
 
 
-def _absent(trial: Trial, wait: Wait) -> list[Process]:
+def _absent(facts: LaunchFacts, wait: Wait) -> list[Process]:
     """The peers without whom a wait cannot have completed, and who had not issued their half."""
-    call, order = wait.call, trial.order
+    call, order = wait.call, facts.order
     if wait.ended != "completed" or call.op not in OPERATIONS or call.left_out or call.group is None:
         return []
     peers = order.peers(call)
@@ -68,15 +68,15 @@ def _absent(trial: Trial, wait: Wait) -> list[Process]:
         ]
     elif call.op == "reduce" and not is_root:
         peers = []
-    absent = [peer for peer in peers if not order.counterpart(call, peer, trial.end_of(wait))]
+    absent = [peer for peer in peers if not order.counterpart(call, peer, facts.end_of(wait))]
     return [] if call.op == "recv" and absent != peers else absent
 
 
-def _finding(trial: Trial, waits: list[Wait], abort: Abort, kind: str, trouble: str) -> Finding:
+def _finding(facts: LaunchFacts, waits: list[Wait], abort: Abort, kind: str, trouble: str) -> Finding:
     processes = {wait.process for wait in waits}
     whose = "the program's" if abort.fault is None else "the injected"
     what = "group" if abort.group else "work"
-    return trial.finding(
+    return facts.finding(
         "abort",
         f"after {whose} abort of the {what}{at(abort.site)}, {describe_ranks(processes)} {trouble}",
         t=min(abort.t, waits[0].start),
@@ -88,6 +88,6 @@ def _finding(trial: Trial, waits: list[Wait], abort: Abort, kind: str, trouble: 
         kind=kind,
         detail=[wait_text(waits[0])],
         hint=_STOCK_ABORT
-        if (kind, abort.via, trial.scenario.backend) == ("blocked", "torch", "gloo")
+        if (kind, abort.via, facts.scenario.backend) == ("blocked", "torch", "gloo")
         else None,
     )

@@ -6,7 +6,7 @@ from math import inf
 from typing import Any
 
 from faultlab.checks.analysis.endings import is_clean
-from faultlab.checks.analysis.facts import Results, Trial
+from faultlab.checks.analysis.facts import LaunchFacts, Results
 from faultlab.checks.values import Values, canonical, values_of, versions, why_incomparable
 from faultlab.checks.words import quoted
 from faultlab.history.model import History, Launch, Process
@@ -18,26 +18,26 @@ _STEP = frozenset({"step"})
 _PROGRAM_KEYS = ("run", "command", "ranks", "env", "cwd")
 
 
-def check(trial: Trial) -> Results:
-    if not (trial.played_out and trial.expect.same_as_baseline):
+def check(facts: LaunchFacts) -> Results:
+    if not (facts.played_out and facts.expect.same_as_baseline):
         return
-    if not trial.baselines or not all(_is_sound(trial, baseline) for baseline in trial.baselines):
+    if not facts.baselines or not all(_is_sound(facts, baseline) for baseline in facts.baselines):
         why = (
             "a fault-free run did not end well"
-            if trial.baselines
+            if facts.baselines
             else "no fault-free run is stored with this one"
         )
         yield f"same_as_baseline had nothing to compare with: {why}"
         return
-    if any(_was_cut_short(trial, baseline) for baseline in trial.baselines):
+    if any(_was_cut_short(facts, baseline) for baseline in facts.baselines):
         yield (
             "same_as_baseline had nothing to compare with: a fault-free run did less than half of this one's "
             "work, as if it had resumed from this one's checkpoint; keep checkpoints in ${workdir}"
         )
         return
-    values = Values(trial)
-    for name in trial.expect.same_as_baseline:
-        first, *others = (_reference(trial, baseline, name) for baseline in trial.baselines)
+    values = Values(facts)
+    for name in facts.expect.same_as_baseline:
+        first, *others = (_reference(facts, baseline, name) for baseline in facts.baselines)
         if incomparable := why_incomparable(name, first.values()):
             yield f"same_as_baseline had nothing to compare with: {incomparable}"
         elif _is_ambiguous(values, name):
@@ -58,21 +58,24 @@ def _number(process: Process) -> _Number:
     return process.launcher or 0, process.rank
 
 
-def _is_sound(trial: Trial, baseline: History) -> bool:
-    launches = baseline.launches[: trial.launch.number]
+def _is_sound(facts: LaunchFacts, baseline: History) -> bool:
+    launches = baseline.launches[: facts.launch.number]
     ranks = [process for launch in launches for process in launch.last_attempts]
     whole = not baseline.cut_off and all(launch.finished for launch in launches)
     return whole and all(process.exit and is_clean(process, process.exit) for process in ranks)
 
 
-def _was_cut_short(trial: Trial, baseline: History) -> bool:
+def _was_cut_short(facts: LaunchFacts, baseline: History) -> bool:
     """After a restart only steps count, as recovery has collectives of its own."""
-    launches, calm = [one.launch for one in (*trial.earlier, trial)], baseline.launches[: trial.launch.number]
+    launches, fault_free = (
+        [one.launch for one in (*facts.earlier, facts)],
+        baseline.launches[: facts.launch.number],
+    )
     first_attempts = [process for process in launches[0].ranks if process.attempt == 1]
     steps = max(_most_work(launch, launch.ranks, _STEP) for launch in launches)
     collectives = _most_work(launches[0], first_attempts, COLLECTIVES)
     return any(
-        done > 2 * sum(_most_work(launch, launch.ranks, ops) for launch in calm)
+        done > 2 * sum(_most_work(launch, launch.ranks, ops) for launch in fault_free)
         for done, ops in ((steps, _STEP), (collectives, COLLECTIVES))
     )
 
@@ -87,18 +90,18 @@ def _most_work(launch: Launch, processes: list[Process], ops: frozenset[str]) ->
     return max(map(work, processes), default=0)
 
 
-def _reference(trial: Trial, baseline: History, name: str) -> dict[_Number, Any]:
+def _reference(facts: LaunchFacts, baseline: History, name: str) -> dict[_Number, Any]:
     """With no fault the first launch may do all the work, and leave the later ones nothing to report.
 
     A relaunch of the same program is compared with the first of the series, which ran uninterrupted. The
     fault-free run's own relaunch resumes too, and so has any bug that resuming has.
     """
-    launches, first = baseline.launches[: trial.launch.number], _first_of_series(trial)
+    launches, first = baseline.launches[: facts.launch.number], _first_of_series(facts)
     candidates = launches[first:] + launches[:first][::-1]
     if name == "weights":  # as trained, rather than as a launch with no step left has loaded them
         candidates.sort(key=lambda launch: not any(call.op == "step" for call in launch.calls))
     for launch in candidates:
-        everyone = {_number(process): values_of(trial.scenario, process) for process in launch.last_attempts}
+        everyone = {_number(process): values_of(facts.scenario, process) for process in launch.last_attempts}
         if found := {key: values[name] for key, values in everyone.items() if name in values}:
             return found
     return {}
@@ -109,11 +112,11 @@ def _is_ambiguous(values: Values, name: str) -> bool:
     return len(held) > len({number for number, _ in held})
 
 
-def _first_of_series(trial: Trial) -> int:
+def _first_of_series(facts: LaunchFacts) -> int:
     """The index of the earliest launch that only plain relaunches separate from this one."""
-    first = trial
-    for earlier in reversed(trial.earlier):
-        if any(getattr(earlier.scenario, key) != getattr(trial.scenario, key) for key in _PROGRAM_KEYS):
+    first = facts
+    for earlier in reversed(facts.earlier):
+        if any(getattr(earlier.scenario, key) != getattr(facts.scenario, key) for key in _PROGRAM_KEYS):
             break
         first = earlier
     return first.launch.number - 1

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
-from faultlab.checks.analysis.facts import Results, Trial, grouped
+from faultlab.checks.analysis.facts import LaunchFacts, Results, grouped
 from faultlab.checks.analysis.signature import scrubbed
 from faultlab.checks.finding import Finding
 from faultlab.checks.words import at, counted, describe_ranks, listed
@@ -21,20 +21,20 @@ _PINNED = (
 )
 
 
-def check(trial: Trial) -> Results:
-    always = trial.expect.cleanup == "always"
+def check(facts: LaunchFacts) -> Results:
+    always = facts.expect.cleanup == "always"
     judged = ("forced", "ordinary") if always else ("forced",)
-    left = [(p, p.leaving) for p in trial.launch.ranks if p.leaving and p.leaving.how in judged]
+    left = [(p, p.leaving) for p in facts.launch.ranks if p.leaving and p.leaving.how in judged]
     if always and not left:
         yield "`cleanup: always` had nothing to look at: no rank was seen to leave by itself"
     unclean = [(process, leaving) for process, leaving in left if leaving.alive]
     for alike in grouped(unclean, lambda one: (_kind(one[1]), one[1].site)):
-        yield _finding(trial, alike)
-    if unseen := [process for process in trial.launch.ranks if _exited_unseen_in_a_group(process)]:
-        yield trial.finding(
+        yield _finding(facts, alike)
+    if unseen := [process for process in facts.launch.ranks if _exited_unseen_in_a_group(process)]:
+        yield facts.finding(
             "cleanup",
             f"{describe_ranks(unseen)} exited from native code with the default group not destroyed",
-            t=min(map(trial.gone_at, unseen)),
+            t=min(map(facts.gone_at, unseen)),
             processes=unseen,
             culprits=unseen,
             kind="native exit",
@@ -54,13 +54,13 @@ def _kind(leaving: Leaving) -> str:
     return scrubbed(leaving.via or leaving.how)
 
 
-def _finding(trial: Trial, unclean: list[tuple[Process, Leaving]]) -> Finding:
+def _finding(facts: LaunchFacts, unclean: list[tuple[Process, Leaving]]) -> Finding:
     processes = [process for process, _ in unclean]
     first, leaving = min(unclean, key=lambda one: one[1].t)
     forced = leaving.how == "forced"
     how = f"left by {leaving.via or 'force'}{at(leaving.site)}" if forced else "ended"
     holders = dict.fromkeys(holder for _, one in unclean for holder in one.alive.holders)
-    return trial.finding(
+    return facts.finding(
         "cleanup",
         f"{describe_ranks(processes)} {how} with {_alive(leaving.alive)} still alive",
         t=leaving.t,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from faultlab.checks.analysis.facts import Results, Trial, grouped
+from faultlab.checks.analysis.facts import LaunchFacts, Results, grouped
 from faultlab.checks.words import describe_ranks
 
 _LACKS = {
@@ -12,18 +12,18 @@ _LACKS = {
 }
 
 
-def check(trial: Trial) -> Results:
-    asked = [process for process in trial.ranks if trial.played_out and trial.asked[process].dump]
+def check(facts: LaunchFacts) -> Results:
+    asked = [process for process in facts.ranks if facts.played_out and facts.asked[process].dump]
     if unseen := [process for process in asked if process.dump is None]:
         yield f"the dump of {describe_ranks(unseen)} was not looked for"
     bad = [(process, process.dump) for process in asked if process.dump and process.dump.state != "whole"]
     for alike in grouped(bad, lambda one: one[1].state):
         processes, dump = [process for process, _ in alike], alike[0][1]
         paths = dump.path + " and the like" * any(other.path != dump.path for _, other in alike)
-        yield trial.finding(
+        yield facts.finding(
             "dump",
             f"{describe_ranks(processes)} ended with {_LACKS[dump.state]} at {paths}",
-            t=min(map(trial.gone_at, processes)),
+            t=min(map(facts.gone_at, processes)),
             processes=processes,
             culprits=processes,
             kind=dump.state,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from faultlab.checks.analysis.facts import Results, Trial, grouped
+from faultlab.checks.analysis.facts import LaunchFacts, Results, grouped
 from faultlab.checks.finding import Finding
 from faultlab.checks.words import clipped, describe_ranks, limit
 from faultlab.history.model import Leak, Process, Store
@@ -15,16 +15,16 @@ _RACED = (
 )
 
 
-def check(trial: Trial) -> Results:
-    for leaks in grouped(trial.launch.leaks, _kind):
-        yield _processes(trial, leaks)
-    files = trial.launch.store_files
-    if trial.expect.store_removed and not files:
+def check(facts: LaunchFacts) -> Results:
+    for leaks in grouped(facts.launch.leaks, _kind):
+        yield _processes(facts, leaks)
+    files = facts.launch.store_files
+    if facts.expect.store_removed and not files:
         yield "store_removed had nothing to look at: no FileStore was created; set `store: file`"
-    abrupt = any(map(_died_abruptly, trial.launch.ranks))
+    abrupt = any(map(_died_abruptly, facts.launch.ranks))
     for path in (path for path, left in files.items() if left):
-        if trial.expect.store_removed or not (abrupt or _released_by_all(trial, path)):
-            yield _file(trial, path)
+        if facts.expect.store_removed or not (abrupt or _released_by_all(facts, path)):
+            yield _file(facts, path)
 
 
 def _kind(leak: Leak) -> str:
@@ -33,15 +33,15 @@ def _kind(leak: Leak) -> str:
     )
 
 
-def _processes(trial: Trial, leaks: list[Leak]) -> Finding:
+def _processes(facts: LaunchFacts, leaks: list[Leak]) -> Finding:
     owners = [leak.owner for leak in leaks if leak.owner]
     orphans = [leak.process for leak in leaks if leak.process]
     who = describe_ranks(orphans) or ("a process" if len(leaks) == 1 else f"{len(leaks)} processes")
     whom = describe_ranks(owners) or "the launch"
     killed = any(owner.exit and owner.exit.signal for owner in owners)
-    return trial.finding(
+    return facts.finding(
         "leak",
-        f"{who} outlived {whom} by more than {limit(trial.expect.leak_grace)}",
+        f"{who} outlived {whom} by more than {limit(facts.expect.leak_grace)}",
         t=min((owner.exit.t for owner in owners if owner.exit), default=leaks[0].t),
         processes=orphans or owners,
         culprits=owners,
@@ -59,36 +59,36 @@ def _died_abruptly(process: Process) -> bool:
     return leaving.how != "ordinary" and bool(leaving.alive)
 
 
-def _opened(trial: Trial, path: str) -> list[tuple[Process, Store]]:
-    return [(p, store) for p in trial.launch.processes for store in p.stores if store.address == path]
+def _opened(facts: LaunchFacts, path: str) -> list[tuple[Process, Store]]:
+    return [(p, store) for p in facts.launch.processes for store in p.stores if store.address == path]
 
 
-def _released_by_all(trial: Trial, path: str) -> bool:
+def _released_by_all(facts: LaunchFacts, path: str) -> bool:
     """Then the program has done its part, and only a race in torch can have kept the file.
 
     A FileStore's destructor updates two counters in two steps, and removes the file if it was last at both.
     """
-    opened = _opened(trial, path)
+    opened = _opened(facts, path)
     return bool(opened) and all(
         0 < (store.world_size or 0) <= len(opened) and process.leaving and not process.leaving.alive.stores
         for process, store in opened
     )
 
 
-def _file(trial: Trial, path: str) -> Finding:
-    opened = _opened(trial, path)
+def _file(facts: LaunchFacts, path: str) -> Finding:
+    opened = _opened(facts, path)
     users = [process for process, _ in opened]
     holders = [p for p in users if p.leaving and p.leaving.alive.stores]
     owners = [process for process in users if _died_abruptly(process)] or holders
     cause = f"{describe_ranks(owners)} never released the store; " if owners else ""
     uncounted = any((store.world_size or -1) < 0 for _, store in opened)
-    return trial.finding(
+    return facts.finding(
         "leak",
         f"{cause}the FileStore's file {path} was left behind",
-        t=trial.launch.end,
+        t=facts.launch.end,
         processes=users,
         culprits=owners or users,
         kind="store file",
-        hint=_UNCOUNTED if uncounted else _RACED if _released_by_all(trial, path) else None,
+        hint=_UNCOUNTED if uncounted else _RACED if _released_by_all(facts, path) else None,
         may_follow=True,
     )

@@ -9,7 +9,7 @@ from math import prod
 from faultlab.c10d.errors import is_refusal
 from faultlab.checks import mismatch_groups
 from faultlab.checks.analysis.disagreement import disagreement
-from faultlab.checks.analysis.facts import Results, Trial, grouped, merged
+from faultlab.checks.analysis.facts import LaunchFacts, Results, grouped, merged
 from faultlab.checks.analysis.order import completed
 from faultlab.checks.finding import Finding
 from faultlab.checks.words import rank_numbers
@@ -19,52 +19,52 @@ _Aspect = tuple[str, Callable[[Call], Hashable]]  # its name, and a call's words
 _ARGUMENTS = {"root": "root", "dtype": "dtype", "reduction": "reduce"}
 
 
-def check(trial: Trial) -> Results:
-    yield from mismatch_groups.check(trial)
-    broken = _breakages(trial)
-    findings = (_first_clash(trial, group, broken[group]) for group in trial.order.collectives)
+def check(facts: LaunchFacts) -> Results:
+    yield from mismatch_groups.check(facts)
+    broken = _breakages(facts)
+    findings = (_first_clash(facts, group, broken[group]) for group in facts.order.collectives)
     # The same line going wrong in every subgroup is one mistake.
     yield from map(merged, grouped(filter(None, findings), lambda finding: finding.signature))
 
 
-def _breakages(trial: Trial) -> dict[Group | None, float]:
+def _breakages(facts: LaunchFacts) -> dict[Group | None, float]:
     """When each group first failed or lost a member. What error handlers issue after that meets nobody."""
     first: dict[Group | None, float] = {}
-    for group, t in _harms(trial):
+    for group, t in _harms(facts):
         first[group] = min(t, first.get(group, t))
     return first
 
 
-def _harms(trial: Trial) -> Iterator[tuple[Group | None, float]]:
-    launch = trial.launch
+def _harms(facts: LaunchFacts) -> Iterator[tuple[Group | None, float]]:
+    launch = facts.launch
     for wait in launch.waits:
         # An exception raised in place of a call, or for its arguments, does the group no harm.
         if wait.ended in ("raised", "aborted") and not (wait.call.left_out or is_refusal(wait.error or "")):
-            yield wait.call.group, trial.end_of(wait)
+            yield wait.call.group, facts.end_of(wait)
     yield from ((abort.group, abort.t) for abort in launch.aborts if abort.via == "faultlab")
-    yield from ((f.call.group, f.t) for f in launch.firings if f.call and trial.fault(f).do == "timeout")
+    yield from ((f.call.group, f.t) for f in launch.firings if f.call and facts.fault(f).do == "timeout")
     # The harness hears of an exit later than the peers do.
-    deaths = {p: f.t for f in launch.firings if trial.fault(f).do in ("kill", "exit") for p in f.targets}
+    deaths = {p: f.t for f in launch.firings if facts.fault(f).do in ("kill", "exit") for p in f.targets}
     for group in launch.groups:
-        yield group, min(deaths.get(m.process) or trial.gone_at(m.process) for m in group.members.values())
+        yield group, min(deaths.get(m.process) or facts.gone_at(m.process) for m in group.members.values())
 
 
-def _first_clash(trial: Trial, group: Group, broken_at: float) -> Finding | None:
+def _first_clash(facts: LaunchFacts, group: Group, broken_at: float) -> Finding | None:
     """Only the first counts: after it the members are out of step."""
-    order = trial.order
+    order = facts.order
     for position, row in enumerate(zip_longest(*order.collectives[group].values())):
         calls = [call for call in row if call]
         op, detail = calls[0].op, calls[0].detail
         if op != "all_to_all" and all(call.op == op and call.detail == detail for call in calls):
             continue
         met = [call for call in calls if call.t < broken_at or completed(call)]
-        for name, say in _aspects(trial, met) if len(met) > 1 else ():
+        for name, say in _aspects(facts, met) if len(met) > 1 else ():
             versions = {say(call) for call in met} - {None}
             if len(versions) > 1:
                 # Latecomers met nobody, but they show what most of the group meant to do.
                 voters = [call for call in calls if say(call) in versions]
                 return disagreement(
-                    trial,
+                    facts,
                     {call: str(say(call)) for call in voters},
                     name,
                     f"as collective {position + 1} of the group of {rank_numbers(group.ranks)}",
@@ -73,13 +73,13 @@ def _first_clash(trial: Trial, group: Group, broken_at: float) -> Finding | None
     return None
 
 
-def _aspects(trial: Trial, calls: list[Call]) -> list[_Aspect]:
+def _aspects(facts: LaunchFacts, calls: list[Call]) -> list[_Aspect]:
     aspects: list[_Aspect] = [("operation", lambda call: call.op)]
     if calls[0].op.endswith("barrier") or any(call.op != calls[0].op for call in calls):
         return aspects
     aspects += [(name, _argument(name, key)) for name, key in _ARGUMENTS.items()]
     if calls[0].op == "all_to_all" and (len(_variants(calls)) > 1 or any(map(_is_uneven, calls))):
-        return [*aspects, *_exchange(trial, calls)]
+        return [*aspects, *_exchange(facts, calls)]
     return [*aspects, ("shape", _shape(calls))]
 
 
@@ -125,11 +125,11 @@ def _portions(call: Call, prefix: str, size: int) -> list[int] | None:
     return sizes if len(sizes) == size else None
 
 
-def _exchange(trial: Trial, calls: list[Call]) -> list[_Aspect]:
+def _exchange(facts: LaunchFacts, calls: list[Call]) -> list[_Aspect]:
     """Portions may differ, so long as each receiver expects what its sender sends."""
     size = calls[0].group.size if calls[0].group else 0
     seats = [
-        (index, call) for call in calls if (index := trial.order.index(call)) is not None and index < size
+        (index, call) for call in calls if (index := facts.order.index(call)) is not None and index < size
     ]
     expected = {call: _portions(call, "out_", size) for call in calls}
     for source, sender in seats:

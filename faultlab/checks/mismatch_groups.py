@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import zip_longest
 
 from faultlab.checks.analysis.disagreement import disagreement
-from faultlab.checks.analysis.facts import Trial, grouped
+from faultlab.checks.analysis.facts import LaunchFacts, grouped
 from faultlab.checks.finding import Finding
 from faultlab.checks.words import rank_numbers
 from faultlab.history.model import Call, Group, Process
@@ -21,10 +21,10 @@ _UNEQUAL_AGENTS = (
 )
 
 
-def check(trial: Trial) -> Iterator[Finding]:
-    calls = [call for call in trial.launch.calls if call.op == "init" or call.op == "new_group"]
-    yield from _world_sizes(trial, [call for call in calls if call.op == "init" and call.waits])
-    yield from _new_groups(trial, calls)
+def check(facts: LaunchFacts) -> Iterator[Finding]:
+    calls = [call for call in facts.launch.calls if call.op == "init" or call.op == "new_group"]
+    yield from _world_sizes(facts, [call for call in calls if call.op == "init" and call.waits])
+    yield from _new_groups(facts, calls)
 
 
 def _world_size(call: Call) -> int | None:
@@ -39,20 +39,20 @@ def _store(call: Call) -> str | None:
     return next((store.address for store in reversed(call.process.stores) if store.t >= call.t), None)
 
 
-def _world_sizes(trial: Trial, inits: list[Call]) -> Iterator[Finding]:
+def _world_sizes(facts: LaunchFacts, inits: list[Call]) -> Iterator[Finding]:
     """A restart or a second init may change the size, so only those that tried to meet are compared."""
     sizes = {call: size for call in inits if (size := _world_size(call)) and _store(call)}
     for alike in grouped(sizes, lambda call: (_store(call), call.nth, call.process.attempt)):
         if len({sizes[call] for call in alike}) == 1:
             continue
         clashing = [
-            a for a in alike if any(sizes[a] != sizes[b] and _tried_to_meet(trial, a, b) for b in alike)
+            a for a in alike if any(sizes[a] != sizes[b] and _tried_to_meet(facts, a, b) for b in alike)
         ]
         if clashing:
-            identical = "TORCH_ELASTIC_WORKER_IDENTICAL" in str([trial.scenario.env, trial.scenario.command])
-            met = [a for a in alike if any(_tried_to_meet(trial, a, b) for b in clashing)]
+            identical = "TORCH_ELASTIC_WORKER_IDENTICAL" in str([facts.scenario.env, facts.scenario.command])
+            met = [a for a in alike if any(_tried_to_meet(facts, a, b) for b in clashing)]
             yield disagreement(
-                trial,
+                facts,
                 {call: f"init with world size {sizes[call]}" for call in met},
                 "world size",
                 "on one store",
@@ -60,13 +60,13 @@ def _world_sizes(trial: Trial, inits: list[Call]) -> Iterator[Finding]:
             )
 
 
-def _tried_to_meet(trial: Trial, one: Call, other: Call) -> bool:
+def _tried_to_meet(facts: LaunchFacts, one: Call, other: Call) -> bool:
     if one.group and other.group and one.group.prefix != other.group.prefix:
         return False
-    return max(one.t, other.t) <= min(trial.end_of(one.waits[-1]), trial.end_of(other.waits[-1]))
+    return max(one.t, other.t) <= min(facts.end_of(one.waits[-1]), facts.end_of(other.waits[-1]))
 
 
-def _new_groups(trial: Trial, calls: list[Call]) -> Iterator[Finding]:
+def _new_groups(facts: LaunchFacts, calls: list[Call]) -> Iterator[Finding]:
     """torch names a group by how many came before it in the life of the default group."""
     worlds: dict[Process, Group | None] = {}
     made: dict[Group, dict[Process, list[Call]]] = defaultdict(lambda: defaultdict(list))
@@ -84,5 +84,5 @@ def _new_groups(trial: Trial, calls: list[Call]) -> Iterator[Finding]:
             if len(set(members.values())) > 1:
                 versions = {call: f"new_group of {rank_numbers(ranks)}" for call, ranks in members.items()}
                 occasion = f"as their new group number {position + 1}"
-                yield disagreement(trial, versions, "members", occasion, omitted=omitted, hint=_EVERY_RANK)
+                yield disagreement(facts, versions, "members", occasion, omitted=omitted, hint=_EVERY_RANK)
                 break

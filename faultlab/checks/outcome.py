@@ -8,7 +8,7 @@ from faultlab.checks import outcome_extras
 from faultlab.checks.analysis import endings, hidden_errors
 from faultlab.checks.analysis.activity import is_shutting_down, struck
 from faultlab.checks.analysis.blame import NOBODY, blame, last_failure, open_waits
-from faultlab.checks.analysis.facts import Results, Trial, grouped
+from faultlab.checks.analysis.facts import LaunchFacts, Results, grouped
 from faultlab.checks.analysis.signature import is_timeout, kind_of
 from faultlab.checks.finding import Finding
 from faultlab.checks.hints.waits import hint, read_stale_keys
@@ -28,73 +28,75 @@ class _Wrong(NamedTuple):
     expected: str  # empty if only the default rule was broken
 
 
-def check(trial: Trial) -> Results:
-    excuse = _starved_timeout(trial)
-    as_written = trial.played_out and not excuse
+def check(facts: LaunchFacts) -> Results:
+    excuse = _starved_timeout(facts)
+    as_written = facts.played_out and not excuse
     wrong, unseen = [], []
-    for process in trial.ranks:
+    for process in facts.ranks:
         end = process.exit
         if end is None or end.ended_as:
-            unexplained = end is None or (end.ended_as == "over" and not trial.stopped_for_good(process))
-            unseen += [process] * (unexplained and trial.launch.finished)
+            unexplained = end is None or (end.ended_as == "over" and not facts.stopped_indefinitely(process))
+            unseen += [process] * (unexplained and facts.launch.finished)
             continue
-        unharmed = (process.leaving or end).t < trial.harm_s
-        expected = _fault_with(trial, process, end, as_written=as_written, strict=unharmed and not excuse)
+        unharmed = (process.leaving or end).t < facts.harm_s
+        expected = _fault_with(facts, process, end, as_written=as_written, strict=unharmed and not excuse)
         if expected is not None:
             wrong.append(_Wrong(process, end, expected))
-        elif _is_unseen(trial, process, end):
+        elif _is_unseen(facts, process, end):
             unseen.append(process)
     if not excuse:
-        wrong += [_Wrong(process, end, "") for process, end in hidden_errors.replaced_attempts(trial)]
-    for errors in grouped(hidden_errors.on_side_threads(trial), lambda one: (one[2].type, one[2].site)):
-        yield _side_thread_finding(trial, errors)
+        wrong += [_Wrong(process, end, "") for process, end in hidden_errors.replaced_attempts(facts)]
+    for errors in grouped(hidden_errors.on_side_threads(facts), lambda one: (one[2].type, one[2].site)):
+        yield _side_thread_finding(facts, errors)
     for alike in grouped(wrong, lambda one: (_kind(one), _site(one.process), one.expected)):
-        yield _finding(trial, alike)
+        yield _finding(facts, alike)
     if unseen:
         yield f"the exit status of {describe_ranks(unseen)} could not be observed"
     if excuse:
         yield excuse
         return
-    yield from _commands(trial)
+    yield from _commands(facts)
     if as_written:
-        yield from outcome_extras.check(trial)
+        yield from outcome_extras.check(facts)
 
 
-def _fault_with(trial: Trial, process: Process, end: Exit, *, as_written: bool, strict: bool) -> str | None:
+def _fault_with(
+    facts: LaunchFacts, process: Process, end: Exit, *, as_written: bool, strict: bool
+) -> str | None:
     """None if the ending is acceptable; or else what was stated instead, which may be nothing."""
-    asked = trial.asked[process]
+    asked = facts.asked[process]
     if endings.states_ending(asked):
-        expected = endings.unmet(trial, asked, process, end)
+        expected = endings.unmet(facts, asked, process, end)
         if as_written or expected is None:
             return expected
-    fine = endings.is_clean(process, end) if strict else endings.is_tolerated(trial, process, end)
+    fine = endings.is_clean(process, end) if strict else endings.is_tolerated(facts, process, end)
     return None if fine else ""
 
 
-def _is_unseen(trial: Trial, process: Process, end: Exit) -> bool:
+def _is_unseen(facts: LaunchFacts, process: Process, end: Exit) -> bool:
     if end.code is not None or end.signal:
         return False
-    signalled = any(signal.target is process for signal in trial.launch.signals)
-    return bool(trial.asked[process].exit) or not (process.leaving or signalled or trial.is_victim(process))
+    signalled = any(signal.target is process for signal in facts.launch.signals)
+    return bool(facts.asked[process].exit) or not (process.leaving or signalled or facts.is_victim(process))
 
 
-def _starved_timeout(trial: Trial) -> str | None:
+def _starved_timeout(facts: LaunchFacts) -> str | None:
     """The doubt, if all the trouble began with a timeout that the machine is to blame for."""
-    if not trial.launch.starved:
+    if not facts.launch.starved:
         return None
-    failed = (wait for wait in trial.launch.waits if wait.ended == "raised" and wait.process.role == "rank")
-    wait = min(failed, key=trial.end_of, default=None)
-    if wait is None or trial.end_of(wait) >= trial.harm_s:
+    failed = (wait for wait in facts.launch.waits if wait.ended == "raised" and wait.process.role == "rank")
+    wait = min(failed, key=facts.end_of, default=None)
+    if wait is None or facts.end_of(wait) >= facts.harm_s:
         return None
-    if not is_timeout(wait.error or "") or read_stale_keys(trial, wait):
+    if not is_timeout(wait.error or "") or read_stale_keys(facts, wait):
         return None
-    end = trial.end_of(wait)
-    halves = [trial.order.counterpart(wait.call, peer) for peer in trial.order.peers(wait.call)]
+    end = facts.end_of(wait)
+    halves = [facts.order.counterpart(wait.call, peer) for peer in facts.order.peers(wait.call)]
     arrivals = [half.t for half in halves if half]
     # Where the late peer never came, there is no telling by how much it was late.
     known = halves and len(arrivals) == len(halves) and max(arrivals) > end
     late_s = max(arrivals) - end if known else (end - wait.start) / 2
-    return trial.excuse(f"the timeout of {call_at(wait.call)}", wait.start, end, late_s)
+    return facts.excuse(f"the timeout of {call_at(wait.call)}", wait.start, end, late_s)
 
 
 def _site(process: Process) -> Site | None:
@@ -110,43 +112,43 @@ def _kind(wrong: _Wrong) -> str:
     return kind_of(error) + f", {end.signal}" * bool(crashed) if error else exit_text(end)
 
 
-def _last_wait(trial: Trial, process: Process, end: Exit) -> Wait | None:
+def _last_wait(facts: LaunchFacts, process: Process, end: Exit) -> Wait | None:
     """The wait that a rank died in or of."""
     if process.error is None:
-        return next(iter(open_waits(trial, process, end.t)), None) or last_failure(trial, process)
+        return next(iter(open_waits(facts, process, end.t)), None) or last_failure(facts, process)
     from_torch = any(link.origin == "communication" for link in endings.chain(process.error))
-    return last_failure(trial, process) if from_torch else None
+    return last_failure(facts, process) if from_torch else None
 
 
-def _began(trial: Trial, wrong: _Wrong) -> float:
+def _began(facts: LaunchFacts, wrong: _Wrong) -> float:
     process = wrong.process
-    wait = _last_wait(trial, process, wrong.end)
-    return trial.end_of(wait) if wait else process.leaving.t if process.leaving else wrong.end.t
+    wait = _last_wait(facts, process, wrong.end)
+    return facts.end_of(wait) if wait else process.leaving.t if process.leaving else wrong.end.t
 
 
-def _finding(trial: Trial, alike: list[_Wrong]) -> Finding:
-    first = min(alike, key=lambda wrong: _began(trial, wrong))
-    process, end, t = first.process, first.end, _began(trial, first)
+def _finding(facts: LaunchFacts, alike: list[_Wrong]) -> Finding:
+    first = min(alike, key=lambda wrong: _began(facts, wrong))
+    process, end, t = first.process, first.end, _began(facts, first)
     processes = [wrong.process for wrong in alike]
-    wait = _last_wait(trial, process, end)
+    wait = _last_wait(facts, process, end)
     waits = [wait] if wait else []
-    by_launcher = endings.ended_by_launcher(trial, process) and not trial.is_victim(process)
+    by_launcher = endings.ended_by_launcher(facts, process) and not facts.is_victim(process)
     failed = wait is not None and wait.end is not None
     # A rank that dials a stale address is not waiting for the peer that has yet to publish its own.
-    stale = wait is not None and failed and read_stale_keys(trial, wait)
-    diagnosis = blame(trial, [wait.call for wait in waits], t) if failed and not stale else NOBODY
+    stale = wait is not None and failed and read_stale_keys(facts, wait)
+    diagnosis = blame(facts, [wait.call for wait in waits], t) if failed and not stale else NOBODY
     own_doing = not (failed or by_launcher)
-    calls = [one.call for wrong in alike if (one := _last_wait(trial, wrong.process, wrong.end))]
+    calls = [one.call for wrong in alike if (one := _last_wait(facts, wrong.process, wrong.end))]
     effect = f"{describe_ranks(processes)} {_ending(process, end, wait)}"
     if by_launcher:
         effect += ", ended by the launcher"
-    if process not in trial.asked:
+    if process not in facts.asked:
         effect += ", and was restarted"
-    hits = trial.hits(process) if own_doing and trial.is_victim(process) else []
-    cause = struck(trial, hits[-1], process).of([process]) if hits else diagnosis.cause()
+    hits = facts.hits(process) if own_doing and facts.is_victim(process) else []
+    cause = struck(facts, hits[-1], process).of([process]) if hits else diagnosis.cause()
     cause = "the store held a stale address" if stale else cause
     at_exit = end.signal == "SIGABRT" and is_shutting_down(process, end.t)
-    return trial.finding(
+    return facts.finding(
         "outcome",
         "; ".join(filter(None, [cause, effect])) + _instead(first),
         t=t,
@@ -159,15 +161,15 @@ def _finding(trial: Trial, alike: list[_Wrong]) -> Finding:
         detail=diagnosis.lines + ([] if failed else _last_words(process)),
         hint=_ABORT_AT_EXIT
         if at_exit and process.leaving and process.leaving.alive
-        else hint(trial, waits, diagnosis),
+        else hint(facts, waits, diagnosis),
         may_follow=bool(wait or by_launcher or endings.is_clean(process, end)),
     )
 
 
-def _side_thread_finding(trial: Trial, errors: list[tuple[Process, float, Error]]) -> Finding:
+def _side_thread_finding(facts: LaunchFacts, errors: list[tuple[Process, float, Error]]) -> Finding:
     processes = [process for process, _, _ in errors]
     _, t, error = min(errors, key=lambda one: one[1])
-    return trial.finding(
+    return facts.finding(
         "outcome",
         f"a thread of {describe_ranks(processes)} raised {error_text(error)}{at(error.site)}",
         t=t,
@@ -203,10 +205,10 @@ def _last_words(process: Process) -> list[str]:
     return text.rstrip().splitlines()[-_TRACEBACK_LINES:]
 
 
-def _commands(trial: Trial) -> Results:
+def _commands(facts: LaunchFacts) -> Results:
     """A command whose ranks failed is expected to fail too, and they have been judged."""
-    unharmed = [p for p in trial.launch.processes if trial.gone_at(p) < trial.harm_s]
-    if not all(p.exit and endings.is_clean(p, p.exit) for p in set(unharmed).intersection(trial.ranks)):
+    unharmed = [p for p in facts.launch.processes if facts.gone_at(p) < facts.harm_s]
+    if not all(p.exit and endings.is_clean(p, p.exit) for p in set(unharmed).intersection(facts.ranks)):
         return
     commands = [p for p in unharmed if p.role == "launcher" and p.parent is None]
     failed = [
@@ -214,9 +216,9 @@ def _commands(trial: Trial) -> Results:
     ]
     for alike in grouped(failed, lambda one: exit_text(one[1])):
         processes, (first, end) = [process for process, _ in alike], alike[0]
-        has_ranks = any(rank.launcher == first.launcher for rank in trial.ranks)
+        has_ranks = any(rank.launcher == first.launcher for rank in facts.ranks)
         when = "although no rank had failed" if has_ranks else "before it had started any rank"
-        yield trial.finding(
+        yield facts.finding(
             "outcome",
             f"{describe_ranks(processes)} {exit_text(end)} {when}",
             t=end.t,

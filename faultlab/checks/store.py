@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
-from faultlab.checks.analysis.facts import Results, Trial
+from faultlab.checks.analysis.facts import LaunchFacts, Results
 from faultlab.checks.words import counted, describe_ranks, quoted
 from faultlab.protocol.points import key_matches
 from faultlab.scenario.placeholders import PATTERN
@@ -12,13 +12,13 @@ from faultlab.scenario.placeholders import PATTERN
 _MOST_KEYS = 5
 
 
-def check(trial: Trial) -> Results:
-    bounds = trial.expect.store_ops
-    if bounds is None or not trial.played_out:
+def check(facts: LaunchFacts) -> Results:
+    bounds = facts.expect.store_ops
+    if bounds is None or not facts.played_out:
         return
     roles = (bounds.by.removesuffix("s"),) if bounds.by else ("rank", "launcher")
     callers = bounds.by or "ranks and launchers"
-    made = (call for line in trial.store_calls.values() for call in line if not call.left_out)
+    made = (call for line in facts.store_calls.values() for call in line if not call.left_out)
     calls = [call for call in made if call.process.role in roles]
     if not calls:
         yield f"store_ops had nothing to count: no store call by {callers} was seen"
@@ -26,7 +26,7 @@ def check(trial: Trial) -> Results:
     glob = PATTERN.sub(lambda found: "*" if found[1] else "${", bounds.key)
     if glob != "*":
         calls = [call for call in calls if key_matches(glob, call.detail.get("keys", ()))]
-    unseen = [p for p in trial.launch.processes if p.role in roles and p.unseen_rendezvous]
+    unseen = [p for p in facts.launch.processes if p.role in roles and p.unseen_rendezvous]
     if bounds.max is not None and len(calls) > bounds.max:
         kind, expected = "too many", f"at most {bounds.max}"
     elif unseen and glob == "*":
@@ -38,10 +38,10 @@ def check(trial: Trial) -> Results:
         return
     keys = Counter(f"{call.op} {', '.join(call.detail.get('keys', ())[:1])}" for call in calls)
     on = f" on keys like {quoted(bounds.key)}" if glob != "*" else ""
-    yield trial.finding(
+    yield facts.finding(
         "store",
         f"the {callers} made {counted(len(calls), 'store call')}{on} (expected: {expected})",
-        t=trial.launch.end,
+        t=facts.launch.end,
         processes=[call.process for call in calls],
         calls=calls,
         kind=kind,

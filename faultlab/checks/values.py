@@ -9,7 +9,7 @@ from collections.abc import Collection
 from typing import Any
 
 from faultlab.checks.analysis.endings import is_clean
-from faultlab.checks.analysis.facts import Results, Trial, grouped
+from faultlab.checks.analysis.facts import LaunchFacts, Results, grouped
 from faultlab.checks.finding import Finding
 from faultlab.checks.words import describe_ranks, listed, quoted
 from faultlab.history.model import Process
@@ -65,14 +65,14 @@ def why_incomparable(name: str, versions: Collection[Any]) -> str | None:
 class Values:
     """The values of the ranks that are judged on them."""
 
-    def __init__(self, trial: Trial) -> None:
-        self._trial = trial
-        struck = {p.launcher for p in trial.launch.processes if p.role == "launcher" and trial.is_victim(p)}
-        self._spared = [p for p in trial.ranks if not trial.is_victim(p) and p.launcher not in struck]
+    def __init__(self, facts: LaunchFacts) -> None:
+        self._facts = facts
+        struck = {p.launcher for p in facts.launch.processes if p.role == "launcher" and facts.is_victim(p)}
+        self._spared = [p for p in facts.ranks if not facts.is_victim(p) and p.launcher not in struck]
         # A victim that got over its fault and finished is judged on the values that it has.
-        finished = [p for p in trial.ranks if p.exit and not p.exit.ended_as and is_clean(p, p.exit)]
+        finished = [p for p in facts.ranks if p.exit and not p.exit.ended_as and is_clean(p, p.exit)]
         self.ranks = list(dict.fromkeys(self._spared + finished))
-        self._values = {process: values_of(trial.scenario, process) for process in self.ranks}
+        self._values = {process: values_of(facts.scenario, process) for process in self.ranks}
 
     def held(self, name: str) -> Held:
         return {
@@ -88,30 +88,30 @@ class Values:
     def finding(
         self, check: str, message: str, kind: str, ranks: list[Process], culprits: list[Process]
     ) -> Finding:
-        trial = self._trial
-        return trial.finding(
-            check, message, t=trial.launch.end, processes=ranks, culprits=culprits, kind=kind, may_follow=True
+        facts = self._facts
+        return facts.finding(
+            check, message, t=facts.launch.end, processes=ranks, culprits=culprits, kind=kind, may_follow=True
         )
 
     def missing(self, check: str, name: str, ranks: list[Process]) -> Finding:
-        regex = self._trial.scenario.values.get(name)
+        regex = self._facts.scenario.values.get(name)
         why = f": nothing in the output matches /{regex}/" if regex else ""
         message = f"the value {quoted(name)} is missing on {describe_ranks(ranks)}{why}"
         return self.finding(check, message, f"{name} missing", ranks, ranks)
 
 
-def check(trial: Trial) -> Results:
-    expect = trial.expect
-    if not (trial.played_out and (expect.values or expect.agree)):
+def check(facts: LaunchFacts) -> Results:
+    expect = facts.expect
+    if not (facts.played_out and (expect.values or expect.agree)):
         return
-    values = Values(trial)
+    values = Values(facts)
     if not values.ranks:
         yield "the values had no subject: no rank survived"
         return
     for name in dict.fromkeys([*expect.values, *expect.agree]):
         held = values.held(name)
         # Programs commonly log on rank 0 alone.
-        logged = name in trial.scenario.values and {process.rank for process in held} == {0}
+        logged = name in facts.scenario.values and {process.rank for process in held} == {0}
         if (lacking := values.lacking(name)) and (name in expect.agree or not logged):
             yield values.missing("values", name, lacking)
         elif name in expect.agree and len(held) == 1:

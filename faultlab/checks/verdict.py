@@ -20,14 +20,14 @@ from faultlab.checks import (
     values,
 )
 from faultlab.checks.analysis import unobserved
-from faultlab.checks.analysis.facts import Results, Trial
+from faultlab.checks.analysis.facts import LaunchFacts, Results
 from faultlab.checks.finding import Finding, Judgement
 from faultlab.checks.hints.earlier_causes import aftermath_hint
 from faultlab.history.model import History, Process
 from faultlab.scenario import Scenario, reasons_invalid
 
 # Of findings that began at the same moment, the earlier one here explains the later.
-REGISTERED: dict[str, Callable[[Trial], Results]] = {
+REGISTERED: dict[str, Callable[[LaunchFacts], Results]] = {
     "mismatch": mismatch.check,
     "abort": abort.check,
     "unblock": unblock.check,
@@ -47,7 +47,7 @@ def judge(scenario: Scenario, history: History) -> Judgement:
     """Each launch is judged alone, and the worst verdict wins."""
     planned = scenario.launches()
     findings: list[Finding] = []
-    trials: list[Trial] = []
+    all_facts: list[LaunchFacts] = []
     doubts = ["the history is cut off"] * history.cut_off
     doubts += reasons_invalid(scenario)
     for plan, launch in zip(planned, history.launches, strict=False):
@@ -55,10 +55,10 @@ def judge(scenario: Scenario, history: History) -> Judgement:
         if any(firing.index >= len(plan.faults) for firing in launch.firings):
             doubts.append(prefix + _OTHER_SCENARIO)
             continue
-        trials.append(Trial(plan, launch, history.baselines, tuple(trials)))
-        results = list(_results(trials[-1]))
+        all_facts.append(LaunchFacts(plan, launch, history.baselines, tuple(all_facts)))
+        results = list(_results(all_facts[-1]))
         found = [result for result in results if isinstance(result, Finding)]
-        findings += _causes_first([replace(f, hint=f.hint or aftermath_hint(trials, f)) for f in found])
+        findings += _causes_first([replace(f, hint=f.hint or aftermath_hint(all_facts, f)) for f in found])
         doubts += [prefix + result for result in results if isinstance(result, str)]
     if len(history.launches) != len(planned):
         doubts.append(f"the history holds {len(history.launches)} of the scenario's {len(planned)} launches")
@@ -66,14 +66,14 @@ def judge(scenario: Scenario, history: History) -> Judgement:
     return Judgement("fail" if findings else "invalid" if reasons else "pass", tuple(findings), reasons)
 
 
-def _results(trial: Trial) -> Results:
-    if not trial.launch.finished:
+def _results(facts: LaunchFacts) -> Results:
+    if not facts.launch.finished:
         yield "the launch was interrupted before its end"
-    yield from faults.doubts(trial.scenario, trial.launch)
-    yield from unobserved.doubts(trial)
+    yield from faults.doubts(facts.scenario, facts.launch)
+    yield from unobserved.doubts(facts)
     for name, check in REGISTERED.items():
-        if name not in trial.expect.ignore:
-            yield from check(trial)
+        if name not in facts.expect.ignore:
+            yield from check(facts)
 
 
 def _causes_first(findings: list[Finding]) -> list[Finding]:

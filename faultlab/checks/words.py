@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Sequence, Sized
 from itertools import groupby
 
-from faultlab.checks.analysis.checkpoint_errors import carried
+from faultlab.checks.analysis.checkpoint_errors import inner_errors
 from faultlab.history.model import Call, Error, Exit, Process, Site, Wait
 
 _LONGEST_QUOTE = 200
@@ -85,7 +85,7 @@ def quoted(value: object) -> str:
 
 
 def error_text(error: Error) -> str:
-    if inner := carried(error):
+    if inner := inner_errors(error):
         return f"{error.type}: " + listed(list(dict.fromkeys(map(error_text, inner))))
     return f"{error.type}: {first_line(error.message)}" if error.message.strip() else error.type
 

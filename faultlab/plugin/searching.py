@@ -105,10 +105,10 @@ def _tell(item: pytest.Item, search: Search, key: str) -> None:
 
 
 def _judge(search: Search, replay: str) -> None:
-    assert search.calm
-    end_as_ranks_did(search.calm.run)
+    assert search.fault_free
+    end_as_ranks_did(search.fault_free.run)
     if search.outcome == "skip":
-        pytest.skip(search.calm.run.reasons[0])
+        pytest.skip(search.fault_free.run.reasons[0])
     if search.outcome != "pass":
         pytest.fail(describe_search(search, replay=replay, with_map=False).plain, pytrace=False)
 

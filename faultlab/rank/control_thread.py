@@ -18,7 +18,7 @@ from faultlab.rank.watcher import start_aside
 _STOP_S = 1.0
 
 
-class Agent:
+class ControlThread:
     """It is gone before the interpreter shuts down, since a live thread changes what gets destroyed."""
 
     def __init__(self, recorder: Recorder) -> None:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, TypeVar
 from faultlab.observe.observer import Call
 from faultlab.protocol import points
 from faultlab.protocol.plan import ARMED_FILE, INTERRUPT_SIGNAL, FaultPlan
-from faultlab.rank.actions import ACTIONS, Shot, needs_its_thread
+from faultlab.rank.actions import ACTIONS, ActionContext, needs_its_thread
 from faultlab.rank.probe import probe
 from faultlab.rank.recording import code_coverage
 from faultlab.rank.watcher import Watcher
@@ -57,7 +57,7 @@ class Triggers:
         self._recorder = recorder
         self._faults: dict[int, FaultPlan] = {}
         self._deferred_calls: dict[int, Call] = {}
-        self._interruptions: deque[Shot] = deque()
+        self._interruptions: deque[ActionContext] = deque()
         self.acting: dict[int, FaultPlan] = {}  # thread -> the fault whose action it is in
         self._acted = threading.Condition()
         self.arm(faults)
@@ -119,7 +119,7 @@ class Triggers:
         if fault.outside and fault.do in ("kill", "signal", "freeze"):
             code_coverage.save()
         if not fault.deferred:
-            self._fire(Shot(self._recorder, fault, call))
+            self._fire(ActionContext(self._recorder, fault, call))
             return
         if not fault.outside:
             self._deferred_calls[call.n] = call
@@ -127,32 +127,32 @@ class Triggers:
 
     def fire_deferred(self, index: int, call: int | None) -> None:
         """The harness says that it is time. What must happen in a thread happens in the main one."""
-        shot = Shot(
+        action = ActionContext(
             self._recorder, self._faults[index], self._deferred_calls.get(-1 if call is None else call)
         )
-        if not needs_its_thread(shot.fault):
-            self._fire(shot)
+        if not needs_its_thread(action.fault):
+            self._fire(action)
         elif callable(signal.getsignal(INTERRUPT_SIGNAL)):
-            self._interruptions.append(shot)
+            self._interruptions.append(action)
             signal.pthread_kill(threading.main_thread().ident or 0, INTERRUPT_SIGNAL)
 
     def _on_interrupt(self, *_: object) -> None:
         while self._interruptions:
             self._fire(self._interruptions.popleft())
 
-    def _fire(self, shot: Shot) -> None:
-        fault, thread = shot.fault, threading.get_native_id()
+    def _fire(self, action: ActionContext) -> None:
+        fault, thread = action.fault, threading.get_native_id()
         last_look = None
         if fault.do == "hang":
             code_coverage.save()
             last_look = probe(self._recorder)  # with the GIL held, nobody could answer later
         answer = self._recorder.ask(
-            "fire", fault=fault.index, call=shot.call and shot.call.n, thread=thread, last_look=last_look
+            "fire", fault=fault.index, call=action.call and action.call.n, thread=thread, last_look=last_look
         )
         if answer.get("act"):
             self.acting[thread] = fault
             try:
-                ACTIONS[fault.do](shot)
+                ACTIONS[fault.do](action)
             finally:
                 with self._acted:
                     self.acting.pop(thread, None)

@@ -46,7 +46,7 @@ def merged_stacks(processes: Iterable[Process]) -> list[Stack]:
     for process in processes:
         for index, frames in enumerate(_threads(process.stacks)):
             main = index == 0
-            if not main and _is_agent(frames):
+            if not main and _is_control_thread(frames):
                 continue
             lines = _fold(frames)
             stack = stacks.setdefault((main, lines), Stack(lines, main))
@@ -78,7 +78,7 @@ def _threads(dump: str) -> list[list[Frame]]:
     return [frames for _, frames in threads if frames]
 
 
-def _is_agent(frames: list[Frame]) -> bool:
+def _is_control_thread(frames: list[Frame]) -> bool:
     files = [f.file for f in frames if kind_of(f.file) is not Code.STANDARD or f.file == "<string>"]
     return set(map(package_of, files)) == {"faultlab"}
 

@@ -115,9 +115,9 @@ class Case:
         with contextlib.closing(Journal(folder)) as journal, contextlib.closing(Ports()) as ports:
             shared = Shared(folder, seed, ports, self.function, survey, names_weights(scenario), copy)
             shared.workdir.mkdir(exist_ok=True)
-            with pool.borrowed() as host, copy.guarded(host) if copy else contextlib.nullcontext():
+            with pool.borrowed() as tree, copy.guarded(tree) if copy else contextlib.nullcontext():
                 for number, its in enumerate(scenario.launches(), 1):
-                    launch(spec_of(its, number, shared, f"{host.folder}/function"), host, journal)
+                    launch(spec_of(its, number, shared, f"{tree.folder}/function"), tree, journal)
         if shutil.disk_usage(folder).free < _LEAST_FREE_BYTES:  # the program would get the blame
             raise OSError(errno.ENOSPC, "No space left on device")
 
@@ -140,16 +140,16 @@ class Case:
 def without_faults(scenario: Scenario) -> Scenario:
     """The scenario's own expectations speak of its faults, so only what names values is kept."""
 
-    def calm(its: Scenario) -> dict[str, object]:
+    def fault_free(its: Scenario) -> dict[str, object]:
         names = its.expect.same_as_baseline
         return {"faults": (), "expect": {"same_as_baseline": names, "ignore": its.expect.ignore}}
 
     launches = scenario.launches()
     then = [
-        {key: getattr(entry, key) for key in entry.model_fields_set} | calm(its)
+        {key: getattr(entry, key) for key in entry.model_fields_set} | fault_free(its)
         for entry, its in zip(scenario.then, launches[1:], strict=True)
     ]
-    return scenario.replace(**calm(launches[0]), then=then, known_bug=None)  # type: ignore[arg-type]
+    return scenario.replace(**fault_free(launches[0]), then=then, known_bug=None)  # type: ignore[arg-type]
 
 
 def judged(scenario: Scenario, history: History, folder: Path, seed: int, seconds: float) -> Run:

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from faultlab.checks.words import listed
 from faultlab.harness.errors import Interrupted
-from faultlab.harness.processes.process_tree import Host
+from faultlab.harness.processes.process_tree import ProcessTree
 from faultlab.protocol.private_copy import RULES_VARIABLE, Rules, copy_file, is_within
 from faultlab.runner.leases import Leases
 from faultlab.runner.snapshot import Snapshot
@@ -134,7 +134,7 @@ class PrivateCopy:
         self._rules_file = os.path.relpath(copy.with_name(_RULES_FILE), self.workdir)
 
     @contextlib.contextmanager
-    def guarded(self, host: Host) -> Iterator[None]:
+    def guarded(self, host: ProcessTree) -> Iterator[None]:
         """Ends the run as soon as a process waits to write a linked file. The host must then be closed."""
         with self._leases.watched(host.interrupt):
             yield

@@ -8,7 +8,7 @@ from pathlib import Path
 from hypothesis.database import DirectoryBasedExampleDatabase
 
 from faultlab.scenario import Fault, parse_fault
-from faultlab.search.space.variants import Plan
+from faultlab.search.space.variants import Candidate
 
 FOLDER = ".hypothesis/examples"  # below the folder of runs
 
@@ -24,7 +24,7 @@ class Examples:
         self._database = DirectoryBasedExampleDatabase(self._path)
         self._key = f"faultlab hunt {name}".encode(errors="replace")
 
-    def load(self) -> list[Plan]:
+    def load(self) -> list[Candidate]:
         plans, skipped = [], 0
         for entry in sorted(self._database.fetch(self._key)):
             try:
@@ -35,12 +35,12 @@ class Examples:
             self._warn(f"has {skipped} damaged or newer entries for this case, which were skipped")
         return plans
 
-    def save(self, plan: Plan) -> None:
+    def save(self, plan: Candidate) -> None:
         self._database.save(self._key, entry := _encoded(plan))
         if entry not in self._database.fetch(self._key):  # it keeps its errors to itself
             self._warn("cannot be written")
 
-    def forget(self, plan: Plan) -> None:
+    def forget(self, plan: Candidate) -> None:
         self._database.delete(self._key, _encoded(plan))
 
     def _warn(self, trouble: str) -> None:
@@ -48,15 +48,15 @@ class Examples:
         self.warnings += [warning] * (warning not in self.warnings)
 
 
-def _encoded(plan: Plan) -> bytes:
+def _encoded(plan: Candidate) -> bytes:
     faults = [fault.describe() for fault in plan.faults]
     return json.dumps({"version": _VERSION, "faults": faults, "ranks": plan.ranks}).encode()
 
 
-def _decoded(entry: bytes) -> Plan:
+def _decoded(entry: bytes) -> Candidate:
     fields = json.loads(entry)
     faults: tuple[Fault, ...] = tuple(map(parse_fault, fields["faults"]))
     aimed = all(isinstance(fault.rank, tuple) and fault.at for fault in faults)
     if fields["version"] != _VERSION or not aimed or not isinstance(fields["ranks"], int | None):
         raise ValueError("not an entry of this version")
-    return Plan(faults, ranks=fields["ranks"])
+    return Candidate(faults, ranks=fields["ranks"])

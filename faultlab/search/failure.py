@@ -9,7 +9,7 @@ from typing import Any
 
 from faultlab.runner.result import finding_json
 from faultlab.scenario import dump
-from faultlab.search.prober import Attempt
+from faultlab.search.prober import CandidateRun
 from faultlab.search.rates import describe_rate
 
 _MOST_REPEATS = 50
@@ -18,7 +18,7 @@ _MOST_REPEATS = 50
 @dataclass
 class Failure:
     number: int  # from 1
-    attempt: Attempt  # the smallest that showed it
+    attempt: CandidateRun  # the smallest that showed it
     reproducer: Path
     first_run: int  # the run of the search that found it; 0 for the fault-free run
     seen: int = 1  # in so many runs of the search

@@ -15,7 +15,7 @@ from faultlab.search.search import Search
 from faultlab.search.space.aim import Aim
 from faultlab.search.space.schedules import Schedules
 from faultlab.search.space.spots import Spot
-from faultlab.search.space.variants import Plan
+from faultlab.search.space.variants import Candidate
 
 
 class Hunt(Search):
@@ -37,7 +37,7 @@ class Hunt(Search):
         super().__init__(case, aim, seed=seed, jobs=jobs)
         self._budget_s, self._runs = budget_s or math.inf, runs or math.inf
         self._examples = Examples(case.out, key or case.scenario.name)
-        self._saved: dict[int, Plan] = {}
+        self._saved: dict[int, Candidate] = {}
 
     def warnings(self) -> list[str]:
         return super().warnings() + self._examples.warnings
@@ -46,12 +46,12 @@ class Hunt(Search):
         started_s, begun = time.monotonic(), itertools.count()
         schedules = Schedules(self._spots, self.aim, self._delay_s, self.seed)
 
-        def has_budget(_: Plan) -> bool:
+        def has_budget(_: Candidate) -> bool:
             runs = next(begun)
             return runs == 0 or (runs < self._runs and time.monotonic() - started_s < self._budget_s)
 
         earlier = filter(self._fits, self._examples.load())
-        plans = itertools.takewhile(has_budget, itertools.chain(earlier, map(Plan, schedules)))
+        plans = itertools.takewhile(has_budget, itertools.chain(earlier, map(Candidate, schedules)))
         # Surveyed, since the files that a program writes only after a fault are points too.
         with contextlib.closing(self._attempts(plans, survey=True)) as attempts:
             for attempt in attempts:
@@ -61,7 +61,7 @@ class Hunt(Search):
                 spent = (time.monotonic() - started_s) / self._budget_s, self.counts.total() / self._runs
                 self.progress("hunting", min(1.0, max(spent)))
 
-    def _fits(self, plan: Plan) -> bool:
+    def _fits(self, plan: Candidate) -> bool:
         """Whether an earlier failure is within this hunt's aim, and still suits the scenario."""
         aim = self.aim
         aimed = all(f.do in aim.actions and (not aim.points or aim.names(f.at or "")) for f in plan.faults)

@@ -13,7 +13,7 @@ from faultlab.scenario import Fault, ScenarioError
 from faultlab.search.repeat import Outcome, outcome_of
 from faultlab.search.space import limits
 from faultlab.search.space.limits import Limits, Picked, Shortened
-from faultlab.search.space.variants import Plan, Variants, counted_findings, survived
+from faultlab.search.space.variants import Candidate, Variants, counted_findings, survived
 
 # The ways in which a Python program comes to act while its main thread waits.
 _TIMERS = (
@@ -24,10 +24,10 @@ _TIMERS = (
 
 
 @dataclass(frozen=True)
-class Attempt:
+class CandidateRun:
     """One run of a plan. It has findings only if its outcome is "fail"."""
 
-    plan: Plan
+    plan: Candidate
     run: Run
     outcome: Outcome
     findings: tuple[Finding, ...] = ()
@@ -40,26 +40,28 @@ class Attempt:
         return any(finding.signature == signature for finding in self.findings)
 
 
-class Prober:
+class CandidateRunner:
     """Any thread may run a plan."""
 
     def __init__(self, case: Case, seed: int, *, benign: bool) -> None:
         self.variants, self.seed = Variants(case.scenario, benign=benign), seed
         self.limits, self._picked = Limits(), Picked()
-        self._checked: dict[Hashable, Attempt | None] = {}  # by kind of wait: its failure as written, if any
+        self._checked: dict[
+            Hashable, CandidateRun | None
+        ] = {}  # by kind of wait: its failure as written, if any
         self._pre_empted: set[Hashable] = set()  # kinds of wait that ended otherwise as written
         self._case = case
         self._cases: dict[int | None, Case] = {None: case}
 
-    def pick_limits(self, calm: Run) -> None:
-        self._picked = limits.picked(self.variants.scenario, calm)
+    def pick_limits(self, fault_free: Run) -> None:
+        self._picked = limits.picked(self.variants.scenario, fault_free)
         self.limits = self._picked.tight
 
     @property
     def generous(self) -> Limits:
         return self._picked.generous
 
-    def attempt(self, plan: Plan, *, survey: bool = False, cold: bool = False) -> Attempt:
+    def attempt(self, plan: Candidate, *, survey: bool = False, cold: bool = False) -> CandidateRun:
         if plan.ranks not in self._cases:  # baselines hold for one world size
             self._cases.setdefault(plan.ranks, self._case.anew(self._case.out))
         case, hopeful = self._cases[plan.ranks], self.variants.of(plan, survived=True)
@@ -69,11 +71,11 @@ class Prober:
             expect = self.variants.of(plan).expect
             run = run if expect == variant.expect else judged_again(run, variant.replace(expect=expect))
         if (outcome := outcome_of(run)) != "fail":
-            return Attempt(plan, run, outcome)
+            return CandidateRun(plan, run, outcome)
         findings = run.findings if self.variants.keeps_faults else tuple(counted_findings(run))
-        return Attempt(plan, run, "fail" if findings else "invalid" if run.reasons else "pass", findings)
+        return CandidateRun(plan, run, "fail" if findings else "invalid" if run.reasons else "pass", findings)
 
-    def vetted(self, plan: Plan, believed: Container[str | None], *, survey: bool) -> Attempt:
+    def vetted(self, plan: Candidate, believed: Container[str | None], *, survey: bool) -> CandidateRun:
         """If the picked limits may have decided the run, it is made again with the program's own."""
         first = self.attempt(replace(plan, limits=self.limits), survey=survey)
         tight, as_written = first.plan.limits, self._picked.as_written
@@ -126,10 +128,10 @@ class Prober:
     def watching(self, points: list[str]) -> Run:
         """A callable is watched only if a fault names it, so that takes a run with faults that do nothing."""
         idle = tuple(Fault(do="delay", duration=0, rank="all", at=point) for point in points)
-        self.discard(watched := self.attempt(Plan(idle), survey=True))
+        self.discard(watched := self.attempt(Candidate(idle), survey=True))
         return watched.run
 
-    def fits(self, plan: Plan) -> bool:
+    def fits(self, plan: Candidate) -> bool:
         """The scenario may name a rank that the plan lacks, or the program be written for one world size."""
         try:
             self.variants.of(plan)
@@ -137,10 +139,10 @@ class Prober:
             return False
         if plan.ranks is None:
             return True
-        self.discard(calm := self.attempt(Plan(limits=self.generous, ranks=plan.ranks)))
-        return calm.outcome == "pass"
+        self.discard(fault_free := self.attempt(Candidate(limits=self.generous, ranks=plan.ranks)))
+        return fault_free.outcome == "pass"
 
-    def discard(self, attempt: Attempt) -> None:
+    def discard(self, attempt: CandidateRun) -> None:
         self._cases[attempt.plan.ranks].discard(attempt.run)
 
     def finish(self) -> None:
@@ -148,13 +150,13 @@ class Prober:
             case.finish()
 
 
-def _kind_of_wait(attempt: Attempt, calls: list[Shortened]) -> Hashable:
+def _kind_of_wait(attempt: CandidateRun, calls: list[Shortened]) -> Hashable:
     """What runs have in common in which the same ranks waited on the same lines, and ended alike."""
     waits = frozenset((call.process.name, call.op, str(call.site), timeout_s) for call, timeout_s in calls)
     return waits, _endings(attempt), frozenset(f.do for f in attempt.plan.faults if not f.is_benign)
 
 
-def _endings(attempt: Attempt) -> Hashable:
+def _endings(attempt: CandidateRun) -> Hashable:
     return attempt.outcome, *(
         (rank.exit, rank.error and (rank.error.type, str(rank.error.site))) for rank in attempt.run.ranks
     )

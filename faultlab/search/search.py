@@ -15,14 +15,14 @@ from faultlab.runner.case import Case, drop_workdir
 from faultlab.runner.result import Run
 from faultlab.search.batch import as_finished
 from faultlab.search.failure import Failure
-from faultlab.search.prober import Attempt, Prober
+from faultlab.search.prober import CandidateRun, CandidateRunner
 from faultlab.search.repeat import Outcome
 from faultlab.search.shrink import Shrinker
 from faultlab.search.space import limits
 from faultlab.search.space.aim import Aim
 from faultlab.search.space.moves import LONGEST_DELAY_S, moments, seat_of
 from faultlab.search.space.spots import Seat, Spot, spots_of, was_reached
-from faultlab.search.space.variants import Plan
+from faultlab.search.space.variants import Candidate
 
 # Called with what is being done, and with the share of it that is done, if that is known; once a run.
 Progress = Callable[[str, float | None], object]
@@ -52,7 +52,7 @@ class Search:
         self.function = case.function
         self.progress: Progress = lambda *_: None
         self.on_failure: Callable[[Failure], object] = lambda _: None  # as each distinct one is found
-        self.calm: Attempt | None = None  # the fault-free run
+        self.fault_free: CandidateRun | None = None  # the fault-free run
         self.counts: Counter[Outcome] = Counter()
         self.failures: dict[str | None, Failure] = {}
         self.reasons: dict[Outcome, list[str]] = {"invalid": [], "error": []}  # the first few
@@ -62,7 +62,7 @@ class Search:
         self.interrupted = False
         self.seconds = 0.0
         self._case = case.anew(self.folder)
-        self._prober = Prober(self._case, seed, benign=aim.is_benign)
+        self._prober = CandidateRunner(self._case, seed, benign=aim.is_benign)
         self._spots: list[Spot] = []
         self._spots_by_name: dict[tuple[Seat, str | None, int], Spot] = {}
         self._delay_s = LONGEST_DELAY_S
@@ -73,8 +73,8 @@ class Search:
             return "error"
         if self.failures:
             return "fail"
-        if self.calm and self.calm.outcome in ("skip", "error"):
-            return self.calm.outcome
+        if self.fault_free and self.fault_free.outcome in ("skip", "error"):
+            return self.fault_free.outcome
         is_whole = not (self.interrupted or self.unreached or self.missed)
         return "pass" if (self.counts["pass"] or self.counts["known"]) and is_whole else "invalid"
 
@@ -93,7 +93,7 @@ class Search:
 
     def warnings(self) -> list[str]:
         cwd, copies = self._prober.variants.scenario.cwd, self._case.copies
-        launches = self.calm.run._history.launches if self.calm else ()
+        launches = self.fault_free.run._history.launches if self.fault_free else ()
         written = [
             call.op[6:] for launch in launches for call in launch.calls if call.op.startswith("write:")
         ]
@@ -133,19 +133,19 @@ class Search:
 
     def _survey(self) -> bool:
         self.progress("the fault-free run", None)
-        calm = self.calm = self._prober.attempt(Plan(), survey=True)
-        if calm.outcome not in ("pass", "known"):
+        fault_free = self.fault_free = self._prober.attempt(Candidate(), survey=True)
+        if fault_free.outcome not in ("pass", "known"):
             what = "as written, the scenario" if self._prober.variants.keeps_faults else "the fault-free run"
             self.obstacle = f"{what} did not pass, so nothing was searched"
-            if calm.outcome == "fail":
-                self._note_failure(calm)
+            if fault_free.outcome == "fail":
+                self._note_failure(fault_free)
             return False
-        drop_workdir(calm.run)
+        drop_workdir(fault_free.run)
         if not self.aim.is_benign:
-            self._prober.pick_limits(calm.run)
-        self._delay_s = limits.longest_delay_s(calm.run, self._prober.limits)
+            self._prober.pick_limits(fault_free.run)
+        self._delay_s = limits.longest_delay_s(fault_free.run, self._prober.limits)
         calls = [point for point in self.aim.points if point.startswith("call:")]
-        watched = self._prober.watching(calls) if calls else calm.run
+        watched = self._prober.watching(calls) if calls else fault_free.run
         self._spots = _open_spots(watched, self.aim)
         self._spots_by_name = {(spot.seat, spot.at, spot.nth): spot for spot in self._spots}
         if self._spots:
@@ -164,7 +164,9 @@ class Search:
             at for at in self.unreached if not _open_spots(run, replace(self.aim, points=(at,)))
         ]
 
-    def _attempts(self, plans: Iterable[Plan], *, survey: bool = False) -> Generator[Attempt, None, None]:
+    def _attempts(
+        self, plans: Iterable[Candidate], *, survey: bool = False
+    ) -> Generator[CandidateRun, None, None]:
         """Runs and counts them. Plans are taken only as needed, so they can depend on earlier runs."""
         tasks = (functools.partial(self._prober.vetted, plan, self.failures, survey=survey) for plan in plans)
         errors_in_a_row = 0
@@ -177,7 +179,7 @@ class Search:
                     self.obstacle = f"stopped, as faultlab broke in {errors_in_a_row} runs in a row"
                     return
 
-    def _count(self, attempt: Attempt) -> None:
+    def _count(self, attempt: CandidateRun) -> None:
         self.counts[attempt.outcome] += 1
         if attempt.outcome == "invalid":
             self._note_missed(attempt)
@@ -191,7 +193,7 @@ class Search:
             if attempt.outcome == "fail":
                 self.failures[attempt.signature].seen += 1
 
-    def _note_missed(self, attempt: Attempt) -> None:
+    def _note_missed(self, attempt: CandidateRun) -> None:
         """Until a fault does harm, a run should get wherever the fault-free one did."""
         run = attempt.run
         firings = (firing for launch in run._history.launches[:1] for firing in launch.firings)
@@ -199,7 +201,7 @@ class Search:
             aimed = (self._spots_by_name.get((seat_of(f), f.at, f.nth)) for f in attempt.plan.faults)
             self.missed.update(spot for spot in aimed if spot and not was_reached(run, spot))
 
-    def _note_failure(self, attempt: Attempt) -> None:
+    def _note_failure(self, attempt: CandidateRun) -> None:
         number = len(self.failures) + 1
         failure = Failure(number, attempt, self.folder / f"failure-{number}.yaml", self.counts.total())
         self.failures[attempt.signature] = failure

@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from faultlab.scenario import Fault
-from faultlab.search.prober import Attempt, Prober
+from faultlab.search.prober import CandidateRun, CandidateRunner
 from faultlab.search.space.moves import changed, moments, seat_of
 from faultlab.search.space.spots import Spot
-from faultlab.search.space.variants import Plan
+from faultlab.search.space.variants import Candidate
 
 _MOST_RUNS = 120
 _MOST_S = 60.0
@@ -29,7 +29,11 @@ class Shrinker:
     """`spots` are those of the fault-free run. With none, it only drops needless faults."""
 
     def __init__(
-        self, prober: Prober, found: Attempt, spots: Sequence[Spot], on_run: Callable[[], object]
+        self,
+        prober: CandidateRunner,
+        found: CandidateRun,
+        spots: Sequence[Spot],
+        on_run: Callable[[], object],
     ) -> None:
         self.best = found
         self._prober, self._spots, self._on_run = prober, spots, on_run
@@ -40,7 +44,7 @@ class Shrinker:
 
     def shrink(self) -> None:
         self._gauge()
-        tried: set[Plan] = set()
+        tried: set[Candidate] = set()
         while candidate := next((plan for plan in self._candidates() if plan not in tried), None):
             if self._runs >= _MOST_RUNS or time.monotonic() > self._deadline:
                 return
@@ -56,17 +60,17 @@ class Shrinker:
             rate = (hits + 0.5) / (_FIRST_REPEATS + 1)
             self._misses_allowed = min(_MOST_TRIES, math.ceil(2 * _HITS / rate)) - _HITS
 
-    def _attempt(self, plan: Plan) -> Attempt:
+    def _attempt(self, plan: Candidate) -> CandidateRun:
         attempt = self._prober.attempt(plan)
         self._runs += 1
         self._on_run()
         return attempt
 
-    def _shows(self, plan: Plan) -> bool:
+    def _shows(self, plan: Candidate) -> bool:
         self._prober.discard(attempt := self._attempt(plan))
         return attempt.shows(self._signature)
 
-    def _reproduced(self, plan: Plan) -> Attempt | None:
+    def _reproduced(self, plan: Candidate) -> CandidateRun | None:
         hits = misses = 0
         while misses <= self._misses_allowed and time.monotonic() < self._deadline:
             attempt = self._attempt(plan)
@@ -77,12 +81,12 @@ class Shrinker:
             self._prober.discard(attempt)
         return None
 
-    def _is_sound(self, plan: Plan) -> bool:
+    def _is_sound(self, plan: Candidate) -> bool:
         if plan.ranks not in self._sound_sizes:
             self._sound_sizes[plan.ranks] = self._prober.fits(plan)
         return self._sound_sizes[plan.ranks]
 
-    def _candidates(self) -> Iterator[Plan]:
+    def _candidates(self) -> Iterator[Candidate]:
         plan, faults = self.best.plan, self.best.plan.faults
         yield from (replace(plan, faults=faults[:i] + faults[i + 1 :]) for i in range(len(faults)))
         if not (self._spots and faults):
@@ -96,7 +100,7 @@ class Shrinker:
                 yield replace(plan, faults=(*faults[:i], earlier, *faults[i + 1 :]))
 
 
-def _smaller_worlds(plan: Plan, ranks: int) -> Iterator[Plan]:
+def _smaller_worlds(plan: Candidate, ranks: int) -> Iterator[Candidate]:
     """The ranks that are hit stay apart and in order, and move down only as far as they must."""
     hit = sorted({seat_of(fault).rank for fault in plan.faults}, reverse=True)
     for size in sorted({2, 3, ranks // 2, ranks - 1}):

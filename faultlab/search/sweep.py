@@ -11,7 +11,7 @@ from faultlab.search.search import Search
 from faultlab.search.space.aim import Aim
 from faultlab.search.space.moves import Move, moments
 from faultlab.search.space.spots import merged
-from faultlab.search.space.variants import Plan
+from faultlab.search.space.variants import Candidate
 
 _MOST_RUNS = 100_000
 
@@ -70,7 +70,7 @@ class Sweep(Search):
         index, shares = self._share
         own = {moves[order].fault(): (order, moves[order]) for order in _broad_first(moves)[index::shares]}
         self.has_no_share = not own
-        with contextlib.closing(self._attempts(Plan((fault,)) for fault in own)) as attempts:
+        with contextlib.closing(self._attempts(Candidate((fault,)) for fault in own)) as attempts:
             for attempt in attempts:
                 fault, failure = attempt.plan.faults[0], self.failures.get(attempt.signature)
                 order, (do, when, spot, _) = own[fault]

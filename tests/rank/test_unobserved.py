@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 
 import faultlab
-from faultlab.checks.analysis.facts import Trial
+from faultlab.checks.analysis.facts import LaunchFacts
 from faultlab.checks.analysis.unobserved import doubts
 from faultlab.checks.unblock import overdue
 from tests.support import checks_of, fault, launch_of, script
@@ -35,7 +35,7 @@ def go():
 def after_go(run):
     """The calls of rank 0 that were late, and the doubts. A loaded machine does not change these."""
     launch = launch_of(run)
-    trial = Trial(run.scenario, launch)
+    trial = LaunchFacts(run.scenario, launch)
     waits = [wait for wait in launch.waits if wait.rank == 0 and wait.start < launch.firings[0].until]
     return [late.wait.op for late in overdue(trial, ALLOWED_S, waits)], "\n".join(doubts(trial))
 

@@ -2,19 +2,19 @@ import pytest
 
 from faultlab.scenario import Fault, load
 from faultlab.search.examples import FOLDER, Examples
-from faultlab.search.prober import Prober
+from faultlab.search.prober import CandidateRunner
 from faultlab.search.shrink import Shrinker
 from faultlab.search.space.aim import Aim
 from faultlab.search.space.schedules import Schedules
 from faultlab.search.space.spots import Seat, Spot, spots_of
-from faultlab.search.space.variants import Plan
+from faultlab.search.space.variants import Candidate
 from tests.search.searching import case_of, hunted
 
 
 def shrunk(case, *faults):
-    prober = Prober(case, 1, benign=False)
-    spots = spots_of(prober.attempt(Plan()).run, Aim(("kill",), ("collective",)))
-    shrinker = Shrinker(prober, prober.attempt(Plan(faults)), spots, lambda: None)
+    prober = CandidateRunner(case, 1, benign=False)
+    spots = spots_of(prober.attempt(Candidate()).run, Aim(("kill",), ("collective",)))
+    shrinker = Shrinker(prober, prober.attempt(Candidate(faults)), spots, lambda: None)
     shrinker.shrink()
     return shrinker.best.plan
 
@@ -66,7 +66,7 @@ def test_a_flakiness_hunt_keeps_the_scenarios_own_fault(tmp_path):
     kill = {"do": "kill", "rank": 1, "at": "all_reduce", "nth": 2}
     case = case_of("healthy", tmp_path, faults=[kill], expect={"ranks": {"survivors": {"exit": 1}}})
     hunt = hunted(case, "delay", "start", runs=2)
-    assert (hunt.counts, hunt.calm.run.ranks[1].signal) == ({"pass": 2}, "SIGKILL")
+    assert (hunt.counts, hunt.fault_free.run.ranks[1].signal) == ({"pass": 2}, "SIGKILL")
 
 
 def test_a_seed_fixes_the_schedules_and_they_soon_cover_every_line():
@@ -92,7 +92,7 @@ def test_a_seed_fixes_the_schedules_and_they_soon_cover_every_line():
     ],
 )
 def test_a_damaged_example_is_skipped_with_a_warning(tmp_path, damage):
-    plan = Plan((Fault(do="kill", rank=1, at="write:a*"),), ranks=2)
+    plan = Candidate((Fault(do="kill", rank=1, at="write:a*"),), ranks=2)
     (examples := Examples(tmp_path, "case")).save(plan)
     (entry,) = (path for path in tmp_path.rglob("*") if path.is_file() and b"kill" in path.read_bytes())
     assert (examples.load(), examples.warnings) == ([plan], [])
@@ -103,6 +103,6 @@ def test_a_damaged_example_is_skipped_with_a_warning(tmp_path, damage):
 
 def test_a_database_that_cannot_be_written_gives_a_warning(tmp_path):
     (tmp_path / FOLDER).parent.write_text("a file")
-    (examples := Examples(tmp_path, "case")).save(Plan((Fault(do="kill", rank=1),)))
+    (examples := Examples(tmp_path, "case")).save(Candidate((Fault(do="kill", rank=1),)))
     assert examples.load() == []
     assert "cannot be written" in examples.warnings[0]

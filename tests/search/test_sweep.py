@@ -24,7 +24,7 @@ def test_it_finds_the_point_maps_it_and_prunes_the_rest(tmp_path):
         ("before barrier #1", "1"): 1,
     }
     (failure,) = sweep.failures.values()
-    assert run_folders(sweep.folder) == [sweep.calm.run.dir, failure.attempt.run.dir]
+    assert run_folders(sweep.folder) == [sweep.fault_free.run.dir, failure.attempt.run.dir]
     assert "before barrier #1  programs.py:" in describe_search(sweep).plain
     page = (sweep.folder / "map.html").read_text()
     assert "&lt;b&gt;x" in page

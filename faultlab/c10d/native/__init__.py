@@ -204,7 +204,7 @@ def syscall_of(tid: int) -> Syscall | None:
     return Syscall(fields[0], tuple(fields[1:7]), fields[7]) if len(fields) == 9 else None
 
 
-def threads_waiting_for_good() -> list[int]:
+def threads_waiting_indefinitely() -> list[int]:
     """Those that wait with no timeout for a lock, a condition or the end of a thread."""
     calls = {tid: syscall_of(tid) for tid in linux.threads(os.getpid())}
     return [tid for tid, call in calls.items() if call and call.number == SYS_FUTEX and not call.arguments[3]]

@@ -9,7 +9,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from faultlab.checks.analysis.blockers import is_gone
-from faultlab.checks.analysis.facts import Trial
+from faultlab.checks.analysis.facts import LaunchFacts
 from faultlab.checks.words import at, call_at, describe_ranks, error_text, exit_text, limit, was
 from faultlab.history.model import Call, Firing, Process, Site
 from faultlab.observe.sites import is_users
@@ -29,7 +29,7 @@ _PLAIN_EFFECTS = {
 }
 
 
-class Doing(NamedTuple):
+class Activity(NamedTuple):
     """Equal for processes that did the same, so that they can share a sentence."""
 
     what: str  # "{was} killed"
@@ -50,17 +50,17 @@ def _effect(fault: Fault) -> str:
     return (_PLAIN_EFFECTS | effects)[fault.do]
 
 
-def struck(trial: Trial, firing: Firing, process: Process) -> Doing:
-    fault, call = trial.fault(firing), firing.call
+def struck(facts: LaunchFacts, firing: Firing, process: Process) -> Activity:
+    fault, call = facts.fault(firing), firing.call
     if fault.do == "skip":
-        return Doing(f"skipped {call_at(call) if call else 'an operation'}")
+        return Activity(f"skipped {call_at(call) if call else 'an operation'}")
     if call is None or call.process is not process:
-        return Doing(_effect(fault))
+        return Activity(_effect(fault))
     moment: str = "after" if fault.later else "in" if fault.when in ("during", "blocked") else fault.when
     moment = "at" if call.op in ("start", "exit") else "in" if fault.do == "timeout" else moment
     if fault.bytes:
         moment = "in" if call.op.startswith("write:") else f"{fault.bytes} bytes after reaching"
-    return Doing(_effect(fault), f" {moment} {call_at(call)}")
+    return Activity(_effect(fault), f" {moment} {call_at(call)}")
 
 
 def last_call(process: Process, t: float) -> Call | None:
@@ -72,23 +72,23 @@ def last_call(process: Process, t: float) -> Call | None:
     return (call.parent or call) if call else None
 
 
-def unprompted(trial: Trial, process: Process, t: float, call: Call | None) -> Doing:
+def unprompted(facts: LaunchFacts, process: Process, t: float, call: Call | None) -> Activity:
     """Of a process that no fault explains. `call` is the one that it was in."""
     ending = call is None and not any(later.t > t for later in process.calls[-1:])
     if process.exit and not process.exit.ended_as and (is_gone(process, t) or (ending and process.error)):
         if process.error:
-            return Doing(f"raised {error_text(process.error)}", at(process.error.site))
+            return Activity(f"raised {error_text(process.error)}", at(process.error.site))
         last = last_call(process, t)
         place = f" {'in' if last.done is None and last.waits else 'after'} {call_at(last)}" if last else ""
-        return Doing(exit_text(process.exit), place)
+        return Activity(exit_text(process.exit), place)
     if call:
-        return Doing(f"{{was}} in {call_at(call)}")
-    stuck = trial.launch.stuck
+        return Activity(f"{{was}} in {call_at(call)}")
+    stuck = facts.launch.stuck
     site = stack_site(process) if stuck and not any(later.t > t for later in process.calls[-1:]) else None
     last = last_call(process, t)
     after = f" after {call_at(last)}" if last and last.op != "start" else ""
     what = "{was} in Python's shutdown" if is_shutting_down(process, t) else "{was} busy elsewhere"
-    return Doing(what, at(site) or after)
+    return Activity(what, at(site) or after)
 
 
 def is_shutting_down(process: Process, t: float) -> bool:

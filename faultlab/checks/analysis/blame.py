@@ -11,9 +11,9 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from faultlab.c10d.errors import is_refusal
-from faultlab.checks.analysis.activity import Doing, last_call, struck, unprompted
+from faultlab.checks.analysis.activity import Activity, last_call, struck, unprompted
 from faultlab.checks.analysis.blockers import Blocker, blockers, is_gone
-from faultlab.checks.analysis.facts import Trial, grouped
+from faultlab.checks.analysis.facts import LaunchFacts, grouped
 from faultlab.checks.words import call_at, describe_ranks, listed
 from faultlab.history.model import Call, Firing, Process, Wait
 from faultlab.protocol.points import OPERATIONS
@@ -24,7 +24,7 @@ _LONGEST_CHAIN = 7
 
 class Root(NamedTuple):
     process: Process
-    doing: Doing
+    activity: Activity
     call: Call | None = None
     firing: Firing | None = None
 
@@ -70,25 +70,25 @@ class Diagnosis:
         return self.lines + causes
 
     def _causes(self, *, where: bool) -> list[str]:
-        alike = grouped(self.roots, lambda root: root.doing if where else root.doing.what)
-        return [roots[0].doing.of([root.process for root in roots], where=where) for roots in alike]
+        alike = grouped(self.roots, lambda root: root.activity if where else root.activity.what)
+        return [roots[0].activity.of([root.process for root in roots], where=where) for roots in alike]
 
 
 NOBODY = Diagnosis([], [], [])
 
 
-def open_waits(trial: Trial, process: Process, t: float) -> list[Wait]:
+def open_waits(facts: LaunchFacts, process: Process, t: float) -> list[Wait]:
     """Innermost or latest first."""
     return [
         wait
-        for wait in reversed(trial.waits.get(process, ()))
+        for wait in reversed(facts.waits.get(process, ()))
         if (wait.end is None or wait.end >= t) and wait.start <= t and not wait.is_paused(t)
     ]
 
 
-def last_failure(trial: Trial, process: Process, t: float = inf) -> Wait | None:
+def last_failure(facts: LaunchFacts, process: Process, t: float = inf) -> Wait | None:
     """The first of the failed waits that a process has not got over: no operation has completed since."""
-    waits, first = trial.waits.get(process, []), None
+    waits, first = facts.waits.get(process, []), None
     for index in reversed(range(bisect_right(waits, t, key=attrgetter("start")))):
         wait = waits[index]
         if wait.end is not None and wait.end <= t:
@@ -103,16 +103,16 @@ def last_failure(trial: Trial, process: Process, t: float = inf) -> Wait | None:
     return first
 
 
-def blame(trial: Trial, calls: Iterable[Call], t: float, *, busy: Iterable[Process] = ()) -> Diagnosis:
+def blame(facts: LaunchFacts, calls: Iterable[Call], t: float, *, busy: Iterable[Process] = ()) -> Diagnosis:
     """Why these calls were not through at `t`. `busy` processes are stuck too, but in no wait."""
-    graph = _Graph(trial)
+    graph = _Graph(facts)
     starts = {_Node(own[0].process, t): graph.step(own, t) for own in grouped(calls, attrgetter("process"))}
     graph.explore(starts)
     # A waiter that nobody waits for is no root, even if the history does not say what held it.
     awaited = {node for step in graph.steps.values() for node in step.on}
     ends = [node for node, step in graph.steps.items() if not step.on and node in awaited]
     cycle, knot = graph.deadlock()
-    faulted = [node for node in knot if trial.hits(node.process, node.t)]
+    faulted = [node for node in knot if facts.hits(node.process, node.t)]
     nodes = ends + (faulted or knot) + [_Node(process, t) for process in busy]
     roots = {root.process: root for root in reversed([graph.root(node) for node in nodes])}
     ordered = sorted(roots.values(), key=lambda root: (root.firing is None, root.process.id))
@@ -120,8 +120,8 @@ def blame(trial: Trial, calls: Iterable[Call], t: float, *, busy: Iterable[Proce
 
 
 class _Graph:
-    def __init__(self, trial: Trial) -> None:
-        self._trial = trial
+    def __init__(self, facts: LaunchFacts) -> None:
+        self._facts = facts
         self.steps: dict[_Node, _Step] = {}
 
     def step(self, calls: Iterable[Call], t: float) -> _Step:
@@ -129,7 +129,7 @@ class _Graph:
         first = None
         for call in calls:
             on = [
-                one for one in blockers(self._trial, call, t) if one.link or one.process is not call.process
+                one for one in blockers(self._facts, call, t) if one.link or one.process is not call.process
             ]
             first = call if first is None or (on and not found) else first
             found |= dict.fromkeys(on)
@@ -145,33 +145,33 @@ class _Graph:
 
     def _onward(self, node: _Node) -> _Step:
         """Whom a process that others wait for passes the blame on to."""
-        trial, (process, t, link) = self._trial, node
-        if link or trial.stop_at(process, t):
+        facts, (process, t, link) = self._facts, node
+        if link or facts.stop_at(process, t):
             return _Step(None, [])
-        waits = open_waits(trial, process, t)
-        blow = self._blow(node)
-        if blow and (is_gone(process, t) or not waits or waits[0].start < blow.t):
+        waits = open_waits(facts, process, t)
+        harm = self._harm(node)
+        if harm and (is_gone(process, t) or not waits or waits[0].start < harm.t):
             return _Step(None, [])
         step = self.step((wait.call for wait in waits), t)
         if step.on:
             return step
-        if (failure := last_failure(trial, process, t)) and failure.end is not None:
+        if (failure := last_failure(facts, process, t)) and failure.end is not None:
             return self.step([failure.call], failure.end)
         last = last_call(process, t)
         polled = last and last.op in OPERATIONS and not last.waits and last.done is None
         return self.step([last], t) if last and polled and not is_gone(process, t) else step
 
-    def _blow(self, node: _Node) -> Firing | None:
-        hits = self._trial.hits(node.process, node.t)
-        return next((hit for hit in reversed(hits) if self._trial.fault(hit).makes_victim), None)
+    def _harm(self, node: _Node) -> Firing | None:
+        hits = self._facts.hits(node.process, node.t)
+        return next((hit for hit in reversed(hits) if self._facts.fault(hit).makes_victim), None)
 
     def root(self, node: _Node) -> Root:
-        trial, (process, t, link) = self._trial, node
-        others = [hit for hit in trial.hits(process, t) if not trial.fault(hit).is_network]
-        if firing := link or trial.stop_at(process, t) or self._blow(node) or next(reversed(others), None):
-            return Root(process, struck(trial, firing, process), firing.call, firing)
+        facts, (process, t, link) = self._facts, node
+        others = [hit for hit in facts.hits(process, t) if not facts.fault(hit).is_network]
+        if firing := link or facts.stop_at(process, t) or self._harm(node) or next(reversed(others), None):
+            return Root(process, struck(facts, firing, process), firing.call, firing)
         call = self.steps[node].call if node in self.steps else None
-        return Root(process, unprompted(trial, process, t, call), call or last_call(process, t))
+        return Root(process, unprompted(facts, process, t, call), call or last_call(process, t))
 
     def deadlock(self) -> tuple[list[Process], list[_Node]]:
         """A cycle from which no root can be reached, and every node that is knotted up with one."""

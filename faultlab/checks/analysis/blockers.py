@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from math import inf
 from typing import NamedTuple
 
-from faultlab.checks.analysis.facts import Trial
+from faultlab.checks.analysis.facts import LaunchFacts
 from faultlab.checks.analysis.order import failed_wait
 from faultlab.history.model import Call, Firing, Link, Process
 from faultlab.protocol.points import COLLECTIVES, OPERATIONS
@@ -18,17 +18,17 @@ class Blocker(NamedTuple):
     link: Firing | None = None  # set if the process is to blame only as the place of a network fault
 
 
-def blockers(trial: Trial, call: Call, t: float) -> list[Blocker]:
+def blockers(facts: LaunchFacts, call: Call, t: float) -> list[Blocker]:
     """Empty if the history does not say."""
     if call.left_out:
         return []
     if call.op in OPERATIONS:
-        return _of_operation(trial, call, t)
+        return _of_operation(facts, call, t)
     if call.op in ("init", "new_group", "connect"):
-        return _of_creation(trial, call, t)
+        return _of_creation(facts, call, t)
     if call.op == "destroy":
-        return _of_destroy(trial, call, t)
-    return _of_store(trial, call, t) if call.op.startswith("store.") else []
+        return _of_destroy(facts, call, t)
+    return _of_store(facts, call, t) if call.op.startswith("store.") else []
 
 
 def is_gone(process: Process, t: float) -> bool:
@@ -36,15 +36,15 @@ def is_gone(process: Process, t: float) -> bool:
     return any(end and end.t <= t for end in (process.leaving, process.exit))
 
 
-def _is_out(trial: Trial, process: Process, t: float) -> bool:
-    return is_gone(process, t) or _is_struck(trial, process, t)
+def _is_out(facts: LaunchFacts, process: Process, t: float) -> bool:
+    return is_gone(process, t) or _is_struck(facts, process, t)
 
 
-def _is_struck(trial: Trial, process: Process, t: float) -> bool:
+def _is_struck(facts: LaunchFacts, process: Process, t: float) -> bool:
     """A fault holds the process, or has ended it."""
-    if trial.stop_at(process, t):
+    if facts.stop_at(process, t):
         return True
-    hits = [firing for firing in trial.hits(process, t) if trial.fault(firing).makes_victim]
+    hits = [firing for firing in facts.hits(process, t) if facts.fault(firing).makes_victim]
     return bool(hits) and (is_gone(process, t) or not process.calls or process.calls[-1].t < hits[-1].t)
 
 
@@ -52,28 +52,28 @@ def _each(processes: Iterable[Process]) -> list[Blocker]:
     return [Blocker(process) for process in processes]
 
 
-def _likeliest(trial: Trial, candidates: list[Process], t: float) -> list[Blocker]:
+def _likeliest(facts: LaunchFacts, candidates: list[Process], t: float) -> list[Blocker]:
     """Of several processes, any one of which could have ended a wait."""
-    struck = [process for process in candidates if _is_struck(trial, process, t)]
+    struck = [process for process in candidates if _is_struck(facts, process, t)]
     return _each(struck or [process for process in candidates if not is_gone(process, t)] or candidates)
 
 
-def _of_operation(trial: Trial, call: Call, t: float) -> list[Blocker]:
-    peers = trial.order.peers(call)
+def _of_operation(facts: LaunchFacts, call: Call, t: float) -> list[Blocker]:
+    peers = facts.order.peers(call)
     if call.op == "recv" and call.detail.get("peer") is None:
-        return _bad_links(trial, [call.process, *peers], t) or _likeliest(trial, peers, t)
-    halves = {peer: trial.order.counterpart(call, peer, t) for peer in peers}
+        return _bad_links(facts, [call.process, *peers], t) or _likeliest(facts, peers, t)
+    halves = {peer: facts.order.counterpart(call, peer, t) for peer in peers}
     unfinished = [half for half in halves.values() if half and not _is_through(half, t)]
     absent = [peer for peer, half in halves.items() if half is None]
-    struck = [half.process for half in unfinished if _is_struck(trial, half.process, t)]
+    struck = [half.process for half in unfinished if _is_struck(facts, half.process, t)]
     if not (absent or struck) and (elsewhere := _in_other_operations(call, unfinished)) is not None:
         return elsewhere
     return (
         _each(absent + struck)
-        or _bad_links(trial, [call.process, *peers], t)
+        or _bad_links(facts, [call.process, *peers], t)
         or _dropped_out(unfinished, t)
-        or _each(peer for peer in peers if _is_struck(trial, peer, t))
-        or _bad_links(trial, [call.process, *peers], t, states=("slow",))
+        or _each(peer for peer in peers if _is_struck(facts, peer, t))
+        or _bad_links(facts, [call.process, *peers], t, states=("slow",))
     )
 
 
@@ -105,7 +105,7 @@ def _dropped_out(unfinished: list[Call], t: float) -> list[Blocker]:
 
 
 def _bad_links(
-    trial: Trial,
+    facts: LaunchFacts,
     ends: list[Process],
     t: float,
     *,
@@ -114,7 +114,7 @@ def _bad_links(
 ) -> list[Blocker]:
     among = set(ends)
     latest: dict[tuple[Process, Process, int], Link] = {}
-    for link in trial.launch.links:
+    for link in facts.launch.links:
         if link.t <= t and link.store == store and link.source in among and link.target in among:
             latest[link.source, link.target, link.fault] = link
     bad = {
@@ -127,29 +127,29 @@ def _bad_links(
         return []
     return [
         Blocker(target, firing)
-        for firing in trial.launch.firings
+        for firing in facts.launch.firings
         for target in firing.targets or [firing.process]
         if (firing.index, target) in bad
     ]
 
 
-def _of_creation(trial: Trial, call: Call, t: float) -> list[Blocker]:
+def _of_creation(facts: LaunchFacts, call: Call, t: float) -> list[Blocker]:
     opened = next((store.address for store in call.process.stores), None)
     address = call.group.store if call.group else call.detail.get("store", opened)
-    if found := _of_host(trial, call.process, address, t):
+    if found := _of_host(facts, call.process, address, t):
         return found
     if call.group is None:
-        peers = _by_number(trial, call.process, range(call.process.world_size or 0), t)
-        return _each(peer for peer in peers if _is_out(trial, peer, t) or not _is_in(peer, call, t))
+        peers = _by_number(facts, call.process, range(call.process.world_size or 0), t)
+        return _each(peer for peer in peers if _is_out(facts, peer, t) or not _is_in(peer, call, t))
     seated = {index: member for index, member in call.group.members.items() if member.t <= t}
     ranks = next(member.ranks for member in call.group.members.values() if member.process is call.process)
     later = [member.process for member in call.group.members.values() if member.t > t]
     never = [rank for index, rank in enumerate(ranks) if index not in call.group.members]
     others = [member.process for member in seated.values() if member.process is not call.process]
-    struck = [process for process in others if _is_struck(trial, process, t)]
+    struck = [process for process in others if _is_struck(facts, process, t)]
     return (
-        _each(later + _by_number(trial, call.process, never, t) + struck)
-        or _bad_links(trial, [call.process, *others], t)
+        _each(later + _by_number(facts, call.process, never, t) + struck)
+        or _bad_links(facts, [call.process, *others], t)
         or _each(process for process in others if is_gone(process, t))
         or _each(m.process for m in seated.values() if m.process in others and _has_tried_anew(m.call, t))
     )
@@ -172,14 +172,14 @@ def _is_in(peer: Process, call: Call, t: float) -> bool:
     )
 
 
-def _by_number(trial: Trial, asker: Process, ranks: Iterable[int], t: float) -> list[Process]:
+def _by_number(facts: LaunchFacts, asker: Process, ranks: Iterable[int], t: float) -> list[Process]:
     """Who had these rank numbers at `t`. Replica groups reuse them, so the asker's launcher comes first."""
-    known = (p for p in trial.launch.ranks if p.started <= t or p.attempt == asker.attempt)
+    known = (p for p in facts.launch.ranks if p.started <= t or p.attempt == asker.attempt)
     by_rank = {p.rank: p for p in sorted(known, key=lambda p: (p.launcher == asker.launcher, p.started))}
     return [by_rank[rank] for rank in ranks if by_rank.get(rank, asker) is not asker]
 
 
-def _of_destroy(trial: Trial, call: Call, t: float) -> list[Blocker]:
+def _of_destroy(facts: LaunchFacts, call: Call, t: float) -> list[Blocker]:
     """It waits for the operations in flight."""
     in_flight = (
         other
@@ -187,40 +187,40 @@ def _of_destroy(trial: Trial, call: Call, t: float) -> list[Blocker]:
         if other.op in OPERATIONS and other.t <= t and (other.done is None or other.done > t)
     )
     last = next(in_flight, None)
-    return blockers(trial, last, t) if last else []
+    return blockers(facts, last, t) if last else []
 
 
-def store_host(trial: Trial, address: str | None, t: float) -> Process | None:
+def store_host(facts: LaunchFacts, address: str | None, t: float) -> Process | None:
     opened = [
         (store.t, process.id, process)
-        for process in trial.launch.processes
+        for process in facts.launch.processes
         for store in process.stores
         if store.hosted and store.address == address and store.t <= t
     ]
     return max(opened)[2] if opened else None
 
 
-def _of_host(trial: Trial, client: Process, address: str | None, t: float) -> list[Blocker]:
-    host = store_host(trial, address, t)
+def _of_host(facts: LaunchFacts, client: Process, address: str | None, t: float) -> list[Blocker]:
+    host = store_host(facts, address, t)
     if host is None or host is client:
         return []
     # The server is a native thread, which goes on through a hang or a delay.
-    stop = trial.stop_at(host, t)
-    down = trial.fault(stop).freezes if stop else _is_out(trial, host, t)
-    return [Blocker(host)] if down else _bad_links(trial, [client, host], t, store=True)
+    stop = facts.stop_at(host, t)
+    down = facts.fault(stop).freezes if stop else _is_out(facts, host, t)
+    return [Blocker(host)] if down else _bad_links(facts, [client, host], t, store=True)
 
 
-def _of_store(trial: Trial, call: Call, t: float) -> list[Blocker]:
+def _of_store(facts: LaunchFacts, call: Call, t: float) -> list[Blocker]:
     address = call.detail.get("store")
-    if found := _of_host(trial, call.process, address, t):
+    if found := _of_host(facts, call.process, address, t):
         return found
     if call.parent:
-        return blockers(trial, call.parent, t)
+        return blockers(facts, call.parent, t)
     if call.op not in ("store.get", "store.wait"):
         return []
     keys = set(call.detail.get("keys", ()))
     readers, writers = {call.process}, set()
-    for other in trial.store_calls.get(address, ()):
+    for other in facts.store_calls.get(address, ()):
         if not keys.isdisjoint(other.detail.get("keys", ())):
             if other.op in ("store.set", "store.add") and (other.left_out or other.t > t):
                 writers.add(other.process)
@@ -228,7 +228,7 @@ def _of_store(trial: Trial, call: Call, t: float) -> list[Blocker]:
                 readers.add(other.process)
     clients = [
         process
-        for process in trial.launch.processes
+        for process in facts.launch.processes
         if process.role == call.process.role and any(store.address == address for store in process.stores)
     ]
-    return _each(writers - readers) or _likeliest(trial, [p for p in clients if p not in readers], t)
+    return _each(writers - readers) or _likeliest(facts, [p for p in clients if p not in readers], t)

@@ -9,7 +9,7 @@ from faultlab.history.model import Error
 _SECTION = re.compile(r"^Traceback \(most recent call last\): \(RANK \d+\)\n(?:  .*\n)*", re.MULTILINE)
 
 
-def carried(error: Error) -> list[Error]:
+def inner_errors(error: Error) -> list[Error]:
     """Where the history does not list them, they are read from its message."""
     if error.type != "CheckpointException":
         return []

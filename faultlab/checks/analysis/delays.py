@@ -11,7 +11,7 @@ from math import inf
 from typing import NamedTuple
 
 from faultlab.checks.analysis.blame import blame
-from faultlab.checks.analysis.facts import Trial, disjoint
+from faultlab.checks.analysis.facts import LaunchFacts, disjoint
 from faultlab.checks.analysis.signature import is_timeout
 from faultlab.history.model import Firing, Process, Wait
 from faultlab.protocol.points import OPERATIONS
@@ -32,48 +32,48 @@ class _Cost(NamedTuple):
     end: float
 
 
-def time_blocked(trial: Trial, wait: Wait, since: float) -> tuple[float, float]:
+def time_blocked(facts: LaunchFacts, wait: Wait, since: float) -> tuple[float, float]:
     """The start of a wait's deadline, postponed from `since`, and the time that counts against it."""
-    blocked_s = trial.blocked_s(wait, since)
-    costs = [cost for firing in _harmless(trial, since) for cost in _wait_costs(trial, wait, firing)]
+    blocked_s = facts.blocked_s(wait, since)
+    costs = [cost for firing in _harmless(facts, since) for cost in _wait_costs(facts, wait, firing)]
     if not costs:
         return since, blocked_s
-    lost_s = sum(trial.blocked_s(wait, start) - trial.blocked_s(wait, end) for start, end in _spans(costs))
+    lost_s = sum(facts.blocked_s(wait, start) - facts.blocked_s(wait, end) for start, end in _spans(costs))
     latest = costs[-1].firing.t
-    return min(since + lost_s, latest), max(blocked_s - lost_s, trial.blocked_s(wait, latest))
+    return min(since + lost_s, latest), max(blocked_s - lost_s, facts.blocked_s(wait, latest))
 
 
-def within_start(trial: Trial, process: Process, allowed_s: float) -> Start | None:
+def within_start(facts: LaunchFacts, process: Process, allowed_s: float) -> Start | None:
     """None if no fault fired. Where none did harm, `within` counts from the latest that slowed this rank."""
-    if not trial.launch.firings:
+    if not facts.launch.firings:
         return None
-    harm = trial.latest_harm()
-    fault = harm or trial.launch.firings[0]
-    if trial.gone_at(process) <= fault.t + allowed_s:  # on time in any case, and costs are slow to find
+    harm = facts.latest_harm()
+    fault = harm or facts.launch.firings[0]
+    if facts.gone_at(process) <= fault.t + allowed_s:  # on time in any case, and costs are slow to find
         return Start(fault.t, fault)
-    later = _harmless(trial, fault.t)
+    later = _harmless(facts, fault.t)
     if harm is None:
-        fault = next((firing for firing in reversed(later) if any(_costs(trial, process, firing))), fault)
+        fault = next((firing for firing in reversed(later) if any(_costs(facts, process, firing))), fault)
         return Start(fault.t, fault)
-    costs = [cost for firing in later for cost in _costs(trial, process, firing)]
+    costs = [cost for firing in later for cost in _costs(facts, process, firing)]
     lost_s = sum(end - start for start, end in _spans(costs))
     return Start(min(harm.t + lost_s, costs[-1].firing.t if costs else harm.t), harm)
 
 
-def _harmless(trial: Trial, after: float) -> list[Firing]:
-    return [firing for firing in trial.launch.firings if firing.t > after and trial.fault(firing).is_benign]
+def _harmless(facts: LaunchFacts, after: float) -> list[Firing]:
+    return [firing for firing in facts.launch.firings if firing.t > after and facts.fault(firing).is_benign]
 
 
 def _spans(costs: Iterable[_Cost]) -> list[tuple[float, float]]:
     return disjoint((cost.start, cost.end) for cost in costs)
 
 
-def _costs(trial: Trial, process: Process, firing: Firing) -> Iterator[_Cost]:
-    if process in firing.targets and not trial.fault(firing).is_network and _is_in_main_work(firing):
-        yield _Cost(firing, firing.t, firing.until or trial.gone_at(process))
+def _costs(facts: LaunchFacts, process: Process, firing: Firing) -> Iterator[_Cost]:
+    if process in firing.targets and not facts.fault(firing).is_network and _is_in_main_work(firing):
+        yield _Cost(firing, firing.t, firing.until or facts.gone_at(process))
         return
-    for wait in trial.waits[process]:
-        yield from _wait_costs(trial, wait, firing)
+    for wait in facts.waits[process]:
+        yield from _wait_costs(facts, wait, firing)
 
 
 def _is_in_main_work(delay: Firing) -> bool:
@@ -83,16 +83,16 @@ def _is_in_main_work(delay: Firing) -> bool:
     return {call.thread for call in delay.process.calls if call.op in OPERATIONS} == {delay.thread}
 
 
-def _wait_costs(trial: Trial, wait: Wait, firing: Firing) -> Iterator[_Cost]:
+def _wait_costs(facts: LaunchFacts, wait: Wait, firing: Firing) -> Iterator[_Cost]:
     """A fault costs a wait the time in which harmless faults alone, and this one too, kept it from ending."""
     if wait.end is None or wait.end <= firing.t or wait.start >= (firing.until or inf):
         return
     if is_timeout(wait.error or ""):  # it would have timed out at the same moment
         return
     start, end = max(wait.start, firing.t), min(wait.end, firing.until or inf)
-    if trial.fault(firing).is_network:  # a slow link costs nothing until there is something to send
-        halves = (trial.order.counterpart(wait.call, peer, end) for peer in trial.order.peers(wait.call))
+    if facts.fault(firing).is_network:  # a slow link costs nothing until there is something to send
+        halves = (facts.order.counterpart(wait.call, peer, end) for peer in facts.order.peers(wait.call))
         start = max([start, *(half.t for half in halves if half)])
-    causes = [root.firing for root in blame(trial, [wait.call], (start + end) / 2).roots]
-    if firing in causes and all(cause and trial.fault(cause).is_benign for cause in causes):
+    causes = [root.firing for root in blame(facts, [wait.call], (start + end) / 2).roots]
+    if firing in causes and all(cause and facts.fault(cause).is_benign for cause in causes):
         yield _Cost(firing, start, end)

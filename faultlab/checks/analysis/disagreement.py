@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from faultlab.checks.analysis.facts import Trial, grouped
+from faultlab.checks.analysis.facts import LaunchFacts, grouped
 from faultlab.checks.finding import Finding
 from faultlab.checks.hints.mismatches import clash_hint
 from faultlab.checks.words import at, call_at, clipped, describe_ranks, listed
@@ -14,7 +14,7 @@ _MOST_CAMPS = 3  # in one sentence
 
 
 def disagreement(
-    trial: Trial,
+    facts: LaunchFacts,
     versions: dict[Call, str],
     aspect: str,
     occasion: str,
@@ -41,7 +41,7 @@ def disagreement(
     ]
     rest = said[1:] if len(said) <= _MOST_CAMPS else ["others differed too", said[-1]]
     first = min(calls, key=lambda call: (call.op, str(call.site)))
-    return trial.finding(
+    return facts.finding(
         "mismatch",
         f"{cause}{said[0]} where {listed(rest)}, {occasion}",
         t=min(call.t for call in calls),

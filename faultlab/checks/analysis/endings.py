@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 
-from faultlab.checks.analysis.checkpoint_errors import carried
-from faultlab.checks.analysis.facts import Trial
+from faultlab.checks.analysis.checkpoint_errors import inner_errors
+from faultlab.checks.analysis.facts import LaunchFacts
 from faultlab.checks.words import first_line, listed, quoted
 from faultlab.history.model import Error, Exit, Process
 from faultlab.protocol.plan import INJECTED_MESSAGE
@@ -33,7 +33,7 @@ def states_ending(asked: RankExpect) -> bool:
     return bool(asked.exit or asked.raises or asked.match)
 
 
-def unmet(trial: Trial, asked: RankExpect, process: Process, end: Exit) -> str | None:
+def unmet(facts: LaunchFacts, asked: RankExpect, process: Process, end: Exit) -> str | None:
     """What `expect.ranks` asked of the ending, in words, if it was otherwise."""
     error = process.error
     known = end.code is not None or end.signal
@@ -43,7 +43,7 @@ def unmet(trial: Trial, asked: RankExpect, process: Process, end: Exit) -> str |
         return f"an uncaught {listed(asked.raises, 'or')}"
     if asked.match and not (error and re.search(pattern_for(asked.match, process), error.message)):
         return f"an uncaught exception that matches {quoted(asked.match)}"
-    if not asked.exit and end.signal and not _signal_explained(trial, process, end.signal):
+    if not asked.exit and end.signal and not _signal_explained(facts, process, end.signal):
         return "the exception alone"
     return None
 
@@ -67,11 +67,11 @@ def is_clean(process: Process, end: Exit) -> bool:
     return not (end.code or end.signal or process.error)
 
 
-def is_tolerated(trial: Trial, process: Process, end: Exit) -> bool:
+def is_tolerated(facts: LaunchFacts, process: Process, end: Exit) -> bool:
     """Whether a rank may end like this once a fault has done harm."""
-    if process.error and not _error_explained(trial, process, process.error):
+    if process.error and not _error_explained(facts, process, process.error):
         return False
-    return end.signal is None or _signal_explained(trial, process, end.signal)
+    return end.signal is None or _signal_explained(facts, process, end.signal)
 
 
 def chain(error: Error | None) -> list[Error]:
@@ -85,35 +85,35 @@ def is_programming_error(error: Error) -> bool:
     return not _PROGRAMMING_ERRORS.isdisjoint(error.bases) or any(map(is_programming_error, error.members))
 
 
-def _error_explained(trial: Trial, process: Process, error: Error) -> bool:
-    if any(link.origin or _carries_only_faults(trial, link) for link in chain(error)):
+def _error_explained(facts: LaunchFacts, process: Process, error: Error) -> bool:
+    if any(link.origin or _carries_only_faults(facts, link) for link in chain(error)):
         return True
-    signalled = process.launcher is not None or bool(_dictated(trial, process) - {"SIGKILL"})
+    signalled = process.launcher is not None or bool(_dictated(facts, process) - {"SIGKILL"})
     return signalled and any(link.type in _SIGNAL_ERRORS for link in chain(error))
 
 
-def _carries_only_faults(trial: Trial, error: Error) -> bool:
+def _carries_only_faults(facts: LaunchFacts, error: Error) -> bool:
     """For a history that holds only the text of the errors inside."""
-    inner = [] if error.members else carried(error)
-    return bool(inner) and all(_was_injected(trial, one) or _is_of_a_failed_wait(trial, one) for one in inner)
+    inner = [] if error.members else inner_errors(error)
+    return bool(inner) and all(_was_injected(facts, one) or _is_of_a_failed_wait(facts, one) for one in inner)
 
 
-def _was_injected(trial: Trial, error: Error) -> bool:
+def _was_injected(facts: LaunchFacts, error: Error) -> bool:
     return any(
         fault.do == "raise"
         and fault.error.rpartition(".")[2] == error.type
         and (fault.message or INJECTED_MESSAGE).strip() == error.message
-        for fault in map(trial.fault, trial.launch.firings)
+        for fault in map(facts.fault, facts.launch.firings)
     )
 
 
-def _is_of_a_failed_wait(trial: Trial, error: Error) -> bool:
+def _is_of_a_failed_wait(facts: LaunchFacts, error: Error) -> bool:
     gist = first_line(error.message)
-    return any(wait.error and first_line(wait.error) == gist for wait in trial.launch.waits)
+    return any(wait.error and first_line(wait.error) == gist for wait in facts.launch.waits)
 
 
-def _dictated(trial: Trial, process: Process) -> set[str]:
-    faults = [trial.fault(firing) for firing in trial.hits(process)]
+def _dictated(facts: LaunchFacts, process: Process) -> set[str]:
+    faults = [facts.fault(firing) for firing in facts.hits(process)]
     return {
         fault.signal if fault.do == "signal" else "SIGKILL"
         for fault in faults
@@ -121,25 +121,25 @@ def _dictated(trial: Trial, process: Process) -> set[str]:
     }
 
 
-def _signal_explained(trial: Trial, process: Process, signal: str) -> bool:
+def _signal_explained(facts: LaunchFacts, process: Process, signal: str) -> bool:
     if signal == "SIGINT" and process.error and process.error.type == "KeyboardInterrupt":
         return True  # Python's own way to end after that exception
-    return signal in _dictated(trial, process) or ended_by_launcher(trial, process)
+    return signal in _dictated(facts, process) or ended_by_launcher(facts, process)
 
 
-def ended_by_launcher(trial: Trial, process: Process) -> bool:
+def ended_by_launcher(facts: LaunchFacts, process: Process) -> bool:
     if process.launcher is None or process.exit is None:
         return False
     if process.error and process.error.type in _SIGNAL_ERRORS:
         return process.exit.signal in (None, *_LAUNCHER_SIGNALS)
     senders = {
-        s.sender for s in trial.launch.signals if s.target is process and s.signal == process.exit.signal
+        s.sender for s in facts.launch.signals if s.target is process and s.signal == process.exit.signal
     }
     own = process in senders or bool(process.leaving and process.leaving.how == "forced")
     # A handler may tidy up and then send the launcher's signal again.
     if any(sender.role == "launcher" for sender in senders):
         return True
-    launchers = (p for p in trial.launch.processes if p.role == "launcher" and p.launcher == process.launcher)
-    forwarded = {signal for launcher in launchers for signal in _dictated(trial, launcher)}  # as by a shell
+    launchers = (p for p in facts.launch.processes if p.role == "launcher" and p.launcher == process.launcher)
+    forwarded = {signal for launcher in launchers for signal in _dictated(facts, launcher)}  # as by a shell
     is_launchers = process.exit.signal in (*_LAUNCHER_SIGNALS, *forwarded)
     return is_launchers and (not own or bool(senders - {process}))

@@ -54,13 +54,13 @@ def _latest(firings: list[Firing], t: float) -> Firing | None:
     return firings[begun - 1] if begun else None
 
 
-class Trial:
+class LaunchFacts:
     def __init__(
         self,
         scenario: Scenario,
         launch: Launch,
         baselines: Sequence[History] = (),
-        earlier: Sequence[Trial] = (),
+        earlier: Sequence[LaunchFacts] = (),
     ) -> None:
         self.scenario = scenario
         self.expect = scenario.expect
@@ -137,7 +137,7 @@ class Trial:
     def is_victim(self, process: Process, t: float = inf) -> bool:
         return any(self.fault(firing).makes_victim for firing in self.hits(process, t))
 
-    def stopped_for_good(self, process: Process, t: float = inf) -> Firing | None:
+    def stopped_indefinitely(self, process: Process, t: float = inf) -> Firing | None:
         """The hang or endless freeze that has stopped a process. One in a side thread does so only while no
         other thread is in a wait, as the process may then be waiting for that thread."""
         endless = (hit for hit in self.hits(process, t) if self._is_endless(hit, process))
@@ -149,7 +149,7 @@ class Trial:
         first = bisect_left(self._free_at.get(process, []), t)
         begun = reversed(stops[first : bisect_right(stops, t, key=attrgetter("t"))])
         holding = (stop for stop in begun if self._until(stop, process) >= t and self._holds_process(stop, t))
-        return self.stopped_for_good(process, t) or next(holding, None)
+        return self.stopped_indefinitely(process, t) or next(holding, None)
 
     def _until(self, stop: Firing, process: Process) -> float:
         """When a stop was over. A SIGCONT ends any freeze."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from faultlab.checks.analysis.checkpoint_errors import carried
+from faultlab.checks.analysis.checkpoint_errors import inner_errors
 from faultlab.checks.words import first_line
 from faultlab.history.model import Error
 
@@ -34,7 +34,7 @@ def is_lost_connection(message: str) -> bool:
 
 
 def kind_of(error: Error) -> str:
-    if inner := carried(error):
+    if inner := inner_errors(error):
         return f"{error.type}: " + ", ".join(sorted(set(map(kind_of, inner))))
     if error.origin == "communication":
         if is_lost_connection(error.message):

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from math import inf
 
-from faultlab.checks.analysis.facts import Trial
+from faultlab.checks.analysis.facts import LaunchFacts
 from faultlab.checks.unblock import overdue
 from faultlab.checks.words import at, call_at, limit, listed, measured
 from faultlab.history.model import Call, Form, Group, Launch, Process, Wait, Watch
@@ -20,10 +20,10 @@ _HOW = {
 }
 
 
-def doubts(trial: Trial) -> Iterator[str]:
-    yield from _backends(trial)
-    if trial.expect.unblocked_within is not None and "unblock" not in trial.expect.ignore:
-        yield from _unseen_waits(trial, trial.expect.unblocked_within)
+def doubts(facts: LaunchFacts) -> Iterator[str]:
+    yield from _backends(facts)
+    if facts.expect.unblocked_within is not None and "unblock" not in facts.expect.ignore:
+        yield from _unseen_waits(facts, facts.expect.unblocked_within)
 
 
 def _transports(launch: Launch) -> set[str]:
@@ -33,16 +33,16 @@ def _transports(launch: Launch) -> set[str]:
     return named.union(*(process.transports for process in launch.processes))
 
 
-def _backends(trial: Trial) -> Iterator[str]:
-    expect, used = trial.expect, _transports(trial.launch)
-    if used and trial.scenario.backend == "nccl" and "nccl" not in used:
+def _backends(facts: LaunchFacts) -> Iterator[str]:
+    expect, used = facts.expect, _transports(facts.launch)
+    if used and facts.scenario.backend == "nccl" and "nccl" not in used:
         yield (
             f"the scenario has `backend: nccl`, but the program used only {listed(sorted(used))}; "
             "a script or command chooses its own backend in init_process_group"
         )
     asked = {
         ("unblock", "unblocked_within"): expect.unblocked_within is not None,
-        ("abort", "abort_within"): bool(trial.launch.aborts) or "abort_within" in expect.model_fields_set,
+        ("abort", "abort_within"): bool(facts.launch.aborts) or "abort_within" in expect.model_fields_set,
         ("store", "store_ops"): expect.store_ops is not None,
     }
     keys = [key for (check, key), is_asked in asked.items() if is_asked and check not in expect.ignore]
@@ -53,10 +53,10 @@ def _backends(trial: Trial) -> Iterator[str]:
         )
 
 
-def _unseen_waits(trial: Trial, allowed_s: float) -> Iterator[str]:
+def _unseen_waits(facts: LaunchFacts, allowed_s: float) -> Iterator[str]:
     """Times each span as if it were a wait. One that would be late proves nothing either way."""
-    spans = dict(_spans(trial, allowed_s))
-    worst = max(overdue(trial, allowed_s, spans), key=lambda late: late.blocked_s, default=None)
+    spans = dict(_spans(facts, allowed_s))
+    worst = max(overdue(facts, allowed_s, spans), key=lambda late: late.blocked_s, default=None)
     if worst is None:
         return
     call, seconds = worst.wait.call, measured(worst.blocked_s)
@@ -69,23 +69,23 @@ def _unseen_waits(trial: Trial, allowed_s: float) -> Iterator[str]:
     yield f"unblocked_within ({limit(allowed_s)}) could not be judged: {what}; {remedy}"
 
 
-def _spans(trial: Trial, allowed_s: float) -> Iterator[tuple[Wait, str | None]]:
+def _spans(facts: LaunchFacts, allowed_s: float) -> Iterator[tuple[Wait, str | None]]:
     """The times in which a thread may have been blocked, each with its watch's `how`."""
-    launch = trial.launch
+    launch = facts.launch
     for watch in launch.watches:
         if watch.call is None:
             call = Call(watch.process, watch.how, watch.start, 1, Form(watch.site, watch.thread, {}))
             yield Wait(call, watch.start, watch.thread, None, None, watch.end), watch.how
         elif not _was_waited_for(launch, watch, watch.call):
             waits = (wait.start for wait in watch.call.waits if wait.start > watch.start)
-            end = _end(trial, watch.call, min([watch.end or inf, *waits]), allowed_s)
+            end = _end(facts, watch.call, min([watch.end or inf, *waits]), allowed_s)
             yield Wait(watch.call, watch.start, watch.thread, None, None, end), watch.how
     accounted = launch.awaited | {watch.call for watch in launch.watches}
     failures = _failures(launch)
     for call in launch.calls:
         if not (call.waits or call.left_out or call in accounted) and _can_be_awaited_unseen(call):
             failed = next((t for t in failures[call.process, call.group] if t > call.t), inf)
-            yield Wait(call, call.t, call.thread, None, None, _end(trial, call, failed, allowed_s)), None
+            yield Wait(call, call.t, call.thread, None, None, _end(facts, call, failed, allowed_s)), None
 
 
 def _was_waited_for(launch: Launch, watch: Watch, call: Call) -> bool:
@@ -109,17 +109,17 @@ def _failures(launch: Launch) -> dict[tuple[Process, Group | None], list[float]]
     return failures
 
 
-def _end(trial: Trial, call: Call, latest: float, allowed_s: float) -> float | None:
+def _end(facts: LaunchFacts, call: Call, latest: float, allowed_s: float) -> float | None:
     """By when an operation was over; None if that is its process's end.
 
     Its end can be noticed long afterwards. But unless a fault is in its way, it ends once all have issued it.
     """
     leaving = call.process.leaving
     end = min(latest, call.done or inf, leaving.t if leaving else inf)
-    halves = [trial.order.counterpart(call, peer) for peer in trial.order.peers(call)]
+    halves = [facts.order.counterpart(call, peer) for peer in facts.order.peers(call)]
     if call.group and len(call.group.members) == call.group.size and all(halves):
         issued = max(half.t for half in [call, *halves] if half)
-        in_its_way = (f for f in trial.launch.firings if trial.fault(f).do != "delay")
+        in_its_way = (f for f in facts.launch.firings if facts.fault(f).do != "delay")
         if not any(firing.t < issued + allowed_s for firing in in_its_way):
             end = min(end, issued)
     return None if end == inf else end

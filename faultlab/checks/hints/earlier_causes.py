@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from faultlab.checks.analysis.facts import Trial, grouped
+from faultlab.checks.analysis.facts import LaunchFacts, grouped
 from faultlab.checks.finding import Finding
 from faultlab.checks.words import at, listed, rank_numbers
 from faultlab.history.model import Process
@@ -12,25 +12,25 @@ from faultlab.history.model import Process
 _MANY_GROUPS = 5  # of the same members, from one line
 
 
-def aftermath_hint(trials: Sequence[Trial], finding: Finding) -> str | None:
-    """`trials` ends with the finding's own."""
+def aftermath_hint(all_facts: Sequence[LaunchFacts], finding: Finding) -> str | None:
+    """`all_facts` ends with the finding's own."""
     errors = [process.error for process in finding.processes if process.error]
     crashed = finding.check == "outcome" and any(not error.origin for error in errors)
     too_much = finding.check == "values" and " not at most " in finding.signature
     if too_much or (crashed and any("Too many open files" in error.message for error in errors)):
         return next(filter(None, map(_piled_groups, finding.processes)), None)
-    return _torn_files(trials, finding) if crashed else None
+    return _torn_files(all_facts, finding) if crashed else None
 
 
-def _torn_files(trials: Sequence[Trial], finding: Finding) -> str | None:
+def _torn_files(all_facts: Sequence[LaunchFacts], finding: Finding) -> str | None:
     started = min(process.started for process in finding.processes)
     files = {
         firing.call.op.removeprefix("write:"): None
-        for trial in trials
-        for firing in trial.launch.firings
+        for facts in all_facts
+        for firing in facts.launch.firings
         if firing.call and firing.call.op.startswith("write:") and firing.process in firing.targets
-        if trial.fault(firing).makes_victim and trial.fault(firing).bytes is not None
-        if trial is not trials[-1] or firing.t < started
+        if facts.fault(firing).makes_victim and facts.fault(firing).bytes is not None
+        if facts is not all_facts[-1] or firing.t < started
     }
     if not files:
         return None

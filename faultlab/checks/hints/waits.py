@@ -7,7 +7,7 @@ from math import inf
 
 from faultlab.checks.analysis.blame import NOBODY, Diagnosis
 from faultlab.checks.analysis.blockers import is_gone, store_host
-from faultlab.checks.analysis.facts import Trial
+from faultlab.checks.analysis.facts import LaunchFacts
 from faultlab.checks.analysis.order import completed, failed_wait
 from faultlab.checks.analysis.signature import is_lost_connection
 from faultlab.checks.words import at, call_name, describe_ranks, limit, quoted
@@ -19,30 +19,30 @@ _ENDING_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2")
 _OVERRUN = 2  # times its timeout: no late timer explains a wait that long
 
 
-def hint(trial: Trial, waits: Sequence[Wait], diagnosis: Diagnosis) -> str | None:
+def hint(facts: LaunchFacts, waits: Sequence[Wait], diagnosis: Diagnosis) -> str | None:
     """For waits that failed or lasted too long."""
     for known in _KNOWN:
         # The first and the last stand for all, which are alike.
         for wait in dict.fromkeys([*waits[:1], *waits[-1:]]):
-            if text := known(trial, wait, diagnosis):
+            if text := known(facts, wait, diagnosis):
                 return text
     return None
 
 
-def read_stale_keys(trial: Trial, wait: Wait) -> bool:
-    return _stale_keys(trial, wait, NOBODY) is not None
+def read_stale_keys(facts: LaunchFacts, wait: Wait) -> bool:
+    return _stale_keys(facts, wait, NOBODY) is not None
 
 
-def _stale_keys(trial: Trial, wait: Wait, diagnosis: Diagnosis) -> str | None:
+def _stale_keys(facts: LaunchFacts, wait: Wait, diagnosis: Diagnosis) -> str | None:
     creation = wait.call.parent or wait.call
     if creation.op not in ("init", "new_group") or creation.group is None:
         return None
     address = creation.group.store
     creations = {member.call for member in creation.group.members.values()}
     files = {store.address for store in wait.process.stores if store.kind == "FileStore"}
-    inherited = address in files and address not in trial.launch.store_files
+    inherited = address in files and address not in facts.launch.store_files
     writers: dict[str, Process] = {}
-    for call in sorted(trial.store_calls.get(address, ()), key=_took_effect):
+    for call in sorted(facts.store_calls.get(address, ()), key=_took_effect):
         keys = call.detail.get("keys", ())
         if call.op in ("store.set", "store.add") and not call.left_out:
             writers |= dict.fromkeys(keys, call.process)
@@ -61,12 +61,12 @@ def _took_effect(call: Call) -> float:
     return call.done if call.op == "store.get" and call.done is not None else call.t
 
 
-def _retried_init(trial: Trial, wait: Wait, diagnosis: Diagnosis) -> str | None:
+def _retried_init(facts: LaunchFacts, wait: Wait, diagnosis: Diagnosis) -> str | None:
     if (wait.call.parent or wait.call).op != "init":
         return None
     names = {
         member.process: (group.name, member.call.nth)
-        for group in trial.launch.groups
+        for group in facts.launch.groups
         for member in group.members.values()
         if member.call and member.call.op == "init"
     }
@@ -79,10 +79,10 @@ def _retried_init(trial: Trial, wait: Wait, diagnosis: Diagnosis) -> str | None:
     )
 
 
-def _frozen_host(trial: Trial, wait: Wait, diagnosis: Diagnosis) -> str | None:
-    host = store_host(trial, wait.call.detail.get("store"), wait.start)
-    stop = trial.stop_at(host, trial.end_of(wait)) if host else None
-    if host is None or stop is None or not trial.fault(stop).freezes:
+def _frozen_host(facts: LaunchFacts, wait: Wait, diagnosis: Diagnosis) -> str | None:
+    host = store_host(facts, wait.call.detail.get("store"), wait.start)
+    stop = facts.stop_at(host, facts.end_of(wait)) if host else None
+    if host is None or stop is None or not facts.fault(stop).freezes:
         return None
     return (
         f"{host.name} hosts the store, and a TCPStore call ignores its timeout while the server is stopped. "
@@ -90,10 +90,10 @@ def _frozen_host(trial: Trial, wait: Wait, diagnosis: Diagnosis) -> str | None:
     )
 
 
-def _host_left(trial: Trial, wait: Wait, diagnosis: Diagnosis) -> str | None:
+def _host_left(facts: LaunchFacts, wait: Wait, diagnosis: Diagnosis) -> str | None:
     creation = wait.call.parent or wait.call
     address = creation.group.store if creation.op in ("init", "new_group") and creation.group else None
-    host = store_host(trial, wait.call.detail.get("store", address), wait.start if address is None else inf)
+    host = store_host(facts, wait.call.detail.get("store", address), wait.start if address is None else inf)
     if (
         host is None
         or host.role != "rank"
@@ -101,9 +101,9 @@ def _host_left(trial: Trial, wait: Wait, diagnosis: Diagnosis) -> str | None:
         or not is_lost_connection(wait.error or "")
     ):
         return None
-    end = trial.end_of(wait)
+    end = facts.end_of(wait)
     let_go = is_gone(host, end) or any(call.op == "destroy" and call.t < end for call in host.calls)
-    if not let_go or trial.is_victim(host) or host.exit is None or host.exit.code != 0:
+    if not let_go or facts.is_victim(host) or host.exit is None or host.exit.code != 0:
         return None
     return (
         f"{host.name} hosts the store, and finished while {wait.process.name} still needed it. "
@@ -111,16 +111,16 @@ def _host_left(trial: Trial, wait: Wait, diagnosis: Diagnosis) -> str | None:
     )
 
 
-def _starved_handler(trial: Trial, wait: Wait, diagnosis: Diagnosis) -> str | None:
+def _starved_handler(facts: LaunchFacts, wait: Wait, diagnosis: Diagnosis) -> str | None:
     """A signal without a handler would have ended the process, and the wait with it."""
     process = wait.process
     sent = [
-        (hit.t, trial.fault(hit).signal) for hit in trial.hits(process) if trial.fault(hit).do == "signal"
+        (hit.t, facts.fault(hit).signal) for hit in facts.hits(process) if facts.fault(hit).do == "signal"
     ]
-    sent += [(signal.t, signal.signal) for signal in trial.launch.signals if signal.target is process]
+    sent += [(signal.t, signal.signal) for signal in facts.launch.signals if signal.target is process]
     for t, signal in sent:
         handled = signal in _ENDING_SIGNALS and not (process.exit and process.exit.signal == signal)
-        if handled and wait.start < t and trial.blocked_s(wait, t) > _NOTICE_S:
+        if handled and wait.start < t and facts.blocked_s(wait, t) > _NOTICE_S:
             return (
                 f"{process.name} got {signal} in {call_name(wait.call)}, and a Python signal handler does "
                 "not run while the main thread waits in torch. Issue the operation with async_op=True and "
@@ -129,10 +129,10 @@ def _starved_handler(trial: Trial, wait: Wait, diagnosis: Diagnosis) -> str | No
     return None
 
 
-def _lazy_connection(trial: Trial, wait: Wait, diagnosis: Diagnosis) -> str | None:
+def _lazy_connection(facts: LaunchFacts, wait: Wait, diagnosis: Diagnosis) -> str | None:
     if wait.op not in OPERATIONS or not wait.timeout_s or wait.ended != "raised":
         return None
-    overran = trial.blocked_s(wait, wait.start) > _OVERRUN * wait.timeout_s
+    overran = facts.blocked_s(wait, wait.start) > _OVERRUN * wait.timeout_s
     if not overran or "connect timeout" not in (wait.error or "").lower():
         return None
     return (
@@ -141,10 +141,10 @@ def _lazy_connection(trial: Trial, wait: Wait, diagnosis: Diagnosis) -> str | No
     )
 
 
-def _default_timeout(trial: Trial, wait: Wait, diagnosis: Diagnosis) -> str | None:
+def _default_timeout(facts: LaunchFacts, wait: Wait, diagnosis: Diagnosis) -> str | None:
     views = [
         (group, member)
-        for group in trial.launch.groups
+        for group in facts.launch.groups
         for member in group.members.values()
         if member.process is wait.process
     ]
@@ -160,33 +160,33 @@ def _default_timeout(trial: Trial, wait: Wait, diagnosis: Diagnosis) -> str | No
     )
 
 
-def _dead_long_before(trial: Trial, wait: Wait, diagnosis: Diagnosis) -> list[Process]:
+def _dead_long_before(facts: LaunchFacts, wait: Wait, diagnosis: Diagnosis) -> list[Process]:
     return [
         process
         for process in diagnosis.culprits
         if process.exit
         and not process.exit.ended_as
-        and trial.end_of(wait) - max(process.exit.t, wait.start) > _NOTICE_S
+        and facts.end_of(wait) - max(process.exit.t, wait.start) > _NOTICE_S
     ]
 
 
-def _noticed(trial: Trial, wait: Wait) -> list[Process]:
+def _noticed(facts: LaunchFacts, wait: Wait) -> list[Process]:
     """The peers that lost a connection in the same operation well before this wait ended."""
-    halves = (trial.order.counterpart(wait.call, peer) for peer in trial.order.peers(wait.call))
+    halves = (facts.order.counterpart(wait.call, peer) for peer in facts.order.peers(wait.call))
     failures = (failed_wait(half) for half in halves if half)
     return [
         failure.process
         for failure in failures
         if failure
         and is_lost_connection(failure.error or "")
-        and trial.end_of(failure) < trial.end_of(wait) - _NOTICE_S
+        and facts.end_of(failure) < facts.end_of(wait) - _NOTICE_S
     ]
 
 
-def _forked_child(trial: Trial, wait: Wait, diagnosis: Diagnosis) -> str | None:
-    owners = {leak.owner for leak in trial.launch.leaks}
-    parents = [p for p in _dead_long_before(trial, wait, diagnosis) if p.children or p in owners]
-    if not parents or _noticed(trial, wait):
+def _forked_child(facts: LaunchFacts, wait: Wait, diagnosis: Diagnosis) -> str | None:
+    owners = {leak.owner for leak in facts.launch.leaks}
+    parents = [p for p in _dead_long_before(facts, wait, diagnosis) if p.children or p in owners]
+    if not parents or _noticed(facts, wait):
         return None
     return (
         f"{describe_ranks(parents)} had forked, and no peer saw a connection close: a forked child keeps its "
@@ -194,9 +194,9 @@ def _forked_child(trial: Trial, wait: Wait, diagnosis: Diagnosis) -> str | None:
     )
 
 
-def _kept_open(trial: Trial, wait: Wait, diagnosis: Diagnosis) -> str | None:
-    dead = _dead_long_before(trial, wait, diagnosis)
-    stayed = [p for p in _noticed(trial, wait) if trial.gone_at(p) > trial.end_of(wait) - _NOTICE_S]
+def _kept_open(facts: LaunchFacts, wait: Wait, diagnosis: Diagnosis) -> str | None:
+    dead = _dead_long_before(facts, wait, diagnosis)
+    stayed = [p for p in _noticed(facts, wait) if facts.gone_at(p) > facts.end_of(wait) - _NOTICE_S]
     if not dead or not stayed:
         return None
     return (

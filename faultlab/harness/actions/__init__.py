@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from faultlab.harness.actions import freeze, links, send_signal
-from faultlab.harness.actions.context import Blow
+from faultlab.harness.actions.context import ActionContext
 
-__all__ = ["ACTIONS", "Blow"]
+__all__ = ["ACTIONS", "ActionContext"]
 
-ACTIONS: dict[str, Callable[[Blow], None]] = {
+ACTIONS: dict[str, Callable[[ActionContext], None]] = {
     "freeze": freeze.act,
     "kill": send_signal.kill,
     "latency": links.act,

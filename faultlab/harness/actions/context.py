@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from faultlab.harness.context import Stage
+from faultlab.harness.context import LaunchContext
 from faultlab.harness.processes.child import Child
 from faultlab.protocol.plan import FaultPlan
 from faultlab.system import linux
 
 
 @dataclass(frozen=True)
-class Blow:
+class ActionContext:
     """One firing of a fault."""
 
-    stage: Stage
+    context: LaunchContext
     fault: FaultPlan
     child: Child  # where it was triggered
     targets: list[Child]
@@ -27,15 +27,15 @@ class Blow:
         """The live targets, and for a tree or a service the unrecorded processes below them."""
         whole_tree = self.fault.target == "tree" or self.targets[0].role == "service"
         below = linux.descendants(self.targets[0].pid) if whole_tree and self.targets[0].live else []
-        strays = [pid for pid in below if not self.stage.roster.with_pid(pid)]
+        strays = [pid for pid in below if not self.context.table.with_pid(pid)]
         return [target.pid for target in self.targets if target.live] + strays
 
     def send(self, number: int, pids: list[int]) -> None:
         for pid in pids:
-            if child := self.stage.roster.with_pid(pid):
-                self.stage.roster.signal(child, number)
+            if child := self.context.table.with_pid(pid):
+                self.context.table.signal(child, number)
             else:
-                self.stage.host.signal(pid, number)
+                self.context.tree.signal(pid, number)
 
     def note_over(self) -> None:
-        self.stage.journal.emit("fault_over", p=self.child.id, index=self.fault.index)
+        self.context.journal.emit("fault_over", p=self.child.id, index=self.fault.index)

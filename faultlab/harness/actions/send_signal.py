@@ -3,18 +3,18 @@
 import signal
 
 from faultlab.harness.actions import freeze
-from faultlab.harness.actions.context import Blow
+from faultlab.harness.actions.context import ActionContext
 
 
-def kill(blow: Blow) -> None:
-    blow.send(signal.SIGKILL, blow.pids())
+def kill(action: ActionContext) -> None:
+    action.send(signal.SIGKILL, action.pids())
 
 
-def act(blow: Blow) -> None:
-    number = signal.Signals[blow.fault.options["signal"]]
+def act(action: ActionContext) -> None:
+    number = signal.Signals[action.fault.options["signal"]]
     if number == signal.SIGSTOP:
-        freeze.act(blow)
+        freeze.act(action)
     elif number == signal.SIGCONT:
-        freeze.resume(blow, blow.pids())
+        freeze.resume(action, action.pids())
     else:
-        blow.send(number, blow.pids())
+        action.send(number, action.pids())

@@ -11,9 +11,9 @@ from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
-from faultlab.harness.actions import ACTIONS, Blow
-from faultlab.harness.context import Stage
-from faultlab.harness.control.server import Desk
+from faultlab.harness.actions import ACTIONS, ActionContext
+from faultlab.harness.context import LaunchContext
+from faultlab.harness.control.server import ControlServer
 from faultlab.harness.control.targets import targets_of
 from faultlab.harness.processes.child import Child
 from faultlab.history.rank_identity import has_same_number
@@ -22,9 +22,9 @@ from faultlab.protocol.wire import Message
 
 
 class Injector:
-    def __init__(self, stage: Stage, desk: Desk) -> None:
+    def __init__(self, context: LaunchContext, server: ControlServer) -> None:
         self.latest_s: float | None = None  # when a fault last took effect
-        self._stage, self._desk, self._faults = stage, desk, stage.spec.faults
+        self._context, self._server, self._faults = context, server, context.spec.faults
         self._fired: Counter[tuple[int, Child]] = Counter()
         self._armed: set[int] = set()
         self._pending: dict[object, tuple[float, Child]] = {}
@@ -32,7 +32,9 @@ class Injector:
 
     def faults_for(self, child: Child) -> list[FaultPlan]:
         """The faults that a process, just started or just seen to be a rank, is to look out for."""
-        faults = [fault for fault in self._faults if _applies(fault, child) and self._has_shots(fault, child)]
+        faults = [
+            fault for fault in self._faults if _applies(fault, child) and self._can_fire_again(fault, child)
+        ]
         for fault in faults:
             if fault.at is None and fault.index in self._armed:
                 self._defer(fault, child, None)
@@ -45,11 +47,11 @@ class Injector:
 
     def stop(self) -> None:
         self._over = True
-        if self._stage.network:
-            self._stage.network.conclude()
+        if self._context.network:
+            self._context.network.conclude()
 
     def on_fire(self, request: Message) -> Message:
-        fault, child = self._faults[request["fault"]], self._stage.roster.all[request["p"]]
+        fault, child = self._faults[request["fault"]], self._context.table.all[request["p"]]
         holds_one = fault.do == "delay" or (fault.do == "hang" and not fault.options["gil"])
         thread = request["thread"] if holds_one else None
         if not self._fire(fault, child, request["call"], thread) or fault.outside:
@@ -62,7 +64,7 @@ class Injector:
         return {"act": True}
 
     def on_defer(self, request: Message) -> None:
-        self._defer(self._faults[request["fault"]], self._stage.roster.all[request["p"]], request["call"])
+        self._defer(self._faults[request["fault"]], self._context.table.all[request["p"]], request["call"])
 
     def later(self, delay_s: float, about: Child, callback: Callable[[], object]) -> None:
         """A timer that could change the launch, so that no hang is declared while it runs."""
@@ -74,20 +76,20 @@ class Injector:
             if not self._over:
                 callback()
 
-        self._stage.loop.after(delay_s, run_out)
+        self._context.loop.after(delay_s, run_out)
 
     def _defer(self, fault: FaultPlan, child: Child, call: int | None) -> None:
         if fault.outside:
             self.later(fault.later_s, child, lambda: self._fire(fault, child, call))
         else:
             self.later(
-                fault.later_s, child, lambda: self._desk.order(child, "fire", fault=fault.index, call=call)
+                fault.later_s, child, lambda: self._server.order(child, "fire", fault=fault.index, call=call)
             )
 
     def _fire(self, fault: FaultPlan, child: Child, call: int | None, thread: int | None = None) -> bool:
-        if self._over or not self._has_shots(fault, child):
+        if self._over or not self._can_fire_again(fault, child):
             return False
-        targets = targets_of(self._stage, fault, child)
+        targets = targets_of(self._context, fault, child)
         if not targets:
             return False
         self._fired[fault.index, child] += 1
@@ -95,7 +97,7 @@ class Injector:
         if fault.link_bytes is None:
             take_effect()
         if fault.outside:
-            ACTIONS[fault.do](Blow(self._stage, fault, child, targets, self.later, take_effect))
+            ACTIONS[fault.do](ActionContext(self._context, fault, child, targets, self.later, take_effect))
         return True
 
     def _take_effect(self, fault: FaultPlan, child: Child, targets: list[Child], **place: int | None) -> bool:
@@ -103,7 +105,9 @@ class Injector:
             return False
         self.latest_s = time.monotonic()
         hit = [target.id for target in targets]
-        self._stage.journal.emit("fault", self.latest_s, p=child.id, index=fault.index, targets=hit, **place)
+        self._context.journal.emit(
+            "fault", self.latest_s, p=child.id, index=fault.index, targets=hit, **place
+        )
         for target in targets:
             target.victim |= fault.makes_victim
         self._arm_followers(fault)  # first, as the fault's effects may bring their points about
@@ -113,12 +117,12 @@ class Injector:
         for fault in self._faults:
             if fault.follows == leader.index and fault.index not in self._armed:
                 self._armed.add(fault.index)
-                Path(os.path.join(self._stage.folder, ARMED_FILE.format(fault.index))).touch()
-                for child in self._stage.roster.live() if fault.at is None else ():
+                Path(os.path.join(self._context.folder, ARMED_FILE.format(fault.index))).touch()
+                for child in self._context.table.live() if fault.at is None else ():
                     if _applies(fault, child):
                         self._defer(fault, child, None)
 
-    def _has_shots(self, fault: FaultPlan, child: Child) -> bool:
+    def _can_fire_again(self, fault: FaultPlan, child: Child) -> bool:
         spent = (
             count
             for (index, other), count in self._fired.items()
@@ -128,9 +132,9 @@ class Injector:
         return fault.times is None or sum(spent) < fault.times
 
     def _filled(self, fault: FaultPlan, child: Child) -> FaultPlan:
-        at, key = (text and self._stage.spec.fill(text, child.rank) for text in (fault.at, fault.key))
+        at, key = (text and self._context.spec.fill(text, child.rank) for text in (fault.at, fault.key))
         if at and at.startswith("write:"):
-            at = "write:" + at[6:].removeprefix(self._stage.spec.settings.workdir + os.sep)
+            at = "write:" + at[6:].removeprefix(self._context.spec.settings.workdir + os.sep)
         return dataclasses.replace(fault, at=at, key=key)
 
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 
-from faultlab.harness.context import Stage
+from faultlab.harness.context import LaunchContext
 from faultlab.harness.control.injector import Injector
-from faultlab.harness.control.server import Desk
+from faultlab.harness.control.server import ControlServer
 from faultlab.harness.errors import HarnessError
 from faultlab.harness.processes.child import Child
 from faultlab.protocol.plan import Plan, Program
@@ -17,55 +17,55 @@ _NUMBERS_PER_PLAN = 10**12
 
 
 class Requests:
-    def __init__(self, stage: Stage, desk: Desk, injector: Injector) -> None:
-        self._stage, self._roster, self._injector = stage, stage.roster, injector
-        desk.handlers |= {name[4:]: getattr(self, name) for name in dir(self) if name.startswith("_on_")}
-        desk.handlers |= {"fire": injector.on_fire, "defer": injector.on_defer}
-        if stage.network:
-            desk.handlers |= {"door": stage.network.on_door, "missed": stage.network.on_missed}
+    def __init__(self, context: LaunchContext, server: ControlServer, injector: Injector) -> None:
+        self._context, self._table, self._injector = context, context.table, injector
+        server.handlers |= {name[4:]: getattr(self, name) for name in dir(self) if name.startswith("_on_")}
+        server.handlers |= {"fire": injector.on_fire, "defer": injector.on_defer}
+        if context.network:
+            server.handlers |= {"door": context.network.on_door, "missed": context.network.on_missed}
 
     def plan_for(self, child: Child, program: Program | None) -> Plan:
-        stage = self._stage
-        spool = os.path.join(stage.folder, f"spool-{child.id}-{child.plans}")
-        stage.journal.follow(spool)
+        context = self._context
+        spool = os.path.join(context.folder, f"spool-{child.id}-{child.plans}")
+        context.journal.follow(spool)
         first_number = child.plans * _NUMBERS_PER_PLAN
         child.plans += 1
-        faults, settings = self._injector.faults_for(child), stage.spec.settings
+        faults, settings = self._injector.faults_for(child), context.spec.settings
         return Plan(
-            child.id, stage.folder, spool, first_number, child.files, child.rank, faults, settings, program
+            child.id, context.folder, spool, first_number, child.files, child.rank, faults, settings, program
         )
 
     def _on_join(self, request: Message) -> Message:
-        child = self._roster.join(request["pid"], request["launcher"], request["argv"])
+        child = self._table.join(request["pid"], request["launcher"], request["argv"])
         child.is_agent = request["is_agent"]
         if request["rank"] is not None:
             slot = int(request["local_rank"]) if (request["local_rank"] or "").isdigit() else None
             child.round = request["round"]
-            self._roster.make_rank(child, request["rank"], request["world_size"], slot)
+            self._table.make_rank(child, request["rank"], request["world_size"], slot)
         return {"plan": self.plan_for(child, None)}
 
     def _on_child(self, request: Message) -> None:
-        self._roster.all[request["p"]].forks.add(request["pid"])
-        self._stage.journal.emit("child", p=request["p"], pid=request["pid"])
+        self._table.all[request["p"]].forks.add(request["pid"])
+        self._context.journal.emit("child", p=request["p"], pid=request["pid"])
 
     def _on_signal(self, request: Message) -> None:
-        if target := self._roster.with_pid(request["pid"]):
+        if target := self._table.with_pid(request["pid"]):
             target.note_signal(request["signal"])
             target.signalled = True
             name = linux.signal_name(request["signal"])
-            self._stage.journal.emit("signal", p=request["p"], target=target.id, signal=name)
+            self._context.journal.emit("signal", p=request["p"], target=target.id, signal=name)
 
     def _on_status(self, request: Message) -> None:
-        self._roster.all[request["p"]].code = request["code"]
+        self._table.all[request["p"]].code = request["code"]
 
     def _on_store(self, request: Message) -> None:
-        child = self._roster.all[request["p"]]
+        child = self._table.all[request["p"]]
         child.uses.append(request["port"])
         if request["hosted"]:
             child.hosts.add(request["port"])
 
     def _on_store_file(self, request: Message) -> None:
-        self._stage.store_files.add(request["path"])
+        self._context.store_files.add(request["path"])
 
     def _on_broken(self, request: Message) -> None:
-        raise HarnessError(f"faultlab broke in {self._roster.all[request['p']].name}: {request['error']}")
+        raise HarnessError(f"faultlab broke in {self._table.all[request['p']].name}: {request['error']}")

@@ -8,7 +8,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from faultlab.harness.context import Stage
+from faultlab.harness.context import LaunchContext
 from faultlab.harness.processes.child import Child
 from faultlab.protocol import wire
 from faultlab.protocol.plan import CONTROL_SOCKET
@@ -17,16 +17,16 @@ from faultlab.protocol.wire import Message, Wire
 Handler = Callable[[Message], Message | None]
 
 
-class Desk:
+class ControlServer:
     """Each request has a connection of its own, and is answered with what its handler returns."""
 
-    def __init__(self, stage: Stage) -> None:
+    def __init__(self, context: LaunchContext) -> None:
         self.handlers: dict[str, Handler] = {}
         self.answers: dict[Child, Message] = {}  # to the latest probe
-        self._stage, self._loop = stage, stage.loop
-        self._listener = wire.listen(os.path.join(stage.folder, CONTROL_SOCKET))
+        self._context, self._loop = context, context.loop
+        self._listener = wire.listen(os.path.join(context.folder, CONTROL_SOCKET))
         self._lines: set[Wire] = set()
-        self._agents: dict[Child, Wire] = {}
+        self._control_threads: dict[Child, Wire] = {}
         self._orders: defaultdict[Child, deque[Message]] = defaultdict(deque)
         self._ready: dict[Child, Wire | None] = {}
 
@@ -46,7 +46,7 @@ class Desk:
         if not any(self._ready.values()):
             return
         missing = [
-            child for child in self._stage.roster.all if child.role == "rank" and child not in self._ready
+            child for child in self._context.table.all if child.role == "rank" and child not in self._ready
         ]
         if not missing or any(child.stopped or not child.live for child in missing):
             for child, line in self._ready.items():
@@ -73,22 +73,22 @@ class Desk:
             return
         for request in requests:
             if request["ask"] == "order":
-                self._on_agent(self._stage.roster.all[request["p"]], request, line)
+                self._on_control_thread(self._context.table.all[request["p"]], request, line)
             elif request["ask"] == "ready":
-                self._ready[self._stage.roster.all[request["p"]]] = line
+                self._ready[self._context.table.all[request["p"]]] = line
             else:
                 self._answer(line, self.handlers[request["ask"]](request) or {})
 
-    def _on_agent(self, child: Child, request: Message, line: Wire) -> None:
-        child.agent_thread = request["thread"]
+    def _on_control_thread(self, child: Child, request: Message, line: Wire) -> None:
+        child.control_thread = request["thread"]
         if request["answer"]:
             self.answers[child] = request["answer"]
-        self._agents[child] = line
+        self._control_threads[child] = line
         self._deliver(child)
 
     def _deliver(self, child: Child) -> None:
-        if self._orders[child] and child in self._agents:
-            self._answer(self._agents.pop(child), self._orders[child].popleft())
+        if self._orders[child] and child in self._control_threads:
+            self._answer(self._control_threads.pop(child), self._orders[child].popleft())
 
     def _answer(self, line: Wire, message: Message) -> None:
         with contextlib.suppress(OSError):  # it may have been killed for asking

@@ -2,31 +2,31 @@
 
 from __future__ import annotations
 
-from faultlab.harness.context import Stage
+from faultlab.harness.context import LaunchContext
 from faultlab.harness.processes.child import Child
 from faultlab.protocol.plan import FaultPlan
 from faultlab.system import linux
 
 
-def targets_of(stage: Stage, fault: FaultPlan, child: Child) -> list[Child]:
-    """The live processes on the roster that it hits. With none, the fault does not fire."""
+def targets_of(context: LaunchContext, fault: FaultPlan, child: Child) -> list[Child]:
+    """The live processes on the table that it hits. With none, the fault does not fire."""
     if fault.target == "self":
         found = [child]
     elif fault.target == "tree":
-        below = map(stage.roster.with_pid, linux.descendants(child.pid)) if child.live else ()
+        below = map(context.table.with_pid, linux.descendants(child.pid)) if child.live else ()
         found = [child, *filter(None, below)]
     elif fault.target == "launcher":
         found = [child if child.role == "launcher" else child.parent or child]
     elif fault.target == "store":
-        found = store_host(stage, child)
+        found = store_host(context, child)
     else:
-        found = [service for service in stage.roster.all if service.service == fault.target]
+        found = [service for service in context.table.all if service.service == fault.target]
     return [target for target in found if target.live and linux.is_running(target.pid)]
 
 
-def store_host(stage: Stage, child: Child) -> list[Child]:
+def store_host(context: LaunchContext, child: Child) -> list[Child]:
     """The host of the store that `child` opened last; before it has opened any, the latest host."""
-    hosts = [host for host in stage.roster.live() if host.hosts]
+    hosts = [host for host in context.table.live() if host.hosts]
     for port in reversed(child.uses):
         if its := [host for host in hosts if port in host.hosts]:
             return its[-1:]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from typing import NamedTuple
 
-from faultlab.harness.context import Stage
+from faultlab.harness.context import LaunchContext
 from faultlab.system import linux
 
 TICK_S = 0.15
@@ -32,18 +32,18 @@ def threads_of(pid: int) -> dict[int, Thread]:
     return found
 
 
-class Pulse:
-    def __init__(self, stage: Stage) -> None:
+class ActivityMonitor:
+    def __init__(self, context: LaunchContext) -> None:
         self.quiet_ticks = 0  # in a row: no event, and no work done
         self.threads: dict[int, dict[int, Thread]] = {}  # by pid
         self.interval_s = TICK_S
-        self._stage = stage
+        self._context = context
         self._ticked_s = self._starved_until_s = time.monotonic()
 
     def tick(self) -> None:
-        had_events = self._stage.journal.drain()
+        had_events = self._context.journal.drain()
         now_s, earlier = time.monotonic(), self.threads
-        self.threads = {child.pid: threads_of(child.pid) for child in self._stage.roster.live()}
+        self.threads = {child.pid: threads_of(child.pid) for child in self._context.table.live()}
         pairs = [
             (thread, earlier.get(pid, {}).get(tid, Thread(b"", False, 0.0, 0.0)))
             for pid, threads in self.threads.items()
@@ -64,5 +64,5 @@ class Pulse:
     def _note_starved(self, now_s: float, seconds: float) -> None:
         seconds = min(seconds, now_s - self._starved_until_s)
         if seconds > TICK_S / 2:
-            self._stage.journal.emit("starved", now_s, seconds=round(seconds, 3))
+            self._context.journal.emit("starved", now_s, seconds=round(seconds, 3))
             self._starved_until_s = now_s

@@ -10,7 +10,7 @@ import time
 
 import psutil
 
-from faultlab.harness.context import Stage
+from faultlab.harness.context import LaunchContext
 from faultlab.harness.processes.child import Child
 from faultlab.protocol.plan import LAUNCHER_VARIABLE, OWNER_VARIABLE
 from faultlab.system import linux
@@ -19,12 +19,12 @@ from faultlab.system import linux
 class LeakWatch:
     """A leak is recorded and left running: it may hold sockets that others are waiting on."""
 
-    def __init__(self, stage: Stage) -> None:
-        self._stage, self._roster, self._grace_s = stage, stage.roster, stage.spec.leak_grace_s
+    def __init__(self, context: LaunchContext) -> None:
+        self._context, self._table, self._grace_s = context, context.table, context.spec.leak_grace_s
         self._reported: set[int] = set()
         self._watched: dict[int, int] = {}  # pid -> pidfd
         if self._grace_s is not None:
-            stage.roster.on_end.append(lambda _: stage.loop.after(self._grace_s or 0, self._look))
+            context.table.on_end.append(lambda _: context.loop.after(self._grace_s or 0, self._look))
 
     def is_settled(self) -> bool:
         """Once ranks and launchers have ended: whether each stray has ended too, or been reported."""
@@ -36,7 +36,7 @@ class LeakWatch:
         for pid, _ in self._orphans():
             if pid not in self._reported and (fd := linux.pidfd_open(pid)) is not None:
                 self._watched[pid] = fd
-                self._stage.loop.watch(fd, functools.partial(self._forget, pid))
+                self._context.loop.watch(fd, functools.partial(self._forget, pid))
         return not self._watched
 
     def close(self) -> None:
@@ -45,7 +45,7 @@ class LeakWatch:
 
     def _forget(self, pid: int) -> None:
         if (fd := self._watched.pop(pid, None)) is not None:
-            self._stage.loop.unwatch(fd)
+            self._context.loop.unwatch(fd)
             os.close(fd)
 
     def _look(self) -> None:
@@ -56,14 +56,14 @@ class LeakWatch:
                 self._report(pid, owner)
 
     def _last_to_end(self) -> Child:
-        return max(self._roster.all, key=lambda child: child.ended or 0)
+        return max(self._table.all, key=lambda child: child.ended or 0)
 
     def _orphans(self) -> list[tuple[int, Child | None]]:
         """Processes whose owner has ended by itself or by a fault. With no owner known, all must have."""
         orphans: list[tuple[int, Child | None]] = []
-        all_ended = not self._roster.live("rank", "launcher")
-        for pid in self._stage.host.others():
-            child = self._roster.with_pid(pid)
+        all_ended = not self._table.live("rank", "launcher")
+        for pid in self._context.tree.others():
+            child = self._table.with_pid(pid)
             if child and child.parent is None:
                 continue
             owner = child.parent if child else self._owner(pid)
@@ -75,17 +75,17 @@ class LeakWatch:
 
     def _owner(self, pid: int) -> Child | None:
         """By descent while that is unbroken; else by what its parent said, its environment or its group."""
-        if ancestor := self._roster.nearest_ancestor(pid):
+        if ancestor := self._table.nearest_ancestor(pid):
             return ancestor
-        newest_first = self._roster.all[::-1]
-        while pid > 1 and pid != self._stage.host.pid:
+        newest_first = self._table.all[::-1]
+        while pid > 1 and pid != self._context.tree.pid:
             environ, group = linux.read(f"/proc/{pid}/environ"), linux.stat(pid)[2:3]
             owner, launcher = (_number(environ, name) for name in (OWNER_VARIABLE, LAUNCHER_VARIABLE))
             clues = (
                 (child for child in newest_first if pid in child.forks),
                 (child for child in newest_first if child.id == owner),
                 (child for child in newest_first if [str(child.pid).encode()] == group),
-                (child for child in self._roster.all if launcher is not None and child.launcher == launcher),
+                (child for child in self._table.all if launcher is not None and child.launcher == launcher),
             )
             if found := next((child for clue in clues for child in clue), None):
                 return found
@@ -95,9 +95,9 @@ class LeakWatch:
     def _report(self, pid: int, owner: Child | None) -> None:
         self._reported.add(pid)
         self._forget(pid)
-        if child := self._roster.with_pid(pid):
+        if child := self._table.with_pid(pid):
             child.leaked = True
-        self._stage.journal.emit(
+        self._context.journal.emit(
             "leak",
             pid=pid,
             command=_command(pid, owner),

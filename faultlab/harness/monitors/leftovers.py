@@ -9,27 +9,27 @@ import os
 import pickletools
 import sys
 
-from faultlab.harness.context import Stage
+from faultlab.harness.context import LaunchContext
 from faultlab.system import linux
 
 
-def record(stage: Stage) -> None:
-    spec, emit = stage.spec, stage.journal.emit
-    for path in sorted(stage.store_files):
+def record(context: LaunchContext) -> None:
+    spec, emit = context.spec, context.journal.emit
+    for path in sorted(context.store_files):
         if path == spec.settings.store_file and is_released(path, spec.ranks):
             os.remove(path)
         emit("store_file", path=path, left=os.path.exists(path))
-    for child in stage.roster.all:
+    for child in context.table.all:
         if child.rank is None or not child.pid:
             continue
-        expected = spec.expected(child.rank, stage.roster.is_victim(child))
+        expected = spec.expected(child.rank, context.table.is_victim(child))
         for pattern in expected.files:
             filled = spec.fill(pattern, child.rank).removeprefix(spec.settings.workdir + os.sep)
             found = glob.iglob(filled, root_dir=spec.settings.workdir, recursive=True)
             emit("file", p=child.id, glob=pattern, found=any(found))
         if expected.dump:
             path = spec.fill(expected.dump, child.rank)
-            state = dump_state(os.path.join(spec.settings.workdir, path), stage.began_at)
+            state = dump_state(os.path.join(spec.settings.workdir, path), context.began_at)
             emit("dump", p=child.id, path=path, state=state)
 
 

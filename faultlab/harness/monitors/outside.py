@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from faultlab.harness.context import Stage
+from faultlab.harness.context import LaunchContext
 from faultlab.protocol.wire import Message
 from faultlab.system import linux
 
@@ -24,31 +24,31 @@ class _Socket(NamedTuple):
     inode: int  # 0 until it is accepted
 
 
-def could_help(stage: Stage, answers: Iterable[Message]) -> bool:
+def could_help(context: LaunchContext, answers: Iterable[Message]) -> bool:
     """`answers` are those of the ranks to a probe."""
     table = _tcp_sockets()
-    return _is_connected(stage, table) or any(_could_arrive(stage, table, answer) for answer in answers)
+    return _is_connected(context, table) or any(_could_arrive(context, table, answer) for answer in answers)
 
 
-def _is_connected(stage: Stage, table: list[_Socket]) -> bool:
+def _is_connected(context: LaunchContext, table: list[_Socket]) -> bool:
     """Whether a rank, or a launcher that hosts a store, has a connection whose far end is not the run's."""
-    pids = [child.pid for child in stage.roster.live()]
+    pids = [child.pid for child in context.table.live()]
     own = _held_by(pids, table)
-    inside = own + _held_by([stage.network.relay_pid] if stage.network else [], table)
+    inside = own + _held_by([context.network.relay_pid] if context.network else [], table)
     listening = {one.port for one in inside if one.state == _LISTEN}
     unaccepted = [one for one in table if not one.inode and one.port in listening]
     far_ends = {(one.far_port, one.port) for one in inside + unaccepted}
     return any(one.state == _ESTABLISHED and (one.port, one.far_port) not in far_ends for one in own)
 
 
-def _could_arrive(stage: Stage, table: list[_Socket], answer: Message) -> bool:
+def _could_arrive(context: LaunchContext, table: list[_Socket], answer: Message) -> bool:
     """Whether a rank waits at a store that others could know of, as the program chose its address."""
-    lacks_a_victim = any(child.victim for child in stage.roster.all)
+    lacks_a_victim = any(child.victim for child in context.table.all)
     if not set(answer["waits"]) & (_KEY_WAITS if lacks_a_victim else _KEY_WAITS | _RENDEZVOUS):
         return False
-    launchers = _held_by([child.pid for child in stage.roster.live("launcher")], table)
-    private = stage.spec.ports.numbers | {one.port for one in launchers if one.state == _LISTEN}
-    folder = stage.spec.folder.resolve()
+    launchers = _held_by([child.pid for child in context.table.live("launcher")], table)
+    private = context.spec.ports.numbers | {one.port for one in launchers if one.state == _LISTEN}
+    folder = context.spec.folder.resolve()
     return not private.issuperset(answer["store_ports"]) or any(
         not Path(path).resolve().is_relative_to(folder) for path in answer["store_files"]
     )

@@ -10,20 +10,22 @@ from faultlab.harness.journal import Journal
 from faultlab.harness.network.doubts import Ledger
 from faultlab.harness.network.relay.client import Line
 from faultlab.harness.processes.child import Child
-from faultlab.harness.processes.process_table import Roster
-from faultlab.harness.processes.process_tree import Host
+from faultlab.harness.processes.process_table import ProcessTable
+from faultlab.harness.processes.process_tree import ProcessTree
 from faultlab.protocol.plan import FaultPlan
 from faultlab.protocol.wire import Message
 
 
 class Network:
-    def __init__(self, host: Host, journal: Journal, roster: Roster, folder: str, seed: int) -> None:
-        self._loop, self._journal, self._roster, self._seed = host.loop, journal, roster, seed
+    def __init__(
+        self, tree: ProcessTree, journal: Journal, table: ProcessTable, folder: str, seed: int
+    ) -> None:
+        self._loop, self._journal, self._table, self._seed = tree.loop, journal, table, seed
         self._ledger = Ledger()
         self._on_spent: dict[int, Callable[[], object]] = {}  # by rule
         self._strangers: dict[int, Child | None] = {}  # by pid: whom a store's unrecorded host counts as
         self._concluded = False
-        self._line = Line(host, Path(folder, "relay.log"), self._on_news)
+        self._line = Line(tree, Path(folder, "relay.log"), self._on_news)
         self.relay_pid = self._line.pid
 
     def add(self, fault: FaultPlan, child: Child, on_spent: Callable[[int], object]) -> int:
@@ -58,13 +60,13 @@ class Network:
 
     def on_door(self, request: Message) -> Message:
         """A process asks for the port that is to stand for a listener."""
-        child = self._roster.all[request["p"]]
+        child = self._table.all[request["p"]]
         where = {name: request.get(name) for name in ("host", "port", "member")}
         return self._line.order("door", pid=child.pid, rank=child.rank, **where)
 
     def on_missed(self, request: Message) -> None:
         """A process has links that do not pass through the relay."""
-        self._ledger.note_missed(self._roster.all[request["p"]], request["store"], request["why"])
+        self._ledger.note_missed(self._table.all[request["p"]], request["store"], request["why"])
 
     def conclude(self) -> None:
         """Records why any fault proved nothing. What happens to links from now on is faultlab's doing."""
@@ -97,8 +99,8 @@ class Network:
             self._journal.emit("link", news["t"], p=source.id, target=target.id, **fields)
 
     def _child(self, pid: int) -> Child | None:
-        if known := next((child for child in reversed(self._roster.all) if child.pid == pid), None):
+        if known := next((child for child in reversed(self._table.all) if child.pid == pid), None):
             return known
         if pid not in self._strangers:
-            self._strangers[pid] = self._roster.nearest_ancestor(pid)
+            self._strangers[pid] = self._table.nearest_ancestor(pid)
         return self._strangers[pid]

@@ -35,7 +35,7 @@ class Child:
 
     plans: int = 0  # how often it was told its part; 0 if it is not observed
     is_agent: bool = False  # a plain torchrun
-    agent_thread: int | None = None
+    control_thread: int | None = None
     forks: set[int] = field(default_factory=set)
     hosts: set[int] = field(default_factory=set)  # ports of TCPStores
     uses: list[int] = field(default_factory=list)

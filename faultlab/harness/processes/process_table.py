@@ -18,7 +18,7 @@ from faultlab.system import linux
 _SUFFIXES = (".stdout", ".stderr", ".stacks")
 
 
-class Roster:
+class ProcessTable:
     def __init__(self, spec: LaunchSpec, journal: Journal, loop: Loop, folder: str) -> None:
         self.all: list[Child] = []
         self.on_end: list[Callable[[Child], None]] = []

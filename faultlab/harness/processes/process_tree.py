@@ -19,7 +19,7 @@ from pathlib import Path
 
 from faultlab.harness.errors import CannotStart, HarnessError, Interrupted
 from faultlab.harness.loop import Loop
-from faultlab.harness.processes.spawner_client import Nursery, OnExit
+from faultlab.harness.processes.spawner_client import OnExit, SpawnerClient
 from faultlab.history.output import Output
 from faultlab.protocol import wire
 from faultlab.protocol.plan import PACKAGE_FOLDER
@@ -41,19 +41,19 @@ def python_calling(module: str, function: str, *flags: str) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Warmth:
+class WarmParentKey:
     """All that a warm parent takes in before it forks."""
 
     env: tuple[tuple[str, str], ...]
     preload: tuple[str, ...]
 
 
-class Host:
+class ProcessTree:
     def __init__(self) -> None:
         self.loop = Loop()
         self.folder = tempfile.mkdtemp(prefix="faultlab-")  # closed to other users
         self.on_exit: OnExit | None = None
-        self._warm: dict[Warmth, tuple[Nursery, int]] = {}
+        self._warm: dict[WarmParentKey, tuple[SpawnerClient, int]] = {}
         self._spawned: dict[int, int] = {}  # pid -> pidfd, in case the keeper dies
         self._names = itertools.count()
         self._bell, self._ringer = socket.socketpair()
@@ -70,7 +70,7 @@ class Host:
                 cwd="/",
             )
         self.pid = self._process.pid
-        self.keeper = Nursery("faultlab's keeper process", wire.Wire(ours), self.loop, self._exited)
+        self.keeper = SpawnerClient("faultlab's keeper process", wire.Wire(ours), self.loop, self._exited)
 
     def is_sound(self) -> bool:
         """Whether the keeper lives. An interruption that came too late for its run is forgotten."""
@@ -94,19 +94,19 @@ class Host:
 
         self.keeper.start(started, argv=argv, env=env, cwd=cwd, files=files)
 
-    def warm_parent(self, warmth: Warmth) -> Nursery:
+    def warm_parent(self, key: WarmParentKey) -> SpawnerClient:
         self.loop.turn(0)  # to hear of any that died while idle
         self._warm = {key: parent for key, parent in self._warm.items() if parent[0].alive}
-        if warmth not in self._warm:
+        if key not in self._warm:
             while len(self._warm) >= _MOST_WARM_PARENTS:
                 self._warm.pop(next(iter(self._warm)))[0].close()
             self.sweep()
-        self._warm[warmth] = self._warm.pop(warmth) if warmth in self._warm else self._start_warm(warmth)
-        return self._warm[warmth][0]
+        self._warm[key] = self._warm.pop(key) if key in self._warm else self._start_warm(key)
+        return self._warm[key][0]
 
     def others(self) -> list[int]:
         """Every running process below the keeper, but for the warm parents."""
-        warm = {pid for nursery, pid in self._warm.values() if nursery.alive}
+        warm = {pid for spawner, pid in self._warm.values() if spawner.alive}
         return [pid for pid in linux.descendants(self.pid) if pid not in warm and linux.is_running(pid)]
 
     def signal(self, pid: int, number: int) -> None:
@@ -127,7 +127,7 @@ class Host:
                 os.close(last)
 
     def interrupt(self) -> None:
-        """From any thread: whatever this host waits for ends with `Interrupted`."""
+        """From any thread: whatever this tree waits for ends with `Interrupted`."""
         with contextlib.suppress(OSError):
             self._ringer.send(b"!")
 
@@ -138,8 +138,8 @@ class Host:
                     linux.signal_descendant(below, pid, signal.SIGKILL)
                 linux.pidfd_signal(fd, signal.SIGKILL)
             os.close(fd)
-        for nursery, _ in self._warm.values():
-            nursery.close()
+        for spawner, _ in self._warm.values():
+            spawner.close()
         self.keeper.close()
         self._process.terminate()  # a fork of this process may hold the line open
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -159,21 +159,21 @@ class Host:
         if self.on_exit:
             self.on_exit(pid, status, t)
 
-    def _start_warm(self, warmth: Warmth) -> tuple[Nursery, int]:
+    def _start_warm(self, key: WarmParentKey) -> tuple[SpawnerClient, int]:
         address, pids, answers = self.new_path("warm"), list[int](), list[wire.Message]()
         argv = [*python_calling("faultlab.rank.startup.warm", "serve"), address]
         try:
             with wire.listen(address) as listener:
-                self.spawn(argv, dict(warmth.env), self.folder, address, pids.append)
+                self.spawn(argv, dict(key.env), self.folder, address, pids.append)
                 line = self._accept(listener, pids[0])
-            nursery = Nursery("the warm parent", line, self.loop, self._exited)
-            nursery.start(answers.append, modules=warmth.preload)
+            spawner = SpawnerClient("the warm parent", line, self.loop, self._exited)
+            spawner.start(answers.append, modules=key.preload)
         except HarnessError as error:
             raise HarnessError(f"{error}\n{Output(stderr=Path(address + '.stderr')).tails()[1]}") from None
         if "error" in answers[0]:
-            nursery.close()
+            spawner.close()
             raise CannotStart(answers[0]["error"])
-        return nursery, pids[0]
+        return spawner, pids[0]
 
     def _accept(self, listener: socket.socket, pid: int) -> wire.Wire:
         lines: list[wire.Wire] = []

@@ -14,7 +14,7 @@ _ANSWER_S = 300.0  # a warm parent answers its first request only once its impor
 OnExit = Callable[[int, int, float], None]  # pid, wait status, time
 
 
-class Nursery:
+class SpawnerClient:
     def __init__(self, name: str, wire: Wire, loop: Loop, on_exit: OnExit) -> None:
         self.name = name
         self.alive = True

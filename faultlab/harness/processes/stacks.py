@@ -8,7 +8,7 @@ import shutil
 import subprocess
 import sys
 
-from faultlab.harness.context import Stage
+from faultlab.harness.context import LaunchContext
 from faultlab.harness.processes.child import Child
 from faultlab.protocol.plan import STACKS_SIGNAL
 
@@ -17,17 +17,17 @@ _MOST_STEPS = 100
 _PY_SPY_S = 10.0
 
 
-def take(stage: Stage, children: list[Child]) -> None:
+def take(context: LaunchContext, children: list[Child]) -> None:
     observed = [child for child in children if child.plans]
     awake = [child for child in observed if not child.frozen and os.path.exists(child.files + ".stacks")]
     for child in awake:
-        stage.roster.signal(child, STACKS_SIGNAL)
+        context.table.signal(child, STACKS_SIGNAL)
     for child in observed:
         if child.frozen:
             _spy_on(child)
     sizes: list[int] = []
     for _ in range(_MOST_STEPS):
-        stage.loop.run_until(lambda: not awake, _STEP_S)
+        context.loop.run_until(lambda: not awake, _STEP_S)
         sizes, before = [os.path.getsize(child.files + ".stacks") for child in awake if child.live], sizes
         if sizes == before and all(sizes):
             return

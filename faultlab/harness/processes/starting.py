@@ -8,13 +8,13 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from faultlab.harness.context import Stage
-from faultlab.harness.control.server import Desk
+from faultlab.harness.context import LaunchContext
+from faultlab.harness.control.server import ControlServer
 from faultlab.harness.errors import CannotStart
 from faultlab.harness.processes import environment
 from faultlab.harness.processes.child import Child
-from faultlab.harness.processes.process_tree import Warmth, python_calling
-from faultlab.harness.processes.spawner_client import Nursery
+from faultlab.harness.processes.process_tree import WarmParentKey, python_calling
+from faultlab.harness.processes.spawner_client import SpawnerClient
 from faultlab.harness.spec import Service
 from faultlab.history.output import Output
 from faultlab.protocol import wire
@@ -28,45 +28,43 @@ Planner = Callable[[Child, Program | None], Plan]
 
 
 class Starter:
-    def __init__(self, stage: Stage, desk: Desk, plan_for: Planner) -> None:
-        self._desk = desk
-        self._stage, self._spec, self._plan_for = stage, stage.spec, plan_for
+    def __init__(self, context: LaunchContext, server: ControlServer, plan_for: Planner) -> None:
+        self._server = server
+        self._context, self._spec, self._plan_for = context, context.spec, plan_for
         self._env = environment.shared(self._spec)
-        self._warm: Nursery | None = None
+        self._warm: SpawnerClient | None = None
 
     def warm_up(self) -> None:
         spec = self._spec
         if spec.program and not spec.cold:
-            warmth = Warmth(tuple(sorted(self._env.items())), spec.preload)
-            self._warm = self._stage.host.warm_parent(warmth)
-            self._stage.nurseries.append(self._warm)
+            key = WarmParentKey(tuple(sorted(self._env.items())), spec.preload)
+            self._warm = self._context.tree.warm_parent(key)
+            self._context.spawners.append(self._warm)
 
     def start_helpers(self) -> None:
         for service in self._spec.services:
             self._start_service(service)
         if self._spec.program and self._spec.external_store:
-            store = self._stage.roster.add("store", "store")
-            with self._desk.paused():
+            store = self._context.table.add("store", "store")
+            with self._server.paused():
                 self._start_own([store], Program("store"))
             self._await_port(store, self._spec.settings.store_port or 0)
 
     def start_program(self) -> None:
-        spec, roster = self._spec, self._stage.roster
+        spec, table = self._spec, self._context.table
         for index, command in enumerate(spec.commands):
             argv = [spec.fill(word, None) for word in command]
-            joining = {FOLDER_VARIABLE: self._stage.folder, LAUNCHER_VARIABLE: str(index)}
+            joining = {FOLDER_VARIABLE: self._context.folder, LAUNCHER_VARIABLE: str(index)}
             env = environment.observed(self._env | environment.own(spec, None) | joining)
-            self._spawn(roster.add("launcher", f"launcher {index}", launcher=index, argv=argv), argv, env)
+            self._spawn(table.add("launcher", f"launcher {index}", launcher=index, argv=argv), argv, env)
         if spec.program:
-            ranks = [
-                roster.add("rank", f"rank {r}", rank=r, world_size=spec.ranks) for r in range(spec.ranks)
-            ]
+            ranks = [table.add("rank", f"rank {r}", rank=r, world_size=spec.ranks) for r in range(spec.ranks)]
             self._start_own(ranks, spec.program)
 
     def _start_service(self, service: Service) -> None:
         spec = self._spec
         argv = [spec.fill(word, None) for word in service.argv]
-        child = self._stage.roster.add("service", f"service {service.name}", service=service.name, argv=argv)
+        child = self._context.table.add("service", f"service {service.name}", service=service.name, argv=argv)
         env = self._env | environment.own(spec, None)
         for name in service.ports:
             spec.ports.let_go(name)
@@ -75,7 +73,7 @@ class Starter:
             self._await_port(child, spec.ports.get(service.ports[0]))
 
     def _await_port(self, child: Child, port: int) -> None:
-        limit_s, loop = max(self._spec.time_limit_s, _LEAST_READY_S), self._stage.loop
+        limit_s, loop = max(self._spec.time_limit_s, _LEAST_READY_S), self._context.loop
         for _ in range(int(limit_s / _READY_POLL_S)):
             if accepts(port):
                 return
@@ -84,8 +82,8 @@ class Starter:
         raise CannotStart(with_output(child, f"did not accept on port {port} within {limit_s:g} s"))
 
     def _spawn(self, child: Child, argv: list[str], env: dict[str, str]) -> None:
-        started = functools.partial(self._stage.roster.started, child)
-        self._stage.host.spawn(argv, env, self._spec.settings.workdir, child.files, started)
+        started = functools.partial(self._context.table.started, child)
+        self._context.tree.spawn(argv, env, self._spec.settings.workdir, child.files, started)
 
     def _start_own(self, children: list[Child], program: Program) -> None:
         plans = [self._plan_for(child, self._filled(program, child.rank)) for child in children]
@@ -101,7 +99,7 @@ class Starter:
 
         def started(answer: wire.Message) -> None:
             for child, pid in zip(children, answer["pids"], strict=True):
-                self._stage.roster.started(child, pid)
+                self._context.table.started(child, pid)
 
         cwd = self._spec.settings.workdir
         starts = [{"plan": plan, "env": env, "cwd": cwd} for plan, env in zip(plans, envs, strict=True)]
@@ -111,7 +109,7 @@ class Starter:
         return dataclasses.replace(program, argv=[self._spec.fill(word, rank) for word in program.argv])
 
     def _start_cold(self, child: Child, plan: Plan, env: dict[str, str]) -> None:
-        path = Path(self._stage.folder, f"plan-{child.id}")
+        path = Path(self._context.folder, f"plan-{child.id}")
         path.write_bytes(wire.encode(plan))
         if plan.program and plan.program.kind == "script":
             env = environment.observed(env) | {PLAN_VARIABLE: str(path)}

@@ -6,11 +6,11 @@ from collections.abc import Callable
 
 from faultlab.protocol.plan import FaultPlan
 from faultlab.rank.actions import abort, delay, forced_exit, hang, raise_error, replace_call
-from faultlab.rank.actions.context import Shot
+from faultlab.rank.actions.context import ActionContext
 
-__all__ = ["ACTIONS", "Shot", "needs_its_thread"]
+__all__ = ["ACTIONS", "ActionContext", "needs_its_thread"]
 
-ACTIONS: dict[str, Callable[[Shot], None]] = {
+ACTIONS: dict[str, Callable[[ActionContext], None]] = {
     "abort": abort.act,
     "delay": delay.act,
     "exit": forced_exit.act,

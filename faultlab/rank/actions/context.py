@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Shot:
+class ActionContext:
     """One firing of a fault."""
 
     recorder: Recorder

@@ -2,11 +2,11 @@
 
 from time import sleep
 
-from faultlab.rank.actions.context import Shot
+from faultlab.rank.actions.context import ActionContext
 
 
-def act(shot: Shot) -> None:
+def act(action: ActionContext) -> None:
     try:
-        sleep(shot.fault.options["duration"])
+        sleep(action.fault.options["duration"])
     finally:
-        shot.recorder.emit("fault_over", index=shot.fault.index)
+        action.recorder.emit("fault_over", index=action.fault.index)

@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 import sys
 
-from faultlab.rank.actions.context import Shot
+from faultlab.rank.actions.context import ActionContext
 from faultlab.rank.exit import leaving
 
 
-def act(shot: Shot) -> None:
-    options = shot.fault.options
+def act(action: ActionContext) -> None:
+    options = action.fault.options
     if options["cleanup"] and "torch.distributed" in sys.modules:
-        leaving.tear_down_and_exit(shot.recorder, "injected", options["code"], options["grace"])
-    leaving.leave(shot.recorder, "injected")
+        leaving.tear_down_and_exit(action.recorder, "injected", options["code"], options["grace"])
+    leaving.leave(action.recorder, "injected")
     os._exit(options["code"])

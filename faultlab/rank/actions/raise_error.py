@@ -7,19 +7,19 @@ import pkgutil
 import sys
 
 from faultlab.protocol.plan import INJECTED_MESSAGE
-from faultlab.rank.actions.context import Shot
+from faultlab.rank.actions.context import ActionContext
 from faultlab.rank.recording import origins
 
 
-def act(shot: Shot) -> None:
-    name = shot.fault.options["error"]
-    message = shot.fault.options["message"] or INJECTED_MESSAGE
+def act(action: ActionContext) -> None:
+    name = action.fault.options["error"]
+    message = action.fault.options["message"] or INJECTED_MESSAGE
     try:
         error = _find(name)(message)
         if not isinstance(error, BaseException):
             raise TypeError("it is not an exception")
     except Exception as problem:
-        shot.recorder.emit("blind", reason=f"`error: {name}` could not be raised: {problem}")
+        action.recorder.emit("blind", reason=f"`error: {name}` could not be raised: {problem}")
         return
     origins.note_injected(error)
     raise error

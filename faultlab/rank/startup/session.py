@@ -10,7 +10,7 @@ from collections.abc import Callable
 from faultlab.observe import tap
 from faultlab.protocol.plan import OWNER_VARIABLE, STACKS_SIGNAL, FaultPlan, Plan
 from faultlab.rank import copy_on_write
-from faultlab.rank.control_thread import Agent
+from faultlab.rank.control_thread import ControlThread
 from faultlab.rank.descriptors import moved_high, open_to_append
 from faultlab.rank.exit import endings, leaving
 from faultlab.rank.points import callables, writes
@@ -50,7 +50,7 @@ def begin(plan: Plan) -> Recorder:
     faulthandler.register(STACKS_SIGNAL, moved_high(open_to_append(plan.files + ".stacks")))
     linux.libc.prctl(_PR_SET_PTRACER, plan.settings.harness, 0, 0, 0)  # so that its py-spy may look in
     recorder = Recorder(plan)
-    endings.before_shutdown.append(Agent(recorder).stop)
+    endings.before_shutdown.append(ControlThread(recorder).stop)
     code_coverage.start(plan.settings.coverage)
     imports.watch()
     if plan.rank is not None:

@@ -11,7 +11,7 @@ from operator import attrgetter, itemgetter
 from typing import TYPE_CHECKING, NamedTuple
 
 from faultlab.checks import Finding, describe_ranks
-from faultlab.checks.analysis.facts import Trial
+from faultlab.checks.analysis.facts import LaunchFacts
 from faultlab.checks.words import counted
 from faultlab.history.model import Call, Launch, Link, Process, Wait
 from faultlab.history.reader import HISTORY_FILE
@@ -81,7 +81,7 @@ def lay_out(plan: Scenario, launch: Launch, findings: Sequence[Finding]) -> Layo
     for owner, span in others:
         spans[owner].append(span)
     marks, omitted_marks = first_and_last(
-        chain(instants(plan, launch), deadlines(Trial(plan, launch))),
+        chain(instants(plan, launch), deadlines(LaunchFacts(plan, launch))),
         most,
         # A fault that fires once must not be lost among the firings of another.
         lambda moment: (moment.process, moment.kind, moment.fault),

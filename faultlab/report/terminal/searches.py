@@ -60,7 +60,7 @@ def summary_json(search: Search) -> dict[str, Any]:
 def troubles(search: Search) -> Iterator[str]:
     """Why the search proved less than it might have."""
     if search.obstacle:
-        yield ": ".join([search.obstacle, *(search.calm.run.reasons[:1] if search.calm else ())])
+        yield ": ".join([search.obstacle, *(search.fault_free.run.reasons[:1] if search.fault_free else ())])
     if search.unreached:
         yield f"nothing could strike at {listed(search.unreached, 'or')}; see `faultlab points`"
     if search.missed:

@@ -44,9 +44,9 @@ class Shortened(NamedTuple):
     timeout_s: float
 
 
-def picked(scenario: Scenario, calm: Run) -> Picked:
+def picked(scenario: Scenario, fault_free: Run) -> Picked:
     """The scenario's own limits stay."""
-    launches = calm._history.launches
+    launches = fault_free._history.launches
     took_s = max(launch.end for launch in launches)
     # A timeout that ended a wait before one of the scenario's deadlines would hide that it is missed.
     deadlines = [scenario.expect.unblocked_within, *(rank.within for rank in scenario.expect.ranks.values())]
@@ -77,9 +77,9 @@ def _needs(launch: Launch) -> Iterator[float]:
         yield 2 * max((later - earlier for earlier, later in pairwise(times)), default=0)
 
 
-def longest_delay_s(calm: Run, limits: Limits) -> float:
+def longest_delay_s(fault_free: Run, limits: Limits) -> float:
     """Several of them together stay well below every timeout."""
-    timeouts = [wait.timeout_s for launch in calm._history.launches for wait in launch.waits]
+    timeouts = [wait.timeout_s for launch in fault_free._history.launches for wait in launch.waits]
     shortest_s = min(filter(None, timeouts), default=math.inf)
     return max(0.001, round(min(LONGEST_DELAY_S, shortest_s / 8, (limits.comm_timeout or math.inf) / 5), 3))
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from hypothesis import strategies as st
 
 from faultlab.scenario import Fault
-from faultlab.search.prober import Attempt
+from faultlab.search.prober import CandidateRun
 from faultlab.search.space import drawing
 from faultlab.search.space.aim import BENIGN_ACTIONS, Aim
 from faultlab.search.space.moves import Move
@@ -59,7 +59,7 @@ class Schedules:
                 self._tried.update(itertools.chain(*(self._traits(best.lead, move) for move in best.moves)))
                 yield (*best.lead, *(move.fault() for move in (*best.delays, *best.moves)))
 
-    def learn(self, attempt: Attempt) -> None:
+    def learn(self, attempt: CandidateRun) -> None:
         faults = attempt.plan.faults
         harms = sum(not fault.is_benign for fault in faults)
         if (

@@ -20,7 +20,7 @@ _FATAL = ("kill", "exit", "hang", "freeze")  # as a search injects them
 
 
 @dataclass(frozen=True)
-class Plan:
+class Candidate:
     """What one run of a search changes about the scenario."""
 
     faults: tuple[Fault, ...] = ()
@@ -37,7 +37,7 @@ class Variants:
         self._written, self._benign = scenario, benign
         self.scenario = _without_own_faults(scenario) if self._replaces_faults else scenario
 
-    def of(self, plan: Plan, *, survived: bool = False) -> Scenario:
+    def of(self, plan: Candidate, *, survived: bool = False) -> Scenario:
         """With `survived`, it is taken that each rank lives through any fault that can be lived through."""
         scenario = self.scenario
         keys: Keys = {key: value for key, value in plan.limits._asdict().items() if value}

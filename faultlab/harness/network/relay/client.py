@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from faultlab.harness.errors import HarnessError
-from faultlab.harness.processes.process_tree import Host, python_calling
+from faultlab.harness.processes.process_tree import ProcessTree, python_calling
 from faultlab.protocol.wire import Message, Wire
 
 _ANSWER_S = 60.0
@@ -20,14 +20,14 @@ _ANSWER_S = 60.0
 class Line:
     """The relay is not below the keeper, where it would count as one of the program's processes."""
 
-    def __init__(self, host: Host, log: Path, on_news: Callable[[Message], None]) -> None:
-        self._loop, self._log, self._on_news = host.loop, log, on_news
+    def __init__(self, tree: ProcessTree, log: Path, on_news: Callable[[Message], None]) -> None:
+        self._loop, self._log, self._on_news = tree.loop, log, on_news
         ours, theirs = socket.socketpair()
         with theirs, log.open("wb") as errors:
             self._process = subprocess.Popen(
                 [
                     *python_calling("faultlab.harness.network.relay.main", "main", "-I", "-S"),
-                    *map(str, (os.getpid(), host.pid)),
+                    *map(str, (os.getpid(), tree.pid)),
                 ],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
