@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from faultlab.checks.words import counted, describe_ranks, limit, listed, quoted, rank_numbers
 from faultlab.history.model import Launch, Process
-from faultlab.protocol.points import covers
+from faultlab.protocol.points import counts_bytes, covers
 from faultlab.scenario import Fault, Scenario
 
 _NEAREST = 5
@@ -104,8 +104,8 @@ def _why_not(fault: Fault, point: str, process: Process) -> str:
         f"after {quoted(fault.follows)} fired": fault.follows,
         "seen blocked": fault.when == "blocked",
         "completed": fault.when == "after",
-        f"{fault.bytes} bytes long": fault.bytes and point.startswith("write:"),
-        f"followed by {fault.bytes} bytes on its links": fault.bytes and not point.startswith("write:"),
+        f"{fault.bytes} bytes long": fault.bytes and counts_bytes(point),
+        f"followed by {fault.bytes} bytes on its links": fault.bytes and not counts_bytes(point),
         f"still running {limit(fault.later)} later": fault.later,
     }
     unmet = [text for text, applies in conditions.items() if applies]
@@ -114,7 +114,7 @@ def _why_not(fault: Fault, point: str, process: Process) -> str:
 
 def _idle_aborts(scenario: Scenario, launch: Launch) -> Iterator[str]:
     for index, fault in enumerate(scenario.faults):
-        if fault.do == "abort":
+        if fault.effect.aborts:
             aborted = {process for f in launch.firings if f.index == index for process in f.targets}
             met = {abort.process for abort in launch.aborts if abort.fault == index and abort.waits}
             if idle := aborted - met:

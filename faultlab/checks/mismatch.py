@@ -49,9 +49,13 @@ def _harms(facts: LaunchFacts) -> Iterator[tuple[Group | None, float]]:
         if wait.ended in ("raised", "aborted") and not (wait.call.left_out or is_refusal(wait.error or "")):
             yield wait.call.group, facts.end_of(wait)
     yield from ((abort.group, abort.t) for abort in launch.aborts if abort.via == "faultlab")
-    yield from ((f.call.group, f.t) for f in launch.firings if f.call and facts.fault(f).do == "timeout")
+    yield from (
+        (f.call.group, f.t)
+        for f in launch.firings
+        if f.call and facts.fault(f).effect.replaces_call == "timeout"
+    )
     # The harness hears of an exit later than the peers do.
-    deaths = {p: f.t for f in launch.firings if facts.fault(f).do in ("kill", "exit") for p in f.targets}
+    deaths = {p: f.t for f in launch.firings if facts.fault(f).effect.ends_process for p in f.targets}
     for group in launch.groups:
         yield group, min(deaths.get(m.process) or facts.gone_at(m.process) for m in group.members.values())
 

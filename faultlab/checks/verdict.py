@@ -2,43 +2,20 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable
 from dataclasses import replace
 
-from faultlab.checks import (
-    abort,
-    baseline,
-    cleanup,
-    dump,
-    faults,
-    hang,
-    leak,
-    mismatch,
-    outcome,
-    store,
-    unblock,
-    values,
-)
+from faultlab.checks import faults
 from faultlab.checks.analysis import unobserved
 from faultlab.checks.analysis.facts import LaunchFacts, Results
 from faultlab.checks.finding import Finding, Judgement
 from faultlab.checks.hints.earlier_causes import aftermath_hint
 from faultlab.history.model import History, Process
-from faultlab.scenario import Scenario, reasons_invalid
+from faultlab.scenario import CHECKS, Scenario, reasons_invalid
 
-# Of findings that began at the same moment, the earlier one here explains the later.
 REGISTERED: dict[str, Callable[[LaunchFacts], Results]] = {
-    "mismatch": mismatch.check,
-    "abort": abort.check,
-    "unblock": unblock.check,
-    "hang": hang.check,
-    "outcome": outcome.check,
-    "cleanup": cleanup.check,
-    "leak": leak.check,
-    "dump": dump.check,
-    "values": values.check,
-    "baseline": baseline.check,
-    "store": store.check,
+    name: importlib.import_module(f"faultlab.checks.{name}").check for name in CHECKS
 }
 _OTHER_SCENARIO = "the history has a fault that this scenario lacks; judge it with the scenario that was run"
 

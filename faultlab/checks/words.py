@@ -8,6 +8,7 @@ from itertools import groupby
 
 from faultlab.checks.analysis.checkpoint_errors import inner_errors
 from faultlab.history.model import Call, Error, Exit, Process, Site, Wait
+from faultlab.scenario import Fault
 
 _LONGEST_QUOTE = 200
 
@@ -113,3 +114,10 @@ def wait_text(wait: Wait) -> str:
         "pending": "never returned",
     }[wait.ended]
     return f"{call_at(wait.call)} on {wait.process.name} {ending}{timeout_text(wait)}"
+
+
+def with_keys(wording: str, fault: Fault) -> str:
+    """An action's wording with the fault's own keys filled in. `{was}` is left for the caller."""
+    keys = {key.name: getattr(fault, key.name) for key in fault.action.keys}
+    durations = {key.name for key in fault.action.keys if key.type in ("duration", "period")}
+    return wording.format(was="{was}", **keys | {name: limit(keys[name] or 0) for name in durations})

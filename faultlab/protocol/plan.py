@@ -8,6 +8,9 @@ import signal
 from dataclasses import dataclass, field
 from typing import Any
 
+from faultlab.protocol.actions import ACTIONS, Action, Effect
+from faultlab.protocol.points import counts_bytes
+
 # Real-time signals from the top of the range, which programs leave alone. Only Linux has them, but
 # `point` and `record` import this module on any system.
 _LAST_SIGNAL: int = getattr(signal, "SIGRTMAX", 64)
@@ -49,9 +52,23 @@ class FaultPlan:
     launcher: int | None = None
     target: str = "self"
     options: dict[str, Any] = field(default_factory=dict)
-    outside: bool = False  # the harness carries it out
-    makes_victim: bool = False
-    is_network: bool = False
+
+    @property
+    def action(self) -> Action:
+        return ACTIONS[self.do]
+
+    @property
+    def effect(self) -> Effect:
+        return self.action.effect_with(self.options)
+
+    @property
+    def outside(self) -> bool:
+        """Whether the harness carries it out."""
+        return self.action.runs_in == "harness"
+
+    @property
+    def is_network(self) -> bool:
+        return self.effect.links is not None
 
     @property
     def deferred(self) -> bool:
@@ -70,7 +87,7 @@ class FaultPlan:
     @property
     def link_bytes(self) -> int | None:
         """How many bytes its links let through before it takes effect. At a write, `bytes` is the file's."""
-        counts = self.is_network and not (self.at or "").startswith("write:")
+        counts = self.is_network and not counts_bytes(self.at)
         return self.bytes if counts and self.bytes else None
 
 

@@ -36,7 +36,7 @@ def probe(recorder: Recorder) -> dict[str, Any]:
         if not _is_in_a_callback():
             # NCCL's threads include a watchdog, which has timers of its own.
             passive += [thread for thread, name in native_thread_ids().items() if "nccl" not in name]
-        if any(fault.do == "hang" for fault in list(recorder.triggers.acting.values())):
+        if any(fault.effect.hangs for fault in list(recorder.triggers.acting.values())):
             passive += native.threads_waiting_indefinitely()  # as for the hung one
         # When each was issued is not kept, so this errs on the early side.
         deadlines += [recorder.began_s + call.timeout.seconds for call in in_flight() if call.timeout]

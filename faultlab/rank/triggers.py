@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, TypeVar
 from faultlab.observe.observer import Call
 from faultlab.protocol import points
 from faultlab.protocol.plan import ARMED_FILE, INTERRUPT_SIGNAL, FaultPlan
-from faultlab.rank.actions import ACTIONS, ActionContext, needs_its_thread
+from faultlab.rank.actions import ACTIONS, ActionContext
 from faultlab.rank.probe import probe
 from faultlab.rank.recording import code_coverage
 from faultlab.rank.watcher import Watcher
@@ -69,7 +69,7 @@ class Triggers:
             lambda op: [counter for counter in counters if points.covers(counter.fault.at or "", op)]
         )
         on_main_thread = threading.current_thread() is threading.main_thread()
-        if on_main_thread and any(fault.deferred and needs_its_thread(fault) for fault in faults):
+        if on_main_thread and any(fault.deferred and fault.effect.needs_its_thread for fault in faults):
             signal.signal(INTERRUPT_SIGNAL, self._on_interrupt)
 
     def arrive(self, call: Call, counters: list[_Counter], keys: Sequence[str]) -> None:
@@ -116,7 +116,7 @@ class Triggers:
                 self.trigger(fault, call)
 
     def trigger(self, fault: FaultPlan, call: Call) -> None:
-        if fault.outside and fault.do in ("kill", "signal", "freeze"):
+        if fault.outside and fault.action.has_target:
             code_coverage.save()
         if not fault.deferred:
             self._fire(ActionContext(self._recorder, fault, call))
@@ -130,7 +130,7 @@ class Triggers:
         action = ActionContext(
             self._recorder, self._faults[index], self._deferred_calls.get(-1 if call is None else call)
         )
-        if not needs_its_thread(action.fault):
+        if not action.fault.effect.needs_its_thread:
             self._fire(action)
         elif callable(signal.getsignal(INTERRUPT_SIGNAL)):
             self._interruptions.append(action)
@@ -143,7 +143,7 @@ class Triggers:
     def _fire(self, action: ActionContext) -> None:
         fault, thread = action.fault, threading.get_native_id()
         last_look = None
-        if fault.do == "hang":
+        if fault.effect.hangs:
             code_coverage.save()
             last_look = probe(self._recorder)  # with the GIL held, nobody could answer later
         answer = self._recorder.ask(
@@ -162,9 +162,9 @@ class Triggers:
         """Before the program's end is looked at: an injected abort holds its group while it runs."""
         with self._acted:
             self._acted.wait_for(
-                lambda: all(fault.do != "abort" for fault in list(self.acting.values())), _ABORT_S
+                lambda: not any(fault.effect.aborts for fault in list(self.acting.values())), _ABORT_S
             )
 
 
 def _counts_bytes(fault: FaultPlan) -> bool:
-    return fault.bytes is not None and (fault.at or "").startswith("write:")
+    return fault.bytes is not None and points.counts_bytes(fault.at)

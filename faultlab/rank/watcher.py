@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 
 from faultlab.observe.observer import Call
 from faultlab.protocol.plan import FaultPlan
-from faultlab.rank.actions import needs_its_thread
 from faultlab.system import linux
 
 if TYPE_CHECKING:
@@ -48,10 +47,10 @@ class Watcher:
             if thread is not None and not self._sees_asleep(thread):
                 return
             for fault in faults:
-                if self.left or (needs_its_thread(fault) and not fault.deferred):
+                if self.left or (fault.effect.needs_its_thread and not fault.deferred):
                     self.left.append(fault)
                     continue
-                if fault.do == "abort":  # it may need a lock that the waiter holds until it returns
+                if fault.effect.aborts:  # it may need a lock that the waiter holds until it returns
                     self._finished.set()
                 triggers.trigger(fault, call)
         finally:

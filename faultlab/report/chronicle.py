@@ -51,7 +51,7 @@ def chronicle(
 
 
 def _worth_telling(plan: Scenario, launch: Launch, moments: list[Moment]) -> Iterator[Moment]:
-    kills = [firing for firing in launch.firings if plan.faults[firing.index].do == "kill"]
+    kills = [firing for firing in launch.firings if plan.faults[firing.index].effect.signal == "SIGKILL"]
     killed = {target for firing in kills for target in firing.targets}
     for moment in moments:
         if moment.kind != "ended" and not (moment.kind == "crash" and moment.process in killed):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal
 
 from faultlab.checks import Finding, describe_ranks
 from faultlab.checks.analysis.facts import grouped
-from faultlab.checks.words import call_name, counted, exit_text, limit
+from faultlab.checks.words import call_name, counted, exit_text, limit, with_keys
 from faultlab.history.model import Call, Firing, History, Launch, Process, Site, Wait
 from faultlab.report.text import gist
 
@@ -30,20 +30,6 @@ Kind = Literal[
     "deadline",
 ]
 
-_ACTIONS = {
-    "kill": "killed",
-    "exit": "forced to exit",
-    "hang": "hung",
-    "delay": "delayed",
-    "freeze": "frozen",
-    "timeout": "made to time out",
-    "skip": "made to skip",
-    "abort": "aborted",
-    "partition": "partitioned",
-    "reset": "connections reset",
-    "latency": "links slowed",
-    "throttle": "links throttled",
-}
 _WHEN = {"before": "before", "during": "during", "blocked": "while blocked in", "after": "after"}
 _ENDED_AS = {
     "stopped": "ended by faultlab, as a fault had stopped it",
@@ -166,8 +152,7 @@ def _firing(fault: Fault, firing: Firing) -> Iterator[Moment]:
 
 
 def action(fault: Fault) -> str:
-    own = {"signal": f"got {fault.signal}", "raise": f"raised {fault.error}"}
-    text = own.get(fault.do) or _ACTIONS.get(fault.do, fault.do)
+    text = with_keys(fault.action.label, fault)
     return text if fault.duration is None else f"{text} for {limit(fault.duration)}"
 
 
@@ -178,7 +163,7 @@ def _point(fault: Fault, firing: Firing) -> str:
         when = f" {limit(fault.later)} after" + " reaching" * (fault.when != "after")
     elif fault.bytes is not None and not fault.is_network:
         when = f" {counted(fault.bytes, 'byte')} into"
-    elif fault.do == "skip":
+    elif fault.effect.replaces_call == "skip":
         when = ""
     elif firing.call.op in ("start", "exit"):
         when = " at"

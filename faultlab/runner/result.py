@@ -128,7 +128,7 @@ def _rank(scenario: Scenario, process: Process) -> Rank:
 
 
 def _finite(value: object) -> object:
-    """JSON has no NaN or infinity. Only a value read from the output can be one: see `rank/recording/values.py`."""
+    """JSON has no NaN or infinity. Only a value read from the output can be one, as ranks record none."""
     return repr(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 

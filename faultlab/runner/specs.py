@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from faultlab.harness.actions import ACTIONS as OUTSIDE_ACTIONS
 from faultlab.harness.ports import Ports
 from faultlab.harness.spec import Expected, LaunchSpec, Service
+from faultlab.protocol.actions import KEYS
 from faultlab.protocol.plan import FaultPlan, Settings
 from faultlab.runner.copies import PrivateCopy
 from faultlab.runner.programs import Function, program_of
@@ -18,10 +18,6 @@ from faultlab.scenario import Fault, Scenario, fill, port_names
 
 FUNCTION_TIMEOUT_S = 10.0
 WORK_FOLDER = "work"  # in a run's folder
-_OWN_KEYS = (
-    *("code", "grace", "cleanup", "signal", "error", "message", "gil", "via", "scope", "duration"),
-    *("peers", "direction", "by", "jitter", "rate"),
-)
 
 
 @dataclass(frozen=True)
@@ -140,8 +136,5 @@ def _fault_plan(index: int, fault: Fault, faults: tuple[Fault, ...]) -> FaultPla
         attempt=fault.attempt,
         launcher=fault.launcher,
         target=fault.target,
-        options={key: getattr(fault, key) for key in _OWN_KEYS},
-        outside=fault.do in OUTSIDE_ACTIONS,
-        makes_victim=fault.makes_victim,
-        is_network=fault.is_network,
+        options={key: getattr(fault, key) for key in KEYS},
     )

@@ -1,5 +1,6 @@
 """The frozen, typed scenario, and YAML in and out."""
 
+from faultlab.scenario.check_table import CHECKS
 from faultlab.scenario.expect import Expect, KnownBug, RankExpect, StoreOps, ValueExpect
 from faultlab.scenario.fault import Fault
 from faultlab.scenario.json_schema import schema
@@ -9,7 +10,6 @@ from faultlab.scenario.placeholders import fill, port_names
 from faultlab.scenario.problems import Problem, ScenarioError
 from faultlab.scenario.rules.unused import reasons_invalid, warnings_of
 from faultlab.scenario.units import parse_duration
-from faultlab.scenario.vocabulary import CHECKS
 from faultlab.scenario.yaml.finder import find
 from faultlab.scenario.yaml.loader import build, load, load_all, parse_fault
 from faultlab.scenario.yaml.writer import dump

@@ -1,8 +1,11 @@
 """A fault: an action on ranks at a point."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
+from pydantic import create_model
+
+from faultlab.protocol.actions import ACTIONS, KEYS, Action, Effect
 from faultlab.scenario import fields
 from faultlab.scenario import vocabulary as words
 from faultlab.scenario.base import Model
@@ -17,10 +20,14 @@ if TYPE_CHECKING:
     from faultlab.scenario.keys import FaultKeys
 
 
-class Fault(Model):
-    """An action (`do`) on ranks (`rank`) at a point (`at`). Durations are seconds and sizes bytes."""
+if TYPE_CHECKING:
+    _ActionName = str
+else:
+    _ActionName = fields.choice("action", tuple(ACTIONS))
 
-    do: Annotated[words.Action, one_of("action", words.Action)]
+
+class _Trigger(Model):
+    do: _ActionName
     rank: fields.Ranks | None = None
     launcher: Annotated[int, between(0)] | None = None
     at: fields.Point | None = "start"
@@ -35,21 +42,28 @@ class Fault(Model):
     attempt: Annotated[int, between(1)] | None = None
     target: fields.Target = "self"
 
-    code: Annotated[int, between(0, 255)] = 1
-    grace: fields.Period = 5.0
-    cleanup: bool = True
-    signal: fields.Signal = "SIGTERM"
-    error: fields.Raised = "RuntimeError"
-    message: fields.Text | None = None
-    gil: bool = False
-    via: Annotated[words.Via, one_of("way to abort", words.Via)] | None = None
-    scope: Annotated[words.Scope, one_of("scope", words.Scope)] = "group"
-    peers: fields.Peers | None = None
-    direction: Annotated[words.Direction, one_of("direction", words.Direction)] = "both"
-    by: fields.Duration | None = None
-    jitter: fields.Duration = 0.0
-    rate: fields.Rate | None = None
-    duration: fields.Duration | None = None
+
+# In the order in which a fault is written out.
+_OWN_KEYS = sorted(
+    dict.fromkeys(key.name for action in ACTIONS.values() for key in action.keys), key="duration".__eq__
+)
+
+if TYPE_CHECKING:
+
+    class _WithOwnKeys(_Trigger):
+        def __getattr__(self, key: str) -> Any: ...
+
+else:
+    _WithOwnKeys = create_model(
+        "_WithOwnKeys",
+        __base__=_Trigger,
+        **{name: (fields.type_of(KEYS[name]), KEYS[name].default) for name in _OWN_KEYS},
+    )
+
+
+class Fault(_WithOwnKeys):
+    """An action (`do`) on ranks (`rank`) at a point (`at`). Durations are seconds and sizes bytes."""
+
     bytes: fields.Size | None = None
 
     if TYPE_CHECKING:
@@ -59,29 +73,31 @@ class Fault(Model):
     def model_post_init(self, context: object, /) -> None:
         if self.follows is not None and "at" not in self.model_fields_set:
             self.__dict__["at"] = None
+        for key in ACTIONS[self.do].keys if self.do in ACTIONS else ():
+            if key.name not in self.model_fields_set:
+                self.__dict__[key.name] = key.default
+
+    @property
+    def action(self) -> Action:
+        return ACTIONS[self.do]
+
+    @property
+    def effect(self) -> Effect:
+        return self.action.effect_with(self.__dict__)
 
     @property
     def makes_victim(self) -> bool:
         """Whether the process that it hits, which `target` chooses, counts as a victim."""
-        endless_freeze = self.do == "freeze" and self.duration is None
-        return endless_freeze or self.do in ("kill", "exit", "signal", "raise", "hang")
-
-    @property
-    def freezes(self) -> bool:
-        return self.do == "freeze" or (self.do == "signal" and self.signal == "SIGSTOP")
-
-    @property
-    def resumes(self) -> bool:
-        return self.do == "signal" and self.signal == "SIGCONT"
+        return self.effect.makes_victim
 
     @property
     def is_benign(self) -> bool:
         """Whether it only slows things down, so that every rank should still exit 0."""
-        return self.do in ("delay", "latency", "throttle")
+        return self.effect.harmless
 
     @property
     def is_network(self) -> bool:
-        return self.do in words.NETWORK_ACTIONS
+        return self.effect.links is not None
 
     def describe(self) -> str:
         """The keys that were set, as one line of YAML."""

@@ -9,7 +9,9 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import AfterValidator, BeforeValidator, PlainValidator, WithJsonSchema
 
+from faultlab.protocol.actions import Key
 from faultlab.scenario import limits, units, vocabulary
+from faultlab.scenario.check_table import CHECKS
 from faultlab.scenario.problems import shown, unknown
 
 JsonSchema = dict[str, Any]
@@ -245,9 +247,9 @@ Tags = Annotated[tuple[Tag, ...], Listed, one_or_list(_STRING)]
 Modules = Annotated[tuple[Module, ...], Listed, one_or_list(_STRING)]
 Exceptions = Annotated[tuple[Caught, ...], Listed, one_or_list(_STRING)]
 Checks = Annotated[
-    tuple[Annotated[str, one_of("check", vocabulary.Check)], ...],
+    tuple[Annotated[str, one_of("check", Literal[CHECKS])], ...],
     Listed,
-    one_or_list({"enum": list(vocabulary.CHECKS)}),
+    one_or_list({"enum": list(CHECKS)}),
 ]
 Group = Annotated[
     tuple[int, ...], _reader(lambda value: tuple(sorted(_items(value, whole)))), one_or_list(_NUMERIC)
@@ -259,3 +261,26 @@ RankKey = Annotated[int | str, _reader(lambda value: whole_or("rank", value, voc
 Ranks = Annotated[tuple[int, ...] | Literal["all"], _reader(_ranks), one_or_list(_NUMERIC)]
 Peers = Annotated[tuple[int | Literal["store"], ...], _reader(_peers), one_or_list(_NUMERIC)]
 Times = Annotated[int | Literal["always"], _reader(lambda value: whole_or("count", value, ("always",), 1))]
+
+_KEY_TYPES: dict[str, Any] = {
+    "duration": Duration,
+    "exception": Raised,
+    "exit code": Annotated[int, between(0, 255)],
+    "flag": bool,
+    "peers": Peers,
+    "period": Period,
+    "rate": Rate,
+    "signal": Signal,
+    "text": Text,
+}
+
+
+def choice(noun: str, choices: tuple[str, ...]) -> Any:
+    """The type of a value whose choices come from a table."""
+    literal: Any = Literal[choices]
+    return Annotated[literal, one_of(noun, literal)]
+
+
+def type_of(key: Key) -> Any:
+    given = choice(key.noun, key.choices) if key.choices else _KEY_TYPES[key.type]
+    return given | None if key.default is None else given

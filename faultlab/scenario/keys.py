@@ -25,7 +25,7 @@ Error = str | type[BaseException]
 
 
 class _Action(TypedDict):
-    do: words.Action
+    do: str
 
 
 class FaultKeys(_Action, total=False):
@@ -49,10 +49,10 @@ class FaultKeys(_Action, total=False):
     error: Error
     message: str | None
     gil: bool
-    via: words.Via | None
-    scope: words.Scope
+    via: Literal["torch", "faultlab"] | None
+    scope: Literal["group", "work"]
     peers: int | Literal["store"] | Sequence[int | Literal["store"]] | None
-    direction: words.Direction
+    direction: Literal["both", "in", "out"]
     by: Duration | None
     jitter: Duration
     rate: float | str | None

@@ -1,57 +1,29 @@
-"""The names of actions, points and checks, and how people may spell them."""
+"""The words that a scenario chooses from, and how people may spell them."""
 
 import re
 import signal
 import unicodedata
 from collections.abc import Iterable
-from typing import Literal, get_args
+from typing import Literal
 
+from faultlab.protocol import points
 from faultlab.scenario.problems import shown, unknown
 
 VERSION = 1
 
-Action = Literal[
-    "kill", "exit", "signal", "raise", "hang", "delay", "freeze", "timeout", "skip", "abort",
-    "partition", "reset", "latency", "throttle",
-]  # fmt: skip
-Check = Literal[
-    "outcome", "hang", "abort", "unblock", "cleanup", "leak", "mismatch", "values", "baseline", "dump",
-    "store",
-]  # fmt: skip
 When = Literal["before", "during", "blocked", "after"]
-Via = Literal["torch", "faultlab"]
-Scope = Literal["group", "work"]
-Direction = Literal["both", "in", "out"]
 Backend = Literal["gloo", "nccl"]
 Store = Literal["tcp", "external", "file"]
 StartMethod = Literal["warm", "cold"]
 Cleanup = Literal["forced", "always"]
 Caller = Literal["ranks", "launchers"]
 
-ACTIONS: tuple[str, ...] = get_args(Action)
-CHECKS: tuple[str, ...] = get_args(Check)
-NETWORK_ACTIONS = ("partition", "reset", "latency", "throttle")
 TARGETS = ("self", "tree", "launcher", "store")
 ROLES = ("all", "victims", "survivors")
 
-OPERATIONS = (
-    "all_reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all", "reduce", "gather", "scatter",
-    "barrier", "monitored_barrier", "send", "recv", "collective",
-)  # fmt: skip
-STORE_POINTS = ("store.set", "store.get", "store.add", "store.wait", "store.delete", "store")
-GROUP_POINTS = ("init", "new_group", "destroy")
-POINTS = ("start", "exit", *GROUP_POINTS, *OPERATIONS, *STORE_POINTS, "step")
-POINT_PREFIXES = {"call": "package.module.name", "point": "NAME", "write": "GLOB"}
-
-# torch's names for a point. They are refused with a hint, since a point also counts its other spellings.
-_TORCH_NAMES = {
-    "isend": "send",
-    "irecv": "recv",
-    "init_process_group": "init",
-    "destroy_process_group": "destroy",
-    "all_gather_into_tensor": "all_gather",
-    "optimizer.step": "step",
-}
+POINTS = tuple(name for name, point in points.POINTS.items() if not point.argument)
+_PREFIXES = {name[:-1]: point.argument for name, point in points.POINTS.items() if point.argument}
+_TORCH_NAMES = {alias: name for name, point in points.POINTS.items() for alias in point.torch_names}
 
 
 def _squeezed(word: str) -> str:
@@ -85,11 +57,12 @@ def point_name(value: object) -> str:
         raise ValueError(f"unknown point {value!r}; did you mean {_TORCH_NAMES[value]!r}?")
     head, colon, tail = (part.strip() for part in value.partition(":"))
     if not colon:
-        raise ValueError(unknown("point", value, [*POINTS, *map(":".join, POINT_PREFIXES.items())]))
-    prefix = choose("kind of point", head, tuple(POINT_PREFIXES))
-    if not tail or (prefix == "call" and not ("." in tail and is_dotted_name(tail))):
-        example = " (the script's own: call:__main__.name)" if prefix == "call" else ""
-        raise ValueError(f"{shown(value)} is incomplete; write {prefix}:{POINT_PREFIXES[prefix]}{example}")
+        raise ValueError(unknown("point", value, [*POINTS, *map(":".join, _PREFIXES.items())]))
+    prefix = choose("kind of point", head, tuple(_PREFIXES))
+    is_name = "." in _PREFIXES[prefix]
+    if not tail or (is_name and not ("." in tail and is_dotted_name(tail))):
+        example = f" (the script's own: {prefix}:__main__.name)" if is_name else ""
+        raise ValueError(f"{shown(value)} is incomplete; write {prefix}:{_PREFIXES[prefix]}{example}")
     return f"{prefix}:{tail}"
 
 

@@ -14,6 +14,7 @@ from faultlab.harness.network.relay.connection import abort
 from faultlab.harness.network.relay.poller import Poller
 from faultlab.harness.network.relay.router import Board
 from faultlab.harness.network.relay.rules import End, Path, Rule
+from faultlab.protocol.actions import ACTIONS
 
 A, B, C = End(100, 0), End(101, 1), End(102, 2)
 PAYLOAD = random.Random(0).randbytes(3_000_000)
@@ -44,7 +45,10 @@ class Bench:
     def add(self, do, **keys):
         n = len(self.board.rules)
         usual = {"id": n, "fault": n, "pid": A.pid, "peers": None, "direction": "both", "budget": None}
-        rule = Rule(do=do, **usual | {"by_s": 0, "jitter_s": 0, "rate": 0, "seed": "1"} | keys)
+        rule = Rule(
+            state=ACTIONS[do].effect.links,
+            **usual | {"by_s": 0, "jitter_s": 0, "rate": 0, "seed": "1"} | keys,
+        )
         self.board.add(rule)
         return rule
 

@@ -3,8 +3,9 @@ from pathlib import Path
 
 import pytest
 
+from faultlab.protocol.actions import ACTIONS
 from faultlab.scenario import Expect, Fault, RankExpect, Scenario, load
-from faultlab.scenario.vocabulary import ACTIONS, POINTS
+from faultlab.scenario.vocabulary import POINTS
 
 PAGE = (Path(__file__).parents[2] / "docs/scenarios.md").read_text()
 

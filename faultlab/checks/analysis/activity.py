@@ -10,23 +10,12 @@ from typing import NamedTuple
 
 from faultlab.checks.analysis.blockers import is_gone
 from faultlab.checks.analysis.facts import LaunchFacts
-from faultlab.checks.words import at, call_at, describe_ranks, error_text, exit_text, limit, was
+from faultlab.checks.words import at, call_at, describe_ranks, error_text, exit_text, was, with_keys
 from faultlab.history.model import Call, Firing, Process, Site
 from faultlab.observe.sites import is_users
-from faultlab.scenario import Fault
+from faultlab.protocol.points import counts_bytes
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
-_PLAIN_EFFECTS = {
-    "kill": "{was} killed",
-    "hang": "hung",
-    "freeze": "{was} frozen",
-    "timeout": "{was} made to time out",
-    "abort": "aborted",
-    "partition": "{was} cut off",
-    "reset": "had connections reset",
-    "latency": "{was} given slow links",
-    "throttle": "{was} given slow links",
-}
 
 
 class Activity(NamedTuple):
@@ -40,27 +29,18 @@ class Activity(NamedTuple):
         return f"{describe_ranks(processes)} {what}{self.where * where}"
 
 
-def _effect(fault: Fault) -> str:
-    effects = {
-        "exit": "{was} made to exit",
-        "signal": f"got {fault.signal}",
-        "raise": f"raised an injected {fault.error}",
-        "delay": f"{{was}} delayed by {limit(fault.duration or 0)}",
-    }
-    return (_PLAIN_EFFECTS | effects)[fault.do]
-
-
 def struck(facts: LaunchFacts, firing: Firing, process: Process) -> Activity:
     fault, call = facts.fault(firing), firing.call
-    if fault.do == "skip":
-        return Activity(f"skipped {call_at(call) if call else 'an operation'}")
+    what, replaces = with_keys(fault.action.wording, fault), fault.effect.replaces_call
+    if replaces == "skip":
+        return Activity(f"{what} {call_at(call) if call else 'an operation'}")
     if call is None or call.process is not process:
-        return Activity(_effect(fault))
+        return Activity(what)
     moment: str = "after" if fault.later else "in" if fault.when in ("during", "blocked") else fault.when
-    moment = "at" if call.op in ("start", "exit") else "in" if fault.do == "timeout" else moment
+    moment = "at" if call.op in ("start", "exit") else "in" if replaces else moment
     if fault.bytes:
-        moment = "in" if call.op.startswith("write:") else f"{fault.bytes} bytes after reaching"
-    return Activity(_effect(fault), f" {moment} {call_at(call)}")
+        moment = "in" if counts_bytes(call.op) else f"{fault.bytes} bytes after reaching"
+    return Activity(what, f" {moment} {call_at(call)}")
 
 
 def last_call(process: Process, t: float) -> Call | None:

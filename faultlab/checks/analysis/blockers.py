@@ -206,7 +206,7 @@ def _of_host(facts: LaunchFacts, client: Process, address: str | None, t: float)
         return []
     # The server is a native thread, which goes on through a hang or a delay.
     stop = facts.stop_at(host, t)
-    down = facts.fault(stop).freezes if stop else _is_out(facts, host, t)
+    down = facts.fault(stop).effect.freezes if stop else _is_out(facts, host, t)
     return [Blocker(host)] if down else _bad_links(facts, [client, host], t, store=True)
 
 

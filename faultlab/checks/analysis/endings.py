@@ -100,7 +100,7 @@ def _carries_only_faults(facts: LaunchFacts, error: Error) -> bool:
 
 def _was_injected(facts: LaunchFacts, error: Error) -> bool:
     return any(
-        fault.do == "raise"
+        fault.effect.raises
         and fault.error.rpartition(".")[2] == error.type
         and (fault.message or INJECTED_MESSAGE).strip() == error.message
         for fault in map(facts.fault, facts.launch.firings)
@@ -113,12 +113,7 @@ def _is_of_a_failed_wait(facts: LaunchFacts, error: Error) -> bool:
 
 
 def _dictated(facts: LaunchFacts, process: Process) -> set[str]:
-    faults = [facts.fault(firing) for firing in facts.hits(process)]
-    return {
-        fault.signal if fault.do == "signal" else "SIGKILL"
-        for fault in faults
-        if fault.do in ("signal", "kill")
-    }
+    return {name for firing in facts.hits(process) if (name := facts.fault(firing).effect.signal)}
 
 
 def _signal_explained(facts: LaunchFacts, process: Process, signal: str) -> bool:

@@ -74,8 +74,8 @@ class LaunchFacts:
         self.benign = not harmful
         # When harm was first done.
         self.harm_s = min(map(self._earliest_effect, harmful), default=inf)
-        self._harms = [firing for firing in harmful if not self.fault(firing).resumes]
-        self._resumes = [firing for firing in harmful if self.fault(firing).resumes]
+        self._harms = [firing for firing in harmful if not self.fault(firing).effect.resumes]
+        self._resumes = [firing for firing in harmful if self.fault(firing).effect.resumes]
         self._hits: dict[Process, list[Firing]] = defaultdict(list)
         self._stops: dict[Process, list[Firing]] = defaultdict(list)
         for firing in launch.firings:
@@ -83,7 +83,7 @@ class LaunchFacts:
             for target in firing.targets:
                 if not fault.is_benign:
                     self._hits[target].append(firing)
-                if fault.do in ("hang", "delay") or fault.freezes:
+                if fault.effect.pauses:
                     self._stops[target].append(firing)
         # For each of a process's stops, when it and all earlier ones are over.
         self._free_at = {
@@ -153,14 +153,12 @@ class LaunchFacts:
 
     def _until(self, stop: Firing, process: Process) -> float:
         """When a stop was over. A SIGCONT ends any freeze."""
-        resumes = self._resumes if self.fault(stop).freezes else []
+        resumes = self._resumes if self.fault(stop).effect.freezes else []
         resumed = (firing.t for firing in resumes if firing.t > stop.t and process in firing.targets)
         return min([stop.until or inf, *resumed])
 
     def _is_endless(self, firing: Firing, process: Process) -> bool:
-        fault = self.fault(firing)
-        stops = fault.do == "hang" or (fault.freezes and fault.duration is None)
-        return stops and self._until(firing, process) == inf
+        return self.fault(firing).effect.indefinitely and self._until(firing, process) == inf
 
     def _holds_process(self, stop: Firing, t: float) -> bool:
         others = (wait for wait in self.waits[stop.process] if wait.thread != stop.thread)
@@ -189,7 +187,7 @@ class LaunchFacts:
         excused = [(pause.start, pause.end) for pause in wait.pauses] + [
             (stop.t, self._until(stop, wait.process))
             for stop in self._stops.get(wait.process, ())
-            if stop.thread in (None, wait.thread) or (self.fault(stop).do == "hang" and not stop.is_aside)
+            if stop.thread in (None, wait.thread) or (self.fault(stop).effect.hangs and not stop.is_aside)
         ]
         return max(0.0, end - start) - _covered_s(excused, start, end)
 

@@ -119,7 +119,9 @@ def _end(facts: LaunchFacts, call: Call, latest: float, allowed_s: float) -> flo
     halves = [facts.order.counterpart(call, peer) for peer in facts.order.peers(call)]
     if call.group and len(call.group.members) == call.group.size and all(halves):
         issued = max(half.t for half in [call, *halves] if half)
-        in_its_way = (f for f in facts.launch.firings if facts.fault(f).do != "delay")
+        in_its_way = (
+            f for f in facts.launch.firings if facts.fault(f).is_network or not facts.fault(f).is_benign
+        )
         if not any(firing.t < issued + allowed_s for firing in in_its_way):
             end = min(end, issued)
     return None if end == inf else end

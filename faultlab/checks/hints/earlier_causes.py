@@ -8,6 +8,7 @@ from faultlab.checks.analysis.facts import LaunchFacts, grouped
 from faultlab.checks.finding import Finding
 from faultlab.checks.words import at, listed, rank_numbers
 from faultlab.history.model import Process
+from faultlab.protocol.points import counts_bytes, path_of
 
 _MANY_GROUPS = 5  # of the same members, from one line
 
@@ -25,10 +26,10 @@ def aftermath_hint(all_facts: Sequence[LaunchFacts], finding: Finding) -> str | 
 def _torn_files(all_facts: Sequence[LaunchFacts], finding: Finding) -> str | None:
     started = min(process.started for process in finding.processes)
     files = {
-        firing.call.op.removeprefix("write:"): None
+        path_of(firing.call.op) or "": None
         for facts in all_facts
         for firing in facts.launch.firings
-        if firing.call and firing.call.op.startswith("write:") and firing.process in firing.targets
+        if firing.call and counts_bytes(firing.call.op) and firing.process in firing.targets
         if facts.fault(firing).makes_victim and facts.fault(firing).bytes is not None
         if facts is not all_facts[-1] or firing.t < started
     }

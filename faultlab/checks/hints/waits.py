@@ -82,7 +82,7 @@ def _retried_init(facts: LaunchFacts, wait: Wait, diagnosis: Diagnosis) -> str |
 def _frozen_host(facts: LaunchFacts, wait: Wait, diagnosis: Diagnosis) -> str | None:
     host = store_host(facts, wait.call.detail.get("store"), wait.start)
     stop = facts.stop_at(host, facts.end_of(wait)) if host else None
-    if host is None or stop is None or not facts.fault(stop).freezes:
+    if host is None or stop is None or not facts.fault(stop).effect.freezes:
         return None
     return (
         f"{host.name} hosts the store, and a TCPStore call ignores its timeout while the server is stopped. "
@@ -114,9 +114,7 @@ def _host_left(facts: LaunchFacts, wait: Wait, diagnosis: Diagnosis) -> str | No
 def _starved_handler(facts: LaunchFacts, wait: Wait, diagnosis: Diagnosis) -> str | None:
     """A signal without a handler would have ended the process, and the wait with it."""
     process = wait.process
-    sent = [
-        (hit.t, facts.fault(hit).signal) for hit in facts.hits(process) if facts.fault(hit).do == "signal"
-    ]
+    sent = [(hit.t, name) for hit in facts.hits(process) if (name := facts.fault(hit).effect.signal)]
     sent += [(signal.t, signal.signal) for signal in facts.launch.signals if signal.target is process]
     for t, signal in sent:
         handled = signal in _ENDING_SIGNALS and not (process.exit and process.exit.signal == signal)

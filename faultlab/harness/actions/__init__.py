@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable
 
-from faultlab.harness.actions import freeze, links, send_signal
 from faultlab.harness.actions.context import ActionContext
+from faultlab.protocol import actions
 
 __all__ = ["ACTIONS", "ActionContext"]
 
 ACTIONS: dict[str, Callable[[ActionContext], None]] = {
-    "freeze": freeze.act,
-    "kill": send_signal.kill,
-    "latency": links.act,
-    "partition": links.act,
-    "reset": links.act,
-    "signal": send_signal.act,
-    "throttle": links.act,
+    name: importlib.import_module(f"{__name__}.{action.module}").act
+    for name, action in actions.ACTIONS.items()
+    if action.runs_in == "harness"
 }

@@ -7,7 +7,7 @@ from faultlab.harness.actions.context import ActionContext
 
 def act(action: ActionContext) -> None:
     duration_s, pids = action.fault.options["duration"], action.pids()
-    may_go_on = any(fault.options["signal"] == "SIGCONT" for fault in action.context.spec.faults)
+    may_go_on = any(fault.effect.resumes for fault in action.context.spec.faults)
     freeze = object()
     for pid in pids:
         action.context.freezes[pid].add(freeze)

@@ -6,12 +6,8 @@ from faultlab.harness.actions import freeze
 from faultlab.harness.actions.context import ActionContext
 
 
-def kill(action: ActionContext) -> None:
-    action.send(signal.SIGKILL, action.pids())
-
-
 def act(action: ActionContext) -> None:
-    number = signal.Signals[action.fault.options["signal"]]
+    number = signal.Signals[action.fault.effect.signal or ""]
     if number == signal.SIGSTOP:
         freeze.act(action)
     elif number == signal.SIGCONT:

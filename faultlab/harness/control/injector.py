@@ -18,6 +18,7 @@ from faultlab.harness.control.targets import targets_of
 from faultlab.harness.processes.child import Child
 from faultlab.history.rank_identity import has_same_number
 from faultlab.protocol.plan import ARMED_FILE, FaultPlan
+from faultlab.protocol.points import path_of
 from faultlab.protocol.wire import Message
 
 
@@ -52,14 +53,13 @@ class Injector:
 
     def on_fire(self, request: Message) -> Message:
         fault, child = self._faults[request["fault"]], self._context.table.all[request["p"]]
-        holds_one = fault.do == "delay" or (fault.do == "hang" and not fault.options["gil"])
-        thread = request["thread"] if holds_one else None
+        thread = request["thread"] if fault.effect.pauses == "thread" else None
         if not self._fire(fault, child, request["call"], thread) or fault.outside:
             return {}
-        if fault.do == "hang":
+        if fault.effect.hangs:
             child.stopped |= thread in (None, child.pid)  # or else its main thread goes on
             child.last_look = request["last_look"]
-            child.holds_gil |= fault.options["gil"]
+            child.holds_gil |= fault.effect.pauses == "gil"
             child.hung_threads.add(request["thread"])
         return {"act": True}
 
@@ -109,7 +109,7 @@ class Injector:
             "fault", self.latest_s, p=child.id, index=fault.index, targets=hit, **place
         )
         for target in targets:
-            target.victim |= fault.makes_victim
+            target.victim |= fault.effect.makes_victim
         self._arm_followers(fault)  # first, as the fault's effects may bring their points about
         return True
 
@@ -133,8 +133,8 @@ class Injector:
 
     def _filled(self, fault: FaultPlan, child: Child) -> FaultPlan:
         at, key = (text and self._context.spec.fill(text, child.rank) for text in (fault.at, fault.key))
-        if at and at.startswith("write:"):
-            at = "write:" + at[6:].removeprefix(self._context.spec.settings.workdir + os.sep)
+        if at and (path := path_of(at)) is not None:
+            at = at.removesuffix(path) + path.removeprefix(self._context.spec.settings.workdir + os.sep)
         return dataclasses.replace(fault, at=at, key=key)
 
 

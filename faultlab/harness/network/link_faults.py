@@ -36,7 +36,7 @@ class Network:
             "add",
             id=rule,
             fault=fault.index,
-            do=fault.do,
+            state=fault.effect.links,
             pid=child.pid,
             peers=options["peers"],
             direction=options["direction"],

@@ -2,25 +2,16 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable
 
-from faultlab.protocol.plan import FaultPlan
-from faultlab.rank.actions import abort, delay, forced_exit, hang, raise_error, replace_call
+from faultlab.protocol import actions
 from faultlab.rank.actions.context import ActionContext
 
-__all__ = ["ACTIONS", "ActionContext", "needs_its_thread"]
+__all__ = ["ACTIONS", "ActionContext"]
 
 ACTIONS: dict[str, Callable[[ActionContext], None]] = {
-    "abort": abort.act,
-    "delay": delay.act,
-    "exit": forced_exit.act,
-    "hang": hang.act,
-    "raise": raise_error.act,
-    "skip": replace_call.act,
-    "timeout": replace_call.act,
+    name: importlib.import_module(f"{__name__}.{action.module}").act
+    for name, action in actions.ACTIONS.items()
+    if action.runs_in == "rank"
 }
-
-
-def needs_its_thread(fault: FaultPlan) -> bool:
-    """Whether only the thread that it is aimed at can carry it out."""
-    return fault.do in ("delay", "raise") or (fault.do == "hang" and not fault.options["gil"])

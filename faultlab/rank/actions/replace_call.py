@@ -5,4 +5,4 @@ from faultlab.rank.actions.context import ActionContext
 
 def act(action: ActionContext) -> None:
     assert action.call, "the scenario's rules tie these actions to a call"
-    action.call.instead = action.fault.do
+    action.call.instead = action.fault.effect.replaces_call

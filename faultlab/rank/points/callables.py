@@ -18,7 +18,12 @@ from faultlab.rank.recording.recorder import Recorder
 from faultlab.rank.startup import imports
 
 
-def tap_when_defined(recorder: Recorder, point: str) -> None:
+def install(recorder: Recorder, named: list[str]) -> None:
+    for point in named:
+        _tap_when_defined(recorder, point)
+
+
+def _tap_when_defined(recorder: Recorder, point: str) -> None:
     target = _Target(point)
     if target.parts[0] == "__main__":
         _script_watch.add(target)

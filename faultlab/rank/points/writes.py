@@ -20,8 +20,12 @@ from faultlab.rank.startup import imports
 _open_file = io.open
 
 
+def install(recorder: Recorder, named: list[str]) -> None:
+    _tap_opening()
+
+
 @functools.cache
-def install() -> None:
+def _tap_opening() -> None:
     tap.patch(io, "open", _open, aliases_in="")
     builtins.open = io.open
     if accessor := getattr(importlib.import_module("pathlib"), "_NormalAccessor", None):  # Python 3.10

@@ -216,7 +216,7 @@ class Recorder:
         self, via: str, group: GroupView | None, call: Call | None, fault: int | None = None
     ) -> None:
         acting = self.triggers.acting.get(self._local.thread.id)
-        if fault is None and acting and acting.do == "abort":  # it has been recorded already
+        if fault is None and acting and acting.effect.aborts:  # it has been recorded already
             return
         frame = sites.caller(sys._getframe())
         met = [

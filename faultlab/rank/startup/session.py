@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import faulthandler
 import functools
+import importlib
 import os
 from collections.abc import Callable
 
 from faultlab.observe import tap
 from faultlab.protocol.plan import OWNER_VARIABLE, STACKS_SIGNAL, FaultPlan, Plan
+from faultlab.protocol.points import POINTS, point_of
 from faultlab.rank import copy_on_write
 from faultlab.rank.control_thread import ControlThread
 from faultlab.rank.descriptors import moved_high, open_to_append
 from faultlab.rank.exit import endings, leaving
-from faultlab.rank.points import callables, writes
 from faultlab.rank.recording import code_coverage, handlers, thread_errors
 from faultlab.rank.recording.recorder import Recorder
 from faultlab.rank.startup import imports
@@ -62,12 +63,12 @@ def begin(plan: Plan) -> Recorder:
 
 def tap_points(recorder: Recorder, faults: list[FaultPlan]) -> None:
     """These taps cost something, so only a scenario that names their points gets them."""
-    points = {fault.at or "" for fault in faults}
-    if recorder.settings.survey or any(point.startswith("write:") for point in points):
-        writes.install()  # first, so that `call:builtins.open` lies over its tap
-    for point in sorted(points):
-        if point.startswith("call:"):
-            callables.tap_when_defined(recorder, point)
+    named = {fault.at for fault in faults if fault.at}
+    # In the table's order, so that `call:builtins.open` lies over the tap of `write:`.
+    for point in POINTS.values():
+        own = sorted(at for at in named if point_of(at) is point)
+        if point.module and (own or (point.surveyed and recorder.settings.survey)):
+            importlib.import_module(f"faultlab.rank.points.{point.module}").install(recorder, own)
 
 
 def _in_forked_child() -> None:

@@ -15,6 +15,7 @@ import sys
 import traceback
 import weakref
 
+from faultlab.protocol.points import POINTS
 from faultlab.system import linux
 from faultlab.system.loopback import LOOPBACK
 
@@ -28,6 +29,8 @@ _HEAPS = re.compile(
 def rehearse() -> None:
     """Fills the caches, and loads the libraries, that every rank would."""
     importlib.import_module("faultlab.c10d.taps.alive")
+    for module in {point.module for point in POINTS.values() if point.module}:
+        importlib.import_module(f"faultlab.rank.points.{module}")
     socket.getnameinfo(socket.getaddrinfo(LOOPBACK, 0)[0][4], 0)
     os.environ.update({})
     inspect.signature(rehearse)

@@ -178,7 +178,7 @@ def _lasting_faults(plan: Scenario, launch: Launch) -> Iterator[tuple[Process, S
     labels = {
         index: Label("fault", action(fault), (printable(fault.describe()),))
         for index, fault in enumerate(plan.faults)
-        if fault.do in ("hang", "delay", "freeze")
+        if fault.effect.pauses
     }
     for firing in launch.firings:
         for target in firing.targets if firing.index in labels else ():

@@ -2,56 +2,45 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
+from faultlab.protocol.actions import ACTIONS, KEYS, Action
+from faultlab.protocol.points import POINTS, Point, counts_bytes, point_of
 from faultlab.scenario.base import apply
 from faultlab.scenario.problems import Flaw
-from faultlab.scenario.vocabulary import GROUP_POINTS, OPERATIONS, STORE_POINTS
 
 if TYPE_CHECKING:
     from faultlab.scenario.fault import Fault
 
-_OWNERS = {
-    "code": ("exit",),
-    "grace": ("exit",),
-    "cleanup": ("exit",),
-    "signal": ("signal",),
-    "error": ("raise",),
-    "message": ("raise",),
-    "gil": ("hang",),
-    "via": ("abort",),
-    "scope": ("abort",),
-    "peers": ("partition", "reset", "latency", "throttle"),
-    "direction": ("partition", "latency", "throttle"),
-    "by": ("latency",),
-    "jitter": ("latency",),
-    "rate": ("throttle",),
-    "duration": ("delay", "freeze", "partition", "latency", "throttle"),
-}
-_REQUIRED = {
-    "delay": ("duration", "duration: 2s"),
-    "abort": ("via", "via: torch (the group's own abort()) or via: faultlab"),
-    "latency": ("by", "by: 50ms"),
-    "throttle": ("rate", "rate: 1MB/s"),
-}
-_WAITS = (*OPERATIONS, *STORE_POINTS, *GROUP_POINTS)
-# Actions that stand in for the operation, and the points where they can.
-_REPLACES = {
-    "timeout": (*STORE_POINTS, "init", "new_group"),
-    "skip": ("step", "destroy", "call:"),
-}
-
 
 def flaws(fault: Fault) -> Iterator[Flaw]:
     return apply(
-        fault, _subject, _own_keys, _required_key, _filters, _bytes, _when, _replaces, _target, _scope
+        fault,
+        _subject,
+        _own_keys,
+        _required_key,
+        _filters,
+        _bytes,
+        _when,
+        _points,
+        _replaces,
+        _target,
+        _scope,
     )
 
 
-def _kind(fault: Fault) -> str | None:
-    """The point without its argument: `call:torch.save` is `call:`."""
-    return fault.at and "".join(fault.at.partition(":")[:2])
+def _actions(wanted: Callable[[Action], object]) -> list[str]:
+    return [action.name for action in ACTIONS.values() if wanted(action)]
+
+
+def _listed(names: list[str], last: str) -> str:
+    return f"{', '.join(names[:-1])} {last} {names[-1]}"
+
+
+def _point(fault: Fault) -> Point:
+    """A fault that only `follows` has none, which allows as little as `start` does."""
+    return point_of(fault.at) or POINTS["start"]
 
 
 def _subject(fault: Fault) -> Iterator[Flaw]:
@@ -60,17 +49,17 @@ def _subject(fault: Fault) -> Iterator[Flaw]:
 
 
 def _own_keys(fault: Fault) -> Iterator[Flaw]:
-    for key, owners in _OWNERS.items():
-        if key in fault.model_fields_set and fault.do not in owners:
+    for key in fault._given():
+        owners = _actions(lambda action: key in [own.name for own in action.keys])  # noqa: B023
+        if key in KEYS and fault.do not in owners:
             message = f"does not apply to {fault.do}, only to {', '.join(owners)}; remove it"
             yield Flaw((key,), message, in_key=True)
 
 
 def _required_key(fault: Fault) -> Iterator[Flaw]:
-    if fault.do in _REQUIRED:
-        key, example = _REQUIRED[fault.do]
-        if getattr(fault, key) is None:
-            yield Flaw((), f"{fault.do} needs `{key}`; add {example}")
+    for key in ACTIONS[fault.do].keys:
+        if key.example and getattr(fault, key.name) is None:
+            yield Flaw((), f"{fault.do} needs `{key.name}`; add {key.name}: {key.example}")
 
 
 def _filters(fault: Fault) -> Iterator[Flaw]:
@@ -78,40 +67,46 @@ def _filters(fault: Fault) -> Iterator[Flaw]:
         for key in ("nth", "times"):
             if getattr(fault, key) != 1:
                 yield Flaw((key,), "counts arrivals at a point; add `at`, or remove it", in_key=True)
-    if fault.key is not None and fault.at not in STORE_POINTS:
+    if fault.key is not None and _point(fault).filter != "key":
         yield Flaw(("key",), "applies only to store points; use `at: store`, or remove it", in_key=True)
-    if fault.group is not None and fault.at not in (*OPERATIONS, *GROUP_POINTS):
+    if fault.group is not None and _point(fault).filter != "group":
         message = "applies only to communication operations, init, new_group and destroy; remove it"
         yield Flaw(("group",), message, in_key=True)
 
 
 def _bytes(fault: Fault) -> Iterator[Flaw]:
-    if fault.bytes is not None and _kind(fault) != "write:" and fault.do not in ("partition", "reset"):
-        message = "applies only at a write: point, or to partition and reset; remove it"
+    if fault.bytes is not None and not counts_bytes(fault.at) and not ACTIONS[fault.do].counts_link_bytes:
+        counting = _listed(_actions(lambda action: action.counts_link_bytes), "and")
+        message = f"applies only at a write: point, or to {counting}; remove it"
         yield Flaw(("bytes",), message, in_key=True)
 
 
 def _when(fault: Fault) -> Iterator[Flaw]:
     if fault.at is None and fault.when != "before":
         yield Flaw(("when",), "needs a point; add `at`, or remove it")
-    elif fault.when == "blocked" and fault.at not in _WAITS:
+    elif fault.when == "blocked" and "blocked" not in _point(fault).moments:
         yield Flaw(
             ("when",), f"blocked needs a point that waits, and {fault.at} does not; use before or after"
         )
-    elif fault.when == "during" and _kind(fault) not in (*_WAITS, "call:", "step"):
+    elif fault.when == "during" and "during" not in _point(fault).moments:
         yield Flaw(
             ("when",), f"during needs a point that lasts, and {fault.at} does not; use before or after"
         )
 
 
+def _points(fault: Fault) -> Iterator[Flaw]:
+    allowed = ACTIONS[fault.do].points
+    names = [name for point in allowed for name in (*POINTS[point].includes, point)]
+    if allowed and _point(fault).name not in names:
+        said = ["a communication operation" if point == "collective" else point for point in allowed]
+        choices = " or ".join(filter(None, [said[0], ", ".join(said[1:])]))
+        yield Flaw(("at",), f"{fault.do} needs an operation; set `at` to {choices}")
+
+
 def _replaces(fault: Fault) -> Iterator[Flaw]:
-    if fault.do not in _REPLACES:
+    effect = ACTIONS[fault.do].effect
+    if callable(effect) or not effect.replaces_call:
         return
-    if _kind(fault) not in (*OPERATIONS, *_REPLACES[fault.do]):
-        points = ", ".join(_REPLACES[fault.do])
-        yield Flaw(
-            ("at",), f"{fault.do} needs an operation; set `at` to a communication operation or {points}"
-        )
     if fault.when != "before":
         yield Flaw(("when",), f"{fault.do} takes the operation's place, so it fires only before; remove it")
     if fault.later:
@@ -119,12 +114,13 @@ def _replaces(fault: Fault) -> Iterator[Flaw]:
 
 
 def _target(fault: Fault) -> Iterator[Flaw]:
-    if fault.target != "self" and fault.do not in ("kill", "signal", "freeze"):
-        yield Flaw(("target",), f"{fault.do} acts only on self; remove it, or use kill, signal or freeze")
+    if fault.target != "self" and not ACTIONS[fault.do].has_target:
+        others = _listed(_actions(lambda action: action.has_target), "or")
+        yield Flaw(("target",), f"{fault.do} acts only on self; remove it, or use {others}")
 
 
 def _scope(fault: Fault) -> Iterator[Flaw]:
-    if fault.do != "abort" or fault.scope != "work":
+    if fault.scope != "work" or KEYS["scope"] not in ACTIONS[fault.do].keys:
         return
     if fault.at not in ("send", "recv") or fault.when not in ("during", "blocked") or fault.via == "torch":
         message = (

@@ -10,25 +10,16 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from faultlab.scenario.base import under
+from faultlab.scenario.check_table import CHECKS, TABLE
 from faultlab.scenario.problems import Flaw, KeyPath, Problem, explain
-from faultlab.scenario.vocabulary import CHECKS
 
 if TYPE_CHECKING:
     from faultlab.scenario.expect import Expect
     from faultlab.scenario.fault import Fault
     from faultlab.scenario.model import Scenario
 
-_CHECK_OF_KEY = {
-    "unblocked_within": "unblock",
-    "abort_within": "abort",
-    "cleanup": "cleanup",
-    "store_removed": "leak",
-    "values": "values",
-    "agree": "values",
-    "same_as_baseline": "baseline",
-    "store_ops": "store",
-}
-_CHECKS_ON_REQUEST = {"unblock", "values", "baseline", "dump", "store"}
+_CHECK_OF_KEY = {key: check.name for check in TABLE for key in check.keys}
+_CHECKS_ON_REQUEST = {check.name for check in TABLE if check.on_request}
 _ASKS_NOTHING: tuple[object, ...] = (None, (), {}, "forced")
 
 
@@ -128,6 +119,6 @@ def _without_effect(launch: Scenario) -> Iterator[Flaw]:
 def _in_fault(launch: Scenario, fault: Fault) -> Iterator[Flaw]:
     if "grace" in fault.model_fields_set and not fault.cleanup:
         yield _no_effect(("grace",), "with `cleanup: false`")
-    ends_rank = fault.do in ("kill", "exit") and fault.target in ("self", "tree") and not fault.later
+    ends_rank = fault.effect.ends_process and fault.target in ("self", "tree") and not fault.later
     if ends_rank and fault.times != 1 and not launch.command:
         yield _no_effect(("times",), f"as {fault.do} ends the rank, and only a `command` restarts one")

@@ -11,6 +11,7 @@ import re
 import shlex
 from typing import TYPE_CHECKING, Any
 
+from faultlab.protocol.actions import KEYS
 from faultlab.scenario import limits
 from faultlab.scenario.base import Model
 from faultlab.scenario.placeholders import RUN_TIME_KEYS, escape, key_of
@@ -21,9 +22,9 @@ if TYPE_CHECKING:
     from faultlab.scenario.model import Scenario
 
 _DURATIONS = {
-    "comm_timeout", "time_limit", "later", "grace", "by", "jitter", "duration", "within", "unblocked_within",
-    "abort_within", "leak_grace",
-}  # fmt: skip
+    *("comm_timeout", "time_limit", "later", "within", "unblocked_within", "abort_within", "leak_grace"),
+    *(key.name for key in KEYS.values() if key.type in ("duration", "period")),
+}
 _ONE_OR_LIST = {"command", "rank", "peers", "exit", "raises"}
 _BLOCKS = {"expect", "ranks", "values", "services", "env"}
 _PLAIN = re.compile(r"(?!(?i:true|false|null|yes|no|on|off)$)([A-Za-z_/]|\d[\d.]*m?s$)([\w./ =-]*[\w./])?")

@@ -6,12 +6,13 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from faultlab.protocol.actions import ACTIONS, default_actions
 from faultlab.protocol.points import covers
 from faultlab.scenario import Problem, ScenarioError, parse_duration, vocabulary
 
-SWEEP_ACTIONS = ("kill", "hang")
-HUNT_ACTIONS = ("kill", "hang", "delay")
-BENIGN_ACTIONS = ("delay", "latency", "throttle")
+SWEEP_ACTIONS = default_actions("sweep")
+HUNT_ACTIONS = default_actions("hunt")
+BENIGN_ACTIONS = tuple(name for name, action in ACTIONS.items() if action.is_harmless)
 
 _LEAST_BUDGET_S = 1.0
 
@@ -33,7 +34,7 @@ class Aim:
 def aim_of(do: Iterable[str], at: Iterable[str], default: tuple[str, ...], *, full: bool = False) -> Aim:
     """Each word may be a list with commas. Raises ScenarioError, with every wrong name."""
     problems: list[Problem] = []
-    actions = _names(do, lambda name: vocabulary.choose("action", name, vocabulary.ACTIONS), problems)
+    actions = _names(do, lambda name: vocabulary.choose("action", name, tuple(ACTIONS)), problems)
     points = _names(at, vocabulary.point_name, problems)
     if problems:
         raise ScenarioError(problems)

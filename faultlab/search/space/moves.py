@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
+from faultlab.protocol.actions import ACTIONS
+from faultlab.protocol.points import point_of
 from faultlab.scenario import Fault
 from faultlab.search.space.spots import Seat, Spot
 
 LONGEST_DELAY_S = 0.25
 
 _DEFAULTS = {"nth": 1, "when": "before", "attempt": 1, "launcher": None}
-_THROTTLE_BYTES_PER_S = 1e6
 
 
 class Move(NamedTuple):
@@ -25,7 +26,7 @@ class Move(NamedTuple):
     def fault(self) -> Fault:
         spot = self.spot
         trigger = spot.seat._asdict() | {"at": spot.at, "nth": spot.nth, "when": self.when}
-        return _fault({"do": self.do} | trigger | _own_keys(self.do, self.delay_s))
+        return _fault({"do": self.do} | trigger | dict(ACTIONS[self.do].search_keys(self.delay_s)))
 
 
 def changed(fault: Fault, **keys: object) -> Fault:
@@ -40,8 +41,8 @@ def seat_of(fault: Fault) -> Seat:
 @functools.lru_cache(1024)
 def moments(do: str, at: str) -> tuple[str, ...]:
     """When the action can strike at this point. A point that takes no time has no `after` of its own."""
-    instant = at in ("start", "exit") or at.startswith("point:")
-    wanted = ("blocked",) if do == "abort" else ("before",) if instant else ("before", "after")
+    point = point_of(at)
+    wanted = (when for when in ACTIONS[do].moments if point and when in point.moments)
     return tuple(when for when in wanted if _is_valid(Move(do, when, Spot(Seat(0), at, 1))))
 
 
@@ -55,13 +56,3 @@ def _is_valid(move: Move) -> bool:
 
 def _fault(keys: dict[str, Any]) -> Fault:
     return Fault(**{key: value for key, value in keys.items() if (key, value) not in _DEFAULTS.items()})
-
-
-def _own_keys(do: str, delay_s: float) -> dict[str, object]:
-    own: dict[str, dict[str, object]] = {
-        "delay": {"duration": delay_s},
-        "abort": {"via": "faultlab"},
-        "latency": {"by": round(delay_s / 5, 4), "duration": delay_s},
-        "throttle": {"rate": _THROTTLE_BYTES_PER_S, "duration": delay_s},
-    }
-    return own.get(do, {})

@@ -16,7 +16,6 @@ Keys = dict[str, Any]
 
 _FOR_ANY_FAULT = ("agree", "same_as_baseline", "abort_within", "cleanup", "leak_grace", "ignore")
 _ROLES = ("victims", "survivors")
-_FATAL = ("kill", "exit", "hang", "freeze")  # as a search injects them
 
 
 @dataclass(frozen=True)
@@ -84,13 +83,13 @@ def _meant(scenario: Scenario, expect: Keys, faults: tuple[Fault, ...], *, survi
         ranks = {who: asked | {"within": None} for who, asked in expect["ranks"].items() if who not in _ROLES}
         return expect | {"ranks": ranks, "unblocked_within": None}
     has_victims = any(fault.makes_victim for fault in faults)
-    is_whole = scenario.command or (survived and not any(fault.do in _FATAL for fault in faults))
+    is_whole = scenario.command or (survived and not any(fault.effect.is_final for fault in faults))
     ranks = {
         who: asked if who in _ROLES or is_whole else {"within": asked.get("within")}
         for who, asked in expect["ranks"].items()
         if who != "victims" or has_victims
     }
-    only_stopped = all(fault.do in ("hang", "freeze") for fault in faults if fault.makes_victim)
+    only_stopped = all(fault.effect.indefinitely for fault in faults if fault.makes_victim)
     if only_stopped and "victims" in ranks and ranks["victims"].get("within") is None:
         ranks["victims"] = ranks["victims"] | dict.fromkeys(("exit", "raises", "match"))  # faultlab ends them
     return expect | {"ranks": ranks, "store_ops": None}
@@ -126,12 +125,12 @@ def survived(run: Run) -> bool:
 
 def _died_of(fault: Fault, process: Process) -> bool:
     errors = chain(process.error)
-    if fault.do == "signal":
+    if fault.effect.signal and not fault.effect.is_final:
         interrupted = fault.signal == "SIGINT" and any(error.type == "KeyboardInterrupt" for error in errors)
         return interrupted or bool(process.exit and process.exit.signal == fault.signal)
-    if fault.do == "raise":
+    if fault.effect.raises:
         return any(error.origin == "injected" for error in errors)
-    return fault.do in _FATAL or any(error.origin for error in errors)
+    return fault.effect.is_final or any(error.origin for error in errors)
 
 
 def counted_findings(run: Run) -> list[Finding]:

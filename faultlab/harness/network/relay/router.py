@@ -61,7 +61,7 @@ class Board:
 
     def begin(self, rule: Rule) -> None:
         rule.begun = True
-        if rule.do == "reset":
+        if rule.state == "reset":
             del self.rules[rule.id]
             hit = [c for c in self._connections if rule.far_end(c.streams[0].path)]
             self._reset(rule, hit)

@@ -66,7 +66,7 @@ class Rule:
 
     id: int
     fault: int
-    do: str
+    state: str  # that it puts its links in
     pid: int
     peers: list[int | str] | None
     direction: str
@@ -106,9 +106,9 @@ class Effect:
         self.counting = [rule for rule in self.rules if not rule.begun]
         # A fault counts once, though it fired at both ends of the path, or again and again.
         begun = {rule.fault: rule for rule in reversed(self.rules) if rule.begun}.values()
-        self._partitions = [rule for rule in begun if rule.do == "partition"]
-        self._latencies = [rule for rule in begun if rule.do == "latency"]
-        self._throttles = [rule for rule in begun if rule.do == "throttle"]
+        self._partitions = [rule for rule in begun if rule.state == "partitioned"]
+        self._latencies = [rule for rule in begun if rule.state == "slow" and not rule.rate]
+        self._throttles = [rule for rule in begun if rule.rate]
         self.paces = [rule.pace(path) for rule in self._throttles]
 
     @property

@@ -1,0 +1,207 @@
+"""The table of actions. Validation, the schema, the harness, checks, reports and searches all ask it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+Options = Mapping[str, Any]  # a fault's own keys, by name
+
+KeyType = Literal[
+    "choice", "duration", "exception", "exit code", "flag", "peers", "period", "rate", "signal", "text"
+]
+
+
+@dataclass(frozen=True)
+class Key:
+    """A key that only some actions take. A `period` is a duration above zero."""
+
+    name: str
+    type: KeyType
+    default: object = None
+    choices: tuple[str, ...] = ()
+    noun: str = ""  # what an error calls one of the choices
+    example: str | None = None  # makes the key required, and is what the error offers
+
+
+@dataclass(frozen=True)
+class Effect:
+    """What a fault does to the processes that it hits."""
+
+    harmless: bool = False  # it only slows the program down, so every rank should still exit 0
+    makes_victim: bool = False
+    ends_process: bool = False
+    signal: str | None = None  # that it sends
+    raises: bool = False
+    pauses: Literal["thread", "gil", "process"] | None = None  # "gil": the thread, which holds the GIL
+    indefinitely: bool = False  # the pause has no duration
+    aborts: bool = False
+    replaces_call: Literal["skip", "timeout"] | None = None
+    links: Literal["partitioned", "reset", "slow"] | None = None  # the state that it puts them in
+
+    @property
+    def freezes(self) -> bool:
+        return self.pauses == "process"
+
+    @property
+    def hangs(self) -> bool:
+        return self.indefinitely and not self.freezes
+
+    @property
+    def resumes(self) -> bool:
+        """Whether it ends a freeze."""
+        return self.signal == "SIGCONT"
+
+    @property
+    def is_final(self) -> bool:
+        """Whether the process does nothing more."""
+        return self.ends_process or self.indefinitely
+
+    @property
+    def needs_its_thread(self) -> bool:
+        """Whether only the thread that it is aimed at can carry it out."""
+        return self.raises or self.pauses == "thread"
+
+
+@dataclass(frozen=True)
+class Action:
+    """`module` has the function `act`: in `rank/actions` or `harness/actions`, as `runs_in` says."""
+
+    name: str
+    runs_in: Literal["rank", "harness"]
+    module: str
+    effect: Effect | Callable[[Options], Effect]
+    # What it did to a rank, as in "rank 1 was killed". It may name its keys, and `{was}` for was or were.
+    wording: str
+    label: str  # the same in a timeline, which adds the duration
+    keys: tuple[Key, ...] = ()
+    has_target: bool = False  # `target` may aim it at another process
+    counts_link_bytes: bool = False  # `bytes` lets that many through first
+    points: tuple[str, ...] = ()  # the only ones where it can act
+    # How a search uses it: at which moments, with which keys given the longest harmless delay in seconds,
+    # and in which searches even without `--do`.
+    moments: tuple[str, ...] = ("before", "after")
+    search_keys: Callable[[float], Options] = field(default=lambda delay_s: {})
+    default_in: tuple[Literal["sweep", "hunt"], ...] = ()
+
+    @property
+    def is_harmless(self) -> bool:
+        """Whatever its keys."""
+        return isinstance(self.effect, Effect) and self.effect.harmless
+
+    def effect_with(self, options: Options) -> Effect:
+        return self.effect if isinstance(self.effect, Effect) else self.effect(options)
+
+
+def _hang(options: Options) -> Effect:
+    return Effect(makes_victim=True, pauses="gil" if options["gil"] else "thread", indefinitely=True)
+
+
+def _freeze(options: Options) -> Effect:
+    indefinitely = options["duration"] is None
+    return Effect(makes_victim=indefinitely, pauses="process", indefinitely=indefinitely)
+
+
+def _signal(options: Options) -> Effect:
+    stops = options["signal"] == "SIGSTOP"
+    return Effect(
+        makes_victim=True, signal=options["signal"], pauses="process" if stops else None, indefinitely=stops
+    )
+
+
+_DURATION = Key("duration", "duration")
+_PEERS = Key("peers", "peers")
+_DIRECTION = Key("direction", "choice", "both", ("both", "in", "out"), "direction")
+_VIA_EXAMPLE = "torch (the group's own abort()) or via: faultlab"
+
+_TABLE = (
+    Action(
+        "kill", "harness", "send_signal", Effect(makes_victim=True, ends_process=True, signal="SIGKILL"),
+        wording="{was} killed", label="killed",
+        has_target=True, default_in=("sweep", "hunt"),
+    ),
+    Action(
+        "exit", "rank", "forced_exit", Effect(makes_victim=True, ends_process=True),
+        wording="{was} made to exit", label="forced to exit",
+        keys=(Key("code", "exit code", 1), Key("grace", "period", 5.0), Key("cleanup", "flag", True)),
+    ),
+    Action(
+        "signal", "harness", "send_signal", _signal,
+        wording="got {signal}", label="got {signal}",
+        keys=(Key("signal", "signal", "SIGTERM"),), has_target=True,
+    ),
+    Action(
+        "raise", "rank", "raise_error", Effect(makes_victim=True, raises=True),
+        wording="raised an injected {error}", label="raised {error}",
+        keys=(Key("error", "exception", "RuntimeError"), Key("message", "text")),
+    ),
+    Action(
+        "hang", "rank", "hang", _hang,
+        wording="hung", label="hung",
+        keys=(Key("gil", "flag", False),), default_in=("sweep", "hunt"),
+    ),
+    Action(
+        "delay", "rank", "delay", Effect(harmless=True, pauses="thread"),
+        wording="{was} delayed by {duration}", label="delayed",
+        keys=(replace(_DURATION, example="2s"),),
+        search_keys=lambda delay_s: {"duration": delay_s}, default_in=("hunt",),
+    ),
+    Action(
+        "freeze", "harness", "freeze", _freeze,
+        wording="{was} frozen", label="frozen",
+        keys=(_DURATION,), has_target=True,
+    ),
+    Action(
+        "timeout", "rank", "replace_call", Effect(replaces_call="timeout"),
+        wording="{was} made to time out", label="made to time out",
+        points=("collective", "store", "init", "new_group"),
+    ),
+    Action(
+        "skip", "rank", "replace_call", Effect(replaces_call="skip"),
+        wording="skipped", label="made to skip",
+        points=("collective", "step", "destroy", "call:"),
+    ),
+    Action(
+        "abort", "rank", "abort", Effect(aborts=True),
+        wording="aborted", label="aborted",
+        keys=(
+            Key("via", "choice", None, ("torch", "faultlab"), "way to abort", _VIA_EXAMPLE),
+            Key("scope", "choice", "group", ("group", "work"), "scope"),
+        ),
+        moments=("blocked",), search_keys=lambda delay_s: {"via": "faultlab"},
+    ),
+    Action(
+        "partition", "harness", "links", Effect(links="partitioned"),
+        wording="{was} cut off", label="partitioned",
+        keys=(_PEERS, _DIRECTION, _DURATION), counts_link_bytes=True,
+    ),
+    Action(
+        "reset", "harness", "links", Effect(links="reset"),
+        wording="had connections reset", label="connections reset",
+        keys=(_PEERS,), counts_link_bytes=True,
+    ),
+    Action(
+        "latency", "harness", "links", Effect(harmless=True, links="slow"),
+        wording="{was} given slow links", label="links slowed",
+        keys=(
+            _PEERS, _DIRECTION, Key("by", "duration", example="50ms"), Key("jitter", "duration", 0.0),
+            _DURATION,
+        ),
+        search_keys=lambda delay_s: {"by": round(delay_s / 5, 4), "duration": delay_s},
+    ),
+    Action(
+        "throttle", "harness", "links", Effect(harmless=True, links="slow"),
+        wording="{was} given slow links", label="links throttled",
+        keys=(_PEERS, _DIRECTION, Key("rate", "rate", example="1MB/s"), _DURATION),
+        search_keys=lambda delay_s: {"rate": 1e6, "duration": delay_s},
+    ),
+)  # fmt: skip
+
+ACTIONS = {action.name: action for action in _TABLE}
+# Each key as the first action that takes it has it. Another may give it a default of its own.
+KEYS = {key.name: key for action in reversed(_TABLE) for key in action.keys}
+
+
+def default_actions(search: str) -> tuple[str, ...]:
+    return tuple(action.name for action in _TABLE if search in action.default_in)

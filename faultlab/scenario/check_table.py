@@ -1,0 +1,27 @@
+"""The table of checks. Each is the function `check` of the module of its name in `faultlab/checks`."""
+
+from typing import NamedTuple
+
+
+class Check(NamedTuple):
+    name: str
+    keys: tuple[str, ...] = ()  # those under `expect` that it judges
+    on_request: bool = False  # it can fail only if the scenario asks something of it
+
+
+# Of findings that began at the same moment, the earlier one here explains the later.
+TABLE = (
+    Check("mismatch"),
+    Check("abort", ("abort_within",)),
+    Check("unblock", ("unblocked_within",), on_request=True),
+    Check("hang"),
+    Check("outcome"),
+    Check("cleanup", ("cleanup",)),
+    Check("leak", ("store_removed",)),
+    Check("dump", on_request=True),
+    Check("values", ("values", "agree"), on_request=True),
+    Check("baseline", ("same_as_baseline",), on_request=True),
+    Check("store", ("store_ops",), on_request=True),
+)
+
+CHECKS = tuple(check.name for check in TABLE)
