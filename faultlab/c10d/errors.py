@@ -7,13 +7,15 @@ import re
 _REFUSAL_IN_TURN = re.compile(
     r"^(Cannot use ReduceOp|Invalid scalar type|Split sizes |Number of tensor splits )"
 )
+ABORT_MARK = "aborted by faultlab.recovery"
+
 _REFUSAL = re.compile(
     rf"{_REFUSAL_IN_TURN.pattern}|^ProcessGroupGloo::|(to|must) be contiguous$"
     r"|ProcessGroupGloo\.cpp:\d+\] Check failed|server socket has failed to listen"
 )
 _TRANSPORT_ERROR = re.compile(
     r"/gloo/|Connection (closed|reset) by peer|Timed out waiting \d+ms|timeout caused pair closure"
-    r"|aborted by faultlab\.recovery"
+    rf"|{re.escape(ABORT_MARK)}"
 )
 
 

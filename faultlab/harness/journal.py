@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import ParamSpec
 
 from faultlab.history.reader import HISTORY_FILE
 from faultlab.protocol import events
 
+P = ParamSpec("P")
 _CHUNK_BYTES = 1 << 16
 
 
@@ -19,8 +21,9 @@ class Journal:
         self._spools: dict[str, int] = {}  # path -> bytes copied
         self._file.write(b'{"e":"history","version":%d}\n' % events.HISTORY_VERSION)
 
-    def emit(self, event: str, /, t: float | None = None, **fields: Any) -> None:
-        self._file.write(events.line(event, time.monotonic() if t is None else t, fields))
+    def emit(self, kind: Callable[P, events.Event], /, *_: P.args, **fields: P.kwargs) -> None:
+        t = fields.pop("t", None)
+        self._file.write(events.line(kind, t if isinstance(t, float) else time.monotonic(), fields))
 
     def follow(self, spool: str) -> None:
         self._spools[spool] = 0

@@ -21,6 +21,7 @@ from faultlab.harness.processes.child import Child
 from faultlab.harness.processes.process_tree import ProcessTree
 from faultlab.harness.processes.starting import Starter, with_output
 from faultlab.harness.spec import LaunchSpec
+from faultlab.protocol import events
 
 # How long a launcher has to notice that only stopped ranks are left. Were faultlab to end those under
 # it, the launcher might restart the job, and faultlab would be judging a recovery of its own making.
@@ -53,7 +54,7 @@ class _Supervisor:
         try:
             self._start()
         except CannotStart as trouble:
-            context.journal.emit("blind", reason=str(trouble))
+            context.journal.emit(events.Blind, reason=str(trouble))
         else:
             self._supervise()
         self._injector.stop()
@@ -61,14 +62,14 @@ class _Supervisor:
         self._check_spawners()
         leftovers.record(context)
         context.journal.drain()
-        context.journal.emit("end")
+        context.journal.emit(events.End)
 
     def _start(self) -> None:
         spec = self._context.spec
         try:
             self._starter.warm_up()
         finally:
-            self._context.journal.emit("launch", launch=spec.number, time_limit=spec.time_limit_s)
+            self._context.journal.emit(events.Launch, launch=spec.number, time_limit=spec.time_limit_s)
         self._starter.start_helpers()
         with self._server.paused():
             self._starter.start_program()
@@ -143,4 +144,4 @@ class _Supervisor:
             and self._table.live("rank", "launcher")
         ):
             reason = with_output(child, f"ended with status {child.code}, and no fault made it")
-            self._context.journal.emit("blind", reason=reason)
+            self._context.journal.emit(events.Blind, reason=reason)

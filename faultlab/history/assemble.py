@@ -16,40 +16,28 @@ from faultlab.history.call_index import CallIndex
 from faultlab.history.groups import Groups
 from faultlab.history.model import Call, Group, Launch, Member, Process, Site, Wait
 from faultlab.history.output import Output
+from faultlab.protocol import events
 from faultlab.protocol.events import Event
 
 _PROGRAM_EVENTS = frozenset(
-    {
-        "group",
-        "group_ready",
-        "call",
-        "block",
-        "wait",
-        "return",
-        "done",
-        "watch",
-        "watch_over",
-        "awaited",
-        "handler",
-        "handled",
-        "left_out",
-        "issued",
-        "abort",
-        "value",
-        "uncaught",
-        "thread_error",
-    }
+    events.KINDS[kind]
+    for kind in (
+        *(events.Group, events.GroupReady, events.Call, events.Block, events.Wait),
+        *(events.Return, events.Done, events.Watch, events.WatchOver, events.Awaited),
+        *(events.Handler, events.Handled, events.LeftOut, events.Issued, events.Abort),
+        *(events.Value, events.Uncaught, events.ThreadError),
+    )
 )
 
 
-def assemble(events: list[Event], folder: Path | None = None) -> Launch:
-    """`events` begins with its `launch` event. Output and stacks are looked for in `folder`."""
-    in_order = sorted(events[1:], key=itemgetter("t"))
-    return assemble_stream(events[0], [e for e in in_order if e["e"] == "process"], in_order, folder)
+def assemble(recorded: list[Any], folder: Path | None = None) -> Launch:
+    """`recorded` begins with its `launch` event. Output and stacks are looked for in `folder`."""
+    in_order = sorted(recorded[1:], key=itemgetter("t"))
+    return assemble_stream(recorded[0], [e for e in in_order if e["e"] == "process"], in_order, folder)
 
 
 def assemble_stream(
-    first: Event, processes: Iterable[Event], in_order: Iterable[Event], folder: Path | None
+    first: events.Launch, processes: Iterable[events.Process], in_order: Iterable[Event], folder: Path | None
 ) -> Launch:
     """Keeps no event. `processes` are the `process` events among those `in_order` of time."""
     return _Assembly(first, folder).take(processes, in_order)
@@ -64,17 +52,17 @@ def _shared(*values: Any) -> tuple[Any, ...]:
 _shared_site = functools.lru_cache(maxsize=1024)(Site)
 
 
-def _site(event: Event) -> Site | None:
-    return _shared_site(*event["site"]) if "site" in event else None
+def _site(line: events.Line | None) -> Site | None:
+    return Site(*line) if line else None
 
 
-def _error(event: Event) -> model.Error:
+def _error(event: events.Error) -> model.Error:
     return model.Error(
         type=event["type"],
         message=event["message"],
         bases=tuple(event.get("bases", ())),
         traceback=event.get("traceback", ""),
-        site=_site(event),
+        site=_site(event.get("site")),
         origin=event.get("origin"),
         cause=_error(event["cause"]) if "cause" in event else None,
         members=tuple(map(_error, event.get("members", ()))),
@@ -98,7 +86,7 @@ class _Form(NamedTuple):
 class _Assembly:
     """One `_on_KIND` method for each kind of event. A kind that is unknown is passed over."""
 
-    def __init__(self, first: Event, folder: Path | None) -> None:
+    def __init__(self, first: events.Launch, folder: Path | None) -> None:
         self._launch = Launch(first["launch"], first["time_limit"])
         self._origin_s: float = first["t"]
         self._folder = folder
@@ -114,12 +102,14 @@ class _Assembly:
         self._nths: dict[tuple[int, str], Iterator[int]] = defaultdict(lambda: itertools.count(1))
         self._in_effect: dict[tuple[int, int], deque[model.Firing]] = defaultdict(deque)
 
-    def take(self, processes: Iterable[Event], events: Iterable[Event]) -> Launch:
-        handlers = {name[4:]: getattr(self, name) for name in dir(self) if name.startswith("_on_")}
+    def take(self, processes: Iterable[events.Process], in_order: Iterable[Event]) -> Launch:
+        handlers = {
+            kind: getattr(self, f"_on_{kind}") for kind in {*events.KINDS.values()} - {"launch", "process"}
+        }
         # A forked rank can write before the harness has heard its pid.
-        for event in processes:
-            self._add_process(event)
-        for event in events:
+        for process in processes:
+            self._add_process(process)
+        for event in in_order:
             t = self._launch.end = event["t"] - self._origin_s
             handler = handlers.get(event["e"])
             # What a program does once faultlab has given up on it is faultlab's doing.
@@ -132,7 +122,7 @@ class _Assembly:
         _add_rank_identities(self._launch.ranks)
         return self._launch
 
-    def _add_process(self, event: Event) -> None:
+    def _add_process(self, event: events.Process) -> None:
         """A later event for the same id says what the process turned out to be."""
         earlier = self._processes.get(event["p"])
         process = self._processes[event["p"]] = Process(
@@ -146,7 +136,7 @@ class _Assembly:
             launcher=event.get("launcher"),
             attempt=event.get("attempt", 1),
             slot=event.get("slot"),
-            rank_identity=event.get("rank_identity", -1),
+            rank_identity=-1 if (identity := event.get("rank_identity")) is None else identity,
             parent=event.get("parent"),
             argv=tuple(event.get("argv", ())),
         )
@@ -158,14 +148,14 @@ class _Assembly:
     def _process(self, event: Event) -> Process:
         return self._processes[event["p"]]
 
-    def _call(self, event: Event, field: str = "call") -> Call | None:
-        return self._calls.get((event["p"], event.get(field, -1)))
+    def _call(self, event: Event, n: int | None) -> Call | None:
+        return None if n is None else self._calls.get((event["p"], n))
 
-    def _group(self, p: int, fields: Event) -> Group | None:
-        view = self._views.get((p, fields.get("group", -1)))
+    def _group(self, event: events.Form | events.Abort) -> Group | None:
+        view = None if (n := event.get("group")) is None else self._views.get((event["p"], n))
         return view[0] if view else None
 
-    def _on_group(self, event: Event, t: float) -> None:
+    def _on_group(self, event: events.Group, t: float) -> None:
         member = Member(
             process=self._process(event),
             t=t,
@@ -174,41 +164,41 @@ class _Assembly:
             ranks=tuple(event["ranks"]),
             timeout_s=event["timeout"],
             asked_s=event["asked"],
-            call=self._call(event),
+            call=self._call(event, event.get("call")),
         )
         group = self._groups.seat(member, name=event["name"], store=event["store"], prefix=event["prefix"])
         self._views[event["p"], event["n"]] = group, member
         if member.call:
             member.call.form = replace(member.call.form, group=group)
 
-    def _on_group_ready(self, event: Event, t: float) -> None:
+    def _on_group_ready(self, event: events.GroupReady, t: float) -> None:
         member = self._views[event["p"], event["group"]][1]
         member.ready, member.backend = True, event.get("backend")
 
-    def _on_transport(self, event: Event, t: float) -> None:
+    def _on_transport(self, event: events.Transport, t: float) -> None:
         self._process(event).transports.add(event["name"])
 
-    def _on_store(self, event: Event, t: float) -> None:
+    def _on_store(self, event: events.Store, t: float) -> None:
         store = model.Store(t, event["kind"], event["address"], event["hosted"], event.get("world_size"))
         self._process(event).stores.append(store)
 
-    def _on_unseen_rendezvous(self, event: Event, t: float) -> None:
+    def _on_unseen_rendezvous(self, event: events.UnseenRendezvous, t: float) -> None:
         self._process(event).unseen_rendezvous = True
 
-    def _on_form(self, event: Event, t: float) -> None:
+    def _on_form(self, event: events.Form, t: float) -> None:
         p, op, thread = _shared(event["p"], event["op"], event["thread"])
         form = model.Form(
-            site=_site(event),
+            site=_site(event.get("site")),
             thread=thread,
             detail=event["detail"],
-            group=self._group(p, event),
-            parent=self._call(event, "parent"),
-            callers=tuple(Site(*site) for site in event.get("callers", ())),
+            group=self._group(event),
+            parent=self._call(event, event.get("parent")),
+            callers=tuple(Site(*site) for site in event.get("callers") or ()),
         )
         timeouts = _shared(event.get("timeout"), event.get("asked"))
         self._forms[p, event["n"]] = _Form(self._processes[p], op, self._nths[p, op], form, timeouts)
 
-    def _on_call(self, event: Event, t: float) -> Call:
+    def _on_call(self, event: events.Call, t: float) -> Call:
         p = event["p"]
         process, op, nths, form, _ = self._forms[p, event["form"]]
         call = self._calls[p, event["n"]] = Call(process, op, t, next(nths), form)
@@ -216,14 +206,14 @@ class _Assembly:
         self._launch.calls.append(call)
         return call
 
-    def _on_block(self, event: Event, t: float) -> None:
+    def _on_block(self, event: events.Block, t: float) -> None:
         """A call and its wait in one. They share a number."""
         call = self._on_call(event, t)
         if "key" in event:
             call.form = self._with_key(call.form, event["key"])
         self._begin(event, Wait(call, t, call.thread, *self._forms[event["p"], event["form"]].timeouts))
 
-    def _on_wait(self, event: Event, t: float) -> None:
+    def _on_wait(self, event: events.Wait, t: float) -> None:
         call = self._calls[event["p"], event["call"]]
         timeout_s = event.get("timeout")
         shared = _shared(event.get("thread", call.thread), timeout_s, event.get("asked", timeout_s))
@@ -234,7 +224,7 @@ class _Assembly:
         wait.call.waits += (wait,)
         self._launch.waits.append(wait)
 
-    def _on_return(self, event: Event, t: float) -> None:
+    def _on_return(self, event: events.Return, t: float) -> None:
         key = event["p"], event["wait"]
         if key not in self._open and event["ended"] == "raised":
             return  # a signal handler raised while the spool made room for the wait, so it never began
@@ -248,21 +238,26 @@ class _Assembly:
         if wait.call.done is None:
             wait.call.done = t
 
-    def _on_watch(self, event: Event, t: float) -> None:
+    def _on_watch(self, event: events.Watch, t: float) -> None:
         watch = model.Watch(
-            self._process(event), event["thread"], _site(event), event["how"], self._call(event), t
+            self._process(event),
+            event["thread"],
+            _site(event.get("site")),
+            event["how"],
+            self._call(event, event.get("call")),
+            t,
         )
         self._watches[event["p"], event["n"]] = watch
         self._launch.watches.append(watch)
 
-    def _on_watch_over(self, event: Event, t: float) -> None:
+    def _on_watch_over(self, event: events.WatchOver, t: float) -> None:
         if watch := self._watches.pop((event["p"], event["watch"]), None):
             watch.end = t
 
-    def _on_awaited(self, event: Event, t: float) -> None:
+    def _on_awaited(self, event: events.Awaited, t: float) -> None:
         self._launch.awaited.add(self._calls[event["p"], event["call"]])
 
-    def _on_handler(self, event: Event, t: float) -> None:
+    def _on_handler(self, event: events.Handler, t: float) -> None:
         own = (
             wait for (p, _), wait in self._open.items() if p == event["p"] and wait.thread == event["thread"]
         )
@@ -271,81 +266,83 @@ class _Assembly:
         for wait in waits:
             wait.pauses += (pause,)
 
-    def _on_handled(self, event: Event, t: float) -> None:
+    def _on_handled(self, event: events.Handled, t: float) -> None:
         """An exception ends the waits that it passes through. Most go on to say so themselves."""
         pause, waits = self._handlers.pop((event["p"], event["handler"]))
         pause.end = t
         for wait in waits if "error" in event else ():
             wait.end, wait.ended, wait.error = t, "raised", event["error"]
 
-    def _on_done(self, event: Event, t: float) -> None:
+    def _on_done(self, event: events.Done, t: float) -> None:
         self._calls[event["p"], event["call"]].done = t
 
-    def _on_left_out(self, event: Event, t: float) -> None:
+    def _on_left_out(self, event: events.LeftOut, t: float) -> None:
         self._calls[event["p"], event["call"]].left_out = True
 
-    def _on_issued(self, event: Event, t: float) -> None:
+    def _on_issued(self, event: events.Issued, t: float) -> None:
         """The faults before this call are over, so it takes its place in time now."""
         call = self._calls[event["p"], event["call"]]
         call.left_out, call.t = False, t
         for calls in (self._launch.calls, call.process.calls):
             calls.append(calls.pop(_index_from_end(calls, call)))
 
-    def _on_slow_import(self, event: Event, t: float) -> None:
+    def _on_slow_import(self, event: events.SlowImport, t: float) -> None:
         self._process(event).slow_imports[event["module"]] = event["seconds"]
 
-    def _on_abort(self, event: Event, t: float) -> None:
+    def _on_abort(self, event: events.Abort, t: float) -> None:
         # A wait that returned between the look and the event was not met.
         met = (self._open.get((event["p"], n)) for n in event["waits"])
         waits = tuple(wait for wait in met if wait)
-        group = self._group(event["p"], event)
+        group = self._group(event)
         abort = model.Abort(
-            t, self._process(event), event["via"], event.get("fault"), waits, group, _site(event)
+            t, self._process(event), event["via"], event.get("fault"), waits, group, _site(event.get("site"))
         )
         self._launch.aborts.append(abort)
 
-    def _on_fault(self, event: Event, t: float) -> None:
+    def _on_fault(self, event: events.Fault, t: float) -> None:
         targets = [self._processes[p] for p in event["targets"]]
-        firing = model.Firing(event["index"], t, self._process(event), targets, self._call(event))
+        firing = model.Firing(
+            event["index"], t, self._process(event), targets, self._call(event, event.get("call"))
+        )
         firing.thread = event.get("thread")
         self._launch.firings.append(firing)
         self._in_effect[event["p"], event["index"]].append(firing)
 
-    def _on_fault_over(self, event: Event, t: float) -> None:
+    def _on_fault_over(self, event: events.FaultOver, t: float) -> None:
         if firings := self._in_effect[event["p"], event["index"]]:
             firings.popleft().until = t
 
-    def _on_signal(self, event: Event, t: float) -> None:
+    def _on_signal(self, event: events.Signal, t: float) -> None:
         target = self._processes[event["target"]]
         self._launch.signals.append(model.Signal(t, self._process(event), target, event["signal"]))
 
-    def _on_link(self, event: Event, t: float) -> None:
+    def _on_link(self, event: events.Link, t: float) -> None:
         target = self._processes[event["target"]]
         link = model.Link(t, self._process(event), target, event["state"], event["store"], event["fault"])
         self._launch.links.append(link)
 
-    def _on_value(self, event: Event, t: float) -> None:
+    def _on_value(self, event: events.Value, t: float) -> None:
         self._process(event).values[event["name"]] = event.get("value")
 
-    def _on_child(self, event: Event, t: float) -> None:
+    def _on_child(self, event: events.Child, t: float) -> None:
         self._process(event).children.append(event["pid"])
 
-    def _on_unresolved(self, event: Event, t: float) -> None:
+    def _on_unresolved(self, event: events.Unresolved, t: float) -> None:
         self._process(event).unresolved[event["point"]] = tuple(event["near"])
 
-    def _on_resolved(self, event: Event, t: float) -> None:
+    def _on_resolved(self, event: events.Resolved, t: float) -> None:
         self._process(event).unresolved.pop(event["point"], None)
 
-    def _on_uncaught(self, event: Event, t: float) -> None:
+    def _on_uncaught(self, event: events.Uncaught, t: float) -> None:
         self._process(event).error = _error(event)
 
-    def _on_thread_error(self, event: Event, t: float) -> None:
+    def _on_thread_error(self, event: events.ThreadError, t: float) -> None:
         self._process(event).thread_errors[event["n"]] = t, _error(event)
 
-    def _on_thread_error_read(self, event: Event, t: float) -> None:
+    def _on_thread_error_read(self, event: events.ThreadErrorRead, t: float) -> None:
         self._process(event).thread_errors.pop(event["error"], None)
 
-    def _on_leaving(self, event: Event, t: float) -> None:
+    def _on_leaving(self, event: events.Leaving, t: float) -> None:
         alive = model.Census(
             threads=tuple(event.get("threads", ())),
             sockets=event.get("sockets", 0),
@@ -353,39 +350,45 @@ class _Assembly:
             holders=tuple(event.get("holders", ())),
         )
         self._process(event).leaving = model.Leaving(
-            t, event["how"], alive, event.get("via"), _site(event), tuple(event.get("remained", ()))
+            t,
+            event["how"],
+            alive,
+            event.get("via"),
+            _site(event.get("site")),
+            tuple(event.get("remained", ())),
         )
 
-    def _on_exit(self, event: Event, t: float) -> None:
+    def _on_exit(self, event: events.Exit, t: float) -> None:
         self._process(event).exit = model.Exit(
             t, event.get("code"), event.get("signal"), event.get("ended_as"), event.get("needed")
         )
 
-    def _on_file(self, event: Event, t: float) -> None:
+    def _on_file(self, event: events.File, t: float) -> None:
         self._process(event).files[event["glob"]] = event["found"]
 
-    def _on_dump(self, event: Event, t: float) -> None:
+    def _on_dump(self, event: events.Dump, t: float) -> None:
         self._process(event).dump = model.Dump(event["path"], event["state"])
 
-    def _on_store_file(self, event: Event, t: float) -> None:
+    def _on_store_file(self, event: events.StoreFile, t: float) -> None:
         self._launch.store_files[event["path"]] = event["left"]
 
-    def _on_leak(self, event: Event, t: float) -> None:
-        owner, process = (self._processes.get(event.get(name, -1)) for name in ("owner", "process"))
+    def _on_leak(self, event: events.Leak, t: float) -> None:
+        ids = event.get("owner"), event.get("process")
+        owner, process = (None if p is None else self._processes.get(p) for p in ids)
         self._launch.leaks.append(model.Leak(t, event["pid"], event["command"], owner, process))
 
-    def _on_starved(self, event: Event, t: float) -> None:
+    def _on_starved(self, event: events.Starved, t: float) -> None:
         self._launch.starved.append((t - event["seconds"], t))
 
-    def _on_blind(self, event: Event, t: float) -> None:
+    def _on_blind(self, event: events.Blind, t: float) -> None:
         if event["reason"] not in self._launch.blind:
             self._launch.blind.append(event["reason"])
 
-    def _on_stuck(self, event: Event, t: float) -> None:
+    def _on_stuck(self, event: events.Stuck, t: float) -> None:
         running = tuple(self._processes[p] for p in event["running"])
         self._launch.stuck = model.Stuck(t, event["early"], running)
 
-    def _on_end(self, event: Event, t: float) -> None:
+    def _on_end(self, event: events.End, t: float) -> None:
         self._launch.finished = True
 
 

@@ -13,9 +13,9 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from math import inf
 from operator import itemgetter
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
-from faultlab.protocol.events import Event
+Event = Any  # as parsed: `assemble` knows each kind's type from its name
 
 _BLOCK_BYTES = 64 << 10
 _KEPT_BYTES = 8 << 20  # this much of a file is parsed only once

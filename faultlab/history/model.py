@@ -9,8 +9,9 @@ from typing import Any, Literal, NamedTuple
 
 from faultlab.history.output import Output
 from faultlab.history.rank_identity import last_attempts
+from faultlab.protocol.events import DumpState, EndedAs, How, Needed, Role
+from faultlab.protocol.provenance import Origin
 
-Role = Literal["rank", "launcher", "service", "store"]
 Ended = Literal["completed", "aborted", "raised", "pending"]
 
 
@@ -34,7 +35,7 @@ class Error:
     traceback: str = ""
     site: Site | None = None
     # "injected": raised by a fault. "communication": came out of a wait, a store or a group.
-    origin: Literal["injected", "communication"] | None = None
+    origin: Origin | None = None
     cause: Error | None = None  # `raise ... from cause` only
     members: tuple[Error, ...] = ()  # of an exception group or a CheckpointException
 
@@ -48,8 +49,8 @@ class Exit:
     signal: str | None
     # Set if faultlab ended it: "stopped" for good by a fault, "stuck" (see Launch.stuck),
     # "leaked" (see Launch.leaks), or "over" (a helper no longer needed; an interrupted run).
-    ended_as: Literal["stopped", "stuck", "leaked", "over"] | None = None
-    needed: Literal["teardown", "kill"] | None = None  # what it took faultlab to end it
+    ended_as: EndedAs | None = None
+    needed: Needed | None = None  # what it took faultlab to end it
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class Leaving:
     # "ordinary": returned, raised or sys.exit, seen after its atexit handlers.
     # "forced": the program's own os._exit, os.abort or fatal signal to itself.
     # "injected": a `do: exit` fault. "teardown": faultlab ended it when the launch was stuck.
-    how: Literal["ordinary", "forced", "injected", "teardown"]
+    how: How
     alive: Census
     via: str | None = None  # "os._exit(3)"
     site: Site | None = None
@@ -135,7 +136,7 @@ class Dump:
     """What lay at a rank's `dump` path when the launch was over."""
 
     path: str
-    state: Literal["whole", "torn", "stale", "missing"]  # a stale one is older than the launch
+    state: DumpState  # a stale one is older than the launch
 
 
 @dataclass(eq=False)

@@ -5,10 +5,12 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, ParamSpec, Protocol, TypeVar
 
+from faultlab.protocol import events
 from faultlab.protocol.plan import FaultPlan, Settings
 
+P = ParamSpec("P")
 T = TypeVar("T")
 Detail = dict[str, Any]
 
@@ -62,7 +64,7 @@ class Observer(Protocol):
 
     settings: Settings
 
-    def emit(self, event: str, /, **fields: Any) -> int: ...
+    def emit(self, kind: Callable[P, events.Event], /, *_: P.args, **fields: P.kwargs) -> int: ...
 
     def ask(self, request: str, /, **fields: Any) -> dict[str, Any]: ...
 

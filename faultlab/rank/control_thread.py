@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import socket
-import sys
 import threading
 
-from faultlab.observe import tap
+from faultlab.observe import library, tap
 from faultlab.protocol.wire import Message, Wire
 from faultlab.rank import control
 from faultlab.rank.exit import leaving
@@ -66,6 +65,6 @@ class ControlThread:
             return probe(self._recorder)
         if order["order"] == "fire":
             start_aside(lambda: self._recorder.triggers.fire_deferred(order["fault"], order["call"]))
-        elif "faultlab.c10d.taps" in sys.modules:
+        elif library.current.is_loaded:
             leaving.tear_down_and_exit(self._recorder, "teardown", 1, order["grace"])
         return None

@@ -9,7 +9,7 @@ import time
 import traceback
 from typing import TYPE_CHECKING, Any
 
-from faultlab.observe import tap
+from faultlab.observe import library, tap
 
 if TYPE_CHECKING:
     from faultlab.rank.recording.recorder import Recorder
@@ -23,29 +23,20 @@ def probe(recorder: Recorder) -> dict[str, Any]:
     if alarm_s := signal.getitimer(signal.ITIMER_REAL)[0]:
         deadlines.append(time.monotonic() + alarm_s)
     outermost = {wait.thread: wait.call.op for wait in reversed(waits)}
-    ports: list[int] = []
-    files: list[str] = []
-    if "faultlab.c10d.taps" in sys.modules:
-        from faultlab.c10d import native
-        from faultlab.c10d.census import native_thread_ids
-        from faultlab.c10d.taps.store.stores import about_to_connect, held_files, named_ports
-        from faultlab.c10d.taps.waits import in_flight
-
-        ports, files = list(named_ports), held_files()
-        passive = list(set(passive) - about_to_connect())
-        if not _is_in_a_callback():
-            # NCCL's threads include a watchdog, which has timers of its own.
-            passive += [thread for thread, name in native_thread_ids().items() if "nccl" not in name]
-        if any(fault.effect.hangs for fault in list(recorder.triggers.acting.values())):
-            passive += native.threads_waiting_indefinitely()  # as for the hung one
-        # When each was issued is not kept, so this errs on the early side.
-        deadlines += [recorder.began_s + call.timeout.seconds for call in in_flight() if call.timeout]
+    is_hung = any(fault.effect.hangs for fault in list(recorder.triggers.acting.values()))
+    threads = library.current.threads(find_waiting=is_hung)  # they may wait for the hung one
+    passive = list(set(passive) - set(threads.about_to_wake)) + list(threads.waiting_indefinitely)
+    if not _is_in_a_callback():
+        passive += threads.serving
+    # When each was issued is not kept, so this errs on the early side.
+    in_flight = library.current.in_flight()
+    deadlines += [recorder.began_s + call.timeout.seconds for call in in_flight if call.timeout]
     return {
         "passive": passive,
         "deadline": min(deadlines, default=None),
         "waits": list(outermost.values()),
-        "store_ports": ports,
-        "store_files": files,
+        "store_ports": library.current.store_ports(),
+        "store_files": library.current.store_files(),
     }
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from faultlab.observe import tap
+from faultlab.protocol import events
 from faultlab.rank.recording.values import plain
 
 
@@ -17,4 +18,4 @@ def point(name: str) -> None:
 def record(name: str, value: Any) -> None:
     """Gives this rank a value for `expect.values`, `agree` and `same_as_baseline`. The last one stands."""
     if tap.observer:
-        tap.observer.emit("value", name=str(name), value=plain(value))
+        tap.observer.emit(events.Value, name=str(name), value=plain(value))

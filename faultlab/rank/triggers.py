@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 from faultlab.observe.observer import Call
-from faultlab.protocol import points
+from faultlab.protocol import events, points
 from faultlab.protocol.plan import ARMED_FILE, INTERRUPT_SIGNAL, FaultPlan
 from faultlab.rank.actions import ACTIONS, ActionContext
 from faultlab.rank.probe import probe
@@ -75,10 +75,10 @@ class Triggers:
     def arrive(self, call: Call, counters: list[_Counter], keys: Sequence[str]) -> None:
         call.faults = [counter.fault for counter in counters if counter.is_due(call, keys)]
         if any(fault.when == "before" and not _counts_bytes(fault) for fault in call.faults):
-            self._recorder.emit("left_out", call=call.n)  # true until this thread gets past the faults
+            self._recorder.emit(events.LeftOut, call=call.n)  # true until this thread gets past the faults
             self.fire_due(call, "before")
             if not call.instead:
-                self._recorder.emit("issued", call=call.n)
+                self._recorder.emit(events.Issued, call=call.n)
 
     def take(self, call: Call, wanted: Callable[[FaultPlan], bool]) -> list[FaultPlan]:
         taken = [fault for fault in call.faults if wanted(fault)]

@@ -12,9 +12,9 @@ from torch.distributed import distributed_c10d as c10d
 from faultlab.c10d import native
 from faultlab.c10d.abort import portable
 from faultlab.c10d.abort.sweeping import sweeper
+from faultlab.c10d.errors import ABORT_MARK
 from faultlab.c10d.native import gloo as native_gloo
 
-ABORT_MARK = "aborted by faultlab.recovery"
 """In the message of the RuntimeError that the waiters of an aborted group get."""
 
 MESSAGE = f"The process group was {ABORT_MARK}".encode()

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch.distributed as dist
 
 from faultlab.c10d import census, holders
 from faultlab.c10d.taps.store import relayed, stores
+from faultlab.protocol.events import Census
 
 
-def take_census(*, name_holders: bool) -> dict[str, Any]:
+def take_census(*, name_holders: bool) -> Census:
     """The fields of a `leaving` event. It changes no lifetime."""
     threads = census.native_threads()
     ends = [ports for fd in census.sockets() if (ports := _ports(fd))] if threads or stores.tcp_ports else []

@@ -1,6 +1,8 @@
 """How a program learns that an operation is over, other than by `Work.wait`: futures, callbacks and polls.
 
 A thread that waits for a callback, or between two polls, blocks where no tap sees it. So a watch is recorded,
+from faultlab.protocol import events
+from faultlab.protocol import events
 from the moment at which the program began to look out for the operation's end.
 """
 
@@ -69,7 +71,7 @@ def _wait(observer: Observer, original: Callable[..., Any], future: object) -> A
     if not _sources[future].derived:
         return waits.on_one(observer, calls[0], functools.partial(original, future))
     for call in calls:
-        observer.emit("awaited", call=call.n)
+        observer.emit(events.Awaited, call=call.n)
     return waits.on_any(observer, original, future, sure=calls)
 
 

@@ -20,6 +20,7 @@ from faultlab.c10d.taps.store import relayed, rendezvous, stores
 from faultlab.c10d.taps.timeouts import cap_argument
 from faultlab.observe import tap
 from faultlab.observe.observer import Call, Detail, GroupView, Observer, Timeout
+from faultlab.protocol import events
 
 _DEFAULT_TIMEOUT_S = 1800.0
 
@@ -64,7 +65,7 @@ def _perform(observer: Observer, call: Call | None, timeout: Timeout | None, wor
     call.timeout = timeout
     result = observer.perform(call, work)
     if call.instead == "timeout":
-        observer.emit("blind", reason=f"this {call.op} waited for nobody, so it could not time out")
+        observer.emit(events.Blind, reason=f"this {call.op} waited for nobody, so it could not time out")
     return result
 
 
@@ -139,7 +140,7 @@ def _announce(
 ) -> GroupView:
     place, enclosing = stores.place_of(store), observer.enclosing()
     n = observer.emit(
-        "group",
+        events.Group,
         name=name,
         store=place.address,
         prefix=place.prefix + name,
@@ -148,7 +149,7 @@ def _announce(
         ranks=ranks,
         timeout=timeout.seconds,
         asked=timeout.asked_s,
-        call=enclosing and enclosing.n,
+        call=enclosing.n if enclosing else None,
     )
     return GroupView(n, ranks, timeout)
 
@@ -179,7 +180,7 @@ def _build(observer: Observer, original: Callable[..., Any], /, *args: Any, **kw
 
 def _ready(observer: Observer, group: Any, view: GroupView) -> None:
     views[group] = view
-    observer.emit("group_ready", group=view.n, backend=_backend_of(group))
+    observer.emit(events.GroupReady, group=view.n, backend=_backend_of(group))
 
 
 def _backend_of(group: Any) -> str | None:
@@ -216,7 +217,7 @@ def _split(
         name = f"{parent.group_name}:split:{indices}"
         index = indices.index(parent.rank())
         view = _announce(observer, parent.get_group_store(), name, index, members.ranks, members.timeout)
-        observer.emit("unseen_rendezvous")
+        observer.emit(events.UnseenRendezvous)
         relayed.missed(observer, "the connections of a group from split_group cannot be relayed")
         group = original(parent, *args, **kwargs)
         _ready(observer, group, view)
@@ -261,7 +262,7 @@ def _build_gloo(observer: Observer, original: Callable[..., None], /, *args: Any
         original(*args, **kwargs)
     views[args[0]] = view
     if view is not _local.building:
-        observer.emit("group_ready", group=view.n, backend="gloo")
+        observer.emit(events.GroupReady, group=view.n, backend="gloo")
 
 
 def _register_backend(
@@ -272,7 +273,7 @@ def _register_backend(
     if backend is not None and backend in views:
         views[args[0]] = views[backend]
     elif backend is not None and not _local.building and backend.name() != "gloo":  # built by hand
-        observer.emit("transport", name=backend.name())
+        observer.emit(events.Transport, name=backend.name())
 
 
 def _get_backend(observer: Observer, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from faultlab.observe.observer import Call, Observer
+from faultlab.protocol import events
 
 _UNUSED_TAG = 0x7FA017AB
 
@@ -50,7 +51,7 @@ def time_out(observer: Observer, call: Call, group: dist.ProcessGroup) -> str | 
     A short timeout on the operation itself would not do: it completes if the peers are waiting.
     """
     if group._get_backend_name() != "gloo" or group.size() < 2:
-        observer.emit("blind", reason="`do: timeout` needs a gloo group of two or more ranks")
+        observer.emit(events.Blind, reason="`do: timeout` needs a gloo group of two or more ranks")
         return None
     backend: Any = group._get_backend(torch.device("cpu"))
     wait = observer.wait(call, call.timeout)

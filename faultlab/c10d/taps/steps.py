@@ -14,6 +14,7 @@ import torch
 
 from faultlab.observe import tap
 from faultlab.observe.observer import Observer
+from faultlab.protocol import events
 from faultlab.protocol.events import UNREADABLE
 
 _UNASKED_BYTES = 64 << 10  # larger weights are digested only for a scenario that names them
@@ -121,7 +122,7 @@ def _weigh(observer: Observer, optimizer: int, parameters: list[torch.Tensor]) -
     _remember(optimizer, _Weighed(shapes, set(map(id, loaded)), _digest(shards), next(_clock)))
     digests = [weighed.digest for weighed in _latest.values()]
     together = hashlib.sha256("".join(sorted(digests)).encode()).hexdigest()[:16]
-    observer.emit("value", name="weights", value=together if all(digests) else UNREADABLE + "parameters")
+    observer.emit(events.Value, name="weights", value=together if all(digests) else UNREADABLE + "parameters")
 
 
 def _digest(shards: list[torch.Tensor]) -> str:

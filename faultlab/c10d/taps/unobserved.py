@@ -14,6 +14,7 @@ import torch.distributed as dist
 from faultlab.c10d.taps import subclasses
 from faultlab.observe import tap
 from faultlab.observe.observer import Observer
+from faultlab.protocol import events
 
 CHECKPOINT_PROCESS = "torch.distributed.checkpoint._async_process_executor"
 # How the names of a ProcessGroup's methods begin that issue an operation.
@@ -73,5 +74,5 @@ def _time_methods(kind: type, names: tuple[str, ...]) -> None:
 
 
 def _start_rpc(observer: Observer, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    observer.emit("transport", name="RPC")
+    observer.emit(events.Transport, name="RPC")
     return original(*args, **kwargs)

@@ -25,6 +25,7 @@ from faultlab.c10d.taps.timeouts import Arguments, cap_argument
 from faultlab.c10d.teardown import python_threads
 from faultlab.observe import tap
 from faultlab.observe.observer import Call, Observer, Timeout, Wait
+from faultlab.protocol import events
 from faultlab.protocol.points import POINT_TO_POINT
 
 _SETTLE_S = 2.0
@@ -110,7 +111,7 @@ def _begin_at_last(flight: _Flight) -> None:
     if flight.call in flights:
         _begin(flight)
     elif flight.wait is None:  # it ended while the backward pass went on
-        flight.observer.emit("awaited", call=flight.call.n)
+        flight.observer.emit(events.Awaited, call=flight.call.n)
 
 
 def _register_comm_hook(

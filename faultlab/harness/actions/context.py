@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from faultlab.harness.context import LaunchContext
 from faultlab.harness.processes.child import Child
+from faultlab.protocol import events
 from faultlab.protocol.plan import FaultPlan
 from faultlab.system import linux
 
@@ -38,4 +39,4 @@ class ActionContext:
                 self.context.tree.signal(pid, number)
 
     def note_over(self) -> None:
-        self.context.journal.emit("fault_over", p=self.child.id, index=self.fault.index)
+        self.context.journal.emit(events.FaultOver, p=self.child.id, index=self.fault.index)

@@ -17,6 +17,7 @@ from faultlab.harness.control.server import ControlServer
 from faultlab.harness.control.targets import targets_of
 from faultlab.harness.processes.child import Child
 from faultlab.history.rank_identity import has_same_number
+from faultlab.protocol import events
 from faultlab.protocol.plan import ARMED_FILE, FaultPlan
 from faultlab.protocol.points import path_of
 from faultlab.protocol.wire import Message
@@ -100,13 +101,21 @@ class Injector:
             ACTIONS[fault.do](ActionContext(self._context, fault, child, targets, self.later, take_effect))
         return True
 
-    def _take_effect(self, fault: FaultPlan, child: Child, targets: list[Child], **place: int | None) -> bool:
+    def _take_effect(
+        self, fault: FaultPlan, child: Child, targets: list[Child], call: int | None, thread: int | None
+    ) -> bool:
         if self._over:
             return False
         self.latest_s = time.monotonic()
         hit = [target.id for target in targets]
         self._context.journal.emit(
-            "fault", self.latest_s, p=child.id, index=fault.index, targets=hit, **place
+            events.Fault,
+            t=self.latest_s,
+            p=child.id,
+            index=fault.index,
+            targets=hit,
+            call=call,
+            thread=thread,
         )
         for target in targets:
             target.victim |= fault.effect.makes_victim

@@ -9,6 +9,7 @@ from faultlab.harness.control.injector import Injector
 from faultlab.harness.control.server import ControlServer
 from faultlab.harness.errors import HarnessError
 from faultlab.harness.processes.child import Child
+from faultlab.protocol import events
 from faultlab.protocol.plan import Plan, Program
 from faultlab.protocol.wire import Message
 from faultlab.system import linux
@@ -46,14 +47,14 @@ class Requests:
 
     def _on_child(self, request: Message) -> None:
         self._table.all[request["p"]].forks.add(request["pid"])
-        self._context.journal.emit("child", p=request["p"], pid=request["pid"])
+        self._context.journal.emit(events.Child, p=request["p"], pid=request["pid"])
 
     def _on_signal(self, request: Message) -> None:
         if target := self._table.with_pid(request["pid"]):
             target.note_signal(request["signal"])
             target.signalled = True
             name = linux.signal_name(request["signal"])
-            self._context.journal.emit("signal", p=request["p"], target=target.id, signal=name)
+            self._context.journal.emit(events.Signal, p=request["p"], target=target.id, signal=name)
 
     def _on_status(self, request: Message) -> None:
         self._table.all[request["p"]].code = request["code"]

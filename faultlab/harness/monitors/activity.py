@@ -6,6 +6,7 @@ import time
 from typing import NamedTuple
 
 from faultlab.harness.context import LaunchContext
+from faultlab.protocol import events
 from faultlab.system import linux
 
 TICK_S = 0.15
@@ -64,5 +65,5 @@ class ActivityMonitor:
     def _note_starved(self, now_s: float, seconds: float) -> None:
         seconds = min(seconds, now_s - self._starved_until_s)
         if seconds > TICK_S / 2:
-            self._context.journal.emit("starved", now_s, seconds=round(seconds, 3))
+            self._context.journal.emit(events.Starved, t=now_s, seconds=round(seconds, 3))
             self._starved_until_s = now_s

@@ -12,6 +12,7 @@ import psutil
 
 from faultlab.harness.context import LaunchContext
 from faultlab.harness.processes.child import Child
+from faultlab.protocol import events
 from faultlab.protocol.plan import LAUNCHER_VARIABLE, OWNER_VARIABLE
 from faultlab.system import linux
 
@@ -98,11 +99,11 @@ class LeakWatch:
         if child := self._table.with_pid(pid):
             child.leaked = True
         self._context.journal.emit(
-            "leak",
+            events.Leak,
             pid=pid,
             command=_command(pid, owner),
-            owner=owner and owner.id,
-            process=child and child.id,
+            owner=owner.id if owner else None,
+            process=child.id if child else None,
         )
 
 

@@ -10,6 +10,7 @@ import pickletools
 import sys
 
 from faultlab.harness.context import LaunchContext
+from faultlab.protocol import events
 from faultlab.system import linux
 
 
@@ -18,7 +19,7 @@ def record(context: LaunchContext) -> None:
     for path in sorted(context.store_files):
         if path == spec.settings.store_file and is_released(path, spec.ranks):
             os.remove(path)
-        emit("store_file", path=path, left=os.path.exists(path))
+        emit(events.StoreFile, path=path, left=os.path.exists(path))
     for child in context.table.all:
         if child.rank is None or not child.pid:
             continue
@@ -26,11 +27,11 @@ def record(context: LaunchContext) -> None:
         for pattern in expected.files:
             filled = spec.fill(pattern, child.rank).removeprefix(spec.settings.workdir + os.sep)
             found = glob.iglob(filled, root_dir=spec.settings.workdir, recursive=True)
-            emit("file", p=child.id, glob=pattern, found=any(found))
+            emit(events.File, p=child.id, glob=pattern, found=any(found))
         if expected.dump:
             path = spec.fill(expected.dump, child.rank)
             state = dump_state(os.path.join(spec.settings.workdir, path), context.began_at)
-            emit("dump", p=child.id, path=path, state=state)
+            emit(events.Dump, p=child.id, path=path, state=state)
 
 
 def is_released(path: str, world_size: int) -> bool:
@@ -46,7 +47,7 @@ def is_released(path: str, world_size: int) -> bool:
     return values.get(b"refcount/") == b"0" and values.get(b"cleanup/") == b"%d" % world_size
 
 
-def dump_state(path: str, since: float = 0.0) -> str:
+def dump_state(path: str, since: float = 0.0) -> events.DumpState:
     """A flight-recorder dump is JSON or a pickle. A pickle is walked to its end, and never loaded."""
     try:
         with open(path, "rb") as file:

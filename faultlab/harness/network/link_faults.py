@@ -12,6 +12,7 @@ from faultlab.harness.network.relay.client import Line
 from faultlab.harness.processes.child import Child
 from faultlab.harness.processes.process_table import ProcessTable
 from faultlab.harness.processes.process_tree import ProcessTree
+from faultlab.protocol import events
 from faultlab.protocol.plan import FaultPlan
 from faultlab.protocol.wire import Message
 
@@ -74,7 +75,7 @@ class Network:
             budgets = dict(self._line.order("status")["budgets"])
             self._concluded = True
             for reason in self._ledger.doubts(budgets):
-                self._journal.emit("blind", reason=reason)
+                self._journal.emit(events.Blind, reason=reason)
 
     def close(self) -> None:
         self._line.close()
@@ -95,8 +96,15 @@ class Network:
     def _record_link(self, news: Message) -> None:
         source, target = self._child(news["source"]), self._child(news["target"])
         if source and target:
-            fields = {name: news[name] for name in ("state", "store", "fault")}
-            self._journal.emit("link", news["t"], p=source.id, target=target.id, **fields)
+            self._journal.emit(
+                events.Link,
+                t=news["t"],
+                p=source.id,
+                target=target.id,
+                state=news["state"],
+                store=news["store"],
+                fault=news["fault"],
+            )
 
     def _child(self, pid: int) -> Child | None:
         if known := next((child for child in reversed(self._table.all) if child.pid == pid), None):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import signal
 from dataclasses import dataclass, field
 
+from faultlab.protocol.events import EndedAs, Needed, Role
 from faultlab.protocol.plan import STACKS_SIGNAL
 from faultlab.protocol.wire import Message
 
@@ -12,7 +13,7 @@ from faultlab.protocol.wire import Message
 @dataclass(eq=False)
 class Child:
     id: int
-    role: str  # "rank", "launcher", "service" or "store"
+    role: Role
     name: str
     files: str  # its output and stacks go to this path plus a suffix
     rank: int | None = None
@@ -48,8 +49,8 @@ class Child:
     last_look: Message = field(default_factory=dict)  # its answer to a probe, when it was hung
     signalled: bool = False  # by another process of the launch
     leaked: bool = False
-    ended_as: str | None = None
-    needed: str | None = None
+    ended_as: EndedAs | None = None
+    needed: Needed | None = None
 
     @property
     def live(self) -> bool:

@@ -13,6 +13,7 @@ from faultlab.harness.processes import statuses
 from faultlab.harness.processes.child import Child
 from faultlab.harness.spec import LaunchSpec
 from faultlab.history import rank_identity
+from faultlab.protocol import events
 from faultlab.system import linux
 
 _SUFFIXES = (".stdout", ".stderr", ".stacks")
@@ -36,7 +37,7 @@ class ProcessTable:
         """The live one."""
         return self._by_pid.get(pid)
 
-    def add(self, role: str, name: str, **known: Any) -> Child:
+    def add(self, role: events.Role, name: str, **known: Any) -> Child:
         child = Child(len(self.all), role, name, self._files(name), **known)
         child.rank_identity = child.id
         self.all.append(child)
@@ -104,8 +105,8 @@ class ProcessTable:
         del self._by_pid[child.pid]
         by_signal = returncode is not None and returncode < 0
         self._journal.emit(
-            "exit",
-            child.ended,
+            events.Exit,
+            t=child.ended,
             p=child.id,
             code=None if by_signal else returncode,
             signal=linux.signal_name(-(returncode or 0)) if by_signal else None,
@@ -127,14 +128,21 @@ class ProcessTable:
         return str(self._spec.folder / "-".join(launch + words))
 
     def _announce(self, child: Child) -> None:
-        known = ("role", "name", "pid", "rank", "world_size", "launcher", "attempt", "slot", "argv")
         self._journal.emit(
-            "process",
+            events.Process,
             p=child.id,
-            parent=child.parent and child.parent.id,
+            parent=child.parent.id if child.parent else None,
             rank_identity=child.rank_identity if child.role == "rank" else None,
             files=os.path.basename(child.files),
-            **{name: getattr(child, name) for name in known},
+            role=child.role,
+            name=child.name,
+            pid=child.pid,
+            rank=child.rank,
+            world_size=child.world_size,
+            launcher=child.launcher,
+            attempt=child.attempt,
+            slot=child.slot,
+            argv=child.argv,
         )
 
 

@@ -9,6 +9,7 @@ from faultlab.harness.control.server import ControlServer
 from faultlab.harness.errors import HarnessError
 from faultlab.harness.processes import stacks
 from faultlab.harness.processes.child import Child
+from faultlab.protocol import events
 
 _TEARDOWN_S = 2.0
 _SERVICE_GRACE_S = 2.0
@@ -18,7 +19,7 @@ _KILL_S = 10.0
 def give_up(context: LaunchContext, server: ControlServer, *, early: bool) -> None:
     """Takes the stacks, then lets each rank delete its groups and store, within a bound."""
     running = context.table.live("rank", "launcher")
-    context.journal.emit("stuck", early=early, running=[child.id for child in running])
+    context.journal.emit(events.Stuck, early=early, running=[child.id for child in running])
     for child in running:
         child.ended_as = "stuck"
     stacks.take(context, running)

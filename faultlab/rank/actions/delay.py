@@ -2,6 +2,7 @@
 
 from time import sleep
 
+from faultlab.protocol import events
 from faultlab.rank.actions.context import ActionContext
 
 
@@ -9,4 +10,4 @@ def act(action: ActionContext) -> None:
     try:
         sleep(action.fault.options["duration"])
     finally:
-        action.recorder.emit("fault_over", index=action.fault.index)
+        action.recorder.emit(events.FaultOver, index=action.fault.index)

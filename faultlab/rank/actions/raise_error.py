@@ -6,6 +6,7 @@ import builtins
 import pkgutil
 import sys
 
+from faultlab.protocol import events
 from faultlab.protocol.plan import INJECTED_MESSAGE
 from faultlab.rank.actions.context import ActionContext
 from faultlab.rank.recording import origins
@@ -19,7 +20,7 @@ def act(action: ActionContext) -> None:
         if not isinstance(error, BaseException):
             raise TypeError("it is not an exception")
     except Exception as problem:
-        action.recorder.emit("blind", reason=f"`error: {name}` could not be raised: {problem}")
+        action.recorder.emit(events.Blind, reason=f"`error: {name}` could not be raised: {problem}")
         return
     origins.note_injected(error)
     raise error

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from faultlab.observe import tap
+from faultlab.protocol import events
 from faultlab.rank.exit import leaving
 from faultlab.rank.recording import errors
 from faultlab.rank.recording.recorder import Recorder
@@ -47,7 +48,7 @@ def die_of(recorder: Recorder, error: BaseException) -> None:
     """Shows and records an exception that the interpreter would not treat as the program's."""
     tap.hide_frames(error)
     sys.excepthook(type(error), error, error.__traceback__)
-    recorder.emit("uncaught", **errors.describe(error))
+    recorder.emit(events.Uncaught, **errors.describe(error))
 
 
 def _after_last_line(recorder: Recorder, shutdown: Callable[[], None]) -> None:

@@ -3,55 +3,40 @@
 from __future__ import annotations
 
 import sys
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
-from faultlab.observe import sites, tap
+from faultlab.observe import library, sites, tap
+from faultlab.protocol import events
 from faultlab.rank.recording import code_coverage
 from faultlab.rank.startup import imports
 
 if TYPE_CHECKING:
     from faultlab.rank.recording.recorder import Recorder
 
-_torn_down: list[list[str]] = []  # what a teardown has left, once there was one
 
-
-def watch_teardowns() -> None:
-    from faultlab.c10d import teardown
-
-    teardown.listeners.append(_torn_down.append)
-
-
-def leave(recorder: Recorder, how: str, via: str | None = None) -> None:
+def leave(recorder: Recorder, how: events.How, via: str | None = None) -> None:
     """Records what is alive. Nothing is observed afterwards, so the first way out is the one recorded."""
     if tap.observer is not recorder:
         return
     tap.observer = None
-    alive = _census(name_holders=how == "forced" or recorder.settings.judges_every_exit)
+    alive = library.current.census(name_holders=how == "forced" or recorder.settings.judges_every_exit)
     site = sites.site_of(sites.caller(sys._getframe()))
-    recorder.emit("leaving", how=how, via=via, site=site, **alive)
+    recorder.emit(events.Leaving, how=how, via=via, site=site, **alive)
     for module, seconds in imports.slow().items():
-        recorder.emit("slow_import", module=module, seconds=round(seconds, 2))
+        recorder.emit(events.SlowImport, module=module, seconds=round(seconds, 2))
     code_coverage.save()
 
 
-def tear_down_and_exit(recorder: Recorder, how: str, code: int, grace_s: float) -> NoReturn:
-    from faultlab.c10d import teardown
-
+def tear_down_and_exit(recorder: Recorder, how: events.How, code: int, grace_s: float) -> NoReturn:
     tap.observer = None  # the aborts and errors that follow are not the program's
     code_coverage.save()
     # Said first, since a teardown that is stuck for good ends the process with no chance to report.
-    recorder.emit("leaving", how=how, remained=["the teardown did not come back"], **_census())
+    recorder.emit(
+        events.Leaving, how=how, remained=["the teardown did not come back"], **library.current.census()
+    )
 
     def report(remained: list[str]) -> None:
-        recorder.emit("leaving", how=how, remained=remained, **(_census() if remained else {}))
+        alive: events.Census = library.current.census() if remained else {}
+        recorder.emit(events.Leaving, how=how, remained=remained, **alive)
 
-    teardown.exit_after_teardown(code, grace_s, report)
-
-
-def _census(*, name_holders: bool = False) -> dict[str, Any]:
-    """After a teardown that was verified, Python objects are left whose native parts are gone."""
-    if "faultlab.c10d.taps" not in sys.modules or _torn_down == [[]]:
-        return {}
-    from faultlab.c10d.taps import alive
-
-    return alive.take_census(name_holders=name_holders)
+    library.current.exit_after_teardown(code, grace_s, report)

@@ -13,9 +13,7 @@ import threading
 from collections.abc import Callable
 from typing import NoReturn
 
-from faultlab.c10d.taps import waits
-from faultlab.c10d.taps.store import stores
-from faultlab.observe import tap
+from faultlab.observe import library, tap
 from faultlab.rank.exit import endings
 from faultlab.rank.recording import errors
 from faultlab.system import linux
@@ -54,7 +52,7 @@ def exit_quickly(status: int) -> NoReturn:
     """Threads and atexit handlers, but no destructors, unless a store's file depends on them."""
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
-    if status == INTERRUPTED or stores.held_files():
+    if status == INTERRUPTED or library.current.store_files():
         shut_down(status)
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):
@@ -68,5 +66,5 @@ def _thaw_if_it_matters() -> None:
     But torch keeps groups and stores in some of those, and frozen garbage is never destroyed. That shows
     only where a destructor does more than the kernel would: it removes a file, or waits for an operation.
     """
-    if stores.held_files() or waits.in_flight():
+    if library.current.store_files() or library.current.in_flight():
         gc.unfreeze()

@@ -13,6 +13,7 @@ from typing import Any
 
 from faultlab.observe import sites, tap
 from faultlab.observe.observer import Observer
+from faultlab.protocol import events
 from faultlab.rank.exit import endings
 from faultlab.rank.recording.recorder import Recorder
 from faultlab.rank.startup import imports
@@ -71,14 +72,14 @@ class _Target:
             return
         self.tapped = True
         if isinstance(tap.observer, Recorder):
-            tap.observer.emit("resolved", point=self.point)
+            tap.observer.emit(events.Resolved, point=self.point)
 
     def say_if_unresolved(self, recorder: Recorder) -> None:
         if not self.tapped:
             owner, length = self._walk()
             near = difflib.get_close_matches(self.parts[length], dir(owner) if owner else [])
             names = ["call:" + ".".join([*self.parts[:length], name]) for name in near]
-            recorder.emit("unresolved", point=self.point, near=[n for n in names if n != self.point])
+            recorder.emit(events.Unresolved, point=self.point, near=[n for n in names if n != self.point])
 
     def _around(self, observer: Observer, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if getattr(self._local, "inside", False) or self._is_called_by_faultlab():

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import sys
 import traceback
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from faultlab.observe import sites
-from faultlab.rank.recording.origins import MOST_CAUSES, members_of, message_of, note_failed_wait, origin_of
+from faultlab.protocol import events
+from faultlab.rank.recording.origins import MOST_CAUSES, members_of, message_of, origin_of
 
 if TYPE_CHECKING:
     from faultlab.rank.recording.recorder import Recorder
-
-__all__ = ["describe", "end_of_program", "note_failed_wait", "record_uncaught", "uncaught"]
 
 _LONGEST_TEXT = 64_000
 _MOST_MEMBERS = 16
@@ -38,14 +37,13 @@ def uncaught() -> BaseException | None:
 def record_uncaught(recorder: Recorder) -> bool:
     """Says whether there was one."""
     if error := uncaught():
-        recorder.emit("uncaught", **describe(error))
+        recorder.emit(events.Uncaught, **describe(error))
     return error is not None
 
 
-def describe(error: BaseException, depth: int = 0) -> dict[str, Any]:
-    """The fields of an `uncaught` event."""
+def describe(error: BaseException, depth: int = 0) -> events.Error:
     kind = type(error)
-    fields: dict[str, Any] = {
+    fields: events.Error = {
         "type": kind.__name__,
         "message": message_of(error)[:_LONGEST_TEXT],
         "bases": [f"{base.__module__}.{base.__qualname__}" for base in kind.__mro__[:-1]],
@@ -54,8 +52,9 @@ def describe(error: BaseException, depth: int = 0) -> dict[str, Any]:
     }
     if depth == 0:
         fields["traceback"] = "".join(traceback.format_exception(error))[-_LONGEST_TEXT:]
-    if depth < MOST_CAUSES:
-        members = sorted(members_of(error), key=lambda member: bool(origin_of(member)))[:_MOST_MEMBERS]
-        fields["members"] = [describe(member, depth + 1) for member in members] or None
-        fields["cause"] = None if error.__cause__ is None else describe(error.__cause__, depth + 1)
-    return {name: value for name, value in fields.items() if value is not None}
+    if depth < MOST_CAUSES and (members := members_of(error)):
+        own_first = sorted(members, key=lambda member: bool(origin_of(member)))
+        fields["members"] = [describe(member, depth + 1) for member in own_first[:_MOST_MEMBERS]]
+    if depth < MOST_CAUSES and error.__cause__ is not None:
+        fields["cause"] = describe(error.__cause__, depth + 1)
+    return fields

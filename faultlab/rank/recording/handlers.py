@@ -17,6 +17,7 @@ from types import FrameType
 from typing import Any
 
 from faultlab.observe import tap
+from faultlab.protocol import events
 from faultlab.rank.recording.recorder import Recorder
 from faultlab.system import linux
 
@@ -60,7 +61,7 @@ class _Handler:
 
     def _recorded(self, recorder: Recorder, number: int, frame: FrameType | None) -> Any:
         outer, raised = recorder.interruption, None
-        n = recorder.emit("handler", signal=linux.signal_name(number), thread=threading.get_native_id())
+        n = recorder.emit(events.Handler, signal=linux.signal_name(number), thread=threading.get_native_id())
         recorder.interruption = n
         try:
             result = self.real(number, frame)
@@ -70,5 +71,5 @@ class _Handler:
             raise
         finally:
             if tap.observer is recorder:  # not in a child that the handler has forked
-                recorder.emit("handled", handler=n, error=raised)
+                recorder.emit(events.Handled, handler=n, error=raised)
         return result

@@ -10,19 +10,21 @@ import time
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
+from faultlab.c10d.errors import ABORT_MARK
 from faultlab.observe import sites
 from faultlab.observe.observer import MOST_FORMS, Call, Detail, GroupView, Timeout
 from faultlab.protocol import events
 from faultlab.protocol.plan import Plan
 from faultlab.protocol.points import LIFE_CYCLE
 from faultlab.rank import control
-from faultlab.rank.recording import errors
+from faultlab.rank.recording import origins
 from faultlab.rank.recording.spool import Spool
 from faultlab.rank.triggers import Triggers
 from faultlab.rank.watcher import Watcher
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 _LONGEST_ERROR = 2000
@@ -95,9 +97,9 @@ class Recorder:
     def ask(self, request: str, /, **fields: Any) -> dict[str, Any]:
         return control.ask(self.plan.folder, request, p=self._p, **fields)
 
-    def emit(self, event: str, /, **fields: Any) -> int:
+    def emit(self, kind: Callable[P, events.Event], /, *_: P.args, **fields: P.kwargs) -> int:
         n = self.next_number()
-        self.spool.write(events.line(event, _now(), {"p": self._p, "n": n} | fields))
+        self.spool.write(events.line(kind, _now(), {"p": self._p, "n": n} | fields))
         return n
 
     def capped(self, asked_s: float) -> Timeout:
@@ -143,17 +145,25 @@ class Recorder:
             self.triggers.fire_due(call, "during")
             self.triggers.fire_due(call, "after")
 
-    def _form(self, op: str, frame: FrameType | None, group: GroupView | None, **fields: Any) -> int:
+    def _form(
+        self,
+        op: str,
+        frame: FrameType | None,
+        group: GroupView | None,
+        detail: Detail,
+        callers: Sequence[events.Line] | None,
+    ) -> int:
         """Records what such calls share, and returns the number by which they name it."""
         thread = self._local.thread
         return self.emit(
-            "form",
+            events.Form,
             op=op,
             site=sites.site_of(frame),
             thread=thread.id,
             group=group.n if group and group.n >= 0 else None,
-            parent=thread.enclosing and thread.enclosing.n,
-            **fields,
+            parent=thread.enclosing.n if thread.enclosing else None,
+            detail=detail,
+            callers=callers,
         )
 
     def issued(self, call: Call) -> None:
@@ -172,22 +182,24 @@ class Recorder:
         if sites.is_own(frame := sites.caller(sys._getframe(1), or_own=True)):
             return None
         thread = self._local.thread.id
-        return self.emit("watch", how=how, call=call and call.n, thread=thread, site=sites.site_of(frame))
+        return self.emit(
+            events.Watch, how=how, call=call.n if call else None, thread=thread, site=sites.site_of(frame)
+        )
 
     def end_watch(self, watch: int | None) -> None:
         if watch is not None:
-            self.emit("watch_over", watch=watch)
+            self.emit(events.WatchOver, watch=watch)
 
     def end_in_error(self, wait: int, error: BaseException) -> None:
-        from faultlab.c10d.abort import ABORT_MARK  # torch is loaded, or nothing would have waited
-
         message = str(error)
-        errors.note_failed_wait(error)
-        ended = "aborted" if ABORT_MARK in message else "raised"
-        self.emit("return", wait=wait, ended=ended, error=message[:_LONGEST_ERROR] or type(error).__name__)
+        origins.note_failed_wait(error)
+        ended: events.Ended = "aborted" if ABORT_MARK in message else "raised"
+        self.emit(
+            events.Return, wait=wait, ended=ended, error=message[:_LONGEST_ERROR] or type(error).__name__
+        )
 
     def done(self, call: Call) -> None:
-        self.emit("done", call=call.n)
+        self.emit(events.Done, call=call.n)
         if call.faults:
             self.triggers.finish(call, ())
 
@@ -225,5 +237,10 @@ class Recorder:
             if wait.call is call or (group and wait.call.group is group and wait.call.op != "destroy")
         ]
         self.emit(
-            "abort", via=via, group=group and group.n, waits=met, fault=fault, site=sites.site_of(frame)
+            events.Abort,
+            via=via,
+            group=group.n if group else None,
+            waits=met,
+            fault=fault,
+            site=sites.site_of(frame),
         )

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable
 
 from faultlab.observe import tap
+from faultlab.protocol import events
 from faultlab.rank.recording import errors
 from faultlab.rank.recording.recorder import Recorder
 from faultlab.rank.startup import imports
@@ -24,7 +25,7 @@ def install() -> None:
 def _ended_thread(recorder: Recorder, report: Callable[[object], None], thread: object) -> None:
     error = sys.exc_info()[1]
     if isinstance(error, Exception):
-        recorder.emit("thread_error", **errors.describe(error))
+        recorder.emit(events.ThreadError, **errors.describe(error))
     report(thread)
 
 
@@ -35,12 +36,12 @@ def _tap_futures() -> None:
 
 def _set_exception(future: object, error: BaseException | None) -> None:
     if isinstance(error, Exception) and tap.observer:
-        vars(future)[_EVENT] = tap.observer.emit("thread_error", **errors.describe(error))
+        vars(future)[_EVENT] = tap.observer.emit(events.ThreadError, **errors.describe(error))
     vars(future)["_exception"] = error
 
 
 def _get_exception(future: object) -> object:
     """The program is being given the exception, and what it does with it is judged instead."""
     if (event := vars(future).pop(_EVENT, None)) is not None and tap.observer:
-        tap.observer.emit("thread_error_read", error=event)
+        tap.observer.emit(events.ThreadErrorRead, error=event)
     return vars(future)["_exception"]

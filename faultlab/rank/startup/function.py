@@ -5,18 +5,14 @@ from __future__ import annotations
 import functools
 import importlib
 import inspect
-import os
 import sys
 import traceback
 from collections.abc import Callable
-from datetime import timedelta
 from typing import Any, NoReturn
 
-import torch
-import torch.distributed as dist
-
-from faultlab.c10d.taps import waits
-from faultlab.c10d.taps.store import stores
+from faultlab.c10d import library as c10d
+from faultlab.observe import library
+from faultlab.protocol import events
 from faultlab.protocol.plan import Program
 from faultlab.rank.exit import shutdown
 from faultlab.rank.recording import errors
@@ -29,27 +25,22 @@ def run(recorder: Recorder, program: Program) -> NoReturn:
     status = shutdown.status_of(lambda: _execute(recorder, program))
     error = errors.uncaught()
     # After an error the group goes with the process, unless its going is looked at.
-    wanted = not error or recorder.settings.judges_every_exit or stores.held_files()
-    if wanted and dist.is_initialized() and not waits.in_flight():  # destroy would block on those
+    wanted = not error or recorder.settings.judges_every_exit or library.current.store_files()
+    if wanted and c10d.can_destroy():
         if error:
             traceback.clear_frames(error.__traceback__)  # they hold the group
-        status = shutdown.status_of(dist.destroy_process_group) or status
+        status = shutdown.status_of(c10d.destroy) or status
     shutdown.exit_quickly(status)
 
 
 def _execute(recorder: Recorder, program: Program) -> None:
     function = _load(program)
-    if recorder.settings.backend == "nccl":
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    timeout_s = recorder.settings.timeout_cap_s
-    dist.init_process_group(
-        recorder.settings.backend, timeout=timedelta(seconds=timeout_s) if timeout_s else None
-    )
+    c10d.init_default_group(recorder.settings.backend, recorder.settings.timeout_cap_s)
     # A function that returns at once must not pull the store from under peers that are still connecting.
     recorder.ask("ready")
     recorder.reach("start")
     try:
-        recorder.emit("value", name="result", value=plain(_call_function(function)))
+        recorder.emit(events.Value, name="result", value=plain(_call_function(function)))
     except SystemExit:
         recorder.reach("exit")
         raise
@@ -57,7 +48,7 @@ def _execute(recorder: Recorder, program: Program) -> None:
 
 
 def _call_function(function: Callable[..., Any]) -> Any:
-    offered = {"rank": dist.get_rank(), "world_size": dist.get_world_size()}
+    offered = dict(zip(("rank", "world_size"), c10d.rank_and_world_size(), strict=True))
     wanted = inspect.signature(function).parameters
     with fixtures.recording_warnings():
         result = function(**{name: value for name, value in offered.items() if name in wanted})

@@ -7,11 +7,9 @@ import signal
 import sys
 from typing import NoReturn
 
-import torch.distributed as dist
-
+from faultlab.c10d import library
 from faultlab.protocol.plan import Plan
 from faultlab.rank.startup import function, script, session
-from faultlab.system.loopback import LOOPBACK
 
 
 def run(plan: Plan) -> NoReturn:
@@ -23,7 +21,7 @@ def run(plan: Plan) -> NoReturn:
     recorder = session.begin(plan)
     if program.kind == "function":
         function.run(recorder, program)
-    _store = dist.TCPStore(LOOPBACK, int(os.environ["MASTER_PORT"]), is_master=True, wait_for_workers=False)
+    _store = library.serve_store(int(os.environ["MASTER_PORT"]))
     while True:
         signal.pause()
 

@@ -14,7 +14,7 @@ from faultlab.protocol.points import POINTS, point_of
 from faultlab.rank import copy_on_write
 from faultlab.rank.control_thread import ControlThread
 from faultlab.rank.descriptors import moved_high, open_to_append
-from faultlab.rank.exit import endings, leaving
+from faultlab.rank.exit import endings
 from faultlab.rank.recording import code_coverage, handlers, thread_errors
 from faultlab.rank.recording.recorder import Recorder
 from faultlab.rank.startup import imports
@@ -36,13 +36,9 @@ def install_taps() -> None:
 
 
 def _tap_torch() -> None:
-    from faultlab.c10d import taps
-    from faultlab.c10d.taps import compiling, unobserved
+    from faultlab.c10d import library
 
-    taps.install()
-    imports.after(compiling.RULES, compiling.hide_taps)
-    imports.after(unobserved.CHECKPOINT_PROCESS, unobserved.tap_checkpoint_process)
-    leaving.watch_teardowns()
+    library.install(imports.after)
 
 
 def begin(plan: Plan) -> Recorder:

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from faultlab.observe import tap
+from faultlab.protocol import events
 from faultlab.rank.exit import leaving
 from faultlab.rank.recording import errors
 from faultlab.rank.recording.recorder import Recorder
@@ -53,7 +54,7 @@ def _run(run: Callable[[], None]) -> None:
         run()
     except BaseException as error:
         if isinstance(recorder := tap.observer, Recorder) and (uncaught := _uncaught(error)):
-            recorder.emit("uncaught", **errors.describe(uncaught))
+            recorder.emit(events.Uncaught, **errors.describe(uncaught))
         tap.hide_frames(error)
         raise
 

@@ -28,7 +28,6 @@ _HEAPS = re.compile(
 
 def rehearse() -> None:
     """Fills the caches, and loads the libraries, that every rank would."""
-    importlib.import_module("faultlab.c10d.taps.alive")
     for module in {point.module for point in POINTS.values() if point.module}:
         importlib.import_module(f"faultlab.rank.points.{module}")
     socket.getnameinfo(socket.getaddrinfo(LOOPBACK, 0)[0][4], 0)

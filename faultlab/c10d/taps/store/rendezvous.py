@@ -19,6 +19,7 @@ import torch.distributed as dist
 from faultlab.c10d import native
 from faultlab.c10d.taps.store import relayed, stores
 from faultlab.observe.observer import Observer, Timeout
+from faultlab.protocol import events
 
 _PREFIX_STORE_WORDS = 8  # vtable, counts, timeout, a std::string, the inner store
 
@@ -75,7 +76,7 @@ def watched(observer: Observer, store: dist.Store, timeout: Timeout) -> Iterator
         store = dist.PrefixStore("", store)
     slot = _inner_slot(store) if type(store) is dist.PrefixStore else None
     if slot is None:
-        observer.emit("unseen_rendezvous")
+        observer.emit(events.UnseenRendezvous)
         relayed.missed(observer, "gloo's rendezvous could not be seen in this release of torch")
         yield store
         return

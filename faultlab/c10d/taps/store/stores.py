@@ -18,6 +18,7 @@ from faultlab.c10d.taps.store import loopback, relayed
 from faultlab.c10d.taps.timeouts import cap_argument
 from faultlab.observe import tap
 from faultlab.observe.observer import Observer, Timeout
+from faultlab.protocol import events
 from faultlab.system.loopback import accepts
 
 T = TypeVar("T")
@@ -181,7 +182,7 @@ def _open_tcp(observer: Observer, original: Callable[..., None], /, *args: Any, 
 
 def _tell_of_store(observer: Observer, port: int, hosted: bool, world_size: int | None) -> None:
     named_ports.add(port)
-    observer.emit("store", kind="TCPStore", address=str(port), hosted=hosted, world_size=world_size)
+    observer.emit(events.Store, kind="TCPStore", address=str(port), hosted=hosted, world_size=world_size)
     if observer.settings.aims_at_store:
         observer.ask("store", port=port, hosted=hosted)
 
@@ -195,7 +196,7 @@ def _open_file(observer: Observer, original: Callable[..., None], /, *args: Any,
     original(*args, **kwargs)
     place = _places[args[0]] = place_of(args[0])
     world_size = tap.argument(args, kwargs, 2, "world_size")
-    observer.emit("store", kind=place.kind, address=place.address, hosted=False, world_size=world_size)
+    observer.emit(events.Store, kind=place.kind, address=place.address, hosted=False, world_size=world_size)
     args[0].set_timeout(args[0].timeout)
 
 

@@ -1,0 +1,92 @@
+"""torch.distributed, as a rank sees it: see `faultlab.observe.library`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+
+from faultlab.c10d import abort, census, native, taps, teardown
+from faultlab.c10d.taps import alive, compiling, groups, unobserved, waits
+from faultlab.c10d.taps.store import stores
+from faultlab.observe import library
+from faultlab.observe.library import Abortable, Library, Threads
+from faultlab.observe.observer import Call
+from faultlab.protocol.events import Census
+from faultlab.system.loopback import LOOPBACK
+
+
+def install(after_import: Callable[[str, Callable[[], None]], None]) -> None:
+    taps.install()
+    after_import(compiling.RULES, compiling.hide_taps)
+    after_import(unobserved.CHECKPOINT_PROCESS, unobserved.tap_checkpoint_process)
+    library.current = _Torch()
+
+
+class _Torch(Library):
+    is_loaded = True
+
+    def __init__(self) -> None:
+        self._torn_down: list[list[str]] = []  # what a teardown has left, once there was one
+        teardown.listeners.append(self._torn_down.append)
+
+    def census(self, *, name_holders: bool = False) -> Census:
+        """After a teardown that was verified, Python objects are left whose native parts are gone."""
+        return {} if self._torn_down == [[]] else alive.take_census(name_holders=name_holders)
+
+    def store_files(self) -> list[str]:
+        return stores.held_files()
+
+    def store_ports(self) -> list[int]:
+        return list(stores.named_ports)
+
+    def in_flight(self) -> list[Call]:
+        return waits.in_flight()
+
+    def threads(self, *, find_waiting: bool) -> Threads:
+        # NCCL's threads include a watchdog, which has timers of its own.
+        serving = (thread for thread, name in census.native_thread_ids().items() if "nccl" not in name)
+        waiting = native.threads_waiting_indefinitely() if find_waiting else ()
+        return Threads(tuple(serving), tuple(stores.about_to_connect()), tuple(waiting))
+
+    def abortable(self, call: Call | None, *, scope: str, via: str) -> Abortable | None:
+        found: Any = waits.work_of(call) if scope == "work" else groups.group_of(call.group if call else None)
+        if found is None:
+            return None
+        return Abortable(
+            groups.view_of(found), lambda: found.abort() if via == "torch" else abort.abort(found)
+        )
+
+    def exit_after_teardown(self, code: int, grace_s: float, report: Callable[[list[str]], None]) -> NoReturn:
+        teardown.exit_after_teardown(code, grace_s, report)
+
+
+# For the programs that faultlab starts itself, which always have torch: a function, and an external store.
+
+
+def init_default_group(backend: str, timeout_s: float | None) -> None:
+    if backend == "nccl":
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group(backend, timeout=timedelta(seconds=timeout_s) if timeout_s else None)
+
+
+def rank_and_world_size() -> tuple[int, int]:
+    return dist.get_rank(), dist.get_world_size()
+
+
+def can_destroy() -> bool:
+    """Destroying a group would block on an operation in flight."""
+    return dist.is_initialized() and not waits.in_flight()
+
+
+def destroy() -> None:
+    dist.destroy_process_group()
+
+
+def serve_store(port: int) -> object:
+    """It serves for as long as the result is kept."""
+    return dist.TCPStore(LOOPBACK, port, is_master=True, wait_for_workers=False)
