@@ -16,7 +16,10 @@ from faultlab.protocol.provenance import origin_of
 
 PACKAGE = PACKAGE_FOLDER + os.sep
 _ON_TORCH = PACKAGE + "c10d/taps/"
-OBSERVING = (*(f"{PACKAGE}{folder}/" for folder in ("protocol", "system", "observe", "rank")), _ON_TORCH)
+OBSERVING = (
+    *(PACKAGE + part for part in ("protocol/", "system/", "observe/", "rank/", "c10d/library.py")),
+    _ON_TORCH,
+)
 
 observer: Observer | None = None
 # Called once, with the rank and the world size, in a process that turns out to be a rank.

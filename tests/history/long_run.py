@@ -1,7 +1,9 @@
 """Writes the history of a long training loop, without holding it in memory."""
 
+import json
+
 from faultlab.history.reader import HISTORY_FILE
-from faultlab.protocol.events import HISTORY_VERSION, line
+from faultlab.protocol.events import HISTORY_VERSION
 from tests.history.builder import TIMED_OUT, WORLD, Story, site
 
 STEP_S = 0.001
@@ -40,7 +42,7 @@ def write_long_run(folder, steps, *, ranks=2, blocks=False, killed=False):
 
 
 def _line(event):
-    return line(event["e"], event["t"], {key: event[key] for key in event if key not in ("e", "t")})
+    return json.dumps(event | {"t": round(event["t"], 6)}, separators=(",", ":")).encode() + b"\n"
 
 
 def _step(p, step, t, blocks):

@@ -107,7 +107,7 @@ def test_groups_built_by_hand(lab, tmp_path, prefix):
 )
 def test_a_group_that_bypasses_the_relay_makes_the_run_invalid(lab, tmp_path, sabotage, reason):
     body = f"""
-        from faultlab.c10d.taps import relayed, rendezvous
+        from faultlab.c10d.taps.store import relayed, rendezvous
         dist.init_process_group("gloo")
         {sabotage}
         dist.all_reduce(torch.ones(1), group=dist.new_group())

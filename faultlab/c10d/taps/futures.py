@@ -1,8 +1,6 @@
 """How a program learns that an operation is over, other than by `Work.wait`: futures, callbacks and polls.
 
 A thread that waits for a callback, or between two polls, blocks where no tap sees it. So a watch is recorded,
-from faultlab.protocol import events
-from faultlab.protocol import events
 from the moment at which the program began to look out for the operation's end.
 """
 
@@ -19,6 +17,7 @@ from torch._C import _distributed_c10d as native
 from faultlab.c10d.taps import waits
 from faultlab.observe import tap
 from faultlab.observe.observer import Call, Observer
+from faultlab.protocol import events
 
 _POLLS_OVER = -1
 
