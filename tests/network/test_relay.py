@@ -12,7 +12,7 @@ import pytest
 from faultlab.harness.network.relay import stream
 from faultlab.harness.network.relay.connection import abort
 from faultlab.harness.network.relay.poller import Poller
-from faultlab.harness.network.relay.router import Board
+from faultlab.harness.network.relay.router import Router
 from faultlab.harness.network.relay.rules import End, Path, Rule
 from faultlab.protocol.actions import ACTIONS
 
@@ -24,10 +24,12 @@ class Bench:
     """A relay that moves only when it is told to."""
 
     def __init__(self, stack):
-        self.news, self.stack, self.poller = [], stack, Poller()
-        self.board = Board(self.poller, lambda news, **fields: self.news.append(fields | {"news": news}))
-        stack.callback(os.close, self.board._memory.pipe_in)
-        stack.callback(os.close, self.board._memory.pipe_out)
+        self.notices, self.stack, self.poller = [], stack, Poller()
+        self.router = Router(
+            self.poller, lambda notice, **fields: self.notices.append(fields | {"notice": notice})
+        )
+        stack.callback(os.close, self.router._memory.pipe_in)
+        stack.callback(os.close, self.router._memory.pipe_out)
 
     def pair(self):
         with socket.create_server(("127.0.0.1", 0)) as server:
@@ -38,26 +40,26 @@ class Bench:
         return ends
 
     def connect(self, source=A, target=B):
-        (near, dialler), (listener, far) = self.pair(), self.pair()
-        self.board.connect(Path(source, target), dialler, listener, b"")
+        (near, connector), (listener, far) = self.pair(), self.pair()
+        self.router.connect(Path(source, target), connector, listener, b"")
         return near, far
 
     def add(self, do, **keys):
-        n = len(self.board.rules)
+        n = len(self.router.rules)
         usual = {"id": n, "fault": n, "pid": A.pid, "peers": None, "direction": "both", "budget": None}
         rule = Rule(
             state=ACTIONS[do].effect.links,
             **usual | {"by_s": 0, "jitter_s": 0, "rate": 0, "seed": "1"} | keys,
         )
-        self.board.add(rule)
+        self.router.add(rule)
         return rule
 
     def turn(self):
         """Whether the relay has anything left that it could deliver."""
         self.poller.wait(0)
-        wake_s = self.board.pump()
+        wake_s = self.router.pump()
         self.poller.wait(min(wake_s - time.monotonic(), 0.002))
-        return self.board.idle_s() == 0
+        return self.router.idle_s() == 0
 
     def settle(self):
         while self.turn():
@@ -82,7 +84,7 @@ class Bench:
             assert len(sent) < 200_000_000
             for _ in range(16):
                 self.poller.wait(0)
-                self.board.pump()
+                self.router.pump()
         return sent
 
     def rest(self, sink):
@@ -105,7 +107,7 @@ class Bench:
         return not select.select([sink], [], [], 0.02)[0]
 
     def states(self, source=A):
-        return [(n["state"], n["fault"]) for n in self.news if n.get("source") == source.pid]
+        return [(n["state"], n["fault"]) for n in self.notices if n.get("source") == source.pid]
 
 
 @pytest.fixture
@@ -143,8 +145,8 @@ def test_a_partition_pushes_back_and_loses_nothing(bench):
     sent = bench.stuff(a)
     a.close()
     assert bench.is_silent(b)
-    assert bench.board._memory.held_bytes == 0
-    bench.board.remove(rule)
+    assert bench.router._memory.held_bytes == 0
+    bench.router.remove(rule)
     assert bench.rest(b) == (sent, "close")
 
 
@@ -158,7 +160,7 @@ def test_a_partition_hides_a_death_even_from_a_sender(bench, ending, direction):
     for _ in range(3):
         b.send(b"hello?")
         assert bench.is_silent(b)
-    bench.board.remove(rule)
+    bench.router.remove(rule)
     received, end = bench.rest(b)
     assert received == b"last words"
     assert end in (ending, "reset")  # writing to a closed socket provokes a reset
@@ -180,8 +182,8 @@ def test_exactly_so_many_bytes_get_through_first(bench):
     rule = bench.add("reset", budget=1001)
     a.send(PAYLOAD[:5000])
     bench.settle()
-    assert bench.news[-1] == {"news": "spent", "rule": rule.id}
-    bench.board.begin(rule)
+    assert bench.notices[-1] == {"notice": "spent", "rule": rule.id}
+    bench.router.begin(rule)
     assert bench.rest(b) == (PAYLOAD[:1001], "reset")
     assert bench.rest(a) == (b"", "reset")
 
@@ -199,15 +201,15 @@ def test_latency_delays_bytes_and_takes_more_meanwhile(bench, monkeypatch):
     a, b = bench.connect()
     bench.add("latency", by_s=1000)
     bench.stuff(a)
-    assert 20_000_000 <= bench.board._memory.held_bytes < 21_000_000
+    assert 20_000_000 <= bench.router._memory.held_bytes < 21_000_000
     assert not select.select([b], [], [], 0)[0]
-    assert bench.board.idle_s() == 0
+    assert bench.router.idle_s() == 0
 
 
 def test_a_receiver_that_reads_nothing_pushes_back(bench):
     a, b = bench.connect()
     sent = bench.stuff(a)
-    assert bench.board._memory.held_bytes < 2_000_000
+    assert bench.router._memory.held_bytes < 2_000_000
     a.close()
     assert bench.rest(b) == (sent, "close")
 
@@ -226,9 +228,9 @@ def test_connections_between_two_ranks_share_a_throttle(bench):
 def test_a_fault_that_fires_at_both_ends_counts_once(bench):
     bench.add("latency", by_s=1)
     bench.add("latency", by_s=1, fault=0, pid=B.pid)
-    assert bench.board.effect_on(Path(A, B)).delay_s() == 1
+    assert bench.router.effect_on(Path(A, B)).delay_s() == 1
     bench.add("latency", by_s=2)
-    assert bench.board.effect_on(Path(A, B)).delay_s() == 3
+    assert bench.router.effect_on(Path(A, B)).delay_s() == 3
 
 
 def test_jitter_follows_the_seed(bench):
@@ -241,5 +243,5 @@ def test_jitter_follows_the_seed(bench):
 def test_a_slow_link_is_slow_again_when_a_partition_heals(bench):
     bench.connect()
     bench.add("latency", by_s=1)
-    bench.board.remove(bench.add("partition"))
+    bench.router.remove(bench.add("partition"))
     assert bench.states() == [("slow", 0), ("open", 0), ("partitioned", 1), ("open", 1), ("slow", 0)]

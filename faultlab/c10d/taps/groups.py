@@ -75,7 +75,7 @@ def _given_or_set(given: object, variable: str) -> int | None:
     return int(os.environ[variable]) if os.environ.get(variable, "").isdigit() else None
 
 
-def _turn_out_rank(rank: int, world_size: int) -> None:
+def _report_rank(rank: int, world_size: int) -> None:
     while tap.before_init:
         tap.before_init.pop()(rank, world_size)
 
@@ -89,7 +89,7 @@ def _announcing_rank(init: Callable[..., None]) -> Callable[..., None]:
         rank = _given_or_set(tap.argument(args, kwargs, 4, "rank"), "RANK")
         try:
             if rank is not None and world_size is not None:
-                _turn_out_rank(rank, world_size)
+                _report_rank(rank, world_size)
             init(*args, **kwargs)
         except BaseException as error:
             tap.hide_frames(error)
@@ -165,7 +165,7 @@ def _build(observer: Observer, original: Callable[..., Any], /, *args: Any, **kw
     if index is None:  # not a member
         return original(*args, **kwargs)
     if not ranks:
-        _turn_out_rank(index, size)
+        _report_rank(index, size)
     timeout = _timeout(observer, tap.argument(args, kwargs, 7, "timeout"))
     _, (args, kwargs) = cap_argument(observer, (args, kwargs), 7)
     view = _announce(observer, store, str(name), int(index), tuple(map(int, ranks or range(size))), timeout)

@@ -24,7 +24,7 @@ class _Local(threading.local):
     stepping = False  # an optimizer may wrap another
 
 
-class _Weighed(NamedTuple):
+class _Hashed(NamedTuple):
     shapes: list[torch.Size]
     parameters: set[int]  # their ids
     digest: str
@@ -36,7 +36,7 @@ _clock = itertools.count()
 _stepped = threading.Event()
 # By optimizer's id.
 _made: dict[int, int] = {}  # the tick
-_latest: dict[int, _Weighed] = {}
+_latest: dict[int, _Hashed] = {}
 
 
 def install() -> None:
@@ -47,7 +47,7 @@ def install() -> None:
     tap.patch(torch.optim.Optimizer, "__init__", _create)
 
 
-class _Scales:
+class _LoadedParameters:
     """Weighs what a job has loaded, if it resumes from its last checkpoint and so takes no step.
 
     Its optimizer holds it. A weak reference to a parameter would make `swap_tensors` fail, and a strong
@@ -56,26 +56,26 @@ class _Scales:
 
     def __init__(self, parameters: list[torch.Tensor]) -> None:
         self._parameters = parameters
-        atexit.register(_weigh_if_alive, weakref.ref(self))
+        atexit.register(_record_if_alive, weakref.ref(self))
 
-    def weigh(self) -> None:
+    def record(self) -> None:
         if tap and tap.observer and not _stepped.is_set():  # at shutdown, the module may be cleared
             _made.pop(id(self), None)  # that of a dropped optimizer
-            _weigh(tap.observer, id(self), self._parameters)
+            _record_weights(tap.observer, id(self), self._parameters)
 
-    __del__ = weigh
+    __del__ = record
 
 
-def _weigh_if_alive(reference: weakref.ref[_Scales]) -> None:
-    if scales := reference():
-        scales.weigh()
+def _record_if_alive(reference: weakref.ref[_LoadedParameters]) -> None:
+    if parameters := reference():
+        parameters.record()
 
 
 def _create(observer: Observer, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
     original(*args, **kwargs)
     _made[id(args[0])] = next(_clock)
     if observer.settings.weights:
-        args[0]._faultlab_scales = _Scales(_parameters(args[0]))
+        args[0]._faultlab_parameters = _LoadedParameters(_parameters(args[0]))
 
 
 def _parameters(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
@@ -95,13 +95,13 @@ def _step(observer: Observer, original: Callable[..., Any], /, *args: Any, **kwa
             result = original(*args, **kwargs)
         finally:
             _local.stepping = False
-        _weigh_after_step(observer, args[0])
+        _record_after_step(observer, args[0])
         return result
 
     return observer.perform(call, step, waits=False)
 
 
-def _weigh_after_step(observer: Observer, optimizer: torch.optim.Optimizer) -> None:
+def _record_after_step(observer: Observer, optimizer: torch.optim.Optimizer) -> None:
     """After every step, since nobody knows which is the last."""
     if not _stepped.is_set():
         # Distributed checkpoint takes such a step before it loads, to have a state to load into.
@@ -110,17 +110,17 @@ def _weigh_after_step(observer: Observer, optimizer: torch.optim.Optimizer) -> N
         _stepped.set()
         _latest.clear()  # of optimizers that were dropped unused
     _made.setdefault(id(optimizer), next(_clock))  # a copy is made with no `__init__`
-    _weigh(observer, id(optimizer), _parameters(optimizer))
+    _record_weights(observer, id(optimizer), _parameters(optimizer))
 
 
-def _weigh(observer: Observer, optimizer: int, parameters: list[torch.Tensor]) -> None:
+def _record_weights(observer: Observer, optimizer: int, parameters: list[torch.Tensor]) -> None:
     loaded = [parameter for parameter in parameters if not torch.nn.parameter.is_lazy(parameter)]
     shards = [getattr(parameter, "_local_tensor", parameter) for parameter in loaded]
     if not observer.settings.weights and sum(s.numel() * s.element_size() for s in shards) > _UNASKED_BYTES:
         return
     shapes = [shard.shape for shard in shards]
-    _remember(optimizer, _Weighed(shapes, set(map(id, loaded)), _digest(shards), next(_clock)))
-    digests = [weighed.digest for weighed in _latest.values()]
+    _remember(optimizer, _Hashed(shapes, set(map(id, loaded)), _digest(shards), next(_clock)))
+    digests = [hashed.digest for hashed in _latest.values()]
     together = hashlib.sha256("".join(sorted(digests)).encode()).hexdigest()[:16]
     observer.emit(events.Value, name="weights", value=together if all(digests) else UNREADABLE + "parameters")
 
@@ -137,11 +137,11 @@ def _digest(shards: list[torch.Tensor]) -> str:
     return digest.hexdigest()
 
 
-def _remember(optimizer: int, weighed: _Weighed) -> None:
+def _remember(optimizer: int, hashed: _Hashed) -> None:
     """An optimizer replaces those whose parameters it has, and those of the same shapes that have taken no
     step since it was made."""
     made = _made.get(optimizer, 0)
     for other, its in list(_latest.items()):
-        if its.parameters <= weighed.parameters or (its.shapes == weighed.shapes and its.tick < made):
+        if its.parameters <= hashed.parameters or (its.shapes == hashed.shapes and its.tick < made):
             del _latest[other]
-    _latest[optimizer] = weighed
+    _latest[optimizer] = hashed

@@ -37,7 +37,7 @@ class _Thread:
     method_args: tuple[Any, ...] = ()  # while inside a method of ProcessGroup
     issued: Call | None = None  # lately
     waits_at_once: bool = False  # inside C++ that waits for what it issues
-    hooked: list[_Flight] | None = None  # while inside a comm hook of DDP: what that has issued
+    hooked: list[_InFlight] | None = None  # while inside a comm hook of DDP: what that has issued
 
 
 class _Local(threading.local):
@@ -46,7 +46,7 @@ class _Local(threading.local):
 
 
 @dataclass(eq=False)
-class _Flight:
+class _InFlight:
     """An operation whose end only its future shows. A future, unlike a Work, pins no sockets."""
 
     observer: Observer
@@ -57,7 +57,7 @@ class _Flight:
 
 
 local = _Local()
-flights: dict[Call, _Flight] = {}
+flights: dict[Call, _InFlight] = {}
 # By Work. A WeakKeyDictionary would run three Python functions for each operation.
 _calls: dict[weakref.ref[object], Call] = {}
 _forget = _calls.pop
@@ -99,15 +99,15 @@ def follow(observer: Observer, call: Call, boxed_work: Any) -> None:
         _expect_native_wait(flight)
 
 
-def _expect_native_wait(flight: _Flight) -> None:
+def _expect_native_wait(flight: _InFlight) -> None:
     if local.thread.waits_at_once:
         _begin(flight)
     elif torch._C._current_graph_task_id() != -1:
         # DDP queues the callback in which it waits after its last bucket, so this one runs first.
-        torch.autograd.Variable._execution_engine.queue_callback(lambda: _begin_at_last(flight))
+        torch.autograd.Variable._execution_engine.queue_callback(lambda: _begin_after_backward(flight))
 
 
-def _begin_at_last(flight: _Flight) -> None:
+def _begin_after_backward(flight: _InFlight) -> None:
     if flight.call in flights:
         _begin(flight)
     elif flight.wait is None:  # it ended while the backward pass went on
@@ -139,7 +139,7 @@ def look_at_flights() -> None:
         flight = next(iter(_oldest(1)), None)
         if flight is None or not _is_done(flight.future):
             return
-        _land(flight)
+        _finish(flight)
 
 
 def on_one(observer: Observer, call: Call, block: Callable[[], Any], timeout: Timeout | None = None) -> Any:
@@ -170,27 +170,27 @@ def on_unknown(
     return on_any(observer, lambda: unobserved.timed(what, observer, original, *args, **kwargs))
 
 
-def _oldest(count: int) -> list[_Flight]:
+def _oldest(count: int) -> list[_InFlight]:
     return list(itertools.islice(flights.values(), count))
 
 
-def _flight(observer: Observer, call: Call, boxed_work: Any) -> _Flight | None:
+def _flight(observer: Observer, call: Call, boxed_work: Any) -> _InFlight | None:
     if call.op in POINT_TO_POINT or boxed_work is None:
         return None
     try:
-        flight = flights[call] = _Flight(observer, call, native.Work.unbox(boxed_work).get_future())
+        flight = flights[call] = _InFlight(observer, call, native.Work.unbox(boxed_work).get_future())
     except (RuntimeError, AttributeError):  # this kind of Work has no future
         return None
     return flight
 
 
-def _begin(flight: _Flight) -> None:
+def _begin(flight: _InFlight) -> None:
     if flight.wait is None and flight.call in flights:
         flight.waiter = threading.get_ident()
         flight.wait = flight.observer.wait(flight.call, flight.call.timeout)
 
 
-def _land(flight: _Flight) -> None:
+def _finish(flight: _InFlight) -> None:
     if flights.pop(flight.call, None) is None:
         return
     if flight.wait is None:
@@ -213,7 +213,7 @@ def _bracket(observer: Observer, original: Callable[..., Any], /, *args: Any, **
             if flight.wait is None or flight.waiter != threading.get_ident():
                 continue
             if _is_done(flight.future):
-                _land(flight)
+                _finish(flight)
             else:
                 wait, flight.wait = flight.wait, None
                 wait.end("passed")

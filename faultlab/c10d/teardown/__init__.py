@@ -18,7 +18,7 @@ from faultlab.c10d import abort, census, holders, native
 from faultlab.c10d.abort import sweeping
 from faultlab.c10d.teardown import native_objects, pinned_stores, python_threads
 
-_LAST_WORDS_S = 1.0  # for the report and the flush, once the grace is over
+_REPORT_S = 1.0  # for the report and the flush, once the grace is over
 _SETTLE_S = 0.25
 _SIGEV_THREAD = 2
 
@@ -36,7 +36,7 @@ def exit_after_teardown(code: int, grace_s: float, report: Callable[[list[str]],
     """
     _exiting.acquire()  # of two threads, the first decides the status
     try:
-        exit_at_the_latest(code, grace_s + _LAST_WORDS_S)
+        exit_at_the_latest(code, grace_s + _REPORT_S)
         remained = tear_down(grace_s)
         for listener in (report, *listeners):
             listener(remained)

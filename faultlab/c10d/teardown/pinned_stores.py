@@ -58,10 +58,10 @@ def _release_file_store(store: int) -> list[str]:
         return []
     if not os.access(path, os.R_OK | os.W_OK, effective_ids=True):  # C++ would throw, which ends the process
         return [f"the FileStore at {os.fsdecode(path)}, whose file is not writable"]
-    heir = (ctypes.c_size_t * 256)()
-    _construct(heir, native.string(path), native.int32(store + _FILE_WORKERS))
-    _add(heir, native.string(b"refcount/"), -1)
-    _destruct(heir)
+    replacement = (ctypes.c_size_t * 256)()
+    _construct(replacement, native.string(path), native.int32(store + _FILE_WORKERS))
+    _add(replacement, native.string(b"refcount/"), -1)
+    _destruct(replacement)
     return []
 
 

@@ -88,7 +88,7 @@ def await_names(limit_s: float) -> None:
 def settle(tids: list[int], limit_s: float) -> None:
     """Waits until each thread is parked, or has stayed asleep in native code for two looks in a row."""
     deadline_s = time.monotonic() + limit_s
-    calm = 0
-    while calm < 2 and time.monotonic() < deadline_s and (moving := set(tids) - _parked):
+    quiet_looks = 0
+    while quiet_looks < 2 and time.monotonic() < deadline_s and (moving := set(tids) - _parked):
         time.sleep(0.002)
-        calm = calm + 1 if all(map(native.is_asleep, moving)) else 0
+        quiet_looks = quiet_looks + 1 if all(map(native.is_asleep, moving)) else 0

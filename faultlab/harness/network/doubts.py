@@ -10,7 +10,7 @@ from faultlab.harness.processes.child import Child
 from faultlab.protocol.plan import FaultPlan
 
 
-class Ledger:
+class FaultEffects:
     def __init__(self) -> None:
         self._rules: list[tuple[FaultPlan, Child]] = []
         self._met: defaultdict[tuple[int, Child], set[Peer]] = defaultdict(set)

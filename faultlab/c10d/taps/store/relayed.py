@@ -31,7 +31,7 @@ class _Published(NamedTuple):
 
 
 def install() -> None:
-    # Programs pass a store's port on to others, who must not come in by this process's door.
+    # Programs pass a store's port on to others, who must not use this process's port at the relay.
     native_port = vars(dist.TCPStore)["port"]
     dist.TCPStore.port = property(  # type: ignore[assignment, method-assign]
         lambda store: real_port(native_port.fget(store)), doc=native_port.__doc__
@@ -59,9 +59,9 @@ def to_store(observer: Observer, options: dict[str, Any]) -> dict[str, Any]:
         return options
     if options["host_name"] != LOOPBACK:
         missed(observer, f"it is on another host, {options['host_name']}", store=True)
-    elif door := observer.ask("door", host=LOOPBACK, port=port).get("port"):
-        _real_ports[door] = port
-        return options | {"port": door}
+    elif relay_port := observer.ask("door", host=LOOPBACK, port=port).get("port"):
+        _real_ports[relay_port] = port
+        return options | {"port": relay_port}
     return options
 
 
@@ -76,10 +76,12 @@ def published(observer: Observer, place: str, key: str, value: bytes) -> bytes:
         missed(observer, "gloo published its address in an unknown format")
         return value
     member = {"group": f"{place} {group}", "index": int(index), "pairs": found.pairs}
-    door: int | None = observer.ask("door", host=found.host, port=found.port, member=member).get("port")
-    if door is None:
+    relay_port: int | None = observer.ask("door", host=found.host, port=found.port, member=member).get(
+        "port"
+    )
+    if relay_port is None:
         return value
-    return value[: found.port_at] + door.to_bytes(2, "big") + value[found.port_at + 2 :]
+    return value[: found.port_at] + relay_port.to_bytes(2, "big") + value[found.port_at + 2 :]
 
 
 def _parse(value: bytes) -> _Published | None:

@@ -1,7 +1,7 @@
 """Sees gloo's own store traffic, which never passes through Python.
 
 Only a Python subclass of Store sees it, but one that stayed in place would change when the real
-store is released. So a spy takes the place of the PrefixStore's inner store for the length of
+store is released. So a proxy takes the place of the PrefixStore's inner store for the length of
 gloo's constructor alone.
 """
 
@@ -24,7 +24,7 @@ from faultlab.protocol import events
 _PREFIX_STORE_WORDS = 8  # vtable, counts, timeout, a std::string, the inner store
 
 
-class Spy(dist.Store):
+class _ProxyStore(dist.Store):
     """Stands between a PrefixStore and its inner store, and passes everything on."""
 
     def __init__(self, observer: Observer, outer: dist.Store, timeout: Timeout) -> None:
@@ -80,8 +80,8 @@ def watched(observer: Observer, store: dist.Store, timeout: Timeout) -> Iterator
         relayed.missed(observer, "gloo's rendezvous could not be seen in this release of torch")
         yield store
         return
-    spy = Spy(observer, store, timeout)
-    real, slot.value = slot.value, native.pointer_of(spy)
+    proxy = _ProxyStore(observer, store, timeout)
+    real, slot.value = slot.value, native.pointer_of(proxy)
     try:
         yield store
     finally:

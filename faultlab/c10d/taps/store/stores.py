@@ -46,7 +46,7 @@ class Place:
 
 _places: weakref.WeakKeyDictionary[dist.Store, Place] = weakref.WeakKeyDictionary()
 _asked_s: dict[str, float] = {}  # by address
-_dialling: dict[int, int | None] = {}  # thread in a TCPStore's constructor -> the port that it dials
+_connecting: dict[int, int | None] = {}  # thread in a TCPStore's constructor -> the port that it dials
 tcp_ports: set[int] = set()  # of every TCPStore that this process has opened
 named_ports: set[int] = set()  # those too whose constructor has not returned
 
@@ -78,7 +78,7 @@ def place_of(store: dist.Store) -> Place:
 
 def about_to_connect() -> set[int]:
     """The threads that only sleep between two tries, as their server has come up meanwhile."""
-    return {thread for thread, port in list(_dialling.items()) if port and accepts(port)}
+    return {thread for thread, port in list(_connecting.items()) if port and accepts(port)}
 
 
 def held_files() -> list[str]:
@@ -158,11 +158,11 @@ def _open_tcp(observer: Observer, original: Callable[..., None], /, *args: Any, 
 
     def connect() -> None:
         confined = loopback.confine(options, observer.settings.store_port)
-        _dialling[threading.get_native_id()] = None if hosted else options["port"]
+        _connecting[threading.get_native_id()] = None if hosted else options["port"]
         try:
             original(store, **relayed.to_store(observer, confined))
         finally:
-            del _dialling[threading.get_native_id()]
+            del _connecting[threading.get_native_id()]
 
     detail = {"store": str(options["port"]), "hosted": hosted}
     call = None if observer.enclosing() else observer.arrive("connect", detail.copy, key=repr(detail))

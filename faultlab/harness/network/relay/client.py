@@ -17,11 +17,11 @@ from faultlab.protocol.wire import Message, Wire
 _ANSWER_S = 60.0
 
 
-class Line:
+class RelayClient:
     """The relay is not below the keeper, where it would count as one of the program's processes."""
 
-    def __init__(self, tree: ProcessTree, log: Path, on_news: Callable[[Message], None]) -> None:
-        self._loop, self._log, self._on_news = tree.loop, log, on_news
+    def __init__(self, tree: ProcessTree, log: Path, on_notice: Callable[[Message], None]) -> None:
+        self._loop, self._log, self._on_notice = tree.loop, log, on_notice
         ours, theirs = socket.socketpair()
         with theirs, log.open("wb") as errors:
             self._process = subprocess.Popen(
@@ -41,7 +41,7 @@ class Line:
         self._loop.watch(ours.fileno(), self._on_readable)
 
     def order(self, order: str, /, **fields: Any) -> Message:
-        """Returns once the order has taken effect, and all earlier news has been passed on."""
+        """Returns once the order has taken effect, and all earlier notice has been passed on."""
         try:
             self._wire.send(order=order, **fields)
         except OSError:
@@ -71,8 +71,8 @@ class Line:
         except TimeoutError:
             raise self._failure(f"gave no answer in {_ANSWER_S:g} s") from None
         for message in messages:
-            if "news" in message:
-                self._on_news(message)
+            if "notice" in message:
+                self._on_notice(message)
         return [message["answer"] for message in messages if "answer" in message]
 
     def _failure(self, what: str) -> HarnessError:

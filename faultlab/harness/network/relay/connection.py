@@ -17,8 +17,11 @@ _DRAIN_POLL_S = 0.002  # nothing announces that it has
 
 
 class Connection:
-    def __init__(self, path: Path, dialler: socket.socket, listener: socket.socket, memory: Memory) -> None:
-        self.streams = Stream(path, dialler, listener, memory), Stream(path.back, listener, dialler, memory)
+    def __init__(self, path: Path, connector: socket.socket, listener: socket.socket, memory: Memory) -> None:
+        self.streams = (
+            Stream(path, connector, listener, memory),
+            Stream(path.back, listener, connector, memory),
+        )
         self.is_closed = False
         self._close_by_s = math.inf
 
@@ -29,9 +32,9 @@ class Connection:
         back.source_was_reset |= forth.sink_was_reset  # the kernel reports a reset only once
         wake_s = min(wake_s, back.pump(now_s))
         forth.source_was_reset |= back.sink_was_reset
-        return self._wind_up(now_s, wake_s) if forth.is_over or back.is_over else wake_s
+        return self._close_if_over(now_s, wake_s) if forth.is_over or back.is_over else wake_s
 
-    def _wind_up(self, now_s: float, wake_s: float) -> float:
+    def _close_if_over(self, now_s: float, wake_s: float) -> float:
         # A stream whose sink was reset is over too, but the other has yet to deliver that news.
         resetting = any(s.is_over and s.source_was_reset for s in self.streams)
         if not (resetting or all(stream.is_over for stream in self.streams)):

@@ -10,9 +10,9 @@ import sys
 import time
 from typing import Any
 
-from faultlab.harness.network.relay.listeners import Door, Doors, NoDoor
+from faultlab.harness.network.relay.listeners import CannotRelay, Listener, Listeners
 from faultlab.harness.network.relay.poller import Poller
-from faultlab.harness.network.relay.router import Board
+from faultlab.harness.network.relay.router import Router
 from faultlab.harness.network.relay.rules import End, Rule
 from faultlab.protocol.wire import Message, Wire
 from faultlab.system import linux
@@ -35,44 +35,46 @@ class _Relay:
     def __init__(self, wire: Wire, keeper: int, until: int) -> None:
         self._wire, self._until = wire, until
         self._poller = Poller(wire.fileno(), until)
-        self._board = Board(self._poller, self._tell)
-        self._doors = Doors(self._board, self._poller, self._tell, keeper)
+        self._router = Router(self._poller, self._tell)
+        self._listeners = Listeners(self._router, self._poller, self._tell, keeper)
 
     def serve(self) -> None:
         wait_s = 0.0
         while self._until not in (ready := self._poller.wait(wait_s)):
             # Before the orders, so that what a rank sent ahead of a fault is not caught in it.
-            wake_s = self._board.pump()
+            wake_s = self._router.pump()
             if self._wire.fileno() in ready:
                 for order in self._wire.read():
                     self._wire.send(answer=getattr(self, "_on_" + order.pop("order"))(**order) or {})
                 wake_s = 0.0
-            wait_s = min(wake_s, self._doors.retry()) - time.monotonic()
+            wait_s = min(wake_s, self._listeners.retry()) - time.monotonic()
 
-    def _tell(self, news: str, /, **fields: Any) -> None:
-        self._wire.send(news=news, **fields)
+    def _tell(self, notice: str, /, **fields: Any) -> None:
+        self._wire.send(notice=notice, **fields)
 
-    def _on_door(self, host: str, port: int, pid: int, rank: int | None, member: Message | None) -> Message:
+    def _on_listener(
+        self, host: str, port: int, pid: int, rank: int | None, member: Message | None
+    ) -> Message:
         try:
-            door = Door(host, port, End(pid, rank))
+            listener = Listener(host, port, End(pid, rank))
             if member:
-                self._doors.to_member(door, **member)
+                self._listeners.to_member(listener, **member)
             else:
-                self._doors.to_store(door)
-        except NoDoor as trouble:
+                self._listeners.to_store(listener)
+        except CannotRelay as trouble:
             self._tell("missed", pid=pid, store=not member, why=str(trouble))
             return {}
-        return {"port": door.own_port}
+        return {"port": listener.own_port}
 
     def _on_add(self, **fields: Any) -> None:
-        self._board.add(Rule(**fields))
+        self._router.add(Rule(**fields))
 
     def _on_begin(self, rule: int) -> None:
-        self._board.begin(self._board.rules[rule])
+        self._router.begin(self._router.rules[rule])
 
     def _on_remove(self, rule: int) -> None:
-        self._board.remove(self._board.rules[rule])
+        self._router.remove(self._router.rules[rule])
 
     def _on_status(self) -> Message:
-        budgets = [(rule.id, rule.budget) for rule in self._board.rules.values() if not rule.begun]
-        return {"idle_s": self._board.idle_s(), "budgets": budgets}
+        budgets = [(rule.id, rule.budget) for rule in self._router.rules.values() if not rule.begun]
+        return {"idle_s": self._router.idle_s(), "budgets": budgets}

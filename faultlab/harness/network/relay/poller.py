@@ -12,12 +12,12 @@ _LONGEST_WAIT_S = 3600.0
 
 
 class Poller:
-    def __init__(self, *lines: int) -> None:
-        """`lines` have no callback: `wait` returns them among the descriptors that are ready."""
+    def __init__(self, *plain_fds: int) -> None:
+        """`plain_fds` have no callback: `wait` returns them among the descriptors that are ready."""
         self._epoll = select.epoll()
-        self._lines = lines
-        for line in lines:
-            self._epoll.register(line, select.EPOLLIN)
+        self._plain_fds = plain_fds
+        for fd in plain_fds:
+            self._epoll.register(fd, select.EPOLLIN)
         self._callbacks: dict[int, Callable[[], object]] = {}
 
     def watch(self, watched: socket.socket, on_change: Callable[[], object]) -> None:
@@ -32,6 +32,6 @@ class Poller:
         if 0 < wait_s < math.inf:  # epoll's own timeout counts in whole milliseconds
             select.select([self._epoll], [], [], min(wait_s, _LONGEST_WAIT_S))
         ready = [fd for fd, _ in self._epoll.poll(None if wait_s == math.inf else 0)]
-        for callback in [self._callbacks[fd] for fd in ready if fd not in self._lines]:
+        for callback in [self._callbacks[fd] for fd in ready if fd not in self._plain_fds]:
             callback()
         return ready

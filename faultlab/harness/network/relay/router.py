@@ -14,7 +14,7 @@ from faultlab.harness.network.relay.rules import Effect, End, Path, Peer, Rule
 from faultlab.harness.network.relay.stream import Memory, Stream
 
 
-class Board:
+class Router:
     def __init__(self, poller: Poller, tell: Callable[..., None]) -> None:
         self.rules: dict[int, Rule] = {}
         self._poller, self._tell = poller, tell
@@ -27,9 +27,9 @@ class Board:
         # Resets that came before any link to the store, or to a peer, and whom they have hit since.
         self._early: dict[tuple[Rule, bool], set[End]] = {}
 
-    def connect(self, path: Path, dialler: socket.socket, listener: socket.socket, said: bytes) -> None:
-        """`said` was read from the dialler already. A `listener` that is not connected acts as a refusal."""
-        connection, now_s = Connection(path, dialler, listener, self._memory), time.monotonic()
+    def connect(self, path: Path, connector: socket.socket, listener: socket.socket, said: bytes) -> None:
+        """`said` was read from the connector already. An unconnected `listener` acts as a refusal."""
+        connection, now_s = Connection(path, connector, listener, self._memory), time.monotonic()
         self._connections.add(connection)
         for stream in connection.streams:
             self._poller.watch(stream.source, functools.partial(self._on_change, connection, stream))

@@ -77,7 +77,7 @@ class Rule:
     seed: str
     begun: bool = False
     _paces: dict[Path, Pace] = field(default_factory=dict)
-    _dice: dict[Path, random.Random] = field(default_factory=dict)
+    _randoms: dict[Path, random.Random] = field(default_factory=dict)
 
     def far_end(self, path: Path) -> End | None:
         """The peer, if the rule covers this path."""
@@ -92,9 +92,9 @@ class Rule:
         return self._paces.setdefault(path, Pace(self.rate))
 
     def delay_s(self, path: Path) -> float:
-        if path not in self._dice:
-            self._dice[path] = random.Random(f"{self.seed} {path.source.name} {path.target.name}")
-        return max(0.0, self.by_s + self._dice[path].uniform(-self.jitter_s, self.jitter_s))
+        if path not in self._randoms:
+            self._randoms[path] = random.Random(f"{self.seed} {path.source.name} {path.target.name}")
+        return max(0.0, self.by_s + self._randoms[path].uniform(-self.jitter_s, self.jitter_s))
 
 
 class Effect:

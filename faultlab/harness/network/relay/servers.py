@@ -14,7 +14,7 @@ from faultlab.system import linux
 _LISTEN = "0A"
 
 
-class Stranger(Exception):
+class ForeignServer(Exception):
     """The port belongs to a process that is not the run's."""
 
 
@@ -43,7 +43,7 @@ def server_at(host: str, port: int, keeper: int, likeliest: int) -> Server | Non
                 if (server := Server(pid, f"/proc/{pid}/fd/{fd}", name)).listens:
                     return server
     if name in _listening(host, port):
-        raise Stranger
+        raise ForeignServer
     return None
 
 

@@ -9,31 +9,31 @@ import pytest
 
 from faultlab.c10d.taps.store import relayed
 from faultlab.harness.network.relay import listeners
-from faultlab.harness.network.relay.listeners import Door, NoDoor
+from faultlab.harness.network.relay.listeners import CannotRelay, Listener
 from faultlab.harness.network.relay.rules import End
-from faultlab.harness.network.relay.servers import Stranger, server_at
+from faultlab.harness.network.relay.servers import ForeignServer, server_at
 
 ME, NO_PROCESS = os.getpid(), 0
 
 
 def test_only_a_listener_of_the_run_s_is_forwarded_to():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        host, port = listener.getsockname()
-        with pytest.raises(Stranger):
+    with socket.create_server(("127.0.0.1", 0)) as real:
+        host, port = real.getsockname()
+        with pytest.raises(ForeignServer):
             server_at(host, port, NO_PROCESS, NO_PROCESS)
-        door = Door(host, port, End(ME, 0), server_at(host, port, NO_PROCESS, ME))
-        with door.listener, door.dial() as onward, listener.accept()[0]:
+        listener = Listener(host, port, End(ME, 0), server_at(host, port, NO_PROCESS, ME))
+        with listener.sock, listener.dial() as onward, real.accept()[0]:
             assert onward.getpeername() == (host, port)
-        listener.close()
+        real.close()
         assert server_at(host, port, NO_PROCESS, ME) is None
         # The descriptor's number is taken, so that the port's next owner is another listener in every way.
-        with socket.socket(), socket.create_server((host, port)), door.dial() as onward:
+        with socket.socket(), socket.create_server((host, port)), listener.dial() as onward:
             assert onward.getsockname()[1] == 0
 
 
 def test_it_listens_on_loopback_only():
-    with pytest.raises(NoDoor, match="not a loopback address"):
-        Door("0.0.0.0", 1, End(ME, 0))
+    with pytest.raises(CannotRelay, match="not a loopback address"):
+        Listener("0.0.0.0", 1, End(ME, 0))
 
 
 def neighbours(stack):
@@ -51,10 +51,10 @@ def test_of_two_members_exactly_one_dials_even_when_their_ports_are_neighbours()
     with contextlib.ExitStack() as stack:
         members = []
         for port in neighbours(stack)[:2]:
-            door = Door("127.0.0.1", port, End(ME, 0))
-            stack.enter_context(door.listener)
-            listeners._bind_in_order(door, members)
-            members.append(door)
+            listener = Listener("127.0.0.1", port, End(ME, 0))
+            stack.enter_context(listener.sock)
+            listeners._bind_in_order(listener, members)
+            members.append(listener)
     dials = [socket.htons(own.port) > socket.htons(other.own_port) for own, other in (members, members[::-1])]
     assert sorted(dials) == [False, True]
 
