@@ -1,1 +1,1 @@
-"""All that knows the insides of torch.distributed and gloo."""
+"""The code that depends on the internals of torch.distributed and gloo."""

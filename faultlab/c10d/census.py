@@ -1,4 +1,4 @@
-"""Native evidence of groups and stores: their threads and sockets.
+"""Lists the native threads and sockets that show a group or store to be alive.
 
 A dead weak reference proves nothing, as C++ objects outlive their Python wrappers.
 """
@@ -55,7 +55,7 @@ def sees_gloo() -> bool:
 
 
 def _recognise(tid: int, started: bytes) -> str:
-    """The name that newer releases give this thread, if it is gloo's. Its stack shows only in a sleep."""
+    """The name that newer releases give this thread, if it is gloo's. Its stack is readable only asleep."""
     pythons = (t.native_id for t in threading.enumerate() if not isinstance(t, threading._DummyThread))
     is_new = (tid, started) not in _recognised and tid not in pythons
     if is_new and sees_gloo() and (call := _next_sleep(tid)):

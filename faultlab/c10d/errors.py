@@ -25,7 +25,7 @@ def is_refusal(message: str) -> bool:
 
 
 def is_refusal_at_issue(message: str) -> bool:
-    """gloo checks most arguments before it numbers an operation, and the rest when its turn has come."""
+    """gloo checks most arguments before it gives an operation a sequence number, and the rest as it runs."""
     return is_refusal(message) and not _REFUSAL_IN_TURN.search(message)
 
 

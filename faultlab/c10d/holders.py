@@ -63,7 +63,7 @@ def holders() -> list[str]:
 
 
 def release() -> None:
-    """Lets go of the groups and stores in globals, attributes, containers and default arguments.
+    """Drops the references to groups and stores in globals, attributes, containers and default arguments.
 
     This breaks the program, so it is only for a process that is about to exit.
     """
@@ -186,7 +186,7 @@ def _traceback_values(traceback: TracebackType | None) -> Iterator[object]:
 
 
 def _parts(value: Any, *, with_attributes: bool) -> Iterator[tuple[str, object, Callable[[], object] | None]]:
-    """What `value` holds and how to make it let go, read without running any of the program's code."""
+    """What `value` holds and how to drop each part, read without running any of the program's code."""
     cls = type(value)
     if cls in (list, tuple, set, frozenset, deque):
         for index, held in enumerate(list(islice(value, _MAX_ITEMS))):

@@ -1,4 +1,4 @@
-"""Notices an operation that has lasted too long, with no hook in the operations' way."""
+"""Notices an operation that has lasted too long, without hooking the operations."""
 
 import time
 

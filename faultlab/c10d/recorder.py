@@ -34,7 +34,7 @@ def _pending(entry: dict[str, Any]) -> Pending:
 
 
 def write_dump(path: Path) -> bool:
-    """Leaves a whole pickle at `path`, or whatever was there. Returns whether it holds any operation.
+    """Writes the dump to `path` atomically. Returns whether it holds any operation.
 
     Scenarios slow this function by its name.
     """
@@ -63,7 +63,7 @@ def store_connection() -> Any:
 
 
 def _trace() -> dict[str, Any]:
-    # Without stacks: their first dump takes seconds, and its imports pin the default group for good.
+    # Without stacks: their first dump takes seconds, and its imports pin the default group until exit.
     dump = torch._C._distributed_c10d._dump_fr_trace  # type: ignore[attr-defined]
     return {"entries": [], **pickle.loads(dump(True, False, False))}
 

@@ -6,10 +6,10 @@ from faultlab.history.model import Group, Member
 
 
 class Groups:
-    """Members meet where gloo's do: under one prefix of one store.
+    """As in gloo, the members of a group share one prefix of one store.
 
     Restarts and a second init reuse both, so a view joins the latest group there only while its
-    seat is free and someone in that group is still there to be met.
+    rank in it is free and some member of that group is still running.
     """
 
     def __init__(self) -> None:

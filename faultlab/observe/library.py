@@ -29,7 +29,7 @@ class Library:
     is_loaded = False
 
     def census(self, *, name_holders: bool = False) -> Census:
-        """What is natively alive. It changes no lifetime."""
+        """Its live native threads, sockets and stores. It changes no lifetime."""
         return {}
 
     def store_files(self) -> list[str]:

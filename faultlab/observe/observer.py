@@ -1,4 +1,4 @@
-"""What the taps on torch and on the program see, and whom they tell."""
+"""The interface through which the taps report the program's calls."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 Detail = dict[str, Any]
 
-MOST_FORMS = 4096  # remembered: a program with ever new shapes or keys must not grow
+MOST_FORMS = 4096  # bounds the memory of a program whose shapes or keys keep changing
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     option(
         "--fault-at", action="append", default=[], metavar="POINT,...", help="the points that a search tries"
     )
-    option("--fault-full", action="store_true", help="sweep without merging like ranks and loop iterations")
+    option(
+        "--fault-full", action="store_true", help="sweep without merging similar ranks and loop iterations"
+    )
     option("--fault-seed", type=_natural, metavar="N", help="seed of faultlab's choices")
     option("--fault-out", metavar="DIR", help="where runs are stored (default: .faultlab in the root folder)")
     parser.addini("fault_scenarios", "scenario files, folders or globs to run beside the tests", type="args")
@@ -89,7 +91,7 @@ def pytest_collection_finish(session: pytest.Session) -> None:
     if _is_searching(session.config):
         from faultlab.plugin import collection
 
-        collection.require_subjects(session)
+        collection.require_searchable(session)
 
 
 def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: pytest.Config) -> None:

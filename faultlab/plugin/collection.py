@@ -101,12 +101,12 @@ class Scenarios:
             self._config.addinivalue_line("markers", f"{tag}: a tag of fault scenarios")
 
 
-def require_subjects(session: pytest.Session) -> None:
+def require_searchable(session: pytest.Session) -> None:
     """Other tests run as always, and their passing would look like a search that found nothing."""
-    subjects = (
+    searchable = (
         item for item in session.items if isinstance(item, ScenarioItem) or item.get_closest_marker(MARKER)
     )
-    if session.items and not session.testsfailed and not any(subjects):
+    if session.items and not session.testsfailed and not any(searchable):
         options.refuse(f"nothing to search: give --fault-scenario, or mark a test `{MARKER}`")
 
 

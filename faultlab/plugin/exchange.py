@@ -9,16 +9,16 @@ import pytest
 
 from faultlab.plugin import options
 
-_PARCEL = pytest.StashKey[dict[str, Any]]()
-_FIELD = "faultlab_parcel"  # of a test's report
+_ATTACHMENT = pytest.StashKey[dict[str, Any]]()
+_FIELD = "faultlab_attachment"  # of a test's report
 
 
-def parcel_of(item: pytest.Item) -> dict[str, Any]:
-    """Plain data for the item's next report: `folders` to bring home, and a `search` to sum up."""
-    return item.stash.setdefault(_PARCEL, {"folders": []})
+def attachment_of(item: pytest.Item) -> dict[str, Any]:
+    """Plain data for the item's next report: `folders` to copy to the controller, and a `search` result."""
+    return item.stash.setdefault(_ATTACHMENT, {"folders": []})
 
 
-def parcel_in(report: pytest.TestReport) -> dict[str, Any]:
+def attachment_in(report: pytest.TestReport) -> dict[str, Any]:
     return getattr(report, _FIELD, {})
 
 
@@ -51,21 +51,21 @@ class Exchange:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
         report = yield
-        if parcel := item.stash.get(_PARCEL, None):
-            del item.stash[_PARCEL]
+        if attachment := item.stash.get(_ATTACHMENT, None):
+            del item.stash[_ATTACHMENT]
             if self._is_apart:
                 from faultlab.plugin import shipping
 
-                parcel["cargo"] = shipping.pack(parcel["folders"], self._config)
-            setattr(report, _FIELD, parcel)
+                attachment["packed"] = shipping.pack(attachment["folders"], self._config)
+            setattr(report, _FIELD, attachment)
         return report
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_report_from_serializable(self, data: dict[str, Any]) -> None:
         """Stores the files, and renames them in the data from which pytest then builds the report."""
-        if cargo := data.get(_FIELD, {}).pop("cargo", None):
+        if packed := data.get(_FIELD, {}).pop("packed", None):
             from faultlab.plugin import shipping
 
-            moves = shipping.unpack(cargo, self._config)
+            moves = shipping.unpack(packed, self._config)
             for key in data.keys() & {"longrepr", "user_properties", "wasxfail", _FIELD}:
                 data[key] = shipping.moved(data[key], moves)

@@ -10,7 +10,7 @@ import pytest
 
 from faultlab.api import Lab
 from faultlab.plugin import options
-from faultlab.plugin.exchange import parcel_of
+from faultlab.plugin.exchange import attachment_of
 from faultlab.report.summary import PAGE_FILE
 from faultlab.report.terminal.cases import describe_case
 from faultlab.report.text import printable
@@ -60,7 +60,7 @@ class TestLab(Lab):
             self._item.user_properties.append(("faultlab_report", printable(str(folder / PAGE_FILE))))
         if folder and tally.outcome != "pass":
             folders = [folder, *(alike.dir for alike in tally.signatures.values())]
-            parcel_of(self._item)["folders"] += list(dict.fromkeys(map(str, folders)))
+            attachment_of(self._item)["folders"] += list(dict.fromkeys(map(str, folders)))
         return tally
 
     def _complain(self, tally: Tally) -> None:

@@ -11,7 +11,7 @@ import pytest
 
 from faultlab.checks.analysis.facts import grouped
 from faultlab.plugin import options
-from faultlab.plugin.exchange import parcel_in, parcel_of
+from faultlab.plugin.exchange import attachment_in, attachment_of
 from faultlab.plugin.options import Share
 from faultlab.plugin.running import end_as_ranks_did
 from faultlab.report.sweep_map import Entry, SweepMap
@@ -46,7 +46,7 @@ class Searches:
         return f"faultlab: --fault-seed {options.session_seed(self._config)}"
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if share := parcel_in(report).get("search"):
+        if share := attachment_in(report).get("search"):
             self.shares.append(share)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
@@ -92,16 +92,19 @@ def _search(config: pytest.Config, case: Case, share: Share, key: str) -> Search
 
 
 def _tell(item: pytest.Item, search: Search, key: str) -> None:
-    parcel, reproducers = parcel_of(item), [str(failure.reproducer) for failure in search.failures.values()]
-    parcel["folders"].append(str(search.folder))
+    attachment, reproducers = (
+        attachment_of(item),
+        [str(failure.reproducer) for failure in search.failures.values()],
+    )
+    attachment["folders"].append(str(search.folder))
     lines = [headline(search).plain, *(f"  reproducer: {printable(path)}" for path in reproducers)]
     lines += [f"  warning: {printable(warning)}" for warning in search.warnings()]
-    parcel["search"] = {"key": key, "lines": lines, "folder": str(search.folder)}
+    attachment["search"] = {"key": key, "lines": lines, "folder": str(search.folder)}
     item.user_properties += [("faultlab_reproducer", printable(path)) for path in reproducers]
     if isinstance(search, Sweep) and search.cells:
         drawn = SweepMap.of(search)
         rows = {"cells": list(map(list, drawn.cells)), "entries": list(map(list, drawn.entries))}
-        parcel["search"]["map"] = {"name": drawn.name, "notes": drawn.notes} | rows
+        attachment["search"]["map"] = {"name": drawn.name, "notes": drawn.notes} | rows
 
 
 def _judge(search: Search, replay: str) -> None:

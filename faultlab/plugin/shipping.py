@@ -32,17 +32,17 @@ def pack(folders: Iterable[str], config: pytest.Config) -> dict[str, Any]:
     }
 
 
-def unpack(cargo: dict[str, Any], config: pytest.Config) -> dict[str, str]:
+def unpack(packed: dict[str, Any], config: pytest.Config) -> dict[str, str]:
     """Gives the controller's path for each of the host's. A folder that cannot be stored keeps its path."""
-    out, moves = options.out_folder(config), {cargo["root"]: str(config.rootpath)}
-    for folder, files in cargo["folders"].items():
+    out, moves = options.out_folder(config), {packed["root"]: str(config.rootpath)}
+    for folder, files in packed["folders"].items():
         moves[folder] = folder
         with contextlib.suppress(OSError):
             _write(files, home := new_run_folder(out, Path(folder).parent.name))
             moves[folder] = str(home)
             for path in home.rglob("*.yaml"):
                 _move_scenario(path, moves)
-    unpack_examples(cargo["examples"], out)
+    unpack_examples(packed["examples"], out)
     return moves
 
 

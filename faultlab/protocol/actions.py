@@ -60,7 +60,7 @@ class Effect:
 
     @property
     def needs_its_thread(self) -> bool:
-        """Whether only the thread that it is aimed at can carry it out."""
+        """Whether only the thread that reached the point can carry it out."""
         return self.raises or self.pauses == "thread"
 
 

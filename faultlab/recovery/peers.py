@@ -1,6 +1,6 @@
 """How watchdogs ask each other to dump, through the default group's store.
 
-A store call can block for good, so all are made on one thread that nothing waits for without a bound.
+A store call can block indefinitely, so all are made on one thread that nothing waits for without a bound.
 """
 
 import logging
@@ -43,10 +43,10 @@ class Peers:
 
     def wait_for_dumps(self, asked_at_s: float, deadline_s: float) -> None:
         """Ending sooner would take the store away, or have the launcher end peers in mid-dump."""
-        # After a slow dump of our own, the store still needs a moment to say how the peers stand.
+        # After a slow dump of our own, the store still needs a moment to report the peers' progress.
         patience_s = max(asked_at_s + _ANSWER_WITHIN_S, time.monotonic() + 2 * _POLL_S)
         self._answered.wait(min(patience_s, deadline_s) - time.monotonic())
-        # Past that, only for as long as the store keeps saying that a peer is at it.
+        # Past that, only for as long as the store shows that a peer is still dumping.
         while self._dumping and (left_s := deadline_s - time.monotonic()) > 0:
             self._dumping = False
             if self._answered.wait(min(_ANSWER_WITHIN_S, left_s)):
@@ -77,7 +77,7 @@ class Peers:
         rounds = (f"faultlab/watchdog/{number}" for number in count())
         keys = next(keys for keys in rounds if not store.check([f"{keys}/asked"]))
         rank = dist.get_rank()
-        # By rank, and never taken back: a call on the way out could meet a store whose host has finished.
+        # By rank, and never removed: at exit, the store's host may have finished already.
         if not store.check([f"{keys}/watching/{rank}"]):
             store.set(f"{keys}/watching/{rank}", "")
             store.add(f"{keys}/watching", 1)

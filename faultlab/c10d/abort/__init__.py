@@ -15,8 +15,7 @@ from faultlab.c10d.abort.sweeping import sweeper
 from faultlab.c10d.errors import ABORT_MARK
 from faultlab.c10d.native import gloo as native_gloo
 
-"""In the message of the RuntimeError that the waiters of an aborted group get."""
-
+# The message of the RuntimeError that the waiters of an aborted group get.
 MESSAGE = f"The process group was {ABORT_MARK}".encode()
 
 listeners: list[Callable[[object], None]] = []
@@ -26,7 +25,7 @@ _ABORT_THEMSELVES = ("nccl", "xccl")
 _WRAPPER_WORDS = 20  # a ProcessGroupWrapper's two backends lie within these
 
 _aborted_groups: "weakref.WeakSet[dist.ProcessGroup]" = weakref.WeakSet()
-# An aborted recv's payload may still come, and the connection jams if its buffer is gone by then.
+# An aborted recv's payload may still come, and the connection blocks if its buffer is gone by then.
 _aborted_works: "weakref.WeakKeyDictionary[dist.ProcessGroup, list[dist.Work]]" = weakref.WeakKeyDictionary()
 
 

@@ -2,7 +2,7 @@
 
 When a recv times out, gloo closes all of the group's connections. That fails every operation whose transfer
 has not begun. For the others, `Work.wait` is made interruptible: the real wait moves to a helper thread, and
-the program's thread can walk away from it.
+the program's thread can stop waiting for it.
 """
 
 import functools

@@ -32,7 +32,7 @@ class _Sweeper:
         self.reset()
 
     def reset(self) -> None:
-        # `native_gloo.wake` is safe in only one thread at a time.
+        # `gloo.wake` is safe in only one thread at a time.
         self.lock = threading.RLock()
         self._aborted: dict[int, _Aborted] = {}
         self._thread: threading.Thread | None = None

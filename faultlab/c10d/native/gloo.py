@@ -144,7 +144,7 @@ def _free_buffers_again() -> None:
 
 @functools.cache
 def _exception(message: bytes) -> int:
-    """A std::runtime_error that lives for good."""
+    """A std::runtime_error that is never freed."""
     error = _allocate_exception(8 * WORD)
     _init_exception(error, native.address_of("_ZTISt13runtime_error"), 0)
     _make_runtime_error(error, message)
@@ -167,7 +167,7 @@ _string = functools.cache(native.string)
 
 
 def remember(context: Context) -> int:
-    """A name for the context that no later one can get, and that does not keep it alive."""
+    """A weak reference to the context. No later context can get the same number."""
     native.atomic_add(context.counts + _WEAK_COUNT, 1)
     return context.counts
 

@@ -1,4 +1,4 @@
-"""Taps that tell the observer what a program does with torch. None keeps a group or store alive."""
+"""Wrappers (taps) that report what a program does with torch. None keeps a group or store alive."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What of torch.distributed is natively alive in this process."""
+"""The native threads, sockets and stores of torch.distributed that are alive in this process."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
 """How a program learns that an operation is over, other than by `Work.wait`: futures, callbacks and polls.
 
 A thread that waits for a callback, or between two polls, blocks where no tap sees it. So a watch is recorded,
-from the moment at which the program began to look out for the operation's end.
+from the moment at which the program first polled or added a callback.
 """
 
 from __future__ import annotations

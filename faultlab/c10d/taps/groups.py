@@ -65,7 +65,9 @@ def _perform(observer: Observer, call: Call | None, timeout: Timeout | None, wor
     call.timeout = timeout
     result = observer.perform(call, work)
     if call.instead == "timeout":
-        observer.emit(events.Blind, reason=f"this {call.op} waited for nobody, so it could not time out")
+        observer.emit(
+            events.Blind, reason=f"this {call.op} waited for no other rank, so it could not time out"
+        )
     return result
 
 
@@ -184,7 +186,7 @@ def _ready(observer: Observer, group: Any, view: GroupView) -> None:
 
 
 def _backend_of(group: Any) -> str | None:
-    """What carries a group's operations, whatever name it was registered by. Several are joined by commas."""
+    """The backend that runs a group's operations, whatever its registered name; several, with commas."""
     if not isinstance(group, native.ProcessGroup):  # MPI's answer to a rank that is no member
         return None
     if subclasses.extends(type(group), native.ProcessGroup):

@@ -33,7 +33,7 @@ def install(open_for_torch: Callable[..., Any]) -> None:
 
 
 def _close(observer: Observer, original: Callable[..., None], writer: object, *raised: Any) -> None:
-    """After a write that failed, torch raises an error of its own, and does not say that it is the effect."""
+    """After a write that failed, torch raises an error of its own, and does not chain it to the cause."""
     try:
         original(writer, *raised)
     except RuntimeError as error:

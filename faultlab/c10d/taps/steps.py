@@ -48,7 +48,7 @@ def install() -> None:
 
 
 class _LoadedParameters:
-    """Weighs what a job has loaded, if it resumes from its last checkpoint and so takes no step.
+    """Hashes the loaded parameters of a job that resumes from its last checkpoint and so takes no step.
 
     Its optimizer holds it. A weak reference to a parameter would make `swap_tensors` fail, and a strong
     one from outside could keep the model and its group alive.
@@ -102,7 +102,7 @@ def _step(observer: Observer, original: Callable[..., Any], /, *args: Any, **kwa
 
 
 def _record_after_step(observer: Observer, optimizer: torch.optim.Optimizer) -> None:
-    """After every step, since nobody knows which is the last."""
+    """After every step, since any of them may be the last."""
     if not _stepped.is_set():
         # Distributed checkpoint takes such a step before it loads, to have a state to load into.
         if all(group.get("lr") == 0 for group in optimizer.param_groups):

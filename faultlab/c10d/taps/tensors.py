@@ -11,7 +11,7 @@ import torch
 from faultlab.c10d.taps import waits
 from faultlab.observe.observer import Call, Observer
 
-_MOST_STORAGES = 4096  # remembered: nobody waits for those of DDP's operations
+_MOST_STORAGES = 4096  # a bound, since DDP's operations are never waited for by tensor
 
 _calls: dict[int, Call] = {}  # by the address of the storage, which keeps no tensor alive
 _address_of = torch._C._storage_address  # type: ignore[attr-defined]

@@ -1,8 +1,8 @@
 """Waiting for operations: in Python's `Work.wait`, and in C++, as DDP does.
 
-No callback is hung on an operation's future. It would make gloo's threads take the GIL, which adds
+No callback is added to an operation's future. It would make gloo's threads take the GIL, which adds
 deadlocks and aborts at exit that the program does not have. Instead the C++ code that waits is
-bracketed, and the futures are looked at when it returns.
+wrapped, and the futures are checked when it returns.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ _MOST_AWAITED = 64  # of the operations in flight, by a wait that does not say f
 @dataclass(eq=False, slots=True)
 class _Thread:
     method_args: tuple[Any, ...] = ()  # while inside a method of ProcessGroup
-    issued: Call | None = None  # lately
+    issued: Call | None = None  # the latest operation
     waits_at_once: bool = False  # inside C++ that waits for what it issues
     hooked: list[_InFlight] | None = None  # while inside a comm hook of DDP: what that has issued
 
@@ -241,15 +241,16 @@ def _waits_at_once(observer: Observer, original: Callable[..., Any], /, *args: A
 
 
 def _let_workers_finish() -> None:
-    """Having passed through Python here, C++'s own tensors now need the GIL to be freed, which gloo's
-    worker does a moment after the wait is over. Were the program to drop DDP first, the two would deadlock.
+    """The tensors of C++ have passed through Python here, so freeing them needs the GIL.
+
+    gloo's worker frees them just after the wait. If the program dropped DDP first, the two would deadlock.
     """
     workers = [thread for thread, name in census.native_thread_ids().items() if name == census.GLOO_WORKER]
     python_threads.settle(workers, _SETTLE_S)
 
 
 def _issuing(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Only here are both known: the operation, and the Python object on which it will be waited."""
+    """Links each operation to its Python Work. This is the only place where both are known."""
 
     @functools.wraps(method)
     def issue(*args: Any, **kwargs: Any) -> Any:

@@ -18,7 +18,7 @@ from faultlab.c10d import abort, census, holders, native
 from faultlab.c10d.abort import sweeping
 from faultlab.c10d.teardown import native_objects, pinned_stores, python_threads
 
-_REPORT_S = 1.0  # for the report and the flush, once the grace is over
+_REPORT_S = 1.0  # for the report and the flush, once the grace period is over
 _SETTLE_S = 0.25
 _SIGEV_THREAD = 2
 
@@ -61,7 +61,7 @@ def exit_at_the_latest(code: int, delay_s: float) -> None:
 def tear_down(grace_s: float) -> list[str]:
     """Returns in words what remained after at most `grace_s`. The process must exit next.
 
-    The program's other Python threads stop for good.
+    The program's other Python threads never run again.
     """
     if _is_forked_from_owner():
         return []
@@ -144,7 +144,7 @@ class _Teardown:
         native_objects.destruct_backends(backends)
 
     def _until_gone(self, thread_name: str, end_them: Callable[[], None]) -> None:
-        """A thread shows its owner only while it sleeps, and nothing signals when it does."""
+        """Polls, since a thread's owner can be read from its stack only while it sleeps."""
         while any(name.startswith(thread_name) for name in census.native_threads()):
             if time.monotonic() > self._deadline_s:
                 return

@@ -1,6 +1,6 @@
 """Ends the native threads of groups and stores that something still pins, and closes their sockets.
 
-Each thread leads to its owner, so this also reaches what Python cannot, such as a group that is half built.
+A thread's stack points to its owner, so this also reaches what Python cannot, such as a half-built group.
 Nothing may use these objects afterwards.
 """
 

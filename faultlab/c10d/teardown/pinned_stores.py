@@ -1,6 +1,6 @@
 """Releases the stores that something still pins.
 
-A Work or DDP's reducer can hold a store that Python has no way to, so they are looked for in the C++ heap.
+A Work or DDP's reducer can hold a store that Python cannot reach, so they are looked for in the C++ heap.
 Other threads may be waiting in them, so none is destructed in place.
 """
 

@@ -1,4 +1,4 @@
-"""Stops the program's other Python threads for good, ahead of a forced exit.
+"""Stops the program's other Python threads permanently, before a forced exit.
 
 An abort wakes them with errors. They must not handle those, end the process with another status, or use
 what is being deleted. A trace function stops a thread between two instructions, so it holds no native lock.
@@ -86,7 +86,7 @@ def await_names(limit_s: float) -> None:
 
 
 def settle(tids: list[int], limit_s: float) -> None:
-    """Waits until each thread is parked, or has stayed asleep in native code for two looks in a row."""
+    """Waits until each thread is parked, or has stayed asleep in native code for two polls in a row."""
     deadline_s = time.monotonic() + limit_s
     quiet_looks = 0
     while quiet_looks < 2 and time.monotonic() < deadline_s and (moving := set(tids) - _parked):

@@ -1,4 +1,4 @@
-"""Tells a network fault that acted from one that only fired."""
+"""Finds the network faults that fired but affected no traffic, which makes a run invalid."""
 
 from __future__ import annotations
 
@@ -46,10 +46,10 @@ class FaultEffects:
         peers = fault.options["peers"]
         for (child, store), why in self._missed.items():
             if store and fault.cuts_store and child in children:
-                return f"could not get between {child.name} and its store: {why}"
+                return f"could not intercept the traffic between {child.name} and its store: {why}"
             is_involved = child in children or peers is None or child.rank in peers
             if not store and fault.cuts_peers and is_involved:
-                return f"could not get between {child.name} and its peers: {why}"
+                return f"could not intercept the traffic between {child.name} and its peers: {why}"
         return None
 
     def _unmet(self, fault: FaultPlan, children: list[Child]) -> str | None:

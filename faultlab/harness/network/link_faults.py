@@ -1,4 +1,4 @@
-"""A launch's network faults: gives the relay its orders, and records what became of each link."""
+"""A launch's network faults: sends commands to the relay, and records each link's state."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ class Network:
         return float(self._client.order("status")["idle_s"])
 
     def on_door(self, request: Message) -> Message:
-        """A process asks for the port that is to stand for a listener."""
+        """A process asks for a port of the relay that forwards to one of the run's."""
         child = self._table.all[request["p"]]
         where = {name: request.get(name) for name in ("host", "port", "member")}
         return self._client.order("listener", pid=child.pid, rank=child.rank, **where)
@@ -70,7 +70,7 @@ class Network:
         self._effects.note_missed(self._table.all[request["p"]], request["store"], request["why"])
 
     def conclude(self) -> None:
-        """Records why any fault proved nothing. What happens to links from now on is faultlab's doing."""
+        """Records why any fault proved nothing. Later changes to links come from the shutdown."""
         if not self._concluded:
             budgets = dict(self._client.order("status")["budgets"])
             self._concluded = True

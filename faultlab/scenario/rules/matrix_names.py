@@ -12,7 +12,7 @@ from faultlab.scenario.yaml import writer
 from faultlab.scenario.yaml.expansion import Expansion
 
 _LABELS = ("version", "name", "description", "tags", "id", "matrix")
-_COUNTERS = ("run", "repeat", "attempt")  # with numbers for values, these only ask for several like cases
+_COUNTERS = ("run", "repeat", "attempt")  # with numbers for values, these only ask for several equal cases
 
 
 def noted(scenario: Scenario, expansion: Expansion) -> Scenario:

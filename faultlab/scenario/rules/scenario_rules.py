@@ -149,11 +149,11 @@ def _ids(launch: Scenario) -> Iterator[Flaw]:
     for index, fault in enumerate(launch.faults):
         if fault.follows is not None and fault.follows not in leaders:
             yield Flaw(("faults", index, "follows"), unknown("fault id", fault.follows, leaders))
-        elif circle := _circle(fault.id, leaders):
-            yield Flaw(("faults", index, "follows"), f"goes in a circle ({circle}); remove one `follows`")
+        elif cycle := _cycle(fault.id, leaders):
+            yield Flaw(("faults", index, "follows"), f"forms a cycle ({cycle}); remove one `follows`")
 
 
-def _circle(start: str | None, leaders: dict[str, str | None]) -> str | None:
+def _cycle(start: str | None, leaders: dict[str, str | None]) -> str | None:
     seen: dict[str, None] = {}
     name = start
     while name is not None and name not in seen:

@@ -1,7 +1,7 @@
 """A scenario as short YAML.
 
 Every run stores one. ruamel's emitter takes several milliseconds for that, and is not needed for the few
-shapes here: a property test holds this writer to the reader.
+shapes here: a property test checks that the reader gets back what was written.
 """
 
 from __future__ import annotations

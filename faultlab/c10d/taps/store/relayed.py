@@ -76,9 +76,7 @@ def published(observer: Observer, place: str, key: str, value: bytes) -> bytes:
         missed(observer, "gloo published its address in an unknown format")
         return value
     member = {"group": f"{place} {group}", "index": int(index), "pairs": found.pairs}
-    relay_port: int | None = observer.ask("door", host=found.host, port=found.port, member=member).get(
-        "port"
-    )
+    relay_port: int | None = observer.ask("door", host=found.host, port=found.port, member=member).get("port")
     if relay_port is None:
         return value
     return value[: found.port_at] + relay_port.to_bytes(2, "big") + value[found.port_at + 2 :]

@@ -1,8 +1,7 @@
 """Sees gloo's own store traffic, which never passes through Python.
 
-Only a Python subclass of Store sees it, but one that stayed in place would change when the real
-store is released. So a proxy takes the place of the PrefixStore's inner store for the length of
-gloo's constructor alone.
+Only a Python subclass of Store sees it, but a permanent proxy would extend the store's lifetime. So a proxy
+replaces the PrefixStore's inner store only while gloo's constructor runs.
 """
 
 from __future__ import annotations
@@ -67,7 +66,7 @@ class _ProxyStore(dist.Store):
 
 @contextlib.contextmanager
 def watched(observer: Observer, store: dist.Store, timeout: Timeout) -> Iterator[dist.Store]:
-    """Yields the store to build the group on. For a relay's sake, a bare one is given a prefix."""
+    """Yields the store to build the group on. With a relay, a bare one is wrapped in a PrefixStore."""
     if (
         observer.settings.relays_peers
         and isinstance(store, dist.Store)

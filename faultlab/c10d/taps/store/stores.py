@@ -46,7 +46,7 @@ class Place:
 
 _places: weakref.WeakKeyDictionary[dist.Store, Place] = weakref.WeakKeyDictionary()
 _asked_s: dict[str, float] = {}  # by address
-_connecting: dict[int, int | None] = {}  # thread in a TCPStore's constructor -> the port that it dials
+_connecting: dict[int, int | None] = {}  # thread in a TCPStore's constructor -> the port it connects to
 tcp_ports: set[int] = set()  # of every TCPStore that this process has opened
 named_ports: set[int] = set()  # those too whose constructor has not returned
 
@@ -166,7 +166,7 @@ def _open_tcp(observer: Observer, original: Callable[..., None], /, *args: Any, 
 
     detail = {"store": str(options["port"]), "hosted": hosted}
     call = None if observer.enclosing() else observer.arrive("connect", detail.copy, key=repr(detail))
-    if options["port"]:  # said now, as a host waits in the constructor for its peers
+    if options["port"]:  # recorded now, as a host waits in the constructor for its peers
         _tell_of_store(observer, options["port"], hosted, options.get("world_size"))
     if call:
         call.timeout = timeout

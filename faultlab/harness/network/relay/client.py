@@ -1,4 +1,4 @@
-"""The harness's end of the line to a relay, whose process it starts and ends."""
+"""The harness's connection to a relay, whose process it starts and ends."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class RelayClient:
         self._loop.watch(ours.fileno(), self._on_readable)
 
     def order(self, order: str, /, **fields: Any) -> Message:
-        """Returns once the order has taken effect, and all earlier notice has been passed on."""
+        """Returns once the order has taken effect, and all earlier notices have been passed on."""
         try:
             self._wire.send(order=order, **fields)
         except OSError:

@@ -35,7 +35,7 @@ class Connection:
         return self._close_if_over(now_s, wake_s) if forth.is_over or back.is_over else wake_s
 
     def _close_if_over(self, now_s: float, wake_s: float) -> float:
-        # A stream whose sink was reset is over too, but the other has yet to deliver that news.
+        # A stream whose sink was reset is over too, but the other has yet to deliver the reset.
         resetting = any(s.is_over and s.source_was_reset for s in self.streams)
         if not (resetting or all(stream.is_over for stream in self.streams)):
             return wake_s

@@ -1,4 +1,4 @@
-"""The relay's listeners. Each stands for one listener of the run's, and knows who comes in by it."""
+"""The relay's listeners. Each forwards to one listening socket of the run, and knows who connects."""
 
 from __future__ import annotations
 
@@ -18,14 +18,14 @@ from faultlab.harness.network.relay.rules import NOBODY, STORE, End, Path
 from faultlab.harness.network.relay.servers import ForeignServer, Server, server_at
 from faultlab.system import linux
 
-_GREETING = struct.Struct("n")  # gloo's connector first says which of the listener's pairs it is
+_GREETING = struct.Struct("n")  # the connecting side first sends the number of its gloo pair
 _FARTHEST = 2000  # of the ports tried, in gloo's order
 _LOWEST_PORT = 1024
 _STORE_POLL_S = 0.02  # nothing announces that a port has begun to accept
 
 
 class CannotRelay(Exception):
-    """Says why the relay cannot get between two processes."""
+    """Says why the relay cannot intercept the traffic between two processes."""
 
 
 @dataclass(eq=False)
@@ -97,7 +97,7 @@ class Listeners:
         self._try_store(listener)
 
     def retry(self) -> float:
-        """Looks after the listeners that wait, and says when to do so again."""
+        """Retries the listeners that wait, and says when to do so again."""
         if self._waiting and time.monotonic() >= self._retry_s:
             waiting, self._waiting = self._waiting, []
             for listener in waiting:
@@ -190,4 +190,4 @@ def _bind_in_order(listener: Listener, others: list[Listener]) -> None:
             with contextlib.suppress(OSError):
                 listener.bind(socket.ntohs(key))
                 return
-    raise CannotRelay(f"no port that could stand for {listener.port} was free")
+    raise CannotRelay(f"no port that could replace {listener.port} was free")

@@ -1,4 +1,4 @@
-"""The relay's way to wait. Sockets are watched for changes, so one that a fault holds costs nothing."""
+"""The relay's epoll loop. It is edge-triggered, so a socket that a fault holds back costs nothing."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The connections and the rules: applies the one to the other, and tells the harness what came of it."""
+"""Applies the fault rules to the connections, and reports each link's state to the harness."""
 
 from __future__ import annotations
 
@@ -127,7 +127,8 @@ class Router:
         changes = [("open", before[1])] if before and before != state else []
         if state:
             self._shown[path] = state
-            changes += [state] * (state != before)
+            if state != before:
+                changes.append(state)
         for word, fault in changes:
             ends = {"source": path.source.pid, "target": path.target.pid, "store": path.is_store}
             self._tell("link", t=time.monotonic(), state=word, fault=fault, **ends)

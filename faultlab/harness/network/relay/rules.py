@@ -10,7 +10,7 @@ from typing import NamedTuple
 STORE = "store"
 NOBODY = 0  # the pid of an end that could not be identified
 
-_SLACK_S = 0.002  # a throttle lends this much, so that a small message need not wait for a timer
+_SLACK_S = 0.002  # a throttle may run this far ahead, so that a small message need not wait for a timer
 _QUANTUM_S = 0.004
 _CATCH_UP_S = 0.1  # of a throttle's time that was lost while the relay or the receiver did not run
 
@@ -38,14 +38,14 @@ class Path(NamedTuple):
 
 
 class Pace:
-    """A throttle's account of one path."""
+    """The token bucket of one throttle on one path."""
 
     def __init__(self, rate: float) -> None:
         self.rate = rate
         self._paid_until_s = 0.0
 
     def resume(self, now_s: float) -> None:
-        """Idle time earns nothing."""
+        """Idle time adds no allowance."""
         self._paid_until_s = max(self._paid_until_s, now_s)
 
     def ready_s(self, size: int) -> float:

@@ -147,7 +147,7 @@ class Stream:
         due_s, data = self._queue.popleft()
         if size < len(data):
             self._queue.appendleft((due_s, data[size:]))
-        self._count(-size - _ENTRY_BYTES * (size == len(data)))
+        self._count(-size - (_ENTRY_BYTES if size == len(data) else 0))
 
     def _on_refusal(self, error: OSError) -> None:
         """The source learns of a sink that has gone only from the other stream, which a fault may hold."""
