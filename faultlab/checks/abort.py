@@ -17,14 +17,14 @@ def check(facts: LaunchFacts) -> Results:
         why = "no abort met a waiter" if facts.launch.aborts else "nothing was aborted"
         yield f"abort_within had nothing to time: {why}"
     allowed_s = facts.expect.abort_within
-    late, excuses = [], []
+    late, starved = [], []
     for wait, abort in waiters.items():
         late_s = facts.blocked_s(wait, abort.t) - allowed_s
         if late_s > 0:
-            doubt = facts.excuse("abort_within", max(abort.t, wait.start), facts.end_of(wait), late_s)
-            excuses += [doubt] if doubt else []
-            late += [] if doubt else [wait]
-    yield from excuses[:1]
+            reason = facts.starvation("abort_within", max(abort.t, wait.start), facts.end_of(wait), late_s)
+            starved += [reason] if reason else []
+            late += [] if reason else [wait]
+    yield from starved[:1]
     for waits in grouped(late, lambda wait: (wait.op, wait.call.site)):
         worst = max(waits, key=lambda wait: facts.blocked_s(wait, waiters[wait].t))
         blocked = measured(facts.blocked_s(worst, waiters[worst].t))
@@ -33,8 +33,8 @@ def check(facts: LaunchFacts) -> Results:
             f"stayed blocked in {call_at(worst.call)} for {least}{blocked} (allowed: {limit(allowed_s)})"
         )
         yield _finding(facts, waits, waiters[worst], "blocked", trouble)
-    lied_to = [wait for wait in waiters if _absent(facts, wait)]
-    for waits in grouped(lied_to, lambda wait: (wait.op, wait.call.site)):
+    false_successes = [wait for wait in waiters if _absent(facts, wait)]
+    for waits in grouped(false_successes, lambda wait: (wait.op, wait.call.site)):
         absent = describe_ranks(_absent(facts, waits[0]))
         trouble = f"saw {call_at(waits[0].call)} succeed, which {absent} had never issued"
         yield _finding(facts, waits, waiters[waits[0]], "false success", trouble)

@@ -24,8 +24,8 @@ def check(facts: LaunchFacts) -> Results:
     hung = [process for process in running if process.role == "rank"] or running
     if not hung:
         return
-    if doubt := _starved(facts, stuck):
-        yield doubt
+    if reason := _starved(facts, stuck):
+        yield reason
         return
     blocked = {
         p: waits for p in hung if not facts.stop_at(p, stuck.t) and (waits := open_waits(facts, p, stuck.t))
@@ -73,4 +73,4 @@ def _starved(facts: LaunchFacts, stuck: Stuck) -> str | None:
     progress = max((call.done or call.t for call in facts.launch.calls if call.t <= stuck.t), default=0.0)
     quiet_s = stuck.t - progress - facts.starved_s(progress, stuck.t)
     late_s = max(quiet_s, _NOTABLE_STARVATION * facts.launch.time_limit_s)
-    return facts.excuse("time_limit", 0.0, stuck.t, late_s)
+    return facts.starvation("time_limit", 0.0, stuck.t, late_s)

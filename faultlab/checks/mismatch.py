@@ -139,13 +139,13 @@ def _portions(call: Call, prefix: str, size: int) -> list[int] | None:
 def _exchange(facts: LaunchFacts, calls: list[Call]) -> list[_Aspect]:
     """Portions may differ, so long as each receiver expects what its sender sends."""
     size = calls[0].group.size if calls[0].group else 0
-    seats = [
+    indexed = [
         (index, call) for call in calls if (index := facts.order.index(call)) is not None and index < size
     ]
     expected = {call: _portions(call, "out_", size) for call in calls}
-    for source, sender in seats:
+    for source, sender in indexed:
         sent = _portions(sender, "", size)
-        for target, receiver in seats:
+        for target, receiver in indexed:
             wanted = expected[receiver]
             if sent and wanted and source != target and sent[target] != wanted[source]:
                 words = {

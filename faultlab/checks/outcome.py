@@ -7,7 +7,7 @@ from math import inf
 from typing import NamedTuple
 
 from faultlab.checks.analysis import endings, hidden_errors
-from faultlab.checks.analysis.activity import is_shutting_down, struck
+from faultlab.checks.analysis.activity import fault_activity, is_shutting_down
 from faultlab.checks.analysis.blame import NOBODY, blame, last_failure, open_waits
 from faultlab.checks.analysis.delays import Start, within_start
 from faultlab.checks.analysis.facts import LaunchFacts, Results, grouped
@@ -42,8 +42,8 @@ class _Wrong(NamedTuple):
 
 
 def check(facts: LaunchFacts) -> Results:
-    excuse = _starved_timeout(facts)
-    as_written = facts.played_out and not excuse
+    starvation = _starved_timeout(facts)
+    as_written = facts.played_out and not starvation
     wrong, unseen = [], []
     for process in facts.ranks:
         end = process.exit
@@ -52,12 +52,14 @@ def check(facts: LaunchFacts) -> Results:
             unseen += [process] * (unexplained and facts.launch.finished)
             continue
         unharmed = (process.leaving or end).t < facts.harm_s
-        expected = _fault_with(facts, process, end, as_written=as_written, strict=unharmed and not excuse)
+        expected = _unmet_ending(
+            facts, process, end, as_written=as_written, strict=unharmed and not starvation
+        )
         if expected is not None:
             wrong.append(_Wrong(process, end, expected))
         elif _is_unseen(facts, process, end):
             unseen.append(process)
-    if not excuse:
+    if not starvation:
         wrong += [_Wrong(process, end, "") for process, end in hidden_errors.replaced_attempts(facts)]
     for errors in grouped(hidden_errors.on_side_threads(facts), lambda one: (one[2].type, one[2].site)):
         yield _side_thread_finding(facts, errors)
@@ -65,15 +67,15 @@ def check(facts: LaunchFacts) -> Results:
         yield _finding(facts, alike)
     if unseen:
         yield f"the exit status of {describe_ranks(unseen)} could not be observed"
-    if excuse:
-        yield excuse
+    if starvation:
+        yield starvation
         return
     yield from _commands(facts)
     if as_written:
         yield from _stated_extras(facts)
 
 
-def _fault_with(
+def _unmet_ending(
     facts: LaunchFacts, process: Process, end: Exit, *, as_written: bool, strict: bool
 ) -> str | None:
     """None if the ending is acceptable; or else what was stated instead, which may be nothing."""
@@ -109,7 +111,7 @@ def _starved_timeout(facts: LaunchFacts) -> str | None:
     # Where the late peer never came, there is no telling by how much it was late.
     known = halves and len(arrivals) == len(halves) and max(arrivals) > end
     late_s = max(arrivals) - end if known else (end - wait.start) / 2
-    return facts.excuse(f"the timeout of {call_at(wait.call)}", wait.start, end, late_s)
+    return facts.starvation(f"the timeout of {call_at(wait.call)}", wait.start, end, late_s)
 
 
 def _site(process: Process) -> Site | None:
@@ -150,15 +152,15 @@ def _finding(facts: LaunchFacts, alike: list[_Wrong]) -> Finding:
     # A rank that dials a stale address is not waiting for the peer that has yet to publish its own.
     stale = wait is not None and failed and read_stale_keys(facts, wait)
     diagnosis = blame(facts, [wait.call for wait in waits], t) if failed and not stale else NOBODY
-    own_doing = not (failed or by_launcher)
+    is_own_fault = not (failed or by_launcher)
     calls = [one.call for wrong in alike if (one := _last_wait(facts, wrong.process, wrong.end))]
     effect = f"{describe_ranks(processes)} {_ending(process, end, wait)}"
     if by_launcher:
         effect += ", ended by the launcher"
     if process not in facts.asked:
         effect += ", and was restarted"
-    hits = facts.hits(process) if own_doing and facts.is_victim(process) else []
-    cause = struck(facts, hits[-1], process).of([process]) if hits else diagnosis.cause()
+    hits = facts.hits(process) if is_own_fault and facts.is_victim(process) else []
+    cause = fault_activity(facts, hits[-1], process).of([process]) if hits else diagnosis.cause()
     cause = "the store held a stale address" if stale else cause
     at_exit = end.signal == "SIGABRT" and is_shutting_down(process, end.t)
     return facts.finding(
@@ -166,12 +168,12 @@ def _finding(facts: LaunchFacts, alike: list[_Wrong]) -> Finding:
         "; ".join(filter(None, [cause, effect])) + _instead(first),
         t=t,
         processes=processes,
-        culprits=processes if own_doing else diagnosis.culprits,
+        culprits=processes if is_own_fault else diagnosis.culprits,
         calls=calls + diagnosis.calls,
         op=wait.op if wait else "",
         site=_site(process) or (wait.call.site if wait else None),
         kind=_kind(first),
-        detail=diagnosis.lines + ([] if failed else _last_words(process)),
+        detail=diagnosis.lines + ([] if failed else _last_output(process)),
         hint=_ABORT_AT_EXIT
         if at_exit and process.leaving and process.leaving.alive
         else hint(facts, waits, diagnosis),
@@ -208,7 +210,7 @@ def _instead(wrong: _Wrong) -> str:
     return f" (expected: {wrong.expected})" if wrong.expected else ""
 
 
-def _last_words(process: Process) -> list[str]:
+def _last_output(process: Process) -> list[str]:
     if process.error:
         text = process.error.traceback
     else:
@@ -238,7 +240,7 @@ def _commands(facts: LaunchFacts) -> Results:
             processes=processes,
             culprits=processes,
             kind=f"launcher {exit_text(end)}",
-            detail=_last_words(first),
+            detail=_last_output(first),
         )
 
 
@@ -283,7 +285,7 @@ def _within(facts: LaunchFacts) -> Results:
     if timed and not starts:
         yield "`within` had nothing to count from: there was no fault"
         return
-    late, cut_short, excuses = [], [], []
+    late, cut_short, starved = [], [], []
     for process, allowed_s in timed.items():
         end = facts.gone_at(process)
         late_s = end - starts[process].t - allowed_s
@@ -293,10 +295,10 @@ def _within(facts: LaunchFacts) -> Results:
                 continue
             late_s = max(late_s, allowed_s / 2)  # it never left by itself, so the miss is unknown
         if late_s > 0:
-            doubt = facts.excuse("`within`", starts[process].t, end, late_s)
-            excuses += [doubt] if doubt else []
-            late += [] if doubt else [process]
-    yield from excuses[:1]
+            reason = facts.starvation("`within`", starts[process].t, end, late_s)
+            starved += [reason] if reason else []
+            late += [] if reason else [process]
+    yield from starved[:1]
     if cut_short:
         yield f"`within` had not run out when faultlab ended {describe_ranks(cut_short)}"
     for alike in grouped(late, timed.__getitem__):
@@ -313,7 +315,7 @@ def _too_late(facts: LaunchFacts, late: list[Process], start: Start, allowed_s: 
     diagnosis = blame(facts, [wait.call] if wait else [], moment)
     return facts.finding(
         "outcome",
-        f"{describe_ranks(late)} {lingered} after {struck(facts, fault, hit[0]).of(hit, where=False)} "
+        f"{describe_ranks(late)} {lingered} after {fault_activity(facts, fault, hit[0]).of(hit, where=False)} "
         f"(allowed: {limit(allowed_s)})",
         t=start.t + allowed_s,
         processes=late,

@@ -26,14 +26,14 @@ def check(facts: LaunchFacts) -> Results:
         return
     if not facts.launch.waits:
         yield "unblocked_within had nothing to time: no process waited for anything"
-    late, excuses = [], []
+    late, starved = [], []
     for one in overdue(facts, allowed_s):
         end, late_s = facts.end_of(one.wait), one.blocked_s - allowed_s
-        if doubt := facts.excuse("unblocked_within", one.since, end, late_s):
-            excuses.append(doubt)
+        if reason := facts.starvation("unblocked_within", one.since, end, late_s):
+            starved.append(reason)
         else:
             late.append(one)
-    yield from excuses[:1]
+    yield from starved[:1]
     for alike in grouped(late, lambda one: (one.wait.op, one.wait.call.site)):
         yield _finding(facts, alike, allowed_s)
 

@@ -67,23 +67,23 @@ class Values:
 
     def __init__(self, facts: LaunchFacts) -> None:
         self._facts = facts
-        struck = {p.launcher for p in facts.launch.processes if p.role == "launcher" and facts.is_victim(p)}
-        self._spared = [p for p in facts.ranks if not facts.is_victim(p) and p.launcher not in struck]
+        hit = {p.launcher for p in facts.launch.processes if p.role == "launcher" and facts.is_victim(p)}
+        self._survivors = [p for p in facts.ranks if not facts.is_victim(p) and p.launcher not in hit]
         # A victim that got over its fault and finished is judged on the values that it has.
         finished = [p for p in facts.ranks if p.exit and not p.exit.ended_as and is_clean(p, p.exit)]
-        self.ranks = list(dict.fromkeys(self._spared + finished))
+        self.ranks = list(dict.fromkeys(self._survivors + finished))
         self._values = {process: values_of(facts.scenario, process) for process in self.ranks}
 
     def held(self, name: str) -> Held:
         return {
             process: values[name]
             for process, values in self._values.items()
-            if name in values and (values[name] is not None or process in self._spared)
+            if name in values and (values[name] is not None or process in self._survivors)
         }
 
     def lacking(self, name: str) -> list[Process]:
         held = self.held(name)
-        return [process for process in self._spared if process not in held] if held else self.ranks
+        return [process for process in self._survivors if process not in held] if held else self.ranks
 
     def finding(
         self, check: str, message: str, kind: str, ranks: list[Process], culprits: list[Process]
@@ -123,9 +123,9 @@ def check(facts: LaunchFacts) -> Results:
 
 
 def versions(held: Held) -> str:
-    camps = sorted(grouped(held, lambda process: canonical(held[process])), key=len)
-    said = [f"{quoted(held[camp[0]])} on {describe_ranks(camp)}" for camp in camps[:_MOST_VERSIONS]]
-    return listed(said + ["otherwise on others"] * (len(camps) > _MOST_VERSIONS))
+    sides = sorted(grouped(held, lambda process: canonical(held[process])), key=len)
+    said = [f"{quoted(held[side[0]])} on {describe_ranks(side)}" for side in sides[:_MOST_VERSIONS]]
+    return listed(said + ["otherwise on others"] * (len(sides) > _MOST_VERSIONS))
 
 
 def _bounds(values: Values, name: str, held: Held, wanted: ValueExpect) -> Results:
@@ -170,10 +170,10 @@ def _number(value: Any) -> float:
 
 
 def _agreement(values: Values, name: str, held: Held) -> Results:
-    camps = sorted(grouped(held, lambda process: canonical(held[process])), key=len)
+    sides = sorted(grouped(held, lambda process: canonical(held[process])), key=len)
     if why := why_incomparable(name, held.values()):
         yield f"`agree` had nothing to compare: {why}"
-    elif len(camps) > 1:
-        minority = [p for camp in camps[:-1] for p in camp] if len(camps[-1]) > len(camps[-2]) else []
+    elif len(sides) > 1:
+        minority = [p for side in sides[:-1] for p in side] if len(sides[-1]) > len(sides[-2]) else []
         message = f"the ranks disagree on {quoted(name)}: {versions(held)}"
         yield values.finding("values", message, f"{name} differs", list(held), minority)

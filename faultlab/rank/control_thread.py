@@ -38,7 +38,7 @@ class ControlThread:
         answer = None
         try:
             while order := self._next_order(answer):
-                answer = self._obey(order)
+                answer = self._carry_out(order)
         finally:
             self._gone.set()
 
@@ -58,7 +58,7 @@ class ControlThread:
             with contextlib.suppress(OSError, AttributeError):
                 self._line.close()  # type: ignore[union-attr]
 
-    def _obey(self, order: Message) -> Message | None:
+    def _carry_out(self, order: Message) -> Message | None:
         if tap.observer is not self._recorder:
             return None
         if order["order"] == "probe":

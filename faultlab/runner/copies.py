@@ -134,9 +134,9 @@ class PrivateCopy:
         self._rules_file = os.path.relpath(copy.with_name(_RULES_FILE), self.workdir)
 
     @contextlib.contextmanager
-    def guarded(self, host: ProcessTree) -> Iterator[None]:
-        """Ends the run as soon as a process waits to write a linked file. The host must then be closed."""
-        with self._leases.watched(host.interrupt):
+    def guarded(self, tree: ProcessTree) -> Iterator[None]:
+        """Ends the run as soon as a process waits to write a linked file. The tree must then be closed."""
+        with self._leases.watched(tree.interrupt):
             yield
         if self._leases.wanted():
             raise NeedsLargerCopy

@@ -29,7 +29,7 @@ class Activity(NamedTuple):
         return f"{describe_ranks(processes)} {what}{self.where * where}"
 
 
-def struck(facts: LaunchFacts, firing: Firing, process: Process) -> Activity:
+def fault_activity(facts: LaunchFacts, firing: Firing, process: Process) -> Activity:
     fault, call = facts.fault(firing), firing.call
     what, replaces = with_keys(fault.action.wording, fault), fault.effect.replaces_call
     if replaces == "skip":

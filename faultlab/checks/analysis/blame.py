@@ -11,7 +11,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from faultlab.c10d.errors import is_refusal
-from faultlab.checks.analysis.activity import Activity, last_call, struck, unprompted
+from faultlab.checks.analysis.activity import Activity, fault_activity, last_call, unprompted
 from faultlab.checks.analysis.blockers import Blocker, blockers, is_gone
 from faultlab.checks.analysis.facts import LaunchFacts, grouped
 from faultlab.checks.words import call_at, describe_ranks, listed
@@ -111,9 +111,9 @@ def blame(facts: LaunchFacts, calls: Iterable[Call], t: float, *, busy: Iterable
     # A waiter that nobody waits for is no root, even if the history does not say what held it.
     awaited = {node for step in graph.steps.values() for node in step.on}
     ends = [node for node, step in graph.steps.items() if not step.on and node in awaited]
-    cycle, knot = graph.deadlock()
-    faulted = [node for node in knot if facts.hits(node.process, node.t)]
-    nodes = ends + (faulted or knot) + [_Node(process, t) for process in busy]
+    cycle, deadlocked = graph.deadlock()
+    faulted = [node for node in deadlocked if facts.hits(node.process, node.t)]
+    nodes = ends + (faulted or deadlocked) + [_Node(process, t) for process in busy]
     roots = {root.process: root for root in reversed([graph.root(node) for node in nodes])}
     ordered = sorted(roots.values(), key=lambda root: (root.firing is None, root.process.id))
     return Diagnosis(ordered, [] if faulted else cycle, graph.lines())
@@ -169,7 +169,7 @@ class _Graph:
         facts, (process, t, link) = self._facts, node
         others = [hit for hit in facts.hits(process, t) if not facts.fault(hit).is_network]
         if firing := link or facts.stop_at(process, t) or self._harm(node) or next(reversed(others), None):
-            return Root(process, struck(facts, firing, process), firing.call, firing)
+            return Root(process, fault_activity(facts, firing, process), firing.call, firing)
         call = self.steps[node].call if node in self.steps else None
         return Root(process, unprompted(facts, process, t, call), call or last_call(process, t))
 
@@ -177,16 +177,16 @@ class _Graph:
         """A cycle from which no root can be reached, and every node that is knotted up with one."""
         tied = set(self.steps) - self._leading_to([node for node, step in self.steps.items() if not step.on])
         cycle: list[Process] = []
-        knot: list[_Node] = []
+        deadlocked: list[_Node] = []
         while tied:
             node = next(node for node in self.steps if node in tied)
             # Descend until all that a node waits for wait for it in turn.
             while beyond := self._reached_from(node) - self._leading_to([node]):
                 node = next(node for node in self.steps if node in beyond)
-            knot += self._reached_from(node)
+            deadlocked += self._reached_from(node)
             cycle = cycle or self._cycle_from(node)
             tied -= self._leading_to([node])
-        return cycle, knot
+        return cycle, deadlocked
 
     def _reached_from(self, start: _Node) -> set[_Node]:
         return _closure([start], {node: step.on for node, step in self.steps.items()})

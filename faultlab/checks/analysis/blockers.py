@@ -37,10 +37,10 @@ def is_gone(process: Process, t: float) -> bool:
 
 
 def _is_out(facts: LaunchFacts, process: Process, t: float) -> bool:
-    return is_gone(process, t) or _is_struck(facts, process, t)
+    return is_gone(process, t) or _is_stopped_by_fault(facts, process, t)
 
 
-def _is_struck(facts: LaunchFacts, process: Process, t: float) -> bool:
+def _is_stopped_by_fault(facts: LaunchFacts, process: Process, t: float) -> bool:
     """A fault holds the process, or has ended it."""
     if facts.stop_at(process, t):
         return True
@@ -54,8 +54,8 @@ def _each(processes: Iterable[Process]) -> list[Blocker]:
 
 def _likeliest(facts: LaunchFacts, candidates: list[Process], t: float) -> list[Blocker]:
     """Of several processes, any one of which could have ended a wait."""
-    struck = [process for process in candidates if _is_struck(facts, process, t)]
-    return _each(struck or [process for process in candidates if not is_gone(process, t)] or candidates)
+    faulted = [process for process in candidates if _is_stopped_by_fault(facts, process, t)]
+    return _each(faulted or [process for process in candidates if not is_gone(process, t)] or candidates)
 
 
 def _of_operation(facts: LaunchFacts, call: Call, t: float) -> list[Blocker]:
@@ -65,24 +65,24 @@ def _of_operation(facts: LaunchFacts, call: Call, t: float) -> list[Blocker]:
     halves = {peer: facts.order.counterpart(call, peer, t) for peer in peers}
     unfinished = [half for half in halves.values() if half and not _is_through(half, t)]
     absent = [peer for peer, half in halves.items() if half is None]
-    struck = [half.process for half in unfinished if _is_struck(facts, half.process, t)]
-    if not (absent or struck) and (elsewhere := _in_other_operations(call, unfinished)) is not None:
+    faulted = [half.process for half in unfinished if _is_stopped_by_fault(facts, half.process, t)]
+    if not (absent or faulted) and (elsewhere := _in_other_operations(call, unfinished)) is not None:
         return elsewhere
     return (
-        _each(absent + struck)
+        _each(absent + faulted)
         or _bad_links(facts, [call.process, *peers], t)
         or _dropped_out(unfinished, t)
-        or _each(peer for peer in peers if _is_struck(facts, peer, t))
+        or _each(peer for peer in peers if _is_stopped_by_fault(facts, peer, t))
         or _bad_links(facts, [call.process, *peers], t, states=("slow",))
     )
 
 
 def _in_other_operations(call: Call, halves: list[Call]) -> list[Blocker] | None:
-    """None unless operations collide. A majority waits for the rest; equal camps wait for each other."""
-    camps = Counter(half.op for half in [call, *halves])
-    if len(camps) == 1 or call.op not in COLLECTIVES:
+    """None unless operations collide. A majority waits for the rest; equal sides wait for each other."""
+    sides = Counter(half.op for half in [call, *halves])
+    if len(sides) == 1 or call.op not in COLLECTIVES:
         return None
-    outvoted = camps[call.op] < max(camps.values())
+    outvoted = sides[call.op] < max(sides.values())
     return [] if outvoted else _each(half.process for half in halves if half.op != call.op)
 
 
@@ -141,21 +141,21 @@ def _of_creation(facts: LaunchFacts, call: Call, t: float) -> list[Blocker]:
     if call.group is None:
         peers = _by_number(facts, call.process, range(call.process.world_size or 0), t)
         return _each(peer for peer in peers if _is_out(facts, peer, t) or not _is_in(peer, call, t))
-    seated = {index: member for index, member in call.group.members.items() if member.t <= t}
+    joined = {index: member for index, member in call.group.members.items() if member.t <= t}
     ranks = next(member.ranks for member in call.group.members.values() if member.process is call.process)
     later = [member.process for member in call.group.members.values() if member.t > t]
     never = [rank for index, rank in enumerate(ranks) if index not in call.group.members]
-    others = [member.process for member in seated.values() if member.process is not call.process]
-    struck = [process for process in others if _is_struck(facts, process, t)]
+    others = [member.process for member in joined.values() if member.process is not call.process]
+    faulted = [process for process in others if _is_stopped_by_fault(facts, process, t)]
     return (
-        _each(later + _by_number(facts, call.process, never, t) + struck)
+        _each(later + _by_number(facts, call.process, never, t) + faulted)
         or _bad_links(facts, [call.process, *others], t)
         or _each(process for process in others if is_gone(process, t))
-        or _each(m.process for m in seated.values() if m.process in others and _has_tried_anew(m.call, t))
+        or _each(m.process for m in joined.values() if m.process in others and _has_retried(m.call, t))
     )
 
 
-def _has_tried_anew(creation: Call | None, t: float) -> bool:
+def _has_retried(creation: Call | None, t: float) -> bool:
     """Whether its process has left this group's init for another."""
     later = (call for call in creation.process.calls if creation.t < call.t <= t) if creation else ()
     return any(call.op == "init" for call in later)

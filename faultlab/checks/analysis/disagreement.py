@@ -10,7 +10,7 @@ from faultlab.checks.hints.mismatches import clash_hint
 from faultlab.checks.words import at, call_at, clipped, describe_ranks, listed
 from faultlab.history.model import Call
 
-_MOST_CAMPS = 3  # in one sentence
+_MOST_SIDES = 3  # in one sentence
 
 
 def disagreement(
@@ -24,22 +24,22 @@ def disagreement(
 ) -> Finding:
     """The culprits are those whom a fault made leave a call out, or else the minority, or none on a tie."""
     calls = sorted(versions, key=lambda call: call.process.id)
-    camps = sorted(grouped(calls, versions.__getitem__), key=len)
+    sides = sorted(grouped(calls, versions.__getitem__), key=len)
     own = {call.process: call for call in calls}
     gaps = [gap for gap in omitted if gap.process in own and gap.t < own[gap.process].t]
     skippers = {gap.process for gap in gaps}
     if 0 < len(skippers) < len(calls):
         culprits = list(skippers)
-        camps.sort(key=lambda camp: camp[0].process not in skippers)
+        sides.sort(key=lambda side: side[0].process not in skippers)
         cause = f"{describe_ranks(skippers)} left out {call_at(gaps[0])}; then "
     else:
-        minority = camps[:-1] if len(camps[-1]) > len(camps[-2]) else []
-        culprits, gaps, cause = [call.process for camp in minority for call in camp], [], ""
+        minority = sides[:-1] if len(sides[-1]) > len(sides[-2]) else []
+        culprits, gaps, cause = [call.process for side in minority for call in side], [], ""
     said = [
-        f"{describe_ranks(c.process for c in camp)} issued {clipped(versions[camp[0]])}{at(camp[0].site)}"
-        for camp in camps
+        f"{describe_ranks(c.process for c in side)} issued {clipped(versions[side[0]])}{at(side[0].site)}"
+        for side in sides
     ]
-    rest = said[1:] if len(said) <= _MOST_CAMPS else ["others differed too", said[-1]]
+    rest = said[1:] if len(said) <= _MOST_SIDES else ["others differed too", said[-1]]
     first = min(calls, key=lambda call: (call.op, str(call.site)))
     return facts.finding(
         "mismatch",
@@ -51,6 +51,6 @@ def disagreement(
         op=first.op,
         site=first.site,
         kind=aspect,
-        detail=said if len(said) > _MOST_CAMPS else (),
+        detail=said if len(said) > _MOST_SIDES else (),
         hint=hint or (clash_hint(calls) if aspect in ("operation", "shape") else None),
     )

@@ -21,7 +21,7 @@ from faultlab.scenario import Fault, RankExpect, Scenario
 
 T = TypeVar("T")
 
-Results = Iterator[Finding | str]  # a string is a doubt
+Results = Iterator[Finding | str]  # a string is a reason
 
 _MOST_CALLS = 256  # of one finding's evidence
 _NOTHING = RankExpect.model_construct()
@@ -194,7 +194,7 @@ class LaunchFacts:
     def starved_s(self, start: float, end: float) -> float:
         return _covered_s(self.launch.starved, start, end)
 
-    def excuse(self, deadline: str, start: float, end: float, late_s: float) -> str | None:
+    def starvation(self, deadline: str, start: float, end: float, late_s: float) -> str | None:
         """The doubt, if the machine kept processes from running for as long as a deadline was missed by."""
         starved_s = self.starved_s(start, end)
         if not starved_s or starved_s < late_s:

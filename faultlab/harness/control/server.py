@@ -25,7 +25,7 @@ class ControlServer:
         self.answers: dict[Child, Message] = {}  # to the latest probe
         self._context, self._loop = context, context.loop
         self._listener = wire.listen(os.path.join(context.folder, CONTROL_SOCKET))
-        self._lines: set[Wire] = set()
+        self._connections: set[Wire] = set()
         self._control_threads: dict[Child, Wire] = {}
         self._orders: defaultdict[Child, deque[Message]] = defaultdict(deque)
         self._ready: dict[Child, Wire | None] = {}
@@ -49,54 +49,54 @@ class ControlServer:
             child for child in self._context.table.all if child.role == "rank" and child not in self._ready
         ]
         if not missing or any(child.stopped or not child.live for child in missing):
-            for child, line in self._ready.items():
+            for child, connection in self._ready.items():
                 self._ready[child] = None
-                if line:
-                    self._answer(line, {})
+                if connection:
+                    self._answer(connection, {})
 
     def close(self) -> None:
-        for line in list(self._lines):
-            self._drop(line)
+        for connection in list(self._connections):
+            self._drop(connection)
         self._loop.unwatch(self._listener.fileno())
         self._listener.close()
 
     def _accept(self) -> None:
-        line = Wire(self._listener.accept()[0])
-        self._lines.add(line)
-        self._loop.watch(line.fileno(), lambda: self._read(line))
+        connection = Wire(self._listener.accept()[0])
+        self._connections.add(connection)
+        self._loop.watch(connection.fileno(), lambda: self._read(connection))
 
-    def _read(self, line: Wire) -> None:
+    def _read(self, connection: Wire) -> None:
         try:
-            requests = line.read()
+            requests = connection.read()
         except EOFError:
-            self._drop(line)
+            self._drop(connection)
             return
         for request in requests:
             if request["ask"] == "order":
-                self._on_control_thread(self._context.table.all[request["p"]], request, line)
+                self._on_control_thread(self._context.table.all[request["p"]], request, connection)
             elif request["ask"] == "ready":
-                self._ready[self._context.table.all[request["p"]]] = line
+                self._ready[self._context.table.all[request["p"]]] = connection
             else:
-                self._answer(line, self.handlers[request["ask"]](request) or {})
+                self._answer(connection, self.handlers[request["ask"]](request) or {})
 
-    def _on_control_thread(self, child: Child, request: Message, line: Wire) -> None:
+    def _on_control_thread(self, child: Child, request: Message, connection: Wire) -> None:
         child.control_thread = request["thread"]
         if request["answer"]:
             self.answers[child] = request["answer"]
-        self._control_threads[child] = line
+        self._control_threads[child] = connection
         self._deliver(child)
 
     def _deliver(self, child: Child) -> None:
         if self._orders[child] and child in self._control_threads:
             self._answer(self._control_threads.pop(child), self._orders[child].popleft())
 
-    def _answer(self, line: Wire, message: Message) -> None:
+    def _answer(self, connection: Wire, message: Message) -> None:
         with contextlib.suppress(OSError):  # it may have been killed for asking
-            line.send(**message)
-        self._drop(line)
+            connection.send(**message)
+        self._drop(connection)
 
-    def _drop(self, line: Wire) -> None:
-        if line in self._lines:
-            self._lines.remove(line)
-            self._loop.unwatch(line.fileno())
-            line.close()
+    def _drop(self, connection: Wire) -> None:
+        if connection in self._connections:
+            self._connections.remove(connection)
+            self._loop.unwatch(connection.fileno())
+            connection.close()

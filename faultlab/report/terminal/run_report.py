@@ -133,7 +133,7 @@ def _more(number: int, noun: str, indent: str = "") -> Block:
 
 def _doubts(judgement: Judgement) -> Block:
     doubts = further_doubts(judgement)
-    lines = [line for doubt in doubts[:_MOST_FINDINGS] for line in _lines(f"also: {doubt}", "yellow")]
+    lines = [line for reason in doubts[:_MOST_FINDINGS] for line in _lines(f"also: {reason}", "yellow")]
     lines += _more(len(doubts) - _MOST_FINDINGS, "more reason")
     if judgement.verdict == "invalid":
         lines.append(Text("No check failed, but this run proves nothing, so it does not count as passed."))
