@@ -14,7 +14,7 @@ _STOCK_ABORT = "torch's own abort wakes no gloo waiter. faultlab.recovery.abort 
 def check(facts: LaunchFacts) -> Results:
     waiters = _waiters(facts)
     if not waiters and "abort_within" in facts.expect.model_fields_set:
-        why = "no abort met a waiter" if facts.launch.aborts else "nothing was aborted"
+        why = "no thread was waiting at any abort" if facts.launch.aborts else "nothing was aborted"
         yield f"abort_within had nothing to time: {why}"
     allowed_s = facts.expect.abort_within
     late, starved = [], []
@@ -22,13 +22,15 @@ def check(facts: LaunchFacts) -> Results:
         late_s = facts.blocked_s(wait, abort.t) - allowed_s
         if late_s > 0:
             reason = facts.starvation("abort_within", max(abort.t, wait.start), facts.end_of(wait), late_s)
-            starved += [reason] if reason else []
-            late += [] if reason else [wait]
+            if reason:
+                starved.append(reason)
+            else:
+                late.append(wait)
     yield from starved[:1]
     for waits in grouped(late, lambda wait: (wait.op, wait.call.site)):
         worst = max(waits, key=lambda wait: facts.blocked_s(wait, waiters[wait].t))
         blocked = measured(facts.blocked_s(worst, waiters[worst].t))
-        least = "at least " * (worst.end is None)
+        least = "at least " if worst.end is None else ""
         trouble = (
             f"stayed blocked in {call_at(worst.call)} for {least}{blocked} (allowed: {limit(allowed_s)})"
         )
@@ -41,7 +43,7 @@ def check(facts: LaunchFacts) -> Results:
 
 
 def _waiters(facts: LaunchFacts) -> dict[Wait, Abort]:
-    """Each wait that an abort met or that began on an aborted group, with the first such abort."""
+    """Each wait that was open at an abort or began on an aborted group, with the first such abort."""
     waiters: dict[Wait, Abort] = {}
     first: dict[tuple[Process, Group | None], Abort] = {}
     for abort in reversed(facts.launch.aborts):

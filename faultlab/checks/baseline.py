@@ -136,7 +136,7 @@ def _compare(values: Values, name: str, reference: dict[_Number, Any]) -> Result
     if lacking := [process for process in values.lacking(name) if _number(process) in reference]:
         yield values.missing("baseline", name, lacking)
     elif not expected:
-        yield f"same_as_baseline had no subject: no rank that has {quoted(name)} without faults survived"
+        yield f"same_as_baseline had no value: no rank that has {quoted(name)} without faults survived"
     if differing := [process for process in expected if canonical(held[process]) != expected[process]]:
         without = reference.get(_number(differing[0]), next(iter(reference.values())))
         found = versions({process: held[process] for process in differing})

@@ -26,7 +26,7 @@ def check(facts: LaunchFacts) -> Results:
     judged = ("forced", "ordinary") if always else ("forced",)
     left = [(p, p.leaving) for p in facts.launch.ranks if p.leaving and p.leaving.how in judged]
     if always and not left:
-        yield "`cleanup: always` had nothing to look at: no rank was seen to leave by itself"
+        yield "`cleanup: always` had nothing to check: no rank was seen to leave by itself"
     unclean = [(process, leaving) for process, leaving in left if leaving.alive]
     for alike in grouped(unclean, lambda one: (_kind(one[1]), one[1].site)):
         yield _finding(facts, alike)
@@ -87,9 +87,9 @@ def _destroyed_all(process: Process) -> bool:
 
 def _alive(census: Census) -> str:
     parts = [name if count == 1 else f"{count} x {name}" for name, count in Counter(census.threads).items()]
-    evidence = [f"threads {', '.join(parts)}"] * bool(parts) + [counted(census.sockets, "socket")] * bool(
-        census.sockets
-    )
+    evidence = [f"threads {', '.join(parts)}"] if parts else []
+    if census.sockets:
+        evidence.append(counted(census.sockets, "socket"))
     is_group = any("tcpstore" not in name for name in census.threads) or not census.stores
     group = [f"a process group ({'; '.join(evidence)})"] if is_group else []
     return listed([*group, *census.stores])

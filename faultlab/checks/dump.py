@@ -19,7 +19,9 @@ def check(facts: LaunchFacts) -> Results:
     bad = [(process, process.dump) for process in asked if process.dump and process.dump.state != "whole"]
     for alike in grouped(bad, lambda one: one[1].state):
         processes, dump = [process for process, _ in alike], alike[0][1]
-        paths = dump.path + " and the like" * any(other.path != dump.path for _, other in alike)
+        paths = (
+            dump.path if all(other.path == dump.path for _, other in alike) else f"{dump.path} and the like"
+        )
         yield facts.finding(
             "dump",
             f"{describe_ranks(processes)} ended with {_LACKS[dump.state]} at {paths}",

@@ -15,7 +15,7 @@ class Finding:
     check: str
     launch: int  # from 1
     message: str  # one sentence, cause first
-    ranks: tuple[int, ...] = ()  # who suffered
+    ranks: tuple[int, ...] = ()  # the ranks that it affected
     culprits: tuple[int, ...] = ()  # who caused it
     t: float = 0.0  # when the trouble began, in seconds since the start of the launch
     processes: tuple[Process, ...] = ()
@@ -33,4 +33,4 @@ class Judgement:
 
     verdict: Literal["pass", "fail", "invalid"]
     findings: tuple[Finding, ...] = ()  # the first cause first
-    doubts: tuple[str, ...] = ()  # why nothing was proved
+    doubts: tuple[str, ...] = ()  # why the run is invalid

@@ -63,7 +63,7 @@ def check(facts: LaunchFacts) -> Results:
 
 def _until(facts: LaunchFacts, stuck: Stuck) -> str:
     time_limit = f"the time limit of {limit(facts.launch.time_limit_s)}"
-    return f"with nothing to end that before {time_limit}" if stuck.early else f"at {time_limit}"
+    return f"and could not continue before {time_limit}" if stuck.early else f"at {time_limit}"
 
 
 def _starved(facts: LaunchFacts, stuck: Stuck) -> str | None:

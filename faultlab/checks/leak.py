@@ -20,7 +20,7 @@ def check(facts: LaunchFacts) -> Results:
         yield _processes(facts, leaks)
     files = facts.launch.store_files
     if facts.expect.store_removed and not files:
-        yield "store_removed had nothing to look at: no FileStore was created; set `store: file`"
+        yield "store_removed had nothing to check: no FileStore was created; set `store: file`"
     abrupt = any(map(_died_abruptly, facts.launch.ranks))
     for path in (path for path, left in files.items() if left):
         if facts.expect.store_removed or not (abrupt or _released_by_all(facts, path)):

@@ -35,7 +35,7 @@ def check(facts: LaunchFacts) -> Results:
 
 
 def _breakages(facts: LaunchFacts) -> dict[Group | None, float]:
-    """When each group first failed or lost a member. What error handlers issue after that meets nobody."""
+    """When each group first failed or lost a member. Calls that error handlers issue later are not paired."""
     first: dict[Group | None, float] = {}
     for group, t in _harms(facts):
         first[group] = min(t, first.get(group, t))
@@ -72,7 +72,7 @@ def _first_clash(facts: LaunchFacts, group: Group, broken_at: float) -> Finding 
         for name, say in _aspects(facts, met) if len(met) > 1 else ():
             versions = {say(call) for call in met} - {None}
             if len(versions) > 1:
-                # Latecomers met nobody, but they show what most of the group meant to do.
+                # Late calls were paired with none, but they show what most of the group meant to do.
                 voters = [call for call in calls if say(call) in versions]
                 return disagreement(
                     facts,

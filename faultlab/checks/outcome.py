@@ -49,7 +49,8 @@ def check(facts: LaunchFacts) -> Results:
         end = process.exit
         if end is None or end.ended_as:
             unexplained = end is None or (end.ended_as == "over" and not facts.stopped_indefinitely(process))
-            unseen += [process] * (unexplained and facts.launch.finished)
+            if unexplained and facts.launch.finished:
+                unseen.append(process)
             continue
         unharmed = (process.leaving or end).t < facts.harm_s
         expected = _unmet_ending(
@@ -96,7 +97,7 @@ def _is_unseen(facts: LaunchFacts, process: Process, end: Exit) -> bool:
 
 
 def _starved_timeout(facts: LaunchFacts) -> str | None:
-    """The doubt, if all the trouble began with a timeout that the machine is to blame for."""
+    """A reason for `invalid`, if the first failure was a timeout that CPU starvation explains."""
     if not facts.launch.starved:
         return None
     failed = (wait for wait in facts.launch.waits if wait.ended == "raised" and wait.process.role == "rank")
@@ -124,7 +125,9 @@ def _kind(wrong: _Wrong) -> str:
     """A launcher may or may not get to a rank that is already on its way out."""
     error, end = wrong.process.error, wrong.end
     crashed = end.signal and end.signal not in ("SIGTERM", "SIGINT", "SIGKILL")
-    return kind_of(error) + f", {end.signal}" * bool(crashed) if error else exit_text(end)
+    if error is None:
+        return exit_text(end)
+    return f"{kind_of(error)}, {end.signal}" if crashed else kind_of(error)
 
 
 def _last_wait(facts: LaunchFacts, process: Process, end: Exit) -> Wait | None:
@@ -149,7 +152,7 @@ def _finding(facts: LaunchFacts, alike: list[_Wrong]) -> Finding:
     waits = [wait] if wait else []
     by_launcher = endings.ended_by_launcher(facts, process) and not facts.is_victim(process)
     failed = wait is not None and wait.end is not None
-    # A rank that dials a stale address is not waiting for the peer that has yet to publish its own.
+    # A rank that connects to a stale address is not waiting for the peer that has yet to publish its own.
     stale = wait is not None and failed and read_stale_keys(facts, wait)
     diagnosis = blame(facts, [wait.call for wait in waits], t) if failed and not stale else NOBODY
     is_own_fault = not (failed or by_launcher)
@@ -266,7 +269,7 @@ def _subjects(facts: LaunchFacts) -> Iterator[str]:
                 if isinstance(selector, int)
                 else f"there were no {selector}"
             )
-            yield f"expect.ranks.{selector} had no subject: {why if facts.ranks else 'no rank appeared'}"
+            yield f"expect.ranks.{selector} matched no rank: {why if facts.ranks else 'no rank appeared'}"
         elif endings.states_ending(asked) and all(_never_ended(facts, process) for process in subjects):
             ended = describe_ranks(subjects)
             yield f"expect.ranks.{selector} had no ending to judge: faultlab itself ended {ended}"
@@ -296,8 +299,10 @@ def _within(facts: LaunchFacts) -> Results:
             late_s = max(late_s, allowed_s / 2)  # it never left by itself, so the miss is unknown
         if late_s > 0:
             reason = facts.starvation("`within`", starts[process].t, end, late_s)
-            starved += [reason] if reason else []
-            late += [] if reason else [process]
+            if reason:
+                starved.append(reason)
+            else:
+                late.append(process)
     yield from starved[:1]
     if cut_short:
         yield f"`within` had not run out when faultlab ended {describe_ranks(cut_short)}"
@@ -313,10 +318,10 @@ def _too_late(facts: LaunchFacts, late: list[Process], start: Start, allowed_s: 
     moment = facts.last_seen(start.t + allowed_s)
     wait = None if facts.stop_at(worst, moment) else next(iter(open_waits(facts, worst, moment)), None)
     diagnosis = blame(facts, [wait.call] if wait else [], moment)
+    cause = fault_activity(facts, fault, hit[0]).of(hit, where=False)
     return facts.finding(
         "outcome",
-        f"{describe_ranks(late)} {lingered} after {fault_activity(facts, fault, hit[0]).of(hit, where=False)} "
-        f"(allowed: {limit(allowed_s)})",
+        f"{describe_ranks(late)} {lingered} after {cause} (allowed: {limit(allowed_s)})",
         t=start.t + allowed_s,
         processes=late,
         culprits=diagnosis.culprits or late,

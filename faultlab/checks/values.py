@@ -69,7 +69,7 @@ class Values:
         self._facts = facts
         hit = {p.launcher for p in facts.launch.processes if p.role == "launcher" and facts.is_victim(p)}
         self._survivors = [p for p in facts.ranks if not facts.is_victim(p) and p.launcher not in hit]
-        # A victim that got over its fault and finished is judged on the values that it has.
+        # A victim that recovered from its fault and finished is judged on the values that it has.
         finished = [p for p in facts.ranks if p.exit and not p.exit.ended_as and is_clean(p, p.exit)]
         self.ranks = list(dict.fromkeys(self._survivors + finished))
         self._values = {process: values_of(facts.scenario, process) for process in self.ranks}
@@ -106,7 +106,7 @@ def check(facts: LaunchFacts) -> Results:
         return
     values = Values(facts)
     if not values.ranks:
-        yield "the values had no subject: no rank survived"
+        yield "the values could not be checked: no rank survived"
         return
     for name in dict.fromkeys([*expect.values, *expect.agree]):
         held = values.held(name)
@@ -125,7 +125,9 @@ def check(facts: LaunchFacts) -> Results:
 def versions(held: Held) -> str:
     sides = sorted(grouped(held, lambda process: canonical(held[process])), key=len)
     said = [f"{quoted(held[side[0]])} on {describe_ranks(side)}" for side in sides[:_MOST_VERSIONS]]
-    return listed(said + ["otherwise on others"] * (len(sides) > _MOST_VERSIONS))
+    if len(sides) > _MOST_VERSIONS:
+        said.append("otherwise on others")
+    return listed(said)
 
 
 def _bounds(values: Values, name: str, held: Held, wanted: ValueExpect) -> Results:

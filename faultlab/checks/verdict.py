@@ -25,10 +25,10 @@ def judge(scenario: Scenario, history: History) -> Judgement:
     planned = scenario.launches()
     findings: list[Finding] = []
     all_facts: list[LaunchFacts] = []
-    doubts = ["the history is cut off"] * history.cut_off
+    doubts = ["the history is cut off"] if history.cut_off else []
     doubts += reasons_invalid(scenario)
     for plan, launch in zip(planned, history.launches, strict=False):
-        prefix = f"launch {launch.number}: " * (len(planned) > 1)
+        prefix = f"launch {launch.number}: " if len(planned) > 1 else ""
         if any(firing.index >= len(plan.faults) for firing in launch.firings):
             doubts.append(prefix + _OTHER_SCENARIO)
             continue

@@ -29,7 +29,7 @@ class LaunchContext:
         self.network = Network(tree, journal, self.table, self.folder, spec.seed) if is_relayed else None
 
     def strays(self) -> list[int]:
-        """Running processes that are on no table: children of ranks, of launchers and of services."""
+        """Running processes that are not in the table: children of ranks, launchers and services."""
         return [pid for pid in self.tree.others() if not self.table.with_pid(pid)]
 
     def close(self) -> None:

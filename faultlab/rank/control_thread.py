@@ -1,4 +1,4 @@
-"""The thread that takes the harness's orders while the program is blocked."""
+"""The thread that takes the harness's commands while the program is blocked."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Fires faults from the side, while the thread that reached the point is inside a call."""
+"""Fires faults from another thread, while the thread that reached the point is inside a call."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ class Watcher:
             self._finished.set()
 
     def _sees_asleep(self, thread: int) -> bool:
-        """Nothing signals that a thread has gone to sleep, so it is looked at."""
+        """Nothing signals that a thread has gone to sleep, so its state is polled."""
         before = _sleep_of(thread)
         while not self._over.wait(_ASLEEP_S):
             before, earlier = _sleep_of(thread), before

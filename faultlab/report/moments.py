@@ -77,8 +77,8 @@ def instants(plan: Scenario, launch: Launch) -> Iterator[Moment]:
             yield Moment(process.started, "restart", process, "started")
         yield from _exit(process)
     if launch.stuck:
-        why = "nothing could move before" if launch.stuck.early else "reached"
-        text = f"gave up: {why} the time limit of {limit(launch.time_limit_s)}"
+        why = "deadlocked; stopped early, before" if launch.stuck.early else "stopped at"
+        text = f"{why} the time limit of {limit(launch.time_limit_s)}"
         yield Moment(launch.stuck.t, "stuck", None, text)
 
 
@@ -117,7 +117,7 @@ def arguments(call: Call) -> str:
     """What the members of a group must agree on, such as "float32[4, 2] root=0"."""
     detail = call.detail
     shapes = detail.get("shapes", [])
-    tensors = detail.get("dtype", "") + "".join(map(str, shapes[:2])) + "…" * (len(shapes) > 2)
+    tensors = detail.get("dtype", "") + "".join(map(str, shapes[:2])) + ("…" if len(shapes) > 2 else "")
     named = (f"{name}={detail[name]}" for name in ("root", "peer", "ranks", "world_size") if name in detail)
     return " ".join([tensors, *named]).strip()
 
@@ -160,7 +160,7 @@ def _point(fault: Fault, firing: Firing) -> str:
     if firing.call is None:
         return ""
     if fault.later:
-        when = f" {limit(fault.later)} after" + " reaching" * (fault.when != "after")
+        when = f" {limit(fault.later)} " + ("after" if fault.when == "after" else "after reaching")
     elif fault.bytes is not None and not fault.is_network:
         when = f" {counted(fault.bytes, 'byte')} into"
     elif fault.effect.replaces_call == "skip":

@@ -100,5 +100,7 @@ def _summary(run: list[Frame]) -> str:
     names = [frame.function for frame in reversed(run) if package_of(frame.file) == "torch"]
     public = (name for name in names if not re.match(r"_|wrap|inner|decorate|<", name))
     held = any(frame.function == "_fire" and package_of(frame.file) == "faultlab" for frame in run)
-    parts = ["held by a fault"] * held + ([f"torch: {next(public, names[0])}"] if names else [])
+    parts = ["held by a fault"] if held else []
+    if names:
+        parts.append(f"torch: {next(public, names[0])}")
     return f"({', in '.join(parts) or 'faultlab'})"

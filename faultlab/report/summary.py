@@ -29,7 +29,7 @@ def findings_of(judgement: Judgement, launch: Launch) -> list[Finding]:
 
 
 def further_doubts(judgement: Judgement) -> tuple[str, ...]:
-    """Those that are not the headline. That a history is cut off is always the first doubt."""
+    """Those that are not the headline. That a history is cut off is always the first reason."""
     return judgement.doubts if judgement.findings else judgement.doubts[1:]
 
 

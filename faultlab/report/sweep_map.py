@@ -127,7 +127,8 @@ class SweepMap:
     def _legend(self) -> Iterator[str]:
         outcomes = {cell.outcome for cell in self.cells}
         yield from (f"{_MARKS[outcome]} {words}" for outcome, words in _LEGEND.items() if outcome in outcomes)
-        yield from ["N failure N"] * ("fail" in outcomes)
+        if "fail" in outcomes:
+            yield "N failure N"
         yield "blank: not tried"
 
 

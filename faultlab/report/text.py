@@ -1,4 +1,4 @@
-"""Words for people, and the guard that keeps a program's text from acting on whatever displays it."""
+"""Shortens error messages, and escapes a program's text so that it cannot control the display."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """`copy_cwd`: each run of a case works in a private copy of the user's folder.
 
-Three things keep the user's files as they are. Paths in the scenario are turned to the copy. Python processes
+Three things protect the user's files. Paths in the scenario are redirected to the copy. Python processes
 copy a linked file before they write it (`rank.copy_on_write`). And leases stop any other writer of one.
 """
 
@@ -142,7 +142,7 @@ class PrivateCopy:
             raise NeedsLargerCopy
 
     def redirected(self, text: str) -> str:
-        """A scenario's text, with each path in the user's folder turned to the copy."""
+        """A scenario's text, with each path in the user's folder redirected to the copy."""
         return self._moves.get(text) or self._pattern.sub(lambda found: self._moves[found[0]], text)
 
     def env(self, given: dict[str, str]) -> dict[str, str]:

@@ -51,7 +51,7 @@ def test_always_needs_a_rank_that_was_seen_to_leave():
     for rank in story.world:
         story.fault(0, rank, at="all_reduce")
         story.exit(rank, signal="SIGKILL")
-    assert "nothing to look at" in doubt(judged(story, KILL | {"rank": "all"}, cleanup="always"))
+    assert "nothing to check" in doubt(judged(story, KILL | {"rank": "all"}, cleanup="always"))
 
 
 def test_an_injected_exit_that_could_not_clean_up_is_a_doubt():

@@ -26,7 +26,7 @@ class Activity(NamedTuple):
 
     def of(self, processes: Sequence[Process], *, where: bool = True) -> str:
         what = self.what.replace("{was}", was(processes), 1)
-        return f"{describe_ranks(processes)} {what}{self.where * where}"
+        return f"{describe_ranks(processes)} {what}{self.where if where else ''}"
 
 
 def fault_activity(facts: LaunchFacts, firing: Firing, process: Process) -> Activity:

@@ -1,4 +1,4 @@
-"""Follows who waits for whom down to the ranks at the root."""
+"""Follows the wait-for graph to the ranks that caused a failure."""
 
 from __future__ import annotations
 
@@ -63,7 +63,9 @@ class Diagnosis:
             chain = " -> ".join(names if len(names) <= _LONGEST_CHAIN else [*names[:3], "...", *names[-2:]])
             return f"{describe_ranks(self.cycle)} waited for each other ({chain})"
         causes = self._causes(where=where)
-        return listed(causes[:_MOST_CAUSES] + ["others were absent too"] * (len(causes) > _MOST_CAUSES))
+        if len(causes) > _MOST_CAUSES:
+            causes[_MOST_CAUSES:] = ["others were absent too"]
+        return listed(causes)
 
     def detail(self) -> list[str]:
         causes = [] if self.cycle else self._causes(where=True)
@@ -87,7 +89,7 @@ def open_waits(facts: LaunchFacts, process: Process, t: float) -> list[Wait]:
 
 
 def last_failure(facts: LaunchFacts, process: Process, t: float = inf) -> Wait | None:
-    """The first of the failed waits that a process has not got over: no operation has completed since."""
+    """The first failed wait that a process has not recovered from: no operation has completed since."""
     waits, first = facts.waits.get(process, []), None
     for index in reversed(range(bisect_right(waits, t, key=attrgetter("start")))):
         wait = waits[index]
@@ -96,7 +98,7 @@ def last_failure(facts: LaunchFacts, process: Process, t: float = inf) -> Wait |
                 # A refusal of arguments explains no later failure.
                 if first is None or not (wait.call.parent or is_refusal(wait.error or "")):
                     first = wait
-                if wait.op == "init":  # to try again is to have got over what came before
+                if wait.op == "init":  # a retry of init supersedes earlier failures
                     break
             elif wait.op in OPERATIONS or wait.op == "init":
                 break
@@ -104,7 +106,7 @@ def last_failure(facts: LaunchFacts, process: Process, t: float = inf) -> Wait |
 
 
 def blame(facts: LaunchFacts, calls: Iterable[Call], t: float, *, busy: Iterable[Process] = ()) -> Diagnosis:
-    """Why these calls were not through at `t`. `busy` processes are stuck too, but in no wait."""
+    """Why these calls had not finished at `t`. `busy` processes are stuck too, but in no wait."""
     graph = _Graph(facts)
     starts = {_Node(own[0].process, t): graph.step(own, t) for own in grouped(calls, attrgetter("process"))}
     graph.explore(starts)
@@ -174,7 +176,7 @@ class _Graph:
         return Root(process, unprompted(facts, process, t, call), call or last_call(process, t))
 
     def deadlock(self) -> tuple[list[Process], list[_Node]]:
-        """A cycle from which no root can be reached, and every node that is knotted up with one."""
+        """A cycle from which no root can be reached, and every node that is part of such a deadlock."""
         tied = set(self.steps) - self._leading_to([node for node, step in self.steps.items() if not step.on])
         cycle: list[Process] = []
         deadlocked: list[_Node] = []

@@ -91,7 +91,7 @@ def _is_through(call: Call, t: float) -> bool:
 
 
 def _dropped_out(unfinished: list[Call], t: float) -> list[Blocker]:
-    """The first peer to fail or die in an operation. The others only heard of it."""
+    """The first peer to fail or die in an operation. The others failed as a result."""
     ends = {}
     for call in unfinished:
         failed, end = failed_wait(call), call.process.exit

@@ -1,4 +1,4 @@
-"""One launch before its judges: the facts that several checks need, each worked out once."""
+"""Facts about one launch that the checks share, each worked out once."""
 
 from __future__ import annotations
 
@@ -21,14 +21,14 @@ from faultlab.scenario import Fault, RankExpect, Scenario
 
 T = TypeVar("T")
 
-Results = Iterator[Finding | str]  # a string is a reason
+Results = Iterator[Finding | str]  # a string is a reason why the run is invalid
 
 _MOST_CALLS = 256  # of one finding's evidence
 _NOTHING = RankExpect.model_construct()
 
 
 def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
-    """Items with the same trouble, which make one finding."""
+    """The items by key, in the order in which each key first appears."""
     groups: dict[Hashable, list[T]] = defaultdict(list)
     for item in items:
         groups[key(item)].append(item)
@@ -195,7 +195,7 @@ class LaunchFacts:
         return _covered_s(self.launch.starved, start, end)
 
     def starvation(self, deadline: str, start: float, end: float, late_s: float) -> str | None:
-        """The doubt, if the machine kept processes from running for as long as a deadline was missed by."""
+        """A reason for `invalid`, if CPU starvation lasted at least as long as a deadline was missed by."""
         starved_s = self.starved_s(start, end)
         if not starved_s or starved_s < late_s:
             return None

@@ -34,6 +34,6 @@ def _is_explained(facts: LaunchFacts, process: Process, end: Exit) -> bool:
     harms = [f.t for f in facts.launch.firings if not facts.fault(f).is_benign]
     if any(process.started <= t <= left for t in harms):
         return True
-    # A launcher also restarts a sound job, as when a node joins, and some ranks then lose their peers.
+    # A launcher also restarts a healthy job, as when a node joins, and some ranks then lose their peers.
     stopping = any(s.t <= left and s.sender.role == "launcher" for s in facts.launch.signals)
     return (facts.harm_s <= left or stopping) and endings.is_tolerated(facts, process, end)

@@ -1,4 +1,4 @@
-"""Doubts: a process may have been blocked, or may have used a store, where faultlab could not see it."""
+"""Reasons for `invalid`: a process may have blocked, or used a store, where faultlab could not see it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Known signatures. Each is named only where the history holds its evidence."""
+"""Known causes of a long or failed wait. Each is named only if the history holds its evidence."""
 
 from __future__ import annotations
 

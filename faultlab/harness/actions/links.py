@@ -1,4 +1,4 @@
-"""`do: partition`, `reset`, `latency` and `throttle`. What each does to traffic is the relay's business."""
+"""`do: partition`, `reset`, `latency` and `throttle`. What each does to traffic is defined in the relay."""
 
 from faultlab.harness.actions.context import ActionContext
 

@@ -1,4 +1,4 @@
-"""The control socket, at which observed processes ask, and their agent threads wait for orders."""
+"""The control socket. Observed processes send requests, and their control threads await commands."""
 
 from __future__ import annotations
 
@@ -91,7 +91,7 @@ class ControlServer:
             self._answer(self._control_threads.pop(child), self._orders[child].popleft())
 
     def _answer(self, connection: Wire, message: Message) -> None:
-        with contextlib.suppress(OSError):  # it may have been killed for asking
+        with contextlib.suppress(OSError):  # it may have been killed by the fault that it reported
             connection.send(**message)
         self._drop(connection)
 

@@ -9,7 +9,7 @@ from faultlab.system import linux
 
 
 def targets_of(context: LaunchContext, fault: FaultPlan, child: Child) -> list[Child]:
-    """The live processes on the table that it hits. With none, the fault does not fire."""
+    """The live, recorded processes that it hits. With none, the fault does not fire."""
     if fault.target == "self":
         found = [child]
     elif fault.target == "tree":

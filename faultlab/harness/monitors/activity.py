@@ -1,4 +1,4 @@
-"""Looks at a launch again and again, to tell a starved machine, and a hang, from a slow program."""
+"""Samples the launch's threads, to tell CPU starvation and hangs from a slow program."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ class ActivityMonitor:
         ]
         span_s, ran_s = now_s - self._ticked_s, sum(now.ran_s - before.ran_s for now, before in pairs)
         queued_s = max((now.queued_s - before.queued_s for now, before in pairs), default=0.0)
-        # Ranks that crowd each other off the cores are the program's own doing.
+        # Ranks that compete with each other for the cores do not count as starved.
         if ran_s < span_s / 2:
             self._note_starved(now_s, max(queued_s, span_s - self.interval_s))
         working = ran_s > _IDLE_SHARE * span_s * len(self.threads) or any(

@@ -26,7 +26,7 @@ class Deadlock:
         self._limit_s = limit_s
 
     def is_certain(self) -> bool:
-        """Asked at each tick. The ranks are probed at one tick, and their answers weighed at the next."""
+        """Asked at each tick. The ranks are probed at one tick, and their answers read at the next."""
         waited = self._monitor.quiet_ticks - _QUIET_TICKS
         ranks = self._context.table.live("rank")
         if waited < 0 or all(child.stopped for child in ranks) or self._has_outside_help():

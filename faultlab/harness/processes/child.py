@@ -34,15 +34,15 @@ class Child:
     code: int | None = None  # as it said itself, until it has ended
     last_signal: int | None = None
 
-    plans: int = 0  # how often it was told its part; 0 if it is not observed
-    is_agent: bool = False  # a plain torchrun
+    plans: int = 0  # how many plans it was sent; 0 if it is not observed
+    is_agent: bool = False  # a plain torchrun, which torch calls the elastic agent
     control_thread: int | None = None
     forks: set[int] = field(default_factory=set)
     hosts: set[int] = field(default_factory=set)  # ports of TCPStores
     uses: list[int] = field(default_factory=list)
 
     victim: bool = False
-    stopped: bool = False  # for good, by a fault
+    stopped: bool = False  # indefinitely, by a fault
     frozen: bool = False
     hung_threads: set[int] = field(default_factory=set)
     holds_gil: bool = False
@@ -58,7 +58,7 @@ class Child:
 
     @property
     def answers(self) -> bool:
-        """Whether its agent thread can take an order."""
+        """Whether its control thread can take a command."""
         return self.live and bool(self.plans) and not self.frozen and not self.holds_gil
 
     def note_signal(self, number: int) -> None:

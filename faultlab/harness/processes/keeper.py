@@ -1,7 +1,7 @@
 """The keeper: ancestor of every process of a run, and the one that cleans up if the harness is killed.
 
 It has a session of its own, so no signal to the harness's group reaches it, and adopts orphans, so
-that not even `setsid` leads out of its sight.
+that even a process that calls `setsid` stays its descendant.
 """
 
 from __future__ import annotations
@@ -67,7 +67,7 @@ def _spawn(request: Message) -> Message:
 
 
 def _end_all() -> None:
-    """Again and again, since a process may fork just before it is hit."""
+    """In a loop, since a process may fork just before it is killed."""
     with contextlib.suppress(ChildProcessError):
         while True:
             for pid in linux.descendants(os.getpid()):

@@ -30,7 +30,7 @@ class ProcessTable:
         return [child for child in self.all if child.live and (not roles or child.role in roles)]
 
     def is_victim(self, child: Child) -> bool:
-        """Whether a fault has made one of this rank, in any attempt."""
+        """Whether a fault has made this rank a victim, in any attempt."""
         return any(other.victim and other.rank_identity == child.rank_identity for other in self.all)
 
     def with_pid(self, pid: int) -> Child | None:
@@ -67,8 +67,9 @@ class ProcessTable:
         over = [old for old in rank_identity.last_attempts(earlier) if _is_replaceable(old, child)]
         if old := rank_identity.predecessor(child, over, lambda old: old.round != child.round):
             child.rank_identity, child.attempt = old.rank_identity, old.attempt + 1
-        notes = [f"launcher {child.launcher}"] * (len(self._spec.commands) > 1)
-        notes += [f"attempt {child.attempt}"] * (child.attempt > 1)
+        notes = [f"launcher {child.launcher}"] if len(self._spec.commands) > 1 else []
+        if child.attempt > 1:
+            notes.append(f"attempt {child.attempt}")
         if any(c.name == _named(rank, notes) for c in earlier):  # two jobs below one command
             notes.append(f"process {child.id}")
         child.name, before = _named(rank, notes), child.files
@@ -154,7 +155,7 @@ def _is_replaceable(old: Child, new: Child) -> bool:
 
 
 def _runs(child: Child) -> bool:
-    """The news of its end may not have been read yet."""
+    """Its exit may not have been reported yet."""
     return child.live and linux.is_running(child.pid)
 
 

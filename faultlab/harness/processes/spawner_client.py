@@ -1,4 +1,4 @@
-"""The harness's end of the line to a process that starts others: the keeper or a warm parent."""
+"""The harness's connection to a process that starts others: the keeper or a warm parent."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class SpawnerClient:
         loop.watch(wire.fileno(), self._read)
 
     def start(self, on_started: Callable[[Message], None], **request: Any) -> None:
-        """`on_started` is called before any news of those processes is."""
+        """`on_started` is called before any exit of those processes is reported."""
         self._on_started = on_started
         try:
             self._wire.send(**request)

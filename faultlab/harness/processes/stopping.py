@@ -34,7 +34,7 @@ def give_up(context: LaunchContext, server: ControlServer, *, early: bool) -> No
 
 
 def end_program(context: LaunchContext) -> None:
-    """Launchers before their ranks. A helper that its command has left behind is the leak watch's."""
+    """Launchers before their ranks. A helper that its command has left behind is left to the leak monitor."""
     launchers = [c for c in context.table.live("launcher") if c.parent is None or c.parent.live or c.stopped]
     _kill(context, launchers + context.table.live("rank"))
 

@@ -17,5 +17,5 @@ def act(action: ActionContext) -> None:
     action.recorder.aborting(via, found.group, action.call if scope == "work" else None, action.fault.index)
     try:
         found.abort()
-    except Exception as error:  # faultlab's trouble, which the program must not see
+    except Exception as error:  # faultlab's own error, which the program must not see
         action.recorder.emit(events.Blind, reason=f"the abort could not be carried out: {error}")

@@ -41,7 +41,7 @@ def install() -> None:
     atexit.register(_at_exit)
 
 
-before_shutdown: list[Callable[[], None]] = []  # run once the last look is taken
+before_shutdown: list[Callable[[], None]] = []  # run once the final state is recorded
 
 
 def die_of(recorder: Recorder, error: BaseException) -> None:

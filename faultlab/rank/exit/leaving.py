@@ -1,4 +1,4 @@
-"""The last look inside a process, however it ends."""
+"""Records a process's final state, however it ends."""
 
 from __future__ import annotations
 
@@ -30,9 +30,9 @@ def leave(recorder: Recorder, how: events.How, via: str | None = None) -> None:
 def tear_down_and_exit(recorder: Recorder, how: events.How, code: int, grace_s: float) -> NoReturn:
     tap.observer = None  # the aborts and errors that follow are not the program's
     code_coverage.save()
-    # Said first, since a teardown that is stuck for good ends the process with no chance to report.
+    # Recorded first, since a teardown that stays stuck ends the process with no chance to report.
     recorder.emit(
-        events.Leaving, how=how, remained=["the teardown did not come back"], **library.current.census()
+        events.Leaving, how=how, remained=["the teardown did not finish"], **library.current.census()
     )
 
     def report(remained: list[str]) -> None:

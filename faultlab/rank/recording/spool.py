@@ -22,7 +22,7 @@ _mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, 
 
 
 def map_file(path: str, offset: int, size: int, address: int | None = None) -> int:
-    """Maps a part of a file, for good or over the memory at `address`."""
+    """Maps a part of a file, permanently or over the memory at `address`."""
     fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_CLOEXEC, 0o600)
     try:
         os.posix_fallocate(fd, offset, size)  # or a full disk would show as SIGBUS

@@ -24,7 +24,7 @@ from faultlab.rank.startup import fixtures, rewriting
 def run(recorder: Recorder, program: Program) -> NoReturn:
     status = shutdown.status_of(lambda: _execute(recorder, program))
     error = errors.uncaught()
-    # After an error the group goes with the process, unless its going is looked at.
+    # After an error the group ends with the process, unless a check needs it destroyed.
     wanted = not error or recorder.settings.judges_every_exit or library.current.store_files()
     if wanted and c10d.can_destroy():
         if error:
@@ -36,7 +36,7 @@ def run(recorder: Recorder, program: Program) -> NoReturn:
 def _execute(recorder: Recorder, program: Program) -> None:
     function = _load(program)
     c10d.init_default_group(recorder.settings.backend, recorder.settings.timeout_cap_s)
-    # A function that returns at once must not pull the store from under peers that are still connecting.
+    # A function that returns at once must not take the store away from peers that are still connecting.
     recorder.ask("ready")
     recorder.reach("start")
     try:

@@ -67,4 +67,6 @@ def _tables(launch: Launch) -> Iterator[Text]:
 
 def _lines(sites: Counter[str]) -> str:
     named = [f"{site} ({count})" if len(sites) > 1 else site for site, count in sites.items() if site]
-    return one_line(", ".join(named[:_MOST_SITES] + ["..."] * (len(named) > _MOST_SITES)))
+    if len(named) > _MOST_SITES:
+        named[_MOST_SITES:] = ["..."]
+    return one_line(", ".join(named))

@@ -1,4 +1,4 @@
-"""The report in the terminal: cause first, then who suffered, then what to type next."""
+"""The report in the terminal: the cause, then the ranks it affected, then what to type next."""
 
 from __future__ import annotations
 
@@ -107,7 +107,9 @@ def _findings(history: History, judgement: Judgement) -> Block:
     lines: Block = []
     said: set[str] = set()
     for index, finding in enumerate(judgement.findings[:_MOST_FINDINGS]):
-        label = finding.check + _place(history, finding.launch) + " (consequence)" * finding.consequence
+        label = finding.check + _place(history, finding.launch)
+        if finding.consequence:
+            label += " (consequence)"
         style = "dim" if finding.consequence else "bold red"
         if index:
             first, *rest = _lines(finding.message)
