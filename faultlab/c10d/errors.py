@@ -1,4 +1,4 @@
-"""What the backends' error messages say. It imports no torch, so the checks can read stored runs with it."""
+"""What torch's and gloo's errors and logs say. It imports no torch, so checks and reports can use it."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ _REFUSAL_IN_TURN = re.compile(
     r"^(Cannot use ReduceOp|Invalid scalar type|Split sizes |Number of tensor splits )"
 )
 ABORT_MARK = "aborted by faultlab.recovery"
+CHECKPOINT_ERROR = "CheckpointException"  # every rank raises it if a save or load fails on one
+WORKER_FAILED_ERROR = "ChildFailedError"  # torchrun raises it to report a worker's failure
 
 _REFUSAL = re.compile(
     rf"{_REFUSAL_IN_TURN.pattern}|^ProcessGroupGloo::|(to|must) be contiguous$"
@@ -17,6 +19,34 @@ _TRANSPORT_ERROR = re.compile(
     r"/gloo/|Connection (closed|reset) by peer|Timed out waiting \d+ms|timeout caused pair closure"
     rf"|{re.escape(ABORT_MARK)}"
 )
+# Which of these a rank sees for one and the same fault is a matter of timing.
+_LOST = re.compile(
+    r"connection (?:was likely )?(?:closed|reset)|broken pipe|(?:read|write) error|pair closure|socket closed"
+    r"|failed to recv",
+    re.IGNORECASE,
+)
+_TIMED_OUT = re.compile(r"timed out|(?<!application )timeout", re.IGNORECASE)
+_SHORT_NAMES = (
+    (re.compile(r"Connection (closed|reset) by peer|Broken pipe"), "connection closed"),
+    (re.compile(r"Timed out waiting \d+ms|wait timeout after \d+ms"), "timed out"),
+    (re.compile(r"Application timeout caused pair closure"), "closed by an earlier timeout"),
+    (re.compile(r"Connect timeout"), "timed out connecting"),
+    (re.compile(r"Connection refused"), "connection refused"),
+    (re.compile(r"Failed to recv, got 0 bytes"), "store connection closed"),
+)
+_NATIVE_FRAME = re.compile(
+    r"frame #\d+: |Exception raised from .* \(most recent call first\):|<omitting \w+ frames>"
+)
+
+_CHECKPOINT_SECTION = re.compile(
+    r"^Traceback \(most recent call last\): \(RANK \d+\)\n(?:  .*\n)*", re.MULTILINE
+)
+_RANK_PREFIX = re.compile(r"^\[\w+\d\]: ?")  # torch's excepthook and torchrun's --tee add it
+# How a line of torch's or gloo's C++ log begins: "[W1225 09:16:36.515 socket.cpp:469]", "[/gloo/pair.cc:9]".
+_NATIVE_LOG = re.compile(r"^\[[^\]]*\.(?:cc|cpp|h):\d+\].*", re.MULTILINE)
+# Ports, addresses of objects, and the time and pid that begin a line of torch's log.
+_INCIDENTAL = re.compile(r"\]:\d+(\$\d+)?|0x[0-9a-f]{6,}|[IWE]\d{3,4} [\d:.]+( \d+)?")
+_SOURCE_POSITION = re.compile(r"\[[^\]]*\.(?:cc|cpp|h):\d+\] ")
 
 
 def is_refusal(message: str) -> bool:
@@ -31,3 +61,49 @@ def is_refusal_at_issue(message: str) -> bool:
 
 def is_transport_error(message: str) -> bool:
     return bool(_TRANSPORT_ERROR.search(message))
+
+
+def is_timeout(message: str) -> bool:
+    return bool(_TIMED_OUT.search(message))
+
+
+def is_lost_connection(message: str) -> bool:
+    return bool(_LOST.search(message))
+
+
+def is_native_frame(line: str) -> bool:
+    """Whether `line` is part of the C++ backtrace that torch adds to its warnings and errors."""
+    return bool(_NATIVE_FRAME.match(line))
+
+
+def comparable(text: str) -> str:
+    """Without what differs by rank. The numbers in a C++ log are descriptors, ranks and retries."""
+    return _NATIVE_LOG.sub(lambda line: re.sub(r"\d+", "", line[0]), _INCIDENTAL.sub("", text))
+
+
+def is_connect_timeout(message: str) -> bool:
+    return "connect timeout" in message.lower()
+
+
+def short_name(message: str) -> str | None:
+    """A few words for a well-known error of gloo or the store."""
+    return next((name for pattern, name in _SHORT_NAMES if pattern.search(message)), None)
+
+
+def without_boilerplate(line: str) -> str:
+    """Without the position in gloo's source, and without gloo's general advice."""
+    return _SOURCE_POSITION.sub("", line).partition(". This is typically caused by")[0]
+
+
+def without_rank_prefix(line: str) -> str:
+    return _RANK_PREFIX.sub("", line)
+
+
+def is_native_log(line: str) -> bool:
+    return bool(_NATIVE_LOG.match(line))
+
+
+def quoted_checkpoint_errors(message: str) -> list[tuple[str, str]]:
+    """The type and message of each rank's error that a CheckpointException's message quotes."""
+    sections = (section.strip().partition(": ") for section in _CHECKPOINT_SECTION.split(message)[1:])
+    return [(kind.rpartition(".")[2], text) for kind, _, text in sections]

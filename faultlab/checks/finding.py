@@ -7,6 +7,8 @@ from typing import Literal
 
 from faultlab.history.model import Call, Process
 
+ValueProblem = Literal["missing", "unequal", "too_low", "too_high"]
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -25,6 +27,7 @@ class Finding:
     hint: str | None = None
     consequence: bool = False  # it follows from an earlier finding
     signature: str = ""  # equal for the same failure in another run, or at another world size
+    value_problem: ValueProblem | None = None  # for a value that is missing or not as `expect.values` says
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from faultlab.checks.analysis.activity import is_shutting_down, stack_site
 from faultlab.checks.analysis.blame import blame, last_failure, open_waits
 from faultlab.checks.analysis.facts import LaunchFacts, Results
-from faultlab.checks.hints.waits import hint, read_stale_keys
+from faultlab.checks.analysis.stale_keys import stale_read
+from faultlab.checks.hints.waits import hint
 from faultlab.checks.words import call_at, describe_ranks, limit, listed, timeout_text, was
 from faultlab.history.model import Stuck
 
@@ -43,7 +44,7 @@ def check(facts: LaunchFacts) -> Results:
         effect += timeout_text(max(waits, key=lambda wait: wait.asked_s or 0))
     else:
         effect = f"{describe_ranks(hung)} {was(hung)} still running {_until(facts, stuck)}"
-    stale = any(read_stale_keys(facts, wait) for wait in waits[:1] + waits[-1:])
+    stale = any(stale_read(facts, wait) for wait in waits[:1] + waits[-1:])
     at_exit = any(is_shutting_down(p, stuck.t) and p.leaving and p.leaving.alive.threads for p in busy)
     yield facts.finding(
         "hang",

@@ -6,14 +6,16 @@ from collections.abc import Iterator
 from math import inf
 from typing import NamedTuple
 
+from faultlab.c10d.errors import is_timeout
 from faultlab.checks.analysis import endings, hidden_errors
 from faultlab.checks.analysis.activity import fault_activity, is_shutting_down
 from faultlab.checks.analysis.blame import NOBODY, blame, last_failure, open_waits
 from faultlab.checks.analysis.delays import Start, within_start
 from faultlab.checks.analysis.facts import LaunchFacts, Results, grouped
-from faultlab.checks.analysis.signature import is_timeout, kind_of
+from faultlab.checks.analysis.signature import kind_of
+from faultlab.checks.analysis.stale_keys import stale_read
 from faultlab.checks.finding import Finding
-from faultlab.checks.hints.waits import hint, read_stale_keys
+from faultlab.checks.hints.waits import hint
 from faultlab.checks.words import (
     at,
     call_at,
@@ -104,7 +106,7 @@ def _starved_timeout(facts: LaunchFacts) -> str | None:
     wait = min(failed, key=facts.end_of, default=None)
     if wait is None or facts.end_of(wait) >= facts.harm_s:
         return None
-    if not is_timeout(wait.error or "") or read_stale_keys(facts, wait):
+    if not is_timeout(wait.error or "") or stale_read(facts, wait):
         return None
     end = facts.end_of(wait)
     halves = [facts.order.counterpart(wait.call, peer) for peer in facts.order.peers(wait.call)]
@@ -153,7 +155,7 @@ def _finding(facts: LaunchFacts, alike: list[_Wrong]) -> Finding:
     by_launcher = endings.ended_by_launcher(facts, process) and not facts.is_victim(process)
     failed = wait is not None and wait.end is not None
     # A rank that connects to a stale address is not waiting for the peer that has yet to publish its own.
-    stale = wait is not None and failed and read_stale_keys(facts, wait)
+    stale = wait is not None and failed and stale_read(facts, wait) is not None
     diagnosis = blame(facts, [wait.call for wait in waits], t) if failed and not stale else NOBODY
     is_own_fault = not (failed or by_launcher)
     calls = [one.call for wrong in alike if (one := _last_wait(facts, wrong.process, wrong.end))]

@@ -6,11 +6,12 @@ import json
 import math
 import re
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 from faultlab.checks.analysis.endings import is_clean
 from faultlab.checks.analysis.facts import LaunchFacts, Results, grouped
-from faultlab.checks.finding import Finding
+from faultlab.checks.finding import Finding, ValueProblem
 from faultlab.checks.words import describe_ranks, listed, quoted
 from faultlab.history.model import Process
 from faultlab.protocol.events import UNREADABLE
@@ -97,7 +98,7 @@ class Values:
         regex = self._facts.scenario.values.get(name)
         why = f": nothing in the output matches /{regex}/" if regex else ""
         message = f"the value {quoted(name)} is missing on {describe_ranks(ranks)}{why}"
-        return self.finding(check, message, f"{name} missing", ranks, ranks)
+        return replace(self.finding(check, message, f"{name} missing", ranks, ranks), value_problem="missing")
 
 
 def check(facts: LaunchFacts) -> Results:
@@ -133,19 +134,21 @@ def versions(held: Held) -> str:
 def _bounds(values: Values, name: str, held: Held, wanted: ValueExpect) -> Results:
     breaches = {process: breach for process, value in held.items() if (breach := _breach(value, wanted))}
     for ranks in grouped(breaches, breaches.__getitem__):
-        breach = breaches[ranks[0]]
-        message = f"{quoted(name)} is {versions({p: held[p] for p in ranks})} (expected: {breach})"
-        yield values.finding("values", message, f"{name} not {breach}", ranks, ranks)
+        problem, expected = breaches[ranks[0]]
+        message = f"{quoted(name)} is {versions({p: held[p] for p in ranks})} (expected: {expected})"
+        finding = values.finding("values", message, f"{name} not {expected}", ranks, ranks)
+        yield replace(finding, value_problem=problem)
 
 
-def _breach(value: Any, wanted: ValueExpect) -> str | None:
+def _breach(value: Any, wanted: ValueExpect) -> tuple[ValueProblem, str] | None:
+    """What is wrong with the value, and what was expected."""
     if "equals" in wanted.model_fields_set and not _equals(value, wanted.equals):
-        return quoted(wanted.equals)
+        return "unequal", quoted(wanted.equals)
     number = _number(value)
     if wanted.min is not None and not number >= wanted.min:
-        return f"at least {wanted.min:g}"
+        return "too_low", f"at least {wanted.min:g}"
     if wanted.max is not None and not number <= wanted.max:
-        return f"at most {wanted.max:g}"
+        return "too_high", f"at most {wanted.max:g}"
     return None
 
 

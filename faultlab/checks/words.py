@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Sequence, Sized
 from itertools import groupby
 
+from faultlab.c10d.errors import without_boilerplate
 from faultlab.checks.analysis.checkpoint_errors import inner_errors
 from faultlab.history.model import Call, Error, Exit, Process, Site, Wait
 from faultlab.scenario import Fault
@@ -73,8 +73,7 @@ def call_at(call: Call) -> str:
 
 def first_line(text: str) -> str:
     """An error's gist, without the position in gloo's source that it names."""
-    line = re.sub(r"\[[^\]]*\.(?:cc|cpp|h):\d+\] ", "", text.strip().partition("\n")[0])
-    return clipped(line.partition(". This is typically caused by")[0])
+    return clipped(without_boilerplate(text.strip().partition("\n")[0]))
 
 
 def clipped(text: str) -> str:

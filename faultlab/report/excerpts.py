@@ -7,19 +7,20 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 
+from faultlab.c10d.errors import (
+    WORKER_FAILED_ERROR,
+    comparable,
+    is_native_frame,
+    is_native_log,
+    without_rank_prefix,
+)
 from faultlab.checks import Finding
 from faultlab.history.model import Error, Launch, Process
 from faultlab.observe.sites import package_of
 from faultlab.report.stacks import is_start_up
-from faultlab.report.text import is_native_frame
 
 _TAIL_LINES = 8
 _TAIL_BYTES = 64_000  # enough to reach what came before a long traceback or C++ backtrace
-_RANK_PREFIX = re.compile(r"^\[\w+\d\]: ?")  # torch's excepthook and torchrun's --tee add it
-# How a line of torch's or gloo's C++ log begins: "[W1225 09:16:36.515 socket.cpp:469]", "[/gloo/pair.cc:9]".
-_NATIVE_LOG = re.compile(r"^\[[^\]]*\.(?:cc|cpp|h):\d+\].*", re.MULTILINE)
-# Ports, addresses of objects, and the time and pid that begin a line of torch's log.
-_INCIDENTAL = re.compile(r"\]:\d+(\$\d+)?|0x[0-9a-f]{6,}|[IWE]\d{3,4} [\d:.]+( \d+)?")
 _FRAME = re.compile(r'  File "(.*)", line .*\n(?:    .*\n)*')
 _FRAMES = re.compile(rf"^(?:{_FRAME.pattern})+", re.MULTILINE)
 _HEADER = "Traceback (most recent call last):\n"
@@ -72,7 +73,7 @@ def telling_output(launch: Launch, findings: Sequence[Finding]) -> list[Excerpt]
 def _passes_on(launch: Launch, process: Process) -> bool:
     """A launcher that only reports its ranks' failure has nothing to add."""
     failed = any(rank.exit and rank.exit.code != 0 for rank in launch.ranks)
-    own_error = process.error and process.error.type != "ChildFailedError"
+    own_error = process.error and process.error.type != WORKER_FAILED_ERROR
     return process.role == "launcher" and failed and not own_error
 
 
@@ -86,13 +87,8 @@ def _merged(texts: Iterable[tuple[Process, str]]) -> list[Excerpt]:
     excerpts: dict[str, Excerpt] = {}
     for process, text in texts:
         if text:
-            excerpts.setdefault(_essence(text), Excerpt(text)).processes.append(process)
+            excerpts.setdefault(comparable(text), Excerpt(text)).processes.append(process)
     return list(excerpts.values())
-
-
-def _essence(text: str) -> str:
-    """The numbers in a C++ log are those of descriptors, ranks and retries."""
-    return _NATIVE_LOG.sub(lambda line: re.sub(r"\d+", "", line[0]), _INCIDENTAL.sub("", text))
 
 
 def _folded(traceback: str) -> str:
@@ -129,7 +125,7 @@ def _tail(process: Process, known: set[str], quoted: set[str]) -> str:
     """Both streams share the room. Of a progress bar, only its last state is kept."""
     streams = []
     for text in process.output.tails(_TAIL_BYTES):
-        lines = (_RANK_PREFIX.sub("", line.rstrip().rpartition("\r")[2]) for line in text.split("\n"))
+        lines = (without_rank_prefix(line.rstrip().rpartition("\r")[2]) for line in text.split("\n"))
         streams.append(_without_noise([line for line in lines if line and line.strip() not in known]))
     stdout, stderr = streams
     if stderr and stderr[-1].strip() in quoted:  # a finding shows it already
@@ -140,9 +136,9 @@ def _tail(process: Process, known: set[str], quoted: set[str]) -> str:
 
 def _without_noise(lines: list[str]) -> list[str]:
     """No C++ backtraces, and only the last of the C++ log lines that say the same."""
-    latest = {_essence(line): index for index, line in enumerate(lines)}
+    latest = {comparable(line): index for index, line in enumerate(lines)}
     return [
         line
         for index, line in enumerate(lines)
-        if not is_native_frame(line) and (latest[_essence(line)] == index or not _NATIVE_LOG.match(line))
+        if not is_native_frame(line) and (latest[comparable(line)] == index or not is_native_log(line))
     ]

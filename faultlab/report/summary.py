@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from faultlab.c10d.errors import is_native_frame
 from faultlab.checks import Finding, Judgement
 from faultlab.history.model import Launch
-from faultlab.report.text import is_native_frame
 
 PAGE_FILE = "report.html"
 TRACE_FILE = "trace.json"

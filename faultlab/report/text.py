@@ -4,22 +4,12 @@ from __future__ import annotations
 
 import re
 
+from faultlab.c10d.errors import short_name
 from faultlab.checks.words import first_line
 
 # Controls but for tab and newline, line separators, overrides of writing direction, surrogates,
 # and the two non-characters that XML forbids.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
-_NATIVE_FRAME = re.compile(
-    r"frame #\d+: |Exception raised from .* \(most recent call first\):|<omitting \w+ frames>"
-)
-_BACKEND_ERRORS = (
-    (re.compile(r"Connection (closed|reset) by peer|Broken pipe"), "connection closed"),
-    (re.compile(r"Timed out waiting \d+ms|wait timeout after \d+ms"), "timed out"),
-    (re.compile(r"Application timeout caused pair closure"), "closed by an earlier timeout"),
-    (re.compile(r"Connect timeout"), "timed out connecting"),
-    (re.compile(r"Connection refused"), "connection refused"),
-    (re.compile(r"Failed to recv, got 0 bytes"), "store connection closed"),
-)
 
 
 def printable(text: str) -> str:
@@ -37,14 +27,6 @@ def one_line(text: str, limit: int = 200) -> str:
     return line if len(line) <= limit else line[: limit - 1] + "…"
 
 
-def is_native_frame(line: str) -> bool:
-    """Whether `line` is part of the C++ backtrace that torch adds to its warnings and errors."""
-    return bool(_NATIVE_FRAME.match(line))
-
-
 def gist(message: str) -> str:
     """An error's message in a few words, without the ports and source paths that differ by rank."""
-    for pattern, words in _BACKEND_ERRORS:
-        if pattern.search(message):
-            return words
-    return one_line(first_line(message), 60)
+    return short_name(message) or one_line(first_line(message), 60)

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import re
-
+from faultlab.c10d.errors import CHECKPOINT_ERROR, quoted_checkpoint_errors
 from faultlab.history.model import Error
-
-_SECTION = re.compile(r"^Traceback \(most recent call last\): \(RANK \d+\)\n(?:  .*\n)*", re.MULTILINE)
 
 
 def inner_errors(error: Error) -> list[Error]:
     """Where the history does not list them, they are read from its message."""
-    if error.type != "CheckpointException":
+    if error.type != CHECKPOINT_ERROR:
         return []
     if error.members:
         return list(error.members)
-    quoted = (section.strip().partition(": ") for section in _SECTION.split(error.message)[1:])
-    return [Error(kind.rpartition(".")[2], message) for kind, _, message in quoted]
+    return [Error(kind, message) for kind, message in quoted_checkpoint_errors(error.message)]

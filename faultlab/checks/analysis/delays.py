@@ -10,9 +10,9 @@ from collections.abc import Iterable, Iterator
 from math import inf
 from typing import NamedTuple
 
+from faultlab.c10d.errors import is_timeout
 from faultlab.checks.analysis.blame import blame
 from faultlab.checks.analysis.facts import LaunchFacts, disjoint
-from faultlab.checks.analysis.signature import is_timeout
 from faultlab.history.model import Firing, Process, Wait
 from faultlab.protocol.points import OPERATIONS
 

@@ -4,17 +4,11 @@ from __future__ import annotations
 
 import re
 
+from faultlab.c10d.errors import is_lost_connection, is_timeout
 from faultlab.checks.analysis.checkpoint_errors import inner_errors
 from faultlab.checks.words import first_line
 from faultlab.history.model import Error
 
-# Which of these a rank sees for one and the same fault is a matter of timing.
-_LOST = re.compile(
-    r"connection (?:was likely )?(?:closed|reset)|broken pipe|(?:read|write) error|pair closure|socket closed"
-    r"|failed to recv",
-    re.IGNORECASE,
-)
-_TIMED_OUT = re.compile(r"timed out|(?<!application )timeout", re.IGNORECASE)
 _PATH = re.compile(r"(?<![\w.])/[^\s'\"]+")
 _NUMBERS = re.compile(r"0x[0-9a-f]+|\b(?=[a-f]*\d)[0-9a-f]{8,}\b|-?\d+(?:\.\d+)*(?:e[-+]?\d+)?")
 _SEVERAL = re.compile(r"N(?:[,\s]+N)+")
@@ -23,14 +17,6 @@ _SEVERAL = re.compile(r"N(?:[,\s]+N)+")
 def scrubbed(text: str) -> str:
     """Without paths, and without ports, pids, times, ranks or any other number."""
     return _SEVERAL.sub("N", _NUMBERS.sub("N", _PATH.sub("PATH", first_line(text))))
-
-
-def is_timeout(message: str) -> bool:
-    return bool(_TIMED_OUT.search(message))
-
-
-def is_lost_connection(message: str) -> bool:
-    return bool(_LOST.search(message))
 
 
 def kind_of(error: Error) -> str:

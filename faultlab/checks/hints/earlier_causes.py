@@ -17,7 +17,7 @@ def aftermath_hint(all_facts: Sequence[LaunchFacts], finding: Finding) -> str | 
     """`all_facts` ends with the finding's own."""
     errors = [process.error for process in finding.processes if process.error]
     crashed = finding.check == "outcome" and any(not error.origin for error in errors)
-    too_much = finding.check == "values" and " not at most " in finding.signature
+    too_much = finding.value_problem == "too_high"
     if too_much or (crashed and any("Too many open files" in error.message for error in errors)):
         return next(filter(None, map(_piled_groups, finding.processes)), None)
     return _torn_files(all_facts, finding) if crashed else None

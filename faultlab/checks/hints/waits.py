@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from math import inf
 
-from faultlab.checks.analysis.blame import NOBODY, Diagnosis
+from faultlab.c10d.errors import is_connect_timeout, is_lost_connection
+from faultlab.checks.analysis.blame import Diagnosis
 from faultlab.checks.analysis.blockers import is_gone, store_host
 from faultlab.checks.analysis.facts import LaunchFacts
-from faultlab.checks.analysis.order import completed, failed_wait
-from faultlab.checks.analysis.signature import is_lost_connection
+from faultlab.checks.analysis.order import failed_wait
+from faultlab.checks.analysis.stale_keys import stale_read
 from faultlab.checks.words import at, call_name, describe_ranks, limit, quoted
-from faultlab.history.model import Call, Process, Wait
+from faultlab.history.model import Process, Wait
 from faultlab.protocol.points import OPERATIONS
 
 _NOTICE_S = 0.25  # a closed connection wakes its peer within milliseconds
@@ -29,36 +30,14 @@ def hint(facts: LaunchFacts, waits: Sequence[Wait], diagnosis: Diagnosis) -> str
     return None
 
 
-def read_stale_keys(facts: LaunchFacts, wait: Wait) -> bool:
-    return _stale_keys(facts, wait, NOBODY) is not None
-
-
 def _stale_keys(facts: LaunchFacts, wait: Wait, diagnosis: Diagnosis) -> str | None:
-    creation = wait.call.parent or wait.call
-    if creation.op not in ("init", "new_group") or creation.group is None:
+    if (read := stale_read(facts, wait)) is None:
         return None
-    address = creation.group.store
-    creations = {member.call for member in creation.group.members.values()}
-    files = {store.address for store in wait.process.stores if store.kind == "FileStore"}
-    inherited = address in files and address not in facts.launch.store_files
-    writers: dict[str, Process] = {}
-    for call in sorted(facts.store_calls.get(address, ()), key=_took_effect):
-        keys = call.detail.get("keys", ())
-        if call.op in ("store.set", "store.add") and not call.left_out:
-            writers |= dict.fromkeys(keys, call.process)
-        elif call.detail.get("method") == "get" and keys and call.parent in creations and completed(call):
-            writer = writers.get(keys[0])
-            if writer.exit and writer.exit.t < call.process.started if writer else inherited:
-                return (
-                    f"{call.process.name} read a stale address from the store: {quoted(keys[0])} was left by "
-                    f"{writer.name if writer else 'an earlier launch'}. Give each attempt a store, a "
-                    "PrefixStore or a file of its own."
-                )
-    return None
-
-
-def _took_effect(call: Call) -> float:
-    return call.done if call.op == "store.get" and call.done is not None else call.t
+    return (
+        f"{read.reader.name} read a stale address from the store: {quoted(read.key)} was left by "
+        f"{read.writer.name if read.writer else 'an earlier launch'}. Give each attempt a store, a "
+        "PrefixStore or a file of its own."
+    )
 
 
 def _retried_init(facts: LaunchFacts, wait: Wait, diagnosis: Diagnosis) -> str | None:
@@ -131,7 +110,7 @@ def _lazy_connection(facts: LaunchFacts, wait: Wait, diagnosis: Diagnosis) -> st
     if wait.op not in OPERATIONS or not wait.timeout_s or wait.ended != "raised":
         return None
     overran = facts.blocked_s(wait, wait.start) > _OVERRUN * wait.timeout_s
-    if not overran or "connect timeout" not in (wait.error or "").lower():
+    if not overran or not is_connect_timeout(wait.error or ""):
         return None
     return (
         f"gloo was still connecting in {call_name(wait.call)}, which can take five times the timeout. "

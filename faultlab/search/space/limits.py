@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
-from faultlab.checks.analysis.signature import is_timeout
+from faultlab.c10d.errors import is_timeout
 from faultlab.history.model import Call, Launch, Wait
 from faultlab.runner.result import Run
 from faultlab.runner.specs import FUNCTION_TIMEOUT_S

@@ -142,7 +142,7 @@ def counted_findings(run: Run) -> list[Finding]:
 
 
 def _is_lack_of_the_dead(finding: Finding) -> bool:
-    lacks = finding.check in ("values", "baseline") and finding.signature.endswith(" missing")
+    lacks = finding.value_problem == "missing"
     return (
         lacks and finding.launch == 1 and not any(p.exit and is_clean(p, p.exit) for p in finding.processes)
     )
