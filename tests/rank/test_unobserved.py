@@ -1,7 +1,9 @@
 """However a program blocks, `unblocked_within` does not pass. Work that overlaps soundly still does."""
 
 import asyncio
+import contextlib
 import os
+import queue
 import threading
 import time
 
@@ -194,6 +196,57 @@ def test_blocking_that_cannot_be_timed_is_a_doubt(lab, program, why):
     assert run.verdict == "invalid" or checks_of(run) == {"unblock"}
 
 
+def gives_up_on_an_event():
+    work, done = issue(), threading.Event()
+    work.get_future().add_done_callback(lambda _: done.set())
+    done.wait(LATE_S / 2)
+    work.wait()
+
+
+def gives_up_on_a_queue():
+    future, results = issue().get_future(), queue.Queue()
+    future.then(results.put)
+    with contextlib.suppress(queue.Empty):
+        results.get(timeout=LATE_S / 2)
+    future.wait()
+
+
+def gives_up_polling():
+    work, until = issue(), time.monotonic() + LATE_S / 2
+    while not work.is_completed() and time.monotonic() < until:
+        time.sleep(0.01)
+    work.wait()
+
+
+@pytest.mark.parametrize(
+    "program",
+    [gives_up_on_an_event, pytest.param(gives_up_on_a_queue, marks=pytest.mark.slow), gives_up_polling],
+)
+def test_giving_up_and_then_waiting_is_timed_as_a_whole(lab, program):
+    late = fault("delay", at="point:go", duration=LATE_S)
+    run = lab.run(program, faults=[late], expect={"unblocked_within": 0.7 * LATE_S}, check=False)
+    assert "was in flight for up to" in "".join(run.reasons) or checks_of(run) == {"unblock"}
+
+
+def waits_at_once_with_a_callback():
+    work = issue()
+    work.get_future().add_done_callback(lambda _: None)
+    work.wait()
+
+
+def test_a_late_wait_with_a_callback_is_only_a_failure(lab):
+    assert after_go(with_a_late_peer(lab, waits_at_once_with_a_callback)) == (["all_reduce"], "")
+
+
+def has_a_callback_and_waits_in_time():
+    work = dist.all_reduce(torch.ones(1), async_op=True)
+    work.get_future().add_done_callback(lambda _: None)
+    work.is_completed()
+    work.wait()
+    go()
+    compute()
+
+
 def overlaps():
     work = issue()
     compute()
@@ -261,6 +314,7 @@ def never_waits_for_what_ended_in_time():
         overlaps_a_functional_collective,
         pytest.param(overlaps_in_backward, marks=pytest.mark.slow),
         polls_in_time,
+        has_a_callback_and_waits_in_time,
         never_waits_for_what_ended_in_time,
     ],
 )

@@ -9,7 +9,7 @@ from math import inf
 from faultlab.checks.analysis.facts import LaunchFacts
 from faultlab.checks.unblock import overdue
 from faultlab.checks.words import at, call_at, limit, listed, measured
-from faultlab.history.model import Call, Form, Group, Launch, Process, Wait, Watch
+from faultlab.history.model import Call, Form, Group, Launch, Process, Wait
 from faultlab.protocol.points import COLLECTIVES, POINT_TO_POINT
 
 _HOW = {
@@ -56,13 +56,19 @@ def _backends(facts: LaunchFacts) -> Iterator[str]:
 def _unseen_waits(facts: LaunchFacts, allowed_s: float) -> Iterator[str]:
     """Times each span as if it were a wait. One that would be late proves nothing either way."""
     spans = dict(_spans(facts, allowed_s))
-    worst = max(overdue(facts, allowed_s, spans), key=lambda late: late.blocked_s, default=None)
+    # If an operation's own wait was late, `unblock` reports it.
+    unseen = (
+        late
+        for late in overdue(facts, allowed_s, spans)
+        if not any(overdue(facts, allowed_s, late.wait.call.waits))
+    )
+    worst = max(unseen, key=lambda late: late.blocked_s, default=None)
     if worst is None:
         return
     call, seconds = worst.wait.call, measured(worst.blocked_s)
     if (how := spans[worst.wait]) in _HOW:
         what = f"{call_at(call)} on {call.process.name} was in flight for up to {seconds}, and {_HOW[how]}"
-        remedy = "call wait() on its Work or future to have it timed"
+        remedy = "block only in wait() on its Work or future to have it timed"
     else:
         what = f"{call.process.name} spent {seconds} waiting for {how}{at(call.site)}"
         remedy = "faultlab does not see the operations behind that"
@@ -76,8 +82,9 @@ def _spans(facts: LaunchFacts, allowed_s: float) -> Iterator[tuple[Wait, str | N
         if watch.call is None:
             call = Call(watch.process, watch.how, watch.start, 1, Form(watch.site, watch.thread, {}))
             yield Wait(call, watch.start, watch.thread, None, None, watch.end), watch.how
-        elif not _was_waited_for(launch, watch, watch.call):
-            waits = (wait.start for wait in watch.call.waits if wait.start > watch.start)
+        elif not (watch.how == "then" and watch.call in launch.awaited):
+            # A program that gives up on a poll or a callback, and then waits, was blocked throughout.
+            waits = (wait.end or inf for wait in watch.call.waits if wait.start > watch.start)
             end = _end(facts, watch.call, min([watch.end or inf, *waits]), allowed_s)
             yield Wait(watch.call, watch.start, watch.thread, None, None, end), watch.how
     accounted = launch.awaited | {watch.call for watch in launch.watches}
@@ -86,13 +93,6 @@ def _spans(facts: LaunchFacts, allowed_s: float) -> Iterator[tuple[Wait, str | N
         if not (call.waits or call.left_out or call in accounted) and _can_be_awaited_unseen(call):
             failed = next((t for t in failures[call.process, call.group] if t > call.t), inf)
             yield Wait(call, call.t, call.thread, None, None, _end(facts, call, failed, allowed_s)), None
-
-
-def _was_waited_for(launch: Launch, watch: Watch, call: Call) -> bool:
-    """A program that waits before its callback has run, or for the callback itself, did not block on that."""
-    if watch.how == "then" and call in launch.awaited:
-        return True
-    return watch.how != "poll" and any(watch.start < wait.start < (watch.end or inf) for wait in call.waits)
 
 
 def _can_be_awaited_unseen(call: Call) -> bool:
