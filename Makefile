@@ -37,7 +37,7 @@ soak: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.soak
 
 extras: $(VENV)/.dev
-	$(BIN)/pip install --quiet '$(TORCH)' -e '.[lightning,accelerate,torchft]'
+	$(BIN)/pip install --quiet '$(TORCH)' -e '.[lightning,accelerate,torchft]' transformers
 
 # torch goes first and by its exact version, so that no other package chooses one.
 $(VENV)/.installed: pyproject.toml faultlab.pth

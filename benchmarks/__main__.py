@@ -3,7 +3,18 @@
 import subprocess
 import sys
 
-ALL = ["runs", "abort", "jobs", "rendering", "memory", "network", "search_cost", "search_quality", "scale"]
+ALL = [
+    "runs",
+    "abort",
+    "jobs",
+    "warm",
+    "rendering",
+    "memory",
+    "network",
+    "search_cost",
+    "search_quality",
+    "scale",
+]
 
 missed = []
 for name in sys.argv[1:] or ALL:

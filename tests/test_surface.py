@@ -11,7 +11,7 @@ import faultlab
 from faultlab.cli import app
 from faultlab.scenario import StoreOps, ValueExpect
 
-SEARCH = "--do --at --time-limit --ranks -n --jobs -j --seed --json --out"
+SEARCH = "--do --at --time-limit --start-method --ranks -n --jobs -j --seed --json --out"
 KEYS = {
     faultlab.Scenario: """version name description tags run command services ranks backend store comm_timeout
         time_limit env cwd start_method preload values faults expect known_bug then repeat seed matrix
@@ -73,7 +73,10 @@ def test_commands_and_flags():
     assert {
         name: {o for p in its.params for o in p.opts if o[0] == "-"} for name, its in commands.items()
     } == {
-        "run": words("--ranks -n --fault --time-limit --repeat --jobs -j --seed --json --out --verbose -v"),
+        "run": words(
+            "--ranks -n --fault --time-limit --start-method --repeat --jobs -j --seed --json --out"
+            " --verbose -v"
+        ),
         "sweep": words(f"{SEARCH} --full"),
         "hunt": words(f"{SEARCH} --for --runs"),
         "points": words("--ranks -n --json --out"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import json
 import os
 import sys
@@ -57,6 +58,19 @@ Out = Annotated[Path, typer.Option(metavar="DIR", file_okay=False, help="Where r
 TimeLimit = Annotated[
     str | None, typer.Option(metavar="DURATION", help="Bound on one launch of the program.  [default: 60s]")
 ]
+
+
+class _StartMethod(str, enum.Enum):
+    WARM = "warm"
+    COLD = "cold"
+
+
+StartMethod = Annotated[
+    _StartMethod | None,
+    typer.Option(
+        help="Fork processes, or start new ones.  [default: warm; cold for a single run of a command]"
+    ),
+]
 OUT = Path(DEFAULT_OUT)
 
 
@@ -82,6 +96,7 @@ def scenarios_from(
     faults: list[str] | None = None,
     *,
     time_limit: str | None = None,
+    start_method: _StartMethod | None = None,
     copy: bool = False,
 ) -> list[Scenario]:
     """Those of the files that `words` name, or the one that runs `words` in the caller's folder.
@@ -91,6 +106,8 @@ def scenarios_from(
     keys: dict[str, Any] = {} if time_limit is None else {"time_limit": _time_limit_s(time_limit)}
     if ranks is not None:
         keys["ranks"] = ranks
+    if start_method:
+        keys["start_method"] = start_method.value
     if faults:
         keys["faults"] = [parse_fault(text) for text in faults]
     if copy and _is_program(words):

@@ -11,3 +11,7 @@ class CannotStart(Exception):
 
 class Interrupted(BaseException):
     """Another thread has asked for the run to stop."""
+
+
+class StartOver(Exception):
+    """A preloaded module was not what a real import would have given. The run is made again without it."""

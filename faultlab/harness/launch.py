@@ -61,6 +61,7 @@ class _Supervisor:
         stopping.end_all(context)
         self._check_spawners()
         leftovers.record(context)
+        self._starter.learn()
         context.journal.drain()
         context.journal.emit(events.End)
 

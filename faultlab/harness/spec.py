@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from faultlab.harness.ports import Ports
+from faultlab.harness.processes.learning import Learner
 from faultlab.protocol.plan import FaultPlan, Program, Settings
 
 
@@ -43,10 +44,11 @@ class LaunchSpec:
     env: dict[str, str]
     services: tuple[Service, ...]
     commands: tuple[tuple[str, ...], ...]
+    cold: bool
+    learner: Learner  # of this program's imports
     # The rest applies only where there are no commands.
     program: Program | None
     ranks: int
     external_store: bool
-    cold: bool
     preload: tuple[str, ...]
     imports: tuple[str, ...]  # what faultlab itself needs in these ranks, to be imported once

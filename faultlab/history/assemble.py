@@ -286,6 +286,9 @@ class _Assembly:
         for calls in (self._launch.calls, call.process.calls):
             calls.append(calls.pop(_index_from_end(calls, call)))
 
+    def _on_cold_start(self, event: events.ColdStart, t: float) -> None:
+        self._launch.cold_starts.append(event["reason"])
+
     def _on_slow_import(self, event: events.SlowImport, t: float) -> None:
         self._process(event).slow_imports[event["module"]] = event["seconds"]
 

@@ -393,6 +393,9 @@ class Launch:
     # A FileStore's path -> whether the file is left. Files from before the launch are not listed.
     store_files: dict[str, bool] = field(default_factory=dict)
     blind: list[str] = field(default_factory=list)  # what could not be done or seen; each makes it invalid
+    cold_starts: list[str] = field(
+        default_factory=list
+    )  # what a warm launch had to start or import cold, and why
     stuck: Stuck | None = None
     end: float = 0.0  # the last event's time
     finished: bool = False  # False if it was interrupted, or faultlab broke

@@ -24,6 +24,10 @@ OBSERVING = (
 observer: Observer | None = None
 # Called once, with the rank and the world size, in a process that turns out to be a rank.
 before_init: list[Callable[[int, int], None]] = []
+# Preloaded modules that the program has not imported yet, and that are therefore not in `sys.modules`.
+hidden_modules: dict[str, Any] = {}
+_indexed: set[str] = set()  # modules
+_holders: dict[int, list[tuple[str, dict[str, Any]]]] = {}  # by a function's id, those that have it
 
 Around = Callable[..., Any]  # called as around(observer, original, *args, **kwargs)
 
@@ -76,9 +80,28 @@ def replace(
     if isinstance(owner, ModuleType) and getattr(home, name, None) is original and aliases_in is None:
         tap.__module__ = owner.__name__  # or else pickle would look for `os.kill` in `posix`
     if aliases_in is not None:
-        for module_name, module in list(sys.modules.items()):
+        for module_name, namespace in _namespaces_that_may_hold(original):
             if module_name.startswith(aliases_in) and module_name.partition(".")[0] != "faultlab":
-                _rebind(getattr(module, "__dict__", {}), original, tap)
+                _rebind(namespace, original, tap)
+        if id(original) in _holders:
+            _holders[id(tap)] = _holders[id(original)]
+
+
+def index_aliases() -> None:
+    """Before a fork, which would copy most of its memory by going through all modules itself."""
+    modules = hidden_modules | sys.modules
+    for name in modules.keys() - _indexed:
+        holder = name, getattr(modules[name], "__dict__", {})
+        for value in list(holder[1].values()):
+            if callable(value) and not issubclass(type(value), type):
+                _holders.setdefault(id(value), []).append(holder)
+    _indexed.update(modules.keys() - {"__main__", "__mp_main__"})
+
+
+def _namespaces_that_may_hold(value: object) -> list[tuple[str, dict[str, Any]]]:
+    names = sys.modules.keys() - _indexed
+    others = [(name, getattr(sys.modules.get(name), "__dict__", {})) for name in names]
+    return _holders.get(id(value), []) + others
 
 
 def patch_present(owner: object, names: Iterable[str], around: Around) -> None:

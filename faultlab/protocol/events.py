@@ -298,6 +298,10 @@ class Stuck(Event):
     running: Sequence[int]
 
 
+class ColdStart(Event):
+    reason: str
+
+
 class Blind(Event):
     reason: str
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
-import re
+import site
 import sys
 
 from faultlab.observe import tap
@@ -20,12 +20,13 @@ from faultlab.protocol.plan import (
     SITE_FOLDER,
     Plan,
 )
+from faultlab.protocol.preloads import LEARNED_FILE
 from faultlab.rank import control
 from faultlab.rank.exit import endings, status
 from faultlab.rank.recording.recorder import Recorder
 from faultlab.rank.startup import capture, imports, session, spawned
+from faultlab.system import python_command
 
-_LAUNCHERS = re.compile(r"torchrun|accelerate(-launch)?|deepspeed|torch\.distributed\.(run|launch)")
 # One of these changes when torchrun gives its workers other ranks in a world of the same size.
 _ROUND = ("GROUP_RANK", "TORCHELASTIC_RESTART_COUNT")
 
@@ -33,7 +34,15 @@ _ROUND = ("GROUP_RANK", "TORCHELASTIC_RESTART_COUNT")
 def start_unless_on_path() -> None:
     """From `faultlab.pth`, for a wrapper script that sets its own PYTHONPATH."""
     if os.environ.get("PYTHONPATH", "").split(os.pathsep)[0] != SITE_FOLDER:
-        start()
+        if _is_warm():  # its forks would go without the rest of `site`
+            run_last = site.execsitecustomize
+            site.execsitecustomize = lambda: (run_last(), start())  # type: ignore[assignment]
+        else:
+            start()
+
+
+def _is_warm() -> bool:
+    return os.path.exists(os.path.join(os.environ[FOLDER_VARIABLE], LEARNED_FILE))
 
 
 @functools.cache
@@ -42,9 +51,13 @@ def start() -> None:
         _leave_path()
         _reach_start(session.begin(Plan.read(path)))
     elif FOLDER_VARIABLE in os.environ and OWNER_VARIABLE not in os.environ:
+        if _is_warm():
+            from faultlab.rank.warm import commands
+
+            commands.warm_up_if_launcher(start)
         session.install_taps()
         spawned.install()
-        if _is_launcher():
+        if python_command.is_launcher(_program_name()):
             _join(None, None)
         elif "TORCHELASTIC_RUN_ID" in os.environ and _program_name() != "-c":
             _join_as_environment_says()
@@ -62,11 +75,6 @@ def _program_name() -> str:
     """The script's or module's name, or `-c`."""
     words = sys.orig_argv[len(sys.orig_argv) - len(sys.argv) :]
     return "-c" if sys.argv[0] == "-c" or not words else os.path.basename(words[0])
-
-
-def _is_launcher() -> bool:
-    """By name, since a launcher is often handed its node's number as RANK."""
-    return bool(_LAUNCHERS.fullmatch(_program_name()))
 
 
 def _join_as_environment_says() -> None:

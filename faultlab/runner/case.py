@@ -13,7 +13,7 @@ import traceback
 from pathlib import Path
 
 from faultlab.checks import Judgement, judge
-from faultlab.harness.errors import HarnessError
+from faultlab.harness.errors import HarnessError, StartOver
 from faultlab.harness.journal import Journal
 from faultlab.harness.launch import launch
 from faultlab.harness.ports import Ports
@@ -50,6 +50,7 @@ class Case:
                 scenario = scenario.replace(run=[function.address])
         self.scenario, self.out, self.function = self_contained(scenario), out, function
         self.copies = copies or (Copies(self.scenario, out) if scenario.copy_cwd else None)
+        self.is_single = False  # whether it is run only once
         self._baselines: list[Path] = []
         self._baseline_lock = threading.Lock()
         self._discarded: set[Path] = set()
@@ -100,20 +101,22 @@ class Case:
             shutil.rmtree(folder, ignore_errors=True)
 
     def _record(self, scenario: Scenario, folder: Path, seed: int, *, survey: bool = False) -> None:
-        while self.copies:
-            with contextlib.suppress(NeedsLargerCopy), self.copies.made(folder / WORK_FOLDER) as copy:
+        while True:
+            made = self.copies.made(folder / WORK_FOLDER) if self.copies else contextlib.nullcontext()
+            with contextlib.suppress(NeedsLargerCopy, StartOver), made as copy:
                 self._launch_all(scenario, folder, seed, copy, survey=survey)
                 return
             shutil.rmtree(folder)
             folder.mkdir(0o700)
-        self._launch_all(scenario, folder, seed, None, survey=survey)
 
     def _launch_all(
         self, scenario: Scenario, folder: Path, seed: int, copy: PrivateCopy | None, *, survey: bool
     ) -> None:
         _store_scenario(scenario, folder, seed)
         with contextlib.closing(Journal(folder)) as journal, contextlib.closing(Ports()) as ports:
-            shared = Shared(folder, seed, ports, self.function, survey, names_weights(scenario), copy)
+            shared = Shared(
+                folder, seed, ports, self.function, survey, names_weights(scenario), copy, self.is_single
+            )
             shared.workdir.mkdir(exist_ok=True)
             with pool.borrowed() as tree, copy.guarded(tree) if copy else contextlib.nullcontext():
                 for number, its in enumerate(scenario.launches(), 1):

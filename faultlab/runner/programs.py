@@ -25,6 +25,10 @@ class Function:
         self._inner = inspect.unwrap(getattr(function, "func", function))
         self._home = sys.modules.get(getattr(self._inner, "__module__", ""))
         self.name = getattr(self._inner, "__name__", "function")
+        self.identity = (
+            getattr(self._inner, "__module__", None),
+            getattr(self._inner, "__qualname__", self.name),
+        )
         self.pickle = pickled(
             function, self.name, whole=getattr(self._home, "__name__", "__main__") == "__main__"
         )

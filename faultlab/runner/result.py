@@ -85,6 +85,10 @@ class Run:
             "reasons": list(self.reasons),
         }
 
+    def _cold_starts(self) -> list[str]:
+        """What a warm run had to start or import cold, and why."""
+        return list(dict.fromkeys(note for launch in self._history.launches for note in launch.cold_starts))
+
     def _launches(self) -> list[tuple[Scenario, Launch]]:
         return list(zip(self.scenario.launches(), self._history.launches, strict=False))
 

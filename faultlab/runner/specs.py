@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
+from collections.abc import Hashable
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from faultlab.harness.ports import Ports
+from faultlab.harness.processes.learning import learner_of
 from faultlab.harness.spec import Expected, LaunchSpec, Service
 from faultlab.protocol.actions import KEYS
 from faultlab.protocol.plan import FaultPlan, Settings
@@ -18,6 +22,7 @@ from faultlab.scenario import Fault, Scenario, fill, port_names
 
 FUNCTION_TIMEOUT_S = 10.0
 WORK_FOLDER = "work"  # in a run's folder
+_FILE = re.compile(r"\.(py|sh)\b")
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,7 @@ class Shared:
     survey: bool
     weights: bool  # some launch is judged on them, and so perhaps on an earlier launch's
     copy: PrivateCopy | None = None
+    is_single: bool = False  # no other run of the case follows
 
     @property
     def workdir(self) -> Path:
@@ -74,10 +80,27 @@ def spec_of(scenario: Scenario, number: int, shared: Shared, pickle_path: str) -
         program=program,
         ranks=scenario.ranks,
         external_store=scenario.store == "external",
-        cold=scenario.start_method == "cold",
+        cold=_is_cold(scenario, shared),
+        learner=learner_of(_program_key(scenario, shared.function)),
         preload=scenario.preload,
         imports=imports,
     )
+
+
+def _is_cold(scenario: Scenario, shared: Shared) -> bool:
+    """A single run of a command gains little from a warm start, so it has one only if that is asked for."""
+    if "start_method" in scenario.model_fields_set:
+        return scenario.start_method == "cold"
+    return bool(scenario.command) and shared.is_single
+
+
+def _program_key(scenario: Scenario, function: Function | None) -> Hashable:
+    """What tells programs apart. Arguments do not, so that a relaunch finds its imports learned."""
+    names = []
+    for words in scenario.command or (scenario.run or (),):
+        files = [word for before, word in pairwise(["", *words]) if before == "-m" or _FILE.search(word)]
+        names.append(tuple(files or words))
+    return *names, function and function.identity, scenario.cwd, *sorted(scenario.env.items())
 
 
 def _settings(

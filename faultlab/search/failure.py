@@ -50,6 +50,8 @@ class Failure:
         keys: dict[str, Any] = {"repeat": repeat, "seed": run.seed, "description": None, "tags": None}
         if run.scenario.run or run.scenario.command:  # or else it has to override those of a marker
             keys |= {key: None for key in ("faults", "expect") if not _says_something(run.scenario, key)}
+        if self.cold is False:  # a single run of a command would be cold
+            keys["start_method"] = "warm"
         remarks = (self.attempt.findings[0].message, f"Reproducer: {self.confirmation()}")
         comment = "".join(f"# {''.join(c if c.isprintable() else ' ' for c in line)}\n" for line in remarks)
         self.reproducer.write_text(comment + dump(run.scenario.replace(**keys)), "utf-8")

@@ -50,6 +50,8 @@ class CandidateRunner:
             Hashable, CandidateRun | None
         ] = {}  # by kind of wait: its failure as written, if any
         self._pre_empted: set[Hashable] = set()  # kinds of wait that ended otherwise as written
+        self.cold_starts: dict[str, None] = {}  # of all runs
+        self.is_cold = False  # whether all further runs are
         self._case = case
         self._cases: dict[int | None, Case] = {None: case}
 
@@ -65,8 +67,9 @@ class CandidateRunner:
         if plan.ranks not in self._cases:  # baselines hold for one world size
             self._cases.setdefault(plan.ranks, self._case.anew(self._case.out))
         case, hopeful = self._cases[plan.ranks], self.variants.of(plan, survived=True)
-        variant = hopeful.replace(start_method="cold") if cold else hopeful
+        variant = hopeful.replace(start_method="cold") if cold or self.is_cold else hopeful
         run = case.run(self.seed, variant=variant, survey=survey)
+        self.cold_starts |= dict.fromkeys(run._cold_starts())
         if run.verdict in ("pass", "fail", "invalid") and not survived(run):
             expect = self.variants.of(plan).expect
             run = run if expect == variant.expect else judged_again(run, variant.replace(expect=expect))
@@ -74,6 +77,26 @@ class CandidateRunner:
             return CandidateRun(plan, run, outcome)
         findings = run.findings if self.variants.keeps_faults else tuple(counted_findings(run))
         return CandidateRun(plan, run, "fail" if findings else "invalid" if run.reasons else "pass", findings)
+
+    def fault_free(self) -> CandidateRun:
+        """A command that passes only from a cold start is searched cold."""
+        first, scenario = self.attempt(Candidate(), survey=True), self.variants.scenario
+        if (
+            first.outcome in ("pass", "known", "skip")
+            or not scenario.command
+            or scenario.start_method == "cold"
+        ):
+            return first
+        cold = self.attempt(Candidate(), survey=True, cold=True)
+        if cold.outcome in ("pass", "known"):
+            self.discard(again := self.attempt(Candidate(), survey=True))
+            if again.outcome == first.outcome:  # or else the program has a race, which is worth reporting
+                self.is_cold = True
+                note = f"all runs started cold, as the fault-free run did not pass warm ({first.run.dir})"
+                self.cold_starts[note] = None
+                return cold
+        self.discard(cold)
+        return first
 
     def vetted(self, plan: Candidate, believed: Container[str | None], *, survey: bool) -> CandidateRun:
         """If the picked limits may have decided the run, it is made again with the program's own."""

@@ -76,9 +76,11 @@ class Tally:
     ) -> None:
         self.case = case
         self.planned = runs or case.scenario.repeat
+        case.is_single = self.planned == 1
         self.seed = choose_seed(seed, case.scenario.seed)
         self.counts: Counter[Outcome] = Counter()
         self.signatures: dict[str, Alike] = {}
+        self.cold_starts: dict[str, None] = {}  # of all its runs
         self._deciding: tuple[Outcome, Run] | None = None
         self._prunes = prune
         bugs = (launch.known_bug for launch in case.scenario.launches())
@@ -91,6 +93,7 @@ class Tally:
         """Whether the run keeps its folder."""
         outcome, kept = outcome_of(run), True
         self.counts[outcome] += 1
+        self.cold_starts |= dict.fromkeys(run._cold_starts())
         if outcome == "known":
             shown = _showing(run).values()
             self._yet_to_show = [bug for bug in self._yet_to_show if bug not in shown]

@@ -81,6 +81,7 @@ class Search:
     def notes(self) -> list[str]:
         picked = [f"{key}: {limit(value)}" for key, value in self._prober.limits._asdict().items() if value]
         notes = self._prober.variants.notes() + (self._case.copies.notes() if self._case.copies else [])
+        notes += list(self._prober.cold_starts)
         if picked:
             notes.append(f"picked {listed(picked)} from the fault-free run")
         hangs = (f.attempt for f in self.failures.values() if f.attempt.findings[0].check == "hang")
@@ -133,7 +134,7 @@ class Search:
 
     def _survey(self) -> bool:
         self.progress("the fault-free run", None)
-        fault_free = self.fault_free = self._prober.attempt(Candidate(), survey=True)
+        fault_free = self.fault_free = self._prober.fault_free()
         if fault_free.outcome not in ("pass", "known"):
             what = "as written, the scenario" if self._prober.variants.keeps_faults else "the fault-free run"
             self.obstacle = f"{what} did not pass, so nothing was searched"
@@ -240,7 +241,7 @@ class Search:
                 self._prober.discard(attempt)
                 hits, runs = failure.reproduced = hits + attempt.shows(signature), runs + 1
                 self.progress(f"confirming failure {failure.number}", runs / _CONFIRMATIONS)
-        if scenario.start_method == "warm" and not scenario.command:
+        if scenario.start_method == "warm":
             self.progress(f"starting failure {failure.number} cold", None)
             timeout_s = plan.limits.comm_timeout and self._prober.generous.comm_timeout
             # More time would let a timeout end a wait that only the time limit ended before.

@@ -55,7 +55,6 @@ def test_a_claim_that_is_not_tested_also_holds_for_the_stored_case(one, write, t
         (RUN + KILL + "matrix: {do: [kill]}", "matrix.do"),
         (RUN + "preload: [json]\nstart_method: cold", "preload"),
         (COMMAND + "preload: [json]", "preload"),
-        (COMMAND + "start_method: warm", "start_method"),
         (COMMAND + "store: external", "store"),
         (RUN + "then: [{tags: [a]}]", "then[0].tags"),
         (RUN + "faults: [{do: exit, rank: 0, cleanup: false, grace: 1s}]", "faults[0].grace"),

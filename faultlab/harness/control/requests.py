@@ -7,7 +7,8 @@ import os
 from faultlab.harness.context import LaunchContext
 from faultlab.harness.control.injector import Injector
 from faultlab.harness.control.server import ControlServer
-from faultlab.harness.errors import HarnessError
+from faultlab.harness.errors import HarnessError, StartOver
+from faultlab.harness.processes import statuses
 from faultlab.harness.processes.child import Child
 from faultlab.protocol import events
 from faultlab.protocol.plan import Plan, Program
@@ -67,6 +68,16 @@ class Requests:
 
     def _on_store_file(self, request: Message) -> None:
         self._context.store_files.add(request["path"])
+
+    def _on_start_over(self, request: Message) -> None:
+        learner = self._context.spec.learner
+        learner.rule_out(request["module"], request["reason"], in_torch=request["in_torch"])
+        raise StartOver
+
+    def _on_ending(self, request: Message) -> Message:
+        """How a process ended that has just done so."""
+        child = next((child for child in reversed(self._table.all) if child.pid == request["pid"]), None)
+        return {"code": child and (statuses.of(child, self._context.folder) if child.live else child.code)}
 
     def _on_broken(self, request: Message) -> None:
         raise HarnessError(f"faultlab broke in {self._table.all[request['p']].name}: {request['error']}")

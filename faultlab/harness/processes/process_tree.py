@@ -14,19 +14,16 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
 
 from faultlab.harness.errors import CannotStart, HarnessError, Interrupted
 from faultlab.harness.loop import Loop
 from faultlab.harness.processes.spawner_client import OnExit, SpawnerClient
-from faultlab.history.output import Output
+from faultlab.harness.processes.warm_parents import WarmParents
 from faultlab.protocol import wire
 from faultlab.protocol.plan import PACKAGE_FOLDER
 from faultlab.system import linux
+from faultlab.system.cloning import is_helper
 
-_MOST_WARM_PARENTS = 3  # each holds a whole torch
-_START_S = 120.0
 _SWEEP_S = 10.0
 
 
@@ -40,20 +37,14 @@ def python_calling(module: str, function: str, *flags: str) -> list[str]:
     return [sys.executable, *flags, "-c", code]
 
 
-@dataclass(frozen=True)
-class WarmParentKey:
-    """All that a warm parent takes in before it forks."""
-
-    env: tuple[tuple[str, str], ...]
-    preload: tuple[str, ...]
-
-
 class ProcessTree:
     def __init__(self) -> None:
         self.loop = Loop()
         self.folder = tempfile.mkdtemp(prefix="faultlab-")  # closed to other users
         self.on_exit: OnExit | None = None
-        self._warm: dict[WarmParentKey, tuple[SpawnerClient, int]] = {}
+        self.warm_parents = WarmParents(
+            self, python_calling("faultlab.rank.startup.warm", "serve"), self._exited
+        )
         self._spawned: dict[int, int] = {}  # pid -> pidfd, in case the keeper dies
         self._names = itertools.count()
         self._bell, self._ringer = socket.socketpair()
@@ -94,19 +85,12 @@ class ProcessTree:
 
         self.keeper.start(started, argv=argv, env=env, cwd=cwd, files=files)
 
-    def warm_parent(self, key: WarmParentKey) -> SpawnerClient:
-        self.loop.turn(0)  # to hear of any that died while idle
-        self._warm = {key: parent for key, parent in self._warm.items() if parent[0].alive}
-        if key not in self._warm:
-            while len(self._warm) >= _MOST_WARM_PARENTS:
-                self._warm.pop(next(iter(self._warm)))[0].close()
-            self.sweep()
-        self._warm[key] = self._warm.pop(key) if key in self._warm else self._start_warm(key)
-        return self._warm[key][0]
-
     def others(self) -> list[int]:
-        """Every running process below the keeper, but for the warm parents."""
-        warm = {pid for spawner, pid in self._warm.values() if spawner.alive}
+        """Every running process of the launch: all below the keeper that is not faultlab's own."""
+        return [pid for pid in self._unwanted() if not is_helper(pid)]
+
+    def _unwanted(self) -> list[int]:
+        warm = self.warm_parents.pids()
         return [pid for pid in linux.descendants(self.pid) if pid not in warm and linux.is_running(pid)]
 
     def signal(self, pid: int, number: int) -> None:
@@ -115,7 +99,7 @@ class ProcessTree:
     def sweep(self) -> None:
         """Kills all the others, and returns when they are gone."""
         deadline = time.monotonic() + _SWEEP_S
-        while pids := self.others():
+        while pids := self._unwanted():
             if time.monotonic() > deadline:
                 raise HarnessError(f"processes {pids} outlived SIGKILL by {_SWEEP_S:g} s")
             for pid in pids:
@@ -138,8 +122,7 @@ class ProcessTree:
                     linux.signal_descendant(below, pid, signal.SIGKILL)
                 linux.pidfd_signal(fd, signal.SIGKILL)
             os.close(fd)
-        for spawner, _ in self._warm.values():
-            spawner.close()
+        self.warm_parents.close()
         self.keeper.close()
         self._process.terminate()  # a fork of this process may hold the line open
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -158,30 +141,3 @@ class ProcessTree:
             os.close(self._spawned.pop(pid))
         if self.on_exit:
             self.on_exit(pid, status, t)
-
-    def _start_warm(self, key: WarmParentKey) -> tuple[SpawnerClient, int]:
-        address, pids, answers = self.new_path("warm"), list[int](), list[wire.Message]()
-        argv = [*python_calling("faultlab.rank.startup.warm", "serve"), address]
-        try:
-            with wire.listen(address) as listener:
-                self.spawn(argv, dict(key.env), self.folder, address, pids.append)
-                line = self._accept(listener, pids[0])
-            spawner = SpawnerClient("the warm parent", line, self.loop, self._exited)
-            spawner.start(answers.append, modules=key.preload)
-        except HarnessError as error:
-            raise HarnessError(f"{error}\n{Output(stderr=Path(address + '.stderr')).tails()[1]}") from None
-        if "error" in answers[0]:
-            spawner.close()
-            raise CannotStart(answers[0]["error"])
-        return spawner, pids[0]
-
-    def _accept(self, listener: socket.socket, pid: int) -> wire.Wire:
-        lines: list[wire.Wire] = []
-        self.loop.watch(listener.fileno(), lambda: lines.append(wire.Wire(listener.accept()[0])))
-        try:
-            self.loop.run_until(lambda: lines or not linux.is_running(pid), _START_S)
-        finally:
-            self.loop.unwatch(listener.fileno())
-        if not lines:
-            raise HarnessError("the warm parent did not start")
-        return lines[0]

@@ -13,12 +13,14 @@ from faultlab.harness.control.server import ControlServer
 from faultlab.harness.errors import CannotStart
 from faultlab.harness.processes import environment
 from faultlab.harness.processes.child import Child
-from faultlab.harness.processes.process_tree import WarmParentKey, python_calling
-from faultlab.harness.processes.spawner_client import SpawnerClient
+from faultlab.harness.processes.process_tree import python_calling
+from faultlab.harness.processes.warm_parents import WarmParent, WarmParentKey
 from faultlab.harness.spec import Service
 from faultlab.history.output import Output
-from faultlab.protocol import wire
+from faultlab.protocol import events, wire
 from faultlab.protocol.plan import FOLDER_VARIABLE, LAUNCHER_VARIABLE, PLAN_VARIABLE, Plan, Program
+from faultlab.protocol.preloads import LEARNED_FILE
+from faultlab.system import python_command
 from faultlab.system.loopback import accepts
 
 _READY_POLL_S = 0.005  # nothing announces that a port has begun to accept
@@ -32,14 +34,37 @@ class Starter:
         self._server = server
         self._context, self._spec, self._plan_for = context, context.spec, plan_for
         self._env = environment.shared(self._spec)
-        self._warm: SpawnerClient | None = None
+        self._warm: WarmParent | None = None
+        self._notes: list[str] = []
 
     def warm_up(self) -> None:
-        spec = self._spec
-        if spec.program and not spec.cold:
-            key = WarmParentKey(tuple(sorted(self._env.items())), spec.preload)
-            self._warm = self._context.tree.warm_parent(key)
-            self._context.spawners.append(self._warm)
+        spec, context = self._spec, self._context
+        if spec.cold:
+            return
+        refusal = spec.learner.obstacle if spec.commands else None
+        if not refusal:
+            preload = () if spec.commands else spec.preload
+            key = WarmParentKey(tuple(sorted(self._env.items())), preload, for_commands=bool(spec.commands))
+            parent = context.tree.warm_parents.get(key, spec.learner)
+            refusal = parent.refusal
+        if refusal:
+            self._notes.append(f"the command started cold: {refusal}")
+            return
+        self._warm = parent
+        context.spawners.append(parent.client)
+        if spec.commands:
+            Path(context.folder, LEARNED_FILE).write_bytes(wire.encode(spec.learner.learned))
+
+    def learn(self) -> None:
+        """Once the launch is over. It also records what could not be warm, and why."""
+        spec, processes = self._spec, self._context.table.all
+        if self._warm:
+            parents = (child.parent for child in processes if child.role == "rank" and child.parent)
+            launchers = {python_command.title_of(parent.argv) for parent in parents if parent.parent}
+            self._notes += spec.learner.take(self._context.folder, launchers)
+            self._notes += [f"not preloaded: {why}" for why in spec.learner.learned.left_out.values()]
+        for note in dict.fromkeys(self._notes):
+            self._context.journal.emit(events.ColdStart, reason=note)
 
     def start_helpers(self) -> None:
         for service in self._spec.services:
@@ -56,10 +81,25 @@ class Starter:
             argv = [spec.fill(word, None) for word in command]
             joining = {FOLDER_VARIABLE: self._context.folder, LAUNCHER_VARIABLE: str(index)}
             env = environment.observed(self._env | environment.own(spec, None) | joining)
-            self._spawn(table.add("launcher", f"launcher {index}", launcher=index, argv=argv), argv, env)
+            self._start_command(table.add("launcher", f"launcher {index}", launcher=index, argv=argv), env)
         if spec.program:
             ranks = [table.add("rank", f"rank {r}", rank=r, world_size=spec.ranks) for r in range(spec.ranks)]
             self._start_own(ranks, spec.program)
+
+    def _start_command(self, child: Child, env: dict[str, str]) -> None:
+        def started(answer: wire.Message) -> None:
+            if "pid" in answer:
+                self._context.table.started(child, answer["pid"])
+            if "cold" in answer:
+                self._notes.append(answer["cold"])
+
+        cwd = self._spec.settings.workdir
+        if self._warm:
+            self._warm.client.start(
+                started, do="command", argv=child.argv, env=env, cwd=cwd, files=child.files
+            )
+        if not child.pid:
+            self._spawn(child, child.argv, env)
 
     def _start_service(self, service: Service) -> None:
         spec = self._spec
@@ -103,7 +143,7 @@ class Starter:
 
         cwd = self._spec.settings.workdir
         starts = [{"plan": plan, "env": env, "cwd": cwd} for plan, env in zip(plans, envs, strict=True)]
-        self._warm.start(started, starts=starts, imports=self._spec.imports)
+        self._warm.client.start(started, do="ranks", starts=starts, imports=self._spec.imports)
 
     def _filled(self, program: Program, rank: int | None) -> Program:
         return dataclasses.replace(program, argv=[self._spec.fill(word, rank) for word in program.argv])

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from faultlab.observe import library, tap
-from faultlab.rank.exit import endings
+from faultlab.rank.exit import endings, lean_shutdown
 from faultlab.rank.recording import errors
 from faultlab.system import linux
 
@@ -41,11 +41,15 @@ def status_of(program: Callable[[], object]) -> int:
 
 def shut_down(status: int) -> NoReturn:
     """A real shutdown of the interpreter: threads, atexit handlers, destructors, and their bugs."""
-    endings.before_shutdown.insert(0, _thaw_if_it_matters)
+    make_lean()
     if status == INTERRUPTED:
         linux.libc.on_exit(linux.libc["raise"], None)  # called with the status, which is SIGINT's number
     ctypes.pythonapi.Py_Exit(abs(status))
     raise AssertionError("Py_Exit returned")
+
+
+def make_lean() -> None:
+    endings.before_shutdown.insert(0, _thaw_if_it_matters)
 
 
 def exit_quickly(status: int) -> NoReturn:
@@ -68,3 +72,5 @@ def _thaw_if_it_matters() -> None:
     """
     if library.current.store_files() or library.current.in_flight():
         gc.unfreeze()
+    else:
+        lean_shutdown.leak_libraries()

@@ -30,6 +30,15 @@ def after(name: str, callback: Callable[[], None]) -> None:
         callback()
 
 
+def announce(names: list[str]) -> None:
+    """For modules that have come to be in `sys.modules` without running."""
+    for name in names:
+        if name in _waiting:
+            _have_run.add(name)
+            for callback in _waiting.pop(name):
+                callback()
+
+
 def watch() -> None:
     """From now on."""
     _slow.clear()

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import builtins
 import io
+import linecache
 import os
 import runpy
 import sys
-from importlib.machinery import SourceFileLoader
+from importlib.machinery import BuiltinImporter, SourceFileLoader
 from types import ModuleType
 from typing import NoReturn
 
 from faultlab.rank.exit import shutdown
 from faultlab.rank.recording.recorder import Recorder
+from faultlab.rank.warm import preloading
 
 
 def prepare(argv: list[str]) -> None:
@@ -20,24 +22,39 @@ def prepare(argv: list[str]) -> None:
     main = sys.modules["__main__"] = ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __annotations__={})
     sys.orig_argv = [sys.executable, *argv]
-    if argv[0] == "-m":
-        sys.argv = ["-m", *argv[2:]]
-        sys.path.insert(0, os.getcwd())
+    if argv[0] in ("-m", "-c"):
+        sys.argv, folder = [argv[0], *argv[2:]], os.getcwd() if argv[0] == "-m" else ""
+        vars(main).update(__loader__=BuiltinImporter)
     else:
-        sys.argv = list(argv)
-        sys.path.insert(0, os.path.dirname(os.path.realpath(argv[0])))
-        vars(main).update(__file__=argv[0], __cached__=None, __loader__=SourceFileLoader("__main__", argv[0]))
+        sys.argv, folder = list(argv), os.path.dirname(os.path.realpath(argv[0]))
+        file = os.path.join(os.getcwd(), argv[0])
+        vars(main).update(__file__=file, __cached__=None, __loader__=SourceFileLoader("__main__", file))
+    if not getattr(sys.flags, "safe_path", False):
+        sys.path.insert(0, folder)
+    # From Python 3.13 on, tracebacks would show the parent's `-c` as the source of any "<string>".
+    linecache.cache.pop("<string>", None)
+    getattr(linecache, "_interactive_cache", {}).clear()
+    # multiprocessing has noted these two as it was imported.
+    if preloading.module("multiprocessing.process"):
+        preloading.module("multiprocessing.process").ORIGINAL_DIR = os.getcwd()
+        sys.modules["__mp_main__"] = main
 
 
 def run(recorder: Recorder, argv: list[str]) -> NoReturn:
-    shutdown.shut_down(shutdown.status_of(lambda: _execute(recorder, argv)))
+    def program() -> None:
+        recorder.reach("start")
+        execute(argv)
+
+    shutdown.shut_down(shutdown.status_of(program))
 
 
-def _execute(recorder: Recorder, argv: list[str]) -> None:
-    recorder.reach("start")
+def execute(argv: list[str]) -> None:
     if argv[0] == "-m":
         runpy._run_module_as_main(argv[1])  # type: ignore[attr-defined]
         return
-    with io.open_code(argv[0]) as file:
-        code = compile(file.read(), argv[0], "exec", dont_inherit=True)
+    if argv[0] == "-c":
+        code = compile(argv[1], "<string>", "exec", dont_inherit=True)
+    else:
+        with io.open_code(path := os.path.join(os.getcwd(), argv[0])) as file:
+            code = compile(file.read(), path, "exec", dont_inherit=True)
     exec(code, vars(sys.modules["__main__"]))

@@ -15,7 +15,11 @@ import sys
 import traceback
 import weakref
 
+from faultlab.c10d import import_effects
+from faultlab.observe import tap
 from faultlab.protocol.points import POINTS
+from faultlab.rank.exit import lean_shutdown
+from faultlab.rank.warm import preloading
 from faultlab.system import linux
 from faultlab.system.loopback import LOOPBACK
 
@@ -26,25 +30,42 @@ _HEAPS = re.compile(
 )
 
 
+def point_modules() -> list[str]:
+    return sorted({f"faultlab.rank.points.{point.module}" for point in POINTS.values() if point.module})
+
+
 def rehearse() -> None:
     """Fills the caches, and loads the libraries, that every rank would."""
-    for module in {point.module for point in POINTS.values() if point.module}:
-        importlib.import_module(f"faultlab.rank.points.{module}")
+    for module in point_modules():
+        importlib.import_module(module)
     socket.getnameinfo(socket.getaddrinfo(LOOPBACK, 0)[0][4], 0)
     os.environ.update({})
     inspect.signature(rehearse)
     # A rank whose peer has died prints a traceback through these.
     for module in ("torch.distributed.distributed_c10d", "torch.distributed.c10d_logger"):
-        linecache.getlines(sys.modules[module].__file__ or "")
+        linecache.getlines(preloading.module(module).__file__ or "")
     try:
         int("")
     except ValueError:
         traceback.format_exc()
 
 
+def reseed() -> None:
+    """In a fork. Python's own `random` does this by itself."""
+    import_effects.reseed(preloading.module(import_effects.PACKAGE))
+    if numpy_random := preloading.module("numpy.random"):
+        numpy_random.seed()
+
+
+def freeze() -> None:
+    """A fork then spends no time on collecting what it has inherited, or on taking it apart."""
+    _freeze(len(sys.modules) + len(tap.hidden_modules))
+
+
 @functools.cache
-def freeze(modules_loaded: int) -> None:
-    """Once for each number of modules. A rank then spends no time on collecting what it has inherited."""
+def _freeze(modules_loaded: int) -> None:
+    tap.index_aliases()
+    lean_shutdown.inherit(preloading.loaded())
     # At exit torch would unregister thousands of kernels, at 40 ms a rank.
     for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
         if (pending := finalizer.peek()) and getattr(pending[1], "__module__", None) == "torch.library":

@@ -1,62 +1,124 @@
-"""The warm parent: imports torch once, then forks ranks."""
+"""The warm parent: imports torch once, then forks ranks or commands."""
 
 from __future__ import annotations
 
 import contextlib
 import importlib
-import itertools
 import os
 import sys
 import threading
+import traceback
+from collections.abc import Callable
 from types import SimpleNamespace
-from typing import NoReturn
-
-import multiprocess
-from multiprocess import popen_fork
+from typing import Any, NoReturn
 
 from faultlab.protocol import wire
 from faultlab.protocol.plan import Plan
+from faultlab.protocol.preloads import Learned
+from faultlab.rank import descendant
 from faultlab.rank.descriptors import open_to_append
-from faultlab.rank.startup import main, session, tuning
+from faultlab.rank.startup import session, tuning
+from faultlab.rank.warm import commands, import_log, preloading
+from faultlab.rank.warm.fork_server import Start
+from faultlab.system import python_command
 from faultlab.system.reaper import Reaper
 
 _LAUNCHES_BEFORE_HUGE_PAGES = 3  # they cost as much as a run, so a single run does without
 
-_launches = itertools.count()
-
 
 def serve() -> NoReturn:
     line = wire.connect(sys.argv[1])
+    if sys.argv[2] == "commands":
+        _WarmParent(line, commands.Commands(descendant.start)).serve()
+    from multiprocess import popen_fork
+
+    importlib.import_module("faultlab.rank.startup.main")
     session.install_taps()
     tuning.rehearse()
+    preloading.watch_imports()
     # From Python 3.12 on, a child would drop the atexit handlers of torch, the standard library and faultlab.
     popen_fork.atexit = SimpleNamespace(_clear=lambda: None, register=lambda _: None)
-    reaper = Reaper(line)
-    reaper.serve(lambda request: _preload(**request) if "modules" in request else _fork_all(reaper, request))
-    os._exit(0)
+    _WarmParent(line, None).serve()
 
 
-def _preload(modules: list[str]) -> wire.Message:
-    for module in modules:
-        try:
+class _WarmParent:
+    """Each `_on_` method answers one kind of request."""
+
+    def __init__(self, line: wire.Wire, for_commands: commands.Commands | None) -> None:
+        self._reaper, self._commands = Reaper(line), for_commands
+        self._launches = 0
+
+    def serve(self) -> NoReturn:
+        self._reaper.serve(lambda request: getattr(self, "_on_" + request.pop("do"))(**request))
+        os._exit(0)
+
+    def _on_preload(self, modules: list[str]) -> wire.Message:
+        for module in modules:
+            try:
+                importlib.import_module(module)
+            except Exception as error:
+                return {"error": f"`preload` could not import {module}: {type(error).__name__}: {error}"}
+        if threading.active_count() > 1:
+            if self._commands:
+                return {"refusal": "a thread is started before the program's first line"}
+            return {"error": "a module in `preload` starts a thread, so ranks cannot be forked; leave it out"}
+        return {"refusal": commands.refusal() if self._commands else None}
+
+    def _on_check(self) -> wire.Message:
+        return {"has_changed": preloading.has_changed_on_disk()}
+
+    def _on_branch(self, address: str, cwd: str) -> wire.Message:
+        """Forks another warm parent. If preloading spoils that, this one is still of use."""
+
+        def branch() -> NoReturn:
+            os.chdir(cwd)
+            _WarmParent(wire.connect(address), self._commands).serve()
+
+        return {"pid": self._fork(branch)}
+
+    def _on_learn(self, learned: dict[str, Any]) -> wire.Message:
+        return {"left_out": preloading.preload(Learned.parse(learned))}
+
+    def _on_ranks(self, starts: list[wire.Message], imports: list[str]) -> wire.Message:
+        for module in imports:
             importlib.import_module(module)
-        except Exception as error:
-            return {"error": f"`preload` could not import {module}: {type(error).__name__}: {error}"}
-    if threading.active_count() > 1:
-        return {"error": "a module in `preload` starts a thread, so ranks cannot be forked; leave it out"}
-    return {}
+        self._tune()
+        return {"pids": [_fork_rank(self._reaper, start) for start in starts]}
+
+    def _on_command(self, argv: list[str], env: dict[str, str], cwd: str, files: str) -> wire.Message:
+        """No pid, if it is to be started as usual."""
+        served = self._commands
+        assert served
+        self._tune()
+        if command := python_command.parse(argv, python_command.candidates(argv[0], env), env, cwd):
+            start = Start(command, env, cwd)
+            if reason := served.obstacle(start):
+                return {"cold": f"{command.title} started cold: {reason}"}
+            return {"pid": self._fork(lambda: served.run_python(start, files))}
+        if python_command.runs_a_shell(argv[0], env, cwd):
+            return {"pid": self._fork(lambda: served.run_shell(argv, env, cwd, files))}
+        return {}
+
+    def _tune(self) -> None:
+        tuning.freeze()
+        if self._launches == _LAUNCHES_BEFORE_HUGE_PAGES:
+            tuning.use_huge_pages()
+        self._launches += 1
+
+    def _fork(self, run: Callable[[], NoReturn]) -> int:
+        if pid := os.fork():
+            return pid
+        try:
+            self._reaper.forget()
+            run()
+        except BaseException:
+            traceback.print_exc()
+        os._exit(127)
 
 
-def _fork_all(reaper: Reaper, request: wire.Message) -> wire.Message:
-    for module in request["imports"]:
-        importlib.import_module(module)
-    tuning.freeze(len(sys.modules))
-    if next(_launches) == _LAUNCHES_BEFORE_HUGE_PAGES:
-        tuning.use_huge_pages()
-    return {"pids": [_fork(reaper, start) for start in request["starts"]]}
+def _fork_rank(reaper: Reaper, start: wire.Message) -> int:
+    import multiprocess
 
-
-def _fork(reaper: Reaper, start: wire.Message) -> int:
     before = set(os.listdir("/proc/self/fd"))
     process = multiprocess.get_context("fork").Process(target=_become_rank, args=(reaper, start, before))
     process.start()
@@ -67,6 +129,8 @@ def _fork(reaper: Reaper, start: wire.Message) -> int:
 
 
 def _become_rank(reaper: Reaper, start: wire.Message, parents_fds: set[str]) -> NoReturn:
+    from faultlab.rank.startup import main
+
     plan = Plan.parse(start["plan"])
     os.setpgid(0, 0)
     reaper.forget()
@@ -77,7 +141,8 @@ def _become_rank(reaper: Reaper, start: wire.Message, parents_fds: set[str]) -> 
         os.close(opened)
     os.chdir(start["cwd"])
     os.environ.update(start["env"])
-    _reseed()
+    tuning.reseed()
+    import_log.begin(plan.folder)
     main.run(plan)
 
 
@@ -87,10 +152,3 @@ def _close_pipes(parents_fds: set[str]) -> None:
         with contextlib.suppress(OSError):
             if os.readlink(f"/proc/self/fd/{fd}").startswith("pipe:"):
                 os.close(int(fd))
-
-
-def _reseed() -> None:
-    """Python's own `random` does this at every fork."""
-    sys.modules["torch"].default_generator.seed()
-    if numpy_random := sys.modules.get("numpy.random"):
-        numpy_random.seed()

@@ -87,7 +87,8 @@ def _notes(tally: Tally) -> list[str]:
     notes = flakiness(tally)
     if tally.outcome == "invalid" and tally.deciding.findings:
         notes.append("this looks like the known bug, but proves nothing, as a fault did not take place")
-    if slow := _slow_imports(tally.deciding):
+    notes += map(one_line, tally.cold_starts)
+    if tally.planned == 1 and (slow := _slow_imports(tally.deciding)):
         notes.append(
             f"imports took much of this run; to pay for them once, add `preload: [{', '.join(slow)}]`"
         )

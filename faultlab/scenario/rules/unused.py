@@ -60,7 +60,7 @@ def _used_later(first: Scenario, later: list[Scenario]) -> set[str]:
     return {
         key
         for launch in later
-        for key in {"start_method", "preload", "store"} - {flaw.path[0] for flaw in _without_effect(launch)}
+        for key in {"preload", "store"} - {flaw.path[0] for flaw in _without_effect(launch)}
         if getattr(launch, key) == getattr(first, key)
     }
 
@@ -98,8 +98,6 @@ def _no_effect(path: KeyPath, where: str, remedy: str = "remove it") -> Flaw:
 def _without_effect(launch: Scenario) -> Iterator[Flaw]:
     if launch.command:
         where = "with `command`, which starts its own ranks"
-        if "start_method" in launch.model_fields_set and launch.start_method == "warm":
-            yield _no_effect(("start_method",), where)
         if launch.preload:
             yield _no_effect(("preload",), where)
         if launch.store == "external":

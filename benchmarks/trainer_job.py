@@ -1,0 +1,19 @@
+"""A tiny Hugging Face Trainer job. The model is made from a configuration, so nothing is downloaded."""
+
+import torch
+from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments, set_seed
+
+set_seed(0)
+model = GPT2LMHeadModel(GPT2Config(vocab_size=64, n_positions=8, n_embd=16, n_layer=1, n_head=2))
+data = [{"input_ids": tokens, "labels": tokens} for tokens in torch.randint(64, (64, 8))]
+arguments = TrainingArguments(
+    "out",
+    max_steps=6,
+    save_steps=3,
+    per_device_train_batch_size=4,
+    use_cpu=True,
+    ddp_backend="gloo",
+    report_to=[],
+    disable_tqdm=True,
+)
+Trainer(model, arguments, train_dataset=data).train()

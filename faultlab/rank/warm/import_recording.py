@@ -1,0 +1,306 @@
+"""Imports modules, and records for each what it imported, read and changed as it ran."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import importlib
+import importlib.util
+import os
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from importlib.machinery import ExtensionFileLoader, ModuleSpec
+from types import FrameType, FunctionType, ModuleType
+from typing import Any
+
+from faultlab.c10d import import_effects
+from faultlab.observe import sites
+from faultlab.protocol.preloads import DEFAULT_GROUP
+from faultlab.rank.warm.side_effects import SideEffects
+from faultlab.system import linux
+
+MISSING: Any = object()
+
+_VARIABLE = re.compile(r"[A-Z][A-Z0-9_]+")
+# No tap sees what native code reads. The math libraries read these as they are loaded.
+_NATIVE_VARIABLES = ("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "DNNL_", "ONEDNN_")
+# These only derive paths for debugging output, tracebacks and documentation from the current folder.
+_MAY_READ_FOLDER = ("torch.", "rich.", "transformers.utils.auto_docstring")
+
+_bootstrap: Any = sys.modules["_frozen_importlib"]
+
+
+@dataclass(eq=False, slots=True)
+class Binding:
+    """A name that an import has set in another module."""
+
+    namespace: dict[str, Any]
+    name: str
+    before: object
+    after: object
+
+    def undo(self) -> None:
+        if self.before is MISSING:
+            self.namespace.pop(self.name, None)
+        else:
+            self.namespace[self.name] = self.before
+
+    def redo(self) -> None:
+        """What the program has put there in the meantime stays."""
+        if self.namespace.get(self.name, MISSING) is self.before:
+            self.namespace[self.name] = self.after
+
+
+@dataclass(eq=False, slots=True)
+class Record:
+    """One module's import."""
+
+    name: str
+    origin: str | None
+    imports: dict[str, None] = field(default_factory=dict)  # in order, whether loaded already or not
+    entries: dict[str, Any] = field(default_factory=dict)  # of `sys.modules`: itself, and any aliases
+    reads: set[str] = field(default_factory=set)  # variables, and the default group
+    prefixes: tuple[str, ...] = ()  # of further variables that it may have read
+    writes: dict[str, str | None] = field(default_factory=dict)  # variable -> its new value
+    bindings: list[Binding] = field(default_factory=list)
+    output: tuple[bytes, ...] = ()  # to descriptors 1 and 2
+    draws: int = 0  # 32-bit words that it took from Python's global random number generator
+    problem: str | None = None  # what it does that a fork cannot inherit
+    names: frozenset[str] | None = None  # of a module that imports lazily: those that it had at its end
+
+
+class Recording:
+    """With `vetting` it also looks for side effects, which takes longer."""
+
+    def __init__(self, *, vetting: bool) -> None:
+        self.records: dict[str, Record] = {}
+        self._raiser = 0, ""  # the id of the latest exception, and the module in which it began
+        self._running: list[Record] = []
+        self._finished: set[str] = set(sys.modules)
+        self._seen = {*sys.modules, "__mp_main__"}  # that alias is each process's own
+        self._effects = SideEffects() if vetting else None
+        self._rebound = self._watched_names()
+        self._captured: list[int] = []
+        self._scanned: dict[int, object] = {}  # by id, the names that a scan has yielded
+
+    def import_all(self, names: Iterable[str]) -> None:
+        with contextlib.ExitStack() as stack:
+            self._tap(stack)
+            if self._effects:
+                self._effects.begin()
+            for name in names:
+                if name not in self.records:
+                    self._import(name)
+        for name, problem in self._effects.lasting() if self._effects else ():
+            self.records[name].problem = problem
+        for record in self.records.values():
+            if record.name in record.entries:  # a later module may have replaced it
+                record.entries[record.name] = sys.modules.get(record.name)
+
+    def _import(self, name: str) -> None:
+        self._raiser = 0, ""
+        try:
+            importlib.import_module(name)
+        except BaseException as error:
+            self.records.setdefault(name, Record(name, None))
+            raiser = self._raiser[1] if self._raiser[0] == id(error) else name
+            self.records[
+                raiser
+            ].problem = f"raises {type(error).__name__} when it is imported ahead of the program"
+
+    def _tap(self, stack: contextlib.ExitStack) -> None:
+        environ: Any = type(os.environ)
+        for owner, name, around in (
+            (_bootstrap, "_load_unlocked", self._load),
+            (_bootstrap, "_gcd_import", self._import_by_name),
+            (builtins, "__import__", self._import_statement),
+            (environ, "__getitem__", self._read),
+            (environ, "__iter__", self._scan),
+            (environ, "__setitem__", self._write),
+            (environ, "__delitem__", self._write),
+            (os, "getcwd", self._read_folder),
+        ):
+            stack.enter_context(_tapped(owner, name, around))
+        stack.enter_context(import_effects.watching_default_group(self._read_group))
+        self._captured = [stack.enter_context(_captured(fd)) for fd in (1, 2)]
+
+    def _load(self, load: Callable[[ModuleSpec], ModuleType], spec: ModuleSpec) -> ModuleType:
+        name = spec.name
+        if name.partition(".")[0] == "faultlab":  # it stays visible
+            self._seen.add(name)
+            return load(spec)
+        self._claim_aliases()
+        self._note_import(name)
+        self._seen.add(name)
+        parent, _, child = name.rpartition(".")
+        record = self.records[name] = Record(name, spec.origin, dict.fromkeys([parent] if parent else []))
+        if isinstance(spec.loader, ExtensionFileLoader) and "lib-dynload" not in (spec.origin or ""):
+            record.prefixes = _NATIVE_VARIABLES + import_effects.native_variables(name)
+        namespace = getattr(sys.modules.get(parent), "__dict__", {})
+        binding = Binding(namespace, child, namespace.get(child, MISSING), None)
+        self._running.append(record)
+        try:
+            module = record.entries[name] = binding.after = load(spec)
+            if parent in self._finished:  # or else the package is never there without it
+                record.bindings.append(binding)
+            if _imports_lazily(module):
+                record.names = frozenset(vars(module))
+            self._finished.add(name)
+            return module
+        except BaseException as error:
+            if self._raiser[0] != id(error):
+                self._raiser = id(error), name
+            raise
+        finally:
+            self._finish(record)
+            self._running.pop()
+
+    def _finish(self, record: Record) -> None:
+        """What is seen only now may be the doing of an importer, which always brings this module along."""
+        self._claim_aliases()
+        output = tuple(map(_take, self._captured))
+        record.output = output if any(output) else ()
+        for binding in self._rebound:
+            if (now := binding.namespace.get(binding.name)) is not binding.after:
+                record.bindings.append(Binding(binding.namespace, binding.name, binding.after, now))
+                binding.after = now
+        if self._effects:
+            record.draws = self._effects.harmless_draws(record.name)
+            record.problem = self._effects.look(record.name) or record.problem
+
+    @staticmethod
+    def _watched_names() -> list[Binding]:
+        homes = [
+            (vars(sys.modules[home]), name) for home, name in import_effects.REBOUND if home in sys.modules
+        ]
+        return [Binding(namespace, name, None, namespace.get(name)) for namespace, name in homes]
+
+    def _claim_aliases(self) -> None:
+        """Entries that the running module has added to `sys.modules`. Its own is moved to the end."""
+        if not self._running:
+            return
+        record = self._running[-1]
+        for name in reversed(sys.modules):
+            if name not in self._seen:
+                self._seen.add(name)
+                record.entries[name] = sys.modules[name]
+            elif name not in (record.name, "__mp_main__"):
+                break
+
+    def _note_import(self, name: str) -> None:
+        if self._running:
+            self._running[-1].imports[name] = None
+
+    def _import_by_name(
+        self, original: Callable[..., Any], name: str, package: str | None = None, level: int = 0
+    ) -> Any:
+        self._note_import(importlib.util.resolve_name("." * level + name, package))
+        return original(name, package, level)
+
+    def _import_statement(
+        self,
+        original: Callable[..., Any],
+        name: str,
+        globals: Any = None,
+        locals: Any = None,
+        fromlist: Any = (),
+        level: int = 0,
+    ) -> Any:
+        if level == 0:
+            self._note_import(name)
+        module = original(name, globals, locals, fromlist, level)
+        if fromlist and (namespace := getattr(module, "__dict__", None)):
+            home = namespace.get("__name__", name) if level else name
+            self._note_import(home)
+            is_lazy = _imports_lazily(module)
+            for item in namespace.get("__all__", ()) if "*" in fromlist else fromlist:
+                if f"{home}.{item}" in sys.modules:
+                    self._note_import(f"{home}.{item}")
+                elif is_lazy and isinstance(value := namespace.get(item), type | FunctionType):
+                    self._note_import(value.__module__)  # it was looked up before, so nothing is imported now
+        return module
+
+    def _read(self, original: Callable[..., Any], environ: Any, key: Any) -> Any:
+        if self._running and isinstance(key, str | bytes) and id(key) not in self._scanned:
+            self._running[-1].reads.add(os.fsdecode(key))
+        return original(environ, key)
+
+    def _scan(self, original: Callable[..., Iterator[Any]], environ: Any) -> Iterator[Any]:
+        """Code that goes through all variables, or copies them, is taken to use those that it names."""
+        names = list(original(environ))
+        self._scanned |= {id(name): name for name in names}
+        frame: FrameType | None = sys._getframe(2)
+        while self._running and frame and frame.f_globals is not vars(_bootstrap):
+            words = [
+                word for word in (*frame.f_code.co_consts, *frame.f_locals.values()) if type(word) is str
+            ]
+            self._running[-1].prefixes += tuple(filter(_VARIABLE.fullmatch, words))
+            frame = frame.f_back
+        return iter(names)
+
+    def _write(self, original: Callable[..., None], environ: Any, key: Any, *value: Any) -> None:
+        original(environ, key, *value)
+        if self._running:
+            self._running[-1].writes[os.fsdecode(key)] = os.fsdecode(value[0]) if value else None
+
+    def _read_group(self) -> None:
+        if self._running:
+            self._running[-1].reads.add(DEFAULT_GROUP)
+
+    def _read_folder(self, original: Callable[[], str]) -> str:
+        frame: FrameType | None = sys._getframe(2)
+        while frame and frame.f_globals.get("__name__", "").startswith(("posixpath", "pathlib")):
+            frame = frame.f_back
+        if (
+            frame
+            and self._running
+            and sites.kind_of(frame.f_code.co_filename) is not sites.Code.STANDARD
+            and not f"{frame.f_globals.get('__name__')}.".startswith(_MAY_READ_FOLDER)
+        ):
+            self._running[-1].problem = "reads the current folder when it is imported"
+        return original()
+
+
+def _imports_lazily(module: object) -> bool:
+    return isinstance(module, ModuleType) and (
+        "__getattr__" in vars(module) or hasattr(type(module), "__getattr__")
+    )
+
+
+@contextlib.contextmanager
+def _tapped(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]:
+    """A module may keep the tap under a name of its own, so afterwards it only passes calls on."""
+    original, is_on = getattr(owner, name), True
+
+    def tap(*args: Any, **kwargs: Any) -> Any:
+        return around(original, *args, **kwargs) if is_on else original(*args, **kwargs)
+
+    setattr(owner, name, tap)
+    try:
+        yield
+    finally:
+        is_on = False
+        if getattr(owner, name) is tap:
+            setattr(owner, name, original)
+
+
+@contextlib.contextmanager
+def _captured(fd: int) -> Iterator[int]:
+    """Sends what is written to `fd` to a file in memory, and yields that."""
+    saved, file = os.dup(fd), linux.libc.memfd_create(b"output", 1)
+    os.dup2(file, fd)
+    try:
+        yield file
+    finally:
+        os.dup2(saved, fd)
+        os.close(saved)
+        os.close(file)
+
+
+def _take(file: int) -> bytes:
+    if not (size := os.lseek(file, 0, os.SEEK_CUR)):
+        return b""
+    os.lseek(file, 0, os.SEEK_SET)
+    return os.pread(file, size, 0)

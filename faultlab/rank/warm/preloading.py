@@ -1,0 +1,328 @@
+"""Imports modules before the fork, and hides each until the program itself imports it.
+
+A hidden module is out of `sys.modules` and of its package. The program's import brings back what a real
+import would have loaded, and repeats what that would have changed. So whatever depends on the order of
+imports, as the pinned default group does, still shows.
+"""
+
+from __future__ import annotations
+
+import _imp
+import contextlib
+import functools
+import importlib
+import os
+import random
+import sys
+from collections.abc import Callable, Collection, Iterable, Mapping
+from importlib.machinery import ModuleSpec
+from types import FunctionType, ModuleType
+from typing import Any
+
+from faultlab.c10d import import_effects
+from faultlab.observe import sites, tap
+from faultlab.protocol.preloads import Learned
+from faultlab.rank.startup import imports
+from faultlab.rank.warm import import_log
+from faultlab.rank.warm.import_recording import Record, Recording
+
+_bootstrap: Any = sys.modules["_frozen_importlib"]
+_find_spec: Callable[..., ModuleSpec | None] = _bootstrap._find_spec
+
+_records: dict[str, Record] = {}
+_hidden: dict[str, Record] = {}  # also under their aliases
+_of_torch: set[str] = set()  # what `import torch` has loaded
+_dependent_in_torch: list[Record] = []
+_environ: dict[str, str] = {}  # as it was before the imports
+_written: set[tuple[str, str | None]] = set()  # by the imports
+_path: set[str] = set()
+_top_names: set[str] = set()  # that the imports asked for, with or without success
+_files: dict[str, tuple[int, int] | None] = {}
+
+
+def preload_torch(own: list[str]) -> None:
+    """`own` are modules of faultlab that would reveal some of it, if they were imported later."""
+    recording = Recording(vetting=False)
+    _record(recording, [import_effects.PACKAGE, *own])
+    importlib.import_module(import_effects.PACKAGE)  # to raise its error, if it had one
+    _of_torch.update(recording.records)
+    _dependent_in_torch.extend(record for record in _records.values() if record.reads or record.prefixes)
+    _hide()
+
+
+def preload(learned: Learned) -> dict[str, str]:
+    """The modules that must be left out, each with the reason. If there are any, this process is spoiled."""
+    _show(list(dict.fromkeys(_hidden.values())))
+    recording = Recording(vetting=True)
+    names = [name for batch in learned.batches for name in batch.modules if name not in learned.left_out]
+    _record(recording, names)
+    problems = learned.left_out | _problems(recording.records, learned)
+    if left_out := _with_importers(problems, recording.records):
+        return left_out
+    _hide()
+    return {}
+
+
+def has_torch() -> bool:
+    return bool(_of_torch)
+
+
+def module(name: str) -> Any:
+    """A module that is loaded, whether hidden or not; else None."""
+    return _hidden[name].entries.get(name) if name in _hidden else sys.modules.get(name)
+
+
+def loaded() -> dict[str, Any]:
+    return {name: module(name) for name in (*_hidden, *sys.modules)}
+
+
+def obstacle_to_torch(env: Mapping[str, str]) -> str | None:
+    """Why a process with this environment cannot use the torch that is loaded here."""
+    changed = _changed(env)
+    reasons = (_dependence(record, changed) for record in _dependent_in_torch)
+    return next(filter(None, reasons), None)
+
+
+def has_changed_on_disk() -> bool:
+    return any(_signature(file) != signature for file, signature in _files.items())
+
+
+def watch_imports() -> None:
+    """`importlib.util.find_spec` holds the original, so asking whether a module exists reveals nothing."""
+    _bootstrap._find_spec = _find
+
+
+# Preloading
+
+
+def _record(recording: Recording, names: list[str]) -> None:
+    if not _records:
+        _environ.update(os.environ)
+    recording.import_all(names)
+    _records.update(recording.records)
+    _path.update(sys.path)
+    for record in recording.records.values():
+        _written.update(record.writes.items())
+        _top_names.update(name.partition(".")[0] for name in record.imports)
+        if record.origin and os.path.isabs(record.origin):
+            _files[record.origin] = _signature(record.origin)
+
+
+def _signature(file: str) -> tuple[int, int] | None:
+    try:
+        status = os.stat(file)
+    except OSError:
+        return None
+    return status.st_ctime_ns, status.st_size
+
+
+def _problems(records: dict[str, Record], learned: Learned) -> dict[str, str]:
+    problems = {}
+    for batch in learned.batches:
+        changed = _changed(batch.conditions)
+        for name in batch.modules:
+            if name in records and (reason := _dependence(records[name], changed)):
+                problems[name] = reason
+    for name, record in records.items():
+        if record.problem:
+            problems.setdefault(name, f"{name} {record.problem}")
+        elif record.origin and os.path.isabs(record.origin) and not _is_installed(record.origin):
+            problems[name] = f"{name} is not installed, so it may change from run to run"
+    return problems
+
+
+def _with_importers(problems: dict[str, str], records: dict[str, Record]) -> dict[str, str]:
+    """Those of `records` that have a problem, or import a module that has one."""
+    importers: dict[str, list[str]] = {}
+    for name, record in records.items():
+        for imported in record.imports:
+            importers.setdefault(imported, []).append(name)
+    reasons, waiting = dict(problems), list(problems)
+    while waiting:
+        name = waiting.pop()
+        for importer in importers.get(name, ()):
+            if importer not in reasons:
+                reasons[importer] = reasons[name]
+                waiting.append(importer)
+    return {name: reason for name, reason in reasons.items() if name in records}
+
+
+def _is_installed(file: str) -> bool:
+    return sites.kind_of(file) in (sites.Code.LIBRARY, sites.Code.STANDARD)
+
+
+def _hide() -> None:
+    for record in _records.values():
+        _forget_lazy_names(record)
+    for record in reversed(_records.values()):
+        for binding in reversed(record.bindings):
+            binding.undo()
+        for name in record.writes:
+            _set_variable(name, _environ.get(name))
+        for name, entry in record.entries.items():
+            sys.modules.pop(name, None)
+            tap.hidden_modules[name] = entry
+        _hidden.update(dict.fromkeys([record.name, *record.entries], record))
+    for record in _records.values():  # a fork has then much less to go through
+        record.imports = {name: None for name in record.imports if name in _hidden or "." not in name}
+    watch_imports()
+
+
+def _forget_lazy_names(record: Record) -> None:
+    """A package that imports lazily keeps what it was asked for, and would hand that out with no import."""
+    package = record.entries.get(record.name)
+    if record.names is None or not isinstance(package, ModuleType):
+        return
+    namespace = vars(package)
+    for name in namespace.keys() - record.names:
+        value = namespace[name]
+        if isinstance(value, type | FunctionType | ModuleType) and f"{record.name}.{name}" not in _records:
+            del namespace[name]
+            try:
+                is_lazy = getattr(package, name) is value
+            except Exception:
+                is_lazy = False
+            namespace[name] = value
+            if is_lazy:
+                del namespace[name]
+
+
+# Whether a real import would have gone the same way
+
+
+def _changed(conditions: Mapping[str, str]) -> list[str]:
+    names = conditions.keys() | _environ.keys()
+    pairs = ((name, conditions.get(name)) for name in names)
+    return sorted(name for name, now in pairs if now != _environ.get(name) and (name, now) not in _written)
+
+
+def _dependence(record: Record, changed: Collection[str]) -> str | None:
+    if not (record.reads or record.prefixes) or record.name == import_effects.CAPTURES_GROUP:
+        return None
+    for name in changed:
+        if name in record.reads:
+            return f"{record.name} reads {name} when it is imported"
+        if name.startswith(record.prefixes) and not name.startswith(import_effects.READ_LATER):
+            return f"{record.name} may read {name} when it is imported"
+    return None
+
+
+@functools.lru_cache(maxsize=1)
+def _shadowed(path: tuple[str, ...]) -> set[str]:
+    """The names that the program's own folders give another meaning."""
+    names: set[str] = set()
+    for folder in set(path) - _path:
+        with contextlib.suppress(OSError):
+            names.update(file.partition(".")[0] for file in os.listdir(folder or "."))
+    specs = (
+        (name, _find_spec(name, None))
+        for name in names & _top_names
+        if name in _hidden or name not in sys.modules
+    )
+    return {
+        name
+        for name, spec in specs
+        if spec and spec.origin not in (None, _records[name].origin if name in _records else None)
+    }
+
+
+def _mismatch(records: list[Record]) -> tuple[str, str] | None:
+    """A module that a real import would run otherwise, and the reason."""
+    changed = _changed(import_log.conditions())
+    shadowed = _shadowed(tuple(entry for entry in sys.path if isinstance(entry, str)))
+    for record in records:
+        if reason := _dependence(record, changed):
+            return record.name, reason
+        if record.entries and record.name in sys.modules:
+            return record.name, f"the program puts a module of its own in the place of {record.name}"
+        for name in shadowed.intersection(record.imports) if shadowed else ():
+            return record.name, f"{record.name} imports {name}, and the program has a module of that name"
+    return None
+
+
+# Revealing
+
+
+def _find(name: str, path: Any, target: ModuleType | None = None) -> ModuleSpec | None:
+    spec = _find_spec(name, path, target)
+    if spec is None or target is not None:
+        return spec
+    if (record := _hidden.get(name)) and name in record.entries and record.origin == spec.origin:
+        return ModuleSpec(name, _Revealer)  # type: ignore[arg-type]
+    if spec.origin and os.path.isabs(spec.origin) and _is_installed(spec.origin):
+        import_log.note_import(name)
+    return spec
+
+
+class _Revealer:
+    """A loader. The import system takes its result from `sys.modules`, where this puts the real module."""
+
+    @staticmethod
+    def create_module(spec: ModuleSpec) -> None:
+        _imp.acquire_lock()  # another thread must not find a module neither hidden nor shown
+        try:
+            records = spec.loader_state = _brought_by(spec.name)
+            if import_log.is_open() and (mismatch := _mismatch(records)):
+                import_log.start_over(*mismatch, in_torch=mismatch[0] in _of_torch)
+            _show(records)
+        finally:
+            _imp.release_lock()
+
+    @staticmethod
+    def exec_module(placeholder: Any) -> None:
+        name, records = placeholder.__name__, placeholder.__spec__.loader_state
+        real = sys.modules[name] = _records[name].entries[name]
+        placeholder.__getattr__ = functools.partial(getattr, real)  # for a thread that has just found it
+        for record in records:
+            if record.output or record.draws or record.reads:
+                _repeat(record)
+        imports.announce([record.name for record in records if record.entries])
+
+
+def _brought_by(name: str) -> list[Record]:
+    """The hidden modules that importing `name` loads, in the order in which they would end."""
+    if name not in _hidden:
+        return []
+    root = _hidden[name]
+    seen, order, stack = {root}, [], [(root, iter(root.imports))]
+    while stack:
+        for imported in stack[-1][1]:
+            if (record := _hidden.get(imported)) and record not in seen:
+                seen.add(record)
+                stack.append((record, iter(record.imports)))
+                break
+        else:
+            order.append(stack.pop()[0])
+    return order
+
+
+def _show(records: Iterable[Record]) -> None:
+    for record in records:
+        sys.modules.update(record.entries)
+        for name in (record.name, *record.entries):
+            _hidden.pop(name, None)
+            tap.hidden_modules.pop(name, None)
+        for binding in record.bindings:
+            binding.redo()
+        for name, value in record.writes.items():
+            # One that it has read first, it is taken to set only where that was unset.
+            if name not in record.reads or os.environ.get(name) == _environ.get(name):
+                _set_variable(name, value)
+
+
+def _repeat(record: Record) -> None:
+    for fd, output in enumerate(record.output, 1):
+        with contextlib.suppress(OSError):
+            os.write(fd, output)
+    for _ in range(record.draws):
+        random.getrandbits(32)
+    if record.name == import_effects.CAPTURES_GROUP and import_effects.has_default_group():
+        loaded = record.entries[record.name]
+        loaded.__spec__.loader.exec_module(loaded)
+
+
+def _set_variable(name: str, value: str | None) -> None:
+    if value is None:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = value

@@ -1,0 +1,112 @@
+"""What makes a fork look like a process that another has started: its parent, and what /proc shows of it.
+
+None of it needs a privilege, but the kernel must have been built with CONFIG_CHECKPOINT_RESTORE.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import os
+import signal
+import struct
+from collections.abc import Mapping, Sequence
+
+from faultlab.system import linux
+
+# The name, as `ps` shows it, of a process that only helps to start others. It is no part of the program.
+HELPER_NAME = b"faultlab-helper"
+
+_SYS_CLONE = {"x86_64": 56, "aarch64": 220}
+_CLONE_PARENT, _CLONE_CHILD_CLEARTID, _CLONE_CHILD_SETTID = 0x8000, 0x200000, 0x1000000
+_PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_MM, _PR_GET_TID_ADDRESS = 1, 15, 35, 40
+_PR_SET_MM_MAP = 14
+# Indices into `linux.stat`.
+_CODE, _STACK, _DATA, _HEAP, _STRINGS = slice(23, 25), 25, slice(42, 44), 44, slice(45, 49)
+
+_libc = ctypes.PyDLL(None, use_errno=True)  # it keeps the GIL, which a child could not take again
+_libc.sbrk.restype = _libc.malloc.restype = ctypes.c_size_t
+_long = ctypes.c_long
+
+
+def refusal() -> str | None:
+    """Why this machine cannot do it. Call it in the main thread."""
+    if os.uname().machine not in _SYS_CLONE:
+        return f"faultlab cannot clone a process on {os.uname().machine}"
+    try:
+        if _thread_id_address().contents.value != os.getpid():
+            return "this C library keeps a thread's id where faultlab cannot find it"
+        _set_strings([int(field) for field in linux.stat("self")[_STRINGS]])
+    except OSError as error:
+        return f"the kernel refuses {error.filename} ({error.strerror})"
+    return None
+
+
+def fork_sibling() -> int:
+    """As `os.fork`, but the new process is a child of this one's parent.
+
+    The C library does not learn of it, so this process must have one thread only.
+    """
+    address = _thread_id_address()  # glibc caches the id there, and the kernel is to put the new one in
+    flags = _CLONE_PARENT | _CLONE_CHILD_SETTID | _CLONE_CHILD_CLEARTID | signal.SIGCHLD
+    # The architectures disagree on whether the address is the fourth argument or the fifth.
+    arguments = _long(_SYS_CLONE[os.uname().machine]), _long(flags), None, None, address, address
+    api, syscall = ctypes.pythonapi, _libc.syscall
+    in_parent, in_child = api.PyOS_AfterFork_Parent, api.PyOS_AfterFork_Child
+    api.PyOS_BeforeFork()
+    pid: int = syscall(*arguments)
+    (in_parent if pid else in_child)()
+    return _checked(pid, "clone(CLONE_PARENT)")
+
+
+def show_as(name: str, argv: Sequence[str], env: Mapping[str, str]) -> None:
+    """Sets `comm`, `cmdline` and `environ` under /proc, as `execve` would."""
+    cmdline, environ = (
+        b"".join(os.fsencode(word) + b"\0" for word in words)
+        for words in (argv, [f"{variable}={value}" for variable, value in env.items()])
+    )
+    start = _libc.malloc(ctypes.c_size_t(len(cmdline + environ)))  # the kernel reads it until the end
+    ctypes.memmove(start, cmdline + environ, len(cmdline + environ))
+    middle = start + len(cmdline)
+    _set_strings([start, middle, middle, middle + len(environ)])
+    set_name(os.fsencode(name))
+
+
+def environ() -> list[bytes]:
+    """The C library's own list of variables."""
+    entries = ctypes.POINTER(ctypes.c_char_p).in_dll(_libc, "environ")
+    return list(itertools.takewhile(bool, (entries[index] for index in itertools.count())))
+
+
+def set_name(name: bytes) -> None:
+    _libc.prctl(_PR_SET_NAME, name, _long(0), _long(0), _long(0))
+
+
+def is_helper(pid: int) -> bool:
+    return linux.read(f"/proc/{pid}/comm").strip() == HELPER_NAME
+
+
+def die_with_parent() -> None:
+    _libc.prctl(_PR_SET_PDEATHSIG, _long(signal.SIGKILL), _long(0), _long(0), _long(0))
+
+
+def _set_strings(bounds: list[int]) -> None:
+    """The call sets all bounds of the memory at once, so the others are given as they are."""
+    fields = linux.stat("self")
+    fixed = [int(field) for field in (*fields[_CODE], *fields[_DATA], fields[_HEAP])]
+    layout = struct.pack("12QIi", *fixed, _libc.sbrk(_long(0)), int(fields[_STACK]), *bounds, 0, 0, -1)
+    result = _libc.prctl(_PR_SET_MM, _long(_PR_SET_MM_MAP), layout, _long(len(layout)), _long(0))
+    _checked(result, "prctl(PR_SET_MM_MAP)")
+
+
+def _thread_id_address() -> ctypes._Pointer[ctypes.c_int]:
+    address = ctypes.POINTER(ctypes.c_int)()
+    result = _libc.prctl(_PR_GET_TID_ADDRESS, ctypes.byref(address), _long(0), _long(0), _long(0))
+    _checked(result, "prctl(PR_GET_TID_ADDRESS)")
+    return address
+
+
+def _checked(result: int, call: str) -> int:
+    if result < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), call)
+    return result

@@ -1,0 +1,172 @@
+"""Whether a command line starts this very Python, so that a fork can stand in for it."""
+
+from __future__ import annotations
+
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from faultlab.protocol.plan import SITE_FOLDER
+from faultlab.system import linux
+
+# Python, the dynamic loader and the C library read these once, as a process starts.
+_READ_AT_START = ("PYTHON", "LD_", "LC_", "LANG", "MALLOC_", "GLIBC_", "TZ", "COVERAGE_PROCESS_")
+_LAUNCHERS = re.compile(r"torchrun|accelerate(-launch)?|deepspeed|torch\.distributed\.(run|launch)")
+_HEAD_BYTES = 4096
+_THROUGH_SHELL = re.compile(
+    r"""#!/bin/sh\n'''exec' (?P<beside>"\$\(dirname .*\)"/)?["']?(?P<python>[^"'$\n]+)["']? "\$0" "\$@"\n"""
+)
+_SHELLS = ("bash", "dash")  # these pass over a child that they have not started
+
+
+@dataclass(frozen=True)
+class PythonCommand:
+    executable: str
+    argv: list[str]  # as the kernel would pass it, with the interpreter of a `#!` line first
+    name: str  # as `ps` would show it
+    options: list[str]  # of the interpreter
+    program: list[str]  # a script, `-m` or `-c`, and what follows
+
+    @property
+    def title(self) -> str:
+        return title_of(self.argv)
+
+
+def title_of(argv: Sequence[str]) -> str:
+    """The name of the script or module that a Python's command line runs."""
+    first, *rest = argv[1 + _count_options(argv[1:]) :] or ["-"]
+    if first == "-m" and rest:
+        return rest[0]
+    return f"python {first}" if first.startswith("-") else os.path.basename(first)
+
+
+def candidates(word: str, env: Mapping[str, str]) -> list[str]:
+    """The paths that `execvpe` would try."""
+    return [word] if os.sep in word else [os.path.join(folder, word) for folder in os.get_exec_path(env)]
+
+
+def parse(
+    argv: Sequence[str], paths: Sequence[str], env: Mapping[str, str], cwd: str
+) -> PythonCommand | None:
+    """None if the first executable of `paths` is neither this Python nor a script of it."""
+    if not (path := _first_executable(paths, cwd)):
+        return None
+    executable, words = path, list(argv)
+    if not _is_this_python(os.path.join(cwd, path)):
+        line = _interpreter_line(os.path.join(cwd, path))
+        if len(line) not in (1, 2):
+            return None
+        words = [*line, path, *argv[1:]]
+        executable = words[0]
+        if os.path.basename(executable) == "env":
+            words = words[1:]
+            path = executable = _first_executable(candidates(words[0], env), cwd)
+        if not _is_this_python(os.path.join(cwd, executable)):
+            return None
+    count = _count_options(words[1:])
+    absolute = os.path.abspath(os.path.join(cwd, executable))
+    return PythonCommand(absolute, words, os.path.basename(path), words[1 : 1 + count], words[1 + count :])
+
+
+def _first_executable(paths: Sequence[str], cwd: str) -> str:
+    for path in paths:
+        if os.path.isfile(whole := os.path.join(cwd, path)) and os.access(whole, os.R_OK | os.X_OK):
+            return path
+    return ""
+
+
+def _interpreter_line(path: str) -> list[str]:
+    """The words after `#!`, or the Python to which an installer's two lines of shell pass the script on."""
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        head = os.fsdecode(os.read(fd, _HEAD_BYTES))
+    finally:
+        os.close(fd)
+    if passed_on := _THROUGH_SHELL.match(head):
+        folder = os.path.dirname(os.path.realpath(path)) if passed_on["beside"] else ""
+        return [os.path.join(folder, passed_on["python"])]
+    return head[2:].partition("\n")[0].split() if head.startswith("#!") else []
+
+
+def _is_this_python(path: str) -> bool:
+    """The folder counts too: it decides which virtual environment a link to Python belongs to."""
+    try:
+        same_folder = os.path.samefile(os.path.dirname(path), os.path.dirname(sys.executable))
+        return same_folder and os.path.samefile(path, sys.executable)
+    except OSError:
+        return False
+
+
+def _count_options(words: Sequence[str]) -> int:
+    count = 0
+    while count < len(words) and words[count].startswith("-") and words[count] not in ("-m", "-c"):
+        count += 2 if words[count] in ("-X", "-W") else 1
+    return count
+
+
+_OWN_OPTIONS = sys.orig_argv[1 : 1 + _count_options(sys.orig_argv[1:])]  # a fork gets another `orig_argv`
+
+
+def of_this_process() -> PythonCommand:
+    argv, name = sys.orig_argv, os.fsdecode(linux.read("/proc/self/comm").strip())
+    count = _count_options(argv[1:])
+    return PythonCommand(sys.executable, argv, name, argv[1 : 1 + count], argv[1 + count :])
+
+
+def is_launcher(program: str) -> bool:
+    """By name, since a launcher is often handed its node's number as RANK."""
+    return bool(_LAUNCHERS.fullmatch(program))
+
+
+def is_shell(path: str) -> bool:
+    return os.path.basename(os.path.realpath(path)) in _SHELLS
+
+
+def runs_a_shell(word: str, env: Mapping[str, str], cwd: str) -> bool:
+    """Whether the word names a shell, or a script whose `#!` line does."""
+    if not (path := _first_executable(candidates(word, env), cwd)):
+        return False
+    line = _interpreter_line(os.path.join(cwd, path))
+    return is_shell(os.path.join(cwd, path)) or any(os.path.basename(its) in (*_SHELLS, "sh") for its in line)
+
+
+def startup_variables(env: Mapping[str, str]) -> dict[str, str]:
+    """Those that a fork cannot change any more."""
+    return {name: env[name] for name in env if name.startswith(_READ_AT_START) and name != "PYTHONPATH"}
+
+
+def python_path(env: Mapping[str, str], cwd: str) -> list[str]:
+    """What PYTHONPATH adds to `sys.path`."""
+    entries = env["PYTHONPATH"].split(os.pathsep) if env.get("PYTHONPATH") else []
+    folders = (os.path.abspath(os.path.join(cwd, entry)) for entry in entries if entry != SITE_FOLDER)
+    return list(dict.fromkeys(folders))
+
+
+def obstacle(command: PythonCommand, env: Mapping[str, str], cwd: str, own: Mapping[str, str]) -> str | None:
+    """Why a fork of this process, whose start-up variables were `own`, would differ from a new Python."""
+    wanted = startup_variables(env)
+    if names := sorted(name for name in wanted.keys() | own.keys() if wanted.get(name) != own.get(name)):
+        return f"it is given another {names[0]}, which a process reads as it starts"
+    # multiprocessing passes its own interpreter's options on, also those that came from variables.
+    inherited = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    options = [word for word in command.options if word != "-u" or not own.get("PYTHONUNBUFFERED")]
+    if options != inherited and (options or _has_own_options()):
+        return "it is given other options of the interpreter"
+    first, *rest = command.program or [""]
+    if not (rest if first in ("-m", "-c") else _is_script(os.path.join(cwd, first))):
+        return "it runs neither a script, nor `-m`, nor `-c`"
+    return None
+
+
+def _is_script(path: str) -> bool:
+    """Python also runs folders, archives and bytecode."""
+    if not (os.path.isfile(path) and os.access(path, os.R_OK)):
+        return False
+    return path.endswith(".py") or ("." not in os.path.basename(path) and bool(_interpreter_line(path)))
+
+
+def _has_own_options() -> bool:
+    return any(word != "-u" for word in _OWN_OPTIONS)
