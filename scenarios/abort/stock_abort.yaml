@@ -1,5 +1,5 @@
 name: stock-abort-frees-nobody
-description: On gloo, a group's own abort() does nothing. This scenario fails once torch mends that.
+description: On gloo, a group's own abort() does nothing. This scenario fails once torch fixes that.
 tags: [abort]
 run: reduce.py
 comm_timeout: 3s
