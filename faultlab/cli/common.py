@@ -32,7 +32,7 @@ _EXIT_CODES: dict[Outcome, int] = {
     "pass": 0,
     "known": 0,
     "fail": 1,
-    "mended": 1,
+    "fixed": 1,
     "invalid": 3,
     "skip": 3,
     "error": 4,

@@ -19,7 +19,7 @@ from faultlab.runner.result import Run
 from faultlab.search.batch import as_finished
 from faultlab.search.repeat import Tally
 
-_WORDS = {"pass": "passed", "fail": "failed", "mended": "failed", "skip": "skipped", "known": "known bug"}
+_WORDS = {"pass": "passed", "fail": "failed", "fixed": "failed", "skip": "skipped", "known": "known bug"}
 _MOST_KEPT_FOR_JSON = 200  # runs of a case: up to here, the `dir` of every line stays
 
 
@@ -89,7 +89,7 @@ def _run_all(tallies: list[Tally], jobs: int, *, as_json: bool, verbose: bool) -
 def _print_case(tally: Tally, *, as_json: bool, verbose: bool) -> None:
     if not as_json:
         common.console.print(describe_case(tally, verbose=verbose))
-    elif tally.outcome == "mended":
+    elif tally.outcome == "fixed":
         common.errors.print(describe_case(tally))
     else:
         for line in flakiness(tally):

@@ -36,7 +36,7 @@ def sweep(
     do: Annotated[list[str] | None, _actions(SWEEP_ACTIONS)] = None,
     at: At = None,
     full: Annotated[
-        bool, typer.Option("--full", help="Merge neither like ranks nor loop iterations.")
+        bool, typer.Option("--full", help="Do not merge similar ranks or loop iterations.")
     ] = False,
     ranks: common.Ranks = None,
     time_limit: common.TimeLimit = None,

@@ -1,4 +1,4 @@
-"""One launch from start to end. Deadlines are kept here, as nothing inside a rank can be trusted to."""
+"""One launch from start to end. Deadlines are kept here, as nothing inside a rank can be trusted."""
 
 from __future__ import annotations
 
@@ -23,8 +23,8 @@ from faultlab.harness.processes.starting import Starter, with_output
 from faultlab.harness.spec import LaunchSpec
 from faultlab.protocol import events
 
-# How long a launcher has to notice that only stopped ranks are left. Were faultlab to end those under
-# it, the launcher might restart the job, and faultlab would be judging a recovery of its own making.
+# How long a launcher has to notice that only stopped ranks are left. If faultlab ended those first,
+# the launcher might restart the job, and the checks would judge a recovery that faultlab had caused.
 _LAUNCHER_GRACE_S = 5.0
 
 
@@ -144,5 +144,5 @@ class _Supervisor:
             and unasked
             and self._table.live("rank", "launcher")
         ):
-            reason = with_output(child, f"ended with status {child.code}, and no fault made it")
+            reason = with_output(child, f"ended with status {child.code}, and no fault caused that")
             self._context.journal.emit(events.Blind, reason=reason)

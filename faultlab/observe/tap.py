@@ -1,4 +1,4 @@
-"""Wrapping a callable so that the program cannot tell. Taps lie dormant until there is an observer."""
+"""Taps: wrappers that the program cannot detect. They only pass calls on until there is an observer."""
 
 from __future__ import annotations
 

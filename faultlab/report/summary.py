@@ -13,7 +13,7 @@ HEADINGS = {  # by outcome: the word, and its style in a terminal
     "fail": ("FAILED", "bold red"),
     "invalid": ("INVALID", "bold yellow"),
     "known": ("KNOWN BUG", "bold cyan"),
-    "mended": ("FAILED", "bold red"),
+    "fixed": ("FAILED", "bold red"),
     "skip": ("SKIPPED", "bold yellow"),
     "error": ("ERROR", "bold red"),
 }

@@ -90,7 +90,7 @@ def program_of(
     program = Program(
         "function", function=[module, name], path=[str(file.parent), *path], modules={module: str(file)}
     )
-    return program, ("pytest",) * has_asserts
+    return program, ("pytest",) if has_asserts else ()
 
 
 def self_contained(scenario: Scenario) -> Scenario:

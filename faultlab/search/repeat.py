@@ -14,10 +14,10 @@ from faultlab.runner.case import Case, choose_seed
 from faultlab.runner.result import Run, Verdict
 from faultlab.scenario import KnownBug
 
-# "known": the known bug showed. "mended": it did not, and the scenario is strict about that.
-Outcome = Verdict | Literal["known", "mended"]
+# "known": the known bug showed. "fixed": it did not, and the scenario is strict about that.
+Outcome = Verdict | Literal["known", "fixed"]
 
-_WORST_LAST: tuple[Outcome, ...] = ("skip", "pass", "invalid", "known", "mended", "fail", "error")
+_WORST_LAST: tuple[Outcome, ...] = ("skip", "pass", "invalid", "known", "fixed", "fail", "error")
 
 
 def worst(outcomes: list[Outcome]) -> Outcome:
@@ -117,4 +117,4 @@ class Tally:
     @property
     def outcome(self) -> Outcome:
         outcome = outcome_of(self.deciding)
-        return "mended" if outcome in ("pass", "known") and self._yet_to_show else outcome
+        return "fixed" if outcome in ("pass", "known") and self._yet_to_show else outcome

@@ -24,7 +24,7 @@ class Requests:
         server.handlers |= {name[4:]: getattr(self, name) for name in dir(self) if name.startswith("_on_")}
         server.handlers |= {"fire": injector.on_fire, "defer": injector.on_defer}
         if context.network:
-            server.handlers |= {"door": context.network.on_door, "missed": context.network.on_missed}
+            server.handlers |= {"listen": context.network.on_listen, "missed": context.network.on_missed}
 
     def plan_for(self, child: Child, program: Program | None) -> Plan:
         context = self._context

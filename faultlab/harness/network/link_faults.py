@@ -59,7 +59,7 @@ class Network:
         """For how long the relay has had nothing that it could deliver."""
         return float(self._client.order("status")["idle_s"])
 
-    def on_door(self, request: Message) -> Message:
+    def on_listen(self, request: Message) -> Message:
         """A process asks for a port of the relay that forwards to one of the run's."""
         child = self._table.all[request["p"]]
         where = {name: request.get(name) for name in ("host", "port", "member")}

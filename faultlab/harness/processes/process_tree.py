@@ -47,8 +47,8 @@ class ProcessTree:
         )
         self._spawned: dict[int, int] = {}  # pid -> pidfd, in case the keeper dies
         self._names = itertools.count()
-        self._bell, self._ringer = socket.socketpair()
-        self.loop.watch(self._bell.fileno(), self._on_bell)
+        self._interrupt_reader, self._interrupt_writer = socket.socketpair()
+        self.loop.watch(self._interrupt_reader.fileno(), self._on_interrupt)
         ours, theirs = socket.socketpair()
         with theirs:
             arguments = [str(theirs.fileno()), str(os.getpid()), self.folder]
@@ -113,7 +113,7 @@ class ProcessTree:
     def interrupt(self) -> None:
         """From any thread: whatever this tree waits for ends with `Interrupted`."""
         with contextlib.suppress(OSError):
-            self._ringer.send(b"!")
+            self._interrupt_writer.send(b"!")
 
     def close(self) -> None:
         for pid, fd in self._spawned.items():
@@ -124,16 +124,16 @@ class ProcessTree:
             os.close(fd)
         self.warm_parents.close()
         self.keeper.close()
-        self._process.terminate()  # a fork of this process may hold the line open
+        self._process.terminate()  # a fork of this process may hold the socket open
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(_SWEEP_S)
         shutil.rmtree(self.folder, ignore_errors=True)
-        self._bell.close()
-        self._ringer.close()
+        self._interrupt_reader.close()
+        self._interrupt_writer.close()
         self.loop.close()
 
-    def _on_bell(self) -> None:
-        self._bell.recv(64)
+    def _on_interrupt(self) -> None:
+        self._interrupt_reader.recv(64)
         raise Interrupted
 
     def _exited(self, pid: int, status: int, t: float) -> None:

@@ -57,8 +57,8 @@ def _remark(tally: Tally) -> str:
         return f" ({run.seconds:.2f} s)"
     if tally.outcome == "known":
         return f": {printable(headline(run._judgement))}"
-    if tally.outcome == "mended":
-        return ": its known bug did not show; remove `known_bug` if it is mended, or raise `repeat`"
+    if tally.outcome == "fixed":
+        return ": its known bug did not show; remove `known_bug` if it is fixed, or raise `repeat`"
     return f": {printable(' '.join(run.reasons))}"
 
 
@@ -80,7 +80,9 @@ def flakiness(tally: Tally) -> list[str]:
         f"{alike.count:5,}x {one_line(alike.message)} ({printable(str(alike.dir))})"
         for alike in groups[:_MOST_SIGNATURES]
     ]
-    return lines + [f"and {len(groups) - _MOST_SIGNATURES:,} more kinds"] * (len(groups) > _MOST_SIGNATURES)
+    if len(groups) > _MOST_SIGNATURES:
+        lines.append(f"and {len(groups) - _MOST_SIGNATURES:,} more kinds")
+    return lines
 
 
 def _notes(tally: Tally) -> list[str]:

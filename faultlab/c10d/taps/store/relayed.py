@@ -59,7 +59,7 @@ def to_store(observer: Observer, options: dict[str, Any]) -> dict[str, Any]:
         return options
     if options["host_name"] != LOOPBACK:
         missed(observer, f"it is on another host, {options['host_name']}", store=True)
-    elif relay_port := observer.ask("door", host=LOOPBACK, port=port).get("port"):
+    elif relay_port := observer.ask("listen", host=LOOPBACK, port=port).get("port"):
         _real_ports[relay_port] = port
         return options | {"port": relay_port}
     return options
@@ -76,7 +76,9 @@ def published(observer: Observer, place: str, key: str, value: bytes) -> bytes:
         missed(observer, "gloo published its address in an unknown format")
         return value
     member = {"group": f"{place} {group}", "index": int(index), "pairs": found.pairs}
-    relay_port: int | None = observer.ask("door", host=found.host, port=found.port, member=member).get("port")
+    relay_port: int | None = observer.ask("listen", host=found.host, port=found.port, member=member).get(
+        "port"
+    )
     if relay_port is None:
         return value
     return value[: found.port_at] + relay_port.to_bytes(2, "big") + value[found.port_at + 2 :]
