@@ -86,7 +86,7 @@ def _reached(fault: Fault, point: str, process: Process) -> str:
         near = listed(process.unresolved[point], "or")
         return f"{point} names nothing that {process.name} loaded" + (f"; did you mean {near}?" * bool(near))
     counts = Counter(call.op for call in process.calls)
-    if arrivals := sum(count for op, count in counts.items() if covers(point, op)):
+    if arrivals := sum(covers(point, call.op, call.detail.get("to")) for call in process.calls):
         return f"{process.name} reached {point} {counted(arrivals, 'time')}{_why_not(fault, point, process)}"
     others = [op for op, _ in counts.most_common() if op not in ("start", "exit")]
     nearest = list(dict.fromkeys(difflib.get_close_matches(point, others) + others))[:_NEAREST]

@@ -191,7 +191,7 @@ def _side_thread_finding(facts: LaunchFacts, errors: list[tuple[Process, float, 
     _, t, error = min(errors, key=lambda one: one[1])
     return facts.finding(
         "outcome",
-        f"a thread of {describe_ranks(processes)} raised {error_text(error)}{at(error.site)}",
+        f"a thread of {describe_ranks(processes)} raised {error_text(error)}{at(error.site, error.library)}",
         t=t,
         processes=processes,
         culprits=processes,
@@ -208,7 +208,7 @@ def _ending(process: Process, end: Exit, wait: Wait | None) -> str:
         )
         return exit_text(end) + (place or at(_site(process)))
     then = f" and then {exit_text(end)}" if end.signal or end.code not in (1, None) else ""
-    return f"raised {error_text(process.error)}{at(process.error.site)}{then}"
+    return f"raised {error_text(process.error)}{at(process.error.site, process.error.library)}{then}"
 
 
 def _instead(wrong: _Wrong) -> str:

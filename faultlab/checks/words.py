@@ -8,6 +8,7 @@ from itertools import groupby
 from faultlab.c10d.errors import without_boilerplate
 from faultlab.checks.analysis.checkpoint_errors import inner_errors
 from faultlab.history.model import Call, Error, Exit, Process, Site, Wait
+from faultlab.observe.sites import package_of
 from faultlab.scenario import Fault
 
 _LONGEST_QUOTE = 200
@@ -57,8 +58,13 @@ def limit(seconds: float) -> str:
     return f"{seconds * 1000:g} ms" if 0 < seconds < 1 else f"{seconds:g} s"
 
 
-def at(site: Site | None) -> str:
-    return f" at {site}" if site else ""
+def source_text(site: Site | None, library: Site | None = None) -> str:
+    """Such as "train.py:31 (transformers, trainer.py:2500)"."""
+    return f"{site} ({package_of(library.file)}, {library})" if site and library else str(site or "")
+
+
+def at(site: Site | None, library: Site | None = None) -> str:
+    return f" at {source_text(site, library)}" if site else ""
 
 
 def call_name(call: Call) -> str:
@@ -68,7 +74,7 @@ def call_name(call: Call) -> str:
 
 
 def call_at(call: Call) -> str:
-    return call_name(call) + at(call.site)
+    return call_name(call) + at(call.site, call.library)
 
 
 def first_line(text: str) -> str:

@@ -16,6 +16,7 @@ from faultlab.history.call_index import CallIndex
 from faultlab.history.groups import Groups
 from faultlab.history.model import Call, Group, Launch, Member, Process, Site, Wait
 from faultlab.history.output import Output
+from faultlab.history.unobserved_files import unobserved_files
 from faultlab.protocol import events
 from faultlab.protocol.events import Event
 
@@ -25,7 +26,7 @@ _PROGRAM_EVENTS = frozenset(
         *(events.Group, events.GroupReady, events.Call, events.Block, events.Wait),
         *(events.Return, events.Done, events.Watch, events.WatchOver, events.Awaited),
         *(events.Handler, events.Handled, events.LeftOut, events.Issued, events.Abort),
-        *(events.Value, events.Uncaught, events.ThreadError),
+        *(events.Value, events.Uncaught, events.ThreadError, events.FileFailed, events.FileClosed),
     )
 )
 
@@ -63,6 +64,7 @@ def _error(event: events.Error) -> model.Error:
         bases=tuple(event.get("bases", ())),
         traceback=event.get("traceback", ""),
         site=_site(event.get("site")),
+        library=_site(event.get("library")),
         origin=event.get("origin"),
         cause=_error(event["cause"]) if "cause" in event else None,
         members=tuple(map(_error, event.get("members", ()))),
@@ -193,6 +195,7 @@ class _Assembly:
             detail=event["detail"],
             group=self._group(event),
             parent=self._call(event, event.get("parent")),
+            library=_site(event.get("library")),
             callers=tuple(Site(*site) for site in event.get("callers") or ()),
         )
         timeouts = _shared(event.get("timeout"), event.get("asked"))
@@ -275,6 +278,16 @@ class _Assembly:
 
     def _on_done(self, event: events.Done, t: float) -> None:
         self._calls[event["p"], event["call"]].done = t
+
+    def _on_file_failed(self, event: events.FileFailed, t: float) -> None:
+        self._process(event).file_failures[self._calls[event["p"], event["call"]]] = event["error"]
+
+    def _on_file_closed(self, event: events.FileClosed, t: float) -> None:
+        call = self._calls[event["p"], event["call"]]
+        call.process.closed_files[call] = model.Closed(t, event.get("size"))
+
+    def _on_changed_files(self, event: events.ChangedFiles, t: float) -> None:
+        self._launch.unobserved_files = unobserved_files(self._launch, event["paths"])
 
     def _on_left_out(self, event: events.LeftOut, t: float) -> None:
         self._calls[event["p"], event["call"]].left_out = True

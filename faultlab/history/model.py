@@ -38,6 +38,7 @@ class Error:
     origin: Origin | None = None
     cause: Error | None = None  # `raise ... from cause` only
     members: tuple[Error, ...] = ()  # of an exception group or a CheckpointException
+    library: Site | None = None  # as in a Form
 
 
 @dataclass(frozen=True)
@@ -120,6 +121,8 @@ class Process:
     slow_imports: dict[str, float] = field(default_factory=dict)  # module -> seconds
     unseen_rendezvous: bool = False  # gloo's own store calls are missing from `calls`
     transports: set[str] = field(default_factory=set)  # that it used outside any recorded group: "RPC"
+    file_failures: dict[Call, str] = field(default_factory=dict)  # see Call.failure
+    closed_files: dict[Call, Closed] = field(default_factory=dict)  # see Call.closed
     dump: Dump | None = None
     error: Error | None = None  # uncaught
     # What ended other threads, or tasks whose result nobody read, and when. By the event's number.
@@ -129,6 +132,13 @@ class Process:
 
     def __repr__(self) -> str:
         return f"<{self.name}>"
+
+
+class Closed(NamedTuple):
+    """A written file when it was closed."""
+
+    t: float
+    size: int | None  # None if it was gone by then
 
 
 @dataclass(frozen=True)
@@ -177,6 +187,7 @@ class Form:
     group: Group | None = None
     parent: Call | None = None  # the init, new_group or destroy that it happened in
     callers: tuple[Site, ...] = ()  # the user's lines that led to `site`, innermost first; only in a survey
+    library: Site | None = None  # the line of a library such as Trainer that made the call for `site`
 
 
 @dataclass(eq=False, slots=True)
@@ -195,6 +206,8 @@ class Call:
     | new_group | `ranks`, `local` (only members need call), `default_timeout` (none was given) |
     | init | `world_size` |
     | connect | `store` (address), `hosted`: a TCPStore's constructor outside an init |
+    | write: | `mode` (see `events.WriteMode`); on any file operation, `compiler` if one made it |
+    | rename: | `to`; `op` has the old name |
     """
 
     process: Process
@@ -237,6 +250,20 @@ class Call:
     @property
     def callers(self) -> tuple[Site, ...]:
         return self.form.callers
+
+    @property
+    def library(self) -> Site | None:
+        return self.form.library
+
+    @property
+    def failure(self) -> str | None:
+        """Of a file operation that failed, even halfway: "ENOENT", or the class of a library's error."""
+        return self.process.file_failures.get(self)
+
+    @property
+    def closed(self) -> Closed | None:
+        """Of a `write:`, whose `done` is only the opening. None if the process ended with the file open."""
+        return self.process.closed_files.get(self)
 
     def __repr__(self) -> str:
         return f"<{self.process.name}: {self.op} #{self.nth}>"
@@ -392,6 +419,8 @@ class Launch:
     starved: list[tuple[float, float]] = field(default_factory=list)
     # A FileStore's path -> whether the file is left. Files from before the launch are not listed.
     store_files: dict[str, bool] = field(default_factory=dict)
+    # Files of the working folder that changed with no observed write. Empty unless those are recorded.
+    unobserved_files: tuple[str, ...] = ()
     blind: list[str] = field(default_factory=list)  # what could not be done or seen; each makes it invalid
     cold_starts: list[str] = field(
         default_factory=list

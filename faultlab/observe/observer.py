@@ -77,8 +77,12 @@ class Observer(Protocol):
         key: Hashable = None,
         group: GroupView | None = None,
         keys: Sequence[str] = (),
+        to: str | None = None,
     ) -> Call | None:
-        """None if the call is faultlab's own. `detail` is asked only once for each `key`."""
+        """None if the call is faultlab's own. `detail` is asked only once for each `key`.
+
+        `keys` are those of a store call, and `to` is the new name in a rename.
+        """
 
     def reach(self, op: str) -> None:
         """Arrives at a point that takes no time."""

@@ -21,6 +21,8 @@ _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _ANY_STANDARD_LIBRARY = re.compile(r"/lib(?:64)?/python3[.\d]*t?/(\w+)")
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/(.*)", re.DOTALL)
 _TYPED_IN = ("<stdin>", "<console>", "<python-input", "<ipython-input")
+# A line in one of these says no more than the operation's name, or the error, does.
+_BASIC_LIBRARIES = (None, "torch", "numpy", "safetensors", "fsspec", "typing_extensions")
 _OBSERVING = tuple(folder.removeprefix(tap.PACKAGE) for folder in tap.OBSERVING)
 
 
@@ -107,6 +109,28 @@ def callers(frame: FrameType | None) -> tuple[tuple[str, int], ...]:
         if not _NOT_USERS[frame.f_code.co_filename]:
             lines.append((frame.f_code.co_filename, frame.f_lineno))
     return tuple(lines)
+
+
+def library_line(inwards: Iterable[tuple[FrameType, int]]) -> tuple[str, int] | None:
+    """The innermost line of the library, such as transformers, that the user's innermost line has called."""
+    found, package, is_below_user = None, None, False
+    for frame, line in inwards:
+        kind = kind_of(file := frame.f_code.co_filename)
+        if kind is Code.USER:
+            found, package, is_below_user = None, None, True
+        elif is_below_user and kind is Code.LIBRARY and (its := package_of(file)) not in _BASIC_LIBRARIES:
+            package = package or its
+            found = (file, line) if its == package else found
+    return found
+
+
+def library_below(site: FrameType | None, start: FrameType | None) -> tuple[str, int] | None:
+    """The same for a call. `site` is what `caller` has chosen from `start`."""
+    outwards = []
+    while start:
+        outwards.append((start, start.f_lineno))
+        start = None if start is site else start.f_back
+    return library_line(reversed(outwards))
 
 
 def is_own(frame: FrameType | None) -> bool:

@@ -38,6 +38,7 @@ class Effect:
     indefinitely: bool = False  # the pause has no duration
     aborts: bool = False
     replaces_call: Literal["skip", "timeout"] | None = None
+    fails_call: bool = False  # the file operation reports an error
     links: Literal["partitioned", "reset", "slow"] | None = None  # the state that it puts them in
 
     @property
@@ -113,6 +114,10 @@ def _signal(options: Options) -> Effect:
 _DURATION = Key("duration", "duration")
 _PEERS = Key("peers", "peers")
 _DIRECTION = Key("direction", "choice", "both", ("both", "in", "out"), "direction")
+_ERRNOS = (
+    "ENOSPC", "EDQUOT", "EIO", "EROFS", "EACCES", "EPERM", "ESTALE", "ETIMEDOUT", "EBUSY", "EFBIG", "EMFILE",
+    "ENOENT", "ENOTCONN", "EXDEV",
+)  # fmt: skip
 _VIA_EXAMPLE = "torch (the group's own abort()) or via: faultlab"
 
 _TABLE = (
@@ -135,6 +140,12 @@ _TABLE = (
         "raise", "rank", "raise_error", Effect(makes_victim=True, raises=True),
         wording="raised an injected {error}", label="raised {error}",
         keys=(Key("error", "exception", "RuntimeError"), Key("message", "text")),
+    ),
+    Action(
+        "io_error", "rank", "io_error", Effect(makes_victim=True, raises=True, fails_call=True),
+        wording="got an injected {errno}", label="got {errno}",
+        keys=(Key("errno", "choice", "ENOSPC", _ERRNOS, "errno"),),
+        points=("file", "read:"), moments=("before",),
     ),
     Action(
         "hang", "rank", "hang", _hang,

@@ -25,6 +25,8 @@ Ended = Literal["completed", "aborted", "raised", "passed"]
 EndedAs = Literal["stopped", "stuck", "leaked", "over"]
 Needed = Literal["teardown", "kill"]
 How = Literal["ordinary", "forced", "injected", "teardown"]
+# "replace": the library writes a temporary file and renames it. "update": what is there stays.
+WriteMode = Literal["truncate", "append", "create", "update", "replace", "link"]
 DumpState = Literal["whole", "torn", "stale", "missing"]
 
 
@@ -41,6 +43,7 @@ class Error(TypedDict):
     bases: NotRequired[Sequence[str]]
     traceback: NotRequired[str]
     site: NotRequired[Line | None]
+    library: NotRequired[Line | None]
     origin: NotRequired[Origin | None]
     cause: NotRequired[Error]
     members: NotRequired[Sequence[Error]]
@@ -61,6 +64,7 @@ class Form(Event):
     thread: int
     detail: dict[str, Any]
     site: NotRequired[Line | None]
+    library: NotRequired[Line | None]
     callers: NotRequired[Sequence[Line] | None]
     group: NotRequired[int | None]
     parent: NotRequired[int | None]
@@ -88,6 +92,16 @@ class Issued(Event):
 
 class Done(Event):
     call: int
+
+
+class FileFailed(Event):
+    call: int
+    error: str
+
+
+class FileClosed(Event):
+    call: int
+    size: NotRequired[int | None]
 
 
 class Wait(Event):
@@ -280,6 +294,10 @@ class Dump(Event):
 class StoreFile(Event):
     path: str
     left: bool
+
+
+class ChangedFiles(Event):
+    paths: Sequence[str]
 
 
 class Leak(Event):

@@ -101,7 +101,8 @@ class Settings:
     timeout_cap_s: float | None = None
     store_file: str | None = None  # `env://` opens a FileStore here
     store_port: int | None = None  # the port that faultlab chose for `env://`
-    survey: bool = False  # record writes even though no fault asks for them
+    survey: bool = False  # record every point that a search may try, file operations included
+    files: bool = False  # record file operations even though no fault asks for them
     weights: bool = False  # digest the weights however large they are
     aims_at_store: bool = False  # so the harness must be told who hosts which
     relays_peers: bool = False  # gloo's connections go through the relay

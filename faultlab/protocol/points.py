@@ -44,6 +44,7 @@ COLLECTIVES = frozenset({
 POINT_TO_POINT = frozenset({"send", "recv"})
 OPERATIONS = COLLECTIVES | POINT_TO_POINT
 LIFE_CYCLE = frozenset({"init", "new_group", "destroy"})
+FILES = "files"  # the module of all points on files
 
 _STORE_CALLS = ("store.set", "store.get", "store.add", "store.wait", "store.delete")
 _TORCH_NAMES = {"send": ("isend",), "recv": ("irecv",), "all_gather": ("all_gather_into_tensor",)}
@@ -60,7 +61,9 @@ _TABLE = (
     Point("store", "wait", includes=_STORE_CALLS, filter="key"),
     Point("step", "lasting", torch_names=("optimizer.step",)),
     Point("point:", "instant", "NAME"),
-    Point("write:", "brief", "GLOB", filter="bytes", module="writes", surveyed=True),
+    Point("write:", "brief", "GLOB", filter="bytes", module=FILES, surveyed=True),
+    *(Point(op, "brief", "GLOB", module=FILES) for op in ("read:", "rename:", "remove:", "mkdir:")),
+    Point("file", "brief", includes=("write:", "rename:", "remove:", "mkdir:"), module=FILES),
     Point("call:", "lasting", "package.module.name", module="callables"),
 )
 
@@ -79,20 +82,25 @@ def path_of(op: str | None) -> str | None:
     return op.removeprefix(point.name) if op and point and point.argument == "GLOB" else None
 
 
+def is_on_files(at: str | None) -> bool:
+    point = point_of(at)
+    return point is not None and point.module == FILES
+
+
 def counts_bytes(at: str | None) -> bool:
     """Whether a fault's `bytes` is about the file at this point."""
     point = point_of(at)
     return point is not None and point.filter == "bytes"
 
 
-def covers(at: str, op: str) -> bool:
-    """Whether a fault's `at` names the call recorded as `op`."""
+def covers(at: str, op: str, to: str | None = None) -> bool:
+    """Whether a fault's `at` names the call recorded as `op`. `to` is the new name in a rename."""
     point, called = point_of(at), point_of(op)
     if point and called and point.includes:
         return called.name in point.includes
     glob, path = path_of(at), path_of(op)
     if glob is not None and path is not None and point is called:
-        return fnmatch.fnmatchcase(path, os.path.normpath(glob))
+        return any(fnmatch.fnmatchcase(name, os.path.normpath(glob)) for name in (path, to) if name)
     return at == op
 
 

@@ -66,7 +66,7 @@ class Triggers:
         self._faults = {fault.index: fault for fault in faults}
         counters = [_Counter(fault, self._recorder.plan.folder) for fault in faults if fault.at]
         self.counters_at = functools.lru_cache(1024)(
-            lambda op: [counter for counter in counters if points.covers(counter.fault.at or "", op)]
+            lambda op, to=None: [one for one in counters if points.covers(one.fault.at or "", op, to)]
         )
         on_main_thread = threading.current_thread() is threading.main_thread()
         if on_main_thread and any(fault.deferred and fault.effect.needs_its_thread for fault in faults):

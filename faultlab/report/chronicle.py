@@ -19,7 +19,16 @@ if TYPE_CHECKING:
 _NOTABLE_SPREAD_S = 0.25
 _MOST_OF_A_KIND = 10_000  # moments that are considered for a row: a retry loop can fail millions of times
 # What is kept when there are too many rows, lowest first.
-_PRIORITIES = {"fault": 0, "evidence": 1, "stuck": 2, "abort": 2, "restart": 2, "leak": 2, "crash": 3}
+_PRIORITIES = {
+    "fault": 0,
+    "evidence": 1,
+    "stuck": 2,
+    "abort": 2,
+    "restart": 2,
+    "leak": 2,
+    "crash": 3,
+    "file": 5,
+}
 
 
 @dataclass(frozen=True)
@@ -63,7 +72,12 @@ def _merged(moments: Iterator[Moment], findings: Sequence[Finding]) -> list[tupl
     groups: dict[Hashable, tuple[str, list[Moment]]] = {}
     for moment in moments:
         kind = "evidence" if moment.call in calls and moment.kind != "fault" else moment.kind
-        key = kind, moment.text, moment.site, moment.process and (moment.process.role, moment.process.attempt)
+        key = (
+            kind,
+            moment.text,
+            moment.source,
+            moment.process and (moment.process.role, moment.process.attempt),
+        )
         groups.setdefault(key, (kind, []))[1].append(moment)
     return list(groups.values())
 
@@ -81,6 +95,4 @@ def _row(kind: str, moments: list[Moment], origin: float) -> Row:
     who = describe_ranks(moment.process for moment in moments if moment.process) or "faultlab"
     spread = f" (last at {last.t - origin:+.3f})" if last.t - first.t > _NOTABLE_SPREAD_S else ""
     what = one_line(first.text, 120) + spread
-    return Row(
-        f"{first.t - origin:+.3f}", one_line(who, 64), what, one_line(str(first.site or "")), kind, moments
-    )
+    return Row(f"{first.t - origin:+.3f}", one_line(who, 64), what, one_line(first.source), kind, moments)

@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Literal
 
 from faultlab.checks import Finding, describe_ranks
 from faultlab.checks.analysis.facts import grouped
-from faultlab.checks.words import call_name, counted, exit_text, limit, with_keys
-from faultlab.history.model import Call, Firing, History, Launch, Process, Site, Wait
+from faultlab.checks.words import call_name, counted, exit_text, limit, source_text, with_keys
+from faultlab.history.model import Call, Error, Firing, History, Launch, Process, Site, Wait
+from faultlab.protocol.points import path_of
+from faultlab.report.file_moments import file_series, file_text
 from faultlab.report.text import gist
 
 if TYPE_CHECKING:
@@ -27,6 +29,7 @@ Kind = Literal[
     "stuck",
     "wait",
     "call",
+    "file",
     "deadline",
 ]
 
@@ -48,6 +51,12 @@ class Moment:
     site: Site | None = None
     call: Call | None = None
     fault: int | None = None  # its index, for the kind "fault"
+    error: Error | None = None
+
+    @property
+    def source(self) -> str:
+        subject = self.call or self.error
+        return source_text(self.site, subject.library if subject else None)
 
 
 def paired(scenario: Scenario, history: History) -> Iterator[tuple[Scenario, Launch]]:
@@ -91,7 +100,7 @@ def _leaks(launch: Launch) -> Iterator[Moment]:
 
 
 def troubles(launch: Launch, findings: Sequence[Finding]) -> Iterator[Moment]:
-    """The waits that did not complete, and the calls that findings give as evidence."""
+    """The waits that did not complete, the calls that findings give as evidence, and some file operations."""
     evidence = dict.fromkeys(call for finding in findings for call in finding.calls)
     mismatched = {call for finding in findings if finding.check == "mismatch" for call in finding.calls}
     told = {firing.call for firing in launch.firings}
@@ -108,9 +117,13 @@ def troubles(launch: Launch, findings: Sequence[Finding]) -> Iterator[Moment]:
                 told.add(call)
             yield _wait(wait)
     for call in evidence:
-        if call in mismatched or call not in told:
+        if path_of(call.op) is not None and call not in told:
+            yield Moment(call.t, "file", call.process, file_text(call), call.site, call)
+        elif call in mismatched or call not in told:
             text = f"called {call_name(call)} {arguments(call) if call in mismatched else ''}"
             yield Moment(call.t, "call", call.process, text.rstrip(), call.site, call)
+    for call, text in file_series(launch, evidence):
+        yield Moment(call.t, "file", call.process, text, call.site, call)
 
 
 def arguments(call: Call) -> str:
@@ -179,11 +192,10 @@ def _exit(process: Process) -> Iterator[Moment]:
     if end.ended_as:
         yield Moment(end.t, "ended", process, _ENDED_AS[end.ended_as])
         return
-    text, site = exit_text(end), None
+    text, site, raised = exit_text(end), None, None
     if leaving and leaving.how == "forced" and leaving.via:
         text, site = f"{text} through {leaving.via}", leaving.site
     elif error:
-        text, site = f"{text} with {error.type}", error.site
-    yield Moment(
-        end.t, "exit" if end.code == 0 or not (end.code or end.signal) else "crash", process, text, site
-    )
+        text, site, raised = f"{text} with {error.type}", error.site, error
+    kind: Kind = "crash" if end.code or end.signal else "exit"
+    yield Moment(end.t, kind, process, text, site, error=raised)

@@ -48,6 +48,7 @@ class FaultKeys(_Action, total=False):
     signal: str | int
     error: Error
     message: str | None
+    errno: str
     gil: bool
     via: Literal["torch", "faultlab"] | None
     scope: Literal["group", "work"]

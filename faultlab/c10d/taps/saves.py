@@ -2,31 +2,25 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from faultlab.observe import tap
 from faultlab.observe.observer import Observer
+from faultlab.protocol import provenance
 
 
-def install(open_for_torch: Callable[..., Any]) -> None:
-    """`open_for_torch(observer, path, native, through)` returns `native()` or `through(a_python_file)`."""
+def install(save: Callable[..., Any]) -> None:
+    """`save(observer, path, writer_of)` gives a context manager, as does `writer_of(path_or_file)`."""
 
     def around(observer: Observer, original: Callable[[Any], Any], target: Any) -> Any:
         # torch itself sends a name that is not ASCII through Python's `open`.
         if not isinstance(target, str | os.PathLike) or not os.fsdecode(target).isascii():
             return original(target)
-
-        @contextlib.contextmanager
-        def through(file: Any) -> Iterator[Any]:
-            with file, original(file) as writer:
-                yield writer
-
-        return open_for_torch(observer, target, lambda: original(target), through)
+        return save(observer, target, original)
 
     tap.patch(torch.serialization, "_open_zipfile_writer", around)
     tap.patch(torch.serialization._open_zipfile_writer_buffer, "__exit__", _close)
@@ -38,4 +32,6 @@ def _close(observer: Observer, original: Callable[..., None], writer: object, *r
         original(writer, *raised)
     except RuntimeError as error:
         error.__cause__ = raised[1]
+        if raised[1] and (origin := provenance.origin_of(raised[1])):
+            provenance.mark(error, origin)  # the cause is lost on the way to other ranks
         raise

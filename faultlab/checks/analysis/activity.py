@@ -57,7 +57,8 @@ def unprompted(facts: LaunchFacts, process: Process, t: float, call: Call | None
     ending = call is None and not any(later.t > t for later in process.calls[-1:])
     if process.exit and not process.exit.ended_as and (is_gone(process, t) or (ending and process.error)):
         if process.error:
-            return Activity(f"raised {error_text(process.error)}", at(process.error.site))
+            where = at(process.error.site, process.error.library)
+            return Activity(f"raised {error_text(process.error)}", where)
         last = last_call(process, t)
         place = f" {'in' if last.done is None and last.waits else 'after'} {call_at(last)}" if last else ""
         return Activity(exit_text(process.exit), place)

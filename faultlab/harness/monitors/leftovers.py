@@ -10,7 +10,9 @@ import pickletools
 import sys
 
 from faultlab.harness.context import LaunchContext
+from faultlab.harness.monitors.changed_files import changed_files
 from faultlab.protocol import events
+from faultlab.protocol.points import is_on_files
 from faultlab.system import linux
 
 
@@ -20,6 +22,7 @@ def record(context: LaunchContext) -> None:
         if path == spec.settings.store_file and is_released(path, spec.ranks):
             os.remove(path)
         emit(events.StoreFile, path=path, left=os.path.exists(path))
+    _record_changed_files(context)
     for child in context.table.all:
         if child.rank is None or not child.pid:
             continue
@@ -32,6 +35,15 @@ def record(context: LaunchContext) -> None:
             path = spec.fill(expected.dump, child.rank)
             state = dump_state(os.path.join(spec.settings.workdir, path), context.began_at)
             emit(events.Dump, p=child.id, path=path, state=state)
+
+
+def _record_changed_files(context: LaunchContext) -> None:
+    """Only where file operations are recorded, since those are what the files are compared with."""
+    spec, settings = context.spec, context.spec.settings
+    if settings.survey or settings.files or any(is_on_files(fault.at) for fault in spec.faults):
+        stored_runs = os.path.realpath(spec.folder.parent)
+        if paths := changed_files(settings.workdir, context.began_at, {*context.store_files, stored_runs}):
+            context.journal.emit(events.ChangedFiles, paths=paths)
 
 
 def is_released(path: str, world_size: int) -> bool:

@@ -48,6 +48,7 @@ def describe(error: BaseException, depth: int = 0) -> events.Error:
         "message": message_of(error)[:_LONGEST_TEXT],
         "bases": [f"{base.__module__}.{base.__qualname__}" for base in kind.__mro__[:-1]],
         "site": sites.innermost(traceback.walk_tb(error.__traceback__)),
+        "library": sites.library_line(traceback.walk_tb(error.__traceback__)),
         "origin": origin_of(error),
     }
     if depth == 0:

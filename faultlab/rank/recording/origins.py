@@ -19,9 +19,10 @@ _RAISE = dis.opmap["RAISE_VARARGS"]
 _quotations: deque[tuple[str, Origin]] = deque(maxlen=64)
 
 
-def note_injected(error: BaseException) -> None:
+def note_injected(error: BaseException) -> BaseException:
     provenance.mark(error, "injected")
     _quotations.append((f"{type(error).__name__}: {message_of(error)}", "injected"))
+    return error
 
 
 def note_failed_wait(error: BaseException) -> None:

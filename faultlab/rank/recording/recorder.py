@@ -120,6 +120,7 @@ class Recorder:
         key: Hashable = None,
         group: GroupView | None = None,
         keys: Sequence[str] = (),
+        to: str | None = None,
     ) -> Call | None:
         """What repeats from call to call is worked out once."""
         frame, thread = sites.caller(sys._getframe(1), or_own=op[:14] != "call:faultlab."), self._local.thread
@@ -129,13 +130,17 @@ class Recorder:
         if (line := self._forms.get(identity)) is None:
             if sites.is_own(frame):
                 return None
-            if len(self._forms) >= MOST_FORMS:
-                self._forms.clear()
-            form = self._form(op, frame, group, detail=detail(), callers=callers)
-            line = self._forms[identity] = _CALL % (self._p, form)
+            # One line of the user's leads to many of a library's. Direct calls do not pay for finding it.
+            library = sites.library_below(frame, sys._getframe(1))
+            exact = (identity, library) if library else identity
+            if (line := self._forms.get(exact)) is None:
+                if len(self._forms) >= MOST_FORMS:
+                    self._forms.clear()
+                form = self._form(op, frame, group, detail(), callers, library)
+                line = self._forms[exact] = _CALL % (self._p, form)
         call = Call(self.next_number(), op, group)
         self.spool.write(line % (_now_ns(), call.n))
-        if counters := self.triggers.counters_at(op):
+        if counters := self.triggers.counters_at(op, to) if to else self.triggers.counters_at(op):
             self.triggers.arrive(call, counters, keys)
         return call
 
@@ -152,6 +157,7 @@ class Recorder:
         group: GroupView | None,
         detail: Detail,
         callers: Sequence[events.Line] | None,
+        library: events.Line | None,
     ) -> int:
         """Records what such calls share, and returns the number by which they name it."""
         thread = self._local.thread
@@ -164,6 +170,7 @@ class Recorder:
             parent=thread.enclosing.n if thread.enclosing else None,
             detail=detail,
             callers=callers,
+            library=library,
         )
 
     def issued(self, call: Call) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from faultlab.observe import tap
 from faultlab.protocol.plan import OWNER_VARIABLE, STACKS_SIGNAL, FaultPlan, Plan
-from faultlab.protocol.points import POINTS, point_of
+from faultlab.protocol.points import FILES, POINTS, point_of
 from faultlab.rank import copy_on_write
 from faultlab.rank.control_thread import ControlThread
 from faultlab.rank.descriptors import moved_high, open_to_append
@@ -59,11 +59,12 @@ def begin(plan: Plan) -> Recorder:
 
 def tap_points(recorder: Recorder, faults: list[FaultPlan]) -> None:
     """These taps cost something, so only a scenario that names their points gets them."""
-    named = {fault.at for fault in faults if fault.at}
+    named, settings = {fault.at for fault in faults if fault.at}, recorder.settings
     # In the table's order, so that `call:builtins.open` lies over the tap of `write:`.
     for point in POINTS.values():
         own = sorted(at for at in named if point_of(at) is point)
-        if point.module and (own or (point.surveyed and recorder.settings.survey)):
+        unasked = (point.surveyed and settings.survey) or (point.module == FILES and settings.files)
+        if point.module and (own or unasked):
             importlib.import_module(f"faultlab.rank.points.{point.module}").install(recorder, own)
 
 

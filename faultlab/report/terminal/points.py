@@ -9,6 +9,7 @@ from typing import Any
 from rich.text import Text
 
 from faultlab.checks import describe_ranks
+from faultlab.checks.words import source_text
 from faultlab.history.model import Launch, Process
 from faultlab.report.text import one_line
 from faultlab.runner.result import Run
@@ -21,7 +22,7 @@ def _reached(process: Process) -> dict[str, Counter[str]]:
     points: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for call in process.calls:
         if call.op != "connect":  # a wait, but no point
-            points[call.op][str(call.site or "")] += 1
+            points[call.op][source_text(call.site, call.library)] += 1
     return points
 
 
@@ -38,6 +39,8 @@ def points_json(run: Run) -> Iterator[dict[str, Any]]:
                     "count": sites.total(),
                     "lines": lines,
                 }
+        for path in launch.unobserved_files:
+            yield {"scenario": run.scenario.name, "launch": launch.number, "unobserved": path}
 
 
 def describe_points(run: Run) -> Text:
@@ -46,6 +49,9 @@ def describe_points(run: Run) -> Text:
         if len(run._history.launches) > 1:
             lines.append(Text(f"\nlaunch {launch.number}", "bold"))
         lines += _tables(launch)
+        if launch.unobserved_files:
+            lines.append(Text("\n  unobserved: changed with no observed write, so no point is there", "bold"))
+            lines += (Text(f"    {one_line(path)}") for path in launch.unobserved_files)
     return Text("\n").join(lines)
 
 

@@ -97,7 +97,10 @@ def _when(fault: Fault) -> Iterator[Flaw]:
 def _points(fault: Fault) -> Iterator[Flaw]:
     allowed = ACTIONS[fault.do].points
     names = [name for point in allowed for name in (*POINTS[point].includes, point)]
-    if allowed and _point(fault).name not in names:
+    if allowed and _point(fault).name not in names and "file" in allowed:
+        choices = _listed([name + POINTS[name].argument for name in names], "or")
+        yield Flaw(("at",), f"{fault.do} needs a file operation; set `at` to {choices}")
+    elif allowed and _point(fault).name not in names:
         said = ["a communication operation" if point == "collective" else point for point in allowed]
         choices = " or ".join(filter(None, [said[0], ", ".join(said[1:])]))
         yield Flaw(("at",), f"{fault.do} needs an operation; set `at` to {choices}")
@@ -105,7 +108,7 @@ def _points(fault: Fault) -> Iterator[Flaw]:
 
 def _replaces(fault: Fault) -> Iterator[Flaw]:
     effect = ACTIONS[fault.do].effect
-    if callable(effect) or not effect.replaces_call:
+    if callable(effect) or not (effect.replaces_call or effect.fails_call):
         return
     if fault.when != "before":
         yield Flaw(("when",), f"{fault.do} takes the operation's place, so it fires only before; remove it")

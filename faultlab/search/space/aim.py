@@ -6,8 +6,9 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from faultlab.history.model import Call
 from faultlab.protocol.actions import ACTIONS, default_actions
-from faultlab.protocol.points import covers
+from faultlab.protocol.points import counts_bytes, covers, path_of
 from faultlab.scenario import Problem, ScenarioError, parse_duration, vocabulary
 
 SWEEP_ACTIONS = default_actions("sweep")
@@ -29,6 +30,14 @@ class Aim:
 
     def names(self, op: str) -> bool:
         return any(covers(point, op) for point in self.points)
+
+    def admits(self, call: Call) -> bool:
+        """Of file operations, only writes are tried unless a point or an action asks for the others."""
+        if self.points:
+            return any(covers(point, call.op, call.detail.get("to")) for point in self.points)
+        if path_of(call.op) is None or counts_bytes(call.op):
+            return True
+        return any("file" in ACTIONS[action].points for action in self.actions)
 
 
 def aim_of(do: Iterable[str], at: Iterable[str], default: tuple[str, ...], *, full: bool = False) -> Aim:

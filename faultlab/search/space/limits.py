@@ -73,7 +73,7 @@ def _needs(launch: Launch) -> Iterator[float]:
     """After a fault, ranks may be out of step, and one may have to wait for a whole step of another."""
     yield 4 * max((wait.seconds or 0 for wait in launch.waits), default=0)
     for process in launch.ranks:
-        times = [process.started, *(call.t for call in process.calls)]
+        times = [process.started, *(call.t for call in process.calls if not call.op.startswith("read:"))]
         yield 2 * max((later - earlier for earlier, later in pairwise(times)), default=0)
 
 

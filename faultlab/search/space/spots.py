@@ -12,16 +12,18 @@ from typing import NamedTuple, TypeVar
 from faultlab.checks.analysis.facts import grouped
 from faultlab.checks.words import counted, rank_numbers
 from faultlab.history.model import Call, Process
-from faultlab.protocol.points import covers
+from faultlab.protocol.points import counts_bytes, covers, path_of
 from faultlab.runner.result import Run
 from faultlab.runner.specs import WORK_FOLDER
 from faultlab.scenario import Scenario
 from faultlab.scenario.placeholders import escape, literal
 from faultlab.search.space.aim import Aim
+from faultlab.search.space.own_files import may_aim_at
 
 T = TypeVar("T")
 
 _VARYING = re.compile(r"(?<=tmp)[a-z0-9_]{8}|[0-9a-f]{8,}|\d+")  # temporary names, ids, pids, steps, ranks
+_MOST_GLOBS = 100
 
 
 class Seat(NamedTuple):
@@ -51,7 +53,8 @@ class Spot:
     @property
     def place(self) -> tuple[str, ...]:
         """What the iterations of a loop have in common, and two calls of one helper do not."""
-        return self.at, self.site, *self.callers
+        is_named = not path_of(self.at) or counts_bytes(self.at)  # a data set or a tree may hold any number
+        return self.at if is_named else self.at.partition(":")[0], self.site, *self.callers
 
 
 def runs_a_function(scenario: Scenario) -> bool:
@@ -66,10 +69,11 @@ def spots_of(run: Run, aim: Aim) -> list[Spot]:
     for process in run._history.launches[0].ranks if run._history.launches else ():
         seat = _seat(run, process)
         inside = not is_function  # a function's group is faultlab's to create and destroy
-        for call, at, nth in _arrivals(run, process):
+        for call, at, nth in _arrivals(run, process, aim):
             inside |= call.op == "start"
-            wanted = aim.names(call.op) if aim.points else inside and (aim.full or call.parent is None)
-            if wanted and not call.left_out:  # or else another fault strikes there first
+            wanted = aim.admits(call) and (aim.points or (inside and (aim.full or call.parent is None)))
+            # At a call that is left out, another fault strikes first.
+            if wanted and not call.left_out and may_aim_at(run, call):
                 site = str(call.site) if call.site and call.op not in ("start", "exit") else ""
                 callers = tuple(map(str, call.callers)) if site else ()
                 spots.append(Spot(seat, at, nth, site, call.t, _is_root(call), callers))
@@ -95,25 +99,29 @@ def was_reached(run: Run, spot: Spot) -> bool:
     processes = (
         p for launch in run._history.launches[:1] for p in launch.ranks if _seat(run, p) == spot.seat
     )
-    arrivals = sum(covers(point, call.op) for process in processes for call in process.calls)
+    arrivals = sum(covers(point, call.op, call.detail.get("to")) for one in processes for call in one.calls)
     return arrivals >= (1 if point.startswith("store.") else spot.nth)
 
 
-def _arrivals(run: Run, process: Process) -> Iterator[tuple[Call, str, int]]:
+def _arrivals(run: Run, process: Process, aim: Aim) -> Iterator[tuple[Call, str, int]]:
     """Each call, with the `at` and `nth` that name it in another run too."""
-    globs = {call.op: _glob(run, call.op) for call in process.calls if call.op.startswith("write:")}
-    distinct, writes = set(globs.values()), Counter[str]()
+    globs = {call.op: _glob(run, call.op) for call in process.calls if path_of(call.op) and aim.admits(call)}
+    if len(set(globs.values())) > _MOST_GLOBS:  # each call is matched against each of them
+        globs = {op: glob if counts_bytes(op) else op.partition(":")[0] + ":*" for op, glob in globs.items()}
+    distinct, counts = set(globs.values()), Counter[str]()
     for call in process.calls:
-        if point := globs.get(call.op):
-            writes.update(other for other in distinct if other == point or covers(other, call.op))
-            yield call, escape(point), writes[point]
+        if path_of(call.op):
+            point, to = globs.get(call.op), call.detail.get("to")
+            counts.update(other for other in distinct if other == point or covers(other, call.op, to))
+            if point:
+                yield call, escape(point), counts[point]
         elif call.op != "connect":  # a wait, but no point
             yield call, escape(call.op), call.nth
 
 
 def _glob(run: Run, op: str) -> str:
     """A file of a private copy that is not below `cwd` has the run's own folder in its name."""
-    named = glob.escape(op).replace(glob.escape(f"write:{run.dir}/{WORK_FOLDER}/"), "write:*/", 1)
+    named = glob.escape(op).replace(glob.escape(f":{run.dir}/{WORK_FOLDER}/"), ":*/", 1)
     return re.sub(r"\*{2,}", "*", _VARYING.sub("*", named))
 
 

@@ -1,0 +1,117 @@
+"""Which file operations are the program's, and recording one."""
+
+from __future__ import annotations
+
+import errno
+import os
+import sys
+import sysconfig
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import TypeVar
+
+from faultlab.observe import sites
+from faultlab.observe.observer import Call
+from faultlab.protocol import events
+from faultlab.protocol.private_copy import BYTECODE, is_within
+from faultlab.rank.recording.recorder import Recorder
+
+T = TypeVar("T")
+
+_SYSTEM = ("/sys/", "/etc/", "/usr/lib/", "/usr/lib64/", "/usr/share/", sysconfig.get_path("stdlib") + os.sep)
+_INSTALLED = frozenset({BYTECODE, "site-packages", "dist-packages"})
+_CODE = (".py", ".pyc", ".pyi", ".so")
+_METADATA = (".egg-info", ".dist-info")
+_NOT_THE_PROGRAM = ("faultlab.rank.copy_on_write", "coverage.")
+_COMPILERS = ("torch._inductor", "torch._functorch", "torch.utils.cpp_extension", "triton", "numba")
+
+
+def absolute(given: object, folder_fd: int | None = None) -> str | None:
+    """None for what names no file, which the operation itself then refuses."""
+    try:
+        if isinstance(given, int):
+            path = os.readlink(f"/proc/self/fd/{given}")
+            return path if os.path.isabs(path) and not path.endswith(" (deleted)") else None
+        if not isinstance(given, str | bytes | os.PathLike):
+            return None
+        folder = "" if folder_fd is None else os.readlink(f"/proc/self/fd/{folder_fd}")
+        return os.path.abspath(os.path.join(folder, os.fsdecode(given)))
+    except OSError:
+        return None
+
+
+def arrive(
+    recorder: Recorder,
+    point: str,
+    path: str | None,
+    *,
+    mode: events.WriteMode | None = None,
+    to: str | None = None,
+    anywhere: bool = False,
+) -> Call | None:
+    """With `anywhere`, it counts even among Python's own files, and during an import."""
+    if path is None or (path.startswith(("/dev/", "/proc/")) and not path.startswith("/dev/shm/")):
+        return None
+    if not anywhere and all(_is_incidental(recorder, point, name) for name in (path, to) if name):
+        return None
+    inside = recorder.settings.workdir + os.sep
+    to = to and to.removeprefix(inside)
+    by_compiler = any(module.startswith(_COMPILERS) for module, _ in _library_frames())
+    detail = {key: value for key, value in {"to": to, "mode": mode, "compiler": by_compiler}.items() if value}
+    return recorder.arrive(point + path.removeprefix(inside), lambda: detail, (mode, to), to=to)
+
+
+def perform(recorder: Recorder, call: Call | None, work: Callable[[], T]) -> T:
+    if call is None:
+        return work()
+
+    def noting_failure() -> T:
+        try:
+            return work()
+        except Exception as error:
+            note_failure(recorder, call, error)
+            raise
+
+    return recorder.perform(call, noting_failure, waits=False)
+
+
+def note_failure(recorder: Recorder, call: Call, error: Exception) -> None:
+    name = errno.errorcode.get(getattr(error, "errno", None) or 0, type(error).__name__)
+    recorder.emit(events.FileFailed, call=call.n, error=name)
+
+
+def note_closed(recorder: Recorder, call: Call | None, file: int | str | None) -> None:
+    if call is None or file is None:
+        return
+    try:
+        size = os.stat(file).st_size
+    except OSError:  # another rank has moved it already
+        size = None
+    recorder.emit(events.FileClosed, call=call.n, size=size)
+
+
+def _is_incidental(recorder: Recorder, point: str, path: str) -> bool:
+    """What Python, an import or faultlab does for itself."""
+    plan, is_inside = recorder.plan, is_within(path, recorder.settings.workdir)
+    parts = path.removeprefix(recorder.settings.workdir).split(os.sep)
+    is_own = is_within(path, os.path.dirname(plan.folder)) or path.startswith(plan.files + ".")
+    if is_own or not _INSTALLED.isdisjoint(parts):
+        return True
+    if point == "read:" and (path.endswith(_CODE) or any(part.endswith(_METADATA) for part in parts)):
+        return True
+    if not is_inside and path.startswith(_SYSTEM):
+        return True
+    for module, function in _library_frames():
+        if module.startswith(_NOT_THE_PROGRAM) or function == "_get_default_tempdir":
+            return True
+        if function == "_find_and_load" and not is_inside:
+            return True
+    return False
+
+
+def _library_frames() -> Iterator[tuple[str, str]]:
+    """The module and function of each frame between here and the user's code."""
+    frame: FrameType | None = sys._getframe()
+    while frame and not sites.is_users(frame.f_code.co_filename):
+        yield str(frame.f_globals.get("__name__")), frame.f_code.co_name
+        frame = frame.f_back

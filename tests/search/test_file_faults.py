@@ -1,0 +1,34 @@
+"""Which file operations a search aims at."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from faultlab.search.space.aim import Aim
+from faultlab.search.space.spots import merged, spots_of
+from tests.jobs.helpers import touch
+
+
+@pytest.fixture
+def run(lab, tmp_path):
+    def program():
+        os.mkdir(".cache")
+        for name in (tmp_path / "outside", ".cache/a", "state.tmp"):
+            Path(name).write_text("x")
+        os.replace("state.tmp", "state")
+        for name in "abcdefg":
+            Path(f"{name}.txt").unlink(missing_ok=True)
+        os.replace("state", ".cache/state")
+
+    return lab.run(program, ranks=1, faults=[touch("exit"), touch("file", when="after")])
+
+
+def test_files_outside_the_run_and_in_caches_are_left_alone_and_one_line_is_one_loop(run):
+    def points(*aim):
+        return [spot.at for spot in merged(spots_of(run, Aim(*aim)))[0] if ":" in spot.at]
+
+    own = ["write:state.tmp", "rename:state.tmp", "remove:a.txt", "remove:d.txt", "remove:g.txt"]
+    assert points(("kill",)) == own[:1]
+    assert points(("io_error",)) == points(("kill",), ("file",)) == own
+    assert points(("kill",), ("rename:state",)) == ["rename:state.tmp"]
