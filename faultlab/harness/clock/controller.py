@@ -1,0 +1,219 @@
+"""Moves the virtual clock of one process tree, and wakes the threads whose time has come."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import os
+import signal
+import time
+from collections import defaultdict
+from collections.abc import Collection
+from typing import NamedTuple, Protocol
+
+from faultlab.harness.clock import library, syscalls
+from faultlab.harness.clock.memory import NEVER, VARIABLE, WAKE_SIGNAL, Memory
+from faultlab.harness.clock.pollers import Pollers
+from faultlab.harness.clock.sockets import Sockets
+from faultlab.harness.clock.tree import Thread, Tree
+from faultlab.protocol import linux
+
+_SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 0.0001, 0.01
+_SHORTEST_JUMP = 500_000  # nanoseconds; a shorter wait is over before a jump would be
+_FILE_TIME_ERROR = 20_000_000  # a longer jump must show in the dates of files
+
+
+class Owner(Protocol):
+    """Whoever serves the tree from outside, and calls the controller."""
+
+    def has_input(self) -> bool:
+        """Whether a process of the tree has sent something that is still unread."""
+
+    def descriptors(self) -> Collection[int]:
+        """Those at which the tree is served."""
+
+
+class Obstacle(NamedTuple):
+    """Why time did not jump although every thread was asleep."""
+
+    pid: int
+    name: str
+    reason: str  # continues a sentence that begins with the process
+
+
+@functools.cache
+def unavailable() -> str | None:
+    """Why this installation or machine has no virtual clock."""
+    if not syscalls.IS_KNOWN_MACHINE:
+        return "the virtual clock needs x86-64 or AArch64"
+    if not library.path().exists():
+        return (
+            f"faultlab's clock library is not built; install a C compiler and run `{library.BUILD_COMMAND}`"
+        )
+    try:
+        ctypes.CDLL(str(library.path()))  # It does nothing in a process that is given no clock.
+    except OSError as error:
+        return f"faultlab's clock library does not load ({error})"
+    for name in ("children", "schedstat", "syscall"):
+        if not os.path.exists(f"/proc/thread-self/{name}"):
+            return f"this kernel has no /proc/PID/task/TID/{name}"
+    if linux.read("/proc/thread-self/schedstat").split()[2:] in ([], [b"0"]):
+        return "this kernel does not count how often a thread has run"
+    try:
+        with contextlib.closing(Sockets()) as sockets, contextlib.closing(Memory()) as memory:
+            sockets.check_support()
+            memory.reset()
+    except OSError as error:
+        return f"this kernel refuses sock_diag or memfd_create ({error})"
+    return None
+
+
+class Controller:
+    """It has no thread. Its owner calls `step` between other work, so time never jumps during that work."""
+
+    def __init__(self, root: int, owner: Owner) -> None:
+        self.exempt = {root}  # processes that need no library, since they only serve the harness
+        self.obstacles: defaultdict[Obstacle, float] = defaultdict(
+            float
+        )  # with the real seconds that each cost
+        self._root, self._owner = root, owner
+        self._memory, self._sockets = Memory(), Sockets()
+        self._library = os.open(library.path(), os.O_RDONLY)
+        self.reset()
+
+    def reset(self) -> None:
+        """Back to real time. No process that is left may be in a timed wait."""
+        self._memory.reset()
+        self.obstacles.clear()
+        self._tree, self._pollers = Tree(self._root, self._memory), Pollers()
+        self._overtaken: dict[Thread, int] = {}  # waits whose timers in the kernel a jump has made late
+        self._alarms_sent: dict[int, int] = {}  # by pid
+        self._alarms_seen, self._changes_seen = self._memory.alarms_set, 0
+        self._pause_s, self._held_since_s = _SHORTEST_PAUSE_S, 0.0
+
+    @property
+    def offset_s(self) -> float:
+        return self._memory.offset / 1e9
+
+    def environment(self, env: dict[str, str]) -> dict[str, str]:
+        """`env`, with what puts a new process on this clock."""
+        path = str(library.path())
+        if set(path) & set(" :$"):  # LD_PRELOAD cannot hold these
+            path = f"/proc/{os.getpid()}/fd/{self._library}"
+        preload = ":".join(filter(None, [env.get("LD_PRELOAD"), path]))
+        return env | {"LD_PRELOAD": preload, VARIABLE: self._memory.path}
+
+    def note_event(self) -> None:
+        """The owner has done something to the tree."""
+        self._pollers.forget()
+
+    def step(self, limit_s: float | None) -> float:
+        """Jumps if it can, at most to `limit_s`; with None, not at all. Returns when to call it again."""
+        self._pause_s = min(self._pause_s * 1.5, _LONGEST_PAUSE_S)
+        held_since_s, self._held_since_s = self._held_since_s, 0.0
+        try:
+            obstacle = None if limit_s is None else self._try_to_jump(int(min(limit_s * 1e9 + 1000, NEVER)))
+        except OSError as error:  # mostly one that has just ended, which costs no time worth reporting
+            obstacle = Obstacle(0, "a process", f"cannot be inspected ({error.strerror or error})")
+        if obstacle:
+            self._held_since_s = time.monotonic()
+            self.obstacles[obstacle] += self._held_since_s - (held_since_s or self._held_since_s)
+        next_due = min(self._wake_overtaken(), self._send_alarms())
+        return max(min(self._pause_s, (next_due - self._now()) / 1e9), 0)
+
+    def close(self) -> None:
+        self._memory.close()
+        self._sockets.close()
+        os.close(self._library)
+
+    def _now(self) -> int:
+        return time.monotonic_ns() + self._memory.offset
+
+    def _try_to_jump(self, limit: int) -> Obstacle | None:
+        tree, pollers = self._tree, self._pollers
+        if not tree.seems_idle():
+            return None
+        threads = tree.threads.values()
+        if tree.changes != self._changes_seen:
+            self._changes_seen = tree.changes
+            pollers.forget()
+        pollers.take_note(threads, self._now())
+        waiting = {thread: thread.deadline for thread in pollers.waiting(threads)}
+        stop = pollers.next_stop(threads, min([limit, *self._alarms().values()]))
+        if stop - self._now() < _SHORTEST_JUMP:
+            self._overtaken |= {
+                thread: due for thread, due in waiting.items() if due <= stop and thread.is_asleep
+            }
+            self._pause_s = _SHORTEST_PAUSE_S
+            return None
+        if obstacle := self._obstacle():
+            return obstacle
+        file_time = self._memory.file_time(distinct=stop - self._now() > _FILE_TIME_ERROR)
+        if stop < NEVER and tree.is_still_idle() and not self._owner.has_input():
+            self._memory.jump(max(stop - self._now(), 0), file_time)
+            self._overtaken = waiting
+            self._pause_s = _SHORTEST_PAUSE_S
+        return None
+
+    def _obstacle(self) -> Obstacle | None:
+        living = [thread for thread in self._tree.threads.values() if not thread.has_ended]
+        for thread in living:
+            if reason := thread.obstacle or self._obstacle_in_process(thread):
+                return self._blamed(thread.process.pid, reason)
+        processes = [process for process in self._tree.processes.values() if process.pid not in self.exempt]
+        protocols = {inode: name for process in processes for inode, name in process.sockets.items()}
+        if found := self._sockets.obstacle(protocols, self._own_sockets):
+            return self._blamed(next(its.pid for its in processes if found[0] in its.sockets), found[1])
+        return Obstacle(0, "the run", "has had a million jumps, the most") if self._memory.is_full else None
+
+    def _obstacle_in_process(self, thread: Thread) -> str | None:
+        process = thread.process
+        if not process.has_library and process.pid not in self.exempt:
+            return "has not loaded the clock library: it is linked statically, or its environment was cleared"
+        if process.has_gpu:
+            return "uses a GPU"
+        if thread.slot.itimer_until > self._now():
+            return "has an interval timer running"
+        if thread.slot.timer_until > self._now():
+            return "has set a timer with timer_create or timerfd"
+        return None
+
+    def _own_sockets(self) -> set[int]:
+        exempt = (self._tree.processes[pid] for pid in self.exempt & self._tree.processes.keys())
+        inodes = {inode for process in exempt for inode in process.sockets}
+        return inodes | {os.fstat(fd).st_ino for fd in self._owner.descriptors()}
+
+    def _blamed(self, pid: int, reason: str) -> Obstacle:
+        return Obstacle(pid, self._tree.threads[pid].name, reason)
+
+    def _wake_overtaken(self) -> int:
+        """Returns the next deadline. A stopped thread takes its signal when it is continued."""
+        now = self._now()
+        for thread, deadline in list(self._overtaken.items()):
+            if self._memory.slot(thread.tid).deadline != deadline:
+                del self._overtaken[thread]
+            elif deadline <= now:
+                del self._overtaken[thread]
+                self._pause_s = _SHORTEST_PAUSE_S
+                if thread.process.catches_wake_signal():  # it would be fatal otherwise
+                    linux.libc.syscall(
+                        syscalls.NUMBERS["tgkill"], thread.process.pid, thread.tid, WAKE_SIGNAL
+                    )
+        return min(self._overtaken.values(), default=NEVER)
+
+    def _alarms(self) -> dict[int, int]:
+        """Those that are still to be sent, by pid."""
+        alarms = {pid: self._memory.slot(pid).alarm for pid in self._tree.processes}
+        return {pid: due for pid, due in alarms.items() if due and due != self._alarms_sent.get(pid)}
+
+    def _send_alarms(self) -> int:
+        """Returns the next deadline."""
+        if self._alarms_seen != (count := self._memory.alarms_set):
+            self._alarms_seen = count
+            self._tree.update()
+        for pid, due in self._alarms().items():
+            if due <= self._now():
+                self._alarms_sent[pid], self._pause_s = due, _SHORTEST_PAUSE_S
+                linux.signal_descendant(pid, self._root, signal.SIGALRM)
+        return min(self._alarms().values(), default=NEVER)

@@ -1,0 +1,92 @@
+"""Decides how far time may jump. The program's timers are exact; a few known polling loops may be late.
+
+A jump costs a millisecond or two, and torchrun alone polls 18,000 times in half an hour. A known poller
+still polls on time after anything else has run, and just before every exact timer, so the order is kept.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from faultlab.harness.clock.memory import NEVER
+from faultlab.harness.clock.tree import Thread
+
+_LATENESS = 0.02  # as a share of the time for which a loop has been polling
+_TORCHRUN, _TORCHRUN_PERIOD = "pt_elastic", 150_000_000
+# torch's stores poll every 10 ms, and a thread that waits for the GIL every 5.
+_POLLING_CODE, _NATIVE_PERIOD = ("libtorch_cpu", "libpython", "python"), 10_000_000
+_STORE_SERVER = "pt_tcpstore"  # it only answers, so if it alone has run, a poller has asked
+
+
+@dataclass
+class _Loop:
+    since: int
+    period: int
+    exact_deadline: int | None  # the poll that must be on time, since something has run before it
+
+
+class Pollers:
+    def __init__(self) -> None:
+        self._loops: dict[Thread, _Loop] = {}
+
+    def forget(self) -> None:
+        """After an event that may begin a new timeout in a loop, which must then count from here."""
+        self._loops.clear()
+
+    def take_note(self, threads: Collection[Thread], now: int) -> None:
+        """Called each time that all threads are found asleep."""
+        loops = {thread: self._loop_of(thread, now) for thread in threads if _is_poller(thread)}
+        active = {
+            thread.process
+            for thread in threads
+            if thread.has_run and (thread.is_gloo_loop or thread not in loops)
+            if not thread.name.startswith(_STORE_SERVER)
+        }
+        for thread, loop in loops.items():
+            # Destroying a group waits for the next turn of gloo's loop. Nothing else depends on its turns.
+            if thread.process in active or (active and not thread.is_gloo_loop):
+                loop.exact_deadline = thread.deadline
+        for thread in threads:
+            thread.has_run = False
+        self._loops = loops
+
+    def waiting(self, threads: Collection[Thread]) -> list[Thread]:
+        """The threads that are to be woken at their deadlines."""
+        timed = (thread for thread in threads if thread.deadline < NEVER)
+        return [thread for thread in timed if not thread.is_gloo_loop or self._is_exact(thread)]
+
+    def next_stop(self, threads: Collection[Thread], limit: int) -> int:
+        waiting = [thread for thread in self.waiting(threads) if thread.is_asleep]
+        exact = min([limit, *(thread.deadline for thread in waiting if thread not in self._loops)])
+        stops = [exact]
+        if turns := [thread.deadline for thread in waiting if thread.is_gloo_loop]:
+            stops.append(max(turns))
+        for thread in waiting:
+            if thread in self._loops and not thread.is_gloo_loop:
+                loop = self._loops[thread]
+                lateness = 0 if self._is_exact(thread) else int(_LATENESS * (thread.deadline - loop.since))
+                stops.append(max(thread.deadline, min(thread.deadline + lateness, exact - loop.period)))
+        return min(stops)
+
+    def _is_exact(self, thread: Thread) -> bool:
+        return thread not in self._loops or self._loops[thread].exact_deadline == thread.deadline
+
+    def _loop_of(self, thread: Thread, now: int) -> _Loop:
+        loop, period = self._loops.get(thread), thread.slot.period
+        return (
+            loop if loop and abs(period - loop.period) < period / 4 else _Loop(now, period, thread.deadline)
+        )
+
+
+def _is_poller(thread: Thread) -> bool:
+    slot = thread.slot
+    if not (thread.is_asleep and slot.deadline):
+        return False
+    if thread.name == _TORCHRUN and thread.tid == thread.process.pid:
+        return slot.period <= _TORCHRUN_PERIOD
+    if slot.period > _NATIVE_PERIOD:
+        return False
+    return thread.is_gloo_loop or bool(
+        slot.caller and thread.process.file_at(slot.caller).startswith(_POLLING_CODE)
+    )
