@@ -73,10 +73,9 @@ class Controller:
     """It has no thread. Its owner calls `step` between other work, so time never jumps during that work."""
 
     def __init__(self, root: int, owner: Owner) -> None:
+        self.roots = {root}  # any other is a helper of the run, such as the network relay
         self.exempt = {root}  # processes that need no library, since they only serve the harness
-        self.obstacles: defaultdict[Obstacle, float] = defaultdict(
-            float
-        )  # with the real seconds that each cost
+        self.obstacles = defaultdict[Obstacle, float](float)  # with the real seconds that each has cost
         self._root, self._owner = root, owner
         self._memory, self._sockets = Memory(), Sockets()
         self._library = os.open(library.path(), os.O_RDONLY)
@@ -86,7 +85,7 @@ class Controller:
         """Back to real time. No process that is left may be in a timed wait."""
         self._memory.reset()
         self.obstacles.clear()
-        self._tree, self._pollers = Tree(self._root, self._memory), Pollers()
+        self._tree, self._pollers = Tree(self.roots, self._memory), Pollers()
         self._overtaken: dict[Thread, int] = {}  # waits whose timers in the kernel a jump has made late
         self._alarms_sent: dict[int, int] = {}  # by pid
         self._alarms_seen, self._changes_seen = self._memory.alarms_set, 0

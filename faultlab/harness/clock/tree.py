@@ -6,6 +6,7 @@ What is read about a thread or a process is kept until it has run again.
 from __future__ import annotations
 
 import os
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from faultlab.harness.clock import syscalls
@@ -102,11 +103,11 @@ class Thread:
 class Tree:
     """Its methods raise FileNotFoundError or ProcessLookupError if a thread ends under them."""
 
-    def __init__(self, root: int, memory: Memory) -> None:
+    def __init__(self, roots: Collection[int], memory: Memory) -> None:
         self.processes: dict[int, Process] = {}
         self.threads: dict[int, Thread] = {}
         self.changes = 0  # how often the set of threads has changed
-        self._root, self._memory = root, memory
+        self._roots, self._memory = roots, memory
         self._busy: Thread | None = None
 
     def seems_idle(self) -> bool:
@@ -139,7 +140,7 @@ class Tree:
 
     def update(self) -> bool:
         """Lists the threads again, and says whether they have changed."""
-        processes, threads, pids = {}, {}, [self._root]
+        processes, threads, pids = {}, {}, list(self._roots)
         for pid in pids:
             process = processes[pid] = self.processes.get(pid) or Process(pid)
             for tid in linux.threads(pid):
