@@ -20,7 +20,7 @@ from faultlab.harness.clock.tree import Thread, Tree
 from faultlab.protocol import linux
 
 _SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 0.0001, 0.01
-_SHORTEST_JUMP = 500_000  # nanoseconds; a shorter wait is over before a jump would be
+_SHORTEST_JUMP = 300_000  # nanoseconds; a shorter wait is over before a jump would be
 _FILE_TIME_ERROR = 20_000_000  # a longer jump must show in the dates of files
 
 
@@ -130,30 +130,33 @@ class Controller:
         return time.monotonic_ns() + self._memory.offset
 
     def _try_to_jump(self, limit: int) -> Obstacle | None:
-        tree, pollers = self._tree, self._pollers
-        if not tree.seems_idle():
-            return None
-        threads = tree.threads.values()
-        if tree.changes != self._changes_seen:
-            self._changes_seen = tree.changes
-            pollers.forget()
-        pollers.take_note(threads, self._now())
-        waiting = {thread: thread.deadline for thread in pollers.waiting(threads)}
-        stop = pollers.next_stop(threads, min([limit, *self._alarms().values()]))
-        if stop - self._now() < _SHORTEST_JUMP:
-            self._overtaken |= {
-                thread: due for thread, due in waiting.items() if due <= stop and thread.is_asleep
-            }
-            self._pause_s = _SHORTEST_PAUSE_S
+        if not self._tree.seems_idle():
             return None
         if obstacle := self._obstacle():
             return obstacle
-        file_time = self._memory.file_time(distinct=stop - self._now() > _FILE_TIME_ERROR)
-        if stop < NEVER and tree.is_still_idle() and not self._owner.has_input():
-            self._memory.jump(max(stop - self._now(), 0), file_time)
-            self._overtaken = waiting
-            self._pause_s = _SHORTEST_PAUSE_S
+        timers = (thread.deadline for thread in self._tree.threads.values() if not thread.is_gloo_loop)
+        file_time = self._memory.file_time(distinct=min([limit, *timers]) - self._now() > _FILE_TIME_ERROR)
+        if self._tree.is_still_idle() and not self._owner.has_input():
+            for process in self._tree.processes.values():
+                process.has_used_sockets = False
+            self._jump(limit, file_time)
         return None
+
+    def _jump(self, limit: int, file_time: int) -> None:
+        threads, pollers = self._tree.threads.values(), self._pollers
+        if self._tree.changes != self._changes_seen:
+            self._changes_seen = self._tree.changes
+            pollers.forget()
+        pollers.take_note(threads, self._now())
+        stop = pollers.next_stop(threads, min([limit, *self._alarms().values()]))
+        if stop >= NEVER:
+            return
+        self._overtaken = {thread: thread.deadline for thread in pollers.waiting(threads)}
+        self._pause_s = _SHORTEST_PAUSE_S
+        # The kernel may be waking a thread already, and that must not find time jumping as it runs.
+        first = min([stop, *(due for thread, due in self._overtaken.items() if thread.is_asleep)])
+        if first - (now := self._now()) > _SHORTEST_JUMP:
+            self._memory.jump(stop - now, file_time)
 
     def _obstacle(self) -> Obstacle | None:
         living = [thread for thread in self._tree.threads.values() if not thread.has_ended]
@@ -162,7 +165,8 @@ class Controller:
                 return self._blamed(thread.process.pid, reason)
         processes = [process for process in self._tree.processes.values() if process.pid not in self.exempt]
         protocols = {inode: name for process in processes for inode, name in process.sockets.items()}
-        if found := self._sockets.obstacle(protocols, self._own_sockets):
+        used = {inode for process in processes if process.has_used_sockets for inode in process.sockets}
+        if found := self._sockets.obstacle(protocols, used, self._own_sockets):
             return self._blamed(next(its.pid for its in processes if found[0] in its.sockets), found[1])
         return Obstacle(0, "the run", "has had a million jumps, the most") if self._memory.is_full else None
 
@@ -184,7 +188,7 @@ class Controller:
         return inodes | {os.fstat(fd).st_ino for fd in self._owner.descriptors()}
 
     def _blamed(self, pid: int, reason: str) -> Obstacle:
-        return Obstacle(pid, self._tree.threads[pid].name, reason)
+        return Obstacle(pid, self._tree.processes[pid].name, reason)
 
     def _wake_overtaken(self) -> int:
         """Returns the next deadline. A stopped thread takes its signal when it is continued."""

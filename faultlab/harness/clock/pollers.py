@@ -12,11 +12,12 @@ from dataclasses import dataclass
 from faultlab.harness.clock.memory import NEVER
 from faultlab.harness.clock.tree import Thread
 
-_LATENESS = 0.02  # as a share of the time for which a loop has been polling
+_LATENESS = 0.05  # as a share of the time for which a loop has been polling
+_MOST_LATENESS = 10_000_000_000  # nanoseconds, like all times here
 _TORCHRUN, _TORCHRUN_PERIOD = "pt_elastic", 150_000_000
 # torch's stores poll every 10 ms, and a thread that waits for the GIL every 5.
 _POLLING_CODE, _NATIVE_PERIOD = ("libtorch_cpu", "libpython", "python"), 10_000_000
-_STORE_SERVER = "pt_tcpstore"  # it only answers, so if it alone has run, a poller has asked
+_STORE_SERVER = "pt_tcpstore"
 
 
 @dataclass
@@ -24,6 +25,7 @@ class _Loop:
     since: int
     period: int
     exact_deadline: int | None  # the poll that must be on time, since something has run before it
+    odd_deadline: int | None = None  # of the latest poll, if that had another period
 
 
 class Pollers:
@@ -41,7 +43,7 @@ class Pollers:
             thread.process
             for thread in threads
             if thread.has_run and (thread.is_gloo_loop or thread not in loops)
-            if not thread.name.startswith(_STORE_SERVER)
+            if not _is_routine(thread)
         }
         for thread, loop in loops.items():
             # Destroying a group waits for the next turn of gloo's loop. Nothing else depends on its turns.
@@ -58,14 +60,14 @@ class Pollers:
 
     def next_stop(self, threads: Collection[Thread], limit: int) -> int:
         waiting = [thread for thread in self.waiting(threads) if thread.is_asleep]
-        exact = min([limit, *(thread.deadline for thread in waiting if thread not in self._loops)])
-        stops = [exact]
-        if turns := [thread.deadline for thread in waiting if thread.is_gloo_loop]:
-            stops.append(max(turns))
+        timers = [thread for thread in waiting if thread not in self._loops]
+        exact = min([limit, *(thread.deadline for thread in timers if not _is_routine(thread))])
+        stops = [limit, *(thread.deadline for thread in timers)]
         for thread in waiting:
-            if thread in self._loops and not thread.is_gloo_loop:
+            if thread in self._loops:
                 loop = self._loops[thread]
-                lateness = 0 if self._is_exact(thread) else int(_LATENESS * (thread.deadline - loop.since))
+                allowed = min(int(_LATENESS * (thread.deadline - loop.since)), _MOST_LATENESS)
+                lateness = 0 if self._is_exact(thread) else allowed
                 stops.append(max(thread.deadline, min(thread.deadline + lateness, exact - loop.period)))
         return min(stops)
 
@@ -73,10 +75,21 @@ class Pollers:
         return thread not in self._loops or self._loops[thread].exact_deadline == thread.deadline
 
     def _loop_of(self, thread: Thread, now: int) -> _Loop:
+        """Another period means another loop. One alone may only mean that the thread lost its core."""
         loop, period = self._loops.get(thread), thread.slot.period
-        return (
-            loop if loop and abs(period - loop.period) < period / 4 else _Loop(now, period, thread.deadline)
-        )
+        if loop and abs(period - loop.period) < period / 4:
+            loop.odd_deadline = None
+        elif loop and loop.odd_deadline in (None, thread.deadline):
+            loop.odd_deadline = loop.exact_deadline = thread.deadline
+        else:
+            loop = _Loop(now, period, thread.deadline)
+        return loop
+
+
+def _is_routine(thread: Thread) -> bool:
+    """Whether no poller need look on time for what it does: a store's answers, and torchrun's keep-alive."""
+    is_in_torchrun = thread.process.name == _TORCHRUN and thread.tid != thread.process.pid
+    return is_in_torchrun or thread.name.startswith(_STORE_SERVER)
 
 
 def _is_poller(thread: Thread) -> bool:

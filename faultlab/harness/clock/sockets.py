@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import socket
 import struct
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 # From linux/netlink.h, sock_diag.h, inet_diag.h, unix_diag.h and tcp.h.
@@ -18,14 +19,16 @@ _INET_DIAG_INFO = 2
 _TCP_INFO = struct.Struct("=24xI100xQ8xI52xQQ")
 _UNIX_MESSAGE_BYTES, _UNIX_SHOW_PEER, _UNIX_DIAG_PEER, _UNIX_DIAG_SHUTDOWN = 16, 0x4, 2, 6
 _SHUT_BOTH_WAYS = b"\x03"
-_ESTABLISHED, _TIME_WAIT, _CLOSE, _CLOSE_WAIT, _LAST_ACK, _LISTEN = 1, 6, 7, 8, 9, 10
+_ESTABLISHED, _FIN_WAIT1, _TIME_WAIT, _CLOSE, _CLOSE_WAIT, _LAST_ACK, _LISTEN = 1, 4, 6, 7, 8, 9, 10
 _STATES = 0xFFF & ~(1 << _TIME_WAIT | 1 << _CLOSE)
+_FAMILIES = {"TCP": socket.AF_INET, "TCPv6": socket.AF_INET6}
 _IPV4_IN_IPV6 = bytes(10) + b"\xff\xff"
 
 Address = tuple[bytes, bytes]  # host and port, in network order
 
 
 class _Tcp(NamedTuple):
+    request: bytes  # that looks up this socket alone
     state: int
     local: Address
     remote: Address
@@ -41,63 +44,64 @@ class Sockets:
     def __init__(self) -> None:
         self._line = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_SOCK_DIAG)
         self._line.settimeout(10)
+        self._known: dict[int, _Tcp] = {}  # the run's TCP sockets by inode, when all were last in order
 
     def check_support(self) -> None:
         """Raises OSError on a kernel that does not answer."""
         with socket.socket(socket.AF_UNIX) as unix:
             self._unix_peer(os.fstat(unix.fileno()).st_ino)
-        list(self._tcp(socket.AF_INET))
+        self._tcp(socket.AF_INET)
 
     def obstacle(
-        self, protocols: Mapping[int, str], own: Callable[[], Collection[int]]
+        self, protocols: Mapping[int, str], used: Collection[int], own: Callable[[], Collection[int]]
     ) -> tuple[int, str] | None:
         """The inode of a socket that keeps time from jumping, and why.
 
-        `protocols` has the run's sockets by inode, and `own` gives those at which the harness serves it.
+        `protocols` has the run's sockets by inode. `used` are those whose process has run since this last
+        found no obstacle, and `own` gives those at which the harness serves the run.
         """
         own_inodes = None
-        for inode, protocol in protocols.items():
-            if protocol.startswith("UNIX"):
+        for inode in used:
+            if protocols[inode].startswith("UNIX"):
                 if (peer := self._unix_peer(inode)) is not None and peer not in protocols:
                     own_inodes = own_inodes or own()
                     if peer not in own_inodes:
                         return inode, "is connected to a Unix socket outside the run"
-            elif not protocol.startswith(("TCP", "NETLINK")):
-                return inode, f"has a {protocol} socket, whose peer may be outside the run"
-        return self._tcp_obstacle(protocols)
+            elif not protocols[inode].startswith(("TCP", "NETLINK")):
+                return inode, f"has a {protocols[inode]} socket, whose peer may be outside the run"
+        return self._tcp_obstacle(
+            {inode: _FAMILIES[name] for inode, name in protocols.items() if name in _FAMILIES}, used
+        )
 
     def close(self) -> None:
         self._line.close()
 
-    def _tcp_obstacle(self, protocols: Mapping[int, str]) -> tuple[int, str] | None:
-        # An IPv6 listener also takes IPv4 connections, and those stay IPv6 sockets.
-        families = {"TCP": socket.AF_INET, "TCPv6": socket.AF_INET6}
-        used = {families[name] for name in protocols.values() if name in families}
-        every = [tcp for family in used for tcp in self._tcp(family)]
-        by_ends = {(tcp.local, tcp.remote): tcp for tcp in every}
-        ours = [tcp for tcp in every if tcp.inode in protocols]
-        ports = {tcp.local[1] for tcp in ours if tcp.state == _LISTEN}
-        for tcp in ours:
-            if tcp.state in (_LISTEN, _CLOSE_WAIT, _LAST_ACK):
-                continue
-            peer = by_ends.get((tcp.remote, tcp.local))
-            unaccepted = peer and not peer.inode and peer.state == _ESTABLISHED and peer.local[1] in ports
-            if not peer or not (peer.inode in protocols or unaccepted):
-                return tcp.inode, f"is connected to {_shown(tcp.remote)}, outside the run"
-            # Nagle's algorithm holds data back until an acknowledgement comes, which a kernel timer delays.
-            if tcp.unacknowledged and (tcp.unsent or peer.received < tcp.sent - tcp.resent):
-                return tcp.inode, "has sent data that the kernel has yet to deliver"
-        return None
+    def _tcp_obstacle(self, families: Mapping[int, int], used: Collection[int]) -> tuple[int, str] | None:
+        # To list all connections takes the kernel a millisecond, and to look one up a fiftieth of that.
+        if families.keys() == self._known.keys():
+            ends = {
+                end for inode in used if (tcp := self._known.get(inode)) for end in (tcp.local, tcp.remote)
+            }
+            stirred = (
+                tcp
+                for tcp in self._known.values()
+                if {tcp.local, tcp.remote} <= ends and tcp.state != _LISTEN
+            )
+            known, self._known = self._known, {}
+            with contextlib.suppress(FileNotFoundError):  # it was reset
+                if not _trouble([self._again(tcp) for tcp in stirred], families):
+                    self._known = known
+                    return None
+        every = [tcp for family in set(families.values()) for tcp in self._tcp(family)]
+        trouble = _trouble(every, families)
+        self._known = {} if trouble else {tcp.inode: tcp for tcp in every if tcp.inode in families}
+        return trouble
 
-    def _tcp(self, family: int) -> Iterator[_Tcp]:
-        request = struct.pack("=BBBxI48x", family, socket.IPPROTO_TCP, 1 << (_INET_DIAG_INFO - 1), _STATES)
-        for message in self._ask(request, _DUMP):
-            _, state, port, remote_port, host, remote_host, inode = _INET_MESSAGE.unpack_from(message)
-            if family == socket.AF_INET:
-                host, remote_host = _IPV4_IN_IPV6 + host[:4], _IPV4_IN_IPV6 + remote_host[:4]
-            info = _attribute(message, _INET_MESSAGE.size, _INET_DIAG_INFO)
-            counts = _TCP_INFO.unpack_from(info) if info else ()
-            yield _Tcp(state, (host, port), (remote_host, remote_port), inode, *counts)
+    def _tcp(self, family: int) -> list[_Tcp]:
+        return list(map(_parsed, self._ask(_tcp_request(family, bytes(48)), _DUMP)))
+
+    def _again(self, tcp: _Tcp) -> _Tcp:
+        return _parsed(self._ask(tcp.request, 0)[0])
 
     def _unix_peer(self, inode: int) -> int | None:
         """The inode of the other end, which is 0 until it is accepted. None if there is no connection."""
@@ -123,6 +127,38 @@ class Sockets:
                 messages.append(body)
                 start += _aligned(size)
         return messages
+
+
+def _trouble(every: list[_Tcp], inodes: Collection[int]) -> tuple[int, str] | None:
+    by_ends = {(tcp.local, tcp.remote): tcp for tcp in every}
+    ours = [tcp for tcp in every if tcp.inode in inodes]
+    ports = {tcp.local[1] for tcp in ours if tcp.state == _LISTEN}
+    for tcp in ours:
+        if tcp.state in (_LISTEN, _CLOSE_WAIT, _LAST_ACK):
+            continue
+        peer = by_ends.get((tcp.remote, tcp.local))
+        unaccepted = peer and not peer.inode and peer.state == _ESTABLISHED and peer.local[1] in ports
+        if not peer or not (peer.inode in inodes or unaccepted):
+            return tcp.inode, f"is connected to {_shown(tcp.remote)}, outside the run"
+        # Nagle's algorithm holds data back until an acknowledgement comes, which a kernel timer delays.
+        is_closing = tcp.state == _FIN_WAIT1 and peer.state == _ESTABLISHED
+        if tcp.unacknowledged and (tcp.unsent or is_closing or peer.received < tcp.sent - tcp.resent):
+            return tcp.inode, "has sent data that the kernel has yet to deliver"
+    return None
+
+
+def _tcp_request(family: int, socket_id: bytes) -> bytes:
+    return struct.pack("=BBBxI", family, socket.IPPROTO_TCP, 1 << (_INET_DIAG_INFO - 1), _STATES) + socket_id
+
+
+def _parsed(message: bytes) -> _Tcp:
+    family, state, port, remote_port, host, remote_host, inode = _INET_MESSAGE.unpack_from(message)
+    if family == socket.AF_INET:
+        host, remote_host = _IPV4_IN_IPV6 + host[:4], _IPV4_IN_IPV6 + remote_host[:4]
+    info = _attribute(message, _INET_MESSAGE.size, _INET_DIAG_INFO)
+    counts = _TCP_INFO.unpack_from(info) if info else ()
+    request = _tcp_request(family, message[4:52])
+    return _Tcp(request, state, (host, port), (remote_host, remote_port), inode, *counts)
 
 
 def _attribute(message: bytes, start: int, wanted: int) -> bytes | None:

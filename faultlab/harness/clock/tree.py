@@ -30,9 +30,13 @@ def _read(path: str) -> bytes:
 @dataclass(eq=False)
 class Process:
     pid: int
+    name: str = ""
     is_outdated: bool = True
     has_library: bool = False
     has_gpu: bool = False
+    has_used_sockets: bool = True  # or may have, since they were last found in order
+    tids: list[int] = field(default_factory=list)
+    children: list[int] = field(default_factory=list)
     sockets: dict[int, str] = field(default_factory=dict)  # inode -> protocol
     _mapped: dict[int, str] = field(default_factory=dict)
 
@@ -48,7 +52,12 @@ class Process:
                 self.sockets[inode] = (
                     known.get(inode) or os.getxattr(path, "system.sockprotoname")[:-1].decode()
                 )
-        self.is_outdated = False
+        self.is_outdated, self.has_used_sockets = False, True
+
+    def list_threads(self) -> None:
+        self.tids = linux.threads(self.pid)
+        lists = (linux.read(f"/proc/{self.pid}/task/{tid}/children") for tid in self.tids)
+        self.children = [int(child) for text in lists for child in text.split()]
 
     def catches_wake_signal(self) -> bool:
         return linux.is_caught(WAKE_SIGNAL, self.pid)
@@ -97,6 +106,8 @@ class Thread:
     def is_idle(self) -> bool:
         head, _, rest = self.read("stat").rpartition(b") ")
         self.name, self.state = os.fsdecode(head.partition(b"(")[2]), rest[:1]
+        if self.tid == self.process.pid:
+            self.process.name = self.name
         return self.state in (_ASLEEP, _STOPPED, _ENDED)
 
 
@@ -122,12 +133,12 @@ class Tree:
         except (FileNotFoundError, ProcessLookupError):
             self.update()
             raise
-        if self.update():
+        if self.update(self._unchanged()):
             return False
         living = {thread.process for thread in self.threads.values() if not thread.has_ended}
         for process in self.processes.values():
             if process not in living:
-                process.sockets.clear()
+                process.sockets, process.is_outdated = {}, False
             elif process.is_outdated:
                 process.update()
         return True
@@ -138,14 +149,16 @@ class Tree:
             thread.is_idle() and self._progress(thread) == thread.progress for thread in self.threads.values()
         )
 
-    def update(self) -> bool:
+    def update(self, unchanged: Collection[Process] = ()) -> bool:
         """Lists the threads again, and says whether they have changed."""
         processes, threads, pids = {}, {}, list(self._roots)
         for pid in pids:
             process = processes[pid] = self.processes.get(pid) or Process(pid)
-            for tid in linux.threads(pid):
+            if process not in unchanged:
+                process.list_threads()
+            pids += process.children
+            for tid in process.tids:
                 threads[tid] = self.threads.get(tid) or Thread(process, tid, self._memory.slot(tid))
-                pids += map(int, linux.read(f"/proc/{pid}/task/{tid}/children").split())
         for tid in self.threads.keys() - threads.keys():
             self.threads[tid].process.is_outdated = True
             if not os.path.exists(f"/proc/{tid}"):  # a process is missed while it moves to a new parent
@@ -154,6 +167,14 @@ class Tree:
         self.changes += has_changed
         self.processes, self.threads = processes, threads
         return has_changed
+
+    def _unchanged(self) -> set[Process]:
+        """A process gains a child only if it, or one below it, has run."""
+        unchanged: set[Process] = set()
+        for process in reversed(self.processes.values()):
+            if not process.is_outdated and all(self.processes[pid] in unchanged for pid in process.children):
+                unchanged.add(process)
+        return unchanged
 
     def _progress(self, thread: Thread) -> object:
         """gloo's loop wakes every 10 ms to do nothing. With many ranks, one would always have just run."""
