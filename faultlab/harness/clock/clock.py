@@ -27,6 +27,15 @@ class Clock:
     def environment(self, env: dict[str, str]) -> dict[str, str]:
         return self.controller.environment(env) if self.controller else env
 
+    def include(self, pid: int) -> None:
+        """A helper of the run that is not below the keeper. It must have been given `environment`."""
+        if self.controller:
+            self.controller.roots.add(pid)
+
+    def exclude(self, pid: int) -> None:
+        if self.controller:
+            self.controller.roots.discard(pid)
+
     def note_event(self) -> None:
         if self.controller:
             self.controller.note_event()

@@ -33,6 +33,9 @@ class Owner(Protocol):
     def descriptors(self) -> Collection[int]:
         """Those at which the tree is served."""
 
+    def servers(self) -> Collection[int]:
+        """The processes in the tree that only start others. They need not have loaded the library."""
+
 
 class Obstacle(NamedTuple):
     """Why time did not jump although every thread was asleep."""
@@ -74,7 +77,6 @@ class Controller:
 
     def __init__(self, root: int, owner: Owner) -> None:
         self.roots = {root}  # any other is a helper of the run, such as the network relay
-        self.exempt = {root}  # processes that need no library, since they only serve the harness
         self.obstacles = defaultdict[Obstacle, float](float)  # with the real seconds that each has cost
         self._root, self._owner = root, owner
         self._memory, self._sockets = Memory(), Sockets()
@@ -159,20 +161,21 @@ class Controller:
             self._memory.jump(stop - now, file_time)
 
     def _obstacle(self) -> Obstacle | None:
+        servers = self._owner.servers()
         living = [thread for thread in self._tree.threads.values() if not thread.has_ended]
         for thread in living:
-            if reason := thread.obstacle or self._obstacle_in_process(thread):
+            if reason := thread.obstacle or self._obstacle_in_process(thread, servers):
                 return self._blamed(thread.process.pid, reason)
-        processes = [process for process in self._tree.processes.values() if process.pid not in self.exempt]
+        processes = [process for process in self._tree.processes.values() if process.pid not in servers]
         protocols = {inode: name for process in processes for inode, name in process.sockets.items()}
         used = {inode for process in processes if process.has_used_sockets for inode in process.sockets}
         if found := self._sockets.obstacle(protocols, used, self._own_sockets):
             return self._blamed(next(its.pid for its in processes if found[0] in its.sockets), found[1])
         return Obstacle(0, "the run", "has had a million jumps, the most") if self._memory.is_full else None
 
-    def _obstacle_in_process(self, thread: Thread) -> str | None:
+    def _obstacle_in_process(self, thread: Thread, servers: Collection[int]) -> str | None:
         process = thread.process
-        if not process.has_library and process.pid not in self.exempt:
+        if not process.has_library and process.pid not in servers:
             return "has not loaded the clock library: it is linked statically, or its environment was cleared"
         if process.has_gpu:
             return "uses a GPU"
@@ -183,8 +186,8 @@ class Controller:
         return None
 
     def _own_sockets(self) -> set[int]:
-        exempt = (self._tree.processes[pid] for pid in self.exempt & self._tree.processes.keys())
-        inodes = {inode for process in exempt for inode in process.sockets}
+        servers = (self._tree.processes[pid] for pid in self._tree.processes.keys() & self._owner.servers())
+        inodes = {inode for process in servers for inode in process.sockets}
         return inodes | {os.fstat(fd).st_ino for fd in self._owner.descriptors()}
 
     def _blamed(self, pid: int, reason: str) -> Obstacle:
