@@ -39,7 +39,7 @@ class Owner(NamedTuple):
 
 
 def drive(folder, program, *arguments, until_obstacle=False):
-    """`program` is Python source or a path. With `until_obstacle`, it is ended once time was held for a while."""
+    """`program` is Python source or a path. With `until_obstacle`, it is ended once time is held."""
     if not isinstance(program, Path):
         (folder / "program.py").write_text(
             "import ctypes, os, signal, socket, threading, time\n" + textwrap.dedent(program)

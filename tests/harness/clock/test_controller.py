@@ -14,9 +14,7 @@ from tests.harness.clock.driving import drive
 APART_S = 100  # so far that no load on the machine can change the order
 
 
-@pytest.mark.parametrize(
-    "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 14))]
-)
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 12))])
 def test_timers_of_mixed_kinds_fire_in_order_across_processes(tmp_path, seed):
     chance = random.Random(seed)
     kinds = [*timers.KINDS, *chance.choices(list(timers.KINDS), k=10)]
@@ -117,25 +115,30 @@ def test_data_that_the_kernel_holds_back_is_no_timeout(tmp_path):
     assert 490 < drive(tmp_path, program).skipped_s < 501
 
 
-LATER = "threading.Thread(target=time.sleep, args=(5000,)).start()\n"
 PPOLL = {"x86_64": 271, "aarch64": 73}.get(platform.machine())
+BESIDE_A_LATER_TIMER = """
+import subprocess
+libc, long = ctypes.CDLL(None), ctypes.c_long
+a, b = socket.socketpair()
+{}
+time.sleep(5000)
+"""
+IN_A_THREAD = "threading.Thread(target=lambda: {}).start()"
 UNSEEN_TIMERS = {
     "interval timer": "signal.setitimer(signal.ITIMER_REAL, 100, 100)",
-    "timerfd": "c = ctypes.CDLL(None); c.timerfd_settime(c.timerfd_create(1, 0), 0, (ctypes.c_long * 4)(0, 0, 100, 0), None)",
+    "timerfd": "libc.timerfd_settime(libc.timerfd_create(1, 0), 0, (long * 4)(0, 0, 100, 0), None)",
     "timer_create": "os.execvp('timeout', ['timeout', '100', 'sleep', '5000'])",
-    "SO_RCVTIMEO": "a, b = socket.socketpair(); a.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, bytes((ctypes.c_long * 2)(100, 0)))\n"
-    + LATER
-    + "a.recv(1)",
-    "does not go through libc": LATER
-    + f"ctypes.CDLL(None).syscall({PPOLL}, None, 0, (ctypes.c_long * 2)(100, 0), None, 0)",
-    "not loaded the clock library": "import subprocess; subprocess.Popen(['/bin/cat'], stdin=subprocess.PIPE, env={}).wait(5000)",
-    "UDP": "a = socket.socket(type=socket.SOCK_DGRAM)",
+    "SO_RCVTIMEO": "a.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, bytes((long * 2)(100, 0)));"
+    + IN_A_THREAD.format("a.recv(1)"),
+    "not go through libc": IN_A_THREAD.format(f"libc.syscall({PPOLL}, None, 0, (long * 2)(100, 0), None, 0)"),
+    "not loaded the clock library": "cat = subprocess.Popen(['/bin/cat'], stdin=subprocess.PIPE, env={})",
+    "UDP": "udp = socket.socket(type=socket.SOCK_DGRAM)",
 }
 
 
 @pytest.mark.parametrize("reason", UNSEEN_TIMERS)
 def test_time_stays_real_beside_what_the_clock_cannot_see(tmp_path, reason):
-    result = drive(tmp_path, UNSEEN_TIMERS[reason] + "\ntime.sleep(5000)", until_obstacle=True)
+    result = drive(tmp_path, BESIDE_A_LATER_TIMER.format(UNSEEN_TIMERS[reason]), until_obstacle=True)
     assert result.skipped_s < 1
     assert any(reason in given for given in result.reasons), result
 

@@ -1,0 +1,109 @@
+"""Whole runs and searches on the virtual clock."""
+
+import json
+import socket
+import time
+
+import pytest
+
+from faultlab.harness.clock import launch_clock
+from faultlab.runner.case import Case
+from faultlab.scenario import Scenario
+from faultlab.search.aim import SWEEP_ACTIONS, aim_of
+from faultlab.search.sweep import Sweep
+from tests.support import checks_of, fault, faultlab, launch_of, script, three_steps
+
+ONE_STEP = """
+dist.init_process_group("gloo")
+dist.all_reduce(torch.ones(1))
+dist.destroy_process_group()
+"""
+
+
+def test_a_hang_runs_into_the_default_timeout_and_the_next_run_is_on_real_time(lab, tmp_path):
+    run = lab.run(run=script(tmp_path, ONE_STEP), faults=[fault("hang")], time_limit="1h", clock="virtual")
+    assert "1800000ms" in run.ranks[0].error.message
+    assert run.waits(0)[-1].seconds == pytest.approx(1800, abs=30)
+    assert launch_of(run).ranks[0].exit.t == pytest.approx(1800, abs=60)
+    assert run.seconds < 900 < run.to_json()["clock"]["skipped"]
+
+    began = time.time()
+    assert (
+        began < lab.run(lambda: time.time(), ranks=1, clock="virtual").ranks[0].values["result"] < time.time()
+    )
+
+
+def test_the_time_limit_is_in_the_programs_time(lab, tmp_path):
+    program = script(tmp_path, "time.sleep(1000)")
+    assert lab.run(run=program, ranks=1, time_limit=1100, clock="virtual").verdict == "pass"
+    run = lab.run(run=program, ranks=1, time_limit=900, clock="virtual", check=False)
+    assert checks_of(run) == {"hang"}
+    assert launch_of(run).stuck.t == pytest.approx(900, abs=30)
+
+
+@pytest.mark.parametrize("do", ["delay", "freeze", "partition"])
+@pytest.mark.parametrize(("duration", "times_out"), [("25m", False), ("35m", True)])
+def test_a_fault_lasts_in_the_programs_time(lab, tmp_path, do, duration, times_out):
+    keys = {"faults": [fault(do, duration=duration)], "time_limit": "2h", "clock": "virtual"}
+    run = lab.run(run=script(tmp_path, ONE_STEP), check=False, **keys)
+    assert any(rank.error and "1800000ms" in rank.error.message for rank in run.ranks) == times_out
+    assert run.verdict == "pass" or times_out
+
+
+@pytest.mark.parametrize(("grace", "checks"), [("10m", set()), ("5m", {"leak"})])
+def test_the_leak_grace_is_in_the_programs_time(lab, grace, checks):
+    keys = {"command": [["sh", "-c", "sleep 450 &"]], "expect": {"leak_grace": grace}}
+    assert checks_of(lab.run(clock="virtual", check=False, **keys)) == checks
+
+
+def test_without_the_library_a_run_takes_real_time_and_says_so(lab, monkeypatch):
+    monkeypatch.setattr(launch_clock, "unavailable", lambda: "there is no library")
+    run = lab.run(three_steps, faults=[fault("delay", duration=0.1)], clock="virtual")
+    assert run.to_json()["clock"] == {"skipped": 0, "reasons": ["there is no library"]}
+
+
+def swept(tmp_path, body, **keys):
+    case = Case(Scenario(run=script(tmp_path, body), **keys), out=tmp_path)
+    sweep = Sweep(case, aim_of(["hang"], ["all_reduce"], SWEEP_ACTIONS), seed=0)
+    sweep.run(confirm=False)
+    return sweep
+
+
+def test_a_search_reaches_the_error_path_behind_the_programs_own_timeout(tmp_path):
+    body = """
+        dist.init_process_group("gloo")
+        try:
+            dist.all_reduce(torch.ones(1))
+        except RuntimeError:
+            clean_up()
+        dist.barrier()
+        dist.destroy_process_group()
+    """
+    sweep = swept(tmp_path, body)
+    messages = [failure.attempt.findings[0].message for failure in sweep.failures.values()]
+    assert any("NameError" in message for message in messages), messages
+    assert not any("picked" in note for note in sweep.notes())
+    assert all("comm_timeout" not in failure.reproducer.read_text() for failure in sweep.failures.values())
+
+
+@pytest.mark.slow
+def test_a_search_picks_timeouts_where_time_cannot_jump(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as outside:
+        connect = f"import socket; line = socket.create_connection({outside.getsockname()})"
+        sweep = swept(tmp_path, connect + ONE_STEP.replace('"gloo"', '"gloo", timeout=timedelta(seconds=20)'))
+    assert sweep.outcome == "pass"
+    assert "outside the run" in sweep.notes()[-2]
+    assert "picked comm_timeout" in sweep.notes()[-1]
+
+
+@pytest.mark.slow
+def test_the_flag_under_torchrun(tmp_path):
+    script(tmp_path, "signal.signal(signal.SIGTERM, signal.SIG_IGN)" + ONE_STEP)
+    options = ["--clock", "virtual", "--time-limit", "1h", "--json", "--fault", json.dumps(fault("hang"))]
+    done = faultlab(
+        "run", *options, "--", "torchrun", "--standalone", "--nproc-per-node=2", "program.py", cwd=tmp_path
+    )
+    result = json.loads(done.stdout)
+    assert "1800000ms" in result["ranks"][0]["error"]["message"]
+    assert result["ranks"][1]["signal"] == "SIGKILL"
+    assert result["clock"] == {"skipped": pytest.approx(1830, abs=60), "reasons": []}
