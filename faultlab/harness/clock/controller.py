@@ -81,10 +81,12 @@ class Controller:
         self._root, self._owner = root, owner
         self._memory, self._sockets = Memory(), Sockets()
         self._library = os.open(library.path(), os.O_RDONLY)
+        self._tree = Tree(self.roots, self._memory)
         self.reset()
 
     def reset(self) -> None:
         """Back to real time. No process that is left may be in a timed wait."""
+        self.rest()
         self._memory.reset()
         self.obstacles.clear()
         self._tree, self._pollers = Tree(self.roots, self._memory), Pollers()
@@ -92,6 +94,10 @@ class Controller:
         self._alarms_sent: dict[int, int] = {}  # by pid
         self._alarms_seen, self._changes_seen = self._memory.alarms_set, 0
         self._pause_s, self._held_since_s = _SHORTEST_PAUSE_S, 0.0
+
+    def rest(self) -> None:
+        """Gives back its descriptors in /proc, until the next step."""
+        self._tree.close()
 
     @property
     def offset_s(self) -> float:
@@ -124,6 +130,7 @@ class Controller:
         return max(min(self._pause_s, (next_due - self._now()) / 1e9), 0)
 
     def close(self) -> None:
+        self.rest()
         self._memory.close()
         self._sockets.close()
         os.close(self._library)

@@ -17,6 +17,8 @@ _MOST_LATENESS = 10_000_000_000  # nanoseconds, like all times here
 _TORCHRUN, _TORCHRUN_PERIOD = "pt_elastic", 150_000_000
 # torch's stores poll every 10 ms, and a thread that waits for the GIL every 5.
 _POLLING_CODE, _NATIVE_PERIOD = ("libtorch_cpu", "libpython", "python"), 10_000_000
+# An idle DataLoader worker only looks whether its parent lives, so it may be much later.
+_LOADER, _LOADER_PERIOD, _LOADER_LATENESS = "pt_data_worker", 5_000_000_000, 600_000_000_000
 _STORE_SERVER = "pt_tcpstore"
 
 
@@ -39,15 +41,16 @@ class Pollers:
     def take_note(self, threads: Collection[Thread], now: int) -> None:
         """Called each time that all threads are found asleep."""
         loops = {thread: self._loop_of(thread, now) for thread in threads if _is_poller(thread)}
-        active = {
-            thread.process
-            for thread in threads
-            if thread.has_run and (thread.is_gloo_loop or thread not in loops)
-            if not _is_routine(thread)
+        ran = [thread for thread in threads if thread.has_run]
+        is_stirred = any(
+            (thread.is_gloo_loop or thread not in loops) and not _is_routine(thread) for thread in ran
+        )
+        # Destroying a group waits, with no timeout, for a turn of gloo's loop. Nothing else needs its turns.
+        may_destroy = {
+            thread.process for thread in ran if thread.deadline == NEVER and not _is_routine(thread)
         }
         for thread, loop in loops.items():
-            # Destroying a group waits for the next turn of gloo's loop. Nothing else depends on its turns.
-            if thread.process in active or (active and not thread.is_gloo_loop):
+            if thread.process in may_destroy if thread.is_gloo_loop else is_stirred:
                 loop.exact_deadline = thread.deadline
         for thread in threads:
             thread.has_run = False
@@ -67,6 +70,7 @@ class Pollers:
             if thread in self._loops:
                 loop = self._loops[thread]
                 allowed = min(int(_LATENESS * (thread.deadline - loop.since)), _MOST_LATENESS)
+                allowed = _LOADER_LATENESS if thread.name == _LOADER else allowed
                 lateness = 0 if self._is_exact(thread) else allowed
                 stops.append(max(thread.deadline, min(thread.deadline + lateness, exact - loop.period)))
         return min(stops)
@@ -98,6 +102,8 @@ def _is_poller(thread: Thread) -> bool:
         return False
     if thread.name == _TORCHRUN and thread.tid == thread.process.pid:
         return slot.period <= _TORCHRUN_PERIOD
+    if thread.name == _LOADER and thread.tid == thread.process.pid:
+        return 0.9 * _LOADER_PERIOD < slot.period <= _LOADER_PERIOD and thread.call in ("poll", "ppoll")
     if slot.period > _NATIVE_PERIOD:
         return False
     return thread.is_gloo_loop or bool(

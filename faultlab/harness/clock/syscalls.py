@@ -46,8 +46,13 @@ _TIMEOUT_POINTER = {"ppoll": 2, "select": 4, "pselect6": 4, "futex": 3, "rt_sigt
 _TIMEOUT_MILLISECONDS = {"poll": 2, "epoll_wait": 3, "epoll_pwait": 3}
 
 
+def name_in(line: bytes) -> str | None:
+    """`line` is from /proc/PID/task/TID/syscall."""
+    return _NAMES.get(int(line.split()[0]))
+
+
 def obstacle(pid: int, line: bytes, memory: Memory) -> str | None:
-    """Why time cannot jump past a wait that has published no deadline. `line` is from /proc/*/syscall."""
+    """Why time cannot jump past a wait that has published no deadline."""
     number, *arguments = (int(word, 0) for word in line.split())
     name = _NAMES.get(number)
     if name is None:

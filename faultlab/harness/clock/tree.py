@@ -6,6 +6,8 @@ What is read about a thread or a process is kept until it has run again.
 from __future__ import annotations
 
 import os
+import resource
+import threading
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
@@ -16,15 +18,8 @@ from faultlab.protocol import linux
 _GLOO_LOOP = "gloo_tcp_loop"
 _GPU_DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/dri/", "/dev/accel")
 _ASLEEP, _STOPPED, _ENDED = b"S", b"T", b"Z"
-
-
-def _read(path: str) -> bytes:
-    """Unlike `linux.read`, it raises: a thread that cannot be seen must not count as asleep."""
-    fd = os.open(path, os.O_RDONLY)
-    try:
-        return os.read(fd, 1 << 16)
-    finally:
-        os.close(fd)
+# To open a file in /proc costs several times as much as to read it. All runs share this allowance.
+_KEPT_OPEN = threading.Semaphore(min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4, 512))
 
 
 @dataclass(eq=False)
@@ -82,7 +77,9 @@ class Thread:
     state: bytes = b""
     progress: object = None  # changes whenever it has run
     has_run: bool = True  # since the controller last took note of it
+    call: str | None = None  # the system call that it is in, if that is a known one
     obstacle: str | None = None
+    _files: dict[str, int] = field(default_factory=dict)
 
     @property
     def is_asleep(self) -> bool:
@@ -101,7 +98,19 @@ class Thread:
         return self.name == _GLOO_LOOP
 
     def read(self, name: str) -> bytes:
-        return _read(f"/proc/{self.process.pid}/task/{self.tid}/{name}")
+        """Unlike `linux.read`, it raises: a thread that cannot be seen must not count as asleep."""
+        if name not in self._files:
+            fd = os.open(f"/proc/{self.process.pid}/task/{self.tid}/{name}", os.O_RDONLY)
+            if not _KEPT_OPEN.acquire(blocking=False):
+                with open(fd, "rb", buffering=0) as file:
+                    return file.readall()
+            self._files[name] = fd
+        return os.pread(self._files[name], 1024, 0)
+
+    def close(self) -> None:
+        while self._files:
+            os.close(self._files.popitem()[1])
+            _KEPT_OPEN.release()
 
     def is_idle(self) -> bool:
         head, _, rest = self.read("stat").rpartition(b") ")
@@ -161,12 +170,20 @@ class Tree:
                 threads[tid] = self.threads.get(tid) or Thread(process, tid, self._memory.slot(tid))
         for tid in self.threads.keys() - threads.keys():
             self.threads[tid].process.is_outdated = True
+            self.threads[tid].close()
             if not os.path.exists(f"/proc/{tid}"):  # a process is missed while it moves to a new parent
                 self._memory.clear_slot(tid)
+        if self._busy and self._busy.tid not in threads:
+            self._busy = None
         has_changed = threads.keys() != self.threads.keys()
         self.changes += has_changed
         self.processes, self.threads = processes, threads
         return has_changed
+
+    def close(self) -> None:
+        """Closes the files that it keeps open. It can still be used."""
+        for thread in self.threads.values():
+            thread.close()
 
     def _unchanged(self) -> set[Process]:
         """A process gains a child only if it, or one below it, has run."""
@@ -189,6 +206,7 @@ class Tree:
             if not thread.is_idle() or (call := thread.read("syscall")).startswith(b"running"):
                 self._busy = thread
                 return False
+            thread.call = syscalls.name_in(call)
             is_unpublished = thread.is_asleep and not self._memory.slot(thread.tid).deadline
             thread.obstacle = (
                 syscalls.obstacle(thread.process.pid, call, self._memory) if is_unpublished else None

@@ -62,6 +62,24 @@ def test_without_the_library_a_run_takes_real_time_and_says_so(lab, monkeypatch)
     assert run.to_json()["clock"] == {"skipped": 0, "reasons": ["there is no library"]}
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("store", ["tcp", "file"])
+def test_a_store_that_polls_times_out_about_on_time(lab, tmp_path, store):
+    keys = {"faults": [fault("hang", at="init")], "time_limit": "1h", "clock": "virtual"}
+    run = lab.run(run=script(tmp_path, ONE_STEP), store=store, **keys)
+    assert 1800 <= launch_of(run).ranks[0].exit.t < 1860
+
+
+def test_a_loaders_worker_that_has_long_been_idle_notices_its_parents_death(lab, tmp_path):
+    body = """
+        batches = iter(torch.utils.data.DataLoader(range(100), num_workers=1))
+        time.sleep(1000)
+        os._exit(0)
+    """
+    keys = {"ranks": 1, "time_limit": "1h", "expect": {"leak_grace": 30}, "clock": "virtual"}
+    assert lab.run(run=script(tmp_path, body), **keys).verdict == "pass"
+
+
 def swept(tmp_path, body, **keys):
     case = Case(Scenario(run=script(tmp_path, body), **keys), out=tmp_path)
     sweep = Sweep(case, aim_of(["hang"], ["all_reduce"], SWEEP_ACTIONS), seed=0)
