@@ -17,7 +17,7 @@ from faultlab.harness.clock.memory import NEVER, VARIABLE, WAKE_SIGNAL, Memory
 from faultlab.harness.clock.pollers import Pollers
 from faultlab.harness.clock.sockets import Sockets
 from faultlab.harness.clock.tree import Thread, Tree
-from faultlab.protocol import linux
+from faultlab.system import linux
 
 _SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 0.0001, 0.01
 _SHORTEST_JUMP = 300_000  # nanoseconds; a shorter wait is over before a jump would be

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 from faultlab.harness.clock import syscalls
 from faultlab.harness.clock.memory import NEVER, WAKE_SIGNAL, Memory, Slot
-from faultlab.protocol import linux
+from faultlab.system import linux
 
 _GLOO_LOOP = "gloo_tcp_loop"
 _GPU_DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/dri/", "/dev/accel")

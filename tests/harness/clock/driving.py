@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from faultlab.harness.clock.controller import Controller
-from faultlab.protocol import linux
+from faultlab.system import linux
 
 ROOT_PROCESS = (
     "import json, subprocess, sys; sys.exit(subprocess.call(sys.argv[1:], env=json.loads(input())))"

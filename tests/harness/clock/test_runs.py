@@ -9,7 +9,7 @@ import pytest
 from faultlab.harness.clock import launch_clock
 from faultlab.runner.case import Case
 from faultlab.scenario import Scenario
-from faultlab.search.aim import SWEEP_ACTIONS, aim_of
+from faultlab.search.space.aim import SWEEP_ACTIONS, aim_of
 from faultlab.search.sweep import Sweep
 from tests.support import checks_of, fault, faultlab, launch_of, script, three_steps
 
