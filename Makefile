@@ -40,7 +40,7 @@ extras: $(VENV)/.dev
 	$(BIN)/pip install --quiet '$(TORCH)' -e '.[lightning,accelerate,torchft]' transformers
 
 # torch goes first and by its exact version, so that no other package chooses one.
-$(VENV)/.installed: pyproject.toml faultlab.pth
+$(VENV)/.installed: pyproject.toml faultlab.pth $(wildcard faultlab/harness/clock/native/*.[ch])
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet '$(TORCH)'
 	$(BIN)/pip install --quiet -e .

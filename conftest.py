@@ -2,7 +2,14 @@
 
 import pytest
 
+from faultlab.harness.clock import library
+
 pytest_plugins = ["pytester"]
+
+
+def pytest_configure():
+    """The clock library follows its sources without a new install."""
+    library.build_in_place()
 
 
 @pytest.fixture(autouse=True, scope="session")

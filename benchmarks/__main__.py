@@ -7,6 +7,7 @@ ALL = [
     "runs",
     "abort",
     "jobs",
+    "clock",
     "warm",
     "rendering",
     "memory",

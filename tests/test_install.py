@@ -36,7 +36,11 @@ def git_url(_):
 
 
 @pytest.mark.parametrize("source", [wheel, git_url])
-def test_install(tmp_path, source):
+@pytest.mark.parametrize("has_compiler", [True, False], ids=["compiler", "no compiler"])
+def test_install(tmp_path, monkeypatch, source, has_compiler):
+    monkeypatch.setenv("PIP_NO_CACHE_DIR", "1")
+    if not has_compiler:
+        monkeypatch.setenv("CC", "no-such-compiler")
     venv.create(tmp_path / "venv")
     programs = tmp_path / "venv" / "bin"
     run(
@@ -58,7 +62,10 @@ def test_install(tmp_path, source):
 
     home = run(programs / "python", "-c", "import faultlab; print(faultlab.__file__)", cwd=tmp_path)
     assert home.startswith(str(packages))
-    assert "2 passed" in run(programs / "faultlab", "run", "scenarios", cwd=tmp_path)
+    report = run(programs / "faultlab", "run", "--clock", "virtual", "scenarios", cwd=tmp_path)
+    assert "2 passed" in report
+    assert ("library is not built" not in report) == has_compiler
+    assert has_compiler == ("waiting took real time" not in report)
     assert len(list((tmp_path / ".faultlab").glob("*/*/report.html"))) == 2
     assert "2 passed" in run(
         programs / "python", "-m", "pytest", "--fault-scenario", "scenarios", cwd=tmp_path

@@ -1,4 +1,4 @@
-"""Every scenario under scenarios/ ends as it says: it passes, or shows its known bug."""
+"""Every scenario under scenarios/ ends as it says, and no shortcut for speed changes how it ends."""
 
 import importlib.util
 import os
@@ -9,20 +9,42 @@ from faultlab.scenario import find, load
 from tests.support import ROOT
 
 EXTRAS = {"lightning", "accelerate", "torchft"}
-IN_THE_DEFAULT_SUITE = {"forced_exit", "peer_death", "error_handlers"}
+# CI has these in the slow set with the rest, so that none runs more than twice there.
+IN_THE_DEFAULT_SUITE = set() if os.environ.get("CI") else {"forced_exit", "peer_death", "error_handlers"}
+# What these find depends on which process is first. They run once, as they are written.
+RACES = {
+    "exit_right_after_init",
+    "lazy_connect_ignores_timeout",
+    "restart_race",
+    "stale_filestore",
+    "torchrun_restart_stale_keys",
+}
+COLD_START_S = 10
 
 
 def cases():
     for path in find([ROOT / "scenarios"]):
         for case in load(path, check_files=False):
-            marks = () if path.parent.name in IN_THE_DEFAULT_SUITE else pytest.mark.slow
-            yield pytest.param(case, id=f"{path.parent.name}/{case.name}", marks=marks)
+            is_slow = path.parent.name not in IN_THE_DEFAULT_SUITE
+            marks = [pytest.mark.slow] if is_slow else []
+            yield pytest.param(case, is_slow, id=f"{path.parent.name}/{case.name}", marks=marks)
 
 
-@pytest.mark.parametrize("case", list(cases()))
-def test_scenario(lab, case):
+def ending(run):
+    return run.verdict, {finding.signature for finding in run.findings if not finding.consequence}
+
+
+@pytest.mark.parametrize(("case", "both_ways"), list(cases()))
+def test_scenario(lab, case, both_ways):
     for extra in EXTRAS & set(case.tags):
         if not (importlib.util.find_spec(extra) or os.environ.get("CI")):
             pytest.skip(f"needs faultlab[{extra}]")
     verdicts = {"pass"} if case.known_bug is None else {"fail"} if case.known_bug.strict else {"fail", "pass"}
-    assert lab.run(case).verdict in verdicts
+    if case.source.stem in RACES:
+        assert lab.run(case).verdict in verdicts
+        return
+    fast = lab.run(case.replace(start_method="warm", clock="virtual"))
+    assert fast.verdict in verdicts
+    if both_ways:
+        keys = {"start_method": "cold", "clock": "real", "time_limit": case.time_limit + COLD_START_S}
+        assert ending(lab.run(case.replace(repeat=1, **keys), check=False)) == ending(fast)

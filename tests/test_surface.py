@@ -11,11 +11,11 @@ import faultlab
 from faultlab.cli import app
 from faultlab.scenario import StoreOps, ValueExpect
 
-SEARCH = "--do --at --time-limit --start-method --ranks -n --jobs -j --seed --json --out"
+SEARCH = "--do --at --clock --time-limit --start-method --ranks -n --jobs -j --seed --json --out"
 KEYS = {
     faultlab.Scenario: """version name description tags run command services ranks backend store comm_timeout
         time_limit env cwd start_method preload values faults expect known_bug then repeat seed matrix
-        copy_cwd""",
+        copy_cwd clock""",
     faultlab.Fault: """do rank launcher at key nth when times later id follows group attempt target code grace
         cleanup signal error message gil via scope peers direction by jitter rate duration bytes""",
     faultlab.Expect: """ranks unblocked_within abort_within cleanup leak_grace store_removed values agree
@@ -74,7 +74,8 @@ def test_commands_and_flags():
         name: {o for p in its.params for o in p.opts if o[0] == "-"} for name, its in commands.items()
     } == {
         "run": words(
-            "--ranks -n --fault --time-limit --start-method --repeat --jobs -j --seed --json --out"
+            "--ranks -n --fault --time-limit --start-method --clock "
+            "--repeat --jobs -j --seed --json --out"
             " --verbose -v"
         ),
         "sweep": words(f"{SEARCH} --full"),

@@ -46,6 +46,9 @@ def judge(scenario: Scenario, history: History) -> Judgement:
 def _results(facts: LaunchFacts) -> Results:
     if not facts.launch.finished:
         yield "the launch was interrupted before its end"
+    if (clock := facts.launch.clock).cut_short:
+        yield f"the launch took too much real time: {'; '.join(clock.reasons)}"
+        return
     yield from faults.doubts(facts.scenario, facts.launch)
     yield from unobserved.doubts(facts)
     for name, check in REGISTERED.items():

@@ -65,6 +65,15 @@ class _StartMethod(str, enum.Enum):
     COLD = "cold"
 
 
+class _Clock(str, enum.Enum):
+    REAL = "real"
+    VIRTUAL = "virtual"
+
+
+Clock = Annotated[
+    _Clock | None,
+    typer.Option(help="virtual skips time while every process waits.  [default: real; virtual in a search]"),
+]
 StartMethod = Annotated[
     _StartMethod | None,
     typer.Option(
@@ -96,6 +105,7 @@ def scenarios_from(
     faults: list[str] | None = None,
     *,
     time_limit: str | None = None,
+    clock: _Clock | None = None,
     start_method: _StartMethod | None = None,
     copy: bool = False,
 ) -> list[Scenario]:
@@ -108,6 +118,8 @@ def scenarios_from(
         keys["ranks"] = ranks
     if start_method:
         keys["start_method"] = start_method.value
+    if clock:
+        keys["clock"] = clock.value
     if faults:
         keys["faults"] = [parse_fault(text) for text in faults]
     if copy and _is_program(words):

@@ -32,6 +32,7 @@ def run(
     ] = None,
     repeat: Annotated[int | None, typer.Option(min=1, help="Runs of each case.")] = None,
     time_limit: common.TimeLimit = None,
+    clock: common.Clock = None,
     start_method: common.StartMethod = None,
     jobs: common.Jobs = 1,
     seed: common.Seed = None,
@@ -43,7 +44,9 @@ def run(
 ) -> None:
     """Run scenarios, or one program with the faults given here, and judge the runs."""
     drawn = choose_seed()
-    scenarios = common.scenarios_from(words, ranks, fault, time_limit=time_limit, start_method=start_method)
+    scenarios = common.scenarios_from(
+        words, ranks, fault, time_limit=time_limit, clock=clock, start_method=start_method
+    )
     cases = [Case(scenario, out=out) for scenario in scenarios]
     tallies = [
         Tally(

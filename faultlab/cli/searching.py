@@ -40,6 +40,7 @@ def sweep(
     ] = False,
     ranks: common.Ranks = None,
     time_limit: common.TimeLimit = None,
+    clock: common.Clock = None,
     start_method: common.StartMethod = None,
     jobs: common.Jobs = 1,
     seed: common.Seed = None,
@@ -51,7 +52,7 @@ def sweep(
 
     aim = aim_of(do or (), at or (), SWEEP_ACTIONS, full=full)
     scenarios = common.scenarios_from(
-        words, ranks, time_limit=time_limit, start_method=start_method, copy=True
+        words, ranks, time_limit=time_limit, clock=clock, start_method=start_method, copy=True
     )
     cases = [Case(scenario, out=out) for scenario in scenarios]
     _search(cases, lambda case, seed: Sweep(case, aim, seed=seed, jobs=jobs), seed, as_json)
@@ -67,6 +68,7 @@ def hunt(
     runs: Annotated[int | None, typer.Option(min=1, max=_MOST_RUNS, help="Runs for each case.")] = None,
     ranks: common.Ranks = None,
     time_limit: common.TimeLimit = None,
+    clock: common.Clock = None,
     start_method: common.StartMethod = None,
     jobs: common.Jobs = 1,
     seed: common.Seed = None,
@@ -82,7 +84,7 @@ def hunt(
     aim = aim_of(do or (), at or (), HUNT_ACTIONS)
     budget_s = parse_budget(budget) if budget is not None else None if runs else _HUNT_S
     scenarios = common.scenarios_from(
-        words, ranks, time_limit=time_limit, start_method=start_method, copy=True
+        words, ranks, time_limit=time_limit, clock=clock, start_method=start_method, copy=True
     )
     cases = [Case(scenario, out=out) for scenario in scenarios]
 

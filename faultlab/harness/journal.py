@@ -18,12 +18,13 @@ _CHUNK_BYTES = 1 << 16
 class Journal:
     def __init__(self, folder: Path) -> None:
         self._file = (folder / HISTORY_FILE).open("ab")
+        self.now: Callable[[], float] = time.monotonic  # the clock of the launch
         self._spools: dict[str, int] = {}  # path -> bytes copied
         self._file.write(b'{"e":"history","version":%d}\n' % events.HISTORY_VERSION)
 
     def emit(self, kind: Callable[P, events.Event], /, *_: P.args, **fields: P.kwargs) -> None:
         t = fields.pop("t", None)
-        self._file.write(events.line(kind, t if isinstance(t, float) else time.monotonic(), fields))
+        self._file.write(events.line(kind, t if isinstance(t, float) else self.now(), fields))
 
     def follow(self, spool: str) -> None:
         self._spools[spool] = 0

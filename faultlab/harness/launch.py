@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import math
-import time
 
+from faultlab.harness.clock.launch_clock import LaunchClock
 from faultlab.harness.context import LaunchContext
 from faultlab.harness.control.injector import Injector
 from faultlab.harness.control.requests import Requests
@@ -30,6 +30,7 @@ _LAUNCHER_GRACE_S = 5.0
 
 def launch(spec: LaunchSpec, tree: ProcessTree, journal: Journal) -> None:
     """Whatever is raised, the history so far is kept. Closing the tree then ends the processes."""
+    clock = LaunchClock(spec, tree, journal)
     with contextlib.ExitStack() as stack:
         context = stack.enter_context(contextlib.closing(LaunchContext(spec, tree, journal)))
         stack.callback(journal.end_launch)
@@ -37,11 +38,14 @@ def launch(spec: LaunchSpec, tree: ProcessTree, journal: Journal) -> None:
         leaks = stack.enter_context(contextlib.closing(LeakWatch(context)))
         stack.callback(setattr, tree, "on_exit", None)
         tree.on_exit = context.table.reaped
-        _Supervisor(context, server, leaks).run()
+        _Supervisor(context, server, leaks, clock).run()
 
 
 class _Supervisor:
-    def __init__(self, context: LaunchContext, server: ControlServer, leaks: LeakWatch) -> None:
+    def __init__(
+        self, context: LaunchContext, server: ControlServer, leaks: LeakWatch, clock: LaunchClock
+    ) -> None:
+        self._clock = clock
         self._context, self._table, self._server, self._leaks = context, context.table, server, leaks
         self._injector = Injector(context, server)
         self._starter = Starter(context, server, Requests(context, server, self._injector).plan_for)
@@ -63,6 +67,7 @@ class _Supervisor:
         leftovers.record(context)
         self._starter.learn()
         context.journal.drain()
+        self._clock.record(context.table)
         context.journal.emit(events.End)
 
     def _start(self) -> None:
@@ -78,21 +83,26 @@ class _Supervisor:
     def _supervise(self) -> None:
         context, limit_s = self._context, self._context.spec.time_limit_s
         monitor = ActivityMonitor(context)
-        deadlock = Deadlock(context, self._server, self._injector, monitor, time.monotonic() + limit_s)
+        deadlock = Deadlock(
+            context, self._server, self._injector, monitor, self._context.loop.clock.now() + limit_s
+        )
 
         def tick() -> None:
             monitor.tick()
             self._deadlocked = deadlock.is_certain()
-            context.loop.after(monitor.interval_s, tick)
+            context.loop.after_real(monitor.interval_s, tick)
 
-        context.loop.after(monitor.interval_s, tick)
-        context.loop.run_until(lambda: self._is_done() or self._deadlocked, limit_s)
+        self._clock.start()
+        context.loop.after_real(monitor.interval_s, tick)
+        context.loop.run_until(
+            lambda: self._is_done() or self._deadlocked or self._clock.is_too_slow(), limit_s, may_skip=True
+        )
         self._injector.stop()
         if self._moving():
             stopping.give_up(context, self._server, early=self._deadlocked)
             return
         stopping.end_program(context)
-        context.loop.run_until(self._leaks.is_settled, (context.spec.leak_grace_s or 0) + 1)
+        context.loop.run_until(self._leaks.is_settled, (context.spec.leak_grace_s or 0) + 1, may_skip=True)
 
     def _moving(self) -> list[Child]:
         """The ranks and commands that the launch waits for."""
@@ -101,7 +111,7 @@ class _Supervisor:
         ]
         ranks = [child for child in moving if child.role == "rank"]
         commands = [child for child in moving if child.role == "launcher" and child.parent is None]
-        in_vain = time.monotonic() > (self._alone_since_s or math.inf) + _LAUNCHER_GRACE_S
+        in_vain = self._context.loop.clock.now() > (self._alone_since_s or math.inf) + _LAUNCHER_GRACE_S
         return ranks or ([] if in_vain else commands)
 
     def _note_if_only_stopped_are_left(self) -> None:
@@ -114,7 +124,11 @@ class _Supervisor:
             and not any(child.signalled for child in stopped)  # its launcher is dealing with it
             and all(child.stopped or (child.role == "launcher" and child.launcher in begun) for child in live)
         )
-        self._alone_since_s = (self._alone_since_s or time.monotonic()) if alone else None
+        if alone and not self._alone_since_s:
+            self._alone_since_s = self._context.loop.clock.now()
+            self._context.loop.wake_after(_LAUNCHER_GRACE_S)
+        elif not alone:
+            self._alone_since_s = None
 
     def _is_done(self) -> bool:
         self._check_spawners()
@@ -129,7 +143,7 @@ class _Supervisor:
         if child.rank is None or self._injector.latest_s is None:
             return False
         within_s = self._context.spec.expected(child.rank, self._table.is_victim(child)).within_s
-        return within_s is not None and time.monotonic() <= self._injector.latest_s + within_s
+        return within_s is not None and self._context.loop.clock.now() <= self._injector.latest_s + within_s
 
     def _check_spawners(self) -> None:
         for spawner in self._context.spawners:

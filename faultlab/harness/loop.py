@@ -7,15 +7,24 @@ import itertools
 import math
 import selectors
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+
+from faultlab.harness.clock.clock import Clock
 
 Callback = Callable[[], object]
+_Timers = list[tuple[float, int, Callback]]
+
+_RESOLUTION_S = 0.001  # of epoll's timeout
 
 
 class Loop:
+    """Its times are on `clock`, unless they are called real."""
+
     def __init__(self) -> None:
         self._selector = selectors.DefaultSelector()
-        self._timers: list[tuple[float, int, Callback]] = []
+        self.clock = Clock()
+        self._timers: _Timers = []
+        self._real_timers: _Timers = []
         self._order = itertools.count()
 
     def watch(self, fd: int, on_readable: Callback) -> None:
@@ -25,30 +34,61 @@ class Loop:
         if fd in self._selector.get_map():
             self._selector.unregister(fd)
 
+    def descriptors(self) -> Collection[int]:
+        return [key.fd for key in self._selector.get_map().values()]
+
+    def has_input(self) -> bool:
+        return bool(self._selector.select(0))
+
     def after(self, delay_s: float, callback: Callback) -> None:
-        heapq.heappush(self._timers, (time.monotonic() + delay_s, next(self._order), callback))
+        heapq.heappush(self._timers, (self.clock.now() + delay_s, next(self._order), callback))
+
+    def after_real(self, delay_s: float, callback: Callback) -> None:
+        """A timer that the virtual clock neither stops at nor brings forward."""
+        heapq.heappush(self._real_timers, (time.monotonic() + delay_s, next(self._order), callback))
+
+    def wake_after(self, delay_s: float) -> None:
+        """For a condition of `run_until` that comes true with time alone."""
+        self.after(delay_s, lambda: None)
 
     def drop_timers(self) -> None:
         self._timers.clear()
+        self._real_timers.clear()
 
-    def run_until(self, done: Callable[[], object], limit_s: float) -> bool:
-        """Whether `done` came true within the limit. It is asked again after everything that happens."""
-        deadline = time.monotonic() + limit_s
+    def run_until(self, done: Callable[[], object], limit_s: float, *, may_skip: bool = False) -> bool:
+        """Whether `done` came true within the limit. It is asked again after everything that happens.
+
+        A virtual clock jumps only with `may_skip`.
+        """
+        deadline = self.clock.now() + limit_s
         while not done():
-            now = time.monotonic()
-            if now >= deadline:
+            if self.clock.now() >= deadline:
                 self.turn(0)  # the harness may itself have been kept from running
                 return bool(done())
-            self.turn(min(deadline, self._timers[0][0] if self._timers else math.inf, now + 3600) - now)
+            next_s = min(deadline, _first(self._timers))
+            pause_s = self.clock.advance(next_s if may_skip else None)
+            if 0 < pause_s < _RESOLUTION_S:
+                time.sleep(pause_s)
+                pause_s = 0
+            self.turn(
+                min(next_s - self.clock.now(), _first(self._real_timers) - time.monotonic(), pause_s, 3600)
+            )
         return True
 
     def turn(self, wait_s: float) -> None:
         for key, _ in self._selector.select(max(wait_s, 0)):
             if self._selector.get_map().get(key.fd) is key:  # an earlier callback may have dropped it
                 key.data()
-        now = time.monotonic()
-        while self._timers and self._timers[0][0] <= now:
+        now, real_now = self.clock.now(), time.monotonic()
+        while _first(self._timers) <= now:
+            self.clock.note_event()
             heapq.heappop(self._timers)[2]()
+        while _first(self._real_timers) <= real_now:
+            heapq.heappop(self._real_timers)[2]()
 
     def close(self) -> None:
         self._selector.close()
+
+
+def _first(timers: _Timers) -> float:
+    return timers[0][0] if timers else math.inf

@@ -36,6 +36,9 @@ class LaunchSpec:
     seed: int
     settings: Settings
     time_limit_s: float
+    virtual_clock: bool  # is asked for
+    real_limit_s: float | None  # see `Case.run`
+    deadlines_s: tuple[float, ...]  # that the checks count from a fault
     leak_grace_s: float | None  # None if leaks are not judged
     ports: Ports
     fill: Callable[[str, int | None], str]  # text, rank

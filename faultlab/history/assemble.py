@@ -404,6 +404,9 @@ class _Assembly:
         running = tuple(self._processes[p] for p in event["running"])
         self._launch.stuck = model.Stuck(t, event["early"], running)
 
+    def _on_clock(self, event: events.Clock, t: float) -> None:
+        self._launch.clock = model.ClockUse(event["skipped"], tuple(event["reasons"]), event["cut_short"])
+
     def _on_end(self, event: events.End, t: float) -> None:
         self._launch.finished = True
 

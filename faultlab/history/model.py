@@ -397,6 +397,15 @@ class Stuck:
     running: tuple[Process, ...]  # ranks and launchers still there, stopped ones included
 
 
+@dataclass(frozen=True)
+class ClockUse:
+    """What the virtual clock did in a launch."""
+
+    skipped_s: float = 0.0
+    reasons: tuple[str, ...] = ()  # why some or all waiting took real time
+    cut_short: bool = False  # the launch was ended for taking too much real time
+
+
 @dataclass(eq=False)
 class Launch:
     """One launch of a run."""
@@ -426,6 +435,7 @@ class Launch:
         default_factory=list
     )  # what a warm launch had to start or import cold, and why
     stuck: Stuck | None = None
+    clock: ClockUse = ClockUse()
     end: float = 0.0  # the last event's time
     finished: bool = False  # False if it was interrupted, or faultlab broke
 

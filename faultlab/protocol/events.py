@@ -320,6 +320,12 @@ class ColdStart(Event):
     reason: str
 
 
+class Clock(Event):
+    skipped: float
+    reasons: Sequence[str]
+    cut_short: bool
+
+
 class Blind(Event):
     reason: str
 

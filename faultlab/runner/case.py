@@ -59,8 +59,17 @@ class Case:
         """The same case, with baselines of its own, and copies of the same state of the folder."""
         return Case(self.scenario, out=out, function=self.function, copies=self.copies)
 
-    def run(self, seed: int | None = None, *, variant: Scenario | None = None, survey: bool = False) -> Run:
+    def run(
+        self,
+        seed: int | None = None,
+        *,
+        variant: Scenario | None = None,
+        survey: bool = False,
+        real_limit_s: float | None = None,
+    ) -> Run:
         """One run, of the scenario or of a variant with other faults. `survey` records every write.
+
+        With `real_limit_s`, a launch is given up after that much real time, and the run is invalid.
 
         It raises only when it is interrupted: if faultlab breaks, that is the run's verdict.
         """
@@ -73,7 +82,7 @@ class Case:
             if reason := machine.reason_to_skip(scenario):
                 return _unjudged(scenario, "skip", reason, seed, None, started_s)
             folder = folders.new_run_folder(self.out, scenario.name)
-            self._record(scenario, folder, seed, survey=survey)
+            self._record(scenario, folder, seed, survey=survey, real_limit_s=real_limit_s)
             self._add_baselines(scenario, folder, seed)
             return _stored(judged(scenario, reader.read(folder), folder, seed, time.monotonic() - started_s))
         except WriteRefused as refusal:
@@ -100,22 +109,45 @@ class Case:
         for folder in folders:
             shutil.rmtree(folder, ignore_errors=True)
 
-    def _record(self, scenario: Scenario, folder: Path, seed: int, *, survey: bool = False) -> None:
+    def _record(
+        self,
+        scenario: Scenario,
+        folder: Path,
+        seed: int,
+        *,
+        survey: bool = False,
+        real_limit_s: float | None = None,
+    ) -> None:
         while True:
             made = self.copies.made(folder / WORK_FOLDER) if self.copies else contextlib.nullcontext()
             with contextlib.suppress(NeedsLargerCopy, StartOver), made as copy:
-                self._launch_all(scenario, folder, seed, copy, survey=survey)
+                self._launch_all(scenario, folder, seed, copy, survey=survey, real_limit_s=real_limit_s)
                 return
             shutil.rmtree(folder)
             folder.mkdir(0o700)
 
     def _launch_all(
-        self, scenario: Scenario, folder: Path, seed: int, copy: PrivateCopy | None, *, survey: bool
+        self,
+        scenario: Scenario,
+        folder: Path,
+        seed: int,
+        copy: PrivateCopy | None,
+        *,
+        survey: bool,
+        real_limit_s: float | None,
     ) -> None:
         _store_scenario(scenario, folder, seed)
         with contextlib.closing(Journal(folder)) as journal, contextlib.closing(Ports()) as ports:
             shared = Shared(
-                folder, seed, ports, self.function, survey, names_weights(scenario), copy, self.is_single
+                folder,
+                seed,
+                ports,
+                self.function,
+                survey,
+                names_weights(scenario),
+                copy,
+                self.is_single,
+                real_limit_s,
             )
             shared.workdir.mkdir(exist_ok=True)
             with pool.borrowed() as tree, copy.guarded(tree) if copy else contextlib.nullcontext():

@@ -10,6 +10,7 @@ import subprocess
 import sys
 
 from faultlab import _unsupported_platform
+from faultlab.harness.clock import controller
 from faultlab.scenario import Scenario
 from faultlab.system import linux
 
@@ -24,6 +25,17 @@ def reason_to_skip(scenario: Scenario) -> str | None:
         if launch.backend == "nccl" and _gpus() < needed:
             return f"nccl needs a GPU for each of {needed} ranks, and torch finds {_gpus()} that it can use"
     return None
+
+
+def no_virtual_clock() -> str | None:
+    """Why every run here is on real time."""
+    return controller.unavailable()
+
+
+def on_fastest_clock(scenario: Scenario) -> Scenario:
+    """For many runs: on the virtual clock, if there is one and the scenario names no clock."""
+    is_open = "clock" not in scenario.model_fields_set and not no_virtual_clock()
+    return scenario.replace(clock="virtual") if is_open else scenario
 
 
 @functools.cache

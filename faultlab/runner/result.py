@@ -70,6 +70,15 @@ class Run:
         waits = (wait for _, launch in self._launches()[-1:] for wait in launch.waits)
         return [wait for wait in waits if wait.rank is not None and rank in (None, wait.rank)]
 
+    @property
+    def _skipped_s(self) -> float:
+        return sum(launch.clock.skipped_s for launch in self._history.launches)
+
+    @property
+    def _real_time_reasons(self) -> list[str]:
+        """Why waiting took real time although the clock was to be virtual."""
+        return list(dict.fromkeys(why for launch in self._history.launches for why in launch.clock.reasons))
+
     def to_json(self) -> dict[str, Any]:
         """What `--json` prints, and result.json holds."""
         return {
@@ -83,7 +92,12 @@ class Run:
             "faults": self._faults_json(),
             "ranks": [_rank_json(rank) for rank in self.ranks],
             "reasons": list(self.reasons),
-        }
+        } | self._clock_json()
+
+    def _clock_json(self) -> dict[str, Any]:
+        if self.scenario.clock == "real":
+            return {}
+        return {"clock": {"skipped": round(self._skipped_s, 3), "reasons": self._real_time_reasons}}
 
     def _cold_starts(self) -> list[str]:
         """What a warm run had to start or import cold, and why."""

@@ -37,6 +37,7 @@ class Shared:
     weights: bool  # some launch is judged on them, and so perhaps on an earlier launch's
     copy: PrivateCopy | None = None
     is_single: bool = False  # no other run of the case follows
+    real_limit_s: float | None = None
 
     @property
     def workdir(self) -> Path:
@@ -67,6 +68,11 @@ def spec_of(scenario: Scenario, number: int, shared: Shared, pickle_path: str) -
         seed=shared.seed,
         settings=_settings(scenario, number, shared, faults, is_function=is_function),
         time_limit_s=scenario.time_limit,
+        virtual_clock=scenario.clock == "virtual",
+        real_limit_s=shared.real_limit_s,
+        deadlines_s=tuple(
+            filter(None, [expect.unblocked_within, *(its.within for its in expect.ranks.values())])
+        ),
         leak_grace_s=None if "leak" in expect.ignore else expect.leak_grace,
         ports=shared.ports,
         fill=shared.fill,

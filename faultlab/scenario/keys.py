@@ -118,6 +118,7 @@ class ScenarioKeys(TypedDict, total=False):
     known_bug: KnownBug | Keys | None
     then: Sequence[Launch | Keys]
     copy_cwd: bool
+    clock: words.Clock
     repeat: int
     seed: int | None
     matrix: Mapping[str, Sequence[Any]]

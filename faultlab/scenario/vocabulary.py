@@ -15,6 +15,7 @@ When = Literal["before", "during", "blocked", "after"]
 Backend = Literal["gloo", "nccl"]
 Store = Literal["tcp", "external", "file"]
 StartMethod = Literal["warm", "cold"]
+Clock = Literal["real", "virtual"]
 Cleanup = Literal["forced", "always"]
 Caller = Literal["ranks", "launchers"]
 

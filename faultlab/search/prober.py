@@ -7,6 +7,7 @@ from collections.abc import Container, Hashable
 from dataclasses import dataclass, replace
 
 from faultlab.checks import Finding
+from faultlab.runner import machine
 from faultlab.runner.case import Case, judged_again
 from faultlab.runner.result import Run
 from faultlab.scenario import Fault, ScenarioError
@@ -44,7 +45,11 @@ class CandidateRunner:
     """Any thread may run a plan."""
 
     def __init__(self, case: Case, seed: int, *, benign: bool) -> None:
-        self.variants, self.seed = Variants(case.scenario, benign=benign), seed
+        self.variants, self.seed = Variants(machine.on_fastest_clock(case.scenario), benign=benign), seed
+        # Why the search does not rely on the virtual clock, unless it is that `clock` is real.
+        self.real_time_reason = machine.no_virtual_clock()
+        if "clock" in case.scenario.model_fields_set and case.scenario.clock == "real":
+            self.real_time_reason = None
         self.limits, self._picked = Limits(), Picked()
         self._checked: dict[
             Hashable, CandidateRun | None
@@ -60,15 +65,23 @@ class CandidateRunner:
         self.limits = self._picked.tight
 
     @property
+    def skips_waits(self) -> bool:
+        """Whether runs have the program's own timeouts, on the virtual clock."""
+        return self.variants.scenario.clock == "virtual" and not self.real_time_reason
+
+    @property
     def generous(self) -> Limits:
         return self._picked.generous
 
-    def attempt(self, plan: Candidate, *, survey: bool = False, cold: bool = False) -> CandidateRun:
+    def attempt(
+        self, plan: Candidate, *, survey: bool = False, cold: bool = False, real: bool = False
+    ) -> CandidateRun:
         if plan.ranks not in self._cases:  # baselines hold for one world size
             self._cases.setdefault(plan.ranks, self._case.anew(self._case.out))
         case, hopeful = self._cases[plan.ranks], self.variants.of(plan, survived=True)
         variant = hopeful.replace(start_method="cold") if cold or self.is_cold else hopeful
-        run = case.run(self.seed, variant=variant, survey=survey)
+        variant = variant.replace(clock="real") if real else variant
+        run = case.run(self.seed, variant=variant, survey=survey, real_limit_s=plan.real_limit_s)
         self.cold_starts |= dict.fromkeys(run._cold_starts())
         if run.verdict in ("pass", "fail", "invalid") and not survived(run):
             expect = self.variants.of(plan).expect
@@ -99,8 +112,38 @@ class CandidateRunner:
         return first
 
     def vetted(self, plan: Candidate, believed: Container[str | None], *, survey: bool) -> CandidateRun:
+        if self.skips_waits and (attempt := self._on_virtual_clock(plan, survey=survey)):
+            return attempt
+        return self._with_picked_limits(plan, believed, survey=survey)
+
+    def _on_virtual_clock(self, plan: Candidate, *, survey: bool) -> CandidateRun | None:
+        """With the program's own timeouts. None if the clock could not skip them."""
+        plan = replace(plan, limits=self._picked.as_written, real_limit_s=self._picked.real_limit_s)
+        first = self._unless_cut_short(self.attempt(plan, survey=survey))
+        if not (first and plan.real_limit_s and {finding.check for finding in first.findings} == {"hang"}):
+            return first
+        if not (longer := limits.past_timeouts(first.run)):
+            return first
+        # An error path that is broken is worth more than the news that it takes long to get there.
+        second = self._unless_cut_short(self.attempt(replace(plan, limits=longer), survey=survey))
+        if second and not any(finding.check != "hang" for finding in second.findings[:1]):
+            self.discard(second)
+            return first
+        self.discard(first)
+        return second
+
+    def _unless_cut_short(self, attempt: CandidateRun) -> CandidateRun | None:
+        if not any(launch.clock.cut_short for launch in attempt.run._history.launches):
+            return attempt
+        self.real_time_reason = "; ".join(attempt.run._real_time_reasons)
+        self.discard(attempt)
+        return None
+
+    def _with_picked_limits(
+        self, plan: Candidate, believed: Container[str | None], *, survey: bool
+    ) -> CandidateRun:
         """If the picked limits may have decided the run, it is made again with the program's own."""
-        first = self.attempt(replace(plan, limits=self.limits), survey=survey)
+        first = self.attempt(replace(plan, limits=self.limits, real_limit_s=None), survey=survey)
         tight, as_written = first.plan.limits, self._picked.as_written
         if tight == as_written or first.signature in believed:
             return first

@@ -34,6 +34,7 @@ _LEAST_CONFIRMATIONS, _CONFIRMING_S = 3, 15.0  # of slow runs
 _MOST_REASONS = 3
 _COLD_START_S = 20.0  # for every rank to import torch
 _LONG_HANG_S = 45.0
+_SHORT_WAIT_S = 2.0  # a failure with less waiting than this is also confirmed on the real clock
 
 
 def _open_spots(run: Run, aim: Aim) -> list[Spot]:
@@ -82,7 +83,9 @@ class Search:
         picked = [f"{key}: {limit(value)}" for key, value in self._prober.limits._asdict().items() if value]
         notes = self._prober.variants.notes() + (self._case.copies.notes() if self._case.copies else [])
         notes += list(self._prober.cold_starts)
-        if picked:
+        if self._prober.real_time_reason:
+            notes.append(f"waiting took real time: {self._prober.real_time_reason}")
+        if picked and not self._prober.skips_waits:
             notes.append(f"picked {listed(picked)} from the fault-free run")
         hangs = (f.attempt for f in self.failures.values() if f.attempt.findings[0].check == "hang")
         if self._prober.limits.comm_timeout and any(not hang.plan.limits.comm_timeout for hang in hangs):
@@ -210,8 +213,9 @@ class Search:
         self.on_failure(failure)
 
     def _polish(self, failure: Failure) -> None:
-        stuck = [launch.stuck for launch in failure.attempt.run._history.launches if launch.stuck]
-        if not failure.attempt.plan.limits.comm_timeout and any(one.t > _LONG_HANG_S for one in stuck):
+        launches = failure.attempt.run._history.launches
+        real_s = [launch.stuck.t - launch.clock.skipped_s for launch in launches if launch.stuck]
+        if not failure.attempt.plan.limits.comm_timeout and max(real_s, default=0) > _LONG_HANG_S:
             return  # each further run would take the whole time limit too
         signature = failure.attempt.findings[0].signature
         try:
@@ -247,5 +251,10 @@ class Search:
             # More time would let a timeout end a wait that only the time limit ended before.
             is_roomy = scenario.time_limit > _LONG_HANG_S and not timeout_s
             roomy = limits.Limits(timeout_s, scenario.time_limit + (0 if is_roomy else _COLD_START_S))
-            self._prober.discard(cold := self._prober.attempt(replace(plan, limits=roomy), cold=True))
+            real_limit_s = plan.real_limit_s and plan.real_limit_s + _COLD_START_S
+            plan = replace(plan, limits=roomy, real_limit_s=real_limit_s)
+            real = failure.attempt.run._skipped_s < _SHORT_WAIT_S and not any(
+                it.stuck for it in failure.attempt.run._history.launches
+            )
+            self._prober.discard(cold := self._prober.attempt(plan, cold=True, real=real))
             failure.cold = cold.shows(signature) if cold.outcome in ("pass", "fail") else None

@@ -92,9 +92,9 @@ def signal_descendant(pid: int, ancestor: int, number: int) -> None:
     os.close(fd)
 
 
-def is_caught(number: int) -> bool:
-    """Whether this process has a handler for a signal."""
-    mask = read("/proc/self/status").partition(b"\nSigCgt:")[2].partition(b"\n")[0]
+def is_caught(number: int, pid: int | str = "self") -> bool:
+    """Whether a process has a handler for a signal."""
+    mask = read(f"/proc/{pid}/status").partition(b"\nSigCgt:")[2].partition(b"\n")[0]
     return bool(int(mask or b"0", 16) >> (number - 1) & 1)
 
 

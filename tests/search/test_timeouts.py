@@ -1,8 +1,9 @@
-"""The timeout that a search picks must not repair a program."""
+"""Neither the virtual clock nor the timeout that a search picks may repair a program."""
 
 import pytest
 
 from faultlab.report.terminal.searches import describe_search
+from faultlab.runner import machine
 from faultlab.runner.case import Case
 from faultlab.scenario import Scenario, load
 from tests.search.searching import case_of, swept
@@ -14,6 +15,12 @@ dist.init_process_group("gloo", timeout=timedelta(seconds=5))
 dist.all_reduce(torch.ones(1), group=dist.new_group({}))
 dist.destroy_process_group()
 """
+
+
+@pytest.fixture(autouse=True, params=["virtual clock", "picked timeouts"])
+def _both_ways(request, monkeypatch):
+    if request.param == "picked timeouts":
+        monkeypatch.setattr(machine, "no_virtual_clock", lambda: "there is no library")
 
 
 def script(folder, text, **keys):

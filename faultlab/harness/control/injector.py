@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import math
 import os
-import time
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
@@ -70,7 +69,7 @@ class Injector:
     def later(self, delay_s: float, about: Child, callback: Callable[[], object]) -> None:
         """A timer that could change the launch, so that no hang is declared while it runs."""
         token = object()
-        self._pending[token] = time.monotonic() + delay_s, about
+        self._pending[token] = self._context.loop.clock.now() + delay_s, about
 
         def run_out() -> None:
             del self._pending[token]
@@ -106,7 +105,10 @@ class Injector:
     ) -> bool:
         if self._over:
             return False
-        self.latest_s = time.monotonic()
+        self.latest_s = self._context.loop.clock.now()
+        self._context.loop.clock.note_event()
+        for deadline_s in self._context.spec.deadlines_s:  # so that no jump of the clock decides one
+            self._context.loop.wake_after(deadline_s)
         hit = [target.id for target in targets]
         self._context.journal.emit(
             events.Fault,

@@ -65,5 +65,5 @@ class ActivityMonitor:
     def _note_starved(self, now_s: float, seconds: float) -> None:
         seconds = min(seconds, now_s - self._starved_until_s)
         if seconds > TICK_S / 2:
-            self._context.journal.emit(events.Starved, t=now_s, seconds=round(seconds, 3))
+            self._context.journal.emit(events.Starved, seconds=round(seconds, 3))
             self._starved_until_s = now_s

@@ -6,7 +6,6 @@ import functools
 import os
 import re
 import shlex
-import time
 
 import psutil
 
@@ -50,7 +49,7 @@ class LeakWatch:
             os.close(fd)
 
     def _look(self) -> None:
-        now_s = time.monotonic()
+        now_s = self._context.loop.clock.now()
         for pid, owner in self._orphans():
             ended_s = (owner or self._last_to_end()).ended or now_s
             if pid not in self._reported and now_s >= ended_s + (self._grace_s or 0):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -44,7 +43,7 @@ class ProcessTable:
         return child
 
     def started(self, child: Child, pid: int) -> None:
-        child.pid, child.pidfd, child.started = pid, linux.pidfd_open(pid), time.monotonic()
+        child.pid, child.pidfd, child.started = pid, linux.pidfd_open(pid), self._loop.clock.now()
         self._by_pid[pid] = child
         self._announce(child)
         if child.parent and child.pidfd is not None:  # no reaper of ours will tell of its end
@@ -101,7 +100,7 @@ class ProcessTable:
             self._release(child)
 
     def _ended(self, child: Child, returncode: int | None, t: float | None = None) -> None:
-        child.ended, child.code = t or time.monotonic(), returncode
+        child.ended, child.code = t or self._loop.clock.now(), returncode
         self._release(child)
         del self._by_pid[child.pid]
         by_signal = returncode is not None and returncode < 0

@@ -13,8 +13,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
+from faultlab.harness.clock.controller import Controller
 from faultlab.harness.errors import CannotStart, HarnessError, Interrupted
 from faultlab.harness.loop import Loop
 from faultlab.harness.processes.spawner_client import OnExit, SpawnerClient
@@ -46,6 +47,7 @@ class ProcessTree:
             self, python_calling("faultlab.rank.startup.warm", "serve"), self._exited
         )
         self._spawned: dict[int, int] = {}  # pid -> pidfd, in case the keeper dies
+        self._controller: Controller | None = None
         self._names = itertools.count()
         self._interrupt_reader, self._interrupt_writer = socket.socketpair()
         self.loop.watch(self._interrupt_reader.fileno(), self._on_interrupt)
@@ -61,13 +63,32 @@ class ProcessTree:
                 cwd="/",
             )
         self.pid = self._process.pid
-        self.keeper = SpawnerClient("faultlab's keeper process", wire.Wire(ours), self.loop, self._exited)
+        self.keeper = SpawnerClient(
+            "faultlab's keeper process", wire.Wire(ours), self.loop, self._exited_below_keeper
+        )
 
     def is_sound(self) -> bool:
         """Whether the keeper lives. An interruption that came too late for its run is forgotten."""
         with contextlib.suppress(Interrupted):
             self.loop.turn(0)
         return self.keeper.alive and self._process.poll() is None
+
+    def set_clock(self, *, virtual: bool) -> None:
+        """For the next run, which begins at the real time either way."""
+        if virtual and not self._controller:
+            self._controller = Controller(self.pid, self)
+        if self._controller:
+            self._controller.reset()
+        self.loop.clock.controller = self._controller if virtual else None
+
+    def has_input(self) -> bool:
+        return self.loop.has_input()
+
+    def descriptors(self) -> Collection[int]:
+        return self.loop.descriptors()
+
+    def servers(self) -> Collection[int]:
+        return {self.pid, *self.warm_parents.pids()}
 
     def new_path(self, kind: str) -> str:
         return os.path.join(self.folder, f"{kind}-{next(self._names)}")
@@ -131,10 +152,16 @@ class ProcessTree:
         self._interrupt_reader.close()
         self._interrupt_writer.close()
         self.loop.close()
+        if self._controller:
+            self._controller.close()
 
     def _on_interrupt(self) -> None:
         self._interrupt_reader.recv(64)
         raise Interrupted
+
+    def _exited_below_keeper(self, pid: int, status: int, t: float) -> None:
+        """The keeper reads the real clock. Time does not jump while its news is unread."""
+        self._exited(pid, status, t + self.loop.clock.skipped_s)
 
     def _exited(self, pid: int, status: int, t: float) -> None:
         if pid in self._spawned:

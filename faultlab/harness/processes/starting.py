@@ -33,7 +33,7 @@ class Starter:
     def __init__(self, context: LaunchContext, server: ControlServer, plan_for: Planner) -> None:
         self._server = server
         self._context, self._spec, self._plan_for = context, context.spec, plan_for
-        self._env = environment.shared(self._spec)
+        self._env = context.loop.clock.environment(environment.shared(self._spec))
         self._warm: WarmParent | None = None
         self._notes: list[str] = []
 

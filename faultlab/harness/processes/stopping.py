@@ -47,7 +47,9 @@ def end_all(context: LaunchContext) -> None:
         service.ended_as = "over"
         context.table.signal(service, signal.SIGTERM)
         context.table.signal(service, signal.SIGCONT)
-    context.loop.run_until(lambda: not any(service.live for service in services), _SERVICE_GRACE_S)
+    context.loop.run_until(
+        lambda: not any(service.live for service in services), _SERVICE_GRACE_S, may_skip=True
+    )
     _kill(context, context.table.live())
     context.tree.sweep()
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from rich.text import Text
 
+from faultlab.checks.words import limit
 from faultlab.report.summary import HEADINGS, headline
 from faultlab.report.terminal import run_report
 from faultlab.report.text import one_line, printable
@@ -54,7 +55,8 @@ def describe_case(tally: Tally, *, verbose: bool = False) -> Text:
 def _remark(tally: Tally) -> str:
     run = tally.deciding
     if tally.outcome == "pass":
-        return f" ({run.seconds:.2f} s)"
+        skipped = f", and {limit(round(run._skipped_s))} skipped" if run._skipped_s >= 1 else ""
+        return f" ({run.seconds:.2f} s{skipped})"
     if tally.outcome == "known":
         return f": {printable(headline(run._judgement))}"
     if tally.outcome == "fixed":
@@ -87,6 +89,7 @@ def flakiness(tally: Tally) -> list[str]:
 
 def _notes(tally: Tally) -> list[str]:
     notes = flakiness(tally)
+    notes += [f"waiting took real time: {one_line(why)}" for why in tally.deciding._real_time_reasons]
     if tally.outcome == "invalid" and tally.deciding.findings:
         notes.append("this looks like the known bug, but proves nothing, as a fault did not take place")
     notes += map(one_line, tally.cold_starts)

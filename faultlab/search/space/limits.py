@@ -19,6 +19,8 @@ _LEAST_TIMEOUT_S = 1.0
 _GENEROUS_TIMEOUT_S = 10.0
 _NEARLY = 0.9  # of a timeout: a wait may begin a little after the timer that ends it
 _TIMEOUTS_IN_A_ROW = 6  # connecting alone can take five
+_LONGEST_TIME_LIMIT_S = 7 * 24 * 3600
+_LEAST_REAL_LIMIT_S = 15.0
 
 
 class Limits(NamedTuple):
@@ -35,6 +37,7 @@ class Picked(NamedTuple):
     tight: Limits = Limits()  # to search with
     generous: Limits = Limits()  # the most that those may grow to
     as_written: Limits = Limits()  # as under `faultlab run`, but with time for a job that nearly fills it
+    real_limit_s: float | None = None  # for a run on the virtual clock, before the search picks timeouts
 
 
 class Shortened(NamedTuple):
@@ -63,10 +66,28 @@ def picked(scenario: Scenario, fault_free: Run) -> Picked:
     # How long a launcher takes to notice, to end ranks and to restart them shows in no fault-free run.
     short_s = whole_s if scenario.command else min(needed_s, whole_s)
 
+    real_s = min(whole_s, max(needed_s, _LEAST_REAL_LIMIT_S))
+
     def limits(timeout_s: float | None, time_limit_s: float) -> Limits:
         return Limits(None if scenario.comm_timeout else timeout_s, None if is_given else time_limit_s)
 
-    return Picked(limits(tight_s, short_s), limits(generous_s, whole_s), limits(None, whole_s))
+    return Picked(limits(tight_s, short_s), limits(generous_s, whole_s), limits(None, whole_s), real_s)
+
+
+def past_timeouts(run: Run) -> Limits | None:
+    """A time limit that lets the waits which were open at the last one run into their timeouts."""
+    launches = run._history.launches
+    timeouts = [
+        wait.timeout_s
+        for launch in launches
+        if launch.stuck
+        for wait in launch.waits
+        if wait.timeout_s and (wait.end is None or wait.end >= launch.stuck.t)
+    ]
+    if not timeouts:
+        return None
+    limit_s = max(launch.time_limit_s for launch in launches) + _TIMEOUTS_IN_A_ROW * max(timeouts)
+    return Limits(time_limit=float(min(math.ceil(limit_s), _LONGEST_TIME_LIMIT_S)))
 
 
 def _needs(launch: Launch) -> Iterator[float]:

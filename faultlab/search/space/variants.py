@@ -25,6 +25,7 @@ class Candidate:
     faults: tuple[Fault, ...] = ()
     limits: Limits = Limits()  # noqa: RUF009
     ranks: int | None = None
+    real_limit_s: float | None = None  # set where only the virtual clock keeps the run short
 
 
 class Variants:

@@ -34,7 +34,9 @@ class RelayClient:
                 stderr=errors,
                 start_new_session=True,
                 cwd="/",
+                env=self._loop.clock.environment(dict(os.environ)),
             )
+        self._loop.clock.include(self._process.pid)
         self.pid = self._process.pid
         ours.settimeout(_ANSWER_S)
         self._wire = Wire(ours)
@@ -53,6 +55,7 @@ class RelayClient:
     def close(self) -> None:
         self._loop.unwatch(self._wire.fileno())
         self._wire.close()
+        self._loop.clock.exclude(self._process.pid)
         self._process.kill()
         self._process.wait()
 
