@@ -102,7 +102,7 @@ class Settings:
     store_file: str | None = None  # `env://` opens a FileStore here
     store_port: int | None = None  # the port that faultlab chose for `env://`
     survey: bool = False  # record every point that a search may try, file operations included
-    files: bool = False  # record file operations even though no fault asks for them
+    files: bool = False  # record file operations, even in a process whose faults name none
     weights: bool = False  # digest the weights however large they are
     aims_at_store: bool = False  # so the harness must be told who hosts which
     relays_peers: bool = False  # gloo's connections go through the relay

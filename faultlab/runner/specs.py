@@ -16,6 +16,7 @@ from faultlab.harness.processes.learning import learner_of
 from faultlab.harness.spec import Expected, LaunchSpec, Service
 from faultlab.protocol.actions import KEYS
 from faultlab.protocol.plan import FaultPlan, Settings
+from faultlab.protocol.points import is_on_files
 from faultlab.runner.copies import PrivateCopy
 from faultlab.runner.programs import Function, program_of
 from faultlab.scenario import Fault, Scenario, fill, port_names
@@ -124,6 +125,7 @@ def _settings(
         store_file=str(shared.folder / f"store-{number}") if scenario.store == "file" else None,
         store_port=shared.ports.get(f" store {number}") if own_store else None,
         survey=shared.survey,
+        files=any(is_on_files(fault.at) for fault in faults),
         weights=shared.weights,
         aims_at_store=any(fault.target == "store" or fault.cuts_store for fault in faults),
         relays_peers=any(fault.cuts_peers for fault in faults),

@@ -28,6 +28,7 @@ from faultlab.search.space.variants import Candidate
 Progress = Callable[[str, float | None], object]
 
 _MOST_ERRORS_IN_A_ROW = 10
+_MOST_FILES = 5  # that a note names
 _MOST_CONFIRMED = 10
 _CONFIRMATIONS = 10
 _LEAST_CONFIRMATIONS, _CONFIRMING_S = 3, 15.0  # of slow runs
@@ -83,6 +84,11 @@ class Search:
         picked = [f"{key}: {limit(value)}" for key, value in self._prober.limits._asdict().items() if value]
         notes = self._prober.variants.notes() + (self._case.copies.notes() if self._case.copies else [])
         notes += list(self._prober.cold_starts)
+        launches = self.fault_free.run._history.launches if self.fault_free else ()
+        if unobserved := sorted({path for launch in launches for path in launch.unobserved_files}):
+            more = len(unobserved) - _MOST_FILES
+            files = listed(unobserved[:_MOST_FILES] + ([f"{more} more"] if more > 0 else []))
+            notes.append(f"unobserved: {files} changed with no observed write, so no fault was aimed there")
         if self._prober.real_time_reason:
             notes.append(f"waiting took real time: {self._prober.real_time_reason}")
         if picked and not self._prober.skips_waits:

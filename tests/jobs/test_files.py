@@ -2,6 +2,7 @@
 
 import errno
 import os
+import pickle
 import shutil
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -63,6 +64,19 @@ def test_each_operation_is_recorded_once_in_any_spelling(lab):
     assert [call.closed.size for call in closed[1:]] == [size, size, size + 5, 3]
     assert closed[0].closed.size > 12
     assert all(call.t <= call.done <= call.closed.t for call in closed)
+
+
+def test_tapped_functions_still_behave_as_builtins(lab):
+    def program():
+        class Local:
+            mkdir = os.mkdir
+
+        Local().mkdir("a")
+        os.replace("a", "b")
+        return [pickle.loads(pickle.dumps(os.unlink)) is os.unlink, os.unlink in os.supports_dir_fd]
+
+    run = lab.run(program, ranks=1, faults=[touch("mkdir:a"), touch("call:os.replace"), touch("rename:b")])
+    assert run.ranks[0].values["result"] == [True, True]
 
 
 def test_nothing_is_recorded_unless_asked(lab):

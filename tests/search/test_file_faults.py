@@ -5,9 +5,12 @@ from pathlib import Path
 
 import pytest
 
+from faultlab.runner.case import Case
+from faultlab.scenario import build
 from faultlab.search.space.aim import Aim
 from faultlab.search.space.spots import merged, spots_of
 from tests.jobs.helpers import touch
+from tests.search.searching import hunted, swept
 
 
 @pytest.fixture
@@ -32,3 +35,27 @@ def test_files_outside_the_run_and_in_caches_are_left_alone_and_one_line_is_one_
     assert points(("kill",)) == own[:1]
     assert points(("io_error",)) == points(("kill",), ("file",)) == own
     assert points(("kill",), ("rename:state",)) == ["rename:state.tmp"]
+
+
+SAVES = """
+import os, subprocess
+
+def main():
+    subprocess.run(["touch", "native.h5"])
+    with open("state.tmp", "w") as file:
+        file.write("x")
+    try:
+        os.replace("state.tmp", "state")
+    except OSError:
+        os.remove(temporary)
+"""
+
+
+@pytest.mark.parametrize("search", [swept, pytest.param(hunted, marks=pytest.mark.slow)])
+def test_a_search_finds_a_broken_handler_with_io_error_and_names_what_it_could_not_see(tmp_path, search):
+    (tmp_path / "saves.py").write_text(SAVES)
+    (scenario,) = build({"name": "saves", "run": "saves.py:main", "ranks": 1}, here=tmp_path)
+    done = search(Case(scenario, out=tmp_path / "out"), "io_error")
+    (signature,) = done.failures
+    assert "NameError" in signature
+    assert any(note.startswith("unobserved: ") and "native.h5" in note for note in done.notes())

@@ -26,7 +26,7 @@ def aftermath_hint(all_facts: Sequence[LaunchFacts], finding: Finding) -> str | 
 def _torn_files(all_facts: Sequence[LaunchFacts], finding: Finding) -> str | None:
     started = min(process.started for process in finding.processes)
     files = {
-        path_of(firing.call.op) or "": None
+        path_of(firing.call.op) or "": firing.call.detail.get("mode")
         for facts in all_facts
         for firing in facts.launch.firings
         if firing.call and counts_bytes(firing.call.op) and firing.process in firing.targets
@@ -35,6 +35,11 @@ def _torn_files(all_facts: Sequence[LaunchFacts], finding: Finding) -> str | Non
     }
     if not files:
         return None
+    if set(files.values()) == {"replace"}:
+        return (
+            f"A fault had kept {listed(list(files))} from being saved. If the checkpoint failed to load "
+            "without it, write the whole folder under another name, and move it into place with os.replace."
+        )
     return (
         f"A fault had cut short the writing of {listed(list(files))}. If that is what failed to load, write "
         "under another name, and move the file into place with os.replace."

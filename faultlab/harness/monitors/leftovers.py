@@ -12,7 +12,6 @@ import sys
 from faultlab.harness.context import LaunchContext
 from faultlab.harness.monitors.changed_files import changed_files
 from faultlab.protocol import events
-from faultlab.protocol.points import is_on_files
 from faultlab.system import linux
 
 
@@ -40,7 +39,7 @@ def record(context: LaunchContext) -> None:
 def _record_changed_files(context: LaunchContext) -> None:
     """Only where file operations are recorded, since those are what the files are compared with."""
     spec, settings = context.spec, context.spec.settings
-    if settings.survey or settings.files or any(is_on_files(fault.at) for fault in spec.faults):
+    if settings.survey or settings.files:
         stored_runs = os.path.realpath(spec.folder.parent)
         if paths := changed_files(settings.workdir, context.began_at, {*context.store_files, stored_runs}):
             context.journal.emit(events.ChangedFiles, paths=paths)

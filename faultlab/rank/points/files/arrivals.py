@@ -22,7 +22,7 @@ _SYSTEM = ("/sys/", "/etc/", "/usr/lib/", "/usr/lib64/", "/usr/share/", sysconfi
 _INSTALLED = frozenset({BYTECODE, "site-packages", "dist-packages"})
 _CODE = (".py", ".pyc", ".pyi", ".so")
 _METADATA = (".egg-info", ".dist-info")
-_NOT_THE_PROGRAM = ("faultlab.rank.copy_on_write", "coverage.")
+_NOT_THE_PROGRAM = ("faultlab.rank.copy_on_write", "coverage.", "importlib.metadata", "zipimport")
 _COMPILERS = ("torch._inductor", "torch._functorch", "torch.utils.cpp_extension", "triton", "numba")
 
 
