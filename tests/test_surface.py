@@ -17,9 +17,10 @@ KEYS = {
         time_limit env cwd start_method preload values faults expect known_bug then repeat seed matrix
         copy_cwd clock""",
     faultlab.Fault: """do rank launcher at key nth when times later id follows group attempt target code grace
-        cleanup signal error message errno gil via scope peers direction by jitter rate duration bytes""",
+        cleanup signal error message errno value gil via scope peers direction by jitter rate duration
+        bytes""",
     faultlab.Expect: """ranks unblocked_within abort_within cleanup leak_grace store_removed values agree
-        same_as_baseline store_ops ignore""",
+        same_as_baseline store_ops ignore command_exit""",
     faultlab.RankExpect: "exit raises match output files dump within",
     faultlab.KnownBug: "fails match link strict",
     StoreOps: "key by min max",

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from faultlab.c10d import abort, census, native, taps, teardown
-from faultlab.c10d.taps import alive, compiling, groups, unobserved, waits
+from faultlab.c10d.taps import alive, batches, compiling, groups, unobserved, waits
 from faultlab.c10d.taps.store import stores
 from faultlab.observe import library
 from faultlab.observe.library import Abortable, Library, Threads
@@ -46,6 +46,14 @@ class _Torch(Library):
 
     def in_flight(self) -> list[Call]:
         return waits.in_flight()
+
+    def group_timeouts_s(self) -> list[float]:
+        # By weak references alone: this thread must not become the last owner of a group.
+        views = groups.views.data.copy().values()  # type: ignore[attr-defined]
+        return [view.timeout.seconds for view in views]
+
+    def tap_batches(self) -> None:
+        batches.install()
 
     def threads(self, *, find_waiting: bool) -> Threads:
         # NCCL's threads include a watchdog, which has timers of its own.

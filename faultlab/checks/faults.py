@@ -32,6 +32,8 @@ def doubts(scenario: Scenario, launch: Launch) -> Iterator[str]:
             yield _never_fired(scenario, launch, scenario.faults[index], missed)
     yield from _idle_aborts(scenario, launch)
     yield from _unclean_exits(scenario, launch)
+    yield from _pointless_holds(scenario, launch)
+    yield from _unapplied_corruptions(scenario, launch)
     yield from _other_size(scenario, launch) if scenario.command else _absent_ranks(scenario, launch)
     yield from _not_distributed(scenario, launch)
 
@@ -52,6 +54,8 @@ def _missed(scenario: Scenario, launch: Launch, index: int) -> set[int] | None:
     """The ranks on which a fault did not fire, which may be unknown; None if it fired wherever it should."""
     fault = scenario.faults[index]
     reached = {firing.process.rank for firing in launch.firings if firing.index == index}
+    if fault.rank == "all" and fault.action.hits_all_at_once and reached:
+        return None
     if fault.rank != "all":
         wanted = set(fault.rank or ())
     elif scenario.command:
@@ -102,6 +106,7 @@ def _why_not(fault: Fault, point: str, process: Process) -> str:
     conditions = {
         f"on the group of {rank_numbers(fault.group or ())}": fault.group,
         f"after {quoted(fault.follows)} fired": fault.follows,
+        "in a rank that has child processes": fault.effect.on_children,
         "seen blocked": fault.when == "blocked",
         "completed": fault.when == "after",
         f"{fault.bytes} bytes long": fault.bytes and counts_bytes(point),
@@ -122,6 +127,26 @@ def _idle_aborts(scenario: Scenario, launch: Launch) -> Iterator[str]:
                     f"the fault {fault.describe()} met no waiter on {describe_ranks(idle)}; "
                     "use `when: blocked`, and hold a peer back with a `hang` or `delay`"
                 )
+
+
+def _pointless_holds(scenario: Scenario, launch: Launch) -> Iterator[str]:
+    for firing in launch.firings:
+        fault, process = scenario.faults[firing.index], firing.process
+        if not fault.effect.holds or any(p.rank_identity != process.rank_identity for p in launch.ranks):
+            continue
+        if not firing.is_aside and all(call.thread == firing.thread for call in process.calls):
+            yield (
+                f"nothing could race with the fault {fault.describe()}: there was no other rank, and no "
+                "other thread reached a point; run two or more ranks"
+            )
+            return
+
+
+def _unapplied_corruptions(scenario: Scenario, launch: Launch) -> Iterator[str]:
+    """The rank says why where it can. An optimizer may also never call the closure that it was given."""
+    for firing in () if launch.blind else launch.firings:
+        if (fault := scenario.faults[firing.index]).effect.corrupts and not firing.damaged:
+            yield f"the fault {fault.describe()} changed no tensor on {firing.process.name}"
 
 
 def _unclean_exits(scenario: Scenario, launch: Launch) -> Iterator[str]:

@@ -7,7 +7,7 @@ from math import inf
 from typing import NamedTuple
 
 from faultlab.c10d.errors import is_timeout
-from faultlab.checks.analysis import endings, hidden_errors
+from faultlab.checks.analysis import commands, endings, hidden_errors
 from faultlab.checks.analysis.activity import fault_activity, is_shutting_down
 from faultlab.checks.analysis.blame import NOBODY, blame, last_failure, open_waits
 from faultlab.checks.analysis.delays import Start, within_start
@@ -29,7 +29,6 @@ from faultlab.checks.words import (
 )
 from faultlab.history.model import Error, Exit, Process, Site, Wait
 
-_TRACEBACK_LINES = 8
 _ABORT_AT_EXIT = (
     "The group was still alive when the interpreter shut down, and its threads can abort the process then. "
     "Call destroy_process_group() first."
@@ -73,7 +72,7 @@ def check(facts: LaunchFacts) -> Results:
     if starvation:
         yield starvation
         return
-    yield from _commands(facts)
+    yield from commands.judge(facts)
     if as_written:
         yield from _stated_extras(facts)
 
@@ -178,7 +177,7 @@ def _finding(facts: LaunchFacts, alike: list[_Wrong]) -> Finding:
         op=wait.op if wait else "",
         site=_site(process) or (wait.call.site if wait else None),
         kind=_kind(first),
-        detail=diagnosis.lines + ([] if failed else _last_output(process)),
+        detail=diagnosis.lines + ([] if failed else commands.last_output(process)),
         hint=_ABORT_AT_EXIT
         if at_exit and process.leaving and process.leaving.alive
         else hint(facts, waits, diagnosis),
@@ -197,7 +196,7 @@ def _side_thread_finding(facts: LaunchFacts, errors: list[tuple[Process, float, 
         culprits=processes,
         site=error.site,
         kind=kind_of(error),
-        detail=error.traceback.rstrip().splitlines()[-_TRACEBACK_LINES:],
+        detail=error.traceback.rstrip().splitlines()[-commands.TRACEBACK_LINES :],
     )
 
 
@@ -213,40 +212,6 @@ def _ending(process: Process, end: Exit, wait: Wait | None) -> str:
 
 def _instead(wrong: _Wrong) -> str:
     return f" (expected: {wrong.expected})" if wrong.expected else ""
-
-
-def _last_output(process: Process) -> list[str]:
-    if process.error:
-        text = process.error.traceback
-    else:
-        text = (
-            process.output.tails()[1] if process.exit and not endings.is_clean(process, process.exit) else ""
-        )
-    return text.rstrip().splitlines()[-_TRACEBACK_LINES:]
-
-
-def _commands(facts: LaunchFacts) -> Results:
-    """A command whose ranks failed is expected to fail too, and they have been judged."""
-    unharmed = [p for p in facts.launch.processes if facts.gone_at(p) < facts.harm_s]
-    if not all(p.exit and endings.is_clean(p, p.exit) for p in set(unharmed).intersection(facts.ranks)):
-        return
-    commands = [p for p in unharmed if p.role == "launcher" and p.parent is None]
-    failed = [
-        (p, p.exit) for p in commands if p.exit and not p.exit.ended_as and (p.exit.code or p.exit.signal)
-    ]
-    for alike in grouped(failed, lambda one: exit_text(one[1])):
-        processes, (first, end) = [process for process, _ in alike], alike[0]
-        has_ranks = any(rank.launcher == first.launcher for rank in facts.ranks)
-        when = "although no rank had failed" if has_ranks else "before it had started any rank"
-        yield facts.finding(
-            "outcome",
-            f"{describe_ranks(processes)} {exit_text(end)} {when}",
-            t=end.t,
-            processes=processes,
-            culprits=processes,
-            kind=f"launcher {exit_text(end)}",
-            detail=_last_output(first),
-        )
 
 
 def _stated_extras(facts: LaunchFacts) -> Results:

@@ -25,6 +25,7 @@ class LaunchContext:
         self.spawners: list[SpawnerClient] = [tree.keeper]  # the launch cannot go on without any of them
         self.store_files: set[str] = set()  # of the FileStores that the launch has made
         self.freezes: defaultdict[int, set[object]] = defaultdict(set)  # those in effect, by pid
+        self.preempted: set[int] = set()  # pids that are killed at the end of a grace
         is_relayed = spec.settings.relays_peers or spec.settings.relays_store
         self.network = Network(tree, journal, self.table, self.folder, spec.seed) if is_relayed else None
 

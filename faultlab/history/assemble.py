@@ -326,7 +326,26 @@ class _Assembly:
 
     def _on_fault_over(self, event: events.FaultOver, t: float) -> None:
         if firings := self._in_effect[event["p"], event["index"]]:
-            firings.popleft().until = t
+            firing = firings.popleft()
+            firing.until, firing.ended_by = t, event.get("ended_by")
+
+    def _on_grace_over(self, event: events.GraceOver, t: float) -> None:
+        if firings := self._in_effect[event["p"], event["index"]]:
+            firings[0].killed = tuple(self._processes[p] for p in event["killed"])
+
+    def _on_corrupted(self, event: events.Corrupted, t: float) -> None:
+        if firings := self._in_effect[event["p"], event["index"]]:
+            firings.pop().damaged = event["what"]
+
+    def _on_handler_set(self, event: events.HandlerSet, t: float) -> None:
+        handler = model.SignalHandler(t, event["signal"], event["kind"], _site(event.get("site")))
+        self._process(event).signal_handlers.append(handler)
+
+    def _on_caught(self, event: events.Caught, t: float) -> None:
+        """The kernel's list. A handler that Python did not install is native."""
+        process = self._process(event)
+        native = [signal for signal in event["signals"] if not process.handler_of(signal)]
+        process.signal_handlers += [model.SignalHandler(t, signal, "native") for signal in native]
 
     def _on_signal(self, event: events.Signal, t: float) -> None:
         target = self._processes[event["target"]]

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from faultlab.history.output import Output
 from faultlab.history.rank_identity import last_attempts
-from faultlab.protocol.events import DumpState, EndedAs, How, Needed, Role
+from faultlab.protocol.events import DumpState, EndedAs, HandlerKind, HoldEnd, How, Needed, Role
 from faultlab.protocol.provenance import Origin
 
 Ended = Literal["completed", "aborted", "raised", "pending"]
@@ -93,6 +93,20 @@ class Store:
     world_size: int | None
 
 
+@dataclass(frozen=True)
+class SignalHandler:
+    """What a process does on a signal from `t` on. A native one is seen only at a signal fault or at exit."""
+
+    t: float
+    signal: str
+    kind: HandlerKind
+    site: Site | None = None
+
+    @property
+    def runs_code(self) -> bool:
+        return self.kind in ("python", "native")
+
+
 @dataclass(eq=False)
 class Process:
     """One process. A rank number is not an identity: restarts and replica groups reuse it."""
@@ -123,12 +137,22 @@ class Process:
     transports: set[str] = field(default_factory=set)  # that it used outside any recorded group: "RPC"
     file_failures: dict[Call, str] = field(default_factory=dict)  # see Call.failure
     closed_files: dict[Call, Closed] = field(default_factory=dict)  # see Call.closed
+    signal_handlers: list[SignalHandler] = field(default_factory=list)
     dump: Dump | None = None
     error: Error | None = None  # uncaught
     # What ended other threads, or tasks whose result nobody read, and when. By the event's number.
     thread_errors: dict[int, tuple[float, Error]] = field(default_factory=dict)
     leaving: Leaving | None = None
     exit: Exit | None = None  # None only if the history was cut off
+
+    def handler_of(self, signal: str, t: float = inf) -> SignalHandler | None:
+        """The Python or native handler that was installed at `t`."""
+        earlier = (one for one in reversed(self.signal_handlers) if one.signal == signal and one.t <= t)
+        latest = next(earlier, None)
+        return latest if latest and latest.runs_code else None
+
+    def ever_handles(self, signal: str) -> bool:
+        return any(one.signal == signal and one.runs_code for one in self.signal_handlers)
 
     def __repr__(self) -> str:
         return f"<{self.name}>"
@@ -335,6 +359,9 @@ class Firing:
     call: Call | None  # None for one that only `follows`
     until: float | None = None  # when a delay, freeze or network fault was over
     thread: int | None = None  # the one that a hang or delay holds; None if it holds the whole process
+    ended_by: HoldEnd | None = None  # of a hold: all else was blocked, or a limit came first
+    killed: tuple[Process, ...] = ()  # by a preempt at `until`, as its grace ran out
+    damaged: str | None = None  # what a corrupt changed, in words
 
     @property
     def is_aside(self) -> bool:
@@ -443,6 +470,11 @@ class Launch:
     def ranks(self) -> list[Process]:
         """Every attempt of every rank."""
         return [process for process in self.processes if process.role == "rank"]
+
+    @property
+    def commands(self) -> list[Process]:
+        """The launchers that faultlab itself started."""
+        return [p for p in self.processes if p.role == "launcher" and p.parent is None]
 
     @property
     def last_attempts(self) -> list[Process]:

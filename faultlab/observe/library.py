@@ -42,6 +42,12 @@ class Library:
     def in_flight(self) -> list[Call]:
         return []
 
+    def group_timeouts_s(self) -> list[float]:
+        return []
+
+    def tap_batches(self) -> None:
+        """Makes `batch` a point."""
+
     def threads(self, *, find_waiting: bool) -> Threads:
         return Threads()
 

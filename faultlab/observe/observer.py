@@ -49,6 +49,8 @@ class Call:
     timeout: Timeout | None = None
     faults: Sequence[FaultPlan] = ()  # due at this arrival, and not yet fired
     instead: str | None = None  # "skip" or "timeout": do that in place of the call
+    corruptions: tuple[FaultPlan, ...] = ()  # have fired before it, and are for its tap to apply
+    corrupt_output: Callable[[FaultPlan], None] | None = None  # set by the tap, for those that fire after it
     polling: int | None = None  # the watch that the program's first poll began
 
 

@@ -37,6 +37,10 @@ class Effect:
     pauses: Literal["thread", "gil", "process"] | None = None  # "gil": the thread, which holds the GIL
     indefinitely: bool = False  # the pause has no duration
     aborts: bool = False
+    preempts: bool = False  # SIGKILL follows its signal, and both reach all below the target
+    holds: bool = False  # its pause ends early, once all else is blocked
+    corrupts: bool = False
+    on_children: Effect | None = None  # what it does to the processes below, with `target: children`
     replaces_call: Literal["skip", "timeout"] | None = None
     fails_call: bool = False  # the file operation reports an error
     links: Literal["partitioned", "reset", "slow"] | None = None  # the state that it puts them in
@@ -78,6 +82,7 @@ class Action:
     label: str  # the same in a timeline, which adds the duration
     keys: tuple[Key, ...] = ()
     has_target: bool = False  # `target` may aim it at another process
+    hits_all_at_once: bool = False  # with `rank: all`, the first rank to arrive fires it for all
     counts_link_bytes: bool = False  # `bytes` lets that many through first
     points: tuple[str, ...] = ()  # the only ones where it can act
     # How a search uses it: at which moments, with which keys given the longest harmless delay in seconds,
@@ -91,8 +96,11 @@ class Action:
         """Whatever its keys."""
         return isinstance(self.effect, Effect) and self.effect.harmless
 
-    def effect_with(self, options: Options) -> Effect:
-        return self.effect if isinstance(self.effect, Effect) else self.effect(options)
+    def effect_with(self, options: Options, target: str = "self") -> Effect:
+        effect = self.effect if isinstance(self.effect, Effect) else self.effect(options)
+        if target == "children":
+            return Effect(makes_victim=effect.makes_victim, on_children=effect)
+        return effect
 
 
 def _hang(options: Options) -> Effect:
@@ -137,6 +145,11 @@ _TABLE = (
         keys=(Key("signal", "signal", "SIGTERM"),), has_target=True,
     ),
     Action(
+        "preempt", "harness", "preempt", Effect(makes_victim=True, signal="SIGTERM", preempts=True),
+        wording="{was} pre-empted", label="pre-empted (SIGTERM, {grace} of grace)",
+        keys=(Key("grace", "period", 30.0),), has_target=True, hits_all_at_once=True,
+    ),
+    Action(
         "raise", "rank", "raise_error", Effect(makes_victim=True, raises=True),
         wording="raised an injected {error}", label="raised {error}",
         keys=(Key("error", "exception", "RuntimeError"), Key("message", "text")),
@@ -159,6 +172,11 @@ _TABLE = (
         search_keys=lambda delay_s: {"duration": delay_s}, default_in=("hunt",),
     ),
     Action(
+        "hold", "rank", "hold", Effect(harmless=True, pauses="thread", holds=True),
+        wording="{was} held", label="held",
+        keys=(replace(_DURATION, default=2.0),),
+    ),
+    Action(
         "freeze", "harness", "freeze", _freeze,
         wording="{was} frozen", label="frozen",
         keys=(_DURATION,), has_target=True,
@@ -172,6 +190,12 @@ _TABLE = (
         "skip", "rank", "replace_call", Effect(replaces_call="skip"),
         wording="skipped", label="made to skip",
         points=("collective", "step", "destroy", "call:"),
+    ),
+    Action(
+        "corrupt", "rank", "corrupt", Effect(corrupts=True),
+        wording="had an element corrupted ({value})", label="corrupted ({value})",
+        keys=(Key("value", "choice", "nan", ("nan", "inf", "bitflip"), "value"),),
+        points=("collective", "step", "batch"),
     ),
     Action(
         "abort", "rank", "abort", Effect(aborts=True),

@@ -27,6 +27,8 @@ Needed = Literal["teardown", "kill"]
 How = Literal["ordinary", "forced", "injected", "teardown"]
 # "replace": the library writes a temporary file and renames it. "update": what is there stays.
 WriteMode = Literal["truncate", "append", "create", "update", "replace", "link"]
+HoldEnd = Literal["blocked", "duration", "timeout"]
+HandlerKind = Literal["python", "native", "ignored", "default"]
 DumpState = Literal["whole", "torn", "stale", "missing"]
 
 
@@ -125,6 +127,23 @@ class Handler(Event):
 class Handled(Event):
     handler: int
     error: NotRequired[str | None]
+
+
+class HandlerSet(Event):
+    signal: str
+    kind: HandlerKind
+    site: NotRequired[Line | None]
+
+
+class Caught(Event):
+    """The harness writes it too."""
+
+    signals: Sequence[str]
+
+
+class Corrupted(Event):
+    index: int
+    what: str
 
 
 class Group(Event):
@@ -267,6 +286,12 @@ class Fault(Event):
 
 class FaultOver(Event):
     index: int
+    ended_by: NotRequired[HoldEnd | None]
+
+
+class GraceOver(Event):
+    index: int
+    killed: Sequence[int]
 
 
 class Signal(Event):

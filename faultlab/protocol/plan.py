@@ -59,7 +59,11 @@ class FaultPlan:
 
     @property
     def effect(self) -> Effect:
-        return self.action.effect_with(self.options)
+        return self.action.effect_with(self.options, self.target)
+
+    @property
+    def hits_all_at_once(self) -> bool:
+        return self.ranks == "all" and self.action.hits_all_at_once
 
     @property
     def outside(self) -> bool:

@@ -10,7 +10,7 @@ from faultlab.observe import library, tap
 from faultlab.protocol.wire import Message, Wire
 from faultlab.rank import control
 from faultlab.rank.exit import leaving
-from faultlab.rank.probe import probe
+from faultlab.rank.probe import is_blocked, probe, spare_s
 from faultlab.rank.recording.recorder import Recorder
 from faultlab.rank.watcher import start_aside
 
@@ -63,7 +63,11 @@ class ControlThread:
             return None
         if order["order"] == "probe":
             return probe(self._recorder)
-        if order["order"] == "fire":
+        if order["order"] == "blocked":
+            self._recorder.ask(
+                "blocked", is_blocked=is_blocked(self._recorder), spare=spare_s(self._recorder)
+            )
+        elif order["order"] == "fire":
             start_aside(lambda: self._recorder.triggers.fire_deferred(order["fault"], order["call"]))
         elif library.current.is_loaded:
             leaving.tear_down_and_exit(self._recorder, "teardown", 1, order["grace"])

@@ -40,6 +40,26 @@ def probe(recorder: Recorder) -> dict[str, Any]:
     }
 
 
+def is_blocked(recorder: Recorder) -> bool:
+    """For a hold: whether this process waits for another, and has nothing else to do.
+
+    Daemon threads are left out, since heartbeats and progress bars would otherwise never let it be so.
+    """
+    acting, threads = recorder.triggers.acting.copy(), library.current.threads(find_waiting=True)
+    waiting = {wait.thread for wait in recorder.blocking_waits()} - {*acting, *threads.about_to_wake}
+    waiting |= {thread for thread, fault in acting.items() if fault.effect.holds or fault.effect.hangs}
+    working = {thread.native_id for thread in threading.enumerate() if not thread.daemon}
+    return bool(waiting) and working <= {*waiting, *threads.waiting_indefinitely}
+
+
+def spare_s(recorder: Recorder) -> float | None:
+    """How much longer a hold may last: it uses at most half of a group's timeout, or of an open wait's."""
+    now_s = time.monotonic()
+    waits = recorder.blocking_waits()
+    spare = [wait.start_ns / 1e9 + wait.timeout.seconds / 2 - now_s for wait in waits if wait.timeout]
+    return min([*spare, *(seconds / 2 for seconds in library.current.group_timeouts_s())], default=None)
+
+
 def _is_in_a_callback() -> bool:
     """Whether a thread that Python did not start runs the program's code, as gloo's do for `Future.then`."""
     known = {

@@ -34,6 +34,11 @@ Kind = Literal[
 ]
 
 _WHEN = {"before": "before", "during": "during", "blocked": "while blocked in", "after": "after"}
+_HOLD_ENDED_BY = {
+    "blocked": "went on, as every other rank was blocked or gone",
+    "duration": "went on, as the hold's duration ran out",
+    "timeout": "went on, to stay clear of a timeout",
+}
 _ENDED_AS = {
     "stopped": "ended by faultlab, as a fault had stopped it",
     "stuck": "ended by faultlab",
@@ -162,11 +167,20 @@ def _firing(fault: Fault, firing: Firing) -> Iterator[Moment]:
             f" of {describe_ranks([firing.process])}" if firing.call and target is not firing.process else ""
         )
         yield Moment(firing.t, "fault", target, f"{text}{where} (injected)", site, firing.call, firing.index)
+    for process in firing.killed:
+        text = f"got SIGKILL, as the grace of {limit(fault.grace)} ran out"
+        yield Moment(firing.until or firing.t, "signal", process, text)
+    if firing.ended_by:
+        yield Moment(firing.until or firing.t, "signal", firing.process, _HOLD_ENDED_BY[firing.ended_by])
+    if firing.damaged:
+        yield Moment(firing.t, "signal", firing.process, f"corrupted {firing.damaged}")
 
 
 def action(fault: Fault) -> str:
     text = with_keys(fault.action.label, fault)
-    return text if fault.duration is None else f"{text} for {limit(fault.duration)}"
+    if fault.effect.on_children:
+        text = f"child processes {text}"
+    return text if fault.duration is None or fault.effect.holds else f"{text} for {limit(fault.duration)}"
 
 
 def _point(fault: Fault, firing: Firing) -> str:

@@ -15,7 +15,7 @@ TABLE = (
     Check("abort", ("abort_within",)),
     Check("unblock", ("unblocked_within",), on_request=True),
     Check("hang"),
-    Check("outcome"),
+    Check("outcome", ("command_exit",)),
     Check("cleanup", ("cleanup",)),
     Check("leak", ("store_removed",)),
     Check("dump", on_request=True),

@@ -68,6 +68,7 @@ class Expect(Model):
     """What the checks ask of a run."""
 
     ranks: dict[fields.RankKey, RankExpect] = Field(default_factory=dict)
+    command_exit: fields.ExitStatuses | None = None
     unblocked_within: fields.Duration | None = None
     abort_within: fields.Duration = 1.0
     cleanup: Annotated[words.Cleanup, one_of("cleanup rule", words.Cleanup)] = "forced"

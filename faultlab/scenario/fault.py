@@ -83,7 +83,7 @@ class Fault(_WithOwnKeys):
 
     @property
     def effect(self) -> Effect:
-        return self.action.effect_with(self.__dict__)
+        return self.action.effect_with(self.__dict__, self.target)
 
     @property
     def makes_victim(self) -> bool:

@@ -50,6 +50,7 @@ class FaultKeys(_Action, total=False):
     message: str | None
     errno: str
     gil: bool
+    value: Literal["nan", "inf", "bitflip"]
     via: Literal["torch", "faultlab"] | None
     scope: Literal["group", "work"]
     peers: int | Literal["store"] | Sequence[int | Literal["store"]] | None
@@ -73,6 +74,7 @@ class RankExpectKeys(TypedDict, total=False):
 
 class ExpectKeys(TypedDict, total=False):
     ranks: Mapping[Any, RankExpect | Keys]
+    command_exit: int | str | Sequence[int | str] | None
     unblocked_within: Duration | None
     abort_within: Duration
     cleanup: words.Cleanup

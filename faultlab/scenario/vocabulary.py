@@ -19,7 +19,7 @@ Clock = Literal["real", "virtual"]
 Cleanup = Literal["forced", "always"]
 Caller = Literal["ranks", "launchers"]
 
-TARGETS = ("self", "tree", "launcher", "store")
+TARGETS = ("self", "tree", "children", "launcher", "store")
 ROLES = ("all", "victims", "survivors")
 
 POINTS = tuple(name for name, point in points.POINTS.items() if not point.argument)

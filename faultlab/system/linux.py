@@ -92,10 +92,19 @@ def signal_descendant(pid: int, ancestor: int, number: int) -> None:
     os.close(fd)
 
 
+def _caught_mask(pid: int | str) -> int:
+    return int(read(f"/proc/{pid}/status").partition(b"\nSigCgt:")[2].partition(b"\n")[0] or b"0", 16)
+
+
 def is_caught(number: int, pid: int | str = "self") -> bool:
     """Whether a process has a handler for a signal."""
-    mask = read(f"/proc/{pid}/status").partition(b"\nSigCgt:")[2].partition(b"\n")[0]
-    return bool(int(mask or b"0", 16) >> (number - 1) & 1)
+    return bool(_caught_mask(pid) >> (number - 1) & 1)
+
+
+def caught_signals(pid: int) -> list[str]:
+    """Of the signals with which a scheduler ends or warns a job, those that a process has a handler for."""
+    mask, warnings = _caught_mask(pid), (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+    return [number.name for number in warnings if mask >> (number - 1) & 1]
 
 
 def signal_name(number: int) -> str:

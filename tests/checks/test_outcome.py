@@ -192,6 +192,14 @@ def test_without_harmful_faults_the_command_exits_0_too():
     assert only(judged(story, command="x"), "outcome").message.startswith("launcher 0 exited 2")
 
 
+def test_command_exit_replaces_that_default():
+    story, launcher = under_torchrun()
+    story.exit(launcher, 2)
+    assert passes(judged(story, command="x", command_exit="nonzero"))
+    finding = only(judged(story, command="x", command_exit=[0, 75]), "outcome")
+    assert finding.message == "launcher 0 exited 2; expected exit 0 or 75"
+
+
 def timed_out_on_a_delay(starved_s):
     story = Story()
     late = story.fault(0, 1, at="all_reduce")

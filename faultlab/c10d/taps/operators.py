@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch._C import _distributed_c10d as native
 
-from faultlab.c10d.taps import groups, stand_ins, tensors, waits
+from faultlab.c10d.taps import corruption, groups, stand_ins, tensors, waits
 from faultlab.observe import tap
 from faultlab.observe.observer import Call, Detail, Observer
 
@@ -44,6 +44,8 @@ _PLAIN_ARGUMENTS = {
     "input_split_sizes": "splits",
     "output_split_sizes": "out_splits",
 }
+# DDP copies their output in C++ as soon as it has waited, so `corrupt` must get there first.
+_BUCKETED = ("all_reduce", "broadcast")
 _REDUCE_NAMES = {kind.value: name for name, kind in native.ReduceOp.RedOpType.__members__.items()}
 _ONWARDS = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 _META = torch._C.DispatchKey.Meta
@@ -146,6 +148,8 @@ class Operator:
             args = _with_capped_timeout(observer, call, args, self._timeout)
         if call.instead:
             return self._leave_out(observer, call, args)
+        if call.corruptions or call.faults:
+            self._corrupt(observer, call, args)
         if not self._returns:  # monitored_barrier blocks in the operator itself
             return observer.perform(call, functools.partial(self._redispatch, keys, *args))
         try:
@@ -153,12 +157,37 @@ class Operator:
         except Exception as error:
             observer.wait(call, call.timeout).end("raised", error)  # as a send to a closed peer does
             raise
+        if (
+            call.corrupt_output
+            and self._point in _BUCKETED
+            and (not method_args or thread.hooked is not None)
+        ):
+            waits.wait_now(observer, call, result[1] if self._returns == 2 else result)
         thread.issued = call
         if not method_args:
             tensors.note(call, _tensors(args[0]))
         if not method_args or (self._async is not None and args[self._async]):
             waits.follow(observer, call, result[1] if self._returns == 2 else result)
         return result
+
+    def _corrupt(self, observer: Observer, call: Call, args: tuple[Any, ...]) -> None:
+        inputs, outputs = self._data(args)
+        for fault in call.corruptions:
+            corruption.in_place(observer, fault, f"the input of {self._point}", inputs)
+        if any(fault.effect.corrupts for fault in call.faults):
+            what = f"the output of {self._point}"
+            call.corrupt_output = lambda fault: corruption.in_place(observer, fault, what, outputs)
+
+    def _data(self, args: tuple[Any, ...]) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+        """The tensors that this rank sends, and those that it receives."""
+        inputs, outputs = ([] if at is None else _tensors(args[at]) for at in (self._inputs, self._outputs))
+        if self._outputs is not None:
+            return inputs, outputs
+        root = next((args[at] for name, at in self._plain if name == "root"), None)
+        is_root = root == _unbox_group(args[self._group]).rank()
+        sends = self._point != "recv" and (is_root or self._point != "broadcast")
+        receives = self._point != "send" and (is_root or self._point != "reduce")
+        return inputs if sends else [], inputs if receives else []
 
     def _key(self, args: tuple[Any, ...], method_args: tuple[Any, ...]) -> tuple[Hashable, ...]:
         """All that `_detail` needs, as cheaply as it can be had."""

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from faultlab.c10d.taps import corruption
 from faultlab.observe import tap
-from faultlab.observe.observer import Observer
+from faultlab.observe.observer import Call, Observer
 from faultlab.protocol import events
 from faultlab.protocol.events import UNREADABLE
 
@@ -88,6 +89,8 @@ def _step(observer: Observer, original: Callable[..., Any], /, *args: Any, **kwa
         return original(*args, **kwargs)
     if call.instead == "skip":
         return None
+    if call.corruptions:
+        args, kwargs = _corrupt_gradients(observer, call, args, kwargs)
 
     def step() -> Any:
         _local.stepping = True
@@ -145,3 +148,26 @@ def _remember(optimizer: int, hashed: _Hashed) -> None:
         if its.parameters <= hashed.parameters or (its.shapes == hashed.shapes and its.tick < made):
             del _latest[other]
     _latest[optimizer] = hashed
+
+
+def _corrupt_gradients(
+    observer: Observer, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Returns the step's arguments. With a closure, as under Lightning, the gradients come from that."""
+    closure = tap.argument(args, kwargs, 1, "closure")
+
+    def corrupt() -> None:
+        gradients = [parameter.grad for parameter in _parameters(args[0]) if parameter.grad is not None]
+        faults, call.corruptions = call.corruptions, ()
+        for fault in faults:
+            corruption.in_place(observer, fault, "a gradient", gradients)
+
+    def corrupting_closure() -> Any:
+        loss = closure()
+        corrupt()
+        return loss
+
+    if callable(closure):
+        return tap.with_argument(args, kwargs, 1, "closure", corrupting_closure)
+    corrupt()
+    return args, kwargs

@@ -7,6 +7,7 @@ wrapped, and the futures are checked when it returns.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import threading
@@ -61,6 +62,7 @@ flights: dict[Call, _InFlight] = {}
 # By Work. A WeakKeyDictionary would run three Python functions for each operation.
 _calls: dict[weakref.ref[object], Call] = {}
 _forget = _calls.pop
+_wait = native.Work.wait  # without the tap
 _is_done = torch._C.Future.done  # without the tap, which would take this for the program's polling
 
 
@@ -154,6 +156,13 @@ def on_one(observer: Observer, call: Call, block: Callable[[], Any], timeout: Ti
         raise
     begun.end("aborted" if result is False else "completed")
     return result
+
+
+def wait_now(observer: Observer, call: Call, boxed_work: Any) -> None:
+    """Waits ahead of the program, whose own wait then gets any error."""
+    if boxed_work is not None:
+        with contextlib.suppress(RuntimeError):
+            on_one(observer, call, functools.partial(_wait, native.Work.unbox(boxed_work)))
 
 
 def on_any(observer: Observer, original: Callable[..., Any], *args: Any, sure: Sequence[Call] = ()) -> Any:

@@ -32,6 +32,8 @@ class Activity(NamedTuple):
 def fault_activity(facts: LaunchFacts, firing: Firing, process: Process) -> Activity:
     fault, call = facts.fault(firing), firing.call
     what, replaces = with_keys(fault.action.wording, fault), fault.effect.replaces_call
+    if fault.effect.on_children:
+        what = f"had child processes that {what.replace('{was}', 'were')}"
     if replaces == "skip":
         return Activity(f"{what} {call_at(call) if call else 'an operation'}")
     if call is None or call.process is not process:

@@ -14,6 +14,7 @@ from faultlab.scenario.placeholders import PATTERN
 
 _LAUNCHER_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGKILL")
 _SIGNAL_ERRORS = ("KeyboardInterrupt", "SignalException")
+_CHECKS_OF_DATA = frozenset({"builtins.AssertionError", "builtins.FloatingPointError"})
 _PROGRAMMING_ERRORS = frozenset(
     f"builtins.{kind.__name__}"
     for kind in (
@@ -37,7 +38,7 @@ def unmet(facts: LaunchFacts, asked: RankExpect, process: Process, end: Exit) ->
     """What `expect.ranks` asked of the ending, in words, if it was otherwise."""
     error = process.error
     known = end.code is not None or end.signal
-    if asked.exit and known and not any(_is_status(status, end) for status in asked.exit):
+    if asked.exit and known and not has_status(asked.exit, end):
         return f"exit {listed([str(status) for status in asked.exit], 'or')}"
     if asked.raises and not (error and any(_is_instance(error, name) for name in asked.raises)):
         return f"an uncaught {listed(asked.raises, 'or')}"
@@ -46,6 +47,10 @@ def unmet(facts: LaunchFacts, asked: RankExpect, process: Process, end: Exit) ->
     if not asked.exit and end.signal and not _signal_explained(facts, process, end.signal):
         return "the exception alone"
     return None
+
+
+def has_status(statuses: tuple[int | str, ...], end: Exit) -> bool:
+    return any(_is_status(status, end) for status in statuses)
 
 
 def _is_status(status: int | str, end: Exit) -> bool:
@@ -88,8 +93,19 @@ def is_programming_error(error: Error) -> bool:
 def _error_explained(facts: LaunchFacts, process: Process, error: Error) -> bool:
     if any(link.origin or _carries_only_faults(facts, link) for link in chain(error)):
         return True
+    if _reports_damage(facts, process, error):
+        return True
     signalled = process.launcher is not None or bool(_dictated(facts, process) - {"SIGKILL"})
     return signalled and any(link.type in _SIGNAL_ERRORS for link in chain(error))
+
+
+def _reports_damage(facts: LaunchFacts, process: Process, error: Error) -> bool:
+    """Bad data and a lost child raise no error themselves, so the program or a library has to."""
+    left = process.leaving.t if process.leaving else facts.gone_at(process)
+    if any(facts.fault(firing).effect.corrupts and firing.t <= left for firing in facts.launch.firings):
+        return not is_programming_error(error) or not _CHECKS_OF_DATA.isdisjoint(error.bases)
+    lost_child = any(facts.fault(firing).effect.on_children for firing in facts.hits(process, left))
+    return lost_child and not is_programming_error(error)
 
 
 def _carries_only_faults(facts: LaunchFacts, error: Error) -> bool:
@@ -113,7 +129,13 @@ def _is_of_a_failed_wait(facts: LaunchFacts, error: Error) -> bool:
 
 
 def _dictated(facts: LaunchFacts, process: Process) -> set[str]:
-    return {name for firing in facts.hits(process) if (name := facts.fault(firing).effect.signal)}
+    sent = {name for firing in facts.hits(process) if (name := facts.fault(firing).effect.signal)}
+    return sent | {"SIGKILL"} if outlasted_grace(facts, process) else sent
+
+
+def outlasted_grace(facts: LaunchFacts, process: Process) -> bool:
+    """Whether a `preempt` had to kill it."""
+    return any(process in firing.killed for firing in facts.launch.firings)
 
 
 def _signal_explained(facts: LaunchFacts, process: Process, signal: str) -> bool:

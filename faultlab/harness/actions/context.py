@@ -6,10 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from faultlab.harness.context import LaunchContext
+from faultlab.harness.control.targets import unrecorded_below
 from faultlab.harness.processes.child import Child
 from faultlab.protocol import events
 from faultlab.protocol.plan import FaultPlan
-from faultlab.system import linux
+from faultlab.system import cloning, linux
+
+Cancel = Callable[[], object]
 
 
 @dataclass(frozen=True)
@@ -20,16 +23,21 @@ class ActionContext:
     fault: FaultPlan
     child: Child  # where it was triggered
     targets: list[Child]
-    later: Callable[[float, Child, Callable[[], object]], None]  # delay, about whom, callback
+    later: Callable[[float, Child, Callable[[], object]], Cancel]  # delay, about whom, callback
     # For a fault with `link_bytes`: records it and arms its followers. False if the launch is over.
     take_effect: Callable[[], bool]
 
     def pids(self) -> list[int]:
-        """The live targets, and for a tree or a service the unrecorded processes below them."""
+        """The processes to signal. A tree, a service and a pre-empted process include those below them."""
+        if self.fault.effect.on_children:
+            return unrecorded_below(self.context, self.targets[0])
+        live = [target.pid for target in self.targets if target.live]
+        if self.fault.effect.preempts:
+            below = [pid for top in live for pid in linux.descendants(top) if not cloning.is_helper(pid)]
+            return list(dict.fromkeys(live + below))
         whole_tree = self.fault.target == "tree" or self.targets[0].role == "service"
         below = linux.descendants(self.targets[0].pid) if whole_tree and self.targets[0].live else []
-        strays = [pid for pid in below if not self.context.table.with_pid(pid)]
-        return [target.pid for target in self.targets if target.live] + strays
+        return live + [pid for pid in below if not self.context.table.with_pid(pid)]
 
     def send(self, number: int, pids: list[int]) -> None:
         for pid in pids:

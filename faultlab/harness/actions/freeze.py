@@ -12,7 +12,7 @@ def act(action: ActionContext) -> None:
     for pid in pids:
         action.context.freezes[pid].add(freeze)
     action.send(signal.SIGSTOP, pids)
-    for target in action.targets:
+    for target in [target for target in action.targets if target.pid in pids]:
         target.frozen = True
         target.stopped |= duration_s is None and not may_go_on
     if duration_s is not None:

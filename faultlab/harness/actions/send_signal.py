@@ -7,7 +7,8 @@ from faultlab.harness.actions.context import ActionContext
 
 
 def act(action: ActionContext) -> None:
-    number = signal.Signals[action.fault.effect.signal or ""]
+    effect = action.fault.effect.on_children or action.fault.effect
+    number = signal.Signals[effect.signal or ""]
     if number == signal.SIGSTOP:
         freeze.act(action)
     elif number == signal.SIGCONT:

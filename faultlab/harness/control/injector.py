@@ -11,7 +11,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from faultlab.harness.actions import ACTIONS, ActionContext
+from faultlab.harness.actions.context import Cancel
 from faultlab.harness.context import LaunchContext
+from faultlab.harness.control.holds import Holds
 from faultlab.harness.control.server import ControlServer
 from faultlab.harness.control.targets import targets_of
 from faultlab.harness.processes.child import Child
@@ -20,6 +22,7 @@ from faultlab.protocol import events
 from faultlab.protocol.plan import ARMED_FILE, FaultPlan
 from faultlab.protocol.points import path_of
 from faultlab.protocol.wire import Message
+from faultlab.system import linux
 
 
 class Injector:
@@ -30,6 +33,7 @@ class Injector:
         self._armed: set[int] = set()
         self._pending: dict[object, tuple[float, Child]] = {}
         self._over = False
+        self._holds = Holds(context, server)
 
     def faults_for(self, child: Child) -> list[FaultPlan]:
         """The faults that a process, just started or just seen to be a rank, is to look out for."""
@@ -66,17 +70,17 @@ class Injector:
     def on_defer(self, request: Message) -> None:
         self._defer(self._faults[request["fault"]], self._context.table.all[request["p"]], request["call"])
 
-    def later(self, delay_s: float, about: Child, callback: Callable[[], object]) -> None:
+    def later(self, delay_s: float, about: Child, callback: Callable[[], object]) -> Cancel:
         """A timer that could change the launch, so that no hang is declared while it runs."""
         token = object()
         self._pending[token] = self._context.loop.clock.now() + delay_s, about
 
         def run_out() -> None:
-            del self._pending[token]
-            if not self._over:
+            if self._pending.pop(token, None) and not self._over:
                 callback()
 
         self._context.loop.after(delay_s, run_out)
+        return lambda: self._pending.pop(token, None)
 
     def _defer(self, fault: FaultPlan, child: Child, call: int | None) -> None:
         if fault.outside:
@@ -89,10 +93,17 @@ class Injector:
     def _fire(self, fault: FaultPlan, child: Child, call: int | None, thread: int | None = None) -> bool:
         if self._over or not self._can_fire_again(fault, child):
             return False
-        targets = targets_of(self._context, fault, child)
+        ranks = [child]
+        if fault.hits_all_at_once:  # the others may be blocked, and never reach the point
+            ranks = [
+                rank
+                for rank in self._context.table.live("rank")
+                if _applies(fault, rank) and self._can_fire_again(fault, rank)
+            ]
+        targets = list(dict.fromkeys(one for rank in ranks for one in targets_of(self._context, fault, rank)))
         if not targets:
             return False
-        self._fired[fault.index, child] += 1
+        self._fired.update((fault.index, rank) for rank in ranks)
         take_effect = functools.partial(self._take_effect, fault, child, targets, call=call, thread=thread)
         if fault.link_bytes is None:
             take_effect()
@@ -105,6 +116,9 @@ class Injector:
     ) -> bool:
         if self._over:
             return False
+        for target in targets if fault.effect.signal else ():
+            if caught := linux.caught_signals(target.pid):
+                self._context.journal.emit(events.Caught, p=target.id, signals=caught)
         self.latest_s = self._context.loop.clock.now()
         self._context.loop.clock.note_event()
         for deadline_s in self._context.spec.deadlines_s:  # so that no jump of the clock decides one

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
@@ -15,6 +16,7 @@ from faultlab.protocol.plan import CONTROL_SOCKET
 from faultlab.protocol.wire import Message, Wire
 
 Handler = Callable[[Message], Message | None]
+Reply = Callable[[Message], None]
 
 
 class ControlServer:
@@ -22,6 +24,7 @@ class ControlServer:
 
     def __init__(self, context: LaunchContext) -> None:
         self.handlers: dict[str, Handler] = {}
+        self.delayed_handlers: dict[str, Callable[[Message, Reply], None]] = {}  # reply when they choose
         self.answers: dict[Child, Message] = {}  # to the latest probe
         self._context, self._loop = context, context.loop
         self._listener = wire.listen(os.path.join(context.folder, CONTROL_SOCKET))
@@ -54,6 +57,9 @@ class ControlServer:
                 if connection:
                     self._answer(connection, {})
 
+    def waits_to_begin(self, child: Child) -> bool:
+        return self._ready.get(child) is not None
+
     def close(self) -> None:
         for connection in list(self._connections):
             self._drop(connection)
@@ -76,6 +82,8 @@ class ControlServer:
                 self._on_control_thread(self._context.table.all[request["p"]], request, connection)
             elif request["ask"] == "ready":
                 self._ready[self._context.table.all[request["p"]]] = connection
+            elif handler := self.delayed_handlers.get(request["ask"]):
+                handler(request, functools.partial(self._answer, connection))
             else:
                 self._answer(connection, self.handlers[request["ask"]](request) or {})
 

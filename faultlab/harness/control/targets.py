@@ -5,13 +5,15 @@ from __future__ import annotations
 from faultlab.harness.context import LaunchContext
 from faultlab.harness.processes.child import Child
 from faultlab.protocol.plan import FaultPlan
-from faultlab.system import linux
+from faultlab.system import cloning, linux
 
 
 def targets_of(context: LaunchContext, fault: FaultPlan, child: Child) -> list[Child]:
     """The live, recorded processes that it hits. With none, the fault does not fire."""
     if fault.target == "self":
         found = [child]
+    elif fault.target == "children":
+        found = [child] if unrecorded_below(context, child) else []
     elif fault.target == "tree":
         below = map(context.table.with_pid, linux.descendants(child.pid)) if child.live else ()
         found = [child, *filter(None, below)]
@@ -21,7 +23,20 @@ def targets_of(context: LaunchContext, fault: FaultPlan, child: Child) -> list[C
         found = store_host(context, child)
     else:
         found = [service for service in context.table.all if service.service == fault.target]
+    if fault.effect.preempts:
+        pids = [pid for top in found if top.live for pid in linux.descendants(top.pid)]
+        found = list(dict.fromkeys([*found, *filter(None, map(context.table.with_pid, pids))]))
     return [target for target in found if target.live and linux.is_running(target.pid)]
+
+
+def unrecorded_below(context: LaunchContext, child: Child) -> list[int]:
+    """The program's own running processes below a rank, such as DataLoader workers."""
+    below = linux.descendants(child.pid) if child.live else []
+    return [
+        pid
+        for pid in below
+        if linux.is_running(pid) and not cloning.is_helper(pid) and not context.table.with_pid(pid)
+    ]
 
 
 def store_host(context: LaunchContext, child: Child) -> list[Child]:

@@ -10,6 +10,7 @@ from faultlab.protocol import events
 from faultlab.system import linux
 
 TICK_S = 0.15
+GLOO_LOOP = b"gloo_tcp_loop"
 _THREAD_S = 0.003  # between ticks, for each thread, so that looking takes only a few percent of a core
 _LONGEST_TICK_S = 0.6
 _IDLE_SHARE = 0.05  # of a core, for each process: gloo's loop wakes a hundred times a second
@@ -56,7 +57,7 @@ class ActivityMonitor:
         if ran_s < span_s / 2:
             self._note_starved(now_s, max(queued_s, span_s - self.interval_s))
         working = ran_s > _IDLE_SHARE * span_s * len(self.threads) or any(
-            now.runnable and now.name != b"gloo_tcp_loop" for now, _ in pairs
+            now.runnable and now.name != GLOO_LOOP for now, _ in pairs
         )
         self.quiet_ticks = 0 if had_events or working or queued_s > span_s / 2 else self.quiet_ticks + 1
         self.interval_s = min(max(TICK_S, len(pairs) * _THREAD_S), _LONGEST_TICK_S)

@@ -52,7 +52,9 @@ class LeakWatch:
         now_s = self._context.loop.clock.now()
         for pid, owner in self._orphans():
             ended_s = (owner or self._last_to_end()).ended or now_s
-            if pid not in self._reported and now_s >= ended_s + (self._grace_s or 0):
+            if pid in self._reported or pid in self._context.preempted:
+                continue
+            if now_s >= ended_s + (self._grace_s or 0):
                 self._report(pid, owner)
 
     def _last_to_end(self) -> Child:

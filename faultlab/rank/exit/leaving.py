@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from typing import TYPE_CHECKING, NoReturn
 
@@ -9,6 +10,7 @@ from faultlab.observe import library, sites, tap
 from faultlab.protocol import events
 from faultlab.rank.recording import code_coverage
 from faultlab.rank.startup import imports
+from faultlab.system import linux
 
 if TYPE_CHECKING:
     from faultlab.rank.recording.recorder import Recorder
@@ -22,6 +24,8 @@ def leave(recorder: Recorder, how: events.How, via: str | None = None) -> None:
     alive = library.current.census(name_holders=how == "forced" or recorder.settings.judges_every_exit)
     site = sites.site_of(sites.caller(sys._getframe()))
     recorder.emit(events.Leaving, how=how, via=via, site=site, **alive)
+    if caught := linux.caught_signals(os.getpid()):
+        recorder.emit(events.Caught, signals=caught)
     for module, seconds in imports.slow().items():
         recorder.emit(events.SlowImport, module=module, seconds=round(seconds, 2))
     code_coverage.save()

@@ -1,4 +1,4 @@
-"""Records when Python signal handlers run.
+"""Records which Python signal handlers are installed, and when they run.
 
 One that a wait has held up runs before the wait's end can be recorded, and one that raises can keep it from
 being recorded at all. Either way the main thread is no longer blocked.
@@ -10,14 +10,16 @@ import _signal  # type: ignore[import-not-found]
 import contextlib
 import functools
 import signal
+import sys
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
-from faultlab.observe import tap
+from faultlab.observe import sites, tap
 from faultlab.protocol import events
+from faultlab.protocol.plan import INTERRUPT_SIGNAL
 from faultlab.rank.recording.recorder import Recorder
 from faultlab.system import linux
 
@@ -41,9 +43,21 @@ def _wrapping_handlers(original: Callable[..., Any]) -> Callable[..., Any]:
         except BaseException as error:
             tap.hide_frames(error)
             raise
+        if handlers:
+            _note_installed(number, handlers[0])
         return earlier.real if type(earlier) is _Handler else earlier
 
     return tapped
+
+
+def _note_installed(number: int, handler: object) -> None:
+    if not tap.observer or number == INTERRUPT_SIGNAL:
+        return
+    kind: events.HandlerKind = "ignored" if handler == signal.SIG_IGN else "default"
+    if callable(handler) and handler is not signal.default_int_handler:
+        kind = "python"
+    site = sites.site_of(sites.caller(sys._getframe()))
+    tap.observer.emit(events.HandlerSet, signal=linux.signal_name(number), kind=kind, site=site)
 
 
 @dataclass(eq=False, slots=True)

@@ -13,6 +13,13 @@ from faultlab.scenario.problems import Flaw
 if TYPE_CHECKING:
     from faultlab.scenario.fault import Fault
 
+# Where `corrupt` finds data at only some moments.
+_MOMENTS_WITH_DATA = {
+    **dict.fromkeys(("step", "batch", "send"), ("before",)),
+    **dict.fromkeys(("barrier", "monitored_barrier"), ()),
+    "recv": ("after",),
+}
+
 
 def flaws(fault: Fault) -> Iterator[Flaw]:
     return apply(
@@ -25,7 +32,9 @@ def flaws(fault: Fault) -> Iterator[Flaw]:
         _when,
         _points,
         _replaces,
+        _corrupts,
         _target,
+        _children,
         _scope,
     )
 
@@ -114,6 +123,28 @@ def _replaces(fault: Fault) -> Iterator[Flaw]:
         yield Flaw(("when",), f"{fault.do} takes the operation's place, so it fires only before; remove it")
     if fault.later:
         yield Flaw(("later",), f"{fault.do} takes the operation's place, so it cannot fire later; remove it")
+
+
+def _corrupts(fault: Fault) -> Iterator[Flaw]:
+    if not fault.effect.corrupts:
+        return
+    moments = _MOMENTS_WITH_DATA.get(fault.at or "", ("before", "after"))
+    if not moments:
+        yield Flaw(("at",), f"{fault.at} has no data to corrupt; choose another point")
+    elif fault.when not in moments:
+        remedy = f"use `when: {'` or `when: '.join(moments)}`"
+        yield Flaw(("when",), f"{fault.at} has no data to corrupt at `when: {fault.when}`; {remedy}")
+    if fault.later:
+        yield Flaw(("later",), f"{fault.do} changes the call's own data, so it cannot fire later; remove it")
+
+
+def _children(fault: Fault) -> Iterator[Flaw]:
+    if not (effect := fault.effect.on_children):
+        return
+    if effect.preempts:
+        yield Flaw(("target",), f"{fault.do} reaches a rank's children too; remove it, or use signal")
+    elif fault.rank is None:
+        yield Flaw(("target",), "children means those of a rank; add `rank`, or use `target: tree`")
 
 
 def _target(fault: Fault) -> Iterator[Flaw]:

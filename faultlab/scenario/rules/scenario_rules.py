@@ -83,7 +83,9 @@ def _unfilled(launch: Scenario) -> Iterator[Flaw]:
 
 def _services(launch: Scenario) -> Iterator[Flaw]:
     for name in launch.services:
-        if name.lower() in TARGETS:
+        # Older scenarios may have a service named `children`, which is unclear only as a target.
+        is_unambiguous = name.lower() == "children" and all(f.target != "children" for f in launch.faults)
+        if name.lower() in TARGETS and not is_unambiguous:
             yield Flaw(("services", name), f"{name!r} is a built-in target; rename the service", in_key=True)
 
 
@@ -163,7 +165,10 @@ def _cycle(start: str | None, leaders: dict[str, str | None]) -> str | None:
 
 
 def _expect(launch: Scenario) -> Iterator[Flaw]:
-    return under(("expect",), launch.expect._flaws())
+    yield from under(("expect",), launch.expect._flaws())
+    if launch.expect.command_exit and launch.run:
+        message = "applies only to a `command`; for the ranks of a `run`, write `ranks: {all: {exit: ...}}`"
+        yield Flaw(("expect", "command_exit"), message, in_key=True)
 
 
 def _expected_ranks(launch: Scenario) -> Iterator[Flaw]:

@@ -128,7 +128,8 @@ def _died_of(fault: Fault, process: Process) -> bool:
     errors = chain(process.error)
     if fault.effect.signal and not fault.effect.is_final:
         interrupted = fault.signal == "SIGINT" and any(error.type == "KeyboardInterrupt" for error in errors)
-        return interrupted or bool(process.exit and process.exit.signal == fault.signal)
+        fatal = (fault.effect.signal, "SIGKILL") if fault.effect.preempts else (fault.effect.signal,)
+        return interrupted or bool(process.exit and process.exit.signal in fatal)
     if fault.effect.raises:
         return any(error.origin == "injected" for error in errors)
     return fault.effect.is_final or any(error.origin for error in errors)

@@ -1,0 +1,152 @@
+"""What `do: corrupt` does to tensors. It takes the first element of the first that can hold the value."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from collections import UserDict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from faultlab.observe.observer import Observer
+from faultlab.protocol import events
+from faultlab.protocol.plan import FaultPlan
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size in bytes
+_DEEPEST = 8  # of a batch's nesting, which can be circular
+
+Path = tuple[Any, ...]
+
+
+def in_place(observer: Observer, fault: FaultPlan, what: str, tensors: Iterable[torch.Tensor]) -> None:
+    """`what` names the tensors, as in "the input of all_reduce"."""
+    candidates = list(tensors)
+    chosen = next((tensor for tensor in candidates if _can_hold(fault, tensor)), None)
+    if chosen is None:
+        _note_failure(observer, fault, what, _why_none(fault, candidates))
+    else:
+        _damage(observer, fault, what, chosen)
+
+
+def of_batch(observer: Observer, fault: FaultPlan, batch: Any) -> Any:
+    """A changed copy. A batch can share its tensors and containers with the data set."""
+    leaves = list(_leaves(batch, ()))
+    chosen = next(((path, tensor) for path, tensor in leaves if _can_hold(fault, tensor)), None)
+    if chosen is None:
+        _note_failure(observer, fault, "the batch", _why_none(fault, [tensor for _, tensor in leaves]))
+        return batch
+    path, tensor = chosen
+    try:
+        damaged = tensor.clone()
+        changed = _replaced(batch, path, damaged)
+    except Exception as error:  # the program's own containers may raise anything
+        _note_failure(observer, fault, "the batch", f"it could not be copied: {error}")
+        return batch
+    _damage(observer, fault, "batch" + "".join(f"[{key!r}]" for key in path), damaged)
+    return changed
+
+
+def _damage(observer: Observer, fault: FaultPlan, what: str, tensor: torch.Tensor) -> None:
+    try:
+        with torch.inference_mode(tensor.is_inference()):
+            values = _values(tensor)
+            element = values[(0,) * values.dim()]
+            before = element.item()
+            _change(element, fault.options["value"])
+            after = element.item()
+    except Exception as error:  # a tensor subclass may raise anything, and the program must not see it
+        _note_failure(observer, fault, what, str(error))
+        return
+    text = f"{what}, {_dtype(tensor)}{list(tensor.shape)}: {before:.6g} became {after:.6g}"
+    observer.emit(events.Corrupted, index=fault.index, what=text)
+
+
+def _values(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's own elements, as real numbers. Autograd does not notice a change to them."""
+    local = getattr(tensor, "_local_tensor", tensor).data
+    values = local._values() if local.is_sparse else local
+    return torch.view_as_real(values) if values.is_complex() else values
+
+
+def _can_hold(fault: FaultPlan, tensor: torch.Tensor) -> bool:
+    local = getattr(tensor, "_local_tensor", tensor)
+    is_float = tensor.is_floating_point() or tensor.is_complex()
+    return local.numel() > 0 and (is_float or fault.options["value"] == "bitflip")
+
+
+def _change(element: torch.Tensor, value: str) -> None:
+    if value != "bitflip":
+        element.fill_(float(value))
+        return
+    bits = element.view(_INTEGERS[element.element_size()])
+    if not element.is_floating_point():
+        bits ^= 1
+        return
+    # The highest bit below the sign that leaves a finite number, since `nan` and `inf` cover the others.
+    for bit in range(8 * element.element_size() - 2, -1, -1):
+        bits ^= 1 << bit
+        if element.double().isfinite():
+            return
+        bits ^= 1 << bit
+    bits ^= 1
+
+
+def _why_none(fault: FaultPlan, tensors: list[torch.Tensor]) -> str:
+    dtypes = sorted({_dtype(t) for t in tensors if getattr(t, "_local_tensor", t).numel()})
+    if not dtypes:
+        return "there is no element there on this rank; choose another rank, point or `when`"
+    return f"{' and '.join(dtypes)} cannot hold {fault.options['value']}; use `value: bitflip`"
+
+
+def _dtype(tensor: torch.Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def _note_failure(observer: Observer, fault: FaultPlan, what: str, why: str) -> None:
+    observer.emit(events.Blind, reason=f"`do: {fault.do}` could not change {what}: {why}")
+
+
+def _items(container: Any) -> Iterable[tuple[Any, Any]]:
+    if isinstance(container, Mapping):
+        return container.items()
+    if isinstance(container, list | tuple):
+        return enumerate(container)
+    slots = itertools.chain(*(vars(kind).get("__slots__", ()) for kind in type(container).__mro__))
+    names = () if callable(container) else (*getattr(container, "__dict__", ()), *slots)
+    return [(name, getattr(container, name, None)) for name in names]
+
+
+def _is_array(value: object) -> bool:
+    """A NumPy array of numbers, as a `collate_fn` may return."""
+    return type(value).__module__ == "numpy" and hasattr(value, "dtype") and value.dtype.kind in "biufc"
+
+
+def _leaves(value: Any, path: Path) -> Iterator[tuple[Path, torch.Tensor]]:
+    if isinstance(value, torch.Tensor):
+        yield path, value
+    elif _is_array(value):
+        yield path, torch.as_tensor(value.copy())
+    elif len(path) < _DEEPEST:
+        for key, item in _items(value):
+            yield from _leaves(item, (*path, key))
+
+
+def _replaced(value: Any, path: Path, leaf: torch.Tensor) -> Any:
+    """Copies only the containers along `path`."""
+    if not path:
+        return leaf.numpy() if _is_array(value) else leaf
+    key = path[0]
+    item = _replaced(dict(_items(value))[key], path[1:], leaf)
+    if isinstance(value, tuple):
+        make: Callable[[Iterable[Any]], Any] = getattr(value, "_make", type(value))
+        return make((*value[:key], item, *value[key + 1 :]))
+    if isinstance(value, Mapping) and not isinstance(value, dict | UserDict):
+        return type(value)({**value, key: item})  # type: ignore[call-arg]  # a copy would share its dict
+    changed = copy.copy(value)
+    if isinstance(changed, dict | UserDict | list):
+        changed[key] = item
+    else:
+        object.__setattr__(changed, key, item)  # also for a frozen dataclass
+    return changed
