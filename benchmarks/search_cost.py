@@ -18,11 +18,11 @@ import psutil
 from faultlab.runner.case import Case
 from faultlab.scenario import build
 from faultlab.search.hunt import Hunt
-from faultlab.search.space.aim import Aim
+from faultlab.search.space.scope import Scope
 from faultlab.search.sweep import Sweep
 
 HERE = Path(__file__).parent
-KILLS = Aim(("kill",), ("all_reduce",), full=True)
+KILLS = Scope(("kill",), ("all_reduce",), full=True)
 SWEEP_RUNS = 40  # 4 ranks, 5 all_reduce, before and after
 TARGET_RATIO = 1.5
 TARGET_GROWTH = 1.1
@@ -69,7 +69,7 @@ def own_megabytes() -> float:
 
 
 def memory_growth(case: Case, runs: int) -> float:
-    hunt = Hunt(case, Aim(("kill",)), seed=0, jobs=max(JOBS), runs=runs)
+    hunt = Hunt(case, Scope(("kill",)), seed=0, jobs=max(JOBS), runs=runs)
     readings, started = [], time.monotonic()
 
     def read(doing: str, _: object) -> None:

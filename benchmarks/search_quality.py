@@ -21,7 +21,7 @@ from faultlab.runner.case import Case
 from faultlab.scenario import Fault, Scenario, load
 from faultlab.search.hunt import Hunt
 from faultlab.search.search import Search
-from faultlab.search.space.aim import Aim
+from faultlab.search.space.scope import Scope
 from faultlab.search.space.variants import Candidate
 from faultlab.search.sweep import Sweep
 
@@ -29,7 +29,7 @@ BUGS = Path(__file__).parent / "planted" / "bugs.yaml"
 TARGET_RATIO = 5
 MOST_HUNT_RUNS = 150
 JOBS = 2
-SWEEP, HUNT = Aim(("kill",)), Aim(("kill", "delay"))  # the same for every bug
+SWEEP, HUNT = Scope(("kill",)), Scope(("kill", "delay"))  # the same for every bug
 
 
 class Size(NamedTuple):
@@ -49,15 +49,15 @@ class RandomKills(Search):
     runs = kills = 1
 
     def _explore(self) -> None:
-        draw, span_s = random.Random(self.seed), self._spots[-1].t - self._spots[0].t
+        draw, span_s = random.Random(self.seed), self._arrivals[-1].t - self._arrivals[0].t
 
-        def plan() -> Candidate:
+        def candidate() -> Candidate:
             ranks = draw.sample(range(self.fault_free.run.scenario.ranks), self.kills)
             return Candidate(
                 tuple(Fault(do="kill", rank=r, later=round(draw.uniform(0, span_s), 4)) for r in ranks)
             )
 
-        for _ in self._attempts(plan() for _ in range(self.runs)):
+        for _ in self._attempts(candidate() for _ in range(self.runs)):
             pass
 
 
@@ -86,9 +86,12 @@ def needless_faults(hunt: Hunt) -> int:
     failure = next(iter(hunt.failures.values()))
     hunt.progress = lambda *_: None
     hunt._shrink(failure)
-    plan, signature = failure.attempt.plan, failure.attempt.signature
-    others = (replace(plan, faults=tuple(f for f in plan.faults if f is not fault)) for fault in plan.faults)
-    return sum(all(hunt._prober.attempt(other).shows(signature) for _ in range(2)) for other in others)
+    candidate, signature = failure.result.candidate, failure.result.signature
+    others = (
+        replace(candidate, faults=tuple(f for f in candidate.faults if f is not fault))
+        for fault in candidate.faults
+    )
+    return sum(all(hunt._runner.run(other).shows(signature) for _ in range(2)) for other in others)
 
 
 def alarms(bug: Scenario, out: Path, runs: int) -> tuple[int, int]:
@@ -98,7 +101,7 @@ def alarms(bug: Scenario, out: Path, runs: int) -> tuple[int, int]:
     for search in searches:
         search.run(confirm=False)
         for failure in search.failures.values():
-            print(f"  alarm in the twin: {failure.attempt.findings[0].message}")
+            print(f"  alarm in the twin: {failure.result.findings[0].message}")
     return sum(s.outcome != "pass" for s in searches), sum(s.counts.total() for s in searches)
 
 

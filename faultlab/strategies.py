@@ -8,9 +8,9 @@ from hypothesis.strategies import SearchStrategy
 
 from faultlab.scenario import Fault, Problem, ScenarioError
 from faultlab.search.space import drawing
-from faultlab.search.space.aim import HUNT_ACTIONS, aim_of
+from faultlab.search.space.arrivals import Arrival, RankKey
 from faultlab.search.space.moves import LONGEST_DELAY_S, Move
-from faultlab.search.space.spots import Seat, Spot
+from faultlab.search.space.scope import HUNT_ACTIONS, scope_of
 
 __all__ = ["faults", "schedules"]
 
@@ -41,12 +41,16 @@ def schedules(
 
 def _moves(ranks: int, at: Iterable[str], do: Iterable[str], max_nth: int) -> SearchStrategy[Move]:
     _require_positive(ranks=ranks, max_nth=max_nth)
-    aim = aim_of(do, at, ())
+    scope = scope_of(do, at, ())
     nths = range(1, max_nth + 1)
-    spots = [Spot(Seat(rank), point, nth) for point in aim.points for rank in range(ranks) for nth in nths]
-    strategy = drawing.moves(spots, aim.actions, LONGEST_DELAY_S)
+    arrivals = [
+        Arrival(RankKey(rank), point, nth) for point in scope.points for rank in range(ranks) for nth in nths
+    ]
+    strategy = drawing.moves(arrivals, scope.actions, LONGEST_DELAY_S)
     if strategy.is_empty:
-        raise ScenarioError([Problem(f"no action of {list(aim.actions)} can strike at {list(aim.points)}")])
+        raise ScenarioError(
+            [Problem(f"no action of {list(scope.actions)} can strike at {list(scope.points)}")]
+        )
     return strategy
 
 

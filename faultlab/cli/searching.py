@@ -13,7 +13,7 @@ from faultlab.cli import common
 from faultlab.cli.progress import Bar
 from faultlab.report.text import printable
 from faultlab.runner.case import Case, choose_seed
-from faultlab.search.space.aim import HUNT_ACTIONS, SWEEP_ACTIONS, aim_of, parse_budget
+from faultlab.search.space.scope import HUNT_ACTIONS, SWEEP_ACTIONS, parse_budget, scope_of
 
 if TYPE_CHECKING:
     from faultlab.search.search import Search
@@ -50,12 +50,12 @@ def sweep(
     """Try each action before and after each point, on each rank."""
     from faultlab.search.sweep import Sweep
 
-    aim = aim_of(do or (), at or (), SWEEP_ACTIONS, full=full)
+    scope = scope_of(do or (), at or (), SWEEP_ACTIONS, full=full)
     scenarios = common.scenarios_from(
         words, ranks, time_limit=time_limit, clock=clock, start_method=start_method, copy=True
     )
     cases = [Case(scenario, out=out) for scenario in scenarios]
-    _search(cases, lambda case, seed: Sweep(case, aim, seed=seed, jobs=jobs), seed, as_json)
+    _search(cases, lambda case, seed: Sweep(case, scope, seed=seed, jobs=jobs), seed, as_json)
 
 
 def hunt(
@@ -81,7 +81,7 @@ def hunt(
     )  # for its caches
     from faultlab.search.hunt import Hunt
 
-    aim = aim_of(do or (), at or (), HUNT_ACTIONS)
+    scope = scope_of(do or (), at or (), HUNT_ACTIONS)
     budget_s = parse_budget(budget) if budget is not None else None if runs else _HUNT_S
     scenarios = common.scenarios_from(
         words, ranks, time_limit=time_limit, clock=clock, start_method=start_method, copy=True
@@ -89,7 +89,7 @@ def hunt(
     cases = [Case(scenario, out=out) for scenario in scenarios]
 
     def start(case: Case, seed: int) -> Search:
-        return Hunt(case, aim, seed=seed, jobs=jobs, budget_s=budget_s, runs=runs)
+        return Hunt(case, scope, seed=seed, jobs=jobs, budget_s=budget_s, runs=runs)
 
     _search(cases, start, seed, as_json)
 

@@ -168,7 +168,7 @@ class _Assembly:
             asked_s=event["asked"],
             call=self._call(event, event.get("call")),
         )
-        group = self._groups.seat(member, name=event["name"], store=event["store"], prefix=event["prefix"])
+        group = self._groups.join(member, name=event["name"], store=event["store"], prefix=event["prefix"])
         self._views[event["p"], event["n"]] = group, member
         if member.call:
             member.call.form = replace(member.call.form, group=group)

@@ -16,7 +16,7 @@ class Groups:
         self.all: list[Group] = []
         self._latest: dict[tuple[str, str], Group] = {}
 
-    def seat(self, member: Member, *, name: str, store: str, prefix: str) -> Group:
+    def join(self, member: Member, *, name: str, store: str, prefix: str) -> Group:
         group = self._latest.get((store, prefix))
         if group is None or not _has_room(group, member):
             group = self._latest[store, prefix] = Group(name, store, prefix, member.size, member.ranks)

@@ -20,7 +20,7 @@ from faultlab.report.text import printable
 from faultlab.runner.case import Case
 from faultlab.scenario import ScenarioError
 from faultlab.search.search import Search
-from faultlab.search.space.aim import HUNT_ACTIONS, SWEEP_ACTIONS, Aim, aim_of, parse_budget
+from faultlab.search.space.scope import HUNT_ACTIONS, SWEEP_ACTIONS, Scope, parse_budget, scope_of
 from faultlab.search.sweep import Cell, Sweep
 
 
@@ -75,9 +75,9 @@ def run_share(item: pytest.Item, case: Case, share: Share) -> None:
     _judge(search, replay)
 
 
-def _aim(config: pytest.Config, default: tuple[str, ...]) -> Aim:
+def _aim(config: pytest.Config, default: tuple[str, ...]) -> Scope:
     option = config.getoption
-    return aim_of(option("fault_do"), option("fault_at"), default, full=option("fault_full"))
+    return scope_of(option("fault_do"), option("fault_at"), default, full=option("fault_full"))
 
 
 def _search(config: pytest.Config, case: Case, share: Share, key: str) -> Search:
@@ -87,8 +87,8 @@ def _search(config: pytest.Config, case: Case, share: Share, key: str) -> Search
     from faultlab.search.hunt import Hunt
 
     budget_s = parse_budget(config.getoption("fault_hunt"))
-    aim, seed = _aim(config, HUNT_ACTIONS), seed + share.number
-    return Hunt(case, aim, seed=seed, budget_s=budget_s, key=key if case.function else None)
+    scope, seed = _aim(config, HUNT_ACTIONS), seed + share.number
+    return Hunt(case, scope, seed=seed, budget_s=budget_s, key=key if case.function else None)
 
 
 def _tell(item: pytest.Item, search: Search, key: str) -> None:

@@ -52,8 +52,8 @@ class SweepMap:
         entries = [
             Entry(
                 str(signature),
-                one.attempt.findings[0].message,
-                f"{one.attempt.run.dir}/{PAGE_FILE}",
+                one.result.findings[0].message,
+                f"{one.result.run.dir}/{PAGE_FILE}",
                 str(one.reproducer),
             )
             for signature, one in sweep.failures.items()

@@ -25,32 +25,32 @@ class Examples:
         self._key = f"faultlab hunt {name}".encode(errors="replace")
 
     def load(self) -> list[Candidate]:
-        plans, skipped = [], 0
+        candidates, skipped = [], 0
         for entry in sorted(self._database.fetch(self._key)):
             try:
-                plans.append(_decoded(entry))
+                candidates.append(_decoded(entry))
             except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
                 skipped += 1
         if skipped:
             self._warn(f"has {skipped} damaged or newer entries for this case, which were skipped")
-        return plans
+        return candidates
 
-    def save(self, plan: Candidate) -> None:
-        self._database.save(self._key, entry := _encoded(plan))
+    def save(self, candidate: Candidate) -> None:
+        self._database.save(self._key, entry := _encoded(candidate))
         if entry not in self._database.fetch(self._key):  # it keeps its errors to itself
             self._warn("cannot be written")
 
-    def forget(self, plan: Candidate) -> None:
-        self._database.delete(self._key, _encoded(plan))
+    def forget(self, candidate: Candidate) -> None:
+        self._database.delete(self._key, _encoded(candidate))
 
     def _warn(self, trouble: str) -> None:
         warning = f"the example database {self._path} {trouble}; delete it to start afresh"
         self.warnings += [warning] * (warning not in self.warnings)
 
 
-def _encoded(plan: Candidate) -> bytes:
-    faults = [fault.describe() for fault in plan.faults]
-    return json.dumps({"version": _VERSION, "faults": faults, "ranks": plan.ranks}).encode()
+def _encoded(candidate: Candidate) -> bytes:
+    faults = [fault.describe() for fault in candidate.faults]
+    return json.dumps({"version": _VERSION, "faults": faults, "ranks": candidate.ranks}).encode()
 
 
 def _decoded(entry: bytes) -> Candidate:

@@ -9,7 +9,7 @@ from typing import Any
 
 from faultlab.runner.result import finding_json
 from faultlab.scenario import dump
-from faultlab.search.prober import CandidateRun
+from faultlab.search.candidate_runner import CandidateRun
 from faultlab.search.rates import describe_rate
 
 _MOST_REPEATS = 50
@@ -18,7 +18,7 @@ _MOST_REPEATS = 50
 @dataclass
 class Failure:
     number: int  # from 1
-    attempt: CandidateRun  # the smallest that showed it
+    result: CandidateRun  # the smallest that showed it
     reproducer: Path
     first_run: int  # the run of the search that found it; 0 for the fault-free run
     seen: int = 1  # in so many runs of the search
@@ -27,13 +27,13 @@ class Failure:
 
     def to_json(self) -> dict[str, Any]:
         return {
-            "scenario": self.attempt.run.scenario.name,
-            "findings": [finding_json(finding) for finding in self.attempt.findings],
+            "scenario": self.result.run.scenario.name,
+            "findings": [finding_json(finding) for finding in self.result.findings],
             "reproducer": str(self.reproducer),
             "reproduced": list(self.reproduced or (1, 1)),
             "cold": self.cold,
             "seen": self.seen,
-            "dir": str(self.attempt.run.dir),
+            "dir": str(self.result.run.dir),
         }
 
     def confirmation(self) -> str:
@@ -44,7 +44,7 @@ class Failure:
 
     def write_reproducer(self) -> None:
         """It repeats as often as it takes to fail 19 times in 20."""
-        run, (hits, runs) = self.attempt.run, self.reproduced or (1, 1)
+        run, (hits, runs) = self.result.run, self.reproduced or (1, 1)
         rate = (hits + 0.5) / (runs + 1)
         repeat = None if hits == runs else min(_MOST_REPEATS, math.ceil(math.log(0.05) / math.log(1 - rate)))
         keys: dict[str, Any] = {"repeat": repeat, "seed": run.seed, "description": None, "tags": None}
@@ -52,7 +52,7 @@ class Failure:
             keys |= {key: None for key in ("faults", "expect") if not _says_something(run.scenario, key)}
         if self.cold is False:  # a single run of a command would be cold
             keys["start_method"] = "warm"
-        remarks = (self.attempt.findings[0].message, f"Reproducer: {self.confirmation()}")
+        remarks = (self.result.findings[0].message, f"Reproducer: {self.confirmation()}")
         comment = "".join(f"# {''.join(c if c.isprintable() else ' ' for c in line)}\n" for line in remarks)
         self.reproducer.write_text(comment + dump(run.scenario.replace(**keys)), "utf-8")
 

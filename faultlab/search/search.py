@@ -14,14 +14,14 @@ from faultlab.history.folders import new_run_folder
 from faultlab.runner.case import Case, drop_workdir
 from faultlab.runner.result import Run
 from faultlab.search.batch import as_finished
+from faultlab.search.candidate_runner import CandidateRun, CandidateRunner
 from faultlab.search.failure import Failure
-from faultlab.search.prober import CandidateRun, CandidateRunner
 from faultlab.search.repeat import Outcome
 from faultlab.search.shrink import Shrinker
 from faultlab.search.space import limits
-from faultlab.search.space.aim import Aim
-from faultlab.search.space.moves import LONGEST_DELAY_S, moments, seat_of
-from faultlab.search.space.spots import Seat, Spot, spots_of, was_reached
+from faultlab.search.space.arrivals import Arrival, RankKey, arrivals_of, was_reached
+from faultlab.search.space.moves import LONGEST_DELAY_S, moments, rank_key_of
+from faultlab.search.space.scope import Scope
 from faultlab.search.space.variants import Candidate
 
 # Called with what is being done, and with the share of it that is done, if that is known; once a run.
@@ -38,9 +38,11 @@ _LONG_HANG_S = 45.0
 _SHORT_WAIT_S = 2.0  # a failure with less waiting than this is also confirmed on the real clock
 
 
-def _open_spots(run: Run, aim: Aim) -> list[Spot]:
+def _open_arrivals(run: Run, scope: Scope) -> list[Arrival]:
     """Those at which one of its actions could strike."""
-    return [spot for spot in spots_of(run, aim) if any(moments(do, spot.at) for do in aim.actions)]
+    return [
+        arrival for arrival in arrivals_of(run, scope) if any(moments(do, arrival.at) for do in scope.actions)
+    ]
 
 
 class Search:
@@ -48,8 +50,8 @@ class Search:
 
     kind: str
 
-    def __init__(self, case: Case, aim: Aim, *, seed: int, jobs: int = 1) -> None:
-        self.name, self.aim, self.seed, self.jobs = case.scenario.name, aim, seed, jobs
+    def __init__(self, case: Case, scope: Scope, *, seed: int, jobs: int = 1) -> None:
+        self.name, self.scope, self.seed, self.jobs = case.scenario.name, scope, seed, jobs
         self.folder = new_run_folder(case.out, f"{self.kind}-{self.name}")
         self.function = case.function
         self.progress: Progress = lambda *_: None
@@ -60,13 +62,13 @@ class Search:
         self.reasons: dict[Outcome, list[str]] = {"invalid": [], "error": []}  # the first few
         self.obstacle: str | None = None  # why the search could not begin, or go on
         self.unreached: list[str] = []  # points that were asked for in vain, beside others
-        self.missed: set[Spot] = set()  # of the fault-free run, which a later run did not get to
+        self.missed: set[Arrival] = set()  # of the fault-free run, which a later run did not get to
         self.interrupted = False
         self.seconds = 0.0
         self._case = case.anew(self.folder)
-        self._prober = CandidateRunner(self._case, seed, benign=aim.is_benign)
-        self._spots: list[Spot] = []
-        self._spots_by_name: dict[tuple[Seat, str | None, int], Spot] = {}
+        self._runner = CandidateRunner(self._case, seed, benign=scope.is_benign)
+        self._arrivals: list[Arrival] = []
+        self._arrivals_by_name: dict[tuple[RankKey, str | None, int], Arrival] = {}
         self._delay_s = LONGEST_DELAY_S
 
     @property
@@ -81,20 +83,20 @@ class Search:
         return "pass" if (self.counts["pass"] or self.counts["known"]) and is_whole else "invalid"
 
     def notes(self) -> list[str]:
-        picked = [f"{key}: {limit(value)}" for key, value in self._prober.limits._asdict().items() if value]
-        notes = self._prober.variants.notes() + (self._case.copies.notes() if self._case.copies else [])
-        notes += list(self._prober.cold_starts)
+        picked = [f"{key}: {limit(value)}" for key, value in self._runner.limits._asdict().items() if value]
+        notes = self._runner.variants.notes() + (self._case.copies.notes() if self._case.copies else [])
+        notes += list(self._runner.cold_starts)
         launches = self.fault_free.run._history.launches if self.fault_free else ()
         if unobserved := sorted({path for launch in launches for path in launch.unobserved_files}):
             more = len(unobserved) - _MOST_FILES
             files = listed(unobserved[:_MOST_FILES] + ([f"{more} more"] if more > 0 else []))
             notes.append(f"unobserved: {files} changed with no observed write, so no fault was aimed there")
-        if self._prober.real_time_reason:
-            notes.append(f"waiting took real time: {self._prober.real_time_reason}")
-        if picked and not self._prober.skips_waits:
+        if self._runner.real_time_reason:
+            notes.append(f"waiting took real time: {self._runner.real_time_reason}")
+        if picked and not self._runner.skips_waits:
             notes.append(f"picked {listed(picked)} from the fault-free run")
-        hangs = (f.attempt for f in self.failures.values() if f.attempt.findings[0].check == "hang")
-        if self._prober.limits.comm_timeout and any(not hang.plan.limits.comm_timeout for hang in hangs):
+        hangs = (f.result for f in self.failures.values() if f.result.findings[0].check == "hang")
+        if self._runner.limits.comm_timeout and any(not hang.candidate.limits.comm_timeout for hang in hangs):
             notes.append(
                 "a wait whose own timeout is beyond the time limit is a hang; give the program a shorter "
                 "`timeout=`, or set `comm_timeout` or a longer time limit to accept it"
@@ -102,7 +104,7 @@ class Search:
         return notes
 
     def warnings(self) -> list[str]:
-        cwd, copies = self._prober.variants.scenario.cwd, self._case.copies
+        cwd, copies = self._runner.variants.scenario.cwd, self._case.copies
         launches = self.fault_free.run._history.launches if self.fault_free else ()
         written = [
             call.op[6:] for launch in launches for call in launch.calls if call.op.startswith("write:")
@@ -128,13 +130,13 @@ class Search:
             self.interrupted = True
             raise
         finally:
-            self._prober.finish()
+            self._runner.finish()
             self.seconds = time.monotonic() - started_s
 
     def _explore(self) -> None:
         raise NotImplementedError
 
-    def _spots_to_shrink_to(self) -> Sequence[Spot]:
+    def _arrivals_to_shrink_to(self) -> Sequence[Arrival]:
         return ()
 
     def _record(self, failure: Failure) -> None:
@@ -143,87 +145,94 @@ class Search:
 
     def _survey(self) -> bool:
         self.progress("the fault-free run", None)
-        fault_free = self.fault_free = self._prober.fault_free()
+        fault_free = self.fault_free = self._runner.fault_free()
         if fault_free.outcome not in ("pass", "known"):
-            what = "as written, the scenario" if self._prober.variants.keeps_faults else "the fault-free run"
+            what = "as written, the scenario" if self._runner.variants.keeps_faults else "the fault-free run"
             self.obstacle = f"{what} did not pass, so nothing was searched"
             if fault_free.outcome == "fail":
                 self._note_failure(fault_free)
             return False
         drop_workdir(fault_free.run)
-        if not self.aim.is_benign:
-            self._prober.pick_limits(fault_free.run)
-        self._delay_s = limits.longest_delay_s(fault_free.run, self._prober.limits)
-        calls = [point for point in self.aim.points if point.startswith("call:")]
-        watched = self._prober.watching(calls) if calls else fault_free.run
-        self._spots = _open_spots(watched, self.aim)
-        self._spots_by_name = {(spot.seat, spot.at, spot.nth): spot for spot in self._spots}
-        if self._spots:
-            self.unreached = list(self.aim.points)
+        if not self.scope.is_benign:
+            self._runner.pick_limits(fault_free.run)
+        self._delay_s = limits.longest_delay_s(fault_free.run, self._runner.limits)
+        calls = [point for point in self.scope.points if point.startswith("call:")]
+        watched = self._runner.watching(calls) if calls else fault_free.run
+        self._arrivals = _open_arrivals(watched, self.scope)
+        self._arrivals_by_name = {
+            (arrival.rank_key, arrival.at, arrival.nth): arrival for arrival in self._arrivals
+        }
+        if self._arrivals:
+            self.unreached = list(self.scope.points)
             self._note_reached(watched)
         else:
-            where = f"at {listed(self.aim.points, 'or')} " * bool(self.aim.points)
+            where = f"at {listed(self.scope.points, 'or')} " * bool(self.scope.points)
             self.obstacle = (
-                f"the fault-free run reaches no point {where}where {listed(self.aim.actions, 'or')} could "
+                f"the fault-free run reaches no point {where}where {listed(self.scope.actions, 'or')} could "
                 "strike; `faultlab points` lists what it reaches"
             )
-        return bool(self._spots)
+        return bool(self._arrivals)
 
     def _note_reached(self, run: Run) -> None:
         self.unreached = [
-            at for at in self.unreached if not _open_spots(run, replace(self.aim, points=(at,)))
+            at for at in self.unreached if not _open_arrivals(run, replace(self.scope, points=(at,)))
         ]
 
-    def _attempts(
-        self, plans: Iterable[Candidate], *, survey: bool = False
+    def _results(
+        self, candidates: Iterable[Candidate], *, survey: bool = False
     ) -> Generator[CandidateRun, None, None]:
-        """Runs and counts them. Plans are taken only as needed, so they can depend on earlier runs."""
-        tasks = (functools.partial(self._prober.vetted, plan, self.failures, survey=survey) for plan in plans)
+        """Runs and counts them. Candidates are taken only as needed, so they can depend on earlier runs."""
+        tasks = (
+            functools.partial(self._runner.run_verified, candidate, self.failures, survey=survey)
+            for candidate in candidates
+        )
         errors_in_a_row = 0
-        with contextlib.closing(as_finished(tasks, self.jobs)) as attempts:
-            for attempt in attempts:
-                self._count(attempt)
-                yield attempt
-                errors_in_a_row = errors_in_a_row + 1 if attempt.outcome == "error" else 0
+        with contextlib.closing(as_finished(tasks, self.jobs)) as results:
+            for result in results:
+                self._count(result)
+                yield result
+                errors_in_a_row = errors_in_a_row + 1 if result.outcome == "error" else 0
                 if errors_in_a_row == _MOST_ERRORS_IN_A_ROW:
                     self.obstacle = f"stopped, as faultlab broke in {errors_in_a_row} runs in a row"
                     return
 
-    def _count(self, attempt: CandidateRun) -> None:
-        self.counts[attempt.outcome] += 1
-        if attempt.outcome == "invalid":
-            self._note_missed(attempt)
-        reasons = self.reasons.get(attempt.outcome)
-        if attempt.outcome == "fail" and attempt.signature not in self.failures:
-            self._note_failure(attempt)
+    def _count(self, result: CandidateRun) -> None:
+        self.counts[result.outcome] += 1
+        if result.outcome == "invalid":
+            self._note_missed(result)
+        reasons = self.reasons.get(result.outcome)
+        if result.outcome == "fail" and result.signature not in self.failures:
+            self._note_failure(result)
         elif reasons is not None and len(reasons) < _MOST_REASONS:
-            reasons.append(f"{''.join(attempt.run.reasons[:1])} ({attempt.run.dir})")
+            reasons.append(f"{''.join(result.run.reasons[:1])} ({result.run.dir})")
         else:
-            self._prober.discard(attempt)
-            if attempt.outcome == "fail":
-                self.failures[attempt.signature].seen += 1
+            self._runner.discard(result)
+            if result.outcome == "fail":
+                self.failures[result.signature].seen += 1
 
-    def _note_missed(self, attempt: CandidateRun) -> None:
+    def _note_missed(self, result: CandidateRun) -> None:
         """Until a fault does harm, a run should get wherever the fault-free one did."""
-        run = attempt.run
+        run = result.run
         firings = (firing for launch in run._history.launches[:1] for firing in launch.firings)
         if all(run.scenario.faults[firing.index].is_benign for firing in firings):
-            aimed = (self._spots_by_name.get((seat_of(f), f.at, f.nth)) for f in attempt.plan.faults)
-            self.missed.update(spot for spot in aimed if spot and not was_reached(run, spot))
+            aimed = (
+                self._arrivals_by_name.get((rank_key_of(f), f.at, f.nth)) for f in result.candidate.faults
+            )
+            self.missed.update(arrival for arrival in aimed if arrival and not was_reached(run, arrival))
 
-    def _note_failure(self, attempt: CandidateRun) -> None:
+    def _note_failure(self, result: CandidateRun) -> None:
         number = len(self.failures) + 1
-        failure = Failure(number, attempt, self.folder / f"failure-{number}.yaml", self.counts.total())
-        self.failures[attempt.signature] = failure
+        failure = Failure(number, result, self.folder / f"failure-{number}.yaml", self.counts.total())
+        self.failures[result.signature] = failure
         self._record(failure)
         self.on_failure(failure)
 
     def _polish(self, failure: Failure) -> None:
-        launches = failure.attempt.run._history.launches
+        launches = failure.result.run._history.launches
         real_s = [launch.stuck.t - launch.clock.skipped_s for launch in launches if launch.stuck]
-        if not failure.attempt.plan.limits.comm_timeout and max(real_s, default=0) > _LONG_HANG_S:
+        if not failure.result.candidate.limits.comm_timeout and max(real_s, default=0) > _LONG_HANG_S:
             return  # each further run would take the whole time limit too
-        signature = failure.attempt.findings[0].signature
+        signature = failure.result.findings[0].signature
         try:
             self._shrink(failure)
             self._confirm(failure, signature)
@@ -232,35 +241,35 @@ class Search:
 
     def _shrink(self, failure: Failure) -> None:
         on_run = functools.partial(self.progress, f"shrinking failure {failure.number}", None)
-        shrinker = Shrinker(self._prober, failure.attempt, self._spots_to_shrink_to(), on_run)
+        shrinker = Shrinker(self._runner, failure.result, self._arrivals_to_shrink_to(), on_run)
         try:
             shrinker.shrink()
         finally:
-            failure.attempt = shrinker.best
+            failure.result = shrinker.best
 
     def _confirm(self, failure: Failure, signature: str) -> None:
-        plan, scenario = failure.attempt.plan, failure.attempt.run.scenario
+        candidate, scenario = failure.result.candidate, failure.result.run.scenario
         deadline, hits, runs = time.monotonic() + _CONFIRMING_S, 0, 0
         tasks = (
-            functools.partial(self._prober.attempt, plan)
+            functools.partial(self._runner.run, candidate)
             for index in range(_CONFIRMATIONS)
             if index < _LEAST_CONFIRMATIONS or time.monotonic() < deadline
         )
-        with contextlib.closing(as_finished(tasks, self.jobs)) as attempts:
-            for attempt in attempts:
-                self._prober.discard(attempt)
-                hits, runs = failure.reproduced = hits + attempt.shows(signature), runs + 1
+        with contextlib.closing(as_finished(tasks, self.jobs)) as results:
+            for result in results:
+                self._runner.discard(result)
+                hits, runs = failure.reproduced = hits + result.shows(signature), runs + 1
                 self.progress(f"confirming failure {failure.number}", runs / _CONFIRMATIONS)
         if scenario.start_method == "warm":
             self.progress(f"starting failure {failure.number} cold", None)
-            timeout_s = plan.limits.comm_timeout and self._prober.generous.comm_timeout
+            timeout_s = candidate.limits.comm_timeout and self._runner.generous.comm_timeout
             # More time would let a timeout end a wait that only the time limit ended before.
             is_roomy = scenario.time_limit > _LONG_HANG_S and not timeout_s
             roomy = limits.Limits(timeout_s, scenario.time_limit + (0 if is_roomy else _COLD_START_S))
-            real_limit_s = plan.real_limit_s and plan.real_limit_s + _COLD_START_S
-            plan = replace(plan, limits=roomy, real_limit_s=real_limit_s)
-            real = failure.attempt.run._skipped_s < _SHORT_WAIT_S and not any(
-                it.stuck for it in failure.attempt.run._history.launches
+            real_limit_s = candidate.real_limit_s and candidate.real_limit_s + _COLD_START_S
+            candidate = replace(candidate, limits=roomy, real_limit_s=real_limit_s)
+            real = failure.result.run._skipped_s < _SHORT_WAIT_S and not any(
+                it.stuck for it in failure.result.run._history.launches
             )
-            self._prober.discard(cold := self._prober.attempt(plan, cold=True, real=real))
+            self._runner.discard(cold := self._runner.run(candidate, cold=True, real=real))
             failure.cold = cold.shows(signature) if cold.outcome in ("pass", "fail") else None

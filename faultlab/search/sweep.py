@@ -8,9 +8,9 @@ from typing import NamedTuple
 from faultlab.checks.analysis.facts import grouped
 from faultlab.runner.case import Case
 from faultlab.search.search import Search
-from faultlab.search.space.aim import Aim
+from faultlab.search.space.arrivals import merged
 from faultlab.search.space.moves import Move, moments
-from faultlab.search.space.spots import merged
+from faultlab.search.space.scope import Scope
 from faultlab.search.space.variants import Candidate
 
 _MOST_RUNS = 100_000
@@ -19,7 +19,7 @@ _MOST_RUNS = 100_000
 class Cell(NamedTuple):
     """One run on the map. It is plain data, so that it can come back from another host."""
 
-    order: int  # in the plan
+    order: int  # in the candidate
     point: str  # "before all_reduce #3"
     site: str
     rank: str
@@ -35,9 +35,9 @@ class Sweep(Search):
     kind = "sweep"
 
     def __init__(
-        self, case: Case, aim: Aim, *, seed: int, jobs: int = 1, share: tuple[int, int] = (0, 1)
+        self, case: Case, scope: Scope, *, seed: int, jobs: int = 1, share: tuple[int, int] = (0, 1)
     ) -> None:
-        super().__init__(case, aim, seed=seed, jobs=jobs)
+        super().__init__(case, scope, seed=seed, jobs=jobs)
         self.cells: list[Cell] = []
         self.has_no_share = False
         self._share = share
@@ -49,14 +49,14 @@ class Sweep(Search):
 
     def _moves(self) -> list[Move]:
         """In the order of the program, and in the same order wherever the fault-free run was made."""
-        spots, self._merges = (self._spots, []) if self.aim.full else merged(self._spots)
-        processes = grouped(self._spots, lambda spot: spot.seat)
-        position = {spot: index for own in processes for index, spot in enumerate(own)}
+        arrivals, self._merges = (self._arrivals, []) if self.scope.full else merged(self._arrivals)
+        processes = grouped(self._arrivals, lambda arrival: arrival.rank_key)
+        position = {arrival: index for own in processes for index, arrival in enumerate(own)}
         return [
-            Move(do, when, spot, self._delay_s)
-            for spot in sorted(spots, key=lambda spot: (position[spot], spot.seat))
-            for do in self.aim.actions
-            for when in moments(do, spot.at)
+            Move(do, when, arrival, self._delay_s)
+            for arrival in sorted(arrivals, key=lambda arrival: (position[arrival], arrival.rank_key))
+            for do in self.scope.actions
+            for when in moments(do, arrival.at)
         ]
 
     def _explore(self) -> None:
@@ -70,15 +70,24 @@ class Sweep(Search):
         index, shares = self._share
         own = {moves[order].fault(): (order, moves[order]) for order in _broad_first(moves)[index::shares]}
         self.has_no_share = not own
-        with contextlib.closing(self._attempts(Candidate((fault,)) for fault in own)) as attempts:
-            for attempt in attempts:
-                fault, failure = attempt.plan.faults[0], self.failures.get(attempt.signature)
-                order, (do, when, spot, _) = own[fault]
-                point = spot.at if spot.at in ("start", "exit") else f"{when} {spot.at} #{spot.nth}"
+        with contextlib.closing(self._results(Candidate((fault,)) for fault in own)) as results:
+            for result in results:
+                fault, failure = result.candidate.faults[0], self.failures.get(result.signature)
+                order, (do, when, arrival, _) = own[fault]
+                point = (
+                    arrival.at if arrival.at in ("start", "exit") else f"{when} {arrival.at} #{arrival.nth}"
+                )
                 number = failure.number if failure else None
                 self.cells.append(
                     Cell(
-                        order, point, spot.site, str(spot.seat), do, attempt.outcome, number, fault.describe()
+                        order,
+                        point,
+                        arrival.site,
+                        str(arrival.rank_key),
+                        do,
+                        result.outcome,
+                        number,
+                        fault.describe(),
                     )
                 )
                 self.progress("sweeping", len(self.cells) / len(own))
@@ -87,8 +96,8 @@ class Sweep(Search):
 def _broad_first(moves: list[Move]) -> list[int]:
     """Their indices. Every source line is tried once before any is tried twice, so failures show early."""
     depths: dict[int, int] = {}
-    for line in grouped(range(len(moves)), lambda index: moves[index].spot.place):
-        own = [(moves[i].do, moves[i].when, moves[i].spot.seat, moves[i].spot.nth) for i in line]
+    for line in grouped(range(len(moves)), lambda index: moves[index].arrival.place):
+        own = [(moves[i].do, moves[i].when, moves[i].arrival.rank_key, moves[i].arrival.nth) for i in line]
         axes = [{value: n for n, value in enumerate(dict.fromkeys(axis))} for axis in zip(*own, strict=True)]
         for index, values in zip(line, own, strict=True):
             depths[index] = sum(axis[value] for axis, value in zip(axes, values, strict=True))

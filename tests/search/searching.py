@@ -3,7 +3,7 @@ from pathlib import Path
 from faultlab.runner.case import Case
 from faultlab.scenario import build
 from faultlab.search.hunt import Hunt
-from faultlab.search.space.aim import aim_of
+from faultlab.search.space.scope import scope_of
 from faultlab.search.sweep import Sweep
 
 PROGRAMS = Path(__file__).with_name("programs.py")
@@ -16,13 +16,13 @@ def case_of(program, out, **keys):
 
 
 def swept(case, do, at=(), *, confirm=False, **options):
-    sweep = Sweep(case, aim_of(do, at, ()), seed=1, **options)
+    sweep = Sweep(case, scope_of(do, at, ()), seed=1, **options)
     sweep.run(confirm=confirm)
     return sweep
 
 
 def hunted(case, do, at=(), *, confirm=False, seed=1, **options):
-    hunt = Hunt(case, aim_of(do, at, ()), seed=seed, **options)
+    hunt = Hunt(case, scope_of(do, at, ()), seed=seed, **options)
     hunt.run(confirm=confirm)
     return hunt
 

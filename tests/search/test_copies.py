@@ -178,7 +178,7 @@ def test_a_script_elsewhere_is_searched_and_replayed_in_a_copy_of_its_own_folder
     (failure,) = sweep.failures.values()
     assert (sweep.counts, sweep.warnings()) == ({"fail": 2}, [])
     replayed = Case(load(failure.reproducer)[0], out=folder / "other").run()
-    assert replayed.findings[0].signature == failure.attempt.signature
+    assert replayed.findings[0].signature == failure.result.signature
     assert sorted(os.listdir(folder.parent / "beside")) == ["job.py", "x"]
 
 

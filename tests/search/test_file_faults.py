@@ -7,8 +7,8 @@ import pytest
 
 from faultlab.runner.case import Case
 from faultlab.scenario import build
-from faultlab.search.space.aim import Aim
-from faultlab.search.space.spots import merged, spots_of
+from faultlab.search.space.arrivals import arrivals_of, merged
+from faultlab.search.space.scope import Scope
 from tests.jobs.helpers import touch
 from tests.search.searching import hunted, swept
 
@@ -28,8 +28,8 @@ def run(lab, tmp_path):
 
 
 def test_files_outside_the_run_and_in_caches_are_left_alone_and_one_line_is_one_loop(run):
-    def points(*aim):
-        return [spot.at for spot in merged(spots_of(run, Aim(*aim)))[0] if ":" in spot.at]
+    def points(*scope):
+        return [arrival.at for arrival in merged(arrivals_of(run, Scope(*scope)))[0] if ":" in arrival.at]
 
     own = ["write:state.tmp", "rename:state.tmp", "remove:a.txt", "remove:d.txt", "remove:g.txt"]
     assert points(("kill",)) == own[:1]

@@ -1,22 +1,22 @@
 import pytest
 
 from faultlab.scenario import Fault, load
+from faultlab.search.candidate_runner import CandidateRunner
 from faultlab.search.examples import FOLDER, Examples
-from faultlab.search.prober import CandidateRunner
 from faultlab.search.shrink import Shrinker
-from faultlab.search.space.aim import Aim
+from faultlab.search.space.arrivals import Arrival, RankKey, arrivals_of
 from faultlab.search.space.schedules import Schedules
-from faultlab.search.space.spots import Seat, Spot, spots_of
+from faultlab.search.space.scope import Scope
 from faultlab.search.space.variants import Candidate
 from tests.search.searching import case_of, hunted
 
 
 def shrunk(case, *faults):
-    prober = CandidateRunner(case, 1, benign=False)
-    spots = spots_of(prober.attempt(Candidate()).run, Aim(("kill",), ("collective",)))
-    shrinker = Shrinker(prober, prober.attempt(Candidate(faults)), spots, lambda: None)
+    runner = CandidateRunner(case, 1, benign=False)
+    arrivals = arrivals_of(runner.run(Candidate()).run, Scope(("kill",), ("collective",)))
+    shrinker = Shrinker(runner, runner.run(Candidate(faults)), arrivals, lambda: None)
     shrinker.shrink()
-    return shrinker.best.plan
+    return shrinker.best.candidate
 
 
 def test_it_follows_one_fault_to_the_second_and_tries_that_first_next_time(tmp_path):
@@ -30,8 +30,8 @@ def test_it_follows_one_fault_to_the_second_and_tries_that_first_next_time(tmp_p
 def test_it_shrinks_to_the_fewest_faults_and_ranks_and_the_earliest_point(tmp_path):
     delay = Fault(do="delay", rank=0, at="all_reduce", duration=0.01)
     kill = Fault(do="kill", rank=2, at="all_reduce", nth=5, when="after")
-    plan = shrunk(case_of("always_bad_handler", tmp_path, ranks=3), delay, kill)
-    assert ([fault.describe() for fault in plan.faults], plan.ranks) == (
+    candidate = shrunk(case_of("always_bad_handler", tmp_path, ranks=3), delay, kill)
+    assert ([fault.describe() for fault in candidate.faults], candidate.ranks) == (
         ["{do: kill, rank: 1, at: all_reduce}"],
         2,
     )
@@ -40,8 +40,8 @@ def test_it_shrinks_to_the_fewest_faults_and_ranks_and_the_earliest_point(tmp_pa
 @pytest.mark.slow
 def test_it_does_not_shrink_to_a_world_size_that_the_program_is_not_written_for(tmp_path):
     case = case_of("counts_ranks", tmp_path, ranks=3, expect={"values": {"result": {"equals": 3}}})
-    plan = shrunk(case, Fault(do="kill", rank=1, at="all_reduce"))
-    assert (len(plan.faults), plan.ranks) == (1, None)
+    candidate = shrunk(case, Fault(do="kill", rank=1, at="all_reduce"))
+    assert (len(candidate.faults), candidate.ranks) == (1, None)
 
 
 @pytest.mark.slow
@@ -70,11 +70,13 @@ def test_a_flakiness_hunt_keeps_the_scenarios_own_fault(tmp_path):
 
 
 def test_a_seed_fixes_the_schedules_and_they_soon_cover_every_line():
-    spots = [Spot(Seat(rank), "all_reduce", n, "loop", n) for rank in range(4) for n in range(1, 500)]
-    spots += [Spot(Seat(rank), "barrier", 1, "end", 500) for rank in range(4)]
+    arrivals = [
+        Arrival(RankKey(rank), "all_reduce", n, "loop", n) for rank in range(4) for n in range(1, 500)
+    ]
+    arrivals += [Arrival(RankKey(rank), "barrier", 1, "end", 500) for rank in range(4)]
 
     def first(seed):
-        schedules = iter(Schedules(spots, Aim(("kill", "delay")), 0.1, seed))
+        schedules = iter(Schedules(arrivals, Scope(("kill", "delay")), 0.1, seed))
         return [next(schedules) for _ in range(8)]
 
     assert first(1) == first(1) != first(2)
@@ -92,12 +94,12 @@ def test_a_seed_fixes_the_schedules_and_they_soon_cover_every_line():
     ],
 )
 def test_a_damaged_example_is_skipped_with_a_warning(tmp_path, damage):
-    plan = Candidate((Fault(do="kill", rank=1, at="write:a*"),), ranks=2)
-    (examples := Examples(tmp_path, "case")).save(plan)
+    candidate = Candidate((Fault(do="kill", rank=1, at="write:a*"),), ranks=2)
+    (examples := Examples(tmp_path, "case")).save(candidate)
     (entry,) = (path for path in tmp_path.rglob("*") if path.is_file() and b"kill" in path.read_bytes())
-    assert (examples.load(), examples.warnings) == ([plan], [])
+    assert (examples.load(), examples.warnings) == ([candidate], [])
     entry.with_name("other").write_bytes(damage)
-    assert examples.load() == [plan]
+    assert examples.load() == [candidate]
     assert "damaged or newer" in examples.warnings[0]
 
 

@@ -5,7 +5,7 @@ import pytest
 from faultlab.report.terminal.searches import describe_search, publish_search
 from faultlab.runner.case import Case
 from faultlab.scenario import load
-from faultlab.search.space.aim import Aim
+from faultlab.search.space.scope import Scope
 from faultlab.search.sweep import Sweep
 from tests.search.searching import case_of, run_folders, swept
 
@@ -24,13 +24,13 @@ def test_it_finds_the_point_maps_it_and_prunes_the_rest(tmp_path):
         ("before barrier #1", "1"): 1,
     }
     (failure,) = sweep.failures.values()
-    assert run_folders(sweep.folder) == [sweep.fault_free.run.dir, failure.attempt.run.dir]
+    assert run_folders(sweep.folder) == [sweep.fault_free.run.dir, failure.result.run.dir]
     assert "before barrier #1  programs.py:" in describe_search(sweep).plain
     page = (sweep.folder / "map.html").read_text()
     assert "&lt;b&gt;x" in page
-    assert f'href="./b-x/{failure.attempt.run.dir.name}/report.html"' in page
+    assert f'href="./b-x/{failure.result.run.dir.name}/report.html"' in page
     replayed = Case(load(failure.reproducer)[0], out=tmp_path).run()
-    assert replayed.findings[0].signature == failure.attempt.signature
+    assert replayed.findings[0].signature == failure.result.signature
 
 
 def test_dying_of_a_communication_error_is_no_failure_even_with_values_to_show(tmp_path):
@@ -46,7 +46,7 @@ def test_what_is_asked_of_survivors_is_held_to(tmp_path):
 
 def test_a_hang_ends_by_a_picked_timeout_but_the_scenarios_own_stays(tmp_path):
     picked = swept(case_of("reduce", tmp_path), "hang", "start", share=(0, 2))
-    assert (picked.counts, picked._prober.limits.comm_timeout < 10) == ({"pass": 1}, True)
+    assert (picked.counts, picked._runner.limits.comm_timeout < 10) == ({"pass": 1}, True)
     own = swept(case_of("reduce", tmp_path, comm_timeout=7, time_limit=30), "kill", "send")
     assert own.notes() == []
 
@@ -55,7 +55,7 @@ def test_a_hang_ends_by_a_picked_timeout_but_the_scenarios_own_stays(tmp_path):
 def test_a_picked_timeout_does_not_hide_a_missed_deadline(tmp_path):
     case = case_of("reduce", tmp_path, expect={"unblocked_within": "1.2s"}, time_limit=12)
     sweep = swept(case, "hang", "start", share=(0, 2))
-    assert [failure.attempt.findings[0].check for failure in sweep.failures.values()] == ["unblock"]
+    assert [failure.result.findings[0].check for failure in sweep.failures.values()] == ["unblock"]
 
 
 def test_a_step_that_outlasts_the_picked_timeout_is_no_failure(tmp_path, work):
@@ -110,7 +110,7 @@ def test_an_interruption_keeps_what_was_found(tmp_path):
         if sweep.failures:
             raise KeyboardInterrupt
 
-    sweep = Sweep(case_of("always_bad_handler", tmp_path), Aim(("kill",)), seed=1)
+    sweep = Sweep(case_of("always_bad_handler", tmp_path), Scope(("kill",)), seed=1)
     sweep.progress = interrupt_once_found
     with pytest.raises(KeyboardInterrupt):
         sweep.run()

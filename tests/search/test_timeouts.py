@@ -29,7 +29,7 @@ def script(folder, text, **keys):
 
 
 def checks_of(sweep):
-    return [failure.attempt.findings[0].check for failure in sweep.failures.values()]
+    return [failure.result.findings[0].check for failure in sweep.failures.values()]
 
 
 def replayed(sweep):

@@ -34,7 +34,7 @@ _LONGEST_ANNOUNCEMENT = 300
 def publish_search(search: Search) -> None:
     """Writes the pages. A full disk costs only those."""
     for failure in search.failures.values():
-        publish(failure.attempt.run)
+        publish(failure.result.run)
     if isinstance(search, Sweep) and search.cells:
         with contextlib.suppress(OSError):
             SweepMap.of(search).write_page(search.folder)
@@ -64,10 +64,11 @@ def troubles(search: Search) -> Iterator[str]:
     if search.unreached:
         yield f"nothing could strike at {listed(search.unreached, 'or')}; see `faultlab points`"
     if search.missed:
-        first = min(search.missed, key=lambda spot: spot.t)
+        first = min(search.missed, key=lambda arrival: arrival.t)
         yield (
             f"later runs did not get to {counted(len(search.missed), 'point')} of the fault-free run, "
-            f"such as {first.at} #{first.nth} on rank {first.seat}; does the program keep state between runs?"
+            f"such as {first.at} #{first.nth} on rank {first.rank_key}; "
+            "does the program keep state between runs?"
         )
     if search.interrupted:
         yield "interrupted; this is what was found so far"
@@ -88,7 +89,7 @@ def describe_search(search: Search, *, replay: str = "faultlab run", with_map: b
 
 def announcement(failure: Failure) -> str:
     """One line, for the moment at which it is found."""
-    message = one_line(failure.attempt.findings[0].message, _LONGEST_ANNOUNCEMENT)
+    message = one_line(failure.result.findings[0].message, _LONGEST_ANNOUNCEMENT)
     return f"found failure {failure.number}: {message} ({printable(str(failure.reproducer))})"
 
 
@@ -105,15 +106,17 @@ def headline(search: Search) -> Text:
 
 
 def _failure(failure: Failure, replay: str) -> Text:
-    run, plan = failure.attempt.run, failure.attempt.plan
+    run, candidate = failure.result.run, failure.result.candidate
     command = f"{replay} {shlex.quote(str(failure.reproducer))}"
     if failure.number <= _MOST_IN_FULL:
         report = run_report.describe(run.scenario, run._history, run._judgement, run.dir, replay=command)
     else:
-        report = Text(printable(f"{failure.attempt.findings[0].message}\n  replay: {command}"))
-    faults = [f"fault: {fault.describe()}" for fault in plan.faults] or ["it needs no fault of the search's"]
+        report = Text(printable(f"{failure.result.findings[0].message}\n  replay: {command}"))
+    faults = [f"fault: {fault.describe()}" for fault in candidate.faults] or [
+        "it needs no fault of the search's"
+    ]
     seen = f"seen in {counted(failure.seen, 'run')}; reproducer: {failure.confirmation()}"
-    lines = [*faults, *[f"ranks: {plan.ranks}"] * bool(plan.ranks), seen]
+    lines = [*faults, *[f"ranks: {candidate.ranks}"] * bool(candidate.ranks), seen]
     return Text.assemble(
         (f"[{failure.number}] ", "bold red"), report, *(f"\n  {printable(line)}" for line in lines)
     )

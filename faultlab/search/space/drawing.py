@@ -8,18 +8,18 @@ from typing import TypeVar
 import hypothesis
 from hypothesis import strategies as st
 
-from faultlab.search.space.aim import BENIGN_ACTIONS
+from faultlab.search.space.arrivals import Arrival, loops
 from faultlab.search.space.moves import Move, moments
-from faultlab.search.space.spots import Spot, loops
+from faultlab.search.space.scope import BENIGN_ACTIONS
 
 T = TypeVar("T")
 
 _DELAY_SHARES = (1.0, 1.0, 1.0, 0.4, 0.1)  # the longest loses the most races; the others change their order
 
 
-def moves(spots: Sequence[Spot], actions: Sequence[str], delay_s: float) -> st.SearchStrategy[Move]:
+def moves(arrivals: Sequence[Arrival], actions: Sequence[str], delay_s: float) -> st.SearchStrategy[Move]:
     """A source line is drawn first, so that a long loop does not crowd out what runs once. May be empty."""
-    lines = loops(spots)
+    lines = loops(arrivals)
     choices = [(do, fitting) for do in actions if (fitting := [ln for ln in lines if moments(do, ln[0].at)])]
     delays = [max(0.001, round(delay_s * share, 3)) for share in _DELAY_SHARES]
 
@@ -31,9 +31,9 @@ def moves(spots: Sequence[Spot], actions: Sequence[str], delay_s: float) -> st.S
         do, fitting = one_of(choices)
         line = one_of(fitting)
         # Bugs gather at the ends of a loop, so each end gets a third of the draws.
-        spot = line[min(max(0, draw(st.integers(0, 3 * len(line) - 1)) - len(line)), len(line) - 1)]
+        arrival = line[min(max(0, draw(st.integers(0, 3 * len(line) - 1)) - len(line)), len(line) - 1)]
         return Move(
-            do, one_of(moments(do, spot.at)), spot, one_of(delays) if do in BENIGN_ACTIONS else delay_s
+            do, one_of(moments(do, arrival.at)), arrival, one_of(delays) if do in BENIGN_ACTIONS else delay_s
         )
 
     return move() if choices else st.nothing()
@@ -41,7 +41,7 @@ def moves(spots: Sequence[Spot], actions: Sequence[str], delay_s: float) -> st.S
 
 def several(move: st.SearchStrategy[Move], least: int, most: int) -> st.SearchStrategy[list[Move]]:
     """No two at the same moment of the same process."""
-    return st.lists(move, min_size=least, max_size=most, unique_by=lambda move: (move.spot, move.when))
+    return st.lists(move, min_size=least, max_size=most, unique_by=lambda move: (move.arrival, move.when))
 
 
 def sample(strategy: st.SearchStrategy[T], count: int, seed: int) -> list[T]:

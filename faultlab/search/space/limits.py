@@ -12,8 +12,8 @@ from faultlab.history.model import Call, Launch, Wait
 from faultlab.runner.result import Run
 from faultlab.runner.specs import FUNCTION_TIMEOUT_S
 from faultlab.scenario import Scenario
+from faultlab.search.space.arrivals import runs_a_function
 from faultlab.search.space.moves import LONGEST_DELAY_S
-from faultlab.search.space.spots import runs_a_function
 
 _LEAST_TIMEOUT_S = 1.0
 _GENEROUS_TIMEOUT_S = 10.0

@@ -1,4 +1,4 @@
-"""The fault that a search makes of an action and a spot."""
+"""The fault that a search makes of an action and an arrival."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from faultlab.protocol.actions import ACTIONS
 from faultlab.protocol.points import point_of
 from faultlab.scenario import Fault
-from faultlab.search.space.spots import Seat, Spot
+from faultlab.search.space.arrivals import Arrival, RankKey
 
 LONGEST_DELAY_S = 0.25
 
@@ -20,12 +20,12 @@ _DEFAULTS = {"nth": 1, "when": "before", "attempt": 1, "launcher": None}
 class Move(NamedTuple):
     do: str
     when: str
-    spot: Spot
+    arrival: Arrival
     delay_s: float = LONGEST_DELAY_S  # how much time it may cost the program, if it only slows things down
 
     def fault(self) -> Fault:
-        spot = self.spot
-        trigger = spot.seat._asdict() | {"at": spot.at, "nth": spot.nth, "when": self.when}
+        arrival = self.arrival
+        trigger = arrival.rank_key._asdict() | {"at": arrival.at, "nth": arrival.nth, "when": self.when}
         return _fault({"do": self.do} | trigger | dict(ACTIONS[self.do].search_keys(self.delay_s)))
 
 
@@ -33,9 +33,9 @@ def changed(fault: Fault, **keys: object) -> Fault:
     return _fault(fault._given() | keys)
 
 
-def seat_of(fault: Fault) -> Seat:
+def rank_key_of(fault: Fault) -> RankKey:
     assert isinstance(fault.rank, tuple), "a search aims at one rank"
-    return Seat(fault.rank[0], fault.launcher, fault.attempt or 1)
+    return RankKey(fault.rank[0], fault.launcher, fault.attempt or 1)
 
 
 @functools.lru_cache(1024)
@@ -43,7 +43,7 @@ def moments(do: str, at: str) -> tuple[str, ...]:
     """When the action can strike at this point. A point that takes no time has no `after` of its own."""
     point = point_of(at)
     wanted = (when for when in ACTIONS[do].moments if point and when in point.moments)
-    return tuple(when for when in wanted if _is_valid(Move(do, when, Spot(Seat(0), at, 1))))
+    return tuple(when for when in wanted if _is_valid(Move(do, when, Arrival(RankKey(0), at, 1))))
 
 
 def _is_valid(move: Move) -> bool:

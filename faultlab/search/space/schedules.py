@@ -15,11 +15,11 @@ from typing import NamedTuple
 from hypothesis import strategies as st
 
 from faultlab.scenario import Fault
-from faultlab.search.prober import CandidateRun
+from faultlab.search.candidate_runner import CandidateRun
 from faultlab.search.space import drawing
-from faultlab.search.space.aim import BENIGN_ACTIONS, Aim
+from faultlab.search.space.arrivals import Arrival, arrivals_of, ends_and_middle, loops
 from faultlab.search.space.moves import Move
-from faultlab.search.space.spots import Spot, ends_and_middle, loops, spots_of
+from faultlab.search.space.scope import BENIGN_ACTIONS, Scope
 
 _MOST_HARMS = 3
 _MOST_DELAYS = 3
@@ -35,14 +35,14 @@ class _Draw(NamedTuple):
 
 
 class Schedules:
-    def __init__(self, spots: Sequence[Spot], aim: Aim, delay_s: float, seed: int) -> None:
-        self._aim, self._delay_s, self._random = aim, delay_s, random.Random(seed)
-        self._places = {_place(spot) for spot in spots}
-        self._last = {line[-1] for line in loops(spots)}
+    def __init__(self, arrivals: Sequence[Arrival], scope: Scope, delay_s: float, seed: int) -> None:
+        self._aim, self._delay_s, self._random = scope, delay_s, random.Random(seed)
+        self._places = {_place(arrival) for arrival in arrivals}
+        self._last = {line[-1] for line in loops(arrivals)}
         self._tried: Counter[Hashable] = Counter()
         self._to_new_places: deque[st.SearchStrategy[_Draw]] = deque(maxlen=_MOST_LEADS)
         self._that_went_on: deque[st.SearchStrategy[_Draw]] = deque(maxlen=_MOST_LEADS)
-        self._fresh = self._extending((), spots)
+        self._fresh = self._extending((), arrivals)
 
     def __iter__(self) -> Iterator[tuple[Fault, ...]]:
         """Endless. Of what Hypothesis draws, the schedules that are least like earlier ones are run."""
@@ -60,7 +60,7 @@ class Schedules:
                 yield (*best.lead, *(move.fault() for move in (*best.delays, *best.moves)))
 
     def learn(self, attempt: CandidateRun) -> None:
-        faults = attempt.plan.faults
+        faults = attempt.candidate.faults
         harms = sum(not fault.is_benign for fault in faults)
         if (
             attempt.outcome != "pass"
@@ -70,27 +70,29 @@ class Schedules:
             return
         launch = attempt.run._history.launches[0]
         last = max(f.t for f in launch.firings if not attempt.run.scenario.faults[f.index].is_benign)
-        after = [spot for spot in spots_of(attempt.run, self._aim) if spot.t > last]
-        if new := [spot for spot in after if _place(spot) not in self._places]:
+        after = [arrival for arrival in arrivals_of(attempt.run, self._aim) if arrival.t > last]
+        if new := [arrival for arrival in after if _place(arrival) not in self._places]:
             self._places.update(map(_place, new))
             self._add(self._to_new_places, faults, new)
         if any(w.start > last and w.ended == "completed" and w.op != "destroy" for w in launch.waits):
             self._add(self._that_went_on, faults, after)
 
     def _add(
-        self, leads: deque[st.SearchStrategy[_Draw]], lead: tuple[Fault, ...], spots: list[Spot]
+        self, leads: deque[st.SearchStrategy[_Draw]], lead: tuple[Fault, ...], arrivals: list[Arrival]
     ) -> None:
-        strategy = self._extending(lead, [spot for loop in loops(spots) for spot in ends_and_middle(loop)])
+        strategy = self._extending(
+            lead, [arrival for loop in loops(arrivals) for arrival in ends_and_middle(loop)]
+        )
         leads.extend([] if strategy.is_empty else [strategy])
 
-    def _extending(self, lead: tuple[Fault, ...], spots: Sequence[Spot]) -> st.SearchStrategy[_Draw]:
+    def _extending(self, lead: tuple[Fault, ...], arrivals: Sequence[Arrival]) -> st.SearchStrategy[_Draw]:
         """One more harmful fault, perhaps with a delay before it; or delays alone."""
         actions = self._aim.actions
-        harm = drawing.moves(spots, [do for do in actions if do not in BENIGN_ACTIONS], self._delay_s)
-        delay = drawing.moves(spots, [do for do in actions if do in BENIGN_ACTIONS], self._delay_s)
+        harm = drawing.moves(arrivals, [do for do in actions if do not in BENIGN_ACTIONS], self._delay_s)
+        delay = drawing.moves(arrivals, [do for do in actions if do in BENIGN_ACTIONS], self._delay_s)
 
         def harmful(move: Move, delays: list[Move]) -> _Draw:
-            return _Draw(lead, [move], [delay for delay in delays if delay.spot.t <= move.spot.t])
+            return _Draw(lead, [move], [delay for delay in delays if delay.arrival.t <= move.arrival.t])
 
         kinds = (
             [] if harm.is_empty else [st.builds(harmful, harm, st.lists(delay, max_size=not delay.is_empty))]
@@ -106,11 +108,17 @@ class Schedules:
 
     def _traits(self, lead: tuple[Fault, ...], move: Move) -> tuple[Hashable, ...]:
         """From coarse to fine: every line is tried before every rank, and every rank before every arrival."""
-        line = tuple(fault.do for fault in lead if not fault.is_benign), move.do, _place(move.spot)
-        part = "last" if move.spot in self._last else min(move.spot.nth, 2)
-        aspects = (), part, move.when, move.spot.seat, (part, move.when, move.spot.seat, move.delay_s)
+        line = tuple(fault.do for fault in lead if not fault.is_benign), move.do, _place(move.arrival)
+        part = "last" if move.arrival in self._last else min(move.arrival.nth, 2)
+        aspects = (
+            (),
+            part,
+            move.when,
+            move.arrival.rank_key,
+            (part, move.when, move.arrival.rank_key, move.delay_s),
+        )
         return tuple((line, aspect) for aspect in aspects)
 
 
-def _place(spot: Spot) -> Hashable:
-    return spot.place, spot.seat.attempt > 1
+def _place(arrival: Arrival) -> Hashable:
+    return arrival.place, arrival.rank_key.attempt > 1

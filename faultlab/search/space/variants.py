@@ -37,19 +37,19 @@ class Variants:
         self._written, self._benign = scenario, benign
         self.scenario = _without_own_faults(scenario) if self._replaces_faults else scenario
 
-    def of(self, plan: Candidate, *, survived: bool = False) -> Scenario:
+    def of(self, candidate: Candidate, *, survived: bool = False) -> Scenario:
         """With `survived`, it is taken that each rank lives through any fault that can be lived through."""
         scenario = self.scenario
-        keys: Keys = {key: value for key, value in plan.limits._asdict().items() if value}
-        keys |= {"ranks": plan.ranks} if plan.ranks else {}
+        keys: Keys = {key: value for key, value in candidate.limits._asdict().items() if value}
+        keys |= {"ranks": candidate.ranks} if candidate.ranks else {}
         expect = scenario.expect._given()
         expect["ranks"] = {who: asked._given() for who, asked in scenario.expect.ranks.items()}
         if not self.keeps_faults:
-            expect = _meant(scenario, expect, plan.faults, survived=survived)
+            expect = _meant(scenario, expect, candidate.faults, survived=survived)
         if self._benign:  # as the scenario has it in any run without harm
             expect["unblocked_within"] = scenario.expect.unblocked_within
-        expect = _allowing(expect, sum(fault.duration or 0 for fault in plan.faults if fault.is_benign))
-        keys |= {"faults": (*scenario.faults, *plan.faults), "expect": _filled(expect)}
+        expect = _allowing(expect, sum(fault.duration or 0 for fault in candidate.faults if fault.is_benign))
+        keys |= {"faults": (*scenario.faults, *candidate.faults), "expect": _filled(expect)}
         return scenario.replace(**keys)
 
     def notes(self) -> list[str]:

@@ -9,7 +9,7 @@ import pytest
 from faultlab.harness.clock import launch_clock
 from faultlab.runner.case import Case
 from faultlab.scenario import Scenario
-from faultlab.search.space.aim import SWEEP_ACTIONS, aim_of
+from faultlab.search.space.scope import SWEEP_ACTIONS, scope_of
 from faultlab.search.sweep import Sweep
 from tests.support import checks_of, fault, faultlab, launch_of, script, three_steps
 
@@ -82,7 +82,7 @@ def test_a_loaders_worker_that_has_long_been_idle_notices_its_parents_death(lab,
 
 def swept(tmp_path, body, **keys):
     case = Case(Scenario(run=script(tmp_path, body), **keys), out=tmp_path)
-    sweep = Sweep(case, aim_of(["hang"], ["all_reduce"], SWEEP_ACTIONS), seed=0)
+    sweep = Sweep(case, scope_of(["hang"], ["all_reduce"], SWEEP_ACTIONS), seed=0)
     sweep.run(confirm=False)
     return sweep
 
@@ -98,7 +98,7 @@ def test_a_search_reaches_the_error_path_behind_the_programs_own_timeout(tmp_pat
         dist.destroy_process_group()
     """
     sweep = swept(tmp_path, body)
-    messages = [failure.attempt.findings[0].message for failure in sweep.failures.values()]
+    messages = [failure.result.findings[0].message for failure in sweep.failures.values()]
     assert any("NameError" in message for message in messages), messages
     assert not any("picked" in note for note in sweep.notes())
     assert all("comm_timeout" not in failure.reproducer.read_text() for failure in sweep.failures.values())

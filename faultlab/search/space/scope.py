@@ -19,7 +19,7 @@ _LEAST_BUDGET_S = 1.0
 
 
 @dataclass(frozen=True)
-class Aim:
+class Scope:
     actions: tuple[str, ...]
     points: tuple[str, ...] = ()  # none: those of the program itself
     full: bool = False  # nothing is merged or left out
@@ -40,14 +40,14 @@ class Aim:
         return any("file" in ACTIONS[action].points for action in self.actions)
 
 
-def aim_of(do: Iterable[str], at: Iterable[str], default: tuple[str, ...], *, full: bool = False) -> Aim:
+def scope_of(do: Iterable[str], at: Iterable[str], default: tuple[str, ...], *, full: bool = False) -> Scope:
     """Each word may be a list with commas. Raises ScenarioError, with every wrong name."""
     problems: list[Problem] = []
     actions = _names(do, lambda name: vocabulary.choose("action", name, tuple(ACTIONS)), problems)
     points = _names(at, vocabulary.point_name, problems)
     if problems:
         raise ScenarioError(problems)
-    return Aim(actions or default, points, full)
+    return Scope(actions or default, points, full)
 
 
 def _names(words: Iterable[str], spelled: Callable[[str], str], problems: list[Problem]) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""Runs plans, and sees to it that no verdict is owed to the search's own timeouts."""
+"""Runs candidates, and sees to it that no verdict is owed to the search's own timeouts."""
 
 from __future__ import annotations
 
@@ -26,9 +26,9 @@ _TIMERS = (
 
 @dataclass(frozen=True)
 class CandidateRun:
-    """One run of a plan. It has findings only if its outcome is "fail"."""
+    """One run of a candidate. It has findings only if its outcome is "fail"."""
 
-    plan: Candidate
+    candidate: Candidate
     run: Run
     outcome: Outcome
     findings: tuple[Finding, ...] = ()
@@ -42,7 +42,7 @@ class CandidateRun:
 
 
 class CandidateRunner:
-    """Any thread may run a plan."""
+    """Any thread may run a candidate."""
 
     def __init__(self, case: Case, seed: int, *, benign: bool) -> None:
         self.variants, self.seed = Variants(machine.on_fastest_clock(case.scenario), benign=benign), seed
@@ -73,36 +73,38 @@ class CandidateRunner:
     def generous(self) -> Limits:
         return self._picked.generous
 
-    def attempt(
-        self, plan: Candidate, *, survey: bool = False, cold: bool = False, real: bool = False
+    def run(
+        self, candidate: Candidate, *, survey: bool = False, cold: bool = False, real: bool = False
     ) -> CandidateRun:
-        if plan.ranks not in self._cases:  # baselines hold for one world size
-            self._cases.setdefault(plan.ranks, self._case.anew(self._case.out))
-        case, hopeful = self._cases[plan.ranks], self.variants.of(plan, survived=True)
+        if candidate.ranks not in self._cases:  # baselines hold for one world size
+            self._cases.setdefault(candidate.ranks, self._case.anew(self._case.out))
+        case, hopeful = self._cases[candidate.ranks], self.variants.of(candidate, survived=True)
         variant = hopeful.replace(start_method="cold") if cold or self.is_cold else hopeful
         variant = variant.replace(clock="real") if real else variant
-        run = case.run(self.seed, variant=variant, survey=survey, real_limit_s=plan.real_limit_s)
+        run = case.run(self.seed, variant=variant, survey=survey, real_limit_s=candidate.real_limit_s)
         self.cold_starts |= dict.fromkeys(run._cold_starts())
         if run.verdict in ("pass", "fail", "invalid") and not survived(run):
-            expect = self.variants.of(plan).expect
+            expect = self.variants.of(candidate).expect
             run = run if expect == variant.expect else judged_again(run, variant.replace(expect=expect))
         if (outcome := outcome_of(run)) != "fail":
-            return CandidateRun(plan, run, outcome)
+            return CandidateRun(candidate, run, outcome)
         findings = run.findings if self.variants.keeps_faults else tuple(counted_findings(run))
-        return CandidateRun(plan, run, "fail" if findings else "invalid" if run.reasons else "pass", findings)
+        return CandidateRun(
+            candidate, run, "fail" if findings else "invalid" if run.reasons else "pass", findings
+        )
 
     def fault_free(self) -> CandidateRun:
         """A command that passes only from a cold start is searched cold."""
-        first, scenario = self.attempt(Candidate(), survey=True), self.variants.scenario
+        first, scenario = self.run(Candidate(), survey=True), self.variants.scenario
         if (
             first.outcome in ("pass", "known", "skip")
             or not scenario.command
             or scenario.start_method == "cold"
         ):
             return first
-        cold = self.attempt(Candidate(), survey=True, cold=True)
+        cold = self.run(Candidate(), survey=True, cold=True)
         if cold.outcome in ("pass", "known"):
-            self.discard(again := self.attempt(Candidate(), survey=True))
+            self.discard(again := self.run(Candidate(), survey=True))
             if again.outcome == first.outcome:  # or else the program has a race, which is worth reporting
                 self.is_cold = True
                 note = f"all runs started cold, as the fault-free run did not pass warm ({first.run.dir})"
@@ -111,40 +113,44 @@ class CandidateRunner:
         self.discard(cold)
         return first
 
-    def vetted(self, plan: Candidate, believed: Container[str | None], *, survey: bool) -> CandidateRun:
-        if self.skips_waits and (attempt := self._on_virtual_clock(plan, survey=survey)):
-            return attempt
-        return self._with_picked_limits(plan, believed, survey=survey)
+    def run_verified(
+        self, candidate: Candidate, believed: Container[str | None], *, survey: bool
+    ) -> CandidateRun:
+        if self.skips_waits and (result := self._on_virtual_clock(candidate, survey=survey)):
+            return result
+        return self._with_picked_limits(candidate, believed, survey=survey)
 
-    def _on_virtual_clock(self, plan: Candidate, *, survey: bool) -> CandidateRun | None:
+    def _on_virtual_clock(self, candidate: Candidate, *, survey: bool) -> CandidateRun | None:
         """With the program's own timeouts. None if the clock could not skip them."""
-        plan = replace(plan, limits=self._picked.as_written, real_limit_s=self._picked.real_limit_s)
-        first = self._unless_cut_short(self.attempt(plan, survey=survey))
-        if not (first and plan.real_limit_s and {finding.check for finding in first.findings} == {"hang"}):
+        candidate = replace(candidate, limits=self._picked.as_written, real_limit_s=self._picked.real_limit_s)
+        first = self._unless_cut_short(self.run(candidate, survey=survey))
+        if not (
+            first and candidate.real_limit_s and {finding.check for finding in first.findings} == {"hang"}
+        ):
             return first
         if not (longer := limits.past_timeouts(first.run)):
             return first
         # An error path that is broken is worth more than the news that it takes long to get there.
-        second = self._unless_cut_short(self.attempt(replace(plan, limits=longer), survey=survey))
+        second = self._unless_cut_short(self.run(replace(candidate, limits=longer), survey=survey))
         if second and not any(finding.check != "hang" for finding in second.findings[:1]):
             self.discard(second)
             return first
         self.discard(first)
         return second
 
-    def _unless_cut_short(self, attempt: CandidateRun) -> CandidateRun | None:
-        if not any(launch.clock.cut_short for launch in attempt.run._history.launches):
-            return attempt
-        self.real_time_reason = "; ".join(attempt.run._real_time_reasons)
-        self.discard(attempt)
+    def _unless_cut_short(self, result: CandidateRun) -> CandidateRun | None:
+        if not any(launch.clock.cut_short for launch in result.run._history.launches):
+            return result
+        self.real_time_reason = "; ".join(result.run._real_time_reasons)
+        self.discard(result)
         return None
 
     def _with_picked_limits(
-        self, plan: Candidate, believed: Container[str | None], *, survey: bool
+        self, candidate: Candidate, believed: Container[str | None], *, survey: bool
     ) -> CandidateRun:
         """If the picked limits may have decided the run, it is made again with the program's own."""
-        first = self.attempt(replace(plan, limits=self.limits, real_limit_s=None), survey=survey)
-        tight, as_written = first.plan.limits, self._picked.as_written
+        first = self.run(replace(candidate, limits=self.limits, real_limit_s=None), survey=survey)
+        tight, as_written = first.candidate.limits, self._picked.as_written
         if tight == as_written or first.signature in believed:
             return first
         calls, spoiled = limits.shortened(first.run, tight), limits.spoiled(first.run, tight)
@@ -161,7 +167,7 @@ class CandidateRunner:
                 return replace(first, outcome="fail", findings=known.findings)
             if not overruns and self._cap_is_harmless(kind, calls):
                 return first
-        second = self.attempt(replace(first.plan, limits=as_written), survey=survey)
+        second = self.run(replace(first.candidate, limits=as_written), survey=survey)
         only_hangs = {finding.check for finding in second.findings} == {"hang"}
         # An error path that is broken is worth more than the news that it takes long to get there.
         if first.signature and (second.shows(first.signature) or (overruns and only_hangs and not spoiled)):
@@ -194,35 +200,35 @@ class CandidateRunner:
     def watching(self, points: list[str]) -> Run:
         """A callable is watched only if a fault names it, so that takes a run with faults that do nothing."""
         idle = tuple(Fault(do="delay", duration=0, rank="all", at=point) for point in points)
-        self.discard(watched := self.attempt(Candidate(idle), survey=True))
+        self.discard(watched := self.run(Candidate(idle), survey=True))
         return watched.run
 
-    def fits(self, plan: Candidate) -> bool:
-        """The scenario may name a rank that the plan lacks, or the program be written for one world size."""
+    def fits(self, candidate: Candidate) -> bool:
+        """The scenario may name a rank that the candidate lacks, or the program need one world size."""
         try:
-            self.variants.of(plan)
+            self.variants.of(candidate)
         except ScenarioError:
             return False
-        if plan.ranks is None:
+        if candidate.ranks is None:
             return True
-        self.discard(fault_free := self.attempt(Candidate(limits=self.generous, ranks=plan.ranks)))
+        self.discard(fault_free := self.run(Candidate(limits=self.generous, ranks=candidate.ranks)))
         return fault_free.outcome == "pass"
 
-    def discard(self, attempt: CandidateRun) -> None:
-        self._cases[attempt.plan.ranks].discard(attempt.run)
+    def discard(self, result: CandidateRun) -> None:
+        self._cases[result.candidate.ranks].discard(result.run)
 
     def finish(self) -> None:
         for case in self._cases.values():
             case.finish()
 
 
-def _kind_of_wait(attempt: CandidateRun, calls: list[Shortened]) -> Hashable:
+def _kind_of_wait(result: CandidateRun, calls: list[Shortened]) -> Hashable:
     """What runs have in common in which the same ranks waited on the same lines, and ended alike."""
     waits = frozenset((call.process.name, call.op, str(call.site), timeout_s) for call, timeout_s in calls)
-    return waits, _endings(attempt), frozenset(f.do for f in attempt.plan.faults if not f.is_benign)
+    return waits, _endings(result), frozenset(f.do for f in result.candidate.faults if not f.is_benign)
 
 
-def _endings(attempt: CandidateRun) -> Hashable:
-    return attempt.outcome, *(
-        (rank.exit, rank.error and (rank.error.type, str(rank.error.site))) for rank in attempt.run.ranks
+def _endings(result: CandidateRun) -> Hashable:
+    return result.outcome, *(
+        (rank.exit, rank.error and (rank.error.type, str(rank.error.site))) for rank in result.run.ranks
     )

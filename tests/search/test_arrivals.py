@@ -1,18 +1,22 @@
 import pytest
 
-from faultlab.search.space.aim import Aim
+from faultlab.search.space.arrivals import Arrival, RankKey, arrivals_of, merged
 from faultlab.search.space.moves import moments
-from faultlab.search.space.spots import Seat, Spot, merged, spots_of
+from faultlab.search.space.scope import Scope
 from tests.search.searching import case_of
 
 
 def loop(rank, times, **keys):
-    return [Spot(Seat(rank), "all_reduce", nth, "train.py:3", nth, **keys) for nth in range(1, times + 1)]
+    return [
+        Arrival(RankKey(rank), "all_reduce", nth, "train.py:3", nth, **keys) for nth in range(1, times + 1)
+    ]
 
 
 def test_like_ranks_and_iterations_are_merged_and_that_is_said():
-    kept, notes = merged([spot for rank in range(8) for spot in loop(rank, 9)])
-    assert {(spot.seat.rank, spot.nth) for spot in kept} == {(r, n) for r in (0, 3, 7) for n in (1, 5, 9)}
+    kept, notes = merged([arrival for rank in range(8) for arrival in loop(rank, 9)])
+    assert {(arrival.rank_key.rank, arrival.nth) for arrival in kept} == {
+        (r, n) for r in (0, 3, 7) for n in (1, 5, 9)
+    }
     assert notes == [
         "ranks 0-7 reach the same points: tried ranks 0, 3, 7",
         "all_reduce at train.py:3 is reached 9 times: tried #1, #5, #9",
@@ -21,20 +25,22 @@ def test_like_ranks_and_iterations_are_merged_and_that_is_said():
 
 @pytest.mark.parametrize("odd", [loop(2, 3), loop(2, 2, is_root=True)], ids=["longer", "root"])
 def test_a_rank_that_differs_is_not_merged(odd):
-    kept, _ = merged([spot for rank in (0, 1, 3, 4, 5, 6, 7) for spot in loop(rank, 2)] + odd)
-    assert {spot.seat.rank for spot in kept} == {0, 2, 4, 7}
+    kept, _ = merged([arrival for rank in (0, 1, 3, 4, 5, 6, 7) for arrival in loop(rank, 2)] + odd)
+    assert {arrival.rank_key.rank for arrival in kept} == {0, 2, 4, 7}
 
 
 def test_a_functions_own_points_count_and_files_are_named_as_any_run_names_them(tmp_path):
     run = case_of("saves", tmp_path).run(survey=True)
 
-    def points(aim):
-        return [(spot.at, spot.nth) for spot in spots_of(run, aim) if spot.seat.rank == 1]
+    def points(scope):
+        return [
+            (arrival.at, arrival.nth) for arrival in arrivals_of(run, scope) if arrival.rank_key.rank == 1
+        ]
 
     write = "write:state-*-*.txt"
     steps = [(write, 1), ("all_reduce", 1), (write, 2), ("all_reduce", 2)]
-    assert points(Aim(("kill",))) == [("start", 1), *steps, ("exit", 1)]
-    assert points(Aim(("kill",), ("init", "write:*-1-*"))) == [("init", 1), (write, 2)]
+    assert points(Scope(("kill",))) == [("start", 1), *steps, ("exit", 1)]
+    assert points(Scope(("kill",), ("init", "write:*-1-*"))) == [("init", 1), (write, 2)]
 
 
 @pytest.mark.parametrize(
@@ -54,10 +60,13 @@ def test_moments(do, at, expected):
 
 def test_calls_of_one_helper_are_merged_only_within_a_loop(tmp_path):
     run = case_of("shared_helper", tmp_path).run(survey=True)
-    kept, _ = merged(spots_of(run, Aim(("kill",), ("all_reduce",))))
-    assert [spot.nth for spot in kept if spot.seat.rank == 0] == [1, 2, 3, 4, 5, 7]
+    kept, _ = merged(arrivals_of(run, Scope(("kill",), ("all_reduce",))))
+    assert [arrival.nth for arrival in kept if arrival.rank_key.rank == 0] == [1, 2, 3, 4, 5, 7]
 
 
 def test_the_root_of_a_subgroup_is_found_by_its_rank_in_that_group(tmp_path):
     run = case_of("roots_of_subgroups", tmp_path, ranks=4).run(survey=True)
-    assert {spot.seat.rank for spot in spots_of(run, Aim(("kill",))) if spot.is_root} == {1, 2}
+    assert {arrival.rank_key.rank for arrival in arrivals_of(run, Scope(("kill",))) if arrival.is_root} == {
+        1,
+        2,
+    }

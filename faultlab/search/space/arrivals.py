@@ -17,8 +17,8 @@ from faultlab.runner.result import Run
 from faultlab.runner.specs import WORK_FOLDER
 from faultlab.scenario import Scenario
 from faultlab.scenario.placeholders import escape, literal
-from faultlab.search.space.aim import Aim
 from faultlab.search.space.own_files import may_aim_at
+from faultlab.search.space.scope import Scope
 
 T = TypeVar("T")
 
@@ -26,7 +26,7 @@ _VARYING = re.compile(r"(?<=tmp)[a-z0-9_]{8}|[0-9a-f]{8,}|\d+")  # temporary nam
 _MOST_GLOBS = 100
 
 
-class Seat(NamedTuple):
+class RankKey(NamedTuple):
     """A process, as a fault names it. `launcher` is set only where there are several."""
 
     rank: int
@@ -39,10 +39,10 @@ class Seat(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Spot:
+class Arrival:
     """One arrival of one process at a point."""
 
-    seat: Seat
+    rank_key: RankKey
     at: str
     nth: int
     site: str = ""
@@ -62,27 +62,27 @@ def runs_a_function(scenario: Scenario) -> bool:
     return not scenario.command and not (scenario.run and scenario.function is None)
 
 
-def spots_of(run: Run, aim: Aim) -> list[Spot]:
-    """Those of the first launch that `aim` admits, in order of time."""
+def arrivals_of(run: Run, scope: Scope) -> list[Arrival]:
+    """Those of the first launch that `scope` admits, in order of time."""
     is_function = runs_a_function(run.scenario)
-    spots = []
+    arrivals = []
     for process in run._history.launches[0].ranks if run._history.launches else ():
-        seat = _seat(run, process)
+        rank_key = _rank_key(run, process)
         inside = not is_function  # a function's group is faultlab's to create and destroy
-        for call, at, nth in _arrivals(run, process, aim):
+        for call, at, nth in _arrivals(run, process, scope):
             inside |= call.op == "start"
-            wanted = aim.admits(call) and (aim.points or (inside and (aim.full or call.parent is None)))
+            wanted = scope.admits(call) and (scope.points or (inside and (scope.full or call.parent is None)))
             # At a call that is left out, another fault strikes first.
             if wanted and not call.left_out and may_aim_at(run, call):
                 site = str(call.site) if call.site and call.op not in ("start", "exit") else ""
                 callers = tuple(map(str, call.callers)) if site else ()
-                spots.append(Spot(seat, at, nth, site, call.t, _is_root(call), callers))
+                arrivals.append(Arrival(rank_key, at, nth, site, call.t, _is_root(call), callers))
             inside &= not (is_function and call.op == "exit")
-    return sorted(spots, key=lambda spot: spot.t)
+    return sorted(arrivals, key=lambda arrival: arrival.t)
 
 
-def _seat(run: Run, process: Process) -> Seat:
-    return Seat(
+def _rank_key(run: Run, process: Process) -> RankKey:
+    return RankKey(
         process.rank or 0, process.launcher if len(run.scenario.command) > 1 else None, process.attempt
     )
 
@@ -93,19 +93,24 @@ def _is_root(call: Call) -> bool:
     return member is not None and member.process is call.process
 
 
-def was_reached(run: Run, spot: Spot) -> bool:
+def was_reached(run: Run, arrival: Arrival) -> bool:
     """Whether another run got there. How often a program polls its store is a matter of timing."""
-    point = literal(spot.at) or spot.at
+    point = literal(arrival.at) or arrival.at
     processes = (
-        p for launch in run._history.launches[:1] for p in launch.ranks if _seat(run, p) == spot.seat
+        p
+        for launch in run._history.launches[:1]
+        for p in launch.ranks
+        if _rank_key(run, p) == arrival.rank_key
     )
     arrivals = sum(covers(point, call.op, call.detail.get("to")) for one in processes for call in one.calls)
-    return arrivals >= (1 if point.startswith("store.") else spot.nth)
+    return arrivals >= (1 if point.startswith("store.") else arrival.nth)
 
 
-def _arrivals(run: Run, process: Process, aim: Aim) -> Iterator[tuple[Call, str, int]]:
+def _arrivals(run: Run, process: Process, scope: Scope) -> Iterator[tuple[Call, str, int]]:
     """Each call, with the `at` and `nth` that name it in another run too."""
-    globs = {call.op: _glob(run, call.op) for call in process.calls if path_of(call.op) and aim.admits(call)}
+    globs = {
+        call.op: _glob(run, call.op) for call in process.calls if path_of(call.op) and scope.admits(call)
+    }
     if len(set(globs.values())) > _MOST_GLOBS:  # each call is matched against each of them
         globs = {op: glob if counts_bytes(op) else op.partition(":")[0] + ":*" for op, glob in globs.items()}
     distinct, counts = set(globs.values()), Counter[str]()
@@ -129,29 +134,29 @@ def ends_and_middle(items: Sequence[T]) -> list[T]:
     return [items[index] for index in sorted({0, (len(items) - 1) // 2, len(items) - 1})]
 
 
-def loops(spots: Sequence[Spot]) -> list[list[Spot]]:
+def loops(arrivals: Sequence[Arrival]) -> list[list[Arrival]]:
     """The arrivals of each process from each call stack."""
-    return grouped(spots, lambda spot: (spot.seat, spot.place))
+    return grouped(arrivals, lambda arrival: (arrival.rank_key, arrival.place))
 
 
-def merged(spots: Sequence[Spot]) -> tuple[list[Spot], list[str]]:
+def merged(arrivals: Sequence[Arrival]) -> tuple[list[Arrival], list[str]]:
     """The first, a middle one and the last of ranks that do the same, and of each loop; and that in words."""
-    kept, notes = list[Spot](), list[str]()
-    processes = sorted(grouped(spots, lambda spot: spot.seat), key=lambda own: own[0].seat)
+    kept, notes = list[Arrival](), list[str]()
+    processes = sorted(grouped(arrivals, lambda arrival: arrival.rank_key), key=lambda own: own[0].rank_key)
     for alike in grouped(processes, _conduct):
         chosen = ends_and_middle(alike)
         if len(chosen) < len(alike):
-            every, some = (rank_numbers(own[0].seat.rank for own in these) for these in (alike, chosen))
+            every, some = (rank_numbers(own[0].rank_key.rank for own in these) for these in (alike, chosen))
             notes.append(f"{every} reach the same points: tried {some}")
-        for loop in loops([spot for own in chosen for spot in own]):
+        for loop in loops([arrival for own in chosen for arrival in own]):
             picked = ends_and_middle(loop)
             kept += picked
             if len(picked) < len(loop):
                 where = " at ".join(filter(None, [loop[0].at, " from ".join(loop[0].place[1:])]))
-                numbers = ", ".join(f"#{spot.nth}" for spot in picked)
+                numbers = ", ".join(f"#{arrival.nth}" for arrival in picked)
                 notes.append(f"{where} is reached {counted(len(loop), 'time')}: tried {numbers}")
-    return sorted(kept, key=lambda spot: spot.t), list(dict.fromkeys(notes))
+    return sorted(kept, key=lambda arrival: arrival.t), list(dict.fromkeys(notes))
 
 
-def _conduct(own: list[Spot]) -> tuple[object, ...]:
-    return own[0].seat[1:], *((spot.place, spot.is_root) for spot in own)
+def _conduct(own: list[Arrival]) -> tuple[object, ...]:
+    return own[0].rank_key[1:], *((arrival.place, arrival.is_root) for arrival in own)
