@@ -10,6 +10,8 @@ _REFUSAL_IN_TURN = re.compile(
 ABORT_MARK = "aborted by faultlab.recovery"
 CHECKPOINT_ERROR = "CheckpointException"  # every rank raises it if a save or load fails on one
 WORKER_FAILED_ERROR = "ChildFailedError"  # torchrun raises it to report a worker's failure
+# What NCCL's watchdog prints for a failed operation. It also aborts on a CUDA error, which is a crash.
+WATCHDOG_LOG = "Watchdog caught collective operation timeout|watchdog thread terminated with exception: NCCL"
 
 _REFUSAL = re.compile(
     rf"{_REFUSAL_IN_TURN.pattern}|^ProcessGroupGloo::|(to|must) be contiguous$"

@@ -7,7 +7,7 @@ from math import inf
 from typing import NamedTuple
 
 from faultlab.c10d.errors import is_timeout
-from faultlab.checks.analysis import commands, endings, hidden_errors
+from faultlab.checks.analysis import commands, endings, hidden_errors, watchdog
 from faultlab.checks.analysis.activity import fault_activity, is_shutting_down
 from faultlab.checks.analysis.blame import NOBODY, blame, last_failure, open_waits
 from faultlab.checks.analysis.delays import Start, within_start
@@ -101,11 +101,12 @@ def _starved_timeout(facts: LaunchFacts) -> str | None:
     """A reason for `invalid`, if the first failure was a timeout that CPU starvation explains."""
     if not facts.launch.starved:
         return None
-    failed = (wait for wait in facts.launch.waits if wait.ended == "raised" and wait.process.role == "rank")
-    wait = min(failed, key=facts.end_of, default=None)
+    failed = [wait for wait in facts.launch.waits if wait.ended == "raised" and wait.process.role == "rank"]
+    fatal = [wait for call in map(watchdog.fatal_call, facts.launch.ranks) if call for wait in call.waits]
+    wait = min(failed + fatal, key=facts.end_of, default=None)
     if wait is None or facts.end_of(wait) >= facts.harm_s:
         return None
-    if not is_timeout(wait.error or "") or stale_read(facts, wait):
+    if not (wait in fatal or is_timeout(wait.error or "")) or stale_read(facts, wait):
         return None
     end = facts.end_of(wait)
     halves = [facts.order.counterpart(wait.call, peer) for peer in facts.order.peers(wait.call)]
@@ -134,6 +135,8 @@ def _kind(wrong: _Wrong) -> str:
 def _last_wait(facts: LaunchFacts, process: Process, end: Exit) -> Wait | None:
     """The wait that a rank died in or of."""
     if process.error is None:
+        if (fatal := watchdog.fatal_call(process)) and fatal.waits:
+            return fatal.waits[-1]
         return next(iter(open_waits(facts, process, end.t)), None) or last_failure(facts, process)
     from_torch = any(link.origin == "communication" for link in endings.chain(process.error))
     return last_failure(facts, process) if from_torch else None
@@ -152,7 +155,8 @@ def _finding(facts: LaunchFacts, alike: list[_Wrong]) -> Finding:
     wait = _last_wait(facts, process, end)
     waits = [wait] if wait else []
     by_launcher = endings.ended_by_launcher(facts, process) and not facts.is_victim(process)
-    failed = wait is not None and wait.end is not None
+    by_watchdog = watchdog.fatal_call(process) is not None
+    failed = wait is not None and (wait.end is not None or by_watchdog)
     # A rank that connects to a stale address is not waiting for the peer that has yet to publish its own.
     stale = wait is not None and failed and stale_read(facts, wait) is not None
     diagnosis = blame(facts, [wait.call for wait in waits], t) if failed and not stale else NOBODY
@@ -161,12 +165,14 @@ def _finding(facts: LaunchFacts, alike: list[_Wrong]) -> Finding:
     effect = f"{describe_ranks(processes)} {_ending(process, end, wait)}"
     if by_launcher:
         effect += ", ended by the launcher"
+    if by_watchdog:
+        effect += ", ended by NCCL's watchdog"
     if process not in facts.asked:
         effect += ", and was restarted"
     hits = facts.hits(process) if is_own_fault and facts.is_victim(process) else []
     cause = fault_activity(facts, hits[-1], process).of([process]) if hits else diagnosis.cause()
     cause = "the store held a stale address" if stale else cause
-    at_exit = end.signal == "SIGABRT" and is_shutting_down(process, end.t)
+    at_exit = end.signal == "SIGABRT" and not by_watchdog and is_shutting_down(process, end.t)
     return facts.finding(
         "outcome",
         "; ".join(filter(None, [cause, effect])) + _instead(first),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 
+from faultlab.checks.analysis import watchdog
 from faultlab.checks.analysis.checkpoint_errors import inner_errors
 from faultlab.checks.analysis.facts import LaunchFacts
 from faultlab.checks.words import first_line, listed, quoted
@@ -141,7 +142,9 @@ def outlasted_grace(facts: LaunchFacts, process: Process) -> bool:
 def _signal_explained(facts: LaunchFacts, process: Process, signal: str) -> bool:
     if signal == "SIGINT" and process.error and process.error.type == "KeyboardInterrupt":
         return True  # Python's own way to end after that exception
-    return signal in _dictated(facts, process) or ended_by_launcher(facts, process)
+    if signal in _dictated(facts, process) or ended_by_launcher(facts, process):
+        return True
+    return watchdog.fatal_call(process) is not None
 
 
 def ended_by_launcher(facts: LaunchFacts, process: Process) -> bool:
