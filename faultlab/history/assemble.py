@@ -66,6 +66,7 @@ def _error(event: events.Error) -> model.Error:
         site=_site(event.get("site")),
         library=_site(event.get("library")),
         origin=event.get("origin"),
+        on_purpose=event.get("on_purpose", False),
         cause=_error(event["cause"]) if "cause" in event else None,
         members=tuple(map(_error, event.get("members", ()))),
     )

@@ -39,6 +39,7 @@ class Error:
     cause: Error | None = None  # `raise ... from cause` only
     members: tuple[Error, ...] = ()  # of an exception group or a CheckpointException
     library: Site | None = None  # as in a Form
+    on_purpose: bool = False  # a `raise` or `assert` statement of the user's own code made it
 
 
 @dataclass(frozen=True)

@@ -47,6 +47,7 @@ class Error(TypedDict):
     site: NotRequired[Line | None]
     library: NotRequired[Line | None]
     origin: NotRequired[Origin | None]
+    on_purpose: NotRequired[bool]
     cause: NotRequired[Error]
     members: NotRequired[Sequence[Error]]
 

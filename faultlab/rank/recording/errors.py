@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import opcode
 import sys
 import traceback
 from typing import TYPE_CHECKING
@@ -50,6 +51,7 @@ def describe(error: BaseException, depth: int = 0) -> events.Error:
         "site": sites.innermost(traceback.walk_tb(error.__traceback__)),
         "library": sites.library_line(traceback.walk_tb(error.__traceback__)),
         "origin": origin_of(error),
+        "on_purpose": _is_on_purpose(error),
     }
     if depth == 0:
         fields["traceback"] = "".join(traceback.format_exception(error))[-_LONGEST_TEXT:]
@@ -59,3 +61,12 @@ def describe(error: BaseException, depth: int = 0) -> events.Error:
     if depth < MOST_CAUSES and error.__cause__ is not None:
         fields["cause"] = describe(error.__cause__, depth + 1)
     return fields
+
+
+def _is_on_purpose(error: BaseException) -> bool:
+    innermost = error.__traceback__
+    while innermost and innermost.tb_next:
+        innermost = innermost.tb_next
+    if innermost is None or not sites.is_users((code := innermost.tb_frame.f_code).co_filename):
+        return False
+    return code.co_code[innermost.tb_lasti] == opcode.opmap["RAISE_VARARGS"]
