@@ -83,7 +83,9 @@ class Fault(_WithOwnKeys):
 
     @property
     def effect(self) -> Effect:
-        return self.action.effect_with(self.__dict__, self.target)
+        # Read through getattr, so that a key that is already reported stops the rule that asked.
+        options = {key.name: getattr(self, key.name) for key in self.action.keys}
+        return self.action.effect_with(options, self.target)
 
     @property
     def makes_victim(self) -> bool:

@@ -29,7 +29,7 @@ CASES = {
     "proves-nothing": KILL % 9,
     "skips": "backend: nccl\nranks: 64\n",
     "known": WRONG + BUG % "outcome",
-    "mended": BUG % "outcome",
+    "fixed": BUG % "outcome",
     "another-bug": WRONG + BUG % "leak",
 }
 
@@ -47,7 +47,7 @@ def test_json_has_one_line_a_run_and_a_stored_run_replays(folder):
     runs = {run["scenario"]: run for run in map(json.loads, done.stdout.splitlines())}
     assert done.returncode == 1
     assert {name: run["verdict"] for name, run in runs.items()} == {
-        **dict.fromkeys(["passes", "mended"], "pass"),
+        **dict.fromkeys(["passes", "fixed"], "pass"),
         **dict.fromkeys(["fails", "known", "another-bug"], "fail"),
         "proves-nothing": "invalid",
         "skips": "skip",
@@ -75,7 +75,7 @@ def test_json_has_one_line_a_run_and_a_stored_run_replays(folder):
     ("name", "code", "heading"),
     [
         ("known", 0, "KNOWN BUG known:"),
-        pytest.param("mended", 1, "FAILED mended: its known bug did not show", marks=pytest.mark.slow),
+        pytest.param("fixed", 1, "FAILED mended: its known bug did not show", marks=pytest.mark.slow),
         pytest.param("another-bug", 1, "FAILED another-bug:", marks=pytest.mark.slow),
         pytest.param("proves-nothing", 3, "INVALID", marks=pytest.mark.slow),
         pytest.param("skips", 3, "SKIPPED skips: nccl needs", marks=pytest.mark.slow),
@@ -93,7 +93,7 @@ def test_exit_code_and_heading(folder, name, code, heading):
         (["skip", "skip"], 3),
         (["known", "invalid"], 3),
         (["invalid", "fail"], 1),
-        (["invalid", "mended"], 1),
+        (["invalid", "fixed"], 1),
         (["fail", "error", "invalid"], 4),
     ],
 )
