@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 import faultlab
 from faultlab.cli import app
-from faultlab.scenario import StoreOps, ValueExpect
+from faultlab.scenario import Resumes, StoreOps, ValueExpect
 
 SEARCH = "--do --at --clock --time-limit --start-method --ranks -n --jobs -j --seed --json --out"
 KEYS = {
@@ -20,10 +20,11 @@ KEYS = {
         cleanup signal error message errno value gil via scope peers direction by jitter rate duration
         bytes""",
     faultlab.Expect: """ranks unblocked_within abort_within cleanup leak_grace store_removed values agree
-        same_as_baseline store_ops ignore command_exit""",
+        same_as_baseline store_ops ignore command_exit resumes complete_on_success replicas_agree finite""",
     faultlab.RankExpect: "exit raises match output files dump within",
     faultlab.KnownBug: "fails match link strict",
     StoreOps: "key by min max",
+    Resumes: "args env max_lost",
     ValueExpect: "equals min max",
 }
 

@@ -15,7 +15,8 @@ from faultlab.c10d.taps import alive, batches, compiling, groups, unobserved, wa
 from faultlab.c10d.taps.store import stores
 from faultlab.observe import library
 from faultlab.observe.library import Abortable, Library, Threads
-from faultlab.observe.observer import Call
+from faultlab.observe.observer import Call, Observer
+from faultlab.protocol import events
 from faultlab.protocol.events import Census
 from faultlab.system.loopback import LOOPBACK
 
@@ -32,6 +33,7 @@ class _Torch(Library):
 
     def __init__(self) -> None:
         self._torn_down: list[list[str]] = []  # what a teardown has left, once there was one
+        self._content_of: Callable[[str], object] | None = None
         teardown.listeners.append(self._torn_down.append)
 
     def census(self, *, name_holders: bool = False) -> Census:
@@ -54,6 +56,16 @@ class _Torch(Library):
 
     def tap_batches(self) -> None:
         batches.install()
+
+    def tap_state(self) -> None:
+        from faultlab.c10d.state import contents, training  # other runs do not pay for these imports
+
+        training.install()
+        self._content_of = contents.of_path
+
+    def record_content(self, observer: Observer, write: Call, path: str) -> None:
+        if self._content_of and (content := self._content_of(path)):
+            observer.emit(events.FileContent, call=write.n, **vars(content))
 
     def threads(self, *, find_waiting: bool) -> Threads:
         # NCCL's threads include a watchdog, which has timers of its own.

@@ -4,7 +4,7 @@ from faultlab.checks.faults import fired, took_place
 from faultlab.checks.finding import Finding, Judgement
 from faultlab.checks.known_bug import reproduces, unexpected
 from faultlab.checks.values import values_of
-from faultlab.checks.verdict import judge
+from faultlab.checks.verdict import judge, needs_relaunch
 from faultlab.checks.words import describe_ranks
 
 __all__ = [
@@ -13,6 +13,7 @@ __all__ = [
     "describe_ranks",
     "fired",
     "judge",
+    "needs_relaunch",
     "reproduces",
     "took_place",
     "unexpected",

@@ -15,7 +15,6 @@ from faultlab.protocol.points import COLLECTIVES
 _Number = tuple[int, int | None]
 
 _STEP = frozenset({"step"})
-_PROGRAM_KEYS = ("run", "command", "ranks", "env", "cwd")
 
 
 def check(facts: LaunchFacts) -> Results:
@@ -96,7 +95,7 @@ def _reference(facts: LaunchFacts, baseline: History, name: str) -> dict[_Number
     A relaunch of the same program is compared with the first of the series, which ran uninterrupted. The
     fault-free run's own relaunch resumes too, and so has any bug that resuming has.
     """
-    launches, first = baseline.launches[: facts.launch.number], _first_of_series(facts)
+    launches, first = baseline.launches[: facts.launch.number], facts.first_of_series.launch.number - 1
     candidates = launches[first:] + launches[:first][::-1]
     if name == "weights":  # as trained, rather than as a launch with no step left has loaded them
         candidates.sort(key=lambda launch: not any(call.op == "step" for call in launch.calls))
@@ -110,16 +109,6 @@ def _reference(facts: LaunchFacts, baseline: History, name: str) -> dict[_Number
 def _is_ambiguous(values: Values, name: str) -> bool:
     held = {(_number(process), canonical(value)) for process, value in values.held(name).items()}
     return len(held) > len({number for number, _ in held})
-
-
-def _first_of_series(facts: LaunchFacts) -> int:
-    """The index of the earliest launch that only plain relaunches separate from this one."""
-    first = facts
-    for earlier in reversed(facts.earlier):
-        if any(getattr(earlier.scenario, key) != getattr(facts.scenario, key) for key in _PROGRAM_KEYS):
-            break
-        first = earlier
-    return first.launch.number - 1
 
 
 def _canonical(reference: dict[_Number, Any]) -> dict[_Number, str]:

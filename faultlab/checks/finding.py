@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from faultlab.history.model import Call, Process
 
@@ -30,6 +30,20 @@ class Finding:
     value_problem: ValueProblem | None = None  # for a value that is missing or not as `expect.values` says
 
 
+class Note(NamedTuple):
+    """Something that a check left out, which changes no verdict."""
+
+    text: str
+
+
+class Recovery(NamedTuple):
+    """What a relaunch or restart cost. None stands for what could not be told."""
+
+    steps_lost: int | None
+    seconds: float | None  # from the fault until the job had done a step again
+    resumed_from: int | None  # the steps that it did not repeat
+
+
 @dataclass(frozen=True)
 class Judgement:
     """The verdict on a whole run."""
@@ -37,3 +51,5 @@ class Judgement:
     verdict: Literal["pass", "fail", "invalid"]
     findings: tuple[Finding, ...] = ()  # the first cause first
     doubts: tuple[str, ...] = ()  # why the run is invalid
+    notes: tuple[str, ...] = ()
+    recovery: Recovery | None = None

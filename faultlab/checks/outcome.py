@@ -12,6 +12,7 @@ from faultlab.checks.analysis.activity import fault_activity, is_shutting_down
 from faultlab.checks.analysis.blame import NOBODY, blame, last_failure, open_waits
 from faultlab.checks.analysis.delays import Start, within_start
 from faultlab.checks.analysis.facts import LaunchFacts, Results, grouped
+from faultlab.checks.analysis.recovery.file_blame import file_blame
 from faultlab.checks.analysis.signature import kind_of
 from faultlab.checks.analysis.stale_keys import stale_read
 from faultlab.checks.finding import Finding
@@ -172,13 +173,16 @@ def _finding(facts: LaunchFacts, alike: list[_Wrong]) -> Finding:
     hits = facts.hits(process) if is_own_fault and facts.is_victim(process) else []
     cause = fault_activity(facts, hits[-1], process).of([process]) if hits else diagnosis.cause()
     cause = "the store held a stale address" if stale else cause
+    culprits = processes if is_own_fault else diagnosis.culprits
+    if blamed := file_blame(facts, processes) if is_own_fault and not hits else None:
+        cause, culprits, calls = blamed.cause, [blamed.culprit], blamed.calls
     at_exit = end.signal == "SIGABRT" and not by_watchdog and is_shutting_down(process, end.t)
     return facts.finding(
         "outcome",
         "; ".join(filter(None, [cause, effect])) + _instead(first),
         t=t,
         processes=processes,
-        culprits=processes if is_own_fault else diagnosis.culprits,
+        culprits=culprits,
         calls=calls + diagnosis.calls,
         op=wait.op if wait else "",
         site=_site(process) or (wait.call.site if wait else None),
@@ -186,6 +190,8 @@ def _finding(facts: LaunchFacts, alike: list[_Wrong]) -> Finding:
         detail=diagnosis.lines + ([] if failed else commands.last_output(process)),
         hint=_ABORT_AT_EXIT
         if at_exit and process.leaving and process.leaving.alive
+        else blamed.hint
+        if blamed
         else hint(facts, waits, diagnosis),
         may_follow=bool(wait or by_launcher or endings.is_clean(process, end)),
     )

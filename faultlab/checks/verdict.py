@@ -7,9 +7,9 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from faultlab.checks import faults
-from faultlab.checks.analysis import unobserved
+from faultlab.checks.analysis import recovery, unobserved
 from faultlab.checks.analysis.facts import LaunchFacts, Results
-from faultlab.checks.finding import Finding, Judgement
+from faultlab.checks.finding import Finding, Judgement, Note
 from faultlab.checks.hints.earlier_causes import aftermath_hint
 from faultlab.history.model import History, Process
 from faultlab.scenario import CHECKS, Scenario, reasons_invalid
@@ -27,8 +27,9 @@ def judge(scenario: Scenario, history: History) -> Judgement:
     all_facts: list[LaunchFacts] = []
     doubts = ["the history is cut off"] if history.cut_off else []
     doubts += reasons_invalid(scenario)
+    notes: list[str] = []
     for plan, launch in zip(planned, history.launches, strict=False):
-        prefix = f"launch {launch.number}: " if len(planned) > 1 else ""
+        prefix = f"launch {launch.number}: " if scenario.then or len(history.launches) > 1 else ""
         if any(firing.index >= len(plan.faults) for firing in launch.firings):
             doubts.append(prefix + _OTHER_SCENARIO)
             continue
@@ -37,10 +38,27 @@ def judge(scenario: Scenario, history: History) -> Judgement:
         found = [result for result in results if isinstance(result, Finding)]
         findings += _causes_first([replace(f, hint=f.hint or aftermath_hint(all_facts, f)) for f in found])
         doubts += [prefix + result for result in results if isinstance(result, str)]
-    if len(history.launches) != len(planned):
+        notes += [result.text for result in results if isinstance(result, Note)]
+    if all_facts and all_facts[-1].expect.resumes and len(all_facts) == len(history.launches):
+        doubts += [recovery.RELAUNCH_SKIPPED] if recovery.needs_relaunch(all_facts[-1]) else []
+    elif len(history.launches) != len(planned):
         doubts.append(f"the history holds {len(history.launches)} of the scenario's {len(planned)} launches")
     reasons = tuple(dict.fromkeys(doubts))
-    return Judgement("fail" if findings else "invalid" if reasons else "pass", tuple(findings), reasons)
+    return Judgement(
+        "fail" if findings else "invalid" if reasons else "pass",
+        tuple(findings),
+        reasons,
+        tuple(dict.fromkeys(notes)),
+        recovery.recovery_of(all_facts),
+    )
+
+
+def needs_relaunch(scenario: Scenario, history: History) -> bool:
+    """Whether `resumes` finds the job unfinished after the launches that the history holds."""
+    all_facts: list[LaunchFacts] = []
+    for plan, launch in zip(scenario.launches(), history.launches, strict=False):
+        all_facts.append(LaunchFacts(plan, launch, history.baselines, tuple(all_facts)))
+    return recovery.needs_relaunch(all_facts[-1])
 
 
 def _results(facts: LaunchFacts) -> Results:
@@ -52,7 +70,8 @@ def _results(facts: LaunchFacts) -> Results:
     yield from faults.doubts(facts.scenario, facts.launch)
     yield from unobserved.doubts(facts)
     for name, check in REGISTERED.items():
-        if name not in facts.expect.ignore:
+        is_judged_by_resume = name == "outcome" and facts.is_relaunch
+        if name not in facts.expect.ignore and not is_judged_by_resume:
             yield from check(facts)
 
 

@@ -16,7 +16,8 @@ from faultlab.history.folders import SCENARIO_FILE
 from faultlab.report.terminal import run_report
 from faultlab.report.terminal.cases import describe_case, publish
 from faultlab.report.terminal.points import describe_points, points_json
-from faultlab.runner.case import Case, judged, without_faults
+from faultlab.runner.baselines import without_faults
+from faultlab.runner.case import Case, judged
 from faultlab.search.repeat import Outcome, Tally, outcome_of
 
 

@@ -75,7 +75,12 @@ class _Supervisor:
         try:
             self._starter.warm_up()
         finally:
-            self._context.journal.emit(events.Launch, launch=spec.number, time_limit=spec.time_limit_s)
+            self._context.journal.emit(
+                events.Launch,
+                launch=spec.number,
+                time_limit=spec.time_limit_s,
+                state=spec.settings.state or None,
+            )
         self._starter.start_helpers()
         with self._server.paused():
             self._starter.start_program()

@@ -27,6 +27,7 @@ _PROGRAM_EVENTS = frozenset(
         *(events.Return, events.Done, events.Watch, events.WatchOver, events.Awaited),
         *(events.Handler, events.Handled, events.LeftOut, events.Issued, events.Abort),
         *(events.Value, events.Uncaught, events.ThreadError, events.FileFailed, events.FileClosed),
+        *(events.FileContent, events.Parameters, events.Weights, events.Generators),
     )
 )
 
@@ -90,7 +91,7 @@ class _Assembly:
     """One `_on_KIND` method for each kind of event. A kind that is unknown is passed over."""
 
     def __init__(self, first: events.Launch, folder: Path | None) -> None:
-        self._launch = Launch(first["launch"], first["time_limit"])
+        self._launch = Launch(first["launch"], first["time_limit"], bool(first.get("state")))
         self._origin_s: float = first["t"]
         self._folder = folder
         self._groups = Groups()
@@ -286,6 +287,18 @@ class _Assembly:
     def _on_file_closed(self, event: events.FileClosed, t: float) -> None:
         call = self._calls[event["p"], event["call"]]
         call.process.closed_files[call] = model.Closed(t, event.get("size"))
+
+    def _on_file_content(self, event: events.FileContent, t: float) -> None:
+        self._process(event).state.add_content(event, self._calls[event["p"], event["call"]], t)
+
+    def _on_parameters(self, event: events.Parameters, t: float) -> None:
+        self._process(event).state.add_parameters(event, lambda n: self._views[event["p"], n][0])
+
+    def _on_weights(self, event: events.Weights, t: float) -> None:
+        self._process(event).state.add_weights(event, t)
+
+    def _on_generators(self, event: events.Generators, t: float) -> None:
+        self._process(event).state.generators = event["states"]
 
     def _on_changed_files(self, event: events.ChangedFiles, t: float) -> None:
         self._launch.unobserved_files = unobserved_files(self._launch, event["paths"])

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from faultlab.history.output import Output
 from faultlab.history.rank_identity import last_attempts
+from faultlab.history.state import State
 from faultlab.protocol.events import DumpState, EndedAs, HandlerKind, HoldEnd, How, Needed, Role
 from faultlab.protocol.provenance import Origin
 
@@ -138,6 +139,7 @@ class Process:
     transports: set[str] = field(default_factory=set)  # that it used outside any recorded group: "RPC"
     file_failures: dict[Call, str] = field(default_factory=dict)  # see Call.failure
     closed_files: dict[Call, Closed] = field(default_factory=dict)  # see Call.closed
+    state: State = field(default_factory=State)
     signal_handlers: list[SignalHandler] = field(default_factory=list)
     dump: Dump | None = None
     error: Error | None = None  # uncaught
@@ -440,6 +442,7 @@ class Launch:
 
     number: int  # from 1
     time_limit_s: float
+    records_state: bool = False  # see Process.state
     processes: list[Process] = field(default_factory=list)
     groups: list[Group] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)  # in order of time, as are the lists below
@@ -488,7 +491,7 @@ class History:
     """A whole run."""
 
     launches: list[Launch]
-    # Fault-free runs of the same scenario, for `same_as_baseline`. They must agree with each other.
-    # Their calls can only be counted: see `reader.read`.
+    # Fault-free runs of the same scenario, to compare with.
+    # Unless they record state, their calls can only be counted: see `reader.read`.
     baselines: list[History] = field(default_factory=list)
     cut_off: bool = False  # the file ended in mid-line, or held a line that could not be read

@@ -26,6 +26,7 @@ def read(folder: Path) -> History:
 
     A baseline is as large as the run, and its calls are only counted. So its launches keep only the first
     call of each form, with its waits. In a process's `calls`, that one stands in for each of the later ones.
+    A launch that records state is kept whole, as its steps and file operations are compared one by one.
     """
     with _without_collecting():
         paths = sorted(folder.glob(BASELINE_FOLDER.format("*")))
@@ -36,7 +37,7 @@ def read(folder: Path) -> History:
 
 
 def _for_counting(history: History) -> History:
-    for launch in history.launches:
+    for launch in (launch for launch in history.launches if not launch.records_state):
         firsts: dict[Form, Call] = {}
         for call in launch.calls:
             if firsts.setdefault(call.form, call) is not call:

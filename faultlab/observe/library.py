@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
-from faultlab.observe.observer import Call, GroupView
+from faultlab.observe.observer import Call, GroupView, Observer
 from faultlab.protocol.events import Census
 
 
@@ -47,6 +47,12 @@ class Library:
 
     def tap_batches(self) -> None:
         """Makes `batch` a point."""
+
+    def tap_state(self) -> None:
+        """Records the training state at each optimizer step."""
+
+    def record_content(self, observer: Observer, write: Call, path: str) -> None:
+        """Records the tensors and numbers in a file that has been written."""
 
     def threads(self, *, find_waiting: bool) -> Threads:
         return Threads()

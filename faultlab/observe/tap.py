@@ -18,6 +18,7 @@ PACKAGE = PACKAGE_FOLDER + os.sep
 _ON_TORCH = PACKAGE + "c10d/taps/"
 OBSERVING = (
     *(PACKAGE + part for part in ("protocol/", "system/", "observe/", "rank/", "c10d/library.py")),
+    PACKAGE + "c10d/state/training.py",
     _ON_TORCH,
 )
 

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 HISTORY_VERSION = 1
 UNREADABLE = "unreadable: "  # begins the text that stands for a value, or a part, that cannot be compared
+DIGEST_LENGTH = 12  # in hexadecimal digits
+UNREADABLE_DIGEST = "?" * DIGEST_LENGTH
 
 Line = tuple[str, int]  # of source
 Role = Literal["rank", "launcher", "service", "store"]
@@ -30,6 +32,10 @@ WriteMode = Literal["truncate", "append", "create", "update", "replace", "link"]
 HoldEnd = Literal["blocked", "duration", "timeout"]
 HandlerKind = Literal["python", "native", "ignored", "default"]
 DumpState = Literal["whole", "torn", "stale", "missing"]
+NonFinite = Literal["NaN", "infinity"]
+# Of a file. "shard": only its checkpoint's `.metadata` can say what it holds. "numbers": JSON, or one number.
+# "marker": at most one line of text. "binary": in no known format. "damaged": in one, but cannot be parsed.
+Format = Literal["tensors", "shard", "numbers", "marker", "binary", "damaged", "other"]
 
 
 class Event(TypedDict, total=False):
@@ -57,6 +63,17 @@ class Census(TypedDict, total=False):
     sockets: int
     stores: Sequence[str]
     holders: Sequence[str]
+
+
+class Samples(TypedDict):
+    """Digests of a few elements of all that decides an optimizer step."""
+
+    weights: tuple[str, str]  # before the step, and after
+    optimizer: tuple[str, str]
+    rates: str
+    gradient: Sequence[float]  # a sum with mixed signs, and the sum of the sizes; empty if not finite
+    batch: str
+    generators: dict[str, str]
 
 
 # Written by an observed process.
@@ -105,6 +122,30 @@ class FileFailed(Event):
 class FileClosed(Event):
     call: int
     size: NotRequired[int | None]
+
+
+class FileContent(Event):
+    call: int
+    format: Format
+    tensors: dict[str, str]
+    numbers: dict[str, str]
+    non_finite: dict[str, NonFinite]
+
+
+class Parameters(Event):
+    names: Sequence[str]
+    groups: Sequence[int | None]
+
+
+class Weights(Event):
+    parameters: int
+    digests: str
+    non_finite: Sequence[tuple[int, NonFinite]]
+    step: NotRequired[Samples | None]
+
+
+class Generators(Event):
+    states: dict[str, str]
 
 
 class Wait(Event):
@@ -246,6 +287,7 @@ class SlowImport(Event):
 class Launch(Event):
     launch: int
     time_limit: float
+    state: NotRequired[bool | None]
 
 
 class End(Event):

@@ -108,6 +108,7 @@ class Settings:
     survey: bool = False  # record every point that a search may try, file operations included
     files: bool = False  # record file operations, even in a process whose faults name none
     weights: bool = False  # digest the weights however large they are
+    state: bool = False  # digest each parameter after each step, and each file that is written
     aims_at_store: bool = False  # so the harness must be told who hosts which
     relays_peers: bool = False  # gloo's connections go through the relay
     relays_store: bool = False  # and those to a TCPStore

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from faultlab.c10d.errors import is_native_frame
 from faultlab.checks import Finding, Judgement
+from faultlab.checks.words import counted, measured
 from faultlab.history.model import Launch
 
 PAGE_FILE = "report.html"
@@ -31,6 +32,21 @@ def findings_of(judgement: Judgement, launch: Launch) -> list[Finding]:
 def further_doubts(judgement: Judgement) -> tuple[str, ...]:
     """Those that are not the headline. That a history is cut off is always the first reason."""
     return judgement.doubts if judgement.findings else judgement.doubts[1:]
+
+
+def remarks(judgement: Judgement) -> list[str]:
+    """What a recovery cost, and what the checks left out."""
+    parts = []
+    if recovery := judgement.recovery:
+        if recovery.resumed_from is not None:
+            parts.append(
+                f"resumed after step {recovery.resumed_from:,}" if recovery.resumed_from else "started over"
+            )
+        if recovery.steps_lost is not None:
+            parts.append(f"{counted(recovery.steps_lost, 'step')} lost")
+        if recovery.seconds is not None:
+            parts.append(f"{measured(recovery.seconds)} to recover")
+    return [*([f"recovery: {', '.join(parts)}"] if parts else []), *judgement.notes]
 
 
 def details(finding: Finding) -> list[str]:

@@ -7,27 +7,30 @@ import errno
 import json
 import secrets
 import shutil
-import threading
 import time
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 
-from faultlab.checks import Judgement, judge
+from faultlab.checks import Judgement, judge, needs_relaunch
+from faultlab.checks.analysis.recovery import has_succeeded
 from faultlab.harness.errors import HarnessError, StartOver
 from faultlab.harness.journal import Journal
 from faultlab.harness.launch import launch
 from faultlab.harness.ports import Ports
 from faultlab.harness.processes import pool
 from faultlab.history import folders, reader
-from faultlab.history.model import History
+from faultlab.history.model import History, Launch
 from faultlab.runner import machine
+from faultlab.runner.baselines import Baselines
 from faultlab.runner.copies import Copies, NeedsLargerCopy, PrivateCopy, WriteRefused
 from faultlab.runner.programs import Function, self_contained
 from faultlab.runner.result import Run, Verdict
-from faultlab.runner.specs import WORK_FOLDER, Shared, names_weights, spec_of
+from faultlab.runner.specs import WORK_FOLDER, Shared, names_weights, needs_state, spec_of
 from faultlab.scenario import Problem, Scenario, ScenarioError, dump
 
-_BASELINES = 2  # one to compare with, and one to show that fault-free runs agree
+BeforeRelaunch = Callable[[Path, Launch], object]
+
 _LEAST_FREE_BYTES = 1 << 16
 
 
@@ -51,8 +54,7 @@ class Case:
         self.scenario, self.out, self.function = self_contained(scenario), out, function
         self.copies = copies or (Copies(self.scenario, out) if scenario.copy_cwd else None)
         self.is_single = False  # whether it is run only once
-        self._baselines: list[Path] = []
-        self._baseline_lock = threading.Lock()
+        self._baselines = Baselines()
         self._discarded: set[Path] = set()
 
     def anew(self, out: Path) -> Case:
@@ -66,10 +68,13 @@ class Case:
         variant: Scenario | None = None,
         survey: bool = False,
         real_limit_s: float | None = None,
+        before_relaunch: BeforeRelaunch | None = None,
     ) -> Run:
         """One run, of the scenario or of a variant with other faults. `survey` records every write.
 
         With `real_limit_s`, a launch is given up after that much real time, and the run is invalid.
+        `before_relaunch` gets the working folder and the unfinished launch. Unless it answers true, the
+        relaunch that `resumes` asks for is skipped.
 
         It raises only when it is interrupted: if faultlab breaks, that is the run's verdict.
         """
@@ -82,7 +87,14 @@ class Case:
             if reason := machine.reason_to_skip(scenario):
                 return _unjudged(scenario, "skip", reason, seed, None, started_s)
             folder = folders.new_run_folder(self.out, scenario.name)
-            self._record(scenario, folder, seed, survey=survey, real_limit_s=real_limit_s)
+            self._record(
+                scenario,
+                folder,
+                seed,
+                survey=survey,
+                real_limit_s=real_limit_s,
+                before_relaunch=before_relaunch,
+            )
             self._add_baselines(scenario, folder, seed)
             return _stored(judged(scenario, reader.read(folder), folder, seed, time.monotonic() - started_s))
         except WriteRefused as refusal:
@@ -96,9 +108,9 @@ class Case:
     def discard(self, run: Run) -> None:
         """Deletes a run's folder. Baselines are copied from the latest, so that one waits for a later."""
         drop_workdir(run)
-        with self._baseline_lock:
+        with self._baselines.lock:
             self._discarded.update([run.dir] if run.dir else [])
-            self._delete(self._discarded - {path.parent for path in self._baselines})
+            self._delete(self._discarded - self._baselines.holders())
 
     def finish(self) -> None:
         """Deletes what `discard` has left, once no run is going on."""
@@ -117,11 +129,14 @@ class Case:
         *,
         survey: bool = False,
         real_limit_s: float | None = None,
+        before_relaunch: BeforeRelaunch | None = None,
     ) -> None:
         while True:
             made = self.copies.made(folder / WORK_FOLDER) if self.copies else contextlib.nullcontext()
             with contextlib.suppress(NeedsLargerCopy, StartOver), made as copy:
-                self._launch_all(scenario, folder, seed, copy, survey=survey, real_limit_s=real_limit_s)
+                self._launch_all(
+                    scenario, folder, seed, copy, before_relaunch, survey=survey, real_limit_s=real_limit_s
+                )
                 return
             shutil.rmtree(folder)
             folder.mkdir(0o700)
@@ -132,6 +147,7 @@ class Case:
         folder: Path,
         seed: int,
         copy: PrivateCopy | None,
+        before_relaunch: BeforeRelaunch | None,
         *,
         survey: bool,
         real_limit_s: float | None,
@@ -145,6 +161,7 @@ class Case:
                 self.function,
                 survey,
                 names_weights(scenario),
+                needs_state(scenario),
                 copy,
                 self.is_single,
                 real_limit_s,
@@ -152,39 +169,26 @@ class Case:
             shared.workdir.mkdir(exist_ok=True)
             with pool.borrowed() as tree, copy.guarded(tree) if copy else contextlib.nullcontext():
                 for number, its in enumerate(scenario.launches(), 1):
+                    is_relaunch = number > 1 + len(scenario.then)
+                    if is_relaunch and not self._is_to_be_relaunched(scenario, shared, before_relaunch):
+                        break
                     launch(spec_of(its, number, shared, f"{tree.folder}/function"), tree, journal)
         if shutil.disk_usage(folder).free < _LEAST_FREE_BYTES:  # the program would get the blame
             raise OSError(errno.ENOSPC, "No space left on device")
 
+    def _is_to_be_relaunched(
+        self, scenario: Scenario, shared: Shared, before_relaunch: BeforeRelaunch | None
+    ) -> bool:
+        history = reader.read(shared.folder)
+        if has_succeeded(history.launches[-1]):  # only its final state can tell
+            self._add_baselines(scenario, shared.folder, shared.seed)
+            history = reader.read(shared.folder)
+        if not needs_relaunch(scenario, history):
+            return False
+        return before_relaunch is None or bool(before_relaunch(shared.workdir, history.launches[-1]))
+
     def _add_baselines(self, scenario: Scenario, folder: Path, seed: int) -> None:
-        if not any(its.expect.same_as_baseline for its in scenario.launches()):
-            return
-        stores = [folder / reader.BASELINE_FOLDER.format(number + 1) for number in range(_BASELINES)]
-        with self._baseline_lock:
-            if not (self._baselines and all(path.is_dir() for path in self._baselines)):
-                for path in stores:
-                    path.mkdir()
-                    self._record(without_faults(scenario), path, seed)
-                    shutil.rmtree(path / WORK_FOLDER, ignore_errors=True)
-            else:
-                for earlier, path in zip(self._baselines, stores, strict=True):
-                    shutil.copytree(earlier, path, ignore=shutil.ignore_patterns(WORK_FOLDER))
-            self._baselines = stores
-
-
-def without_faults(scenario: Scenario) -> Scenario:
-    """The scenario's own expectations speak of its faults, so only what names values is kept."""
-
-    def fault_free(its: Scenario) -> dict[str, object]:
-        names = its.expect.same_as_baseline
-        return {"faults": (), "expect": {"same_as_baseline": names, "ignore": its.expect.ignore}}
-
-    launches = scenario.launches()
-    then = [
-        {key: getattr(entry, key) for key in entry.model_fields_set} | fault_free(its)
-        for entry, its in zip(scenario.then, launches[1:], strict=True)
-    ]
-    return scenario.replace(**fault_free(launches[0]), then=then, known_bug=None)  # type: ignore[arg-type]
+        self._baselines.add(scenario, folder, lambda fault_free, path: self._record(fault_free, path, seed))
 
 
 def judged(scenario: Scenario, history: History, folder: Path, seed: int, seconds: float) -> Run:

@@ -81,18 +81,30 @@ class Run:
 
     def to_json(self) -> dict[str, Any]:
         """What `--json` prints, and result.json holds."""
-        return {
-            "version": RESULT_VERSION,
-            "scenario": self.scenario.name,
-            "verdict": self.verdict,
-            "seconds": round(self.seconds, 3),
-            "seed": self.seed,
-            "dir": self.dir and str(self.dir),
-            "findings": [finding_json(finding) for finding in self.findings],
-            "faults": self._faults_json(),
-            "ranks": [_rank_json(rank) for rank in self.ranks],
-            "reasons": list(self.reasons),
-        } | self._clock_json()
+        return (
+            {
+                "version": RESULT_VERSION,
+                "scenario": self.scenario.name,
+                "verdict": self.verdict,
+                "seconds": round(self.seconds, 3),
+                "seed": self.seed,
+                "dir": self.dir and str(self.dir),
+                "findings": [finding_json(finding) for finding in self.findings],
+                "faults": self._faults_json(),
+                "ranks": [_rank_json(rank) for rank in self.ranks],
+                "reasons": list(self.reasons),
+            }
+            | self._clock_json()
+            | self._recovery_json()
+        )
+
+    def _recovery_json(self) -> dict[str, Any]:
+        found: dict[str, Any] = {"notes": list(notes)} if (notes := self._judgement.notes) else {}
+        if recovery := self._judgement.recovery:
+            found["recovery"] = recovery._asdict() | {
+                "seconds": recovery.seconds and round(recovery.seconds, 3)
+            }
+        return found
 
     def _clock_json(self) -> dict[str, Any]:
         if self.scenario.clock == "real":

@@ -36,6 +36,7 @@ class Shared:
     function: Function | None
     survey: bool
     weights: bool  # some launch is judged on them, and so perhaps on an earlier launch's
+    state: bool  # likewise for the training state
     copy: PrivateCopy | None = None
     is_single: bool = False  # no other run of the case follows
     real_limit_s: float | None = None
@@ -52,6 +53,10 @@ class Shared:
 def names_weights(scenario: Scenario) -> bool:
     expects = (launch.expect for launch in scenario.launches())
     return any("weights" in (*expect.values, *expect.agree, *expect.same_as_baseline) for expect in expects)
+
+
+def needs_state(scenario: Scenario) -> bool:
+    return any(launch.expect.needs_state for launch in scenario.launches())
 
 
 def spec_of(scenario: Scenario, number: int, shared: Shared, pickle_path: str) -> LaunchSpec:
@@ -125,7 +130,8 @@ def _settings(
         store_file=str(shared.folder / f"store-{number}") if scenario.store == "file" else None,
         store_port=shared.ports.get(f" store {number}") if own_store else None,
         survey=shared.survey,
-        files=any(is_on_files(fault.at) for fault in faults),
+        files=shared.state or any(is_on_files(fault.at) for fault in faults),
+        state=shared.state,
         weights=shared.weights,
         aims_at_store=any(fault.target == "store" or fault.cuts_store for fault in faults),
         relays_peers=any(fault.cuts_peers for fault in faults),

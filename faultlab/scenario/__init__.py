@@ -1,7 +1,7 @@
 """The frozen, typed scenario, and YAML in and out."""
 
 from faultlab.scenario.check_table import CHECKS
-from faultlab.scenario.expect import Expect, KnownBug, RankExpect, StoreOps, ValueExpect
+from faultlab.scenario.expect import Expect, KnownBug, RankExpect, Resumes, StoreOps, ValueExpect
 from faultlab.scenario.fault import Fault
 from faultlab.scenario.json_schema import schema
 from faultlab.scenario.keys import ScenarioKeys
@@ -21,6 +21,7 @@ __all__ = [
     "KnownBug",
     "Problem",
     "RankExpect",
+    "Resumes",
     "Scenario",
     "ScenarioError",
     "ScenarioKeys",

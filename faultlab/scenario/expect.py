@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
     from faultlab.scenario.keys import ExpectKeys, KnownBugKeys, RankExpectKeys
 
+_FOR_RELAUNCH = ("cleanup", "leak_grace", "replicas_agree", "finite", "ignore")
+
 
 class RankExpect(Model):
     """How a rank must end."""
@@ -64,6 +66,14 @@ class StoreOps(Model):
         return apply(self, _bounds, _some_bound)
 
 
+class Resumes(Model):
+    """How an unfinished job is launched again, and how many steps it may repeat."""
+
+    args: fields.Words = ()
+    env: dict[fields.Variable, fields.Text] = Field(default_factory=dict)
+    max_lost: Annotated[int, between(0)] | None = None
+
+
 class Expect(Model):
     """What the checks ask of a run."""
 
@@ -78,11 +88,30 @@ class Expect(Model):
     agree: fields.Names = ()
     same_as_baseline: fields.Names = ()
     store_ops: StoreOps | None = None
+    resumes: Annotated[Resumes | None, fields.switch_or_keys(Resumes)] = None
+    complete_on_success: bool = False
+    replicas_agree: bool = False
+    finite: bool = False
     ignore: fields.Checks = ()
 
     if TYPE_CHECKING:
 
         def __init__(self, **keys: Unpack[ExpectKeys]) -> None: ...
+
+    @property
+    def compares_final_state(self) -> bool:
+        return bool(self.resumes or self.complete_on_success)
+
+    @property
+    def needs_state(self) -> bool:
+        """Whether weights and written files must be digested."""
+        return self.compares_final_state or self.replicas_agree or self.finite
+
+    def of_relaunch(self) -> "Expect":
+        """What holds for any launch. The rest speaks of the faults."""
+        return Expect.model_construct(
+            **{key: value for key, value in self._given().items() if key in _FOR_RELAUNCH}
+        )
 
     def for_rank(self, rank: int, *, victim: bool) -> RankExpect:
         """What is asked of one rank: its number beats its role, which beats `all`, key by key."""

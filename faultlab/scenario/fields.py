@@ -3,11 +3,18 @@
 import re
 import shlex
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import AfterValidator, BeforeValidator, PlainValidator, WithJsonSchema
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    PlainValidator,
+    TypeAdapter,
+    ValidationError,
+    WithJsonSchema,
+)
 
 from faultlab.protocol.actions import Key
 from faultlab.scenario import limits, units, vocabulary
@@ -38,6 +45,20 @@ def one_or_list(item: JsonSchema) -> _Schema:
 
 def one_of(noun: str, literal: object) -> BeforeValidator:
     return BeforeValidator(lambda value: vocabulary.choose(noun, value, get_args(literal)))
+
+
+def switch_or_keys(model: type) -> BeforeValidator:
+    """`true` stands for the model with its defaults."""
+
+    def read(value: object) -> object:
+        if isinstance(value, Mapping | model):
+            return value
+        try:
+            return {} if TypeAdapter(bool).validate_python(value) else None
+        except ValidationError:
+            raise ValueError(f"expected true, false or keys, not {shown(value)}") from None
+
+    return BeforeValidator(read, json_schema_input_type=bool | model)
 
 
 def listed(value: object) -> object:

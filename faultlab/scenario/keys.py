@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict
 from faultlab.scenario import vocabulary as words
 
 if TYPE_CHECKING:
-    from faultlab.scenario.expect import Expect, KnownBug, RankExpect, StoreOps, ValueExpect
+    from faultlab.scenario.expect import Expect, KnownBug, RankExpect, Resumes, StoreOps, ValueExpect
     from faultlab.scenario.fault import Fault
     from faultlab.scenario.model import Launch
 
@@ -84,6 +84,10 @@ class ExpectKeys(TypedDict, total=False):
     agree: Names
     same_as_baseline: Names
     store_ops: StoreOps | Keys | None
+    resumes: bool | Resumes | Keys | None
+    complete_on_success: bool
+    replicas_agree: bool
+    finite: bool
     ignore: Names
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -86,7 +86,24 @@ class Scenario(Launch):
         """The file or module, and the name, if `run` is a function."""
         return program.function(self.run) if self.run else None
 
+    @property
+    def program_keys(self) -> Hashable:
+        """Equal for two launches that do the same work."""
+        return self.run, self.command, self.ranks, frozenset(self.env.items()), self.cwd
+
     def launches(self) -> tuple[Scenario, ...]:
+        """All that may take place: those written, then the relaunch that `expect.resumes` asks for."""
+        *_, last = written = self.written_launches()
+        if not (resumes := last.expect.resumes):
+            return written
+        keys: dict[str, Any] = {"env": last.env | resumes.env, "expect": last.expect.of_relaunch()}
+        if last.command:
+            keys["command"] = tuple((*words, *resumes.args) for words in last.command)
+        elif last.run:
+            keys["run"] = (*last.run, *resumes.args)
+        return (*written, last._without("faults").model_copy(update=keys))
+
+    def written_launches(self) -> tuple[Scenario, ...]:
         """This launch, then each entry of `then` with what it inherits."""
         if not self.then:
             return (self,)

@@ -10,7 +10,20 @@ PATTERN = re.compile(r"\$\$\{|\$\{([^${}]*)(\}?)")
 RUN_TIME_NAME = re.compile(r"workdir|rank|port(\.[\w-]+)?")
 
 # The keys whose text goes through `fill`. They keep the escape until then; all others hold literal text.
-RUN_TIME_KEYS = ("run", "command", "services", "env", "cwd", "at", "key", "files", "dump", "output", "match")
+RUN_TIME_KEYS = (
+    "run",
+    "args",
+    "command",
+    "services",
+    "env",
+    "cwd",
+    "at",
+    "key",
+    "files",
+    "dump",
+    "output",
+    "match",
+)
 
 
 def key_of(path: KeyPath) -> str:
@@ -24,6 +37,7 @@ def key_of(path: KeyPath) -> str:
         depth = 2
     elif path[:1] == ("expect",):
         depth = 3 if path[1:2] in (("ranks",), ("values",)) else 1
+        depth = 2 if path[1:2] == ("resumes",) and path[2:] else depth
     return str(path[depth]) if depth < len(path) else ""
 
 

@@ -75,7 +75,7 @@ def test_json_has_one_line_a_run_and_a_stored_run_replays(folder):
     ("name", "code", "heading"),
     [
         ("known", 0, "KNOWN BUG known:"),
-        pytest.param("fixed", 1, "FAILED mended: its known bug did not show", marks=pytest.mark.slow),
+        pytest.param("fixed", 1, "FAILED fixed: its known bug did not show", marks=pytest.mark.slow),
         pytest.param("another-bug", 1, "FAILED another-bug:", marks=pytest.mark.slow),
         pytest.param("proves-nothing", 3, "INVALID", marks=pytest.mark.slow),
         pytest.param("skips", 3, "SKIPPED skips: nccl needs", marks=pytest.mark.slow),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import functools
 import hashlib
 import itertools
 import threading
@@ -31,6 +32,9 @@ class _Hashed(NamedTuple):
     digest: str
     tick: int
 
+
+# Runs each step in order to record more of it.
+around: Callable[[Observer, torch.optim.Optimizer, Callable[[], Any]], Any] | None = None
 
 _local = _Local()
 _clock = itertools.count()
@@ -95,7 +99,8 @@ def _step(observer: Observer, original: Callable[..., Any], /, *args: Any, **kwa
     def step() -> Any:
         _local.stepping = True
         try:
-            result = original(*args, **kwargs)
+            work = functools.partial(original, *args, **kwargs)
+            result = around(observer, args[0], work) if around else work()
         finally:
             _local.stepping = False
         _record_after_step(observer, args[0])

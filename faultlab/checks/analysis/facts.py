@@ -14,14 +14,14 @@ from typing import TypeVar
 
 from faultlab.checks import faults
 from faultlab.checks.analysis.order import Order
-from faultlab.checks.finding import Finding
+from faultlab.checks.finding import Finding, Note
 from faultlab.checks.words import measured
 from faultlab.history.model import Call, Firing, History, Launch, Process, Site, Wait
 from faultlab.scenario import Fault, RankExpect, Scenario
 
 T = TypeVar("T")
 
-Results = Iterator[Finding | str]  # a string is a reason why the run is invalid
+Results = Iterator[Finding | Note | str]  # a string is a reason why the run is invalid
 
 _MOST_CALLS = 256  # of one finding's evidence
 _NOTHING = RankExpect.model_construct()
@@ -92,6 +92,19 @@ class LaunchFacts:
         }
         self.victims = {process.rank_identity for process in launch.ranks if self.is_victim(process)}
 
+    @property
+    def is_relaunch(self) -> bool:
+        """Whether it is the one that `resumes` asks for."""
+        return bool(self.earlier and self.earlier[-1].expect.resumes)
+
+    @property
+    def first_of_series(self) -> LaunchFacts:
+        """The earliest launch that only plain relaunches separate from this one."""
+        for earlier in self.earlier[-1:]:
+            if self.is_relaunch or earlier.scenario.program_keys == self.scenario.program_keys:
+                return earlier.first_of_series
+        return self
+
     @cached_property
     def order(self) -> Order:
         return Order(self.launch)
@@ -133,6 +146,11 @@ class LaunchFacts:
     def hits(self, process: Process, t: float = inf) -> list[Firing]:
         """The faults up to `t` that did more to a process than slow it down."""
         return [firing for firing in self._hits.get(process, ()) if firing.t <= t]
+
+    def struck_by(self, firing: Firing) -> list[Process]:
+        """All that its fault hit, in this firing or another. Its own targets come first."""
+        alike = (other for other in self.launch.firings if other.index == firing.index)
+        return list(dict.fromkeys(target for one in (firing, *alike) for target in one.targets))
 
     def is_victim(self, process: Process, t: float = inf) -> bool:
         return any(self.fault(firing).makes_victim for firing in self.hits(process, t))

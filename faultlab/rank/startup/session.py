@@ -8,7 +8,7 @@ import importlib
 import os
 from collections.abc import Callable
 
-from faultlab.observe import tap
+from faultlab.observe import library, tap
 from faultlab.protocol.plan import OWNER_VARIABLE, STACKS_SIGNAL, FaultPlan, Plan
 from faultlab.protocol.points import FILES, POINTS, point_of
 from faultlab.rank import copy_on_write
@@ -36,9 +36,9 @@ def install_taps() -> None:
 
 
 def _tap_torch() -> None:
-    from faultlab.c10d import library
+    from faultlab.c10d.library import install
 
-    library.install(imports.after)
+    install(imports.after)
 
 
 def begin(plan: Plan) -> Recorder:
@@ -52,6 +52,8 @@ def begin(plan: Plan) -> Recorder:
     imports.watch()
     if plan.rank is not None:
         os.environ[OWNER_VARIABLE] = str(plan.id)
+    if plan.settings.state:
+        imports.after("torch", lambda: library.current.tap_state())
     tap_points(recorder, plan.faults)
     tap.observer = recorder
     return recorder

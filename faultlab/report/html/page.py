@@ -15,7 +15,7 @@ from faultlab.report.html.drawing import Drawing
 from faultlab.report.html.lanes import Layout
 from faultlab.report.html.templates import render
 from faultlab.report.stacks import merged_stacks
-from faultlab.report.summary import HEADINGS, details, findings_of, further_doubts, headline
+from faultlab.report.summary import HEADINGS, details, findings_of, further_doubts, headline, remarks
 
 if TYPE_CHECKING:
     from faultlab.scenario import Scenario
@@ -39,6 +39,7 @@ def page(scenario: Scenario, judgement: Judgement, drawn: Sequence[Layout]) -> s
         verdict_word=HEADINGS[judgement.verdict][0],
         headline=headline(judgement),
         notices=further_doubts(judgement),
+        remarks=remarks(judgement),
         launches=launches,
         describe_ranks=describe_ranks,
         details=details,

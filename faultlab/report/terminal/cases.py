@@ -8,7 +8,7 @@ from pathlib import Path
 from rich.text import Text
 
 from faultlab.checks.words import limit
-from faultlab.report.summary import HEADINGS, headline
+from faultlab.report.summary import HEADINGS, headline, remarks
 from faultlab.report.terminal import run_report
 from faultlab.report.text import one_line, printable
 from faultlab.runner.result import Run
@@ -47,6 +47,7 @@ def describe_case(tally: Tally, *, verbose: bool = False) -> Text:
     else:
         word, style = HEADINGS[tally.outcome]
         parts = [Text.assemble((word, style), " ", (one_line(run.scenario.name), "bold"), _remark(tally))]
+        parts += [Text(f"  {one_line(remark, 400)}", "dim") for remark in remarks(run._judgement)]
         if verbose and run._history.launches:
             parts += [Text(), run_report.timeline(run.scenario, run._history, run._judgement), Text()]
     return Text("\n").join(parts + [Text(f"  {note}", "dim") for note in _notes(tally)])

@@ -17,7 +17,15 @@ from faultlab.report.chronicle import Row, chronicle
 from faultlab.report.excerpts import Excerpt, telling_output, telling_tracebacks
 from faultlab.report.moments import paired
 from faultlab.report.stacks import Stack, merged_stacks
-from faultlab.report.summary import HEADINGS, PAGE_FILE, details, findings_of, further_doubts, headline
+from faultlab.report.summary import (
+    HEADINGS,
+    PAGE_FILE,
+    details,
+    findings_of,
+    further_doubts,
+    headline,
+    remarks,
+)
 from faultlab.report.text import one_line, printable
 
 if TYPE_CHECKING:
@@ -56,6 +64,7 @@ def describe(
         *_timelines(scenario, history, judgement),
         _findings(history, judgement),
         _doubts(judgement),
+        [line for remark in remarks(judgement) for line in _lines(remark, "dim")],
     ]
     for launch in history.launches:
         findings = findings_of(judgement, launch)

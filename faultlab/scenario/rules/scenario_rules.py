@@ -24,7 +24,7 @@ _RESERVED_TAGS = (
 
 
 def flaws(scenario: Scenario) -> Iterator[Flaw]:
-    return apply(scenario, _launch, _then, _tags, _matrix, _copy_cwd)
+    return apply(scenario, _launch, _then, _tags, _matrix, _copy_cwd, _resumes_last)
 
 
 def _then(scenario: Scenario) -> Iterator[Flaw]:
@@ -40,7 +40,16 @@ def _entry(scenario: Scenario, entry: Launch) -> Iterator[Flaw]:
 
 def _launch(launch: Scenario) -> Iterator[Flaw]:
     return apply(
-        launch, _one_program, _unfilled, _services, _faults, _ids, _expect, _expected_ranks, _known_bug
+        launch,
+        _one_program,
+        _unfilled,
+        _services,
+        _faults,
+        _ids,
+        _expect,
+        _resume_args,
+        _expected_ranks,
+        _known_bug,
     )
 
 
@@ -169,6 +178,22 @@ def _expect(launch: Scenario) -> Iterator[Flaw]:
     if launch.expect.command_exit and launch.run:
         message = "applies only to a `command`; for the ranks of a `run`, write `ranks: {all: {exit: ...}}`"
         yield Flaw(("expect", "command_exit"), message, in_key=True)
+
+
+def _resume_args(launch: Scenario) -> Iterator[Flaw]:
+    takes_none = launch.function or not (launch.run or launch.command)
+    if launch.expect.resumes and launch.expect.resumes.args and takes_none:
+        yield Flaw(("expect", "resumes", "args"), "a function takes no arguments; use `env` instead")
+
+
+def _resumes_last(scenario: Scenario) -> Iterator[Flaw]:
+    places: list[KeyPath] = [(), *(("then", index) for index in range(len(scenario.then)))]
+    for path, launch in zip(places[:-1], [scenario, *scenario.then], strict=False):
+        if launch.expect.resumes:
+            message = (
+                "launches the job again by itself, so none can follow it; remove it or the later launches"
+            )
+            yield Flaw((*path, "expect", "resumes"), message, in_key=True)
 
 
 def _expected_ranks(launch: Scenario) -> Iterator[Flaw]:

@@ -50,7 +50,7 @@ def flaws(scenario: Scenario) -> Iterator[Flaw]:
 
 def _launches(scenario: Scenario) -> Iterator[tuple[KeyPath, Scenario, set[str]]]:
     """Each launch with its place, and the keys that are written there and not only inherited."""
-    first, *later = scenario.launches()
+    first, *later = scenario.written_launches()
     yield (), first, first.model_fields_set - _used_later(first, later)
     for index, (entry, launch) in enumerate(zip(scenario.then, later, strict=True)):
         yield ("then", index), launch, entry.model_fields_set

@@ -181,5 +181,7 @@ def _is_command(value: object, path: KeyPath) -> bool:
     own = _within_launch(path)
     if own == ("command",):
         return isinstance(value, str | Path)
-    is_place = own == ("run",) or (len(own) == 2 and own[0] in ("command", "services"))
+    is_place = own in (("run",), ("expect", "resumes", "args")) or (
+        len(own) == 2 and own[0] in ("command", "services")
+    )
     return is_place and isinstance(value, str | Path | list | tuple)

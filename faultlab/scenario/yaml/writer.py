@@ -48,7 +48,7 @@ def to_data(value: Any, path: KeyPath = ()) -> Any:
         return {_key(name): to_data(item, (*path, name)) for name, item in value.items()}
     if isinstance(value, tuple | list):
         items = [to_data(item, (*path, index)) for index, item in enumerate(value)]
-        is_words = key in ("run", "command", "services") and value and isinstance(value[0], str)
+        is_words = key in ("run", "args", "command", "services") and value and isinstance(value[0], str)
         return _line(items) if is_words else items
     if isinstance(value, str):
         return value if key in RUN_TIME_KEYS else escape(value)
@@ -63,6 +63,8 @@ def _field(name: str, value: object, path: KeyPath) -> object:
     if name in _DURATIONS and isinstance(value, float):
         return format_duration(value)
     data = to_data(value, path)
+    if name == "resumes":
+        return data or value is not None
     is_one = name in _ONE_OR_LIST and isinstance(data, list) and len(data) == 1
     return data[0] if is_one and not isinstance(data[0], list) else data
 

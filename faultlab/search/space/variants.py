@@ -14,7 +14,10 @@ from faultlab.search.space.limits import Limits
 
 Keys = dict[str, Any]
 
-_FOR_ANY_FAULT = ("agree", "same_as_baseline", "abort_within", "cleanup", "leak_grace", "ignore")
+_FOR_ANY_FAULT = (
+    *("agree", "same_as_baseline", "abort_within", "cleanup", "leak_grace", "ignore"),
+    *("resumes", "complete_on_success", "replicas_agree", "finite"),
+)
 _ROLES = ("victims", "survivors")
 
 
@@ -72,7 +75,7 @@ def _without_own_faults(scenario: Scenario) -> Scenario:
         expect = {key: value for key, value in launch.expect._given().items() if key in _FOR_ANY_FAULT}
         return {"faults": None, "known_bug": None, "expect": expect or None}
 
-    first, *later = scenario.launches()
+    first, *later = scenario.written_launches()
     then = [entry._given() | general(launch) for entry, launch in zip(scenario.then, later, strict=True)]
     keys: Keys = general(first) | {"then": then or None}
     return scenario.replace(**keys)
@@ -82,7 +85,7 @@ def _meant(scenario: Scenario, expect: Keys, faults: tuple[Fault, ...], *, survi
     """Roles and deadlines speak of harm; `all` and numbers of a whole job, which only a launcher restores."""
     if all(fault.is_benign for fault in faults):
         ranks = {who: asked | {"within": None} for who, asked in expect["ranks"].items() if who not in _ROLES}
-        return expect | {"ranks": ranks, "unblocked_within": None}
+        return expect | {"ranks": ranks, "unblocked_within": None, "resumes": None}
     has_victims = any(fault.makes_victim for fault in faults)
     is_whole = scenario.command or (survived and not any(fault.effect.is_final for fault in faults))
     ranks = {

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import TypeVar
 
-from faultlab.observe import sites
+from faultlab.observe import library, sites
 from faultlab.observe.observer import Call
 from faultlab.protocol import events
 from faultlab.protocol.private_copy import BYTECODE, is_within
@@ -88,6 +88,10 @@ def note_closed(recorder: Recorder, call: Call | None, file: int | str | None) -
     except OSError:  # another rank has moved it already
         size = None
     recorder.emit(events.FileClosed, call=call.n, size=size)
+    if recorder.settings.state:
+        library.current.record_content(
+            recorder, call, f"/proc/self/fd/{file}" if isinstance(file, int) else file
+        )
 
 
 def _is_incidental(recorder: Recorder, point: str, path: str) -> bool:

@@ -1,0 +1,364 @@
+"""The tensors and numbers in a file, by name. The format is told by the content, as temporary names hide it.
+
+Files are read with `pread`: another rank may truncate one meanwhile, which would be fatal with a mapping.
+"""
+
+from __future__ import annotations
+
+import io
+import json
+import math
+import os
+import re
+import struct
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy
+
+from faultlab.c10d.state import digests, pickles
+from faultlab.c10d.state.pickles import Inert
+from faultlab.protocol.events import Format, NonFinite
+
+_LARGEST_TEXT_BYTES = 1 << 20
+_MOST_ENTRIES = 20_000  # the rest share one digest
+_LONGEST_LISTED = 16  # a longer list of numbers is one entry
+_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+_NUMBER = re.compile(rb"\s*[-+]?\d+(\.\d*)?(e[-+]?\d+)?\s*")
+_DTYPES = {  # torch's storage classes, and safetensors' names
+    "FloatStorage": "float32",
+    "DoubleStorage": "float64",
+    "HalfStorage": "float16",
+    "BFloat16Storage": "bfloat16",
+    "LongStorage": "int64",
+    "IntStorage": "int32",
+    "ShortStorage": "int16",
+    "ComplexFloatStorage": "complex64",
+    "ComplexDoubleStorage": "complex128",
+    "CharStorage": "int8",
+    "ByteStorage": "uint8",
+    "BoolStorage": "bool",
+    "QInt32Storage": "int32",
+    "F16": "float16",
+    "BF16": "bfloat16",
+    "F32": "float32",
+    "F64": "float64",
+    "I64": "int64",
+}
+
+
+class _Span(io.RawIOBase):
+    """A part of a file, or of bytes in memory, as a file of its own."""
+
+    def __init__(self, read_at: Callable[[int, int], bytes], start: int, size: int) -> None:
+        self._read_at, self._start, self.size, self._position = read_at, start, size, 0
+
+    @classmethod
+    def of_file(cls, fd: int) -> _Span:
+        return cls(lambda size, start: os.pread(fd, size, start), 0, os.fstat(fd).st_size)
+
+    @classmethod
+    def of_bytes(cls, data: bytes) -> _Span:
+        return cls(lambda size, start: data[start : start + size], 0, len(data))
+
+    def part(self, start: int, size: int) -> _Span:
+        if start + size > self.size:
+            raise EOFError
+        return _Span(self._read_at, self._start + start, size)
+
+    def at(self, start: int, size: int) -> bytes:
+        return self._read_at(max(0, min(size, self.size - start)), self._start + start)
+
+    def chunks(self) -> Iterator[bytes]:
+        return (self.at(start, digests.CHUNK_BYTES) for start in range(0, self.size, digests.CHUNK_BYTES))
+
+    def stream(self) -> io.BufferedReader:
+        return io.BufferedReader(self.part(0, self.size))
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.at(self._position, len(buffer))
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = max(0, offset + (0, self._position, self.size)[whence])
+        return self._position
+
+
+@dataclass
+class Content:
+    format: Format = "other"
+    tensors: dict[str, str] = field(default_factory=dict)  # name -> "float32[4, 2] DIGEST"
+    numbers: dict[str, str] = field(default_factory=dict)
+    non_finite: dict[str, NonFinite] = field(default_factory=dict)  # of tensors with several elements
+
+
+def of_path(path: str) -> Content | None:
+    """None if it is gone, or is no regular file."""
+    try:
+        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK) if os.path.isfile(path) else None
+    except OSError:
+        fd = None
+    if fd is None:
+        return None
+    try:
+        name = os.path.realpath(path)
+        reader = _Reader(os.path.dirname(name))
+        reader.content.format = "shard" if name.endswith(".distcp") else reader.read(_Span.of_file(fd), "")
+    except Exception:  # a file that was cut short can break a parser in any way, and the program must go on
+        return Content("damaged")
+    finally:
+        os.close(fd)
+    return reader.content
+
+
+def _is_pickle(span: _Span) -> bool:
+    head, has_end = span.at(0, 32), span.at(max(0, span.size - 1), 1) == b"."
+    return bool(re.match(rb"\x80[\x02-\x05]", head)) and (
+        has_end or _LEGACY_MAGIC.to_bytes(10, "little") in head
+    )
+
+
+def _join(name: str, part: object) -> str:
+    return f"{name}.{part}" if name else str(part)
+
+
+def _item_bytes(dtype: str) -> int:
+    bits = re.search(r"\d+", dtype)
+    return max(1, int(bits[0]) // 8) if bits else 1
+
+
+def _dtype_of(kind: type) -> str:
+    return _DTYPES.get(kind.__name__, kind.__name__)
+
+
+class _Reader:
+    def __init__(self, folder: str) -> None:
+        self.content = Content()
+        self._folder = folder
+        self._storages: Callable[[str], _Span] = dict[str, _Span]().__getitem__
+        self._inside: set[int] = set()  # the containers that are being walked
+
+    def read(self, span: _Span, name: str) -> Format:
+        head = span.at(0, 9)
+        if head.startswith(b"PK\x03\x04"):
+            return self._zip(span, name)
+        if head.startswith(b"\x93NUMPY"):
+            self._npy(span.stream(), name)
+        elif head[8:] == b"{" and head[4:8] == bytes(4):
+            self._safetensors(span, name)
+        elif _is_pickle(span):
+            self._pickle(span, name)
+        else:
+            return self._plain(span, name)
+        return "tensors"
+
+    def _plain(self, span: _Span, name: str) -> Format:
+        head = span.at(0, 4096)
+        if re.search(rb"[\0-\x06\x0e-\x1a]", head):
+            self.content.numbers[_join(name, "bytes")] = digests.of_chunks(span.chunks(), "uint8").text
+            return "binary"
+        if _NUMBER.fullmatch(head):
+            self._walk(float(head), _join(name, "number"))
+            return "numbers"
+        if head.lstrip().startswith((b"{", b"[")) and span.size <= _LARGEST_TEXT_BYTES:
+            try:
+                self._walk(json.loads(span.at(0, span.size)), name)
+            except ValueError:  # a log with one object a line, or with a time in brackets
+                return "other"
+            return "numbers"
+        return "other" if b"\n" in head.rstrip() else "marker"
+
+    def _zip(self, span: _Span, name: str) -> Format:
+        with zipfile.ZipFile(span.stream()) as archive:
+            members = {info.filename: info for info in archive.infolist()}
+            if main := next((path for path in members if path.endswith("/data.pkl")), None):
+
+                def member(path: str) -> _Span:
+                    """Around zipfile, which would copy the data and verify checksums that may be absent."""
+                    info = members[path]
+                    lengths = struct.unpack("<HH", span.at(info.header_offset + 26, 4))
+                    return span.part(info.header_offset + 30 + sum(lengths), info.file_size)
+
+                folder, value = main.removesuffix(".pkl"), pickles.load(member(main).stream())
+                self._with_storages(lambda key: member(f"{folder}/{key}"), value, name)
+                return "tensors"
+            arrays = [path for path in members if path.endswith(".npy")]
+            for path in arrays:
+                with archive.open(path) as file:
+                    self._npy(file, _join(name, path.removesuffix(".npy")))
+        return "tensors" if arrays else "other"
+
+    def _with_storages(self, storages: Callable[[str], _Span], value: Any, name: str) -> None:
+        outer, self._storages = self._storages, storages
+        self._walk(value, name)
+        self._storages = outer
+
+    def _npy(self, file: Any, name: str) -> None:
+        formats = numpy.lib.format
+        is_first = formats.read_magic(file) == (1, 0)
+        read_header = formats.read_array_header_1_0 if is_first else formats.read_array_header_2_0
+        shape, is_fortran, dtype = read_header(file)
+        if dtype.hasobject:
+            self._walk(pickles.load(file), name)
+        else:
+            self._array(name, file.read(), dtype, shape, is_fortran=is_fortran)
+
+    def _safetensors(self, span: _Span, name: str) -> None:
+        start = 8 + int.from_bytes(span.at(0, 8), "little")
+        for key, tensor in json.loads(span.part(8, start - 8).stream().read()).items():
+            if key != "__metadata__":
+                first, end = tensor["data_offsets"]
+                dtype = _DTYPES.get(tensor["dtype"], tensor["dtype"])
+                digest = digests.of_chunks(span.part(start + first, end - first).chunks(), dtype)
+                self._add_tensor(_join(name, key), dtype, tensor["shape"], digest)
+
+    def _pickle(self, span: _Span, name: str) -> None:
+        file = span.stream()
+        value = pickles.load(file)
+        if value == _LEGACY_MAGIC:
+            self._legacy(span, file, name)
+        elif isinstance(value, Inert) and value.name == "Metadata" and "storage_data" in value.fields:
+            self._distributed_checkpoint(value.fields["storage_data"])
+        else:
+            self._walk(value, name)
+
+    def _legacy(self, span: _Span, file: io.BufferedReader, name: str) -> None:
+        """torch.save's format before zip files. `pickle` still writes each tensor's storage in it."""
+        named: list[tuple[Any, ...]] = []
+        _, _, value, keys = (pickles.load(file, named) for _ in range(4))
+        kinds, storages = {storage[2]: storage[1] for storage in named}, {}
+        start = file.tell()
+        for key in keys:
+            size = int.from_bytes(span.at(start, 8), "little") * _item_bytes(_dtype_of(kinds[key]))
+            storages[key] = span.part(start + 8, size)
+            start += 8 + size
+        if isinstance(value, tuple) and value[:1] == ("storage",):
+            dtype = _dtype_of(value[1])
+            self._add_tensor(name, dtype, [value[4]], digests.of_chunks(storages[value[2]].chunks(), dtype))
+        else:
+            self._with_storages(storages.__getitem__, value, name)
+
+    def _distributed_checkpoint(self, places: dict[Inert, Inert]) -> None:
+        """Only `.metadata` says what the shards hold, and it is written once they are whole."""
+        for index, place in places.items():
+            offset = index.fields.get("offset")
+            corner = list(offset.args[0]) if offset else []
+            where = place.fields
+            fd = os.open(os.path.join(self._folder, where["relative_path"]), os.O_RDONLY)
+            try:
+                item = _Span.of_file(fd).part(where["offset"], where["length"])
+                self.read(item, index.fields["fqn"] + (f" from {corner}" if any(corner) else ""))
+            finally:
+                os.close(fd)
+
+    def _walk(self, value: Any, name: str) -> None:
+        if isinstance(value, int | float) and not isinstance(value, bool):
+            is_whole = isinstance(value, float) and value.is_integer()
+            self._add(self.content.numbers, name, repr(int(value) if is_whole else value))
+        elif isinstance(value, bytes) and (value.startswith(b"PK\x03\x04") or value[:1] == b"\x80"):
+            self._nested(value, name)
+        elif (
+            isinstance(value, dict | list | tuple | set | frozenset | Inert) and id(value) not in self._inside
+        ):
+            self._inside.add(id(value))
+            self._container(value, name)
+            self._inside.remove(id(value))
+
+    def _nested(self, data: bytes, name: str) -> None:
+        try:
+            self.read(_Span.of_bytes(data), name)
+        except Exception:  # any bytes may begin as a pickle does
+            self._add(self.content.numbers, name, digests.of_bytes(data))
+
+    def _container(self, value: Any, name: str) -> None:
+        if isinstance(value, Inert):
+            self._object(value, name)
+        elif isinstance(value, dict):
+            for position, (key, item) in enumerate(value.items()):
+                self._walk(item, _join(name, key if isinstance(key, str | int | float) else position))
+        elif all(isinstance(item, int | float) for item in value) and (
+            len(value) > _LONGEST_LISTED or isinstance(value, set | frozenset)
+        ):
+            numbers = sorted(value) if isinstance(value, set | frozenset) else list(value)
+            digest = digests.of_bytes(repr(numbers).encode())
+            self._add(self.content.numbers, name, f"{len(value)} numbers with digest {digest}")
+        elif isinstance(value, list | tuple):
+            for position, item in enumerate(value):
+                self._walk(item, _join(name, position))
+
+    def _object(self, value: Inert, name: str) -> None:
+        args = value.args
+        if value.name in ("_rebuild_tensor_v2", "_rebuild_tensor_v3"):
+            self._tensor(name, args, args[6] if value.name.endswith("3") else None)
+        elif value.name.startswith("_rebuild_parameter"):
+            self._walk(args[0], name)
+        elif value.name == "_rebuild_from_type_v2":  # a subclass. Of a DTensor, this rank has its shard
+            is_sharded = isinstance(args[3], dict) and "_local_tensor" in args[3]
+            self._walk(args[3]["_local_tensor"] if is_sharded else args[0](*args[2]), name)
+            self._walk(None if is_sharded else args[3], name)
+        elif value.name == "_reconstruct" and isinstance(value.state, tuple):  # NumPy's
+            _, shape, dtype, is_fortran, data = value.state
+            self._pickled_array(name, data, dtype, shape, is_fortran=is_fortran)
+        elif value.name == "_frombuffer":
+            self._pickled_array(name, args[0], args[1], args[2], is_fortran=args[3] == "F")
+        elif value.name == "scalar" and len(args) == 2 and isinstance(args[1], bytes):
+            self._walk(
+                next(iter(numpy.frombuffer(args[1], args[0].args[0]).tolist())) if args[1] else None, name
+            )
+        elif value.name == "set" and args:
+            self._walk(frozenset(args[0]), name)
+        else:
+            for part in (args[0] if len(args) == 1 else args, value.items, value.fields or value.state):
+                self._walk(part, name)
+
+    def _tensor(self, name: str, args: tuple[Any, ...], kind: type | None) -> None:
+        storage, offset, shape, strides = args[:4]
+        if isinstance(storage, Inert):  # `pickle` holds the whole storage inline
+            self._walk(storage.args[0], name)
+            return
+        dtype = _dtype_of(kind or storage[1])
+        size = _item_bytes(dtype)
+        steps = list(zip(shape, strides, strict=True))
+        count = 1 + sum((length - 1) * stride for length, stride in steps) if math.prod(shape) else 0
+        span = self._storages(storage[2]).part(offset * size if count else 0, count * size)
+        is_dense = all(
+            length == 1 or stride == math.prod(shape[n + 1 :]) for n, (length, stride) in enumerate(steps)
+        )
+        if is_dense or not count:
+            digest = digests.of_chunks(span.chunks(), dtype)
+        else:
+            data = b"".join(span.chunks())
+            array = numpy.ndarray(shape, f"V{size}", data, strides=[stride * size for stride in strides])
+            digest = digests.of_array(array, dtype)
+        self._add_tensor(name, dtype, shape, digest)
+
+    def _pickled_array(self, name: str, data: Any, dtype: Inert, shape: Any, *, is_fortran: bool) -> None:
+        if isinstance(data, list):  # of objects
+            self._walk(data, name)
+        else:
+            self._array(name, data, numpy.dtype(dtype.args[0]), shape, is_fortran=is_fortran)
+
+    def _array(self, name: str, data: Any, dtype: Any, shape: Any, *, is_fortran: bool) -> None:
+        if dtype.kind in "biufcV":
+            array = numpy.frombuffer(data, dtype).reshape(shape, order="F" if is_fortran else "C")
+            self._add_tensor(name, dtype.name, shape, digests.of_array(array, dtype.name))
+
+    def _add_tensor(self, name: str, dtype: str, shape: Sequence[int], digest: digests.Digest) -> None:
+        self._add(self.content.tensors, name, f"{dtype}{list(shape)} {digest.text}")
+        if digest.non_finite and math.prod(shape) > 1:
+            self.content.non_finite[name] = digest.non_finite
+
+    def _add(self, entries: dict[str, str], name: str, text: str) -> None:
+        if len(entries) >= _MOST_ENTRIES:
+            name, text = "the rest", digests.of_bytes((entries.get("the rest", "") + text).encode())
+        entries[name] = text

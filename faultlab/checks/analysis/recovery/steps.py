@@ -1,0 +1,81 @@
+"""What counts as a step of a program, and which steps a process has done."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from math import inf
+from typing import NamedTuple
+
+from faultlab.history.model import Call, Launch, Process
+from faultlab.history.state import Weights
+from faultlab.protocol.points import COLLECTIVES
+
+
+class Step(NamedTuple):
+    t: float  # when it was complete
+    # Whether it marks a turn of the training loop. A job that resumes rightly leaves out none of these,
+    # whereas it may never repeat the barrier after a save, and may add collectives in order to load.
+    is_turn: bool
+    weights: Weights | None = None
+
+
+UNSEEN = Step(-inf, True)  # one that a rank took over from a checkpoint which another rank had saved
+
+
+class StepRule:
+    """A step is an optimizer step or, in a program with none, a collective."""
+
+    def __init__(self, launches: Sequence[Launch]) -> None:
+        ranks = [process for launch in launches for process in launch.ranks]
+        self.has_optimizer = any(weights.step for process in ranks for weights in process.state.weights)
+        self._turns = set[Hashable]()
+        for process in () if self.has_optimizer else ranks:
+            self._turns |= _turn_keys(_collectives(process))
+
+    def steps_of(self, process: Process) -> list[Step]:
+        if self.has_optimizer:
+            return [Step(weights.t, True, weights) for weights in process.state.weights if weights.step]
+        return [Step(call.t, _key(call) in self._turns) for call in _collectives(process)]
+
+
+def turns(steps: Sequence[Step]) -> int:
+    return sum(step.is_turn for step in steps)
+
+
+def before_turn(steps: Sequence[Step], count: int) -> list[Step]:
+    """The steps before the turn that follows `count` turns."""
+    starts = [index for index, step in enumerate(steps) if step.is_turn]
+    return list(steps[: starts[count]] if count < len(starts) else steps)
+
+
+def _collectives(process: Process) -> list[Call]:
+    return [
+        call
+        for call in process.calls
+        if call.op in COLLECTIVES and not (call.left_out or call.parent)
+        if all(wait.ended == "completed" for wait in call.waits)
+    ]
+
+
+def _key(call: Call) -> Hashable:
+    return call.op, call.site
+
+
+def _turn_keys(calls: list[Call]) -> set[Hashable]:
+    """One collective of the main loop, and one of each loop after it. Reductions come first."""
+    counts = Counter(map(_key, calls))
+    spans: dict[Hashable, tuple[int, int]] = {}
+    weight: dict[Hashable, tuple[bool, bool, bool, int]] = {}
+    for index, call in enumerate(calls):
+        key = _key(call)
+        spans[key] = spans.get(key, (index,))[0], index
+        weight[key] = "barrier" not in call.op, counts[key] > 1, "reduce" in call.op, counts[key]
+    chosen: list[Hashable] = []
+    for key in sorted(counts, key=weight.__getitem__, reverse=True):
+        is_later_loop = weight[key][:2] == (True, True) and all(
+            spans[key][0] > spans[one][1] for one in chosen
+        )
+        if not chosen or is_later_loop:
+            chosen.append(key)
+    return set(chosen)

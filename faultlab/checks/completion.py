@@ -1,0 +1,39 @@
+"""completion: the job reports success without having reached the final state of a fault-free run."""
+
+from __future__ import annotations
+
+from faultlab.checks.analysis.activity import fault_activity
+from faultlab.checks.analysis.facts import LaunchFacts, Results
+from faultlab.checks.analysis.recovery import comparison_of, explaining, has_succeeded
+from faultlab.checks.finding import Note
+
+
+def check(facts: LaunchFacts) -> Results:
+    if not (facts.expect.complete_on_success and facts.played_out and has_succeeded(facts.launch)):
+        return
+    if isinstance(comparison := comparison_of(facts), str):
+        yield comparison
+        return
+    yield from map(Note, comparison.notes)
+    yield from comparison.doubts
+    if not comparison.differences:
+        return
+    first, harm = comparison.differences[0], facts.latest_harm()
+    victims = facts.struck_by(harm) if harm else []
+    cause = f"{fault_activity(facts, harm, victims[0]).of(victims)}; " if harm and victims else ""
+    effect = explaining.first_difference(comparison)
+    writers = [first.file.write.process] if first.file else []
+    yield facts.finding(
+        "completion",
+        f"{cause}the job reported success, but against a fault-free run, {effect}",
+        t=facts.launch.end,
+        kind=first.part.kind if first.part.kind in ("steps", "weights") else "checkpoint",
+        processes=explaining.ranks_in(facts, comparison),
+        culprits=victims or writers,
+        calls=[harm.call] if harm and harm.call else [],
+        detail=[
+            *explaining.difference_lines(comparison),
+            *([first.file.history()] if first.file else []),
+            *explaining.read_lines(comparison.job),
+        ],
+    )

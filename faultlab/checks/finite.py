@@ -1,0 +1,114 @@
+"""finite: final or saved weights hold NaN or infinity."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from faultlab.checks.analysis.activity import fault_activity
+from faultlab.checks.analysis.facts import LaunchFacts, Results
+from faultlab.checks.analysis.recovery import has_succeeded
+from faultlab.checks.analysis.recovery.saves import words_of
+from faultlab.checks.words import at, describe_ranks
+from faultlab.history.model import Call, Launch, Process
+from faultlab.history.state import Weights
+from faultlab.protocol.points import path_of
+
+NO_WEIGHTS = "`finite` had no subject: no optimizer took a step, and no tensor was saved"
+# Masks, bounds and records of losses hold such values on purpose.
+_NOT_WEIGHTS = frozenset({
+    "mask", "masks", "masked", "causal", "best", "loss", "losses", "metric", "metrics", "history",
+    "min", "max",
+})  # fmt: skip
+
+
+def check(facts: LaunchFacts) -> Results:
+    if not facts.expect.finite:
+        return
+    saved, final = list(_saved(facts.launch)), _final(facts)
+    if saved:
+        write, name, value = min(saved, key=lambda one: one[0].t)
+        place = f"{name} in {path_of(write.op)}" if name else path_of(write.op)
+        yield from _finding(
+            facts,
+            f"{write.process.name} saved {value}: {place}{at(write.site)}",
+            "saved",
+            [write.process],
+            [write],
+        )
+    elif final:
+        name, value = next(iter(next(iter(final.values())).non_finite.items()))
+        yield from _finding(
+            facts,
+            f"the final weights of {describe_ranks(final)} hold {value}: {name}",
+            "final",
+            list(final),
+            [],
+        )
+    elif facts.played_out and not any(_has_weights(one.launch) for one in (*facts.earlier, facts)):
+        is_judged_later = facts.expect.resumes and not has_succeeded(facts.launch)
+        if not is_judged_later:
+            yield NO_WEIGHTS
+
+
+def _has_weights(launch: Launch) -> bool:
+    return any(
+        p.state.weights or any(content.tensors for content in p.state.contents.values())
+        for p in launch.processes
+    )
+
+
+def _saved(launch: Launch) -> Iterator[tuple[Call, str, str]]:
+    """Beside weights that stayed finite, an infinity is a constant such as an attention mask."""
+    records = [weights for process in launch.ranks for weights in process.state.weights]
+    counts_infinity = not records or any(weights.non_finite for weights in records)
+    for process in launch.processes:
+        for write, content in process.state.contents.items():
+            for name, value in content.non_finite.items():
+                if (value == "NaN" or counts_infinity) and _NOT_WEIGHTS.isdisjoint(
+                    words_of(name.rpartition(".")[2])
+                ):
+                    yield write, name, value
+
+
+def _final(facts: LaunchFacts) -> dict[Process, Weights]:
+    """A rank that stops with an error once it sees a NaN has no final weights."""
+    return {
+        process: weights
+        for process in facts.ranks
+        if process.exit and process.exit.code == 0
+        for weights in {weights.parameters: weights for weights in process.state.weights}.values()
+        if weights.non_finite
+    }
+
+
+def _finding(
+    facts: LaunchFacts, effect: str, kind: str, processes: list[Process], calls: list[Call]
+) -> Results:
+    firsts = [
+        (step, weights.t, process, weights)
+        for process in facts.launch.ranks
+        for step, weights in [
+            next(((n, w) for n, w in enumerate(process.state.weights, 1) if w.non_finite), (0, None))
+        ]
+        if weights
+    ]
+    first = min(firsts, key=lambda one: one[:2], default=None)
+    t = first[1] if first else calls[0].t
+    harm = facts.latest_harm(t)
+    victims = facts.struck_by(harm) if harm else []
+    cause = f"{fault_activity(facts, harm, victims[0]).of(victims)}; " if harm and victims else ""
+    detail = (
+        [f"{next(iter(first[3].non_finite))} on {first[2].name} was the first, after its step {first[0]}"]
+        if first
+        else []
+    )
+    yield facts.finding(
+        "finite",
+        cause + effect,
+        t=t,
+        kind=kind,
+        processes=processes,
+        culprits=victims or processes,
+        calls=calls,
+        detail=detail,
+    )

@@ -1,0 +1,167 @@
+"""resume: an unfinished job, launched again, does not reach the final state of an uninterrupted run."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from faultlab.checks import outcome
+from faultlab.checks.analysis.facts import LaunchFacts, Results
+from faultlab.checks.analysis.recovery import causes, explaining
+from faultlab.checks.analysis.recovery.figures import steps_lost
+from faultlab.checks.analysis.recovery.file_blame import file_blame
+from faultlab.checks.analysis.recovery.job import Job, has_succeeded
+from faultlab.checks.analysis.recovery.judging import (
+    NOTHING_TO_RESUME,
+    comparison_of,
+    has_restarted,
+    needs_relaunch,
+)
+from faultlab.checks.analysis.recovery.reference import FAULT_FREE_FAILED, NOT_COMPARABLE, Comparison
+from faultlab.checks.finding import Finding, Note
+from faultlab.checks.words import counted
+from faultlab.scenario import Resumes
+
+_REMEDIES = {
+    "weights": "Load the model's state_dict on every rank, after anything that initializes it.",
+    "optimizer state": "Save optimizer.state_dict() with the weights, and load it on every rank.",
+    "scheduler state": "Save the scheduler's state_dict() after its step, and load it after the optimizer's.",
+    "data position": "Save the epoch and the batches done in it, call set_epoch, and skip those batches.",
+    "random state": "Save each rank's own generator states, and restore them just before the next step.",
+}
+
+
+def check(facts: LaunchFacts) -> Results:
+    if facts.is_relaunch:
+        resumes = facts.earlier[-1].expect.resumes
+        assert resumes
+        if facts.launch.finished:
+            yield from _relaunch(facts, resumes)
+    elif facts.expect.resumes and facts.played_out and not needs_relaunch(facts):
+        if isinstance(comparison := comparison_of(facts), str):
+            yield comparison
+        elif has_restarted(facts):
+            yield from _final_state(facts, comparison, facts.expect.resumes)
+        else:
+            yield NOTHING_TO_RESUME
+
+
+def _relaunch(facts: LaunchFacts, resumes: Resumes) -> Results:
+    """Its `outcome` is judged here, as a failure to resume."""
+    results = list(outcome.check(facts))
+    failures = sorted(
+        (one for one in results if isinstance(one, Finding)), key=lambda f: (f.consequence, f.t)
+    )
+    yield from (one for one in results if not isinstance(one, Finding))
+    comparison = comparison_of(facts)
+    if comparison == FAULT_FREE_FAILED:  # the program fails anyway, so resuming is not to blame
+        yield FAULT_FREE_FAILED
+        yield from failures
+    elif failures:
+        yield _failure(facts, failures[0])
+    elif facts.launch.stuck:
+        detail = explaining.read_lines(_job(facts))
+        message = "the relaunch never finished"
+        yield facts.finding(
+            "resume", message, t=facts.launch.end, kind="stuck", detail=detail, may_follow=True
+        )
+    elif isinstance(comparison, str):
+        yield comparison
+    elif has_succeeded(facts.launch):
+        yield from _final_state(facts, comparison, resumes)
+    else:
+        yield f"{NOT_COMPARABLE}: the relaunch's exit status could not be observed"
+
+
+def _job(facts: LaunchFacts) -> Job:
+    comparison = comparison_of(facts)
+    launches = [one.launch for one in (*facts.earlier, facts)]
+    return Job(launches) if isinstance(comparison, str) else comparison.job
+
+
+def _failure(facts: LaunchFacts, failure: Finding) -> Finding:
+    """How a loader fails on an incomplete save depends on where the save stopped, so that is left out."""
+    blamed = file_blame(facts, failure.processes)
+    error = next((process.error for process in failure.processes if process.error), None)
+    if blamed and blamed.is_incomplete_save:
+        signature = "resume|||incomplete save"
+    elif error:
+        signature = f"resume||{error.site or ''}|{error.type}"
+    else:
+        signature = f"resume|{failure.signature}"
+    effect = failure.message.removeprefix(f"{blamed.cause}; ") if blamed else failure.message
+    return replace(
+        failure,
+        check="resume",
+        message=f"{blamed.cause}; in the relaunch, {effect}" if blamed else f"the relaunch failed: {effect}",
+        detail=(*explaining.read_lines(_job(facts)), *failure.detail),
+        consequence=False,
+        signature=signature,
+    )
+
+
+def _final_state(facts: LaunchFacts, comparison: Comparison, resumes: Resumes) -> Results:
+    job, reference = comparison.job, comparison.reference
+    yield from map(Note, comparison.notes)
+    yield from comparison.doubts
+    if not job.attempts:
+        return
+    unrestored = causes.unrestored(job, reference.jobs)
+    # Where the weights cannot be compared, a job can still be held to its own state before the fault.
+    shows_without_seed = job.rule.has_optimizer and not reference.has_weights
+    shows_without_seed &= any(one.what != "random state" for one in unrestored)
+    if comparison.differences or shows_without_seed:
+        yield _differs(facts, comparison, unrestored)
+    lost = steps_lost(job)
+    if resumes.max_lost is not None and lost > resumes.max_lost:
+        yield facts.finding(
+            "resume",
+            f"{_resumed(job)}, and repeated {counted(lost, 'step')} (allowed: {resumes.max_lost})",
+            t=facts.launch.end,
+            kind="steps lost",
+            processes=facts.ranks,
+            culprits=[] if job.loads else explaining.removers(job),
+            detail=explaining.read_lines(job),
+        )
+
+
+def _resumed(job: Job) -> str:
+    attempt = job.attempts[-1]
+    steps = max(map(len, attempt.inherited.values()))
+    return (
+        f"{attempt.name} resumed after step {steps}"
+        if attempt.resumed_from
+        else f"{attempt.name} started over"
+    )
+
+
+def _differs(facts: LaunchFacts, comparison: Comparison, unrestored: list[causes.Unrestored]) -> Finding:
+    job, first = comparison.job, next(iter(comparison.differences), None)
+    said = _resumed(job)
+    if first and first.part.kind == "steps":  # the inputs of later steps then differ as a matter of course
+        unrestored = [one for one in unrestored if one.what in ("weights", "optimizer state")]
+    what = unrestored[0].what if unrestored else None
+    if what:
+        said += f" without restoring its {what}"
+    if first is None:
+        effect = unrestored[0].evidence
+    elif first.part.kind == "steps":
+        effect = f"in all, {first.text} as in an uninterrupted run"
+    else:
+        effect = f"against an uninterrupted run, {explaining.first_difference(comparison)}"
+    kind = what or (first and {"steps": "steps", "weights": "weights"}.get(first.part.kind)) or "checkpoint"
+    ranks = {one.rank[1] for one in unrestored if one.what == what}
+    evidence = {one.what: one.evidence for one in reversed(unrestored)}
+    return facts.finding(
+        "resume",
+        f"{said}; {effect}",
+        t=facts.launch.end,
+        kind=f"differs: {kind}",
+        processes=explaining.ranks_in(facts, comparison),
+        culprits=[process for process in facts.ranks if process.rank in ranks],
+        detail=[
+            *reversed(evidence.values()),
+            *explaining.difference_lines(comparison),
+            *explaining.read_lines(job),
+        ],
+        hint=_REMEDIES[what] if what else None,
+    )

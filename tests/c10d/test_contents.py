@@ -1,0 +1,112 @@
+"""What a saved file holds, in each format."""
+
+import json
+import os
+import pickle
+
+import numpy
+import pytest
+import torch
+
+from faultlab.c10d.state import contents, digests
+
+
+def torch_state(changed=0.0):
+    square = torch.arange(12.0).reshape(3, 4)
+    square[2, 1] += changed
+    return {
+        "model": {"w": torch.nn.Parameter(square), "t": square.t(), "row": square[2]},
+        "step": 3,
+        "name": "a",
+    }
+
+
+def dumped(protocol):
+    return lambda value, path: path.write_bytes(pickle.dumps(value, protocol))
+
+
+def safetensors_file(value, path):
+    pytest.importorskip("safetensors.torch").save_file({"w": value["model"]["w"].detach()}, path)
+
+
+def as_array(write):
+    def save(value, path):
+        with path.open("wb") as file:
+            write(file, value["model"]["w"].detach().numpy())
+
+    return save
+
+
+WRITERS = {
+    "zip": torch.save,
+    "legacy": lambda value, path: torch.save(value, path, _use_new_zipfile_serialization=False),
+    "pickle": dumped(4),
+    "safetensors": safetensors_file,
+    "npy": as_array(numpy.save),
+    "npz": as_array(lambda file, array: numpy.savez_compressed(file, w=array)),
+    "array in torch": as_array(lambda file, array: torch.save({"w": array, "n": numpy.float32(1)}, file)),
+    "array in pickle": as_array(lambda file, array: pickle.dump([array], file, 5)),
+}
+
+
+def content_of(tmp_path, write, value, name="file"):
+    write(value, tmp_path / name)
+    return contents.of_path(str(tmp_path / name))
+
+
+@pytest.mark.parametrize("write", WRITERS.values(), ids=WRITERS)
+def test_tensors_decide_and_bytes_do_not(tmp_path, write):
+    first, again = (content_of(tmp_path, write, torch_state(), name) for name in ("a", "another"))
+    assert first == again
+    assert (first.format, first.non_finite) == ("tensors", {})
+    assert digests.of_array(numpy.arange(12, dtype="f4"), "float32").text in " ".join(first.tensors.values())
+    changed = content_of(tmp_path, write, torch_state(float("nan")))
+    assert all(changed.tensors[name] != text for name, text in first.tensors.items())
+    assert set(changed.non_finite.values()) == {"NaN"}
+    os.truncate(tmp_path / "a", (tmp_path / "a").stat().st_size - 30)
+    assert contents.of_path(str(tmp_path / "a")).format in ("damaged", "binary")
+
+
+def test_a_view_equals_its_copy(tmp_path):
+    view = torch.arange(24.0).reshape(4, 6)[1:, ::2].t()
+    tensors = content_of(
+        tmp_path, torch.save, [view, view.contiguous(), torch.ones(0, 2), torch.tensor(1)]
+    ).tensors
+    assert tensors["0"] == tensors["1"]
+    assert len(tensors) == 4
+
+
+def test_nothing_in_a_pickle_is_run(tmp_path):
+    class Makes:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "made"), 5)
+
+    assert content_of(tmp_path, torch.save, {"x": Makes()}).numbers == {"x.1": "5"}
+    assert not (tmp_path / "made").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "kind", "numbers"),
+    [
+        (json.dumps({"a": {"step": 2.0, "name": "x"}}), "numbers", {"a.step": "2"}),
+        ("7\n", "numbers", {"number": "7"}),
+        ("", "marker", {}),
+        ('{"loss": 1}\n{"loss": 2}\n', "other", {}),
+    ],
+)
+def test_text(tmp_path, text, kind, numbers):
+    found = content_of(tmp_path, lambda value, path: path.write_text(value), text)
+    assert (found.format, found.numbers) == (kind, numbers)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+def test_any_change_to_a_large_tensor_shows(dtype):
+    def digest(tensor):
+        return digests.of_array(tensor.view(torch.uint8).numpy(), str(dtype).removeprefix("torch."))
+
+    values = torch.linspace(-1, 1, 300_001).to(dtype)
+    variants = [values, -values, values.flip(0) * 0.5, values.roll(2048)]
+    variants += [values.index_fill(0, torch.tensor([7]), value) for value in (0.5, -torch.inf, torch.nan)]
+    found = [digest(variant) for variant in variants]
+    assert len({one.text for one in found}) == len(found)
+    assert [one.non_finite for one in found] == [None] * 5 + ["infinity", "NaN"]
