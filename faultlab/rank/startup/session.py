@@ -6,6 +6,7 @@ import faulthandler
 import functools
 import importlib
 import os
+import threading
 from collections.abc import Callable
 
 from faultlab.observe import library, tap
@@ -72,6 +73,7 @@ def tap_points(recorder: Recorder, faults: list[FaultPlan]) -> None:
 
 def _in_forked_child() -> None:
     """A child is not observed. It only says whose it is, in case it outlives its parent."""
+    threading.main_thread()._set_native_id()  # type: ignore[attr-defined]  # before 3.13 it is the parent's
     recorder, tap.observer = tap.observer, None
     endings.before_shutdown.clear()
     if isinstance(recorder, Recorder):

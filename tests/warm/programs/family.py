@@ -7,6 +7,7 @@ import resource
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 
@@ -23,6 +24,7 @@ def facts():
         "variables": sorted(os.environ),
         "given": [os.environ.get("GIVEN"), [entry for entry in environ if entry.startswith("GIVEN")]],
         "parent": os.getppid() == int(os.environ.get("PARENT", os.getppid())),
+        "main thread": threading.main_thread().native_id == os.getpid(),
         "leads": [os.getpgrp() == os.getpid(), os.getsid(0) == os.getpid()],
         "group": os.getpgrp() == os.getpgid(os.getppid()),
         "cwd": os.path.basename(os.getcwd()),
