@@ -80,6 +80,10 @@ def test_commands_and_flags():
             "--repeat --jobs -j --seed --json --out"
             " --verbose -v"
         ),
+        "audit": words(
+            "--ranks -n --resume --only --for --strict --time-limit --start-method --clock "
+            "--jobs -j --seed --json --out"
+        ),
         "sweep": words(f"{SEARCH} --full"),
         "hunt": words(f"{SEARCH} --for --runs"),
         "points": words("--ranks -n --json --out"),
@@ -95,7 +99,7 @@ def test_version():
 
 def test_pytest_options(pytestconfig):
     options = {name.removeprefix("fault_") for name in vars(pytestconfig.option) if name.startswith("fault_")}
-    assert options == words("scenario repeat sweep hunt do at full seed out")
+    assert options == words("scenario repeat audit resume sweep hunt do at full seed out")
     assert pytestconfig.getini("fault_scenarios") == []
 
 

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from faultlab.cli import inspecting, running, searching, streams
+from faultlab.cli import auditing, inspecting, running, searching, streams
 from faultlab.cli.common import BAD_INPUT, BROKE, errors
 from faultlab.history.reader import HistoryError
 from faultlab.report.text import printable
@@ -20,6 +20,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command()(auditing.audit)
 app.command()(running.run)
 app.command()(searching.sweep)
 app.command()(searching.hunt)

@@ -24,6 +24,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         help="a scenario file, folder or glob to run as tests; repeatable",
     )
     option("--fault-repeat", type=_positive, metavar="N", help="runs of each case")
+    option(
+        "--fault-audit", action="store_true", help="audit each scenario and marked test: a test a question"
+    )
+    option("--fault-resume", metavar="ARGS", help="in an audit, the arguments that make a job resume")
     option("--fault-sweep", action="store_true", help="sweep each scenario and marked test")
     option("--fault-hunt", metavar="DURATION", help="hunt in each scenario and marked test for this long")
     option(
@@ -79,8 +83,11 @@ def pytest_sessionstart(session: pytest.Session) -> None:
     config, problem = session.config, None
     if _is_searching(config) or config.getoption("fault_scenario"):
         problem = _unsupported_platform()
-    if not _is_searching(config) and any(map(config.getoption, ("fault_do", "fault_at", "fault_full"))):
+    takes_scope = config.getoption("fault_sweep") or config.getoption("fault_hunt") is not None
+    if not takes_scope and any(map(config.getoption, ("fault_do", "fault_at", "fault_full"))):
         problem = "--fault-do, --fault-at and --fault-full need --fault-sweep or --fault-hunt"
+    if config.getoption("fault_resume") is not None and not config.getoption("fault_audit"):
+        problem = "--fault-resume needs --fault-audit"
     if problem:
         from faultlab.plugin import options
 
@@ -100,7 +107,10 @@ def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: p
 
 
 def _is_searching(config: pytest.Config) -> bool:
-    return bool(config.getoption("fault_sweep")) or config.getoption("fault_hunt") is not None
+    return (
+        any(map(config.getoption, ("fault_sweep", "fault_audit")))
+        or config.getoption("fault_hunt") is not None
+    )
 
 
 def _skip_unless_supported() -> None:

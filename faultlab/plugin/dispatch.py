@@ -16,7 +16,11 @@ def run_test(
 ) -> None:
     lab = TestLab(item)
     case = lab._case(scenario, body and lab._function(body))
-    if share:
+    if share and share.is_question:
+        from faultlab.plugin.auditing import ask
+
+        ask(item, case, share.kind)
+    elif share:
         from faultlab.plugin.searching import run_share
 
         run_share(item, case, share)

@@ -20,6 +20,7 @@ class Share(NamedTuple):
     kind: str
     number: int  # from 0
     of: int
+    is_question: bool = False  # `kind` is then a question of an audit
 
     def __str__(self) -> str:
         return self.kind if self.of == 1 else f"{self.kind}-{self.number + 1}of{self.of}"
@@ -34,7 +35,12 @@ def shares(config: pytest.Config) -> list[Share]:
     """Empty if no search was asked for."""
     workers = getattr(config, "workerinput", {}).get("workercount", 1)
     asked = {"sweep": config.getoption("fault_sweep"), "hunt": config.getoption("fault_hunt") is not None}
-    return [Share(kind, number, workers) for kind in asked if asked[kind] for number in range(workers)]
+    found = [Share(kind, number, workers) for kind in asked if asked[kind] for number in range(workers)]
+    if config.getoption("fault_audit"):
+        from faultlab.audit.questions import QUESTIONS
+
+        found += [Share(question, 0, 1, is_question=True) for question in QUESTIONS]
+    return found
 
 
 def from_controller(config: pytest.Config) -> dict[str, Any]:

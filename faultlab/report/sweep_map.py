@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import os
+import functools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
-from urllib.parse import quote
 
 from rich.text import Text
 
@@ -97,12 +96,10 @@ class SweepMap:
         return Text("\n").join(Text("  ") + line for line in lines)
 
     def write_page(self, folder: Path) -> Path:
-        from faultlab.report.html.files import write_whole
+        from faultlab.report.html.files import link_from, write_whole
         from faultlab.report.html.templates import render
 
-        def link(path: str) -> str:
-            return "./" + quote(os.fsencode(os.path.relpath(path, folder)))
-
+        link = functools.partial(link_from, folder)
         actions, ranks, rows = self._grid()
         grid: dict[str, Any] = {
             "actions": actions,

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import uuid
 from pathlib import Path
 from typing import TYPE_CHECKING
+from urllib.parse import quote
 
 from faultlab.checks import Judgement
 from faultlab.history.model import History
@@ -26,6 +28,11 @@ def write_files(scenario: Scenario, history: History, judgement: Judgement, fold
     write_whole(folder / TRACE_FILE, trace(drawn, judgement))
     write_whole(folder / PAGE_FILE, page(scenario, judgement, drawn))
     return folder / PAGE_FILE
+
+
+def link_from(folder: Path, path: Path | str) -> str:
+    """The address of a file, for a page in `folder`."""
+    return "./" + quote(os.fsencode(os.path.relpath(path, folder)))
 
 
 def write_whole(path: Path, text: str) -> None:

@@ -1,0 +1,177 @@
+"""A sound DDP trainer, into which `--bug NAME` plants one mistake. `benchmarks/audit.py` lists the names.
+
+It has dropout, a scheduler, a sampler, a guard against NaN, rotating checkpoints and a SIGTERM handler.
+"""
+
+import argparse
+import itertools
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--steps", type=int, default=8)
+parser.add_argument("--save-every", type=int, default=2)
+parser.add_argument("--out", type=Path, default=Path("checkpoints"))
+parser.add_argument("--bug")
+args = parser.parse_args()
+BUG, KEEP, TIMEOUT = args.bug, 2, timedelta(seconds=60)
+
+
+class Trainer:
+    def __init__(self):
+        self.rank, self.step, self.told_to_stop = dist.get_rank(), 0, False
+        torch.manual_seed(0)
+        data = TensorDataset(torch.randn(40, 16), torch.randn(40, 1))
+        self.sampler = DistributedSampler(data, seed=1)
+        self.loader = DataLoader(data, batch_size=4, sampler=self.sampler, generator=torch.Generator())
+        network = nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Dropout(0.2), nn.Linear(32, 1))
+        self.model = DistributedDataParallel(network)
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=0.01)
+        self.scheduler = torch.optim.lr_scheduler.StepLR(self.optimizer, step_size=3, gamma=0.5)
+        self.metrics_group = dist.new_group(timeout=None if BUG == "group_without_timeout" else TIMEOUT)
+        torch.manual_seed(100 + self.rank)
+        signal.signal(signal.SIGTERM, self.on_sigterm)
+
+    def on_sigterm(self, *_):
+        self.told_to_stop = True
+        if BUG == "saves_inside_handler":
+            self.save()
+            sys.exit(143)
+
+    def checkpoints(self):
+        return sorted(args.out.glob("step-*"), key=lambda path: int(path.name.removeprefix("step-")))
+
+    def prune(self, keep):
+        for old in self.checkpoints()[: -keep or None]:
+            shutil.rmtree(old)
+
+    def save(self):
+        final = args.out / f"step-{self.step}"
+        staging = final if BUG == "saves_in_place" else args.out / "staging"
+        if self.rank == 0:
+            if BUG == "prunes_before_saving":
+                self.prune(0)
+            if BUG != "stale_staging_folder":
+                shutil.rmtree(staging, ignore_errors=True)
+            staging.mkdir(parents=True)
+        dist.barrier()
+        torch.save(torch.get_rng_state(), staging / f"rng-{self.rank}.pt")
+        if self.rank == 0:
+            state = {
+                "step": self.step - (BUG == "step_off_by_one"),
+                "model": self.model.module.state_dict(),
+                "optimizer": self.optimizer.state_dict(),
+                "scheduler": self.scheduler.state_dict(),
+            }
+            try:
+                torch.save(state, staging / "state.pt")
+            except (OSError, RuntimeError) as error:
+                if BUG != "save_error_only_logged":
+                    raise
+                print("could not save:", error)
+        if BUG != "renames_before_peers_finish":
+            dist.barrier()
+        if self.rank == 0:
+            staging.rename(final)
+            self.prune(KEEP)
+        dist.barrier()
+
+    def load(self):
+        if not (found := self.checkpoints()):
+            return
+        state = torch.load(found[-1] / "state.pt")
+        self.step = state["step"]
+        self.model.module.load_state_dict(state["model"])
+        if BUG != "optimizer_not_loaded" and (BUG != "optimizer_on_rank_0_only" or self.rank == 0):
+            self.optimizer.load_state_dict(state["optimizer"])
+        if BUG != "scheduler_not_loaded":
+            self.scheduler.load_state_dict(state["scheduler"])
+        if BUG != "rng_not_loaded":
+            owner = 0 if BUG == "rng_of_rank_0" else self.rank
+            torch.set_rng_state(torch.load(found[-1] / f"rng-{owner}.pt"))
+
+    def batches(self):
+        first, done = divmod(self.step, len(self.loader))
+        for epoch in itertools.count(0 if BUG == "epoch_forgotten" else first):
+            self.sampler.set_epoch(epoch)
+            yield from itertools.islice(self.loader, 0 if BUG == "epoch_starts_over" else done, None)
+            done = 0
+
+    def train_step(self, inputs, targets):
+        self.optimizer.zero_grad()
+        model = self.model.module if BUG == "bypasses_ddp" else self.model
+        loss = nn.functional.mse_loss(model(inputs), targets)
+        if BUG == "skips_nan_alone" and not loss.isfinite():
+            return
+        loss.backward()
+        if BUG == "rate_from_local_loss":
+            self.optimizer.param_groups[0]["lr"] *= 0.9 if loss > 1 else 1.0
+        if nn.utils.clip_grad_norm_(self.model.parameters(), 1.0).isfinite():
+            self.optimizer.step()
+        self.scheduler.step()
+        dist.all_reduce(total := loss.detach().clone(), group=self.metrics_group)
+        if self.rank == 0:
+            with open("train.log", "a") as log:
+                print(time.time(), self.step, total.item(), file=log)
+
+    def must_stop(self):
+        if BUG == "stops_without_agreement":
+            return self.told_to_stop
+        dist.all_reduce(told := torch.tensor(int(self.told_to_stop)))
+        return bool(told)
+
+    def fit(self):
+        """Gives the exit status."""
+        self.load()
+        for batch in itertools.islice(self.batches(), args.steps - self.step):
+            self.train_step(*batch)
+            self.step += 1
+            stopping = self.must_stop()
+            if stopping and BUG == "exits_0_on_sigterm":
+                return 0
+            if stopping and BUG == "slow_upload_first":
+                time.sleep(45)
+            if stopping or self.step % args.save_every == 0 or self.step == args.steps:
+                self.save()
+            if stopping:
+                return 143
+        return 0
+
+
+def main():
+    dist.init_process_group("gloo", timeout=TIMEOUT)
+    monitor = (
+        subprocess.Popen(["sleep", "1000"], start_new_session=True) if BUG == "leaves_its_monitor" else None
+    )
+    try:
+        trainer = Trainer()
+        status = trainer.fit()
+    except Exception as error:
+        if BUG == "handler_has_a_typo":
+            print(f"failed at step {trainer.global_step}")
+        while BUG == "waits_for_a_replacement" and not os.path.exists("replacement-ready"):
+            time.sleep(10)
+        if BUG != "swallows_errors":
+            raise
+        print("training failed:", error)
+        status = 0
+    if monitor:
+        monitor.terminate()
+        monitor.wait()
+    dist.destroy_process_group()
+    return status
+
+
+sys.exit(main())

@@ -1,0 +1,90 @@
+"""What several questions ask of a run after a harmful fault. Failing loudly is correct there."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from faultlab.audit.probes import Symptom
+from faultlab.audit.profile import Profile
+from faultlab.c10d.errors import is_timeout
+from faultlab.checks import Finding
+from faultlab.checks.analysis.endings import is_programming_error
+from faultlab.checks.analysis.recovery import Job
+from faultlab.checks.words import limit
+from faultlab.history.model import Launch, Wait
+from faultlab.protocol.points import OPERATIONS
+from faultlab.runner.result import Run
+
+
+def first_launch(run: Run) -> Launch:
+    return run._history.launches[0]
+
+
+def findings(run: Run, *checks: str) -> list[Finding]:
+    """Of the launch that had the fault."""
+    return [finding for finding in run.findings if finding.check in checks and finding.launch == 1]
+
+
+def broken_handlers(run: Run) -> Iterator[Symptom]:
+    """A programming error that the program did not raise on purpose. A later attempt's is a bad resume."""
+    for finding in findings(run, "outcome"):
+        errors = [
+            error
+            for process in finding.processes
+            if process.attempt == 1
+            for error in (process.error, *(error for _, error in process.thread_errors.values()))
+            if error and is_programming_error(error) and not error.on_purpose
+        ]
+        if errors:
+            signature = f"handler|{errors[0].site}|{errors[0].type}"
+            remedy = "This code runs only after a failure, so an ordinary run never shows its mistake."
+            yield Symptom("failure", signature, finding.message, remedy, (finding,))
+
+
+def never_ending(run: Run) -> Iterator[Symptom]:
+    launch = first_launch(run)
+    if launch.stuck and launch.clock.cut_short and launch.firings:
+        lasted = limit(round(launch.stuck.t - launch.firings[0].t))
+        remedy = "A loop that polls, or spins, should give up after a deadline."
+        message = f"the job was still running {lasted} after the fault, when faultlab gave up on it"
+        yield Symptom("warning", "still running", message, remedy)
+    elif not timeouts_ahead(launch):
+        for finding in findings(run, "hang"):
+            yield Symptom.of(finding, remedy="Give every wait a timeout, and exit when one runs out.")
+
+
+def timeouts_ahead(launch: Launch) -> list[Wait]:
+    """Waits that their own timeouts would have ended, had the launch not been on real time."""
+    if not launch.stuck or launch.clock.skipped_s > launch.stuck.t / 2:
+        return []
+    pending = (wait for wait in launch.waits if wait.end is None and wait.process in launch.stuck.running)
+    return [wait for wait in pending if wait.timeout_s and wait.start + wait.timeout_s > launch.stuck.t]
+
+
+def timed_out(launch: Launch) -> list[Wait]:
+    """The operations that only their timeout ended, or would have ended."""
+    waits = [wait for wait in launch.waits if wait.ended == "raised" and is_timeout(wait.error or "")]
+    return [wait for wait in waits + timeouts_ahead(launch) if wait.op in OPERATIONS and wait.timeout_s]
+
+
+def leaks(run: Run) -> Iterator[Symptom]:
+    return map(Symptom.of, findings(run, "leak"))
+
+
+def false_success(profile: Profile, run: Run, remedy: str) -> Iterator[Symptom]:
+    """What a launcher's restart gets wrong is a matter for `resume`."""
+    if not (profile.resumes and any(process.attempt > 1 for process in first_launch(run).ranks)):
+        yield from (Symptom.of(finding, remedy=remedy) for finding in findings(run, "completion"))
+
+
+def bad_resume(profile: Profile, run: Run) -> Iterator[Symptom]:
+    """A job that never loads a checkpoint has not claimed that it can be launched again."""
+    failed = [finding for finding in run.findings if finding.check == "resume"]
+    if failed and (profile.resumes or Job(run._history.launches, profile.job).loads):
+        yield Symptom.of(failed[0])
+
+
+def saved_after_fault(launch: Launch, job: Job) -> bool:
+    """Whether a checkpoint was begun after it, or the last one holds every step that was done."""
+    last = job.saves[-1] if job.saves else None
+    return bool(last and (last.step >= job.steps or any(f.write.t > launch.firings[0].t for f in last.files)))

@@ -1,0 +1,190 @@
+"""What the fault-free runs show of a job: its points, saves, timeouts and handlers."""
+
+from __future__ import annotations
+
+import bisect
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+from faultlab.audit.probes import Expectations, Probe, Stage
+from faultlab.checks.analysis.facts import grouped
+from faultlab.checks.analysis.recovery import Job
+from faultlab.checks.analysis.recovery.saves import pattern_of
+from faultlab.checks.words import call_name
+from faultlab.history.model import Call, Launch
+from faultlab.protocol.points import OPERATIONS, path_of
+from faultlab.runner.result import Run
+from faultlab.scenario import Fault
+from faultlab.search.space.arrivals import Arrival, arrivals_of
+from faultlab.search.space.own_files import may_aim_at
+from faultlab.search.space.scope import Scope
+
+_POINTS = ("collective", "step", "batch", "new_group", "file")
+
+
+@dataclass(frozen=True)
+class Visit:
+    """One arrival of one rank at a point."""
+
+    arrival: Arrival
+    call: Call
+
+    @property
+    def is_file(self) -> bool:
+        return path_of(self.call.op) is not None
+
+    @property
+    def is_operation(self) -> bool:
+        return self.call.op in OPERATIONS
+
+    @property
+    def half_written(self) -> int | None:
+        """Half the bytes of the file that it writes, if there are any."""
+        size = self.call.closed.size if self.call.closed else None
+        return size // 2 if size else None
+
+    def probe(
+        self, question: str, stage: Stage, expect: Expectations, *, optional: bool = False, **keys: Any
+    ) -> Probe:
+        """`keys` are those of the fault, apart from where it fires."""
+        arrival, key = self.arrival, self.arrival.rank_key
+        where: dict[str, Any] = {"rank": key.rank, "launcher": key.launcher, "at": arrival.at}
+        where["nth"] = arrival.nth if arrival.nth > 1 else None
+        fault = Fault(**where | keys)
+        moment = f"{fault.bytes:,} bytes into" if fault.bytes is not None else fault.when
+        name = self.call.op if self.is_file else call_name(self.call)
+        position = self.call.t, 2 if fault.when == "after" else fault.bytes is not None
+        rank = "all" if fault.rank == "all" else str(key)
+        return Probe(
+            question, stage, (fault,), expect, f"{moment} {name}", arrival.site, rank, position, optional
+        )
+
+
+@dataclass(frozen=True)
+class Place:
+    """A point with one call stack, and its arrivals on the highest and the lowest rank that get there."""
+
+    highest: list[Visit]
+    lowest: list[Visit]  # empty if only one rank gets there
+
+    @property
+    def ranks(self) -> list[list[Visit]]:
+        return [visits for visits in (self.highest, self.lowest) if visits]
+
+
+def middle(visits: list[Visit]) -> Visit:
+    return visits[len(visits) // 2]
+
+
+def late(visits: list[Visit]) -> Visit:
+    """With as many earlier saves as can be, and work still to do."""
+    return visits[-2] if len(visits) > 2 else visits[-1]
+
+
+@dataclass(eq=False)
+class Profile:
+    run: Run  # fault-free, with every file operation recorded
+    resume_args: str | None
+    resumes: bool = False  # a relaunch reads what an earlier launch saved, or `resume_args` says that it will
+    again: Run | None = None  # the job, launched a second time after it had finished
+    # The statuses of the ranks after SIGTERM to all of them, if the job then saved.
+    exits_after_saving: list[int | str] = field(default_factory=list)
+    ignored: list[str] = field(default_factory=list)  # checks that fail with no fault, and so in every run
+
+    @property
+    def launch(self) -> Launch:
+        return self.run._history.launches[0]
+
+    @cached_property
+    def job(self) -> Job:
+        return Job([self.launch])
+
+    @cached_property
+    def visits(self) -> list[Visit]:
+        calls = {(call.process.rank, call.t): call for call in self.launch.calls}
+        arrivals = arrivals_of(self.run, Scope((), _POINTS))
+        visits = [Visit(arrival, calls[arrival.rank_key.rank, arrival.t]) for arrival in arrivals]
+        return [visit for visit in visits if visit.arrival.rank_key.attempt == 1 and not visit.call.failure]
+
+    def places(self, wanted: Callable[[Visit], object]) -> list[Place]:
+        places = []
+        for visits in grouped(filter(wanted, self.visits), lambda visit: visit.arrival.place):
+            ranks = sorted(
+                grouped(visits, lambda v: v.arrival.rank_key), key=lambda own: own[0].arrival.rank_key
+            )
+            places.append(Place(ranks[-1], ranks[0] if len(ranks) > 1 else []))
+        return places
+
+    @cached_property
+    def main_loop(self) -> Place | None:
+        """The optimizer's step, or else the operation that is reached most often."""
+        places = self.places(lambda visit: visit.call.op == "step") or self.places(lambda v: v.is_operation)
+        return max(places, key=lambda place: len(place.highest), default=None)
+
+    @cached_property
+    def checkpoint_writes(self) -> set[Call]:
+        return {file.write for save in self.job.saves for file in save.files}
+
+    @cached_property
+    def saved_outside(self) -> list[str]:
+        """The checkpoint files that are not in the run's own folder."""
+        files = (file for save in self.job.saves for file in save.files)
+        return [file.path for file in files if not may_aim_at(self.run, file.write)]
+
+    @cached_property
+    def save_interval(self) -> int:
+        """The most steps between two saves, or before the first, or after the last."""
+        steps = [0, *(save.step for save in self.job.saves), self.job.steps]
+        return max(1, *(later - earlier for earlier, later in pairwise(steps)))
+
+    @cached_property
+    def logs(self) -> set[str]:
+        """The patterns of the files that the job writes apart from its saves."""
+        saved = {file for save in self.job.saves for file in save.files}
+        others = (file for file in self.job.folder.written if file not in saved)
+        return {pattern_of(file.path) for file in others} - {pattern_of(file.path) for file in saved}
+
+    def between_saves(self, visits: list[Visit]) -> Visit:
+        """With most of the work ahead, and in a step at whose end the job would not save anyway."""
+        periodic = {save.step for save in self.job.saves}
+        steps = [visit.call.t for visit in self.main_loop.highest] if self.main_loop else []
+
+        def is_clear(visit: Visit) -> bool:
+            current = bisect.bisect_left(steps, visit.call.t) + 1
+            return current not in periodic and current > 1
+
+        return next(filter(is_clear, visits), middle(visits))
+
+    @cached_property
+    def init_timeout_s(self) -> float:
+        """The longest that any rank gave to `init_process_group`."""
+        members = (member for group in self.launch.groups for member in group.members.values())
+        return max((m.asked_s for m in members if m.call and m.call.op == "init"), default=math.inf)
+
+    @cached_property
+    def longest_timeout_s(self) -> float:
+        return max((m.timeout_s for group in self.launch.groups for m in group.members.values()), default=0)
+
+    @property
+    def handles_sigterm(self) -> bool:
+        return any(process.ever_handles("SIGTERM") for process in self.launch.ranks)
+
+    def resuming(self) -> Expectations:
+        """A relaunch must finish the job, and repeat no more than two save intervals."""
+        return {"resumes": {"args": self.resume_args, "max_lost": 2 * self.save_interval}}
+
+    def why_no_file_faults(self) -> str | None:
+        if self.saved_outside:
+            return (
+                f"the job saves outside its folder ({self.saved_outside[0]}): give it a relative path, "
+                "or one below '${workdir}'"
+            )
+        if self.job.saves:
+            return None
+        if unobserved := self.launch.unobserved_files:
+            return f"faultlab cannot see the job write {unobserved[0]}: save from Python or with torch.save"
+        return "the job saves no checkpoint in these steps: lower its save interval"

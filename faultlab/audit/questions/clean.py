@@ -1,0 +1,44 @@
+"""clean: with no fault, does the job end well, with replicas that agree, and the same each time?"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from faultlab.audit.probes import Symptom
+from faultlab.audit.profile import Profile
+from faultlab.checks.analysis.recovery import reference_of
+from faultlab.checks.words import listed
+from faultlab.runner.result import Run
+
+EXPECT = {"replicas_agree": True, "finite": True}
+FATAL = ("outcome", "hang", "mismatch")  # after one of these, no run with a fault would mean anything
+
+_MOST_NAMED = 3
+
+
+def symptoms(run: Run) -> Iterator[Symptom]:
+    causes = [finding for finding in run.findings if not finding.consequence]
+    fatal = [finding for finding in causes if finding.check in FATAL]
+    return map(Symptom.of, fatal[:1] or causes)
+
+
+def symptoms_of_repeating(profile: Profile, again: Run) -> Iterator[Symptom]:
+    reference = reference_of(again._history)
+    if isinstance(reference, str):
+        yield Symptom("warning", "not repeatable", f"the job is not repeatable: {reference}")
+    elif reference.left_out:
+        differing = listed(list(reference.left_out)[:_MOST_NAMED])
+        yield Symptom(
+            "warning",
+            "not repeatable",
+            f"two runs with no fault differ in {differing}, which no comparison can therefore use",
+            "Seed every random generator, and the sampler.",
+        )
+    if profile.resumes and (changed := [finding for finding in again.findings if finding.launch == 2]):
+        yield Symptom(
+            "warning",
+            "launched again",
+            f"launched again after it had finished: {changed[0].message}",
+            "A scheduler may requeue a finished job. Check the step count before the first step.",
+            (changed[0],),
+        )

@@ -1,0 +1,167 @@
+"""preempt: told by SIGTERM to leave, does the job save, leave in time, and resume?"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from faultlab.audit import aftermath
+from faultlab.audit.probes import Probe, Stage, Symptom
+from faultlab.audit.profile import Profile, Visit, late, middle
+from faultlab.checks import Finding
+from faultlab.checks.analysis.endings import chain
+from faultlab.checks.analysis.recovery import Job, has_succeeded
+from faultlab.checks.words import at, call_at, counted, describe_ranks, error_text, limit
+from faultlab.history.model import Error, Launch
+from faultlab.runner.result import Run
+
+_AGREE = (
+    "Let the handler only set a flag. all_reduce that flag once a step, so that all save and leave together."
+)
+_WORKERS = "DataLoader workers get the signal too: ignore SIGTERM in a `worker_init_fn`."
+
+
+def why_not(profile: Profile) -> str | None:
+    return None if profile.main_loop else "the job reaches no collective and no optimizer step"
+
+
+def probes(profile: Profile) -> Iterator[Probe]:
+    assert profile.main_loop
+    expect = {"complete_on_success": True, **(profile.resuming() if profile.handles_sigterm else {})}
+
+    def preempt(visit: Visit, stage: Stage, **keys: Any) -> Probe:
+        return visit.probe("preempt", stage, expect, do="preempt", **keys)
+
+    loop = profile.main_loop
+    if not profile.handles_sigterm:
+        yield preempt(late(loop.highest), Stage.EVERY_POINT, rank="all")
+        return
+    for visits in loop.ranks:
+        yield preempt(profile.between_saves(visits), Stage.EVERY_POINT)
+    # A handler that saves by itself finds the weights one step ahead of the counter here.
+    yield preempt(profile.between_saves(loop.highest), Stage.EVERY_POINT, rank="all", when="after")
+    for place in profile.places(lambda visit: _is_handled(visit) and not visit.is_file):
+        visits = place.highest
+        stage = Stage.EVERY_POINT if len(visits) > 1 else Stage.DEPTH
+        yield preempt(profile.between_saves(visits), stage, rank="all" if place.lowest else None)
+    for place in profile.places(lambda visit: _is_handled(visit) and visit.call in profile.checkpoint_writes):
+        yield preempt(middle(place.highest), Stage.DEPTH)
+    for visit in loop.highest[:1] + loop.highest[-1:]:
+        yield preempt(visit, Stage.DEPTH, rank="all")
+
+
+def _is_handled(visit: Visit) -> bool:
+    return bool(visit.call.process.handler_of("SIGTERM", visit.call.t))
+
+
+def symptoms(profile: Profile, run: Run) -> Iterator[Symptom]:
+    launch = aftermath.first_launch(run)
+    if not profile.handles_sigterm:
+        yield from aftermath.false_success(profile, run, "Pass the status of the ranks on.")
+        yield _no_handler(profile)
+        return
+    job = Job([launch], profile.job)
+    failures = list(aftermath.broken_handlers(run)) or list(_bad_ending(profile, run, job))[:1]
+    yield from failures
+    if not failures:
+        yield from aftermath.leaks(run)
+        yield from _exit_status(profile, run, job)
+    yield from aftermath.bad_resume(profile, run)
+
+
+def _no_handler(profile: Profile) -> Symptom:
+    lost = counted(profile.save_interval, "step")
+    cost = f"up to {lost}" if profile.job.saves else f"all its work ({lost} here)"
+    return Symptom(
+        "warning",
+        "no SIGTERM handler",
+        f"the job has no SIGTERM handler, so a pre-emption loses {cost}",
+        _AGREE,
+        expect={"ranks": {"all": {"exit": [0, 143]}}},
+    )
+
+
+def _bad_ending(profile: Profile, run: Run, job: Job) -> Iterator[Symptom]:
+    """The cause first. A lost connection is a bug only if it cost the save that the job meant to make."""
+    launch = aftermath.first_launch(run)
+    firing, ranks = launch.firings[0], [process for process in launch.ranks if process.attempt == 1]
+    told = f"after SIGTERM to {describe_ranks(firing.targets)}"
+    for process in ranks:
+        if (error := process.error) and _is_crash(error):
+            is_of_workers = "DataLoader" in error.message
+            message = f"{told}, {process.name} raised {error_text(error)}{at(error.site, error.library)}"
+            signature = "preempt|workers" if is_of_workers else f"preempt|{error.site}|{error.type}"
+            outcome = [
+                finding for finding in aftermath.findings(run, "outcome") if process in finding.processes
+            ]
+            yield Symptom("failure", signature, message, _WORKERS if is_of_workers else None, tuple(outcome))
+    apart = "preempt|ranks disagree"
+    for finding in aftermath.findings(run, "mismatch", "hang"):
+        yield Symptom("failure", apart, f"{told}, {finding.message}", _AGREE, (finding,))
+    for wait in aftermath.timed_out(launch)[:1]:
+        message = f"{told}, {wait.process.name} waited in {call_at(wait.call)} until its timeout"
+        yield Symptom(
+            "failure", apart, message, _AGREE, expect={"unblocked_within": (wait.timeout_s or 0) / 2}
+        )
+    if killed := [process for process in firing.killed if process in ranks]:
+        grace_s = run.scenario.faults[0].grace
+        blocked = next((w for w in launch.waits if w.end is None and w.process in killed), None)
+        where = f", blocked in {call_at(blocked.call)}" if blocked else ""
+        message = f"{told}, {describe_ranks(killed)} had not left after the grace of {limit(grace_s)}{where}"
+        remedy = _AGREE if blocked else "Save at the next step after the signal, and then exit."
+        in_time = {"ranks": {"victims": {"within": grace_s - 1}}}
+        yield Symptom("failure", apart if blocked else "preempt|grace", message, remedy, expect=in_time)
+    cut_off = [wait for wait in launch.waits if wait.ended == "raised" and wait.process in ranks]
+    if cut_off and profile.exits_after_saving and not aftermath.saved_after_fault(launch, job):
+        message = (
+            f"{told}, a rank left while {cut_off[0].process.name} was in {call_at(cut_off[0].call)}, "
+            "and nothing was saved"
+        )
+        as_usual = {"ranks": {"all": {"exit": profile.exits_after_saving}}}
+        yield Symptom("failure", apart, message, _AGREE, expect=as_usual)
+
+
+def _is_crash(error: Error) -> bool:
+    links = chain(error)
+    is_signal = any(link.type in ("KeyboardInterrupt", "SignalException") for link in links)
+    is_from_peer = any(link.origin == "communication" for link in links) or bool(error.members)
+    return not (error.on_purpose or is_signal or is_from_peer)
+
+
+def _exit_status(profile: Profile, run: Run, job: Job) -> Iterator[Symptom]:
+    launch = aftermath.first_launch(run)
+    undone: list[Finding] = [one for s in aftermath.false_success(profile, run, "") for one in s.findings]
+    done = f"{job.steps} of {counted(profile.job.steps, 'step')}"
+    if undone and aftermath.saved_after_fault(launch, job):
+        yield Symptom(
+            "warning",
+            "exits 0 after saving",
+            f"the job saves on SIGTERM and exits 0 after {done}, so a scheduler takes it for finished",
+            "Exit with 143, or whichever status makes your scheduler requeue the job.",
+            tuple(undone),
+        )
+    elif undone:
+        yield Symptom(
+            "failure",
+            "exits 0 without saving",
+            f"on SIGTERM the job exits 0 after {done}, and saves nothing",
+            "Save before leaving, and exit with 143, so that a scheduler requeues the job.",
+            tuple(undone),
+        )
+    elif has_succeeded(launch) and _steps_after_signal(launch) > max(2, profile.job.steps // 2):
+        yield Symptom(
+            "warning",
+            "SIGTERM ignored",
+            f"after SIGTERM to {describe_ranks(launch.firings[0].targets)} the job trained on to its end, "
+            "so a longer one would be killed with nothing saved",
+            _AGREE,
+            expect={"ranks": {"all": {"exit": "nonzero"}}},
+        )
+
+
+def _steps_after_signal(launch: Launch) -> int:
+    """Those of a launcher's restart do not count."""
+    if any(process.attempt > 1 for process in launch.ranks):
+        return 0
+    firing = launch.firings[0]
+    return sum(call.op == "step" and call.t > firing.t for call in firing.process.calls)

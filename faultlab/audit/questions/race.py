@@ -1,0 +1,36 @@
+"""race: does the job end the same way if one rank is late?"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from faultlab.audit.probes import Probe, Stage, Symptom
+from faultlab.audit.profile import Profile, Visit, late
+from faultlab.runner.result import Run
+
+_EXPECT = {"complete_on_success": True}
+
+
+def why_not(profile: Profile) -> str | None:
+    return None if len(profile.launch.ranks) > 1 else "the job has one rank"
+
+
+def probes(profile: Profile) -> Iterator[Probe]:
+    def hold(visit: Visit, stage: Stage) -> Probe:
+        when = "after" if visit.is_operation else None
+        return visit.probe("race", stage, _EXPECT, optional=True, do="hold", when=when)
+
+    for place in profile.places(lambda visit: visit.is_operation or not profile.saved_outside):
+        if not (place.highest[0].is_file or place.highest[0].is_operation):
+            continue
+        for visits in place.ranks:
+            # Which rank is late decides a race on files. After a collective, the next file is held anyway.
+            is_first_round = visits[0].is_file or visits is place.highest
+            yield hold(late(visits), Stage.EVERY_POINT if is_first_round else Stage.DEPTH)
+            if len(visits) > 1 and visits[0].is_file:
+                yield hold(visits[0], Stage.DEPTH)
+
+
+def symptoms(profile: Profile, run: Run) -> Iterator[Symptom]:
+    remedy = "Put a barrier between one rank's file operation and another's that depends on it."
+    return (Symptom.of(finding, remedy=remedy) for finding in run.findings[:1])

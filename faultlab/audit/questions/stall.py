@@ -1,0 +1,72 @@
+"""stall: when a rank hangs, does something end the job, and as soon as the program asked?"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from faultlab.audit import aftermath
+from faultlab.audit.probes import Probe, Stage, Symptom
+from faultlab.audit.profile import Profile, middle
+from faultlab.checks.words import at, call_at, limit
+from faultlab.history.model import Launch, Member, Wait
+from faultlab.runner.result import Run
+
+_LONG_S = 600.0
+_DEFAULT_TIMEOUT_S = 1800.0
+
+
+def why_not(profile: Profile) -> str | None:
+    return None if profile.places(lambda visit: visit.is_operation) else "the job reaches no collective"
+
+
+def probes(profile: Profile) -> Iterator[Probe]:
+    for place in profile.places(lambda visit: visit.is_operation):
+        for visits, stage in zip(place.ranks, (Stage.EVERY_POINT, Stage.DEPTH), strict=False):
+            yield middle(visits).probe("stall", stage, {}, do="hang")
+
+
+def symptoms(profile: Profile, run: Run) -> Iterator[Symptom]:
+    launch = aftermath.first_launch(run)
+    if failures := [*aftermath.broken_handlers(run), *aftermath.never_ending(run)]:
+        yield from failures
+        return
+    lasted = _durations(launch)
+    wait = max(lasted, key=lasted.__getitem__, default=None)
+    if wait is None:
+        return
+    asked_s, blocked = profile.init_timeout_s, limit(round(lasted[wait]))
+    member = next((m for m in _members(wait) if m.process is wait.process), None)
+    has_default = member and member.asked_s == _DEFAULT_TIMEOUT_S > asked_s
+    if member and has_default and lasted[wait] > min(2 * asked_s, 0.9 * _DEFAULT_TIMEOUT_S):
+        made = member.call.site if member.call else None
+        yield Symptom(
+            "failure",
+            f"ignored timeout|{made}",
+            f"a hung rank blocks {wait.process.name} in {call_at(wait.call)} for {blocked}, although "
+            f"init_process_group was given {limit(asked_s)}: the group made{at(made)} has torch's default",
+            "Pass `timeout=` when the group is made. For a DeviceMesh's groups, call `set_timeout` on each.",
+            expect={"unblocked_within": (asked_s + lasted[wait]) / 2},
+        )
+    elif lasted[wait] >= 0.99 * _LONG_S:
+        why = " (the default timeout)" if wait.asked_s == _DEFAULT_TIMEOUT_S else ""
+        yield Symptom(
+            "warning",
+            "long stall",
+            f"a hung rank blocks the job for {blocked}{why}",
+            "Give init_process_group a `timeout=` of a few of your longest steps.",
+            expect={"unblocked_within": 0.9 * _LONG_S},
+        )
+
+
+def _members(wait: Wait) -> list[Member]:
+    return list(wait.call.group.members.values()) if wait.call.group else []
+
+
+def _durations(launch: Launch) -> dict[Wait, float]:
+    """How long each wait lasted, or would have. One that its process died in lasted until then."""
+    lasted = {
+        wait: (wait.end or (wait.process.exit.t if wait.process.exit else launch.end)) - wait.start
+        for wait in launch.waits
+        if wait.ended != "completed"
+    }
+    return lasted | {wait: wait.timeout_s or 0 for wait in aftermath.timeouts_ahead(launch)}
