@@ -59,7 +59,7 @@ def _collectives(process: Process) -> list[Call]:
 
 
 def _key(call: Call) -> Hashable:
-    return call.op, call.site
+    return call.op, str(call.site)  # not its path, as each run may have its own copy of the file
 
 
 def _turn_keys(calls: list[Call]) -> set[Hashable]:
