@@ -99,7 +99,7 @@ def test_version():
 
 def test_pytest_options(pytestconfig):
     options = {name.removeprefix("fault_") for name in vars(pytestconfig.option) if name.startswith("fault_")}
-    assert options == words("scenario repeat audit resume sweep hunt do at full seed out")
+    assert options == words("scenario repeat audit resume sweep hunt do at full seed out flakes inject")
     assert pytestconfig.getini("fault_scenarios") == []
 
 

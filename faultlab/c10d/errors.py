@@ -69,6 +69,12 @@ def is_timeout(message: str) -> bool:
     return bool(_TIMED_OUT.search(message))
 
 
+def waited_s(text: str) -> float | None:
+    """The timeout that an error of gloo or the store names as having run out."""
+    found = re.search(r"(?:Timed out waiting|wait timeout after|Operation timed out after) (\d+) ?ms", text)
+    return int(found[1]) / 1000 if found else None
+
+
 def is_lost_connection(message: str) -> bool:
     return bool(_LOST.search(message))
 

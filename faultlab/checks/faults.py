@@ -25,11 +25,15 @@ def took_place(scenario: Scenario, launch: Launch) -> bool:
     return all_fired and not launch.blind and not any(_idle_aborts(scenario, launch))
 
 
-def doubts(scenario: Scenario, launch: Launch) -> Iterator[str]:
-    yield from launch.blind
+def never_fired(scenario: Scenario, launch: Launch) -> Iterator[str]:
     for index in range(len(scenario.faults)):
         if (missed := _missed(scenario, launch, index)) is not None:
             yield _never_fired(scenario, launch, scenario.faults[index], missed)
+
+
+def doubts(scenario: Scenario, launch: Launch) -> Iterator[str]:
+    yield from launch.blind
+    yield from never_fired(scenario, launch)
     yield from _idle_aborts(scenario, launch)
     yield from _unclean_exits(scenario, launch)
     yield from _pointless_holds(scenario, launch)

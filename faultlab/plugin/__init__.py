@@ -31,6 +31,17 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     option("--fault-sweep", action="store_true", help="sweep each scenario and marked test")
     option("--fault-hunt", metavar="DURATION", help="hunt in each scenario and marked test for this long")
     option(
+        "--fault-flakes",
+        metavar="DURATION",
+        help="look for timing that fails tests which start their own ranks, for this long in all",
+    )
+    option(
+        "--fault-inject",
+        action="append",
+        metavar="YAML",
+        help="inject this fault into the ranks that each test starts; repeatable",
+    )
+    option(
         "--fault-do",
         action="append",
         default=[],
@@ -68,7 +79,8 @@ def pytest_configure(config: pytest.Config) -> None:
         from faultlab.plugin.collection import Scenarios
 
         config.pluginmanager.register(Scenarios(config), Scenarios.NAME)
-    if config.getoption("tx", None) or hasattr(config, "workerinput") or _is_searching(config):
+    has_workers = config.getoption("tx", None) or hasattr(config, "workerinput")
+    if has_workers or _is_searching(config) or _takes_existing_tests(config):
         from faultlab.plugin.exchange import Exchange
 
         config.pluginmanager.register(Exchange(config), Exchange.NAME)
@@ -76,12 +88,16 @@ def pytest_configure(config: pytest.Config) -> None:
         from faultlab.plugin.searching import Searches
 
         config.pluginmanager.register(Searches(config), Searches.NAME)
+    if _takes_existing_tests(config):
+        from faultlab.plugin.existing import ExistingTests
+
+        config.pluginmanager.register(ExistingTests(config), ExistingTests.NAME)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_sessionstart(session: pytest.Session) -> None:
     config, problem = session.config, None
-    if _is_searching(config) or config.getoption("fault_scenario"):
+    if _is_searching(config) or _takes_existing_tests(config) or config.getoption("fault_scenario"):
         problem = _unsupported_platform()
     takes_scope = config.getoption("fault_sweep") or config.getoption("fault_hunt") is not None
     if not takes_scope and any(map(config.getoption, ("fault_do", "fault_at", "fault_full"))):
@@ -99,6 +115,10 @@ def pytest_collection_finish(session: pytest.Session) -> None:
         from faultlab.plugin import collection
 
         collection.require_searchable(session)
+    if session.config.getoption("fault_repeat") and not _unsupported_platform():
+        from faultlab.plugin import collection
+
+        collection.require_repeatable(session)
 
 
 def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: pytest.Config) -> None:
@@ -111,6 +131,10 @@ def _is_searching(config: pytest.Config) -> bool:
         any(map(config.getoption, ("fault_sweep", "fault_audit")))
         or config.getoption("fault_hunt") is not None
     )
+
+
+def _takes_existing_tests(config: pytest.Config) -> bool:
+    return config.getoption("fault_flakes") is not None or bool(config.getoption("fault_inject"))
 
 
 def _skip_unless_supported() -> None:

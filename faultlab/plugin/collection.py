@@ -15,6 +15,8 @@ from faultlab.plugin.dispatch import run_test
 from faultlab.plugin.options import MARKER, Share
 from faultlab.scenario import Scenario, ScenarioError, load_all
 
+_FLAKES = "for tests that start their own ranks, use --fault-flakes TIME"
+
 
 class Scenarios:
     """The plugin's part that exists only when scenario files were named."""
@@ -107,7 +109,28 @@ def require_searchable(session: pytest.Session) -> None:
         item for item in session.items if isinstance(item, ScenarioItem) or item.get_closest_marker(MARKER)
     )
     if session.items and not session.testsfailed and not any(searchable):
-        options.refuse(f"nothing to search: give --fault-scenario, or mark a test `{MARKER}`")
+        options.refuse(f"nothing to search: give --fault-scenario, or mark a test `{MARKER}`; {_FLAKES}")
+
+
+def require_repeatable(session: pytest.Session) -> None:
+    """In a project's settings the option is a default, which need not apply to each selection of tests."""
+    config = session.config
+    is_typed = any(str(word).startswith("--fault-repeat") for word in config.invocation_params.args)
+    applies = config.getoption("fault_inject") or any(map(is_faultlabs, session.items))
+    if is_typed and session.items and not (applies or session.testsfailed):
+        options.refuse(f"--fault-repeat has no scenario, marked test or --fault-inject to repeat; {_FLAKES}")
+
+
+def is_faultlabs(item: pytest.Item) -> bool:
+    """Whether faultlab starts the test's ranks."""
+    has_lab = "lab" in getattr(item, "fixturenames", ()) and _is_faultlabs_lab(item)
+    return isinstance(item, ScenarioItem) or bool(item.get_closest_marker(MARKER)) or has_lab
+
+
+def _is_faultlabs_lab(item: Any) -> bool:
+    """A suite may have a fixture of that name itself."""
+    definitions = item._fixtureinfo.name2fixturedefs.get("lab", ())
+    return any(definition.func.__module__ == "faultlab.plugin" for definition in definitions[-1:])
 
 
 class ScenarioFile(pytest.File):

@@ -14,7 +14,7 @@ _FIELD = "faultlab_attachment"  # of a test's report
 
 
 def attachment_of(item: pytest.Item) -> dict[str, Any]:
-    """Plain data for the item's next report: `folders` to copy to the controller, and a `search` result."""
+    """Plain data for the item's next report: `folders` to copy to the controller, and a search's result."""
     return item.stash.setdefault(_ATTACHMENT, {"folders": []})
 
 
@@ -51,6 +51,10 @@ class Exchange:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
         report = yield
+        self.attach(item, report)
+        return report
+
+    def attach(self, item: pytest.Item, report: pytest.TestReport) -> None:
         if attachment := item.stash.get(_ATTACHMENT, None):
             del item.stash[_ATTACHMENT]
             if self._is_apart:
@@ -58,7 +62,6 @@ class Exchange:
 
                 attachment["packed"] = shipping.pack(attachment["folders"], self._config)
             setattr(report, _FIELD, attachment)
-        return report
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_report_from_serializable(self, data: dict[str, Any]) -> None:

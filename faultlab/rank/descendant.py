@@ -6,12 +6,14 @@ A process that never imports torch is left alone, and so is all that descends fr
 from __future__ import annotations
 
 import ctypes
+import dataclasses
 import functools
 import os
 import site
 import sys
 
 from faultlab.observe import tap
+from faultlab.protocol.existing_tests import FURTHER_POINTS, TEST_VARIABLE
 from faultlab.protocol.plan import (
     FOLDER_VARIABLE,
     LAUNCHER_VARIABLE,
@@ -29,6 +31,20 @@ from faultlab.system import python_command
 
 # One of these changes when torchrun gives its workers other ranks in a world of the same size.
 _ROUND = ("GROUP_RANK", "TORCHELASTIC_RESTART_COUNT")
+
+_never_a_rank: int | None = None  # a pid
+
+
+def keep_from_being_a_rank() -> None:
+    """For the pytest that runs an existing test. Its children, forks included, can still be ranks."""
+    global _never_a_rank
+    _never_a_rank = os.getpid()
+    os.register_at_fork(after_in_child=_allow_fork_to_be_a_rank)
+
+
+def _allow_fork_to_be_a_rank() -> None:
+    if OWNER_VARIABLE not in os.environ and not tap.before_init:
+        tap.before_init.append(_become_rank)
 
 
 def start_unless_on_path() -> None:
@@ -79,7 +95,11 @@ def _program_name() -> str:
 
 def _join_as_environment_says() -> None:
     rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
-    if rank.isdigit() and world_size.isdigit():
+    # What an earlier test or a conftest has left in pytest's environment says nothing of these processes.
+    is_stale = TEST_VARIABLE in os.environ and (
+        _never_a_rank is not None or "--multiprocessing-fork" in sys.orig_argv
+    )
+    if rank.isdigit() and world_size.isdigit() and not is_stale:
         _join(int(rank), int(world_size))
     else:
         _join(None, None)
@@ -104,10 +124,17 @@ def _ask_to_join(rank: int | None, world_size: int | None) -> Plan | None:
 def _join(rank: int | None, world_size: int | None) -> None:
     if not (plan := _ask_to_join(rank, world_size)):
         return
+    in_test = TEST_VARIABLE in os.environ
+    if in_test:  # its data would go into the user's folder, once for each of hundreds of runs
+        plan = dataclasses.replace(plan, settings=dataclasses.replace(plan.settings, coverage=None))
     status.report_at_exit(plan)
     capture.begin(plan)
     recorder = session.begin(plan)
-    if rank is None:  # it may yet turn out to be a rank, or fork some
+    if in_test and plan.settings.survey and not python_command.is_launcher(_program_name()):
+        from faultlab.rank.points import callables
+
+        callables.install(recorder, list(FURTHER_POINTS))
+    if rank is None and _never_a_rank != os.getpid():  # it may yet turn out to be a rank, or fork some
         tap.before_init.append(_become_rank)
     _reach_start(recorder)
 

@@ -42,11 +42,13 @@ def install() -> None:
         ("_new_process_group_helper", _build),
     ):
         tap.patch(distributed_c10d, name, around, aliases_in="torch.distributed")
-    tap.replace(distributed_c10d, "init_process_group", _announcing_rank, aliases_in="torch.distributed")
+    announcing = functools.partial(_announcing_rank, _rank_in_init)
+    tap.replace(distributed_c10d, "init_process_group", announcing, aliases_in="torch.distributed")
     if hasattr(distributed_c10d, "shrink_group"):  # from torch 2.10 on
         tap.patch(distributed_c10d, "shrink_group", _shrink, aliases_in="torch.distributed")
     tap.patch_present(native.ProcessGroup, ["split_group"], _split)
     tap.patch(native.ProcessGroupGloo, "__init__", _build_gloo)
+    tap.replace(native.ProcessGroupGloo, "__init__", functools.partial(_announcing_rank, _rank_in_gloo))
     tap.patch(native.ProcessGroup, "_register_backend", _register_backend)
     tap.patch(native.ProcessGroup, "_get_backend", _get_backend)
     for owner in (native.ProcessGroup, native.Backend, native.ProcessGroupGloo):
@@ -82,15 +84,27 @@ def _report_rank(rank: int, world_size: int) -> None:
         tap.before_init.pop()(rank, world_size)
 
 
-def _announcing_rank(init: Callable[..., None]) -> Callable[..., None]:
+def _rank_in_init(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[object, object]:
+    return (
+        _given_or_set(tap.argument(args, kwargs, 4, "rank"), "RANK"),
+        _given_or_set(tap.argument(args, kwargs, 3, "world_size"), "WORLD_SIZE"),
+    )
+
+
+def _rank_in_gloo(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[object, object]:
+    return tap.argument(args, kwargs, 2, "rank"), tap.argument(args, kwargs, 3, "size")
+
+
+def _announcing_rank(
+    rank_and_size: Callable[..., tuple[object, object]], init: Callable[..., None]
+) -> Callable[..., None]:
     """Unlike a tap, this works in a process that is not observed yet."""
 
     @functools.wraps(init)
     def announce(*args: Any, **kwargs: Any) -> None:
-        world_size = _given_or_set(tap.argument(args, kwargs, 3, "world_size"), "WORLD_SIZE")
-        rank = _given_or_set(tap.argument(args, kwargs, 4, "rank"), "RANK")
+        rank, world_size = rank_and_size(args, kwargs)
         try:
-            if rank is not None and world_size is not None:
+            if isinstance(rank, int) and isinstance(world_size, int):
                 _report_rank(rank, world_size)
             init(*args, **kwargs)
         except BaseException as error:

@@ -11,7 +11,7 @@ from faultlab.system.loopback import LOOPBACK
 
 # A harness that is itself inside a job must not pass its place on; and pytest's changes with each test.
 _NOT_INHERITED = ("FAULTLAB_", "TORCHELASTIC_", "PYTEST_CURRENT_TEST")  # prefixes
-_PLACES = (
+PLACES = (
     *("RANK", "LOCAL_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE"),
     *("ROLE_NAME", "ROLE_RANK", "ROLE_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"),
 )
@@ -21,7 +21,7 @@ _ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 def shared(spec: LaunchSpec) -> dict[str, str]:
     """What is the same in every run, and so can be a warm parent's."""
-    env = {k: v for k, v in os.environ.items() if not k.startswith(_NOT_INHERITED) and k not in _PLACES}
+    env = {k: v for k, v in os.environ.items() if not k.startswith(_NOT_INHERITED) and k not in PLACES}
     env = _DEFAULTS | env | _ON_LOOPBACK
     # So that `python` and `torchrun` are those of the environment that faultlab runs in.
     env["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), env.get("PATH", os.defpath)])

@@ -18,10 +18,14 @@ from faultlab.rank.exit import endings
 from faultlab.rank.recording.recorder import Recorder
 from faultlab.rank.startup import imports
 
+_installed: set[str] = set()  # a second tap would count each arrival twice
+
 
 def install(recorder: Recorder, named: list[str]) -> None:
     for point in named:
-        _tap_when_defined(recorder, point)
+        if point not in _installed:
+            _installed.add(point)
+            _tap_when_defined(recorder, point)
 
 
 def _tap_when_defined(recorder: Recorder, point: str) -> None:

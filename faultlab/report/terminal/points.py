@@ -11,6 +11,7 @@ from rich.text import Text
 from faultlab.checks import describe_ranks
 from faultlab.checks.words import source_text
 from faultlab.history.model import Launch, Process
+from faultlab.history.rank_calls import calls_as_rank
 from faultlab.report.text import one_line
 from faultlab.runner.result import Run
 
@@ -20,7 +21,7 @@ _MOST_SITES = 3
 def _reached(process: Process) -> dict[str, Counter[str]]:
     """Each point, in the order first reached, with its count at each source line."""
     points: defaultdict[str, Counter[str]] = defaultdict(Counter)
-    for call in process.calls:
+    for call in calls_as_rank(process):
         if call.op != "connect":  # a wait, but no point
             points[call.op][source_text(call.site, call.library)] += 1
     return points

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import glob
+import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -12,6 +13,7 @@ from typing import NamedTuple, TypeVar
 from faultlab.checks.analysis.facts import grouped
 from faultlab.checks.words import counted, rank_numbers
 from faultlab.history.model import Call, Process
+from faultlab.history.rank_calls import calls_as_rank
 from faultlab.protocol.points import counts_bytes, covers, path_of
 from faultlab.runner.result import Run
 from faultlab.runner.specs import WORK_FOLDER
@@ -73,7 +75,7 @@ def arrivals_of(run: Run, scope: Scope) -> list[Arrival]:
             inside |= call.op == "start"
             wanted = scope.admits(call) and (scope.points or (inside and (scope.full or call.parent is None)))
             # At a call that is left out, another fault strikes first.
-            if wanted and not call.left_out and may_aim_at(run, call):
+            if wanted and not call.left_out and may_aim_at(run, call, anywhere=scope.any_file):
                 site = str(call.site) if call.site and call.op not in ("start", "exit") else ""
                 callers = tuple(map(str, call.callers)) if site else ()
                 arrivals.append(Arrival(rank_key, at, nth, site, call.t, _is_root(call), callers))
@@ -102,31 +104,34 @@ def was_reached(run: Run, arrival: Arrival) -> bool:
         for p in launch.ranks
         if _rank_key(run, p) == arrival.rank_key
     )
-    arrivals = sum(covers(point, call.op, call.detail.get("to")) for one in processes for call in one.calls)
+    calls = (call for process in processes for call in calls_as_rank(process))
+    arrivals = sum(covers(point, call.op, call.detail.get("to")) for call in calls)
     return arrivals >= (1 if point.startswith("store.") else arrival.nth)
 
 
 def _arrivals(run: Run, process: Process, scope: Scope) -> Iterator[tuple[Call, str, int]]:
     """Each call, with the `at` and `nth` that name it in another run too."""
-    globs = {
-        call.op: _glob(run, call.op) for call in process.calls if path_of(call.op) and scope.admits(call)
-    }
+    calls = calls_as_rank(process)
+    globs = {call.op: _glob(run, call.op, scope) for call in calls if path_of(call.op) and scope.admits(call)}
     if len(set(globs.values())) > _MOST_GLOBS:  # each call is matched against each of them
         globs = {op: glob if counts_bytes(op) else op.partition(":")[0] + ":*" for op, glob in globs.items()}
     distinct, counts = set(globs.values()), Counter[str]()
-    for call in process.calls:
+    for call in calls:
         if path_of(call.op):
             point, to = globs.get(call.op), call.detail.get("to")
             counts.update(other for other in distinct if other == point or covers(other, call.op, to))
             if point:
                 yield call, escape(point), counts[point]
         elif call.op != "connect":  # a wait, but no point
-            yield call, escape(call.op), call.nth
+            counts[call.op] += 1
+            yield call, escape(call.op), counts[call.op]
 
 
-def _glob(run: Run, op: str) -> str:
+def _glob(run: Run, op: str, scope: Scope) -> str:
     """A file of a private copy that is not below `cwd` has the run's own folder in its name."""
     named = glob.escape(op).replace(glob.escape(f":{run.dir}/{WORK_FOLDER}/"), ":*/", 1)
+    if scope.any_file and os.sep in named:
+        named = f"{op.partition(':')[0]}:*/{os.path.basename(named)}"
     return re.sub(r"\*{2,}", "*", _VARYING.sub("*", named))
 
 

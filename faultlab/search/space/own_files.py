@@ -17,7 +17,7 @@ _CACHE = re.compile(
 )
 
 
-def may_aim_at(run: Run, call: Call) -> bool:
+def may_aim_at(run: Run, call: Call, *, anywhere: bool = False) -> bool:
     """False for a file outside the working folder and the run's folder, and for a compiler's or a cache's."""
     if (path := path_of(call.op)) is None:
         return True
@@ -25,6 +25,7 @@ def may_aim_at(run: Run, call: Call) -> bool:
     folder = os.path.realpath(run.dir)
     names = (path, call.detail.get("to", path))
     return "compiler" not in call.detail and all(
-        (not os.path.isabs(name) or is_within(name, folder)) and not _CACHE.search(name.removeprefix(folder))
+        (anywhere or not os.path.isabs(name) or is_within(name, folder))
+        and not _CACHE.search(name.removeprefix(folder))
         for name in names
     )

@@ -23,6 +23,7 @@ class Scope:
     actions: tuple[str, ...]
     points: tuple[str, ...] = ()  # none: those of the program itself
     full: bool = False  # nothing is merged or left out
+    any_file: bool = False  # every file operation, in any folder; a file is then known by its name alone
 
     @property
     def is_benign(self) -> bool:
@@ -35,7 +36,7 @@ class Scope:
         """Of file operations, only writes are tried unless a point or an action asks for the others."""
         if self.points:
             return any(covers(point, call.op, call.detail.get("to")) for point in self.points)
-        if path_of(call.op) is None or counts_bytes(call.op):
+        if path_of(call.op) is None or counts_bytes(call.op) or self.any_file:
             return True
         return any("file" in ACTIONS[action].points for action in self.actions)
 

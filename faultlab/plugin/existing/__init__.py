@@ -1,0 +1,148 @@
+"""`--fault-flakes` and `--fault-inject`: tests that know nothing of faultlab, and start their own ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from faultlab.plugin import collection, options
+from faultlab.plugin.exchange import attachment_in
+from faultlab.plugin.existing import outcomes, requests, session_hooks, summary
+from faultlab.scenario import Fault, ScenarioError, build, parse_fault
+from faultlab.search.flakes.budget import Budget
+from faultlab.search.flakes.runs import Runner
+from faultlab.search.flakes.search import FlakeSearch
+from faultlab.search.space.scope import parse_budget
+
+
+class ExistingTests:
+    """The plugin's part that exists only with one of the two options."""
+
+    NAME = "faultlab-existing-tests"
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._option = "--fault-inject" if config.getoption("fault_inject") else "--fault-flakes"
+        self._workers: int = getattr(config, "workerinput", {}).get("workercount", 0)
+        self._faults: tuple[Fault, ...] = ()
+        self._waiting: dict[pytest.Item, None] = {}  # the tests that this plugin has yet to run, in order
+        self._taken = 0
+        self._entries: list[summary.Entry] = []
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionstart(self) -> None:
+        config = self._config
+        self._runner = Runner(options.out_folder(config), options.session_seed(config))
+        budget, texts = config.getoption("fault_flakes"), config.getoption("fault_inject")
+        if texts and budget is not None:
+            options.refuse("--fault-inject replays what --fault-flakes has found; give one of the two")
+        if problem := requests.problem_with_torchrun():
+            options.refuse(f"{self._option} {problem}")
+        try:
+            if texts:
+                faults = [parse_fault(text) for text in texts]
+                self._faults = build({"name": "t", "command": "pytest", "faults": faults}, here=Path())[
+                    0
+                ].faults
+            else:
+                self._budget = Budget(parse_budget(budget), self._runner)
+        except ScenarioError as error:
+            options.refuse(f"bad {self._option}:\n{error}")
+
+    def pytest_report_header(self) -> str | None:
+        return None if self._faults else f"faultlab: --fault-seed {self._runner.seed}"
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self._waiting = dict.fromkeys(item for item in session.items if not collection.is_faultlabs(item))
+        if session.items and not (self._waiting or session.testsfailed):
+            remedy = "give them `faults`, or --fault-scenario" if self._faults else "use --fault-hunt"
+            options.refuse(
+                f"{self._option} is for tests that start their own ranks, and faultlab starts those of "
+                f"every selected test; {remedy}"
+            )
+        if self._config.pluginmanager.hasplugin("timeout") and self._workers:
+            for item in self._waiting:  # pytest-timeout is to time each run, and not the search
+                item.add_marker(pytest.mark.timeout(0), append=False)
+        if len(self._waiting) == len(session.items) and not self._config.getoption("collectonly"):
+            session_hooks.finish_early(session)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> bool | None:
+        """Without xdist all tests are known, so their searches can take turns."""
+        config = self._config
+        stops = session.testsfailed and not config.getoption("continue_on_collection_errors")
+        if self._workers or not self._waiting or stops or config.getoption("collectonly"):
+            return None
+        if requests.is_further_rank():
+            return True
+        if self._faults:
+            return None
+        searches = {self._search_of(item): item for item in self._waiting}
+        others = [item for item in session.items if item not in self._waiting]
+        self._waiting.clear()
+        for item, following in zip(others, [*others[1:], None], strict=False):
+            item.ihook.pytest_runtest_protocol(item=item, nextitem=following)
+            _stop_if_asked(session)
+        for search in self._spend(searches):
+            if not outcomes.report_search(searches[search], search):
+                searches[search].ihook.pytest_runtest_protocol(item=searches[search], nextitem=None)
+            _stop_if_asked(session)
+        return True
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
+        if item not in self._waiting:
+            if collection.is_faultlabs(item):
+                outcomes.note_left_alone(item)
+            return None
+        if self._faults:
+            outcomes.inject(item, self._runner, self._faults)
+        else:
+            (search,) = self._spend({self._search_of(item): item}, self._share_of(item, nextitem))
+            if not outcomes.report_search(item, search):
+                return None
+        item.session._setupstate.teardown_exact(None)  # what a test that ran in this process has left for it
+        return True
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if entry := attachment_in(report).get("existing"):
+            self._entries.append(summary.Entry(*entry))
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if self._entries and not self._workers:
+            terminalreporter.section("faultlab")
+            for line in summary.lines(self._entries, self._option, self._config.get_verbosity() > 0):
+                terminalreporter.line(line)
+
+    def _search_of(self, item: pytest.Item) -> FlakeSearch:
+        return FlakeSearch(requests.test_of(item), self._runner)
+
+    def _spend(self, searches: dict[FlakeSearch, pytest.Item], share: float = 1.0) -> Iterator[FlakeSearch]:
+        """After Ctrl-C, the summary has what was found so far."""
+        unfinished = dict(searches)
+        try:
+            for search in self._budget.spend(list(searches), share):
+                del unfinished[search]
+                yield search
+        except KeyboardInterrupt:
+            for search, item in unfinished.items():
+                search.conclude(interrupted=True)
+                self._entries.append(summary.entry_of(search, whole=True))
+                item.session.testsfailed += search.shown is not None
+            raise
+
+    def _share_of(self, item: pytest.Item, nextitem: pytest.Item | None) -> float:
+        """An xdist worker is told only of its next test, so it assumes an even split of the rest."""
+        tests, self._taken = list(self._waiting), self._taken + 1
+        later = (len(tests) - tests.index(item) - 1) / self._workers
+        return 1 / (1 + max(1, later, len(tests) / self._workers - self._taken)) if nextitem else 1.0
+
+
+def _stop_if_asked(session: pytest.Session) -> None:
+    if session.shouldfail:
+        raise session.Failed(session.shouldfail)
+    if session.shouldstop:
+        raise session.Interrupted(session.shouldstop)

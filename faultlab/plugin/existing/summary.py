@@ -1,0 +1,74 @@
+"""The end of the session: what was found, and which tests were not searched or not to the end."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from faultlab.checks.words import counted
+from faultlab.report.terminal import flakes
+from faultlab.report.text import printable
+from faultlab.search.flakes.search import FlakeSearch
+
+_MOST_LISTED = 20
+_HEADINGS = {
+    "flaky": "flaky",
+    "failing": "failed in every run, also alone and with no fault",
+    "searched": "no flake found",
+    "unfinished": "no flake found, but not every point was tried",
+    "no time": "got no time, so not searched; give --fault-flakes more, or select fewer tests",
+    "no ranks": "started no ranks, so not searched",
+    "own": "skipped, xfailed or failed before any rank started, so not searched",
+    "not searched": "could not be searched",
+    "broken": "not searched, as faultlab broke",
+    "faultlab's": "ran as always, since faultlab starts the ranks; use --fault-hunt or --fault-scenario",
+}
+
+
+class Entry(NamedTuple):
+    """Plain data, as it may come from an xdist worker."""
+
+    name: str
+    kind: str
+    remark: str
+    lines: list[str]
+
+
+def entry_of(search: FlakeSearch, *, whole: bool = False) -> Entry:
+    """With `whole`, it holds what would otherwise be in the test's own report."""
+    name, kind = search.test.name, search.verdict
+    if search.shown:
+        first, *rest = flakes.describe_failure(search)
+        lines = [line.strip() for line in rest if whole or line.startswith("  replay")]
+        return Entry(name, kind, first.partition(": ")[2], lines)
+    if kind != "searched":
+        return Entry(name, kind, search.reason, [])
+    notes = list(flakes.notes(search))
+    if not (search.tried or search.missed) and search.planned:
+        return Entry(name, "no time", "it passed once, with no fault", notes)
+    is_whole = search.tried == search.planned > 0
+    return Entry(name, "searched" if is_whole else "unfinished", flakes.coverage(search), notes)
+
+
+def lines(entries: list[Entry], option: str, is_verbose: bool) -> Iterator[str]:
+    for kind, heading in _HEADINGS.items():
+        if not (alike := [entry for entry in entries if entry.kind == kind]):
+            continue
+        yield f"{counted(len(alike), 'test')}: {heading}"
+        # A long list is cut short, but never at the cost of a find or a note.
+        shown = [one for index, one in enumerate(alike) if index < _MOST_LISTED or one.lines or is_verbose]
+        for entry in shown:
+            yield printable(f"  {entry.name}: {entry.remark}" if entry.remark else f"  {entry.name}")
+            yield from (printable(f"    {line}") for line in entry.lines)
+        if len(shown) < len(alike):
+            yield f"  and {len(alike) - len(shown):,} more, which -v lists"
+    injected = [entry for entry in entries if entry.kind == "injected"]
+    if injected:
+        yield f"{counted(len(injected), 'test')} ran under {option}"
+    for entry in injected:
+        yield from (printable(f"  {entry.name}: {line}") for line in entry.lines)
+    if all(entry.kind in ("no ranks", "faultlab's") for entry in entries):
+        yield (
+            f"{option} had nothing to act on: a rank is a child process that joins a process group. To run a "
+            "test's body in ranks, mark it `faultlab` and use --fault-hunt"
+        )

@@ -1,0 +1,28 @@
+"""Finds the exception in a failure's message, which often quotes the traceback of a rank."""
+
+from __future__ import annotations
+
+import re
+
+from faultlab.c10d.errors import without_rank_prefix
+from faultlab.checks.words import first_line
+
+_TRACEBACK = "Traceback (most recent call last):"
+_CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
+_MARGIN = re.compile(r"^E {3}", re.MULTILINE)  # pytest's
+
+
+def exception_in(message: str) -> str:
+    """The one that ends the first chain of tracebacks; with no traceback, the first line."""
+    found, is_inside, may_go_on = None, False, True
+    marked = [_MARGIN.sub("", line) for line in message.splitlines() if _MARGIN.match(line)]
+    lines = [without_rank_prefix(line) for line in marked or message.splitlines()]
+    for line in lines:
+        if line.startswith(_TRACEBACK):
+            if not may_go_on:
+                break
+            is_inside, may_go_on = True, False
+        elif is_inside and line.strip() and not line[0].isspace():
+            found, is_inside = line, False
+        may_go_on |= line.startswith(_CHAINED)
+    return first_line(found or "\n".join(lines))

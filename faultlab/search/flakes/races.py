@@ -1,0 +1,87 @@
+"""Names the two lines that race: where a rank was paused, and what another did meanwhile."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from faultlab.history.model import Call, Firing
+from faultlab.protocol.existing_tests import SLEEP
+from faultlab.protocol.points import COLLECTIVES, covers, path_of
+from faultlab.protocol.private_copy import is_within
+from faultlab.scenario.placeholders import literal
+from faultlab.search.flakes.runs import Result
+from faultlab.search.flakes.schedules import Schedules
+from faultlab.search.space.arrivals import Arrival
+
+
+class Race(NamedTuple):
+    firing: Firing
+    when: str
+    late: Call | Arrival | None  # what the pause put off, if that is known and is not its own point
+    early: Call | None  # what overtook it
+
+
+def race_in(result: Result, schedules: Schedules) -> Race | None:
+    """That of the last pause."""
+    launch = result.launch
+    if not (launch.firings and (paused := (firing := launch.firings[-1]).call)):
+        return None
+    fault, until = result.schedule[firing.index], firing.until or launch.end
+    others = [call for call in launch.calls if call.thread != firing.thread and call.parent is None]
+    # A rank that the pause did not stop may have gone ahead just before it began.
+    since = max((c.t for c in paused.process.calls if c.op in COLLECTIVES and c.t < firing.t), default=0.0)
+    meanwhile = [call for call in others if since <= call.t <= until]
+    first = paused.t if fault.when == "before" else firing.t
+    later = [call for call in paused.process.calls if call.t >= first and call.thread == firing.thread]
+    if path_of(paused.op) and paused not in later:
+        later.insert(0, paused)
+    for late, early in _conflicts(later, meanwhile):
+        return Race(firing, fault.when, None if late is paused else late, early)
+    if here := schedules.arrival_of(fault):  # the rank may have been ended before it got any further
+        for due in (one for one in schedules.arrivals if one.rank_key == here.rank_key and one.t > here.t):
+            if other := next((call for call in meanwhile if _may_touch(due, call)), None):
+                return Race(firing, fault.when, due, other)
+    of_ranks = [
+        call for call in meanwhile if call.process.role == "rank" and (call.done or until) >= firing.t
+    ]
+    telling = [call for call in of_ranks or meanwhile if call.site and call.op not in ("start", "exit")]
+    sleeps = [call for call in telling if call.op == SLEEP]
+    return Race(firing, fault.when, None, next(reversed(sleeps or telling or of_ranks), None))
+
+
+def _conflicts(later: list[Call], meanwhile: list[Call]) -> Iterator[tuple[Call, Call]]:
+    """Pairs on one file or key, of which one changes it. Those with an operation that failed come first."""
+    touching = [[call for call in calls if _names(call)] for calls in (later, meanwhile)]
+    pairs = [
+        (late, early)
+        for late in touching[0][:_MOST_CALLS]
+        for early in touching[1][-_MOST_CALLS:]
+        if not (_only_reads(late) and _only_reads(early)) and _overlap(late, early)
+    ]
+    yield from sorted(pairs, key=lambda pair: not (pair[0].failure or pair[1].failure))
+
+
+_MOST_CALLS = 200
+
+
+def _names(call: Call) -> list[str]:
+    if path := path_of(call.op):
+        return [path, *filter(None, [call.detail.get("to")])]
+    return [f"key {key}" for key in call.detail.get("keys", ())]
+
+
+def _only_reads(call: Call) -> bool:
+    return call.op.startswith(("read:", "store.get", "store.wait"))
+
+
+def _overlap(one: Call, other: Call) -> bool:
+    return any(is_within(a, b) or is_within(b, a) for a in _names(one) for b in _names(other))
+
+
+def _may_touch(due: Arrival, call: Call) -> bool:
+    glob, path = path_of(literal(due.at)), path_of(call.op)
+    if not (glob and path) or (due.at.startswith("read:") and _only_reads(call)):
+        return False
+    return covers(f"read:{os.path.basename(glob)}", f"read:{os.path.basename(path)}")

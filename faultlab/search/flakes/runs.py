@@ -1,0 +1,198 @@
+"""One run of an existing test, in a pytest of its own. The test's own outcome is the verdict."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import sys
+import tempfile
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+from urllib.parse import quote
+
+from faultlab.checks.words import error_text, limit
+from faultlab.history.folders import safe_name
+from faultlab.history.model import Launch
+from faultlab.protocol.existing_tests import REPORTS_FILE, REQUEST_FILE, TEST_VARIABLE, Request
+from faultlab.runner.case import Case
+from faultlab.runner.result import Run
+from faultlab.scenario import Fault, Scenario
+from faultlab.scenario.placeholders import escape
+from faultlab.search.flakes.messages import exception_in
+from faultlab.system.loopback import LOOPBACK
+
+Schedule = tuple[Fault, ...]
+# "unfinished": it took too much real time. "not run": it did not start, or faultlab had to stop it.
+Outcome = Literal["passed", "failed", "skipped", "unfinished", "not run"]
+
+_TIME_LIMIT_S = 7200.0  # in the program's time. torch's longest default timeout, 30 minutes, ends far sooner
+_MODULE = "faultlab.rank.one_test"
+
+
+@dataclass(frozen=True)
+class ExistingTest:
+    name: str  # as the user would type it
+    request: Request
+    processes: int | None = None  # that torchrun starts, if each rank is a pytest
+
+
+@dataclass(frozen=True)
+class Mode:
+    """How a run differs from one under plain pytest."""
+
+    warm: bool = True
+    virtual_clock: bool = True
+    private: Literal["cwd", "cwd and code", None] = "cwd"  # what comes from a private copy of the folder
+
+
+PLAIN = Mode(warm=False, virtual_clock=False, private=None)
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    run: Run
+    processes: list[list[dict[str, Any]]]  # what each pytest has written down
+
+    @property
+    def schedule(self) -> Schedule:
+        return self.run.scenario.faults
+
+    @property
+    def launch(self) -> Launch:
+        """An empty one if nothing was recorded."""
+        return next(iter(self.run._history.launches), None) or Launch(1, 0.0)
+
+    @property
+    def has_fired(self) -> bool:
+        """Whether every fault has."""
+        return len({firing.index for firing in self.launch.firings}) == len(self.schedule)
+
+    @property
+    def was_refused(self) -> bool:
+        """Whether it tried to write to the user's folder."""
+        return self.run.verdict == "invalid" and not self.run._history.launches
+
+    @cached_property
+    def _failures(self) -> list[dict[str, Any]]:
+        """pytest-rerunfailures calls a failure a rerun."""
+        entries = (entry for entries in self.processes for entry in entries if "report" in entry)
+        return [entry for entry in entries if entry["report"]["outcome"] not in ("passed", "skipped")]
+
+    @property
+    def reports(self) -> list[dict[str, Any]]:
+        """pytest's own, serialized. Under torchrun they are those of a rank that failed, if any did."""
+        own = next((p for p in self.processes if self._failures and self._failures[0] in p), None)
+        return [entry["report"] for entry in own or next(iter(self.processes), []) if "report" in entry]
+
+    @property
+    def _has_ended(self) -> bool:
+        return all(p[-1].get("report", {}).get("when") == "teardown" for p in self.processes)
+
+    @cached_property
+    def outcome(self) -> Outcome:
+        if not self.run._history.launches:
+            return "not run"
+        if self._failures:
+            return "failed"
+        if not any("started" in entry for entries in self.processes for entry in entries):
+            return "unfinished" if self.launch.clock.cut_short else "not run"
+        if not self._has_ended:
+            return "unfinished" if self.launch.clock.cut_short else "failed"
+        own = (report for report in self.reports if report.get("$report_type") == "TestReport")
+        return "skipped" if any(report["outcome"] == "skipped" for report in own) else "passed"
+
+    @property
+    def exception(self) -> str:
+        """What went wrong, in one line. A rank's own error says more than the one that passes it on."""
+        errors = [rank for rank in self.launch.ranks if rank.error and rank.error.origin != "communication"]
+        if self._failures and errors and (error := errors[0].error):
+            return f"{error_text(error)} (on {errors[0].name})"
+        if self._failures:
+            return exception_in(self._failures[0]["message"])
+        if self.launch.clock.cut_short:
+            return f"the test had not ended after {limit(round(self.run.seconds))}"
+        if self.outcome == "not run":
+            return self._why_not_run()
+        what = "the test hung" if self.launch.stuck else "pytest ended in the middle of the test"
+        return ": ".join([what, *(finding.message for finding in self.run.findings[:1])])
+
+    @property
+    def details(self) -> str:
+        """pytest's own text on the failure."""
+        return self._failures[0]["text"] if self._failures else ""
+
+    def _why_not_run(self) -> str:
+        if not self.launch.commands:
+            return "; ".join(self.run.reasons)
+        if errors := [
+            entry["collection_error"] for p in self.processes for entry in p if "collection_error" in entry
+        ]:
+            return f"collecting it alone failed: {exception_in(errors[0])}"
+        output = "".join(self.launch.commands[0].output.tails(300)).strip().rpartition("\n")[2]
+        return f"a second pytest did not find it, as happens if its id changes from run to run ({output})"
+
+
+class Runner:
+    """Runs any test of one pytest session. All share their warm parents and what those have learned."""
+
+    def __init__(self, out: Path, seed: int) -> None:
+        self.out, self.seed = out, seed
+        self.runs = 0
+        self._cases: dict[bool, Case] = {}  # by whether they copy the folder
+
+    def run(
+        self,
+        test: ExistingTest,
+        mode: Mode,
+        schedule: Schedule = (),
+        *,
+        survey: bool = True,
+        real_limit_s: float | None = None,
+    ) -> Result:
+        """Its folder stays until `discard`."""
+        request = dataclasses.replace(test.request, from_copy=mode.private == "cwd and code")
+        with tempfile.TemporaryDirectory(prefix="pytest-", ignore_cleanup_errors=True) as folder:
+            Path(folder, REQUEST_FILE).write_text(json.dumps(vars(request), default=str))
+            scenario = scenario_of(test, mode, schedule, folder)
+            if scenario.copy_cwd not in self._cases:
+                self._cases[scenario.copy_cwd] = Case(scenario, out=self.out)
+            run = self._cases[scenario.copy_cwd].run(
+                self.seed, variant=scenario, survey=survey, real_limit_s=real_limit_s
+            )
+            processes = [_entries(path) for path in sorted(Path(folder).glob(REPORTS_FILE.format("*")))]
+        self.runs += 1
+        return Result(run, list(filter(None, processes)))
+
+    def discard(self, result: Result) -> None:
+        self._cases[result.run.scenario.copy_cwd].discard(result.run)
+        if result.run.dir:
+            with contextlib.suppress(OSError):  # unless it holds a run that is kept
+                result.run.dir.parent.rmdir()
+
+
+def scenario_of(test: ExistingTest, mode: Mode, schedule: Schedule, folder: str) -> Scenario:
+    launcher = []
+    if test.processes:
+        launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={test.processes}"]
+        launcher += ["--standalone", f"--local-addr={LOOPBACK}"]
+    # Quoted, or else a private copy might redirect the path.
+    argument = quote(folder, safe="", errors="surrogateescape")
+    return Scenario(
+        name=safe_name(f"test-{test.request.names[-1]}"),
+        command=[[escape(sys.executable), *launcher, "-m", _MODULE, argument]],
+        cwd=escape(test.request.root),
+        copy_cwd=mode.private is not None,
+        env={TEST_VARIABLE: "1"},
+        start_method="warm" if mode.warm else "cold",
+        clock="virtual" if mode.virtual_clock else "real",
+        time_limit=_TIME_LIMIT_S,
+        faults=schedule,
+    )
+
+
+def _entries(path: Path) -> list[dict[str, Any]]:
+    """A process that was killed may have left half a line."""
+    return [json.loads(line) for line in path.read_bytes().splitlines(keepends=True) if line.endswith(b"\n")]

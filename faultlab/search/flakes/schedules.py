@@ -1,0 +1,171 @@
+"""The harmless schedules to try on a test, the likeliest first."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import random
+from collections import defaultdict
+from collections.abc import Iterator
+
+from faultlab.checks.analysis.facts import grouped
+from faultlab.history.model import Call, Launch
+from faultlab.history.rank_calls import calls_as_rank
+from faultlab.observe.sites import is_users, package_of
+from faultlab.protocol.actions import ACTIONS
+from faultlab.protocol.existing_tests import BACKEND_CALLS, SLEEP
+from faultlab.protocol.points import OPERATIONS, path_of
+from faultlab.scenario import Fault
+from faultlab.search.flakes import timeouts
+from faultlab.search.flakes.runs import Result, Schedule
+from faultlab.search.space import drawing
+from faultlab.search.space.arrivals import Arrival, arrivals_of, merged
+from faultlab.search.space.moves import Move, changed, moments
+from faultlab.search.space.scope import Scope
+
+USUAL_HOLD_S: float = ACTIONS["hold"].keys[0].default  # type: ignore[assignment]
+LONGEST_PAUSE_S = 60.0
+
+_SCOPE = Scope(("hold",), any_file=True)
+_SYNCHRONIZING = {*OPERATIONS, *BACKEND_CALLS, "init", "new_group"}
+_NEAR_TIMEOUT = 0.9  # a pause is at most this share of the timeout of its rank's group
+_SHORTEST_SLEEP_S = 0.02
+_DELAY_S = 0.25  # in a combination
+_MOST_COMBINED, _DRAWN = 3, 60
+
+
+class Schedules:
+    """Of one test, from a run without faults."""
+
+    def __init__(self, survey: Result, seed: int) -> None:
+        self._launch, self._seed = survey.launch, seed
+        self.arrivals = _tests_own(survey)
+        kept, self.merged = merged(self.arrivals)
+        self._kept = kept
+        # A hold has to outlast whatever the other ranks do before they block.
+        self._hold_s = min(
+            max(USUAL_HOLD_S, math.ceil(1.5 * _longest_stretch_s(self._launch))), LONGEST_PAUSE_S
+        )
+        self._last = {one.rank_key: one for one in self.arrivals if one.at in _SYNCHRONIZING}
+        self._moves = self._in_order([Move("hold", when, a) for a in kept for when in moments("hold", a.at)])
+
+    def systematic(self) -> list[Schedule]:
+        """A hold at each distinct point, and then the delays that a hold does not stand for."""
+        holds = [self._fault(move, self._hold_s) for move in self._moves]
+        delays = [
+            self._fault(move._replace(do="delay"), seconds)
+            for move in self._moves
+            if move.when == "before"
+            for seconds in self._delays_s(move.arrival)
+        ]
+        return [(fault,) for fault in {fault.describe(): fault for fault in holds + delays}.values()]
+
+    def combinations(self) -> Iterator[Schedule]:
+        """Until a whole round of draws brings nothing new."""
+        if len(self._moves) < 2:
+            return
+        strategy = drawing.several(drawing.moves(self._kept, ("hold", "delay"), _DELAY_S), 2, _MOST_COMBINED)
+        seen, generator = set[frozenset[str]](), random.Random(self._seed)
+        while True:
+            known = len(seen)
+            drawn = drawing.sample(strategy, _DRAWN, generator.getrandbits(32))
+            generator.shuffle(drawn)  # Hypothesis always begins with the simplest
+            for moves in drawn:
+                schedule = tuple(self._fault(m, self._hold_s if m.do == "hold" else m.delay_s) for m in moves)
+                if (key := frozenset(fault.describe() for fault in schedule)) not in seen:
+                    seen.add(key)
+                    yield schedule
+            if len(seen) == known:
+                return
+
+    def by_position(self, fault: Fault) -> Fault | None:
+        """The same file operation by its number alone, for a file whose name changes from run to run."""
+        arrival = self.arrival_of(fault)
+        if not (arrival and path_of(arrival.at)):
+            return None
+        kind = arrival.at.partition(":")[0] + ":"
+        (process,) = (p for p in self._launch.ranks if any(call.t == arrival.t for call in p.calls))
+        nth = sum(call.op.startswith(kind) and call.t <= arrival.t for call in calls_as_rank(process))
+        return None if (fault.at, fault.nth) == (kind + "*", nth) else changed(fault, at=kind + "*", nth=nth)
+
+    def arrival_of(self, fault: Fault) -> Arrival | None:
+        return next(
+            (
+                one
+                for one in self.arrivals
+                if ((one.rank_key.rank,), one.rank_key.attempt) == (fault.rank, fault.attempt or 1)
+                and (one.at, one.nth) == (fault.at, fault.nth)
+            ),
+            None,
+        )
+
+    def longest_s(self, arrival: Arrival) -> float:
+        """No pause there may reach the timeout of the rank's group."""
+        timeout_s = timeouts.of_group(self._launch, arrival)
+        return min(LONGEST_PAUSE_S, round(_NEAR_TIMEOUT * timeout_s, 4))
+
+    def _fault(self, move: Move, seconds: float) -> Fault:
+        fault, seconds = move.fault(), min(seconds, self.longest_s(move.arrival))
+        return fault if seconds == fault.duration else changed(fault, duration=seconds)
+
+    def _delays_s(self, arrival: Arrival) -> list[float]:
+        """A hold ends at half of a timeout, and takes no notice of pytest's process or of a daemon thread."""
+        sizes = set()
+        if (shortest_s := timeouts.shortest(self._launch)) < 2 * self._hold_s:
+            sizes |= {shortest_s * _NEAR_TIMEOUT, min(self._hold_s, self.longest_s(arrival))}
+        if sleeps := [seconds for call, seconds in _sleeps(self._launch) if _is_unseen_by_a_hold(call)]:
+            sizes.add(1.5 * max(sleeps) + _DELAY_S)
+        return sorted(round(seconds, 3) for seconds in sizes)
+
+    def _in_order(self, moves: list[Move]) -> list[Move]:
+        """Each line is tried once on each rank before any is tried twice."""
+        turns: dict[Move, int] = {}
+        for alike in grouped(
+            moves[::-1], lambda move: (move.arrival.rank_key, move.arrival.place, move.when)
+        ):
+            turns |= {move: turn for turn, move in enumerate(alike)}
+        return sorted(moves, key=lambda move: (turns[move], self._stage(move), -move.arrival.t))
+
+    def _stage(self, move: Move) -> int:
+        arrival, is_before = move.arrival, move.when == "before"
+        if arrival == self._last.get(arrival.rank_key):
+            return 3 if is_before else 0
+        if path_of(arrival.at):
+            return 1 if is_before else 4
+        if arrival.at in ("exit", "destroy"):
+            return 2 if is_before else 6
+        if arrival.at in _SYNCHRONIZING:
+            return 6 if is_before else 4
+        return 5 if is_before else 6
+
+
+def _tests_own(survey: Result) -> list[Arrival]:
+    """A spawned rank's `start` is the moment before its `init`. Under torchrun, ranks use pytest's files."""
+    calls = (call for call in survey.launch.calls if path_of(call.op))
+    of_pytest = {call.t for call in calls if call.site and package_of(call.site.file) == "_pytest"}
+    return [one for one in arrivals_of(survey.run, _SCOPE) if one.at != "start" and one.t not in of_pytest]
+
+
+def _sleeps(launch: Launch) -> Iterator[tuple[Call, float]]:
+    """Those that the test's own code has made, with their lengths."""
+    for call in launch.calls:
+        is_own = call.op == SLEEP and call.site and is_users(call.site.file) and not call.library
+        if is_own and call.done and call.done - call.t >= _SHORTEST_SLEEP_S:
+            yield call, call.done - call.t
+
+
+def _is_unseen_by_a_hold(call: Call) -> bool:
+    return call.process.role != "rank" or call.thread != call.process.pid
+
+
+def _longest_stretch_s(launch: Launch) -> float:
+    """The longest time for which a rank did not wait for another."""
+    waits = defaultdict(list)
+    for wait in launch.waits:
+        waits[wait.process].append((wait.start, wait.end or launch.end))
+    stretches = [0.0]
+    for rank in launch.ranks:
+        if calls := calls_as_rank(rank):
+            spans = [*waits[rank], (calls[-1].done or calls[-1].t,) * 2]
+            stretches += [start - end for (_, end), (start, _) in itertools.pairwise(spans)]
+    return max(stretches)
