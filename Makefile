@@ -6,7 +6,7 @@ OLDEST ?= .venv-oldest
 BIN := $(VENV)/bin
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
-.PHONY: demo test test-slow test-oldest lint bench soak extras
+.PHONY: demo test test-slow test-gpu test-oldest lint bench soak extras
 
 demo: $(VENV)/.installed
 	$(BIN)/faultlab run --verbose scenarios/peer_death/group_closed_first.yaml
@@ -18,6 +18,9 @@ test: $(VENV)/.dev
 
 test-slow: $(VENV)/.dev
 	$(BIN)/pytest -n 2 -m slow
+
+test-gpu: $(VENV)/.dev
+	$(BIN)/pytest -rs -m gpu tests/nccl $(ARGS)
 
 test-oldest: $(OLDEST)/.installed
 	$(OLDEST)/bin/pytest -n 2 tests/plugin tests/cli tests/scenario tests/rank/test_values.py \

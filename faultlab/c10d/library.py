@@ -13,6 +13,7 @@ import torch.distributed as dist
 from faultlab.c10d import abort, census, native, taps, teardown
 from faultlab.c10d.taps import alive, batches, compiling, groups, unobserved, waits
 from faultlab.c10d.taps.store import stores
+from faultlab.c10d.taps.streams import stream_waits
 from faultlab.observe import library
 from faultlab.observe.library import Abortable, Library, Threads
 from faultlab.observe.observer import Call, Observer
@@ -48,6 +49,9 @@ class _Torch(Library):
 
     def in_flight(self) -> list[Call]:
         return waits.in_flight()
+
+    def leaving(self, *, shuts_down: bool) -> None:
+        stream_waits.last_look(shuts_down=shuts_down)
 
     def group_timeouts_s(self) -> list[float]:
         # By weak references alone: this thread must not become the last owner of a group.

@@ -10,10 +10,10 @@ from math import prod
 from faultlab.c10d.errors import is_refusal
 from faultlab.checks.analysis.disagreement import disagreement
 from faultlab.checks.analysis.facts import LaunchFacts, Results, grouped, merged
-from faultlab.checks.analysis.order import completed
+from faultlab.checks.analysis.order import Lane, completed
 from faultlab.checks.finding import Finding
 from faultlab.checks.words import rank_numbers
-from faultlab.history.model import Call, Group, Process
+from faultlab.history.model import Abort, Call, Group, Process
 
 _Aspect = tuple[str, Callable[[Call], Hashable]]  # its name, and a call's words for it or None
 _ARGUMENTS = {"root": "root", "dtype": "dtype", "reduction": "reduce"}
@@ -29,7 +29,7 @@ _UNEQUAL_AGENTS = (
 def check(facts: LaunchFacts) -> Results:
     yield from _group_creations(facts)
     broken = _breakages(facts)
-    findings = (_first_clash(facts, group, broken[group]) for group in facts.order.collectives)
+    findings = (_first_clash(facts, lane, broken[lane[0]]) for lane in facts.order.collectives)
     # The same line going wrong in every subgroup is one mistake.
     yield from map(merged, grouped(filter(None, findings), lambda finding: finding.signature))
 
@@ -48,7 +48,7 @@ def _harms(facts: LaunchFacts) -> Iterator[tuple[Group | None, float]]:
         # An exception raised in place of a call, or for its arguments, does the group no harm.
         if wait.ended in ("raised", "aborted") and not (wait.call.left_out or is_refusal(wait.error or "")):
             yield wait.call.group, facts.end_of(wait)
-    yield from ((abort.group, abort.t) for abort in launch.aborts if abort.via == "faultlab")
+    yield from ((abort.group, abort.t) for abort in launch.aborts if _takes_effect(abort))
     yield from (
         (f.call.group, f.t)
         for f in launch.firings
@@ -60,10 +60,16 @@ def _harms(facts: LaunchFacts) -> Iterator[tuple[Group | None, float]]:
         yield group, min(deaths.get(m.process) or facts.gone_at(m.process) for m in group.members.values())
 
 
-def _first_clash(facts: LaunchFacts, group: Group, broken_at: float) -> Finding | None:
+def _takes_effect(abort: Abort) -> bool:
+    """torch's own abort does nothing to gloo."""
+    members = abort.group.members.values() if abort.group else ()
+    return abort.via == "faultlab" or any("nccl" in (member.backend or "") for member in members)
+
+
+def _first_clash(facts: LaunchFacts, lane: Lane, broken_at: float) -> Finding | None:
     """Only the first counts: after it the members are out of step."""
-    order = facts.order
-    for position, row in enumerate(zip_longest(*order.collectives[group].values())):
+    order, group = facts.order, lane[0]
+    for position, row in enumerate(zip_longest(*order.collectives[lane].values())):
         calls = [call for call in row if call]
         op, detail = calls[0].op, calls[0].detail
         if op != "all_to_all" and all(call.op == op and call.detail == detail for call in calls):

@@ -7,6 +7,7 @@ import itertools
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from math import inf
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,7 +25,7 @@ _PROGRAM_EVENTS = frozenset(
     events.KINDS[kind]
     for kind in (
         *(events.Group, events.GroupReady, events.Call, events.Block, events.Wait),
-        *(events.Return, events.Done, events.Watch, events.WatchOver, events.Awaited),
+        *(events.Return, events.Done, events.Watch, events.WatchOver, events.Awaited, events.Unseen),
         *(events.Handler, events.Handled, events.LeftOut, events.Issued, events.Abort),
         *(events.Value, events.Uncaught, events.ThreadError, events.FileFailed, events.FileClosed),
         *(events.FileContent, events.Parameters, events.Weights, events.Generators),
@@ -242,6 +243,18 @@ class _Assembly:
         wait.ended, wait.error = _shared(event["ended"], event.get("error"))
         if wait.call.done is None:
             wait.call.done = t
+
+    def _on_queued(self, event: events.Queued, t: float) -> None:
+        if wait := self._open.get((event["p"], event["wait"])):
+            wait.pauses += (model.Pause(wait.start, wait.start + event["seconds"]),)
+
+    def _on_unseen(self, event: events.Unseen, t: float) -> None:
+        """It may have ended at any time in this span, so it is timed both with the span and without."""
+        if wait := self._open.get((event["p"], event["wait"])):
+            end = t if "seconds" in event else None
+            wait.pauses += (model.Pause(t - event.get("seconds", 0.0), end or inf),)
+            watch = model.Watch(wait.process, wait.thread, wait.call.site, "stream", None, wait.start, end)
+            self._launch.watches.append(watch)
 
     def _on_watch(self, event: events.Watch, t: float) -> None:
         watch = model.Watch(

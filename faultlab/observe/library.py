@@ -42,6 +42,9 @@ class Library:
     def in_flight(self) -> list[Call]:
         return []
 
+    def leaving(self, *, shuts_down: bool) -> None:
+        """Records what it has yet to. Nothing is observed afterwards."""
+
     def group_timeouts_s(self) -> list[float]:
         return []
 

@@ -37,6 +37,24 @@ class GroupView:
     n: int
     ranks: tuple[int, ...]
     timeout: Timeout
+    backends: dict[str, str] | None = None  # by type of device, from its first operation on; {} for gloo
+
+
+class Progress(Protocol):
+    """Tells how far an operation has got whose call only queues it on a stream."""
+
+    is_blocking: bool  # the call itself makes the stream wait, and gives the program no Work
+    needs_work: bool = False  # even of such a call
+
+    def issued(self, work: Any) -> None: ...
+
+    def is_over(self) -> bool: ...
+
+    def stream(self) -> Hashable | None:
+        """The calling thread's. None while it is being captured into a graph."""
+
+    def mark(self, stream: Any, *, is_end: bool) -> Callable[[], bool]:
+        """Marks the start or the end of a wait. The result tells whether the stream has got there."""
 
 
 @dataclass(eq=False, slots=True)
@@ -52,12 +70,20 @@ class Call:
     corruptions: tuple[FaultPlan, ...] = ()  # have fired before it, and are for its tap to apply
     corrupt_output: Callable[[FaultPlan], None] | None = None  # set by the tap, for those that fire after it
     polling: int | None = None  # the watch that the program's first poll began
+    progress: Progress | None = None
 
 
 class Wait(Protocol):
     """A thread blocking on a call."""
 
     def end(self, ended: str, error: BaseException | None = None) -> None: ...
+
+
+class RecordedWait(Wait, Protocol):
+    n: int
+
+    def has_faults_to_fire(self) -> bool:
+        """If not, any thread may end it."""
 
 
 class Observer(Protocol):
@@ -91,7 +117,10 @@ class Observer(Protocol):
 
     def issued(self, call: Call) -> None: ...
 
-    def wait(self, call: Call, timeout: Timeout | None) -> Wait: ...
+    def wait(self, call: Call, timeout: Timeout | None) -> RecordedWait: ...
+
+    def quiet_wait(self, call: Call, timeout: Timeout | None, thread: int) -> RecordedWait:
+        """One that fires no `when: blocked` fault. Any thread may begin it for `thread`."""
 
     def watch(self, how: str, call: Call | None = None) -> int | None:
         """From now on this thread may be blocked outside any wait. None if the caller is faultlab itself.

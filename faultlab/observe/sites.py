@@ -90,11 +90,20 @@ _NOT_USERS = _ByFile(lambda file: not is_users(file))
 NOT_USERS_OR_OWN = _ByFile(lambda file: kind_of(file) not in (Code.USER, Code.OWN))
 
 
+def works_for() -> FrameType | None:
+    """The frame in another thread that this one is working for. The taps on torch replace this function."""
+    return None
+
+
 def caller(start: FrameType | None, *, or_own: bool = False) -> FrameType | None:
     """The user's innermost frame, else a library's. With `or_own`, one of faultlab's ends the search."""
     frame, passed = start, NOT_USERS_OR_OWN if or_own else _NOT_USERS
     while frame is not None and passed[frame.f_code.co_filename]:
         frame = frame.f_back
+    if frame is None:
+        frame = works_for()
+        while frame is not None and passed[frame.f_code.co_filename]:
+            frame = frame.f_back
     if frame is not None:
         return frame
     while start and kind_of(start.f_code.co_filename) is not Code.LIBRARY:

@@ -161,6 +161,16 @@ class Return(Event):
     error: NotRequired[str]
 
 
+class Queued(Event):
+    wait: int
+    seconds: float
+
+
+class Unseen(Event):
+    wait: int
+    seconds: NotRequired[float]
+
+
 class Handler(Event):
     signal: str
     thread: int

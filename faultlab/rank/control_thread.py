@@ -12,7 +12,7 @@ from faultlab.rank import control
 from faultlab.rank.exit import leaving
 from faultlab.rank.probe import is_blocked, probe, spare_s
 from faultlab.rank.recording.recorder import Recorder
-from faultlab.rank.watcher import start_aside
+from faultlab.system.threads import start_aside
 
 _STOP_S = 1.0
 

@@ -2,31 +2,20 @@
 
 from __future__ import annotations
 
-import _thread
-import signal
 import threading
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from faultlab.observe.observer import Call
 from faultlab.protocol.plan import FaultPlan
 from faultlab.system import linux
+from faultlab.system.threads import start_aside
 
 if TYPE_CHECKING:
     from faultlab.rank.triggers import Triggers
 
 # A thread that waits for the GIL wakes every 5 ms, and FileStore looks at its file every 10.
 _ASLEEP_S = 0.007
-
-
-def start_aside(work: Callable[[], None]) -> None:
-    """Runs `work` in a thread that `threading` does not list, and that takes none of the signals."""
-
-    def run() -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        work()
-
-    _thread.start_new_thread(run, ())
+_STREAM_BLOCKED_S = 0.05  # a stream's state cannot be seen, and a thread that waits for one spins
 
 
 class Watcher:
@@ -37,6 +26,10 @@ class Watcher:
         self._over, self._finished = threading.Event(), threading.Event()
         start_aside(lambda: self._run(triggers, call, faults, thread))
 
+    @property
+    def has_fired_all(self) -> bool:
+        return self._finished.is_set() and not self.left
+
     def stop(self) -> None:
         """The call does not return to the program until what has begun to fire is through."""
         self._over.set()
@@ -44,7 +37,7 @@ class Watcher:
 
     def _run(self, triggers: Triggers, call: Call, faults: list[FaultPlan], thread: int | None) -> None:
         try:
-            if thread is not None and not self._sees_asleep(thread):
+            if thread is not None and not self._sees_blocked(call, thread):
                 return
             for fault in faults:
                 if self.left or (fault.effect.needs_its_thread and not fault.deferred):
@@ -55,6 +48,9 @@ class Watcher:
                 triggers.trigger(fault, call)
         finally:
             self._finished.set()
+
+    def _sees_blocked(self, call: Call, thread: int) -> bool:
+        return not self._over.wait(_STREAM_BLOCKED_S) if call.progress else self._sees_asleep(thread)
 
     def _sees_asleep(self, thread: int) -> bool:
         """Nothing signals that a thread has gone to sleep, so its state is polled."""

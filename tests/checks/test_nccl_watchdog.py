@@ -50,7 +50,7 @@ def test_so_is_the_programs_own_abort():
 
 def test_it_ends_the_wait():
     story = aborted(killed()[0], 11, TIMED_OUT)
-    assert not judged(story, KILL, unblocked_within=12).findings
+    assert passes(judged(story, KILL, unblocked_within=12))
     assert only(judged(story, KILL, unblocked_within=10), "unblock").culprits == (1,)
 
 

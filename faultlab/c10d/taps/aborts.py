@@ -9,6 +9,7 @@ from torch._C import _distributed_c10d as native
 
 from faultlab.c10d import abort
 from faultlab.c10d.taps import groups, waits
+from faultlab.c10d.taps.streams import stream_waits
 from faultlab.observe import tap
 from faultlab.observe.observer import Observer
 
@@ -23,6 +24,7 @@ def install() -> None:
 def _by_torch(observer: Observer, original: Callable[..., Any], group: object) -> Any:
     if view := groups.views.get(group):
         observer.aborting("torch", view, None)
+        stream_waits.aborted.add(view)
     return original(group)
 
 
@@ -30,3 +32,5 @@ def _by_faultlab(subject: object) -> None:
     view, call = groups.view_of(subject), waits.call_of(subject)
     if tap.observer and (view or call):
         tap.observer.aborting("faultlab", view, call)
+    if view:
+        stream_waits.aborted.add(view)

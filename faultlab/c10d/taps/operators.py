@@ -10,8 +10,9 @@ import torch
 from torch._C import _distributed_c10d as native
 
 from faultlab.c10d.taps import corruption, groups, stand_ins, tensors, waits
+from faultlab.c10d.taps.streams import issuing
 from faultlab.observe import tap
-from faultlab.observe.observer import Call, Detail, Observer
+from faultlab.observe.observer import Call, Detail, Observer, Progress
 
 POINTS = {
     "allreduce_": "all_reduce",
@@ -102,6 +103,11 @@ def _reduction(boxed: Any, method_args: tuple[Any, ...]) -> int | None:
         return None
 
 
+def _backends(group: Any) -> dict[str, str]:
+    backends = {device.type: group._get_backend(device).name() for device in group._device_types}
+    return {} if set(backends.values()) == {"gloo"} else backends
+
+
 def _with_capped_timeout(observer: Observer, call: Call, args: tuple[Any, ...], at: int) -> tuple[Any, ...]:
     call.timeout = observer.capped(args[at] / 1000)
     return (*args[:at], round(call.timeout.seconds * 1000), *args[at + 1 :])
@@ -140,6 +146,10 @@ class Operator:
             waits.look_at_flights()
         key, method_args = self._key(args, thread.method_args), thread.method_args
         view = groups.views.get(method_args[0] if method_args else _unbox_group(args[self._group]))
+        if view and view.backends is None:
+            view.backends = _backends(_unbox_group(args[self._group]))
+        route = self._route(view.backends, args) if view and view.backends else ()
+        key += route
         call = observer.arrive(self._point, lambda: self._detail(key), key, view)
         if call is None:
             return self._redispatch(keys, *args)
@@ -152,11 +162,19 @@ class Operator:
             self._corrupt(observer, call, args)
         if not self._returns:  # monitored_barrier blocks in the operator itself
             return observer.perform(call, functools.partial(self._redispatch, keys, *args))
-        try:
-            result = self._redispatch(keys, *args)
-        except Exception as error:
-            observer.wait(call, call.timeout).end("raised", error)  # as a send to a closed peer does
-            raise
+        if route and route[0] == "nccl":
+            issuing.follow(observer, call, self._device(args), is_blocking=not route[1])
+        if progress := call.progress:
+            result = self._enqueue(observer, call, progress, keys, args)
+            if progress.is_blocking:
+                thread.issued = call
+                return result
+        else:
+            try:
+                result = self._redispatch(keys, *args)
+            except Exception as error:
+                observer.wait(call, call.timeout).end("raised", error)  # as a send to a closed peer does
+                raise
         if (
             call.corrupt_output
             and self._point in _BUCKETED
@@ -169,6 +187,24 @@ class Operator:
         if not method_args or (self._async is not None and args[self._async]):
             waits.follow(observer, call, result[1] if self._returns == 2 else result)
         return result
+
+    def _device(self, args: tuple[Any, ...]) -> torch.device:
+        """It selects the backend. A barrier is given a tensor for that alone."""
+        places = (at for at in (self._inputs, self._outputs, 0) if at is not None)
+        return next((tensor.device for at in places for tensor in _tensors(args[at])), torch.device("cpu"))
+
+    def _route(self, backends: dict[str, str], args: tuple[Any, ...]) -> tuple[str | None, bool]:
+        """The backend, and whether NCCL leaves the waiting to the caller."""
+        backend = backends.get(self._device(args).type)
+        is_blocking = self._async is not None and not args[self._async] and not issuing.is_batching()
+        return backend, backend == "nccl" and not is_blocking
+
+    def _enqueue(
+        self, observer: Observer, call: Call, progress: Progress, keys: Any, args: tuple[Any, ...]
+    ) -> Any:
+        if progress.is_blocking and progress.needs_work and self._async is not None:
+            args = (*args[: self._async], True, *args[self._async + 1 :])
+        return issuing.issue(observer, call, progress, functools.partial(self._redispatch, keys, *args))
 
     def _corrupt(self, observer: Observer, call: Call, args: tuple[Any, ...]) -> None:
         inputs, outputs = self._data(args)
@@ -201,7 +237,7 @@ class Operator:
         )
 
     def _detail(self, key: tuple[Any, ...]) -> Detail:
-        name, is_native, inputs, outputs, reduce, plain = key
+        name, is_native, inputs, outputs, reduce, plain, *route = key
         some = inputs or outputs
         detail = {
             "variant": name,
@@ -211,6 +247,8 @@ class Operator:
             "out_shapes": outputs[1:] if outputs else (),
             "reduce": None if reduce is False else _REDUCE_NAMES.get(reduce),
             **{name: value for (name, _), value in zip(self._plain, plain, strict=True)},
+            "backend": route[0] if route else None,
+            "async": True if route and route[1] else None,
         }
         return {name: value for name, value in detail.items() if value is not None}
 

@@ -10,10 +10,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 import torch
@@ -22,9 +24,10 @@ from torch._C import _distributed_c10d as native
 
 from faultlab.c10d import census
 from faultlab.c10d.taps import unobserved
+from faultlab.c10d.taps.streams import issuing, stream_waits
 from faultlab.c10d.taps.timeouts import Arguments, cap_argument
 from faultlab.c10d.teardown import python_threads
-from faultlab.observe import tap
+from faultlab.observe import sites, tap
 from faultlab.observe.observer import Call, Observer, Timeout, Wait
 from faultlab.protocol import events
 from faultlab.protocol.points import POINT_TO_POINT
@@ -52,15 +55,19 @@ class _InFlight:
 
     observer: Observer
     call: Call
-    future: Any
+    future: Any  # None if the call has a `progress`: NCCL's futures are complete from the start
     wait: Wait | None = None
     waiter: int = 0
+
+    def is_over(self) -> bool:
+        return self.call.progress.is_over() if self.call.progress else _is_done(self.future)
 
 
 local = _Local()
 flights: dict[Call, _InFlight] = {}
 # By Work. A WeakKeyDictionary would run three Python functions for each operation.
 _calls: dict[weakref.ref[object], Call] = {}
+_in_backward: dict[int, FrameType] = {}  # by thread
 _forget = _calls.pop
 _wait = native.Work.wait  # without the tap
 _is_done = torch._C.Future.done  # without the tap, which would take this for the program's polling
@@ -70,7 +77,8 @@ def install() -> None:
     for name in [name for name in vars(native.ProcessGroup) if name.startswith(unobserved.ISSUING)]:
         tap.replace(native.ProcessGroup, name, _issuing)
     tap.replace(native.Work, "wait", _waiting)
-    tap.patch(torch.autograd, "_engine_run_backward", _bracket)
+    tap.patch(torch.autograd, "_engine_run_backward", _backward)
+    sites.works_for = lambda: _in_backward.get(_caller_of_backward())
     tap.patch(dist, "_broadcast_coalesced", _waits_at_once)
     tap.patch(dist, "_verify_params_across_processes", _waits_at_once)
     tap.patch(native.Reducer, "_rebuild_buckets", _waits_at_once)
@@ -79,7 +87,7 @@ def install() -> None:
 
 
 def in_flight() -> list[Call]:
-    return [flight.call for flight in list(flights.values()) if not _is_done(flight.future)]
+    return [flight.call for flight in list(flights.values()) if not flight.is_over()]
 
 
 def call_of(work: object) -> Call | None:
@@ -109,9 +117,28 @@ def _expect_native_wait(flight: _InFlight) -> None:
         torch.autograd.Variable._execution_engine.queue_callback(lambda: _begin_after_backward(flight))
 
 
+def _backward(observer: Observer, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    thread = threading.get_ident()
+    is_nested = thread in _in_backward or torch._C._current_graph_task_id() != -1
+    if not is_nested:
+        _in_backward[thread] = sys._getframe()
+    try:
+        return _bracket(observer, original, *args, **kwargs)
+    finally:
+        if not is_nested:
+            del _in_backward[thread]
+
+
+def _caller_of_backward() -> int:
+    """Autograd has a thread for each GPU. It works for the thread that called `backward`, if only one did."""
+    callers = list(_in_backward)
+    is_autograds = len(callers) == 1 and torch._C._current_graph_task_id() != -1
+    return callers[0] if is_autograds else threading.get_ident()
+
+
 def _begin_after_backward(flight: _InFlight) -> None:
     if flight.call in flights:
-        _begin(flight)
+        _begin(flight, _caller_of_backward())
     elif flight.wait is None:  # it ended while the backward pass went on
         flight.observer.emit(events.Awaited, call=flight.call.n)
 
@@ -139,7 +166,7 @@ def look_at_flights() -> None:
     """Notes the oldest operations that have ended meanwhile."""
     while flights:
         flight = next(iter(_oldest(1)), None)
-        if flight is None or not _is_done(flight.future):
+        if flight is None or not flight.is_over():
             return
         _finish(flight)
 
@@ -148,7 +175,8 @@ def on_one(observer: Observer, call: Call, block: Callable[[], Any], timeout: Ti
     """Around a wait that is known to be for `call`."""
     if flights and (flight := flights.get(call)) and flight.wait is None:
         flights.pop(call, None)
-    begun = observer.wait(call, timeout or call.timeout)
+    timeout = timeout or call.timeout
+    begun = stream_waits.begin(observer, call, timeout) if call.progress else observer.wait(call, timeout)
     try:
         result = block()
     except BaseException as error:
@@ -167,7 +195,9 @@ def wait_now(observer: Observer, call: Call, boxed_work: Any) -> None:
 
 def on_any(observer: Observer, original: Callable[..., Any], *args: Any, sure: Sequence[Call] = ()) -> Any:
     """Around a wait that is for the calls in `sure`, and may be for any other operation in flight."""
-    for flight in [*filter(None, map(flights.get, sure)), *_oldest(_MOST_AWAITED)]:
+    # Whether a stream has waited for an operation does not show when the wait returns.
+    possible = [flight for flight in _oldest(_MOST_AWAITED) if not flight.call.progress]
+    for flight in [*filter(None, map(flights.get, sure)), *possible]:
         _begin(flight)
     return _bracket(observer, original, *args)
 
@@ -187,23 +217,27 @@ def _flight(observer: Observer, call: Call, boxed_work: Any) -> _InFlight | None
     if call.op in POINT_TO_POINT or boxed_work is None:
         return None
     try:
-        flight = flights[call] = _InFlight(observer, call, native.Work.unbox(boxed_work).get_future())
+        future = None if call.progress else native.Work.unbox(boxed_work).get_future()
     except (RuntimeError, AttributeError):  # this kind of Work has no future
         return None
+    flight = flights[call] = _InFlight(observer, call, future)
     return flight
 
 
-def _begin(flight: _InFlight) -> None:
+def _begin(flight: _InFlight, waiter: int | None = None) -> None:
     if flight.wait is None and flight.call in flights:
-        flight.waiter = threading.get_ident()
-        flight.wait = flight.observer.wait(flight.call, flight.call.timeout)
+        flight.waiter = waiter or threading.get_ident()
+        flight.wait = stream_waits.begin(flight.observer, flight.call, flight.call.timeout)
 
 
-def _finish(flight: _InFlight) -> None:
+def _finish(flight: _InFlight, failure: BaseException | None = None) -> None:
     if flights.pop(flight.call, None) is None:
         return
     if flight.wait is None:
         flight.observer.done(flight.call)
+        return
+    if flight.call.progress:
+        flight.wait.end("raised" if failure else "completed", failure)
         return
     try:
         flight.future.value()
@@ -217,15 +251,22 @@ def _bracket(observer: Observer, original: Callable[..., Any], /, *args: Any, **
     """Ends the waits that began for this C++ code."""
     try:
         return original(*args, **kwargs)
+    except dist.DistError as error:
+        _end_own_waits(error)
+        raise
     finally:
-        for flight in list(flights.values()):
-            if flight.wait is None or flight.waiter != threading.get_ident():
-                continue
-            if _is_done(flight.future):
-                _finish(flight)
-            else:
-                wait, flight.wait = flight.wait, None
-                wait.end("passed")
+        _end_own_waits(None)
+
+
+def _end_own_waits(failure: BaseException | None) -> None:
+    for flight in list(flights.values()):
+        if flight.wait is None or flight.waiter != threading.get_ident():
+            continue
+        if flight.call.progress or flight.is_over():
+            _finish(flight, failure)
+        else:
+            wait, flight.wait = flight.wait, None
+            wait.end("passed")
 
 
 def _waiting_for_all(observer: Observer, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -273,6 +314,8 @@ def _issuing(method: Callable[..., Any]) -> Callable[..., Any]:
                 work = method(*args, **kwargs)
             finally:
                 issued, thread.issued, thread.method_args = thread.issued, outer, ()
+            if issued and issued.progress and issued.progress.is_blocking:
+                return None
             if issued:
                 _pair(observer, issued, work)
             return work
@@ -288,7 +331,7 @@ def _pair(observer: Observer, call: Call, work: object) -> None:
         _calls[weakref.ref(work, _forget)] = call
     if call.faults:
         observer.issued(call)
-    if work is None:  # NCCL's blocking operations have no Work
+    if work is None and not call.progress:
         observer.done(call)
 
 
@@ -299,6 +342,8 @@ def _waiting(method: Callable[..., bool]) -> Callable[..., bool]:
             if not (observer := tap and tap.observer):
                 return method(work, *args, **kwargs)
             if (call := _calls.get(weakref.ref(work))) is None:
+                if batch := issuing.batches.get(work):
+                    return _on_batch(observer, batch, method, work, (args, kwargs))
                 return on_unknown("a Work", observer, method, work, *args, **kwargs)
             timeout = call.timeout
             if args or kwargs:
@@ -309,6 +354,25 @@ def _waiting(method: Callable[..., bool]) -> Callable[..., bool]:
             raise
 
     return wait
+
+
+def _on_batch(
+    observer: Observer, calls: list[Call], method: Callable[..., bool], work: object, arguments: Arguments
+) -> Any:
+    """The operations of a batch, as of `batch_isend_irecv`, share one Work."""
+    timeout, (args, kwargs) = _timeout_of_wait(observer, calls[0], arguments)
+    for call in calls:
+        flights.pop(call, None)
+    begun = [stream_waits.begin(observer, call, timeout) for call in calls]
+    try:
+        result = method(work, *args, **kwargs)
+    except BaseException as error:
+        for wait in begun:
+            wait.end("raised", error)
+        raise
+    for wait in begun:
+        wait.end("completed")
+    return result
 
 
 def _timeout_of_wait(

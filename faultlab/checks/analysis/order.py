@@ -11,14 +11,15 @@ from faultlab.c10d.errors import is_refusal_at_issue
 from faultlab.history.model import Call, Group, Launch, Process, Wait
 from faultlab.protocol.points import COLLECTIVES, POINT_TO_POINT
 
-_Channel = tuple[Group, Process, str, int | None, int]  # group, caller, op, peer, tag
+Lane = tuple[Group, str | None]  # each backend of a group numbers its own operations
+_Channel = tuple[Lane, Process, str, int | None, int]  # caller, op, peer, tag
 
 
 class Order:
     """A collective has a position in its group; a send or recv has one among those with its peer and tag."""
 
     def __init__(self, launch: Launch) -> None:
-        self.collectives: dict[Group, dict[Process, list[Call]]] = defaultdict(lambda: defaultdict(list))
+        self.collectives: dict[Lane, dict[Process, list[Call]]] = defaultdict(lambda: defaultdict(list))
         self.omitted: dict[Group, list[Call]] = defaultdict(list)
         self._channels: dict[_Channel, list[Call]] = defaultdict(list)
         self._indices = {
@@ -38,14 +39,14 @@ class Order:
         if call.waits and is_refusal_at_issue(call.waits[0].error or ""):
             return
         if call.op in COLLECTIVES:
-            self.collectives[group][call.process].append(call)
+            self.collectives[_lane(call, group)][call.process].append(call)
         elif call.op in POINT_TO_POINT:
             self._channels[_channel(call, group)].append(call)
 
     def _position(self, call: Call, group: Group) -> int | None:
         """Looked up by time, as a table of positions would take a fifth of a large run's memory."""
         if call.op in COLLECTIVES:
-            line = self.collectives.get(group, {}).get(call.process, [])
+            line = self.collectives.get(_lane(call, group), {}).get(call.process, [])
         else:
             line = self._channels.get(_channel(call, group), [])
         position = bisect_left(line, call.t, key=attrgetter("t"))
@@ -63,15 +64,16 @@ class Order:
         """The peer's half of an operation, if it was issued by `t`."""
         if call.group is None or (position := self._position(call, call.group)) is None:
             return None
+        lane = _lane(call, call.group)
         if call.op in COLLECTIVES:
-            line = self.collectives[call.group].get(peer, [])
+            line = self.collectives[lane].get(peer, [])
         else:
             other = "recv" if call.op == "send" else "send"
-            line = self._channels.get((call.group, peer, other, self.index(call), _tag(call)), [])
+            line = self._channels.get((lane, peer, other, self.index(call), _tag(call)), [])
             if call.op == "recv" and call.detail.get("peer") is None:
                 position = 0  # which sender fed which earlier recv is not recorded
             elif position >= len(line) and call.op == "send":
-                line, position = self._channels.get((call.group, peer, other, None, _tag(call)), []), 0
+                line, position = self._channels.get((lane, peer, other, None, _tag(call)), []), 0
         return line[position] if position < len(line) and line[position].t <= t else None
 
     def peers(self, call: Call) -> list[Process]:
@@ -94,9 +96,14 @@ def completed(call: Call) -> bool:
     return any(wait.ended == "completed" for wait in call.waits)
 
 
+def _lane(call: Call, group: Group) -> Lane:
+    return group, call.detail.get("backend")
+
+
 def _channel(call: Call, group: Group) -> _Channel:
-    return group, call.process, call.op, call.detail.get("peer"), _tag(call)
+    return _lane(call, group), call.process, call.op, call.detail.get("peer"), _tag(call)
 
 
 def _tag(call: Call) -> int:
-    return int(call.detail.get("tag") or 0)
+    """NCCL ignores tags."""
+    return 0 if call.detail.get("backend") == "nccl" else int(call.detail.get("tag") or 0)

@@ -17,6 +17,7 @@ _HOW = {
     "poll": "the program polled it",
     "callback": "the program had a callback on it",
     "then": "the program had a callback on it",
+    "async": "any synchronization with the GPU would have waited for it",
 }
 
 
@@ -40,16 +41,23 @@ def _backends(facts: LaunchFacts) -> Iterator[str]:
             f"the scenario has `backend: nccl`, but the program used only {listed(sorted(used))}; "
             "a script or command chooses its own backend in init_process_group"
         )
+    outside_groups = {name for process in facts.launch.processes for name in process.transports}
+    with_unseen_waits = used - {"gloo", "nccl"} | outside_groups
+    is_aborted = bool(facts.launch.aborts) or "abort_within" in expect.model_fields_set
     asked = {
-        ("unblock", "unblocked_within"): expect.unblocked_within is not None,
-        ("abort", "abort_within"): bool(facts.launch.aborts) or "abort_within" in expect.model_fields_set,
-        ("store", "store_ops"): expect.store_ops is not None,
+        "unblocked_within": ("unblock", expect.unblocked_within is not None),
+        "abort_within": ("abort", is_aborted),
     }
-    keys = [key for (check, key), is_asked in asked.items() if is_asked and check not in expect.ignore]
-    if keys and (others := sorted(used - {"gloo"})):
+    keys = [key for key, (check, is_asked) in asked.items() if is_asked and check not in expect.ignore]
+    if keys and with_unseen_waits:
         yield (
-            f"{listed(keys)} could not be judged: the program uses {listed(others)}, "
-            "and faultlab sees all waits and store calls only with gloo"
+            f"{listed(keys)} could not be judged: the program uses {listed(sorted(with_unseen_waits))}, "
+            "and faultlab sees all waits only in gloo groups and in the NCCL groups that torch makes"
+        )
+    if expect.store_ops is not None and "store" not in expect.ignore and (others := sorted(used - {"gloo"})):
+        yield (
+            f"store_ops could not be judged: the program uses {listed(others)}, "
+            "and faultlab sees all store calls only with gloo"
         )
 
 
@@ -69,6 +77,9 @@ def _unseen_waits(facts: LaunchFacts, allowed_s: float) -> Iterator[str]:
     if (how := spans[worst.wait]) in _HOW:
         what = f"{call_at(call)} on {call.process.name} was in flight for up to {seconds}, and {_HOW[how]}"
         remedy = "block only in wait() on its Work or future to have it timed"
+    elif how == "stream":
+        what = f"{call.process.name} may have waited for NCCL{at(call.site)} for up to {seconds}"
+        remedy = "faultlab could not look meanwhile, as the program held the GIL or had ended"
     else:
         what = f"{call.process.name} spent {seconds} waiting for {how}{at(call.site)}"
         remedy = "faultlab does not see the operations behind that"
@@ -90,9 +101,11 @@ def _spans(facts: LaunchFacts, allowed_s: float) -> Iterator[tuple[Wait, str | N
     accounted = launch.awaited | {watch.call for watch in launch.watches}
     failures = _failures(launch)
     for call in launch.calls:
-        if not (call.waits or call.left_out or call in accounted) and _can_be_awaited_unseen(call):
+        how = "async" if call.detail.get("async") else None
+        is_unseen = how or (not (call.waits or call in accounted) and _can_be_awaited_unseen(call))
+        if is_unseen and not call.left_out:
             failed = next((t for t in failures[call.process, call.group] if t > call.t), inf)
-            yield Wait(call, call.t, call.thread, None, None, _end(facts, call, failed, allowed_s)), None
+            yield Wait(call, call.t, call.thread, None, None, _end(facts, call, failed, allowed_s)), how
 
 
 def _can_be_awaited_unseen(call: Call) -> bool:

@@ -21,6 +21,7 @@ def leave(recorder: Recorder, how: events.How, via: str | None = None) -> None:
     if tap.observer is not recorder:
         return
     tap.observer = None
+    library.current.leaving(shuts_down=how == "ordinary")
     alive = library.current.census(name_holders=how == "forced" or recorder.settings.judges_every_exit)
     site = sites.site_of(sites.caller(sys._getframe()))
     recorder.emit(events.Leaving, how=how, via=via, site=site, **alive)

@@ -71,6 +71,9 @@ class Wait:
         if (self.call.faults or self.watchers) and ended != "passed":
             recorder.triggers.finish(self.call, self.watchers)
 
+    def has_faults_to_fire(self) -> bool:
+        return bool(self.call.faults) or not all(watcher.has_fired_all for watcher in self.watchers)
+
 
 class Recorder:
     """The observer of a process. See `faultlab.observe.observer.Observer`."""
@@ -178,11 +181,15 @@ class Recorder:
             self.triggers.fire_due(call, "during")
 
     def wait(self, call: Call, timeout: Timeout | None) -> Wait:
-        now_ns, n, thread = _now_ns(), self.next_number(), self._local.thread.id
+        wait = self.quiet_wait(call, timeout, self._local.thread.id)
+        if call.faults:
+            wait.watchers = self.triggers.watch(call, wait.thread, "blocked")
+        return wait
+
+    def quiet_wait(self, call: Call, timeout: Timeout | None, thread: int) -> Wait:
+        now_ns, n = _now_ns(), self.next_number()
         self.spool.write(self._wait % (now_ns, n, call.n, thread, timeout.members if timeout else b""))
         wait = self.open_waits[n] = Wait(self, n, call, thread, now_ns, timeout)
-        if call.faults:
-            wait.watchers = self.triggers.watch(call, thread, "blocked")
         return wait
 
     def watch(self, how: str, call: Call | None = None) -> int | None:

@@ -1,0 +1,200 @@
+"""Waits that last until a stream has got past them. One thread of faultlab's follows all streams."""
+
+from __future__ import annotations
+
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from faultlab.c10d.taps import groups
+from faultlab.c10d.taps.streams.cuda_events import DriverError
+from faultlab.observe import tap
+from faultlab.observe.observer import Call, GroupView, Observer, Progress, RecordedWait, Timeout, Wait
+from faultlab.protocol import events
+from faultlab.system.threads import start_aside
+
+_LOOK_S = 0.002  # no stream tells of its progress without blocking or calling back
+_NOTABLE_S = 0.05  # shorter errors in a wait's times are not recorded
+_LAST_LOOK_S = 0.5
+
+aborted: weakref.WeakSet[GroupView] = weakref.WeakSet()
+
+
+class _Mark(NamedTuple):
+    wait: _StreamWait
+    is_end: bool
+    is_reached: Callable[[], bool]
+    placed_s: float
+
+
+@dataclass
+class _Stream:
+    marks: deque[_Mark] = field(default_factory=deque)  # those not yet reached, in order
+    ends: int = 0  # how many of them end a wait
+    behind_s: float = 0.0  # when it was last seen not to have reached the first
+
+
+_streams: dict[Hashable, _Stream] = {}
+_changing, _looking = threading.RLock(), threading.Lock()
+_wanted = threading.Event()  # there are marks to look at
+
+
+def begin(observer: Observer, call: Call, timeout: Timeout | None) -> Wait:
+    """A wait for `call`: of the current stream if the call is a queued one, and else of this thread."""
+    if call.progress is None or (stream := call.progress.stream()) is None:
+        return observer.wait(call, timeout)
+    return _StreamWait(observer, call, call.progress, stream, timeout)
+
+
+def last_look(*, shuts_down: bool) -> None:
+    """Before the process leaves. Python's shutdown can take long, and stops the thread that looks."""
+    if _streams and _looking.acquire(timeout=_LAST_LOOK_S):
+        try:
+            _look()
+        finally:
+            _looking.release()
+    for stream in list(_streams.values()) if shuts_down else ():
+        for mark in list(stream.marks):
+            if mark.is_end:
+                mark.wait.observer.emit(events.Unseen, wait=mark.wait.record().n)
+
+
+class _StreamWait:
+    """It is recorded once the stream is past the waits before it, as only then can it hold anything up."""
+
+    def __init__(
+        self, observer: Observer, call: Call, progress: Progress, key: Hashable, timeout: Timeout | None
+    ) -> None:
+        self.observer, self._call, self._progress, self._timeout = observer, call, progress, timeout
+        self._key, self._thread = key, threading.get_native_id()
+        self.recorded: RecordedWait | None = None
+        self._began_s, self._is_over = 0.0, False
+        with _changing:
+            if not _streams:
+                start_aside(lambda: _follow(observer))
+            self._stream = _streams.setdefault(key, _Stream())
+            if call.faults:
+                self.recorded, self._began_s = observer.wait(call, timeout), time.monotonic()
+            elif not self._stream.ends:
+                self.record()
+        self._place(is_end=False)
+
+    def record(self) -> RecordedWait:
+        with _changing:
+            if self.recorded is None:
+                self.recorded = self.observer.quiet_wait(self._call, self._timeout, self._thread)
+                self._began_s = time.monotonic()
+            return self.recorded
+
+    def end(self, ended: str, error: BaseException | None = None) -> None:
+        """The call has returned to the program."""
+        if ended != "completed":
+            self._finish(ended, error)
+        elif self.recorded and self.recorded.has_faults_to_fire():
+            self._hold_for_faults(self.recorded)
+        else:
+            self._place(is_end=True)
+
+    def _hold_for_faults(self, recorded: RecordedWait) -> None:
+        """A fault that is to follow the operation, or to act in this thread, must find the thread here."""
+        is_reached = self._marker(is_end=True)
+        try:
+            while recorded.has_faults_to_fire():
+                if _ask(self.observer, is_reached):
+                    break
+                time.sleep(_LOOK_S)
+            else:
+                self._place(is_end=True, is_reached=is_reached)
+                return
+        except BaseException as error:  # from a signal handler
+            self._finish("raised", error)
+            raise
+        self._finish(self._outcome())
+
+    def _marker(self, *, is_end: bool) -> Callable[[], bool]:
+        try:
+            return self._progress.mark(self._key, is_end=is_end)
+        except DriverError as error:
+            _note_blindness(self.observer, error)
+            return lambda: True
+
+    def _place(self, *, is_end: bool, is_reached: Callable[[], bool] | None = None) -> None:
+        mark = _Mark(self, is_end, is_reached or self._marker(is_end=is_end), time.monotonic())
+        with _changing:
+            self._stream.marks.append(mark)
+            self._stream.ends += is_end
+        _wanted.set()
+
+    def on_reached(self, mark: _Mark) -> None:
+        if self._is_over:
+            return
+        n, behind_s = self.record().n, self._stream.behind_s
+        if not mark.is_end:
+            if (queued_s := behind_s - self._began_s) > _NOTABLE_S:
+                self.observer.emit(events.Queued, wait=n, seconds=queued_s)
+            return
+        if (unseen_s := time.monotonic() - max(behind_s, mark.placed_s, self._began_s)) > _NOTABLE_S:
+            self.observer.emit(events.Unseen, wait=n, seconds=unseen_s)
+        self._finish(self._outcome())
+
+    def _outcome(self) -> str:
+        """A stream goes on after an abort as if the operation had succeeded."""
+        if (view := self._call.group) is None:
+            return "completed"
+        if view not in aborted and time.monotonic() - self._began_s > _NOTABLE_S and _has_failed(view):
+            aborted.add(view)
+        return "aborted" if view in aborted else "completed"
+
+    def _finish(self, ended: str, error: BaseException | None = None) -> None:
+        with _changing:
+            recorded, self._is_over = self.record(), True
+        recorded.end(ended, error)
+
+
+def _has_failed(view: GroupView) -> bool:
+    """Whether the watchdog has found an error. It may then abort the group, and leave the process alive."""
+    group: Any = groups.group_of(view)
+    backends = [group._get_backend(device) for device in group._device_types] if group else []
+    return any(int(backend.get_error()) for backend in backends if hasattr(backend, "get_error"))
+
+
+def _ask(observer: Observer, is_reached: Callable[[], bool]) -> bool:
+    try:
+        return is_reached()
+    except (DriverError, RuntimeError) as error:
+        _note_blindness(observer, error)
+        return True
+
+
+def _note_blindness(observer: Observer, error: Exception) -> None:
+    observer.emit(events.Blind, reason=f"NCCL's operations could not be followed: {error}")
+
+
+def _follow(observer: Observer) -> None:
+    while _wanted.wait() and tap.observer is observer:
+        _wanted.clear()
+        time.sleep(_LOOK_S)
+        with _looking:
+            if tap.observer is observer and _look():
+                _wanted.set()
+
+
+def _look() -> bool:
+    """Returns whether any stream has marks left."""
+    streams = list(_streams.values())
+    for stream in streams:
+        while stream.marks:
+            mark, now_s = stream.marks[0], time.monotonic()
+            mark.wait.record()
+            if not _ask(mark.wait.observer, mark.is_reached):
+                stream.behind_s = now_s
+                break
+            mark.wait.on_reached(mark)
+            with _changing:
+                stream.marks.popleft()
+                stream.ends -= mark.is_end
+    return any(stream.marks for stream in streams)

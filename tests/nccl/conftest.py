@@ -1,0 +1,50 @@
+"""`nccl` runs a test on the stand-in of queued.cpp, and under `make test-gpu` on real NCCL."""
+
+import fcntl
+import hashlib
+import subprocess
+import sysconfig
+from pathlib import Path
+
+import pytest
+import torch
+
+# torch's default makes the watchdog sleep for a minute before it ends the process.
+ON_GPU = {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "50"}
+
+
+@pytest.fixture(scope="session")
+def stand_in(pytestconfig):
+    """The environment that selects it. It is built once for each source and release of torch."""
+    source, package = Path(__file__).with_name("queued.cpp"), Path(torch.__file__).parent
+    identity = hashlib.sha256(source.read_bytes() + f"{package} {torch.__version__}".encode()).hexdigest()
+    folder = pytestconfig.cache.mkdir(f"queued-{identity[:12]}")
+    with source.open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (folder / "queued.so").exists():
+            includes = [f"-isystem{path}" for path in (package / "include", sysconfig.get_path("include"))]
+            libraries = [
+                f"-L{package}/lib",
+                f"-Wl,-rpath,{package}/lib",
+                "-ltorch_python",
+                "-ltorch_cpu",
+                "-lc10",
+            ]
+            command = ["g++", "-std=c++20", "-shared", "-fPIC", *includes, source, *libraries]
+            subprocess.run([*command, "-o", folder / "partial"], check=True)
+            (folder / "partial").rename(folder / "queued.so")
+    return {"QUEUED": str(folder)}
+
+
+@pytest.fixture
+def gpu():
+    if not (torch.cuda.device_count() and torch.distributed.is_nccl_available()):
+        pytest.skip("needs a GPU, and a build of torch with NCCL")
+    return ON_GPU
+
+
+@pytest.fixture(
+    params=[pytest.param("stand_in", marks=pytest.mark.slow), pytest.param("gpu", marks=pytest.mark.gpu)]
+)
+def nccl(request):
+    return request.getfixturevalue(request.param)

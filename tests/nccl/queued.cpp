@@ -1,0 +1,204 @@
+// A backend for tests that looks to the host as ProcessGroupNCCL does. It moves CPU tensors over gloo.
+//
+// A thread stands for the stream, and runs the operations in order. Calls only queue them: a blocking call
+// returns no Work, wait() does not block, and futures are complete from the start. An operation whose peer
+// has failed never ends, until abort() or until the watchdog ends the process.
+#include <pthread.h>
+#include <pybind11/chrono.h>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <torch/csrc/utils/pybind.h>
+
+#include <condition_variable>
+#include <deque>
+#include <thread>
+
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using Tensors = std::vector<at::Tensor>;
+using WorkPtr = c10::intrusive_ptr<c10d::Work>;
+using BackendPtr = c10::intrusive_ptr<c10d::Backend>;
+using Transfer = std::function<WorkPtr(c10d::Backend&)>;
+
+// Shared with the threads, which can outlive the backend. Operations are numbered from 1.
+struct Stream {
+  struct Kernel {
+    std::vector<Transfer> transfers;
+    Clock::time_point queued;
+  };
+
+  std::mutex mutex;
+  std::condition_variable changed;
+  std::deque<Kernel> kernels;  // all of them: freeing a tensor can need the GIL
+  size_t finished = 0;
+  bool aborted = false, closed = false;
+
+  size_t push(std::vector<Transfer> transfers) {
+    std::lock_guard lock(mutex);
+    TORCH_CHECK_WITH(DistBackendError, !aborted, "NCCL communicator was aborted");
+    kernels.push_back({std::move(transfers), Clock::now()});
+    changed.notify_all();
+    return kernels.size();
+  }
+
+  bool has_passed(size_t number) {
+    std::lock_guard lock(mutex);
+    return aborted || finished >= number;
+  }
+
+  void synchronize() {
+    std::unique_lock lock(mutex);
+    changed.wait(lock, [&, last = kernels.size()] { return aborted || finished >= last; });
+  }
+
+  void set(bool Stream::*flag) {
+    std::lock_guard lock(mutex);
+    this->*flag = true;
+    changed.notify_all();
+  }
+
+  void run(c10d::Backend& gloo) {
+    std::unique_lock lock(mutex);
+    while (true) {
+      changed.wait(lock, [&] { return aborted || closed || finished < kernels.size(); });
+      if (aborted || closed) return;
+      auto& kernel = kernels[finished];
+      lock.unlock();
+      try {
+        std::vector<WorkPtr> works;
+        for (auto& transfer : kernel.transfers) works.push_back(transfer(gloo));
+        for (auto& work : works) work->wait();
+      } catch (const std::exception&) {
+        return;
+      }
+      lock.lock();
+      finished++;
+      changed.notify_all();
+    }
+  }
+
+  void watch(std::chrono::milliseconds timeout) {
+    std::unique_lock lock(mutex);
+    while (!aborted && !closed) {
+      if (finished == kernels.size()) {
+        changed.wait(lock);
+      } else if (auto deadline = kernels[finished].queued + timeout; Clock::now() < deadline) {
+        changed.wait_until(lock, deadline);
+      } else {
+        std::fputs("Watchdog caught collective operation timeout\n", stderr);
+        std::abort();
+      }
+    }
+  }
+};
+
+auto& streams = *new std::vector<std::shared_ptr<Stream>>;  // never freed, as above
+
+class QueuedWork : public c10d::Work {
+ public:
+  QueuedWork(std::shared_ptr<Stream> stream, size_t number, Tensors outputs, bool blocks)
+      : stream_(std::move(stream)), number_(number), outputs_(std::move(outputs)), blocks_(blocks) {}
+
+  bool isCompleted() override { return stream_->has_passed(number_); }
+
+  bool wait(std::chrono::milliseconds) override {
+    if (blocks_) stream_->synchronize();
+    return true;
+  }
+
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
+    auto future = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
+    future->markCompleted(outputs_);
+    return future;
+  }
+
+ private:
+  std::shared_ptr<Stream> stream_;
+  size_t number_;
+  Tensors outputs_;
+  bool blocks_;
+};
+
+class QueuedBackend : public c10d::Backend {
+ public:
+  QueuedBackend(BackendPtr gloo, std::chrono::milliseconds timeout)
+      : Backend(gloo->getRank(), gloo->getSize()), stream_(streams.emplace_back(new Stream)) {
+    std::thread([stream = stream_, gloo] { stream->run(*gloo); }).detach();
+    watchdog_ = std::thread([stream = stream_, timeout] { stream->watch(timeout); });
+    pthread_setname_np(watchdog_.native_handle(), "pt_nccl_watchdg");
+  }
+
+  ~QueuedBackend() override {
+    stream_->set(&Stream::closed);
+    watchdog_.join();
+  }
+
+  const std::string getBackendName() const override { return "nccl"; }
+
+  void abort() override { stream_->set(&Stream::aborted); }
+
+  void shutdown() override {
+    stream_->synchronize();
+    stream_->set(&Stream::closed);
+  }
+
+  bool supportsCoalescing() const override { return true; }
+
+  void startCoalescing() override { batch_.emplace(); }
+
+  WorkPtr endCoalescing() override {
+    auto number = stream_->push(*std::exchange(batch_, std::nullopt));
+    return c10::make_intrusive<QueuedWork>(stream_, number, Tensors(), false);
+  }
+
+  WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override {
+    return queue([=](auto& gloo) mutable { return gloo.allreduce(tensors, options); }, tensors, options.asyncOp);
+  }
+
+  WorkPtr broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override {
+    return queue([=](auto& gloo) mutable { return gloo.broadcast(tensors, options); }, tensors, options.asyncOp);
+  }
+
+  WorkPtr send(Tensors& tensors, int peer, int) override {
+    return queue([=](auto& gloo) mutable { return gloo.send(tensors, peer, 0); }, tensors, true);
+  }
+
+  WorkPtr recv(Tensors& tensors, int peer, int) override {
+    return queue([=](auto& gloo) mutable { return gloo.recv(tensors, peer, 0); }, tensors, true);
+  }
+
+  WorkPtr barrier(const c10d::BarrierOptions& options) override {
+    auto number = stream_->push({[](auto& gloo) { return gloo.barrier(); }});
+    if (options.asyncOp) return c10::make_intrusive<QueuedWork>(stream_, number, Tensors(), true);
+    stream_->synchronize();
+    return {};
+  }
+
+ private:
+  WorkPtr queue(Transfer transfer, const Tensors& outputs, bool returns_work) {
+    if (batch_) {
+      batch_->push_back(std::move(transfer));
+      return {};
+    }
+    auto number = stream_->push({std::move(transfer)});
+    if (!returns_work) return {};
+    return c10::make_intrusive<QueuedWork>(stream_, number, outputs, false);
+  }
+
+  std::shared_ptr<Stream> stream_;
+  std::optional<std::vector<Transfer>> batch_;
+  std::thread watchdog_;
+};
+
+}  // namespace
+
+PYBIND11_MODULE(queued, module) {
+  module.def("backend", [](BackendPtr gloo, std::chrono::milliseconds timeout) -> BackendPtr {
+    return c10::make_intrusive<QueuedBackend>(std::move(gloo), timeout);
+  });
+  module.def("synchronize", [] {
+    auto all = streams;
+    pybind11::gil_scoped_release unlocked;
+    for (auto& stream : all) stream->synchronize();
+  });
+}

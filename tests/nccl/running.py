@@ -1,0 +1,21 @@
+"""Runs the programs of this folder."""
+
+from pathlib import Path
+
+from tests.support import launch_of
+
+PROGRAMS = Path(__file__).with_name("programs")
+
+
+def run(lab, env, program, *args, faults=(), expect=None, **keys):
+    words = [PROGRAMS / program, *map(str, args)]
+    return lab.run(run=words, env=env, faults=list(faults), expect=expect or {}, check=False, **keys)
+
+
+def summary(result):
+    """The verdict, and each finding's check, ranks and culprits."""
+    return result.verdict, [(finding.check, finding.ranks, finding.culprits) for finding in result.findings]
+
+
+def waits(result, rank, op="all_reduce"):
+    return [wait for wait in launch_of(result).waits if (wait.rank, wait.op) == (rank, op)]

@@ -1,0 +1,95 @@
+"""Verdicts for a backend whose calls return before the work is done."""
+
+import pytest
+
+from tests.nccl.running import run, summary, waits
+from tests.support import fault
+
+POINTS = {"barrier": "barrier", "batch": "send"}
+WAYS = ["blocking", "async", "future", "functional", "ddp", "barrier", "batch", "ahead"]
+PASSED, RANK_0_BLOCKED = ("pass", []), ("fail", [("unblock", (0,), (1,))])
+
+
+def second(do, way="blocking", **keys):
+    return fault(do, at=POINTS.get(way, "all_reduce"), nth=2, **keys)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_wait_lasts_until_the_operation_is_over(lab, nccl, way):
+    late = second("delay", way, duration=1.5)
+    result = run(lab, nccl, "steps.py", way, 30, faults=[late], expect={"unblocked_within": 1})
+    assert result.verdict == "fail", result.reasons
+    assert {(found.check, found.ranks, found.culprits) for found in result.findings} == {
+        ("unblock", (0,), (1,))
+    }
+    longest = max(waits(result, 0, late["at"]), key=lambda wait: wait.seconds)
+    assert (longest.call.nth, longest.ended) == (2, "completed")
+    assert longest.call.site.file.endswith("steps.py")
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_short_wait_passes(lab, nccl, way):
+    late = second("delay", way, duration=0.2)
+    result = run(lab, nccl, "steps.py", way, 30, faults=[late], expect={"unblocked_within": 3})
+    assert summary(result) == PASSED, result.reasons
+    assert {wait.ended for wait in waits(result, 0, late["at"])} == {"completed"}
+
+
+@pytest.mark.parametrize("way", ["synchronize_first", "gil"])
+def test_a_block_that_cannot_be_timed_is_no_pass_and_no_failure(lab, nccl, way):
+    late = second("delay", duration=1.5 if way == "synchronize_first" else 0.1)
+    result = run(lab, nccl, "steps.py", way, 30, faults=[late], expect={"unblocked_within": 1})
+    assert summary(result) == ("invalid", [])
+    assert "unblocked_within (1 s) could not be judged" in result.reasons[0]
+
+
+@pytest.mark.parametrize("do", ["kill", "hang"])
+def test_the_watchdog_ends_a_survivor(lab, nccl, do):
+    result = run(lab, nccl, "steps.py", "blocking", 2, faults=[second(do)], expect={"unblocked_within": 10})
+    assert summary(result) == PASSED, result.reasons
+    assert result.ranks[0].signal == "SIGABRT"
+
+
+@pytest.mark.parametrize("way", ["blocking", "ddp"])
+def test_a_survivor_is_blocked_until_then(lab, nccl, way):
+    result = run(lab, nccl, "steps.py", way, 2, faults=[second("hang")], expect={"unblocked_within": 1})
+    assert summary(result) == RANK_0_BLOCKED
+
+
+def test_a_watchdog_with_no_harm_done_blames_the_late_rank(lab, nccl):
+    result = run(lab, nccl, "steps.py", "blocking", 2, faults=[second("delay", duration=3)])
+    first = result.findings[0]
+    assert (first.check, first.culprits) == ("outcome", (1,))
+    assert "ended by NCCL's watchdog" in first.message
+
+
+def test_a_hang_names_the_first_operation_that_is_stuck(lab, nccl):
+    limit = 4 if "QUEUED" in nccl else 25
+    result = run(lab, nccl, "steps.py", "ahead", 600, faults=[second("hang")], time_limit=limit)
+    assert summary(result) == ("fail", [("hang", (0,), (1,))])
+    assert "rank 0 was blocked in all_reduce #2" in result.findings[0].message
+
+
+def test_the_programs_own_abort_ends_the_wait(lab, nccl):
+    expect = {"unblocked_within": 5, "abort_within": 3, "ranks": {0: {"exit": 3}}}
+    result = run(lab, nccl, "steps.py", "guarded", 30, faults=[second("hang")], expect=expect)
+    assert summary(result) == PASSED, result.reasons
+    assert [wait.ended for wait in waits(result, 0)] == ["completed", "aborted"]
+
+
+@pytest.mark.parametrize("via", ["torch", "faultlab"])
+def test_an_abort_when_blocked(lab, nccl, via):
+    faults = [second("hang"), second("abort", rank=0, when="blocked", via=via)]
+    result = run(lab, nccl, "steps.py", "blocking", 30, faults=faults, expect={"abort_within": 3})
+    assert summary(result) == PASSED, result.reasons
+    assert waits(result, 0)[1].ended == "aborted"
+    assert "aborted" in result.ranks[0].error.message
+
+
+@pytest.mark.parametrize("way", ["ahead", "ddp"])
+def test_a_fault_after_an_operation_waits_for_its_end(lab, nccl, way):
+    faults = [second("delay", rank=0, duration=0.5), second("raise", when="after")]
+    result = run(lab, nccl, "steps.py", way, 2, faults=faults)
+    assert result.verdict == "pass", (result.findings, result.reasons)
+    assert [wait.ended for wait in waits(result, 1)] == ["completed", "completed"]
+    assert waits(result, 1)[1].seconds > 0.25
