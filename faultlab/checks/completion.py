@@ -22,12 +22,13 @@ def check(facts: LaunchFacts) -> Results:
     victims = facts.struck_by(harm) if harm else []
     cause = f"{fault_activity(facts, harm, victims[0]).of(victims)}; " if harm and victims else ""
     effect = explaining.first_difference(comparison)
+    against = "" if comparison.went_past_end or first.part.kind == "file" else "against a fault-free run, "
     writers = [first.file.write.process] if first.file else []
     yield facts.finding(
         "completion",
-        f"{cause}the job reported success, but against a fault-free run, {effect}",
+        f"{cause}the job reported success, but {against}{effect}",
         t=facts.launch.end,
-        kind=first.part.kind if first.part.kind in ("steps", "weights") else "checkpoint",
+        kind=explaining.kind_of(comparison),
         processes=explaining.ranks_in(facts, comparison),
         culprits=victims or writers,
         calls=[harm.call] if harm and harm.call else [],
@@ -36,4 +37,5 @@ def check(facts: LaunchFacts) -> Results:
             *([first.file.history()] if first.file else []),
             *explaining.read_lines(comparison.job),
         ],
+        hint=explaining.CHECK_STEPS_FIRST if comparison.went_past_end else None,
     )

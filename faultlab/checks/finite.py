@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from faultlab.checks.analysis.activity import fault_activity
 from faultlab.checks.analysis.facts import LaunchFacts, Results
 from faultlab.checks.analysis.recovery import has_succeeded
-from faultlab.checks.analysis.recovery.saves import words_of
+from faultlab.checks.analysis.recovery.logs import is_named_as_log, words_of
 from faultlab.checks.words import at, describe_ranks
 from faultlab.history.model import Call, Launch, Process
 from faultlab.history.state import Weights
@@ -30,7 +30,7 @@ def check(facts: LaunchFacts) -> Results:
         place = f"{name} in {path_of(write.op)}" if name else path_of(write.op)
         yield from _finding(
             facts,
-            f"{write.process.name} saved {value}: {place}{at(write.site)}",
+            f"{write.process.name} saved {value}: {place}{at(write.site, write.library)}",
             "saved",
             [write.process],
             [write],
@@ -58,15 +58,23 @@ def _has_weights(launch: Launch) -> bool:
 
 
 def _saved(launch: Launch) -> Iterator[tuple[Call, str, str]]:
-    """Beside weights that stayed finite, an infinity is a constant such as an attention mask."""
+    """Where the weights stayed finite, only a NaN in a file that has them counts, as in a buffer.
+
+    An infinity is then a constant such as an attention mask, and another file is data, such as a bad batch.
+    """
     records = [weights for process in launch.ranks for weights in process.state.weights]
-    counts_infinity = not records or any(weights.non_finite for weights in records)
+    stayed_finite = bool(records) and not any(weights.non_finite for weights in records)
+    latest = {weights.parameters: weights for weights in records}.values()
     for process in launch.processes:
         for write, content in process.state.contents.items():
+            if not content.non_finite:
+                continue
+            is_data = stayed_finite or is_named_as_log(path_of(write.op) or "")
+            if is_data and not any(map(content.holds, latest)):
+                continue
             for name, value in content.non_finite.items():
-                if (value == "NaN" or counts_infinity) and _NOT_WEIGHTS.isdisjoint(
-                    words_of(name.rpartition(".")[2])
-                ):
+                is_weight = _NOT_WEIGHTS.isdisjoint(words_of(name.rpartition(".")[2]))
+                if is_weight and (value == "NaN" or not stayed_finite):
                     yield write, name, value
 
 
@@ -85,23 +93,16 @@ def _finding(
     facts: LaunchFacts, effect: str, kind: str, processes: list[Process], calls: list[Call]
 ) -> Results:
     firsts = [
-        (step, weights.t, process, weights)
+        (step, weights.t, f"{next(iter(weights.non_finite))} on {process.name}")
         for process in facts.launch.ranks
-        for step, weights in [
-            next(((n, w) for n, w in enumerate(process.state.weights, 1) if w.non_finite), (0, None))
-        ]
-        if weights
+        for step, weights in enumerate(process.state.weights, 1)
+        if weights.non_finite
     ]
-    first = min(firsts, key=lambda one: one[:2], default=None)
-    t = first[1] if first else calls[0].t
+    step, t, tensor = min(firsts) if firsts else (0, calls[0].t, "")
     harm = facts.latest_harm(t)
     victims = facts.struck_by(harm) if harm else []
     cause = f"{fault_activity(facts, harm, victims[0]).of(victims)}; " if harm and victims else ""
-    detail = (
-        [f"{next(iter(first[3].non_finite))} on {first[2].name} was the first, after its step {first[0]}"]
-        if first
-        else []
-    )
+    detail = [f"{tensor} was the first, after its step {step}"] if step else []
     yield facts.finding(
         "finite",
         cause + effect,

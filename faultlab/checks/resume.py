@@ -8,12 +8,13 @@ from faultlab.checks import outcome
 from faultlab.checks.analysis.facts import LaunchFacts, Results
 from faultlab.checks.analysis.recovery import causes, explaining
 from faultlab.checks.analysis.recovery.figures import steps_lost
-from faultlab.checks.analysis.recovery.file_blame import file_blame
+from faultlab.checks.analysis.recovery.file_blame import file_blame, loaded_unfinished
 from faultlab.checks.analysis.recovery.job import Job, has_succeeded
 from faultlab.checks.analysis.recovery.judging import (
     NOTHING_TO_RESUME,
     comparison_of,
     has_restarted,
+    job_of,
     needs_relaunch,
 )
 from faultlab.checks.analysis.recovery.reference import FAULT_FREE_FAILED, NOT_COMPARABLE, Comparison
@@ -28,6 +29,7 @@ _REMEDIES = {
     "data position": "Save the epoch and the batches done in it, call set_epoch, and skip those batches.",
     "random state": "Save each rank's own generator states, and restore them just before the next step.",
 }
+_KEEP_ONE = "Remove a checkpoint only once all ranks have written the next one, as after a barrier."
 
 
 def check(facts: LaunchFacts) -> Results:
@@ -59,7 +61,7 @@ def _relaunch(facts: LaunchFacts, resumes: Resumes) -> Results:
     elif failures:
         yield _failure(facts, failures[0])
     elif facts.launch.stuck:
-        detail = explaining.read_lines(_job(facts))
+        detail = explaining.read_lines(job_of(facts))
         message = "the relaunch never finished"
         yield facts.finding(
             "resume", message, t=facts.launch.end, kind="stuck", detail=detail, may_follow=True
@@ -70,12 +72,6 @@ def _relaunch(facts: LaunchFacts, resumes: Resumes) -> Results:
         yield from _final_state(facts, comparison, resumes)
     else:
         yield f"{NOT_COMPARABLE}: the relaunch's exit status could not be observed"
-
-
-def _job(facts: LaunchFacts) -> Job:
-    comparison = comparison_of(facts)
-    launches = [one.launch for one in (*facts.earlier, facts)]
-    return Job(launches) if isinstance(comparison, str) else comparison.job
 
 
 def _failure(facts: LaunchFacts, failure: Finding) -> Finding:
@@ -93,7 +89,8 @@ def _failure(facts: LaunchFacts, failure: Finding) -> Finding:
         failure,
         check="resume",
         message=f"{blamed.cause}; in the relaunch, {effect}" if blamed else f"the relaunch failed: {effect}",
-        detail=(*explaining.read_lines(_job(facts)), *failure.detail),
+        detail=(*explaining.read_lines(job_of(facts)), *failure.detail),
+        hint=blamed.hint if blamed else failure.hint,
         consequence=False,
         signature=signature,
     )
@@ -121,6 +118,7 @@ def _final_state(facts: LaunchFacts, comparison: Comparison, resumes: Resumes) -
             processes=facts.ranks,
             culprits=[] if job.loads else explaining.removers(job),
             detail=explaining.read_lines(job),
+            hint=_KEEP_ONE if explaining.removers(job) and not job.loads else None,
         )
 
 
@@ -136,32 +134,40 @@ def _resumed(job: Job) -> str:
 
 def _differs(facts: LaunchFacts, comparison: Comparison, unrestored: list[causes.Unrestored]) -> Finding:
     job, first = comparison.job, next(iter(comparison.differences), None)
-    said = _resumed(job)
     if first and first.part.kind == "steps":  # the inputs of later steps then differ as a matter of course
         unrestored = [one for one in unrestored if one.what in ("weights", "optimizer state")]
     what = unrestored[0].what if unrestored else None
-    if what:
-        said += f" without restoring its {what}"
-    if first is None:
-        effect = unrestored[0].evidence
-    elif first.part.kind == "steps":
-        effect = f"in all, {first.text} as in an uninterrupted run"
-    else:
-        effect = f"against an uninterrupted run, {explaining.first_difference(comparison)}"
-    kind = what or (first and {"steps": "steps", "weights": "weights"}.get(first.part.kind)) or "checkpoint"
+    message = _resumed(job) + (f" without restoring its {what}" if what else "")
+    message += f"; {_effect(comparison) if first else unrestored[0].evidence}"
     ranks = {one.rank[1] for one in unrestored if one.what == what}
+    culprits = [process for process in facts.ranks if process.rank in ranks]
+    kind, hint = what or explaining.kind_of(comparison), _REMEDIES[what] if what else None
+    if comparison.went_past_end:
+        kind, hint = explaining.kind_of(comparison), explaining.CHECK_STEPS_FIRST
+    elif blamed := loaded_unfinished(facts):
+        message, culprits = f"{blamed.cause}; {message}", [blamed.culprit]
+        kind, hint = "incomplete save", blamed.hint
     evidence = {one.what: one.evidence for one in reversed(unrestored)}
     return facts.finding(
         "resume",
-        f"{said}; {effect}",
+        message,
         t=facts.launch.end,
         kind=f"differs: {kind}",
         processes=explaining.ranks_in(facts, comparison),
-        culprits=[process for process in facts.ranks if process.rank in ranks],
+        culprits=culprits,
         detail=[
             *reversed(evidence.values()),
             *explaining.difference_lines(comparison),
             *explaining.read_lines(job),
         ],
-        hint=_REMEDIES[what] if what else None,
+        hint=hint,
     )
+
+
+def _effect(comparison: Comparison) -> str:
+    first = comparison.differences[0]
+    if comparison.went_past_end:
+        return explaining.first_difference(comparison)
+    if first.part.kind == "steps":
+        return f"in all, {first.text} as in an uninterrupted run"
+    return f"against an uninterrupted run, {explaining.first_difference(comparison)}"

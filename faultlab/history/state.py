@@ -46,6 +46,18 @@ class Content:
     numbers: dict[str, str]
     non_finite: dict[str, NonFinite]
 
+    def shape_of(self, name: str) -> str:
+        """With the dtype. Empty if there is no such tensor."""
+        return self.tensors.get(name, "").rpartition(" ")[0]
+
+    def holds(self, weights: Weights) -> bool:
+        """Whether it has one of these parameters, by its value or by its name in a state_dict."""
+        if not {text[-DIGEST_LENGTH:] for text in self.tensors.values()}.isdisjoint(weights.by_name.values()):
+            return True
+        splits = [name.split(".") for name in self.tensors]
+        ends = {".".join(parts[start:]) for parts in splits for start in range(len(parts))}
+        return any(name.partition(".")[2] in ends for name in weights.parameters.names if "." in name)
+
 
 @dataclass(eq=False)
 class State:

@@ -184,9 +184,8 @@ def test_rounding_after_a_resume_with_three_ranks_is_no_failure(out):
 
 @slow
 def test_a_job_that_saves_and_exits_0_is_unfinished(trainer):
-    passed(varied(trainer, KILL, resumes=True))
-    run = varied(trainer, env={"STOP_AT": 4}, resumes={"env": {"STOP_AT": 0}})
-    passed(run)
+    run = varied(trainer, fault("preempt", "all", "step", nth=3), resumes={"max_lost": 0})
+    assert passed(run)["recovery"]["resumed_from"] in (3, 4)
     assert len(run._history.launches) == 2
 
 
@@ -225,7 +224,7 @@ def test_a_restart_counts_as_the_relaunch(out, flag, checks):
     command = [*scenario.command[0], *flag.split()]
     run = Case(scenario.replace(command=[command], expect={"resumes": {"max_lost": 1}}), out=out).run()
     assert (checks_of(run), run.reasons, len(run._history.launches)) == (checks, (), 1)
-    assert run.to_json()["recovery"]["resumed_from"] == 3
+    assert run.to_json()["recovery"]["resumed_from"] in (3, 4)  # rank 0 may be in time to save
 
 
 @slow

@@ -5,12 +5,17 @@ Files are read with `pread`: another rank may truncate one meanwhile, which woul
 
 from __future__ import annotations
 
+import bz2
+import gzip
 import io
 import json
+import lzma
 import math
 import os
 import re
+import shutil
 import struct
+import time
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -27,6 +32,12 @@ _MOST_ENTRIES = 20_000  # the rest share one digest
 _LONGEST_LISTED = 16  # a longer list of numbers is one entry
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _NUMBER = re.compile(rb"\s*[-+]?\d+(\.\d*)?(e[-+]?\d+)?\s*")
+_DAY_S = 86_400
+_COMPRESSED: dict[bytes, Callable[[Any], Any]] = {
+    b"\x1f\x8b\x08": gzip.open,
+    b"BZh": bz2.open,
+    b"\xfd7z": lzma.open,
+}
 _DTYPES = {  # torch's storage classes, and safetensors' names
     "FloatStorage": "float32",
     "DoubleStorage": "float64",
@@ -128,6 +139,14 @@ def _is_pickle(span: _Span) -> bool:
     )
 
 
+def _is_time(number: float) -> bool:
+    """Of today, in any unit from minutes to nanoseconds. Two runs may agree on one by chance."""
+    now_s = time.time()
+    return number > 1e7 and any(
+        (now_s - _DAY_S) * unit < number < (now_s + _DAY_S) * unit for unit in (1 / 60, 1, 1e3, 1e6, 1e9)
+    )
+
+
 def _join(name: str, part: object) -> str:
     return f"{name}.{part}" if name else str(part)
 
@@ -152,6 +171,9 @@ class _Reader:
         head = span.at(0, 9)
         if head.startswith(b"PK\x03\x04"):
             return self._zip(span, name)
+        if head[:3] in _COMPRESSED and head[8:] != b"{":
+            with _COMPRESSED[head[:3]](span.stream()) as packed:
+                return self._unpacked(packed, name)
         if head.startswith(b"\x93NUMPY"):
             self._npy(span.stream(), name)
         elif head[8:] == b"{" and head[4:8] == bytes(4):
@@ -161,6 +183,11 @@ class _Reader:
         else:
             return self._plain(span, name)
         return "tensors"
+
+    def _unpacked(self, packed: Any, name: str) -> Format:
+        with io.FileIO(os.memfd_create("faultlab"), "r+") as file:
+            shutil.copyfileobj(packed, file)
+            return self.read(_Span.of_file(file.fileno()), name)
 
     def _plain(self, span: _Span, name: str) -> Format:
         head = span.at(0, 4096)
@@ -192,11 +219,11 @@ class _Reader:
                 folder, value = main.removesuffix(".pkl"), pickles.load(member(main).stream())
                 self._with_storages(lambda key: member(f"{folder}/{key}"), value, name)
                 return "tensors"
-            arrays = [path for path in members if path.endswith(".npy")]
-            for path in arrays:
+            formats = set()
+            for path in members:
                 with archive.open(path) as file:
-                    self._npy(file, _join(name, path.removesuffix(".npy")))
-        return "tensors" if arrays else "other"
+                    formats.add(self._unpacked(file, _join(name, path.removesuffix(".npy"))))
+        return "tensors" if "tensors" in formats else "other"
 
     def _with_storages(self, storages: Callable[[str], _Span], value: Any, name: str) -> None:
         outer, self._storages = self._storages, storages
@@ -264,7 +291,8 @@ class _Reader:
     def _walk(self, value: Any, name: str) -> None:
         if isinstance(value, int | float) and not isinstance(value, bool):
             is_whole = isinstance(value, float) and value.is_integer()
-            self._add(self.content.numbers, name, repr(int(value) if is_whole else value))
+            if not _is_time(value):
+                self._add(self.content.numbers, name, repr(int(value) if is_whole else value))
         elif isinstance(value, bytes) and (value.startswith(b"PK\x03\x04") or value[:1] == b"\x80"):
             self._nested(value, name)
         elif (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 from faultlab.checks.analysis.facts import LaunchFacts, grouped
@@ -10,6 +11,7 @@ from faultlab.checks.words import at, listed, rank_numbers
 from faultlab.history.model import Process
 from faultlab.protocol.points import counts_bytes, path_of
 
+_WORKER_TERMINATED = re.compile(r"DataLoader worker .* killed by signal: Terminated")
 _MANY_GROUPS = 5  # of the same members, from one line
 
 
@@ -20,6 +22,11 @@ def aftermath_hint(all_facts: Sequence[LaunchFacts], finding: Finding) -> str | 
     too_much = finding.value_problem == "too_high"
     if too_much or (crashed and any("Too many open files" in error.message for error in errors)):
         return next(filter(None, map(_piled_groups, finding.processes)), None)
+    if crashed and any(_WORKER_TERMINATED.match(error.message) for error in errors):
+        return (
+            "SIGTERM reaches the DataLoader's workers too, and torch raises as soon as one has died. "
+            "Ignore SIGTERM in `worker_init_fn`, so that the rank can save first."
+        )
     return _torn_files(all_facts, finding) if crashed else None
 
 

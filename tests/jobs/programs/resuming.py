@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import sys
 from pathlib import Path
 
@@ -30,6 +31,8 @@ def save(step, state, rank):
 
 def train():
     bug, rank = os.environ.get("BUG"), dist.get_rank()
+    notices = []
+    signal.signal(signal.SIGTERM, lambda *_: notices.append(True))
     if os.environ.get("UNSEEDED"):
         torch.seed()
     else:
@@ -56,11 +59,12 @@ def train():
         scheduler.step()
         with open(f"train-{rank}.log", "a") as log:
             print(step, file=log)
-        if step % EVERY == 0:
+        dist.all_reduce(must_stop := torch.tensor(len(notices)))
+        if step % EVERY == 0 or must_stop:
             if bug == "starts over" and rank == 0:
                 shutil.rmtree(f"checkpoint-{step}", ignore_errors=True)
             save(step, {name: part.state_dict() for name, part in parts.items()}, rank)
-        if step == int(os.environ.get("STOP_AT", 0)):
+        if must_stop:
             return
 
 

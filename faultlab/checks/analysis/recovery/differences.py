@@ -8,7 +8,8 @@ from typing import Literal, NamedTuple
 
 from faultlab.checks.analysis.recovery.files import File
 from faultlab.checks.analysis.recovery.job import FinalState, RankKey
-from faultlab.checks.analysis.recovery.saves import is_log_number, pattern_of
+from faultlab.checks.analysis.recovery.logs import is_log_number, is_log_tensor
+from faultlab.checks.analysis.recovery.saves import pattern_of
 from faultlab.checks.words import counted
 
 Kind = Literal["steps", "weights", "file", "tensor", "number"]
@@ -115,7 +116,9 @@ def _counterpart(file: File, turn: int, names: set[str], candidates: Mapping[Fil
 
 def _entries(file: File, owner: File) -> Iterator[tuple[Part, str]]:
     if content := file.content:
-        yield from ((Part("tensor", owner, name), text) for name, text in content.tensors.items())
+        for name, text in content.tensors.items():
+            if not is_log_tensor(name):
+                yield Part("tensor", owner, name), text
         for name, text in content.numbers.items():
             if not is_log_number(file, name):
                 yield Part("number", owner, name), text

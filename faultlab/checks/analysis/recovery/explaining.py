@@ -12,13 +12,17 @@ from faultlab.checks.analysis.recovery.reference import Comparison
 from faultlab.checks.words import counted, describe_ranks
 from faultlab.history.model import Process
 
+CHECK_STEPS_FIRST = "Compare the loaded step count with the total before the first step, and not after it."
 _MOST_DIFFERENCES = 2
-_MOST_FILES = 6
+_MOST_FILES = 8
 
 
 def first_difference(comparison: Comparison) -> str:
     """Such as "Linear.weight on rank 0 first differs after step 3"."""
     job, reference = comparison.job, comparison.reference
+    if comparison.went_past_end:
+        extra = counted(job.steps - reference.job.steps, "more step")
+        return f"it took {extra}, although it had finished after step {reference.job.steps}"
     if not comparison.is_short:
         if departure := causes.first_departure(job, reference.jobs):
             return f"{departure.tensor} on rank {departure.rank[1]} first differs after step {departure.step}"
@@ -28,6 +32,14 @@ def first_difference(comparison: Comparison) -> str:
             writer = f", as {difference.file.write.process.name} saved it" if difference.file else ""
             return f"{difference.text.removesuffix(' differs')} first differs after step {step}{writer}"
     return comparison.differences[0].text
+
+
+def kind_of(comparison: Comparison) -> str:
+    """For a signature."""
+    if comparison.went_past_end:
+        return "steps after the end"
+    kind = comparison.differences[0].part.kind
+    return kind if kind in ("steps", "weights") else "checkpoint"
 
 
 def difference_lines(comparison: Comparison) -> list[str]:
@@ -45,7 +57,7 @@ def read_lines(job: Job) -> list[str]:
     attempt = job.attempts[-1]
     loaded = set(job.loaded_by(attempt))
     reads = [read for read in job.reads if read.file in loaded or (read.call.failure and read.gone)]
-    by_path = grouped(reads, lambda read: read.path)
+    by_path = grouped(sorted(reads, key=_plainness), lambda read: read.path)
     if not by_path:
         earlier = [f"before that, {change.text()}" for change in _last_changes(job)[-_MOST_FILES:]]
         return [f"{attempt.name} read no file that the job had written", *earlier]
@@ -53,6 +65,11 @@ def read_lines(job: Job) -> list[str]:
     return lines + (
         [f"and {counted(len(by_path) - _MOST_FILES, 'more file')}"] if by_path[_MOST_FILES:] else []
     )
+
+
+def _plainness(read: Read) -> tuple[bool, bool]:
+    """What is gone or incomplete comes first, and then what holds tensors."""
+    return bool(read.file and not read.file.is_torn), not (read.file and read.file.is_serialized)
 
 
 def _read_line(alike: list[Read]) -> str:

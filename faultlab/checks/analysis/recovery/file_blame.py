@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from math import inf
 from typing import NamedTuple
 
 from faultlab.checks.analysis.activity import fault_activity
 from faultlab.checks.analysis.facts import LaunchFacts
 from faultlab.checks.analysis.recovery.files import Change, File, Folder
-from faultlab.history.model import Call, Process
+from faultlab.checks.analysis.recovery.job import Job
+from faultlab.checks.analysis.recovery.judging import job_of
+from faultlab.checks.analysis.recovery.unfinished import unfinished_save
+from faultlab.history.model import Call, Firing, Process
 from faultlab.protocol.points import path_of
 
 _WRITE_THEN_RENAME = "Write under another name, and move the file into place with os.replace."
@@ -31,8 +35,57 @@ class FileBlame(NamedTuple):
 
 
 def file_blame(facts: LaunchFacts, processes: Sequence[Process]) -> FileBlame | None:
-    """For ranks that raised an error of their own right after a file operation."""
+    """For ranks that raised an error of their own over a file."""
     failed = [process for process in processes if process.error and not process.error.origin]
+    return _tripped(facts, failed) or _left_unfinished(facts, failed)
+
+
+def loaded_unfinished(facts: LaunchFacts) -> FileBlame | None:
+    """For a last attempt that went on from a save which a fault had interrupted."""
+    job = job_of(facts)
+    save = unfinished_save(job)
+    if not (save and set(save.files).intersection(job.loaded_by(job.attempts[-1]))):
+        return None
+    return _interrupted(facts, job, f"so {save.text()}")
+
+
+def _left_unfinished(facts: LaunchFacts, failed: Sequence[Process]) -> FileBlame | None:
+    """A loader may only look at which files there are. Its error then names the folder."""
+    if not (failed and facts.launch.records_state) or any(process.state.weights for process in failed):
+        return None
+    job = job_of(facts)
+    if len(job.attempts) < 2 or not set(failed) <= set(job.attempts[-1].processes.values()):
+        return None
+    if blamed := loaded_unfinished(facts):
+        return blamed
+    messages = " ".join(process.error.message for process in failed if process.error)
+    if (save := unfinished_save(job)) and save.folder and os.path.basename(save.folder) in messages:
+        return _interrupted(facts, job, f"so {save.text()}")
+    _, harm = _last_harm(facts, job)
+    path = path_of(harm.call.op) if harm and harm.call and not harm.call.op.startswith("read:") else None
+    folders = (path, os.path.dirname(path)) if path else ()
+    named = next((folder for folder in folders if folder and os.path.basename(folder) in messages), None)
+    return _interrupted(facts, job, f"and left {named} incomplete") if named else None
+
+
+def _last_harm(facts: LaunchFacts, job: Job) -> tuple[LaunchFacts, Firing | None]:
+    """The fault that ended the attempt before the last."""
+    before, last = job.attempts[-2:]
+    its = [*facts.earlier, facts][before.launch.number - 1]
+    started = min(process.started for process in last.processes.values())
+    return its, its.latest_harm(started if before.launch is last.launch else inf)
+
+
+def _interrupted(facts: LaunchFacts, job: Job, effect: str) -> FileBlame | None:
+    its, harm = _last_harm(facts, job)
+    if not (harm and harm.targets):
+        return None
+    victim = harm.targets[0]
+    cause = f"{fault_activity(its, harm, victim).of([victim])}, {effect}"
+    return FileBlame(cause, victim, [], _MARK_COMPLETE, is_incomplete_save=True)
+
+
+def _tripped(facts: LaunchFacts, failed: Sequence[Process]) -> FileBlame | None:
     lasts = [(process, calls) for process in failed if (calls := _last_file_calls(process))]
     if not lasts:
         return None

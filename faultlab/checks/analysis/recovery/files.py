@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -34,8 +35,11 @@ class Change(NamedTuple):
     def text(self) -> str:
         """Such as "rank 0 renamed a to b at train.py:3"."""
         verb = {"write": "wrote", "rename": "renamed", "remove": "removed"}[self.kind]
+        if self.kind == "write" and not (self.call.closed or _ended_well(self.call)):
+            verb = "began to write"
         target = f" to {self.call.detail['to']}" if self.kind == "rename" else ""
-        return f"{self.process.name} {verb} {path_of(self.call.op)}{target}{at(self.call.site)}"
+        where = at(self.call.site, self.call.library)
+        return f"{self.process.name} {verb} {path_of(self.call.op)}{target}{where}"
 
 
 @dataclass(eq=False)
@@ -59,6 +63,11 @@ class File:
         return str(self.write.detail.get("mode"))
 
     @property
+    def is_serialized(self) -> bool:
+        """Whether it is in a format for tensors."""
+        return self.content is not None and self.content.format in ("tensors", "shard", "damaged")
+
+    @property
     def was_renamed(self) -> bool:
         return any(change.kind == "rename" for change in self.changes)
 
@@ -77,7 +86,7 @@ class File:
         """Such as "rank 0 wrote a at train.py:3; rank 0 renamed a to b at train.py:4"."""
         first, *later = (change.text() for change in self.changes if change.when <= until)
         if self.is_torn:
-            first = first.replace(" wrote ", " did not finish writing ", 1)
+            first = re.sub(" (wrote|began to write) ", " did not finish writing ", first, count=1)
         return "; ".join([first, *later[-1:]])
 
 

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import accumulate, islice
+from operator import attrgetter
 
 from faultlab.checks.analysis.recovery.files import File, Folder, Read
 from faultlab.checks.analysis.recovery.saves import Save, saves_among
 from faultlab.checks.analysis.recovery.steps import UNSEEN, Step, StepRule, before_turn, turns
+from faultlab.checks.analysis.recovery.warm_up import warm_up_steps
 from faultlab.history.model import Launch, Process
+from faultlab.history.state import Weights
 from faultlab.protocol.events import UNREADABLE_DIGEST
 
 RankKey = tuple[int, int]  # the launcher, if several have ranks of the same number, and the rank
@@ -44,8 +49,7 @@ class FinalState:
 
 def has_succeeded(launch: Launch) -> bool:
     """Whether the commands, or else all ranks, exited 0."""
-    commands = [p for p in launch.processes if p.role == "launcher" and p.parent is None]
-    ends = [process.exit for process in commands or launch.last_attempts]
+    ends = [process.exit for process in launch.commands or launch.last_attempts]
     return launch.finished and bool(ends) and all(end and end.code == 0 and not end.ended_as for end in ends)
 
 
@@ -58,6 +62,7 @@ class Job:
         self.folder = Folder.after(launches)
         self.attempts: list[Attempt] = []
         self.progress: dict[RankKey, list[Step]] = {}  # the steps that led to each rank's final state
+        self._turns: dict[Process, list[int]] = {}  # how many a rank had done before each of its own steps
         self._attempt_of: dict[Process, tuple[Attempt, RankKey]] = {}
         for attempt in [attempt for launch in launches for attempt in self._attempts_in(launch)]:
             self._go_on(attempt)
@@ -69,6 +74,10 @@ class Job:
     @property
     def steps(self) -> int:
         return max(map(len, self.progress.values()), default=0)
+
+    @property
+    def turns(self) -> int:
+        return max(map(turns, self.progress.values()), default=0)
 
     @property
     def reads(self) -> list[Read]:
@@ -84,17 +93,20 @@ class Job:
 
     @cached_property
     def saves(self) -> list[Save]:
-        return saves_among(self.folder.written, self.turn_of, lambda file: len(self.steps_before(file)))
+        return saves_among(self.folder.written, self.turn_of, lambda file: self._position(file)[0])
 
     @cached_property
     def final_state(self) -> FinalState:
         left = {file: self.turn_of(file) for file in self.folder.present.values()}
         saves = [save for save in self.saves if any(file in left for file in save.files)]
+        # What is written last may be a result, such as predictions, and not the model.
+        with_weights = (save for save in reversed(saves) if any(map(self.holds_weights, save.files)))
+        last = dict.fromkeys([*islice(with_weights, 1), *saves[-1:]])
         return FinalState(
             turns={key: turns(steps) for key, steps in self.progress.items()},
             steps={key: len(steps) for key, steps in self.progress.items()},
             weights={key: _latest_digests(steps) for key, steps in self.progress.items()},
-            checkpoint=[file for save in saves[-1:] for file in save.files if file in left],
+            checkpoint=[file for save in last for file in save.files if file in left],
             files=left,
         )
 
@@ -121,18 +133,33 @@ class Job:
             if file.write.process in writers or file.changes[0].launch is not attempt.launch
         ]
 
-    def steps_before(self, file: File) -> list[Step]:
-        """Those of its writer. A process that takes no steps is placed by the first rank's."""
-        write, launch = file.write, file.changes[0].launch
-        ranks = [p for p in launch.ranks if p.started <= write.t and p in self._attempt_of]
-        writer = write.process if write.process in self._attempt_of else next(reversed(ranks), None)
-        if writer is None:
-            return []
-        attempt, key = self._attempt_of[writer]
-        return attempt.inherited[key] + [step for step in attempt.own[key] if step.t <= write.t]
-
     def turn_of(self, file: File) -> int:
-        return turns(self.steps_before(file))
+        return self._position(file)[1]
+
+    def saved_at(self, turn: int) -> list[File]:
+        return [file for save in self.saves if self.turn_of(save.files[0]) == turn for file in save.files]
+
+    def holds_weights(self, file: File) -> bool:
+        """Whether it has parameters that an optimizer updates."""
+        return file.content is not None and any(map(file.content.holds, self._last_weights))
+
+    @cached_property
+    def _last_weights(self) -> list[Weights]:
+        """Of each optimizer of each rank."""
+        ranks = (process for launch in self.launches for process in launch.ranks)
+        return list({weights.parameters: weights for p in ranks for weights in p.state.weights}.values())
+
+    def _position(self, file: File) -> tuple[int, int]:
+        """The steps and turns that its writer had done. A process that takes none is placed by a rank's."""
+        write, writer = file.write, file.write.process
+        if writer not in self._turns:
+            ranks = [p for p in file.changes[0].launch.ranks if p.started <= write.t and p in self._turns]
+            if not ranks:
+                return 0, 0
+            writer = ranks[-1]
+        attempt, key = self._attempt_of[writer]
+        count = bisect_right(attempt.own[key], write.t, key=attrgetter("t"))
+        return len(attempt.inherited[key]) + count, self._turns[writer][count]
 
     def _attempts_in(self, launch: Launch) -> Iterator[Attempt]:
         shares_numbers = max(Counter(p.rank for p in launch.last_attempts).values(), default=0) > 1
@@ -147,8 +174,9 @@ class Job:
     def _go_on(self, attempt: Attempt) -> None:
         self.attempts.append(attempt)
         self._attempt_of |= {process: (attempt, key) for key, process in attempt.processes.items()}
-        is_first = len(self.attempts) == 1
-        attempt.resumed_from = 0 if is_first else self._resumed_from(attempt)
+        if len(self.attempts) > 1:
+            self._drop_warm_up(attempt)
+            attempt.resumed_from = self._resumed_from(attempt)
         for key in attempt.processes:
             earlier = self.progress.get(key, [])
             kept = before_turn(earlier, attempt.resumed_from)
@@ -157,6 +185,14 @@ class Job:
             if kept:  # the collectives before the loop have been counted once
                 attempt.own[key] = attempt.own[key][len(before_turn(attempt.own[key], 0)) :]
             self.progress[key] = attempt.inherited[key] + attempt.own[key]
+            counts = accumulate((step.is_turn for step in attempt.own[key]), initial=attempt.resumed_from)
+            self._turns[attempt.processes[key]] = list(counts)
+
+    def _drop_warm_up(self, attempt: Attempt) -> None:
+        loaded = max(map(self.turn_of, self.loaded_by(attempt)), default=0)
+        had_finished = self.reference is not None and loaded == self.reference.turns
+        for key, own in attempt.own.items() if loaded else ():
+            del own[: warm_up_steps(own, self.progress.get(key, []), had_finished=had_finished)]
 
     def _resumed_from(self, attempt: Attempt) -> int:
         """The turn after which an attempt went on.
@@ -165,12 +201,12 @@ class Job:
         but no later than the checkpoint that it read. That one can be newer than its content, if it was
         written in the background.
         """
-        reached = max(map(turns, self.progress.values()), default=0)
+        reached = self.turns
         loaded = max(map(self.turn_of, self.loaded_by(attempt)), default=0)
         done = max(map(turns, attempt.own.values()))
         ends = [process.exit for process in attempt.processes.values()]
         if self.reference and all(end and not (end.code or end.signal or end.ended_as) for end in ends):
-            remaining = max(self.reference.final_state.turns.values(), default=0) - done
+            remaining = self.reference.turns - done
             estimate = max(0, min(remaining, loaded or reached))
             if loaded and remaining == loaded:
                 return loaded

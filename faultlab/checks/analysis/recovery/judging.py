@@ -22,6 +22,13 @@ def comparison_of(facts: LaunchFacts) -> Comparison | str:
     return _comparisons[facts]
 
 
+def job_of(facts: LaunchFacts) -> Job:
+    """Up to and including this launch, with the fault-free run if there is one."""
+    comparison = comparison_of(facts)
+    launches = [one.launch for one in (*facts.earlier, facts)]
+    return Job(launches) if isinstance(comparison, str) else comparison.job
+
+
 def _compare(facts: LaunchFacts) -> Comparison | str:
     reference = reference_from(facts.baselines, facts.first_of_series.launch.number)
     if isinstance(reference, str):
@@ -55,7 +62,7 @@ def has_restarted(facts: LaunchFacts) -> bool:
 
 def needs_relaunch(facts: LaunchFacts) -> bool:
     """Whether `resumes` finds the job unfinished. One that saves and exits 0 at a pre-emption is."""
-    if not (facts.expect.resumes and facts.played_out):
+    if not (facts.expect.resumes and facts.played_out) or facts.launch.clock.cut_short:
         return False
     if not has_succeeded(facts.launch):
         return True

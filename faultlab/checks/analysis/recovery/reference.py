@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -15,13 +16,19 @@ from faultlab.checks.analysis.recovery.differences import (
 )
 from faultlab.checks.analysis.recovery.files import File
 from faultlab.checks.analysis.recovery.job import Job, has_succeeded
-from faultlab.checks.analysis.recovery.saves import words_of
+from faultlab.checks.analysis.recovery.logs import is_named_as_log, words_of
+from faultlab.checks.analysis.recovery.saves import is_numbered, pattern_of
 from faultlab.checks.words import listed
 from faultlab.history.model import History, Launch
 
 NOT_COMPARABLE = "the final state was not tested"
 FAULT_FREE_FAILED = f"{NOT_COMPARABLE}: a fault-free run did not end well"
 _MOST_NAMED = 3
+_TEXT = (".txt", ".out", ".err", ".csv", ".jsonl", ".db")  # such as a shell or a tracking library writes
+_ROUNDING = (
+    "the weights were compared only up to the first step after the resume, where DDP sums the gradients of "
+    "more than two ranks in another order; all that was sampled had been restored"
+)
 
 
 @dataclass
@@ -32,6 +39,7 @@ class Comparison:
     doubts: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     is_short: bool = False  # steps are undone
+    went_past_end: bool = False  # it resumed after its last step, and took more
 
 
 class Reference:
@@ -79,43 +87,71 @@ class Reference:
 
     def compare(self, job: Job) -> Comparison:
         result = Comparison(job, self)
-        found = [one for one in differences(self._state, job.final_state) if self._is_stable(one.part)]
         if left_out := self.left_out:
             result.notes.append(f"not compared, as two fault-free runs differ in them: {'; '.join(left_out)}")
+        found = [one for one in differences(self._state, job.final_state) if self._is_stable(one.part)]
+        found = self._without_outputs(found, result)
         if found and causes.is_rounding(job, self.jobs):
             found = [one for one in found if one.part.kind in ("steps", "file")]
-            result.notes.append(
-                "the weights were compared only up to the first step after the resume, where DDP sums the "
-                "gradients of more than two ranks in another order; all that was sampled had been restored"
-            )
-        wanted = self._state.turns
-        result.is_short = any(
-            one.rank
-            and one.part.kind == "steps"
-            and job.final_state.turns.get(one.rank, 0) < wanted[one.rank]
-            for one in found
-        )
-        # Steps that were done twice, and a generator that nothing drew from, matter only by their effect.
-        has_tensors = any(
-            p.kind in ("weights", "tensor") and not _is_generator_state(p) for p in self._stable
-        )
+            result.notes.append(_ROUNDING)
+        wanted, done = self._state.turns, job.final_state.turns
+        steps = [one.rank for one in found if one.rank and one.part.kind == "steps"]
+        result.is_short = any(done.get(rank, 0) < wanted[rank] for rank in steps)
+        result.went_past_end = bool(steps) and self._went_past_end(job)
         if not any(map(_is_effect, found)):
-            is_surplus_harmless = not result.is_short and (has_tensors or len(job.attempts) == 1)
-            found = [
-                one
-                for one in found
-                if not (is_surplus_harmless if one.part.kind == "steps" else _is_generator_state(one.part))
-            ]
+            # A generator that nothing drew from matters no more than a step that was done twice to no effect.
+            keeps_steps = result.is_short or result.went_past_end or not self._shows_repeats(job)
+            found = [one for one in found if one.part.kind == "steps" and keeps_steps]
         result.differences = [one for one in found if one.is_certain]
         result.doubts = [f"{NOT_COMPARABLE}: {one.text}" for one in found if not one.is_certain][:1]
-        if not self._stable:
-            why = (
-                "fault-free runs differ in all of it; seed the program"
-                if left_out
-                else "the job has no steps and saves nothing"
-            )
-            result.doubts.append(f"{NOT_COMPARABLE}: {why}")
+        self._add_limits(result)
         return result
+
+    def _went_past_end(self, job: Job) -> bool:
+        """Collectives do not count, as a job may well evaluate again."""
+        resumed_at_end = any(0 < self.job.turns <= attempt.resumed_from for attempt in job.attempts[1:])
+        return resumed_at_end and job.rule.has_optimizer and job.turns > self.job.turns
+
+    def _shows_repeats(self, job: Job) -> bool:
+        """Whether a surplus of steps would show in tensors. Within one process it is a rollback."""
+        tensors = (part for part in self._stable if part.kind in ("weights", "tensor"))
+        return len(job.attempts) == 1 or not all(map(_is_generator_state, tensors))
+
+    def _without_outputs(self, found: list[Difference], result: Comparison) -> list[Difference]:
+        """Leaves out what a launch writes about itself beside its checkpoint, and never reads back."""
+        read = {pattern_of(read.file.name) for read in result.job.folder.reads if read.file}
+        models = [
+            f
+            for f in self._state.checkpoint
+            if f.content and f.content.tensors and not is_named_as_log(f.path)
+        ]
+        unread = {
+            file
+            for file in self._state.checkpoint
+            if (self.job.rule.has_optimizer or any(model is not file for model in models))
+            if pattern_of(file.name) not in read and not self.job.holds_weights(file)
+        }
+        outputs = {one.part: one for one in found if one.part.owner in unread and _is_output(one)}
+        if names := sorted({part.owner.name for part in outputs if isinstance(part.owner, File)}):
+            result.notes.append(
+                f"taken for logs, as the job never reads them back: {listed(names[:_MOST_NAMED])}"
+            )
+        return [one for one in found if one.part not in outputs]
+
+    def _add_limits(self, result: Comparison) -> None:
+        if not self._stable:
+            seed = "fault-free runs differ in all of it; seed the program"
+            why = seed if self.left_out else "the job has no steps and saves nothing"
+            result.doubts.append(f"{NOT_COMPARABLE}: {why}")
+        paths = (path for launch in self.job.launches for path in launch.unobserved_files)
+        if unseen := [path for path in paths if not (is_named_as_log(path) or path.endswith(_TEXT))]:
+            said = f"faultlab cannot see the job write {listed(unseen[:_MOST_NAMED])}"
+            if any(file.is_serialized for file in self._state.checkpoint) and not any(
+                p.endswith(".distcp") for p in unseen
+            ):
+                result.notes.append(f"not compared, as {said}")
+            else:
+                result.doubts.append(f"{NOT_COMPARABLE}: {said}; save from Python in the rank's own process")
 
     def first_differing_save(self, job: Job) -> tuple[int, Difference] | None:
         """For a program whose weights show only in what it saves."""
@@ -133,15 +169,25 @@ class Reference:
     def _at_turn(
         self, files: list[File], expected: dict[File, int], job: Job, turn: int
     ) -> Iterator[Difference]:
-        found = {
-            file: turn for save in job.saves if job.turn_of(save.files[0]) == turn for file in save.files
-        }
+        found = dict.fromkeys(job.saved_at(turn), turn)
         return file_differences(files, expected, found)
 
 
 def _is_generator_state(part: Part) -> bool:
     words = words_of(part.name) | (words_of(part.owner.name) if isinstance(part.owner, File) else set())
     return part.kind in ("tensor", "number") and bool(words & {"rng", "random"})
+
+
+def _is_output(difference: Difference) -> bool:
+    """For a file that is not read back: a log by its name, loose numbers, or a series that is shorter."""
+    file, kind, name = difference.part.owner, difference.part.kind, difference.part.name
+    assert isinstance(file, File)
+    if is_named_as_log(file.path):
+        return True
+    if kind == "number":
+        return difference.is_certain and not is_numbered(os.path.dirname(file.path))
+    found = difference.file.content if difference.file else None
+    return bool(file.content and found and found.shape_of(name) not in ("", file.content.shape_of(name)))
 
 
 def _is_effect(difference: Difference) -> bool:

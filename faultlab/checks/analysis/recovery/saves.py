@@ -8,19 +8,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from faultlab.checks.analysis.recovery.files import File
+from faultlab.checks.analysis.recovery.logs import is_log
 from faultlab.history.model import Call
-
-_WORDS = re.compile(r"[a-z]+")
-_LOG_FILES = frozenset({
-    "log", "logs", "metrics", "results", "stats", "summary", "report", "trace", "history", "tfevents",
-    "wandb", "heartbeat", "pid", "lock", "cache",
-})  # fmt: skip
-# A number under such a name describes a launch and not the training, though two runs may agree on it.
-_LOG_NUMBERS = frozenset({
-    "log", "logs", "history", "time", "timestamp", "runtime", "elapsed", "duration", "date", "second",
-    "seconds", "sec", "secs", "ms", "throughput", "memory", "mem", "pid", "port", "created", "saved",
-    "resume", "resumed", "resumes", "restart", "restarts", "attempt", "attempts", "start", "args",
-})  # fmt: skip
 
 
 @dataclass(eq=False)
@@ -38,15 +27,7 @@ class Save:
 
     @property
     def has_tensors(self) -> bool:
-        return any(map(_is_serialized, self.files))
-
-
-def words_of(name: str) -> set[str]:
-    return set(_WORDS.findall(name.lower()))
-
-
-def is_log_number(file: File, name: str) -> bool:
-    return not _LOG_NUMBERS.isdisjoint(words_of(name)) or "args" in words_of(file.name)
+        return any(file.is_serialized for file in self.files)
 
 
 def pattern_of(name: str) -> str:
@@ -54,20 +35,9 @@ def pattern_of(name: str) -> str:
     return re.sub(r"[0-9a-f]{6,}|\d+", "N", name)
 
 
-def _is_serialized(file: File) -> bool:
-    return file.content is not None and file.content.format in ("tensors", "shard", "damaged")
-
-
-def _is_log(file: File) -> bool:
-    if (
-        file.mode in ("append", "link")
-        or file.write.detail.get("compiler")
-        or (file.content and file.content.format == "other")
-    ):
-        return True
-    if os.path.isabs(file.path) and "cache" in words_of(file.path):
-        return True
-    return not _is_serialized(file) and not _LOG_FILES.isdisjoint(words_of(file.name))
+def is_numbered(folder: str) -> bool:
+    """Whether a folder seems to be that of one save."""
+    return any(character.isdigit() for character in os.path.basename(folder))
 
 
 def saves_among(
@@ -76,17 +46,26 @@ def saves_among(
     """`position` is equal for the files of one turn of the training loop, though collectives lie between."""
     groups: list[list[File]] = []
     for file in written:
-        if _is_log(file):
+        if is_log(file):
             continue
         if groups and _continues(groups[-1], file, position):
             groups[-1].append(file)
         else:
             groups.append([file])
-    # Beside a job's tensors, a small file that is written at other steps is a sign of life.
-    kept = [group for group in groups if any(map(_is_serialized, group))]
+    # Beside a job's tensors, small files that are written at other steps are no saves.
+    kept = [group for group in groups if any(file.is_serialized for file in group)]
     if not any(position(group[0]) for group in kept):
         kept = [group for group in groups if any(map(_holds_state, group))]
-    return [Save(step(group[0]), group) for group in kept]
+    signs = _signs_of_life(groups, kept)
+    kept = [[file for file in group if file.is_serialized or file.path not in signs] for group in kept]
+    return [Save(step(group[0]), group) for group in kept if group]
+
+
+def _signs_of_life(groups: list[list[File]], saves: list[list[File]]) -> set[str]:
+    """The paths that are written with every save, and between saves too."""
+    saving = set(map(id, saves))
+    between = {file.path for group in groups if id(group) not in saving for file in group}
+    return between.intersection(*({file.path for file in group} for group in saves[1:] or saves))
 
 
 def _holds_state(file: File) -> bool:
