@@ -11,11 +11,11 @@ import faultlab
 from faultlab.cli import app
 from faultlab.scenario import Resumes, StoreOps, ValueExpect
 
-SEARCH = "--do --at --clock --time-limit --start-method --ranks -n --jobs -j --seed --json --out"
+SEARCH = "--do --at --gpus --clock --time-limit --start-method --ranks -n --jobs -j --seed --json --out"
 KEYS = {
     faultlab.Scenario: """version name description tags run command services ranks backend store comm_timeout
         time_limit env cwd start_method preload values faults expect known_bug then repeat seed matrix
-        copy_cwd clock""",
+        copy_cwd clock gpus""",
     faultlab.Fault: """do rank launcher at key nth when times later id follows group attempt target code grace
         cleanup signal error message errno value gil via scope peers direction by jitter rate duration
         bytes""",
@@ -76,17 +76,17 @@ def test_commands_and_flags():
         name: {o for p in its.params for o in p.opts if o[0] == "-"} for name, its in commands.items()
     } == {
         "run": words(
-            "--ranks -n --fault --time-limit --start-method --clock "
+            "--ranks -n --fault --time-limit --start-method --clock --gpus "
             "--repeat --jobs -j --seed --json --out"
             " --verbose -v"
         ),
         "audit": words(
-            "--ranks -n --resume --only --for --strict --time-limit --start-method --clock "
+            "--ranks -n --resume --only --for --strict --time-limit --start-method --clock --gpus "
             "--jobs -j --seed --json --out"
         ),
         "sweep": words(f"{SEARCH} --full"),
         "hunt": words(f"{SEARCH} --for --runs"),
-        "points": words("--ranks -n --json --out"),
+        "points": words("--ranks -n --gpus --json --out"),
         "report": {"--json"},
         "validate": set(),
         "schema": set(),

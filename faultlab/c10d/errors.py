@@ -50,6 +50,62 @@ _NATIVE_LOG = re.compile(r"^\[[^\]]*\.(?:cc|cpp|h):\d+\].*", re.MULTILINE)
 _INCIDENTAL = re.compile(r"\]:\d+(\$\d+)?|0x[0-9a-f]{6,}|[IWE]\d{3,4} [\d:.]+( \d+)?")
 _SOURCE_POSITION = re.compile(r"\[[^\]]*\.(?:cc|cpp|h):\d+\] ")
 
+NOT_SIMULATED = "cannot be simulated"
+_NO_GPU = re.compile(
+    r"not compiled with CUDA|doesn't have NCCL built in|has no attribute '_cuda_\w+'"
+    r"|No CUDA GPUs are available"
+    r"|Found no NVIDIA driver|CUDA driver version is insufficient|no GPUs found|without ATen_cuda library"
+    r"|not linked with support for cuda|Cannot access accelerator device|instantiate dummy base class"
+    r"|deserialize object on a CUDA device|needs a non-CPU accelerator|from the 'CUDA' backend"
+    r"|No supported gpu backend found|CUDAAccelerator` can not run|type torch\.cuda\.\w+ not available"
+    r"|but your machine only has: \[\]|no accelerator support is found|s accelerator support: None"
+)
+_LACKING_IN_GLOO = re.compile(
+    r"^Invalid scalar type|Cannot use ReduceOp\.(AVG|PREMUL_SUM)|result type \w+ can't be cast"
+    r"|Backend gloo does not (support|implement)|ProcessGroupGloo does not support"
+)
+_MISSING_KERNEL = re.compile(
+    r"Could not run '(?P<operator>[\w:.]+)' with arguments from the '(?:CPU|CUDA)' backend"
+    r"|(?P<kernel>\"\w+\") not implemented for '(?:Half|BFloat16|Float8_\w+)'"
+    r"|(?P<flex>FlexAttention) does not support backward on CPU|(?P<future>Work::getFuture) not implemented"
+    rf"|^(?:.*NotImplementedError: )?(?P<refused>.+?) {NOT_SIMULATED}",
+    re.MULTILINE,
+)
+_GPU_PACKAGES = (
+    "triton|flash_attn\\w*|apex|amp_C|transformer_engine|xformers|bitsandbytes|cupy|pycuda|cuda|pynvml|nvidia"
+    "|liger_kernel|\\w+_cuda"
+)
+_NEEDS_REAL_GPU = {
+    "ModuleNotFoundError": rf"No module named '({_GPU_PACKAGES})[.']",
+    "ImportError": r"(lib(?:cu|nv|nccl|\w+_cuda)\w*\.so)|name '(\w*(?:nccl|NCCL)\w*)' from 'torch",
+    "OSError": r"(lib(?:cu|nv|nccl)[\w-]*\.so)|(CUDA_HOME) environment",
+    "FileNotFoundError": r"'(nvidia-smi|nvcc)'",
+    "CalledProcessError": r"(nvidia-smi).*status 127",
+    "NVMLError_LibraryNotFound": r"(NVML)",
+    "AttributeError": r"^(?:module )?'torch\.[\w.]+'.* has no attribute '(\w*(?:nccl|NCCL|_cuda_)\w*)'",
+}
+
+
+def is_lack_of_gpu(message: str) -> bool:
+    return bool(_NO_GPU.search(message))
+
+
+def is_lacking_in_gloo(message: str) -> bool:
+    """Whether gloo has refused an operation that NCCL may well accept."""
+    return bool(_LACKING_IN_GLOO.search(message))
+
+
+def missing_kernels(text: str) -> list[str]:
+    """What the errors in `text` say is there only for a GPU."""
+    return [next(filter(None, found.groups())) for found in _MISSING_KERNEL.finditer(text)]
+
+
+def needs_real_gpu(kind: str, message: str) -> str | None:
+    """The kernel, package or tool that an error of this type says is missing, if it comes only with a GPU."""
+    if found := kind in _NEEDS_REAL_GPU and re.search(_NEEDS_REAL_GPU[kind], message):
+        return next(filter(None, found.groups()))
+    return next(iter(missing_kernels(message)), None)
+
 
 def is_refusal(message: str) -> bool:
     """Whether torch rejected a call's arguments: the program's mistake, whatever became of its peers."""

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from faultlab.c10d import abort, census, native, taps, teardown
-from faultlab.c10d.taps import alive, batches, compiling, groups, unobserved, waits
+from faultlab.c10d.taps import alive, batches, compiling, groups, operators, unobserved, waits
 from faultlab.c10d.taps.store import stores
 from faultlab.c10d.taps.streams import stream_waits
 from faultlab.observe import library
@@ -19,10 +19,15 @@ from faultlab.observe.library import Abortable, Library, Threads
 from faultlab.observe.observer import Call, Observer
 from faultlab.protocol import events
 from faultlab.protocol.events import Census
+from faultlab.protocol.plan import GPUS_VARIABLE
 from faultlab.system.loopback import LOOPBACK
 
 
 def install(after_import: Callable[[str, Callable[[], None]], None]) -> None:
+    if GPUS_VARIABLE in os.environ:
+        from faultlab.c10d import gpus  # other runs do not pay for this import
+
+        gpus.install(after_import)
     taps.install()
     after_import(compiling.RULES, compiling.hide_taps)
     after_import(unobserved.CHECKPOINT_PROCESS, unobserved.tap_checkpoint_process)
@@ -75,7 +80,9 @@ class _Torch(Library):
         # NCCL's threads include a watchdog, which has timers of its own.
         serving = (thread for thread, name in census.native_thread_ids().items() if "nccl" not in name)
         waiting = native.threads_waiting_indefinitely() if find_waiting else ()
-        return Threads(tuple(serving), tuple(stores.about_to_connect()), tuple(waiting))
+        return Threads(
+            (*serving, *operators.backend.idle_threads()), tuple(stores.about_to_connect()), tuple(waiting)
+        )
 
     def abortable(self, call: Call | None, *, scope: str, via: str) -> Abortable | None:
         found: Any = waits.work_of(call) if scope == "work" else groups.group_of(call.group if call else None)

@@ -53,3 +53,4 @@ class Judgement:
     doubts: tuple[str, ...] = ()  # why the run is invalid
     notes: tuple[str, ...] = ()
     recovery: Recovery | None = None
+    needs_real_gpus: bool = False  # the doubts name what could not be simulated, and the run is skipped

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from faultlab.checks import faults
-from faultlab.checks.analysis import recovery, unobserved
+from faultlab.checks.analysis import gpus, recovery, unobserved
 from faultlab.checks.analysis.facts import LaunchFacts, Results
 from faultlab.checks.finding import Finding, Judgement, Note
 from faultlab.checks.hints.earlier_causes import aftermath_hint
@@ -27,7 +27,7 @@ def judge(scenario: Scenario, history: History) -> Judgement:
     all_facts: list[LaunchFacts] = []
     doubts = ["the history is cut off"] if history.cut_off else []
     doubts += reasons_invalid(scenario)
-    notes: list[str] = []
+    notes = [gpus.SIMULATED] if scenario.gpus else []
     for plan, launch in zip(planned, history.launches, strict=False):
         prefix = f"launch {launch.number}: " if scenario.then or len(history.launches) > 1 else ""
         if any(firing.index >= len(plan.faults) for firing in launch.firings):
@@ -36,13 +36,15 @@ def judge(scenario: Scenario, history: History) -> Judgement:
         all_facts.append(LaunchFacts(plan, launch, history.baselines, tuple(all_facts)))
         results = list(_results(all_facts[-1]))
         found = [result for result in results if isinstance(result, Finding)]
-        findings += _causes_first([replace(f, hint=f.hint or aftermath_hint(all_facts, f)) for f in found])
+        findings += _causes_first([replace(f, hint=_hint(all_facts, f)) for f in found])
         doubts += [prefix + result for result in results if isinstance(result, str)]
         notes += [result.text for result in results if isinstance(result, Note)]
     if all_facts and all_facts[-1].expect.resumes and len(all_facts) == len(history.launches):
         doubts += [recovery.RELAUNCH_SKIPPED] if recovery.needs_relaunch(all_facts[-1]) else []
     elif len(history.launches) != len(planned):
         doubts.append(f"the history holds {len(history.launches)} of the scenario's {len(planned)} launches")
+    if scenario.gpus and (calls := gpus.unsimulated(history, has_failed=bool(findings))):
+        return Judgement("invalid", (), tuple(calls), (gpus.SIMULATED,), needs_real_gpus=True)
     reasons = tuple(dict.fromkeys(doubts))
     return Judgement(
         "fail" if findings else "invalid" if reasons else "pass",
@@ -59,6 +61,12 @@ def needs_relaunch(scenario: Scenario, history: History) -> bool:
     for plan, launch in zip(scenario.launches(), history.launches, strict=False):
         all_facts.append(LaunchFacts(plan, launch, history.baselines, tuple(all_facts)))
     return recovery.needs_relaunch(all_facts[-1])
+
+
+def _hint(all_facts: list[LaunchFacts], finding: Finding) -> str | None:
+    if not all_facts[-1].scenario.gpus and gpus.lacked_gpu(finding.processes):
+        return gpus.HINT
+    return finding.hint or aftermath_hint(all_facts, finding)
 
 
 def _results(facts: LaunchFacts) -> Results:

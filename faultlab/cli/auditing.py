@@ -38,6 +38,7 @@ def audit(
     strict: Annotated[bool, typer.Option("--strict", help="Exit with 1 for a warning too.")] = False,
     time_limit: common.TimeLimit = None,
     clock: common.Clock = None,
+    gpus: common.Gpus = None,
     start_method: common.StartMethod = None,
     jobs: Annotated[
         int | None,
@@ -59,7 +60,7 @@ def audit(
     budget_s = None if budget is None else parse_budget(budget)
     jobs = jobs or min(len(os.sched_getaffinity(0)), _MOST_JOBS_UNASKED)
     scenarios = common.scenarios_from(
-        words, ranks, time_limit=time_limit, clock=clock, start_method=start_method, copy=True
+        words, ranks, time_limit=time_limit, clock=clock, gpus=gpus, start_method=start_method, copy=True
     )
     subjects = [
         Subject(one, out=out, seed=choose_seed(seed, one.seed), resume_args=resume) for one in scenarios

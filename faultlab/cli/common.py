@@ -70,6 +70,11 @@ class _Clock(str, enum.Enum):
     VIRTUAL = "virtual"
 
 
+class _Gpus(str, enum.Enum):
+    SIMULATED = "simulated"
+
+
+Gpus = Annotated[_Gpus | None, typer.Option(help="simulated runs a CUDA and NCCL program on the CPU.")]
 Clock = Annotated[
     _Clock | None,
     typer.Option(help="virtual skips time while every process waits.  [default: real; virtual in a search]"),
@@ -106,6 +111,7 @@ def scenarios_from(
     *,
     time_limit: str | None = None,
     clock: _Clock | None = None,
+    gpus: _Gpus | None = None,
     start_method: _StartMethod | None = None,
     copy: bool = False,
 ) -> list[Scenario]:
@@ -120,6 +126,8 @@ def scenarios_from(
         keys["start_method"] = start_method.value
     if clock:
         keys["clock"] = clock.value
+    if gpus:
+        keys["gpus"] = gpus.value
     if faults:
         keys["faults"] = [parse_fault(text) for text in faults]
     if copy and _is_program(words):
@@ -139,7 +147,7 @@ def _scenarios(words: list[str], keys: dict[str, Any]) -> list[Scenario]:
     if not _is_program(words):
         return [scenario.replace(**keys) if keys else scenario for scenario in load_all(words)]
     is_run = words[0] == "-m" or words[0].endswith(".py") or ":" in os.path.basename(words[0])
-    if "ranks" in keys and not is_run:
+    if "ranks" in keys and not is_run and "gpus" not in keys:  # or else it is the number of GPUs
         raise ScenarioError([Problem(f"{words[0]} starts its own ranks; leave out -n, or give it a script")])
     script = next((word for word in words if word.endswith((".py", ".sh"))), words[words[0] == "-m" :][-1])
     keys |= {"name": Path(script).stem or "command", "cwd": escape(os.getcwd())}

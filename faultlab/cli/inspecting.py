@@ -24,12 +24,13 @@ from faultlab.search.repeat import Outcome, Tally, outcome_of
 def points(
     words: common.Words,
     ranks: common.Ranks = None,
+    gpus: common.Gpus = None,
     as_json: common.AsJson = False,
     out: common.Out = common.OUT,
 ) -> None:
     """List the points that a fault-free run reaches."""
     outcomes: list[Outcome] = []
-    for scenario in common.scenarios_from(words, ranks):
+    for scenario in common.scenarios_from(words, ranks, gpus=gpus):
         tally = Tally(Case(without_faults(scenario), out=out))
         tally.add(run := tally.case.run(tally.seed, survey=True))
         publish(run)

@@ -33,6 +33,7 @@ def run(
     repeat: Annotated[int | None, typer.Option(min=1, help="Runs of each case.")] = None,
     time_limit: common.TimeLimit = None,
     clock: common.Clock = None,
+    gpus: common.Gpus = None,
     start_method: common.StartMethod = None,
     jobs: common.Jobs = 1,
     seed: common.Seed = None,
@@ -45,7 +46,7 @@ def run(
     """Run scenarios, or one program with the faults given here, and judge the runs."""
     drawn = choose_seed()
     scenarios = common.scenarios_from(
-        words, ranks, fault, time_limit=time_limit, clock=clock, start_method=start_method
+        words, ranks, fault, time_limit=time_limit, clock=clock, gpus=gpus, start_method=start_method
     )
     cases = [Case(scenario, out=out) for scenario in scenarios]
     tallies = [

@@ -41,6 +41,7 @@ def sweep(
     ranks: common.Ranks = None,
     time_limit: common.TimeLimit = None,
     clock: common.Clock = None,
+    gpus: common.Gpus = None,
     start_method: common.StartMethod = None,
     jobs: common.Jobs = 1,
     seed: common.Seed = None,
@@ -52,7 +53,7 @@ def sweep(
 
     scope = scope_of(do or (), at or (), SWEEP_ACTIONS, full=full)
     scenarios = common.scenarios_from(
-        words, ranks, time_limit=time_limit, clock=clock, start_method=start_method, copy=True
+        words, ranks, time_limit=time_limit, clock=clock, gpus=gpus, start_method=start_method, copy=True
     )
     cases = [Case(scenario, out=out) for scenario in scenarios]
     _search(cases, lambda case, seed: Sweep(case, scope, seed=seed, jobs=jobs), seed, as_json)
@@ -69,6 +70,7 @@ def hunt(
     ranks: common.Ranks = None,
     time_limit: common.TimeLimit = None,
     clock: common.Clock = None,
+    gpus: common.Gpus = None,
     start_method: common.StartMethod = None,
     jobs: common.Jobs = 1,
     seed: common.Seed = None,
@@ -84,7 +86,7 @@ def hunt(
     scope = scope_of(do or (), at or (), HUNT_ACTIONS)
     budget_s = parse_budget(budget) if budget is not None else None if runs else _HUNT_S
     scenarios = common.scenarios_from(
-        words, ranks, time_limit=time_limit, clock=clock, start_method=start_method, copy=True
+        words, ranks, time_limit=time_limit, clock=clock, gpus=gpus, start_method=start_method, copy=True
     )
     cases = [Case(scenario, out=out) for scenario in scenarios]
 

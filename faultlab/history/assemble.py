@@ -180,6 +180,12 @@ class _Assembly:
         member = self._views[event["p"], event["group"]][1]
         member.ready, member.backend = True, event.get("backend")
 
+    def _on_simulated_nccl(self, event: events.SimulatedNccl, t: float) -> None:
+        self._process(event).simulates_nccl = True
+
+    def _on_unsimulated(self, event: events.Unsimulated, t: float) -> None:
+        self._process(event).unsimulated.append((event["call"], _site(event.get("site"))))
+
     def _on_transport(self, event: events.Transport, t: float) -> None:
         self._process(event).transports.add(event["name"])
 

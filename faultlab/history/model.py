@@ -137,6 +137,8 @@ class Process:
     slow_imports: dict[str, float] = field(default_factory=dict)  # module -> seconds
     unseen_rendezvous: bool = False  # gloo's own store calls are missing from `calls`
     transports: set[str] = field(default_factory=set)  # that it used outside any recorded group: "RPC"
+    simulates_nccl: bool = False  # a group that is recorded as gloo's stands for NCCL's
+    unsimulated: list[tuple[str, Site | None]] = field(default_factory=list)  # calls that need a real GPU
     file_failures: dict[Call, str] = field(default_factory=dict)  # see Call.failure
     closed_files: dict[Call, Closed] = field(default_factory=dict)  # see Call.closed
     state: State = field(default_factory=State)

@@ -19,6 +19,7 @@ _ON_TORCH = PACKAGE + "c10d/taps/"
 OBSERVING = (
     *(PACKAGE + part for part in ("protocol/", "system/", "observe/", "rank/", "c10d/library.py")),
     PACKAGE + "c10d/state/training.py",
+    PACKAGE + "c10d/gpus/",
     _ON_TORCH,
 )
 

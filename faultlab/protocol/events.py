@@ -219,6 +219,15 @@ class Transport(Event):
     name: str
 
 
+class SimulatedNccl(Event):
+    pass
+
+
+class Unsimulated(Event):
+    call: str
+    site: NotRequired[Line | None]
+
+
 class Watch(Event):
     how: str
     thread: int

@@ -21,6 +21,7 @@ FOLDER_VARIABLE = "FAULTLAB_LAUNCH"  # the launch's private folder, for processe
 LAUNCHER_VARIABLE = "FAULTLAB_LAUNCHER"  # which command
 PLAN_VARIABLE = "FAULTLAB_PLAN"  # the plan's file, for a script that is started cold
 OWNER_VARIABLE = "FAULTLAB_OWNER"  # the id of the rank that a process descends from
+GPUS_VARIABLE = "FAULTLAB_GPUS"  # set if GPUs are simulated: to their number
 
 PACKAGE_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 SITE_FOLDER = os.path.join(PACKAGE_FOLDER, "rank", "site")  # holds faultlab's `sitecustomize`

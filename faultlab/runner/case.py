@@ -193,7 +193,8 @@ class Case:
 
 def judged(scenario: Scenario, history: History, folder: Path, seed: int, seconds: float) -> Run:
     judgement = judge(scenario, history)
-    return Run(scenario, judgement.verdict, judgement.doubts, seconds, seed, folder, history, judgement)
+    verdict: Verdict = "skip" if judgement.needs_real_gpus else judgement.verdict
+    return Run(scenario, verdict, judgement.doubts, seconds, seed, folder, history, judgement)
 
 
 def judged_again(run: Run, scenario: Scenario) -> Run:

@@ -22,7 +22,7 @@ _COUNT_S = 120
 def reason_to_skip(scenario: Scenario) -> str | None:
     for launch in scenario.launches():
         needed = 1 if launch.command else launch.ranks
-        if launch.backend == "nccl" and _gpus() < needed:
+        if launch.backend == "nccl" and not scenario.gpus and _gpus() < needed:
             return f"nccl needs a GPU for each of {needed} ranks, and torch finds {_gpus()} that it can use"
     return None
 

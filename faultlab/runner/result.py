@@ -95,6 +95,7 @@ class Run:
                 "reasons": list(self.reasons),
             }
             | self._clock_json()
+            | self._gpus_json()
             | self._recovery_json()
         )
 
@@ -105,6 +106,9 @@ class Run:
                 "seconds": recovery.seconds and round(recovery.seconds, 3)
             }
         return found
+
+    def _gpus_json(self) -> dict[str, Any]:
+        return {"gpus": self.scenario.gpus} if self.scenario.gpus else {}
 
     def _clock_json(self) -> dict[str, Any]:
         if self.scenario.clock == "real":

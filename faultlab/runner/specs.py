@@ -15,7 +15,7 @@ from faultlab.harness.ports import Ports
 from faultlab.harness.processes.learning import learner_of
 from faultlab.harness.spec import Expected, LaunchSpec, Service
 from faultlab.protocol.actions import KEYS
-from faultlab.protocol.plan import FaultPlan, Settings
+from faultlab.protocol.plan import GPUS_VARIABLE, FaultPlan, Settings
 from faultlab.protocol.points import is_on_files
 from faultlab.runner.copies import PrivateCopy
 from faultlab.runner.programs import Function, program_of
@@ -84,7 +84,7 @@ def spec_of(scenario: Scenario, number: int, shared: Shared, pickle_path: str) -
         fill=shared.fill,
         expected=expected,
         faults=faults,
-        env=shared.copy.env(scenario.env) if shared.copy else scenario.env,
+        env=_env(scenario, shared),
         services=tuple(
             Service(name, argv, tuple(port_names(argv))) for name, argv in scenario.services.items()
         ),
@@ -97,6 +97,15 @@ def spec_of(scenario: Scenario, number: int, shared: Shared, pickle_path: str) -
         preload=scenario.preload,
         imports=imports,
     )
+
+
+def _env(scenario: Scenario, shared: Shared) -> dict[str, str]:
+    env = shared.copy.env(scenario.env) if shared.copy else scenario.env
+    return env | {GPUS_VARIABLE: str(scenario.ranks)} if scenario.gpus else env
+
+
+def _backend(scenario: Scenario) -> str:
+    return "nccl" if scenario.gpus and "backend" not in scenario.model_fields_set else scenario.backend
 
 
 def _is_cold(scenario: Scenario, shared: Shared) -> bool:
@@ -112,7 +121,7 @@ def _program_key(scenario: Scenario, function: Function | None) -> Hashable:
     for words in scenario.command or (scenario.run or (),):
         files = [word for before, word in pairwise(["", *words]) if before == "-m" or _FILE.search(word)]
         names.append(tuple(files or words))
-    return *names, function and function.identity, scenario.cwd, *sorted(scenario.env.items())
+    return *names, function and function.identity, scenario.cwd, scenario.gpus, *sorted(scenario.env.items())
 
 
 def _settings(
@@ -125,7 +134,7 @@ def _settings(
     return Settings(
         workdir=workdir,
         harness=os.getpid(),
-        backend=scenario.backend,
+        backend=_backend(scenario),
         timeout_cap_s=scenario.comm_timeout or (FUNCTION_TIMEOUT_S if is_function else None),
         store_file=str(shared.folder / f"store-{number}") if scenario.store == "file" else None,
         store_port=shared.ports.get(f" store {number}") if own_store else None,

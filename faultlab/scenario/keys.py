@@ -125,6 +125,7 @@ class ScenarioKeys(TypedDict, total=False):
     then: Sequence[Launch | Keys]
     copy_cwd: bool
     clock: words.Clock
+    gpus: words.Gpus | None
     repeat: int
     seed: int | None
     matrix: Mapping[str, Sequence[Any]]

@@ -16,6 +16,7 @@ Backend = Literal["gloo", "nccl"]
 Store = Literal["tcp", "external", "file"]
 StartMethod = Literal["warm", "cold"]
 Clock = Literal["real", "virtual"]
+Gpus = Literal["simulated"]
 Cleanup = Literal["forced", "always"]
 Caller = Literal["ranks", "launchers"]
 

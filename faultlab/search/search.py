@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import replace
 
+from faultlab.checks.analysis import gpus
 from faultlab.checks.words import limit, listed
 from faultlab.history.folders import new_run_folder
 from faultlab.runner.case import Case, drop_workdir
@@ -85,6 +86,7 @@ class Search:
     def notes(self) -> list[str]:
         picked = [f"{key}: {limit(value)}" for key, value in self._runner.limits._asdict().items() if value]
         notes = self._runner.variants.notes() + (self._case.copies.notes() if self._case.copies else [])
+        notes += [gpus.SIMULATED] if self._case.scenario.gpus else []
         notes += list(self._runner.cold_starts)
         launches = self.fault_free.run._history.launches if self.fault_free else ()
         if unobserved := sorted({path for launch in launches for path in launch.unobserved_files}):

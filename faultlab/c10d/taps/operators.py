@@ -55,12 +55,29 @@ _unbox_group = native.ProcessGroup.unbox
 _libraries: list[torch.library.Library] = []  # a kernel lasts as long as its library
 
 
+class Backend:
+    """What lies below the taps. Simulated GPUs put a subclass in its place."""
+
+    def operator(self, name: str, point: str, operator: Any) -> Callable[..., Any]:
+        return operator._handle.redispatch_boxed  # type: ignore[no-any-return]
+
+    def wait_tensor(self) -> Callable[..., Any]:
+        return torch.ops._c10d_functional.wait_tensor.default._handle.redispatch_boxed
+
+    def idle_threads(self) -> list[int]:
+        """Its own, that will not act before another does."""
+        return []
+
+
+backend = Backend()
+
+
 def install() -> None:
     for name, point in POINTS.items():
         if hasattr(torch.ops.c10d, name):
             operator = Operator(name, point, getattr(torch.ops.c10d, name).default)
             _register("c10d", name, operator.kernel)
-    redispatch = torch.ops._c10d_functional.wait_tensor.default._handle.redispatch_boxed
+    redispatch = backend.wait_tensor()
     wait_tensor = tap.wrapped(lambda keys, *args: redispatch(keys & _ONWARDS, *args), tensors.wait)
     _register("_c10d_functional", "wait_tensor", wait_tensor)
 
@@ -117,7 +134,7 @@ class Operator:
     """One operator, with the positions of its arguments as its schema gives them."""
 
     def __init__(self, name: str, point: str, operator: Any) -> None:
-        self._name, self._point, self._redispatch = name, point, operator._handle.redispatch_boxed
+        self._name, self._point, self._redispatch = name, point, backend.operator(name, point, operator)
         arguments = operator._schema.arguments
         at = {argument.name: position for position, argument in enumerate(arguments)}
         self._defaults = tuple(argument.default_value for argument in arguments)

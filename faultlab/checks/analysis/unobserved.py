@@ -36,7 +36,8 @@ def _transports(launch: Launch) -> set[str]:
 
 def _backends(facts: LaunchFacts) -> Iterator[str]:
     expect, used = facts.expect, _transports(facts.launch)
-    if used and facts.scenario.backend == "nccl" and "nccl" not in used:
+    has_nccl = "nccl" in used or any(process.simulates_nccl for process in facts.launch.processes)
+    if used and facts.scenario.backend == "nccl" and not has_nccl:
         yield (
             f"the scenario has `backend: nccl`, but the program used only {listed(sorted(used))}; "
             "a script or command chooses its own backend in init_process_group"

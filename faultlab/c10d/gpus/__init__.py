@@ -1,0 +1,33 @@
+"""`gpus: simulated`: a program that is written for CUDA and NCCL runs on the CPU, over gloo.
+
+The program and its libraries are told that there are GPUs. torch itself is told that there are none, so it
+takes its CPU paths. Whatever names a GPU is rewritten on its way into torch.
+"""
+
+from __future__ import annotations
+
+from faultlab.c10d.gpus import (
+    batch_norm,
+    cuda_api,
+    factories,
+    generators,
+    loading,
+    precision,
+    streams,
+    tensors,
+    training,
+    unsupported,
+)
+from faultlab.c10d.gpus.nccl import failures, groups, operations
+from faultlab.c10d.gpus.patching import AfterImport
+
+
+def install(after_import: AfterImport) -> None:
+    """Before the taps, which then see the program's calls as it made them. It imports no more of torch."""
+    for module in (cuda_api, streams, tensors, factories, generators, loading, precision, batch_norm):
+        module.install()
+    groups.install()
+    failures.install()
+    operations.install()
+    training.install(after_import)
+    unsupported.install(after_import)

@@ -1,0 +1,156 @@
+"""One random number generator for the host and one for each GPU, as on a real machine.
+
+So a job that restores only one of them resumes exactly if it would there. Dropout takes no generator, and
+always draws from torch's own. That one therefore holds the state of the GPU in use, and any other is passed
+to the functions that draw.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from faultlab.c10d.gpus import devices, patching
+from faultlab.c10d.gpus.devices import HOST, required_gpu
+
+_IN_PLACE = (
+    *("uniform_", "normal_", "random_", "bernoulli_"),
+    *("exponential_", "geometric_", "log_normal_", "cauchy_"),
+)
+_FROM_TENSOR = ("bernoulli", "multinomial", "poisson")
+_REAL_STATE_BYTES = 16  # of a checkpoint that was saved on a real GPU
+
+_native = torch.default_generator
+_by_place: dict[int, torch.Generator] = {HOST: _native}
+_seed_of_all: int | None = None
+
+
+def install() -> None:
+    devices.listeners.append(_give_native_to)
+    for owner, names in ((torch.Tensor, _IN_PLACE + _FROM_TENSOR), (torch, _FROM_TENSOR)):
+        for name in names:
+            patching.wrap(owner, name, _drawing)
+    patching.substitute(
+        (torch.cuda, torch.cuda.random),
+        get_rng_state=_get_state,
+        set_rng_state=_set_state,
+        get_rng_state_all=lambda: [_get_state(gpu) for gpu in range(devices.count())],
+        set_rng_state_all=_set_all_states,
+        manual_seed=lambda seed: _of(devices.current()).manual_seed(int(seed)) and None,
+        manual_seed_all=_seed_all,
+        seed=lambda: _of(devices.current()).seed() and None,
+        seed_all=lambda: _seed_all(torch.Generator().seed()),
+        initial_seed=lambda: _of(devices.current()).initial_seed(),
+    )
+    torch.cuda.default_generators = _OfGpus()  # type: ignore[assignment]
+    for module in (torch, torch.random):
+        patching.answer(module, "get_rng_state", lambda: _of(HOST).get_state(), _get_both)
+        patching.substitute((module,), set_rng_state=_set_host_state)
+    patching.around_constructor(torch.Generator, _new_generator)
+
+
+def takes_generator(name: str) -> bool:
+    """`rand_like` and its kind do only in later releases."""
+    if name.startswith("rand") and name.endswith("_like"):
+        return "generator" in getattr(torch.ops.aten, name).overloads()
+    return name in ("rand", "randn", "randint", "randperm", "normal")
+
+
+def choose(place: int | None, kwargs: dict[str, Any]) -> None:
+    """Adds the generator of `place` to the arguments of a call, unless it would be used anyway."""
+    if place is None:
+        place = HOST if devices.local.loads_data else devices.in_use
+    else:
+        devices.note_placed(place)
+    if place != devices.in_use and kwargs.get("generator") is None:
+        kwargs["generator"] = _of(place)
+
+
+def _drawing(original: Callable[..., Any]) -> Callable[..., Any]:
+    def draw(*args: Any, **kwargs: Any) -> Any:
+        place = devices.mark_of(args[0]) if args else None
+        choose(place, kwargs)
+        return devices.marked(original(*args, **kwargs), place)
+
+    return draw
+
+
+def _of(place: int) -> torch.Generator:
+    if place not in _by_place:
+        generator = _by_place[place] = torch.Generator()
+        if _seed_of_all is None:
+            generator.seed()
+        else:
+            generator.manual_seed(_seed_of_all)
+    return _by_place[place]
+
+
+def _give_native_to(gpu: int) -> None:
+    owner = next(place for place, generator in _by_place.items() if generator is _native)
+    other, state = _of(gpu), _native.get_state()
+    _native.set_state(other.get_state())
+    other.set_state(state)
+    _by_place.update({owner: other, gpu: _native})
+    torch.default_generator = torch.random.default_generator = _by_place[HOST]  # type: ignore[attr-defined]
+
+
+class _OfGpus:
+    def __getitem__(self, gpu: int) -> torch.Generator:
+        if not 0 <= gpu < max(devices.count(), devices.current() + 1):
+            raise IndexError("tuple index out of range")
+        return _of(gpu)
+
+    def __len__(self) -> int:
+        return devices.count()
+
+
+def _new_generator(original: Callable[..., Any], cls: type, /, device: object = "cpu") -> Any:
+    return original(cls, device if devices.gpu_named(device) is None else "cpu")
+
+
+def _seed_all(seed: int) -> None:
+    global _seed_of_all
+    _seed_of_all = int(seed)
+    for place, generator in _by_place.items():
+        if place != HOST:
+            generator.manual_seed(_seed_of_all)
+
+
+def _get_state(device: object = None) -> torch.Tensor:
+    return devices.marked(_of(required_gpu(device)).get_state(), HOST)
+
+
+def _on_host(state: torch.Tensor) -> torch.Tensor:
+    """`torch.load(map_location="cuda")` moves a saved state too, and torch refuses it there."""
+    if devices.mark_of(state) not in (None, HOST):
+        raise TypeError("RNG state must be a torch.ByteTensor")
+    return state
+
+
+def _set_state(new_state: torch.Tensor, device: object = None) -> None:
+    generator, state = _of(required_gpu(device)), _on_host(new_state).clone()
+    if state.numel() == _REAL_STATE_BYTES:
+        generator.manual_seed(hash(tuple(state.tolist())))
+    else:
+        generator.set_state(state)
+
+
+def _set_all_states(new_states: list[torch.Tensor]) -> None:
+    for gpu, state in enumerate(new_states):
+        _set_state(state, gpu)
+
+
+def _get_both() -> torch.Tensor:
+    """For torch, which saves only the host's state where it recomputes what it takes for CPU tensors."""
+    places = dict.fromkeys([HOST, devices.in_use])
+    return torch.cat([_of(place).get_state() for place in places])
+
+
+def _set_host_state(new_state: torch.Tensor) -> None:
+    size = _native.get_state().numel()
+    if isinstance(new_state, torch.Tensor) and new_state.numel() == 2 * size:
+        _native.set_state(new_state[size:].clone())
+        new_state = new_state[:size]
+    _of(HOST).set_state(_on_host(new_state))

@@ -1,0 +1,1 @@
+"""NCCL's groups, operations and failures, on top of gloo."""

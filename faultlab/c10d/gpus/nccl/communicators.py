@@ -1,0 +1,158 @@
+"""NCCL's state: a communicator for each group, and the operations that are not known to be over."""
+
+from __future__ import annotations
+
+import enum
+import os
+import time
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from faultlab.c10d import native
+from faultlab.c10d.native import gloo
+from faultlab.c10d.taps import groups
+
+_FEWEST_TO_PRUNE = 8
+_YES = ("1", "y", "yes", "t", "true")
+
+# Without the taps and the simulation.
+true_wait = dist.Work.wait
+_is_completed, _future_of, _is_done = dist.Work.is_completed, dist.Work.get_future, torch._C.Future.done
+
+
+class OnTimeout(enum.Enum):
+    END_PROCESS = enum.auto()
+    RAISE = enum.auto()  # in the thread that waits
+    ABORT_GROUP = enum.auto()
+    NOTHING = enum.auto()
+
+
+def _setting(name: str) -> str:
+    return os.environ.get(f"TORCH_{name}", os.environ.get(name, "")).strip().lower()
+
+
+def _on_timeout() -> OnTimeout:
+    if _setting("NCCL_BLOCKING_WAIT") in _YES:
+        return OnTimeout.RAISE
+    handling = {"0": OnTimeout.NOTHING, "2": OnTimeout.ABORT_GROUP}
+    return handling.get(_setting("NCCL_ASYNC_ERROR_HANDLING"), OnTimeout.END_PROCESS)
+
+
+class Communicator:
+    """It does not keep its group alive."""
+
+    def __init__(self, group: dist.ProcessGroup, timeout_s: float) -> None:
+        self.group, self.rank = weakref.ref(group), group.rank()
+        self.on_timeout = _on_timeout()  # NCCL too reads the variables as a group is made
+        self.host_name: str | None = None  # of the group that stands for its CPU backend
+        self.issued = self.coalesced_after = 0  # operations
+        self.is_aborted = False
+        self._first_timeout_s = timeout_s
+        self._view: Any = None
+
+    @property
+    def has_watchdog(self) -> bool:
+        return not self.is_aborted and self.on_timeout in (OnTimeout.END_PROCESS, OnTimeout.ABORT_GROUP)
+
+    @property
+    def timeout_s(self) -> float:
+        """The taps follow the program's changes to it."""
+        self._view = self._view or groups.views.get(self.group() or self)
+        return float(self._view.timeout.seconds) if self._view else self._first_timeout_s
+
+
+@dataclass(eq=False, slots=True)
+class Operation:
+    communicator: Communicator
+    name: str
+    number: int
+    work: dist.Work
+    start_s: float
+    timeout_s: float
+    is_transfer: bool = False  # a send or recv
+    ends_in_wait: bool = False  # gloo finishes it only when it is waited for
+    output: int | None = None  # the address of the storage by which C++ waits for it
+    finish: Callable[[], object] | None = None  # copies the result to the program's tensors
+    has_waiter: bool = False
+    has_failed: bool = False
+
+    @property
+    def deadline_s(self) -> float:
+        return self.start_s + self.timeout_s
+
+    def has_ended(self) -> bool:
+        """Whether gloo is through with it, well or badly, as far as can be told without waiting."""
+        if self.has_failed or _is_completed(self.work):
+            return True
+        if not (self.is_transfer or self.ends_in_wait):
+            try:
+                return _is_done(_future_of(self.work))  # it ends first, and wakes its own waiters
+            except RuntimeError:  # this kind of Work has none
+                self.ends_in_wait = True
+        if self.ends_in_wait or native.why_unknown():
+            return False
+        address = native.pointer_of(self.work)
+        transfer = gloo.TRANSFERS.get(native.class_of(address))
+        return bool(transfer and native.int32(gloo.buffer_of(address) + transfer.completions))
+
+    def has_succeeded(self) -> bool:
+        if not self.has_ended():
+            return False
+        if not (self.is_transfer or self.has_failed):
+            try:
+                true_wait(self.work)
+            except RuntimeError:
+                self.has_failed = True
+        return not self.has_failed
+
+    def close(self) -> None:
+        """Once it has succeeded."""
+        pending.pop(self.work, None)
+        finish, self.finish = self.finish, None
+        if finish:
+            finish()
+
+    def timeout_message(self, timeout_s: float) -> str:
+        return (
+            f"[Rank {self.communicator.rank}] Watchdog caught collective operation timeout: "
+            f"WorkNCCL(SeqNum={self.number}, OpType={self.name}, Timeout(ms)={timeout_s * 1000:.0f}) "
+            f"ran for {(time.monotonic() - self.start_s) * 1000:.0f} milliseconds before timing out."
+        )
+
+
+of_group: weakref.WeakKeyDictionary[object, Communicator] = weakref.WeakKeyDictionary()
+# Oldest first. As under NCCL, an operation goes on if the program drops its Work.
+pending: dict[dist.Work, Operation] = {}
+_prune_at = _FEWEST_TO_PRUNE
+
+
+def add(operation: Operation) -> None:
+    global _prune_at
+    if len(pending) >= _prune_at:
+        _prune_at = max(_FEWEST_TO_PRUNE, 2 * len(unfinished()))
+    pending[operation.work] = operation
+
+
+def unfinished() -> list[Operation]:
+    """Forgets the others."""
+    operations = list(pending.values())
+    done = [one for one in operations if not one.has_waiter and one.has_succeeded()]
+    for operation in done:
+        operation.close()
+    return [one for one in operations if one.work in pending]
+
+
+def forget(communicator: Communicator) -> None:
+    """A Work keeps its group's connections open."""
+    for operation in list(pending.values()):
+        if operation.communicator is communicator:
+            pending.pop(operation.work, None)
+
+
+os.register_at_fork(after_in_child=lambda: _inherited.extend(map(pending.pop, list(pending))))
+_inherited: list[Operation] = []  # freeing one would touch the parent's connections

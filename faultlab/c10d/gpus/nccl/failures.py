@@ -1,0 +1,242 @@
+"""Waiting for operations. gloo's error never reaches the program: the thread stays blocked, as under NCCL."""
+
+from __future__ import annotations
+
+import math
+import time
+import weakref
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch._C import _distributed_c10d as native
+
+from faultlab.c10d import errors
+from faultlab.c10d.gpus import devices, patching, unsupported
+from faultlab.c10d.gpus.nccl import communicators, watchdog
+from faultlab.c10d.gpus.nccl.communicators import Communicator, OnTimeout, Operation, pending, true_wait
+from faultlab.observe import tap
+
+_UNUSED_TAG = 0x7FA0CC1
+_LONGEST_WAIT_S = 30 * 86400.0
+_UNFINISHED_REDUCTION = "Expected to have finished reduction"
+
+# gloo's send and recv can be waited for only once.
+transfers: weakref.WeakSet[dist.Work] = weakref.WeakSet()
+_interrupted: list[Communicator] = []  # the latest whose abort has cut a wait in C++ short
+
+
+def install() -> None:
+    patching.around(native.Work, "wait", _wait)
+    patching.around(native.Work, "is_completed", _is_completed)
+    for owner, name in (
+        (torch.autograd, "_engine_run_backward"),
+        (dist, "_broadcast_coalesced"),
+        (dist, "_verify_params_across_processes"),
+        (native.Reducer, "_delay_all_reduce"),
+        (torch._C.Future, "wait"),
+        (torch._C, "wait"),
+    ):
+        patching.around(owner, name, wait_natively)
+    value = torch._C.Future.value
+    patching.answer(torch._C.Future, "value", lambda future: wait_natively(value, future))
+    patching.around(native.Reducer, "_rebuild_buckets", _rebuild_buckets)
+    patching.around(native.ProcessGroup, "shutdown", _shut_down)
+    patching.around(native.ProcessGroup, "_start_coalescing", _start_coalescing)
+    patching.around(native.ProcessGroup, "_end_coalescing", _end_coalescing)
+    patching.around(native.ProcessGroup, "abort", _abort)
+    patching.around(native.Backend, "abort", _abort)
+
+
+def aborted_error(communicator: Communicator) -> Exception:
+    return dist.DistBackendError(f"NCCL communicator was aborted on rank {communicator.rank}.")
+
+
+def never_ending(group: dist.ProcessGroup) -> dist.Work:
+    """A receive from any source does not notice that a peer is gone. An abort wakes it."""
+    backend: Any = group._get_backend(devices.CPU)
+    return backend.recv_anysource([torch.empty(1, device=devices.CPU)], _UNUSED_TAG)  # type: ignore[no-any-return]
+
+
+def synchronize(communicator: Communicator | None = None) -> None:
+    """Waits for all operations, or for those of one group."""
+    for operation in communicators.unfinished():
+        if communicator in (None, operation.communicator) and not operation.communicator.is_aborted:
+            operation.work.wait()
+
+
+def _wait(original: Callable[..., bool], work: dist.Work, /, *args: Any, **kwargs: Any) -> bool:
+    if (operation := pending.get(work)) is None:
+        return work in transfers or original(work, *args, **kwargs)
+    limit = tap.argument(args, kwargs, 0, "timeout")
+    limit_s = (limit.total_seconds() if isinstance(limit, timedelta) else limit) or math.inf
+    until_s, operation.has_waiter = time.monotonic() + limit_s, True
+    try:
+        if not operation.has_failed:
+            result = original(work, *args, **kwargs)
+            operation.close()
+            return result
+    except RuntimeError as error:
+        if not _is_failure(operation, str(error)) and not (limit and errors.is_timeout(str(error))):
+            pending.pop(work, None)
+            raise
+    finally:
+        operation.has_waiter = False
+    _block(operation, until_s, limit_s)
+    return False
+
+
+def _is_failure(operation: Operation, message: str) -> bool:
+    """As opposed to a mistake in the call. What only gloo lacks cannot be simulated."""
+    if errors.is_lacking_in_gloo(message):
+        unsupported.refuse(f"this {operation.name} ({message})")
+    if errors.ABORT_MARK in message:
+        operation.communicator.is_aborted = True
+    return errors.is_transport_error(message)
+
+
+def _block(operation: Operation, until_s: float = math.inf, limit_s: float = math.inf) -> None:
+    """For an operation that will never end. `until_s` is when the wait's own timeout, `limit_s`, runs out.
+
+    Only a blocking wait raises. Any other returns once the group is aborted, with the tensors left wrong.
+    """
+    communicator, policy = operation.communicator, operation.communicator.on_timeout
+    if policy is OnTimeout.RAISE and limit_s == math.inf:
+        until_s, limit_s = operation.deadline_s, operation.timeout_s
+    deadline_s = operation.deadline_s if communicator.has_watchdog else math.inf
+    operation.has_failed = operation.has_waiter = True
+    try:
+        _sleep(communicator, min(deadline_s, until_s))
+        if deadline_s <= until_s:
+            watchdog.time_out(operation)
+    finally:
+        operation.has_waiter = False
+    was_aborted, communicator.is_aborted = communicator.is_aborted, True
+    if limit_s < math.inf:
+        timed_out = dist.DistBackendError(operation.timeout_message(limit_s))
+        raise aborted_error(communicator) if was_aborted else timed_out
+
+
+def _sleep(communicator: Communicator, until_s: float) -> None:
+    """In a wait of gloo's: no signal handler runs, and `faultlab.recovery` sees a blocked thread."""
+    while not communicator.is_aborted:
+        if (group := communicator.group()) is None:
+            communicator.is_aborted = True
+            return
+        work, left_s = never_ending(group), until_s - time.monotonic()
+        del group
+        try:
+            true_wait(work, timedelta(seconds=min(max(left_s, 0) + 0.001, _LONGEST_WAIT_S)))
+        except RuntimeError as error:
+            if errors.ABORT_MARK in str(error):
+                communicator.is_aborted = True
+        if time.monotonic() >= until_s:
+            return
+
+
+def _is_completed(original: Callable[[dist.Work], bool], work: dist.Work) -> bool:
+    if (operation := pending.get(work)) is None:
+        return work in transfers or original(work)
+    if operation.communicator.is_aborted:
+        return True
+    if operation.ends_in_wait and not operation.has_failed:
+        try:
+            true_wait(work)
+        except RuntimeError:
+            operation.has_failed = True
+            return False
+    elif not operation.has_succeeded():
+        return False
+    operation.close()
+    return True
+
+
+def wait_natively(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Around C++ that waits, and does not say for what."""
+    try:
+        return original(*args, **kwargs)
+    except RuntimeError as error:
+        message = str(error)
+        if not (errors.is_transport_error(message) or errors.is_lacking_in_gloo(message)):
+            raise
+        failed = next((one for one in communicators.unfinished() if one.has_failed), None)
+        if failed is None or not _is_failure(failed, message):  # that of a group which is really gloo's
+            raise
+    _block(failed)
+    _interrupted[:] = [failed.communicator]
+    return None
+
+
+def wait_for_tensor(original: Callable[..., Any], keys: Any, tensor: torch.Tensor) -> Any:
+    """A functional collective."""
+    address = torch._C._storage_address(tensor) if torch._C._has_storage(tensor) else 0  # type: ignore[attr-defined]
+    operations = [one for one in list(pending.values()) if one.output == address]
+    if not operations:
+        result = wait_natively(original, keys, tensor)
+        return tensor if result is None else result
+    operation = operations[-1]
+    operation.has_waiter = True
+    try:
+        result = original(keys, tensor)
+    except RuntimeError as error:
+        if not _is_failure(operation, str(error)):
+            raise
+    else:
+        operation.close()
+        return result
+    finally:
+        operation.has_waiter = False
+    _block(operation)
+    return tensor
+
+
+def _rebuild_buckets(original: Callable[[Any], bool], reducer: Any) -> Any:
+    """After an abort, NCCL lets the backward pass end, and DDP fails at its next operation."""
+    try:
+        return wait_natively(original, reducer)
+    except RuntimeError as error:
+        if not (_interrupted and _UNFINISHED_REDUCTION in str(error)):
+            raise
+    raise aborted_error(_interrupted[0])
+
+
+class _Coalesced(NamedTuple):
+    """In the place of the one Work of operations that NCCL launches together."""
+
+    works: list[dist.Work]
+
+    def wait(self, *args: Any, **kwargs: Any) -> bool:
+        return False not in [work.wait(*args, **kwargs) for work in self.works]
+
+    def is_completed(self) -> bool:
+        return all(work.is_completed() for work in self.works)
+
+
+def _start_coalescing(original: Callable[..., None], group: dist.ProcessGroup, device: object) -> None:
+    if communicator := communicators.of_group.get(group):
+        communicator.coalesced_after = communicator.issued
+    else:
+        original(group, device)
+
+
+def _end_coalescing(original: Callable[..., Any], group: dist.ProcessGroup, device: object) -> Any:
+    if not (communicator := communicators.of_group.get(group)):
+        return original(group, device)
+    own = (one for one in list(pending.values()) if one.communicator is communicator)
+    return _Coalesced([one.work for one in own if one.number > communicator.coalesced_after])
+
+
+def _shut_down(original: Callable[[Any], None], group: dist.ProcessGroup) -> None:
+    if communicator := communicators.of_group.get(group):
+        synchronize(communicator)
+        communicators.forget(communicator)
+    original(group)
+
+
+def _abort(original: Callable[[Any], None], subject: object) -> None:
+    for group, communicator in list(communicators.of_group.items()):
+        if subject is group or subject is group._get_backend(devices.CPU):  # type: ignore[attr-defined]
+            watchdog.abort_group(communicator)
+    original(subject)

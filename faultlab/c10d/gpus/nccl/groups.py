@@ -1,0 +1,151 @@
+"""Builds a gloo group wherever the program asks for NCCL, and gives it NCCL's name and default timeout."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from datetime import timedelta
+from types import SimpleNamespace
+from typing import Any, NoReturn
+
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from faultlab.c10d.gpus import devices, patching, unsupported
+from faultlab.c10d.gpus.nccl import communicators
+from faultlab.c10d.gpus.nccl.communicators import Communicator
+from faultlab.observe import tap
+from faultlab.protocol import events
+
+_DEFAULT_TIMEOUT = timedelta(minutes=10)
+_ALIASES = "torch.distributed"
+# In a group that has both backends, torch gives these to the CPU's.
+_ON_HOST = (
+    *("all_gather_object", "gather_object", "broadcast_object_list", "scatter_object_list"),
+    *("send_object_list", "recv_object_list", "barrier", "monitored_barrier"),
+)
+
+
+class ProcessGroupNCCL:
+    """Only its options are of use. They have no effect."""
+
+    class NCCLConfig(SimpleNamespace):
+        pass
+
+    class Options:
+        def __init__(self, is_high_priority_stream: bool = False) -> None:
+            self.is_high_priority_stream, self._timeout = is_high_priority_stream, _DEFAULT_TIMEOUT
+            self.config = ProcessGroupNCCL.NCCLConfig()
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> NoReturn:
+        unsupported.refuse("a ProcessGroupNCCL that is built by hand")
+
+
+def install() -> None:
+    c10d.default_pg_nccl_timeout = dist.constants.default_pg_nccl_timeout = _DEFAULT_TIMEOUT
+    for module in (dist, c10d):
+        vars(module).setdefault("ProcessGroupNCCL", ProcessGroupNCCL)
+    for name, around in {
+        "init_process_group": _init,
+        "_new_process_group_helper": _build,
+        "split_group": _split,
+        "destroy_process_group": _with_host_group,
+        "_abort_process_group": _with_host_group,
+    }.items():
+        patching.around(c10d, name, around, aliases_in=_ALIASES)
+    for name in _ON_HOST:
+        patching.around(c10d, name, _routing(getattr(c10d, name)), aliases_in=_ALIASES)
+    for name in ("name", "_get_backend_name"):
+        patching.answer(dist.ProcessGroup, name, _naming(getattr(dist.ProcessGroup, name)))
+
+
+def _naming(original: Callable[[Any], str]) -> Callable[[Any], str]:
+    return lambda group: "nccl" if group in communicators.of_group else original(group)
+
+
+def _init(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    if (gpu := devices.gpu_named(tap.argument(args, kwargs, 8, "device_id"))) is not None:
+        args, kwargs = tap.with_argument(args, kwargs, 8, "device_id", None)
+        if tap.argument(args, kwargs, 0, "backend") is None:
+            args, kwargs = tap.with_argument(args, kwargs, 0, "backend", "nccl")
+        if devices.selected is None:
+            devices.select(gpu)
+    original(*args, **kwargs)
+
+
+def _build(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = tap.with_argument(args, kwargs, 9, "device_id", None)
+    asked = tap.argument(args, kwargs, 3, "backend")
+    config = "cuda:nccl" if asked in ("nccl", "undefined") else str(asked)
+    if "cuda:nccl" not in config.split(","):
+        return original(*args, **kwargs)
+    args, kwargs = tap.with_argument(args, kwargs, 3, "backend", dist.Backend("gloo"))
+    args, kwargs = tap.with_argument(args, kwargs, 6, "backend_options", None)
+    group, store = original(*args, **kwargs)
+    if not isinstance(group, dist.ProcessGroup) or group in communicators.of_group:
+        return group, store
+    c10d._world.pg_map[group], c10d._world.pg_backend_config[group] = (asked, store), config
+    communicator = Communicator(group, tap.argument(args, kwargs, 7, "timeout").total_seconds())
+    communicators.of_group[group] = communicator
+    if tap.observer:
+        tap.observer.emit(events.SimulatedNccl)
+    if "cpu:" in config:
+        communicator.host_name = _build_host_group(group, args, kwargs)
+    return group, store
+
+
+def _build_host_group(group: dist.ProcessGroup, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+    """Each backend has an order of its own, which `async_save` relies on. So each needs a gloo group."""
+    name = f"{group.group_name}-cpu"
+    args, kwargs = tap.with_argument(args, kwargs, 5, "group_name", name)
+    args, kwargs = tap.with_argument(args, kwargs, 8, "pg_tag", name)
+    host, _ = c10d._new_process_group_helper(*args, **kwargs)
+    ranks = tap.argument(args, kwargs, 2, "global_ranks_in_group") or range(group.size())
+    c10d._world.pg_group_ranks[host] = {rank: index for index, rank in enumerate(ranks)}
+    return name
+
+
+def _host_group(group: object) -> dist.ProcessGroup | None:
+    group = group or c10d._world.default_pg
+    communicator = communicators.of_group.get(group) if isinstance(group, dist.ProcessGroup) else None
+    if communicator is None or communicator.host_name is None:
+        return None
+    return next((host for host, name in c10d._world.pg_names.items() if name == communicator.host_name), None)
+
+
+def _routing(function: Callable[..., Any]) -> Callable[..., Any]:
+    position = list(inspect.signature(function).parameters).index("group")
+
+    def route(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        names_gpu = kwargs.get("device_ids") or devices.gpu_named(kwargs.get("device")) is not None
+        if not names_gpu and (host := _host_group(tap.argument(args, kwargs, position, "group"))):
+            args, kwargs = tap.with_argument(args, kwargs, position, "group", host)
+        return original(*args, **kwargs)
+
+    return route
+
+
+def _with_host_group(original: Callable[..., None], group: object = None) -> None:
+    """The end of the default group is that of all."""
+    if group is not None and group is not c10d._world.default_pg and (host := _host_group(group)):
+        original(host)
+    original(group)
+
+
+def _split(
+    original: Callable[..., Any],
+    parent_pg: dist.ProcessGroup | None = None,
+    split_ranks: list[list[int]] | None = None,
+    timeout: timedelta | None = None,
+    pg_options: object = None,
+    group_desc: str | None = None,
+    **kwargs: Any,
+) -> Any:
+    parent = parent_pg or c10d._get_default_group()
+    if parent not in communicators.of_group or not split_ranks:
+        return original(parent_pg, split_ranks, timeout, pg_options, group_desc, **kwargs)
+    if (own := next((ranks for ranks in split_ranks if parent.rank() in ranks), None)) is None:
+        return None
+    ranks = [dist.get_global_rank(parent, index) for index in own]
+    backend = kwargs.get("backend") or dist.get_backend(parent)
+    return dist.new_group(ranks, timeout, backend, use_local_synchronization=True, group_desc=group_desc)

@@ -1,0 +1,108 @@
+"""Issuing an operation, just below the tap in the dispatcher."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from faultlab.c10d import errors
+from faultlab.c10d.gpus import devices, unsupported
+from faultlab.c10d.gpus.nccl import adapters, communicators, failures
+from faultlab.c10d.gpus.nccl.communicators import Operation
+from faultlab.c10d.gpus.nccl.watchdog import watchdog
+from faultlab.c10d.taps import operators, waits
+from faultlab.protocol.points import POINT_TO_POINT
+
+Redispatch = Callable[..., Any]
+
+_unbox_group, _unbox_work = dist.ProcessGroup.unbox, dist.Work.unbox
+
+
+def install() -> None:
+    operators.backend = _Simulated()
+
+
+class _Simulated(operators.Backend):
+    def operator(self, name: str, point: str, operator: Any) -> Redispatch:
+        return _issuing(name, point, operator, super().operator(name, point, operator))
+
+    def wait_tensor(self) -> Redispatch:
+        return functools.partial(failures.wait_for_tensor, super().wait_tensor())
+
+    def idle_threads(self) -> list[int]:
+        return watchdog.idle_threads()
+
+
+def _issuing(name: str, point: str, operator: Any, redispatch: Redispatch) -> Redispatch:
+    """What takes the place of gloo's implementation of one operator."""
+    arguments = operator._schema.arguments
+    at = {argument.name: position for position, argument in enumerate(arguments)}
+    defaults, returns = tuple(argument.default_value for argument in arguments), len(operator._schema.returns)
+    label, adapt = point.replace("_", "").upper(), adapters.for_operator(name)
+    group_at, async_at, is_transfer = at["process_group"], at.get("async_op"), point in POINT_TO_POINT
+
+    def issue(keys: Any, *args: Any) -> Any:
+        method_args = waits.local.thread.method_args
+        group = method_args[0] if method_args else _unbox_group(args[group_at])
+        communicator = communicators.of_group.get(group)
+        if communicator is None or (communicator.host_name and _is_on_host(name, args[0])):
+            return redispatch(keys, *args)
+        if communicator.is_aborted:
+            raise failures.aborted_error(communicator)
+        args += defaults[len(args) :]
+        request = adapters.Request(redispatch, keys, list(args), at, group, method_args)
+        has_failed = False
+        try:
+            result = adapt(request)
+            work = _unbox_work(result[1] if returns == 2 else result)
+        except RuntimeError as error:
+            if errors.is_lacking_in_gloo(str(error)):
+                unsupported.refuse(f"this {point} ({error})")
+            if not errors.is_transport_error(str(error)):
+                raise
+            work, has_failed = failures.never_ending(group), True  # a send to a peer that is gone
+            result = (args[0], work.boxed()) if returns == 2 else work.boxed()
+        communicator.issued += 1
+        operation = Operation(
+            communicator,
+            label,
+            communicator.issued,
+            work,
+            time.monotonic(),
+            communicator.timeout_s,
+            is_transfer=is_transfer,
+            ends_in_wait=point == "reduce_scatter",
+            output=None if method_args else _address(args[0]),
+            finish=request.finish,
+            has_failed=has_failed,
+        )
+        communicators.add(operation)
+        if is_transfer:
+            failures.transfers.add(work)
+        if not method_args or async_at is None or args[async_at]:
+            watchdog.watch(operation)
+        return result
+
+    return issue if returns else redispatch
+
+
+def _first(tensors: Any) -> Any:
+    while isinstance(tensors, list):
+        tensors = tensors[0] if tensors else None
+    return tensors
+
+
+def _is_on_host(name: str, tensors: Any) -> bool:
+    """Such an operation is gloo's in a group that has both backends, and fails as gloo's do."""
+    return name != "barrier" and devices.mark_of(_first(tensors)) == devices.HOST
+
+
+def _address(tensors: Any) -> int | None:
+    tensor = _first(tensors)
+    has_storage = tensor is not None and torch._C._has_storage(tensor)
+    return torch._C._storage_address(tensor) if has_storage else None  # type: ignore[attr-defined]

@@ -1,0 +1,85 @@
+"""Calls that cannot be simulated. One of them makes the run a `skip`, even if the program goes on."""
+
+from __future__ import annotations
+
+import functools
+import linecache
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, NoReturn
+
+import torch
+
+from faultlab.c10d.errors import NOT_SIMULATED
+from faultlab.c10d.gpus import patching
+from faultlab.observe import sites, tap
+from faultlab.protocol import events
+
+_CALLS = {
+    "torch.cuda": (
+        *("CUDAGraph", "graph", "make_graphed_callables", "graph_pool_handle", "ExternalStream"),
+        *("MemPool", "CUDAPluggableAllocator", "caching_allocator_alloc", "_compile_kernel"),
+    ),
+    "torch.accelerator": ("Graph",),
+    "torch.cuda.nccl": ("all_reduce", "reduce", "broadcast", "all_gather", "reduce_scatter", "unique_id"),
+    "torch.distributed": ("shrink_group",),
+    "torch.distributed._symmetric_memory": ("empty", "rendezvous", "enable_symm_mem_for_group"),
+    "torch.utils.cpp_extension": ("CUDAExtension",),
+}
+_EXTENSIONS = "torch.utils.cpp_extension"
+_TRITON = "triton.runtime.jit"
+
+
+def install(after_import: patching.AfterImport) -> None:
+    for module in _CALLS:
+        if module.count(".") == 1 or module == "torch.cuda.nccl":  # they come with torch
+            _refuse_all(module)
+        else:
+            after_import(module, functools.partial(_refuse_all, module))
+    after_import(_EXTENSIONS, lambda: patching.around(sys.modules[_EXTENSIONS], "_jit_compile", _extension))
+    after_import(_TRITON, lambda: patching.around(sys.modules[_TRITON].JITFunction, "run", _kernel))
+    torch.cuda._lazy_init = _reach_cuda  # torch's native code calls it before it touches a GPU
+
+
+def refuse(call: str) -> NoReturn:
+    if tap.observer:
+        tap.observer.emit(events.Unsimulated, call=call, site=sites.site_of(sites.caller(sys._getframe())))
+    raise NotImplementedError(f"{call} {NOT_SIMULATED}")
+
+
+def _refuse_all(module: str) -> None:
+    for name in _CALLS[module]:
+        refusal = functools.partial(_refuse_call, f"{module}.{name}")
+        if isinstance(kind := getattr(sys.modules[module], name, None), type):  # annotations may name it
+            kind.__new__ = staticmethod(refusal)  # type: ignore[method-assign]
+        else:
+            patching.around(sys.modules[module], name, refusal)
+
+
+def _refuse_call(call: str, /, *args: Any, **kwargs: Any) -> NoReturn:
+    refuse(call)
+
+
+def _extension(original: Callable[..., Any], name: str, sources: Any, /, *args: Any, **kwargs: Any) -> Any:
+    files = [sources] if isinstance(sources, str) else sources
+    if kwargs.get("with_cuda") or any(str(file).endswith((".cu", ".cuh")) for file in files):
+        refuse(f"the CUDA extension {name}")
+    return original(name, sources, *args, **kwargs)
+
+
+def _kernel(original: Callable[..., Any], kernel: Any, /, *args: Any, **kwargs: Any) -> NoReturn:
+    refuse(f"the Triton kernel {kernel.__name__}")
+
+
+def _reach_cuda() -> NoReturn:
+    """Names the function of torch that the program has called, or for a native one quotes the line."""
+    frame: FrameType = sys._getframe(1)
+    called = None
+    while frame.f_back and (module := str(frame.f_globals.get("__name__"))).startswith(
+        ("torch.", "faultlab.")
+    ):
+        called = f"{module}.{frame.f_code.co_name}" if module.startswith("torch.") else called
+        frame = frame.f_back
+    line = linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
+    refuse(called or (f"`{line}`" if line else "a call into CUDA"))

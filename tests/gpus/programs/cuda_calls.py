@@ -1,0 +1,267 @@
+"""What holds on two real GPUs."""
+
+import copy
+import io
+import pickle
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from cases import GPU, RANK, run_all
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+
+def case_devices():
+    assert torch.cuda.is_available()
+    assert torch.cuda.device_count() == torch.accelerator.device_count() == 2
+    assert torch.cuda.current_device() == torch.accelerator.current_device_index() == RANK
+    assert torch.device(RANK) == pickle.loads(pickle.dumps(GPU)) == GPU
+    assert torch.accelerator.current_accelerator().type == "cuda"
+    assert torch.get_device_module() is torch.cuda
+    with torch.cuda.device(1 - RANK):
+        assert torch.empty(1, device="cuda").device.index == 1 - RANK
+    assert torch.cuda.current_device() == RANK
+    assert torch.cuda.get_device_properties(GPU).major == torch.cuda.get_device_capability()[0] >= 8
+    assert torch.version.cuda
+    assert torch.backends.cudnn.version() > 0
+    assert torch.cuda.nccl.version() >= (2, 10)
+
+
+def case_a_tensor_says_where_it_is():
+    host = torch.ones(2)
+    moved = [
+        host.cuda(),
+        host.to(RANK),
+        host.to(device="cuda"),
+        host.to(host.cuda()),
+        host.new_ones(1, device=GPU),
+    ]
+    made = [
+        torch.arange(2, device=RANK),
+        torch.as_tensor(np.ones(2), device=GPU),
+        torch.cuda.FloatTensor([1]),
+    ]
+    derived = [moved[0] * 2, moved[0][:1], torch.zeros_like(moved[0]), host.type_as(moved[0])]
+    for tensor in moved + made + derived:
+        assert (tensor.device, tensor.is_cuda, tensor.get_device()) == (GPU, True, RANK)
+    for tensor in (host, host[:1], moved[0].cpu(), derived[0].to("cpu").clone(), host.pin_memory()):
+        assert (tensor.device.type, tensor.is_cuda, tensor.is_cpu) == ("cpu", False, True)
+    assert torch.empty(1, device="meta").device.type == "meta"
+    assert host.type("torch.cuda.LongTensor").type() == "torch.cuda.LongTensor"
+
+
+def case_a_move_copies_and_staying_does_not():
+    host = torch.zeros(2)
+    there = host.cuda()
+    back = there.cpu()
+    there += 1
+    assert host.sum() == back.sum() == 0
+    assert there.to(GPU) is there.cuda() is there
+    assert host.cpu() is host
+
+
+def case_modules():
+    model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
+    weight = model[0].weight
+    assert not weight.is_cuda
+    assert all(tensor.device == GPU for tensor in model.to(RANK).state_dict().values())
+    assert model[0].weight is weight
+    assert next(copy.deepcopy(model).cpu().parameters()).device.type == "cpu"
+    with torch.device("meta"):
+        empty = nn.Linear(2, 2)
+    assert empty.to_empty(device=GPU).weight.device == nn.Linear(2, 2, device=GPU).weight.device == GPU
+    with torch.device("cuda"):
+        assert nn.Linear(2, 2).weight.device == torch.tensor([1]).device == torch.get_default_device() == GPU
+
+
+def case_loading():
+    saved = io.BytesIO()
+    torch.save({"weight": torch.ones(2, device=GPU), "rng": torch.get_rng_state()}, saved)
+    for location, device in (
+        (f"cuda:{RANK}", GPU),
+        (lambda s, _: s.cuda(RANK), GPU),
+        ("cpu", torch.device("cpu")),
+    ):
+        assert torch.load(io.BytesIO(saved.getvalue()), map_location=location)["weight"].device == device
+    with pytest.raises(TypeError, match="ByteTensor"):
+        torch.set_rng_state(torch.load(io.BytesIO(saved.getvalue()), map_location=GPU)["rng"])
+    loader = DataLoader(TensorDataset(torch.ones(4)), batch_size=2, pin_memory=True, shuffle=True)
+    assert sum(batch.to(GPU, non_blocking=True).sum() for (batch,) in loader) == 4
+
+
+def case_the_host_and_the_gpu_have_generators_of_their_own():
+    def on_gpu():
+        return nn.functional.dropout(torch.ones(64, device=GPU)) + torch.rand(64, device=GPU)
+
+    def on_host():
+        return torch.rand(4) + torch.empty(4).normal_() + torch.randperm(4)
+
+    torch.manual_seed(1)
+    host_state, gpu_state = torch.get_rng_state(), torch.cuda.get_rng_state()
+    first = on_gpu(), on_host()
+    torch.cuda.set_rng_state(gpu_state)
+    assert torch.equal(on_gpu(), first[0])
+    assert not torch.equal(on_host(), first[1])
+    torch.set_rng_state(host_state)
+    assert not torch.equal(on_gpu(), first[0])
+    assert torch.equal(on_host(), first[1])
+    states = torch.cuda.get_rng_state_all()
+    with torch.random.fork_rng(devices=[GPU]):
+        on_gpu()
+    assert all(map(torch.equal, states, torch.cuda.get_rng_state_all()))
+    drawn = [torch.randn(2, device=GPU, generator=torch.Generator(GPU).manual_seed(3)) for _ in range(2)]
+    assert torch.equal(*drawn)
+
+
+def case_streams_and_events():
+    side, start, end = (
+        torch.cuda.Stream(),
+        torch.cuda.Event(enable_timing=True),
+        torch.Event(enable_timing=True),
+    )
+    start.record()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        assert torch.cuda.current_stream() == side != torch.cuda.default_stream()
+        torch.ones(1, device=GPU).record_stream(side)
+    with torch.Stream(GPU) as other:
+        assert torch.accelerator.current_stream() == other
+    torch.cuda.current_stream().wait_event(side.record_event())
+    end.record()
+    torch.cuda.synchronize()
+    assert start.elapsed_time(end) > 0
+    assert torch.cuda.current_stream() == torch.cuda.default_stream()
+
+
+def case_memory_and_markers():
+    torch.cuda.reset_peak_memory_stats()
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info()
+    assert 0 < torch.cuda.max_memory_allocated(GPU) < free < total
+    assert torch.cuda.memory_stats()["num_ooms"] == 0 < torch.cuda.memory_stats()["active_bytes.all.peak"]
+    with torch.cuda.nvtx.range("step"), torch.cuda.profiler.profile():
+        assert torch.accelerator.memory_reserved() > 0
+
+
+def case_autocast():
+    layer, batch = nn.Linear(2, 2).cuda(), torch.ones(1, 2, device=GPU)
+    with torch.autocast("cuda"):
+        assert (layer(batch).dtype, torch.is_autocast_enabled()) == (torch.float16, True)
+        with torch.autocast(batch.device.type, enabled=False):
+            assert layer(batch).dtype == torch.float32
+    with torch.amp.autocast(device_type="cuda", dtype=torch.bfloat16):
+        assert layer(batch).dtype == torch.get_autocast_dtype("cuda") == torch.bfloat16
+    with nn.attention.sdpa_kernel(nn.attention.SDPBackend.EFFICIENT_ATTENTION):
+        heads = torch.ones(1, 1, 2, 8, device=GPU)
+        assert nn.functional.scaled_dot_product_attention(heads, heads, heads, dropout_p=0.1).is_cuda
+
+
+def case_a_scaler_skips_a_step_that_overflows():
+    for keys in ({}, {"fused": True}, {"capturable": True}):
+        layer, scaler = nn.Linear(2, 1).cuda(), torch.amp.GradScaler(init_scale=4)
+        optimizer = torch.optim.AdamW(layer.parameters(), **keys)
+        for value, moves in ((float("inf"), False), (1.0, True)):
+            before = layer.weight.detach().cpu()
+            optimizer.zero_grad()
+            scaler.scale(layer(torch.full((2,), value, device=GPU)).sum()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            assert torch.equal(before, layer.weight.cpu()) != moves
+        assert scaler.get_scale() == 2
+
+
+def case_recomputed_dropout_is_the_same():
+    from torch.utils.checkpoint import checkpoint
+
+    ones = torch.ones(64, device=GPU, requires_grad=True)
+    dropped = checkpoint(nn.functional.dropout, ones, use_reentrant=False)
+    dropped.sum().backward()
+    assert torch.equal(ones.grad, dropped)
+
+
+def case_a_compiled_module_keeps_its_prefix():
+    compiled = torch.compile(nn.Linear(2, 2).cuda(), mode="reduce-overhead")
+    assert compiled(torch.ones(2, device=GPU)).shape == (2,)
+    assert "_orig_mod.weight" in compiled.state_dict()
+
+
+def noisy(x: torch.Tensor) -> torch.Tensor:
+    return x.clone() + torch.zeros(2, device=x.device) + torch.randn_like(x) * 0
+
+
+def case_torchscript():
+    assert torch.jit.script(noisy)(torch.ones(2, device=GPU)).tolist() == [1, 1]
+
+
+def case_sync_batch_norm_is_batch_norm_of_all_ranks():
+    whole = torch.randn(6, 3, 2, generator=torch.Generator().manual_seed(0)).cuda().requires_grad_()
+    own = whole.detach()[RANK * 2 : RANK * 4 + 2].requires_grad_()
+    plain = nn.BatchNorm1d(3).cuda()
+    synced = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(plain))
+    plain(whole).pow(3).sum().backward()
+    model = nn.parallel.DistributedDataParallel(synced, device_ids=[RANK])
+    model(own).pow(3).sum().backward()
+    torch.testing.assert_close(own.grad, whole.grad[RANK * 2 : RANK * 4 + 2], atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(synced.running_var, plain.running_var)
+    torch.testing.assert_close(synced.weight.grad * 2, plain.weight.grad, atol=1e-4, rtol=1e-4)
+
+
+def full(size, value=RANK + 1):
+    return torch.full(size, float(value), device=GPU)
+
+
+def case_the_backend_is_nccl():
+    options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+    groups = [dist.group.WORLD, dist.new_group(pg_options=options), dist.split_group(split_ranks=[[0], [1]])]
+    assert [(dist.get_backend(group), group.size()) for group in groups] == [
+        ("nccl", 2),
+        ("nccl", 2),
+        ("nccl", 1),
+    ]
+    assert dist.get_backend(dist.new_group(backend="gloo")) == "gloo"
+    dist.barrier(device_ids=[RANK])
+    with pytest.raises((RuntimeError, ValueError), match="GLOO"):
+        dist.monitored_barrier()
+
+
+def case_reductions():
+    for op, expected in ((dist.ReduceOp.AVG, 1.5), (dist._make_nccl_premul_sum(2.0), 6)):
+        dist.all_reduce(tensor := full((2,)).bfloat16(), op)
+        dist.reduce_scatter_tensor(part := full((3,)), full((2, 3)), op)
+        assert {*tensor.tolist(), *part.tolist()} == {expected}
+    dist.reduce(tensor := full((4,)), 0)
+    assert tensor.tolist() == [3 - RANK] * 4
+
+
+def case_shapes_that_gloo_refuses():
+    dist.all_gather_into_tensor(stacked := full((2, 3)), full((3,)))
+    dist.all_gather_into_tensor(scalars := full((2,)), full(()))
+    assert stacked[:, 0].tolist() == scalars.tolist() == [1, 2]
+    dist.all_gather(uneven := [full((1,), 0), full((2,), 0)], full((RANK + 1,)))
+    dist.all_to_all(exchanged := [full((1,), 0), full((2,), 0)], [full((RANK + 1,))] * 2)
+    assert torch.cat(uneven).tolist() == torch.cat(exchanged).tolist() == [1, 2, 2]
+    dist.broadcast(narrow := full((2,)).to(torch.float8_e4m3fn), 0)
+    assert narrow.float().tolist() == [1, 1]
+
+
+def case_ways_to_wait():
+    dist.all_reduce(tensor := full((1 << 18,)), async_op=True)
+    torch.cuda.synchronize()
+    assert tensor[-1] == 3
+    dist.isend(full((1,)), 1 - RANK) if RANK else None
+    works = [] if RANK else [dist.irecv(tensor := full((1,)), 1, tag=5)]
+    works.append(dist.reduce_scatter_tensor(part := full((1,)), full((2,)), async_op=True))
+    while not all(work.is_completed() for work in works):
+        pass
+    assert all(work.wait() for work in works * 2)
+    assert (part.item(), tensor[0].item()) == (3, 2 + RANK)
+    with dist._coalescing_manager(device=GPU, async_ops=True) as manager:
+        dist.all_reduce(first := full((1,)))
+        dist.all_reduce(second := full((2,)))
+    manager.wait()
+    assert first[0] == second[1] == 3
+
+
+run_all(globals())

@@ -1,0 +1,122 @@
+"""The same for FSDP, tensor parallelism and distributed checkpoint."""
+
+import copy
+import os
+import warnings
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from cases import GPU, RANK, run_all
+from torch import nn
+from torch.distributed import fsdp
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+FSDP1 = fsdp.FullyShardedDataParallel
+
+
+def new_model():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 4))
+
+
+def trained(model, optimizer=None):
+    optimizer = optimizer or torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(2):
+        optimizer.zero_grad()
+        model(torch.ones(2, 4, device=GPU)).sum().backward()
+        optimizer.step()
+    return model
+
+
+def assert_trained(state, tolerance=1e-5):
+    expected = {name: tensor.cpu() for name, tensor in trained(new_model().cuda()).state_dict().items()}
+    torch.testing.assert_close(
+        {k: v.cpu() for k, v in state.items()}, expected, atol=tolerance, rtol=tolerance
+    )
+
+
+def case_fsdp1():
+    warnings.simplefilter("ignore")
+    for keys in (
+        {
+            "device_id": RANK,
+            "sync_module_states": True,
+            "auto_wrap_policy": fsdp.wrap.ModuleWrapPolicy([nn.Linear]),
+        },
+        {"use_orig_params": True, "sharding_strategy": fsdp.ShardingStrategy.SHARD_GRAD_OP},
+        {"device_id": GPU, "cpu_offload": fsdp.CPUOffload(offload_params=True)},
+        {"device_mesh": init_device_mesh("cuda", (2,))},
+    ):
+        model = trained(FSDP1(new_model().cuda(), **keys))
+        with FSDP1.state_dict_type(
+            model, fsdp.StateDictType.FULL_STATE_DICT, fsdp.FullStateDictConfig(True, True)
+        ):
+            state = model.state_dict()
+        if RANK == 0:
+            assert_trained(state)
+
+
+def case_fsdp1_in_half_precision_with_a_sharded_checkpoint():
+    model = FSDP1(
+        new_model(), device_id=RANK, mixed_precision=fsdp.MixedPrecision(torch.float16, torch.float16)
+    )
+    optimizer, scaler = torch.optim.Adam(model.parameters()), ShardedGradScaler(init_scale=2)
+    scaler.scale(model(torch.ones(2, 4, device=GPU)).float().sum()).backward()
+    scaler.unscale_(optimizer)
+    assert model.clip_grad_norm_(1.0) > 0
+    scaler.step(optimizer)
+    scaler.update()
+    whole = FSDP1.full_optim_state_dict(model, optimizer)
+    optimizer.load_state_dict(FSDP1.scatter_full_optim_state_dict(whole, model))
+    with FSDP1.state_dict_type(model, fsdp.StateDictType.SHARDED_STATE_DICT):
+        state = {"model": model.state_dict(), "optimizer": FSDP1.optim_state_dict(model, optimizer)}
+        dcp.save(state, checkpoint_id="sharded")
+        dcp.load(state, checkpoint_id="sharded")
+        assert not model.load_state_dict(state["model"]).missing_keys
+
+
+def case_fsdp2():
+    mesh = init_device_mesh("cuda", (2,))
+    assert mesh.device_type == "cuda"
+    for keys, tolerance in (
+        ({}, 1e-5),
+        ({"mesh": mesh, "mp_policy": fsdp.MixedPrecisionPolicy(torch.bfloat16)}, 0.05),
+        ({"offload_policy": fsdp.CPUOffloadPolicy()}, 1e-5),
+    ):
+        model = trained(fsdp.fully_shard(new_model(), **keys))
+        assert_trained(get_model_state_dict(model, options=StateDictOptions(full_state_dict=True)), tolerance)
+
+
+def case_tensor_parallelism():
+    plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
+    model = trained(parallelize_module(new_model().cuda(), init_device_mesh("cuda", (2,)), plan))
+    assert_trained({name: tensor.full_tensor() for name, tensor in model.state_dict().items()})
+
+
+def case_zero():
+    model = nn.parallel.DistributedDataParallel(new_model().cuda(), device_ids=[GPU], output_device=RANK)
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.1)
+    assert_trained(trained(model, optimizer).module.state_dict())
+    optimizer.consolidate_state_dict()
+
+
+def case_an_async_save_shares_a_group_that_has_both_backends():
+    group = dist.new_group(backend="cpu:gloo,cuda:nccl")
+    model = nn.parallel.DistributedDataParallel(new_model().cuda(), device_ids=[RANK], process_group=group)
+    before = copy.deepcopy(model.state_dict())
+    saving = dcp.async_save(model.state_dict(), checkpoint_id="async", process_group=group)
+    for _ in range(10):
+        trained(model)
+    saving.result()
+    assert os.path.exists("async/.metadata")
+    dcp.load(loaded := model.state_dict(), checkpoint_id="async")
+    torch.testing.assert_close(loaded, before)
+    dist.destroy_process_group(group)
+
+
+run_all(globals())

@@ -1,0 +1,19 @@
+"""Programs that make the calls of real GPU jobs, and assert what they would see there."""
+
+import re
+
+import pytest
+
+import faultlab
+from tests.gpus.helpers import PROGRAMS
+
+
+@pytest.mark.parametrize("name", ["cuda_calls.py", pytest.param("sharding.py", marks=pytest.mark.slow)])
+def test_each_case_holds_on_each_rank(name, tmp_path):
+    cases = re.findall(r"^def (case_\w+)", (PROGRAMS / name).read_text(), re.MULTILINE)
+    run = faultlab.run(run=PROGRAMS / name, gpus="simulated", time_limit="5m", out=tmp_path)
+    problems = [
+        f"{case}: {rank.values[case]}" for case in cases for rank in run.ranks if rank.values[case] != "ok"
+    ]
+    assert cases
+    assert not problems, "\n".join(problems)

@@ -1,0 +1,120 @@
+"""The simulation fails as NCCL does."""
+
+import textwrap
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.gpus.helpers import HANG, IN_THE_LOOP, KILL, ON_GPU, PATIENT, PROGRAMS
+from tests.support import checks_of, fault, launch_of, results, script
+
+BLOCKING_WAIT = {"TORCH_NCCL_BLOCKING_WAIT": "1"}
+
+
+def saving(lab, how, *args, faults=(KILL,), **keys):
+    run = lab.run(run=[str(PROGRAMS / "emergency_save.py"), how, *args], faults=faults, **PATIENT | keys)
+    return run, (run.dir / "work/emergency.pt").exists(), launch_of(run).ranks[0].exit.t
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize("harm", [KILL, HANG], ids=["kill", "hang"])
+@pytest.mark.parametrize(
+    "how", ["blocking", slow("ddp"), "future", slow("functional"), "synchronize", "never", "send"]
+)
+def test_the_watchdog_ends_the_process_after_ten_minutes(lab, how, harm):
+    run, has_saved, ended_s = saving(lab, how, faults=[harm])
+    assert (run.ranks[0].signal, run.ranks[0].error, has_saved) == ("SIGABRT", None, False)
+    assert ended_s == pytest.approx(620, abs=20)
+
+
+def test_a_poll_never_sees_the_operation_end(lab):
+    run, has_saved, ended_s = saving(lab, "poll", "5")
+    assert (run.ranks[0].signal, has_saved) == ("SIGABRT", False)
+    assert ended_s > 5
+
+
+def test_the_watchdog_acts_while_the_program_does_something_else(lab, tmp_path):
+    body = ON_GPU + "dist.all_reduce(ones, async_op=True)\ntime.sleep(900)\n"
+    run = lab.run(run=script(tmp_path, body), faults=[fault("kill")], **PATIENT)
+    assert run.ranks[0].signal == "SIGABRT"
+
+
+def test_it_leaves_finished_operations_alone(lab, tmp_path):
+    body = """
+    dist.all_reduce(ones, async_op=True)
+    dist.reduce_scatter_tensor(torch.ones(1).cuda(), torch.ones(2).cuda(), async_op=True)
+    dist.irecv(torch.ones(1).cuda(), 0) if RANK else dist.isend(ones, 1)
+    time.sleep(900)
+    dist.barrier()
+    dist.destroy_process_group()
+    """
+    run = lab.run(run=script(tmp_path, ON_GPU + textwrap.dedent(body)), **PATIENT)
+    assert [rank.exit for rank in run.ranks] == [0, 0]
+
+
+@pytest.mark.parametrize("harm", [KILL, HANG], ids=["kill", "hang"])
+@pytest.mark.parametrize(
+    ("how", "env", "after_s"),
+    [("blocking", BLOCKING_WAIT, 600), slow("ddp", BLOCKING_WAIT, 600), ("timeout", {}, 5)],
+)
+def test_a_blocking_wait_raises_at_its_timeout(lab, how, env, after_s, harm):
+    run, has_saved, _ = saving(lab, how, faults=[harm], env=env)
+    assert (run.ranks[0].error.type, has_saved) == ("DistBackendError", True)
+    assert run.waits(0)[-1].seconds == pytest.approx(after_s, rel=0.01, abs=2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["blocking", "ddp"])
+def test_cleaning_up_only_fails_the_next_operation(lab, how):
+    run, has_saved, ended_s = saving(lab, how, env={"TORCH_NCCL_ASYNC_ERROR_HANDLING": "2"})
+    assert "communicator was aborted" in run.ranks[0].error.message
+    assert has_saved
+    assert ended_s > 600
+
+
+@pytest.mark.slow
+def test_with_no_error_handling_it_hangs(lab):
+    run, has_saved, _ = saving(lab, "blocking", env={"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}, check=False)
+    assert (checks_of(run), has_saved) == ({"hang"}, False)
+
+
+def test_a_slow_peer_with_no_harm_done_is_a_failure_only_past_the_timeout(lab):
+    def delayed(duration):
+        return saving(
+            lab, "blocking", faults=[fault("delay", duration=duration, **IN_THE_LOOP)], check=False
+        )[0]
+
+    assert delayed("9m").verdict == "pass"
+    assert "ended by NCCL's watchdog" in delayed("11m").findings[0].message
+
+
+def test_the_wait_counts_until_the_abort(lab):
+    run, _, _ = saving(lab, "blocking", expect={"unblocked_within": "1m"}, check=False)
+    assert [(finding.check, finding.culprits) for finding in run.findings] == [("unblock", (1,))]
+
+
+@pytest.mark.parametrize("peer", ["kill", "hang"])
+@pytest.mark.parametrize("via", ["torch", "faultlab"])
+def test_an_abort_frees_the_waiter_and_fails_the_next_operation(lab, via, peer):
+    def twice():
+        dist.all_reduce(torch.ones(1, device="cuda"))
+        with pytest.raises(dist.DistBackendError, match="aborted"):
+            dist.all_reduce(torch.ones(1, device="cuda"))
+        return "freed"
+
+    faults = [fault(peer), fault("abort", rank=0, when="blocked", via=via)]
+    run = lab.run(twice, faults=faults, gpus="simulated", expect={"unblocked_within": "5s"})
+    assert results(run)[0] == "freed"
+
+
+def test_a_gloo_group_beside_it_still_raises(lab):
+    def on_gloo():
+        with pytest.raises(RuntimeError, match="Connection"):
+            dist.all_reduce(torch.ones(1), group=dist.new_group(backend="gloo"))
+        return dist.get_backend()
+
+    assert results(lab.run(on_gloo, faults=[fault("kill")], gpus="simulated"))[0] == "nccl"
