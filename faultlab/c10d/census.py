@@ -23,7 +23,8 @@ End = Literal["getsockname", "getpeername"]
 GLOO_LOOP = "gloo_tcp_loop"
 GLOO_WORKER = "pt_gloo_runloop"
 STORE_SERVER = "pt_tcpstore"  # with libuv, "pt_tcpstore_uv"
-_PREFIXES = (GLOO_LOOP, GLOO_WORKER, STORE_SERVER, "pt_nccl_")
+NCCL_THREADS = "pt_nccl_"  # its watchdog, and the monitor of that
+_PREFIXES = (GLOO_LOOP, GLOO_WORKER, STORE_SERVER, NCCL_THREADS)
 _PF_EXITING = 0x4
 
 # Older releases, 2.9 for one, leave gloo's threads unnamed.

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -52,6 +54,15 @@ def watching_default_group(on_read: Callable[[], None]) -> Iterator[None]:
         yield
     finally:
         world.default_pg = original
+
+
+def has_initialized_cuda() -> bool:
+    """If so, no fork can use a GPU. Even `torch.cuda.is_available()` does it, so the driver is asked."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0)
 
 
 def generator_state() -> bytes:

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from faultlab.c10d import abort, census, native, taps, teardown
 from faultlab.c10d.taps import alive, batches, compiling, groups, operators, unobserved, waits
 from faultlab.c10d.taps.store import stores
-from faultlab.c10d.taps.streams import stream_waits
+from faultlab.c10d.taps.streams import readback, stream_waits
 from faultlab.observe import library
 from faultlab.observe.library import Abortable, Library, Threads
 from faultlab.observe.observer import Call, Observer
@@ -56,6 +56,7 @@ class _Torch(Library):
         return waits.in_flight()
 
     def leaving(self, *, shuts_down: bool) -> None:
+        readback.finish(shuts_down=shuts_down)
         stream_waits.last_look(shuts_down=shuts_down)
 
     def group_timeouts_s(self) -> list[float]:

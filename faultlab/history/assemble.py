@@ -314,7 +314,7 @@ class _Assembly:
         self._process(event).state.add_parameters(event, lambda n: self._views[event["p"], n][0])
 
     def _on_weights(self, event: events.Weights, t: float) -> None:
-        self._process(event).state.add_weights(event, t)
+        self._process(event).state.add_weights(event, t - event.get("age", 0.0))
 
     def _on_generators(self, event: events.Generators, t: float) -> None:
         self._process(event).state.generators = event["states"]

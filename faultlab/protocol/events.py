@@ -142,6 +142,7 @@ class Weights(Event):
     digests: str
     non_finite: Sequence[tuple[int, NonFinite]]
     step: NotRequired[Samples | None]
+    age: NotRequired[float]  # since the step: a GPU's weights are read without waiting for it
 
 
 class Generators(Event):

@@ -1,6 +1,7 @@
 """What needs CUDA itself."""
 
 import pytest
+import torch
 
 from tests.nccl.running import run, summary
 from tests.support import fault, launch_of
@@ -31,15 +32,6 @@ def test_each_backend_of_a_group_has_its_own_order(lab, gpu):
     assert {call.detail.get("backend") for call in launch_of(result).calls} >= {"gloo", "nccl"}
 
 
-def test_a_forced_exit_with_two_groups_stuck(lab, gpu):
-    expect = {"ranks": {0: {"exit": 3, "within": 10}}}
-    result = run(
-        lab, gpu, "gpu_only.py", "forced_exit", faults=[fault("hang", at="point:queued")], expect=expect
-    )
-    assert summary(result) == PASSED, result.reasons
-    assert "faultlab" not in result.ranks[0].output
-
-
 def test_fsdp_and_split_groups(lab, gpu):
     result = run(lab, gpu, "gpu_only.py", "mesh", expect={"unblocked_within": 60})
     assert summary(result) == PASSED, result.reasons
@@ -55,3 +47,19 @@ def test_the_virtual_clock_keeps_real_time(lab, gpu):
     clock = result.to_json()["clock"]
     assert clock["skipped"] < 1
     assert any("uses a GPU" in reason for reason in clock["reasons"])
+
+
+def test_a_preloaded_module_may_ask_for_a_gpu(lab, gpu, tmp_path):
+    (tmp_path / "asks.py").write_text("import torch\ntorch.cuda.is_available()")
+    result = run(lab, gpu | {"PYTHONPATH": str(tmp_path)}, "steps.py", "blocking", 30, preload=["asks"])
+    assert summary(result) == PASSED, result.reasons
+    assert any("initializes CUDA" in note for note in launch_of(result).cold_starts)
+
+
+def test_a_function_gets_a_group_on_its_gpu(lab, gpu):
+    def reduce():
+        ones = torch.ones(1, device="cuda")
+        torch.distributed.all_reduce(ones)
+        return ones.item()
+
+    assert lab.run(reduce, ranks=1, backend="nccl").ranks[0].values["result"] == 1

@@ -1,5 +1,6 @@
 """Aborts a process group, or one of its operations, so that local waiters wake."""
 
+import contextlib
 import warnings
 import weakref
 from collections.abc import Callable
@@ -66,6 +67,21 @@ def interrupt(group: dist.ProcessGroup) -> None:
             except native.UnknownBuild as reason:
                 portable.abort_group(group, getattr(backend, "wrapped_pg", backend), MESSAGE.decode())
                 _warn_of_fallback(reason)
+
+
+def interrupt_all() -> None:
+    """NCCL's aborts wait for each other unless they are issued as one batch."""
+    groups = registered_groups()
+    batching = [b for group in groups for b in _backends(group) if hasattr(b, "_group_start")][:1]
+    for backend in batching:
+        backend._group_start()
+    try:
+        for group in reversed(groups):
+            with contextlib.suppress(RuntimeWarning):  # the fallback's warning, where warnings are errors
+                interrupt(group)
+    finally:
+        for backend in batching:
+            backend._group_end()
 
 
 def uses_gloo(group: dist.ProcessGroup) -> bool:

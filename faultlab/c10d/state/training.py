@@ -6,6 +6,7 @@ import atexit
 import functools
 import random
 import sys
+import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from faultlab.c10d.state import digests
 from faultlab.c10d.taps import groups, steps
+from faultlab.c10d.taps.streams import readback
 from faultlab.observe import tap
 from faultlab.observe.observer import Observer
 from faultlab.protocol import events
@@ -26,6 +28,11 @@ _SAMPLED_TENSORS = 8
 _SAMPLED_ELEMENTS = 256
 _UNREADABLE = digests.Digest(events.UNREADABLE_DIGEST, None)
 _SIGNS = numpy.sign(numpy.sin(numpy.arange(1, _SAMPLED_ELEMENTS + 1) ** 2))
+_NO_SAMPLE = numpy.zeros(0)
+
+# These are asked for only within `readback.then`.
+_Sample = Callable[[], "numpy.ndarray[Any, Any]"]
+_Text = Callable[[], str]
 
 
 class _Layout(NamedTuple):
@@ -43,7 +50,7 @@ class _Replicas(NamedTuple):
 _modules: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
 _layouts: weakref.WeakKeyDictionary[torch.optim.Optimizer, _Layout] = weakref.WeakKeyDictionary()
 _replicated: dict[int, _Replicas] = {}  # by a parameter's id, for as long as DDP holds it
-_latest_batch: list[str] = []
+_latest_batch: list[_Text] = []
 
 
 @functools.cache
@@ -104,31 +111,35 @@ def _local(tensor: torch.Tensor) -> torch.Tensor:
     return getattr(tensor, "_local_tensor", tensor).detach()
 
 
-def _digest(parameter: torch.Tensor) -> digests.Digest:
-    try:
-        dense = _local(parameter).cpu().to_dense().contiguous().reshape(-1)
+def _digest(parameter: torch.Tensor) -> Callable[[], digests.Digest]:
+    def digest(local: torch.Tensor) -> digests.Digest:
+        dense = local.to_dense().contiguous().reshape(-1)
         return digests.of_array(dense.view(torch.uint8).numpy(), str(dense.dtype).removeprefix("torch."))
+
+    try:
+        return readback.read([_local(parameter)], digest, _UNREADABLE)
     except Exception:  # a tensor subclass may raise anything, and the program's step must not
-        return _UNREADABLE
+        return lambda: _UNREADABLE
 
 
-def _sample(value: object) -> numpy.ndarray[Any, Any]:
+def _sample(value: object) -> _Sample:
     """Evenly spaced elements. Whether a count is a tensor or a number makes no difference."""
     if isinstance(value, int | float):
-        return numpy.array([value], numpy.float64)
+        return lambda: numpy.array([value], numpy.float64)
     try:
         flat = _local(value).reshape(-1)  # type: ignore[arg-type]
         spaced = flat[:: (flat.numel() // _SAMPLED_ELEMENTS) | 1][:_SAMPLED_ELEMENTS]
-        return spaced.cpu().to(torch.float64).numpy()
     except Exception:  # it is sparse, or no tensor at all
-        return numpy.zeros(0)
+        return lambda: _NO_SAMPLE
+    return readback.read([spaced], lambda host: host.to(torch.float64, copy=True).numpy(), _NO_SAMPLE)
 
 
-def _sampled(values: Sequence[object]) -> str:
-    return digests.of_bytes(b"".join(_sample(value).tobytes() for value in values))
+def _sampled(values: Sequence[object]) -> _Text:
+    samples = [_sample(value) for value in values]
+    return lambda: digests.of_bytes(b"".join(sample().tobytes() for sample in samples))
 
 
-def _optimizer_state(optimizer: torch.optim.Optimizer, parameters: Sequence[torch.Tensor]) -> str:
+def _optimizer_state(optimizer: torch.optim.Optimizer, parameters: Sequence[torch.Tensor]) -> _Text:
     inner = getattr(optimizer, "optim", optimizer)  # ZeroRedundancyOptimizer keeps the state there
     states = [getattr(inner, "state", {}).get(parameter, {}) for parameter in parameters]
     return _sampled(
@@ -167,41 +178,55 @@ def _step(observer: Observer, optimizer: torch.optim.Optimizer, step: Callable[[
     trained = [parameter for parameter in parameters if parameter.requires_grad] or parameters
     some = trained[:: -(-len(trained) // _SAMPLED_TENSORS) or 1]
     before = [_sampled(some), _optimizer_state(optimizer, some)]
-    rates = [float(rate) for group in optimizer.param_groups for rate in _sample(group.get("lr"))[:1]]
+    rates = [_sample(group.get("lr")) for group in optimizer.param_groups]
     result = step()
+    after = [_sampled(some), _optimizer_state(optimizer, some)]
     gradients = [_sample(parameter.grad) for parameter in some]
+    batch, generators = list(_latest_batch), _generators()
+
+    def samples() -> events.Samples:
+        return events.Samples(
+            weights=(before[0](), after[0]()),
+            optimizer=(before[1](), after[1]()),
+            rates=", ".join(f"{float(first):.12g}" for rate in rates for first in rate()[:1]),
+            gradient=_sums([gradient() for gradient in gradients]),
+            batch="".join(text() for text in batch),
+            generators=generators,
+        )
+
+    _record_weights(observer, _layout(observer, optimizer, parameters), parameters, samples)
+    return result
+
+
+def _sums(gradients: list[numpy.ndarray[Any, Any]]) -> list[float]:
     with numpy.errstate(all="ignore"):
         sums = [
             sum(float(g @ _SIGNS[: g.size]) for g in gradients),
             sum(float(abs(g).sum()) for g in gradients),
         ]
-    _record_weights(
-        observer,
-        _layout(observer, optimizer, parameters),
-        parameters,
-        events.Samples(
-            weights=(before[0], _sampled(some)),
-            optimizer=(before[1], _optimizer_state(optimizer, some)),
-            rates=", ".join(f"{rate:.12g}" for rate in rates),
-            gradient=sums if numpy.isfinite(sums).all() else [],
-            batch="".join(_latest_batch),
-            generators=_generators(),
-        ),
-    )
-    return result
+    return sums if numpy.isfinite(sums).all() else []
 
 
 def _record_weights(
-    observer: Observer, layout: int, parameters: Sequence[torch.Tensor], step: events.Samples | None
+    observer: Observer,
+    layout: int,
+    parameters: Sequence[torch.Tensor],
+    samples: Callable[[], events.Samples] | None,
 ) -> None:
-    found = [_digest(parameter) for parameter in parameters]
-    observer.emit(
-        events.Weights,
-        parameters=layout,
-        digests="".join(digest.text for digest in found),
-        non_finite=[(n, digest.non_finite) for n, digest in enumerate(found) if digest.non_finite],
-        step=step,
-    )
+    reads, read_s = [_digest(parameter) for parameter in parameters], time.monotonic()
+
+    def record() -> None:
+        found, step = [read() for read in reads], samples() if samples else None
+        observer.emit(
+            events.Weights,
+            parameters=layout,
+            digests="".join(digest.text for digest in found),
+            non_finite=[(n, digest.non_finite) for n, digest in enumerate(found) if digest.non_finite],
+            step=step,
+            age=round(time.monotonic() - read_s, 6),
+        )
+
+    readback.then(record)
 
 
 def _replicate(observer: Observer, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from faultlab.c10d.taps import corruption
+from faultlab.c10d.taps.streams import readback
 from faultlab.observe import tap
 from faultlab.observe.observer import Call, Observer
 from faultlab.protocol import events
@@ -126,22 +127,24 @@ def _record_weights(observer: Observer, optimizer: int, parameters: list[torch.T
     shards = [getattr(parameter, "_local_tensor", parameter) for parameter in loaded]
     if not observer.settings.weights and sum(s.numel() * s.element_size() for s in shards) > _UNASKED_BYTES:
         return
-    shapes = [shard.shape for shard in shards]
-    _remember(optimizer, _Hashed(shapes, set(map(id, loaded)), _digest(shards), next(_clock)))
-    digests = [hashed.digest for hashed in _latest.values()]
-    together = hashlib.sha256("".join(sorted(digests)).encode()).hexdigest()[:16]
-    observer.emit(events.Value, name="weights", value=together if all(digests) else UNREADABLE + "parameters")
+    hashed = _Hashed([shard.shape for shard in shards], set(map(id, loaded)), "", next(_clock))
+    digest = readback.read(shards, _digest, unreadable="")
+
+    def record() -> None:
+        _remember(optimizer, hashed._replace(digest=digest()))
+        digests = [its.digest for its in _latest.values()]
+        together = hashlib.sha256("".join(sorted(digests)).encode()).hexdigest()[:16]
+        observer.emit(
+            events.Value, name="weights", value=together if all(digests) else UNREADABLE + "parameters"
+        )
+
+    readback.then(record)
 
 
-def _digest(shards: list[torch.Tensor]) -> str:
-    """Empty if there are no plain bytes to read."""
+def _digest(*shards: torch.Tensor) -> str:
     digest = hashlib.sha256()
-    try:
-        for shard in shards:
-            dense = shard.detach().cpu().to_dense()
-            digest.update(dense.contiguous().reshape(-1).view(torch.uint8).numpy().data)
-    except Exception:  # a tensor subclass may raise anything, and the program's step must not
-        return ""
+    for shard in shards:
+        digest.update(shard.detach().to_dense().contiguous().reshape(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 

@@ -98,7 +98,7 @@ class _Teardown:
             sweepers = [t.ident for t in threading.enumerate() if t.name == sweeping.THREAD_NAME]
             self._others = python_threads.park_others([self._caller, threading.get_ident(), *sweepers])
         with self._step("aborting the groups"):
-            _abort_all()
+            abort.interrupt_all()
             self._settle()
         with self._step("destroying the groups"):
             if dist.is_initialized():
@@ -109,6 +109,8 @@ class _Teardown:
                 self._force()
             except native.UnknownBuild as reason:
                 self._drop_references(reason)
+        with self._step("waiting for NCCL's threads"):
+            self._until_gone(census.NCCL_THREADS, lambda: None)  # the abort has told them to end
         self._doing = None
 
     def remains(self) -> list[str]:
@@ -156,12 +158,6 @@ class _Teardown:
         gc.collect()
         if held := holders.holders():
             self._problems += [f"{holder} could not be released, as {reason}" for holder in held]
-
-
-def _abort_all() -> None:
-    for group in abort.registered_groups():
-        with suppress(RuntimeWarning):  # the fallback's warning, where warnings are errors
-            abort.interrupt(group)
 
 
 def _flush() -> None:

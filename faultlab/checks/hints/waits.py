@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from math import inf
 
-from faultlab.c10d.errors import is_connect_timeout, is_lost_connection
+from faultlab.c10d.errors import WATCHDOG_LOG, is_connect_timeout, is_lost_connection
 from faultlab.checks.analysis.blame import Diagnosis
 from faultlab.checks.analysis.blockers import is_gone, store_host
 from faultlab.checks.analysis.facts import LaunchFacts
@@ -17,6 +17,7 @@ from faultlab.protocol.points import OPERATIONS
 
 _NOTICE_S = 0.25  # a closed connection wakes its peer within milliseconds
 _ENDING_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2")
+_DUMP_S = 5.0  # longer than the watchdog needs to end a process at once
 _OVERRUN = 2  # times its timeout: no late timer explains a wait that long
 
 
@@ -118,6 +119,20 @@ def _lazy_connection(facts: LaunchFacts, wait: Wait, diagnosis: Diagnosis) -> st
     )
 
 
+def _watchdog_lingers(facts: LaunchFacts, wait: Wait, diagnosis: Diagnosis) -> str | None:
+    if wait.call.detail.get("backend") != "nccl" or not wait.timeout_s:
+        return None
+    if facts.blocked_s(wait, wait.start) < wait.timeout_s + _DUMP_S or not wait.process.output.last_match(
+        WATCHDOG_LOG
+    ):
+        return None
+    return (
+        f"NCCL's watchdog reported the failure on {wait.process.name}, and the process lived on. It waits a "
+        "minute for debug dumps, unless TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC is lower, and it never ends the "
+        "process if TORCH_NCCL_ASYNC_ERROR_HANDLING is 0 or 2."
+    )
+
+
 def _default_timeout(facts: LaunchFacts, wait: Wait, diagnosis: Diagnosis) -> str | None:
     views = [
         (group, member)
@@ -190,6 +205,7 @@ _KNOWN = (
     _host_left,
     _starved_handler,
     _lazy_connection,
+    _watchdog_lingers,
     _default_timeout,
     _forked_child,
     _kept_open,

@@ -49,6 +49,7 @@ def as_under_torchrun(spec: LaunchSpec, rank: int) -> dict[str, str]:
         "TORCHELASTIC_MAX_RESTARTS": "0",
         "TORCHELASTIC_RUN_ID": "none",
         "TORCHELASTIC_USE_AGENT_STORE": str(spec.external_store),
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1"),
     }
     return {name: text for name, text in (place | usual).items() if name not in spec.env}
 

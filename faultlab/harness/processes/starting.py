@@ -48,7 +48,7 @@ class Starter:
             parent = context.tree.warm_parents.get(key, spec.learner)
             refusal = parent.refusal
         if refusal:
-            self._notes.append(f"the command started cold: {refusal}")
+            self._notes.append(f"the {'command' if spec.commands else 'ranks'} started cold: {refusal}")
             return
         self._warm = parent
         context.spawners.append(parent.client)

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
+from faultlab.c10d import import_effects
 from faultlab.protocol import wire
 from faultlab.protocol.plan import Plan
 from faultlab.protocol.preloads import Learned
@@ -58,6 +59,8 @@ class _WarmParent:
                 importlib.import_module(module)
             except Exception as error:
                 return {"error": f"`preload` could not import {module}: {type(error).__name__}: {error}"}
+        if import_effects.has_initialized_cuda():
+            return {"refusal": "an import initializes CUDA, which no fork could then use"}
         if threading.active_count() > 1:
             if self._commands:
                 return {"refusal": "a thread is started before the program's first line"}

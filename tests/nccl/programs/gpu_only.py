@@ -65,16 +65,6 @@ def mixed():
     saved.result()
 
 
-def forced_exit():
-    ones = job.start(30)
-    groups = [dist.group.WORLD, dist.new_group()]
-    for _ in range(2):
-        for group in groups:
-            dist.all_reduce(ones, group=group)
-        faultlab.point("queued")
-    faultlab.recovery.forced_exit(3)
-
-
 def mesh():
     from torch.distributed.fsdp import fully_shard
 

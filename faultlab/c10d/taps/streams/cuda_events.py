@@ -11,6 +11,8 @@ import ctypes
 import functools
 from collections.abc import Iterator
 
+import torch
+
 _NOT_READY = 600
 _WITHOUT_TIMING = 2
 _RELAXED_CAPTURE = 2
@@ -18,6 +20,19 @@ _RELAXED_CAPTURE = 2
 
 class DriverError(Exception):
     pass
+
+
+def serves(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.version.cuda is not None
+
+
+def current_stream(device: torch.device) -> tuple[int, int] | None:
+    """The device's index and the stream's handle. None while the stream is being captured into a graph."""
+    with torch.cuda.device(device):
+        if torch.cuda.is_current_stream_capturing():
+            return None
+        stream = torch.cuda.current_stream()
+    return stream.device_index, stream.cuda_stream
 
 
 @functools.cache
@@ -50,7 +65,7 @@ def _on_device(index: int) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _outside_captures() -> Iterator[None]:
+def outside_captures() -> Iterator[None]:
     """Otherwise these calls would invalidate a graph that another thread is capturing."""
     mode = ctypes.c_int(_RELAXED_CAPTURE)
     _call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
@@ -68,7 +83,7 @@ class Event:
 
     def __init__(self, index: int, stream: int) -> None:
         self._spare = _spare.setdefault(index, [])
-        with _on_device(index), _outside_captures():
+        with _on_device(index), outside_captures():
             try:
                 self._handle = self._spare.pop()
             except IndexError:
@@ -78,7 +93,7 @@ class Event:
 
     def is_reached(self) -> bool:
         """Not to be asked again once it is."""
-        with _outside_captures():
+        with outside_captures():
             if _call("cuEventQuery", self._handle, allowed=_NOT_READY):
                 return False
         self._spare.append(self._handle)

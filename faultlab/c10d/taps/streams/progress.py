@@ -19,14 +19,13 @@ _is_completed, _wait, _is_done = native.Work.is_completed, native.Work.wait, tor
 
 
 def for_device(device: torch.device, *, is_blocking: bool) -> Progress:
-    kind = _ByEvents if device.type == "cuda" and not torch.version.hip else _ByWork
+    kind = _ByEvents if cuda_events.serves(device) else _ByWork
     return kind(device, is_blocking)
 
 
 class _ByEvents(Progress):
     def __init__(self, device: torch.device, is_blocking: bool) -> None:
-        self._index = torch.cuda.current_device() if device.index is None else device.index
-        self.is_blocking = is_blocking
+        self._device, self.is_blocking = device, is_blocking
         self._result: Any = None
 
     def issued(self, work: Any) -> None:
@@ -38,10 +37,7 @@ class _ByEvents(Progress):
         return self._result is not None and _is_done(self._result) and self._result.value() == _SUCCESS
 
     def stream(self) -> Hashable | None:
-        with torch.cuda.device(self._index):
-            if torch.cuda.is_current_stream_capturing():
-                return None
-        return self._index, torch.cuda.current_stream(self._index).cuda_stream
+        return cuda_events.current_stream(self._device)
 
     def mark(self, stream: Any, *, is_end: bool) -> Marker:
         return cuda_events.Event(*stream).is_reached

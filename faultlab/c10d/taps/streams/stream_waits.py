@@ -50,6 +50,13 @@ def begin(observer: Observer, call: Call, timeout: Timeout | None) -> Wait:
     return _StreamWait(observer, call, call.progress, stream, timeout)
 
 
+def blocked_s() -> float:
+    """The longest that any stream has now been in one wait."""
+    last_look(shuts_down=False)
+    firsts = (mark for stream in list(_streams.values()) for mark in list(stream.marks)[:1])
+    return max((time.monotonic() - mark.wait.began_s for mark in firsts if mark.is_end), default=0.0)
+
+
 def last_look(*, shuts_down: bool) -> None:
     """Before the process leaves. Python's shutdown can take long, and stops the thread that looks."""
     if _streams and _looking.acquire(timeout=_LAST_LOOK_S):
@@ -72,13 +79,13 @@ class _StreamWait:
         self.observer, self._call, self._progress, self._timeout = observer, call, progress, timeout
         self._key, self._thread = key, threading.get_native_id()
         self.recorded: RecordedWait | None = None
-        self._began_s, self._is_over = 0.0, False
+        self.began_s, self._is_over = 0.0, False
         with _changing:
             if not _streams:
                 start_aside(lambda: _follow(observer))
             self._stream = _streams.setdefault(key, _Stream())
             if call.faults:
-                self.recorded, self._began_s = observer.wait(call, timeout), time.monotonic()
+                self.recorded, self.began_s = observer.wait(call, timeout), time.monotonic()
             elif not self._stream.ends:
                 self.record()
         self._place(is_end=False)
@@ -87,7 +94,7 @@ class _StreamWait:
         with _changing:
             if self.recorded is None:
                 self.recorded = self.observer.quiet_wait(self._call, self._timeout, self._thread)
-                self._began_s = time.monotonic()
+                self.began_s = time.monotonic()
             return self.recorded
 
     def end(self, ended: str, error: BaseException | None = None) -> None:
@@ -104,7 +111,7 @@ class _StreamWait:
         is_reached = self._marker(is_end=True)
         try:
             while recorded.has_faults_to_fire():
-                if _ask(self.observer, is_reached):
+                if _ask(is_reached):
                     break
                 time.sleep(_LOOK_S)
             else:
@@ -119,7 +126,7 @@ class _StreamWait:
         try:
             return self._progress.mark(self._key, is_end=is_end)
         except DriverError as error:
-            _note_blindness(self.observer, error)
+            note_blindness(error)
             return lambda: True
 
     def _place(self, *, is_end: bool, is_reached: Callable[[], bool] | None = None) -> None:
@@ -134,10 +141,10 @@ class _StreamWait:
             return
         n, behind_s = self.record().n, self._stream.behind_s
         if not mark.is_end:
-            if (queued_s := behind_s - self._began_s) > _NOTABLE_S:
+            if (queued_s := behind_s - self.began_s) > _NOTABLE_S:
                 self.observer.emit(events.Queued, wait=n, seconds=queued_s)
             return
-        if (unseen_s := time.monotonic() - max(behind_s, mark.placed_s, self._began_s)) > _NOTABLE_S:
+        if (unseen_s := time.monotonic() - max(behind_s, mark.placed_s, self.began_s)) > _NOTABLE_S:
             self.observer.emit(events.Unseen, wait=n, seconds=unseen_s)
         self._finish(self._outcome())
 
@@ -145,7 +152,7 @@ class _StreamWait:
         """A stream goes on after an abort as if the operation had succeeded."""
         if (view := self._call.group) is None:
             return "completed"
-        if view not in aborted and time.monotonic() - self._began_s > _NOTABLE_S and _has_failed(view):
+        if view not in aborted and time.monotonic() - self.began_s > _NOTABLE_S and _has_failed(view):
             aborted.add(view)
         return "aborted" if view in aborted else "completed"
 
@@ -162,16 +169,17 @@ def _has_failed(view: GroupView) -> bool:
     return any(int(backend.get_error()) for backend in backends if hasattr(backend, "get_error"))
 
 
-def _ask(observer: Observer, is_reached: Callable[[], bool]) -> bool:
+def _ask(is_reached: Callable[[], bool]) -> bool:
     try:
         return is_reached()
     except (DriverError, RuntimeError) as error:
-        _note_blindness(observer, error)
+        note_blindness(error)
         return True
 
 
-def _note_blindness(observer: Observer, error: Exception) -> None:
-    observer.emit(events.Blind, reason=f"NCCL's operations could not be followed: {error}")
+def note_blindness(error: Exception) -> None:
+    if observer := tap.observer:
+        observer.emit(events.Blind, reason=f"the GPU's progress could not be followed: {error}")
 
 
 def _follow(observer: Observer) -> None:
@@ -190,7 +198,7 @@ def _look() -> bool:
         while stream.marks:
             mark, now_s = stream.marks[0], time.monotonic()
             mark.wait.record()
-            if not _ask(mark.wait.observer, mark.is_reached):
+            if not _ask(mark.is_reached):
                 stream.behind_s = now_s
                 break
             mark.wait.on_reached(mark)
