@@ -8,6 +8,7 @@ from faultlab.audit.probes import Symptom
 from faultlab.audit.profile import Profile
 from faultlab.c10d.errors import is_timeout
 from faultlab.checks import Finding
+from faultlab.checks.analysis import watchdog
 from faultlab.checks.analysis.endings import is_programming_error
 from faultlab.checks.analysis.recovery import Job
 from faultlab.checks.words import limit
@@ -64,6 +65,9 @@ def timeouts_ahead(launch: Launch) -> list[Wait]:
 def timed_out(launch: Launch) -> list[Wait]:
     """The operations that only their timeout ended, or would have ended."""
     waits = [wait for wait in launch.waits if wait.ended == "raised" and is_timeout(wait.error or "")]
+    # Under `run` nothing ends the survivors as a launcher would, and NCCL cannot tell them any sooner.
+    fatal = (watchdog.fatal_call(process) for process in launch.ranks if process.launcher is not None)
+    waits += [wait for call in fatal if call for wait in call.waits[-1:]]
     return [wait for wait in waits + timeouts_ahead(launch) if wait.op in OPERATIONS and wait.timeout_s]
 
 

@@ -8,11 +8,12 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from faultlab.audit import aftermath
+from faultlab.audit import aftermath, gpus
 from faultlab.audit.folder_states import FolderStates
 from faultlab.audit.probes import Expectations, Probe, Stage, Symptom
 from faultlab.audit.profile import Profile
 from faultlab.audit.questions import clean
+from faultlab.checks.analysis.gpus import SIMULATED
 from faultlab.checks.analysis.recovery import NOTHING_TO_RESUME, RELAUNCH_SKIPPED, Job
 from faultlab.checks.analysis.recovery.saves import pattern_of
 from faultlab.checks.words import counted, limit
@@ -70,7 +71,7 @@ class Subject:
         notes = copies.notes() if copies else []
         if why := machine.no_virtual_clock():
             notes.append(f"runs are on real time, so a long wait is judged by its timeout alone: {why}")
-        return notes + list(self._notes)
+        return notes + ([SIMULATED] if self.scenario.gpus else []) + list(self._notes)
 
     def warnings(self) -> list[str]:
         written = [file.path for file in self.learned.job.folder.written] if self.learned else []
@@ -132,8 +133,22 @@ class Subject:
             )  # failing loudly is fine
         return run.scenario.replace(expect=expect | dict(symptom.expect), seed=run.seed, tags=())
 
-    def _learn(self, jobs: int) -> None:
+    def _first_run(self) -> Run:
+        """With simulated GPUs from now on, if the job needs them."""
         run = self._run(self._variant(clean.EXPECT), survey=True)
+        launches = run._history.launches
+        if not gpus.are_worth_trying(run) or (launches and launches[0].groups and _is_too_long(launches[0])):
+            return run
+        simulated = self._run(self._variant(clean.EXPECT, gpus="simulated"), survey=True)
+        if not (note := gpus.why_needed(run, simulated)):
+            self.discard(simulated)
+            return run
+        self.discard(run)
+        self.scenario, self._notes = self.scenario.replace(gpus="simulated"), {note: None}
+        return simulated
+
+    def _learn(self, jobs: int) -> None:
+        run = self._first_run()
         launches = run._history.launches
         if launches and _is_too_long(launches[0]):
             steps = counted(Job(launches).steps, "step")

@@ -12,7 +12,7 @@ from faultlab.history.model import Launch, Member, Wait
 from faultlab.runner.result import Run
 
 _LONG_S = 600.0
-_DEFAULT_TIMEOUT_S = 1800.0
+_DEFAULT_TIMEOUT_S, _NCCL_TIMEOUT_S = 1800.0, 600.0
 
 
 def why_not(profile: Profile) -> str | None:
@@ -36,8 +36,9 @@ def symptoms(profile: Profile, run: Run) -> Iterator[Symptom]:
         return
     asked_s, blocked = profile.init_timeout_s, limit(round(lasted[wait]))
     member = next((m for m in _members(wait) if m.process is wait.process), None)
-    has_default = member and member.asked_s == _DEFAULT_TIMEOUT_S > asked_s
-    if member and has_default and lasted[wait] > min(2 * asked_s, 0.9 * _DEFAULT_TIMEOUT_S):
+    default_s = _default_timeout_s(wait)
+    has_default = member and member.asked_s == default_s > asked_s
+    if member and has_default and lasted[wait] > min(2 * asked_s, 0.9 * default_s):
         made = member.call.site if member.call else None
         yield Symptom(
             "failure",
@@ -48,7 +49,7 @@ def symptoms(profile: Profile, run: Run) -> Iterator[Symptom]:
             expect={"unblocked_within": (asked_s + lasted[wait]) / 2},
         )
     elif lasted[wait] >= 0.99 * _LONG_S:
-        why = " (the default timeout)" if wait.asked_s == _DEFAULT_TIMEOUT_S else ""
+        why = " (the default timeout)" if wait.asked_s == default_s else ""
         yield Symptom(
             "warning",
             "long stall",
@@ -56,6 +57,12 @@ def symptoms(profile: Profile, run: Run) -> Iterator[Symptom]:
             "Give init_process_group a `timeout=` of a few of your longest steps.",
             expect={"unblocked_within": 0.9 * _LONG_S},
         )
+
+
+def _default_timeout_s(wait: Wait) -> float:
+    """A job on NCCL may also have groups with the general default."""
+    is_nccl = wait.process.simulates_nccl or any(member.backend == "nccl" for member in _members(wait))
+    return _NCCL_TIMEOUT_S if is_nccl and wait.asked_s == _NCCL_TIMEOUT_S else _DEFAULT_TIMEOUT_S
 
 
 def _members(wait: Wait) -> list[Member]:

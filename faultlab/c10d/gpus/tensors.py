@@ -32,10 +32,10 @@ def install() -> None:
     tensor.is_cuda = _asked(_base.is_cuda, lambda place: place != HOST)
     tensor.is_cpu = _asked(_base.is_cpu, lambda place: place == HOST)
     patching.answer(tensor, "get_device", lambda self: place_of(self) if _is_cpu(self) else HOST)
-    patching.answer(tensor, "is_pinned", lambda self, device=None: place_of(self) == HOST)
     patching.substitute(
         (tensor,),
         pin_memory=lambda self, device=None: marked(_to(self, copy=True), HOST),
+        is_pinned=lambda self, device=None: place_of(self) == HOST,
         record_stream=patching.nothing,
     )
     patching.around(torch.nn.Module, "to", _module_to)
