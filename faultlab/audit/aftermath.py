@@ -11,6 +11,7 @@ from faultlab.checks import Finding
 from faultlab.checks.analysis import watchdog
 from faultlab.checks.analysis.endings import is_programming_error
 from faultlab.checks.analysis.recovery import Job
+from faultlab.checks.analysis.recovery.saves import pattern_of
 from faultlab.checks.words import limit
 from faultlab.history.model import Launch, Wait
 from faultlab.protocol.points import OPERATIONS
@@ -84,8 +85,26 @@ def false_success(profile: Profile, run: Run, remedy: str) -> Iterator[Symptom]:
 def bad_resume(profile: Profile, run: Run) -> Iterator[Symptom]:
     """A job that never loads a checkpoint has not claimed that it can be launched again."""
     failed = [finding for finding in run.findings if finding.check == "resume"]
+    if failed and profile.resume_args and not _began_a_save(profile, first_launch(run)):
+        return  # nobody asks a job to resume while there is no checkpoint
     if failed and (profile.resumes or Job(run._history.launches, profile.job).loads):
         yield Symptom.of(failed[0])
+
+
+def _began_a_save(profile: Profile, launch: Launch) -> bool:
+    checkpoints = {pattern_of(file.path) for save in profile.job.saves for file in save.files}
+    job = Job([launch], profile.job)
+    return bool(job.saves) or any(pattern_of(file.path) in checkpoints for file in job.folder.written)
+
+
+def cut_off(launch: Launch) -> list[Wait]:
+    """The waits that a lost peer failed. On NCCL those last until their process is ended."""
+    return [
+        wait
+        for wait in launch.waits
+        if wait.ended == "raised"
+        or (wait.end is None and wait.process.simulates_nccl and wait.op in OPERATIONS)
+    ]
 
 
 def saved_after_fault(launch: Launch, job: Job) -> bool:

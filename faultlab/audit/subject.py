@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from faultlab.audit import aftermath, gpus
+from faultlab.audit.fixed_ports import FixedPorts
 from faultlab.audit.folder_states import FolderStates
 from faultlab.audit.probes import Expectations, Probe, Stage, Symptom
 from faultlab.audit.profile import Profile
@@ -64,6 +65,7 @@ class Subject:
         self._real_limit_s = max(_FIRST_RUN_S, scenario.time_limit)
         self._notes: dict[str, None] = {}
         self._patience = threading.Lock()  # held by the one run that was given more real time
+        self._ports = FixedPorts()
         self._states = FolderStates(self._is_checkpoint)
 
     def notes(self) -> list[str]:
@@ -223,9 +225,9 @@ class Subject:
 
     def _run(self, variant: Scenario, **options: Any) -> Run:
         options = {"real_limit_s": self._real_limit_s if self._is_virtual else None} | options
-        run = self._case.run(self.seed, variant=variant, **options)
+        run = self._ports.in_turn(lambda: self._case.run(self.seed, variant=variant, **options))
         self.runs += 1
-        self._notes |= dict.fromkeys(run._cold_starts())
+        self._notes |= dict.fromkeys([*run._cold_starts(), *self._ports.notes()])
         return run
 
     def _is_checkpoint(self, path: str) -> bool:

@@ -111,7 +111,7 @@ def _bad_ending(profile: Profile, run: Run, job: Job) -> Iterator[Symptom]:
         remedy = _AGREE if blocked else "Save at the next step after the signal, and then exit."
         in_time = {"ranks": {"victims": {"within": grace_s - 1}}}
         yield Symptom("failure", apart if blocked else "preempt|grace", message, remedy, expect=in_time)
-    cut_off = [wait for wait in launch.waits if wait.ended == "raised" and wait.process in ranks]
+    cut_off = [wait for wait in aftermath.cut_off(launch) if wait.process in ranks]
     if cut_off and profile.exits_after_saving and not aftermath.saved_after_fault(launch, job):
         message = (
             f"{told}, a rank left while {cut_off[0].process.name} was in {call_at(cut_off[0].call)}, "
