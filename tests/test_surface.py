@@ -15,7 +15,7 @@ SEARCH = "--do --at --gpus --clock --time-limit --start-method --ranks -n --jobs
 KEYS = {
     faultlab.Scenario: """version name description tags run command services ranks backend store comm_timeout
         time_limit env cwd start_method preload values faults expect known_bug then repeat seed matrix
-        copy_cwd clock gpus""",
+        copy_cwd copy_exclude clock gpus""",
     faultlab.Fault: """do rank launcher at key nth when times later id follows group attempt target code grace
         cleanup signal error message errno value gil via scope peers direction by jitter rate duration
         bytes""",

@@ -82,7 +82,7 @@ class Audit:
     def answers(self) -> list[Answer]:
         return [self._answer(question) for question in self.questions]
 
-    def run(self) -> None:
+    def run(self, *, confirm: bool = True) -> None:
         """Raises only KeyboardInterrupt, or OSError if its folder cannot be written."""
         self._started_s, runs_before = time.monotonic(), self.subject.runs
         try:
@@ -90,7 +90,8 @@ class Audit:
             if profile := self.subject.profile(self.folder, self._jobs):
                 self._ask_clean(profile)
                 self._ask_with_faults(profile)
-                self._confirm(profile)
+                if confirm:
+                    self._confirm(profile)
         except KeyboardInterrupt:
             self.interrupted = True
             raise
@@ -130,10 +131,19 @@ class Audit:
         self._is_planned = True
         due = itertools.takewhile(self._has_time_for, self._planned)
         tasks = (functools.partial(self._try, probe) for probe in due)
-        with contextlib.closing(as_finished(tasks, self._jobs)) as finished:
+        with contextlib.closing(as_finished(tasks, profile.runs_at_once(self._jobs))) as finished:
             for probe, run, same_as in finished:
                 self._record(profile, probe, run, same_as)
-                self.progress("auditing", len(self.results) / len(self._planned))
+                self.progress(*self._stage())
+
+    def _stage(self) -> tuple[str, float]:
+        """Its name, and the share of it that is done."""
+        first_round = sum(probe.stage < Stage.DEPTH for probe in self._planned)
+        if len(self.results) <= first_round:
+            return "trying each point", len(self.results) / first_round
+        by_count = (len(self.results) - first_round) / (len(self._planned) - first_round)
+        by_time = (time.monotonic() - self._started_s) / (self._budget_s or _DEPTH_UNTIL_S)
+        return "trying other ranks and steps", min(1.0, max(by_count, by_time))
 
     def _try(self, probe: Probe) -> tuple[Probe, Run, Probe | None]:
         return probe, *self.subject.run_probe(probe)
@@ -192,7 +202,7 @@ class Audit:
 
         failures = [bug for bug in self.bugs if bug.is_failure][:_MOST_CONFIRMED]
         tasks = [functools.partial(repeat, bug, cold=cold) for cold in (True, False) for bug in failures]
-        with contextlib.closing(as_finished(tasks, self._jobs)) as finished:
+        with contextlib.closing(as_finished(tasks, profile.runs_at_once(self._jobs))) as finished:
             for done, (bug, cold, run) in enumerate(finished, 1):
                 found = _symptoms(profile, bug.probe, run) if bug.probe else _clean_symptoms(profile, run)
                 shows = any(symptom.signature == bug.symptom.signature for symptom in found)

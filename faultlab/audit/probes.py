@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from faultlab.checks import Finding
+from faultlab.history.model import Process
 from faultlab.scenario import Fault
 
 Severity = Literal["failure", "warning"]
@@ -47,6 +48,9 @@ class Symptom:
     remedy: str | None = None
     findings: tuple[Finding, ...] = ()
     expect: Expectations = field(default_factory=dict)  # what its reproducer adds, so that it fails
+    # Where no finding says who caused it, and at which line.
+    culprits: tuple[Process, ...] = ()
+    site: str = ""
 
     @classmethod
     def of(cls, finding: Finding, severity: Severity = "failure", *, remedy: str | None = None) -> Symptom:

@@ -12,9 +12,9 @@ from typing import Any
 
 from faultlab.audit.probes import Expectations, Probe, Stage
 from faultlab.checks.analysis.facts import grouped
-from faultlab.checks.analysis.recovery import Job
+from faultlab.checks.analysis.recovery import Job, reference_of
 from faultlab.checks.analysis.recovery.saves import pattern_of
-from faultlab.checks.words import call_name
+from faultlab.checks.words import call_name, listed
 from faultlab.history.model import Call, Launch
 from faultlab.protocol.points import OPERATIONS, path_of
 from faultlab.runner.result import Run
@@ -24,6 +24,7 @@ from faultlab.search.space.own_files import may_aim_at
 from faultlab.search.space.scope import Scope
 
 _POINTS = ("collective", "step", "batch", "new_group", "file")
+_MOST_NAMED = 3
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Visit:
         where["nth"] = arrival.nth if arrival.nth > 1 else None
         fault = Fault(**where | keys)
         moment = f"{fault.bytes:,} bytes into" if fault.bytes is not None else fault.when
-        name = self.call.op if self.is_file else call_name(self.call)
+        name = self.call.op if self.is_file and self.call.nth == 1 else call_name(self.call)
         position = self.call.t, 2 if fault.when == "after" else fault.bytes is not None
         rank = "all" if fault.rank == "all" else str(key)
         return Probe(
@@ -134,6 +135,16 @@ class Profile:
         """The checkpoint files that are not in the run's own folder."""
         files = (file for save in self.job.saves for file in save.files)
         return [file.path for file in files if not may_aim_at(self.run, file.write)]
+
+    def runs_at_once(self, jobs: int) -> int:
+        """Runs that share files would disturb each other."""
+        return 1 if self.saved_outside else jobs
+
+    @property
+    def left_out(self) -> str:
+        """What differs between fault-free runs, in words."""
+        reference = reference_of(self.again._history) if self.again else ""
+        return "" if isinstance(reference, str) else listed(reference.left_out[:_MOST_NAMED])
 
     @cached_property
     def save_interval(self) -> int:

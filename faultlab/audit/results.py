@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from faultlab.audit.probes import Probe, Stage, Symptom
-from faultlab.checks.words import counted
+from faultlab.checks.analysis.recovery import Job
+from faultlab.checks.words import counted, source_text
+from faultlab.history.model import Process
 from faultlab.runner.result import Run, finding_json
 from faultlab.scenario import Scenario
 
@@ -37,10 +39,28 @@ class Bug:
     def window(self) -> str:
         """Where in the job the faults of its own question bring it out."""
         own = sorted((p for p in self.seen_in if p.question == self.question), key=lambda p: p.position)
-        places = [f"{probe.point} on rank {probe.rank}" for probe in own]
+        places = [f"{one.point} on {'all ranks' if one.rank == 'all' else f'rank {one.rank}'}" for one in own]
         if len(places) < 2:
             return "".join(places)
-        return f"at {len(places)} points, from {places[0]} to {places[-1]}"
+        return f"at {len(places)} points, the first {places[0]}, the last {places[-1]}"
+
+    def culprit(self) -> tuple[list[Process], str]:
+        """Who caused it, and at which line. For a state that was not restored, that is the load."""
+        finding, launches = next(iter(self.symptom.findings), None), self.run._history.launches
+        if finding is None:
+            return list(self.symptom.culprits), self.symptom.site
+        culprits = list(finding.culprit_processes)
+        calls = [call for call in finding.calls if call.process in culprits]
+        if finding.check == "resume":
+            job = Job(launches)
+            calls += [one.call for one in launches[0].firings if one.call and one.process in culprits]
+            calls += [read.call for read in job.reads if read.file]
+            culprits = culprits or list(finding.processes)
+        own_errors = [p.error for p in culprits if p.error and not p.error.origin]
+        lines = (
+            source_text(one.site, one.library) for one in (*own_errors, *(calls or finding.calls)) if one.site
+        )
+        return culprits, next(lines, "")
 
     def confirmation(self) -> str:
         hits, runs = self.reproduced
@@ -48,6 +68,7 @@ class Bug:
         return f"failed in {hits} of {counted(runs, 'run')}{cold}" if runs > 1 else "not repeated"
 
     def to_json(self) -> dict[str, Any]:
+        culprits, site = self.culprit()
         return {
             "scenario": self.scenario.name,
             "question": self.question,
@@ -55,6 +76,8 @@ class Bug:
             "message": self.symptom.message,
             "remedy": self.symptom.remedy,
             "findings": [finding_json(finding) for finding in self.symptom.findings],
+            "culprits": sorted({process.rank for process in culprits if process.rank is not None}),
+            "site": site or None,
             "window": self.window(),
             "reproducer": str(self.reproducer),
             "reproduced": list(self.reproduced),

@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 import math
 import threading
+import time
 from pathlib import Path
 from typing import Any
 
-from faultlab.audit import aftermath, gpus
+from faultlab.audit import aftermath, earlier_checkpoints, gpus
 from faultlab.audit.fixed_ports import FixedPorts
 from faultlab.audit.folder_states import FolderStates
 from faultlab.audit.probes import Expectations, Probe, Stage, Symptom
@@ -17,7 +18,9 @@ from faultlab.audit.questions import clean
 from faultlab.checks.analysis.gpus import SIMULATED
 from faultlab.checks.analysis.recovery import NOTHING_TO_RESUME, RELAUNCH_SKIPPED, Job
 from faultlab.checks.analysis.recovery.saves import pattern_of
-from faultlab.checks.words import counted, limit
+from faultlab.checks.divergence import NO_REPLICAS
+from faultlab.checks.finite import NO_WEIGHTS
+from faultlab.checks.words import counted, limit, listed
 from faultlab.history.model import Launch
 from faultlab.runner import machine
 from faultlab.runner.case import Case, drop_workdir, judged_again
@@ -25,12 +28,13 @@ from faultlab.runner.programs import Function
 from faultlab.runner.result import Run
 from faultlab.scenario import Scenario
 from faultlab.scenario.check_table import TABLE
+from faultlab.scenario.placeholders import escape
 from faultlab.search.batch import as_finished
 
 # After a failure, any way out is acceptable, and torch's own abort is not the program's to fix.
 _NOT_ASKED = ("abort", "cleanup")
 _CHECK_OF = {key: check.name for check in TABLE for key in check.keys}
-_FIRST_RUN_S = 120.0  # of real time
+_FIRST_RUN_S = 60.0  # of real time
 _PATIENT_S = 90.0
 _SPARE_S = 15.0
 _STALL_S = 900.0  # on top of the timeouts, for a launcher's grace and a watchdog
@@ -59,6 +63,8 @@ class Subject:
         self.errors: list[str] = []
         self.runs = 0
         self._case = Case(self.scenario, out=out, function=function)
+        if self._case.copies:
+            self._case.copies.since_s = time.time()
         self._resume_args = resume_args
         self._is_virtual = self.scenario.clock == "virtual" and not machine.no_virtual_clock()
         self._time_limit_s = 6 * 3600.0 if self._is_virtual else _FIRST_RUN_S
@@ -71,6 +77,8 @@ class Subject:
     def notes(self) -> list[str]:
         copies = self._case.copies
         notes = copies.notes() if copies else []
+        if self.learned and self.learned.left_out:
+            notes.append(f"not compared, as it differs between runs with no fault: {self.learned.left_out}")
         if why := machine.no_virtual_clock():
             notes.append(f"runs are on real time, so a long wait is judged by its timeout alone: {why}")
         return notes + ([SIMULATED] if self.scenario.gpus else []) + list(self._notes)
@@ -113,16 +121,20 @@ class Subject:
         self._case.discard(run)
 
     def why_unproved(self, run: Run) -> str | None:
-        harmless = (RELAUNCH_SKIPPED, NOTHING_TO_RESUME)
+        harmless = (RELAUNCH_SKIPPED, NOTHING_TO_RESUME, NO_REPLICAS, NO_WEIGHTS)
         return next((reason for reason in run.reasons if not any(one in reason for one in harmless)), None)
 
     def judged_as_sound(self, run: Run) -> Run:
-        """So that the page of a run that failed loudly, as it should, does not call that a failure."""
-        if run.verdict != "fail":
+        """So that its page does not fault it for failing loudly, or for a relaunch that was not needed."""
+        if run.verdict not in ("fail", "invalid") or self.why_unproved(run):
             return run
-        expect = run.scenario.expect._given()
-        ignored = dict.fromkeys([*run.scenario.expect.ignore, *(finding.check for finding in run.findings)])
-        return judged_again(run, run.scenario.replace(expect=expect | {"ignore": list(ignored)}))
+        ignored = list(dict.fromkeys([*run.scenario.expect.ignore, *(one.check for one in run.findings)]))
+        dropped = [*ignored, *(("divergence", "finite") if run.reasons else ())]
+        dropped += ["resume"] if len(run._history.launches) == 1 else []
+        expect = {
+            key: one for key, one in run.scenario.expect._given().items() if _CHECK_OF.get(key) not in dropped
+        }
+        return judged_again(run, run.scenario.replace(expect=expect | {"ignore": ignored}))
 
     def reproducer(self, run: Run, symptom: Symptom) -> Scenario:
         """It expects only what the symptom is about."""
@@ -150,13 +162,14 @@ class Subject:
         return simulated
 
     def _learn(self, jobs: int) -> None:
-        run = self._first_run()
+        run = self._without_earlier_checkpoints(self._first_run())
         launches = run._history.launches
         if launches and _is_too_long(launches[0]):
             steps = counted(Job(launches).steps, "step")
             self.obstacle = (
                 f"the job was cut off after {limit(round(run.seconds))} and {steps}: an audit runs it about "
-                "a hundred times, so lower its steps to about ten, with a save every few"
+                "a hundred times, so lower its steps to about ten, with a save every few. If it is only slow "
+                "to start, raise --time-limit"
             )
             return
         if run.verdict in ("error", "skip") or not (run.findings or (launches and launches[0].groups)):
@@ -172,7 +185,26 @@ class Subject:
         self.obstacle = self.obstacle or _why_nothing_to_audit(profile)
         if not self.obstacle:
             self._pick_limits(profile)
-            self._launch_again(profile, jobs)
+            self._launch_again(profile, profile.runs_at_once(jobs))
+
+    def _without_earlier_checkpoints(self, first: Run) -> Run:
+        """The run that stands for the job."""
+        launches = first._history.launches
+        if not (launches and self.scenario.copy_cwd) or _is_too_long(launches[0]):
+            return first
+        job = Job(launches)
+        for globs in earlier_checkpoints.guesses(job) if job.succeeded else ():
+            excluded = (*self.scenario.copy_exclude, *map(escape, globs))
+            run = self._run(self._variant(clean.EXPECT, copy_exclude=excluded), survey=True)
+            if run._history.launches and earlier_checkpoints.is_borne_out(
+                globs, Job(run._history.launches), job
+            ):
+                self.scenario = self.scenario.replace(copy_exclude=excluded)
+                self._notes[f"the copies leave out {listed(globs)}, from which the job would resume"] = None
+                self.discard(first)
+                return run
+            self.discard(run)
+        return first
 
     def _pick_limits(self, profile: Profile) -> None:
         took_s = 3 * profile.launch.end + _SPARE_S
@@ -240,7 +272,11 @@ def _is_too_long(launch: Launch) -> bool:
     """Whether the job was still at work when its time ran out."""
     stuck = launch.stuck
     is_working = stuck and any(call.t > 0.9 * stuck.t for call in launch.calls[-1:])
-    return bool(stuck and not stuck.early and (is_working or launch.clock.cut_short))
+    return bool(
+        stuck
+        and not stuck.early
+        and (is_working or launch.clock.cut_short or launch.clock.skipped_s < stuck.t / 2)
+    )
 
 
 def _exits_after_saving(profile: Profile, launch: Launch) -> list[int | str]:

@@ -4,12 +4,18 @@ from __future__ import annotations
 
 import fcntl
 import os
+import re
 import stat
 from typing import NamedTuple
 
 RULES_VARIABLE = "FAULTLAB_COPY"  # the file that holds the `Rules`, as JSON
 BYTECODE = "__pycache__"
 
+# Whether these are touched depends on what earlier runs have left, and a failure there is not the program's.
+_CACHE = re.compile(
+    r"(?:^|/)(?:\.cache|__pycache__|\.triton|\.nv|\.ccache|\.pytest_cache|\.hypothesis|torch_extensions"
+    r"|torch_compile_debug|torchinductor_[^/]*|torchelastic_[^/]*|pymp-[^/]*)(?:/|$)"
+)
 _FICLONE = 0x40049409
 _CHUNK_BYTES = 1 << 30
 
@@ -21,6 +27,11 @@ class Rules(NamedTuple):
     protected: list[str]  # the user's folders, in which nothing may be written
     allowed: list[str]  # folders within those that are no part of the user's files
     refusals: str  # the file to which a process appends each path that it refused to write, and a NUL
+    since_s: float | None = None  # if set, what is older than this date is protected wherever it is
+
+
+def is_in_a_cache(path: str) -> bool:
+    return bool(_CACHE.search(path))
 
 
 def is_within(path: str, folder: str) -> bool:

@@ -10,14 +10,23 @@ import ctypes
 import errno
 import fcntl
 import functools
+import glob
 import json
 import os
+import re
 import sys
 from collections.abc import Callable
 from typing import Any, Literal
 
 from faultlab.observe import tap
-from faultlab.protocol.private_copy import BYTECODE, RULES_VARIABLE, Rules, copy_file, is_within
+from faultlab.protocol.private_copy import (
+    BYTECODE,
+    RULES_VARIABLE,
+    Rules,
+    copy_file,
+    is_in_a_cache,
+    is_within,
+)
 from faultlab.rank.startup import imports
 from faultlab.system import linux
 
@@ -41,6 +50,9 @@ _EVENTS: dict[str, tuple[tuple[int, int | None, Change], ...]] = {
     "shutil.rmtree": ((0, None, "edit"),),  # it refuses a link
 }
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+_NOT_WORK = ("/dev", "/proc", "/sys", sys.prefix)
+_HIDDEN_IN_HOME = os.path.expanduser("~/.")  # where libraries keep their settings
+_SHARED_FOLDERS = ("/tmp", "/var/tmp", os.environ.get("TMPDIR"))
 _MOST_LINKS = 40  # as in the kernel
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
@@ -103,7 +115,7 @@ class _Guard:
             return  # it fails by itself, as does the mkdir in `makedirs(exist_ok=True)`
         is_bytecode = BYTECODE in path.split(os.sep)  # Python does without it, so it is worth no copy
         real = self._resolved(path, change, unshare=not is_bytecode)
-        if self._is_protected(real):
+        if self._is_protected(real) or self._is_earlier_work(real):
             if not is_bytecode:
                 self._note_refusal(real)
             raise PermissionError(errno.EACCES, "faultlab keeps this run from changing your folder", real)
@@ -111,6 +123,17 @@ class _Guard:
     def _is_protected(self, path: str) -> bool:
         within = functools.partial(is_within, path)
         return any(map(within, self._rules.protected)) and not any(map(within, self._rules.allowed))
+
+    def _is_earlier_work(self, path: str) -> bool:
+        """Whether it is older than the audit, or would continue a numbered series that is."""
+        since_s, (folder, name) = self._rules.since_s, os.path.split(path)
+        is_free = any(is_within(path, one) for one in (os.path.dirname(self._rules.copy), *_NOT_WORK))
+        if since_s is None or is_free or is_in_a_cache(path) or path.startswith(_HIDDEN_IN_HOME):
+            return False
+        names = [name]
+        if folder not in _SHARED_FOLDERS and (series := re.sub(r"\d+", "[0-9]*", glob.escape(name))) != name:
+            names += glob.glob(series, root_dir=folder)
+        return any(_is_older(os.path.join(folder, one), since_s) for one in names)
 
     def _note_refusal(self, path: str) -> None:
         fd = os.open(self._rules.refusals, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
@@ -158,6 +181,13 @@ class _Guard:
         finally:
             fcntl.flock(lock, fcntl.LOCK_UN)  # a child that was forked meanwhile has the descriptor too
             os.close(lock)
+
+
+def _is_older(path: str, than_s: float) -> bool:
+    try:
+        return os.lstat(path).st_mtime < than_s
+    except OSError:
+        return False
 
 
 def _target(path: str) -> str | None:

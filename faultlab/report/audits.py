@@ -7,11 +7,12 @@ import os
 import re
 import shlex
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from faultlab.audit.audit import Audit
 from faultlab.audit.results import STATUSES, Bug
-from faultlab.checks.words import counted, describe_ranks, source_text
+from faultlab.checks.words import counted, describe_ranks
 from faultlab.report.summary import HEADINGS, details
 from faultlab.report.text import one_line
 from faultlab.runner.result import Run
@@ -48,25 +49,22 @@ def evidence(bug: Bug) -> list[str]:
     """The lines below its message."""
     findings = bug.symptom.findings
     lines = [line for finding in findings[:1] for line in details(finding)][:_MOST_DETAILS]
-    if culprit := _culprit(bug):
+    culprits, site = bug.culprit()
+    if culprit := " at ".join(filter(None, [describe_ranks(culprits), site])):
         lines.append(f"culprit: {culprit}")
     if bug.probe:
         lines.append(f"fault: {bug.probe.faults[0].do} {bug.window()}")
     return lines
 
 
-def _culprit(bug: Bug) -> str:
-    for finding in bug.symptom.findings[:1]:
-        culprits = finding.culprit_processes
-        errors = [(p.error.site, p.error.library) for p in culprits if p.error and not p.error.origin]
-        calls = [(call.site, call.library) for call in finding.calls if call.process in culprits]
-        lines = [source_text(*place) for place in calls + errors if place[0]]
-        return " at ".join(filter(None, [describe_ranks(culprits), *lines[:1]]))
-    return ""
-
-
 def replay_command(bug: Bug, replay: str = "faultlab run") -> str:
-    return f"{replay} {shlex.quote(str(bug.reproducer))}"
+    return f"{replay} {shlex.quote(short_path(bug.reproducer))}"
+
+
+def short_path(path: Path) -> str:
+    """From the current folder, if it is below that."""
+    relative = os.path.relpath(path)
+    return str(path) if relative.startswith((os.pardir, "-")) else relative
 
 
 def summary_json(audits: Sequence[Audit]) -> dict[str, Any]:

@@ -132,7 +132,11 @@ class Case:
         before_relaunch: BeforeRelaunch | None = None,
     ) -> None:
         while True:
-            made = self.copies.made(folder / WORK_FOLDER) if self.copies else contextlib.nullcontext()
+            made = (
+                self.copies.made(folder / WORK_FOLDER, scenario.copy_exclude)
+                if self.copies
+                else contextlib.nullcontext()
+            )
             with contextlib.suppress(NeedsLargerCopy, StartOver), made as copy:
                 self._launch_all(
                     scenario, folder, seed, copy, before_relaunch, survey=survey, real_limit_s=real_limit_s

@@ -7,12 +7,14 @@ copy a linked file before they write it (`rank.copy_on_write`). And leases stop 
 from __future__ import annotations
 
 import contextlib
+import glob
 import json
 import os
 import re
+import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 
@@ -57,18 +59,20 @@ class Copies:
         self.spellings = {cwd: self.folder} | {root: root for root in roots} | homes
         if os.path.realpath(logical := os.environ.get("PWD", os.sep)) == self.folder:
             self.spellings[logical] = self.folder
+        self.since_s: float | None = None  # see `Rules`
         self.written: set[str] = set()  # large files that a run has tried to write
         self.unguarded: set[str] = set()
         self.changed: set[str] = set()
 
     @contextlib.contextmanager
-    def made(self, copy: Path) -> Iterator[PrivateCopy]:
+    def made(self, copy: Path, excluded: Sequence[str] = ()) -> Iterator[PrivateCopy]:
         """A copy in the empty folder `copy`. Leave the block only when the run's processes are gone."""
         snapshot, written = self.snapshot, set(self.written)
         snapshot.lay_out(str(copy))
         for path in written:
             os.remove(place := snapshot.place(path, str(copy)))
             copy_file(path, place)
+        _leave_out(excluded, snapshot.place(self.folder, str(copy)))
         shared = [path for path in snapshot.large if path not in written]
         before = {path: _version(path) for path in (*shared, *snapshot.trees)}
         with contextlib.closing(Leases(shared)) as leases:
@@ -87,7 +91,7 @@ class Copies:
             path = os.fsdecode(refusals.read_bytes().partition(b"\0")[0])
             raise WriteRefused(
                 f"the program tried to change {path}, and not its private copy, which faultlab refused; "
-                "give it a relative path, or pass the path as an argument"
+                "give it a relative path, or pass it a path below '${workdir}' as an argument"
             )
 
     def notes(self) -> list[str]:
@@ -128,7 +132,11 @@ class PrivateCopy:
         paths = "|".join(map(re.escape, sorted(self._moves.keys() - {os.sep}, key=len, reverse=True)))
         self._pattern = re.compile(rf"(?<![\w./}}-])(?:{paths})(?=$|[/\s'\":;,)])")
         rules = Rules(
-            str(copy), snapshot.roots, _allowed(snapshot.roots, copy), str(copy.with_name(_REFUSALS_FILE))
+            str(copy),
+            snapshot.roots,
+            _allowed(snapshot.roots, copy),
+            str(copy.with_name(_REFUSALS_FILE)),
+            copies.since_s,
         )
         copy.with_name(_RULES_FILE).write_text(json.dumps(rules))
         self._rules_file = os.path.relpath(copy.with_name(_RULES_FILE), self.workdir)
@@ -167,6 +175,16 @@ def _scratch_folders() -> list[str]:
 def _allowed(roots: list[str], copy: Path) -> list[str]:
     inner = (folder for folder in _scratch_folders() if any(is_within(folder, root) for root in roots))
     return [str(copy.parent), *inner]
+
+
+def _leave_out(globs: Sequence[str], workdir: str) -> None:
+    """Of the copy, and never of what a link in it leads to."""
+    for name in [name for one in globs for name in glob.glob(literal(one) or one, root_dir=workdir)]:
+        path = os.path.join(workdir, name)
+        if is_within(os.path.realpath(os.path.dirname(path)), os.path.realpath(workdir)) and os.path.lexists(
+            path
+        ):
+            (shutil.rmtree if os.path.isdir(path) and not os.path.islink(path) else os.remove)(path)
 
 
 def _remove_links(snapshot: Snapshot, copy: str) -> None:

@@ -124,6 +124,7 @@ class ScenarioKeys(TypedDict, total=False):
     known_bug: KnownBug | Keys | None
     then: Sequence[Launch | Keys]
     copy_cwd: bool
+    copy_exclude: str | Sequence[str]
     clock: words.Clock
     gpus: words.Gpus | None
     repeat: int

@@ -60,6 +60,7 @@ class Scenario(Launch):
 
     then: Annotated[tuple[Launch, ...], fields.Listed, Field(max_length=limits.LAUNCHES)] = ()
     copy_cwd: bool = False
+    copy_exclude: fields.Names = ()
     clock: Annotated[words.Clock, one_of("clock", words.Clock)] = "real"
     gpus: Annotated[words.Gpus, one_of("kind of GPU", words.Gpus)] | None = None
     repeat: Annotated[int, between(1)] = 1

@@ -7,13 +7,10 @@ from collections.abc import Iterator
 from faultlab.audit.probes import Symptom
 from faultlab.audit.profile import Profile
 from faultlab.checks.analysis.recovery import reference_of
-from faultlab.checks.words import listed
 from faultlab.runner.result import Run
 
 EXPECT = {"replicas_agree": True, "finite": True}
 FATAL = ("outcome", "hang", "mismatch")  # after one of these, no run with a fault would mean anything
-
-_MOST_NAMED = 3
 
 
 def symptoms(run: Run) -> Iterator[Symptom]:
@@ -26,12 +23,11 @@ def symptoms_of_repeating(profile: Profile, again: Run) -> Iterator[Symptom]:
     reference = reference_of(again._history)
     if isinstance(reference, str):
         yield Symptom("warning", "not repeatable", f"the job is not repeatable: {reference}")
-    elif reference.left_out:
-        differing = listed(list(reference.left_out)[:_MOST_NAMED])
+    elif not reference.is_repeatable:
         yield Symptom(
             "warning",
             "not repeatable",
-            f"two runs with no fault differ in {differing}, which no comparison can therefore use",
+            f"two runs with no fault differ in {profile.left_out}, which no comparison can therefore use",
             "Seed every random generator, and the sampler.",
         )
     if profile.resumes and (changed := [finding for finding in again.findings if finding.launch == 2]):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from faultlab.audit import aftermath
-from faultlab.audit.probes import Probe, Stage, Symptom
+from faultlab.audit.probes import Expectations, Probe, Stage, Symptom
 from faultlab.audit.profile import Profile, Visit, late, middle
 from faultlab.checks import Finding
 from faultlab.checks.analysis.endings import chain
@@ -86,6 +86,12 @@ def _bad_ending(profile: Profile, run: Run, job: Job) -> Iterator[Symptom]:
     launch = aftermath.first_launch(run)
     firing, ranks = launch.firings[0], [process for process in launch.ranks if process.attempt == 1]
     told = f"after SIGTERM to {describe_ranks(firing.targets)}"
+    handler = next(filter(None, (one.handler_of("SIGTERM", firing.t) for one in firing.targets)), None)
+
+    def failure(signature: str, effect: str, remedy: str, expect: Expectations) -> Symptom:
+        site, culprits = str((handler and handler.site) or ""), tuple(firing.targets)
+        return Symptom("failure", signature, f"{told}, {effect}", remedy, (), expect, culprits, site)
+
     for process in ranks:
         if (error := process.error) and _is_crash(error):
             is_of_workers = "DataLoader" in error.message
@@ -99,26 +105,22 @@ def _bad_ending(profile: Profile, run: Run, job: Job) -> Iterator[Symptom]:
     for finding in aftermath.findings(run, "mismatch", "hang"):
         yield Symptom("failure", apart, f"{told}, {finding.message}", _AGREE, (finding,))
     for wait in aftermath.timed_out(launch)[:1]:
-        message = f"{told}, {wait.process.name} waited in {call_at(wait.call)} until its timeout"
-        yield Symptom(
-            "failure", apart, message, _AGREE, expect={"unblocked_within": (wait.timeout_s or 0) / 2}
-        )
+        effect = f"{wait.process.name} waited in {call_at(wait.call)} until its timeout"
+        yield failure(apart, effect, _AGREE, {"unblocked_within": (wait.timeout_s or 0) / 2})
     if killed := [process for process in firing.killed if process in ranks]:
         grace_s = run.scenario.faults[0].grace
-        blocked = next((w for w in launch.waits if w.end is None and w.process in killed), None)
-        where = f", blocked in {call_at(blocked.call)}" if blocked else ""
-        message = f"{told}, {describe_ranks(killed)} had not left after the grace of {limit(grace_s)}{where}"
-        remedy = _AGREE if blocked else "Save at the next step after the signal, and then exit."
+        effect = f"{describe_ranks(killed)} had not left after the grace of {limit(grace_s)}"
         in_time = {"ranks": {"victims": {"within": grace_s - 1}}}
-        yield Symptom("failure", apart if blocked else "preempt|grace", message, remedy, expect=in_time)
+        if blocked := next((w for w in launch.waits if w.end is None and w.process in killed), None):
+            effect += f", and {blocked.process.name} was blocked in {call_at(blocked.call)}"
+        yield failure(
+            "preempt|grace", effect, "Save at the next step after the signal, and then exit.", in_time
+        )
     cut_off = [wait for wait in aftermath.cut_off(launch) if wait.process in ranks]
     if cut_off and profile.exits_after_saving and not aftermath.saved_after_fault(launch, job):
-        message = (
-            f"{told}, a rank left while {cut_off[0].process.name} was in {call_at(cut_off[0].call)}, "
-            "and nothing was saved"
-        )
-        as_usual = {"ranks": {"all": {"exit": profile.exits_after_saving}}}
-        yield Symptom("failure", apart, message, _AGREE, expect=as_usual)
+        wait = cut_off[0]
+        effect = f"a rank left while {wait.process.name} was in {call_at(wait.call)}, and nothing was saved"
+        yield failure(apart, effect, _AGREE, {"ranks": {"all": {"exit": profile.exits_after_saving}}})
 
 
 def _is_crash(error: Error) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from faultlab.audit.probes import Probe, Stage, Symptom
 from faultlab.audit.profile import Profile, Visit, late
@@ -33,4 +34,9 @@ def probes(profile: Profile) -> Iterator[Probe]:
 
 def symptoms(profile: Profile, run: Run) -> Iterator[Symptom]:
     remedy = "Put a barrier between one rank's file operation and another's that depends on it."
-    return (Symptom.of(finding, remedy=remedy) for finding in run.findings[:1])
+    for finding in run.findings[:1]:
+        symptom = Symptom.of(finding, remedy=remedy)
+        # A line that comes too early can fail in several ways: the file is missing, half written, or stale.
+        errors = (process.error for process in finding.processes if process.error)
+        site = next((error.site for error in errors if not error.origin), None)
+        yield replace(symptom, signature=f"race|{site}") if site else symptom

@@ -47,6 +47,8 @@ def symptoms(profile: Profile, run: Run) -> Iterator[Symptom]:
             f"init_process_group was given {limit(asked_s)}: the group made{at(made)} has torch's default",
             "Pass `timeout=` when the group is made. For a DeviceMesh's groups, call `set_timeout` on each.",
             expect={"unblocked_within": (asked_s + lasted[wait]) / 2},
+            culprits=(wait.process,),
+            site=str(made or ""),
         )
     elif lasted[wait] >= 0.99 * _LONG_S:
         why = " (the default timeout)" if wait.asked_s == default_s else ""

@@ -33,7 +33,7 @@ def describe_audit(audit: Audit, *, replay: str = "faultlab run") -> Text:
     notes = [Text(printable(trouble), "yellow") for trouble in audits.troubles(audit)]
     notes += [Text(one_line(note, _LONGEST_LINE), "dim") for note in audit.subject.notes()]
     if (page := audit.folder / audits.AUDIT_PAGE).exists():
-        notes.append(Text(f"page: {printable(str(page))}"))
+        notes.append(Text(f"page: {printable(audits.short_path(page))}"))
     blocks = [[title], table, *(_bug(bug, audit, replay) for bug in audit.bugs), notes]
     return Text("\n\n").join(Text("\n").join(block) for block in blocks if block)
 

@@ -3,18 +3,11 @@
 from __future__ import annotations
 
 import os
-import re
 
 from faultlab.history.model import Call
 from faultlab.protocol.points import path_of
-from faultlab.protocol.private_copy import is_within
+from faultlab.protocol.private_copy import is_in_a_cache, is_within
 from faultlab.runner.result import Run
-
-# Whether these are touched depends on what earlier runs have left, and a failure there is not the program's.
-_CACHE = re.compile(
-    r"(?:^|/)(?:\.cache|__pycache__|\.triton|\.nv|\.ccache|\.pytest_cache|\.hypothesis|torch_extensions"
-    r"|torch_compile_debug|torchinductor_[^/]*|torchelastic_[^/]*|pymp-[^/]*)(?:/|$)"
-)
 
 
 def may_aim_at(run: Run, call: Call, *, anywhere: bool = False) -> bool:
@@ -26,6 +19,6 @@ def may_aim_at(run: Run, call: Call, *, anywhere: bool = False) -> bool:
     names = (path, call.detail.get("to", path))
     return "compiler" not in call.detail and all(
         (anywhere or not os.path.isabs(name) or is_within(name, folder))
-        and not _CACHE.search(name.removeprefix(folder))
+        and not is_in_a_cache(name.removeprefix(folder))
         for name in names
     )

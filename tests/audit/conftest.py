@@ -1,0 +1,32 @@
+import shutil
+from pathlib import Path
+
+import pytest
+
+from faultlab.audit.audit import Audit
+from faultlab.audit.subject import Subject
+from faultlab.scenario import build
+
+JOB = Path(__file__).with_name("job.py")
+
+
+@pytest.fixture
+def home(tmp_path):
+    """The user's folder."""
+    (folder := tmp_path / "a" / "b" / "home").mkdir(parents=True)
+    shutil.copy(JOB, folder)
+    return folder
+
+
+@pytest.fixture
+def audited(home, tmp_path, monkeypatch):
+    monkeypatch.setattr("faultlab.audit.audit._DEPTH_UNTIL_S", 0.001)  # each point once is enough here
+
+    def audit(words, *questions, resume_args=None, **keys):
+        (scenario,) = build({"run": f"job.py {words}", "cwd": str(home), **keys}, here=home)
+        subject = Subject(scenario, out=tmp_path / "runs", seed=0, resume_args=resume_args)
+        audit = Audit(subject, only=questions)
+        audit.run(confirm=False)
+        return audit
+
+    return audit

@@ -1,0 +1,131 @@
+"""Each question, on a job with the bug that it asks about and on one without."""
+
+import os
+import subprocess
+import sys
+import time
+
+import pytest
+
+import faultlab
+from faultlab.audit.questions import QUESTIONS
+from faultlab.runner.case import judged
+from faultlab.scenario import load
+
+
+def statuses(audit):
+    return {answer.question: answer.status for answer in audit.answers()}
+
+
+def replays(bug):
+    """Whether its reproducer, as it is read from the file, fails the run that showed it."""
+    (scenario,) = load(bug.reproducer)
+    return judged(scenario, bug.run._history, bug.run.dir, 0, 0).verdict == "fail"
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_sound_job_passes_each_question_and_its_folder_is_untouched(audited, home):
+    before = contents(home)
+    audit = audited("", *QUESTIONS)
+    assert (statuses(audit), audit.outcome) == (dict.fromkeys(QUESTIONS, "pass"), "pass")
+    assert contents(home) == before
+    assert "date in state.pt" in audit.subject.notes()[-1]
+    relaunches = [result for result in audit.results if list(result.dir.glob("launch-2-*"))]
+    assert 0 < len(relaunches) < sum("resumes" in result.probe.expect for result in audit.results)
+
+
+BUGS = [
+    ("swallows", "crash", "reported success"),
+    ("typo", "crash", "AttributeError"),
+    ("polls", "crash", "job.py:"),
+    ("overwrites", "resume", "left out/state.pt incomplete"),
+    ("default-timeout", "stall", "for 30 min, although init_process_group was given 20 s"),
+    ("exits-0", "preempt", "and saves nothing"),
+    ("hides-save-error", "disk", "reported success"),
+    ("reads-too-soon", "race", "job.py:"),
+]
+
+
+@pytest.mark.parametrize(("words", "question", "message"), BUGS, ids=[bug[0] for bug in BUGS])
+def test_one_bug_is_one_failure_under_its_question(audited, words, question, message):
+    audit = audited(words, question)
+    (bug,) = [bug for bug in audit.bugs if bug.is_failure]
+    assert (statuses(audit), audit.outcome) == ({question: "fail"}, "fail")
+    assert message in bug.symptom.message
+    culprits, site = bug.culprit()
+    assert culprits
+    assert site.startswith("job.py:")
+    assert replays(bug)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("words", "question", "_"), BUGS, ids=[bug[0] for bug in BUGS])
+def test_a_reproducer_fails_until_the_bug_is_fixed(audited, home, tmp_path, words, question, _):
+    bug = audited(words, question).bugs[0]
+    assert faultlab.run(bug.reproducer, out=tmp_path / "again", check=False).verdict == "fail"
+    (home / "job.py").write_text((home / "job.py").read_text().replace("set(sys.argv[1:])", "set()"))
+    assert faultlab.run(bug.reproducer, out=tmp_path / "again", check=False).verdict != "fail"
+
+
+def test_a_job_that_fails_loudly_on_purpose_is_correct(audited):
+    assert statuses(audited("asserts", "crash")) == {"crash": "pass"}
+
+
+def test_what_is_only_costly_is_a_warning(audited):
+    audit = audited("no-handler unseeded", "clean", "preempt")
+    assert (statuses(audit), audit.outcome) == ({"clean": "warning", "preempt": "warning"}, "pass")
+    assert "loses up to 5 steps" in audit.bugs[1].symptom.message
+
+
+def test_a_job_that_needs_an_argument_to_resume_is_not_tested_without_it(audited):
+    (answer,) = (audit := audited("needs-flag overwrites", "resume")).answers()
+    assert (answer.status, audit.outcome) == ("not tested", "invalid")
+    assert "saves but never loads" in answer.detail
+    assert "--resume" in answer.detail
+    assert statuses(audited("needs-flag overwrites", "resume", resume_args="--resume")) == {"resume": "fail"}
+
+
+def test_a_job_that_fails_with_no_fault_is_run_once(audited):
+    audit = audited("broken", "resume", "disk")
+    assert statuses(audit) == {"clean": "fail", "resume": "not tested", "disk": "not tested"}
+    assert (audit.runs, [bug.culprit()[1][:7] for bug in audit.bugs]) == (1, ["job.py:"])
+
+
+def test_a_job_that_is_too_long_is_cut_off_with_advice(audited):
+    audit = audited("", "crash", env={"STEPS": "100000000"}, time_limit=1.5)
+    assert (audit.outcome, audit.runs, audit.bugs) == ("invalid", 1, [])
+    assert "lower its steps" in audit.answers()[0].detail
+
+
+def earlier_run(home, **env):
+    keys = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    subprocess.run([sys.executable, "job.py"], cwd=home, env=os.environ | keys | env, check=True)
+
+
+@pytest.mark.parametrize("steps", [pytest.param("2", marks=pytest.mark.slow), "4"])
+def test_earlier_checkpoints_are_left_out_of_the_copies(audited, home, steps):
+    earlier_run(home, STEPS=steps)
+    before = contents(home)
+    (bug,) = audited("overwrites", "resume").bugs
+    assert bug.scenario.copy_exclude == ("out",)
+    assert contents(home) == before
+
+
+def test_a_job_that_saves_outside_its_folder_is_told_of_workdir(audited, tmp_path):
+    audit = audited("", "resume", "disk", env={"SAVE_IN": str(tmp_path / "elsewhere")})
+    assert (set(statuses(audit).values()), audit.outcome) == ({"not tested"}, "invalid")
+    assert "${workdir}" in audit.answers()[0].detail
+    assert statuses(audited("", "disk", env={"SAVE_IN": "${workdir}/elsewhere"})) == {"disk": "pass"}
+
+
+def test_earlier_checkpoints_outside_the_folder_are_not_changed(audited, tmp_path):
+    (outside := tmp_path / "elsewhere").mkdir()
+    (outside / "state.pt").write_text("the user's own")
+    os.utime(outside / "state.pt", (time.time() - 60,) * 2)
+    audit = audited("needs-flag overwrites", "crash", env={"SAVE_IN": str(outside)})
+    assert contents(outside) == {outside / "state.pt": b"the user's own"}
+    assert audit.outcome == "invalid"
+    assert "${workdir}" in audit.answers()[0].detail
