@@ -15,6 +15,7 @@ import pytest
 from faultlab.protocol.existing_tests import REPORTS_FILE, REQUEST_FILE, Request, names_of
 from faultlab.protocol.private_copy import RULES_VARIABLE
 from faultlab.rank import descendant
+from faultlab.rank.exit import shutdown
 
 # The options that spread, repeat, reorder or report tests. Those jobs stay with the user's own pytest.
 _OVERRIDES: dict[str, object] = {
@@ -35,7 +36,8 @@ _OVERRIDES: dict[str, object] = {
 def run(folder: str) -> int:
     with open(os.path.join(folder, REQUEST_FILE), "rb") as file:
         request = Request(**json.load(file))
-    if "TORCHELASTIC_RUN_ID" not in os.environ:  # under torchrun, each pytest is meant to be a rank
+    is_rank = "TORCHELASTIC_RUN_ID" in os.environ  # under torchrun, each pytest is meant to be one
+    if not is_rank:
         descendant.keep_from_being_a_rank()
     workdir = os.path.normpath(os.path.join(os.getcwd(), os.path.relpath(request.cwd, request.root)))
     if request.from_copy:
@@ -47,7 +49,10 @@ def run(folder: str) -> int:
     if request.imports_from_cwd:
         sys.path.insert(0, request.cwd)
     os.chdir(request.cwd)  # pytest resolves its arguments, and finds the first conftests, from here
-    return pytest.main(request.args, [_OneTest(request, folder, workdir)])
+    status = pytest.main(request.args, [_OneTest(request, folder, workdir)])
+    if not is_rank:  # the outcome is settled, so its shutdown has nothing to show
+        shutdown.exit_quickly(status)
+    return status
 
 
 def _moved(request: Request, copy: str) -> Request:

@@ -26,8 +26,8 @@ MISSING: Any = object()
 _VARIABLE = re.compile(r"[A-Z][A-Z0-9_]+")
 # No tap sees what native code reads. The math libraries read these as they are loaded.
 _NATIVE_VARIABLES = ("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "DNNL_", "ONEDNN_")
-# These only derive paths for debugging output, tracebacks and documentation from the current folder.
-_MAY_READ_FOLDER = ("torch.", "rich.", "transformers.utils.auto_docstring")
+# These only derive paths for debugging output, tracebacks, documentation and caches from the current folder.
+_MAY_READ_FOLDER = ("torch.", "rich.", "transformers.utils.auto_docstring", "hypothesis.configuration")
 
 _bootstrap: Any = sys.modules["_frozen_importlib"]
 
