@@ -67,19 +67,23 @@ def row(ranks: int, folder: Path) -> Row:
         started, used = time.perf_counter(), cpu_s()
         result = runner.run(test, Mode(), next(schedules))
         runner.discard(result)
-        assert result.outcome == "passed" and result.has_fired, result.exception
+        assert (result.outcome, result.has_fired) == ("passed", True), result.exception
         return time.perf_counter() - started, cpu_s() - used
 
     plain, further = [], []
     for _ in range(ROUNDS):
         plain.append(plain_run(file))
         further += [further_run() for _ in range(FURTHER_RUNS)]
-    (plain_s, plain_cpu_s), (warm_s, warm_cpu_s) = (map(median, zip(*runs, strict=True)) for runs in (plain, further))
+    (plain_s, plain_cpu_s), (warm_s, warm_cpu_s) = (
+        map(median, zip(*runs, strict=True)) for runs in (plain, further)
+    )
     measured = (
         f"{warm_s:.2f} s against {plain_s:.1f} s: {plain_s / warm_s:.1f} times faster, "
         f"with {plain_cpu_s / warm_cpu_s:.1f} times less CPU; the first 2 runs take {first_s:.1f} s"
     )
-    what = f"a further run of a `MultiProcessTestCase` test with {ranks} ranks and a hold, against plain pytest"
+    what = (
+        f"a further run of a `MultiProcessTestCase` test with {ranks} ranks and a hold, against plain pytest"
+    )
     return Row(what, measured, f"at least {LEAST}", plain_s >= LEAST * warm_s)
 
 

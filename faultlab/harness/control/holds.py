@@ -37,6 +37,7 @@ class Holds:
         self._is_blocked: dict[Child, bool | None] = {}  # in this round; None until it has answered
         self._blocked_rounds = 0
         self._sample: dict[int, float] | None = None
+        self._asked_at: dict[int, float] | None = None  # the ranks' sample before the latest question
         server.delayed_handlers["hold"] = self._on_hold
         server.handlers["blocked"] = self._on_blocked
 
@@ -66,12 +67,14 @@ class Holds:
 
     def _start_over(self) -> None:
         self._sample, self._blocked_rounds, self._interval_s = None, 0, _SHORTEST_INTERVAL_S
+        self._asked_at = None
 
     def _poll(self) -> None:
         self._holds = [hold for hold in self._holds if hold.child.live]
         ranks = [rank for rank in self._context.table.live("rank") if not (rank.stopped or rank.holds_gil)]
         self._interval_s = min(self._interval_s * _BACKOFF, _LONGEST_INTERVAL_S)
-        if self._holds and all(self._is_blocked.get(rank, False) is not None for rank in ranks):
+        have_answered = all(self._is_blocked.get(rank, False) is not None for rank in ranks)
+        if self._holds and have_answered and self._may_answer_otherwise(ranks):
             self._finish_round(ranks)
             self._is_blocked = dict.fromkeys(ranks if self._holds else ())
             for rank in self._is_blocked:
@@ -80,12 +83,19 @@ class Holds:
         if self._is_polling:
             self._context.loop.after(self._interval_s, self._poll)
 
+    def _may_answer_otherwise(self, ranks: list[Child]) -> bool:
+        """A rank that sleeps, or waits for work as a Pool's worker does, is not blocked until it has run."""
+        earlier, self._asked_at = self._asked_at, self._cpu_times("rank")
+        is_settled = any(self._is_blocked.get(rank) is False for rank in ranks)
+        is_starting = any(map(self._server.waits_to_begin, ranks))
+        return earlier is None or earlier != self._asked_at or is_starting or not is_settled
+
     def _finish_round(self, ranks: list[Child]) -> None:
         blocked = (self._is_blocked.get(rank) or self._server.waits_to_begin(rank) for rank in ranks)
         if not all(blocked) or self._some_rank_is_yet_to_start():
             self._sample, self._blocked_rounds = None, 0
             return
-        earlier, self._sample = self._sample, self._cpu_times()
+        earlier, self._sample = self._sample, self._cpu_times("rank", "launcher", "store")
         self._blocked_rounds += 1
         has_polled = self._blocked_rounds >= _FILE_STORE_ROUNDS or not self._context.store_files
         if earlier is not None and earlier == self._sample and has_polled:
@@ -98,10 +108,10 @@ class Holds:
         started = [child for child in self._context.table.all if child.role == "rank" and child.pid]
         return not started or len(started) < max(rank.world_size or 0 for rank in started)
 
-    def _cpu_times(self) -> dict[int, float] | None:
+    def _cpu_times(self, *roles: str) -> dict[int, float] | None:
         """By thread, or None if one is runnable. Launchers count, as they can host the store."""
         times = {}
-        for child in self._context.table.live("rank", "launcher", "store"):
+        for child in self._context.table.live(*roles):
             for tid, thread in threads_of(child.pid).items():
                 if thread.runnable:
                     return None

@@ -10,9 +10,11 @@ from faultlab.checks.words import counted, limit, source_text
 from faultlab.history.model import Call
 from faultlab.protocol.points import path_of
 from faultlab.report.text import one_line
+from faultlab.search.flakes.proof import Suspect
 from faultlab.search.flakes.races import Race, race_in
-from faultlab.search.flakes.runs import ExistingTest, Mode, Result, Schedule
-from faultlab.search.flakes.search import FlakeSearch, Rate, Suspect
+from faultlab.search.flakes.runs import ExistingTest, Result, Schedule
+from faultlab.search.flakes.search import FlakeSearch
+from faultlab.search.flakes.trials import Rate
 from faultlab.search.rates import describe_rate
 from faultlab.search.space.arrivals import Arrival
 
@@ -30,13 +32,13 @@ def describe_failure(search: FlakeSearch) -> list[str]:
     assert search.shown
     find = search.find
     lines = [f"{'flaky' if search.verdict == 'flaky' else 'fails with no fault'}: {search.shown.exception}"]
-    if find and search.schedules and (race := race_in(find.result, search.schedules)):
+    if find and (race := race_in(find.result, search.schedules)):
         lines += _race(race)
     if find:
         lines += _delay(find)
         cold = "; it also failed with real spawn" if find.cold else "; not confirmed with real spawn"
         lines.append(f"  with the schedule: {_rate(find.rate)}{cold}")
-    lines.append(f"  {'without it' if find else 'alone, with no fault'}: {_rate(search.fault_free)}")
+    lines.append(f"  {'without it' if find else 'alone, with no fault'}: {_rate(search.trials.fault_free)}")
     if find:
         lines.append(f"  replay: {replay_of(search.test, find.schedule)}")
     elif search.verdict == "flaky":
@@ -64,11 +66,11 @@ def notes(search: FlakeSearch) -> Iterator[str]:
         )
     if search.tripped:
         yield f"{counted(search.tripped, 'pause')} made a wait time out, which does not count as flaky"
-    if search.mode != Mode() and not search.mode.virtual_clock:
-        yield f"it fails {'on the virtual clock' if search.mode.warm else 'as a fork'}, so it ran slowly"
+    if not (mode := search.trials.mode).virtual_clock:
+        yield f"it fails {'on the virtual clock' if mode.warm else 'as a fork'}, so its runs were slow"
     yield from findings(search.own)
     yield from search.examples.warnings
-    yield from (f"faultlab broke in a run: {one_line(error)}" for error in search.errors[:1])
+    yield from (f"faultlab broke in a run: {one_line(error)}" for error in search.trials.errors[:1])
 
 
 def findings(result: Result) -> list[str]:
@@ -108,7 +110,7 @@ def _race(race: Race) -> Iterator[str]:
             if other.role == "rank"
             else "the launcher"
         )
-        verb = "gets past" if race.early.done or race.early.failure else "gets to"
+        verb = "fails in" if race.early.failure else "gets past" if race.early.done else "gets to"
         yield f"  {who} meanwhile {verb} {_action(race.early)}"
 
 

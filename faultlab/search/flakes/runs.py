@@ -29,6 +29,7 @@ Schedule = tuple[Fault, ...]
 Outcome = Literal["passed", "failed", "skipped", "unfinished", "not run"]
 
 _TIME_LIMIT_S = 7200.0  # in the program's time. torch's longest default timeout, 30 minutes, ends far sooner
+_LONGEST_REAL_WAIT_S = 20.0
 _MODULE = "faultlab.rank.one_test"
 
 
@@ -74,6 +75,12 @@ class Result:
     def was_refused(self) -> bool:
         """Whether it tried to write to the user's folder."""
         return self.run.verdict == "invalid" and not self.run._history.launches
+
+    @property
+    def has_waited_long(self) -> bool:
+        """Whether it would take too long on the real clock."""
+        pauses_s = sum((firing.until or firing.t) - firing.t for firing in self.launch.firings)
+        return self.launch.clock.skipped_s > _LONGEST_REAL_WAIT_S + pauses_s
 
     @cached_property
     def _failures(self) -> list[dict[str, Any]]:
