@@ -60,7 +60,12 @@ def timeouts_ahead(launch: Launch) -> list[Wait]:
     if not launch.stuck or launch.clock.skipped_s > launch.stuck.t / 2:
         return []
     pending = (wait for wait in launch.waits if wait.end is None and wait.process in launch.stuck.running)
-    return [wait for wait in pending if wait.timeout_s and wait.start + wait.timeout_s > launch.stuck.t]
+    ends = {wait: wait.start + wait.timeout_s for wait in pending if wait.timeout_s}
+    return [
+        wait
+        for wait, end in ends.items()
+        if end + (watchdog.DUMP_S if watchdog.is_watched(wait) else 0) > launch.stuck.t
+    ]
 
 
 def timed_out(launch: Launch) -> list[Wait]:
@@ -104,6 +109,7 @@ def cut_off(launch: Launch) -> list[Wait]:
         for wait in launch.waits
         if wait.ended == "raised"
         or (wait.end is None and wait.process.simulates_nccl and wait.op in OPERATIONS)
+        or (wait.ended != "completed" and watchdog.is_watched(wait))
     ]
 
 

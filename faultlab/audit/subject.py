@@ -15,6 +15,7 @@ from faultlab.audit.folder_states import FolderStates
 from faultlab.audit.probes import Expectations, Probe, Stage, Symptom
 from faultlab.audit.profile import Profile
 from faultlab.audit.questions import clean
+from faultlab.checks.analysis import watchdog
 from faultlab.checks.analysis.gpus import SIMULATED
 from faultlab.checks.analysis.recovery import NOTHING_TO_RESUME, RELAUNCH_SKIPPED, Job
 from faultlab.checks.analysis.recovery.saves import pattern_of
@@ -38,6 +39,7 @@ _FIRST_RUN_S = 60.0  # of real time
 _PATIENT_S = 90.0
 _SPARE_S = 15.0
 _STALL_S = 900.0  # on top of the timeouts, for a launcher's grace and a watchdog
+_ON_REAL_TIME = "runs are on real time, so a long wait is judged by its timeout alone: "
 
 
 class Subject:
@@ -80,7 +82,7 @@ class Subject:
         if self.learned and self.learned.left_out:
             notes.append(f"not compared, as it differs between runs with no fault: {self.learned.left_out}")
         if why := machine.no_virtual_clock():
-            notes.append(f"runs are on real time, so a long wait is judged by its timeout alone: {why}")
+            notes.append(_ON_REAL_TIME + why)
         return notes + ([SIMULATED] if self.scenario.gpus else []) + list(self._notes)
 
     def warnings(self) -> list[str]:
@@ -184,6 +186,9 @@ class Subject:
         self.learned = profile
         self.obstacle = self.obstacle or _why_nothing_to_audit(profile)
         if not self.obstacle:
+            if any(map(watchdog.is_watched, profile.launch.waits)):
+                self.scenario, self._is_virtual = self.scenario.replace(clock="real"), False
+                self._notes[_ON_REAL_TIME + "the job uses a GPU"] = None
             self._pick_limits(profile)
             self._launch_again(profile, profile.runs_at_once(jobs))
 
@@ -208,6 +213,8 @@ class Subject:
 
     def _pick_limits(self, profile: Profile) -> None:
         took_s = 3 * profile.launch.end + _SPARE_S
+        if any(watchdog.is_watched(wait) and (wait.timeout_s or 0) < took_s for wait in profile.launch.waits):
+            took_s += watchdog.DUMP_S  # the timeout is within reach, so its effect is to be seen too
         waiting_s = 2 * profile.longest_timeout_s + _STALL_S if self._is_virtual else 0
         self._time_limit_s = float(
             math.ceil((took_s + waiting_s) / 60) * 60 if self._is_virtual else math.ceil(took_s)

@@ -19,3 +19,8 @@ def summary(result):
 
 def waits(result, rank, op="all_reduce"):
     return [wait for wait in launch_of(result).waits if (wait.rank, wait.op) == (rank, op)]
+
+
+def short_limit_s(env):
+    """A time limit that leaves enough for a start."""
+    return 3 if "QUEUED" in env else 25

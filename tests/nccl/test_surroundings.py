@@ -1,12 +1,13 @@
 """Starting, reading weights and leaving, for a process that uses a GPU."""
 
+import json
 import os
 import subprocess
 
 import pytest
 
-from tests.nccl.running import run, summary
-from tests.support import fault, launch_of
+from tests.nccl.running import PROGRAMS, run, short_limit_s, summary
+from tests.support import fault, faultlab, launch_of
 
 HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 DRIVER = """
@@ -60,3 +61,17 @@ def test_a_forced_exit_with_two_groups_stuck(lab, nccl):
     result = run(lab, nccl, "giving_up.py", **keys)
     assert summary(result) == ("pass", []), result.reasons
     assert "faultlab" not in result.ranks[0].output
+
+
+def test_an_audit_judges_a_long_wait_by_its_timeout(nccl, tmp_path):
+    """No clock can skip it, and the audit must not take it for a job that never ends."""
+    scenario = {
+        "run": [str(PROGRAMS / "steps.py"), "blocking", "900"],
+        "env": nccl,
+        "time_limit": short_limit_s(nccl),
+    }
+    (tmp_path / "job.yaml").write_text(json.dumps(scenario))
+    done = faultlab("audit", "job.yaml", "--only", "stall", cwd=tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "a hung rank blocks the job for 15 min" in done.stdout
+    assert "the job uses a GPU" in done.stdout

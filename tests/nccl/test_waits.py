@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.nccl.running import run, summary, waits
+from tests.nccl.running import run, short_limit_s, summary, waits
 from tests.support import fault
 
 POINTS = {"barrier": "barrier", "batch": "send"}
@@ -64,7 +64,7 @@ def test_a_watchdog_with_no_harm_done_blames_the_late_rank(lab, nccl):
 
 
 def test_a_hang_names_the_first_operation_that_is_stuck(lab, nccl):
-    limit = 4 if "QUEUED" in nccl else 25
+    limit = short_limit_s(nccl)
     result = run(lab, nccl, "steps.py", "ahead", 600, faults=[second("hang")], time_limit=limit)
     assert summary(result) == ("fail", [("hang", (0,), (1,))])
     assert "rank 0 was blocked in all_reduce #2" in result.findings[0].message

@@ -22,10 +22,13 @@ def install() -> None:
 
 
 def _by_torch(observer: Observer, original: Callable[..., Any], group: object) -> Any:
-    if view := groups.views.get(group):
-        observer.aborting("torch", view, None)
-        stream_waits.aborted.add(view)
-    return original(group)
+    if (view := groups.views.get(group)) is None:
+        return original(group)
+    observer.aborting("torch", view, None)
+    stream_waits.aborted.add(view)
+    result = original(group)
+    stream_waits.stopped.add(view)
+    return result
 
 
 def _by_faultlab(subject: object) -> None:

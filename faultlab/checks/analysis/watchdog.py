@@ -4,8 +4,15 @@ from __future__ import annotations
 
 from faultlab.c10d.errors import WATCHDOG_LOG
 from faultlab.checks.analysis.order import failed_wait
-from faultlab.history.model import Call, Process
+from faultlab.history.model import Call, Process, Wait
 from faultlab.protocol.points import OPERATIONS
+
+DUMP_S = 65.0  # by default the watchdog sleeps for a minute after a failure, and only then acts
+
+
+def is_watched(wait: Wait) -> bool:
+    """Whether it is for an operation of the real NCCL."""
+    return wait.call.detail.get("backend") == "nccl"
 
 
 def fatal_call(process: Process) -> Call | None:

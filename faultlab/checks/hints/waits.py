@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from math import inf
 
 from faultlab.c10d.errors import WATCHDOG_LOG, is_connect_timeout, is_lost_connection
+from faultlab.checks.analysis import watchdog
 from faultlab.checks.analysis.blame import Diagnosis
 from faultlab.checks.analysis.blockers import is_gone, store_host
 from faultlab.checks.analysis.facts import LaunchFacts
@@ -17,7 +18,7 @@ from faultlab.protocol.points import OPERATIONS
 
 _NOTICE_S = 0.25  # a closed connection wakes its peer within milliseconds
 _ENDING_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2")
-_DUMP_S = 5.0  # longer than the watchdog needs to end a process at once
+_PROMPT_S = 5.0  # longer than the watchdog needs to end a process at once
 _OVERRUN = 2  # times its timeout: no late timer explains a wait that long
 
 
@@ -120,9 +121,9 @@ def _lazy_connection(facts: LaunchFacts, wait: Wait, diagnosis: Diagnosis) -> st
 
 
 def _watchdog_lingers(facts: LaunchFacts, wait: Wait, diagnosis: Diagnosis) -> str | None:
-    if wait.call.detail.get("backend") != "nccl" or not wait.timeout_s:
+    if not watchdog.is_watched(wait) or not wait.timeout_s:
         return None
-    if facts.blocked_s(wait, wait.start) < wait.timeout_s + _DUMP_S or not wait.process.output.last_match(
+    if facts.blocked_s(wait, wait.start) < wait.timeout_s + _PROMPT_S or not wait.process.output.last_match(
         WATCHDOG_LOG
     ):
         return None

@@ -21,7 +21,8 @@ _LOOK_S = 0.002  # no stream tells of its progress without blocking or calling b
 _NOTABLE_S = 0.05  # shorter errors in a wait's times are not recorded
 _LAST_LOOK_S = 0.5
 
-aborted: weakref.WeakSet[GroupView] = weakref.WeakSet()
+aborted: weakref.WeakSet[GroupView] = weakref.WeakSet()  # from the start of an abort
+stopped: weakref.WeakSet[GroupView] = weakref.WeakSet()  # once it has returned
 
 
 class _Mark(NamedTuple):
@@ -124,10 +125,14 @@ class _StreamWait:
 
     def _marker(self, *, is_end: bool) -> Callable[[], bool]:
         try:
-            return self._progress.mark(self._key, is_end=is_end)
+            is_reached, view = self._progress.mark(self._key, is_end=is_end), self._call.group
         except DriverError as error:
             note_blindness(error)
             return lambda: True
+        if self._progress.needs_work and view:
+            # An abort returns once the kernels have ended, which their Work need not show.
+            return lambda: view in stopped or is_reached()
+        return is_reached
 
     def _place(self, *, is_end: bool, is_reached: Callable[[], bool] | None = None) -> None:
         mark = _Mark(self, is_end, is_reached or self._marker(is_end=is_end), time.monotonic())
