@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from faultlab.checks.analysis.activity import fault_activity
 from faultlab.checks.analysis.facts import LaunchFacts, Results
 from faultlab.checks.analysis.recovery import has_succeeded
+from faultlab.checks.analysis.recovery.files import title_of
 from faultlab.checks.analysis.recovery.logs import is_named_as_log, words_of
 from faultlab.checks.words import at, describe_ranks
 from faultlab.history.model import Call, Launch, Process
@@ -27,7 +28,8 @@ def check(facts: LaunchFacts) -> Results:
     saved, final = list(_saved(facts.launch)), _final(facts)
     if saved:
         write, name, value = min(saved, key=lambda one: one[0].t)
-        place = f"{name} in {path_of(write.op)}" if name else path_of(write.op)
+        path = title_of(path_of(write.op) or "")
+        place = f"{name} in {path}" if name else path
         yield from _finding(
             facts,
             f"{write.process.name} saved {value}: {place}{at(write.site, write.library)}",

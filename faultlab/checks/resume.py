@@ -109,7 +109,11 @@ def _final_state(facts: LaunchFacts, comparison: Comparison, resumes: Resumes) -
     if comparison.differences or shows_without_seed:
         yield _differs(facts, comparison, unrestored)
     lost = steps_lost(job)
-    if resumes.max_lost is not None and lost > resumes.max_lost:
+    if not job.rule.has_optimizer and job.has_loop:
+        yield Note("the job has no optimizer, so each collective counts as a step")
+    if resumes.max_lost is not None and not job.has_loop:
+        yield "`max_lost` had no subject: the job has no optimizer, and repeats no collective"
+    elif resumes.max_lost is not None and lost > resumes.max_lost:
         yield facts.finding(
             "resume",
             f"{_resumed(job)}, and repeated {counted(lost, 'step')} (allowed: {resumes.max_lost})",
@@ -124,6 +128,8 @@ def _final_state(facts: LaunchFacts, comparison: Comparison, resumes: Resumes) -
 
 def _resumed(job: Job) -> str:
     attempt = job.attempts[-1]
+    if not job.has_loop:
+        return f"{attempt.name} finished"
     steps = max(map(len, attempt.inherited.values()))
     return (
         f"{attempt.name} resumed after step {steps}"

@@ -1,8 +1,11 @@
 """What a saved file holds, in each format."""
 
+import gzip
 import json
 import os
 import pickle
+import time
+from unittest.mock import ANY
 
 import numpy
 import pytest
@@ -37,7 +40,13 @@ def as_array(write):
     return save
 
 
+def gzipped(value, path):
+    with gzip.open(path, "wb") as file:
+        torch.save(value, file)
+
+
 WRITERS = {
+    "gzip": gzipped,
     "zip": torch.save,
     "legacy": lambda value, path: torch.save(value, path, _use_new_zipfile_serialization=False),
     "pickle": dumped(4),
@@ -90,13 +99,18 @@ def test_nothing_in_a_pickle_is_run(tmp_path):
     [
         (json.dumps({"a": {"step": 2.0, "name": "x"}}), "numbers", {"a.step": "2"}),
         ("7\n", "numbers", {"number": "7"}),
-        ("", "marker", {}),
-        ('{"loss": 1}\n{"loss": 2}\n', "other", {}),
+        ("", "marker", {"bytes": ANY}),
+        ('{"loss": 1}\n{"loss": 2}\n', "other", {"bytes": ANY}),
     ],
 )
 def test_text(tmp_path, text, kind, numbers):
     found = content_of(tmp_path, lambda value, path: path.write_text(value), text)
     assert (found.format, found.numbers) == (kind, numbers)
+
+
+def test_the_time_of_day_is_left_out(tmp_path):
+    state = {"at": round(time.time(), -3), "ns": time.time_ns(), "tokens": 10**9}
+    assert content_of(tmp_path, torch.save, state).numbers == {"tokens": "1000000000"}
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])

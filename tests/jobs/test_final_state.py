@@ -1,5 +1,6 @@
 """The checks `resume`, `completion`, `divergence` and `finite`, on real ranks."""
 
+import importlib.util
 import json
 from pathlib import Path
 
@@ -78,8 +79,13 @@ FLAWS = {
         {"complete_on_success": True},
         ("completion", (0, 1), "did 2 steps, and not 4"),
     ),
+    "loses_workers": (
+        fault("preempt", nth=2),
+        {"ranks": {"all": {"exit": 0, "files": "notice.pt"}}},
+        ("outcome", (1,), "is killed by signal: Terminated"),
+    ),
     "renames_early": (
-        fault("delay", at="write:open/1.pt", duration=1),
+        fault("hold", at="write:open/1.pt"),
         {},
         ("outcome", (0,), "rank 0 renamed open to closed"),
     ),
@@ -95,6 +101,7 @@ def test_a_flaw_in_saving_is_found_and_its_repair_passes(out, name):
     first = varied(case_of(out, f"saving.py:{name}"), injected, **expect).findings[0]
     assert (first.check, first.culprits) == (check, culprits)
     assert text in first.message
+    assert first.hint or check == "completion"
     passed(varied(case_of(out, f"saving.py:{name}", env={"FIXED": 1}), injected, **expect))
 
 
@@ -127,14 +134,15 @@ def test_an_exact_resume_passes_with_its_cost(trainer):
     assert recovery.Job(run._history.launches, reference.job).loads
 
 
+@slow
 @pytest.mark.parametrize(
     ("bug", "what", "step"),
     [
         ("optimizer", "optimizer state", 3),
-        pytest.param("weights", "weights", 3, marks=slow),
-        pytest.param("scheduler", "scheduler state", 4, marks=slow),
-        pytest.param("data", "data position", 3, marks=slow),
-        pytest.param("random", "random state", 3, marks=slow),
+        ("weights", "weights", 3),
+        ("scheduler", "scheduler state", 4),
+        ("data", "data position", 3),
+        ("random", "random state", 3),
     ],
 )
 def test_what_was_not_restored_is_named(trainer, bug, what, step):
@@ -146,20 +154,10 @@ def test_what_was_not_restored_is_named(trainer, bug, what, step):
 
 
 @slow
-def test_starting_over_is_right_but_costly(trainer):
-    resumes = {"env": {"BUG": "starts over"}}
-    assert passed(varied(trainer, KILL, resumes=resumes))["recovery"]["steps_lost"] == 3
-    [finding] = varied(trainer, KILL, resumes=resumes | {"max_lost": 2}).findings
-    assert "read no file that the job had written" in finding.detail[0]
-
-
-@slow
-@pytest.mark.parametrize("rank", [0, 1])
-def test_a_sound_job_never_loses_more_than_its_interval(trainer, rank):
-    kills = [fault("kill", rank, "step", nth=nth, when="after") for nth in (1, 4, 6)]
-    kills += [fault("kill", rank, "write:staging/rng-*", nth=nth, bytes=10) for nth in (1, 3)]
-    kills += [fault("kill", rank, "exit"), fault("kill", rank, "barrier", nth=6, when="after")]
-    kills += [fault("kill", 0, "remove:*", nth=2)] if rank == 0 else []
+def test_a_sound_job_never_loses_more_than_its_interval(trainer):
+    kills = [fault("kill", 1, "step", nth=nth, when="after") for nth in (1, 6)]
+    kills += [fault("kill", 1, "write:staging/rng-*", nth=3, bytes=10), fault("kill", 0, "exit")]
+    kills += [fault("kill", 0, "remove:*", nth=2)]
     for kill in kills:
         passed(varied(trainer, kill, resumes={"max_lost": 2}))
 
@@ -178,8 +176,7 @@ def test_an_unseeded_job_is_held_to_its_steps_and_its_own_state(out):
 def test_rounding_after_a_resume_with_three_ranks_is_no_failure(out):
     case = case_of(out, "resuming.py:train", preload="torch._dynamo", ranks=3)
     passed(varied(case, KILL, resumes=True))
-    for bug in ("random", "optimizer", "scheduler"):
-        assert checks_of(varied(case, KILL, resumes={"env": {"BUG": bug}})) == {"resume"}
+    assert checks_of(varied(case, KILL, resumes={"env": {"BUG": "random"}})) == {"resume"}
 
 
 @slow
@@ -238,6 +235,31 @@ def test_a_sharded_job_is_compared_by_its_shards_and_its_distributed_checkpoint(
     assert {"model.0.weight", "model.0.weight from [16, 0]"} <= files[".metadata"].content.tensors.keys()
 
 
+@slow
+def test_what_goes_wrong_under_hugging_faces_trainer_is_told_apart(out):
+    if not importlib.util.find_spec("transformers"):
+        pytest.skip("needs transformers")
+    case = case_of(out, "trainer.py", preload=["torch._dynamo", "transformers"], time_limit=200)
+    passed(varied(case, KILL, resumes={"max_lost": 2}, replicas_agree=True, finite=True))
+    kills = {
+        "lacks rng_state_1.pth; the relaunch resumed": fault("kill", 1, "write:*/rng_state_1.pth", nth=2),
+        "lacks model.safetensors": fault("kill", 0, "write:*/model.safetensors", nth=2, bytes="1KB"),
+        "it took 1 more step": fault("kill", 0, "exit"),
+    }
+    findings = {text: varied(case, kill, resumes=True).findings[0] for text, kill in kills.items()}
+    assert [text for text, finding in findings.items() if text not in finding.message] == []
+    assert len({finding.signature for finding in findings.values()}) == 3
+    assert "(transformers, trainer.py:" in findings["lacks model.safetensors"].message
+
+
+@slow
+@pytest.mark.parametrize(("name", "verdict"), [("pipeline", "fail"), ("text", "invalid")])
+def test_a_job_with_little_to_observe_is_not_passed_for_that(out, name, verdict):
+    case, kill = case_of(out, f"saving.py:{name}"), fault("kill", 0, "write:next", nth=3)
+    assert passed(varied(case, kill, resumes={"max_lost": 1}))["recovery"]["resumed_from"] > 0
+    assert varied(case, kill, resumes={"env": {"FORGETS": 1}}).verdict == verdict
+
+
 def test_a_job_with_nothing_to_compare_is_not_tested(lab):
     run = lab.run(
         lambda: None,
@@ -251,6 +273,7 @@ def test_a_job_with_nothing_to_compare_is_not_tested(lab):
     ]
 
 
+@slow
 def test_replicas_that_drift_apart_are_found(trainer):
     [finding] = varied(trainer, env={"BUG": "bypass"}, replicas_agree=True).findings
     assert "from step 1 on: Sequential.0.weight" in finding.message

@@ -6,6 +6,7 @@ Files are read with `pread`: another rank may truncate one meanwhile, which woul
 from __future__ import annotations
 
 import bz2
+import contextlib
 import gzip
 import io
 import json
@@ -27,7 +28,8 @@ from faultlab.c10d.state import digests, pickles
 from faultlab.c10d.state.pickles import Inert
 from faultlab.protocol.events import Format, NonFinite
 
-_LARGEST_TEXT_BYTES = 1 << 20
+_LARGEST_TEXT_BYTES = 1 << 18  # a log may be closed after every line
+_LARGEST_JSON_BYTES = 1 << 23
 _MOST_ENTRIES = 20_000  # the rest share one digest
 _LONGEST_LISTED = 16  # a longer list of numbers is one entry
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
@@ -197,13 +199,14 @@ class _Reader:
         if _NUMBER.fullmatch(head):
             self._walk(float(head), _join(name, "number"))
             return "numbers"
-        if head.lstrip().startswith((b"{", b"[")) and span.size <= _LARGEST_TEXT_BYTES:
-            try:
+        is_json = head.lstrip().startswith((b"{", b"["))
+        if is_json and span.size <= _LARGEST_JSON_BYTES:
+            with contextlib.suppress(ValueError):  # a log with one object a line, or with a time in brackets
                 self._walk(json.loads(span.at(0, span.size)), name)
-            except ValueError:  # a log with one object a line, or with a time in brackets
-                return "other"
-            return "numbers"
-        return "other" if b"\n" in head.rstrip() else "marker"
+                return "numbers"
+        if not name and span.size <= _LARGEST_TEXT_BYTES:
+            self.content.numbers["bytes"] = digests.of_chunks(span.chunks(), "uint8").text
+        return "other" if is_json or b"\n" in head.rstrip() else "marker"
 
     def _zip(self, span: _Span, name: str) -> Format:
         with zipfile.ZipFile(span.stream()) as archive:

@@ -3,11 +3,14 @@
 import contextlib
 import json
 import os
+import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch.utils.data import DataLoader
 
 
 def is_fixed():
@@ -90,7 +93,47 @@ def renames_early():
         os.rename("open", "closed")
 
 
+def loses_workers():
+    notices = []
+    signal.signal(signal.SIGTERM, lambda *_: notices.append(True))
+    ignores = (lambda _: signal.signal(signal.SIGTERM, signal.SIG_IGN)) if is_fixed() else None
+    for _ in DataLoader(range(1000), num_workers=1, worker_init_fn=ignores):
+        dist.all_reduce(must_stop := torch.tensor(len(notices)))
+        time.sleep(0.05)  # the work of a step
+        if must_stop:
+            torch.save(must_stop, "notice.pt")
+            return
+
+
 def swallows_errors():
     with contextlib.suppress(*[] if is_fixed() else [RuntimeError]):
         for _ in range(4):
             turn(0)
+
+
+def summing(exchange, write, read):
+    """Its flaw needs `FORGETS` in the environment."""
+    done, total = read(Path("sum")) if os.path.exists("sum") else (0, 0)
+    total = 0 if os.environ.get("FORGETS") else total
+    for step in range(done + 1, 5):
+        exchange(torch.ones(1))
+        total += step
+        if dist.get_rank() == 0:
+            write(Path("next"), step, total)
+            os.replace("next", "sum")
+
+
+def pipeline():
+    summing(
+        lambda tensor: dist.recv(tensor, 0) if dist.get_rank() else dist.send(tensor, 1),
+        lambda path, *state: torch.save(state, path),
+        torch.load,
+    )
+
+
+def text():
+    summing(
+        dist.all_reduce,
+        lambda path, step, total: path.write_text(f"{step}\n{total}\n"),
+        lambda path: map(int, path.read_text().split()),
+    )

@@ -6,7 +6,7 @@ import os
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from faultlab.checks.analysis.recovery.files import File
+from faultlab.checks.analysis.recovery.files import File, title_of
 from faultlab.checks.analysis.recovery.job import FinalState, RankKey
 from faultlab.checks.analysis.recovery.logs import is_log_number, is_log_tensor
 from faultlab.checks.analysis.recovery.saves import pattern_of
@@ -53,10 +53,11 @@ def _steps(expected: FinalState, found: FinalState) -> Iterator[Difference]:
     is_even = set(expected.turns.values()) == {most}
     for key, wanted in expected.turns.items():
         done = found.turns.get(key) if is_even else None
-        if wanted == most and (max(found.turns.values(), default=0) if done is None else done) != wanted:
-            steps = found.steps.get(key, 0)
-            text = f"rank {key[1]} did {counted(steps, 'step')}, and not {expected.steps[key]:,}"
-            yield Difference(Part("steps", key), text, key)
+        done = max(found.turns.values(), default=0) if done is None else done
+        if wanted == most and done != wanted:
+            name = expected.turn_name
+            did = f"completed {name} {counted(done, 'time')}" if name else f"did {counted(done, 'step')}"
+            yield Difference(Part("steps", key), f"rank {key[1]} {did}, and not {wanted:,}", key)
 
 
 def _weights(expected: FinalState, found: FinalState) -> Iterator[Difference]:
@@ -73,16 +74,17 @@ def file_differences(
 ) -> Iterator[Difference]:
     """`expected` and `found` are all the files of each side, with the turn at which each was written."""
     unpaired, names = dict(found), {file.name for file in expected}
+    earlier = {file.path for file in expected} - {file.path for file in wanted}
     for file in wanted:
         turn, whole = expected[file], Part("file", file)
         other = _counterpart(file, turn, names, unpaired)
         if other is None:
             yield Difference(whole, f"{file.path} is missing")
             continue
-        is_older = unpaired.pop(other) < turn
+        is_older = unpaired.pop(other) < turn or (file.is_from_background and other.path in earlier)
         if other.is_torn and not file.is_torn:
             yield Difference(whole, f"{other.path} is incomplete", file=other)
-        elif is_older and (file.write.thread == file.write.process.pid or other.path != file.path):
+        elif is_older and not (file.is_from_background and _is_same_save(file, other)):
             said = f"was not written at the last save; the newest is {other.path}, from an earlier step"
             yield Difference(whole, f"{file.path} {said}", file=other)
         elif file.was_renamed and not other.was_renamed and other.path != file.path:
@@ -108,14 +110,22 @@ def _counterpart(file: File, turn: int, names: set[str], candidates: Mapping[Fil
         ends = [path.split(os.sep)[::-1] for path in (file.path, other.path)]
         shapes = [[pattern_of(part) for part in end] for end in ends]
         common = [len(os.path.commonprefix(sides)) for sides in (ends, shapes)]  # noqa: RUF071
-        is_current = candidates[other] >= turn
+        is_current = candidates[other] >= turn or (file.is_from_background and _is_same_save(file, other))
         return is_current, *common, other.write.process.rank == rank, other.changes[0].when
 
     return max(filter(fits, candidates), key=likeness, default=None)
 
 
+def _is_same_save(file: File, other: File) -> bool:
+    """The turn at which a background thread writes varies from run to run, so it cannot tell."""
+    ours, theirs = file.content, other.content
+    has_same_tensors = ours and theirs and ours.tensors and ours.tensors == theirs.tensors
+    is_shard = ours and ours.format == "shard" and pattern_of(other.path) == pattern_of(file.path)
+    return other.path == file.path or bool(has_same_tensors or is_shard)
+
+
 def _entries(file: File, owner: File) -> Iterator[tuple[Part, str]]:
-    if content := file.content:
+    if (content := file.content) and content.format not in ("marker", "other"):
         for name, text in content.tensors.items():
             if not is_log_tensor(name):
                 yield Part("tensor", owner, name), text
@@ -130,7 +140,7 @@ def _content(file: File, other: File) -> Iterator[Difference]:
     for part, wanted in _entries(file, file):
         if (found := held.get(part)) == wanted:
             continue
-        subject = f"{part.name} in {other.path}" if part.name else f"the content of {other.path}"
+        subject = f"{part.name} in {title_of(other.path)}" if part.name else f"the content of {other.path}"
         if is_opaque:
             text = f"{other.path} has other bytes, in a format that faultlab cannot read"
         elif found is None:

@@ -25,7 +25,11 @@ def recovery_of(all_facts: Sequence[LaunchFacts]) -> Recovery | None:
     working_s = _working_again_s(last)
     seconds = None if working_s is None else working_s - fault_s
     comparison = comparison_of(last) if last.baselines and last.launch.records_state else ""
-    if isinstance(comparison, str) or seconds is None or not comparison.job.attempts:
+    if (
+        isinstance(comparison, str)
+        or seconds is None
+        or not (comparison.job.attempts and comparison.job.has_loop)
+    ):
         return Recovery(None, seconds, None)
     inherited = comparison.job.attempts[-1].inherited
     return Recovery(steps_lost(comparison.job), seconds, max(map(len, inherited.values())))

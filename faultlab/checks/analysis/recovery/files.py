@@ -68,6 +68,10 @@ class File:
         return self.content is not None and self.content.format in ("tensors", "shard", "damaged")
 
     @property
+    def is_from_background(self) -> bool:
+        return self.write.thread != self.write.process.pid
+
+    @property
     def was_renamed(self) -> bool:
         return any(change.kind == "rename" for change in self.changes)
 
@@ -171,6 +175,12 @@ class Folder:
             if target:
                 file.path = target + old.removeprefix(path)
                 self.present[file.path] = file
+
+
+def title_of(path: str) -> str:
+    """A distributed checkpoint's tensors are recorded with its `.metadata`, but belong to its folder."""
+    folder, name = os.path.split(path)
+    return folder if folder and name.startswith(".metadata") else path
 
 
 def _upwards(path: str) -> list[str]:

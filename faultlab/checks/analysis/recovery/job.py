@@ -41,7 +41,7 @@ class Attempt:
 @dataclass(frozen=True)
 class FinalState:
     turns: dict[RankKey, int]
-    steps: dict[RankKey, int]
+    turn_name: str  # empty if every step is a turn
     weights: dict[RankKey, dict[str, str]]  # digests by name
     checkpoint: list[File]  # the last one
     files: dict[File, int]  # all that are left, each with the turn at which it was written
@@ -80,6 +80,11 @@ class Job:
         return max(map(turns, self.progress.values()), default=0)
 
     @property
+    def has_loop(self) -> bool:
+        """Whether steps can tell how far it had come."""
+        return self.rule.has_optimizer or (self.reference or self).turns > 1
+
+    @property
     def reads(self) -> list[Read]:
         """Those of the last launch or restart."""
         return self.reads_of(self.attempts[-1]) if self.attempts else []
@@ -104,7 +109,7 @@ class Job:
         last = dict.fromkeys([*islice(with_weights, 1), *saves[-1:]])
         return FinalState(
             turns={key: turns(steps) for key, steps in self.progress.items()},
-            steps={key: len(steps) for key, steps in self.progress.items()},
+            turn_name="" if self.steps == self.turns else self.rule.turn_name,
             weights={key: _latest_digests(steps) for key, steps in self.progress.items()},
             checkpoint=[file for save in last for file in save.files if file in left],
             files=left,

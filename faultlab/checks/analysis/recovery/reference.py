@@ -114,8 +114,22 @@ class Reference:
 
     def _shows_repeats(self, job: Job) -> bool:
         """Whether a surplus of steps would show in tensors. Within one process it is a rollback."""
+        return len(job.attempts) == 1 or self._has_tensors
+
+    @property
+    def _has_tensors(self) -> bool:
         tensors = (part for part in self._stable if part.kind in ("weights", "tensor"))
-        return len(job.attempts) == 1 or not all(map(_is_generator_state, tensors))
+        return not all(map(_is_generator_state, tensors))
+
+    def _differing_text(self, job: Job) -> str | None:
+        """A file that the job loaded and that is in no save, unless it ends as in a fault-free run."""
+        saved = {file for save in job.saves for file in save.files}
+        for file in (file for attempt in job.attempts[1:] for file in job.loaded_by(attempt)):
+            ours, theirs = (one.folder.present.get(file.path) for one in (job, self.job))
+            numbers = [one.content.numbers if one and one.content else {} for one in (ours, theirs)]
+            if file not in saved and file.mode != "link" and (numbers[0] != numbers[1] or not numbers[0]):
+                return file.path
+        return None
 
     def _without_outputs(self, found: list[Difference], result: Comparison) -> list[Difference]:
         """Leaves out what a launch writes about itself beside its checkpoint, and never reads back."""
@@ -143,6 +157,10 @@ class Reference:
             seed = "fault-free runs differ in all of it; seed the program"
             why = seed if self.left_out else "the job has no steps and saves nothing"
             result.doubts.append(f"{NOT_COMPARABLE}: {why}")
+        if not self._has_tensors and (path := self._differing_text(result.job)):
+            result.doubts.append(
+                f"{NOT_COMPARABLE}: the job resumes from {path}, which faultlab cannot tell from a log"
+            )
         paths = (path for launch in self.job.launches for path in launch.unobserved_files)
         if unseen := [path for path in paths if not (is_named_as_log(path) or path.endswith(_TEXT))]:
             said = f"faultlab cannot see the job write {listed(unseen[:_MOST_NAMED])}"

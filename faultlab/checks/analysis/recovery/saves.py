@@ -76,8 +76,10 @@ def _continues(group: list[File], file: File, position: Callable[[File], int]) -
     """A background thread may write its part of a save while the steps go on."""
     if file.changes[0].launch is not group[0].changes[0].launch:
         return position(file) == position(group[0]) and not _repeats(group, file)
-    in_background = file.write.thread != file.write.process.pid
-    return position(file) == position(group[0]) or (in_background and not _repeats(group, file))
+    if not file.is_from_background:
+        return position(file) == position(group[0])
+    own = (other.name for other in group if other.write.process is file.write.process)
+    return file.name not in own and (position(file) == position(group[0]) or not _repeats(group, file))
 
 
 def _repeats(group: list[File], file: File) -> bool:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from math import inf
 from typing import NamedTuple
 
+from faultlab.checks.words import listed
 from faultlab.history.model import Call, Launch, Process
 from faultlab.history.state import Weights
-from faultlab.protocol.points import COLLECTIVES
+from faultlab.protocol.points import COLLECTIVES, OPERATIONS
+
+_Key = tuple[str, str]  # an operation and its line
 
 
 class Step(NamedTuple):
@@ -29,14 +32,37 @@ class StepRule:
     def __init__(self, launches: Sequence[Launch]) -> None:
         ranks = [process for launch in launches for process in launch.ranks]
         self.has_optimizer = any(weights.step for process in ranks for weights in process.state.weights)
-        self._turns = set[Hashable]()
-        for process in () if self.has_optimizer else ranks:
-            self._turns |= _turn_keys(_collectives(process))
+        self._ops, self._turns = COLLECTIVES, set[_Key]()
+        if self.has_optimizer:
+            return
+        self._turns = self._turns_of(ranks)
+        if max((turns(self.steps_of(process)) for process in ranks), default=0) <= 1:
+            # A pipeline's loop only sends and receives. That can stand in if all ranks count alike.
+            fallback, self._ops = self._turns, OPERATIONS
+            self._turns = self._turns_of(ranks)
+            if len({turns(self.steps_of(process)) for process in ranks}) > 1:
+                self._ops, self._turns = COLLECTIVES, fallback
+
+    @property
+    def turn_name(self) -> str:
+        """Such as "all_reduce at train.py:3"."""
+        return listed(sorted(f"{op} at {site}" for op, site in self._turns), "or")
 
     def steps_of(self, process: Process) -> list[Step]:
         if self.has_optimizer:
             return [Step(weights.t, True, weights) for weights in process.state.weights if weights.step]
-        return [Step(call.t, _key(call) in self._turns) for call in _collectives(process)]
+        return [Step(call.t, _key(call) in self._turns) for call in self._completed(process)]
+
+    def _turns_of(self, ranks: list[Process]) -> set[_Key]:
+        return {key for process in ranks for key in _turn_keys(self._completed(process))}
+
+    def _completed(self, process: Process) -> list[Call]:
+        return [
+            call
+            for call in process.calls
+            if call.op in self._ops and not (call.left_out or call.parent)
+            if all(wait.ended == "completed" for wait in call.waits)
+        ]
 
 
 def turns(steps: Sequence[Step]) -> int:
@@ -49,29 +75,20 @@ def before_turn(steps: Sequence[Step], count: int) -> list[Step]:
     return list(steps[: starts[count]] if count < len(starts) else steps)
 
 
-def _collectives(process: Process) -> list[Call]:
-    return [
-        call
-        for call in process.calls
-        if call.op in COLLECTIVES and not (call.left_out or call.parent)
-        if all(wait.ended == "completed" for wait in call.waits)
-    ]
-
-
-def _key(call: Call) -> Hashable:
+def _key(call: Call) -> _Key:
     return call.op, str(call.site)  # not its path, as each run may have its own copy of the file
 
 
-def _turn_keys(calls: list[Call]) -> set[Hashable]:
+def _turn_keys(calls: list[Call]) -> set[_Key]:
     """One collective of the main loop, and one of each loop after it. Reductions come first."""
     counts = Counter(map(_key, calls))
-    spans: dict[Hashable, tuple[int, int]] = {}
-    weight: dict[Hashable, tuple[bool, bool, bool, int]] = {}
+    spans: dict[_Key, tuple[int, int]] = {}
+    weight: dict[_Key, tuple[bool, bool, bool, int]] = {}
     for index, call in enumerate(calls):
         key = _key(call)
         spans[key] = spans.get(key, (index,))[0], index
         weight[key] = "barrier" not in call.op, counts[key] > 1, "reduce" in call.op, counts[key]
-    chosen: list[Hashable] = []
+    chosen: list[_Key] = []
     for key in sorted(counts, key=weight.__getitem__, reverse=True):
         is_later_loop = weight[key][:2] == (True, True) and all(
             spans[key][0] > spans[one][1] for one in chosen

@@ -1,0 +1,96 @@
+"""Stories of a job that trains, saves and resumes, with its state recorded.
+
+Weights and file contents are words: equal words stand for equal tensors.
+"""
+
+import hashlib
+
+from faultlab.checks import judge
+from faultlab.history.model import History
+from faultlab.protocol.events import DIGEST_LENGTH
+from faultlab.scenario import Scenario
+from tests.history.builder import WORLD, Story
+
+STEPS = 4
+KILL = {"do": "kill", "rank": 1, "at": "step"}
+
+
+def digest(word):
+    return hashlib.sha256(str(word).encode()).hexdigest()[:DIGEST_LENGTH]
+
+
+class Training(Story):
+    """Two ranks under DDP. With no fault and no `seed`, the weights after step 2 are the word "2"."""
+
+    def __init__(self, number=1, *, seed=""):
+        super().__init__(2, number=number)
+        self.events[0]["state"] = True
+        self.seed = seed
+        self._layouts = [next(self._numbers) for _ in self.world]
+        for p, n in zip(self.world, self._layouts, strict=True):
+            self.emit("parameters", p, n=n, names=["Net.weight"], groups=[WORLD])
+
+    def step(self, step, *, weights=None, non_finite=None, **samples):
+        """`weights` has a word for each rank. `samples` replace those of an uninterrupted run."""
+        before, after = f"{self.seed}{step - 1}", f"{self.seed}{step}"
+        usual = {"weights": [before, after], "optimizer": [before, after], "gradient": [1, 2]}
+        usual |= {"rates": "0.1", "batch": after, "generators": {"torch": after}}
+        usual |= {"weights": samples.pop("between", usual["weights"])} | samples
+        self.collective(native=True)
+        for p, word in zip(self.world, weights or [after] * 2, strict=True):
+            self.done(p, "step")
+            found = [[0, non_finite]] if non_finite else []
+            self.emit(
+                "weights", p, parameters=self._layouts[p], digests=digest(word), non_finite=found, step=usual
+            )
+
+    def done(self, p, op, **detail):
+        call = self.call(p, op, thread=detail.pop("thread", 1000 + p), **detail)
+        self.emit("done", p, call=call.n)
+        return call
+
+    def write(self, path, p=0, *, form=None, non_finite=None, numbers=None, thread=None, **tensors):
+        call = self.done(p, f"write:{path}", mode="truncate", thread=thread or 1000 + p)
+        self.emit("file_closed", p, call=call.n, size=100)
+        self.emit(
+            "file_content",
+            p,
+            call=call.n,
+            format=form or ("tensors" if tensors else "numbers"),
+            tensors={name: f"float32[{len(str(word))}] {digest(word)}" for name, word in tensors.items()},
+            numbers={name: str(number) for name, number in (numbers or {}).items()},
+            non_finite=non_finite or {},
+        )
+
+    def save(self, step, *, ranks=(0, 1), thread=None, **tensors):
+        self.write(f"ckpt-{step}/model.pt", thread=thread, **{"weight": f"{self.seed}{step}"} | tensors)
+        for p in ranks:
+            self.write(f"ckpt-{step}/rng_{p}.pt", p, thread=thread, state=f"{self.seed}{step}{p}")
+
+    def load(self, step, *, ranks=(0, 1)):
+        for p in self.world:
+            self.done(p, f"read:ckpt-{step}/model.pt")
+        for p in ranks:
+            self.done(p, f"read:ckpt-{step}/rng_{p}.pt")
+        return self
+
+    def train(self, first=1, last=STEPS):
+        """It saves after every second step."""
+        for step in range(first, last + 1):
+            self.step(step)
+            if step % 2 == 0:
+                self.save(step)
+        return self
+
+    def killed(self, at="step"):
+        """KILL fires."""
+        self.fault(0, 1, at=at)
+        self.exit(1, signal="SIGKILL")
+        self.fail(self.block(0, "all_reduce"))
+        return self
+
+
+def judged(*stories, fault_free=None, faults=(KILL,), **expect):
+    fault_free = fault_free or [Training().train(), Training().train()]
+    history = History([story.launch() for story in stories], [story.history() for story in fault_free])
+    return judge(Scenario(run="train.py", faults=list(faults), expect=expect), history)
