@@ -17,6 +17,8 @@ from faultlab.history.model import Launch, Wait
 from faultlab.protocol.points import OPERATIONS
 from faultlab.runner.result import Run
 
+STILL_RUNNING = "still running"  # the signature of a job whose end faultlab did not wait for
+
 
 def first_launch(run: Run) -> Launch:
     return run._history.launches[0]
@@ -49,7 +51,7 @@ def never_ending(run: Run) -> Iterator[Symptom]:
         lasted = limit(round(launch.stuck.t - launch.firings[0].t))
         remedy = "A loop that polls, or spins, should give up after a deadline."
         message = f"the job was still running {lasted} after the fault, when faultlab gave up on it"
-        yield Symptom("warning", "still running", message, remedy)
+        yield Symptom("warning", STILL_RUNNING, message, remedy)
     elif not timeouts_ahead(launch):
         for finding in findings(run, "hang"):
             yield Symptom.of(finding, remedy="Give every wait a timeout, and exit when one runs out.")

@@ -9,11 +9,12 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
+from faultlab.audit.aftermath import STILL_RUNNING
 from faultlab.audit.probes import Probe, Stage, Symptom
 from faultlab.audit.profile import Profile
-from faultlab.audit.questions import CLEAN, QUESTIONS, WITH_FAULTS, clean
+from faultlab.audit.questions import CLEAN, QUESTIONS, WITH_FAULTS, clean, race
 from faultlab.audit.results import Answer, Bug, Result, answer
-from faultlab.audit.subject import Subject
+from faultlab.audit.subject import Subject, judged_as_sound, reproducer, why_unproved
 from faultlab.checks.analysis.facts import grouped
 from faultlab.history.folders import new_run_folder
 from faultlab.runner.case import drop_workdir
@@ -43,7 +44,7 @@ class Audit:
         budget_s: float | None = None,
         strict: bool = False,
     ) -> None:
-        self.subject, self.name = subject, subject.scenario.name
+        self.subject, self.name = subject, subject.runner.scenario.name
         self.questions = [question for question in QUESTIONS if question in only]
         self.folder = new_run_folder(subject.out, f"audit-{self.name}")
         self.progress: Callable[[str, float | None], object] = lambda *_: None  # once a run
@@ -61,9 +62,9 @@ class Audit:
     @property
     def bugs(self) -> list[Bug]:
         """Failures first, and then in the order of the questions."""
-        return sorted(
-            self._bugs.values(), key=lambda bug: (not bug.is_failure, QUESTIONS.index(bug.question))
-        )
+        never_ends = any(one.check == "hang" for bug in self._bugs.values() for one in bug.symptom.findings)
+        bugs = (bug for key, bug in self._bugs.items() if not (never_ends and key == STILL_RUNNING))
+        return sorted(bugs, key=lambda bug: (not bug.is_failure, QUESTIONS.index(bug.question)))
 
     @property
     def is_complete(self) -> bool:
@@ -84,25 +85,33 @@ class Audit:
 
     def run(self, *, confirm: bool = True) -> None:
         """Raises only KeyboardInterrupt, or OSError if its folder cannot be written."""
-        self._started_s, runs_before = time.monotonic(), self.subject.runs
+        self._started_s, runs_before = time.monotonic(), self.subject.runner.runs
         try:
             self.progress("the fault-free runs", None)
             if profile := self.subject.profile(self.folder, self._jobs):
                 self._ask_clean(profile)
                 self._ask_with_faults(profile)
-                if confirm:
+                if confirm and not self.subject.obstacle:
                     self._confirm(profile)
         except KeyboardInterrupt:
             self.interrupted = True
             raise
         finally:
-            self.errors += self.subject.errors
-            self.runs, self.seconds = self.subject.runs - runs_before, time.monotonic() - self._started_s
+            if self.subject.learned:
+                self._note_occasional_failure(self.subject.learned)
+            self.errors += self.subject.profiler.errors
+            self.runs, self.seconds = (
+                self.subject.runner.runs - runs_before,
+                time.monotonic() - self._started_s,
+            )
 
     def _answer(self, question: str) -> Answer:
         results = [result for result in self.results if result.probe.question == question]
         seen = (bug for bug in self.bugs if any(probe.question == question for probe in bug.seen_in))
-        bugs = list(dict.fromkeys([*(bug for bug in self.bugs if bug.question == question), *seen]))
+        own = (
+            bug for bug in self.bugs if bug.question == question or (question == CLEAN and bug.needs_no_fault)
+        )
+        bugs = list(dict.fromkeys([*own, *seen]))
         if not bugs and (why := self._why_not(question)):
             return Answer(question, "not tested", why)
         return answer(question, [p for p in self._planned if p.question == question], results, bugs)
@@ -124,6 +133,18 @@ class Audit:
             for symptom in _clean_symptoms(profile, run):
                 self._note(CLEAN, symptom, run, None)
             self.on_run(run)
+
+    def _note_occasional_failure(self, profile: Profile) -> None:
+        """It is a race, so `race` may have found the timing that makes it certain."""
+        if run := profile.failed:
+            self.questions = [question for question in QUESTIONS if question in (CLEAN, *self.questions)]
+            for symptom in race.symptoms(profile, run):
+                if not (bug := self._bugs.get(symptom.signature)):
+                    bug = self._note(CLEAN, symptom, run, None)
+                    bug.reproduced = 1, 3
+                    _write_reproducer(bug)
+                    self.on_run(run)
+                bug.needs_no_fault = True
 
     def _ask_with_faults(self, profile: Profile) -> None:
         asked = [WITH_FAULTS[name] for name in self.questions if name != CLEAN and not self.subject.obstacle]
@@ -157,11 +178,11 @@ class Audit:
             self.errors.append(f"{run.reasons[0]} ({run.dir})")
         symptoms = {symptom.signature: symptom for symptom in _symptoms(profile, probe, run)}
         bugs = [self._note(probe.question, symptom, run, probe) for symptom in symptoms.values()]
-        self.results.append(Result(probe, run.dir, bugs, self.subject.why_unproved(run), same_as))
+        self.results.append(Result(probe, run.dir, bugs, why_unproved(run), same_as))
         self._share_relaunches()
         if not any(bug.run is run for bug in bugs):
             drop_workdir(run)
-        self.on_run(run if bugs else self.subject.judged_as_sound(run))
+        self.on_run(run if bugs else judged_as_sound(run))
 
     def _share_relaunches(self) -> None:
         """A probe that was not relaunched has the result of the one that left the same folder."""
@@ -177,7 +198,7 @@ class Audit:
     def _note(self, question: str, symptom: Symptom, run: Run, probe: Probe | None) -> Bug:
         """A bug belongs to the first question that shows it, whichever run happened to end first."""
         known = self._bugs.get(symptom.signature)
-        scenario = self.subject.reproducer(run, symptom)
+        scenario = reproducer(run, symptom)
         if known is None:
             number = 1 + sum(bug.symptom.severity == symptom.severity for bug in self._bugs.values())
             path = self.folder / f"{symptom.severity}-{number}.yaml"
@@ -185,13 +206,8 @@ class Audit:
             _write_reproducer(bug)
             self.on_bug(bug)
         elif QUESTIONS.index(question) < QUESTIONS.index((bug := known).question):
-            bug.question, bug.symptom, bug.run, bug.scenario, bug.probe = (
-                question,
-                symptom,
-                run,
-                scenario,
-                probe,
-            )
+            bug.question, bug.probe = question, probe
+            bug.symptom, bug.run, bug.scenario = symptom, run, scenario
             _write_reproducer(bug)
         bug.seen_in += filter(None, [probe])
         return bug
@@ -208,7 +224,7 @@ class Audit:
                 shows = any(symptom.signature == bug.symptom.signature for symptom in found)
                 bug.reproduced = bug.reproduced[0] + shows, bug.reproduced[1] + 1
                 bug.cold = shows if cold else bug.cold
-                self.subject.discard(run)
+                self.subject.runner.case.discard(run)
                 _write_reproducer(bug)
                 self.progress("confirming", done / (_REPEATS * len(failures)))
 

@@ -94,7 +94,7 @@ class Profile:
     again: Run | None = None  # the job, launched a second time after it had finished
     # The statuses of the ranks after SIGTERM to all of them, if the job then saved.
     exits_after_saving: list[int | str] = field(default_factory=list)
-    ignored: list[str] = field(default_factory=list)  # checks that fail with no fault, and so in every run
+    failed: Run | None = None  # a fault-free run that failed, though later ones did not
 
     @property
     def launch(self) -> Launch:
@@ -118,7 +118,7 @@ class Profile:
                 grouped(visits, lambda v: v.arrival.rank_key), key=lambda own: own[0].arrival.rank_key
             )
             places.append(Place(ranks[-1], ranks[0] if len(ranks) > 1 else []))
-        return places
+        return sorted(places, key=lambda place: -len(place.highest))  # the loop before the set-up
 
     @cached_property
     def main_loop(self) -> Place | None:

@@ -30,6 +30,7 @@ class Bug:
     probe: Probe | None  # None if it needs no fault
     seen_in: list[Probe] = field(default_factory=list)
     reproduced: tuple[int, int] = (1, 1)  # in so many of so many runs, the first included
+    needs_no_fault: bool = False  # it also showed in some runs with no fault
     cold: bool | None = None  # whether it showed in new interpreters, if that was tried
 
     @property

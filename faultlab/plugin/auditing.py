@@ -65,7 +65,7 @@ def _judge(item: pytest.Item, audit: Audit, question: str, replay: str, is_first
     subject = audit.subject
     if subject.learned:
         end_as_ranks_did(subject.learned.run)
-    if subject.obstacle and (subject.is_skipped or not is_first):
+    if subject.obstacle and (subject.profiler.is_skipped or not is_first):
         pytest.skip(printable(subject.obstacle))
     answer = next(answer for answer in audit.answers() if answer.question == question)
     if (

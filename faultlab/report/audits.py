@@ -95,7 +95,7 @@ def _case_json(audit: Audit) -> dict[str, Any]:
         "page": str(audit.folder / AUDIT_PAGE),
         "notes": audit.subject.notes(),
         "reasons": list(troubles(audit)),
-    } | ({"gpus": gpus} if (gpus := audit.subject.scenario.gpus) else {})
+    } | ({"gpus": gpus} if (gpus := audit.subject.runner.scenario.gpus) else {})
 
 
 def publish_run(run: Run) -> None:

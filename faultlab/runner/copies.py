@@ -7,6 +7,7 @@ copy a linked file before they write it (`rank.copy_on_write`). And leases stop 
 from __future__ import annotations
 
 import contextlib
+import functools
 import glob
 import json
 import os
@@ -189,11 +190,11 @@ def _leave_out(globs: Sequence[str], workdir: str) -> None:
 
 def _remove_links(snapshot: Snapshot, copy: str) -> None:
     """A folder that is kept must not lead an archiver, or its reader, into the user's files."""
+    real = functools.cache(os.path.realpath)
     for path in snapshot.linked:
         with contextlib.suppress(OSError):
-            if os.readlink(place := snapshot.place(path, copy)) == path and is_within(
-                os.path.realpath(os.path.dirname(place)), copy
-            ):
+            place = snapshot.place(path, copy)
+            if os.readlink(place) == path and is_within(real(os.path.dirname(place)), copy):
                 os.remove(place)
 
 

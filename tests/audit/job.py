@@ -38,7 +38,7 @@ def train():
     state = torch.load(STATE) if loads else {"step": 0, "weights": torch.zeros(2)}
     group = dist.new_group() if "default-timeout" in HAS else None
     while state["step"] < int(os.environ.get("STEPS", 4)):
-        gradient = torch.rand(2) if "unseeded" in HAS else state["weights"] + dist.get_rank()
+        gradient = torch.rand(2) if "unseeded" in HAS else state["weights"].cos() + dist.get_rank()
         dist.all_reduce(gradient, group=group)
         if not gradient.isfinite().all():
             raise FloatingPointError("the gradient is not finite")
@@ -58,6 +58,9 @@ if "no-handler" not in HAS:
 dist.init_process_group("gloo", timeout=timedelta(seconds=20))
 if "broken" in HAS:
     sys.exit({}["lr"])
+if "fails-once" in HAS and dist.get_rank() == 0 and not os.path.exists(os.environ["MARK"]):
+    os.mkdir(os.environ["MARK"])
+    sys.exit("the first run fails")
 try:
     status = train()
 except RuntimeError as error:

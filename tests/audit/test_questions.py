@@ -32,7 +32,6 @@ def test_a_sound_job_passes_each_question_and_its_folder_is_untouched(audited, h
     audit = audited("", *QUESTIONS)
     assert (statuses(audit), audit.outcome) == (dict.fromkeys(QUESTIONS, "pass"), "pass")
     assert contents(home) == before
-    assert "date in state.pt" in audit.subject.notes()[-1]
     relaunches = [result for result in audit.results if list(result.dir.glob("launch-2-*"))]
     assert 0 < len(relaunches) < sum("resumes" in result.probe.expect for result in audit.results)
 
@@ -88,10 +87,10 @@ def test_a_job_that_needs_an_argument_to_resume_is_not_tested_without_it(audited
     assert statuses(audited("needs-flag overwrites", "resume", resume_args="--resume")) == {"resume": "fail"}
 
 
-def test_a_job_that_fails_with_no_fault_is_run_once(audited):
+def test_a_job_that_fails_with_no_fault_is_not_audited(audited):
     audit = audited("broken", "resume", "disk")
     assert statuses(audit) == {"clean": "fail", "resume": "not tested", "disk": "not tested"}
-    assert (audit.runs, [bug.culprit()[1][:7] for bug in audit.bugs]) == (1, ["job.py:"])
+    assert (audit.results, [bug.culprit()[1][:7] for bug in audit.bugs]) == ([], ["job.py:"])
 
 
 def test_a_job_that_is_too_long_is_cut_off_with_advice(audited):
@@ -129,3 +128,9 @@ def test_earlier_checkpoints_outside_the_folder_are_not_changed(audited, tmp_pat
     assert contents(outside) == {outside / "state.pt": b"the user's own"}
     assert audit.outcome == "invalid"
     assert "${workdir}" in audit.answers()[0].detail
+
+
+def test_a_job_that_fails_only_now_and_then_fails_clean_and_is_still_audited(audited, tmp_path):
+    audit = audited("fails-once", "clean", "disk", env={"MARK": str(tmp_path / "mark")})
+    assert statuses(audit) == {"clean": "fail", "disk": "pass"}
+    assert load(audit.bugs[0].reproducer)[0].repeat == 10

@@ -13,6 +13,10 @@ EXPECT = {"replicas_agree": True, "finite": True}
 FATAL = ("outcome", "hang", "mismatch")  # after one of these, no run with a fault would mean anything
 
 
+def is_fatal(run: Run) -> bool:
+    return any(finding.check in FATAL for finding in run.findings)
+
+
 def symptoms(run: Run) -> Iterator[Symptom]:
     causes = [finding for finding in run.findings if not finding.consequence]
     fatal = [finding for finding in causes if finding.check in FATAL]
@@ -22,13 +26,15 @@ def symptoms(run: Run) -> Iterator[Symptom]:
 def symptoms_of_repeating(profile: Profile, again: Run) -> Iterator[Symptom]:
     reference = reference_of(again._history)
     if isinstance(reference, str):
-        yield Symptom("warning", "not repeatable", f"the job is not repeatable: {reference}")
+        if not profile.failed:
+            yield Symptom("warning", "not repeatable", f"the job is not repeatable: {reference}")
     elif not reference.is_repeatable:
         yield Symptom(
             "warning",
             "not repeatable",
             f"two runs with no fault differ in {profile.left_out}, which no comparison can therefore use",
             "Seed every random generator, and the sampler.",
+            expect={"same_as_baseline": "weights"} if profile.job.rule.has_optimizer else {},
         )
     if profile.resumes and (changed := [finding for finding in again.findings if finding.launch == 2]):
         yield Symptom(

@@ -21,9 +21,8 @@ def probes(profile: Profile) -> Iterator[Probe]:
         when = "after" if visit.is_operation else None
         return visit.probe("race", stage, _EXPECT, optional=True, do="hold", when=when)
 
-    for place in profile.places(lambda visit: visit.is_operation or not profile.saved_outside):
-        if not (place.highest[0].is_file or place.highest[0].is_operation):
-            continue
+    on_files = profile.places(lambda visit: visit.is_file and not profile.saved_outside)
+    for place in on_files + profile.places(lambda visit: visit.is_operation):
         for visits in place.ranks:
             # Which rank is late decides a race on files. After a collective, the next file is held anyway.
             is_first_round = visits[0].is_file or visits is place.highest
