@@ -27,24 +27,35 @@ def resume(model, optimizer):
     return done
 
 
-def train(steps):
+def train(steps, in_background):
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.Tanh(), torch.nn.Linear(32, 8))
     fully_shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    # A save in the background needs a group of its own, or its collectives would meet the training's.
+    saving, group = None, dist.new_group(timeout=timedelta(seconds=30)) if in_background else None
     for step in range(resume(model, optimizer) + 1, steps + 1):
         data = torch.Generator().manual_seed(step * 1000 + dist.get_rank())
         model(torch.randn(16, 32, generator=data)).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
-        dcp.save(state_of(model, optimizer), checkpoint_id=f"checkpoints/{step}")
+        if saving:
+            saving.result()
+        state, folder = state_of(model, optimizer), f"checkpoints/{step}"
+        if in_background:
+            saving = dcp.async_save(state, checkpoint_id=folder, process_group=group)
+        else:
+            dcp.save(state, checkpoint_id=folder)
+    if saving:
+        saving.result()
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--timeout", type=float, default=30, help="of collectives, in seconds")
+    parser.add_argument("--async-save", action="store_true")
     args = parser.parse_args()
     dist.init_process_group("gloo", timeout=timedelta(seconds=args.timeout))
-    train(args.steps)
+    train(args.steps, args.async_save)
     dist.destroy_process_group()
