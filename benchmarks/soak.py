@@ -23,6 +23,13 @@ from faultlab.search.batch import as_finished
 
 HERE = Path(__file__).parent
 JOBS = 4
+JOB = str(HERE.parent / "tests/audit/job.py")
+WARM_TORCHRUN = {"run": None, "command": [["torchrun", "--nproc-per-node", "2", JOB]], "start_method": "warm"}
+TORN = {"do": "kill", "rank": 0, "at": "write:out/*", "bytes": 100}
+FULL_DISK = {"do": "io_error", "rank": 0, "at": "write:out/*", "nth": 2}
+AUDITS = [([], 0), (["overwrites"], 1)]  # the job's arguments, and the audit's exit code
+_OWN_FILES = ("job.py", "tmp", ".faultlab")
+KILLED_AFTER = (1, 8, 25)  # runs of an audit
 
 
 def at(do: str, rank: int = 1, **keys: object) -> dict[str, object]:
@@ -51,6 +58,14 @@ MIX: list[tuple[str, dict[str, object]]] = [
     ("hang", {"faults": [at("hang", gil=True)], "comm_timeout": "30 min"}),
     ("leak", {"faults": [at("exit", cleanup=False)], "store": "file", "expect": {"store_removed": True}}),
     ("outcome", {"faults": [at("kill")], "expect": {"ranks": {"survivors": {"exit": 0}}}}),
+    ("pass", {"faults": [at("hang")], "clock": "virtual", "time_limit": "1h"}),
+    ("pass", WARM_TORCHRUN | {"faults": [at("kill")]}),
+    ("pass", {"run": JOB, "faults": [TORN], "expect": {"resumes": True}}),
+    ("resume", {"run": [JOB, "overwrites"], "faults": [TORN], "expect": {"resumes": True}}),
+    (
+        "completion",
+        {"run": [JOB, "hides-save-error"], "faults": [FULL_DISK], "expect": {"complete_on_success": True}},
+    ),
 ]
 
 
@@ -66,23 +81,66 @@ def holdings(temporary: Path) -> dict[str, float]:
     }
 
 
-def one(expected: str, case: Case) -> tuple[str, Run]:
-    return expected, case.run()
+def one(expected: str, case: Case) -> tuple[str, Case, Run]:
+    return expected, case, case.run()
 
 
 def soak(cases: list[tuple[str, Case]], runs: int, counts: Counter[str]) -> None:
     tasks = (functools.partial(one, *pair) for pair in itertools.islice(itertools.cycle(cases), runs))
-    for expected, run in as_finished(tasks, JOBS):
+    for expected, case, run in as_finished(tasks, JOBS):
         got = run.findings[0].check if run.findings else run.verdict
         starved = run.verdict == "invalid" and any("starved" in reason for reason in run.reasons)
         kind = (
             "right" if got == expected else "starved" if starved else "error" if got == "error" else "wrong"
         )
         counts[kind] += 1
-        if kind in ("right", "starved") and run.dir:
-            shutil.rmtree(run.dir)
+        if kind in ("right", "starved"):
+            case.discard(run)
         else:
             print(f"expected {expected}, got {got}: {run.dir}", *run.reasons, file=sys.stderr)
+
+
+def start_audit(folder: Path, arguments: list[str]) -> subprocess.Popen[bytes]:
+    """All that it starts can be told by its TMPDIR."""
+    (folder / "tmp").mkdir(parents=True)
+    shutil.copy(JOB, folder)
+    command = [sys.executable, "-m", "faultlab", "audit", "--", "torchrun", "--nproc-per-node", "2", "job.py"]
+    env, quiet = os.environ | {"TMPDIR": str(folder / "tmp")}, subprocess.DEVNULL
+    return subprocess.Popen([*command, *arguments], cwd=folder, env=env, stdout=quiet, stderr=quiet)
+
+
+def left_behind(folder: Path) -> list[str]:
+    """Processes and files of faultlab's, once those of the audit in `folder` have had time to end."""
+
+    def is_its(process: psutil.Process) -> bool:
+        return (process.info["environ"] or {}).get("TMPDIR") == str(folder / "tmp")
+
+    alive = psutil.wait_procs(list(filter(is_its, psutil.process_iter(["environ"]))), timeout=30)[1]
+    files = [*folder.glob("tmp/faultlab*"), *(set(folder.iterdir()) - {folder / name for name in _OWN_FILES})]
+    return [*map(str, alive), *map(str, files)]
+
+
+def audit_rows(temporary: Path) -> list[Row]:
+    wrong, left = 0, []
+    for number, (arguments, code) in enumerate(AUDITS):
+        wrong += start_audit(folder := temporary / f"whole-{number}", arguments).wait() != code
+        left += left_behind(folder)
+    for runs in KILLED_AFTER:
+        with start_audit(folder := temporary / f"killed-{runs}", []) as audit:
+            while audit.poll() is None and len(list(folder.glob(".faultlab/*/*/*/*/history.jsonl"))) <= runs:
+                time.sleep(0.05)
+            wrong += audit.poll() is not None
+            audit.kill()
+        left += left_behind(folder)
+    return [
+        Row(f"wrong results of {len(AUDITS)} whole audits", str(wrong), "0", not wrong),
+        Row(
+            f"left by those, and by {len(KILLED_AFTER)} that were killed",
+            ", ".join(left) or "nothing",
+            "nothing",
+            not left,
+        ),
+    ]
 
 
 def main() -> None:
@@ -90,7 +148,8 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=2000)
     runs, counts, out = parser.parse_args().runs, Counter[str](), Path(".faultlab/soak")
     usual = {"run": "workload.py:reduce_five_times"}
-    cases = [(wanted, Case(build(usual | keys, here=HERE)[0], out=out)) for wanted, keys in MIX]
+    given = ((wanted, {key: one for key, one in (usual | keys).items() if one}) for wanted, keys in MIX)
+    cases = [(wanted, Case(build(keys, here=HERE)[0], out=out)) for wanted, keys in given]
     spin = f"import os\nwhile os.getppid() == {os.getpid()}: pass"
     with tempfile.TemporaryDirectory() as temporary, subprocess.Popen([sys.executable, "-c", spin]) as hog:
         tempfile.tempdir, started = temporary, time.monotonic()
@@ -99,6 +158,7 @@ def main() -> None:
             early = holdings(Path(temporary))
             soak(cases, runs - runs // 10, counts)
             late = holdings(Path(temporary))
+            audits = audit_rows(Path(temporary))
         finally:
             hog.kill()
             pool.close_idle()
@@ -111,7 +171,7 @@ def main() -> None:
     for name, before in early.items():
         is_flat = late[name] <= before * (1.1 if name.startswith("MB") else 1)
         rows.append(Row(f"{name}, after a tenth and at the end", f"{before}, {late[name]}", "flat", is_flat))
-    finish(rows)
+    finish(rows + audits)
 
 
 if __name__ == "__main__":

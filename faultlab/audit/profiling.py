@@ -103,10 +103,10 @@ class Profiler:
                 "a hundred times, so lower its steps to about ten, with a save every few. If it is only slow "
                 "to start, raise --time-limit"
             )
-        if run.verdict in ("error", "skip") or not (run.findings or (launches and launches[0].groups)):
+        if run.verdict in ("error", "skip") or not (run.findings or _has_met(run)):
             self._note_error(run)
             self.is_skipped = run.verdict == "skip"
-            return run.reasons[0] if run.reasons else "the job made no process group"
+            return ". ".join(run.reasons[:1] + run.reasons[1:][-1:]) or "the job made no process group"
         return None
 
     def _note_error(self, run: Run) -> None:
@@ -155,6 +155,12 @@ def _repeats(profile: Profile, again: Run) -> Iterator[Run]:
     yield judged(first.scenario, History(again._history.launches[:1]), again.dir, first.seed, 0)
     for number, baseline in enumerate(again._history.baselines, 1):
         yield judged(first.scenario, baseline, again.dir / BASELINE_FOLDER.format(number), first.seed, 0)
+
+
+def _has_met(run: Run) -> bool:
+    """One rank that was asked for is enough."""
+    sizes = [group.size for launch in run._history.launches for group in launch.groups]
+    return bool(sizes) and (max(sizes) > 1 or len(aftermath.first_launch(run).ranks) == 1)
 
 
 def _is_too_long(run: Run) -> bool:

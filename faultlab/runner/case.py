@@ -24,6 +24,7 @@ from faultlab.history.model import History, Launch
 from faultlab.runner import machine
 from faultlab.runner.baselines import Baselines
 from faultlab.runner.copies import Copies, NeedsLargerCopy, PrivateCopy, WriteRefused
+from faultlab.runner.other_launchers import with_advice
 from faultlab.runner.programs import Function, self_contained
 from faultlab.runner.result import Run, Verdict
 from faultlab.runner.specs import WORK_FOLDER, Shared, names_weights, needs_state, spec_of
@@ -196,7 +197,7 @@ class Case:
 
 
 def judged(scenario: Scenario, history: History, folder: Path, seed: int, seconds: float) -> Run:
-    judgement = judge(scenario, history)
+    judgement = with_advice(scenario, history, judge(scenario, history))
     verdict: Verdict = "skip" if judgement.needs_real_gpus else judgement.verdict
     return Run(scenario, verdict, judgement.doubts, seconds, seed, folder, history, judgement)
 

@@ -16,7 +16,6 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from itertools import chain
 from pathlib import Path
 
 from faultlab.checks.words import listed
@@ -24,12 +23,12 @@ from faultlab.harness.errors import Interrupted
 from faultlab.harness.processes.process_tree import ProcessTree
 from faultlab.protocol.private_copy import RULES_VARIABLE, Rules, copy_file, is_within
 from faultlab.runner.leases import Leases
+from faultlab.runner.programs import scripts_of
 from faultlab.runner.snapshot import Snapshot
 from faultlab.scenario import Scenario
 from faultlab.scenario.placeholders import escape, literal
 
 _RULES_FILE, _REFUSALS_FILE = "copy.json", "refused-writes"
-_SCRIPT = re.compile(r"(.+\.(?:py|sh))(:[\w.]+)?")
 _MOST_NAMED = 3
 _PARTLY_GUARDED = "too large to copy, so only writes from Python, torch.save and safetensors are caught"
 
@@ -48,7 +47,7 @@ class Copies:
     def __init__(self, scenario: Scenario, out: Path) -> None:
         cwd = literal(scenario.cwd or "") or os.getcwd()
         self.folder = os.path.realpath(cwd)
-        scripts = [os.path.normpath(os.path.join(cwd, script)) for script in _scripts(scenario)]
+        scripts = [os.path.normpath(os.path.join(cwd, script)) for script in scripts_of(scenario)]
         scripts = [
             script for script in scripts if os.path.isfile(script) and not is_within(script, sys.prefix)
         ]
@@ -158,13 +157,6 @@ class PrivateCopy:
         """A value with a placeholder is set for each run, and so does not call for a new warm parent."""
         own = {RULES_VARIABLE: f"${{workdir}}/{self._rules_file}"}
         return {"GIT_OPTIONAL_LOCKS": "0"} | given | own  # or else `git status` rewrites the user's index
-
-
-def _scripts(scenario: Scenario) -> Iterator[str]:
-    for launch in scenario.launches():
-        for word in chain((launch.run or ())[:1], *launch.command):
-            if found := _SCRIPT.fullmatch(literal(word) or ""):
-                yield found[1]
 
 
 def _scratch_folders() -> list[str]:

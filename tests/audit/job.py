@@ -21,8 +21,7 @@ def save(state):
         target = STATE if "overwrites" in HAS else f"{STATE}.tmp"
         try:
             torch.save(state | {"date": time.time()}, target)
-            if target != STATE:
-                os.replace(target, STATE)
+            os.replace(target, STATE)
         except (OSError, RuntimeError):
             if "hides-save-error" not in HAS:
                 raise

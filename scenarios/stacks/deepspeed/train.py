@@ -1,4 +1,4 @@
-"""ZeRO stage 1 on DeepSpeed's CPU accelerator. Started again, it resumes from the checkpoint tagged `latest`."""
+"""ZeRO stage 1 on DeepSpeed's CPU accelerator. Started again, it resumes from the latest checkpoint."""
 
 import os
 from datetime import timedelta

@@ -24,7 +24,9 @@ def train(steps):
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
 
     def state():
-        return {f"stage{index}": dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))}
+        return {
+            f"stage{index}": dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+        }
 
     done = max((int(path.parent.name) for path in Path("checkpoints").glob("*/.metadata")), default=0)
     if done:

@@ -164,6 +164,8 @@ class Folder:
             self._gone.pop(above, None)
 
     def _take_away(self, change: Change, path: str, target: str | None) -> None:
+        if target == path:
+            return
         inside = [path] if path in self.present else [p for p in self.present if p.startswith(path + os.sep)]
         self._gone[path] = change
         if target:
