@@ -8,6 +8,7 @@ ALL = [
     "runs",
     "abort",
     "jobs",
+    "state",
     "clock",
     "warm",
     "rendering",
