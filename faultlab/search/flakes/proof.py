@@ -47,7 +47,7 @@ class Proof:
         if not self._always_fails(suspect):
             return False
         trials.measure_fault_free()
-        if not (trials.has_recovered and self._always_fails(suspect)):
+        if not (trials.has_recovered and self._beats_chance(suspect)):
             return False
         self._shrink(suspect)
         if not self._fails_cold(suspect, _COLD_TRIES):
@@ -68,13 +68,19 @@ class Proof:
         return is_worse and self._trials.has_recovered and self._fails_cold(suspect, _COLD_TRIES + 1)
 
     def _always_fails(self, suspect: Suspect) -> bool:
+        for _ in suspect.rate.repeats():
+            if not suspect.is_certain:
+                break
+            suspect.rate.add(self.fails(self._trials.run(suspect.schedule)))
+        return self._beats_chance(suspect)
+
+    def _beats_chance(self, suspect: Suspect) -> bool:
         """A test that often fails anyway needs a longer row of failures."""
-        rate, without = suspect.rate, self._trials.fault_free
+        without = self._trials.fault_free
         share = without.failures / (without.runs + 1)
         least = min(_MOST_REPEATS, 1 + math.ceil(math.log(_CHANCE) / math.log(share))) if share else 0
-        repeats = rate.repeats()
-        while suspect.is_certain and (next(repeats, False) is None or rate.runs < least):
-            rate.add(self.fails(self._trials.run(suspect.schedule)))
+        while suspect.is_certain and suspect.rate.runs < least:
+            suspect.rate.add(self.fails(self._trials.run(suspect.schedule)))
         return suspect.is_certain
 
     def _shrink(self, suspect: Suspect) -> None:

@@ -29,7 +29,8 @@ LONGEST_PAUSE_S = 60.0
 _SCOPE = Scope(("hold",), any_file=True)
 _SYNCHRONIZING = {*OPERATIONS, *BACKEND_CALLS, "init", "new_group"}
 _NEAR_TIMEOUT = 0.9  # a pause is at most this share of the timeout of its rank's group
-_SHORTEST_SLEEP_S = 0.02
+_SHORTEST_SLEEP_S, _LONGEST_WORK_S = 0.02, 2.0
+_MARGIN = 1.5  # a pause is so much longer than what it has to outlast
 _DELAY_S = 0.25  # in a combination
 _MOST_COMBINED, _DRAWN = 3, 60
 
@@ -42,16 +43,21 @@ class Schedules:
         self.arrivals = _tests_own(survey)
         kept, self.merged = merged(self.arrivals)
         self._kept = kept
-        # A hold has to outlast whatever the other ranks do before they block.
-        self._hold_s = min(
-            max(USUAL_HOLD_S, math.ceil(1.5 * _longest_stretch_s(self._launch))), LONGEST_PAUSE_S
-        )
+        self._hold_s = _hold_s(self._launch)
         self._last = {one.rank_key: one for one in self.arrivals if one.at in _SYNCHRONIZING}
         self._moves = self._in_order([Move("hold", when, a) for a in kept for when in moments("hold", a.at)])
 
-    def systematic(self) -> list[Schedule]:
-        """A hold at each distinct point, and then the delays that a hold does not stand for."""
-        holds = [self._fault(move, self._hold_s) for move in self._moves]
+    def systematic(self, *, from_the_start: bool = False) -> list[Schedule]:
+        """A hold at each distinct point, and then the delays that a hold does not stand for.
+
+        `from_the_start` is for a test that fails anyway. Its race is a close one, so it most likely begins as
+        the ranks leave a collective together; and a pause after the race would only seem to have an effect.
+        """
+        moves = self._moves
+        if from_the_start:
+            leaving = [move for move in moves if move.when == "after" and move.arrival.at in _SYNCHRONIZING]
+            moves = [*sorted(leaving, key=lambda move: move.arrival.t), *moves]
+        holds = [self._fault(move, self._hold_s) for move in moves]
         delays = [
             self._fault(move._replace(do="delay"), seconds)
             for move in self._moves
@@ -114,7 +120,7 @@ class Schedules:
         if (shortest_s := timeouts.shortest(self._launch)) < 2 * self._hold_s:
             sizes |= {shortest_s * _NEAR_TIMEOUT, min(self._hold_s, self.longest_s(arrival))}
         if sleeps := [seconds for call, seconds in _sleeps(self._launch) if _is_unseen_by_a_hold(call)]:
-            sizes.add(1.5 * max(sleeps) + _DELAY_S)
+            sizes.add(_MARGIN * max(sleeps) + _DELAY_S)
         return sorted(round(seconds, 3) for seconds in sizes)
 
     def _in_order(self, moves: list[Move]) -> list[Move]:
@@ -156,6 +162,17 @@ def _sleeps(launch: Launch) -> Iterator[tuple[Call, float]]:
 
 def _is_unseen_by_a_hold(call: Call) -> bool:
     return call.process.role != "rank" or call.thread != call.process.pid
+
+
+def _hold_s(launch: Launch) -> float:
+    """A hold has to outlast what the other ranks do before they block.
+
+    Work counts only up to a bound, since a survey's may be mostly imports, and a longer pause would run into
+    deadlines of the test's own that faultlab cannot see.
+    """
+    slept_s = max((seconds for call, seconds in _sleeps(launch) if call.process.role == "rank"), default=0.0)
+    needed_s = min(_longest_stretch_s(launch), slept_s + _LONGEST_WORK_S)
+    return min(max(USUAL_HOLD_S, math.ceil(_MARGIN * needed_s)), LONGEST_PAUSE_S)
 
 
 def _longest_stretch_s(launch: Launch) -> float:

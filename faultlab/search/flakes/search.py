@@ -110,14 +110,13 @@ class FlakeSearch:
             yield stage
 
     def _tries(self) -> Iterator[Stage]:
-        systematic = self.schedules.systematic()
-        self.planned = len(systematic)
+        self.planned = len(self.schedules.systematic())
         for schedule in self._earlier:
             yield Stage.SURVEY
             self._try(schedule)
             if not self.suspects:
                 self.examples.forget(Candidate(schedule))
-        for schedule in systematic:
+        for schedule in self._systematic():
             yield Stage.SYSTEMATIC
             has_fired = self._try(schedule)
             if not has_fired and (fault := self.schedules.by_position(schedule[0])):
@@ -128,6 +127,18 @@ class FlakeSearch:
         for schedule in self.schedules.combinations() if self.trials.has_passed else ():
             yield Stage.COMBINATIONS
             self.combined += self._try(schedule)
+
+    def _systematic(self) -> Iterator[Schedule]:
+        """The order changes once the test is seen to fail by chance."""
+        done = set[str]()
+        for from_the_start in (False, True):
+            for schedule in self.schedules.systematic(from_the_start=from_the_start):
+                by_chance = self.trials.failure or not all(suspect.is_certain for suspect in self.suspects)
+                if by_chance and not from_the_start:
+                    break
+                if (key := schedule[0].describe()) not in done:
+                    done.add(key)
+                    yield schedule
 
     def _try(self, schedule: Schedule) -> bool:
         """Says whether it fired."""
