@@ -43,7 +43,7 @@ def entry_of(search: FlakeSearch, *, whole: bool = False) -> Entry:
         return Entry(name, kind, first.partition(": ")[2], lines)
     if kind != "searched":
         return Entry(name, kind, search.reason, [])
-    notes = list(flakes.notes(search))
+    notes = [f"note: {note}" for note in flakes.notes(search)]
     if not (search.tried or search.missed) and search.planned:
         return Entry(name, "no time", "it passed once, with no fault", notes)
     is_whole = search.tried == search.planned > 0
@@ -66,7 +66,7 @@ def lines(entries: list[Entry], option: str, is_verbose: bool) -> Iterator[str]:
     if injected:
         yield f"{counted(len(injected), 'test')} ran under {option}"
     for entry in injected:
-        yield from (printable(f"  {entry.name}: {line}") for line in entry.lines)
+        yield from (printable(f"  {entry.name}: note: {line}") for line in entry.lines)
     if all(entry.kind in ("no ranks", "faultlab's") for entry in entries):
         yield (
             f"{option} had nothing to act on: a rank is a child process that joins a process group. To run a "

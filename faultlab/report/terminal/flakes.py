@@ -6,7 +6,7 @@ import os
 import shlex
 from collections.abc import Iterator
 
-from faultlab.checks.words import counted, limit, source_text
+from faultlab.checks.words import at, counted, limit, source_text
 from faultlab.history.model import Call
 from faultlab.protocol.points import path_of
 from faultlab.report.text import one_line
@@ -16,7 +16,6 @@ from faultlab.search.flakes.runs import ExistingTest, Result, Schedule
 from faultlab.search.flakes.search import FlakeSearch
 from faultlab.search.flakes.trials import Rate
 from faultlab.search.rates import describe_rate
-from faultlab.search.space.arrivals import Arrival
 
 _MOST_NOTES = 2
 
@@ -112,14 +111,14 @@ def _race(race: Race) -> Iterator[str]:
         )
         verb = "fails in" if race.early.failure else "gets past" if race.early.done else "gets to"
         yield f"  {who} meanwhile {verb} {_action(race.early)}"
+    elif race.failed and (error := race.failed.error):
+        yield f"  {race.failed.name} meanwhile fails at {source_text(error.site, error.library)}"
 
 
-def _action(call: Call | Arrival) -> str:
-    op = call.op if isinstance(call, Call) else call.at
-    site = source_text(call.site, call.library) if isinstance(call, Call) else call.site
-    if path := path_of(op):
-        what = f"its {op.partition(':')[0]} of {one_line(os.path.basename(path), 60)}"
+def _action(call: Call) -> str:
+    if path := path_of(call.op):
+        what = f"its {call.op.partition(':')[0]} of {one_line(os.path.basename(path), 60)}"
     else:
-        what = op.rpartition(".")[2] if op.startswith("call:") else op
+        what = call.op.rpartition(".")[2] if call.op.startswith("call:") else call.op
         what += f" #{call.nth}" if call.nth > 1 else ""
-    return f"{what} at {site}" if site and op != "exit" else what
+    return what if call.op == "exit" else what + at(call.site, call.library)

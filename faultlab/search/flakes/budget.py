@@ -32,7 +32,7 @@ class Budget:
             assert search.stage is not None
             has_to_wait = search.stage is Stage.SURVEY and surveys_s > _SHARE_OF_SURVEYS * granted_s
             is_next = search.has_earlier_find and search.stage is Stage.SURVEY
-            return -1 if is_next else Stage.SYSTEMATIC + 0.5 if has_to_wait else search.stage, spent[search]
+            return -1 if is_next else Stage.LIKELIEST + 0.5 if has_to_wait else search.stage, spent[search]
 
         while spent:
             search = min(spent, key=turn)

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from faultlab.history.model import Call, Firing
+from faultlab.history.model import Call, Firing, Process
 from faultlab.protocol.existing_tests import SLEEP
 from faultlab.protocol.points import COLLECTIVES, covers, path_of
 from faultlab.protocol.private_copy import is_within
@@ -15,12 +15,15 @@ from faultlab.search.flakes.runs import Result
 from faultlab.search.flakes.schedules import Schedules
 from faultlab.search.space.arrivals import Arrival
 
+_MOST_CALLS = 200  # of each side, that are compared
+
 
 class Race(NamedTuple):
     firing: Firing
     when: str
-    late: Call | Arrival | None  # what the pause put off, if that is known and is not its own point
+    late: Call | None  # what the pause put off, if that is known and is not its own point
     early: Call | None  # what overtook it
+    failed: Process | None = None  # in place of `early`: the rank that raised meanwhile
 
 
 def race_in(result: Result, schedules: Schedules) -> Race | None:
@@ -39,16 +42,20 @@ def race_in(result: Result, schedules: Schedules) -> Race | None:
         later.insert(0, paused)
     for late, early in _conflicts(later, meanwhile):
         return Race(firing, fault.when, None if late is paused else late, early)
-    if here := schedules.arrival_of(fault):  # the rank may have been ended before it got any further
-        for due in (one for one in schedules.arrivals if one.rank_key == here.rank_key and one.t > here.t):
-            if other := next((call for call in meanwhile if _may_touch(due, call)), None):
-                return Race(firing, fault.when, due, other)
+    due = schedules.files_due(fault)  # the rank may have been ended before it got any further
+    for arrival in due:
+        if other := next((call for call in meanwhile if _may_touch(arrival, call)), None):
+            return Race(firing, fault.when, schedules.call_of(arrival), other)
+    late_call = schedules.call_of(due[0]) if due and not path_of(paused.op) else None
+    for rank in launch.ranks:
+        if rank is not paused.process and rank.error and rank.error.site and not rank.error.origin:
+            return Race(firing, fault.when, late_call, None, rank)
     of_ranks = [
         call for call in meanwhile if call.process.role == "rank" and (call.done or until) >= firing.t
     ]
     telling = [call for call in of_ranks or meanwhile if call.site and call.op not in ("start", "exit")]
     sleeps = [call for call in telling if call.op == SLEEP]
-    return Race(firing, fault.when, None, next(reversed(sleeps or telling or of_ranks), None))
+    return Race(firing, fault.when, late_call, next(reversed(sleeps or telling or of_ranks), None))
 
 
 def _conflicts(later: list[Call], meanwhile: list[Call]) -> Iterator[tuple[Call, Call]]:
@@ -61,9 +68,6 @@ def _conflicts(later: list[Call], meanwhile: list[Call]) -> Iterator[tuple[Call,
         if not (_only_reads(late) and _only_reads(early)) and _overlap(late, early)
     ]
     yield from sorted(pairs, key=lambda pair: not (pair[0].failure or pair[1].failure))
-
-
-_MOST_CALLS = 200
 
 
 def _names(call: Call) -> list[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import random
@@ -32,6 +33,7 @@ _NEAR_TIMEOUT = 0.9  # a pause is at most this share of the timeout of its rank'
 _SHORTEST_SLEEP_S, _LONGEST_WORK_S = 0.02, 2.0
 _MARGIN = 1.5  # a pause is so much longer than what it has to outlast
 _DELAY_S = 0.25  # in a combination
+_AFTER_COLLECTIVES = 3  # a stage
 _MOST_COMBINED, _DRAWN = 3, 60
 
 
@@ -41,8 +43,12 @@ class Schedules:
     def __init__(self, survey: Result, seed: int) -> None:
         self._launch, self._seed = survey.launch, seed
         self.arrivals = _tests_own(survey)
-        kept, self.merged = merged(self.arrivals)
-        self._kept = kept
+        kept = self._kept = merged(self.arrivals)[0]
+        self._shortest_timeout_s = timeouts.shortest(self._launch)
+        self._unseen_sleep_s = max(
+            (s for call, s in _sleeps(self._launch) if _is_unseen_by_a_hold(call)), default=0
+        )
+        self.longest_s = functools.cache(self._longest_s)
         self._hold_s = _hold_s(self._launch)
         self._last = {one.rank_key: one for one in self.arrivals if one.at in _SYNCHRONIZING}
         self._moves = self._in_order([Move("hold", when, a) for a in kept for when in moments("hold", a.at)])
@@ -58,13 +64,12 @@ class Schedules:
             leaving = [move for move in moves if move.when == "after" and move.arrival.at in _SYNCHRONIZING]
             moves = [*sorted(leaving, key=lambda move: move.arrival.t), *moves]
         holds = [self._fault(move, self._hold_s) for move in moves]
-        delays = [
-            self._fault(move._replace(do="delay"), seconds)
-            for move in self._moves
-            if move.when == "before"
-            for seconds in self._delays_s(move.arrival)
-        ]
-        return [(fault,) for fault in {fault.describe(): fault for fault in holds + delays}.values()]
+        likeliest = len(list(itertools.takewhile(lambda m: self._stage(m) <= _AFTER_COLLECTIVES, moves)))
+        # A rank that is late as it leaves `init` is late for all that follows, up to its next collective.
+        first = [move for move in moves if move.arrival.at == "init" and move.when == "after"]
+        rest = [move for move in moves if move.when == "before"]
+        faults = [*holds[:likeliest], *self._delays(first), *holds[likeliest:], *self._delays(rest)]
+        return [(fault,) for fault in {fault.describe(): fault for fault in faults}.values()]
 
     def combinations(self) -> Iterator[Schedule]:
         """Until a whole round of draws brings nothing new."""
@@ -90,9 +95,24 @@ class Schedules:
         if not (arrival and path_of(arrival.at)):
             return None
         kind = arrival.at.partition(":")[0] + ":"
-        (process,) = (p for p in self._launch.ranks if any(call.t == arrival.t for call in p.calls))
+        process = self.call_of(arrival).process
         nth = sum(call.op.startswith(kind) and call.t <= arrival.t for call in calls_as_rank(process))
         return None if (fault.at, fault.nth) == (kind + "*", nth) else changed(fault, at=kind + "*", nth=nth)
+
+    def call_of(self, arrival: Arrival) -> Call:
+        """In the survey."""
+        calls = (
+            call for rank in self._launch.ranks if rank.rank == arrival.rank_key.rank for call in rank.calls
+        )
+        return next(call for call in calls if call.t == arrival.t)
+
+    def files_due(self, fault: Fault) -> list[Arrival]:
+        """The file operations that follow a pause there, up to the rank's next collective."""
+        here = self.arrival_of(fault)
+        later = (one for one in self.arrivals if here and one.rank_key == here.rank_key and one.t > here.t)
+        return [
+            one for one in itertools.takewhile(lambda a: a.at not in _SYNCHRONIZING, later) if path_of(one.at)
+        ]
 
     def arrival_of(self, fault: Fault) -> Arrival | None:
         return next(
@@ -105,7 +125,7 @@ class Schedules:
             None,
         )
 
-    def longest_s(self, arrival: Arrival) -> float:
+    def _longest_s(self, arrival: Arrival) -> float:
         """No pause there may reach the timeout of the rank's group."""
         timeout_s = timeouts.of_group(self._launch, arrival)
         return min(LONGEST_PAUSE_S, round(_NEAR_TIMEOUT * timeout_s, 4))
@@ -114,13 +134,18 @@ class Schedules:
         fault, seconds = move.fault(), min(seconds, self.longest_s(move.arrival))
         return fault if seconds == fault.duration else changed(fault, duration=seconds)
 
+    def _delays(self, moves: list[Move]) -> Iterator[Fault]:
+        for move in moves:
+            for seconds in self._delays_s(move.arrival):
+                yield self._fault(move._replace(do="delay"), seconds)
+
     def _delays_s(self, arrival: Arrival) -> list[float]:
         """A hold ends at half of a timeout, and takes no notice of pytest's process or of a daemon thread."""
         sizes = set()
-        if (shortest_s := timeouts.shortest(self._launch)) < 2 * self._hold_s:
+        if (shortest_s := self._shortest_timeout_s) < 2 * self._hold_s:
             sizes |= {shortest_s * _NEAR_TIMEOUT, min(self._hold_s, self.longest_s(arrival))}
-        if sleeps := [seconds for call, seconds in _sleeps(self._launch) if _is_unseen_by_a_hold(call)]:
-            sizes.add(_MARGIN * max(sleeps) + _DELAY_S)
+        if self._unseen_sleep_s:
+            sizes.add(_MARGIN * self._unseen_sleep_s + _DELAY_S)
         return sorted(round(seconds, 3) for seconds in sizes)
 
     def _in_order(self, moves: list[Move]) -> list[Move]:
@@ -133,15 +158,16 @@ class Schedules:
         return sorted(moves, key=lambda move: (turns[move], self._stage(move), -move.arrival.t))
 
     def _stage(self, move: Move) -> int:
+        """A hold after one point does much the same as one before the next, so those come last."""
         arrival, is_before = move.arrival, move.when == "before"
         if arrival == self._last.get(arrival.rank_key):
-            return 3 if is_before else 0
+            return 4 if is_before else 0
         if path_of(arrival.at):
             return 1 if is_before else 4
-        if arrival.at in ("exit", "destroy"):
-            return 2 if is_before else 6
+        if arrival.at == "exit":
+            return 2
         if arrival.at in _SYNCHRONIZING:
-            return 6 if is_before else 4
+            return 6 if is_before else _AFTER_COLLECTIVES
         return 5 if is_before else 6
 
 

@@ -15,6 +15,7 @@ from faultlab.search.flakes.survey import survey
 from faultlab.search.flakes.trials import Trials
 from faultlab.search.space.variants import Candidate
 
+_LIKELIEST = 6  # pauses, which each test gets before any gets more
 _MOST_UNCONFIRMED = 2  # each costs several cold runs
 _LEAST_LIMIT_S, _SLOWNESS = 30.0, 5  # a run that takes so much longer than the survey hangs
 _NOT_REPEATABLE = "it passed at first and then failed in every run, so it may leave something behind"
@@ -27,8 +28,9 @@ class Stage(enum.IntEnum):
     """What a search is to do next. Lower ones get the time first."""
 
     SURVEY = 0
-    SYSTEMATIC = 1
-    COMBINATIONS = 2
+    LIKELIEST = 1
+    SYSTEMATIC = 2
+    COMBINATIONS = 3
 
 
 class FlakeSearch:
@@ -117,10 +119,10 @@ class FlakeSearch:
             if not self.suspects:
                 self.examples.forget(Candidate(schedule))
         for schedule in self._systematic():
-            yield Stage.SYSTEMATIC
+            yield (stage := Stage.LIKELIEST if self.tried + self.missed < _LIKELIEST else Stage.SYSTEMATIC)
             has_fired = self._try(schedule)
             if not has_fired and (fault := self.schedules.by_position(schedule[0])):
-                yield Stage.SYSTEMATIC
+                yield stage
                 has_fired = self._try((fault,))
             self.tried += has_fired
             self.missed += not has_fired

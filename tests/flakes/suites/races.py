@@ -1,0 +1,105 @@
+"""Tests with a race, which nearly always pass, and correct ones that look like them."""
+
+import multiprocessing
+import os
+import pathlib
+import time
+import uuid
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import launch
+
+
+def publish(rank, folder, name, is_repaired):
+    if rank == 0:
+        (folder / name).write_text("done")
+    if is_repaired:
+        dist.barrier()
+    time.sleep(0.3)
+    assert (folder / name).read_text() == "done"
+
+
+@pytest.mark.parametrize("name", ["it's [1]::é"])
+def test_read_too_early(tmp_path, name):
+    launch(publish, tmp_path, name, False)
+
+
+def test_read_after_a_barrier(tmp_path):
+    launch(publish, tmp_path, "result", True)
+
+
+def slowly(rank, folder):
+    if rank == 0:
+        (folder / "result").touch()
+    else:
+        time.sleep(5)
+        assert (folder / "result").exists()
+
+
+def test_waits_by_a_long_sleep(tmp_path):
+    launch(slowly, tmp_path)
+
+
+def report(rank, folder):
+    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
+    (folder / f"{uuid.uuid4()}.txt").touch()
+    dist.destroy_process_group()
+
+
+def test_pytest_does_not_join(tmp_path):
+    ranks = [multiprocessing.get_context("fork").Process(target=report, args=(n, tmp_path)) for n in (0, 1)]
+    for rank in ranks:
+        rank.start()
+    time.sleep(3)
+    assert len(list(tmp_path.glob("*.txt"))) == 2
+
+
+def skip_a_barrier(rank, folder):
+    if rank == 1:
+        time.sleep(0.3)
+        (folder / "cache").touch()
+        dist.barrier()
+    elif not (folder / "cache").exists():
+        dist.barrier()
+    else:
+        dist.recv(torch.ones(1), 1)
+
+
+def test_deadlock(tmp_path):
+    launch(skip_a_barrier, tmp_path, timeout_s=1800)
+
+
+def meet_often(rank, folder):
+    for _ in range(2):
+        dist.barrier()
+    dist.monitored_barrier(timeout=timedelta(seconds=0.7))
+
+
+def test_short_timeouts(tmp_path):
+    launch(meet_often, tmp_path, timeout_s=1.5)
+
+
+def count_runs():
+    """Outside the suite's folder, so that runs share it."""
+    folder = pathlib.Path(os.environ["SHARED_FOLDER"])
+    with (folder / "runs").open("ab") as file:
+        file.write(b".")
+        return file.tell() - 1
+
+
+def test_cannot_run_twice(tmp_path):
+    launch(publish, tmp_path, "result", True)
+    (pathlib.Path(os.environ["SHARED_FOLDER"]) / "once").touch(exist_ok=False)
+
+
+def test_every_other_run_fails(tmp_path):
+    launch(publish, tmp_path, "result", True)
+    assert count_runs() % 2
+
+
+def test_always_fails(tmp_path):
+    launch(publish, tmp_path, "result", True)
+    pytest.fail("wrong anyway")
