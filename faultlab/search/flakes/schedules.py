@@ -33,7 +33,7 @@ _NEAR_TIMEOUT = 0.9  # a pause is at most this share of the timeout of its rank'
 _SHORTEST_SLEEP_S, _LONGEST_WORK_S = 0.02, 2.0
 _MARGIN = 1.5  # a pause is so much longer than what it has to outlast
 _DELAY_S = 0.25  # in a combination
-_AFTER_COLLECTIVES = 3  # a stage
+_AFTER_COLLECTIVES = 4  # a stage
 _MOST_COMBINED, _DRAWN = 3, 60
 
 
@@ -161,14 +161,16 @@ class Schedules:
         """A hold after one point does much the same as one before the next, so those come last."""
         arrival, is_before = move.arrival, move.when == "before"
         if arrival == self._last.get(arrival.rank_key):
-            return 4 if is_before else 0
+            return 5 if is_before else 0
         if path_of(arrival.at):
-            return 1 if is_before else 4
+            return 1 if is_before else 5
         if arrival.at == "exit":
             return 2
+        if arrival.at == "init" and not is_before:
+            return 3
         if arrival.at in _SYNCHRONIZING:
-            return 6 if is_before else _AFTER_COLLECTIVES
-        return 5 if is_before else 6
+            return 7 if is_before else _AFTER_COLLECTIVES
+        return 6 if is_before else 7
 
 
 def _tests_own(survey: Result) -> list[Arrival]:

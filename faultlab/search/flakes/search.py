@@ -15,7 +15,7 @@ from faultlab.search.flakes.survey import survey
 from faultlab.search.flakes.trials import Trials
 from faultlab.search.space.variants import Candidate
 
-_LIKELIEST = 6  # pauses, which each test gets before any gets more
+_LIKELIEST = 8  # pauses, which each test gets before any gets more
 _MOST_UNCONFIRMED = 2  # each costs several cold runs
 _LEAST_LIMIT_S, _SLOWNESS = 30.0, 5  # a run that takes so much longer than the survey hangs
 _NOT_REPEATABLE = "it passed at first and then failed in every run, so it may leave something behind"

@@ -1,4 +1,4 @@
-"""What the suites in this folder share. They know nothing of faultlab, and the tests copy them to run them."""
+"""What the suites in this folder share. They know nothing of faultlab, and run from a copy."""
 
 from datetime import timedelta
 
