@@ -11,6 +11,7 @@ import torch
 
 # torch's default makes the watchdog sleep for a minute before it ends the process.
 ON_GPU = {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "50"}
+BY_WORK = ("future", "ddp", "guarded", "ahead")  # the last two only so that blocking calls are tested too
 
 
 @pytest.fixture(scope="session")
@@ -43,8 +44,20 @@ def gpu():
     return ON_GPU
 
 
+@pytest.fixture
+def events(stand_in):
+    """The stand-in again, followed by the code for CUDA's events instead of by its Work objects."""
+    return stand_in | {"QUEUED_EVENTS": "1"}
+
+
 @pytest.fixture(
-    params=[pytest.param("stand_in", marks=pytest.mark.slow), pytest.param("gpu", marks=pytest.mark.gpu)]
+    params=[pytest.param("events", marks=pytest.mark.slow), pytest.param("gpu", marks=pytest.mark.gpu)]
 )
 def nccl(request):
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def nccl_for(nccl, request):
+    """The stand-in cannot see a wait on a future, so its events would miss those."""
+    return lambda way: request.getfixturevalue("stand_in") if "QUEUED" in nccl and way in BY_WORK else nccl

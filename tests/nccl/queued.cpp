@@ -3,6 +3,7 @@
 // A thread stands for the stream, and runs the operations in order. Calls only queue them: a blocking call
 // returns no Work, wait() does not block, and futures are complete from the start. An operation whose peer
 // has failed never ends, until abort() or until the watchdog ends the process.
+// The file also answers the few calls of CUDA's driver that faultlab makes.
 #include <pthread.h>
 #include <pybind11/chrono.h>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
@@ -10,6 +11,7 @@
 
 #include <condition_variable>
 #include <deque>
+#include <map>
 #include <thread>
 
 namespace {
@@ -18,6 +20,7 @@ using Clock = std::chrono::steady_clock;
 using Tensors = std::vector<at::Tensor>;
 using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 using BackendPtr = c10::intrusive_ptr<c10d::Backend>;
+using Result = c10::intrusive_ptr<c10::ivalue::Future>;
 using Transfer = std::function<WorkPtr(c10d::Backend&)>;
 
 // Shared with the threads, which can outlive the backend. Operations are numbered from 1.
@@ -25,6 +28,7 @@ struct Stream {
   struct Kernel {
     std::vector<Transfer> transfers;
     Clock::time_point queued;
+    Result result = c10::make_intrusive<c10::ivalue::Future>(c10::AnyEnumType::get());
   };
 
   std::mutex mutex;
@@ -44,6 +48,11 @@ struct Stream {
   bool has_passed(size_t number) {
     std::lock_guard lock(mutex);
     return aborted || finished >= number;
+  }
+
+  Result result_of(size_t number) {
+    std::lock_guard lock(mutex);
+    return kernels[number - 1].result;
   }
 
   void synchronize() {
@@ -67,10 +76,13 @@ struct Stream {
       try {
         std::vector<WorkPtr> works;
         for (auto& transfer : kernel.transfers) works.push_back(transfer(gloo));
-        for (auto& work : works) work->wait();
+        for (auto& work : works) {
+          if (work) work->wait();
+        }
       } catch (const std::exception&) {
         return;
       }
+      kernel.result->markCompleted(static_cast<uint8_t>(c10d::WorkResult::SUCCESS));
       lock.lock();
       finished++;
       changed.notify_all();
@@ -94,6 +106,16 @@ struct Stream {
 
 auto& streams = *new std::vector<std::shared_ptr<Stream>>;  // never freed, as above
 
+// The program's own stream is represented by the last operation on each other stream that it waits for.
+using Event = std::map<Stream*, size_t>;
+Event awaited;
+std::mutex awaited_mutex;
+
+void await(Stream& stream, size_t number) {
+  std::lock_guard lock(awaited_mutex);
+  awaited[&stream] = std::max(awaited[&stream], number);
+}
+
 class QueuedWork : public c10d::Work {
  public:
   QueuedWork(std::shared_ptr<Stream> stream, size_t number, Tensors outputs, bool blocks)
@@ -102,6 +124,7 @@ class QueuedWork : public c10d::Work {
   bool isCompleted() override { return stream_->has_passed(number_); }
 
   bool wait(std::chrono::milliseconds) override {
+    await(*stream_, number_);
     if (blocks_) stream_->synchronize();
     return true;
   }
@@ -111,6 +134,8 @@ class QueuedWork : public c10d::Work {
     future->markCompleted(outputs_);
     return future;
   }
+
+  c10::intrusive_ptr<c10::ivalue::Future> getFutureResult() override { return stream_->result_of(number_); }
 
  private:
   std::shared_ptr<Stream> stream_;
@@ -181,8 +206,9 @@ class QueuedBackend : public c10d::Backend {
       return {};
     }
     auto number = stream_->push({std::move(transfer)});
-    if (!returns_work) return {};
-    return c10::make_intrusive<QueuedWork>(stream_, number, outputs, false);
+    if (returns_work) return c10::make_intrusive<QueuedWork>(stream_, number, outputs, false);
+    await(*stream_, number);
+    return {};
   }
 
   std::shared_ptr<Stream> stream_;
@@ -192,9 +218,43 @@ class QueuedBackend : public c10d::Backend {
 
 }  // namespace
 
+extern "C" {
+int cuDeviceGet(int* device, int index) { return *device = index; }
+int cuDevicePrimaryCtxRetain(void**, int) { return 0; }
+int cuCtxPushCurrent_v2(void*) { return 0; }
+int cuCtxPopCurrent_v2(void**) { return 0; }
+int cuThreadExchangeStreamCaptureMode(int*) { return 0; }
+
+int cuEventCreate(void** event, unsigned) {
+  *event = new Event;
+  return 0;
+}
+
+int cuEventRecord(void* event, void*) {
+  std::lock_guard lock(awaited_mutex);
+  *static_cast<Event*>(event) = awaited;
+  return 0;
+}
+
+int cuEventQuery(void* event) {
+  constexpr int kNotReady = 600;
+  for (auto [stream, number] : *static_cast<Event*>(event)) {
+    if (!stream->has_passed(number)) return kNotReady;
+  }
+  return 0;
+}
+}
+
 PYBIND11_MODULE(queued, module) {
   module.def("backend", [](BackendPtr gloo, std::chrono::milliseconds timeout) -> BackendPtr {
     return c10::make_intrusive<QueuedBackend>(std::move(gloo), timeout);
+  });
+  module.def("compute", [](std::chrono::milliseconds duration) {
+    auto kernel = [=](auto&) {
+      std::this_thread::sleep_for(duration);
+      return WorkPtr();
+    };
+    await(*streams.front(), streams.front()->push({kernel}));
   });
   module.def("synchronize", [] {
     auto all = streams;

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from faultlab.checks import judge
 from tests.support import launch_of
 
 PROGRAMS = Path(__file__).with_name("programs")
@@ -15,6 +16,10 @@ def run(lab, env, program, *args, faults=(), expect=None, **keys):
 def summary(result):
     """The verdict, and each finding's check, ranks and culprits."""
     return result.verdict, [(finding.check, finding.ranks, finding.culprits) for finding in result.findings]
+
+
+def judged_with(result, **expect):
+    return judge(result.scenario.replace(expect=expect), result._history)
 
 
 def waits(result, rank, op="all_reduce"):

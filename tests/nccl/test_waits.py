@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.nccl.running import run, short_limit_s, summary, waits
+from tests.checks.judging import passes
+from tests.nccl.running import judged_with, run, short_limit_s, summary, waits
 from tests.support import fault
 
 POINTS = {"barrier": "barrier", "batch": "send"}
@@ -15,45 +16,42 @@ def second(do, way="blocking", **keys):
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_a_wait_lasts_until_the_operation_is_over(lab, nccl, way):
-    late = second("delay", way, duration=1.5)
-    result = run(lab, nccl, "steps.py", way, 30, faults=[late], expect={"unblocked_within": 1})
+def test_a_wait_lasts_until_the_operation_is_over(lab, nccl_for, way):
+    late = second("delay", way, duration=1.3)
+    result = run(lab, nccl_for(way), "steps.py", way, 30, faults=[late], expect={"unblocked_within": 0.6})
     assert result.verdict == "fail", result.reasons
     assert {(found.check, found.ranks, found.culprits) for found in result.findings} == {
         ("unblock", (0,), (1,))
     }
-    longest = max(waits(result, 0, late["at"]), key=lambda wait: wait.seconds)
-    assert (longest.call.nth, longest.ended) == (2, "completed")
-    assert longest.call.site.file.endswith("steps.py")
+    [wait] = [wait for wait in waits(result, 0, late["at"]) if wait.call.nth == 2]
+    assert wait.ended == "completed"
+    assert wait.seconds > 0.6
+    assert wait.call.site.file.endswith("steps.py")
+    assert passes(judged_with(result, unblocked_within=10))
 
 
-@pytest.mark.parametrize("way", WAYS)
-def test_a_short_wait_passes(lab, nccl, way):
-    late = second("delay", way, duration=0.2)
-    result = run(lab, nccl, "steps.py", way, 30, faults=[late], expect={"unblocked_within": 3})
+def test_the_programs_own_kernels_are_no_wait(lab, nccl):
+    begin = second("delay", duration=0.01)
+    result = run(lab, nccl, "steps.py", "backlog", 30, faults=[begin], expect={"unblocked_within": 1})
     assert summary(result) == PASSED, result.reasons
-    assert {wait.ended for wait in waits(result, 0, late["at"])} == {"completed"}
+    assert waits(result, 0)[2].seconds > 1
 
 
 @pytest.mark.parametrize("way", ["synchronize_first", "gil"])
-def test_a_block_that_cannot_be_timed_is_no_pass_and_no_failure(lab, nccl, way):
-    late = second("delay", duration=1.5 if way == "synchronize_first" else 0.1)
-    result = run(lab, nccl, "steps.py", way, 30, faults=[late], expect={"unblocked_within": 1})
+def test_a_block_that_cannot_be_timed_is_no_pass_and_no_failure(lab, nccl_for, way):
+    late = second("delay", duration=1.3 if way == "synchronize_first" else 0.1)
+    result = run(lab, nccl_for(way), "steps.py", way, 30, faults=[late], expect={"unblocked_within": 1})
     assert summary(result) == ("invalid", [])
     assert "unblocked_within (1 s) could not be judged" in result.reasons[0]
 
 
-@pytest.mark.parametrize("do", ["kill", "hang"])
-def test_the_watchdog_ends_a_survivor(lab, nccl, do):
-    result = run(lab, nccl, "steps.py", "blocking", 2, faults=[second(do)], expect={"unblocked_within": 10})
-    assert summary(result) == PASSED, result.reasons
-    assert result.ranks[0].signal == "SIGABRT"
-
-
 @pytest.mark.parametrize("way", ["blocking", "ddp"])
-def test_a_survivor_is_blocked_until_then(lab, nccl, way):
-    result = run(lab, nccl, "steps.py", way, 2, faults=[second("hang")], expect={"unblocked_within": 1})
+def test_a_survivor_is_blocked_until_then(lab, nccl_for, way):
+    result = run(
+        lab, nccl_for(way), "steps.py", way, 2, faults=[second("hang")], expect={"unblocked_within": 1}
+    )
     assert summary(result) == RANK_0_BLOCKED
+    assert passes(judged_with(result, unblocked_within=15))
 
 
 def test_a_watchdog_with_no_harm_done_blames_the_late_rank(lab, nccl):
@@ -70,9 +68,9 @@ def test_a_hang_names_the_first_operation_that_is_stuck(lab, nccl):
     assert "rank 0 was blocked in all_reduce #2" in result.findings[0].message
 
 
-def test_the_programs_own_abort_ends_the_wait(lab, nccl):
+def test_the_programs_own_abort_ends_the_wait(lab, nccl_for):
     expect = {"unblocked_within": 5, "abort_within": 3, "ranks": {0: {"exit": 3}}}
-    result = run(lab, nccl, "steps.py", "guarded", 30, faults=[second("hang")], expect=expect)
+    result = run(lab, nccl_for("guarded"), "steps.py", "guarded", 30, faults=[second("hang")], expect=expect)
     assert summary(result) == PASSED, result.reasons
     assert [wait.ended for wait in waits(result, 0)] == ["completed", "aborted"]
 
@@ -87,9 +85,9 @@ def test_an_abort_when_blocked(lab, nccl, via):
 
 
 @pytest.mark.parametrize("way", ["ahead", "ddp"])
-def test_a_fault_after_an_operation_waits_for_its_end(lab, nccl, way):
+def test_a_fault_after_an_operation_waits_for_its_end(lab, nccl_for, way):
     faults = [second("delay", rank=0, duration=0.5), second("raise", when="after")]
-    result = run(lab, nccl, "steps.py", way, 2, faults=faults)
+    result = run(lab, nccl_for(way), "steps.py", way, 2, faults=faults)
     assert result.verdict == "pass", (result.findings, result.reasons)
     assert [wait.ended for wait in waits(result, 1)] == ["completed", "completed"]
     assert waits(result, 1)[1].seconds > 0.25

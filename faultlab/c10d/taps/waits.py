@@ -263,7 +263,11 @@ def _end_own_waits(failure: BaseException | None) -> None:
         if flight.wait is None or flight.waiter != threading.get_ident():
             continue
         if flight.call.progress or flight.is_over():
-            _finish(flight, failure)
+            try:
+                _finish(flight, failure)
+            except BaseException:  # a fault after this operation; the others are over all the same
+                _end_own_waits(failure)
+                raise
         else:
             wait, flight.wait = flight.wait, None
             wait.end("passed")
@@ -370,8 +374,12 @@ def _on_batch(
         for wait in begun:
             wait.end("raised", error)
         raise
-    for wait in begun:
-        wait.end("completed")
+    try:
+        while begun:
+            begun.pop(0).end("completed")
+    finally:  # a fault after one of them may raise
+        for wait in begun:
+            wait.end("completed")
     return result
 
 

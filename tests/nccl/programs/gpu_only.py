@@ -10,8 +10,6 @@ import torch.distributed.checkpoint as dcp
 
 import faultlab
 
-SECOND = 1_500_000_000  # about so many cycles
-
 
 def backlog():
     """The stream is busy with the program's own work long after the calls have returned."""
@@ -29,7 +27,7 @@ def backlog():
         step()
     job.synchronize()
     faultlab.point("warm")
-    torch.cuda._sleep(2 * SECOND)
+    job.compute(2)
     began = time.monotonic()
     step()
     faultlab.record("host_s", time.monotonic() - began)

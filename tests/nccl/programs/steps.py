@@ -7,20 +7,24 @@ import threading
 import job
 import torch
 import torch.distributed as dist
-from torch.distributed import _functional_collectives as functional
 
 way = sys.argv[1]
+if way == "ddp":
+    import torch._dynamo  # DDP would, and the ranks may take unequally long for it
 ones, peer = job.start(float(sys.argv[2])), 1 - job.RANK
 if way == "ddp":
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4).to(job.DEVICE), init_sync=False)
 
-for _ in range(3):
+for step in range(3):
+    if way == "backlog" and step == 2:
+        job.compute(1.5)
     if way == "async":
         dist.all_reduce(ones, async_op=True).wait()
     elif way == "future":
         dist.all_reduce(ones, async_op=True).get_future().wait()
     elif way == "functional":
-        functional.wait_tensor(functional.all_reduce(ones, "sum", dist.group.WORLD))
+        functional = torch.ops._c10d_functional  # the Python wrappers take seconds to import dynamo
+        functional.wait_tensor(functional.all_reduce(ones, "sum", dist.group.WORLD.group_name))
     elif way == "ddp":
         model(ones).sum().backward()
     elif way == "barrier":
@@ -35,8 +39,8 @@ for _ in range(3):
         work.wait()
     else:
         dist.all_reduce(ones)
-    if way == "gil":
-        ctypes.PyDLL(None).usleep(1_500_000)
+    if way == "gil" and step:
+        ctypes.PyDLL(None).usleep(1_200_000)
     if way == "guarded":
         guard = threading.Timer(1, dist.distributed_c10d._abort_process_group)
         guard.start()

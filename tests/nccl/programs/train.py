@@ -4,6 +4,7 @@ import os
 
 import job
 import torch
+import torch._dynamo  # DDP would, and the ranks may take unequally long for it
 import torch.distributed as dist
 
 ones = job.start(3)
