@@ -27,6 +27,7 @@ _DEPTH_UNTIL_S = 45.0  # with no budget given, so that the whole takes about a m
 _LONGEST_S = 900.0
 _REPEATS = 2  # of a failure: one warm, and one cold
 _MOST_CONFIRMED = 10
+_SAVES_BEFORE_ALL = 3  # of each question; a checkpoint of many files would keep the others waiting
 
 
 class Audit:
@@ -150,12 +151,22 @@ class Audit:
         asked = [WITH_FAULTS[name] for name in self.questions if name != CLEAN and not self.subject.obstacle]
         self._planned = _in_order(p for one in asked if not one.why_not(profile) for p in one.probes(profile))
         self._is_planned = True
-        due = itertools.takewhile(self._has_time_for, self._planned)
+        if profile.first_resume:
+            self._take_over(profile, *profile.first_resume)
+        due = itertools.takewhile(self._has_time_for, self._planned[len(self.results) :])
         tasks = (functools.partial(self._try, probe) for probe in due)
         with contextlib.closing(as_finished(tasks, profile.runs_at_once(self._jobs))) as finished:
             for probe, run, same_as in finished:
                 self._record(profile, probe, run, same_as)
                 self.progress(*self._stage())
+
+    def _take_over(self, profile: Profile, probe: Probe, run: Run) -> None:
+        """Counts a run that was made to profile the job, if the plan has the same."""
+        if same := [
+            one for one in self._planned if (one.question, one.faults) == (probe.question, probe.faults)
+        ]:
+            self._planned = [probe, *(one for one in self._planned if one not in same)]
+            self._record(profile, probe, run, None)
 
     def _stage(self) -> tuple[str, float]:
         """Its name, and the share of it that is done."""
@@ -244,9 +255,19 @@ def _symptoms(profile: Profile, probe: Probe, run: Run) -> Iterator[Symptom]:
 def _in_order(probes: Iterable[Probe]) -> list[Probe]:
     """By stage, and within one the questions take turns, so that each shows its first failure early."""
     distinct = {(probe.question, probe.faults): probe for probe in sorted(probes, key=lambda p: -p.stage)}
-    queues = grouped(distinct.values(), lambda probe: (probe.stage, probe.question))
+    ordered = sorted(distinct.values(), key=lambda probe: probe.stage)
+    queues = grouped(ordered, lambda probe: (probe.stage == Stage.DEPTH, probe.question))
     turns = {probe: turn for queue in queues for turn, probe in enumerate(queue)}
-    return sorted(turns, key=lambda probe: (probe.stage, turns[probe], QUESTIONS.index(probe.question)))
+
+    def priority(probe: Probe) -> tuple[Stage, int, int]:
+        is_overtaken = probe.stage == Stage.SAVES and turns[probe] >= _SAVES_BEFORE_ALL
+        return (
+            Stage.EVERY_POINT if is_overtaken else probe.stage,
+            turns[probe],
+            QUESTIONS.index(probe.question),
+        )
+
+    return sorted(turns, key=priority)
 
 
 def _write_reproducer(bug: Bug) -> None:

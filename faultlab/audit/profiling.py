@@ -133,14 +133,18 @@ class Profiler:
         program = {"run": relaunch.run} if relaunch.run else {"command": relaunch.command}
         second = {"expect": {"complete_on_success": True, "ignore": runner.ignored}}
         variants = [runner.variant({}, then=[second | program if self._resume_args else second])]
-        if profile.job.saves and profile.main_loop:
-            kill = profile.main_loop.highest[-1].probe("resume", Stage.SAVES, {}, do="kill")
-            variants.append(runner.variant(profile.resuming(), faults=kill.faults))
+        assert profile.main_loop
+        kill = profile.main_loop.highest[-1].probe("resume", Stage.SAVES, profile.resuming(), do="kill")
+        if profile.job.saves:
+            variants.append(runner.variant(kill.expect, faults=kill.faults))
         for run in list(as_finished([functools.partial(runner.run, one) for one in variants], jobs)):
             self._note_error(run)
             if launches := run._history.launches:
                 profile.resumes |= bool(self._resume_args) or Job(launches, profile.job).loads
-                profile.again = run if run.scenario.then else profile.again
+                if run.scenario.then:
+                    profile.again = run
+                else:
+                    profile.first_resume = kill, run
             drop_workdir(run)
         if profile.again and not profile.saved_outside:
             profile.failed = profile.failed or next(

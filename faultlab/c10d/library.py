@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from faultlab.c10d import abort, census, native, taps, teardown
-from faultlab.c10d.taps import alive, batches, compiling, groups, operators, unobserved, waits
+from faultlab.c10d.taps import alive, batches, compiling, forwards, groups, operators, unobserved, waits
 from faultlab.c10d.taps.store import stores
 from faultlab.c10d.taps.streams import readback, stream_waits
 from faultlab.observe import library
@@ -66,6 +66,9 @@ class _Torch(Library):
 
     def tap_batches(self) -> None:
         batches.install()
+
+    def tap_forwards(self) -> None:
+        forwards.install()
 
     def tap_state(self) -> None:
         from faultlab.c10d.state import contents, training  # other runs do not pay for these imports

@@ -51,6 +51,9 @@ class Library:
     def tap_batches(self) -> None:
         """Makes `batch` a point."""
 
+    def tap_forwards(self) -> None:
+        """Makes `forward` a point."""
+
     def tap_state(self) -> None:
         """Records the training state at each optimizer step."""
 

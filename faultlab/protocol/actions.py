@@ -195,7 +195,7 @@ _TABLE = (
         "corrupt", "rank", "corrupt", Effect(corrupts=True),
         wording="had an element corrupted ({value})", label="corrupted ({value})",
         keys=(Key("value", "choice", "nan", ("nan", "inf", "bitflip"), "value"),),
-        points=("collective", "step", "batch"),
+        points=("collective", "step", "batch", "forward"),
     ),
     Action(
         "abort", "rank", "abort", Effect(aborts=True),

@@ -61,6 +61,7 @@ _TABLE = (
     Point("store", "wait", includes=_STORE_CALLS, filter="key"),
     Point("step", "lasting", torch_names=("optimizer.step",)),
     Point("batch", "instant", module="batches", surveyed=True),
+    Point("forward", "instant", module="forwards"),
     Point("point:", "instant", "NAME"),
     Point("write:", "brief", "GLOB", filter="bytes", module=FILES, surveyed=True),
     *(Point(op, "brief", "GLOB", module=FILES) for op in ("read:", "rename:", "remove:", "mkdir:")),

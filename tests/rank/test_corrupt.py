@@ -128,3 +128,16 @@ def test_the_shards_of_fsdp2(lab, at, when, counts):
 
     run = lab.run(program, faults=[fault("corrupt", at=at, when=when)], preload="torch._dynamo")
     assert results(run) == counts
+
+
+def test_only_the_outermost_output_of_a_training_pass_is_changed(lab):
+    def program():
+        model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+        with torch.no_grad():
+            evaluated = model(torch.ones(2))
+        first, second = model(torch.ones(2)), model(torch.ones(2))
+        second.square().sum().backward()
+        return [bool(one.isnan().any()) for one in (evaluated, first, second, model[0].weight.grad)]
+
+    run = lab.run(program, faults=[fault("corrupt", at="forward", nth=2)])
+    assert results(run) == [[False] * 4, [False, False, True, True]]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from faultlab.audit import aftermath
 from faultlab.audit.probes import Probe, Stage, Symptom
@@ -16,9 +17,9 @@ _AGREE = "Decide together: all_reduce a flag for a loss that is not finite, and 
 
 
 def why_not(profile: Profile) -> str | None:
-    if profile.places(_may_carry_nan):
+    if profile.job.rule.has_optimizer or profile.places(_may_carry_nan):
         return None
-    return "the job has no DataLoader, and reduces no floating-point tensor"
+    return "the job has no optimizer and no DataLoader, and reduces no floating-point tensor"
 
 
 def _may_carry_nan(visit: Visit) -> bool:
@@ -29,6 +30,12 @@ def _may_carry_nan(visit: Visit) -> bool:
 
 
 def probes(profile: Profile) -> Iterator[Probe]:
+    # A batch of tokens cannot hold a NaN, and not every job has a DataLoader. Each step has a forward pass.
+    steps = profile.main_loop.ranks if profile.main_loop and profile.job.rule.has_optimizer else []
+    for visits, stage in zip(steps, (Stage.EVERY_POINT, Stage.DEPTH), strict=False):
+        nth = middle(visits).arrival.nth
+        probe = middle(visits).probe("nan", stage, _EXPECT, optional=True, do="corrupt", at="forward")
+        yield replace(probe, point=f"after forward #{nth}", site="")
     for place in profile.places(_may_carry_nan):
         for visits, stage in zip(place.ranks, (Stage.EVERY_POINT, Stage.DEPTH), strict=False):
             yield middle(visits).probe("nan", stage, _EXPECT, optional=True, do="corrupt")

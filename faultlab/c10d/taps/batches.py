@@ -18,10 +18,4 @@ def install() -> None:
 
 def _next(observer: Observer, original: Callable[[object], Any], iterator: object) -> Any:
     """The point comes after the fetch, so that the end of an epoch is no arrival."""
-    batch = original(iterator)
-    if call := observer.arrive("batch"):
-        for fault in call.corruptions:
-            batch = corruption.of_batch(observer, fault, batch)
-        if call.faults:
-            observer.done(call)
-    return batch
+    return corruption.handed_over(observer, "batch", "batch", original(iterator))

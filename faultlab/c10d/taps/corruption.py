@@ -30,21 +30,31 @@ def in_place(observer: Observer, fault: FaultPlan, what: str, tensors: Iterable[
         _damage(observer, fault, what, chosen)
 
 
-def of_batch(observer: Observer, fault: FaultPlan, batch: Any) -> Any:
+def handed_over(observer: Observer, point: str, name: str, data: Any) -> Any:
+    """Arrives at a point where the program is given `data`, and gives what it is to get."""
+    if call := observer.arrive(point):
+        for fault in call.corruptions:
+            data = _of_copy(observer, fault, name, data)
+        if call.faults:
+            observer.done(call)
+    return data
+
+
+def _of_copy(observer: Observer, fault: FaultPlan, name: str, data: Any) -> Any:
     """A changed copy. A batch can share its tensors and containers with the data set."""
-    leaves = list(_leaves(batch, ()))
+    leaves = list(_leaves(data, ()))
     chosen = next(((path, tensor) for path, tensor in leaves if _can_hold(fault, tensor)), None)
     if chosen is None:
-        _note_failure(observer, fault, "the batch", _why_none(fault, [tensor for _, tensor in leaves]))
-        return batch
+        _note_failure(observer, fault, f"the {name}", _why_none(fault, [tensor for _, tensor in leaves]))
+        return data
     path, tensor = chosen
     try:
         damaged = tensor.clone()
-        changed = _replaced(batch, path, damaged)
+        changed = _replaced(data, path, damaged)
     except Exception as error:  # the program's own containers may raise anything
-        _note_failure(observer, fault, "the batch", f"it could not be copied: {error}")
-        return batch
-    _damage(observer, fault, "batch" + "".join(f"[{key!r}]" for key in path), damaged)
+        _note_failure(observer, fault, f"the {name}", f"it could not be copied: {error}")
+        return data
+    _damage(observer, fault, name + "".join(f"[{key!r}]" for key in path), damaged)
     return changed
 
 

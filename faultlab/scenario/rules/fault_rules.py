@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 # Where `corrupt` finds data at only some moments.
 _MOMENTS_WITH_DATA = {
-    **dict.fromkeys(("step", "batch", "send"), ("before",)),
+    **dict.fromkeys(("step", "batch", "forward", "send"), ("before",)),
     **dict.fromkeys(("barrier", "monitored_barrier"), ()),
     "recv": ("after",),
 }
