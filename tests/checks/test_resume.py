@@ -164,3 +164,17 @@ def test_what_could_not_be_compared_is_not_passed():
     assert "did not end well" in doubt(
         judged(killed_in_step_4(), relaunch().train(3), fault_free=failing, resumes=True)
     )
+
+
+@pytest.mark.parametrize(
+    ("gradient", "seen", "verdict"), [(1 + 1e-7, 4, "pass"), (1.1, 4, "fail"), (1 + 1e-7, 2, "fail")]
+)
+def test_with_three_ranks_only_rounding_is_excused(gradient, seen, verdict):
+    fault_free, resumed = [Training(ranks=3).train(), Training(ranks=3).train()], relaunch(ranks=3)
+    resumed.step(3, weights="xxx", between=["2", "x"], gradient=[gradient, 2])
+    resumed.step(4, weights="yyy", between=["x", "y"])
+    resumed.save(4, weight="y")
+    for story in (*fault_free, resumed):
+        story.write("ckpt-4/meta.json", numbers={"seen": seen if story is resumed else 4})
+    first = Training(ranks=3).train(last=3).killed()
+    assert judged(first, resumed, fault_free=fault_free, resumes=True).verdict == verdict

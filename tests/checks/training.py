@@ -20,10 +20,10 @@ def digest(word):
 
 
 class Training(Story):
-    """Two ranks under DDP. With no fault and no `seed`, the weights after step 2 are the word "2"."""
+    """Ranks under DDP. With no fault and no `seed`, the weights after step 2 are the word "2"."""
 
-    def __init__(self, number=1, *, seed=""):
-        super().__init__(2, number=number)
+    def __init__(self, number=1, *, seed="", ranks=2):
+        super().__init__(ranks, number=number)
         self.events[0]["state"] = True
         self.seed = seed
         self._layouts = [next(self._numbers) for _ in self.world]
@@ -37,7 +37,7 @@ class Training(Story):
         usual |= {"rates": "0.1", "batch": after, "generators": {"torch": after}}
         usual |= {"weights": samples.pop("between", usual["weights"])} | samples
         self.collective(native=True)
-        for p, word in zip(self.world, weights or [after] * 2, strict=True):
+        for p, word in zip(self.world, weights or [after] * len(self.world), strict=True):
             self.done(p, "step")
             found = [[0, non_finite]] if non_finite else []
             self.emit(
@@ -86,11 +86,12 @@ class Training(Story):
         """KILL fires."""
         self.fault(0, 1, at=at)
         self.exit(1, signal="SIGKILL")
-        self.fail(self.block(0, "all_reduce"))
+        self.fail(*[self.block(p, "all_reduce") for p in self.world if p != 1])
         return self
 
 
 def judged(*stories, fault_free=None, faults=(KILL,), **expect):
     fault_free = fault_free or [Training().train(), Training().train()]
     history = History([story.launch() for story in stories], [story.history() for story in fault_free])
-    return judge(Scenario(run="train.py", faults=list(faults), expect=expect), history)
+    scenario = Scenario(run="train.py", ranks=len(stories[0].world), faults=list(faults), expect=expect)
+    return judge(scenario, history)

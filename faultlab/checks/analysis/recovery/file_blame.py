@@ -100,7 +100,9 @@ def _tripped(facts: LaunchFacts, failed: Sequence[Process]) -> FileBlame | None:
         call = calls[0]
         if (change := folder.tripped.get(call)) and change.process is not process:
             is_earlier = change.launch is not facts.launch or change.process.attempt < process.attempt
-            evidence = [call] if change.launch is not facts.launch else [change.call, call]
+            # A timeline shows a removal by itself, in one row with the rest of its tree.
+            is_shown = change.launch is facts.launch and change.kind != "remove"
+            evidence = [change.call, call] if is_shown else [call]
             hint = _MARK_COMPLETE if is_earlier else _WAIT_FIRST
             return FileBlame(change.text(), change.process, evidence, hint, is_earlier)
         if blamed := _never_written(all_facts, folder, call):

@@ -92,7 +92,7 @@ class Reference:
         found = [one for one in differences(self._state, job.final_state) if self._is_stable(one.part)]
         found = self._without_outputs(found, result)
         if found and causes.is_rounding(job, self.jobs):
-            found = [one for one in found if one.part.kind in ("steps", "file")]
+            found = [one for one in found if one.part.kind in ("steps", "file") or _is_count(one.part)]
             result.notes.append(_ROUNDING)
         wanted, done = self._state.turns, job.final_state.turns
         steps = [one.rank for one in found if one.rank and one.part.kind == "steps"]
@@ -206,6 +206,14 @@ def _is_output(difference: Difference) -> bool:
         return difference.is_certain and not is_numbered(os.path.dirname(file.path))
     found = difference.file.content if difference.file else None
     return bool(file.content and found and found.shape_of(name) not in ("", file.content.shape_of(name)))
+
+
+def _is_count(part: Part) -> bool:
+    """Whether it is made of whole numbers, which rounding does not explain."""
+    content = part.owner.content if isinstance(part.owner, File) else None
+    if content is None:
+        return False
+    return content.numbers.get(part.name, "").isdigit() or content.shape_of(part.name).startswith("int")
 
 
 def _is_effect(difference: Difference) -> bool:
