@@ -60,6 +60,10 @@ _NO_GPU = re.compile(
     r"|No supported gpu backend found|CUDAAccelerator` can not run|type torch\.cuda\.\w+ not available"
     r"|but your machine only has: \[\]|no accelerator support is found|s accelerator support: None"
 )
+_DEMANDS_GPU = re.compile(
+    r"\b(requir|only|must|expect|need)\w* .{0,80}\b(cuda|gpus?|accelerator)\b", re.IGNORECASE
+)
+_RAISED_BY_TORCH = re.compile(r'File "[^"]*-packages/torch/[^"]*", line .*\n +(raise|assert) ')
 _LACKING_IN_GLOO = re.compile(
     r"^Invalid scalar type|Cannot use ReduceOp\.(AVG|PREMUL_SUM)|result type \w+ can't be cast"
     r"|Backend gloo does not (support|implement)|ProcessGroupGloo does not support"
@@ -67,9 +71,10 @@ _LACKING_IN_GLOO = re.compile(
 _MISSING_KERNEL = re.compile(
     r"Could not run '(?P<operator>[\w:.]+)' with arguments from the '(?:CPU|CUDA)' backend"
     r"|(?P<kernel>\"\w+\") not implemented for '(?:Half|BFloat16|Float8_\w+)'"
-    r"|(?P<flex>FlexAttention) does not support backward on CPU|(?P<future>Work::getFuture) not implemented"
-    rf"|^(?:.*NotImplementedError: )?(?P<refused>.+?) {NOT_SIMULATED}",
-    re.MULTILINE,
+    r"|(?P<flex>FlexAttention) does not support backward on CPU"
+    r"|(?P<future>Work::getFuture\w*) not implemented"
+    r"|could not create a primitive descriptor for (?P<primitive>[\w ]+) primitive"
+    rf"|NotImplementedError: (?P<refused>.+?) {NOT_SIMULATED}"
 )
 _GPU_PACKAGES = (
     "triton|flash_attn\\w*|apex|amp_C|transformer_engine|xformers|bitsandbytes|cupy|pycuda|cuda|pynvml|nvidia"
@@ -82,12 +87,19 @@ _NEEDS_REAL_GPU = {
     "FileNotFoundError": r"'(nvidia-smi|nvcc)'",
     "CalledProcessError": r"(nvidia-smi).*status 127",
     "NVMLError_LibraryNotFound": r"(NVML)",
-    "AttributeError": r"^(?:module )?'torch\.[\w.]+'.* has no attribute '(\w*(?:nccl|NCCL|_cuda_)\w*)'",
+    "AttributeError": r"^(?:module )?'torch\.[\w.]+'.* has no attribute '(\w*(?:nccl|NCCL|_cuda_)\w*)'"
+    r"|ProcessGroupGloo' object has no attribute '(get_error|comm_split_count|_group_start|_is_initialized)'",
 }
 
 
 def is_lack_of_gpu(message: str) -> bool:
     return bool(_NO_GPU.search(message))
+
+
+def is_demand_for_gpu(message: str, traceback: str) -> bool:
+    """Whether torch's own Python code has refused to do something without one."""
+    innermost = traceback[traceback.rfind('File "') :]
+    return bool(_DEMANDS_GPU.search(message) and _RAISED_BY_TORCH.match(innermost))
 
 
 def is_lacking_in_gloo(message: str) -> bool:
@@ -104,7 +116,7 @@ def needs_real_gpu(kind: str, message: str) -> str | None:
     """The kernel, package or tool that an error of this type says is missing, if it comes only with a GPU."""
     if found := kind in _NEEDS_REAL_GPU and re.search(_NEEDS_REAL_GPU[kind], message):
         return next(filter(None, found.groups()))
-    return next(iter(missing_kernels(message)), None)
+    return next(iter(missing_kernels(f"{kind}: {message}")), None)
 
 
 def is_refusal(message: str) -> bool:

@@ -57,6 +57,11 @@ def start_unless_on_path() -> None:
             start()
 
 
+def simulate_gpus() -> None:
+    """From `faultlab.pth`, in a rank's child. It is not observed, but it sees the same GPUs."""
+    imports.after("torch", session.tap_torch)
+
+
 def _is_warm() -> bool:
     return os.path.exists(os.path.join(os.environ[FOLDER_VARIABLE], LEARNED_FILE))
 

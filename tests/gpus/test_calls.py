@@ -1,5 +1,7 @@
 """Programs that make the calls of real GPU jobs, and assert what they would see there."""
 
+import importlib.util
+import os
 import re
 
 import pytest
@@ -17,3 +19,12 @@ def test_each_case_holds_on_each_rank(name, tmp_path):
     ]
     assert cases
     assert not problems, "\n".join(problems)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("package", ["transformers", "lightning", "accelerate"])
+def test_a_framework_takes_its_gpu_path(lab, package):
+    if not (importlib.util.find_spec(package) or os.environ.get("CI")):
+        pytest.skip(f"{package} is not installed; run `make extras`")
+    run = lab.run(run=[PROGRAMS / "frameworks.py", package], gpus="simulated", time_limit="5m")
+    assert [rank.values["used"] for rank in run.ranks] == ["nccl on cuda:0", "nccl on cuda:1"]

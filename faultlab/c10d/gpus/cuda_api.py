@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import os
 import uuid
+from collections.abc import Callable
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -155,6 +156,12 @@ class _Runtime:
     cudaProfilerStart = cudaProfilerStop = cudaHostRegister = cudaHostUnregister = staticmethod(constant(0))
 
 
+def _profile_cpu(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    if kwargs.pop("use_cuda", False) or kwargs.get("use_device") == "cuda":
+        kwargs |= {"use_device": None, "use_cpu": True}
+    original(*args, **kwargs)
+
+
 def _install_libraries() -> None:
     torch.version.__class__ = _Version
     cudnn = torch.backends.cudnn.m  # type: ignore[attr-defined]
@@ -170,4 +177,5 @@ def _install_libraries() -> None:
     substitute((torch.cuda.profiler,), start=nothing, stop=nothing)
     substitute((torch.cuda,), cudart=_Runtime)
     substitute((torch.autograd.profiler.emit_nvtx,), __enter__=lambda context: context, __exit__=nothing)
+    patching.around(torch.autograd.profiler.profile, "__init__", _profile_cpu)
     substitute((torch._C,), _cuda_clearCublasWorkspaces=nothing)

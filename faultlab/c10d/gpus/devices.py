@@ -88,7 +88,7 @@ def gpu_named(device: object) -> int | None:
         if device.type != "cuda":
             return None
         return current() if device.index is None else device.index
-    is_index = hasattr(device, "__index__") and not isinstance(device, bool | torch.Tensor)
+    is_index = hasattr(type(device), "__index__") and not isinstance(device, bool | torch.Tensor)
     return int(device) if is_index and device >= 0 else None  # type: ignore[call-overload,operator]
 
 

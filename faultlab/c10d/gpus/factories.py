@@ -81,8 +81,6 @@ def _aliasing(original: Callable[..., Any]) -> Callable[..., Any]:
     """The result may share its memory with the argument, unless it is on another device."""
 
     def convert(*args: Any, **kwargs: Any) -> Any:
-        if len(args) == 3:
-            kwargs["device"], args = args[2], args[:2]
         device, is_tensor = kwargs.get("device"), bool(args) and isinstance(args[0], torch.Tensor)
         if device is None:
             place = None if is_tensor else _default_place()

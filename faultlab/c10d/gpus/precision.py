@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,28 @@ import torch
 
 from faultlab.c10d.gpus import devices, patching
 from faultlab.observe import tap
+
+# Autocast computes these in float32 on a GPU, but not on the CPU. Programs rely on the type of the result.
+_IN_FLOAT32 = (
+    *("softmax.int", "log_softmax.int", "layer_norm", "group_norm", "softplus", "cosine_similarity"),
+    *("sum", "sum.dim_IntList", "cumsum", "cumprod", "logsumexp", "linalg_vector_norm", "norm.Scalar"),
+    *(
+        "pow.Tensor_Scalar",
+        "pow.Tensor_Tensor",
+        "pow.Scalar",
+        "exp",
+        "expm1",
+        "log",
+        "log1p",
+        "log2",
+        "log10",
+    ),
+    *("rsqrt", "reciprocal"),
+)
+_HALVES = (torch.float16, torch.bfloat16)
+_AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
+
+_libraries: list[torch.library.Library] = []  # a kernel lasts as long as its library
 
 
 def install() -> None:
@@ -20,8 +43,34 @@ def install() -> None:
     patching.around(torch, "is_autocast_enabled", lambda ask, device_type="cuda": _of_cpu(ask, device_type))
     patching.around(torch, "set_autocast_enabled", lambda ask, *args: _of_cpu(ask, *("cuda", *args)[-2:]))
     patching.substitute((torch,), get_autocast_gpu_dtype=lambda: torch.get_autocast_dtype("cpu"))
+    patching.around(
+        torch.amp.autocast_mode, "_cast", lambda cast, value, kind, dtype: cast(value, _as_cpu(kind), dtype)
+    )
+    patching.around(torch._VF, "lstm", _lstm)
+    _libraries.append(torch.library.Library("aten", "IMPL"))
+    for name in _IN_FLOAT32:
+        if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "AutocastCPU"):
+            packet, _, overload = name.partition(".")
+            operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
+            _libraries[-1].impl(name, functools.partial(_in_float32, operator), "AutocastCPU")
     # The CPU has none of the fused kernels that a program may restrict attention to.
     patching.around(torch._C, "_set_sdp_use_math", lambda original, enabled: original(True))
+
+
+def _in_float32(operator: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST):
+        widened = (one.float() if getattr(one, "dtype", None) in _HALVES else one for one in args)
+        return operator(*widened, **kwargs)
+
+
+def _lstm(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """oneDNN has it in half precision only for some CPUs."""
+    is_enabled = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(is_enabled and not torch.is_autocast_enabled("cpu"))
+    try:
+        return original(*args, **kwargs)
+    finally:
+        torch._C._set_mkldnn_enabled(is_enabled)
 
 
 def _as_cpu(device: object) -> object:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import os
 import sys
 from collections.abc import Callable, Iterable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -15,6 +18,8 @@ from faultlab.c10d.gpus.devices import CPU
 from faultlab.observe import tap
 
 _FSDP = "torch.distributed.fsdp"
+_DTENSOR = "torch.distributed.tensor"
+_STAGING = "torch.distributed.checkpoint.staging"
 _DYNAMO = "torch._dynamo"
 
 _has_gpu_mesh = False
@@ -22,6 +27,8 @@ _has_gpu_mesh = False
 
 def install(after_import: patching.AfterImport) -> None:
     patching.around(torch.nn.parallel.DistributedDataParallel, "__init__", _ddp)
+    patching.around(torch.nn.parallel.DistributedDataParallel, "_check_comm_hook", _check_comm_hook)
+    patching.around(torch.nn.parallel.distributed, "_to_kwargs", _move_inputs)
     patching.around(DeviceMesh, "__init__", _mesh)
     if isinstance(getattr(DeviceMesh, "device_type", None), property):  # from torch 2.10 on
         DeviceMesh.device_type = property(_device_type)  # type: ignore[method-assign,assignment]
@@ -30,6 +37,8 @@ def install(after_import: patching.AfterImport) -> None:
     # What it would generate for a GPU is Triton. Modules are still wrapped, so their keys have `_orig_mod.`.
     after_import(_DYNAMO, lambda: sys.modules[_DYNAMO].set_stance("force_eager") and None)
     after_import(_FSDP, _install_fsdp)
+    after_import(_DTENSOR, _install_dtensor)
+    after_import(_STAGING, lambda: patching.around(sys.modules[_STAGING].DefaultStager, "__init__", _stager))
 
 
 def _and_cpu(original: Callable[..., list[str]], /, *args: Any, **kwargs: Any) -> list[str]:
@@ -37,10 +46,25 @@ def _and_cpu(original: Callable[..., list[str]], /, *args: Any, **kwargs: Any) -
 
 
 def _ddp(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    gpus = tap.argument(args, kwargs, 2, "device_ids")
     for position, name in ((2, "device_ids"), (3, "output_device")):
         if tap.argument(args, kwargs, position, name) is not None:
             args, kwargs = tap.with_argument(args, kwargs, position, name, None)
     original(*args, **kwargs)
+    if gpus and (gpu := devices.gpu_named(gpus[0])) is not None:
+        vars(args[0]).update(device_ids=[gpu], output_device=gpu, device=devices.device_of(gpu))
+
+
+def _move_inputs(original: Callable[..., Any], args: Any, kwargs: Any, device: Any, side_stream: bool) -> Any:
+    return original(args, kwargs, devices.device_of(device.index), False)
+
+
+def _check_comm_hook(original: Callable[..., None], ddp: object, hook: object) -> None:
+    try:
+        original(ddp, hook)
+    except TypeError as error:
+        if not str(error).startswith("BF16"):  # its last check, for a version of NCCL
+            raise
 
 
 def _mesh(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
@@ -90,3 +114,24 @@ def _move_states(
 def _fsdp1(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
     args, kwargs = tap.with_argument(args, kwargs, 10, "device_id", CPU)
     original(*args, **kwargs)
+
+
+def _install_dtensor() -> None:
+    """Its own generator exists only for GPUs, so each rank draws its shards from its GPU's."""
+    random = sys.modules[f"{_DTENSOR}._random"]
+    patching.around(random, "is_rng_supported_mesh", patching.constant(False), aliases_in=_DTENSOR)
+
+    def make(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        earlier = random._rng_tracker
+        vars(random)["_rng_tracker"] = SimpleNamespace(_distribute_region=lambda *_: contextlib.nullcontext())
+        try:
+            return original(*args, **kwargs)
+        finally:
+            vars(random)["_rng_tracker"] = earlier
+
+    patching.around(sys.modules[f"{_DTENSOR}._api"], "_dtensor_init_helper", make)
+
+
+def _stager(original: Callable[..., None], stager: object, config: Any = None) -> None:
+    config = config or sys.modules[_STAGING].StagingOptions()
+    original(stager, dataclasses.replace(config, use_pinned_memory=False, use_non_blocking_copy=False))

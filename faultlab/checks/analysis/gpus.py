@@ -46,7 +46,7 @@ def _from_errors(process: Process) -> Iterator[str]:
     for error in _errors(process):
         if what := errors.needs_real_gpu(error.type, error.message):
             yield f"{what}{at(error.site)}"
-        elif errors.is_lack_of_gpu(error.message):
+        elif errors.is_lack_of_gpu(error.message) or errors.is_demand_for_gpu(error.message, error.traceback):
             yield f"the call{at(error.site, error.library)} ({first_line(error.message)[:_LONGEST_QUOTE]})"
 
 

@@ -32,11 +32,12 @@ def install_taps() -> None:
     endings.install()
     handlers.install()
     thread_errors.install()
-    imports.after("torch", _tap_torch)
+    imports.after("torch", tap_torch)
     os.register_at_fork(after_in_child=_in_forked_child)
 
 
-def _tap_torch() -> None:
+@functools.cache
+def tap_torch() -> None:
     from faultlab.c10d.library import install
 
     install(imports.after)

@@ -60,6 +60,7 @@ def case_a_move_copies_and_staying_does_not():
     assert host.sum() == back.sum() == 0
     assert there.to(GPU) is there.cuda() is there
     assert host.cpu() is host
+    assert there.to(int).dtype == torch.int64
 
 
 def case_modules():
@@ -156,6 +157,30 @@ def case_autocast():
     with nn.attention.sdpa_kernel(nn.attention.SDPBackend.EFFICIENT_ATTENTION):
         heads = torch.ones(1, 1, 2, 8, device=GPU)
         assert nn.functional.scaled_dot_product_attention(heads, heads, heads, dropout_p=0.1).is_cuda
+
+
+def case_autocast_gives_the_types_of_a_gpu():
+    class Doubled(torch.autograd.Function):
+        @staticmethod
+        @torch.amp.custom_fwd(device_type="cuda", cast_inputs=torch.float32)
+        def forward(context, x):
+            return x * 2
+
+    with torch.autocast("cuda"):
+        half = nn.Linear(2, 2).cuda()(torch.ones(1, 2, device=GPU))
+        results = half.sum(), half.softmax(1), half**2, nn.LayerNorm(2).cuda()(half), Doubled.apply(half)
+        assert nn.LSTM(2, 2).cuda()(half)[0].shape == (1, 2)
+    assert {result.dtype for result in results} == {torch.float32}
+
+
+def case_ddp_moves_its_inputs_and_compresses_gradients():
+    from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
+
+    model, seen = nn.parallel.DistributedDataParallel(nn.Linear(1, 1).cuda(), device_ids=[RANK]), []
+    model.register_comm_hook(None, bf16_compress_hook)
+    model.module.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].device))
+    model(torch.tensor([RANK + 1.0])).backward()
+    assert (seen, model.device_ids, model.module.weight.grad.item()) == ([GPU], [RANK], 1.5)
 
 
 def case_a_scaler_skips_a_step_that_overflows():

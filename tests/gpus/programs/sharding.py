@@ -9,7 +9,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from cases import GPU, RANK, run_all
 from torch import nn
-from torch.distributed import fsdp
+from torch.distributed import fsdp, tensor
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
@@ -34,7 +34,7 @@ def trained(model, optimizer=None):
 
 
 def assert_trained(state, tolerance=1e-5):
-    expected = {name: tensor.cpu() for name, tensor in trained(new_model().cuda()).state_dict().items()}
+    expected = {name: value.cpu() for name, value in trained(new_model().cuda()).state_dict().items()}
     torch.testing.assert_close(
         {k: v.cpu() for k, v in state.items()}, expected, atol=tolerance, rtol=tolerance
     )
@@ -95,7 +95,22 @@ def case_fsdp2():
 def case_tensor_parallelism():
     plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
     model = trained(parallelize_module(new_model().cuda(), init_device_mesh("cuda", (2,)), plan))
-    assert_trained({name: tensor.full_tensor() for name, tensor in model.state_dict().items()})
+    assert_trained({name: value.full_tensor() for name, value in model.state_dict().items()})
+
+
+def case_a_random_dtensor():
+    sharded = tensor.randn(4, device_mesh=init_device_mesh("cuda", (2,)), placements=[tensor.Shard(0)])
+    assert (sharded.device, sharded.full_tensor().shape) == (GPU, (4,))
+
+
+def case_staging_in_the_background():
+    stager, state = dcp.staging.DefaultStager(), new_model().cuda().state_dict()
+    group = dist.new_group(backend="gloo")
+    dcp.async_save(
+        state, checkpoint_id="staged", process_group=group, async_stager=stager
+    ).upload_completion.result()
+    stager.close()
+    assert os.path.exists("staged/.metadata")
 
 
 def case_zero():

@@ -13,19 +13,20 @@ import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as native
 
-from faultlab.c10d import errors
+from faultlab.c10d import abort, errors
 from faultlab.c10d.gpus import devices, patching, unsupported
 from faultlab.c10d.gpus.nccl import communicators, watchdog
 from faultlab.c10d.gpus.nccl.communicators import Communicator, OnTimeout, Operation, pending, true_wait
 from faultlab.observe import tap
 
 _UNUSED_TAG = 0x7FA0CC1
-_LONGEST_WAIT_S = 30 * 86400.0
+LONGEST_WAIT_S = 30 * 86400.0
 _UNFINISHED_REDUCTION = "Expected to have finished reduction"
 
 # gloo's send and recv can be waited for only once.
 transfers: weakref.WeakSet[dist.Work] = weakref.WeakSet()
-_interrupted: list[Communicator] = []  # the latest whose abort has cut a wait in C++ short
+_aborted: weakref.WeakKeyDictionary[dist.Work, Communicator] = weakref.WeakKeyDictionary()
+_interrupted: list[Communicator] = []  # the latest whose abort has cut an operation short
 
 
 def install() -> None:
@@ -48,6 +49,9 @@ def install() -> None:
     patching.around(native.ProcessGroup, "_end_coalescing", _end_coalescing)
     patching.around(native.ProcessGroup, "abort", _abort)
     patching.around(native.Backend, "abort", _abort)
+    abort.listeners.append(_note_abort)
+    for name in ("synchronize", "block_current_stream"):
+        patching.around(native.Work, name, _order_streams)
 
 
 def aborted_error(communicator: Communicator) -> Exception:
@@ -69,7 +73,11 @@ def synchronize(communicator: Communicator | None = None) -> None:
 
 def _wait(original: Callable[..., bool], work: dist.Work, /, *args: Any, **kwargs: Any) -> bool:
     if (operation := pending.get(work)) is None:
-        return work in transfers or original(work, *args, **kwargs)
+        if not (communicator := _aborted.get(work) if _aborted else None):
+            return work in transfers or original(work, *args, **kwargs)
+        if args or kwargs or communicator.on_timeout is OnTimeout.RAISE:
+            raise aborted_error(communicator)
+        return False
     limit = tap.argument(args, kwargs, 0, "timeout")
     limit_s = (limit.total_seconds() if isinstance(limit, timedelta) else limit) or math.inf
     until_s, operation.has_waiter = time.monotonic() + limit_s, True
@@ -86,6 +94,13 @@ def _wait(original: Callable[..., bool], work: dist.Work, /, *args: Any, **kwarg
         operation.has_waiter = False
     _block(operation, until_s, limit_s)
     return False
+
+
+def _order_streams(original: Callable[[dist.Work], None], work: dist.Work) -> None:
+    if work in pending:
+        work.wait()
+    else:
+        original(work)
 
 
 def _is_failure(operation: Operation, message: str) -> bool:
@@ -128,7 +143,7 @@ def _sleep(communicator: Communicator, until_s: float) -> None:
         work, left_s = never_ending(group), until_s - time.monotonic()
         del group
         try:
-            true_wait(work, timedelta(seconds=min(max(left_s, 0) + 0.001, _LONGEST_WAIT_S)))
+            true_wait(work, timedelta(seconds=min(max(left_s, 0) + 0.001, LONGEST_WAIT_S)))
         except RuntimeError as error:
             if errors.ABORT_MARK in str(error):
                 communicator.is_aborted = True
@@ -162,6 +177,10 @@ def wait_natively(original: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
         if not (errors.is_transport_error(message) or errors.is_lacking_in_gloo(message)):
             raise
         failed = next((one for one in communicators.unfinished() if one.has_failed), None)
+        if failed is None and _interrupted and errors.ABORT_MARK in message:
+            if _interrupted[0].on_timeout is not OnTimeout.RAISE:
+                return None
+            raise aborted_error(_interrupted[0]) from None
         if failed is None or not _is_failure(failed, message):  # that of a group which is really gloo's
             raise
     _block(failed)
@@ -238,5 +257,18 @@ def _shut_down(original: Callable[[Any], None], group: dist.ProcessGroup) -> Non
 def _abort(original: Callable[[Any], None], subject: object) -> None:
     for group, communicator in list(communicators.of_group.items()):
         if subject is group or subject is group._get_backend(devices.CPU):  # type: ignore[attr-defined]
+            _note_abort(group)
             watchdog.abort_group(communicator)
     original(subject)
+
+
+def _note_abort(group: object) -> None:
+    """Its operations are dropped, since they would keep it alive."""
+    if not (communicator := communicators.of_group.get(group)):
+        return
+    communicator.is_aborted = True
+    for operation in communicators.unfinished():
+        if operation.communicator is communicator:
+            _aborted[operation.work] = communicator
+            _interrupted[:] = [communicator]
+    communicators.forget(communicator)

@@ -12,8 +12,8 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from faultlab.c10d.gpus import devices, patching, unsupported
-from faultlab.c10d.gpus.nccl import communicators
-from faultlab.c10d.gpus.nccl.communicators import Communicator
+from faultlab.c10d.gpus.nccl import communicators, failures
+from faultlab.c10d.gpus.nccl.communicators import Communicator, OnTimeout
 from faultlab.observe import tap
 from faultlab.protocol import events
 
@@ -24,6 +24,9 @@ _ON_HOST = (
     *("all_gather_object", "gather_object", "broadcast_object_list", "scatter_object_list"),
     *("send_object_list", "recv_object_list", "barrier", "monitored_barrier"),
 )
+
+_set_timeout = dist.ProcessGroupGloo._set_default_timeout  # without the tap
+_is_bound = False  # to a GPU, by `device_id`. Barriers are then NCCL's
 
 
 class ProcessGroupNCCL:
@@ -64,7 +67,10 @@ def _naming(original: Callable[[Any], str]) -> Callable[[Any], str]:
 
 
 def _init(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-    if (gpu := devices.gpu_named(tap.argument(args, kwargs, 8, "device_id"))) is not None:
+    global _is_bound
+    gpu = devices.gpu_named(tap.argument(args, kwargs, 8, "device_id"))
+    _is_bound = gpu is not None
+    if _is_bound:
         args, kwargs = tap.with_argument(args, kwargs, 8, "device_id", None)
         if tap.argument(args, kwargs, 0, "backend") is None:
             args, kwargs = tap.with_argument(args, kwargs, 0, "backend", "nccl")
@@ -87,6 +93,9 @@ def _build(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     c10d._world.pg_map[group], c10d._world.pg_backend_config[group] = (asked, store), config
     communicator = Communicator(group, tap.argument(args, kwargs, 7, "timeout").total_seconds())
     communicators.of_group[group] = communicator
+    if communicator.on_timeout is OnTimeout.NOTHING:  # a late peer must still be able to arrive
+        backend: Any = group._get_backend(devices.CPU)
+        _set_timeout(getattr(backend, "wrapped_pg", backend), timedelta(seconds=failures.LONGEST_WAIT_S))
     if tap.observer:
         tap.observer.emit(events.SimulatedNccl)
     if "cpu:" in config:
@@ -118,6 +127,7 @@ def _routing(function: Callable[..., Any]) -> Callable[..., Any]:
 
     def route(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         names_gpu = kwargs.get("device_ids") or devices.gpu_named(kwargs.get("device")) is not None
+        names_gpu = names_gpu or (_is_bound and function.__name__ == "barrier")
         if not names_gpu and (host := _host_group(tap.argument(args, kwargs, position, "group"))):
             args, kwargs = tap.with_argument(args, kwargs, position, "group", host)
         return original(*args, **kwargs)

@@ -108,7 +108,9 @@ def _ends_well(operation: Operation) -> bool:
     """For one that is overdue. Where only a wait can tell, gloo's own timeout has run out too."""
     if operation.has_failed:
         return False
-    if operation.has_waiter or operation.work not in communicators.pending:  # its waiter will know
+    if operation.work not in communicators.pending:
+        return True
+    if operation.has_waiter and (operation.ends_in_wait or operation.has_ended()):  # its waiter will know
         return True
     if operation.is_transfer:
         return native.why_unknown() is not None
