@@ -9,9 +9,8 @@ SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 .PHONY: demo test test-slow test-gpu test-oldest lint bench soak extras
 
 demo: $(VENV)/.installed
-	$(BIN)/faultlab run --verbose scenarios/peer_death/group_closed_first.yaml
-	@echo; echo "The same fault in a program with a bug. faultlab is to catch it, and exit with 1."; echo
-	$(BIN)/faultlab run docs/examples/bug.yaml; test $$? -eq 1
+	@echo "An audit of a job with two bugs. faultlab is to find them, and exit with 1."; echo
+	cd docs/examples && $(abspath $(BIN))/faultlab audit -- torchrun --nproc-per-node 2 train.py; test $$? -eq 1
 
 test: $(VENV)/.dev
 	$(BIN)/pytest -n 2
@@ -40,7 +39,7 @@ soak: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.soak
 
 extras: $(VENV)/.dev
-	$(BIN)/pip install --quiet '$(TORCH)' -e '.[lightning,accelerate,torchft]' transformers
+	$(BIN)/pip install --quiet '$(TORCH)' -e '.[lightning,accelerate,torchft,trainer,deepspeed]'
 
 # torch goes first and by its exact version, so that no other package chooses one.
 $(VENV)/.installed: pyproject.toml faultlab.pth $(wildcard faultlab/harness/clock/native/*.[ch])

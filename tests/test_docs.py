@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 
@@ -20,13 +21,22 @@ def squeezed(text):
     return " ".join(text.split())
 
 
+def patched(text, diff):
+    old, new = ("".join(re.findall(rf"^[{sign}](.*\n)", diff, re.M)) for sign in "-+")
+    assert old in text
+    return text.replace(old, new)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("page", ["tutorial.md", "pytest.md"])
 def test_examples(tmp_path, page):
     commands = 0
+    shutil.copy(ROOT / "docs/examples/train.py", tmp_path)
     for block in BLOCK.finditer((ROOT / "docs" / page).read_text()):
         if block["file"]:
-            (tmp_path / block["file"]).write_text(block["text"])
+            path = tmp_path / block["file"]
+            is_diff = block[0].startswith("```diff")
+            path.write_text(patched(path.read_text(), block["text"]) if is_diff else block["text"])
             continue
         command, *expected = block["text"].splitlines()
         words = [sys.executable, "-m", *shlex.split(command.removeprefix("$ "))]

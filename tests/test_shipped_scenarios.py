@@ -8,7 +8,9 @@ import pytest
 from faultlab.scenario import find, load
 from tests.support import ROOT
 
-EXTRAS = {"lightning", "accelerate", "torchft"}
+EXTRAS = {name: name for name in ("lightning", "accelerate", "torchft", "deepspeed")} | {
+    "trainer": "transformers"
+}
 # CI has these in the slow set with the rest, so that none runs more than twice there.
 IN_THE_DEFAULT_SUITE = set() if os.environ.get("CI") else {"forced_exit", "peer_death", "error_handlers"}
 # What these find depends on which process is first. They run once, as they are written.
@@ -36,8 +38,8 @@ def ending(run):
 
 @pytest.mark.parametrize(("case", "both_ways"), list(cases()))
 def test_scenario(lab, case, both_ways):
-    for extra in EXTRAS & set(case.tags):
-        if not (importlib.util.find_spec(extra) or os.environ.get("CI")):
+    for extra in EXTRAS.keys() & set(case.tags):
+        if not (importlib.util.find_spec(EXTRAS[extra]) or os.environ.get("CI")):
             pytest.skip(f"needs faultlab[{extra}]")
     verdicts = {"pass"} if case.known_bug is None else {"fail"} if case.known_bug.strict else {"fail", "pass"}
     if case.source.stem in RACES:

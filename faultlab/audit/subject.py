@@ -110,4 +110,4 @@ def reproducer(run: Run, symptom: Symptom) -> Scenario:
     is_harmed = any(not fault.effect.harmless for fault in run.scenario.faults)
     if is_harmed and "outcome" not in checks and "ranks" not in symptom.expect:
         expect["ignore"] = list(dict.fromkeys([*run.scenario.expect.ignore, "outcome"]))
-    return run.scenario.replace(expect=expect | dict(symptom.expect), seed=run.seed, tags=())
+    return run.scenario.replace(expect=expect | dict(symptom.expect), seed=run.seed)._without("tags")
