@@ -53,6 +53,8 @@ class ExistingTests:
             options.refuse(f"bad {self._option}:\n{error}")
 
     def pytest_report_header(self) -> str | None:
+        if requests.is_further_rank():
+            return f"faultlab: this rank runs no tests, as rank 0 makes all the runs of {self._option}"
         return None if self._faults else f"faultlab: --fault-seed {self._runner.seed}"
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:

@@ -18,7 +18,7 @@ _HEADINGS = {
     "unfinished": "no flake found, but not every point was tried",
     "no time": "got no time, so not searched; give --fault-flakes more, or select fewer tests",
     "no ranks": "started no ranks, so not searched",
-    "own": "skipped, xfailed or failed before any rank started, so not searched",
+    "own": "skipped, xfailed, or failed with no rank, so not searched",
     "not searched": "could not be searched",
     "broken": "not searched, as faultlab broke",
     "faultlab's": "ran as always, since faultlab starts the ranks; use --fault-hunt or --fault-scenario",

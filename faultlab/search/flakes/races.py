@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from faultlab.history.model import Call, Firing, Process
+from faultlab.history.model import Call, Firing, Launch, Process
 from faultlab.protocol.existing_tests import SLEEP
 from faultlab.protocol.points import COLLECTIVES, covers, path_of
 from faultlab.protocol.private_copy import is_within
@@ -15,6 +15,7 @@ from faultlab.search.flakes.runs import Result
 from faultlab.search.flakes.schedules import Schedules
 from faultlab.search.space.arrivals import Arrival
 
+_JOINT = COLLECTIVES | {"init"}
 _MOST_CALLS = 200  # of each side, that are compared
 
 
@@ -32,10 +33,7 @@ def race_in(result: Result, schedules: Schedules) -> Race | None:
     if not (launch.firings and (paused := (firing := launch.firings[-1]).call)):
         return None
     fault, until = result.schedule[firing.index], firing.until or launch.end
-    others = [call for call in launch.calls if call.thread != firing.thread and call.parent is None]
-    # A rank that the pause did not stop may have gone ahead just before it began.
-    since = max((c.t for c in paused.process.calls if c.op in COLLECTIVES and c.t < firing.t), default=0.0)
-    meanwhile = [call for call in others if since <= call.t <= until]
+    meanwhile = _unordered(launch, firing, until)
     first = paused.t if fault.when == "before" else firing.t
     later = [call for call in paused.process.calls if call.t >= first and call.thread == firing.thread]
     if path_of(paused.op) and paused not in later:
@@ -56,6 +54,15 @@ def race_in(result: Result, schedules: Schedules) -> Race | None:
     telling = [call for call in of_ranks or meanwhile if call.site and call.op not in ("start", "exit")]
     sleeps = [call for call in telling if call.op == SLEEP]
     return Race(firing, fault.when, late_call, next(reversed(sleeps or telling or of_ranks), None))
+
+
+def _unordered(launch: Launch, firing: Firing, until: float) -> list[Call]:
+    """The calls of other threads since the last collective that the paused rank has completed."""
+    own = (wait for wait in launch.waits if wait.process is firing.process and wait.op in _JOINT)
+    left = max((wait.end for wait in own if wait.end and wait.end <= firing.t), default=0.0)
+    since = {call.process: call.t for call in launch.calls if call.op in _JOINT and call.t <= left}
+    others = (call for call in launch.calls if call.thread != firing.thread and call.parent is None)
+    return [call for call in others if since.get(call.process, left) < call.t <= until]
 
 
 def _conflicts(later: list[Call], meanwhile: list[Call]) -> Iterator[tuple[Call, Call]]:

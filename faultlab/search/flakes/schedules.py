@@ -19,7 +19,6 @@ from faultlab.protocol.points import OPERATIONS, path_of
 from faultlab.scenario import Fault
 from faultlab.search.flakes import timeouts
 from faultlab.search.flakes.runs import Result, Schedule
-from faultlab.search.space import drawing
 from faultlab.search.space.arrivals import Arrival, arrivals_of, merged
 from faultlab.search.space.moves import Move, changed, moments
 from faultlab.search.space.scope import Scope
@@ -32,9 +31,9 @@ _SYNCHRONIZING = {*OPERATIONS, *BACKEND_CALLS, "init", "new_group"}
 _NEAR_TIMEOUT = 0.9  # a pause is at most this share of the timeout of its rank's group
 _SHORTEST_SLEEP_S, _LONGEST_WORK_S = 0.02, 2.0
 _MARGIN = 1.5  # a pause is so much longer than what it has to outlast
-_DELAY_S = 0.25  # in a combination
+_DELAY_S = 0.25
 _AFTER_COLLECTIVES = 4  # a stage
-_MOST_COMBINED, _DRAWN = 3, 60
+_MOST_COMBINED, _MOST_REPEATED = 3, 100
 
 
 class Schedules:
@@ -43,13 +42,15 @@ class Schedules:
     def __init__(self, survey: Result, seed: int) -> None:
         self._launch, self._seed = survey.launch, seed
         self.arrivals = _tests_own(survey)
-        kept = self._kept = merged(self.arrivals)[0]
+        kept = merged(self.arrivals)[0]
         self._shortest_timeout_s = timeouts.shortest(self._launch)
         self._unseen_sleep_s = max(
             (s for call, s in _sleeps(self._launch) if _is_unseen_by_a_hold(call)), default=0
         )
         self.longest_s = functools.cache(self._longest_s)
         self._hold_s = _hold_s(self._launch)
+        # Of a combination. Holds end one at a time, whereas delays can overlap and change the order.
+        self._kinds = [("hold", self._hold_s)] * 2 + [("delay", _DELAY_S), ("delay", _DELAY_S / 10)]
         self._last = {one.rank_key: one for one in self.arrivals if one.at in _SYNCHRONIZING}
         self._moves = self._in_order([Move("hold", when, a) for a in kept for when in moments("hold", a.at)])
 
@@ -72,22 +73,18 @@ class Schedules:
         return [(fault,) for fault in {fault.describe(): fault for fault in faults}.values()]
 
     def combinations(self) -> Iterator[Schedule]:
-        """Until a whole round of draws brings nothing new."""
-        if len(self._moves) < 2:
-            return
-        strategy = drawing.several(drawing.moves(self._kept, ("hold", "delay"), _DELAY_S), 2, _MOST_COMBINED)
-        seen, generator = set[frozenset[str]](), random.Random(self._seed)
-        while True:
-            known = len(seen)
-            drawn = drawing.sample(strategy, _DRAWN, generator.getrandbits(32))
-            generator.shuffle(drawn)  # Hypothesis always begins with the simplest
-            for moves in drawn:
-                schedule = tuple(self._fault(m, self._hold_s if m.do == "hold" else m.delay_s) for m in moves)
-                if (key := frozenset(fault.describe() for fault in schedule)) not in seen:
-                    seen.add(key)
-                    yield schedule
-            if len(seen) == known:
-                return
+        """Until many draws in a row bring nothing new."""
+        seen, generator, repeated = set[frozenset[Move]](), random.Random(self._seed), 0
+        while len(self._moves) > 1 and repeated < _MOST_REPEATED:
+            count = generator.randint(2, min(_MOST_COMBINED, len(self._moves)))
+            kinds = generator.choices(self._kinds, k=count)
+            drawn = zip(generator.sample(self._moves, count), kinds, strict=True)
+            moves = frozenset(move._replace(do=do, delay_s=seconds) for move, (do, seconds) in drawn)
+            repeated = repeated + 1 if moves in seen else 0
+            if not repeated:
+                seen.add(moves)
+                in_time = sorted(moves, key=lambda move: (move.arrival.t, move.when == "after"))
+                yield tuple(self._fault(move, move.delay_s) for move in in_time)
 
     def by_position(self, fault: Fault) -> Fault | None:
         """The same file operation by its number alone, for a file whose name changes from run to run."""

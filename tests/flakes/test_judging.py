@@ -1,0 +1,83 @@
+"""Reading one run: its exception, and whether a pause only ran a timeout out."""
+
+import pytest
+
+from faultlab.scenario import Fault
+from faultlab.search.flakes import timeouts
+from faultlab.search.flakes.messages import exception_in
+from faultlab.search.flakes.races import race_in
+from faultlab.search.flakes.schedules import Schedules
+from tests.flakes.scripted import result_of
+from tests.history.builder import TIMED_OUT, Story
+
+TRACEBACK = 'Traceback (most recent call last):\n  File "t.py", line 3, in f\n    load()\n'
+CHAINED = "\nDuring handling of the above exception, another exception occurred:\n\n"
+
+
+@pytest.mark.parametrize(
+    ("message", "exception"),
+    [
+        ("assert 1 == 2\n +  where 1 = f()", "assert 1 == 2"),
+        (f"RuntimeError: Process 1 exited:\n{TRACEBACK}KeyError: 1\n\n{TRACEBACK}OSError: 2", "KeyError: 1"),
+        (f"RuntimeError: \n{TRACEBACK}KeyError: 1\n{CHAINED}{TRACEBACK}OSError: 2", "OSError: 2"),
+        ("t.py:1: in <module>\n    import x\nE   ImportError: x", "ImportError: x"),
+    ],
+)
+def test_the_exception_is_that_of_the_first_rank(message, exception):
+    assert exception_in(message) == exception
+
+
+def timing_out(paused_s):
+    """Rank 0 waits in vain for its whole timeout of 2 s, of which rank 1 is paused for a part."""
+    story = Story(2, timeout=2)
+    wait = story.block(0, "barrier")
+    if paused_s:
+        call = story.fault(0, 1, at="barrier")
+        story.sleep(paused_s)
+        story.go_on(0, call)
+    story.sleep(2 - paused_s)
+    story.finish(wait, error=TIMED_OUT)
+    return result_of(story, "failed", (Fault(do="hold", rank=1, at="barrier"),) if paused_s else ())
+
+
+@pytest.mark.parametrize(("paused_s", "is_tripped"), [(1.0, True), (0.01, False)])
+def test_a_timeout_counts_only_if_the_pause_did_not_use_it_up(paused_s, is_tripped):
+    assert timeouts.is_tripped(timing_out(paused_s), result_of(Story(2), "passed")) is is_tripped
+
+
+def test_a_timeout_that_the_test_expects_excuses_no_failure():
+    assert not timeouts.is_tripped(timing_out(1.0), timing_out(0))
+
+
+def test_a_timeout_in_a_wait_that_was_not_observed_is_known_by_its_error():
+    story = Story(2)
+    call = story.fault(0, 1, at="exit")
+    story.sleep(1.5)
+    story.go_on(0, call)
+    survey = result_of(Story(2), "passed")
+    assert timeouts.is_tripped(result_of(story, "failed", text=TIMED_OUT), survey)
+    assert not timeouts.is_tripped(result_of(story, "failed"), survey)
+
+
+def test_delays_come_near_a_short_timeout_and_no_pause_reaches_it():
+    story = Story(2, timeout=1)
+    story.collective("barrier")
+    schedules = Schedules(result_of(story, "passed"), 0)
+    faults = [
+        fault for schedule in (*schedules.systematic(), next(schedules.combinations())) for fault in schedule
+    ]
+    assert max(fault.duration for fault in faults) == 0.9
+    assert ("delay", 0.9) in {(fault.do, fault.duration) for fault in faults}
+
+
+def test_the_race_is_with_what_follows_the_barrier_and_not_with_what_it_orders():
+    story = Story(2)
+    story.call(0, "write:/shared/data", line=10)
+    story.collective("barrier")
+    read = story.fault(0, 1, at="read:/shared/data", line=20, holds=2, thread=2)
+    story.call(0, "write:/shared/log", line=30)
+    story.call(0, "remove:/shared", line=40)
+    story.go_on(0, read)
+    result = result_of(story, "failed", (Fault(do="hold", rank=1, at="read:*/data"),))
+    race = race_in(result, Schedules(result_of(Story(2), "passed"), 0))
+    assert (race.firing.call.site.line, race.early.site.line) == (20, 40)

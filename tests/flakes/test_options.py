@@ -1,0 +1,169 @@
+"""`--fault-flakes` and `--fault-inject`, as a user types them."""
+
+import shlex
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import pytest
+
+from tests.flakes.test_runs import SUITES
+from tests.support import as_in_a_terminal
+
+HOLD = "{do: hold, rank: 0, at: init, when: after}"
+PLAIN = "def test_plain(): pass"
+MARKED = "import pytest\n@pytest.mark.faultlab\ndef test_marked(): pass"
+
+
+@pytest.fixture
+def project(pytester):
+    shutil.copytree(SUITES, pytester.path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("__pycache__"))
+    pytester.makeini("[pytest]\nfilterwarnings = error")
+    return pytester
+
+
+@pytest.mark.parametrize(
+    ("source", "words", "message"),
+    [
+        (PLAIN, ["--fault-flakes", "soon"], "bad --fault-flakes"),
+        (PLAIN, ["--fault-inject", "{do: hold, rank: 0"], "bad --fault-inject"),
+        (PLAIN, ["--fault-inject", "{do: hlod, rank: 0}"], "did you mean 'hold'"),
+        (PLAIN, ["--fault-inject", "{do: hold, rank: 0, follows: x}"], "follows"),
+        (PLAIN, ["--fault-inject", HOLD, "--fault-flakes", "1s"], "give one of the two"),
+        (PLAIN, ["--fault-repeat", "100"], "use --fault-flakes"),
+        (PLAIN, ["--fault-hunt", "1s"], "use --fault-flakes"),
+        (MARKED, ["--fault-flakes", "1s"], "use --fault-hunt"),
+        (MARKED, ["--fault-inject", HOLD], "give them `faults`"),
+    ],
+)
+def test_bad_input_names_the_remedy(pytester, source, words, message):
+    pytester.makepyfile(test_it=source)
+    result = pytester.runpytest_inprocess("-p", "no:hypothesispytest", *words)
+    assert result.ret == 2
+    assert message in result.stdout.str() + result.stderr.str()
+
+
+@pytest.mark.slow
+def test_a_flake_is_found_and_its_replay_fails(project):
+    words = ("races.py", "-k", "too_early or after_a_barrier", "--fault-flakes", "12s", "--junitxml=out.xml")
+    result = project.runpytest_subprocess(*words)
+    result.assert_outcomes(passed=1, failed=1)
+    result.stdout.fnmatch_lines(
+        [
+            "flaky: FileNotFoundError: * (on rank 1)",
+            "  rank 0 is late * its write of it's ?1?::é at races.py:*",
+            "  rank 1 meanwhile fails in its read of it's ?1?::é at races.py:*",
+            "  a delay of * there is enough*",
+            "  with the schedule: * runs failed; it also failed with real spawn",
+            "  without it: 0 of * runs failed",
+        ]
+    )
+    properties = ElementTree.parse(project.path / "out.xml").iter("property")
+    (replay,) = (one.get("value") for one in properties if one.get("name") == "faultlab_replay")
+    again = project.runpytest_subprocess(*shlex.split(replay)[1:], "--fault-repeat", "3")
+    again.assert_outcomes(failed=1)
+    again.stdout.fnmatch_lines(["FileNotFoundError: *", "  with the faults, 3 of 3 runs failed*"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [("test_deadlock", "  rank 0 is late *"), ("test_pytest_does_not_join", "*--fault-inject '{do: delay*")],
+)
+def test_races_that_show_as_a_long_wait_or_in_pytests_process(project, name, said):
+    result = project.runpytest_subprocess(f"races.py::{name}", "--fault-flakes", "5min")
+    result.assert_outcomes(failed=1)
+    result.stdout.fnmatch_lines(["flaky: *", said])
+
+
+@pytest.mark.slow
+def test_short_timeouts_make_no_test_flaky(project):
+    result = project.runpytest_subprocess("races.py::test_short_timeouts", "--fault-flakes", "10s")
+    result.assert_outcomes(passed=1)
+    result.stdout.fnmatch_lines(["1 test: no flake found*"])
+
+
+@pytest.mark.slow
+def test_under_xdist_each_test_keeps_its_outcome_and_is_listed(project):
+    project.makeconftest("def pytest_addoption(parser): parser.addoption('--own')")
+    selected = "spawned or skipped or xfailed or odd_id"
+    words = ("styles.py", "-k", selected, "--own=1", "-n2", "--fault-flakes=8s", "--junitxml=out.xml", "-rsx")
+    result = project.runpytest_subprocess(*words)
+    result.assert_outcomes(passed=2, skipped=1, xfailed=1)
+    result.stdout.fnmatch_lines(["1 test: started no ranks*", "  styles.py::test_odd_id*", "SKIPPED*2 GPUs"])
+    assert '<property name="own" value="kept"' in (project.path / "out.xml").read_text()
+
+
+@pytest.mark.slow
+def test_an_injected_fault_that_never_fires_fails_the_test(project):
+    words = ("styles.py", "-k", "spawned or hand_built or skipped or odd_id", "--fault-repeat", "2")
+    result = project.runpytest_subprocess(*words, "--fault-inject", "{do: hold, rank: 1, at: barrier}")
+    result.assert_outcomes(passed=1, skipped=1, failed=2)
+    result.stdout.fnmatch_lines(
+        ["*never fired on rank 1: rank 1 never reached barrier*", "*started no ranks"]
+    )
+
+
+POOL = """
+import multiprocessing, socket, pytest
+
+def serve(ready, over):
+    with socket.create_server(("127.0.0.1", {port})):
+        ready.set()
+        over.wait()
+
+def pytest_sessionstart():
+    global over, server
+    ready, over = multiprocessing.Event(), multiprocessing.Event()
+    server = multiprocessing.Process(target=serve, args=(ready, over))
+    server.start()
+    assert ready.wait(30)
+
+def pytest_sessionfinish(session):
+    over.set()
+    server.join()
+    server.close()
+"""
+
+
+@pytest.mark.slow
+def test_what_a_conftest_starts_for_the_session_does_not_hold_the_port_of_each_run(pytester):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        pytester.makeconftest(POOL.format(port=probe.getsockname()[1]))
+    pytester.makepyfile(test_it=PLAIN)
+    result = pytester.runpytest_subprocess("--fault-flakes", "5s")
+    result.assert_outcomes(passed=1)
+    result.stdout.fnmatch_lines(["1 test: started no ranks*", "--fault-flakes had nothing to act on*"])
+
+
+@pytest.mark.slow
+def test_a_test_whose_id_changes_runs_as_always(pytester):
+    pytester.makepyfile(
+        test_it="import os, pytest\n@pytest.mark.parametrize('n', [os.getpid()])\ndef test_it(n): 1 / 0"
+    )
+    result = pytester.runpytest_subprocess("--fault-flakes", "5s")
+    result.assert_outcomes(failed=1)
+    result.stdout.fnmatch_lines(["*ZeroDivisionError*", "1 test: could not be searched", "*its id changes*"])
+
+
+@pytest.mark.slow
+def test_ctrl_c_reports_how_far_each_search_got(project):
+    words = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-v",
+        "styles.py",
+        "-k",
+        "test_spawned or skipped",
+        "--fault-flakes=1h",
+    ]
+    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True, preexec_fn=as_in_a_terminal) as process:
+        assert any("SKIPPED" in line for line in process.stdout)
+        process.send_signal(signal.SIGINT)
+        rest = process.communicate(timeout=60)[0]
+    assert process.returncode == 2
+    assert "  styles.py::test_spawned: " in rest

@@ -1,0 +1,71 @@
+"""Real runs of existing tests, in each style."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from faultlab.protocol.existing_tests import Request
+from faultlab.search.flakes.runs import ExistingTest, Mode, Runner
+from faultlab.search.flakes.schedules import Schedules
+from faultlab.search.flakes.survey import survey
+from faultlab.search.flakes.trials import Trials
+
+SUITES = Path(__file__).parent / "suites"
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("existing") / "project"
+    shutil.copytree(SUITES, folder, ignore=shutil.ignore_patterns("__pycache__"))
+    (folder / "pytest.ini").write_text(
+        "[pytest]\nfilterwarnings = error\naddopts = -n 2 --junitxml=results.xml"
+    )
+    return folder
+
+
+@pytest.fixture(scope="module")
+def runner(project):
+    return Runner(project.parent / "runs", 0)
+
+
+def existing(project, name):
+    names, root = name.split("::"), str(project)
+    request = Request(str(project / "styles.py"), names, names, [], ["pytest"], root, False, root, {}, None)
+    return ExistingTest(name, request)
+
+
+@pytest.mark.parametrize(
+    ("name", "outcome", "ranks"),
+    [
+        ("test_after_a_group_in_pytests_process", "passed", [0, 1]),
+        ("test_pool", "passed", [0, 1]),
+        ("test_expected_exception", "passed", [0, 1]),
+        ("test_skipped", "skipped", []),
+        ("Classic::test_subtests", "passed", []),
+        ("test_ends_pytest", "failed", []),
+        ("test_missing", "not run", []),
+    ],
+)
+def test_the_outcome_is_the_tests_own_and_pytest_is_no_rank(project, runner, name, outcome, ranks):
+    result = runner.run(existing(project, name), Mode())
+    assert result.outcome == outcome, result.exception
+    assert sorted(rank.rank for rank in result.launch.ranks) == ranks
+    assert result.launch.commands
+
+
+@pytest.mark.parametrize(("name", "at"), [("test_spawned", "barrier"), ("test_hand_built", ".allreduce")])
+def test_the_first_schedule_is_after_a_ranks_last_collective_and_fires(project, runner, name, at):
+    test = existing(project, name)
+    (fault,) = Schedules(runner.run(test, Mode()), 0).systematic()[0]
+    assert fault.at.endswith(at)
+    result = runner.run(test, Mode(), (fault,))
+    assert (result.outcome, result.has_fired) == ("passed", True)
+
+
+@pytest.mark.parametrize("name", ["test_writes_to_the_current_folder", "test_writes_beside_itself"])
+def test_a_test_that_writes_to_its_folder_changes_only_a_copy(project, runner, name):
+    before, trials = set(project.iterdir()), Trials(existing(project, name), runner)
+    own, obstacle = survey(trials)
+    assert (own.outcome, obstacle, trials.run().outcome) == ("passed", "", "passed")
+    assert set(project.iterdir()) == before
