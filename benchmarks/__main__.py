@@ -11,6 +11,7 @@ ALL = [
     "state",
     "clock",
     "warm",
+    "flakes",
     "rendering",
     "memory",
     "network",

@@ -1,5 +1,7 @@
 """Reading one run: its exception, and whether a pause only ran a timeout out."""
 
+import itertools
+
 import pytest
 
 from faultlab.scenario import Fault
@@ -7,6 +9,8 @@ from faultlab.search.flakes import timeouts
 from faultlab.search.flakes.messages import exception_in
 from faultlab.search.flakes.races import race_in
 from faultlab.search.flakes.schedules import Schedules
+from faultlab.search.space.arrivals import arrivals_of
+from faultlab.search.space.scope import Scope
 from tests.flakes.scripted import result_of
 from tests.history.builder import TIMED_OUT, Story
 
@@ -81,3 +85,23 @@ def test_the_race_is_with_what_follows_the_barrier_and_not_with_what_it_orders()
     result = result_of(story, "failed", (Fault(do="hold", rank=1, at="read:*/data"),))
     race = race_in(result, Schedules(result_of(Story(2), "passed"), 0))
     assert (race.firing.call.site.line, race.early.site.line) == (20, 40)
+
+
+def test_iterations_that_were_merged_are_tried_among_the_combinations():
+    story = Story(2)
+    for _ in range(5):
+        story.collective("barrier")
+    schedules = Schedules(result_of(story, "passed"), 0)
+    assert {fault.nth for (fault,) in schedules.systematic()} == {1, 3, 5}
+    assert {faults[0].nth for faults in itertools.islice(schedules.further(), 8) if len(faults) == 1} == {
+        2,
+        4,
+    }
+
+
+def test_a_spawned_ranks_arrivals_count_from_the_start_at_which_it_became_a_rank():
+    story = Story(1, init=False)
+    for op in ("start", "store.set", "start", "store.set"):
+        story.call(0, op)
+    arrivals = arrivals_of(result_of(story, "passed").run, Scope(("hold",)))
+    assert [(arrival.at, arrival.nth) for arrival in arrivals] == [("start", 1), ("store.set", 1)]

@@ -69,3 +69,10 @@ def test_a_test_that_writes_to_its_folder_changes_only_a_copy(project, runner, n
     own, obstacle = survey(trials)
     assert (own.outcome, obstacle, trials.run().outcome) == ("passed", "", "passed")
     assert set(project.iterdir()) == before
+
+
+@pytest.mark.slow
+def test_a_test_that_fails_only_when_observed_keeps_its_own_outcome(project, runner):
+    own, obstacle = survey(Trials(existing(project, "test_objects_to_being_observed"), runner))
+    assert own.outcome == "passed"
+    assert "passes under plain pytest" in obstacle

@@ -100,8 +100,9 @@ def test_a_test_that_objects_to_a_shortcut_is_searched_without_it(tmp_path, trai
     assert not getattr(search.trials.mode, trait)
 
 
-def test_a_test_that_passes_only_in_its_own_folder_keeps_that_outcome(tmp_path):
-    search = searched(tmp_path, lambda schedule, mode, _: mode.private is not None)
+@pytest.mark.parametrize("trait", ["private", "observed"])
+def test_a_test_that_passes_only_under_plain_pytest_keeps_that_outcome(tmp_path, trait):
+    search = searched(tmp_path, lambda schedule, mode, _: getattr(mode, trait))
     assert (search.verdict, search.own.outcome) == ("not searched", "passed")
 
 

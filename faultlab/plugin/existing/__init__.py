@@ -130,10 +130,9 @@ class ExistingTests:
                 del unfinished[search]
                 yield search
         except KeyboardInterrupt:
-            for search, item in unfinished.items():
+            for search in unfinished:
                 search.conclude(interrupted=True)
                 self._entries.append(summary.entry_of(search, whole=True))
-                item.session.testsfailed += search.shown is not None
             raise
 
     def _share_of(self, item: pytest.Item, nextitem: pytest.Item | None) -> float:

@@ -13,7 +13,6 @@ from typing import Any
 import pytest
 
 from faultlab.protocol.existing_tests import REPORTS_FILE, REQUEST_FILE, Request, names_of
-from faultlab.protocol.private_copy import RULES_VARIABLE
 from faultlab.rank import descendant
 from faultlab.rank.exit import shutdown
 
@@ -24,7 +23,7 @@ _OVERRIDES: dict[str, object] = {
     **{name: [] for name in ("fault_inject", "fault_scenario", "fault_do", "fault_at", "tx")},
     **dict.fromkeys(("xmlpath", "htmlpath", "report_log", "pastebin", "json_report", "allure_report_dir")),
     **dict.fromkeys(("lf", "failedfirst", "newfirst", "stepwise", "stepwise_skip", "stepwise_reset"), False),
-    **dict.fromkeys(("usepdb", "trace", "looponfail", "distload", "pyargs"), False),
+    **dict.fromkeys(("usepdb", "trace", "looponfail", "distload", "pyargs", "cacheclear"), False),
     "numprocesses": 0,
     "dist": "no",
     "maxfail": 0,
@@ -90,7 +89,7 @@ class _OneTest:
         return (yield)
 
     def pytest_sessionstart(self, session: pytest.Session) -> None:
-        if RULES_VARIABLE in os.environ and (cache := getattr(session.config, "cache", None)):
+        if cache := getattr(session.config, "cache", None):
             cache._cachedir = type(cache._cachedir)(self._folder, "cache")
 
     @pytest.hookimpl(trylast=True)

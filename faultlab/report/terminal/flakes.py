@@ -48,7 +48,7 @@ def describe_failure(search: FlakeSearch) -> list[str]:
 def coverage(search: FlakeSearch) -> str:
     text = f"tried {search.tried:,} of {counted(search.planned, 'single pause')}"
     if search.combined:
-        text += f" and {counted(search.combined, 'combination')}"
+        text += f" and {counted(search.combined, 'further schedule')}"
     if search.missed:
         text += f"; {search.missed:,} never fired, as the test does not reach the same points in each run"
     return text

@@ -17,6 +17,7 @@ from faultlab.checks.words import error_text, limit
 from faultlab.history.folders import safe_name
 from faultlab.history.model import Launch
 from faultlab.protocol.existing_tests import REPORTS_FILE, REQUEST_FILE, TEST_VARIABLE, Request
+from faultlab.protocol.plan import FOLDER_VARIABLE
 from faultlab.runner.case import Case
 from faultlab.runner.result import Run
 from faultlab.scenario import Fault, Scenario
@@ -47,9 +48,10 @@ class Mode:
     warm: bool = True
     virtual_clock: bool = True
     private: Literal["cwd", "cwd and code", None] = "cwd"  # what comes from a private copy of the folder
+    observed: bool = True
 
 
-PLAIN = Mode(warm=False, virtual_clock=False, private=None)
+PLAIN = Mode(warm=False, virtual_clock=False, private=None, observed=False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -181,6 +183,8 @@ class Runner:
 
 
 def scenario_of(test: ExistingTest, mode: Mode, schedule: Schedule, folder: str) -> Scenario:
+    # Without these, faultlab's start-up does nothing in a new Python.
+    unset = [] if mode.observed else ["env", "-u", FOLDER_VARIABLE, "-u", TEST_VARIABLE]
     launcher = []
     if test.processes:
         launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={test.processes}"]
@@ -189,7 +193,7 @@ def scenario_of(test: ExistingTest, mode: Mode, schedule: Schedule, folder: str)
     argument = quote(folder, safe="", errors="surrogateescape")
     return Scenario(
         name=safe_name(f"test-{test.request.names[-1]}"),
-        command=[[escape(sys.executable), *launcher, "-m", _MODULE, argument]],
+        command=[[*unset, escape(sys.executable), *launcher, "-m", _MODULE, argument]],
         cwd=escape(test.request.root),
         copy_cwd=mode.private is not None,
         env={TEST_VARIABLE: "1"},

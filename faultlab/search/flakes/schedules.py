@@ -72,6 +72,15 @@ class Schedules:
         faults = [*holds[:likeliest], *self._delays(first), *holds[likeliest:], *self._delays(rest)]
         return [(fault,) for fault in {fault.describe(): fault for fault in faults}.values()]
 
+    def further(self) -> Iterator[Schedule]:
+        """Combinations, in turn with holds on the ranks and loop iterations that were merged with others."""
+        kept = {move.arrival for move in self._moves}
+        merged_away = [arrival for arrival in self.arrivals if arrival not in kept]
+        random.Random(self._seed).shuffle(merged_away)
+        moves = (Move("hold", "after" if a.at in _SYNCHRONIZING else "before", a) for a in merged_away)
+        holds = ((self._fault(move, self._hold_s),) for move in moves)
+        return filter(None, itertools.chain.from_iterable(itertools.zip_longest(holds, self.combinations())))
+
     def combinations(self) -> Iterator[Schedule]:
         """Until many draws in a row bring nothing new."""
         seen, generator, repeated = set[frozenset[Move]](), random.Random(self._seed), 0

@@ -1,8 +1,9 @@
-"""The search of one test: earlier finds, a pause at each point, and then combinations."""
+"""The search of one test: earlier finds, a pause at each point, and then further ones and combinations."""
 
 from __future__ import annotations
 
 import enum
+import os
 import time
 from collections.abc import Iterator
 from typing import Literal
@@ -49,7 +50,8 @@ class FlakeSearch:
         self.suspects: list[Suspect] = []
         self.planned = self.tried = self.missed = self.tripped = self.combined = 0
         self.proving_s = 0.0
-        self.examples = Examples(runner.out, f"flakes {test.request.file} {test.request.names}")
+        file = os.path.relpath(test.request.file, test.request.root)
+        self.examples = Examples(runner.out, f"flakes {file} {test.request.names}")
         self._earlier = [candidate.faults for candidate in self.examples.load()]
         self._unproved: list[Suspect] = []
         self._steps = self._search(runner.seed)
@@ -126,7 +128,7 @@ class FlakeSearch:
                 has_fired = self._try((fault,))
             self.tried += has_fired
             self.missed += not has_fired
-        for schedule in self.schedules.combinations() if self.trials.has_passed else ():
+        for schedule in self.schedules.further() if self.trials.has_passed else ():
             yield Stage.COMBINATIONS
             self.combined += self._try(schedule)
 

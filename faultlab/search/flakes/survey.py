@@ -20,19 +20,19 @@ def survey(trials: Trials) -> tuple[Result, str]:
         result = trials.run()
     if result.outcome not in ("failed", "not run") or result.run.verdict == "error":
         return result, ""
-    # It may object to a fork, to the virtual clock or to the private copy.
-    plain = trials.run_in(replace(PLAIN, virtual_clock=result.has_waited_long), survey=False)
+    # It may object to a fork, to the virtual clock, to the private copy or to being observed.
+    plain = trials.run_in(replace(PLAIN, virtual_clock=result.has_waited_long))
     if plain.outcome == "failed":
         trials.count_as_fault_free(plain)
         return (result, "") if result.outcome == "failed" else (plain, result.exception)
-    if plain.outcome != "passed" or not plain.launch.ranks:
+    if plain.outcome != "passed":
         return plain, ""
     for mode in _ever_slower(trials.mode) if result.outcome == "failed" else ():
         if mode != trials.mode:
             trials.begin(mode)
         if (again := trials.run()).outcome == "passed":
             return again, ""
-    return plain, f"it passes in its own folder, but not in a private copy: {result.exception}"
+    return plain, f"it passes under plain pytest, but not observed and in a private copy: {result.exception}"
 
 
 def _ever_slower(mode: Mode) -> list[Mode]:

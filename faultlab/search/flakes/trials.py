@@ -71,10 +71,10 @@ class Trials:
             if self.run().outcome not in ("passed", "failed"):
                 return
 
-    def run_in(self, mode: Mode, schedule: Schedule = (), *, survey: bool = True) -> Result:
+    def run_in(self, mode: Mode, schedule: Schedule = ()) -> Result:
         """It counts towards nothing."""
         limit_s = self.limit_s + pauses_s(schedule) + (0 if mode.warm else _COLD_LIMIT_S)
-        result = self._runner.run(self._test, mode, schedule, survey=survey, real_limit_s=limit_s)
+        result = self._runner.run(self._test, mode, schedule, real_limit_s=limit_s)
         if result.run.verdict == "error":
             self.errors.append(result.exception)
         self._results.append(result)

@@ -90,6 +90,10 @@ def test_writes_beside_itself(tmp_path):
     launch(meet, tmp_path)
 
 
+def test_objects_to_being_observed():
+    assert "FAULTLAB_LAUNCH" not in os.environ
+
+
 def test_ends_pytest():
     sys.stdout.flush()
     os._exit(0)
