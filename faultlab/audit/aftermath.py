@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from faultlab.audit.probes import Symptom
 from faultlab.audit.profile import Profile
@@ -17,7 +18,8 @@ from faultlab.history.model import Launch, Wait
 from faultlab.protocol.points import OPERATIONS
 from faultlab.runner.result import Run
 
-STILL_RUNNING = "still running"  # the signature of a job whose end faultlab did not wait for
+_STILL_RUNNING = "still running"
+_LONGEST_DEADLINE_S = 360.0  # that a loop which polls many times a second is taken to have
 
 
 def first_launch(run: Run) -> Launch:
@@ -46,15 +48,19 @@ def broken_handlers(run: Run) -> Iterator[Symptom]:
 
 
 def never_ending(run: Run) -> Iterator[Symptom]:
+    """Jobs that keep running share a signature, as only the first of them is followed for long."""
     launch = first_launch(run)
-    if launch.stuck and launch.clock.cut_short and launch.firings:
-        lasted = limit(round(launch.stuck.t - launch.firings[0].t))
-        remedy = "A loop that polls, or spins, should give up after a deadline."
-        message = f"the job was still running {lasted} after the fault, when faultlab gave up on it"
-        yield Symptom("warning", STILL_RUNNING, message, remedy)
-    elif not timeouts_ahead(launch):
-        for finding in findings(run, "hang"):
-            yield Symptom.of(finding, remedy="Give every wait a timeout, and exit when one runs out.")
+    if not launch.stuck or timeouts_ahead(launch):
+        return
+    remedy = "Give every wait, and every loop that polls, a deadline. Exit when it runs out."
+    for finding in findings(run, "hang"):
+        symptom = Symptom.of(finding, remedy=remedy)
+        yield symptom if launch.stuck.early else replace(symptom, signature=_STILL_RUNNING)
+    if launch.clock.cut_short:
+        lasted_s, ranks = launch.stuck.t - launch.firings[0].t, tuple(launch.stuck.running)
+        is_stuck = lasted_s > _LONGEST_DEADLINE_S and not any(wait.end is None for wait in launch.waits)
+        message = f"the job was still running {limit(round(lasted_s))} after the fault, and was stopped"
+        yield Symptom("failure" if is_stuck else "warning", _STILL_RUNNING, message, remedy, culprits=ranks)
 
 
 def timeouts_ahead(launch: Launch) -> list[Wait]:

@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from faultlab.audit.aftermath import STILL_RUNNING
 from faultlab.audit.probes import Probe, Stage, Symptom
 from faultlab.audit.profile import Profile
 from faultlab.audit.questions import CLEAN, QUESTIONS, WITH_FAULTS, clean, race
@@ -63,9 +62,7 @@ class Audit:
     @property
     def bugs(self) -> list[Bug]:
         """Failures first, and then in the order of the questions."""
-        never_ends = any(one.check == "hang" for bug in self._bugs.values() for one in bug.symptom.findings)
-        bugs = (bug for key, bug in self._bugs.items() if not (never_ends and key == STILL_RUNNING))
-        return sorted(bugs, key=lambda bug: (not bug.is_failure, QUESTIONS.index(bug.question)))
+        return sorted(self._bugs.values(), key=lambda bug: _rank(bug.symptom, bug.question))
 
     @property
     def is_complete(self) -> bool:
@@ -207,25 +204,30 @@ class Audit:
                         bug.seen_in.append(result.probe)
 
     def _note(self, question: str, symptom: Symptom, run: Run, probe: Probe | None) -> Bug:
-        """A bug belongs to the first question that shows it, whichever run happened to end first."""
-        known = self._bugs.get(symptom.signature)
-        scenario = reproducer(run, symptom)
-        if known is None:
-            number = 1 + sum(bug.symptom.severity == symptom.severity for bug in self._bugs.values())
-            path = self.folder / f"{symptom.severity}-{number}.yaml"
-            bug = self._bugs[symptom.signature] = Bug(question, symptom, run, scenario, path, probe)
+        """A bug belongs to the first question that it fails, whichever run happened to end first."""
+        bug = self._bugs.get(symptom.signature)
+        is_news = bug is None or (symptom.severity == "failure" and not bug.is_failure)
+        if bug is None:
+            bug = Bug(question, symptom, run, reproducer(run, symptom), self._new_path(symptom), probe)
+            self._bugs[symptom.signature] = bug
             _write_reproducer(bug)
-            self.on_bug(bug)
-        elif QUESTIONS.index(question) < QUESTIONS.index((bug := known).question):
+        elif _rank(symptom, question) < _rank(bug.symptom, bug.question):
+            bug.reproducer = bug.reproducer.rename(self._new_path(symptom)) if is_news else bug.reproducer
             bug.question, bug.probe = question, probe
-            bug.symptom, bug.run, bug.scenario = symptom, run, scenario
+            bug.symptom, bug.run, bug.scenario = symptom, run, reproducer(run, symptom)
             _write_reproducer(bug)
+        if is_news:
+            self.on_bug(bug)
         bug.seen_in += filter(None, [probe])
         return bug
 
+    def _new_path(self, symptom: Symptom) -> Path:
+        paths = (self.folder / f"{symptom.severity}-{number}.yaml" for number in itertools.count(1))
+        return next(path for path in paths if not path.exists())
+
     def _confirm(self, profile: Profile) -> None:
         def repeat(bug: Bug, *, cold: bool) -> tuple[Bug, bool, Run]:
-            return bug, cold, self.subject.run_again(bug.run.scenario, cold=cold)
+            return bug, cold, self.subject.runner.run(bug.run.scenario, cold=cold)
 
         failures = [bug for bug in self.bugs if bug.is_failure][:_MOST_CONFIRMED]
         tasks = [functools.partial(repeat, bug, cold=cold) for cold in (True, False) for bug in failures]
@@ -238,6 +240,10 @@ class Audit:
                 self.subject.runner.case.discard(run)
                 _write_reproducer(bug)
                 self.progress("confirming", done / (_REPEATS * len(failures)))
+
+
+def _rank(symptom: Symptom, question: str) -> tuple[bool, int]:
+    return symptom.severity != "failure", QUESTIONS.index(question)
 
 
 def _clean_symptoms(profile: Profile, run: Run) -> Iterator[Symptom]:

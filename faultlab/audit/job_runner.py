@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import threading
 import time
 from pathlib import Path
 from typing import Any
@@ -47,7 +46,7 @@ class JobRunner:
         self._time_limit_s = _FIRST_RUN_S if self._is_virtual else scenario.time_limit
         self._real_limit_s = scenario.time_limit
         self._notes: dict[str, None] = {}
-        self._patience = threading.Lock()  # held by the one run that was given more real time
+        self._patience_s = self._cold_start_s = 0.0
         self._ports = FixedPorts()
 
     @property
@@ -75,6 +74,7 @@ class JobRunner:
         waited_s = took_s + 2 * profile.longest_timeout_s + _STALL_S
         self._time_limit_s = float(math.ceil(waited_s / 60) * 60 if self._is_virtual else math.ceil(took_s))
         self._real_limit_s = 3 * profile.run.seconds + _SPARE_S
+        self._patience_s, self._cold_start_s = _PATIENT_S, 4 * profile.run.seconds
 
     def variant(self, expect: Expectations, **keys: Any) -> Scenario:
         asked = {key: value for key, value in expect.items() if CHECK_OF.get(key) not in self.ignored}
@@ -82,21 +82,14 @@ class JobRunner:
             expect=asked | {"ignore": self.ignored}, time_limit=self._time_limit_s, **keys
         )
 
-    def run(self, variant: Scenario, *, patient: bool = False, **options: Any) -> Run:
-        real_limit_s = self._real_limit_s + (_PATIENT_S if patient else 0) if self._is_virtual else None
-        run = self._ports.in_turn(
-            lambda: self.case.run(self.seed, variant=variant, real_limit_s=real_limit_s, **options)
-        )
+    def run(self, variant: Scenario, *, cold: bool = False, **options: Any) -> Run:
+        """A loop that polls makes time pass slowly, so only the first that never ends is waited for."""
+        real_limit_s = self._real_limit_s + self._patience_s + (self._cold_start_s if cold else 0)
+        options["real_limit_s"] = real_limit_s if self._is_virtual else None
+        variant = variant.replace(start_method="cold") if cold else variant
+        run = self._ports.in_turn(lambda: self.case.run(self.seed, variant=variant, **options))
+        if self._patience_s and any(one.stuck and not one.stuck.early for one in run._history.launches):
+            self._patience_s, self._real_limit_s = 0, self._real_limit_s / 3
         self.runs += 1
         self._notes |= dict.fromkeys([*run._cold_starts(), *self._ports.notes()])
         return run
-
-    def run_to_the_end(self, variant: Scenario, **options: Any) -> Run:
-        """A loop that polls makes time pass slowly. The first such run is followed to its time limit."""
-        run = self.run(variant, **options)
-        is_polling = any(one.clock.cut_short and one.clock.skipped_s for one in run._history.launches[:1])
-        if not (is_polling and self._patience.acquire(blocking=False)):
-            return run
-        self.case.discard(run)
-        self._real_limit_s /= 3
-        return self.run(variant, patient=True, **options)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
@@ -19,11 +19,11 @@ from faultlab.history.model import Call, Launch
 from faultlab.protocol.points import OPERATIONS, path_of
 from faultlab.runner.result import Run
 from faultlab.scenario import Fault
-from faultlab.search.space.arrivals import Arrival, arrivals_of
+from faultlab.search.space.arrivals import Arrival, RankKey, arrivals_of
 from faultlab.search.space.own_files import may_aim_at
 from faultlab.search.space.scope import Scope
 
-_POINTS = ("collective", "step", "batch", "new_group", "file")
+_POINTS = ("collective", "step", "batch", "new_group", "store.set", "store.add", "file")
 _MOST_NAMED = 3
 
 
@@ -107,14 +107,39 @@ class Profile:
 
     @cached_property
     def visits(self) -> list[Visit]:
+        return [visit for visit in self._visits_at(_POINTS) if not visit.call.parent]
+
+    @cached_property
+    def reads_of_own_files(self) -> list[Visit]:
+        calls = {read.call for read in self.job.folder.reads if read.file}
+        return [visit for visit in self._visits_at(("read:*",)) if visit.call in calls] if calls else []
+
+    @cached_property
+    def inits(self) -> list[Visit]:
+        return self._visits_at(("init",))
+
+    @cached_property
+    def signals_to_peers(self) -> set[Visit]:
+        """What a peer may poll for: the first change to a file or the store after each collective."""
+        firsts, is_first = set[Visit](), dict[RankKey, bool]()
+        for visit in self.visits:
+            key, path = visit.arrival.rank_key, path_of(visit.call.op)
+            if visit.is_operation:
+                is_first[key] = True
+            elif (path and visit.call.detail.get("mode") != "append") or visit.call.op.startswith("store."):
+                firsts.update([visit] if is_first.get(key, True) else ())
+                is_first[key] = False
+        return firsts
+
+    def _visits_at(self, points: tuple[str, ...]) -> list[Visit]:
         calls = {(call.process.rank, call.t): call for call in self.launch.calls}
-        arrivals = arrivals_of(self.run, Scope((), _POINTS))
+        arrivals = arrivals_of(self.run, Scope((), points))
         visits = [Visit(arrival, calls[arrival.rank_key.rank, arrival.t]) for arrival in arrivals]
         return [visit for visit in visits if visit.arrival.rank_key.attempt == 1 and not visit.call.failure]
 
-    def places(self, wanted: Callable[[Visit], object]) -> list[Place]:
+    def places(self, wanted: Callable[[Visit], object], more: Sequence[Visit] = ()) -> list[Place]:
         places = []
-        for visits in grouped(filter(wanted, self.visits), lambda visit: visit.arrival.place):
+        for visits in grouped([*filter(wanted, self.visits), *more], lambda visit: visit.arrival.place):
             ranks = sorted(
                 grouped(visits, lambda v: v.arrival.rank_key), key=lambda own: own[0].arrival.rank_key
             )

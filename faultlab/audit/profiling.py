@@ -16,6 +16,7 @@ from faultlab.history.model import History, Launch
 from faultlab.history.reader import BASELINE_FOLDER
 from faultlab.runner.case import drop_workdir, judged
 from faultlab.runner.result import Run
+from faultlab.scenario import Fault
 from faultlab.scenario.placeholders import escape
 from faultlab.search.batch import as_finished
 
@@ -129,10 +130,11 @@ class Profiler:
     def _launch_again(self, profile: Profile, jobs: int) -> None:
         """Whether the job resumes shows when it is launched again: after its end, or after a kill."""
         runner = self._runner
-        relaunch = runner.variant(profile.resuming()).launches()[-1]
-        program = {"run": relaunch.run} if relaunch.run else {"command": relaunch.command}
         second = {"expect": {"complete_on_success": True, "ignore": runner.ignored}}
-        variants = [runner.variant({}, then=[second | program if self._resume_args else second])]
+        again = runner.variant({}, then=[second])
+        if self._resume_args:  # only a relaunch gets them, and only a job that failed is relaunched
+            again = runner.variant(profile.resuming(), faults=[Fault(do="kill", rank=0, at="exit")])
+        variants = [again]
         assert profile.main_loop
         kill = profile.main_loop.highest[-1].probe("resume", Stage.SAVES, profile.resuming(), do="kill")
         if profile.job.saves:
@@ -141,7 +143,7 @@ class Profiler:
             self._note_error(run)
             if launches := run._history.launches:
                 profile.resumes |= bool(self._resume_args) or Job(launches, profile.job).loads
-                if run.scenario.then:
+                if run.scenario.faults == again.faults:
                     profile.again = run
                 else:
                     profile.first_resume = kill, run
@@ -156,7 +158,8 @@ def _repeats(profile: Profile, again: Run) -> Iterator[Run]:
     """The other launches with no fault, each judged as the first was."""
     assert again.dir
     first = profile.run
-    yield judged(first.scenario, History(again._history.launches[:1]), again.dir, first.seed, 0)
+    if not again.scenario.faults:
+        yield judged(first.scenario, History(again._history.launches[:1]), again.dir, first.seed, 0)
     for number, baseline in enumerate(again._history.baselines, 1):
         yield judged(first.scenario, baseline, again.dir / BASELINE_FOLDER.format(number), first.seed, 0)
 

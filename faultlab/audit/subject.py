@@ -77,11 +77,8 @@ class Subject:
             return first[0] is probe
 
         variant = self.runner.variant(probe.expect, faults=probe.faults)
-        run = self.runner.run_to_the_end(variant, before_relaunch=is_new_state)
+        run = self.runner.run(variant, before_relaunch=is_new_state)
         return run, None if first[0] is probe else first[0]
-
-    def run_again(self, scenario: Scenario, *, cold: bool) -> Run:
-        return self.runner.run(scenario.replace(start_method="cold") if cold else scenario, patient=True)
 
 
 def why_unproved(run: Run) -> str | None:

@@ -25,6 +25,10 @@ def save(state):
         except (OSError, RuntimeError):
             if "hides-save-error" not in HAS:
                 raise
+    if "waits-for-a-file" in HAS:
+        open(f"done-{state['step']}-{dist.get_rank()}", "w").close()
+        while not os.path.exists(f"done-{state['step']}-{1 - dist.get_rank()}"):
+            time.sleep(5)
     if "reads-too-soon" not in HAS:
         dist.barrier()
     elif dist.get_rank() == 1:

@@ -40,6 +40,7 @@ BUGS = [
     ("swallows", "crash", "reported success"),
     ("typo", "crash", "AttributeError"),
     ("polls", "crash", "job.py:"),
+    ("waits-for-a-file", "stall", "rank 0"),
     ("overwrites", "resume", "left out/state.pt incomplete"),
     ("default-timeout", "stall", "for 30 min, although init_process_group was given 20 s"),
     ("exits-0", "preempt", "and saves nothing"),

@@ -26,6 +26,11 @@ def probes(profile: Profile) -> Iterator[Probe]:
         if len(killed) > 1 or place.lowest:  # a handler may use what only the first iteration sets
             yield raising[0].probe("crash", Stage.DEPTH, _EXPECT, do="kill")
             yield killed[0].probe("crash", Stage.DEPTH, _EXPECT, do="raise")
+    for place in profile.places(lambda visit: visit.is_file and visit in profile.signals_to_peers):
+        for visits, stage in zip(place.ranks, (Stage.EVERY_POINT, Stage.DEPTH), strict=False):
+            yield middle(visits).probe("crash", stage, _EXPECT, do="kill")
+    for init in sorted(profile.inits, key=lambda visit: visit.arrival.rank_key)[-1:]:
+        yield init.probe("crash", Stage.DEPTH, _EXPECT, do="kill")
     if loop := profile.main_loop:
         yield loop.highest[-1].probe("crash", Stage.DEPTH, _EXPECT, do="kill")
 

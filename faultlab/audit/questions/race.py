@@ -21,7 +21,9 @@ def probes(profile: Profile) -> Iterator[Probe]:
         when = "after" if visit.is_operation else None
         return visit.probe("race", stage, _EXPECT, optional=True, do="hold", when=when)
 
-    on_files = profile.places(lambda visit: visit.is_file and not profile.saved_outside)
+    on_files = (
+        [] if profile.saved_outside else profile.places(lambda v: v.is_file, profile.reads_of_own_files)
+    )
     for place in on_files + profile.places(lambda visit: visit.is_operation):
         for visits in place.ranks:
             # Which rank is late decides a race on files. After a collective, the next file is held anyway.

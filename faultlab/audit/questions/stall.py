@@ -20,7 +20,7 @@ def why_not(profile: Profile) -> str | None:
 
 
 def probes(profile: Profile) -> Iterator[Probe]:
-    for place in profile.places(lambda visit: visit.is_operation):
+    for place in profile.places(lambda visit: visit.is_operation or visit in profile.signals_to_peers):
         for visits, stage in zip(place.ranks, (Stage.EVERY_POINT, Stage.DEPTH), strict=False):
             yield middle(visits).probe("stall", stage, {}, do="hang")
 

@@ -13,9 +13,8 @@ from faultlab.harness.processes.process_tree import ProcessTree
 from faultlab.harness.spec import LaunchSpec
 from faultlab.protocol import events
 
-_NOProcessTable_S = (
-    0.5  # of real time; a shorter obstacle is mostly a process or a connection that is just ending
-)
+# Of real time. A shorter obstacle is mostly a process or a connection that is just ending.
+_NOTICEABLE_S = 0.5
 
 
 class LaunchClock:
@@ -54,7 +53,7 @@ class LaunchClock:
         by_reason = defaultdict[str, float](float)
         for obstacle, seconds in self._obstacles.items():
             by_reason[f"{names.get(obstacle.pid, obstacle.name)} {obstacle.reason}"] += seconds
-        reasons = [reason for reason, seconds in by_reason.items() if seconds >= _NOProcessTable_S]
+        reasons = [reason for reason, seconds in by_reason.items() if seconds >= _NOTICEABLE_S]
         if self.is_cut_short and not reasons:
             return ["a thread kept running, or woke too often"]
         return reasons
