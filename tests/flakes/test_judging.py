@@ -6,7 +6,7 @@ import pytest
 
 from faultlab.scenario import Fault
 from faultlab.search.flakes import timeouts
-from faultlab.search.flakes.messages import exception_in
+from faultlab.search.flakes.messages import exception_in, site_in
 from faultlab.search.flakes.races import race_in
 from faultlab.search.flakes.schedules import Schedules
 from faultlab.search.space.arrivals import arrivals_of
@@ -29,6 +29,22 @@ CHAINED = "\nDuring handling of the above exception, another exception occurred:
 )
 def test_the_exception_is_that_of_the_first_rank(message, exception):
     assert exception_in(message) == exception
+
+
+def test_the_line_that_failed_is_the_users_innermost():
+    library = '  File "/env/site-packages/torch/serialization.py", line 9, in load\n    open()\n'
+    quoted = "".join(f"E   {line}" for line in f"{TRACEBACK}{library}OSError\n{TRACEBACK}".splitlines(True))
+    assert site_in(quoted) == ("t.py", 3)
+    assert site_in("assert 1 == 2") is None
+
+
+def test_an_idle_rank_races_by_being_first_to_the_next_collective():
+    story = Story(2)
+    held = story.fault(0, 0, at="init", holds=2, thread=2)
+    story.go_on(0, held)
+    story.call(1, "all_gather", line=19)
+    result = result_of(story, "failed", (Fault(do="hold", rank=0, at="init"),))
+    assert race_in(result, Schedules(result_of(Story(2), "passed"), 0)).early.site.line == 19
 
 
 def timing_out(paused_s):

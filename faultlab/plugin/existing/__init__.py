@@ -68,8 +68,6 @@ class ExistingTests:
         if self._config.pluginmanager.hasplugin("timeout") and self._workers:
             for item in self._waiting:  # pytest-timeout is to time each run, and not the search
                 item.add_marker(pytest.mark.timeout(0), append=False)
-        if len(self._waiting) == len(session.items) and not self._config.getoption("collectonly"):
-            session_hooks.finish_early(session)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool | None:
@@ -88,6 +86,7 @@ class ExistingTests:
         for item, following in zip(others, [*others[1:], None], strict=False):
             item.ihook.pytest_runtest_protocol(item=item, nextitem=following)
             _stop_if_asked(session)
+        session_hooks.finish_early(session)
         for search in self._spend(searches):
             if not outcomes.report_search(searches[search], search):
                 searches[search].ihook.pytest_runtest_protocol(item=searches[search], nextitem=None)
@@ -100,6 +99,9 @@ class ExistingTests:
             if collection.is_faultlabs(item):
                 outcomes.note_left_alone(item)
             return None
+        if not self._taken:
+            session_hooks.finish_early(item.session)
+        self._taken += 1
         if self._faults:
             outcomes.inject(item, self._runner, self._faults)
         else:
@@ -137,7 +139,7 @@ class ExistingTests:
 
     def _share_of(self, item: pytest.Item, nextitem: pytest.Item | None) -> float:
         """An xdist worker is told only of its next test, so it assumes an even split of the rest."""
-        tests, self._taken = list(self._waiting), self._taken + 1
+        tests = list(self._waiting)
         later = (len(tests) - tests.index(item) - 1) / self._workers
         return 1 / (1 + max(1, later, len(tests) / self._workers - self._taken)) if nextitem else 1.0
 

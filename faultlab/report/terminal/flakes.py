@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import shlex
 from collections.abc import Iterator
@@ -110,7 +111,8 @@ def _race(race: Race) -> Iterator[str]:
             else "the launcher"
         )
         verb = "fails in" if race.early.failure else "gets past" if race.early.done else "gets to"
-        yield f"  {who} meanwhile {verb} {_action(race.early)}"
+        is_later = race.early.t > (firing.until or math.inf)
+        yield f"  {who} {'goes ahead to' if is_later else f'meanwhile {verb}'} {_action(race.early)}"
     elif race.failed and (error := race.failed.error):
         yield f"  {race.failed.name} meanwhile fails at {source_text(error.site, error.library)}"
 

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 
 from faultlab.c10d.errors import without_rank_prefix
 from faultlab.checks.words import first_line
+from faultlab.history.model import Site
+from faultlab.observe.sites import is_users
 
 _TRACEBACK = "Traceback (most recent call last):"
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
+_FRAME = re.compile(r' +File "(.+)", line (\d+)')
 _MARGIN = re.compile(r"^E {3}", re.MULTILINE)  # pytest's
 
 
@@ -26,3 +30,15 @@ def exception_in(message: str) -> str:
             found, is_inside = line, False
         may_go_on |= line.startswith(_CHAINED)
     return first_line(found or "\n".join(lines))
+
+
+def site_in(text: str) -> Site | None:
+    """The user's innermost line in the first traceback that has any."""
+    for traceback in text.split(_TRACEBACK)[1:]:
+        frames = itertools.takewhile(
+            lambda line: line.startswith(" "), _MARGIN.sub("", traceback).splitlines()[1:]
+        )
+        found = filter(None, map(_FRAME.match, frames))
+        if own := [Site(frame[1], int(frame[2])) for frame in found if is_users(frame[1])]:
+            return own[-1]
+    return None

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from faultlab.history.model import Call, Firing, Launch, Process
+from faultlab.observe.sites import is_users
 from faultlab.protocol.existing_tests import SLEEP
 from faultlab.protocol.points import COLLECTIVES, covers, path_of
 from faultlab.protocol.private_copy import is_within
@@ -51,9 +52,16 @@ def race_in(result: Result, schedules: Schedules) -> Race | None:
     of_ranks = [
         call for call in meanwhile if call.process.role == "rank" and (call.done or until) >= firing.t
     ]
-    telling = [call for call in of_ranks or meanwhile if call.site and call.op not in ("start", "exit")]
+    telling = [
+        call
+        for call in of_ranks or meanwhile
+        if call.site and is_users(call.site.file) and call.op not in ("start", "exit")
+    ]
     sleeps = [call for call in telling if call.op == SLEEP]
-    return Race(firing, fault.when, late_call, next(reversed(sleeps or telling or of_ranks), None))
+    # An idle rank, as in a Pool, can only be first to the next piece of work.
+    afterwards = (call for call in _unordered(launch, firing, launch.end) if call.process.role == "rank")
+    overtaking = next(reversed(sleeps or telling or of_ranks), None) or next(afterwards, None)
+    return Race(firing, fault.when, late_call, overtaking)
 
 
 def _unordered(launch: Launch, firing: Firing, until: float) -> list[Call]:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import quote
 
-from faultlab.checks.words import error_text, limit
+from faultlab.checks.words import at, error_text, limit
 from faultlab.history.folders import safe_name
 from faultlab.history.model import Launch
 from faultlab.protocol.existing_tests import REPORTS_FILE, REQUEST_FILE, TEST_VARIABLE, Request
@@ -22,7 +22,7 @@ from faultlab.runner.case import Case
 from faultlab.runner.result import Run
 from faultlab.scenario import Fault, Scenario
 from faultlab.scenario.placeholders import escape
-from faultlab.search.flakes.messages import exception_in
+from faultlab.search.flakes.messages import exception_in, site_in
 from faultlab.system.loopback import LOOPBACK
 
 Schedule = tuple[Fault, ...]
@@ -118,9 +118,9 @@ class Result:
         """What went wrong, in one line. A rank's own error says more than the one that passes it on."""
         errors = [rank for rank in self.launch.ranks if rank.error and rank.error.origin != "communication"]
         if self._failures and errors and (error := errors[0].error):
-            return f"{error_text(error)} (on {errors[0].name})"
+            return f"{error_text(error)}{at(error.site)} (on {errors[0].name})"
         if self._failures:
-            return exception_in(self._failures[0]["message"])
+            return exception_in(self._failures[0]["message"]) + at(site_in(self.details))
         if self.launch.clock.cut_short:
             return f"the test had not ended after {limit(round(self.run.seconds))}"
         if self.outcome == "not run":

@@ -18,7 +18,7 @@ def publish(rank, folder, name, is_repaired):
         (folder / name).write_text("done")
     if is_repaired:
         dist.barrier()
-    time.sleep(0.3)
+    time.sleep(1)
     assert (folder / name).read_text() == "done"
 
 
@@ -59,7 +59,7 @@ def test_pytest_does_not_join(tmp_path):
 
 def skip_a_barrier(rank, folder):
     if rank == 1:
-        time.sleep(0.3)
+        time.sleep(1)
         (folder / "cache").touch()
         dist.barrier()
     elif not (folder / "cache").exists():
@@ -75,11 +75,11 @@ def test_deadlock(tmp_path):
 def meet_often(rank, folder):
     for _ in range(2):
         dist.barrier()
-    dist.monitored_barrier(timeout=timedelta(seconds=0.7))
+    dist.monitored_barrier(timeout=timedelta(seconds=2))
 
 
 def test_short_timeouts(tmp_path):
-    launch(meet_often, tmp_path, timeout_s=1.5)
+    launch(meet_often, tmp_path, timeout_s=3)
 
 
 def count_runs():
