@@ -97,8 +97,10 @@ def is_lack_of_gpu(message: str) -> bool:
 
 
 def is_demand_for_gpu(message: str, traceback: str) -> bool:
-    """Whether torch's own Python code has refused to do something without one."""
+    """Whether torch's own Python code has refused to do without one, or a package for GPUs has failed."""
     innermost = traceback[traceback.rfind('File "') :]
+    if re.match(rf'File "[^"]*-packages/({_GPU_PACKAGES})[/.]', innermost):
+        return True
     return bool(_DEMANDS_GPU.search(message) and _RAISED_BY_TORCH.match(innermost))
 
 

@@ -75,6 +75,7 @@ def test_a_programs_own_error_is_no_reason_to_skip(kind, message):
 def test_only_torchs_own_demand_for_a_gpu_is_one():
     raised = 'Traceback:\n  File "{}", line 3, in f\n    raise ValueError(\nValueError: it requires CUDA'
     assert errors.is_demand_for_gpu("it requires CUDA", raised.format("/lib/site-packages/torch/x.py"))
+    assert errors.is_demand_for_gpu("0 active drivers", raised.format("/lib/site-packages/triton/x.py"))
     assert not errors.is_demand_for_gpu("it requires CUDA", raised.format("/home/me/torch/x.py"))
 
 

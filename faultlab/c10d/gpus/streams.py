@@ -39,12 +39,12 @@ def _generic(simulated: type) -> Callable[..., Any]:
 
     def new(original: Callable[..., Any], cls: type, /, *args: Any, **kwargs: Any) -> Any:
         if issubclass(cls, simulated):
-            return original(cls)
+            return original(cls, device="cpu")
         device = args[0] if args else kwargs.get("device")
         is_of_gpu = devices.gpu_named(device) is not None or (device is None and patching.is_program())
         if cls is not simulated.__base__ or not is_of_gpu:
             return original(cls, *args, **kwargs)
-        made = original(simulated)
+        made = original(simulated, device="cpu")
         made.__init__()
         return made
 

@@ -30,8 +30,7 @@ def install(after_import: patching.AfterImport) -> None:
     patching.around(torch.nn.parallel.DistributedDataParallel, "_check_comm_hook", _check_comm_hook)
     patching.around(torch.nn.parallel.distributed, "_to_kwargs", _move_inputs)
     patching.around(DeviceMesh, "__init__", _mesh)
-    if isinstance(getattr(DeviceMesh, "device_type", None), property):  # from torch 2.10 on
-        DeviceMesh.device_type = property(_device_type)  # type: ignore[method-assign,assignment]
+    DeviceMesh.device_type = property(_device_type, _set_device_type)  # type: ignore[method-assign,assignment]
     optimizers = sys.modules["torch.optim.optimizer"]
     patching.around(optimizers, "_get_capturable_supported_devices", _and_cpu, aliases_in="torch.optim")
     # What it would generate for a GPU is Triton. Modules are still wrapped, so their keys have `_orig_mod.`.
@@ -79,6 +78,11 @@ def _mesh(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
 def _device_type(mesh: DeviceMesh) -> str:
     is_of_gpus = _has_gpu_mesh and mesh._device_type == "cpu" and patching.is_program()
     return "cuda" if is_of_gpus else mesh._device_type
+
+
+def _set_device_type(mesh: DeviceMesh, device_type: str) -> None:
+    """In torch 2.9 it is a plain attribute."""
+    mesh._device_type = device_type
 
 
 def _use_own_gpu() -> None:

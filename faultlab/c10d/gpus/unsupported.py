@@ -28,7 +28,7 @@ _CALLS = {
     "torch.utils.cpp_extension": ("CUDAExtension",),
 }
 _EXTENSIONS = "torch.utils.cpp_extension"
-_TRITON = "triton.runtime.jit"
+_TRITON = "triton.runtime"
 
 
 def install(after_import: patching.AfterImport) -> None:
@@ -38,7 +38,7 @@ def install(after_import: patching.AfterImport) -> None:
         else:
             after_import(module, functools.partial(_refuse_all, module))
     after_import(_EXTENSIONS, lambda: patching.around(sys.modules[_EXTENSIONS], "_jit_compile", _extension))
-    after_import(_TRITON, lambda: patching.around(sys.modules[_TRITON].JITFunction, "run", _kernel))
+    after_import(_TRITON, _install_triton)
     torch.cuda._lazy_init = _reach_cuda  # torch's native code calls it before it touches a GPU
 
 
@@ -68,7 +68,20 @@ def _extension(original: Callable[..., Any], name: str, sources: Any, /, *args: 
     return original(name, sources, *args, **kwargs)
 
 
+def _install_triton() -> None:
+    """A library may define kernels that it never launches. The tuner would then look for the driver."""
+    runtime = sys.modules[_TRITON]
+    patching.around(runtime.Autotuner, "__init__", _without_benchmark)
+    for kind in (runtime.JITFunction, runtime.Autotuner):
+        patching.around(kind, "run", _kernel)
+
+
+def _without_benchmark(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    original(*args, **kwargs | {"do_bench": patching.nothing})
+
+
 def _kernel(original: Callable[..., Any], kernel: Any, /, *args: Any, **kwargs: Any) -> NoReturn:
+    kernel = getattr(kernel, "base_fn", kernel)
     refuse(f"the Triton kernel {kernel.__name__}")
 
 
