@@ -92,7 +92,8 @@ def leaks(run: Run) -> Iterator[Symptom]:
 def false_success(profile: Profile, run: Run, remedy: str) -> Iterator[Symptom]:
     """What a launcher's restart gets wrong is a matter for `resume`."""
     if not (profile.resumes and any(process.attempt > 1 for process in first_launch(run).ranks)):
-        yield from (Symptom.of(finding, remedy=remedy) for finding in findings(run, "completion"))
+        for finding in findings(run, "completion"):  # what is left undone depends on where the fault was
+            yield replace(Symptom.of(finding, remedy=remedy), signature="false success")
 
 
 def bad_resume(profile: Profile, run: Run) -> Iterator[Symptom]:

@@ -112,7 +112,18 @@ class Audit:
         bugs = list(dict.fromkeys([*own, *seen]))
         if not bugs and (why := self._why_not(question)):
             return Answer(question, "not tested", why)
-        return answer(question, [p for p in self._planned if p.question == question], results, bugs)
+        planned, profile = [p for p in self._planned if p.question == question], self.subject.learned
+        if not (bugs or planned or question == CLEAN):
+            return Answer(question, "not tested", "the job has no point at which such a fault could be put")
+        found = answer(question, planned, results, bugs)
+        if (
+            found.status == "pass"
+            and question == "resume"
+            and profile
+            and (why := profile.why_resume_is_unproved())
+        ):
+            return Answer(question, "not tested", why)
+        return found
 
     def _why_not(self, question: str) -> str | None:
         profile, obstacle = self.subject.learned, self.subject.obstacle

@@ -20,7 +20,7 @@ from faultlab.protocol.points import OPERATIONS, path_of
 from faultlab.runner.result import Run
 from faultlab.scenario import Fault
 from faultlab.search.space.arrivals import Arrival, RankKey, arrivals_of
-from faultlab.search.space.own_files import may_aim_at
+from faultlab.search.space.own_files import is_own
 from faultlab.search.space.scope import Scope
 
 _POINTS = ("collective", "step", "batch", "new_group", "store.set", "store.add", "file")
@@ -160,7 +160,7 @@ class Profile:
     def saved_outside(self) -> list[str]:
         """The checkpoint files that are not in the run's own folder."""
         files = (file for save in self.job.saves for file in save.files)
-        return [file.path for file in files if not may_aim_at(self.run, file.write)]
+        return [file.path for file in files if not is_own(self.run, file.path)]
 
     def runs_at_once(self, jobs: int) -> int:
         """Runs that share files would disturb each other."""
@@ -171,6 +171,16 @@ class Profile:
         """What differs between fault-free runs, in words."""
         reference = reference_of(self.again._history) if self.again else ""
         return "" if isinstance(reference, str) else listed(reference.left_out[:_MOST_NAMED])
+
+    def why_resume_is_unproved(self) -> str | None:
+        """Where every relaunch ended well."""
+        reference = reference_of(self.again._history) if self.again else ""
+        if isinstance(reference, str) or reference.compares_training:
+            return None
+        return (
+            f"each relaunch finished, but runs with no fault already differ in {self.left_out}: "
+            "seed the job, and save with torch.save, pickle or safetensors"
+        )
 
     @cached_property
     def save_interval(self) -> int:

@@ -80,6 +80,11 @@ def test_what_is_only_costly_is_a_warning(audited):
     assert "loses up to 5 steps" in audit.bugs[1].symptom.message
 
 
+def test_an_unseeded_job_learns_whether_it_can_resume_but_does_not_pass(audited):
+    assert statuses(audited("unseeded", "resume")) == {"resume": "not tested"}
+    assert statuses(audited("unseeded overwrites", "resume")) == {"resume": "fail"}
+
+
 def test_a_job_that_needs_an_argument_to_resume_is_not_tested_without_it(audited):
     (answer,) = (audit := audited("needs-flag overwrites", "resume")).answers()
     assert (answer.status, audit.outcome) == ("not tested", "invalid")

@@ -85,6 +85,13 @@ class Reference:
             part.kind == "weights" for part in self._unstable
         )
 
+    @property
+    def compares_training(self) -> bool:
+        """False if the weights, or else the tensors or bytes that would show them, had to be left out."""
+        is_opaque = any(part.name == "bytes" for part in self._unstable)
+        has_tensors = any(p.kind == "tensor" and not _is_generator_state(p) for p in self._stable)
+        return self.has_weights or (self.is_repeatable and (has_tensors or not is_opaque))
+
     def compare(self, job: Job) -> Comparison:
         result = Comparison(job, self)
         if left_out := self.left_out:
