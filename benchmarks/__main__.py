@@ -10,6 +10,7 @@ ALL = [
     "jobs",
     "state",
     "clock",
+    "gpus",
     "warm",
     "flakes",
     "rendering",

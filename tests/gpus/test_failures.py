@@ -23,7 +23,7 @@ def slow(*values):
 
 @pytest.mark.parametrize("harm", [KILL, HANG], ids=["kill", "hang"])
 @pytest.mark.parametrize(
-    "how", ["blocking", slow("ddp"), "future", slow("functional"), "synchronize", "never", "send"]
+    "how", ["blocking", slow("ddp"), "future", slow("functional"), slow("synchronize"), "never", "send"]
 )
 def test_the_watchdog_ends_the_process_after_ten_minutes(lab, how, harm):
     run, has_saved, ended_s = saving(lab, how, faults=[harm])
@@ -59,7 +59,7 @@ def test_it_leaves_finished_operations_alone(lab, tmp_path):
 @pytest.mark.parametrize("harm", [KILL, HANG], ids=["kill", "hang"])
 @pytest.mark.parametrize(
     ("how", "env", "after_s"),
-    [("blocking", BLOCKING_WAIT, 600), slow("ddp", BLOCKING_WAIT, 600), ("timeout", {}, 5)],
+    [slow("blocking", BLOCKING_WAIT, 600), slow("ddp", BLOCKING_WAIT, 600), ("timeout", {}, 5)],
 )
 def test_a_blocking_wait_raises_at_its_timeout(lab, how, env, after_s, harm):
     run, has_saved, _ = saving(lab, how, faults=[harm], env=env)
@@ -80,6 +80,13 @@ def test_cleaning_up_only_fails_the_next_operation(lab, how):
 def test_with_no_error_handling_it_hangs(lab):
     run, has_saved, _ = saving(lab, "blocking", env={"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}, check=False)
     assert (checks_of(run), has_saved) == ({"hang"}, False)
+
+
+@pytest.mark.slow
+def test_and_a_peer_may_then_be_later_than_the_timeout(lab):
+    late = [fault("delay", duration="20m", **IN_THE_LOOP)]
+    run, _, _ = saving(lab, "blocking", faults=late, env={"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"})
+    assert [rank.exit for rank in run.ranks] == [0, 0]
 
 
 def test_a_slow_peer_with_no_harm_done_is_a_failure_only_past_the_timeout(lab):

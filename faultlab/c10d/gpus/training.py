@@ -19,6 +19,7 @@ from faultlab.observe import tap
 
 _FSDP = "torch.distributed.fsdp"
 _DTENSOR = "torch.distributed.tensor"
+_PIPELINES = "torch.distributed.pipelining.stage"
 _STAGING = "torch.distributed.checkpoint.staging"
 _DYNAMO = "torch._dynamo"
 
@@ -36,6 +37,7 @@ def install(after_import: patching.AfterImport) -> None:
     # What it would generate for a GPU is Triton. Modules are still wrapped, so their keys have `_orig_mod.`.
     after_import(_DYNAMO, lambda: sys.modules[_DYNAMO].set_stance("force_eager") and None)
     after_import(_FSDP, _install_fsdp)
+    after_import(_PIPELINES, _install_pipelines)
     after_import(_DTENSOR, _install_dtensor)
     after_import(_STAGING, lambda: patching.around(sys.modules[_STAGING].DefaultStager, "__init__", _stager))
 
@@ -134,6 +136,19 @@ def _install_dtensor() -> None:
             vars(random)["_rng_tracker"] = earlier
 
     patching.around(sys.modules[f"{_DTENSOR}._api"], "_dtensor_init_helper", make)
+
+
+def _install_pipelines() -> None:
+    """In torch 2.9, stages greet each other by sending an int64 to a float32. Only gloo minds."""
+
+    def greetings(original: Callable[[object], list[Any]], stage: object) -> list[Any]:
+        operations = original(stage)
+        for operation in operations:
+            operation.tensor = operation.tensor.float()
+        return operations
+
+    if torch.__version__ < "2.10":
+        patching.around(sys.modules[_PIPELINES]._PipelineStageBase, "_get_init_p2p_neighbors_ops", greetings)
 
 
 def _stager(original: Callable[..., None], stager: object, config: Any = None) -> None:
