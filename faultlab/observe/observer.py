@@ -83,7 +83,10 @@ class RecordedWait(Wait, Protocol):
     n: int
 
     def has_faults_to_fire(self) -> bool:
-        """If not, any thread may end it."""
+        """If not, any thread may call `end_at`."""
+
+    def end_at(self, ended: str, t_s: float) -> None:
+        """As of an earlier reading of the monotonic clock."""
 
 
 class Observer(Protocol):

@@ -71,6 +71,12 @@ class Wait:
         if (self.call.faults or self.watchers) and ended != "passed":
             recorder.triggers.finish(self.call, self.watchers)
 
+    def end_at(self, ended: str, t_s: float) -> None:
+        del self.recorder.open_waits[self.n]
+        self.recorder.spool.write(
+            self.recorder._returns[ended] % (t_s * 1e9, self.recorder.next_number(), self.n)
+        )
+
     def has_faults_to_fire(self) -> bool:
         return bool(self.call.faults) or not all(watcher.has_fired_all for watcher in self.watchers)
 

@@ -144,14 +144,18 @@ class _StreamWait:
     def on_reached(self, mark: _Mark) -> None:
         if self._is_over:
             return
-        n, behind_s = self.record().n, self._stream.behind_s
+        recorded, behind_s = self.record(), self._stream.behind_s
         if not mark.is_end:
             if (queued_s := behind_s - self.began_s) > _NOTABLE_S:
-                self.observer.emit(events.Queued, wait=n, seconds=queued_s)
+                self.observer.emit(events.Queued, wait=recorded.n, seconds=queued_s)
             return
-        if (unseen_s := time.monotonic() - max(behind_s, mark.placed_s, self.began_s)) > _NOTABLE_S:
-            self.observer.emit(events.Unseen, wait=n, seconds=unseen_s)
-        self._finish(self._outcome())
+        self._is_over, ended = True, self._outcome()
+        # This thread can lose the GIL for long at any line, so the time that is checked is the one recorded.
+        seen_s = noted_s = max(behind_s, mark.placed_s, self.began_s)
+        while (now_s := time.monotonic()) - noted_s > _NOTABLE_S:
+            self.observer.emit(events.Unseen, wait=recorded.n, seconds=now_s - seen_s)
+            noted_s = now_s
+        recorded.end_at(ended, now_s)
 
     def _outcome(self) -> str:
         """A stream goes on after an abort as if the operation had succeeded."""
