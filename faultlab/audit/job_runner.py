@@ -22,6 +22,7 @@ from faultlab.scenario.check_table import TABLE
 CHECK_OF = {key: check.name for check in TABLE for key in check.keys}
 
 _FIRST_RUN_S = 24 * 3600.0  # of the program's time, which the virtual clock skips
+_MOST_COLD_STARTS = 2  # that are named; they cost only time
 _PATIENT_S = 90.0
 _SPARE_S = 15.0
 _STALL_S = 900.0  # on top of the timeouts, for a launcher's grace and a watchdog
@@ -46,6 +47,7 @@ class JobRunner:
         self._time_limit_s = _FIRST_RUN_S if self._is_virtual else scenario.time_limit
         self._real_limit_s = scenario.time_limit
         self._notes: dict[str, None] = {}
+        self._cold_starts: dict[str, None] = {}
         self._patience_s = self._cold_start_s = 0.0
         self._ports = FixedPorts()
 
@@ -57,7 +59,8 @@ class JobRunner:
         notes = self.case.copies.notes() if self.case.copies else []
         if why := machine.no_virtual_clock():
             notes.append(_ON_REAL_TIME + why)
-        return notes + ([SIMULATED] if self.scenario.gpus else []) + list(self._notes)
+        notes += [SIMULATED] if self.scenario.gpus else []
+        return [*notes, *self._notes, *list(self._cold_starts)[:_MOST_COLD_STARTS]]
 
     def adopt(self, note: str, **keys: Any) -> None:
         """Gives all later runs these keys, and says why."""
@@ -91,5 +94,6 @@ class JobRunner:
         if self._patience_s and any(one.stuck and not one.stuck.early for one in run._history.launches):
             self._patience_s, self._real_limit_s = 0, self._real_limit_s / 3
         self.runs += 1
-        self._notes |= dict.fromkeys([*run._cold_starts(), *self._ports.notes()])
+        self._notes |= dict.fromkeys(self._ports.notes())
+        self._cold_starts |= dict.fromkeys(run._cold_starts())
         return run

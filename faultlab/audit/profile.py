@@ -159,8 +159,9 @@ class Profile:
     @cached_property
     def saved_outside(self) -> list[str]:
         """The checkpoint files that are not in the run's own folder."""
-        files = (file for save in self.job.saves for file in save.files)
-        return [file.path for file in files if not is_own(self.run, file.path)]
+        files = [file for save in self.job.saves for file in save.files]
+        moved_in = {path_of(file.write.op) for file in files if is_own(self.run, file.path)}
+        return [file.path for file in files if not (is_own(self.run, file.path) or file.path in moved_in)]
 
     def runs_at_once(self, jobs: int) -> int:
         """Runs that share files would disturb each other."""
