@@ -10,7 +10,7 @@ import faultlab
 from tests.gpus.helpers import PROGRAMS
 
 
-@pytest.mark.parametrize("name", ["cuda_calls.py", pytest.param("sharding.py", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["cuda_calls.py", pytest.param("training.py", marks=pytest.mark.slow)])
 def test_each_case_holds_on_each_rank(name, tmp_path):
     cases = re.findall(r"^def (case_\w+)", (PROGRAMS / name).read_text(), re.MULTILINE)
     run = faultlab.run(run=PROGRAMS / name, gpus="simulated", time_limit="5m", out=tmp_path)

@@ -118,6 +118,11 @@ def test_an_abort_frees_the_waiter_and_fails_the_next_operation(lab, via, peer):
     assert results(run)[0] == "freed"
 
 
+def test_a_timeout_fault_is_not_imitated_with_gloos_error(lab):
+    run, has_saved, _ = saving(lab, "blocking", faults=[fault("timeout")], check=False)
+    assert (run.verdict, has_saved) == ("invalid", False)
+
+
 def test_a_gloo_group_beside_it_still_raises(lab):
     def on_gloo():
         with pytest.raises(RuntimeError, match="Connection"):

@@ -16,7 +16,8 @@ from faultlab.observe import tap
 AfterImport = Callable[[str, Callable[[], None]], None]
 
 # The parts of torch that must see GPUs as the program does: they count them, or refuse to do without.
-_SEE_GPUS = ("torch.distributed.run", "torch.nn.modules.batchnorm", "torch.testing.")
+_SEE_GPUS: tuple[str, ...] = ("torch.distributed.run", "torch.nn.modules.batchnorm", "torch.testing.")
+_SEE_GPUS += ("faultlab.c10d.taps.stand_ins",)  # `do: timeout` would hand gloo's error to the program
 _IMMUTABLE_TYPE = 1 << 8
 _PY_TP_NEW = 65
 _TYPE_WORDS = 32  # a type's flags lie within these

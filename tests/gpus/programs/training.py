@@ -1,4 +1,4 @@
-"""The same for FSDP, tensor parallelism and distributed checkpoint."""
+"""The same for optimizers, DDP, FSDP and checkpoints, all of which are slow to import."""
 
 import copy
 import os
@@ -38,6 +38,58 @@ def assert_trained(state, tolerance=1e-5):
     torch.testing.assert_close(
         {k: v.cpu() for k, v in state.items()}, expected, atol=tolerance, rtol=tolerance
     )
+
+
+def case_ddp_moves_its_inputs_and_compresses_gradients():
+    from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
+
+    model, seen = nn.parallel.DistributedDataParallel(nn.Linear(1, 1).cuda(), device_ids=[RANK]), []
+    model.register_comm_hook(None, bf16_compress_hook)
+    model.module.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].device))
+    model(torch.tensor([RANK + 1.0])).backward()
+    assert (seen, model.device_ids, model.module.weight.grad.item()) == ([GPU], [RANK], 1.5)
+
+
+def case_a_scaler_skips_a_step_that_overflows():
+    for keys in ({}, {"fused": True}, {"capturable": True}):
+        layer, scaler = nn.Linear(2, 1).cuda(), torch.amp.GradScaler(init_scale=4)
+        optimizer = torch.optim.AdamW(layer.parameters(), **keys)
+        for value, moves in ((float("inf"), False), (1.0, True)):
+            before = layer.weight.detach().cpu()
+            optimizer.zero_grad()
+            scaler.scale(layer(torch.full((2,), value, device=GPU)).sum()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            assert torch.equal(before, layer.weight.cpu()) != moves
+        assert scaler.get_scale() == 2
+
+
+def case_recomputed_dropout_is_the_same():
+    from torch.utils.checkpoint import checkpoint
+
+    ones = torch.ones(64, device=GPU, requires_grad=True)
+    dropped = checkpoint(nn.functional.dropout, ones, use_reentrant=False)
+    dropped.sum().backward()
+    assert torch.equal(ones.grad, dropped)
+
+
+def case_a_compiled_module_keeps_its_prefix():
+    compiled = torch.compile(nn.Linear(2, 2).cuda(), mode="reduce-overhead")
+    assert compiled(torch.ones(2, device=GPU)).shape == (2,)
+    assert "_orig_mod.weight" in compiled.state_dict()
+
+
+def case_sync_batch_norm_is_batch_norm_of_all_ranks():
+    whole = torch.randn(6, 3, 2, generator=torch.Generator().manual_seed(0)).cuda().requires_grad_()
+    own = whole.detach()[RANK * 2 : RANK * 4 + 2].requires_grad_()
+    plain = nn.BatchNorm1d(3).cuda()
+    synced = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(plain))
+    plain(whole).pow(3).sum().backward()
+    model = nn.parallel.DistributedDataParallel(synced, device_ids=[RANK])
+    model(own).pow(3).sum().backward()
+    torch.testing.assert_close(own.grad, whole.grad[RANK * 2 : RANK * 4 + 2], atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(synced.running_var, plain.running_var)
+    torch.testing.assert_close(synced.weight.grad * 2, plain.weight.grad, atol=1e-4, rtol=1e-4)
 
 
 def case_fsdp1():
