@@ -121,3 +121,13 @@ def test_a_spawned_ranks_arrivals_count_from_the_start_at_which_it_became_a_rank
         story.call(0, op)
     arrivals = arrivals_of(result_of(story, "passed").run, Scope(("hold",)))
     assert [(arrival.at, arrival.nth) for arrival in arrivals] == [("start", 1), ("store.set", 1)]
+
+
+@pytest.mark.parametrize(("slept_s", "hold_s"), [(0.05, 2), (5, 8)])
+def test_a_hold_outlasts_the_sleep_of_another_rank(slept_s, hold_s):
+    story = Story(2, timeout=1800)
+    sleep = story.call(1, "call:time.sleep", thread=1001)
+    story.sleep(slept_s)
+    story.emit("done", 1, call=sleep.n)
+    (first,) = Schedules(result_of(story, "passed"), 0).systematic()[0]
+    assert (first.do, first.duration) == ("hold", hold_s)

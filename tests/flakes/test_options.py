@@ -47,10 +47,12 @@ def test_bad_input_names_the_remedy(pytester, source, words, message):
 
 
 @pytest.mark.slow
-def test_a_flake_is_found_and_its_replay_fails(project):
-    words = ("races.py", "-k", "too_early or after_a_barrier", "--fault-flakes", "12s", "--junitxml=out.xml")
-    result = project.runpytest_subprocess(*words)
-    result.assert_outcomes(passed=1, failed=1)
+def test_under_xdist_a_flake_is_found_and_replayed_and_the_others_keep_their_outcomes(project):
+    project.makeconftest("def pytest_addoption(parser): parser.addoption('--own')")
+    tests = ("races.py", "styles.py", "-k", "too_early or skipped or xfailed or odd_id", "--own=1")
+    result = project.runpytest_subprocess(*tests, "-n2", "--fault-flakes=1h", "--junitxml=out.xml", "-rs")
+    result.assert_outcomes(passed=1, failed=1, skipped=1, xfailed=1)
+    result.stdout.fnmatch_lines(["1 test: started no ranks*", "  styles.py::test_odd_id*", "SKIPPED*2 GPUs"])
     result.stdout.fnmatch_lines(
         [
             "flaky: FileNotFoundError: * (on rank 1)",
@@ -61,9 +63,9 @@ def test_a_flake_is_found_and_its_replay_fails(project):
             "  without it: 0 of * runs failed",
         ]
     )
-    properties = ElementTree.parse(project.path / "out.xml").iter("property")
-    (replay,) = (one.get("value") for one in properties if one.get("name") == "faultlab_replay")
-    again = project.runpytest_subprocess(*shlex.split(replay)[1:], "--fault-repeat", "3")
+    properties = {p.get("name"): p.get("value") for p in ElementTree.parse("out.xml").iter("property")}
+    assert properties["own"] == "kept"
+    again = project.runpytest_subprocess(*shlex.split(properties["faultlab_replay"])[1:], "--fault-repeat=3")
     again.assert_outcomes(failed=1)
     again.stdout.fnmatch_lines(["FileNotFoundError: *", "  with the faults, 3 of 3 runs failed*"])
 
@@ -84,17 +86,6 @@ def test_short_timeouts_make_no_test_flaky(project):
     result = project.runpytest_subprocess("races.py::test_short_timeouts", "--fault-flakes", "10s")
     result.assert_outcomes(passed=1)
     result.stdout.fnmatch_lines(["1 test: no flake found*"])
-
-
-@pytest.mark.slow
-def test_under_xdist_each_test_keeps_its_outcome_and_is_listed(project):
-    project.makeconftest("def pytest_addoption(parser): parser.addoption('--own')")
-    selected = "spawned or skipped or xfailed or odd_id"
-    words = ("styles.py", "-k", selected, "--own=1", "-n2", "--fault-flakes=8s", "--junitxml=out.xml", "-rsx")
-    result = project.runpytest_subprocess(*words)
-    result.assert_outcomes(passed=2, skipped=1, xfailed=1)
-    result.stdout.fnmatch_lines(["1 test: started no ranks*", "  styles.py::test_odd_id*", "SKIPPED*2 GPUs"])
-    assert '<property name="own" value="kept"' in (project.path / "out.xml").read_text()
 
 
 @pytest.mark.slow

@@ -65,7 +65,7 @@ class ExistingTests:
                 f"{self._option} is for tests that start their own ranks, and faultlab starts those of "
                 f"every selected test; {remedy}"
             )
-        if self._config.pluginmanager.hasplugin("timeout") and self._workers:
+        if self._config.pluginmanager.hasplugin("timeout"):
             for item in self._waiting:  # pytest-timeout is to time each run, and not the search
                 item.add_marker(pytest.mark.timeout(0), append=False)
 

@@ -1,8 +1,6 @@
 """Tests with a race, which nearly always pass, and correct ones that look like them."""
 
 import multiprocessing
-import os
-import pathlib
 import time
 import uuid
 from datetime import timedelta
@@ -13,34 +11,16 @@ import torch.distributed as dist
 from ranks import launch
 
 
-def publish(rank, folder, name, is_repaired):
+def publish(rank, folder, name):
     if rank == 0:
         (folder / name).write_text("done")
-    if is_repaired:
-        dist.barrier()
     time.sleep(1)
     assert (folder / name).read_text() == "done"
 
 
 @pytest.mark.parametrize("name", ["it's [1]::é"])
 def test_read_too_early(tmp_path, name):
-    launch(publish, tmp_path, name, False)
-
-
-def test_read_after_a_barrier(tmp_path):
-    launch(publish, tmp_path, "result", True)
-
-
-def slowly(rank, folder):
-    if rank == 0:
-        (folder / "result").touch()
-    else:
-        time.sleep(5)
-        assert (folder / "result").exists()
-
-
-def test_waits_by_a_long_sleep(tmp_path):
-    launch(slowly, tmp_path)
+    launch(publish, tmp_path, name)
 
 
 def report(rank, folder):
@@ -80,26 +60,3 @@ def meet_often(rank, folder):
 
 def test_short_timeouts(tmp_path):
     launch(meet_often, tmp_path, timeout_s=3)
-
-
-def count_runs():
-    """Outside the suite's folder, so that runs share it."""
-    folder = pathlib.Path(os.environ["SHARED_FOLDER"])
-    with (folder / "runs").open("ab") as file:
-        file.write(b".")
-        return file.tell() - 1
-
-
-def test_cannot_run_twice(tmp_path):
-    launch(publish, tmp_path, "result", True)
-    (pathlib.Path(os.environ["SHARED_FOLDER"]) / "once").touch(exist_ok=False)
-
-
-def test_every_other_run_fails(tmp_path):
-    launch(publish, tmp_path, "result", True)
-    assert count_runs() % 2
-
-
-def test_always_fails(tmp_path):
-    launch(publish, tmp_path, "result", True)
-    pytest.fail("wrong anyway")

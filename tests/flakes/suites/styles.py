@@ -17,8 +17,7 @@ def meet(rank, folder):
     dist.barrier()
 
 
-def test_spawned(tmp_path, record_property):
-    record_property("own", "kept")
+def test_spawned(tmp_path):
     launch(meet, tmp_path, method="spawn")
 
 
@@ -68,7 +67,8 @@ def test_xfailed(tmp_path):
 
 
 @pytest.mark.parametrize("text", ["a b::c[1] 'é' ${x} $HOME.py"])
-def test_odd_id(text):
+def test_odd_id(text, record_property):
+    record_property("own", "kept")
     assert text
 
 
