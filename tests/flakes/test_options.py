@@ -153,8 +153,12 @@ def test_ctrl_c_reports_how_far_each_search_got(project):
         "--fault-flakes=1h",
     ]
     with subprocess.Popen(words, stdout=subprocess.PIPE, text=True, preexec_fn=as_in_a_terminal) as process:
-        assert any("SKIPPED" in line for line in process.stdout)
+        seen = ""
+        while "SKIPPED" not in seen:  # pytest ends that line only when the next test is reported
+            letter = process.stdout.read(1)
+            assert letter, seen
+            seen += letter
         process.send_signal(signal.SIGINT)
-        rest = process.communicate(timeout=60)[0]
+        rest = process.stdout.read()
     assert process.returncode == 2
     assert "  styles.py::test_spawned: " in rest
