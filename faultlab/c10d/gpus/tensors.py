@@ -40,6 +40,7 @@ def install() -> None:
     )
     patching.around(torch.nn.Module, "to", _module_to)
     patching.around(torch.nn.Module, "cuda", _module_to)
+    patching.around(torch.nn.Module, "to_empty", _to_empty)
     for kind in _LEGACY_KINDS:
         name = f"{kind}Tensor"
         namespace = {"on_host": getattr(torch, name), "is_cuda": True, "__module__": "torch.cuda"}
@@ -127,6 +128,16 @@ def _module_to(original: Callable[..., Any], module: torch.nn.Module, /, *args: 
     moved = original(module, devices.device_of(gpu), *args[1:], **kwargs)
     devices.use(gpu)
     return moved
+
+
+def _to_empty(original: Callable[..., Any], module: torch.nn.Module, /, **kwargs: Any) -> Any:
+    """A GPU's fresh memory holds zeros. The host's differs from run to run, and may hold NaN."""
+    original(module, **kwargs)
+    if gpu_named(kwargs["device"]) is not None:
+        recurse = kwargs.get("recurse", True)
+        for tensor in (*module.parameters(recurse), *module.buffers(recurse)):
+            tensor.detach().zero_()
+    return module
 
 
 class _LegacyType(type):

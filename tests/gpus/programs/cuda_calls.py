@@ -73,6 +73,7 @@ def case_modules():
     with torch.device("meta"):
         empty = nn.Linear(2, 2)
     assert empty.to_empty(device=GPU).weight.device == nn.Linear(2, 2, device=GPU).weight.device == GPU
+    assert not empty.weight.any()
     with torch.device("cuda"):
         assert nn.Linear(2, 2).weight.device == torch.tensor([1]).device == torch.get_default_device() == GPU
 
