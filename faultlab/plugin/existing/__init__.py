@@ -30,6 +30,7 @@ class ExistingTests:
         self._faults: tuple[Fault, ...] = ()
         self._waiting: dict[pytest.Item, None] = {}  # the tests that this plugin has yet to run, in order
         self._taken = 0
+        self._unfinished: dict[FlakeSearch, pytest.Item] = {}
         self._entries: list[summary.Entry] = []
 
     @pytest.hookimpl(tryfirst=True)
@@ -115,6 +116,12 @@ class ExistingTests:
         if entry := attachment_in(report).get("existing"):
             self._entries.append(summary.Entry(*entry))
 
+    def pytest_keyboard_interrupt(self) -> None:
+        """The summary then has what was found so far."""
+        for search in self._unfinished:
+            search.conclude(interrupted=True)
+            self._entries.append(summary.entry_of(search, whole=True))
+
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if self._entries and not self._workers:
             terminalreporter.section("faultlab")
@@ -125,17 +132,10 @@ class ExistingTests:
         return FlakeSearch(requests.test_of(item), self._runner)
 
     def _spend(self, searches: dict[FlakeSearch, pytest.Item], share: float = 1.0) -> Iterator[FlakeSearch]:
-        """After Ctrl-C, the summary has what was found so far."""
-        unfinished = dict(searches)
-        try:
-            for search in self._budget.spend(list(searches), share):
-                del unfinished[search]
-                yield search
-        except KeyboardInterrupt:
-            for search in unfinished:
-                search.conclude(interrupted=True)
-                self._entries.append(summary.entry_of(search, whole=True))
-            raise
+        self._unfinished = dict(searches)
+        for search in self._budget.spend(list(searches), share):
+            del self._unfinished[search]
+            yield search
 
     def _share_of(self, item: pytest.Item, nextitem: pytest.Item | None) -> float:
         """An xdist worker is told only of its next test, so it assumes an even split of the rest."""
