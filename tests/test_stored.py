@@ -9,17 +9,23 @@ from faultlab.scenario import Fault, load
 from faultlab.search.examples import FOLDER, Examples
 from tests.support import ROOT, faultlab
 
-VERSIONS = sorted((ROOT / "tests" / "stored").iterdir())
-RUNS = [run for version in VERSIONS for run in sorted(version.glob("run*"))]
-each_version = pytest.mark.parametrize("stored", VERSIONS, ids=lambda folder: folder.name)
+STORED = ROOT / "tests" / "stored"  # a folder for each release
+RUNS = sorted(STORED.glob("*/run*"))
+ON_THE_PAGE = {"1": ("partitioned", "step=1", "train.py"), "2": ("out/state.pt", "incomplete", "train.py")}
 
 
-@each_version
-def test_a_scenario_with_every_key(stored):
-    case = load(stored / "everything.yaml", check_files=False)[0]
+def test_a_scenario_with_every_key():
+    case = load(STORED / "1/everything.yaml", check_files=False)[0]
     assert [fault.do for fault in case.faults][:4] == ["kill", "exit", "signal", "raise"]
     assert (case.time_limit, case.faults[0].bytes, case.env["LR"]) == (90, 1024, "0.10")
     assert case.expect.ranks[0].exit == (0, "SIGKILL")
+
+
+def test_a_scenario_with_the_keys_of_the_second_release():
+    (case,) = load(STORED / "2/everything.yaml", check_files=False)
+    assert [fault.do for fault in case.faults][:4] == ["io_error", "preempt", "hold", "corrupt"]
+    assert (case.clock, case.gpus, case.copy_exclude) == ("virtual", "simulated", ("out", "step-*.pt"))
+    assert (case.expect.resumes.args, case.expect.resumes.max_lost) == (("--resume", "last"), 4)
 
 
 @pytest.mark.parametrize("run", RUNS, ids=lambda run: f"{run.parent.name}-{run.name}")
@@ -34,12 +40,11 @@ def test_a_run_is_judged_as_it_was_then(run, tmp_path):
 
     assert facts(now) == facts(then)
     page = (tmp_path / "run" / "report.html").read_text()
-    assert [text for text in ("partitioned", "step=1", "train.py") if text not in page] == []
+    assert [text for text in ON_THE_PAGE[run.parent.name] if text not in page] == []
 
 
-@each_version
-def test_the_hunts_examples(stored, tmp_path):
-    shutil.copytree(stored / "examples", tmp_path / FOLDER)
+def test_the_hunts_examples(tmp_path):
+    shutil.copytree(STORED / "1/examples", tmp_path / FOLDER)
     examples = Examples(tmp_path, "sample")
     (plan,) = examples.load()
     assert (plan.faults, plan.ranks) == ((Fault(do="kill", rank=1, at="barrier", nth=2),), 2)
