@@ -13,6 +13,7 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
+import faultlab
 from benchmarks.table import Row, finish
 
 TRAINER = Path(__file__).parent / "planted" / "trainer.py"
@@ -83,16 +84,9 @@ def audit(*arguments: str) -> Audited:
 
 
 def cold_run_s() -> float:
+    """Under faultlab, which keeps torchrun's store on loopback. Its own start is not counted."""
     with tempfile.TemporaryDirectory() as folder:
-        shutil.copy(TRAINER, f"{folder}/train.py")
-        started = time.monotonic()
-        subprocess.run(
-            [*JOB[:1], "--standalone", "--local-addr", "127.0.0.1", *JOB[1:]],
-            cwd=folder,
-            check=True,
-            capture_output=True,
-        )
-        return time.monotonic() - started
+        return faultlab.run(command=[[*JOB[:-1], str(TRAINER)]], start_method="cold", out=folder).seconds
 
 
 def sound_rows(cold_s: float) -> list[Row]:
