@@ -169,11 +169,12 @@ class Audit:
                 self.progress(*self._stage())
 
     def _take_over(self, profile: Profile, probe: Probe, run: Run) -> None:
-        """Counts a run that was made to profile the job, if the plan has the same."""
-        if same := [
-            one for one in self._planned if (one.question, one.faults) == (probe.question, probe.faults)
-        ]:
-            self._planned = [probe, *(one for one in self._planned if one not in same)]
+        """Counts a run that was made to profile the job, if its question is asked."""
+        if any(one.question == probe.question for one in self._planned):
+            others = (
+                one for one in self._planned if (one.question, one.faults) != (probe.question, probe.faults)
+            )
+            self._planned = [probe, *others]
             self._record(profile, probe, run, None)
 
     def _stage(self) -> tuple[str, float]:

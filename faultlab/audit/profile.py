@@ -94,7 +94,7 @@ class Profile:
     again: Run | None = None  # the job, launched a second time after it had finished
     # The statuses of the ranks after SIGTERM to all of them, if the job then saved.
     exits_after_saving: list[int | str] = field(default_factory=list)
-    first_resume: tuple[Probe, Run] | None = None  # a kill before the last step, and a relaunch
+    first_resume: tuple[Probe, Run] | None = None  # a kill at a late step, and a relaunch
     failed: Run | None = None  # a fault-free run that failed, though later ones did not
 
     @property

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from faultlab.audit import aftermath, earlier_checkpoints, gpus
 from faultlab.audit.job_runner import JobRunner
 from faultlab.audit.probes import Stage
-from faultlab.audit.profile import Profile
+from faultlab.audit.profile import Profile, late
 from faultlab.audit.questions import clean
 from faultlab.checks.analysis.recovery import Job
 from faultlab.checks.words import counted, limit, listed
@@ -136,7 +136,7 @@ class Profiler:
             again = runner.variant(profile.resuming(), faults=[Fault(do="kill", rank=0, at="exit")])
         variants = [again]
         assert profile.main_loop
-        kill = profile.main_loop.highest[-1].probe("resume", Stage.SAVES, profile.resuming(), do="kill")
+        kill = late(profile.main_loop.highest).probe("resume", Stage.SAVES, profile.resuming(), do="kill")
         if profile.job.saves:
             variants.append(runner.variant(kill.expect, faults=kill.faults))
         for run in list(as_finished([functools.partial(runner.run, one) for one in variants], jobs)):

@@ -49,6 +49,7 @@ _NATIVE_LOG = re.compile(r"^\[[^\]]*\.(?:cc|cpp|h):\d+\].*", re.MULTILINE)
 # Ports, addresses of objects, and the time and pid that begin a line of torch's log.
 _INCIDENTAL = re.compile(r"\]:\d+(\$\d+)?|0x[0-9a-f]{6,}|[IWE]\d{3,4} [\d:.]+( \d+)?")
 _SOURCE_POSITION = re.compile(r"\[[^\]]*\.(?:cc|cpp|h):\d+\] ")
+_GENERAL_ADVICE = re.compile(r"\. This is (?:typically caused by|an internal miniz error).*", re.DOTALL)
 
 NOT_SIMULATED = "cannot be simulated"
 _NO_GPU = re.compile(
@@ -169,8 +170,8 @@ def short_name(message: str) -> str | None:
 
 
 def without_boilerplate(line: str) -> str:
-    """Without the position in gloo's source, and without gloo's general advice."""
-    return _SOURCE_POSITION.sub("", line).partition(". This is typically caused by")[0]
+    """Without the position in gloo's source, and without the general advice of gloo and of torch.load."""
+    return _GENERAL_ADVICE.sub("", _SOURCE_POSITION.sub("", line))
 
 
 def without_rank_prefix(line: str) -> str:
