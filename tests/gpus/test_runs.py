@@ -97,9 +97,9 @@ def test_a_child_of_a_rank_sees_the_gpus(lab, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(("restored", "checks"), [("gpu_state", set()), ("host_state", {"resume"})])
 def test_a_job_with_dropout_must_restore_the_gpus_random_state(lab, restored, checks):
-    keys = {"faults": [fault("kill", at="step", nth=3)], "expect": {"resumes": True}, "check": False}
+    keys = {"faults": [fault("kill", at="all_reduce", nth=3)], "expect": {"resumes": True}, "check": False}
     run = lab.run(run=[TRAIN, restored], preload=["torch._dynamo"], **keys, **PATIENT)
-    assert (checks_of(run), run.reasons) == (checks, ())
+    assert (checks_of(run), run.reasons) == (checks, ()), run.findings
 
 
 @pytest.mark.slow
