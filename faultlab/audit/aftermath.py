@@ -42,7 +42,7 @@ def broken_handlers(run: Run) -> Iterator[Symptom]:
             if error and is_programming_error(error) and not error.on_purpose
         ]
         if errors:
-            signature = f"handler|{errors[0].site}|{errors[0].type}"
+            signature = f"handler|{errors[0].site}|{errors[0].library}"
             remedy = "This code runs only after a failure, so an ordinary run never shows its mistake."
             yield Symptom("failure", signature, finding.message, remedy, (finding,))
 
