@@ -10,7 +10,7 @@ from faultlab.checks import faults
 from faultlab.checks.analysis import gpus, recovery, unobserved
 from faultlab.checks.analysis.facts import LaunchFacts, Results
 from faultlab.checks.finding import Finding, Judgement, Note
-from faultlab.checks.hints.earlier_causes import aftermath_hint
+from faultlab.checks.hints.earlier_causes import final_hint
 from faultlab.history.model import History, Process
 from faultlab.scenario import CHECKS, Scenario, reasons_invalid
 
@@ -36,7 +36,7 @@ def judge(scenario: Scenario, history: History) -> Judgement:
         all_facts.append(LaunchFacts(plan, launch, history.baselines, tuple(all_facts)))
         results = list(_results(all_facts[-1]))
         found = [result for result in results if isinstance(result, Finding)]
-        findings += _causes_first([replace(f, hint=_hint(all_facts, f)) for f in found])
+        findings += _causes_first([replace(f, hint=final_hint(all_facts, f)) for f in found])
         doubts += [prefix + result for result in results if isinstance(result, str)]
         notes += [result.text for result in results if isinstance(result, Note)]
     if all_facts and all_facts[-1].expect.resumes and len(all_facts) == len(history.launches):
@@ -61,12 +61,6 @@ def needs_relaunch(scenario: Scenario, history: History) -> bool:
     for plan, launch in zip(scenario.launches(), history.launches, strict=False):
         all_facts.append(LaunchFacts(plan, launch, history.baselines, tuple(all_facts)))
     return recovery.needs_relaunch(all_facts[-1])
-
-
-def _hint(all_facts: list[LaunchFacts], finding: Finding) -> str | None:
-    if not all_facts[-1].scenario.gpus and gpus.lacked_gpu(finding.processes):
-        return gpus.HINT
-    return finding.hint or aftermath_hint(all_facts, finding)
 
 
 def _results(facts: LaunchFacts) -> Results:

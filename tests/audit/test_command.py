@@ -16,6 +16,7 @@ from tests.audit.conftest import JOB
 from tests.support import ROOT, as_in_a_terminal, faultlab
 
 
+@pytest.mark.slow
 def test_a_failure_is_announced_confirmed_and_replayed(home, tmp_path):
     summary = tmp_path / "summary.md"
     env = os.environ | {"GITHUB_STEP_SUMMARY": str(summary)}

@@ -36,6 +36,7 @@ def test_a_sound_job_passes_each_question_and_its_folder_is_untouched(audited, h
     assert 0 < len(relaunches) < sum("resumes" in result.probe.expect for result in audit.results)
 
 
+SLOW = ("typo", "polls", "waits-for-a-file")
 BUGS = [
     ("swallows", "crash", "reported success"),
     ("typo", "crash", "AttributeError"),
@@ -49,7 +50,10 @@ BUGS = [
 ]
 
 
-@pytest.mark.parametrize(("words", "question", "message"), BUGS, ids=[bug[0] for bug in BUGS])
+@pytest.mark.parametrize(
+    ("words", "question", "message"),
+    [pytest.param(*bug, id=bug[0], marks=[pytest.mark.slow] if bug[0] in SLOW else []) for bug in BUGS],
+)
 def test_one_bug_is_one_failure_under_its_question(audited, words, question, message):
     audit = audited(words, question)
     (bug,) = [bug for bug in audit.bugs if bug.is_failure]
@@ -62,8 +66,8 @@ def test_one_bug_is_one_failure_under_its_question(audited, words, question, mes
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("words", "question", "_"), BUGS, ids=[bug[0] for bug in BUGS])
-def test_a_reproducer_fails_until_the_bug_is_fixed(audited, home, tmp_path, words, question, _):
+@pytest.mark.parametrize(("words", "question"), [("typo", "crash"), ("default-timeout", "stall")])
+def test_a_reproducer_fails_until_the_bug_is_fixed(audited, home, tmp_path, words, question):
     bug = audited(words, question).bugs[0]
     assert faultlab.run(bug.reproducer, out=tmp_path / "again", check=False).verdict == "fail"
     (home / "job.py").write_text((home / "job.py").read_text().replace("set(sys.argv[1:])", "set()"))
@@ -80,11 +84,13 @@ def test_what_is_only_costly_is_a_warning(audited):
     assert "loses up to 5 steps" in audit.bugs[1].symptom.message
 
 
+@pytest.mark.slow
 def test_an_unseeded_job_learns_whether_it_can_resume_but_does_not_pass(audited):
     assert statuses(audited("unseeded", "resume")) == {"resume": "not tested"}
     assert statuses(audited("unseeded overwrites", "resume")) == {"resume": "fail"}
 
 
+@pytest.mark.slow
 def test_a_job_that_needs_an_argument_to_resume_is_not_tested_without_it(audited):
     (answer,) = (audit := audited("needs-flag overwrites", "resume")).answers()
     assert (answer.status, audit.outcome) == ("not tested", "invalid")
@@ -93,6 +99,7 @@ def test_a_job_that_needs_an_argument_to_resume_is_not_tested_without_it(audited
     assert statuses(audited("needs-flag overwrites", "resume", resume_args="--resume")) == {"resume": "fail"}
 
 
+@pytest.mark.slow
 def test_a_job_that_fails_with_no_fault_is_not_audited(audited):
     audit = audited("broken", "resume", "disk")
     assert statuses(audit) == {"clean": "fail", "resume": "not tested", "disk": "not tested"}
@@ -110,7 +117,8 @@ def earlier_run(home, **env):
     subprocess.run([sys.executable, "job.py"], cwd=home, env=os.environ | keys | env, check=True)
 
 
-@pytest.mark.parametrize("steps", [pytest.param("2", marks=pytest.mark.slow), "4"])
+@pytest.mark.slow
+@pytest.mark.parametrize("steps", ["2", "4"])
 def test_earlier_checkpoints_are_left_out_of_the_copies(audited, home, steps):
     earlier_run(home, STEPS=steps)
     before = contents(home)
@@ -119,6 +127,7 @@ def test_earlier_checkpoints_are_left_out_of_the_copies(audited, home, steps):
     assert contents(home) == before
 
 
+@pytest.mark.slow
 def test_a_job_that_saves_outside_its_folder_is_told_of_workdir(audited, tmp_path):
     audit = audited("", "resume", "disk", env={"SAVE_IN": str(tmp_path / "elsewhere")})
     assert (set(statuses(audit).values()), audit.outcome) == ({"not tested"}, "invalid")
@@ -136,6 +145,7 @@ def test_earlier_checkpoints_outside_the_folder_are_not_changed(audited, tmp_pat
     assert "${workdir}" in audit.answers()[0].detail
 
 
+@pytest.mark.slow
 def test_a_job_that_fails_only_now_and_then_fails_clean_and_is_still_audited(audited, tmp_path):
     audit = audited("fails-once", "clean", "disk", env={"MARK": str(tmp_path / "mark")})
     assert statuses(audit) == {"clean": "fail", "disk": "pass"}

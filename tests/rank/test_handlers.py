@@ -53,8 +53,10 @@ def raise_at_every_moment(async_op):
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     for count in range(600):
         with contextlib.suppress(KeyboardInterrupt):
-            signal.setitimer(signal.ITIMER_REAL, 1e-4 + count * 1e-6)
+            # It repeats, as Python drops an exception that is raised in a weak reference's callback.
+            signal.setitimer(signal.ITIMER_REAL, 1e-4 + count * 1e-6, 5)
             reduce_for_ever()
+    signal.setitimer(signal.ITIMER_REAL, 0)
     return os.getpid() in probe(tap.observer)["passive"]
 
 

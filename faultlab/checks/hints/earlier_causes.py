@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
+from faultlab.checks.analysis import gpus
 from faultlab.checks.analysis.facts import LaunchFacts, grouped
 from faultlab.checks.finding import Finding
 from faultlab.checks.words import at, listed, rank_numbers
@@ -15,8 +16,14 @@ _WORKER_TERMINATED = re.compile(r"DataLoader worker .* killed by signal: Termina
 _MANY_GROUPS = 5  # of the same members, from one line
 
 
-def aftermath_hint(all_facts: Sequence[LaunchFacts], finding: Finding) -> str | None:
+def final_hint(all_facts: Sequence[LaunchFacts], finding: Finding) -> str | None:
     """`all_facts` ends with the finding's own."""
+    if not all_facts[-1].scenario.gpus and gpus.lacked_gpu(finding.processes):
+        return gpus.HINT
+    return finding.hint or _aftermath_hint(all_facts, finding)
+
+
+def _aftermath_hint(all_facts: Sequence[LaunchFacts], finding: Finding) -> str | None:
     errors = [process.error for process in finding.processes if process.error]
     crashed = finding.check == "outcome" and any(not error.origin for error in errors)
     too_much = finding.value_problem == "too_high"

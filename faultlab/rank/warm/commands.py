@@ -79,6 +79,8 @@ class Commands:
         added = python_command.python_path(start.env, start.cwd)
         sys.path[:] = dict.fromkeys([*added, *(entry for entry in sys.path if entry not in self._path)])
         sys.executable = command.executable
+        if spawn := preloading.module("multiprocessing.spawn"):  # it has noted the warm parent's
+            spawn.set_executable(sys.executable)
         script.prepare(command.program)
         sys.orig_argv = command.argv
         tuning.reseed()
