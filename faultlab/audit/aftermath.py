@@ -102,7 +102,9 @@ def bad_resume(profile: Profile, run: Run) -> Iterator[Symptom]:
     if failed and profile.resume_args and not _began_a_save(profile, first_launch(run)):
         return  # nobody asks a job to resume while there is no checkpoint
     if failed and (profile.resumes or Job(run._history.launches, profile.job).loads):
-        yield Symptom.of(failed[0])
+        symptom = Symptom.of(failed[0])
+        # What a lost state changes first depends on the step at which the job resumed.
+        yield replace(symptom, signature="state not restored") if failed[0].is_lost_state else symptom
 
 
 def _began_a_save(profile: Profile, launch: Launch) -> bool:

@@ -254,8 +254,8 @@ class Audit:
                 self.progress("confirming", done / (_REPEATS * len(failures)))
 
 
-def _rank(symptom: Symptom, question: str) -> tuple[bool, int]:
-    return symptom.severity != "failure", QUESTIONS.index(question)
+def _rank(symptom: Symptom, question: str) -> tuple[bool, int, bool]:
+    return symptom.severity != "failure", QUESTIONS.index(question), symptom.remedy is None
 
 
 def _clean_symptoms(profile: Profile, run: Run) -> Iterator[Symptom]:

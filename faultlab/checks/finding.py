@@ -27,6 +27,7 @@ class Finding:
     hint: str | None = None
     consequence: bool = False  # it follows from an earlier finding
     signature: str = ""  # equal for the same failure in another run, or at another world size
+    is_lost_state: bool = False  # a job resumed from a whole checkpoint, and ended in another state
     value_problem: ValueProblem | None = None  # for a value that is missing or not as `expect.values` says
 
 

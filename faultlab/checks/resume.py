@@ -148,13 +148,14 @@ def _differs(facts: LaunchFacts, comparison: Comparison, unrestored: list[causes
     ranks = {one.rank[1] for one in unrestored if one.what == what}
     culprits = [process for process in facts.ranks if process.rank in ranks]
     kind, hint = what or explaining.kind_of(comparison), _REMEDIES[what] if what else None
+    blamed = loaded_unfinished(facts)
     if comparison.went_past_end:
         kind, hint = explaining.kind_of(comparison), explaining.CHECK_STEPS_FIRST
-    elif blamed := loaded_unfinished(facts):
+    elif blamed:
         message, culprits = f"{blamed.cause}; {message}", [blamed.culprit]
         kind, hint = "incomplete save", blamed.hint
     evidence = {one.what: one.evidence for one in reversed(unrestored)}
-    return facts.finding(
+    finding = facts.finding(
         "resume",
         message,
         t=facts.launch.end,
@@ -168,6 +169,7 @@ def _differs(facts: LaunchFacts, comparison: Comparison, unrestored: list[causes
         ],
         hint=hint,
     )
+    return replace(finding, is_lost_state=not (comparison.went_past_end or blamed))
 
 
 def _effect(comparison: Comparison) -> str:
