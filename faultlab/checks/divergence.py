@@ -12,7 +12,7 @@ from faultlab.checks.words import describe_ranks, listed
 from faultlab.history.model import Group, Launch, Process
 from faultlab.protocol.events import UNREADABLE_DIGEST
 
-NO_REPLICAS = "`replicas_agree` had no subject: no two ranks were seen to hold a parameter under DDP"
+NO_REPLICAS = "`replicas_agree` was not tested: no two ranks were seen to hold a parameter under DDP"
 _NOT_AVERAGED = (
     "No gradient was averaged before that step. Call the DDP wrapper and not its `.module`, "
     "and run the last backward pass of a step outside no_sync()."

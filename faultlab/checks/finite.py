@@ -14,7 +14,7 @@ from faultlab.history.model import Call, Launch, Process
 from faultlab.history.state import Weights
 from faultlab.protocol.points import path_of
 
-NO_WEIGHTS = "`finite` had no subject: no optimizer took a step, and no tensor was saved"
+NO_WEIGHTS = "`finite` was not tested: no optimizer took a step, and no tensor was saved"
 # Masks, bounds and records of losses hold such values on purpose.
 _NOT_WEIGHTS = frozenset({
     "mask", "masks", "masked", "causal", "best", "loss", "losses", "metric", "metrics", "history",

@@ -112,7 +112,7 @@ def _final_state(facts: LaunchFacts, comparison: Comparison, resumes: Resumes) -
     if not job.rule.has_optimizer and job.has_loop:
         yield Note("the job has no optimizer, so each collective counts as a step")
     if resumes.max_lost is not None and not job.has_loop:
-        yield "`max_lost` had no subject: the job has no optimizer, and repeats no collective"
+        yield "`max_lost` was not tested: the job has no optimizer, and repeats no collective"
     elif resumes.max_lost is not None and lost > resumes.max_lost:
         yield facts.finding(
             "resume",

@@ -50,7 +50,7 @@ class Exit:
     t: float
     code: int | None
     signal: str | None
-    # Set if faultlab ended it: "stopped" for good by a fault, "stuck" (see Launch.stuck),
+    # Set if faultlab ended it: "stopped" indefinitely by a fault, "stuck" (see Launch.stuck),
     # "leaked" (see Launch.leaks), or "over" (a helper no longer needed; an interrupted run).
     ended_as: EndedAs | None = None
     needed: Needed | None = None  # what it took faultlab to end it

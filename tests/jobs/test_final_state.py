@@ -267,8 +267,8 @@ def test_a_job_with_nothing_to_compare_is_not_tested(lab):
         check=False,
     )
     assert [reason.split(":")[0] for reason in run.reasons] == [
-        "`replicas_agree` had no subject",
-        "`finite` had no subject",
+        "`replicas_agree` was not tested",
+        "`finite` was not tested",
         recovery.NOT_COMPARABLE,
     ]
 

@@ -47,7 +47,7 @@ class Schedules:
     def __iter__(self) -> Iterator[tuple[Fault, ...]]:
         """Endless. Of what Hypothesis draws, the schedules that are least like earlier ones are run."""
         for number in itertools.count():
-            # Rounds grow, since Hypothesis keeps a few kilobytes for good each time that it is called.
+            # Rounds grow, since Hypothesis never frees a few kilobytes each time that it is called.
             size = min(_LARGEST_ROUND, 1 + number // _ROUNDS_OF_A_SIZE)
             kinds = self._to_new_places, self._that_went_on
             leads = [lead for kind in kinds for lead in self._random.sample(kind, min(size, len(kind)))]

@@ -10,7 +10,7 @@ from faultlab.checks.analysis.recovery.reference import NOT_COMPARABLE, Comparis
 from faultlab.protocol.points import path_of
 
 RELAUNCH_SKIPPED = "`resumes` was not tested: the relaunch was skipped"
-NOTHING_TO_RESUME = "`resumes` had no subject: the job finished without a restart"
+NOTHING_TO_RESUME = "`resumes` was not tested: the job finished without a restart"
 
 _comparisons: weakref.WeakKeyDictionary[LaunchFacts, Comparison | str] = weakref.WeakKeyDictionary()
 
