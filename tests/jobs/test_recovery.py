@@ -129,8 +129,8 @@ def test_later_launches_share_the_folder_and_merge_the_environment(lab, tmp_path
 def test_a_slow_import_is_named_and_preloading_it_ends_the_tip(tmp_path):
     (tmp_path / "heavy.py").write_text("import time\ntime.sleep(3)")
     (tmp_path / "train.py").write_text("import heavy")
-    (tmp_path / "plain.yaml").write_text("run: train.py")
-    (tmp_path / "preloaded.yaml").write_text("run: train.py\npreload: heavy")
+    (tmp_path / "plain.yaml").write_text("run: train.py\nranks: 1")
+    (tmp_path / "preloaded.yaml").write_text("run: train.py\nranks: 1\npreload: heavy")
     done = cli("run", "plain.yaml", "preloaded.yaml", cwd=tmp_path)
     plain, preloaded = done.stdout.split("PASSED preloaded")
     assert "`preload: [heavy]`" in plain

@@ -90,4 +90,4 @@ def test_a_fault_after_an_operation_waits_for_its_end(lab, nccl_for, way):
     result = run(lab, nccl_for(way), "steps.py", way, 2, faults=faults)
     assert result.verdict == "pass", (result.findings, result.reasons)
     assert [wait.ended for wait in waits(result, 1)] == ["completed", "completed"]
-    assert waits(result, 1)[1].seconds > 0.25
+    assert max(waits(result, 1), key=lambda wait: wait.call.nth).seconds > 0.25
