@@ -1,5 +1,6 @@
 """Which file operations a search aims at."""
 
+import functools
 import os
 from pathlib import Path
 
@@ -51,7 +52,9 @@ def main():
 """
 
 
-@pytest.mark.parametrize("search", [swept, pytest.param(hunted, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "search", [swept, pytest.param(functools.partial(hunted, runs=20), id="hunted", marks=pytest.mark.slow)]
+)
 def test_a_search_finds_a_broken_handler_with_io_error_and_names_what_it_could_not_see(tmp_path, search):
     (tmp_path / "saves.py").write_text(SAVES)
     (scenario,) = build({"name": "saves", "run": "saves.py:main", "ranks": 1}, here=tmp_path)
