@@ -301,7 +301,7 @@ def _too_late(facts: LaunchFacts, late: list[Process], start: Start, allowed_s: 
     return facts.finding(
         "outcome",
         f"{describe_ranks(late)} {lingered} after {cause} (allowed: {limit(allowed_s)})",
-        t=start.t + allowed_s,
+        t=moment,  # before a hang that was declared early, as it would have been had faultlab waited
         processes=late,
         culprits=diagnosis.culprits or late,
         calls=[wait.call] if wait else [],
