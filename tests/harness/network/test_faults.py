@@ -91,9 +91,11 @@ def test_a_reset_fails_both_ends(lab):
 def test_with_bytes_a_fault_counts_from_when_the_link_fails(lab):
     cut = fault("partition", id="cut", bytes="1MB")  # a step moves 800 KB
     run = lab.run(big_steps, faults=[cut, {"do": "kill", "rank": "all", "follows": "cut"}])
-    first, second = (wait for wait in run.waits(0) if wait.op == "all_reduce")
-    assert first.ended == "completed" != second.ended
-    assert all(firing.t > second.start for firing in launch_of(run).firings)
+    # Data flows once the call is issued, so rank 0 may be killed before it begins to wait.
+    first, second = (c for c in launch_of(run).calls if c.op == "all_reduce" and c.process.rank == 0)
+    assert [wait.ended for wait in first.waits] == ["completed"]
+    assert "completed" not in [wait.ended for wait in second.waits]
+    assert all(firing.t > second.t for firing in launch_of(run).firings)
 
 
 @pytest.mark.parametrize(
