@@ -5,6 +5,7 @@ import os
 
 import pytest
 
+from faultlab.report.terminal.cases import describe_case
 from faultlab.scenario import find, load
 from tests.support import ROOT
 
@@ -32,8 +33,10 @@ def cases():
             yield pytest.param(case, is_slow, id=f"{path.parent.name}/{case.name}", marks=marks)
 
 
-def ending(run):
-    return run.verdict, {finding.signature for finding in run.findings if not finding.consequence}
+def unmatched_causes(run, other):
+    """Of two waits with one timeout, either can fail first, and so be the cause of the other."""
+    causes = {finding.signature for finding in run.findings if not finding.consequence}
+    return causes - {finding.signature for finding in other.findings}
 
 
 @pytest.mark.parametrize(("case", "both_ways"), list(cases()))
@@ -45,8 +48,13 @@ def test_scenario(lab, case, both_ways):
     if case.source.stem in RACES:
         assert lab.run(case).verdict in verdicts
         return
-    fast = lab.run(case.replace(start_method="warm", clock="virtual"))
+    warm = lab._case(case.replace(start_method="warm", clock="virtual"), None)
+    tally = lab._run_case(warm)
+    assert tally.outcome in ("pass", "known"), describe_case(tally).plain
+    fast = tally.deciding
     assert fast.verdict in verdicts
-    if both_ways:
+    if both_ways:  # as a variant, the cold run is also held to the warm baselines
         keys = {"start_method": "cold", "clock": "real", "time_limit": case.time_limit + COLD_START_S}
-        assert ending(lab.run(case.replace(repeat=1, **keys), check=False)) == ending(fast)
+        slow = warm.run(variant=warm.scenario.replace(**keys))
+        assert slow.verdict == fast.verdict, (slow.reasons, slow.findings)
+        assert unmatched_causes(slow, fast) == unmatched_causes(fast, slow) == set()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from math import inf
+from math import inf, nextafter
 from typing import NamedTuple
 
 from faultlab.c10d.errors import is_timeout
@@ -301,7 +301,7 @@ def _too_late(facts: LaunchFacts, late: list[Process], start: Start, allowed_s: 
     return facts.finding(
         "outcome",
         f"{describe_ranks(late)} {lingered} after {cause} (allowed: {limit(allowed_s)})",
-        t=moment,  # before a hang that was declared early, as it would have been had faultlab waited
+        t=nextafter(moment, -inf),  # before a hang that was declared early, as if faultlab had waited
         processes=late,
         culprits=diagnosis.culprits or late,
         calls=[wait.call] if wait else [],

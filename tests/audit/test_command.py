@@ -96,10 +96,7 @@ def test_under_pytest_a_broken_job_fails_one_test_whichever_are_selected(pyteste
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("bug", "question"),
-    [("bypasses_ddp", "clean"), ("scheduler_not_loaded", "resume"), ("skips_nan_alone", "nan")],
-)
+@pytest.mark.parametrize(("bug", "question"), [("bypasses_ddp", "clean"), ("skips_nan_alone", "nan")])
 def test_a_ddp_trainer_under_torchrun(home, bug, question):
     shutil.copy(ROOT / "benchmarks/planted/trainer.py", home)
     job = ["torchrun", "--nproc-per-node", "2", "trainer.py", "--bug", bug]

@@ -128,6 +128,16 @@ def test_a_stopped_rank_has_no_exit_to_judge_but_its_within_counts():
     assert only(judged(story, HANG, ranks={"all": {"within": 5}}), "outcome").ranks == (1,)
 
 
+@pytest.mark.parametrize("early", [True, False])
+def test_a_missed_within_comes_before_the_hang_whenever_that_is_declared(early):
+    story, _ = hung()
+    story.fault(1, 0)
+    story.sleep(1)
+    story.stuck(early=early)
+    findings = judged(story, HANG, KILL | {"do": "signal", "rank": 0}, ranks={0: {"within": 3}}).findings
+    assert [(one.check, one.consequence) for one in findings] == [("outcome", False), ("hang", True)]
+
+
 def test_a_signal_handler_that_waits_for_a_collective_gets_a_hint():
     story, [wait] = hung()
     story.fault(1, 0)
@@ -233,6 +243,16 @@ def test_the_signature_ignores_ports_ranks_and_closed_or_reset():
 
     assert signature(2, CLOSED) == signature(8, RESET) == "outcome|all_reduce|train.py:31|connection lost"
     assert len({signature(2, CLOSED), signature(2, TIMED_OUT), signature(2, CLOSED, line=40)}) == 3
+
+
+def test_the_signature_ignores_data_in_braces():
+    def signature(message):
+        story = Story()
+        story.crash(1, "TimeoutError", message, line=9)
+        return only(judged(story), "outcome").signature
+
+    assert signature("expired: Map { headers: {} }") == signature("expired: Map { headers: {date: Thu} }")
+    assert signature("expired: Map { headers: {} }") != signature("refused: Map { headers: {} }")
 
 
 @pytest.mark.parametrize("is_early", [True, False])

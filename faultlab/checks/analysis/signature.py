@@ -11,12 +11,14 @@ from faultlab.history.model import Error
 
 _PATH = re.compile(r"(?<![\w.])/[^\s'\"]+")
 _NUMBERS = re.compile(r"0x[0-9a-f]+|\b(?=[a-f]*\d)[0-9a-f]{8,}\b|-?\d+(?:\.\d+)*(?:e[-+]?\d+)?")
+_BRACED = re.compile(r"\{.*\}")
 _SEVERAL = re.compile(r"N(?:[,\s]+N)+")
 
 
 def scrubbed(text: str) -> str:
-    """Without paths, and without ports, pids, times, ranks or any other number."""
-    return _SEVERAL.sub("N", _NUMBERS.sub("N", _PATH.sub("PATH", first_line(text))))
+    """Without paths, data in braces, and ports, pids, times, ranks or any other number."""
+    line = _BRACED.sub("{}", first_line(text))
+    return _SEVERAL.sub("N", _NUMBERS.sub("N", _PATH.sub("PATH", line)))
 
 
 def kind_of(error: Error) -> str:
