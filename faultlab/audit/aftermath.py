@@ -103,8 +103,16 @@ def bad_resume(profile: Profile, run: Run) -> Iterator[Symptom]:
         return  # nobody asks a job to resume while there is no checkpoint
     if failed and (profile.resumes or Job(run._history.launches, profile.job).loads):
         symptom = Symptom.of(failed[0])
-        # What a lost state changes first depends on the step at which the job resumed.
-        yield replace(symptom, signature="state not restored") if failed[0].is_lost_state else symptom
+        yield replace(symptom, signature=_lost_state(profile)) if failed[0].is_lost_state else symptom
+
+
+def _lost_state(profile: Profile) -> str:
+    """One signature, as what changes first depends on the step at which the job resumed.
+
+    Replicas that differ with no fault cannot all be restored from one rank's weights, so that is the bug.
+    """
+    diverged = (finding.signature for finding in findings(profile.run, "divergence"))
+    return next(diverged, "state not restored")
 
 
 def _began_a_save(profile: Profile, launch: Launch) -> bool:

@@ -96,10 +96,14 @@ def test_under_pytest_a_broken_job_fails_one_test_whichever_are_selected(pyteste
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("bug", "question"), [("bypasses_ddp", "clean"), ("skips_nan_alone", "nan")])
-def test_a_ddp_trainer_under_torchrun(home, bug, question):
+@pytest.mark.parametrize(
+    ("bug", "questions"),
+    [("bypasses_ddp", ["clean", "disk"]), ("skips_nan_alone", ["nan"])],
+    ids=["replicas that differ spoil a relaunch too", "nan"],
+)
+def test_a_ddp_trainer_under_torchrun(home, bug, questions):
     shutil.copy(ROOT / "benchmarks/planted/trainer.py", home)
     job = ["torchrun", "--nproc-per-node", "2", "trainer.py", "--bug", bug]
-    done = faultlab("audit", "--json", "--only", question, "--", *job, cwd=home)
+    done = faultlab("audit", "--json", "--only", ",".join(questions), "--", *job, cwd=home)
     failure, last = map(json.loads, done.stdout.splitlines())
-    assert (failure["reproduced"], last["questions"]) == ([3, 3], {question: "fail"})
+    assert (failure["reproduced"], last["questions"]) == ([3, 3], dict.fromkeys(questions, "fail"))
