@@ -121,7 +121,9 @@ class Controller:
         held_since_s, self._held_since_s = self._held_since_s, 0.0
         try:
             obstacle = None if limit_s is None else self._try_to_jump(int(min(limit_s * 1e9 + 1000, NEVER)))
-        except OSError as error:  # mostly one that has just ended, which costs no time worth reporting
+        except (FileNotFoundError, ProcessLookupError):  # a thread has just ended, so the run was at work
+            obstacle = None
+        except OSError as error:
             obstacle = Obstacle(0, "a process", f"cannot be inspected ({error.strerror or error})")
         if obstacle:
             self._held_since_s = time.monotonic()

@@ -45,6 +45,15 @@ def test_time_does_not_jump_while_a_thread_works(tmp_path):
     assert drive(tmp_path, program).skipped_s < 1
 
 
+def test_threads_that_end_are_no_reason_for_real_time(tmp_path):
+    program = """
+        for _ in range(100):
+            (thread := threading.Thread(target=time.sleep, args=(100,))).start()
+            thread.join()
+    """
+    assert not [reason for reason in drive(tmp_path, program).reasons if "No such" in reason]
+
+
 def test_a_wait_that_a_jump_has_shortened_ends_while_another_thread_works(tmp_path):
     program = """
         over = threading.Event()
