@@ -54,7 +54,7 @@ def check(facts: LaunchFacts) -> Results:
             if unexplained and facts.launch.finished:
                 unseen.append(process)
             continue
-        unharmed = (process.leaving or end).t < facts.harm_s
+        unharmed = _decided_at(process, end) < facts.harm_s
         expected = _unmet_ending(
             facts, process, end, as_written=as_written, strict=unharmed and not starvation
         )
@@ -76,6 +76,13 @@ def check(facts: LaunchFacts) -> Results:
     yield from commands.judge(facts)
     if as_written:
         yield from _stated_extras(facts)
+
+
+def _decided_at(process: Process, end: Exit) -> float:
+    """A rank that leaves without an error can still be ended by a signal while its interpreter shuts down."""
+    leaving = process.leaving
+    is_overtaken = end.signal and not process.error and leaving and leaving.how == "ordinary"
+    return leaving.t if leaving and not is_overtaken else end.t
 
 
 def _unmet_ending(

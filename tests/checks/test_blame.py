@@ -112,8 +112,8 @@ def test_a_missed_within_is_blamed_on_the_root_of_the_wait():
     story.stuck()
     findings = judged(story, HANG, ranks={0: {"within": 8}}).findings
     assert [(f.check, f.culprits, f.consequence) for f in findings] == [
-        ("hang", (1,), False),
-        ("outcome", (1,), True),
+        ("outcome", (1,), False),
+        ("hang", (1,), True),
     ]
 
 

@@ -267,6 +267,22 @@ def test_a_fault_excuses_only_the_exits_that_come_after_it(is_early):
     assert [finding.ranks for finding in judged(story, KILL).findings] == [(0,)] * is_early
 
 
+@pytest.mark.parametrize(
+    ("raises", "signal", "verdict"),
+    [(False, "SIGTERM", "pass"), (False, "SIGABRT", "fail"), (True, "SIGTERM", "fail")],
+)
+def test_a_launcher_may_end_a_rank_that_was_already_shutting_down(raises, signal, verdict):
+    story, launcher = under_torchrun()
+    if raises:
+        story.emit("uncaught", 0, type="KeyError", message="'lr'", traceback="", bases=["builtins.KeyError"])
+    story.leave(0)
+    story.fault(0, 1, at="all_reduce")
+    story.exit(1, signal="SIGKILL")
+    story.exit(0, signal=signal)
+    story.exit(launcher, 1)
+    assert judged(story, KILL, command="x").verdict == verdict
+
+
 @pytest.mark.parametrize("is_early", [True, False])
 @pytest.mark.parametrize("who", ["a command", "a rank"])
 def test_a_cut_after_some_bytes_excuses_nothing_before_its_point(is_early, who):

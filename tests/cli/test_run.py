@@ -42,6 +42,7 @@ def folder(tmp_path):
     return tmp_path
 
 
+@pytest.mark.slow
 def test_json_has_one_line_a_run_and_a_stored_run_replays(folder):
     done = faultlab("run", ".", "--json", "--seed", 7, "--out", "my runs", cwd=folder)
     runs = {run["scenario"]: run for run in map(json.loads, done.stdout.splitlines())}
