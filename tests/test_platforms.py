@@ -1,9 +1,12 @@
 """On macOS and Windows, imitated by taking away what only Linux has."""
 
+import re
 import subprocess
 import sys
 
 import pytest
+
+from tests.support import ROOT
 
 ELSEWHERE = """
 import ctypes, os, select, signal, sys
@@ -51,3 +54,11 @@ def test_pytest_runs_the_ordinary_tests_and_skips_the_rest(pytester):
     output = run().stdout
     assert ("1 passed, 2 skipped" in output, "`fault_scenarios` did not run" in output) == (True, True)
     assert run("--fault-scenario", "a.yaml").returncode == 2
+
+
+def test_nothing_calls_what_condas_python_is_built_without():
+    lacking = re.compile(
+        r"\b(os\.(memfd_create|pidfd_open|eventfd|copy_file_range)|signal\.pidfd_send_signal)\("
+    )
+    sources = (ROOT / "faultlab").rglob("*.py")
+    assert [path.name for path in sources if lacking.search(path.read_text())] == []

@@ -8,6 +8,7 @@ import os
 import signal
 
 libc = ctypes.CDLL(None, use_errno=True)
+_MFD_CLOEXEC = 1
 
 # The same on every architecture. Some builds of Python lack os.pidfd_open.
 _SYS_PIDFD_SEND_SIGNAL = 424
@@ -28,6 +29,14 @@ def pidfd_open(pid: int) -> int | None:
 def pidfd_signal(fd: int, number: int) -> bool:
     """Unlike a pid, a pidfd can never come to mean another process."""
     return bool(libc.syscall(_SYS_PIDFD_SEND_SIGNAL, fd, int(number), None, 0) == 0)
+
+
+def memfd_create(name: str) -> int:
+    """A file in memory, closed on exec. conda's builds of Python have no `os.memfd_create`."""
+    fd: int = libc.memfd_create(name.encode(), _MFD_CLOEXEC)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), f"memfd_create: {os.strerror(ctypes.get_errno())}")
+    return fd
 
 
 def read(path: str) -> bytes:

@@ -27,6 +27,7 @@ import numpy
 from faultlab.c10d.state import digests, pickles
 from faultlab.c10d.state.pickles import Inert
 from faultlab.protocol.events import Format, NonFinite
+from faultlab.system import linux
 
 _LARGEST_TEXT_BYTES = 1 << 18  # a log may be closed after every line
 _LARGEST_JSON_BYTES = 1 << 23
@@ -187,7 +188,7 @@ class _Reader:
         return "tensors"
 
     def _unpacked(self, packed: Any, name: str) -> Format:
-        with io.FileIO(os.memfd_create("faultlab"), "r+") as file:
+        with io.FileIO(linux.memfd_create("faultlab"), "r+") as file:
             shutil.copyfileobj(packed, file)
             return self.read(_Span.of_file(file.fileno()), name)
 

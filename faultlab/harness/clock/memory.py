@@ -9,6 +9,8 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+from faultlab.system import linux
+
 VARIABLE = "FAULTLAB_CLOCK"
 WAKE_SIGNAL = signal.SIGRTMAX - 4
 NEVER = 1 << 62
@@ -43,7 +45,7 @@ class Memory:
     def __init__(self) -> None:
         self._slot_count = int(Path("/proc/sys/kernel/pid_max").read_text())
         size = 8 * (_SLOTS_AT + _SLOT_WORDS * self._slot_count)
-        with open(os.memfd_create("faultlab-clock"), "r+b", buffering=0) as file:
+        with open(linux.memfd_create("faultlab-clock"), "r+b", buffering=0) as file:
             file.truncate(size)
             self._map = mmap.mmap(file.fileno(), size)
             self._fd = os.dup(file.fileno())

@@ -289,7 +289,7 @@ def _tapped(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]
 @contextlib.contextmanager
 def _captured(fd: int) -> Iterator[int]:
     """Sends what is written to `fd` to a file in memory, and yields that."""
-    saved, file = os.dup(fd), linux.libc.memfd_create(b"output", 1)
+    saved, file = os.dup(fd), linux.memfd_create("output")
     os.dup2(file, fd)
     try:
         yield file
