@@ -277,12 +277,14 @@ def _tapped(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]
     def tap(*args: Any, **kwargs: Any) -> Any:
         return around(original, *args, **kwargs) if is_on else original(*args, **kwargs)
 
-    setattr(owner, name, tap)
+    # A class may keep a built-in function, as in Python 3.10's pathlib, and that takes no `self`.
+    placed = staticmethod(tap) if owner is os else tap
+    setattr(owner, name, placed)
     try:
         yield
     finally:
         is_on = False
-        if getattr(owner, name) is tap:
+        if getattr(owner, name) is placed:
             setattr(owner, name, original)
 
 

@@ -1,13 +1,16 @@
 /* Timed waits. Each still gives the kernel its timeout, so that it ends on time if there is no jump. */
 #include "clock.h"
 
+#include <dlfcn.h>
 #include <linux/futex.h>
 #include <mqueue.h>
 #include <poll.h>
 #include <pthread.h>
 #include <semaphore.h>
 #include <stdarg.h>
+#include <string.h>
 #include <sys/epoll.h>
+#include <sys/prctl.h>
 #include <sys/select.h>
 
 struct wait {
@@ -267,7 +270,23 @@ WRAPPER(int, epoll_pwait, int fd, struct epoll_event *events, int most, int time
     return result;
 }
 
+/* The harness knows gloo's loop by its thread's name, which older releases of torch do not set. */
+static void name_gloo_loop(void *caller) {
+    static const char gloo_loop[] = "gloo_tcp_loop";
+    static __thread bool is_checked __attribute__((tls_model("initial-exec")));
+    if (is_checked)
+        return;
+    is_checked = true;
+    char name[16] = "";
+    Dl_info found;
+    prctl(PR_GET_NAME, name);
+    if (strcmp(name, gloo_loop) && dladdr(caller, &found) && strstr(found.dli_fname, "libtorch_cpu"))
+        prctl(PR_SET_NAME, gloo_loop);
+}
+
 WRAPPER(int, epoll_wait, int fd, struct epoll_event *events, int most, int timeout) {
+    if (shared && most == 64 && timeout == 10) /* as gloo calls it */
+        name_gloo_loop(__builtin_return_address(0));
     return wrapped_epoll_pwait(fd, events, most, timeout, NULL);
 }
 
