@@ -57,8 +57,6 @@ def test_pytest_runs_the_ordinary_tests_and_skips_the_rest(pytester):
 
 
 def test_nothing_calls_what_condas_python_is_built_without():
-    lacking = re.compile(
-        r"\b(os|signal)\.(memfd_create|pidfd_\w+|eventfd|copy_file_range)\("
-    )
+    lacking = re.compile(r"\b(os|signal)\.(memfd_create|pidfd_\w+|eventfd|copy_file_range)\(")
     sources = (ROOT / "faultlab").rglob("*.py")
     assert [path.name for path in sources if lacking.search(path.read_text())] == []

@@ -101,8 +101,9 @@ def test_loader_workers_get_the_signal(lab, workers_ignore_it):
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
 
         def batches():
+            init = ignore if workers_ignore_it else None
             for batch in DataLoader(
-                range(9), num_workers=1, worker_init_fn=ignore if workers_ignore_it else None
+                range(9), num_workers=1, worker_init_fn=init, multiprocessing_context="fork"
             ):
                 yield batch
                 if dist.get_rank() == 1 and batch == 1 and not workers_ignore_it:

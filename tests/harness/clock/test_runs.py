@@ -72,7 +72,8 @@ def test_a_store_that_polls_times_out_about_on_time(lab, tmp_path, store):
 
 def test_a_loaders_worker_that_has_long_been_idle_notices_its_parents_death(lab, tmp_path):
     body = """
-        batches = iter(torch.utils.data.DataLoader(range(100), num_workers=1))
+        loader = torch.utils.data.DataLoader(range(100), num_workers=1, multiprocessing_context="fork")
+        batches = iter(loader)
         time.sleep(1000)
         os._exit(0)
     """

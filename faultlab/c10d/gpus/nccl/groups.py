@@ -52,6 +52,7 @@ def install() -> None:
         "init_process_group": _init,
         "_new_process_group_helper": _build,
         "split_group": _split,
+        "monitored_barrier": _monitored_barrier,
         "destroy_process_group": _with_host_group,
         "_abort_process_group": _with_host_group,
     }.items():
@@ -133,6 +134,13 @@ def _routing(function: Callable[..., Any]) -> Callable[..., Any]:
         return original(*args, **kwargs)
 
     return route
+
+
+def _monitored_barrier(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    """From 2.14 on, torch asks only whether the group serves the CPU, as a simulated one does."""
+    if (tap.argument(args, kwargs, 0, "group") or c10d._world.default_pg) in communicators.of_group:
+        raise ValueError("monitored_barrier needs a GLOO group, and this one is NCCL's.")
+    original(*args, **kwargs)
 
 
 def _with_host_group(original: Callable[..., None], group: object = None) -> None:
