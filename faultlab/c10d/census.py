@@ -62,7 +62,10 @@ def _recognise(tid: int, started: bytes) -> str:
     if is_new and sees_gloo() and (call := _next_sleep(tid)):
         kinds = {GLOO_LOOP: records.GLOO_LOOP, GLOO_WORKER: records.GLOO_WORKER}
         names = (name for name, kind in kinds.items() if records.start_record(call, kind))
-        _recognised[tid, started] = next(names, "")
+        name = _recognised[tid, started] = next(names, "")
+        if name == GLOO_LOOP:  # the harness goes by the name
+            with suppress(OSError), open(f"/proc/self/task/{tid}/comm", "w") as file:
+                file.write(name)
     return _recognised.get((tid, started), "")
 
 
