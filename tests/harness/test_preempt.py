@@ -157,3 +157,18 @@ def test_under_torchrun(lab, tmp_path, rank, target):
     (firing,) = launch_of(run).firings
     assert len(firing.targets) == (2 if target == "tree" else 3)
     assert not firing.killed
+
+
+def test_a_handlers_error_is_the_programs_own_though_it_comes_out_of_a_wait(lab):
+    def program():
+        def broken(*_):
+            raise RuntimeError("the handler is broken")
+
+        signal.signal(signal.SIGTERM, broken)
+        three_steps()
+
+    told = fault("preempt", id="told", nth=2, when="blocked")
+    late = fault("hang", rank=0, nth=2)
+    run = lab.run(program, faults=[told, late, {"do": "kill", "rank": 0, "follows": "told"}], check=False)
+    assert run.verdict == "fail"
+    assert "the handler is broken" in run.findings[0].message

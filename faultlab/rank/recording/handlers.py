@@ -20,6 +20,7 @@ from typing import Any
 from faultlab.observe import sites, tap
 from faultlab.protocol import events
 from faultlab.protocol.plan import INTERRUPT_SIGNAL
+from faultlab.rank.recording import origins
 from faultlab.rank.recording.recorder import Recorder
 from faultlab.system import linux
 
@@ -82,6 +83,7 @@ class _Handler:
             recorder.interruption = outer
         except BaseException as error:
             raised = type(error).__name__
+            origins.note_from_handler(error)
             raise
         finally:
             if tap.observer is recorder:  # not in a child that the handler has forked

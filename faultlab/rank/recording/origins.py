@@ -13,6 +13,7 @@ from faultlab.protocol.provenance import Origin
 
 MOST_CAUSES = 8
 
+_FROM_HANDLER = "_faultlab_from_handler"
 _RAISE = dis.opmap["RAISE_VARARGS"]
 
 # Native code and libraries pass an error on as a new one that quotes it. These are the texts to look for.
@@ -25,8 +26,15 @@ def note_injected(error: BaseException) -> BaseException:
     return error
 
 
+def note_from_handler(error: BaseException) -> None:
+    """A signal handler that a wait has delayed raises out of that wait, which did not fail."""
+    vars(error)[_FROM_HANDLER] = True
+
+
 def note_failed_wait(error: BaseException) -> None:
     """A call that torch rejects has communicated with nobody."""
+    if _FROM_HANDLER in vars(error):
+        return
     message = message_of(error)
     rejected = backend_errors.is_refusal(message) or (_raiser(error) == "torch" and not _is_dist_error(error))
     if isinstance(error, RuntimeError | OSError) and not rejected and not provenance.origin_of(error):
