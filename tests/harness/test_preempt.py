@@ -167,8 +167,7 @@ def test_a_handlers_error_is_the_programs_own_though_it_comes_out_of_a_wait(lab)
         signal.signal(signal.SIGTERM, broken)
         three_steps()
 
-    told = fault("preempt", id="told", nth=2, when="blocked")
-    late = fault("hang", rank=0, nth=2)
-    run = lab.run(program, faults=[told, late, {"do": "kill", "rank": 0, "follows": "told"}], check=False)
+    faults = [fault("preempt", nth=2, when="blocked"), fault("delay", rank=0, nth=2, duration=2)]
+    run = lab.run(program, faults=faults, check=False)
     assert run.verdict == "fail"
     assert "the handler is broken" in run.findings[0].message
