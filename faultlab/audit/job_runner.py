@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,15 +32,21 @@ _ON_REAL_TIME = "runs are on real time, so a long wait is judged by its timeout 
 class JobRunner:
     """Any thread may call `run`. The scenario's `time_limit` bounds the first run, in real time."""
 
-    def __init__(self, scenario: Scenario, *, out: Path, seed: int, function: Function | None) -> None:
+    def __init__(
+        self,
+        scenario: Scenario,
+        *,
+        out: Path,
+        seed: int,
+        function: Function | None,
+        scratch: Sequence[Path] = (),
+    ) -> None:
         keys: dict[str, Any] = dict.fromkeys(
             ("faults", "expect", "known_bug", "then", "repeat", "description")
         )
         keys |= {"copy_cwd": True} if scenario.cwd and "${workdir}" not in scenario.cwd else {}
         self.scenario, self.seed = machine.on_fastest_clock(scenario.replace(**keys)), seed
-        self.case = Case(self.scenario, out=out, function=function)
-        if self.case.copies:
-            self.case.copies.since_s = time.time()
+        self.case = Case(self.scenario, out=out, function=function, scratch=scratch)
         # After a failure, any way out is acceptable, and torch's own abort is not the program's to fix.
         self.ignored = ["abort", "cleanup"]
         self.runs = 0
@@ -56,7 +62,7 @@ class JobRunner:
         return self.scenario.clock == "virtual" and not machine.no_virtual_clock()
 
     def notes(self) -> list[str]:
-        notes = self.case.copies.notes() if self.case.copies else []
+        notes = self.case.notes()
         if why := machine.no_virtual_clock():
             notes.append(_ON_REAL_TIME + why)
         notes += [SIMULATED] if self.scenario.gpus else []

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import json
 import secrets
 import shutil
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from faultlab.checks import Judgement, judge, needs_relaunch
@@ -21,14 +20,14 @@ from faultlab.harness.ports import Ports
 from faultlab.harness.processes import pool
 from faultlab.history import folders, reader
 from faultlab.history.model import History, Launch
-from faultlab.runner import machine
+from faultlab.runner import machine, storing
 from faultlab.runner.baselines import Baselines
 from faultlab.runner.copies import Copies, NeedsLargerCopy, PrivateCopy, WriteRefused
 from faultlab.runner.other_launchers import with_advice
 from faultlab.runner.programs import Function, self_contained
 from faultlab.runner.result import Run, Verdict
 from faultlab.runner.specs import WORK_FOLDER, Shared, names_weights, needs_state, spec_of
-from faultlab.scenario import Problem, Scenario, ScenarioError, dump
+from faultlab.scenario import Problem, Scenario, ScenarioError
 
 BeforeRelaunch = Callable[[Path, Launch], object]
 
@@ -41,10 +40,19 @@ def choose_seed(*given: int | None) -> int:
 
 
 class Case:
-    """Any thread may call `run`. `out` is the folder below which the runs are stored."""
+    """Any thread may call `run`. `out` is the folder below which the runs are stored.
+
+    `scratch` names further folders that count as the runs' own, such as pytest's base temporary folder.
+    """
 
     def __init__(
-        self, scenario: Scenario, *, out: Path, function: Function | None = None, copies: Copies | None = None
+        self,
+        scenario: Scenario,
+        *,
+        out: Path,
+        function: Function | None = None,
+        copies: Copies | None = None,
+        scratch: Sequence[Path] = (),
     ) -> None:
         if not (scenario.run or scenario.command or function):
             message = f"{scenario.name} has neither `run` nor `command`; add one, or apply it to marked tests"
@@ -54,13 +62,22 @@ class Case:
                 scenario = scenario.replace(run=[function.address])
         self.scenario, self.out, self.function = self_contained(scenario), out, function
         self.copies = copies or (Copies(self.scenario, out) if scenario.copy_cwd else None)
+        self.scratch = scratch
         self.is_single = False  # whether it is run only once
         self._baselines = Baselines()
         self._discarded: set[Path] = set()
 
     def anew(self, out: Path) -> Case:
         """The same case, with baselines of its own, and copies of the same state of the folder."""
-        return Case(self.scenario, out=out, function=self.function, copies=self.copies)
+        return Case(self.scenario, out=out, function=self.function, copies=self.copies, scratch=self.scratch)
+
+    def notes(self) -> list[str]:
+        """Return what a report should say about where the runs so far have worked."""
+        return self.copies.notes() if self.copies else []
+
+    def warnings(self) -> list[str]:
+        """Return what the sandbox has refused in the runs so far. A report must show all of it."""
+        return self.copies.warnings([]) if self.copies else []
 
     def run(
         self,
@@ -97,13 +114,15 @@ class Case:
                 before_relaunch=before_relaunch,
             )
             self._add_baselines(scenario, folder, seed)
-            return _stored(judged(scenario, reader.read(folder), folder, seed, time.monotonic() - started_s))
+            return storing.store_result(
+                judged(scenario, reader.read(folder), folder, seed, time.monotonic() - started_s)
+            )
         except WriteRefused as refusal:
-            return _stored(_unjudged(scenario, "invalid", str(refusal), seed, folder, started_s))
+            return storing.store_result(_unjudged(scenario, "invalid", str(refusal), seed, folder, started_s))
         except Exception as error:
             run = _unjudged(scenario, "error", _explained(error, self.out), seed, folder, started_s)
             with contextlib.suppress(OSError):
-                _stored(run)
+                storing.store_result(run)
             return run
 
     def discard(self, run: Run) -> None:
@@ -138,7 +157,11 @@ class Case:
                 if self.copies
                 else contextlib.nullcontext()
             )
-            with contextlib.suppress(NeedsLargerCopy, StartOver), made as copy:
+            with (
+                contextlib.suppress(NeedsLargerCopy, StartOver),
+                storing.recording(scenario, folder, seed),
+                made as copy,
+            ):
                 self._launch_all(
                     scenario, folder, seed, copy, before_relaunch, survey=survey, real_limit_s=real_limit_s
                 )
@@ -157,7 +180,6 @@ class Case:
         survey: bool,
         real_limit_s: float | None,
     ) -> None:
-        _store_scenario(scenario, folder, seed)
         with contextlib.closing(Journal(folder)) as journal, contextlib.closing(Ports()) as ports:
             shared = Shared(
                 folder,
@@ -205,8 +227,8 @@ def judged(scenario: Scenario, history: History, folder: Path, seed: int, second
 def judged_again(run: Run, scenario: Scenario) -> Run:
     """By other expectations, which replace those in its folder."""
     assert run.dir
-    _store_scenario(scenario, run.dir, run.seed)
-    return _stored(judged(scenario, run._history, run.dir, run.seed, run.seconds))
+    storing.store_scenario(scenario, run.dir, run.seed)
+    return storing.store_result(judged(scenario, run._history, run.dir, run.seed, run.seconds))
 
 
 def drop_workdir(run: Run) -> None:
@@ -215,21 +237,11 @@ def drop_workdir(run: Run) -> None:
         shutil.rmtree(run.dir / WORK_FOLDER, ignore_errors=True)
 
 
-def _store_scenario(scenario: Scenario, folder: Path, seed: int) -> None:
-    (folder / folders.SCENARIO_FILE).write_text(dump(scenario.replace(seed=seed, repeat=1)), "utf-8")
-
-
 def _unjudged(
     scenario: Scenario, verdict: Verdict, reason: str, seed: int, folder: Path | None, started_s: float
 ) -> Run:
     seconds = time.monotonic() - started_s
     return Run(scenario, verdict, (reason,), seconds, seed, folder, History([]), Judgement("invalid"))
-
-
-def _stored(run: Run) -> Run:
-    if run.dir:
-        (run.dir / folders.RESULT_FILE).write_text(json.dumps(run.to_json()) + "\n")
-    return run
 
 
 def _explained(error: Exception, out: Path) -> str:
