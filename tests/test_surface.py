@@ -9,13 +9,13 @@ from typer.testing import CliRunner
 
 import faultlab
 from faultlab.cli import app
-from faultlab.scenario import Resumes, StoreOps, ValueExpect
+from faultlab.scenario import Resumes, Sandbox, StoreOps, ValueExpect
 
 SEARCH = "--do --at --gpus --clock --time-limit --start-method --ranks -n --jobs -j --seed --json --out"
 KEYS = {
     faultlab.Scenario: """version name description tags run command services ranks backend store comm_timeout
         time_limit env cwd start_method preload values faults expect known_bug then repeat seed matrix
-        copy_cwd copy_exclude clock gpus""",
+        copy_cwd copy_exclude sandbox clock gpus""",
     faultlab.Fault: """do rank launcher at key nth when times later id follows group attempt target code grace
         cleanup signal error message errno value gil via scope peers direction by jitter rate duration
         bytes""",
@@ -23,6 +23,7 @@ KEYS = {
         same_as_baseline store_ops ignore command_exit resumes complete_on_success replicas_agree finite""",
     faultlab.RankExpect: "exit raises match output files dump within",
     faultlab.KnownBug: "fails match link strict",
+    Sandbox: "write network",
     StoreOps: "key by min max",
     Resumes: "args env max_lost",
     ValueExpect: "equals min max",

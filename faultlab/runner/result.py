@@ -49,6 +49,7 @@ class Run:
     dir: Path | None  # None if nothing was started
     _history: History
     _judgement: Judgement
+    refusal: str | None = None  # if it failed after the sandbox refused something: what, and how to allow it
 
     def __repr__(self) -> str:
         return f"<Run of {self.scenario.name}: {self.verdict}>"

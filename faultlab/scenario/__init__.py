@@ -9,6 +9,7 @@ from faultlab.scenario.model import Scenario
 from faultlab.scenario.placeholders import fill, port_names
 from faultlab.scenario.problems import Problem, ScenarioError
 from faultlab.scenario.rules.unused import reasons_invalid, warnings_of
+from faultlab.scenario.sandbox import Sandbox
 from faultlab.scenario.units import parse_duration
 from faultlab.scenario.yaml.finder import find
 from faultlab.scenario.yaml.loader import build, load, load_all, parse_fault
@@ -22,6 +23,7 @@ __all__ = [
     "Problem",
     "RankExpect",
     "Resumes",
+    "Sandbox",
     "Scenario",
     "ScenarioError",
     "ScenarioKeys",

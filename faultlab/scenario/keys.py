@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from faultlab.scenario.expect import Expect, KnownBug, RankExpect, Resumes, StoreOps, ValueExpect
     from faultlab.scenario.fault import Fault
     from faultlab.scenario.model import Launch
+    from faultlab.scenario.sandbox import Sandbox
 
 Keys = Mapping[str, Any]
 Duration = float | str | timedelta
@@ -125,6 +126,7 @@ class ScenarioKeys(TypedDict, total=False):
     then: Sequence[Launch | Keys]
     copy_cwd: bool
     copy_exclude: str | Sequence[str]
+    sandbox: bool | Sandbox | Keys | None
     clock: words.Clock
     gpus: words.Gpus | None
     repeat: int

@@ -15,8 +15,10 @@ from faultlab.scenario.expect import Expect, KnownBug
 from faultlab.scenario.fault import Fault
 from faultlab.scenario.fields import between, one_of
 from faultlab.scenario.origin import Origin
+from faultlab.scenario.placeholders import literal
 from faultlab.scenario.problems import Flaw
 from faultlab.scenario.rules import scenario_rules
+from faultlab.scenario.sandbox import Sandbox, Setting
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -61,6 +63,7 @@ class Scenario(Launch):
     then: Annotated[tuple[Launch, ...], fields.Listed, Field(max_length=limits.LAUNCHES)] = ()
     copy_cwd: bool = False
     copy_exclude: fields.Names = ()
+    sandbox: Setting = None
     clock: Annotated[words.Clock, one_of("clock", words.Clock)] = "real"
     gpus: Annotated[words.Gpus, one_of("kind of GPU", words.Gpus)] | None = None
     repeat: Annotated[int, between(1)] = 1
@@ -87,6 +90,16 @@ class Scenario(Launch):
     def function(self) -> tuple[str, str] | None:
         """The file or module, and the name, if `run` is a function."""
         return program.function(self.run) if self.run else None
+
+    @property
+    def confinement(self) -> Sandbox | None:
+        """The exceptions to the sandbox, or None if the sandbox is off."""
+        return self.sandbox or None
+
+    @property
+    def has_private_copy(self) -> bool:
+        """Whether each run works in a private copy of `cwd`, as a run in the sandbox always does."""
+        return bool((self.copy_cwd or self.confinement) and self.cwd and literal(self.cwd))
 
     @property
     def program_keys(self) -> Hashable:

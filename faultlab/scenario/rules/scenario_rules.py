@@ -67,7 +67,7 @@ def _matrix(scenario: Scenario) -> Iterator[Flaw]:
 def _copy_cwd(scenario: Scenario) -> Iterator[Flaw]:
     if scenario.copy_cwd and not (scenario.cwd and literal(scenario.cwd)):
         yield Flaw(("copy_cwd",), "has no folder to copy; name one that exists in `cwd`, such as `cwd: .`")
-    if scenario.copy_exclude and not scenario.copy_cwd:
+    if scenario.copy_exclude and not (scenario.copy_cwd or scenario.has_private_copy):
         yield Flaw(("copy_exclude",), "has no copy to leave files out of; add `copy_cwd: true`")
 
 

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from faultlab.scenario import fields, limits, program
+from faultlab.scenario import fields, limits, program, sandbox
 from faultlab.scenario.base import Model
 from faultlab.scenario.placeholders import PATTERN, RUN_TIME_KEYS, RUN_TIME_NAME, escape, key_of
 from faultlab.scenario.problems import Flaw, KeyPath, nearest, shown
@@ -73,6 +74,11 @@ class Expansion:
             return value.typed()
         if key == "cwd" and isinstance(value, str | Path) and str(value):
             return program.absolute(self._text(str(value), path), escape(str(self.here)))
+        if path[:2] == ("sandbox", "write") and isinstance(value, str | Path):
+            value = self._text(str(value), path)
+            with suppress(ValueError):  # validation reports it
+                return sandbox.absolute_path(value, str(self.here))
+            return value
         return self._text(value, path) if isinstance(value, str) else value
 
     def _use(self, name: str, path: KeyPath) -> Any:

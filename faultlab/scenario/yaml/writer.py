@@ -65,6 +65,8 @@ def _field(name: str, value: object, path: KeyPath) -> object:
     data = to_data(value, path)
     if name == "resumes":
         return data or value is not None
+    if name == "sandbox":
+        return data or value is not False
     is_one = name in _ONE_OR_LIST and isinstance(data, list) and len(data) == 1
     return data[0] if is_one and not isinstance(data[0], list) else data
 
