@@ -160,8 +160,10 @@ class Profile:
     def saved_outside(self) -> list[str]:
         """The checkpoint files that are not in the run's own folder."""
         files = [file for save in self.job.saves for file in save.files]
-        moved_in = {path_of(file.write.op) for file in files if is_own(self.run, file.path)}
-        return [file.path for file in files if not (is_own(self.run, file.path) or file.path in moved_in)]
+        # The last write or rename says where a file has ended up.
+        last = {file: [one.call for one in file.changes if one.kind != "remove"][-1] for file in files}
+        moved_in = {path_of(file.write.op) for file in files if is_own(self.run, last[file])}
+        return [file.path for file in files if not (is_own(self.run, last[file]) or file.path in moved_in)]
 
     def runs_at_once(self, jobs: int) -> int:
         """Runs that share files would disturb each other."""

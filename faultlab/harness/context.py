@@ -28,6 +28,8 @@ class LaunchContext:
         self.preempted: set[int] = set()  # pids that are killed at the end of a grace
         is_relayed = spec.settings.relays_peers or spec.settings.relays_store
         self.network = Network(tree, journal, self.table, self.folder, spec.seed) if is_relayed else None
+        if self.network and spec.guard:
+            tree.keeper.ask("sandbox", action="admit", pid=self.network.relay_pid)
 
     def strays(self) -> list[int]:
         """Running processes that are not in the table: children of ranks, launchers and services."""

@@ -10,7 +10,7 @@ from faultlab.harness.context import LaunchContext
 from faultlab.harness.control.injector import Injector
 from faultlab.harness.control.requests import Requests
 from faultlab.harness.control.server import ControlServer
-from faultlab.harness.errors import CannotStart, HarnessError
+from faultlab.harness.errors import CannotStart, HarnessError, NeedsWiderCopy
 from faultlab.harness.journal import Journal
 from faultlab.harness.monitors import leftovers
 from faultlab.harness.monitors.activity import ActivityMonitor
@@ -64,6 +64,7 @@ class _Supervisor:
         self._injector.stop()
         stopping.end_all(context)
         self._check_spawners()
+        self._record_refusals()
         leftovers.record(context)
         self._starter.learn()
         context.journal.drain()
@@ -135,8 +136,20 @@ class _Supervisor:
         elif not alone:
             self._alone_since_s = None
 
+    def _record_refusals(self) -> None:
+        if guard := self._context.spec.guard:
+            self._context.loop.turn(0)
+            self._check_copy()
+            while guard.refusals:
+                self._context.journal.emit(events.Refused, **guard.refusals.pop(0))
+
+    def _check_copy(self) -> None:
+        if (guard := self._context.spec.guard) and guard.must_start_over:
+            raise NeedsWiderCopy
+
     def _is_done(self) -> bool:
         self._check_spawners()
+        self._check_copy()
         self._server.let_ready_ranks_go()
         self._note_if_only_stopped_are_left()
         return not self._moving() and not any(map(self._is_owed_time, self._table.live("rank", "launcher")))

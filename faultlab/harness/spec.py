@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from faultlab.harness.ports import Ports
 from faultlab.harness.processes.learning import Learner
+from faultlab.protocol.events import Refused
 from faultlab.protocol.plan import FaultPlan, Program, Settings
 
 
@@ -25,6 +26,14 @@ class Service:
     name: str
     argv: tuple[str, ...]
     ports: tuple[str, ...]  # their names. It is ready when the first accepts
+
+
+@dataclass
+class Guard:
+    """The news from the keeper, which answers the system calls of a run with a sandbox or a private copy."""
+
+    refusals: list[Refused] = field(default_factory=list)  # that are yet to be recorded
+    must_start_over: bool = False  # a write was refused that a wider copy can keep private
 
 
 @dataclass(frozen=True)
@@ -48,6 +57,7 @@ class LaunchSpec:
     services: tuple[Service, ...]
     commands: tuple[tuple[str, ...], ...]
     cold: bool
+    guard: Guard | None
     learner: Learner  # of this program's imports
     # The rest applies only where there are no commands.
     program: Program | None

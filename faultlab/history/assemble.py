@@ -332,6 +332,9 @@ class _Assembly:
         for calls in (self._launch.calls, call.process.calls):
             calls.append(calls.pop(_index_from_end(calls, call)))
 
+    def _on_refused(self, event: events.Refused, t: float) -> None:
+        self._launch.refusals.append(model.Refusal(event["kind"], event["target"], event["program"]))
+
     def _on_cold_start(self, event: events.ColdStart, t: float) -> None:
         self._launch.cold_starts.append(event["reason"])
 

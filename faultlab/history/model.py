@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 from faultlab.history.output import Output
 from faultlab.history.rank_identity import last_attempts
 from faultlab.history.state import State
-from faultlab.protocol.events import DumpState, EndedAs, HandlerKind, HoldEnd, How, Needed, Role
+from faultlab.protocol.events import DumpState, EndedAs, HandlerKind, HoldEnd, How, Needed, RefusalKind, Role
 from faultlab.protocol.provenance import Origin
 
 Ended = Literal["completed", "aborted", "raised", "pending"]
@@ -41,6 +41,15 @@ class Error:
     members: tuple[Error, ...] = ()  # of an exception group or a CheckpointException
     library: Site | None = None  # as in a Form
     on_purpose: bool = False  # a `raise` or `assert` statement of the user's own code made it
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """Something that the sandbox kept a process from doing."""
+
+    kind: RefusalKind
+    target: str  # a path, HOST:PORT, a host's name, or a process
+    program: str  # the name of the process that tried it
 
 
 @dataclass(frozen=True)
@@ -467,6 +476,7 @@ class Launch:
     cold_starts: list[str] = field(
         default_factory=list
     )  # what a warm launch had to start or import cold, and why
+    refusals: list[Refusal] = field(default_factory=list)
     stuck: Stuck | None = None
     clock: ClockUse = ClockUse()
     end: float = 0.0  # the last event's time

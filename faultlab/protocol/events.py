@@ -32,6 +32,7 @@ WriteMode = Literal["truncate", "append", "create", "update", "replace", "link"]
 HoldEnd = Literal["blocked", "duration", "timeout"]
 HandlerKind = Literal["python", "native", "ignored", "default"]
 DumpState = Literal["whole", "torn", "stale", "missing"]
+RefusalKind = Literal["write", "connect", "signal"]
 NonFinite = Literal["NaN", "infinity"]
 # Of a file. "shard": only its checkpoint's `.metadata` can say what it holds. "numbers": JSON, or one number.
 # "marker": at most one line of text. "binary": in no known format. "damaged": in one, but cannot be parsed.
@@ -402,6 +403,12 @@ class Starved(Event):
 class Stuck(Event):
     early: bool
     running: Sequence[int]
+
+
+class Refused(Event):
+    kind: RefusalKind
+    target: str
+    program: str
 
 
 class ColdStart(Event):

@@ -10,6 +10,7 @@ from typing import Any
 
 from faultlab.protocol.actions import ACTIONS, Action, Effect
 from faultlab.protocol.points import counts_bytes
+from faultlab.protocol.private_copy import innermost
 
 # Real-time signals from the top of the range, which programs leave alone. Only Linux has them, but
 # `point` and `record` import this module on any system.
@@ -21,6 +22,7 @@ FOLDER_VARIABLE = "FAULTLAB_LAUNCH"  # the launch's private folder, for processe
 LAUNCHER_VARIABLE = "FAULTLAB_LAUNCHER"  # which command
 PLAN_VARIABLE = "FAULTLAB_PLAN"  # the plan's file, for a script that is started cold
 OWNER_VARIABLE = "FAULTLAB_OWNER"  # the id of the rank that a process descends from
+TREE_VARIABLE = "FAULTLAB_TREE"  # in a run with a private copy: faultlab's temporary folder for its keeper
 GPUS_VARIABLE = "FAULTLAB_GPUS"  # set if GPUs are simulated: to their number
 
 PACKAGE_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
@@ -115,6 +117,22 @@ class Settings:
     relays_store: bool = False  # and those to a TCPStore
     judges_every_exit: bool = False  # `cleanup: always`
     coverage: dict[str, Any] | None = None  # keywords for coverage.Coverage
+    confined: Any = None  # in the sandbox: how a warm fork confines itself, and the folders that it may write
+    private: dict[str, str] = field(
+        default_factory=dict
+    )  # the run's private folders, and what they are called
+    caches: list[str] = field(default_factory=list)  # that all runs share
+
+    def name_of(self, path: str) -> str:
+        """Return what points and reports call an absolute path, which is the same in every run.
+
+        A file in the working folder has a relative name. One in another private folder has the name of the
+        user's file that it stands for.
+        """
+        names = self.private or {self.workdir: ""}
+        folder = innermost(path, names)
+        name = path if folder is None else os.path.join(names[folder], path[len(folder) + 1 :])
+        return name.rstrip(os.sep) or path
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import os
 import secrets
 import shutil
 import time
 import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from faultlab.checks import Judgement, judge, needs_relaunch
 from faultlab.checks.analysis.recovery import has_succeeded
@@ -21,17 +23,29 @@ from faultlab.harness.processes import pool
 from faultlab.history import folders, reader
 from faultlab.history.model import History, Launch
 from faultlab.runner import machine, storing
-from faultlab.runner.baselines import Baselines
-from faultlab.runner.copies import Copies, NeedsLargerCopy, PrivateCopy, WriteRefused
+from faultlab.runner.baselines import Baselines, without_faults
 from faultlab.runner.other_launchers import with_advice
 from faultlab.runner.programs import Function, self_contained
 from faultlab.runner.result import Run, Verdict
+from faultlab.runner.sandboxing import CaseSandbox, RunSandbox, offline_variables
 from faultlab.runner.specs import WORK_FOLDER, Shared, names_weights, needs_state, spec_of
+from faultlab.sandbox import links
 from faultlab.scenario import Problem, Scenario, ScenarioError
 
 BeforeRelaunch = Callable[[Path, Launch], object]
 
 _LEAST_FREE_BYTES = 1 << 16
+# A signal that interrupts a call while it waits for the sandbox fails that call, which is not the job's bug.
+_MOST_DISTURBED_ATTEMPTS = 2
+
+
+class _Options(NamedTuple):
+    """See `Case.run`."""
+
+    survey: bool = False
+    real_limit_s: float | None = None
+    before_relaunch: BeforeRelaunch | None = None
+    before_attempt: Callable[[], object] | None = None
 
 
 def choose_seed(*given: int | None) -> int:
@@ -51,7 +65,7 @@ class Case:
         *,
         out: Path,
         function: Function | None = None,
-        copies: Copies | None = None,
+        sandbox: CaseSandbox | None = None,
         scratch: Sequence[Path] = (),
     ) -> None:
         if not (scenario.run or scenario.command or function):
@@ -61,23 +75,24 @@ class Case:
             with contextlib.suppress(ScenarioError):  # so that the stored scenario replays it
                 scenario = scenario.replace(run=[function.address])
         self.scenario, self.out, self.function = self_contained(scenario), out, function
-        self.copies = copies or (Copies(self.scenario, out) if scenario.copy_cwd else None)
-        self.scratch = scratch
+        is_guarded = scenario.confinement or scenario.has_private_copy
+        self._sandbox = sandbox or (CaseSandbox(self.scenario, out, scratch) if is_guarded else None)
+        self.copies = None
         self.is_single = False  # whether it is run only once
         self._baselines = Baselines()
         self._discarded: set[Path] = set()
 
     def anew(self, out: Path) -> Case:
         """The same case, with baselines of its own, and copies of the same state of the folder."""
-        return Case(self.scenario, out=out, function=self.function, copies=self.copies, scratch=self.scratch)
+        return Case(self.scenario, out=out, function=self.function, sandbox=self._sandbox)
 
     def notes(self) -> list[str]:
         """Return what a report should say about where the runs so far have worked."""
-        return self.copies.notes() if self.copies else []
+        return self._sandbox.copies.notes() if self._sandbox else []
 
     def warnings(self) -> list[str]:
         """Return what the sandbox has refused in the runs so far. A report must show all of it."""
-        return self.copies.warnings([]) if self.copies else []
+        return self._sandbox.refusals.warnings() if self._sandbox else []
 
     def run(
         self,
@@ -87,12 +102,14 @@ class Case:
         survey: bool = False,
         real_limit_s: float | None = None,
         before_relaunch: BeforeRelaunch | None = None,
+        before_attempt: Callable[[], object] | None = None,
     ) -> Run:
         """One run, of the scenario or of a variant with other faults. `survey` records every write.
 
         With `real_limit_s`, a launch is given up after that much real time, and the run is invalid.
         `before_relaunch` gets the working folder and the unfinished launch. Unless it answers true, the
-        relaunch that `resumes` asks for is skipped.
+        relaunch that `resumes` asks for is skipped. A run may have to start over, and `before_attempt` is
+        called before each start.
 
         It raises only when it is interrupted: if faultlab breaks, that is the run's verdict.
         """
@@ -105,20 +122,13 @@ class Case:
             if reason := machine.reason_to_skip(scenario):
                 return _unjudged(scenario, "skip", reason, seed, None, started_s)
             folder = folders.new_run_folder(self.out, scenario.name)
-            self._record(
-                scenario,
-                folder,
-                seed,
-                survey=survey,
-                real_limit_s=real_limit_s,
-                before_relaunch=before_relaunch,
-            )
-            self._add_baselines(scenario, folder, seed)
-            return storing.store_result(
-                judged(scenario, reader.read(folder), folder, seed, time.monotonic() - started_s)
-            )
-        except WriteRefused as refusal:
-            return storing.store_result(_unjudged(scenario, "invalid", str(refusal), seed, folder, started_s))
+            options = _Options(survey, real_limit_s, before_relaunch, before_attempt)
+            run = self._judged_run(scenario, folder, seed, options, started_s)
+            if run.refusal and self._sandbox and not self._sandbox.refusals.has_seen_no_fault:
+                # Only a run with no fault can show whether the job lives with that refusal.
+                self._judged_run(without_faults(scenario), _emptied(folder), seed, options, started_s)
+                run = self._judged_run(scenario, _emptied(folder), seed, options, started_s)
+            return storing.store_result(run)
         except Exception as error:
             run = _unjudged(scenario, "error", _explained(error, self.out), seed, folder, started_s)
             with contextlib.suppress(OSError):
@@ -141,67 +151,61 @@ class Case:
         for folder in folders:
             shutil.rmtree(folder, ignore_errors=True)
 
-    def _record(
-        self,
-        scenario: Scenario,
-        folder: Path,
-        seed: int,
-        *,
-        survey: bool = False,
-        real_limit_s: float | None = None,
-        before_relaunch: BeforeRelaunch | None = None,
-    ) -> None:
-        while True:
-            made = (
-                self.copies.made(folder / WORK_FOLDER, scenario.copy_exclude)
-                if self.copies
-                else contextlib.nullcontext()
-            )
-            with (
-                contextlib.suppress(NeedsLargerCopy, StartOver),
-                storing.recording(scenario, folder, seed),
-                made as copy,
-            ):
-                self._launch_all(
-                    scenario, folder, seed, copy, before_relaunch, survey=survey, real_limit_s=real_limit_s
-                )
-                return
-            shutil.rmtree(folder)
-            folder.mkdir(0o700)
+    def _judged_run(
+        self, scenario: Scenario, folder: Path, seed: int, options: _Options, started_s: float
+    ) -> Run:
+        self._record(scenario, folder, seed, options)
+        self._add_baselines(scenario, folder, seed)
+        run = judged(scenario, reader.read(folder), folder, seed, time.monotonic() - started_s)
+        if not self._sandbox:
+            return run
+        return self._sandbox.refusals.applied_to(
+            run, is_hub_offline="HF_HUB_OFFLINE" in offline_variables(scenario)
+        )
 
-    def _launch_all(
-        self,
-        scenario: Scenario,
-        folder: Path,
-        seed: int,
-        copy: PrivateCopy | None,
-        before_relaunch: BeforeRelaunch | None,
-        *,
-        survey: bool,
-        real_limit_s: float | None,
-    ) -> None:
-        with contextlib.closing(Journal(folder)) as journal, contextlib.closing(Ports()) as ports:
+    def _record(self, scenario: Scenario, folder: Path, seed: int, options: _Options) -> None:
+        disturbed = 0
+        while True:
+            if options.before_attempt:
+                options.before_attempt()
+            with contextlib.suppress(StartOver), storing.recording(scenario, folder, seed):
+                sandbox = self._attempt(scenario, folder, seed, options)
+                if not (sandbox and sandbox.guard and sandbox.guard.must_start_over):
+                    if not (sandbox and sandbox.has_lost_a_call) or disturbed == _MOST_DISTURBED_ATTEMPTS:
+                        return
+                    disturbed += 1
+            _emptied(folder)
+
+    def _attempt(self, scenario: Scenario, folder: Path, seed: int, options: _Options) -> RunSandbox | None:
+        with contextlib.ExitStack() as stack:
+            journal = stack.enter_context(contextlib.closing(Journal(folder)))
+            ports = stack.enter_context(contextlib.closing(Ports()))
+            tree = stack.enter_context(pool.borrowed())
+            tree.set_clock(virtual=scenario.clock == "virtual" and not machine.no_virtual_clock())
+            sandbox = None
+            if self._sandbox:
+                sandbox = stack.enter_context(self._sandbox.around_run(scenario, folder / WORK_FOLDER, tree))
             shared = Shared(
                 folder,
                 seed,
                 ports,
                 self.function,
-                survey,
+                options.survey,
                 names_weights(scenario),
                 needs_state(scenario),
-                copy,
+                sandbox,
                 self.is_single,
-                real_limit_s,
+                options.real_limit_s,
             )
             shared.workdir.mkdir(exist_ok=True)
-            with pool.borrowed() as tree, copy.guarded(tree) if copy else contextlib.nullcontext():
-                for number, its in enumerate(scenario.launches(), 1):
-                    is_relaunch = number > 1 + len(scenario.then)
-                    if is_relaunch and not self._is_to_be_relaunched(scenario, shared, before_relaunch):
-                        break
-                    launch(spec_of(its, number, shared, f"{tree.folder}/function"), tree, journal)
-        if shutil.disk_usage(folder).free < _LEAST_FREE_BYTES:  # the program would get the blame
-            raise OSError(errno.ENOSPC, "No space left on device")
+            for number, its in enumerate(scenario.launches(), 1):
+                is_relaunch = number > 1 + len(scenario.then)
+                if is_relaunch and not self._is_to_be_relaunched(scenario, shared, options.before_relaunch):
+                    break
+                launch(spec_of(its, number, shared, f"{tree.folder}/function"), tree, journal)
+            if shutil.disk_usage(folder).free < _LEAST_FREE_BYTES:  # the program would get the blame
+                raise OSError(errno.ENOSPC, "No space left on device")
+        return sandbox
 
     def _is_to_be_relaunched(
         self, scenario: Scenario, shared: Shared, before_relaunch: BeforeRelaunch | None
@@ -215,7 +219,9 @@ class Case:
         return before_relaunch is None or bool(before_relaunch(shared.workdir, history.launches[-1]))
 
     def _add_baselines(self, scenario: Scenario, folder: Path, seed: int) -> None:
-        self._baselines.add(scenario, folder, lambda fault_free, path: self._record(fault_free, path, seed))
+        self._baselines.add(
+            scenario, folder, lambda fault_free, path: self._record(fault_free, path, seed, _Options())
+        )
 
 
 def judged(scenario: Scenario, history: History, folder: Path, seed: int, seconds: float) -> Run:
@@ -235,6 +241,12 @@ def drop_workdir(run: Run) -> None:
     """Deletes the files that the program wrote, which may be whole checkpoints. The history stays."""
     if run.dir:
         shutil.rmtree(run.dir / WORK_FOLDER, ignore_errors=True)
+
+
+def _emptied(folder: Path) -> Path:
+    for entry in os.listdir(folder):
+        links.remove(os.path.join(folder, entry))
+    return folder
 
 
 def _unjudged(

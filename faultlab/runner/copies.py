@@ -1,202 +1,357 @@
-"""`copy_cwd`: each run of a case works in a private copy of the user's folder.
+"""Private copies: each run gets the user's folder as it was, and whatever it writes stays in the run.
 
-Three things protect the user's files. Paths in the scenario are redirected to the copy. Python processes
-copy a linked file before they write it (`rank.copy_on_write`). And leases stop any other writer of one.
+A copy holds the small files, and links for the rest (`snapshot`). The keeper replaces a link before anything
+is written through it (`faultlab.sandbox.files`). Paths in the command that lead into the folder are
+redirected to the copy.
+
+A job may still write by a real path: it has resolved a link, or was given an absolute `--output-dir`. The
+keeper refuses that write. If the path lies behind a link, or the job's command or environment names its
+folder, `Copies.widen` makes that folder a part of all later copies, and the run starts over.
 """
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import glob
-import json
 import os
 import re
 import shutil
 import sys
-import tempfile
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from faultlab.checks.words import listed
-from faultlab.harness.errors import Interrupted
-from faultlab.harness.processes.process_tree import ProcessTree
-from faultlab.protocol.private_copy import RULES_VARIABLE, Rules, copy_file, is_within
-from faultlab.runner.leases import Leases
+from faultlab.harness.errors import HarnessError
+from faultlab.protocol.private_copy import innermost, is_within, nearest_folder
+from faultlab.runner import named_paths
 from faultlab.runner.programs import scripts_of
-from faultlab.runner.snapshot import Snapshot
+from faultlab.runner.snapshot import LARGEST_FILE_BYTES, Snapshot
+from faultlab.sandbox import links
 from faultlab.scenario import Scenario
 from faultlab.scenario.placeholders import escape, literal
 
-_RULES_FILE, _REFUSALS_FILE = "copy.json", "refused-writes"
+_OUTSIDE = ".outside"  # in a copy; it holds the copies of folders that lie elsewhere, under their whole paths
+_MOST_WIDENINGS = 12  # each costs a part of a run
+_MOST_UNGUARDED_BYTES = 1 << 30
 _MOST_NAMED = 3
-_PARTLY_GUARDED = "too large to copy, so only writes from Python, torch.save and safetensors are caught"
+
+Signature = tuple[int, int]  # a file's size, and the time of its last change
 
 
-class NeedsLargerCopy(Exception):
-    """The run was stopped as it opened a linked file for writing. The next copy holds that file itself."""
+class Widening(NamedTuple):
+    """What a case's runs have shown that their copies need."""
 
-
-class WriteRefused(Exception):
-    """The program wrote to the user's folder by its real path, so its run shows nothing."""
+    moved: frozenset[str] = (
+        frozenset()
+    )  # paths that the command or the environment names, and that are redirected
+    opened: frozenset[str] = frozenset()  # real paths whose links are replaced before the run starts
 
 
 class Copies:
-    """The source of a case's copies: the folder as it is when this is made. Any thread may use it."""
+    """The source of a case's copies: the folder as it is when this is made. Any thread may use it.
 
-    def __init__(self, scenario: Scenario, out: Path) -> None:
-        cwd = literal(scenario.cwd or "") or os.getcwd()
-        self.folder = os.path.realpath(cwd)
-        scripts = [os.path.normpath(os.path.join(cwd, script)) for script in scripts_of(scenario)]
-        scripts = [
-            script for script in scripts if os.path.isfile(script) and not is_within(script, sys.prefix)
-        ]
+    `shared` are the folders that the runs may really write, so a copy only links to them.
+    """
+
+    def __init__(self, scenario: Scenario, out: Path, shared: Sequence[str]) -> None:
+        self.scenario, self.shared = scenario, shared
+        self.widening = Widening()
+        self.snapshot: Snapshot | None = None  # None if the runs work in an empty folder
+        self.spellings: dict[str, str] = {}  # each way to write a copied folder, and its real path
+        self._lock, self._widenings = threading.Lock(), 0
+        self._written_elsewhere: set[str] = set()
+        self._copied_in_vain: set[str] = set()
+        self.cwd = literal(scenario.cwd or "") or os.getcwd()
+        if scenario.has_private_copy:
+            self._take_snapshot(str(out.resolve()))
+
+    def _take_snapshot(self, out: str) -> None:
+        folder = os.path.realpath(self.cwd)
+        scripts = [os.path.normpath(os.path.join(self.cwd, script)) for script in scripts_of(self.scenario)]
+        scripts = [one for one in scripts if os.path.isfile(one) and not is_within(one, sys.prefix)]
         # A program may write beside its own file, so that folder is copied too.
         homes = {os.path.dirname(script): os.path.realpath(os.path.dirname(script)) for script in scripts}
-        roots = [self.folder, *(home for home in homes.values() if not is_within(home, self.folder))]
-        self._out = str(out.resolve())
-        self.snapshot = Snapshot(roots, homes.values(), self._out)
-        self.spellings = {cwd: self.folder} | {root: root for root in roots} | homes
-        if os.path.realpath(logical := os.environ.get("PWD", os.sep)) == self.folder:
-            self.spellings[logical] = self.folder
-        self.since_s: float | None = None  # see `Rules`
-        self.written: set[str] = set()  # large files that a run has tried to write
-        self.unguarded: set[str] = set()
-        self.changed: set[str] = set()
+        roots = [folder, *(home for home in homes.values() if not is_within(home, folder))]
+        self.snapshot = Snapshot(roots, homes.values(), out, self.shared)
+        self.spellings = {self.cwd: folder} | {root: root for root in roots} | homes
+        if os.path.realpath(logical := os.environ.get("PWD", os.sep)) == folder:
+            self.spellings[logical] = folder
 
-    @contextlib.contextmanager
-    def made(self, copy: Path, excluded: Sequence[str] = ()) -> Iterator[PrivateCopy]:
-        """A copy in the empty folder `copy`. Leave the block only when the run's processes are gone."""
-        snapshot, written = self.snapshot, set(self.written)
-        snapshot.lay_out(str(copy))
-        for path in written:
-            os.remove(place := snapshot.place(path, str(copy)))
-            copy_file(path, place)
-        _leave_out(excluded, snapshot.place(self.folder, str(copy)))
-        shared = [path for path in snapshot.large if path not in written]
-        before = {path: _version(path) for path in (*shared, *snapshot.trees)}
-        with contextlib.closing(Leases(shared)) as leases:
-            self.unguarded.update(leases.unguarded)
-            try:
-                yield PrivateCopy(self, copy, leases)
-            except (Interrupted, NeedsLargerCopy):
-                if not (wanted := leases.wanted()):
-                    raise
-                self.written.update(wanted)
-                raise NeedsLargerCopy from None
-            finally:
-                _remove_links(snapshot, str(copy))
-        self.changed.update(path for path, version in before.items() if _version(path) != version)
-        if (refusals := copy.with_name(_REFUSALS_FILE)).exists():
-            path = os.fsdecode(refusals.read_bytes().partition(b"\0")[0])
-            raise WriteRefused(
-                f"the program tried to change {path}, and not its private copy, which faultlab refused; "
-                "give it a relative path, or pass it a path below '${workdir}' as an argument"
-            )
+    @property
+    def roots(self) -> list[str]:
+        return self.snapshot.roots if self.snapshot else []
+
+    @cached_property
+    def named(self) -> named_paths.Named:
+        files = self.snapshot.small if self.snapshot else {}
+        return named_paths.find(self.scenario, self.cwd, {path: one.content for path, one in files.items()})
+
+    @cached_property
+    def link_targets(self) -> dict[str, str]:
+        """Where each link of a copy really leads, and the user's path for which that link stands."""
+        if not self.snapshot:
+            return {}
+        linked = sorted(set(self.snapshot.linked) - set(self.snapshot.tools), key=self.snapshot.is_in_a_root)
+        return {os.path.realpath(path) if os.path.islink(path) else path: path for path in linked}
+
+    def widen(self, path: str, used: Widening) -> bool:
+        """Learn from a refused write. Return whether a new copy could keep it private, unlike `used`."""
+        with self._lock:
+            moved, opened = self.widening
+            if self._widenings < _MOST_WIDENINGS and not innermost(path, self.tools):
+                moved |= set(self.named.holding(path))
+                if innermost(path, [*self.link_targets, *map(_base_of, moved)]):
+                    opened |= _to_open(path, used.opened)
+            self._widenings += (moved, opened) != self.widening
+            self.widening = Widening(moved, opened)
+            return self.widening != used
+
+    @property
+    def tools(self) -> list[str]:
+        """An environment must keep its own path, so it is never copied."""
+        own = [
+            os.path.join(prefix, part) for prefix in (sys.prefix, sys.base_prefix) for part in ("bin", "lib")
+        ]
+        return [*own, *(self.snapshot.tools if self.snapshot else ())]
+
+    def take_note(self, unshared: Mapping[str, str]) -> None:
+        """Note, for the report, what a run's copy has needed. The copy must still be whole."""
+        for place, source in unshared.items():
+            real = os.path.realpath(source)
+            if os.path.isdir(place) and not innermost(real, self.roots) and _holds_a_file(place):
+                self._written_elsewhere.add(real)
+            signature = _signature(place)
+            if signature and signature == _signature(source) and signature[0] > LARGEST_FILE_BYTES:
+                self._copied_in_vain.add(source)
 
     def notes(self) -> list[str]:
-        notes = [f"each run works in a private copy of {self.folder}"]
-        if self.snapshot.trees:
-            notes.append(f"{_PARTLY_GUARDED}: {_some(self.snapshot.trees)}")
+        notes = [f"each run works in a private copy of {root}" for root in self.roots[:1]]
+        if folders := [
+            one for one in self._written_elsewhere if not innermost(one, self._written_elsewhere - {one})
+        ]:
+            notes.append(f"what the job writes in {some(folders)} goes to a private copy")
+        if self._copied_in_vain:
+            notes.append(
+                f"{some(self._copied_in_vain)} is copied for each run, because the job opens it for writing, "
+                'though it changes nothing; open it read-only to avoid that (mode="r" for numpy.memmap)'
+            )
         return notes
-
-    def warnings(self, written: list[str]) -> list[str]:
-        """`written` are the files that a run wrote, as its `write:` points name them."""
-        own = [*self.snapshot.roots, self._out, *_scratch_folders()]
-        warnings = []
-        if outside := {p for p in written if os.path.isabs(p) and not any(is_within(p, one) for one in own)}:
-            warnings.append(
-                f"the program writes {_some(outside)}, outside its folder, so one run may affect another; "
-                "give it a relative path"
-            )
-        if self.unguarded:
-            warnings.append(f"{_PARTLY_GUARDED}: {_some(self.unguarded)}")
-        if self.changed:
-            warnings.append(
-                f"{_some(self.changed)} changed during a run, and is too large to copy, so one run may have "
-                "affected another; if the program writes there, point it at an empty folder"
-            )
-        return warnings
 
 
 class PrivateCopy:
-    """The copy of one run."""
+    """The copy of one run, which is laid out in the new folder `root`."""
 
-    def __init__(self, copies: Copies, copy: Path, leases: Leases) -> None:
-        snapshot, self._leases = copies.snapshot, leases
-        self.workdir = Path(snapshot.place(copies.folder, str(copy)))
-        # An environment must keep its own path, and a path in the run's folder is in the copy already.
-        moves = {path: snapshot.place(real, str(copy)) for path, real in copies.spellings.items()}
-        moves |= {path: path for path in (*snapshot.tools, sys.prefix, str(copy.parent))}
-        self._moves = {escape(path): escape(place) for path, place in moves.items()}
-        paths = "|".join(map(re.escape, sorted(self._moves.keys() - {os.sep}, key=len, reverse=True)))
-        self._pattern = re.compile(rf"(?<![\w./}}-])(?:{paths})(?=$|[/\s'\":;,)])")
-        rules = Rules(
-            str(copy),
-            snapshot.roots,
-            _allowed(snapshot.roots, copy),
-            str(copy.with_name(_REFUSALS_FILE)),
-            copies.since_s,
-        )
-        copy.with_name(_RULES_FILE).write_text(json.dumps(rules))
-        self._rules_file = os.path.relpath(copy.with_name(_RULES_FILE), self.workdir)
+    def __init__(self, copies: Copies, root: Path) -> None:
+        self.copies, self.root, self.widening = copies, str(root), copies.widening
+        self.workdir = root
+        self.places: dict[str, str] = {}  # the user's folders by their real paths, and where their copies are
+        self.unshared: dict[str, str] = {}  # the links that were replaced, and what each stood for
+        self._kept_as_they_are = [*copies.tools, sys.prefix, *copies.shared, str(root.parent)]
+        self._originals: set[Signature | None] = set()
+        self._folders: set[str] = set()
 
-    @contextlib.contextmanager
-    def guarded(self, tree: ProcessTree) -> Iterator[None]:
-        """Ends the run as soon as a process waits to write a linked file. The tree must then be closed."""
-        with self._leases.watched(tree.interrupt):
-            yield
-        if self._leases.wanted():
-            raise NeedsLargerCopy
+    def lay_out(self, excluded: Sequence[str]) -> None:
+        """Make the copy, without what the globs of `excluded` match."""
+        copies = self.copies
+        os.mkdir(self.root)
+        moves: dict[str, str] = {}
+        if snapshot := copies.snapshot:
+            snapshot.lay_out(self.root)
+            self._originals = {
+                (one.status.st_size, one.status.st_mtime_ns) for one in snapshot.small.values()
+            }
+            self._folders = {snapshot.place(folder, self.root) for folder in snapshot.folders}
+            self.places = {folder: snapshot.place(folder, self.root) for folder in snapshot.roots}
+            self.workdir = Path(self.places[snapshot.roots[0]])
+            for real, path in copies.link_targets.items():
+                if real != path and snapshot.is_in_a_root(path):
+                    self.places[real] = snapshot.place(path, self.root)
+            moves = self.places | {
+                path: snapshot.place(real, self.root) for path, real in copies.spellings.items()
+            }
+        self._moved = {path: self._make_place(path) for path in sorted(self.widening.moved, key=_base_of)}
+        self._in_scenario = _Redirection(self._moves(moves | self._moved, escape))
+        for path in sorted(self.widening.opened):
+            self._open_up(self._make_place(path))
+        self._redirect_named_files()
+        self._leave_out(excluded)
 
     def redirected(self, text: str) -> str:
-        """A scenario's text, with each path in the user's folder redirected to the copy."""
-        return self._moves.get(text) or self._pattern.sub(lambda found: self._moves[found[0]], text)
+        """Return a scenario's text, with each path in a copied folder redirected to the copy."""
+        return self._in_scenario.apply(text)
 
-    def env(self, given: dict[str, str]) -> dict[str, str]:
-        """A value with a placeholder is set for each run, and so does not call for a new warm parent."""
-        own = {RULES_VARIABLE: f"${{workdir}}/{self._rules_file}"}
-        return {"GIT_OPTIONAL_LOCKS": "0"} | given | own  # or else `git status` rewrites the user's index
+    def redirected_variables(self, env: Mapping[str, str], alias: str) -> dict[str, str]:
+        """Return those variables that name a folder which the job writes, redirected to the copy.
 
+        `alias` is a link to the copy. Its path is the same in each run, so a warm parent can have these
+        values.
+        """
+        moved = {path: alias + place.removeprefix(self.root) for path, place in self._moved.items()}
+        redirection = _Redirection(self._moves(moved, str))
+        values = {name: redirection.apply(value) for name, value in env.items()} if moved else {}
+        return {name: value for name, value in values.items() if value != env[name]}
 
-def _scratch_folders() -> list[str]:
-    """Libraries keep their temporary files and caches in these."""
-    folders = (tempfile.gettempdir(), "/dev", "/proc", "~/.cache", "~/.triton")
-    return [os.path.realpath(os.path.expanduser(folder)) for folder in folders]
+    def names(self) -> dict[str, str]:
+        """Return the folders of the copy, each with the user's own folder by which reports call it."""
+        outside = {os.path.join(self.root, _OUTSIDE): os.sep}
+        return outside | ({self.root: self.copies.snapshot.top} if self.copies.snapshot else {})
 
+    def copy_all_links(self) -> None:
+        """Replace the links in the user's folder by whole copies, for a kernel that reports no writes."""
+        snapshot, room = self.copies.snapshot, _MOST_UNGUARDED_BYTES
 
-def _allowed(roots: list[str], copy: Path) -> list[str]:
-    inner = (folder for folder in _scratch_folders() if any(is_within(folder, root) for root in roots))
-    return [str(copy.parent), *inner]
+        def copy_file(source: str, target: str) -> None:
+            nonlocal room
+            if (room := room - os.stat(source).st_blocks * 512 - 4096) < 0:
+                raise HarnessError(
+                    f"this kernel cannot report writes, so each run needs a whole copy of your folder, "
+                    f"and with {source} that exceeds 1 GiB; move large files out of the folder, or name them "
+                    "in `copy_exclude`"
+                )
+            links.copy_file(source, target)
+            self._originals.add(_signature(source))
 
-
-def _leave_out(globs: Sequence[str], workdir: str) -> None:
-    """Of the copy, and never of what a link in it leads to."""
-    for name in [name for one in globs for name in glob.glob(literal(one) or one, root_dir=workdir)]:
-        path = os.path.join(workdir, name)
-        if is_within(os.path.realpath(os.path.dirname(path)), os.path.realpath(workdir)) and os.path.lexists(
-            path
-        ):
-            (shutil.rmtree if os.path.isdir(path) and not os.path.islink(path) else os.remove)(path)
-
-
-def _remove_links(snapshot: Snapshot, copy: str) -> None:
-    """A folder that is kept must not lead an archiver, or its reader, into the user's files."""
-    real = functools.cache(os.path.realpath)
-    for path in snapshot.linked:
-        with contextlib.suppress(OSError):
-            place = snapshot.place(path, copy)
-            if os.readlink(place) == path and is_within(real(os.path.dirname(place)), copy):
+        for path in (*snapshot.large, *snapshot.trees) if snapshot else ():
+            assert snapshot
+            if links.target_of(place := snapshot.place(path, self.root)):
                 os.remove(place)
+                if os.path.isdir(path):
+                    shutil.copytree(path, place, copy_function=copy_file, ignore_dangling_symlinks=True)
+                else:
+                    copy_file(path, place)
+
+    def keep_only_new_files(self) -> None:
+        """Remove all that the job has not written, because users archive and upload the folders of runs."""
+        self.copies.take_note(self.unshared)
+        self._originals |= set(map(_signature, self.unshared.values()))
+        self._folders |= self.unshared.keys()
+        self._folders -= {self.root, str(self.workdir)}
+        self._prune(self.root, links_from=None)
+
+    def _prune(self, folder: str, links_from: str | None) -> None:
+        with contextlib.suppress(OSError):
+            if not os.access(folder, os.R_OK | os.W_OK | os.X_OK):
+                os.chmod(folder, 0o700)
+            for entry in list(os.scandir(folder)):
+                if entry.is_dir(follow_symlinks=False):
+                    self._prune(entry.path, self.unshared.get(entry.path))
+                elif self._is_the_users(entry, links_from):
+                    os.remove(entry.path)
+            if folder in self._folders or is_within(folder, os.path.join(self.root, _OUTSIDE)):
+                os.rmdir(folder)  # It fails if the job has written something there.
+
+    def _is_the_users(self, entry: os.DirEntry[str], links_from: str | None) -> bool:
+        if not entry.is_symlink():
+            return not entry.is_file() or _signature(entry.path) in self._originals
+        target = os.readlink(entry.path)
+        if not is_within(os.path.normpath(os.path.join(os.path.dirname(entry.path), target)), self.root):
+            return True
+        snapshot = self.copies.snapshot
+        original = (
+            os.path.join(links_from, entry.name)
+            if links_from
+            else snapshot and snapshot.source(entry.path, self.root)
+        )
+        return bool(
+            original and (text := links.target_of(original)) and (text == target or os.path.isabs(text))
+        )
+
+    def _moves(self, moves: Mapping[str, str], spell: Callable[[str], str]) -> dict[str, str]:
+        every = {path: path for path in self._kept_as_they_are} | dict(moves)
+        return {spell(path): spell(place) for path, place in every.items() if path != os.sep}
+
+    def _make_place(self, path: str) -> str:
+        """Return where a path of the user's lies in the copy, and link its folder there if that is new."""
+        real, snapshot = os.path.realpath(path), self.copies.snapshot
+        if place := links.place_of(real, self.places):
+            return place
+        base = _base_of(real)
+        if snapshot and snapshot.leads_to(base):
+            return snapshot.place(real, self.root)
+        link = os.path.normpath(os.path.join(self.root, _OUTSIDE) + base)
+        os.makedirs(os.path.dirname(link), exist_ok=True)
+        os.symlink(base, link)
+        self.places[base] = link
+        return os.path.normpath(f"{link}/{real[len(base) :]}")
+
+    def _open_up(self, place: str) -> None:
+        """Replace each link on the way to `place`, so that the path resolves within the copy."""
+        here = self.root
+        for name in os.path.relpath(place, self.root).split(os.sep):
+            here = os.path.join(here, name)
+            source = links.target_of(here)
+            if source and not links.stands_for_a_file_of_the_users(here, source, self.root):
+                return
+            if source and links.unshare(here, source, self.root, self.places):
+                self.unshared[here] = source
+
+    def _redirect_named_files(self) -> None:
+        """Redirect the moved paths in the copies of wrapper scripts and configuration files."""
+        redirection, snapshot = _Redirection(self._moves(self._moved, str)), self.copies.snapshot
+        for path, text in self.copies.named.files.items() if self._moved else ():
+            if snapshot and (new := redirection.apply(text)) != text:
+                place, status = snapshot.place(path, self.root), snapshot.small[path].status
+                os.chmod(place, 0o600)
+                Path(place).write_bytes(os.fsencode(new))
+                os.chmod(place, status.st_mode)
+                os.utime(place, ns=(status.st_atime_ns, status.st_mtime_ns))
+                self._originals.add(_signature(place))
+
+    def _leave_out(self, globs: Sequence[str]) -> None:
+        """Remove what the globs match from the copy, and never from what a link in it leads to."""
+        for pattern in globs:
+            text = literal(self.redirected(pattern)) or pattern
+            for name in glob.glob(text, root_dir=self.workdir):
+                path = os.path.normpath(os.path.join(self.workdir, name))
+                if is_within(path, self.root) and not is_within(str(self.workdir), path):
+                    self._open_up(os.path.dirname(path))
+                    if is_within(os.path.realpath(os.path.dirname(path)), self.root):
+                        links.remove(path)
 
 
-def _version(path: str) -> tuple[int, int] | None:
-    with contextlib.suppress(OSError):
-        status = os.stat(path)
-        return status.st_mtime_ns, status.st_size
-    return None
+class _Redirection:
+    """Replaces folders at the start of the paths in a text. The longest match wins."""
+
+    def __init__(self, moves: Mapping[str, str]) -> None:
+        self._moves = moves
+        paths = "|".join(map(re.escape, sorted(moves, key=len, reverse=True)))
+        self._pattern = rf"{named_paths.BEFORE_A_PATH}(?:{paths})(?=$|[/\s'\":;,)}}\]])"
+
+    def apply(self, text: str) -> str:
+        if not any(path in text for path, place in self._moves.items() if path != place):
+            return text
+        return self._moves.get(text) or re.sub(self._pattern, lambda found: self._moves[found[0]], text)
 
 
-def _some(paths: set[str] | list[str]) -> str:
-    named = sorted(paths)[:_MOST_NAMED]
-    return listed([*named, f"{len(paths) - len(named)} more"] if len(paths) > len(named) else named)
+def _base_of(path: str) -> str:
+    """Return the folder that a copy needs in order to hold `path`, and the temporary files beside it."""
+    return nearest_folder(os.path.realpath(path))
+
+
+def _to_open(path: str, opened: frozenset[str]) -> set[str]:
+    """The folder is mostly enough, so a large file is copied ahead of each run only if it was not."""
+    folder = nearest_folder(os.path.dirname(path))
+    is_wanted = os.path.isfile(path) and (folder in opened or os.path.getsize(path) <= LARGEST_FILE_BYTES)
+    return {folder, path} if is_wanted or os.path.isdir(path) else {folder}
+
+
+def _signature(path: str) -> Signature | None:
+    if not os.path.isfile(path):
+        return None
+    status = os.stat(path)
+    return status.st_size, status.st_mtime_ns
+
+
+def _holds_a_file(folder: str) -> bool:
+    with os.scandir(folder) as entries:
+        return any(not entry.is_symlink() for entry in entries)
+
+
+def some(names: Iterable[str]) -> str:
+    """List the first few of many names."""
+    names = sorted(names)
+    named = names[:_MOST_NAMED]
+    return listed([*named, f"{len(names) - len(named)} more"] if len(names) > len(named) else named)

@@ -12,13 +12,13 @@ import os
 import stat
 import sys
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from faultlab.history.folders import DEFAULT_OUT
-from faultlab.protocol.private_copy import BYTECODE, is_within
+from faultlab.protocol.private_copy import BYTECODE, innermost, is_within
 
-_LARGEST_FILE_BYTES = 4 << 20
+LARGEST_FILE_BYTES = 4 << 20
 _MOST_BYTES = 32 << 20
 _MOST_IN_A_TREE = 500  # files and folders below a folder; one with more is a data set
 _MOST_ENTRIES = 3000
@@ -36,9 +36,10 @@ class Snapshot:
     """Every path here is the user's own, and absolute.
 
     `roots` are the folders to copy, `programs` the scripts that must be real files, and `out` is left out.
+    `shared` are the paths that runs may really write, which are therefore only linked.
     """
 
-    def __init__(self, roots: list[str], programs: Iterable[str], out: str) -> None:
+    def __init__(self, roots: list[str], programs: Iterable[str], out: str, shared: Collection[str]) -> None:
         above = os.path.normpath(os.path.join(roots[0], *[os.pardir] * _LEVELS_ABOVE))
         self.roots, self.top = roots, os.path.commonpath([above, *roots])
         self.folders: list[str] = []  # each after its parent
@@ -49,6 +50,8 @@ class Snapshot:
         self.tools: list[str] = []  # environments and repositories
         self.others: list[str] = []  # the rest of what is linked: neighbours, sockets and the like
         self._needed, self._out = [*roots, *programs], out
+        self._shared = shared
+        self._crowded: set[str] = set()  # folders above the roots that have too many entries to link
         self._sizes: dict[str, int] = {}
         self._entries = 0
         waiting = deque([self.top])
@@ -56,17 +59,19 @@ class Snapshot:
             waiting += self._scan(waiting.popleft())
         self._read_small_files()
 
-    def _is_in_a_root(self, path: str) -> bool:
+    def is_in_a_root(self, path: str) -> bool:
         return any(is_within(path, root) for root in self.roots)
 
     def _scan(self, folder: str) -> list[str]:
         """Sorts its entries, and gives those that are to be folders in a copy too."""
         self.folders.append(folder)
-        if not self._is_in_a_root(folder):
+        if not self.is_in_a_root(folder):
             ways = {_step(folder, root) for root in self.roots if is_within(root, folder)}
             neighbours = _listed(folder, _MOST_IN_A_TREE + 1)
             if len(neighbours) <= _MOST_IN_A_TREE:
                 self.others += [entry.path for entry in neighbours if entry.path not in ways]
+            else:
+                self._crowded.add(folder)
             return sorted(ways)
         inner = []
         for entry in _listed(folder):
@@ -82,9 +87,9 @@ class Snapshot:
 
     def _sort(self, entry: os.DirEntry[str]) -> list[str]:
         path = entry.path
-        if entry.is_symlink() and self._is_in_a_root(os.path.realpath(path)):
+        if entry.is_symlink() and self.is_in_a_root(os.path.realpath(path)):
             self.own_links[path] = os.readlink(path)
-        elif not os.access(path, os.R_OK) or not (entry.is_file() or entry.is_dir()):
+        elif path in self._shared or not os.access(path, os.R_OK) or not (entry.is_file() or entry.is_dir()):
             self.others.append(path)
         elif entry.is_file():
             self._sizes[path] = entry.stat().st_size
@@ -100,7 +105,7 @@ class Snapshot:
         """Code comes first, since it looks for other files beside its own real path."""
         room = _MOST_BYTES
         for path in sorted(self._sizes, key=lambda path: (not path.endswith(".py"), self._sizes[path])):
-            if self._sizes[path] > min(room, _LARGEST_FILE_BYTES) or len(self.small) >= _MOST_ENTRIES:
+            if self._sizes[path] > min(room, LARGEST_FILE_BYTES) or len(self.small) >= _MOST_ENTRIES:
                 self.large.append(path)
                 continue
             with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
@@ -110,6 +115,14 @@ class Snapshot:
     def place(self, path: str, copy: str) -> str:
         """Where one of the user's paths lies in the copy at `copy`."""
         return os.path.normpath(os.path.join(copy, path[len(self.top) :].lstrip(os.sep)))
+
+    def source(self, place: str, copy: str) -> str:
+        """Return the user's path for a place in the copy at `copy`."""
+        return os.path.join(self.top, os.path.relpath(place, copy))
+
+    def leads_to(self, folder: str) -> bool:
+        """Whether every copy holds this folder, or a link to it or to a folder above it."""
+        return is_within(folder, self.top) and innermost(folder, self.folders) not in self._crowded
 
     @property
     def linked(self) -> list[str]:

@@ -17,8 +17,8 @@ from faultlab.harness.spec import Expected, LaunchSpec, Service
 from faultlab.protocol.actions import KEYS
 from faultlab.protocol.plan import GPUS_VARIABLE, FaultPlan, Settings
 from faultlab.protocol.points import is_on_files
-from faultlab.runner.copies import PrivateCopy
 from faultlab.runner.programs import Function, program_of
+from faultlab.runner.sandboxing import RunSandbox
 from faultlab.scenario import Fault, Scenario, fill, port_names
 
 FUNCTION_TIMEOUT_S = 10.0
@@ -37,16 +37,16 @@ class Shared:
     survey: bool
     weights: bool  # some launch is judged on them, and so perhaps on an earlier launch's
     state: bool  # likewise for the training state
-    copy: PrivateCopy | None = None
+    sandbox: RunSandbox | None = None
     is_single: bool = False  # no other run of the case follows
     real_limit_s: float | None = None
 
     @property
     def workdir(self) -> Path:
-        return self.copy.workdir if self.copy else self.folder / WORK_FOLDER
+        return self.sandbox.copy.workdir if self.sandbox else self.folder / WORK_FOLDER
 
     def fill(self, text: str, rank: int | None = None) -> str:
-        text = self.copy.redirected(text) if self.copy else text
+        text = self.sandbox.copy.redirected(text) if self.sandbox else text
         return fill(text, workdir=str(self.workdir), rank=rank, port=self.ports.get)
 
 
@@ -93,6 +93,7 @@ def spec_of(scenario: Scenario, number: int, shared: Shared, pickle_path: str) -
         ranks=scenario.ranks,
         external_store=scenario.store == "external",
         cold=_is_cold(scenario, shared),
+        guard=shared.sandbox.guard if shared.sandbox else None,
         learner=learner_of(_program_key(scenario, shared.function)),
         preload=scenario.preload,
         imports=imports,
@@ -100,7 +101,7 @@ def spec_of(scenario: Scenario, number: int, shared: Shared, pickle_path: str) -
 
 
 def _env(scenario: Scenario, shared: Shared) -> dict[str, str]:
-    env = shared.copy.env(scenario.env) if shared.copy else scenario.env
+    env = shared.sandbox.env(scenario.env) if shared.sandbox else scenario.env
     return env | {GPUS_VARIABLE: str(scenario.ranks)} if scenario.gpus else env
 
 
@@ -127,7 +128,7 @@ def _program_key(scenario: Scenario, function: Function | None) -> Hashable:
 def _settings(
     scenario: Scenario, number: int, shared: Shared, faults: tuple[FaultPlan, ...], *, is_function: bool
 ) -> Settings:
-    expect, own_store = scenario.expect, not scenario.command
+    expect, own_store, sandbox = scenario.expect, not scenario.command, shared.sandbox
     workdir = os.path.realpath(shared.fill(scenario.cwd) if scenario.cwd else shared.workdir)
     if workdir.startswith(str(shared.workdir)):
         os.makedirs(workdir, exist_ok=True)
@@ -146,7 +147,10 @@ def _settings(
         relays_peers=any(fault.cuts_peers for fault in faults),
         relays_store=any(fault.cuts_store for fault in faults),
         judges_every_exit=expect.cleanup == "always",
-        coverage=_coverage(),
+        coverage=None if sandbox else _coverage(),  # Its data files lie in the user's folder.
+        confined=sandbox.confined if sandbox else None,
+        private=sandbox.names(workdir) if sandbox else {},
+        caches=sandbox.caches if sandbox else [],
     )
 
 

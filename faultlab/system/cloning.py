@@ -56,7 +56,7 @@ def fork_sibling() -> int:
     api.PyOS_BeforeFork()
     pid: int = syscall(*arguments)
     (in_parent if pid else in_child)()
-    return _checked(pid, "clone(CLONE_PARENT)")
+    return linux.checked(pid, "clone(CLONE_PARENT)")
 
 
 def show_as(name: str, argv: Sequence[str], env: Mapping[str, str]) -> None:
@@ -96,17 +96,11 @@ def _set_strings(bounds: list[int]) -> None:
     fixed = [int(field) for field in (*fields[_CODE], *fields[_DATA], fields[_HEAP])]
     layout = struct.pack("12QIi", *fixed, _libc.sbrk(_long(0)), int(fields[_STACK]), *bounds, 0, 0, -1)
     result = _libc.prctl(_PR_SET_MM, _long(_PR_SET_MM_MAP), layout, _long(len(layout)), _long(0))
-    _checked(result, "prctl(PR_SET_MM_MAP)")
+    linux.checked(result, "prctl(PR_SET_MM_MAP)")
 
 
 def _thread_id_address() -> ctypes._Pointer[ctypes.c_int]:
     address = ctypes.POINTER(ctypes.c_int)()
     result = _libc.prctl(_PR_GET_TID_ADDRESS, ctypes.byref(address), _long(0), _long(0), _long(0))
-    _checked(result, "prctl(PR_GET_TID_ADDRESS)")
+    linux.checked(result, "prctl(PR_GET_TID_ADDRESS)")
     return address
-
-
-def _checked(result: int, call: str) -> int:
-    if result < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), call)
-    return result

@@ -8,11 +8,25 @@ import os
 import signal
 
 libc = ctypes.CDLL(None, use_errno=True)
+AT_FDCWD = -100
 _MFD_CLOEXEC = 1
 
 # The same on every architecture. Some builds of Python lack os.pidfd_open.
 _SYS_PIDFD_SEND_SIGNAL = 424
 _SYS_PIDFD_OPEN = 434
+
+
+def checked(result: int, call: str) -> int:
+    """Return the result of a C function, or raise its error as an OSError whose `filename` is `call`."""
+    if result < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), call)
+    return result
+
+
+def syscall(name: str, number: int, *arguments: int | bytes) -> int:
+    """Make a system call for which the C library has no function."""
+    words = (ctypes.c_long(one) if isinstance(one, int) else one for one in (number, *arguments))
+    return checked(libc.syscall(*words), name)
 
 
 def pidfd_open(pid: int) -> int | None:
@@ -89,14 +103,19 @@ def descendants(pid: int) -> list[int]:
     return found
 
 
+def descends_from(pid: int, ancestor: int) -> bool:
+    while pid > 1:
+        if (pid := parent(pid)) == ancestor:
+            return True
+    return False
+
+
 def signal_descendant(pid: int, ancestor: int, number: int) -> None:
     """Signals `pid` only if, with its identity pinned, it still descends from `ancestor`."""
     fd = pidfd_open(pid)
     if fd is None:
         return
-    while pid > 1 and pid != ancestor:
-        pid = parent(pid)
-    if pid == ancestor:
+    if pid == ancestor or descends_from(pid, ancestor):
         pidfd_signal(fd, number)
     os.close(fd)
 

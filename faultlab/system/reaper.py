@@ -17,16 +17,28 @@ class Reaper:
     def __init__(self, wire: Wire) -> None:
         self._wire = wire
         self._wake, self._waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._poller = select.poll()  # `select.select` refuses descriptors from 1,024 up
+        self._watched: dict[int, Callable[[int], object]] = {}
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.set_wakeup_fd(self._waker, warn_on_full_buffer=False)
 
+    def watch(self, fd: int, on_ready: Callable[[int], object]) -> None:
+        """While serving, call `on_ready` with the events of `poll` whenever `fd` has any."""
+        self._watched[fd] = on_ready
+        self._poller.register(fd, select.POLLIN)
+
+    def unwatch(self, fd: int) -> None:
+        del self._watched[fd]
+        self._poller.unregister(fd)
+
     def serve(self, start: Callable[[Message], Message], until: int | None = None) -> None:
         """Returns when the harness hangs up, or when `until` turns readable."""
-        poller = select.poll()  # `select.select` refuses descriptors from 1,024 up
         for fd in [self._wire.fileno(), self._wake] + ([] if until is None else [until]):
-            poller.register(fd, select.POLLIN)
+            self._poller.register(fd, select.POLLIN)
         try:
-            while until not in (ready := [fd for fd, _ in poller.poll()]):
+            while until not in (ready := dict(self._poller.poll())):
+                for fd in ready.keys() & self._watched.keys():
+                    self._watched[fd](ready[fd])
                 if self._wake in ready:
                     os.read(self._wake, 4096)
                     self._report()

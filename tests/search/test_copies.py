@@ -157,13 +157,6 @@ def test_a_later_edit_is_not_seen_and_a_kept_run_holds_no_link_to_the_users_file
     assert all(path.resolve().is_relative_to(run.dir) for path in run.dir.rglob("*"))
 
 
-def test_a_file_that_takes_no_lease_is_named(folder):
-    case = case_in(folder, "pass")
-    with open(folder / "large.pt", "ab"):
-        case.run()
-    assert "large.pt" in case.copies.warnings([])[0]
-
-
 @pytest.mark.slow
 def test_a_script_elsewhere_is_searched_and_replayed_in_a_copy_of_its_own_folder(folder):
     body = """

@@ -21,6 +21,11 @@ class Clock:
     def skipped_s(self) -> float:
         return self.controller.offset_s if self.controller else 0.0
 
+    @property
+    def memory_path(self) -> str | None:
+        """The path at which each process opens the virtual clock."""
+        return self.controller.memory_path if self.controller else None
+
     def now(self) -> float:
         return time.monotonic() + self.skipped_s
 

@@ -75,12 +75,17 @@ def unavailable() -> str | None:
 class Controller:
     """It has no thread. Its owner calls `step` between other work, so time never jumps during that work."""
 
-    def __init__(self, root: int, owner: Owner) -> None:
+    def __init__(self, root: int, owner: Owner, folder: str) -> None:
+        """`folder` is a temporary one that lasts as long as the controller."""
         self.roots = {root}  # any other is a helper of the run, such as the network relay
         self.obstacles = defaultdict[Obstacle, float](float)  # with the real seconds that each has cost
         self._root, self._owner = root, owner
         self._memory, self._sockets = Memory(), Sockets()
         self._library = os.open(library.path(), os.O_RDONLY)
+        os.symlink(library.path(), link := os.path.join(folder, "clock.so"))
+        # LD_PRELOAD cannot hold these characters, and a process in the sandbox cannot open the last path.
+        paths = str(library.path()), link, f"/proc/{os.getpid()}/fd/{self._library}"
+        self._library_path = next(path for path in paths if set(path).isdisjoint(" :$"))
         self._tree = Tree(self.roots, self._memory)
         self.reset()
 
@@ -103,12 +108,13 @@ class Controller:
     def offset_s(self) -> float:
         return self._memory.offset / 1e9
 
+    @property
+    def memory_path(self) -> str:
+        return self._memory.path
+
     def environment(self, env: dict[str, str]) -> dict[str, str]:
         """`env`, with what puts a new process on this clock."""
-        path = str(library.path())
-        if set(path) & set(" :$"):  # LD_PRELOAD cannot hold these
-            path = f"/proc/{os.getpid()}/fd/{self._library}"
-        preload = ":".join(filter(None, [env.get("LD_PRELOAD"), path]))
+        preload = ":".join(filter(None, [env.get("LD_PRELOAD"), self._library_path]))
         return env | {"LD_PRELOAD": preload, VARIABLE: self._memory.path}
 
     def note_event(self) -> None:

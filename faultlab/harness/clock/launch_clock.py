@@ -1,4 +1,4 @@
-"""Sets the clock for a launch, and records what it skipped and why any wait took real time."""
+"""Records what the clock has skipped in a launch, and why any wait took real time."""
 
 from __future__ import annotations
 
@@ -21,8 +21,6 @@ class LaunchClock:
     def __init__(self, spec: LaunchSpec, tree: ProcessTree, journal: Journal) -> None:
         self.is_cut_short = False
         self._spec, self._clock, self._journal = spec, tree.loop.clock, journal
-        if spec.number == 1:  # later launches go on from where it ended, as the dates of its files do
-            tree.set_clock(virtual=spec.virtual_clock and not unavailable())
         journal.now = self._clock.now
         self._obstacles = self._clock.controller.obstacles if self._clock.controller else {}
         self._obstacles.clear()

@@ -159,7 +159,7 @@ class Injector:
     def _filled(self, fault: FaultPlan, child: Child) -> FaultPlan:
         at, key = (text and self._context.spec.fill(text, child.rank) for text in (fault.at, fault.key))
         if at and (path := path_of(at)) is not None:
-            at = at.removesuffix(path) + path.removeprefix(self._context.spec.settings.workdir + os.sep)
+            at = at.removesuffix(path) + self._context.spec.settings.name_of(path)
         return dataclasses.replace(fault, at=at, key=key)
 
 

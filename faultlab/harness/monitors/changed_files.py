@@ -16,13 +16,13 @@ _PASSED_OVER = frozenset({BYTECODE, DEFAULT_OUT, ".git", "site-packages"})
 
 
 def changed_files(folder: str, since: float, left_out: Container[str]) -> list[str]:
-    """Relative to the folder. `left_out` holds absolute paths of files and folders."""
+    """Return absolute paths. `left_out` holds those of files and folders that are not looked at."""
     changed = []
     for entry in itertools.islice(_entries(folder, left_out), _MOST_ENTRIES):
         with contextlib.suppress(OSError):
             if entry.is_file(follow_symlinks=False) and entry.stat().st_mtime >= since:
-                changed.append(os.path.relpath(entry.path, folder))
-    return sorted(changed)
+                changed.append(entry.path)
+    return changed
 
 
 def _entries(top: str, left_out: Container[str]) -> Iterator[os.DirEntry[str]]:

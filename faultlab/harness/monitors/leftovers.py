@@ -12,6 +12,7 @@ import sys
 from faultlab.harness.context import LaunchContext
 from faultlab.harness.monitors.changed_files import changed_files
 from faultlab.protocol import events
+from faultlab.protocol.private_copy import is_within
 from faultlab.system import linux
 
 
@@ -40,9 +41,12 @@ def _record_changed_files(context: LaunchContext) -> None:
     """Only where file operations are recorded, since those are what the files are compared with."""
     spec, settings = context.spec, context.spec.settings
     if settings.survey or settings.files:
-        stored_runs = os.path.realpath(spec.folder.parent)
-        if paths := changed_files(settings.workdir, context.began_at, {*context.store_files, stored_runs}):
-            context.journal.emit(events.ChangedFiles, paths=paths)
+        left_out = {*context.store_files, os.path.realpath(spec.folder.parent)}
+        # A private copy reaches above the working folder, and holds the job's folders that lie elsewhere.
+        copies = [folder for folder in settings.private if is_within(folder, str(spec.folder))]
+        paths = changed_files(min(copies, key=len, default=settings.workdir), context.began_at, left_out)
+        if paths:
+            context.journal.emit(events.ChangedFiles, paths=sorted(map(settings.name_of, paths)))
 
 
 def is_released(path: str, world_size: int) -> bool:

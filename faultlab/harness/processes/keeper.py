@@ -1,23 +1,31 @@
 """The keeper: ancestor of every process of a run, and the one that cleans up if the harness is killed.
 
 It has a session of its own, so no signal to the harness's group reaches it, and adopts orphans, so
-that even a process that calls `setsid` stays its descendant.
+that even a process that calls `setsid` stays its descendant. It also answers the system calls that the
+sandbox has stopped (see `faultlab.sandbox.supervisor`).
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
+import select
 import shutil
 import signal
 import socket
 import subprocess
 import sys
+from typing import TYPE_CHECKING, Any
 
 from faultlab.protocol.wire import Message, Wire
 from faultlab.system import linux
 from faultlab.system.reaper import Reaper
 
+if TYPE_CHECKING:
+    from faultlab.sandbox.supervisor import Supervisor
+
+_DYING_S = 0.2  # A process's sockets close a moment before it counts as ended.
 _PR_SET_CHILD_SUBREAPER = 36
 _ENDINGS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
@@ -37,9 +45,54 @@ def main() -> None:
         # Its socket would not tell of the harness's death: a fork of the harness keeps it open.
         gone = linux.pidfd_open(harness)
         if gone is not None and os.getppid() == harness:
-            Reaper(Wire(socket.socket(fileno=fd))).serve(_spawn, until=gone)
+            _Keeper(Wire(socket.socket(fileno=fd))).serve(harness_ended=gone)
     finally:
         _quit(folder)
+
+
+class _Keeper:
+    """Each `_on_` method answers one kind of request."""
+
+    def __init__(self, line: Wire) -> None:
+        self._line, self._reaper = line, Reaper(line)
+        self._supervisor: Supervisor | None = None
+        self._unpruned_copy: str | None = None
+
+    def serve(self, harness_ended: int) -> None:
+        self._reaper.serve(
+            lambda request: getattr(self, "_on_" + request.pop("do"))(**request), harness_ended
+        )
+        # A harness that was killed in the middle of a run would leave a copy of the user's files behind.
+        if self._unpruned_copy and select.select([harness_ended], [], [], _DYING_S)[0]:
+            _end_all()
+            shutil.rmtree(self._unpruned_copy, ignore_errors=True)
+
+    def _on_sandbox(self, action: str, **request: Any) -> Message:
+        if not self._supervisor:
+            from faultlab.sandbox.supervisor import Supervisor
+
+            self._supervisor = Supervisor(self._reaper, lambda refusal: self._line.send(refused=refusal))
+        answer: Message = getattr(self._supervisor, action)(**request)
+        self._unpruned_copy = (
+            self._supervisor.rules.copy if self._supervisor.rules and action != "end" else None
+        )
+        return answer
+
+    def _on_spawn(
+        self, argv: list[str], env: dict[str, str], cwd: str, files: str, is_guarded: bool, confined: Any
+    ) -> Message:
+        enter = (
+            functools.partial(self._supervisor.enter, confined) if self._supervisor and is_guarded else None
+        )
+        try:
+            with open(files + ".stdout", "ab") as out, open(files + ".stderr", "ab") as err:
+                process = subprocess.Popen(
+                    argv, env=env, cwd=cwd, stdout=out, stderr=err, start_new_session=True, preexec_fn=enter
+                )
+        except (OSError, ValueError) as error:
+            return {"error": str(error)}
+        process.returncode = 0  # the reaper waits for it, so Popen must not
+        return {"pids": [process.pid]}
 
 
 def _quit(folder: str) -> None:
@@ -47,23 +100,6 @@ def _quit(folder: str) -> None:
     _end_all()
     shutil.rmtree(folder, ignore_errors=True)
     os._exit(0)
-
-
-def _spawn(request: Message) -> Message:
-    try:
-        with open(request["files"] + ".stdout", "ab") as out, open(request["files"] + ".stderr", "ab") as err:
-            process = subprocess.Popen(
-                request["argv"],
-                env=request["env"],
-                cwd=request["cwd"],
-                stdout=out,
-                stderr=err,
-                start_new_session=True,
-            )
-    except (OSError, ValueError) as error:
-        return {"error": str(error)}
-    process.returncode = 0  # the reaper waits for it, so Popen must not
-    return {"pids": [process.pid]}
 
 
 def _end_all() -> None:

@@ -6,7 +6,6 @@ import contextlib
 import itertools
 import os
 import select
-import shutil
 import signal
 import socket
 import subprocess
@@ -22,10 +21,15 @@ from faultlab.harness.processes.spawner_client import OnExit, SpawnerClient
 from faultlab.harness.processes.warm_parents import WarmParents
 from faultlab.protocol import wire
 from faultlab.protocol.plan import PACKAGE_FOLDER
+from faultlab.sandbox import links
+from faultlab.sandbox.rules import Confined
 from faultlab.system import linux
 from faultlab.system.cloning import is_helper
 
 _SWEEP_S = 10.0
+# A socket's path holds 107 bytes. multiprocessing adds 32 to TMPDIR, and a private TMPDIR adds 22 to the
+# user's.
+_LONGEST_PARENT_BYTES = 107 - 32 - 22
 
 
 def python_calling(module: str, function: str, *flags: str) -> list[str]:
@@ -38,10 +42,17 @@ def python_calling(module: str, function: str, *flags: str) -> list[str]:
     return [sys.executable, *flags, "-c", code]
 
 
+def _new_folder() -> str:
+    """Make a folder that is closed to other users. A job's private TMPDIR lies in it."""
+    parent = os.path.realpath(tempfile.gettempdir())
+    is_too_long = len(os.fsencode(parent)) > _LONGEST_PARENT_BYTES and os.access("/tmp", os.W_OK)
+    return tempfile.mkdtemp(prefix="faultlab-", dir=os.path.realpath("/tmp") if is_too_long else parent)
+
+
 class ProcessTree:
     def __init__(self) -> None:
         self.loop = Loop()
-        self.folder = tempfile.mkdtemp(prefix="faultlab-")  # closed to other users
+        self.folder = _new_folder()
         self.on_exit: OnExit | None = None
         self.warm_parents = WarmParents(
             self, python_calling("faultlab.rank.startup.warm", "serve"), self._exited
@@ -74,9 +85,12 @@ class ProcessTree:
         return self.keeper.alive and self._process.poll() is None
 
     def set_clock(self, *, virtual: bool) -> None:
-        """For the next run, which begins at the real time either way."""
+        """Choose the clock of the next run, which begins at the real time either way.
+
+        Its later launches go on from where the first has ended, as the dates of its files do.
+        """
         if virtual and not self._controller:
-            self._controller = Controller(self.pid, self)
+            self._controller = Controller(self.pid, self, self.folder)
         if self._controller:
             self._controller.reset()
         self.loop.clock.controller = self._controller if virtual else None
@@ -94,8 +108,18 @@ class ProcessTree:
         return os.path.join(self.folder, f"{kind}-{next(self._names)}")
 
     def spawn(
-        self, argv: list[str], env: dict[str, str], cwd: str, files: str, on_started: Callable[[int], object]
+        self,
+        argv: list[str],
+        env: dict[str, str],
+        cwd: str,
+        files: str,
+        on_started: Callable[[int], object],
+        *,
+        is_guarded: bool = False,
+        confined: Confined | None = None,
     ) -> None:
+        """Start a process below the keeper. With `is_guarded` it gets the sandbox's seccomp filter."""
+
         def started(answer: wire.Message) -> None:
             if "error" in answer:
                 raise CannotStart(f"could not start {argv[0]}: {answer['error']}")
@@ -104,7 +128,16 @@ class ProcessTree:
                 self._spawned[pid] = fd
             on_started(pid)
 
-        self.keeper.start(started, argv=argv, env=env, cwd=cwd, files=files)
+        self.keeper.start(
+            started,
+            do="spawn",
+            argv=argv,
+            env=env,
+            cwd=cwd,
+            files=files,
+            is_guarded=is_guarded,
+            confined=confined,
+        )
 
     def others(self) -> list[int]:
         """Every running process of the launch: all below the keeper that is not faultlab's own."""
@@ -148,7 +181,7 @@ class ProcessTree:
         self._process.terminate()  # a fork of this process may hold the socket open
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(_SWEEP_S)
-        shutil.rmtree(self.folder, ignore_errors=True)
+        links.remove(self.folder)
         self._interrupt_reader.close()
         self._interrupt_writer.close()
         self.loop.close()

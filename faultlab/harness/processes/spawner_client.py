@@ -7,6 +7,7 @@ from typing import Any
 
 from faultlab.harness.errors import HarnessError
 from faultlab.harness.loop import Loop
+from faultlab.protocol.events import Refused
 from faultlab.protocol.wire import Message, Wire
 
 _ANSWER_S = 300.0  # a warm parent answers its first request only once its imports are done
@@ -20,6 +21,7 @@ class SpawnerClient:
         self.alive = True
         self._wire, self._loop, self._on_exit = wire, loop, on_exit
         self._on_started: Callable[[Message], None] | None = None
+        self.on_refused: Callable[[Refused], object] = lambda _: None  # by the sandbox
         loop.watch(wire.fileno(), self._read)
 
     def start(self, on_started: Callable[[Message], None], **request: Any) -> None:
@@ -34,6 +36,12 @@ class SpawnerClient:
             raise HarnessError(
                 f"{self.name} " + (f"gave no answer in {_ANSWER_S:g} s" if self.alive else "died")
             )
+
+    def ask(self, do: str, **request: Any) -> Message:
+        """Send a request that starts no process, and return its answer."""
+        answers: list[Message] = []
+        self.start(answers.append, do=do, **request)
+        return answers[0]
 
     def close(self) -> None:
         if self.alive:
@@ -50,6 +58,8 @@ class SpawnerClient:
         for message in messages:
             if "exited" in message:
                 self._on_exit(message["exited"], message["status"], message["t"])
+            elif "refused" in message:
+                self.on_refused(message["refused"])
             elif on_started := self._on_started:
                 self._on_started = None
                 on_started(message["started"])

@@ -44,7 +44,9 @@ class Starter:
         refusal = spec.learner.obstacle if spec.commands else None
         if not refusal:
             preload = () if spec.commands else spec.preload
-            key = WarmParentKey(tuple(sorted(self._env.items())), preload, for_commands=bool(spec.commands))
+            key = WarmParentKey(
+                tuple(sorted(self._env.items())), preload, bool(spec.commands), bool(spec.guard)
+            )
             parent = context.tree.warm_parents.get(key, spec.learner)
             refusal = parent.refusal
         if refusal:
@@ -96,7 +98,13 @@ class Starter:
         cwd = self._spec.settings.workdir
         if self._warm:
             self._warm.client.start(
-                started, do="command", argv=child.argv, env=env, cwd=cwd, files=child.files
+                started,
+                do="command",
+                argv=child.argv,
+                env=env,
+                cwd=cwd,
+                files=child.files,
+                confined=self._spec.settings.confined,
             )
         if not child.pid:
             self._spawn(child, child.argv, env)
@@ -123,7 +131,16 @@ class Starter:
 
     def _spawn(self, child: Child, argv: list[str], env: dict[str, str]) -> None:
         started = functools.partial(self._context.table.started, child)
-        self._context.tree.spawn(argv, env, self._spec.settings.workdir, child.files, started)
+        settings, is_guarded = self._spec.settings, bool(self._spec.guard)
+        self._context.tree.spawn(
+            argv,
+            env,
+            settings.workdir,
+            child.files,
+            started,
+            is_guarded=is_guarded,
+            confined=settings.confined,
+        )
 
     def _start_own(self, children: list[Child], program: Program) -> None:
         plans = [self._plan_for(child, self._filled(program, child.rank)) for child in children]

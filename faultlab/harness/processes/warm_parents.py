@@ -35,6 +35,7 @@ class WarmParentKey:
     env: tuple[tuple[str, str], ...]
     preload: tuple[str, ...]
     for_commands: bool = False  # torch too is then hidden until the program imports it
+    is_guarded: bool = False  # it has the sandbox's seccomp filter, which its forks inherit
 
 
 @dataclass(frozen=True)
@@ -43,11 +44,6 @@ class WarmParent:
     pid: int
     refusal: str | None = None  # why its forks cannot be commands
     version: int = 0  # of what it has learned
-
-    def ask(self, do: str, **request: Any) -> wire.Message:
-        answers: list[wire.Message] = []
-        self.client.start(answers.append, do=do, **request)
-        return answers[0]
 
 
 class WarmParents:
@@ -89,7 +85,11 @@ class WarmParents:
         """The parent, which is now the most recently used, unless it is out of date."""
         if (parent := parents.pop(key, None)) is None:
             return None
-        if parent.client.alive and parent.version == version and not parent.ask("check")["has_changed"]:
+        if (
+            parent.client.alive
+            and parent.version == version
+            and not parent.client.ask("check")["has_changed"]
+        ):
             parents[key] = parent
             return parent
         parent.client.close()
@@ -107,12 +107,12 @@ class WarmParents:
 
         def start() -> int:
             pids: list[int] = []
-            tree.spawn(argv, dict(key.env), tree.folder, address, pids.append)
+            tree.spawn(argv, dict(key.env), tree.folder, address, pids.append, is_guarded=key.is_guarded)
             return pids[0]
 
         try:
             parent = self._connected(address, start)
-            answer = parent.ask("preload", modules=key.preload)
+            answer = parent.client.ask("preload", modules=key.preload)
         except HarnessError as error:
             raise HarnessError(f"{error}\n{Output(stderr=Path(address + '.stderr')).tails()[1]}") from None
         if "error" in answer:
@@ -125,10 +125,10 @@ class WarmParents:
         address, version, learned = self._tree.new_path("warm"), learner.version, learner.learned
         os.mkdir(folder := address + ".cwd")
         parent = self._connected(
-            address, lambda: int(plain.ask("branch", address=address, cwd=folder)["pid"])
+            address, lambda: int(plain.client.ask("branch", address=address, cwd=folder)["pid"])
         )
         try:
-            left_out = parent.ask("learn", learned=learned)["left_out"]
+            left_out = parent.client.ask("learn", learned=learned)["left_out"]
         except HarnessError as error:
             learner.give_up(f"{error} while it imported them")
         else:

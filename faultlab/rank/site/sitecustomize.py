@@ -19,7 +19,6 @@ def _start() -> None:
     try:
         _load("sitecustomize", sys.path)
     finally:
-        importlib.import_module("faultlab.rank.copy_on_write").install()
         importlib.import_module("faultlab.rank.descendant").start()
 
 

@@ -12,13 +12,12 @@ from collections.abc import Callable
 from faultlab.observe import library, tap
 from faultlab.protocol.plan import OWNER_VARIABLE, STACKS_SIGNAL, FaultPlan, Plan
 from faultlab.protocol.points import FILES, POINTS, point_of
-from faultlab.rank import copy_on_write
 from faultlab.rank.control_thread import ControlThread
 from faultlab.rank.descriptors import moved_high, open_to_append
 from faultlab.rank.exit import endings
 from faultlab.rank.recording import code_coverage, handlers, thread_errors
 from faultlab.rank.recording.recorder import Recorder
-from faultlab.rank.startup import imports
+from faultlab.rank.startup import imports, linked_folders
 from faultlab.system import linux
 
 _PR_SET_PTRACER = 0x59616D61
@@ -32,6 +31,7 @@ def install_taps() -> None:
     endings.install()
     handlers.install()
     thread_errors.install()
+    linked_folders.install()
     imports.after("torch", tap_torch)
     os.register_at_fork(after_in_child=_in_forked_child)
 
@@ -45,7 +45,6 @@ def tap_torch() -> None:
 
 def begin(plan: Plan) -> Recorder:
     install_taps()
-    copy_on_write.install()
     faulthandler.register(STACKS_SIGNAL, moved_high(open_to_append(plan.files + ".stacks")))
     linux.libc.prctl(_PR_SET_PTRACER, plan.settings.harness, 0, 0, 0)  # so that its py-spy may look in
     recorder = Recorder(plan)

@@ -21,6 +21,8 @@ from faultlab.rank.descriptors import open_to_append
 from faultlab.rank.startup import session, tuning
 from faultlab.rank.warm import commands, import_log, preloading
 from faultlab.rank.warm.fork_server import Start
+from faultlab.sandbox.confinement import confine
+from faultlab.sandbox.rules import Confined
 from faultlab.system import python_command
 from faultlab.system.reaper import Reaper
 
@@ -88,7 +90,9 @@ class _WarmParent:
         self._tune()
         return {"pids": [_fork_rank(self._reaper, start) for start in starts]}
 
-    def _on_command(self, argv: list[str], env: dict[str, str], cwd: str, files: str) -> wire.Message:
+    def _on_command(
+        self, argv: list[str], env: dict[str, str], cwd: str, files: str, confined: Confined | None
+    ) -> wire.Message:
         """No pid, if it is to be started as usual."""
         served = self._commands
         assert served
@@ -97,9 +101,9 @@ class _WarmParent:
             start = Start(command, env, cwd)
             if reason := served.obstacle(start):
                 return {"cold": f"{command.title} started cold: {reason}"}
-            return {"pid": self._fork(lambda: served.run_python(start, files))}
+            return {"pid": self._fork(lambda: served.run_python(start, files), confined)}
         if python_command.runs_a_shell(argv[0], env, cwd):
-            return {"pid": self._fork(lambda: served.run_shell(argv, env, cwd, files))}
+            return {"pid": self._fork(lambda: served.run_shell(argv, env, cwd, files), confined)}
         return {}
 
     def _tune(self) -> None:
@@ -108,11 +112,13 @@ class _WarmParent:
             tuning.use_huge_pages()
         self._launches += 1
 
-    def _fork(self, run: Callable[[], NoReturn]) -> int:
+    def _fork(self, run: Callable[[], NoReturn], confined: Confined | None = None) -> int:
         if pid := os.fork():
             return pid
         try:
             self._reaper.forget()
+            if confined:
+                confine(*confined)
             run()
         except BaseException:
             traceback.print_exc()
@@ -142,6 +148,8 @@ def _become_rank(reaper: Reaper, start: wire.Message, parents_fds: set[str]) -> 
         opened = open_to_append(plan.files + suffix)
         os.dup2(opened, fd)
         os.close(opened)
+    if plan.settings.confined:
+        confine(*plan.settings.confined)
     os.chdir(start["cwd"])
     os.environ.update(start["env"])
     tuning.reseed()

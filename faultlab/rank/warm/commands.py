@@ -25,7 +25,7 @@ from typing import NoReturn
 from faultlab.observe import sites
 from faultlab.protocol.plan import FOLDER_VARIABLE, LAUNCHER_VARIABLE
 from faultlab.protocol.preloads import LEARNED_FILE, SHELL_SOCKET, Learned
-from faultlab.rank import control, copy_on_write
+from faultlab.rank import control
 from faultlab.rank.descriptors import open_to_append
 from faultlab.rank.startup import session, tuning
 from faultlab.rank.warm import fork_server, import_log, inheritance, preloading
@@ -87,7 +87,6 @@ class Commands:
 
         def program() -> None:
             unblock()
-            copy_on_write.install()
             self._join()
             script.execute(command.program)
 

@@ -21,6 +21,7 @@ from typing import Any
 
 from faultlab.c10d import import_effects
 from faultlab.observe import sites, tap
+from faultlab.protocol.plan import TREE_VARIABLE
 from faultlab.protocol.preloads import Learned
 from faultlab.rank.startup import imports
 from faultlab.rank.warm import import_log
@@ -191,6 +192,9 @@ def _forget_lazy_names(record: Record) -> None:
 
 
 def _changed(conditions: Mapping[str, str]) -> list[str]:
+    # Each keeper has its own folder, for TMPDIR among others, and what was learned under one holds for all.
+    if (theirs := conditions.get(TREE_VARIABLE)) and (ours := _environ.get(TREE_VARIABLE, theirs)) != theirs:
+        conditions = {name: value.replace(theirs, ours) for name, value in conditions.items()}
     names = conditions.keys() | _environ.keys()
     pairs = ((name, conditions.get(name)) for name in names)
     return sorted(name for name, now in pairs if now != _environ.get(name) and (name, now) not in _written)

@@ -128,7 +128,7 @@ def _arrivals(run: Run, process: Process, scope: Scope) -> Iterator[tuple[Call, 
 
 
 def _glob(run: Run, op: str, scope: Scope) -> str:
-    """A file of a private copy that is not below `cwd` has the run's own folder in its name."""
+    """A file below `${workdir}` that is not below `cwd` has the run's own folder in its name."""
     named = glob.escape(op).replace(glob.escape(f":{run.dir}/{WORK_FOLDER}/"), ":*/", 1)
     if scope.any_file and os.sep in named:
         named = f"{op.partition(':')[0]}:*/{os.path.basename(named)}"

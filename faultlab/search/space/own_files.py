@@ -11,15 +11,15 @@ from faultlab.runner.result import Run
 
 
 def may_aim_at(run: Run, call: Call, *, anywhere: bool = False) -> bool:
-    """False for a file outside the working folder and the run's folder, and for a compiler's or a cache's."""
-    if (path := path_of(call.op)) is None:
-        return True
-    # A checkpoint may be written in the temporary folder, and then moved in.
-    return "compiler" not in call.detail and is_own(run, call.detail.get("to", path), anywhere=anywhere)
+    """False for a file that is not private to the run, and for a compiler's or a cache's."""
+    return path_of(call.op) is None or (
+        "compiler" not in call.detail and is_own(run, call, anywhere=anywhere)
+    )
 
 
-def is_own(run: Run, path: str, *, anywhere: bool = False) -> bool:
+def is_own(run: Run, call: Call, *, anywhere: bool = False) -> bool:
+    """Whether a file operation acts on a file of the run's own. A rename is judged by the new name."""
     assert run.dir, "a run that made calls has a folder"
-    folder = os.path.realpath(run.dir)
-    is_inside = anywhere or not os.path.isabs(path) or is_within(path, folder)
-    return is_inside and not is_in_a_cache(path.removeprefix(folder))
+    folder, path = os.path.realpath(run.dir), call.detail.get("to") or path_of(call.op) or ""
+    is_inside = anywhere or "copy" in call.detail or not os.path.isabs(path) or is_within(path, folder)
+    return is_inside and "cache" not in call.detail and not is_in_a_cache(path.removeprefix(folder))

@@ -51,7 +51,7 @@ def drive(folder, program, *arguments, until_obstacle=False):
         subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=output, stderr=output, cwd=folder, text=True
         ) as root,
-        contextlib.closing(Controller(root.pid, Owner(root.pid))) as controller,
+        contextlib.closing(Controller(root.pid, Owner(root.pid), folder)) as controller,
     ):
         try:
             print(json.dumps(controller.environment(dict(os.environ))), file=root.stdin, flush=True)

@@ -13,7 +13,7 @@ from typing import TypeVar
 from faultlab.observe import library, sites
 from faultlab.observe.observer import Call
 from faultlab.protocol import events
-from faultlab.protocol.private_copy import BYTECODE, is_within
+from faultlab.protocol.private_copy import BYTECODE, TEMPORARY_NAME, innermost, is_within
 from faultlab.rank.recording.recorder import Recorder
 
 T = TypeVar("T")
@@ -22,7 +22,7 @@ _SYSTEM = ("/sys/", "/etc/", "/usr/lib/", "/usr/lib64/", "/usr/share/", sysconfi
 _INSTALLED = frozenset({BYTECODE, "site-packages", "dist-packages"})
 _CODE = (".py", ".pyc", ".pyi", ".so")
 _METADATA = (".egg-info", ".dist-info")
-_NOT_THE_PROGRAM = ("faultlab.rank.copy_on_write", "coverage.", "importlib.metadata", "zipimport")
+_NOT_THE_PROGRAM = ("coverage.", "importlib.metadata", "zipimport")
 _COMPILERS = ("torch._inductor", "torch._functorch", "torch.utils.cpp_extension", "triton", "numba")
 
 
@@ -54,11 +54,19 @@ def arrive(
         return None
     if not anywhere and all(_is_incidental(recorder, point, name) for name in (path, to) if name):
         return None
-    inside = recorder.settings.workdir + os.sep
-    to = to and to.removeprefix(inside)
-    by_compiler = any(module.startswith(_COMPILERS) for module, _ in _library_frames())
-    detail = {key: value for key, value in {"to": to, "mode": mode, "compiler": by_compiler}.items() if value}
-    return recorder.arrive(point + path.removeprefix(inside), lambda: detail, (mode, to), to=to)
+    settings = recorder.settings
+    name, new_name = settings.name_of(path), to and settings.name_of(to)
+    facts = {
+        "to": new_name,
+        "mode": mode,
+        "compiler": any(module.startswith(_COMPILERS) for module, _ in _library_frames()),
+        # Its name is that of the user's file, but this is the run's private copy of it.
+        "copy": os.path.isabs(new_name or name) and (new_name or name) != (to or path),
+        "cache": point != "read:"
+        and bool(settings.caches and innermost(os.path.realpath(to or path), settings.caches)),
+    }
+    detail = {key: value for key, value in facts.items() if value}
+    return recorder.arrive(point + name, lambda: detail, (mode, new_name), to=new_name)
 
 
 def perform(recorder: Recorder, call: Call | None, work: Callable[[], T]) -> T:
@@ -96,14 +104,15 @@ def note_closed(recorder: Recorder, call: Call | None, file: int | str | None) -
 
 def _is_incidental(recorder: Recorder, point: str, path: str) -> bool:
     """What Python, an import or faultlab does for itself."""
-    plan, is_inside = recorder.plan, is_within(path, recorder.settings.workdir)
-    parts = path.removeprefix(recorder.settings.workdir).split(os.sep)
-    is_own = is_within(path, os.path.dirname(plan.folder)) or path.startswith(plan.files + ".")
+    plan, name = recorder.plan, recorder.settings.name_of(path)
+    is_inside = not name.startswith((os.sep, TEMPORARY_NAME))
+    parts = name.split(os.sep)
+    is_own = is_within(name, os.path.dirname(plan.folder)) or path.startswith(plan.files + ".")
     if is_own or not _INSTALLED.isdisjoint(parts):
         return True
     if point == "read:" and (path.endswith(_CODE) or any(part.endswith(_METADATA) for part in parts)):
         return True
-    if not is_inside and path.startswith(_SYSTEM):
+    if not is_inside and name.startswith(_SYSTEM):
         return True
     for module, function in _library_frames():
         if module.startswith(_NOT_THE_PROGRAM) or function == "_get_default_tempdir":

@@ -1,0 +1,143 @@
+"""What the sandbox's refusals mean for a verdict, and how to tell the user of them.
+
+A refusal is never the job's bug, and is never hidden. A run that fails after one is therefore invalid, unless
+the job has also ended well in spite of that same refusal, as it does when only its telemetry is cut off.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import errno
+import os
+import re
+import shlex
+from collections.abc import Iterable, Iterator
+
+from faultlab.checks import Judgement
+from faultlab.checks.analysis.recovery import has_succeeded
+from faultlab.checks.analysis.recovery.saves import pattern_of
+from faultlab.checks.words import error_text
+from faultlab.history.model import Error, History, Launch, Refusal
+from faultlab.protocol.private_copy import innermost, nearest_folder
+from faultlab.runner.copies import some
+from faultlab.runner.result import Run
+
+_OFFLINE_ERROR = re.compile(r"\b(OfflineModeIsEnabled|LocalEntryNotFoundError)\b")
+_HUB = Refusal("connect", "huggingface.co", "huggingface_hub")
+_TEMPORARY_PART = re.compile(r"(?<=tmp)\w{6,8}")
+
+
+class Refusals:
+    """The refusals of one case. Any thread may use it. `roots` are the user's folders that its runs copy."""
+
+    def __init__(self, roots: list[str]) -> None:
+        self.has_seen_no_fault = False  # whether a run with no fault has shown which refusals are harmless
+        self._roots = roots
+        self._seen: dict[Refusal, None] = {}
+        self._survived: set[tuple[str, str]] = set()
+
+    def applied_to(self, run: Run, *, is_hub_offline: bool) -> Run:
+        """Return the run as it is, or as invalid if a refusal may be why it has not passed."""
+        self._learn(run._history, has_faults=any(launch.faults for launch in run.scenario.launches()))
+        if not (sentence := self._explanation(run, is_hub_offline)):
+            return run
+        judgement = Judgement("invalid", doubts=(sentence,), notes=run._judgement.notes)
+        return dataclasses.replace(
+            run, verdict="invalid", reasons=(sentence,), _judgement=judgement, refusal=sentence
+        )
+
+    def _learn(self, history: History, *, has_faults: bool) -> None:
+        self.has_seen_no_fault |= not has_faults or bool(history.baselines)
+        for launch in _launches(history):
+            self._seen = self._seen | dict.fromkeys(launch.refusals)
+            last = launch.last_attempts
+            if last and has_succeeded(launch) and not launch.firings and not any(one.error for one in last):
+                self._survived.update(map(_kind_of, launch.refusals))
+
+    def _explanation(self, run: Run, is_hub_offline: bool) -> str | None:
+        if run.verdict not in ("fail", "invalid"):
+            return None
+        launches = list(_launches(run._history))
+        errors = [one.error for launch in launches for one in launch.processes if one.error]
+        refusals = [refusal for launch in launches for refusal in launch.refusals]
+        suspects = [one for one in refusals if _kind_of(one) not in self._survived or _caused(one, errors)]
+        if is_hub_offline and any(_OFFLINE_ERROR.search(error.traceback + error.type) for error in errors):
+            suspects.append(_HUB)
+        if not suspects:
+            return None
+        then = f" with {error_text(errors[0])}" if errors else ""
+        then = f"the job then failed{then}" if run.verdict == "fail" else "the run then proved nothing"
+        return f"{'; '.join(self._sentences(suspects))}; {then}, which is not counted as its bug"
+
+    def warnings(self) -> list[str]:
+        return list(self._sentences(self._seen))
+
+    def _sentences(self, refusals: Iterable[Refusal]) -> Iterator[str]:
+        """Say what was refused and how to allow it, once for each kind."""
+        every = list(refusals)
+        targets = {
+            kind: {one.target for one in every if one.kind == kind} for kind in ("write", "connect", "signal")
+        }
+        if inside := {path for path in targets["write"] if innermost(path, self._roots)}:
+            yield (
+                f"faultlab refused to let the job change {some(inside)}, and not its private copy "
+                f"(give it a relative path, or pass the path as an argument; {_allowing_writes(inside)})"
+            )
+        if outside := targets["write"] - inside:
+            yield (
+                f"the sandbox refused to let the job change {some(outside)} "
+                f"(a folder that is passed as an argument gets a private copy; {_allowing_writes(outside)})"
+            )
+        if addresses := _without_search_domains(targets["connect"]):
+            flags = " ".join(
+                f"--allow-{'write' if one[0] == os.sep else 'network'} {_as_flag(one)}"
+                for one in sorted(addresses)[:3]
+            )
+            yield f"the sandbox refused to let the job connect to {some(addresses)} ({flags} allows that)"
+        if targets["signal"]:
+            yield (
+                f"the sandbox refused to let the job signal {some(targets['signal'])}, outside the run "
+                "(only --no-sandbox allows that)"
+            )
+
+
+def _launches(history: History) -> Iterator[Launch]:
+    for one in (history, *history.baselines):
+        yield from one.launches
+
+
+def _kind_of(refusal: Refusal) -> tuple[str, str]:
+    """Return what is equal for two refusals that differ only in a step, a pid or a temporary name."""
+    if refusal.kind == "connect":
+        return refusal.kind, refusal.target
+    return refusal.kind, pattern_of(_TEMPORARY_PART.sub("", refusal.target))
+
+
+def _caused(refusal: Refusal, errors: list[Error]) -> bool:
+    """Whether an uncaught exception is the one that the refusal raised."""
+    signs = {
+        "write": [refusal.target],
+        "connect": [refusal.target, os.strerror(errno.ENETUNREACH), "in name resolution"],
+        "signal": [os.strerror(errno.EPERM)],
+    }
+    return any(sign in error.message + error.traceback for error in errors for sign in signs[refusal.kind])
+
+
+def _allowing_writes(paths: set[str]) -> str:
+    """Name the flags for these paths. A file mostly needs its folder, for a temporary file or a journal."""
+    folders = {
+        path if os.path.isdir(path) else nearest_folder(os.path.dirname(path))
+        for path in paths
+        if os.path.isabs(path)
+    }
+    outermost = sorted(one for one in folders if not innermost(one, folders - {one}))
+    flags = " ".join(f"--allow-write {shlex.quote(folder)}" for folder in outermost[:3]) or "--no-sandbox"
+    return f"{flags} lets each run change the real files"
+
+
+def _as_flag(address: str) -> str:
+    return "all" if address.startswith("@") else shlex.quote(address)
+
+
+def _without_search_domains(names: set[str]) -> set[str]:
+    return {name for name in names if not any(name.startswith(f"{other}.") for other in names)}

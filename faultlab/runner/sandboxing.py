@@ -1,0 +1,265 @@
+"""Sets up the sandbox and the private copy around one run, and clears them away afterwards."""
+
+from __future__ import annotations
+
+import contextlib
+import getpass
+import os
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from faultlab.harness.errors import HarnessError, NeedsWiderCopy
+from faultlab.harness.processes.process_tree import ProcessTree
+from faultlab.harness.spec import Guard
+from faultlab.protocol.events import Refused
+from faultlab.protocol.plan import TREE_VARIABLE
+from faultlab.protocol.private_copy import TEMPORARY_NAME, innermost, is_within, nearest_folder
+from faultlab.runner.copies import Copies, PrivateCopy
+from faultlab.runner.refusals import Refusals
+from faultlab.sandbox import links
+from faultlab.sandbox.rules import ANY_HOST, Method, Rules, split_address
+from faultlab.scenario import Scenario
+from faultlab.scenario.placeholders import escape
+
+_CACHE_VARIABLES = (
+    *("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_DATASETS_CACHE", "HF_MODULES_CACHE"),
+    *(
+        "TRANSFORMERS_CACHE",
+        "TORCH_HOME",
+        "TORCH_EXTENSIONS_DIR",
+        "TORCHINDUCTOR_CACHE_DIR",
+        "TRITON_CACHE_DIR",
+    ),
+    *(
+        "CUDA_CACHE_PATH",
+        "NUMBA_CACHE_DIR",
+        "CCACHE_DIR",
+        "UV_CACHE_DIR",
+        "PIP_CACHE_DIR",
+        "PYTHONPYCACHEPREFIX",
+    ),
+)
+_CACHES_IN_HOME = (".triton", ".nv", ".ccache")
+_LIBRARY_CACHES = ("huggingface", "torch", "torch_extensions", "ccache", "uv", "pip")  # in ~/.cache
+_SHARED_MEMORY = "/dev/shm"
+
+# These clients would retry for minutes. Each has the variable that turns it off, and the one that moves it.
+_CLIENTS = (
+    ("HF_HUB_OFFLINE", "1", "HF_ENDPOINT", "https://huggingface.co"),
+    ("WANDB_MODE", "disabled", "WANDB_BASE_URL", "https://api.wandb.ai"),
+)
+
+_kernel: dict[str, Any] = {}  # what `Supervisor.try_kernel` has found
+
+
+class SharedFolders:
+    """The folders outside a run that it may really write: caches, and the user's exceptions."""
+
+    def __init__(self, scenario: Scenario) -> None:
+        env, home = os.environ | scenario.env, os.path.expanduser("~")
+        self.inductor = os.path.join(tempfile.gettempdir(), f"torchinductor_{_user_name()}")
+        general = {os.path.join(home, ".cache"), env.get("XDG_CACHE_HOME", "")}
+        known = [env.get(name, "") for name in _CACHE_VARIABLES]
+        known += [os.path.join(env.get("TRITON_HOME", home), _CACHES_IN_HOME[0])]
+        known += [os.path.join(home, name) for name in _CACHES_IN_HOME]
+        known += [os.path.join(folder, name) for folder in general for name in _LIBRARY_CACHES]
+        known += [self.inductor] if os.path.isdir(self.inductor) else []
+        for folder in list(general):  # On a cluster, a part of it is often a link to a larger disk.
+            with contextlib.suppress(OSError), os.scandir(folder) as entries:
+                general.update(entry.path for entry in entries if entry.is_symlink())
+        own = os.path.realpath(home), os.path.realpath(scenario.cwd or os.getcwd())
+
+        def real(paths: Sequence[str] | set[str]) -> set[str]:
+            """A variable that names the home or the project itself does not make that a cache."""
+            found = {os.path.realpath(path) for path in paths if os.path.isabs(path) and "${" not in path}
+            return {path for path in found if not any(is_within(one, path) for one in own)}
+
+        self.allowed = [
+            os.path.realpath(path) for path in (scenario.confinement.write if scenario.confinement else ())
+        ]
+        self.mixed = sorted(real(general) - real(known) - set(self.allowed))
+        self.caches = sorted(real(general) | real(known))
+
+    def usable_caches(self) -> list[str]:
+        """Return the caches that exist, or that a run could make within one that does."""
+        return [cache for cache in self.caches if innermost(nearest_folder(cache), self.caches)]
+
+    def make_cache_at(self, path: str, usable: Sequence[str]) -> bool:
+        """Make the missing cache that a refused write was for. Return whether there is one."""
+        for cache in self.caches:
+            if cache not in usable and (is_within(path, cache) or is_within(cache, path)):
+                with contextlib.suppress(OSError):
+                    os.makedirs(cache, exist_ok=True)
+                    return True
+        return False
+
+
+class CaseSandbox:
+    """What the runs of a case share. `scratch` names further folders that count as their own."""
+
+    def __init__(self, scenario: Scenario, out: Path, scratch: Sequence[Path]) -> None:
+        self.shared = SharedFolders(scenario)
+        self.scratch = [os.path.realpath(folder) for folder in scratch]
+        self.copies = Copies(scenario, out, [*self.shared.caches, *self.shared.allowed])
+        self.refusals = Refusals(self.copies.roots)
+
+    @contextlib.contextmanager
+    def around_run(self, scenario: Scenario, work: Path, tree: ProcessTree) -> Iterator[RunSandbox]:
+        """Surround the launches of one run, which works in the new folder `work`."""
+        copy = PrivateCopy(self.copies, work)
+        try:
+            run = RunSandbox(scenario, copy, self, tree)
+            with run.entered():
+                yield run
+        except BaseException:
+            tree.sweep()
+            raise
+        finally:
+            copy.keep_only_new_files()
+
+
+class RunSandbox:
+    """The sandbox of one run. With the sandbox off, it only keeps the run's writes in its private copy."""
+
+    def __init__(self, scenario: Scenario, copy: PrivateCopy, case: CaseSandbox, tree: ProcessTree) -> None:
+        self.copy, self.has_lost_a_call = copy, False
+        self._scenario, self._shared, self._tree = scenario, case.shared, tree
+        self.temporary, self._alias = (os.path.join(tree.folder, name) for name in ("tmp", "copy"))
+        self.caches = case.shared.usable_caches()
+        is_filtered, method = _what_the_kernel_offers(scenario, tree)
+        copy.lay_out(scenario.copy_exclude)
+        self._rules = self._make_rules(method, case.scratch)
+        self.guard = Guard() if is_filtered else None
+        self.confined = (method, self._rules.enforced_folders()) if method else None
+
+    def _make_rules(self, method: Method | None, scratch: list[str]) -> Rules:
+        copy, copies, confinement = self.copy, self.copy.copies, self._scenario.confinement
+        # A folder that the job is told to use is its output, and no cache, even if it lies in one.
+        given = (*copies.named.paths.values(), *copies.link_targets)
+        outputs = [
+            path
+            for path in given
+            if innermost(path, [*self._shared.mixed, _SHARED_MEMORY]) not in (None, path)
+        ]
+        outputs = [path for path in outputs if not innermost(path, self._shared.allowed)]
+        return Rules(
+            copy=copy.root,
+            own=[os.path.dirname(copy.root), self._tree.folder],
+            protected=[*copies.roots, *outputs],
+            method=method,
+            writable=["/dev", *scratch, *self.caches, *self._shared.allowed],
+            mixed=self._shared.mixed if method else [],
+            network=list(confinement.network) if confinement else [],
+            temporary=self.temporary,
+            places=copy.places,
+            clock=self._tree.loop.clock.memory_path,
+        )
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        """Give the keeper the run's rules, and afterwards take its report and empty TMPDIR."""
+        keeper = self._tree.keeper
+        os.makedirs(self.temporary, exist_ok=True)
+        os.symlink(self.copy.root, self._alias)
+        if self.guard:
+            keeper.on_refused = self._on_refused
+            keeper.ask("sandbox", action="begin", rules=self._rules, unshared=self.copy.unshared)
+        else:
+            self.copy.copy_all_links()
+        with contextlib.suppress(NeedsWiderCopy):  # The keeper and its warm parents are still of use.
+            yield
+        self._tree.sweep()
+        if self.guard:
+            report = keeper.ask("sandbox", action="end")
+            self.copy.unshared, self.has_lost_a_call = report["unshared"], report["has_lost_a_call"]
+        os.remove(self._alias)
+        links.remove(self.temporary)
+        os.mkdir(self.temporary)  # A warm parent has this TMPDIR too.
+
+    def env(self, given: Mapping[str, str]) -> dict[str, str]:
+        """Return the variables of a launch whose scenario gives these. They may hold placeholders."""
+        inductor = self._shared.inductor
+        defaults = {
+            "GIT_OPTIONAL_LOCKS": "0",  # or else `git status` would copy the repository's index for each run
+            # Its default is in TMPDIR, so each run would compile anew.
+            "TORCHINDUCTOR_CACHE_DIR": inductor
+            if os.path.isdir(inductor)
+            else f"{self._tree.folder}/inductor",
+            **offline_variables(self._scenario),
+        }
+        own = {name: value for name, value in defaults.items() if name not in os.environ}
+        static = {name: value for name, value in given.items() if "${" not in value}
+        moved = self.copy.redirected_variables(os.environ | static, self._alias)
+        own |= {name: moved[name] for name in moved.keys() - given.keys()}
+        own |= {"TMPDIR": self.temporary, TREE_VARIABLE: self._tree.folder}
+        return (
+            _escaped(own)
+            | dict(given)
+            | _escaped({name: moved[name] for name in moved.keys() & static.keys()})
+        )
+
+    def names(self, workdir: str) -> dict[str, str]:
+        """Return the run's private folders, each with the name that points and reports give it."""
+        names = self.copy.names() | {workdir: ""}
+        in_copy = {folder: name for folder, name in names.items() if is_within(folder, self.copy.root)}
+        by_alias = {
+            self._alias + folder.removeprefix(self.copy.root): name for folder, name in in_copy.items()
+        }
+        return names | by_alias | {self.temporary: TEMPORARY_NAME}
+
+    def _on_refused(self, refusal: Refused) -> None:
+        assert self.guard
+        path, copy = refusal["target"], self.copy
+        if self.guard.must_start_over:
+            return
+        is_a_file = refusal["kind"] == "write" and os.path.isabs(path)
+        if is_a_file and (
+            self._shared.make_cache_at(path, self.caches) or copy.copies.widen(path, copy.widening)
+        ):
+            self.guard.must_start_over = True
+        else:
+            self.guard.refusals.append(refusal)
+
+
+def offline_variables(scenario: Scenario) -> dict[str, str]:
+    """Return the variables that turn off those clients whose servers the sandbox does not let a run reach."""
+    if not scenario.confinement:
+        return {}
+    hosts, env = {split_address(one)[0] for one in scenario.confinement.network}, os.environ | scenario.env
+    return {
+        name: value
+        for name, value, url_name, url in _CLIENTS
+        if name not in env and hosts.isdisjoint([ANY_HOST, urlsplit(env.get(url_name, url)).hostname])
+    }
+
+
+def _what_the_kernel_offers(scenario: Scenario, tree: ProcessTree) -> tuple[bool, Method | None]:
+    """Return whether the keeper can answer the run's system calls, and how the run is to be confined."""
+    if not _kernel:
+        _kernel.update(tree.keeper.ask("sandbox", action="try_kernel"))
+    if not scenario.confinement:
+        return not _kernel["no_filter"], None
+    if reason := _kernel["no_filter"]:
+        need = f"seccomp's notifications, from Linux 5.9 on ({reason})"
+    elif reason := _kernel["no_method"]:
+        need = f"Landlock, from Linux 6.2 on, or else user namespaces and Linux 5.12 ({reason})"
+    else:
+        return True, _kernel["method"]
+    raise HarnessError(
+        f"faultlab cannot protect your files and servers here, because its sandbox needs {need}; "
+        "pass --no-sandbox (--fault-no-sandbox under pytest) to run the job without that protection"
+    )
+
+
+def _escaped(env: Mapping[str, str]) -> dict[str, str]:
+    return {name: escape(value) for name, value in env.items()}
+
+
+def _user_name() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # A container may run under an id that has no name.
+        return f"uid_{os.getuid()}"

@@ -1,0 +1,88 @@
+"""Makes everything outside a run's folders read-only, for the calling process and all its descendants.
+
+Landlock does that from Linux 6.2 on. Older kernels need a user namespace with read-only mounts, which takes
+Linux 5.12, and which many containers refuse. Both must be set up while the process has only one thread.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import struct
+from collections.abc import Sequence
+
+from faultlab.sandbox.rules import Method
+from faultlab.system import linux
+
+# These numbers are the same on every architecture.
+_OPEN_TREE, _MOVE_MOUNT, _MOUNT_SETATTR = 428, 429, 442
+_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
+
+_PR_SET_NO_NEW_PRIVS = 38
+
+# Version 1 of Landlock forbids every move between folders, and version 2 cannot forbid truncation.
+_LEAST_LANDLOCK = 3
+_ASK_FOR_VERSION = _PATH_BENEATH = 1
+_WRITE_FILE, _MAKE_AND_REMOVE, _REFER, _TRUNCATE = 1 << 1, 0x1FF0, 1 << 13, 1 << 14
+_CHANGES = _WRITE_FILE | _MAKE_AND_REMOVE | _REFER | _TRUNCATE
+
+_CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
+_AT_RECURSIVE, _OPEN_TREE_CLONE, _MOVE_MOUNT_F_EMPTY_PATH, _MOUNT_ATTR_RDONLY = 0x8000, 1, 4, 1
+_CAPABILITY_VERSION_3 = 0x20080522
+
+
+def best_method() -> Method:
+    """Return the method to try on this kernel. Only `confine` shows whether mounts are allowed."""
+    version = linux.libc.syscall(_CREATE_RULESET, None, ctypes.c_long(0), ctypes.c_long(_ASK_FOR_VERSION))
+    return "landlock" if version >= _LEAST_LANDLOCK else "mounts"
+
+
+def confine(method: Method, folders: Sequence[str]) -> None:
+    """Leave only `folders` writable. Descriptors that are open already stay as they are."""
+    give_up_new_privileges()
+    if method == "landlock":
+        _landlock(folders)
+    else:
+        _read_only_mounts(folders)
+
+
+def give_up_new_privileges() -> None:
+    """The kernel lets an ordinary user confine a process only if setuid programs then gain nothing."""
+    arguments = map(ctypes.c_long, (1, 0, 0, 0))
+    linux.checked(linux.libc.prctl(_PR_SET_NO_NEW_PRIVS, *arguments), "prctl(PR_SET_NO_NEW_PRIVS)")
+
+
+def _landlock(folders: Sequence[str]) -> None:
+    ruleset = linux.syscall("landlock_create_ruleset", _CREATE_RULESET, struct.pack("Q", _CHANGES), 8, 0)
+    for folder in folders:
+        fd = os.open(folder, os.O_PATH)
+        linux.syscall(
+            "landlock_add_rule", _ADD_RULE, ruleset, _PATH_BENEATH, struct.pack("=Qi", _CHANGES, fd), 0
+        )
+        os.close(fd)
+    linux.syscall("landlock_restrict_self", _RESTRICT_SELF, ruleset, 0)
+    os.close(ruleset)
+
+
+def _read_only_mounts(folders: Sequence[str]) -> None:
+    uid, gid, cwd = os.geteuid(), os.getegid(), os.getcwd()
+    linux.checked(linux.libc.unshare(_CLONE_NEWUSER | _CLONE_NEWNS), "unshare(CLONE_NEWUSER)")
+    for name, text in (("setgroups", "deny"), ("uid_map", f"{uid} {uid} 1"), ("gid_map", f"{gid} {gid} 1")):
+        fd = os.open(f"/proc/self/{name}", os.O_WRONLY)
+        os.write(fd, text.encode())
+        os.close(fd)
+    # The writable folders are cloned first, so that each mount below them keeps the flags that it had.
+    paths = list(map(os.fsencode, folders))
+    cloning = _OPEN_TREE_CLONE | _AT_RECURSIVE | os.O_CLOEXEC
+    clones = [linux.syscall("open_tree", _OPEN_TREE, linux.AT_FDCWD, path, cloning) for path in paths]
+    read_only = struct.pack("4Q", _MOUNT_ATTR_RDONLY, 0, 0, 0)
+    if os.sep not in folders:
+        linux.syscall(
+            "mount_setattr", _MOUNT_SETATTR, linux.AT_FDCWD, b"/", _AT_RECURSIVE, read_only, len(read_only)
+        )
+    for clone, path in zip(clones, paths, strict=True):
+        linux.syscall("move_mount", _MOVE_MOUNT, clone, b"", linux.AT_FDCWD, path, _MOVE_MOUNT_F_EMPTY_PATH)
+        os.close(clone)
+    os.chdir(cwd)  # The process was still in the folder below the new mount.
+    if uid:  # `execve` would drop the capabilities that the namespace gave, but a warm fork never calls it.
+        linux.checked(linux.libc.capset(struct.pack("Ii", _CAPABILITY_VERSION_3, 0), bytes(24)), "capset")

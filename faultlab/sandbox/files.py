@@ -1,0 +1,264 @@
+"""Decides on each system call that would change a file.
+
+The path is followed as the kernel would follow it. A link of the private copy that lies on the way is
+unshared first, so the change lands in the copy. A change that would still land outside the run's folders is
+refused.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+import sysconfig
+from collections.abc import Callable
+from typing import Literal
+
+from faultlab.protocol.private_copy import BYTECODE, innermost, is_within
+from faultlab.sandbox import links
+from faultlab.sandbox.rules import Rules
+from faultlab.sandbox.seccomp import WRITING, Call, Denied
+from faultlab.system import linux
+
+# "write", "truncate" and "attributes" act on what a link leads to. The others act on the name itself.
+Change = Literal["write", "truncate", "attributes", "link attributes", "create", "remove", "replace"]
+_FOLLOWING = ("write", "truncate", "attributes")
+
+# For each call, and each of its paths: the position of the folder's descriptor, that of the path, and the
+# change.
+_PATHS: dict[str, tuple[tuple[int | None, int | None, Change], ...]] = {
+    "creat": ((None, 0, "truncate"),),
+    "truncate": ((None, 0, "write"),),
+    **dict.fromkeys(("mkdir", "mknod"), ((None, 0, "create"),)),
+    **dict.fromkeys(("mkdirat", "mknodat"), ((0, 1, "create"),)),
+    **dict.fromkeys(("rmdir", "unlink"), ((None, 0, "remove"),)),
+    "unlinkat": ((0, 1, "remove"),),
+    "rename": ((None, 0, "remove"), (None, 1, "replace")),
+    **dict.fromkeys(("renameat", "renameat2"), ((0, 1, "remove"), (2, 3, "replace"))),
+    "link": ((None, 1, "create"),),
+    "linkat": ((2, 3, "create"),),
+    "symlink": ((None, 1, "create"),),
+    "symlinkat": ((1, 2, "create"),),
+    **dict.fromkeys(
+        ("chmod", "chown", "utime", "utimes", "setxattr", "removexattr"), ((None, 0, "attributes"),)
+    ),
+    **dict.fromkeys(("lchown", "lsetxattr", "lremovexattr"), ((None, 0, "link attributes"),)),
+    **dict.fromkeys(("fchmod", "fchown", "fsetxattr", "fremovexattr"), ((0, None, "attributes"),)),
+    **dict.fromkeys(("fchmodat", "fchmodat2", "fchownat", "futimesat", "utimensat"), ((0, 1, "attributes"),)),
+}
+_FLAGS_AT = {"fchmodat2": 3, "utimensat": 3, "fchownat": 4, "unlinkat": 2, "renameat2": 4}
+_AT_SYMLINK_NOFOLLOW, _AT_REMOVEDIR = 0x100, 0x200
+
+CALLS = ("open", "openat", *_PATHS)
+
+_MOST_LINKS = 40  # on one path, as in the kernel
+_LARGE_BYTES = 1 << 20  # A smaller file in a cache is taken for a lock or an index.
+_INSTALLED = ("site-packages", "dist-packages")
+
+
+class FileGuard:
+    """Guards the files for one run. `refuse` gets the call, and the path that it may not change."""
+
+    def __init__(self, rules: Rules, refuse: Callable[[Call, str], object]) -> None:
+        self.unshared: dict[str, str] = {}  # each link that was replaced, and what it stood for
+        self._rules, self._refuse = rules, refuse
+        self._created: set[str] = set()  # in the folders of `Rules.mixed`
+        self._half_linked: set[str] = set()  # unshared folders whose subfolders are still links
+
+    def check(self, call: Call) -> None:
+        """Return if the call may go on, and raise `Denied` if it may not."""
+        if call.name in ("open", "openat"):
+            self._check_open(call)
+            return
+        flags = call.integer(_FLAGS_AT[call.name]) if call.name in _FLAGS_AT else 0
+        if call.name in ("link", "linkat"):
+            self._check_link_source(call)
+        paths = []
+        for folder_at, path_at, change in _PATHS[call.name]:
+            path = self._absolute(call, folder_at, path_at)
+            if change == "attributes" and flags & _AT_SYMLINK_NOFOLLOW:
+                change = "link attributes"
+            paths.append(self.check_change(call, path, change, may_create=call.name == "creat"))
+        if call.name == "rmdir" or (call.name == "unlinkat" and flags & _AT_REMOVEDIR):
+            self._unshare(paths[0])
+        if len(paths) == 2 and not flags and self._rules.method == "mounts":
+            os.rename(*paths)  # The run's folders are separate mounts, so its own call would fail with EXDEV.
+            call.result = 0
+
+    def check_change(self, call: Call, path: str, change: Change, *, may_create: bool = False) -> str:
+        """Make one change to an absolute path safe, or deny it. Return the path with no link in it."""
+        real = self.resolve(call, path, change)
+        if self._is_free(real, change):
+            if change not in ("remove", "attributes") and innermost(real, self._rules.mixed):
+                self._created.add(real)
+            return real
+        exists = os.path.lexists(real)
+        if change == "create" and exists:
+            raise Denied(errno.EEXIST)  # as in `makedirs(exist_ok=True)`
+        may_create |= change in ("create", "replace")
+        if not exists and not (may_create and os.path.isdir(os.path.dirname(real))):
+            raise Denied(errno.ENOENT)
+        if BYTECODE in real.split(os.sep):
+            # Python does without it. Landlock stops it in a rank, but a warm parent may compile a library.
+            if _is_installed(real):
+                return real
+        elif _may_the_user_change(real, change, exists):
+            self._refuse(call, real)
+        raise Denied(errno.EACCES)
+
+    def resolve(self, call: Call, path: str, change: Change | None = None) -> str:
+        """Follow a path as the calling thread would. With `change`, unshare the links on the way."""
+        here, followed, parts = "", 0, path.split(os.sep)[::-1]
+        may_unshare = change is not None and BYTECODE not in parts
+        while parts:
+            name = parts.pop()
+            if name in ("", os.curdir):
+                continue
+            if name == os.pardir:
+                here = here.rpartition(os.sep)[0]
+                continue
+            if here == "/proc" and name in ("self", "thread-self"):
+                name = str(call.thread)
+            entry, is_last = f"{here}/{name}", not any(parts)
+            target = links.target_of(entry) if not is_last or change in (None, *_FOLLOWING) else None
+            if (
+                target
+                and here.startswith("/proc/")
+                and (target[0] != os.sep or target.endswith(" (deleted)"))
+            ):
+                target = None  # It is a pipe, a socket or a file that has no name.
+            if (
+                target
+                and may_unshare
+                and links.stands_for_a_file_of_the_users(entry, target, self._rules.copy)
+            ):
+                is_worth_it = self._is_worth_a_copy(
+                    call, os.path.join(target, *filter(None, parts[::-1])), change
+                )
+                if is_worth_it and self._unshare(entry, empty=is_last and change == "truncate"):
+                    target = None
+            if target is None:
+                here = entry
+                continue
+            if (followed := followed + 1) > _MOST_LINKS:
+                raise Denied(errno.ELOOP)
+            here = "" if os.path.isabs(target) else here
+            parts += target.split(os.sep)[::-1]
+        return here or os.sep
+
+    def is_own(self, path: str) -> bool:
+        return innermost(path, self._rules.own) is not None
+
+    def _check_open(self, call: Call) -> None:
+        folder_at, path_at = (None, 0) if call.name == "open" else (0, 1)
+        flags = call.integer(path_at + 1)
+        if not flags & WRITING or flags & os.O_PATH:
+            if self._half_linked:
+                self._prepare_listing(self.resolve(call, self._absolute(call, folder_at, path_at)))
+            return
+        path = self._absolute(call, folder_at, path_at)
+        if path == self._rules.clock:  # A confined process may not look into the harness.
+            call.return_file(os.open(path, os.O_RDWR), flags)
+        elif flags & os.O_TMPFILE == os.O_TMPFILE:
+            self._open_nameless(call, path, flags, call.integer(path_at + 2))
+        elif flags & os.O_CREAT and flags & os.O_EXCL:
+            self.check_change(call, path, "create")
+        else:
+            change: Change = "truncate" if flags & os.O_TRUNC else "write"
+            self.check_change(call, path, change, may_create=bool(flags & os.O_CREAT))
+
+    def _open_nameless(self, call: Call, folder: str, flags: int, mode: int) -> None:
+        """A file with no name changes no folder, so one that is asked for elsewhere is made in TMPDIR."""
+        real = self.resolve(call, folder)
+        if self._is_free(real, "create") or not os.path.isdir(real):
+            return
+        if BYTECODE in real.split(os.sep) or not os.access(real, os.W_OK):
+            raise Denied(errno.EACCES)
+        call.return_file(os.open(self._rules.temporary, flags, mode), flags)
+
+    def _check_link_source(self, call: Call) -> None:
+        """A hard link to one of the user's files would be a way to write it."""
+        path = self._absolute(call, *((None, 0) if call.name == "link" else (0, 1)))
+        real = self.resolve(call, path, "write")
+        if os.path.lexists(real) and not self._is_free(real, "write"):
+            raise Denied(errno.EXDEV)  # Programs then copy the file.
+
+    def _absolute(self, call: Call, folder_at: int | None, path_at: int | None) -> str:
+        path = call.text(path_at) if path_at is not None and call.arguments[path_at] else ""
+        folder = call.descriptor(linux.AT_FDCWD if folder_at is None else call.integer(folder_at))
+        if not path and folder_at is None:
+            raise Denied(errno.ENOENT)
+        return os.path.join(folder, path) if path else folder
+
+    def _is_free(self, path: str, change: Change) -> bool:
+        """Whether the run may make this change to a path that has no link in it."""
+        rules = self._rules
+        if self.is_own(path) or (path.startswith("/proc/") and path[6].isdigit()):
+            return True
+        if self._is_shared(path):
+            return change == "create" or not self._is_earlier_work(path)
+        return rules.method is None and not innermost(path, rules.protected)
+
+    def _is_shared(self, path: str) -> bool:
+        """Whether all runs, and the user, are meant to see a change to this path."""
+        shared = innermost(path, self._rules.writable)
+        return shared is not None and len(shared) >= len(innermost(path, self._rules.protected) or "")
+
+    def _is_earlier_work(self, path: str) -> bool:
+        if innermost(path, self._rules.writable) not in self._rules.mixed or path in self._created:
+            return False
+        return os.path.isfile(path) and os.path.getsize(path) >= _LARGE_BYTES
+
+    def _is_worth_a_copy(self, call: Call, path: str, change: Change | None) -> bool:
+        """Whether a change through a link needs a copy. `path` is where it would land otherwise."""
+        assert change
+        if change in ("create", "remove") and os.path.lexists(path) == (change == "create"):
+            return False  # The call fails by itself.
+        real = os.path.join(self.resolve(call, os.path.dirname(path)), os.path.basename(path))
+        if change in _FOLLOWING:
+            real = self.resolve(call, real)
+        return not (self.is_own(real) or (self._is_shared(real) and self._is_free(real, change)))
+
+    def _unshare(self, link: str, *, empty: bool = False) -> bool:
+        rules, source = self._rules, links.target_of(link)
+        if not (source and links.stands_for_a_file_of_the_users(link, source, rules.copy)):
+            return False
+        if not links.unshare(link, source, rules.copy, rules.places, empty=empty):
+            return False
+        self.adopt(link, source)
+        return True
+
+    def adopt(self, place: str, source: str) -> None:
+        """Take note of a link that has been replaced, here or before the run began."""
+        self.unshared[place] = source
+        if os.path.isdir(place):
+            self._half_linked.add(place)
+
+    def _prepare_listing(self, folder: str) -> None:
+        """Make the subfolders real, because `os.walk`, `rglob` and `find` pass over links to folders."""
+        if folder not in self._half_linked:
+            return
+        self._half_linked.remove(folder)
+        source = self.unshared[folder]
+        with os.scandir(source) as entries:
+            names = [entry.name for entry in entries if entry.is_dir(follow_symlinks=False)]
+        for name in names:
+            inner = os.path.join(source, name)
+            is_private = not self._is_shared(os.path.realpath(inner)) and not is_within(
+                self._rules.copy, inner
+            )
+            if is_private and os.access(inner, os.R_OK):
+                self._unshare(os.path.join(folder, name))
+
+
+def _is_installed(path: str) -> bool:
+    return not set(path.split(os.sep)).isdisjoint(_INSTALLED) or is_within(path, sysconfig.get_path("stdlib"))
+
+
+def _may_the_user_change(path: str, change: Change, exists: bool) -> bool:
+    """Whether the call would have worked with no sandbox. If not, its failure is none of faultlab's doing."""
+    if "attributes" in change:
+        return os.geteuid() in (0, os.lstat(path).st_uid) or os.access(path, os.W_OK)
+    if exists and change in _FOLLOWING:
+        return os.access(path, os.W_OK) and not stat.S_ISDIR(os.stat(path).st_mode)
+    return os.access(os.path.dirname(path), os.W_OK)

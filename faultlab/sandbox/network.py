@@ -1,0 +1,275 @@
+"""Decides on each system call that would reach a socket.
+
+A run may reach the sockets that its own processes have bound, and what the user has allowed. Loopback is no
+exception: a database, a tracker or a tunnel of the user's may listen there.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import functools
+import ipaddress
+import os
+import socket
+import struct
+from collections.abc import Callable, Iterable
+
+from faultlab.sandbox.files import FileGuard
+from faultlab.sandbox.links import target_of
+from faultlab.sandbox.rules import ANY_HOST, Rules, split_address
+from faultlab.sandbox.seccomp import Call, Denied
+from faultlab.system import linux
+
+CALLS = ("bind", "connect", "sendto", "sendmsg", "sendmmsg")
+
+Address = ipaddress.IPv4Address | ipaddress.IPv6Address
+
+# Local services that only answer questions about users, hosts and GPUs. The C library and CUDA call them.
+_SYSTEM_SOCKETS = (
+    *("/run/nscd/", "/run/nslcd/", "/var/lib/sss/pipes/", "/run/samba/winbindd/", "/run/avahi-daemon/"),
+    *("/run/systemd/userdb/", "/run/systemd/resolve/", "/run/systemd/machine/", "/run/nvidia"),
+)
+_DNS_PORT, _DNS_HEADER_BYTES, _LONGEST_DNS_NAME = 53, 12, 255
+_LONGEST_ADDRESS = 128
+_MESSAGE = struct.Struct("PIP")  # the start of a msghdr: its address, the address's length, and its buffers
+_MMSGHDR_BYTES, _MOST_MESSAGES = 64, 1024
+
+# From linux/netlink.h, sock_diag.h and inet_diag.h.
+_NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _REQUEST = 4, 20, 1
+_LOOK_UP = struct.Struct("=IHH8xBB2xi2s2x16s16x4xq")
+_INODE_AT = 84
+_LISTENING = "0A"
+
+
+class NetworkGuard:
+    """Guards the network for one run.
+
+    `refuse` gets the call, and the address that it may not reach. `processes` lists those of the run.
+    """
+
+    def __init__(
+        self,
+        rules: Rules,
+        files: FileGuard,
+        refuse: Callable[[Call, str], object],
+        processes: Callable[[], Iterable[int]],
+    ) -> None:
+        self._rules, self._files, self._refuse, self._processes = rules, files, refuse, processes
+        self._is_open = rules.method is None or ANY_HOST in rules.network
+        self._allowed = [split_address(address) for address in rules.network]
+        self._addresses: dict[str, set[Address]] = {}  # of the allowed hosts
+        self._sockets: set[int] = set()  # the inodes of the run's own
+        self._unix_names: set[str] = set()  # that the run has bound
+        self._to_resolver: set[int] = set()  # the inodes of sockets that are connected to a name server
+        self._looked_up: dict[int, str] = {}  # the allowed host that each thread has just asked for
+
+    def check(self, call: Call) -> None:
+        """Return if the call may go on, and raise `Denied` if it may not."""
+        arguments = call.arguments
+        if call.name == "bind":
+            self._note_bind(call, _read_address(call, arguments[1], call.integer(2)))
+        elif self._is_open:
+            return
+        elif call.name == "connect":
+            self._check_address(call, _read_address(call, arguments[1], call.integer(2)))
+        elif call.name == "sendto":
+            self._check_address(call, _read_address(call, arguments[4], call.integer(5)))
+        else:
+            for index in range(min(call.integer(2), _MOST_MESSAGES) if call.name == "sendmmsg" else 1):
+                header = call.memory(arguments[1] + index * _MMSGHDR_BYTES, _MESSAGE.size)
+                address, size, buffers = _MESSAGE.unpack(header)
+                self._check_address(call, _read_address(call, address, size))
+                if self._to_resolver and _inode(call) in self._to_resolver:
+                    self._check_look_up(call, _queried_name(call, buffers))
+
+    def _note_bind(self, call: Call, address: bytes) -> None:
+        if _family(address) != socket.AF_UNIX:
+            self._sockets.add(_inode(call))
+        elif (name := _unix_name(call, address)).startswith("@"):
+            self._unix_names.add(name)
+        else:
+            try:
+                self._unix_names.add(self._files.check_change(call, name, "create"))
+            except Denied as denial:
+                raise Denied(errno.EADDRINUSE if denial.code == errno.EEXIST else denial.code) from None
+
+    def _check_address(self, call: Call, address: bytes) -> None:
+        family = _family(address)
+        if family == socket.AF_UNIX:
+            self._check_unix(call, _unix_name(call, address))
+        elif family in (socket.AF_INET, socket.AF_INET6):
+            host = ipaddress.ip_address(address[4:8] if family == socket.AF_INET else address[8:24])
+            self._check_inet(call, _unmapped(host), int.from_bytes(address[2:4], "big"))
+
+    def _check_unix(self, call: Call, name: str) -> None:
+        if name.startswith("@"):
+            is_harmless = name in self._unix_names or os.fsencode(f" {name}\n") not in linux.read(
+                "/proc/net/unix"
+            )
+        else:
+            name = self._files.resolve(call, name)
+            is_own = self._files.is_own(name) or name in self._unix_names
+            is_allowed = name in self._rules.writable or name.startswith(_SYSTEM_SOCKETS)
+            is_harmless = is_own or is_allowed or not os.path.exists(name)
+        if not is_harmless:
+            self._refuse(call, name)
+            raise Denied(errno.EACCES)
+
+    def _check_inet(self, call: Call, host: Address, port: int) -> None:
+        protocol = os.getxattr(call.descriptor(call.integer(0)), "system.sockprotoname")
+        is_tcp = b"TCP" in protocol
+        if _is_local(host):
+            receivers = _listeners(host, port) if is_tcp else _in_table("udp", host, port)
+            if receivers and self._are_own(receivers):
+                return
+            if not receivers and not self._is_allowed(call, host, port):
+                if is_tcp and _shares_our_network(call):
+                    raise Denied(errno.ECONNREFUSED)  # The port might be forwarded, as Docker does.
+                return
+        if port == _DNS_PORT and host in _resolvers():
+            self._to_resolver.add(_inode(call))
+        elif self._is_allowed(call, host, port):
+            if is_tcp and (name := self._looked_up.pop(call.thread, None)):
+                self._addresses.setdefault(name, set()).add(host)
+        else:
+            self._refuse(call, f"[{host}]:{port}" if host.version == 6 else f"{host}:{port}")
+            raise Denied(errno.ENETUNREACH)
+
+    def _check_look_up(self, call: Call, name: str) -> None:
+        """Refusing the look-up, and not the connection after it, lets the report give the host's name."""
+        # The resolver also tries a name with each of its search domains.
+        if host := next((host for host, _ in self._allowed if f"{name}.".startswith(f"{host}.")), None):
+            self._looked_up[call.thread] = host
+        elif name.partition(".")[0] not in ("localhost", socket.gethostname().lower().partition(".")[0]):
+            self._looked_up.pop(call.thread, None)
+            self._refuse(call, name)
+            raise Denied(errno.ENETUNREACH)
+
+    def _are_own(self, inodes: set[int]) -> bool:
+        if not inodes <= self._sockets:  # It is the relay's, or it listens without having been bound.
+            for pid in self._processes():
+                with contextlib.suppress(OSError):
+                    targets = (target_of(f"/proc/{pid}/fd/{fd}") for fd in os.listdir(f"/proc/{pid}/fd"))
+                    self._sockets.update(
+                        int(text[8:-1]) for text in targets if text and text.startswith("socket:[")
+                    )
+        return inodes <= self._sockets
+
+    def _is_allowed(self, call: Call, host: Address, port: int) -> bool:
+        for name, allowed_port in self._allowed:
+            if allowed_port not in (None, port):
+                continue
+            # An object store gives other addresses at each look-up, so the keeper's own might not match.
+            # The first connection that follows a thread's look-up is taken to be to that host.
+            if self._looked_up.get(call.thread) == name and not _is_local(host):
+                return True
+            known = self._addresses.setdefault(name, set())
+            if host not in known:
+                known |= _addresses_of(name)
+            if host in known or (name == "localhost" and (host.is_loopback or host.is_unspecified)):
+                return True
+        return False
+
+
+def _read_address(call: Call, pointer: int, size: int) -> bytes:
+    return call.memory(pointer, min(size, _LONGEST_ADDRESS)) if pointer and size > 0 else b""
+
+
+def _family(address: bytes) -> int:
+    return int(struct.unpack_from("H", address)[0]) if len(address) > 2 else socket.AF_UNSPEC
+
+
+def _inode(call: Call) -> int:
+    return os.stat(call.descriptor(call.integer(0))).st_ino
+
+
+def _unix_name(call: Call, address: bytes) -> str:
+    """Return an absolute path, or an abstract name as /proc/net/unix spells it."""
+    if address[2] == 0:
+        return os.fsdecode(address[2:].replace(b"\0", b"@"))
+    return os.path.join(call.descriptor(linux.AT_FDCWD), os.fsdecode(address[2:].partition(b"\0")[0]))
+
+
+def _queried_name(call: Call, buffers: int) -> str:
+    (start,) = struct.unpack("P", call.memory(buffers, 8))
+    rest, labels = call.memory(start + _DNS_HEADER_BYTES, _LONGEST_DNS_NAME), []
+    while rest and (size := rest[0]):
+        labels.append(rest[1 : 1 + size])
+        rest = rest[1 + size :]
+    return os.fsdecode(b".".join(labels)).lower()
+
+
+def _unmapped(host: Address) -> Address:
+    return getattr(host, "ipv4_mapped", None) or host
+
+
+def _shares_our_network(call: Call) -> bool:
+    return os.readlink(f"/proc/{call.thread}/ns/net") == os.readlink("/proc/self/ns/net")
+
+
+@functools.cache
+def _is_local(host: Address) -> bool:
+    """Whether it is an address of this machine."""
+    if host.is_loopback or host.is_unspecified:
+        return True
+    if host.is_multicast or host.packed[-1] == 0xFF:  # A broadcast address could be bound too.
+        return False
+    try:
+        with socket.socket(
+            socket.AF_INET if host.version == 4 else socket.AF_INET6, socket.SOCK_DGRAM
+        ) as probe:
+            probe.bind((str(host), 0))
+    except OSError:
+        return False
+    return True
+
+
+@functools.cache
+def _resolvers() -> set[Address]:
+    lines = (line.split() for line in os.fsdecode(linux.read("/etc/resolv.conf")).splitlines())
+    names = [words[1] for words in lines if len(words) > 1 and words[0] == "nameserver"]
+    return {address for name in names for address in _addresses_of(name)}
+
+
+def _addresses_of(host: str) -> set[Address]:
+    try:
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except OSError:
+        return set()
+    return {_unmapped(ipaddress.ip_address(str(entry[4][0]).partition("%")[0])) for entry in found}
+
+
+@functools.cache
+def _diagnostics() -> socket.socket:
+    return socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_SOCK_DIAG)
+
+
+def _listeners(host: Address, port: int) -> set[int]:
+    """Return the inode of the TCP socket that would accept a connection to this local address, if any."""
+    family = socket.AF_INET if host.version == 4 else socket.AF_INET6
+    # The kernel finds one socket in microseconds, whereas its table takes milliseconds to read.
+    with contextlib.suppress(OSError):
+        fields = family, socket.IPPROTO_TCP, -1, port.to_bytes(2, "big"), host.packed, -1
+        _diagnostics().send(_LOOK_UP.pack(_LOOK_UP.size, _SOCK_DIAG_BY_FAMILY, _REQUEST, *fields))
+        answer = _diagnostics().recv(1 << 12)
+        if struct.unpack_from("=H", answer, 4)[0] == _SOCK_DIAG_BY_FAMILY and not host.is_unspecified:
+            return {struct.unpack_from("=I", answer, _INODE_AT)[0]}
+    return _in_table("tcp", host, port)
+
+
+def _in_table(protocol: str, host: Address, port: int) -> set[int]:
+    """Return the inodes of the sockets in /proc/net that would receive what is sent to this local address."""
+    inodes = set()
+    for table in (protocol, protocol + "6"):
+        for line in linux.read(f"/proc/net/{table}").decode().splitlines()[1:]:
+            if f":{port:04X} " not in line:
+                continue
+            _, local, _, state, *_, inode = line.split()[:10]
+            digits, _, its_port = local.partition(":")
+            words = (int(digits[at : at + 8], 16) for at in range(0, len(digits), 8))
+            bound = _unmapped(ipaddress.ip_address(b"".join(struct.pack("=I", word) for word in words)))
+            matches = bound.is_unspecified or bound == host or (host.is_unspecified and bound.is_loopback)
+            if matches and int(its_port, 16) == port and (protocol == "udp" or state == _LISTENING):
+                inodes.add(int(inode))
+    return inodes

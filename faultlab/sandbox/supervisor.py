@@ -1,0 +1,183 @@
+"""The keeper's part of the sandbox: it answers the system calls that the seccomp filter has stopped.
+
+Each process that the keeper starts for a guarded run installs the filter, and its descendants inherit it. A
+warm parent does so once, and serves many runs. The keeper serves one run at a time, so it needs only the
+rules of the current one. It is the ancestor of all these processes, which lets it read their memory without
+root.
+"""
+
+from __future__ import annotations
+
+import errno
+import functools
+import os
+import select
+import socket
+import struct
+from collections.abc import Callable
+from typing import Any
+
+from faultlab.protocol.events import RefusalKind, Refused
+from faultlab.protocol.wire import Message
+from faultlab.sandbox import confinement, files, network, seccomp
+from faultlab.sandbox.rules import Confined, Rules
+from faultlab.sandbox.seccomp import Call, Denied, Listener
+from faultlab.system import linux
+from faultlab.system.reaper import Reaper
+
+_MOST_REFUSALS = 200  # that one run reports
+_TRIAL_MS = 30_000
+
+
+class Supervisor:
+    """`on_refusal` is called once for each distinct thing that a run was refused."""
+
+    def __init__(self, reaper: Reaper, on_refusal: Callable[[Refused], object]) -> None:
+        self.rules: Rules | None = None
+        self._reaper, self._on_refusal = reaper, on_refusal
+        self._listeners: list[Listener] = []
+        self._inbox, self._outbox = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        reaper.watch(self._inbox.fileno(), lambda _: self._add_listener())
+
+    def begin(self, rules: dict[str, Any], unshared: dict[str, str]) -> Message:
+        """Take the rules of the next run. `unshared` holds the links that its copy has replaced already."""
+        self.rules = Rules(**rules)
+        self._refused: set[tuple[str, str]] = set()
+        self._helpers: list[int] = []
+        self._has_lost_a_call = False
+        self._files = files.FileGuard(self.rules, functools.partial(self._refuse, "write"))
+        for place, source in unshared.items():
+            self._files.adopt(place, source)
+        sockets = network.NetworkGuard(
+            self.rules, self._files, functools.partial(self._refuse, "connect"), self._processes
+        )
+        self._checks: dict[str, Callable[[Call], None]] = {
+            **dict.fromkeys(files.CALLS, self._files.check),
+            **dict.fromkeys(network.CALLS, sockets.check),
+            **dict.fromkeys(("kill", "pidfd_send_signal"), self._check_signal),
+        }
+        for listener in self._listeners:
+            listener.forget_lost_calls()
+        return {}
+
+    def admit(self, pid: int) -> Message:
+        """Count the sockets of the relay, which is not below the keeper, as the run's own."""
+        self._helpers.append(pid)
+        return {}
+
+    def end(self) -> Message:
+        """Say which links were replaced, and whether a signal has interrupted a call that was waiting."""
+        has_lost_a_call = self._has_lost_a_call or any(one.has_lost_a_call for one in self._listeners)
+        return {"unshared": self._files.unshared, "has_lost_a_call": has_lost_a_call}
+
+    def enter(self, confined: Confined | None) -> None:
+        """Call it in a new child of the keeper, before `execve`."""
+        if confined:
+            confinement.confine(*confined)
+        seccomp.install_filter(self._outbox)
+
+    def try_kernel(self) -> Message:
+        """Find out what this kernel offers, by trying it in children.
+
+        The answer has the `method` that works, and the reasons if there is `no_filter` or `no_method`.
+        """
+        method = confinement.best_method()
+        no_filter = self._trial(is_filtered=True, action=lambda: os.utime(os.devnull + "/none"))
+        no_method = self._trial(is_filtered=False, action=lambda: confinement.confine(method, ["/dev"]))
+        return {"method": method, "no_filter": no_filter, "no_method": no_method}
+
+    def _trial(self, *, is_filtered: bool, action: Callable[[], object]) -> str | None:
+        """Run `action` in a child, and return why it failed."""
+        ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        if not (pid := os.fork()):
+            try:
+                if is_filtered:
+                    seccomp.install_filter(theirs)
+                action()
+            except NotADirectoryError:  # The kernel has carried out the filtered call.
+                pass
+            except OSError as error:
+                os.write(theirs.fileno(), f"{error.filename or 'a call'}: {error.strerror}".encode())
+            finally:
+                os._exit(0)
+        theirs.close()
+        with ours:
+            text, fds, _, _ = socket.recv_fds(ours, 1024, 1)
+            problem = _try_listener(Listener(fds[0])) if fds else text.decode()
+        os.waitpid(pid, 0)
+        return problem or None
+
+    def _add_listener(self) -> None:
+        (fd,) = socket.recv_fds(self._inbox, 1, 1)[1]
+        os.set_inheritable(fd, False)
+        self._listeners.append(listener := Listener(fd))
+        self._reaper.watch(fd, functools.partial(self._serve, listener))
+
+    def _serve(self, listener: Listener, events: int) -> None:
+        if events & select.POLLHUP:  # All its processes are gone.
+            self._has_lost_a_call |= listener.has_lost_a_call
+            self._reaper.unwatch(listener.fd)
+            self._listeners.remove(listener)
+            os.close(listener.fd)
+        elif events & select.POLLIN and (call := listener.receive()):
+            listener.answer(call, self._error_for(call))
+
+    def _error_for(self, call: Call) -> int:
+        try:
+            self._checks[call.name](call)
+        except Denied as denial:
+            return denial.code
+        except OSError as error:
+            if isinstance(error, PermissionError) and str(error.filename).startswith(f"/proc/{call.thread}/"):
+                self._refuse("write", call, "a path that faultlab could not read from the process")
+            return error.errno or errno.EIO
+        except (ValueError, struct.error):  # The caller gave an address that is too short.
+            return errno.EINVAL
+        return 0
+
+    def _check_signal(self, call: Call) -> None:
+        """A wrapper's `pkill python` must not end the user's real training."""
+        if not (self.rules and self.rules.method and call.integer(1)):
+            return
+        pid = call.integer(0)
+        if call.name == "pidfd_send_signal":
+            status = linux.read(f"/proc/{call.thread}/fdinfo/{pid}")
+            if (pid := int(status.partition(b"\nPid:")[2].partition(b"\n")[0] or -1)) < 0:
+                return  # It has ended.
+        if pid == 0 or linux.descends_from(abs(pid), os.getpid()):
+            return
+        if pid < -1 and any(linux.stat(one)[2:3] == [b"%d" % -pid] for one in linux.descendants(os.getpid())):
+            return  # It is a group of the run whose leader has ended.
+        os.kill(
+            pid, 0
+        )  # If there is no such process, or it is another user's, the call fails for that reason.
+        name = os.fsdecode(linux.read(f"/proc/{abs(pid)}/comm").strip())
+        self._refuse("signal", call, "every process" if pid == -1 else f"{name} (pid {abs(pid)})")
+        raise Denied(errno.EPERM)
+
+    def _processes(self) -> list[int]:
+        return [*self._helpers, *linux.descendants(os.getpid())]
+
+    def _refuse(self, kind: RefusalKind, call: Call, target: str) -> None:
+        if (kind, target) not in self._refused and len(self._refused) < _MOST_REFUSALS:
+            self._refused.add((kind, target))
+            program = os.fsdecode(linux.read(f"/proc/{call.thread}/comm").strip())
+            self._on_refusal(Refused(kind=kind, target=target, program=program))
+
+
+def _try_listener(listener: Listener) -> str | None:
+    """Answer the one call of a trial in each way that the sandbox needs. Return what did not work."""
+    try:
+        poller = select.poll()
+        poller.register(listener.fd, select.POLLIN)
+        if not (poller.poll(_TRIAL_MS) and (call := listener.receive())):
+            return "seccomp: no call was reported"
+        call.text(1)
+        call.return_file(os.open(os.devnull, os.O_RDONLY), 0)  # This needs Linux 5.9.
+        call.result = None
+        listener.answer(call)
+    except OSError as error:
+        return f"{error.filename or 'seccomp'}: {error.strerror}"
+    finally:
+        os.close(listener.fd)
+    return None
