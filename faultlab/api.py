@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -72,11 +72,18 @@ class Lab:
         return [self._case(scenario, function) for scenario in scenarios]
 
     def _case(self, scenario: Scenario, function: Function | None) -> Case:
-        for warning in warnings_of(scenario):
+        self._warn_once(warnings_of(scenario))
+        return Case(scenario, out=self._out, function=function, scratch=self._scratch())
+
+    def _scratch(self) -> list[Path]:
+        """Return the further folders that count as a run's own in the sandbox."""
+        return []
+
+    def _warn_once(self, warnings: Iterable[Problem]) -> None:
+        for warning in warnings:
             if warning not in self._warned:
                 self._warned.add(warning)
                 self._warn(warning)
-        return Case(scenario, out=self._out, function=function)
 
     def _warn(self, warning: Problem) -> None:
         """Not through `warnings`, whose filters could make an error of it."""
@@ -96,6 +103,7 @@ class Lab:
         for task in tally.tasks():
             tally.add(run := task())
             publish_if_telling(tally, run)
+        self._warn_once(map(Problem, case.warnings()))
         return tally
 
     def _complain(self, tally: Tally) -> None:

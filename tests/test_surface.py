@@ -11,6 +11,7 @@ import faultlab
 from faultlab.cli import app
 from faultlab.scenario import Resumes, Sandbox, StoreOps, ValueExpect
 
+SANDBOX = "--allow-write --allow-network --no-sandbox"
 SEARCH = "--do --at --gpus --clock --time-limit --start-method --ranks -n --jobs -j --seed --json --out"
 KEYS = {
     faultlab.Scenario: """version name description tags run command services ranks backend store comm_timeout
@@ -79,15 +80,15 @@ def test_commands_and_flags():
         "run": words(
             "--ranks -n --fault --time-limit --start-method --clock --gpus "
             "--repeat --jobs -j --seed --json --out"
-            " --verbose -v"
+            f" --verbose -v {SANDBOX}"
         ),
         "audit": words(
             "--ranks -n --resume --only --for --strict --time-limit --start-method --clock --gpus "
-            "--jobs -j --seed --json --out"
+            f"--jobs -j --seed --json --out {SANDBOX}"
         ),
-        "sweep": words(f"{SEARCH} --full"),
-        "hunt": words(f"{SEARCH} --for --runs"),
-        "points": words("--ranks -n --gpus --json --out"),
+        "sweep": words(f"{SEARCH} {SANDBOX} --full"),
+        "hunt": words(f"{SEARCH} {SANDBOX} --for --runs"),
+        "points": words(f"--ranks -n --gpus --json --out {SANDBOX}"),
         "report": {"--json"},
         "validate": set(),
         "schema": set(),
@@ -100,7 +101,10 @@ def test_version():
 
 def test_pytest_options(pytestconfig):
     options = {name.removeprefix("fault_") for name in vars(pytestconfig.option) if name.startswith("fault_")}
-    assert options == words("scenario repeat audit resume sweep hunt do at full seed out flakes inject")
+    assert options == words(
+        "scenario repeat audit resume sweep hunt do at full seed out flakes inject "
+        "allow_write allow_network no_sandbox"
+    )
     assert pytestconfig.getini("fault_scenarios") == []
 
 

@@ -259,15 +259,17 @@ def _rank(symptom: Symptom, question: str) -> tuple[bool, int, bool]:
 
 
 def _clean_symptoms(profile: Profile, run: Run) -> Iterator[Symptom]:
+    if run.refusal:
+        return iter(())
     return clean.symptoms_of_repeating(profile, run) if run is profile.again else clean.symptoms(run)
 
 
 def _symptoms(profile: Profile, probe: Probe, run: Run) -> Iterator[Symptom]:
-    """A run in which the fault never fired shows nothing about the question."""
+    """A run shows nothing about the question if its fault never fired, or if it failed after a refusal."""
     launches = run._history.launches
-    return (
-        WITH_FAULTS[probe.question].symptoms(profile, run) if launches and launches[0].firings else iter(())
-    )
+    if run.refusal or not (launches and launches[0].firings):
+        return iter(())
+    return WITH_FAULTS[probe.question].symptoms(profile, run)
 
 
 def _in_order(probes: Iterable[Probe]) -> list[Probe]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from faultlab.audit.folder_states import FolderStates
@@ -17,7 +18,7 @@ from faultlab.history.model import Launch
 from faultlab.runner.case import judged_again
 from faultlab.runner.programs import Function
 from faultlab.runner.result import Run
-from faultlab.scenario import Scenario
+from faultlab.scenario import Scenario, protected
 
 # The audit asks these checks of every job, whether or not they apply to it.
 _HARMLESS_DOUBTS = (RELAUNCH_SKIPPED, NOTHING_TO_RESUME, NO_REPLICAS, NO_WEIGHTS)
@@ -34,9 +35,10 @@ class Subject:
         seed: int,
         function: Function | None = None,
         resume_args: str | None = None,
+        scratch: Sequence[Path] = (),
     ) -> None:
         self.out, self.seed = out, seed
-        self.runner = JobRunner(scenario, out=out, seed=seed, function=function)
+        self.runner = JobRunner(protected(scenario), out=out, seed=seed, function=function, scratch=scratch)
         self.profiler = Profiler(self.runner, resume_args)
         self._states = FolderStates(
             lambda path: not self.learned or pattern_of(path) not in self.learned.logs
@@ -56,8 +58,7 @@ class Subject:
         return self.runner.notes() + own
 
     def warnings(self) -> list[str]:
-        written = [file.path for file in self.learned.job.folder.written] if self.learned else []
-        return self.runner.case.copies.warnings(written) if self.runner.case.copies else []
+        return self.runner.case.warnings()
 
     def profile(self, folder: Path, jobs: int) -> Profile | None:
         """None if the job could not be run to its end. The runs are stored in `folder`."""

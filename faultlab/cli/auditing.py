@@ -10,7 +10,6 @@ import typer
 
 from faultlab.cli import common
 from faultlab.cli.progress import Bar
-from faultlab.report.text import printable
 from faultlab.runner.case import choose_seed
 from faultlab.search.space.scope import parse_budget
 
@@ -40,6 +39,9 @@ def audit(
     clock: common.Clock = None,
     gpus: common.Gpus = None,
     start_method: common.StartMethod = None,
+    allow_write: common.AllowWrite = None,
+    allow_network: common.AllowNetwork = None,
+    no_sandbox: common.NoSandbox = False,
     jobs: Annotated[
         int | None,
         typer.Option(
@@ -60,7 +62,14 @@ def audit(
     budget_s = None if budget is None else parse_budget(budget)
     jobs = jobs or min(len(os.sched_getaffinity(0)), _MOST_JOBS_UNASKED)
     scenarios = common.scenarios_from(
-        words, ranks, time_limit=time_limit, clock=clock, gpus=gpus, start_method=start_method, copy=True
+        words,
+        ranks,
+        sandbox=common.sandbox_flags(allow_write, allow_network, no_sandbox),
+        time_limit=time_limit,
+        clock=clock,
+        gpus=gpus,
+        start_method=start_method,
+        is_search=True,
     )
     subjects = [
         Subject(one, out=out, seed=choose_seed(seed, one.seed), resume_args=resume) for one in scenarios
@@ -92,8 +101,7 @@ def _run(audit: Audit, as_json: bool) -> None:
             audit.run()
     finally:
         audits.publish_audit(audit)
-        for warning in audit.subject.warnings():
-            common.errors.print(printable(f"warning: {warning}"), style="yellow")
+        common.warn(audit.subject.warnings())
         if as_json:
             for bug in audit.bugs:
                 common.print_json(bug.to_json())

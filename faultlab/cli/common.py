@@ -6,6 +6,7 @@ import enum
 import json
 import os
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,12 +17,14 @@ from faultlab.history.folders import DEFAULT_OUT
 from faultlab.report.text import printable
 from faultlab.scenario import (
     Problem,
+    SandboxFlags,
     Scenario,
     ScenarioError,
     build,
     load_all,
     parse_duration,
     parse_fault,
+    protected,
     warnings_of,
 )
 from faultlab.scenario.placeholders import escape
@@ -57,6 +60,17 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object a li
 Out = Annotated[Path, typer.Option(metavar="DIR", file_okay=False, help="Where runs are stored.")]
 TimeLimit = Annotated[
     str | None, typer.Option(metavar="DURATION", help="Bound on one launch of the program.  [default: 60s]")
+]
+AllowWrite = Annotated[
+    list[str] | None,
+    typer.Option(metavar="PATH", help="Let the job change this file or folder in the sandbox. Repeatable."),
+]
+AllowNetwork = Annotated[
+    list[str] | None,
+    typer.Option(metavar="HOST[:PORT]|all", help="Let the job connect there from the sandbox. Repeatable."),
+]
+NoSandbox = Annotated[
+    bool, typer.Option("--no-sandbox", help="Let the job change any file and connect anywhere.")
 ]
 
 
@@ -96,11 +110,19 @@ def print_json(fields: dict[str, Any]) -> None:
     print(json.dumps(fields), flush=True)
 
 
+def warn(warnings: Iterable[object]) -> None:
+    for warning in warnings:
+        errors.print(printable(f"warning: {warning}"), style="yellow")
+
+
+def sandbox_flags(write: list[str] | None, network: list[str] | None, off: bool) -> SandboxFlags:
+    return SandboxFlags.parse(write or (), network or (), off=off)
+
+
 def warn_of_unused_keys(scenarios: list[Scenario]) -> int:
     """Says how many warnings there were. The cases of a matrix share theirs."""
     warnings = dict.fromkeys(warning for scenario in scenarios for warning in warnings_of(scenario))
-    for warning in warnings:
-        errors.print(printable(f"warning: {warning}"), style="yellow")
+    warn(warnings)
     return len(warnings)
 
 
@@ -109,15 +131,16 @@ def scenarios_from(
     ranks: int | None = None,
     faults: list[str] | None = None,
     *,
+    sandbox: SandboxFlags,
     time_limit: str | None = None,
     clock: _Clock | None = None,
     gpus: _Gpus | None = None,
     start_method: _StartMethod | None = None,
-    copy: bool = False,
+    is_search: bool = False,
 ) -> list[Scenario]:
     """Those of the files that `words` name, or the one that runs `words` in the caller's folder.
 
-    With `copy`, each run of that one gets a private copy of the folder.
+    That one, and every scenario of a search, gets a private copy of its folder and the sandbox by default.
     """
     keys: dict[str, Any] = {} if time_limit is None else {"time_limit": _time_limit_s(time_limit)}
     if ranks is not None:
@@ -130,10 +153,10 @@ def scenarios_from(
         keys["gpus"] = gpus.value
     if faults:
         keys["faults"] = [parse_fault(text) for text in faults]
-    if copy and _is_program(words):
-        keys["copy_cwd"] = True
     warn_of_unused_keys(scenarios := _scenarios(words, keys))
-    return scenarios
+    if is_search or _is_program(words):
+        scenarios = [protected(scenario) for scenario in scenarios]
+    return [sandbox.apply(scenario) for scenario in scenarios]
 
 
 def _time_limit_s(text: str) -> float:

@@ -16,6 +16,7 @@ from faultlab.history.folders import SCENARIO_FILE
 from faultlab.report.terminal import run_report
 from faultlab.report.terminal.cases import describe_case, publish
 from faultlab.report.terminal.points import describe_points, points_json
+from faultlab.report.text import printable
 from faultlab.runner.baselines import without_faults
 from faultlab.runner.case import Case, judged
 from faultlab.search.repeat import Outcome, Tally, outcome_of
@@ -25,12 +26,16 @@ def points(
     words: common.Words,
     ranks: common.Ranks = None,
     gpus: common.Gpus = None,
+    allow_write: common.AllowWrite = None,
+    allow_network: common.AllowNetwork = None,
+    no_sandbox: common.NoSandbox = False,
     as_json: common.AsJson = False,
     out: common.Out = common.OUT,
 ) -> None:
     """List the points that a fault-free run reaches."""
     outcomes: list[Outcome] = []
-    for scenario in common.scenarios_from(words, ranks, gpus=gpus):
+    sandbox = common.sandbox_flags(allow_write, allow_network, no_sandbox)
+    for scenario in common.scenarios_from(words, ranks, sandbox=sandbox, gpus=gpus):
         tally = Tally(Case(without_faults(scenario), out=out))
         tally.add(run := tally.case.run(tally.seed, survey=True))
         publish(run)
@@ -42,6 +47,10 @@ def points(
         if run.verdict != "pass":
             common.errors.print("The fault-free run did not pass, so points may be missing.\n")
             common.errors.print(describe_case(tally))
+        else:
+            for note in tally.case.notes():
+                common.errors.print(printable(note), style="dim")
+        common.warn(tally.case.warnings())
         outcomes.append(tally.outcome)
     raise typer.Exit(common.exit_code(outcomes))
 

@@ -6,14 +6,15 @@ import contextlib
 import functools
 from collections import Counter
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from faultlab.cli import common
 from faultlab.cli.progress import Bar
+from faultlab.report.summary import with_warnings
 from faultlab.report.terminal.cases import describe_case, flakiness, publish_if_telling
-from faultlab.report.text import one_line
+from faultlab.report.text import one_line, printable
 from faultlab.runner.case import Case, choose_seed
 from faultlab.runner.result import Run
 from faultlab.search.batch import as_finished
@@ -35,6 +36,9 @@ def run(
     clock: common.Clock = None,
     gpus: common.Gpus = None,
     start_method: common.StartMethod = None,
+    allow_write: common.AllowWrite = None,
+    allow_network: common.AllowNetwork = None,
+    no_sandbox: common.NoSandbox = False,
     jobs: common.Jobs = 1,
     seed: common.Seed = None,
     as_json: common.AsJson = False,
@@ -46,7 +50,14 @@ def run(
     """Run scenarios, or one program with the faults given here, and judge the runs."""
     drawn = choose_seed()
     scenarios = common.scenarios_from(
-        words, ranks, fault, time_limit=time_limit, clock=clock, gpus=gpus, start_method=start_method
+        words,
+        ranks,
+        fault,
+        sandbox=common.sandbox_flags(allow_write, allow_network, no_sandbox),
+        time_limit=time_limit,
+        clock=clock,
+        gpus=gpus,
+        start_method=start_method,
     )
     cases = [Case(scenario, out=out) for scenario in scenarios]
     tallies = [
@@ -66,6 +77,8 @@ def run(
         common.errors.print("Interrupted. This is what was found so far.", style="yellow")
         for tally in (tally for tally in tallies if 0 < tally.counts.total() < tally.planned):
             (common.errors if as_json else common.console).print(describe_case(tally, verbose=verbose))
+        for tally in (tally for tally in tallies if tally.counts.total() < tally.planned):
+            common.warn(tally.case.warnings())
     outcomes = [tally.outcome for tally in tallies if tally.counts]
     if outcomes and not as_json:
         counts = Counter(_WORDS.get(outcome, outcome) for outcome in outcomes)
@@ -84,10 +97,18 @@ def _run_all(tallies: list[Tally], jobs: int, *, as_json: bool, verbose: bool) -
             bar.advance("running", done / planned)
             if as_json:
                 with bar.aside():
-                    common.print_json(finished.to_json() | ({} if kept else {"dir": None}))
+                    common.print_json(_json(tally.case, finished) | ({} if kept else {"dir": None}))
             if tally.counts.total() == tally.planned:
                 with bar.aside():
                     _print_case(tally, as_json=as_json, verbose=verbose)
+
+
+def _json(case: Case, run: Run) -> dict[str, Any]:
+    """Return the run's result, with what the sandbox has refused in the case so far among its notes."""
+    fields = run.to_json()
+    if notes := with_warnings(fields.get("notes", []), case.warnings()):
+        fields["notes"] = notes
+    return fields
 
 
 def _print_case(tally: Tally, *, as_json: bool, verbose: bool) -> None:
@@ -96,8 +117,9 @@ def _print_case(tally: Tally, *, as_json: bool, verbose: bool) -> None:
     elif tally.outcome == "fixed":
         common.errors.print(describe_case(tally))
     else:
-        for line in flakiness(tally):
+        for line in [*flakiness(tally), *map(printable, tally.case.notes())]:
             common.errors.print(f"{one_line(tally.case.scenario.name)}: {line}")
+    common.warn(tally.case.warnings())
 
 
 def _counted(tally: Tally, task: Callable[[], Run]) -> tuple[Tally, Run]:

@@ -43,6 +43,9 @@ def sweep(
     clock: common.Clock = None,
     gpus: common.Gpus = None,
     start_method: common.StartMethod = None,
+    allow_write: common.AllowWrite = None,
+    allow_network: common.AllowNetwork = None,
+    no_sandbox: common.NoSandbox = False,
     jobs: common.Jobs = 1,
     seed: common.Seed = None,
     as_json: common.AsJson = False,
@@ -53,7 +56,14 @@ def sweep(
 
     scope = scope_of(do or (), at or (), SWEEP_ACTIONS, full=full)
     scenarios = common.scenarios_from(
-        words, ranks, time_limit=time_limit, clock=clock, gpus=gpus, start_method=start_method, copy=True
+        words,
+        ranks,
+        sandbox=common.sandbox_flags(allow_write, allow_network, no_sandbox),
+        time_limit=time_limit,
+        clock=clock,
+        gpus=gpus,
+        start_method=start_method,
+        is_search=True,
     )
     cases = [Case(scenario, out=out) for scenario in scenarios]
     _search(cases, lambda case, seed: Sweep(case, scope, seed=seed, jobs=jobs), seed, as_json)
@@ -72,6 +82,9 @@ def hunt(
     clock: common.Clock = None,
     gpus: common.Gpus = None,
     start_method: common.StartMethod = None,
+    allow_write: common.AllowWrite = None,
+    allow_network: common.AllowNetwork = None,
+    no_sandbox: common.NoSandbox = False,
     jobs: common.Jobs = 1,
     seed: common.Seed = None,
     as_json: common.AsJson = False,
@@ -86,7 +99,14 @@ def hunt(
     scope = scope_of(do or (), at or (), HUNT_ACTIONS)
     budget_s = parse_budget(budget) if budget is not None else None if runs else _HUNT_S
     scenarios = common.scenarios_from(
-        words, ranks, time_limit=time_limit, clock=clock, gpus=gpus, start_method=start_method, copy=True
+        words,
+        ranks,
+        sandbox=common.sandbox_flags(allow_write, allow_network, no_sandbox),
+        time_limit=time_limit,
+        clock=clock,
+        gpus=gpus,
+        start_method=start_method,
+        is_search=True,
     )
     cases = [Case(scenario, out=out) for scenario in scenarios]
 
@@ -107,8 +127,6 @@ def _search(cases: list[Case], start: Callable[[Case, int], Search], seed: int |
             with contextlib.suppress(KeyboardInterrupt), Bar(name) as bar:
                 search.progress = bar.advance
                 search.on_failure = lambda failure: bar.say(announcement(failure))
-                if case.copies and case.copies.snapshot.trees:  # in time for the user to stop it
-                    bar.say(printable(case.copies.notes()[-1]))
                 search.run()
         finally:
             publish_search(search)
@@ -127,8 +145,7 @@ def _search(cases: list[Case], start: Callable[[Case, int], Search], seed: int |
 def _print(search: Search, as_json: bool) -> None:
     from faultlab.report.terminal.searches import describe_search, troubles
 
-    for warning in search.warnings():
-        common.errors.print(printable(f"warning: {warning}"), style="yellow")
+    common.warn(search.warnings())
     if not as_json:
         common.console.print(describe_search(search))
         return

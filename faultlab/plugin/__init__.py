@@ -54,6 +54,21 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     option(
         "--fault-full", action="store_true", help="sweep without merging similar ranks and loop iterations"
     )
+    option(
+        "--fault-allow-write",
+        action="append",
+        default=[],
+        metavar="PATH",
+        help="let runs change this file or folder in the sandbox; repeatable",
+    )
+    option(
+        "--fault-allow-network",
+        action="append",
+        default=[],
+        metavar="HOST[:PORT]|all",
+        help="let runs connect there from the sandbox; repeatable",
+    )
+    option("--fault-no-sandbox", action="store_true", help="let runs change any file and connect anywhere")
     option("--fault-seed", type=_natural, metavar="N", help="seed of faultlab's choices")
     option("--fault-out", metavar="DIR", help="where runs are stored (default: .faultlab in the root folder)")
     parser.addini("fault_scenarios", "scenario files, folders or globs to run beside the tests", type="args")
@@ -108,6 +123,13 @@ def pytest_sessionstart(session: pytest.Session) -> None:
         from faultlab.plugin import options
 
         options.refuse(problem)
+    if (
+        any(map(config.getoption, ("fault_allow_write", "fault_allow_network")))
+        and not _unsupported_platform()
+    ):
+        from faultlab.plugin import options
+
+        options.sandbox_flags(config)  # so that a bad value stops pytest before any test
 
 
 def pytest_collection_finish(session: pytest.Session) -> None:

@@ -30,11 +30,15 @@ def ask(item: pytest.Item, case: Case, question: str) -> None:
     if is_first or case.function:  # a marked test has new fixtures for each question
         subjects[key] = _subject(item.config, case)
     audit = Audit(subjects[key], only=[question])
+    warned = subjects[key].warnings()  # in the tests of earlier questions
     audit.on_run = audits.publish_run
     try:
         audit.run()
     finally:
         audits.publish_audit(audit)
+        for warning in audit.subject.warnings():
+            if warning not in warned:
+                warn(item, Problem(warning))
         attachment_of(item)["folders"].append(str(audit.folder))
         item.user_properties.append(("faultlab_report", printable(str(audit.folder / audits.AUDIT_PAGE))))
         item.user_properties += [
@@ -57,6 +61,7 @@ def _subject(config: pytest.Config, case: Case) -> Subject:
         seed=options.seed_for(config, case.scenario.seed),
         function=case.function,
         resume_args=config.getoption("fault_resume"),
+        scratch=case.scratch,
     )
 
 

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import pytest
+
+if TYPE_CHECKING:
+    from faultlab.scenario import SandboxFlags
 
 MARKER = "faultlab"
 INPUT = "faultlab"  # the key in xdist's `workerinput`
@@ -65,6 +68,22 @@ def out_folder(config: pytest.Config) -> Path:
     return (
         config.invocation_params.dir / on_this_host(config, given) if given else config.rootpath / DEFAULT_OUT
     )
+
+
+def sandbox_flags(config: pytest.Config) -> SandboxFlags:
+    """Return the sandbox's options, or stop pytest if one has a bad value."""
+    from faultlab.scenario import SandboxFlags, ScenarioError
+
+    try:
+        return SandboxFlags.parse(
+            [on_this_host(config, path) for path in config.getoption("fault_allow_write")],
+            config.getoption("fault_allow_network"),
+            off=config.getoption("fault_no_sandbox"),
+            prefix="--fault-",
+            here=str(config.invocation_params.dir),
+        )
+    except ScenarioError as error:
+        refuse(str(error))
 
 
 def on_this_host(config: pytest.Config, path: str) -> str:

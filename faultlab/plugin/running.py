@@ -5,6 +5,7 @@ from __future__ import annotations
 import shlex
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 
 import pytest
 
@@ -17,7 +18,7 @@ from faultlab.report.text import printable
 from faultlab.runner.case import Case
 from faultlab.runner.programs import Function
 from faultlab.runner.result import Run
-from faultlab.scenario import Problem
+from faultlab.scenario import Problem, Scenario
 from faultlab.scenario.placeholders import escape
 from faultlab.search.repeat import Tally
 
@@ -40,6 +41,13 @@ class TestLab(Lab):
             self._complain(tally)
         if tally.outcome != "pass":
             pytest.fail(describe_case(tally).plain, pytrace=False)
+
+    def _case(self, scenario: Scenario, function: Function | None) -> Case:
+        return super()._case(options.sandbox_flags(self._config).apply(scenario), function)
+
+    def _scratch(self) -> list[Path]:
+        factory = getattr(self._config, "_tmp_path_factory", None)  # `-p no:tmpdir` leaves it out
+        return [factory.getbasetemp()] if factory else []
 
     def _warn(self, warning: Problem) -> None:
         warn(self._item, warning)

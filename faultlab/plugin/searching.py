@@ -66,7 +66,8 @@ def run_share(item: pytest.Item, case: Case, share: Share) -> None:
         publish_search(search)
         searches = item.config.pluginmanager.get_plugin(Searches.NAME)
         assert isinstance(searches, Searches)
-        searches.shares.append({"key": key, "lines": [describe_search(search, replay=replay).plain]})
+        lines = [describe_search(search, replay=replay).plain, *_warnings(search)]
+        searches.shares.append({"key": key, "lines": lines})
         raise
     if isinstance(search, Sweep) and search.has_no_share:
         pytest.skip("the other workers make all the runs of this sweep")
@@ -91,6 +92,10 @@ def _search(config: pytest.Config, case: Case, share: Share, key: str) -> Search
     return Hunt(case, scope, seed=seed, budget_s=budget_s, key=key if case.function else None)
 
 
+def _warnings(search: Search) -> list[str]:
+    return [f"  warning: {printable(warning)}" for warning in search.warnings()]
+
+
 def _tell(item: pytest.Item, search: Search, key: str) -> None:
     attachment, reproducers = (
         attachment_of(item),
@@ -98,7 +103,8 @@ def _tell(item: pytest.Item, search: Search, key: str) -> None:
     )
     attachment["folders"].append(str(search.folder))
     lines = [headline(search).plain, *(f"  reproducer: {printable(path)}" for path in reproducers)]
-    lines += [f"  warning: {printable(warning)}" for warning in search.warnings()]
+    lines += _warnings(search)
+    lines += [f"  {printable(note)}" for note in search.case_notes()]
     attachment["search"] = {"key": key, "lines": lines, "folder": str(search.folder)}
     item.user_properties += [("faultlab_reproducer", printable(path)) for path in reproducers]
     if isinstance(search, Sweep) and search.cells:
@@ -127,7 +133,7 @@ def _summary(searches: list[dict[str, Any]]) -> str:
                 whole.absorb(other)
             lines += ["", whole.describe().plain]
             lines += [f"  {n}: {printable(entry.message)}" for n, entry in enumerate(whole.entries, 1)]
-            lines += [f"  {printable(note)}" for note in whole.notes]
+            lines += [line for note in whole.notes if (line := f"  {printable(note)}") not in lines]
             with contextlib.suppress(OSError):
                 lines.append(f"  map: {printable(str(whole.write_page(Path(drawn[0]['folder']))))}")
         blocks.append("\n".join(lines))

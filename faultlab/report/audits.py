@@ -13,7 +13,7 @@ from typing import Any
 from faultlab.audit.audit import Audit
 from faultlab.audit.results import STATUSES, Bug
 from faultlab.checks.words import counted, describe_ranks
-from faultlab.report.summary import HEADINGS, details
+from faultlab.report.summary import HEADINGS, details, with_warnings
 from faultlab.report.text import one_line
 from faultlab.runner.result import Run
 
@@ -43,6 +43,10 @@ def troubles(audit: Audit) -> Iterator[str]:
     if audit.interrupted:
         yield "interrupted; this is what was found so far"
     yield from (f"faultlab broke in a run: {error}" for error in list(dict.fromkeys(audit.errors))[:3])
+
+
+def notes(audit: Audit) -> list[str]:
+    return with_warnings(audit.subject.notes(), audit.subject.warnings())
 
 
 def evidence(bug: Bug) -> list[str]:
@@ -93,7 +97,7 @@ def _case_json(audit: Audit) -> dict[str, Any]:
         "seed": audit.subject.seed,
         "dir": str(audit.folder),
         "page": str(audit.folder / AUDIT_PAGE),
-        "notes": audit.subject.notes(),
+        "notes": notes(audit),
         "reasons": list(troubles(audit)),
     } | ({"gpus": gpus} if (gpus := audit.subject.runner.scenario.gpus) else {})
 
@@ -127,7 +131,7 @@ def markdown(audit: Audit) -> str:
         lines += ["", f"**{bug.question}, {bug.symptom.severity}:** {_plain(bug.symptom.message)}", ""]
         lines += [f"- {_plain(line)}" for line in filter(None, [*evidence(bug), bug.symptom.remedy])]
         lines.append(f"- replay: {_plain(replay_command(bug))}")
-    lines += [f"\n{_plain(note)}" for note in (*troubles(audit), *audit.subject.notes())]
+    lines += [f"\n{_plain(note)}" for note in (*troubles(audit), *notes(audit))]
     return "\n".join([*lines, "", ""])
 
 

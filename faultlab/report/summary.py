@@ -49,6 +49,11 @@ def remarks(judgement: Judgement) -> list[str]:
     return [*([f"recovery: {', '.join(parts)}"] if parts else []), *judgement.notes]
 
 
+def with_warnings(notes: list[str], warnings: list[str]) -> list[str]:
+    """Return the notes for JSON or a page. Only a terminal has a stream of its own for warnings."""
+    return [*(f"warning: {warning}" for warning in warnings), *notes]
+
+
 def details(finding: Finding) -> list[str]:
     """Without C++ frames, and without lines that quote a traceback, which a report shows once."""
     tracebacks = {process.error.traceback for process in finding.processes if process.error}

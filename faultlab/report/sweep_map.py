@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from rich.text import Text
 
 from faultlab.checks.analysis.facts import grouped
-from faultlab.report.summary import PAGE_FILE
+from faultlab.report.summary import PAGE_FILE, with_warnings
 from faultlab.report.text import one_line
 from faultlab.search.sweep import Cell, Sweep
 
@@ -57,7 +57,7 @@ class SweepMap:
             )
             for signature, one in sweep.failures.items()
         ]
-        return cls(sweep.name, sweep.cells, entries, sweep.notes())
+        return cls(sweep.name, sweep.cells, entries, with_warnings(sweep.notes(), sweep.warnings()))
 
     def absorb(self, other: SweepMap) -> None:
         """Takes in another share of the same sweep."""

@@ -95,6 +95,7 @@ class Run:
                 "ranks": [_rank_json(rank) for rank in self.ranks],
                 "reasons": list(self.reasons),
             }
+            | ({"refusal": self.refusal} if self.refusal else {})
             | self._clock_json()
             | self._gpus_json()
             | self._recovery_json()

@@ -10,6 +10,7 @@ from faultlab.scenario.placeholders import fill, port_names
 from faultlab.scenario.problems import Problem, ScenarioError
 from faultlab.scenario.rules.unused import reasons_invalid, warnings_of
 from faultlab.scenario.sandbox import Sandbox
+from faultlab.scenario.sandbox_flags import SandboxFlags, protected
 from faultlab.scenario.units import parse_duration
 from faultlab.scenario.yaml.finder import find
 from faultlab.scenario.yaml.loader import build, load, load_all, parse_fault
@@ -24,6 +25,7 @@ __all__ = [
     "RankExpect",
     "Resumes",
     "Sandbox",
+    "SandboxFlags",
     "Scenario",
     "ScenarioError",
     "ScenarioKeys",
@@ -38,6 +40,7 @@ __all__ = [
     "parse_duration",
     "parse_fault",
     "port_names",
+    "protected",
     "reasons_invalid",
     "schema",
     "warnings_of",

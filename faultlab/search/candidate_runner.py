@@ -83,7 +83,7 @@ class CandidateRunner:
         variant = variant.replace(clock="real") if real else variant
         run = case.run(self.seed, variant=variant, survey=survey, real_limit_s=candidate.real_limit_s)
         self.cold_starts |= dict.fromkeys(run._cold_starts())
-        if run.verdict in ("pass", "fail", "invalid") and not survived(run):
+        if run.verdict in ("pass", "fail", "invalid") and not (run.refusal or survived(run)):
             expect = self.variants.of(candidate).expect
             run = run if expect == variant.expect else judged_again(run, variant.replace(expect=expect))
         if (outcome := outcome_of(run)) != "fail":
@@ -98,6 +98,7 @@ class CandidateRunner:
         first, scenario = self.run(Candidate(), survey=True), self.variants.scenario
         if (
             first.outcome in ("pass", "known", "skip")
+            or first.run.refusal
             or not scenario.command
             or scenario.start_method == "cold"
         ):
@@ -216,6 +217,9 @@ class CandidateRunner:
 
     def discard(self, result: CandidateRun) -> None:
         self._cases[result.candidate.ranks].discard(result.run)
+
+    def warnings(self) -> list[str]:
+        return list(dict.fromkeys(line for case in self._cases.values() for line in case.warnings()))
 
     def finish(self) -> None:
         for case in self._cases.values():

@@ -8,12 +8,14 @@ import time
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from faultlab.checks.analysis import gpus
 from faultlab.checks.words import limit, listed
 from faultlab.history.folders import new_run_folder
 from faultlab.runner.case import Case, drop_workdir
 from faultlab.runner.result import Run
+from faultlab.scenario import protected
 from faultlab.search.batch import as_finished
 from faultlab.search.candidate_runner import CandidateRun, CandidateRunner
 from faultlab.search.failure import Failure
@@ -46,6 +48,14 @@ def _open_arrivals(run: Run, scope: Scope) -> list[Arrival]:
     ]
 
 
+def _protected_case(case: Case, out: Path) -> Case:
+    """Return the case for a search's own runs, which have a private copy and by default the sandbox."""
+    scenario = protected(case.scenario)
+    if scenario == case.scenario:
+        return case.anew(out)
+    return Case(scenario, out=out, function=case.function, scratch=case.scratch)
+
+
 class Search:
     """All that it has found can be read at any moment, as after an interruption."""
 
@@ -66,7 +76,7 @@ class Search:
         self.missed: set[Arrival] = set()  # of the fault-free run, which a later run did not get to
         self.interrupted = False
         self.seconds = 0.0
-        self._case = case.anew(self.folder)
+        self._case = _protected_case(case, self.folder)
         self._runner = CandidateRunner(self._case, seed, benign=scope.is_benign)
         self._arrivals: list[Arrival] = []
         self._arrivals_by_name: dict[tuple[RankKey, str | None, int], Arrival] = {}
@@ -83,9 +93,13 @@ class Search:
         is_whole = not (self.interrupted or self.unreached or self.missed)
         return "pass" if (self.counts["pass"] or self.counts["known"]) and is_whole else "invalid"
 
+    def case_notes(self) -> list[str]:
+        """Return the notes that say where the runs have worked."""
+        return self._case.notes()
+
     def notes(self) -> list[str]:
         picked = [f"{key}: {limit(value)}" for key, value in self._runner.limits._asdict().items() if value]
-        notes = self._runner.variants.notes() + (self._case.copies.notes() if self._case.copies else [])
+        notes = self._runner.variants.notes() + self.case_notes()
         notes += [gpus.SIMULATED] if self._case.scenario.gpus else []
         notes += list(self._runner.cold_starts)
         launches = self.fault_free.run._history.launches if self.fault_free else ()
@@ -106,19 +120,7 @@ class Search:
         return notes
 
     def warnings(self) -> list[str]:
-        cwd, copies = self._runner.variants.scenario.cwd, self._case.copies
-        launches = self.fault_free.run._history.launches if self.fault_free else ()
-        written = [
-            call.op[6:] for launch in launches for call in launch.calls if call.op.startswith("write:")
-        ]
-        if copies:
-            return copies.warnings(written)
-        if not (written and cwd and "${workdir}" not in cwd):
-            return []
-        return [
-            f"the program writes files, and all runs share the folder {cwd}, so one run may affect another; "
-            "`copy_cwd: true` gives each run a copy of it"
-        ]
+        return self._runner.warnings()
 
     def run(self, *, confirm: bool = True) -> None:
         """Raises only KeyboardInterrupt, or OSError if its folder cannot be written."""

@@ -3,9 +3,12 @@
 from faultlab.checks import Judgement
 from faultlab.protocol.existing_tests import Request
 from faultlab.runner.result import Run
+from faultlab.scenario import SandboxFlags
 from faultlab.search.flakes.runs import ExistingTest, Mode, Result, scenario_of
 from faultlab.search.flakes.search import FlakeSearch
 from tests.history.builder import Story
+
+REFUSAL = "the sandbox refused a write to /data"
 
 
 def existing(name="test_it"):
@@ -18,16 +21,19 @@ def reports(outcome, text=""):
     return [[{"started": True}, *({"report": report, "text": text, "message": text} for report in own)]]
 
 
-def result_of(story, outcome, schedule=(), text="AssertionError", scenario=None):
+def result_of(story, outcome, schedule=(), text="AssertionError", scenario=None, refusal=None):
     scenario = scenario or scenario_of(existing(), Mode(), schedule, "/scratch")
-    run = Run(scenario, "pass", (), 0.0, 0, None, story.history(), Judgement("pass"))
+    run = Run(scenario, "pass", (), 0.0, 0, None, story.history(), Judgement("pass"), refusal)
     return Result(run, reports(outcome, text))
 
 
 class Scripted:
-    """Two ranks make an all_reduce and a barrier. `fails(schedule, mode, number)` decides each run."""
+    """Two ranks make an all_reduce and a barrier. `fails(schedule, mode, number)` decides each run.
 
-    seed = 0
+    If it returns `REFUSAL`, the run fails after the sandbox has refused something.
+    """
+
+    seed, sandbox = 0, SandboxFlags()
 
     def __init__(self, out, fails, ranks=2):
         self.out, self.fails, self.ranks = out, fails, ranks
@@ -45,7 +51,8 @@ class Scripted:
         self.runs += 1
         self.made.append((test.name, schedule))
         scenario = scenario_of(test, mode, schedule, "/scratch")
-        return result_of(story, "failed" if has_failed else "passed", scenario=scenario)
+        refusal = REFUSAL if has_failed == REFUSAL else None
+        return result_of(story, "failed" if has_failed else "passed", scenario=scenario, refusal=refusal)
 
     def discard(self, result):
         assert result.run.dir is None

@@ -35,6 +35,7 @@ def project(pytester):
         (PLAIN, ["--fault-inject", HOLD, "--fault-flakes", "1s"], "give one of the two"),
         (PLAIN, ["--fault-repeat", "100"], "use --fault-flakes"),
         (PLAIN, ["--fault-hunt", "1s"], "use --fault-flakes"),
+        (PLAIN, ["--fault-allow-network=db:0"], "--fault-allow-network: 'db:0' has no valid port"),
         (MARKED, ["--fault-flakes", "1s"], "use --fault-hunt"),
         (MARKED, ["--fault-inject", HOLD], "give them `faults`"),
     ],

@@ -1,5 +1,6 @@
 """Real runs of existing tests, in each style."""
 
+import contextlib
 import shutil
 from pathlib import Path
 
@@ -26,7 +27,8 @@ def project(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def runner(project):
-    return Runner(project.parent / "runs", 0)
+    with contextlib.closing(Runner(project.parent / "runs", 0)) as runner:
+        yield runner
 
 
 def existing(project, name):

@@ -6,9 +6,10 @@ import pytest
 
 from faultlab.plugin.existing import summary
 from faultlab.report.terminal.flakes import describe_failure
+from faultlab.scenario import SandboxFlags
 from faultlab.search.flakes.budget import Budget
 from faultlab.search.flakes.search import FlakeSearch
-from tests.flakes.scripted import Scripted, existing, pauses, searched
+from tests.flakes.scripted import REFUSAL, Scripted, existing, pauses, searched
 
 
 def faults_of(search):
@@ -100,10 +101,40 @@ def test_a_test_that_objects_to_a_shortcut_is_searched_without_it(tmp_path, trai
     assert not getattr(search.trials.mode, trait)
 
 
-@pytest.mark.parametrize("trait", ["private", "observed"])
-def test_a_test_that_passes_only_under_plain_pytest_keeps_that_outcome(tmp_path, trait):
-    search = searched(tmp_path, lambda schedule, mode, _: getattr(mode, trait))
+def test_a_test_that_passes_only_under_plain_pytest_keeps_that_outcome(tmp_path):
+    search = searched(tmp_path, lambda schedule, mode, _: mode.observed)
     assert (search.verdict, search.own.outcome) == ("not searched", "passed")
+
+
+@pytest.mark.parametrize("how", [True, REFUSAL])
+def test_a_test_that_needs_its_code_in_its_working_folder_is_searched_from_the_copy(tmp_path, how):
+    search = searched(tmp_path, lambda schedule, mode, _: not mode.code_from_copy and how)
+    assert (search.verdict, search.shown, search.tried) == ("searched", None, search.planned)
+
+
+def test_a_test_that_the_sandbox_refuses_is_neither_failing_nor_flaky(tmp_path):
+    search = searched(tmp_path, lambda *_: REFUSAL)
+    assert (search.shown, summary.entry_of(search)[1:3]) == (None, ("refused", REFUSAL))
+
+
+def test_a_refusal_under_a_schedule_is_no_flake_and_leaves_the_search_unfinished(tmp_path):
+    search = searched(tmp_path, lambda schedule, *_: pauses(schedule, 0, "barrier") and REFUSAL)
+    entry = summary.entry_of(search)
+    assert (search.shown, search.suspects, entry.kind) == (None, [], "unfinished")
+    assert REFUSAL in entry.lines[0]
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (SandboxFlags(("/a b",), ("db:1",)), "'--fault-allow-write=/a b' --fault-allow-network=db:1"),
+        (SandboxFlags(off=True), "--fault-no-sandbox"),
+    ],
+)
+def test_a_replay_has_the_sandbox_of_its_search(tmp_path, monkeypatch, flags, words):
+    monkeypatch.setattr(Scripted, "sandbox", flags)
+    search = searched(tmp_path, lambda schedule, *_: pauses(schedule, 1, "barrier"))
+    assert describe_failure(search)[-1].endswith(f"}}' {words}")
 
 
 def test_a_test_without_ranks_takes_one_run(tmp_path):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from faultlab.scenario import Sandbox, Scenario, ScenarioError, dump, load
+from faultlab.scenario import Sandbox, SandboxFlags, Scenario, ScenarioError, dump, load, protected
 
 
 def loaded(folder, text):
@@ -87,3 +87,30 @@ def test_bad_input_is_named_with_its_line(tmp_path, text, message):
 )
 def test_which_runs_have_a_private_copy(tmp_path, text, expected):
     assert loaded(tmp_path, text).has_private_copy is expected
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "expected"),
+    [
+        ("", SandboxFlags(), None),
+        ("sandbox: false", SandboxFlags(network=("db",)), Sandbox(network=["db"])),
+        ("sandbox: {write: /a}", SandboxFlags(write=("/b", "/a")), Sandbox(write=["/a", "/b"])),
+        ("sandbox: {write: /a}", SandboxFlags(write=("/b",), off=True), False),
+    ],
+)
+def test_flags_add_to_a_files_exceptions_or_turn_the_sandbox_off(tmp_path, text, flags, expected):
+    assert flags.apply(loaded(tmp_path, text)).sandbox == expected
+
+
+def test_turning_the_sandbox_off_keeps_the_private_copy(tmp_path):
+    scenario = loaded(tmp_path, "cwd: .\nsandbox: true\ncopy_exclude: out")
+    assert SandboxFlags(off=True).apply(scenario).has_private_copy
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [("", Sandbox()), ("sandbox: false", False), ("sandbox: {write: /a}", Sandbox(write=["/a"]))],
+)
+def test_a_search_has_a_private_copy_and_by_default_the_sandbox(tmp_path, text, expected):
+    scenario = protected(loaded(tmp_path, f"cwd: .\n{text}"))
+    assert (scenario.sandbox, scenario.copy_cwd) == (expected, True)

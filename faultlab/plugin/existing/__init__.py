@@ -32,11 +32,15 @@ class ExistingTests:
         self._taken = 0
         self._unfinished: dict[FlakeSearch, pytest.Item] = {}
         self._entries: list[summary.Entry] = []
+        self._remarks: dict[str | None, list[str]] = {}  # the latest of each xdist worker
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
         config = self._config
-        self._runner = Runner(options.out_folder(config), options.session_seed(config))
+        self._runner = Runner(
+            options.out_folder(config), options.session_seed(config), options.sandbox_flags(config)
+        )
+        config.add_cleanup(self._runner.close)
         budget, texts = config.getoption("fault_flakes"), config.getoption("fault_inject")
         if texts and budget is not None:
             options.refuse("--fault-inject replays what --fault-flakes has found; give one of the two")
@@ -89,7 +93,7 @@ class ExistingTests:
             _stop_if_asked(session)
         session_hooks.finish_early(session)
         for search in self._spend(searches):
-            if not outcomes.report_search(searches[search], search):
+            if not outcomes.report_search(searches[search], search, self._runner):
                 searches[search].ihook.pytest_runtest_protocol(item=searches[search], nextitem=None)
             _stop_if_asked(session)
         return True
@@ -107,7 +111,7 @@ class ExistingTests:
             outcomes.inject(item, self._runner, self._faults)
         else:
             (search,) = self._spend({self._search_of(item): item}, self._share_of(item, nextitem))
-            if not outcomes.report_search(item, search):
+            if not outcomes.report_search(item, search, self._runner):
                 return None
         item.session._setupstate.teardown_exact(None)  # what a test that ran in this process has left for it
         return True
@@ -115,17 +119,22 @@ class ExistingTests:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if entry := attachment_in(report).get("existing"):
             self._entries.append(summary.Entry(*entry))
+        if remarks := attachment_in(report).get("remarks"):
+            self._remarks[getattr(report, "worker_id", None)] = remarks
 
     def pytest_keyboard_interrupt(self) -> None:
         """The summary then has what was found so far."""
         for search in self._unfinished:
             search.conclude(interrupted=True)
             self._entries.append(summary.entry_of(search, whole=True))
+        self._remarks[None] = summary.remarks_of(self._runner)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if self._entries and not self._workers:
             terminalreporter.section("faultlab")
             for line in summary.lines(self._entries, self._option, self._config.get_verbosity() > 0):
+                terminalreporter.line(line)
+            for line in dict.fromkeys(line for lines in self._remarks.values() for line in lines):
                 terminalreporter.line(line)
 
     def _search_of(self, item: pytest.Item) -> FlakeSearch:

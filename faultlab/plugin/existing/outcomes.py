@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any, Literal
 
 import pytest
@@ -17,14 +18,14 @@ from faultlab.search.flakes.search import FlakeSearch
 from faultlab.search.rates import describe_rate
 
 
-def report_search(item: pytest.Item, search: FlakeSearch) -> bool:
+def report_search(item: pytest.Item, search: FlakeSearch, runner: Runner) -> bool:
     """False if no other process could run the test, so that this one has to."""
-    attachment_of(item)["existing"] = list(summary.entry_of(search))
+    attachment_of(item).update(existing=list(summary.entry_of(search)), remarks=summary.remarks_of(runner))
     own = search.own
     if shown := search.shown:
         if search.find:
             item.user_properties.append(
-                ("faultlab_replay", printable(flakes.replay_of(search.test, search.find.schedule)))
+                ("faultlab_replay", printable(flakes.replay_of(search, search.find.schedule)))
             )
         _fail(item, flakes.describe_failure(search), shown)
     elif search.verdict == "broken":
@@ -43,13 +44,21 @@ def report_search(item: pytest.Item, search: FlakeSearch) -> bool:
 
 
 def inject(item: pytest.Item, runner: Runner, faults: Schedule) -> None:
-    """As with `faultlab run`, the test works in the user's own folder, and a single run is cold."""
+    """Run the test with the faults, in a private copy. As with `faultlab run`, a single run is cold."""
     test, runs = requests.test_of(item), item.config.getoption("fault_repeat") or 1
-    first_bad, failures, fired = None, 0, 0
+    first_bad, failures, fired, refused = None, 0, 0, 0
+    mode = Mode(warm=runs > 1, code_from_copy=True)
     for _ in range(runs):
-        result = runner.run(test, Mode(warm=runs > 1, private=None), faults, survey=False)
-        has_fired = bool(result.run._history.launches) and not _doubts(result)
+        result = runner.run(test, mode, faults, survey=False)
+        if result.outcome == "not run" and result.run.verdict != "error" and mode.code_from_copy:
+            runner.discard(
+                result
+            )  # an installed package may keep the test from being collected from the copy
+            mode = replace(mode, code_from_copy=False)
+            result = runner.run(test, mode, faults, survey=False)
+        has_fired = bool(result.run._history.launches) and not _doubts(result) and result.outcome != "refused"
         fired += has_fired
+        refused += result.outcome == "refused"
         failures += has_fired and result.outcome == "failed"
         if not first_bad and result.outcome != "skipped" and not (has_fired and result.outcome == "passed"):
             first_bad = result
@@ -58,15 +67,19 @@ def inject(item: pytest.Item, runner: Runner, faults: Schedule) -> None:
         if result.outcome in ("skipped", "not run"):
             break
     notes = flakes.findings(result) if not first_bad and result.outcome == "passed" else []
-    attachment_of(item)["existing"] = list(summary.Entry(test.name, "injected", "", notes))
+    entry = summary.Entry(test.name, "injected", "", notes)
+    attachment_of(item).update(existing=list(entry), remarks=summary.remarks_of(runner))
     if not first_bad:
         _log(item, _own_reports(item, result))
         return
     lines = [] if first_bad.outcome == "passed" else [first_bad.exception]
-    lines += _doubts(first_bad) if first_bad.outcome != "not run" else []
+    lines += _doubts(first_bad) if first_bad.outcome not in ("not run", "refused") else []
     if runs > 1 and fired:
         lines.append(f"with the faults, {describe_rate(failures, fired)}")
-        lines += [f"in {runs - fired} more, a fault never fired"] if fired < runs else []
+        if unfired := runs - fired - refused:
+            lines.append(f"in {unfired} more, a fault never fired")
+        if refused:
+            lines.append(f"{refused} more failed after a refusal by the sandbox, and proved nothing")
     _fail(item, [lines[0], *(f"  {line}" for line in lines[1:])], first_bad)
 
 

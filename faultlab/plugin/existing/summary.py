@@ -6,8 +6,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from faultlab.checks.words import counted
+from faultlab.report.summary import with_warnings
 from faultlab.report.terminal import flakes
 from faultlab.report.text import printable
+from faultlab.search.flakes.runs import Runner
 from faultlab.search.flakes.search import FlakeSearch
 
 _MOST_LISTED = 20
@@ -20,6 +22,7 @@ _HEADINGS = {
     "no ranks": "started no ranks, so not searched",
     "own": "skipped, xfailed, or failed with no rank, so not searched",
     "not searched": "could not be searched",
+    "refused": "not searched, as the sandbox refused something that the test needs",
     "broken": "not searched, as faultlab broke",
     "faultlab's": "ran as always, since faultlab starts the ranks; use --fault-hunt or --fault-scenario",
 }
@@ -48,6 +51,11 @@ def entry_of(search: FlakeSearch, *, whole: bool = False) -> Entry:
         return Entry(name, "no time", "it passed once, with no fault", notes)
     is_whole = search.tried == search.planned > 0
     return Entry(name, "searched" if is_whole else "unfinished", flakes.coverage(search), notes)
+
+
+def remarks_of(runner: Runner) -> list[str]:
+    """Return what the sandbox has refused in all of a runner's runs so far, and where those have worked."""
+    return [printable(line) for line in with_warnings(runner.notes(), runner.warnings())]
 
 
 def lines(entries: list[Entry], option: str, is_verbose: bool) -> Iterator[str]:

@@ -21,6 +21,7 @@ _OVERRIDES: dict[str, object] = {
     **dict.fromkeys(("fault_flakes", "fault_hunt", "fault_repeat", "fault_sweep", "fault_full")),
     **dict.fromkeys(("fault_audit", "fault_resume")),
     **{name: [] for name in ("fault_inject", "fault_scenario", "fault_do", "fault_at", "tx")},
+    **{name: [] for name in ("fault_allow_write", "fault_allow_network")},
     **dict.fromkeys(("xmlpath", "htmlpath", "report_log", "pastebin", "json_report", "allure_report_dir")),
     **dict.fromkeys(("lf", "failedfirst", "newfirst", "stepwise", "stepwise_skip", "stepwise_reset"), False),
     **dict.fromkeys(("usepdb", "trace", "looponfail", "distload", "pyargs", "cacheclear"), False),

@@ -90,6 +90,7 @@ def flakiness(tally: Tally) -> list[str]:
 
 def _notes(tally: Tally) -> list[str]:
     notes = flakiness(tally)
+    notes += map(printable, tally.case.notes())
     notes += [f"waiting took real time: {one_line(why)}" for why in tally.deciding._real_time_reasons]
     if tally.outcome == "invalid" and tally.deciding.findings:
         notes.append("this looks like the known bug, but proves nothing, as a fault did not take place")

@@ -13,7 +13,7 @@ from faultlab.protocol.points import path_of
 from faultlab.report.text import one_line
 from faultlab.search.flakes.proof import Suspect
 from faultlab.search.flakes.races import Race, race_in
-from faultlab.search.flakes.runs import ExistingTest, Result, Schedule
+from faultlab.search.flakes.runs import Result, Schedule
 from faultlab.search.flakes.search import FlakeSearch
 from faultlab.search.flakes.trials import Rate
 from faultlab.search.rates import describe_rate
@@ -21,10 +21,11 @@ from faultlab.search.rates import describe_rate
 _MOST_NOTES = 2
 
 
-def replay_of(test: ExistingTest, schedule: Schedule) -> str:
+def replay_of(search: FlakeSearch, schedule: Schedule) -> str:
+    test = search.test
     start = ["torchrun", f"--nproc-per-node={test.processes}", "-m"] if test.processes else []
     faults = (word for fault in schedule for word in ("--fault-inject", fault.describe()))
-    return shlex.join([*start, "pytest", test.name, *faults])
+    return shlex.join([*start, "pytest", test.name, *faults, *search.sandbox.pytest_args()])
 
 
 def describe_failure(search: FlakeSearch) -> list[str]:
@@ -40,7 +41,7 @@ def describe_failure(search: FlakeSearch) -> list[str]:
         lines.append(f"  with the schedule: {_rate(find.rate)}{cold}")
     lines.append(f"  {'without it' if find else 'alone, with no fault'}: {_rate(search.trials.fault_free)}")
     if find:
-        lines.append(f"  replay: {replay_of(search.test, find.schedule)}")
+        lines.append(f"  replay: {replay_of(search, find.schedule)}")
     elif search.verdict == "flaky":
         lines.append(f"  no schedule makes it certain; {coverage(search)}")
     return lines
@@ -50,7 +51,9 @@ def coverage(search: FlakeSearch) -> str:
     text = f"tried {search.tried:,} of {counted(search.planned, 'single pause')}"
     if search.combined:
         text += f" and {counted(search.combined, 'further schedule')}"
-    if search.missed:
+    if search.missed and search.trials.refusals:
+        text += f"; {search.missed:,} never fired, or the sandbox refused what the test then did"
+    elif search.missed:
         text += f"; {search.missed:,} never fired, as the test does not reach the same points in each run"
     return text
 
@@ -62,8 +65,10 @@ def notes(search: FlakeSearch) -> Iterator[str]:
         how = "but not with real spawn" if suspect.cold is False else "too few to tell"
         yield (
             f"failed in {suspect.rate.failures} of {counted(suspect.rate.runs, 'run')}, {how} "
-            f"({suspect.result.exception}): {replay_of(search.test, suspect.schedule)}"
+            f"({suspect.result.exception}): {replay_of(search, suspect.schedule)}"
         )
+    if refusals := search.trials.refusals:
+        yield f"{counted(len(refusals), 'run')} proved nothing: {refusals[0]}"
     if search.tripped:
         yield f"{counted(search.tripped, 'pause')} made a wait time out, which does not count as flaky"
     if not (mode := search.trials.mode).virtual_clock:

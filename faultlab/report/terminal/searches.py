@@ -10,7 +10,7 @@ from typing import Any
 from rich.text import Text
 
 from faultlab.checks.words import counted, listed
-from faultlab.report.summary import HEADINGS
+from faultlab.report.summary import HEADINGS, with_warnings
 from faultlab.report.sweep_map import MAP_FILE, SweepMap
 from faultlab.report.terminal import run_report
 from faultlab.report.terminal.cases import publish
@@ -52,7 +52,7 @@ def summary_json(search: Search) -> dict[str, Any]:
         "seed": search.seed,
         "dir": str(search.folder),
         "map": str(page) if page.exists() else None,
-        "notes": search.notes(),
+        "notes": with_warnings(search.notes(), search.warnings()),
         "reasons": list(troubles(search)),
     }
 

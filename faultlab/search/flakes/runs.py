@@ -20,14 +20,15 @@ from faultlab.protocol.existing_tests import REPORTS_FILE, REQUEST_FILE, TEST_VA
 from faultlab.protocol.plan import FOLDER_VARIABLE
 from faultlab.runner.case import Case
 from faultlab.runner.result import Run
-from faultlab.scenario import Fault, Scenario
+from faultlab.scenario import Fault, SandboxFlags, Scenario
 from faultlab.scenario.placeholders import escape
 from faultlab.search.flakes.messages import exception_in, site_in
 from faultlab.system.loopback import LOOPBACK
 
 Schedule = tuple[Fault, ...]
 # "unfinished": it took too much real time. "not run": it did not start, or faultlab had to stop it.
-Outcome = Literal["passed", "failed", "skipped", "unfinished", "not run"]
+# "refused": it did not end well after the sandbox had refused something, so it says nothing about the test.
+Outcome = Literal["passed", "failed", "skipped", "unfinished", "not run", "refused"]
 
 _TIME_LIMIT_S = 7200.0  # in the program's time. torch's longest default timeout, 30 minutes, ends far sooner
 _LONGEST_REAL_WAIT_S = 20.0
@@ -47,11 +48,14 @@ class Mode:
 
     warm: bool = True
     virtual_clock: bool = True
-    private: Literal["cwd", "cwd and code", None] = "cwd"  # what comes from a private copy of the folder
+    code_from_copy: bool = (
+        False  # the test's code comes from the private copy too, as its working folder does
+    )
     observed: bool = True
 
 
-PLAIN = Mode(warm=False, virtual_clock=False, private=None, observed=False)
+# As near to plain pytest as the sandbox allows: there, the code and the working folder lie in one tree.
+PLAIN = Mode(warm=False, virtual_clock=False, code_from_copy=True, observed=False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,11 +76,6 @@ class Result:
     def has_fired(self) -> bool:
         """Whether every fault has."""
         return len({firing.index for firing in self.launch.firings}) == len(self.schedule)
-
-    @property
-    def was_refused(self) -> bool:
-        """Whether it tried to write to the user's folder."""
-        return self.run.verdict == "invalid" and not self.run._history.launches
 
     @property
     def has_waited_long(self) -> bool:
@@ -102,6 +101,10 @@ class Result:
 
     @cached_property
     def outcome(self) -> Outcome:
+        own = self._own_outcome()
+        return "refused" if self.run.refusal and own not in ("passed", "skipped") else own
+
+    def _own_outcome(self) -> Outcome:
         if not self.run._history.launches:
             return "not run"
         if self._failures:
@@ -116,6 +119,8 @@ class Result:
     @property
     def exception(self) -> str:
         """What went wrong, in one line. A rank's own error says more than the one that passes it on."""
+        if self.run.refusal:
+            return self.run.refusal
         errors = [rank for rank in self.launch.ranks if rank.error and rank.error.origin != "communication"]
         if self._failures and errors and (error := errors[0].error):
             return f"{error_text(error)}{at(error.site)} (on {errors[0].name})"
@@ -147,10 +152,21 @@ class Result:
 class Runner:
     """Runs any test of one pytest session. All share their warm parents and what those have learned."""
 
-    def __init__(self, out: Path, seed: int) -> None:
-        self.out, self.seed = out, seed
+    def __init__(self, out: Path, seed: int, sandbox: SandboxFlags | None = None) -> None:
+        self.out, self.seed, self.sandbox = out, seed, sandbox or SandboxFlags()
         self.runs = 0
-        self._cases: dict[bool, Case] = {}  # by whether they copy the folder
+        self._case: Case | None = None
+        # It holds a folder for each run, with the request, the reports and pytest's temporary files.
+        self._scratch = tempfile.TemporaryDirectory(prefix="pytest-", ignore_cleanup_errors=True)
+
+    def close(self) -> None:
+        self._scratch.cleanup()
+
+    def notes(self) -> list[str]:
+        return self._case.notes() if self._case else []
+
+    def warnings(self) -> list[str]:
+        return self._case.warnings() if self._case else []
 
     def run(
         self,
@@ -162,21 +178,20 @@ class Runner:
         real_limit_s: float | None = None,
     ) -> Result:
         """Its folder stays until `discard`."""
-        request = dataclasses.replace(test.request, from_copy=mode.private == "cwd and code")
-        with tempfile.TemporaryDirectory(prefix="pytest-", ignore_cleanup_errors=True) as folder:
+        request = dataclasses.replace(test.request, from_copy=mode.code_from_copy)
+        scratch = self._scratch.name
+        with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as folder:
             Path(folder, REQUEST_FILE).write_text(json.dumps(vars(request), default=str))
-            scenario = scenario_of(test, mode, schedule, folder)
-            if scenario.copy_cwd not in self._cases:
-                self._cases[scenario.copy_cwd] = Case(scenario, out=self.out)
-            run = self._cases[scenario.copy_cwd].run(
-                self.seed, variant=scenario, survey=survey, real_limit_s=real_limit_s
-            )
+            scenario = self.sandbox.apply(scenario_of(test, mode, schedule, folder))
+            self._case = self._case or Case(scenario, out=self.out, scratch=[Path(scratch)])
+            run = self._case.run(self.seed, variant=scenario, survey=survey, real_limit_s=real_limit_s)
             processes = [_entries(path) for path in sorted(Path(folder).glob(REPORTS_FILE.format("*")))]
         self.runs += 1
         return Result(run, list(filter(None, processes)))
 
     def discard(self, result: Result) -> None:
-        self._cases[result.run.scenario.copy_cwd].discard(result.run)
+        assert self._case
+        self._case.discard(result.run)
         if result.run.dir:
             with contextlib.suppress(OSError):  # unless it holds a run that is kept
                 result.run.dir.parent.rmdir()
@@ -195,7 +210,8 @@ def scenario_of(test: ExistingTest, mode: Mode, schedule: Schedule, folder: str)
         name=safe_name(f"test-{test.request.names[-1]}"),
         command=[[*unset, escape(sys.executable), *launcher, "-m", _MODULE, argument]],
         cwd=escape(test.request.root),
-        copy_cwd=mode.private is not None,
+        copy_cwd=True,
+        sandbox=True,
         env={TEST_VARIABLE: "1"},
         start_method="warm" if mode.warm else "cold",
         clock="virtual" if mode.virtual_clock else "real",

@@ -22,7 +22,10 @@ _LEAST_LIMIT_S, _SLOWNESS = 30.0, 5  # a run that takes so much longer than the 
 _NOT_REPEATABLE = "it passed at first and then failed in every run, so it may leave something behind"
 
 # "own": it skips, or fails before any rank starts. "failing": it has never passed.
-Verdict = Literal["flaky", "failing", "own", "no ranks", "not searched", "no time", "searched", "broken"]
+# "refused": it needs something that the sandbox does not allow.
+Verdict = Literal[
+    "flaky", "failing", "own", "no ranks", "not searched", "refused", "no time", "searched", "broken"
+]
 
 
 class Stage(enum.IntEnum):
@@ -42,6 +45,7 @@ class FlakeSearch:
 
     def __init__(self, test: ExistingTest, runner: Runner) -> None:
         self.test, self.trials = test, Trials(test, runner)
+        self.sandbox = runner.sandbox
         self.stage: Stage | None = Stage.SURVEY
         self.verdict: Verdict = "no time"
         self.reason = ""  # why it was not searched
@@ -103,7 +107,8 @@ class FlakeSearch:
         own, self.reason = survey(self.trials)
         self.own, self.verdict = own, _verdict_of(own, self.reason)
         if self.verdict != "searched":
-            self.reason = self.reason or (own.exception if own.outcome in ("not run", "unfinished") else "")
+            if own.outcome in ("not run", "unfinished", "refused"):
+                self.reason = self.reason or own.exception
             return
         self.trials.limit_s = max(_LEAST_LIMIT_S, _SLOWNESS * own.run.seconds)
         self.schedules = Schedules(own, seed)
@@ -160,7 +165,7 @@ class FlakeSearch:
                 self._found(suspect)
             if suspect.cold is not None:
                 self.proving_s += time.monotonic() - started_s
-        return result.has_fired and result.outcome != "not run"
+        return result.has_fired and result.outcome not in ("not run", "refused")
 
     def _may_prove(self) -> bool:
         is_stuck = self.trials.fault_free.failures > 1 and not self.trials.has_recovered
@@ -175,6 +180,8 @@ class FlakeSearch:
 def _verdict_of(own: Result, obstacle: str) -> Verdict:
     if own.run.verdict == "error":
         return "broken"
+    if own.outcome == "refused":
+        return "refused"
     if obstacle or own.outcome == "not run":
         return "not searched"
     if own.outcome == "unfinished":

@@ -38,6 +38,7 @@ class Trials:
     def __init__(self, test: ExistingTest, runner: Runner) -> None:
         self.limit_s = _COLD_LIMIT_S  # of real time, for a warm run without its pauses
         self.errors: list[str] = []  # of faultlab itself
+        self.refusals: list[str] = []  # after which a run did not end well
         self._test, self._runner = test, runner
         self._results: list[Result] = []  # whose folders are still there
         self.begin(Mode())
@@ -77,6 +78,8 @@ class Trials:
         result = self._runner.run(self._test, mode, schedule, real_limit_s=limit_s)
         if result.run.verdict == "error":
             self.errors.append(result.exception)
+        if result.outcome == "refused" and self.has_passed:
+            self.refusals.append(result.exception)
         self._results.append(result)
         return result
 
