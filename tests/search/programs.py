@@ -75,15 +75,16 @@ def every_other_run(rank):
 def slow_but_once(rank):
     """Healthy, but a step takes far longer in every run after the first."""
     if rank == 0:
-        time.sleep(1.5 * Path("ran").exists())
-        Path("ran").touch()
+        ran = Path(os.environ["STATE"], "ran")
+        time.sleep(1.5 * ran.exists())
+        ran.touch()
     reduce()
     dist.barrier()
 
 
 def shorter_after_the_first_run(rank):
-    if not Path(f"ran-{rank}").exists():
-        Path(f"ran-{rank}").touch()
+    if not (ran := Path(os.environ.get("STATE", "."), f"ran-{rank}")).exists():
+        ran.touch()
         dist.barrier()
 
 

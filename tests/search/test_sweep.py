@@ -11,9 +11,10 @@ from tests.search.searching import case_of, run_folders, swept
 
 
 @pytest.fixture
-def work(tmp_path):
-    (tmp_path / "work").mkdir()
-    return str(tmp_path / "work")
+def state(tmp_path):
+    """The keys that let a program keep files from one run of a search to the next."""
+    (folder := tmp_path / "state").mkdir()
+    return {"env": {"STATE": str(folder)}, "sandbox": {"write": [str(folder)]}}
 
 
 def test_it_finds_the_point_maps_it_and_prunes_the_rest(tmp_path):
@@ -58,13 +59,13 @@ def test_a_picked_timeout_does_not_hide_a_missed_deadline(tmp_path):
     assert [failure.result.findings[0].check for failure in sweep.failures.values()] == ["unblock"]
 
 
-def test_a_step_that_outlasts_the_picked_timeout_is_no_failure(tmp_path, work):
-    sweep = swept(case_of("slow_but_once", tmp_path, cwd=work), "kill", "barrier", share=(0, 4))
+def test_a_step_that_outlasts_the_picked_timeout_is_no_failure(tmp_path, state):
+    sweep = swept(case_of("slow_but_once", tmp_path, **state), "kill", "barrier", share=(0, 4))
     assert sweep.counts == {"pass": 1}
 
 
-def test_faults_that_never_fire_prove_nothing(tmp_path, work):
-    sweep = swept(case_of("shorter_after_the_first_run", tmp_path, cwd=work), "kill", "barrier", share=(0, 2))
+def test_faults_that_never_fire_prove_nothing(tmp_path, state):
+    sweep = swept(case_of("shorter_after_the_first_run", tmp_path, **state), "kill", "barrier", share=(0, 2))
     assert (sweep.outcome, sweep.counts, sweep.failures) == ("invalid", {"invalid": 2}, {})
     assert "never fired" in describe_search(sweep).plain
 
@@ -133,8 +134,8 @@ def test_one_named_point_that_is_never_reached_makes_it_invalid(tmp_path):
     assert "nothing could strike at send;" in describe_search(sweep).plain
 
 
-def test_points_that_later_runs_do_not_get_to_make_it_invalid(tmp_path, work):
-    case = case_of("shorter_after_the_first_run", tmp_path, cwd=work)
+def test_points_that_later_runs_do_not_get_to_make_it_invalid(tmp_path, state):
+    case = case_of("shorter_after_the_first_run", tmp_path, **state)
     sweep = swept(case, "kill", "start,barrier")
     assert (sweep.outcome, sweep.counts) == ("invalid", {"pass": 2, "invalid": 4})
     assert "such as barrier #1 on rank" in describe_search(sweep).plain
