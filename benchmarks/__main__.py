@@ -12,6 +12,8 @@ ALL = [
     "clock",
     "gpus",
     "warm",
+    "sandbox",
+    "growth",
     "flakes",
     "rendering",
     "memory",
