@@ -15,6 +15,7 @@ from faultlab.runner.case import Case
 from faultlab.runner.programs import Function
 from faultlab.runner.result import Run
 from faultlab.scenario import Problem, Scenario, ScenarioError, ScenarioKeys, build, load, warnings_of
+from faultlab.scenario.masking import masked
 from faultlab.search.repeat import Tally, worst
 
 if TYPE_CHECKING:
@@ -73,7 +74,7 @@ class Lab:
 
     def _case(self, scenario: Scenario, function: Function | None) -> Case:
         self._warn_once(warnings_of(scenario))
-        return Case(scenario, out=self._out, function=function, scratch=self._scratch())
+        return Case(masked(scenario), out=self._out, function=function, scratch=self._scratch())
 
     def _scratch(self) -> list[Path]:
         """Return the further folders that count as a run's own in the sandbox."""

@@ -111,7 +111,7 @@ def test_pytest_options(pytestconfig):
 def test_what_a_run_tells(lab):
     run = lab.run(lambda: 1 / 0, ranks=1, check=False)
     promised = [
-        (run, "verdict findings reasons ranks waits scenario seconds seed dir to_json"),
+        (run, "verdict findings reasons refusal ranks waits scenario seconds seed dir to_json"),
         (run.findings[0], "check message ranks culprits launch hint"),
         (run.ranks[0], "rank exit signal error values output launcher attempt"),
         (run.ranks[0].error, "type message traceback"),

@@ -18,7 +18,8 @@ from faultlab.checks.analysis.facts import grouped
 from faultlab.history.folders import new_run_folder
 from faultlab.runner.case import drop_workdir
 from faultlab.runner.result import Run
-from faultlab.scenario import dump
+from faultlab.runner.trimming import trim_output
+from faultlab.scenario.masking import dump_masked
 from faultlab.search.batch import as_finished
 from faultlab.search.repeat import Outcome
 
@@ -202,6 +203,7 @@ class Audit:
         self._share_relaunches()
         if not any(bug.run is run for bug in bugs):
             drop_workdir(run)
+            trim_output(run.scenario, run._history)
         self.on_run(run if bugs else judged_as_sound(run))
 
     def _share_relaunches(self) -> None:
@@ -295,5 +297,4 @@ def _write_reproducer(bug: Bug) -> None:
     hits, runs = bug.reproduced
     scenario = bug.scenario if hits == runs else bug.scenario.replace(repeat=10)
     lines = (f"{bug.question}: {bug.symptom.message}", bug.confirmation())
-    comment = "".join(f"# {''.join(c if c.isprintable() else ' ' for c in line)}\n" for line in lines)
-    Path(bug.reproducer).write_text(comment + dump(scenario), "utf-8")
+    Path(bug.reproducer).write_text(dump_masked(scenario, lines), "utf-8")

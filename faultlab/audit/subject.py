@@ -18,6 +18,7 @@ from faultlab.history.model import Launch
 from faultlab.runner.case import judged_again
 from faultlab.runner.programs import Function
 from faultlab.runner.result import Run
+from faultlab.runner.trimming import trim_output
 from faultlab.scenario import Scenario, protected
 
 # The audit asks these checks of every job, whether or not they apply to it.
@@ -65,7 +66,14 @@ class Subject:
         if self.learned is None and self.obstacle is None:
             self.runner.case = self.runner.case.anew(folder)
             self.profiler.learn(jobs)
+            self._trim_profiling_runs()
         return self.learned
+
+    def _trim_profiling_runs(self) -> None:
+        if profile := self.learned:
+            for run in (profile.run, profile.again, profile.first_resume and profile.first_resume[1]):
+                if run and not run.findings:
+                    trim_output(run.scenario, run._history)
 
     def run_probe(self, probe: Probe) -> tuple[Run, Probe | None]:
         """With the probe whose relaunch stands for this one's, if there was none."""

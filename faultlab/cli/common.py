@@ -27,6 +27,7 @@ from faultlab.scenario import (
     protected,
     warnings_of,
 )
+from faultlab.scenario.masking import masked
 from faultlab.scenario.placeholders import escape
 from faultlab.search.repeat import Outcome, worst
 
@@ -156,7 +157,7 @@ def scenarios_from(
     warn_of_unused_keys(scenarios := _scenarios(words, keys))
     if is_search or _is_program(words):
         scenarios = [protected(scenario) for scenario in scenarios]
-    return [sandbox.apply(scenario) for scenario in scenarios]
+    return [masked(sandbox.apply(scenario)) for scenario in scenarios]
 
 
 def _time_limit_s(text: str) -> float:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import re
+import uuid
+from collections.abc import Iterable
 from pathlib import Path
 
 DEFAULT_OUT = ".faultlab"
@@ -18,6 +20,17 @@ def safe_name(name: str) -> str:
     """One plain part of a path, whatever the name holds."""
     plain = re.sub(r"[^\w.=+@-]+", "-", name).encode(errors="replace")[:_LONGEST_NAME_BYTES]
     return plain.decode(errors="ignore").strip("-.") or "scenario"
+
+
+def replace_file(path: Path, content: Iterable[bytes]) -> None:
+    """Write a file anew. A reader sees the old one or the new one, and other links to the old one keep it."""
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        with partial.open("wb") as file:
+            file.writelines(content)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def new_run_folder(out: Path, name: str) -> Path:

@@ -14,6 +14,7 @@ from faultlab.plugin import options
 from faultlab.plugin.dispatch import run_test
 from faultlab.plugin.options import MARKER, Share
 from faultlab.scenario import Scenario, ScenarioError, load_all
+from faultlab.scenario.masking import masked
 
 _FLAKES = "for tests that start their own ranks, use --fault-flakes TIME"
 
@@ -37,7 +38,7 @@ class Scenarios:
         """On an xdist controller too, so that bad input is reported once, and before any run."""
         try:
             for case in load_all(self._patterns()):
-                self._add(case)
+                self._add(masked(case))
         except ScenarioError as error:
             options.refuse(f"bad scenarios:\n{error}")
 

@@ -1,7 +1,8 @@
-"""The fault-free runs that a case's runs are compared with. They are made once, and then copied."""
+"""The fault-free runs that a case's runs are compared with. They are made once, and then linked."""
 
 from __future__ import annotations
 
+import os
 import shutil
 import threading
 from collections.abc import Callable, Hashable
@@ -9,6 +10,7 @@ from pathlib import Path
 
 from faultlab.history import reader
 from faultlab.runner.specs import WORK_FOLDER, needs_state
+from faultlab.runner.trimming import PAGE_BYTES, trim_output
 from faultlab.scenario import Scenario
 
 _COUNT = 2  # one to compare with, and one to show that fault-free runs agree
@@ -22,7 +24,7 @@ class Baselines:
         self._latest: dict[Hashable, list[Path]] = {}
 
     def holders(self) -> set[Path]:
-        """The run folders from which later baselines are copied."""
+        """The run folders from which later baselines are linked."""
         return {path.parent for paths in self._latest.values() for path in paths}
 
     def add(self, scenario: Scenario, folder: Path, record: Callable[[Scenario, Path], None]) -> None:
@@ -36,13 +38,25 @@ class Baselines:
         with self.lock:
             if (latest := self._latest.get(key)) and all(path.is_dir() for path in latest):
                 for earlier, path in zip(latest, stores, strict=True):
-                    shutil.copytree(earlier, path, ignore=shutil.ignore_patterns(WORK_FOLDER))
+                    shutil.copytree(
+                        earlier, path, ignore=shutil.ignore_patterns(WORK_FOLDER), copy_function=_link
+                    )
             else:
                 for path in stores:
                     path.mkdir()
                     record(fault_free, path)
                     shutil.rmtree(path / WORK_FOLDER, ignore_errors=True)
+                    if any(file.stat().st_size > PAGE_BYTES for file in path.glob("*.std*")):
+                        trim_output(scenario, reader.read(path))
             self._latest[key] = stores
+
+
+def _link(source: str, target: str) -> None:
+    """Make a hard link, or a copy on a file system that has none."""
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copy2(source, target)
 
 
 def without_faults(scenario: Scenario) -> Scenario:

@@ -11,6 +11,7 @@ from typing import Any, Literal
 from faultlab import checks
 from faultlab.checks import Finding, Judgement
 from faultlab.history.model import Error, History, Launch, Process, Wait
+from faultlab.runner.trimming import RESULT_BYTES
 from faultlab.scenario import Scenario
 
 RESULT_VERSION = 1
@@ -34,7 +35,7 @@ class Rank:
     @property
     def output(self) -> str:
         """Its stdout, then its stderr: the last megabyte of each."""
-        return "".join(self._process.output.tails(1 << 20))
+        return "".join(self._process.output.tails(RESULT_BYTES))
 
 
 @dataclass(frozen=True, eq=False, repr=False)

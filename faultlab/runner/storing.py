@@ -1,29 +1,49 @@
-"""Writes the scenario and the result of a run into its folder."""
+"""Writes the scenario and the result of a run into its folder, and keeps secrets out of that folder."""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import json
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from faultlab.harness.errors import HarnessError
 from faultlab.history import folders
+from faultlab.runner.masking import mask_run
 from faultlab.runner.result import Run
-from faultlab.scenario import Scenario, dump
+from faultlab.runner.trimming import RESULT_BYTES, trim_output
+from faultlab.scenario import Scenario
+from faultlab.scenario.masking import dump_masked, secrets_of, variables_of
+from faultlab.scenario.placeholders import unset_variable
 
 
 @contextlib.contextmanager
 def recording(scenario: Scenario, folder: Path, seed: int) -> Iterator[None]:
-    """Surround the launches of one run. When the block ends, all processes of the run are gone."""
+    """Surround the launches of one run. When the block ends, all processes of the run are gone.
+
+    However it ends, the secrets in the run's files are masked.
+    """
     store_scenario(scenario, folder, seed)
-    yield
+    if unset := [name for name in variables_of(scenario) if name not in os.environ]:
+        raise HarnessError(unset_variable(unset[0]))
+    try:
+        yield
+    finally:
+        mask_run(scenario, folder)
 
 
 def store_scenario(scenario: Scenario, folder: Path, seed: int) -> None:
-    (folder / folders.SCENARIO_FILE).write_text(dump(scenario.replace(seed=seed, repeat=1)), "utf-8")
+    (folder / folders.SCENARIO_FILE).write_text(dump_masked(scenario.replace(seed=seed, repeat=1)), "utf-8")
 
 
 def store_result(run: Run) -> Run:
+    """Write the result, and trim the output of a run that passed. Return the run as it may be shown."""
+    if run.reasons and (secrets := secrets_of(run.scenario)):  # an error of faultlab's may quote a command
+        run = dataclasses.replace(run, reasons=tuple(secrets.mask(why, words=False) for why in run.reasons))
+    if run.verdict == "pass":
+        trim_output(run.scenario, run._history, RESULT_BYTES)
     if run.dir:
         (run.dir / folders.RESULT_FILE).write_text(json.dumps(run.to_json()) + "\n")
     return run

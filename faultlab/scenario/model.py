@@ -106,6 +106,11 @@ class Scenario(Launch):
         """Equal for two launches that do the same work."""
         return self.run, self.command, self.ranks, frozenset(self.env.items()), self.cwd
 
+    def program_words(self) -> list[tuple[str, ...]]:
+        """Return the words of each command that this launch starts, and each variable as `NAME=value`."""
+        variables = [(f"{name}={value}",) for name, value in self.env.items()]
+        return [*filter(None, [self.run]), *self.command, *self.services.values(), *variables]
+
     def launches(self) -> tuple[Scenario, ...]:
         """All that may take place: those written, then the relaunch that `expect.resumes` asks for."""
         *_, last = written = self.written_launches()

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from faultlab.scenario import limits
+from faultlab.scenario.secrets import Secrets, in_text
 
 KeyPath = tuple[int | str, ...]
 
@@ -61,8 +62,10 @@ def explain(flaw: Flaw) -> str:
 
 
 def shown(value: object) -> str:
-    """A value, short enough for a message."""
-    return _short.repr(str(value) if isinstance(value, str) else value)
+    """A value, short enough for a message, and without the secrets that it may hold as a command."""
+    if isinstance(value, str):
+        return _short.repr(Secrets(in_text(str(value))).mask(str(value)))
+    return _short.repr(value)
 
 
 def nearest(word: object, choices: Iterable[str]) -> str | None:

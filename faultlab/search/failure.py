@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from faultlab.runner.result import finding_json
-from faultlab.scenario import dump
+from faultlab.scenario.masking import dump_masked
 from faultlab.search.candidate_runner import CandidateRun
 from faultlab.search.rates import describe_rate
 
@@ -53,8 +53,7 @@ class Failure:
         if self.cold is False:  # a single run of a command would be cold
             keys["start_method"] = "warm"
         remarks = (self.result.findings[0].message, f"Reproducer: {self.confirmation()}")
-        comment = "".join(f"# {''.join(c if c.isprintable() else ' ' for c in line)}\n" for line in remarks)
-        self.reproducer.write_text(comment + dump(run.scenario.replace(**keys)), "utf-8")
+        self.reproducer.write_text(dump_masked(run.scenario.replace(**keys), remarks), "utf-8")
 
 
 def _says_something(scenario: object, key: str) -> bool:

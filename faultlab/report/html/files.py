@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-import uuid
 from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 from faultlab.checks import Judgement
+from faultlab.history.folders import replace_file
 from faultlab.history.model import History
 from faultlab.report.html.lanes import lay_out
 from faultlab.report.html.page import page
@@ -37,9 +37,4 @@ def link_from(folder: Path, path: Path | str) -> str:
 
 def write_whole(path: Path, text: str) -> None:
     """A reader sees the old file or the new one, never a part."""
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-    try:
-        partial.write_text(text, encoding="utf-8")
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    replace_file(path, [text.encode()])

@@ -16,13 +16,13 @@ from faultlab.report.html.lanes import Layout
 from faultlab.report.html.templates import render
 from faultlab.report.stacks import merged_stacks
 from faultlab.report.summary import HEADINGS, details, findings_of, further_doubts, headline, remarks
+from faultlab.runner.trimming import PAGE_BYTES
 
 if TYPE_CHECKING:
     from faultlab.scenario import Scenario
 
 _MOST_ROWS = 100
 _OUTPUT_BYTES = 2 << 20  # for all streams of a launch together
-_STREAM_BYTES = 64 << 10
 
 
 def page(scenario: Scenario, judgement: Judgement, drawn: Sequence[Layout]) -> str:
@@ -50,7 +50,7 @@ def _launch(plan: Scenario, layout: Layout, findings: list[Finding]) -> dict[str
     launch, lanes = layout.launch, layout.lanes
     rows, left_out = chronicle(plan, launch, findings, _MOST_ROWS)
     processes = [lane.process for lane in lanes if lane.process]
-    stream_bytes = min(_STREAM_BYTES, _OUTPUT_BYTES // (2 * len(processes) or 1))
+    stream_bytes = min(PAGE_BYTES, _OUTPUT_BYTES // (2 * len(processes) or 1))
     return {
         "number": launch.number,
         "origin": "the first fault" if launch.firings else "the start",

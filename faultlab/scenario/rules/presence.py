@@ -9,12 +9,13 @@ import sys
 import warnings
 from collections.abc import Iterable, Iterator
 from functools import lru_cache, partial
+from itertools import chain
 from pathlib import Path
 
 from faultlab.scenario import program
 from faultlab.scenario.base import apply, under
 from faultlab.scenario.model import Launch, Scenario
-from faultlab.scenario.placeholders import literal
+from faultlab.scenario.placeholders import literal, unset_variable, variable_names
 from faultlab.scenario.problems import Flaw, nearest, shown
 
 _LARGEST_PARSED_BYTES = 2 * 1024 * 1024
@@ -25,7 +26,7 @@ def flaws(scenario: Scenario, here: Path) -> Iterator[Flaw]:
 
 
 def _launch(here: Path, first: bool, launch: Scenario) -> Iterator[Flaw]:
-    rules = (_cwd, _file, _modules, _commands, _services)
+    rules = (_cwd, _file, _modules, _commands, _services, _variables)
     return apply(launch, *(partial(rule, here=here, first=first) for rule in rules))
 
 
@@ -46,6 +47,21 @@ def _missing(noun: str, path: str) -> str:
         guess = None
     remedy = f"did you mean {guess!r}?" if guess else "check the path, which starts at the scenario's folder"
     return f"there is no {noun} {path}; {remedy}"
+
+
+def _variables(launch: Scenario, *, here: Path, first: bool) -> Iterator[Flaw]:
+    resumes = launch.expect.resumes
+    texts = {
+        "run": launch.run or (),
+        "command": chain(*launch.command),
+        "services": chain(*launch.services.values()),
+        "env": launch.env.values(),
+        "expect": [*resumes.args, *resumes.env.values()] if resumes else (),
+    }
+    for key, words in texts.items():
+        yield from (
+            Flaw((key,), unset_variable(name)) for name in variable_names(words) if name not in os.environ
+        )
 
 
 def _cwd(launch: Scenario, *, here: Path, first: bool) -> Iterator[Flaw]:

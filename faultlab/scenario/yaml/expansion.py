@@ -9,7 +9,7 @@ from typing import Any
 
 from faultlab.scenario import fields, limits, program, sandbox
 from faultlab.scenario.base import Model
-from faultlab.scenario.placeholders import PATTERN, RUN_TIME_KEYS, RUN_TIME_NAME, escape, key_of
+from faultlab.scenario.placeholders import PATTERN, PROGRAM_KEYS, RUN_TIME_KEYS, RUN_TIME_NAME, escape, key_of
 from faultlab.scenario.problems import Flaw, KeyPath, nearest, shown
 from faultlab.scenario.yaml import writer
 from faultlab.scenario.yaml.reader import Plain
@@ -154,6 +154,8 @@ class Expansion:
                 message = f"{match[0]} is {shown(self.names[name])}, not text; make it the whole value"
         elif not RUN_TIME_NAME.fullmatch(name):
             message = self._unknown(name)
+        elif name.startswith("env.") and key not in PROGRAM_KEYS:
+            message = f"{match[0]} can stand only in a command, its arguments or `env` ({_ESCAPE_HINT})"
         elif literal:
             message = (
                 f"{match[0]} is known only at run time, too late for this key; remove it ({_ESCAPE_HINT})"

@@ -19,8 +19,10 @@ from faultlab.history.model import Launch
 from faultlab.protocol.existing_tests import REPORTS_FILE, REQUEST_FILE, TEST_VARIABLE, Request
 from faultlab.protocol.plan import FOLDER_VARIABLE
 from faultlab.runner.case import Case
+from faultlab.runner.masking import mask_data
 from faultlab.runner.result import Run
 from faultlab.scenario import Fault, SandboxFlags, Scenario
+from faultlab.scenario.masking import secrets_of
 from faultlab.scenario.placeholders import escape
 from faultlab.search.flakes.messages import exception_in, site_in
 from faultlab.system.loopback import LOOPBACK
@@ -33,6 +35,14 @@ Outcome = Literal["passed", "failed", "skipped", "unfinished", "not run", "refus
 _TIME_LIMIT_S = 7200.0  # in the program's time. torch's longest default timeout, 30 minutes, ends far sooner
 _LONGEST_REAL_WAIT_S = 20.0
 _MODULE = "faultlab.rank.one_test"
+_TEXT_FIELDS = {
+    "text",
+    "message",
+    "collection_error",
+    "longrepr",
+    "sections",
+    "user_properties",
+}  # of a report
 
 
 @dataclass(frozen=True)
@@ -187,7 +197,7 @@ class Runner:
             run = self._case.run(self.seed, variant=scenario, survey=survey, real_limit_s=real_limit_s)
             processes = [_entries(path) for path in sorted(Path(folder).glob(REPORTS_FILE.format("*")))]
         self.runs += 1
-        return Result(run, list(filter(None, processes)))
+        return Result(run, mask_data(secrets_of(scenario), list(filter(None, processes)), _TEXT_FIELDS))
 
     def discard(self, result: Result) -> None:
         assert self._case

@@ -1,0 +1,125 @@
+"""Keeps a scenario's secrets out of what is stored and shown.
+
+The scenario in memory keeps the real values in its commands and variables, because the job needs them. A
+stored one has `${env.NAME}` in their place. Its expectations are masked as the job's output is, in memory
+too, so that the two still agree when the run is judged.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from faultlab.scenario import placeholders
+from faultlab.scenario.base import Model
+from faultlab.scenario.model import Scenario
+from faultlab.scenario.secrets import Found, Secrets, in_arguments, in_text, is_secret_name, on_words
+from faultlab.scenario.yaml.writer import dump
+
+M = TypeVar("M", bound=Model)
+
+_TEXT_KEYS = ("description", "output", "match", "equals", "link")
+
+
+def secrets_of(scenario: Scenario) -> Secrets:
+    """Collect the secrets of the scenario, of the environment, and of this process's own arguments."""
+    commands = [words for launch in scenario.launches() for words in launch.program_words()]
+    filled = [[placeholders.with_environment(word) for word in words] for words in commands]
+    own = [found for words in filled for found in in_arguments(words)]
+    inherited = [Found(name, value) for name, value in os.environ.items() if is_secret_name(name)]
+    # The first name of a value is the one that stays, and a replay must keep that of its placeholder.
+    values = {value for _, value in own + inherited}
+    named = [
+        Found(name, os.environ[name]) for name in variables_of(scenario) if os.environ.get(name) in values
+    ]
+    programs = [
+        words[0] for launch in scenario.launches() for words in filter(None, [launch.run, *launch.command])
+    ]
+    secrets = Secrets(named + inherited, paths="\0".join([scenario.cwd or "", *programs]))
+    secrets.add(part for found in own for part in _literal_parts(found))
+    secrets.add(found for value in os.environ.values() for found in in_text(value))
+    secrets.add(in_arguments(sys.argv[1:]))
+    return secrets
+
+
+def _literal_parts(found: Found) -> Iterator[Found]:
+    """Yield the value, or those parts of it around placeholders that are long enough to be secret."""
+    if (value := placeholders.literal(found.value)) is not None:
+        yield found._replace(value=value)
+    else:
+        parts = placeholders.PATTERN.sub("\0", found.value).split("\0")
+        yield from (found._replace(value=part) for part in parts if len(part) >= 8 and "/" not in part)
+
+
+def variables_of(scenario: Scenario) -> list[str]:
+    """Return the environment variables that the scenario's placeholders name."""
+    words = (word for launch in scenario.launches() for words in launch.program_words() for word in words)
+    return placeholders.variable_names(words)
+
+
+def masked(scenario: Scenario) -> Scenario:
+    """Return the scenario with secrets masked in its name, its description and its expectations."""
+    if not (secrets := secrets_of(scenario)):
+        return scenario
+
+    def change(key: str, value: Any) -> Any:
+        if key == "name":
+            return secrets.mask(value, words=False)
+        if key == "values" and all(isinstance(regex, str) for regex in value.values()):
+            return _in_strings(secrets.mask, value)
+        return _in_strings(secrets.mask, value) if key in _TEXT_KEYS else None
+
+    return _changed(scenario, change)
+
+
+def dump_masked(scenario: Scenario, remarks: Sequence[str] = ()) -> str:
+    """Return the scenario as a file that holds no secret, below a comment with `remarks`."""
+    secrets = secrets_of(scenario)
+
+    def hide(text: str) -> str:
+        for secret in secrets:
+            written = re.escape(placeholders.escape(secret.value))
+            text = secret.replace(text, written, f"${{env.{secret.variable}}}", words=False)
+        return text
+
+    def change(key: str, value: Any) -> Any:
+        if key == "env":
+            return {name: on_words(hide, [name, text])[1] for name, text in value.items()}
+        if key == "services":
+            return {name: tuple(on_words(hide, words)) for name, words in value.items()}
+        if key == "command":
+            return tuple(tuple(on_words(hide, words)) for words in value)
+        return tuple(on_words(hide, value)) if key in placeholders.PROGRAM_KEYS and value else None
+
+    stored = _changed(masked(scenario), change) if secrets else scenario
+    lines = [secrets.mask(remark) for remark in remarks]
+    if variables := variables_of(stored):
+        lines.append(f"To run this, set these environment variables: {', '.join(variables)}")
+    comment = "".join(f"# {''.join(c if c.isprintable() else ' ' for c in line)}\n" for line in lines)
+    return comment + dump(stored)
+
+
+def _changed(model: M, change: Callable[[str, Any], Any]) -> M:
+    """Copy a model with the values that `change` returns, at any depth. None means to look further in."""
+
+    def inside(value: Any) -> Any:
+        if isinstance(value, Model):
+            return _changed(value, change)
+        if isinstance(value, dict):
+            return {key: inside(item) for key, item in value.items()}
+        return tuple(map(inside, value)) if isinstance(value, tuple) else value
+
+    given = model._given()
+    new = {key: change(key, value) or inside(value) for key, value in given.items()}
+    return model.model_copy(update={key: value for key, value in new.items() if value != given[key]})
+
+
+def _in_strings(change: Callable[[str], str], value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _in_strings(change, item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_in_strings(change, item) for item in value]
+    return change(value) if isinstance(value, str) else value
