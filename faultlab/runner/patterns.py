@@ -14,10 +14,12 @@ def value_patterns(scenario: Scenario) -> list[str]:
 
 
 def output_patterns(scenario: Scenario, process: Process) -> list[str]:
-    """Return every pattern that the checks may look for in the output of a process."""
+    """Return every pattern in the output of a process on which the verdict may depend."""
     asked = (its.output for launch in scenario.launches() for its in launch.expect.ranks.values())
     expected = [pattern_for(regex, process) for regex in asked if regex]
-    return list(dict.fromkeys([*value_patterns(scenario), *expected, WATCHDOG_LOG]))
+    if process.exit and process.exit.signal == "SIGABRT":  # its output tells whether the watchdog sent that
+        expected.append(WATCHDOG_LOG)
+    return list(dict.fromkeys([*value_patterns(scenario), *expected]))
 
 
 def error_patterns(scenario: Scenario, process: Process) -> list[str]:
