@@ -19,6 +19,7 @@ from faultlab.report.terminal.points import describe_points, points_json
 from faultlab.report.text import printable
 from faultlab.runner.baselines import without_faults
 from faultlab.runner.case import Case, judged
+from faultlab.runner.storing import stored_refusal
 from faultlab.search.repeat import Outcome, Tally, outcome_of
 
 
@@ -66,6 +67,8 @@ def report(
     run = judged(
         scenario, history, folder, scenario.seed or 0, sum(launch.end for launch in history.launches)
     )
+    if run.verdict in ("fail", "invalid") and (refusal := stored_refusal(folder)):
+        run = run._refused(refusal)
     write_files(scenario, history, run._judgement, folder)
     if as_json:
         common.print_json(run.to_json())

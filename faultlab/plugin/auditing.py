@@ -38,7 +38,7 @@ def ask(item: pytest.Item, case: Case, question: str) -> None:
         audits.publish_audit(audit)
         for warning in audit.subject.warnings():
             if warning not in warned:
-                warn(item, Problem(warning))
+                warn(item, Problem(options.with_own_flags(warning)))
         attachment_of(item)["folders"].append(str(audit.folder))
         item.user_properties.append(("faultlab_report", printable(str(audit.folder / audits.AUDIT_PAGE))))
         item.user_properties += [
@@ -61,7 +61,7 @@ def _subject(config: pytest.Config, case: Case) -> Subject:
         seed=options.seed_for(config, case.scenario.seed),
         function=case.function,
         resume_args=config.getoption("fault_resume"),
-        scratch=case.scratch,
+        scratch=options.scratch_folders(config),
     )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
@@ -84,6 +85,21 @@ def sandbox_flags(config: pytest.Config) -> SandboxFlags:
         )
     except ScenarioError as error:
         refuse(str(error))
+
+
+def scratch_folders(config: pytest.Config) -> list[Path]:
+    """Return pytest's base temporary folder, which counts as a run's own in the sandbox."""
+    factory = getattr(config, "_tmp_path_factory", None)  # `-p no:tmpdir` leaves it out
+    return [factory.getbasetemp()] if factory else []
+
+
+def with_own_flags(refusal: str) -> str:
+    """Return a message of the sandbox with the flags that it names spelled as pytest's options."""
+    return re.sub(r"(?<![\w/-])--(?:(allow-(?:write|network)) |(no-sandbox))", _own_flag, refusal)
+
+
+def _own_flag(flag: re.Match[str]) -> str:
+    return f"--fault-{flag[1]}=" if flag[1] else f"--fault-{flag[2]}"
 
 
 def on_this_host(config: pytest.Config, path: str) -> str:

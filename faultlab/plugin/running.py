@@ -5,6 +5,7 @@ from __future__ import annotations
 import shlex
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -46,11 +47,10 @@ class TestLab(Lab):
         return super()._case(options.sandbox_flags(self._config).apply(scenario), function)
 
     def _scratch(self) -> list[Path]:
-        factory = getattr(self._config, "_tmp_path_factory", None)  # `-p no:tmpdir` leaves it out
-        return [factory.getbasetemp()] if factory else []
+        return options.scratch_folders(self._config)
 
     def _warn(self, warning: Problem) -> None:
-        warn(self._item, warning)
+        warn(self._item, replace(warning, message=options.with_own_flags(warning.message)))
 
     def _name(self, of_program: str) -> str:
         return escape(printable(self._item.name))

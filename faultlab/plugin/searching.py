@@ -93,7 +93,7 @@ def _search(config: pytest.Config, case: Case, share: Share, key: str) -> Search
 
 
 def _warnings(search: Search) -> list[str]:
-    return [f"  warning: {printable(warning)}" for warning in search.warnings()]
+    return [f"  warning: {printable(options.with_own_flags(warning))}" for warning in search.warnings()]
 
 
 def _tell(item: pytest.Item, search: Search, key: str) -> None:
@@ -133,7 +133,8 @@ def _summary(searches: list[dict[str, Any]]) -> str:
                 whole.absorb(other)
             lines += ["", whole.describe().plain]
             lines += [f"  {n}: {printable(entry.message)}" for n, entry in enumerate(whole.entries, 1)]
-            lines += [line for note in whole.notes if (line := f"  {printable(note)}") not in lines]
+            notes = (f"  {printable(options.with_own_flags(note))}" for note in whole.notes)
+            lines += [note for note in notes if note not in lines]
             with contextlib.suppress(OSError):
                 lines.append(f"  map: {printable(str(whole.write_page(Path(drawn[0]['folder']))))}")
         blocks.append("\n".join(lines))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -66,6 +66,11 @@ class Run:
         return [
             _rank(scenario, p) for scenario, launch in self._launches()[-1:] for p in launch.last_attempts
         ]
+
+    def _refused(self, sentence: str) -> Run:
+        """Return this run as one that failed after a refusal: invalid, and with no findings."""
+        judgement = Judgement("invalid", doubts=(sentence,), notes=self._judgement.notes)
+        return replace(self, verdict="invalid", reasons=(sentence,), _judgement=judgement, refusal=sentence)
 
     def waits(self, rank: int | None = None) -> list[Wait]:
         """The last launch's waits, of one rank or of all, as they began."""

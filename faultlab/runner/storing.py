@@ -38,6 +38,15 @@ def store_scenario(scenario: Scenario, folder: Path, seed: int) -> None:
     (folder / folders.SCENARIO_FILE).write_text(dump_masked(scenario.replace(seed=seed, repeat=1)), "utf-8")
 
 
+def stored_refusal(folder: Path) -> str | None:
+    """Return the `refusal` of a stored run. Its history cannot tell: that depended on the case's other runs."""
+    try:
+        refusal = json.loads((folder / folders.RESULT_FILE).read_bytes())["refusal"]
+    except (OSError, ValueError, LookupError, TypeError):
+        return None
+    return refusal if isinstance(refusal, str) else None
+
+
 def store_result(run: Run) -> Run:
     """Write the result, and trim the output of a run that passed. Return the run as it may be shown."""
     if run.reasons and (secrets := secrets_of(run.scenario)):  # an error of faultlab's may quote a command

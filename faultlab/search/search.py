@@ -53,7 +53,7 @@ def _protected_case(case: Case, out: Path) -> Case:
     scenario = protected(case.scenario)
     if scenario == case.scenario:
         return case.anew(out)
-    return Case(scenario, out=out, function=case.function, scratch=case.scratch)
+    return Case(scenario, out=out, function=case.function)
 
 
 class Search:

@@ -10,6 +10,7 @@ import pytest
 from faultlab.checks import faults as fault_checks
 from faultlab.plugin.exchange import Exchange, attachment_of
 from faultlab.plugin.existing import requests, summary
+from faultlab.plugin.options import with_own_flags
 from faultlab.report.terminal import flakes
 from faultlab.report.terminal.cases import publish
 from faultlab.report.text import printable
@@ -37,7 +38,9 @@ def report_search(item: pytest.Item, search: FlakeSearch, runner: Runner) -> boo
     elif search.verdict == "not searched" and not requests.is_under_torchrun():
         return False
     else:
-        reason = search.reason or "no time was left; give --fault-flakes more, or select fewer tests"
+        reason = (
+            summary.reason_of(search) or "no time was left; give --fault-flakes more, or select fewer tests"
+        )
         place = str(item.path), (item.location[1] or 0) + 1
         _log(item, _made_up(item, "skipped", (*place, printable(f"Skipped: faultlab: {reason}"))))
     return True
@@ -73,6 +76,8 @@ def inject(item: pytest.Item, runner: Runner, faults: Schedule) -> None:
         _log(item, _own_reports(item, result))
         return
     lines = [] if first_bad.outcome == "passed" else [first_bad.exception]
+    if first_bad.outcome == "refused":
+        lines = [with_own_flags(first_bad.exception)]
     lines += _doubts(first_bad) if first_bad.outcome not in ("not run", "refused") else []
     if runs > 1 and fired:
         lines.append(f"with the faults, {describe_rate(failures, fired)}")

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from faultlab.checks.words import counted
+from faultlab.plugin.options import with_own_flags
 from faultlab.report.summary import with_warnings
 from faultlab.report.terminal import flakes
 from faultlab.report.text import printable
@@ -45,7 +46,7 @@ def entry_of(search: FlakeSearch, *, whole: bool = False) -> Entry:
         lines = [line.strip() for line in rest if whole or line.startswith("  replay")]
         return Entry(name, kind, first.partition(": ")[2], lines)
     if kind != "searched":
-        return Entry(name, kind, search.reason, [])
+        return Entry(name, kind, reason_of(search), [])
     notes = [f"note: {note}" for note in flakes.notes(search)]
     if not (search.tried or search.missed) and search.planned:
         return Entry(name, "no time", "it passed once, with no fault", notes)
@@ -53,9 +54,14 @@ def entry_of(search: FlakeSearch, *, whole: bool = False) -> Entry:
     return Entry(name, "searched" if is_whole else "unfinished", flakes.coverage(search), notes)
 
 
+def reason_of(search: FlakeSearch) -> str:
+    """Return why a test was not searched."""
+    return with_own_flags(search.reason) if search.verdict == "refused" else search.reason
+
+
 def remarks_of(runner: Runner) -> list[str]:
     """Return what the sandbox has refused in all of a runner's runs so far, and where those have worked."""
-    return [printable(line) for line in with_warnings(runner.notes(), runner.warnings())]
+    return list(map(printable, with_warnings(runner.notes(), list(map(with_own_flags, runner.warnings())))))
 
 
 def lines(entries: list[Entry], option: str, is_verbose: bool) -> Iterator[str]:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
+import os
 import sys
 import tempfile
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import quote
@@ -21,6 +22,7 @@ from faultlab.protocol.plan import FOLDER_VARIABLE
 from faultlab.runner.case import Case
 from faultlab.runner.masking import mask_data
 from faultlab.runner.result import Run
+from faultlab.sandbox import links
 from faultlab.scenario import Fault, SandboxFlags, Scenario
 from faultlab.scenario.masking import secrets_of
 from faultlab.scenario.placeholders import escape
@@ -191,10 +193,15 @@ class Runner:
         request = dataclasses.replace(test.request, from_copy=mode.code_from_copy)
         scratch = self._scratch.name
         with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as folder:
-            Path(folder, REQUEST_FILE).write_text(json.dumps(vars(request), default=str))
             scenario = self.sandbox.apply(scenario_of(test, mode, schedule, folder))
             self._case = self._case or Case(scenario, out=self.out, scratch=[Path(scratch)])
-            run = self._case.run(self.seed, variant=scenario, survey=survey, real_limit_s=real_limit_s)
+            run = self._case.run(
+                self.seed,
+                variant=scenario,
+                survey=survey,
+                real_limit_s=real_limit_s,
+                before_attempt=partial(_prepare, folder, request),
+            )
             processes = [_entries(path) for path in sorted(Path(folder).glob(REPORTS_FILE.format("*")))]
         self.runs += 1
         return Result(run, mask_data(secrets_of(scenario), list(filter(None, processes)), _TEXT_FIELDS))
@@ -228,6 +235,13 @@ def scenario_of(test: ExistingTest, mode: Mode, schedule: Schedule, folder: str)
         time_limit=_TIME_LIMIT_S,
         faults=schedule,
     )
+
+
+def _prepare(folder: str, request: Request) -> None:
+    """Leave only the request in a run's folder. If the run starts over, its earlier reports do not count."""
+    for name in os.listdir(folder):
+        links.remove(os.path.join(folder, name))
+    Path(folder, REQUEST_FILE).write_text(json.dumps(vars(request), default=str))
 
 
 def _entries(path: Path) -> list[dict[str, Any]]:
