@@ -39,7 +39,7 @@ def store_scenario(scenario: Scenario, folder: Path, seed: int) -> None:
 
 
 def stored_refusal(folder: Path) -> str | None:
-    """Return the `refusal` of a stored run. Its history cannot tell: that depended on the case's other runs."""
+    """Return the `refusal` of a stored run. It depended on other runs, so the history cannot tell it."""
     try:
         refusal = json.loads((folder / folders.RESULT_FILE).read_bytes())["refusal"]
     except (OSError, ValueError, LookupError, TypeError):
