@@ -13,7 +13,8 @@ import re
 from collections.abc import Iterator
 
 from faultlab.checks.analysis.recovery import Job
-from faultlab.checks.analysis.recovery.saves import pattern_of
+from faultlab.checks.analysis.recovery.saves import is_numbered, pattern_of
+from faultlab.protocol.private_copy import is_in_a_cache
 
 Globs = tuple[str, ...]  # for `copy_exclude`
 
@@ -24,11 +25,23 @@ _MOST_GUESSES = 6
 def guesses(job: Job) -> list[Globs]:
     """The likeliest first. A job that has saved has shown what its checkpoints are called."""
     found = (read for read in job.folder.reads if not (read.file or read.call.failure))
-    paths = [one.path for one in found if not (os.path.isabs(one.path) or one.path.endswith(_SOURCES))]
+    paths = [one.path for one in found if not (one.path.endswith(_SOURCES) or is_in_a_cache(one.path))][::-1]
     if job.succeeded and job.saves and job.steps > 1:
         saved = {pattern_of(file.path) for save in job.saves for file in save.files}
         paths = [path for path in paths if pattern_of(path) in saved]
-    return list(dict.fromkeys(_by_depth(paths[::-1])))[:_MOST_GUESSES]
+    inside = _by_depth([path for path in paths if not os.path.isabs(path)])
+    elsewhere = (globs for path in paths if os.path.isabs(path) for globs in _around(path))
+    return list(dict.fromkeys([*inside, *elsewhere]))[:_MOST_GUESSES]
+
+
+def _around(path: str) -> Iterator[Globs]:
+    """Guess for a file elsewhere: all in its folder, a series of such folders, or one of such files."""
+    folder, name = os.path.split(path)
+    above, last = os.path.split(folder)
+    yield (os.path.join(glob.escape(folder), "*"),)
+    if is_numbered(folder):
+        yield (os.path.join(glob.escape(above), _glob([last])),)
+    yield (os.path.join(glob.escape(folder), _glob([name])),)
 
 
 def _by_depth(paths: list[str]) -> Iterator[Globs]:

@@ -1,14 +1,17 @@
-"""Relaunches only once from each distinct state of the working folder."""
+"""Relaunches only once from each distinct state of the job's files."""
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import os
 import threading
 from collections.abc import Callable, Hashable
-from pathlib import Path
+from typing import Any
 
 from faultlab.audit.probes import Probe
+from faultlab.runner.specs import JobFile
+from faultlab.sandbox.links import data_ranges
 
 _CHUNK_BYTES = 1 << 20
 
@@ -21,30 +24,30 @@ class FolderStates:
         self._first: dict[Hashable, Probe] = {}
         self._lock = threading.Lock()
 
-    def first_to_leave(self, folder: Path, progress: Hashable, probe: Probe) -> Probe:
+    def first_to_leave(self, files: Any, progress: Hashable, probe: Probe) -> Probe:
         """The probe that left this state first, with the same `progress` to lose. That may be `probe`."""
-        state = tuple(sorted(self._entries(folder)))
+        state = hashlib.sha256(
+            repr(sorted((file.name, self._content(file)) for file in files)).encode()
+        ).digest()
         with self._lock:
             return self._first.setdefault((state, progress), probe)
 
-    def _entries(self, folder: Path) -> list[tuple[str, str]]:
-        entries = []
-        for parent, folders, files in os.walk(folder):
-            for name in (*folders, *files):
-                path = Path(parent, name)
-                relative = os.path.relpath(path, folder)
-                if path.is_symlink():
-                    entries.append((relative, os.readlink(path)))
-                elif path.is_file() and self._matters(relative):
-                    entries.append((relative, _digest(path)))
-                else:
-                    entries.append((relative, ""))
-        return entries
+    def _content(self, file: JobFile) -> str:
+        if file.is_original:
+            with contextlib.suppress(OSError):
+                status = os.stat(file.path)
+                return f"the user's, {status.st_size} bytes from {status.st_mtime_ns}"
+        if os.path.islink(file.path):
+            return os.readlink(file.path)
+        return _digest(file.path) if os.path.isfile(file.path) and self._matters(file.name) else ""
 
 
-def _digest(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while chunk := file.read(_CHUNK_BYTES):
-            digest.update(chunk)
+def _digest(path: str) -> str:
+    """It skips the holes, as a memory-mapped file may have gigabytes of them."""
+    digest = hashlib.sha256(b"%d" % os.path.getsize(path))
+    with open(path, "rb") as file:
+        for start, end in data_ranges(file.fileno()):
+            digest.update(b" %d " % start)
+            for offset in range(start, end, _CHUNK_BYTES):
+                digest.update(os.pread(file.fileno(), min(_CHUNK_BYTES, end - offset), offset))
     return digest.hexdigest()

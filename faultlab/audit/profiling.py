@@ -81,7 +81,9 @@ class Profiler:
 
     def _without_earlier_checkpoints(self, first: Run) -> Run:
         runner, launches = self._runner, first._history.launches
-        if not (launches and runner.scenario.copy_cwd) or _is_too_long(first):
+        if not (
+            launches and (runner.scenario.has_private_copy or runner.scenario.confinement)
+        ) or _is_too_long(first):
             return first
         job = Job(launches)
         for globs in earlier_checkpoints.guesses(job) if job.succeeded else ():

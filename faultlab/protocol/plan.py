@@ -10,7 +10,7 @@ from typing import Any
 
 from faultlab.protocol.actions import ACTIONS, Action, Effect
 from faultlab.protocol.points import counts_bytes
-from faultlab.protocol.private_copy import innermost
+from faultlab.protocol.private_copy import name_of
 
 # Real-time signals from the top of the range, which programs leave alone. Only Linux has them, but
 # `point` and `record` import this module on any system.
@@ -124,15 +124,8 @@ class Settings:
     caches: list[str] = field(default_factory=list)  # that all runs share
 
     def name_of(self, path: str) -> str:
-        """Return what points and reports call an absolute path, which is the same in every run.
-
-        A file in the working folder has a relative name. One in another private folder has the name of the
-        user's file that it stands for.
-        """
-        names = self.private or {self.workdir: ""}
-        folder = innermost(path, names)
-        name = path if folder is None else os.path.join(names[folder], path[len(folder) + 1 :])
-        return name.rstrip(os.sep) or path
+        """Return what points and reports call an absolute path."""
+        return name_of(path, self.private or {self.workdir: ""})
 
 
 @dataclass(frozen=True)

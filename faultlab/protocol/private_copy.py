@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 BYTECODE = "__pycache__"
+# In a keeper's folder, for each file system: the folder that holds its spares of private copies, or a link to
+# that.
+SPARES_LINK = "spares-{}"
 TEMPORARY_NAME = "$TMPDIR"  # stands for a run's private temporary folder in the names of points
 
 # Whether these are touched depends on what earlier runs have left, and a failure there is not the program's.
@@ -31,6 +34,17 @@ def innermost(path: str, folders: Iterable[str]) -> str | None:
         if path.startswith(folder) and len(folder) > len(found or "") and is_within(path, folder):
             found = folder
     return found
+
+
+def name_of(path: str, names: Mapping[str, str]) -> str:
+    """Return a name for an absolute path that is the same in every run.
+
+    `names` says what each of a run's private folders is called. The working folder is called "", so a file in
+    it has a relative name. The copy of another folder is called as the user's own is.
+    """
+    folder = innermost(path, names)
+    name = path if folder is None else os.path.join(names[folder], path[len(folder) + 1 :])
+    return name.rstrip(os.sep) or path
 
 
 def nearest_folder(path: str) -> str:

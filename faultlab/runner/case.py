@@ -28,11 +28,11 @@ from faultlab.runner.other_launchers import with_advice
 from faultlab.runner.programs import Function, self_contained
 from faultlab.runner.result import Run, Verdict
 from faultlab.runner.sandboxing import CaseSandbox, RunSandbox, offline_variables
-from faultlab.runner.specs import WORK_FOLDER, Shared, names_weights, needs_state, spec_of
+from faultlab.runner.specs import WORK_FOLDER, JobFiles, Shared, names_weights, needs_state, spec_of
 from faultlab.sandbox import links
 from faultlab.scenario import Problem, Scenario, ScenarioError
 
-BeforeRelaunch = Callable[[Path, Launch], object]
+BeforeRelaunch = Callable[[JobFiles, Launch], object]
 
 _LEAST_FREE_BYTES = 1 << 16
 # A signal that interrupts a call while it waits for the sandbox fails that call, which is not the job's bug.
@@ -77,7 +77,6 @@ class Case:
         self.scenario, self.out, self.function = self_contained(scenario), out, function
         is_guarded = scenario.confinement or scenario.has_private_copy
         self._sandbox = sandbox or (CaseSandbox(self.scenario, out, scratch) if is_guarded else None)
-        self.copies = None
         self.is_single = False  # whether it is run only once
         self._baselines = Baselines()
         self._discarded: set[Path] = set()
@@ -107,7 +106,7 @@ class Case:
         """One run, of the scenario or of a variant with other faults. `survey` records every write.
 
         With `real_limit_s`, a launch is given up after that much real time, and the run is invalid.
-        `before_relaunch` gets the working folder and the unfinished launch. Unless it answers true, the
+        `before_relaunch` gets the job's files and the unfinished launch. Unless it answers true, the
         relaunch that `resumes` asks for is skipped. A run may have to start over, and `before_attempt` is
         called before each start.
 
@@ -216,7 +215,9 @@ class Case:
             history = reader.read(shared.folder)
         if not needs_relaunch(scenario, history):
             return False
-        return before_relaunch is None or bool(before_relaunch(shared.workdir, history.launches[-1]))
+        if shared.sandbox:
+            shared.sandbox.catch_up()
+        return before_relaunch is None or bool(before_relaunch(shared.job_files(), history.launches[-1]))
 
     def _add_baselines(self, scenario: Scenario, folder: Path, seed: int) -> None:
         self._baselines.add(

@@ -13,12 +13,13 @@ from __future__ import annotations
 
 import contextlib
 import glob
+import itertools
 import os
 import re
 import shutil
 import sys
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -120,11 +121,11 @@ class Copies:
     def take_note(self, unshared: Mapping[str, str]) -> None:
         """Note, for the report, what a run's copy has needed. The copy must still be whole."""
         for place, source in unshared.items():
-            real = os.path.realpath(source)
-            if os.path.isdir(place) and not innermost(real, self.roots) and _holds_a_file(place):
-                self._written_elsewhere.add(real)
-            signature = _signature(place)
-            if signature and signature == _signature(source) and signature[0] > LARGEST_FILE_BYTES:
+            is_unchanged = _signature(place) == _signature(source)
+            is_written = _holds_a_file(place, unshared) if os.path.isdir(place) else not is_unchanged
+            if is_written and not innermost(source, self.roots):
+                self._written_elsewhere.add(source)
+            if is_unchanged and os.path.isfile(place) and os.path.getsize(place) > LARGEST_FILE_BYTES:
                 self._copied_in_vain.add(source)
 
     def notes(self) -> list[str]:
@@ -132,7 +133,7 @@ class Copies:
         if folders := [
             one for one in self._written_elsewhere if not innermost(one, self._written_elsewhere - {one})
         ]:
-            notes.append(f"what the job writes in {some(folders)} goes to a private copy")
+            notes.append(f"what the job writes to {some(folders)} goes to a private copy")
         if self._copied_in_vain:
             notes.append(
                 f"{some(self._copied_in_vain)} is copied for each run, because the job opens it for writing, "
@@ -142,13 +143,12 @@ class Copies:
 
 
 class PrivateCopy:
-    """The copy of one run, which is laid out in the new folder `root`."""
+    """The copy of one run, which is laid out in the new folder `root`. See `Links` for the other folders."""
 
-    def __init__(self, copies: Copies, root: Path) -> None:
+    def __init__(self, copies: Copies, root: Path, spares: str, shortcuts: str) -> None:
         self.copies, self.root, self.widening = copies, str(root), copies.widening
         self.workdir = root
-        self.places: dict[str, str] = {}  # the user's folders by their real paths, and where their copies are
-        self.unshared: dict[str, str] = {}  # the links that were replaced, and what each stood for
+        self.links = links.Links(self.root, {}, spares, shortcuts)
         self._kept_as_they_are = [*copies.tools, sys.prefix, *copies.shared, str(root.parent)]
         self._originals: set[Signature | None] = set()
         self._folders: set[str] = set()
@@ -157,6 +157,10 @@ class PrivateCopy:
         """Make the copy, without what the globs of `excluded` match."""
         copies = self.copies
         os.mkdir(self.root)
+        for folder, rest in map(_split_glob, excluded):
+            if os.path.isabs(folder):  # A job that resumes from there at its end may never write there.
+                copies.widen(os.path.join(os.path.realpath(folder), rest), self.widening)
+        self.widening = copies.widening
         moves: dict[str, str] = {}
         if snapshot := copies.snapshot:
             snapshot.lay_out(self.root)
@@ -164,18 +168,18 @@ class PrivateCopy:
                 (one.status.st_size, one.status.st_mtime_ns) for one in snapshot.small.values()
             }
             self._folders = {snapshot.place(folder, self.root) for folder in snapshot.folders}
-            self.places = {folder: snapshot.place(folder, self.root) for folder in snapshot.roots}
-            self.workdir = Path(self.places[snapshot.roots[0]])
+            self.links.places = {folder: snapshot.place(folder, self.root) for folder in snapshot.roots}
+            self.workdir = Path(self.links.places[snapshot.roots[0]])
             for real, path in copies.link_targets.items():
                 if real != path and snapshot.is_in_a_root(path):
-                    self.places[real] = snapshot.place(path, self.root)
-            moves = self.places | {
+                    self.links.places[real] = snapshot.place(path, self.root)
+            moves = self.links.places | {
                 path: snapshot.place(real, self.root) for path, real in copies.spellings.items()
             }
         self._moved = {path: self._make_place(path) for path in sorted(self.widening.moved, key=_base_of)}
         self._in_scenario = _Redirection(self._moves(moves | self._moved, escape))
         for path in sorted(self.widening.opened):
-            self._open_up(self._make_place(path))
+            self.links.open_up(self._make_place(path))
         self._redirect_named_files()
         self._leave_out(excluded)
 
@@ -198,6 +202,17 @@ class PrivateCopy:
         """Return the folders of the copy, each with the user's own folder by which reports call it."""
         outside = {os.path.join(self.root, _OUTSIDE): os.sep}
         return outside | ({self.root: self.copies.snapshot.top} if self.copies.snapshot else {})
+
+    def is_original(self, entry: os.DirEntry[str]) -> bool:
+        """Whether an entry of the copy only stands for one of the user's, or is an unchanged copy of one."""
+        if entry.is_symlink():
+            return self.links.source_of(entry.path) is not None
+        return entry.is_file() and _signature(entry.path) in self._originals
+
+    def take_back(self, state: links.Links) -> None:
+        """Take the state of the links from the keeper, which has had it during a launch."""
+        self.links = state
+        self._originals |= set(map(_signature, state.unshared.values())) - {None}
 
     def copy_all_links(self) -> None:
         """Replace the links in the user's folder by whole copies, for a kernel that reports no writes."""
@@ -225,9 +240,9 @@ class PrivateCopy:
 
     def keep_only_new_files(self) -> None:
         """Remove all that the job has not written, because users archive and upload the folders of runs."""
-        self.copies.take_note(self.unshared)
-        self._originals |= set(map(_signature, self.unshared.values()))
-        self._folders |= self.unshared.keys()
+        self.links.keep_spares()
+        self.copies.take_note(self.links.unshared)
+        self._folders |= self.links.unshared.keys()
         self._folders -= {self.root, str(self.workdir)}
         self._prune(self.root, links_from=None)
 
@@ -237,7 +252,7 @@ class PrivateCopy:
                 os.chmod(folder, 0o700)
             for entry in list(os.scandir(folder)):
                 if entry.is_dir(follow_symlinks=False):
-                    self._prune(entry.path, self.unshared.get(entry.path))
+                    self._prune(entry.path, self.links.unshared.get(entry.path))
                 elif self._is_the_users(entry, links_from):
                     os.remove(entry.path)
             if folder in self._folders or is_within(folder, os.path.join(self.root, _OUTSIDE)):
@@ -266,7 +281,7 @@ class PrivateCopy:
     def _make_place(self, path: str) -> str:
         """Return where a path of the user's lies in the copy, and link its folder there if that is new."""
         real, snapshot = os.path.realpath(path), self.copies.snapshot
-        if place := links.place_of(real, self.places):
+        if place := links.place_of(real, self.links.places):
             return place
         base = _base_of(real)
         if snapshot and snapshot.leads_to(base):
@@ -274,19 +289,8 @@ class PrivateCopy:
         link = os.path.normpath(os.path.join(self.root, _OUTSIDE) + base)
         os.makedirs(os.path.dirname(link), exist_ok=True)
         os.symlink(base, link)
-        self.places[base] = link
+        self.links.places[base] = link
         return os.path.normpath(f"{link}/{real[len(base) :]}")
-
-    def _open_up(self, place: str) -> None:
-        """Replace each link on the way to `place`, so that the path resolves within the copy."""
-        here = self.root
-        for name in os.path.relpath(place, self.root).split(os.sep):
-            here = os.path.join(here, name)
-            source = links.target_of(here)
-            if source and not links.stands_for_a_file_of_the_users(here, source, self.root):
-                return
-            if source and links.unshare(here, source, self.root, self.places):
-                self.unshared[here] = source
 
     def _redirect_named_files(self) -> None:
         """Redirect the moved paths in the copies of wrapper scripts and configuration files."""
@@ -303,12 +307,14 @@ class PrivateCopy:
     def _leave_out(self, globs: Sequence[str]) -> None:
         """Remove what the globs match from the copy, and never from what a link in it leads to."""
         for pattern in globs:
-            text = literal(self.redirected(pattern)) or pattern
-            for name in glob.glob(text, root_dir=self.workdir):
-                path = os.path.normpath(os.path.join(self.workdir, name))
+            folder, rest = _split_glob(pattern)
+            folder = self._make_place(folder) if os.path.isabs(folder) else os.path.join(self.workdir, folder)
+            for name in glob.glob(rest, root_dir=folder):
+                path = os.path.normpath(os.path.join(folder, name))
                 if is_within(path, self.root) and not is_within(str(self.workdir), path):
-                    self._open_up(os.path.dirname(path))
+                    self.links.open_up(os.path.dirname(path))
                     if is_within(os.path.realpath(os.path.dirname(path)), self.root):
+                        self.links.note_change(path)
                         links.remove(path)
 
 
@@ -324,6 +330,13 @@ class _Redirection:
         if not any(path in text for path, place in self._moves.items() if path != place):
             return text
         return self._moves.get(text) or re.sub(self._pattern, lambda found: self._moves[found[0]], text)
+
+
+def _split_glob(pattern: str) -> tuple[str, str]:
+    """Split a glob of `copy_exclude` into the folder that it starts from, and the rest."""
+    *folders, name = (literal(pattern) or pattern).rstrip(os.sep).split(os.sep)
+    fixed = list(itertools.takewhile(lambda part: not glob.has_magic(part), folders))
+    return os.sep.join(fixed) or (os.sep if fixed else ""), os.sep.join([*folders[len(fixed) :], name])
 
 
 def _base_of(path: str) -> str:
@@ -345,9 +358,11 @@ def _signature(path: str) -> Signature | None:
     return status.st_size, status.st_mtime_ns
 
 
-def _holds_a_file(folder: str) -> bool:
-    with os.scandir(folder) as entries:
-        return any(not entry.is_symlink() for entry in entries)
+def _holds_a_file(folder: str, unshared: Container[str]) -> bool:
+    """Whether the job has made an entry in an unshared folder."""
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+        return any(not (entry.is_symlink() or entry.path in unshared) for entry in entries)
+    return False
 
 
 def some(names: Iterable[str]) -> str:

@@ -16,7 +16,7 @@ from faultlab.harness.processes.process_tree import ProcessTree
 from faultlab.harness.spec import Guard
 from faultlab.protocol.events import Refused
 from faultlab.protocol.plan import TREE_VARIABLE
-from faultlab.protocol.private_copy import TEMPORARY_NAME, innermost, is_within, nearest_folder
+from faultlab.protocol.private_copy import SPARES_LINK, TEMPORARY_NAME, innermost, is_within, nearest_folder
 from faultlab.runner.copies import Copies, PrivateCopy
 from faultlab.runner.refusals import Refusals
 from faultlab.sandbox import links
@@ -101,6 +101,7 @@ class CaseSandbox:
     """What the runs of a case share. `scratch` names further folders that count as their own."""
 
     def __init__(self, scenario: Scenario, out: Path, scratch: Sequence[Path]) -> None:
+        self._out = out.resolve()
         self.shared = SharedFolders(scenario)
         self.scratch = [os.path.realpath(folder) for folder in scratch]
         self.copies = Copies(scenario, out, [*self.shared.caches, *self.shared.allowed])
@@ -109,16 +110,17 @@ class CaseSandbox:
     @contextlib.contextmanager
     def around_run(self, scenario: Scenario, work: Path, tree: ProcessTree) -> Iterator[RunSandbox]:
         """Surround the launches of one run, which works in the new folder `work`."""
-        copy = PrivateCopy(self.copies, work)
+        copy = PrivateCopy(self.copies, work, _spares_folder(tree, self._out), tree.folder)
         try:
             run = RunSandbox(scenario, copy, self, tree)
             with run.entered():
                 yield run
         except BaseException:
+            # The keeper can no longer say which files it has copied, so none is kept.
             tree.sweep()
+            links.remove(copy.root)
             raise
-        finally:
-            copy.keep_only_new_files()
+        copy.keep_only_new_files()
 
 
 class RunSandbox:
@@ -146,7 +148,6 @@ class RunSandbox:
         ]
         outputs = [path for path in outputs if not innermost(path, self._shared.allowed)]
         return Rules(
-            copy=copy.root,
             own=[os.path.dirname(copy.root), self._tree.folder],
             protected=[*copies.roots, *outputs],
             method=method,
@@ -154,7 +155,6 @@ class RunSandbox:
             mixed=self._shared.mixed if method else [],
             network=list(confinement.network) if confinement else [],
             temporary=self.temporary,
-            places=copy.places,
             clock=self._tree.loop.clock.memory_path,
         )
 
@@ -166,18 +166,23 @@ class RunSandbox:
         os.symlink(self.copy.root, self._alias)
         if self.guard:
             keeper.on_refused = self._on_refused
-            keeper.ask("sandbox", action="begin", rules=self._rules, unshared=self.copy.unshared)
+            keeper.ask("sandbox", action="begin", rules=self._rules, links=self.copy.links)
         else:
             self.copy.copy_all_links()
         with contextlib.suppress(NeedsWiderCopy):  # The keeper and its warm parents are still of use.
             yield
         self._tree.sweep()
-        if self.guard:
-            report = keeper.ask("sandbox", action="end")
-            self.copy.unshared, self.has_lost_a_call = report["unshared"], report["has_lost_a_call"]
+        self.catch_up(is_over=True)
         os.remove(self._alias)
         links.remove(self.temporary)
         os.mkdir(self.temporary)  # A warm parent has this TMPDIR too.
+
+    def catch_up(self, *, is_over: bool = False) -> None:
+        """Ask the keeper what has happened to the copy."""
+        if self.guard:
+            report = self._tree.keeper.ask("sandbox", action="report", is_over=is_over)
+            self.copy.take_back(links.Links(**report["links"]))
+            self.has_lost_a_call = report["has_lost_a_call"]
 
     def env(self, given: Mapping[str, str]) -> dict[str, str]:
         """Return the variables of a launch whose scenario gives these. They may hold placeholders."""
@@ -234,6 +239,15 @@ def offline_variables(scenario: Scenario) -> dict[str, str]:
         for name, value, url_name, url in _CLIENTS
         if name not in env and hosts.isdisjoint([ANY_HOST, urlsplit(env.get(url_name, url)).hostname])
     }
+
+
+def _spares_folder(tree: ProcessTree, out: Path) -> str:
+    """Return where a keeper's spares lie. They are moved into a copy, so they must be on its file system."""
+    device = os.stat(nearest_folder(str(out))).st_dev
+    folder = os.path.join(tree.folder, SPARES_LINK.format(device))
+    if device != os.stat(tree.folder).st_dev and not os.path.islink(folder):
+        os.symlink(out / f".spares-{os.path.basename(tree.folder)}", folder)
+    return os.path.realpath(folder)
 
 
 def _what_the_kernel_offers(scenario: Scenario, tree: ProcessTree) -> tuple[bool, Method | None]:

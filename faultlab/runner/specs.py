@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from faultlab.harness.ports import Ports
 from faultlab.harness.processes.learning import learner_of
@@ -17,6 +17,7 @@ from faultlab.harness.spec import Expected, LaunchSpec, Service
 from faultlab.protocol.actions import KEYS
 from faultlab.protocol.plan import GPUS_VARIABLE, FaultPlan, Settings
 from faultlab.protocol.points import is_on_files
+from faultlab.protocol.private_copy import is_in_a_cache, name_of
 from faultlab.runner.programs import Function, program_of
 from faultlab.runner.sandboxing import RunSandbox
 from faultlab.scenario import Fault, Scenario, fill, port_names
@@ -24,6 +25,17 @@ from faultlab.scenario import Fault, Scenario, fill, port_names
 FUNCTION_TIMEOUT_S = 10.0
 WORK_FOLDER = "work"  # in a run's folder
 _FILE = re.compile(r"\.(py|sh)\b")
+
+
+class JobFile(NamedTuple):
+    """A file, a folder or a link that a relaunch would find."""
+
+    name: str  # as points call it
+    path: str
+    is_original: bool  # it is the private copy of one of the user's, and unchanged
+
+
+JobFiles = Iterator[JobFile]
 
 
 @dataclass(frozen=True)
@@ -44,6 +56,18 @@ class Shared:
     @property
     def workdir(self) -> Path:
         return self.sandbox.copy.workdir if self.sandbox else self.folder / WORK_FOLDER
+
+    def job_files(self) -> JobFiles:
+        """Yield all that is in the run's own folders, apart from the caches of libraries."""
+        sandbox, workdir = self.sandbox, str(self.workdir)
+        names = sandbox.names(workdir) if sandbox else {workdir: ""}
+        folders = [sandbox.copy.root, sandbox.temporary] if sandbox else [workdir]
+        for folder in folders:
+            for entry in list(os.scandir(folder)):
+                if not is_in_a_cache(entry.name):
+                    folders += [entry.path] if entry.is_dir(follow_symlinks=False) else []
+                    is_original = bool(sandbox and sandbox.copy.is_original(entry))
+                    yield JobFile(name_of(entry.path, names), entry.path, is_original)
 
     def fill(self, text: str, rank: int | None = None) -> str:
         text = self.sandbox.copy.redirected(text) if self.sandbox else text

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from typing import Literal
 
 from faultlab.protocol.private_copy import BYTECODE, innermost, is_within
-from faultlab.sandbox import links
+from faultlab.sandbox.links import Links, target_of
 from faultlab.sandbox.rules import Rules
 from faultlab.sandbox.seccomp import WRITING, Call, Denied
 from faultlab.system import linux
@@ -59,11 +59,10 @@ _INSTALLED = ("site-packages", "dist-packages")
 class FileGuard:
     """Guards the files for one run. `refuse` gets the call, and the path that it may not change."""
 
-    def __init__(self, rules: Rules, refuse: Callable[[Call, str], object]) -> None:
-        self.unshared: dict[str, str] = {}  # each link that was replaced, and what it stood for
-        self._rules, self._refuse = rules, refuse
+    def __init__(self, rules: Rules, links: Links, refuse: Callable[[Call, str], object]) -> None:
+        self._rules, self._links, self._refuse = rules, links, refuse
         self._created: set[str] = set()  # in the folders of `Rules.mixed`
-        self._half_linked: set[str] = set()  # unshared folders whose subfolders are still links
+        self._listed: set[str] = set()  # the unshared folders whose subfolders are real ones too
 
     def check(self, call: Call) -> None:
         """Return if the call may go on, and raise `Denied` if it may not."""
@@ -80,7 +79,7 @@ class FileGuard:
                 change = "link attributes"
             paths.append(self.check_change(call, path, change, may_create=call.name == "creat"))
         if call.name == "rmdir" or (call.name == "unlinkat" and flags & _AT_REMOVEDIR):
-            self._unshare(paths[0])
+            self._links.unshare(paths[0])
         if len(paths) == 2 and not flags and self._rules.method == "mounts":
             os.rename(*paths)  # The run's folders are separate mounts, so its own call would fail with EXDEV.
             call.result = 0
@@ -89,6 +88,7 @@ class FileGuard:
         """Make one change to an absolute path safe, or deny it. Return the path with no link in it."""
         real = self.resolve(call, path, change)
         if self._is_free(real, change):
+            self._links.note_change(real)
             if change not in ("remove", "attributes") and innermost(real, self._rules.mixed):
                 self._created.add(real)
             return real
@@ -120,22 +120,18 @@ class FileGuard:
             if here == "/proc" and name in ("self", "thread-self"):
                 name = str(call.thread)
             entry, is_last = f"{here}/{name}", not any(parts)
-            target = links.target_of(entry) if not is_last or change in (None, *_FOLLOWING) else None
+            target = target_of(entry) if not is_last or change in (None, *_FOLLOWING) else None
             if (
                 target
                 and here.startswith("/proc/")
                 and (target[0] != os.sep or target.endswith(" (deleted)"))
             ):
                 target = None  # It is a pipe, a socket or a file that has no name.
-            if (
-                target
-                and may_unshare
-                and links.stands_for_a_file_of_the_users(entry, target, self._rules.copy)
-            ):
+            if target and may_unshare and self._links.source_of(entry):
                 is_worth_it = self._is_worth_a_copy(
                     call, os.path.join(target, *filter(None, parts[::-1])), change
                 )
-                if is_worth_it and self._unshare(entry, empty=is_last and change == "truncate"):
+                if is_worth_it and self._links.unshare(entry, empty=is_last and change == "truncate"):
                     target = None
             if target is None:
                 here = entry
@@ -153,7 +149,7 @@ class FileGuard:
         folder_at, path_at = (None, 0) if call.name == "open" else (0, 1)
         flags = call.integer(path_at + 1)
         if not flags & WRITING or flags & os.O_PATH:
-            if self._half_linked:
+            if self._links.unshared:
                 self._prepare_listing(self.resolve(call, self._absolute(call, folder_at, path_at)))
             return
         path = self._absolute(call, folder_at, path_at)
@@ -219,36 +215,21 @@ class FileGuard:
             real = self.resolve(call, real)
         return not (self.is_own(real) or (self._is_shared(real) and self._is_free(real, change)))
 
-    def _unshare(self, link: str, *, empty: bool = False) -> bool:
-        rules, source = self._rules, links.target_of(link)
-        if not (source and links.stands_for_a_file_of_the_users(link, source, rules.copy)):
-            return False
-        if not links.unshare(link, source, rules.copy, rules.places, empty=empty):
-            return False
-        self.adopt(link, source)
-        return True
-
-    def adopt(self, place: str, source: str) -> None:
-        """Take note of a link that has been replaced, here or before the run began."""
-        self.unshared[place] = source
-        if os.path.isdir(place):
-            self._half_linked.add(place)
-
     def _prepare_listing(self, folder: str) -> None:
         """Make the subfolders real, because `os.walk`, `rglob` and `find` pass over links to folders."""
-        if folder not in self._half_linked:
+        source = self._links.unshared.get(folder)
+        if not source or folder in self._listed or not os.path.isdir(source):
             return
-        self._half_linked.remove(folder)
-        source = self.unshared[folder]
+        self._listed.add(folder)
         with os.scandir(source) as entries:
             names = [entry.name for entry in entries if entry.is_dir(follow_symlinks=False)]
         for name in names:
             inner = os.path.join(source, name)
             is_private = not self._is_shared(os.path.realpath(inner)) and not is_within(
-                self._rules.copy, inner
+                self._links.copy, inner
             )
             if is_private and os.access(inner, os.R_OK):
-                self._unshare(os.path.join(folder, name))
+                self._links.unshare(os.path.join(folder, name))
 
 
 def _is_installed(path: str) -> bool:

@@ -3,6 +3,9 @@
 A large file or folder of the user's is only a link in the copy. Before something is written through such a
 link, it is unshared: a file is copied, and a folder becomes a real one whose entries are links in turn. So a
 write costs one level of each folder on its path, however much lies beside or below it.
+
+One level can still hold 100,000 entries, and linking those takes seconds. Such a crowded folder is therefore
+kept as a spare when the run ends, with the run's changes undone, and the next run moves it into its own copy.
 """
 
 from __future__ import annotations
@@ -11,14 +14,17 @@ import contextlib
 import ctypes
 import errno
 import fcntl
+import hashlib
 import os
 import shutil
 import stat
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 
 from faultlab.protocol.private_copy import innermost, is_within
 from faultlab.system import linux
 
+_CROWDED_ENTRIES = 100
 _FICLONE = 0x40049409
 _RENAME_EXCHANGE = 2
 
@@ -37,48 +43,122 @@ def place_of(path: str, places: Mapping[str, str]) -> str | None:
     return None if folder is None else os.path.normpath(f"{places[folder]}/{path[len(folder) :]}")
 
 
-def unshare(link: str, source: str, copy: str, places: Mapping[str, str], *, empty: bool = False) -> bool:
-    """Replace a link in `copy` by a copy of `source`. Return False if that is neither a file nor a folder.
+@dataclass
+class Links:
+    """The links of one run's copy. The harness and the keeper take turns to use it, and pass it as JSON."""
 
-    With `empty`, a file's content is left out, because it is about to be truncated.
-    """
-    if not (os.path.isdir(source) or os.path.isfile(source)):
-        return False
-    new = f"{copy}.new"  # It lies beside the copy, where the program does not list it.
-    try:
-        if os.path.isdir(source):
-            _link_entries(source, new, places)
+    copy: str
+    places: dict[str, str]  # the user's folders by their real paths, and where their copies are
+    spares: str  # the folder for spares, on the same file system as the copy
+    shortcuts: str  # a folder with a short path, which lasts as long as `spares`
+    unshared: dict[str, str] = field(
+        default_factory=dict
+    )  # each link that was replaced, and what it stood for
+    # For each crowded folder, by its inode: its spare's path, and the names in it that the run has changed.
+    crowded: dict[str, tuple[str, dict[str, None]]] = field(default_factory=dict)
+
+    def source_of(self, path: str) -> str | None:
+        """If `path` is a link that stands for a file or folder of the user's, return the path of that."""
+        target = target_of(path) if is_within(path, self.copy) else None
+        return target if target and os.path.isabs(target) and not is_within(target, self.copy) else None
+
+    def unshare(self, link: str, *, empty: bool = False) -> bool:
+        """Replace a link by a copy. Return False unless it stands for a file or a folder of the user's.
+
+        With `empty`, a file's content is left out, because it is about to be truncated.
+        """
+        source = self.source_of(link)
+        if not source or not (os.path.isdir(source) or os.path.isfile(source)):
+            return False
+        new = f"{self.copy}.new"  # It lies beside the copy, where the program does not list it.
+        try:
+            if os.path.isdir(source):
+                self._link_entries(os.path.realpath(source), new)
+            else:
+                copy_file(source, new, empty=empty)
+            _exchange(new, link)
+        finally:
+            remove(new)
+        self.note_change(link)
+        self.unshared[link] = os.path.realpath(source)
+        return True
+
+    def open_up(self, path: str) -> None:
+        """Unshare each link on the way to a path in the copy, so that it resolves within the copy."""
+        here = self.copy
+        for name in os.path.relpath(path, self.copy).split(os.sep):
+            here = os.path.join(here, name)
+            if os.path.islink(here) and not self.unshare(here):
+                return
+
+    def note_change(self, path: str) -> None:
+        """Call it for each entry of the copy that is made, removed or replaced."""
+        if self.crowded:
+            folder, name = os.path.split(path)
+            with contextlib.suppress(OSError, KeyError):
+                self.crowded[str(os.stat(folder).st_ino)][1][name] = None
+
+    def keep_spares(self) -> None:
+        """After the run, take the crowded folders out of the copy, and leave only what changed in them."""
+        for place in sorted(self.unshared, key=len, reverse=True) if self.crowded else ():
+            with contextlib.suppress(OSError, KeyError):
+                spare, changed = self.crowded.pop(str(os.lstat(place).st_ino))
+                if os.path.realpath(place) == place and not os.path.exists(spare):
+                    self._keep_spare(place, spare, changed)
+
+    def _keep_spare(self, place: str, spare: str, changed: Iterable[str]) -> None:
+        source, new = self.unshared[place], f"{self.copy}.new"
+        os.rename(place, new)
+        try:
+            os.mkdir(place)
+            for name in changed:
+                with contextlib.suppress(FileNotFoundError):
+                    os.rename(os.path.join(new, name), os.path.join(place, name))
+                if os.path.lexists(path := os.path.join(source, name)):
+                    os.symlink(_link_for(path, {}) if os.path.islink(path) else path, os.path.join(new, name))
+            os.makedirs(self.spares, exist_ok=True)
+            os.rename(new, spare)
+        finally:
+            remove(new)
+
+    def _link_entries(self, source: str, target: str) -> None:
+        status = os.stat(source)
+        digest = hashlib.sha256(os.fsencode(f"{source} {status.st_ino} {status.st_mtime_ns}")).hexdigest()
+        if os.path.isdir(spare := os.path.join(self.spares, digest)):
+            os.rename(spare, target)
         else:
-            copy_file(source, new, empty=empty)
-        exchange(new, link)
-    finally:
-        remove(new)
-    return True
-
-
-def _link_entries(source: str, target: str, places: Mapping[str, str]) -> None:
-    os.mkdir(target)
-    folder = os.open(target, os.O_PATH)
-    try:
-        with os.scandir(source) as entries:
+            entries = list(os.scandir(source))
+            is_crowded = len(entries) >= _CROWDED_ENTRIES
+            # A link of under 60 bytes is stored in its inode. A longer one takes a block of the disk.
+            short = self._shortcut(source, digest[:6]) if is_crowded else source
+            os.mkdir(target)
             for entry in entries:
-                os.symlink(_link_for(entry, places), entry.name, dir_fd=folder)
-    finally:
-        os.close(folder)
+                if entry.is_symlink():
+                    text = _link_for(entry.path, {} if is_crowded else self.places)
+                else:
+                    text = os.path.join(short, entry.name)
+                os.symlink(text, os.path.join(target, entry.name))
+            if not is_crowded:
+                return
+        self.crowded[str(os.stat(target).st_ino)] = spare, {}
+
+    def _shortcut(self, folder: str, name: str) -> str:
+        with contextlib.suppress(FileExistsError):
+            os.symlink(folder, os.path.join(self.shortcuts, name))
+        path = os.path.join(self.shortcuts, name)
+        return path if target_of(path) == folder else folder
 
 
-def _link_for(entry: os.DirEntry[str], places: Mapping[str, str]) -> str:
-    """Return the text of the link that stands for an entry. A link of the user's keeps its meaning."""
-    if not entry.is_symlink():
-        return entry.path
-    text = os.readlink(entry.path)
+def _link_for(link: str, places: Mapping[str, str]) -> str:
+    """Return the text with which a link of the user's keeps its meaning in the copy."""
+    text = os.readlink(link)
     if not os.path.isabs(text) and os.pardir not in text.split(os.sep):
         return text
-    real = os.path.realpath(entry.path)
+    real = os.path.realpath(link)
     return place_of(real, places) or real
 
 
-def exchange(new: str, link: str) -> None:
+def _exchange(new: str, link: str) -> None:
     """Put `new` in the place of `link`, in one step where possible, as a rank may be reading through it."""
     names = [ctypes.c_char_p(os.fsencode(path)) for path in (new, link)]
     if linux.libc.renameat2(linux.AT_FDCWD, names[0], linux.AT_FDCWD, names[1], _RENAME_EXCHANGE):
@@ -102,22 +182,24 @@ def copy_file(source: str, target: str, *, empty: bool = False) -> None:
 
 def _copy_data(reading: int, writing: int, size: int) -> None:
     os.truncate(writing, size)
-    end = 0
-    while end < size:
-        try:
-            start = os.lseek(reading, end, os.SEEK_DATA)
-        except OSError as error:
-            if error.errno == errno.ENXIO:  # Only a hole is left.
-                return
-            raise
-        end = os.lseek(reading, start, os.SEEK_HOLE)
+    for start, end in data_ranges(reading):
         os.lseek(writing, start, os.SEEK_SET)
         while start < end and (sent := os.sendfile(writing, reading, start, end - start)):
             start += sent
 
 
-def stands_for_a_file_of_the_users(link: str, target: str, copy: str) -> bool:
-    return is_within(link, copy) and os.path.isabs(target) and not is_within(target, copy)
+def data_ranges(fd: int) -> Iterator[tuple[int, int]]:
+    """Yield the start and the end of each part of a file that is no hole."""
+    end = 0
+    while True:
+        try:
+            start = os.lseek(fd, end, os.SEEK_DATA)
+        except OSError as error:
+            if error.errno == errno.ENXIO:  # At most a hole is left.
+                return
+            raise
+        end = os.lseek(fd, start, os.SEEK_HOLE)
+        yield start, end
 
 
 def remove(path: str) -> None:

@@ -19,11 +19,10 @@ from faultlab.sandbox.files import FileGuard
 from faultlab.sandbox.links import target_of
 from faultlab.sandbox.rules import ANY_HOST, Rules, split_address
 from faultlab.sandbox.seccomp import Call, Denied
-from faultlab.system import linux
+from faultlab.system import linux, sockets
+from faultlab.system.sockets import Address, unmapped
 
 CALLS = ("bind", "connect", "sendto", "sendmsg", "sendmmsg")
-
-Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 
 # Local services that only answer questions about users, hosts and GPUs. The C library and CUDA call them.
 _SYSTEM_SOCKETS = (
@@ -39,7 +38,6 @@ _MMSGHDR_BYTES, _MOST_MESSAGES = 64, 1024
 _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _REQUEST = 4, 20, 1
 _LOOK_UP = struct.Struct("=IHH8xBB2xi2s2x16s16x4xq")
 _INODE_AT = 84
-_LISTENING = "0A"
 
 
 class NetworkGuard:
@@ -100,7 +98,7 @@ class NetworkGuard:
             self._check_unix(call, _unix_name(call, address))
         elif family in (socket.AF_INET, socket.AF_INET6):
             host = ipaddress.ip_address(address[4:8] if family == socket.AF_INET else address[8:24])
-            self._check_inet(call, _unmapped(host), int.from_bytes(address[2:4], "big"))
+            self._check_inet(call, unmapped(host), int.from_bytes(address[2:4], "big"))
 
     def _check_unix(self, call: Call, name: str) -> None:
         if name.startswith("@"):
@@ -120,7 +118,7 @@ class NetworkGuard:
         protocol = os.getxattr(call.descriptor(call.integer(0)), "system.sockprotoname")
         is_tcp = b"TCP" in protocol
         if _is_local(host):
-            receivers = _listeners(host, port) if is_tcp else _in_table("udp", host, port)
+            receivers = _listeners(host, port) if is_tcp else set(sockets.receivers("udp", host, port))
             if receivers and self._are_own(receivers):
                 return
             if not receivers and not self._is_allowed(call, host, port):
@@ -200,10 +198,6 @@ def _queried_name(call: Call, buffers: int) -> str:
     return os.fsdecode(b".".join(labels)).lower()
 
 
-def _unmapped(host: Address) -> Address:
-    return getattr(host, "ipv4_mapped", None) or host
-
-
 def _shares_our_network(call: Call) -> bool:
     return os.readlink(f"/proc/{call.thread}/ns/net") == os.readlink("/proc/self/ns/net")
 
@@ -237,7 +231,7 @@ def _addresses_of(host: str) -> set[Address]:
         found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     except OSError:
         return set()
-    return {_unmapped(ipaddress.ip_address(str(entry[4][0]).partition("%")[0])) for entry in found}
+    return {unmapped(ipaddress.ip_address(str(entry[4][0]).partition("%")[0])) for entry in found}
 
 
 @functools.cache
@@ -255,21 +249,4 @@ def _listeners(host: Address, port: int) -> set[int]:
         answer = _diagnostics().recv(1 << 12)
         if struct.unpack_from("=H", answer, 4)[0] == _SOCK_DIAG_BY_FAMILY and not host.is_unspecified:
             return {struct.unpack_from("=I", answer, _INODE_AT)[0]}
-    return _in_table("tcp", host, port)
-
-
-def _in_table(protocol: str, host: Address, port: int) -> set[int]:
-    """Return the inodes of the sockets in /proc/net that would receive what is sent to this local address."""
-    inodes = set()
-    for table in (protocol, protocol + "6"):
-        for line in linux.read(f"/proc/net/{table}").decode().splitlines()[1:]:
-            if f":{port:04X} " not in line:
-                continue
-            _, local, _, state, *_, inode = line.split()[:10]
-            digits, _, its_port = local.partition(":")
-            words = (int(digits[at : at + 8], 16) for at in range(0, len(digits), 8))
-            bound = _unmapped(ipaddress.ip_address(b"".join(struct.pack("=I", word) for word in words)))
-            matches = bound.is_unspecified or bound == host or (host.is_unspecified and bound.is_loopback)
-            if matches and int(its_port, 16) == port and (protocol == "udp" or state == _LISTENING):
-                inodes.add(int(inode))
-    return inodes
+    return set(sockets.receivers("tcp", host, port))

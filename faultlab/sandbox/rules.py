@@ -16,7 +16,6 @@ ANY_HOST = "all"
 class Rules:
     """Every path here is absolute, and has no link in it."""
 
-    copy: str  # the private copy; a link in it with an absolute target stands for one of the user's files
     own: list[str]  # the run's folder and faultlab's temporary folder
     protected: list[str]  # the user's folders that were copied; a rule for a folder above them does not apply
     # How the kernel enforces the rules. With None the sandbox is off, and only `protected` is guarded.
@@ -28,7 +27,6 @@ class Rules:
     mixed: list[str] = field(default_factory=list)
     network: list[str] = field(default_factory=list)  # the user's exceptions: HOST, HOST:PORT or "all"
     temporary: str = ""  # the private TMPDIR
-    places: dict[str, str] = field(default_factory=dict)  # each copied folder, and where its copy is
     clock: str | None = None  # the virtual clock's memory under /proc, which the keeper opens for the run
 
     def enforced_folders(self) -> list[str]:

@@ -20,6 +20,7 @@ from typing import Any
 from faultlab.protocol.events import RefusalKind, Refused
 from faultlab.protocol.wire import Message
 from faultlab.sandbox import confinement, files, network, seccomp
+from faultlab.sandbox.links import Links
 from faultlab.sandbox.rules import Confined, Rules
 from faultlab.sandbox.seccomp import Call, Denied, Listener
 from faultlab.system import linux
@@ -33,23 +34,21 @@ class Supervisor:
     """`on_refusal` is called once for each distinct thing that a run was refused."""
 
     def __init__(self, reaper: Reaper, on_refusal: Callable[[Refused], object]) -> None:
-        self.rules: Rules | None = None
+        self.links: Links | None = None  # of the run that is going on
         self._reaper, self._on_refusal = reaper, on_refusal
         self._listeners: list[Listener] = []
         self._inbox, self._outbox = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         reaper.watch(self._inbox.fileno(), lambda _: self._add_listener())
 
-    def begin(self, rules: dict[str, Any], unshared: dict[str, str]) -> Message:
-        """Take the rules of the next run. `unshared` holds the links that its copy has replaced already."""
-        self.rules = Rules(**rules)
+    def begin(self, rules: dict[str, Any], links: dict[str, Any]) -> Message:
+        """Take the rules of the next run, and the state of its private copy."""
+        self._rules, self.links = Rules(**rules), Links(**links)
         self._refused: set[tuple[str, str]] = set()
         self._helpers: list[int] = []
         self._has_lost_a_call = False
-        self._files = files.FileGuard(self.rules, functools.partial(self._refuse, "write"))
-        for place, source in unshared.items():
-            self._files.adopt(place, source)
+        self._files = files.FileGuard(self._rules, self.links, functools.partial(self._refuse, "write"))
         sockets = network.NetworkGuard(
-            self.rules, self._files, functools.partial(self._refuse, "connect"), self._processes
+            self._rules, self._files, functools.partial(self._refuse, "connect"), self._processes
         )
         self._checks: dict[str, Callable[[Call], None]] = {
             **dict.fromkeys(files.CALLS, self._files.check),
@@ -65,10 +64,11 @@ class Supervisor:
         self._helpers.append(pid)
         return {}
 
-    def end(self) -> Message:
+    def report(self, is_over: bool) -> Message:
         """Say which links were replaced, and whether a signal has interrupted a call that was waiting."""
         has_lost_a_call = self._has_lost_a_call or any(one.has_lost_a_call for one in self._listeners)
-        return {"unshared": self._files.unshared, "has_lost_a_call": has_lost_a_call}
+        links, self.links = self.links, None if is_over else self.links
+        return {"links": links, "has_lost_a_call": has_lost_a_call}
 
     def enter(self, confined: Confined | None) -> None:
         """Call it in a new child of the keeper, before `execve`."""
@@ -137,7 +137,7 @@ class Supervisor:
 
     def _check_signal(self, call: Call) -> None:
         """A wrapper's `pkill python` must not end the user's real training."""
-        if not (self.rules and self.rules.method and call.integer(1)):
+        if not (self._rules.method and call.integer(1)):
             return
         pid = call.integer(0)
         if call.name == "pidfd_send_signal":

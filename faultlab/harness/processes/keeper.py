@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import glob
 import os
 import select
 import shutil
@@ -18,6 +19,7 @@ import subprocess
 import sys
 from typing import TYPE_CHECKING, Any
 
+from faultlab.protocol.private_copy import SPARES_LINK
 from faultlab.protocol.wire import Message, Wire
 from faultlab.system import linux
 from faultlab.system.reaper import Reaper
@@ -56,16 +58,16 @@ class _Keeper:
     def __init__(self, line: Wire) -> None:
         self._line, self._reaper = line, Reaper(line)
         self._supervisor: Supervisor | None = None
-        self._unpruned_copy: str | None = None
 
     def serve(self, harness_ended: int) -> None:
         self._reaper.serve(
             lambda request: getattr(self, "_on_" + request.pop("do"))(**request), harness_ended
         )
         # A harness that was killed in the middle of a run would leave a copy of the user's files behind.
-        if self._unpruned_copy and select.select([harness_ended], [], [], _DYING_S)[0]:
+        links = self._supervisor and self._supervisor.links
+        if links and select.select([harness_ended], [], [], _DYING_S)[0]:
             _end_all()
-            shutil.rmtree(self._unpruned_copy, ignore_errors=True)
+            shutil.rmtree(links.copy, ignore_errors=True)
 
     def _on_sandbox(self, action: str, **request: Any) -> Message:
         if not self._supervisor:
@@ -73,9 +75,6 @@ class _Keeper:
 
             self._supervisor = Supervisor(self._reaper, lambda refusal: self._line.send(refused=refusal))
         answer: Message = getattr(self._supervisor, action)(**request)
-        self._unpruned_copy = (
-            self._supervisor.rules.copy if self._supervisor.rules and action != "end" else None
-        )
         return answer
 
     def _on_spawn(
@@ -98,6 +97,8 @@ class _Keeper:
 def _quit(folder: str) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, _ENDINGS)
     _end_all()
+    for link in glob.glob(os.path.join(glob.escape(folder), SPARES_LINK.format("*"))):
+        shutil.rmtree(os.path.realpath(link), ignore_errors=True)
     shutil.rmtree(folder, ignore_errors=True)
     os._exit(0)
 

@@ -5,13 +5,10 @@ from __future__ import annotations
 import contextlib
 import ipaddress
 import os
-import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from faultlab.system import linux
-
-_LISTEN = "0A"
+from faultlab.system import linux, sockets
 
 
 class ForeignServer(Exception):
@@ -53,18 +50,4 @@ def _candidates(keeper: int, likeliest: int) -> Iterator[int]:
 
 
 def _listening(host: str, port: int) -> Iterator[str]:
-    wanted = ipaddress.ip_address(host)
-    for table in ("tcp", "tcp6") if wanted.version == 4 else ("tcp6",):
-        with contextlib.suppress(FileNotFoundError), open(f"/proc/net/{table}") as lines:
-            next(lines)
-            for fields in map(str.split, lines):
-                if fields[3] != _LISTEN:  # listeners come first, and the rest can be long
-                    break
-                address, _, its_port = fields[1].partition(":")
-                if int(its_port, 16) == port and _reaches(wanted.packed, address):
-                    yield f"socket:[{fields[9]}]"
-
-
-def _reaches(wanted: bytes, listed: str) -> bool:
-    words = [int(listed[start : start + 8], 16) for start in range(0, len(listed), 8)]
-    return not any(words) or struct.pack(f"={len(words)}I", *words) == wanted
+    return (f"socket:[{inode}]" for inode in sockets.receivers("tcp", ipaddress.ip_address(host), port))
