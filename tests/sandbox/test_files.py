@@ -138,8 +138,8 @@ def test_temporary_files_shared_memory_and_workers_need_no_flag(user):
 
 def test_a_folder_that_the_job_is_given_gets_a_private_copy(user):
     body = """
-        assert Path(sys.argv[1][6:], "step-9/last.pt").read_text() == Path(os.environ["LOGS"],
-        "last.pt").read_text() open(Path(sys.argv[1][6:], "new.pt"), "x").close()
+        assert Path(sys.argv[1][6:], "step-9/last.pt").read_text() == "the user's own"
+        open(Path(sys.argv[1][6:], "new.pt"), "x").close()
         Path(sys.argv[1][6:], "last.pt").unlink()
         Path(sys.argv[2]).parent.mkdir(parents=True)
         sqlite3.connect(sys.argv[2]).execute("create table runs (name)")
@@ -187,7 +187,8 @@ def test_caches_stay_writable_but_a_checkpoint_or_a_setting_in_the_home_does_not
     monkeypatch.setenv("HF_HOME", str(user.home / "hub"))
     body = """
         for path in ("~/.triton/kernel", "~/.cache/index", "$HF_HOME/model", "~/.cache/trainer/model.pt",
-            "~/.rc"): path = Path(os.path.expanduser(os.path.expandvars(path)))
+                     "~/.rc"):
+            path = Path(os.path.expanduser(os.path.expandvars(path)))
             path.parent.mkdir(exist_ok=True)
             path.write_text("new")
         return os.environ["HF_HUB_OFFLINE"]
@@ -258,8 +259,8 @@ def test_a_sparse_file_keeps_its_holes(user):
     body = """
         with open("tokens.bin", "r+b") as file:
             file.seek(32 << 20)
-            return file.read(6).decode(), os.fstat(file.fileno()).st_size, os.fstat(file.fileno()).st_blocks <
-            2048
+            status = os.fstat(file.fileno())
+            return file.read(6).decode(), status.st_size, status.st_blocks < 2048
     """
     assert [tuple(result) for result in results(user.run(user.function(body)))] == [
         ("middle", 64 << 20, True)

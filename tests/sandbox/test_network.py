@@ -1,4 +1,4 @@
-"""A job reaches its own sockets, and what the user has allowed. Every server here is the test's, on loopback."""
+"""A job reaches its own sockets, and what the user has allowed. Every server here is the test's own."""
 
 import contextlib
 import json
@@ -112,7 +112,7 @@ def test_the_jobs_own_sockets_work_and_a_closed_port_is_its_own_failure(user):
 
 def test_network_faults_and_the_virtual_clock_work_in_the_sandbox(user):
     body = "import time; dist.all_reduce(torch.ones(1)); time.sleep(1000); dist.barrier()"
-    faults = [fault("latency", delay=0.01)]
+    faults = [fault("latency", by=0.01)]
     case = user.function(body, ranks=2, faults=faults, clock="virtual", time_limit=2000, comm_timeout=1500)
     assert user.run(case).to_json()["clock"]["skipped"] > 990
     assert case.warnings() == []
@@ -143,8 +143,8 @@ def answer():
         asked.append(question[1 : 1 + question[0]].decode())
         record = b"\\xc0\\x0c\\0\\1\\0\\1\\0\\0\\0\\0\\0\\4" + bytes([192, 0, 2, last + len(asked)])
         has = question[-3] == 1
-        resolver.sendto(query[:2] + b"\\x81\\x80\\0\\1\\0" + bytes([has, 0, 0, 0, 0]) + question + record *
-        has, sender)
+        header = query[:2] + bytes([0x81, 0x80, 0, 1, 0, has, 0, 0, 0, 0])
+        resolver.sendto(header + question + record * has, sender)
 
 threading.Thread(target=answer, daemon=True).start()
 done = subprocess.run([sys.executable, "-m", "faultlab", "run", "--json", *sys.argv[1:]], capture_output=True)
