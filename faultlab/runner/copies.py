@@ -29,7 +29,7 @@ from faultlab.harness.errors import HarnessError
 from faultlab.protocol.private_copy import innermost, is_within, nearest_folder
 from faultlab.runner import named_paths
 from faultlab.runner.programs import scripts_of
-from faultlab.runner.snapshot import LARGEST_FILE_BYTES, Snapshot
+from faultlab.runner.snapshot import LARGEST_FILE_BYTES, Signature, Snapshot
 from faultlab.sandbox import links
 from faultlab.scenario import Scenario
 from faultlab.scenario.placeholders import escape, literal
@@ -39,15 +39,11 @@ _MOST_WIDENINGS = 12  # each costs a part of a run
 _MOST_UNGUARDED_BYTES = 1 << 30
 _MOST_NAMED = 3
 
-Signature = tuple[int, int]  # a file's size, and the time of its last change
-
 
 class Widening(NamedTuple):
     """What a case's runs have shown that their copies need."""
 
-    moved: frozenset[str] = (
-        frozenset()
-    )  # paths that the command or the environment names, and that are redirected
+    moved: frozenset[str] = frozenset()  # named paths that are redirected to the copy
     opened: frozenset[str] = frozenset()  # real paths whose links are replaced before the run starts
 
 
@@ -122,17 +118,18 @@ class Copies:
         """Note, for the report, what a run's copy has needed. The copy must still be whole."""
         for place, source in unshared.items():
             is_unchanged = _signature(place) == _signature(source)
-            is_written = _holds_a_file(place, unshared) if os.path.isdir(place) else not is_unchanged
-            if is_written and not innermost(source, self.roots):
-                self._written_elsewhere.add(source)
+            if not innermost(source, self.roots):
+                self._written_elsewhere.update(
+                    _written_in(place, source, unshared) if os.path.isdir(place) else ()
+                )
+                self._written_elsewhere.update(() if is_unchanged else [source])
             if is_unchanged and os.path.isfile(place) and os.path.getsize(place) > LARGEST_FILE_BYTES:
                 self._copied_in_vain.add(source)
 
     def notes(self) -> list[str]:
         notes = [f"each run works in a private copy of {root}" for root in self.roots[:1]]
-        if folders := [
-            one for one in self._written_elsewhere if not innermost(one, self._written_elsewhere - {one})
-        ]:
+        written = set(self._written_elsewhere)
+        if folders := [one for one in written if not innermost(one, written - {one})]:
             notes.append(f"what the job writes to {some(folders)} goes to a private copy")
         if self._copied_in_vain:
             notes.append(
@@ -163,19 +160,17 @@ class PrivateCopy:
         self.widening = copies.widening
         moves: dict[str, str] = {}
         if snapshot := copies.snapshot:
-            snapshot.lay_out(self.root)
-            self._originals = {
-                (one.status.st_size, one.status.st_mtime_ns) for one in snapshot.small.values()
-            }
+            self._originals.update(snapshot.lay_out(self.root))
             self._folders = {snapshot.place(folder, self.root) for folder in snapshot.folders}
-            self.links.places = {folder: snapshot.place(folder, self.root) for folder in snapshot.roots}
-            self.workdir = Path(self.links.places[snapshot.roots[0]])
-            for real, path in copies.link_targets.items():
-                if real != path and snapshot.is_in_a_root(path):
-                    self.links.places[real] = snapshot.place(path, self.root)
-            moves = self.links.places | {
-                path: snapshot.place(real, self.root) for path, real in copies.spellings.items()
-            }
+            self.workdir = Path(snapshot.place(snapshot.roots[0], self.root))
+            # What a link of the user's leads to has its copy in the place of that link.
+            behind = {real: path for real, path in copies.link_targets.items() if real != path}
+            sources = behind | {root: root for root in snapshot.roots}
+            self.links.places = {real: snapshot.place(path, self.root) for real, path in sources.items()}
+            spellings = {
+                real: path for real, path in behind.items() if snapshot.is_in_a_root(path)
+            } | copies.spellings
+            moves = {spelling: snapshot.place(path, self.root) for spelling, path in spellings.items()}
         self._moved = {path: self._make_place(path) for path in sorted(self.widening.moved, key=_base_of)}
         self._in_scenario = _Redirection(self._moves(moves | self._moved, escape))
         for path in sorted(self.widening.opened):
@@ -216,7 +211,9 @@ class PrivateCopy:
 
     def copy_all_links(self) -> None:
         """Replace the links in the user's folder by whole copies, for a kernel that reports no writes."""
-        snapshot, room = self.copies.snapshot, _MOST_UNGUARDED_BYTES
+        if not (snapshot := self.copies.snapshot):
+            return
+        room = _MOST_UNGUARDED_BYTES
 
         def copy_file(source: str, target: str) -> None:
             nonlocal room
@@ -229,8 +226,7 @@ class PrivateCopy:
             links.copy_file(source, target)
             self._originals.add(_signature(source))
 
-        for path in (*snapshot.large, *snapshot.trees) if snapshot else ():
-            assert snapshot
+        for path in (*snapshot.large, *snapshot.trees):
             if links.target_of(place := snapshot.place(path, self.root)):
                 os.remove(place)
                 if os.path.isdir(path):
@@ -244,7 +240,8 @@ class PrivateCopy:
         self.copies.take_note(self.links.unshared)
         self._folders |= self.links.unshared.keys()
         self._folders -= {self.root, str(self.workdir)}
-        self._prune(self.root, links_from=None)
+        if not os.path.islink(self.root):
+            self._prune(self.root, links_from=None)
 
     def _prune(self, folder: str, links_from: str | None) -> None:
         with contextlib.suppress(OSError):
@@ -264,15 +261,13 @@ class PrivateCopy:
         target = os.readlink(entry.path)
         if not is_within(os.path.normpath(os.path.join(os.path.dirname(entry.path), target)), self.root):
             return True
-        snapshot = self.copies.snapshot
-        original = (
-            os.path.join(links_from, entry.name)
-            if links_from
-            else snapshot and snapshot.source(entry.path, self.root)
-        )
-        return bool(
-            original and (text := links.target_of(original)) and (text == target or os.path.isabs(text))
-        )
+        if links_from:
+            text = links.target_of(os.path.join(links_from, entry.name))
+        elif snapshot := self.copies.snapshot:
+            text = snapshot.own_links.get(snapshot.source(entry.path, self.root))
+        else:
+            return False
+        return text is not None and (text == target or os.path.isabs(text))
 
     def _moves(self, moves: Mapping[str, str], spell: Callable[[str], str]) -> dict[str, str]:
         every = {path: path for path in self._kept_as_they_are} | dict(moves)
@@ -288,7 +283,8 @@ class PrivateCopy:
             return snapshot.place(real, self.root)
         link = os.path.normpath(os.path.join(self.root, _OUTSIDE) + base)
         os.makedirs(os.path.dirname(link), exist_ok=True)
-        os.symlink(base, link)
+        with contextlib.suppress(FileExistsError):  # It holds the copy of a folder below it already.
+            os.symlink(base, link)
         self.links.places[base] = link
         return os.path.normpath(f"{link}/{real[len(base) :]}")
 
@@ -358,11 +354,12 @@ def _signature(path: str) -> Signature | None:
     return status.st_size, status.st_mtime_ns
 
 
-def _holds_a_file(folder: str, unshared: Container[str]) -> bool:
-    """Whether the job has made an entry in an unshared folder."""
-    with contextlib.suppress(OSError), os.scandir(folder) as entries:
-        return any(not (entry.is_symlink() or entry.path in unshared) for entry in entries)
-    return False
+def _written_in(place: str, source: str, unshared: Container[str]) -> set[str]:
+    """Return the folders that the job has made in an unshared one, and that one if it has a new file."""
+    with contextlib.suppress(OSError), os.scandir(place) as entries:
+        new = [entry for entry in entries if not (entry.is_symlink() or entry.path in unshared)]
+        return {os.path.join(source, entry.name) if entry.is_dir() else source for entry in new}
+    return set()
 
 
 def some(names: Iterable[str]) -> str:

@@ -22,7 +22,8 @@ _PATH = re.compile(rf"{BEFORE_A_PATH}/(?!/)[^\s'\":;,(){{}}\[\]$*?<>|&`]+")
 _QUOTED_PATH = re.compile(r"""(['"])(/[^'"\n$*?]+)\1""")
 _WORD = re.compile(r"[\w./+@-]+")
 _LONGEST_FILE_BYTES = 256 << 10
-_NOT_THE_JOBS = ("PWD", "OLDPWD", "TMPDIR", "TMP", "TEMP", "_")  # variables
+# These variables say where the shell is, or where programs are found. faultlab sets some of them itself.
+_NOT_THE_JOBS = ("PWD", "OLDPWD", "TMPDIR", "TMP", "TEMP", "_", "PATH", "LD_LIBRARY_PATH", "LD_PRELOAD")
 
 
 class Named(NamedTuple):
@@ -46,10 +47,15 @@ class Named(NamedTuple):
         return [spelling for spelling, rank in ranks.items() if rank and rank == best]
 
 
+def inherited_variables() -> dict[str, str]:
+    """Return those of faultlab's own variables that may name a folder for the job."""
+    return {name: value for name, value in os.environ.items() if name not in _NOT_THE_JOBS}
+
+
 def find(scenario: Scenario, cwd: str, files: Mapping[str, bytes]) -> Named:
     """Find the paths that a scenario names. `files` are the user's files that each copy holds."""
     words = [literal(word) or word for word in _words(scenario)]
-    values = [value for name, value in os.environ.items() if name not in _NOT_THE_JOBS]
+    values = list(inherited_variables().values())
     searched: dict[str, str] = {}
     waiting = list(words)
     while waiting:

@@ -49,7 +49,7 @@ class Refusals:
     def _learn(self, history: History, *, has_faults: bool) -> None:
         self.has_seen_no_fault |= not has_faults or bool(history.baselines)
         for launch in _launches(history):
-            self._seen = self._seen | dict.fromkeys(launch.refusals)
+            self._seen.update(dict.fromkeys(launch.refusals))
             last = launch.last_attempts
             if last and has_succeeded(launch) and not launch.firings and not any(one.error for one in last):
                 self._survived.update(map(_kind_of, launch.refusals))

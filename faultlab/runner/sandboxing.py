@@ -18,6 +18,7 @@ from faultlab.protocol.events import Refused
 from faultlab.protocol.plan import TREE_VARIABLE
 from faultlab.protocol.private_copy import SPARES_LINK, TEMPORARY_NAME, innermost, is_within, nearest_folder
 from faultlab.runner.copies import Copies, PrivateCopy
+from faultlab.runner.named_paths import inherited_variables
 from faultlab.runner.refusals import Refusals
 from faultlab.sandbox import links
 from faultlab.sandbox.rules import ANY_HOST, Method, Rules, split_address
@@ -183,6 +184,11 @@ class RunSandbox:
             report = self._tree.keeper.ask("sandbox", action="report", is_over=is_over)
             self.copy.take_back(links.Links(**report["links"]))
             self.has_lost_a_call = report["has_lost_a_call"]
+        if path := self.copy.links.too_large:
+            raise HarnessError(
+                f"the job opens {path} for writing, and the disk has no room for a private copy of it; "
+                "open it read-only, or give --out a folder on a larger disk"
+            )
 
     def env(self, given: Mapping[str, str]) -> dict[str, str]:
         """Return the variables of a launch whose scenario gives these. They may hold placeholders."""
@@ -197,7 +203,7 @@ class RunSandbox:
         }
         own = {name: value for name, value in defaults.items() if name not in os.environ}
         static = {name: value for name, value in given.items() if "${" not in value}
-        moved = self.copy.redirected_variables(os.environ | static, self._alias)
+        moved = self.copy.redirected_variables(inherited_variables() | static, self._alias)
         own |= {name: moved[name] for name in moved.keys() - given.keys()}
         own |= {"TMPDIR": self.temporary, TREE_VARIABLE: self._tree.folder}
         return (

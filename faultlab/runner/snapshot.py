@@ -27,6 +27,9 @@ _TOOL_FOLDERS = (".git", ".hg", ".svn", "node_modules")
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 
 
+Signature = tuple[int, int]  # a file's size, and the time of its last change
+
+
 class SmallFile(NamedTuple):
     content: bytes
     status: os.stat_result
@@ -128,7 +131,9 @@ class Snapshot:
     def linked(self) -> list[str]:
         return [*self.large, *self.trees, *self.tools, *self.others]
 
-    def lay_out(self, copy: str) -> None:
+    def lay_out(self, copy: str) -> set[Signature]:
+        """Make a copy, and return the signatures that its file system has given the small files."""
+        signatures = set()
         for folder in self.folders:
             os.makedirs(self.place(folder, copy), exist_ok=True)
         for path, (content, status) in self.small.items():
@@ -137,11 +142,13 @@ class Snapshot:
                 file.flush()
                 os.chmod(file.fileno(), stat.S_IMODE(status.st_mode))
                 os.utime(file.fileno(), ns=(status.st_atime_ns, status.st_mtime_ns))
+                signatures.add((len(content), os.fstat(file.fileno()).st_mtime_ns))
         for path, target in self.own_links.items():
             inner = self.place(os.path.realpath(path), copy) if os.path.isabs(target) else target
             os.symlink(inner, self.place(path, copy))
         for path in self.linked:
             os.symlink(path, self.place(path, copy))
+        return signatures
 
 
 def _step(folder: str, below: str) -> str:

@@ -57,6 +57,8 @@ class Links:
     # For each crowded folder, by its inode: its spare's path, and the names in it that the run has changed.
     crowded: dict[str, tuple[str, dict[str, None]]] = field(default_factory=dict)
 
+    too_large: str | None = None  # a file or folder for whose copy the disk had no room
+
     def source_of(self, path: str) -> str | None:
         """If `path` is a link that stands for a file or folder of the user's, return the path of that."""
         target = target_of(path) if is_within(path, self.copy) else None
@@ -77,6 +79,10 @@ class Links:
             else:
                 copy_file(source, new, empty=empty)
             _exchange(new, link)
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                self.too_large = source
+            raise
         finally:
             remove(new)
         self.note_change(link)
@@ -175,6 +181,10 @@ def copy_file(source: str, target: str, *, empty: bool = False) -> None:
             try:
                 fcntl.ioctl(writing, _FICLONE, reading.fileno())  # This is free where blocks can be shared.
             except OSError:
+                if (
+                    status.st_blocks * 512 > shutil.disk_usage(target).free / 2
+                ):  # The user needs the disk too.
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), target) from None
                 _copy_data(reading.fileno(), writing.fileno(), status.st_size)
         os.chmod(writing.fileno(), stat.S_IMODE(status.st_mode))
         os.utime(writing.fileno(), ns=(status.st_atime_ns, status.st_mtime_ns))

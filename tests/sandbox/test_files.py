@@ -4,11 +4,13 @@ import os
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 from faultlab.history import reader
 from faultlab.sandbox.confinement import best_method
+from faultlab.sandbox.links import Links
 from tests.sandbox import accidents
 from tests.sandbox.surroundings import LARGE, REAL, kept
 from tests.support import fault, results
@@ -153,7 +155,7 @@ def test_a_folder_that_the_job_is_given_gets_a_private_copy(user):
     for _ in range(2):
         assert kept(user.run(case)) == ["last.pt", "new.pt", "runs.db"]
     assert case.warnings() == []
-    assert str(user.beside) in case.notes()[1]
+    assert f"{user.top}/new, {user.beside}/last.pt and {user.scratch} goes" in case.notes()[1]
 
 
 def test_a_fault_names_a_file_in_a_copied_folder_by_its_real_path(user):
@@ -265,6 +267,39 @@ def test_a_sparse_file_keeps_its_holes(user):
     assert [tuple(result) for result in results(user.run(user.function(body)))] == [
         ("middle", 64 << 20, True)
     ]
+
+
+def test_a_file_for_whose_copy_there_is_no_room_stops_the_run(user, tmp_path, monkeypatch):
+    (copy := tmp_path / "copy").mkdir()
+    (copy / "large.pt").symlink_to(user.project / "large.pt")
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=LARGE))
+    monkeypatch.setattr("faultlab.sandbox.links._FICLONE", 0)  # as on a disk that cannot share blocks
+    links = Links(str(copy), {}, "", "")
+    with pytest.raises(OSError, match="No space"):
+        links.unshare(str(copy / "large.pt"))
+    assert (links.too_large, (copy / "large.pt").is_symlink()) == (str(user.project / "large.pt"), True)
+    assert links.unshare(str(copy / "large.pt"), empty=True)
+
+
+def test_a_call_that_a_signal_interrupts_in_the_sandbox_is_not_the_jobs_bug(user):
+    """The job stops the keeper, so that its mkdir is still waiting when the alarm comes."""
+    body = f"""
+        import ctypes, signal
+        if os.path.exists(mark := {str(user.out / "mark")!r}):
+            return "second attempt"
+        open(mark, "x").close()
+        keeper = int(Path(f"/proc/{{os.getppid()}}/stat").read_text().rpartition(")")[2].split()[1])
+        signal.signal(signal.SIGALRM, lambda *_: None)
+        ctypes.CDLL(None).tgkill(keeper, keeper, signal.SIGSTOP)
+        signal.setitimer(signal.ITIMER_REAL, 0.01, 0.01)
+        try:
+            os.mkdir("new")
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            ctypes.CDLL(None).tgkill(keeper, keeper, signal.SIGCONT)
+    """
+    case = user.function(body, sandbox={"write": str(user.out / "mark")})
+    assert results(user.run(case)) == ["second attempt"]
 
 
 def test_a_job_cannot_signal_the_users_processes_but_can_its_own(user):
