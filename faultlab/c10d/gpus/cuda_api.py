@@ -17,6 +17,8 @@ from faultlab.c10d.gpus.patching import answer, constant, nothing, substitute
 
 _NAME = "NVIDIA A100 (simulated)"
 _CAPABILITY = (8, 0)
+# A CUDA build of torch reports its own versions, because packages such as torchvision compare theirs with
+# them. These are for a build that has none.
 _CUDA, _CUDNN, _NCCL = "12.8", 91002, (2, 27, 5)
 _TOTAL_BYTES = 80 << 30
 _USED_BYTES = 1 << 20  # not 0, which a program might divide by
@@ -142,7 +144,8 @@ def _memory_stats(*args: Any, **kwargs: Any) -> dict[str, int]:
 class _Version(ModuleType):
     @property
     def cuda(self) -> str | None:
-        return _CUDA if patching.is_program() else vars(self)["cuda"]
+        installed: str | None = vars(self)["cuda"]
+        return installed or (_CUDA if patching.is_program() else None)
 
     @cuda.setter
     def cuda(self, version: str | None) -> None:
@@ -167,12 +170,14 @@ def _install_libraries() -> None:
     cudnn = torch.backends.cudnn.m  # type: ignore[attr-defined]
     answer(torch.backends.cuda, "is_built", constant(True))
     answer(cudnn, "is_available", constant(True))
-    answer(cudnn, "version", constant(_CUDNN))
+    if not torch._C._has_cudnn:
+        answer(cudnn, "version", constant(_CUDNN))
+    if not hasattr(torch._C, "_nccl_version"):
+        substitute((torch.cuda.nccl,), version=constant(_NCCL))
     for module in (dist, dist.distributed_c10d):
         answer(module, "is_nccl_available", constant(True), constant(False))
     is_available = dist.is_backend_available
     answer(dist, "is_backend_available", lambda backend: backend.lower() == "nccl" or is_available(backend))
-    substitute((torch.cuda.nccl,), version=constant(_NCCL))
     substitute((torch.cuda.nvtx,), **dict.fromkeys(_MARKERS, constant(0)))
     substitute((torch.cuda.profiler,), start=nothing, stop=nothing)
     substitute((torch.cuda,), cudart=_Runtime)
