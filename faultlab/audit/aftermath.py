@@ -17,6 +17,7 @@ from faultlab.checks.words import limit
 from faultlab.history.model import Launch, Wait
 from faultlab.protocol.points import OPERATIONS
 from faultlab.runner.result import Run
+from faultlab.search.space.limits import can_run_out
 
 _STILL_RUNNING = "still running"
 _LONGEST_DEADLINE_S = 360.0  # that a loop which polls many times a second is taken to have
@@ -68,7 +69,7 @@ def timeouts_ahead(launch: Launch) -> list[Wait]:
     if not launch.stuck or launch.clock.skipped_s > launch.stuck.t / 2:
         return []
     pending = (wait for wait in launch.waits if wait.end is None and wait.process in launch.stuck.running)
-    ends = {wait: wait.start + wait.timeout_s for wait in pending if wait.timeout_s}
+    ends = {wait: wait.start + wait.timeout_s for wait in pending if can_run_out(wait.timeout_s)}
     return [
         wait
         for wait, end in ends.items()

@@ -18,6 +18,8 @@ from faultlab.runner.programs import Function
 from faultlab.runner.result import Run
 from faultlab.scenario import Scenario
 from faultlab.scenario.check_table import TABLE
+from faultlab.scenario.limits import DURATION_S
+from faultlab.search.space.limits import can_run_out
 
 CHECK_OF = {key: check.name for check in TABLE for key in check.keys}
 
@@ -80,7 +82,8 @@ class JobRunner:
         took_s = 3 * profile.launch.end + _SPARE_S
         if any((wait.timeout_s or 0) < took_s for wait in watched):
             took_s += watchdog.DUMP_S  # the timeout is within reach, so its effect is to be seen too
-        waited_s = took_s + 2 * profile.longest_timeout_s + _STALL_S
+        timeouts = (member.timeout_s for group in profile.launch.groups for member in group.members.values())
+        waited_s = min(took_s + 2 * max(filter(can_run_out, timeouts), default=0) + _STALL_S, DURATION_S)
         self._time_limit_s = float(math.ceil(waited_s / 60) * 60 if self._is_virtual else math.ceil(took_s))
         self._real_limit_s = 3 * profile.run.seconds + _SPARE_S
         self._patience_s, self._cold_start_s = _PATIENT_S, 4 * profile.run.seconds

@@ -12,6 +12,7 @@ from faultlab.observe.sites import package_of
 from faultlab.scenario import Fault
 
 _LONGEST_QUOTE = 200
+_DAY_S = 24 * 3600
 
 
 def describe_ranks(processes: Iterable[Process]) -> str:
@@ -53,6 +54,8 @@ def measured(seconds: float) -> str:
 
 def limit(seconds: float) -> str:
     """A setting, as a user would have typed it."""
+    if seconds >= 2 * _DAY_S and seconds % _DAY_S == 0:
+        return f"{seconds / _DAY_S:,.10g} days"
     if seconds >= 120 and seconds % 60 == 0:
         return f"{seconds / 60:g} min"
     return f"{seconds * 1000:g} ms" if 0 < seconds < 1 else f"{seconds:g} s"

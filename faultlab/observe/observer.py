@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, ParamSpec, Protocol, TypeVar
 
 from faultlab.protocol import events
@@ -23,6 +24,13 @@ class Timeout:
 
     seconds: float
     asked_s: float
+
+    @property
+    def duration(self) -> timedelta:
+        """As torch takes it. In seconds, `timedelta.max` rounds up to more than a timedelta can hold."""
+        return (
+            timedelta(seconds=self.seconds) if self.seconds < timedelta.max.total_seconds() else timedelta.max
+        )
 
     @functools.cached_property
     def members(self) -> bytes:

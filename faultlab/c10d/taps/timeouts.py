@@ -21,5 +21,5 @@ def cap_argument(
         return None, arguments
     timeout = observer.capped(asked_s)
     if timeout.seconds < asked_s:
-        arguments = tap.with_argument(*arguments, position, "timeout", timedelta(seconds=timeout.seconds))
+        arguments = tap.with_argument(*arguments, position, "timeout", timeout.duration)
     return timeout, arguments

@@ -5,21 +5,23 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from faultlab.c10d.errors import is_timeout
 from faultlab.history.model import Call, Launch, Wait
 from faultlab.runner.result import Run
 from faultlab.runner.specs import FUNCTION_TIMEOUT_S
 from faultlab.scenario import Scenario
+from faultlab.scenario.limits import DURATION_S
 from faultlab.search.space.arrivals import runs_a_function
 from faultlab.search.space.moves import LONGEST_DELAY_S
 
+# A longer timeout is a program's way to ask for none, and no run could last long enough to see two of them.
+_LONGEST_TIMEOUT_S = 3 * 24 * 3600
 _LEAST_TIMEOUT_S = 1.0
 _GENEROUS_TIMEOUT_S = 10.0
 _NEARLY = 0.9  # of a timeout: a wait may begin a little after the timer that ends it
 _TIMEOUTS_IN_A_ROW = 6  # connecting alone can take five
-_LONGEST_TIME_LIMIT_S = 7 * 24 * 3600
 _LEAST_REAL_LIMIT_S = 15.0
 
 
@@ -45,6 +47,11 @@ class Shortened(NamedTuple):
 
     call: Call
     timeout_s: float
+
+
+def can_run_out(timeout_s: float | None) -> TypeGuard[float]:
+    """Whether searches and audits wait for this timeout. If not, a wait that only it would end is a hang."""
+    return timeout_s is not None and 0 < timeout_s <= _LONGEST_TIMEOUT_S
 
 
 def picked(scenario: Scenario, fault_free: Run) -> Picked:
@@ -82,12 +89,12 @@ def past_timeouts(run: Run) -> Limits | None:
         for launch in launches
         if launch.stuck
         for wait in launch.waits
-        if wait.timeout_s and (wait.end is None or wait.end >= launch.stuck.t)
+        if can_run_out(wait.timeout_s) and (wait.end is None or wait.end >= launch.stuck.t)
     ]
     if not timeouts:
         return None
     limit_s = max(launch.time_limit_s for launch in launches) + _TIMEOUTS_IN_A_ROW * max(timeouts)
-    return Limits(time_limit=float(min(math.ceil(limit_s), _LONGEST_TIME_LIMIT_S)))
+    return Limits(time_limit=float(min(math.ceil(limit_s), DURATION_S)))
 
 
 def _needs(launch: Launch) -> Iterator[float]:

@@ -30,7 +30,7 @@ class _ProxyStore(dist.Store):
         super().__init__()
         self._observer, self._timeout, self._place = observer, timeout, stores.place_of(outer)
         self._inner = outer.underlying_store  # type: ignore[attr-defined]
-        self._longest = timedelta(seconds=timeout.seconds)
+        self._longest = timeout.duration
 
     def _pass(self, method: str, keys: list[str], *args: Any) -> Any:
         work = functools.partial(stores.unobserved(method), self._inner, *args)
