@@ -14,7 +14,7 @@ from faultlab.c10d import abort, census, native, taps, teardown
 from faultlab.c10d.taps import alive, batches, compiling, forwards, groups, operators, unobserved, waits
 from faultlab.c10d.taps.store import stores
 from faultlab.c10d.taps.streams import readback, stream_waits
-from faultlab.observe import library
+from faultlab.observe import library, tap
 from faultlab.observe.library import Abortable, Library, Threads
 from faultlab.observe.observer import Call, Observer
 from faultlab.protocol import events
@@ -23,7 +23,11 @@ from faultlab.protocol.plan import GPUS_VARIABLE
 from faultlab.system.loopback import LOOPBACK
 
 
-def install(after_import: Callable[[str, Callable[[], None]], None]) -> None:
+@tap.installer
+def install(when_imported: Callable[[str, Callable[[], None]], None]) -> None:
+    def after_import(module: str, install_more: Callable[[], None]) -> None:
+        when_imported(module, tap.installer(install_more))
+
     if GPUS_VARIABLE in os.environ:
         from faultlab.c10d import gpus  # other runs do not pay for this import
 
@@ -64,12 +68,15 @@ class _Torch(Library):
         views = groups.views.data.copy().values()  # type: ignore[attr-defined]
         return [view.timeout.seconds for view in views]
 
+    @tap.installer
     def tap_batches(self) -> None:
         batches.install()
 
+    @tap.installer
     def tap_forwards(self) -> None:
         forwards.install()
 
+    @tap.installer
     def tap_state(self) -> None:
         from faultlab.c10d.state import contents, training  # other runs do not pay for these imports
 

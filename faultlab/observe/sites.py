@@ -13,9 +13,16 @@ from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import TypeVar
 
-from faultlab.observe import tap
+from faultlab.protocol.plan import PACKAGE_FOLDER
 
 T = TypeVar("T")
+
+PACKAGE = PACKAGE_FOLDER + os.sep
+# The parts of faultlab whose frames lie between the program's, and are hidden from it.
+OBSERVING = (
+    *("protocol/", "system/", "observe/", "rank/"),
+    *("c10d/library.py", "c10d/state/training.py", "c10d/gpus/", "c10d/taps/"),
+)
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _ANY_STANDARD_LIBRARY = re.compile(r"/lib(?:64)?/python3[.\d]*t?/(\w+)")
@@ -23,7 +30,6 @@ _INSTALLED = re.compile(r".*/(?:site|dist)-packages/(.*)", re.DOTALL)
 _TYPED_IN = ("<stdin>", "<console>", "<python-input", "<ipython-input")
 # A line in one of these says no more than the operation's name, or the error, does.
 _BASIC_LIBRARIES = (None, "torch", "numpy", "safetensors", "fsspec", "typing_extensions")
-_OBSERVING = tuple(folder.removeprefix(tap.PACKAGE) for folder in tap.OBSERVING)
 
 
 class Code(enum.Enum):
@@ -51,15 +57,15 @@ def _top(path: str) -> str:
 
 def _as_imported(file: str) -> str | None:
     """The path of a library's file from its entry of sys.path on, such as "torch/optim/sgd.py"."""
-    if file.startswith(tap.PACKAGE):
-        return "faultlab/" + file.removeprefix(tap.PACKAGE)
+    if file.startswith(PACKAGE):
+        return "faultlab/" + file.removeprefix(PACKAGE)
     return match[1] if (match := _INSTALLED.match(file)) else None
 
 
 def _classify(file: str) -> Code:
     if path := _as_imported(file):
         if path.startswith("faultlab/"):
-            return Code.OBSERVING if path.removeprefix("faultlab/").startswith(_OBSERVING) else Code.OWN
+            return Code.OBSERVING if path.removeprefix("faultlab/").startswith(OBSERVING) else Code.OWN
         return Code.STANDARD if _top(path) == "multiprocess" else Code.LIBRARY  # it starts warm ranks
     if file.startswith((_STANDARD_LIBRARY, "<frozen ", "<string>")):
         return Code.STANDARD

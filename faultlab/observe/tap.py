@@ -2,32 +2,30 @@
 
 from __future__ import annotations
 
+import _thread
+import contextlib
 import functools
-import os
 import sys
 import traceback
 from collections.abc import Callable, Iterable
 from types import ModuleType, TracebackType
-from typing import Any
+from typing import Any, ParamSpec
 
+from faultlab.observe import hook_errors, sites
 from faultlab.observe.observer import Observer
-from faultlab.protocol.plan import PACKAGE_FOLDER
-from faultlab.protocol.provenance import origin_of
 
-PACKAGE = PACKAGE_FOLDER + os.sep
-_ON_TORCH = PACKAGE + "c10d/taps/"
-OBSERVING = (
-    *(PACKAGE + part for part in ("protocol/", "system/", "observe/", "rank/", "c10d/library.py")),
-    PACKAGE + "c10d/state/training.py",
-    PACKAGE + "c10d/gpus/",
-    _ON_TORCH,
-)
+P = ParamSpec("P")
+
+_HIDDEN = tuple(sites.PACKAGE + part for part in sites.OBSERVING)
+_REFUSAL_S = 5.0  # a function rejects wrong arguments at once, so one that takes longer has accepted them
 
 observer: Observer | None = None
 # Called once, with the rank and the world size, in a process that turns out to be a rank.
 before_init: list[Callable[[int, int], None]] = []
 # Preloaded modules that the program has not imported yet, and that are therefore not in `sys.modules`.
 hidden_modules: dict[str, Any] = {}
+missing: set[str] = set()  # the names that were to be patched, and that the installed packages lack
+unreported: list[str] = []  # failures to install a hook, from before the process was observed
 _indexed: set[str] = set()  # modules
 _holders: dict[int, list[tuple[str, dict[str, Any]]]] = {}  # by a function's id, those that have it
 
@@ -35,36 +33,99 @@ Around = Callable[..., Any]  # called as around(observer, original, *args, **kwa
 
 
 def wrapped(original: Callable[..., Any], around: Around) -> Callable[..., Any]:
+    passed_on = hook_errors.on_behalf(original)
+
     @functools.wraps(original)
     def tap(*args: Any, **kwargs: Any) -> Any:
         try:
             if observer is None:
-                return original(*args, **kwargs)
-            return around(observer, original, *args, **kwargs)
+                return passed_on(*args, **kwargs)
+            return around(observer, passed_on, *args, **kwargs)
         except BaseException as error:
-            let_through(error)
+            let_through(error, functools.partial(passed_on, *args, **kwargs))
             raise
 
     return tap
 
 
-def let_through(error: BaseException) -> None:
-    """What every tap does with an exception on its way to the program.
+def guarded(hook: Callable[..., Any], original: Callable[..., Any] | None = None) -> Callable[..., Any]:
+    """Wraps any other hook that the program calls. `original` is the function that it replaces, if any."""
+    passed_on = original and hook_errors.on_behalf(original)
+
+    def guard(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return hook(*args, **kwargs)
+        except BaseException as error:
+            let_through(error, passed_on and functools.partial(passed_on, *args, **kwargs))
+            raise
+
+    return guard
+
+
+def installer(install: Callable[P, object]) -> Callable[P, None]:
+    """Wraps a function that installs hooks, so that its failure is not that of the program's import."""
+
+    @functools.wraps(install)
+    def try_to_install(*args: P.args, **kwargs: P.kwargs) -> None:
+        try:
+            install(*args, **kwargs)
+        except Exception as error:
+            if hook_errors.is_from_handler(error):
+                raise
+            _report(error)
+
+    return try_to_install
+
+
+def let_through(error: BaseException, unhooked: Callable[[], object] | None = None) -> None:
+    """Every hook calls this with an exception on its way to the program, and then raises it again.
+
+    If the hook itself has failed, the run ends with the verdict `error`. `unhooked` makes the program's call
+    without the hook, to see whether the call was wrong. The program then gets the real function's error.
 
     The taps that each operation passes are written out, and call this themselves: going through `wrapped`
     and an `around` would add a third to the cost of observing it.
     """
-    if observer and _is_own_bug(error):
-        observer.ask("broken", error="".join(traceback.format_exception(error)))
+    if observer and hook_errors.is_hooks(error):
+        refusal = _ask_original(unhooked, error) if unhooked else None
+        if refusal is None or (type(refusal) is not TypeError and hook_errors.is_hooks(refusal)):
+            _report(error)
+        elif type(refusal) is type(error):
+            error.args = refusal.args
+        else:
+            hide_frames(refusal)
+            raise refusal from None
     hide_frames(error)
 
 
-def _is_own_bug(error: BaseException) -> bool:
-    """torch's C++ raises none of these, so one that begins in a tap must not be blamed on the program."""
-    if not isinstance(error, AssertionError | AttributeError | KeyError | NameError) or origin_of(error):
-        return False
-    frames = list(traceback.walk_tb(error.__traceback__))
-    return frames[-1][0].f_code.co_filename.startswith(_ON_TORCH)
+def _ask_original(unhooked: Callable[[], object], error: BaseException) -> Exception | None:
+    """A valid call may block, so another thread reports the hook's error if the answer is late."""
+    answered = _thread.allocate_lock()
+    answered.acquire()
+
+    def report_if_late() -> None:
+        if not answered.acquire(timeout=_REFUSAL_S):
+            _report(error)
+
+    with contextlib.suppress(RuntimeError):  # no thread can start at shutdown
+        _thread.start_new_thread(report_if_late, ())
+    try:
+        return hook_errors.refusal_by(unhooked, error)
+    finally:
+        answered.release()
+
+
+def _report(error: BaseException) -> None:
+    text = "".join(traceback.format_exception(error))
+    if observer:
+        observer.ask("broken", error=text)
+    else:
+        unreported.append(text)
+
+
+def note_missing(owner: object, name: str) -> None:
+    """Records a name that only some releases have, and that is therefore left unpatched."""
+    missing.add(f"{getattr(owner, '__name__', type(owner).__name__)}.{name}")
 
 
 def patch(owner: object, name: str, around: Around, *, aliases_in: str | None = None) -> None:
@@ -111,6 +172,8 @@ def patch_present(owner: object, names: Iterable[str], around: Around) -> None:
     for name in names:
         if name in vars(owner):
             patch(owner, name, around)
+        else:
+            note_missing(owner, name)
 
 
 def _rebind(namespace: dict[str, Any], original: object, tap: object) -> None:
@@ -123,7 +186,7 @@ def hide_frames(error: BaseException) -> None:
     kept: list[TracebackType] = []
     entry = error.__traceback__
     while entry:
-        if not entry.tb_frame.f_code.co_filename.startswith(OBSERVING):
+        if not entry.tb_frame.f_code.co_filename.startswith(_HIDDEN):
             kept.append(entry)
         entry = entry.tb_next
     following = None

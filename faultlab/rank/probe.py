@@ -9,7 +9,7 @@ import time
 import traceback
 from typing import TYPE_CHECKING, Any
 
-from faultlab.observe import library, tap
+from faultlab.observe import library, sites
 
 if TYPE_CHECKING:
     from faultlab.rank.recording.recorder import Recorder
@@ -66,4 +66,4 @@ def _is_in_a_callback() -> bool:
         thread.ident for thread in threading.enumerate() if not isinstance(thread, threading._DummyThread)
     }
     stacks = (traceback.walk_stack(top) for ident, top in sys._current_frames().items() if ident not in known)
-    return any(not [*stack][-1][0].f_code.co_filename.startswith(tap.PACKAGE) for stack in stacks)
+    return any(not [*stack][-1][0].f_code.co_filename.startswith(sites.PACKAGE) for stack in stacks)

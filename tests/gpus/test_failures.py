@@ -23,7 +23,18 @@ def slow(*values):
 
 @pytest.mark.parametrize("harm", [KILL, HANG], ids=["kill", "hang"])
 @pytest.mark.parametrize(
-    "how", ["blocking", slow("ddp"), "future", slow("functional"), slow("synchronize"), "never", "send"]
+    "how",
+    [
+        "blocking",
+        slow("ddp"),
+        "future",
+        "deferred",
+        slow("then"),
+        slow("functional"),
+        slow("synchronize"),
+        "never",
+        "send",
+    ],
 )
 def test_the_watchdog_ends_the_process_after_ten_minutes(lab, how, harm):
     run, has_saved, ended_s = saving(lab, how, faults=[harm])
@@ -59,7 +70,7 @@ def test_it_leaves_finished_operations_alone(lab, tmp_path):
 @pytest.mark.parametrize("harm", [KILL, HANG], ids=["kill", "hang"])
 @pytest.mark.parametrize(
     ("how", "env", "after_s"),
-    [slow("blocking", BLOCKING_WAIT, 600), slow("ddp", BLOCKING_WAIT, 600), ("timeout", {}, 5)],
+    [*(slow(how, BLOCKING_WAIT, 600) for how in ("blocking", "ddp", "deferred")), ("timeout", {}, 5)],
 )
 def test_a_blocking_wait_raises_at_its_timeout(lab, how, env, after_s, harm):
     run, has_saved, _ = saving(lab, how, faults=[harm], env=env)
@@ -68,7 +79,7 @@ def test_a_blocking_wait_raises_at_its_timeout(lab, how, env, after_s, harm):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("how", ["blocking", "ddp"])
+@pytest.mark.parametrize("how", ["blocking", "ddp", "deferred", "then"])
 def test_cleaning_up_only_fails_the_next_operation(lab, how):
     run, has_saved, ended_s = saving(lab, how, env={"TORCH_NCCL_ASYNC_ERROR_HANDLING": "2"})
     assert "communicator was aborted" in run.ranks[0].error.message

@@ -49,6 +49,7 @@ def test_without_the_key_a_cuda_error_names_it_and_no_other_does(lab, tmp_path):
             "torch.batch_norm_gather_stats(ones, ones, ones, None, None, 0.1, 0.1, 1)",
             "aten::batch_norm_gather_stats",
         ),
+        ("torch.cuda.cudart().cudaMemGetInfo(0)", "Runtime.cudaMemGetInfo at program.py:10"),
         ("dist.all_reduce(ones.long(), dist.ReduceOp.AVG)", "this ALLREDUCE"),
     ],
 )
@@ -56,6 +57,12 @@ def test_what_cannot_be_simulated_is_skipped_by_name(tmp_path, body, named):
     run = run_alone(on_gpu(tmp_path, body), gpus="simulated", check=False, out=tmp_path)
     assert (run.verdict, run.findings) == ("skip", ())
     assert named in run.reasons[0]
+
+
+def test_an_attribute_that_no_real_gpu_has_or_that_is_only_probed_is_no_reason_to_skip(lab, tmp_path):
+    body = "hasattr(torch.cuda.cudart(), 'cudaMemGetInfo')\ntorch.cuda.Event().misspelt"
+    run = lab.run(run=on_gpu(tmp_path, body), ranks=1, gpus="simulated", check=False)
+    assert (run.verdict, run.ranks[0].error.type) == ("fail", "AttributeError")
 
 
 @pytest.mark.parametrize(

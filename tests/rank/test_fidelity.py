@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from faultlab.observe.tap import PACKAGE
+from faultlab.observe.sites import PACKAGE
 from tests.support import fault, launch_of, results, script
 
 START = """

@@ -18,7 +18,7 @@ from faultlab.c10d.gpus import (
     training,
     unsupported,
 )
-from faultlab.c10d.gpus.nccl import failures, groups, operations
+from faultlab.c10d.gpus.nccl import failures, futures, groups, operations
 from faultlab.c10d.gpus.patching import AfterImport
 
 
@@ -28,6 +28,7 @@ def install(after_import: AfterImport) -> None:
         module.install()
     groups.install()
     failures.install()
+    futures.install()
     operations.install()
     training.install(after_import)
     unsupported.install(after_import)

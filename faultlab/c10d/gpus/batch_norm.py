@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from faultlab.c10d.gpus import patching
+from faultlab.observe import tap
 
 _libraries: list[torch.library.Library] = []  # a kernel lasts as long as its library
 
 
 def install() -> None:
     _libraries.append(torch.library.Library("aten", "IMPL"))
-    for name, kernel in {
+    kernels: dict[str, Callable[..., object]] = {
         "batch_norm_stats": _stats,
         "batch_norm_gather_stats_with_counts": _gathered_stats,
         "batch_norm_elemt": _normalized,
         "batch_norm_backward_reduce": _gradient_sums,
         "batch_norm_backward_elemt": _input_gradient,
-    }.items():
-        _libraries[-1].impl(name, kernel, "CPU")
+    }
+    for name, kernel in kernels.items():
+        _libraries[-1].impl(name, tap.guarded(kernel), "CPU")
     # It refuses a model on the CPU, and otherwise only writes to a log.
     ddp = torch.nn.parallel.DistributedDataParallel
     patching.substitute((ddp,), _passing_sync_batchnorm_handle=patching.nothing)

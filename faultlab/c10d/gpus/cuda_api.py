@@ -14,6 +14,8 @@ import torch.distributed as dist
 
 from faultlab.c10d.gpus import devices, patching
 from faultlab.c10d.gpus.patching import answer, constant, nothing, substitute
+from faultlab.observe import tap
+from faultlab.observe.hook_errors import on_behalf
 
 _NAME = "NVIDIA A100 (simulated)"
 _CAPABILITY = (8, 0)
@@ -40,6 +42,7 @@ _MARKERS = ("range_push", "range_pop", "range_start", "range_end", "mark")
 def install() -> None:
     _hide_real_gpus()
     _install_devices()
+    _install_counts()
     _install_memory()
     _install_libraries()
 
@@ -58,7 +61,7 @@ def _install_devices() -> None:
         answer(module, "device_count", devices.count, constant(0))
     answer(accelerator, "current_accelerator", constant(torch.device("cuda")), nothing)
     answer(cuda, "is_initialized", lambda: devices.selected is not None or devices.in_use != devices.HOST)
-    true_module = torch.get_device_module
+    true_module = on_behalf(torch.get_device_module)
     answer(torch, "get_device_module", lambda device=None: true_module("cuda" if device is None else device))
     substitute(
         (cuda, accelerator),
@@ -85,6 +88,23 @@ def _install_devices() -> None:
     )
 
 
+def _install_counts() -> None:
+    """Where torch counts the devices of a node, the answer decides which ranks form a group."""
+    answer(torch.cpu, "device_count", torch.cpu.device_count, devices.count)  # FSDP1 and DeviceMesh ask it
+    patching.around(dist.distributed_c10d, "new_subgroups", _new_subgroups, aliases_in="torch.distributed")
+    # Libraries call these helpers, which would ask on torch's behalf.
+    answer(torch._utils, "_get_available_device_type", constant("cuda"))
+    answer(torch._utils, "_get_all_device_indices", lambda: list(range(devices.count())))
+    for name in ("_get_current_device_index", "get_current_device_index"):
+        answer(torch._utils, name, devices.current)
+
+
+def _new_subgroups(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if tap.argument(args, kwargs, 0, "group_size") is None:
+        args, kwargs = tap.with_argument(args, kwargs, 0, "group_size", devices.count())
+    return original(*args, **kwargs)
+
+
 def _name_device(context: Any, device: Any) -> None:
     is_none = device is None or (isinstance(device, int) and device < 0)
     context.idx, context.prev_idx = devices.HOST if is_none else devices.required_gpu(device), devices.HOST
@@ -94,9 +114,13 @@ def _leave_device(context: Any) -> None:
     devices.exchange(context.prev_idx)
 
 
-def _properties(device: object = None) -> SimpleNamespace:
+class DeviceProperties(SimpleNamespace, patching.StandIn):
+    stands_for = getattr(torch._C, "_CudaDeviceProperties", None)
+
+
+def _properties(device: object = None) -> DeviceProperties:
     gpu = devices.required_gpu(device)
-    return SimpleNamespace(
+    return DeviceProperties(
         name=_NAME,
         major=_CAPABILITY[0],
         minor=_CAPABILITY[1],
@@ -152,7 +176,7 @@ class _Version(ModuleType):
         vars(self)["cuda"] = version
 
 
-class _Runtime:
+class Runtime(patching.StandIn):
     """`torch.cuda.cudart()`, as far as programs use it to start a profiler or to pin memory."""
 
     cudaError = SimpleNamespace(success=0)
@@ -176,11 +200,11 @@ def _install_libraries() -> None:
         substitute((torch.cuda.nccl,), version=constant(_NCCL))
     for module in (dist, dist.distributed_c10d):
         answer(module, "is_nccl_available", constant(True), constant(False))
-    is_available = dist.is_backend_available
+    is_available = on_behalf(dist.is_backend_available)
     answer(dist, "is_backend_available", lambda backend: backend.lower() == "nccl" or is_available(backend))
     substitute((torch.cuda.nvtx,), **dict.fromkeys(_MARKERS, constant(0)))
     substitute((torch.cuda.profiler,), start=nothing, stop=nothing)
-    substitute((torch.cuda,), cudart=_Runtime)
+    substitute((torch.cuda,), cudart=Runtime)
     substitute((torch.autograd.profiler.emit_nvtx,), __enter__=lambda context: context, __exit__=nothing)
     patching.around(torch.autograd.profiler.profile, "__init__", _profile_cpu)
     substitute((torch._C,), _cuda_clearCublasWorkspaces=nothing)

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from faultlab.observe.hook_errors import on_behalf
 from faultlab.protocol.plan import GPUS_VARIABLE
 
 T = TypeVar("T")
@@ -106,7 +107,7 @@ def names_host(device: object) -> bool:
 
 @functools.cache
 def _parsed(text: str) -> torch.device:
-    return torch.device(text)
+    return on_behalf(torch.device)(text)
 
 
 @functools.cache

@@ -7,19 +7,22 @@ to the functions that draw.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 
 from faultlab.c10d.gpus import devices, patching
 from faultlab.c10d.gpus.devices import HOST, required_gpu
+from faultlab.observe import tap
+from faultlab.observe.hook_errors import on_behalf
 
 _IN_PLACE = (
     *("uniform_", "normal_", "random_", "bernoulli_"),
     *("exponential_", "geometric_", "log_normal_", "cauchy_"),
 )
-_FROM_TENSOR = ("bernoulli", "multinomial", "poisson")
+_FROM_TENSOR = ("bernoulli", "multinomial")
 _REAL_STATE_BYTES = 16  # of a checkpoint that was saved on a real GPU
 
 _native = torch.default_generator
@@ -29,11 +32,14 @@ _seed_of_all: int | None = None
 
 def install() -> None:
     devices.listeners.append(_give_native_to)
-    for owner, names in ((torch.Tensor, _IN_PLACE + _FROM_TENSOR), (torch, _FROM_TENSOR)):
+    for owner, names in ((torch.Tensor, _IN_PLACE + _FROM_TENSOR), (torch, (*_FROM_TENSOR, "poisson"))):
         for name in names:
             patching.wrap(owner, name, _drawing)
+    accelerator = (
+        [torch.accelerator, torch.accelerator.random] if hasattr(torch.accelerator, "random") else []
+    )
     patching.substitute(
-        (torch.cuda, torch.cuda.random),
+        (torch.cuda, torch.cuda.random, *accelerator),
         get_rng_state=_get_state,
         set_rng_state=_set_state,
         get_rng_state_all=lambda: [_get_state(gpu) for gpu in range(devices.count())],
@@ -42,12 +48,13 @@ def install() -> None:
         manual_seed_all=_seed_all,
         seed=lambda: _of(devices.current()).seed() and None,
         seed_all=lambda: _seed_all(torch.Generator().seed()),
-        initial_seed=lambda: _of(devices.current()).initial_seed(),
+        initial_seed=lambda device=None: _of(required_gpu(device)).initial_seed(),
     )
     torch.cuda.default_generators = _OfGpus()  # type: ignore[assignment]
     for module in (torch, torch.random):
         patching.answer(module, "get_rng_state", lambda: _of(HOST).get_state(), _get_both)
         patching.substitute((module,), set_rng_state=_set_host_state)
+    patching.around(torch.random, "fork_rng", _fork_rng)
     patching.around_constructor(torch.Generator, _new_generator)
 
 
@@ -85,6 +92,30 @@ def _of(place: int) -> torch.Generator:
         else:
             generator.manual_seed(_seed_of_all)
     return _by_place[place]
+
+
+def of_gpu_in_use() -> torch.Generator:
+    return _of(devices.in_use)
+
+
+def _fork_rng(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """torch would count no GPUs, and restore the one in use whether or not the program has named it."""
+    if not patching.is_program() or tap.argument(args, kwargs, 4, "device_type") not in (None, "cuda"):
+        return original(*args, **kwargs)
+    if tap.argument(args, kwargs, 1, "enabled") is False:
+        return original(*args, **kwargs)
+    named = tap.argument(args, kwargs, 0, "devices")
+    return _restoring([HOST, *map(required_gpu, range(devices.count()) if named is None else named)])
+
+
+@contextlib.contextmanager
+def _restoring(places: Iterable[int]) -> Iterator[None]:
+    states = {place: _of(place).get_state() for place in places}
+    try:
+        yield
+    finally:
+        for place, state in states.items():
+            _of(place).set_state(state)
 
 
 def _give_native_to(gpu: int) -> None:
@@ -134,7 +165,7 @@ def _set_state(new_state: torch.Tensor, device: object = None) -> None:
     if state.numel() == _REAL_STATE_BYTES:
         generator.manual_seed(hash(tuple(state.tolist())))
     else:
-        generator.set_state(state)
+        on_behalf(generator.set_state)(state)
 
 
 def _set_all_states(new_states: list[torch.Tensor]) -> None:

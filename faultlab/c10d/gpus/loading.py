@@ -11,6 +11,7 @@ from torch.utils.data._utils import worker
 
 from faultlab.c10d.gpus import devices, patching
 from faultlab.c10d.gpus.devices import HOST
+from faultlab.observe.hook_errors import on_behalf
 
 _BEFORE_CUDA = 1  # the priority of a deserializer
 
@@ -33,7 +34,7 @@ def _restore_on_gpu(storage: Any, location: str) -> Any:
 def _restorer(original: Callable[[object], Any], map_location: object) -> Any:
     restore = original(map_location)
     if isinstance(map_location, str | torch.device) and devices.names_host(map_location):
-        return lambda storage, location: devices.mark_storage(restore(storage, location), HOST)
+        return lambda storage, location: devices.mark_storage(on_behalf(restore)(storage, location), HOST)
     return restore
 
 

@@ -10,6 +10,7 @@ import torch
 
 from faultlab.c10d.gpus import devices, patching
 from faultlab.observe import tap
+from faultlab.observe.hook_errors import on_behalf
 
 # Autocast computes these in float32 on a GPU, but not on the CPU. Programs rely on the type of the result.
 _IN_FLOAT32 = (
@@ -52,7 +53,9 @@ def install() -> None:
         if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "AutocastCPU"):
             packet, _, overload = name.partition(".")
             operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
-            _libraries[-1].impl(name, functools.partial(_in_float32, operator), "AutocastCPU")
+            _libraries[-1].impl(
+                name, tap.guarded(functools.partial(_in_float32, on_behalf(operator))), "AutocastCPU"
+            )
     # The CPU has none of the fused kernels that a program may restrict attention to.
     patching.around(torch._C, "_set_sdp_use_math", lambda original, enabled: original(True))
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import itertools
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
-from faultlab.c10d.gpus import devices, patching
+from faultlab.c10d.gpus import devices, patching, unsupported
 from faultlab.c10d.gpus.nccl import failures
 
 _numbers = itertools.count(1)
@@ -51,7 +51,9 @@ def _generic(simulated: type) -> Callable[..., Any]:
     return new
 
 
-class Event(torch.Event):
+class Event(torch.Event, patching.StandIn):
+    stands_for = torch.cuda.Event
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._recorded_s: float | None = None
 
@@ -67,13 +69,18 @@ class Event(torch.Event):
     def query(self) -> bool:
         return True
 
+    def ipc_handle(self) -> NoReturn:
+        unsupported.refuse("torch.cuda.Event.ipc_handle")
+
     def elapsed_time(self, end_event: Any) -> float:
         if self._recorded_s is None or end_event._recorded_s is None:
             raise ValueError("Both events must be recorded before calculating elapsed time.")
         return float(end_event._recorded_s - self._recorded_s) * 1000
 
 
-class Stream(torch.Stream):
+class Stream(torch.Stream, patching.StandIn):
+    stands_for = torch.cuda.Stream
+
     def __init__(self, device: object = None, priority: int = 0, **kwargs: Any) -> None:
         self.gpu, self.priority, self.cuda_stream = devices.required_gpu(device), priority, next(_numbers)
         self._contexts: list[StreamContext] = []

@@ -5,7 +5,6 @@ A move copies, as a real one does: `state.cpu()` must not go on changing with th
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +13,7 @@ import torch
 from faultlab.c10d.gpus import devices, patching
 from faultlab.c10d.gpus.devices import CPU, HOST, gpu_named, mark_of, marked, place_of
 from faultlab.c10d.gpus.patching import is_program
+from faultlab.observe.hook_errors import on_behalf
 
 # torch mostly gets `cpu` from a tensor that stands for a GPU's. These functions of its own mean the host.
 _MEAN_HOST = frozenset({"convert", "_iterate_state_dict", "flat_param_to"})
@@ -21,13 +21,13 @@ _LEGACY_PREFIX = "torch.cuda."
 _LEGACY_KINDS = ("BFloat16", "Bool", "Byte", "Char", "Double", "Float", "Half", "Int", "Long", "Short")
 
 _base: Any = torch._C.TensorBase
-_to, _is_cpu = _base.to, _base.is_cpu.__get__
+_to, _is_cpu = on_behalf(_base.to), _base.is_cpu.__get__
+_true_cpu, _true_type, _true_type_as = map(on_behalf, (_base.cpu, _base.type, _base.type_as))
 
 
 def install() -> None:
     tensor: Any = torch.Tensor
-    for name, method in {"to": to, "cpu": _cpu, "cuda": _cuda, "type": _type, "type_as": _type_as}.items():
-        setattr(tensor, name, patching.standing_for(getattr(_base, name), method))
+    patching.substitute((tensor,), to=to, cpu=_cpu, cuda=_cuda, type=_type, type_as=_type_as)
     tensor.device = _asked(_base.device, devices.device_of)
     tensor.is_cuda = _asked(_base.is_cuda, lambda place: place != HOST)
     tensor.is_cpu = _asked(_base.is_cpu, lambda place: place == HOST)
@@ -79,7 +79,7 @@ def to(self: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
     device = args[0] if is_first else kwargs.get("device")
     place = None if device is None else gpu_named(device)
     if place is None and device is not None and devices.names_host(device):
-        means_host = is_program() or sys._getframe(1).f_code.co_name in _MEAN_HOST
+        means_host = is_program() or patching.caller().f_code.co_name in _MEAN_HOST
         place = HOST if means_host else None
     if place is None:
         converted = _to(self, *args, **kwargs)
@@ -90,8 +90,8 @@ def to(self: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _cpu(self: torch.Tensor, /, **kwargs: Any) -> Any:
-    is_own = str(sys._getframe(1).f_globals.get("__name__")).startswith("faultlab.")
-    return _base.cpu(self, **kwargs) if is_own else move(self, HOST, **kwargs)
+    is_own = str(patching.caller().f_globals.get("__name__")).startswith("faultlab.")
+    return _true_cpu(self, **kwargs) if is_own else move(self, HOST, **kwargs)
 
 
 def _cuda(self: torch.Tensor, /, device: object = None, non_blocking: bool = False, **kwargs: Any) -> Any:
@@ -101,17 +101,17 @@ def _cuda(self: torch.Tensor, /, device: object = None, non_blocking: bool = Fal
 def _type_as(self: torch.Tensor, /, other: torch.Tensor) -> Any:
     if is_program() and isinstance(other, torch.Tensor) and _is_cpu(other):
         return move(self, place_of(other), other.dtype)
-    return _base.type_as(self, other)
+    return _true_type_as(self, other)
 
 
 def _type(self: torch.Tensor, /, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
     if dtype is None:
-        name = _base.type(self)
+        name = _true_type(self)
         is_on_gpu = is_program() and _is_cpu(self) and place_of(self) != HOST
         return name.replace("torch.", _LEGACY_PREFIX, 1) if is_on_gpu else name
     if legacy := _legacy_type(dtype):
         return move(self, devices.current() if place_of(self) == HOST else place_of(self), legacy.dtype)
-    converted = _base.type(self, dtype, *args, **kwargs)
+    converted = _true_type(self, dtype, *args, **kwargs)
     return converted if converted is self else marked(converted, mark_of(self))
 
 
@@ -147,7 +147,7 @@ class _LegacyType(type):
     dtype: torch.dtype
 
     def __call__(cls, *args: Any, device: object = None) -> Any:
-        return move(marked(cls.on_host(*args), HOST), devices.required_gpu(device))
+        return move(marked(on_behalf(cls.on_host)(*args), HOST), devices.required_gpu(device))
 
     def __instancecheck__(cls, value: object) -> bool:
         return isinstance(value, cls.on_host) and place_of(value) != HOST

@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import os
 import sys
 from collections.abc import Callable, Iterable
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
-from faultlab.c10d.gpus import devices, patching
+from faultlab.c10d.gpus import devices, dtensor_random, patching
 from faultlab.c10d.gpus.devices import CPU
 from faultlab.observe import tap
 
 _FSDP = "torch.distributed.fsdp"
-_DTENSOR = "torch.distributed.tensor"
 _PIPELINES = "torch.distributed.pipelining.stage"
 _STAGING = "torch.distributed.checkpoint.staging"
 _DYNAMO = "torch._dynamo"
@@ -38,7 +35,7 @@ def install(after_import: patching.AfterImport) -> None:
     after_import(_DYNAMO, lambda: sys.modules[_DYNAMO].set_stance("force_eager") and None)
     after_import(_FSDP, _install_fsdp)
     after_import(_PIPELINES, _install_pipelines)
-    after_import(_DTENSOR, _install_dtensor)
+    after_import(dtensor_random.MODULE, lambda: dtensor_random.install(_is_of_gpus))
     after_import(_STAGING, lambda: patching.around(sys.modules[_STAGING].DefaultStager, "__init__", _stager))
 
 
@@ -69,17 +66,24 @@ def _check_comm_hook(original: Callable[..., None], ddp: object, hook: object) -
 
 
 def _mesh(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-    global _has_gpu_mesh
     if tap.argument(args, kwargs, 1, "device_type") == "cuda":
         args, kwargs = tap.with_argument(args, kwargs, 1, "device_type", "cpu")
-        _has_gpu_mesh = True
-        _use_own_gpu()
+        _note_gpu_mesh()
     original(*args, **kwargs)
 
 
+def _note_gpu_mesh() -> None:
+    global _has_gpu_mesh
+    _has_gpu_mesh = True
+    _use_own_gpu()
+
+
+def _is_of_gpus(mesh: DeviceMesh) -> bool:
+    return _has_gpu_mesh and mesh._device_type == "cpu"
+
+
 def _device_type(mesh: DeviceMesh) -> str:
-    is_of_gpus = _has_gpu_mesh and mesh._device_type == "cpu" and patching.is_program()
-    return "cuda" if is_of_gpus else mesh._device_type
+    return "cuda" if _is_of_gpus(mesh) and patching.is_program() else mesh._device_type
 
 
 def _set_device_type(mesh: DeviceMesh, device_type: str) -> None:
@@ -98,6 +102,7 @@ def _use_own_gpu() -> None:
 def _install_fsdp() -> None:
     first, second = sys.modules[f"{_FSDP}._init_utils"], sys.modules[f"{_FSDP}._fully_shard._fsdp_init"]
     patching.around(second, "_move_states_to_device", _move_states, aliases_in=_FSDP)
+    patching.around(second, "init_device_mesh", _default_mesh)
     patching.around(sys.modules[_FSDP].FullyShardedDataParallel, "__init__", _fsdp1)
     patching.around(first, "_move_states_to_device", _move_states)
     patching.substitute((first,), _warn_cpu_init=patching.nothing)
@@ -106,6 +111,12 @@ def _install_fsdp() -> None:
     # FSDP1 asks these of its device's module.
     patching.substitute((torch.cpu.Stream,), record_event=lambda stream: torch.cpu.Event())
     torch.cpu.Stream.synchronize = patching.nothing  # type: ignore[attr-defined]
+
+
+def _default_mesh(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """FSDP2 makes its mesh for the accelerator, which to torch is the CPU."""
+    _note_gpu_mesh()
+    return original(*args, **kwargs)
 
 
 def _move_states(
@@ -120,22 +131,6 @@ def _move_states(
 def _fsdp1(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
     args, kwargs = tap.with_argument(args, kwargs, 10, "device_id", CPU)
     original(*args, **kwargs)
-
-
-def _install_dtensor() -> None:
-    """Its own generator exists only for GPUs, so each rank draws its shards from its GPU's."""
-    random = sys.modules[f"{_DTENSOR}._random"]
-    patching.around(random, "is_rng_supported_mesh", patching.constant(False), aliases_in=_DTENSOR)
-
-    def make(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        earlier = random._rng_tracker
-        vars(random)["_rng_tracker"] = SimpleNamespace(_distribute_region=lambda *_: contextlib.nullcontext())
-        try:
-            return original(*args, **kwargs)
-        finally:
-            vars(random)["_rng_tracker"] = earlier
-
-    patching.around(sys.modules[f"{_DTENSOR}._api"], "_dtensor_init_helper", make)
 
 
 def _install_pipelines() -> None:

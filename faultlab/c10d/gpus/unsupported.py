@@ -39,7 +39,7 @@ def install(after_import: patching.AfterImport) -> None:
             after_import(module, functools.partial(_refuse_all, module))
     after_import(_EXTENSIONS, lambda: patching.around(sys.modules[_EXTENSIONS], "_jit_compile", _extension))
     after_import(_TRITON, _install_triton)
-    torch.cuda._lazy_init = _reach_cuda  # torch's native code calls it before it touches a GPU
+    patching.put(torch.cuda, "_lazy_init", _reach_cuda)  # native code calls it before it touches a GPU
 
 
 def refuse(call: str) -> NoReturn:

@@ -19,6 +19,7 @@ from faultlab.c10d.taps import subclasses
 from faultlab.c10d.taps.store import relayed, rendezvous, stores
 from faultlab.c10d.taps.timeouts import cap_argument
 from faultlab.observe import tap
+from faultlab.observe.hook_errors import on_behalf
 from faultlab.observe.observer import Call, Detail, GroupView, Observer, Timeout
 from faultlab.protocol import events
 
@@ -46,6 +47,8 @@ def install() -> None:
     tap.replace(distributed_c10d, "init_process_group", announcing, aliases_in="torch.distributed")
     if hasattr(distributed_c10d, "shrink_group"):  # from torch 2.10 on
         tap.patch(distributed_c10d, "shrink_group", _shrink, aliases_in="torch.distributed")
+    else:
+        tap.note_missing(distributed_c10d, "shrink_group")
     tap.patch_present(native.ProcessGroup, ["split_group"], _split)
     tap.patch(native.ProcessGroupGloo, "__init__", _build_gloo)
     tap.replace(native.ProcessGroupGloo, "__init__", functools.partial(_announcing_rank, _rank_in_gloo))
@@ -100,18 +103,13 @@ def _announcing_rank(
 ) -> Callable[..., None]:
     """Unlike a tap, this works in a process that is not observed yet."""
 
-    @functools.wraps(init)
     def announce(*args: Any, **kwargs: Any) -> None:
         rank, world_size = rank_and_size(args, kwargs)
-        try:
-            if isinstance(rank, int) and isinstance(world_size, int):
-                _report_rank(rank, world_size)
-            init(*args, **kwargs)
-        except BaseException as error:
-            tap.hide_frames(error)
-            raise
+        if isinstance(rank, int) and isinstance(world_size, int):
+            _report_rank(rank, world_size)
+        on_behalf(init)(*args, **kwargs)
 
-    return announce
+    return functools.wraps(init)(tap.guarded(announce, init))
 
 
 def _init(observer: Observer, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
@@ -268,7 +266,7 @@ def _build_gloo(observer: Observer, original: Callable[..., None], /, *args: Any
     options = tap.argument(args, kwargs, 4, "options")
     if hasattr(options, "_timeout"):
         timeout = _timeout(observer, options._timeout)
-        options._timeout = timedelta(seconds=timeout.seconds)
+        options._timeout = timeout.duration
     else:
         timeout = _timeout(observer, tap.argument(args, kwargs, 4, "timeout"))
         _, (args, kwargs) = cap_argument(observer, (args, kwargs), 4, _DEFAULT_TIMEOUT_S)

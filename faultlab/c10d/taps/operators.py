@@ -12,6 +12,7 @@ from torch._C import _distributed_c10d as native
 from faultlab.c10d.taps import corruption, groups, stand_ins, tensors, waits
 from faultlab.c10d.taps.streams import issuing
 from faultlab.observe import tap
+from faultlab.observe.hook_errors import on_behalf
 from faultlab.observe.observer import Call, Detail, Observer, Progress
 
 POINTS = {
@@ -59,10 +60,10 @@ class Backend:
     """What lies below the taps. Simulated GPUs put a subclass in its place."""
 
     def operator(self, name: str, point: str, operator: Any) -> Callable[..., Any]:
-        return operator._handle.redispatch_boxed  # type: ignore[no-any-return]
+        return on_behalf(operator._handle.redispatch_boxed)  # type: ignore[no-any-return]
 
     def wait_tensor(self) -> Callable[..., Any]:
-        return torch.ops._c10d_functional.wait_tensor.default._handle.redispatch_boxed
+        return on_behalf(torch.ops._c10d_functional.wait_tensor.default._handle.redispatch_boxed)
 
     def idle_threads(self) -> list[int]:
         """Its own, that will not act before another does."""
@@ -77,6 +78,8 @@ def install() -> None:
         if hasattr(torch.ops.c10d, name):
             operator = Operator(name, point, getattr(torch.ops.c10d, name).default)
             _register("c10d", name, operator.kernel)
+        else:
+            tap.missing.add(f"c10d::{name}")
     redispatch = backend.wait_tensor()
     wait_tensor = tap.wrapped(lambda keys, *args: redispatch(keys & _ONWARDS, *args), tensors.wait)
     _register("_c10d_functional", "wait_tensor", wait_tensor)
@@ -87,7 +90,7 @@ def _register(namespace: str, name: str, kernel: Callable[..., Any]) -> None:
     _libraries[-1].impl(name, kernel, "BackendSelect", with_keyset=True)
 
 
-def _tensors(value: Any) -> list[torch.Tensor]:
+def tensors_in(value: Any) -> list[torch.Tensor]:
     if not isinstance(value, list):
         return [value]
     if value and isinstance(value[0], list):
@@ -99,7 +102,7 @@ def _layout(value: Any) -> tuple[Any, ...]:
     """The tensors' dtype, and then the shape of each. Empty if there are none."""
     if type(value) is list and len(value) == 1 and type(only := value[0]) is not list:
         return only.dtype, only.shape
-    every = _tensors(value)
+    every = tensors_in(value)
     return (every[0].dtype, *[tensor.shape for tensor in every]) if every else ()
 
 
@@ -200,7 +203,7 @@ class Operator:
             waits.wait_now(observer, call, result[1] if self._returns == 2 else result)
         thread.issued = call
         if not method_args:
-            tensors.note(call, _tensors(args[0]))
+            tensors.note(call, tensors_in(args[0]))
         if not method_args or (self._async is not None and args[self._async]):
             waits.follow(observer, call, result[1] if self._returns == 2 else result)
         return result
@@ -208,7 +211,7 @@ class Operator:
     def _device(self, args: tuple[Any, ...]) -> torch.device:
         """It selects the backend. A barrier is given a tensor for that alone."""
         places = (at for at in (self._inputs, self._outputs, 0) if at is not None)
-        return next((tensor.device for at in places for tensor in _tensors(args[at])), torch.device("cpu"))
+        return next((tensor.device for at in places for tensor in tensors_in(args[at])), torch.device("cpu"))
 
     def _route(self, backends: dict[str, str], args: tuple[Any, ...]) -> tuple[str | None, bool]:
         """The backend, and whether NCCL leaves the waiting to the caller."""
@@ -233,7 +236,7 @@ class Operator:
 
     def _data(self, args: tuple[Any, ...]) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
         """The tensors that this rank sends, and those that it receives."""
-        inputs, outputs = ([] if at is None else _tensors(args[at]) for at in (self._inputs, self._outputs))
+        inputs, outputs = ([] if at is None else tensors_in(args[at]) for at in (self._inputs, self._outputs))
         if self._outputs is not None:
             return inputs, outputs
         root = next((args[at] for name, at in self._plain if name == "root"), None)
@@ -276,5 +279,5 @@ class Operator:
             if error:
                 raise RuntimeError(error)
             return None
-        work = stand_ins.finished_work(group, _tensors(args[0]), error)
+        work = stand_ins.finished_work(group, tensors_in(args[0]), error)
         return (args[0], work) if self._returns == 2 else work

@@ -16,6 +16,7 @@ import torch
 from faultlab.c10d.taps import corruption
 from faultlab.c10d.taps.streams import readback
 from faultlab.observe import tap
+from faultlab.observe.hook_errors import on_behalf
 from faultlab.observe.observer import Call, Observer
 from faultlab.protocol import events
 from faultlab.protocol.events import UNREADABLE
@@ -171,7 +172,7 @@ def _corrupt_gradients(
             corruption.in_place(observer, fault, "a gradient", gradients)
 
     def corrupting_closure() -> Any:
-        loss = closure()
+        loss = on_behalf(closure)()
         corrupt()
         return loss
 

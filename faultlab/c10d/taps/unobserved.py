@@ -12,7 +12,7 @@ from typing import Any
 import torch.distributed as dist
 
 from faultlab.c10d.taps import subclasses
-from faultlab.observe import tap
+from faultlab.observe import sites, tap
 from faultlab.observe.observer import Observer
 from faultlab.protocol import events
 
@@ -67,7 +67,7 @@ def _time_methods(kind: type, names: tuple[str, ...]) -> None:
     _timed.add(kind)
     for name, method in list(vars(kind).items()):
         is_programs = isinstance(method, FunctionType) and not method.__code__.co_filename.startswith(
-            tap.PACKAGE
+            sites.PACKAGE
         )
         if is_programs and (name in names or (names is ISSUING and name.startswith(names))):
             tap.patch(kind, name, functools.partial(timed, f"{kind.__name__}.{name}"))

@@ -28,6 +28,7 @@ from faultlab.c10d.taps.streams import issuing, stream_waits
 from faultlab.c10d.taps.timeouts import Arguments, cap_argument
 from faultlab.c10d.teardown import python_threads
 from faultlab.observe import sites, tap
+from faultlab.observe.hook_errors import on_behalf
 from faultlab.observe.observer import Call, Observer, Timeout, Wait
 from faultlab.protocol import events
 from faultlab.protocol.points import POINT_TO_POINT
@@ -69,7 +70,7 @@ flights: dict[Call, _InFlight] = {}
 _calls: dict[weakref.ref[object], Call] = {}
 _in_backward: dict[int, FrameType] = {}  # by thread
 _forget = _calls.pop
-_wait = native.Work.wait  # without the tap
+_wait, _future_of = native.Work.wait, native.Work.get_future  # without the taps and the simulation
 _is_done = torch._C.Future.done  # without the tap, which would take this for the program's polling
 
 
@@ -217,11 +218,16 @@ def _flight(observer: Observer, call: Call, boxed_work: Any) -> _InFlight | None
     if call.op in POINT_TO_POINT or boxed_work is None:
         return None
     try:
-        future = None if call.progress else native.Work.unbox(boxed_work).get_future()
+        future = None if call.progress else _own_future(native.Work.unbox(boxed_work))
     except (RuntimeError, AttributeError):  # this kind of Work has no future
         return None
     flight = flights[call] = _InFlight(observer, call, future)
     return flight
+
+
+def _own_future(work: Any) -> Any:
+    """Returns the backend's future, which ends with the operation. The simulation's may end later."""
+    return _future_of(work) if type(work) is native.Work else work.get_future()
 
 
 def _begin(flight: _InFlight, waiter: int | None = None) -> None:
@@ -303,10 +309,11 @@ def _let_workers_finish() -> None:
     python_threads.settle(workers, _SETTLE_S)
 
 
-def _issuing(method: Callable[..., Any]) -> Callable[..., Any]:
+def _issuing(original: Callable[..., Any]) -> Callable[..., Any]:
     """Links each operation to its Python Work. This is the only place where both are known."""
+    method = on_behalf(original)
 
-    @functools.wraps(method)
+    @functools.wraps(original)
     def issue(*args: Any, **kwargs: Any) -> Any:
         try:
             if not (observer := tap and tap.observer):  # at shutdown, the module may be cleared
@@ -324,7 +331,7 @@ def _issuing(method: Callable[..., Any]) -> Callable[..., Any]:
                 _pair(observer, issued, work)
             return work
         except BaseException as error:
-            tap.let_through(error)
+            tap.let_through(error, functools.partial(method, *args, **kwargs))
             raise
 
     return issue
@@ -339,8 +346,10 @@ def _pair(observer: Observer, call: Call, work: object) -> None:
         observer.done(call)
 
 
-def _waiting(method: Callable[..., bool]) -> Callable[..., bool]:
-    @functools.wraps(method)
+def _waiting(original: Callable[..., bool]) -> Callable[..., bool]:
+    method = on_behalf(original)
+
+    @functools.wraps(original)
     def wait(work: object, /, *args: Any, **kwargs: Any) -> Any:
         try:
             if not (observer := tap and tap.observer):
@@ -354,7 +363,7 @@ def _waiting(method: Callable[..., bool]) -> Callable[..., bool]:
                 timeout, (args, kwargs) = _timeout_of_wait(observer, call, (args, kwargs))
             return on_one(observer, call, functools.partial(method, work, *args, **kwargs), timeout)
         except BaseException as error:
-            tap.let_through(error)
+            tap.let_through(error, functools.partial(method, work, *args, **kwargs))
             raise
 
     return wait

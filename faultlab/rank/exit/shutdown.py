@@ -31,7 +31,7 @@ def status_of(program: Callable[[], object]) -> int:
         print(exiting.code, file=sys.stderr)
         return 1
     except BaseException as error:
-        tap.hide_frames(error)
+        tap.let_through(error)
         errors.end_of_program(error)
         with contextlib.suppress(Exception):
             sys.excepthook(type(error), error, error.__traceback__)

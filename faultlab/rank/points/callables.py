@@ -109,7 +109,7 @@ class _Target:
 
 
 # faultlab's frames that only pass a call of the program's on, as when two points name one callable.
-_PASSING_ON = frozenset({"tap", "perform", "run_during", "_around", "_call_function"})
+_PASSING_ON = frozenset({"tap", "call_on_behalf", "perform", "run_during", "_around", "_call_function"})
 
 
 def _constructor(cls: type) -> str:

@@ -7,7 +7,7 @@ import sys
 import traceback
 from typing import TYPE_CHECKING
 
-from faultlab.observe import sites
+from faultlab.observe import hook_errors, sites, tap
 from faultlab.protocol import events
 from faultlab.rank.recording.origins import MOST_CAUSES, members_of, message_of, origin_of
 
@@ -43,6 +43,9 @@ def record_uncaught(recorder: Recorder) -> bool:
 
 
 def describe(error: BaseException, depth: int = 0) -> events.Error:
+    """It also notices a failure of a hook, or a gap in the simulation, that no guard has seen on the way."""
+    if hook_errors.is_hooks(error):
+        tap.let_through(error)
     kind = type(error)
     fields: events.Error = {
         "type": kind.__name__,
@@ -53,6 +56,8 @@ def describe(error: BaseException, depth: int = 0) -> events.Error:
         "origin": origin_of(error),
         "on_purpose": _is_on_purpose(error),
     }
+    if (lacking := hook_errors.unsimulated_by(error)) and tap.observer:
+        tap.observer.emit(events.Unsimulated, call=lacking, site=fields["site"])
     if depth == 0:
         fields["traceback"] = "".join(traceback.format_exception(error))[-_LONGEST_TEXT:]
     if depth < MOST_CAUSES and (members := members_of(error)):

@@ -17,10 +17,9 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
-from faultlab.observe import sites, tap
+from faultlab.observe import hook_errors, sites, tap
 from faultlab.protocol import events
 from faultlab.protocol.plan import INTERRUPT_SIGNAL
-from faultlab.rank.recording import origins
 from faultlab.rank.recording.recorder import Recorder
 from faultlab.system import linux
 
@@ -69,9 +68,9 @@ class _Handler:
         try:
             if isinstance(recorder := tap.observer, Recorder):
                 return self._recorded(recorder, number, frame)
-            return self.real(number, frame)
+            return hook_errors.on_behalf(self.real)(number, frame)
         except BaseException as error:
-            tap.hide_frames(error)
+            tap.let_through(error)
             raise
 
     def _recorded(self, recorder: Recorder, number: int, frame: FrameType | None) -> Any:
@@ -83,7 +82,7 @@ class _Handler:
             recorder.interruption = outer
         except BaseException as error:
             raised = type(error).__name__
-            origins.note_from_handler(error)
+            hook_errors.note_from_handler(error)
             raise
         finally:
             if tap.observer is recorder:  # not in a child that the handler has forked

@@ -7,13 +7,12 @@ from collections import deque
 from typing import Literal
 
 from faultlab.c10d import errors as backend_errors
-from faultlab.observe import sites
+from faultlab.observe import hook_errors, sites
 from faultlab.protocol import provenance
 from faultlab.protocol.provenance import Origin
 
 MOST_CAUSES = 8
 
-_FROM_HANDLER = "_faultlab_from_handler"
 _RAISE = dis.opmap["RAISE_VARARGS"]
 
 # Native code and libraries pass an error on as a new one that quotes it. These are the texts to look for.
@@ -26,14 +25,9 @@ def note_injected(error: BaseException) -> BaseException:
     return error
 
 
-def note_from_handler(error: BaseException) -> None:
-    """A signal handler that a wait has delayed raises out of that wait, which did not fail."""
-    vars(error)[_FROM_HANDLER] = True
-
-
 def note_failed_wait(error: BaseException) -> None:
     """A call that torch rejects has communicated with nobody."""
-    if _FROM_HANDLER in vars(error):
+    if hook_errors.is_from_handler(error):  # it comes out of a wait that has not failed
         return
     message = message_of(error)
     rejected = backend_errors.is_refusal(message) or (_raiser(error) == "torch" and not _is_dist_error(error))

@@ -13,7 +13,7 @@ from types import FrameType
 from typing import Any, ParamSpec, TypeVar
 
 from faultlab.c10d.errors import ABORT_MARK
-from faultlab.observe import sites
+from faultlab.observe import sites, tap
 from faultlab.observe.observer import MOST_FORMS, Call, Detail, GroupView, Timeout
 from faultlab.protocol import events
 from faultlab.protocol.plan import Plan
@@ -97,6 +97,8 @@ class Recorder:
         self._wait = _WAIT % plan.id
         self._returns = {how: _RETURN % (plan.id, how.encode()) for how in _ENDINGS}
         self.began_s = _now()
+        if tap.unreported:
+            self.ask("broken", error=tap.unreported[0])
 
     def _on_no_room(self, error: OSError) -> None:
         self.ask(

@@ -24,9 +24,30 @@ def case_devices():
         assert torch.empty(1, device="cuda").device.index == 1 - RANK
     assert torch.cuda.current_device() == RANK
     assert torch.cuda.get_device_properties(GPU).major == torch.cuda.get_device_capability()[0] >= 8
-    assert torch.version.cuda
+    assert torch.version.cuda == (vars(torch.version)["cuda"] or "12.8")
     assert torch.backends.cudnn.version() > 0
     assert torch.cuda.nccl.version() >= (2, 10)
+
+
+def case_torch_counts_the_gpus_too():
+    assert dist.new_subgroups()[0].size() == 2
+    assert (torch._utils._get_available_device_type(), torch._utils._get_all_device_indices()) == (
+        "cuda",
+        [0, 1],
+    )
+    assert torch._utils._get_current_device_index() == RANK
+    assert torch.cpu.device_count() == 1
+    if hasattr(torch.accelerator, "random"):
+        assert len(torch.accelerator.random.get_rng_state_all()) == 2
+        assert torch.equal(torch.accelerator.random.get_rng_state(), torch.cuda.get_rng_state())
+
+
+def case_forking_restores_the_generators_that_it_names():
+    for named, expected in ((None, [True, True]), ([], [False, False]), ([1], [False, True])):
+        before = torch.cuda.get_rng_state_all()
+        with torch.random.fork_rng(named):
+            torch.rand(1, device=0), torch.rand(1, device=1)
+        assert list(map(torch.equal, before, torch.cuda.get_rng_state_all())) == expected
 
 
 def case_a_tensor_says_where_it_is():
@@ -236,6 +257,81 @@ def case_ways_to_wait():
         dist.all_reduce(second := full((2,)))
     manager.wait()
     assert first[0] == second[1] == 3
+
+
+def started():
+    """Yields each kind of operation's Work, its output tensors, and what those must then hold."""
+    on = {"async_op": True}
+    yield dist.all_reduce(out := full((2,)), **on), [out], [3, 3]
+    yield dist.broadcast(out := full((2,)), 1, **on), [out], [2, 2]
+    yield dist.broadcast(out := full((1,)).to(torch.float8_e4m3fn), 1, **on), [out], [2]
+    yield dist.reduce(out := full((1,)), 0, **on), [out], [3 - RANK]
+    yield dist.all_gather(outs := [full((1,), 0), full((1,), 0)], full((1,)), **on), outs, [1, 2]
+    yield dist.all_gather(outs := [full((1,), 0), full((2,), 0)], full((RANK + 1,)), **on), outs, [1, 2, 2]
+    yield dist.all_gather_into_tensor(out := full((2, 1), 0), full((1,)), **on), [out], [1, 2]
+    yield dist.reduce_scatter(out := full((1,), 0), [full((1,)), full((1,))], **on), [out], [3]
+    yield dist.reduce_scatter_tensor(out := full((1, 2), 0), full((2, 2)), **on), [out], [3, 3]
+    yield dist.all_to_all(outs := [full((1,), 0), full((1,), 0)], [full((1,))] * 2, **on), outs, [1, 2]
+    yield dist.all_to_all_single(out := full((2,), 0), full((2,)), **on), [out], [1, 2]
+    outs = [] if RANK else [full((1,), 0), full((1,), 0)]
+    yield dist.gather(full((1,)), outs, **on), outs, [] if RANK else [1, 2]
+    yield dist.scatter(out := full((1,), 0), None if RANK else [full((1,), 5)] * 2, 0, **on), [out], [5]
+    yield (dist.irecv if RANK else dist.isend)(out := full((1,)), 1 - RANK), [out], [1]
+    yield dist.barrier(**on), [], []
+    with dist._coalescing_manager(async_ops=True) as manager:
+        dist.reduce_scatter_tensor(first := full((1,), 0), full((2,)))
+        dist.reduce_scatter_tensor(second := full((1,), 0), full((2,)))
+    yield manager.works[0], [first, second], [3, 3]
+    with dist._coalescing_manager(device=GPU, async_ops=True) as manager:
+        dist.broadcast(first := full((1,)), 0, **on)
+        dist.broadcast(second := full((1,)), 1, **on)
+    yield manager.works[0], [first, second], [1, 2]
+
+
+def polled(future):
+    while not future.done():
+        pass
+    return future.value()
+
+
+def case_every_operation_has_a_future_of_its_outputs():
+    for value_of in (
+        lambda future: future.wait(),
+        lambda future: future.then(lambda done: done.value()).wait(),
+        lambda future: torch.futures.wait_all([future])[0],
+        polled,
+    ):
+        for number, (work, outputs, expected) in enumerate(started()):
+            value = value_of(work.get_future())
+            assert [(one.data_ptr(), one.shape) for one in value] == [
+                (o.data_ptr(), o.shape) for o in outputs
+            ]
+            assert [item for one in value for item in one.float().flatten().tolist()] == expected, number
+
+
+def case_asking_for_a_future_does_not_wait():
+    store = dist.distributed_c10d._get_default_store()
+    if RANK:
+        store.wait(["asked"])
+    future = dist.reduce_scatter_tensor(full((1,)), full((2,)), async_op=True).get_future()
+    store.set("asked", "")
+    assert future.wait()[0].item() == 3
+
+
+def case_a_wrong_call_raises_what_torch_would():
+    for kind, text, call in (
+        (TypeError, "zeros", lambda: torch.zeros("two", device=GPU)),
+        (TypeError, "invalid combination", lambda: full((1,)).to(GPU, colour="red")),
+        (TypeError, r"set_device\(\) missing", torch.cuda.set_device),
+        (TypeError, "int", lambda: torch.cuda.manual_seed(None)),
+        (TypeError, "incompatible function arguments", lambda: dist.barrier(async_op=True).get_future(1)),
+        (RuntimeError, "Invalid device string", lambda: torch.cuda.set_device("cuda:first")),
+        (RuntimeError, "size", lambda: torch.cuda.set_rng_state(torch.zeros(3, dtype=torch.uint8))),
+        (RuntimeError, "negative", lambda: torch.ones(-1, device=GPU)),
+        (ValueError, "Expected a cuda device", lambda: torch.cuda.set_device("cpu")),
+    ):
+        with pytest.raises(kind, match=text):
+            call()
 
 
 run_all(globals())

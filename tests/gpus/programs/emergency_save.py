@@ -26,10 +26,16 @@ def poll():
         time.sleep(0.05)
 
 
+def reduce_scatter():
+    return dist.reduce_scatter_tensor(ones[:2].clone(), ones, async_op=True)
+
+
 STEPS = {
     "blocking": lambda: dist.all_reduce(ones),
     "ddp": lambda: model(ones).sum().backward(),
     "future": lambda: dist.all_reduce(ones, async_op=True).get_future().wait(),
+    "deferred": lambda: reduce_scatter().get_future().wait()[0].sum(),
+    "then": lambda: reduce_scatter().get_future().then(lambda done: done.value()[0].sum()).wait(),
     "functional": lambda: functional.all_reduce(ones, "sum", dist.group.WORLD).sum().item(),
     "synchronize": lambda: (dist.all_reduce(ones, async_op=True), torch.cuda.synchronize()),
     "poll": poll,

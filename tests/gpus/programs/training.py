@@ -24,11 +24,11 @@ def new_model():
     return nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 4))
 
 
-def trained(model, optimizer=None):
+def trained(model, optimizer=None, batch=None, scale=1):
     optimizer = optimizer or torch.optim.SGD(model.parameters(), lr=0.1)
     for _ in range(2):
         optimizer.zero_grad()
-        model(torch.ones(2, 4, device=GPU)).sum().backward()
+        (model(torch.ones(2, 4, device=GPU) if batch is None else batch).sum() * scale).backward()
         optimizer.step()
     return model
 
@@ -113,6 +113,16 @@ def case_fsdp1():
             assert_trained(state)
 
 
+def case_fsdp1_hybrid_strategies_train_one_model():
+    batches = [torch.full((2, 4), rank + 1.0, device=GPU) for rank in range(2)]
+    expected = trained(new_model().cuda(), batch=torch.cat(batches), scale=0.5)(batches[0])
+    for strategy in (fsdp.ShardingStrategy.HYBRID_SHARD, fsdp.ShardingStrategy._HYBRID_SHARD_ZERO2):
+        policy = fsdp.wrap.ModuleWrapPolicy([nn.Linear])
+        model = FSDP1(new_model(), sharding_strategy=strategy, auto_wrap_policy=policy, device_id=RANK)
+        assert (model.process_group.size(), model._inter_node_pg.size()) == (2, 1)
+        torch.testing.assert_close(trained(model, batch=batches[RANK])(batches[0]), expected)
+
+
 def case_fsdp1_in_half_precision_with_a_sharded_checkpoint():
     model = FSDP1(
         new_model(), device_id=RANK, mixed_precision=fsdp.MixedPrecision(torch.float16, torch.float16)
@@ -148,6 +158,19 @@ def case_tensor_parallelism():
     plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
     model = trained(parallelize_module(new_model().cuda(), init_device_mesh("cuda", (2,)), plan))
     assert_trained({name: value.full_tensor() for name, value in model.state_dict().items()})
+
+
+def case_random_replicas_agree_and_shards_differ():
+    """It is the first to draw a DTensor, which is when torch gives every rank the state of rank 0."""
+    mesh = init_device_mesh("cuda", (2,))
+    torch.manual_seed(RANK)
+    for placement, agree in ((tensor.Replicate(), True), (tensor.Shard(0), False)):
+        made = tensor.randn(8, device_mesh=mesh, placements=[placement])
+        filled = nn.init.normal_(tensor.empty(8, device_mesh=mesh, placements=[placement]))
+        assert not torch.equal(made.to_local(), filled.to_local())
+        for drawn in (made.to_local(), filled.to_local()):
+            dist.all_gather(both := [torch.empty_like(drawn), torch.empty_like(drawn)], drawn)
+            assert torch.equal(*both) == agree
 
 
 def case_a_random_dtensor():

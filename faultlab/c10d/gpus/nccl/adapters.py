@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from faultlab.c10d.gpus import unsupported
+from faultlab.observe.hook_errors import on_behalf
 
 
 @dataclass(slots=True)
@@ -116,7 +117,7 @@ def _all_to_all(request: Request) -> Any:
     sent = torch.cat([tensor.detach().reshape(-1) for tensor in inputs])
     received = sent.new_empty(sum(sizes[0]))
     request.finish = functools.partial(_copy_out, outputs, received.split(sizes[0]))
-    redispatch = torch.ops.c10d.alltoall_base_.default._handle.redispatch_boxed
+    redispatch = on_behalf(torch.ops.c10d.alltoall_base_.default._handle.redispatch_boxed)
     return outputs, redispatch(request.keys, _as_data(received), _as_data(sent), group, *sizes, *rest)
 
 

@@ -16,12 +16,13 @@ import torch.distributed as dist
 from faultlab.c10d import native
 from faultlab.c10d.native import gloo
 from faultlab.c10d.taps import groups
+from faultlab.observe.hook_errors import on_behalf
 
 _FEWEST_TO_PRUNE = 8
 _YES = ("1", "y", "yes", "t", "true")
 
 # Without the taps and the simulation.
-true_wait = dist.Work.wait
+true_wait = on_behalf(dist.Work.wait)
 _is_completed, _future_of, _is_done = dist.Work.is_completed, dist.Work.get_future, torch._C.Future.done
 
 
@@ -50,7 +51,8 @@ class Communicator:
         self.group, self.rank = weakref.ref(group), group.rank()
         self.on_timeout = _on_timeout()  # NCCL too reads the variables as a group is made
         self.host_name: str | None = None  # of the group that stands for its CPU backend
-        self.issued = self.coalesced_after = 0  # operations
+        self.issued = 0  # operations
+        self.coalesced: list[dist.Work] | None = None  # what has been issued since coalescing began
         self.is_aborted = False
         self._first_timeout_s = timeout_s
         self._view: Any = None

@@ -7,7 +7,7 @@ import time
 import weakref
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -18,6 +18,7 @@ from faultlab.c10d.gpus import devices, patching, unsupported
 from faultlab.c10d.gpus.nccl import communicators, watchdog
 from faultlab.c10d.gpus.nccl.communicators import Communicator, OnTimeout, Operation, pending, true_wait
 from faultlab.observe import tap
+from faultlab.observe.hook_errors import on_behalf
 
 _UNUSED_TAG = 0x7FA0CC1
 LONGEST_WAIT_S = 30 * 86400.0
@@ -37,16 +38,10 @@ def install() -> None:
         (dist, "_broadcast_coalesced"),
         (dist, "_verify_params_across_processes"),
         (native.Reducer, "_delay_all_reduce"),
-        (torch._C.Future, "wait"),
-        (torch._C, "wait"),
     ):
         patching.around(owner, name, wait_natively)
-    value = torch._C.Future.value
-    patching.answer(torch._C.Future, "value", lambda future: wait_natively(value, future))
     patching.around(native.Reducer, "_rebuild_buckets", _rebuild_buckets)
     patching.around(native.ProcessGroup, "shutdown", _shut_down)
-    patching.around(native.ProcessGroup, "_start_coalescing", _start_coalescing)
-    patching.around(native.ProcessGroup, "_end_coalescing", _end_coalescing)
     patching.around(native.ProcessGroup, "abort", _abort)
     patching.around(native.Backend, "abort", _abort)
     abort.listeners.append(_note_abort)
@@ -68,7 +63,12 @@ def synchronize(communicator: Communicator | None = None) -> None:
     """Waits for all operations, or for those of one group."""
     for operation in communicators.unfinished():
         if communicator in (None, operation.communicator) and not operation.communicator.is_aborted:
-            operation.work.wait()
+            on_behalf(operation.work.wait)()
+
+
+def wait_unobserved(work: dist.Work) -> bool:
+    """Waits as NCCL's `Work.wait` does, but below the taps."""
+    return _wait(true_wait, work)
 
 
 def _wait(original: Callable[..., bool], work: dist.Work, /, *args: Any, **kwargs: Any) -> bool:
@@ -98,7 +98,7 @@ def _wait(original: Callable[..., bool], work: dist.Work, /, *args: Any, **kwarg
 
 def _order_streams(original: Callable[[dist.Work], None], work: dist.Work) -> None:
     if work in pending:
-        work.wait()
+        on_behalf(work.wait)()
     else:
         original(work)
 
@@ -219,32 +219,6 @@ def _rebuild_buckets(original: Callable[[Any], bool], reducer: Any) -> Any:
         if not (_interrupted and _UNFINISHED_REDUCTION in str(error)):
             raise
     raise aborted_error(_interrupted[0])
-
-
-class _Coalesced(NamedTuple):
-    """In the place of the one Work of operations that NCCL launches together."""
-
-    works: list[dist.Work]
-
-    def wait(self, *args: Any, **kwargs: Any) -> bool:
-        return False not in [work.wait(*args, **kwargs) for work in self.works]
-
-    def is_completed(self) -> bool:
-        return all(work.is_completed() for work in self.works)
-
-
-def _start_coalescing(original: Callable[..., None], group: dist.ProcessGroup, device: object) -> None:
-    if communicator := communicators.of_group.get(group):
-        communicator.coalesced_after = communicator.issued
-    else:
-        original(group, device)
-
-
-def _end_coalescing(original: Callable[..., Any], group: dist.ProcessGroup, device: object) -> Any:
-    if not (communicator := communicators.of_group.get(group)):
-        return original(group, device)
-    own = (one for one in list(pending.values()) if one.communicator is communicator)
-    return _Coalesced([one.work for one in own if one.number > communicator.coalesced_after])
 
 
 def _shut_down(original: Callable[[Any], None], group: dist.ProcessGroup) -> None:

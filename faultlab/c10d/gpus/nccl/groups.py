@@ -15,6 +15,7 @@ from faultlab.c10d.gpus import devices, patching, unsupported
 from faultlab.c10d.gpus.nccl import communicators, failures
 from faultlab.c10d.gpus.nccl.communicators import Communicator, OnTimeout
 from faultlab.observe import tap
+from faultlab.observe.hook_errors import on_behalf
 from faultlab.protocol import events
 
 _DEFAULT_TIMEOUT = timedelta(minutes=10)
@@ -88,15 +89,18 @@ def _build(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs)
     args, kwargs = tap.with_argument(args, kwargs, 3, "backend", dist.Backend("gloo"))
     args, kwargs = tap.with_argument(args, kwargs, 6, "backend_options", None)
+    # gloo's arithmetic overflows on a timeout of centuries. The communicator keeps the real one.
+    timeout, longest = tap.argument(args, kwargs, 7, "timeout"), timedelta(seconds=failures.LONGEST_WAIT_S)
+    args, kwargs = tap.with_argument(args, kwargs, 7, "timeout", min(timeout, longest))
     group, store = original(*args, **kwargs)
     if not isinstance(group, dist.ProcessGroup) or group in communicators.of_group:
         return group, store
     c10d._world.pg_map[group], c10d._world.pg_backend_config[group] = (asked, store), config
-    communicator = Communicator(group, tap.argument(args, kwargs, 7, "timeout").total_seconds())
+    communicator = Communicator(group, timeout.total_seconds())
     communicators.of_group[group] = communicator
     if communicator.on_timeout is OnTimeout.NOTHING:  # a late peer must still be able to arrive
         backend: Any = group._get_backend(devices.CPU)
-        _set_timeout(getattr(backend, "wrapped_pg", backend), timedelta(seconds=failures.LONGEST_WAIT_S))
+        _set_timeout(getattr(backend, "wrapped_pg", backend), longest)
     if tap.observer:
         tap.observer.emit(events.SimulatedNccl)
     if "cpu:" in config:
@@ -109,7 +113,7 @@ def _build_host_group(group: dist.ProcessGroup, args: tuple[Any, ...], kwargs: d
     name = f"{group.group_name}-cpu"
     args, kwargs = tap.with_argument(args, kwargs, 5, "group_name", name)
     args, kwargs = tap.with_argument(args, kwargs, 8, "pg_tag", name)
-    host, _ = c10d._new_process_group_helper(*args, **kwargs)
+    host, _ = on_behalf(c10d._new_process_group_helper)(*args, **kwargs)
     ranks = tap.argument(args, kwargs, 2, "global_ranks_in_group") or range(group.size())
     c10d._world.pg_group_ranks[host] = {rank: index for index, rank in enumerate(ranks)}
     return name
@@ -166,4 +170,5 @@ def _split(
         return None
     ranks = [dist.get_global_rank(parent, index) for index in own]
     backend = kwargs.get("backend") or dist.get_backend(parent)
-    return dist.new_group(ranks, timeout, backend, use_local_synchronization=True, group_desc=group_desc)
+    new_group = on_behalf(dist.new_group)
+    return new_group(ranks, timeout, backend, use_local_synchronization=True, group_desc=group_desc)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import time
 from collections.abc import Callable
+from operator import is_
 from typing import Any
 
 import torch
@@ -12,10 +13,11 @@ import torch.distributed as dist
 
 from faultlab.c10d import errors
 from faultlab.c10d.gpus import devices, unsupported
-from faultlab.c10d.gpus.nccl import adapters, communicators, failures
+from faultlab.c10d.gpus.nccl import adapters, communicators, failures, futures
 from faultlab.c10d.gpus.nccl.communicators import Operation
 from faultlab.c10d.gpus.nccl.watchdog import watchdog
 from faultlab.c10d.taps import operators, waits
+from faultlab.observe import tap
 from faultlab.protocol.points import POINT_TO_POINT
 
 Redispatch = Callable[..., Any]
@@ -32,7 +34,7 @@ class _Simulated(operators.Backend):
         return _issuing(name, point, operator, super().operator(name, point, operator))
 
     def wait_tensor(self) -> Redispatch:
-        return functools.partial(failures.wait_for_tensor, super().wait_tensor())
+        return tap.guarded(functools.partial(failures.wait_for_tensor, super().wait_tensor()))
 
     def idle_threads(self) -> list[int]:
         return watchdog.idle_threads()
@@ -45,6 +47,7 @@ def _issuing(name: str, point: str, operator: Any, redispatch: Redispatch) -> Re
     defaults, returns = tuple(argument.default_value for argument in arguments), len(operator._schema.returns)
     label, adapt = point.replace("_", "").upper(), adapters.for_operator(name)
     group_at, async_at, is_transfer = at["process_group"], at.get("async_op"), point in POINT_TO_POINT
+    is_in_place = point in ("all_reduce", "broadcast", "reduce")
 
     def issue(keys: Any, *args: Any) -> Any:
         method_args = waits.local.thread.method_args
@@ -84,11 +87,17 @@ def _issuing(name: str, point: str, operator: Any, redispatch: Redispatch) -> Re
         communicators.add(operation)
         if is_transfer:
             failures.transfers.add(work)
+        if communicator.coalesced is not None:
+            communicator.coalesced.append(work)
         if not method_args or async_at is None or args[async_at]:
             watchdog.watch(operation)
+        if method_args:
+            outputs = [] if name == "barrier" else operators.tensors_in(args[0])
+            is_unadapted = is_in_place and all(map(is_, outputs, request.args[0]))
+            futures.note_outputs(work, outputs, suit_gloos_future=is_unadapted and not has_failed)
         return result
 
-    return issue if returns else redispatch
+    return tap.guarded(issue) if returns else redispatch
 
 
 def _first(tensors: Any) -> Any:

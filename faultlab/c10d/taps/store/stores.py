@@ -17,6 +17,7 @@ import torch.distributed as dist
 from faultlab.c10d.taps.store import loopback, relayed
 from faultlab.c10d.taps.timeouts import cap_argument
 from faultlab.observe import tap
+from faultlab.observe.hook_errors import on_behalf
 from faultlab.observe.observer import Observer, Timeout
 from faultlab.protocol import events
 from faultlab.system.loopback import accepts
@@ -121,8 +122,9 @@ def _is_to_time_out(observer: Observer) -> bool:
     return enclosing is not None and enclosing.instead == "timeout"
 
 
+@functools.cache
 def unobserved(method: str) -> Callable[..., Any]:
-    return getattr(dist.Store, method).__wrapped__  # type: ignore[no-any-return]
+    return on_behalf(getattr(dist.Store, method).__wrapped__)  # type: ignore[no-any-return]
 
 
 def _time_out(store: dist.Store) -> None:

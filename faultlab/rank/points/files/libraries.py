@@ -18,6 +18,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from faultlab.observe import tap
+from faultlab.observe.hook_errors import on_behalf
 from faultlab.observe.observer import Call
 from faultlab.protocol import provenance
 from faultlab.rank.points.files import open_files
@@ -27,11 +28,12 @@ from faultlab.rank.recording import origins
 from faultlab.rank.recording.recorder import Recorder
 from faultlab.rank.startup import imports
 
-_open_file, _open, _rename, _remove = io.open, os.open, os.rename, os.remove  # not tapped
+# These are not tapped. What the system refuses them, it would have refused the library.
+_open_file, _open, _rename, _remove = on_behalf(io.open), on_behalf(os.open), on_behalf(os.rename), os.remove
 
 
 def install() -> None:
-    imports.after("torch", lambda: importlib.import_module("faultlab.c10d.taps.saves").install(_torch_save))
+    imports.after("torch", _tap_torch)
     imports.after("safetensors", _tap_safetensors)
     imports.after("numpy", _tap_numpy)
 
@@ -69,6 +71,12 @@ def _torch_save(recorder: Recorder, given: Any, writer_of: Callable[[Any], Any])
         note_closed(recorder, call, path)
 
 
+@tap.installer
+def _tap_torch() -> None:
+    importlib.import_module("faultlab.c10d.taps.saves").install(_torch_save)
+
+
+@tap.installer
 def _tap_safetensors() -> None:
     library = sys.modules["safetensors"]
     tap.patch(library, "serialize_file", _serialize_file, aliases_in="")
@@ -130,7 +138,7 @@ def _serialize_file(recorder: Recorder, original: Callable[..., Any], /, *args: 
                 _replacing(path) if replaces else contextlib.nullcontext(path) as name,
                 opened(recorder, call, lambda: _open_file(name, "wb", buffering=0)) as target,
             ):
-                shutil.copyfileobj(source, target)
+                on_behalf(shutil.copyfileobj)(source, target)
 
 
 @contextlib.contextmanager
@@ -146,6 +154,7 @@ def _replacing(path: str) -> Iterator[str]:
         raise
 
 
+@tap.installer
 def _tap_numpy() -> None:
     tap.patch(importlib.import_module("numpy.lib.format"), "write_array", _write_array, aliases_in="numpy")
 
@@ -161,5 +170,5 @@ def _write_array(recorder: Recorder, original: Callable[..., Any], /, *args: Any
         lambda _: OSError(f"{array.size} requested and {file.written // array.itemsize} written")
     ):
         original(*args, **kwargs)
-        stream.flush()
+        on_behalf(stream.flush)()
     return None

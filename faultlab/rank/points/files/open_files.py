@@ -11,11 +11,12 @@ from types import MethodType
 from typing import Any
 
 from faultlab.observe import tap
+from faultlab.observe.hook_errors import on_behalf
 from faultlab.observe.observer import Call
 from faultlab.rank.points.files.arrivals import note_closed
 from faultlab.rank.recording.recorder import Recorder
 
-_open, _write, _close = os.open, os.write, os.close
+_open, _write, _close = os.open, on_behalf(os.write), os.close
 
 _by_fd: dict[int, OpenFile] = {}
 
@@ -36,10 +37,10 @@ class OpenFile:
         """A buffer looks these methods up each time, and flushes its raw file only by closing it."""
         buffer = getattr(stream, "buffer", stream)
         raw = getattr(buffer, "raw", buffer)
-        raw.flush = self.note_closed
+        raw.flush = tap.guarded(self.note_closed)
         if self.is_counted:
             # The method holds its file, or `open(path, "wb", 0).write(data)` would close it first.
-            raw.write = MethodType(lambda _, data: self.write(data), raw)
+            raw.write = MethodType(tap.guarded(lambda _, data: self.write(data), type(raw).write), raw)
 
     def note_closed(self) -> None:
         if tap.observer is self._recorder and find(self._fd) is self:

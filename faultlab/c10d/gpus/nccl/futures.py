@@ -1,0 +1,134 @@
+"""`Work.get_future()` for every operation, with NCCL's value: the list of the operation's output tensors.
+
+gloo has no future for a reduce-scatter, a send or a receive, and where an adapter has replaced the tensors,
+its future would hold the wrong ones. So gloo's future is used only for an operation that works in place on
+the program's own tensors. Any other gets a deferred future. That is completed by the first call which needs
+it to be, after waiting for the operation, and so it fails just as `Work.wait` does.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from faultlab.c10d.gpus import patching
+from faultlab.c10d.gpus.nccl import communicators, failures
+from faultlab.observe.hook_errors import on_behalf
+
+
+class _Outputs(NamedTuple):
+    tensors: list[torch.Tensor]
+    suit_gloos_future: bool
+
+
+_outputs: weakref.WeakKeyDictionary[dist.Work, _Outputs] = weakref.WeakKeyDictionary()
+_values: weakref.WeakKeyDictionary[object, list[torch.Tensor]] = weakref.WeakKeyDictionary()  # by future
+_deferred: weakref.WeakKeyDictionary[object, list[dist.Work]] = weakref.WeakKeyDictionary()  # by future
+
+
+def install() -> None:
+    future = torch._C.Future
+    patching.around(dist.Work, "get_future", _get_future)
+    patching.around(future, "wait", _wait)
+    patching.around(torch._C, "wait", _wait)
+    patching.answer(future, "value", functools.partial(_value, on_behalf(future.value)))
+    for name in ("done", "then", "add_done_callback"):
+        patching.around(future, name, _when_complete)
+    patching.around(torch._C, "_collect_all", _collect_all)
+    patching.around(dist.ProcessGroup, "_start_coalescing", _start_coalescing)
+    patching.around(dist.ProcessGroup, "_end_coalescing", _end_coalescing)
+
+
+def note_outputs(work: dist.Work, tensors: list[torch.Tensor], *, suit_gloos_future: bool) -> None:
+    """Call it for each operation whose Work the program is given."""
+    _outputs[work] = _Outputs(tensors, suit_gloos_future)
+
+
+def _get_future(original: Callable[[dist.Work], Any], work: dist.Work) -> Any:
+    if (outputs := _outputs.get(work)) is None:
+        return original(work)
+    if not outputs.suit_gloos_future:
+        return _defer([work])
+    future = original(work)
+    _values[future] = outputs.tensors
+    return future
+
+
+def _defer(works: list[dist.Work]) -> Any:
+    future: Any = torch._C.Future([])
+    _values[future] = [tensor for work in works if work in _outputs for tensor in _outputs[work].tensors]
+    _deferred[future] = works
+    return future
+
+
+def _complete(future: Any, wait: Callable[[dist.Work], object] = lambda work: on_behalf(work.wait)()) -> None:
+    """The default wait goes through the taps, which would otherwise not see that the thread is blocked."""
+    if isinstance(future, torch._C.Future) and (works := _deferred.get(future)) is not None:
+        for work in works:
+            wait(work)
+        if _deferred.pop(future, None) is not None:  # another thread may have been first
+            future.set_result(_values[future])
+
+
+def _result(original: Callable[[Any], Any], future: Any) -> Any:
+    """After an abort, NCCL's future still holds the tensors, with whatever is in them."""
+    result = failures.wait_natively(original, future)
+    return _values.get(future) if result is None else result
+
+
+def _wait(original: Callable[[Any], Any], future: Any) -> Any:
+    _complete(future, failures.wait_unobserved)  # the tap on this call has recorded the wait
+    return _result(original, future)
+
+
+def _value(original: Callable[[Any], Any], future: Any) -> Any:
+    _complete(future)
+    return _result(original, future)
+
+
+def _when_complete(original: Callable[..., Any], future: Any, /, *args: Any, **kwargs: Any) -> Any:
+    _complete(future)
+    return original(future, *args, **kwargs)
+
+
+def _collect_all(original: Callable[[list[Any]], Any], futures: list[Any]) -> Any:
+    for future in futures:
+        _complete(future)
+    return original(futures)
+
+
+class _Coalesced(patching.StandIn):
+    """Takes the place of the one Work that NCCL returns for operations which it launches together."""
+
+    stands_for = dist.Work
+
+    def __init__(self, works: list[dist.Work]) -> None:
+        self._works = works
+
+    def wait(self, *args: Any, **kwargs: Any) -> bool:
+        return False not in [on_behalf(work.wait)(*args, **kwargs) for work in self._works]
+
+    def is_completed(self) -> bool:
+        return all(work.is_completed() for work in self._works)
+
+    def get_future(self) -> Any:
+        return _defer(self._works)
+
+
+def _start_coalescing(original: Callable[..., None], group: dist.ProcessGroup, device: object) -> None:
+    if communicator := communicators.of_group.get(group):
+        communicator.coalesced = []
+    else:
+        original(group, device)
+
+
+def _end_coalescing(original: Callable[..., Any], group: dist.ProcessGroup, device: object) -> Any:
+    if not (communicator := communicators.of_group.get(group)):
+        return original(group, device)
+    works, communicator.coalesced = communicator.coalesced or [], None
+    return _Coalesced(works)
