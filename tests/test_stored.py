@@ -11,7 +11,11 @@ from tests.support import ROOT, faultlab
 
 STORED = ROOT / "tests" / "stored"  # a folder for each release
 RUNS = sorted(STORED.glob("*/run*"))
-ON_THE_PAGE = {"1": ("partitioned", "step=1", "train.py"), "2": ("out/state.pt", "incomplete", "train.py")}
+ON_THE_PAGE = {
+    "3": ("MASKED_API_KEY", "--allow-write /data", "train.py"),
+    "1": ("partitioned", "step=1", "train.py"),
+    "2": ("out/state.pt", "incomplete", "train.py"),
+}
 
 
 def test_a_scenario_with_every_key():
@@ -26,6 +30,14 @@ def test_a_scenario_with_the_keys_of_the_second_release():
     assert [fault.do for fault in case.faults][:4] == ["io_error", "preempt", "hold", "corrupt"]
     assert (case.clock, case.gpus, case.copy_exclude) == ("virtual", "simulated", ("out", "step-*.pt"))
     assert (case.expect.resumes.args, case.expect.resumes.max_lost) == (("--resume", "last"), 4)
+
+
+def test_a_scenario_with_the_keys_of_the_third_release(monkeypatch):
+    monkeypatch.delenv("API_KEY", raising=False)
+    (case,) = load(STORED / "3/everything.yaml", check_files=False)
+    assert case.confinement.write == ("/data/logs", str(STORED.resolve() / "3/shared"))
+    assert case.confinement.network == ("db.example", "localhost:5432", "[::1]:80", "all")
+    assert (case.has_private_copy, case.command[0][-1]) == (True, "--api-key=${env.API_KEY}")
 
 
 @pytest.mark.parametrize("run", RUNS, ids=lambda run: f"{run.parent.name}-{run.name}")

@@ -47,11 +47,18 @@ class Subject:
 
     @property
     def learned(self) -> Profile | None:
-        return self.profiler.profile
+        return None if self._refusal else self.profiler.profile
 
     @property
     def obstacle(self) -> str | None:
-        return self.profiler.obstacle
+        return self._refusal or self.profiler.obstacle
+
+    @property
+    def _refusal(self) -> str | None:
+        """What the sandbox refused, if the job cannot get through its first or second launch without it."""
+        if not (profile := self.profiler.profile):
+            return None
+        return profile.run.refusal or (profile.again.refusal if profile.again else None)
 
     def notes(self) -> list[str]:
         left_out = self.learned.left_out if self.learned else ""

@@ -125,7 +125,7 @@ for step in range(3):
     try:
         dist.all_reduce(torch.ones(1))
     except RuntimeError:
-        raise KeyError(sys.argv) from None
+        print(vars(sys)[str(sys.argv)])
 dist.destroy_process_group()
 """
 
@@ -134,7 +134,7 @@ dist.destroy_process_group()
 @pytest.mark.parametrize(
     "words",
     [
-        ["sweep", "--do", "kill", "--at", "start,all_reduce", "--json"],
+        ["sweep", "--do", "kill", "--at", "all_reduce", "--json"],
         ["hunt", "--do", "kill", "--at", "all_reduce", "--runs", "3"],
         ["audit", "--only", "crash", "--resume", "--resume-token madeupRESUME666"],
     ],

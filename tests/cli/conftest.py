@@ -1,0 +1,1 @@
+from tests.search.test_commands import typed  # noqa: F401  (a fixture)
