@@ -2,6 +2,7 @@
 
 import contextlib
 import shutil
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -78,3 +79,23 @@ def test_a_test_that_fails_only_when_observed_keeps_its_own_outcome(project, run
     own, obstacle = survey(Trials(existing(project, "test_objects_to_being_observed"), runner))
     assert own.outcome == "passed"
     assert "passes under plain pytest" in obstacle
+
+
+@pytest.mark.slow
+def test_only_the_last_attempt_of_a_run_counts_and_a_closed_runner_leaves_nothing(tmp_path, monkeypatch):
+    """The first write to a folder that a variable names is refused, and the run starts over with a copy."""
+    project, outside, temporary = folders = [tmp_path / name for name in ("a/b/project", "outside", "tmp")]
+    for folder in folders:
+        folder.mkdir(parents=True)
+    (project / "styles.py").write_text(
+        "import os\ndef test_it(): open(os.environ['OUT'] + '/x', 'w').close()"
+    )
+    monkeypatch.setenv("OUT", str(outside))
+    with monkeypatch.context() as patch:  # only for the runner, as warm parents outlive this test
+        patch.setattr(tempfile, "tempdir", str(temporary))
+        runner = Runner(tmp_path / "runs", 0)
+    with contextlib.closing(runner):
+        result = runner.run(existing(project, "test_it"), Mode())
+        assert list(temporary.glob("pytest-*"))
+    assert (result.outcome, len(result.processes)) == ("passed", 1), result.exception
+    assert [*outside.iterdir(), *temporary.glob("pytest-*")] == []
