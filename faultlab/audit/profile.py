@@ -230,8 +230,8 @@ class Profile:
     def why_no_file_faults(self) -> str | None:
         if self.saved_outside:
             return (
-                f"the job saves outside its folder ({self.saved_outside[0]}): give it a relative path, "
-                "or one below '${workdir}'"
+                f"the job saves in a folder that all runs share ({self.saved_outside[0]}): give it a "
+                "relative path, or one below '${workdir}'"
             )
         if self.job.saves:
             return None
