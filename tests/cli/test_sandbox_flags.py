@@ -116,6 +116,15 @@ def test_a_search_stops_where_the_kernel_has_no_sandbox(project, typed, monkeypa
     assert len(list(project.rglob("result.json"))) == 1
 
 
+@pytest.mark.parametrize("option", ["--fault-flakes=1h", "--fault-inject={do: kill, rank: 0}"])
+def test_so_does_the_run_of_an_existing_test(pytester, monkeypatch, option):
+    monkeypatch.setattr(sandboxing, "_kernel", {"no_filter": "made up for this test"})
+    pytester.makepyfile(test_it="def test_it(): pass")
+    result = pytester.runpytest_inprocess("-p", "no:hypothesispytest", option)
+    result.assert_outcomes(failed=1)
+    assert "--fault-no-sandbox" in result.stdout.str()
+
+
 EXISTING = """
 import pathlib, pytest, torch.distributed as dist, torch.multiprocessing as mp
 
