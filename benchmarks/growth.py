@@ -92,6 +92,7 @@ def disk_mb(folder: Path) -> float:
 def audit(project: Path) -> Audited:
     with tempfile.TemporaryDirectory(dir=project.parent) as out:
         words = ["audit", "-j1", "--only", "resume,crash", "--seed", "1", "--json", "--out", out]
+        words += ["--for", "1h"]  # or else a slow audit would make fewer runs
         started = time.perf_counter()
         done = subprocess.run(
             [sys.executable, "-m", "faultlab", *words, "--", "train.py"],
