@@ -7,10 +7,9 @@ import hashlib
 import os
 import threading
 from collections.abc import Callable, Hashable
-from typing import Any
 
 from faultlab.audit.probes import Probe
-from faultlab.runner.specs import JobFile
+from faultlab.runner.specs import JobFile, JobFiles
 from faultlab.sandbox.links import data_ranges
 
 _CHUNK_BYTES = 1 << 20
@@ -24,7 +23,7 @@ class FolderStates:
         self._first: dict[Hashable, Probe] = {}
         self._lock = threading.Lock()
 
-    def first_to_leave(self, files: Any, progress: Hashable, probe: Probe) -> Probe:
+    def first_to_leave(self, files: JobFiles, progress: Hashable, probe: Probe) -> Probe:
         """The probe that left this state first, with the same `progress` to lose. That may be `probe`."""
         state = hashlib.sha256(
             repr(sorted((file.name, self._content(file)) for file in files)).encode()

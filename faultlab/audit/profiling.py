@@ -46,7 +46,9 @@ class Profiler:
             self._preempt(profile)
             self._launch_again(profile, profile.runs_at_once(jobs))
             drop_workdir(run)
-            if profile.saved_outside and profile.resumes:
+            if profile.again and profile.again.refusal:  # Its second launch needs what the sandbox refuses.
+                self.profile, self.obstacle = None, profile.again.refusal
+            elif profile.saved_outside and profile.resumes:
                 self.obstacle = (
                     f"one run would resume from another's checkpoint, as {profile.why_no_file_faults()}"
                 )
@@ -99,6 +101,8 @@ class Profiler:
 
     def _why_no_profile(self, run: Run) -> str | None:
         launches = run._history.launches
+        if run.refusal:
+            return run.refusal
         if _is_too_long(run):
             steps = counted(Job(launches).steps, "step")
             return (

@@ -18,6 +18,7 @@ from faultlab.history.model import Launch
 from faultlab.runner.case import judged_again
 from faultlab.runner.programs import Function
 from faultlab.runner.result import Run
+from faultlab.runner.specs import JobFiles
 from faultlab.runner.trimming import trim_output
 from faultlab.scenario import Scenario, protected
 
@@ -47,18 +48,11 @@ class Subject:
 
     @property
     def learned(self) -> Profile | None:
-        return None if self._refusal else self.profiler.profile
+        return self.profiler.profile
 
     @property
     def obstacle(self) -> str | None:
-        return self._refusal or self.profiler.obstacle
-
-    @property
-    def _refusal(self) -> str | None:
-        """What the sandbox refused, if the job cannot get through its first or second launch without it."""
-        if not (profile := self.profiler.profile):
-            return None
-        return profile.run.refusal or (profile.again.refusal if profile.again else None)
+        return self.profiler.obstacle
 
     def notes(self) -> list[str]:
         left_out = self.learned.left_out if self.learned else ""
@@ -87,9 +81,9 @@ class Subject:
         profile, first = self.learned, [probe]
         assert profile
 
-        def is_new_state(workdir: Path, launch: Launch) -> bool:
+        def is_new_state(files: JobFiles, launch: Launch) -> bool:
             to_lose = Job([launch], profile.job).steps // profile.save_interval
-            first[0] = self._states.first_to_leave(workdir, to_lose, probe)
+            first[0] = self._states.first_to_leave(files, to_lose, probe)
             return first[0] is probe
 
         variant = self.runner.variant(probe.expect, faults=probe.faults)

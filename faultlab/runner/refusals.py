@@ -6,14 +6,12 @@ the job has also ended well in spite of that same refusal, as it does when only 
 
 from __future__ import annotations
 
-import dataclasses
 import errno
 import os
 import re
 import shlex
 from collections.abc import Iterable, Iterator
 
-from faultlab.checks import Judgement
 from faultlab.checks.analysis.recovery import has_succeeded
 from faultlab.checks.analysis.recovery.saves import pattern_of
 from faultlab.checks.words import error_text
@@ -39,12 +37,8 @@ class Refusals:
     def applied_to(self, run: Run, *, is_hub_offline: bool) -> Run:
         """Return the run as it is, or as invalid if a refusal may be why it has not passed."""
         self._learn(run._history, has_faults=any(launch.faults for launch in run.scenario.launches()))
-        if not (sentence := self._explanation(run, is_hub_offline)):
-            return run
-        judgement = Judgement("invalid", doubts=(sentence,), notes=run._judgement.notes)
-        return dataclasses.replace(
-            run, verdict="invalid", reasons=(sentence,), _judgement=judgement, refusal=sentence
-        )
+        sentence = self._explanation(run, is_hub_offline)
+        return run._refused(sentence) if sentence else run
 
     def _learn(self, history: History, *, has_faults: bool) -> None:
         self.has_seen_no_fault |= not has_faults or bool(history.baselines)

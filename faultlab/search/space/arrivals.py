@@ -24,7 +24,8 @@ from faultlab.search.space.scope import Scope
 
 T = TypeVar("T")
 
-_VARYING = re.compile(r"(?<=tmp)[a-z0-9_]{8}|[0-9a-f]{8,}|\d+")  # temporary names, ids, pids, steps, ranks
+# Masked secrets, temporary names, ids, pids, steps and ranks.
+_VARYING = re.compile(r"MASKED_\w+|(?<=tmp)[a-z0-9_]{8}|[0-9a-f]{8,}|\d+")
 _MOST_GLOBS = 100
 
 
