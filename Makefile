@@ -3,10 +3,12 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 OLDEST ?= .venv-oldest
+CUDA ?= .venv-cuda
+CUDA_BUILDS ?= torch==2.14.1 torchvision==0.29.1
 BIN := $(VENV)/bin
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
-.PHONY: demo test test-slow test-gpu test-oldest lint bench soak extras
+.PHONY: demo test test-slow test-cuda test-gpu test-oldest lint bench soak extras
 
 demo: $(VENV)/.installed
 	@echo "An audit of a job with two bugs. faultlab is to find them, and exit with 1."; echo
@@ -16,7 +18,14 @@ test: $(VENV)/.dev
 	$(BIN)/pytest -n 2
 
 test-slow: $(VENV)/.dev
-	$(BIN)/pytest -n 2 -m slow
+	$(BIN)/pytest -n 2 --dist worksteal -m slow
+
+# The simulated GPUs, on the builds of torch and torchvision that users install. It needs no GPU.
+# Of the slow tests, it runs those that train with torch's own wrappers and with other libraries.
+test-cuda: $(CUDA)/.installed
+	$(CUDA)/bin/python -c 'import torch; assert torch.version.cuda, f"torch {torch.__version__} is no CUDA build"'
+	PYTHONDONTWRITEBYTECODE= $(CUDA)/bin/pytest -n 2 --dist worksteal -m '' \
+		-k 'not slow or test_calls or test_missing_targets' tests/gpus
 
 test-gpu: $(VENV)/.dev
 	$(BIN)/pytest -rs -m gpu tests/nccl $(ARGS)
@@ -52,6 +61,12 @@ $(VENV)/.installed: pyproject.toml faultlab.pth $(wildcard faultlab/harness/cloc
 
 $(VENV)/.dev: $(VENV)/.installed
 	$(BIN)/pip install --quiet -e '.[dev]'
+	touch $@
+
+# Few of these packages' modules are ever imported, so Python compiles them on first use.
+$(CUDA)/.installed: pyproject.toml faultlab.pth $(wildcard faultlab/harness/clock/native/*.[ch])
+	test -x $(CUDA)/bin/pip || $(PYTHON) -m venv $(CUDA)
+	$(CUDA)/bin/pip install --quiet --no-compile $(CUDA_BUILDS) -e '.[lightning,trainer]'
 	touch $@
 
 # Each dependency at its lower bound, but for torch, which is large and so is borrowed from $(VENV).

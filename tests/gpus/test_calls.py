@@ -5,6 +5,7 @@ import os
 import re
 
 import pytest
+import torch
 
 import faultlab
 from tests.gpus.helpers import PROGRAMS
@@ -22,9 +23,10 @@ def test_each_case_holds_on_each_rank(name, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("package", ["transformers", "lightning", "accelerate"])
+@pytest.mark.parametrize("package", ["transformers", "lightning", "accelerate", "torchvision"])
 def test_a_framework_takes_its_gpu_path(lab, package):
-    if not (importlib.util.find_spec(package) or os.environ.get("CI")):
-        pytest.skip(f"{package} is not installed; run `make extras`")
+    is_required = os.environ.get("CI") and (package != "torchvision" or torch.version.cuda)
+    if not (importlib.util.find_spec(package) or is_required):
+        pytest.skip(f"{package} is not installed; run `make test-cuda`")
     run = lab.run(run=[PROGRAMS / "frameworks.py", package], gpus="simulated", time_limit="5m")
     assert [rank.values["used"] for rank in run.ranks] == ["nccl on cuda:0", "nccl on cuda:1"]

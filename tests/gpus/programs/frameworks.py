@@ -1,4 +1,4 @@
-"""Two steps on the GPU path of Hugging Face Trainer, Lightning or accelerate. Nothing is downloaded."""
+"""Two steps on the GPU path of Trainer, Lightning, accelerate or torchvision. Nothing is downloaded."""
 
 import sys
 
@@ -51,6 +51,21 @@ def accelerate():
     accelerator.wait_for_everyone()
     accelerator.load_state("state")
     return accelerator.device
+
+
+def torchvision():
+    from torchvision import models, ops  # it compares its version of CUDA with torch's
+
+    dist.init_process_group("nccl")
+    torch.cuda.set_device(dist.get_rank())
+    model = torch.nn.parallel.DistributedDataParallel(models.shufflenet_v2_x0_5(num_classes=2).cuda())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(2):
+        model(torch.rand(2, 3, 32, 32, device="cuda")).mean().backward()
+        optimizer.step()
+    boxes = torch.tensor([[0.0, 0, 2, 2], [0, 0, 2, 2], [5, 5, 6, 6]], device="cuda")
+    assert ops.nms(boxes, torch.tensor([3.0, 2, 1], device="cuda"), 0.5).tolist() == [0, 2]
+    return next(model.parameters()).device
 
 
 device = globals()[sys.argv[1]]()
