@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from faultlab.audit.probes import Symptom
 from faultlab.audit.profile import Profile
+from faultlab.checks import Finding
 from faultlab.checks.analysis.recovery import reference_of
 from faultlab.runner.result import Run
 
@@ -37,10 +38,13 @@ def symptoms_of_repeating(profile: Profile, again: Run) -> Iterator[Symptom]:
             expect={"same_as_baseline": "weights"} if profile.job.rule.has_optimizer else {},
         )
     if profile.resumes and (changed := [finding for finding in again.findings if finding.launch == 2]):
-        yield Symptom(
-            "warning",
-            "launched again",
-            f"launched again after it had finished: {changed[0].message}",
-            "A scheduler may requeue a finished job. Check the step count before the first step.",
-            (changed[0],),
-        )
+        yield _of_launching_again(profile, changed[0])
+
+
+def _of_launching_again(profile: Profile, finding: Finding) -> Symptom:
+    """A job that needs arguments to resume was killed as it exited, and its relaunch was given them."""
+    how = "launched again after it had finished"
+    remedy: str | None = "A scheduler may requeue a finished job. Check the step count before the first step."
+    if profile.resume_args:
+        how, remedy = f"launched again with `{profile.resume_args}` after its last step", finding.hint
+    return Symptom("warning", "launched again", f"{how}: {finding.message}", remedy, (finding,))
