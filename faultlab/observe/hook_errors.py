@@ -34,6 +34,7 @@ _HOOKS = tuple(
     )
 )
 _FROM_HANDLER = "_faultlab_from_handler"
+_WRONG_CALL = "_faultlab_wrong_call"
 _UNSIMULATED = "_faultlab_unsimulated"
 _RAISE, _YIELD = dis.opmap["RAISE_VARARGS"], dis.opmap["YIELD_VALUE"]
 
@@ -60,6 +61,12 @@ def is_from_handler(error: BaseException) -> bool:
     return _FROM_HANDLER in vars(error)
 
 
+def note_wrong_call(error: BaseException) -> None:
+    """Marks an error for which the real function has blamed the program. Python 3.10 puts the hook's frames
+    back into the traceback when it is raised again, so the next hook would otherwise judge it anew."""
+    vars(error)[_WRONG_CALL] = True
+
+
 def note_unsimulated(error: Exception, what: str) -> Exception:
     """Marks an error that only the simulation raises. It matters only if the program does not handle it."""
     vars(error)[_UNSIMULATED] = what
@@ -75,7 +82,7 @@ def is_hooks(error: BaseException) -> bool:
     # The program may have used up the memory or the stack, whichever frame then notices.
     if not isinstance(error, Exception) or isinstance(error, MemoryError | RecursionError):
         return False
-    if origin_of(error) or is_from_handler(error):
+    if origin_of(error) or is_from_handler(error) or _WRONG_CALL in vars(error):
         return False
     innermost, entry = None, error.__traceback__
     while entry:

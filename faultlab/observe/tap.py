@@ -92,6 +92,7 @@ def let_through(error: BaseException, unhooked: Callable[[], object] | None = No
             _report(error)
         elif type(refusal) is type(error):
             error.args = refusal.args
+            hook_errors.note_wrong_call(error)
         else:
             hide_frames(refusal)
             raise refusal from None
