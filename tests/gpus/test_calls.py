@@ -30,3 +30,12 @@ def test_a_framework_takes_its_gpu_path(lab, package):
         pytest.skip(f"{package} is not installed; run `make test-cuda`")
     run = lab.run(run=[PROGRAMS / "frameworks.py", package], gpus="simulated", time_limit="5m")
     assert [rank.values["used"] for rank in run.ranks] == ["nccl on cuda:0", "nccl on cuda:1"]
+
+
+@pytest.mark.slow
+def test_hybrid_sharding_follows_the_nodes_and_repairs_no_program(lab):
+    keys = {"env": {"CUDA_VISIBLE_DEVICES": "0,1"}, "preload": ["torch._dynamo", "torch.distributed.fsdp"]}
+    run = lab.run(run=PROGRAMS / "two_nodes.py", ranks=4, gpus="simulated", time_limit="5m", **keys)
+    assert [rank.values["node"] for rank in run.ranks] == [[0, 1], [0, 1], [2, 3], [2, 3]]
+    assert len({rank.values["sound"] for rank in run.ranks}) == 1
+    assert len({rank.values["never averages between nodes"] for rank in run.ranks}) == 2

@@ -92,6 +92,8 @@ def _install_counts() -> None:
     """Where torch counts the devices of a node, the answer decides which ranks form a group."""
     answer(torch.cpu, "device_count", torch.cpu.device_count, devices.count)  # FSDP1 and DeviceMesh ask it
     patching.around(dist.distributed_c10d, "new_subgroups", _new_subgroups, aliases_in="torch.distributed")
+    meshes = dist.device_mesh._MeshEnv
+    patching.put(meshes, "num_devices_per_host", staticmethod(lambda device_type: devices.count()))
     # Libraries call these helpers, which would ask on torch's behalf.
     answer(torch._utils, "_get_available_device_type", constant("cuda"))
     answer(torch._utils, "_get_all_device_indices", lambda: list(range(devices.count())))

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
-from faultlab.c10d.gpus import devices, dtensor_random, patching
+from faultlab.c10d.gpus import devices, dtensor_random, patching, unsupported
 from faultlab.c10d.gpus.devices import CPU
 from faultlab.observe import tap
 
@@ -44,6 +44,8 @@ def _and_cpu(original: Callable[..., list[str]], /, *args: Any, **kwargs: Any) -
 
 
 def _ddp(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    if kwargs.get("mixed_precision") is not None:  # it needs the GPU's streams and events
+        unsupported.refuse("DistributedDataParallel's `mixed_precision`")
     gpus = tap.argument(args, kwargs, 2, "device_ids")
     for position, name in ((2, "device_ids"), (3, "output_device")):
         if tap.argument(args, kwargs, position, name) is not None:

@@ -36,7 +36,7 @@ def case_torch_counts_the_gpus_too():
         [0, 1],
     )
     assert torch._utils._get_current_device_index() == RANK
-    assert torch.cpu.device_count() == 1
+    assert torch.cpu.device_count() == dist.device_mesh._mesh_resources.num_hosts("cuda") == 1
     if hasattr(torch.accelerator, "random"):
         assert len(torch.accelerator.random.get_rng_state_all()) == 2
         assert torch.equal(torch.accelerator.random.get_rng_state(), torch.cuda.get_rng_state())
@@ -266,7 +266,6 @@ def started():
     yield dist.broadcast(out := full((2,)), 1, **on), [out], [2, 2]
     yield dist.broadcast(out := full((1,)).to(torch.float8_e4m3fn), 1, **on), [out], [2]
     yield dist.reduce(out := full((1,)), 0, **on), [out], [3 - RANK]
-    yield dist.all_gather(outs := [full((1,), 0), full((1,), 0)], full((1,)), **on), outs, [1, 2]
     yield dist.all_gather(outs := [full((1,), 0), full((2,), 0)], full((RANK + 1,)), **on), outs, [1, 2, 2]
     yield dist.all_gather_into_tensor(out := full((2, 1), 0), full((1,)), **on), [out], [1, 2]
     yield dist.reduce_scatter(out := full((1,), 0), [full((1,)), full((1,))], **on), [out], [3]
@@ -309,6 +308,26 @@ def case_every_operation_has_a_future_of_its_outputs():
             assert [item for one in value for item in one.float().flatten().tolist()] == expected, number
 
 
+def case_the_future_of_an_even_all_gather_holds_one_stacked_tensor():
+    future = dist.all_gather(outs := [full((1,), 0), full((1,), 0)], full((1,)), async_op=True).get_future()
+    assert [one.tolist() for one in future.wait()] == [[out.tolist() for out in outs]] == [[[1], [2]]]
+
+
+def case_every_operation_has_a_result():
+    for work, outputs, _ in started():
+        work.wait()
+        if isinstance(work, dist.Work):
+            assert list(map(id, work.result())) == list(map(id, outputs))
+
+
+def case_autograd_does_not_see_an_operation():
+    whole, part = full((2,), 0).requires_grad_(), full((1,), 0).requires_grad_()
+    dist.all_gather(list(whole.chunk(2)), full((1,)))
+    dist.reduce_scatter_tensor(part, whole)
+    dist.all_gather_into_tensor(whole, part)
+    assert whole.tolist() == [2, 4]
+
+
 def case_asking_for_a_future_does_not_wait():
     store = dist.distributed_c10d._get_default_store()
     if RANK:
@@ -328,6 +347,12 @@ def case_a_wrong_call_raises_what_torch_would():
         (RuntimeError, "Invalid device string", lambda: torch.cuda.set_device("cuda:first")),
         (RuntimeError, "size", lambda: torch.cuda.set_rng_state(torch.zeros(3, dtype=torch.uint8))),
         (RuntimeError, "negative", lambda: torch.ones(-1, device=GPU)),
+        (
+            RuntimeError,
+            "ZeroDivisionError",
+            lambda: next(started())[0].get_future().then(lambda _: 1 / 0).wait(),
+        ),
+        (KeyError, "0", lambda: list(DataLoader({"a": 1}))),
         (ValueError, "Expected a cuda device", lambda: torch.cuda.set_device("cpu")),
     ):
         with pytest.raises(kind, match=text):

@@ -50,6 +50,26 @@ def case_ddp_moves_its_inputs_and_compresses_gradients():
     assert (seen, model.device_ids, model.module.weight.grad.item()) == ([GPU], [RANK], 1.5)
 
 
+def case_torchs_quantizing_hook_reads_nccls_futures():
+    from torch.distributed.algorithms.ddp_comm_hooks.quantization_hooks import quantization_pertensor_hook
+
+    model = nn.parallel.DistributedDataParallel(new_model().cuda(), device_ids=[RANK])
+    model.register_comm_hook(None, quantization_pertensor_hook)
+    assert_trained(trained(model).module.state_dict(), 0.05)
+
+
+def case_a_comm_hook_may_chain_any_future():
+    def averaged(state, bucket):
+        gathered = bucket.buffer().new_empty(2, bucket.buffer().numel())
+        work = dist.all_gather_into_tensor(gathered, bucket.buffer(), async_op=True)
+        return work.get_future().then(lambda done: done.value()[0].mean(0))
+
+    model = nn.parallel.DistributedDataParallel(nn.Linear(1, 1).cuda(), device_ids=[RANK])
+    model.register_comm_hook(None, averaged)
+    model(torch.tensor([RANK + 1.0])).backward()
+    assert model.module.weight.grad.item() == 1.5
+
+
 def case_a_scaler_skips_a_step_that_overflows():
     for keys in ({}, {"fused": True}, {"capturable": True}):
         layer, scaler = nn.Linear(2, 1).cuda(), torch.amp.GradScaler(init_scale=4)

@@ -35,6 +35,11 @@ def for_operator(name: str) -> Callable[[Request], Any]:
     return _ADAPTERS.get(name, Request.issue)
 
 
+def without_autograd(value: Any) -> Any:
+    """NCCL writes to memory directly. gloo copies with torch's operators, which autograd may refuse."""
+    return list(map(without_autograd, value)) if type(value) is list else value.data
+
+
 def _flat(tensor: Tensor) -> Tensor:
     """NCCL looks only at the number of elements."""
     return tensor.view(-1) if tensor.dim() != 1 and tensor.is_contiguous() else tensor

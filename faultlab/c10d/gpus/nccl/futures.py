@@ -1,5 +1,7 @@
 """`Work.get_future()` for every operation, with NCCL's value: the list of the operation's output tensors.
 
+The exception is an even `all_gather`, which NCCL receives into one stacked tensor. Its list holds only that.
+
 gloo has no future for a reduce-scatter, a send or a receive, and where an adapter has replaced the tensors,
 its future would hold the wrong ones. So gloo's future is used only for an operation that works in place on
 the program's own tensors. Any other gets a deferred future. That is completed by the first call which needs
@@ -24,6 +26,11 @@ from faultlab.observe.hook_errors import on_behalf
 class _Outputs(NamedTuple):
     tensors: list[torch.Tensor]
     suit_gloos_future: bool
+    are_stacked: bool
+
+    def value(self) -> list[torch.Tensor]:
+        """Call it once the operation is over, unless the tensors suit gloo's future."""
+        return [torch.stack(self.tensors).detach()] if self.are_stacked else self.tensors
 
 
 _outputs: weakref.WeakKeyDictionary[dist.Work, _Outputs] = weakref.WeakKeyDictionary()
@@ -34,6 +41,7 @@ _deferred: weakref.WeakKeyDictionary[object, list[dist.Work]] = weakref.WeakKeyD
 def install() -> None:
     future = torch._C.Future
     patching.around(dist.Work, "get_future", _get_future)
+    patching.around(dist.Work, "result", _get_result)
     patching.around(future, "wait", _wait)
     patching.around(torch._C, "wait", _wait)
     patching.answer(future, "value", functools.partial(_value, on_behalf(future.value)))
@@ -44,9 +52,10 @@ def install() -> None:
     patching.around(dist.ProcessGroup, "_end_coalescing", _end_coalescing)
 
 
-def note_outputs(work: dist.Work, tensors: list[torch.Tensor], *, suit_gloos_future: bool) -> None:
-    """Call it for each operation whose Work the program is given."""
-    _outputs[work] = _Outputs(tensors, suit_gloos_future)
+def note_outputs(work: dist.Work, name: str, tensors: list[torch.Tensor], *, is_in_place: bool) -> None:
+    """Call it for each operation whose Work the program is given. `name` is the operator's."""
+    are_stacked = name == "allgather_" and len({tensor.shape for tensor in tensors}) == 1
+    _outputs[work] = _Outputs([] if name == "barrier" else tensors, is_in_place, are_stacked)
 
 
 def _get_future(original: Callable[[dist.Work], Any], work: dist.Work) -> Any:
@@ -59,9 +68,16 @@ def _get_future(original: Callable[[dist.Work], Any], work: dist.Work) -> Any:
     return future
 
 
+def _get_result(original: Callable[[dist.Work], Any], work: dist.Work) -> Any:
+    if (outputs := _outputs.get(work)) is None:
+        return original(work)
+    if work in communicators.pending:
+        on_behalf(work.wait)()
+    return outputs.value()
+
+
 def _defer(works: list[dist.Work]) -> Any:
     future: Any = torch._C.Future([])
-    _values[future] = [tensor for work in works if work in _outputs for tensor in _outputs[work].tensors]
     _deferred[future] = works
     return future
 
@@ -72,7 +88,7 @@ def _complete(future: Any, wait: Callable[[dist.Work], object] = lambda work: on
         for work in works:
             wait(work)
         if _deferred.pop(future, None) is not None:  # another thread may have been first
-            future.set_result(_values[future])
+            future.set_result([one for work in works if work in _outputs for one in _outputs[work].value()])
 
 
 def _result(original: Callable[[Any], Any], future: Any) -> Any:

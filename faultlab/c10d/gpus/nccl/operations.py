@@ -58,18 +58,21 @@ def _issuing(name: str, point: str, operator: Any, redispatch: Redispatch) -> Re
         if communicator.is_aborted:
             raise failures.aborted_error(communicator)
         args += defaults[len(args) :]
-        request = adapters.Request(redispatch, keys, list(args), at, group, method_args)
+        given, tensors = list(args), args[:group_at]
+        if any(tensor.requires_grad for value in tensors for tensor in operators.tensors_in(value)):
+            given[:group_at] = map(adapters.without_autograd, tensors)
+        request = adapters.Request(redispatch, keys, given, at, group, method_args)
         has_failed = False
         try:
             result = adapt(request)
-            work = _unbox_work(result[1] if returns == 2 else result)
+            work = _unbox_work(boxed := result[1] if returns == 2 else result)
         except RuntimeError as error:
             if errors.is_lacking_in_gloo(str(error)):
                 unsupported.refuse(f"this {point} ({error})")
             if not errors.is_transport_error(str(error)):
                 raise
             work, has_failed = failures.never_ending(group), True  # a send to a peer that is gone
-            result = (args[0], work.boxed()) if returns == 2 else work.boxed()
+            boxed = work.boxed()
         communicator.issued += 1
         operation = Operation(
             communicator,
@@ -92,10 +95,10 @@ def _issuing(name: str, point: str, operator: Any, redispatch: Redispatch) -> Re
         if not method_args or async_at is None or args[async_at]:
             watchdog.watch(operation)
         if method_args:
-            outputs = [] if name == "barrier" else operators.tensors_in(args[0])
+            outputs = operators.tensors_in(args[0])
             is_unadapted = is_in_place and all(map(is_, outputs, request.args[0]))
-            futures.note_outputs(work, outputs, suit_gloos_future=is_unadapted and not has_failed)
-        return result
+            futures.note_outputs(work, name, outputs, is_in_place=is_unadapted and not has_failed)
+        return (args[0], boxed) if returns == 2 else boxed
 
     return tap.guarded(issue) if returns else redispatch
 
