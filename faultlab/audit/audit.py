@@ -204,7 +204,7 @@ class Audit:
         if not any(bug.run is run for bug in bugs):
             drop_workdir(run)
             trim_output(run.scenario, run._history)
-        self.on_run(run if bugs else judged_as_sound(run))
+        self.on_run(run if bugs else judged_as_sound(run, self.subject.runner.case))
 
     def _share_relaunches(self) -> None:
         """A probe that was not relaunched has the result of the one that left the same folder."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import os
 import threading
@@ -32,12 +31,11 @@ class FolderStates:
             return self._first.setdefault((state, progress), probe)
 
     def _content(self, file: JobFile) -> str:
-        if file.is_original:
-            with contextlib.suppress(OSError):
-                status = os.stat(file.path)
-                return f"the user's, {status.st_size} bytes from {status.st_mtime_ns}"
         if os.path.islink(file.path):
-            return os.readlink(file.path)
+            return os.path.realpath(file.path) if file.is_original else os.readlink(file.path)
+        if file.is_original:
+            status = os.stat(file.path)
+            return f"the user's, {status.st_size} bytes from {status.st_mtime_ns}"
         return _digest(file.path) if os.path.isfile(file.path) and self._matters(file.name) else ""
 
 

@@ -15,7 +15,7 @@ from faultlab.checks.analysis.recovery.saves import pattern_of
 from faultlab.checks.divergence import NO_REPLICAS
 from faultlab.checks.finite import NO_WEIGHTS
 from faultlab.history.model import Launch
-from faultlab.runner.case import judged_again
+from faultlab.runner.case import Case
 from faultlab.runner.programs import Function
 from faultlab.runner.result import Run
 from faultlab.runner.specs import JobFiles
@@ -95,7 +95,7 @@ def why_unproved(run: Run) -> str | None:
     return next((why for why in run.reasons if not any(one in why for one in _HARMLESS_DOUBTS)), None)
 
 
-def judged_as_sound(run: Run) -> Run:
+def judged_as_sound(run: Run, case: Case) -> Run:
     """So that its page does not fault it for failing loudly, or for a relaunch that was not needed."""
     if run.verdict not in ("fail", "invalid") or why_unproved(run):
         return run
@@ -105,7 +105,7 @@ def judged_as_sound(run: Run) -> Run:
     expect = {
         key: one for key, one in run.scenario.expect._given().items() if CHECK_OF.get(key) not in dropped
     }
-    return judged_again(run, run.scenario.replace(expect=expect | {"ignore": ignored}))
+    return case.judged_again(run, run.scenario.replace(expect=expect | {"ignore": ignored}))
 
 
 def reproducer(run: Run, symptom: Symptom) -> Scenario:

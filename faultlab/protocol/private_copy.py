@@ -42,9 +42,10 @@ def name_of(path: str, names: Mapping[str, str]) -> str:
     `names` says what each of a run's private folders is called. The working folder is called "", so a file in
     it has a relative name. The copy of another folder is called as the user's own is.
     """
-    folder = innermost(path, names)
-    name = path if folder is None else os.path.join(names[folder], path[len(folder) + 1 :])
-    return name.rstrip(os.sep) or path
+    if (folder := innermost(path, names)) is None:
+        return path
+    rest = path[len(folder) + 1 :]
+    return os.path.join(names[folder], rest) if rest else names[folder] or os.curdir
 
 
 def nearest_folder(path: str) -> str:

@@ -134,6 +134,14 @@ class Case:
                 storing.store_result(run)
             return run
 
+    def judged_again(self, run: Run, scenario: Scenario) -> Run:
+        """Judge a run by other expectations, which replace those in its folder."""
+        assert run.dir
+        storing.store_scenario(scenario, run.dir, run.seed)
+        return storing.store_result(
+            self._with_refusals(judged(scenario, run._history, run.dir, run.seed, run.seconds))
+        )
+
     def discard(self, run: Run) -> None:
         """Deletes a run's folder. Baselines are copied from the latest, so that one waits for a later."""
         drop_workdir(run)
@@ -155,11 +163,15 @@ class Case:
     ) -> Run:
         self._record(scenario, folder, seed, options)
         self._add_baselines(scenario, folder, seed)
-        run = judged(scenario, reader.read(folder), folder, seed, time.monotonic() - started_s)
+        return self._with_refusals(
+            judged(scenario, reader.read(folder), folder, seed, time.monotonic() - started_s)
+        )
+
+    def _with_refusals(self, run: Run) -> Run:
         if not self._sandbox:
             return run
         return self._sandbox.refusals.applied_to(
-            run, is_hub_offline="HF_HUB_OFFLINE" in offline_variables(scenario)
+            run, is_hub_offline="HF_HUB_OFFLINE" in offline_variables(run.scenario)
         )
 
     def _record(self, scenario: Scenario, folder: Path, seed: int, options: _Options) -> None:
@@ -229,13 +241,6 @@ def judged(scenario: Scenario, history: History, folder: Path, seed: int, second
     judgement = with_advice(scenario, history, judge(scenario, history))
     verdict: Verdict = "skip" if judgement.needs_real_gpus else judgement.verdict
     return Run(scenario, verdict, judgement.doubts, seconds, seed, folder, history, judgement)
-
-
-def judged_again(run: Run, scenario: Scenario) -> Run:
-    """By other expectations, which replace those in its folder."""
-    assert run.dir
-    storing.store_scenario(scenario, run.dir, run.seed)
-    return storing.store_result(judged(scenario, run._history, run.dir, run.seed, run.seconds))
 
 
 def drop_workdir(run: Run) -> None:

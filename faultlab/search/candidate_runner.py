@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from faultlab.checks import Finding
 from faultlab.runner import machine
-from faultlab.runner.case import Case, judged_again
+from faultlab.runner.case import Case
 from faultlab.runner.result import Run
 from faultlab.scenario import Fault, ScenarioError
 from faultlab.search.repeat import Outcome, outcome_of
@@ -85,7 +85,7 @@ class CandidateRunner:
         self.cold_starts |= dict.fromkeys(run._cold_starts())
         if run.verdict in ("pass", "fail", "invalid") and not (run.refusal or survived(run)):
             expect = self.variants.of(candidate).expect
-            run = run if expect == variant.expect else judged_again(run, variant.replace(expect=expect))
+            run = run if expect == variant.expect else case.judged_again(run, variant.replace(expect=expect))
         if (outcome := outcome_of(run)) != "fail":
             return CandidateRun(candidate, run, outcome)
         findings = run.findings if self.variants.keeps_faults else tuple(counted_findings(run))

@@ -3,13 +3,12 @@
 import os
 import subprocess
 import sys
-import time
 
 import pytest
 
 import faultlab
 from faultlab.audit.questions import QUESTIONS
-from faultlab.runner.case import judged
+from faultlab.runner.case import Case, judged
 from faultlab.scenario import load
 
 
@@ -128,25 +127,34 @@ def test_earlier_checkpoints_are_left_out_of_the_copies(audited, home, steps):
 
 
 @pytest.mark.slow
-def test_a_job_that_saves_outside_its_folder_is_told_of_workdir(audited, tmp_path):
-    audit = audited("", "resume", "disk", env={"SAVE_IN": str(tmp_path / "elsewhere")})
+def test_a_job_that_saves_in_a_shared_folder_is_told_of_workdir(audited, tmp_path):
+    shared = str(tmp_path / "elsewhere")
+    audit = audited("", "resume", "disk", env={"SAVE_IN": shared}, sandbox={"write": shared})
     assert (set(statuses(audit).values()), audit.outcome) == ({"not tested"}, "invalid")
     assert "${workdir}" in audit.answers()[0].detail
     assert statuses(audited("", "disk", env={"SAVE_IN": "${workdir}/elsewhere"})) == {"disk": "pass"}
 
 
-def test_earlier_checkpoints_outside_the_folder_are_not_changed(audited, tmp_path):
-    (outside := tmp_path / "elsewhere").mkdir()
-    (outside / "state.pt").write_text("the user's own")
-    os.utime(outside / "state.pt", (time.time() - 60,) * 2)
-    audit = audited("needs-flag overwrites", "crash", env={"SAVE_IN": str(outside)})
-    assert contents(outside) == {outside / "state.pt": b"the user's own"}
-    assert audit.outcome == "invalid"
-    assert "${workdir}" in audit.answers()[0].detail
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["absolute", "beside", "link"])
+def test_checkpoints_outside_the_folder_are_audited_and_not_changed(audited, home, tmp_path, way):
+    outside = home.with_name("elsewhere") if way == "beside" else tmp_path / "elsewhere"
+    earlier_run(home, SAVE_IN=str(outside))
+    if way == "link":
+        (home / "output").symlink_to(outside)
+    env = {"SAVE_IN": {"absolute": str(outside), "beside": "../elsewhere", "link": "output"}[way]}
+    before = contents(outside)
+    (bug,) = audited("overwrites", "resume", env=env).bugs
+    assert "state.pt incomplete" in bug.symptom.message
+    assert Case(load(bug.reproducer)[0], out=tmp_path / "replay").run().verdict == "fail"
+    assert statuses(audited("", "resume", env=env)) == {"resume": "pass"}
+    assert contents(outside) == before
 
 
 @pytest.mark.slow
 def test_a_job_that_fails_only_now_and_then_fails_clean_and_is_still_audited(audited, tmp_path):
-    audit = audited("fails-once", "clean", "disk", env={"MARK": str(tmp_path / "mark")})
+    audit = audited(
+        "fails-once", "clean", "disk", env={"MARK": (mark := str(tmp_path / "mark"))}, sandbox={"write": mark}
+    )
     assert statuses(audit) == {"clean": "fail", "disk": "pass"}
     assert load(audit.bugs[0].reproducer)[0].repeat == 10

@@ -10,7 +10,7 @@ from tests.jobs.helpers import PROGRAMS, cli
 KILL = "{do: kill, rank: 1, at: all_reduce, nth: 2}"
 
 
-def test_one_line_runs_a_script_in_the_caller_s_folder(tmp_path):
+def test_one_line_runs_a_script_in_a_copy_of_the_caller_s_folder(tmp_path):
     (tmp_path / "train.py").write_text(
         "import os, sys, torch\nstore = torch.distributed.FileStore('store', 3)\n"
         "open(f'{sys.argv[2]}-{os.environ[\"RANK\"]}', 'w').close()\nsys.exit(0)"
@@ -19,11 +19,12 @@ def test_one_line_runs_a_script_in_the_caller_s_folder(tmp_path):
     done = cli("run", "-n", "3", "--json", "--fault", fault, "--", "train.py", "--out", "left", cwd=tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
     assert [rank["signal"] for rank in json.loads(done.stdout)["ranks"]] == [None, "SIGKILL", None]
-    assert sorted(path.name for path in tmp_path.glob("left-*")) == ["left-0", "left-2"]
+    assert sorted(path.name for path in tmp_path.glob(".faultlab/**/left-*")) == ["left-0", "left-2"]
+    assert list(tmp_path.glob("left-*")) == []
 
 
 @pytest.mark.slow
-def test_one_line_runs_a_command_in_the_caller_s_folder(tmp_path):
+def test_one_line_runs_a_command_in_a_copy_of_the_caller_s_folder(tmp_path):
     shutil.copy(PROGRAMS / "reducing.py", tmp_path)
     (tmp_path / "train.sh").write_text("torchrun --standalone --nproc-per-node 2 reducing.py")
     done = cli("run", "--json", "--fault", KILL, "--", "bash", "train.sh", cwd=tmp_path)

@@ -6,7 +6,7 @@ import math
 import time
 from collections import defaultdict
 
-from faultlab.harness.clock.controller import unavailable
+from faultlab.harness.clock import controller
 from faultlab.harness.journal import Journal
 from faultlab.harness.processes.process_table import ProcessTable
 from faultlab.harness.processes.process_tree import ProcessTree
@@ -45,7 +45,7 @@ class LaunchClock:
     def _reasons(self, processes: ProcessTable) -> list[str]:
         if not self._spec.virtual_clock:
             return ["the clock is real"]
-        if reason := unavailable():
+        if reason := controller.unavailable():
             return [reason]
         names = {child.pid: child.name for child in processes.all}
         by_reason = defaultdict[str, float](float)

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from faultlab.harness.clock import launch_clock
+from faultlab.harness.clock import controller
 from faultlab.runner.case import Case
 from faultlab.scenario import Scenario
 from faultlab.search.space.scope import SWEEP_ACTIONS, scope_of
@@ -57,7 +57,7 @@ def test_the_leak_grace_is_in_the_programs_time(lab, grace, checks):
 
 
 def test_without_the_library_a_run_takes_real_time_and_says_so(lab, monkeypatch):
-    monkeypatch.setattr(launch_clock, "unavailable", lambda: "there is no library")
+    monkeypatch.setattr(controller, "unavailable", lambda: "there is no library")
     run = lab.run(three_steps, faults=[fault("delay", duration=0.1)], clock="virtual")
     assert run.to_json()["clock"] == {"skipped": 0, "reasons": ["there is no library"]}
 
