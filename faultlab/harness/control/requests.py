@@ -79,5 +79,8 @@ class Requests:
         child = next((child for child in reversed(self._table.all) if child.pid == request["pid"]), None)
         return {"code": child and (statuses.of(child, self._context.folder) if child.live else child.code)}
 
+    def _on_unconfined(self, request: Message) -> None:
+        raise HarnessError(f"the kernel refused to set up the sandbox ({request['error']})")
+
     def _on_broken(self, request: Message) -> None:
         raise HarnessError(f"faultlab broke in {self._table.all[request['p']].name}: {request['error']}")

@@ -90,6 +90,8 @@ class _Keeper:
                 )
         except (OSError, ValueError) as error:
             return {"error": str(error)}
+        except subprocess.SubprocessError:
+            return {"error": "the kernel refused to set up the sandbox"}
         process.returncode = 0  # the reaper waits for it, so Popen must not
         return {"pids": [process.pid]}
 

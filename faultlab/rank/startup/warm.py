@@ -14,9 +14,9 @@ from typing import Any, NoReturn
 
 from faultlab.c10d import import_effects
 from faultlab.protocol import wire
-from faultlab.protocol.plan import Plan
+from faultlab.protocol.plan import FOLDER_VARIABLE, Plan
 from faultlab.protocol.preloads import Learned
-from faultlab.rank import descendant
+from faultlab.rank import control, descendant
 from faultlab.rank.descriptors import open_to_append
 from faultlab.rank.startup import session, tuning
 from faultlab.rank.warm import commands, import_log, preloading
@@ -101,9 +101,15 @@ class _WarmParent:
             start = Start(command, env, cwd)
             if reason := served.obstacle(start):
                 return {"cold": f"{command.title} started cold: {reason}"}
-            return {"pid": self._fork(lambda: served.run_python(start, files), confined)}
+            return {
+                "pid": self._fork(lambda: served.run_python(start, files), confined, env[FOLDER_VARIABLE])
+            }
         if python_command.runs_a_shell(argv[0], env, cwd):
-            return {"pid": self._fork(lambda: served.run_shell(argv, env, cwd, files), confined)}
+            return {
+                "pid": self._fork(
+                    lambda: served.run_shell(argv, env, cwd, files), confined, env[FOLDER_VARIABLE]
+                )
+            }
         return {}
 
     def _tune(self) -> None:
@@ -112,16 +118,25 @@ class _WarmParent:
             tuning.use_huge_pages()
         self._launches += 1
 
-    def _fork(self, run: Callable[[], NoReturn], confined: Confined | None = None) -> int:
+    def _fork(self, run: Callable[[], NoReturn], confined: Confined | None = None, folder: str = "") -> int:
         if pid := os.fork():
             return pid
         try:
             self._reaper.forget()
-            if confined:
-                confine(*confined)
+            _confine(confined, folder)
             run()
         except BaseException:
             traceback.print_exc()
+        os._exit(127)
+
+
+def _confine(confined: Confined | None, folder: str) -> None:
+    """In a fork. If the kernel refuses, the program does not run, and is not blamed for that."""
+    try:
+        if confined:
+            confine(*confined)
+    except OSError as error:
+        control.ask(folder, "unconfined", error=f"{error.filename}: {error.strerror}")
         os._exit(127)
 
 
@@ -148,8 +163,7 @@ def _become_rank(reaper: Reaper, start: wire.Message, parents_fds: set[str]) -> 
         opened = open_to_append(plan.files + suffix)
         os.dup2(opened, fd)
         os.close(opened)
-    if plan.settings.confined:
-        confine(*plan.settings.confined)
+    _confine(plan.settings.confined, plan.folder)
     os.chdir(start["cwd"])
     os.environ.update(start["env"])
     tuning.reseed()
