@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable
 
 from faultlab.audit.probes import Probe
 from faultlab.runner.specs import JobFile, JobFiles
-from faultlab.sandbox.links import data_ranges
+from faultlab.system.linux import data_ranges
 
 _CHUNK_BYTES = 1 << 20
 

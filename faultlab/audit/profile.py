@@ -215,10 +215,6 @@ class Profile:
         members = (member for group in self.launch.groups for member in group.members.values())
         return max((m.asked_s for m in members if m.call and m.call.op == "init"), default=math.inf)
 
-    @cached_property
-    def longest_timeout_s(self) -> float:
-        return max((m.timeout_s for group in self.launch.groups for m in group.members.values()), default=0)
-
     @property
     def handles_sigterm(self) -> bool:
         return any(process.ever_handles("SIGTERM") for process in self.launch.ranks)

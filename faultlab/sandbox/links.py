@@ -18,7 +18,7 @@ import hashlib
 import os
 import shutil
 import stat
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from faultlab.protocol.private_copy import innermost, is_within
@@ -192,24 +192,10 @@ def copy_file(source: str, target: str, *, empty: bool = False) -> None:
 
 def _copy_data(reading: int, writing: int, size: int) -> None:
     os.truncate(writing, size)
-    for start, end in data_ranges(reading):
+    for start, end in linux.data_ranges(reading):
         os.lseek(writing, start, os.SEEK_SET)
         while start < end and (sent := os.sendfile(writing, reading, start, end - start)):
             start += sent
-
-
-def data_ranges(fd: int) -> Iterator[tuple[int, int]]:
-    """Yield the start and the end of each part of a file that is no hole."""
-    end = 0
-    while True:
-        try:
-            start = os.lseek(fd, end, os.SEEK_DATA)
-        except OSError as error:
-            if error.errno == errno.ENXIO:  # At most a hole is left.
-                return
-            raise
-        end = os.lseek(fd, start, os.SEEK_HOLE)
-        yield start, end
 
 
 def remove(path: str) -> None:

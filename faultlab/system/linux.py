@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import errno
 import os
 import signal
+from collections.abc import Iterator
 
 libc = ctypes.CDLL(None, use_errno=True)
 AT_FDCWD = -100
@@ -60,6 +62,20 @@ def read(path: str) -> bytes:
             return file.readall()
     except OSError:
         return b""
+
+
+def data_ranges(fd: int) -> Iterator[tuple[int, int]]:
+    """Yield the start and the end of each part of a file that is no hole."""
+    end = 0
+    while True:
+        try:
+            start = os.lseek(fd, end, os.SEEK_DATA)
+        except OSError as error:
+            if error.errno == errno.ENXIO:  # At most a hole is left.
+                return
+            raise
+        end = os.lseek(fd, start, os.SEEK_HOLE)
+        yield start, end
 
 
 def stat(pid: int | str) -> list[bytes]:

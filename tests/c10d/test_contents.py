@@ -124,3 +124,16 @@ def test_any_change_to_a_large_tensor_shows(dtype):
     found = [digest(variant) for variant in variants]
     assert len({one.text for one in found}) == len(found)
     assert [one.non_finite for one in found] == [None] * 5 + ["infinity", "NaN"]
+
+
+def test_a_binary_file_has_the_same_digest_with_holes_as_with_zeros(tmp_path):
+    def digest(offset, size=4 << 20, *, dense=False):
+        with open(path := tmp_path / "tokens.bin", "wb") as file:
+            file.write(bytes(size * dense))
+            file.truncate(size)
+            file.seek(offset)
+            file.write(b"token")
+        return contents.of_path(str(path)).numbers["bytes"]
+
+    assert digest(1 << 20) == digest(1 << 20, dense=True)
+    assert len({digest(1 << 20), digest(2 << 20), digest(1 << 20, size=5 << 20)}) == 3

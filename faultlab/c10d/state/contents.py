@@ -18,7 +18,7 @@ import shutil
 import struct
 import time
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -68,10 +68,13 @@ class _Span(io.RawIOBase):
 
     def __init__(self, read_at: Callable[[int, int], bytes], start: int, size: int) -> None:
         self._read_at, self._start, self.size, self._position = read_at, start, size, 0
+        self._data_ranges: Callable[[], Iterable[tuple[int, int]]] = lambda: [(0, size)]
 
     @classmethod
     def of_file(cls, fd: int) -> _Span:
-        return cls(lambda size, start: os.pread(fd, size, start), 0, os.fstat(fd).st_size)
+        span = cls(lambda size, start: os.pread(fd, size, start), 0, os.fstat(fd).st_size)
+        span._data_ranges = lambda: linux.data_ranges(fd)
+        return span
 
     @classmethod
     def of_bytes(cls, data: bytes) -> _Span:
@@ -87,6 +90,15 @@ class _Span(io.RawIOBase):
 
     def chunks(self) -> Iterator[bytes]:
         return (self.at(start, digests.CHUNK_BYTES) for start in range(0, self.size, digests.CHUNK_BYTES))
+
+    def chunks_without_zeros(self) -> Iterator[bytes]:
+        """Yield the size, and the place and bytes of each chunk that is not all zeros. No hole is read."""
+        yield b"%d" % self.size
+        size = digests.CHUNK_BYTES
+        starts = {at for start, end in self._data_ranges() for at in range(start - start % size, end, size)}
+        for start in sorted(starts):
+            if (chunk := self.at(start, size)) != bytes(len(chunk)):
+                yield from (b" %d" % start, chunk)
 
     def stream(self) -> io.BufferedReader:
         return io.BufferedReader(self.part(0, self.size))
@@ -195,7 +207,9 @@ class _Reader:
     def _plain(self, span: _Span, name: str) -> Format:
         head = span.at(0, 4096)
         if re.search(rb"[\0-\x06\x0e-\x1a]", head):
-            self.content.numbers[_join(name, "bytes")] = digests.of_chunks(span.chunks(), "uint8").text
+            self.content.numbers[_join(name, "bytes")] = digests.of_chunks(
+                span.chunks_without_zeros(), "uint8"
+            ).text
             return "binary"
         if _NUMBER.fullmatch(head):
             self._walk(float(head), _join(name, "number"))
