@@ -153,14 +153,13 @@ class PrivateCopy:
     def lay_out(self, excluded: Sequence[str]) -> None:
         """Make the copy, without what the globs of `excluded` match."""
         copies = self.copies
-        os.mkdir(self.root)
         for folder, rest in map(_split_glob, excluded):
             if os.path.isabs(folder):  # A job that resumes from there at its end may never write there.
                 copies.widen(os.path.join(os.path.realpath(folder), rest), self.widening)
         self.widening = copies.widening
         moves: dict[str, str] = {}
         if snapshot := copies.snapshot:
-            self._originals.update(snapshot.lay_out(self.root))
+            self._originals.update(snapshot.lay_out(self.links))
             self._folders = {snapshot.place(folder, self.root) for folder in snapshot.folders}
             self.workdir = Path(snapshot.place(snapshot.roots[0], self.root))
             # What a link of the user's leads to has its copy in the place of that link.
@@ -171,6 +170,8 @@ class PrivateCopy:
                 real: path for real, path in behind.items() if snapshot.is_in_a_root(path)
             } | copies.spellings
             moves = {spelling: snapshot.place(path, self.root) for spelling, path in spellings.items()}
+        else:
+            os.mkdir(self.root)
         self._moved = {path: self._make_place(path) for path in sorted(self.widening.moved, key=_base_of)}
         self._in_scenario = _Redirection(self._moves(moves | self._moved, escape))
         for path in sorted(self.widening.opened):
@@ -213,6 +214,7 @@ class PrivateCopy:
         """Replace the links in the user's folder by whole copies, for a kernel that reports no writes."""
         if not (snapshot := self.copies.snapshot):
             return
+        self.links.crowded.clear()  # Nobody will note the job's changes to them, so they cannot be spares.
         room = _MOST_UNGUARDED_BYTES
 
         def copy_file(source: str, target: str) -> None:
@@ -285,6 +287,7 @@ class PrivateCopy:
         os.makedirs(os.path.dirname(link), exist_ok=True)
         with contextlib.suppress(FileExistsError):  # It holds the copy of a folder below it already.
             os.symlink(base, link)
+        self.links.note_change(os.path.join(self.root, _OUTSIDE))
         self.links.places[base] = link
         return os.path.normpath(f"{link}/{real[len(base) :]}")
 

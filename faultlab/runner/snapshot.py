@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from faultlab.history.folders import DEFAULT_OUT
 from faultlab.protocol.private_copy import BYTECODE, innermost, is_within
+from faultlab.sandbox.links import Links
 
 LARGEST_FILE_BYTES = 4 << 20
 _MOST_BYTES = 32 << 20
@@ -51,10 +52,13 @@ class Snapshot:
         self.large: list[str] = []  # files in the roots that are linked
         self.trees: list[str] = []  # folders in the roots that are linked, but for those of `tools`
         self.tools: list[str] = []  # environments and repositories
-        self.others: list[str] = []  # the rest of what is linked: neighbours, sockets and the like
+        self.others: list[str] = []  # the rest of what is linked in the roots: sockets and the like
+        self.neighbours: dict[
+            str, list[str]
+        ] = {}  # each folder above the roots, and its names that are linked
         self._needed, self._out = [*roots, *programs], out
         self._shared = shared
-        self._crowded: set[str] = set()  # folders above the roots that have too many entries to link
+        self._unlisted: set[str] = set()  # folders above the roots that have too many entries to link
         self._sizes: dict[str, int] = {}
         self._entries = 0
         waiting = deque([self.top])
@@ -72,9 +76,9 @@ class Snapshot:
             ways = {_step(folder, root) for root in self.roots if is_within(root, folder)}
             neighbours = _listed(folder, _MOST_IN_A_TREE + 1)
             if len(neighbours) <= _MOST_IN_A_TREE:
-                self.others += [entry.path for entry in neighbours if entry.path not in ways]
+                self.neighbours[folder] = [entry.name for entry in neighbours if entry.path not in ways]
             else:
-                self._crowded.add(folder)
+                self._unlisted.add(folder)
             return sorted(ways)
         inner = []
         for entry in _listed(folder):
@@ -125,17 +129,25 @@ class Snapshot:
 
     def leads_to(self, folder: str) -> bool:
         """Whether every copy holds this folder, or a link to it or to a folder above it."""
-        return is_within(folder, self.top) and innermost(folder, self.folders) not in self._crowded
+        return is_within(folder, self.top) and innermost(folder, self.folders) not in self._unlisted
 
     @property
     def linked(self) -> list[str]:
-        return [*self.large, *self.trees, *self.tools, *self.others]
+        beside = (os.path.join(folder, name) for folder, names in self.neighbours.items() for name in names)
+        return [*self.large, *self.trees, *self.tools, *self.others, *beside]
 
-    def lay_out(self, copy: str) -> set[Signature]:
+    def lay_out(self, links: Links) -> set[Signature]:
         """Make a copy, and return the signatures that its file system has given the small files."""
-        signatures = set()
+        copy, signatures = links.copy, set()
         for folder in self.folders:
-            os.makedirs(self.place(folder, copy), exist_ok=True)
+            place = self.place(folder, copy)
+            if os.path.islink(place):  # The folder above is a spare, which links all its entries.
+                os.remove(place)
+            links.note_change(place)
+            if folder in self.neighbours:
+                links.link_folder(folder, place, self.neighbours[folder])
+            else:
+                os.mkdir(place)
         for path, (content, status) in self.small.items():
             with open(self.place(path, copy), "wb") as file:
                 file.write(content)
@@ -146,7 +158,7 @@ class Snapshot:
         for path, target in self.own_links.items():
             inner = self.place(os.path.realpath(path), copy) if os.path.isabs(target) else target
             os.symlink(inner, self.place(path, copy))
-        for path in self.linked:
+        for path in (*self.large, *self.trees, *self.tools, *self.others):
             os.symlink(path, self.place(path, copy))
         return signatures
 

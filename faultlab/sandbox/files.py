@@ -12,6 +12,7 @@ import os
 import stat
 import sysconfig
 from collections.abc import Callable
+from pathlib import PurePath
 from typing import Literal
 
 from faultlab.protocol.private_copy import BYTECODE, innermost, is_within
@@ -61,6 +62,11 @@ class FileGuard:
 
     def __init__(self, rules: Rules, links: Links, refuse: Callable[[Call, str], object]) -> None:
         self._rules, self._links, self._refuse = rules, links, refuse
+        # The run cannot replace these by links, so they need not be looked at for each call.
+        self._known_folders = {
+            "/proc",
+            *(str(one) for own in rules.own for one in (own, *PurePath(own).parents)),
+        }
         self._created: set[str] = set()  # in the folders of `Rules.mixed`
         self._listed: set[str] = set()  # the unshared folders whose subfolders are real ones too
 
@@ -108,38 +114,30 @@ class FileGuard:
 
     def resolve(self, call: Call, path: str, change: Change | None = None) -> str:
         """Follow a path as the calling thread would. With `change`, unshare the links on the way."""
-        here, followed, parts = "", 0, path.split(os.sep)[::-1]
+        here, followed, parts = "", 0, [part for part in reversed(path.split(os.sep)) if part]
         may_unshare = change is not None and BYTECODE not in parts
         while parts:
             name = parts.pop()
-            if name in ("", os.curdir):
-                continue
-            if name == os.pardir:
-                here = here.rpartition(os.sep)[0]
+            if name in (os.curdir, os.pardir):
+                here = here.rpartition(os.sep)[0] if name == os.pardir else here
                 continue
             if here == "/proc" and name in ("self", "thread-self"):
                 name = str(call.thread)
-            entry, is_last = f"{here}/{name}", not any(parts)
-            target = target_of(entry) if not is_last or change in (None, *_FOLLOWING) else None
-            if (
-                target
-                and here.startswith("/proc/")
-                and (target[0] != os.sep or target.endswith(" (deleted)"))
-            ):
-                target = None  # It is a pipe, a socket or a file that has no name.
-            if target and may_unshare and self._links.source_of(entry):
-                is_worth_it = self._is_worth_a_copy(
-                    call, os.path.join(target, *filter(None, parts[::-1])), change
-                )
-                if is_worth_it and self._links.unshare(entry, empty=is_last and change == "truncate"):
-                    target = None
-            if target is None:
+            entry = f"{here}/{name}"
+            is_followed = (parts or change in (None, *_FOLLOWING)) and entry not in self._known_folders
+            target = target_of(entry) if is_followed else None
+            if target and _is_of_a_process(entry):
+                # The kernel gives a path with no link in it, or else names a pipe, a socket or a removed
+                # file.
+                is_a_path = target.startswith(os.sep) and not target.endswith(" (deleted)")
+                here = target.rstrip(os.sep) if is_a_path else entry
+            elif not target or (may_unshare and self._has_unshared(call, entry, parts[::-1], change)):
                 here = entry
-                continue
-            if (followed := followed + 1) > _MOST_LINKS:
+            elif (followed := followed + 1) > _MOST_LINKS:
                 raise Denied(errno.ELOOP)
-            here = "" if os.path.isabs(target) else here
-            parts += target.split(os.sep)[::-1]
+            else:
+                here = "" if os.path.isabs(target) else here
+                parts += [part for part in reversed(target.split(os.sep)) if part]
         return here or os.sep
 
     def is_own(self, path: str) -> bool:
@@ -189,7 +187,7 @@ class FileGuard:
     def _is_free(self, path: str, change: Change) -> bool:
         """Whether the run may make this change to a path that has no link in it."""
         rules = self._rules
-        if self.is_own(path) or (path.startswith("/proc/") and path[6].isdigit()):
+        if self.is_own(path) or _is_of_a_process(path):
             return True
         if self._is_shared(path):
             return change == "create" or not self._is_earlier_work(path)
@@ -205,9 +203,15 @@ class FileGuard:
             return False
         return os.path.isfile(path) and os.path.getsize(path) >= _LARGE_BYTES
 
-    def _is_worth_a_copy(self, call: Call, path: str, change: Change | None) -> bool:
+    def _has_unshared(self, call: Call, link: str, rest: list[str], change: Change | None) -> bool:
+        """Unshare a link if a change needs that. `rest` are the parts of the change's path that follow it."""
+        if not (change and (source := self._links.source_of(link))):
+            return False
+        is_worth_it = self._is_worth_a_copy(call, os.path.join(source, *rest), change)
+        return is_worth_it and self._links.unshare(link, empty=not rest and change == "truncate")
+
+    def _is_worth_a_copy(self, call: Call, path: str, change: Change) -> bool:
         """Whether a change through a link needs a copy. `path` is where it would land otherwise."""
-        assert change
         if change in ("create", "remove") and os.path.lexists(path) == (change == "create"):
             return False  # The call fails by itself.
         real = os.path.join(self.resolve(call, os.path.dirname(path)), os.path.basename(path))
@@ -230,6 +234,10 @@ class FileGuard:
             )
             if is_private and os.access(inner, os.R_OK):
                 self._links.unshare(os.path.join(folder, name))
+
+
+def _is_of_a_process(path: str) -> bool:
+    return path.startswith("/proc/") and path[6:7].isdigit()
 
 
 def _is_installed(path: str) -> bool:

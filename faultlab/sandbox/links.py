@@ -18,13 +18,14 @@ import hashlib
 import os
 import shutil
 import stat
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TypedDict
 
 from faultlab.protocol.private_copy import innermost, is_within
 from faultlab.system import linux
 
-_CROWDED_ENTRIES = 100
+_CROWDED_ENTRIES = 20  # To link fewer takes less time than to keep a spare.
 _FICLONE = 0x40049409
 _RENAME_EXCHANGE = 2
 
@@ -43,6 +44,15 @@ def place_of(path: str, places: Mapping[str, str]) -> str | None:
     return None if folder is None else os.path.normpath(f"{places[folder]}/{path[len(folder) :]}")
 
 
+class _Crowded(TypedDict):
+    """A folder of the copy that has many links."""
+
+    place: str
+    source: str
+    spare: str  # where it is kept between runs
+    changed: dict[str, None]  # the names in it that the run has made, removed or replaced
+
+
 @dataclass
 class Links:
     """The links of one run's copy. The harness and the keeper take turns to use it, and pass it as JSON."""
@@ -51,12 +61,8 @@ class Links:
     places: dict[str, str]  # the user's folders by their real paths, and where their copies are
     spares: str  # the folder for spares, on the same file system as the copy
     shortcuts: str  # a folder with a short path, which lasts as long as `spares`
-    unshared: dict[str, str] = field(
-        default_factory=dict
-    )  # each link that was replaced, and what it stood for
-    # For each crowded folder, by its inode: its spare's path, and the names in it that the run has changed.
-    crowded: dict[str, tuple[str, dict[str, None]]] = field(default_factory=dict)
-
+    unshared: dict[str, str] = field(default_factory=dict)  # each replaced link, and what it stood for
+    crowded: dict[str, _Crowded] = field(default_factory=dict)  # by the folder's inode
     too_large: str | None = None  # a file or folder for whose copy the disk had no room
 
     def source_of(self, path: str) -> str | None:
@@ -75,7 +81,7 @@ class Links:
         new = f"{self.copy}.new"  # It lies beside the copy, where the program does not list it.
         try:
             if os.path.isdir(source):
-                self._link_entries(os.path.realpath(source), new)
+                self._link_entries(os.path.realpath(source), new, link)
             else:
                 copy_file(source, new, empty=empty)
             _exchange(new, link)
@@ -102,18 +108,24 @@ class Links:
         if self.crowded:
             folder, name = os.path.split(path)
             with contextlib.suppress(OSError, KeyError):
-                self.crowded[str(os.stat(folder).st_ino)][1][name] = None
+                self.crowded[str(os.stat(folder).st_ino)]["changed"][name] = None
+
+    def link_folder(self, source: str, place: str, names: Sequence[str]) -> None:
+        """Make a folder at `place` that has a link for each of these entries of `source`."""
+        self._make_folder(source, place, place, " ".join(names), lambda: dict.fromkeys(names))
 
     def keep_spares(self) -> None:
         """After the run, take the crowded folders out of the copy, and leave only what changed in them."""
-        for place in sorted(self.unshared, key=len, reverse=True) if self.crowded else ():
-            with contextlib.suppress(OSError, KeyError):
-                spare, changed = self.crowded.pop(str(os.lstat(place).st_ino))
-                if os.path.realpath(place) == place and not os.path.exists(spare):
-                    self._keep_spare(place, spare, changed)
+        for inode, folder in sorted(self.crowded.items(), key=lambda item: -len(item[1]["place"])):
+            with contextlib.suppress(OSError):  # The job may have moved or removed the folder.
+                if (
+                    os.path.realpath(place := folder["place"]) == place
+                    and str(os.stat(place).st_ino) == inode
+                ):
+                    self._keep_spare(**folder)
 
-    def _keep_spare(self, place: str, spare: str, changed: Iterable[str]) -> None:
-        source, new = self.unshared[place], f"{self.copy}.new"
+    def _keep_spare(self, place: str, source: str, spare: str, changed: Iterable[str]) -> None:
+        new = f"{self.copy}.new"
         os.rename(place, new)
         try:
             os.mkdir(place)
@@ -122,31 +134,41 @@ class Links:
                     os.rename(os.path.join(new, name), os.path.join(place, name))
                 if os.path.lexists(path := os.path.join(source, name)):
                     os.symlink(_link_for(path, {}) if os.path.islink(path) else path, os.path.join(new, name))
-            os.makedirs(self.spares, exist_ok=True)
+            remove(os.path.dirname(spare))  # It holds the spare of an older state of the folder, if any.
+            os.makedirs(os.path.dirname(spare))
             os.rename(new, spare)
         finally:
             remove(new)
 
-    def _link_entries(self, source: str, target: str) -> None:
+    def _link_entries(self, source: str, target: str, place: str) -> None:
+        def entries() -> dict[str, str | None]:
+            found = list(os.scandir(source))
+            places = self.places if len(found) < _CROWDED_ENTRIES else {}  # A spare serves other copies too.
+            return {one.name: _link_for(one.path, places) if one.is_symlink() else None for one in found}
+
         status = os.stat(source)
-        digest = hashlib.sha256(os.fsencode(f"{source} {status.st_ino} {status.st_mtime_ns}")).hexdigest()
-        if os.path.isdir(spare := os.path.join(self.spares, digest)):
+        self._make_folder(source, target, place, f"{status.st_ino} {status.st_mtime_ns}", entries)
+
+    def _make_folder(
+        self, source: str, target: str, place: str, version: str, entries: Callable[[], dict[str, str | None]]
+    ) -> None:
+        """Make `target`, which will be moved to `place`. An entry with no text links to that of `source`."""
+        key, version = (hashlib.sha256(os.fsencode(text)).hexdigest() for text in (source, version))
+        if os.path.isdir(spare := os.path.join(self.spares, key, version)):
             os.rename(spare, target)
         else:
-            entries = list(os.scandir(source))
-            is_crowded = len(entries) >= _CROWDED_ENTRIES
+            texts = entries()
+            is_crowded = len(texts) >= _CROWDED_ENTRIES
             # A link of under 60 bytes is stored in its inode. A longer one takes a block of the disk.
-            short = self._shortcut(source, digest[:6]) if is_crowded else source
+            short = self._shortcut(source, key[:6]) if is_crowded else source
             os.mkdir(target)
-            for entry in entries:
-                if entry.is_symlink():
-                    text = _link_for(entry.path, {} if is_crowded else self.places)
-                else:
-                    text = os.path.join(short, entry.name)
-                os.symlink(text, os.path.join(target, entry.name))
+            for name, text in texts.items():
+                os.symlink(text or os.path.join(short, name), os.path.join(target, name))
             if not is_crowded:
                 return
-        self.crowded[str(os.stat(target).st_ino)] = spare, {}
+        self.crowded[str(os.stat(target).st_ino)] = _Crowded(
+            place=place, source=source, spare=spare, changed={}
+        )
 
     def _shortcut(self, folder: str, name: str) -> str:
         with contextlib.suppress(FileExistsError):

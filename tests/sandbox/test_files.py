@@ -253,6 +253,23 @@ def test_a_crowded_folder_is_as_the_user_has_it_in_every_run(user):
     assert results(first) == results(second), "the second run links nothing anew"
 
 
+def test_what_a_run_does_beside_the_project_is_gone_in_the_next(user):
+    for number in range(30):
+        (user.home / f"notes-{number}").write_text(REAL)
+        (user.home.parent / f"colleague-{number}").mkdir()
+    body = f"""
+        assert (len(os.listdir("..")), len(set(os.listdir("../..")) - {{".outside"}})) == (32, 31)
+        assert Path("../notes-1").read_text() == {REAL!r}
+        Path("../notes-1").write_text("new")
+        os.remove("../notes-2")
+        os.mkdir("../../colleague-1/new")
+        open("../../results", "x").close()
+        open(os.environ["OUT"] + "/new.pt", "x").close()
+    """
+    case = user.function(body, env={"OUT": str(user.scratch)})
+    assert [kept(user.run(case)) for _ in range(3)] == [["new.pt", "notes-1", "results"]] * 3
+
+
 def test_a_sparse_file_keeps_its_holes(user):
     with open(user.project / "tokens.bin", "wb") as file:
         file.seek(32 << 20)
