@@ -33,6 +33,8 @@ class FolderStates:
     def _content(self, file: JobFile) -> str:
         if os.path.islink(file.path):
             return os.path.realpath(file.path) if file.is_original else os.readlink(file.path)
+        if not os.path.exists(file.path):
+            return "removed"
         if file.is_original:
             status = os.stat(file.path)
             return f"the user's, {status.st_size} bytes from {status.st_mtime_ns}"

@@ -199,11 +199,11 @@ class PrivateCopy:
         outside = {os.path.join(self.root, _OUTSIDE): os.sep}
         return outside | ({self.root: self.copies.snapshot.top} if self.copies.snapshot else {})
 
-    def is_original(self, entry: os.DirEntry[str]) -> bool:
+    def is_original(self, path: str) -> bool:
         """Whether an entry of the copy only stands for one of the user's, or is an unchanged copy of one."""
-        if entry.is_symlink():
-            return self.links.source_of(entry.path) is not None
-        return entry.is_file() and _signature(entry.path) in self._originals
+        if os.path.islink(path):
+            return self.links.source_of(path) is not None
+        return os.path.isfile(path) and _signature(path) in self._originals
 
     def take_back(self, state: links.Links) -> None:
         """Take the state of the links from the keeper, which has had it during a launch."""

@@ -58,16 +58,22 @@ class Shared:
         return self.sandbox.copy.workdir if self.sandbox else self.folder / WORK_FOLDER
 
     def job_files(self) -> JobFiles:
-        """Yield all that is in the run's own folders, apart from the caches of libraries."""
+        """Yield all that is in the run's own folders, apart from the caches of libraries.
+
+        Of a folder with many links, only the entries that the run has changed or removed are yielded.
+        """
         sandbox, workdir = self.sandbox, str(self.workdir)
         names = sandbox.names(workdir) if sandbox else {workdir: ""}
         folders = [sandbox.copy.root, sandbox.temporary] if sandbox else [workdir]
         for folder in folders:
-            for entry in list(os.scandir(folder)):
-                if not is_in_a_cache(entry.name):
-                    folders += [entry.path] if entry.is_dir(follow_symlinks=False) else []
-                    is_original = bool(sandbox and sandbox.copy.is_original(entry))
-                    yield JobFile(name_of(entry.path, names), entry.path, is_original)
+            changed = sandbox.copy.links.changed_in(folder) if sandbox else None
+            for name in os.listdir(folder) if changed is None else changed:
+                if not is_in_a_cache(name):
+                    path = os.path.join(folder, name)
+                    folders += [path] if os.path.isdir(path) and not os.path.islink(path) else []
+                    yield JobFile(
+                        name_of(path, names), path, bool(sandbox and sandbox.copy.is_original(path))
+                    )
 
     def fill(self, text: str, rank: int | None = None) -> str:
         text = self.sandbox.copy.redirected(text) if self.sandbox else text

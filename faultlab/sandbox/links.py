@@ -110,6 +110,11 @@ class Links:
             with contextlib.suppress(OSError, KeyError):
                 self.crowded[str(os.stat(folder).st_ino)]["changed"][name] = None
 
+    def changed_in(self, folder: str) -> Iterable[str] | None:
+        """Return the names that the run has changed in a crowded folder, and None for any other folder."""
+        crowded = self.crowded.get(str(os.stat(folder).st_ino))
+        return crowded["changed"] if crowded and crowded["place"] == folder else None
+
     def link_folder(self, source: str, place: str, names: Sequence[str]) -> None:
         """Make a folder at `place` that has a link for each of these entries of `source`."""
         self._make_folder(source, place, place, " ".join(names), lambda: dict.fromkeys(names))

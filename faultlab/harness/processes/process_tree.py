@@ -181,7 +181,8 @@ class ProcessTree:
         self._process.terminate()  # a fork of this process may hold the socket open
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(_SWEEP_S)
-        links.remove(self.folder)
+        with contextlib.suppress(OSError):  # A keeper that has many spares may still be removing it.
+            links.remove(self.folder)
         self._interrupt_reader.close()
         self._interrupt_writer.close()
         self.loop.close()
