@@ -26,23 +26,11 @@ from faultlab.scenario import Scenario
 from faultlab.scenario.placeholders import escape
 
 _CACHE_VARIABLES = (
-    *("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_DATASETS_CACHE", "HF_MODULES_CACHE"),
-    *(
-        "TRANSFORMERS_CACHE",
-        "TORCH_HOME",
-        "TORCH_EXTENSIONS_DIR",
-        "TORCHINDUCTOR_CACHE_DIR",
-        "TRITON_CACHE_DIR",
-    ),
-    *(
-        "CUDA_CACHE_PATH",
-        "NUMBA_CACHE_DIR",
-        "CCACHE_DIR",
-        "UV_CACHE_DIR",
-        "PIP_CACHE_DIR",
-        "PYTHONPYCACHEPREFIX",
-    ),
-)
+    "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_DATASETS_CACHE", "HF_MODULES_CACHE", "TRANSFORMERS_CACHE",
+    "TORCH_EXTENSIONS_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH",
+    "NUMBA_CACHE_DIR", "CCACHE_DIR", "UV_CACHE_DIR", "PIP_CACHE_DIR", "PYTHONPYCACHEPREFIX",
+)  # fmt: skip
+_HOME_VARIABLES = ("HF_HOME", "TORCH_HOME")  # People point these at a whole scratch folder.
 _CACHES_IN_HOME = (".triton", ".nv", ".ccache")
 _LIBRARY_CACHES = ("huggingface", "torch", "torch_extensions", "ccache", "uv", "pip")  # in ~/.cache
 _SHARED_MEMORY = "/dev/shm"
@@ -71,6 +59,7 @@ class SharedFolders:
         for folder in list(general):  # On a cluster, a part of it is often a link to a larger disk.
             with contextlib.suppress(OSError), os.scandir(folder) as entries:
                 general.update(entry.path for entry in entries if entry.is_symlink())
+        general.update(env.get(name, "") for name in _HOME_VARIABLES)
         own = os.path.realpath(home), os.path.realpath(scenario.cwd or os.getcwd())
 
         def real(paths: Sequence[str] | set[str]) -> set[str]:
@@ -145,7 +134,7 @@ class RunSandbox:
         outputs = [
             path
             for path in given
-            if innermost(path, [*self._shared.mixed, _SHARED_MEMORY]) not in (None, path)
+            if innermost(path, [*self._shared.caches, _SHARED_MEMORY]) not in (None, path)
         ]
         outputs = [path for path in outputs if not innermost(path, self._shared.allowed)]
         return Rules(

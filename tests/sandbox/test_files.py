@@ -203,6 +203,20 @@ def test_caches_stay_writable_but_a_checkpoint_or_a_setting_in_the_home_does_not
 
 
 @pytest.mark.slow
+def test_checkpoints_are_safe_in_a_scratch_folder_that_is_also_a_cache(user):
+    (model := user.scratch.parent / "model.pt").write_bytes(b"x" * LARGE)
+    body = f"""
+        Path(os.environ["OUT"], "last.pt").write_text("new")
+        try:
+            os.remove({str(model)!r})
+        except PermissionError:
+            return "refused"
+    """
+    case = user.function(body, env={"HF_HOME": str(user.scratch.parent), "OUT": str(user.scratch)})
+    assert results(user.run(case)) == ["refused"]
+
+
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 def test_a_job_can_compile_an_extension(user):
     (user.project / "seven.c").write_text("int seven(void) { return 7; }")
