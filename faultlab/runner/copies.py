@@ -178,6 +178,7 @@ class PrivateCopy:
             self.links.open_up(self._make_place(path))
         self._redirect_named_files()
         self._leave_out(excluded)
+        self._link_new_shared_paths()
 
     def redirected(self, text: str) -> str:
         """Return a scenario's text, with each path in a copied folder redirected to the copy."""
@@ -302,6 +303,16 @@ class PrivateCopy:
                 os.chmod(place, status.st_mode)
                 os.utime(place, ns=(status.st_atime_ns, status.st_mtime_ns))
                 self._originals.add(_signature(place))
+
+    def _link_new_shared_paths(self) -> None:
+        """Link the shared paths in the user's folder that were not there when the snapshot was taken."""
+        for path in self.copies.shared:
+            place = links.place_of(path, self.links.places) if innermost(path, self.copies.roots) else None
+            if place and not os.path.lexists(place) and os.path.realpath(place) == place:
+                self.links.awaited[place] = path
+                if os.path.exists(path):  # An earlier run has made it.
+                    os.makedirs(os.path.dirname(place), exist_ok=True)
+                    self.links.share(place, as_folder=False)
 
     def _leave_out(self, globs: Sequence[str]) -> None:
         """Remove what the globs match from the copy, and never from what a link in it leads to."""

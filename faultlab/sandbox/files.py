@@ -95,6 +95,9 @@ class FileGuard:
         real = self.resolve(call, path, change)
         if self._is_free(real, change):
             self._links.note_change(real)
+            is_mkdir = call.name.startswith("mkdir")
+            if (is_mkdir or may_create) and self._links.share(real, as_folder=is_mkdir):
+                call.result = 0
             if change not in ("remove", "attributes") and innermost(real, self._rules.mixed):
                 self._created.add(real)
             return real

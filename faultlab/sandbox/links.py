@@ -63,6 +63,8 @@ class Links:
     shortcuts: str  # a folder with a short path, which lasts as long as `spares`
     unshared: dict[str, str] = field(default_factory=dict)  # each replaced link, and what it stood for
     crowded: dict[str, _Crowded] = field(default_factory=dict)  # by the folder's inode
+    # The places of shared paths that do not exist yet, and those paths. Each is linked when the job makes it.
+    awaited: dict[str, str] = field(default_factory=dict)
     too_large: str | None = None  # a file or folder for whose copy the disk had no room
 
     def source_of(self, path: str) -> str | None:
@@ -109,6 +111,15 @@ class Links:
             folder, name = os.path.split(path)
             with contextlib.suppress(OSError, KeyError):
                 self.crowded[str(os.stat(folder).st_ino)]["changed"][name] = None
+
+    def share(self, place: str, *, as_folder: bool) -> bool:
+        """If the job is about to make a shared path, link that. Return whether this has made a folder."""
+        if place not in self.awaited or not os.path.isdir(os.path.dirname(place)):
+            return False
+        source = self.awaited.pop(place)
+        os.makedirs(source if as_folder else os.path.dirname(source), exist_ok=True)
+        os.symlink(source, place)
+        return as_folder
 
     def changed_in(self, folder: str) -> Iterable[str] | None:
         """Return the names that the run has changed in a crowded folder, and None for any other folder."""

@@ -75,6 +75,20 @@ def test_a_failure_after_a_refusal_is_not_the_jobs_and_the_flag_allows_the_write
     assert (user.scratch / "new.pt").exists()
 
 
+def test_allowed_paths_in_the_project_are_real_even_if_the_job_makes_them(user):
+    body = """
+        os.makedirs("logs/today", exist_ok=True)
+        for name in ("out/log", "logs/today/log", "log", "private"):
+            print("line", file=open(name, "a"))
+    """
+    case = user.function(body, sandbox={"write": ["out", "logs/today", "log"]})
+    assert [kept(case.run()) for _ in range(2)] == [["private"]] * 2
+    assert {(user.project / name).read_text() for name in ("out/log", "logs/today/log", "log")} == {
+        "line\n" * 2
+    }
+    assert not (user.project / "private").exists()
+
+
 def test_allowing_one_file_does_not_allow_its_neighbours(user):
     body = f"""
         open({str(user.scratch / "log")!r}, "w").close()
