@@ -191,7 +191,10 @@ def test_a_relaunch_that_did_not_happen_is_a_doubt(trainer):
     seen = []
     variant = trainer.scenario.replace(faults=[KILL], expect={"resumes": True})
     run = trainer.run(
-        variant=variant, before_relaunch=lambda folder, launch: seen.extend(folder.glob("check*"))
+        variant=variant,
+        before_relaunch=lambda files, launch: seen.extend(
+            file for file in files if file.name.startswith("check") and "/" not in file.name
+        ),
     )
     assert (run.reasons, [path.name for path in seen]) == ((recovery.RELAUNCH_SKIPPED,), ["checkpoint-2"])
     assert varied(trainer, resumes=True).reasons == (recovery.NOTHING_TO_RESUME,)

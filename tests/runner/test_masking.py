@@ -169,14 +169,18 @@ def test_an_interrupted_run_is_masked(tmp_path):
 
 @pytest.mark.slow
 def test_junit_of_an_existing_test_holds_no_secret(pytester, monkeypatch):
-    monkeypatch.setenv("HF_TOKEN", INHERITED)
+    monkeypatch.setenv("WANDB_API_KEY", INHERITED)
     pytester.makeconftest("def pytest_addoption(parser): parser.addoption('--api-key')")
     pytester.makepyfile(
         test_it="import os\ndef test_it(pytestconfig):\n"
-        "    print(os.environ['HF_TOKEN'])\n    raise ValueError(pytestconfig.option.api_key)"
+        "    print(os.environ['WANDB_API_KEY'])\n    raise ValueError(pytestconfig.option.api_key)"
     )
     words = ["--fault-flakes=5s", f"--api-key={VARIABLE}", "--junitxml=out.xml", "-ojunit_logging=all"]
     result = pytester.runpytest_subprocess(*words)
     result.assert_outcomes(failed=1)
     shown = result.stdout.str() + (pytester.path / "out.xml").read_text()
-    assert ("MASKED_API_KEY" in shown, "MASKED_HF_TOKEN" in shown, "madeup" in shown) == (True, True, False)
+    assert ("MASKED_API_KEY" in shown, "MASKED_WANDB_API_KEY" in shown, "madeup" in shown) == (
+        True,
+        True,
+        False,
+    )

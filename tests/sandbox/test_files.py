@@ -152,6 +152,7 @@ def test_temporary_files_shared_memory_and_workers_need_no_flag(user):
     assert (case.warnings(), os.path.exists(path)) == ([], False)
 
 
+@pytest.mark.slow
 def test_a_folder_that_the_job_is_given_gets_a_private_copy(user):
     body = """
         assert Path(sys.argv[1][6:], "step-9/last.pt").read_text() == "the user's own"
@@ -172,6 +173,7 @@ def test_a_folder_that_the_job_is_given_gets_a_private_copy(user):
     assert f"{user.top}/new, {user.beside}/last.pt and {user.scratch} goes" in case.notes()[1]
 
 
+@pytest.mark.slow
 def test_a_fault_names_a_file_in_a_copied_folder_by_its_real_path(user):
     body = "open(os.environ['OUT'] + '/last.pt', 'w').write('x' * 10); open('../beside/last.pt', 'w')"
     faults = [
@@ -281,6 +283,7 @@ def test_a_crowded_folder_is_as_the_user_has_it_in_every_run(user):
     assert results(first) == results(second), "the second run links nothing anew"
 
 
+@pytest.mark.slow
 def test_what_a_run_does_beside_the_project_is_gone_in_the_next(user):
     for number in range(30):
         (user.home / f"notes-{number}").write_text(REAL)

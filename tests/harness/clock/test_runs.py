@@ -109,7 +109,8 @@ def test_a_search_reaches_the_error_path_behind_the_programs_own_timeout(tmp_pat
 def test_a_search_picks_timeouts_where_time_cannot_jump(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as outside:
         connect = f"import socket; line = socket.create_connection({outside.getsockname()})"
-        sweep = swept(tmp_path, connect + ONE_STEP.replace('"gloo"', '"gloo", timeout=timedelta(seconds=20)'))
+        body = connect + ONE_STEP.replace('"gloo"', '"gloo", timeout=timedelta(seconds=20)')
+        sweep = swept(tmp_path, body, sandbox={"network": "{}:{}".format(*outside.getsockname())})
     assert sweep.outcome == "pass"
     assert "outside the run" in sweep.notes()[-2]
     assert "picked comm_timeout" in sweep.notes()[-1]
