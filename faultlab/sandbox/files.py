@@ -98,7 +98,9 @@ class FileGuard:
             is_mkdir = call.name.startswith("mkdir")
             if (is_mkdir or may_create) and self._links.share(real, as_folder=is_mkdir):
                 call.result = 0
-            if change not in ("remove", "attributes") and innermost(real, self._rules.mixed):
+            # An attempt to create a file that exists is going to fail, and must not make it the run's own.
+            is_made = change not in ("remove", "attributes") and innermost(real, self._rules.mixed)
+            if is_made and not self._is_earlier_work(real):
                 self._created.add(real)
             return real
         exists = os.path.lexists(real)

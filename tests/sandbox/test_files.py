@@ -224,6 +224,10 @@ def test_checkpoints_are_safe_in_a_scratch_folder_that_is_also_a_cache(user):
     body = f"""
         Path(os.environ["OUT"], "last.pt").write_text("new")
         try:
+            open({str(model)!r}, "x")
+        except FileExistsError:  # A failed attempt to create it does not make it the run's own.
+            pass
+        try:
             os.remove({str(model)!r})
         except PermissionError:
             return "refused"
