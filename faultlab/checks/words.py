@@ -129,3 +129,9 @@ def with_keys(wording: str, fault: Fault) -> str:
     keys = {key.name: getattr(fault, key.name) for key in fault.action.keys}
     durations = {key.name for key in fault.action.keys if key.type in ("duration", "period")}
     return wording.format(was="{was}", **keys | {name: limit(keys[name] or 0) for name in durations})
+
+
+def first_few(names: Iterable[str], most: int = 3) -> str:
+    """List the first names in alphabetical order, and say how many more there are."""
+    names = sorted(names)
+    return listed([*names[:most], f"{len(names) - most} more"] if len(names) > most else names)

@@ -181,10 +181,11 @@ class Case:
                 options.before_attempt()
             with contextlib.suppress(StartOver), storing.recording(scenario, folder, seed):
                 sandbox = self._attempt(scenario, folder, seed, options)
-                if not (sandbox and sandbox.guard and sandbox.guard.must_start_over):
-                    if not (sandbox and sandbox.has_lost_a_call) or disturbed == _MOST_DISTURBED_ATTEMPTS:
-                        return
-                    disturbed += 1
+                is_too_narrow = sandbox and sandbox.guard and sandbox.guard.must_start_over
+                is_disturbed = sandbox and sandbox.has_lost_a_call and disturbed < _MOST_DISTURBED_ATTEMPTS
+                if not (is_too_narrow or is_disturbed):
+                    return
+                disturbed += not is_too_narrow
             _emptied(folder)
 
     def _attempt(self, scenario: Scenario, folder: Path, seed: int, options: _Options) -> RunSandbox | None:

@@ -19,12 +19,12 @@ import re
 import shutil
 import sys
 import threading
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from faultlab.checks.words import listed
+from faultlab.checks.words import first_few
 from faultlab.harness.errors import HarnessError
 from faultlab.protocol.private_copy import innermost, is_within, nearest_folder
 from faultlab.runner import named_paths
@@ -37,7 +37,6 @@ from faultlab.scenario.placeholders import escape, literal
 _OUTSIDE = ".outside"  # in a copy; it holds the copies of folders that lie elsewhere, under their whole paths
 _MOST_WIDENINGS = 12  # each costs a part of a run
 _MOST_UNGUARDED_BYTES = 1 << 30
-_MOST_NAMED = 3
 
 
 class Widening(NamedTuple):
@@ -130,11 +129,12 @@ class Copies:
         notes = [f"each run works in a private copy of {root}" for root in self.roots[:1]]
         written = set(self._written_elsewhere)
         if folders := [one for one in written if not innermost(one, written - {one})]:
-            notes.append(f"what the job writes to {some(folders)} goes to a private copy")
+            notes.append(f"what the job writes to {first_few(folders)} goes to a private copy")
         if self._copied_in_vain:
             notes.append(
-                f"{some(self._copied_in_vain)} is copied for each run, because the job opens it for writing, "
-                'though it changes nothing; open it read-only to avoid that (mode="r" for numpy.memmap)'
+                f"{first_few(self._copied_in_vain)} is copied for each run, because the job opens it for "
+                "writing, though it changes nothing; open it read-only to avoid that "
+                '(mode="r" for numpy.memmap)'
             )
         return notes
 
@@ -374,10 +374,3 @@ def _written_in(place: str, source: str, unshared: Container[str]) -> set[str]:
         new = [entry for entry in entries if not (entry.is_symlink() or entry.path in unshared)]
         return {os.path.join(source, entry.name) if entry.is_dir() else source for entry in new}
     return set()
-
-
-def some(names: Iterable[str]) -> str:
-    """List the first few of many names."""
-    names = sorted(names)
-    named = names[:_MOST_NAMED]
-    return listed([*named, f"{len(names) - len(named)} more"] if len(names) > len(named) else named)

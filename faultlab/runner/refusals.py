@@ -14,10 +14,9 @@ from collections.abc import Iterable, Iterator
 
 from faultlab.checks.analysis.recovery import has_succeeded
 from faultlab.checks.analysis.recovery.saves import pattern_of
-from faultlab.checks.words import error_text
+from faultlab.checks.words import error_text, first_few
 from faultlab.history.model import Error, History, Launch, Refusal
 from faultlab.protocol.private_copy import innermost, nearest_folder
-from faultlab.runner.copies import some
 from faultlab.runner.result import Run
 
 _OFFLINE_ERROR = re.compile(r"\b(OfflineModeIsEnabled|LocalEntryNotFoundError)\b")
@@ -74,12 +73,12 @@ class Refusals:
         }
         if inside := {path for path in targets["write"] if innermost(path, self._roots)}:
             yield (
-                f"faultlab refused to let the job change {some(inside)}, and not its private copy "
+                f"faultlab refused to let the job change {first_few(inside)}, and not its private copy "
                 f"(give it a relative path, or pass the path as an argument; {_allowing_writes(inside)})"
             )
         if outside := targets["write"] - inside:
             yield (
-                f"the sandbox refused to let the job change {some(outside)} "
+                f"the sandbox refused to let the job change {first_few(outside)} "
                 f"(a folder that is passed as an argument gets a private copy; {_allowing_writes(outside)})"
             )
         if addresses := _without_search_domains(targets["connect"]):
@@ -87,10 +86,11 @@ class Refusals:
                 f"--allow-{'write' if one[0] == os.sep else 'network'} {_as_flag(one)}"
                 for one in sorted(addresses)[:3]
             )
-            yield f"the sandbox refused to let the job connect to {some(addresses)} ({flags} allows that)"
+            named = first_few(addresses)
+            yield f"the sandbox refused to let the job connect to {named} ({flags} allows that)"
         if targets["signal"]:
             yield (
-                f"the sandbox refused to let the job signal {some(targets['signal'])}, outside the run "
+                f"the sandbox refused to let the job signal {first_few(targets['signal'])}, outside the run "
                 "(only --no-sandbox allows that)"
             )
 

@@ -148,9 +148,8 @@ class Supervisor:
             return
         if pid < -1 and any(linux.stat(one)[2:3] == [b"%d" % -pid] for one in linux.descendants(os.getpid())):
             return  # It is a group of the run whose leader has ended.
-        os.kill(
-            pid, 0
-        )  # If there is no such process, or it is another user's, the call fails for that reason.
+        # If there is no such process, or it is another user's, the call fails for that reason.
+        os.kill(pid, 0)
         name = os.fsdecode(linux.read(f"/proc/{abs(pid)}/comm").strip())
         self._refuse("signal", call, "every process" if pid == -1 else f"{name} (pid {abs(pid)})")
         raise Denied(errno.EPERM)

@@ -18,7 +18,7 @@ from faultlab.checks.analysis.recovery.files import File
 from faultlab.checks.analysis.recovery.job import Job, has_succeeded
 from faultlab.checks.analysis.recovery.logs import is_named_as_log, words_of
 from faultlab.checks.analysis.recovery.saves import is_numbered, pattern_of
-from faultlab.checks.words import listed
+from faultlab.checks.words import first_few, listed
 from faultlab.history.model import History, Launch
 
 NOT_COMPARABLE = "the final state was not tested"
@@ -67,10 +67,7 @@ class Reference:
         for file in self._state.checkpoint:
             names = sorted(part.name for part in self._unstable if part.owner is file)
             if names:
-                more = [f"{len(names) - _MOST_NAMED} more"] if len(names) > _MOST_NAMED else []
-                found.append(
-                    f"{listed(names[:_MOST_NAMED] + more)} in {file.name}" if all(names) else file.name
-                )
+                found.append(f"{first_few(names)} in {file.name}" if all(names) else file.name)
         return found
 
     @property
