@@ -29,9 +29,9 @@ def install(when_imported: Callable[[str, Callable[[], None]], None]) -> None:
         when_imported(module, tap.installer(install_more))
 
     if GPUS_VARIABLE in os.environ:
-        from faultlab.c10d import gpus  # other runs do not pay for this import
+        from faultlab import simulated_gpus  # other runs do not pay for this import
 
-        gpus.install(after_import)
+        simulated_gpus.install(after_import)
     taps.install()
     after_import(compiling.RULES, compiling.hide_taps)
     after_import(unobserved.CHECKPOINT_PROCESS, unobserved.tap_checkpoint_process)

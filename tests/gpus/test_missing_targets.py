@@ -5,8 +5,8 @@ import importlib.util
 import pytest
 import torch
 
-from faultlab.c10d.gpus import patching
 from faultlab.observe import tap
+from faultlab.simulated_gpus import patching
 from tests.gpus.helpers import PROGRAMS
 
 # Each of the three classes of a group has only one of the two methods that set its timeout.

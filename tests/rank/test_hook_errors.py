@@ -119,18 +119,18 @@ BREAKAGES = {
             pass
         """,
     "the simulation": """
-        from faultlab.c10d.gpus import devices
+        from faultlab.simulated_gpus import devices
         devices.note_placed = lambda: None
         torch.ones(1, device="cuda")
         """,
     "a hook that has no guard": """
-        from faultlab.c10d.gpus import devices
+        from faultlab.simulated_gpus import devices
         stream = torch.cuda.Stream()
         del devices.device_of
         stream.device
         """,
     "installing a hook": """
-        from faultlab.c10d.gpus import training
+        from faultlab.simulated_gpus import training
         training._FSDP += ".moved"
         import torch.distributed.fsdp
         """,

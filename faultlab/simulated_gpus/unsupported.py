@@ -12,9 +12,9 @@ from typing import Any, NoReturn
 import torch
 
 from faultlab.c10d.errors import NOT_SIMULATED
-from faultlab.c10d.gpus import patching
 from faultlab.observe import sites, tap
 from faultlab.protocol import events
+from faultlab.simulated_gpus import patching
 
 _CALLS = {
     "torch.cuda": (

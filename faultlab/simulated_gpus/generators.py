@@ -13,10 +13,10 @@ from typing import Any
 
 import torch
 
-from faultlab.c10d.gpus import devices, patching
-from faultlab.c10d.gpus.devices import HOST, required_gpu
 from faultlab.observe import tap
 from faultlab.observe.hook_errors import on_behalf
+from faultlab.simulated_gpus import devices, patching
+from faultlab.simulated_gpus.devices import HOST, required_gpu
 
 _IN_PLACE = (
     *("uniform_", "normal_", "random_", "bernoulli_"),

@@ -11,12 +11,12 @@ from typing import Any, NoReturn
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from faultlab.c10d.gpus import devices, patching, unsupported
-from faultlab.c10d.gpus.nccl import communicators, failures
-from faultlab.c10d.gpus.nccl.communicators import Communicator, OnTimeout
 from faultlab.observe import tap
 from faultlab.observe.hook_errors import on_behalf
 from faultlab.protocol import events
+from faultlab.simulated_gpus import devices, patching, unsupported
+from faultlab.simulated_gpus.nccl import communicators, failures
+from faultlab.simulated_gpus.nccl.communicators import Communicator, OnTimeout
 
 _DEFAULT_TIMEOUT = timedelta(minutes=10)
 _ALIASES = "torch.distributed"

@@ -6,7 +6,7 @@ takes its CPU paths. Whatever names a GPU is rewritten on its way into torch.
 
 from __future__ import annotations
 
-from faultlab.c10d.gpus import (
+from faultlab.simulated_gpus import (
     batch_norm,
     cuda_api,
     factories,
@@ -18,8 +18,8 @@ from faultlab.c10d.gpus import (
     training,
     unsupported,
 )
-from faultlab.c10d.gpus.nccl import failures, futures, groups, operations
-from faultlab.c10d.gpus.patching import AfterImport
+from faultlab.simulated_gpus.nccl import failures, futures, groups, operations
+from faultlab.simulated_gpus.patching import AfterImport
 
 
 def install(after_import: AfterImport) -> None:

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from faultlab.c10d.gpus import devices, generators, patching
 from faultlab.observe.hook_errors import on_behalf
+from faultlab.simulated_gpus import devices, generators, patching
 
 MODULE = "torch.distributed.tensor"
 

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 import torch.utils._device
 
-from faultlab.c10d.gpus import devices, generators, patching, tensors
-from faultlab.c10d.gpus.devices import CPU, HOST, gpu_named, mark_of, marked
-from faultlab.c10d.gpus.patching import is_program
+from faultlab.simulated_gpus import devices, generators, patching, tensors
+from faultlab.simulated_gpus.devices import CPU, HOST, gpu_named, mark_of, marked
+from faultlab.simulated_gpus.patching import is_program
 
 _LIKE = ("empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like", "randint_like")
 _METHODS = ("new", "new_empty", "new_empty_strided", "new_full", "new_ones", "new_zeros", "new_tensor")

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from faultlab.c10d.gpus import devices, patching
-from faultlab.c10d.gpus.devices import CPU, HOST, gpu_named, mark_of, marked, place_of
-from faultlab.c10d.gpus.patching import is_program
 from faultlab.observe.hook_errors import on_behalf
+from faultlab.simulated_gpus import devices, patching
+from faultlab.simulated_gpus.devices import CPU, HOST, gpu_named, mark_of, marked, place_of
+from faultlab.simulated_gpus.patching import is_program
 
 # torch mostly gets `cpu` from a tensor that stands for a GPU's. These functions of its own mean the host.
 _MEAN_HOST = frozenset({"convert", "_iterate_state_dict", "flat_param_to"})

@@ -9,9 +9,9 @@ import torch
 from torch.utils.data import dataloader
 from torch.utils.data._utils import worker
 
-from faultlab.c10d.gpus import devices, patching
-from faultlab.c10d.gpus.devices import HOST
 from faultlab.observe.hook_errors import on_behalf
+from faultlab.simulated_gpus import devices, patching
+from faultlab.simulated_gpus.devices import HOST
 
 _BEFORE_CUDA = 1  # the priority of a deserializer
 

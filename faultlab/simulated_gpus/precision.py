@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from faultlab.c10d.gpus import devices, patching
 from faultlab.observe import tap
 from faultlab.observe.hook_errors import on_behalf
+from faultlab.simulated_gpus import devices, patching
 
 # Autocast computes these in float32 on a GPU, but not on the CPU. Programs rely on the type of the result.
 _IN_FLOAT32 = (

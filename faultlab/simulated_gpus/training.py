@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
-from faultlab.c10d.gpus import devices, dtensor_random, patching, unsupported
-from faultlab.c10d.gpus.devices import CPU
 from faultlab.observe import tap
+from faultlab.simulated_gpus import devices, dtensor_random, patching, unsupported
+from faultlab.simulated_gpus.devices import CPU
 
 _FSDP = "torch.distributed.fsdp"
 _PIPELINES = "torch.distributed.pipelining.stage"

@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 
 import torch
 
-from faultlab.c10d.gpus import devices, patching, unsupported
-from faultlab.c10d.gpus.nccl import failures
+from faultlab.simulated_gpus import devices, patching, unsupported
+from faultlab.simulated_gpus.nccl import failures
 
 _numbers = itertools.count(1)
 _defaults: dict[int, Stream] = {}

@@ -18,9 +18,9 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from faultlab.c10d.gpus import patching
-from faultlab.c10d.gpus.nccl import communicators, failures
 from faultlab.observe.hook_errors import on_behalf
+from faultlab.simulated_gpus import patching
+from faultlab.simulated_gpus.nccl import communicators, failures
 
 
 class _Outputs(NamedTuple):

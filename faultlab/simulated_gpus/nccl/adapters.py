@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from faultlab.c10d.gpus import unsupported
 from faultlab.observe.hook_errors import on_behalf
+from faultlab.simulated_gpus import unsupported
 
 
 @dataclass(slots=True)

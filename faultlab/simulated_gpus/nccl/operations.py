@@ -12,13 +12,13 @@ import torch
 import torch.distributed as dist
 
 from faultlab.c10d import errors
-from faultlab.c10d.gpus import devices, unsupported
-from faultlab.c10d.gpus.nccl import adapters, communicators, failures, futures
-from faultlab.c10d.gpus.nccl.communicators import Operation
-from faultlab.c10d.gpus.nccl.watchdog import watchdog
 from faultlab.c10d.taps import operators, waits
 from faultlab.observe import tap
 from faultlab.protocol.points import POINT_TO_POINT
+from faultlab.simulated_gpus import devices, unsupported
+from faultlab.simulated_gpus.nccl import adapters, communicators, failures, futures
+from faultlab.simulated_gpus.nccl.communicators import Operation
+from faultlab.simulated_gpus.nccl.watchdog import watchdog
 
 Redispatch = Callable[..., Any]
 

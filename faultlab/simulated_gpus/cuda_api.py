@@ -12,10 +12,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from faultlab.c10d.gpus import devices, patching
-from faultlab.c10d.gpus.patching import answer, constant, nothing, substitute
 from faultlab.observe import tap
 from faultlab.observe.hook_errors import on_behalf
+from faultlab.simulated_gpus import devices, patching
+from faultlab.simulated_gpus.patching import answer, constant, nothing, substitute
 
 _NAME = "NVIDIA A100 (simulated)"
 _CAPABILITY = (8, 0)

@@ -7,8 +7,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from faultlab.c10d.gpus import patching
 from faultlab.observe import tap
+from faultlab.simulated_gpus import patching
 
 _libraries: list[torch.library.Library] = []  # a kernel lasts as long as its library
 

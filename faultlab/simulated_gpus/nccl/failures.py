@@ -14,11 +14,11 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as native
 
 from faultlab.c10d import abort, errors
-from faultlab.c10d.gpus import devices, patching, unsupported
-from faultlab.c10d.gpus.nccl import communicators, watchdog
-from faultlab.c10d.gpus.nccl.communicators import Communicator, OnTimeout, Operation, pending, true_wait
 from faultlab.observe import tap
 from faultlab.observe.hook_errors import on_behalf
+from faultlab.simulated_gpus import devices, patching, unsupported
+from faultlab.simulated_gpus.nccl import communicators, watchdog
+from faultlab.simulated_gpus.nccl.communicators import Communicator, OnTimeout, Operation, pending, true_wait
 
 _UNUSED_TAG = 0x7FA0CC1
 LONGEST_WAIT_S = 30 * 86400.0

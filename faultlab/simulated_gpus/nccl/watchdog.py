@@ -13,9 +13,9 @@ import threading
 import time
 
 from faultlab.c10d import abort, census, native
-from faultlab.c10d.gpus.nccl import communicators
-from faultlab.c10d.gpus.nccl.communicators import Communicator, OnTimeout, Operation
 from faultlab.c10d.teardown import python_threads
+from faultlab.simulated_gpus.nccl import communicators
+from faultlab.simulated_gpus.nccl.communicators import Communicator, OnTimeout, Operation
 from faultlab.system import linux
 
 _STOP_S = 1.0
