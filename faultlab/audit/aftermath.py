@@ -11,13 +11,13 @@ from faultlab.c10d.errors import is_timeout
 from faultlab.checks import Finding
 from faultlab.checks.analysis import watchdog
 from faultlab.checks.analysis.endings import is_programming_error
-from faultlab.checks.analysis.recovery import Job
-from faultlab.checks.analysis.recovery.saves import pattern_of
-from faultlab.checks.words import limit
 from faultlab.history.model import Launch, Wait
 from faultlab.protocol.points import OPERATIONS
 from faultlab.runner.result import Run
 from faultlab.search.space.limits import can_run_out
+from faultlab.training.job import Job
+from faultlab.training.saves import pattern_of
+from faultlab.wording import limit
 
 _STILL_RUNNING = "still running"
 _LONGEST_DEADLINE_S = 360.0  # that a loop which polls many times a second is taken to have

@@ -12,9 +12,9 @@ import os
 import re
 from collections.abc import Iterator
 
-from faultlab.checks.analysis.recovery import Job
-from faultlab.checks.analysis.recovery.saves import is_numbered, pattern_of
 from faultlab.protocol.private_copy import is_in_a_cache
+from faultlab.training.job import Job
+from faultlab.training.saves import is_numbered, pattern_of
 
 Globs = tuple[str, ...]  # for `copy_exclude`
 

@@ -12,9 +12,6 @@ from typing import Any
 
 from faultlab.audit.probes import Expectations, Probe, Stage
 from faultlab.checks.analysis.facts import grouped
-from faultlab.checks.analysis.recovery import Job, reference_of
-from faultlab.checks.analysis.recovery.saves import pattern_of
-from faultlab.checks.words import call_name, listed
 from faultlab.history.model import Call, Launch
 from faultlab.protocol.points import OPERATIONS, path_of
 from faultlab.runner.result import Run
@@ -22,6 +19,10 @@ from faultlab.scenario import Fault
 from faultlab.search.space.arrivals import Arrival, RankKey, arrivals_of
 from faultlab.search.space.own_files import is_own
 from faultlab.search.space.scope import Scope
+from faultlab.training.job import Job
+from faultlab.training.reference import reference_of
+from faultlab.training.saves import pattern_of
+from faultlab.wording import call_name, listed
 
 _POINTS = ("collective", "step", "batch", "new_group", "store.set", "store.add", "file")
 _MOST_NAMED = 3

@@ -10,8 +10,6 @@ from faultlab.audit.job_runner import JobRunner
 from faultlab.audit.probes import Stage
 from faultlab.audit.profile import Profile, late
 from faultlab.audit.questions import clean
-from faultlab.checks.analysis.recovery import Job
-from faultlab.checks.words import counted, limit, listed
 from faultlab.history.model import History, Launch
 from faultlab.history.reader import BASELINE_FOLDER
 from faultlab.runner.case import drop_workdir, judged
@@ -19,6 +17,8 @@ from faultlab.runner.result import Run
 from faultlab.scenario import Fault
 from faultlab.scenario.placeholders import escape
 from faultlab.search.batch import as_finished
+from faultlab.training.job import Job
+from faultlab.wording import counted, limit, listed
 
 
 class Profiler:

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from faultlab.audit.probes import Probe, Stage, Symptom
-from faultlab.checks.analysis.recovery import Job
-from faultlab.checks.words import counted, source_text
 from faultlab.history.model import Process
 from faultlab.runner.result import Run, finding_json
 from faultlab.scenario import Scenario
+from faultlab.training.job import Job
+from faultlab.wording import counted, source_text
 
 Status = Literal["pass", "warning", "fail", "not tested"]
 STATUSES: tuple[Status, ...] = ("fail", "warning", "not tested", "pass")  # the worst first

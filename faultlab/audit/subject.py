@@ -10,8 +10,6 @@ from faultlab.audit.job_runner import CHECK_OF, JobRunner
 from faultlab.audit.probes import Probe, Symptom
 from faultlab.audit.profile import Profile
 from faultlab.audit.profiling import Profiler
-from faultlab.checks.analysis.recovery import NOTHING_TO_RESUME, RELAUNCH_SKIPPED, Job
-from faultlab.checks.analysis.recovery.saves import pattern_of
 from faultlab.checks.divergence import NO_REPLICAS
 from faultlab.checks.finite import NO_WEIGHTS
 from faultlab.history.model import Launch
@@ -21,6 +19,9 @@ from faultlab.runner.result import Run
 from faultlab.runner.specs import JobFiles
 from faultlab.runner.trimming import trim_output
 from faultlab.scenario import Scenario, protected
+from faultlab.training.job import Job
+from faultlab.training.judging import NOTHING_TO_RESUME, RELAUNCH_SKIPPED
+from faultlab.training.saves import pattern_of
 
 # The audit asks these checks of every job, whether or not they apply to it.
 _HARMLESS_DOUBTS = (RELAUNCH_SKIPPED, NOTHING_TO_RESUME, NO_REPLICAS, NO_WEIGHTS)

@@ -78,7 +78,10 @@ class _Torch(Library):
 
     @tap.installer
     def tap_state(self) -> None:
-        from faultlab.c10d.state import contents, training  # other runs do not pay for these imports
+        from faultlab.training.recording import (
+            contents,
+            training,  # other runs do not pay for these imports
+        )
 
         training.install()
         self._content_of = contents.of_path

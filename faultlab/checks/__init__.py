@@ -1,11 +1,11 @@
 """Pure functions from a scenario and its history to findings."""
 
 from faultlab.checks.faults import fired, took_place
-from faultlab.checks.finding import Finding, Judgement
 from faultlab.checks.known_bug import reproduces, unexpected
 from faultlab.checks.values import values_of
 from faultlab.checks.verdict import judge, needs_relaunch
-from faultlab.checks.words import describe_ranks
+from faultlab.findings import Finding, Judgement
+from faultlab.wording import describe_ranks
 
 __all__ = [
     "Finding",

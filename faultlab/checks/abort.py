@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from faultlab.checks.analysis.facts import LaunchFacts, Results, grouped
-from faultlab.checks.finding import Finding
-from faultlab.checks.words import at, call_at, describe_ranks, limit, measured, wait_text
+from faultlab.findings import Finding
 from faultlab.history.model import Abort, Group, Process, Wait
 from faultlab.protocol.points import OPERATIONS
+from faultlab.wording import at, call_at, describe_ranks, limit, measured, wait_text
 
 _STOCK_ABORT = "torch's own abort wakes no gloo waiter. faultlab.recovery.abort does."
 

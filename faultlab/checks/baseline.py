@@ -8,9 +8,9 @@ from typing import Any
 from faultlab.checks.analysis.endings import is_clean
 from faultlab.checks.analysis.facts import LaunchFacts, Results
 from faultlab.checks.values import Values, canonical, values_of, versions, why_incomparable
-from faultlab.checks.words import quoted
 from faultlab.history.model import History, Launch, Process
 from faultlab.protocol.points import COLLECTIVES
+from faultlab.wording import quoted
 
 _Number = tuple[int, int | None]
 

@@ -6,9 +6,9 @@ from collections import Counter
 
 from faultlab.checks.analysis.facts import LaunchFacts, Results, grouped
 from faultlab.checks.analysis.signature import scrubbed
-from faultlab.checks.finding import Finding
-from faultlab.checks.words import at, counted, describe_ranks, listed
+from faultlab.findings import Finding
 from faultlab.history.model import Census, Leaving, Process
+from faultlab.wording import at, counted, describe_ranks, listed
 
 _FORCED = "faultlab.recovery.forced_exit(code) deletes every group and the store before it exits."
 _ORDINARY = (

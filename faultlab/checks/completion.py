@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from faultlab.checks.analysis.activity import fault_activity
 from faultlab.checks.analysis.facts import LaunchFacts, Results
-from faultlab.checks.analysis.recovery import comparison_of, explaining, has_succeeded
-from faultlab.checks.finding import Note
+from faultlab.findings import Note
+from faultlab.training import explaining
+from faultlab.training.job import has_succeeded
+from faultlab.training.judging import comparison_of
 
 
 def check(facts: LaunchFacts) -> Results:

@@ -6,11 +6,11 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from faultlab.checks.analysis.facts import LaunchFacts, Results, grouped
-from faultlab.checks.analysis.recovery import has_succeeded
-from faultlab.checks.finding import Finding
-from faultlab.checks.words import describe_ranks, listed
+from faultlab.findings import Finding
 from faultlab.history.model import Group, Launch, Process
 from faultlab.protocol.events import UNREADABLE_DIGEST
+from faultlab.training.job import has_succeeded
+from faultlab.wording import describe_ranks, listed
 
 NO_REPLICAS = "`replicas_agree` was not tested: no two ranks were seen to hold a parameter under DDP"
 _NOT_AVERAGED = (

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from faultlab.checks.analysis.facts import LaunchFacts, Results, grouped
-from faultlab.checks.words import describe_ranks
+from faultlab.wording import describe_ranks
 
 _LACKS = {
     "missing": "no flight-recorder dump",

@@ -6,10 +6,10 @@ import difflib
 from collections import Counter
 from collections.abc import Iterator
 
-from faultlab.checks.words import counted, describe_ranks, limit, listed, quoted, rank_numbers
 from faultlab.history.model import Launch, Process
 from faultlab.protocol.points import counts_bytes, covers
 from faultlab.scenario import Fault, Scenario
+from faultlab.wording import counted, describe_ranks, limit, listed, quoted, rank_numbers
 
 _NEAREST = 5
 

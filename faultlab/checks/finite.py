@@ -6,13 +6,13 @@ from collections.abc import Iterator
 
 from faultlab.checks.analysis.activity import fault_activity
 from faultlab.checks.analysis.facts import LaunchFacts, Results
-from faultlab.checks.analysis.recovery import has_succeeded
-from faultlab.checks.analysis.recovery.files import title_of
-from faultlab.checks.analysis.recovery.logs import is_named_as_log, words_of
-from faultlab.checks.words import at, describe_ranks
 from faultlab.history.model import Call, Launch, Process
 from faultlab.history.state import Weights
 from faultlab.protocol.points import path_of
+from faultlab.training.files import title_of
+from faultlab.training.job import has_succeeded
+from faultlab.training.logs import is_named_as_log, words_of
+from faultlab.wording import at, describe_ranks
 
 NO_WEIGHTS = "`finite` was not tested: no optimizer took a step, and no tensor was saved"
 # Masks, bounds and records of losses hold such values on purpose.

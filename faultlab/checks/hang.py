@@ -7,8 +7,8 @@ from faultlab.checks.analysis.blame import blame, last_failure, open_waits
 from faultlab.checks.analysis.facts import LaunchFacts, Results
 from faultlab.checks.analysis.stale_keys import stale_read
 from faultlab.checks.hints.waits import hint
-from faultlab.checks.words import call_at, describe_ranks, limit, listed, timeout_text, was
 from faultlab.history.model import Stuck
+from faultlab.wording import call_at, describe_ranks, limit, listed, timeout_text, was
 
 _NOTABLE_STARVATION = 0.1  # of the time limit
 _HANG_AT_EXIT = (

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
-from faultlab.checks.finding import Finding
+from faultlab.findings import Finding
 from faultlab.scenario import KnownBug
 
 

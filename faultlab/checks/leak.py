@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from faultlab.checks.analysis.facts import LaunchFacts, Results, grouped
-from faultlab.checks.finding import Finding
-from faultlab.checks.words import clipped, describe_ranks, limit
+from faultlab.findings import Finding
 from faultlab.history.model import Leak, Process, Store
+from faultlab.wording import clipped, describe_ranks, limit
 
 _ORPHANS = "A child does not die with its parent unless it asks to, as with prctl(PR_SET_PDEATHSIG)."
 _UNCOUNTED = "A FileStore that is given no world size never removes its file."

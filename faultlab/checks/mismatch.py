@@ -11,9 +11,9 @@ from faultlab.c10d.errors import is_refusal
 from faultlab.checks.analysis.disagreement import disagreement
 from faultlab.checks.analysis.facts import LaunchFacts, Results, grouped, merged
 from faultlab.checks.analysis.order import Lane, completed
-from faultlab.checks.finding import Finding
-from faultlab.checks.words import rank_numbers
+from faultlab.findings import Finding
 from faultlab.history.model import Abort, Call, Group, Process
+from faultlab.wording import rank_numbers
 
 _Aspect = tuple[str, Callable[[Call], Hashable]]  # its name, and a call's words for it or None
 _ARGUMENTS = {"root": "root", "dtype": "dtype", "reduction": "reduce"}

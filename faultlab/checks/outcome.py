@@ -12,12 +12,13 @@ from faultlab.checks.analysis.activity import fault_activity, is_shutting_down
 from faultlab.checks.analysis.blame import NOBODY, blame, last_failure, open_waits
 from faultlab.checks.analysis.delays import Start, within_start
 from faultlab.checks.analysis.facts import LaunchFacts, Results, grouped
-from faultlab.checks.analysis.recovery.file_blame import file_blame
 from faultlab.checks.analysis.signature import kind_of
 from faultlab.checks.analysis.stale_keys import stale_read
-from faultlab.checks.finding import Finding
 from faultlab.checks.hints.waits import hint
-from faultlab.checks.words import (
+from faultlab.findings import Finding
+from faultlab.history.model import Error, Exit, Process, Site, Wait
+from faultlab.training.file_blame import file_blame
+from faultlab.wording import (
     at,
     call_at,
     describe_ranks,
@@ -28,7 +29,6 @@ from faultlab.checks.words import (
     quoted,
     wait_text,
 )
-from faultlab.history.model import Error, Exit, Process, Site, Wait
 
 _ABORT_AT_EXIT = (
     "The group was still alive when the interpreter shut down, and its threads can abort the process then. "

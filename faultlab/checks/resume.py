@@ -6,21 +6,15 @@ from dataclasses import replace
 
 from faultlab.checks import outcome
 from faultlab.checks.analysis.facts import LaunchFacts, Results
-from faultlab.checks.analysis.recovery import causes, explaining
-from faultlab.checks.analysis.recovery.figures import steps_lost
-from faultlab.checks.analysis.recovery.file_blame import file_blame, loaded_unfinished
-from faultlab.checks.analysis.recovery.job import Job, has_succeeded
-from faultlab.checks.analysis.recovery.judging import (
-    NOTHING_TO_RESUME,
-    comparison_of,
-    has_restarted,
-    job_of,
-    needs_relaunch,
-)
-from faultlab.checks.analysis.recovery.reference import FAULT_FREE_FAILED, NOT_COMPARABLE, Comparison
-from faultlab.checks.finding import Finding, Note
-from faultlab.checks.words import counted
+from faultlab.findings import Finding, Note
 from faultlab.scenario import Resumes
+from faultlab.training import causes, explaining
+from faultlab.training.figures import steps_lost
+from faultlab.training.file_blame import file_blame, loaded_unfinished
+from faultlab.training.job import Job, has_succeeded
+from faultlab.training.judging import NOTHING_TO_RESUME, comparison_of, has_restarted, job_of, needs_relaunch
+from faultlab.training.reference import FAULT_FREE_FAILED, NOT_COMPARABLE, Comparison
+from faultlab.wording import counted
 
 _REMEDIES = {
     "weights": "Load the model's state_dict on every rank, after anything that initializes it.",

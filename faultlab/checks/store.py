@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import Counter
 
 from faultlab.checks.analysis.facts import LaunchFacts, Results
-from faultlab.checks.words import counted, describe_ranks, quoted
 from faultlab.protocol.points import key_matches
 from faultlab.scenario.placeholders import PATTERN
+from faultlab.wording import counted, describe_ranks, quoted
 
 _MOST_KEYS = 5
 

@@ -8,10 +8,10 @@ from typing import NamedTuple
 from faultlab.checks.analysis.blame import blame
 from faultlab.checks.analysis.delays import time_blocked
 from faultlab.checks.analysis.facts import LaunchFacts, Results, grouped
-from faultlab.checks.finding import Finding
 from faultlab.checks.hints.waits import hint
-from faultlab.checks.words import call_at, describe_ranks, limit, measured, wait_text
+from faultlab.findings import Finding
 from faultlab.history.model import Wait
+from faultlab.wording import call_at, describe_ranks, limit, measured, wait_text
 
 
 class Late(NamedTuple):

@@ -11,11 +11,11 @@ from typing import Any
 
 from faultlab.checks.analysis.endings import is_clean
 from faultlab.checks.analysis.facts import LaunchFacts, Results, grouped
-from faultlab.checks.finding import Finding, ValueProblem
-from faultlab.checks.words import describe_ranks, listed, quoted
+from faultlab.findings import Finding, ValueProblem
 from faultlab.history.model import Process
 from faultlab.protocol.events import UNREADABLE
 from faultlab.scenario import Scenario, ValueExpect
+from faultlab.wording import describe_ranks, listed, quoted
 
 Held = dict[Process, Any]  # one value, by who has it
 

@@ -9,7 +9,6 @@ from typing import Annotated
 import typer
 
 from faultlab import scenario as scenarios
-from faultlab.checks.words import counted
 from faultlab.cli import common
 from faultlab.history import reader
 from faultlab.history.folders import SCENARIO_FILE
@@ -21,6 +20,7 @@ from faultlab.runner.baselines import without_faults
 from faultlab.runner.case import Case, judged
 from faultlab.runner.storing import stored_refusal
 from faultlab.search.repeat import Outcome, Tally, outcome_of
+from faultlab.wording import counted
 
 
 def points(

@@ -29,7 +29,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 _HOOKS = tuple(
     sites.PACKAGE + part
     for part in (
-        *("observe/", "c10d/taps/", "simulated_gpus/", "c10d/state/"),
+        *("observe/", "c10d/taps/", "simulated_gpus/", "training/recording/"),
         *("rank/points/", "rank/recording/", "rank/actions/", "rank/triggers.py", "rank/exit/endings.py"),
     )
 )

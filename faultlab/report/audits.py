@@ -12,10 +12,10 @@ from typing import Any
 
 from faultlab.audit.audit import Audit
 from faultlab.audit.results import STATUSES, Bug
-from faultlab.checks.words import counted, describe_ranks
 from faultlab.report.summary import HEADINGS, details, with_warnings
 from faultlab.report.text import one_line
 from faultlab.runner.result import Run
+from faultlab.wording import counted, describe_ranks
 
 AUDIT_PAGE = "audit.html"
 

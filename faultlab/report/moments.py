@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Literal
 
 from faultlab.checks import Finding, describe_ranks
 from faultlab.checks.analysis.facts import grouped
-from faultlab.checks.words import call_name, counted, exit_text, limit, source_text, with_keys
 from faultlab.history.model import Call, Error, Firing, History, Launch, Process, Site, Wait
 from faultlab.protocol.points import path_of
 from faultlab.report.file_moments import file_series, file_text
 from faultlab.report.text import gist
+from faultlab.wording import call_name, counted, exit_text, limit, source_text, with_keys
 
 if TYPE_CHECKING:
     from faultlab.scenario import Fault, Scenario

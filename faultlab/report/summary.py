@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from faultlab.c10d.errors import is_native_frame
 from faultlab.checks import Finding, Judgement
-from faultlab.checks.words import counted, measured
 from faultlab.history.model import Launch
+from faultlab.wording import counted, measured
 
 PAGE_FILE = "report.html"
 TRACE_FILE = "trace.json"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from faultlab.c10d.errors import short_name
-from faultlab.checks.words import first_line
+from faultlab.wording import first_line
 
 # Controls but for tab and newline, line separators, overrides of writing direction, surrogates,
 # and the two non-characters that XML forbids.

@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from faultlab.checks import Judgement, judge, needs_relaunch
-from faultlab.checks.analysis.recovery import has_succeeded
 from faultlab.harness.errors import HarnessError, StartOver
 from faultlab.harness.journal import Journal
 from faultlab.harness.launch import launch
@@ -31,6 +30,7 @@ from faultlab.runner.sandboxing import CaseSandbox, RunSandbox, offline_variable
 from faultlab.runner.specs import WORK_FOLDER, JobFiles, Shared, names_weights, needs_state, spec_of
 from faultlab.sandbox import links
 from faultlab.scenario import Problem, Scenario, ScenarioError
+from faultlab.training.job import has_succeeded
 
 BeforeRelaunch = Callable[[JobFiles, Launch], object]
 

@@ -24,7 +24,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from faultlab.checks.words import first_few
 from faultlab.harness.errors import HarnessError
 from faultlab.protocol.private_copy import innermost, is_within, nearest_folder
 from faultlab.runner import named_paths
@@ -33,6 +32,7 @@ from faultlab.runner.snapshot import LARGEST_FILE_BYTES, Signature, Snapshot
 from faultlab.sandbox import links
 from faultlab.scenario import Scenario
 from faultlab.scenario.placeholders import escape, literal
+from faultlab.wording import first_few
 
 _OUTSIDE = ".outside"  # in a copy; it holds the copies of folders that lie elsewhere, under their whole paths
 _MOST_WIDENINGS = 12  # each costs a part of a run

@@ -12,12 +12,12 @@ import re
 import shlex
 from collections.abc import Iterable, Iterator
 
-from faultlab.checks.analysis.recovery import has_succeeded
-from faultlab.checks.analysis.recovery.saves import pattern_of
-from faultlab.checks.words import error_text, first_few
 from faultlab.history.model import Error, History, Launch, Refusal
 from faultlab.protocol.private_copy import innermost, nearest_folder
 from faultlab.runner.result import Run
+from faultlab.training.job import has_succeeded
+from faultlab.training.saves import pattern_of
+from faultlab.wording import error_text, first_few
 
 _OFFLINE_ERROR = re.compile(r"\b(OfflineModeIsEnabled|LocalEntryNotFoundError)\b")
 _HUB = Refusal("connect", "huggingface.co", "huggingface_hub")

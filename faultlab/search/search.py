@@ -11,7 +11,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from faultlab.checks.analysis import gpus
-from faultlab.checks.words import limit, listed
 from faultlab.history.folders import new_run_folder
 from faultlab.runner.case import Case, drop_workdir
 from faultlab.runner.result import Run
@@ -26,6 +25,7 @@ from faultlab.search.space.arrivals import Arrival, RankKey, arrivals_of, was_re
 from faultlab.search.space.moves import LONGEST_DELAY_S, moments, rank_key_of
 from faultlab.search.space.scope import Scope
 from faultlab.search.space.variants import Candidate
+from faultlab.wording import limit, listed
 
 # Called with what is being done, and with the share of it that is done, if that is known; once a run.
 Progress = Callable[[str, float | None], object]

@@ -11,7 +11,7 @@ import numpy
 import pytest
 import torch
 
-from faultlab.c10d.state import contents, digests
+from faultlab.training.recording import contents, digests
 
 
 def torch_state(changed=0.0):

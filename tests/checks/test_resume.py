@@ -1,6 +1,6 @@
 import pytest
 
-from faultlab.checks.analysis import recovery
+from faultlab.training.judging import NOTHING_TO_RESUME, RELAUNCH_SKIPPED
 from tests.checks.judging import doubt, only, passes
 from tests.checks.training import Training, judged
 
@@ -158,8 +158,8 @@ def test_what_could_not_be_compared_is_not_passed():
     assert "cannot see the job write" in doubt(
         with_ending(lambda story, _: story.emit("changed_files", paths=["out/__0_0.distcp"]))
     )
-    assert doubt(judged(killed_in_step_4(), resumes=True)) == recovery.RELAUNCH_SKIPPED
-    assert doubt(judged(Training().train(), faults=(), resumes=True)) == recovery.NOTHING_TO_RESUME
+    assert doubt(judged(killed_in_step_4(), resumes=True)) == RELAUNCH_SKIPPED
+    assert doubt(judged(Training().train(), faults=(), resumes=True)) == NOTHING_TO_RESUME
     failing = [Training().train().killed() for _ in range(2)]
     assert "did not end well" in doubt(
         judged(killed_in_step_4(), relaunch().train(3), fault_free=failing, resumes=True)

@@ -11,10 +11,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from faultlab import Scenario, ScenarioError, load
 from faultlab.checks import judge
-from faultlab.checks.analysis import recovery
 from faultlab.history import reader
 from faultlab.report.terminal.run_report import describe
 from faultlab.runner.case import Case
+from faultlab.training.job import Job
+from faultlab.training.judging import NOTHING_TO_RESUME, RELAUNCH_SKIPPED
+from faultlab.training.reference import NOT_COMPARABLE, reference_of
 from tests.support import ROOT, checks_of, fault
 
 PROGRAMS = Path(__file__).parent / "programs"
@@ -126,12 +128,12 @@ def test_an_exact_resume_passes_with_its_cost(trainer):
     [stored] = load(run.dir / "scenario.yaml")
     assert judge(stored, reader.read(run.dir)).recovery == run._judgement.recovery
 
-    reference = recovery.reference_of(run._history)
+    reference = reference_of(run._history)
     assert [save.step for save in reference.job.saves] == [2, 4, 6]
     assert sorted(file.path for file in reference.job.final_state.checkpoint) == [
         f"checkpoint-6/{name}" for name in ("progress.json", "rng-0.pt", "rng-1.pt", "state.pt")
     ]
-    assert recovery.Job(run._history.launches, reference.job).loads
+    assert Job(run._history.launches, reference.job).loads
 
 
 @slow
@@ -196,8 +198,8 @@ def test_a_relaunch_that_did_not_happen_is_a_doubt(trainer):
             file for file in files if file.name.startswith("check") and "/" not in file.name
         ),
     )
-    assert (run.reasons, [path.name for path in seen]) == ((recovery.RELAUNCH_SKIPPED,), ["checkpoint-2"])
-    assert varied(trainer, resumes=True).reasons == (recovery.NOTHING_TO_RESUME,)
+    assert (run.reasons, [path.name for path in seen]) == ((RELAUNCH_SKIPPED,), ["checkpoint-2"])
+    assert varied(trainer, resumes=True).reasons == (NOTHING_TO_RESUME,)
 
 
 @slow
@@ -234,7 +236,7 @@ def test_a_sharded_job_is_compared_by_its_shards_and_its_distributed_checkpoint(
         Case(scenario, out=out), fault("kill", at="step", nth=3), resumes={"max_lost": 1}, finite=True
     )
     assert "notes" not in passed(run)
-    files = {file.name: file for file in recovery.reference_of(run._history).job.final_state.checkpoint}
+    files = {file.name: file for file in reference_of(run._history).job.final_state.checkpoint}
     assert {"model.0.weight", "model.0.weight from [16, 0]"} <= files[".metadata"].content.tensors.keys()
 
 
@@ -272,7 +274,7 @@ def test_a_job_with_nothing_to_compare_is_not_tested(lab):
     assert [reason.split(":")[0] for reason in run.reasons] == [
         "`replicas_agree` was not tested",
         "`finite` was not tested",
-        recovery.NOT_COMPARABLE,
+        NOT_COMPARABLE,
     ]
 
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from faultlab.audit.probes import Symptom
 from faultlab.audit.profile import Profile
 from faultlab.checks import Finding
-from faultlab.checks.analysis.recovery import reference_of
 from faultlab.runner.result import Run
+from faultlab.training.reference import reference_of
 
 EXPECT = {"replicas_agree": True, "finite": True}
 FATAL = ("outcome", "hang", "mismatch")  # after one of these, no run with a fault would mean anything

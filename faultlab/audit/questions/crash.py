@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from faultlab.audit import aftermath
 from faultlab.audit.probes import Probe, Stage, Symptom
 from faultlab.audit.profile import Profile, middle
-from faultlab.checks.words import call_at, limit
 from faultlab.runner.result import Run
+from faultlab.wording import call_at, limit
 
 _EXPECT = {"complete_on_success": True}
 

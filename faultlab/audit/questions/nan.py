@@ -9,8 +9,8 @@ from faultlab.audit import aftermath
 from faultlab.audit.probes import Probe, Stage, Symptom
 from faultlab.audit.profile import Profile, Visit, middle
 from faultlab.checks.analysis.endings import chain
-from faultlab.checks.words import describe_ranks
 from faultlab.runner.result import Run
+from faultlab.wording import describe_ranks
 
 _EXPECT = {"replicas_agree": True, "finite": True}
 _AGREE = "Decide together: all_reduce a flag for a loss that is not finite, and skip the step on every rank."

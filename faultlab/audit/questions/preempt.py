@@ -10,10 +10,10 @@ from faultlab.audit.probes import Expectations, Probe, Stage, Symptom
 from faultlab.audit.profile import Profile, Visit, late, middle
 from faultlab.checks import Finding
 from faultlab.checks.analysis.endings import chain
-from faultlab.checks.analysis.recovery import Job, has_succeeded
-from faultlab.checks.words import at, call_at, counted, describe_ranks, error_text, limit
 from faultlab.history.model import Error, Launch
 from faultlab.runner.result import Run
+from faultlab.training.job import Job, has_succeeded
+from faultlab.wording import at, call_at, counted, describe_ranks, error_text, limit
 
 _AGREE = (
     "Let the handler only set a flag. all_reduce that flag once a step, so that all save and leave together."

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from faultlab.audit import aftermath
 from faultlab.audit.probes import Probe, Stage, Symptom
 from faultlab.audit.profile import Profile, middle
-from faultlab.checks.words import at, call_at, limit
 from faultlab.history.model import Launch, Member, Wait
 from faultlab.runner.result import Run
+from faultlab.wording import at, call_at, limit
 
 _LONG_S = 600.0
 _DEFAULT_TIMEOUT_S, _NCCL_TIMEOUT_S = 1800.0, 600.0

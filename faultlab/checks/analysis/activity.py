@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from faultlab.checks.analysis.blockers import is_gone
 from faultlab.checks.analysis.facts import LaunchFacts
-from faultlab.checks.words import at, call_at, describe_ranks, error_text, exit_text, was, with_keys
 from faultlab.history.model import Call, Firing, Process, Site
 from faultlab.observe.sites import is_users
 from faultlab.protocol.points import counts_bytes
+from faultlab.wording import at, call_at, describe_ranks, error_text, exit_text, was, with_keys
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 

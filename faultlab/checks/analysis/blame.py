@@ -14,9 +14,9 @@ from faultlab.c10d.errors import is_refusal
 from faultlab.checks.analysis.activity import Activity, fault_activity, last_call, unprompted
 from faultlab.checks.analysis.blockers import Blocker, blockers, is_gone
 from faultlab.checks.analysis.facts import LaunchFacts, grouped
-from faultlab.checks.words import call_at, describe_ranks, listed
 from faultlab.history.model import Call, Firing, Process, Wait
 from faultlab.protocol.points import OPERATIONS
+from faultlab.wording import call_at, describe_ranks, listed
 
 _MOST_CAUSES = 3  # in one sentence
 _LONGEST_CHAIN = 7

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from faultlab.checks.analysis.facts import LaunchFacts, grouped
-from faultlab.checks.finding import Finding
 from faultlab.checks.hints.mismatches import clash_hint
-from faultlab.checks.words import at, call_at, clipped, describe_ranks, listed
+from faultlab.findings import Finding
 from faultlab.history.model import Call
+from faultlab.wording import at, call_at, clipped, describe_ranks, listed
 
 _MOST_SIDES = 3  # in one sentence
 

@@ -7,11 +7,11 @@ import re
 from faultlab.checks.analysis import watchdog
 from faultlab.checks.analysis.checkpoint_errors import inner_errors
 from faultlab.checks.analysis.facts import LaunchFacts
-from faultlab.checks.words import first_line, listed, quoted
 from faultlab.history.model import Error, Exit, Process
 from faultlab.protocol.plan import INJECTED_MESSAGE
 from faultlab.scenario import RankExpect
 from faultlab.scenario.placeholders import PATTERN
+from faultlab.wording import first_line, listed, quoted
 
 _LAUNCHER_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGKILL")
 _SIGNAL_ERRORS = ("KeyboardInterrupt", "SignalException")

@@ -14,10 +14,10 @@ from typing import TypeVar
 
 from faultlab.checks import faults
 from faultlab.checks.analysis.order import Order
-from faultlab.checks.finding import Finding, Note
-from faultlab.checks.words import measured
+from faultlab.findings import Finding, Note
 from faultlab.history.model import Call, Firing, History, Launch, Process, Site, Wait
 from faultlab.scenario import Fault, RankExpect, Scenario
+from faultlab.wording import measured
 
 T = TypeVar("T")
 

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 
 from faultlab.c10d import errors
 from faultlab.checks.analysis.endings import chain
-from faultlab.checks.words import at, first_line
 from faultlab.history.model import Error, History, Launch, Process
+from faultlab.wording import at, first_line
 
 SIMULATED = (
     "GPUs were simulated: the program ran on the CPU over gloo, which imitated how NCCL fails (docs/gpus.md)"

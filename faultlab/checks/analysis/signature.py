@@ -6,8 +6,8 @@ import re
 
 from faultlab.c10d.errors import is_lost_connection, is_timeout
 from faultlab.checks.analysis.checkpoint_errors import inner_errors
-from faultlab.checks.words import first_line
 from faultlab.history.model import Error
+from faultlab.wording import first_line
 
 _PATH = re.compile(r"(?<![\w.])/[^\s'\"]+")
 _NUMBERS = re.compile(r"0x[0-9a-f]+|\b(?=[a-f]*\d)[0-9a-f]{8,}\b|-?\d+(?:\.\d+)*(?:e[-+]?\d+)?")

@@ -8,9 +8,9 @@ from math import inf
 
 from faultlab.checks.analysis.facts import LaunchFacts
 from faultlab.checks.unblock import overdue
-from faultlab.checks.words import at, call_at, limit, listed, measured
 from faultlab.history.model import Call, Form, Group, Launch, Process, Wait
 from faultlab.protocol.points import COLLECTIVES, POINT_TO_POINT
+from faultlab.wording import at, call_at, limit, listed, measured
 
 _HOW = {
     None: "no wait for it was seen",

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 from faultlab.checks.analysis import gpus
 from faultlab.checks.analysis.facts import LaunchFacts, grouped
-from faultlab.checks.finding import Finding
-from faultlab.checks.words import at, listed, rank_numbers
+from faultlab.findings import Finding
 from faultlab.history.model import Process
 from faultlab.protocol.points import counts_bytes, path_of
+from faultlab.wording import at, listed, rank_numbers
 
 _WORKER_TERMINATED = re.compile(r"DataLoader worker .* killed by signal: Terminated")
 _MANY_GROUPS = 5  # of the same members, from one line

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from faultlab.checks.words import describe_ranks
 from faultlab.history.model import Call
+from faultlab.wording import describe_ranks
 
 
 def clash_hint(calls: Sequence[Call]) -> str | None:

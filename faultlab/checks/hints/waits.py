@@ -12,9 +12,9 @@ from faultlab.checks.analysis.blockers import is_gone, store_host
 from faultlab.checks.analysis.facts import LaunchFacts
 from faultlab.checks.analysis.order import failed_wait
 from faultlab.checks.analysis.stale_keys import stale_read
-from faultlab.checks.words import at, call_name, describe_ranks, limit, quoted
 from faultlab.history.model import Process, Wait
 from faultlab.protocol.points import OPERATIONS
+from faultlab.wording import at, call_name, describe_ranks, limit, quoted
 
 _NOTICE_S = 0.25  # a closed connection wakes its peer within milliseconds
 _ENDING_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2")

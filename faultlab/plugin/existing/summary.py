@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from faultlab.checks.words import counted
 from faultlab.plugin.options import with_own_flags
 from faultlab.report.summary import with_warnings
 from faultlab.report.terminal import flakes
 from faultlab.report.text import printable
 from faultlab.search.flakes.runs import Runner
 from faultlab.search.flakes.search import FlakeSearch
+from faultlab.wording import counted
 
 _MOST_LISTED = 20
 _HEADINGS = {

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from faultlab.checks.analysis.delays import within_start
 from faultlab.checks.analysis.facts import LaunchFacts
 from faultlab.checks.unblock import overdue
-from faultlab.checks.words import limit
 from faultlab.history.model import Process
 from faultlab.report.moments import Moment
+from faultlab.wording import limit
 
 
 def deadlines(facts: LaunchFacts) -> Iterator[Moment]:

@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from faultlab.checks import Finding, describe_ranks
 from faultlab.checks.analysis.facts import LaunchFacts
-from faultlab.checks.words import counted
 from faultlab.history.model import Call, Launch, Link, Process, Wait
 from faultlab.history.reader import HISTORY_FILE
 from faultlab.report.html.deadlines import deadlines
 from faultlab.report.html.selection import chosen_calls, first_and_last
 from faultlab.report.moments import Moment, action, arguments, instants, timeout_text
 from faultlab.report.text import one_line, printable
+from faultlab.wording import counted
 
 if TYPE_CHECKING:
     from faultlab.scenario import Scenario

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from faultlab.checks import Finding, Judgement, describe_ranks, fired
-from faultlab.checks.words import clipped, exit_text
 from faultlab.history.model import Process
 from faultlab.report.chronicle import chronicle
 from faultlab.report.excerpts import distinct_tracebacks
@@ -17,6 +16,7 @@ from faultlab.report.html.templates import render
 from faultlab.report.stacks import merged_stacks
 from faultlab.report.summary import HEADINGS, details, findings_of, further_doubts, headline, remarks
 from faultlab.runner.trimming import PAGE_BYTES
+from faultlab.wording import clipped, exit_text
 
 if TYPE_CHECKING:
     from faultlab.scenario import Scenario

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from rich.text import Text
 
-from faultlab.checks.words import limit
 from faultlab.report.summary import HEADINGS, headline, remarks
 from faultlab.report.terminal import run_report
 from faultlab.report.text import one_line, printable
 from faultlab.runner.result import Run
 from faultlab.search.rates import describe_rate
 from faultlab.search.repeat import Tally
+from faultlab.wording import limit
 
 _SLOW_IMPORT_SHARE = 0.4
 _MOST_PAGES = 20  # of the runs of one case that ended alike

@@ -7,7 +7,6 @@ import os
 import shlex
 from collections.abc import Iterator
 
-from faultlab.checks.words import at, counted, limit, source_text
 from faultlab.history.model import Call
 from faultlab.protocol.points import path_of
 from faultlab.report.text import one_line
@@ -17,6 +16,7 @@ from faultlab.search.flakes.runs import Result, Schedule
 from faultlab.search.flakes.search import FlakeSearch
 from faultlab.search.flakes.trials import Rate
 from faultlab.search.rates import describe_rate
+from faultlab.wording import at, counted, limit, source_text
 
 _MOST_NOTES = 2
 

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 from rich.text import Text
 
 from faultlab.checks import Finding, Judgement, describe_ranks
-from faultlab.checks.words import counted
 from faultlab.history.folders import SCENARIO_FILE
 from faultlab.history.model import History, Launch
 from faultlab.report.chronicle import Row, chronicle
@@ -27,6 +26,7 @@ from faultlab.report.summary import (
     remarks,
 )
 from faultlab.report.text import one_line, printable
+from faultlab.wording import counted
 
 if TYPE_CHECKING:
     from faultlab.scenario import Scenario

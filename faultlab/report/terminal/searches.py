@@ -9,7 +9,6 @@ from typing import Any
 
 from rich.text import Text
 
-from faultlab.checks.words import counted, listed
 from faultlab.report.summary import HEADINGS, with_warnings
 from faultlab.report.sweep_map import MAP_FILE, SweepMap
 from faultlab.report.terminal import run_report
@@ -19,6 +18,7 @@ from faultlab.search.failure import Failure
 from faultlab.search.rates import bound, percent
 from faultlab.search.search import Search
 from faultlab.search.sweep import Sweep
+from faultlab.wording import counted, listed
 
 _COUNTS = {
     "pass": "passed",

@@ -6,9 +6,9 @@ import itertools
 import re
 
 from faultlab.c10d.errors import without_rank_prefix
-from faultlab.checks.words import first_line
 from faultlab.history.model import Site
 from faultlab.observe.sites import is_users
+from faultlab.wording import first_line
 
 _TRACEBACK = "Traceback (most recent call last):"
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause")

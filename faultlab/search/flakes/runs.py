@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import quote
 
-from faultlab.checks.words import at, error_text, limit
 from faultlab.history.folders import safe_name
 from faultlab.history.model import Launch
 from faultlab.protocol.existing_tests import REPORTS_FILE, REQUEST_FILE, TEST_VARIABLE, Request
@@ -28,6 +27,7 @@ from faultlab.scenario.masking import secrets_of
 from faultlab.scenario.placeholders import escape
 from faultlab.search.flakes.messages import exception_in, site_in
 from faultlab.system.loopback import LOOPBACK
+from faultlab.wording import at, error_text, limit
 
 Schedule = tuple[Fault, ...]
 # "unfinished": it took too much real time. "not run": it did not start, or faultlab had to stop it.

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 from faultlab.checks.analysis.facts import grouped
-from faultlab.checks.words import counted, rank_numbers
 from faultlab.history.model import Call, Process
 from faultlab.history.rank_calls import calls_as_rank
 from faultlab.protocol.points import counts_bytes, covers, path_of
@@ -21,6 +20,7 @@ from faultlab.scenario import Scenario
 from faultlab.scenario.placeholders import escape, literal
 from faultlab.search.space.own_files import may_aim_at
 from faultlab.search.space.scope import Scope
+from faultlab.wording import counted, rank_numbers
 
 T = TypeVar("T")
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import weakref
 
 from faultlab.checks.analysis.facts import LaunchFacts
-from faultlab.checks.analysis.recovery.job import Job, has_succeeded
-from faultlab.checks.analysis.recovery.reference import NOT_COMPARABLE, Comparison, Reference, reference_from
 from faultlab.protocol.points import path_of
+from faultlab.training.job import Job, has_succeeded
+from faultlab.training.reference import NOT_COMPARABLE, Comparison, Reference, reference_from
 
 RELAUNCH_SKIPPED = "`resumes` was not tested: the relaunch was skipped"
 NOTHING_TO_RESUME = "`resumes` was not tested: the job finished without a restart"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 
-from faultlab.checks.analysis.recovery.files import File
+from faultlab.training.files import File
 
 _WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _FILES = frozenset({

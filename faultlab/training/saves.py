@@ -7,9 +7,9 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from faultlab.checks.analysis.recovery.files import File
-from faultlab.checks.analysis.recovery.logs import is_log
 from faultlab.history.model import Call
+from faultlab.training.files import File
+from faultlab.training.logs import is_log
 
 
 @dataclass(eq=False)

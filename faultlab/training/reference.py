@@ -6,20 +6,14 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from faultlab.checks.analysis.recovery import causes
-from faultlab.checks.analysis.recovery.differences import (
-    Difference,
-    Part,
-    differences,
-    file_differences,
-    parts_of,
-)
-from faultlab.checks.analysis.recovery.files import File
-from faultlab.checks.analysis.recovery.job import Job, has_succeeded
-from faultlab.checks.analysis.recovery.logs import is_named_as_log, words_of
-from faultlab.checks.analysis.recovery.saves import is_numbered, pattern_of
-from faultlab.checks.words import first_few, listed
 from faultlab.history.model import History, Launch
+from faultlab.training import causes
+from faultlab.training.differences import Difference, Part, differences, file_differences, parts_of
+from faultlab.training.files import File
+from faultlab.training.job import Job, has_succeeded
+from faultlab.training.logs import is_named_as_log, words_of
+from faultlab.training.saves import is_numbered, pattern_of
+from faultlab.wording import first_few, listed
 
 NOT_COMPARABLE = "the final state was not tested"
 FAULT_FREE_FAILED = f"{NOT_COMPARABLE}: a fault-free run did not end well"

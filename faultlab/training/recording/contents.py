@@ -24,10 +24,10 @@ from typing import Any
 
 import numpy
 
-from faultlab.c10d.state import digests, pickles
-from faultlab.c10d.state.pickles import Inert
 from faultlab.protocol.events import Format, NonFinite
 from faultlab.system import linux
+from faultlab.training.recording import digests, pickles
+from faultlab.training.recording.pickles import Inert
 
 _LARGEST_TEXT_BYTES = 1 << 18  # a log may be closed after every line
 _LARGEST_JSON_BYTES = 1 << 23

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from faultlab.checks.analysis.recovery.steps import Step
+from faultlab.training.steps import Step
 
 _MOST_STEPS = 4
 

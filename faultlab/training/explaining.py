@@ -5,12 +5,12 @@ from __future__ import annotations
 from operator import attrgetter
 
 from faultlab.checks.analysis.facts import LaunchFacts, grouped
-from faultlab.checks.analysis.recovery import causes
-from faultlab.checks.analysis.recovery.files import Change, Read
-from faultlab.checks.analysis.recovery.job import Job
-from faultlab.checks.analysis.recovery.reference import Comparison
-from faultlab.checks.words import counted, describe_ranks
 from faultlab.history.model import Process
+from faultlab.training import causes
+from faultlab.training.files import Change, Read
+from faultlab.training.job import Job
+from faultlab.training.reference import Comparison
+from faultlab.wording import counted, describe_ranks
 
 CHECK_STEPS_FIRST = "Compare the loaded step count with the total before the first step, and not after it."
 _MOST_DIFFERENCES = 2

@@ -6,11 +6,11 @@ import os
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from faultlab.checks.analysis.recovery.files import File, title_of
-from faultlab.checks.analysis.recovery.job import FinalState, RankKey
-from faultlab.checks.analysis.recovery.logs import is_log_number, is_log_tensor
-from faultlab.checks.analysis.recovery.saves import pattern_of
-from faultlab.checks.words import counted
+from faultlab.training.files import File, title_of
+from faultlab.training.job import FinalState, RankKey
+from faultlab.training.logs import is_log_number, is_log_tensor
+from faultlab.training.saves import pattern_of
+from faultlab.wording import counted
 
 Kind = Literal["steps", "weights", "file", "tensor", "number"]
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from faultlab.checks.analysis.recovery.job import Attempt, Job, RankKey
-from faultlab.checks.analysis.recovery.steps import Step
 from faultlab.protocol.events import Samples
+from faultlab.training.job import Attempt, Job, RankKey
+from faultlab.training.steps import Step
 
 _ROUNDING = 1e-6  # relative to the sum of the sizes of the sampled gradients
 

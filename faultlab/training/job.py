@@ -10,13 +10,13 @@ from functools import cached_property
 from itertools import accumulate, islice
 from operator import attrgetter
 
-from faultlab.checks.analysis.recovery.files import File, Folder, Read
-from faultlab.checks.analysis.recovery.saves import Save, saves_among
-from faultlab.checks.analysis.recovery.steps import UNSEEN, Step, StepRule, before_turn, turns
-from faultlab.checks.analysis.recovery.warm_up import warm_up_steps
 from faultlab.history.model import Launch, Process
 from faultlab.history.state import Weights
 from faultlab.protocol.events import UNREADABLE_DIGEST
+from faultlab.training.files import File, Folder, Read
+from faultlab.training.saves import Save, saves_among
+from faultlab.training.steps import UNSEEN, Step, StepRule, before_turn, turns
+from faultlab.training.warm_up import warm_up_steps
 
 RankKey = tuple[int, int]  # the launcher, if several have ranks of the same number, and the rank
 

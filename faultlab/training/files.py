@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from faultlab.checks.words import at
 from faultlab.history.model import Call, Launch, Process
 from faultlab.history.state import Content
 from faultlab.protocol.points import path_of
+from faultlab.wording import at
 
 
 class Change(NamedTuple):

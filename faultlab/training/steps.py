@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from math import inf
 from typing import NamedTuple
 
-from faultlab.checks.words import listed
 from faultlab.history.model import Call, Launch, Process
 from faultlab.history.state import Weights
 from faultlab.protocol.points import COLLECTIVES, OPERATIONS
+from faultlab.wording import listed
 
 _Key = tuple[str, str]  # an operation and its line
 

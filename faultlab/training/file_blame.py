@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 from faultlab.checks.analysis.activity import fault_activity
 from faultlab.checks.analysis.facts import LaunchFacts
-from faultlab.checks.analysis.recovery.files import Change, File, Folder
-from faultlab.checks.analysis.recovery.job import Job
-from faultlab.checks.analysis.recovery.judging import job_of
-from faultlab.checks.analysis.recovery.unfinished import unfinished_save
 from faultlab.history.model import Call, Firing, Process
 from faultlab.protocol.points import path_of
+from faultlab.training.files import Change, File, Folder
+from faultlab.training.job import Job
+from faultlab.training.judging import job_of
+from faultlab.training.unfinished import unfinished_save
 
 _WRITE_THEN_RENAME = "Write under another name, and move the file into place with os.replace."
 _MARK_COMPLETE = (

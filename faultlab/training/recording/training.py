@@ -17,12 +17,12 @@ from torch.nn.modules import module as modules
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from faultlab.c10d.state import digests
 from faultlab.c10d.taps import groups, steps
 from faultlab.c10d.taps.streams import readback
 from faultlab.observe import tap
 from faultlab.observe.observer import Observer
 from faultlab.protocol import events
+from faultlab.training.recording import digests
 
 _SAMPLED_TENSORS = 8
 _SAMPLED_ELEMENTS = 256

@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 from typing import NamedTuple
 
-from faultlab.checks.analysis.recovery.files import File
-from faultlab.checks.analysis.recovery.job import Job
-from faultlab.checks.analysis.recovery.saves import is_numbered, pattern_of
-from faultlab.checks.words import counted, listed
+from faultlab.training.files import File
+from faultlab.training.job import Job
+from faultlab.training.saves import is_numbered, pattern_of
+from faultlab.wording import counted, listed
 
 _MOST_NAMED = 3
 

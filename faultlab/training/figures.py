@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from faultlab.checks.analysis.facts import LaunchFacts
-from faultlab.checks.analysis.recovery.job import Job, has_succeeded
-from faultlab.checks.analysis.recovery.judging import comparison_of, has_restarted
-from faultlab.checks.finding import Recovery
+from faultlab.findings import Recovery
 from faultlab.history.model import Process
 from faultlab.protocol.points import COLLECTIVES
+from faultlab.training.job import Job, has_succeeded
+from faultlab.training.judging import comparison_of, has_restarted
 
 
 def steps_lost(job: Job) -> int:

@@ -1,0 +1,1 @@
+"""The model of a training job: its steps, saves and state, and how two runs of it compare."""
