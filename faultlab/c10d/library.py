@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
-from faultlab.c10d import abort, census, native, taps, teardown
+from faultlab.c10d import census, native, taps
 from faultlab.c10d.taps import alive, batches, compiling, forwards, groups, operators, unobserved, waits
 from faultlab.c10d.taps.store import stores
 from faultlab.c10d.taps.streams import readback, stream_waits
@@ -20,6 +20,7 @@ from faultlab.observe.observer import Call, Observer
 from faultlab.protocol import events
 from faultlab.protocol.events import Census
 from faultlab.protocol.plan import GPUS_VARIABLE
+from faultlab.recovery import aborting, teardown
 from faultlab.system.loopback import LOOPBACK
 
 
@@ -103,7 +104,7 @@ class _Torch(Library):
         if found is None:
             return None
         return Abortable(
-            groups.view_of(found), lambda: found.abort() if via == "torch" else abort.abort(found)
+            groups.view_of(found), lambda: found.abort() if via == "torch" else aborting.abort(found)
         )
 
     def exit_after_teardown(self, code: int, grace_s: float, report: Callable[[list[str]], None]) -> NoReturn:

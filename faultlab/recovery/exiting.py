@@ -3,8 +3,8 @@
 import os
 from typing import NoReturn
 
-from faultlab.c10d.teardown import exit_after_teardown
 from faultlab.recovery.durations import Duration, seconds
+from faultlab.recovery.teardown import exit_after_teardown
 
 
 def forced_exit(code: int, *, grace: Duration = 5.0) -> NoReturn:

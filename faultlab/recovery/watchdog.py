@@ -10,10 +10,11 @@ from typing import Literal
 
 import torch.distributed as dist
 
-from faultlab.c10d import abort, recorder, teardown
-from faultlab.c10d.overdue import Overdue
+from faultlab.c10d import recorder
+from faultlab.recovery import aborting, teardown
 from faultlab.recovery.durations import Duration, seconds
 from faultlab.recovery.exiting import forced_exit
+from faultlab.recovery.overdue import Overdue
 from faultlab.recovery.peers import Peers
 
 _EXIT_CODE = 1
@@ -79,7 +80,7 @@ class Watchdog:
         self._thread = None
 
     def _warn_of_limits(self, overdue: Overdue) -> None:
-        if unwatched := [group for group in abort.registered_groups() if not abort.uses_gloo(group)]:
+        if unwatched := [group for group in aborting.registered_groups() if not aborting.uses_gloo(group)]:
             _log.error("The watchdog sees only gloo's operations, not those of %r.", unwatched[0].name())
         if overdue.blind_because:
             _log.warning(
@@ -152,8 +153,8 @@ def _dump_in_monitor_thread(path: Path) -> "futures.Future[str]":
 
 
 def _abort_every_group() -> None:
-    for group in abort.registered_groups():
+    for group in aborting.registered_groups():
         try:
-            abort.abort(group)
+            aborting.abort(group)
         except (NotImplementedError, RuntimeWarning) as error:  # the other groups' waiters must still wake
             _log.error("Watchdog: %s", str(error))

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from faultlab.c10d.native import gloo
 from faultlab.harness.monitors.leftovers import is_released
+from faultlab.recovery import gloo
 
 LIMIT_S = 30
 _CONTEXT = multiprocessing.get_context("forkserver")

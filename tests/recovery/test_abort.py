@@ -14,9 +14,9 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from faultlab import recovery
-from faultlab.c10d import abort, census, native
-from faultlab.c10d.abort import sweeping
-from faultlab.c10d.native import gloo
+from faultlab.c10d import census, native
+from faultlab.recovery import aborting, gloo
+from faultlab.recovery.aborting import sweeping
 from tests.recovery.ranks import LIMIT_S, in_thread, passes, store_is_released, until, until_blocked
 
 WAITS = {
@@ -33,7 +33,7 @@ WAITS = {
 
 
 def was_aborted(future):
-    return abort.ABORT_MARK in str(future.result(LIMIT_S))
+    return aborting.ABORT_MARK in str(future.result(LIMIT_S))
 
 
 def sweeper_runs():
@@ -128,7 +128,7 @@ def recover(job):
     job.init()
     doomed, bystander = dist.new_group(), dist.new_group()
     heard = []
-    abort.listeners.append(lambda target: heard.append(target is doomed))
+    aborting.listeners.append(lambda target: heard.append(target is doomed))
     total = torch.ones(1)
     if job.rank == 0:
         queued = [dist.all_reduce(torch.ones(1), group=doomed, async_op=True) for _ in range(5)]
@@ -172,7 +172,7 @@ def abort_works(job):
     dist.barrier()
     if job.rank == 0:
         assert late.item() == 1, "an abort ends the wait, not the transfer"
-        abort.listeners.append(pytest.fail)
+        aborting.listeners.append(pytest.fail)
         recovery.abort(work)
         assert work.wait() is True, "its payload had come"
         recovery.abort(work)
@@ -314,7 +314,7 @@ def end_wait_between_check_and_write(job, timeout_s):
             return blocks
 
         def fail_late(target, message):
-            if message == abort.MESSAGE:
+            if message == aborting.MESSAGE:
                 if not timeout_s:
                     gloo.TRANSFERS[native.class_of(work)].abort(work)
                 waiter.result(LIMIT_S)
@@ -350,7 +350,7 @@ def race_timeouts(job):
             work = dist.irecv(torch.ones(1), group=group)
             timer = threading.Timer(step % 30 / 1000, recovery.abort, [group])
             timer.start()
-            with pytest.raises(RuntimeError, match=f"Timed out|{abort.ABORT_MARK}"):
+            with pytest.raises(RuntimeError, match=f"Timed out|{aborting.ABORT_MARK}"):
                 work.wait(timedelta(milliseconds=30))
             timer.join()
         job.meet()

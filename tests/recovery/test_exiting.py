@@ -11,7 +11,8 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from faultlab import recovery
-from faultlab.c10d import census, native, teardown
+from faultlab.c10d import census, native
+from faultlab.recovery import teardown
 from tests.recovery.ranks import in_thread, run, store_is_released, until, until_blocked
 
 KEPT = []

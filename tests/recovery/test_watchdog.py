@@ -14,7 +14,8 @@ import torch
 import torch.distributed as dist
 
 from faultlab import recovery
-from faultlab.c10d import abort, census, recorder
+from faultlab.c10d import census, recorder
+from faultlab.recovery import aborting
 from tests.recovery.ranks import passes, run, store_is_released, until
 
 TIMEOUT_S = 0.3
@@ -131,7 +132,7 @@ def abort_then_go_on(job):
     with watchdog(job, then="abort") as dog:
         watching(job)
         if job.rank == 0:
-            with pytest.raises(RuntimeError, match=f"{abort.ABORT_MARK}|Connection"):
+            with pytest.raises(RuntimeError, match=f"{aborting.ABORT_MARK}|Connection"):
                 dist.barrier()
         until(lambda: dog.fired)
     assert dumps(job.folder) == ["rank_0", "rank_1"]

@@ -7,18 +7,18 @@ from typing import Any
 
 from torch._C import _distributed_c10d as native
 
-from faultlab.c10d import abort
 from faultlab.c10d.taps import groups, waits
 from faultlab.c10d.taps.streams import stream_waits
 from faultlab.observe import tap
 from faultlab.observe.observer import Observer
+from faultlab.recovery import aborting
 
 
 def install() -> None:
     for owner in (native.ProcessGroup, native.Backend, getattr(native, "ProcessGroupNCCL", native.Backend)):
         if not hasattr(owner.abort, "__wrapped__"):
             tap.patch_present(owner, ["abort"], _by_torch)
-    abort.listeners.append(_by_faultlab)
+    aborting.listeners.append(_by_faultlab)
 
 
 def _by_torch(observer: Observer, original: Callable[..., Any], group: object) -> Any:

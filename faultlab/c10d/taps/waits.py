@@ -26,12 +26,12 @@ from faultlab.c10d import census
 from faultlab.c10d.taps import unobserved
 from faultlab.c10d.taps.streams import issuing, stream_waits
 from faultlab.c10d.taps.timeouts import Arguments, cap_argument
-from faultlab.c10d.teardown import python_threads
 from faultlab.observe import sites, tap
 from faultlab.observe.hook_errors import on_behalf
 from faultlab.observe.observer import Call, Observer, Timeout, Wait
 from faultlab.protocol import events
 from faultlab.protocol.points import POINT_TO_POINT
+from faultlab.recovery.teardown import python_threads
 
 _SETTLE_S = 2.0
 _MOST_AWAITED = 64  # of the operations in flight, by a wait that does not say for which

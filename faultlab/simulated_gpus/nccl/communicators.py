@@ -14,9 +14,9 @@ import torch
 import torch.distributed as dist
 
 from faultlab.c10d import native
-from faultlab.c10d.native import gloo
 from faultlab.c10d.taps import groups
 from faultlab.observe.hook_errors import on_behalf
+from faultlab.recovery import gloo
 
 _FEWEST_TO_PRUNE = 8
 _YES = ("1", "y", "yes", "t", "true")

@@ -13,9 +13,10 @@ import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as native
 
-from faultlab.c10d import abort, errors
+from faultlab.c10d import errors
 from faultlab.observe import tap
 from faultlab.observe.hook_errors import on_behalf
+from faultlab.recovery import aborting
 from faultlab.simulated_gpus import devices, patching, unsupported
 from faultlab.simulated_gpus.nccl import communicators, watchdog
 from faultlab.simulated_gpus.nccl.communicators import Communicator, OnTimeout, Operation, pending, true_wait
@@ -44,7 +45,7 @@ def install() -> None:
     patching.around(native.ProcessGroup, "shutdown", _shut_down)
     patching.around(native.ProcessGroup, "abort", _abort)
     patching.around(native.Backend, "abort", _abort)
-    abort.listeners.append(_note_abort)
+    aborting.listeners.append(_note_abort)
     for name in ("synchronize", "block_current_stream"):
         patching.around(native.Work, name, _order_streams)
 

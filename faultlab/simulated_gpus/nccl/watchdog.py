@@ -12,8 +12,9 @@ import signal
 import threading
 import time
 
-from faultlab.c10d import abort, census, native
-from faultlab.c10d.teardown import python_threads
+from faultlab.c10d import census, native
+from faultlab.recovery import aborting
+from faultlab.recovery.teardown import python_threads
 from faultlab.simulated_gpus.nccl import communicators
 from faultlab.simulated_gpus.nccl.communicators import Communicator, OnTimeout, Operation
 from faultlab.system import linux
@@ -37,7 +38,7 @@ def time_out(operation: Operation) -> None:
 def abort_group(communicator: Communicator) -> None:
     communicator.is_aborted = True
     if (group := communicator.group()) is not None:
-        abort.interrupt(group)
+        aborting.interrupt(group)
 
 
 class _Watchdog:

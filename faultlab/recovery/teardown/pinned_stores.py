@@ -12,7 +12,7 @@ import numpy
 
 from faultlab.c10d import native
 from faultlab.c10d.native import STRING, WORD, Function
-from faultlab.c10d.teardown import native_objects
+from faultlab.recovery.teardown import native_objects
 
 _FILE_STORE = "N4c10d9FileStoreE"
 _TCP_STORE = "N4c10d8TCPStoreE"

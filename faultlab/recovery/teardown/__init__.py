@@ -14,9 +14,10 @@ from typing import NoReturn
 
 import torch.distributed as dist
 
-from faultlab.c10d import abort, census, holders, native
-from faultlab.c10d.abort import sweeping
-from faultlab.c10d.teardown import native_objects, pinned_stores, python_threads
+from faultlab.c10d import census, holders, native
+from faultlab.recovery import aborting
+from faultlab.recovery.aborting import sweeping
+from faultlab.recovery.teardown import native_objects, pinned_stores, python_threads
 
 _REPORT_S = 1.0  # for the report and the flush, once the grace period is over
 _SETTLE_S = 0.25
@@ -78,7 +79,7 @@ def tear_down(grace_s: float) -> list[str]:
 
 def _is_forked_from_owner() -> bool:
     """A forked child shares its parent's sockets and store, but has none of the threads."""
-    if census.native_threads() or not any(map(abort.uses_gloo, abort.registered_groups())):
+    if census.native_threads() or not any(map(aborting.uses_gloo, aborting.registered_groups())):
         return False
     python_threads.await_names(_SETTLE_S)
     return census.sees_gloo() and not census.native_threads()
@@ -98,7 +99,7 @@ class _Teardown:
             sweepers = [t.ident for t in threading.enumerate() if t.name == sweeping.THREAD_NAME]
             self._others = python_threads.park_others([self._caller, threading.get_ident(), *sweepers])
         with self._step("aborting the groups"):
-            abort.interrupt_all()
+            aborting.interrupt_all()
             self._settle()
         with self._step("destroying the groups"):
             if dist.is_initialized():

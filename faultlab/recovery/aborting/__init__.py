@@ -11,10 +11,10 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from faultlab.c10d import native
-from faultlab.c10d.abort import portable
-from faultlab.c10d.abort.sweeping import sweeper
 from faultlab.c10d.errors import ABORT_MARK
-from faultlab.c10d.native import gloo as native_gloo
+from faultlab.recovery import gloo as native_gloo
+from faultlab.recovery.aborting import portable
+from faultlab.recovery.aborting.sweeping import sweeper
 
 # The message of the RuntimeError that the waiters of an aborted group get.
 MESSAGE = f"The process group was {ABORT_MARK}".encode()

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from torch.distributed import distributed_c10d as c10d
 
-from faultlab.c10d.native import gloo
+from faultlab.recovery import gloo
 
 THREAD_NAME = "faultlab-abort"
 _EAGER_PAUSE_S = 0.003

@@ -12,9 +12,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from faultlab.c10d import census, native
-from faultlab.c10d.abort import MESSAGE
-from faultlab.c10d.abort.sweeping import sweeper
-from faultlab.c10d.native import WORD, Function, gloo, thread_records
+from faultlab.c10d.native import WORD, Function, thread_records
+from faultlab.recovery import gloo
+from faultlab.recovery.aborting import MESSAGE
+from faultlab.recovery.aborting.sweeping import sweeper
 
 # The virtual functions of a store's server: two destructors, port, run, stop.
 _SERVER_PORT = 2

@@ -3,7 +3,7 @@
 import time
 
 from faultlab.c10d import native, recorder
-from faultlab.c10d.native import gloo
+from faultlab.recovery import gloo
 
 
 class Overdue:
