@@ -115,7 +115,7 @@ def measure(out: str) -> list[bool]:
 
     slow = {"do": "latency", "rank": "all", "by": "5ms"}
     run = faultlab.run(exchange, ranks=MANY_RANKS, faults=[slow], comm_timeout=30, out=out, check=False)
-    links = {frozenset((link.source, link.target)) for link in run._history.launches[0].links}
+    links = {frozenset((link.source, link.target)) for link in run.history.launches[0].links}
     wanted = MANY_RANKS * (MANY_RANKS - 1) // 2
     ran = run.verdict == "pass" and all(rank.values["result"] for rank in run.ranks) and len(links) == wanted
     figure = f"{run.verdict} with {len(links)} links in {run.seconds:.2f} s"

@@ -42,7 +42,7 @@ def fault(do, rank=1, at="all_reduce", **keys):
 
 
 def launch_of(run):
-    return run._history.launches[-1]
+    return run.history.launches[-1]
 
 
 def checks_of(run):

@@ -24,7 +24,7 @@ _LONGEST_DEADLINE_S = 360.0  # that a loop which polls many times a second is ta
 
 
 def first_launch(run: Run) -> Launch:
-    return run._history.launches[0]
+    return run.history.launches[0]
 
 
 def findings(run: Run, *checks: str) -> list[Finding]:
@@ -102,7 +102,7 @@ def bad_resume(profile: Profile, run: Run) -> Iterator[Symptom]:
     failed = [finding for finding in run.findings if finding.check == "resume"]
     if failed and profile.resume_args and not _began_a_save(profile, first_launch(run)):
         return  # nobody asks a job to resume while there is no checkpoint
-    if failed and (profile.resumes or Job(run._history.launches, profile.job).loads):
+    if failed and (profile.resumes or Job(run.history.launches, profile.job).loads):
         symptom = Symptom.of(failed[0])
         yield replace(symptom, signature=_lost_state(profile)) if failed[0].is_lost_state else symptom
 

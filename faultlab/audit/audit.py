@@ -203,7 +203,7 @@ class Audit:
         self._share_relaunches()
         if not any(bug.run is run for bug in bugs):
             drop_workdir(run)
-            trim_output(run.scenario, run._history)
+            trim_output(run.scenario, run.history)
         self.on_run(run if bugs else judged_as_sound(run, self.subject.runner.case))
 
     def _share_relaunches(self) -> None:
@@ -268,7 +268,7 @@ def _clean_symptoms(profile: Profile, run: Run) -> Iterator[Symptom]:
 
 def _symptoms(profile: Profile, probe: Probe, run: Run) -> Iterator[Symptom]:
     """A run shows nothing about the question if its fault never fired, or if it failed after a refusal."""
-    launches = run._history.launches
+    launches = run.history.launches
     if run.refusal or not (launches and launches[0].firings):
         return iter(())
     return WITH_FAULTS[probe.question].symptoms(profile, run)

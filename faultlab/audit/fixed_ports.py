@@ -31,7 +31,7 @@ class FixedPorts:
         return make_run()
 
     def _learn(self, run: Run) -> None:
-        launches = [launch for launch in run._history.launches if launch.groups]
+        launches = [launch for launch in run.history.launches if launch.groups]
         stores = (store for launch in launches for process in launch.processes for store in process.stores)
         ports = {store.address for store in stores if store.kind == "TCPStore" and store.hosted}
         self._fixed |= ports & self._seen

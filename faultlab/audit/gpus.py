@@ -18,9 +18,9 @@ def are_worth_trying(run: Run) -> bool:
     """After a fault-free run that had none: whether it failed, or did less than a training job does."""
     if run.scenario.gpus or run.verdict == "error":
         return False
-    if not run._history.launches:  # the machine lacks its backend
+    if not run.history.launches:  # the machine lacks its backend
         return run.verdict == "skip"
-    launch = run._history.launches[0]
+    launch = run.history.launches[0]
     has_met, has_operations, has_steps = _progress(launch)
     if gpus.lacked_gpu(launch.processes) or not (has_met and has_operations):
         return True
@@ -30,11 +30,11 @@ def are_worth_trying(run: Run) -> bool:
 
 def why_needed(plain: Run, simulated: Run) -> str | None:
     """A note for the report. None if the job did no better with them."""
-    if not simulated._history.launches:
+    if not simulated.history.launches:
         return None
-    if not plain._history.launches:
+    if not plain.history.launches:
         return _note(plain.reasons[0])
-    without, launch = plain._history.launches[0], simulated._history.launches[0]
+    without, launch = plain.history.launches[0], simulated.history.launches[0]
     if gpus.lacked_gpu(without.processes):
         return _note("the job fails without them")
     if simulated.verdict != "skip" and _progress(launch) <= _progress(without):

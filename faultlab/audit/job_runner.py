@@ -100,7 +100,7 @@ class JobRunner:
         options["real_limit_s"] = real_limit_s if self._is_virtual else None
         variant = variant.replace(start_method="cold") if cold else variant
         run = self._ports.in_turn(lambda: self.case.run(self.seed, variant=variant, **options))
-        if self._patience_s and any(one.stuck and not one.stuck.early for one in run._history.launches):
+        if self._patience_s and any(one.stuck and not one.stuck.early for one in run.history.launches):
             self._patience_s, self._real_limit_s = 0, self._real_limit_s / 3
         self.runs += 1
         self._notes |= dict.fromkeys(self._ports.notes())

@@ -100,7 +100,7 @@ class Profile:
 
     @property
     def launch(self) -> Launch:
-        return self.run._history.launches[0]
+        return self.run.history.launches[0]
 
     @cached_property
     def job(self) -> Job:
@@ -173,12 +173,12 @@ class Profile:
     @property
     def left_out(self) -> str:
         """What differs between fault-free runs, in words."""
-        reference = reference_of(self.again._history) if self.again else ""
+        reference = reference_of(self.again.history) if self.again else ""
         return "" if isinstance(reference, str) else listed(reference.left_out[:_MOST_NAMED])
 
     def why_resume_is_unproved(self) -> str | None:
         """Where every relaunch ended well."""
-        reference = reference_of(self.again._history) if self.again else ""
+        reference = reference_of(self.again.history) if self.again else ""
         if isinstance(reference, str) or reference.compares_training:
             return None
         return (

@@ -70,7 +70,7 @@ class Profiler:
         """If there is one; and then the run that did not, unless only a warm start made that fail."""
         if not clean.is_fatal(first) or _is_too_long(first) or self._runner.scenario.start_method == "cold":
             return first, None
-        if (cold := self._fault_free(start_method="cold")).findings or not cold._history.launches:
+        if (cold := self._fault_free(start_method="cold")).findings or not cold.history.launches:
             self._runner.case.discard(cold)
             return first, None
         if not clean.is_fatal(warm := self._fault_free()):
@@ -82,7 +82,7 @@ class Profiler:
         return cold, None
 
     def _without_earlier_checkpoints(self, first: Run) -> Run:
-        runner, launches = self._runner, first._history.launches
+        runner, launches = self._runner, first.history.launches
         if not (
             launches and (runner.scenario.has_private_copy or runner.scenario.confinement)
         ) or _is_too_long(first):
@@ -90,7 +90,7 @@ class Profiler:
         job = Job(launches)
         for globs in earlier_checkpoints.guesses(job) if job.succeeded else ():
             excluded = (*runner.scenario.copy_exclude, *map(escape, globs))
-            launches = (run := self._fault_free(copy_exclude=excluded))._history.launches
+            launches = (run := self._fault_free(copy_exclude=excluded)).history.launches
             if launches and earlier_checkpoints.is_borne_out(globs, Job(launches), job):
                 note = f"the copies leave out {listed(globs)}, from which the job would resume"
                 runner.adopt(note, copy_exclude=excluded)
@@ -100,7 +100,7 @@ class Profiler:
         return first
 
     def _why_no_profile(self, run: Run) -> str | None:
-        launches = run._history.launches
+        launches = run.history.launches
         if run.refusal:
             return run.refusal
         if _is_too_long(run):
@@ -127,7 +127,7 @@ class Profiler:
         faults = step.probe("preempt", Stage.SAVES, {}, do="preempt", rank="all").faults
         run = self._runner.run(self._runner.variant(clean.EXPECT, faults=faults), survey=True)
         self._note_error(run)
-        for launch in run._history.launches:
+        for launch in run.history.launches:
             if launch.firings and aftermath.saved_after_fault(launch, Job([launch], profile.job)):
                 ends = (process.exit for process in launch.ranks if process.exit)
                 profile.exits_after_saving = list(dict.fromkeys(end.signal or end.code or 0 for end in ends))
@@ -147,7 +147,7 @@ class Profiler:
             variants.append(runner.variant(kill.expect, faults=kill.faults))
         for run in list(as_finished([functools.partial(runner.run, one) for one in variants], jobs)):
             self._note_error(run)
-            if launches := run._history.launches:
+            if launches := run.history.launches:
                 profile.resumes |= bool(self._resume_args) or Job(launches, profile.job).loads
                 if run.scenario.faults == again.faults:
                     profile.again = run
@@ -165,19 +165,19 @@ def _repeats(profile: Profile, again: Run) -> Iterator[Run]:
     assert again.dir
     first = profile.run
     if not again.scenario.faults:
-        yield judged(first.scenario, History(again._history.launches[:1]), again.dir, first.seed, 0)
-    for number, baseline in enumerate(again._history.baselines, 1):
+        yield judged(first.scenario, History(again.history.launches[:1]), again.dir, first.seed, 0)
+    for number, baseline in enumerate(again.history.baselines, 1):
         yield judged(first.scenario, baseline, again.dir / BASELINE_FOLDER.format(number), first.seed, 0)
 
 
 def _has_met(run: Run) -> bool:
     """One rank that was asked for is enough."""
-    sizes = [group.size for launch in run._history.launches for group in launch.groups]
+    sizes = [group.size for launch in run.history.launches for group in launch.groups]
     return bool(sizes) and (max(sizes) > 1 or len(aftermath.first_launch(run).ranks) == 1)
 
 
 def _is_too_long(run: Run) -> bool:
-    return any(map(_was_still_at_work, run._history.launches[:1]))
+    return any(map(_was_still_at_work, run.history.launches[:1]))
 
 
 def _was_still_at_work(launch: Launch) -> bool:

@@ -47,7 +47,7 @@ class Bug:
 
     def culprit(self) -> tuple[list[Process], str]:
         """Who caused it, and at which line. For a state that was not restored, that is the load."""
-        finding, launches = next(iter(self.symptom.findings), None), self.run._history.launches
+        finding, launches = next(iter(self.symptom.findings), None), self.run.history.launches
         if finding is None:
             return list(self.symptom.culprits), self.symptom.site
         culprits = list(finding.culprit_processes)

@@ -75,7 +75,7 @@ class Subject:
         if profile := self.learned:
             for run in (profile.run, profile.again, profile.first_resume and profile.first_resume[1]):
                 if run and not run.findings:
-                    trim_output(run.scenario, run._history)
+                    trim_output(run.scenario, run.history)
 
     def run_probe(self, probe: Probe) -> tuple[Run, Probe | None]:
         """With the probe whose relaunch stands for this one's, if there was none."""
@@ -102,7 +102,7 @@ def judged_as_sound(run: Run, case: Case) -> Run:
         return run
     ignored = list(dict.fromkeys([*run.scenario.expect.ignore, *(one.check for one in run.findings)]))
     dropped = [*ignored, *(("divergence", "finite") if run.reasons else ())]
-    dropped += ["resume"] if len(run._history.launches) == 1 else []
+    dropped += ["resume"] if len(run.history.launches) == 1 else []
     expect = {
         key: one for key, one in run.scenario.expect._given().items() if CHECK_OF.get(key) not in dropped
     }

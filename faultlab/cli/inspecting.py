@@ -69,11 +69,11 @@ def report(
     )
     if run.verdict in ("fail", "invalid") and (refusal := stored_refusal(folder)):
         run = run._refused(refusal)
-    write_files(scenario, history, run._judgement, folder)
+    write_files(scenario, history, run.judgement, folder)
     if as_json:
         common.print_json(run.to_json())
     else:
-        common.console.print(run_report.describe(scenario, history, run._judgement, folder))
+        common.console.print(run_report.describe(scenario, history, run.judgement, folder))
     raise typer.Exit(common.exit_code([outcome_of(run)]))
 
 

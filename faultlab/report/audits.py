@@ -106,9 +106,9 @@ def publish_run(run: Run) -> None:
     """Writes its timeline. A full disk costs only that."""
     from faultlab.report.html.files import write_files
 
-    if run.dir and run._history.launches:
+    if run.dir and run.history.launches:
         with contextlib.suppress(OSError):
-            write_files(run.scenario, run._history, run._judgement, run.dir)
+            write_files(run.scenario, run.history, run.judgement, run.dir)
 
 
 def publish_audit(audit: Audit) -> None:

@@ -139,7 +139,7 @@ class Case:
         assert run.dir
         storing.store_scenario(scenario, run.dir, run.seed)
         return storing.store_result(
-            self._with_refusals(judged(scenario, run._history, run.dir, run.seed, run.seconds))
+            self._with_refusals(judged(scenario, run.history, run.dir, run.seed, run.seconds))
         )
 
     def discard(self, run: Run) -> None:

@@ -35,7 +35,7 @@ class Refusals:
 
     def applied_to(self, run: Run, *, is_hub_offline: bool) -> Run:
         """Return the run as it is, or as invalid if a refusal may be why it has not passed."""
-        self._learn(run._history, has_faults=any(launch.faults for launch in run.scenario.launches()))
+        self._learn(run.history, has_faults=any(launch.faults for launch in run.scenario.launches()))
         sentence = self._explanation(run, is_hub_offline)
         return run._refused(sentence) if sentence else run
 
@@ -50,7 +50,7 @@ class Refusals:
     def _explanation(self, run: Run, is_hub_offline: bool) -> str | None:
         if run.verdict not in ("fail", "invalid"):
             return None
-        launches = list(_launches(run._history))
+        launches = list(_launches(run.history))
         errors = [one.error for launch in launches for one in launch.processes if one.error]
         refusals = [refusal for launch in launches for refusal in launch.refusals]
         suspects = [one for one in refusals if _kind_of(one) not in self._survived or _caused(one, errors)]

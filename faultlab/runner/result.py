@@ -48,8 +48,8 @@ class Run:
     seconds: float
     seed: int
     dir: Path | None  # None if nothing was started
-    _history: History
-    _judgement: Judgement
+    history: History
+    judgement: Judgement
     refusal: str | None = None  # if it failed after the sandbox refused something: what, and how to allow it
 
     def __repr__(self) -> str:
@@ -58,7 +58,7 @@ class Run:
     @property
     def findings(self) -> tuple[Finding, ...]:
         """The first cause first."""
-        return self._judgement.findings
+        return self.judgement.findings
 
     @cached_property
     def ranks(self) -> list[Rank]:
@@ -69,8 +69,8 @@ class Run:
 
     def _refused(self, sentence: str) -> Run:
         """Return this run as one that failed after a refusal: invalid, and with no findings."""
-        judgement = Judgement("invalid", doubts=(sentence,), notes=self._judgement.notes)
-        return replace(self, verdict="invalid", reasons=(sentence,), _judgement=judgement, refusal=sentence)
+        judgement = Judgement("invalid", doubts=(sentence,), notes=self.judgement.notes)
+        return replace(self, verdict="invalid", reasons=(sentence,), judgement=judgement, refusal=sentence)
 
     def waits(self, rank: int | None = None) -> list[Wait]:
         """The last launch's waits, of one rank or of all, as they began."""
@@ -79,12 +79,12 @@ class Run:
 
     @property
     def _skipped_s(self) -> float:
-        return sum(launch.clock.skipped_s for launch in self._history.launches)
+        return sum(launch.clock.skipped_s for launch in self.history.launches)
 
     @property
     def _real_time_reasons(self) -> list[str]:
         """Why waiting took real time although the clock was to be virtual."""
-        return list(dict.fromkeys(why for launch in self._history.launches for why in launch.clock.reasons))
+        return list(dict.fromkeys(why for launch in self.history.launches for why in launch.clock.reasons))
 
     def to_json(self) -> dict[str, Any]:
         """What `--json` prints, and result.json holds."""
@@ -108,8 +108,8 @@ class Run:
         )
 
     def _recovery_json(self) -> dict[str, Any]:
-        found: dict[str, Any] = {"notes": list(notes)} if (notes := self._judgement.notes) else {}
-        if recovery := self._judgement.recovery:
+        found: dict[str, Any] = {"notes": list(notes)} if (notes := self.judgement.notes) else {}
+        if recovery := self.judgement.recovery:
             found["recovery"] = recovery._asdict() | {
                 "seconds": recovery.seconds and round(recovery.seconds, 3)
             }
@@ -125,10 +125,10 @@ class Run:
 
     def _cold_starts(self) -> list[str]:
         """What a warm run had to start or import cold, and why."""
-        return list(dict.fromkeys(note for launch in self._history.launches for note in launch.cold_starts))
+        return list(dict.fromkeys(note for launch in self.history.launches for note in launch.cold_starts))
 
     def _launches(self) -> list[tuple[Scenario, Launch]]:
-        return list(zip(self.scenario.launches(), self._history.launches, strict=False))
+        return list(zip(self.scenario.launches(), self.history.launches, strict=False))
 
     def _faults_json(self) -> list[dict[str, Any]]:
         fired = [checks.fired(scenario, launch) for scenario, launch in self._launches()]

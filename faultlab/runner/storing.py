@@ -52,7 +52,7 @@ def store_result(run: Run) -> Run:
     if run.reasons and (secrets := secrets_of(run.scenario)):  # an error of faultlab's may quote a command
         run = dataclasses.replace(run, reasons=tuple(secrets.mask(why, words=False) for why in run.reasons))
     if run.verdict == "pass":
-        trim_output(run.scenario, run._history, RESULT_BYTES)
+        trim_output(run.scenario, run.history, RESULT_BYTES)
     if run.dir:
         (run.dir / folders.RESULT_FILE).write_text(json.dumps(run.to_json()) + "\n")
     return run

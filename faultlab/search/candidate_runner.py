@@ -140,7 +140,7 @@ class CandidateRunner:
         return second
 
     def _unless_cut_short(self, result: CandidateRun) -> CandidateRun | None:
-        if not any(launch.clock.cut_short for launch in result.run._history.launches):
+        if not any(launch.clock.cut_short for launch in result.run.history.launches):
             return result
         self.real_time_reason = "; ".join(result.run._real_time_reasons)
         self.discard(result)
@@ -194,7 +194,7 @@ class CandidateRunner:
         if any(launch.command or launch.services for launch in self.variants.scenario.launches()):
             return True
         points = [f"call:{name}" for name in _TIMERS]
-        launches = self.watching(points)._history.launches
+        launches = self.watching(points).history.launches
         is_whole = len(launches) == 1 and launches[0].finished  # only the first launch is watched
         return not is_whole or any(call.op in points for call in launches[0].calls)
 

@@ -102,7 +102,7 @@ class Search:
         notes = self._runner.variants.notes() + self.case_notes()
         notes += [gpus.SIMULATED] if self._case.scenario.gpus else []
         notes += list(self._runner.cold_starts)
-        launches = self.fault_free.run._history.launches if self.fault_free else ()
+        launches = self.fault_free.run.history.launches if self.fault_free else ()
         if unobserved := sorted({path for launch in launches for path in launch.unobserved_files}):
             more = len(unobserved) - _MOST_FILES
             files = listed(unobserved[:_MOST_FILES] + ([f"{more} more"] if more > 0 else []))
@@ -217,7 +217,7 @@ class Search:
     def _note_missed(self, result: CandidateRun) -> None:
         """Until a fault does harm, a run should get wherever the fault-free one did."""
         run = result.run
-        firings = (firing for launch in run._history.launches[:1] for firing in launch.firings)
+        firings = (firing for launch in run.history.launches[:1] for firing in launch.firings)
         if all(run.scenario.faults[firing.index].is_benign for firing in firings):
             aimed = (
                 self._arrivals_by_name.get((rank_key_of(f), f.at, f.nth)) for f in result.candidate.faults
@@ -232,7 +232,7 @@ class Search:
         self.on_failure(failure)
 
     def _polish(self, failure: Failure) -> None:
-        launches = failure.result.run._history.launches
+        launches = failure.result.run.history.launches
         real_s = [launch.stuck.t - launch.clock.skipped_s for launch in launches if launch.stuck]
         if not failure.result.candidate.limits.comm_timeout and max(real_s, default=0) > _LONG_HANG_S:
             return  # each further run would take the whole time limit too
@@ -273,7 +273,7 @@ class Search:
             real_limit_s = candidate.real_limit_s and candidate.real_limit_s + _COLD_START_S
             candidate = replace(candidate, limits=roomy, real_limit_s=real_limit_s)
             real = failure.result.run._skipped_s < _SHORT_WAIT_S and not any(
-                it.stuck for it in failure.result.run._history.launches
+                it.stuck for it in failure.result.run.history.launches
             )
             self._runner.discard(cold := self._runner.run(candidate, cold=True, real=real))
             failure.cold = cold.shows(signature) if cold.outcome in ("pass", "fail") else None

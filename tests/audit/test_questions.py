@@ -19,7 +19,7 @@ def statuses(audit):
 def replays(bug):
     """Whether its reproducer, as it is read from the file, fails the run that showed it."""
     (scenario,) = load(bug.reproducer)
-    return judged(scenario, bug.run._history, bug.run.dir, 0, 0).verdict == "fail"
+    return judged(scenario, bug.run.history, bug.run.dir, 0, 0).verdict == "fail"
 
 
 def contents(folder):

@@ -22,7 +22,7 @@ def on_gpu(folder, body):
 def test_every_report_says_that_gpus_were_simulated(lab, tmp_path):
     run = lab.run(run=on_gpu(tmp_path, "assert RANK"), gpus="simulated", check=False)
     assert (run.verdict, run.to_json()["gpus"]) == ("fail", "simulated")
-    assert "GPUs were simulated" in describe(run.scenario, run._history, run._judgement, run.dir).plain
+    assert "GPUs were simulated" in describe(run.scenario, run.history, run.judgement, run.dir).plain
     assert "GPUs were simulated" in (run.dir / "report.html").read_text()
 
 

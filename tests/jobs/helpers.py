@@ -20,7 +20,7 @@ def touch(at, rank=0, **keys):
 
 
 def launch_of(run, number=1):
-    return run._history.launches[number - 1]
+    return run.history.launches[number - 1]
 
 
 def calls(process, op):

@@ -15,7 +15,7 @@ from tests.jobs.helpers import touch
 
 
 def file_calls(run, rank=0):
-    return [call for call in run._history.launches[0].ranks[rank].calls if path_of(call.op) is not None]
+    return [call for call in run.history.launches[0].ranks[rank].calls if path_of(call.op) is not None]
 
 
 def sizes(run):
@@ -138,7 +138,7 @@ def test_native_writers_stop_at_the_byte(lab, do):
     run = lab.run(lambda rank: save(SAVERS[rank]), ranks=len(SAVERS), faults=faults)
     assert list(sizes(run).values()) == [1234] * len(SAVERS)
     if do == "io_error":
-        errors = [rank.error for rank in run._history.launches[0].ranks]
+        errors = [rank.error for rank in run.history.launches[0].ranks]
         assert [error.type for error in errors] == ["RuntimeError", *["OSError"] * 5]
         assert {error.origin for error in errors} == {"injected"}
         assert {file_calls(run, rank)[-1].failure for rank in range(len(SAVERS))} == {"ENOSPC"}
@@ -185,7 +185,7 @@ def test_an_io_error_in_a_distributed_checkpoint_is_injected_on_all_ranks(lab):
         dcp.save({f"part{rank}": torch.ones(5000)}, checkpoint_id="saved")
 
     run = lab.run(program, faults=[{"do": "io_error", "rank": 1, "at": "write:*.distcp", "bytes": 4321}])
-    errors = [rank.error for rank in run._history.launches[0].ranks]
+    errors = [rank.error for rank in run.history.launches[0].ranks]
     assert [(error.type, error.origin) for error in errors] == [("CheckpointException", "injected")] * 2
     assert (run.dir / "work/saved/__1_0.distcp").stat().st_size == 4321
 
@@ -214,7 +214,7 @@ def test_safetensors_is_torn_as_its_release_would_be(lab, tmp_path):
         sorted(p.stat().st_size for p in run.dir.glob(f"work/{r}/*")) for r in range(3)
     )
     assert (killed, failed) == (([1000, whole], [whole]) if replaces else ([1000], [1000]))
-    assert run._history.launches[0].ranks[1].error.type == "SafetensorError"
+    assert run.history.launches[0].ranks[1].error.type == "SafetensorError"
     assert run.ranks[2].values["result"] == 10000
     *_, write, read = file_calls(run, 2)
     assert (write.closed.size, read.op) == (whole, "read:2/model.safetensors")

@@ -122,18 +122,17 @@ def test_an_exact_resume_passes_with_its_cost(trainer):
     assert (figures["steps_lost"], figures["resumed_from"]) == (1, 2)
     assert 0 < figures["seconds"] < run.seconds
     assert (
-        "resumed after step 2, 1 step lost"
-        in describe(run.scenario, run._history, run._judgement, None).plain
+        "resumed after step 2, 1 step lost" in describe(run.scenario, run.history, run.judgement, None).plain
     )
     [stored] = load(run.dir / "scenario.yaml")
-    assert judge(stored, reader.read(run.dir)).recovery == run._judgement.recovery
+    assert judge(stored, reader.read(run.dir)).recovery == run.judgement.recovery
 
-    reference = reference_of(run._history)
+    reference = reference_of(run.history)
     assert [save.step for save in reference.job.saves] == [2, 4, 6]
     assert sorted(file.path for file in reference.job.final_state.checkpoint) == [
         f"checkpoint-6/{name}" for name in ("progress.json", "rng-0.pt", "rng-1.pt", "state.pt")
     ]
-    assert Job(run._history.launches, reference.job).loads
+    assert Job(run.history.launches, reference.job).loads
 
 
 @slow
@@ -185,7 +184,7 @@ def test_rounding_after_a_resume_with_three_ranks_is_no_failure(out):
 def test_a_job_that_saves_and_exits_0_is_unfinished(trainer):
     run = varied(trainer, fault("preempt", "all", "step", nth=3), resumes={"max_lost": 0})
     assert passed(run)["recovery"]["resumed_from"] in (3, 4)
-    assert len(run._history.launches) == 2
+    assert len(run.history.launches) == 2
 
 
 @slow
@@ -225,7 +224,7 @@ def test_a_restart_counts_as_the_relaunch(out, flag, checks):
     [scenario] = load(ROOT / "scenarios/stacks/ddp/kill.yaml")
     command = [*scenario.command[0], *flag.split()]
     run = Case(scenario.replace(command=[command], expect={"resumes": {"max_lost": 1}}), out=out).run()
-    assert (checks_of(run), run.reasons, len(run._history.launches)) == (checks, (), 1)
+    assert (checks_of(run), run.reasons, len(run.history.launches)) == (checks, (), 1)
     assert run.to_json()["recovery"]["resumed_from"] in (3, 4)  # rank 0 may be in time to save
 
 
@@ -236,7 +235,7 @@ def test_a_sharded_job_is_compared_by_its_shards_and_its_distributed_checkpoint(
         Case(scenario, out=out), fault("kill", at="step", nth=3), resumes={"max_lost": 1}, finite=True
     )
     assert "notes" not in passed(run)
-    files = {file.name: file for file in reference_of(run._history).job.final_state.checkpoint}
+    files = {file.name: file for file in reference_of(run.history).job.final_state.checkpoint}
     assert {"model.0.weight", "model.0.weight from [16, 0]"} <= files[".metadata"].content.tensors.keys()
 
 

@@ -19,7 +19,7 @@ def summary(result):
 
 
 def judged_with(result, **expect):
-    return judge(result.scenario.replace(expect=expect), result._history)
+    return judge(result.scenario.replace(expect=expect), result.history)
 
 
 def waits(result, rank, op="all_reduce"):

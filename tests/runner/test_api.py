@@ -90,4 +90,4 @@ def test_large_weights_are_digested_in_every_launch_if_any_names_them(lab):
         torch.optim.SGD([torch.zeros(100_000, requires_grad=True)]).step()
 
     run = lab.run(train, ranks=1, preload="torch._dynamo", then=[{"expect": {"values": {"weights": {}}}}])
-    assert ["weights" in launch.ranks[0].values for launch in run._history.launches] == [True, True]
+    assert ["weights" in launch.ranks[0].values for launch in run.history.launches] == [True, True]

@@ -66,7 +66,7 @@ def test_no_server_of_the_users_is_reached_and_each_is_named(user, servers, tmp_
     run = user.run(case)
     assert (results(run), reached(servers)) == ([[]], [False] * 4)
     tcp, udp = (server.getsockname()[1] for server in servers[:2])
-    assert {one.target for one in run._history.launches[0].refusals} == {
+    assert {one.target for one in run.history.launches[0].refusals} == {
         *(f"127.0.0.1:{tcp}", f"0.0.0.0:{tcp}", f"127.0.0.1:{udp}"),
         *(str(tmp_path / "daemon"), f"@faultlab-test-{os.getpid()}"),
     }

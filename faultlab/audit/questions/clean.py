@@ -25,7 +25,7 @@ def symptoms(run: Run) -> Iterator[Symptom]:
 
 
 def symptoms_of_repeating(profile: Profile, again: Run) -> Iterator[Symptom]:
-    reference = reference_of(again._history)
+    reference = reference_of(again.history)
     if isinstance(reference, str):
         if not profile.failed:
             yield Symptom("warning", "not repeatable", f"the job is not repeatable: {reference}")

@@ -59,7 +59,7 @@ def inject(item: pytest.Item, runner: Runner, faults: Schedule) -> None:
             )  # an installed package may keep the test from being collected from the copy
             mode = replace(mode, code_from_copy=False)
             result = runner.run(test, mode, faults, survey=False)
-        has_fired = bool(result.run._history.launches) and not _doubts(result) and result.outcome != "refused"
+        has_fired = bool(result.run.history.launches) and not _doubts(result) and result.outcome != "refused"
         fired += has_fired
         refused += result.outcome == "refused"
         failures += has_fired and result.outcome == "failed"

@@ -69,6 +69,6 @@ def _bug(bug: Bug, audit: Audit, replay: str) -> list[Text]:
 
 
 def _error_with_no_fault(bug: Bug) -> list[Text]:
-    launch, findings = bug.run._history.launches[0], bug.symptom.findings
+    launch, findings = bug.run.history.launches[0], bug.symptom.findings
     excerpts = telling_tracebacks(launch, findings) or telling_output(launch, findings)
     return [Text(f"    {line}") for one in excerpts[:1] for line in printable(one.text).split("\n")]

@@ -27,7 +27,7 @@ def publish(run: Run) -> Path | None:
     from faultlab.report.html.files import write_files
 
     with contextlib.suppress(OSError):
-        return write_files(run.scenario, run._history, run._judgement, run.dir)
+        return write_files(run.scenario, run.history, run.judgement, run.dir)
     return None
 
 
@@ -43,13 +43,13 @@ def describe_case(tally: Tally, *, verbose: bool = False) -> Text:
     run, function = tally.deciding, tally.case.function
     if tally.outcome in ("fail", "invalid"):
         replay = function.replay if function and not run.scenario.run else None
-        parts = [run_report.describe(run.scenario, run._history, run._judgement, run.dir, replay=replay)]
+        parts = [run_report.describe(run.scenario, run.history, run.judgement, run.dir, replay=replay)]
     else:
         word, style = HEADINGS[tally.outcome]
         parts = [Text.assemble((word, style), " ", (one_line(run.scenario.name), "bold"), _remark(tally))]
-        parts += [Text(f"  {one_line(remark, 400)}", "dim") for remark in remarks(run._judgement)]
-        if verbose and run._history.launches:
-            parts += [Text(), run_report.timeline(run.scenario, run._history, run._judgement), Text()]
+        parts += [Text(f"  {one_line(remark, 400)}", "dim") for remark in remarks(run.judgement)]
+        if verbose and run.history.launches:
+            parts += [Text(), run_report.timeline(run.scenario, run.history, run.judgement), Text()]
     return Text("\n").join(parts + [Text(f"  {note}", "dim") for note in _notes(tally)])
 
 
@@ -59,7 +59,7 @@ def _remark(tally: Tally) -> str:
         skipped = f", and {limit(round(run._skipped_s))} skipped" if run._skipped_s >= 1 else ""
         return f" ({run.seconds:.2f} s{skipped})"
     if tally.outcome == "known":
-        return f": {printable(headline(run._judgement))}"
+        return f": {printable(headline(run.judgement))}"
     if tally.outcome == "fixed":
         return ": its known bug did not show; remove `known_bug` if it is fixed, or raise `repeat`"
     return f": {printable(' '.join(run.reasons))}"
@@ -104,7 +104,7 @@ def _notes(tally: Tally) -> list[str]:
 
 def _slow_imports(run: Run) -> list[str]:
     slow: set[str] = set()
-    for scenario, launch in zip(run.scenario.launches(), run._history.launches, strict=False):
+    for scenario, launch in zip(run.scenario.launches(), run.history.launches, strict=False):
         for rank in launch.ranks if scenario.start_method == "warm" and not scenario.command else ():
             if sum(rank.slow_imports.values()) > _SLOW_IMPORT_SHARE * launch.end:
                 slow.update(map(one_line, rank.slow_imports))

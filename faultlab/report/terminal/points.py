@@ -28,7 +28,7 @@ def _reached(process: Process) -> dict[str, Counter[str]]:
 
 
 def points_json(run: Run) -> Iterator[dict[str, Any]]:
-    for launch in run._history.launches:
+    for launch in run.history.launches:
         for process in launch.processes:
             for point, sites in _reached(process).items():
                 where = {"launch": launch.number, "launcher": process.launcher, "rank": process.rank}
@@ -46,8 +46,8 @@ def points_json(run: Run) -> Iterator[dict[str, Any]]:
 
 def describe_points(run: Run) -> Text:
     lines = [Text(one_line(run.scenario.name), "bold")]
-    for launch in run._history.launches:
-        if len(run._history.launches) > 1:
+    for launch in run.history.launches:
+        if len(run.history.launches) > 1:
             lines.append(Text(f"\nlaunch {launch.number}", "bold"))
         lines += _tables(launch)
         if launch.unobserved_files:

@@ -109,7 +109,7 @@ def _failure(failure: Failure, replay: str) -> Text:
     run, candidate = failure.result.run, failure.result.candidate
     command = f"{replay} {shlex.quote(str(failure.reproducer))}"
     if failure.number <= _MOST_IN_FULL:
-        report = run_report.describe(run.scenario, run._history, run._judgement, run.dir, replay=command)
+        report = run_report.describe(run.scenario, run.history, run.judgement, run.dir, replay=command)
     else:
         report = Text(printable(f"{failure.result.findings[0].message}\n  replay: {command}"))
     faults = [f"fault: {fault.describe()}" for fault in candidate.faults] or [

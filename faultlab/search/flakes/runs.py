@@ -82,7 +82,7 @@ class Result:
     @property
     def launch(self) -> Launch:
         """An empty one if nothing was recorded."""
-        return next(iter(self.run._history.launches), None) or Launch(1, 0.0)
+        return next(iter(self.run.history.launches), None) or Launch(1, 0.0)
 
     @property
     def has_fired(self) -> bool:
@@ -117,7 +117,7 @@ class Result:
         return "refused" if self.run.refusal and own not in ("passed", "skipped") else own
 
     def _own_outcome(self) -> Outcome:
-        if not self.run._history.launches:
+        if not self.run.history.launches:
             return "not run"
         if self._failures:
             return "failed"

@@ -69,7 +69,7 @@ def arrivals_of(run: Run, scope: Scope) -> list[Arrival]:
     """Those of the first launch that `scope` admits, in order of time."""
     is_function = runs_a_function(run.scenario)
     arrivals = []
-    for process in run._history.launches[0].ranks if run._history.launches else ():
+    for process in run.history.launches[0].ranks if run.history.launches else ():
         rank_key = _rank_key(run, process)
         inside = not is_function  # a function's group is faultlab's to create and destroy
         for call, at, nth in _arrivals(run, process, scope):
@@ -101,7 +101,7 @@ def was_reached(run: Run, arrival: Arrival) -> bool:
     point = literal(arrival.at) or arrival.at
     processes = (
         p
-        for launch in run._history.launches[:1]
+        for launch in run.history.launches[:1]
         for p in launch.ranks
         if _rank_key(run, p) == arrival.rank_key
     )

@@ -56,7 +56,7 @@ def can_run_out(timeout_s: float | None) -> TypeGuard[float]:
 
 def picked(scenario: Scenario, fault_free: Run) -> Picked:
     """The scenario's own limits stay."""
-    launches = fault_free._history.launches
+    launches = fault_free.history.launches
     took_s = max(launch.end for launch in launches)
     # A timeout that ended a wait before one of the scenario's deadlines would hide that it is missed.
     deadlines = [scenario.expect.unblocked_within, *(rank.within for rank in scenario.expect.ranks.values())]
@@ -83,7 +83,7 @@ def picked(scenario: Scenario, fault_free: Run) -> Picked:
 
 def past_timeouts(run: Run) -> Limits | None:
     """A time limit that lets the waits which were open at the last one run into their timeouts."""
-    launches = run._history.launches
+    launches = run.history.launches
     timeouts = [
         wait.timeout_s
         for launch in launches
@@ -107,14 +107,14 @@ def _needs(launch: Launch) -> Iterator[float]:
 
 def longest_delay_s(fault_free: Run, limits: Limits) -> float:
     """Several of them together stay well below every timeout."""
-    timeouts = [wait.timeout_s for launch in fault_free._history.launches for wait in launch.waits]
+    timeouts = [wait.timeout_s for launch in fault_free.history.launches for wait in launch.waits]
     shortest_s = min(filter(None, timeouts), default=math.inf)
     return max(0.001, round(min(LONGEST_DELAY_S, shortest_s / 8, (limits.comm_timeout or math.inf) / 5), 3))
 
 
 def ran_out_of_time(run: Run, limits: Limits, as_written: Limits) -> bool:
     """Whether the run might have gone otherwise with the whole time limit."""
-    return limits.time_limit != as_written.time_limit and any(it.stuck for it in run._history.launches)
+    return limits.time_limit != as_written.time_limit and any(it.stuck for it in run.history.launches)
 
 
 def shortened(run: Run, limits: Limits) -> list[Shortened]:
@@ -122,7 +122,7 @@ def shortened(run: Run, limits: Limits) -> list[Shortened]:
     if not (cap_s := limits.comm_timeout):
         return []
     found = []
-    for scenario, launch in zip(run.scenario.launches(), run._history.launches, strict=False):
+    for scenario, launch in zip(run.scenario.launches(), run.history.launches, strict=False):
         most_s = FUNCTION_TIMEOUT_S if runs_a_function(scenario) else math.inf
         asked = [(wait.call, wait.asked_s) for wait in _cut_short(launch, limits)]
         for call, asked_s in (*asked, *_outlasted_unseen(launch, cap_s)):
@@ -146,7 +146,7 @@ def _outlasted_unseen(launch: Launch, cap_s: float) -> Iterator[tuple[Call, floa
 
 def would_overrun(run: Run, calls: list[Shortened], time_limit_s: float) -> bool:
     """Whether the time limit might come first. Each rank may have to wait out the timeouts of another."""
-    took_s = max(launch.end for launch in run._history.launches)
+    took_s = max(launch.end for launch in run.history.launches)
     added: dict[object, float] = {}
     for call, timeout_s in calls:
         added[call.process] = added.get(call.process, 0) + timeout_s
@@ -162,7 +162,7 @@ def are_alike(calls: list[Shortened]) -> bool:
 
 def spoiled(run: Run, limits: Limits) -> bool:
     """Whether the timeout ended a wait that no harm explains, or one that an abort should have ended."""
-    for scenario, launch in zip(run.scenario.launches(), run._history.launches, strict=False):
+    for scenario, launch in zip(run.scenario.launches(), run.history.launches, strict=False):
         harms = (firing.t for firing in launch.firings if not scenario.faults[firing.index].is_benign)
         first_harm = min(harms, default=math.inf)
         aborted = {wait for abort in launch.aborts for wait in abort.waits}

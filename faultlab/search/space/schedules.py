@@ -68,7 +68,7 @@ class Schedules:
             or len(faults) > _MOST_HARMS + _MOST_DELAYS
         ):
             return
-        launch = attempt.run._history.launches[0]
+        launch = attempt.run.history.launches[0]
         last = max(f.t for f in launch.firings if not attempt.run.scenario.faults[f.index].is_benign)
         after = [arrival for arrival in arrivals_of(attempt.run, self._aim) if arrival.t > last]
         if new := [arrival for arrival in after if _place(arrival) not in self._places]:

@@ -120,7 +120,7 @@ def survived(run: Run) -> bool:
     """Whether every rank that a harmful fault struck went on to end in a way of its own."""
     struck = (
         (run.scenario.faults[firing.index], process)
-        for launch in run._history.launches[:1]
+        for launch in run.history.launches[:1]
         for firing in launch.firings
         for process in firing.targets or [firing.process]
     )
@@ -141,7 +141,7 @@ def _died_of(fault: Fault, process: Process) -> bool:
 def counted_findings(run: Run) -> list[Finding]:
     """A rank that dies of a fault, and that nothing restarts, cannot be blamed for lacking a value."""
     harmed = any(not fault.is_benign for fault in run.scenario.faults)
-    if not (run.findings and harmed) or any(rank.attempt > 1 for rank in run._history.launches[0].ranks):
+    if not (run.findings and harmed) or any(rank.attempt > 1 for rank in run.history.launches[0].ranks):
         return list(run.findings)
     return [finding for finding in run.findings if not _is_lack_of_the_dead(finding)]
 
