@@ -31,6 +31,16 @@ class Finding:
     value_problem: ValueProblem | None = None  # for a value that is missing or not as `expect.values` says
 
 
+class Untested(NamedTuple):
+    """Something that was asked for and not tested, so that the result cannot be a pass.
+
+    Code that reacts to a particular case compares `code`. The `message` is only for the user.
+    """
+
+    code: str
+    message: str
+
+
 class Note(NamedTuple):
     """Something that a check left out, which changes no verdict."""
 
@@ -51,7 +61,12 @@ class Judgement:
 
     verdict: Literal["pass", "fail", "invalid"]
     findings: tuple[Finding, ...] = ()  # the first cause first
-    doubts: tuple[str, ...] = ()  # why the run is invalid
+    untested: tuple[Untested, ...] = ()  # why the run is invalid
     notes: tuple[str, ...] = ()
     recovery: Recovery | None = None
-    needs_real_gpus: bool = False  # the doubts name what could not be simulated, and the run is skipped
+    needs_real_gpus: bool = False  # `untested` names what could not be simulated, and the run is skipped
+
+    @property
+    def reasons(self) -> tuple[str, ...]:
+        """Return the messages that say why the run is invalid."""
+        return tuple(one.message for one in self.untested)

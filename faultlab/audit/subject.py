@@ -93,7 +93,9 @@ class Subject:
 
 
 def why_unproved(run: Run) -> str | None:
-    return next((why for why in run.reasons if not any(one in why for one in _HARMLESS_DOUBTS)), None)
+    harmless = {one.code for one in _HARMLESS_DOUBTS}
+    skipped = {one.message for one in run.judgement.untested if one.code in harmless}
+    return next((why for why in run.reasons if why not in skipped), None)
 
 
 def judged_as_sound(run: Run, case: Case) -> Run:

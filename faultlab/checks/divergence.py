@@ -6,13 +6,15 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from faultlab.checks.analysis.facts import LaunchFacts, Results, grouped
-from faultlab.findings import Finding
+from faultlab.findings import Finding, Untested
 from faultlab.history.model import Group, Launch, Process
 from faultlab.protocol.events import UNREADABLE_DIGEST
 from faultlab.training.job import has_succeeded
 from faultlab.wording import describe_ranks, listed
 
-NO_REPLICAS = "`replicas_agree` was not tested: no two ranks were seen to hold a parameter under DDP"
+NO_REPLICAS = Untested(
+    "no-replicas", "`replicas_agree` was not tested: no two ranks were seen to hold a parameter under DDP"
+)
 _NOT_AVERAGED = (
     "No gradient was averaged before that step. Call the DDP wrapper and not its `.module`, "
     "and run the last backward pass of a step outside no_sync()."

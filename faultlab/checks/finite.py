@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from faultlab.checks.analysis.activity import fault_activity
 from faultlab.checks.analysis.facts import LaunchFacts, Results
+from faultlab.findings import Untested
 from faultlab.history.model import Call, Launch, Process
 from faultlab.history.state import Weights
 from faultlab.protocol.points import path_of
@@ -14,7 +15,9 @@ from faultlab.training.job import has_succeeded
 from faultlab.training.logs import is_named_as_log, words_of
 from faultlab.wording import at, describe_ranks
 
-NO_WEIGHTS = "`finite` was not tested: no optimizer took a step, and no tensor was saved"
+NO_WEIGHTS = Untested(
+    "no-weights", "`finite` was not tested: no optimizer took a step, and no tensor was saved"
+)
 # Masks, bounds and records of losses hold such values on purpose.
 _NOT_WEIGHTS = frozenset({
     "mask", "masks", "masked", "causal", "best", "loss", "losses", "metric", "metrics", "history",

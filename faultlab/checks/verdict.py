@@ -10,7 +10,7 @@ from faultlab.checks import faults
 from faultlab.checks.analysis import gpus, unobserved
 from faultlab.checks.analysis.facts import LaunchFacts, Results
 from faultlab.checks.hints.earlier_causes import final_hint
-from faultlab.findings import Finding, Judgement, Note
+from faultlab.findings import Finding, Judgement, Note, Untested
 from faultlab.history.model import History, Process
 from faultlab.scenario import CHECKS, Scenario, reasons_invalid
 from faultlab.training import judging
@@ -28,7 +28,7 @@ def judge(scenario: Scenario, history: History) -> Judgement:
     planned = scenario.launches()
     findings: list[Finding] = []
     all_facts: list[LaunchFacts] = []
-    doubts = ["the history is cut off"] if history.cut_off else []
+    doubts: list[Untested | str] = ["the history is cut off"] if history.cut_off else []
     doubts += reasons_invalid(scenario)
     notes = [gpus.SIMULATED] if scenario.gpus else []
     for plan, launch in zip(planned, history.launches, strict=False):
@@ -41,14 +41,21 @@ def judge(scenario: Scenario, history: History) -> Judgement:
         found = [result for result in results if isinstance(result, Finding)]
         findings += _causes_first([replace(f, hint=final_hint(all_facts, f)) for f in found])
         doubts += [prefix + result for result in results if isinstance(result, str)]
+        doubts += [r._replace(message=prefix + r.message) for r in results if isinstance(r, Untested)]
         notes += [result.text for result in results if isinstance(result, Note)]
     if all_facts and all_facts[-1].expect.resumes and len(all_facts) == len(history.launches):
         doubts += [RELAUNCH_SKIPPED] if judging.needs_relaunch(all_facts[-1]) else []
     elif len(history.launches) != len(planned):
         doubts.append(f"the history holds {len(history.launches)} of the scenario's {len(planned)} launches")
     if scenario.gpus and (calls := gpus.unsimulated(history, has_failed=bool(findings))):
-        return Judgement("invalid", (), tuple(calls), (gpus.SIMULATED,), needs_real_gpus=True)
-    reasons = tuple(dict.fromkeys(doubts))
+        return Judgement(
+            "invalid",
+            (),
+            tuple(Untested("unsimulated", call) for call in calls),
+            (gpus.SIMULATED,),
+            needs_real_gpus=True,
+        )
+    reasons = tuple(dict.fromkeys(Untested("other", one) if isinstance(one, str) else one for one in doubts))
     return Judgement(
         "fail" if findings else "invalid" if reasons else "pass",
         tuple(findings),

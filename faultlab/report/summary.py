@@ -22,7 +22,7 @@ HEADINGS = {  # by outcome: the word, and its style in a terminal
 
 def headline(judgement: Judgement) -> str:
     """The first cause, or the first reason why nothing was proved. Empty for a pass."""
-    return judgement.findings[0].message if judgement.findings else "".join(judgement.doubts[:1])
+    return judgement.findings[0].message if judgement.findings else "".join(judgement.reasons[:1])
 
 
 def findings_of(judgement: Judgement, launch: Launch) -> list[Finding]:
@@ -31,7 +31,7 @@ def findings_of(judgement: Judgement, launch: Launch) -> list[Finding]:
 
 def further_doubts(judgement: Judgement) -> tuple[str, ...]:
     """Those that are not the headline. That a history is cut off is always the first reason."""
-    return judgement.doubts if judgement.findings else judgement.doubts[1:]
+    return judgement.reasons if judgement.findings else judgement.reasons[1:]
 
 
 def remarks(judgement: Judgement) -> list[str]:

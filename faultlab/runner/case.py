@@ -241,7 +241,7 @@ class Case:
 def judged(scenario: Scenario, history: History, folder: Path, seed: int, seconds: float) -> Run:
     judgement = with_advice(scenario, history, judge(scenario, history))
     verdict: Verdict = "skip" if judgement.needs_real_gpus else judgement.verdict
-    return Run(scenario, verdict, judgement.doubts, seconds, seed, folder, history, judgement)
+    return Run(scenario, verdict, judgement.reasons, seconds, seed, folder, history, judgement)
 
 
 def drop_workdir(run: Run) -> None:

@@ -7,6 +7,7 @@ import re
 from dataclasses import replace
 
 from faultlab.checks import Judgement
+from faultlab.findings import Untested
 from faultlab.history.model import History
 from faultlab.runner.programs import scripts_of
 from faultlab.scenario import Scenario
@@ -30,7 +31,7 @@ def with_advice(scenario: Scenario, history: History, judgement: Judgement) -> J
         return replace(
             judgement, findings=(replace(judgement.findings[0], hint=advice), *judgement.findings[1:])
         )
-    return replace(judgement, doubts=(*judgement.doubts, advice))
+    return replace(judgement, untested=(*judgement.untested, Untested("other-launcher", advice)))
 
 
 def _advice(scenario: Scenario) -> str | None:

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from faultlab import checks
 from faultlab.checks import Finding, Judgement
+from faultlab.findings import Untested
 from faultlab.history.model import Error, History, Launch, Process, Wait
 from faultlab.runner.trimming import RESULT_BYTES
 from faultlab.scenario import Scenario
@@ -69,7 +70,9 @@ class Run:
 
     def _refused(self, sentence: str) -> Run:
         """Return this run as one that failed after a refusal: invalid, and with no findings."""
-        judgement = Judgement("invalid", doubts=(sentence,), notes=self.judgement.notes)
+        judgement = Judgement(
+            "invalid", untested=(Untested("refusal", sentence),), notes=self.judgement.notes
+        )
         return replace(self, verdict="invalid", reasons=(sentence,), judgement=judgement, refusal=sentence)
 
     def waits(self, rank: int | None = None) -> list[Wait]:

@@ -5,12 +5,15 @@ from __future__ import annotations
 import weakref
 
 from faultlab.checks.analysis.facts import LaunchFacts
+from faultlab.findings import Untested
 from faultlab.protocol.points import path_of
 from faultlab.training.job import Job, has_succeeded
 from faultlab.training.reference import NOT_COMPARABLE, Comparison, Reference, reference_from
 
-RELAUNCH_SKIPPED = "`resumes` was not tested: the relaunch was skipped"
-NOTHING_TO_RESUME = "`resumes` was not tested: the job finished without a restart"
+RELAUNCH_SKIPPED = Untested("relaunch-skipped", "`resumes` was not tested: the relaunch was skipped")
+NOTHING_TO_RESUME = Untested(
+    "nothing-to-resume", "`resumes` was not tested: the job finished without a restart"
+)
 
 _comparisons: weakref.WeakKeyDictionary[LaunchFacts, Comparison | str] = weakref.WeakKeyDictionary()
 

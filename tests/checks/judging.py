@@ -21,7 +21,7 @@ def judged(story, *faults, **expect):
 
 
 def passes(judgement):
-    assert (judgement.findings, judgement.doubts) == ((), ())
+    assert (judgement.findings, judgement.reasons) == ((), ())
     return judgement.verdict == "pass"
 
 
@@ -34,7 +34,7 @@ def only(judgement, check):
 
 def doubt(judgement):
     assert judgement.verdict == "invalid", judgement.findings
-    return "\n".join(judgement.doubts)
+    return "\n".join(judgement.reasons)
 
 
 def killed(ranks=2):

@@ -158,8 +158,8 @@ def test_what_could_not_be_compared_is_not_passed():
     assert "cannot see the job write" in doubt(
         with_ending(lambda story, _: story.emit("changed_files", paths=["out/__0_0.distcp"]))
     )
-    assert doubt(judged(killed_in_step_4(), resumes=True)) == RELAUNCH_SKIPPED
-    assert doubt(judged(Training().train(), faults=(), resumes=True)) == NOTHING_TO_RESUME
+    assert doubt(judged(killed_in_step_4(), resumes=True)) == RELAUNCH_SKIPPED.message
+    assert doubt(judged(Training().train(), faults=(), resumes=True)) == NOTHING_TO_RESUME.message
     failing = [Training().train().killed() for _ in range(2)]
     assert "did not end well" in doubt(
         judged(killed_in_step_4(), relaunch().train(3), fault_free=failing, resumes=True)

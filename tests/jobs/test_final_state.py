@@ -197,8 +197,8 @@ def test_a_relaunch_that_did_not_happen_is_a_doubt(trainer):
             file for file in files if file.name.startswith("check") and "/" not in file.name
         ),
     )
-    assert (run.reasons, [path.name for path in seen]) == ((RELAUNCH_SKIPPED,), ["checkpoint-2"])
-    assert varied(trainer, resumes=True).reasons == (NOTHING_TO_RESUME,)
+    assert (run.reasons, [path.name for path in seen]) == ((RELAUNCH_SKIPPED.message,), ["checkpoint-2"])
+    assert varied(trainer, resumes=True).reasons == (NOTHING_TO_RESUME.message,)
 
 
 @slow

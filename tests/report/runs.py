@@ -1,6 +1,7 @@
 """Judged runs to present. Each gives the scenario, the history and the judgement."""
 
 from faultlab.checks import Finding, Judgement
+from faultlab.findings import Untested
 from faultlab.history.model import History
 from faultlab.scenario import Fault, Scenario
 from tests.history.builder import CLOSED, RESET, TIMED_OUT, Story
@@ -92,7 +93,7 @@ def hostile():
     calls = tuple(processes[0].calls)
     finding = failed("outcome", HOSTILE, processes, detail=(HOSTILE,), hint=HOSTILE, calls=calls)
     plan = scenario(Fault(do="raise", rank=0)).model_copy(update={"name": HOSTILE, "description": HOSTILE})
-    return plan, history, Judgement("fail", (finding, finding), (HOSTILE,))
+    return plan, history, Judgement("fail", (finding, finding), (Untested("hostile", HOSTILE),))
 
 
 def eventful():

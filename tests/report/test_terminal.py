@@ -8,6 +8,7 @@ from pathlib import Path
 from rich.console import Console
 
 from faultlab.checks import Judgement, judge
+from faultlab.findings import Untested
 from faultlab.report.terminal.run_report import describe, timeline
 from faultlab.scenario import Fault
 from tests.history.builder import CLOSED, Story
@@ -161,7 +162,11 @@ def test_an_invalid_run_says_why_and_shows_the_launchers_last_words():
     story.output(launcher, stderr="noise\n" * 1000 + "no such option\n")
     story.exit(launcher, 2)
     report = text(
-        (scenario(), story.history(), Judgement("invalid", doubts=("no rank ran", "nothing fired")))
+        (
+            scenario(),
+            story.history(),
+            Judgement("invalid", untested=(Untested("a", "no rank ran"), Untested("b", "nothing fired"))),
+        )
     )
     assert report.startswith("INVALID demo: no rank ran\n")
     assert "also: nothing fired" in report

@@ -14,14 +14,14 @@ from typing import TypeVar
 
 from faultlab.checks import faults
 from faultlab.checks.analysis.order import Order
-from faultlab.findings import Finding, Note
+from faultlab.findings import Finding, Note, Untested
 from faultlab.history.model import Call, Firing, History, Launch, Process, Site, Wait
 from faultlab.scenario import Fault, RankExpect, Scenario
 from faultlab.wording import measured
 
 T = TypeVar("T")
 
-Results = Iterator[Finding | Note | str]  # a string is a reason why the run is invalid
+Results = Iterator[Finding | Note | Untested | str]  # a string is a reason why the run is invalid
 
 _MOST_CALLS = 256  # of one finding's evidence
 _NOTHING = RankExpect.model_construct()
