@@ -14,7 +14,7 @@ from faultlab.audit.profile import Profile
 from faultlab.audit.questions import CLEAN, QUESTIONS, WITH_FAULTS, clean, race
 from faultlab.audit.results import Answer, Bug, Result, answer
 from faultlab.audit.subject import Subject, judged_as_sound, reproducer, why_unproved
-from faultlab.checks.analysis.facts import grouped
+from faultlab.grouping import grouped
 from faultlab.history.folders import new_run_folder
 from faultlab.runner.case import drop_workdir
 from faultlab.runner.result import Run

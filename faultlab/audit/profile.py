@@ -11,7 +11,7 @@ from itertools import pairwise
 from typing import Any
 
 from faultlab.audit.probes import Expectations, Probe, Stage
-from faultlab.checks.analysis.facts import grouped
+from faultlab.grouping import grouped
 from faultlab.history.model import Call, Launch
 from faultlab.protocol.points import OPERATIONS, path_of
 from faultlab.runner.result import Run

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from faultlab.checks.analysis.facts import LaunchFacts, Results, grouped
+from faultlab.checks.analysis.facts import LaunchFacts, Results
 from faultlab.findings import Finding
+from faultlab.grouping import grouped
 from faultlab.history.model import Abort, Group, Process, Wait
 from faultlab.protocol.points import OPERATIONS
 from faultlab.wording import at, call_at, describe_ranks, limit, measured, wait_text

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections import Counter
 
-from faultlab.checks.analysis.facts import LaunchFacts, Results, grouped
+from faultlab.checks.analysis.facts import LaunchFacts, Results
 from faultlab.checks.analysis.signature import scrubbed
 from faultlab.findings import Finding
+from faultlab.grouping import grouped
 from faultlab.history.model import Census, Leaving, Process
 from faultlab.wording import at, counted, describe_ranks, listed
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import NamedTuple
 
-from faultlab.checks.analysis.facts import LaunchFacts, Results, grouped
+from faultlab.checks.analysis.facts import LaunchFacts, Results
 from faultlab.findings import Finding, Untested
+from faultlab.grouping import grouped
 from faultlab.history.model import Group, Launch, Process
 from faultlab.protocol.events import UNREADABLE_DIGEST
 from faultlab.training.job import has_succeeded

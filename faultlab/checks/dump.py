@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from faultlab.checks.analysis.facts import LaunchFacts, Results, grouped
+from faultlab.checks.analysis.facts import LaunchFacts, Results
+from faultlab.grouping import grouped
 from faultlab.wording import describe_ranks
 
 _LACKS = {

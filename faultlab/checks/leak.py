@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from faultlab.checks.analysis.facts import LaunchFacts, Results, grouped
+from faultlab.checks.analysis.facts import LaunchFacts, Results
 from faultlab.findings import Finding
+from faultlab.grouping import grouped
 from faultlab.history.model import Leak, Process, Store
 from faultlab.wording import clipped, describe_ranks, limit
 

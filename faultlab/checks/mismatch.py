@@ -9,9 +9,10 @@ from math import prod
 
 from faultlab.c10d.errors import is_refusal
 from faultlab.checks.analysis.disagreement import disagreement
-from faultlab.checks.analysis.facts import LaunchFacts, Results, grouped, merged
+from faultlab.checks.analysis.facts import LaunchFacts, Results, merged
 from faultlab.checks.analysis.order import Lane, completed
 from faultlab.findings import Finding
+from faultlab.grouping import grouped
 from faultlab.history.model import Abort, Call, Group, Process
 from faultlab.wording import rank_numbers
 

@@ -11,11 +11,12 @@ from faultlab.checks.analysis import commands, endings, hidden_errors, watchdog
 from faultlab.checks.analysis.activity import fault_activity, is_shutting_down
 from faultlab.checks.analysis.blame import NOBODY, blame, last_failure, open_waits
 from faultlab.checks.analysis.delays import Start, within_start
-from faultlab.checks.analysis.facts import LaunchFacts, Results, grouped
+from faultlab.checks.analysis.facts import LaunchFacts, Results
 from faultlab.checks.analysis.signature import kind_of
 from faultlab.checks.analysis.stale_keys import stale_read
 from faultlab.checks.hints.waits import hint
 from faultlab.findings import Finding
+from faultlab.grouping import grouped
 from faultlab.history.model import Error, Exit, Process, Site, Wait
 from faultlab.training.file_blame import file_blame
 from faultlab.wording import (

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from faultlab.checks.analysis.blame import blame
 from faultlab.checks.analysis.delays import time_blocked
-from faultlab.checks.analysis.facts import LaunchFacts, Results, grouped
+from faultlab.checks.analysis.facts import LaunchFacts, Results
 from faultlab.checks.hints.waits import hint
 from faultlab.findings import Finding
+from faultlab.grouping import grouped
 from faultlab.history.model import Wait
 from faultlab.wording import call_at, describe_ranks, limit, measured, wait_text
 

@@ -10,8 +10,9 @@ from dataclasses import replace
 from typing import Any
 
 from faultlab.checks.analysis.endings import is_clean
-from faultlab.checks.analysis.facts import LaunchFacts, Results, grouped
+from faultlab.checks.analysis.facts import LaunchFacts, Results
 from faultlab.findings import Finding, ValueProblem
+from faultlab.grouping import grouped
 from faultlab.history.model import Process
 from faultlab.protocol.events import UNREADABLE
 from faultlab.scenario import Scenario, ValueExpect

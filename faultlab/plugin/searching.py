@@ -9,7 +9,7 @@ from typing import Any
 
 import pytest
 
-from faultlab.checks.analysis.facts import grouped
+from faultlab.grouping import grouped
 from faultlab.plugin import options
 from faultlab.plugin.exchange import attachment_in, attachment_of
 from faultlab.plugin.options import Share

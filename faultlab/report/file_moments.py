@@ -6,7 +6,7 @@ import itertools
 import os
 from collections.abc import Container, Iterator
 
-from faultlab.checks.analysis.facts import grouped
+from faultlab.grouping import grouped
 from faultlab.history.model import Call, Launch
 from faultlab.protocol.points import path_of
 from faultlab.protocol.private_copy import is_within

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal
 
 from faultlab.checks import Finding, describe_ranks
-from faultlab.checks.analysis.facts import grouped
+from faultlab.grouping import grouped
 from faultlab.history.model import Call, Error, Firing, History, Launch, Process, Site, Wait
 from faultlab.protocol.points import path_of
 from faultlab.report.file_moments import file_series, file_text

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from rich.text import Text
 
-from faultlab.checks.analysis.facts import grouped
+from faultlab.grouping import grouped
 from faultlab.report.summary import PAGE_FILE, with_warnings
 from faultlab.report.text import one_line
 from faultlab.search.sweep import Cell, Sweep

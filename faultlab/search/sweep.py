@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from typing import NamedTuple
 
-from faultlab.checks.analysis.facts import grouped
+from faultlab.grouping import grouped
 from faultlab.runner.case import Case
 from faultlab.search.search import Search
 from faultlab.search.space.arrivals import merged

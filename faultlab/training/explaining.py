@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from operator import attrgetter
 
-from faultlab.checks.analysis.facts import LaunchFacts, grouped
+from faultlab.checks.analysis.facts import LaunchFacts
+from faultlab.grouping import grouped
 from faultlab.history.model import Process
 from faultlab.training import causes
 from faultlab.training.files import Change, Read

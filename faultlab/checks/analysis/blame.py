@@ -13,7 +13,8 @@ from typing import NamedTuple
 from faultlab.c10d.errors import is_refusal
 from faultlab.checks.analysis.activity import Activity, fault_activity, last_call, unprompted
 from faultlab.checks.analysis.blockers import Blocker, blockers, is_gone
-from faultlab.checks.analysis.facts import LaunchFacts, grouped
+from faultlab.checks.analysis.facts import LaunchFacts
+from faultlab.grouping import grouped
 from faultlab.history.model import Call, Firing, Process, Wait
 from faultlab.protocol.points import OPERATIONS
 from faultlab.wording import call_at, describe_ranks, listed

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from faultlab.checks.analysis import endings
-from faultlab.checks.analysis.facts import LaunchFacts, Results, grouped
+from faultlab.checks.analysis.facts import LaunchFacts, Results
+from faultlab.grouping import grouped
 from faultlab.history.model import Process
 from faultlab.wording import describe_ranks, exit_text, listed
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from faultlab.checks.analysis.facts import LaunchFacts, grouped
+from faultlab.checks.analysis.facts import LaunchFacts
 from faultlab.checks.hints.mismatches import clash_hint
 from faultlab.findings import Finding
+from faultlab.grouping import grouped
 from faultlab.history.model import Call
 from faultlab.wording import at, call_at, clipped, describe_ranks, listed
 

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate
 from math import inf
 from operator import attrgetter
-from typing import TypeVar
 
 from faultlab.checks import faults
 from faultlab.checks.analysis.order import Order
@@ -19,20 +18,10 @@ from faultlab.history.model import Call, Firing, History, Launch, Process, Site,
 from faultlab.scenario import Fault, RankExpect, Scenario
 from faultlab.wording import measured
 
-T = TypeVar("T")
-
 Results = Iterator[Finding | Note | Untested | str]  # a string is a reason why the run is invalid
 
 _MOST_CALLS = 256  # of one finding's evidence
 _NOTHING = RankExpect.model_construct()
-
-
-def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
-    """The items by key, in the order in which each key first appears."""
-    groups: dict[Hashable, list[T]] = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return list(groups.values())
 
 
 def disjoint(spans: Iterable[tuple[float, float]]) -> list[tuple[float, float]]:

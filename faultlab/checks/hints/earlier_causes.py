@@ -6,8 +6,9 @@ import re
 from collections.abc import Sequence
 
 from faultlab.checks.analysis import gpus
-from faultlab.checks.analysis.facts import LaunchFacts, grouped
+from faultlab.checks.analysis.facts import LaunchFacts
 from faultlab.findings import Finding
+from faultlab.grouping import grouped
 from faultlab.history.model import Process
 from faultlab.protocol.points import counts_bytes, path_of
 from faultlab.wording import at, listed, rank_numbers

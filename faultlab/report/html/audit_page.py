@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from faultlab.audit.audit import Audit
 from faultlab.audit.results import Result
-from faultlab.checks.analysis.facts import grouped
+from faultlab.grouping import grouped
 from faultlab.report import audits
 from faultlab.report.html.files import link_from, write_whole
 from faultlab.report.html.templates import render

@@ -9,7 +9,7 @@ import random
 from collections import defaultdict
 from collections.abc import Iterator
 
-from faultlab.checks.analysis.facts import grouped
+from faultlab.grouping import grouped
 from faultlab.history.model import Call, Launch
 from faultlab.history.rank_calls import calls_as_rank
 from faultlab.observe.sites import is_users, package_of

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
-from faultlab.checks.analysis.facts import grouped
+from faultlab.grouping import grouped
 from faultlab.history.model import Call, Process
 from faultlab.history.rank_calls import calls_as_rank
 from faultlab.protocol.points import counts_bytes, covers, path_of
