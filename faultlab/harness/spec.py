@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from faultlab.harness.ports import Ports
-from faultlab.harness.processes.learning import Learner
 from faultlab.protocol.events import Refused
 from faultlab.protocol.plan import FaultPlan, Program, Settings
+from faultlab.warm.learning import Learner
 
 
 @dataclass(frozen=True)

@@ -22,12 +22,12 @@ from faultlab.protocol.plan import (
     SITE_FOLDER,
     Plan,
 )
-from faultlab.protocol.preloads import LEARNED_FILE
 from faultlab.rank import control
 from faultlab.rank.exit import endings, status
 from faultlab.rank.recording.recorder import Recorder
 from faultlab.rank.startup import capture, imports, session, spawned
-from faultlab.system import python_command
+from faultlab.warm import python_command
+from faultlab.warm.import_log import LEARNED_FILE
 
 # One of these changes when torchrun gives its workers other ranks in a world of the same size.
 _ROUND = ("GROUP_RANK", "TORCHELASTIC_RESTART_COUNT")
@@ -73,7 +73,7 @@ def start() -> None:
         _reach_start(session.begin(Plan.read(path)))
     elif FOLDER_VARIABLE in os.environ and OWNER_VARIABLE not in os.environ:
         if _is_warm():
-            from faultlab.rank.warm import commands
+            from faultlab.warm import commands
 
             commands.warm_up_if_launcher(start)
         session.install_taps()

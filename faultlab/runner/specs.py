@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from faultlab.harness.ports import Ports
-from faultlab.harness.processes.learning import learner_of
 from faultlab.harness.spec import Expected, LaunchSpec, Service
 from faultlab.protocol.actions import KEYS
 from faultlab.protocol.plan import GPUS_VARIABLE, FaultPlan, Settings
@@ -21,6 +20,7 @@ from faultlab.protocol.private_copy import is_in_a_cache, name_of
 from faultlab.runner.programs import Function, program_of
 from faultlab.runner.sandboxing import RunSandbox
 from faultlab.scenario import Fault, Scenario, fill, port_names
+from faultlab.warm.learning import learner_of
 
 FUNCTION_TIMEOUT_S = 10.0
 WORK_FOLDER = "work"  # in a run's folder

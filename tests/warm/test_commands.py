@@ -90,7 +90,7 @@ def test_a_launcher_that_cannot_be_forked_imports_once_for_its_children(run, lau
 def test_a_kernel_that_refuses_makes_the_command_cold(run, installed, tmp_path):
     (tmp_path / "site-packages").mkdir()
     (tmp_path / "site-packages" / "sitecustomize.py").write_text(
-        "import importlib\nimportlib.import_module('faultlab.system.cloning')._PR_SET_MM_MAP = 9999"
+        "import importlib\nimportlib.import_module('faultlab.warm.cloning')._PR_SET_MM_MAP = 9999"
     )
     printed, [note] = run("python", FAMILY, "facts", env={"PYTHONPATH": str(tmp_path / "site-packages")})
     assert printed[0] == "false"

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from faultlab.system import python_command
+from faultlab.warm import python_command
 
 FOLDER, NAME = os.path.split(sys.executable)
 THROUGH_SHELL = "#!/bin/sh\n'''exec' {} \"$0\" \"$@\"\n' '''\n"

@@ -10,7 +10,8 @@ from faultlab.harness.control.targets import unrecorded_below
 from faultlab.harness.processes.child import Child
 from faultlab.protocol import events
 from faultlab.protocol.plan import FaultPlan
-from faultlab.system import cloning, linux
+from faultlab.system import linux
+from faultlab.warm import cloning
 
 Cancel = Callable[[], object]
 

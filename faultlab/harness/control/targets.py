@@ -5,7 +5,8 @@ from __future__ import annotations
 from faultlab.harness.context import LaunchContext
 from faultlab.harness.processes.child import Child
 from faultlab.protocol.plan import FaultPlan
-from faultlab.system import cloning, linux
+from faultlab.system import linux
+from faultlab.warm import cloning
 
 
 def targets_of(context: LaunchContext, fault: FaultPlan, child: Child) -> list[Child]:

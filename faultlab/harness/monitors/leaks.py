@@ -118,5 +118,7 @@ def _command(pid: int, owner: Child | None) -> str:
         words = psutil.Process(pid).cmdline()
     except psutil.Error:
         return "unknown"
-    is_fork = (owner and pid in owner.forks) or any("faultlab.rank" in word for word in words)
+    is_fork = (owner and pid in owner.forks) or any(
+        re.search(r"faultlab\.(rank|warm)", word) for word in words
+    )
     return "a forked child" if is_fork else shlex.join(words)[:200]

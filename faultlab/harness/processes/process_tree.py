@@ -18,13 +18,13 @@ from faultlab.harness.clock.controller import Controller
 from faultlab.harness.errors import CannotStart, HarnessError, Interrupted
 from faultlab.harness.loop import Loop
 from faultlab.harness.processes.spawner_client import OnExit, SpawnerClient
-from faultlab.harness.processes.warm_parents import WarmParents
 from faultlab.protocol import wire
 from faultlab.protocol.plan import PACKAGE_FOLDER
 from faultlab.sandbox import links
 from faultlab.sandbox.rules import Confined
 from faultlab.system import linux
-from faultlab.system.cloning import is_helper
+from faultlab.warm.cloning import is_helper
+from faultlab.warm.parent_pool import WarmParents
 
 _SWEEP_S = 10.0
 # A socket's path holds 107 bytes. multiprocessing adds 32 to TMPDIR, and a private TMPDIR adds 22 to the
@@ -54,9 +54,7 @@ class ProcessTree:
         self.loop = Loop()
         self.folder = _new_folder()
         self.on_exit: OnExit | None = None
-        self.warm_parents = WarmParents(
-            self, python_calling("faultlab.rank.startup.warm", "serve"), self._exited
-        )
+        self.warm_parents = WarmParents(self, python_calling("faultlab.warm.parent", "serve"), self._exited)
         self._spawned: dict[int, int] = {}  # pid -> pidfd, in case the keeper dies
         self._controller: Controller | None = None
         self._names = itertools.count()

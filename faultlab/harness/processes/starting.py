@@ -14,14 +14,14 @@ from faultlab.harness.errors import CannotStart
 from faultlab.harness.processes import environment
 from faultlab.harness.processes.child import Child
 from faultlab.harness.processes.process_tree import python_calling
-from faultlab.harness.processes.warm_parents import WarmParent, WarmParentKey
 from faultlab.harness.spec import Service
 from faultlab.history.output import Output
 from faultlab.protocol import events, wire
 from faultlab.protocol.plan import FOLDER_VARIABLE, LAUNCHER_VARIABLE, PLAN_VARIABLE, Plan, Program
-from faultlab.protocol.preloads import LEARNED_FILE
-from faultlab.system import python_command
 from faultlab.system.loopback import accepts
+from faultlab.warm import python_command
+from faultlab.warm.import_log import LEARNED_FILE
+from faultlab.warm.parent_pool import WarmParent, WarmParentKey
 
 _READY_POLL_S = 0.005  # nothing announces that a port has begun to accept
 _LEAST_READY_S = 30.0

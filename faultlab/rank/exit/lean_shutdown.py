@@ -9,9 +9,9 @@ import io
 import sys
 from typing import Any
 
-from faultlab.c10d import import_effects
 from faultlab.observe import sites
 from faultlab.system import linux
+from faultlab.warm import import_effects
 
 _NEVER_LEAKED = {*sys.stdlib_module_names, "__main__", "__mp_main__", "faultlab"}
 

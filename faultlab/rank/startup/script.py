@@ -14,7 +14,7 @@ from typing import NoReturn
 
 from faultlab.rank.exit import shutdown
 from faultlab.rank.recording.recorder import Recorder
-from faultlab.rank.warm import preloading
+from faultlab.warm import preloading
 
 
 def prepare(argv: list[str]) -> None:

@@ -9,8 +9,8 @@ import os
 import threading
 from collections.abc import Hashable, Iterable
 
-from faultlab.protocol.preloads import IMPORT_LOG, Batch, Learned
 from faultlab.system import linux
+from faultlab.warm.import_log import IMPORT_LOG, Batch, Learned
 
 _MOST_PROGRAMS = 32
 _MOST_MISMATCHES = 3  # each costs a run

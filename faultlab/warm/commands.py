@@ -24,15 +24,15 @@ from typing import NoReturn
 
 from faultlab.observe import sites
 from faultlab.protocol.plan import FOLDER_VARIABLE, LAUNCHER_VARIABLE
-from faultlab.protocol.preloads import LEARNED_FILE, SHELL_SOCKET, Learned
 from faultlab.rank import control
 from faultlab.rank.descriptors import open_to_append
-from faultlab.rank.startup import session, tuning
-from faultlab.rank.warm import fork_server, import_log, inheritance, preloading
-from faultlab.rank.warm.fork_server import Service, Start
-from faultlab.rank.warm.inheritance import Inheritance
-from faultlab.system import cloning, linux, python_command
-from faultlab.system.cloning import HELPER_NAME
+from faultlab.rank.startup import session
+from faultlab.system import linux
+from faultlab.warm import cloning, fork_server, import_log, preloading, python_command, tuning
+from faultlab.warm import cloning as inheritance
+from faultlab.warm.cloning import HELPER_NAME, Inheritance
+from faultlab.warm.fork_server import Service, Start
+from faultlab.warm.import_log import LEARNED_FILE, SHELL_SOCKET, Learned
 
 
 class Commands:

@@ -24,11 +24,11 @@ from typing import Any, NoReturn
 from faultlab.observe import tap
 from faultlab.protocol import wire
 from faultlab.rank.descriptors import moved_high
-from faultlab.rank.warm import inheritance
-from faultlab.rank.warm.inheritance import Inheritance
-from faultlab.system import cloning, linux, python_command
-from faultlab.system.cloning import HELPER_NAME, is_helper
-from faultlab.system.python_command import PythonCommand
+from faultlab.system import linux
+from faultlab.warm import cloning, python_command
+from faultlab.warm import cloning as inheritance
+from faultlab.warm.cloning import HELPER_NAME, Inheritance, is_helper
+from faultlab.warm.python_command import PythonCommand
 
 _MOST_DESCRIPTORS = 250  # in one message
 _ENDED: wire.Message = {"cold": "its parent's fork server has ended"}

@@ -15,13 +15,12 @@ import sys
 import traceback
 import weakref
 
-from faultlab.c10d import import_effects
 from faultlab.observe import tap
 from faultlab.protocol.points import POINTS
 from faultlab.rank.exit import lean_shutdown
-from faultlab.rank.warm import preloading
 from faultlab.system import linux
 from faultlab.system.loopback import LOOPBACK
+from faultlab.warm import import_effects, preloading
 
 _MADV_COLLAPSE = 25
 _HUGE_BYTES = 2 << 20

@@ -12,19 +12,17 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
-from faultlab.c10d import import_effects
 from faultlab.protocol import wire
 from faultlab.protocol.plan import FOLDER_VARIABLE, Plan
-from faultlab.protocol.preloads import Learned
 from faultlab.rank import control, descendant
 from faultlab.rank.descriptors import open_to_append
-from faultlab.rank.startup import session, tuning
-from faultlab.rank.warm import commands, import_log, preloading
-from faultlab.rank.warm.fork_server import Start
+from faultlab.rank.startup import session
 from faultlab.sandbox.confinement import confine
 from faultlab.sandbox.rules import Confined
-from faultlab.system import python_command
 from faultlab.system.reaper import Reaper
+from faultlab.warm import commands, import_effects, import_log, preloading, python_command, tuning
+from faultlab.warm.fork_server import Start
+from faultlab.warm.import_log import Learned
 
 _LAUNCHES_BEFORE_HUGE_PAGES = 3  # they cost as much as a run, so a single run does without
 

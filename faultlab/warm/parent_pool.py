@@ -11,17 +11,15 @@ import socket
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from faultlab.harness.errors import CannotStart, HarnessError
-from faultlab.harness.processes.learning import Learner
+from faultlab.harness.loop import Loop
 from faultlab.harness.processes.spawner_client import OnExit, SpawnerClient
 from faultlab.history.output import Output
 from faultlab.protocol import wire
 from faultlab.system import linux
-
-if TYPE_CHECKING:
-    from faultlab.harness.processes.process_tree import ProcessTree
+from faultlab.warm.learning import Learner
 
 _MOST_PLAIN, _MOST_LEARNED = 3, 2  # each holds a whole torch
 _MOST_TRIES = 3  # to preload, each without the modules that spoiled the one before
@@ -46,8 +44,30 @@ class WarmParent:
     version: int = 0  # of what it has learned
 
 
+class Tree(Protocol):
+    """What the pool needs from the harness's `ProcessTree`."""
+
+    loop: Loop
+    folder: str
+
+    def new_path(self, kind: str) -> str: ...
+
+    def spawn(
+        self,
+        argv: list[str],
+        env: dict[str, str],
+        cwd: str,
+        files: str,
+        on_started: Callable[[int], object],
+        *,
+        is_guarded: bool,
+    ) -> None: ...
+
+    def sweep(self) -> None: ...
+
+
 class WarmParents:
-    def __init__(self, tree: ProcessTree, argv: list[str], on_exit: OnExit) -> None:
+    def __init__(self, tree: Tree, argv: list[str], on_exit: OnExit) -> None:
         self._tree, self._argv, self._on_exit = tree, argv, on_exit
         self._plain: dict[WarmParentKey, WarmParent] = {}
         self._learned: dict[tuple[WarmParentKey, Learner], WarmParent] = {}

@@ -19,13 +19,13 @@ from importlib.machinery import ModuleSpec
 from types import FunctionType, ModuleType
 from typing import Any
 
-from faultlab.c10d import import_effects
 from faultlab.observe import sites, tap
 from faultlab.protocol.plan import TREE_VARIABLE
-from faultlab.protocol.preloads import Learned
+from faultlab.rank import control
 from faultlab.rank.startup import imports
-from faultlab.rank.warm import import_log
-from faultlab.rank.warm.import_recording import Record, Recording
+from faultlab.warm import import_effects, import_log
+from faultlab.warm.import_log import Learned
+from faultlab.warm.import_recording import Record, Recording
 
 _bootstrap: Any = sys.modules["_frozen_importlib"]
 _find_spec: Callable[..., ModuleSpec | None] = _bootstrap._find_spec
@@ -266,8 +266,9 @@ class _Revealer:
         _imp.acquire_lock()  # another thread must not find a module neither hidden nor shown
         try:
             records = spec.loader_state = _brought_by(spec.name)
-            if import_log.is_open() and (mismatch := _mismatch(records)):
-                import_log.start_over(*mismatch, in_torch=mismatch[0] in _of_torch)
+            if (folder := import_log.folder()) and (mismatch := _mismatch(records)):
+                name, reason = mismatch
+                control.ask(folder, "start_over", module=name, reason=reason, in_torch=name in _of_torch)
             _show(records)
         finally:
             _imp.release_lock()
