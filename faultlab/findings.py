@@ -47,7 +47,7 @@ class Note(NamedTuple):
     text: str
 
 
-class Recovery(NamedTuple):
+class ResumeCost(NamedTuple):
     """What a relaunch or restart cost. None stands for what could not be told."""
 
     steps_lost: int | None
@@ -63,7 +63,7 @@ class Judgement:
     findings: tuple[Finding, ...] = ()  # the first cause first
     untested: tuple[Untested, ...] = ()  # why the run is invalid
     notes: tuple[str, ...] = ()
-    recovery: Recovery | None = None
+    recovery: ResumeCost | None = None
     needs_real_gpus: bool = False  # `untested` names what could not be simulated, and the run is skipped
 
     @property

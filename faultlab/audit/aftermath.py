@@ -15,7 +15,7 @@ from faultlab.history.model import Launch, Wait
 from faultlab.protocol.points import OPERATIONS
 from faultlab.runner.result import Run
 from faultlab.search.space.limits import can_run_out
-from faultlab.training.job import Job
+from faultlab.training.model import Training
 from faultlab.training.saves import pattern_of
 from faultlab.wording import limit
 
@@ -102,7 +102,7 @@ def bad_resume(profile: Profile, run: Run) -> Iterator[Symptom]:
     failed = [finding for finding in run.findings if finding.check == "resume"]
     if failed and profile.resume_args and not _began_a_save(profile, first_launch(run)):
         return  # nobody asks a job to resume while there is no checkpoint
-    if failed and (profile.resumes or Job(run.history.launches, profile.job).loads):
+    if failed and (profile.resumes or Training(run.history.launches, profile.job).loads):
         symptom = Symptom.of(failed[0])
         yield replace(symptom, signature=_lost_state(profile)) if failed[0].is_lost_state else symptom
 
@@ -118,7 +118,7 @@ def _lost_state(profile: Profile) -> str:
 
 def _began_a_save(profile: Profile, launch: Launch) -> bool:
     checkpoints = {pattern_of(file.path) for save in profile.job.saves for file in save.files}
-    job = Job([launch], profile.job)
+    job = Training([launch], profile.job)
     return bool(job.saves) or any(pattern_of(file.path) in checkpoints for file in job.folder.written)
 
 
@@ -133,7 +133,7 @@ def cut_off(launch: Launch) -> list[Wait]:
     ]
 
 
-def saved_after_fault(launch: Launch, job: Job) -> bool:
+def saved_after_fault(launch: Launch, job: Training) -> bool:
     """Whether a checkpoint was begun after it, or the last one holds every step that was done."""
     last = job.saves[-1] if job.saves else None
     return bool(last and (last.step >= job.steps or any(f.write.t > launch.firings[0].t for f in last.files)))

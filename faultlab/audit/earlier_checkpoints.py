@@ -13,7 +13,7 @@ import re
 from collections.abc import Iterator
 
 from faultlab.protocol.private_copy import is_in_a_cache
-from faultlab.training.job import Job
+from faultlab.training.model import Training
 from faultlab.training.saves import is_numbered, pattern_of
 
 Globs = tuple[str, ...]  # for `copy_exclude`
@@ -22,7 +22,7 @@ _SOURCES = (".py", ".yaml", ".yml", ".toml", ".sh")
 _MOST_GUESSES = 6
 
 
-def guesses(job: Job) -> list[Globs]:
+def guesses(job: Training) -> list[Globs]:
     """The likeliest first. A job that has saved has shown what its checkpoints are called."""
     found = (read for read in job.folder.reads if not (read.file or read.call.failure))
     paths = [one.path for one in found if not (one.path.endswith(_SOURCES) or is_in_a_cache(one.path))][::-1]
@@ -56,7 +56,7 @@ def _glob(parts: list[str]) -> str:
     return re.sub(r"\d+", "*", glob.escape(os.sep.join(parts)))
 
 
-def is_borne_out(globs: Globs, without: Job, with_them: Job) -> bool:
+def is_borne_out(globs: Globs, without: Training, with_them: Training) -> bool:
     written = [file.path for file in without.folder.written]
     is_written = (
         any(fnmatch.fnmatch(path, one) or fnmatch.fnmatch(path, f"{one}/*") for path in written)

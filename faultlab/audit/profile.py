@@ -19,7 +19,7 @@ from faultlab.scenario import Fault
 from faultlab.search.space.arrivals import Arrival, RankKey, arrivals_of
 from faultlab.search.space.own_files import is_own
 from faultlab.search.space.scope import Scope
-from faultlab.training.job import Job
+from faultlab.training.model import Training
 from faultlab.training.reference import reference_of
 from faultlab.training.saves import pattern_of
 from faultlab.wording import call_name, listed
@@ -103,8 +103,8 @@ class Profile:
         return self.run.history.launches[0]
 
     @cached_property
-    def job(self) -> Job:
-        return Job([self.launch])
+    def job(self) -> Training:
+        return Training([self.launch])
 
     @cached_property
     def visits(self) -> list[Visit]:

@@ -17,7 +17,7 @@ from faultlab.runner.result import Run
 from faultlab.scenario import Fault
 from faultlab.scenario.placeholders import escape
 from faultlab.search.batch import as_finished
-from faultlab.training.job import Job
+from faultlab.training.model import Training
 from faultlab.wording import counted, limit, listed
 
 
@@ -87,11 +87,11 @@ class Profiler:
             launches and (runner.scenario.has_private_copy or runner.scenario.confinement)
         ) or _is_too_long(first):
             return first
-        job = Job(launches)
+        job = Training(launches)
         for globs in earlier_checkpoints.guesses(job) if job.succeeded else ():
             excluded = (*runner.scenario.copy_exclude, *map(escape, globs))
             launches = (run := self._fault_free(copy_exclude=excluded)).history.launches
-            if launches and earlier_checkpoints.is_borne_out(globs, Job(launches), job):
+            if launches and earlier_checkpoints.is_borne_out(globs, Training(launches), job):
                 note = f"the copies leave out {listed(globs)}, from which the job would resume"
                 runner.adopt(note, copy_exclude=excluded)
                 runner.case.discard(first)
@@ -104,7 +104,7 @@ class Profiler:
         if run.refusal:
             return run.refusal
         if _is_too_long(run):
-            steps = counted(Job(launches).steps, "step")
+            steps = counted(Training(launches).steps, "step")
             return (
                 f"the job was cut off after {limit(round(run.seconds))} and {steps}: an audit runs it about "
                 "a hundred times, so lower its steps to about ten, with a save every few. If it is only slow "
@@ -128,7 +128,7 @@ class Profiler:
         run = self._runner.run(self._runner.variant(clean.EXPECT, faults=faults), survey=True)
         self._note_error(run)
         for launch in run.history.launches:
-            if launch.firings and aftermath.saved_after_fault(launch, Job([launch], profile.job)):
+            if launch.firings and aftermath.saved_after_fault(launch, Training([launch], profile.job)):
                 ends = (process.exit for process in launch.ranks if process.exit)
                 profile.exits_after_saving = list(dict.fromkeys(end.signal or end.code or 0 for end in ends))
         self._runner.case.discard(run)
@@ -148,7 +148,7 @@ class Profiler:
         for run in list(as_finished([functools.partial(runner.run, one) for one in variants], jobs)):
             self._note_error(run)
             if launches := run.history.launches:
-                profile.resumes |= bool(self._resume_args) or Job(launches, profile.job).loads
+                profile.resumes |= bool(self._resume_args) or Training(launches, profile.job).loads
                 if run.scenario.faults == again.faults:
                     profile.again = run
                 else:

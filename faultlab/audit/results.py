@@ -11,7 +11,7 @@ from faultlab.audit.probes import Probe, Stage, Symptom
 from faultlab.history.model import Process
 from faultlab.runner.result import Run, finding_json
 from faultlab.scenario import Scenario
-from faultlab.training.job import Job
+from faultlab.training.model import Training
 from faultlab.wording import counted, source_text
 
 Status = Literal["pass", "warning", "fail", "not tested"]
@@ -53,7 +53,7 @@ class Bug:
         culprits = list(finding.culprit_processes)
         calls = [call for call in finding.calls if call.process in culprits]
         if finding.check == "resume":
-            job = Job(launches)
+            job = Training(launches)
             calls += [one.call for one in launches[0].firings if one.call and one.process in culprits]
             calls += [read.call for read in job.reads if read.file]
             culprits = culprits or list(finding.processes)

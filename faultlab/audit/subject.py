@@ -11,6 +11,7 @@ from faultlab.audit.probes import Probe, Symptom
 from faultlab.audit.profile import Profile
 from faultlab.audit.profiling import Profiler
 from faultlab.checks.divergence import NO_REPLICAS
+from faultlab.checks.final_state import NOTHING_TO_RESUME, RELAUNCH_SKIPPED
 from faultlab.checks.finite import NO_WEIGHTS
 from faultlab.history.model import Launch
 from faultlab.runner.case import Case
@@ -19,8 +20,7 @@ from faultlab.runner.result import Run
 from faultlab.runner.specs import JobFiles
 from faultlab.runner.trimming import trim_output
 from faultlab.scenario import Scenario, protected
-from faultlab.training.job import Job
-from faultlab.training.judging import NOTHING_TO_RESUME, RELAUNCH_SKIPPED
+from faultlab.training.model import Training
 from faultlab.training.saves import pattern_of
 
 # The audit asks these checks of every job, whether or not they apply to it.
@@ -83,7 +83,7 @@ class Subject:
         assert profile
 
         def is_new_state(files: JobFiles, launch: Launch) -> bool:
-            to_lose = Job([launch], profile.job).steps // profile.save_interval
+            to_lose = Training([launch], profile.job).steps // profile.save_interval
             first[0] = self._states.first_to_leave(files, to_lose, probe)
             return first[0] is probe
 

@@ -79,12 +79,9 @@ class _Torch(Library):
 
     @tap.installer
     def tap_state(self) -> None:
-        from faultlab.training.recording import (
-            contents,
-            training,  # other runs do not pay for these imports
-        )
+        from faultlab.training.recording import contents, weights  # other runs do not pay for these
 
-        training.install()
+        weights.install()
         self._content_of = contents.of_path
 
     def record_content(self, observer: Observer, write: Call, path: str) -> None:

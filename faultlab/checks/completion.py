@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from faultlab.checks import final_state
 from faultlab.checks.analysis.activity import fault_activity
 from faultlab.checks.analysis.facts import LaunchFacts, Results
+from faultlab.checks.final_state import comparison_of
 from faultlab.findings import Note
-from faultlab.training import explaining
-from faultlab.training.job import has_succeeded
-from faultlab.training.judging import comparison_of
+from faultlab.training.model import has_succeeded
 
 
 def check(facts: LaunchFacts) -> Results:
@@ -23,21 +23,21 @@ def check(facts: LaunchFacts) -> Results:
     first, harm = comparison.differences[0], facts.latest_harm()
     victims = facts.struck_by(harm) if harm else []
     cause = f"{fault_activity(facts, harm, victims[0]).of(victims)}; " if harm and victims else ""
-    effect = explaining.first_difference(comparison)
+    effect = final_state.first_difference(comparison)
     against = "" if comparison.went_past_end or first.part.kind == "file" else "against a fault-free run, "
     writers = [first.file.write.process] if first.file else []
     yield facts.finding(
         "completion",
         f"{cause}the job reported success, but {against}{effect}",
         t=facts.launch.end,
-        kind=explaining.kind_of(comparison),
-        processes=explaining.ranks_in(facts, comparison),
+        kind=final_state.kind_of(comparison),
+        processes=final_state.ranks_in(facts, comparison),
         culprits=victims or writers,
         calls=[harm.call] if harm and harm.call else [],
         detail=[
-            *explaining.difference_lines(comparison),
+            *final_state.difference_lines(comparison),
             *([first.file.history()] if first.file else []),
-            *explaining.read_lines(comparison.job),
+            *final_state.read_lines(comparison.job),
         ],
-        hint=explaining.CHECK_STEPS_FIRST if comparison.went_past_end else None,
+        hint=final_state.CHECK_STEPS_FIRST if comparison.went_past_end else None,
     )

@@ -10,7 +10,7 @@ from faultlab.findings import Finding, Untested
 from faultlab.grouping import grouped
 from faultlab.history.model import Group, Launch, Process
 from faultlab.protocol.events import UNREADABLE_DIGEST
-from faultlab.training.job import has_succeeded
+from faultlab.training.model import has_succeeded
 from faultlab.wording import describe_ranks, listed
 
 NO_REPLICAS = Untested(

@@ -11,8 +11,8 @@ from faultlab.history.model import Call, Launch, Process
 from faultlab.history.state import Weights
 from faultlab.protocol.points import path_of
 from faultlab.training.files import title_of
-from faultlab.training.job import has_succeeded
-from faultlab.training.logs import is_named_as_log, words_of
+from faultlab.training.model import has_succeeded
+from faultlab.training.saves import is_named_as_log, words_of
 from faultlab.wording import at, describe_ranks
 
 NO_WEIGHTS = Untested(

@@ -14,11 +14,11 @@ from faultlab.checks.analysis.delays import Start, within_start
 from faultlab.checks.analysis.facts import LaunchFacts, Results
 from faultlab.checks.analysis.signature import kind_of
 from faultlab.checks.analysis.stale_keys import stale_read
+from faultlab.checks.file_blame import file_blame
 from faultlab.checks.hints.waits import hint
 from faultlab.findings import Finding
 from faultlab.grouping import grouped
 from faultlab.history.model import Error, Exit, Process, Site, Wait
-from faultlab.training.file_blame import file_blame
 from faultlab.wording import (
     at,
     call_at,

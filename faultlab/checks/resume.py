@@ -4,15 +4,21 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from faultlab.checks import outcome
+from faultlab.checks import final_state, outcome
 from faultlab.checks.analysis.facts import LaunchFacts, Results
+from faultlab.checks.file_blame import file_blame, loaded_unfinished
+from faultlab.checks.final_state import (
+    NOTHING_TO_RESUME,
+    comparison_of,
+    has_restarted,
+    needs_relaunch,
+    steps_lost,
+    training_of,
+)
 from faultlab.findings import Finding, Note
 from faultlab.scenario import Resumes
-from faultlab.training import causes, explaining
-from faultlab.training.figures import steps_lost
-from faultlab.training.file_blame import file_blame, loaded_unfinished
-from faultlab.training.job import Job, has_succeeded
-from faultlab.training.judging import NOTHING_TO_RESUME, comparison_of, has_restarted, job_of, needs_relaunch
+from faultlab.training import causes
+from faultlab.training.model import Training, has_succeeded
 from faultlab.training.reference import FAULT_FREE_FAILED, NOT_COMPARABLE, Comparison
 from faultlab.wording import counted
 
@@ -55,7 +61,7 @@ def _relaunch(facts: LaunchFacts, resumes: Resumes) -> Results:
     elif failures:
         yield _failure(facts, failures[0])
     elif facts.launch.stuck:
-        detail = explaining.read_lines(job_of(facts))
+        detail = final_state.read_lines(training_of(facts))
         message = "the relaunch never finished"
         yield facts.finding(
             "resume", message, t=facts.launch.end, kind="stuck", detail=detail, may_follow=True
@@ -83,7 +89,7 @@ def _failure(facts: LaunchFacts, failure: Finding) -> Finding:
         failure,
         check="resume",
         message=f"{blamed.cause}; in the relaunch, {effect}" if blamed else f"the relaunch failed: {effect}",
-        detail=(*explaining.read_lines(job_of(facts)), *failure.detail),
+        detail=(*final_state.read_lines(training_of(facts)), *failure.detail),
         hint=blamed.hint if blamed else failure.hint,
         consequence=False,
         signature=signature,
@@ -114,13 +120,13 @@ def _final_state(facts: LaunchFacts, comparison: Comparison, resumes: Resumes) -
             t=facts.launch.end,
             kind="steps lost",
             processes=facts.ranks,
-            culprits=[] if job.loads else explaining.removers(job),
-            detail=explaining.read_lines(job),
-            hint=_KEEP_ONE if explaining.removers(job) and not job.loads else None,
+            culprits=[] if job.loads else final_state.removers(job),
+            detail=final_state.read_lines(job),
+            hint=_KEEP_ONE if final_state.removers(job) and not job.loads else None,
         )
 
 
-def _resumed(job: Job) -> str:
+def _resumed(job: Training) -> str:
     attempt = job.attempts[-1]
     if not job.has_loop:
         return f"{attempt.name} finished"
@@ -141,10 +147,10 @@ def _differs(facts: LaunchFacts, comparison: Comparison, unrestored: list[causes
     message += f"; {_effect(comparison) if first else unrestored[0].evidence}"
     ranks = {one.rank[1] for one in unrestored if one.what == what}
     culprits = [process for process in facts.ranks if process.rank in ranks]
-    kind, hint = what or explaining.kind_of(comparison), _REMEDIES[what] if what else None
+    kind, hint = what or final_state.kind_of(comparison), _REMEDIES[what] if what else None
     blamed = loaded_unfinished(facts)
     if comparison.went_past_end:
-        kind, hint = explaining.kind_of(comparison), explaining.CHECK_STEPS_FIRST
+        kind, hint = final_state.kind_of(comparison), final_state.CHECK_STEPS_FIRST
     elif blamed:
         message, culprits = f"{blamed.cause}; {message}", [blamed.culprit]
         kind, hint = "incomplete save", blamed.hint
@@ -154,12 +160,12 @@ def _differs(facts: LaunchFacts, comparison: Comparison, unrestored: list[causes
         message,
         t=facts.launch.end,
         kind=f"differs: {kind}",
-        processes=explaining.ranks_in(facts, comparison),
+        processes=final_state.ranks_in(facts, comparison),
         culprits=culprits,
         detail=[
             *reversed(evidence.values()),
-            *explaining.difference_lines(comparison),
-            *explaining.read_lines(job),
+            *final_state.difference_lines(comparison),
+            *final_state.read_lines(job),
         ],
         hint=hint,
     )
@@ -169,7 +175,7 @@ def _differs(facts: LaunchFacts, comparison: Comparison, unrestored: list[causes
 def _effect(comparison: Comparison) -> str:
     first = comparison.differences[0]
     if comparison.went_past_end:
-        return explaining.first_difference(comparison)
+        return final_state.first_difference(comparison)
     if first.part.kind == "steps":
         return f"in all, {first.text} as in an uninterrupted run"
-    return f"against an uninterrupted run, {explaining.first_difference(comparison)}"
+    return f"against an uninterrupted run, {final_state.first_difference(comparison)}"

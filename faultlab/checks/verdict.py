@@ -6,16 +6,14 @@ import importlib
 from collections.abc import Callable
 from dataclasses import replace
 
-from faultlab.checks import faults
+from faultlab.checks import faults, final_state
 from faultlab.checks.analysis import gpus, unobserved
 from faultlab.checks.analysis.facts import LaunchFacts, Results
+from faultlab.checks.final_state import RELAUNCH_SKIPPED, resume_cost
 from faultlab.checks.hints.earlier_causes import final_hint
 from faultlab.findings import Finding, Judgement, Note, Untested
 from faultlab.history.model import History, Process
 from faultlab.scenario import CHECKS, Scenario, reasons_invalid
-from faultlab.training import judging
-from faultlab.training.figures import recovery_of
-from faultlab.training.judging import RELAUNCH_SKIPPED
 
 REGISTERED: dict[str, Callable[[LaunchFacts], Results]] = {
     name: importlib.import_module(f"faultlab.checks.{name}").check for name in CHECKS
@@ -44,7 +42,7 @@ def judge(scenario: Scenario, history: History) -> Judgement:
         doubts += [r._replace(message=prefix + r.message) for r in results if isinstance(r, Untested)]
         notes += [result.text for result in results if isinstance(result, Note)]
     if all_facts and all_facts[-1].expect.resumes and len(all_facts) == len(history.launches):
-        doubts += [RELAUNCH_SKIPPED] if judging.needs_relaunch(all_facts[-1]) else []
+        doubts += [RELAUNCH_SKIPPED] if final_state.needs_relaunch(all_facts[-1]) else []
     elif len(history.launches) != len(planned):
         doubts.append(f"the history holds {len(history.launches)} of the scenario's {len(planned)} launches")
     if scenario.gpus and (calls := gpus.unsimulated(history, has_failed=bool(findings))):
@@ -61,7 +59,7 @@ def judge(scenario: Scenario, history: History) -> Judgement:
         tuple(findings),
         reasons,
         tuple(dict.fromkeys(notes)),
-        recovery_of(all_facts),
+        resume_cost(all_facts),
     )
 
 
@@ -70,7 +68,7 @@ def needs_relaunch(scenario: Scenario, history: History) -> bool:
     all_facts: list[LaunchFacts] = []
     for plan, launch in zip(scenario.launches(), history.launches, strict=False):
         all_facts.append(LaunchFacts(plan, launch, history.baselines, tuple(all_facts)))
-    return judging.needs_relaunch(all_facts[-1])
+    return final_state.needs_relaunch(all_facts[-1])
 
 
 def _results(facts: LaunchFacts) -> Results:

@@ -30,7 +30,7 @@ from faultlab.runner.sandboxing import CaseSandbox, RunSandbox, offline_variable
 from faultlab.runner.specs import WORK_FOLDER, JobFiles, Shared, names_weights, needs_state, spec_of
 from faultlab.sandbox import links
 from faultlab.scenario import Problem, Scenario, ScenarioError
-from faultlab.training.job import has_succeeded
+from faultlab.training.model import has_succeeded
 
 BeforeRelaunch = Callable[[JobFiles, Launch], object]
 

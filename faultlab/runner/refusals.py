@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator
 from faultlab.history.model import Error, History, Launch, Refusal
 from faultlab.protocol.private_copy import innermost, nearest_folder
 from faultlab.runner.result import Run
-from faultlab.training.job import has_succeeded
+from faultlab.training.model import has_succeeded
 from faultlab.training.saves import pattern_of
 from faultlab.wording import error_text, first_few
 

@@ -1,14 +1,21 @@
-"""Where a resumed job first departs from the uninterrupted one, and what it had not restored."""
+"""Where a resumed job first departs from the uninterrupted one, and what it had not restored.
+
+The save that a fault interrupted, and what it lacks.
+"""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
 from faultlab.protocol.events import Samples
-from faultlab.training.job import Attempt, Job, RankKey
+from faultlab.training.files import File
+from faultlab.training.model import Attempt, RankKey, Training
+from faultlab.training.saves import is_numbered, pattern_of
 from faultlab.training.steps import Step
+from faultlab.wording import counted, listed
 
 _ROUNDING = 1e-6  # relative to the sum of the sizes of the sampled gradients
 
@@ -25,7 +32,7 @@ class Unrestored(NamedTuple):
     evidence: str
 
 
-def first_departure(job: Job, fault_free: Sequence[Job]) -> Departure | None:
+def first_departure(job: Training, fault_free: Sequence[Training]) -> Departure | None:
     """Among the tensors on which the fault-free runs agree."""
     found = []
     for key, steps in job.progress.items():
@@ -42,7 +49,7 @@ def first_departure(job: Job, fault_free: Sequence[Job]) -> Departure | None:
     return min(found, default=None)
 
 
-def unrestored(job: Job, fault_free: Sequence[Job]) -> list[Unrestored]:
+def unrestored(job: Training, fault_free: Sequence[Training]) -> list[Unrestored]:
     """The most basic first: each can explain those after it."""
     found = [*_not_loaded(job), *_inputs(job, fault_free), *_final_generators(job, fault_free)]
     order = ["weights", "optimizer state", "scheduler state", "data position", "random state"]
@@ -53,7 +60,7 @@ def _samples(steps: Sequence[Step]) -> list[Samples | None]:
     return [step.weights.step if step.weights else None for step in steps]
 
 
-def _not_loaded(job: Job) -> Iterator[Unrestored]:
+def _not_loaded(job: Training) -> Iterator[Unrestored]:
     """This compares the job with itself, so it needs no seed."""
     for attempt in job.attempts[1:]:
         for key, own in attempt.own.items():
@@ -78,7 +85,7 @@ def _not_loaded(job: Job) -> Iterator[Unrestored]:
                     yield Unrestored(what, key, f"{said} than it had after step {attempt.resumed_from}")
 
 
-def _inputs(job: Job, fault_free: Sequence[Job]) -> Iterator[Unrestored]:
+def _inputs(job: Training, fault_free: Sequence[Training]) -> Iterator[Unrestored]:
     for key, steps in job.progress.items():
         ours, theirs = _samples(steps), [_samples(other.progress.get(key, [])) for other in fault_free]
         if found := _first_change(ours, theirs, lambda samples: samples["rates"]):
@@ -114,7 +121,7 @@ def _first_change(
     return None
 
 
-def _final_generators(job: Job, fault_free: Sequence[Job]) -> Iterator[Unrestored]:
+def _final_generators(job: Training, fault_free: Sequence[Training]) -> Iterator[Unrestored]:
     """All that a program with no optimizer shows of them."""
     if job.rule.has_optimizer:
         return
@@ -133,7 +140,7 @@ def _final_generators(job: Job, fault_free: Sequence[Job]) -> Iterator[Unrestore
                 )
 
 
-def is_rounding(job: Job, fault_free: Sequence[Job]) -> bool:
+def is_rounding(job: Training, fault_free: Sequence[Training]) -> bool:
     """Whether the weights first differ only because DDP summed the gradients in another order.
 
     DDP lays out its buckets anew after its first iteration. With more than two ranks, a number's place in its
@@ -155,3 +162,55 @@ def is_rounding(job: Job, fault_free: Sequence[Job]) -> bool:
 
 def _is_early_in(attempt: Attempt, step: int) -> bool:
     return 0 < step - attempt.resumed_from <= 2
+
+
+_MOST_NAMED = 3
+
+
+class Unfinished(NamedTuple):
+    folder: str
+    files: list[File]  # those that were written
+    lacking: list[str]  # names
+    stale: list[str]  # the names that still have their content from an earlier save
+
+    def text(self) -> str:
+        """Such as "checkpoint-4 lacks rng_1.pt"."""
+        parts = [f"lacks {_some(self.lacking)}"] if self.lacking else []
+        parts += [f"has {_some(self.stale)} from an earlier save"] if self.stale else []
+        return f"{self.folder or 'the checkpoint'} {listed(parts)}"
+
+
+def unfinished_save(job: Training) -> Unfinished | None:
+    """The last save before the last attempt, if it lacks files that a whole one has in the same folder."""
+    if len(job.attempts) < 2:
+        return None
+    last = job.attempts[-1]
+    latest = set(last.processes.values())
+    own = ([file for file in save.files if file.write.process not in latest] for save in job.saves)
+    earlier = [files for files in own if files]
+    if not earlier:
+        return None
+    files, loaded = earlier[-1], job.loaded_by(last)
+    folder = os.path.dirname(next((file for file in files if file in loaded), files[-1]).path)
+    models = [job.reference.saved_at(job.turn_of(files[0]))] if job.reference else []
+    model = next(filter(None, models + earlier[-2:-1]), [])
+    whole = [file for file in model if pattern_of(os.path.dirname(file.path)) == pattern_of(folder)]
+    written = {_kind(file) for file in files if file.content and not file.is_torn}
+    absent = [file.name for file in whole if _kind(file) not in written]
+    older = {file.name for file in loaded if file not in files and os.path.dirname(file.path) == folder}
+    # A folder that is not this save's own also holds files which no resume needs, such as the best model.
+    read = {pattern_of(file.name) for file in loaded}
+    lacking = [
+        name for name in absent if name not in older and (is_numbered(folder) or pattern_of(name) in read)
+    ]
+    stale = [name for name in absent if name in older]
+    return Unfinished(folder, files, lacking, stale) if lacking or stale else None
+
+
+def _kind(file: File) -> tuple[int | None, str]:
+    return file.write.process.rank, pattern_of(file.name)
+
+
+def _some(names: list[str]) -> str:
+    more = [counted(len(names) - _MOST_NAMED, "more file")] if len(names) > _MOST_NAMED else []
+    return listed(names[:_MOST_NAMED] + more)

@@ -7,9 +7,8 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from faultlab.training.files import File, title_of
-from faultlab.training.job import FinalState, RankKey
-from faultlab.training.logs import is_log_number, is_log_tensor
-from faultlab.training.saves import pattern_of
+from faultlab.training.model import FinalState, RankKey
+from faultlab.training.saves import is_log_number, is_log_tensor, pattern_of
 from faultlab.wording import counted
 
 Kind = Literal["steps", "weights", "file", "tensor", "number"]

@@ -10,9 +10,8 @@ from faultlab.history.model import History, Launch
 from faultlab.training import causes
 from faultlab.training.differences import Difference, Part, differences, file_differences, parts_of
 from faultlab.training.files import File
-from faultlab.training.job import Job, has_succeeded
-from faultlab.training.logs import is_named_as_log, words_of
-from faultlab.training.saves import is_numbered, pattern_of
+from faultlab.training.model import Training, has_succeeded
+from faultlab.training.saves import is_named_as_log, is_numbered, pattern_of, words_of
 from faultlab.wording import first_few, listed
 
 NOT_COMPARABLE = "the final state was not tested"
@@ -27,7 +26,7 @@ _ROUNDING = (
 
 @dataclass
 class Comparison:
-    job: Job
+    job: Training
     reference: Reference
     differences: list[Difference] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
@@ -38,8 +37,8 @@ class Comparison:
 
 class Reference:
     def __init__(self, runs: Sequence[Sequence[Launch]]) -> None:
-        self.job = Job(runs[0])
-        self.jobs = [self.job, *(Job(launches, self.job) for launches in runs[1:])]
+        self.job = Training(runs[0])
+        self.jobs = [self.job, *(Training(launches, self.job) for launches in runs[1:])]
         self._state = self.job.final_state
         self._unstable = {
             one.part for other in self.jobs[1:] for one in differences(self._state, other.final_state)
@@ -83,7 +82,7 @@ class Reference:
         has_tensors = any(p.kind == "tensor" and not _is_generator_state(p) for p in self._stable)
         return self.has_weights or (self.is_repeatable and (has_tensors or not is_opaque))
 
-    def compare(self, job: Job) -> Comparison:
+    def compare(self, job: Training) -> Comparison:
         result = Comparison(job, self)
         if left_out := self.left_out:
             result.notes.append(f"not compared, as two fault-free runs differ in them: {'; '.join(left_out)}")
@@ -105,12 +104,12 @@ class Reference:
         self._add_limits(result)
         return result
 
-    def _went_past_end(self, job: Job) -> bool:
+    def _went_past_end(self, job: Training) -> bool:
         """Collectives do not count, as a job may well evaluate again."""
         resumed_at_end = any(0 < self.job.turns <= attempt.resumed_from for attempt in job.attempts[1:])
         return resumed_at_end and job.rule.has_optimizer and job.turns > self.job.turns
 
-    def _shows_repeats(self, job: Job) -> bool:
+    def _shows_repeats(self, job: Training) -> bool:
         """Whether a surplus of steps would show in tensors. Within one process it is a rollback."""
         return len(job.attempts) == 1 or self._has_tensors
 
@@ -119,7 +118,7 @@ class Reference:
         tensors = (part for part in self._stable if part.kind in ("weights", "tensor"))
         return not all(map(_is_generator_state, tensors))
 
-    def _differing_text(self, job: Job) -> str | None:
+    def _differing_text(self, job: Training) -> str | None:
         """A file that the job loaded and that is in no save, unless it ends as in a fault-free run."""
         saved = {file for save in job.saves for file in save.files}
         for file in (file for attempt in job.attempts[1:] for file in job.loaded_by(attempt)):
@@ -169,7 +168,7 @@ class Reference:
             else:
                 result.doubts.append(f"{NOT_COMPARABLE}: {said}; save from Python in the rank's own process")
 
-    def first_differing_save(self, job: Job) -> tuple[int, Difference] | None:
+    def first_differing_save(self, job: Training) -> tuple[int, Difference] | None:
         """For a program whose weights show only in what it saves."""
         for save in self.job.saves:
             turn = self.job.turn_of(save.files[0])
@@ -183,7 +182,7 @@ class Reference:
         return None
 
     def _at_turn(
-        self, files: list[File], expected: dict[File, int], job: Job, turn: int
+        self, files: list[File], expected: dict[File, int], job: Training, turn: int
     ) -> Iterator[Difference]:
         found = dict.fromkeys(job.saved_at(turn), turn)
         return file_differences(files, expected, found)

@@ -1,5 +1,5 @@
 from tests.checks.judging import only, passes
-from tests.checks.training import Training, judged
+from tests.checks.training import TrainingStory, judged
 
 
 def completion_of(story, **keys):
@@ -7,18 +7,20 @@ def completion_of(story, **keys):
 
 
 def without_last_save():
-    story = Training().train(last=3)
+    story = TrainingStory().train(last=3)
     story.step(4)
     return story
 
 
 def test_a_whole_job_passes_and_so_does_a_loud_failure():
-    assert passes(completion_of(Training().train()))
-    assert passes(judged(Training().train(last=2).killed(), complete_on_success=True))
+    assert passes(completion_of(TrainingStory().train()))
+    assert passes(judged(TrainingStory().train(last=2).killed(), complete_on_success=True))
 
 
 def test_success_with_steps_undone_fails():
-    assert "did 3 steps, and not 4" in only(completion_of(Training().train(last=3)), "completion").message
+    assert (
+        "did 3 steps, and not 4" in only(completion_of(TrainingStory().train(last=3)), "completion").message
+    )
 
 
 def test_success_without_the_last_save_fails():
@@ -27,7 +29,7 @@ def test_success_without_the_last_save_fails():
 
 
 def test_a_later_result_does_not_hide_the_model():
-    fault_free, story = [Training().train(), Training().train()], without_last_save()
+    fault_free, story = [TrainingStory().train(), TrainingStory().train()], without_last_save()
     for one in (*fault_free, story):
         one.step(5)
         one.write("predictions.npy", values="p")
@@ -36,7 +38,7 @@ def test_a_later_result_does_not_hide_the_model():
 
 def test_it_makes_no_difference_when_a_background_thread_saves():
     def saving_in_background(first_save_after, saves=(2, 4)):
-        story = Training()
+        story = TrainingStory()
         for step in range(1, 5):
             story.step(step)
             for saved in saves:

@@ -1,21 +1,21 @@
 import pytest
 
-from faultlab.training.judging import NOTHING_TO_RESUME, RELAUNCH_SKIPPED
+from faultlab.checks.final_state import NOTHING_TO_RESUME, RELAUNCH_SKIPPED
 from tests.checks.judging import doubt, only, passes
-from tests.checks.training import Training, judged
+from tests.checks.training import TrainingStory, judged
 
 
 def killed_in_step_4():
-    return Training().train(last=3).killed()
+    return TrainingStory().train(last=3).killed()
 
 
 def relaunch(step=2, **keys):
-    return Training(2, **keys).load(step)
+    return TrainingStory(2, **keys).load(step)
 
 
 def with_ending(ending):
     """Fault-free runs, and a sound resume, that all call `ending(story, is_resumed)` last."""
-    fault_free, resumed = [Training().train(), Training().train()], relaunch().train(3)
+    fault_free, resumed = [TrainingStory().train(), TrainingStory().train()], relaunch().train(3)
     for story in (*fault_free, resumed):
         ending(story, story is resumed)
     return judged(killed_in_step_4(), resumed, fault_free=fault_free, resumes=True)
@@ -30,8 +30,8 @@ def test_an_exact_resume_passes_with_its_cost():
 
 
 def test_starting_over_fails_only_by_its_cost():
-    assert passes(judged(killed_in_step_4(), Training(2).train(), resumes=True))
-    finding = only(judged(killed_in_step_4(), Training(2).train(), resumes={"max_lost": 2}), "resume")
+    assert passes(judged(killed_in_step_4(), TrainingStory(2).train(), resumes=True))
+    finding = only(judged(killed_in_step_4(), TrainingStory(2).train(), resumes={"max_lost": 2}), "resume")
     assert finding.message == "the relaunch started over, and repeated 3 steps (allowed: 2)"
 
 
@@ -68,14 +68,14 @@ def test_a_skipped_step_fails():
 
 
 def killed_in_a_save():
-    story = Training().train(last=1)
+    story = TrainingStory().train(last=1)
     story.step(2)
     story.save(2, ranks=[0])
     return story.killed("write:ckpt-2/rng_1.pt")
 
 
 def test_a_resume_from_a_save_that_lacks_a_file_blames_its_writer():
-    resumed = Training(2).load(2, ranks=[0])
+    resumed = TrainingStory(2).load(2, ranks=[0])
     resumed.step(3, weights="xx", generators={"torch": "0"})
     resumed.step(4, weights="yy", between=["x", "y"])
     finding = only(judged(killed_in_a_save(), resumed, resumes=True), "resume")
@@ -85,7 +85,7 @@ def test_a_resume_from_a_save_that_lacks_a_file_blames_its_writer():
 
 @pytest.mark.parametrize(("message", "is_blamed"), [("no weights in ckpt-2", True), ("bad flag", False)])
 def test_an_error_is_put_down_to_an_unfinished_save_only_if_it_names_it(message, is_blamed):
-    failing = Training(2)
+    failing = TrainingStory(2)
     failing.crash(0, "ValueError", message)
     failing.crash(1, "ValueError", message)
     finding = only(judged(killed_in_a_save(), failing, resumes=True), "resume")
@@ -93,15 +93,15 @@ def test_an_error_is_put_down_to_an_unfinished_save_only_if_it_names_it(message,
 
 
 def test_a_step_after_the_end_fails_even_if_it_changes_nothing():
-    assert passes(judged(Training().train().killed(), relaunch(4), resumes=True))
+    assert passes(judged(TrainingStory().train().killed(), relaunch(4), resumes=True))
     resumed = relaunch(4)
     resumed.step(5, weights="44", between=["4", "4"])
-    finding = only(judged(Training().train().killed(), resumed, resumes=True), "resume")
+    finding = only(judged(TrainingStory().train().killed(), resumed, resumes=True), "resume")
     assert "it took 1 more step, although it had finished after step 4" in finding.message
 
 
 def test_a_step_before_the_checkpoint_is_loaded_does_not_count():
-    resumed = Training(2)
+    resumed = TrainingStory(2)
     resumed.step(1)
     assert passes(judged(killed_in_step_4(), resumed.load(2).train(3), resumes={"max_lost": 1}))
 
@@ -111,8 +111,8 @@ def test_an_unseeded_job_is_held_to_its_own_state():
         resumed = relaunch(seed="c")
         resumed.step(3, **samples)
         first, fault_free = (
-            Training(seed="c").train(last=3).killed(),
-            [Training(seed=s).train() for s in "ab"],
+            TrainingStory(seed="c").train(last=3).killed(),
+            [TrainingStory(seed=s).train() for s in "ab"],
         )
         return judged(first, resumed.train(4), fault_free=fault_free, resumes=True)
 
@@ -159,8 +159,8 @@ def test_what_could_not_be_compared_is_not_passed():
         with_ending(lambda story, _: story.emit("changed_files", paths=["out/__0_0.distcp"]))
     )
     assert doubt(judged(killed_in_step_4(), resumes=True)) == RELAUNCH_SKIPPED.message
-    assert doubt(judged(Training().train(), faults=(), resumes=True)) == NOTHING_TO_RESUME.message
-    failing = [Training().train().killed() for _ in range(2)]
+    assert doubt(judged(TrainingStory().train(), faults=(), resumes=True)) == NOTHING_TO_RESUME.message
+    failing = [TrainingStory().train().killed() for _ in range(2)]
     assert "did not end well" in doubt(
         judged(killed_in_step_4(), relaunch().train(3), fault_free=failing, resumes=True)
     )
@@ -170,11 +170,11 @@ def test_what_could_not_be_compared_is_not_passed():
     ("gradient", "seen", "verdict"), [(1 + 1e-7, 4, "pass"), (1.1, 4, "fail"), (1 + 1e-7, 2, "fail")]
 )
 def test_with_three_ranks_only_rounding_is_excused(gradient, seen, verdict):
-    fault_free, resumed = [Training(ranks=3).train(), Training(ranks=3).train()], relaunch(ranks=3)
+    fault_free, resumed = [TrainingStory(ranks=3).train(), TrainingStory(ranks=3).train()], relaunch(ranks=3)
     resumed.step(3, weights="xxx", between=["2", "x"], gradient=[gradient, 2])
     resumed.step(4, weights="yyy", between=["x", "y"])
     resumed.save(4, weight="y")
     for story in (*fault_free, resumed):
         story.write("ckpt-4/meta.json", numbers={"seen": seen if story is resumed else 4})
-    first = Training(ranks=3).train(last=3).killed()
+    first = TrainingStory(ranks=3).train(last=3).killed()
     assert judged(first, resumed, fault_free=fault_free, resumes=True).verdict == verdict

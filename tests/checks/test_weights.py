@@ -3,12 +3,12 @@
 import pytest
 
 from tests.checks.judging import doubt, only, passes
-from tests.checks.training import Training, judged
+from tests.checks.training import TrainingStory, judged
 from tests.history.builder import Story
 
 
 def stepped(*weights):
-    story = Training()
+    story = TrainingStory()
     for step, words in enumerate(weights, 1):
         story.step(step, weights=words)
     return story
@@ -29,7 +29,7 @@ def test_a_job_with_no_weights_is_not_tested(key):
 
 
 def test_final_weights_must_be_finite_unless_the_job_fails():
-    story, failing = Training().train(), Training().train()
+    story, failing = TrainingStory().train(), TrainingStory().train()
     for one in (story, failing):
         one.step(5, non_finite="infinity")
     finding = only(judged(story, faults=(), finite=True), "finite")
@@ -47,6 +47,6 @@ def test_final_weights_must_be_finite_unless_the_job_fails():
     ],
 )
 def test_beside_finite_weights_only_a_nan_in_the_model_counts(tensors, non_finite, verdict):
-    story = Training().train()
+    story = TrainingStory().train()
     story.write("out.pt", non_finite=non_finite, **tensors)
     assert judged(story, faults=(), finite=True).verdict == verdict

@@ -19,7 +19,7 @@ def digest(word):
     return hashlib.sha256(str(word).encode()).hexdigest()[:DIGEST_LENGTH]
 
 
-class Training(Story):
+class TrainingStory(Story):
     """Ranks under DDP. With no fault and no `seed`, the weights after step 2 are the word "2"."""
 
     def __init__(self, number=1, *, seed="", ranks=2):
@@ -91,7 +91,7 @@ class Training(Story):
 
 
 def judged(*stories, fault_free=None, faults=(KILL,), **expect):
-    fault_free = fault_free or [Training().train(), Training().train()]
+    fault_free = fault_free or [TrainingStory().train(), TrainingStory().train()]
     history = History([story.launch() for story in stories], [story.history() for story in fault_free])
     scenario = Scenario(run="train.py", ranks=len(stories[0].world), faults=list(faults), expect=expect)
     return judge(scenario, history)

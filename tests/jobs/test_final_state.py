@@ -11,11 +11,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from faultlab import Scenario, ScenarioError, load
 from faultlab.checks import judge
+from faultlab.checks.final_state import NOTHING_TO_RESUME, RELAUNCH_SKIPPED
 from faultlab.history import reader
 from faultlab.report.terminal.run_report import describe
 from faultlab.runner.case import Case
-from faultlab.training.job import Job
-from faultlab.training.judging import NOTHING_TO_RESUME, RELAUNCH_SKIPPED
+from faultlab.training.model import Training
 from faultlab.training.reference import NOT_COMPARABLE, reference_of
 from tests.support import ROOT, checks_of, fault
 
@@ -132,7 +132,7 @@ def test_an_exact_resume_passes_with_its_cost(trainer):
     assert sorted(file.path for file in reference.job.final_state.checkpoint) == [
         f"checkpoint-6/{name}" for name in ("progress.json", "rng-0.pt", "rng-1.pt", "state.pt")
     ]
-    assert Job(run.history.launches, reference.job).loads
+    assert Training(run.history.launches, reference.job).loads
 
 
 @slow

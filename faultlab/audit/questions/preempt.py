@@ -12,7 +12,7 @@ from faultlab.checks import Finding
 from faultlab.checks.analysis.endings import chain
 from faultlab.history.model import Error, Launch
 from faultlab.runner.result import Run
-from faultlab.training.job import Job, has_succeeded
+from faultlab.training.model import Training, has_succeeded
 from faultlab.wording import at, call_at, counted, describe_ranks, error_text, limit
 
 _AGREE = (
@@ -60,7 +60,7 @@ def symptoms(profile: Profile, run: Run) -> Iterator[Symptom]:
         yield from aftermath.false_success(profile, run, "Pass the status of the ranks on.")
         yield _no_handler(profile)
         return
-    job = Job([launch], profile.job)
+    job = Training([launch], profile.job)
     failures = list(aftermath.broken_handlers(run)) or list(_bad_ending(profile, run, job))[:1]
     yield from failures
     if not failures:
@@ -81,7 +81,7 @@ def _no_handler(profile: Profile) -> Symptom:
     )
 
 
-def _bad_ending(profile: Profile, run: Run, job: Job) -> Iterator[Symptom]:
+def _bad_ending(profile: Profile, run: Run, job: Training) -> Iterator[Symptom]:
     """The cause first. A lost connection is a bug only if it cost the save that the job meant to make."""
     launch = aftermath.first_launch(run)
     firing, ranks = launch.firings[0], [process for process in launch.ranks if process.attempt == 1]
@@ -130,7 +130,7 @@ def _is_crash(error: Error) -> bool:
     return not (error.on_purpose or is_signal or is_from_peer)
 
 
-def _exit_status(profile: Profile, run: Run, job: Job) -> Iterator[Symptom]:
+def _exit_status(profile: Profile, run: Run, job: Training) -> Iterator[Symptom]:
     launch = aftermath.first_launch(run)
     undone: list[Finding] = [one for s in aftermath.false_success(profile, run, "") for one in s.findings]
     done = f"{job.steps} of {counted(profile.job.steps, 'step')}"

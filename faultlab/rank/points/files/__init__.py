@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from faultlab.rank.points.files import entries, libraries, opening
+from faultlab.rank.points.files import libraries, standard_library
 from faultlab.rank.recording.recorder import Recorder
 
 
@@ -15,6 +15,5 @@ def install(recorder: Recorder, named: list[str]) -> None:
 
 @functools.cache
 def _tap_all() -> None:
-    opening.install()
-    entries.install()
+    standard_library.install()
     libraries.install()

@@ -21,9 +21,9 @@ from faultlab.observe import tap
 from faultlab.observe.hook_errors import on_behalf
 from faultlab.observe.observer import Call
 from faultlab.protocol import provenance
-from faultlab.rank.points.files import open_files
+from faultlab.rank.points.files import arrivals
 from faultlab.rank.points.files.arrivals import absolute, arrive, note_closed, perform
-from faultlab.rank.points.files.opening import opened
+from faultlab.rank.points.files.standard_library import opened
 from faultlab.rank.recording import origins
 from faultlab.rank.recording.recorder import Recorder
 from faultlab.rank.startup import imports
@@ -162,7 +162,7 @@ def _tap_numpy() -> None:
 def _write_array(recorder: Recorder, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     stream, array = tap.argument(args, kwargs, 0, "fp"), tap.argument(args, kwargs, 1, "array")
     is_file = isinstance(getattr(stream, "raw", stream), io.FileIO)
-    if not (is_file and (file := open_files.find(stream.fileno())) and file.is_counted):
+    if not (is_file and (file := arrivals.find(stream.fileno())) and file.is_counted):
         return original(*args, **kwargs)
     # numpy writes natively only to what it knows for a file.
     args, kwargs = tap.with_argument(args, kwargs, 0, "fp", SimpleNamespace(write=stream.write))

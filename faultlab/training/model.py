@@ -15,8 +15,7 @@ from faultlab.history.state import Weights
 from faultlab.protocol.events import UNREADABLE_DIGEST
 from faultlab.training.files import File, Folder, Read
 from faultlab.training.saves import Save, saves_among
-from faultlab.training.steps import UNSEEN, Step, StepRule, before_turn, turns
-from faultlab.training.warm_up import warm_up_steps
+from faultlab.training.steps import UNSEEN, Step, StepRule, before_turn, turns, warm_up_steps
 
 RankKey = tuple[int, int]  # the launcher, if several have ranks of the same number, and the rank
 
@@ -53,10 +52,10 @@ def has_succeeded(launch: Launch) -> bool:
     return launch.finished and bool(ends) and all(end and end.code == 0 and not end.ended_as for end in ends)
 
 
-class Job:
+class Training:
     """`reference` is an uninterrupted run of the same program."""
 
-    def __init__(self, launches: Sequence[Launch], reference: Job | None = None) -> None:
+    def __init__(self, launches: Sequence[Launch], reference: Training | None = None) -> None:
         self.launches, self.reference = launches, reference
         self.rule: StepRule = reference.rule if reference else StepRule(launches)
         self.folder = Folder.after(launches)

@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 from faultlab.checks.analysis.activity import fault_activity
 from faultlab.checks.analysis.facts import LaunchFacts
+from faultlab.checks.final_state import training_of
 from faultlab.history.model import Call, Firing, Process
 from faultlab.protocol.points import path_of
+from faultlab.training.causes import unfinished_save
 from faultlab.training.files import Change, File, Folder
-from faultlab.training.job import Job
-from faultlab.training.judging import job_of
-from faultlab.training.unfinished import unfinished_save
+from faultlab.training.model import Training
 
 _WRITE_THEN_RENAME = "Write under another name, and move the file into place with os.replace."
 _MARK_COMPLETE = (
@@ -42,7 +42,7 @@ def file_blame(facts: LaunchFacts, processes: Sequence[Process]) -> FileBlame | 
 
 def loaded_unfinished(facts: LaunchFacts) -> FileBlame | None:
     """For a last attempt that went on from a save which a fault had interrupted."""
-    job = job_of(facts)
+    job = training_of(facts)
     save = unfinished_save(job)
     if not (save and set(save.files).intersection(job.loaded_by(job.attempts[-1]))):
         return None
@@ -53,7 +53,7 @@ def _left_unfinished(facts: LaunchFacts, failed: Sequence[Process]) -> FileBlame
     """A loader may only look at which files there are. Its error then names the folder."""
     if not (failed and facts.launch.records_state) or any(process.state.weights for process in failed):
         return None
-    job = job_of(facts)
+    job = training_of(facts)
     if len(job.attempts) < 2 or not set(failed) <= set(job.attempts[-1].processes.values()):
         return None
     if blamed := loaded_unfinished(facts):
@@ -68,7 +68,7 @@ def _left_unfinished(facts: LaunchFacts, failed: Sequence[Process]) -> FileBlame
     return _interrupted(facts, job, f"and left {named} incomplete") if named else None
 
 
-def _last_harm(facts: LaunchFacts, job: Job) -> tuple[LaunchFacts, Firing | None]:
+def _last_harm(facts: LaunchFacts, job: Training) -> tuple[LaunchFacts, Firing | None]:
     """The fault that ended the attempt before the last."""
     before, last = job.attempts[-2:]
     its = [*facts.earlier, facts][before.launch.number - 1]
@@ -76,7 +76,7 @@ def _last_harm(facts: LaunchFacts, job: Job) -> tuple[LaunchFacts, Firing | None
     return its, its.latest_harm(started if before.launch is last.launch else inf)
 
 
-def _interrupted(facts: LaunchFacts, job: Job, effect: str) -> FileBlame | None:
+def _interrupted(facts: LaunchFacts, job: Training, effect: str) -> FileBlame | None:
     its, harm = _last_harm(facts, job)
     if not (harm and harm.targets):
         return None

@@ -1,18 +1,25 @@
-"""`open` and `os.open`, and the functions that write to a descriptor."""
+"""`open` and `os.open`, and the functions that write to a descriptor.
+
+Renaming, removing, linking and truncating files, and making folders. pathlib and shutil end in these.
+
+Tapping a function of `os` or `io` under all the names that it has.
+"""
 
 from __future__ import annotations
 
+import functools
 import io
 import os
+import pathlib
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, TypeVar
 
 from faultlab.observe import tap
 from faultlab.observe.observer import Call
 from faultlab.protocol.events import WriteMode
-from faultlab.rank.points.files import functions, open_files
-from faultlab.rank.points.files.arrivals import absolute, arrive, perform
-from faultlab.rank.points.files.open_files import OpenFile
+from faultlab.rank.points.files import arrivals
+from faultlab.rank.points.files.arrivals import OpenFile, absolute, arrive, note_closed, perform
 from faultlab.rank.recording.recorder import Recorder
 
 T = TypeVar("T")
@@ -23,13 +30,14 @@ _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 
 
 def install() -> None:
-    functions.patch(io, "open", _open)
-    functions.patch(os, "open", _open_descriptor)
-    functions.patch(os, "write", _write)
-    functions.patch(os, "close", _close)
-    functions.patch(os, "sendfile", _copying(0, "out_fd", 3))
+    patch(io, "open", _open)
+    patch(os, "open", _open_descriptor)
+    patch(os, "write", _write)
+    patch(os, "close", _close)
+    patch(os, "sendfile", _copying(0, "out_fd", 3))
     if hasattr(os, "copy_file_range"):
-        functions.patch(os, "copy_file_range", _copying(1, "dst", 2))
+        patch(os, "copy_file_range", _copying(1, "dst", 2))
+    _install_entries()
 
 
 def opened(recorder: Recorder, call: Call | None, open_it: Callable[[], T]) -> T:
@@ -64,7 +72,7 @@ def _of_descriptor(recorder: Recorder, stream: Any, mode: WriteMode | None) -> A
     """It is no second arrival if `os.open` was one."""
     if mode is None:
         return stream
-    if file := open_files.find(stream.fileno()):
+    if file := arrivals.find(stream.fileno()):
         file.attach(stream)
         return stream
     call = arrive(recorder, "write:", absolute(stream.fileno()), mode=mode, anywhere=True)
@@ -76,7 +84,7 @@ def _open_descriptor(recorder: Recorder, original: Callable[..., int], /, *args:
     flags = tap.argument(args, kwargs, 1, "flags")
 
     def open_it() -> int:
-        open_files.forget(fd := original(*args, **kwargs))
+        arrivals.forget(fd := original(*args, **kwargs))
         return fd
 
     if path is None or not isinstance(flags, int) or flags & os.O_DIRECTORY or os.path.isdir(path):
@@ -88,14 +96,14 @@ def _open_descriptor(recorder: Recorder, original: Callable[..., int], /, *args:
 
 
 def _write(recorder: Recorder, original: Callable[..., int], fd: int, data: Any, /) -> int:
-    file = open_files.find(fd)
+    file = arrivals.find(fd)
     return file.write(data) if file and file.is_counted else original(fd, data)
 
 
 def _close(recorder: Recorder, original: Callable[..., None], /, fd: int) -> None:
-    if file := open_files.find(fd):
+    if file := arrivals.find(fd):
         file.note_closed()
-        open_files.forget(fd)
+        arrivals.forget(fd)
     original(fd)
 
 
@@ -107,9 +115,74 @@ def _copying(target_at: int, target_name: str, count_at: int) -> tap.Around:
             fewer, named = tap.with_argument(args, kwargs, count_at, "count", count)
             return original(*fewer, **named)
 
-        file = open_files.find(tap.argument(args, kwargs, target_at, target_name))
+        file = arrivals.find(tap.argument(args, kwargs, target_at, target_name))
         if file and file.is_counted:
             return file.transfer(tap.argument(args, kwargs, count_at, "count"), move)
         return original(*args, **kwargs)
 
     return around
+
+
+def _install_entries() -> None:
+    for name in ("rename", "replace"):
+        patch(os, name, _rename)
+    for name, point in (
+        ("remove", "remove:"),
+        ("unlink", "remove:"),
+        ("rmdir", "remove:"),
+        ("mkdir", "mkdir:"),
+    ):
+        patch(os, name, functools.partial(_on_one_name, point))
+    for name in ("link", "symlink"):
+        patch(os, name, _link)
+    patch(os, "truncate", _truncate)
+
+
+def _rename(recorder: Recorder, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    old = absolute(tap.argument(args, kwargs, 0, "src"), kwargs.get("src_dir_fd"))
+    new = absolute(tap.argument(args, kwargs, 1, "dst"), kwargs.get("dst_dir_fd"))
+    call = arrive(recorder, "rename:", old, to=new) if new else None
+    return perform(recorder, call, lambda: original(*args, **kwargs))
+
+
+def _on_one_name(
+    point: str, recorder: Recorder, original: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    path = absolute(tap.argument(args, kwargs, 0, "path"), kwargs.get("dir_fd"))
+    return perform(recorder, arrive(recorder, point, path), lambda: original(*args, **kwargs))
+
+
+def _link(recorder: Recorder, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    path = absolute(tap.argument(args, kwargs, 1, "dst"), kwargs.get("dst_dir_fd", kwargs.get("dir_fd")))
+    return perform(recorder, arrive(recorder, "write:", path, mode="link"), lambda: original(*args, **kwargs))
+
+
+def _truncate(recorder: Recorder, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+    path = absolute(tap.argument(args, kwargs, 0, "path"))
+    call = arrive(recorder, "write:", path, mode="update")
+    perform(recorder, call, lambda: original(*args, **kwargs))
+    note_closed(recorder, call, path)
+
+
+class _Builtin(functools.partial[Any]):
+    """Like the builtin that it stands for, it does not become a method in `class A: remove = os.remove`."""
+
+    __name__: str
+
+    def __get__(self, instance: object, owner: type | None = None) -> _Builtin:
+        return self
+
+    def __reduce__(self) -> Any:
+        return self.__name__
+
+
+def patch(module: ModuleType, name: str, around: tap.Around) -> None:
+    original = getattr(module, name)
+    tapped = functools.update_wrapper(_Builtin(tap.wrapped(original, around)), original)
+    tap.replace(module, name, lambda _: tapped, aliases_in="")
+    for supported in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
+        if original in supported:  # shutil asks
+            supported.add(tapped)
+    if accessor := getattr(pathlib, "_NormalAccessor", None):  # Python 3.10
+        for alias in [alias for alias, value in vars(accessor).items() if value is original]:
+            setattr(accessor, alias, tapped)
