@@ -40,17 +40,6 @@ _HOMES = {
 }
 
 
-def _unsupported_platform() -> str | None:
-    import sys
-
-    if sys.platform.startswith("linux"):
-        return None
-    return (
-        f"faultlab runs only on Linux, and this is {sys.platform}; use a Linux container, virtual machine "
-        "or WSL 2. faultlab.point and faultlab.record can stay in the program: they do nothing here"
-    )
-
-
 def __getattr__(name: str) -> object:
     import importlib
 
@@ -60,7 +49,9 @@ def __getattr__(name: str) -> object:
     try:
         module = importlib.import_module(home or f"faultlab.{name}")
     except Exception as error:
-        if problem := _unsupported_platform():
+        from faultlab.platforms import unsupported_platform
+
+        if problem := unsupported_platform():
             raise ImportError(problem) from error
         raise
     found = globals()[name] = getattr(module, name) if home else module

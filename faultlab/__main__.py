@@ -2,11 +2,11 @@
 
 import sys
 
-from faultlab import _unsupported_platform
+from faultlab.platforms import unsupported_platform
 
 
 def main() -> None:
-    if problem := _unsupported_platform():  # first, since the rest cannot be imported there
+    if problem := unsupported_platform():  # first, since the rest cannot be imported there
         print(problem, file=sys.stderr)
         sys.exit(4)
     from faultlab import cli

@@ -17,8 +17,8 @@ from faultlab.audit.subject import Subject, judged_as_sound, reproducer, why_unp
 from faultlab.grouping import grouped
 from faultlab.history.folders import new_run_folder
 from faultlab.runner.case import drop_workdir
+from faultlab.runner.redaction import trim_output
 from faultlab.runner.result import Run
-from faultlab.runner.trimming import trim_output
 from faultlab.scenario.masking import dump_masked
 from faultlab.search.batch import as_finished
 from faultlab.search.repeat import Outcome

@@ -12,7 +12,7 @@ import os
 import re
 from collections.abc import Iterator
 
-from faultlab.protocol.private_copy import is_in_a_cache
+from faultlab.sandbox.paths import is_in_a_cache
 from faultlab.training.model import Training
 from faultlab.training.saves import is_numbered, pattern_of
 

@@ -16,9 +16,9 @@ from faultlab.checks.finite import NO_WEIGHTS
 from faultlab.history.model import Launch
 from faultlab.runner.case import Case
 from faultlab.runner.programs import Function
+from faultlab.runner.redaction import trim_output
 from faultlab.runner.result import Run
 from faultlab.runner.specs import JobFiles
-from faultlab.runner.trimming import trim_output
 from faultlab.scenario import Scenario, protected
 from faultlab.training.model import Training
 from faultlab.training.saves import pattern_of

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from faultlab.history.model import Launch
 from faultlab.protocol.points import path_of
-from faultlab.protocol.private_copy import is_within
+from faultlab.sandbox.paths import is_within
 
 
 def unobserved_files(launch: Launch, changed: Iterable[str]) -> tuple[str, ...]:

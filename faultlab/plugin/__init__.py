@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from faultlab import _unsupported_platform
+from faultlab.platforms import unsupported_platform
 
 if TYPE_CHECKING:
     from faultlab.api import Lab
@@ -88,7 +88,7 @@ def _positive(text: str) -> int:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", f"{_MARKER}(**keys): run the test's body in every rank of a scenario")
-    if _unsupported_platform():
+    if unsupported_platform():
         return
     if config.getoption("fault_scenario") or config.getini("fault_scenarios"):
         from faultlab.plugin.collection import Scenarios
@@ -113,7 +113,7 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_sessionstart(session: pytest.Session) -> None:
     config, problem = session.config, None
     if _is_searching(config) or _takes_existing_tests(config) or config.getoption("fault_scenario"):
-        problem = _unsupported_platform()
+        problem = unsupported_platform()
     takes_scope = config.getoption("fault_sweep") or config.getoption("fault_hunt") is not None
     if not takes_scope and any(map(config.getoption, ("fault_do", "fault_at", "fault_full"))):
         problem = "--fault-do, --fault-at and --fault-full need --fault-sweep or --fault-hunt"
@@ -125,7 +125,7 @@ def pytest_sessionstart(session: pytest.Session) -> None:
         options.refuse(problem)
     if (
         any(map(config.getoption, ("fault_allow_write", "fault_allow_network")))
-        and not _unsupported_platform()
+        and not unsupported_platform()
     ):
         from faultlab.plugin import options
 
@@ -137,14 +137,14 @@ def pytest_collection_finish(session: pytest.Session) -> None:
         from faultlab.plugin import collection
 
         collection.require_searchable(session)
-    if session.config.getoption("fault_repeat") and not _unsupported_platform():
+    if session.config.getoption("fault_repeat") and not unsupported_platform():
         from faultlab.plugin import collection
 
         collection.require_repeatable(session)
 
 
 def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: pytest.Config) -> None:
-    if (problem := _unsupported_platform()) and config.getini("fault_scenarios"):
+    if (problem := unsupported_platform()) and config.getini("fault_scenarios"):
         terminalreporter.line(f"`fault_scenarios` did not run: {problem}", yellow=True)
 
 
@@ -160,33 +160,33 @@ def _takes_existing_tests(config: pytest.Config) -> bool:
 
 
 def _skip_unless_supported() -> None:
-    if problem := _unsupported_platform():
+    if problem := unsupported_platform():
         pytest.skip(problem)
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    if metafunc.definition.get_closest_marker(_MARKER) and not _unsupported_platform():
-        from faultlab.plugin import marked
+    if metafunc.definition.get_closest_marker(_MARKER) and not unsupported_platform():
+        from faultlab.plugin import collection
 
-        marked.generate(metafunc)
+        collection.generate(metafunc)
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
     if item.get_closest_marker(_MARKER):
         _skip_unless_supported()
-        from faultlab.plugin import marked
+        from faultlab.plugin import collection
 
-        marked.refuse_unless_function(item)
+        collection.refuse_unless_function(item)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
     if not pyfuncitem.get_closest_marker(_MARKER):
         return None
-    from faultlab.plugin import marked
+    from faultlab.plugin import collection
 
-    marked.call(pyfuncitem)
+    collection.call(pyfuncitem)
     return True
 
 

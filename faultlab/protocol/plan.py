@@ -10,7 +10,7 @@ from typing import Any
 
 from faultlab.protocol.actions import ACTIONS, Action, Effect
 from faultlab.protocol.points import counts_bytes
-from faultlab.protocol.private_copy import name_of
+from faultlab.sandbox.paths import name_of
 
 # Real-time signals from the top of the range, which programs leave alone. Only Linux has them, but
 # `point` and `record` import this module on any system.

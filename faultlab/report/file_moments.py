@@ -9,7 +9,7 @@ from collections.abc import Container, Iterator
 from faultlab.grouping import grouped
 from faultlab.history.model import Call, Launch
 from faultlab.protocol.points import path_of
-from faultlab.protocol.private_copy import is_within
+from faultlab.sandbox.paths import is_within
 
 _VERBS = {"write": "wrote", "read": "read", "rename": "renamed", "remove": "removed", "mkdir": "made"}
 _SHOWN = ("read", "rename", "remove")

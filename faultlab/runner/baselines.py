@@ -9,8 +9,8 @@ from collections.abc import Callable, Hashable
 from pathlib import Path
 
 from faultlab.history import reader
+from faultlab.runner.redaction import PAGE_BYTES, trim_output
 from faultlab.runner.specs import WORK_FOLDER, needs_state
-from faultlab.runner.trimming import PAGE_BYTES, trim_output
 from faultlab.scenario import Scenario
 
 _COUNT = 2  # one to compare with, and one to show that fault-free runs agree

@@ -26,9 +26,9 @@ from faultlab.runner.baselines import Baselines, without_faults
 from faultlab.runner.other_launchers import with_advice
 from faultlab.runner.programs import Function, self_contained
 from faultlab.runner.result import Run, Verdict
-from faultlab.runner.sandboxing import CaseSandbox, RunSandbox, offline_variables
 from faultlab.runner.specs import WORK_FOLDER, JobFiles, Shared, names_weights, needs_state, spec_of
 from faultlab.sandbox import links
+from faultlab.sandbox.harness.runs import CaseSandbox, RunSandbox
 from faultlab.scenario import Problem, Scenario, ScenarioError
 from faultlab.training.model import has_succeeded
 
@@ -170,9 +170,8 @@ class Case:
     def _with_refusals(self, run: Run) -> Run:
         if not self._sandbox:
             return run
-        return self._sandbox.refusals.applied_to(
-            run, is_hub_offline="HF_HUB_OFFLINE" in offline_variables(run.scenario)
-        )
+        sentence = self._sandbox.explain_refusals(run.scenario, run.history, run.verdict)
+        return run._refused(sentence) if sentence else run
 
     def _record(self, scenario: Scenario, folder: Path, seed: int, options: _Options) -> None:
         disturbed = 0

@@ -9,8 +9,8 @@ import re
 import subprocess
 import sys
 
-from faultlab import _unsupported_platform
 from faultlab.harness.clock import controller
+from faultlab.platforms import unsupported_platform
 from faultlab.scenario import Scenario
 from faultlab.system import linux
 
@@ -41,7 +41,7 @@ def on_fastest_clock(scenario: Scenario) -> Scenario:
 @functools.cache
 def unsupported() -> str | None:
     """Why nothing at all can run here."""
-    if problem := _unsupported_platform():
+    if problem := unsupported_platform():
         return problem
     try:
         os.close(linux.pidfd_open(os.getpid()) or -1)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from faultlab.checks import Judgement
 from faultlab.findings import Untested
 from faultlab.history.model import History
-from faultlab.runner.programs import scripts_of
+from faultlab.sandbox.harness.named_paths import scripts_of
 from faultlab.scenario import Scenario
 from faultlab.scenario.placeholders import literal
 from faultlab.system import linux

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import inspect
-import itertools
 import os
-import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -15,7 +13,7 @@ from typing import Any
 from faultlab.observe import sites
 from faultlab.protocol.plan import Program
 from faultlab.scenario import Scenario
-from faultlab.scenario.placeholders import escape, literal
+from faultlab.scenario.placeholders import escape
 
 
 class Function:
@@ -121,10 +119,3 @@ def _folders_holding(scenario: Scenario, modules: list[str]) -> list[str]:
         for folder in dict.fromkeys(folders)
         if any((folder / top).is_dir() or (folder / f"{top}.py").is_file() for top in tops)
     ]
-
-
-def scripts_of(scenario: Scenario) -> Iterator[str]:
-    for launch in scenario.launches():
-        for word in itertools.chain((launch.run or ())[:1], *launch.command):
-            if found := re.fullmatch(r"(.+\.(?:py|sh))(:[\w.]+)?", literal(word) or ""):
-                yield found[1]

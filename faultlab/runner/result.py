@@ -12,7 +12,7 @@ from faultlab import checks
 from faultlab.checks import Finding, Judgement
 from faultlab.findings import Untested
 from faultlab.history.model import Error, History, Launch, Process, Wait
-from faultlab.runner.trimming import RESULT_BYTES
+from faultlab.runner.redaction import RESULT_BYTES
 from faultlab.scenario import Scenario
 
 RESULT_VERSION = 1

@@ -16,9 +16,9 @@ from faultlab.harness.spec import Expected, LaunchSpec, Service
 from faultlab.protocol.actions import KEYS
 from faultlab.protocol.plan import GPUS_VARIABLE, FaultPlan, Settings
 from faultlab.protocol.points import is_on_files
-from faultlab.protocol.private_copy import is_in_a_cache, name_of
 from faultlab.runner.programs import Function, program_of
-from faultlab.runner.sandboxing import RunSandbox
+from faultlab.sandbox.harness.runs import RunSandbox
+from faultlab.sandbox.paths import is_in_a_cache, name_of
 from faultlab.scenario import Fault, Scenario, fill, port_names
 from faultlab.warm.learning import learner_of
 

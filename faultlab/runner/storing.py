@@ -11,9 +11,8 @@ from pathlib import Path
 
 from faultlab.harness.errors import HarnessError
 from faultlab.history import folders
-from faultlab.runner.masking import mask_run
+from faultlab.runner.redaction import RESULT_BYTES, mask_run, trim_output
 from faultlab.runner.result import Run
-from faultlab.runner.trimming import RESULT_BYTES, trim_output
 from faultlab.scenario import Scenario
 from faultlab.scenario.masking import dump_masked, secrets_of, variables_of
 from faultlab.scenario.placeholders import unset_variable

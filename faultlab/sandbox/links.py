@@ -22,7 +22,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypedDict
 
-from faultlab.protocol.private_copy import innermost, is_within
+from faultlab.sandbox.paths import innermost, is_within
 from faultlab.system import linux
 
 _CROWDED_ENTRIES = 20  # To link fewer takes less time than to keep a spare.

@@ -17,8 +17,7 @@ from faultlab.protocol.plan import FOLDER_VARIABLE, Plan
 from faultlab.rank import control, descendant
 from faultlab.rank.descriptors import open_to_append
 from faultlab.rank.startup import session
-from faultlab.sandbox.confinement import confine
-from faultlab.sandbox.rules import Confined
+from faultlab.sandbox.confinement import Confined, confine
 from faultlab.system.reaper import Reaper
 from faultlab.warm import commands, import_effects, import_log, preloading, python_command, tuning
 from faultlab.warm.fork_server import Start

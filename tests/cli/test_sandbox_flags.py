@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from faultlab.runner import sandboxing
+from faultlab.sandbox.harness import runs
 from faultlab.scenario import Sandbox, load
 from tests.support import faultlab, script
 
@@ -110,7 +110,7 @@ def test_a_reproducer_has_the_sandbox_of_its_search(project, outside, is_off):
 
 @pytest.mark.parametrize("words", [SWEEP, ("hunt",), ("audit",)], ids=lambda words: words[0])
 def test_a_search_stops_where_the_kernel_has_no_sandbox(project, typed, monkeypatch, words):
-    monkeypatch.setattr(sandboxing, "_kernel", {"no_filter": "made up for this test"})
+    monkeypatch.setattr(runs, "_kernel", {"no_filter": "made up for this test"})
     code, out, _ = typed(*words, "job.yaml")
     assert (code, "--no-sandbox" in out) == (4, True)
     assert len(list(project.rglob("result.json"))) == 1
@@ -118,7 +118,7 @@ def test_a_search_stops_where_the_kernel_has_no_sandbox(project, typed, monkeypa
 
 @pytest.mark.parametrize("option", ["--fault-flakes=1h", "--fault-inject={do: kill, rank: 0}"])
 def test_so_does_the_run_of_an_existing_test(pytester, monkeypatch, option):
-    monkeypatch.setattr(sandboxing, "_kernel", {"no_filter": "made up for this test"})
+    monkeypatch.setattr(runs, "_kernel", {"no_filter": "made up for this test"})
     pytester.makepyfile(test_it="def test_it(): pass")
     result = pytester.runpytest_inprocess("-p", "no:hypothesispytest", option)
     result.assert_outcomes(failed=1)

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 import faultlab
-from faultlab.runner import masking
+from faultlab.runner import redaction
 from faultlab.scenario import Scenario
 from tests import support
 
@@ -86,7 +86,7 @@ def masked_folder(folder, scenario, *events, stdout=""):
         "".join(json.dumps(one, separators=(",", ":")) + "\n" for one in lines)
     )
     (folder / "rank-0.stdout").write_bytes(stdout.encode(errors="surrogateescape"))
-    masking.mask_run(scenario, folder)
+    redaction.mask_run(scenario, folder)
     history = list(map(json.loads, (folder / "history.jsonl").read_text().splitlines()))
     return history[1:], (folder / "rank-0.stdout").read_bytes().decode(errors="surrogateescape")
 
@@ -110,7 +110,7 @@ def test_only_a_match_that_the_verdict_needs_stays(tmp_path):
 
 @pytest.mark.parametrize("offset", range(120, 130))
 def test_a_secret_is_masked_wherever_a_long_line_is_cut(tmp_path, monkeypatch, offset):
-    monkeypatch.setattr(masking, "_CHUNK_BYTES", 64)
+    monkeypatch.setattr(redaction, "_CHUNK_BYTES", 64)
     text = "\udcff" * offset + "{} é" + "x" * 300
     _, stdout = masked_folder(
         tmp_path, Scenario(command=f"prog --api-key {VARIABLE}"), stdout=text.format(VARIABLE)

@@ -5,7 +5,7 @@ import pytest
 from faultlab.history import reader
 from faultlab.history.output import Output
 from faultlab.runner.case import Case, judged
-from faultlab.runner.trimming import PAGE_BYTES, RESULT_BYTES
+from faultlab.runner.redaction import PAGE_BYTES, RESULT_BYTES
 from faultlab.scenario import Scenario
 from tests.support import faultlab as command
 from tests.support import script

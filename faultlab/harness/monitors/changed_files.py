@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Container, Iterator
 
 from faultlab.history.folders import DEFAULT_OUT
-from faultlab.protocol.private_copy import BYTECODE
+from faultlab.sandbox.paths import BYTECODE
 
 _MOST_ENTRIES = 50_000  # the folder may hold a data set, so the upper levels come first
 _PASSED_OVER = frozenset({BYTECODE, DEFAULT_OUT, ".git", "site-packages"})

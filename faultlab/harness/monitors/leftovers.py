@@ -12,7 +12,7 @@ import sys
 from faultlab.harness.context import LaunchContext
 from faultlab.harness.monitors.changed_files import changed_files
 from faultlab.protocol import events
-from faultlab.protocol.private_copy import is_within
+from faultlab.sandbox.paths import is_within
 from faultlab.system import linux
 
 

@@ -2,7 +2,7 @@
 
 It has a session of its own, so no signal to the harness's group reaches it, and adopts orphans, so
 that even a process that calls `setsid` stays its descendant. It also answers the system calls that the
-sandbox has stopped (see `faultlab.sandbox.supervisor`).
+sandbox has stopped (see `faultlab.sandbox.keeper.supervisor`).
 """
 
 from __future__ import annotations
@@ -19,13 +19,13 @@ import subprocess
 import sys
 from typing import TYPE_CHECKING, Any
 
-from faultlab.protocol.private_copy import SPARES_LINK
 from faultlab.protocol.wire import Message, Wire
+from faultlab.sandbox.paths import SPARES_LINK
 from faultlab.system import linux
 from faultlab.system.reaper import Reaper
 
 if TYPE_CHECKING:
-    from faultlab.sandbox.supervisor import Supervisor
+    from faultlab.sandbox.keeper.supervisor import Supervisor
 
 _DYING_S = 0.2  # A process's sockets close a moment before it counts as ended.
 _PR_SET_CHILD_SUBREAPER = 36
@@ -71,7 +71,7 @@ class _Keeper:
 
     def _on_sandbox(self, action: str, **request: Any) -> Message:
         if not self._supervisor:
-            from faultlab.sandbox.supervisor import Supervisor
+            from faultlab.sandbox.keeper.supervisor import Supervisor
 
             self._supervisor = Supervisor(self._reaper, lambda refusal: self._line.send(refused=refusal))
         answer: Message = getattr(self._supervisor, action)(**request)

@@ -21,7 +21,7 @@ from faultlab.harness.processes.spawner_client import OnExit, SpawnerClient
 from faultlab.protocol import wire
 from faultlab.protocol.plan import PACKAGE_FOLDER
 from faultlab.sandbox import links
-from faultlab.sandbox.rules import Confined
+from faultlab.sandbox.confinement import Confined
 from faultlab.system import linux
 from faultlab.warm.cloning import is_helper
 from faultlab.warm.parent_pool import WarmParents

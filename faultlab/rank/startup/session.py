@@ -17,7 +17,8 @@ from faultlab.rank.descriptors import moved_high, open_to_append
 from faultlab.rank.exit import endings
 from faultlab.rank.recording import code_coverage, handlers, thread_errors
 from faultlab.rank.recording.recorder import Recorder
-from faultlab.rank.startup import imports, linked_folders
+from faultlab.rank.startup import imports
+from faultlab.sandbox import linked_folders
 from faultlab.system import linux
 
 _PR_SET_PTRACER = 0x59616D61
@@ -31,7 +32,7 @@ def install_taps() -> None:
     endings.install()
     handlers.install()
     thread_errors.install()
-    linked_folders.install()
+    linked_folders.install(imports.after)
     imports.after("torch", tap_torch)
     os.register_at_fork(after_in_child=_in_forked_child)
 

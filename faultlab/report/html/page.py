@@ -15,7 +15,7 @@ from faultlab.report.html.lanes import Layout
 from faultlab.report.html.templates import render
 from faultlab.report.stacks import merged_stacks
 from faultlab.report.summary import HEADINGS, details, findings_of, further_doubts, headline, remarks
-from faultlab.runner.trimming import PAGE_BYTES
+from faultlab.runner.redaction import PAGE_BYTES
 from faultlab.wording import clipped, exit_text
 
 if TYPE_CHECKING:

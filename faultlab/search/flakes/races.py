@@ -10,7 +10,7 @@ from faultlab.history.model import Call, Firing, Launch, Process
 from faultlab.observe.sites import is_users
 from faultlab.protocol.existing_tests import SLEEP
 from faultlab.protocol.points import COLLECTIVES, covers, path_of
-from faultlab.protocol.private_copy import is_within
+from faultlab.sandbox.paths import is_within
 from faultlab.scenario.placeholders import literal
 from faultlab.search.flakes.runs import Result
 from faultlab.search.flakes.schedules import Schedules

@@ -19,7 +19,7 @@ from faultlab.history.model import Launch
 from faultlab.protocol.existing_tests import REPORTS_FILE, REQUEST_FILE, TEST_VARIABLE, Request
 from faultlab.protocol.plan import FOLDER_VARIABLE
 from faultlab.runner.case import Case
-from faultlab.runner.masking import mask_data
+from faultlab.runner.redaction import mask_data
 from faultlab.runner.result import Run
 from faultlab.sandbox import links
 from faultlab.scenario import Fault, SandboxFlags, Scenario

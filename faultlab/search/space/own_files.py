@@ -6,8 +6,8 @@ import os
 
 from faultlab.history.model import Call
 from faultlab.protocol.points import path_of
-from faultlab.protocol.private_copy import is_in_a_cache, is_within
 from faultlab.runner.result import Run
+from faultlab.sandbox.paths import is_in_a_cache, is_within
 
 
 def may_aim_at(run: Run, call: Call, *, anywhere: bool = False) -> bool:

@@ -20,8 +20,8 @@ from faultlab.observe import library, sites, tap
 from faultlab.observe.hook_errors import on_behalf
 from faultlab.observe.observer import Call
 from faultlab.protocol import events
-from faultlab.protocol.private_copy import BYTECODE, TEMPORARY_NAME, innermost, is_within
 from faultlab.rank.recording.recorder import Recorder
+from faultlab.sandbox.paths import BYTECODE, TEMPORARY_NAME, innermost, is_within
 
 T = TypeVar("T")
 

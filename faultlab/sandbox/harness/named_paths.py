@@ -5,13 +5,13 @@ Only such a path can be redirected to a private copy. One that is written in Pyt
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from faultlab.protocol.private_copy import is_within
-from faultlab.runner.programs import scripts_of
+from faultlab.sandbox.paths import is_within
 from faultlab.scenario import Scenario
 from faultlab.scenario.placeholders import literal
 
@@ -79,6 +79,13 @@ def find(scenario: Scenario, cwd: str, files: Mapping[str, bytes]) -> Named:
         found.update(_PATH.findall(text), (path for _, path in _QUOTED_PATH.findall(text)))
     spellings = {path.rstrip(os.sep) for path in found if "\0" not in path} - {""}
     return Named({path: os.path.realpath(path) for path in spellings}, searched)
+
+
+def scripts_of(scenario: Scenario) -> Iterator[str]:
+    for launch in scenario.launches():
+        for word in itertools.chain((launch.run or ())[:1], *launch.command):
+            if found := re.fullmatch(r"(.+\.(?:py|sh))(:[\w.]+)?", literal(word) or ""):
+                yield found[1]
 
 
 def _words(scenario: Scenario) -> Iterator[str]:

@@ -16,8 +16,8 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from faultlab.history.folders import DEFAULT_OUT
-from faultlab.protocol.private_copy import BYTECODE, innermost, is_within
 from faultlab.sandbox.links import Links
+from faultlab.sandbox.paths import BYTECODE, innermost, is_within
 
 LARGEST_FILE_BYTES = 4 << 20
 _MOST_BYTES = 32 << 20

@@ -15,10 +15,10 @@ from collections.abc import Callable
 from pathlib import PurePath
 from typing import Literal
 
-from faultlab.protocol.private_copy import BYTECODE, innermost, is_within
+from faultlab.sandbox.confinement import Rules
+from faultlab.sandbox.keeper.seccomp import WRITING, Call, Denied
 from faultlab.sandbox.links import Links, target_of
-from faultlab.sandbox.rules import Rules
-from faultlab.sandbox.seccomp import WRITING, Call, Denied
+from faultlab.sandbox.paths import BYTECODE, innermost, is_within
 from faultlab.system import linux
 
 # "write", "truncate" and "attributes" act on what a link leads to. The others act on the name itself.

@@ -19,10 +19,11 @@ from typing import Any
 
 from faultlab.protocol.events import RefusalKind, Refused
 from faultlab.protocol.wire import Message
-from faultlab.sandbox import confinement, files, network, seccomp
+from faultlab.sandbox import confinement
+from faultlab.sandbox.confinement import Confined, Rules
+from faultlab.sandbox.keeper import files, network, seccomp
+from faultlab.sandbox.keeper.seccomp import Call, Denied, Listener
 from faultlab.sandbox.links import Links
-from faultlab.sandbox.rules import Confined, Rules
-from faultlab.sandbox.seccomp import Call, Denied, Listener
 from faultlab.system import linux
 from faultlab.system.reaper import Reaper
 

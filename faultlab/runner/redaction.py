@@ -1,4 +1,8 @@
-"""Masks the secrets in the files of a run, once its processes are gone and before it is judged.
+"""The regular expressions by which a run is judged on its text. Masking and trimming keep their matches.
+
+Shortens the output of runs that nobody needs to debug, so that many runs take little disk space.
+
+Masks the secrets in the files of a run, once its processes are gone and before it is judged.
 
 Reports, pages and traces are all made from these files, so none of them can show a secret. A verdict must not
 depend on the masking. Therefore numbers and the structure of the history are never touched, and a match that
@@ -16,14 +20,48 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from faultlab.c10d.errors import WATCHDOG_LOG
+from faultlab.checks.analysis.endings import pattern_for
 from faultlab.history import folders
-from faultlab.history.model import Process
+from faultlab.history.model import History, Process
 from faultlab.history.output import Output
 from faultlab.history.reader import HISTORY_FILE
-from faultlab.runner import patterns
 from faultlab.scenario import Scenario
 from faultlab.scenario.masking import secrets_of
 from faultlab.scenario.secrets import Secrets, in_arguments, on_words
+
+
+def value_patterns(scenario: Scenario) -> list[str]:
+    """Return the patterns whose first group, in a rank's output, becomes a value."""
+    return list(dict.fromkeys(regex for launch in scenario.launches() for regex in launch.values.values()))
+
+
+def output_patterns(scenario: Scenario, process: Process) -> list[str]:
+    """Return every pattern in the output of a process on which the verdict may depend."""
+    asked = (its.output for launch in scenario.launches() for its in launch.expect.ranks.values())
+    expected = [pattern_for(regex, process) for regex in asked if regex]
+    if process.exit and process.exit.signal == "SIGABRT":  # its output tells whether the watchdog sent that
+        expected.append(WATCHDOG_LOG)
+    return list(dict.fromkeys([*value_patterns(scenario), *expected]))
+
+
+def error_patterns(scenario: Scenario, process: Process) -> list[str]:
+    """Return every pattern that the checks may look for in the error message of a process."""
+    asked = (its.match for launch in scenario.launches() for its in launch.expect.ranks.values())
+    known = [its.known_bug.match for its in scenario.launches() if its.known_bug and its.known_bug.match]
+    return [*(pattern_for(regex, process) for regex in asked if regex), *known]
+
+
+PAGE_BYTES = 64 << 10  # the most that a page shows of one stream
+RESULT_BYTES = 1 << 20  # the most that `Rank.output` gives of one stream
+
+
+def trim_output(scenario: Scenario, history: History, tail_bytes: int = PAGE_BYTES) -> None:
+    """Keep the end of each stream, and the earlier lines by which the scenario judges the run."""
+    for launch in history.launches:
+        for process in launch.processes:
+            process.output.trim(tail_bytes, output_patterns(scenario, process))
+
 
 _CHUNK_BYTES = 4 << 20
 _CARRIED_CHARACTERS = 16 << 10  # of a line that is longer than a chunk, so that no secret is cut in two
@@ -50,7 +88,7 @@ def mask_run(scenario: Scenario, folder: Path) -> None:
         while pending:
             path = pending[-1]
             if path.name == HISTORY_FILE:
-                needed = {regex for one in by_id.values() for regex in patterns.error_patterns(scenario, one)}
+                needed = {regex for one in by_id.values() for regex in error_patterns(scenario, one)}
                 folders.replace_file(path, _masked_history(secrets, path, needed))
             elif path.suffix in (".stdout", ".stderr") and path.stem in by_stem:
                 _mask_output(secrets, path, scenario, by_stem[path.stem])
@@ -137,8 +175,8 @@ def _masked_event(secrets: Secrets, event: dict[str, Any], needed: Collection[st
 
 
 def _mask_output(secrets: Secrets, path: Path, scenario: Scenario, process: Process) -> None:
-    before = {regex: Output(path).last_match(regex) for regex in patterns.output_patterns(scenario, process)}
-    values, masked = patterns.value_patterns(scenario), path.with_name(f".masked-{path.name}")
+    before = {regex: Output(path).last_match(regex) for regex in output_patterns(scenario, process)}
+    values, masked = value_patterns(scenario), path.with_name(f".masked-{path.name}")
 
     def is_lost(regex: str, match: re.Match[str]) -> bool:
         after = Output(masked).last_match(regex)

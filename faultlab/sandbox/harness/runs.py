@@ -14,14 +14,15 @@ from urllib.parse import urlsplit
 from faultlab.harness.errors import HarnessError, NeedsWiderCopy
 from faultlab.harness.processes.process_tree import ProcessTree
 from faultlab.harness.spec import Guard
+from faultlab.history.model import History
 from faultlab.protocol.events import Refused
 from faultlab.protocol.plan import TREE_VARIABLE
-from faultlab.protocol.private_copy import SPARES_LINK, TEMPORARY_NAME, innermost, is_within, nearest_folder
-from faultlab.runner.copies import Copies, PrivateCopy
-from faultlab.runner.named_paths import inherited_variables
-from faultlab.runner.refusals import Refusals
 from faultlab.sandbox import links
-from faultlab.sandbox.rules import ANY_HOST, Method, Rules, split_address
+from faultlab.sandbox.confinement import ANY_HOST, Method, Rules, split_address
+from faultlab.sandbox.harness.copies import Copies, PrivateCopy
+from faultlab.sandbox.harness.named_paths import inherited_variables
+from faultlab.sandbox.harness.refusals import Refusals
+from faultlab.sandbox.paths import SPARES_LINK, TEMPORARY_NAME, innermost, is_within, nearest_folder
 from faultlab.scenario import Scenario
 from faultlab.scenario.placeholders import escape
 
@@ -96,6 +97,11 @@ class CaseSandbox:
         self.scratch = [os.path.realpath(folder) for folder in scratch]
         self.copies = Copies(scenario, out, [*self.shared.caches, *self.shared.allowed])
         self.refusals = Refusals(self.copies.roots)
+
+    def explain_refusals(self, scenario: Scenario, history: History, verdict: str) -> str | None:
+        """Call this for each judged run. If it returns a sentence, the run is invalid for that reason."""
+        is_hub_offline = "HF_HUB_OFFLINE" in offline_variables(scenario)
+        return self.refusals.explain(scenario, history, verdict, is_hub_offline=is_hub_offline)
 
     @contextlib.contextmanager
     def around_run(self, scenario: Scenario, work: Path, tree: ProcessTree) -> Iterator[RunSandbox]:

@@ -15,10 +15,10 @@ import socket
 import struct
 from collections.abc import Callable, Iterable
 
-from faultlab.sandbox.files import FileGuard
+from faultlab.sandbox.confinement import ANY_HOST, Rules, split_address
+from faultlab.sandbox.keeper.files import FileGuard
+from faultlab.sandbox.keeper.seccomp import Call, Denied
 from faultlab.sandbox.links import target_of
-from faultlab.sandbox.rules import ANY_HOST, Rules, split_address
-from faultlab.sandbox.seccomp import Call, Denied
 from faultlab.system import linux, sockets
 from faultlab.system.sockets import Address, unmapped
 

@@ -13,8 +13,8 @@ import shlex
 from collections.abc import Iterable, Iterator
 
 from faultlab.history.model import Error, History, Launch, Refusal
-from faultlab.protocol.private_copy import innermost, nearest_folder
-from faultlab.runner.result import Run
+from faultlab.sandbox.paths import innermost, nearest_folder
+from faultlab.scenario import Scenario
 from faultlab.training.model import has_succeeded
 from faultlab.training.saves import pattern_of
 from faultlab.wording import error_text, first_few
@@ -33,11 +33,12 @@ class Refusals:
         self._seen: dict[Refusal, None] = {}
         self._survived: set[tuple[str, str]] = set()
 
-    def applied_to(self, run: Run, *, is_hub_offline: bool) -> Run:
-        """Return the run as it is, or as invalid if a refusal may be why it has not passed."""
-        self._learn(run.history, has_faults=any(launch.faults for launch in run.scenario.launches()))
-        sentence = self._explanation(run, is_hub_offline)
-        return run._refused(sentence) if sentence else run
+    def explain(
+        self, scenario: Scenario, history: History, verdict: str, *, is_hub_offline: bool
+    ) -> str | None:
+        """Learn from a run. If a refusal may be why it has not passed, return a sentence that says so."""
+        self._learn(history, has_faults=any(launch.faults for launch in scenario.launches()))
+        return self._explanation(history, verdict, is_hub_offline)
 
     def _learn(self, history: History, *, has_faults: bool) -> None:
         self.has_seen_no_fault |= not has_faults or bool(history.baselines)
@@ -47,10 +48,10 @@ class Refusals:
             if last and has_succeeded(launch) and not launch.firings and not any(one.error for one in last):
                 self._survived.update(map(_kind_of, launch.refusals))
 
-    def _explanation(self, run: Run, is_hub_offline: bool) -> str | None:
-        if run.verdict not in ("fail", "invalid"):
+    def _explanation(self, history: History, verdict: str, is_hub_offline: bool) -> str | None:
+        if verdict not in ("fail", "invalid"):
             return None
-        launches = list(_launches(run.history))
+        launches = list(_launches(history))
         errors = [one.error for launch in launches for one in launch.processes if one.error]
         refusals = [refusal for launch in launches for refusal in launch.refusals]
         suspects = [one for one in refusals if _kind_of(one) not in self._survived or _caused(one, errors)]
@@ -59,7 +60,7 @@ class Refusals:
         if not suspects:
             return None
         then = f" with {error_text(errors[0])}" if errors else ""
-        then = f"the job then failed{then}" if run.verdict == "fail" else "the run then proved nothing"
+        then = f"the job then failed{then}" if verdict == "fail" else "the run then proved nothing"
         return f"{'; '.join(self._sentences(suspects))}; {then}, which is not counted as its bug"
 
     def warnings(self) -> list[str]:

@@ -11,12 +11,11 @@ from typing import Any
 
 from faultlab.observe import tap
 from faultlab.protocol.plan import TREE_VARIABLE
-from faultlab.rank.startup import imports
 
 
-def install() -> None:
+def install(after_import: Callable[[str, Callable[[], None]], None]) -> None:
     if TREE_VARIABLE in os.environ:
-        imports.after("shutil", lambda: tap.replace(sys.modules["shutil"], "rmtree", _unsharing))
+        after_import("shutil", lambda: tap.replace(sys.modules["shutil"], "rmtree", _unsharing))
 
 
 def _unsharing(rmtree: Callable[..., None]) -> Callable[..., None]:

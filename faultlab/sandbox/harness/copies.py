@@ -1,7 +1,7 @@
 """Private copies: each run gets the user's folder as it was, and whatever it writes stays in the run.
 
 A copy holds the small files, and links for the rest (`snapshot`). The keeper replaces a link before anything
-is written through it (`faultlab.sandbox.files`). Paths in the command that lead into the folder are
+is written through it (`faultlab.sandbox.keeper.files`). Paths in the command that lead into the folder are
 redirected to the copy.
 
 A job may still write by a real path: it has resolved a link, or was given an absolute `--output-dir`. The
@@ -25,11 +25,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from faultlab.harness.errors import HarnessError
-from faultlab.protocol.private_copy import innermost, is_within, nearest_folder
-from faultlab.runner import named_paths
-from faultlab.runner.programs import scripts_of
-from faultlab.runner.snapshot import LARGEST_FILE_BYTES, Signature, Snapshot
 from faultlab.sandbox import links
+from faultlab.sandbox.harness import named_paths
+from faultlab.sandbox.harness.named_paths import scripts_of
+from faultlab.sandbox.harness.snapshot import LARGEST_FILE_BYTES, Signature, Snapshot
+from faultlab.sandbox.paths import innermost, is_within, nearest_folder
 from faultlab.scenario import Scenario
 from faultlab.scenario.placeholders import escape, literal
 from faultlab.wording import first_few

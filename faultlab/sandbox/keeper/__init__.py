@@ -1,0 +1,1 @@
+"""The keeper's half of the sandbox, which answers system calls. It uses only the standard library."""
