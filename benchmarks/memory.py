@@ -15,9 +15,9 @@ from pathlib import Path
 
 from faultlab.checks import judge
 from faultlab.history.reader import BASELINE_FOLDER, HISTORY_FILE, read
-from faultlab.report.html.files import write_files
-from faultlab.report.summary import PAGE_FILE, TRACE_FILE
+from faultlab.report.html.page import write_files
 from faultlab.report.terminal.run_report import describe
+from faultlab.report.text import PAGE_FILE, TRACE_FILE
 from faultlab.scenario import Fault, Scenario
 from tests.history.long_run import write_long_run
 

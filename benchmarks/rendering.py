@@ -16,7 +16,7 @@ from typing import Any
 from faultlab.checks import judge
 from faultlab.history.reader import HISTORY_FILE, read
 from faultlab.protocol.events import HISTORY_VERSION, line
-from faultlab.report.html.files import write_files
+from faultlab.report.html.page import write_files
 from faultlab.report.terminal.run_report import describe
 from faultlab.scenario import Fault, Scenario
 from tests.history.builder import TIMED_OUT, Story

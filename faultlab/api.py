@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from faultlab.history.folders import DEFAULT_OUT
-from faultlab.report.terminal.cases import describe_case, publish_if_telling
+from faultlab.report.terminal.cases import describe_case, publish_unless_repeated
 from faultlab.report.text import printable
 from faultlab.runner.case import Case
 from faultlab.runner.programs import Function
@@ -103,7 +103,7 @@ class Lab:
         tally = self._tally(case)
         for task in tally.tasks():
             tally.add(run := task())
-            publish_if_telling(tally, run)
+            publish_unless_repeated(tally, run)
         self._warn_once(map(Problem, case.warnings()))
         return tally
 

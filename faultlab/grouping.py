@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar
 
@@ -15,3 +15,18 @@ def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
     for item in items:
         groups[key(item)].append(item)
     return list(groups.values())
+
+
+def first_and_last(
+    items: Iterable[T], most: int, kind: Callable[[T], Hashable] = lambda _: None
+) -> tuple[list[T], int]:
+    """The first and the last of each kind, at most `most` of it, and how many items were left out."""
+    firsts: dict[Hashable, list[T]] = defaultdict(list)
+    lasts: dict[Hashable, deque[T]] = defaultdict(lambda: deque(maxlen=most // 2))
+    count = 0
+    for item in items:
+        count += 1
+        key = kind(item)
+        (firsts if len(firsts[key]) < most - most // 2 else lasts)[key].append(item)
+    kept = [item for key in firsts for item in (*firsts[key], *lasts[key])]
+    return kept, count - len(kept)

@@ -1,12 +1,14 @@
-"""How findings name ranks, calls, times and errors."""
+"""How findings name ranks, calls, times and errors.
+
+The errors inside a CheckpointException, which every rank raises if a save or load fails on one.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence, Sized
 from itertools import groupby
 
-from faultlab.c10d.errors import without_boilerplate
-from faultlab.checks.analysis.checkpoint_errors import inner_errors
+from faultlab.c10d.errors import CHECKPOINT_ERROR, quoted_checkpoint_errors, without_boilerplate
 from faultlab.history.model import Call, Error, Exit, Process, Site, Wait
 from faultlab.observe.sites import package_of
 from faultlab.scenario import Fault
@@ -135,3 +137,12 @@ def first_few(names: Iterable[str], most: int = 3) -> str:
     """List the first names in alphabetical order, and say how many more there are."""
     names = sorted(names)
     return listed([*names[:most], f"{len(names) - most} more"] if len(names) > most else names)
+
+
+def inner_errors(error: Error) -> list[Error]:
+    """Where the history does not list them, they are read from its message."""
+    if error.type != CHECKPOINT_ERROR:
+        return []
+    if error.members:
+        return list(error.members)
+    return [Error(kind, message) for kind, message in quoted_checkpoint_errors(error.message)]

@@ -9,7 +9,7 @@ from faultlab.audit.probes import Symptom
 from faultlab.audit.profile import Profile
 from faultlab.c10d.errors import is_timeout
 from faultlab.checks import Finding
-from faultlab.checks.analysis import watchdog
+from faultlab.checks.analysis import endings
 from faultlab.checks.analysis.endings import is_programming_error
 from faultlab.history.model import Launch, Wait
 from faultlab.protocol.points import OPERATIONS
@@ -73,7 +73,7 @@ def timeouts_ahead(launch: Launch) -> list[Wait]:
     return [
         wait
         for wait, end in ends.items()
-        if end + (watchdog.DUMP_S if watchdog.is_watched(wait) else 0) > launch.stuck.t
+        if end + (endings.WATCHDOG_DUMP_S if endings.is_nccl_wait(wait) else 0) > launch.stuck.t
     ]
 
 
@@ -81,7 +81,7 @@ def timed_out(launch: Launch) -> list[Wait]:
     """The operations that only their timeout ended, or would have ended."""
     waits = [wait for wait in launch.waits if wait.ended == "raised" and is_timeout(wait.error or "")]
     # Under `run` nothing ends the survivors as a launcher would, and NCCL cannot tell them any sooner.
-    fatal = (watchdog.fatal_call(process) for process in launch.ranks if process.launcher is not None)
+    fatal = (endings.watchdog_call(process) for process in launch.ranks if process.launcher is not None)
     waits += [wait for call in fatal if call for wait in call.waits[-1:]]
     return [wait for wait in waits + timeouts_ahead(launch) if wait.op in OPERATIONS and wait.timeout_s]
 
@@ -129,7 +129,7 @@ def cut_off(launch: Launch) -> list[Wait]:
         for wait in launch.waits
         if wait.ended == "raised"
         or (wait.end is None and wait.process.simulates_nccl and wait.op in OPERATIONS)
-        or (wait.ended != "completed" and watchdog.is_watched(wait))
+        or (wait.ended != "completed" and endings.is_nccl_wait(wait))
     ]
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from faultlab.audit.fixed_ports import FixedPorts
 from faultlab.audit.probes import Expectations
 from faultlab.audit.profile import Profile
-from faultlab.checks.analysis import watchdog
+from faultlab.checks.analysis import endings
 from faultlab.checks.analysis.gpus import SIMULATED
 from faultlab.runner import machine
 from faultlab.runner.case import Case
@@ -76,12 +76,12 @@ class JobRunner:
         self._notes[note] = None
 
     def pick_limits(self, profile: Profile) -> None:
-        watched = list(filter(watchdog.is_watched, profile.launch.waits))
+        watched = list(filter(endings.is_nccl_wait, profile.launch.waits))
         if watched:
             self.adopt(_ON_REAL_TIME + "the job uses a GPU", clock="real")
         took_s = 3 * profile.launch.end + _SPARE_S
         if any((wait.timeout_s or 0) < took_s for wait in watched):
-            took_s += watchdog.DUMP_S  # the timeout is within reach, so its effect is to be seen too
+            took_s += endings.WATCHDOG_DUMP_S  # the timeout is within reach, so its effect is to be seen too
         timeouts = (member.timeout_s for group in profile.launch.groups for member in group.members.values())
         waited_s = min(took_s + 2 * max(filter(can_run_out, timeouts), default=0) + _STALL_S, DURATION_S)
         self._time_limit_s = float(math.ceil(waited_s / 60) * 60 if self._is_virtual else math.ceil(took_s))

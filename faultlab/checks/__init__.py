@@ -1,9 +1,9 @@
 """Pure functions from a scenario and its history to findings."""
 
-from faultlab.checks.faults import fired, took_place
-from faultlab.checks.known_bug import reproduces, unexpected
+from faultlab.checks.analysis.facts import fired
+from faultlab.checks.validity import took_place
 from faultlab.checks.values import values_of
-from faultlab.checks.verdict import judge, needs_relaunch
+from faultlab.checks.verdict import judge, needs_relaunch, reproduces, unexpected
 from faultlab.findings import Finding, Judgement
 from faultlab.wording import describe_ranks
 

@@ -18,7 +18,7 @@ _STEP = frozenset({"step"})
 
 
 def check(facts: LaunchFacts) -> Results:
-    if not (facts.played_out and facts.expect.same_as_baseline):
+    if not (facts.ran_as_written and facts.expect.same_as_baseline):
         return
     if not facts.baselines or not all(_is_sound(facts, baseline) for baseline in facts.baselines):
         why = (

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from faultlab.checks import final_state
-from faultlab.checks.analysis.activity import fault_activity
+from faultlab.checks.analysis.blame import fault_activity
 from faultlab.checks.analysis.facts import LaunchFacts, Results
 from faultlab.checks.final_state import comparison_of
 from faultlab.findings import Note
@@ -11,7 +11,7 @@ from faultlab.training.model import has_succeeded
 
 
 def check(facts: LaunchFacts) -> Results:
-    if not (facts.expect.complete_on_success and facts.played_out and has_succeeded(facts.launch)):
+    if not (facts.expect.complete_on_success and facts.ran_as_written and has_succeeded(facts.launch)):
         return
     if isinstance(comparison := comparison_of(facts), str):
         yield comparison
@@ -21,7 +21,7 @@ def check(facts: LaunchFacts) -> Results:
     if not comparison.differences:
         return
     first, harm = comparison.differences[0], facts.latest_harm()
-    victims = facts.struck_by(harm) if harm else []
+    victims = facts.all_targets(harm) if harm else []
     cause = f"{fault_activity(facts, harm, victims[0]).of(victims)}; " if harm and victims else ""
     effect = final_state.first_difference(comparison)
     against = "" if comparison.went_past_end or first.part.kind == "file" else "against a fault-free run, "

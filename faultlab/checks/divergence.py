@@ -44,7 +44,7 @@ def check(facts: LaunchFacts) -> Results:
         yield _finding(facts, name, {p: seen[index] for p, seen in series.items()}, len(found))
     elif not any(_series(one.launch) for one in (facts, *facts.earlier)):
         is_judged_later = facts.expect.resumes and not has_succeeded(facts.launch)
-        if facts.played_out and not is_judged_later:
+        if facts.ran_as_written and not is_judged_later:
             yield NO_REPLICAS
 
 

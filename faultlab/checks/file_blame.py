@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from math import inf
 from typing import NamedTuple
 
-from faultlab.checks.analysis.activity import fault_activity
+from faultlab.checks.analysis.blame import fault_activity
 from faultlab.checks.analysis.facts import LaunchFacts
 from faultlab.checks.final_state import training_of
 from faultlab.history.model import Call, Firing, Process

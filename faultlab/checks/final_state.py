@@ -77,7 +77,7 @@ def has_restarted(facts: LaunchFacts) -> bool:
 
 def needs_relaunch(facts: LaunchFacts) -> bool:
     """Whether `resumes` finds the job unfinished. One that saves and exits 0 at a pre-emption is."""
-    if not (facts.expect.resumes and facts.played_out) or facts.launch.clock.cut_short:
+    if not (facts.expect.resumes and facts.ran_as_written) or facts.launch.clock.cut_short:
         return False
     if not has_succeeded(facts.launch):
         return True

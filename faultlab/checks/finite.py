@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from faultlab.checks.analysis.activity import fault_activity
+from faultlab.checks.analysis.blame import fault_activity
 from faultlab.checks.analysis.facts import LaunchFacts, Results
 from faultlab.findings import Untested
 from faultlab.history.model import Call, Launch, Process
@@ -49,7 +49,7 @@ def check(facts: LaunchFacts) -> Results:
             list(final),
             [],
         )
-    elif facts.played_out and not any(_has_weights(one.launch) for one in (*facts.earlier, facts)):
+    elif facts.ran_as_written and not any(_has_weights(one.launch) for one in (*facts.earlier, facts)):
         is_judged_later = facts.expect.resumes and not has_succeeded(facts.launch)
         if not is_judged_later:
             yield NO_WEIGHTS
@@ -105,7 +105,7 @@ def _finding(
     ]
     step, t, tensor = min(firsts) if firsts else (0, calls[0].t, "")
     harm = facts.latest_harm(t)
-    victims = facts.struck_by(harm) if harm else []
+    victims = facts.all_targets(harm) if harm else []
     cause = f"{fault_activity(facts, harm, victims[0]).of(victims)}; " if harm and victims else ""
     detail = [f"{tensor} was the first, after its step {step}"] if step else []
     yield facts.finding(

@@ -1,21 +1,28 @@
-"""outcome: a rank did not end as `expect.ranks` says, or else as the faults allow."""
+"""outcome: a rank did not end as `expect.ranks` says, or else as the faults allow.
+
+Crashes that no final exit status shows: on a side thread, or in an attempt that a restart replaced.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from math import inf, nextafter
 from typing import NamedTuple
 
 from faultlab.c10d.errors import is_timeout
-from faultlab.checks.analysis import commands, endings, hidden_errors, watchdog
-from faultlab.checks.analysis.activity import fault_activity, is_shutting_down
-from faultlab.checks.analysis.blame import NOBODY, blame, last_failure, open_waits
-from faultlab.checks.analysis.delays import Start, within_start
+from faultlab.checks import stated_outcome
+from faultlab.checks.analysis import endings
+from faultlab.checks.analysis.blame import (
+    NOBODY,
+    blame,
+    fault_activity,
+    is_shutting_down,
+    last_failure,
+    open_waits,
+)
+from faultlab.checks.analysis.blockers import stale_read
+from faultlab.checks.analysis.endings import kind_of
 from faultlab.checks.analysis.facts import LaunchFacts, Results
-from faultlab.checks.analysis.signature import kind_of
-from faultlab.checks.analysis.stale_keys import stale_read
 from faultlab.checks.file_blame import file_blame
-from faultlab.checks.hints.waits import hint
+from faultlab.checks.hints import hint
 from faultlab.findings import Finding
 from faultlab.grouping import grouped
 from faultlab.history.model import Error, Exit, Process, Site, Wait
@@ -25,17 +32,12 @@ from faultlab.wording import (
     describe_ranks,
     error_text,
     exit_text,
-    limit,
-    measured,
-    quoted,
-    wait_text,
 )
 
 _ABORT_AT_EXIT = (
     "The group was still alive when the interpreter shut down, and its threads can abort the process then. "
     "Call destroy_process_group() first."
 )
-_TIMER_SLACK_S = 0.05  # faultlab ends a stopped rank as its `within` runs out
 
 
 class _Wrong(NamedTuple):
@@ -46,7 +48,7 @@ class _Wrong(NamedTuple):
 
 def check(facts: LaunchFacts) -> Results:
     starvation = _starved_timeout(facts)
-    as_written = facts.played_out and not starvation
+    as_written = facts.ran_as_written and not starvation
     wrong, unseen = [], []
     for process in facts.ranks:
         end = process.exit
@@ -64,8 +66,8 @@ def check(facts: LaunchFacts) -> Results:
         elif _is_unseen(facts, process, end):
             unseen.append(process)
     if not starvation:
-        wrong += [_Wrong(process, end, "") for process, end in hidden_errors.replaced_attempts(facts)]
-    for errors in grouped(hidden_errors.on_side_threads(facts), lambda one: (one[2].type, one[2].site)):
+        wrong += [_Wrong(process, end, "") for process, end in replaced_attempts(facts)]
+    for errors in grouped(on_side_threads(facts), lambda one: (one[2].type, one[2].site)):
         yield _side_thread_finding(facts, errors)
     for alike in grouped(wrong, lambda one: (_kind(one), _site(one.process), one.expected)):
         yield _finding(facts, alike)
@@ -74,9 +76,9 @@ def check(facts: LaunchFacts) -> Results:
     if starvation:
         yield starvation
         return
-    yield from commands.judge(facts)
+    yield from stated_outcome.judge(facts)
     if as_written:
-        yield from _stated_extras(facts)
+        yield from stated_outcome.judge_ranks(facts)
 
 
 def _decided_at(process: Process, end: Exit) -> float:
@@ -111,7 +113,7 @@ def _starved_timeout(facts: LaunchFacts) -> str | None:
     if not facts.launch.starved:
         return None
     failed = [wait for wait in facts.launch.waits if wait.ended == "raised" and wait.process.role == "rank"]
-    fatal = [wait for call in map(watchdog.fatal_call, facts.launch.ranks) if call for wait in call.waits]
+    fatal = [wait for call in map(endings.watchdog_call, facts.launch.ranks) if call for wait in call.waits]
     wait = min(failed + fatal, key=facts.end_of, default=None)
     if wait is None or facts.end_of(wait) >= facts.harm_s:
         return None
@@ -144,7 +146,7 @@ def _kind(wrong: _Wrong) -> str:
 def _last_wait(facts: LaunchFacts, process: Process, end: Exit) -> Wait | None:
     """The wait that a rank died in or of."""
     if process.error is None:
-        if (fatal := watchdog.fatal_call(process)) and fatal.waits:
+        if (fatal := endings.watchdog_call(process)) and fatal.waits:
             return fatal.waits[-1]
         return next(iter(open_waits(facts, process, end.t)), None) or last_failure(facts, process)
     from_torch = any(link.origin == "communication" for link in endings.chain(process.error))
@@ -164,7 +166,7 @@ def _finding(facts: LaunchFacts, alike: list[_Wrong]) -> Finding:
     wait = _last_wait(facts, process, end)
     waits = [wait] if wait else []
     by_launcher = endings.ended_by_launcher(facts, process) and not facts.is_victim(process)
-    by_watchdog = watchdog.fatal_call(process) is not None
+    by_watchdog = endings.watchdog_call(process) is not None
     failed = wait is not None and (wait.end is not None or by_watchdog)
     # A rank that connects to a stale address is not waiting for the peer that has yet to publish its own.
     stale = wait is not None and failed and stale_read(facts, wait) is not None
@@ -195,7 +197,7 @@ def _finding(facts: LaunchFacts, alike: list[_Wrong]) -> Finding:
         op=wait.op if wait else "",
         site=_site(process) or (wait.call.site if wait else None),
         kind=_kind(first),
-        detail=diagnosis.lines + ([] if failed else commands.last_output(process)),
+        detail=diagnosis.lines + ([] if failed else stated_outcome.last_output(process)),
         hint=_ABORT_AT_EXIT
         if at_exit and process.leaving and process.leaving.alive
         else blamed.hint
@@ -216,7 +218,7 @@ def _side_thread_finding(facts: LaunchFacts, errors: list[tuple[Process, float, 
         culprits=processes,
         site=error.site,
         kind=kind_of(error),
-        detail=error.traceback.rstrip().splitlines()[-commands.TRACEBACK_LINES :],
+        detail=error.traceback.rstrip().splitlines()[-stated_outcome.TRACEBACK_LINES :],
     )
 
 
@@ -234,130 +236,33 @@ def _instead(wrong: _Wrong) -> str:
     return f" (expected: {wrong.expected})" if wrong.expected else ""
 
 
-def _stated_extras(facts: LaunchFacts) -> Results:
-    if facts.expect.ranks:
-        yield from _subjects(facts)
-        yield from _within(facts)
-        yield from _output(facts)
-        yield from _files(facts)
+def on_side_threads(facts: LaunchFacts) -> list[tuple[Process, float, Error]]:
+    return [
+        (process, t, error)
+        for process in facts.launch.ranks
+        for t, error in process.thread_errors.values()
+        if endings.is_programming_error(error)
+    ]
 
 
-def _subjects(facts: LaunchFacts) -> Iterator[str]:
-    for selector, asked in facts.expect.ranks.items():
-        subjects = [
-            process
-            for process in facts.ranks
-            if selector
-            in ("all", process.rank, "victims" if process.rank_identity in facts.victims else "survivors")
-        ]
-        if not subjects:
-            why = (
-                f"rank {selector} never appeared"
-                if isinstance(selector, int)
-                else f"there were no {selector}"
-            )
-            yield f"expect.ranks.{selector} matched no rank: {why if facts.ranks else 'no rank appeared'}"
-        elif endings.states_ending(asked) and all(_never_ended(facts, process) for process in subjects):
-            ended = describe_ranks(subjects)
-            yield f"expect.ranks.{selector} had no ending to judge: faultlab itself ended {ended}"
+def replaced_attempts(facts: LaunchFacts) -> list[tuple[Process, Exit]]:
+    last = set(facts.ranks)
+    replaced = [(p, p.exit) for p in facts.launch.ranks if p not in last and p.exit and not p.exit.ended_as]
+    return [(process, end) for process, end in replaced if not _is_explained(facts, process, end)]
 
 
-def _never_ended(facts: LaunchFacts, process: Process) -> bool:
-    ended_as = process.exit.ended_as if process.exit else None
-    if ended_as == "stopped" or (ended_as and facts.stopped_indefinitely(process, facts.last_seen(inf))):
+def _is_explained(facts: LaunchFacts, process: Process, end: Exit) -> bool:
+    asked = facts.expect.for_rank(process.rank or 0, victim=facts.is_victim(process))
+    if endings.states_ending(asked) and endings.unmet(facts, asked, process, end) is None:
         return True
-    return {"stuck": "hang", "leaked": "leak"}.get(ended_as or "") in facts.expect.ignore  # or else it fails
-
-
-def _within(facts: LaunchFacts) -> Results:
-    timed = {process: s for process in facts.ranks if (s := facts.asked[process].within) is not None}
-    starts = {p: start for p, allowed_s in timed.items() if (start := within_start(facts, p, allowed_s))}
-    if timed and not starts:
-        yield "`within` had nothing to count from: there was no fault"
-        return
-    late, cut_short, starved = [], [], []
-    for process, allowed_s in timed.items():
-        end = facts.gone_at(process)
-        late_s = end - starts[process].t - allowed_s
-        if process.exit and process.exit.ended_as:
-            if late_s < -_TIMER_SLACK_S:
-                cut_short.append(process)
-                continue
-            late_s = max(late_s, allowed_s / 2)  # it never left by itself, so the miss is unknown
-        if late_s > 0:
-            reason = facts.starvation("`within`", starts[process].t, end, late_s)
-            if reason:
-                starved.append(reason)
-            else:
-                late.append(process)
-    yield from starved[:1]
-    if cut_short:
-        yield f"`within` had not run out when faultlab ended {describe_ranks(cut_short)}"
-    for alike in grouped(late, timed.__getitem__):
-        yield _too_late(facts, alike, starts[max(alike, key=facts.gone_at)], timed[alike[0]])
-
-
-def _too_late(facts: LaunchFacts, late: list[Process], start: Start, allowed_s: float) -> Finding:
-    worst, fault = max(late, key=facts.gone_at), start.fault
-    took = measured(facts.gone_at(worst) - fault.t)
-    lingered = f"had not left {took}" if worst.exit and worst.exit.ended_as else f"left only {took}"
-    hit = fault.targets or [fault.process]
-    moment = facts.last_seen(start.t + allowed_s)
-    wait = None if facts.stop_at(worst, moment) else next(iter(open_waits(facts, worst, moment)), None)
-    diagnosis = blame(facts, [wait.call] if wait else [], moment)
-    cause = fault_activity(facts, fault, hit[0]).of(hit, where=False)
-    return facts.finding(
-        "outcome",
-        f"{describe_ranks(late)} {lingered} after {cause} (allowed: {limit(allowed_s)})",
-        t=nextafter(moment, -inf),  # before a hang that was declared early, as if faultlab had waited
-        processes=late,
-        culprits=diagnosis.culprits or late,
-        calls=[wait.call] if wait else [],
-        op=wait.op if wait else "",
-        site=wait.call.site if wait else None,
-        kind="within",
-        detail=[wait_text(wait), *diagnosis.detail()] if wait else [],
-        hint=hint(facts, [wait] if wait else [], diagnosis),
-        may_follow=True,
-    )
-
-
-def _lacking(
-    facts: LaunchFacts, processes: list[Process], message: str, kind: str, detail: list[str]
-) -> Finding:
-    return facts.finding(
-        "outcome",
-        message,
-        t=facts.launch.end,
-        processes=processes,
-        culprits=processes,
-        kind=kind,
-        detail=detail,
-        may_follow=True,
-    )
-
-
-def _output(facts: LaunchFacts) -> Results:
-    wanted = {process: regex for process in facts.ranks if (regex := facts.asked[process].output)}
-    silent = [p for p, regex in wanted.items() if not p.output.last_match(endings.pattern_for(regex, p))]
-    for alike in grouped(silent, wanted.__getitem__):
-        regex, first = wanted[alike[0]], alike[0]
-        last = [tail.rstrip().rpartition("\n")[2] for tail in first.output.tails()]
-        detail = [
-            f"{first.name}'s {name} ends: {line}"
-            for name, line in zip(("stdout", "stderr"), last, strict=True)
-            if line
-        ]
-        message = f"{describe_ranks(alike)} printed nothing that matches /{regex}/"
-        yield _lacking(facts, alike, message, f"output {regex}", detail)
-
-
-def _files(facts: LaunchFacts) -> Results:
-    wanted = [(glob, process) for process in facts.ranks for glob in facts.asked[process].files]
-    for alike in grouped(wanted, lambda one: one[0]):
-        glob = alike[0][0]
-        if lacking := [process for _, process in alike if process.files.get(glob) is False]:
-            message = f"no file matches {quoted(glob)}, which {describe_ranks(lacking)} should have left"
-            yield _lacking(facts, lacking, message, f"files {glob}", [])
-        elif any(glob not in process.files for _, process in alike):
-            yield f"the files {quoted(glob)} were not looked for"
+    if process.error and endings.is_programming_error(process.error):
+        return False
+    if endings.is_clean(process, end) or endings.ended_by_launcher(facts, process):
+        return True
+    left = (process.leaving or end).t
+    harms = [f.t for f in facts.launch.firings if not facts.fault(f).is_benign]
+    if any(process.started <= t <= left for t in harms):
+        return True
+    # A launcher also restarts a healthy job, as when a node joins, and some ranks then lose their peers.
+    stopping = any(s.t <= left and s.sender.role == "launcher" for s in facts.launch.signals)
+    return (facts.harm_s <= left or stopping) and endings.is_tolerated(facts, process, end)

@@ -38,7 +38,7 @@ def check(facts: LaunchFacts) -> Results:
         assert resumes
         if facts.launch.finished:
             yield from _relaunch(facts, resumes)
-    elif facts.expect.resumes and facts.played_out and not needs_relaunch(facts):
+    elif facts.expect.resumes and facts.ran_as_written and not needs_relaunch(facts):
         if isinstance(comparison := comparison_of(facts), str):
             yield comparison
         elif has_restarted(facts):

@@ -14,7 +14,7 @@ _MOST_KEYS = 5
 
 def check(facts: LaunchFacts) -> Results:
     bounds = facts.expect.store_ops
-    if bounds is None or not facts.played_out:
+    if bounds is None or not facts.ran_as_written:
         return
     roles = (bounds.by.removesuffix("s"),) if bounds.by else ("rank", "launcher")
     callers = bounds.by or "ranks and launchers"

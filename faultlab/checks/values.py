@@ -104,7 +104,7 @@ class Values:
 
 def check(facts: LaunchFacts) -> Results:
     expect = facts.expect
-    if not (facts.played_out and (expect.values or expect.agree)):
+    if not (facts.ran_as_written and (expect.values or expect.agree)):
         return
     values = Values(facts)
     if not values.ranks:

@@ -1,23 +1,35 @@
-"""Runs every check on every launch, and puts the first cause first."""
+"""Runs every check on every launch, and puts the first cause first.
+
+Whether a run's findings are the failure that a scenario says it reproduces.
+"""
 
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from faultlab.checks import faults, final_state
-from faultlab.checks.analysis import gpus, unobserved
+from faultlab.checks import final_state, validity
+from faultlab.checks.analysis import gpus
 from faultlab.checks.analysis.facts import LaunchFacts, Results
 from faultlab.checks.final_state import RELAUNCH_SKIPPED, resume_cost
-from faultlab.checks.hints.earlier_causes import final_hint
+from faultlab.checks.hints import final_hint
 from faultlab.findings import Finding, Judgement, Note, Untested
 from faultlab.history.model import History, Process
-from faultlab.scenario import CHECKS, Scenario, reasons_invalid
+from faultlab.scenario import KnownBug, Scenario, reasons_invalid
+from faultlab.scenario.check_table import TABLE, Check
 
-REGISTERED: dict[str, Callable[[LaunchFacts], Results]] = {
-    name: importlib.import_module(f"faultlab.checks.{name}").check for name in CHECKS
-}
+
+def _function_of(check: Check) -> Callable[[LaunchFacts], Results]:
+    module = importlib.import_module(f"faultlab.checks.{check.module or check.name}")
+    function: Callable[[LaunchFacts], Results] = getattr(
+        module, f"check_{check.name}" if check.module else "check"
+    )
+    return function
+
+
+REGISTERED = {check.name: _function_of(check) for check in TABLE}
 _OTHER_SCENARIO = "the history has a fault that this scenario lacks; judge it with the scenario that was run"
 
 
@@ -77,8 +89,8 @@ def _results(facts: LaunchFacts) -> Results:
     if (clock := facts.launch.clock).cut_short:
         yield f"the launch took too much real time: {'; '.join(clock.reasons)}"
         return
-    yield from faults.doubts(facts.scenario, facts.launch)
-    yield from unobserved.doubts(facts)
+    yield from validity.deviations(facts.scenario, facts.launch)
+    yield from validity.unobserved(facts)
     for name, check in REGISTERED.items():
         is_judged_by_resume = name == "outcome" and facts.is_relaunch
         if name not in facts.expect.ignore and not is_judged_by_resume:
@@ -98,3 +110,22 @@ def _causes_first(findings: list[Finding]) -> list[Finding]:
         marked.append(replace(finding, consequence=finding.consequence and bool(explained)))
         involved |= own
     return sorted(marked, key=lambda finding: finding.consequence)
+
+
+def reproduces(known_bug: KnownBug, findings: Iterable[Finding]) -> bool:
+    """Whether a listed check failed, with a message, detail or exception that matches."""
+    return any(
+        finding.check in known_bug.fails and re.search(known_bug.match or "", _text(finding), re.MULTILINE)
+        for finding in findings
+    )
+
+
+def unexpected(known_bug: KnownBug, findings: Iterable[Finding]) -> list[Finding]:
+    """The findings of any other check."""
+    return [finding for finding in findings if finding.check not in known_bug.fails]
+
+
+def _text(finding: Finding) -> str:
+    """A message quotes only the gist of an exception."""
+    errors = [process.error for process in finding.processes if finding.check == "outcome"]
+    return "\n".join([finding.message, *finding.detail, *(error.message for error in errors if error)])

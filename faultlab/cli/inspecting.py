@@ -60,7 +60,7 @@ def report(
     folder: Annotated[Path, typer.Argument(metavar="RUN_FOLDER")], as_json: common.AsJson = False
 ) -> None:
     """Judge a stored run again, and write report.html and trace.json there."""
-    from faultlab.report.html.files import write_files
+    from faultlab.report.html.page import write_files
 
     history = reader.read(folder)
     scenario = scenarios.load(folder / SCENARIO_FILE, check_files=False)[0]

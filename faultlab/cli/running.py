@@ -12,9 +12,8 @@ import typer
 
 from faultlab.cli import common
 from faultlab.cli.progress import Bar
-from faultlab.report.summary import with_warnings
-from faultlab.report.terminal.cases import describe_case, flakiness, publish_if_telling
-from faultlab.report.text import one_line, printable
+from faultlab.report.terminal.cases import describe_case, flakiness, publish_unless_repeated
+from faultlab.report.text import one_line, printable, with_warnings
 from faultlab.runner.case import Case, choose_seed
 from faultlab.runner.result import Run
 from faultlab.search.batch import as_finished
@@ -93,7 +92,7 @@ def _run_all(tallies: list[Tally], jobs: int, *, as_json: bool, verbose: bool) -
     with Bar() as bar, contextlib.closing(as_finished(tasks, jobs)) as runs:
         for done, (tally, finished) in enumerate(runs, 1):
             kept = tally.add(finished)
-            publish_if_telling(tally, finished)
+            publish_unless_repeated(tally, finished)
             bar.advance("running", done / planned)
             if as_json:
                 with bar.aside():

@@ -12,8 +12,7 @@ from typing import Any
 
 from faultlab.audit.audit import Audit
 from faultlab.audit.results import STATUSES, Bug
-from faultlab.report.summary import HEADINGS, details, with_warnings
-from faultlab.report.text import one_line
+from faultlab.report.text import HEADINGS, details, one_line, with_warnings
 from faultlab.runner.result import Run
 from faultlab.wording import counted, describe_ranks
 
@@ -104,7 +103,7 @@ def _case_json(audit: Audit) -> dict[str, Any]:
 
 def publish_run(run: Run) -> None:
     """Writes its timeline. A full disk costs only that."""
-    from faultlab.report.html.files import write_files
+    from faultlab.report.html.page import write_files
 
     if run.dir and run.history.launches:
         with contextlib.suppress(OSError):

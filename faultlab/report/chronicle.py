@@ -8,9 +8,9 @@ from itertools import chain
 from typing import TYPE_CHECKING
 
 from faultlab.checks import Finding, describe_ranks
+from faultlab.grouping import first_and_last
 from faultlab.history.model import Launch
-from faultlab.report.html.selection import first_and_last
-from faultlab.report.moments import Moment, instants, origin_s, troubles
+from faultlab.report.moments import Moment, call_moments, instants, origin_s
 from faultlab.report.text import one_line
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ def chronicle(
     """At most `most` rows in order of time, and how many were left out."""
     evidence = {call for finding in findings for call in finding.calls}
     moments, dropped = first_and_last(
-        chain(instants(plan, launch), troubles(launch, findings)),
+        chain(instants(plan, launch), call_moments(launch, findings)),
         _MOST_OF_A_KIND,
         lambda moment: (moment.kind, moment.fault, moment.call in evidence),
     )

@@ -1,11 +1,16 @@
-"""Chooses the tracebacks and the output that explain a run, each once."""
+"""Chooses the tracebacks and the output that explain a run, each once.
+
+Reads faulthandler's and py-spy's stack dumps, folds what is not the user's, and merges equal stacks.
+"""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import dropwhile, groupby
+from pathlib import Path
+from typing import NamedTuple
 
 from faultlab.c10d.errors import (
     WORKER_FAILED_ERROR,
@@ -16,8 +21,7 @@ from faultlab.c10d.errors import (
 )
 from faultlab.checks import Finding
 from faultlab.history.model import Error, Launch, Process
-from faultlab.observe.sites import package_of
-from faultlab.report.stacks import is_start_up
+from faultlab.observe.sites import Code, kind_of, package_of, unshortened
 
 _TAIL_LINES = 8
 _TAIL_BYTES = 64_000  # enough to reach what came before a long traceback or C++ backtrace
@@ -38,7 +42,7 @@ def distinct_tracebacks(processes: Iterable[Process]) -> list[Excerpt]:
     return _merged((process, _traceback(process.error)) for process in processes if process.error)
 
 
-def telling_tracebacks(launch: Launch, findings: Sequence[Finding]) -> list[Excerpt]:
+def relevant_tracebacks(launch: Launch, findings: Sequence[Finding]) -> list[Excerpt]:
     """An injected or a communication error is in the timeline, and is shown only if it was the failure."""
     named = _ended_wrongly(findings)
     own = [process for process in launch.processes if process.error and not process.error.origin]
@@ -48,7 +52,7 @@ def telling_tracebacks(launch: Launch, findings: Sequence[Finding]) -> list[Exce
     return _merged((process, _folded(_traceback(process.error))) for process in chosen if process.error)
 
 
-def telling_output(launch: Launch, findings: Sequence[Finding]) -> list[Excerpt]:
+def relevant_output(launch: Launch, findings: Sequence[Finding]) -> list[Excerpt]:
     """The last lines of those who ended wrongly or are to blame, without the tracebacks in them."""
     culprits = [process for finding in findings for process in finding.culprit_processes]
     helpers = [process for process in launch.processes if process.role != "rank"]
@@ -142,3 +146,97 @@ def _without_noise(lines: list[str]) -> list[str]:
         for index, line in enumerate(lines)
         if not is_native_frame(line) and (latest[comparable(line)] == index or not is_native_log(line))
     ]
+
+
+_THREAD = re.compile(r"(?:Current thread|Thread|Stack) .*")
+_FAULTHANDLER_FRAME = re.compile(r'  File "(?P<file>.*)", line (?P<line>\d+|\?+) in (?P<function>.*)')
+_PY_SPY_FRAME = re.compile(r"    (?P<function>\S+) \((?P<file>.*?)(?::(?P<line>\d+))?\)")
+_FOLDED = ("faultlab", "torch")
+
+
+class Frame(NamedTuple):
+    file: str
+    line: str
+    function: str
+
+
+class Line(NamedTuple):
+    """A frame, or several that were folded."""
+
+    text: str
+    folded: bool
+
+
+@dataclass
+class Stack:
+    """What one thread of each of these processes was doing, innermost line first."""
+
+    lines: tuple[Line, ...]
+    main: bool
+    processes: list[Process] = field(default_factory=list)
+
+
+def merged_stacks(processes: Iterable[Process]) -> list[Stack]:
+    """Every distinct stack once, the main threads first."""
+    stacks: dict[tuple[bool, tuple[Line, ...]], Stack] = {}
+    for process in processes:
+        for index, frames in enumerate(_threads(process.stacks)):
+            main = index == 0
+            if not main and _is_control_thread(frames):
+                continue
+            lines = _fold(frames)
+            stack = stacks.setdefault((main, lines), Stack(lines, main))
+            if process not in stack.processes[-1:]:
+                stack.processes.append(process)
+    return sorted(stacks.values(), key=lambda stack: not stack.main)
+
+
+def is_start_up(file: str) -> bool:
+    """Whether a frame in `file` that lies outside all of the program's frames only started it."""
+    return kind_of(file) is Code.STANDARD or package_of(file) in ("faultlab", "dill")
+
+
+def _threads(dump: str) -> list[list[Frame]]:
+    """The threads of the latest dump in the text, the main one first."""
+    threads: list[tuple[str, list[Frame]]] = []
+    for line in dump.split("\n"):
+        if _THREAD.fullmatch(line):
+            if any(header == line for header, _ in threads):
+                threads.clear()
+            threads.append((line, []))
+        elif threads and (match := _FAULTHANDLER_FRAME.fullmatch(line) or _PY_SPY_FRAME.fullmatch(line)):
+            function = re.sub(r"^[\w.<>]+\.", "", match["function"])  # only py-spy gives the class
+            file = unshortened(match["file"]) if match.re is _PY_SPY_FRAME else match["file"]
+            threads[-1][1].append(Frame(file, match["line"] or "?", function))
+    if "(most recent call first)" in dump:
+        threads.reverse()  # faulthandler lists the newest thread first
+    threads.sort(key=lambda thread: not thread[0].endswith('"MainThread"'))
+    return [frames for _, frames in threads if frames]
+
+
+def _is_control_thread(frames: list[Frame]) -> bool:
+    files = [f.file for f in frames if kind_of(f.file) is not Code.STANDARD or f.file == "<string>"]
+    return set(map(package_of, files)) == {"faultlab"}
+
+
+def _fold(frames: list[Frame]) -> tuple[Line, ...]:
+    program = list(dropwhile(lambda frame: is_start_up(frame.file), reversed(frames)))[::-1]
+    lines: list[Line] = []
+    for folded, run in groupby(program or frames, key=lambda frame: package_of(frame.file) in _FOLDED):
+        if folded:
+            lines.append(Line(_summary(list(run)), True))
+        else:
+            lines += (Line(f"{Path(f.file).name}:{f.line} in {f.function}", False) for f in run)
+    # Innermost, faultlab's frames only pass the program's call on. They would read as if it were stuck.
+    return tuple(lines[1:] if len(lines) > 1 and lines[0].text == "(faultlab)" else lines)
+
+
+def _summary(run: list[Frame]) -> str:
+    """Names the function of torch that was called, not the wrappers around it."""
+    names = [frame.function for frame in reversed(run) if package_of(frame.file) == "torch"]
+    public = (name for name in names if not re.match(r"_|wrap|inner|decorate|<", name))
+    held = any(frame.function == "_fire" and package_of(frame.file) == "faultlab" for frame in run)
+    parts = ["held by a fault"] if held else []
+    if names:
+        parts.append(f"torch: {next(public, names[0])}")
+    return f"({', in '.join(parts) or 'faultlab'})"

@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 from rich.text import Text
 
 from faultlab.grouping import grouped
-from faultlab.report.summary import PAGE_FILE, with_warnings
-from faultlab.report.text import one_line
+from faultlab.report.text import PAGE_FILE, one_line, with_warnings
 from faultlab.search.sweep import Cell, Sweep
 
 MAP_FILE = "map.html"
@@ -96,8 +95,7 @@ class SweepMap:
         return Text("\n").join(Text("  ") + line for line in lines)
 
     def write_page(self, folder: Path) -> Path:
-        from faultlab.report.html.files import link_from, write_whole
-        from faultlab.report.html.templates import render
+        from faultlab.report.html.page import link_from, render, write_whole
 
         link = functools.partial(link_from, folder)
         actions, ranks, rows = self._grid()

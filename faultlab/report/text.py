@@ -1,11 +1,16 @@
-"""Shortens error messages, and escapes a program's text so that it cannot control the display."""
+"""Shortens error messages, and escapes a program's text so that it cannot control the display.
+
+What the terminal and the page both say about a run as a whole.
+"""
 
 from __future__ import annotations
 
 import re
 
-from faultlab.c10d.errors import short_name
-from faultlab.wording import first_line
+from faultlab.c10d.errors import is_native_frame, short_name
+from faultlab.checks import Finding, Judgement
+from faultlab.history.model import Launch
+from faultlab.wording import counted, first_line, measured
 
 # Controls but for tab and newline, line separators, overrides of writing direction, surrogates,
 # and the two non-characters that XML forbids.
@@ -30,3 +35,65 @@ def one_line(text: str, limit: int = 200) -> str:
 def gist(message: str) -> str:
     """An error's message in a few words, without the ports and source paths that differ by rank."""
     return short_name(message) or one_line(first_line(message), 60)
+
+
+PAGE_FILE = "report.html"
+TRACE_FILE = "trace.json"
+HEADINGS = {  # by outcome: the word, and its style in a terminal
+    "pass": ("PASSED", "bold green"),
+    "fail": ("FAILED", "bold red"),
+    "invalid": ("INVALID", "bold yellow"),
+    "known": ("KNOWN BUG", "bold cyan"),
+    "fixed": ("FAILED", "bold red"),
+    "skip": ("SKIPPED", "bold yellow"),
+    "error": ("ERROR", "bold red"),
+}
+
+
+def headline(judgement: Judgement) -> str:
+    """The first cause, or the first reason why nothing was proved. Empty for a pass."""
+    return judgement.findings[0].message if judgement.findings else "".join(judgement.reasons[:1])
+
+
+def findings_of(judgement: Judgement, launch: Launch) -> list[Finding]:
+    return [finding for finding in judgement.findings if finding.launch == launch.number]
+
+
+def other_reasons(judgement: Judgement) -> tuple[str, ...]:
+    """Those that are not the headline. That a history is cut off is always the first reason."""
+    return judgement.reasons if judgement.findings else judgement.reasons[1:]
+
+
+def remarks(judgement: Judgement) -> list[str]:
+    """What a recovery cost, and what the checks left out."""
+    parts = []
+    if recovery := judgement.recovery:
+        if recovery.resumed_from is not None:
+            parts.append(
+                f"resumed after step {recovery.resumed_from:,}" if recovery.resumed_from else "started over"
+            )
+        if recovery.steps_lost is not None:
+            parts.append(f"{counted(recovery.steps_lost, 'step')} lost")
+        if recovery.seconds is not None:
+            parts.append(f"{measured(recovery.seconds)} to recover")
+    return [*([f"recovery: {', '.join(parts)}"] if parts else []), *judgement.notes]
+
+
+def with_warnings(notes: list[str], warnings: list[str]) -> list[str]:
+    """Return the notes for JSON or a page. Only a terminal has a stream of its own for warnings."""
+    return [*(f"warning: {warning}" for warning in warnings), *notes]
+
+
+def details(finding: Finding) -> list[str]:
+    """Without C++ frames, and without lines that quote a traceback, which a report shows once."""
+    tracebacks = {process.error.traceback for process in finding.processes if process.error}
+    return [
+        line
+        for line in finding.detail
+        if not is_native_frame(line) and not any(_quotes(line, text) for text in tracebacks)
+    ]
+
+
+def _quotes(line: str, traceback: str) -> bool:
+    last = traceback.rstrip().rpartition("\n")[2]
+    return line.removesuffix("...") in traceback or (bool(last) and line.endswith(f": {last}"))

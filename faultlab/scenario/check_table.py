@@ -6,23 +6,24 @@ from typing import NamedTuple
 class Check(NamedTuple):
     name: str
     keys: tuple[str, ...] = ()  # those under `expect` that it judges
+    module: str | None = None  # Set this for a small check that shares a module, as `check_NAME`.
     on_request: bool = False  # it can fail only if the scenario asks something of it
 
 
 # Of findings that began at the same moment, the earlier one here explains the later.
 TABLE = (
     Check("mismatch"),
-    Check("abort", ("abort_within",)),
-    Check("unblock", ("unblocked_within",), on_request=True),
-    Check("hang"),
+    Check("abort", ("abort_within",), module="waits"),
+    Check("unblock", ("unblocked_within",), module="waits", on_request=True),
+    Check("hang", module="waits"),
     Check("outcome", ("command_exit",)),
     Check("divergence", ("replicas_agree",), on_request=True),
     Check("finite", ("finite",), on_request=True),
     Check("resume", ("resumes",), on_request=True),
     Check("completion", ("complete_on_success",), on_request=True),
-    Check("cleanup", ("cleanup",)),
-    Check("leak", ("store_removed",)),
-    Check("dump", on_request=True),
+    Check("cleanup", ("cleanup",), module="leftovers"),
+    Check("leak", ("store_removed",), module="leftovers"),
+    Check("dump", module="leftovers", on_request=True),
     Check("values", ("values", "agree"), on_request=True),
     Check("baseline", ("same_as_baseline",), on_request=True),
     Check("store", ("store_ops",), on_request=True),

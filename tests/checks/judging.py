@@ -32,7 +32,7 @@ def only(judgement, check):
     return finding
 
 
-def doubt(judgement):
+def why_invalid(judgement):
     assert judgement.verdict == "invalid", judgement.findings
     return "\n".join(judgement.reasons)
 

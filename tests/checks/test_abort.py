@@ -1,6 +1,6 @@
 import pytest
 
-from tests.checks.judging import HANG, doubt, hung, judged, only, passes
+from tests.checks.judging import HANG, hung, judged, only, passes, why_invalid
 from tests.history.builder import TIMED_OUT, Story
 
 ABORT = {"do": "abort", "rank": 0, "at": "all_reduce", "when": "blocked", "via": "faultlab"}
@@ -78,8 +78,8 @@ def test_an_injected_abort_that_meets_no_waiter_is_a_doubt():
     story = Story()
     story.fault(0, 0, at="all_reduce")
     story.abort(0, via="faultlab", fault=0)
-    assert "met no waiter on rank 0" in doubt(judged(story, ABORT))
+    assert "met no waiter on rank 0" in why_invalid(judged(story, ABORT))
 
 
 def test_a_stated_bound_with_no_abort_is_a_doubt():
-    assert "nothing was aborted" in doubt(judged(Story(), abort_within=1))
+    assert "nothing was aborted" in why_invalid(judged(Story(), abort_within=1))

@@ -1,4 +1,4 @@
-from tests.checks.judging import KILL, doubt, judged, only, passes
+from tests.checks.judging import KILL, judged, only, passes, why_invalid
 from tests.history.builder import Story, site
 
 ALIVE = {
@@ -51,7 +51,7 @@ def test_always_needs_a_rank_that_was_seen_to_leave():
     for rank in story.world:
         story.fault(0, rank, at="all_reduce")
         story.exit(rank, signal="SIGKILL")
-    assert "nothing to check" in doubt(judged(story, KILL | {"rank": "all"}, cleanup="always"))
+    assert "nothing to check" in why_invalid(judged(story, KILL | {"rank": "all"}, cleanup="always"))
 
 
 def test_an_injected_exit_that_could_not_clean_up_is_a_doubt():
@@ -59,7 +59,7 @@ def test_an_injected_exit_that_could_not_clean_up_is_a_doubt():
     story.fault(0, 1, at="all_reduce")
     story.leave(1, "injected", remained=["thread gloo_tcp_loop"], **ALIVE)
     story.exit(1, 1)
-    assert "there remained thread gloo_tcp_loop" in doubt(judged(story, KILL | {"do": "exit"}))
+    assert "there remained thread gloo_tcp_loop" in why_invalid(judged(story, KILL | {"do": "exit"}))
 
 
 def test_destroying_a_subgroup_is_not_taken_for_a_pinned_group():

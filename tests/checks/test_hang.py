@@ -1,6 +1,6 @@
 import pytest
 
-from tests.checks.judging import HANG, KILL, doubt, hung, judged, killed, only, passes, under_torchrun
+from tests.checks.judging import HANG, KILL, hung, judged, killed, only, passes, under_torchrun, why_invalid
 from tests.history.builder import CLOSED, Story
 
 
@@ -71,7 +71,7 @@ def test_a_slow_run_on_a_starved_machine_is_a_doubt_and_a_stuck_one_is_not():
     slow.sleep(3.5)
     slow.collective()
     slow.stuck(early=False)
-    assert "too starved" in doubt(judged(slow))
+    assert "too starved" in why_invalid(judged(slow))
     stuck = Story(time_limit=10)
     stuck.block(0, "barrier")
     stuck.starve(2)
@@ -83,7 +83,7 @@ def test_ignoring_a_hang_does_not_pass_the_exits_that_it_hid():
     story = Story()
     story.stuck(early=False)
     assert passes(judged(story, ignore="hang"))
-    assert "no ending to judge" in doubt(judged(story, ignore="hang", ranks={"all": {"exit": 0}}))
+    assert "no ending to judge" in why_invalid(judged(story, ignore="hang", ranks={"all": {"exit": 0}}))
 
 
 def test_victims_that_faultlab_ended_have_no_ending_to_judge():
@@ -91,4 +91,4 @@ def test_victims_that_faultlab_ended_have_no_ending_to_judge():
     story.fail(*waits)
     story.exit(1, signal="SIGKILL", ended_as="stopped")
     assert passes(judged(story, HANG, ranks={"all": {"exit": 1}}))
-    assert "no ending to judge" in doubt(judged(story, HANG, ranks={"victims": {"exit": 1}}))
+    assert "no ending to judge" in why_invalid(judged(story, HANG, ranks={"victims": {"exit": 1}}))

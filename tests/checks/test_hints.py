@@ -1,7 +1,7 @@
 import pytest
 
 from faultlab.checks import judge
-from faultlab.checks.hints.mismatches import clash_hint
+from faultlab.checks.hints import clash_hint
 from faultlab.history.model import History
 from faultlab.scenario import Scenario
 from tests.checks.judging import HANG, KILL, judged, killed, only

@@ -8,7 +8,7 @@ import pytest
 import faultlab
 
 PACKAGE = Path(faultlab.__file__).parent
-HINTS = PACKAGE / "checks" / "hints"
+HINTS = PACKAGE / "checks" / "hints.py"
 
 
 def hints_used_elsewhere(source):
@@ -46,7 +46,7 @@ def sources(word):
 
 
 def test_what_a_hint_returns_goes_only_into_a_findings_hint():
-    users = {path: text for path, text in sources("hints").items() if HINTS not in path.parents}
+    users = {path: text for path, text in sources("hints").items() if path != HINTS}
     assert users
     assert {path: names for path, text in users.items() if (names := hints_used_elsewhere(text))} == {}
 
@@ -56,7 +56,7 @@ def test_signatures_are_only_compared_whole():
 
 
 def test_a_hint_that_decides_something_is_noticed():
-    source = "from faultlab.checks.hints.waits import hint, stale\nf(hint=hint(), culprits=stale())"
+    source = "from faultlab.checks.hints import hint, stale\nf(hint=hint(), culprits=stale())"
     assert hints_used_elsewhere(source) == {"stale"}
 
 

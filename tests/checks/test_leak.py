@@ -1,6 +1,6 @@
 import pytest
 
-from tests.checks.judging import KILL, doubt, judged, killed, only, passes, under_torchrun
+from tests.checks.judging import KILL, judged, killed, only, passes, under_torchrun, why_invalid
 from tests.history.builder import Story
 
 
@@ -63,4 +63,4 @@ def test_after_a_kill_the_file_counts_only_when_asked():
 
 
 def test_store_removed_needs_a_file_store():
-    assert "no FileStore" in doubt(judged(Story(), store_removed=True))
+    assert "no FileStore" in why_invalid(judged(Story(), store_removed=True))

@@ -3,12 +3,12 @@
 import pytest
 
 from faultlab.checks import judge
-from tests.checks.judging import KILL, doubt, judged, passes, scenario_for, under_torchrun
+from tests.checks.judging import KILL, judged, passes, scenario_for, under_torchrun, why_invalid
 from tests.history.builder import Story
 
 
 def test_ranks_that_never_met_prove_nothing():
-    assert "never met" in doubt(judged(Story(init=False)))
+    assert "never met" in why_invalid(judged(Story(init=False)))
     assert passes(judged(Story(1, init=False)))
 
 
@@ -18,7 +18,7 @@ def test_groups_of_one_are_no_meeting_even_after_a_fault():
         story.init([rank], store=str(29500 + rank))
     story.fault(0, 1, at="all_reduce", group=1)
     story.exit(1, signal="SIGKILL")
-    assert "never met" in doubt(judged(story, KILL))
+    assert "never met" in why_invalid(judged(story, KILL))
 
 
 @pytest.mark.parametrize(("addresses", "verdict"), [(("/a", "/a"), "pass"), (("/a", "/b"), "invalid")])

@@ -1,6 +1,17 @@
 import pytest
 
-from tests.checks.judging import DELAY, HANG, KILL, doubt, hung, judged, killed, only, passes, under_torchrun
+from tests.checks.judging import (
+    DELAY,
+    HANG,
+    KILL,
+    hung,
+    judged,
+    killed,
+    only,
+    passes,
+    under_torchrun,
+    why_invalid,
+)
 from tests.history.builder import CLOSED, RESET, TIMED_OUT, Story
 
 COMMUNICATION = {"type": "RuntimeError", "message": CLOSED, "origin": "communication"}
@@ -124,7 +135,7 @@ def test_a_stopped_rank_has_no_exit_to_judge_but_its_within_counts():
     story.sleep(3)
     story.exit(1, signal="SIGKILL", ended_as="stopped")
     assert passes(judged(story, HANG, ranks={"all": {"exit": 1}}))
-    assert "faultlab itself ended rank 1" in doubt(judged(story, HANG, ranks={1: {"exit": 0}}))
+    assert "faultlab itself ended rank 1" in why_invalid(judged(story, HANG, ranks={1: {"exit": 0}}))
     assert only(judged(story, HANG, ranks={"all": {"within": 5}}), "outcome").ranks == (1,)
 
 
@@ -160,7 +171,7 @@ def test_a_signal_handler_that_waits_for_a_collective_gets_a_hint():
     ],
 )
 def test_an_expectation_without_a_subject_is_a_doubt(ranks, said):
-    assert said in doubt(judged(Story(), ranks=ranks))
+    assert said in why_invalid(judged(Story(), ranks=ranks))
 
 
 def test_an_unknown_exit_is_a_doubt_unless_the_rank_was_seen_to_leave():
@@ -168,11 +179,11 @@ def test_an_unknown_exit_is_a_doubt_unless_the_rank_was_seen_to_leave():
     story.leave(1)
     story.exit(1, None)
     assert passes(judged(story, command="x"))
-    assert "could not be observed" in doubt(judged(story, command="x", ranks={"all": {"exit": 0}}))
-    assert "rank 5 never appeared" in doubt(judged(story, command="x", ranks={5: {"exit": 0}}))
+    assert "could not be observed" in why_invalid(judged(story, command="x", ranks={"all": {"exit": 0}}))
+    assert "rank 5 never appeared" in why_invalid(judged(story, command="x", ranks={5: {"exit": 0}}))
     story, _ = under_torchrun()
     story.exit(1, None)
-    assert "could not be observed" in doubt(judged(story, command="x"))
+    assert "could not be observed" in why_invalid(judged(story, command="x"))
 
 
 @pytest.mark.parametrize(("sender", "verdict"), [(2, "pass"), (None, "pass"), (0, "fail")])
@@ -229,7 +240,7 @@ def test_a_timeout_blames_the_late_rank_unless_the_machine_was_starved():
         ((1,), (1,), True),
     ]
     assert findings[0].message.startswith("rank 1 was delayed by 3 s before all_reduce #1")
-    assert "too starved" in doubt(judged(timed_out_on_a_delay(1.5), DELAY, ranks={"all": {"exit": 0}}))
+    assert "too starved" in why_invalid(judged(timed_out_on_a_delay(1.5), DELAY, ranks={"all": {"exit": 0}}))
 
 
 def test_the_signature_ignores_ports_ranks_and_closed_or_reset():

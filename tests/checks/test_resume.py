@@ -1,7 +1,7 @@
 import pytest
 
 from faultlab.checks.final_state import NOTHING_TO_RESUME, RELAUNCH_SKIPPED
-from tests.checks.judging import doubt, only, passes
+from tests.checks.judging import only, passes, why_invalid
 from tests.checks.training import TrainingStory, judged
 
 
@@ -154,14 +154,14 @@ def test_what_could_not_be_compared_is_not_passed():
     def opaque(story, resumed):
         story.write("ckpt-4/state.h5", form="binary", numbers={"bytes": int(resumed)})
 
-    assert "a format that faultlab cannot read" in doubt(with_ending(opaque))
-    assert "cannot see the job write" in doubt(
+    assert "a format that faultlab cannot read" in why_invalid(with_ending(opaque))
+    assert "cannot see the job write" in why_invalid(
         with_ending(lambda story, _: story.emit("changed_files", paths=["out/__0_0.distcp"]))
     )
-    assert doubt(judged(killed_in_step_4(), resumes=True)) == RELAUNCH_SKIPPED.message
-    assert doubt(judged(TrainingStory().train(), faults=(), resumes=True)) == NOTHING_TO_RESUME.message
+    assert why_invalid(judged(killed_in_step_4(), resumes=True)) == RELAUNCH_SKIPPED.message
+    assert why_invalid(judged(TrainingStory().train(), faults=(), resumes=True)) == NOTHING_TO_RESUME.message
     failing = [TrainingStory().train().killed() for _ in range(2)]
-    assert "did not end well" in doubt(
+    assert "did not end well" in why_invalid(
         judged(killed_in_step_4(), relaunch().train(3), fault_free=failing, resumes=True)
     )
 

@@ -1,6 +1,6 @@
 """A hang or delay holds one thread, and the rank's others are still judged."""
 
-from tests.checks.judging import doubt, judged, only, passes
+from tests.checks.judging import judged, only, passes, why_invalid
 from tests.history.builder import Story
 
 SIDE = 7
@@ -42,4 +42,4 @@ def test_one_that_is_in_no_wait_may_be_waiting_for_that_thread():
     story.exit(1)
     story.stuck()
     assert passes(judged(story, HANG_ASIDE))
-    assert "no ending to judge" in doubt(judged(story, HANG_ASIDE, ranks={0: {"exit": 0}}))
+    assert "no ending to judge" in why_invalid(judged(story, HANG_ASIDE, ranks={0: {"exit": 0}}))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.checks.judging import DELAY, HANG, doubt, hung, judged, only, passes
+from tests.checks.judging import DELAY, HANG, hung, judged, only, passes, why_invalid
 from tests.history.builder import Story
 
 NCCL = {"backend": "nccl"}
@@ -26,7 +26,9 @@ def test_time_behind_the_programs_own_kernels_does_not_count():
 
 def test_a_wait_whose_end_was_seen_late_is_timed_both_ways():
     assert passes(judged(waited(0.9, "unseen", seconds=0.5), unblocked_within=1))
-    assert "may have waited for NCCL" in doubt(judged(waited(3, "unseen", seconds=2.5), unblocked_within=1))
+    assert "may have waited for NCCL" in why_invalid(
+        judged(waited(3, "unseen", seconds=2.5), unblocked_within=1)
+    )
     assert only(judged(waited(3, "unseen", seconds=1.5), unblocked_within=1), "unblock").ranks == (0, 1)
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.checks.judging import HANG, KILL, doubt, hung, judged, killed, only, passes
+from tests.checks.judging import HANG, KILL, hung, judged, killed, only, passes, why_invalid
 from tests.history.builder import CLOSED, TIMED_OUT, Story
 
 
@@ -77,4 +77,4 @@ def test_starvation_excuses_only_as_much_as_it_lasted(starved_s, verdict):
 
 
 def test_no_wait_at_all_is_a_doubt():
-    assert "nothing to time" in doubt(judged(Story(init=False), unblocked_within=1))
+    assert "nothing to time" in why_invalid(judged(Story(init=False), unblocked_within=1))

@@ -1,7 +1,7 @@
 import pytest
 
 from faultlab.checks import judge
-from tests.checks.judging import DELAY, KILL, doubt, judged, passes, scenario_for
+from tests.checks.judging import DELAY, KILL, judged, passes, scenario_for, why_invalid
 from tests.history.builder import CLOSED, WORLD, Story
 
 
@@ -17,21 +17,21 @@ def on_backend(backend):
 @pytest.mark.parametrize("expect", [{"unblocked_within": 1}, {"store_ops": {"max": 9}}])
 @pytest.mark.parametrize("backend", ["ucc", "gloo,ucc"])
 def test_an_unknown_backend_cannot_pass_a_check_that_needs_every_wait(backend, expect):
-    assert "the program uses ucc" in doubt(judged(on_backend(backend), **expect))
+    assert "the program uses ucc" in why_invalid(judged(on_backend(backend), **expect))
     assert passes(judged(on_backend("gloo"), **expect))
     assert passes(judged(on_backend(backend)))
 
 
 def test_nccls_waits_are_seen_but_not_its_store_calls():
     assert passes(judged(on_backend("gloo,nccl"), unblocked_within=1))
-    assert "the program uses nccl" in doubt(judged(on_backend("nccl"), store_ops={"max": 9}))
+    assert "the program uses nccl" in why_invalid(judged(on_backend("nccl"), store_ops={"max": 9}))
 
 
 @pytest.mark.parametrize("name", ["nccl", "a CUDA graph"])
 def test_nor_are_its_waits_outside_torchs_groups_or_in_a_graph(name):
     story = on_backend("nccl")
     story.emit("transport", 0, name=name)
-    assert f"the program uses {name}" in doubt(judged(story, unblocked_within=1))
+    assert f"the program uses {name}" in why_invalid(judged(story, unblocked_within=1))
 
 
 @pytest.mark.parametrize(("backend", "verdict"), [("gloo", "pass"), ("nccl", "pass"), ("ucc", "invalid")])

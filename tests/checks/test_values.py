@@ -4,7 +4,7 @@ import pytest
 
 from faultlab.checks import judge, values_of
 from faultlab.history.model import History
-from tests.checks.judging import KILL, doubt, judged, killed, only, passes, scenario_for, under_torchrun
+from tests.checks.judging import KILL, judged, killed, only, passes, scenario_for, under_torchrun, why_invalid
 from tests.history.builder import Story
 
 
@@ -82,7 +82,7 @@ def test_one_survivor_has_nobody_to_agree_with():
     story, waits = killed()
     story.value(0, "x", 1)
     story.fail(*waits)
-    assert "nothing to compare" in doubt(judged(story, KILL, agree="x"))
+    assert "nothing to compare" in why_invalid(judged(story, KILL, agree="x"))
 
 
 def test_baseline_compares_rank_by_rank():
@@ -98,7 +98,9 @@ def test_baseline_compares_rank_by_rank():
     [([], "no fault-free run"), ([(1, 1), (2, 2)], "disagree"), ([(..., ...)], "has no 'x'")],
 )
 def test_baselines_that_prove_nothing(baselines, said):
-    assert said in doubt(stating(having(1, 1), [having(*one) for one in baselines], same_as_baseline="x"))
+    assert said in why_invalid(
+        stating(having(1, 1), [having(*one) for one in baselines], same_as_baseline="x")
+    )
 
 
 @pytest.mark.parametrize("op", ["step", "all_reduce"])
@@ -127,18 +129,18 @@ def test_steps_that_are_taken_again_after_a_fault_say_nothing_of_the_baseline():
 @pytest.mark.parametrize("key", ["agree", "same_as_baseline"])
 def test_what_was_not_read_or_not_returned_is_not_compared(key):
     story = having(*[{"model": "unreadable: Linear()"}] * 2)
-    assert "could not be read" in doubt(stating(story, [story], **{key: "x"}))
+    assert "could not be read" in why_invalid(stating(story, [story], **{key: "x"}))
     story = having(None, None)
     for rank in story.world:
         story.value(rank, "result", None)
-    assert "returns None" in doubt(stating(story, [story], **{key: "result"}))
+    assert "returns None" in why_invalid(stating(story, [story], **{key: "result"}))
     assert passes(stating(story, [story], **{key: "x"}))
 
 
 def test_a_baseline_that_crashed_proves_nothing():
     baseline = having(1, 1)
     baseline.crash(0)
-    assert "did not end well" in doubt(stating(having(1, 1), [baseline], same_as_baseline="x"))
+    assert "did not end well" in why_invalid(stating(having(1, 1), [baseline], same_as_baseline="x"))
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ from faultlab.checks import describe_ranks, fired, judge, reproduces, unexpected
 from faultlab.checks.verdict import REGISTERED
 from faultlab.history.model import History
 from faultlab.scenario import CHECKS, KnownBug
-from tests.checks.judging import KILL, doubt, judged, killed, passes, scenario_for, under_torchrun
+from tests.checks.judging import KILL, judged, killed, passes, scenario_for, under_torchrun, why_invalid
 from tests.history.builder import Story
 
 
@@ -36,12 +36,12 @@ def test_a_fault_that_never_fired_says_what_was_reached(keys, said):
     story.collective()
     story.call(1, "store.set", keys=["/ready"])
     story.emit("unresolved", 1, point="call:os.replce", near=["os.replace"])
-    assert said in doubt(judged(story, KILL | keys))
+    assert said in why_invalid(judged(story, KILL | keys))
 
 
 def test_what_a_fault_should_cause_is_not_asked_when_it_never_fired_but_a_crash_still_fails():
     expect = {"ranks": {"survivors": {"exit": 1, "output": "lost"}}, "values": {"x": {"min": 1}}}
-    assert "never fired on rank 1" in doubt(judged(Story(), KILL, **expect))
+    assert "never fired on rank 1" in why_invalid(judged(Story(), KILL, **expect))
     story = Story()
     story.exit(0, 3)
     assert judged(story, KILL, **expect).verdict == "fail"
@@ -50,7 +50,7 @@ def test_what_a_fault_should_cause_is_not_asked_when_it_never_fired_but_a_crash_
 def test_a_fault_must_fire_on_each_of_its_ranks():
     story, waits = killed(3)
     story.fail(*waits)
-    assert "never fired on ranks 0, 2" in doubt(judged(story, KILL | {"rank": "all"}))
+    assert "never fired on ranks 0, 2" in why_invalid(judged(story, KILL | {"rank": "all"}))
     assert fired(scenario_for(story, KILL, KILL), story.launch()) == [True, False]
     assert fired(scenario_for(story, KILL | {"rank": [0, 1]}), story.launch()) == [False]
 
@@ -76,8 +76,8 @@ def test_a_fault_inside_a_launcher():
 def test_a_command_needs_a_real_group():
     story = Story(0)
     story.launcher()
-    assert "ever formed a process group" in doubt(judged(story, command="x"))
-    assert "trained alone" in doubt(judged(under_torchrun(1)[0], command="x"))
+    assert "ever formed a process group" in why_invalid(judged(story, command="x"))
+    assert "trained alone" in why_invalid(judged(under_torchrun(1)[0], command="x"))
 
 
 @pytest.mark.parametrize(
@@ -95,15 +95,15 @@ def test_a_fault_may_keep_a_job_from_forming_its_group(size, peer_code, verdict)
 def test_a_part_of_a_history_is_never_a_pass():
     story = Story()
     scenario = scenario_for(story, expect={"ranks": {"all": {"output": "done"}}})
-    assert "interrupted" in doubt(judge(scenario, History([story.launch(finished=False)])))
-    assert "0 of the scenario's 1 launches" in doubt(judge(scenario, History([])))
-    assert "cut off" in doubt(judge(scenario_for(story), story.history(cut_off=True)))
+    assert "interrupted" in why_invalid(judge(scenario, History([story.launch(finished=False)])))
+    assert "0 of the scenario's 1 launches" in why_invalid(judge(scenario, History([])))
+    assert "cut off" in why_invalid(judge(scenario_for(story), story.history(cut_off=True)))
 
 
 def test_what_could_not_be_seen_is_a_doubt():
     story = Story()
     story.emit("blind", reason="rank 1 closed its channel")
-    assert doubt(judged(story)) == "rank 1 closed its channel"
+    assert why_invalid(judged(story)) == "rank 1 closed its channel"
 
 
 def test_each_launch_is_judged_with_its_own_keys():

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.checks.judging import doubt, only, passes
+from tests.checks.judging import only, passes, why_invalid
 from tests.checks.training import TrainingStory, judged
 from tests.history.builder import Story
 
@@ -25,7 +25,7 @@ def test_replicas_that_are_averaged_in_the_end_agree():
 
 @pytest.mark.parametrize("key", ["replicas_agree", "finite"])
 def test_a_job_with_no_weights_is_not_tested(key):
-    assert f"`{key}` was not tested" in doubt(judged(Story(), faults=(), **{key: True}))
+    assert f"`{key}` was not tested" in why_invalid(judged(Story(), faults=(), **{key: True}))
 
 
 def test_final_weights_must_be_finite_unless_the_job_fails():

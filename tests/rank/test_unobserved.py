@@ -13,9 +13,9 @@ import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 
 import faultlab
+from faultlab.checks.analysis.deadlines import overdue
 from faultlab.checks.analysis.facts import LaunchFacts
-from faultlab.checks.analysis.unobserved import doubts
-from faultlab.checks.unblock import overdue
+from faultlab.checks.validity import unobserved
 from tests.support import checks_of, fault, launch_of, script
 
 LATE_S, ALLOWED_S = 0.5, 0.25
@@ -39,7 +39,7 @@ def after_go(run):
     launch = launch_of(run)
     trial = LaunchFacts(run.scenario, launch)
     waits = [wait for wait in launch.waits if wait.rank == 0 and wait.start < launch.firings[0].until]
-    return [late.wait.op for late in overdue(trial, ALLOWED_S, waits)], "\n".join(doubts(trial))
+    return [late.wait.op for late in overdue(trial, ALLOWED_S, waits)], "\n".join(unobserved(trial))
 
 
 def issue():

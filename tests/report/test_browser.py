@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from faultlab.report.html.files import write_files
+from faultlab.report.html.page import write_files
 from tests.report import runs
 
 pytestmark = pytest.mark.slow

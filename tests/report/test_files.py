@@ -8,7 +8,7 @@ import pytest
 from faultlab.checks import Judgement, judge
 from faultlab.history.reader import read
 from faultlab.protocol.events import HISTORY_VERSION
-from faultlab.report.html.files import write_files, write_whole
+from faultlab.report.html.page import write_files, write_whole
 from faultlab.report.terminal.run_report import describe
 from tests.history.builder import Story
 from tests.report import runs

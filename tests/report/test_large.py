@@ -4,8 +4,8 @@ import re
 import pytest
 
 from faultlab.checks import judge
-from faultlab.report.html import selection
-from faultlab.report.html.files import write_files
+from faultlab.report.html import lanes
+from faultlab.report.html.page import write_files
 from faultlab.scenario import Fault
 from tests.history.builder import TIMED_OUT, Story
 from tests.report import runs
@@ -14,7 +14,7 @@ from tests.report.test_files import Parsed, traced
 
 @pytest.fixture(autouse=True)
 def small_limits(monkeypatch):
-    monkeypatch.setattr(selection, "MOST_CALLS", 200)
+    monkeypatch.setattr(lanes, "MOST_CALLS", 200)
     monkeypatch.setattr("faultlab.report.html.lanes._MOST_OF_A_KIND", 40)
     monkeypatch.setattr("faultlab.report.chronicle._MOST_OF_A_KIND", 40)
 

@@ -3,7 +3,7 @@ import sys
 
 from faultlab.history.model import Process
 from faultlab.rank.triggers import Triggers
-from faultlab.report.stacks import merged_stacks
+from faultlab.report.excerpts import merged_stacks
 from tests.report.runs import stack
 
 SITE = "/venv/lib/python3.11/site-packages"

@@ -1,17 +1,23 @@
-"""Which ways for a rank to end are acceptable."""
+"""Which ways for a rank to end are acceptable.
+
+Whether NCCL's watchdog ended a process. That is how NCCL reports an operation that failed.
+
+What stays the same about a failure from run to run, and from one world size to another.
+"""
 
 from __future__ import annotations
 
 import re
 
-from faultlab.checks.analysis import watchdog
-from faultlab.checks.analysis.checkpoint_errors import inner_errors
+from faultlab.c10d.errors import WATCHDOG_LOG, is_lost_connection, is_timeout
 from faultlab.checks.analysis.facts import LaunchFacts
-from faultlab.history.model import Error, Exit, Process
+from faultlab.checks.analysis.order import failed_wait
+from faultlab.history.model import Call, Error, Exit, Process, Wait
 from faultlab.protocol.plan import INJECTED_MESSAGE
+from faultlab.protocol.points import OPERATIONS
 from faultlab.scenario import RankExpect
 from faultlab.scenario.placeholders import PATTERN
-from faultlab.wording import first_line, listed, quoted
+from faultlab.wording import first_line, inner_errors, listed, quoted
 
 _LAUNCHER_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGKILL")
 _SIGNAL_ERRORS = ("KeyboardInterrupt", "SignalException")
@@ -144,7 +150,7 @@ def _signal_explained(facts: LaunchFacts, process: Process, signal: str) -> bool
         return True  # Python's own way to end after that exception
     if signal in _dictated(facts, process) or ended_by_launcher(facts, process):
         return True
-    return watchdog.fatal_call(process) is not None
+    return watchdog_call(process) is not None
 
 
 def ended_by_launcher(facts: LaunchFacts, process: Process) -> bool:
@@ -163,3 +169,57 @@ def ended_by_launcher(facts: LaunchFacts, process: Process) -> bool:
     forwarded = {signal for launcher in launchers for signal in _dictated(facts, launcher)}  # as by a shell
     is_launchers = process.exit.signal in (*_LAUNCHER_SIGNALS, *forwarded)
     return is_launchers and (not own or bool(senders - {process}))
+
+
+WATCHDOG_DUMP_S = 65.0  # by default the watchdog sleeps for a minute after a failure, and only then acts
+
+
+def is_nccl_wait(wait: Wait) -> bool:
+    """Whether it is for an operation of the real NCCL."""
+    return wait.call.detail.get("backend") == "nccl"
+
+
+def watchdog_call(process: Process) -> Call | None:
+    """The operation for which the watchdog aborted a process; None if it ended in any other way.
+
+    A SIGABRT alone could be any crash. So an operation must be unfinished, and either the watchdog has
+    said so in the output, or the operation is NCCL's and had outlasted its timeout.
+    """
+    end = process.exit
+    if end is None or end.signal != "SIGABRT" or (process.leaving and process.leaving.how != "ordinary"):
+        return None
+    issued = (call for call in process.calls if call.op in OPERATIONS and not call.left_out)
+    unfinished = [call for call in issued if call.done is None or failed_wait(call)]
+    unfinished.sort(key=lambda call: not call.waits)  # a call with no wait may have ended unseen
+    if overdue := next((call for call in unfinished if _was_overdue(call, end.t)), None):
+        return overdue
+    return unfinished[0] if unfinished and process.output.last_match(WATCHDOG_LOG) else None
+
+
+def _was_overdue(call: Call, t: float) -> bool:
+    members = call.group.members.values() if call.group and call.done is None else ()
+    own = next((member for member in members if member.process is call.process), None)
+    return own is not None and own.backend == "nccl" and bool(call.waits) and t - call.t >= own.timeout_s
+
+
+_PATH = re.compile(r"(?<![\w.])/[^\s'\"]+")
+_NUMBERS = re.compile(r"0x[0-9a-f]+|\b(?=[a-f]*\d)[0-9a-f]{8,}\b|-?\d+(?:\.\d+)*(?:e[-+]?\d+)?")
+_BRACED = re.compile(r"\{.*\}")
+_SEVERAL = re.compile(r"N(?:[,\s]+N)+")
+
+
+def scrubbed(text: str) -> str:
+    """Without paths, data in braces, and ports, pids, times, ranks or any other number."""
+    line = _BRACED.sub("{}", first_line(text))
+    return _SEVERAL.sub("N", _NUMBERS.sub("N", _PATH.sub("PATH", line)))
+
+
+def kind_of(error: Error) -> str:
+    if inner := inner_errors(error):
+        return f"{error.type}: " + ", ".join(sorted(set(map(kind_of, inner))))
+    if error.origin == "communication":
+        if is_lost_connection(error.message):
+            return "connection lost"
+        if is_timeout(error.message):
+            return "timed out"
+    return f"{error.type}: {scrubbed(error.message)}"

@@ -11,7 +11,6 @@ from itertools import accumulate
 from math import inf
 from operator import attrgetter
 
-from faultlab.checks import faults
 from faultlab.checks.analysis.order import Order
 from faultlab.findings import Finding, Note, Untested
 from faultlab.history.model import Call, Firing, History, Launch, Process, Site, Wait
@@ -58,9 +57,9 @@ class LaunchFacts:
         self.earlier = earlier  # the launches of this run before this one
         self.ranks = launch.last_attempts
         # What a scenario expects, it expects of a launch that reached its end with every fault fired.
-        self.played_out = launch.finished and all(faults.fired(scenario, launch))
+        self.ran_as_written = launch.finished and all(fired(scenario, launch))
         harmful = [firing for firing in launch.firings if not self.fault(firing).is_benign]
-        self.benign = not harmful
+        self.is_harmless = not harmful
         # When harm was first done.
         self.harm_s = min(map(self._earliest_effect, harmful), default=inf)
         self._harms = [firing for firing in harmful if not self.fault(firing).effect.resumes]
@@ -136,7 +135,7 @@ class LaunchFacts:
         """The faults up to `t` that did more to a process than slow it down."""
         return [firing for firing in self._hits.get(process, ()) if firing.t <= t]
 
-    def struck_by(self, firing: Firing) -> list[Process]:
+    def all_targets(self, firing: Firing) -> list[Process]:
         """All that its fault hit, in this firing or another. Its own targets come first."""
         alike = (other for other in self.launch.firings if other.index == firing.index)
         return list(dict.fromkeys(target for one in (firing, *alike) for target in one.targets))
@@ -267,3 +266,42 @@ def _in_order(processes: Iterable[Process]) -> tuple[Process, ...]:
 
 def _numbers(processes: Iterable[Process]) -> tuple[int, ...]:
     return tuple(sorted({p.rank for p in processes if p.role == "rank" and p.rank is not None}))
+
+
+def fired(scenario: Scenario, launch: Launch) -> list[bool]:
+    """For each fault of one launch's scenario, whether it fired on every rank that it names."""
+    return [missed_ranks(scenario, launch, index) is None for index in range(len(scenario.faults))]
+
+
+def eligible_processes(launch: Launch, fault: Fault) -> list[Process]:
+    """The processes in which a fault could fire, whatever their rank."""
+    role = "launcher" if fault.rank is None else "rank"
+    return [
+        process
+        for process in launch.processes
+        if process.role == role
+        and fault.launcher in (None, process.launcher)
+        and (role == "launcher" or fault.attempt in (None, process.attempt))
+    ]
+
+
+def missed_ranks(scenario: Scenario, launch: Launch, index: int) -> set[int] | None:
+    """The ranks on which a fault did not fire, which may be unknown; None if it fired wherever it should."""
+    fault = scenario.faults[index]
+    reached = {firing.process.rank for firing in launch.firings if firing.index == index}
+    if fault.rank == "all" and fault.action.hits_all_at_once and reached:
+        return None
+    if fault.rank != "all":
+        wanted = set(fault.rank or ())
+    elif scenario.command:
+        wanted = {process.rank or 0 for process in eligible_processes(launch, fault)}
+    else:
+        wanted = set(range(scenario.ranks))
+    if fault.rank == "all" and fault.group:
+        wanted &= set(fault.group)
+    elif fault.rank == "all":  # the ranks of two commands can have the same numbers
+        struck = {firing.process.launcher for firing in launch.firings if firing.index == index}
+        reached -= {
+            process.rank for process in eligible_processes(launch, fault) if process.launcher not in struck
+        }
+    return None if reached and wanted <= reached else {rank for rank in wanted if rank not in reached}

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import pytest
 
-from faultlab.checks import faults as fault_checks
+from faultlab.checks import validity as fault_checks
 from faultlab.plugin.exchange import Exchange, attachment_of
 from faultlab.plugin.existing import requests, summary
 from faultlab.plugin.options import with_own_flags

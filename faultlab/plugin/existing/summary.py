@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from faultlab.plugin.options import with_own_flags
-from faultlab.report.summary import with_warnings
 from faultlab.report.terminal import flakes
-from faultlab.report.text import printable
+from faultlab.report.text import printable, with_warnings
 from faultlab.search.flakes.runs import Runner
 from faultlab.search.flakes.search import FlakeSearch
 from faultlab.wording import counted

@@ -8,9 +8,8 @@ from faultlab.audit.audit import Audit
 from faultlab.audit.results import Result
 from faultlab.grouping import grouped
 from faultlab.report import audits
-from faultlab.report.html.files import link_from, write_whole
-from faultlab.report.html.templates import render
-from faultlab.report.summary import PAGE_FILE
+from faultlab.report.html.page import link_from, render, write_whole
+from faultlab.report.text import PAGE_FILE
 
 _CLASSES = {"pass": "pass", "fail": "fail", "warning": "warning", "not tested": "invalid"}
 

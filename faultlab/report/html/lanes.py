@@ -1,8 +1,14 @@
-"""Lays a launch out for drawing: a lane for each process, with spans in rows, and marks."""
+"""Lays a launch out for drawing: a lane for each process, with spans in rows, and marks.
+
+The deadlines that passed while something was still waiting. The others would only be noise.
+
+Chooses what to draw of a launch that is too large for a page or a trace.
+"""
 
 from __future__ import annotations
 
 import heapq
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -11,14 +17,14 @@ from operator import attrgetter, itemgetter
 from typing import TYPE_CHECKING, NamedTuple
 
 from faultlab.checks import Finding, describe_ranks
+from faultlab.checks.analysis.deadlines import overdue, within_start
 from faultlab.checks.analysis.facts import LaunchFacts
+from faultlab.grouping import first_and_last
 from faultlab.history.model import Call, Launch, Link, Process, Wait
 from faultlab.history.reader import HISTORY_FILE
-from faultlab.report.html.deadlines import deadlines
-from faultlab.report.html.selection import chosen_calls, first_and_last
 from faultlab.report.moments import Moment, action, arguments, instants, timeout_text
 from faultlab.report.text import one_line, printable
-from faultlab.wording import counted
+from faultlab.wording import counted, limit
 
 if TYPE_CHECKING:
     from faultlab.scenario import Scenario
@@ -205,3 +211,84 @@ def _links(launch: Launch) -> Iterator[tuple[Process, Span]]:
         whom = "the store" if to_host else describe_ranks(link.target for link, _ in periods)
         label = Label("link", one_line(f"{first.state} → {whom}"))
         yield first.source, Span(first.t, max(end for _, end in periods), label)
+
+
+def deadlines(facts: LaunchFacts) -> Iterator[Moment]:
+    launch, expect = facts.launch, facts.expect
+    for wait in launch.waits:
+        end = facts.end_of(wait)
+        if wait.timeout_s is not None and end - wait.start >= wait.timeout_s:
+            yield from _passed("timeout", wait.process, wait.start, wait.timeout_s, end)
+    if (allowed_s := expect.unblocked_within) is not None:
+        for wait, since, _ in overdue(facts, allowed_s):
+            yield from _passed("unblocked_within", wait.process, since, allowed_s, facts.end_of(wait))
+    for abort in launch.aborts:
+        end = max(map(facts.end_of, abort.waits), default=0.0)
+        yield from _passed("abort_within", abort.process, abort.t, expect.abort_within, end)
+    for rank, asked in facts.asked.items():
+        if asked.within is not None and (start := within_start(facts, rank, asked.within)):
+            yield from _passed("within", rank, start.t, asked.within, facts.gone_at(rank))
+
+
+def _passed(name: str, process: Process, since: float, allowed_s: float, end: float) -> Iterator[Moment]:
+    """Checks count on past an early verdict, but the time axis ends with the process."""
+    if since + allowed_s <= min(end, process.exit.t if process.exit else end):
+        yield Moment(since + allowed_s, "deadline", process, f"{name} {limit(allowed_s)}")
+
+
+MOST_CALLS = 50_000  # of one launch
+_MOST_CENTERS = 20  # faults, aborts, findings or failed calls whose surroundings are kept
+
+
+def chosen_calls(launch: Launch, findings: Sequence[Finding]) -> dict[Process, list[range]]:
+    """Each process's calls to draw, as runs of indices in order. A process with few calls keeps them all."""
+    moments = _moments(launch, findings)
+    evidence = {call for finding in findings for call in finding.calls}
+    chosen, room = {}, MOST_CALLS
+    for done, process in enumerate(sorted(launch.processes, key=lambda process: len(process.calls))):
+        share = max(room, 0) // (len(launch.processes) - done)
+        if len(process.calls) <= share:
+            chosen[process] = [range(len(process.calls))]
+        else:
+            chosen[process] = _around(process.calls, moments, evidence, share)
+        room -= sum(map(len, chosen[process]))
+    return chosen
+
+
+def _moments(launch: Launch, findings: Sequence[Finding]) -> list[float]:
+    by_fault, _ = first_and_last(launch.firings, _MOST_CENTERS, attrgetter("index"))
+    others = (
+        [finding.t for finding in findings],
+        [abort.t for abort in launch.aborts],
+        sorted(process.exit.t for process in launch.processes if process.exit),
+    )
+    return [
+        *(t for firing in by_fault for t in (firing.t, firing.until) if t is not None),
+        *(t for times in others for t in first_and_last(times, _MOST_CENTERS)[0]),
+    ]
+
+
+def _around(calls: list[Call], moments: list[float], evidence: set[Call], share: int) -> list[range]:
+    """The evidence, and as many calls as fit around the start, the end, the moments and the failed calls."""
+    failed = (i for i, call in enumerate(calls) if any(wait.ended != "completed" for wait in call.waits))
+    centers = {0, len(calls), *first_and_last(failed, _MOST_CENTERS)[0]}
+    centers |= {bisect_left(calls, t, key=attrgetter("t")) for t in moments}
+    cited = [range(index, index + 1) for index, call in enumerate(calls) if call in evidence]
+
+    def within(reach: int) -> list[range]:
+        windows = [range(max(0, center - reach), min(len(calls), center + reach)) for center in centers]
+        return list(_joined([*windows, *cited]))
+
+    too_far = bisect_left(range(share), True, key=lambda reach: sum(map(len, within(reach))) > share)
+    return within(max(1, too_far - 1))
+
+
+def _joined(runs: list[range]) -> Iterator[range]:
+    current, *rest = sorted(runs, key=attrgetter("start"))
+    for run in rest:
+        if run.start > current.stop:
+            yield current
+            current = run
+        else:
+            current = range(current.start, max(current.stop, run.stop))
+    yield current

@@ -1,22 +1,74 @@
-"""The page of one run."""
+"""Writes a run's page and trace into its folder.
+
+The page of one run.
+
+The data that the page's script draws. Times are whole microseconds from the launch's origin.
+
+Renders self-contained pages. A template extends `base.html`; its CSS and scripts are inlined.
+"""
 
 from __future__ import annotations
 
+import base64
+import hashlib
+import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import cache
+from importlib.resources import files
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
+
+import jinja2
+from markupsafe import Markup
 
 from faultlab.checks import Finding, Judgement, describe_ranks, fired
-from faultlab.history.model import Process
-from faultlab.report.chronicle import chronicle
-from faultlab.report.excerpts import distinct_tracebacks
-from faultlab.report.html.drawing import Drawing
-from faultlab.report.html.lanes import Layout
-from faultlab.report.html.templates import render
-from faultlab.report.stacks import merged_stacks
-from faultlab.report.summary import HEADINGS, details, findings_of, further_doubts, headline, remarks
+from faultlab.history.folders import replace_file
+from faultlab.history.model import Call, History, Launch, Process
+from faultlab.report.chronicle import Row, chronicle
+from faultlab.report.excerpts import distinct_tracebacks, merged_stacks
+from faultlab.report.html.lanes import Label, Lane, Layout, Span, lay_out
+from faultlab.report.html.trace import trace
+from faultlab.report.moments import origin_s, paired
+from faultlab.report.text import (
+    HEADINGS,
+    PAGE_FILE,
+    TRACE_FILE,
+    details,
+    findings_of,
+    headline,
+    one_line,
+    other_reasons,
+    printable,
+    remarks,
+)
 from faultlab.runner.redaction import PAGE_BYTES
 from faultlab.wording import clipped, exit_text
+
+if TYPE_CHECKING:
+    from faultlab.scenario import Scenario
+
+
+def write_files(scenario: Scenario, history: History, judgement: Judgement, folder: Path) -> Path:
+    """Writes `report.html` and `trace.json`, and gives the path of the page."""
+    drawn = [
+        lay_out(plan, launch, findings_of(judgement, launch)) for plan, launch in paired(scenario, history)
+    ]
+    write_whole(folder / TRACE_FILE, trace(drawn, judgement))
+    write_whole(folder / PAGE_FILE, page(scenario, judgement, drawn))
+    return folder / PAGE_FILE
+
+
+def link_from(folder: Path, path: Path | str) -> str:
+    """The address of a file, for a page in `folder`."""
+    return "./" + quote(os.fsencode(os.path.relpath(path, folder)))
+
+
+def write_whole(path: Path, text: str) -> None:
+    """A reader sees the old file or the new one, never a part."""
+    replace_file(path, [text.encode()])
+
 
 if TYPE_CHECKING:
     from faultlab.scenario import Scenario
@@ -38,7 +90,7 @@ def page(scenario: Scenario, judgement: Judgement, drawn: Sequence[Layout]) -> s
         verdict=judgement.verdict,
         verdict_word=HEADINGS[judgement.verdict][0],
         headline=headline(judgement),
-        notices=further_doubts(judgement),
+        notices=other_reasons(judgement),
         remarks=remarks(judgement),
         launches=launches,
         describe_ranks=describe_ranks,
@@ -86,3 +138,135 @@ def _ending(process: Process) -> str:
     if process.exit is None:
         return "its end is not recorded"
     return "ended by faultlab" if process.exit.ended_as else exit_text(process.exit)
+
+
+class Drawing:
+    def __init__(
+        self, launch: Launch, lanes: list[Lane], findings: Sequence[Finding], rows: list[Row]
+    ) -> None:
+        self._launch, self._lanes, self._findings, self._rows = launch, lanes, findings, rows
+        self._origin_s = origin_s(launch)
+        self._labels: dict[Label, int] = {}
+        self._indices = {lane.process: index for index, lane in enumerate(lanes)}
+        calls = [call for finding in findings for call in finding.calls]
+        calls += [moment.call for row in rows for moment in row.moments if moment.call]
+        self._places: dict[Call, list[tuple[int, int, int]]] = {call: [] for call in calls}
+        for lane_index, lane in enumerate(lanes):
+            for row_index, row in enumerate(lane.rows):
+                for index, span in enumerate(row):
+                    if span.call in self._places:
+                        self._places[span.call].append((lane_index, row_index, index))
+
+    def data(self) -> dict[str, Any]:
+        """`focuses` has one entry for each finding, then one for each row."""
+        lanes = [self._lane(lane) for lane in self._lanes]
+        return {
+            "start": self._us(0),
+            "end": self._us(self._launch.end),
+            "lanes": lanes,
+            "labels": [
+                {"kind": label.kind, "name": label.name, "notes": label.notes} for label in self._labels
+            ],
+            "focuses": [*map(self._finding, self._findings), *map(self._row, self._rows)],
+        }
+
+    def _us(self, t_s: float) -> int:
+        return round((t_s - self._origin_s) * 1e6)
+
+    def _lane(self, lane: Lane) -> dict[str, Any]:
+        marks = [
+            {
+                "t": self._us(m.t),
+                "kind": m.kind,
+                "name": one_line(m.text),
+                "site": one_line(str(m.site or "")),
+            }
+            for m in lane.marks
+        ]
+        return {
+            "name": lane.name,
+            "start": self._us(lane.start),
+            "end": self._us(lane.end),
+            "rows": [self._columns(row) for row in lane.rows],
+            "marks": marks,
+        }
+
+    def _columns(self, row: list[Span]) -> dict[str, list[int]]:
+        return {
+            "start": [self._us(span.start) for span in row],
+            "end": [self._us(span.end) for span in row],
+            "label": [self._labels.setdefault(span.label, len(self._labels)) for span in row],
+            "nth": [span.call.nth if span.call else 0 for span in row],
+        }
+
+    def _finding(self, finding: Finding) -> dict[str, Any]:
+        """With no calls to point at, a finding reaches to the end of those whom it names."""
+        named = [*finding.culprit_processes, *finding.processes]
+        ends = [] if finding.calls else [process.exit.t for process in named if process.exit]
+        return self._focus([finding.t, *ends], finding.calls, named, finding.culprit_processes)
+
+    def _row(self, row: Row) -> dict[str, Any]:
+        calls = [moment.call for moment in row.moments if moment.call]
+        return self._focus(
+            [moment.t for moment in row.moments], calls, [moment.process for moment in row.moments]
+        )
+
+    def _focus(
+        self,
+        times: list[float],
+        calls: Iterable[Call],
+        named: Iterable[Process | None],
+        culprits: Iterable[Process] = (),
+    ) -> dict[str, Any]:
+        places = [place for call in calls for place in self._places[call]]
+        times = times + [t for lane, row, index in places for t in self._lanes[lane].rows[row][index][:2]]
+        return {
+            "start": self._us(min(times)),
+            "end": self._us(max(times)),
+            "spans": places,
+            "lanes": [self._indices[process] for process in named if process in self._indices],
+            "culprits": [self._indices[process] for process in culprits if process in self._indices],
+        }
+
+
+_NOTHING = "default-src 'none'; base-uri 'none'; form-action 'none'"
+
+
+def render(
+    template: str, *, styles: Sequence[str] = (), scripts: Sequence[str] = (), **context: object
+) -> str:
+    """The names are of files in `assets/`. Every string that is shown is made printable and escaped.
+
+    The page's content security policy admits these styles and scripts and nothing else, so a
+    template can use no `style` or `on...` attribute.
+    """
+    style, script = _inlined(("base.css", *styles)), _inlined(tuple(scripts))
+    policy = f"{_NOTHING}; style-src {_hash(style)}; script-src {_hash(script)}"
+    return _environment().get_template(template).render(context, policy=policy, style=style, script=script)
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.FunctionLoader(_asset),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    return environment
+
+
+def _asset(name: str) -> str:
+    return (files("faultlab.report.html") / "assets" / name).read_text(encoding="utf-8")
+
+
+@cache
+def _inlined(names: tuple[str, ...]) -> Markup:
+    return Markup("\n".join(map(_asset, names)))
+
+
+def _hash(source: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"

@@ -9,8 +9,7 @@ from typing import Any
 
 from faultlab.checks import Judgement
 from faultlab.report.html.lanes import Lane, Layout
-from faultlab.report.summary import findings_of
-from faultlab.report.text import printable
+from faultlab.report.text import findings_of, printable
 
 TraceEvent = dict[str, Any]
 

@@ -7,7 +7,7 @@ from rich.text import Text
 from faultlab.audit.audit import Audit
 from faultlab.audit.results import Answer, Bug
 from faultlab.report import audits
-from faultlab.report.excerpts import telling_output, telling_tracebacks
+from faultlab.report.excerpts import relevant_output, relevant_tracebacks
 from faultlab.report.text import one_line, printable
 
 _STYLES = {"pass": "green", "warning": "yellow", "fail": "bold red", "not tested": "yellow"}
@@ -70,5 +70,5 @@ def _bug(bug: Bug, audit: Audit, replay: str) -> list[Text]:
 
 def _error_with_no_fault(bug: Bug) -> list[Text]:
     launch, findings = bug.run.history.launches[0], bug.symptom.findings
-    excerpts = telling_tracebacks(launch, findings) or telling_output(launch, findings)
+    excerpts = relevant_tracebacks(launch, findings) or relevant_output(launch, findings)
     return [Text(f"    {line}") for one in excerpts[:1] for line in printable(one.text).split("\n")]

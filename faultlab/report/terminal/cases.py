@@ -7,9 +7,8 @@ from pathlib import Path
 
 from rich.text import Text
 
-from faultlab.report.summary import HEADINGS, headline, remarks
 from faultlab.report.terminal import run_report
-from faultlab.report.text import one_line, printable
+from faultlab.report.text import HEADINGS, headline, one_line, printable, remarks
 from faultlab.runner.result import Run
 from faultlab.search.rates import describe_rate
 from faultlab.search.repeat import Tally
@@ -24,14 +23,14 @@ def publish(run: Run) -> Path | None:
     """Writes the page and the trace of a run that did not pass. A full disk costs only those."""
     if run.dir is None or run.verdict not in ("fail", "invalid"):
         return None
-    from faultlab.report.html.files import write_files
+    from faultlab.report.html.page import write_files
 
     with contextlib.suppress(OSError):
         return write_files(run.scenario, run.history, run.judgement, run.dir)
     return None
 
 
-def publish_if_telling(tally: Tally, run: Run) -> None:
+def publish_unless_repeated(tally: Tally, run: Run) -> None:
     """For a run that was just added. `faultlab report` writes the page of any other."""
     alike = tally.signatures[run.findings[0].signature].count if run.findings else tally.counts[run.verdict]
     if alike <= _MOST_PAGES or run is tally.deciding:

@@ -13,19 +13,19 @@ from faultlab.checks import Finding, Judgement, describe_ranks
 from faultlab.history.folders import SCENARIO_FILE
 from faultlab.history.model import History, Launch
 from faultlab.report.chronicle import Row, chronicle
-from faultlab.report.excerpts import Excerpt, telling_output, telling_tracebacks
+from faultlab.report.excerpts import Excerpt, Stack, merged_stacks, relevant_output, relevant_tracebacks
 from faultlab.report.moments import paired
-from faultlab.report.stacks import Stack, merged_stacks
-from faultlab.report.summary import (
+from faultlab.report.text import (
     HEADINGS,
     PAGE_FILE,
     details,
     findings_of,
-    further_doubts,
     headline,
+    one_line,
+    other_reasons,
+    printable,
     remarks,
 )
-from faultlab.report.text import one_line, printable
 from faultlab.wording import counted
 
 if TYPE_CHECKING:
@@ -143,7 +143,7 @@ def _more(number: int, noun: str, indent: str = "") -> Block:
 
 
 def _doubts(judgement: Judgement) -> Block:
-    doubts = further_doubts(judgement)
+    doubts = other_reasons(judgement)
     lines = [line for reason in doubts[:_MOST_FINDINGS] for line in _lines(f"also: {reason}", "yellow")]
     lines += _more(len(doubts) - _MOST_FINDINGS, "more reason")
     if judgement.verdict == "invalid":
@@ -152,8 +152,8 @@ def _doubts(judgement: Judgement) -> Block:
 
 
 def _evidence(launch: Launch, findings: Sequence[Finding], place: str) -> Iterator[Block]:
-    yield from _excerpts("traceback", telling_tracebacks(launch, findings), place)
-    output = telling_output(launch, findings)
+    yield from _excerpts("traceback", relevant_tracebacks(launch, findings), place)
+    output = relevant_output(launch, findings)
     for excerpt in output:
         excerpt.text = "\n".join(one_line(line, _LONGEST_OUTPUT_LINE) for line in excerpt.text.split("\n"))
     yield from _excerpts("output", output, place)

@@ -9,11 +9,10 @@ from typing import Any
 
 from rich.text import Text
 
-from faultlab.report.summary import HEADINGS, with_warnings
 from faultlab.report.sweep_map import MAP_FILE, SweepMap
 from faultlab.report.terminal import run_report
 from faultlab.report.terminal.cases import publish
-from faultlab.report.text import one_line, printable
+from faultlab.report.text import HEADINGS, one_line, printable, with_warnings
 from faultlab.search.failure import Failure
 from faultlab.search.rates import bound, percent
 from faultlab.search.search import Search

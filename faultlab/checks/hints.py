@@ -1,20 +1,123 @@
-"""Known causes of a long or failed wait. Each is named only if the history holds its evidence."""
+"""Known causes that lie well before a finding: in an earlier launch or attempt, or spread over a run.
+
+Known reasons for members of a group to issue different operations at one position.
+
+Known causes of a long or failed wait. Each is named only if the history holds its evidence.
+"""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from math import inf
 
 from faultlab.c10d.errors import WATCHDOG_LOG, is_connect_timeout, is_lost_connection
-from faultlab.checks.analysis import watchdog
+from faultlab.checks.analysis import endings, gpus
 from faultlab.checks.analysis.blame import Diagnosis
-from faultlab.checks.analysis.blockers import is_gone, store_host
+from faultlab.checks.analysis.blockers import is_gone, stale_read, store_host
 from faultlab.checks.analysis.facts import LaunchFacts
 from faultlab.checks.analysis.order import failed_wait
-from faultlab.checks.analysis.stale_keys import stale_read
-from faultlab.history.model import Process, Wait
-from faultlab.protocol.points import OPERATIONS
-from faultlab.wording import at, call_name, describe_ranks, limit, quoted
+from faultlab.findings import Finding
+from faultlab.grouping import grouped
+from faultlab.history.model import Call, Process, Wait
+from faultlab.protocol.points import OPERATIONS, counts_bytes, path_of
+from faultlab.wording import at, call_name, describe_ranks, limit, listed, quoted, rank_numbers
+
+_WORKER_TERMINATED = re.compile(r"DataLoader worker .* killed by signal: Terminated")
+_MANY_GROUPS = 5  # of the same members, from one line
+
+
+def final_hint(all_facts: Sequence[LaunchFacts], finding: Finding) -> str | None:
+    """`all_facts` ends with the finding's own."""
+    if not all_facts[-1].scenario.gpus and gpus.lacked_gpu(finding.processes):
+        return gpus.HINT
+    return finding.hint or _aftermath_hint(all_facts, finding)
+
+
+def _aftermath_hint(all_facts: Sequence[LaunchFacts], finding: Finding) -> str | None:
+    errors = [process.error for process in finding.processes if process.error]
+    crashed = finding.check == "outcome" and any(not error.origin for error in errors)
+    too_much = finding.value_problem == "too_high"
+    if too_much or (crashed and any("Too many open files" in error.message for error in errors)):
+        return next(filter(None, map(_piled_groups, finding.processes)), None)
+    if crashed and any(_WORKER_TERMINATED.match(error.message) for error in errors):
+        return (
+            "SIGTERM reaches the DataLoader's workers too, and torch raises as soon as one has died. "
+            "Ignore SIGTERM in `worker_init_fn`, so that the rank can save first."
+        )
+    return _torn_files(all_facts, finding) if crashed else None
+
+
+def _torn_files(all_facts: Sequence[LaunchFacts], finding: Finding) -> str | None:
+    started = min(process.started for process in finding.processes)
+    files = {
+        path_of(firing.call.op) or "": firing.call.detail.get("mode")
+        for facts in all_facts
+        for firing in facts.launch.firings
+        if firing.call and counts_bytes(firing.call.op) and firing.process in firing.targets
+        if facts.fault(firing).makes_victim and facts.fault(firing).bytes is not None
+        if facts is not all_facts[-1] or firing.t < started
+    }
+    if not files:
+        return None
+    if set(files.values()) == {"replace"}:
+        return (
+            f"A fault had kept {listed(list(files))} from being saved. If the checkpoint failed to load "
+            "without it, write the whole folder under another name, and move it into place with os.replace."
+        )
+    return (
+        f"A fault had cut short the writing of {listed(list(files))}. If that is what failed to load, write "
+        "under another name, and move the file into place with os.replace."
+    )
+
+
+def _piled_groups(process: Process) -> str | None:
+    destroyed = {call.group for call in process.calls if call.op == "destroy"}
+    made = [(call.site, call.group) for call in process.calls if call.op == "new_group"]
+    kept = [(site, tuple(group.ranks)) for site, group in made if group and group not in destroyed]
+    most = max(grouped(kept, lambda one: one), key=len, default=[])
+    if len(most) < _MANY_GROUPS:
+        return None
+    site, ranks = most[0]
+    return (
+        f"new_group{at(site)} made {len(most)} groups of {rank_numbers(ranks)}, and none was destroyed "
+        "on its own. torch keeps each, with its sockets and threads, until destroy_process_group(group)."
+    )
+
+
+def clash_hint(calls: Sequence[Call]) -> str | None:
+    """`calls` are the operations that met, one for each member."""
+    return _two_threads(calls) or _uneven_steps(calls)
+
+
+def _two_threads(calls: Sequence[Call]) -> str | None:
+    # A process's first call is the program's start, on its main thread.
+    background = [call for call in calls if call.thread != call.process.calls[0].thread]
+    if len(background) in (0, len(calls)) or any(call.detail.get("native") for call in background):
+        return None  # autograd has threads of its own, and the main thread waits for them
+    first = background[0]
+    return (
+        f"The {first.op} of {first.process.name} came from a background thread. Threads that share a group "
+        "reach it in a different order on each rank: give that thread a group of its own."
+    )
+
+
+def _uneven_steps(calls: Sequence[Call]) -> str | None:
+    training = [call for call in calls if call.op == "all_reduce" and call.detail.get("native")]
+    others = [call for call in calls if not call.detail.get("native")]
+    if not training or not others or not all(map(_has_reduced_gradients, others)):
+        return None
+    return (
+        f"DDP was reducing gradients on {describe_ranks(call.process for call in training)}, and not on "
+        f"{describe_ranks(call.process for call in others)}. If the ranks have unequal numbers of batches, "
+        "train inside `with model.join():`."
+    )
+
+
+def _has_reduced_gradients(call: Call) -> bool:
+    earlier = (other for other in call.process.calls if other.t < call.t and other.group is call.group)
+    return any(other.op == "all_reduce" and other.detail.get("native") for other in earlier)
+
 
 _NOTICE_S = 0.25  # a closed connection wakes its peer within milliseconds
 _ENDING_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2")
@@ -121,7 +224,7 @@ def _lazy_connection(facts: LaunchFacts, wait: Wait, diagnosis: Diagnosis) -> st
 
 
 def _watchdog_lingers(facts: LaunchFacts, wait: Wait, diagnosis: Diagnosis) -> str | None:
-    if not watchdog.is_watched(wait) or not wait.timeout_s:
+    if not endings.is_nccl_wait(wait) or not wait.timeout_s:
         return None
     if facts.blocked_s(wait, wait.start) < wait.timeout_s + _PROMPT_S or not wait.process.output.last_match(
         WATCHDOG_LOG

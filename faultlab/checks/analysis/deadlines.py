@@ -96,3 +96,36 @@ def _wait_costs(facts: LaunchFacts, wait: Wait, firing: Firing) -> Iterator[_Cos
     causes = [root.firing for root in blame(facts, [wait.call], (start + end) / 2).roots]
     if firing in causes and all(cause and facts.fault(cause).is_benign for cause in causes):
         yield _Cost(firing, start, end)
+
+
+class Late(NamedTuple):
+    wait: Wait
+    since: float
+    blocked_s: float
+
+
+def overdue(facts: LaunchFacts, allowed_s: float, waits: Iterable[Wait] | None = None) -> Iterator[Late]:
+    for wait in facts.launch.waits if waits is None else waits:
+        if wait.end is not None and wait.end - wait.start <= allowed_s:
+            continue
+        if wait.call.parent and any(not outer.is_paused(wait.start) for outer in wait.call.parent.waits):
+            continue  # it counts as a part of that
+        if (since := _counts_from(facts, wait)) is not None and facts.blocked_s(wait, since) > allowed_s:
+            late = Late(wait, *time_blocked(facts, wait, since))
+            if late.blocked_s > allowed_s:
+                yield late
+
+
+def _counts_from(facts: LaunchFacts, wait: Wait) -> float | None:
+    """None for a wait that was over before any fault, as when init waits for a peer's imports."""
+    if not facts.scenario.faults:
+        return wait.start
+    end, firings = facts.end_of(wait), facts.launch.firings
+    if not firings or end < firings[0].t:
+        return None
+    if harm := facts.latest_harm(end):
+        return max(wait.start, harm.t)
+    # The time before the first fault is passed over if it went on imports, or if harm was yet to come.
+    if wait.op in ("init", "connect") or not facts.is_harmless:
+        return max(wait.start, firings[0].t)
+    return wait.start

@@ -1,1 +1,0 @@
-"""Advice on known causes. A hint never changes a verdict or a culprit."""

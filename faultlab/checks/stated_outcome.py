@@ -1,0 +1,218 @@
+"""The part of `outcome` that judges a command's own exit status."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from math import inf, nextafter
+
+from faultlab.checks.analysis import endings
+from faultlab.checks.analysis.blame import (
+    blame,
+    fault_activity,
+    open_waits,
+)
+from faultlab.checks.analysis.deadlines import Start, within_start
+from faultlab.checks.analysis.facts import LaunchFacts, Results
+from faultlab.checks.hints import hint
+from faultlab.findings import Finding
+from faultlab.grouping import grouped
+from faultlab.history.model import Process
+from faultlab.wording import (
+    describe_ranks,
+    exit_text,
+    limit,
+    listed,
+    measured,
+    quoted,
+    wait_text,
+)
+
+TRACEBACK_LINES = 8
+
+
+def last_output(process: Process) -> list[str]:
+    if process.error:
+        text = process.error.traceback
+    else:
+        text = (
+            process.output.tails()[1] if process.exit and not endings.is_clean(process, process.exit) else ""
+        )
+    return text.rstrip().splitlines()[-TRACEBACK_LINES:]
+
+
+def judge(facts: LaunchFacts) -> Results:
+    return _as_stated(facts) if facts.expect.command_exit else _by_default(facts)
+
+
+def _by_default(facts: LaunchFacts) -> Results:
+    """A command whose ranks failed is expected to fail too, and they have been judged."""
+    unharmed = [p for p in facts.launch.processes if facts.gone_at(p) < facts.harm_s]
+    if not all(p.exit and endings.is_clean(p, p.exit) for p in set(unharmed).intersection(facts.ranks)):
+        return
+    commands = [p for p in facts.launch.commands if p in unharmed]
+    failed = [
+        (p, p.exit) for p in commands if p.exit and not p.exit.ended_as and (p.exit.code or p.exit.signal)
+    ]
+    for alike in grouped(failed, lambda one: exit_text(one[1])):
+        processes, (first, end) = [process for process, _ in alike], alike[0]
+        has_ranks = any(rank.launcher == first.launcher for rank in facts.ranks)
+        when = "although no rank had failed" if has_ranks else "before it had started any rank"
+        yield facts.finding(
+            "outcome",
+            f"{describe_ranks(processes)} {exit_text(end)} {when}",
+            t=end.t,
+            processes=processes,
+            culprits=processes,
+            kind=f"launcher {exit_text(end)}",
+            detail=last_output(first),
+        )
+
+
+def _as_stated(facts: LaunchFacts) -> Results:
+    asked = facts.expect.command_exit or ()
+    for command in facts.launch.commands if facts.ran_as_written else ():
+        end = command.exit
+        if end is None or end.ended_as:
+            yield f"{command.name} did not end by itself, so `command_exit` could not be judged"
+        elif not endings.has_status(asked, end):
+            yield facts.finding(
+                "outcome",
+                f"{command.name} {exit_text(end)}; expected exit {listed(list(map(str, asked)), 'or')}",
+                t=end.t,
+                processes=[command],
+                culprits=[command],
+                kind=f"command {exit_text(end)}",
+                detail=last_output(command),
+            )
+
+
+_TIMER_SLACK_S = 0.05  # faultlab ends a stopped rank as its `within` runs out
+
+
+def judge_ranks(facts: LaunchFacts) -> Results:
+    if facts.expect.ranks:
+        yield from _subjects(facts)
+        yield from _within(facts)
+        yield from _output(facts)
+        yield from _files(facts)
+
+
+def _subjects(facts: LaunchFacts) -> Iterator[str]:
+    for selector, asked in facts.expect.ranks.items():
+        subjects = [
+            process
+            for process in facts.ranks
+            if selector
+            in ("all", process.rank, "victims" if process.rank_identity in facts.victims else "survivors")
+        ]
+        if not subjects:
+            why = (
+                f"rank {selector} never appeared"
+                if isinstance(selector, int)
+                else f"there were no {selector}"
+            )
+            yield f"expect.ranks.{selector} matched no rank: {why if facts.ranks else 'no rank appeared'}"
+        elif endings.states_ending(asked) and all(_never_ended(facts, process) for process in subjects):
+            ended = describe_ranks(subjects)
+            yield f"expect.ranks.{selector} had no ending to judge: faultlab itself ended {ended}"
+
+
+def _never_ended(facts: LaunchFacts, process: Process) -> bool:
+    ended_as = process.exit.ended_as if process.exit else None
+    if ended_as == "stopped" or (ended_as and facts.stopped_indefinitely(process, facts.last_seen(inf))):
+        return True
+    return {"stuck": "hang", "leaked": "leak"}.get(ended_as or "") in facts.expect.ignore  # or else it fails
+
+
+def _within(facts: LaunchFacts) -> Results:
+    timed = {process: s for process in facts.ranks if (s := facts.asked[process].within) is not None}
+    starts = {p: start for p, allowed_s in timed.items() if (start := within_start(facts, p, allowed_s))}
+    if timed and not starts:
+        yield "`within` had nothing to count from: there was no fault"
+        return
+    late, cut_short, starved = [], [], []
+    for process, allowed_s in timed.items():
+        end = facts.gone_at(process)
+        late_s = end - starts[process].t - allowed_s
+        if process.exit and process.exit.ended_as:
+            if late_s < -_TIMER_SLACK_S:
+                cut_short.append(process)
+                continue
+            late_s = max(late_s, allowed_s / 2)  # it never left by itself, so the miss is unknown
+        if late_s > 0:
+            reason = facts.starvation("`within`", starts[process].t, end, late_s)
+            if reason:
+                starved.append(reason)
+            else:
+                late.append(process)
+    yield from starved[:1]
+    if cut_short:
+        yield f"`within` had not run out when faultlab ended {describe_ranks(cut_short)}"
+    for alike in grouped(late, timed.__getitem__):
+        yield _too_late(facts, alike, starts[max(alike, key=facts.gone_at)], timed[alike[0]])
+
+
+def _too_late(facts: LaunchFacts, late: list[Process], start: Start, allowed_s: float) -> Finding:
+    worst, fault = max(late, key=facts.gone_at), start.fault
+    took = measured(facts.gone_at(worst) - fault.t)
+    lingered = f"had not left {took}" if worst.exit and worst.exit.ended_as else f"left only {took}"
+    hit = fault.targets or [fault.process]
+    moment = facts.last_seen(start.t + allowed_s)
+    wait = None if facts.stop_at(worst, moment) else next(iter(open_waits(facts, worst, moment)), None)
+    diagnosis = blame(facts, [wait.call] if wait else [], moment)
+    cause = fault_activity(facts, fault, hit[0]).of(hit, where=False)
+    return facts.finding(
+        "outcome",
+        f"{describe_ranks(late)} {lingered} after {cause} (allowed: {limit(allowed_s)})",
+        t=nextafter(moment, -inf),  # before a hang that was declared early, as if faultlab had waited
+        processes=late,
+        culprits=diagnosis.culprits or late,
+        calls=[wait.call] if wait else [],
+        op=wait.op if wait else "",
+        site=wait.call.site if wait else None,
+        kind="within",
+        detail=[wait_text(wait), *diagnosis.detail()] if wait else [],
+        hint=hint(facts, [wait] if wait else [], diagnosis),
+        may_follow=True,
+    )
+
+
+def _lacking(
+    facts: LaunchFacts, processes: list[Process], message: str, kind: str, detail: list[str]
+) -> Finding:
+    return facts.finding(
+        "outcome",
+        message,
+        t=facts.launch.end,
+        processes=processes,
+        culprits=processes,
+        kind=kind,
+        detail=detail,
+        may_follow=True,
+    )
+
+
+def _output(facts: LaunchFacts) -> Results:
+    wanted = {process: regex for process in facts.ranks if (regex := facts.asked[process].output)}
+    silent = [p for p, regex in wanted.items() if not p.output.last_match(endings.pattern_for(regex, p))]
+    for alike in grouped(silent, wanted.__getitem__):
+        regex, first = wanted[alike[0]], alike[0]
+        last = [tail.rstrip().rpartition("\n")[2] for tail in first.output.tails()]
+        detail = [
+            f"{first.name}'s {name} ends: {line}"
+            for name, line in zip(("stdout", "stderr"), last, strict=True)
+            if line
+        ]
+        message = f"{describe_ranks(alike)} printed nothing that matches /{regex}/"
+        yield _lacking(facts, alike, message, f"output {regex}", detail)
+
+
+def _files(facts: LaunchFacts) -> Results:
+    wanted = [(glob, process) for process in facts.ranks for glob in facts.asked[process].files]
+    for alike in grouped(wanted, lambda one: one[0]):
+        glob = alike[0][0]
+        if lacking := [process for _, process in alike if process.files.get(glob) is False]:
+            message = f"no file matches {quoted(glob)}, which {describe_ranks(lacking)} should have left"
+            yield _lacking(facts, lacking, message, f"files {glob}", [])
+        elif any(glob not in process.files for _, process in alike):
+            yield f"the files {quoted(glob)} were not looked for"
