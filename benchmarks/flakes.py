@@ -12,8 +12,8 @@ from benchmarks.table import Row, finish
 from benchmarks.warm import cpu_s
 from faultlab.harness.processes import pool
 from faultlab.protocol.existing_tests import Request
+from faultlab.search.flakes.pauses import Schedules
 from faultlab.search.flakes.runs import ExistingTest, Mode, Runner
-from faultlab.search.flakes.schedules import Schedules
 
 TEST = """
 import torch

@@ -18,7 +18,7 @@ import psutil
 from faultlab.runner.case import Case
 from faultlab.scenario import build
 from faultlab.search.hunt import Hunt
-from faultlab.search.space.scope import Scope
+from faultlab.search.scope import Scope
 from faultlab.search.sweep import Sweep
 
 HERE = Path(__file__).parent

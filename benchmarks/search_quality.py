@@ -20,8 +20,8 @@ from typing import NamedTuple
 from faultlab.runner.case import Case
 from faultlab.scenario import Fault, Scenario, load
 from faultlab.search.hunt import Hunt
+from faultlab.search.scope import Scope
 from faultlab.search.search import Search
-from faultlab.search.space.scope import Scope
 from faultlab.search.space.variants import Candidate
 from faultlab.search.sweep import Sweep
 

@@ -7,10 +7,9 @@ from collections.abc import Iterable
 from hypothesis.strategies import SearchStrategy
 
 from faultlab.scenario import Fault, Problem, ScenarioError
-from faultlab.search.space import drawing
-from faultlab.search.space.arrivals import Arrival, RankKey
-from faultlab.search.space.moves import LONGEST_DELAY_S, Move
-from faultlab.search.space.scope import HUNT_ACTIONS, scope_of
+from faultlab.search import drawing
+from faultlab.search.arrivals import LONGEST_DELAY_S, Arrival, Move, RankKey
+from faultlab.search.scope import HUNT_ACTIONS, scope_of
 
 __all__ = ["faults", "schedules"]
 

@@ -16,9 +16,8 @@ from faultlab.history.model import Call, Launch
 from faultlab.protocol.points import OPERATIONS, path_of
 from faultlab.runner.result import Run
 from faultlab.scenario import Fault
-from faultlab.search.space.arrivals import Arrival, RankKey, arrivals_of
-from faultlab.search.space.own_files import is_own
-from faultlab.search.space.scope import Scope
+from faultlab.search.arrivals import Arrival, RankKey, arrivals_of, is_own
+from faultlab.search.scope import Scope
 from faultlab.training.model import Training
 from faultlab.training.reference import reference_of
 from faultlab.training.saves import pattern_of

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator
 
-from faultlab.audit import aftermath, earlier_checkpoints, gpus
+from faultlab.audit import adapting, symptoms
 from faultlab.audit.job_runner import JobRunner
 from faultlab.audit.probes import Stage
 from faultlab.audit.profile import Profile, late
@@ -57,10 +57,10 @@ class Profiler:
         return self._runner.run(self._runner.variant(clean.EXPECT, **keys), survey=True)
 
     def _with_gpus_if_needed(self, run: Run) -> Run:
-        if not gpus.are_worth_trying(run) or (_is_too_long(run) and aftermath.first_launch(run).groups):
+        if not adapting.are_worth_trying(run) or (_is_too_long(run) and symptoms.first_launch(run).groups):
             return run
         simulated = self._fault_free(gpus="simulated")
-        note = gpus.why_needed(run, simulated)
+        note = adapting.why_needed(run, simulated)
         self._runner.case.discard(run if note else simulated)
         if note:
             self._runner.adopt(note, gpus="simulated")
@@ -88,10 +88,10 @@ class Profiler:
         ) or _is_too_long(first):
             return first
         job = Training(launches)
-        for globs in earlier_checkpoints.guesses(job) if job.succeeded else ():
+        for globs in adapting.guesses(job) if job.succeeded else ():
             excluded = (*runner.scenario.copy_exclude, *map(escape, globs))
             launches = (run := self._fault_free(copy_exclude=excluded)).history.launches
-            if launches and earlier_checkpoints.is_borne_out(globs, Training(launches), job):
+            if launches and adapting.is_borne_out(globs, Training(launches), job):
                 note = f"the copies leave out {listed(globs)}, from which the job would resume"
                 runner.adopt(note, copy_exclude=excluded)
                 runner.case.discard(first)
@@ -128,7 +128,7 @@ class Profiler:
         run = self._runner.run(self._runner.variant(clean.EXPECT, faults=faults), survey=True)
         self._note_error(run)
         for launch in run.history.launches:
-            if launch.firings and aftermath.saved_after_fault(launch, Training([launch], profile.job)):
+            if launch.firings and symptoms.saved_after_fault(launch, Training([launch], profile.job)):
                 ends = (process.exit for process in launch.ranks if process.exit)
                 profile.exits_after_saving = list(dict.fromkeys(end.signal or end.code or 0 for end in ends))
         self._runner.case.discard(run)
@@ -173,7 +173,7 @@ def _repeats(profile: Profile, again: Run) -> Iterator[Run]:
 def _has_met(run: Run) -> bool:
     """One rank that was asked for is enough."""
     sizes = [group.size for launch in run.history.launches for group in launch.groups]
-    return bool(sizes) and (max(sizes) > 1 or len(aftermath.first_launch(run).ranks) == 1)
+    return bool(sizes) and (max(sizes) > 1 or len(symptoms.first_launch(run).ranks) == 1)
 
 
 def _is_too_long(run: Run) -> bool:

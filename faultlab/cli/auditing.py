@@ -11,7 +11,7 @@ import typer
 from faultlab.cli import common
 from faultlab.cli.progress import Bar
 from faultlab.runner.case import choose_seed
-from faultlab.search.space.scope import parse_budget
+from faultlab.search.scope import parse_budget
 
 if TYPE_CHECKING:
     from faultlab.audit.audit import Audit

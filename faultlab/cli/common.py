@@ -29,7 +29,7 @@ from faultlab.scenario import (
 )
 from faultlab.scenario.masking import masked
 from faultlab.scenario.placeholders import escape
-from faultlab.search.repeat import Outcome, worst
+from faultlab.search.outcomes import Outcome, worst
 
 BAD_INPUT, BROKE, INTERRUPTED = 2, 4, 130
 _EXIT_CODES: dict[Outcome, int] = {

@@ -19,7 +19,8 @@ from faultlab.report.text import printable
 from faultlab.runner.baselines import without_faults
 from faultlab.runner.case import Case, judged
 from faultlab.runner.storing import stored_refusal
-from faultlab.search.repeat import Outcome, Tally, outcome_of
+from faultlab.search.outcomes import Outcome, outcome_of
+from faultlab.search.repeat import Tally
 from faultlab.wording import counted
 
 

@@ -13,7 +13,7 @@ from faultlab.cli import common
 from faultlab.cli.progress import Bar
 from faultlab.report.text import printable
 from faultlab.runner.case import Case, choose_seed
-from faultlab.search.space.scope import HUNT_ACTIONS, SWEEP_ACTIONS, parse_budget, scope_of
+from faultlab.search.scope import HUNT_ACTIONS, SWEEP_ACTIONS, parse_budget, scope_of
 
 if TYPE_CHECKING:
     from faultlab.search.search import Search

@@ -19,8 +19,8 @@ from faultlab.report.terminal.searches import describe_search, headline, publish
 from faultlab.report.text import printable
 from faultlab.runner.case import Case
 from faultlab.scenario import ScenarioError
+from faultlab.search.scope import HUNT_ACTIONS, SWEEP_ACTIONS, Scope, parse_budget, scope_of
 from faultlab.search.search import Search
-from faultlab.search.space.scope import HUNT_ACTIONS, SWEEP_ACTIONS, Scope, parse_budget, scope_of
 from faultlab.search.sweep import Cell, Sweep
 
 

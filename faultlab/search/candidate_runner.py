@@ -11,7 +11,7 @@ from faultlab.runner import machine
 from faultlab.runner.case import Case
 from faultlab.runner.result import Run
 from faultlab.scenario import Fault, ScenarioError
-from faultlab.search.repeat import Outcome, outcome_of
+from faultlab.search.outcomes import Outcome, outcome_of
 from faultlab.search.space import limits
 from faultlab.search.space.limits import Limits, Picked, Shortened
 from faultlab.search.space.variants import Candidate, Variants, counted_findings, survived

@@ -10,7 +10,7 @@ from typing import Any
 from faultlab.runner.result import finding_json
 from faultlab.scenario.masking import dump_masked
 from faultlab.search.candidate_runner import CandidateRun
-from faultlab.search.rates import describe_rate
+from faultlab.search.outcomes import describe_rate
 
 _MOST_REPEATS = 50
 

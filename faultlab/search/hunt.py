@@ -9,12 +9,12 @@ import time
 from collections.abc import Sequence
 
 from faultlab.runner.case import Case
+from faultlab.search.arrivals import Arrival
 from faultlab.search.examples import Examples
 from faultlab.search.failure import Failure
+from faultlab.search.scope import Scope
 from faultlab.search.search import Search
-from faultlab.search.space.arrivals import Arrival
 from faultlab.search.space.schedules import Schedules
-from faultlab.search.space.scope import Scope
 from faultlab.search.space.variants import Candidate
 
 

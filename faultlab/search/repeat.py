@@ -7,53 +7,10 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
-from faultlab import checks
 from faultlab.runner.case import Case, choose_seed
-from faultlab.runner.result import Run, Verdict
-from faultlab.scenario import KnownBug
-
-# "known": the known bug showed. "fixed": it did not, and the scenario is strict about that.
-Outcome = Verdict | Literal["known", "fixed"]
-
-_WORST_LAST: tuple[Outcome, ...] = ("skip", "pass", "invalid", "known", "fixed", "fail", "error")
-
-
-def worst(outcomes: list[Outcome]) -> Outcome:
-    """Of several cases. One case's known bug does not make up for another's invalid run."""
-    return max(outcomes, key=lambda outcome: _WORST_LAST.index("pass" if outcome == "known" else outcome))
-
-
-def outcome_of(run: Run) -> Outcome:
-    """The verdict, or "known" for a run that fails as its `known_bug` says and in no other way.
-
-    That too is "invalid" if a fault did nothing, as the program may have broken before it got there.
-    """
-    if run.verdict != "fail":
-        return run.verdict
-    if any(found and (not bug or checks.unexpected(bug, found)) for bug, found in _by_launch(run).values()):
-        return "fail"
-    if not (shown := _showing(run)):
-        return "fail"
-    launches = run._launches()[: max(shown)]
-    return "known" if all(checks.took_place(its, launch) for its, launch in launches) else "invalid"
-
-
-def _by_launch(run: Run) -> dict[int, tuple[KnownBug | None, list[checks.Finding]]]:
-    return {
-        number: (launch.known_bug, [finding for finding in run.findings if finding.launch == number])
-        for number, launch in enumerate(run.scenario.launches(), 1)
-    }
-
-
-def _showing(run: Run) -> dict[int, KnownBug]:
-    """The known bugs that showed, by launch."""
-    return {
-        number: bug
-        for number, (bug, found) in _by_launch(run).items()
-        if bug and checks.reproduces(bug, found)
-    }
+from faultlab.runner.result import Run
+from faultlab.search.outcomes import _WORST_LAST, Outcome, _showing, outcome_of
 
 
 @dataclass

@@ -15,15 +15,22 @@ from faultlab.history.folders import new_run_folder
 from faultlab.runner.case import Case, drop_workdir
 from faultlab.runner.result import Run
 from faultlab.scenario import protected
+from faultlab.search.arrivals import (
+    LONGEST_DELAY_S,
+    Arrival,
+    RankKey,
+    arrivals_of,
+    moments,
+    rank_key_of,
+    was_reached,
+)
 from faultlab.search.batch import as_finished
 from faultlab.search.candidate_runner import CandidateRun, CandidateRunner
 from faultlab.search.failure import Failure
-from faultlab.search.repeat import Outcome
+from faultlab.search.outcomes import Outcome
+from faultlab.search.scope import Scope
 from faultlab.search.shrink import Shrinker
 from faultlab.search.space import limits
-from faultlab.search.space.arrivals import Arrival, RankKey, arrivals_of, was_reached
-from faultlab.search.space.moves import LONGEST_DELAY_S, moments, rank_key_of
-from faultlab.search.space.scope import Scope
 from faultlab.search.space.variants import Candidate
 from faultlab.wording import limit, listed
 

@@ -12,9 +12,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from faultlab.scenario import Fault
+from faultlab.search.arrivals import Arrival, changed, moments, rank_key_of
 from faultlab.search.candidate_runner import CandidateRun, CandidateRunner
-from faultlab.search.space.arrivals import Arrival
-from faultlab.search.space.moves import changed, moments, rank_key_of
 from faultlab.search.space.variants import Candidate
 
 _MOST_RUNS = 120

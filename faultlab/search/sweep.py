@@ -7,10 +7,9 @@ from typing import NamedTuple
 
 from faultlab.grouping import grouped
 from faultlab.runner.case import Case
+from faultlab.search.arrivals import Move, merged, moments
+from faultlab.search.scope import Scope
 from faultlab.search.search import Search
-from faultlab.search.space.arrivals import merged
-from faultlab.search.space.moves import Move, moments
-from faultlab.search.space.scope import Scope
 from faultlab.search.space.variants import Candidate
 
 _MOST_RUNS = 100_000

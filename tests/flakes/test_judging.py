@@ -5,12 +5,12 @@ import itertools
 import pytest
 
 from faultlab.scenario import Fault
-from faultlab.search.flakes import timeouts
-from faultlab.search.flakes.messages import exception_in, site_in
+from faultlab.search.arrivals import arrivals_of
+from faultlab.search.flakes import pauses
+from faultlab.search.flakes.pauses import Schedules
 from faultlab.search.flakes.races import race_in
-from faultlab.search.flakes.schedules import Schedules
-from faultlab.search.space.arrivals import arrivals_of
-from faultlab.search.space.scope import Scope
+from faultlab.search.flakes.runs import exception_in, site_in
+from faultlab.search.scope import Scope
 from tests.flakes.scripted import result_of
 from tests.history.builder import TIMED_OUT, Story
 
@@ -62,11 +62,11 @@ def timing_out(paused_s):
 
 @pytest.mark.parametrize(("paused_s", "is_tripped"), [(1.0, True), (0.01, False)])
 def test_a_timeout_counts_only_if_the_pause_did_not_use_it_up(paused_s, is_tripped):
-    assert timeouts.is_tripped(timing_out(paused_s), result_of(Story(2), "passed")) is is_tripped
+    assert pauses.is_tripped(timing_out(paused_s), result_of(Story(2), "passed")) is is_tripped
 
 
 def test_a_timeout_that_the_test_expects_excuses_no_failure():
-    assert not timeouts.is_tripped(timing_out(1.0), timing_out(0))
+    assert not pauses.is_tripped(timing_out(1.0), timing_out(0))
 
 
 def test_a_timeout_in_a_wait_that_was_not_observed_is_known_by_its_error():
@@ -75,8 +75,8 @@ def test_a_timeout_in_a_wait_that_was_not_observed_is_known_by_its_error():
     story.sleep(1.5)
     story.go_on(0, call)
     survey = result_of(Story(2), "passed")
-    assert timeouts.is_tripped(result_of(story, "failed", text=TIMED_OUT), survey)
-    assert not timeouts.is_tripped(result_of(story, "failed"), survey)
+    assert pauses.is_tripped(result_of(story, "failed", text=TIMED_OUT), survey)
+    assert not pauses.is_tripped(result_of(story, "failed"), survey)
 
 
 def test_delays_come_near_a_short_timeout_and_no_pause_reaches_it():

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from faultlab.protocol.existing_tests import Request
+from faultlab.search.flakes.pauses import Schedules
 from faultlab.search.flakes.runs import ExistingTest, Mode, Runner
-from faultlab.search.flakes.schedules import Schedules
 from faultlab.search.flakes.survey import survey
 from faultlab.search.flakes.trials import Trials
 

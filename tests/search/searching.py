@@ -3,7 +3,7 @@ from pathlib import Path
 from faultlab.runner.case import Case
 from faultlab.scenario import build
 from faultlab.search.hunt import Hunt
-from faultlab.search.space.scope import scope_of
+from faultlab.search.scope import scope_of
 from faultlab.search.sweep import Sweep
 
 PROGRAMS = Path(__file__).with_name("programs.py")

@@ -1,8 +1,7 @@
 import pytest
 
-from faultlab.search.space.arrivals import Arrival, RankKey, arrivals_of, merged
-from faultlab.search.space.moves import moments
-from faultlab.search.space.scope import Scope
+from faultlab.search.arrivals import Arrival, RankKey, arrivals_of, merged, moments
+from faultlab.search.scope import Scope
 from tests.search.searching import case_of
 
 

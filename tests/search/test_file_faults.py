@@ -8,8 +8,8 @@ import pytest
 
 from faultlab.runner.case import Case
 from faultlab.scenario import build
-from faultlab.search.space.arrivals import arrivals_of, merged
-from faultlab.search.space.scope import Scope
+from faultlab.search.arrivals import arrivals_of, merged
+from faultlab.search.scope import Scope
 from tests.jobs.helpers import touch
 from tests.search.searching import hunted, swept
 

@@ -1,12 +1,12 @@
 import pytest
 
 from faultlab.scenario import Fault, load
+from faultlab.search.arrivals import Arrival, RankKey, arrivals_of
 from faultlab.search.candidate_runner import CandidateRunner
 from faultlab.search.examples import FOLDER, Examples
+from faultlab.search.scope import Scope
 from faultlab.search.shrink import Shrinker
-from faultlab.search.space.arrivals import Arrival, RankKey, arrivals_of
 from faultlab.search.space.schedules import Schedules
-from faultlab.search.space.scope import Scope
 from faultlab.search.space.variants import Candidate
 from tests.search.searching import case_of, hunted
 

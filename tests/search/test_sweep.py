@@ -5,7 +5,7 @@ import pytest
 from faultlab.report.terminal.searches import describe_search, publish_search
 from faultlab.runner.case import Case
 from faultlab.scenario import load
-from faultlab.search.space.scope import Scope
+from faultlab.search.scope import Scope
 from faultlab.search.sweep import Sweep
 from tests.search.searching import case_of, run_folders, swept
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from faultlab.audit import aftermath
+from faultlab.audit import symptoms as aftermath
 from faultlab.audit.probes import Expectations, Probe, Stage, Symptom
 from faultlab.audit.profile import Profile, Visit, late, middle
 from faultlab.checks import Finding

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from faultlab.audit import aftermath
+from faultlab.audit import symptoms as aftermath
 from faultlab.audit.probes import Probe, Stage, Symptom
 from faultlab.audit.profile import Profile, middle
 from faultlab.history.model import Launch, Member, Wait

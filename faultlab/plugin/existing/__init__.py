@@ -10,12 +10,12 @@ import pytest
 
 from faultlab.plugin import collection, options
 from faultlab.plugin.exchange import attachment_in
-from faultlab.plugin.existing import outcomes, requests, session_hooks, summary
+from faultlab.plugin.existing import outcomes, requests, summary
 from faultlab.scenario import Fault, ScenarioError, build, parse_fault
 from faultlab.search.flakes.budget import Budget
 from faultlab.search.flakes.runs import Runner
 from faultlab.search.flakes.search import FlakeSearch
-from faultlab.search.space.scope import parse_budget
+from faultlab.search.scope import parse_budget
 
 
 class ExistingTests:
@@ -91,7 +91,7 @@ class ExistingTests:
         for item, following in zip(others, [*others[1:], None], strict=False):
             item.ihook.pytest_runtest_protocol(item=item, nextitem=following)
             _stop_if_asked(session)
-        session_hooks.finish_early(session)
+        requests.finish_early(session)
         for search in self._spend(searches):
             if not outcomes.report_search(searches[search], search, self._runner):
                 searches[search].ihook.pytest_runtest_protocol(item=searches[search], nextitem=None)
@@ -105,7 +105,7 @@ class ExistingTests:
                 outcomes.note_left_alone(item)
             return None
         if not self._taken:
-            session_hooks.finish_early(item.session)
+            requests.finish_early(item.session)
         self._taken += 1
         if self._faults:
             outcomes.inject(item, self._runner, self._faults)

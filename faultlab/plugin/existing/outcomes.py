@@ -16,7 +16,7 @@ from faultlab.report.terminal.cases import publish
 from faultlab.report.text import printable
 from faultlab.search.flakes.runs import Mode, Result, Runner, Schedule
 from faultlab.search.flakes.search import FlakeSearch
-from faultlab.search.rates import describe_rate
+from faultlab.search.outcomes import describe_rate
 
 
 def report_search(item: pytest.Item, search: FlakeSearch, runner: Runner) -> bool:

@@ -1,15 +1,20 @@
-"""Describes a test so that another pytest can run it as this one would."""
+"""Describes a test so that another pytest can run it as this one would.
+
+Ends the processes that a conftest has started for the whole session, such as a Pool of ranks.
+"""
 
 from __future__ import annotations
 
 import os
 import sys
+from types import ModuleType
 
 import pytest
 
 from faultlab.harness.processes.environment import PLACES
 from faultlab.protocol.existing_tests import Request, names_of
 from faultlab.search.flakes.runs import ExistingTest
+from faultlab.system import linux
 
 _OF_A_WORKER = ("workerid", "workercount", "testrunuid", "mainargv")
 
@@ -60,3 +65,16 @@ def problem_with_torchrun() -> str | None:
     if is_under_torchrun() and os.environ.get("WORLD_SIZE") != str(_processes()):
         return "needs all ranks on one machine; start torchrun with --nnodes=1"
     return None
+
+
+def finish_early(session: pytest.Session) -> None:
+    """Each run starts its own, and these would hold the ports that those need."""
+    if not linux.children(os.getpid()):
+        return
+    arguments = {"session": session, "exitstatus": pytest.ExitCode.OK}
+    for hook in reversed(session.config.hook.pytest_sessionfinish.get_hookimpls()):
+        is_conftest = isinstance(hook.plugin, ModuleType) and hook.plugin_name.endswith("conftest.py")
+        if is_conftest and not (hook.wrapper or hook.hookwrapper):
+            finish = hook.function
+            hook.function = lambda *_: None  # type: ignore[misc]
+            finish(*(arguments[name] for name in hook.argnames))

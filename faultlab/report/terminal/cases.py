@@ -10,7 +10,7 @@ from rich.text import Text
 from faultlab.report.terminal import run_report
 from faultlab.report.text import HEADINGS, headline, one_line, printable, remarks
 from faultlab.runner.result import Run
-from faultlab.search.rates import describe_rate
+from faultlab.search.outcomes import describe_rate
 from faultlab.search.repeat import Tally
 from faultlab.wording import limit
 

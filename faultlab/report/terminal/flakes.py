@@ -15,7 +15,7 @@ from faultlab.search.flakes.races import Race, race_in
 from faultlab.search.flakes.runs import Result, Schedule
 from faultlab.search.flakes.search import FlakeSearch
 from faultlab.search.flakes.trials import Rate
-from faultlab.search.rates import describe_rate
+from faultlab.search.outcomes import describe_rate
 from faultlab.wording import at, counted, limit, source_text
 
 _MOST_NOTES = 2

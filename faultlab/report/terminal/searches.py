@@ -14,7 +14,7 @@ from faultlab.report.terminal import run_report
 from faultlab.report.terminal.cases import publish
 from faultlab.report.text import HEADINGS, one_line, printable, with_warnings
 from faultlab.search.failure import Failure
-from faultlab.search.rates import bound, percent
+from faultlab.search.outcomes import bound, percent
 from faultlab.search.search import Search
 from faultlab.search.sweep import Sweep
 from faultlab.wording import counted, listed

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field, replace
 
-from faultlab.search.flakes import timeouts
+from faultlab.search.arrivals import changed
+from faultlab.search.flakes import pauses
+from faultlab.search.flakes.pauses import LONGEST_PAUSE_S, Schedules
 from faultlab.search.flakes.runs import Result, Schedule
-from faultlab.search.flakes.schedules import LONGEST_PAUSE_S, Schedules
 from faultlab.search.flakes.trials import Rate, Trials
-from faultlab.search.space.moves import changed
 
 _COLD_TRIES = 2
 _COLD_SLOWNESS = 4  # a hold must outlast the imports and the shutdown of a cold peer
@@ -39,7 +39,7 @@ class Proof:
     def fails(self, result: Result) -> bool:
         """Whether a run counts against the test."""
         has_failed = result.outcome in ("failed", "unfinished") and bool(result.launch.firings)
-        return has_failed and not timeouts.is_tripped(result, self._survey)
+        return has_failed and not pauses.is_tripped(result, self._survey)
 
     def is_certain(self, suspect: Suspect) -> bool:
         """Whether it fails every time and with real spawn, while the test can still pass."""

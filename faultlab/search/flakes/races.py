@@ -12,9 +12,9 @@ from faultlab.protocol.existing_tests import SLEEP
 from faultlab.protocol.points import COLLECTIVES, covers, path_of
 from faultlab.sandbox.paths import is_within
 from faultlab.scenario.placeholders import literal
+from faultlab.search.arrivals import Arrival
+from faultlab.search.flakes.pauses import Schedules
 from faultlab.search.flakes.runs import Result
-from faultlab.search.flakes.schedules import Schedules
-from faultlab.search.space.arrivals import Arrival
 
 _JOINT = COLLECTIVES | {"init"}
 _MOST_CALLS = 200  # of each side, that are compared

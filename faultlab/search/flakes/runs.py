@@ -1,11 +1,16 @@
-"""One run of an existing test, in a pytest of its own. The test's own outcome is the verdict."""
+"""One run of an existing test, in a pytest of its own. The test's own outcome is the verdict.
+
+Finds the exception in a failure's message, which often quotes the traceback of a rank.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 import json
 import os
+import re
 import sys
 import tempfile
 from dataclasses import dataclass
@@ -14,8 +19,10 @@ from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import quote
 
+from faultlab.c10d.errors import without_rank_prefix
 from faultlab.history.folders import safe_name
-from faultlab.history.model import Launch
+from faultlab.history.model import Launch, Site
+from faultlab.observe.sites import is_users
 from faultlab.protocol.existing_tests import REPORTS_FILE, REQUEST_FILE, TEST_VARIABLE, Request
 from faultlab.protocol.plan import FOLDER_VARIABLE
 from faultlab.runner.case import Case
@@ -25,9 +32,8 @@ from faultlab.sandbox import links
 from faultlab.scenario import Fault, SandboxFlags, Scenario
 from faultlab.scenario.masking import secrets_of
 from faultlab.scenario.placeholders import escape
-from faultlab.search.flakes.messages import exception_in, site_in
 from faultlab.system.loopback import LOOPBACK
-from faultlab.wording import at, error_text, limit
+from faultlab.wording import at, error_text, first_line, limit
 
 Schedule = tuple[Fault, ...]
 # "unfinished": it took too much real time. "not run": it did not start, or faultlab had to stop it.
@@ -247,3 +253,37 @@ def _prepare(folder: str, request: Request) -> None:
 def _entries(path: Path) -> list[dict[str, Any]]:
     """A process that was killed may have left half a line."""
     return [json.loads(line) for line in path.read_bytes().splitlines(keepends=True) if line.endswith(b"\n")]
+
+
+_TRACEBACK = "Traceback (most recent call last):"
+_CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
+_FRAME = re.compile(r' +File "(.+)", line (\d+)')
+_MARGIN = re.compile(r"^E {3}", re.MULTILINE)  # pytest's
+
+
+def exception_in(message: str) -> str:
+    """The one that ends the first chain of tracebacks; with no traceback, the first line."""
+    found, is_inside, may_go_on = None, False, True
+    marked = [_MARGIN.sub("", line) for line in message.splitlines() if _MARGIN.match(line)]
+    lines = [without_rank_prefix(line) for line in marked or message.splitlines()]
+    for line in lines:
+        if line.startswith(_TRACEBACK):
+            if not may_go_on:
+                break
+            is_inside, may_go_on = True, False
+        elif is_inside and line.strip() and not line[0].isspace():
+            found, is_inside = line, False
+        may_go_on |= line.startswith(_CHAINED)
+    return first_line(found or "\n".join(lines))
+
+
+def site_in(text: str) -> Site | None:
+    """The user's innermost line in the first traceback that has any."""
+    for traceback in text.split(_TRACEBACK)[1:]:
+        frames = itertools.takewhile(
+            lambda line: line.startswith(" "), _MARGIN.sub("", traceback).splitlines()[1:]
+        )
+        found = filter(None, map(_FRAME.match, frames))
+        if own := [Site(frame[1], int(frame[2])) for frame in found if is_users(frame[1])]:
+            return own[-1]
+    return None

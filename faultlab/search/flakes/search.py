@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from typing import Literal
 
 from faultlab.search.examples import Examples
+from faultlab.search.flakes.pauses import Schedules
 from faultlab.search.flakes.proof import Proof, Suspect
 from faultlab.search.flakes.runs import ExistingTest, Result, Runner, Schedule
-from faultlab.search.flakes.schedules import Schedules
 from faultlab.search.flakes.survey import survey
 from faultlab.search.flakes.trials import Trials
 from faultlab.search.space.variants import Candidate

@@ -13,8 +13,7 @@ from faultlab.runner.result import Run
 from faultlab.runner.specs import FUNCTION_TIMEOUT_S
 from faultlab.scenario import Scenario
 from faultlab.scenario.limits import DURATION_S
-from faultlab.search.space.arrivals import runs_a_function
-from faultlab.search.space.moves import LONGEST_DELAY_S
+from faultlab.search.arrivals import LONGEST_DELAY_S, runs_a_function
 
 # A longer timeout is a program's way to ask for none, and no run could last long enough to see two of them.
 _LONGEST_TIMEOUT_S = 3 * 24 * 3600

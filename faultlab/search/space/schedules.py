@@ -15,11 +15,10 @@ from typing import NamedTuple
 from hypothesis import strategies as st
 
 from faultlab.scenario import Fault
+from faultlab.search import drawing
+from faultlab.search.arrivals import Arrival, Move, arrivals_of, ends_and_middle, loops
 from faultlab.search.candidate_runner import CandidateRun
-from faultlab.search.space import drawing
-from faultlab.search.space.arrivals import Arrival, arrivals_of, ends_and_middle, loops
-from faultlab.search.space.moves import Move
-from faultlab.search.space.scope import BENIGN_ACTIONS, Scope
+from faultlab.search.scope import BENIGN_ACTIONS, Scope
 
 _MOST_HARMS = 3
 _MOST_DELAYS = 3

@@ -1,26 +1,51 @@
-"""The arrivals of a run at which a fault could strike, and which of them are alike."""
+"""The file operations at which a search or an audit may aim a fault.
+
+The arrivals of a run at which a fault could strike, and which of them are alike.
+
+The fault that a search makes of an action and an arrival.
+"""
 
 from __future__ import annotations
 
+import functools
 import glob
 import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
+
+from pydantic import ValidationError
 
 from faultlab.grouping import grouped
 from faultlab.history.model import Call, Process
 from faultlab.history.rank_calls import calls_as_rank
-from faultlab.protocol.points import counts_bytes, covers, path_of
+from faultlab.protocol.actions import ACTIONS
+from faultlab.protocol.points import counts_bytes, covers, path_of, point_of
 from faultlab.runner.result import Run
 from faultlab.runner.specs import WORK_FOLDER
-from faultlab.scenario import Scenario
+from faultlab.sandbox.paths import is_in_a_cache, is_within
+from faultlab.scenario import Fault, Scenario
 from faultlab.scenario.placeholders import escape, literal
-from faultlab.search.space.own_files import may_aim_at
-from faultlab.search.space.scope import Scope
+from faultlab.search.scope import Scope
 from faultlab.wording import counted, rank_numbers
+
+
+def may_aim_at(run: Run, call: Call, *, anywhere: bool = False) -> bool:
+    """False for a file that is not private to the run, and for a compiler's or a cache's."""
+    return path_of(call.op) is None or (
+        "compiler" not in call.detail and is_own(run, call, anywhere=anywhere)
+    )
+
+
+def is_own(run: Run, call: Call, *, anywhere: bool = False) -> bool:
+    """Whether a file operation acts on a file of the run's own. A rename is judged by the new name."""
+    assert run.dir, "a run that made calls has a folder"
+    folder, path = os.path.realpath(run.dir), call.detail.get("to") or path_of(call.op) or ""
+    is_inside = anywhere or "copy" in call.detail or not os.path.isabs(path) or is_within(path, folder)
+    return is_inside and "cache" not in call.detail and not is_in_a_cache(path.removeprefix(folder))
+
 
 T = TypeVar("T")
 
@@ -166,3 +191,49 @@ def merged(arrivals: Sequence[Arrival]) -> tuple[list[Arrival], list[str]]:
 
 def _conduct(own: list[Arrival]) -> tuple[object, ...]:
     return own[0].rank_key[1:], *((arrival.place, arrival.is_root) for arrival in own)
+
+
+LONGEST_DELAY_S = 0.25
+
+_DEFAULTS = {"nth": 1, "when": "before", "attempt": 1, "launcher": None}
+
+
+class Move(NamedTuple):
+    do: str
+    when: str
+    arrival: Arrival
+    delay_s: float = LONGEST_DELAY_S  # how much time it may cost the program, if it only slows things down
+
+    def fault(self) -> Fault:
+        arrival = self.arrival
+        trigger = arrival.rank_key._asdict() | {"at": arrival.at, "nth": arrival.nth, "when": self.when}
+        return _fault({"do": self.do} | trigger | dict(ACTIONS[self.do].search_keys(self.delay_s)))
+
+
+def changed(fault: Fault, **keys: object) -> Fault:
+    return _fault(fault._given() | keys)
+
+
+def rank_key_of(fault: Fault) -> RankKey:
+    assert isinstance(fault.rank, tuple), "a search aims at one rank"
+    return RankKey(fault.rank[0], fault.launcher, fault.attempt or 1)
+
+
+@functools.lru_cache(1024)
+def moments(do: str, at: str) -> tuple[str, ...]:
+    """When the action can strike at this point. A point that takes no time has no `after` of its own."""
+    point = point_of(at)
+    wanted = (when for when in ACTIONS[do].moments if point and when in point.moments)
+    return tuple(when for when in wanted if _is_valid(Move(do, when, Arrival(RankKey(0), at, 1))))
+
+
+def _is_valid(move: Move) -> bool:
+    try:
+        move.fault()
+    except ValidationError:
+        return False
+    return True
+
+
+def _fault(keys: dict[str, Any]) -> Fault:
+    return Fault(**{key: value for key, value in keys.items() if (key, value) not in _DEFAULTS.items()})

@@ -8,9 +8,8 @@ from typing import TypeVar
 import hypothesis
 from hypothesis import strategies as st
 
-from faultlab.search.space.arrivals import Arrival, loops
-from faultlab.search.space.moves import Move, moments
-from faultlab.search.space.scope import BENIGN_ACTIONS
+from faultlab.search.arrivals import Arrival, Move, loops, moments
+from faultlab.search.scope import BENIGN_ACTIONS
 
 T = TypeVar("T")
 
