@@ -12,6 +12,8 @@ import os
 import site
 import sys
 
+from faultlab.adapters import is_elastic_agent, is_launcher
+from faultlab.adapters.torchrun import ROUND_VARIABLES, is_torchrun_worker
 from faultlab.observe import tap
 from faultlab.protocol.existing_tests import FURTHER_POINTS, TEST_VARIABLE
 from faultlab.protocol.plan import (
@@ -26,11 +28,7 @@ from faultlab.rank import control
 from faultlab.rank.exit import endings, status
 from faultlab.rank.recording.recorder import Recorder
 from faultlab.rank.startup import capture, imports, session, spawned
-from faultlab.warm import python_command
 from faultlab.warm.import_log import LEARNED_FILE
-
-# One of these changes when torchrun gives its workers other ranks in a world of the same size.
-_ROUND = ("GROUP_RANK", "TORCHELASTIC_RESTART_COUNT")
 
 _never_a_rank: int | None = None  # a pid
 
@@ -78,9 +76,9 @@ def start() -> None:
             commands.warm_up_if_launcher(start)
         session.install_taps()
         spawned.install()
-        if python_command.is_launcher(_program_name()):
+        if is_launcher(_program_name()):
             _join(None, None)
-        elif "TORCHELASTIC_RUN_ID" in os.environ and _program_name() != "-c":
+        elif is_torchrun_worker() and _program_name() != "-c":
             _join_as_environment_says()
         else:
             imports.after("torch", _join_as_environment_says)
@@ -119,9 +117,9 @@ def _ask_to_join(rank: int | None, world_size: int | None) -> Plan | None:
         rank=rank,
         world_size=world_size,
         local_rank=os.environ.get("LOCAL_RANK"),
-        round=[os.environ.get(name) for name in _ROUND] if "TORCHELASTIC_RUN_ID" in os.environ else None,
+        round=[os.environ.get(name) for name in ROUND_VARIABLES] if is_torchrun_worker() else None,
         argv=sys.orig_argv,
-        is_agent=_program_name() in ("torchrun", "torch.distributed.run"),
+        is_agent=is_elastic_agent(_program_name()),
     )
     return Plan.parse(answer["plan"]) if answer else None
 
@@ -135,7 +133,7 @@ def _join(rank: int | None, world_size: int | None) -> None:
     status.report_at_exit(plan)
     capture.begin(plan)
     recorder = session.begin(plan)
-    if in_test and plan.settings.survey and not python_command.is_launcher(_program_name()):
+    if in_test and plan.settings.survey and not is_launcher(_program_name()):
         from faultlab.rank.points import callables
 
         callables.install(recorder, list(FURTHER_POINTS))

@@ -3,15 +3,16 @@
 import os
 import re
 
+from faultlab.adapters import is_launcher
 from faultlab.scenario.problems import shown
 from faultlab.scenario.vocabulary import is_dotted_name
 
 _FORMS = "write `train.py args`, `-m package.module args`, `file.py:name` or `package.module:name`"
-_LAUNCHERS = re.compile(r"python[\d.]*|torchrun|bash|sh|accelerate|mpirun|deepspeed")
+_INTERPRETERS = re.compile(r"python[\d.]*|bash|sh")
 
 
-def is_launcher(word: str) -> bool:
-    return bool(_LAUNCHERS.fullmatch(word))
+def starts_another_program(word: str) -> bool:
+    return is_launcher(word) or bool(_INTERPRETERS.fullmatch(word))
 
 
 def function(run: tuple[str, ...]) -> tuple[str, str] | None:
@@ -26,7 +27,7 @@ def file(run: tuple[str, ...]) -> str | None:
     """The file that `run` names, if it names one and not a module."""
     if named := function(run):
         return named[0] if named[0].endswith(".py") else None
-    return None if run[0].startswith("-") or is_launcher(run[0]) else run[0]
+    return None if run[0].startswith("-") or starts_another_program(run[0]) else run[0]
 
 
 def absolute(path: str, here: str = "") -> str:
@@ -43,7 +44,7 @@ def located(run: tuple[str, ...], here: str = "") -> tuple[str, ...]:
 
 
 def checked(run: tuple[str, ...]) -> tuple[str, ...]:
-    if is_launcher(run[0]):
+    if starts_another_program(run[0]):
         raise ValueError(f"faultlab starts the ranks itself; leave out {run[0]!r}, or use `command` instead")
     if run[0].startswith("-") and not (run[0] == "-m" and len(run) > 1 and is_dotted_name(run[1])):
         raise ValueError(f"{shown(' '.join(run))} names no program; {_FORMS}")

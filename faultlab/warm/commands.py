@@ -22,6 +22,7 @@ from collections.abc import Callable, Mapping
 from importlib.machinery import PathFinder
 from typing import NoReturn
 
+from faultlab.adapters import is_launcher
 from faultlab.observe import sites
 from faultlab.protocol.plan import FOLDER_VARIABLE, LAUNCHER_VARIABLE
 from faultlab.rank import control
@@ -118,9 +119,7 @@ def _is_rank(env: Mapping[str, str]) -> bool:
 
 
 def _may_start_ranks(start: Start) -> bool:
-    return python_command.is_launcher(start.command.title) or not (
-        _is_rank(start.env) or start.command.program[0] == "-c"
-    )
+    return is_launcher(start.command.title) or not (_is_rank(start.env) or start.command.program[0] == "-c")
 
 
 def _shell_socket(env: dict[str, str]) -> str:
@@ -145,7 +144,7 @@ def warm_up_if_launcher(join: Callable[[], None]) -> None:
     folder, command = os.environ[FOLDER_VARIABLE], python_command.of_this_process()
     known = Learned.parse(json.loads(linux.read(os.path.join(folder, LEARNED_FILE))))
     has_started_ranks = command.title in known.launchers and not _is_rank(os.environ)
-    if not (python_command.is_launcher(command.title) or has_started_ranks):
+    if not (is_launcher(command.title) or has_started_ranks):
         return
     import_log.begin(folder)
     if reason := refusal():
@@ -182,7 +181,7 @@ def _hand_over(start: Start) -> str:
     """
     shell, path = os.getppid(), _shell_socket(start.env)
     fork_server.dismiss_inherited()
-    if not python_command.is_launcher(start.command.title):
+    if not is_launcher(start.command.title):
         return "it is none of the launchers that faultlab knows"
     is_awaited = (
         shell == os.getsid(0) == os.getpgrp()

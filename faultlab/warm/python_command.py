@@ -14,7 +14,6 @@ from faultlab.system import linux
 
 # Python, the dynamic loader and the C library read these once, as a process starts.
 _READ_AT_START = ("PYTHON", "LD_", "LC_", "LANG", "MALLOC_", "GLIBC_", "TZ", "COVERAGE_PROCESS_")
-_LAUNCHERS = re.compile(r"torchrun|accelerate(-launch)?|deepspeed|torch\.distributed\.(run|launch)")
 _HEAD_BYTES = 4096
 _THROUGH_SHELL = re.compile(
     r"""#!/bin/sh\n'''exec' (?P<beside>"\$\(dirname .*\)"/)?["']?(?P<python>[^"'$\n]+)["']? "\$0" "\$@"\n"""
@@ -114,11 +113,6 @@ def of_this_process() -> PythonCommand:
     argv, name = sys.orig_argv, os.fsdecode(linux.read("/proc/self/comm").strip())
     count = _count_options(argv[1:])
     return PythonCommand(sys.executable, argv, name, argv[1 : 1 + count], argv[1 + count :])
-
-
-def is_launcher(program: str) -> bool:
-    """By name, since a launcher is often handed its node's number as RANK."""
-    return bool(_LAUNCHERS.fullmatch(program))
 
 
 def is_shell(path: str) -> bool:

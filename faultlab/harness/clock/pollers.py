@@ -9,12 +9,13 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from faultlab.adapters.torchrun import AGENT_PROCESS_NAME
 from faultlab.harness.clock.memory import NEVER
 from faultlab.harness.clock.tree import Thread
 
 _LATENESS = 0.05  # as a share of the time for which a loop has been polling
 _MOST_LATENESS = 10_000_000_000  # nanoseconds, like all times here
-_TORCHRUN, _TORCHRUN_PERIOD = "pt_elastic", 150_000_000
+_TORCHRUN_PERIOD = 150_000_000
 # torch's stores poll every 10 ms, and a thread that waits for the GIL every 5.
 _POLLING_CODE, _NATIVE_PERIOD = ("libtorch_cpu", "libpython", "python"), 10_000_000
 # An idle DataLoader worker only looks whether its parent lives, so it may be much later.
@@ -92,7 +93,7 @@ class Pollers:
 
 def _is_routine(thread: Thread) -> bool:
     """Whether no poller need look on time for what it does: a store's answers, and torchrun's keep-alive."""
-    is_in_torchrun = thread.process.name == _TORCHRUN and thread.tid != thread.process.pid
+    is_in_torchrun = thread.process.name == AGENT_PROCESS_NAME and thread.tid != thread.process.pid
     return is_in_torchrun or thread.name.startswith(_STORE_SERVER)
 
 
@@ -100,7 +101,7 @@ def _is_poller(thread: Thread) -> bool:
     slot = thread.slot
     if not (thread.is_asleep and slot.deadline):
         return False
-    if thread.name == _TORCHRUN and thread.tid == thread.process.pid:
+    if thread.name == AGENT_PROCESS_NAME and thread.tid == thread.process.pid:
         return slot.period <= _TORCHRUN_PERIOD
     if thread.name == _LOADER and thread.tid == thread.process.pid:
         return 0.9 * _LOADER_PERIOD < slot.period <= _LOADER_PERIOD and thread.call in ("poll", "ppoll")

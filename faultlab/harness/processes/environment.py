@@ -5,23 +5,24 @@ from __future__ import annotations
 import os
 import sys
 
+from faultlab.adapters.torchrun import PLACEMENT_VARIABLES, worker_variables
 from faultlab.harness.spec import LaunchSpec
 from faultlab.protocol.plan import SITE_FOLDER
 from faultlab.system.loopback import LOOPBACK
 
 # A harness that is itself inside a job must not pass its place on; and pytest's changes with each test.
 _NOT_INHERITED = ("FAULTLAB_", "TORCHELASTIC_", "PYTEST_CURRENT_TEST")  # prefixes
-PLACES = (
-    *("RANK", "LOCAL_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE"),
-    *("ROLE_NAME", "ROLE_RANK", "ROLE_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"),
-)
 _DEFAULTS = {"OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}  # as under torchrun
 _ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 
 def shared(spec: LaunchSpec) -> dict[str, str]:
     """What is the same in every run, and so can be a warm parent's."""
-    env = {k: v for k, v in os.environ.items() if not k.startswith(_NOT_INHERITED) and k not in PLACES}
+    env = {
+        k: v
+        for k, v in os.environ.items()
+        if not k.startswith(_NOT_INHERITED) and k not in PLACEMENT_VARIABLES
+    }
     env = _DEFAULTS | env | _ON_LOOPBACK
     # So that `python` and `torchrun` are those of the environment that faultlab runs in.
     env["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), env.get("PATH", os.defpath)])
@@ -37,21 +38,9 @@ def own(spec: LaunchSpec, rank: int | None) -> dict[str, str]:
 
 
 def as_under_torchrun(spec: LaunchSpec, rank: int) -> dict[str, str]:
-    place = dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank))
-    place |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(spec.ranks))
-    usual = {
-        "GROUP_RANK": "0",
-        "GROUP_WORLD_SIZE": "1",
-        "ROLE_NAME": "default",
-        "MASTER_ADDR": LOOPBACK,
-        "MASTER_PORT": str(spec.settings.store_port),
-        "TORCHELASTIC_RESTART_COUNT": "0",
-        "TORCHELASTIC_MAX_RESTARTS": "0",
-        "TORCHELASTIC_RUN_ID": "none",
-        "TORCHELASTIC_USE_AGENT_STORE": str(spec.external_store),
-        "TORCH_NCCL_ASYNC_ERROR_HANDLING": os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1"),
-    }
-    return {name: text for name, text in (place | usual).items() if name not in spec.env}
+    port = spec.settings.store_port
+    variables = worker_variables(rank, spec.ranks, LOOPBACK, port, agent_store=spec.external_store)
+    return {name: text for name, text in variables.items() if name not in spec.env}
 
 
 def observed(env: dict[str, str]) -> dict[str, str]:

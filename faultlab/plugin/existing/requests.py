@@ -11,7 +11,7 @@ from types import ModuleType
 
 import pytest
 
-from faultlab.harness.processes.environment import PLACES
+from faultlab.adapters.torchrun import PLACEMENT_VARIABLES, is_torchrun_worker
 from faultlab.protocol.existing_tests import Request, names_of
 from faultlab.search.flakes.runs import ExistingTest
 from faultlab.system import linux
@@ -34,7 +34,9 @@ def test_of(item: pytest.Item) -> ExistingTest:
         cwd=str(cwd),
         imports_from_cwd=str(cwd) in sys.path or "" in sys.path,
         root=str(config.rootpath if cwd.is_relative_to(config.rootpath) else cwd),
-        env={} if _processes() else {name: os.environ[name] for name in PLACES if name in os.environ},
+        env={}
+        if _processes()
+        else {name: os.environ[name] for name in PLACEMENT_VARIABLES if name in os.environ},
         worker=worker and {name: worker[name] for name in _OF_A_WORKER if name in worker},
     )
     return ExistingTest(name_of(item), request, _processes())
@@ -50,7 +52,7 @@ def name_of(item: pytest.Item) -> str:
 
 def _processes() -> int | None:
     size = os.environ.get("LOCAL_WORLD_SIZE", "")
-    return int(size) if "TORCHELASTIC_RUN_ID" in os.environ and size.isdecimal() else None
+    return int(size) if is_torchrun_worker() and size.isdecimal() else None
 
 
 def is_under_torchrun() -> bool:

@@ -12,6 +12,7 @@ from typing import Any
 
 import pytest
 
+from faultlab.adapters.torchrun import is_torchrun_worker
 from faultlab.protocol.existing_tests import REPORTS_FILE, REQUEST_FILE, Request, names_of
 from faultlab.rank import descendant
 from faultlab.rank.exit import shutdown
@@ -36,7 +37,7 @@ _OVERRIDES: dict[str, object] = {
 def run(folder: str) -> int:
     with open(os.path.join(folder, REQUEST_FILE), "rb") as file:
         request = Request(**json.load(file))
-    is_rank = "TORCHELASTIC_RUN_ID" in os.environ  # under torchrun, each pytest is meant to be one
+    is_rank = is_torchrun_worker()  # under torchrun, each pytest is meant to be one
     if not is_rank:
         descendant.keep_from_being_a_rank()
     workdir = os.path.normpath(os.path.join(os.getcwd(), os.path.relpath(request.cwd, request.root)))

@@ -195,7 +195,7 @@ def _executable_remedy(executable: str, here: Path) -> str:
 
 def _script(words: tuple[str, ...]) -> str | None:
     """The script that a well-known interpreter or launcher is given."""
-    if not program.is_launcher(words[0]):
+    if not program.starts_another_program(words[0]):
         return None
     for word in words[1:]:
         if re.fullmatch(r"-[a-z]*[cm]|--module", word):
