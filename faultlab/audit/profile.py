@@ -19,7 +19,7 @@ from faultlab.scenario import Fault
 from faultlab.search.arrivals import Arrival, RankKey, arrivals_of, is_own
 from faultlab.search.scope import Scope
 from faultlab.training.model import Training
-from faultlab.training.reference import reference_of
+from faultlab.training.reference import Reference, reference_of
 from faultlab.training.saves import pattern_of
 from faultlab.wording import call_name, listed
 
@@ -172,13 +172,13 @@ class Profile:
     @property
     def left_out(self) -> str:
         """What differs between fault-free runs, in words."""
-        reference = reference_of(self.again.history) if self.again else ""
-        return "" if isinstance(reference, str) else listed(reference.left_out[:_MOST_NAMED])
+        reference = reference_of(self.again.history) if self.again else None
+        return "" if not isinstance(reference, Reference) else listed(reference.left_out[:_MOST_NAMED])
 
     def why_resume_is_unproved(self) -> str | None:
         """Where every relaunch ended well."""
-        reference = reference_of(self.again.history) if self.again else ""
-        if isinstance(reference, str) or reference.compares_training:
+        reference = reference_of(self.again.history) if self.again else None
+        if not isinstance(reference, Reference) or reference.compares_training:
             return None
         return (
             f"each relaunch finished, but runs with no fault already differ in {self.left_out}: "

@@ -8,8 +8,10 @@ from typing import Any
 from faultlab.checks.analysis.endings import is_clean
 from faultlab.checks.analysis.facts import LaunchFacts, Results
 from faultlab.checks.values import Values, canonical, values_of, versions, why_incomparable
+from faultlab.findings import Untested
 from faultlab.history.model import History, Launch, Process
 from faultlab.protocol.points import COLLECTIVES
+from faultlab.training.reference import fault_free_runs
 from faultlab.wording import quoted
 
 _Number = tuple[int, int | None]
@@ -20,13 +22,9 @@ _STEP = frozenset({"step"})
 def check(facts: LaunchFacts) -> Results:
     if not (facts.ran_as_written and facts.expect.same_as_baseline):
         return
-    if not facts.baselines or not all(_is_sound(facts, baseline) for baseline in facts.baselines):
-        why = (
-            "a fault-free run did not end well"
-            if facts.baselines
-            else "no fault-free run is stored with this one"
-        )
-        yield f"same_as_baseline had nothing to compare with: {why}"
+    runs = fault_free_runs(facts.baselines, facts.launch.number, _all_ranks_ended_cleanly)
+    if isinstance(runs, Untested):
+        yield Untested(runs.code, f"same_as_baseline had nothing to compare with: {runs.message}")
         return
     if any(_was_cut_short(facts, baseline) for baseline in facts.baselines):
         yield (
@@ -57,11 +55,9 @@ def _number(process: Process) -> _Number:
     return process.launcher or 0, process.rank
 
 
-def _is_sound(facts: LaunchFacts, baseline: History) -> bool:
-    launches = baseline.launches[: facts.launch.number]
-    ranks = [process for launch in launches for process in launch.last_attempts]
-    whole = not baseline.cut_off and all(launch.finished for launch in launches)
-    return whole and all(process.exit and is_clean(process, process.exit) for process in ranks)
+def _all_ranks_ended_cleanly(launch: Launch) -> bool:
+    """Values come from the ranks, so the exit status of a command that started them does not matter."""
+    return launch.finished and all(rank.exit and is_clean(rank, rank.exit) for rank in launch.last_attempts)
 
 
 def _was_cut_short(facts: LaunchFacts, baseline: History) -> bool:

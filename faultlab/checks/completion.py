@@ -6,14 +6,14 @@ from faultlab.checks import final_state
 from faultlab.checks.analysis.blame import fault_activity
 from faultlab.checks.analysis.facts import LaunchFacts, Results
 from faultlab.checks.final_state import comparison_of
-from faultlab.findings import Note
+from faultlab.findings import Note, Untested
 from faultlab.training.model import has_succeeded
 
 
 def check(facts: LaunchFacts) -> Results:
     if not (facts.expect.complete_on_success and facts.ran_as_written and has_succeeded(facts.launch)):
         return
-    if isinstance(comparison := comparison_of(facts), str):
+    if isinstance(comparison := comparison_of(facts), Untested):
         yield comparison
         return
     yield from map(Note, comparison.notes)

@@ -19,7 +19,7 @@ from faultlab.protocol.points import COLLECTIVES, path_of
 from faultlab.training import causes
 from faultlab.training.files import Change, Read
 from faultlab.training.model import Training, has_succeeded
-from faultlab.training.reference import NOT_COMPARABLE, Comparison, Reference, reference_from
+from faultlab.training.reference import Comparison, Reference, not_compared, reference_from
 from faultlab.wording import counted, describe_ranks
 
 RELAUNCH_SKIPPED = Untested("relaunch-skipped", "`resumes` was not tested: the relaunch was skipped")
@@ -27,10 +27,10 @@ NOTHING_TO_RESUME = Untested(
     "nothing-to-resume", "`resumes` was not tested: the job finished without a restart"
 )
 
-_comparisons: weakref.WeakKeyDictionary[LaunchFacts, Comparison | str] = weakref.WeakKeyDictionary()
+_comparisons: weakref.WeakKeyDictionary[LaunchFacts, Comparison | Untested] = weakref.WeakKeyDictionary()
 
 
-def comparison_of(facts: LaunchFacts) -> Comparison | str:
+def comparison_of(facts: LaunchFacts) -> Comparison | Untested:
     """Of the job up to and including this launch; or else the doubt."""
     if facts not in _comparisons:
         _comparisons[facts] = _compare(facts)
@@ -41,18 +41,19 @@ def training_of(facts: LaunchFacts) -> Training:
     """Up to and including this launch, with the fault-free run if there is one."""
     comparison = comparison_of(facts)
     launches = [one.launch for one in (*facts.earlier, facts)]
-    return Training(launches) if isinstance(comparison, str) else comparison.job
+    return Training(launches) if isinstance(comparison, Untested) else comparison.job
 
 
-def _compare(facts: LaunchFacts) -> Comparison | str:
+def _compare(facts: LaunchFacts) -> Comparison | Untested:
     reference = reference_from(facts.baselines, facts.first_of_series.launch.number)
-    if isinstance(reference, str):
+    if isinstance(reference, Untested):
         return reference
     job = Training([one.launch for one in (*facts.earlier, facts)], reference.job)
     if not facts.scenario.copy_cwd and (path := _shared_checkpoint(job, reference)):
-        return (
-            f"{NOT_COMPARABLE}: a fault-free run loaded {path}, which another run had saved; "
-            "keep checkpoints in ${workdir}, or set `copy_cwd: true`"
+        return not_compared(
+            "shared-checkpoint",
+            f"a fault-free run loaded {path}, which another run had saved; "
+            "keep checkpoints in ${workdir}, or set `copy_cwd: true`",
         )
     return reference.compare(job)
 
@@ -81,7 +82,7 @@ def needs_relaunch(facts: LaunchFacts) -> bool:
         return False
     if not has_succeeded(facts.launch):
         return True
-    if isinstance(comparison := comparison_of(facts), str):
+    if isinstance(comparison := comparison_of(facts), Untested):
         return False
     return comparison.is_short if has_restarted(facts) else bool(comparison.differences)
 
@@ -188,9 +189,9 @@ def resume_cost(all_facts: Sequence[LaunchFacts]) -> ResumeCost | None:
     last = all_facts[-1]
     working_s = _working_again_s(last)
     seconds = None if working_s is None else working_s - fault_s
-    comparison = comparison_of(last) if last.baselines and last.launch.records_state else ""
+    comparison = comparison_of(last) if last.baselines and last.launch.records_state else None
     if (
-        isinstance(comparison, str)
+        not isinstance(comparison, Comparison)
         or seconds is None
         or not (comparison.job.attempts and comparison.job.has_loop)
     ):

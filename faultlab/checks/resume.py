@@ -15,7 +15,7 @@ from faultlab.checks.final_state import (
     steps_lost,
     training_of,
 )
-from faultlab.findings import Finding, Note
+from faultlab.findings import Finding, Note, Untested
 from faultlab.scenario import Resumes
 from faultlab.training import causes
 from faultlab.training.model import Training, has_succeeded
@@ -39,7 +39,7 @@ def check(facts: LaunchFacts) -> Results:
         if facts.launch.finished:
             yield from _relaunch(facts, resumes)
     elif facts.expect.resumes and facts.ran_as_written and not needs_relaunch(facts):
-        if isinstance(comparison := comparison_of(facts), str):
+        if isinstance(comparison := comparison_of(facts), Untested):
             yield comparison
         elif has_restarted(facts):
             yield from _final_state(facts, comparison, facts.expect.resumes)
@@ -55,8 +55,10 @@ def _relaunch(facts: LaunchFacts, resumes: Resumes) -> Results:
     )
     yield from (one for one in results if not isinstance(one, Finding))
     comparison = comparison_of(facts)
-    if comparison == FAULT_FREE_FAILED:  # the program fails anyway, so resuming is not to blame
-        yield FAULT_FREE_FAILED
+    if (
+        isinstance(comparison, Untested) and comparison.code == FAULT_FREE_FAILED.code
+    ):  # the program fails anyway, so resuming is not to blame
+        yield comparison
         yield from failures
     elif failures:
         yield _failure(facts, failures[0])
@@ -66,7 +68,7 @@ def _relaunch(facts: LaunchFacts, resumes: Resumes) -> Results:
         yield facts.finding(
             "resume", message, t=facts.launch.end, kind="stuck", detail=detail, may_follow=True
         )
-    elif isinstance(comparison, str):
+    elif isinstance(comparison, Untested):
         yield comparison
     elif has_succeeded(facts.launch):
         yield from _final_state(facts, comparison, resumes)

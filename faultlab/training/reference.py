@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from faultlab.findings import Untested
 from faultlab.history.model import History, Launch
 from faultlab.training import causes
 from faultlab.training.differences import Difference, Part, differences, file_differences, parts_of
@@ -15,7 +16,8 @@ from faultlab.training.saves import is_named_as_log, is_numbered, pattern_of, wo
 from faultlab.wording import first_few, listed
 
 NOT_COMPARABLE = "the final state was not tested"
-FAULT_FREE_FAILED = f"{NOT_COMPARABLE}: a fault-free run did not end well"
+NO_FAULT_FREE_RUN = Untested("no-fault-free-run", "no fault-free run is stored with this one")
+FAULT_FREE_FAILED = Untested("fault-free-failed", "a fault-free run did not end well")
 _MOST_NAMED = 3
 _TEXT = (".txt", ".out", ".err", ".csv", ".jsonl", ".db")  # such as a shell or a tracking library writes
 _ROUNDING = (
@@ -217,15 +219,35 @@ def _is_effect(difference: Difference) -> bool:
     return difference.part.kind != "steps" and not _is_generator_state(difference.part)
 
 
-def reference_of(history: History, launches: int = 1) -> Reference | str:
-    """From the first so many launches of the run's fault-free runs; or else the doubt."""
-    return reference_from(history.baselines, launches)
+def fault_free_runs(
+    baselines: Sequence[History], launches: int, ended_well: Callable[[Launch], bool] = has_succeeded
+) -> list[Sequence[Launch]] | Untested:
+    """Return the first `launches` launches of each fault-free run, or why nothing can be compared with them.
 
-
-def reference_from(baselines: Sequence[History], launches: int) -> Reference | str:
-    runs = [baseline.launches[:launches] for baseline in baselines]
-    if not runs or not all(launch.records_state for run in runs for launch in run):
-        return f"{NOT_COMPARABLE}: no fault-free run is stored with this one"
-    if any(b.cut_off for b in baselines) or not all(run and all(map(has_succeeded, run)) for run in runs):
+    The message gives only the cause. The caller adds what it could not test.
+    """
+    runs: list[Sequence[Launch]] = [baseline.launches[:launches] for baseline in baselines]
+    if not runs:
+        return NO_FAULT_FREE_RUN
+    if any(baseline.cut_off for baseline in baselines) or not all(
+        run and all(map(ended_well, run)) for run in runs
+    ):
         return FAULT_FREE_FAILED
-    return Reference(runs)
+    return runs
+
+
+def reference_of(history: History) -> Reference | Untested:
+    """Return the reference for the first launch of a run."""
+    return reference_from(history.baselines, 1)
+
+
+def reference_from(baselines: Sequence[History], launches: int) -> Reference | Untested:
+    """Return the reference that the first `launches` launches of the fault-free runs make."""
+    has_state = all(launch.records_state for baseline in baselines for launch in baseline.launches[:launches])
+    runs = fault_free_runs(baselines, launches) if has_state else NO_FAULT_FREE_RUN
+    return not_compared(*runs) if isinstance(runs, Untested) else Reference(runs)
+
+
+def not_compared(code: str, why: str) -> Untested:
+    """Return the reason for a final state that could not be compared."""
+    return Untested(code, f"{NOT_COMPARABLE}: {why}")

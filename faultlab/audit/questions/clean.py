@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from faultlab.audit.probes import Symptom
 from faultlab.audit.profile import Profile
 from faultlab.checks import Finding
+from faultlab.findings import Untested
 from faultlab.runner.result import Run
 from faultlab.training.reference import reference_of
 
@@ -26,9 +27,9 @@ def symptoms(run: Run) -> Iterator[Symptom]:
 
 def symptoms_of_repeating(profile: Profile, again: Run) -> Iterator[Symptom]:
     reference = reference_of(again.history)
-    if isinstance(reference, str):
+    if isinstance(reference, Untested):
         if not profile.failed:
-            yield Symptom("warning", "not repeatable", f"the job is not repeatable: {reference}")
+            yield Symptom("warning", "not repeatable", f"the job is not repeatable: {reference.message}")
     elif not reference.is_repeatable:
         yield Symptom(
             "warning",

@@ -20,6 +20,7 @@ from faultlab.observe.hook_errors import on_behalf
 from faultlab.observe.observer import Call, Observer
 from faultlab.protocol import events
 from faultlab.protocol.events import UNREADABLE
+from faultlab.training.recording import digests
 
 _UNASKED_BYTES = 64 << 10  # larger weights are digested only for a scenario that names them
 
@@ -129,24 +130,17 @@ def _record_weights(observer: Observer, optimizer: int, parameters: list[torch.T
     if not observer.settings.weights and sum(s.numel() * s.element_size() for s in shards) > _UNASKED_BYTES:
         return
     hashed = _Hashed([shard.shape for shard in shards], set(map(id, loaded)), "", next(_clock))
-    digest = readback.read(shards, _digest, unreadable="")
+    digest = readback.read(shards, digests.of_tensors, unreadable="")
 
     def record() -> None:
         _remember(optimizer, hashed._replace(digest=digest()))
-        digests = [its.digest for its in _latest.values()]
-        together = hashlib.sha256("".join(sorted(digests)).encode()).hexdigest()[:16]
+        parts = [its.digest for its in _latest.values()]
+        together = hashlib.sha256("".join(sorted(parts)).encode()).hexdigest()[:16]
         observer.emit(
-            events.Value, name="weights", value=together if all(digests) else UNREADABLE + "parameters"
+            events.Value, name="weights", value=together if all(parts) else UNREADABLE + "parameters"
         )
 
     readback.then(record)
-
-
-def _digest(*shards: torch.Tensor) -> str:
-    digest = hashlib.sha256()
-    for shard in shards:
-        digest.update(shard.detach().to_dense().contiguous().reshape(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()
 
 
 def _remember(optimizer: int, hashed: _Hashed) -> None:

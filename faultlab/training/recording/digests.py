@@ -1,19 +1,27 @@
-"""One digest for a tensor's bytes, whether they are in memory or in a file."""
+"""Computes the digest of a tensor's bytes, which is the same whether they are in memory or in a file.
+
+That is how faultlab tells which file holds a model's weights. The digest runs after every optimizer step, so
+it is built for speed, and detects accidents rather than attacks.
+"""
 
 from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy
+import torch
 
 from faultlab.protocol.events import DIGEST_LENGTH, NonFinite
 
-CHUNK_BYTES = 1 << 19  # it stays in the cache for the passes over it
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+CHUNK_BYTES = 1 << 19  # A chunk of this size stays in the CPU's cache for all passes over it.
 _ROW_BYTES = 4096
 _FACTORS = numpy.frombuffer(hashlib.shake_128(b"faultlab").digest(_ROW_BYTES), numpy.uint64) | numpy.uint64(1)
-# By dtype: the bytes of one number, and the bits of infinity. Any larger magnitude is a NaN.
+# For each dtype, the bytes of one number and the bits of infinity. Any larger magnitude is a NaN.
 _FLOATS = {
     "float16": (2, 0x7C00),
     "bfloat16": (2, 0x7F80),
@@ -26,40 +34,65 @@ _FLOATS = {
 
 class Digest(NamedTuple):
     text: str
-    non_finite: NonFinite | None
+    non_finite: NonFinite | None  # "NaN" if the tensor holds both a NaN and an infinity
 
 
 def of_bytes(data: Any) -> str:
     return hashlib.sha256(data).hexdigest()[:DIGEST_LENGTH]
 
 
-def of_array(array: numpy.ndarray[Any, Any], dtype: str) -> Digest:
-    """`dtype` is that of the elements, as `array` may hold only their bits."""
+def of_tensor(tensor: torch.Tensor) -> Digest:
+    """Return the digest of a tensor on the CPU."""
+    return of_array(_bytes_of(tensor), str(tensor.dtype).removeprefix("torch."))
+
+
+def of_tensors(*tensors: torch.Tensor) -> str:
+    """Return one digest for several tensors on the CPU, without looking for NaN or infinity."""
+    digest = hashlib.sha256()
+    for tensor in tensors:
+        _update(digest, _bytes_of(tensor), str(tensor.dtype))
+    return digest.hexdigest()
+
+
+def of_array(array: NDArray[Any], dtype: str) -> Digest:
+    """Return the digest of an array. `dtype` names the elements' type, as `array` may hold only raw bytes."""
     flat = numpy.ascontiguousarray(array).reshape(-1).view(numpy.uint8)
     return of_chunks((flat[start : start + CHUNK_BYTES] for start in range(0, flat.size, CHUNK_BYTES)), dtype)
 
 
 def of_chunks(chunks: Iterable[Any], dtype: str) -> Digest:
-    """Each row of 4 KiB is first reduced to a weighted sum, which is six times as fast as SHA-256.
-
-    The factors are odd, so a change in one word always changes the sum. Changes in only the top bits of two
-    words cancel out. Those are the signs of 64-bit numbers, so these are hashed whole.
-    """
+    """Return the digest of a tensor whose bytes come in chunks of `CHUNK_BYTES`."""
     digest, found = hashlib.sha256(), set()
     for chunk in chunks:
         data = numpy.frombuffer(chunk, numpy.uint8)
-        summed = 0 if dtype.endswith(("64", "128")) else data.size - data.size % _ROW_BYTES
-        if summed:
-            digest.update((data[:summed].view(numpy.uint64).reshape(-1, _FACTORS.size) @ _FACTORS).data)
-        digest.update(data[summed:].data)
+        _update(digest, data, dtype)
         if dtype in _FLOATS and data.size:
             found.add(_non_finite(data, *_FLOATS[dtype]))
     worst: NonFinite | None = "NaN" if "NaN" in found else "infinity" if "infinity" in found else None
     return Digest(digest.hexdigest()[:DIGEST_LENGTH], worst)
 
 
-def _non_finite(data: numpy.ndarray[Any, Any], size: int, infinity: int) -> NonFinite | None:
-    """By the bits, as NumPy has no bfloat16. A signed maximum covers the positive, an unsigned the rest."""
+def _bytes_of(tensor: torch.Tensor) -> NDArray[Any]:
+    return tensor.detach().to_dense().contiguous().reshape(-1).view(torch.uint8).numpy()
+
+
+def _update(digest: hashlib._Hash, data: NDArray[Any], dtype: str) -> None:
+    """Hash a weighted sum of each row of 4 KiB, which is six times as fast as hashing the bytes.
+
+    The factors are odd, so a change in one word always changes the sum. Changes in only the top bits of two
+    words cancel out. In 64-bit numbers those bits are the signs, so such numbers are hashed whole.
+    """
+    summed = 0 if dtype.endswith(("64", "128")) else data.size - data.size % _ROW_BYTES
+    if summed:
+        digest.update((data[:summed].view(numpy.uint64).reshape(-1, _FACTORS.size) @ _FACTORS).data)
+    digest.update(data[summed:].data)
+
+
+def _non_finite(data: NDArray[Any], size: int, infinity: int) -> NonFinite | None:
+    """Look for NaN and infinity in the bits, because NumPy has no bfloat16.
+
+    The maximum as signed integers covers the positive numbers, and the unsigned maximum the negative ones.
+    """
     sign = 1 << (8 * size - 1)
     largest = max(int(data.view(f"i{size}").max()), int(data.view(f"u{size}").max()) - sign)
     return "NaN" if largest > infinity else "infinity" if largest == infinity else None

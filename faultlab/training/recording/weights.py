@@ -112,12 +112,8 @@ def _local(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _digest(parameter: torch.Tensor) -> Callable[[], digests.Digest]:
-    def digest(local: torch.Tensor) -> digests.Digest:
-        dense = local.to_dense().contiguous().reshape(-1)
-        return digests.of_array(dense.view(torch.uint8).numpy(), str(dense.dtype).removeprefix("torch."))
-
     try:
-        return readback.read([_local(parameter)], digest, _UNREADABLE)
+        return readback.read([_local(parameter)], digests.of_tensor, _UNREADABLE)
     except Exception:  # a tensor subclass may raise anything, and the program's step must not
         return lambda: _UNREADABLE
 
