@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import errno
 import os
+import select
 import signal
 from collections.abc import Iterator
 
@@ -45,6 +46,19 @@ def pidfd_open(pid: int) -> int | None:
 def pidfd_signal(fd: int, number: int) -> bool:
     """Unlike a pid, a pidfd can never come to mean another process."""
     return bool(libc.syscall(_SYS_PIDFD_SEND_SIGNAL, fd, int(number), None, 0) == 0)
+
+
+def wait_for_end(pid: int, limit_s: float) -> bool:
+    """Wait until every thread of a process has ended, and return whether that happened within the limit."""
+    fd = pidfd_open(pid)
+    if fd is None:
+        return True
+    try:
+        poller = select.poll()
+        poller.register(fd, select.POLLIN)
+        return bool(poller.poll(limit_s * 1000))
+    finally:
+        os.close(fd)
 
 
 def memfd_create(name: str) -> int:

@@ -1,10 +1,15 @@
 """`target: children`"""
 
+import signal
+import subprocess
+import sys
+
 import pytest
 import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
+import faultlab
 from tests.support import checks_of, fault, results, three_steps
 
 
@@ -46,3 +51,24 @@ def test_with_no_children_the_fault_never_fires(lab):
     run = lab.run(three_steps, faults=[fault("kill", target="children")], check=False)
     assert run.verdict == "invalid"
     assert "child processes" in run.reasons[0]
+
+
+SLOW_TO_DIE = """
+import threading, time
+threading.Thread(target=time.sleep, args=[600]).start()
+memory = b"x" * (200 << 20)  # The kernel needs some milliseconds to free this.
+print(flush=True)
+time.sleep(600)
+"""
+
+
+@pytest.mark.parametrize("action", [{"do": "kill"}, {"do": "signal", "signal": "SIGKILL"}])
+def test_the_rank_goes_on_only_when_its_killed_child_has_ended(lab, action):
+    def program():
+        child = subprocess.Popen([sys.executable, "-S", "-c", SLOW_TO_DIE], stdout=subprocess.PIPE)
+        child.stdout.readline()
+        faultlab.point("started")
+        return child.poll()
+
+    run = lab.run(program, ranks=1, faults=[fault(rank=0, at="point:started", target="children", **action)])
+    assert results(run) == [-signal.SIGKILL]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
-import select
 import signal
 import socket
 import subprocess
@@ -156,11 +155,7 @@ class ProcessTree:
                 raise HarnessError(f"processes {pids} outlived SIGKILL by {_SWEEP_S:g} s")
             for pid in pids:
                 self.signal(pid, signal.SIGKILL)
-            if (last := linux.pidfd_open(pids[-1])) is not None:
-                poller = select.poll()
-                poller.register(last)
-                poller.poll(1000)
-                os.close(last)
+            linux.wait_for_end(pids[-1], 1.0)
 
     def interrupt(self) -> None:
         """From any thread: whatever this tree waits for ends with `Interrupted`."""
