@@ -15,16 +15,13 @@ from typing import Literal
 import torch
 
 from faultlab.c10d import native
+from faultlab.c10d.facts import GLOO_LOOP_THREAD, GLOO_WORKER_THREAD, NCCL_THREAD_PREFIX, STORE_THREAD_PREFIX
 from faultlab.c10d.native import thread_records as records
 from faultlab.system.linux import libc
 
 End = Literal["getsockname", "getpeername"]
 
-GLOO_LOOP = "gloo_tcp_loop"
-GLOO_WORKER = "pt_gloo_runloop"
-STORE_SERVER = "pt_tcpstore"  # with libuv, "pt_tcpstore_uv"
-NCCL_THREADS = "pt_nccl_"  # its watchdog, and the monitor of that
-_PREFIXES = (GLOO_LOOP, GLOO_WORKER, STORE_SERVER, NCCL_THREADS)
+_PREFIXES = (GLOO_LOOP_THREAD, GLOO_WORKER_THREAD, STORE_THREAD_PREFIX, NCCL_THREAD_PREFIX)
 _PF_EXITING = 0x4
 
 # Older releases, 2.9 for one, leave gloo's threads unnamed.
@@ -60,10 +57,10 @@ def _recognise(tid: int, started: bytes) -> str:
     pythons = (t.native_id for t in threading.enumerate() if not isinstance(t, threading._DummyThread))
     is_new = (tid, started) not in _recognised and tid not in pythons
     if is_new and sees_gloo() and (call := _next_sleep(tid)):
-        kinds = {GLOO_LOOP: records.GLOO_LOOP, GLOO_WORKER: records.GLOO_WORKER}
+        kinds = {GLOO_LOOP_THREAD: records.GLOO_LOOP, GLOO_WORKER_THREAD: records.GLOO_WORKER}
         names = (name for name, kind in kinds.items() if records.start_record(call, kind))
         name = _recognised[tid, started] = next(names, "")
-        if name == GLOO_LOOP:  # the harness goes by the name
+        if name == GLOO_LOOP_THREAD:  # the harness goes by the name
             with suppress(OSError), open(f"/proc/self/task/{tid}/comm", "w") as file:
                 file.write(name)
     return _recognised.get((tid, started), "")

@@ -10,6 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from math import inf
 
+from faultlab.c10d.facts import OBSERVED_BACKENDS
 from faultlab.checks.analysis.deadlines import overdue
 from faultlab.checks.analysis.facts import LaunchFacts, eligible_processes, missed_ranks
 from faultlab.history.model import Call, Form, Group, Launch, Process, Wait
@@ -222,7 +223,7 @@ def _backends(facts: LaunchFacts) -> Iterator[str]:
             "a script or command chooses its own backend in init_process_group"
         )
     outside_groups = {name for process in facts.launch.processes for name in process.transports}
-    with_unseen_waits = used - {"gloo", "nccl"} | outside_groups
+    with_unseen_waits = used - OBSERVED_BACKENDS | outside_groups
     is_aborted = bool(facts.launch.aborts) or "abort_within" in expect.model_fields_set
     asked = {
         "unblocked_within": ("unblock", expect.unblocked_within is not None),

@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from faultlab import recovery
 from faultlab.c10d import census, native
+from faultlab.c10d.facts import GLOO_LOOP_THREAD
 from faultlab.recovery import teardown
 from tests.recovery.ranks import in_thread, run, store_is_released, until, until_blocked
 
@@ -85,8 +86,8 @@ def beside_a_blocked_store_call(before):
 
 
 def beside_a_blocked_new_group(before):
-    loops = census.native_threads().count(census.GLOO_LOOP)
-    exit_when(lambda: census.native_threads().count(census.GLOO_LOOP) > loops, before)
+    loops = census.native_threads().count(GLOO_LOOP_THREAD)
+    exit_when(lambda: census.native_threads().count(GLOO_LOOP_THREAD) > loops, before)
     dist.new_group()
 
 

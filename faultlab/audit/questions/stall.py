@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from faultlab.audit import symptoms as aftermath
 from faultlab.audit.probes import Probe, Stage, Symptom
 from faultlab.audit.profile import Profile, middle
+from faultlab.c10d.facts import DEFAULT_GROUP_TIMEOUT_S, DEFAULT_NCCL_TIMEOUT_S
 from faultlab.history.model import Launch, Member, Wait
 from faultlab.runner.result import Run
 from faultlab.wording import at, call_at, limit
 
 _LONG_S = 600.0
-_DEFAULT_TIMEOUT_S, _NCCL_TIMEOUT_S = 1800.0, 600.0
 
 
 def why_not(profile: Profile) -> str | None:
@@ -64,7 +64,11 @@ def symptoms(profile: Profile, run: Run) -> Iterator[Symptom]:
 def _default_timeout_s(wait: Wait) -> float:
     """A job on NCCL may also have groups with the general default."""
     is_nccl = wait.process.simulates_nccl or any(member.backend == "nccl" for member in _members(wait))
-    return _NCCL_TIMEOUT_S if is_nccl and wait.asked_s == _NCCL_TIMEOUT_S else _DEFAULT_TIMEOUT_S
+    return (
+        DEFAULT_NCCL_TIMEOUT_S
+        if is_nccl and wait.asked_s == DEFAULT_NCCL_TIMEOUT_S
+        else DEFAULT_GROUP_TIMEOUT_S
+    )
 
 
 def _members(wait: Wait) -> list[Member]:

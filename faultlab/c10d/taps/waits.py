@@ -23,6 +23,7 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as native
 
 from faultlab.c10d import census
+from faultlab.c10d.facts import GLOO_WORKER_THREAD
 from faultlab.c10d.taps import unobserved
 from faultlab.c10d.taps.streams import issuing, stream_waits
 from faultlab.c10d.taps.timeouts import Arguments, cap_argument
@@ -305,7 +306,7 @@ def _let_workers_finish() -> None:
 
     gloo's worker frees them just after the wait. If the program dropped DDP first, the two would deadlock.
     """
-    workers = [thread for thread, name in census.native_thread_ids().items() if name == census.GLOO_WORKER]
+    workers = [thread for thread, name in census.native_thread_ids().items() if name == GLOO_WORKER_THREAD]
     python_threads.settle(workers, _SETTLE_S)
 
 

@@ -9,18 +9,17 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from faultlab.adapters.torchrun import AGENT_PROCESS_NAME
+from faultlab.c10d.facts import LOADER_WORKER_THREAD, STORE_THREAD_PREFIX, TORCHRUN_THREAD
 from faultlab.harness.clock.memory import NEVER
 from faultlab.harness.clock.tree import Thread
 
-_LATENESS = 0.05  # as a share of the time for which a loop has been polling
+_LATENESS = 0.05  # a share of the time for which a loop has been polling
 _MOST_LATENESS = 10_000_000_000  # nanoseconds, like all times here
 _TORCHRUN_PERIOD = 150_000_000
 # torch's stores poll every 10 ms, and a thread that waits for the GIL every 5.
 _POLLING_CODE, _NATIVE_PERIOD = ("libtorch_cpu", "libpython", "python"), 10_000_000
 # An idle DataLoader worker only looks whether its parent lives, so it may be much later.
-_LOADER, _LOADER_PERIOD, _LOADER_LATENESS = "pt_data_worker", 5_000_000_000, 600_000_000_000
-_STORE_SERVER = "pt_tcpstore"
+_LOADER_PERIOD, _LOADER_LATENESS = 5_000_000_000, 600_000_000_000
 
 
 @dataclass
@@ -71,7 +70,7 @@ class Pollers:
             if thread in self._loops:
                 loop = self._loops[thread]
                 allowed = min(int(_LATENESS * (thread.deadline - loop.since)), _MOST_LATENESS)
-                allowed = _LOADER_LATENESS if thread.name == _LOADER else allowed
+                allowed = _LOADER_LATENESS if thread.name == LOADER_WORKER_THREAD else allowed
                 lateness = 0 if self._is_exact(thread) else allowed
                 stops.append(max(thread.deadline, min(thread.deadline + lateness, exact - loop.period)))
         return min(stops)
@@ -93,17 +92,17 @@ class Pollers:
 
 def _is_routine(thread: Thread) -> bool:
     """Whether no poller need look on time for what it does: a store's answers, and torchrun's keep-alive."""
-    is_in_torchrun = thread.process.name == AGENT_PROCESS_NAME and thread.tid != thread.process.pid
-    return is_in_torchrun or thread.name.startswith(_STORE_SERVER)
+    is_in_torchrun = thread.process.name == TORCHRUN_THREAD and thread.tid != thread.process.pid
+    return is_in_torchrun or thread.name.startswith(STORE_THREAD_PREFIX)
 
 
 def _is_poller(thread: Thread) -> bool:
     slot = thread.slot
     if not (thread.is_asleep and slot.deadline):
         return False
-    if thread.name == AGENT_PROCESS_NAME and thread.tid == thread.process.pid:
+    if thread.name == TORCHRUN_THREAD and thread.tid == thread.process.pid:
         return slot.period <= _TORCHRUN_PERIOD
-    if thread.name == _LOADER and thread.tid == thread.process.pid:
+    if thread.name == LOADER_WORKER_THREAD and thread.tid == thread.process.pid:
         return 0.9 * _LOADER_PERIOD < slot.period <= _LOADER_PERIOD and thread.call in ("poll", "ppoll")
     if slot.period > _NATIVE_PERIOD:
         return False

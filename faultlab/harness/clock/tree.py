@@ -11,11 +11,11 @@ import threading
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
+from faultlab.c10d.facts import GLOO_LOOP_THREAD
 from faultlab.harness.clock import syscalls
 from faultlab.harness.clock.memory import NEVER, WAKE_SIGNAL, Memory, Slot
 from faultlab.system import linux
 
-_GLOO_LOOP = "gloo_tcp_loop"
 _GPU_DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/dri/", "/dev/accel")
 _ASLEEP, _STOPPED, _ENDED = b"S", b"T", b"Z"
 # To open a file in /proc costs several times as much as to read it. All runs share this allowance.
@@ -95,7 +95,7 @@ class Thread:
 
     @property
     def is_gloo_loop(self) -> bool:
-        return self.name == _GLOO_LOOP
+        return self.name == GLOO_LOOP_THREAD
 
     def read(self, name: str) -> bytes:
         """Unlike `linux.read`, it raises: a thread that cannot be seen must not count as asleep."""

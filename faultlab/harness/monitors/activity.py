@@ -5,12 +5,13 @@ from __future__ import annotations
 import time
 from typing import NamedTuple
 
+from faultlab.c10d.facts import GLOO_LOOP_THREAD
 from faultlab.harness.context import LaunchContext
 from faultlab.protocol import events
 from faultlab.system import linux
 
 TICK_S = 0.15
-GLOO_LOOP = b"gloo_tcp_loop"
+GLOO_LOOP = GLOO_LOOP_THREAD.encode()
 _THREAD_S = 0.003  # between ticks, for each thread, so that looking takes only a few percent of a core
 _LONGEST_TICK_S = 0.6
 _IDLE_SHARE = 0.05  # of a core, for each process: gloo's loop wakes a hundred times a second

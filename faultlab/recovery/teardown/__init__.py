@@ -15,6 +15,7 @@ from typing import NoReturn
 import torch.distributed as dist
 
 from faultlab.c10d import census, holders, native
+from faultlab.c10d.facts import GLOO_LOOP_THREAD, GLOO_WORKER_THREAD, NCCL_THREAD_PREFIX, STORE_THREAD_PREFIX
 from faultlab.recovery import aborting
 from faultlab.recovery.aborting import sweeping
 from faultlab.recovery.teardown import native_objects, pinned_stores, python_threads
@@ -111,7 +112,7 @@ class _Teardown:
             except native.UnknownBuild as reason:
                 self._drop_references(reason)
         with self._step("waiting for NCCL's threads"):
-            self._until_gone(census.NCCL_THREADS, lambda: None)  # the abort has told them to end
+            self._until_gone(NCCL_THREAD_PREFIX, lambda: None)  # the abort has told them to end
         self._doing = None
 
     def remains(self) -> list[str]:
@@ -135,10 +136,10 @@ class _Teardown:
 
     def _force(self) -> None:
         python_threads.await_names(_SETTLE_S)
-        self._until_gone(census.GLOO_WORKER, self._delete_backends)
-        self._until_gone(census.GLOO_LOOP, native_objects.stop_loops)
+        self._until_gone(GLOO_WORKER_THREAD, self._delete_backends)
+        self._until_gone(GLOO_LOOP_THREAD, native_objects.stop_loops)
         self._problems += pinned_stores.release_stores()
-        self._until_gone(census.STORE_SERVER, native_objects.stop_servers)
+        self._until_gone(STORE_THREAD_PREFIX, native_objects.stop_servers)
         native_objects.close_server_ports()
 
     def _delete_backends(self) -> None:

@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from faultlab.c10d import census, native
+from faultlab.c10d.facts import GLOO_LOOP_THREAD, GLOO_WORKER_THREAD, STORE_THREAD_PREFIX
 from faultlab.c10d.native import WORD, Function, thread_records
 from faultlab.recovery import gloo
 from faultlab.recovery.aborting import MESSAGE
@@ -31,7 +32,7 @@ _server_ports: set[int] = set()
 def abort_backends() -> list[int]:
     """Aborts every gloo backend, registered or not, and returns those that `destruct_backends` may take."""
     backends = {
-        native.word(record + 2 * WORD) for record in _records(census.GLOO_WORKER, thread_records.GLOO_WORKER)
+        native.word(record + 2 * WORD) for record in _records(GLOO_WORKER_THREAD, thread_records.GLOO_WORKER)
     }
     owned = [backend for backend in backends if native.is_owned(backend)]
     for backend in owned:
@@ -56,7 +57,7 @@ def stop_loops() -> None:
     for tid, name in census.native_thread_ids().items():
         call = native.syscall_of(tid)
         if (
-            name == census.GLOO_LOOP
+            name == GLOO_LOOP_THREAD
             and call
             and (record := thread_records.start_record(call, thread_records.GLOO_LOOP))
         ):
@@ -67,7 +68,7 @@ def stop_loops() -> None:
 
 
 def stop_servers() -> None:
-    for record in _records(census.STORE_SERVER, thread_records.STORE_SERVER):
+    for record in _records(STORE_THREAD_PREFIX, thread_records.STORE_SERVER):
         server, started_with = native.words(record + WORD, 2)
         if server not in _stopped_servers:
             # A pointer to a virtual function is its offset in the table, plus 1.

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from faultlab.c10d.facts import DEFAULT_NCCL_TIMEOUT_S
 from faultlab.observe import tap
 from faultlab.observe.hook_errors import on_behalf
 from faultlab.protocol import events
@@ -18,7 +19,7 @@ from faultlab.simulated_gpus import devices, patching, unsupported
 from faultlab.simulated_gpus.nccl import communicators, failures
 from faultlab.simulated_gpus.nccl.communicators import Communicator, OnTimeout
 
-_DEFAULT_TIMEOUT = timedelta(minutes=10)
+_DEFAULT_TIMEOUT = timedelta(seconds=DEFAULT_NCCL_TIMEOUT_S)
 _ALIASES = "torch.distributed"
 # In a group that has both backends, torch gives these to the CPU's.
 _ON_HOST = (

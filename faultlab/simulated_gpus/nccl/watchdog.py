@@ -13,6 +13,7 @@ import threading
 import time
 
 from faultlab.c10d import census, native
+from faultlab.c10d.facts import GLOO_WORKER_THREAD
 from faultlab.recovery import aborting
 from faultlab.recovery.teardown import python_threads
 from faultlab.simulated_gpus.nccl import communicators
@@ -78,7 +79,7 @@ class _Watchdog:
             self._gone.wait(_STOP_S)
         if len(communicators.of_group):
             threads = census.native_thread_ids().items()
-            python_threads.settle([tid for tid, name in threads if name == census.GLOO_WORKER], _STOP_S)
+            python_threads.settle([tid for tid, name in threads if name == GLOO_WORKER_THREAD], _STOP_S)
             communicators.unfinished()
 
     def _run(self) -> None:
