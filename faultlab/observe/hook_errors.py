@@ -30,7 +30,7 @@ _HOOKS = tuple(
     sites.PACKAGE + part
     for part in (
         *("observe/", "c10d/taps/", "simulated_gpus/", "training/recording/"),
-        *("rank/points/", "rank/recording/", "rank/actions/", "rank/triggers.py", "rank/exit/endings.py"),
+        *("rank/points/", "rank/recording/", "rank/actions/", "rank/triggers.py", "rank/endings.py"),
     )
 )
 _FROM_HANDLER = "_faultlab_from_handler"

@@ -20,7 +20,7 @@ T = TypeVar("T")
 PACKAGE = PACKAGE_FOLDER + os.sep
 # The parts of faultlab whose frames lie between the program's, and are hidden from it.
 OBSERVING = (
-    *("protocol/", "system/", "observe/", "sandbox/", "rank/"),
+    *("protocol/", "system/", "observe/", "sandbox/", "rank/", "warm/"),
     *("c10d/library.py", "training/recording/weights.py", "simulated_gpus/", "c10d/taps/"),
 )
 

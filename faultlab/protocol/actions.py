@@ -71,7 +71,10 @@ class Effect:
 
 @dataclass(frozen=True)
 class Action:
-    """`module` has the function `act`: in `rank/actions` or `harness/actions`, as `runs_in` says."""
+    """`module` lies in `rank/actions` or `harness/actions`, as `runs_in` says, and has the function `act`.
+
+    An action that runs in a rank may name another function, as `module:function`.
+    """
 
     name: str
     runs_in: Literal["rank", "harness"]
@@ -135,7 +138,7 @@ _TABLE = (
         has_target=True, default_in=("sweep", "hunt"),
     ),
     Action(
-        "exit", "rank", "forced_exit", Effect(makes_victim=True, ends_process=True),
+        "exit", "rank", "builtin:forced_exit", Effect(makes_victim=True, ends_process=True),
         wording="{was} made to exit", label="forced to exit",
         keys=(Key("code", "exit code", 1), Key("grace", "period", 5.0), Key("cleanup", "flag", True)),
     ),
@@ -150,29 +153,29 @@ _TABLE = (
         keys=(Key("grace", "period", 30.0),), has_target=True, hits_all_at_once=True,
     ),
     Action(
-        "raise", "rank", "raise_error", Effect(makes_victim=True, raises=True),
+        "raise", "rank", "builtin:raise_error", Effect(makes_victim=True, raises=True),
         wording="raised an injected {error}", label="raised {error}",
         keys=(Key("error", "exception", "RuntimeError"), Key("message", "text")),
     ),
     Action(
-        "io_error", "rank", "io_error", Effect(makes_victim=True, raises=True, fails_call=True),
+        "io_error", "rank", "builtin:io_error", Effect(makes_victim=True, raises=True, fails_call=True),
         wording="got an injected {errno}", label="got {errno}",
         keys=(Key("errno", "choice", "ENOSPC", _ERRNOS, "errno"),),
         points=("file", "read:"), moments=("before",),
     ),
     Action(
-        "hang", "rank", "hang", _hang,
+        "hang", "rank", "builtin:hang", _hang,
         wording="hung", label="hung",
         keys=(Key("gil", "flag", False),), default_in=("sweep", "hunt"),
     ),
     Action(
-        "delay", "rank", "delay", Effect(harmless=True, pauses="thread"),
+        "delay", "rank", "builtin:delay", Effect(harmless=True, pauses="thread"),
         wording="{was} delayed by {duration}", label="delayed",
         keys=(replace(_DURATION, example="2s"),),
         search_keys=lambda delay_s: {"duration": delay_s}, default_in=("hunt",),
     ),
     Action(
-        "hold", "rank", "hold", Effect(harmless=True, pauses="thread", holds=True),
+        "hold", "rank", "builtin:hold", Effect(harmless=True, pauses="thread", holds=True),
         wording="{was} held", label="held",
         keys=(replace(_DURATION, default=2.0),),
     ),
@@ -182,23 +185,23 @@ _TABLE = (
         keys=(_DURATION,), has_target=True,
     ),
     Action(
-        "timeout", "rank", "replace_call", Effect(replaces_call="timeout"),
+        "timeout", "rank", "builtin:replace_call", Effect(replaces_call="timeout"),
         wording="{was} made to time out", label="made to time out",
         points=("collective", "store", "init", "new_group"),
     ),
     Action(
-        "skip", "rank", "replace_call", Effect(replaces_call="skip"),
+        "skip", "rank", "builtin:replace_call", Effect(replaces_call="skip"),
         wording="skipped", label="made to skip",
         points=("collective", "step", "destroy", "call:"),
     ),
     Action(
-        "corrupt", "rank", "corrupt", Effect(corrupts=True),
+        "corrupt", "rank", "builtin:corrupt", Effect(corrupts=True),
         wording="had an element corrupted ({value})", label="corrupted ({value})",
         keys=(Key("value", "choice", "nan", ("nan", "inf", "bitflip"), "value"),),
         points=("collective", "step", "batch", "forward"),
     ),
     Action(
-        "abort", "rank", "abort", Effect(aborts=True),
+        "abort", "rank", "builtin:abort", Effect(aborts=True),
         wording="aborted", label="aborted",
         keys=(
             Key("via", "choice", None, ("torch", "faultlab"), "way to abort", _VIA_EXAMPLE),

@@ -8,9 +8,8 @@ import threading
 
 from faultlab.observe import library, tap
 from faultlab.protocol.wire import Message, Wire
-from faultlab.rank import control
-from faultlab.rank.exit import leaving
-from faultlab.rank.probe import is_blocked, probe, spare_s
+from faultlab.rank import control, endings
+from faultlab.rank.liveness import is_blocked, snapshot, spare_s
 from faultlab.rank.recording.recorder import Recorder
 from faultlab.system.threads import start_aside
 
@@ -62,7 +61,7 @@ class ControlThread:
         if tap.observer is not self._recorder:
             return None
         if order["order"] == "probe":
-            return probe(self._recorder)
+            return snapshot(self._recorder)
         if order["order"] == "blocked":
             self._recorder.ask(
                 "blocked", is_blocked=is_blocked(self._recorder), spare=spare_s(self._recorder)
@@ -70,5 +69,5 @@ class ControlThread:
         elif order["order"] == "fire":
             start_aside(lambda: self._recorder.triggers.fire_deferred(order["fault"], order["call"]))
         elif library.current.is_loaded:
-            leaving.tear_down_and_exit(self._recorder, "teardown", 1, order["grace"])
+            endings.tear_down_and_exit(self._recorder, "teardown", 1, order["grace"])
         return None

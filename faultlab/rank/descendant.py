@@ -1,20 +1,35 @@
 """How a new Python process below a command joins the launch, as a rank or as the launcher.
 
 A process that never imports torch is left alone, and so is all that descends from a rank.
+
+Gives a rank below a command its own output files, which it would otherwise share with its peers.
+
+Ranks that `multiprocessing` starts, as under `torch.multiprocessing.spawn`.
+
+It swallows their exceptions, and ends a forked one with `os._exit` on the program's behalf. Neither may
+look like an exit that the program chose.
+
+Leaves the exit status where the harness finds it, for a process that is not the harness's child.
 """
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import dataclasses
 import functools
+import mmap
 import os
 import site
 import sys
+import threading
+from collections.abc import Callable
+from typing import Any, TextIO
 
 from faultlab.adapters import is_elastic_agent, is_launcher
 from faultlab.adapters.torchrun import ROUND_VARIABLES, is_torchrun_worker
 from faultlab.observe import tap
+from faultlab.protocol import events
 from faultlab.protocol.existing_tests import FURTHER_POINTS, TEST_VARIABLE
 from faultlab.protocol.plan import (
     FOLDER_VARIABLE,
@@ -22,12 +37,15 @@ from faultlab.protocol.plan import (
     OWNER_VARIABLE,
     PLAN_VARIABLE,
     SITE_FOLDER,
+    STATUS_FILE,
     Plan,
 )
-from faultlab.rank import control
-from faultlab.rank.exit import endings, status
+from faultlab.rank import control, endings
+from faultlab.rank.control import moved_high, open_to_append
+from faultlab.rank.recording import errors
 from faultlab.rank.recording.recorder import Recorder
-from faultlab.rank.startup import capture, imports, session, spawned
+from faultlab.rank.recording.spool import map_file
+from faultlab.rank.startup import imports, session
 from faultlab.warm.import_log import LEARNED_FILE
 
 _never_a_rank: int | None = None  # a pid
@@ -75,7 +93,7 @@ def start() -> None:
 
             commands.warm_up_if_launcher(start)
         session.install_taps()
-        spawned.install()
+        install()
         if is_launcher(_program_name()):
             _join(None, None)
         elif is_torchrun_worker() and _program_name() != "-c":
@@ -130,8 +148,8 @@ def _join(rank: int | None, world_size: int | None) -> None:
     in_test = TEST_VARIABLE in os.environ
     if in_test:  # its data would go into the user's folder, once for each of hundreds of runs
         plan = dataclasses.replace(plan, settings=dataclasses.replace(plan.settings, coverage=None))
-    status.report_at_exit(plan)
-    capture.begin(plan)
+    report_at_exit(plan)
+    begin(plan)
     recorder = session.begin(plan)
     if in_test and plan.settings.survey and not is_launcher(_program_name()):
         from faultlab.rank.points import callables
@@ -159,3 +177,97 @@ def _reach_start(recorder: Recorder) -> None:
     except BaseException as injected:  # `site` would swallow it, and run the program after all
         endings.die_of(recorder, injected)
         ctypes.pythonapi.Py_Exit(1)
+
+
+def begin(plan: Plan) -> None:
+    run_folder = os.path.dirname(os.path.realpath(plan.files))
+    for fd, suffix, stream in ((1, ".stdout", sys.stdout), (2, ".stderr", sys.stderr)):
+        own = open_to_append(plan.files + suffix)
+        with contextlib.suppress(OSError, ValueError, AttributeError):  # the program may have closed it
+            stream.flush()
+            if os.path.dirname(os.readlink(f"/proc/self/fd/{fd}")) == run_folder:
+                os.dup2(own, fd)
+            else:
+                _copy_writes(stream, moved_high(os.dup(own)))
+        os.close(own)
+
+
+def _copy_writes(stream: TextIO, fd: int) -> None:
+    """The user sends this stream somewhere, so it stays there, and what Python prints is copied."""
+    write = stream.write
+
+    def write_both(text: str) -> int:
+        count = write(text)
+        with contextlib.suppress(OSError):
+            os.write(fd, text.encode(errors="backslashreplace"))
+        return count
+
+    stream.write = write_both  # type: ignore[method-assign]
+
+
+_MODULE = "multiprocessing.process"
+
+
+def install() -> None:
+    """Before anyone knows whether this process, or a fork of it, will be a rank."""
+    imports.after(
+        _MODULE,
+        lambda: tap.replace(sys.modules[_MODULE].BaseProcess, "_bootstrap", _watched),
+    )
+
+
+def _watched(bootstrap: Callable[..., int]) -> Callable[..., int]:
+    @functools.wraps(bootstrap)
+    def watched(process: Any, *args: Any, **kwargs: Any) -> int:
+        process.run = functools.partial(_run, process.run)
+        code = bootstrap(process, *args, **kwargs)
+        del process.run
+        if not isinstance(recorder := tap.observer, Recorder):
+            return code
+        if sys._getframe(2).f_code.co_name == "spawn_main":  # a real shutdown follows
+            # It calls this a second time, but `exit` has been reached.
+            threading._shutdown = threading._shutdown.__wrapped__  # type: ignore[attr-defined]
+        else:
+            recorder.ask("status", code=code & 0xFF)
+            endings.leave(recorder, "ordinary")
+        return code
+
+    return watched
+
+
+def _run(run: Callable[[], None]) -> None:
+    try:
+        run()
+    except BaseException as error:
+        if isinstance(recorder := tap.observer, Recorder) and (uncaught := _uncaught(error)):
+            recorder.emit(events.Uncaught, **errors.describe(uncaught))
+        tap.hide_frames(error)
+        raise
+
+
+def _uncaught(error: BaseException) -> BaseException | None:
+    """torch's wrapper hands an exception to the parent, and calls `sys.exit` while handling it."""
+    if not isinstance(error, SystemExit):
+        return error
+    entry = error.__traceback__
+    while entry and entry.tb_next:
+        entry = entry.tb_next
+    by_torch = entry and entry.tb_frame.f_globals.get("__name__") == "torch.multiprocessing.spawn"
+    return error.__context__ if by_torch else None
+
+
+_INT_BYTES = ctypes.sizeof(ctypes.c_int)
+
+
+def report_at_exit(plan: Plan) -> None:
+    """No Python runs once the status is final. But `on_exit` calls `f(status, argument)`, and that is
+    how `putw(number, stream)` is called. The stream writes to mapped memory, so it needs no descriptor.
+    """
+    libc = ctypes.CDLL(None)
+    libc.fmemopen.restype = ctypes.c_void_p
+    address = map_file(os.path.join(plan.folder, STATUS_FILE.format(plan.id)), 0, mmap.PAGESIZE)
+    ctypes.memset(address, 0x80, 4 * _INT_BYTES)
+    stream = ctypes.c_void_p(libc.fmemopen(ctypes.c_void_p(address), ctypes.c_size_t(4 * _INT_BYTES), b"r+"))
+    libc.setbuf(stream, None)
+    libc.on_exit(libc.putw, stream)
+    session.after_fork.append(lambda: libc.fseek(stream, ctypes.c_long(2 * _INT_BYTES), os.SEEK_SET))

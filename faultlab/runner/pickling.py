@@ -30,7 +30,7 @@ class _Unobservant(Exception):
 
 class _Pickler(dill.Pickler):  # type: ignore[misc]
     def persistent_id(self, value: object) -> str | None:
-        """`recwarn` is not copied: each rank makes its own. See `rank/startup/fixtures.py`."""
+        """`recwarn` is not copied: each rank makes its own. See `rank/startup/main.py`."""
         kind = type(value)
         if str(kind.__module__).startswith(("_pytest.", "pytest_")):
             if kind.__name__ == "WarningsRecorder":

@@ -26,7 +26,7 @@ from faultlab.adapters import is_launcher
 from faultlab.observe import sites
 from faultlab.protocol.plan import FOLDER_VARIABLE, LAUNCHER_VARIABLE
 from faultlab.rank import control
-from faultlab.rank.descriptors import open_to_append
+from faultlab.rank.control import open_to_append
 from faultlab.rank.startup import session
 from faultlab.system import linux
 from faultlab.warm import cloning, fork_server, import_log, preloading, python_command, tuning
@@ -70,7 +70,7 @@ class Commands:
 
     def run(self, start: Start, unblock: Callable[[], None]) -> NoReturn:
         """In a fork that has become the process."""
-        from faultlab.rank.exit import shutdown
+        from faultlab.rank import shutdown
         from faultlab.rank.startup import script
 
         command = start.command
@@ -157,7 +157,7 @@ def warm_up_if_launcher(join: Callable[[], None]) -> None:
         commands = Commands(join)
     except ImportError:  # the launcher's own import will show why
         return
-    from faultlab.rank.exit import shutdown
+    from faultlab.rank import shutdown
 
     tuning.freeze()
     fork_server.start(commands.service, functools.partial(_preload, known))

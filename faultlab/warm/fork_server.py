@@ -23,7 +23,7 @@ from typing import Any, NoReturn
 
 from faultlab.observe import tap
 from faultlab.protocol import wire
-from faultlab.rank.descriptors import moved_high
+from faultlab.rank.control import moved_high
 from faultlab.system import linux
 from faultlab.warm import cloning, python_command
 from faultlab.warm import cloning as inheritance

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 from faultlab.protocol import wire
 from faultlab.protocol.plan import FOLDER_VARIABLE, Plan
 from faultlab.rank import control, descendant
-from faultlab.rank.descriptors import open_to_append
+from faultlab.rank.control import open_to_append
 from faultlab.rank.startup import session
 from faultlab.sandbox.confinement import Confined, confine
 from faultlab.system.reaper import Reaper

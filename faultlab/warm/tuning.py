@@ -17,7 +17,7 @@ import weakref
 
 from faultlab.observe import tap
 from faultlab.protocol.points import POINTS
-from faultlab.rank.exit import lean_shutdown
+from faultlab.rank import shutdown
 from faultlab.system import linux
 from faultlab.system.loopback import LOOPBACK
 from faultlab.warm import import_effects, preloading
@@ -64,7 +64,7 @@ def freeze() -> None:
 @functools.cache
 def _freeze(modules_loaded: int) -> None:
     tap.index_aliases()
-    lean_shutdown.inherit(preloading.loaded())
+    shutdown.inherit(preloading.loaded())
     # At exit torch would unregister thousands of kernels, at 40 ms a rank.
     for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
         if (pending := finalizer.peek()) and getattr(pending[1], "__module__", None) == "torch.library":

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 import faultlab
 from faultlab.observe import tap
-from faultlab.rank.probe import probe
+from faultlab.rank.liveness import snapshot
 from tests.support import fault, launch_of, results
 
 
@@ -22,7 +22,7 @@ def handle_a_held_up_signal(rank):
 
     def handle(*_):
         faultlab.point("handling")
-        passive.append(os.getpid() in probe(tap.observer)["passive"])
+        passive.append(os.getpid() in snapshot(tap.observer)["passive"])
 
     arrivals = os.open("arrivals", os.O_WRONLY | os.O_CREAT | os.O_NONBLOCK)
     signal.set_wakeup_fd(arrivals)
@@ -57,7 +57,7 @@ def raise_at_every_moment(async_op):
             signal.setitimer(signal.ITIMER_REAL, 1e-4 + count * 1e-6, 5)
             reduce_for_ever()
     signal.setitimer(signal.ITIMER_REAL, 0)
-    return os.getpid() in probe(tap.observer)["passive"]
+    return os.getpid() in snapshot(tap.observer)["passive"]
 
 
 @pytest.mark.parametrize("async_op", [False, True])

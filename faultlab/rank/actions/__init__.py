@@ -10,8 +10,12 @@ from faultlab.rank.actions.context import ActionContext
 
 __all__ = ["ACTIONS", "ActionContext"]
 
+
+def _load(entry: str) -> Callable[[ActionContext], None]:
+    module, _, function = entry.partition(":")
+    return getattr(importlib.import_module(f"{__name__}.{module}"), function or "act")  # type: ignore[no-any-return]
+
+
 ACTIONS: dict[str, Callable[[ActionContext], None]] = {
-    name: importlib.import_module(f"{__name__}.{action.module}").act
-    for name, action in actions.ACTIONS.items()
-    if action.runs_in == "rank"
+    name: _load(action.module) for name, action in actions.ACTIONS.items() if action.runs_in == "rank"
 }

@@ -14,8 +14,7 @@ import pytest
 
 from faultlab.adapters.torchrun import is_torchrun_worker
 from faultlab.protocol.existing_tests import REPORTS_FILE, REQUEST_FILE, Request, names_of
-from faultlab.rank import descendant
-from faultlab.rank.exit import shutdown
+from faultlab.rank import descendant, shutdown
 
 # The options that spread, repeat, reorder or report tests. Those jobs stay with the user's own pytest.
 _OVERRIDES: dict[str, object] = {

@@ -14,7 +14,7 @@ from typing import Any
 from faultlab.observe import sites, tap
 from faultlab.observe.observer import Observer
 from faultlab.protocol import events
-from faultlab.rank.exit import endings
+from faultlab.rank import endings
 from faultlab.rank.recording.recorder import Recorder
 from faultlab.rank.startup import imports
 

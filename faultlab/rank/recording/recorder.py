@@ -19,10 +19,9 @@ from faultlab.protocol import events
 from faultlab.protocol.plan import Plan
 from faultlab.protocol.points import LIFE_CYCLE
 from faultlab.rank import control
-from faultlab.rank.recording import origins
+from faultlab.rank.recording import errors
 from faultlab.rank.recording.spool import Spool
-from faultlab.rank.triggers import Triggers
-from faultlab.rank.watcher import Watcher
+from faultlab.rank.triggers import Triggers, Watcher
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -214,7 +213,7 @@ class Recorder:
 
     def end_in_error(self, wait: int, error: BaseException) -> None:
         message = str(error)
-        origins.note_failed_wait(error)
+        errors.note_failed_wait(error)
         ended: events.Ended = "aborted" if ABORT_MARK in message else "raised"
         self.emit(
             events.Return, wait=wait, ended=ended, error=message[:_LONGEST_ERROR] or type(error).__name__

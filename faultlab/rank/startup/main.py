@@ -1,15 +1,42 @@
-"""Runs the program of a plan: in a process that faultlab has started itself."""
+"""Runs the program of a plan: in a process that faultlab has started itself.
+
+Running a function in a rank, between faultlab's own init and destroy.
+
+Unpickles a function, and gives it a `recwarn` that records this rank's warnings.
+
+Imports a function's module in a rank from its file, with pytest's messages for failed asserts.
+
+It uses private names of pytest, whose oldest supported release `make test-oldest` tries.
+"""
 
 from __future__ import annotations
 
+import ast
+import contextlib
+import functools
+import importlib
+import importlib.util
+import inspect
 import os
 import signal
 import sys
-from typing import NoReturn
+import traceback
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from pathlib import Path
+from types import CodeType, ModuleType
+from typing import Any, NoReturn
 
-from faultlab.c10d import library
-from faultlab.protocol.plan import Plan
-from faultlab.rank.startup import function, script, session
+from faultlab.c10d import library as c10d
+from faultlab.observe import library
+from faultlab.protocol import events
+from faultlab.protocol.plan import Plan, Program
+from faultlab.rank import shutdown
+from faultlab.rank.recording import errors
+from faultlab.rank.recording.recorder import Recorder
+from faultlab.rank.recording.values import plain
+from faultlab.rank.startup import script, session
 
 
 def run(plan: Plan) -> NoReturn:
@@ -20,11 +47,144 @@ def run(plan: Plan) -> NoReturn:
         script.run(session.begin(plan), program.argv)
     recorder = session.begin(plan)
     if program.kind == "function":
-        function.run(recorder, program)
-    _store = library.serve_store(int(os.environ["MASTER_PORT"]))
+        _run_function(recorder, program)
+    _store = c10d.serve_store(int(os.environ["MASTER_PORT"]))
     while True:
         signal.pause()
 
 
 def run_cold() -> NoReturn:
     run(Plan.read(sys.argv.pop()))
+
+
+def _run_function(recorder: Recorder, program: Program) -> NoReturn:
+    status = shutdown.status_of(lambda: _execute(recorder, program))
+    error = errors.uncaught()
+    # After an error the group ends with the process, unless a check needs it destroyed.
+    wanted = not error or recorder.settings.judges_every_exit or library.current.store_files()
+    if wanted and c10d.can_destroy():
+        if error:
+            traceback.clear_frames(error.__traceback__)  # they hold the group
+        status = shutdown.status_of(c10d.destroy) or status
+    shutdown.exit_quickly(status)
+
+
+def _execute(recorder: Recorder, program: Program) -> None:
+    function = _load(program)
+    c10d.init_default_group(recorder.settings.backend, recorder.settings.timeout_cap_s)
+    # A function that returns at once must not take the store away from peers that are still connecting.
+    recorder.ask("ready")
+    recorder.reach("start")
+    try:
+        recorder.emit(events.Value, name="result", value=plain(_call_function(function)))
+    except SystemExit:
+        recorder.reach("exit")
+        raise
+    recorder.reach("exit")
+
+
+def _call_function(function: Callable[..., Any]) -> Any:
+    offered = dict(zip(("rank", "world_size"), c10d.rank_and_world_size(), strict=True))
+    wanted = inspect.signature(function).parameters
+    with recording_warnings():
+        result = function(**{name: value for name, value in offered.items() if name in wanted})
+        while inspect.iscoroutine(result):
+            result = importlib.import_module("asyncio").run(result)
+    if inspect.isgenerator(result) or inspect.isasyncgen(result):
+        raise TypeError("the function is a generator, so none of it has run; use `return`, not `yield`")
+    return result
+
+
+def _load(program: Program) -> Callable[..., Any]:
+    sys.path[:] = dict.fromkeys([*program.path, *sys.path])
+    install(program.modules)
+    if program.pickle:
+        return unpickled(program.pickle)
+    assert program.function
+    module, name = program.function
+    return functools.reduce(getattr, name.split("."), importlib.import_module(module))  # type: ignore[return-value]
+
+
+_recorders: list[Any] = []  # at most one: only the innermost would record
+
+
+def unpickled(path: str) -> Callable[..., Any]:
+    import dill
+
+    class Unpickler(dill.Unpickler):  # type: ignore[misc]
+        def persistent_load(self, _name: str) -> object:
+            import pytest
+
+            if not _recorders:
+                _recorders.append(pytest.WarningsRecorder(_ispytest=True))
+            return _recorders[0]
+
+    with open(path, "rb") as file:
+        return Unpickler(file).load()  # type: ignore[no-any-return]
+
+
+@contextlib.contextmanager
+def recording_warnings() -> Iterator[None]:
+    """Around the function alone, so that it sees no warning from imports or from faultlab's init."""
+    with contextlib.ExitStack() as stack:
+        for recorder in _recorders:
+            stack.enter_context(recorder)
+            warnings.simplefilter("default")  # as pytest's fixture does
+        yield
+
+
+def install(modules: dict[str, str]) -> None:
+    """`modules` gives the file of each module, or the folder of a package that has none."""
+    sys.meta_path.insert(1, _Finder(modules))
+
+
+class _Finder:
+    def __init__(self, modules: dict[str, str]) -> None:
+        self._modules = modules
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        file = self._modules.get(name)
+        if file is None:
+            return None
+        if file.endswith(".py"):
+            return importlib.util.spec_from_file_location(name, file, loader=_Loader(name, file))
+        spec = ModuleSpec(name, None, is_package=True)
+        spec.submodule_search_locations = [file]
+        return spec
+
+
+class _Loader(SourceFileLoader):
+    def get_code(self, fullname: str) -> CodeType | None:
+        source = self.get_data(self.path)
+        if b"assert" not in source:
+            return super().get_code(fullname)
+        from _pytest.assertion import rewrite, util
+
+        util._reprcompare = _explain
+        file = Path(self.path)
+        if cached := rewrite._read_pyc(file, rewrite.get_cache_dir(file) / (file.stem + rewrite.PYC_TAIL)):
+            return cached
+        tree = ast.parse(source, self.path)
+        rewrite.rewrite_asserts(tree, source, self.path)
+        return compile(tree, self.path, "exec", dont_inherit=True)
+
+
+def _explain(op: str, left: object, right: object) -> str | None:
+    from _pytest.assertion import pytest_assertrepr_compare
+
+    lines = pytest_assertrepr_compare(_config(), op, left, right)
+    return "\n~".join(line.replace("\n", "\\n") for line in lines).replace("%", "%%") if lines else None
+
+
+@functools.cache
+def _config() -> Any:
+    from _pytest.config import create_terminal_writer, get_config
+
+    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    config = get_config()
+    config.parse(["-c", os.devnull, "--noconftest", "--capture=no", "--color=no", "-vv"], addopts=False)
+    # Before pytest 9.1, a diff asks the terminal reporter for colours, and only a session has a reporter.
+    config.get_terminal_writer = functools.partial(create_terminal_writer, config)  # type: ignore[method-assign]
+    return config

@@ -12,7 +12,7 @@ from importlib.machinery import BuiltinImporter, SourceFileLoader
 from types import ModuleType
 from typing import NoReturn
 
-from faultlab.rank.exit import shutdown
+from faultlab.rank import shutdown
 from faultlab.rank.recording.recorder import Recorder
 from faultlab.warm import preloading
 

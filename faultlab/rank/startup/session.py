@@ -12,10 +12,10 @@ from collections.abc import Callable
 from faultlab.observe import library, tap
 from faultlab.protocol.plan import OWNER_VARIABLE, STACKS_SIGNAL, FaultPlan, Plan
 from faultlab.protocol.points import FILES, POINTS, point_of
+from faultlab.rank import endings
+from faultlab.rank.control import moved_high, open_to_append
 from faultlab.rank.control_thread import ControlThread
-from faultlab.rank.descriptors import moved_high, open_to_append
-from faultlab.rank.exit import endings
-from faultlab.rank.recording import code_coverage, handlers, thread_errors
+from faultlab.rank.recording import code_coverage, errors, handlers
 from faultlab.rank.recording.recorder import Recorder
 from faultlab.rank.startup import imports
 from faultlab.sandbox import linked_folders
@@ -31,7 +31,7 @@ def install_taps() -> None:
     """All that lies dormant until `begin`. It does not import torch."""
     endings.install()
     handlers.install()
-    thread_errors.install()
+    errors.install()
     linked_folders.install(imports.after)
     imports.after("torch", tap_torch)
     os.register_at_fork(after_in_child=_in_forked_child)

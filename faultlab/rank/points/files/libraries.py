@@ -24,7 +24,7 @@ from faultlab.protocol import provenance
 from faultlab.rank.points.files import arrivals
 from faultlab.rank.points.files.arrivals import absolute, arrive, note_closed, perform
 from faultlab.rank.points.files.standard_library import opened
-from faultlab.rank.recording import origins
+from faultlab.rank.recording import errors
 from faultlab.rank.recording.recorder import Recorder
 from faultlab.rank.startup import imports
 
@@ -50,7 +50,7 @@ def _failing_as(own_error: Callable[[OSError], Exception]) -> Iterator[None]:
     except OSError as error:
         if error.errno is None or provenance.origin_of(error) != "injected":
             raise
-        raise origins.note_injected(own_error(error)) from None
+        raise errors.note_injected(own_error(error)) from None
 
 
 @contextlib.contextmanager

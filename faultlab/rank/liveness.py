@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from faultlab.rank.recording.recorder import Recorder
 
 
-def probe(recorder: Recorder) -> dict[str, Any]:
+def snapshot(recorder: Recorder) -> dict[str, Any]:
     """The threads that act only when others do, and the first moment at which a timeout or alarm could."""
     waits = [wait for wait in recorder.blocking_waits() if wait.thread not in recorder.triggers.acting]
     passive = [wait.thread for wait in waits]

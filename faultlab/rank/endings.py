@@ -1,4 +1,7 @@
-"""Taps on the ways in which a program ends itself, or signals another process."""
+"""Taps on the ways in which a program ends itself, or signals another process.
+
+Records a process's final state, however it ends.
+"""
 
 from __future__ import annotations
 
@@ -10,13 +13,13 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from faultlab.observe import tap
+from faultlab.observe import library, sites, tap
 from faultlab.protocol import events
-from faultlab.rank.exit import leaving
-from faultlab.rank.recording import errors
+from faultlab.rank.recording import code_coverage, errors
 from faultlab.rank.recording.recorder import Recorder
+from faultlab.rank.startup import imports
 from faultlab.system import linux
 
 _HARMLESS = {0, signal.SIGCHLD, signal.SIGCONT, signal.SIGURG, signal.SIGWINCH} | {
@@ -67,7 +70,7 @@ def _after_last_line(recorder: Recorder, shutdown: Callable[[], None]) -> None:
 
 def _at_exit() -> None:
     if isinstance(tap.observer, Recorder):
-        leaving.leave(tap.observer, "ordinary")
+        leave(tap.observer, "ordinary")
     while before_shutdown:
         before_shutdown.pop()()
 
@@ -127,4 +130,39 @@ def _ending_by(recorder: Recorder, number: int, via: str) -> None:
 
 def _leave_by_force(recorder: Recorder, via: str) -> None:
     errors.record_uncaught(recorder)  # this may be `sys.excepthook`
-    leaving.leave(recorder, "forced", via)
+    leave(recorder, "forced", via)
+
+
+if TYPE_CHECKING:
+    from faultlab.rank.recording.recorder import Recorder
+
+
+def leave(recorder: Recorder, how: events.How, via: str | None = None) -> None:
+    """Records what is alive. Nothing is observed afterwards, so the first way out is the one recorded."""
+    if tap.observer is not recorder:
+        return
+    tap.observer = None
+    library.current.leaving(shuts_down=how == "ordinary")
+    alive = library.current.census(name_holders=how == "forced" or recorder.settings.judges_every_exit)
+    site = sites.site_of(sites.caller(sys._getframe()))
+    recorder.emit(events.Leaving, how=how, via=via, site=site, **alive)
+    if caught := linux.caught_signals(os.getpid()):
+        recorder.emit(events.Caught, signals=caught)
+    for module, seconds in imports.slow().items():
+        recorder.emit(events.SlowImport, module=module, seconds=round(seconds, 2))
+    code_coverage.save()
+
+
+def tear_down_and_exit(recorder: Recorder, how: events.How, code: int, grace_s: float) -> NoReturn:
+    tap.observer = None  # the aborts and errors that follow are not the program's
+    code_coverage.save()
+    # Recorded first, since a teardown that stays stuck ends the process with no chance to report.
+    recorder.emit(
+        events.Leaving, how=how, remained=["the teardown did not finish"], **library.current.census()
+    )
+
+    def report(remained: list[str]) -> None:
+        alive: events.Census = library.current.census() if remained else {}
+        recorder.emit(events.Leaving, how=how, remained=remained, **alive)
+
+    library.current.exit_after_teardown(code, grace_s, report)

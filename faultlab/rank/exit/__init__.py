@@ -1,1 +1,0 @@
-"""How a process ends, and what is recorded then."""
