@@ -6,7 +6,7 @@ from faultlab.platforms import unsupported_platform
 
 
 def main() -> None:
-    if problem := unsupported_platform():  # first, since the rest cannot be imported there
+    if problem := unsupported_platform():  # The rest of faultlab cannot be imported on such a system.
         print(problem, file=sys.stderr)
         sys.exit(4)
     from faultlab import cli

@@ -1,4 +1,4 @@
-"""Running a scenario from Python."""
+"""Runs scenarios from Python: `faultlab.run`, and the `Lab` that the `lab` fixture gives a test."""
 
 from __future__ import annotations
 
@@ -34,24 +34,28 @@ class RunFailed(AssertionError):
 
 
 class Lab:
-    """What the `lab` fixture gives a test."""
+    """Runs scenarios for a test, which gets an instance from the `lab` fixture.
+
+    Only `run` is public. The pytest plugin overrides the other methods in order to follow pytest's options.
+    """
 
     def __init__(self, *, _here: Path, _out: Path) -> None:
         self._here, self._out = _here, _out
         self._warned: set[Problem] = set()
 
     def run(self, program: Program = None, /, *, check: bool = True, **keys: Unpack[ScenarioKeys]) -> Run:
-        """Runs a scenario, a scenario file, a script, a function or a closure. `keys` are the YAML keys.
+        """Run a scenario, a scenario file, a script, a function or a closure. `keys` are the YAML keys.
 
-        Raises `RunFailed` unless the run passes, or returns it regardless with `check=False`. Of several
-        runs, as with `repeat` or `matrix`, it returns the worst.
+        This raises `RunFailed` unless the run passes or shows its known bug. With `check=False`, it returns
+        the run whatever the verdict. If there are several runs, as with `repeat` or `matrix`, it returns the
+        worst.
         """
         __tracebackhide__ = True
         tallies = [self._run_case(case) for case in self._cases(program, dict(keys))]
         outcome = worst([tally.outcome for tally in tallies])
         tally = next(tally for tally in tallies if tally.outcome == outcome)
         if check and outcome not in ("pass", "known"):
-            self._complain(tally)
+            self._raise_for(tally)
         return tally.deciding
 
     def _cases(self, program: Program, keys: dict[str, Any]) -> list[Case]:
@@ -88,11 +92,12 @@ class Lab:
                 self._warn(warning)
 
     def _warn(self, warning: Problem) -> None:
-        """Not through `warnings`, whose filters could make an error of it."""
+        """Print a warning directly, because a filter of `warnings` could turn it into an error."""
         print(printable(f"warning: {warning}"), file=sys.stderr)
 
-    def _name(self, of_program: str) -> str:
-        return of_program
+    def _name(self, program_name: str) -> str:
+        """Return the name of a scenario that was given none."""
+        return program_name
 
     def _function(self, function: Callable[..., object]) -> Function:
         return Function(function, replay="call faultlab.run again")
@@ -103,12 +108,13 @@ class Lab:
     def _run_case(self, case: Case) -> Tally:
         tally = self._tally(case)
         for task in tally.tasks():
-            tally.add(run := task())
+            run = task()
+            tally.add(run)
             publish_unless_repeated(tally, run)
         self._warn_once(map(Problem, case.warnings()))
         return tally
 
-    def _complain(self, tally: Tally) -> None:
+    def _raise_for(self, tally: Tally) -> None:
         __tracebackhide__ = True
         raise RunFailed(describe_case(tally).plain, tally.deciding)
 
@@ -121,6 +127,9 @@ def run(
     out: str | os.PathLike[str] = DEFAULT_OUT,
     **keys: Unpack[ScenarioKeys],
 ) -> Run:
-    """`Lab.run` without pytest. Paths are relative to the current folder, and runs are stored in `out`."""
+    """Run a program as `Lab.run` does, but without pytest.
+
+    Paths are relative to the current folder, and the runs are stored in `out`.
+    """
     __tracebackhide__ = True
     return Lab(_here=Path.cwd(), _out=Path(out)).run(program, check=check, **keys)

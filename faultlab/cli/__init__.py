@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import io
 import signal
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from faultlab.cli import auditing, inspecting, running, searching, streams
+from faultlab.cli import auditing, inspecting, running, searching
 from faultlab.cli.common import BAD_INPUT, BROKE, errors
 from faultlab.history.reader import HistoryError
 from faultlab.report.text import printable
@@ -47,15 +48,33 @@ def _options(
     pass
 
 
+class _Pipe(io.FileIO):
+    def write(self, data: Any, /) -> int:
+        try:
+            return super().write(data)
+        except BrokenPipeError:
+            return len(data)
+
+
+def _ignore_closed_pipes() -> None:
+    """Discard output once its reader has gone, so that `| head` cannot change the exit code."""
+    for name in ("stdout", "stderr"):
+        stream = getattr(sys, name)
+        if stream is not None and stream is getattr(sys, f"__{name}__"):
+            pipe = io.BufferedWriter(_Pipe(stream.fileno(), "w", closefd=False))
+            setattr(sys, name, io.TextIOWrapper(pipe, stream.encoding, stream.errors, line_buffering=True))
+
+
 def main() -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the history so far is kept
-    streams.ignore_closed_pipes()
+    # SIGTERM is treated like Ctrl-C, so that the history so far is kept.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    _ignore_closed_pipes()
     try:
         app(prog_name="faultlab")
     except (ScenarioError, HistoryError) as error:
         errors.print(printable(str(error)))
         sys.exit(BAD_INPUT)
-    except OSError as error:  # such as a folder for runs that cannot be written
+    except OSError as error:  # For example, the folder for runs cannot be written.
         errors.print(printable(str(error)))
         sys.exit(BROKE)
     except Exception:

@@ -1,14 +1,17 @@
-"""What the commands share: options, output and exit codes."""
+"""The options, the output and the exit codes that the commands share."""
 
 from __future__ import annotations
 
 import enum
+import functools
+import inspect
 import json
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_type_hints
 
 import typer
 from rich.console import Console
@@ -45,6 +48,21 @@ _EXIT_CODES: dict[Outcome, int] = {
 console = Console(soft_wrap=True, markup=False, highlight=False, emoji=False)
 errors = Console(soft_wrap=True, markup=False, highlight=False, emoji=False, stderr=True)
 
+
+class _StartMethod(str, enum.Enum):
+    WARM = "warm"
+    COLD = "cold"
+
+
+class _Clock(str, enum.Enum):
+    REAL = "real"
+    VIRTUAL = "virtual"
+
+
+class _Gpus(str, enum.Enum):
+    SIMULATED = "simulated"
+
+
 Words = Annotated[
     list[str],
     typer.Argument(
@@ -73,22 +91,6 @@ AllowNetwork = Annotated[
 NoSandbox = Annotated[
     bool, typer.Option("--no-sandbox", help="Let the job change any file and connect anywhere.")
 ]
-
-
-class _StartMethod(str, enum.Enum):
-    WARM = "warm"
-    COLD = "cold"
-
-
-class _Clock(str, enum.Enum):
-    REAL = "real"
-    VIRTUAL = "virtual"
-
-
-class _Gpus(str, enum.Enum):
-    SIMULATED = "simulated"
-
-
 Gpus = Annotated[_Gpus | None, typer.Option(help="simulated runs a CUDA and NCCL program on the CPU.")]
 Clock = Annotated[
     _Clock | None,
@@ -101,6 +103,84 @@ StartMethod = Annotated[
     ),
 ]
 OUT = Path(DEFAULT_OUT)
+
+_Command = Callable[..., None]
+
+
+@dataclass(frozen=True)
+class ScenarioOptions:
+    """The arguments that say what to run and how, which several commands share."""
+
+    words: Words
+    ranks: Ranks = None
+    time_limit: TimeLimit = None
+    clock: Clock = None
+    gpus: Gpus = None
+    start_method: StartMethod = None
+    allow_write: AllowWrite = None
+    allow_network: AllowNetwork = None
+    no_sandbox: NoSandbox = False
+
+    def scenarios(self, faults: Sequence[str] = (), *, is_search: bool = False) -> list[Scenario]:
+        """Load the named scenario files, or build the scenario that runs the given program in this folder.
+
+        A program, and every scenario of a search, gets a private copy and the sandbox by default.
+        """
+        sandbox = SandboxFlags.parse(self.allow_write or (), self.allow_network or (), off=self.no_sandbox)
+        keys, is_program = self._keys(faults), _is_program(self.words)
+        if is_program:
+            scenarios = _scenarios_of_program(self.words, keys)
+        else:
+            scenarios = [scenario.replace(**keys) if keys else scenario for scenario in load_all(self.words)]
+        warn_of_unused_keys(scenarios)
+        if is_search or is_program:
+            scenarios = [protected(scenario) for scenario in scenarios]
+        return [masked(sandbox.apply(scenario)) for scenario in scenarios]
+
+    def _keys(self, faults: Sequence[str]) -> dict[str, Any]:
+        """Return the scenario keys that the options replace."""
+        keys: dict[str, Any] = {}
+        if self.time_limit is not None:
+            keys["time_limit"] = _time_limit_s(self.time_limit)
+        if self.ranks is not None:
+            keys["ranks"] = self.ranks
+        choices = {"start_method": self.start_method, "clock": self.clock, "gpus": self.gpus}
+        keys |= {key: choice.value for key, choice in choices.items() if choice}
+        if faults:
+            keys["faults"] = [parse_fault(text) for text in faults]
+        return keys
+
+
+def with_scenario_options(*, without: Collection[str] = ()) -> Callable[[_Command], _Command]:
+    """Give a command the fields of `ScenarioOptions` as options. Its first parameter receives their values.
+
+    Typer has no groups of options. It reads them from a function's signature, so this extends the signature.
+    """
+    fields = inspect.signature(ScenarioOptions).parameters
+    hints = get_type_hints(ScenarioOptions, include_extras=True)
+    shared = [field.replace(annotation=hints[name]) for name, field in fields.items() if name not in without]
+
+    def decorate(command: _Command) -> _Command:
+        @functools.wraps(command)
+        def call(**values: Any) -> None:
+            options = ScenarioOptions(**{field.name: values.pop(field.name) for field in shared})
+            command(options, **values)
+
+        _, *parameters = inspect.signature(command, eval_str=True).parameters.values()
+        call.__signature__ = inspect.Signature([*shared, *parameters])  # type: ignore[attr-defined]
+        return call
+
+    return decorate
+
+
+def scenarios_from(
+    words: list[str], ranks: int | None, *, sandbox: dict[str, Any], is_search: bool, **options: Any
+) -> list[Scenario]:
+    return ScenarioOptions(words, ranks, **sandbox, **options).scenarios(is_search=is_search)
+
+
+def sandbox_flags(write: list[str] | None, network: list[str] | None, off: bool) -> dict[str, Any]:
+    return {"allow_write": write, "allow_network": network, "no_sandbox": off}
 
 
 def exit_code(outcomes: list[Outcome]) -> int:
@@ -116,48 +196,11 @@ def warn(warnings: Iterable[object]) -> None:
         errors.print(printable(f"warning: {warning}"), style="yellow")
 
 
-def sandbox_flags(write: list[str] | None, network: list[str] | None, off: bool) -> SandboxFlags:
-    return SandboxFlags.parse(write or (), network or (), off=off)
-
-
 def warn_of_unused_keys(scenarios: list[Scenario]) -> int:
-    """Says how many warnings there were. The cases of a matrix share theirs."""
+    """Print each warning once, because the cases of a matrix share theirs. Return how many there were."""
     warnings = dict.fromkeys(warning for scenario in scenarios for warning in warnings_of(scenario))
     warn(warnings)
     return len(warnings)
-
-
-def scenarios_from(
-    words: list[str],
-    ranks: int | None = None,
-    faults: list[str] | None = None,
-    *,
-    sandbox: SandboxFlags,
-    time_limit: str | None = None,
-    clock: _Clock | None = None,
-    gpus: _Gpus | None = None,
-    start_method: _StartMethod | None = None,
-    is_search: bool = False,
-) -> list[Scenario]:
-    """Those of the files that `words` name, or the one that runs `words` in the caller's folder.
-
-    That one, and every scenario of a search, gets a private copy of its folder and the sandbox by default.
-    """
-    keys: dict[str, Any] = {} if time_limit is None else {"time_limit": _time_limit_s(time_limit)}
-    if ranks is not None:
-        keys["ranks"] = ranks
-    if start_method:
-        keys["start_method"] = start_method.value
-    if clock:
-        keys["clock"] = clock.value
-    if gpus:
-        keys["gpus"] = gpus.value
-    if faults:
-        keys["faults"] = [parse_fault(text) for text in faults]
-    warn_of_unused_keys(scenarios := _scenarios(words, keys))
-    if is_search or _is_program(words):
-        scenarios = [protected(scenario) for scenario in scenarios]
-    return [masked(sandbox.apply(scenario)) for scenario in scenarios]
 
 
 def _time_limit_s(text: str) -> float:
@@ -167,18 +210,19 @@ def _time_limit_s(text: str) -> float:
         raise ScenarioError([Problem(f"--time-limit: {error}")]) from None
 
 
-def _scenarios(words: list[str], keys: dict[str, Any]) -> list[Scenario]:
-    if not _is_program(words):
-        return [scenario.replace(**keys) if keys else scenario for scenario in load_all(words)]
-    is_run = words[0] == "-m" or words[0].endswith(".py") or ":" in os.path.basename(words[0])
-    if "ranks" in keys and not is_run and "gpus" not in keys:  # or else it is the number of GPUs
+def _scenarios_of_program(words: list[str], keys: dict[str, Any]) -> list[Scenario]:
+    """Build the scenario for a script, a module or a function, or else for a launch command."""
+    is_command = not (words[0] == "-m" or words[0].endswith(".py") or ":" in os.path.basename(words[0]))
+    if is_command and "ranks" in keys and "gpus" not in keys:  # With --gpus, -n is the number of GPUs.
         raise ScenarioError([Problem(f"{words[0]} starts its own ranks; leave out -n, or give it a script")])
-    script = next((word for word in words if word.endswith((".py", ".sh"))), words[words[0] == "-m" :][-1])
-    keys |= {"name": Path(script).stem or "command", "cwd": escape(os.getcwd())}
-    return build(keys | ({"run": words} if is_run else {"command": [words]}), here=Path.cwd())
+    script = next((word for word in words if word.endswith((".py", ".sh"))), words[-1])
+    program = {"command": [words]} if is_command else {"run": words}
+    defaults = {"name": Path(script).stem or "command", "cwd": escape(os.getcwd())}
+    return build(keys | defaults | program, here=Path.cwd())
 
 
 def _is_program(words: list[str]) -> bool:
+    """Return whether the words are a program with its arguments, rather than the names of scenario files."""
     first = words[0]
     if first.lower().endswith((".yaml", ".yml")) or os.path.isdir(first):
         return False

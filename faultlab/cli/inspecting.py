@@ -1,4 +1,4 @@
-"""`faultlab points`, `report`, `validate` and `schema`"""
+"""The commands `faultlab points`, `report`, `validate` and `schema`."""
 
 from __future__ import annotations
 
@@ -24,22 +24,16 @@ from faultlab.search.repeat import Tally
 from faultlab.wording import counted
 
 
+@common.with_scenario_options(without=("time_limit", "clock", "start_method"))
 def points(
-    words: common.Words,
-    ranks: common.Ranks = None,
-    gpus: common.Gpus = None,
-    allow_write: common.AllowWrite = None,
-    allow_network: common.AllowNetwork = None,
-    no_sandbox: common.NoSandbox = False,
-    as_json: common.AsJson = False,
-    out: common.Out = common.OUT,
+    options: common.ScenarioOptions, as_json: common.AsJson = False, out: common.Out = common.OUT
 ) -> None:
     """List the points that a fault-free run reaches."""
     outcomes: list[Outcome] = []
-    sandbox = common.sandbox_flags(allow_write, allow_network, no_sandbox)
-    for scenario in common.scenarios_from(words, ranks, sandbox=sandbox, gpus=gpus):
+    for scenario in options.scenarios():
         tally = Tally(Case(without_faults(scenario), out=out))
-        tally.add(run := tally.case.run(tally.seed, survey=True))
+        run = tally.case.run(tally.seed, survey=True)
+        tally.add(run)
         publish(run)
         if as_json:
             for fields in points_json(run):
@@ -65,9 +59,8 @@ def report(
 
     history = reader.read(folder)
     scenario = scenarios.load(folder / SCENARIO_FILE, check_files=False)[0]
-    run = judged(
-        scenario, history, folder, scenario.seed or 0, sum(launch.end for launch in history.launches)
-    )
+    seconds = sum(launch.end for launch in history.launches)
+    run = judged(scenario, history, folder, scenario.seed or 0, seconds)
     if run.verdict in ("fail", "invalid") and (refusal := stored_refusal(folder)):
         run = run._refused(refusal)
     write_files(scenario, history, run.judgement, folder)

@@ -1,4 +1,4 @@
-"""`faultlab run`"""
+"""The command `faultlab run`."""
 
 from __future__ import annotations
 
@@ -19,25 +19,25 @@ from faultlab.runner.result import Run
 from faultlab.search.batch import as_finished
 from faultlab.search.repeat import Tally
 
-_WORDS = {"pass": "passed", "fail": "failed", "fixed": "failed", "skip": "skipped", "known": "known bug"}
-_MOST_KEPT_FOR_JSON = 200  # runs of a case: up to here, the `dir` of every line stays
+_SUMMARY_WORDS = {
+    "pass": "passed",
+    "fail": "failed",
+    "fixed": "failed",
+    "skip": "skipped",
+    "known": "known bug",
+}
+# Each line of --json names its run's folder, so passing runs are kept too. More than this would fill a disk.
+_MOST_KEPT_FOR_JSON = 200
 
 
+@common.with_scenario_options()
 def run(
-    words: common.Words,
-    ranks: common.Ranks = None,
+    options: common.ScenarioOptions,
     fault: Annotated[
         list[str] | None,
         typer.Option(metavar="YAML", help="A fault, such as '{do: kill, rank: 1, at: step}'. Repeatable."),
     ] = None,
     repeat: Annotated[int | None, typer.Option(min=1, help="Runs of each case.")] = None,
-    time_limit: common.TimeLimit = None,
-    clock: common.Clock = None,
-    gpus: common.Gpus = None,
-    start_method: common.StartMethod = None,
-    allow_write: common.AllowWrite = None,
-    allow_network: common.AllowNetwork = None,
-    no_sandbox: common.NoSandbox = False,
     jobs: common.Jobs = 1,
     seed: common.Seed = None,
     as_json: common.AsJson = False,
@@ -47,23 +47,13 @@ def run(
     ] = False,
 ) -> None:
     """Run scenarios, or one program with the faults given here, and judge the runs."""
-    drawn = choose_seed()
-    scenarios = common.scenarios_from(
-        words,
-        ranks,
-        fault,
-        sandbox=common.sandbox_flags(allow_write, allow_network, no_sandbox),
-        time_limit=time_limit,
-        clock=clock,
-        gpus=gpus,
-        start_method=start_method,
-    )
-    cases = [Case(scenario, out=out) for scenario in scenarios]
+    drawn_seed = choose_seed()
+    cases = [Case(scenario, out=out) for scenario in options.scenarios(fault or ())]
     tallies = [
         Tally(
             case,
             repeat,
-            choose_seed(seed, case.scenario.seed, drawn),
+            choose_seed(seed, case.scenario.seed, drawn_seed),
             prune=not as_json or (repeat or case.scenario.repeat) > _MOST_KEPT_FOR_JSON,
         )
         for case in cases
@@ -73,21 +63,17 @@ def run(
         _run_all(tallies, jobs, as_json=as_json, verbose=verbose)
     except KeyboardInterrupt:
         interrupted = True
-        common.errors.print("Interrupted. This is what was found so far.", style="yellow")
-        for tally in (tally for tally in tallies if 0 < tally.counts.total() < tally.planned):
-            (common.errors if as_json else common.console).print(describe_case(tally, verbose=verbose))
-        for tally in (tally for tally in tallies if tally.counts.total() < tally.planned):
-            common.warn(tally.case.warnings())
+        _print_unfinished(tallies, as_json=as_json, verbose=verbose)
     outcomes = [tally.outcome for tally in tallies if tally.counts]
     if outcomes and not as_json:
-        counts = Counter(_WORDS.get(outcome, outcome) for outcome in outcomes)
+        counts = Counter(_SUMMARY_WORDS.get(outcome, outcome) for outcome in outcomes)
         summary = ", ".join(f"{count} {word}" for word, count in counts.most_common())
         common.console.print(f"\n{summary} (seed {tallies[0].seed})")
     raise typer.Exit(common.INTERRUPTED if interrupted else common.exit_code(outcomes))
 
 
 def _run_all(tallies: list[Tally], jobs: int, *, as_json: bool, verbose: bool) -> None:
-    tasks = (functools.partial(_counted, tally, task) for tally in tallies for task in tally.tasks())
+    tasks = (functools.partial(_run_for, tally, task) for tally in tallies for task in tally.tasks())
     planned = sum(tally.planned for tally in tallies)
     with Bar() as bar, contextlib.closing(as_finished(tasks, jobs)) as runs:
         for done, (tally, finished) in enumerate(runs, 1):
@@ -121,5 +107,15 @@ def _print_case(tally: Tally, *, as_json: bool, verbose: bool) -> None:
     common.warn(tally.case.warnings())
 
 
-def _counted(tally: Tally, task: Callable[[], Run]) -> tuple[Tally, Run]:
+def _print_unfinished(tallies: list[Tally], *, as_json: bool, verbose: bool) -> None:
+    common.errors.print("Interrupted. This is what was found so far.", style="yellow")
+    unfinished = [tally for tally in tallies if tally.counts.total() < tally.planned]
+    for tally in unfinished:
+        if tally.counts.total():
+            (common.errors if as_json else common.console).print(describe_case(tally, verbose=verbose))
+    for tally in unfinished:
+        common.warn(tally.case.warnings())
+
+
+def _run_for(tally: Tally, task: Callable[[], Run]) -> tuple[Tally, Run]:
     return tally, task()

@@ -1,4 +1,4 @@
-"""Running a case as a test."""
+"""Runs a case as a pytest test, and turns its outcome into a pass, a failure, a skip or an xfail."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class TestLab(Lab):
         if tally.outcome == "known":
             pytest.xfail(describe_case(tally).plain.removeprefix("KNOWN BUG "))
         if tally.outcome == "skip":
-            self._complain(tally)
+            self._raise_for(tally)
         if tally.outcome != "pass":
             pytest.fail(describe_case(tally).plain, pytrace=False)
 
@@ -51,7 +51,7 @@ class TestLab(Lab):
     def _warn(self, warning: Problem) -> None:
         warn(self._item, replace(warning, message=options.with_own_flags(warning.message)))
 
-    def _name(self, of_program: str) -> str:
+    def _name(self, program_name: str) -> str:
         return escape(printable(self._item.name))
 
     def _function(self, function: Callable[..., object]) -> Function:
@@ -63,23 +63,24 @@ class TestLab(Lab):
 
     def _run_case(self, case: Case) -> Tally:
         tally = super()._run_case(case)
-        if (folder := tally.deciding.dir) and (folder / PAGE_FILE).exists():
+        folder = tally.deciding.dir
+        if folder and (folder / PAGE_FILE).exists():
             self._item.user_properties.append(("faultlab_report", printable(str(folder / PAGE_FILE))))
         if folder and tally.outcome != "pass":
             folders = [folder, *(alike.dir for alike in tally.signatures.values())]
             attachment_of(self._item)["folders"] += list(dict.fromkeys(map(str, folders)))
         return tally
 
-    def _complain(self, tally: Tally) -> None:
+    def _raise_for(self, tally: Tally) -> None:
         __tracebackhide__ = True
         if tally.outcome == "skip":
             pytest.skip(tally.deciding.reasons[0])
         _end_as_all_runs_did(tally)
-        super()._complain(tally)
+        super()._raise_for(tally)
 
 
 def warn(item: pytest.Item, warning: Problem) -> None:
-    """Straight into pytest's summary, since `filterwarnings = error` would raise an ordinary warning."""
+    """Put a warning straight into pytest's summary, because `filterwarnings = error` would raise it."""
     file, line = (warning.file, warning.line) if warning.file else (item.path, (item.location[1] or 0) + 1)
     text = UserWarning(printable(warning.message))
     message = warnings.WarningMessage(text, UserWarning, str(file), line or 1)
@@ -94,7 +95,10 @@ def _end_as_all_runs_did(tally: Tally) -> None:
 
 
 def end_as_ranks_did(run: Run) -> None:
-    """Skips if every rank did, or xfails if any did; but only if nothing else went wrong, in any launch."""
+    """Skip the test if every rank called `pytest.skip`, or xfail it if any rank called `pytest.xfail`.
+
+    This does nothing if anything else went wrong, in any launch.
+    """
     __tracebackhide__ = True
     causes = [finding for finding in run.findings if not finding.consequence]
     errors = [process.error for finding in causes for process in finding.processes]
@@ -102,12 +106,12 @@ def end_as_ranks_did(run: Run) -> None:
         return
     if not all(error and error.type in ("Skipped", "XFailed") for error in errors):
         return
-    ranks = [rank.error for rank in run.ranks]
-    if all(error and error.type == "Skipped" for error in errors + ranks):
+    rank_errors = [rank.error for rank in run.ranks]
+    if all(error and error.type == "Skipped" for error in errors + rank_errors):
         pytest.skip(errors[0].message if errors[0] else "")
     # A peer may lose its connection to the rank that left, but any error of its own is a failure.
-    followed = [p.error for finding in run.findings for p in finding.processes if p.error]
-    if all(error.type in ("Skipped", "XFailed") or error.origin for error in followed):
-        for error in followed:
+    all_errors = [process.error for finding in run.findings for process in finding.processes if process.error]
+    if all(error.type in ("Skipped", "XFailed") or error.origin for error in all_errors):
+        for error in all_errors:
             if error.type == "XFailed":
                 pytest.xfail(error.message)
