@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from faultlab.checks.analysis.blame import fault_activity
 from faultlab.checks.analysis.facts import LaunchFacts, Results
 from faultlab.findings import Untested
-from faultlab.history.model import Call, Launch, Process
-from faultlab.history.state import Weights
+from faultlab.history.model import Call, Launch, Process, Weights
 from faultlab.protocol.points import path_of
 from faultlab.training.files import title_of
 from faultlab.training.model import has_succeeded

@@ -1,9 +1,19 @@
-"""Turns the events of one launch into the model."""
+"""Turns the events of one launch into the model.
+
+Finds the call that an event refers to.
+
+Works out which processes' views of a group belong together.
+
+Which of the files that changed in the working folder no recorded write explains.
+"""
 
 from __future__ import annotations
 
 import functools
 import itertools
+import os
+from array import array
+from bisect import bisect_left
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -13,13 +23,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from faultlab.history import model, rank_identity
-from faultlab.history.call_index import CallIndex
-from faultlab.history.groups import Groups
 from faultlab.history.model import Call, Group, Launch, Member, Process, Site, Wait
 from faultlab.history.output import Output
-from faultlab.history.unobserved_files import unobserved_files
 from faultlab.protocol import events
 from faultlab.protocol.events import Event
+from faultlab.protocol.points import path_of
+from faultlab.sandbox.paths import is_within
 
 _PROGRAM_EVENTS = frozenset(
     events.KINDS[kind]
@@ -478,3 +487,75 @@ def _add_rank_identities(ranks: list[Process]) -> None:
 
 def _index_from_end(items: Sequence[object], item: object) -> int:
     return next(index for index in range(len(items) - 1, -1, -1) if items[index] is item)
+
+
+class CallIndex:
+    """Like a dict with keys of (process id, call number), in a tenth of the memory."""
+
+    def __init__(self) -> None:
+        self._sorted: dict[int, tuple[array[int], list[Call]]] = defaultdict(lambda: (array("q"), []))
+
+    def __setitem__(self, key: tuple[int, int], call: Call) -> None:
+        p, n = key
+        numbers, calls = self._sorted[p]
+        index = len(numbers) if numbers and numbers[-1] < n else bisect_left(numbers, n)
+        numbers.insert(index, n)
+        calls.insert(index, call)
+
+    def __getitem__(self, key: tuple[int, int]) -> Call:
+        p, n = key
+        numbers, calls = self._sorted[p]
+        index = -1 if numbers and numbers[-1] == n else bisect_left(numbers, n)
+        if index == len(numbers) or numbers[index] != n:
+            raise KeyError(key)
+        return calls[index]
+
+    def get(self, key: tuple[int, int]) -> Call | None:
+        try:
+            return self[key]
+        except KeyError:
+            return None
+
+
+class Groups:
+    """As in gloo, the members of a group share one prefix of one store.
+
+    Restarts and a second init reuse both, so a view joins the latest group there only while its
+    rank in it is free and some member of that group is still running.
+    """
+
+    def __init__(self) -> None:
+        self.all: list[Group] = []
+        self._latest: dict[tuple[str, str], Group] = {}
+
+    def join(self, member: Member, *, name: str, store: str, prefix: str) -> Group:
+        group = self._latest.get((store, prefix))
+        if group is None or not _has_room(group, member):
+            group = self._latest[store, prefix] = Group(name, store, prefix, member.size, member.ranks)
+            self.all.append(group)
+        group.members[member.index] = member
+        return group
+
+
+def _has_room(group: Group, newcomer: Member) -> bool:
+    formed = len(group.members) >= group.size and all(member.ready for member in group.members.values())
+    if formed or newcomer.index in group.members:
+        return False
+    restarted = newcomer.process.attempt > 1
+    return any(not (restarted and member.process.exit) for member in group.members.values())
+
+
+def unobserved_files(launch: Launch, changed: Iterable[str]) -> tuple[str, ...]:
+    written: set[str] = set()
+    unfinished: set[str] = set()  # the folders in which safetensors has left a temporary file
+    for call in launch.calls:
+        if (path := path_of(call.op)) is None or call.left_out:
+            continue
+        if call.op.startswith("write:"):
+            written.add(path)
+            if call.detail.get("mode") == "replace" and not call.closed:
+                unfinished.add(os.path.join(os.path.dirname(path), ".tmp"))
+        elif (to := call.detail.get("to")) and not call.failure:
+            moved = [path] if path in written else [one for one in written if is_within(one, path)]
+            written.update(to + one.removeprefix(path) for one in moved)
+    return tuple(path for path in changed if path not in written and not path.startswith(tuple(unfinished)))

@@ -21,7 +21,7 @@ from types import TracebackType
 from typing import Any, TypeVar, cast
 
 from faultlab.observe import sites
-from faultlab.protocol.provenance import origin_of
+from faultlab.protocol.events import Origin
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -33,6 +33,7 @@ _HOOKS = tuple(
         *("rank/points/", "rank/recording/", "rank/actions/", "rank/triggers.py", "rank/endings.py"),
     )
 )
+_ORIGIN = "_faultlab_origin"
 _FROM_HANDLER = "_faultlab_from_handler"
 _WRONG_CALL = "_faultlab_wrong_call"
 _UNSIMULATED = "_faultlab_unsimulated"
@@ -50,6 +51,15 @@ def on_behalf(function: F) -> F:
 
 
 _ON_BEHALF = on_behalf(print).__code__
+
+
+def note_origin(error: BaseException, origin: Origin) -> None:
+    """The first mark stands: an injected error may go on to end a wait."""
+    vars(error).setdefault(_ORIGIN, origin)
+
+
+def origin_of(error: BaseException) -> Origin | None:
+    return vars(error).get(_ORIGIN)
 
 
 def note_from_handler(error: BaseException) -> None:

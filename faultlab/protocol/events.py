@@ -11,8 +11,6 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
-from faultlab.protocol.provenance import Origin
-
 if TYPE_CHECKING:
     from typing_extensions import NotRequired
 
@@ -22,6 +20,7 @@ DIGEST_LENGTH = 12  # in hexadecimal digits
 UNREADABLE_DIGEST = "?" * DIGEST_LENGTH
 
 Line = tuple[str, int]  # of source
+Origin = Literal["injected", "communication"]
 Role = Literal["rank", "launcher", "service", "store"]
 Ended = Literal["completed", "aborted", "raised", "passed"]
 EndedAs = Literal["stopped", "stuck", "leaked", "over"]

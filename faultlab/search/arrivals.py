@@ -19,8 +19,7 @@ from typing import Any, NamedTuple, TypeVar
 from pydantic import ValidationError
 
 from faultlab.grouping import grouped
-from faultlab.history.model import Call, Process
-from faultlab.history.rank_calls import calls_as_rank
+from faultlab.history.model import Call, Process, calls_as_rank
 from faultlab.protocol.actions import ACTIONS
 from faultlab.protocol.points import counts_bytes, covers, path_of, point_of
 from faultlab.runner.result import Run

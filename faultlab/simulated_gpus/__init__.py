@@ -6,25 +6,14 @@ takes its CPU paths. Whatever names a GPU is rewritten on its way into torch.
 
 from __future__ import annotations
 
-from faultlab.simulated_gpus import (
-    batch_norm,
-    cuda_api,
-    factories,
-    generators,
-    loading,
-    precision,
-    streams,
-    tensors,
-    training,
-    unsupported,
-)
+from faultlab.simulated_gpus import cuda_api, generators, kernels, tensors, training, unsupported
 from faultlab.simulated_gpus.nccl import failures, futures, groups, operations
 from faultlab.simulated_gpus.patching import AfterImport
 
 
 def install(after_import: AfterImport) -> None:
     """Before the taps, which then see the program's calls as it made them. It imports no more of torch."""
-    for module in (cuda_api, streams, tensors, factories, generators, loading, precision, batch_norm):
+    for module in (cuda_api, tensors, generators, kernels):
         module.install()
     groups.install()
     failures.install()

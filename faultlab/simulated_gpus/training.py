@@ -12,7 +12,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from faultlab.observe import tap
-from faultlab.simulated_gpus import devices, dtensor_random, patching, unsupported
+from faultlab.simulated_gpus import devices, generators, patching, unsupported
 from faultlab.simulated_gpus.devices import CPU
 
 _FSDP = "torch.distributed.fsdp"
@@ -35,7 +35,7 @@ def install(after_import: patching.AfterImport) -> None:
     after_import(_DYNAMO, lambda: sys.modules[_DYNAMO].set_stance("force_eager") and None)
     after_import(_FSDP, _install_fsdp)
     after_import(_PIPELINES, _install_pipelines)
-    after_import(dtensor_random.MODULE, lambda: dtensor_random.install(_is_of_gpus))
+    after_import(generators.MODULE, lambda: generators.install_for_dtensors(_is_of_gpus))
     after_import(_STAGING, lambda: patching.around(sys.modules[_STAGING].DefaultStager, "__init__", _stager))
 
 

@@ -8,8 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from faultlab.history.model import Call, Launch, Process
-from faultlab.history.state import Content
+from faultlab.history.model import Call, Content, Launch, Process
 from faultlab.protocol.points import path_of
 from faultlab.wording import at
 

@@ -10,8 +10,7 @@ from functools import cached_property
 from itertools import accumulate, islice
 from operator import attrgetter
 
-from faultlab.history.model import Launch, Process
-from faultlab.history.state import Weights
+from faultlab.history.model import Launch, Process, Weights
 from faultlab.protocol.events import UNREADABLE_DIGEST
 from faultlab.training.files import File, Folder, Read
 from faultlab.training.saves import Save, saves_among

@@ -10,8 +10,7 @@ from collections.abc import Sequence
 from math import inf
 from typing import NamedTuple
 
-from faultlab.history.model import Call, Launch, Process
-from faultlab.history.state import Weights
+from faultlab.history.model import Call, Launch, Process, Weights
 from faultlab.protocol.points import COLLECTIVES, OPERATIONS
 from faultlab.wording import listed
 

@@ -3,8 +3,8 @@ import random
 
 import pytest
 
-from faultlab.history import event_file
-from faultlab.history.call_index import CallIndex
+from faultlab.history import reader
+from faultlab.history.assemble import CallIndex
 from faultlab.history.reader import BASELINE_FOLDER, HISTORY_FILE, HistoryError, read
 from faultlab.protocol.events import HISTORY_VERSION
 from tests.history.builder import Story
@@ -94,8 +94,8 @@ def described(launch):
 @pytest.mark.parametrize("block_bytes", [1, 700, 1 << 20])
 @pytest.mark.parametrize("kept_bytes", [0, 5000])
 def test_reading_in_blocks_equals_sorting_all_events(tmp_path, monkeypatch, block_bytes, kept_bytes):
-    monkeypatch.setattr(event_file, "_BLOCK_BYTES", block_bytes)
-    monkeypatch.setattr(event_file, "_KEPT_BYTES", kept_bytes)
+    monkeypatch.setattr(reader, "_BLOCK_BYTES", block_bytes)
+    monkeypatch.setattr(reader, "_KEPT_BYTES", kept_bytes)
     stories, shuffle = [Story(3), Story(number=2)], random.Random(1)
     for story in stories:
         start = len(story.events)
@@ -115,7 +115,7 @@ def test_reading_in_blocks_equals_sorting_all_events(tmp_path, monkeypatch, bloc
 
 
 def test_nothing_after_a_damaged_line_is_read(tmp_path, monkeypatch):
-    monkeypatch.setattr(event_file, "_BLOCK_BYTES", 500)
+    monkeypatch.setattr(reader, "_BLOCK_BYTES", 500)
     path = stored(tmp_path, Story(), Story(number=2))
     path.write_text(path.read_text().replace('{"e": "leaving"', "{", 1))
     history = read(tmp_path)

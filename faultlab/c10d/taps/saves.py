@@ -8,9 +8,8 @@ from typing import Any
 
 import torch
 
-from faultlab.observe import tap
+from faultlab.observe import hook_errors, tap
 from faultlab.observe.observer import Observer
-from faultlab.protocol import provenance
 
 
 def install(save: Callable[..., Any]) -> None:
@@ -32,6 +31,6 @@ def _close(observer: Observer, original: Callable[..., None], writer: object, *r
         original(writer, *raised)
     except RuntimeError as error:
         error.__cause__ = raised[1]
-        if raised[1] and (origin := provenance.origin_of(raised[1])):
-            provenance.mark(error, origin)  # the cause is lost on the way to other ranks
+        if raised[1] and (origin := hook_errors.origin_of(raised[1])):
+            hook_errors.note_origin(error, origin)  # the cause is lost on the way to other ranks
         raise

@@ -18,8 +18,8 @@ from typing import TYPE_CHECKING, Literal
 
 from faultlab.c10d import errors as backend_errors
 from faultlab.observe import hook_errors, sites, tap
-from faultlab.protocol import events, provenance
-from faultlab.protocol.provenance import Origin
+from faultlab.protocol import events
+from faultlab.protocol.events import Origin
 from faultlab.rank.recording import errors
 from faultlab.rank.recording.recorder import Recorder
 from faultlab.rank.startup import imports
@@ -33,7 +33,7 @@ _quotations: deque[tuple[str, Origin]] = deque(maxlen=64)
 
 
 def note_injected(error: BaseException) -> BaseException:
-    provenance.mark(error, "injected")
+    hook_errors.note_origin(error, "injected")
     _quotations.append((f"{type(error).__name__}: {message_of(error)}", "injected"))
     return error
 
@@ -44,8 +44,8 @@ def note_failed_wait(error: BaseException) -> None:
         return
     message = message_of(error)
     rejected = backend_errors.is_refusal(message) or (_raiser(error) == "torch" and not _is_dist_error(error))
-    if isinstance(error, RuntimeError | OSError) and not rejected and not provenance.origin_of(error):
-        provenance.mark(error, "communication")
+    if isinstance(error, RuntimeError | OSError) and not rejected and not hook_errors.origin_of(error):
+        hook_errors.note_origin(error, "communication")
         _quotations.append((f"{type(error).__name__}: {message}", "communication"))
 
 
@@ -53,7 +53,7 @@ def origin_of(error: BaseException) -> Origin | None:
     if members := members_of(error):
         origins = [_first_origin(member) for member in members]
         return origins[0] if all(origins) else None
-    return provenance.origin_of(error) or _passed_on(error)
+    return hook_errors.origin_of(error) or _passed_on(error)
 
 
 def members_of(error: BaseException) -> list[BaseException]:

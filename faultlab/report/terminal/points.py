@@ -9,8 +9,7 @@ from typing import Any
 from rich.text import Text
 
 from faultlab.checks import describe_ranks
-from faultlab.history.model import Launch, Process
-from faultlab.history.rank_calls import calls_as_rank
+from faultlab.history.model import Launch, Process, calls_as_rank
 from faultlab.report.text import one_line
 from faultlab.runner.result import Run
 from faultlab.wording import source_text

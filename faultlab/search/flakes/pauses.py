@@ -14,8 +14,7 @@ from collections.abc import Iterator
 
 from faultlab.c10d.errors import is_timeout, waited_s
 from faultlab.grouping import grouped
-from faultlab.history.model import Call, Launch, Wait
-from faultlab.history.rank_calls import calls_as_rank
+from faultlab.history.model import Call, Launch, Wait, calls_as_rank
 from faultlab.observe.sites import is_users, package_of
 from faultlab.protocol.actions import ACTIONS
 from faultlab.protocol.existing_tests import BACKEND_CALLS, SLEEP

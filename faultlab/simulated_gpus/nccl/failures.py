@@ -18,7 +18,7 @@ from faultlab.observe import tap
 from faultlab.observe.hook_errors import on_behalf
 from faultlab.recovery import aborting
 from faultlab.simulated_gpus import devices, patching, unsupported
-from faultlab.simulated_gpus.nccl import communicators, watchdog
+from faultlab.simulated_gpus.nccl import communicators
 from faultlab.simulated_gpus.nccl.communicators import Communicator, OnTimeout, Operation, pending, true_wait
 
 _UNUSED_TAG = 0x7FA0CC1
@@ -126,7 +126,7 @@ def _block(operation: Operation, until_s: float = math.inf, limit_s: float = mat
     try:
         _sleep(communicator, min(deadline_s, until_s))
         if deadline_s <= until_s:
-            watchdog.time_out(operation)
+            communicators.time_out(operation)
     finally:
         operation.has_waiter = False
     was_aborted, communicator.is_aborted = communicator.is_aborted, True
@@ -233,7 +233,7 @@ def _abort(original: Callable[[Any], None], subject: object) -> None:
     for group, communicator in list(communicators.of_group.items()):
         if subject is group or subject is group._get_backend(devices.CPU):  # type: ignore[attr-defined]
             _note_abort(group)
-            watchdog.abort_group(communicator)
+            communicators.abort_group(communicator)
     original(subject)
 
 

@@ -1,24 +1,29 @@
-"""Issuing an operation, just below the tap in the dispatcher."""
+"""Issuing an operation, just below the tap in the dispatcher.
+
+Arguments that NCCL accepts and gloo refuses, or treats otherwise.
+"""
 
 from __future__ import annotations
 
 import functools
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from operator import is_
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from faultlab.c10d import errors
 from faultlab.c10d.taps import operators, waits
 from faultlab.observe import tap
+from faultlab.observe.hook_errors import on_behalf
 from faultlab.protocol.points import POINT_TO_POINT
 from faultlab.simulated_gpus import devices, unsupported
-from faultlab.simulated_gpus.nccl import adapters, communicators, failures, futures
-from faultlab.simulated_gpus.nccl.communicators import Operation
-from faultlab.simulated_gpus.nccl.watchdog import watchdog
+from faultlab.simulated_gpus.nccl import communicators, failures, futures
+from faultlab.simulated_gpus.nccl.communicators import Operation, watchdog
 
 Redispatch = Callable[..., Any]
 
@@ -45,7 +50,7 @@ def _issuing(name: str, point: str, operator: Any, redispatch: Redispatch) -> Re
     arguments = operator._schema.arguments
     at = {argument.name: position for position, argument in enumerate(arguments)}
     defaults, returns = tuple(argument.default_value for argument in arguments), len(operator._schema.returns)
-    label, adapt = point.replace("_", "").upper(), adapters.for_operator(name)
+    label, adapt = point.replace("_", "").upper(), for_operator(name)
     group_at, async_at, is_transfer = at["process_group"], at.get("async_op"), point in POINT_TO_POINT
     is_in_place = point in ("all_reduce", "broadcast", "reduce")
 
@@ -60,8 +65,8 @@ def _issuing(name: str, point: str, operator: Any, redispatch: Redispatch) -> Re
         args += defaults[len(args) :]
         given, tensors = list(args), args[:group_at]
         if any(tensor.requires_grad for value in tensors for tensor in operators.tensors_in(value)):
-            given[:group_at] = map(adapters.without_autograd, tensors)
-        request = adapters.Request(redispatch, keys, given, at, group, method_args)
+            given[:group_at] = map(without_autograd, tensors)
+        request = Request(redispatch, keys, given, at, group, method_args)
         has_failed = False
         try:
             result = adapt(request)
@@ -118,3 +123,148 @@ def _address(tensors: Any) -> int | None:
     tensor = _first(tensors)
     has_storage = tensor is not None and torch._C._has_storage(tensor)
     return torch._C._storage_address(tensor) if has_storage else None  # type: ignore[attr-defined]
+
+
+@dataclass(slots=True)
+class Request:
+    """One call of an operator. An adapter changes its arguments, and issues it."""
+
+    redispatch: Callable[..., Any]
+    keys: Any
+    args: list[Any]
+    at: dict[str, int]  # the position of each argument
+    group: dist.ProcessGroup
+    method_args: tuple[Any, ...]  # empty if C++ makes the call
+    finish: Callable[[], object] | None = None  # is to be called once it has succeeded
+
+    def issue(self) -> Any:
+        return self.redispatch(self.keys, *self.args)
+
+
+def for_operator(name: str) -> Callable[[Request], Any]:
+    return _ADAPTERS.get(name, Request.issue)
+
+
+def without_autograd(value: Any) -> Any:
+    """NCCL writes to memory directly. gloo copies with torch's operators, which autograd may refuse."""
+    return list(map(without_autograd, value)) if type(value) is list else value.data
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    """NCCL looks only at the number of elements."""
+    return tensor.view(-1) if tensor.dim() != 1 and tensor.is_contiguous() else tensor
+
+
+def _as_data(tensor: Tensor) -> Tensor:
+    """gloo knows no 8-bit floats."""
+    return tensor.view(torch.uint8) if tensor.is_floating_point() and tensor.element_size() == 1 else tensor
+
+
+def _copy_out(targets: list[Tensor], sources: list[Tensor]) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        target.detach().copy_(source[: target.numel()].view(target.shape))
+
+
+def _factor(request: Request) -> Any:
+    """Of a PREMUL_SUM, which becomes a SUM. None for any other reduction."""
+    reduction = getattr(request.method_args[-1], "reduceOp", None) if request.method_args else None
+    if reduction is None or hash(reduction) != _PREMUL_SUM:
+        return None
+    request.args[request.at["reduce_op"]] = torch.classes.c10d.ReduceOp()
+    return reduction.__getstate__()[1]
+
+
+def _broadcast(request: Request) -> Any:
+    request.args[0] = list(map(_as_data, request.args[0]))
+    return request.issue()
+
+
+def _all_reduce(request: Request) -> Any:
+    if (factor := _factor(request)) is not None:
+        for tensor in request.args[0]:
+            tensor.detach().mul_(factor)
+    return request.issue()
+
+
+def _reduce(request: Request) -> Any:
+    """gloo computes in every rank's tensor."""
+    if request.args[request.at["root_rank"]] != request.group.rank():
+        request.args[0] = [tensor.detach().clone() for tensor in request.args[0]]
+    return _all_reduce(request)
+
+
+def _reduce_scatter_base(request: Request) -> Any:
+    output, given = map(_flat, request.args[:2])
+    factor = _factor(request)
+    request.args[:2] = output, given if factor is None else given.detach() * factor
+    return request.issue()
+
+
+def _all_gather_base(request: Request) -> Any:
+    request.args[:2] = _as_data(_flat(request.args[0])), _as_data(_flat(request.args[1].contiguous()))
+    return request.issue()
+
+
+def _all_gather(request: Request) -> Any:
+    """The ranks' tensors may differ in size."""
+    (outputs, *_), (given, *_) = request.args[:2]
+    is_even = all(output.shape == given.shape for output in outputs)
+    if (
+        is_even
+        or len(outputs) != request.group.size()
+        or outputs[request.group.rank()].numel() != given.numel()
+    ):
+        return request.issue()
+    padded = given.new_zeros(max(output.numel() for output in outputs))
+    padded[: given.numel()] = given.detach().reshape(-1)
+    received = [torch.empty_like(padded) for _ in outputs]
+    request.args[:2] = [received], [padded]
+    request.finish = functools.partial(_copy_out, outputs, received)
+    return request.issue()
+
+
+def _all_to_all(request: Request) -> Any:
+    """Likewise. A rank cannot tell whether those of the others do, so it always sends one flat tensor."""
+    outputs, inputs, group, *rest = request.args
+    if not len(outputs) == len(inputs) == request.group.size():
+        return request.issue()
+    sizes = [[tensor.numel() for tensor in tensors] for tensors in (outputs, inputs)]
+    sent = torch.cat([tensor.detach().reshape(-1) for tensor in inputs])
+    received = sent.new_empty(sum(sizes[0]))
+    request.finish = functools.partial(_copy_out, outputs, received.split(sizes[0]))
+    redispatch = on_behalf(torch.ops.c10d.alltoall_base_.default._handle.redispatch_boxed)
+    return outputs, redispatch(request.keys, _as_data(received), _as_data(sent), group, *sizes, *rest)
+
+
+def _all_to_all_base(request: Request) -> Any:
+    request.args[:2] = map(_as_data, request.args[:2])
+    return request.issue()
+
+
+def _transfer(request: Request) -> Any:
+    """NCCL ignores tags."""
+    if request.args[2] == request.group.rank():
+        unsupported.refuse("a send from a rank to itself")
+    request.args[request.at["tag"]] = 0
+    return request.issue()
+
+
+def _from_any_source(request: Request) -> Any:
+    raise RuntimeError("ProcessGroupNCCL does not support recvAnysource")
+
+
+_PREMUL_SUM = dist.ReduceOp.RedOpType.__members__["PREMUL_SUM"].value
+_ADAPTERS: dict[str, Callable[[Request], Any]] = {
+    "broadcast_": _broadcast,
+    "allreduce_": _all_reduce,
+    "allreduce_coalesced_": _all_reduce,
+    "reduce_": _reduce,
+    "_reduce_scatter_base_": _reduce_scatter_base,
+    "_allgather_base_": _all_gather_base,
+    "allgather_": _all_gather,
+    "alltoall_": _all_to_all,
+    "alltoall_base_": _all_to_all_base,
+    "send": _transfer,
+    "recv_": _transfer,
+    "recv_any_source_": _from_any_source,
+}

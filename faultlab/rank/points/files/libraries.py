@@ -17,10 +17,9 @@ from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
-from faultlab.observe import tap
+from faultlab.observe import hook_errors, tap
 from faultlab.observe.hook_errors import on_behalf
 from faultlab.observe.observer import Call
-from faultlab.protocol import provenance
 from faultlab.rank.points.files import arrivals
 from faultlab.rank.points.files.arrivals import absolute, arrive, note_closed, perform
 from faultlab.rank.points.files.standard_library import opened
@@ -48,7 +47,7 @@ def _failing_as(own_error: Callable[[OSError], Exception]) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno is None or provenance.origin_of(error) != "injected":
+        if error.errno is None or hook_errors.origin_of(error) != "injected":
             raise
         raise errors.note_injected(own_error(error)) from None
 
