@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from faultlab.checks import Finding
+from faultlab.findings import Finding
 from faultlab.history.model import Process
 from faultlab.scenario import Fault
 

@@ -8,9 +8,9 @@ from dataclasses import replace
 from faultlab.audit.probes import Symptom
 from faultlab.audit.profile import Profile
 from faultlab.c10d.errors import is_timeout
-from faultlab.checks import Finding
 from faultlab.checks.analysis import endings
 from faultlab.checks.analysis.endings import is_programming_error
+from faultlab.findings import Finding
 from faultlab.history.model import Launch, Wait
 from faultlab.protocol.points import OPERATIONS
 from faultlab.runner.result import Run

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import TYPE_CHECKING
 
-from faultlab.checks import Finding, describe_ranks
+from faultlab.findings import Finding
 from faultlab.grouping import first_and_last
 from faultlab.history.model import Launch
 from faultlab.report.moments import Moment, call_moments, instants, origin_s
 from faultlab.report.text import one_line
+from faultlab.wording import describe_ranks
 
 if TYPE_CHECKING:
     from faultlab.scenario import Scenario

@@ -19,7 +19,7 @@ from faultlab.c10d.errors import (
     is_native_log,
     without_rank_prefix,
 )
-from faultlab.checks import Finding
+from faultlab.findings import Finding
 from faultlab.history.model import Error, Launch, Process
 from faultlab.observe.sites import Code, kind_of, package_of, unshortened
 

@@ -11,13 +11,13 @@ from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal
 
-from faultlab.checks import Finding, describe_ranks
+from faultlab.findings import Finding
 from faultlab.grouping import grouped
 from faultlab.history.model import Call, Error, Firing, History, Launch, Process, Site, Wait
 from faultlab.protocol.points import path_of
 from faultlab.report.text import gist
 from faultlab.sandbox.paths import is_within
-from faultlab.wording import call_name, counted, exit_text, limit, source_text, with_keys
+from faultlab.wording import call_name, counted, describe_ranks, exit_text, limit, source_text, with_keys
 
 if TYPE_CHECKING:
     from faultlab.scenario import Fault, Scenario

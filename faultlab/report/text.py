@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 
 from faultlab.c10d.errors import is_native_frame, short_name
-from faultlab.checks import Finding, Judgement
+from faultlab.findings import Finding, Judgement
 from faultlab.history.model import Launch
 from faultlab.wording import counted, first_line, measured
 

@@ -13,7 +13,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from faultlab.checks import Judgement, judge, needs_relaunch
+from faultlab.checks import judge, needs_relaunch
+from faultlab.findings import Judgement
 from faultlab.harness.errors import HarnessError, StartOver
 from faultlab.harness.journal import Journal
 from faultlab.harness.launch import launch

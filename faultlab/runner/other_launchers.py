@@ -7,8 +7,7 @@ import re
 from dataclasses import replace
 
 from faultlab.adapters import ADAPTERS
-from faultlab.checks import Judgement
-from faultlab.findings import Untested
+from faultlab.findings import Judgement, Untested
 from faultlab.history.model import History
 from faultlab.sandbox.harness.named_paths import scripts_of
 from faultlab.scenario import Scenario

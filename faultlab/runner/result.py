@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from faultlab import checks
-from faultlab.checks import Finding, Judgement
-from faultlab.findings import Untested
+from faultlab.findings import Finding, Judgement, Untested
 from faultlab.history.model import Error, History, Launch, Process, Wait
 from faultlab.runner.redaction import RESULT_BYTES
 from faultlab.scenario import Scenario

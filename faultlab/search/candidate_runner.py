@@ -6,7 +6,7 @@ import functools
 from collections.abc import Container, Hashable
 from dataclasses import dataclass, replace
 
-from faultlab.checks import Finding
+from faultlab.findings import Finding
 from faultlab.runner import machine
 from faultlab.runner.case import Case
 from faultlab.runner.result import Run

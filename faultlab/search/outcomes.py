@@ -6,6 +6,7 @@ import math
 from typing import Literal
 
 from faultlab import checks
+from faultlab.findings import Finding
 from faultlab.runner.result import Run, Verdict
 from faultlab.scenario import KnownBug
 
@@ -65,7 +66,7 @@ def outcome_of(run: Run) -> Outcome:
     return "known" if all(checks.took_place(its, launch) for its, launch in launches) else "invalid"
 
 
-def _by_launch(run: Run) -> dict[int, tuple[KnownBug | None, list[checks.Finding]]]:
+def _by_launch(run: Run) -> dict[int, tuple[KnownBug | None, list[Finding]]]:
     return {
         number: (launch.known_bug, [finding for finding in run.findings if finding.launch == number])
         for number, launch in enumerate(run.scenario.launches(), 1)

@@ -1,6 +1,6 @@
 """A runner whose test is a function of the schedule, so that a whole search takes no process."""
 
-from faultlab.checks import Judgement
+from faultlab.findings import Judgement
 from faultlab.protocol.existing_tests import Request
 from faultlab.runner.result import Run
 from faultlab.scenario import SandboxFlags

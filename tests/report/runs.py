@@ -1,7 +1,6 @@
 """Judged runs to present. Each gives the scenario, the history and the judgement."""
 
-from faultlab.checks import Finding, Judgement
-from faultlab.findings import Untested
+from faultlab.findings import Finding, Judgement, Untested
 from faultlab.history.model import History
 from faultlab.scenario import Fault, Scenario
 from tests.history.builder import CLOSED, RESET, TIMED_OUT, Story

@@ -5,7 +5,8 @@ from itertools import pairwise
 
 import pytest
 
-from faultlab.checks import Judgement, judge
+from faultlab.checks import judge
+from faultlab.findings import Judgement
 from faultlab.history.reader import read
 from faultlab.protocol.events import HISTORY_VERSION
 from faultlab.report.html.page import write_files, write_whole

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from faultlab.checks import Judgement, judge
+from faultlab.checks import judge
+from faultlab.findings import Judgement
 from faultlab.report.terminal.run_report import timeline
 from tests.checks.judging import under_torchrun
 from tests.history.builder import Story

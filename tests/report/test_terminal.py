@@ -7,8 +7,8 @@ from pathlib import Path
 
 from rich.console import Console
 
-from faultlab.checks import Judgement, judge
-from faultlab.findings import Untested
+from faultlab.checks import judge
+from faultlab.findings import Judgement, Untested
 from faultlab.report.terminal.run_report import describe, timeline
 from faultlab.scenario import Fault
 from tests.history.builder import CLOSED, Story

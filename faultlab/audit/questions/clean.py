@@ -6,8 +6,7 @@ from collections.abc import Iterator
 
 from faultlab.audit.probes import Symptom
 from faultlab.audit.profile import Profile
-from faultlab.checks import Finding
-from faultlab.findings import Untested
+from faultlab.findings import Finding, Untested
 from faultlab.runner.result import Run
 from faultlab.training.reference import reference_of
 

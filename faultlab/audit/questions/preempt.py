@@ -8,8 +8,8 @@ from typing import Any
 from faultlab.audit import symptoms as aftermath
 from faultlab.audit.probes import Expectations, Probe, Stage, Symptom
 from faultlab.audit.profile import Profile, Visit, late, middle
-from faultlab.checks import Finding
 from faultlab.checks.analysis.endings import chain
+from faultlab.findings import Finding
 from faultlab.history.model import Error, Launch
 from faultlab.runner.result import Run
 from faultlab.training.model import Training, has_succeeded

@@ -16,15 +16,15 @@ from itertools import chain, pairwise
 from operator import attrgetter, itemgetter
 from typing import TYPE_CHECKING, NamedTuple
 
-from faultlab.checks import Finding, describe_ranks
 from faultlab.checks.analysis.deadlines import overdue, within_start
 from faultlab.checks.analysis.facts import LaunchFacts
+from faultlab.findings import Finding
 from faultlab.grouping import first_and_last
 from faultlab.history.model import Call, Launch, Link, Process, Wait
 from faultlab.history.reader import HISTORY_FILE
 from faultlab.report.moments import Moment, action, arguments, instants, timeout_text
 from faultlab.report.text import one_line, printable
-from faultlab.wording import counted, limit
+from faultlab.wording import counted, describe_ranks, limit
 
 if TYPE_CHECKING:
     from faultlab.scenario import Scenario

@@ -23,7 +23,8 @@ from urllib.parse import quote
 import jinja2
 from markupsafe import Markup
 
-from faultlab.checks import Finding, Judgement, describe_ranks, fired
+from faultlab.checks import fired
+from faultlab.findings import Finding, Judgement
 from faultlab.history.folders import replace_file
 from faultlab.history.model import Call, History, Launch, Process
 from faultlab.report.chronicle import Row, chronicle
@@ -44,7 +45,7 @@ from faultlab.report.text import (
     remarks,
 )
 from faultlab.runner.redaction import PAGE_BYTES
-from faultlab.wording import clipped, exit_text
+from faultlab.wording import clipped, describe_ranks, exit_text
 
 if TYPE_CHECKING:
     from faultlab.scenario import Scenario

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from itertools import count, islice
 from typing import Any
 
-from faultlab.checks import Judgement
+from faultlab.findings import Judgement
 from faultlab.report.html.lanes import Lane, Layout
 from faultlab.report.text import findings_of, printable
 

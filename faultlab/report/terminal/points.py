@@ -8,11 +8,10 @@ from typing import Any
 
 from rich.text import Text
 
-from faultlab.checks import describe_ranks
 from faultlab.history.model import Launch, Process, calls_as_rank
 from faultlab.report.text import one_line
 from faultlab.runner.result import Run
-from faultlab.wording import source_text
+from faultlab.wording import describe_ranks, source_text
 
 _MOST_SITES = 3
 

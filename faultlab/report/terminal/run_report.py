@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from rich.text import Text
 
-from faultlab.checks import Finding, Judgement, describe_ranks
+from faultlab.findings import Finding, Judgement
 from faultlab.history.folders import SCENARIO_FILE
 from faultlab.history.model import History, Launch
 from faultlab.report.chronicle import Row, chronicle
@@ -26,7 +26,7 @@ from faultlab.report.text import (
     printable,
     remarks,
 )
-from faultlab.wording import counted
+from faultlab.wording import counted, describe_ranks
 
 if TYPE_CHECKING:
     from faultlab.scenario import Scenario

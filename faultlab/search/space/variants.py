@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from faultlab.checks import Finding
 from faultlab.checks.analysis.endings import chain, is_clean
+from faultlab.findings import Finding
 from faultlab.history.model import Process
 from faultlab.runner.result import Run
 from faultlab.scenario import Fault, Scenario
