@@ -16,7 +16,7 @@ from faultlab.c10d.taps.store import stores
 from faultlab.c10d.taps.streams import readback, stream_waits
 from faultlab.observe import library, tap
 from faultlab.observe.library import Abortable, Library, Threads
-from faultlab.observe.observer import Call, Observer
+from faultlab.observe.observer import ObservedCall, Observer
 from faultlab.protocol import events
 from faultlab.protocol.events import Census
 from faultlab.protocol.plan import GPUS_VARIABLE
@@ -57,7 +57,7 @@ class _Torch(Library):
     def store_ports(self) -> list[int]:
         return list(stores.named_ports)
 
-    def in_flight(self) -> list[Call]:
+    def in_flight(self) -> list[ObservedCall]:
         return waits.in_flight()
 
     def leaving(self, *, shuts_down: bool) -> None:
@@ -84,7 +84,7 @@ class _Torch(Library):
         weights.install()
         self._content_of = contents.of_path
 
-    def record_content(self, observer: Observer, write: Call, path: str) -> None:
+    def record_content(self, observer: Observer, write: ObservedCall, path: str) -> None:
         if self._content_of and (content := self._content_of(path)):
             observer.emit(events.FileContent, call=write.n, **vars(content))
 
@@ -96,7 +96,7 @@ class _Torch(Library):
             (*serving, *operators.backend.idle_threads()), tuple(stores.about_to_connect()), tuple(waiting)
         )
 
-    def abortable(self, call: Call | None, *, scope: str, via: str) -> Abortable | None:
+    def abortable(self, call: ObservedCall | None, *, scope: str, via: str) -> Abortable | None:
         found: Any = waits.work_of(call) if scope == "work" else groups.group_of(call.group if call else None)
         if found is None:
             return None

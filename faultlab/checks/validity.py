@@ -122,7 +122,7 @@ def _pointless_holds(scenario: Scenario, launch: Launch) -> Iterator[str]:
         fault, process = scenario.faults[firing.index], firing.process
         if not fault.effect.holds or any(p.rank_identity != process.rank_identity for p in launch.ranks):
             continue
-        if not firing.is_aside and all(call.thread == firing.thread for call in process.calls):
+        if not firing.spares_main_thread and all(call.thread == firing.thread for call in process.calls):
             yield (
                 f"nothing could race with the fault {fault.describe()}: there was no other rank, and no "
                 "other thread reached a point; run two or more ranks"

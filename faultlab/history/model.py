@@ -397,7 +397,7 @@ class Firing:
     damaged: str | None = None  # what a corrupt changed, in words
 
     @property
-    def is_aside(self) -> bool:
+    def spares_main_thread(self) -> bool:
         """Whether the main thread goes on."""
         return self.thread not in (None, self.process.pid)
 

@@ -87,7 +87,7 @@ def unsimulated_by(error: BaseException) -> str | None:
     return vars(error).get(_UNSIMULATED)
 
 
-def is_hooks(error: BaseException) -> bool:
+def is_hook_failure(error: BaseException) -> bool:
     """Whether a hook has failed. Ask before faultlab's frames are taken out of the traceback."""
     # The program may have used up the memory or the stack, whichever frame then notices.
     if not isinstance(error, Exception) or isinstance(error, MemoryError | RecursionError):

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
-from faultlab.observe.observer import Call, GroupView, Observer
+from faultlab.observe.observer import GroupView, ObservedCall, Observer
 from faultlab.protocol.events import Census
 
 
@@ -39,7 +39,7 @@ class Library:
         """Those that the program chose itself."""
         return []
 
-    def in_flight(self) -> list[Call]:
+    def in_flight(self) -> list[ObservedCall]:
         return []
 
     def leaving(self, *, shuts_down: bool) -> None:
@@ -57,13 +57,13 @@ class Library:
     def tap_state(self) -> None:
         """Records the training state at each optimizer step."""
 
-    def record_content(self, observer: Observer, write: Call, path: str) -> None:
+    def record_content(self, observer: Observer, write: ObservedCall, path: str) -> None:
         """Records the tensors and numbers in a file that has been written."""
 
     def threads(self, *, find_waiting: bool) -> Threads:
         return Threads()
 
-    def abortable(self, call: Call | None, *, scope: str, via: str) -> Abortable | None:
+    def abortable(self, call: ObservedCall | None, *, scope: str, via: str) -> Abortable | None:
         """The group or the work of a call; with no call, the default group."""
         return None
 

@@ -66,7 +66,7 @@ class Progress(Protocol):
 
 
 @dataclass(eq=False, slots=True)
-class Call:
+class ObservedCall:
     """An arrival at a point."""
 
     n: int
@@ -81,13 +81,13 @@ class Call:
     progress: Progress | None = None
 
 
-class Wait(Protocol):
+class OpenWait(Protocol):
     """A thread blocking on a call."""
 
     def end(self, ended: str, error: BaseException | None = None) -> None: ...
 
 
-class RecordedWait(Wait, Protocol):
+class RecordedWait(OpenWait, Protocol):
     n: int
 
     def has_faults_to_fire(self) -> bool:
@@ -117,7 +117,7 @@ class Observer(Protocol):
         group: GroupView | None = None,
         keys: Sequence[str] = (),
         to: str | None = None,
-    ) -> Call | None:
+    ) -> ObservedCall | None:
         """None if the call is faultlab's own. `detail` is asked only once for each `key`.
 
         `keys` are those of a store call, and `to` is the new name in a rename.
@@ -126,14 +126,14 @@ class Observer(Protocol):
     def reach(self, op: str) -> None:
         """Arrives at a point that takes no time."""
 
-    def issued(self, call: Call) -> None: ...
+    def issued(self, call: ObservedCall) -> None: ...
 
-    def wait(self, call: Call, timeout: Timeout | None) -> RecordedWait: ...
+    def wait(self, call: ObservedCall, timeout: Timeout | None) -> RecordedWait: ...
 
-    def quiet_wait(self, call: Call, timeout: Timeout | None, thread: int) -> RecordedWait:
+    def quiet_wait(self, call: ObservedCall, timeout: Timeout | None, thread: int) -> RecordedWait:
         """One that fires no `when: blocked` fault. Any thread may begin it for `thread`."""
 
-    def watch(self, how: str, call: Call | None = None) -> int | None:
+    def watch(self, how: str, call: ObservedCall | None = None) -> int | None:
         """From now on this thread may be blocked outside any wait. None if the caller is faultlab itself.
 
         With a call, `how` is "poll", "callback" or "then". Without one, it names what the thread blocks in.
@@ -142,12 +142,12 @@ class Observer(Protocol):
     def end_watch(self, watch: int | None) -> None:
         """Any thread may call it."""
 
-    def done(self, call: Call) -> None: ...
+    def done(self, call: ObservedCall) -> None: ...
 
-    def perform(self, call: Call, work: Callable[[], T], *, waits: bool = True) -> T:
+    def perform(self, call: ObservedCall, work: Callable[[], T], *, waits: bool = True) -> T:
         """Runs a call that is issued, waited for and over in one go."""
 
-    def enclosing(self) -> Call | None:
+    def enclosing(self) -> ObservedCall | None:
         """The init, new_group or destroy that this thread is in."""
 
-    def aborting(self, via: str, group: GroupView | None, call: Call | None) -> None: ...
+    def aborting(self, via: str, group: GroupView | None, call: ObservedCall | None) -> None: ...

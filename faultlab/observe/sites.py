@@ -80,7 +80,7 @@ def package_of(file: str) -> str | None:
     return _top(path) if (path := _as_imported(file)) else None
 
 
-def unshortened(file: str) -> str:
+def expand_short_path(file: str) -> str:
     """py-spy gives only what follows an entry of sys.path. This gives a path that can be classified."""
     if _top(file) in ("faultlab", "torch", "multiprocess", "dill"):
         return f"/site-packages/{file}"

@@ -86,9 +86,9 @@ def let_through(error: BaseException, unhooked: Callable[[], object] | None = No
     The taps that each operation passes are written out, and call this themselves: going through `wrapped`
     and an `around` would add a third to the cost of observing it.
     """
-    if observer and hook_errors.is_hooks(error):
+    if observer and hook_errors.is_hook_failure(error):
         refusal = _ask_original(unhooked, error) if unhooked else None
-        if refusal is None or (type(refusal) is not TypeError and hook_errors.is_hooks(refusal)):
+        if refusal is None or (type(refusal) is not TypeError and hook_errors.is_hook_failure(refusal)):
             _report(error)
         elif type(refusal) is type(error):
             error.args = refusal.args

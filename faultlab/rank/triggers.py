@@ -14,7 +14,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
-from faultlab.observe.observer import Call
+from faultlab.observe.observer import ObservedCall
 from faultlab.protocol import events, points
 from faultlab.protocol.plan import ARMED_FILE, INTERRUPT_SIGNAL, FaultPlan
 from faultlab.rank.actions import ACTIONS, ActionContext
@@ -34,7 +34,9 @@ _STREAM_BLOCKED_S = 0.05  # a stream's state cannot be seen, and a thread that w
 class Watcher:
     """With a `thread`, it fires only once that thread is seen asleep in the call."""
 
-    def __init__(self, triggers: Triggers, call: Call, faults: list[FaultPlan], thread: int | None) -> None:
+    def __init__(
+        self, triggers: Triggers, call: ObservedCall, faults: list[FaultPlan], thread: int | None
+    ) -> None:
         self.left: list[FaultPlan] = []  # due, but only the call's own thread can carry them out
         self._over, self._finished = threading.Event(), threading.Event()
         start_aside(lambda: self._run(triggers, call, faults, thread))
@@ -48,7 +50,9 @@ class Watcher:
         self._over.set()
         self._finished.wait()
 
-    def _run(self, triggers: Triggers, call: Call, faults: list[FaultPlan], thread: int | None) -> None:
+    def _run(
+        self, triggers: Triggers, call: ObservedCall, faults: list[FaultPlan], thread: int | None
+    ) -> None:
         try:
             if thread is not None and not self._sees_blocked(call, thread):
                 return
@@ -62,7 +66,7 @@ class Watcher:
         finally:
             self._finished.set()
 
-    def _sees_blocked(self, call: Call, thread: int) -> bool:
+    def _sees_blocked(self, call: ObservedCall, thread: int) -> bool:
         return not self._over.wait(_STREAM_BLOCKED_S) if call.progress else self._sees_asleep(thread)
 
     def _sees_asleep(self, thread: int) -> bool:
@@ -99,7 +103,7 @@ class _Counter:
         )
         self._count = itertools.count(1)
 
-    def is_due(self, call: Call, keys: Sequence[str]) -> bool:
+    def is_due(self, call: ObservedCall, keys: Sequence[str]) -> bool:
         fault = self.fault
         if fault.key is not None and not points.key_matches(fault.key, list(keys)):
             return False
@@ -118,7 +122,7 @@ class Triggers:
     def __init__(self, recorder: Recorder, faults: list[FaultPlan]) -> None:
         self._recorder = recorder
         self._faults: dict[int, FaultPlan] = {}
-        self._deferred_calls: dict[int, Call] = {}
+        self._deferred_calls: dict[int, ObservedCall] = {}
         self._interruptions: deque[ActionContext] = deque()
         self.acting: dict[int, FaultPlan] = {}  # thread -> the fault whose action it is in
         self._acted = threading.Condition()
@@ -134,7 +138,7 @@ class Triggers:
         if on_main_thread and any(fault.deferred and fault.effect.needs_its_thread for fault in faults):
             signal.signal(INTERRUPT_SIGNAL, self._on_interrupt)
 
-    def arrive(self, call: Call, counters: list[_Counter], keys: Sequence[str]) -> None:
+    def arrive(self, call: ObservedCall, counters: list[_Counter], keys: Sequence[str]) -> None:
         call.faults = [counter.fault for counter in counters if counter.is_due(call, keys)]
         if any(fault.when == "before" and not _counts_bytes(fault) for fault in call.faults):
             self._recorder.emit(events.LeftOut, call=call.n)  # true until this thread gets past the faults
@@ -142,24 +146,24 @@ class Triggers:
             if not call.instead:
                 self._recorder.emit(events.Issued, call=call.n)
 
-    def take(self, call: Call, wanted: Callable[[FaultPlan], bool]) -> list[FaultPlan]:
+    def take(self, call: ObservedCall, wanted: Callable[[FaultPlan], bool]) -> list[FaultPlan]:
         taken = [fault for fault in call.faults if wanted(fault)]
         call.faults = [fault for fault in call.faults if not wanted(fault)]
         return taken
 
-    def take_counting_bytes(self, call: Call) -> list[FaultPlan]:
+    def take_counting_bytes(self, call: ObservedCall) -> list[FaultPlan]:
         return self.take(call, _counts_bytes)
 
-    def fire_due(self, call: Call, when: str) -> None:
+    def fire_due(self, call: ObservedCall, when: str) -> None:
         for fault in self.take(call, lambda fault: fault.when == when and not _counts_bytes(fault)):
             self.trigger(fault, call)
 
-    def watch(self, call: Call, thread: int, when: str) -> list[Watcher]:
+    def watch(self, call: ObservedCall, thread: int, when: str) -> list[Watcher]:
         """Has the faults of this moment fired from the side, as `thread` is about to be busy."""
         faults = self.take(call, lambda fault: fault.when == when)
         return [Watcher(self, call, faults, thread if when == "blocked" else None)] if faults else []
 
-    def run_during(self, call: Call, work: Callable[[], T]) -> T:
+    def run_during(self, call: ObservedCall, work: Callable[[], T]) -> T:
         watchers = self.watch(call, threading.get_native_id(), "during")
         try:
             return work()
@@ -168,16 +172,16 @@ class Triggers:
                 watcher.stop()
             self._fire_left(call, watchers)
 
-    def finish(self, call: Call, watchers: Sequence[Watcher]) -> None:
+    def finish(self, call: ObservedCall, watchers: Sequence[Watcher]) -> None:
         self._fire_left(call, watchers)
         self.fire_due(call, "after")
 
-    def _fire_left(self, call: Call, watchers: Sequence[Watcher]) -> None:
+    def _fire_left(self, call: ObservedCall, watchers: Sequence[Watcher]) -> None:
         for watcher in watchers:
             for fault in watcher.left:
                 self.trigger(fault, call)
 
-    def trigger(self, fault: FaultPlan, call: Call) -> None:
+    def trigger(self, fault: FaultPlan, call: ObservedCall) -> None:
         if fault.outside and fault.action.has_target:
             code_coverage.save()
         if not fault.deferred:

@@ -21,7 +21,7 @@ from faultlab.c10d.errors import (
 )
 from faultlab.findings import Finding
 from faultlab.history.model import Error, Launch, Process
-from faultlab.observe.sites import Code, kind_of, package_of, unshortened
+from faultlab.observe.sites import Code, expand_short_path, kind_of, package_of
 
 _TAIL_LINES = 8
 _TAIL_BYTES = 64_000  # enough to reach what came before a long traceback or C++ backtrace
@@ -206,7 +206,7 @@ def _threads(dump: str) -> list[list[Frame]]:
             threads.append((line, []))
         elif threads and (match := _FAULTHANDLER_FRAME.fullmatch(line) or _PY_SPY_FRAME.fullmatch(line)):
             function = re.sub(r"^[\w.<>]+\.", "", match["function"])  # only py-spy gives the class
-            file = unshortened(match["file"]) if match.re is _PY_SPY_FRAME else match["file"]
+            file = expand_short_path(match["file"]) if match.re is _PY_SPY_FRAME else match["file"]
             threads[-1][1].append(Frame(file, match["line"] or "?", function))
     if "(most recent call first)" in dump:
         threads.reverse()  # faulthandler lists the newest thread first

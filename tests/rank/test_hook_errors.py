@@ -103,9 +103,9 @@ def test_what_a_hook_raises_on_purpose_or_the_programs_code_raises_in_it_is_not_
 def test_a_signal_handlers_error_is_not_reported():
     with pytest.raises(ZeroDivisionError) as raised:
         defined("def f(): 1 / 0", IN_A_HOOK)()
-    assert hook_errors.is_hooks(raised.value)
+    assert hook_errors.is_hook_failure(raised.value)
     hook_errors.note_from_handler(raised.value)
-    assert not hook_errors.is_hooks(raised.value)
+    assert not hook_errors.is_hook_failure(raised.value)
 
 
 # Each takes away or changes something that a hook relies on, as a new release of torch might.

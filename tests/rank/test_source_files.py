@@ -42,7 +42,7 @@ def test_a_file_is_classified_by_its_path(file, kind, package):
 
 def test_paths_that_py_spy_has_shortened():
     files = ["torch/optim/sgd.py", "threading.py", "train.py", "/project/queue.py"]
-    kinds = [sites.kind_of(sites.unshortened(file)) for file in files]
+    kinds = [sites.kind_of(sites.expand_short_path(file)) for file in files]
     assert kinds == [Code.LIBRARY, Code.STANDARD, Code.USER, Code.USER]
 
 

@@ -16,7 +16,7 @@ from torch._C import _distributed_c10d as native
 
 from faultlab.c10d.taps import waits
 from faultlab.observe import tap
-from faultlab.observe.observer import Call, Observer
+from faultlab.observe.observer import ObservedCall, Observer
 from faultlab.protocol import events
 
 _POLLS_OVER = -1
@@ -25,7 +25,7 @@ _POLLS_OVER = -1
 class _Source(NamedTuple):
     """The operations whose end a future stands for."""
 
-    calls: tuple[Call, ...]
+    calls: tuple[ObservedCall, ...]
     derived: bool = False  # by `then` or `collect_all`, so it may end later than they do
 
 
@@ -44,7 +44,7 @@ def install() -> None:
         tap.patch(torch._C.Future, name, functools.partial(_add_callback, how))
 
 
-def _calls_of(subject: object) -> tuple[Call, ...]:
+def _calls_of(subject: object) -> tuple[ObservedCall, ...]:
     if isinstance(subject, native.Work):
         return (call,) if (call := waits.call_of(subject)) else ()
     return source.calls if isinstance(subject, torch._C.Future) and (source := _sources.get(subject)) else ()

@@ -20,7 +20,7 @@ from faultlab.c10d.taps.store import relayed, rendezvous, stores
 from faultlab.c10d.taps.timeouts import cap_argument
 from faultlab.observe import tap
 from faultlab.observe.hook_errors import on_behalf
-from faultlab.observe.observer import Call, Detail, GroupView, Observer, Timeout
+from faultlab.observe.observer import Detail, GroupView, ObservedCall, Observer, Timeout
 from faultlab.protocol import events
 
 _DEFAULT_TIMEOUT_S = 1800.0
@@ -62,7 +62,9 @@ def _timeout(observer: Observer, given: object) -> Timeout:
     return observer.capped(given.total_seconds() if isinstance(given, timedelta) else _DEFAULT_TIMEOUT_S)
 
 
-def _perform(observer: Observer, call: Call | None, timeout: Timeout | None, work: Callable[[], Any]) -> Any:
+def _perform(
+    observer: Observer, call: ObservedCall | None, timeout: Timeout | None, work: Callable[[], Any]
+) -> Any:
     if call is None:
         return work()
     if call.instead == "skip":

@@ -13,7 +13,7 @@ from faultlab.c10d.taps import corruption, groups, stand_ins, tensors, waits
 from faultlab.c10d.taps.streams import issuing
 from faultlab.observe import tap
 from faultlab.observe.hook_errors import on_behalf
-from faultlab.observe.observer import Call, Detail, Observer, Progress
+from faultlab.observe.observer import Detail, ObservedCall, Observer, Progress
 
 POINTS = {
     "allreduce_": "all_reduce",
@@ -128,7 +128,9 @@ def _backends(group: Any) -> dict[str, str]:
     return {} if set(backends.values()) == {"gloo"} else backends
 
 
-def _with_capped_timeout(observer: Observer, call: Call, args: tuple[Any, ...], at: int) -> tuple[Any, ...]:
+def _with_capped_timeout(
+    observer: Observer, call: ObservedCall, args: tuple[Any, ...], at: int
+) -> tuple[Any, ...]:
     call.timeout = observer.capped(args[at] / 1000)
     return (*args[:at], round(call.timeout.seconds * 1000), *args[at + 1 :])
 
@@ -220,13 +222,13 @@ class Operator:
         return backend, backend == "nccl" and not is_blocking
 
     def _enqueue(
-        self, observer: Observer, call: Call, progress: Progress, keys: Any, args: tuple[Any, ...]
+        self, observer: Observer, call: ObservedCall, progress: Progress, keys: Any, args: tuple[Any, ...]
     ) -> Any:
         if progress.is_blocking and progress.needs_work and self._async is not None:
             args = (*args[: self._async], True, *args[self._async + 1 :])
         return issuing.issue(observer, call, progress, functools.partial(self._redispatch, keys, *args))
 
-    def _corrupt(self, observer: Observer, call: Call, args: tuple[Any, ...]) -> None:
+    def _corrupt(self, observer: Observer, call: ObservedCall, args: tuple[Any, ...]) -> None:
         inputs, outputs = self._data(args)
         for fault in call.corruptions:
             corruption.in_place(observer, fault, f"the input of {self._point}", inputs)
@@ -272,7 +274,7 @@ class Operator:
         }
         return {name: value for name, value in detail.items() if value is not None}
 
-    def _leave_out(self, observer: Observer, call: Call, args: tuple[Any, ...]) -> Any:
+    def _leave_out(self, observer: Observer, call: ObservedCall, args: tuple[Any, ...]) -> Any:
         group = _unbox_group(args[self._group])
         error = stand_ins.time_out(observer, call, group) if call.instead == "timeout" else None
         if not self._returns:

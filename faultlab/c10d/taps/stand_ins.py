@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from faultlab.observe.observer import Call, Observer
+from faultlab.observe.observer import ObservedCall, Observer
 from faultlab.protocol import events
 
 _UNUSED_TAG = 0x7FA017AB
@@ -45,7 +45,7 @@ def finished_work(group: dist.ProcessGroup, tensors: list[torch.Tensor], error: 
     return _works[-1].boxed()
 
 
-def time_out(observer: Observer, call: Call, group: dist.ProcessGroup) -> str | None:
+def time_out(observer: Observer, call: ObservedCall, group: dist.ProcessGroup) -> str | None:
     """Makes the group really time out, and returns the backend's message.
 
     A short timeout on the operation itself would not do: it completes if the peers are waiting.

@@ -17,7 +17,7 @@ from faultlab.c10d.taps import corruption
 from faultlab.c10d.taps.streams import readback
 from faultlab.observe import tap
 from faultlab.observe.hook_errors import on_behalf
-from faultlab.observe.observer import Call, Observer
+from faultlab.observe.observer import ObservedCall, Observer
 from faultlab.protocol import events
 from faultlab.protocol.events import UNREADABLE
 from faultlab.training.recording import digests
@@ -154,7 +154,7 @@ def _remember(optimizer: int, hashed: _Hashed) -> None:
 
 
 def _corrupt_gradients(
-    observer: Observer, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]
+    observer: Observer, call: ObservedCall, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Returns the step's arguments. With a closure, as under Lightning, the gradients come from that."""
     closure = tap.argument(args, kwargs, 1, "closure")

@@ -9,15 +9,15 @@ from typing import Any
 import torch
 
 from faultlab.c10d.taps import waits
-from faultlab.observe.observer import Call, Observer
+from faultlab.observe.observer import ObservedCall, Observer
 
 _MOST_STORAGES = 4096  # a bound, since DDP's operations are never waited for by tensor
 
-_calls: dict[int, Call] = {}  # by the address of the storage, which keeps no tensor alive
+_calls: dict[int, ObservedCall] = {}  # by the address of the storage, which keeps no tensor alive
 _address_of = torch._C._storage_address  # type: ignore[attr-defined]
 
 
-def note(call: Call, tensors: Iterable[torch.Tensor]) -> None:
+def note(call: ObservedCall, tensors: Iterable[torch.Tensor]) -> None:
     """For an operation that C++ has issued."""
     for tensor in filter(torch._C._has_storage, tensors):
         _calls.pop(address := _address_of(tensor), None)  # so that it counts as the newest

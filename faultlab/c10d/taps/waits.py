@@ -29,7 +29,7 @@ from faultlab.c10d.taps.streams import issuing, stream_waits
 from faultlab.c10d.taps.timeouts import Arguments, cap_argument
 from faultlab.observe import sites, tap
 from faultlab.observe.hook_errors import on_behalf
-from faultlab.observe.observer import Call, Observer, Timeout, Wait
+from faultlab.observe.observer import ObservedCall, Observer, OpenWait, Timeout
 from faultlab.protocol import events
 from faultlab.protocol.points import POINT_TO_POINT
 from faultlab.recovery.teardown import python_threads
@@ -41,7 +41,7 @@ _MOST_AWAITED = 64  # of the operations in flight, by a wait that does not say f
 @dataclass(eq=False, slots=True)
 class _Thread:
     method_args: tuple[Any, ...] = ()  # while inside a method of ProcessGroup
-    issued: Call | None = None  # the latest operation
+    issued: ObservedCall | None = None  # the latest operation
     waits_at_once: bool = False  # inside C++ that waits for what it issues
     hooked: list[_InFlight] | None = None  # while inside a comm hook of DDP: what that has issued
 
@@ -56,9 +56,9 @@ class _InFlight:
     """An operation whose end only its future shows. A future, unlike a Work, pins no sockets."""
 
     observer: Observer
-    call: Call
+    call: ObservedCall
     future: Any  # None if the call has a `progress`: NCCL's futures are complete from the start
-    wait: Wait | None = None
+    wait: OpenWait | None = None
     waiter: int = 0
 
     def is_over(self) -> bool:
@@ -66,9 +66,9 @@ class _InFlight:
 
 
 local = _Local()
-flights: dict[Call, _InFlight] = {}
+flights: dict[ObservedCall, _InFlight] = {}
 # By Work. A WeakKeyDictionary would run three Python functions for each operation.
-_calls: dict[weakref.ref[object], Call] = {}
+_calls: dict[weakref.ref[object], ObservedCall] = {}
 _in_backward: dict[int, FrameType] = {}  # by thread
 _forget = _calls.pop
 _wait, _future_of = native.Work.wait, native.Work.get_future  # without the taps and the simulation
@@ -88,19 +88,19 @@ def install() -> None:
     tap.patch(dist, "_register_comm_hook", _register_comm_hook)
 
 
-def in_flight() -> list[Call]:
+def in_flight() -> list[ObservedCall]:
     return [flight.call for flight in list(flights.values()) if not flight.is_over()]
 
 
-def call_of(work: object) -> Call | None:
+def call_of(work: object) -> ObservedCall | None:
     return _calls.get(weakref.ref(work))
 
 
-def work_of(call: Call | None) -> object | None:
+def work_of(call: ObservedCall | None) -> object | None:
     return next((work() for work, its in _calls.copy().items() if its is call), None)
 
 
-def follow(observer: Observer, call: Call, boxed_work: Any) -> None:
+def follow(observer: Observer, call: ObservedCall, boxed_work: Any) -> None:
     """For an operation just issued, on which no `Work.wait` need follow."""
     thread, flight = local.thread, _flight(observer, call, boxed_work)
     if not thread.method_args:
@@ -173,7 +173,9 @@ def look_at_flights() -> None:
         _finish(flight)
 
 
-def on_one(observer: Observer, call: Call, block: Callable[[], Any], timeout: Timeout | None = None) -> Any:
+def on_one(
+    observer: Observer, call: ObservedCall, block: Callable[[], Any], timeout: Timeout | None = None
+) -> Any:
     """Around a wait that is known to be for `call`."""
     if flights and (flight := flights.get(call)) and flight.wait is None:
         flights.pop(call, None)
@@ -188,14 +190,16 @@ def on_one(observer: Observer, call: Call, block: Callable[[], Any], timeout: Ti
     return result
 
 
-def wait_now(observer: Observer, call: Call, boxed_work: Any) -> None:
+def wait_now(observer: Observer, call: ObservedCall, boxed_work: Any) -> None:
     """Waits ahead of the program, whose own wait then gets any error."""
     if boxed_work is not None:
         with contextlib.suppress(RuntimeError):
             on_one(observer, call, functools.partial(_wait, native.Work.unbox(boxed_work)))
 
 
-def on_any(observer: Observer, original: Callable[..., Any], *args: Any, sure: Sequence[Call] = ()) -> Any:
+def on_any(
+    observer: Observer, original: Callable[..., Any], *args: Any, sure: Sequence[ObservedCall] = ()
+) -> Any:
     """Around a wait that is for the calls in `sure`, and may be for any other operation in flight."""
     # Whether a stream has waited for an operation does not show when the wait returns.
     possible = [flight for flight in _oldest(_MOST_AWAITED) if not flight.call.progress]
@@ -215,7 +219,7 @@ def _oldest(count: int) -> list[_InFlight]:
     return list(itertools.islice(flights.values(), count))
 
 
-def _flight(observer: Observer, call: Call, boxed_work: Any) -> _InFlight | None:
+def _flight(observer: Observer, call: ObservedCall, boxed_work: Any) -> _InFlight | None:
     if call.op in POINT_TO_POINT or boxed_work is None:
         return None
     try:
@@ -338,7 +342,7 @@ def _issuing(original: Callable[..., Any]) -> Callable[..., Any]:
     return issue
 
 
-def _pair(observer: Observer, call: Call, work: object) -> None:
+def _pair(observer: Observer, call: ObservedCall, work: object) -> None:
     if work is not None:
         _calls[weakref.ref(work, _forget)] = call
     if call.faults:
@@ -371,7 +375,11 @@ def _waiting(original: Callable[..., bool]) -> Callable[..., bool]:
 
 
 def _on_batch(
-    observer: Observer, calls: list[Call], method: Callable[..., bool], work: object, arguments: Arguments
+    observer: Observer,
+    calls: list[ObservedCall],
+    method: Callable[..., bool],
+    work: object,
+    arguments: Arguments,
 ) -> Any:
     """The operations of a batch, as of `batch_isend_irecv`, share one Work."""
     timeout, (args, kwargs) = _timeout_of_wait(observer, calls[0], arguments)
@@ -394,7 +402,7 @@ def _on_batch(
 
 
 def _timeout_of_wait(
-    observer: Observer, call: Call, arguments: Arguments
+    observer: Observer, call: ObservedCall, arguments: Arguments
 ) -> tuple[Timeout | None, Arguments]:
     """A send or recv has no timeout but its wait's. A collective's own goes on running."""
     given, arguments = cap_argument(observer, arguments, 0)

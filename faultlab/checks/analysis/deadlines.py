@@ -78,7 +78,7 @@ def _costs(facts: LaunchFacts, process: Process, firing: Firing) -> Iterator[_Co
 
 def _is_in_main_work(delay: Firing) -> bool:
     """A rank need not wait for a side thread, such as a heartbeat, unless it trains there."""
-    if not delay.is_aside:
+    if not delay.spares_main_thread:
         return True
     return {call.thread for call in delay.process.calls if call.op in OPERATIONS} == {delay.thread}
 

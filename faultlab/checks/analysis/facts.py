@@ -168,7 +168,7 @@ class LaunchFacts:
 
     def _holds_process(self, stop: Firing, t: float) -> bool:
         others = (wait for wait in self.waits[stop.process] if wait.thread != stop.thread)
-        return not (stop.is_aside and any(wait.start <= t <= self.end_of(wait) for wait in others))
+        return not (stop.spares_main_thread and any(wait.start <= t <= self.end_of(wait) for wait in others))
 
     def latest_harm(self, t: float = inf) -> Firing | None:
         """The fault that deadlines count from. A SIGCONT is only the end of one."""
@@ -193,7 +193,8 @@ class LaunchFacts:
         excused = [(pause.start, pause.end) for pause in wait.pauses] + [
             (stop.t, self._until(stop, wait.process))
             for stop in self._stops.get(wait.process, ())
-            if stop.thread in (None, wait.thread) or (self.fault(stop).effect.hangs and not stop.is_aside)
+            if stop.thread in (None, wait.thread)
+            or (self.fault(stop).effect.hangs and not stop.spares_main_thread)
         ]
         return max(0.0, end - start) - _covered_s(excused, start, end)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from faultlab.observe.observer import Call
+from faultlab.observe.observer import ObservedCall
 from faultlab.protocol.plan import FaultPlan
 
 if TYPE_CHECKING:
@@ -18,4 +18,4 @@ class ActionContext:
 
     recorder: Recorder
     fault: FaultPlan
-    call: Call | None  # None for a fault that only `follows`
+    call: ObservedCall | None  # None for a fault that only `follows`

@@ -155,7 +155,7 @@ def record_uncaught(recorder: Recorder) -> bool:
 
 def describe(error: BaseException, depth: int = 0) -> events.Error:
     """It also notices a failure of a hook, or a gap in the simulation, that no guard has seen on the way."""
-    if hook_errors.is_hooks(error):
+    if hook_errors.is_hook_failure(error):
         tap.let_through(error)
     kind = type(error)
     fields: events.Error = {

@@ -14,7 +14,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from faultlab.c10d.errors import ABORT_MARK
 from faultlab.observe import sites, tap
-from faultlab.observe.observer import MOST_FORMS, Call, Detail, GroupView, Timeout
+from faultlab.observe.observer import MOST_FORMS, Detail, GroupView, ObservedCall, Timeout
 from faultlab.protocol import events
 from faultlab.protocol.plan import Plan
 from faultlab.protocol.points import LIFE_CYCLE
@@ -40,7 +40,7 @@ _now_ns = time.monotonic_ns
 @dataclass(slots=True)
 class _Thread:
     id: int = field(default_factory=threading.get_native_id)
-    enclosing: Call | None = None
+    enclosing: ObservedCall | None = None
 
 
 class _Local(threading.local):
@@ -52,7 +52,7 @@ class _Local(threading.local):
 class Wait:
     recorder: Recorder
     n: int
-    call: Call
+    call: ObservedCall
     thread: int
     start_ns: int
     timeout: Timeout | None
@@ -120,7 +120,7 @@ class Recorder:
         waits = list(self.open_waits.values())
         return [wait for wait in waits if wait.n > self.interruption or wait.thread != os.getpid()]
 
-    def enclosing(self) -> Call | None:
+    def enclosing(self) -> ObservedCall | None:
         return self._local.thread.enclosing
 
     def arrive(
@@ -131,7 +131,7 @@ class Recorder:
         group: GroupView | None = None,
         keys: Sequence[str] = (),
         to: str | None = None,
-    ) -> Call | None:
+    ) -> ObservedCall | None:
         """What repeats from call to call is worked out once."""
         frame, thread = sites.caller(sys._getframe(1), or_own=op[:14] != "call:faultlab."), self._local.thread
         where = frame and (frame.f_code.co_filename, frame.f_code.co_firstlineno, frame.f_lasti)
@@ -148,7 +148,7 @@ class Recorder:
                     self._forms.clear()
                 form = self._form(op, frame, group, detail(), callers, library)
                 line = self._forms[exact] = _CALL % (self._p, form)
-        call = Call(self.next_number(), op, group)
+        call = ObservedCall(self.next_number(), op, group)
         self.spool.write(line % (_now_ns(), call.n))
         if counters := self.triggers.counters_at(op, to) if to else self.triggers.counters_at(op):
             self.triggers.arrive(call, counters, keys)
@@ -183,23 +183,23 @@ class Recorder:
             library=library,
         )
 
-    def issued(self, call: Call) -> None:
+    def issued(self, call: ObservedCall) -> None:
         if call.faults:
             self.triggers.fire_due(call, "during")
 
-    def wait(self, call: Call, timeout: Timeout | None) -> Wait:
+    def wait(self, call: ObservedCall, timeout: Timeout | None) -> Wait:
         wait = self.quiet_wait(call, timeout, self._local.thread.id)
         if call.faults:
             wait.watchers = self.triggers.watch(call, wait.thread, "blocked")
         return wait
 
-    def quiet_wait(self, call: Call, timeout: Timeout | None, thread: int) -> Wait:
+    def quiet_wait(self, call: ObservedCall, timeout: Timeout | None, thread: int) -> Wait:
         now_ns, n = _now_ns(), self.next_number()
         self.spool.write(self._wait % (now_ns, n, call.n, thread, timeout.members if timeout else b""))
         wait = self.open_waits[n] = Wait(self, n, call, thread, now_ns, timeout)
         return wait
 
-    def watch(self, how: str, call: Call | None = None) -> int | None:
+    def watch(self, how: str, call: ObservedCall | None = None) -> int | None:
         if sites.is_own(frame := sites.caller(sys._getframe(1), or_own=True)):
             return None
         thread = self._local.thread.id
@@ -219,12 +219,12 @@ class Recorder:
             events.Return, wait=wait, ended=ended, error=message[:_LONGEST_ERROR] or type(error).__name__
         )
 
-    def done(self, call: Call) -> None:
+    def done(self, call: ObservedCall) -> None:
         self.emit(events.Done, call=call.n)
         if call.faults:
             self.triggers.finish(call, ())
 
-    def perform(self, call: Call, work: Callable[[], T], *, waits: bool = True) -> T:
+    def perform(self, call: ObservedCall, work: Callable[[], T], *, waits: bool = True) -> T:
         wait = self.wait(call, call.timeout) if waits else None
         outer = self._local.thread.enclosing
         if call.op in LIFE_CYCLE:
@@ -246,7 +246,7 @@ class Recorder:
                 del failure  # or the error and this frame would keep each other alive
 
     def aborting(
-        self, via: str, group: GroupView | None, call: Call | None, fault: int | None = None
+        self, via: str, group: GroupView | None, call: ObservedCall | None, fault: int | None = None
     ) -> None:
         acting = self.triggers.acting.get(self._local.thread.id)
         if fault is None and acting and acting.effect.aborts:  # it has been recorded already

@@ -14,16 +14,18 @@ from torch._C import _distributed_c10d as native
 from faultlab.c10d.taps.streams import stream_waits
 from faultlab.c10d.taps.streams.progress import for_device
 from faultlab.observe import tap
-from faultlab.observe.observer import Call, Observer, Progress
+from faultlab.observe.observer import ObservedCall, Observer, Progress
 from faultlab.protocol import events
 
 
 class _Local(threading.local):
-    batch: list[Call] | None = None  # while NCCL only collects what this thread issues
+    batch: list[ObservedCall] | None = None  # while NCCL only collects what this thread issues
 
 
 _local = _Local()
-batches: weakref.WeakKeyDictionary[object, list[Call]] = weakref.WeakKeyDictionary()  # by their one Work
+batches: weakref.WeakKeyDictionary[object, list[ObservedCall]] = (
+    weakref.WeakKeyDictionary()
+)  # by their one Work
 
 
 def install() -> None:
@@ -31,7 +33,7 @@ def install() -> None:
     tap.patch(native.ProcessGroup, "_end_coalescing", _end_batch)
 
 
-def follow(observer: Observer, call: Call, device: torch.device, *, is_blocking: bool) -> None:
+def follow(observer: Observer, call: ObservedCall, device: torch.device, *, is_blocking: bool) -> None:
     """A captured operation runs only when its graph is replayed, which nothing shows."""
     progress = for_device(device, is_blocking=is_blocking)
     if progress.stream() is None:
@@ -44,7 +46,7 @@ def is_batching() -> bool:
     return _local.batch is not None
 
 
-def issue(observer: Observer, call: Call, progress: Progress, enqueue: Callable[[], Any]) -> Any:
+def issue(observer: Observer, call: ObservedCall, progress: Progress, enqueue: Callable[[], Any]) -> Any:
     """Returns the operator's result: a boxed Work, which can be a null one, or a pair that ends with it."""
 
     def enqueue_and_follow() -> Any:
@@ -67,7 +69,7 @@ def issue(observer: Observer, call: Call, progress: Progress, enqueue: Callable[
     return result
 
 
-def _connecting(observer: Observer, calls: list[Call], enqueue: Callable[[], Any]) -> Any:
+def _connecting(observer: Observer, calls: list[ObservedCall], enqueue: Callable[[], Any]) -> Any:
     """NCCL connects to a peer when it first needs it, and that blocks even an asynchronous call."""
     thread = threading.get_native_id()
     waits = [observer.quiet_wait(call, call.timeout, thread) for call in calls]

@@ -13,7 +13,15 @@ from typing import Any, NamedTuple
 from faultlab.c10d.taps import groups
 from faultlab.c10d.taps.streams.cuda_events import DriverError
 from faultlab.observe import tap
-from faultlab.observe.observer import Call, GroupView, Observer, Progress, RecordedWait, Timeout, Wait
+from faultlab.observe.observer import (
+    GroupView,
+    ObservedCall,
+    Observer,
+    OpenWait,
+    Progress,
+    RecordedWait,
+    Timeout,
+)
 from faultlab.protocol import events
 from faultlab.system.threads import start_aside
 
@@ -44,7 +52,7 @@ _changing, _looking = threading.RLock(), threading.Lock()
 _wanted = threading.Event()  # there are marks to look at
 
 
-def begin(observer: Observer, call: Call, timeout: Timeout | None) -> Wait:
+def begin(observer: Observer, call: ObservedCall, timeout: Timeout | None) -> OpenWait:
     """A wait for `call`: of the current stream if the call is a queued one, and else of this thread."""
     if call.progress is None or (stream := call.progress.stream()) is None:
         return observer.wait(call, timeout)
@@ -75,7 +83,12 @@ class _StreamWait:
     """It is recorded once the stream is past the waits before it, as only then can it hold anything up."""
 
     def __init__(
-        self, observer: Observer, call: Call, progress: Progress, key: Hashable, timeout: Timeout | None
+        self,
+        observer: Observer,
+        call: ObservedCall,
+        progress: Progress,
+        key: Hashable,
+        timeout: Timeout | None,
     ) -> None:
         self.observer, self._call, self._progress, self._timeout = observer, call, progress, timeout
         self._key, self._thread = key, threading.get_native_id()

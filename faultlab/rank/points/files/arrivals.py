@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 
 from faultlab.observe import library, sites, tap
 from faultlab.observe.hook_errors import on_behalf
-from faultlab.observe.observer import Call
+from faultlab.observe.observer import ObservedCall
 from faultlab.protocol import events
 from faultlab.rank.recording.recorder import Recorder
 from faultlab.sandbox.paths import BYTECODE, TEMPORARY_NAME, innermost, is_within
@@ -55,7 +55,7 @@ def arrive(
     mode: events.WriteMode | None = None,
     to: str | None = None,
     anywhere: bool = False,
-) -> Call | None:
+) -> ObservedCall | None:
     """With `anywhere`, it counts even among Python's own files, and during an import."""
     if path is None or (path.startswith(("/dev/", "/proc/")) and not path.startswith("/dev/shm/")):
         return None
@@ -76,7 +76,7 @@ def arrive(
     return recorder.arrive(point + name, lambda: detail, (mode, new_name), to=new_name)
 
 
-def perform(recorder: Recorder, call: Call | None, work: Callable[[], T]) -> T:
+def perform(recorder: Recorder, call: ObservedCall | None, work: Callable[[], T]) -> T:
     if call is None:
         return work()
 
@@ -90,12 +90,12 @@ def perform(recorder: Recorder, call: Call | None, work: Callable[[], T]) -> T:
     return recorder.perform(call, noting_failure, waits=False)
 
 
-def note_failure(recorder: Recorder, call: Call, error: Exception) -> None:
+def note_failure(recorder: Recorder, call: ObservedCall, error: Exception) -> None:
     name = errno.errorcode.get(getattr(error, "errno", None) or 0, type(error).__name__)
     recorder.emit(events.FileFailed, call=call.n, error=name)
 
 
-def note_closed(recorder: Recorder, call: Call | None, file: int | str | None) -> None:
+def note_closed(recorder: Recorder, call: ObservedCall | None, file: int | str | None) -> None:
     if call is None or file is None:
         return
     try:
@@ -145,7 +145,7 @@ _by_fd: dict[int, OpenFile] = {}
 class OpenFile:
     """It holds no stream, which would then be closed later than it is without faultlab."""
 
-    def __init__(self, recorder: Recorder, call: Call, fd: int) -> None:
+    def __init__(self, recorder: Recorder, call: ObservedCall, fd: int) -> None:
         self._recorder, self._call, self._fd = recorder, call, fd
         self._identity = _identity(fd)
         self._faults = sorted(recorder.triggers.take_counting_bytes(call), key=lambda f: f.bytes or 0)

@@ -19,7 +19,7 @@ from typing import Any
 
 from faultlab.observe import hook_errors, tap
 from faultlab.observe.hook_errors import on_behalf
-from faultlab.observe.observer import Call
+from faultlab.observe.observer import ObservedCall
 from faultlab.rank.points.files import arrivals
 from faultlab.rank.points.files.arrivals import absolute, arrive, note_closed, perform
 from faultlab.rank.points.files.standard_library import opened
@@ -37,7 +37,7 @@ def install() -> None:
     imports.after("numpy", _tap_numpy)
 
 
-def _counts_bytes(call: Call | None) -> bool:
+def _counts_bytes(call: ObservedCall | None) -> bool:
     return call is not None and any(fault.bytes is not None for fault in call.faults)
 
 

@@ -16,7 +16,7 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 from faultlab.observe import tap
-from faultlab.observe.observer import Call
+from faultlab.observe.observer import ObservedCall
 from faultlab.protocol.events import WriteMode
 from faultlab.rank.points.files import arrivals
 from faultlab.rank.points.files.arrivals import OpenFile, absolute, arrive, note_closed, perform
@@ -40,7 +40,7 @@ def install() -> None:
     _install_entries()
 
 
-def opened(recorder: Recorder, call: Call | None, open_it: Callable[[], T]) -> T:
+def opened(recorder: Recorder, call: ObservedCall | None, open_it: Callable[[], T]) -> T:
     """Opens a stream or a descriptor for writing."""
     if call is None:
         return open_it()
