@@ -1,5 +1,6 @@
 """`do: hold`"""
 
+import itertools
 import threading
 import time
 from datetime import timedelta
@@ -63,6 +64,22 @@ def test_two_holds_do_not_wait_for_each_other(lab):
 @pytest.mark.parametrize("at", ["init", "start", "exit"])
 def test_at_the_ends_of_a_program(lab, at):
     assert endings(lab.run(three_steps, faults=[hold(at=at)])) == ["blocked"]
+
+
+def test_a_blocked_rank_may_poll_as_a_store_does(lab):
+    """The polling begins late, when the harness has already backed off to asking the ranks less often."""
+
+    def polls():
+        for pause_s in itertools.chain([0.0001] * 1000, itertools.repeat(0.01)):
+            time.sleep(pause_s)
+
+    def program():
+        if dist.get_rank() == 0:
+            threading.Thread(target=polls, daemon=True).start()
+        dist.barrier()
+        dist.all_reduce(torch.ones(1))
+
+    assert endings(lab.run(program, faults=[hold()])) == ["blocked"]
 
 
 def waits_for_the_mark():

@@ -101,7 +101,9 @@ class Holds:
         if earlier is not None and earlier == self._sample and has_polled:
             # One at a time: threads that went on together would race as if nothing had held them.
             self._release(min(self._holds, key=lambda hold: hold.child.rank or 0), "blocked")
-        elif self._blocked_rounds == 1:
+        elif self._blocked_rounds == 1 or self._interval_s == _LONGEST_INTERVAL_S:
+            # A rank that waits for its peers in TCPStore's constructor polls every 10 ms. It looks idle
+            # only between two samples that are closer together than that, so the back-off must not last.
             self._interval_s = _SHORTEST_INTERVAL_S
 
     def _some_rank_is_yet_to_start(self) -> bool:
