@@ -8,7 +8,7 @@ import time
 from collections import defaultdict
 
 from faultlab.harness.journal import Journal
-from faultlab.harness.network.link_faults import Network
+from faultlab.harness.link_faults import Network
 from faultlab.harness.processes.process_table import ProcessTable
 from faultlab.harness.processes.process_tree import ProcessTree
 from faultlab.harness.processes.spawner_client import SpawnerClient

@@ -1,23 +1,26 @@
-"""One launch from start to end. Deadlines are kept here, as nothing inside a rank can be trusted."""
+"""One launch from start to end. Deadlines are kept here, as nothing inside a rank can be trusted.
+
+Records what the clock has skipped in a launch, and why any wait took real time.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import math
+import time
+from collections import defaultdict
 
-from faultlab.harness.clock.launch_clock import LaunchClock
+from faultlab.harness import leftovers
+from faultlab.harness.clock import controller
 from faultlab.harness.context import LaunchContext
 from faultlab.harness.control.injector import Injector
-from faultlab.harness.control.requests import Requests
-from faultlab.harness.control.server import ControlServer
+from faultlab.harness.control.server import ControlServer, Requests
 from faultlab.harness.errors import CannotStart, HarnessError, NeedsWiderCopy
+from faultlab.harness.hangs import ActivityMonitor, Deadlock
 from faultlab.harness.journal import Journal
-from faultlab.harness.monitors import leftovers
-from faultlab.harness.monitors.activity import ActivityMonitor
-from faultlab.harness.monitors.deadlock import Deadlock
-from faultlab.harness.monitors.leaks import LeakWatch
+from faultlab.harness.leftovers import LeakWatch
 from faultlab.harness.processes import stopping
-from faultlab.harness.processes.child import Child
+from faultlab.harness.processes.process_table import Child, ProcessTable
 from faultlab.harness.processes.process_tree import ProcessTree
 from faultlab.harness.processes.starting import Starter, with_output
 from faultlab.harness.spec import LaunchSpec
@@ -48,7 +51,9 @@ class _Supervisor:
         self._clock = clock
         self._context, self._table, self._server, self._leaks = context, context.table, server, leaks
         self._injector = Injector(context, server)
-        self._starter = Starter(context, server, Requests(context, server, self._injector).plan_for)
+        self._starter = Starter(
+            context, server, Requests(context, server, self._injector.faults_for).plan_for
+        )
         self._deadlocked = False
         self._alone_since_s: float | None = None  # since when only stopped ranks have been left
         context.table.on_end.append(self._on_end)
@@ -178,3 +183,47 @@ class _Supervisor:
         ):
             reason = with_output(child, f"ended with status {child.code}, and no fault caused that")
             self._context.journal.emit(events.Blind, reason=reason)
+
+
+# Of real time. A shorter obstacle is mostly a process or a connection that is just ending.
+_NOTICEABLE_S = 0.5
+
+
+class LaunchClock:
+    def __init__(self, spec: LaunchSpec, tree: ProcessTree, journal: Journal) -> None:
+        self.is_cut_short = False
+        self._spec, self._clock, self._journal = spec, tree.loop.clock, journal
+        journal.now = self._clock.now
+        self._obstacles = self._clock.controller.obstacles if self._clock.controller else {}
+        self._obstacles.clear()
+        self._skipped_before_s, self._real_deadline_s = self._clock.skipped_s, math.inf
+
+    def start(self) -> None:
+        self._real_deadline_s = time.monotonic() + (self._spec.real_limit_s or math.inf)
+
+    def is_too_slow(self) -> bool:
+        """Once it is, the launch is to be ended and not judged."""
+        self.is_cut_short = time.monotonic() > self._real_deadline_s
+        return self.is_cut_short
+
+    def record(self, processes: ProcessTable) -> None:
+        if self._clock.controller:
+            self._clock.controller.rest()
+        if self._spec.virtual_clock or self.is_cut_short:
+            skipped_s = round(self._clock.skipped_s - self._skipped_before_s, 6)
+            reasons = self._reasons(processes)
+            self._journal.emit(events.Clock, skipped=skipped_s, reasons=reasons, cut_short=self.is_cut_short)
+
+    def _reasons(self, processes: ProcessTable) -> list[str]:
+        if not self._spec.virtual_clock:
+            return ["the clock is real"]
+        if reason := controller.unavailable():
+            return [reason]
+        names = {child.pid: child.name for child in processes.all}
+        by_reason = defaultdict[str, float](float)
+        for obstacle, seconds in self._obstacles.items():
+            by_reason[f"{names.get(obstacle.pid, obstacle.name)} {obstacle.reason}"] += seconds
+        reasons = [reason for reason, seconds in by_reason.items() if seconds >= _NOTICEABLE_S]
+        if self.is_cut_short and not reasons:
+            return ["a thread kept running, or woke too often"]
+        return reasons

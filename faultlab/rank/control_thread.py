@@ -11,7 +11,7 @@ from faultlab.protocol.wire import Message, Wire
 from faultlab.rank import control, endings
 from faultlab.rank.liveness import is_blocked, snapshot, spare_s
 from faultlab.rank.recording.recorder import Recorder
-from faultlab.system.threads import start_aside
+from faultlab.system.linux import start_aside
 
 _STOP_S = 1.0
 

@@ -21,7 +21,7 @@ from faultlab.rank.actions import ACTIONS, ActionContext
 from faultlab.rank.liveness import snapshot
 from faultlab.rank.recording import code_coverage
 from faultlab.system import linux
-from faultlab.system.threads import start_aside
+from faultlab.system.linux import start_aside
 
 if TYPE_CHECKING:
     from faultlab.rank.triggers import Triggers

@@ -18,8 +18,8 @@ from faultlab.findings import Judgement
 from faultlab.harness.errors import HarnessError, StartOver
 from faultlab.harness.journal import Journal
 from faultlab.harness.launch import launch
-from faultlab.harness.ports import Ports
 from faultlab.harness.processes import pool
+from faultlab.harness.spec import Ports
 from faultlab.history import folders, reader
 from faultlab.history.model import History, Launch
 from faultlab.runner import machine, storing

@@ -11,8 +11,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from faultlab.harness.ports import Ports
-from faultlab.harness.spec import Expected, LaunchSpec, Service
+from faultlab.harness.spec import Expected, LaunchSpec, Ports, Service
 from faultlab.protocol.actions import KEYS
 from faultlab.protocol.plan import GPUS_VARIABLE, FaultPlan, Settings
 from faultlab.protocol.points import is_on_files

@@ -1,14 +1,18 @@
-"""Processes as Linux shows them."""
+"""Processes as Linux shows them.
+
+Threads that the observed program does not notice.
+"""
 
 from __future__ import annotations
 
+import _thread
 import contextlib
 import ctypes
 import errno
 import os
 import select
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 libc = ctypes.CDLL(None, use_errno=True)
 AT_FDCWD = -100
@@ -169,3 +173,13 @@ def signal_name(number: int) -> str:
     with contextlib.suppress(ValueError):
         return signal.Signals(number).name
     return f"SIG{number}"
+
+
+def start_aside(work: Callable[[], None]) -> None:
+    """Runs `work` in a thread that `threading` does not list, and that takes none of the signals."""
+
+    def run() -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        work()
+
+    _thread.start_new_thread(run, ())

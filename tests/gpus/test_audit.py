@@ -5,7 +5,7 @@ import contextlib
 import pytest
 
 from faultlab.audit.subject import Subject
-from faultlab.harness.ports import Ports
+from faultlab.harness.spec import Ports
 from faultlab.scenario import Scenario
 from tests.gpus.helpers import ON_GPU
 from tests.support import script

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch.distributed as dist
 
-from faultlab.harness.monitors.leftovers import dump_state, is_released
+from faultlab.harness.leftovers import dump_state, is_released
 
 
 def test_a_file_store_counts_as_released_only_once_all_its_ranks_have(tmp_path):

@@ -3,7 +3,7 @@
 import psutil
 import pytest
 
-from faultlab.harness.processes import statuses
+from faultlab.harness.processes import process_table
 from faultlab.scenario import ScenarioError
 from tests.jobs.helpers import TORCHRUN, calls, launch_of, program, touch
 
@@ -24,7 +24,7 @@ def wrapper(tmp_path, *, before="", prefix="", redirect=""):
 @pytest.fixture
 def old_kernel(monkeypatch):
     """Before Linux 6.15, an exit status is gone once the parent has taken it."""
-    monkeypatch.setattr(statuses, "from_kernel", lambda child: None)
+    monkeypatch.setattr(process_table, "from_kernel", lambda child: None)
 
 
 def test_torchrun_s_workers_are_the_ranks_and_their_helpers_are_not(lab, tmp_path):

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from faultlab.harness.monitors.leftovers import is_released
+from faultlab.harness.leftovers import is_released
 from faultlab.recovery import gloo
 
 LIMIT_S = 30

@@ -5,7 +5,7 @@ from __future__ import annotations
 import signal
 
 from faultlab.harness.actions.context import ActionContext, Cancel
-from faultlab.harness.processes.child import Child
+from faultlab.harness.processes.process_table import Child
 from faultlab.protocol import events
 from faultlab.system import linux
 

@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Collection
 from typing import NamedTuple, Protocol
 
-from faultlab.harness.clock import library, syscalls
+from faultlab.harness.clock import library, tree
 from faultlab.harness.clock.memory import NEVER, VARIABLE, WAKE_SIGNAL, Memory
 from faultlab.harness.clock.pollers import Pollers
 from faultlab.harness.clock.sockets import Sockets
@@ -48,7 +48,7 @@ class Obstacle(NamedTuple):
 @functools.cache
 def unavailable() -> str | None:
     """Why this installation or machine has no virtual clock."""
-    if not syscalls.IS_KNOWN_MACHINE:
+    if not tree.IS_KNOWN_MACHINE:
         return "the virtual clock needs x86-64 or AArch64"
     if not library.path().exists():
         return (
@@ -218,9 +218,7 @@ class Controller:
                 del self._overtaken[thread]
                 self._pause_s = _SHORTEST_PAUSE_S
                 if thread.process.catches_wake_signal():  # it would be fatal otherwise
-                    linux.libc.syscall(
-                        syscalls.NUMBERS["tgkill"], thread.process.pid, thread.tid, WAKE_SIGNAL
-                    )
+                    linux.libc.syscall(tree.NUMBERS["tgkill"], thread.process.pid, thread.tid, WAKE_SIGNAL)
         return min(self._overtaken.values(), default=NEVER)
 
     def _alarms(self) -> dict[int, int]:

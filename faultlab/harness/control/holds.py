@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 from faultlab.harness.context import LaunchContext
 from faultlab.harness.control.server import ControlServer, Reply
-from faultlab.harness.monitors.activity import GLOO_LOOP, threads_of
-from faultlab.harness.processes.child import Child
+from faultlab.harness.hangs import GLOO_LOOP, threads_of
+from faultlab.harness.processes.process_table import Child
 from faultlab.protocol.events import HoldEnd
 from faultlab.protocol.wire import Message
 

@@ -11,12 +11,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 from faultlab.harness.actions import ACTIONS, ActionContext
-from faultlab.harness.actions.context import Cancel
+from faultlab.harness.actions.context import Cancel, targets_of
 from faultlab.harness.context import LaunchContext
 from faultlab.harness.control.holds import Holds
 from faultlab.harness.control.server import ControlServer
-from faultlab.harness.control.targets import targets_of
-from faultlab.harness.processes.child import Child
+from faultlab.harness.processes.process_table import Child
 from faultlab.history.rank_identity import has_same_number
 from faultlab.protocol import events
 from faultlab.protocol.plan import ARMED_FILE, FaultPlan
@@ -34,6 +33,7 @@ class Injector:
         self._pending: dict[object, tuple[float, Child]] = {}
         self._over = False
         self._holds = Holds(context, server)
+        server.handlers |= {"fire": self.on_fire, "defer": self.on_defer}
 
     def faults_for(self, child: Child) -> list[FaultPlan]:
         """The faults that a process, just started or just seen to be a rank, is to look out for."""

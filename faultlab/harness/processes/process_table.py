@@ -1,19 +1,87 @@
-"""The processes of a launch: who each is, and when and how it ended."""
+"""What the harness knows of one process of a launch.
+
+The processes of a launch: who each is, and when and how it ended.
+
+How a process ended that was not the child of one of faultlab's own, as torchrun's workers are not.
+"""
 
 from __future__ import annotations
 
+import fcntl
 import os
+import signal
+import struct
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 from faultlab.harness.journal import Journal
 from faultlab.harness.loop import Loop
-from faultlab.harness.processes import statuses
-from faultlab.harness.processes.child import Child
 from faultlab.harness.spec import LaunchSpec
 from faultlab.history import rank_identity
 from faultlab.protocol import events
+from faultlab.protocol.events import EndedAs, Needed, Role
+from faultlab.protocol.plan import STACKS_SIGNAL, STATUS_FILE
+from faultlab.protocol.wire import Message
 from faultlab.system import linux
+
+
+@dataclass(eq=False)
+class Child:
+    id: int
+    role: Role
+    name: str
+    files: str  # its output and stacks go to this path plus a suffix
+    rank: int | None = None
+    world_size: int | None = None
+    launcher: int | None = None
+    attempt: int = 1
+    slot: int | None = None  # its LOCAL_RANK below a command
+    rank_identity: int = -1  # of a rank: what all its attempts have in common
+    round: list[str | None] | None = None  # what tells the rendezvous rounds of an elastic launcher apart
+    parent: Child | None = None  # None if faultlab started it
+    argv: list[str] = field(default_factory=list)
+    service: str | None = None
+
+    pid: int = 0
+    pidfd: int | None = None
+    started: float = 0.0
+    ended: float | None = None
+    code: int | None = None  # as it said itself, until it has ended
+    last_signal: int | None = None
+
+    plans: int = 0  # how many plans it was sent; 0 if it is not observed
+    is_agent: bool = False  # a plain torchrun, which torch calls the elastic agent
+    control_thread: int | None = None
+    forks: set[int] = field(default_factory=set)
+    hosts: set[int] = field(default_factory=set)  # ports of TCPStores
+    uses: list[int] = field(default_factory=list)
+
+    victim: bool = False
+    stopped: bool = False  # indefinitely, by a fault
+    frozen: bool = False
+    hung_threads: set[int] = field(default_factory=set)
+    holds_gil: bool = False
+    last_look: Message = field(default_factory=dict)  # its answer to a probe, when it was hung
+    signalled: bool = False  # by another process of the launch
+    leaked: bool = False
+    ended_as: EndedAs | None = None
+    needed: Needed | None = None
+
+    @property
+    def live(self) -> bool:
+        return bool(self.pid) and self.ended is None
+
+    @property
+    def answers(self) -> bool:
+        """Whether its control thread can take a command."""
+        return self.live and bool(self.plans) and not self.frozen and not self.holds_gil
+
+    def note_signal(self, number: int) -> None:
+        """Where the kernel does not say how a process ended, it was by the last signal that could."""
+        if number not in (signal.SIGSTOP, signal.SIGCONT, STACKS_SIGNAL):
+            self.last_signal = number
+
 
 _SUFFIXES = (".stdout", ".stderr", ".stacks")
 
@@ -47,7 +115,7 @@ class ProcessTable:
         self._by_pid[pid] = child
         self._announce(child)
         if child.parent and child.pidfd is not None:  # no reaper of ours will tell of its end
-            self._loop.watch(child.pidfd, lambda: self._ended(child, statuses.of(child, self._folder)))
+            self._loop.watch(child.pidfd, lambda: self._ended(child, returncode_of(child, self._folder)))
 
     def join(self, pid: int, launcher: int, argv: list[str]) -> Child:
         """A Python process below a command. It counts as a part of the launcher until it is a rank."""
@@ -160,3 +228,37 @@ def _runs(child: Child) -> bool:
 
 def _named(rank: int, notes: list[str]) -> str:
     return f"rank {rank} ({', '.join(notes)})" if notes else f"rank {rank}"
+
+
+_PIDFD_GET_INFO = 0xC040FF0B
+_PIDFD_INFO_EXIT = 1 << 3
+_UNWRITTEN = b"\x80" * 4
+
+
+def returncode_of(child: Child, folder: str) -> int | None:
+    """As `Popen.returncode`, or None if nothing tells."""
+    status = status_from_kernel(child)
+    return returncode_from_process(child, folder) if status is None else os.waitstatus_to_exitcode(status)
+
+
+def status_from_kernel(child: Child) -> int | None:
+    """Any kernel shows a zombie's status. From 6.15, a pidfd keeps it after the parent has taken it."""
+    fields = linux.stat(child.pid)
+    if fields and fields[0] == b"Z" and int(fields[49]):  # zero is also what one may not see
+        return int(fields[49])
+    info = bytearray(struct.pack("Q56x", _PIDFD_INFO_EXIT))
+    try:
+        fcntl.ioctl(child.pidfd or -1, _PIDFD_GET_INFO, info)
+    except (OSError, ValueError):
+        return None
+    mask, status = struct.unpack("Q52xi", info)
+    return int(status) if mask & _PIDFD_INFO_EXIT else None
+
+
+def returncode_from_process(child: Child, folder: str) -> int | None:
+    written = linux.read(os.path.join(folder, STATUS_FILE.format(child.id)))[:4]
+    if len(written) == 4 and written != _UNWRITTEN:
+        return int(struct.unpack("i", written)[0]) & 0xFF
+    if child.code is not None:
+        return child.code
+    return None if child.last_signal is None else -child.last_signal

@@ -1,24 +1,35 @@
-"""Starts a launch's processes: services and the store first, then the ranks or the commands."""
+"""Starts a launch's processes: services and the store first, then the ranks or the commands.
+
+The environment of the processes that faultlab starts.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from faultlab.adapters.torchrun import PLACEMENT_VARIABLES, worker_variables
 from faultlab.harness.context import LaunchContext
 from faultlab.harness.control.server import ControlServer
 from faultlab.harness.errors import CannotStart
-from faultlab.harness.processes import environment
-from faultlab.harness.processes.child import Child
+from faultlab.harness.processes.process_table import Child
 from faultlab.harness.processes.process_tree import python_calling
-from faultlab.harness.spec import Service
+from faultlab.harness.spec import LaunchSpec, Service
 from faultlab.history.output import Output
 from faultlab.protocol import events, wire
-from faultlab.protocol.plan import FOLDER_VARIABLE, LAUNCHER_VARIABLE, PLAN_VARIABLE, Plan, Program
-from faultlab.system.loopback import accepts
+from faultlab.protocol.plan import (
+    FOLDER_VARIABLE,
+    LAUNCHER_VARIABLE,
+    PLAN_VARIABLE,
+    SITE_FOLDER,
+    Plan,
+    Program,
+)
+from faultlab.system.loopback import LOOPBACK, accepts
 from faultlab.warm import python_command
 from faultlab.warm.import_log import LEARNED_FILE
 from faultlab.warm.parent_pool import WarmParent, WarmParentKey
@@ -33,7 +44,7 @@ class Starter:
     def __init__(self, context: LaunchContext, server: ControlServer, plan_for: Planner) -> None:
         self._server = server
         self._context, self._spec, self._plan_for = context, context.spec, plan_for
-        self._env = context.loop.clock.environment(environment.shared(self._spec))
+        self._env = context.loop.clock.environment(shared(self._spec))
         self._warm: WarmParent | None = None
         self._notes: list[str] = []
 
@@ -82,7 +93,7 @@ class Starter:
         for index, command in enumerate(spec.commands):
             argv = [spec.fill(word, None) for word in command]
             joining = {FOLDER_VARIABLE: self._context.folder, LAUNCHER_VARIABLE: str(index)}
-            env = environment.observed(self._env | environment.own(spec, None) | joining)
+            env = observed(self._env | own(spec, None) | joining)
             self._start_command(table.add("launcher", f"launcher {index}", launcher=index, argv=argv), env)
         if spec.program:
             ranks = [table.add("rank", f"rank {r}", rank=r, world_size=spec.ranks) for r in range(spec.ranks)]
@@ -113,7 +124,7 @@ class Starter:
         spec = self._spec
         argv = [spec.fill(word, None) for word in service.argv]
         child = self._context.table.add("service", f"service {service.name}", service=service.name, argv=argv)
-        env = self._env | environment.own(spec, None)
+        env = self._env | own(spec, None)
         for name in service.ports:
             spec.ports.let_go(name)
         self._spawn(child, argv, env)
@@ -145,9 +156,7 @@ class Starter:
     def _start_own(self, children: list[Child], program: Program) -> None:
         plans = [self._plan_for(child, self._filled(program, child.rank)) for child in children]
         envs = [
-            environment.as_under_torchrun(self._spec, child.rank or 0)
-            | environment.own(self._spec, child.rank)
-            for child in children
+            as_under_torchrun(self._spec, child.rank or 0) | own(self._spec, child.rank) for child in children
         ]
         if self._warm is None:
             for child, plan, env in zip(children, plans, envs, strict=True):
@@ -169,7 +178,7 @@ class Starter:
         path = Path(self._context.folder, f"plan-{child.id}")
         path.write_bytes(wire.encode(plan))
         if plan.program and plan.program.kind == "script":
-            env = environment.observed(env) | {PLAN_VARIABLE: str(path)}
+            env = observed(env) | {PLAN_VARIABLE: str(path)}
             self._spawn(child, [sys.executable, *plan.program.argv], env)
         else:
             self._spawn(child, [*python_calling("faultlab.rank.startup.main", "run_cold"), str(path)], env)
@@ -178,3 +187,41 @@ class Starter:
 def with_output(child: Child, trouble: str) -> str:
     output = Output(Path(child.files + ".stdout"), Path(child.files + ".stderr"))
     return f"{child.name} {trouble}. Its output:\n{''.join(output.tails(1500)).strip() or '(none)'}"
+
+
+# A harness that is itself inside a job must not pass its place on; and pytest's changes with each test.
+_NOT_INHERITED = ("FAULTLAB_", "TORCHELASTIC_", "PYTEST_CURRENT_TEST")  # prefixes
+_DEFAULTS = {"OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}  # as under torchrun
+_ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+
+
+def shared(spec: LaunchSpec) -> dict[str, str]:
+    """What is the same in every run, and so can be a warm parent's."""
+    env = {
+        k: v
+        for k, v in os.environ.items()
+        if not k.startswith(_NOT_INHERITED) and k not in PLACEMENT_VARIABLES
+    }
+    env = _DEFAULTS | env | _ON_LOOPBACK
+    # So that `python` and `torchrun` are those of the environment that faultlab runs in.
+    env["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), env.get("PATH", os.defpath)])
+    if path := env.get("PYTHONPATH"):  # the working folder is about to change
+        env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, path.split(os.pathsep)))
+    return env | {name: text for name, text in spec.env.items() if "${" not in text}
+
+
+def own(spec: LaunchSpec, rank: int | None) -> dict[str, str]:
+    """What depends on the run or the rank."""
+    filled = {name: spec.fill(text, rank) for name, text in spec.env.items() if "${" in text}
+    return {"PWD": spec.settings.workdir} | filled
+
+
+def as_under_torchrun(spec: LaunchSpec, rank: int) -> dict[str, str]:
+    port = spec.settings.store_port
+    variables = worker_variables(rank, spec.ranks, LOOPBACK, port, agent_store=spec.external_store)
+    return {name: text for name, text in variables.items() if name not in spec.env}
+
+
+def observed(env: dict[str, str]) -> dict[str, str]:
+    """With faultlab's `sitecustomize`, through which a new interpreter comes to be observed."""
+    return env | {"PYTHONPATH": os.pathsep.join(filter(None, [SITE_FOLDER, env.get("PYTHONPATH")]))}

@@ -8,10 +8,9 @@ import struct
 import pytest
 
 from faultlab.c10d.taps.store import relayed
-from faultlab.harness.network.relay import listeners
-from faultlab.harness.network.relay.listeners import CannotRelay, Listener
-from faultlab.harness.network.relay.rules import End
-from faultlab.harness.network.relay.servers import ForeignServer, server_at
+from faultlab.harness.relay import listeners
+from faultlab.harness.relay.listeners import CannotRelay, ForeignServer, Listener, server_at
+from faultlab.harness.relay.rules import End
 
 ME, NO_PROCESS = os.getpid(), 0
 

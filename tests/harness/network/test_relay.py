@@ -9,11 +9,10 @@ import time
 
 import pytest
 
-from faultlab.harness.network.relay import stream
-from faultlab.harness.network.relay.connection import abort
-from faultlab.harness.network.relay.poller import Poller
-from faultlab.harness.network.relay.router import Router
-from faultlab.harness.network.relay.rules import End, Path, Rule
+from faultlab.harness.relay import streams
+from faultlab.harness.relay.router import Poller, Router
+from faultlab.harness.relay.rules import End, Path, Rule
+from faultlab.harness.relay.streams import abort
 from faultlab.protocol.actions import ACTIONS
 
 A, B, C = End(100, 0), End(101, 1), End(102, 2)
@@ -197,7 +196,7 @@ def test_a_reset_that_comes_early_hits_the_first_connection_to_each_peer(bench):
 
 
 def test_latency_delays_bytes_and_takes_more_meanwhile(bench, monkeypatch):
-    monkeypatch.setattr(stream, "_MOST_BYTES_EACH", 20_000_000)
+    monkeypatch.setattr(streams, "_MOST_BYTES_EACH", 20_000_000)
     a, b = bench.connect()
     bench.add("latency", by_s=1000)
     bench.stuff(a)

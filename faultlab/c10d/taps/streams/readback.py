@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 import torch
 
 from faultlab.c10d.taps.streams import cuda_events, stream_waits
-from faultlab.system.threads import start_aside
+from faultlab.system.linux import start_aside
 
 T = TypeVar("T")
 

@@ -23,7 +23,7 @@ from faultlab.observe.observer import (
     Timeout,
 )
 from faultlab.protocol import events
-from faultlab.system.threads import start_aside
+from faultlab.system.linux import start_aside
 
 _LOOK_S = 0.002  # no stream tells of its progress without blocking or calling back
 _NOTABLE_S = 0.05  # shorter errors in a wait's times are not recorded

@@ -10,10 +10,9 @@ import sys
 import time
 from typing import Any
 
-from faultlab.harness.network.relay.listeners import CannotRelay, Listener, Listeners
-from faultlab.harness.network.relay.poller import Poller
-from faultlab.harness.network.relay.router import Router
-from faultlab.harness.network.relay.rules import End, Rule
+from faultlab.harness.relay.listeners import CannotRelay, Listener, Listeners
+from faultlab.harness.relay.router import Poller, Router
+from faultlab.harness.relay.rules import End, Rule
 from faultlab.protocol.wire import Message, Wire
 from faultlab.system import linux
 

@@ -1,22 +1,25 @@
-"""The relay's listeners. Each forwards to one listening socket of the run, and knows who connects."""
+"""The relay's listeners. Each forwards to one listening socket of the run, and knows who connects.
+
+Who listens on a port. The relay forwards to the run's own processes and to nobody else.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import ipaddress
 import math
+import os
 import socket
 import struct
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from faultlab.harness.network.relay.connection import abort
-from faultlab.harness.network.relay.poller import Poller
-from faultlab.harness.network.relay.router import Router
-from faultlab.harness.network.relay.rules import NOBODY, STORE, End, Path
-from faultlab.harness.network.relay.servers import ForeignServer, Server, server_at
-from faultlab.system import linux
+from faultlab.harness.relay.router import Poller, Router
+from faultlab.harness.relay.rules import NOBODY, STORE, End, Path
+from faultlab.harness.relay.streams import abort
+from faultlab.system import linux, sockets
 
 _GREETING = struct.Struct("n")  # the connecting side first sends the number of its gloo pair
 _FARTHEST = 2000  # of the ports tried, in gloo's order
@@ -191,3 +194,45 @@ def _bind_in_order(listener: Listener, others: list[Listener]) -> None:
                 listener.bind(socket.ntohs(key))
                 return
     raise CannotRelay(f"no port that could replace {listener.port} was free")
+
+
+class ForeignServer(Exception):
+    """The port belongs to a process that is not the run's."""
+
+
+class Server(NamedTuple):
+    pid: int
+    link: str  # its descriptor under /proc
+    socket: str  # what that points to
+
+    @property
+    def listens(self) -> bool:
+        """Once it does not, the port may be anybody's."""
+        try:
+            return os.readlink(self.link) == self.socket
+        except OSError:
+            return False
+
+
+def server_at(host: str, port: int, keeper: int, likeliest: int) -> Server | None:
+    """None if nobody listens there."""
+    name = next(_listening(host, port), None)
+    if name is None:
+        return None
+    for pid in _candidates(keeper, likeliest):
+        with contextlib.suppress(OSError):
+            for fd in os.listdir(f"/proc/{pid}/fd"):
+                if (server := Server(pid, f"/proc/{pid}/fd/{fd}", name)).listens:
+                    return server
+    if name in _listening(host, port):
+        raise ForeignServer
+    return None
+
+
+def _candidates(keeper: int, likeliest: int) -> Iterator[int]:
+    yield likeliest
+    yield from linux.descendants(keeper)
+
+
+def _listening(host: str, port: int) -> Iterator[str]:
+    return (f"socket:[{inode}]" for inode in sockets.receivers("tcp", ipaddress.ip_address(host), port))

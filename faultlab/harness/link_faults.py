@@ -1,0 +1,247 @@
+"""A launch's network faults: sends commands to the relay, and records each link's state.
+
+Finds the network faults that fired but affected no traffic, which makes a run invalid.
+
+The harness's connection to a relay, whose process it starts and ends.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import select
+import socket
+import subprocess
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from faultlab.harness.errors import HarnessError
+from faultlab.harness.journal import Journal
+from faultlab.harness.processes.process_table import Child, ProcessTable
+from faultlab.harness.processes.process_tree import ProcessTree, python_calling
+from faultlab.harness.relay.rules import STORE, Peer
+from faultlab.protocol import events
+from faultlab.protocol.plan import FaultPlan
+from faultlab.protocol.wire import Message, Wire
+
+
+class Network:
+    def __init__(
+        self, tree: ProcessTree, journal: Journal, table: ProcessTable, folder: str, seed: int
+    ) -> None:
+        self._loop, self._journal, self._table, self._seed = tree.loop, journal, table, seed
+        self._effects = FaultEffects()
+        self._on_spent: dict[int, Callable[[], object]] = {}  # by rule
+        self._unrecorded: dict[int, Child | None] = {}  # by pid: whom a store's unrecorded host counts as
+        self._concluded = False
+        self._client = RelayClient(tree, Path(folder, "relay.log"), self._on_notice)
+        self.relay_pid = self._client.pid
+
+    def add(self, fault: FaultPlan, child: Child, on_spent: Callable[[int], object]) -> int:
+        """Returns the rule's number. With `bytes`, the links wait for `begin` once those have passed."""
+        rule, options = self._effects.add(fault, child), fault.options
+        self._on_spent[rule] = functools.partial(on_spent, rule)
+        self._client.order(
+            "add",
+            id=rule,
+            fault=fault.index,
+            state=fault.effect.links,
+            pid=child.pid,
+            peers=options["peers"],
+            direction=options["direction"],
+            by_s=options["by"] or 0.0,
+            jitter_s=options["jitter"],
+            rate=options["rate"] or 0.0,
+            budget=fault.link_bytes,
+            seed=f"{self._seed} {rule}",
+        )
+        return rule
+
+    def begin(self, rule: int) -> None:
+        self._client.order("begin", rule=rule)
+
+    def remove(self, rule: int) -> None:
+        self._client.order("remove", rule=rule)
+
+    def idle_s(self) -> float:
+        """For how long the relay has had nothing that it could deliver."""
+        return float(self._client.order("status")["idle_s"])
+
+    def on_listen(self, request: Message) -> Message:
+        """A process asks for a port of the relay that forwards to one of the run's."""
+        child = self._table.all[request["p"]]
+        where = {name: request.get(name) for name in ("host", "port", "member")}
+        return self._client.order("listener", pid=child.pid, rank=child.rank, **where)
+
+    def on_missed(self, request: Message) -> None:
+        """A process has links that do not pass through the relay."""
+        self._effects.note_missed(self._table.all[request["p"]], request["store"], request["why"])
+
+    def conclude(self) -> None:
+        """Records why any fault proved nothing. Later changes to links come from the shutdown."""
+        if not self._concluded:
+            budgets = dict(self._client.order("status")["budgets"])
+            self._concluded = True
+            for reason in self._effects.doubts(budgets):
+                self._journal.emit(events.Blind, reason=reason)
+
+    def close(self) -> None:
+        self._client.close()
+
+    def _on_notice(self, notice: Message) -> None:
+        if self._concluded:
+            return
+        if notice["notice"] == "spent":  # not at once: this may be in the middle of an order
+            self._loop.after(0, self._on_spent.pop(notice["rule"]))
+        elif notice["notice"] == "link":
+            self._record_link(notice)
+        elif child := self._child(notice["pid"]):
+            if notice["notice"] == "met":
+                self._effects.note_met(notice["fault"], child, notice["peer"])
+            else:
+                self._effects.note_missed(child, notice["store"], notice["why"])
+
+    def _record_link(self, notice: Message) -> None:
+        source, target = self._child(notice["source"]), self._child(notice["target"])
+        if source and target:
+            self._journal.emit(
+                events.Link,
+                t=notice["t"],
+                p=source.id,
+                target=target.id,
+                state=notice["state"],
+                store=notice["store"],
+                fault=notice["fault"],
+            )
+
+    def _child(self, pid: int) -> Child | None:
+        if known := next((child for child in reversed(self._table.all) if child.pid == pid), None):
+            return known
+        if pid not in self._unrecorded:
+            self._unrecorded[pid] = self._table.nearest_ancestor(pid)
+        return self._unrecorded[pid]
+
+
+class FaultEffects:
+    def __init__(self) -> None:
+        self._rules: list[tuple[FaultPlan, Child]] = []
+        self._met: defaultdict[tuple[int, Child], set[Peer]] = defaultdict(set)
+        self._missed: dict[tuple[Child, bool], str] = {}  # by process, and whether it is the store's link
+
+    def add(self, fault: FaultPlan, child: Child) -> int:
+        self._rules.append((fault, child))
+        return len(self._rules) - 1
+
+    def note_met(self, fault: int, child: Child, peer: Peer) -> None:
+        self._met[fault, child].add(peer)
+
+    def note_missed(self, child: Child, store: bool, why: str) -> None:
+        self._missed.setdefault((child, store), why)
+
+    def doubts(self, budgets: dict[int, int]) -> Iterator[str]:
+        """`budgets` holds the bytes left to each rule that is still letting them through."""
+        alike: defaultdict[tuple[int, int | None], list[int]] = defaultdict(list)
+        for rule, (fault, child) in enumerate(self._rules):
+            # Of all ranks, one may host the store, or find its links reset by another's firing.
+            alike[fault.index, None if fault.ranks == "all" else child.rank].append(rule)
+        for rules in alike.values():
+            fault, children = self._rules[rules[0]][0], list(dict.fromkeys(self._rules[r][1] for r in rules))
+            trouble = self._bypassed(fault, children) or self._unmet(fault, children)
+            if not trouble and all(budgets.get(rule) for rule in rules):
+                passed = (fault.link_bytes or 0) - min(budgets[rule] for rule in rules)
+                trouble = f"was to let {fault.link_bytes} bytes through first, but only {passed} came"
+            if trouble:
+                whom = "all ranks" if fault.ranks == "all" else children[0].name
+                yield f"the {fault.do} on {whom} {trouble}"
+
+    def _bypassed(self, fault: FaultPlan, children: list[Child]) -> str | None:
+        peers = fault.options["peers"]
+        for (child, store), why in self._missed.items():
+            if store and fault.cuts_store and child in children:
+                return f"could not intercept the traffic between {child.name} and its store: {why}"
+            is_involved = child in children or peers is None or child.rank in peers
+            if not store and fault.cuts_peers and is_involved:
+                return f"could not intercept the traffic between {child.name} and its peers: {why}"
+        return None
+
+    def _unmet(self, fault: FaultPlan, children: list[Child]) -> str | None:
+        met = {peer for child in children for peer in self._met[fault.index, child]}
+        own = {child.rank for child in children}
+        unmet = [peer for peer in fault.options["peers"] or () if peer not in met and {peer} != own]
+        if met and not unmet:
+            return None
+        names = " or ".join("a TCPStore in another process" if p == STORE else f"rank {p}" for p in unmet)
+        said = f"had no link to act on: there was no connection to {names or 'another rank'} while it lasted"
+        if STORE in unmet and any(child.hosts for child in children):
+            return f"{said}; the rank hosts the store itself, so use `store: external`"
+        return said
+
+
+_ANSWER_S = 60.0
+
+
+class RelayClient:
+    """The relay is not below the keeper, where it would count as one of the program's processes."""
+
+    def __init__(self, tree: ProcessTree, log: Path, on_notice: Callable[[Message], None]) -> None:
+        self._loop, self._log, self._on_notice = tree.loop, log, on_notice
+        ours, theirs = socket.socketpair()
+        with theirs, log.open("wb") as errors:
+            self._process = subprocess.Popen(
+                [
+                    *python_calling("faultlab.harness.relay.main", "main", "-I", "-S"),
+                    *map(str, (os.getpid(), tree.pid)),
+                ],
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=errors,
+                start_new_session=True,
+                cwd="/",
+                env=self._loop.clock.environment(dict(os.environ)),
+            )
+        self._loop.clock.include(self._process.pid)
+        self.pid = self._process.pid
+        ours.settimeout(_ANSWER_S)
+        self._wire = Wire(ours)
+        self._loop.watch(ours.fileno(), self._on_readable)
+
+    def order(self, order: str, /, **fields: Any) -> Message:
+        """Returns once the order has taken effect, and all earlier notices have been passed on."""
+        try:
+            self._wire.send(order=order, **fields)
+        except OSError:
+            raise self._failure("died") from None
+        while not (answers := self._read()):
+            pass
+        return answers[0]
+
+    def close(self) -> None:
+        self._loop.unwatch(self._wire.fileno())
+        self._wire.close()
+        self._loop.clock.exclude(self._process.pid)
+        self._process.kill()
+        self._process.wait()
+
+    def _on_readable(self) -> None:
+        """An order given earlier in the loop's turn may have read all there was."""
+        poller = select.poll()
+        poller.register(self._wire.fileno(), select.POLLIN)
+        if poller.poll(0):
+            self._read()
+
+    def _read(self) -> list[Message]:
+        try:
+            messages = self._wire.read()
+        except EOFError:
+            raise self._failure("died") from None
+        except TimeoutError:
+            raise self._failure(f"gave no answer in {_ANSWER_S:g} s") from None
+        for message in messages:
+            if "notice" in message:
+                self._on_notice(message)
+        return [message["answer"] for message in messages if "answer" in message]
+
+    def _failure(self, what: str) -> HarnessError:
+        return HarnessError(f"the network relay {what}\n{self._log.read_text(errors='replace')}".strip())

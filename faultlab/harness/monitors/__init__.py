@@ -1,1 +1,0 @@
-"""What the harness watches for: starvation, deadlocks, leaks and files left behind."""

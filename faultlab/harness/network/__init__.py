@@ -1,1 +1,0 @@
-"""Network faults, and the relay that carries them out."""
