@@ -9,14 +9,15 @@ import socket
 import struct
 import threading
 import time
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Literal
 
 import torch
 
 from faultlab.c10d import native
+from faultlab.c10d import native as records
 from faultlab.c10d.facts import GLOO_LOOP_THREAD, GLOO_WORKER_THREAD, NCCL_THREAD_PREFIX, STORE_THREAD_PREFIX
-from faultlab.c10d.native import thread_records as records
 from faultlab.system.linux import libc
 
 End = Literal["getsockname", "getpeername"]
@@ -97,3 +98,11 @@ def port_at(fd: int, end: End) -> int | None:
         return None
     family, port = struct.unpack_from("=H2s", address)
     return int.from_bytes(port, "big") if family in (socket.AF_INET, socket.AF_INET6) else None
+
+
+def wait_until_asleep(tids: list[int], limit_s: float, stopped: Collection[int] = ()) -> None:
+    deadline_s = time.monotonic() + limit_s
+    quiet_looks = 0
+    while quiet_looks < 2 and time.monotonic() < deadline_s and (moving := set(tids).difference(stopped)):
+        time.sleep(0.002)
+        quiet_looks = quiet_looks + 1 if all(map(native.is_asleep, moving)) else 0

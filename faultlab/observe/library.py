@@ -1,4 +1,4 @@
-"""All that a rank asks of the communication library. `faultlab.c10d.library` answers once torch is loaded."""
+"""All that a rank asks of the communication library. `rank.torch_library` answers once torch is loaded."""
 
 from __future__ import annotations
 

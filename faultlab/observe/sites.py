@@ -21,7 +21,7 @@ PACKAGE = PACKAGE_FOLDER + os.sep
 # The parts of faultlab whose frames lie between the program's, and are hidden from it.
 OBSERVING = (
     *("protocol/", "system/", "observe/", "sandbox/", "rank/", "warm/"),
-    *("c10d/library.py", "training/recording/weights.py", "simulated_gpus/", "c10d/taps/"),
+    *("training/recording/weights.py", "simulated_gpus/", "c10d/taps/"),
 )
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep

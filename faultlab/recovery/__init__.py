@@ -2,7 +2,7 @@
 
 from faultlab.recovery.aborting import abort
 from faultlab.recovery.aborting import prepare_fallback as _prepare_fallback
-from faultlab.recovery.exiting import forced_exit
+from faultlab.recovery.teardown import forced_exit
 from faultlab.recovery.watchdog import Watchdog
 
 __all__ = ["Watchdog", "abort", "forced_exit"]

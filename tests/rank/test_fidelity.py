@@ -106,12 +106,12 @@ def test_forked_ranks_do_not_share_their_random_numbers(lab):
 
 def test_dropping_ddp_while_gloos_workers_lag_does_not_deadlock(lab, tmp_path):
     body = """
-        from faultlab.c10d import census
+        from faultlab.c10d import census, facts
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
         dist.init_process_group("gloo")
         dist.barrier()
         for thread, name in census.native_thread_ids().items():
-            if name == census.GLOO_WORKER:  # it now yields to the thread that it wakes
+            if name == facts.GLOO_WORKER_THREAD:  # it now yields to the thread that it wakes
                 os.sched_setscheduler(thread, os.SCHED_IDLE, os.sched_param(0))
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
         dist.destroy_process_group()

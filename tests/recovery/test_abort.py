@@ -16,7 +16,6 @@ from torch.nn.parallel import DistributedDataParallel
 from faultlab import recovery
 from faultlab.c10d import census, native
 from faultlab.recovery import aborting, gloo
-from faultlab.recovery.aborting import sweeping
 from tests.recovery.ranks import LIMIT_S, in_thread, passes, store_is_released, until, until_blocked
 
 WAITS = {
@@ -37,7 +36,7 @@ def was_aborted(future):
 
 
 def sweeper_runs():
-    return any(thread.name == sweeping.THREAD_NAME for thread in threading.enumerate())
+    return any(thread.name == aborting.THREAD_NAME for thread in threading.enumerate())
 
 
 def wake_one(job, name):

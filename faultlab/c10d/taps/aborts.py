@@ -7,8 +7,7 @@ from typing import Any
 
 from torch._C import _distributed_c10d as native
 
-from faultlab.c10d.taps import groups, waits
-from faultlab.c10d.taps.streams import stream_waits
+from faultlab.c10d.taps import groups, streams, waits
 from faultlab.observe import tap
 from faultlab.observe.observer import Observer
 from faultlab.recovery import aborting
@@ -25,9 +24,9 @@ def _by_torch(observer: Observer, original: Callable[..., Any], group: object) -
     if (view := groups.views.get(group)) is None:
         return original(group)
     observer.aborting("torch", view, None)
-    stream_waits.aborted.add(view)
+    streams.aborted.add(view)
     result = original(group)
-    stream_waits.stopped.add(view)
+    streams.stopped.add(view)
     return result
 
 
@@ -36,4 +35,4 @@ def _by_faultlab(subject: object) -> None:
     if tap.observer and (view or call):
         tap.observer.aborting("faultlab", view, call)
     if view:
-        stream_waits.aborted.add(view)
+        streams.aborted.add(view)

@@ -1,4 +1,9 @@
-"""What `do: corrupt` does to tensors. It takes the first element of the first that can hold the value."""
+"""What `do: corrupt` does to tensors. It takes the first element of the first that can hold the value.
+
+The batches that a DataLoader hands out.
+
+The outputs of the outermost modules, while training.
+"""
 
 from __future__ import annotations
 
@@ -6,10 +11,13 @@ import copy
 import itertools
 from collections import UserDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 import torch
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from faultlab.observe import tap
 from faultlab.observe.observer import Observer
 from faultlab.protocol import events
 from faultlab.protocol.plan import FaultPlan
@@ -160,3 +168,31 @@ def _replaced(value: Any, path: Path, leaf: torch.Tensor) -> Any:
     else:
         object.__setattr__(changed, key, item)  # also for a frozen dataclass
     return changed
+
+
+def tap_batches() -> None:
+    tap.patch(_BaseDataLoaderIter, "__next__", _next)
+
+
+def _next(observer: Observer, original: Callable[[object], Any], iterator: object) -> Any:
+    """The point comes after the fetch, so that the end of an epoch is no arrival."""
+    return handed_over(observer, "batch", "batch", original(iterator))
+
+
+_is_inside = ContextVar("inside a module", default=False)
+
+
+def tap_forwards() -> None:
+    tap.patch(torch.nn.Module, "_call_impl", _call)
+
+
+def _call(observer: Observer, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    is_recomputing = torch._C._current_graph_task_id() != -1  # for activation checkpointing
+    if _is_inside.get() or is_recomputing or not torch.is_grad_enabled():
+        return original(*args, **kwargs)
+    token = _is_inside.set(True)
+    try:
+        output = original(*args, **kwargs)
+    finally:
+        _is_inside.reset(token)
+    return handed_over(observer, "forward", "output", output)

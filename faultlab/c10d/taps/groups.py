@@ -15,8 +15,8 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as native
 from torch.distributed import distributed_c10d
 
-from faultlab.c10d.taps import subclasses
-from faultlab.c10d.taps.store import relayed, rendezvous, stores
+from faultlab.c10d.taps import connections, stores, unobserved
+from faultlab.c10d.taps import stores as rendezvous
 from faultlab.c10d.taps.timeouts import cap_argument
 from faultlab.observe import tap
 from faultlab.observe.hook_errors import on_behalf
@@ -203,7 +203,7 @@ def _backend_of(group: Any) -> str | None:
     """The backend that runs a group's operations, whatever its registered name; several, with commas."""
     if not isinstance(group, native.ProcessGroup):  # MPI's answer to a rank that is no member
         return None
-    if subclasses.extends(type(group), native.ProcessGroup):
+    if unobserved.extends(type(group), native.ProcessGroup):
         return type(group).__name__
     names = {group._get_backend(device).name() for device in group._device_types}
     return ",".join(sorted(names)) or None
@@ -234,7 +234,7 @@ def _split(
         index = indices.index(parent.rank())
         view = _announce(observer, parent.get_group_store(), name, index, members.ranks, members.timeout)
         observer.emit(events.UnseenRendezvous)
-        relayed.missed(observer, "the connections of a group from split_group cannot be relayed")
+        connections.missed(observer, "the connections of a group from split_group cannot be relayed")
         group = original(parent, *args, **kwargs)
         _ready(observer, group, view)
         return group

@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch._C import _distributed_c10d as native
 
-from faultlab.c10d.taps import corruption, groups, stand_ins, tensors, waits
-from faultlab.c10d.taps.streams import issuing
+from faultlab.c10d.taps import corruption, groups, indirect_waits, stand_ins, streams, waits
 from faultlab.observe import tap
 from faultlab.observe.hook_errors import on_behalf
 from faultlab.observe.observer import Detail, ObservedCall, Observer, Progress
@@ -81,7 +80,7 @@ def install() -> None:
         else:
             tap.missing.add(f"c10d::{name}")
     redispatch = backend.wait_tensor()
-    wait_tensor = tap.wrapped(lambda keys, *args: redispatch(keys & _ONWARDS, *args), tensors.wait)
+    wait_tensor = tap.wrapped(lambda keys, *args: redispatch(keys & _ONWARDS, *args), indirect_waits.wait)
     _register("_c10d_functional", "wait_tensor", wait_tensor)
 
 
@@ -185,7 +184,7 @@ class Operator:
         if not self._returns:  # monitored_barrier blocks in the operator itself
             return observer.perform(call, functools.partial(self._redispatch, keys, *args))
         if route and route[0] == "nccl":
-            issuing.follow(observer, call, self._device(args), is_blocking=not route[1])
+            streams.follow(observer, call, self._device(args), is_blocking=not route[1])
         if progress := call.progress:
             result = self._enqueue(observer, call, progress, keys, args)
             if progress.is_blocking:
@@ -205,7 +204,7 @@ class Operator:
             waits.wait_now(observer, call, result[1] if self._returns == 2 else result)
         thread.issued = call
         if not method_args:
-            tensors.note(call, tensors_in(args[0]))
+            indirect_waits.note(call, tensors_in(args[0]))
         if not method_args or (self._async is not None and args[self._async]):
             waits.follow(observer, call, result[1] if self._returns == 2 else result)
         return result
@@ -218,7 +217,7 @@ class Operator:
     def _route(self, backends: dict[str, str], args: tuple[Any, ...]) -> tuple[str | None, bool]:
         """The backend, and whether NCCL leaves the waiting to the caller."""
         backend = backends.get(self._device(args).type)
-        is_blocking = self._async is not None and not args[self._async] and not issuing.is_batching()
+        is_blocking = self._async is not None and not args[self._async] and not streams.is_batching()
         return backend, backend == "nccl" and not is_blocking
 
     def _enqueue(
@@ -226,7 +225,7 @@ class Operator:
     ) -> Any:
         if progress.is_blocking and progress.needs_work and self._async is not None:
             args = (*args[: self._async], True, *args[self._async + 1 :])
-        return issuing.issue(observer, call, progress, functools.partial(self._redispatch, keys, *args))
+        return streams.issue(observer, call, progress, functools.partial(self._redispatch, keys, *args))
 
     def _corrupt(self, observer: Observer, call: ObservedCall, args: tuple[Any, ...]) -> None:
         inputs, outputs = self._data(args)

@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from faultlab.c10d.taps import corruption
-from faultlab.c10d.taps.streams import readback
+from faultlab.c10d.taps import corruption, readback
 from faultlab.observe import tap
 from faultlab.observe.hook_errors import on_behalf
 from faultlab.observe.observer import ObservedCall, Observer

@@ -23,16 +23,15 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as native
 
 from faultlab.c10d import census
+from faultlab.c10d.census import wait_until_asleep
 from faultlab.c10d.facts import GLOO_WORKER_THREAD
-from faultlab.c10d.taps import unobserved
-from faultlab.c10d.taps.streams import issuing, stream_waits
+from faultlab.c10d.taps import streams, unobserved
 from faultlab.c10d.taps.timeouts import Arguments, cap_argument
 from faultlab.observe import sites, tap
 from faultlab.observe.hook_errors import on_behalf
 from faultlab.observe.observer import ObservedCall, Observer, OpenWait, Timeout
 from faultlab.protocol import events
 from faultlab.protocol.points import POINT_TO_POINT
-from faultlab.recovery.teardown import python_threads
 
 _SETTLE_S = 2.0
 _MOST_AWAITED = 64  # of the operations in flight, by a wait that does not say for which
@@ -180,7 +179,7 @@ def on_one(
     if flights and (flight := flights.get(call)) and flight.wait is None:
         flights.pop(call, None)
     timeout = timeout or call.timeout
-    begun = stream_waits.begin(observer, call, timeout) if call.progress else observer.wait(call, timeout)
+    begun = streams.begin(observer, call, timeout) if call.progress else observer.wait(call, timeout)
     try:
         result = block()
     except BaseException as error:
@@ -238,7 +237,7 @@ def _own_future(work: Any) -> Any:
 def _begin(flight: _InFlight, waiter: int | None = None) -> None:
     if flight.wait is None and flight.call in flights:
         flight.waiter = waiter or threading.get_ident()
-        flight.wait = stream_waits.begin(flight.observer, flight.call, flight.call.timeout)
+        flight.wait = streams.begin(flight.observer, flight.call, flight.call.timeout)
 
 
 def _finish(flight: _InFlight, failure: BaseException | None = None) -> None:
@@ -311,7 +310,7 @@ def _let_workers_finish() -> None:
     gloo's worker frees them just after the wait. If the program dropped DDP first, the two would deadlock.
     """
     workers = [thread for thread, name in census.native_thread_ids().items() if name == GLOO_WORKER_THREAD]
-    python_threads.settle(workers, _SETTLE_S)
+    wait_until_asleep(workers, _SETTLE_S)
 
 
 def _issuing(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -360,7 +359,7 @@ def _waiting(original: Callable[..., bool]) -> Callable[..., bool]:
             if not (observer := tap and tap.observer):
                 return method(work, *args, **kwargs)
             if (call := _calls.get(weakref.ref(work))) is None:
-                if batch := issuing.batches.get(work):
+                if batch := streams.batches.get(work):
                     return _on_batch(observer, batch, method, work, (args, kwargs))
                 return on_unknown("a Work", observer, method, work, *args, **kwargs)
             timeout = call.timeout
@@ -385,7 +384,7 @@ def _on_batch(
     timeout, (args, kwargs) = _timeout_of_wait(observer, calls[0], arguments)
     for call in calls:
         flights.pop(call, None)
-    begun = [stream_waits.begin(observer, call, timeout) for call in calls]
+    begun = [streams.begin(observer, call, timeout) for call in calls]
     try:
         result = method(work, *args, **kwargs)
     except BaseException as error:

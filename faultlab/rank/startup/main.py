@@ -28,11 +28,11 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any, NoReturn
 
-from faultlab.c10d import library as c10d
 from faultlab.observe import library
 from faultlab.protocol import events
 from faultlab.protocol.plan import Plan, Program
 from faultlab.rank import shutdown
+from faultlab.rank import torch_library as c10d
 from faultlab.rank.recording import errors
 from faultlab.rank.recording.recorder import Recorder
 from faultlab.rank.recording.values import plain

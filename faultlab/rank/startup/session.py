@@ -39,7 +39,7 @@ def install_taps() -> None:
 
 @functools.cache
 def tap_torch() -> None:
-    from faultlab.c10d.library import install
+    from faultlab.rank.torch_library import install
 
     install(imports.after)
 

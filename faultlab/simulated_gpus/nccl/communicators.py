@@ -24,11 +24,11 @@ import torch
 import torch.distributed as dist
 
 from faultlab.c10d import census, native
+from faultlab.c10d.census import wait_until_asleep
 from faultlab.c10d.facts import GLOO_WORKER_THREAD
 from faultlab.c10d.taps import groups
 from faultlab.observe.hook_errors import on_behalf
 from faultlab.recovery import aborting, gloo
-from faultlab.recovery.teardown import python_threads
 from faultlab.system import linux
 
 _FEWEST_TO_PRUNE = 8
@@ -232,7 +232,7 @@ class _Watchdog:
             self._gone.wait(_STOP_S)
         if len(of_group):
             threads = census.native_thread_ids().items()
-            python_threads.settle([tid for tid, name in threads if name == GLOO_WORKER_THREAD], _STOP_S)
+            wait_until_asleep([tid for tid, name in threads if name == GLOO_WORKER_THREAD], _STOP_S)
             unfinished()
 
     def _run(self) -> None:

@@ -17,8 +17,7 @@ from torch.nn.modules import module as modules
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from faultlab.c10d.taps import groups, steps
-from faultlab.c10d.taps.streams import readback
+from faultlab.c10d.taps import groups, readback, steps
 from faultlab.observe import tap
 from faultlab.observe.observer import Observer
 from faultlab.protocol import events

@@ -7,7 +7,7 @@ import struct
 
 import pytest
 
-from faultlab.c10d.taps.store import relayed
+from faultlab.c10d.taps import connections
 from faultlab.harness.relay import listeners
 from faultlab.harness.relay.listeners import CannotRelay, ForeignServer, Listener, server_at
 from faultlab.harness.relay.rules import End
@@ -61,6 +61,6 @@ def test_of_two_members_exactly_one_dials_even_when_their_ports_are_neighbours()
 def test_only_gloo_s_own_format_is_taken_for_an_address():
     address = (struct.pack("H", socket.AF_INET) + bytes([1, 2, 127, 0, 0, 1])).ljust(136, b"\0")
     value = struct.pack("N", 4) + b"host" + struct.pack("N", 136) + address + struct.pack("2n", 7, 8)
-    assert relayed._parse(value) == ("127.0.0.1", 258, 22, [7, 8])
+    assert connections._parse(value) == ("127.0.0.1", 258, 22, [7, 8])
     for other in (b"", b"\xff" * 200, value[:100], value[:-1], value[:20] + b"\x63" + value[21:]):
-        assert relayed._parse(other) is None
+        assert connections._parse(other) is None

@@ -99,15 +99,15 @@ def test_groups_built_by_hand(lab, tmp_path, prefix):
 @pytest.mark.parametrize(
     ("sabotage", "reason"),
     [
-        ("relayed._ADDRESS_BYTES = 1", "its address in an unknown format"),
-        ("rendezvous._inner_slot = lambda store: None", "rendezvous could not be seen"),
-        ("relayed._OTHER_TRANSPORTS = ['GLOO']", "only gloo's connections can be relayed"),
+        ("connections._ADDRESS_BYTES = 1", "its address in an unknown format"),
+        ("stores._inner_slot = lambda store: None", "rendezvous could not be seen"),
+        ("connections._OTHER_TRANSPORTS = ['GLOO']", "only gloo's connections can be relayed"),
     ],
     ids=["format", "rendezvous", "transport"],
 )
 def test_a_group_that_bypasses_the_relay_makes_the_run_invalid(lab, tmp_path, sabotage, reason):
     body = f"""
-        from faultlab.c10d.taps.store import relayed, rendezvous
+        from faultlab.c10d.taps import connections, stores
         dist.init_process_group("gloo")
         {sabotage}
         dist.all_reduce(torch.ones(1), group=dist.new_group())

@@ -17,7 +17,7 @@ if folder := os.environ.get("QUEUED"):
     BACKEND, DEVICE, synchronize = "queued", torch.device("cpu"), queued.synchronize
     compute = queued.compute
     if os.environ.get("QUEUED_EVENTS"):  # faultlab is to follow it as it does a GPU
-        from faultlab.c10d.taps.streams import cuda_events
+        from faultlab.c10d.taps import cuda_events
 
         cuda_events._driver = lambda: ctypes.CDLL(queued.__file__)
         cuda_events.serves, cuda_events.current_stream = lambda _: True, lambda _: (0, 0)

@@ -7,7 +7,7 @@ from unittest import mock
 
 import torch
 
-from faultlab.c10d.taps.streams import cuda_events
+from faultlab.c10d.taps import cuda_events
 
 caught_up = threading.Event()
 

@@ -2,21 +2,27 @@
 
 A thread's stack points to its owner, so this also reaches what Python cannot, such as a half-built group.
 Nothing may use these objects afterwards.
+
+Releases the stores that something still pins.
+
+A Work or DDP's reducer can hold a store that Python cannot reach, so they are looked for in the C++ heap.
+Other threads may be waiting in them, so none is destructed in place.
 """
 
 import ctypes
 import os
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+import numpy
+
 from faultlab.c10d import census, native
 from faultlab.c10d.facts import GLOO_LOOP_THREAD, GLOO_WORKER_THREAD, STORE_THREAD_PREFIX
-from faultlab.c10d.native import WORD, Function, thread_records
+from faultlab.c10d.native import STRING, WORD, Function
 from faultlab.recovery import gloo
-from faultlab.recovery.aborting import MESSAGE
-from faultlab.recovery.aborting.sweeping import sweeper
+from faultlab.recovery.aborting import MESSAGE, sweeper
 
 # The virtual functions of a store's server: two destructors, port, run, stop.
 _SERVER_PORT = 2
@@ -31,9 +37,7 @@ _server_ports: set[int] = set()
 
 def abort_backends() -> list[int]:
     """Aborts every gloo backend, registered or not, and returns those that `destruct_backends` may take."""
-    backends = {
-        native.word(record + 2 * WORD) for record in _records(GLOO_WORKER_THREAD, thread_records.GLOO_WORKER)
-    }
+    backends = {native.word(record + 2 * WORD) for record in _records(GLOO_WORKER_THREAD, native.GLOO_WORKER)}
     owned = [backend for backend in backends if native.is_owned(backend)]
     for backend in owned:
         native.pin(backend)
@@ -56,11 +60,7 @@ def stop_loops() -> None:
     """A Work, or a group that is half built, keeps the loop and its sockets when the backend is gone."""
     for tid, name in census.native_thread_ids().items():
         call = native.syscall_of(tid)
-        if (
-            name == GLOO_LOOP_THREAD
-            and call
-            and (record := thread_records.start_record(call, thread_records.GLOO_LOOP))
-        ):
+        if name == GLOO_LOOP_THREAD and call and (record := native.start_record(call, native.GLOO_LOOP)):
             watched = _watched_by(call.arguments[0])
             if watched is not None:  # else it is not in epoll_wait just now
                 _stop_loop(native.word(record + WORD))
@@ -68,7 +68,7 @@ def stop_loops() -> None:
 
 
 def stop_servers() -> None:
-    for record in _records(STORE_THREAD_PREFIX, thread_records.STORE_SERVER):
+    for record in _records(STORE_THREAD_PREFIX, native.STORE_SERVER):
         server, started_with = native.words(record + WORD, 2)
         if server not in _stopped_servers:
             # A pointer to a virtual function is its offset in the table, plus 1.
@@ -119,4 +119,73 @@ def _records(thread_name: str, record_class: str) -> list[int]:
     """Those of the threads that are asleep just now. The caller comes back for the others."""
     tids = [tid for tid, name in census.native_thread_ids().items() if name.startswith(thread_name)]
     calls = filter(None, map(native.syscall_of, tids))
-    return [record for call in calls if (record := thread_records.start_record(call, record_class))]
+    return [record for call in calls if (record := native.start_record(call, record_class))]
+
+
+_FILE_STORE = "N4c10d9FileStoreE"
+_TCP_STORE = "N4c10d8TCPStoreE"
+
+# Fields. The constant strings that follow them confirm the layout, and that the object is no stale copy.
+_FILE_PATH = 0x18
+_FILE_WORKERS = 0x40
+_FILE_KEYS = {0x48: b"cleanup/", 0x68: b"refcount/"}
+_TCP_PORT = 0x38
+_TCP_KEYS = {0x68: b"init/", 0x88: b"/"}
+
+_ARENA_BYTES = 64 << 20
+_CHUNK_BYTES = 1 << 18
+
+_construct = Function(f"_Z{_FILE_STORE[:-1]}C1E{STRING}i", blocks=True)
+_add = Function(f"_Z{_FILE_STORE[:-1]}9addHelperERK{STRING}l", blocks=True)
+_destruct = Function(f"_Z{_FILE_STORE[:-1]}D1Ev", blocks=True)
+
+
+def release_stores() -> list[str]:
+    """Returns, in words, those that could not be released."""
+    remained, ports = [], set()
+    for store in _objects([native.vtable(_FILE_STORE), native.vtable(_TCP_STORE)]):
+        if _is(store, _TCP_STORE, _TCP_KEYS):
+            ports.add(native.int32(store + _TCP_PORT) & 0xFFFF)
+        elif _is(store, _FILE_STORE, _FILE_KEYS) and native.is_owned(store):
+            remained += _release_file_store(store)
+    close_ports(ports, "getpeername")
+    return remained
+
+
+def _is(store: int, mangled_class: str, keys: dict[int, bytes]) -> bool:
+    return native.word(store) == native.vtable(mangled_class) and all(
+        native.is_short_string(store + offset, key) for offset, key in keys.items()
+    )
+
+
+def _release_file_store(store: int) -> list[str]:
+    """A new FileStore takes over the pinned one's count in the file, and its destructor runs."""
+    native.pin(store)
+    path = native.read_string(store + _FILE_PATH)
+    if not os.path.exists(path):
+        return []
+    if not os.access(path, os.R_OK | os.W_OK, effective_ids=True):  # C++ would throw, which ends the process
+        return [f"the FileStore at {os.fsdecode(path)}, whose file is not writable"]
+    replacement = (ctypes.c_size_t * 256)()
+    _construct(replacement, native.string(path), native.int32(store + _FILE_WORKERS))
+    _add(replacement, native.string(b"refcount/"), -1)
+    _destruct(replacement)
+    return []
+
+
+def _objects(vtables: list[int]) -> Iterator[int]:
+    """The addresses of all heap words that equal one of `vtables`."""
+    for span in _heaps():
+        for start in span[::_CHUNK_BYTES]:
+            chunk = numpy.frombuffer(native.read(start, min(_CHUNK_BYTES, span.stop - start)), numpy.uint64)
+            for vtable in vtables:
+                yield from (start + int(index) * WORD for index in numpy.flatnonzero(chunk == vtable))
+
+
+def _heaps() -> list[range]:
+    """glibc's heaps, which leaves large tensors out. Under another allocator, all anonymous memory."""
+    memory = native.writable_memory()
+    heaps = [span for span, name in memory if name == "[heap]" or not span.start % _ARENA_BYTES]
+    if native.address_of("__libc_malloc") == ctypes.cast(ctypes.CDLL(None).malloc, ctypes.c_void_p).value:
+        return heaps
+    return [span for span, _ in memory]

@@ -1,7 +1,16 @@
-"""Waits that last until a stream has got past them. One thread of faultlab's follows all streams."""
+"""NCCL's operations, whose calls return once the work is queued on a stream.
+
+What blocks on a peer is then the stream, and the program only when it next needs a value. So a wait is
+recorded for the time that a stream spends on it. Nothing here makes the program wait for its GPU.
+
+Waits that last until a stream has got past them. One thread of faultlab's follows all streams.
+
+Issues an operation on NCCL, alone or in a batch.
+"""
 
 from __future__ import annotations
 
+import functools
 import threading
 import time
 import weakref
@@ -10,8 +19,11 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
+from torch._C import _distributed_c10d as native
+
 from faultlab.c10d.taps import groups
-from faultlab.c10d.taps.streams.cuda_events import DriverError
+from faultlab.c10d.taps.cuda_events import DriverError, for_device
 from faultlab.observe import tap
 from faultlab.observe.observer import (
     GroupView,
@@ -228,3 +240,85 @@ def _look() -> bool:
                 stream.marks.popleft()
                 stream.ends -= mark.is_end
     return any(stream.marks for stream in streams)
+
+
+class _Local(threading.local):
+    batch: list[ObservedCall] | None = None  # while NCCL only collects what this thread issues
+
+
+_local = _Local()
+batches: weakref.WeakKeyDictionary[object, list[ObservedCall]] = (
+    weakref.WeakKeyDictionary()
+)  # by their one Work
+
+
+def install() -> None:
+    tap.patch(native.ProcessGroup, "_start_coalescing", _start_batch)
+    tap.patch(native.ProcessGroup, "_end_coalescing", _end_batch)
+
+
+def follow(observer: Observer, call: ObservedCall, device: torch.device, *, is_blocking: bool) -> None:
+    """A captured operation runs only when its graph is replayed, which nothing shows."""
+    progress = for_device(device, is_blocking=is_blocking)
+    if progress.stream() is None:
+        observer.emit(events.Transport, name="a CUDA graph")
+    else:
+        call.progress = progress
+
+
+def is_batching() -> bool:
+    return _local.batch is not None
+
+
+def issue(observer: Observer, call: ObservedCall, progress: Progress, enqueue: Callable[[], Any]) -> Any:
+    """Returns the operator's result: a boxed Work, which can be a null one, or a pair that ends with it."""
+
+    def enqueue_and_follow() -> Any:
+        result = enqueue()
+        progress.issued(native.Work.unbox(result[1] if isinstance(result, tuple) else result))
+        return result
+
+    if _local.batch is not None:
+        _local.batch.append(call)
+    if not progress.is_blocking:
+        return _connecting(observer, [call], enqueue_and_follow)
+    wait = begin(observer, call, call.timeout)
+    try:
+        result = enqueue_and_follow()
+        observer.issued(call)
+    except BaseException as error:
+        wait.end("raised", error)
+        raise
+    wait.end("completed")
+    return result
+
+
+def _connecting(observer: Observer, calls: list[ObservedCall], enqueue: Callable[[], Any]) -> Any:
+    """NCCL connects to a peer when it first needs it, and that blocks even an asynchronous call."""
+    thread = threading.get_native_id()
+    waits = [observer.quiet_wait(call, call.timeout, thread) for call in calls]
+    try:
+        work = enqueue()
+    except BaseException as error:
+        for wait in waits:
+            wait.end("raised", error)
+        raise
+    for wait in waits:
+        wait.end("passed")
+    return work
+
+
+def _start_batch(observer: Observer, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    original(*args, **kwargs)
+    _local.batch = []
+
+
+def _end_batch(observer: Observer, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    calls, _local.batch = _local.batch or [], None
+    work = _connecting(observer, calls, functools.partial(original, *args, **kwargs))
+    if calls and work is not None:
+        batches[work] = calls
+        for call in calls:
+            assert call.progress
+            call.progress.issued(work)
+    return work

@@ -1,4 +1,7 @@
-"""torch.distributed, as a rank sees it: see `faultlab.observe.library`."""
+"""torch.distributed, as a rank sees it: see `faultlab.observe.library`.
+
+The native threads, sockets and stores of torch.distributed that are alive in this process.
+"""
 
 from __future__ import annotations
 
@@ -10,10 +13,18 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
-from faultlab.c10d import census, native, taps
-from faultlab.c10d.taps import alive, batches, compiling, forwards, groups, operators, unobserved, waits
-from faultlab.c10d.taps.store import stores
-from faultlab.c10d.taps.streams import readback, stream_waits
+from faultlab.c10d import census, holders, native, taps
+from faultlab.c10d.taps import (
+    connections,
+    corruption,
+    groups,
+    operators,
+    readback,
+    stores,
+    streams,
+    unobserved,
+    waits,
+)
 from faultlab.observe import library, tap
 from faultlab.observe.library import Abortable, Library, Threads
 from faultlab.observe.observer import ObservedCall, Observer
@@ -34,7 +45,7 @@ def install(when_imported: Callable[[str, Callable[[], None]], None]) -> None:
 
         simulated_gpus.install(after_import)
     taps.install()
-    after_import(compiling.RULES, compiling.hide_taps)
+    after_import(taps.COMPILER_RULES, taps.hide_from_compiler)
     after_import(unobserved.CHECKPOINT_PROCESS, unobserved.tap_checkpoint_process)
     library.current = _Torch()
 
@@ -49,7 +60,7 @@ class _Torch(Library):
 
     def census(self, *, name_holders: bool = False) -> Census:
         """After a teardown that was verified, Python objects are left whose native parts are gone."""
-        return {} if self._torn_down == [[]] else alive.take_census(name_holders=name_holders)
+        return {} if self._torn_down == [[]] else take_census(name_holders=name_holders)
 
     def store_files(self) -> list[str]:
         return stores.held_files()
@@ -62,7 +73,7 @@ class _Torch(Library):
 
     def leaving(self, *, shuts_down: bool) -> None:
         readback.finish(shuts_down=shuts_down)
-        stream_waits.last_look(shuts_down=shuts_down)
+        streams.last_look(shuts_down=shuts_down)
 
     def group_timeouts_s(self) -> list[float]:
         # By weak references alone: this thread must not become the last owner of a group.
@@ -71,11 +82,11 @@ class _Torch(Library):
 
     @tap.installer
     def tap_batches(self) -> None:
-        batches.install()
+        corruption.tap_batches()
 
     @tap.installer
     def tap_forwards(self) -> None:
-        forwards.install()
+        corruption.tap_forwards()
 
     @tap.installer
     def tap_state(self) -> None:
@@ -133,3 +144,26 @@ def destroy() -> None:
 def serve_store(port: int) -> object:
     """It serves for as long as the result is kept."""
     return dist.TCPStore(LOOPBACK, port, is_master=True, wait_for_workers=False)
+
+
+def take_census(*, name_holders: bool) -> Census:
+    """The fields of a `leaving` event. It changes no lifetime."""
+    threads = census.native_threads()
+    ends = [ports for fd in census.sockets() if (ports := _ports(fd))] if threads or stores.tcp_ports else []
+    connected = sorted(stores.tcp_ports & {port for ports in ends for port in ports})
+    held = [f"TCPStore on port {port}" for port in connected]
+    held += [f"FileStore {path}" for path in stores.held_files()]
+    if not threads and dist.is_initialized():  # a new thread has not always named itself yet
+        threads = ["the default group's"]
+    return {
+        "threads": threads,
+        "sockets": len(ends) if threads else sum(1 for ports in ends if ports & stores.tcp_ports),
+        "stores": held,
+        "holders": holders.holders() if name_holders and (threads or held) else [],
+    }
+
+
+def _ports(fd: int) -> set[int]:
+    """A TCP socket's own port and its peer's."""
+    ports = census.port_at(fd, "getsockname"), census.port_at(fd, "getpeername")
+    return {connections.real_port(port) for port in ports if port is not None}

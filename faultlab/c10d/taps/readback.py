@@ -10,7 +10,8 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
-from faultlab.c10d.taps.streams import cuda_events, stream_waits
+from faultlab.c10d.taps import cuda_events
+from faultlab.c10d.taps import streams as stream_waits
 from faultlab.system.linux import start_aside
 
 T = TypeVar("T")

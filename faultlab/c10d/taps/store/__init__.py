@@ -1,1 +1,0 @@
-"""Taps on stores, and on the connections that are made through them."""
