@@ -5,7 +5,6 @@ import os
 
 import pytest
 
-from faultlab.report.terminal.cases import describe_case
 from faultlab.scenario import find, load
 from tests.support import ROOT
 
@@ -14,14 +13,16 @@ EXTRAS = {name: name for name in ("lightning", "accelerate", "torchft", "deepspe
 }
 # CI has these in the slow set with the rest, so that none runs more than twice there.
 IN_THE_DEFAULT_SUITE = set() if os.environ.get("CI") else {"forced_exit", "peer_death", "error_handlers"}
-# What these find depends on which process is first. They run once, as they are written.
+# Whether these show their bug depends on a race, so two runs of one cannot be compared.
 RACES = {
-    "exit_right_after_init",
-    "lazy_connect_ignores_timeout",
-    "restart_race",
-    "stale_filestore",
-    "torchrun_restart_stale_keys",
+    "exit-right-after-init",  # The order of two random ports decides which rank dials.
+    "lazy-connect-ignores-timeout",  # That order also decides whether the survivor is the listener.
+    "stale-filestore",  # It also decides whether any rank dials an old address.
+    "torchrun-restart-race",  # A new worker may read an address before or after its peer has replaced it.
+    "torchrun-restart-stale-keys",  # This is the same race.
 }
+# This always shows its bug, but both ranks wait with the same timeout, and the first to fail is the cause.
+RACE_FOR_THE_CAUSE = "init-retry-out-of-step"
 COLD_START_S = 10
 
 
@@ -33,10 +34,8 @@ def cases():
             yield pytest.param(case, is_slow, id=f"{path.parent.name}/{case.name}", marks=marks)
 
 
-def unmatched_causes(run, other):
-    """Of two waits with one timeout, either can fail first, and so be the cause of the other."""
-    causes = {finding.signature for finding in run.findings if not finding.consequence}
-    return causes - {finding.signature for finding in other.findings}
+def causes(run):
+    return {finding.signature for finding in run.findings if not finding.consequence}
 
 
 @pytest.mark.parametrize(("case", "both_ways"), list(cases()))
@@ -45,16 +44,14 @@ def test_scenario(lab, case, both_ways):
         if not (importlib.util.find_spec(EXTRAS[extra]) or os.environ.get("CI")):
             pytest.skip(f"needs faultlab[{extra}]")
     verdicts = {"pass"} if case.known_bug is None else {"fail"} if case.known_bug.strict else {"fail", "pass"}
-    if case.source.stem in RACES:
+    if case.name in RACES:
         assert lab.run(case).verdict in verdicts
         return
-    warm = lab._case(case.replace(start_method="warm", clock="virtual"), None)
-    tally = lab._run_case(warm)
-    assert tally.outcome in ("pass", "known"), describe_case(tally).plain
-    fast = tally.deciding
-    assert fast.verdict in verdicts
-    if both_ways:  # as a variant, the cold run is also held to the warm baselines
-        keys = {"start_method": "cold", "clock": "real", "time_limit": case.time_limit + COLD_START_S}
-        slow = warm.run(variant=warm.scenario.replace(**keys))
-        assert slow.verdict == fast.verdict, (slow.reasons, slow.findings)
-        assert unmatched_causes(slow, fast) == unmatched_causes(fast, slow) == set()
+    warm = lab.run(case.replace(start_method="warm", clock="virtual"))
+    assert warm.verdict in verdicts
+    if both_ways:
+        limit = case.time_limit + COLD_START_S
+        cold = lab.run(case.replace(start_method="cold", clock="real", time_limit=limit, repeat=1))
+        assert cold.verdict == warm.verdict
+        if case.name != RACE_FOR_THE_CAUSE:
+            assert causes(cold) == causes(warm)
