@@ -6,6 +6,7 @@ import os
 import pytest
 
 from faultlab.scenario import find, load
+from faultlab.search.repeat import outcome_of
 from tests.support import ROOT
 
 EXTRAS = {name: name for name in ("lightning", "accelerate", "torchft", "deepspeed")} | {
@@ -38,12 +39,24 @@ def causes(run):
     return {finding.signature for finding in run.findings if not finding.consequence}
 
 
+@pytest.fixture(scope="module")
+def cold_cases():
+    """The cold runs of one program share their baselines, which take most of their time."""
+    return {}
+
+
 @pytest.mark.parametrize(("case", "both_ways"), list(cases()))
-def test_scenario(lab, case, both_ways):
+def test_scenario(lab, cold_cases, case, both_ways):
     for extra in EXTRAS.keys() & set(case.tags):
         if not (importlib.util.find_spec(EXTRAS[extra]) or os.environ.get("CI")):
             pytest.skip(f"needs faultlab[{extra}]")
     verdicts = {"pass"} if case.known_bug is None else {"fail"} if case.known_bug.strict else {"fail", "pass"}
+    if case.name == "lazy-connect-ignores-timeout":
+        # Each run that shows this bug takes 10 s, so the real clock gets only as many as it needs.
+        assert lab.run(case.replace(clock="virtual")).verdict == "fail"
+        runs = (lab.run(case.replace(repeat=1), check=False) for _ in range(case.repeat))
+        assert any(outcome_of(run) == "known" for run in runs)
+        return
     if case.name in RACES:
         assert lab.run(case).verdict in verdicts
         return
@@ -51,7 +64,8 @@ def test_scenario(lab, case, both_ways):
     assert warm.verdict in verdicts
     if both_ways:
         limit = case.time_limit + COLD_START_S
-        cold = lab.run(case.replace(start_method="cold", clock="real", time_limit=limit, repeat=1))
-        assert cold.verdict == warm.verdict
+        cold_case = lab._case(case.replace(start_method="cold", clock="real", time_limit=limit), None)
+        cold = cold_cases.setdefault(case.program_keys, cold_case).run(variant=cold_case.scenario)
+        assert outcome_of(cold) == outcome_of(warm), (cold.reasons, cold.findings)
         if case.name != RACE_FOR_THE_CAUSE:
             assert causes(cold) == causes(warm)
