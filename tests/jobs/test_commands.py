@@ -24,7 +24,7 @@ def wrapper(tmp_path, *, before="", prefix="", redirect=""):
 @pytest.fixture
 def old_kernel(monkeypatch):
     """Before Linux 6.15, an exit status is gone once the parent has taken it."""
-    monkeypatch.setattr(process_table, "from_kernel", lambda child: None)
+    monkeypatch.setattr(process_table, "status_from_kernel", lambda child: None)
 
 
 def test_torchrun_s_workers_are_the_ranks_and_their_helpers_are_not(lab, tmp_path):

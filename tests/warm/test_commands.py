@@ -70,7 +70,7 @@ def launcher(tmp_path):
 @pytest.mark.parametrize("kernel", ["new", "old"])
 def test_a_shell_gets_the_status_of_a_launcher_that_was_forked_for_it(run, launcher, monkeypatch, kernel):
     if kernel == "old":
-        monkeypatch.setattr(process_table, "from_kernel", lambda child: None)
+        monkeypatch.setattr(process_table, "status_from_kernel", lambda child: None)
     endings = ["pass", "sys.exit(3)", "os.kill(os.getpid(), 15)"]
     lines = [f"echo given | {launcher} $$ '{ending}' | cat; echo $${{PIPESTATUS[1]}}" for ending in endings]
     printed, notes = run("bash", "-c", "\n".join(["export PYTHONPATH=$PYTHONPATH:.", *lines]))
