@@ -1,4 +1,4 @@
-"""What the checks hand back."""
+"""The types in which the checks report their results."""
 
 from __future__ import annotations
 
@@ -18,14 +18,14 @@ class Finding:
     launch: int  # from 1
     message: str  # one sentence, cause first
     ranks: tuple[int, ...] = ()  # the ranks that it affected
-    culprits: tuple[int, ...] = ()  # who caused it
-    t: float = 0.0  # when the trouble began, in seconds since the start of the launch
+    culprits: tuple[int, ...] = ()  # the ranks that caused it
+    t: float = 0.0  # when the failure began, in seconds since the start of the launch
     processes: tuple[Process, ...] = ()
     culprit_processes: tuple[Process, ...] = ()
     calls: tuple[Call, ...] = ()  # the evidence
-    detail: tuple[str, ...] = ()  # further lines
+    detail: tuple[str, ...] = ()  # further lines for the report
     hint: str | None = None
-    consequence: bool = False  # it follows from an earlier finding
+    consequence: bool = False  # true if an earlier finding explains this one
     signature: str = ""  # equal for the same failure in another run, or at another world size
     is_lost_state: bool = False  # a job resumed from a whole checkpoint, and ended in another state
     value_problem: ValueProblem | None = None  # for a value that is missing or not as `expect.values` says
@@ -34,7 +34,10 @@ class Finding:
 class Untested(NamedTuple):
     """Something that was asked for and not tested, so that the result cannot be a pass.
 
-    Code that reacts to a particular case compares `code`. The `message` is only for the user.
+    Code that reacts to a particular case compares `code`, and `message` is only for the user. Reasons of the
+    same kind share a code: for example, "nothing-to-check" is for any expectation that applied to nothing,
+    "not-observed" for a fact that the history lacks, and "starved" for a deadline that an overloaded machine
+    may have caused the run to miss.
     """
 
     code: str
@@ -42,7 +45,7 @@ class Untested(NamedTuple):
 
 
 class Note(NamedTuple):
-    """Something that a check left out, which changes no verdict."""
+    """A remark on something that a check left out. It does not change the verdict."""
 
     text: str
 
@@ -69,4 +72,4 @@ class Judgement:
     @property
     def reasons(self) -> tuple[str, ...]:
         """Return the messages that say why the run is invalid."""
-        return tuple(one.message for one in self.untested)
+        return tuple(reason.message for reason in self.untested)

@@ -1,4 +1,4 @@
-"""Grouping of items by a key."""
+"""Helpers that sort items into groups and choose among them."""
 
 from __future__ import annotations
 
@@ -17,10 +17,18 @@ def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
     return list(groups.values())
 
 
+def minority(sides: Iterable[list[T]]) -> list[T]:
+    """Return the members of all sides but the largest, or nothing if the largest two are tied."""
+    *smaller, largest = sorted(sides, key=len)
+    if not smaller or len(smaller[-1]) == len(largest):
+        return []
+    return [member for side in smaller for member in side]
+
+
 def first_and_last(
     items: Iterable[T], most: int, kind: Callable[[T], Hashable] = lambda _: None
 ) -> tuple[list[T], int]:
-    """The first and the last of each kind, at most `most` of it, and how many items were left out."""
+    """Keep at most `most` items of each kind, half from each end. Return them and the number left out."""
     firsts: dict[Hashable, list[T]] = defaultdict(list)
     lasts: dict[Hashable, deque[T]] = defaultdict(lambda: deque(maxlen=most // 2))
     count = 0

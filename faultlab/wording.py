@@ -1,7 +1,4 @@
-"""How findings name ranks, calls, times and errors.
-
-The errors inside a CheckpointException, which every rank raises if a save or load fails on one.
-"""
+"""Phrases for ranks, calls, times and errors, so that all findings and reports name them alike."""
 
 from __future__ import annotations
 
@@ -13,12 +10,12 @@ from faultlab.history.model import Call, Error, Exit, Process, Site, Wait
 from faultlab.observe.sites import package_of
 from faultlab.scenario import Fault
 
-_LONGEST_QUOTE = 200
+_LONGEST_QUOTE = 200  # characters; a program's text can be of any length, and a message is one sentence
 _DAY_S = 24 * 3600
 
 
 def describe_ranks(processes: Iterable[Process]) -> str:
-    """Such as "ranks 0, 2-7", or "rank 1 (attempt 2) and launcher 0"."""
+    """Name the processes, as in "ranks 0, 2-7" or "rank 1 (attempt 2) and launcher 0"."""
     numbers: dict[str, set[int]] = {}
     others: dict[str, None] = {}
     for process in processes:
@@ -55,7 +52,7 @@ def measured(seconds: float) -> str:
 
 
 def limit(seconds: float) -> str:
-    """A setting, as a user would have typed it."""
+    """Format a duration that the user set, as the user would have typed it."""
     if seconds >= 2 * _DAY_S and seconds % _DAY_S == 0:
         return f"{seconds / _DAY_S:,.10g} days"
     if seconds >= 120 and seconds % 60 == 0:
@@ -64,7 +61,7 @@ def limit(seconds: float) -> str:
 
 
 def source_text(site: Site | None, library: Site | None = None) -> str:
-    """Such as "train.py:31 (transformers, trainer.py:2500)"."""
+    """Format a source line, as in "train.py:31 (transformers, trainer.py:2500)"."""
     return f"{site} ({package_of(library.file)}, {library})" if site and library else str(site or "")
 
 
@@ -83,7 +80,7 @@ def call_at(call: Call) -> str:
 
 
 def first_line(text: str) -> str:
-    """An error's gist, without the position in gloo's source that it names."""
+    """Return the first line of an error message, without the position in gloo's source."""
     return clipped(without_boilerplate(text.strip().partition("\n")[0]))
 
 
@@ -108,7 +105,7 @@ def exit_text(end: Exit) -> str:
 
 
 def timeout_text(wait: Wait) -> str:
-    """How long a wait would have gone on for. Empty if that is unknown."""
+    """Describe a wait's timeout in parentheses, or return an empty string if it is unknown."""
     if not wait.asked_s:
         return ""
     capped = wait.timeout_s and wait.timeout_s != wait.asked_s
@@ -127,7 +124,7 @@ def wait_text(wait: Wait) -> str:
 
 
 def with_keys(wording: str, fault: Fault) -> str:
-    """An action's wording with the fault's own keys filled in. `{was}` is left for the caller."""
+    """Fill the fault's keys into an action's wording. The caller fills in `{was}`."""
     keys = {key.name: getattr(fault, key.name) for key in fault.action.keys}
     durations = {key.name for key in fault.action.keys if key.type in ("duration", "period")}
     return wording.format(was="{was}", **keys | {name: limit(keys[name] or 0) for name in durations})
@@ -140,7 +137,10 @@ def first_few(names: Iterable[str], most: int = 3) -> str:
 
 
 def inner_errors(error: Error) -> list[Error]:
-    """Where the history does not list them, they are read from its message."""
+    """Return the errors inside a CheckpointException, which all ranks raise if one fails to save or load.
+
+    If the history does not list them, they are parsed from the exception's message.
+    """
     if error.type != CHECKPOINT_ERROR:
         return []
     if error.members:

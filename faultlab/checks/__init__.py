@@ -1,4 +1,9 @@
-"""Pure functions from a scenario and its history to findings."""
+"""The checks: pure functions from a scenario and its recorded history to a verdict.
+
+`verdict.judge` is the entry point. It runs each check in the scenario package's table on each launch.
+`validity` asks whether the scenario took place as written, `hints` names known causes, and `analysis` holds
+the reasoning that several checks share.
+"""
 
 from faultlab.checks.analysis.facts import fired
 from faultlab.checks.validity import took_place

@@ -1,4 +1,8 @@
-"""baseline: a value differs from that of a fault-free run."""
+"""The `baseline` check: a value named in `same_as_baseline` differs from its value in a fault-free run.
+
+The comparison proves something only if the fault-free runs ended well, did the whole job, and agree with each
+other. Otherwise the run is invalid.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,7 @@ from faultlab.protocol.points import COLLECTIVES
 from faultlab.training.reference import fault_free_runs
 from faultlab.wording import quoted
 
-_Number = tuple[int, int | None]
+_Number = tuple[int, int | None]  # launcher and rank
 
 _STEP = frozenset({"step"})
 
@@ -24,34 +28,39 @@ def check(facts: LaunchFacts) -> Results:
         return
     runs = fault_free_runs(facts.baselines, facts.launch.number, _all_ranks_ended_cleanly)
     if isinstance(runs, Untested):
-        yield Untested(runs.code, f"same_as_baseline had nothing to compare with: {runs.message}")
+        yield _no_baseline(runs.message, runs.code)
         return
-    if any(_was_cut_short(facts, baseline) for baseline in facts.baselines):
-        yield (
-            "same_as_baseline had nothing to compare with: a fault-free run did less than half of this one's "
-            "work, as if it had resumed from this one's checkpoint; keep checkpoints in ${workdir}"
+    if any(_did_too_little(facts, baseline) for baseline in facts.baselines):
+        yield _no_baseline(
+            "a fault-free run did less than half of this one's work, as if it had resumed from this one's "
+            "checkpoint; keep checkpoints in ${workdir}"
         )
         return
     values = Values(facts)
     for name in facts.expect.same_as_baseline:
         first, *others = (_reference(facts, baseline, name) for baseline in facts.baselines)
-        if incomparable := why_incomparable(name, first.values()):
-            yield f"same_as_baseline had nothing to compare with: {incomparable}"
+        if why := why_incomparable(name, first.values()):
+            yield _no_baseline(why)
         elif _is_ambiguous(values, name):
-            yield (
-                f"same_as_baseline cannot pair the ranks: two jobs below one command share rank numbers and "
-                f"differ in {quoted(name)}; list each job as a `command` of its own"
+            yield Untested(
+                "ambiguous-ranks",
+                "same_as_baseline cannot pair the ranks: two jobs below one command share rank numbers and "
+                f"differ in {quoted(name)}; list each job as a `command` of its own",
             )
         elif any(_canonical(other) != _canonical(first) for other in others):
-            yield f"two fault-free runs disagree on {quoted(name)}; seed the program"
+            yield Untested("no-baseline", f"two fault-free runs disagree on {quoted(name)}; seed the program")
         elif not first:
-            yield f"same_as_baseline had nothing to compare with: a fault-free run has no {quoted(name)}"
+            yield _no_baseline(f"a fault-free run has no {quoted(name)}")
         else:
             yield from _compare(values, name, first)
 
 
+def _no_baseline(why: str, code: str = "no-baseline") -> Untested:
+    return Untested(code, f"same_as_baseline had nothing to compare with: {why}")
+
+
 def _number(process: Process) -> _Number:
-    """Across runs, a value goes with the rank's number at the end, whichever attempts led there."""
+    """Return the key that pairs a rank across runs: its number at the end, whichever attempts led there."""
     return process.launcher or 0, process.rank
 
 
@@ -60,12 +69,13 @@ def _all_ranks_ended_cleanly(launch: Launch) -> bool:
     return launch.finished and all(rank.exit and is_clean(rank, rank.exit) for rank in launch.last_attempts)
 
 
-def _was_cut_short(facts: LaunchFacts, baseline: History) -> bool:
-    """After a restart only steps count, as recovery has collectives of its own."""
-    launches, fault_free = (
-        [one.launch for one in (*facts.earlier, facts)],
-        baseline.launches[: facts.launch.number],
-    )
+def _did_too_little(facts: LaunchFacts, baseline: History) -> bool:
+    """Return whether a fault-free run did less than half as many steps or collectives as this run.
+
+    After a restart only steps count, because recovering takes collectives of its own.
+    """
+    launches = [earlier.launch for earlier in facts.earlier] + [facts.launch]
+    fault_free = baseline.launches[: facts.launch.number]
     first_attempts = [process for process in launches[0].ranks if process.attempt == 1]
     steps = max(_most_work(launch, launch.ranks, _STEP) for launch in launches)
     collectives = _most_work(launches[0], first_attempts, COLLECTIVES)
@@ -76,7 +86,7 @@ def _was_cut_short(facts: LaunchFacts, baseline: History) -> bool:
 
 
 def _most_work(launch: Launch, processes: list[Process], ops: frozenset[str]) -> int:
-    """The most calls that one of them made before the first fault of its life."""
+    """Return the most calls of these kinds that any process made before the first fault in its lifetime."""
 
     def work(process: Process) -> int:
         until_s = next((firing.t for firing in launch.firings if firing.t > process.started), inf)
@@ -86,14 +96,15 @@ def _most_work(launch: Launch, processes: list[Process], ops: frozenset[str]) ->
 
 
 def _reference(facts: LaunchFacts, baseline: History, name: str) -> dict[_Number, Any]:
-    """With no fault the first launch may do all the work, and leave the later ones nothing to report.
+    """Return a value of a fault-free run by rank, from the launch that corresponds best to this one.
 
-    A relaunch of the same program is compared with the first of the series, which ran uninterrupted. The
-    fault-free run's own relaunch resumes too, and so has any bug that resuming has.
+    With no fault, the first launch may do all the work and leave the later ones nothing to report. A relaunch
+    of the same program is compared with the first launch of the series, which ran uninterrupted. The
+    fault-free run's own relaunch resumes too, and so shares any bug in resuming.
     """
     launches, first = baseline.launches[: facts.launch.number], facts.first_of_series.launch.number - 1
     candidates = launches[first:] + launches[:first][::-1]
-    if name == "weights":  # as trained, rather than as a launch with no step left has loaded them
+    if name == "weights":  # Prefer a launch that trained the weights to one that only loaded them.
         candidates.sort(key=lambda launch: not any(call.op == "step" for call in launch.calls))
     for launch in candidates:
         everyone = {_number(process): values_of(facts.scenario, process) for process in launch.last_attempts}
@@ -114,14 +125,14 @@ def _canonical(reference: dict[_Number, Any]) -> dict[_Number, str]:
 def _compare(values: Values, name: str, reference: dict[_Number, Any]) -> Results:
     held, wanted = values.held(name), _canonical(reference)
     # An elastic job can renumber its ranks. A value that all had in common still holds for them.
-    common = set(wanted.values()) if len(wanted) > 1 and len(set(wanted.values())) == 1 else set()
-    expected = {
-        p: want for p in held if (want := wanted.get(_number(p), next(iter(common), None))) is not None
-    }
+    distinct = set(wanted.values())
+    common = distinct.pop() if len(wanted) > 1 and len(distinct) == 1 else None
+    expected = {p: wanted.get(_number(p), common) for p in held if common or _number(p) in wanted}
     if lacking := [process for process in values.lacking(name) if _number(process) in reference]:
         yield values.missing("baseline", name, lacking)
     elif not expected:
-        yield f"same_as_baseline had no value: no rank that has {quoted(name)} without faults survived"
+        message = f"same_as_baseline had no value: no rank that has {quoted(name)} without faults survived"
+        yield Untested("nothing-to-check", message)
     if differing := [process for process in expected if canonical(held[process]) != expected[process]]:
         without = reference.get(_number(differing[0]), next(iter(reference.values())))
         found = versions({process: held[process] for process in differing})

@@ -1,8 +1,8 @@
-"""Known causes that lie well before a finding: in an earlier launch or attempt, or spread over a run.
+"""Recognizes known causes of a failure, and says what to do about them.
 
-Known reasons for members of a group to issue different operations at one position.
-
-Known causes of a long or failed wait. Each is named only if the history holds its evidence.
+A hint is given only if the history holds its evidence, and it never changes a verdict or a culprit. There are
+three groups of hints. `final_hint` looks for causes that lie well before a finding, such as in an earlier
+launch. `clash_hint` explains mismatched operations. `hint` explains a wait that failed or lasted too long.
 """
 
 from __future__ import annotations
@@ -24,17 +24,17 @@ from faultlab.protocol.points import OPERATIONS, counts_bytes, path_of
 from faultlab.wording import at, call_name, describe_ranks, limit, listed, quoted, rank_numbers
 
 _WORKER_TERMINATED = re.compile(r"DataLoader worker .* killed by signal: Terminated")
-_MANY_GROUPS = 5  # of the same members, from one line
+_MANY_GROUPS = 5  # A program has little reason to keep this many groups of the same ranks from one line.
 
 
 def final_hint(all_facts: Sequence[LaunchFacts], finding: Finding) -> str | None:
-    """`all_facts` ends with the finding's own."""
+    """Return the hint that a finding is reported with. `all_facts` ends with the finding's own launch."""
     if not all_facts[-1].scenario.gpus and gpus.lacked_gpu(finding.processes):
         return gpus.HINT
-    return finding.hint or _aftermath_hint(all_facts, finding)
+    return finding.hint or _earlier_cause(all_facts, finding)
 
 
-def _aftermath_hint(all_facts: Sequence[LaunchFacts], finding: Finding) -> str | None:
+def _earlier_cause(all_facts: Sequence[LaunchFacts], finding: Finding) -> str | None:
     errors = [process.error for process in finding.processes if process.error]
     crashed = finding.check == "outcome" and any(not error.origin for error in errors)
     too_much = finding.value_problem == "too_high"
@@ -75,7 +75,7 @@ def _piled_groups(process: Process) -> str | None:
     destroyed = {call.group for call in process.calls if call.op == "destroy"}
     made = [(call.site, call.group) for call in process.calls if call.op == "new_group"]
     kept = [(site, tuple(group.ranks)) for site, group in made if group and group not in destroyed]
-    most = max(grouped(kept, lambda one: one), key=len, default=[])
+    most = max(grouped(kept, lambda site_and_ranks: site_and_ranks), key=len, default=[])
     if len(most) < _MANY_GROUPS:
         return None
     site, ranks = most[0]
@@ -86,7 +86,7 @@ def _piled_groups(process: Process) -> str | None:
 
 
 def clash_hint(calls: Sequence[Call]) -> str | None:
-    """`calls` are the operations that met, one for each member."""
+    """Return a hint for mismatched operations, given the call of each member."""
     return _two_threads(calls) or _uneven_steps(calls)
 
 
@@ -94,7 +94,7 @@ def _two_threads(calls: Sequence[Call]) -> str | None:
     # A process's first call is the program's start, on its main thread.
     background = [call for call in calls if call.thread != call.process.calls[0].thread]
     if len(background) in (0, len(calls)) or any(call.detail.get("native") for call in background):
-        return None  # autograd has threads of its own, and the main thread waits for them
+        return None  # autograd has threads of its own, but the main thread waits for them.
     first = background[0]
     return (
         f"The {first.op} of {first.process.name} came from a background thread. Threads that share a group "
@@ -119,16 +119,16 @@ def _has_reduced_gradients(call: Call) -> bool:
     return any(other.op == "all_reduce" and other.detail.get("native") for other in earlier)
 
 
-_NOTICE_S = 0.25  # a closed connection wakes its peer within milliseconds
+_NOTICE_S = 0.25  # A closed connection wakes its peer within milliseconds.
 _ENDING_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2")
-_PROMPT_S = 5.0  # longer than the watchdog needs to end a process at once
-_OVERRUN = 2  # times its timeout: no late timer explains a wait that long
+_PROMPT_S = 5.0  # A watchdog that ends a process at once needs less than this.
+_OVERRUN = 2  # No late timer explains a wait of this many times its timeout.
 
 
 def hint(facts: LaunchFacts, waits: Sequence[Wait], diagnosis: Diagnosis) -> str | None:
-    """For waits that failed or lasted too long."""
-    for known in _KNOWN:
-        # The first and the last stand for all, which are alike.
+    """Return a hint for waits that failed or lasted too long, if their cause is a known one."""
+    for known in _WAIT_HINTS:
+        # The waits are alike, so it is enough to examine the first and the last.
         for wait in dict.fromkeys([*waits[:1], *waits[-1:]]):
             if text := known(facts, wait, diagnosis):
                 return text
@@ -178,12 +178,9 @@ def _host_left(facts: LaunchFacts, wait: Wait, diagnosis: Diagnosis) -> str | No
     creation = wait.call.parent or wait.call
     address = creation.group.store if creation.op in ("init", "new_group") and creation.group else None
     host = store_host(facts, wait.call.detail.get("store", address), wait.start if address is None else inf)
-    if (
-        host is None
-        or host.role != "rank"
-        or host is wait.process
-        or not is_lost_connection(wait.error or "")
-    ):
+    if host is None or host.role != "rank" or host is wait.process:
+        return None
+    if not is_lost_connection(wait.error or ""):
         return None
     end = facts.end_of(wait)
     let_go = is_gone(host, end) or any(call.op == "destroy" and call.t < end for call in host.calls)
@@ -195,10 +192,10 @@ def _host_left(facts: LaunchFacts, wait: Wait, diagnosis: Diagnosis) -> str | No
     )
 
 
-def _starved_handler(facts: LaunchFacts, wait: Wait, diagnosis: Diagnosis) -> str | None:
-    """A signal without a handler would have ended the process, and the wait with it."""
+def _delayed_handler(facts: LaunchFacts, wait: Wait, diagnosis: Diagnosis) -> str | None:
+    """Recognize a signal handler that a wait kept from running. Without a handler the wait would end."""
     process = wait.process
-    sent = [(hit.t, name) for hit in facts.hits(process) if (name := facts.fault(hit).effect.signal)]
+    sent = [(hit.t, facts.fault(hit).effect.signal) for hit in facts.hits(process)]
     sent += [(signal.t, signal.signal) for signal in facts.launch.signals if signal.target is process]
     for t, signal in sent:
         handled = signal in _ENDING_SIGNALS and not (process.exit and process.exit.signal == signal)
@@ -226,9 +223,8 @@ def _lazy_connection(facts: LaunchFacts, wait: Wait, diagnosis: Diagnosis) -> st
 def _watchdog_lingers(facts: LaunchFacts, wait: Wait, diagnosis: Diagnosis) -> str | None:
     if not endings.is_nccl_wait(wait) or not wait.timeout_s:
         return None
-    if facts.blocked_s(wait, wait.start) < wait.timeout_s + _PROMPT_S or not wait.process.output.last_match(
-        WATCHDOG_LOG
-    ):
+    lingered = facts.blocked_s(wait, wait.start) >= wait.timeout_s + _PROMPT_S
+    if not lingered or not wait.process.output.last_match(WATCHDOG_LOG):
         return None
     return (
         f"NCCL's watchdog reported the failure on {wait.process.name}, and the process lived on. It waits a "
@@ -244,14 +240,14 @@ def _default_timeout(facts: LaunchFacts, wait: Wait, diagnosis: Diagnosis) -> st
         for member in group.members.values()
         if member.process is wait.process
     ]
-    own = next((member for group, member in views if group is wait.call.group), None)
-    if own is None or own.call is None or not own.call.detail.get("default_timeout"):
+    view = next((member for group, member in views if group is wait.call.group), None)
+    if view is None or view.call is None or not view.call.detail.get("default_timeout"):
         return None
-    world_s = [m.asked_s for _, m in views if m.call and m.call.op == "init" and m.t < own.t]
-    if not world_s or world_s[-1] >= own.asked_s:
+    world_s = [m.asked_s for _, m in views if m.call and m.call.op == "init" and m.t < view.t]
+    if not world_s or world_s[-1] >= view.asked_s:
         return None
     return (
-        f"new_group{at(own.call.site)} was given no timeout, so it has torch's {limit(own.asked_s)}, "
+        f"new_group{at(view.call.site)} was given no timeout, so it has torch's {limit(view.asked_s)}, "
         f"not the {limit(world_s[-1])} of init_process_group. Pass `timeout=` to it."
     )
 
@@ -266,10 +262,10 @@ def _dead_long_before(facts: LaunchFacts, wait: Wait, diagnosis: Diagnosis) -> l
     ]
 
 
-def _noticed(facts: LaunchFacts, wait: Wait) -> list[Process]:
-    """The peers that lost a connection in the same operation well before this wait ended."""
-    halves = (facts.order.counterpart(wait.call, peer) for peer in facts.order.peers(wait.call))
-    failures = (failed_wait(half) for half in halves if half)
+def _peers_that_noticed(facts: LaunchFacts, wait: Wait) -> list[Process]:
+    """Return the peers that lost a connection in the same operation well before this wait ended."""
+    counterparts = (facts.order.counterpart(wait.call, peer) for peer in facts.order.peers(wait.call))
+    failures = (failed_wait(other) for other in counterparts if other)
     return [
         failure.process
         for failure in failures
@@ -282,7 +278,7 @@ def _noticed(facts: LaunchFacts, wait: Wait) -> list[Process]:
 def _forked_child(facts: LaunchFacts, wait: Wait, diagnosis: Diagnosis) -> str | None:
     owners = {leak.owner for leak in facts.launch.leaks}
     parents = [p for p in _dead_long_before(facts, wait, diagnosis) if p.children or p in owners]
-    if not parents or _noticed(facts, wait):
+    if not parents or _peers_that_noticed(facts, wait):
         return None
     return (
         f"{describe_ranks(parents)} had forked, and no peer saw a connection close: a forked child keeps its "
@@ -292,7 +288,9 @@ def _forked_child(facts: LaunchFacts, wait: Wait, diagnosis: Diagnosis) -> str |
 
 def _kept_open(facts: LaunchFacts, wait: Wait, diagnosis: Diagnosis) -> str | None:
     dead = _dead_long_before(facts, wait, diagnosis)
-    stayed = [p for p in _noticed(facts, wait) if facts.gone_at(p) > facts.end_of(wait) - _NOTICE_S]
+    stayed = [
+        p for p in _peers_that_noticed(facts, wait) if facts.gone_at(p) > facts.end_of(wait) - _NOTICE_S
+    ]
     if not dead or not stayed:
         return None
     return (
@@ -302,12 +300,12 @@ def _kept_open(facts: LaunchFacts, wait: Wait, diagnosis: Diagnosis) -> str | No
     )
 
 
-_KNOWN = (
+_WAIT_HINTS = (
     _stale_keys,
     _retried_init,
     _frozen_host,
     _host_left,
-    _starved_handler,
+    _delayed_handler,
     _lazy_connection,
     _watchdog_lingers,
     _default_timeout,

@@ -1,8 +1,8 @@
-"""cleanup: a rank left while a group was alive or it still held a store.
+"""The three checks on what a rank leaves behind when it ends.
 
-leak: a process outlived its rank or launcher, or a store's file was left behind.
-
-dump: a rank ended without a whole flight-recorder dump.
+- `cleanup`: a rank left while a group was alive or while it still held a store.
+- `leak`: a process outlived its rank or launcher, or a store's file was left behind.
+- `dump`: a rank ended without a whole flight-recorder dump.
 """
 
 from __future__ import annotations
@@ -11,17 +11,17 @@ from collections import Counter
 
 from faultlab.checks.analysis.endings import scrubbed
 from faultlab.checks.analysis.facts import LaunchFacts, Results
-from faultlab.findings import Finding
+from faultlab.findings import Finding, Untested
 from faultlab.grouping import grouped
 from faultlab.history.model import Census, Leak, Leaving, Process, Store
 from faultlab.wording import at, clipped, counted, describe_ranks, limit, listed
 
-_FORCED = "faultlab.recovery.forced_exit(code) deletes every group and the store before it exits."
-_ORDINARY = (
+_FORCED_EXIT_HINT = "faultlab.recovery.forced_exit(code) deletes every group and the store before it exits."
+_ORDINARY_EXIT_HINT = (
     "A group's threads can abort the process while Python shuts down. "
     "Call destroy_process_group() before the program ends, or leave by faultlab.recovery.forced_exit."
 )
-_PINNED = (
+_PINNED_HINT = (
     "destroy_process_group() was called, but a group lives for as long as anything refers to it. "
     "Drop those references first, or leave by faultlab.recovery.forced_exit, which does not depend on them."
 )
@@ -32,10 +32,11 @@ def check_cleanup(facts: LaunchFacts) -> Results:
     judged = ("forced", "ordinary") if always else ("forced",)
     left = [(p, p.leaving) for p in facts.launch.ranks if p.leaving and p.leaving.how in judged]
     if always and not left:
-        yield "`cleanup: always` had nothing to check: no rank was seen to leave by itself"
+        message = "`cleanup: always` had nothing to check: no rank was seen to leave by itself"
+        yield Untested("nothing-to-check", message)
     unclean = [(process, leaving) for process, leaving in left if leaving.alive]
-    for alike in grouped(unclean, lambda one: (_kind(one[1]), one[1].site)):
-        yield _finding(facts, alike)
+    for alike in grouped(unclean, lambda pair: (_leaving_kind(pair[1]), pair[1].site)):
+        yield _cleanup_finding(facts, alike)
     if unseen := [process for process in facts.launch.ranks if _exited_unseen_in_a_group(process)]:
         yield facts.finding(
             "cleanup",
@@ -44,7 +45,7 @@ def check_cleanup(facts: LaunchFacts) -> Results:
             processes=unseen,
             culprits=unseen,
             kind="native exit",
-            hint=_FORCED,
+            hint=_FORCED_EXIT_HINT,
         )
 
 
@@ -56,31 +57,32 @@ def _exited_unseen_in_a_group(process: Process) -> bool:
     return joined and not _destroyed_all(process)
 
 
-def _kind(leaving: Leaving) -> str:
+def _leaving_kind(leaving: Leaving) -> str:
     return scrubbed(leaving.via or leaving.how)
 
 
-def _finding(facts: LaunchFacts, unclean: list[tuple[Process, Leaving]]) -> Finding:
+def _cleanup_finding(facts: LaunchFacts, unclean: list[tuple[Process, Leaving]]) -> Finding:
     processes = [process for process, _ in unclean]
-    first, leaving = min(unclean, key=lambda one: one[1].t)
+    first, leaving = min(unclean, key=lambda pair: pair[1].t)
     forced = leaving.how == "forced"
     how = f"left by {leaving.via or 'force'}{at(leaving.site)}" if forced else "ended"
-    holders = dict.fromkeys(holder for _, one in unclean for holder in one.alive.holders)
+    exit_hint = _FORCED_EXIT_HINT if forced else _ORDINARY_EXIT_HINT
+    holders = dict.fromkeys(holder for _, other in unclean for holder in other.alive.holders)
     return facts.finding(
         "cleanup",
-        f"{describe_ranks(processes)} {how} with {_alive(leaving.alive)} still alive",
+        f"{describe_ranks(processes)} {how} with {_describe_alive(leaving.alive)} still alive",
         t=leaving.t,
         processes=processes,
         culprits=processes,
         site=leaving.site,
-        kind=_kind(leaving),
+        kind=_leaving_kind(leaving),
         detail=[f"held by {holder}" for holder in holders],
-        hint=_PINNED if _destroyed_all(first) and holders else _FORCED if forced else _ORDINARY,
+        hint=_PINNED_HINT if _destroyed_all(first) and holders else exit_hint,
     )
 
 
 def _destroyed_all(process: Process) -> bool:
-    """Destroying a subgroup does not count, nor does destroying a default group that was then replaced."""
+    """Return whether the process destroyed its last default group. Destroying a subgroup does not count."""
     for call in reversed(process.calls):
         if call.op == "init":
             break
@@ -91,7 +93,7 @@ def _destroyed_all(process: Process) -> bool:
     return False
 
 
-def _alive(census: Census) -> str:
+def _describe_alive(census: Census) -> str:
     parts = [name if count == 1 else f"{count} x {name}" for name, count in Counter(census.threads).items()]
     evidence = [f"threads {', '.join(parts)}"] if parts else []
     if census.sockets:
@@ -101,9 +103,9 @@ def _alive(census: Census) -> str:
     return listed([*group, *census.stores])
 
 
-_ORPHANS = "A child does not die with its parent unless it asks to, as with prctl(PR_SET_PDEATHSIG)."
-_UNCOUNTED = "A FileStore that is given no world size never removes its file."
-_RACED = (
+_ORPHAN_HINT = "A child does not die with its parent unless it asks to, as with prctl(PR_SET_PDEATHSIG)."
+_NO_WORLD_SIZE_HINT = "A FileStore that is given no world size never removes its file."
+_RACE_HINT = (
     "Every rank released the store, but when two do so at the same moment, torch can leave the file. "
     "Remove it after the job, or give each launch a file of its own."
 )
@@ -111,14 +113,15 @@ _RACED = (
 
 def check_leak(facts: LaunchFacts) -> Results:
     for leaks in grouped(facts.launch.leaks, _leak_kind):
-        yield _processes(facts, leaks)
+        yield _leaked_processes(facts, leaks)
     files = facts.launch.store_files
     if facts.expect.store_removed and not files:
-        yield "store_removed had nothing to check: no FileStore was created; set `store: file`"
+        message = "store_removed had nothing to check: no FileStore was created; set `store: file`"
+        yield Untested("nothing-to-check", message)
     abrupt = any(map(_died_abruptly, facts.launch.ranks))
-    for path in (path for path, left in files.items() if left):
-        if facts.expect.store_removed or not (abrupt or _released_by_all(facts, path)):
-            yield _file(facts, path)
+    for path, is_left in files.items():
+        if is_left and (facts.expect.store_removed or not (abrupt or _released_by_all(facts, path))):
+            yield _leaked_file(facts, path)
 
 
 def _leak_kind(leak: Leak) -> str:
@@ -127,7 +130,7 @@ def _leak_kind(leak: Leak) -> str:
     )
 
 
-def _processes(facts: LaunchFacts, leaks: list[Leak]) -> Finding:
+def _leaked_processes(facts: LaunchFacts, leaks: list[Leak]) -> Finding:
     owners = [leak.owner for leak in leaks if leak.owner]
     orphans = [leak.process for leak in leaks if leak.process]
     who = describe_ranks(orphans) or ("a process" if len(leaks) == 1 else f"{len(leaks)} processes")
@@ -141,12 +144,12 @@ def _processes(facts: LaunchFacts, leaks: list[Leak]) -> Finding:
         culprits=owners,
         kind=_leak_kind(leaks[0]),
         detail=[f"pid {leak.pid}: {clipped(leak.command)}" for leak in leaks],
-        hint=_ORPHANS if killed else None,
+        hint=_ORPHAN_HINT if killed else None,
     )
 
 
 def _died_abruptly(process: Process) -> bool:
-    """With no chance to release its store."""
+    """Return whether the process ended with no chance to release its store."""
     end, leaving = process.exit, process.leaving
     if end is None or end.signal or end.ended_as or leaving is None:
         return True
@@ -158,7 +161,7 @@ def _opened(facts: LaunchFacts, path: str) -> list[tuple[Process, Store]]:
 
 
 def _released_by_all(facts: LaunchFacts, path: str) -> bool:
-    """Then the program has done its part, and only a race in torch can have kept the file.
+    """Return whether every user released a store, so that only a race in torch can have kept its file.
 
     A FileStore's destructor updates two counters in two steps, and removes the file if it was last at both.
     """
@@ -169,7 +172,7 @@ def _released_by_all(facts: LaunchFacts, path: str) -> bool:
     )
 
 
-def _file(facts: LaunchFacts, path: str) -> Finding:
+def _leaked_file(facts: LaunchFacts, path: str) -> Finding:
     opened = _opened(facts, path)
     users = [process for process, _ in opened]
     holders = [p for p in users if p.leaving and p.leaving.alive.stores]
@@ -183,12 +186,12 @@ def _file(facts: LaunchFacts, path: str) -> Finding:
         processes=users,
         culprits=owners or users,
         kind="store file",
-        hint=_UNCOUNTED if uncounted else _RACED if _released_by_all(facts, path) else None,
+        hint=_NO_WORLD_SIZE_HINT if uncounted else _RACE_HINT if _released_by_all(facts, path) else None,
         may_follow=True,
     )
 
 
-_LACKS = {
+_BAD_DUMPS = {
     "missing": "no flight-recorder dump",
     "torn": "only a torn flight-recorder dump",
     "stale": "only a flight-recorder dump from before this launch",
@@ -198,16 +201,14 @@ _LACKS = {
 def check_dump(facts: LaunchFacts) -> Results:
     asked = [process for process in facts.ranks if facts.ran_as_written and facts.asked[process].dump]
     if unseen := [process for process in asked if process.dump is None]:
-        yield f"the dump of {describe_ranks(unseen)} was not looked for"
-    bad = [(process, process.dump) for process in asked if process.dump and process.dump.state != "whole"]
-    for alike in grouped(bad, lambda one: one[1].state):
-        processes, dump = [process for process, _ in alike], alike[0][1]
-        paths = (
-            dump.path if all(other.path == dump.path for _, other in alike) else f"{dump.path} and the like"
-        )
+        yield Untested("not-observed", f"the dump of {describe_ranks(unseen)} was not looked for")
+    bad = {process: process.dump for process in asked if process.dump and process.dump.state != "whole"}
+    for processes in grouped(bad, lambda process: bad[process].state):
+        dump = bad[processes[0]]
+        others = " and the like" if any(bad[process].path != dump.path for process in processes) else ""
         yield facts.finding(
             "dump",
-            f"{describe_ranks(processes)} ended with {_LACKS[dump.state]} at {paths}",
+            f"{describe_ranks(processes)} ended with {_BAD_DUMPS[dump.state]} at {dump.path}{others}",
             t=min(map(facts.gone_at, processes)),
             processes=processes,
             culprits=processes,

@@ -1,6 +1,8 @@
-"""mismatch: members of a group issued different operations at one position, or disagreed on creating it.
+"""The `mismatch` check: members of a group issued different collectives, or disagreed on creating the group.
 
-The finding for ranks that should all have made the same call, and did not.
+The members' collectives are compared position by position, on one aspect after another: the operation, its
+arguments, then its shapes. Only the first difference in a group counts, because the members are out of step
+after it. Calls that were issued after the group had failed are not compared.
 """
 
 from __future__ import annotations
@@ -15,11 +17,11 @@ from faultlab.checks.analysis.facts import LaunchFacts, Results, merged
 from faultlab.checks.analysis.order import Lane, completed
 from faultlab.checks.hints import clash_hint
 from faultlab.findings import Finding
-from faultlab.grouping import grouped
+from faultlab.grouping import grouped, minority
 from faultlab.history.model import Abort, Call, Group, Process
 from faultlab.wording import at, call_at, clipped, describe_ranks, listed, rank_numbers
 
-_Aspect = tuple[str, Callable[[Call], Hashable]]  # its name, and a call's words for it or None
+_Aspect = tuple[str, Callable[[Call], Hashable]]  # its name, and a function that describes it for a call
 _ARGUMENTS = {"root": "root", "dtype": "dtype", "reduction": "reduce"}
 _EVERY_RANK = (
     "Every rank must call new_group for every group, in the same order, even one that it is no member of; "
@@ -32,21 +34,21 @@ _UNEQUAL_AGENTS = (
 
 def check(facts: LaunchFacts) -> Results:
     yield from _group_creations(facts)
-    broken = _breakages(facts)
+    broken = _first_failures(facts)
     findings = (_first_clash(facts, lane, broken[lane[0]]) for lane in facts.order.collectives)
     # The same line going wrong in every subgroup is one mistake.
     yield from map(merged, grouped(filter(None, findings), lambda finding: finding.signature))
 
 
-def _breakages(facts: LaunchFacts) -> dict[Group | None, float]:
-    """When each group first failed or lost a member. Calls that error handlers issue later are not paired."""
+def _first_failures(facts: LaunchFacts) -> dict[Group | None, float]:
+    """Return when each group first failed or lost a member. Later calls come from error handlers."""
     first: dict[Group | None, float] = {}
-    for group, t in _harms(facts):
+    for group, t in _failures(facts):
         first[group] = min(t, first.get(group, t))
     return first
 
 
-def _harms(facts: LaunchFacts) -> Iterator[tuple[Group | None, float]]:
+def _failures(facts: LaunchFacts) -> Iterator[tuple[Group | None, float]]:
     launch = facts.launch
     for wait in launch.waits:
         # An exception raised in place of a call, or for its arguments, does the group no harm.
@@ -65,13 +67,13 @@ def _harms(facts: LaunchFacts) -> Iterator[tuple[Group | None, float]]:
 
 
 def _takes_effect(abort: Abort) -> bool:
-    """torch's own abort does nothing to gloo."""
+    """Return whether an abort breaks its group. torch's own abort does nothing to gloo."""
     members = abort.group.members.values() if abort.group else ()
     return abort.via == "faultlab" or any("nccl" in (member.backend or "") for member in members)
 
 
 def _first_clash(facts: LaunchFacts, lane: Lane, broken_at: float) -> Finding | None:
-    """Only the first counts: after it the members are out of step."""
+    """Return a finding for the first position at which the members of a group differ."""
     order, group = facts.order, lane[0]
     for position, row in enumerate(zip_longest(*order.collectives[lane].values())):
         calls = [call for call in row if call]
@@ -79,14 +81,14 @@ def _first_clash(facts: LaunchFacts, lane: Lane, broken_at: float) -> Finding | 
         if op != "all_to_all" and all(call.op == op and call.detail == detail for call in calls):
             continue
         met = [call for call in calls if call.t < broken_at or completed(call)]
-        for name, say in _aspects(facts, met) if len(met) > 1 else ():
-            versions = {say(call) for call in met} - {None}
+        for name, describe in _aspects(facts, met) if len(met) > 1 else ():
+            versions = {describe(call) for call in met} - {None}
             if len(versions) > 1:
-                # Late calls were paired with none, but they show what most of the group meant to do.
-                voters = [call for call in calls if say(call) in versions]
-                return disagreement(
+                # Calls after the failure were never paired, but they show what most of the group meant to do.
+                voters = [call for call in calls if describe(call) in versions]
+                return _disagreement(
                     facts,
-                    {call: str(say(call)) for call in voters},
+                    {call: str(describe(call)) for call in voters},
                     name,
                     f"as collective {position + 1} of the group of {rank_numbers(group.ranks)}",
                     omitted=order.omitted.get(group, ()),
@@ -100,7 +102,7 @@ def _aspects(facts: LaunchFacts, calls: list[Call]) -> list[_Aspect]:
         return aspects
     aspects += [(name, _argument(name, key)) for name, key in _ARGUMENTS.items()]
     if calls[0].op == "all_to_all" and (len(_variants(calls)) > 1 or any(map(_is_uneven, calls))):
-        return [*aspects, *_exchange(facts, calls)]
+        return [*aspects, *_all_to_all_aspects(facts, calls)]
     return [*aspects, ("shape", _shape(calls))]
 
 
@@ -113,13 +115,17 @@ def _variants(calls: list[Call]) -> set[str | None]:
 
 
 def _shape(calls: list[Call]) -> Callable[[Call], str | None]:
-    """Only a scatter's root has inputs. Inputs of an uneven all_gather differ, but its outputs do not."""
+    """Return the function that describes the shapes on which these calls must agree.
+
+    Inputs are compared as a rule. But only a scatter's root has inputs, and in an uneven all_gather only the
+    outputs are alike.
+    """
     uneven = calls[0].op == "all_gather" and all(len(set(_sizes(call, "out_shapes"))) > 1 for call in calls)
     key = "out_shapes" if calls[0].op == "scatter" or uneven else "shapes"
     # The list and the flat variant of an operation lay the same data out differently.
     flat = len(_variants(calls)) > 1
 
-    def say(call: Call) -> str | None:
+    def describe(call: Call) -> str | None:
         shapes = call.detail.get(key)
         if not shapes:
             return None
@@ -127,7 +133,7 @@ def _shape(calls: list[Call]) -> Callable[[Call], str | None]:
             return f"{call.op} of {sum(_sizes(call, key))} elements"
         return f"{call.op} of shape {', '.join(str(list(shape)) for shape in shapes)}"
 
-    return say
+    return describe
 
 
 def _sizes(call: Call, key: str) -> list[int]:
@@ -139,19 +145,18 @@ def _is_uneven(call: Call) -> bool:
 
 
 def _portions(call: Call, prefix: str, size: int) -> list[int] | None:
-    """How many elements an all_to_all sends to each member, or with "out_" expects from each."""
+    """Return how many elements an all_to_all sends to each member or, with "out_", expects from each."""
     sizes, splits = _sizes(call, f"{prefix}shapes"), call.detail.get(f"{prefix}splits") or [1] * size
     if len(sizes) == 1:
         sizes = [sizes[0] * split // (sum(splits) or 1) for split in splits]
     return sizes if len(sizes) == size else None
 
 
-def _exchange(facts: LaunchFacts, calls: list[Call]) -> list[_Aspect]:
-    """Portions may differ, so long as each receiver expects what its sender sends."""
+def _all_to_all_aspects(facts: LaunchFacts, calls: list[Call]) -> list[_Aspect]:
+    """Find a receiver that expects a different portion than its sender sends. Portions may be uneven."""
     size = calls[0].group.size if calls[0].group else 0
-    indexed = [
-        (index, call) for call in calls if (index := facts.order.index(call)) is not None and index < size
-    ]
+    indices = {call: facts.order.index(call) for call in calls}
+    indexed = [(index, call) for call, index in indices.items() if index is not None and index < size]
     expected = {call: _portions(call, "out_", size) for call in calls}
     for source, sender in indexed:
         sent = _portions(sender, "", size)
@@ -185,7 +190,7 @@ def _store(call: Call) -> str | None:
 
 
 def _world_sizes(facts: LaunchFacts, inits: list[Call]) -> Iterator[Finding]:
-    """A restart or a second init may change the size, so only those that tried to meet are compared."""
+    """Compare the world sizes of inits that tried to meet. A restart or a second init may change the size."""
     sizes = {call: size for call in inits if (size := _world_size(call)) and _store(call)}
     for alike in grouped(sizes, lambda call: (_store(call), call.nth, call.process.attempt)):
         if len({sizes[call] for call in alike}) == 1:
@@ -196,7 +201,7 @@ def _world_sizes(facts: LaunchFacts, inits: list[Call]) -> Iterator[Finding]:
         if clashing:
             identical = "TORCH_ELASTIC_WORKER_IDENTICAL" in str([facts.scenario.env, facts.scenario.command])
             met = [a for a in alike if any(_tried_to_meet(facts, a, b) for b in clashing)]
-            yield disagreement(
+            yield _disagreement(
                 facts,
                 {call: f"init with world size {sizes[call]}" for call in met},
                 "world size",
@@ -205,14 +210,14 @@ def _world_sizes(facts: LaunchFacts, inits: list[Call]) -> Iterator[Finding]:
             )
 
 
-def _tried_to_meet(facts: LaunchFacts, one: Call, other: Call) -> bool:
-    if one.group and other.group and one.group.prefix != other.group.prefix:
+def _tried_to_meet(facts: LaunchFacts, call: Call, other: Call) -> bool:
+    if call.group and other.group and call.group.prefix != other.group.prefix:
         return False
-    return max(one.t, other.t) <= min(facts.end_of(one.waits[-1]), facts.end_of(other.waits[-1]))
+    return max(call.t, other.t) <= min(facts.end_of(call.waits[-1]), facts.end_of(other.waits[-1]))
 
 
 def _new_groups(facts: LaunchFacts, calls: list[Call]) -> Iterator[Finding]:
-    """torch names a group by how many came before it in the life of the default group."""
+    """Compare the new_group calls in order, as torch names a group by how many came before it since init."""
     worlds: dict[Process, Group | None] = {}
     made: dict[Group, dict[Process, list[Call]]] = defaultdict(lambda: defaultdict(list))
     omitted = []
@@ -223,20 +228,20 @@ def _new_groups(facts: LaunchFacts, calls: list[Call]) -> Iterator[Finding]:
             omitted.append(call)
         elif (world := worlds.get(call.process)) and not call.detail.get("local"):
             made[world][call.process].append(call)
-    for world, lines in made.items():
-        for position, row in enumerate(zip_longest(*lines.values())):
+    for world, by_process in made.items():
+        for position, row in enumerate(zip_longest(*by_process.values())):
             members = {call: frozenset(call.detail.get("ranks") or world.ranks) for call in row if call}
             if len(set(members.values())) > 1:
                 versions = {call: f"new_group of {rank_numbers(ranks)}" for call, ranks in members.items()}
                 occasion = f"as their new group number {position + 1}"
-                yield disagreement(facts, versions, "members", occasion, omitted=omitted, hint=_EVERY_RANK)
+                yield _disagreement(facts, versions, "members", occasion, omitted=omitted, hint=_EVERY_RANK)
                 break
 
 
-_MOST_SIDES = 3  # in one sentence
+_MOST_SIDES = 3  # More versions than this make a sentence unreadable.
 
 
-def disagreement(
+def _disagreement(
     facts: LaunchFacts,
     versions: dict[Call, str],
     aspect: str,
@@ -245,35 +250,37 @@ def disagreement(
     omitted: Iterable[Call] = (),
     hint: str | None = None,
 ) -> Finding:
-    """The culprits are those whom a fault made leave a call out, or else the minority, or none on a tie."""
+    """Build the finding for ranks that should all have made the same call, and did not.
+
+    The culprits are the ranks that a fault made leave a call out, or else the minority. A tie has none.
+    """
     calls = sorted(versions, key=lambda call: call.process.id)
     sides = sorted(grouped(calls, versions.__getitem__), key=len)
-    own = {call.process: call for call in calls}
-    gaps = [gap for gap in omitted if gap.process in own and gap.t < own[gap.process].t]
-    skippers = {gap.process for gap in gaps}
+    by_process = {call.process: call for call in calls}
+    omissions = [c for c in omitted if c.process in by_process and c.t < by_process[c.process].t]
+    skippers = {omission.process for omission in omissions}
     if 0 < len(skippers) < len(calls):
         culprits = list(skippers)
         sides.sort(key=lambda side: side[0].process not in skippers)
-        cause = f"{describe_ranks(skippers)} left out {call_at(gaps[0])}; then "
+        cause = f"{describe_ranks(skippers)} left out {call_at(omissions[0])}; then "
     else:
-        minority = sides[:-1] if len(sides[-1]) > len(sides[-2]) else []
-        culprits, gaps, cause = [call.process for side in minority for call in side], [], ""
-    said = [
+        culprits, omissions, cause = [call.process for call in minority(sides)], [], ""
+    parts = [
         f"{describe_ranks(c.process for c in side)} issued {clipped(versions[side[0]])}{at(side[0].site)}"
         for side in sides
     ]
-    rest = said[1:] if len(said) <= _MOST_SIDES else ["others differed too", said[-1]]
+    rest = parts[1:] if len(parts) <= _MOST_SIDES else ["others differed too", parts[-1]]
     first = min(calls, key=lambda call: (call.op, str(call.site)))
     return facts.finding(
         "mismatch",
-        f"{cause}{said[0]} where {listed(rest)}, {occasion}",
+        f"{cause}{parts[0]} where {listed(rest)}, {occasion}",
         t=min(call.t for call in calls),
-        processes=own,
+        processes=by_process,
         culprits=culprits,
-        calls=gaps + calls,
+        calls=omissions + calls,
         op=first.op,
         site=first.site,
         kind=aspect,
-        detail=said if len(said) > _MOST_SIDES else (),
+        detail=parts if len(parts) > _MOST_SIDES else (),
         hint=hint or (clash_hint(calls) if aspect in ("operation", "shape") else None),
     )

@@ -1,6 +1,9 @@
-"""outcome: a rank did not end as `expect.ranks` says, or else as the faults allow.
+"""The `outcome` check: a rank did not end as `expect.ranks` says, or else as the faults allow.
 
-Crashes that no final exit status shows: on a side thread, or in an attempt that a restart replaced.
+`analysis.endings` decides whether one ending is acceptable. This module applies those rules to the last
+attempt of each rank, and also looks for crashes that no final exit status shows: in a side thread, or in an
+attempt that a restart replaced. For each wrong ending it works out whether the rank was at fault itself or
+failed because of a peer. `stated_outcome` holds the rest of the check.
 """
 
 from __future__ import annotations
@@ -23,7 +26,7 @@ from faultlab.checks.analysis.endings import kind_of
 from faultlab.checks.analysis.facts import LaunchFacts, Results
 from faultlab.checks.file_blame import file_blame
 from faultlab.checks.hints import hint
-from faultlab.findings import Finding
+from faultlab.findings import Finding, Untested
 from faultlab.grouping import grouped
 from faultlab.history.model import Error, Exit, Process, Site, Wait
 from faultlab.wording import (
@@ -40,10 +43,16 @@ _ABORT_AT_EXIT = (
 )
 
 
-class _Wrong(NamedTuple):
+class _WrongEnding(NamedTuple):
     process: Process
     end: Exit
     expected: str  # empty if only the default rule was broken
+
+
+class _ThreadError(NamedTuple):
+    process: Process
+    t: float
+    error: Error
 
 
 def check(facts: LaunchFacts) -> Results:
@@ -62,27 +71,27 @@ def check(facts: LaunchFacts) -> Results:
             facts, process, end, as_written=as_written, strict=unharmed and not starvation
         )
         if expected is not None:
-            wrong.append(_Wrong(process, end, expected))
+            wrong.append(_WrongEnding(process, end, expected))
         elif _is_unseen(facts, process, end):
             unseen.append(process)
     if not starvation:
-        wrong += [_Wrong(process, end, "") for process, end in replaced_attempts(facts)]
-    for errors in grouped(on_side_threads(facts), lambda one: (one[2].type, one[2].site)):
+        wrong += _crashed_attempts(facts)
+    for errors in grouped(_side_thread_errors(facts), lambda crash: (crash.error.type, crash.error.site)):
         yield _side_thread_finding(facts, errors)
-    for alike in grouped(wrong, lambda one: (_kind(one), _site(one.process), one.expected)):
+    for alike in grouped(wrong, lambda ending: (_kind(ending), _site(ending.process), ending.expected)):
         yield _finding(facts, alike)
     if unseen:
-        yield f"the exit status of {describe_ranks(unseen)} could not be observed"
+        yield Untested("not-observed", f"the exit status of {describe_ranks(unseen)} could not be observed")
     if starvation:
         yield starvation
         return
-    yield from stated_outcome.judge(facts)
+    yield from stated_outcome.judge_commands(facts)
     if as_written:
         yield from stated_outcome.judge_ranks(facts)
 
 
 def _decided_at(process: Process, end: Exit) -> float:
-    """A rank that leaves without an error can still be ended by a signal while its interpreter shuts down."""
+    """Return when a rank's ending was decided. A signal can still end a rank during a clean shutdown."""
     leaving = process.leaving
     is_overtaken = end.signal and not process.error and leaving and leaving.how == "ordinary"
     return leaving.t if leaving and not is_overtaken else end.t
@@ -91,7 +100,7 @@ def _decided_at(process: Process, end: Exit) -> float:
 def _unmet_ending(
     facts: LaunchFacts, process: Process, end: Exit, *, as_written: bool, strict: bool
 ) -> str | None:
-    """None if the ending is acceptable; or else what was stated instead, which may be nothing."""
+    """Return None if an ending is acceptable, and otherwise what was expected ("" for the default rule)."""
     asked = facts.asked[process]
     if endings.states_ending(asked):
         expected = endings.unmet(facts, asked, process, end)
@@ -108,8 +117,8 @@ def _is_unseen(facts: LaunchFacts, process: Process, end: Exit) -> bool:
     return bool(facts.asked[process].exit) or not (process.leaving or signalled or facts.is_victim(process))
 
 
-def _starved_timeout(facts: LaunchFacts) -> str | None:
-    """A reason for `invalid`, if the first failure was a timeout that CPU starvation explains."""
+def _starved_timeout(facts: LaunchFacts) -> Untested | None:
+    """Excuse the launch if its first failure was a timeout that CPU starvation explains."""
     if not facts.launch.starved:
         return None
     failed = [wait for wait in facts.launch.waits if wait.ended == "raised" and wait.process.role == "rank"]
@@ -120,10 +129,10 @@ def _starved_timeout(facts: LaunchFacts) -> str | None:
     if not (wait in fatal or is_timeout(wait.error or "")) or stale_read(facts, wait):
         return None
     end = facts.end_of(wait)
-    halves = [facts.order.counterpart(wait.call, peer) for peer in facts.order.peers(wait.call)]
-    arrivals = [half.t for half in halves if half]
-    # Where the late peer never came, there is no telling by how much it was late.
-    known = halves and len(arrivals) == len(halves) and max(arrivals) > end
+    counterparts = [facts.order.counterpart(wait.call, peer) for peer in facts.order.peers(wait.call)]
+    arrivals = [other.t for other in counterparts if other]
+    # If the late peer never arrived, it is unknown by how much it was late.
+    known = counterparts and len(arrivals) == len(counterparts) and max(arrivals) > end
     late_s = max(arrivals) - end if known else (end - wait.start) / 2
     return facts.starvation(f"the timeout of {call_at(wait.call)}", wait.start, end, late_s)
 
@@ -134,8 +143,8 @@ def _site(process: Process) -> Site | None:
     return process.leaving.site if process.leaving else None
 
 
-def _kind(wrong: _Wrong) -> str:
-    """A launcher may or may not get to a rank that is already on its way out."""
+def _kind(wrong: _WrongEnding) -> str:
+    """Return an ending's part in the signature, without any signal by which a launcher may hasten it."""
     error, end = wrong.process.error, wrong.end
     crashed = end.signal and end.signal not in ("SIGTERM", "SIGINT", "SIGKILL")
     if error is None:
@@ -144,52 +153,65 @@ def _kind(wrong: _Wrong) -> str:
 
 
 def _last_wait(facts: LaunchFacts, process: Process, end: Exit) -> Wait | None:
-    """The wait that a rank died in or of."""
+    """Return the wait that a rank died in, or whose failure it died of."""
     if process.error is None:
-        if (fatal := endings.watchdog_call(process)) and fatal.waits:
+        fatal = endings.watchdog_call(process)
+        if fatal and fatal.waits:
             return fatal.waits[-1]
         return next(iter(open_waits(facts, process, end.t)), None) or last_failure(facts, process)
     from_torch = any(link.origin == "communication" for link in endings.chain(process.error))
     return last_failure(facts, process) if from_torch else None
 
 
-def _began(facts: LaunchFacts, wrong: _Wrong) -> float:
+def _failure_time(facts: LaunchFacts, wrong: _WrongEnding) -> float:
     process = wrong.process
     wait = _last_wait(facts, process, wrong.end)
     return facts.end_of(wait) if wait else process.leaving.t if process.leaving else wrong.end.t
 
 
-def _finding(facts: LaunchFacts, alike: list[_Wrong]) -> Finding:
-    first = min(alike, key=lambda wrong: _began(facts, wrong))
-    process, end, t = first.process, first.end, _began(facts, first)
+def _finding(facts: LaunchFacts, alike: list[_WrongEnding]) -> Finding:
+    """Build one finding for ranks that ended alike. The rank that failed first decides who is blamed."""
+    first = min(alike, key=lambda wrong: _failure_time(facts, wrong))
+    process, end, t = first.process, first.end, _failure_time(facts, first)
     processes = [wrong.process for wrong in alike]
     wait = _last_wait(facts, process, end)
     waits = [wait] if wait else []
     by_launcher = endings.ended_by_launcher(facts, process) and not facts.is_victim(process)
     by_watchdog = endings.watchdog_call(process) is not None
-    failed = wait is not None and (wait.end is not None or by_watchdog)
-    # A rank that connects to a stale address is not waiting for the peer that has yet to publish its own.
-    stale = wait is not None and failed and stale_read(facts, wait) is not None
-    diagnosis = blame(facts, [wait.call for wait in waits], t) if failed and not stale else NOBODY
-    is_own_fault = not (failed or by_launcher)
-    calls = [one.call for wrong in alike if (one := _last_wait(facts, wrong.process, wrong.end))]
-    effect = f"{describe_ranks(processes)} {_ending(process, end, wait)}"
+    wait_failed = wait is not None and (wait.end is not None or by_watchdog)
+
+    effect = f"{describe_ranks(processes)} {_describe_ending(process, end, wait)}"
     if by_launcher:
         effect += ", ended by the launcher"
     if by_watchdog:
         effect += ", ended by NCCL's watchdog"
     if process not in facts.asked:
         effect += ", and was restarted"
-    hits = facts.hits(process) if is_own_fault and facts.is_victim(process) else []
-    cause = fault_activity(facts, hits[-1], process).of([process]) if hits else diagnosis.cause()
-    cause = "the store held a stale address" if stale else cause
-    culprits = processes if is_own_fault else diagnosis.culprits
-    if blamed := file_blame(facts, processes) if is_own_fault and not hits else None:
-        cause, culprits, calls = blamed.cause, [blamed.culprit], blamed.calls
+    if first.expected:
+        effect += f" (expected: {first.expected})"
+
+    last_waits = (_last_wait(facts, wrong.process, wrong.end) for wrong in alike)
+    calls = [last.call for last in last_waits if last]
+    diagnosis, cause, known_hint = NOBODY, "", None
+    culprits = [] if wait_failed or by_launcher else processes
+    if wait and wait_failed:
+        if stale_read(facts, wait):
+            # A rank that connects to a stale address is not waiting for the peer that has yet to publish one.
+            cause = "the store held a stale address"
+        else:
+            diagnosis = blame(facts, [wait.call], t)
+            cause, culprits = diagnosis.cause(), diagnosis.culprits
+    elif facts.is_victim(process):
+        cause = fault_activity(facts, facts.hits(process)[-1], process).of([process])
+    elif not by_launcher and (blamed := file_blame(facts, processes)):
+        cause, culprits, calls, known_hint = blamed.cause, [blamed.culprit], blamed.calls, blamed.hint
+
     at_exit = end.signal == "SIGABRT" and not by_watchdog and is_shutting_down(process, end.t)
+    if at_exit and process.leaving and process.leaving.alive:
+        known_hint = _ABORT_AT_EXIT
     return facts.finding(
         "outcome",
-        "; ".join(filter(None, [cause, effect])) + _instead(first),
+        f"{cause}; {effect}" if cause else effect,
         t=t,
         processes=processes,
         culprits=culprits,
@@ -197,19 +219,15 @@ def _finding(facts: LaunchFacts, alike: list[_Wrong]) -> Finding:
         op=wait.op if wait else "",
         site=_site(process) or (wait.call.site if wait else None),
         kind=_kind(first),
-        detail=diagnosis.lines + ([] if failed else stated_outcome.last_output(process)),
-        hint=_ABORT_AT_EXIT
-        if at_exit and process.leaving and process.leaving.alive
-        else blamed.hint
-        if blamed
-        else hint(facts, waits, diagnosis),
+        detail=diagnosis.lines if wait_failed else stated_outcome.last_output(process),
+        hint=known_hint or hint(facts, waits, diagnosis),
         may_follow=bool(wait or by_launcher or endings.is_clean(process, end)),
     )
 
 
-def _side_thread_finding(facts: LaunchFacts, errors: list[tuple[Process, float, Error]]) -> Finding:
-    processes = [process for process, _, _ in errors]
-    _, t, error = min(errors, key=lambda one: one[1])
+def _side_thread_finding(facts: LaunchFacts, errors: list[_ThreadError]) -> Finding:
+    processes = [crash.process for crash in errors]
+    _, t, error = min(errors, key=lambda crash: crash.t)
     return facts.finding(
         "outcome",
         f"a thread of {describe_ranks(processes)} raised {error_text(error)}{at(error.site, error.library)}",
@@ -222,7 +240,7 @@ def _side_thread_finding(facts: LaunchFacts, errors: list[tuple[Process, float, 
     )
 
 
-def _ending(process: Process, end: Exit, wait: Wait | None) -> str:
+def _describe_ending(process: Process, end: Exit, wait: Wait | None) -> str:
     if process.error is None:
         place = (
             f" {'in' if wait.end is None else 'after the failure of'} {call_at(wait.call)}" if wait else ""
@@ -232,23 +250,20 @@ def _ending(process: Process, end: Exit, wait: Wait | None) -> str:
     return f"raised {error_text(process.error)}{at(process.error.site, process.error.library)}{then}"
 
 
-def _instead(wrong: _Wrong) -> str:
-    return f" (expected: {wrong.expected})" if wrong.expected else ""
-
-
-def on_side_threads(facts: LaunchFacts) -> list[tuple[Process, float, Error]]:
+def _side_thread_errors(facts: LaunchFacts) -> list[_ThreadError]:
     return [
-        (process, t, error)
+        _ThreadError(process, t, error)
         for process in facts.launch.ranks
         for t, error in process.thread_errors.values()
         if endings.is_programming_error(error)
     ]
 
 
-def replaced_attempts(facts: LaunchFacts) -> list[tuple[Process, Exit]]:
+def _crashed_attempts(facts: LaunchFacts) -> list[_WrongEnding]:
+    """Return the unexplained crashes among the attempts that a restart replaced."""
     last = set(facts.ranks)
     replaced = [(p, p.exit) for p in facts.launch.ranks if p not in last and p.exit and not p.exit.ended_as]
-    return [(process, end) for process, end in replaced if not _is_explained(facts, process, end)]
+    return [_WrongEnding(p, end, "") for p, end in replaced if not _is_explained(facts, p, end)]
 
 
 def _is_explained(facts: LaunchFacts, process: Process, end: Exit) -> bool:

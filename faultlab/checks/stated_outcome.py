@@ -1,8 +1,7 @@
-"""The part of `outcome` that judges a command's own exit status."""
+"""The rest of the `outcome` check: a command's exit status, and a rank's `within`, `output` and `files`."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from math import inf, nextafter
 
 from faultlab.checks.analysis import endings
@@ -14,7 +13,7 @@ from faultlab.checks.analysis.blame import (
 from faultlab.checks.analysis.deadlines import Start, within_start
 from faultlab.checks.analysis.facts import LaunchFacts, Results
 from faultlab.checks.hints import hint
-from faultlab.findings import Finding
+from faultlab.findings import Finding, Untested
 from faultlab.grouping import grouped
 from faultlab.history.model import Process
 from faultlab.wording import (
@@ -27,34 +26,35 @@ from faultlab.wording import (
     wait_text,
 )
 
-TRACEBACK_LINES = 8
+TRACEBACK_LINES = 8  # A finding quotes only the end of a traceback, as the report shows all of it.
+
+
+_TIMER_SLACK_S = 0.05  # faultlab ends a stopped rank just as its `within` runs out, which may be a bit early.
 
 
 def last_output(process: Process) -> list[str]:
+    """Return the last lines of a process's traceback, or else of its stderr if it failed."""
+    text = ""
     if process.error:
         text = process.error.traceback
-    else:
-        text = (
-            process.output.tails()[1] if process.exit and not endings.is_clean(process, process.exit) else ""
-        )
+    elif process.exit and not endings.is_clean(process, process.exit):
+        _, text = process.output.tails()
     return text.rstrip().splitlines()[-TRACEBACK_LINES:]
 
 
-def judge(facts: LaunchFacts) -> Results:
-    return _as_stated(facts) if facts.expect.command_exit else _by_default(facts)
+def judge_commands(facts: LaunchFacts) -> Results:
+    return _commands_as_stated(facts) if facts.expect.command_exit else _commands_by_default(facts)
 
 
-def _by_default(facts: LaunchFacts) -> Results:
-    """A command whose ranks failed is expected to fail too, and they have been judged."""
+def _commands_by_default(facts: LaunchFacts) -> Results:
+    """Require a command to exit 0, unless a fault did harm or one of its ranks failed."""
     unharmed = [p for p in facts.launch.processes if facts.gone_at(p) < facts.harm_s]
     if not all(p.exit and endings.is_clean(p, p.exit) for p in set(unharmed).intersection(facts.ranks)):
         return
     commands = [p for p in facts.launch.commands if p in unharmed]
-    failed = [
-        (p, p.exit) for p in commands if p.exit and not p.exit.ended_as and (p.exit.code or p.exit.signal)
-    ]
-    for alike in grouped(failed, lambda one: exit_text(one[1])):
-        processes, (first, end) = [process for process, _ in alike], alike[0]
+    ends = {p: p.exit for p in commands if p.exit and not p.exit.ended_as and (p.exit.code or p.exit.signal)}
+    for processes in grouped(ends, lambda process: exit_text(ends[process])):
+        first, end = processes[0], ends[processes[0]]
         has_ranks = any(rank.launcher == first.launcher for rank in facts.ranks)
         when = "although no rank had failed" if has_ranks else "before it had started any rank"
         yield facts.finding(
@@ -68,12 +68,15 @@ def _by_default(facts: LaunchFacts) -> Results:
         )
 
 
-def _as_stated(facts: LaunchFacts) -> Results:
+def _commands_as_stated(facts: LaunchFacts) -> Results:
+    if not facts.ran_as_written:
+        return
     asked = facts.expect.command_exit or ()
-    for command in facts.launch.commands if facts.ran_as_written else ():
+    for command in facts.launch.commands:
         end = command.exit
         if end is None or end.ended_as:
-            yield f"{command.name} did not end by itself, so `command_exit` could not be judged"
+            message = f"{command.name} did not end by itself, so `command_exit` could not be judged"
+            yield Untested("nothing-to-check", message)
         elif not endings.has_status(asked, end):
             yield facts.finding(
                 "outcome",
@@ -86,49 +89,48 @@ def _as_stated(facts: LaunchFacts) -> Results:
             )
 
 
-_TIMER_SLACK_S = 0.05  # faultlab ends a stopped rank as its `within` runs out
-
-
 def judge_ranks(facts: LaunchFacts) -> Results:
+    """Judge what `expect.ranks` asks for besides the way in which each rank ends."""
     if facts.expect.ranks:
-        yield from _subjects(facts)
+        yield from _unmatched_selectors(facts)
         yield from _within(facts)
         yield from _output(facts)
         yield from _files(facts)
 
 
-def _subjects(facts: LaunchFacts) -> Iterator[str]:
+def _unmatched_selectors(facts: LaunchFacts) -> Results:
     for selector, asked in facts.expect.ranks.items():
-        subjects = [
-            process
-            for process in facts.ranks
-            if selector
-            in ("all", process.rank, "victims" if process.rank_identity in facts.victims else "survivors")
+        selected = [
+            p
+            for p in facts.ranks
+            if selector in ("all", p.rank, "victims" if p.rank_identity in facts.victims else "survivors")
         ]
-        if not subjects:
-            why = (
-                f"rank {selector} never appeared"
-                if isinstance(selector, int)
-                else f"there were no {selector}"
-            )
-            yield f"expect.ranks.{selector} matched no rank: {why if facts.ranks else 'no rank appeared'}"
-        elif endings.states_ending(asked) and all(_never_ended(facts, process) for process in subjects):
-            ended = describe_ranks(subjects)
-            yield f"expect.ranks.{selector} had no ending to judge: faultlab itself ended {ended}"
+        if not facts.ranks:
+            why = "matched no rank: no rank appeared"
+        elif not selected and isinstance(selector, int):
+            why = f"matched no rank: rank {selector} never appeared"
+        elif not selected:
+            why = f"matched no rank: there were no {selector}"
+        elif endings.states_ending(asked) and all(_never_ended(facts, process) for process in selected):
+            why = f"had no ending to judge: faultlab itself ended {describe_ranks(selected)}"
+        else:
+            continue
+        yield Untested("nothing-to-check", f"expect.ranks.{selector} {why}")
 
 
 def _never_ended(facts: LaunchFacts, process: Process) -> bool:
     ended_as = process.exit.ended_as if process.exit else None
     if ended_as == "stopped" or (ended_as and facts.stopped_indefinitely(process, facts.last_seen(inf))):
         return True
-    return {"stuck": "hang", "leaked": "leak"}.get(ended_as or "") in facts.expect.ignore  # or else it fails
+    # A stuck or leaked rank fails another check, unless the scenario ignores that check.
+    return {"stuck": "hang", "leaked": "leak"}.get(ended_as or "") in facts.expect.ignore
 
 
 def _within(facts: LaunchFacts) -> Results:
     timed = {process: s for process in facts.ranks if (s := facts.asked[process].within) is not None}
     starts = {p: start for p, allowed_s in timed.items() if (start := within_start(facts, p, allowed_s))}
     if timed and not starts:
-        yield "`within` had nothing to count from: there was no fault"
+        yield Untested("nothing-to-check", "`within` had nothing to count from: there was no fault")
         return
     late, cut_short, starved = [], [], []
     for process, allowed_s in timed.items():
@@ -138,16 +140,18 @@ def _within(facts: LaunchFacts) -> Results:
             if late_s < -_TIMER_SLACK_S:
                 cut_short.append(process)
                 continue
-            late_s = max(late_s, allowed_s / 2)  # it never left by itself, so the miss is unknown
-        if late_s > 0:
-            reason = facts.starvation("`within`", starts[process].t, end, late_s)
-            if reason:
-                starved.append(reason)
-            else:
-                late.append(process)
-    yield from starved[:1]
+            late_s = max(late_s, allowed_s / 2)  # The rank never left, so it is unknown how late it was.
+        if late_s <= 0:
+            continue
+        if reason := facts.starvation("`within`", starts[process].t, end, late_s):
+            starved.append(reason)
+        else:
+            late.append(process)
+    if starved:
+        yield starved[0]
     if cut_short:
-        yield f"`within` had not run out when faultlab ended {describe_ranks(cut_short)}"
+        message = f"`within` had not run out when faultlab ended {describe_ranks(cut_short)}"
+        yield Untested("nothing-to-check", message)
     for alike in grouped(late, timed.__getitem__):
         yield _too_late(facts, alike, starts[max(alike, key=facts.gone_at)], timed[alike[0]])
 
@@ -164,7 +168,7 @@ def _too_late(facts: LaunchFacts, late: list[Process], start: Start, allowed_s: 
     return facts.finding(
         "outcome",
         f"{describe_ranks(late)} {lingered} after {cause} (allowed: {limit(allowed_s)})",
-        t=nextafter(moment, -inf),  # before a hang that was declared early, as if faultlab had waited
+        t=nextafter(moment, -inf),  # This sorts the finding before a hang that was declared early.
         processes=late,
         culprits=diagnosis.culprits or late,
         calls=[wait.call] if wait else [],
@@ -209,10 +213,10 @@ def _output(facts: LaunchFacts) -> Results:
 
 def _files(facts: LaunchFacts) -> Results:
     wanted = [(glob, process) for process in facts.ranks for glob in facts.asked[process].files]
-    for alike in grouped(wanted, lambda one: one[0]):
+    for alike in grouped(wanted, lambda pair: pair[0]):
         glob = alike[0][0]
         if lacking := [process for _, process in alike if process.files.get(glob) is False]:
             message = f"no file matches {quoted(glob)}, which {describe_ranks(lacking)} should have left"
             yield _lacking(facts, lacking, message, f"files {glob}", [])
         elif any(glob not in process.files for _, process in alike):
-            yield f"the files {quoted(glob)} were not looked for"
+            yield Untested("not-observed", f"the files {quoted(glob)} were not looked for")

@@ -1,15 +1,16 @@
-"""store: the total of store calls is out of bounds."""
+"""The `store` check: the number of store calls is outside the bounds of `expect.store_ops`."""
 
 from __future__ import annotations
 
 from collections import Counter
 
 from faultlab.checks.analysis.facts import LaunchFacts, Results
+from faultlab.findings import Untested
 from faultlab.protocol.points import key_matches
 from faultlab.scenario.placeholders import PATTERN
 from faultlab.wording import counted, describe_ranks, quoted
 
-_MOST_KEYS = 5
+_MOST_KEYS = 5  # The most frequent few keys are enough to show where the calls came from.
 
 
 def check(facts: LaunchFacts) -> Results:
@@ -18,10 +19,12 @@ def check(facts: LaunchFacts) -> Results:
         return
     roles = (bounds.by.removesuffix("s"),) if bounds.by else ("rank", "launcher")
     callers = bounds.by or "ranks and launchers"
-    made = (call for line in facts.store_calls.values() for call in line if not call.left_out)
+    made = (call for calls in facts.store_calls.values() for call in calls if not call.left_out)
     calls = [call for call in made if call.process.role in roles]
     if not calls:
-        yield f"store_ops had nothing to count: no store call by {callers} was seen"
+        yield Untested(
+            "nothing-to-check", f"store_ops had nothing to count: no store call by {callers} was seen"
+        )
         return
     glob = PATTERN.sub(lambda found: "*" if found[1] else "${", bounds.key)
     if glob != "*":
@@ -30,7 +33,10 @@ def check(facts: LaunchFacts) -> Results:
     if bounds.max is not None and len(calls) > bounds.max:
         kind, expected = "too many", f"at most {bounds.max}"
     elif unseen and glob == "*":
-        yield f"store_ops could not count gloo's own store calls on {describe_ranks(unseen)}; give it a `key`"
+        who = describe_ranks(unseen)
+        yield Untested(
+            "not-observed", f"store_ops could not count gloo's own store calls on {who}; give it a `key`"
+        )
         return
     elif bounds.min is not None and len(calls) < bounds.min:
         kind, expected = "too few", f"at least {bounds.min}"

@@ -1,6 +1,8 @@
-"""Whether the scenario took place as written. If it did not, nothing was proved.
+"""Finds the reasons why a run proves nothing, whatever the checks say about it.
 
-Reasons for `invalid`: a process may have blocked, or used a store, where faultlab could not see it.
+`deviations` reports that the scenario did not take place as written: a fault never fired or had no effect, or
+the job was not the distributed job that the scenario describes. `unobserved` reports that a process may have
+blocked, or used a store, where faultlab could not see it.
 """
 
 from __future__ import annotations
@@ -13,6 +15,7 @@ from math import inf
 from faultlab.c10d.facts import OBSERVED_BACKENDS
 from faultlab.checks.analysis.deadlines import overdue
 from faultlab.checks.analysis.facts import LaunchFacts, eligible_processes, missed_ranks
+from faultlab.findings import Untested
 from faultlab.history.model import Call, Form, Group, Launch, Process, Wait
 from faultlab.protocol.points import COLLECTIVES, POINT_TO_POINT, counts_bytes, covers
 from faultlab.scenario import Fault, Scenario
@@ -28,69 +31,79 @@ from faultlab.wording import (
     rank_numbers,
 )
 
-_NEAREST = 5
+_MOST_SUGGESTIONS = 5  # points or keys that a message offers in place of the one that was never reached
 
 
 def took_place(scenario: Scenario, launch: Launch) -> bool:
-    """Whether each fault acted somewhere, if not on all its ranks."""
+    """Return whether every fault acted somewhere, even if not on all of its ranks."""
     all_fired = len({firing.index for firing in launch.firings}) == len(scenario.faults)
     return all_fired and not launch.blind and not any(_idle_aborts(scenario, launch))
 
 
 def never_fired(scenario: Scenario, launch: Launch) -> Iterator[str]:
-    for index in range(len(scenario.faults)):
-        if (missed := missed_ranks(scenario, launch, index)) is not None:
-            yield _never_fired(scenario, launch, scenario.faults[index], missed)
+    """Yield an explanation for each fault that did not fire on all of its ranks."""
+    for index, fault in enumerate(scenario.faults):
+        missed = missed_ranks(scenario, launch, index)
+        if missed is not None:
+            yield _why_never_fired(scenario, launch, fault, missed)
 
 
-def deviations(scenario: Scenario, launch: Launch) -> Iterator[str]:
-    yield from launch.blind
-    yield from never_fired(scenario, launch)
-    yield from _idle_aborts(scenario, launch)
-    yield from _unclean_exits(scenario, launch)
-    yield from _pointless_holds(scenario, launch)
-    yield from _unapplied_corruptions(scenario, launch)
-    yield from _other_size(scenario, launch) if scenario.command else _absent_ranks(scenario, launch)
-    yield from _not_distributed(scenario, launch)
+def deviations(scenario: Scenario, launch: Launch) -> Iterator[Untested]:
+    """Yield each way in which a launch did not take place as its scenario says."""
+    wrong_ranks = _wrong_world_size if scenario.command else _absent_ranks
+    for code, messages in (
+        ("not-observed", launch.blind),
+        ("fault-not-fired", never_fired(scenario, launch)),
+        ("fault-without-effect", _idle_aborts(scenario, launch)),
+        ("unclean-exit", _unclean_exits(launch)),
+        ("fault-without-effect", _pointless_holds(scenario, launch)),
+        ("fault-without-effect", _unapplied_corruptions(scenario, launch)),
+        ("wrong-ranks", wrong_ranks(scenario, launch)),
+        ("not-distributed", _not_distributed(scenario, launch)),
+    ):
+        yield from (Untested(code, message) for message in messages)
 
 
-def _never_fired(scenario: Scenario, launch: Launch, fault: Fault, missed: set[int]) -> str:
-    said = f"the fault {fault.describe()} never fired" + (f" on {rank_numbers(missed)}" if missed else "")
-    there = [
+def _why_never_fired(scenario: Scenario, launch: Launch, fault: Fault, missed: set[int]) -> str:
+    headline = f"the fault {fault.describe()} never fired" + (f" on {rank_numbers(missed)}" if missed else "")
+    candidates = [
         process
         for process in eligible_processes(launch, fault)
         if fault.rank is None or process.rank in missed
     ]
     fired_ids = {scenario.faults[firing.index].id for firing in launch.firings}
     if fault.follows is not None and fault.follows not in fired_ids:
-        return f"{said}: it follows {quoted(fault.follows)}, which never fired"
-    if not there:
-        return f"{said}: no such process appeared"
+        return f"{headline}: it follows {quoted(fault.follows)}, which never fired"
+    if not candidates:
+        return f"{headline}: no such process appeared"
     hit = {firing.process for firing in launch.firings if scenario.faults[firing.index] is fault}
-    process = max(there, key=lambda process: (process not in hit, len(process.calls)))
+    process = max(candidates, key=lambda process: (process not in hit, len(process.calls)))
     if fault.at is None:
-        return f"{said}: {process.name} had ended by then"
-    return f"{said}: {_reached(fault, fault.at, process)}"
+        return f"{headline}: {process.name} had ended by then"
+    return f"{headline}: {_what_was_reached(fault, fault.at, process)}"
 
 
-def _reached(fault: Fault, point: str, process: Process) -> str:
+def _what_was_reached(fault: Fault, point: str, process: Process) -> str:
     if point in process.unresolved:
         near = listed(process.unresolved[point], "or")
-        return f"{point} names nothing that {process.name} loaded" + (f"; did you mean {near}?" * bool(near))
+        return f"{point} names nothing that {process.name} loaded" + (
+            f"; did you mean {near}?" if near else ""
+        )
     counts = Counter(call.op for call in process.calls)
     if arrivals := sum(covers(point, call.op, call.detail.get("to")) for call in process.calls):
-        return f"{process.name} reached {point} {counted(arrivals, 'time')}{_why_not(fault, point, process)}"
+        unmet = _unmet_conditions(fault, point, process)
+        return f"{process.name} reached {point} {counted(arrivals, 'time')}{unmet}"
     others = [op for op, _ in counts.most_common() if op not in ("start", "exit")]
-    nearest = list(dict.fromkeys(difflib.get_close_matches(point, others) + others))[:_NEAREST]
+    nearest = list(dict.fromkeys(difflib.get_close_matches(point, others) + others))[:_MOST_SUGGESTIONS]
     points = listed([f"{op} ({counted(counts[op], 'time')})" for op in nearest])
     return f"{process.name} never reached {point}" + (f"; it reached {points}" if points else "")
 
 
-def _why_not(fault: Fault, point: str, process: Process) -> str:
+def _unmet_conditions(fault: Fault, point: str, process: Process) -> str:
     if fault.key:
         arrivals = (call for call in process.calls if covers(point, call.op))
         keys = dict.fromkeys(key for call in arrivals for key in call.detail.get("keys", ()))
-        return f", with keys such as {listed([quoted(key) for key in list(keys)[-_NEAREST:]])}"
+        return f", with keys such as {listed([quoted(key) for key in list(keys)[-_MOST_SUGGESTIONS:]])}"
     conditions = {
         f"on the group of {rank_numbers(fault.group or ())}": fault.group,
         f"after {quoted(fault.follows)} fired": fault.follows,
@@ -131,13 +144,16 @@ def _pointless_holds(scenario: Scenario, launch: Launch) -> Iterator[str]:
 
 
 def _unapplied_corruptions(scenario: Scenario, launch: Launch) -> Iterator[str]:
-    """The rank says why where it can. An optimizer may also never call the closure that it was given."""
-    for firing in () if launch.blind else launch.firings:
-        if (fault := scenario.faults[firing.index]).effect.corrupts and not firing.damaged:
+    """Report a `corrupt` that changed nothing, as when an optimizer never calls its closure."""
+    if launch.blind:  # The rank has already given a more exact reason.
+        return
+    for firing in launch.firings:
+        fault = scenario.faults[firing.index]
+        if fault.effect.corrupts and not firing.damaged:
             yield f"the fault {fault.describe()} changed no tensor on {firing.process.name}"
 
 
-def _unclean_exits(scenario: Scenario, launch: Launch) -> Iterator[str]:
+def _unclean_exits(launch: Launch) -> Iterator[str]:
     remained: dict[str, list[Process]] = {}
     for process in launch.processes:
         if process.leaving and process.leaving.how == "injected" and process.leaving.remained:
@@ -151,8 +167,8 @@ def _absent_ranks(scenario: Scenario, launch: Launch) -> Iterator[str]:
         yield f"{rank_numbers(rank for rank in absent if rank is not None)} never started"
 
 
-def _other_size(scenario: Scenario, launch: Launch) -> Iterator[str]:
-    """An elastic job has several sizes, and jobs that run side by side have a total too."""
+def _wrong_world_size(scenario: Scenario, launch: Launch) -> Iterator[str]:
+    """Report a stated `ranks` that is neither a world size of the job nor its total number of ranks."""
     sizes = sorted({process.world_size or 0 for process in launch.ranks})
     is_stated = "ranks" in scenario.model_fields_set
     if is_stated and sizes and scenario.ranks not in (*sizes, len(launch.last_attempts)):
@@ -184,7 +200,7 @@ def _share_a_store(launch: Launch) -> bool:
 
 
 def _was_kept_from_forming(scenario: Scenario, launch: Launch) -> bool:
-    """Whether a fault struck a job of several that was on its way to a group, and no rank did without one."""
+    """Return whether a fault hit a job of several ranks on its way to a group, and no rank did without."""
     harmed = any(not scenario.faults[firing.index].is_benign for firing in launch.firings)
     met = {call.process for call in launch.calls if call.op.partition(".")[0] in ("init", "connect", "store")}
     several = any((p.world_size or 0) > 1 for p in launch.ranks) or len({p.launcher for p in met}) > 1
@@ -192,7 +208,7 @@ def _was_kept_from_forming(scenario: Scenario, launch: Launch) -> bool:
     return harmed and bool(met) and several and not did_without
 
 
-_HOW = {
+_WHY_UNSEEN = {
     None: "no wait for it was seen",
     "poll": "the program polled it",
     "callback": "the program had a callback on it",
@@ -201,50 +217,53 @@ _HOW = {
 }
 
 
-def unobserved(facts: LaunchFacts) -> Iterator[str]:
+def unobserved(facts: LaunchFacts) -> Iterator[Untested]:
+    """Yield each expectation that cannot be judged because faultlab may have missed waits or store calls."""
     yield from _backends(facts)
     if facts.expect.unblocked_within is not None and "unblock" not in facts.expect.ignore:
         yield from _unseen_waits(facts, facts.expect.unblocked_within)
 
 
 def _transports(launch: Launch) -> set[str]:
-    """Empty for a run that was stored before backends were recorded."""
+    """Return the names of the backends and other transports that were used. Old histories have none."""
     backends = {member.backend for group in launch.groups for member in group.members.values()}
     named = {name for backend in backends if backend for name in backend.split(",")}
     return named.union(*(process.transports for process in launch.processes))
 
 
-def _backends(facts: LaunchFacts) -> Iterator[str]:
+def _backends(facts: LaunchFacts) -> Iterator[Untested]:
     expect, used = facts.expect, _transports(facts.launch)
     has_nccl = "nccl" in used or any(process.simulates_nccl for process in facts.launch.processes)
     if used and facts.scenario.backend == "nccl" and not has_nccl:
-        yield (
+        yield Untested(
+            "wrong-backend",
             f"the scenario has `backend: nccl`, but the program used only {listed(sorted(used))}; "
-            "a script or command chooses its own backend in init_process_group"
+            "a script or command chooses its own backend in init_process_group",
         )
     outside_groups = {name for process in facts.launch.processes for name in process.transports}
     with_unseen_waits = used - OBSERVED_BACKENDS | outside_groups
-    is_aborted = bool(facts.launch.aborts) or "abort_within" in expect.model_fields_set
-    asked = {
-        "unblocked_within": ("unblock", expect.unblocked_within is not None),
-        "abort_within": ("abort", is_aborted),
-    }
-    keys = [key for key, (check, is_asked) in asked.items() if is_asked and check not in expect.ignore]
+    keys = []
+    if expect.unblocked_within is not None and "unblock" not in expect.ignore:
+        keys.append("unblocked_within")
+    if (facts.launch.aborts or "abort_within" in expect.model_fields_set) and "abort" not in expect.ignore:
+        keys.append("abort_within")
     if keys and with_unseen_waits:
-        yield (
+        yield Untested(
+            "unseen-wait",
             f"{listed(keys)} could not be judged: the program uses {listed(sorted(with_unseen_waits))}, "
-            "and faultlab sees all waits only in gloo groups and in the NCCL groups that torch makes"
+            "and faultlab sees all waits only in gloo groups and in the NCCL groups that torch makes",
         )
-    if expect.store_ops is not None and "store" not in expect.ignore and (others := sorted(used - {"gloo"})):
-        yield (
-            f"store_ops could not be judged: the program uses {listed(others)}, "
-            "and faultlab sees all store calls only with gloo"
+    if expect.store_ops is not None and "store" not in expect.ignore and used - {"gloo"}:
+        yield Untested(
+            "not-observed",
+            f"store_ops could not be judged: the program uses {listed(sorted(used - {'gloo'}))}, "
+            "and faultlab sees all store calls only with gloo",
         )
 
 
-def _unseen_waits(facts: LaunchFacts, allowed_s: float) -> Iterator[str]:
-    """Times each span as if it were a wait. One that would be late proves nothing either way."""
-    spans = dict(_spans(facts, allowed_s))
+def _unseen_waits(facts: LaunchFacts, allowed_s: float) -> Iterator[Untested]:
+    """Time each span of possible blocking as if it were a wait. A late span proves nothing either way."""
+    spans = dict(_possible_waits(facts, allowed_s))
     # If an operation's own wait was late, `unblock` reports it.
     unseen = (
         late
@@ -255,20 +274,23 @@ def _unseen_waits(facts: LaunchFacts, allowed_s: float) -> Iterator[str]:
     if worst is None:
         return
     call, seconds = worst.wait.call, measured(worst.blocked_s)
-    if (how := spans[worst.wait]) in _HOW:
-        what = f"{call_at(call)} on {call.process.name} was in flight for up to {seconds}, and {_HOW[how]}"
-        remedy = "block only in wait() on its Work or future to have it timed"
+    how = spans[worst.wait]
+    if why := _WHY_UNSEEN.get(how):
+        what = f"{call_at(call)} on {call.process.name} was in flight for up to {seconds}, and {why}"
+        hint = "block only in wait() on its Work or future to have it timed"
     elif how == "stream":
         what = f"{call.process.name} may have waited for NCCL{at(call.site)} for up to {seconds}"
-        remedy = "faultlab could not look meanwhile, as the program held the GIL or had ended"
+        hint = "faultlab could not look meanwhile, as the program held the GIL or had ended"
     else:
         what = f"{call.process.name} spent {seconds} waiting for {how}{at(call.site)}"
-        remedy = "faultlab does not see the operations behind that"
-    yield f"unblocked_within ({limit(allowed_s)}) could not be judged: {what}; {remedy}"
+        hint = "faultlab does not see the operations behind that"
+    yield Untested(
+        "unseen-wait", f"unblocked_within ({limit(allowed_s)}) could not be judged: {what}; {hint}"
+    )
 
 
-def _spans(facts: LaunchFacts, allowed_s: float) -> Iterator[tuple[Wait, str | None]]:
-    """The times in which a thread may have been blocked, each with its watch's `how`."""
+def _possible_waits(facts: LaunchFacts, allowed_s: float) -> Iterator[tuple[Wait, str | None]]:
+    """Yield each span in which a thread may have been blocked, as a wait, with its watch's `how`."""
     launch = facts.launch
     for watch in launch.watches:
         if watch.call is None:
@@ -277,7 +299,7 @@ def _spans(facts: LaunchFacts, allowed_s: float) -> Iterator[tuple[Wait, str | N
         elif not (watch.how == "then" and watch.call in launch.awaited):
             # A program that gives up on a poll or a callback, and then waits, was blocked throughout.
             waits = (wait.end or inf for wait in watch.call.waits if wait.start > watch.start)
-            end = _end(facts, watch.call, min([watch.end or inf, *waits]), allowed_s)
+            end = _latest_end(facts, watch.call, min([watch.end or inf, *waits]), allowed_s)
             yield Wait(watch.call, watch.start, watch.thread, None, None, end), watch.how
     accounted = launch.awaited | {watch.call for watch in launch.watches}
     failures = _failures(launch)
@@ -286,16 +308,19 @@ def _spans(facts: LaunchFacts, allowed_s: float) -> Iterator[tuple[Wait, str | N
         is_unseen = how or (not (call.waits or call in accounted) and _can_be_awaited_unseen(call))
         if is_unseen and not call.left_out:
             failed = next((t for t in failures[call.process, call.group] if t > call.t), inf)
-            yield Wait(call, call.t, call.thread, None, None, _end(facts, call, failed, allowed_s)), how
+            yield (
+                Wait(call, call.t, call.thread, None, None, _latest_end(facts, call, failed, allowed_s)),
+                how,
+            )
 
 
 def _can_be_awaited_unseen(call: Call) -> bool:
-    """A send or recv has no future, so Python can only wait for it or poll it."""
+    """A send or recv from Python has no future, so every way to wait for it is observed."""
     return call.op in COLLECTIVES or (call.op in POINT_TO_POINT and bool(call.detail.get("native")))
 
 
 def _failures(launch: Launch) -> dict[tuple[Process, Group | None], list[float]]:
-    """When each process was told that a group had failed. It then drops what else it has in flight there."""
+    """Return when each process learned that a group had failed. It then drops its other operations there."""
     failures: dict[tuple[Process, Group | None], list[float]] = defaultdict(list)
     for wait in launch.waits:
         if wait.ended in ("raised", "aborted") and wait.end is not None:
@@ -303,19 +328,20 @@ def _failures(launch: Launch) -> dict[tuple[Process, Group | None], list[float]]
     return failures
 
 
-def _end(facts: LaunchFacts, call: Call, latest: float, allowed_s: float) -> float | None:
-    """By when an operation was over; None if that is its process's end.
+def _latest_end(facts: LaunchFacts, call: Call, latest: float, allowed_s: float) -> float | None:
+    """Return the time by which an operation was over, or None if it may have lasted as long as its process.
 
-    Its end can be noticed long afterwards. But unless a fault is in its way, it ends once all have issued it.
+    The end can be noticed long afterwards. But unless a fault interferes, an operation ends once all members
+    have issued it.
     """
     leaving = call.process.leaving
     end = min(latest, call.done or inf, leaving.t if leaving else inf)
-    halves = [facts.order.counterpart(call, peer) for peer in facts.order.peers(call)]
-    if call.group and len(call.group.members) == call.group.size and all(halves):
-        issued = max(half.t for half in [call, *halves] if half)
-        in_its_way = (
+    counterparts = [facts.order.counterpart(call, peer) for peer in facts.order.peers(call)]
+    if call.group and len(call.group.members) == call.group.size and all(counterparts):
+        issued = max(other.t for other in [call, *counterparts] if other)
+        interfering = (
             f for f in facts.launch.firings if facts.fault(f).is_network or not facts.fault(f).is_benign
         )
-        if not any(firing.t < issued + allowed_s for firing in in_its_way):
+        if not any(firing.t < issued + allowed_s for firing in interfering):
             end = min(end, issued)
     return None if end == inf else end

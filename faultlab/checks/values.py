@@ -1,4 +1,8 @@
-"""values: a value is missing, out of bounds, or differs between ranks."""
+"""The `values` check: a value is missing, is out of bounds, or differs between ranks.
+
+A rank gets its values from `record()`, from its function's result, or from the scenario's regexes on its
+output. The `baseline` check uses the same `Values`.
+"""
 
 from __future__ import annotations
 
@@ -11,25 +15,25 @@ from typing import Any
 
 from faultlab.checks.analysis.endings import is_clean
 from faultlab.checks.analysis.facts import LaunchFacts, Results
-from faultlab.findings import Finding, ValueProblem
-from faultlab.grouping import grouped
+from faultlab.findings import Finding, Untested, ValueProblem
+from faultlab.grouping import grouped, minority
 from faultlab.history.model import Process
 from faultlab.protocol.events import UNREADABLE
 from faultlab.scenario import Scenario, ValueExpect
 from faultlab.wording import describe_ranks, listed, quoted
 
-Held = dict[Process, Any]  # one value, by who has it
+Held = dict[Process, Any]  # what each process has for one name
 
 _INTEGER = re.compile(r"[-+]?(?:0|[1-9][0-9]{0,99})")
-# Narrower than float(), which would also read a digest such as 12e345 or 0123 as a number.
+# This is narrower than float(), which would also read a digest such as 12e345 or 0123 as a number.
 _FLOAT = re.compile(
     r"[-+]?(?:(?:[0-9]+\.[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]+)?|[0-9]e[-+]?[0-9]{1,2}|inf|nan)", re.I
 )
-_MOST_VERSIONS = 4  # in one sentence
+_MOST_VERSIONS = 4  # More versions than this make a sentence unreadable.
 
 
 def values_of(scenario: Scenario, process: Process) -> dict[str, Any]:
-    """What a process recorded, and what the regexes of one launch's scenario find in its output."""
+    """Return the values that a process recorded, and those that the scenario's regexes find in its output."""
     found = {name: process.output.last_match(regex) for name, regex in scenario.values.items()}
     printed = {name: _parsed(match[1]) for name, match in found.items() if match and match[1] is not None}
     return process.values | printed
@@ -43,7 +47,7 @@ def _parsed(value: Any) -> Any:
 
 
 def canonical(value: Any) -> str:
-    """Equal for equal values, with 1.0 as 1 and NaN as itself."""
+    """Return a text that is equal for equal values. It treats 1.0 as 1, and NaN as equal to itself."""
 
     def plain(part: Any) -> Any:
         if isinstance(part, dict):
@@ -56,7 +60,7 @@ def canonical(value: Any) -> str:
 
 
 def why_incomparable(name: str, versions: Collection[Any]) -> str | None:
-    """Why it would prove nothing if these were equal."""
+    """Return why it would prove nothing if these versions were equal, or None if they can be compared."""
     if name == "result" and versions and all(version is None for version in versions):
         return "the function returns None"
     if any(f'"{UNREADABLE}' in canonical(version) for version in versions):
@@ -65,7 +69,7 @@ def why_incomparable(name: str, versions: Collection[Any]) -> str | None:
 
 
 class Values:
-    """The values of the ranks that are judged on them."""
+    """The values of the survivors, and of the victims that finished anyway."""
 
     def __init__(self, facts: LaunchFacts) -> None:
         self._facts = facts
@@ -108,16 +112,17 @@ def check(facts: LaunchFacts) -> Results:
         return
     values = Values(facts)
     if not values.ranks:
-        yield "the values could not be checked: no rank survived"
+        yield Untested("nothing-to-check", "the values could not be checked: no rank survived")
         return
     for name in dict.fromkeys([*expect.values, *expect.agree]):
         held = values.held(name)
         # Programs commonly log on rank 0 alone.
         logged = name in facts.scenario.values and {process.rank for process in held} == {0}
-        if (lacking := values.lacking(name)) and (name in expect.agree or not logged):
+        lacking = values.lacking(name)
+        if lacking and (name in expect.agree or not logged):
             yield values.missing("values", name, lacking)
         elif name in expect.agree and len(held) == 1:
-            yield f"`agree` had nothing to compare: only {describe_ranks(held)} survived with {quoted(name)}"
+            yield _nothing_to_compare(f"only {describe_ranks(held)} survived with {quoted(name)}")
         if name in expect.values:
             yield from _bounds(values, name, held, expect.values[name])
         if name in expect.agree:
@@ -125,11 +130,12 @@ def check(facts: LaunchFacts) -> Results:
 
 
 def versions(held: Held) -> str:
+    """Say which ranks hold which version of a value, the rarest first."""
     sides = sorted(grouped(held, lambda process: canonical(held[process])), key=len)
-    said = [f"{quoted(held[side[0]])} on {describe_ranks(side)}" for side in sides[:_MOST_VERSIONS]]
+    parts = [f"{quoted(held[side[0]])} on {describe_ranks(side)}" for side in sides[:_MOST_VERSIONS]]
     if len(sides) > _MOST_VERSIONS:
-        said.append("otherwise on others")
-    return listed(said)
+        parts.append("otherwise on others")
+    return listed(parts)
 
 
 def _bounds(values: Values, name: str, held: Held, wanted: ValueExpect) -> Results:
@@ -142,7 +148,7 @@ def _bounds(values: Values, name: str, held: Held, wanted: ValueExpect) -> Resul
 
 
 def _breach(value: Any, wanted: ValueExpect) -> tuple[ValueProblem, str] | None:
-    """What is wrong with the value, and what was expected."""
+    """Return what is wrong with a value and what was expected, or None if the value is acceptable."""
     if "equals" in wanted.model_fields_set and not _equals(value, wanted.equals):
         return "unequal", quoted(wanted.equals)
     number = _number(value)
@@ -154,7 +160,7 @@ def _breach(value: Any, wanted: ValueExpect) -> tuple[ValueProblem, str] | None:
 
 
 def _equals(value: Any, wanted: Any) -> bool:
-    """Text from the output cannot say what type it is."""
+    """Compare leniently, because a value that was read from the output has no type."""
     if isinstance(wanted, bool) and isinstance(value, str):
         return value.lower() == str(wanted).lower()
     if isinstance(wanted, str) and isinstance(value, str):
@@ -165,7 +171,7 @@ def _equals(value: Any, wanted: Any) -> bool:
 def _number_or_same(value: Any) -> Any:
     value = _parsed(value)
     try:
-        return float(value) if isinstance(value, str) else value  # "007", as a step counter prints it
+        return float(value) if isinstance(value, str) else value  # A step counter may print "007".
     except ValueError:
         return value
 
@@ -176,10 +182,13 @@ def _number(value: Any) -> float:
 
 
 def _agreement(values: Values, name: str, held: Held) -> Results:
-    sides = sorted(grouped(held, lambda process: canonical(held[process])), key=len)
+    sides = grouped(held, lambda process: canonical(held[process]))
     if why := why_incomparable(name, held.values()):
-        yield f"`agree` had nothing to compare: {why}"
+        yield _nothing_to_compare(why)
     elif len(sides) > 1:
-        minority = [p for side in sides[:-1] for p in side] if len(sides[-1]) > len(sides[-2]) else []
         message = f"the ranks disagree on {quoted(name)}: {versions(held)}"
-        yield values.finding("values", message, f"{name} differs", list(held), minority)
+        yield values.finding("values", message, f"{name} differs", list(held), minority(sides))
+
+
+def _nothing_to_compare(why: str) -> Untested:
+    return Untested("nothing-to-check", f"`agree` had nothing to compare: {why}")

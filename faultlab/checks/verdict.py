@@ -1,6 +1,8 @@
-"""Runs every check on every launch, and puts the first cause first.
+"""Runs every check on every launch, and decides the verdict.
 
-Whether a run's findings are the failure that a scenario says it reproduces.
+A run fails if any check has a finding. Otherwise it is invalid if anything went untested, and it passes only
+if nothing did. Findings are ordered so that the first cause comes first, and those that follow from it are
+marked as consequences. The last functions here match findings against a scenario's `known_bug`.
 """
 
 from __future__ import annotations
@@ -30,53 +32,52 @@ def _function_of(check: Check) -> Callable[[LaunchFacts], Results]:
 
 
 REGISTERED = {check.name: _function_of(check) for check in TABLE}
-_OTHER_SCENARIO = "the history has a fault that this scenario lacks; judge it with the scenario that was run"
+_CUT_OFF = Untested("incomplete-history", "the history is cut off")
+_WRONG_SCENARIO = Untested(
+    "wrong-scenario",
+    "the history has a fault that this scenario lacks; judge it with the scenario that was run",
+)
 
 
 def judge(scenario: Scenario, history: History) -> Judgement:
-    """Each launch is judged alone, and the worst verdict wins."""
+    """Judge a recorded run. Each launch is judged on its own, and the worst verdict wins."""
     planned = scenario.launches()
     findings: list[Finding] = []
     all_facts: list[LaunchFacts] = []
-    doubts: list[Untested | str] = ["the history is cut off"] if history.cut_off else []
-    doubts += reasons_invalid(scenario)
+    untested = [_CUT_OFF] if history.cut_off else []
+    untested += [Untested("untestable-scenario", message) for message in reasons_invalid(scenario)]
     notes = [gpus.SIMULATED] if scenario.gpus else []
     for plan, launch in zip(planned, history.launches, strict=False):
         prefix = f"launch {launch.number}: " if scenario.then or len(history.launches) > 1 else ""
-        if any(firing.index >= len(plan.faults) for firing in launch.firings):
-            doubts.append(prefix + _OTHER_SCENARIO)
-            continue
-        all_facts.append(LaunchFacts(plan, launch, history.baselines, tuple(all_facts)))
-        results = list(_results(all_facts[-1]))
+        results: list[Finding | Untested | Note | str] = [_WRONG_SCENARIO]
+        if all(firing.index < len(plan.faults) for firing in launch.firings):
+            all_facts.append(LaunchFacts(plan, launch, history.baselines, tuple(all_facts)))
+            results = list(_results(all_facts[-1]))
+        results = [Untested("other", r) if isinstance(r, str) else r for r in results]
         found = [result for result in results if isinstance(result, Finding)]
         findings += _causes_first([replace(f, hint=final_hint(all_facts, f)) for f in found])
-        doubts += [prefix + result for result in results if isinstance(result, str)]
-        doubts += [r._replace(message=prefix + r.message) for r in results if isinstance(r, Untested)]
+        untested += [Untested(r.code, prefix + r.message) for r in results if isinstance(r, Untested)]
         notes += [result.text for result in results if isinstance(result, Note)]
     if all_facts and all_facts[-1].expect.resumes and len(all_facts) == len(history.launches):
-        doubts += [RELAUNCH_SKIPPED] if final_state.needs_relaunch(all_facts[-1]) else []
+        if final_state.needs_relaunch(all_facts[-1]):
+            untested.append(RELAUNCH_SKIPPED)
     elif len(history.launches) != len(planned):
-        doubts.append(f"the history holds {len(history.launches)} of the scenario's {len(planned)} launches")
+        message = f"the history holds {len(history.launches)} of the scenario's {len(planned)} launches"
+        untested.append(Untested("incomplete-history", message))
     if scenario.gpus and (calls := gpus.unsimulated(history, has_failed=bool(findings))):
-        return Judgement(
-            "invalid",
-            (),
-            tuple(Untested("unsimulated", call) for call in calls),
-            (gpus.SIMULATED,),
-            needs_real_gpus=True,
-        )
-    reasons = tuple(dict.fromkeys(Untested("other", one) if isinstance(one, str) else one for one in doubts))
+        unsimulated = tuple(Untested("unsimulated", call) for call in calls)
+        return Judgement("invalid", (), unsimulated, (gpus.SIMULATED,), needs_real_gpus=True)
     return Judgement(
-        "fail" if findings else "invalid" if reasons else "pass",
+        "fail" if findings else "invalid" if untested else "pass",
         tuple(findings),
-        reasons,
+        tuple(dict.fromkeys(untested)),
         tuple(dict.fromkeys(notes)),
         resume_cost(all_facts),
     )
 
 
 def needs_relaunch(scenario: Scenario, history: History) -> bool:
-    """Whether `resumes` finds the job unfinished after the launches that the history holds."""
+    """Return whether `resumes` finds the job unfinished after the launches that the history holds."""
     all_facts: list[LaunchFacts] = []
     for plan, launch in zip(scenario.launches(), history.launches, strict=False):
         all_facts.append(LaunchFacts(plan, launch, history.baselines, tuple(all_facts)))
@@ -85,9 +86,10 @@ def needs_relaunch(scenario: Scenario, history: History) -> bool:
 
 def _results(facts: LaunchFacts) -> Results:
     if not facts.launch.finished:
-        yield "the launch was interrupted before its end"
-    if (clock := facts.launch.clock).cut_short:
-        yield f"the launch took too much real time: {'; '.join(clock.reasons)}"
+        yield Untested("interrupted", "the launch was interrupted before its end")
+    clock = facts.launch.clock
+    if clock.cut_short:
+        yield Untested("real-time-limit", f"the launch took too much real time: {'; '.join(clock.reasons)}")
         return
     yield from validity.deviations(facts.scenario, facts.launch)
     yield from validity.unobserved(facts)
@@ -98,22 +100,23 @@ def _results(facts: LaunchFacts) -> Results:
 
 
 def _causes_first(findings: list[Finding]) -> list[Finding]:
+    """Sort findings by time with consequences last, and clear that mark where no earlier finding fits."""
     in_time = sorted(findings, key=lambda finding: finding.t)
     # A crash is recorded as the rank leaves, which can be after its peers have failed on it.
     crashed = {p for f in in_time if f.check == "outcome" and not f.consequence for p in f.culprit_processes}
-    marked: list[Finding] = []
+    ordered: list[Finding] = []
     involved: set[Process] = set()
     for finding in in_time:
-        own = {*finding.processes, *finding.culprit_processes}
+        named = {*finding.processes, *finding.culprit_processes}
         culprits = finding.culprit_processes
-        explained = own & involved or crashed.intersection(culprits) or (marked and not culprits)
-        marked.append(replace(finding, consequence=finding.consequence and bool(explained)))
-        involved |= own
-    return sorted(marked, key=lambda finding: finding.consequence)
+        explained = named & involved or crashed.intersection(culprits) or (ordered and not culprits)
+        ordered.append(replace(finding, consequence=finding.consequence and bool(explained)))
+        involved |= named
+    return sorted(ordered, key=lambda finding: finding.consequence)
 
 
 def reproduces(known_bug: KnownBug, findings: Iterable[Finding]) -> bool:
-    """Whether a listed check failed, with a message, detail or exception that matches."""
+    """Return whether a listed check failed with a message, detail or exception that matches."""
     return any(
         finding.check in known_bug.fails and re.search(known_bug.match or "", _text(finding), re.MULTILINE)
         for finding in findings
@@ -121,11 +124,11 @@ def reproduces(known_bug: KnownBug, findings: Iterable[Finding]) -> bool:
 
 
 def unexpected(known_bug: KnownBug, findings: Iterable[Finding]) -> list[Finding]:
-    """The findings of any other check."""
+    """Return the findings of the checks that the known bug does not list."""
     return [finding for finding in findings if finding.check not in known_bug.fails]
 
 
 def _text(finding: Finding) -> str:
-    """A message quotes only the gist of an exception."""
+    """Return the text to match. It includes whole exceptions, because a message quotes only one line."""
     errors = [process.error for process in finding.processes if finding.check == "outcome"]
     return "\n".join([finding.message, *finding.detail, *(error.message for error in errors if error)])

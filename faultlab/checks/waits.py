@@ -1,8 +1,8 @@
-"""hang: a rank that no fault has stopped was still running at the time limit.
+"""The three checks on waits that last too long.
 
-unblock: a wait ended too long after its own start or the latest harmful fault.
-
-abort: a waiter stayed blocked after an abort, or was told that an unfinished operation had succeeded.
+- `hang`: a rank that no fault has stopped was still running at the time limit.
+- `unblock`: a wait ended too long after its own start or the latest harmful fault.
+- `abort`: a waiter stayed blocked after an abort, or was told that an unfinished operation had succeeded.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from faultlab.checks.analysis.blockers import stale_read
 from faultlab.checks.analysis.deadlines import Late, overdue
 from faultlab.checks.analysis.facts import LaunchFacts, Results
 from faultlab.checks.hints import hint
-from faultlab.findings import Finding
+from faultlab.findings import Finding, Untested
 from faultlab.grouping import grouped
 from faultlab.history.model import Abort, Group, Process, Stuck, Wait
 from faultlab.protocol.points import OPERATIONS
@@ -28,7 +28,7 @@ from faultlab.wording import (
     was,
 )
 
-_NOTABLE_STARVATION = 0.1  # of the time limit
+_NOTABLE_STARVATION = 0.1  # Starvation for less than this share of the time limit does not excuse a hang.
 _HANG_AT_EXIT = (
     "The group was still alive when the interpreter shut down, and its threads can hang the process then. "
     "Call destroy_process_group() first, and keep no reference to the group."
@@ -46,13 +46,12 @@ def check_hang(facts: LaunchFacts) -> Results:
     if reason := _starved(facts, stuck):
         yield reason
         return
-    blocked = {
-        p: waits for p in hung if not facts.stop_at(p, stuck.t) and (waits := open_waits(facts, p, stuck.t))
-    }
-    waits = [waits[0] for waits in blocked.values()]
-    # One that lingers after a failed wait is the root only if nobody waits for anything else.
+    stacks = {p: open_waits(facts, p, stuck.t) for p in hung if not facts.stop_at(p, stuck.t)}
+    blocked = {process: stack for process, stack in stacks.items() if stack}
+    waits = [stack[0] for stack in blocked.values()]
+    # A rank that lingers after a failed wait is the root only if no rank is still blocked.
     busy = [p for p in hung if p not in blocked and not (blocked and last_failure(facts, p))]
-    diagnosis = blame(facts, [wait.call for own in blocked.values() for wait in own], stuck.t, busy=busy)
+    diagnosis = blame(facts, [wait.call for stack in blocked.values() for wait in stack], stuck.t, busy=busy)
     calls = [wait.call.parent or wait.call for wait in waits]
     first = min(calls, key=lambda call: (call.op, str(call.site)), default=None)
     if blocked:
@@ -63,10 +62,11 @@ def check_hang(facts: LaunchFacts) -> Results:
     else:
         effect = f"{describe_ranks(hung)} {was(hung)} still running {_until(facts, stuck)}"
     stale = any(stale_read(facts, wait) for wait in waits[:1] + waits[-1:])
+    cause = "the store held a stale address" if stale else diagnosis.cause()
     at_exit = any(is_shutting_down(p, stuck.t) and p.leaving and p.leaving.alive.threads for p in busy)
     yield facts.finding(
         "hang",
-        "; ".join(filter(None, ["the store held a stale address" if stale else diagnosis.cause(), effect])),
+        f"{cause}; {effect}" if cause else effect,
         t=stuck.t,
         processes=hung,
         culprits=diagnosis.culprits,
@@ -85,8 +85,8 @@ def _until(facts: LaunchFacts, stuck: Stuck) -> str:
     return f"and could not continue before {time_limit}" if stuck.early else f"at {time_limit}"
 
 
-def _starved(facts: LaunchFacts, stuck: Stuck) -> str | None:
-    """How much longer the program needed is unknown: at least as long as it had been quiet for."""
+def _starved(facts: LaunchFacts, stuck: Stuck) -> Untested | None:
+    """Excuse a hang on a starved machine, assuming that it needed as long again as it had been quiet."""
     if stuck.early:
         return None
     progress = max((call.done or call.t for call in facts.launch.calls if call.t <= stuck.t), default=0.0)
@@ -100,31 +100,31 @@ def check_unblock(facts: LaunchFacts) -> Results:
     if allowed_s is None:
         return
     if not facts.launch.waits:
-        yield "unblocked_within had nothing to time: no process waited for anything"
-    late, starved = [], []
-    for one in overdue(facts, allowed_s):
-        end, late_s = facts.end_of(one.wait), one.blocked_s - allowed_s
-        if reason := facts.starvation("unblocked_within", one.since, end, late_s):
+        message = "unblocked_within had nothing to time: no process waited for anything"
+        yield Untested("nothing-to-check", message)
+    unexcused, starved = [], []
+    for late in overdue(facts, allowed_s):
+        end, late_s = facts.end_of(late.wait), late.blocked_s - allowed_s
+        if reason := facts.starvation("unblocked_within", late.since, end, late_s):
             starved.append(reason)
         else:
-            late.append(one)
-    yield from starved[:1]
-    for alike in grouped(late, lambda one: (one.wait.op, one.wait.call.site)):
+            unexcused.append(late)
+    if starved:
+        yield starved[0]
+    for alike in grouped(unexcused, lambda late: (late.wait.op, late.wait.call.site)):
         yield _unblock_finding(facts, alike, allowed_s)
 
 
-def _unblock_finding(facts: LaunchFacts, late: list[Late], allowed_s: float) -> Finding:
-    first, worst = late[0], max(late, key=lambda one: one.blocked_s)
+def _unblock_finding(facts: LaunchFacts, alike: list[Late], allowed_s: float) -> Finding:
+    first, worst = alike[0], max(alike, key=lambda late: late.blocked_s)
     moment = facts.last_seen(first.since + allowed_s)
-    waits = [one.wait for one in late]
+    waits = [late.wait for late in alike]
     diagnosis = blame(facts, [wait.call for wait in waits if wait.start <= moment], moment)
     processes = {wait.process for wait in waits}
     cause = diagnosis.cause(where=False)
-    blocked = f"{describe_ranks(processes)} stayed blocked {measured(worst.blocked_s)}"
-    if worst.wait.end is None and facts.launch.stuck:
-        blocked = (
-            f"{describe_ranks(processes)} would have stayed blocked for at least {measured(worst.blocked_s)}"
-        )
+    never_ended = worst.wait.end is None and facts.launch.stuck
+    verb = "would have stayed blocked for at least" if never_ended else "stayed blocked"
+    blocked = f"{describe_ranks(processes)} {verb} {measured(worst.blocked_s)}"
     if diagnosis.roots and all(root.firing for root in diagnosis.roots):
         message = f"{blocked} after {cause}"
     else:
@@ -149,59 +149,60 @@ _STOCK_ABORT = "torch's own abort wakes no gloo waiter. faultlab.recovery.abort 
 
 
 def check_abort(facts: LaunchFacts) -> Results:
-    waiters = _waiters(facts)
+    waiters = _aborted_waits(facts)
     if not waiters and "abort_within" in facts.expect.model_fields_set:
         why = "no thread was waiting at any abort" if facts.launch.aborts else "nothing was aborted"
-        yield f"abort_within had nothing to time: {why}"
+        yield Untested("nothing-to-check", f"abort_within had nothing to time: {why}")
     allowed_s = facts.expect.abort_within
     late, starved = [], []
     for wait, abort in waiters.items():
         late_s = facts.blocked_s(wait, abort.t) - allowed_s
-        if late_s > 0:
-            reason = facts.starvation("abort_within", max(abort.t, wait.start), facts.end_of(wait), late_s)
-            if reason:
-                starved.append(reason)
-            else:
-                late.append(wait)
-    yield from starved[:1]
+        if late_s <= 0:
+            continue
+        if reason := facts.starvation("abort_within", max(abort.t, wait.start), facts.end_of(wait), late_s):
+            starved.append(reason)
+        else:
+            late.append(wait)
+    if starved:
+        yield starved[0]
     for waits in grouped(late, lambda wait: (wait.op, wait.call.site)):
         worst = max(waits, key=lambda wait: facts.blocked_s(wait, waiters[wait].t))
         blocked = measured(facts.blocked_s(worst, waiters[worst].t))
         least = "at least " if worst.end is None else ""
-        trouble = (
-            f"stayed blocked in {call_at(worst.call)} for {least}{blocked} (allowed: {limit(allowed_s)})"
-        )
-        yield _abort_finding(facts, waits, waiters[worst], "blocked", trouble)
-    false_successes = [wait for wait in waiters if _absent(facts, wait)]
+        effect = f"stayed blocked in {call_at(worst.call)} for {least}{blocked} (allowed: {limit(allowed_s)})"
+        yield _abort_finding(facts, waits, waiters[worst], "blocked", effect)
+    false_successes = [wait for wait in waiters if _absent_peers(facts, wait)]
     for waits in grouped(false_successes, lambda wait: (wait.op, wait.call.site)):
-        absent = describe_ranks(_absent(facts, waits[0]))
-        trouble = f"saw {call_at(waits[0].call)} succeed, which {absent} had never issued"
-        yield _abort_finding(facts, waits, waiters[waits[0]], "false success", trouble)
+        absent = describe_ranks(_absent_peers(facts, waits[0]))
+        effect = f"saw {call_at(waits[0].call)} succeed, which {absent} had never issued"
+        yield _abort_finding(facts, waits, waiters[waits[0]], "false success", effect)
 
 
-def _waiters(facts: LaunchFacts) -> dict[Wait, Abort]:
-    """Each wait that was open at an abort or began on an aborted group, with the first such abort."""
+def _aborted_waits(facts: LaunchFacts) -> dict[Wait, Abort]:
+    """Map each wait that was open at an abort, or began on an aborted group, to the first such abort."""
     waiters: dict[Wait, Abort] = {}
     first: dict[tuple[Process, Group | None], Abort] = {}
     for abort in reversed(facts.launch.aborts):
         waiters |= dict.fromkeys(abort.waits, abort)
         if abort.group:
             first[abort.process, abort.group] = abort
-    for wait in facts.launch.waits if first else ():
+    if not first:
+        return waiters
+    for wait in facts.launch.waits:
         earliest = first.get((wait.process, wait.call.group))
         if earliest and wait.start >= earliest.t:
             waiters[wait] = earliest
     return waiters
 
 
-def _absent(facts: LaunchFacts, wait: Wait) -> list[Process]:
-    """The peers without whom a wait cannot have completed, and who had not issued their half."""
+def _absent_peers(facts: LaunchFacts, wait: Wait) -> list[Process]:
+    """Return the peers that a completed wait needed, but that had not issued their matching call."""
     call, order = wait.call, facts.order
     if wait.ended != "completed" or call.op not in OPERATIONS or call.left_out or call.group is None:
         return []
     peers = order.peers(call)
     is_root = call.detail.get("root") == order.index(call)
-    if call.op == "broadcast":  # the others pass data along, and need nobody but its source
+    if call.op == "broadcast":  # A member of a broadcast needs only the root.
         peers = [
             m.process for i, m in call.group.members.items() if i == call.detail.get("root") and not is_root
         ]
@@ -211,13 +212,14 @@ def _absent(facts: LaunchFacts, wait: Wait) -> list[Process]:
     return [] if call.op == "recv" and absent != peers else absent
 
 
-def _abort_finding(facts: LaunchFacts, waits: list[Wait], abort: Abort, kind: str, trouble: str) -> Finding:
+def _abort_finding(facts: LaunchFacts, waits: list[Wait], abort: Abort, kind: str, effect: str) -> Finding:
     processes = {wait.process for wait in waits}
     whose = "the program's" if abort.fault is None else "the injected"
     what = "group" if abort.group else "work"
+    is_stock_abort = kind == "blocked" and abort.via == "torch" and facts.scenario.backend == "gloo"
     return facts.finding(
         "abort",
-        f"after {whose} abort of the {what}{at(abort.site)}, {describe_ranks(processes)} {trouble}",
+        f"after {whose} abort of the {what}{at(abort.site)}, {describe_ranks(processes)} {effect}",
         t=min(abort.t, waits[0].start),
         processes=processes,
         culprits=processes,
@@ -226,7 +228,5 @@ def _abort_finding(facts: LaunchFacts, waits: list[Wait], abort: Abort, kind: st
         site=waits[0].call.site,
         kind=kind,
         detail=[wait_text(waits[0])],
-        hint=_STOCK_ABORT
-        if (kind, abort.via, facts.scenario.backend) == ("blocked", "torch", "gloo")
-        else None,
+        hint=_STOCK_ABORT if is_stock_abort else None,
     )

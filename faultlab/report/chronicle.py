@@ -1,25 +1,26 @@
-"""A launch in a few rows: the moments that matter, with equal ones merged."""
+"""Condenses a launch into the rows of a timeline, for the terminal and the page.
+
+Equal moments of several ranks share one row. If there are still too many rows, the faults and the evidence of
+findings are kept first.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import TYPE_CHECKING
 
 from faultlab.findings import Finding
 from faultlab.grouping import first_and_last
 from faultlab.history.model import Launch
 from faultlab.report.moments import Moment, call_moments, instants, origin_s
 from faultlab.report.text import one_line
+from faultlab.scenario import Scenario
 from faultlab.wording import describe_ranks
 
-if TYPE_CHECKING:
-    from faultlab.scenario import Scenario
-
-_NOTABLE_SPREAD_S = 0.25
-_MOST_OF_A_KIND = 10_000  # moments that are considered for a row: a retry loop can fail millions of times
-# What is kept when there are too many rows, lowest first.
+_NOTABLE_SPREAD_S = 0.25  # If the moments of a row lie further apart, the row also gives the last time.
+_MOST_OF_A_KIND = 10_000  # No more moments are considered, as a retry loop can fail millions of times.
+# When there are too many rows, those with the lowest numbers are kept. Any other kind has 4.
 _PRIORITIES = {
     "fault": 0,
     "evidence": 1,
@@ -34,20 +35,20 @@ _PRIORITIES = {
 
 @dataclass(frozen=True)
 class Row:
-    """The texts are printable, and one line each."""
+    """One line of a timeline. Each of its texts is printable and has no newline."""
 
     time: str
     who: str
     what: str
     site: str
-    kind: str  # that of its moments, or "evidence" if a finding points at them
+    kind: str  # the kind of its moments, or "evidence" if a finding points at them
     moments: list[Moment]
 
 
 def chronicle(
     plan: Scenario, launch: Launch, findings: Sequence[Finding], most: int
 ) -> tuple[list[Row], int]:
-    """At most `most` rows in order of time, and how many were left out."""
+    """Return at most `most` rows in order of time, and the number of rows that were left out."""
     evidence = {call for finding in findings for call in finding.calls}
     moments, dropped = first_and_last(
         chain(instants(plan, launch), call_moments(launch, findings)),
@@ -55,12 +56,13 @@ def chronicle(
         lambda moment: (moment.kind, moment.fault, moment.call in evidence),
     )
     moments.sort(key=lambda moment: moment.t)
-    groups = _merged(_worth_telling(plan, launch, moments), findings)
-    kept = _most_telling([kind for kind, _ in groups], most)
+    groups = _merged(_without_expected_ends(plan, launch, moments), findings)
+    kept = _most_important([kind for kind, _ in groups], most)
     return [_row(*groups[index], origin_s(launch)) for index in kept], len(groups) - len(kept) + dropped
 
 
-def _worth_telling(plan: Scenario, launch: Launch, moments: list[Moment]) -> Iterator[Moment]:
+def _without_expected_ends(plan: Scenario, launch: Launch, moments: list[Moment]) -> Iterator[Moment]:
+    """Leave out the ends that faultlab itself caused, as the row of the fault or limit implies them."""
     kills = [firing for firing in launch.firings if plan.faults[firing.index].effect.signal == "SIGKILL"]
     killed = {target for firing in kills for target in firing.targets}
     for moment in moments:
@@ -83,8 +85,8 @@ def _merged(moments: Iterator[Moment], findings: Sequence[Finding]) -> list[tupl
     return list(groups.values())
 
 
-def _most_telling(kinds: list[str], most: int) -> list[int]:
-    """Indices, in order. A fault that fires again and again must not crowd out what it caused."""
+def _most_important(kinds: list[str], most: int) -> list[int]:
+    """Return the indices of the rows to keep. A fault that fires often must not crowd out its effects."""
     faults = [index for index, kind in enumerate(kinds) if kind == "fault"]
     repeats = set(faults[most // 4 : -1])
     ranked = sorted(range(len(kinds)), key=lambda index: (index in repeats, _PRIORITIES.get(kinds[index], 4)))

@@ -1,6 +1,7 @@
-"""Chooses the tracebacks and the output that explain a run, each once.
+"""Chooses the tracebacks, output and stacks that explain a run.
 
-Reads faulthandler's and py-spy's stack dumps, folds what is not the user's, and merges equal stacks.
+Ranks tend to fail alike, so texts that differ only in details such as ports are merged and shown once. Frames
+that only started the program are dropped, and runs of frames inside torch or faultlab are folded.
 """
 
 from __future__ import annotations
@@ -23,8 +24,8 @@ from faultlab.findings import Finding
 from faultlab.history.model import Error, Launch, Process
 from faultlab.observe.sites import Code, expand_short_path, kind_of, package_of
 
-_TAIL_LINES = 8
-_TAIL_BYTES = 64_000  # enough to reach what came before a long traceback or C++ backtrace
+_TAIL_LINES = 8  # The page and the run's folder have the rest of the output.
+_TAIL_BYTES = 64_000  # This is enough to reach what came before a long traceback or C++ backtrace.
 _FRAME = re.compile(r'  File "(.*)", line .*\n(?:    .*\n)*')
 _FRAMES = re.compile(rf"^(?:{_FRAME.pattern})+", re.MULTILINE)
 _HEADER = "Traceback (most recent call last):\n"
@@ -32,7 +33,7 @@ _HEADER = "Traceback (most recent call last):\n"
 
 @dataclass
 class Excerpt:
-    """The text of the first of `processes`. That of the others differs at most in ports and the like."""
+    """A text from the first of `processes`. The texts of the others differ only in ports and the like."""
 
     text: str
     processes: list[Process] = field(default_factory=list)
@@ -43,17 +44,17 @@ def distinct_tracebacks(processes: Iterable[Process]) -> list[Excerpt]:
 
 
 def relevant_tracebacks(launch: Launch, findings: Sequence[Finding]) -> list[Excerpt]:
-    """An injected or a communication error is in the timeline, and is shown only if it was the failure."""
+    """Return the tracebacks to show. Injected and communication errors appear only if they failed a check."""
     named = _ended_wrongly(findings)
-    own = [process for process in launch.processes if process.error and not process.error.origin]
-    own = [process for process in own if process in named or not _passes_on(launch, process)]
-    named_own = [process for process in own if process in named]
-    chosen = dict.fromkeys([*named_own, *(own if named_own else named + own)])
+    crashed = [process for process in launch.processes if process.error and not process.error.origin]
+    crashed = [process for process in crashed if process in named or not _only_reports_ranks(launch, process)]
+    first = [process for process in crashed if process in named] or named
+    chosen = dict.fromkeys([*first, *crashed])
     return _merged((process, _folded(_traceback(process.error))) for process in chosen if process.error)
 
 
 def relevant_output(launch: Launch, findings: Sequence[Finding]) -> list[Excerpt]:
-    """The last lines of those who ended wrongly or are to blame, without the tracebacks in them."""
+    """Return the last output of the processes that ended wrongly or are to blame, without tracebacks."""
     culprits = [process for finding in findings for process in finding.culprit_processes]
     helpers = [process for process in launch.processes if process.role != "rank"]
     crashed = [helper for helper in helpers if helper.exit and helper.exit.code and not helper.exit.ended_as]
@@ -61,7 +62,7 @@ def relevant_output(launch: Launch, findings: Sequence[Finding]) -> list[Excerpt
         process for finding in findings if finding.check == "values" for process in finding.processes
     ]
     chosen = [*culprits, *_ended_wrongly(findings), *valueless]
-    chosen += [helper for helper in crashed if not _passes_on(launch, helper)]
+    chosen += [helper for helper in crashed if not _only_reports_ranks(launch, helper)]
     if not launch.ranks:
         chosen += helpers
     known = {
@@ -74,8 +75,8 @@ def relevant_output(launch: Launch, findings: Sequence[Finding]) -> list[Excerpt
     return _merged((process, _tail(process, known, quoted)) for process in dict.fromkeys(chosen))
 
 
-def _passes_on(launch: Launch, process: Process) -> bool:
-    """A launcher that only reports its ranks' failure has nothing to add."""
+def _only_reports_ranks(launch: Launch, process: Process) -> bool:
+    """Return whether a process is a launcher whose error only reports the failure of its ranks."""
     failed = any(rank.exit and rank.exit.code != 0 for rank in launch.ranks)
     own_error = process.error and process.error.type != WORKER_FAILED_ERROR
     return process.role == "launcher" and failed and not own_error
@@ -96,13 +97,13 @@ def _merged(texts: Iterable[tuple[Process, str]]) -> list[Excerpt]:
 
 
 def _folded(traceback: str) -> str:
-    """With the way through torch cut short. The page has all of it."""
+    """Shorten a traceback by folding torch's frames. The page shows the whole traceback."""
     text = _FRAMES.sub(lambda frames: _with_torch_folded(frames[0]), traceback)
     return "\n".join(line for line in text.split("\n") if not is_native_frame(line))
 
 
 def _with_torch_folded(frames: str) -> str:
-    """Of three or more of torch's frames in a row, only the last stays."""
+    """Keep only the last of three or more consecutive frames in torch."""
     parts = []
     for in_torch, run in groupby(_FRAME.finditer(frames), key=lambda frame: package_of(frame[1]) == "torch"):
         texts = [frame[0] for frame in run]
@@ -113,33 +114,33 @@ def _with_torch_folded(frames: str) -> str:
 
 
 def _traceback(error: Error) -> str:
-    """Without the frames that only started the program."""
+    """Return an error's traceback without the frames that only started the program."""
     first, *parts = (error.traceback or f"{error.type}: {error.message}").split(_HEADER)
     return _HEADER.join([first, *map(_without_start_up, parts)]).rstrip()
 
 
 def _without_start_up(frames: str) -> str:
     start = 0
-    while (frame := _FRAME.match(frames, start)) and is_start_up(frame[1]):
+    while (frame := _FRAME.match(frames, start)) and _is_start_up(frame[1]):
         start = frame.end()
     return frames[start:] if _FRAME.match(frames, start) else frames
 
 
 def _tail(process: Process, known: set[str], quoted: set[str]) -> str:
-    """Both streams share the room. Of a progress bar, only its last state is kept."""
+    """Return the last lines of stdout and stderr together. A progress bar keeps only its last state."""
     streams = []
     for text in process.output.tails(_TAIL_BYTES):
         lines = (without_rank_prefix(line.rstrip().rpartition("\r")[2]) for line in text.split("\n"))
         streams.append(_without_noise([line for line in lines if line and line.strip() not in known]))
     stdout, stderr = streams
-    if stderr and stderr[-1].strip() in quoted:  # a finding shows it already
+    if stderr and stderr[-1].strip() in quoted:  # A finding already shows this output.
         stderr = []
     stderr = stderr[-max(_TAIL_LINES - len(stdout), _TAIL_LINES - 2) :]
     return "\n".join([*stdout, *stderr][-_TAIL_LINES:])
 
 
 def _without_noise(lines: list[str]) -> list[str]:
-    """No C++ backtraces, and only the last of the C++ log lines that say the same."""
+    """Drop C++ backtraces, and all but the last of the C++ log lines that say the same."""
     latest = {comparable(line): index for index, line in enumerate(lines)}
     return [
         line
@@ -161,7 +162,7 @@ class Frame(NamedTuple):
 
 
 class Line(NamedTuple):
-    """A frame, or several that were folded."""
+    """A line of a stack, which shows one frame or several that were folded."""
 
     text: str
     folded: bool
@@ -177,27 +178,27 @@ class Stack:
 
 
 def merged_stacks(processes: Iterable[Process]) -> list[Stack]:
-    """Every distinct stack once, the main threads first."""
+    """Parse the stack dumps of faulthandler or py-spy. Return each distinct stack, main threads first."""
     stacks: dict[tuple[bool, tuple[Line, ...]], Stack] = {}
     for process in processes:
         for index, frames in enumerate(_threads(process.stacks)):
             main = index == 0
             if not main and _is_control_thread(frames):
                 continue
-            lines = _fold(frames)
+            lines = _stack_lines(frames)
             stack = stacks.setdefault((main, lines), Stack(lines, main))
             if process not in stack.processes[-1:]:
                 stack.processes.append(process)
     return sorted(stacks.values(), key=lambda stack: not stack.main)
 
 
-def is_start_up(file: str) -> bool:
-    """Whether a frame in `file` that lies outside all of the program's frames only started it."""
+def _is_start_up(file: str) -> bool:
+    """Return whether a frame in `file` only started the program, if it is outside the program's frames."""
     return kind_of(file) is Code.STANDARD or package_of(file) in ("faultlab", "dill")
 
 
 def _threads(dump: str) -> list[list[Frame]]:
-    """The threads of the latest dump in the text, the main one first."""
+    """Return the frames of each thread in the latest dump in the text, the main thread first."""
     threads: list[tuple[str, list[Frame]]] = []
     for line in dump.split("\n"):
         if _THREAD.fullmatch(line):
@@ -205,11 +206,11 @@ def _threads(dump: str) -> list[list[Frame]]:
                 threads.clear()
             threads.append((line, []))
         elif threads and (match := _FAULTHANDLER_FRAME.fullmatch(line) or _PY_SPY_FRAME.fullmatch(line)):
-            function = re.sub(r"^[\w.<>]+\.", "", match["function"])  # only py-spy gives the class
+            function = re.sub(r"^[\w.<>]+\.", "", match["function"])  # Only py-spy gives the class.
             file = expand_short_path(match["file"]) if match.re is _PY_SPY_FRAME else match["file"]
             threads[-1][1].append(Frame(file, match["line"] or "?", function))
     if "(most recent call first)" in dump:
-        threads.reverse()  # faulthandler lists the newest thread first
+        threads.reverse()  # faulthandler lists the newest thread first.
     threads.sort(key=lambda thread: not thread[0].endswith('"MainThread"'))
     return [frames for _, frames in threads if frames]
 
@@ -219,20 +220,20 @@ def _is_control_thread(frames: list[Frame]) -> bool:
     return set(map(package_of, files)) == {"faultlab"}
 
 
-def _fold(frames: list[Frame]) -> tuple[Line, ...]:
-    program = list(dropwhile(lambda frame: is_start_up(frame.file), reversed(frames)))[::-1]
+def _stack_lines(frames: list[Frame]) -> tuple[Line, ...]:
+    program = list(dropwhile(lambda frame: _is_start_up(frame.file), reversed(frames)))[::-1]
     lines: list[Line] = []
     for folded, run in groupby(program or frames, key=lambda frame: package_of(frame.file) in _FOLDED):
         if folded:
-            lines.append(Line(_summary(list(run)), True))
+            lines.append(Line(_folded_frames(list(run)), True))
         else:
             lines += (Line(f"{Path(f.file).name}:{f.line} in {f.function}", False) for f in run)
-    # Innermost, faultlab's frames only pass the program's call on. They would read as if it were stuck.
+    # An innermost line for faultlab only passes a call on, and would suggest that faultlab is stuck.
     return tuple(lines[1:] if len(lines) > 1 and lines[0].text == "(faultlab)" else lines)
 
 
-def _summary(run: list[Frame]) -> str:
-    """Names the function of torch that was called, not the wrappers around it."""
+def _folded_frames(run: list[Frame]) -> str:
+    """Summarize folded frames by the function of torch that was called, not by the wrappers around it."""
     names = [frame.function for frame in reversed(run) if package_of(frame.file) == "torch"]
     public = (name for name in names if not re.match(r"_|wrap|inner|decorate|<", name))
     held = any(frame.function == "_fire" and package_of(frame.file) == "faultlab" for frame in run)

@@ -1,6 +1,7 @@
-"""The notable moments of a launch, in words. The terminal, the page and the trace all tell these.
+"""Describes the notable moments of a launch. The terminal, the page and the trace all show these.
 
-The renames, removals and reads that a timeline shows, and what it says of them.
+`instants` covers faults, signals and exits. `call_moments` covers the few calls that help to explain a
+failure: waits that did not complete, calls that a finding cites, and the latest file operations.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ import itertools
 import os
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from faultlab.findings import Finding
 from faultlab.grouping import grouped
@@ -17,10 +18,8 @@ from faultlab.history.model import Call, Error, Firing, History, Launch, Process
 from faultlab.protocol.points import path_of
 from faultlab.report.text import gist
 from faultlab.sandbox.paths import is_within
+from faultlab.scenario import Fault, Scenario
 from faultlab.wording import call_name, counted, describe_ranks, exit_text, limit, source_text, with_keys
-
-if TYPE_CHECKING:
-    from faultlab.scenario import Fault, Scenario
 
 Kind = Literal[
     "fault",
@@ -56,11 +55,11 @@ _ENDED_AS = {
 class Moment:
     t: float
     kind: Kind
-    process: Process | None  # None: it concerns the whole launch
+    process: Process | None  # None if the moment concerns the whole launch
     text: str
     site: Site | None = None
     call: Call | None = None
-    fault: int | None = None  # its index, for the kind "fault"
+    fault: int | None = None  # the index of the fault, if the kind is "fault"
     error: Error | None = None
 
     @property
@@ -70,38 +69,39 @@ class Moment:
 
 
 def paired(scenario: Scenario, history: History) -> Iterator[tuple[Scenario, Launch]]:
-    """Each recorded launch with the keys that it ran under, less any fault since edited out of them."""
+    """Yield each launch with its scenario. Firings of faults that the scenario no longer has are dropped."""
     for plan, launch in zip(scenario.launches(), history.launches, strict=False):
-        yield plan, replace(launch, firings=[one for one in launch.firings if one.index < len(plan.faults)])
+        firings = [firing for firing in launch.firings if firing.index < len(plan.faults)]
+        yield plan, replace(launch, firings=firings)
 
 
 def origin_s(launch: Launch) -> float:
-    """What times are counted from: the first fault, or else the start."""
+    """Return the time from which a report counts: that of the first fault, or else the start."""
     return launch.firings[0].t if launch.firings else 0.0
 
 
 def instants(plan: Scenario, launch: Launch) -> Iterator[Moment]:
-    """All but calls and waits, in no order."""
+    """Yield all moments other than calls and waits, in no particular order."""
     for firing in launch.firings:
-        yield from _firing(plan.faults[firing.index], firing)
+        yield from _firing_moments(plan.faults[firing.index], firing)
     for abort in launch.aborts:
         if abort.fault is None:
             text = f"aborted {'a group' if abort.group else 'a work'} through {abort.via}"
             yield Moment(abort.t, "abort", abort.process, text, abort.site)
     for signal in launch.signals:
         yield Moment(signal.t, "signal", signal.target, f"got {signal.signal} from {signal.sender.name}")
-    yield from _leaks(launch)
+    yield from _leak_moments(launch)
     for process in launch.processes:
         if process.attempt > 1:
             yield Moment(process.started, "restart", process, "started")
-        yield from _exit(process)
+        yield from _exit_moments(process)
     if launch.stuck:
         why = "deadlocked; stopped early, before" if launch.stuck.early else "stopped at"
         text = f"{why} the time limit of {limit(launch.time_limit_s)}"
         yield Moment(launch.stuck.t, "stuck", None, text)
 
 
-def _leaks(launch: Launch) -> Iterator[Moment]:
+def _leak_moments(launch: Launch) -> Iterator[Moment]:
     for leaks in grouped(launch.leaks, lambda leak: (leak.owner, None if leak.process else leak.command)):
         first, orphans = leaks[0], describe_ranks(leak.process for leak in leaks if leak.process)
         many = "a process" if len(leaks) == 1 else f"{len(leaks)} processes"
@@ -110,34 +110,34 @@ def _leaks(launch: Launch) -> Iterator[Moment]:
 
 
 def call_moments(launch: Launch, findings: Sequence[Finding]) -> Iterator[Moment]:
-    """The waits that did not complete, the calls that findings give as evidence, and some file operations."""
+    """Yield the waits that did not complete, the calls that findings cite, and some file operations."""
     evidence = dict.fromkeys(call for finding in findings for call in finding.calls)
     mismatched = {call for finding in findings if finding.check == "mismatch" for call in finding.calls}
-    told = {firing.call for firing in launch.firings}
+    shown = {firing.call for firing in launch.firings}
     for wait in launch.waits:
         call = wait.call
         if call in mismatched and wait.ended in ("completed", "pending"):
-            telling = False  # the call has a row of its own, with its arguments
+            is_shown = False  # The call gets a separate row, which gives its arguments.
         elif wait.ended == "completed":
-            telling = call in evidence
+            is_shown = call in evidence
         else:
-            telling = call in evidence or not call.parent
-        if telling:
+            is_shown = call in evidence or not call.parent
+        if is_shown:
             if call in evidence:
-                told.add(call)
-            yield _wait(wait)
+                shown.add(call)
+            yield _wait_moment(wait)
     for call in evidence:
-        if path_of(call.op) is not None and call not in told:
-            yield Moment(call.t, "file", call.process, file_text(call), call.site, call)
-        elif call in mismatched or call not in told:
+        if path_of(call.op) is not None and call not in shown:
+            yield Moment(call.t, "file", call.process, _file_text(call), call.site, call)
+        elif call in mismatched or call not in shown:
             text = f"called {call_name(call)} {arguments(call) if call in mismatched else ''}"
             yield Moment(call.t, "call", call.process, text.rstrip(), call.site, call)
-    for call, text in file_series(launch, evidence):
+    for call, text in _file_series(launch, evidence):
         yield Moment(call.t, "file", call.process, text, call.site, call)
 
 
 def arguments(call: Call) -> str:
-    """What the members of a group must agree on, such as "float32[4, 2] root=0"."""
+    """Describe the arguments that the members of a group must agree on, such as "float32[4, 2] root=0"."""
     detail = call.detail
     shapes = detail.get("shapes", [])
     tensors = detail.get("dtype", "") + "".join(map(str, shapes[:2])) + ("…" if len(shapes) > 2 else "")
@@ -152,7 +152,7 @@ def timeout_text(wait: Wait) -> str:
     return f"timeout {limit(wait.timeout_s)}{asked}"
 
 
-def _wait(wait: Wait) -> Moment:
+def _wait_moment(wait: Wait) -> Moment:
     call = wait.call
     if wait.end is None:
         timeout = timeout_text(wait)
@@ -164,7 +164,7 @@ def _wait(wait: Wait) -> Moment:
     )
 
 
-def _firing(fault: Fault, firing: Firing) -> Iterator[Moment]:
+def _firing_moments(fault: Fault, firing: Firing) -> Iterator[Moment]:
     text = action(fault) + _point(fault, firing)
     site = firing.call.site if firing.call else None
     for target in firing.targets or [firing.process]:
@@ -204,7 +204,7 @@ def _point(fault: Fault, firing: Firing) -> str:
     return f"{when} {call_name(firing.call)}"
 
 
-def _exit(process: Process) -> Iterator[Moment]:
+def _exit_moments(process: Process) -> Iterator[Moment]:
     end, error, leaving = process.exit, process.error, process.leaving
     if end is None:
         return
@@ -222,46 +222,52 @@ def _exit(process: Process) -> Iterator[Moment]:
 
 _VERBS = {"write": "wrote", "read": "read", "rename": "renamed", "remove": "removed", "mkdir": "made"}
 _SHOWN = ("read", "rename", "remove")
-_LATEST = 2  # series of each kind, in each process
+_MOST_SERIES = 2  # The last few series of each kind in a process are the ones near a failure.
 
 
-def file_text(call: Call, more: int = 0) -> str:
+def _file_text(call: Call, more: int = 0) -> str:
     what = str(path_of(call.op)) + (f" to {call.detail['to']}" if "to" in call.detail else "")
     if call.failure:
-        return f"failed to {_kind(call)} {what} ({call.failure})"
-    verb = "began to write" if _kind(call) == "write" and not call.closed else _VERBS[_kind(call)]
+        return f"failed to {_file_verb(call)} {what} ({call.failure})"
+    verb = "began to write" if _file_verb(call) == "write" and not call.closed else _VERBS[_file_verb(call)]
     return f"{verb} {what}" + (f" and {more} more" if more else "")
 
 
-def file_series(launch: Launch, told: Container[Call | None]) -> Iterator[tuple[Call, str]]:
-    """The latest series of like operations from one line, and any that took away a file needed later."""
+def _file_series(launch: Launch, cited: Container[Call | None]) -> Iterator[tuple[Call, str]]:
+    """Yield the latest series of file operations, and any series that took away a file needed later.
+
+    A series is a run of operations of one kind from one source line. One call stands for it.
+    """
     calls = [call for call in launch.calls if path_of(call.op) is not None and not call.left_out]
-    missed = [call for call in calls if call.failure == "ENOENT" and _kind(call) != "mkdir"][-_LATEST:]
-    shown = (call for call in calls if _is_shown(call) and call not in told)
-    for own in grouped(shown, lambda call: call.process):
-        series = [list(run) for _, run in itertools.groupby(own, _series_key)]
-        for alike in grouped(series, lambda run: _kind(run[0])):
+    missed = [call for call in calls if call.failure == "ENOENT" and _file_verb(call) != "mkdir"]
+    missed = missed[-_MOST_SERIES:]
+    shown = (call for call in calls if _is_shown(call) and call not in cited)
+    for process_calls in grouped(shown, lambda call: call.process):
+        series = [list(run) for _, run in itertools.groupby(process_calls, _series_key)]
+        for alike in grouped(series, lambda run: _file_verb(run[0])):
             for index, run in enumerate(alike):
-                cause = next((call for call in run if any(_took_away(call, one) for one in missed)), None)
-                if cause or index >= len(alike) - _LATEST:
-                    # A tree is removed from its leaves up, so the last one names it best.
-                    yield (call := cause or run[-1]), file_text(call, len(run) - 1)
+                cause = next((call for call in run if any(_took_away(call, miss) for miss in missed)), None)
+                if cause or index >= len(alike) - _MOST_SERIES:
+                    call = (
+                        cause or run[-1]
+                    )  # A tree is removed from its leaves up, so the last call names it.
+                    yield call, _file_text(call, len(run) - 1)
 
 
-def _kind(call: Call) -> str:
+def _file_verb(call: Call) -> str:
     return call.op.partition(":")[0]
 
 
 def _series_key(call: Call) -> object:
-    return _kind(call), call.site, call.failure
+    return _file_verb(call), call.site, call.failure
 
 
 def _is_shown(call: Call) -> bool:
-    """Libraries read many files of their own outside the working folder."""
-    is_foreign = _kind(call) == "read" and os.path.isabs(path_of(call.op) or "") and not call.failure
-    return _kind(call) in _SHOWN and not is_foreign and "compiler" not in call.detail
+    """Hide successful reads outside the working folder, because libraries read many files there."""
+    is_foreign = _file_verb(call) == "read" and os.path.isabs(path_of(call.op) or "") and not call.failure
+    return _file_verb(call) in _SHOWN and not is_foreign and "compiler" not in call.detail
 
 
 def _took_away(call: Call, missed: Call) -> bool:
-    is_change = _kind(call) != "read" and not call.failure and call.t < missed.t
+    is_change = _file_verb(call) != "read" and not call.failure and call.t < missed.t
     return is_change and is_within(path_of(missed.op) or "", path_of(call.op) or "")

@@ -1,6 +1,6 @@
-"""Shortens error messages, and escapes a program's text so that it cannot control the display.
+"""The text that all reports share: escaping, and what they say about a run as a whole.
 
-What the terminal and the page both say about a run as a whole.
+Anything that a program printed or raised goes through `printable`, so that it cannot control the display.
 """
 
 from __future__ import annotations
@@ -12,13 +12,13 @@ from faultlab.findings import Finding, Judgement
 from faultlab.history.model import Launch
 from faultlab.wording import counted, first_line, measured
 
-# Controls but for tab and newline, line separators, overrides of writing direction, surrogates,
-# and the two non-characters that XML forbids.
+# This matches control characters other than tab and newline, line separators, overrides of the writing
+# direction, surrogates, and the two non-characters that XML forbids.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
 def printable(text: str) -> str:
-    """`text` with control characters and lone surrogates as visible escapes, and tabs as spaces."""
+    """Replace control characters and lone surrogates by visible escapes, and tabs by spaces."""
     return _UNPRINTABLE.sub(_escape, text.replace("\r\n", "\n")).expandtabs(4)
 
 
@@ -27,19 +27,19 @@ def _escape(match: re.Match[str]) -> str:
 
 
 def one_line(text: str, limit: int = 200) -> str:
-    """`text` made printable on one line of at most `limit` characters."""
+    """Return `text` as one printable line of at most `limit` characters."""
     line = printable(text).replace("\n", "\\n")
     return line if len(line) <= limit else line[: limit - 1] + "…"
 
 
 def gist(message: str) -> str:
-    """An error's message in a few words, without the ports and source paths that differ by rank."""
+    """Shorten an error message to a few words, without the ports and source paths that differ by rank."""
     return short_name(message) or one_line(first_line(message), 60)
 
 
 PAGE_FILE = "report.html"
 TRACE_FILE = "trace.json"
-HEADINGS = {  # by outcome: the word, and its style in a terminal
+HEADINGS = {  # for each outcome, its word and its style in a terminal
     "pass": ("PASSED", "bold green"),
     "fail": ("FAILED", "bold red"),
     "invalid": ("INVALID", "bold yellow"),
@@ -51,8 +51,10 @@ HEADINGS = {  # by outcome: the word, and its style in a terminal
 
 
 def headline(judgement: Judgement) -> str:
-    """The first cause, or the first reason why nothing was proved. Empty for a pass."""
-    return judgement.findings[0].message if judgement.findings else "".join(judgement.reasons[:1])
+    """Return the first cause of a failure, or the first reason why a run is invalid, or "" for a pass."""
+    if judgement.findings:
+        return judgement.findings[0].message
+    return judgement.reasons[0] if judgement.reasons else ""
 
 
 def findings_of(judgement: Judgement, launch: Launch) -> list[Finding]:
@@ -60,23 +62,22 @@ def findings_of(judgement: Judgement, launch: Launch) -> list[Finding]:
 
 
 def other_reasons(judgement: Judgement) -> tuple[str, ...]:
-    """Those that are not the headline. That a history is cut off is always the first reason."""
+    """Return the reasons why the run is invalid, except the one that is the headline."""
     return judgement.reasons if judgement.findings else judgement.reasons[1:]
 
 
 def remarks(judgement: Judgement) -> list[str]:
-    """What a recovery cost, and what the checks left out."""
+    """Return the lines that say what resuming cost, and what the checks left out."""
     parts = []
-    if recovery := judgement.recovery:
-        if recovery.resumed_from is not None:
-            parts.append(
-                f"resumed after step {recovery.resumed_from:,}" if recovery.resumed_from else "started over"
-            )
-        if recovery.steps_lost is not None:
-            parts.append(f"{counted(recovery.steps_lost, 'step')} lost")
-        if recovery.seconds is not None:
-            parts.append(f"{measured(recovery.seconds)} to recover")
-    return [*([f"recovery: {', '.join(parts)}"] if parts else []), *judgement.notes]
+    if cost := judgement.recovery:
+        if cost.resumed_from is not None:
+            parts.append(f"resumed after step {cost.resumed_from:,}" if cost.resumed_from else "started over")
+        if cost.steps_lost is not None:
+            parts.append(f"{counted(cost.steps_lost, 'step')} lost")
+        if cost.seconds is not None:
+            parts.append(f"{measured(cost.seconds)} to recover")
+    lines = [f"recovery: {', '.join(parts)}"] if parts else []
+    return [*lines, *judgement.notes]
 
 
 def with_warnings(notes: list[str], warnings: list[str]) -> list[str]:
@@ -85,7 +86,7 @@ def with_warnings(notes: list[str], warnings: list[str]) -> list[str]:
 
 
 def details(finding: Finding) -> list[str]:
-    """Without C++ frames, and without lines that quote a traceback, which a report shows once."""
+    """Return a finding's detail lines, without C++ frames and the traceback that a report shows anyway."""
     tracebacks = {process.error.traceback for process in finding.processes if process.error}
     return [
         line

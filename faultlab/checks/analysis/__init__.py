@@ -1,1 +1,1 @@
-"""What several checks need to work out from a history."""
+"""Reasoning about one launch that several checks share, such as who waited for whom and for how long."""

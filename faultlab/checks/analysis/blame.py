@@ -1,6 +1,9 @@
-"""What a process was doing while others waited for it, in words.
+"""Finds the ranks that caused a failure, and describes what they were doing.
 
-Follows the wait-for graph to the ranks that caused a failure.
+`blame` starts from the calls that failed or were stuck, and builds a wait-for graph from `blockers`. A
+process that was itself waiting, or that had failed in a wait, passes the blame on. The processes at which the
+graph ends are the roots. If some processes lead to no root, they are deadlocked and the diagnosis shows their
+cycle. Each root gets an `Activity`: the fault that hit it, or what it was doing instead.
 """
 
 from __future__ import annotations
@@ -21,13 +24,14 @@ from faultlab.grouping import grouped
 from faultlab.history.model import Call, Firing, Process, Site, Wait
 from faultlab.observe.sites import is_users
 from faultlab.protocol.points import OPERATIONS, counts_bytes
+from faultlab.scenario import Fault
 from faultlab.wording import at, call_at, describe_ranks, error_text, exit_text, listed, was, with_keys
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 
 
 class Activity(NamedTuple):
-    """Equal for processes that did the same, so that they can share a sentence."""
+    """What a process was doing. Processes with equal activities share one sentence in a message."""
 
     what: str  # "{was} killed"
     where: str = ""  # " before all_reduce #3 at train.py:31"
@@ -38,23 +42,32 @@ class Activity(NamedTuple):
 
 
 def fault_activity(facts: LaunchFacts, firing: Firing, process: Process) -> Activity:
+    """Describe what a fault did to a process, and where if it fired in that process."""
     fault, call = facts.fault(firing), firing.call
-    what, replaces = with_keys(fault.action.wording, fault), fault.effect.replaces_call
+    what = with_keys(fault.action.wording, fault)
     if fault.effect.on_children:
         what = f"had child processes that {what.replace('{was}', 'were')}"
-    if replaces == "skip":
+    if fault.effect.replaces_call == "skip":
         return Activity(f"{what} {call_at(call) if call else 'an operation'}")
     if call is None or call.process is not process:
         return Activity(what)
-    moment: str = "after" if fault.later else "in" if fault.when in ("during", "blocked") else fault.when
-    moment = "at" if call.op in ("start", "exit") else "in" if replaces else moment
+    return Activity(what, f" {_preposition(fault, call)} {call_at(call)}")
+
+
+def _preposition(fault: Fault, call: Call) -> str:
     if fault.bytes:
-        moment = "in" if counts_bytes(call.op) else f"{fault.bytes} bytes after reaching"
-    return Activity(what, f" {moment} {call_at(call)}")
+        return "in" if counts_bytes(call.op) else f"{fault.bytes} bytes after reaching"
+    if call.op in ("start", "exit"):
+        return "at"
+    if fault.effect.replaces_call:
+        return "in"
+    if fault.later:
+        return "after"
+    return "in" if fault.when in ("during", "blocked") else fault.when
 
 
 def last_call(process: Process, t: float) -> Call | None:
-    """The latest of the program's own, not one that torch made inside it."""
+    """Return the program's latest call up to time `t`, rather than a call that torch made inside it."""
     count = bisect_right(process.calls, t, key=attrgetter("t"))
     while count and process.calls[count - 1].op == "exit":
         count -= 1
@@ -62,40 +75,38 @@ def last_call(process: Process, t: float) -> Call | None:
     return (call.parent or call) if call else None
 
 
-def unprompted(facts: LaunchFacts, process: Process, t: float, call: Call | None) -> Activity:
-    """Of a process that no fault explains. `call` is the one that it was in."""
-    ending = call is None and not any(later.t > t for later in process.calls[-1:])
-    if process.exit and not process.exit.ended_as and (is_gone(process, t) or (ending and process.error)):
-        if process.error:
-            where = at(process.error.site, process.error.library)
-            return Activity(f"raised {error_text(process.error)}", where)
-        last = last_call(process, t)
+def _own_activity(facts: LaunchFacts, process: Process, t: float, call: Call | None) -> Activity:
+    """Describe a process that no fault explains. `call` is the call that it was in at time `t`, if any."""
+    last, end, error = last_call(process, t), process.exit, process.error
+    is_past_last_call = not process.calls or process.calls[-1].t <= t
+    is_crashing = error and call is None and is_past_last_call
+    if end and not end.ended_as and (is_gone(process, t) or is_crashing):
+        if error:
+            return Activity(f"raised {error_text(error)}", at(error.site, error.library))
         place = f" {'in' if last.done is None and last.waits else 'after'} {call_at(last)}" if last else ""
-        return Activity(exit_text(process.exit), place)
+        return Activity(exit_text(end), place)
     if call:
         return Activity(f"{{was}} in {call_at(call)}")
-    stuck = facts.launch.stuck
-    site = stack_site(process) if stuck and not any(later.t > t for later in process.calls[-1:]) else None
-    last = last_call(process, t)
+    site = stack_site(process) if facts.launch.stuck and is_past_last_call else None
     after = f" after {call_at(last)}" if last and last.op != "start" else ""
     what = "{was} in Python's shutdown" if is_shutting_down(process, t) else "{was} busy elsewhere"
     return Activity(what, at(site) or after)
 
 
 def is_shutting_down(process: Process, t: float) -> bool:
-    """Its program and its atexit handlers are over."""
+    """Return whether the program and its atexit handlers had finished by time `t`."""
     return bool(process.leaving and process.leaving.how == "ordinary" and process.leaving.t <= t)
 
 
 def stack_site(process: Process) -> Site | None:
-    """The innermost line of the user's code when the launch was stuck."""
-    main_first = "\n".join(reversed(process.stacks.split("\n\n")))  # faulthandler lists that thread last
+    """Return the innermost line of the user's code at the time when the launch was stuck."""
+    main_first = "\n".join(reversed(process.stacks.split("\n\n")))  # faulthandler lists it last.
     sites = (Site(file, int(line)) for file, line in _FRAME.findall(main_first))
     return next((site for site in sites if is_users(site.file)), None)
 
 
-_MOST_CAUSES = 3  # in one sentence
-_LONGEST_CHAIN = 7
+_MOST_CAUSES = 3  # More causes than this make a sentence unreadable.
+_LONGEST_CHAIN = 7  # The same goes for the names in a cycle.
 
 
 class Root(NamedTuple):
@@ -106,7 +117,7 @@ class Root(NamedTuple):
 
 
 class _Node(NamedTuple):
-    """A process at a moment. One that failed on a peer is looked at as of that failure."""
+    """A process at one moment. A process whose wait failed is examined at the time of that failure."""
 
     process: Process
     t: float
@@ -114,8 +125,10 @@ class _Node(NamedTuple):
 
 
 class _Step(NamedTuple):
+    """The call that a process was in, and the nodes that it was waiting for."""
+
     call: Call | None
-    on: list[_Node]
+    awaited: list[_Node]
 
 
 @dataclass(frozen=True)
@@ -133,7 +146,7 @@ class Diagnosis:
         return [root.call for root in self.roots if root.call]
 
     def cause(self, *, where: bool = True) -> str:
-        """Such as "rank 1 was killed before all_reduce #3 at train.py:31". Empty if there is no root."""
+        """Return a clause such as "rank 1 was killed before all_reduce #3", or "" if there is no root."""
         if self.cycle:
             names = [process.name for process in [*self.cycle, self.cycle[0]]]
             chain = " -> ".join(names if len(names) <= _LONGEST_CHAIN else [*names[:3], "...", *names[-2:]])
@@ -156,7 +169,7 @@ NOBODY = Diagnosis([], [], [])
 
 
 def open_waits(facts: LaunchFacts, process: Process, t: float) -> list[Wait]:
-    """Innermost or latest first."""
+    """Return the waits that were blocking a process at time `t`, the innermost or latest first."""
     return [
         wait
         for wait in reversed(facts.waits.get(process, ()))
@@ -165,16 +178,16 @@ def open_waits(facts: LaunchFacts, process: Process, t: float) -> list[Wait]:
 
 
 def last_failure(facts: LaunchFacts, process: Process, t: float = inf) -> Wait | None:
-    """The first failed wait that a process has not recovered from: no operation has completed since."""
+    """Return the first failed wait since the process last completed an operation, as of time `t`."""
     waits, first = facts.waits.get(process, []), None
     for index in reversed(range(bisect_right(waits, t, key=attrgetter("start")))):
         wait = waits[index]
         if wait.end is not None and wait.end <= t:
             if wait.ended != "completed":
-                # A refusal of arguments explains no later failure.
+                # A call whose arguments were refused does not explain a later failure.
                 if first is None or not (wait.call.parent or is_refusal(wait.error or "")):
                     first = wait
-                if wait.op == "init":  # a retry of init supersedes earlier failures
+                if wait.op == "init":  # A retry of init supersedes earlier failures.
                     break
             elif wait.op in OPERATIONS or wait.op == "init":
                 break
@@ -182,13 +195,13 @@ def last_failure(facts: LaunchFacts, process: Process, t: float = inf) -> Wait |
 
 
 def blame(facts: LaunchFacts, calls: Iterable[Call], t: float, *, busy: Iterable[Process] = ()) -> Diagnosis:
-    """Why these calls had not finished at `t`. `busy` processes are stuck too, but in no wait."""
+    """Explain why these calls had not finished at time `t`. `busy` processes are stuck outside any wait."""
     graph = _Graph(facts)
-    starts = {_Node(own[0].process, t): graph.step(own, t) for own in grouped(calls, attrgetter("process"))}
-    graph.explore(starts)
+    by_process = grouped(calls, attrgetter("process"))
+    graph.explore({_Node(group[0].process, t): graph.step(group, t) for group in by_process})
     # A waiter that nobody waits for is no root, even if the history does not say what held it.
-    awaited = {node for step in graph.steps.values() for node in step.on}
-    ends = [node for node, step in graph.steps.items() if not step.on and node in awaited]
+    awaited = {node for step in graph.steps.values() for node in step.awaited}
+    ends = [node for node, step in graph.steps.items() if not step.awaited and node in awaited]
     cycle, deadlocked = graph.deadlock()
     faulted = [node for node in deadlocked if facts.hits(node.process, node.t)]
     nodes = ends + (faulted or deadlocked) + [_Node(process, t) for process in busy]
@@ -203,26 +216,26 @@ class _Graph:
         self.steps: dict[_Node, _Step] = {}
 
     def step(self, calls: Iterable[Call], t: float) -> _Step:
+        """Join the blockers of one process's calls. The step shows the first call that has any."""
         found: dict[Blocker, None] = {}
-        first = None
+        shown = None
         for call in calls:
-            on = [
-                one for one in blockers(self._facts, call, t) if one.link or one.process is not call.process
-            ]
-            first = call if first is None or (on and not found) else first
-            found |= dict.fromkeys(on)
-        return _Step(first, [_Node(blocker.process, t, blocker.link) for blocker in found])
+            others = [b for b in blockers(self._facts, call, t) if b.link or b.process is not call.process]
+            if shown is None or (others and not found):
+                shown = call
+            found |= dict.fromkeys(others)
+        return _Step(shown, [_Node(blocker.process, t, blocker.link) for blocker in found])
 
     def explore(self, starts: dict[_Node, _Step]) -> None:
         self.steps = dict(starts)
-        queue = deque(node for step in starts.values() for node in step.on)
+        queue = deque(node for step in starts.values() for node in step.awaited)
         while queue:
             if (node := queue.popleft()) not in self.steps:
                 self.steps[node] = self._onward(node)
-                queue += self.steps[node].on
+                queue += self.steps[node].awaited
 
     def _onward(self, node: _Node) -> _Step:
-        """Whom a process that others wait for passes the blame on to."""
+        """Return the nodes to which a process that others wait for passes the blame on."""
         facts, (process, t, link) = self._facts, node
         if link or facts.stop_at(process, t):
             return _Step(None, [])
@@ -231,7 +244,7 @@ class _Graph:
         if harm and (is_gone(process, t) or not waits or waits[0].start < harm.t):
             return _Step(None, [])
         step = self.step((wait.call for wait in waits), t)
-        if step.on:
+        if step.awaited:
             return step
         if (failure := last_failure(facts, process, t)) and failure.end is not None:
             return self.step([failure.call], failure.end)
@@ -249,30 +262,32 @@ class _Graph:
         if firing := link or facts.stop_at(process, t) or self._harm(node) or next(reversed(others), None):
             return Root(process, fault_activity(facts, firing, process), firing.call, firing)
         call = self.steps[node].call if node in self.steps else None
-        return Root(process, unprompted(facts, process, t, call), call or last_call(process, t))
+        return Root(process, _own_activity(facts, process, t, call), call or last_call(process, t))
 
     def deadlock(self) -> tuple[list[Process], list[_Node]]:
-        """A cycle from which no root can be reached, and every node that is part of such a deadlock."""
-        tied = set(self.steps) - self._leading_to([node for node, step in self.steps.items() if not step.on])
+        """Return one cycle that leads to no root, and the nodes of all such deadlocks."""
+        rootless = set(self.steps) - self._leading_to(
+            [node for node, step in self.steps.items() if not step.awaited]
+        )
         cycle: list[Process] = []
         deadlocked: list[_Node] = []
-        while tied:
-            node = next(node for node in self.steps if node in tied)
-            # Descend until all that a node waits for wait for it in turn.
+        while rootless:
+            node = next(node for node in self.steps if node in rootless)
+            # Move on until every node that this one waits for also waits for it.
             while beyond := self._reached_from(node) - self._leading_to([node]):
                 node = next(node for node in self.steps if node in beyond)
             deadlocked += self._reached_from(node)
             cycle = cycle or self._cycle_from(node)
-            tied -= self._leading_to([node])
+            rootless -= self._leading_to([node])
         return cycle, deadlocked
 
     def _reached_from(self, start: _Node) -> set[_Node]:
-        return _closure([start], {node: step.on for node, step in self.steps.items()})
+        return _closure([start], {node: step.awaited for node, step in self.steps.items()})
 
     def _leading_to(self, ends: list[_Node]) -> set[_Node]:
         waiters: dict[_Node, list[_Node]] = {}
         for node, step in self.steps.items():
-            for other in step.on:
+            for other in step.awaited:
                 waiters.setdefault(other, []).append(node)
         return _closure(ends, waiters)
 
@@ -280,16 +295,16 @@ class _Graph:
         path = []
         while node not in path:
             path.append(node)
-            node = self.steps[node].on[0]
+            node = self.steps[node].awaited[0]
         cycle = [step.process for step in path[path.index(node) :]]
         first = cycle.index(min(cycle, key=attrgetter("id")))
         return cycle[first:] + cycle[:first]
 
     def lines(self) -> list[str]:
         waiting = {
-            node.process: (call_at(step.call), describe_ranks(other.process for other in step.on))
+            node.process: (call_at(step.call), describe_ranks(other.process for other in step.awaited))
             for node, step in reversed(self.steps.items())
-            if step.call and step.on and not step.on[0].link
+            if step.call and step.awaited and not step.awaited[0].link
         }
         alike = grouped(reversed(waiting), waiting.__getitem__)
         return ["{} waited in {} for {}".format(describe_ranks(same), *waiting[same[0]]) for same in alike]

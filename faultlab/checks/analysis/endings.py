@@ -1,8 +1,8 @@
-"""Which ways for a rank to end are acceptable.
+"""Decides which ways for a rank to end are acceptable, and classifies the errors that ranks end with.
 
-Whether NCCL's watchdog ended a process. That is how NCCL reports an operation that failed.
-
-What stays the same about a failure from run to run, and from one world size to another.
+Without a harmful fault, a rank must exit cleanly (`is_clean`). After one, it may also end with an error or a
+signal that the fault, its launcher or NCCL's watchdog explains (`is_tolerated`). `expect.ranks` can replace
+both rules (`unmet`). An error is explained by where it was raised, not by its text.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ _PROGRAMMING_ERRORS = frozenset(
 
 
 def pattern_for(regex: str, process: Process) -> str:
-    """With its placeholders filled. The run's folder and ports are not recorded, so any will do."""
+    """Fill in the placeholders of a regex. The run's folder and ports are not recorded, so any will match."""
     known = {None: r"\$\{", "rank": str(process.rank), "workdir": "/.+?", "port": r"\d+"}
     return PATTERN.sub(lambda found: known.get(found[1] and found[1].partition(".")[0], found[0]), regex)
 
@@ -42,7 +42,7 @@ def states_ending(asked: RankExpect) -> bool:
 
 
 def unmet(facts: LaunchFacts, asked: RankExpect, process: Process, end: Exit) -> str | None:
-    """What `expect.ranks` asked of the ending, in words, if it was otherwise."""
+    """Describe the ending that `expect.ranks` asked for if the rank ended otherwise, or else return None."""
     error = process.error
     known = end.code is not None or end.signal
     if asked.exit and known and not has_status(asked.exit, end):
@@ -65,7 +65,7 @@ def _is_status(status: int | str, end: Exit) -> bool:
 
 
 def _is_instance(error: Error, name: str) -> bool:
-    """torch exports classes under other modules than their own, so the package and the name decide."""
+    """Compare by package and class name only, because torch exports classes under several modules."""
     package, last = name.partition(".")[0], name.rpartition(".")[2]
     if "." not in name and error.type == name:
         return True
@@ -80,18 +80,19 @@ def is_clean(process: Process, end: Exit) -> bool:
 
 
 def is_tolerated(facts: LaunchFacts, process: Process, end: Exit) -> bool:
-    """Whether a rank may end like this once a fault has done harm."""
+    """Return whether a rank may end in this way once a fault has done harm."""
     if process.error and not _error_explained(facts, process, process.error):
         return False
     return end.signal is None or _signal_explained(facts, process, end.signal)
 
 
 def chain(error: Error | None) -> list[Error]:
+    """Return an error followed by its explicit causes."""
     return [error, *chain(error.cause)] if error else []
 
 
 def is_programming_error(error: Error) -> bool:
-    """Whether it is of a kind that shows a mistake in the code, and no fault is its cause."""
+    """Return whether an error's class shows a mistake in the code, and no fault caused the error."""
     if any(link.origin for link in chain(error)):
         return False
     return not _PROGRAMMING_ERRORS.isdisjoint(error.bases) or any(map(is_programming_error, error.members))
@@ -102,12 +103,12 @@ def _error_explained(facts: LaunchFacts, process: Process, error: Error) -> bool
         return True
     if _reports_damage(facts, process, error):
         return True
-    signalled = process.launcher is not None or bool(_dictated(facts, process) - {"SIGKILL"})
+    signalled = process.launcher is not None or bool(_injected_signals(facts, process) - {"SIGKILL"})
     return signalled and any(link.type in _SIGNAL_ERRORS for link in chain(error))
 
 
 def _reports_damage(facts: LaunchFacts, process: Process, error: Error) -> bool:
-    """Bad data and a lost child raise no error themselves, so the program or a library has to."""
+    """Return whether an error may report corrupted data or a lost child, which raise nothing themselves."""
     left = process.leaving.t if process.leaving else facts.gone_at(process)
     if any(facts.fault(firing).effect.corrupts and firing.t <= left for firing in facts.launch.firings):
         return not is_programming_error(error) or not _CHECKS_OF_DATA.isdisjoint(error.bases)
@@ -116,9 +117,9 @@ def _reports_damage(facts: LaunchFacts, process: Process, error: Error) -> bool:
 
 
 def _carries_only_faults(facts: LaunchFacts, error: Error) -> bool:
-    """For a history that holds only the text of the errors inside."""
+    """Return whether faults explain all that a CheckpointException quotes, if only its text is known."""
     inner = [] if error.members else inner_errors(error)
-    return bool(inner) and all(_was_injected(facts, one) or _is_of_a_failed_wait(facts, one) for one in inner)
+    return bool(inner) and all(_was_injected(facts, e) or _came_from_a_wait(facts, e) for e in inner)
 
 
 def _was_injected(facts: LaunchFacts, error: Error) -> bool:
@@ -130,25 +131,25 @@ def _was_injected(facts: LaunchFacts, error: Error) -> bool:
     )
 
 
-def _is_of_a_failed_wait(facts: LaunchFacts, error: Error) -> bool:
+def _came_from_a_wait(facts: LaunchFacts, error: Error) -> bool:
     gist = first_line(error.message)
     return any(wait.error and first_line(wait.error) == gist for wait in facts.launch.waits)
 
 
-def _dictated(facts: LaunchFacts, process: Process) -> set[str]:
+def _injected_signals(facts: LaunchFacts, process: Process) -> set[str]:
     sent = {name for firing in facts.hits(process) if (name := facts.fault(firing).effect.signal)}
     return sent | {"SIGKILL"} if outlasted_grace(facts, process) else sent
 
 
 def outlasted_grace(facts: LaunchFacts, process: Process) -> bool:
-    """Whether a `preempt` had to kill it."""
+    """Return whether a `preempt` had to kill the process."""
     return any(process in firing.killed for firing in facts.launch.firings)
 
 
 def _signal_explained(facts: LaunchFacts, process: Process, signal: str) -> bool:
     if signal == "SIGINT" and process.error and process.error.type == "KeyboardInterrupt":
-        return True  # Python's own way to end after that exception
-    if signal in _dictated(facts, process) or ended_by_launcher(facts, process):
+        return True  # This is how Python ends after that exception.
+    if signal in _injected_signals(facts, process) or ended_by_launcher(facts, process):
         return True
     return watchdog_call(process) is not None
 
@@ -161,45 +162,48 @@ def ended_by_launcher(facts: LaunchFacts, process: Process) -> bool:
     senders = {
         s.sender for s in facts.launch.signals if s.target is process and s.signal == process.exit.signal
     }
-    own = process in senders or bool(process.leaving and process.leaving.how == "forced")
+    is_self_inflicted = process in senders or bool(process.leaving and process.leaving.how == "forced")
     # A handler may tidy up and then send the launcher's signal again.
     if any(sender.role == "launcher" for sender in senders):
         return True
+    # A launcher such as a shell forwards the signals that faults send to it.
     launchers = (p for p in facts.launch.processes if p.role == "launcher" and p.launcher == process.launcher)
-    forwarded = {signal for launcher in launchers for signal in _dictated(facts, launcher)}  # as by a shell
-    is_launchers = process.exit.signal in (*_LAUNCHER_SIGNALS, *forwarded)
-    return is_launchers and (not own or bool(senders - {process}))
+    forwarded = {signal for launcher in launchers for signal in _injected_signals(facts, launcher)}
+    is_launcher_signal = process.exit.signal in (*_LAUNCHER_SIGNALS, *forwarded)
+    return is_launcher_signal and (not is_self_inflicted or bool(senders - {process}))
 
 
-WATCHDOG_DUMP_S = 65.0  # by default the watchdog sleeps for a minute after a failure, and only then acts
+WATCHDOG_DUMP_S = 65.0  # By default NCCL's watchdog sleeps for a minute after a failure before it acts.
 
 
 def is_nccl_wait(wait: Wait) -> bool:
-    """Whether it is for an operation of the real NCCL."""
+    """Return whether a wait is for an operation of the real NCCL, which its watchdog monitors."""
     return wait.call.detail.get("backend") == "nccl"
 
 
 def watchdog_call(process: Process) -> Call | None:
-    """The operation for which the watchdog aborted a process; None if it ended in any other way.
+    """Return the operation for which NCCL's watchdog aborted a process, or None if it ended otherwise.
 
-    A SIGABRT alone could be any crash. So an operation must be unfinished, and either the watchdog has
-    said so in the output, or the operation is NCCL's and had outlasted its timeout.
+    NCCL reports a failed operation with SIGABRT, but a SIGABRT alone could be any crash. So an operation must
+    be unfinished, and either the watchdog has said so in the output, or the operation is NCCL's and had
+    outlasted its timeout.
     """
     end = process.exit
     if end is None or end.signal != "SIGABRT" or (process.leaving and process.leaving.how != "ordinary"):
         return None
     issued = (call for call in process.calls if call.op in OPERATIONS and not call.left_out)
     unfinished = [call for call in issued if call.done is None or failed_wait(call)]
-    unfinished.sort(key=lambda call: not call.waits)  # a call with no wait may have ended unseen
+    unfinished.sort(key=lambda call: not call.waits)  # A call with no wait may have ended unobserved.
     if overdue := next((call for call in unfinished if _was_overdue(call, end.t)), None):
         return overdue
     return unfinished[0] if unfinished and process.output.last_match(WATCHDOG_LOG) else None
 
 
 def _was_overdue(call: Call, t: float) -> bool:
-    members = call.group.members.values() if call.group and call.done is None else ()
-    own = next((member for member in members if member.process is call.process), None)
-    return own is not None and own.backend == "nccl" and bool(call.waits) and t - call.t >= own.timeout_s
+    if call.group is None or call.done is not None or not call.waits:
+        return False
+    member = next((m for m in call.group.members.values() if m.process is call.process), None)
+    return member is not None and member.backend == "nccl" and t - call.t >= member.timeout_s
 
 
 _PATH = re.compile(r"(?<![\w.])/[^\s'\"]+")
@@ -209,12 +213,13 @@ _SEVERAL = re.compile(r"N(?:[,\s]+N)+")
 
 
 def scrubbed(text: str) -> str:
-    """Without paths, data in braces, and ports, pids, times, ranks or any other number."""
+    """Replace the parts of a message that vary between runs: paths, data in braces, and all numbers."""
     line = _BRACED.sub("{}", first_line(text))
     return _SEVERAL.sub("N", _NUMBERS.sub("N", _PATH.sub("PATH", line)))
 
 
 def kind_of(error: Error) -> str:
+    """Return an error's part in a signature, which is the same in every run and at every world size."""
     if inner := inner_errors(error):
         return f"{error.type}: " + ", ".join(sorted(set(map(kind_of, inner))))
     if error.origin == "communication":

@@ -1,4 +1,9 @@
-"""Facts about one launch that the checks share, each worked out once."""
+"""The facts about one launch that the checks share.
+
+The history says what happened, and the scenario says what each fault does. `LaunchFacts` combines the two to
+answer questions such as "was this rank a victim by then?" and "how long was this wait blocked?". Each check
+receives one, and builds its findings with `LaunchFacts.finding`.
+"""
 
 from __future__ import annotations
 
@@ -17,14 +22,14 @@ from faultlab.history.model import Call, Firing, History, Launch, Process, Site,
 from faultlab.scenario import Fault, RankExpect, Scenario
 from faultlab.wording import measured
 
-Results = Iterator[Finding | Note | Untested | str]  # a string is a reason why the run is invalid
+Results = Iterator[Finding | Note | Untested | str]
 
-_MOST_CALLS = 256  # of one finding's evidence
-_NOTHING = RankExpect.model_construct()
+_MOST_CALLS = 256  # A finding cites no more calls than this, because reports draw every call that is cited.
+_NO_EXPECTATION = RankExpect.model_construct()
 
 
 def disjoint(spans: Iterable[tuple[float, float]]) -> list[tuple[float, float]]:
-    """The same time, in order, with what overlaps counted once."""
+    """Return the spans in order, trimmed so that time in which they overlap is counted once."""
     found, reached = [], -inf
     for start, end in sorted(spans):
         if end > max(start, reached):
@@ -37,12 +42,9 @@ def _covered_s(spans: Iterable[tuple[float, float]], start: float, end: float) -
     return sum(b - a for a, b in disjoint((max(start, a), min(end, b)) for a, b in spans))
 
 
-def _latest(firings: list[Firing], t: float) -> Firing | None:
-    begun = bisect_right(firings, t, key=attrgetter("t"))
-    return firings[begun - 1] if begun else None
-
-
 class LaunchFacts:
+    """One launch together with the scenario that it ran under. Costly facts are computed only once."""
+
     def __init__(
         self,
         scenario: Scenario,
@@ -56,11 +58,11 @@ class LaunchFacts:
         self.baselines = baselines
         self.earlier = earlier  # the launches of this run before this one
         self.ranks = launch.last_attempts
-        # What a scenario expects, it expects of a launch that reached its end with every fault fired.
+        # A scenario's expectations apply only to a launch that reached its end with every fault fired.
         self.ran_as_written = launch.finished and all(fired(scenario, launch))
         harmful = [firing for firing in launch.firings if not self.fault(firing).is_benign]
         self.is_harmless = not harmful
-        # When harm was first done.
+        # The time at which a harmful fault first took effect.
         self.harm_s = min(map(self._earliest_effect, harmful), default=inf)
         self._harms = [firing for firing in harmful if not self.fault(firing).effect.resumes]
         self._resumes = [firing for firing in harmful if self.fault(firing).effect.resumes]
@@ -73,7 +75,7 @@ class LaunchFacts:
                     self._hits[target].append(firing)
                 if fault.effect.pauses:
                     self._stops[target].append(firing)
-        # For each of a process's stops, when it and all earlier ones are over.
+        # For each fault that stopped a process, this holds the time when it and all earlier stops were over.
         self._free_at = {
             process: list(accumulate((self._until(stop, process) for stop in stops), max))
             for process, stops in self._stops.items()
@@ -82,16 +84,17 @@ class LaunchFacts:
 
     @property
     def is_relaunch(self) -> bool:
-        """Whether it is the one that `resumes` asks for."""
+        """Whether this launch is the one that `resumes` added after an unfinished launch."""
         return bool(self.earlier and self.earlier[-1].expect.resumes)
 
     @property
     def first_of_series(self) -> LaunchFacts:
-        """The earliest launch that only plain relaunches separate from this one."""
-        for earlier in self.earlier[-1:]:
-            if self.is_relaunch or earlier.scenario.program_keys == self.scenario.program_keys:
-                return earlier.first_of_series
-        return self
+        """The earliest launch from which only relaunches of the same program lead to this one."""
+        if not self.earlier:
+            return self
+        previous = self.earlier[-1]
+        is_same_program = self.is_relaunch or previous.scenario.program_keys == self.scenario.program_keys
+        return previous.first_of_series if is_same_program else self
 
     @cached_property
     def order(self) -> Order:
@@ -101,7 +104,7 @@ class LaunchFacts:
     def asked(self) -> dict[Process, RankExpect]:
         """What `expect.ranks` asks of the last attempt of each rank."""
         if not self.expect.ranks:
-            return dict.fromkeys(self.ranks, _NOTHING)
+            return dict.fromkeys(self.ranks, _NO_EXPECTATION)
         return {
             p: self.expect.for_rank(p.rank or 0, victim=p.rank_identity in self.victims) for p in self.ranks
         }
@@ -115,7 +118,7 @@ class LaunchFacts:
 
     @cached_property
     def store_calls(self) -> dict[str | None, list[Call]]:
-        """By the store's address."""
+        """The store calls of all processes, by the address of the store."""
         by_store: dict[str | None, list[Call]] = defaultdict(list)
         for call in self.launch.calls:
             if call.op.startswith("store."):
@@ -126,31 +129,34 @@ class LaunchFacts:
         return self.scenario.faults[firing.index]
 
     def _earliest_effect(self, firing: Firing) -> float:
-        """The relay reports a fault that counts bytes only after its effect."""
+        """Return when a fault may have begun to act. The relay reports one that counts bytes too late."""
         if self.fault(firing).is_network and self.fault(firing).bytes:
             return firing.call.t if firing.call else 0.0
         return firing.t
 
     def hits(self, process: Process, t: float = inf) -> list[Firing]:
-        """The faults up to `t` that did more to a process than slow it down."""
+        """Return the harmful faults that had hit a process by time `t`."""
         return [firing for firing in self._hits.get(process, ()) if firing.t <= t]
 
     def all_targets(self, firing: Firing) -> list[Process]:
-        """All that its fault hit, in this firing or another. Its own targets come first."""
-        alike = (other for other in self.launch.firings if other.index == firing.index)
-        return list(dict.fromkeys(target for one in (firing, *alike) for target in one.targets))
+        """Return this firing's targets, followed by those of the other firings of the same fault."""
+        same_fault = [firing, *(other for other in self.launch.firings if other.index == firing.index)]
+        return list(dict.fromkeys(target for other in same_fault for target in other.targets))
 
     def is_victim(self, process: Process, t: float = inf) -> bool:
         return any(self.fault(firing).makes_victim for firing in self.hits(process, t))
 
     def stopped_indefinitely(self, process: Process, t: float = inf) -> Firing | None:
-        """The hang or endless freeze that has stopped a process. One in a side thread does so only while no
-        other thread is in a wait, as the process may then be waiting for that thread."""
+        """Return the hang or endless freeze that had stopped a process by time `t`, if there is one.
+
+        A hang in a side thread counts only while no other thread is in a wait, because the process may then
+        be waiting for the hung thread.
+        """
         endless = (hit for hit in self.hits(process, t) if self._is_endless(hit, process))
         return next((hit for hit in endless if self._holds_process(hit, t)), None)
 
     def stop_at(self, process: Process, t: float) -> Firing | None:
-        """The hang, freeze or delay that holds a process at `t`."""
+        """Return the hang, freeze or delay that was holding a process at time `t`, if there is one."""
         stops = self._stops.get(process, [])
         first = bisect_left(self._free_at.get(process, []), t)
         begun = reversed(stops[first : bisect_right(stops, t, key=attrgetter("t"))])
@@ -158,7 +164,7 @@ class LaunchFacts:
         return self.stopped_indefinitely(process, t) or next(holding, None)
 
     def _until(self, stop: Firing, process: Process) -> float:
-        """When a stop was over. A SIGCONT ends any freeze."""
+        """Return when a stop was over for a process. A SIGCONT ends any freeze."""
         resumes = self._resumes if self.fault(stop).effect.freezes else []
         resumed = (firing.t for firing in resumes if firing.t > stop.t and process in firing.targets)
         return min([stop.until or inf, *resumed])
@@ -171,24 +177,25 @@ class LaunchFacts:
         return not (stop.spares_main_thread and any(wait.start <= t <= self.end_of(wait) for wait in others))
 
     def latest_harm(self, t: float = inf) -> Firing | None:
-        """The fault that deadlines count from. A SIGCONT is only the end of one."""
-        return _latest(self._harms, t)
+        """Return the last harmful fault up to `t`, from which deadlines count. A SIGCONT does not count."""
+        count = bisect_right(self._harms, t, key=attrgetter("t"))
+        return self._harms[count - 1] if count else None
 
     def gone_at(self, process: Process) -> float:
-        """When a process ended. One that was stuck would have lasted to the time limit."""
+        """Return when a process ended. A stuck process counts as lasting until the time limit."""
         if self.launch.stuck and process in self.launch.stuck.running:
             return max(self.launch.time_limit_s, self.launch.stuck.t)
         return process.exit.t if process.exit else self.launch.end
 
     def last_seen(self, t: float) -> float:
-        """`t`, or the moment before faultlab gave up on the launch and ended its processes."""
+        """Return `t`, or the time at which faultlab gave up on the launch if that is earlier."""
         return min(t, self.launch.stuck.t) if self.launch.stuck else t
 
     def end_of(self, wait: Wait) -> float:
         return self.gone_at(wait.process) if wait.end is None else wait.end
 
     def blocked_s(self, wait: Wait, since: float) -> float:
-        """How long a wait went on after `since`, apart from signal handlers and faults that held it."""
+        """Return how long a wait lasted after `since`, less the time spent in signal handlers and stops."""
         start, end = max(since, wait.start), self.end_of(wait)
         excused = [(pause.start, pause.end) for pause in wait.pauses] + [
             (stop.t, self._until(stop, wait.process))
@@ -201,14 +208,15 @@ class LaunchFacts:
     def starved_s(self, start: float, end: float) -> float:
         return _covered_s(self.launch.starved, start, end)
 
-    def starvation(self, deadline: str, start: float, end: float, late_s: float) -> str | None:
-        """A reason for `invalid`, if CPU starvation lasted at least as long as a deadline was missed by."""
+    def starvation(self, deadline: str, start: float, end: float, late_s: float) -> Untested | None:
+        """Excuse a deadline that was missed by `late_s`, if the machine was starved for at least as long."""
         starved_s = self.starved_s(start, end)
         if not starved_s or starved_s < late_s:
             return None
-        return (
+        return Untested(
+            "starved",
             f"the machine was too starved to judge {deadline}: it kept the processes from running for "
-            f"{measured(starved_s)}; use fewer jobs or allow more time"
+            f"{measured(starved_s)}; use fewer jobs or allow more time",
         )
 
     def finding(
@@ -227,7 +235,12 @@ class LaunchFacts:
         hint: str | None = None,
         may_follow: bool = False,
     ) -> Finding:
-        """`may_follow` says that another finding can explain this one; the judge decides if one does."""
+        """Build a finding of this launch.
+
+        `check`, `op`, `site` and `kind` make up its signature, so they must not vary between runs of the same
+        failure. Set `may_follow` if an earlier finding could explain this one; `judge` decides whether any
+        does.
+        """
         processes, culprits = _in_order(processes), _in_order(culprits)
         return Finding(
             check=check,
@@ -247,7 +260,7 @@ class LaunchFacts:
 
 
 def merged(alike: Sequence[Finding]) -> Finding:
-    """The earliest, standing for all."""
+    """Merge several findings into the earliest, which then names the ranks of all of them."""
     first = min(alike, key=lambda finding: finding.t)
     processes = _in_order(process for finding in alike for process in finding.processes)
     culprits = _in_order(process for finding in alike for process in finding.culprit_processes)
@@ -270,12 +283,12 @@ def _numbers(processes: Iterable[Process]) -> tuple[int, ...]:
 
 
 def fired(scenario: Scenario, launch: Launch) -> list[bool]:
-    """For each fault of one launch's scenario, whether it fired on every rank that it names."""
+    """Return, for each fault of a launch's scenario, whether it fired on every rank that it names."""
     return [missed_ranks(scenario, launch, index) is None for index in range(len(scenario.faults))]
 
 
 def eligible_processes(launch: Launch, fault: Fault) -> list[Process]:
-    """The processes in which a fault could fire, whatever their rank."""
+    """Return the processes in which a fault could fire, disregarding the ranks that it names."""
     role = "launcher" if fault.rank is None else "rank"
     return [
         process
@@ -287,7 +300,10 @@ def eligible_processes(launch: Launch, fault: Fault) -> list[Process]:
 
 
 def missed_ranks(scenario: Scenario, launch: Launch, index: int) -> set[int] | None:
-    """The ranks on which a fault did not fire, which may be unknown; None if it fired wherever it should."""
+    """Return the ranks on which a fault did not fire, or None if it fired wherever it should.
+
+    The set is empty if the fault never fired and its ranks are unknown.
+    """
     fault = scenario.faults[index]
     reached = {firing.process.rank for firing in launch.firings if firing.index == index}
     if fault.rank == "all" and fault.action.hits_all_at_once and reached:
@@ -300,9 +316,11 @@ def missed_ranks(scenario: Scenario, launch: Launch, index: int) -> set[int] | N
         wanted = set(range(scenario.ranks))
     if fault.rank == "all" and fault.group:
         wanted &= set(fault.group)
-    elif fault.rank == "all":  # the ranks of two commands can have the same numbers
-        struck = {firing.process.launcher for firing in launch.firings if firing.index == index}
+    elif fault.rank == "all":  # The ranks of two commands can have the same numbers.
+        hit_launchers = {firing.process.launcher for firing in launch.firings if firing.index == index}
         reached -= {
-            process.rank for process in eligible_processes(launch, fault) if process.launcher not in struck
+            process.rank
+            for process in eligible_processes(launch, fault)
+            if process.launcher not in hit_launchers
         }
     return None if reached and wanted <= reached else {rank for rank in wanted if rank not in reached}

@@ -1,4 +1,4 @@
-"""What a run says about the GPUs that its program wanted."""
+"""Recognizes a program that needs a GPU, or a feature of one that the simulation lacks."""
 
 from __future__ import annotations
 
@@ -17,17 +17,17 @@ HINT = (
     "The program needs a GPU, and this machine has none that torch can use. To run it on the CPU, "
     "set `gpus: simulated`, or pass `--gpus simulated`."
 )
-_LONGEST_QUOTE = 160
+_LONGEST_QUOTE = 160  # characters; CUDA's messages go on with long instructions
 
 
 def lacked_gpu(processes: Iterable[Process]) -> bool:
-    """Whether one of them ended in an error that says so."""
+    """Return whether any of the processes ended with an error that says that there is no GPU."""
     return any(errors.is_lack_of_gpu(error.message) for process in processes for error in _errors(process))
 
 
 def unsimulated(history: History, *, has_failed: bool) -> list[str]:
-    """Why a run with simulated GPUs says nothing about its program: one reason for each call."""
-    launches = [*history.launches, *(launch for one in history.baselines for launch in one.launches)]
+    """Return one message for each call that could not be simulated, in the run or in its baselines."""
+    launches = [*history.launches, *(launch for run in history.baselines for launch in run.launches)]
     processes = [process for launch in launches for process in launch.processes]
     calls = [f"{call}{at(site)}" for process in processes for call, site in process.unsimulated]
     calls = calls or [call for process in processes for call in _from_errors(process)]
@@ -51,7 +51,7 @@ def _from_errors(process: Process) -> Iterator[str]:
 
 
 def _from_output(launch: Launch) -> Iterator[str]:
-    """A program may print the error and exit, and a child that is not observed can only print it."""
+    """Search the output, because a program may print the error and exit, and a child can only print it."""
     for process in launch.processes:
         for text in process.output.tails():
             yield from (re.sub(r"\s+", " ", what) for what in errors.missing_kernels(text))

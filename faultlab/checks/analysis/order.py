@@ -1,4 +1,9 @@
-"""The order in which operations reached the backend, which is how it pairs them up."""
+"""Pairs each operation with its counterparts on the other ranks.
+
+A backend matches operations by the order in which each member of a group issued them. `Order` rebuilds that
+order from the history. It leaves out the calls that never reached the backend, because a fault replaced them
+or because their arguments were refused.
+"""
 
 from __future__ import annotations
 
@@ -11,8 +16,8 @@ from faultlab.c10d.errors import is_refusal_at_issue
 from faultlab.history.model import Call, Group, Launch, Process, Wait
 from faultlab.protocol.points import COLLECTIVES, POINT_TO_POINT
 
-Lane = tuple[Group, str | None]  # each backend of a group numbers its own operations
-_Channel = tuple[Lane, Process, str, int | None, int]  # caller, op, peer, tag
+Lane = tuple[Group, str | None]  # a group and one of its backends, each of which numbers its own operations
+_Channel = tuple[Lane, Process, str, int | None, int]  # lane, caller, op, peer, tag
 
 
 class Order:
@@ -44,47 +49,47 @@ class Order:
             self._channels[_channel(call, group)].append(call)
 
     def _position(self, call: Call, group: Group) -> int | None:
-        """Looked up by time, as a table of positions would take a fifth of a large run's memory."""
+        """Find a call's position by its time. A table of positions would take a fifth of a run's memory."""
         if call.op in COLLECTIVES:
-            line = self.collectives.get(_lane(call, group), {}).get(call.process, [])
+            issued = self.collectives.get(_lane(call, group), {}).get(call.process, [])
         else:
-            line = self._channels.get(_channel(call, group), [])
-        position = bisect_left(line, call.t, key=attrgetter("t"))
-        while position < len(line) and line[position].t == call.t:
-            if line[position] is call:
+            issued = self._channels.get(_channel(call, group), [])
+        position = bisect_left(issued, call.t, key=attrgetter("t"))
+        while position < len(issued) and issued[position].t == call.t:
+            if issued[position] is call:
                 return position
             position += 1
         return None
 
     def index(self, call: Call) -> int | None:
-        """The caller's rank within the call's group."""
+        """Return the caller's rank within the call's group."""
         return self._indices.get((call.group, call.process)) if call.group else None
 
     def counterpart(self, call: Call, peer: Process, t: float = inf) -> Call | None:
-        """The peer's half of an operation, if it was issued by `t`."""
+        """Return the peer's matching call, if the peer had issued it by time `t`."""
         if call.group is None or (position := self._position(call, call.group)) is None:
             return None
         lane = _lane(call, call.group)
         if call.op in COLLECTIVES:
-            line = self.collectives[lane].get(peer, [])
+            issued = self.collectives[lane].get(peer, [])
         else:
             other = "recv" if call.op == "send" else "send"
-            line = self._channels.get((lane, peer, other, self.index(call), _tag(call)), [])
+            issued = self._channels.get((lane, peer, other, self.index(call), _tag(call)), [])
             if call.op == "recv" and call.detail.get("peer") is None:
-                position = 0  # which sender fed which earlier recv is not recorded
-            elif position >= len(line) and call.op == "send":
-                line, position = self._channels.get((lane, peer, other, None, _tag(call)), []), 0
-        return line[position] if position < len(line) and line[position].t <= t else None
+                position = 0  # The history does not say which sender fed each earlier recv.
+            elif position >= len(issued) and call.op == "send":
+                issued, position = self._channels.get((lane, peer, other, None, _tag(call)), []), 0
+        return issued[position] if position < len(issued) and issued[position].t <= t else None
 
     def peers(self, call: Call) -> list[Process]:
-        """The members that an operation may have to wait for."""
+        """Return the members that an operation may have to wait for."""
         if call.group is None:
             return []
-        members, only = call.group.members, call.detail.get("peer")
+        members, only_peer = call.group.members, call.detail.get("peer")
         if call.op in ("gather", "scatter") and call.detail.get("root") != self.index(call):
-            only = call.detail.get("root")
-        if only is not None:
-            return [members[only].process] if only in members else []
+            only_peer = call.detail.get("root")
+        if only_peer is not None:
+            return [members[only_peer].process] if only_peer in members else []
         return [member.process for member in members.values() if member.process is not call.process]
 
 
@@ -105,5 +110,5 @@ def _channel(call: Call, group: Group) -> _Channel:
 
 
 def _tag(call: Call) -> int:
-    """NCCL ignores tags."""
+    """Return the tag by which a send or recv is matched. NCCL ignores tags."""
     return 0 if call.detail.get("backend") == "nccl" else int(call.detail.get("tag") or 0)

@@ -1,1 +1,1 @@
-"""The page and the trace of a run."""
+"""The reports that are written as files: self-contained HTML pages, and a trace for Perfetto."""

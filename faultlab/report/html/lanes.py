@@ -1,8 +1,8 @@
-"""Lays a launch out for drawing: a lane for each process, with spans in rows, and marks.
+"""Lays a launch out on a time axis, for the page and the trace.
 
-The deadlines that passed while something was still waiting. The others would only be noise.
-
-Chooses what to draw of a launch that is too large for a page or a trace.
+Each process gets a lane. Anything that lasts, such as a wait or a hang, is a span, and spans that overlap go
+into separate rows of the lane. Anything instantaneous is a mark. A launch can hold millions of calls, so
+`_chosen_calls` keeps only those around the moments of interest, and the layout says what was left out.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, pairwise
 from operator import attrgetter, itemgetter
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from faultlab.checks.analysis.deadlines import overdue, within_start
 from faultlab.checks.analysis.facts import LaunchFacts
@@ -24,19 +24,20 @@ from faultlab.history.model import Call, Launch, Link, Process, Wait
 from faultlab.history.reader import HISTORY_FILE
 from faultlab.report.moments import Moment, action, arguments, instants, timeout_text
 from faultlab.report.text import one_line, printable
+from faultlab.scenario import Scenario
 from faultlab.wording import counted, describe_ranks, limit
 
-if TYPE_CHECKING:
-    from faultlab.scenario import Scenario
-
 _ROLES = ("service", "store", "launcher", "rank")
+# These limits keep a page small enough to write quickly and to open in a browser.
+MOST_CALLS = 50_000  # calls in one launch
 _MOST_OF_A_KIND = 5_000  # marks, or spans other than calls, in all lanes together
-_ASYNC_GAP_S = 0.001  # a wait that begins later than this after its call gets a span for each
+_MOST_CENTERS = 20  # faults, aborts, findings or failed calls around which calls are kept
+_ASYNC_GAP_S = 0.001  # If a wait begins later than this after its call, the two get separate spans.
 
 
 @dataclass(frozen=True, eq=False)
 class Label:
-    """What a span says. The spans of a loop share one."""
+    """The text of a span. The spans of a loop share one label."""
 
     kind: str  # how a wait ended, or "call", "fault", "link", "starved", "omitted"
     name: str
@@ -53,7 +54,7 @@ class Span(NamedTuple):
 @dataclass
 class Lane:
     name: str
-    process: Process | None  # None: the lane of the launch as a whole
+    process: Process | None  # None for the lane of the launch as a whole
     start: float
     end: float
     rows: list[list[Span]] = field(default_factory=list)  # each in order of time, without overlaps
@@ -65,7 +66,7 @@ class Layout:
     """A launch as the page and the trace draw it."""
 
     launch: Launch
-    lanes: list[Lane]  # helpers, ranks with their attempts together, then the launch's own if it holds any
+    lanes: list[Lane]  # helpers, then ranks with their attempts together, then the launch's lane if needed
     omitted: str  # what was left out of a large launch, in words; empty if nothing was
 
 
@@ -75,19 +76,21 @@ def lay_out(plan: Scenario, launch: Launch, findings: Sequence[Finding]) -> Layo
         for process in sorted(launch.processes, key=_order)
     }
     by_process[None] = Lane("faultlab", None, 0.0, launch.end)
-    labels, chosen = _Labels(), chosen_calls(launch, findings)
-    spans = {p: list(_calls(p, chosen[p], lane.end, labels)) if p else [] for p, lane in by_process.items()}
+    labels, chosen = _Labels(), _chosen_calls(launch, findings)
+    spans = {
+        p: list(_call_spans(p, chosen[p], lane.end, labels)) if p else [] for p, lane in by_process.items()
+    }
     most = max(10, _MOST_OF_A_KIND // len(by_process))
     starved = ((None, Span(*span, Label("starved", "machine overloaded"))) for span in launch.starved)
     others, omitted_spans = first_and_last(
-        chain(_lasting_faults(plan, launch), _links(launch), starved),
+        chain(_lasting_faults(plan, launch), _link_spans(launch), starved),
         most,
         lambda owned: (owned[0], owned[1].label.name),
     )
     for owner, span in others:
         spans[owner].append(span)
     marks, omitted_marks = first_and_last(
-        chain(instants(plan, launch), deadlines(LaunchFacts(plan, launch))),
+        chain(instants(plan, launch), _deadlines(LaunchFacts(plan, launch))),
         most,
         # A fault that fires once must not be lost among the firings of another.
         lambda moment: (moment.process, moment.kind, moment.fault),
@@ -125,7 +128,7 @@ def _end(process: Process, launch: Launch) -> float:
 
 
 def _packed(spans: list[Span]) -> list[list[Span]]:
-    """Each span goes in the first row that is free at its start."""
+    """Put each span into the first row that is free at its start."""
     rows: list[list[Span]] = []
     busy: list[tuple[float, int]] = []
     free: list[int] = []
@@ -166,7 +169,7 @@ def _notes(call: Call, wait: Wait | None) -> Iterator[str]:
         yield wait.error or ""
 
 
-def _calls(process: Process, runs: list[range], end: float, labels: _Labels) -> Iterator[Span]:
+def _call_spans(process: Process, runs: list[range], end: float, labels: _Labels) -> Iterator[Span]:
     calls = process.calls
     for earlier, later in pairwise(runs):
         label = Label("omitted", f"{counted(later.start - earlier.stop, 'call')} not shown")
@@ -187,13 +190,15 @@ def _lasting_faults(plan: Scenario, launch: Launch) -> Iterator[tuple[Process, S
         if fault.effect.pauses
     }
     for firing in launch.firings:
-        for target in firing.targets if firing.index in labels else ():
+        if firing.index not in labels:
+            continue
+        for target in firing.targets:
             end = firing.until or max(firing.t, _end(target, launch))
             yield target, Span(firing.t, end, labels[firing.index])
 
 
-def _links(launch: Launch) -> Iterator[tuple[Process, Span]]:
-    """One span for all the links of a process that one fault put in one state."""
+def _link_spans(launch: Launch) -> Iterator[tuple[Process, Span]]:
+    """Yield one span for all the links of a process that one fault put into the same state."""
     following: dict[Hashable, float] = {}
     seen: Counter[Hashable] = Counter()
     merged: dict[Hashable, list[tuple[Link, float]]] = {}
@@ -213,7 +218,8 @@ def _links(launch: Launch) -> Iterator[tuple[Process, Span]]:
         yield first.source, Span(first.t, max(end for _, end in periods), label)
 
 
-def deadlines(facts: LaunchFacts) -> Iterator[Moment]:
+def _deadlines(facts: LaunchFacts) -> Iterator[Moment]:
+    """Yield the deadlines that passed while something was still waiting. Others would only be noise."""
     launch, expect = facts.launch, facts.expect
     for wait in launch.waits:
         end = facts.end_of(wait)
@@ -231,18 +237,14 @@ def deadlines(facts: LaunchFacts) -> Iterator[Moment]:
 
 
 def _passed(name: str, process: Process, since: float, allowed_s: float, end: float) -> Iterator[Moment]:
-    """Checks count on past an early verdict, but the time axis ends with the process."""
+    """Yield a deadline if it passed while the process lived. The checks count on after an early verdict."""
     if since + allowed_s <= min(end, process.exit.t if process.exit else end):
         yield Moment(since + allowed_s, "deadline", process, f"{name} {limit(allowed_s)}")
 
 
-MOST_CALLS = 50_000  # of one launch
-_MOST_CENTERS = 20  # faults, aborts, findings or failed calls whose surroundings are kept
-
-
-def chosen_calls(launch: Launch, findings: Sequence[Finding]) -> dict[Process, list[range]]:
-    """Each process's calls to draw, as runs of indices in order. A process with few calls keeps them all."""
-    moments = _moments(launch, findings)
+def _chosen_calls(launch: Launch, findings: Sequence[Finding]) -> dict[Process, list[range]]:
+    """Choose the calls to draw, as ranges of indices. A process with few calls keeps all of them."""
+    moments = _times_of_interest(launch, findings)
     evidence = {call for finding in findings for call in finding.calls}
     chosen, room = {}, MOST_CALLS
     for done, process in enumerate(sorted(launch.processes, key=lambda process: len(process.calls))):
@@ -255,7 +257,7 @@ def chosen_calls(launch: Launch, findings: Sequence[Finding]) -> dict[Process, l
     return chosen
 
 
-def _moments(launch: Launch, findings: Sequence[Finding]) -> list[float]:
+def _times_of_interest(launch: Launch, findings: Sequence[Finding]) -> list[float]:
     by_fault, _ = first_and_last(launch.firings, _MOST_CENTERS, attrgetter("index"))
     others = (
         [finding.t for finding in findings],
@@ -269,7 +271,7 @@ def _moments(launch: Launch, findings: Sequence[Finding]) -> list[float]:
 
 
 def _around(calls: list[Call], moments: list[float], evidence: set[Call], share: int) -> list[range]:
-    """The evidence, and as many calls as fit around the start, the end, the moments and the failed calls."""
+    """Choose the cited calls, and as many as fit around the start, the end, `moments` and failed calls."""
     failed = (i for i, call in enumerate(calls) if any(wait.ended != "completed" for wait in call.waits))
     centers = {0, len(calls), *first_and_last(failed, _MOST_CENTERS)[0]}
     centers |= {bisect_left(calls, t, key=attrgetter("t")) for t in moments}

@@ -1,10 +1,8 @@
-"""Writes a run's page and trace into its folder.
+"""Writes self-contained HTML pages, and builds the page of one run.
 
-The page of one run.
-
-The data that the page's script draws. Times are whole microseconds from the launch's origin.
-
-Renders self-contained pages. A template extends `base.html`; its CSS and scripts are inlined.
+`write_files` lays out each launch, and writes the run's page and trace. The page's text comes from the
+template `assets/run.html`. Its time axis is drawn in the browser, from the data that `_Drawing` embeds.
+`render` inlines all styles and scripts, so a page loads nothing.
 """
 
 from __future__ import annotations
@@ -17,7 +15,7 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import quote
 
 import jinja2
@@ -45,40 +43,36 @@ from faultlab.report.text import (
     remarks,
 )
 from faultlab.runner.redaction import PAGE_BYTES
+from faultlab.scenario import Scenario
 from faultlab.wording import clipped, describe_ranks, exit_text
 
-if TYPE_CHECKING:
-    from faultlab.scenario import Scenario
+# These limits keep a page small. The run's folder has everything.
+_MOST_ROWS = 100
+_OUTPUT_BYTES = 2 << 20  # for all streams of a launch together
+_STRICT_POLICY = "default-src 'none'; base-uri 'none'; form-action 'none'"
 
 
 def write_files(scenario: Scenario, history: History, judgement: Judgement, folder: Path) -> Path:
-    """Writes `report.html` and `trace.json`, and gives the path of the page."""
+    """Write `report.html` and `trace.json` into `folder`, and return the path of the page."""
     drawn = [
         lay_out(plan, launch, findings_of(judgement, launch)) for plan, launch in paired(scenario, history)
     ]
     write_whole(folder / TRACE_FILE, trace(drawn, judgement))
-    write_whole(folder / PAGE_FILE, page(scenario, judgement, drawn))
+    write_whole(folder / PAGE_FILE, _run_page(scenario, judgement, drawn))
     return folder / PAGE_FILE
 
 
 def link_from(folder: Path, path: Path | str) -> str:
-    """The address of a file, for a page in `folder`."""
+    """Return the relative URL by which a page in `folder` links to a file."""
     return "./" + quote(os.fsencode(os.path.relpath(path, folder)))
 
 
 def write_whole(path: Path, text: str) -> None:
-    """A reader sees the old file or the new one, never a part."""
+    """Write a file so that a reader sees either the old text or the new, never a part."""
     replace_file(path, [text.encode()])
 
 
-if TYPE_CHECKING:
-    from faultlab.scenario import Scenario
-
-_MOST_ROWS = 100
-_OUTPUT_BYTES = 2 << 20  # for all streams of a launch together
-
-
-def page(scenario: Scenario, judgement: Judgement, drawn: Sequence[Layout]) -> str:
+def _run_page(scenario: Scenario, judgement: Judgement, drawn: Sequence[Layout]) -> str:
     launches = [
         _launch(plan, layout, findings_of(judgement, layout.launch))
         for plan, layout in zip(scenario.launches(), drawn, strict=False)
@@ -112,7 +106,7 @@ def _launch(plan: Scenario, layout: Layout, findings: list[Finding]) -> dict[str
         "rows": rows,
         "left_out": left_out,
         "omitted": layout.omitted,
-        "drawing": Drawing(launch, lanes, findings, rows).data(),
+        "drawing": _Drawing(launch, lanes, findings, rows).data(),
         "tracebacks": distinct_tracebacks(processes),
         "stacks": merged_stacks(processes),
         "processes": [_process(process, stream_bytes) for process in processes],
@@ -141,7 +135,9 @@ def _ending(process: Process) -> str:
     return "ended by faultlab" if process.exit.ended_as else exit_text(process.exit)
 
 
-class Drawing:
+class _Drawing:
+    """The data that the page's script draws. Times are whole microseconds from the launch's origin."""
+
     def __init__(
         self, launch: Launch, lanes: list[Lane], findings: Sequence[Finding], rows: list[Row]
     ) -> None:
@@ -159,7 +155,7 @@ class Drawing:
                         self._places[span.call].append((lane_index, row_index, index))
 
     def data(self) -> dict[str, Any]:
-        """`focuses` has one entry for each finding, then one for each row."""
+        """Return the data as JSON values. `focuses` has an entry for each finding, then for each row."""
         lanes = [self._lane(lane) for lane in self._lanes]
         return {
             "start": self._us(0),
@@ -201,7 +197,7 @@ class Drawing:
         }
 
     def _finding(self, finding: Finding) -> dict[str, Any]:
-        """With no calls to point at, a finding reaches to the end of those whom it names."""
+        """Return what to highlight. A finding that cites no calls extends to the exits of its processes."""
         named = [*finding.culprit_processes, *finding.processes]
         ends = [] if finding.calls else [process.exit.t for process in named if process.exit]
         return self._focus([finding.t, *ends], finding.calls, named, finding.culprit_processes)
@@ -230,19 +226,16 @@ class Drawing:
         }
 
 
-_NOTHING = "default-src 'none'; base-uri 'none'; form-action 'none'"
-
-
 def render(
     template: str, *, styles: Sequence[str] = (), scripts: Sequence[str] = (), **context: object
 ) -> str:
-    """The names are of files in `assets/`. Every string that is shown is made printable and escaped.
+    """Render a template that extends `base.html`. Each name is that of a file in `assets/`.
 
-    The page's content security policy admits these styles and scripts and nothing else, so a
-    template can use no `style` or `on...` attribute.
+    Every string that is shown is made printable and escaped. The page's content security policy admits only
+    these styles and scripts, so a template can use no `style` or `on...` attribute.
     """
     style, script = _inlined(("base.css", *styles)), _inlined(tuple(scripts))
-    policy = f"{_NOTHING}; style-src {_hash(style)}; script-src {_hash(script)}"
+    policy = f"{_STRICT_POLICY}; style-src {_hash(style)}; script-src {_hash(script)}"
     return _environment().get_template(template).render(context, policy=policy, style=style, script=script)
 
 

@@ -1,4 +1,4 @@
-"""A run in the JSON trace format that Perfetto and chrome://tracing read."""
+"""Writes a run in the JSON trace format that Perfetto and chrome://tracing read."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from faultlab.report.text import findings_of, printable
 
 TraceEvent = dict[str, Any]
 
-_BATCH = 1_000  # events that are encoded at once: as dicts they take four times the memory
+_BATCH = 1_000  # Events are encoded in batches, because as dicts they take four times the memory.
 
 
 def trace(drawn: Sequence[Layout], judgement: Judgement) -> str:
-    """Each lane is a process, and each of its rows a thread. Launches follow one another."""
+    """Return the trace. Each lane is a process and each of its rows a thread. Launches follow one another."""
     events, parts = _events(drawn, judgement), []
     while batch := list(islice(events, _BATCH)):
         parts.append(json.dumps(batch, separators=(",", ":"))[1:-1])
@@ -25,7 +25,7 @@ def trace(drawn: Sequence[Layout], judgement: Judgement) -> str:
 
 
 def _events(drawn: Sequence[Layout], judgement: Judgement) -> Iterator[TraceEvent]:
-    ids = count(1)  # real pids can repeat between launches, and Perfetto wants no tid twice
+    ids = count(1)  # Real pids can repeat between launches, and Perfetto needs every tid to be unique.
     offset_s = 0.0
     for layout in drawn:
         prefix = f"launch {layout.launch.number}: " if len(drawn) > 1 else ""

@@ -1,1 +1,1 @@
-"""Reports in the terminal."""
+"""The reports that are printed in the terminal."""

@@ -1,4 +1,4 @@
-"""The report on a case: its deciding run, and what its runs add up to."""
+"""The report on a case, which shows the run that decided its outcome and sums up its repeats."""
 
 from __future__ import annotations
 
@@ -14,16 +14,16 @@ from faultlab.search.outcomes import describe_rate
 from faultlab.search.repeat import Tally
 from faultlab.wording import limit
 
-_SLOW_IMPORT_SHARE = 0.4
-_MOST_PAGES = 20  # of the runs of one case that ended alike
-_MOST_SIGNATURES = 10
+_SLOW_IMPORT_SHARE = 0.4  # Imports that take more than this share of a launch are worth preloading.
+_MOST_PAGES = 20  # Pages are slow to write, and more pages for runs that ended alike would add nothing.
+_MOST_SIGNATURES = 10  # A longer list would push the report itself off the screen.
 
 
 def publish(run: Run) -> Path | None:
-    """Writes the page and the trace of a run that did not pass. A full disk costs only those."""
+    """Write the page and the trace of a run that did not pass. A full disk does not fail the run."""
     if run.dir is None or run.verdict not in ("fail", "invalid"):
         return None
-    from faultlab.report.html.page import write_files
+    from faultlab.report.html.page import write_files  # This loads jinja2, which a passing run does not need.
 
     with contextlib.suppress(OSError):
         return write_files(run.scenario, run.history, run.judgement, run.dir)
@@ -31,14 +31,14 @@ def publish(run: Run) -> Path | None:
 
 
 def publish_unless_repeated(tally: Tally, run: Run) -> None:
-    """For a run that was just added. `faultlab report` writes the page of any other."""
+    """Publish the run that was just added to a tally, unless many like it have been published."""
     alike = tally.signatures[run.findings[0].signature].count if run.findings else tally.counts[run.verdict]
     if alike <= _MOST_PAGES or run is tally.deciding:
         publish(run)
 
 
 def describe_case(tally: Tally, *, verbose: bool = False) -> Text:
-    """One line for what went as it should, unless `verbose`; else the whole report."""
+    """Return the whole report on a failed or invalid case. Any other gets one line, unless `verbose`."""
     run, function = tally.deciding, tally.case.function
     if tally.outcome in ("fail", "invalid"):
         replay = function.replay if function and not run.scenario.run else None
@@ -65,18 +65,16 @@ def _remark(tally: Tally) -> str:
 
 
 def flakiness(tally: Tally) -> list[str]:
-    """The failure rate of a repeated case, and its failures by signature."""
+    """Return lines that give the failure rate of a repeated case, and its failures by signature."""
     counts = tally.counts
     if counts.total() < 2:
         return []
     failed = counts["fail"] + counts["known"]
     judged = failed + counts["pass"]
     lines = [describe_rate(failed, judged)] if judged else []
-    lines += [
-        f"{count:,} more with the verdict {outcome}: not counted"
-        for outcome in ("invalid", "error", "skip")
-        if (count := counts[outcome])
-    ]
+    for outcome in ("invalid", "error", "skip"):
+        if counts[outcome]:
+            lines.append(f"{counts[outcome]:,} more with the verdict {outcome}: not counted")
     groups = sorted(tally.signatures.values(), key=lambda alike: -alike.count)
     lines += [
         f"{alike.count:5,}x {one_line(alike.message)} ({printable(str(alike.dir))})"
@@ -104,7 +102,9 @@ def _notes(tally: Tally) -> list[str]:
 def _slow_imports(run: Run) -> list[str]:
     slow: set[str] = set()
     for scenario, launch in zip(run.scenario.launches(), run.history.launches, strict=False):
-        for rank in launch.ranks if scenario.start_method == "warm" and not scenario.command else ():
+        if scenario.start_method != "warm" or scenario.command:
+            continue
+        for rank in launch.ranks:
             if sum(rank.slow_imports.values()) > _SLOW_IMPORT_SHARE * launch.end:
                 slow.update(map(one_line, rank.slow_imports))
     return sorted(slow)

@@ -1,11 +1,10 @@
-"""The report in the terminal: the cause, then the ranks it affected, then what to type next."""
+"""The report on one run in the terminal: the cause, a timeline, the evidence, then what to type next."""
 
 from __future__ import annotations
 
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from rich.text import Text
 
@@ -26,14 +25,13 @@ from faultlab.report.text import (
     printable,
     remarks,
 )
+from faultlab.scenario import Scenario
 from faultlab.wording import counted, describe_ranks
 
-if TYPE_CHECKING:
-    from faultlab.scenario import Scenario
-
 _ROW_STYLES = {"fault": "magenta", "evidence": "red", "abort": "yellow", "exit": "dim", "stuck": "dim"}
-_WIDEST_WHO = 32  # of a column: longer text pushes the rest of its own row aside
+_WIDEST_WHO = 32  # A longer text does not widen its column, and only shifts the rest of its row.
 _WIDEST_WHAT = 64
+# These limits keep a report to a screen or two. It says what it left out, and the page has the rest.
 _MOST_ROWS = 12
 _MOST_FINDINGS = 6
 _MOST_DETAILS = 8
@@ -53,17 +51,14 @@ def describe(
     *,
     replay: str | None = None,
 ) -> Text:
-    """The whole report. It holds no control character but newlines, and nothing in it was read as markup."""
-    title = Text.assemble(
-        HEADINGS[judgement.verdict],
-        " ",
-        (one_line(scenario.name), "bold"),
-        f": {printable(cause)}" if (cause := headline(judgement)) else "",
-    )
+    """Return the whole report. It has no control character but newlines, and nothing is read as markup."""
+    title = Text.assemble(HEADINGS[judgement.verdict], " ", (one_line(scenario.name), "bold"))
+    if cause := headline(judgement):
+        title.append(f": {printable(cause)}")
     blocks = [
         *_timelines(scenario, history, judgement),
         _findings(history, judgement),
-        _doubts(judgement),
+        _untested(judgement),
         [line for remark in remarks(judgement) for line in _lines(remark, "dim")],
     ]
     for launch in history.launches:
@@ -75,7 +70,7 @@ def describe(
 
 
 def timeline(scenario: Scenario, history: History, judgement: Judgement) -> Text:
-    """What happened, without the verdict. Times count from each launch's first fault, or else its start."""
+    """Return only the timeline. Its times count from each launch's first fault, or else its start."""
     return Text("\n\n").join(_indented(_timelines(scenario, history, judgement)))
 
 
@@ -112,9 +107,9 @@ def _table(rows: list[Row], left_out: int) -> Block:
 
 
 def _findings(history: History, judgement: Judgement) -> Block:
-    """The first one's message is the headline already, and no note is given twice."""
+    """List the findings. The first message is already the headline, and no detail or hint is repeated."""
     lines: Block = []
-    said: set[str] = set()
+    shown: set[str] = set()
     for index, finding in enumerate(judgement.findings[:_MOST_FINDINGS]):
         label = finding.check + _place(history, finding.launch)
         if finding.consequence:
@@ -125,14 +120,14 @@ def _findings(history: History, judgement: Judgement) -> Block:
             lines += [Text.assemble((f"{label}: ", style), first), *rest]
         else:
             lines.append(Text(f"failed check: {label}", style))
-        lines += _notes(finding, said)
+        lines += _notes(finding, shown)
     return lines + _more(len(judgement.findings) - _MOST_FINDINGS, "more finding")
 
 
-def _notes(finding: Finding, said: set[str]) -> Block:
-    texts = [text for text in details(finding) if text not in said]
-    hint = None if finding.hint in said else finding.hint
-    said.update(texts[:_MOST_DETAILS], [hint or ""])
+def _notes(finding: Finding, shown: set[str]) -> Block:
+    texts = [text for text in details(finding) if text not in shown]
+    hint = None if finding.hint in shown else finding.hint
+    shown.update(texts[:_MOST_DETAILS], [hint or ""])
     lines = [line for text in texts[:_MOST_DETAILS] for line in _lines(text, indent="  ")]
     lines += _more(len(texts) - _MOST_DETAILS, "more line", "  ")
     return lines + (_lines(f"hint: {hint}", "yellow", indent="  ") if hint else [])
@@ -142,10 +137,10 @@ def _more(number: int, noun: str, indent: str = "") -> Block:
     return [Text(f"{indent}({counted(number, noun)} left out)", "dim")] if number > 0 else []
 
 
-def _doubts(judgement: Judgement) -> Block:
-    doubts = other_reasons(judgement)
-    lines = [line for reason in doubts[:_MOST_FINDINGS] for line in _lines(f"also: {reason}", "yellow")]
-    lines += _more(len(doubts) - _MOST_FINDINGS, "more reason")
+def _untested(judgement: Judgement) -> Block:
+    reasons = other_reasons(judgement)
+    lines = [line for reason in reasons[:_MOST_FINDINGS] for line in _lines(f"also: {reason}", "yellow")]
+    lines += _more(len(reasons) - _MOST_FINDINGS, "more reason")
     if judgement.verdict == "invalid":
         lines.append(Text("No check failed, but this run proves nothing, so it does not count as passed."))
     return lines
@@ -159,9 +154,8 @@ def _evidence(launch: Launch, findings: Sequence[Finding], place: str) -> Iterat
     yield from _excerpts("output", output, place)
     culprits = {process for finding in findings for process in finding.culprit_processes}
     stacks = merged_stacks(launch.processes)
-    stacks = [
-        stack for stack in stacks if stack.processes[0].role == "rank" or culprits & {*stack.processes}
-    ] or stacks
+    relevant = [s for s in stacks if s.processes[0].role == "rank" or not culprits.isdisjoint(s.processes)]
+    stacks = relevant or stacks
     stacks.sort(key=lambda stack: (not stack.main, culprits.isdisjoint(stack.processes)))
     lines = [line for stack in stacks[:_MOST_STACKS] for line in _stack(stack, place)]
     yield lines + _more(len(stacks) - _MOST_STACKS, "more stack")
@@ -180,7 +174,7 @@ def _stack(stack: Stack, place: str) -> Block:
     title = f"stack of {who}" if stack.main else f"another thread of {who}"
     frames = [Text(f"  {one_line(line.text)}", "dim" if line.folded else "") for line in stack.lines]
     if len(frames) > _MOST_FRAMES:
-        # The innermost say what it is doing, and the outermost are most often the user's own.
+        # The innermost frames say what the thread is doing, and the outermost are most often the user's.
         frames[_MOST_FRAMES - 3 : -2] = _more(len(frames) - _MOST_FRAMES + 1, "frame", "  ")
     return [Text(f"{title}{place}, innermost first:", "bold"), *frames]
 

@@ -1,5 +1,5 @@
 "use strict";
-// Where things lie on the canvas. Times are microseconds; lengths are CSS pixels.
+// Works out where things lie on the canvas. Times are microseconds; lengths are CSS pixels.
 
 const AXIS_HEIGHT = 24;
 const ROW_HEIGHT = 17;
@@ -9,7 +9,7 @@ const RIGHT_MARGIN = 10;
 const NARROWEST_VIEW = 20;
 const REACH = 4; // how far from a thing the pointer may be
 
-/** The first index at which the ascending `values` reach `wanted`. */
+/** Returns the first index at which the ascending `values` reach `wanted`. */
 function firstAtLeast(values, wanted) {
   let low = 0;
   let high = values.length;
@@ -85,7 +85,7 @@ class Layout {
     return this.data.lanes.filter((lane) => lane.top + lane.height > this.scroll && lane.top < this.scroll + this.height);
   }
 
-  /** The distance between ticks (1, 2 or 5 times a power of ten), and the decimals that their labels need. */
+  /** Returns the distance between ticks (1, 2 or 5 times a power of ten) and the decimals for their labels. */
   ticks() {
     const rough = Math.max(1, 90 * this.perPixel);
     const power = 10 ** Math.floor(Math.log10(rough));
@@ -105,7 +105,7 @@ class Layout {
     return [`${lane.name}: ${this.spanName(row, index)}${ended[kind] ?? ""}`, when, ...notes].join("\n");
   }
 
-  /** What lies at a point, in words; "" if nothing does. */
+  /** Describes what lies at a point, or returns "" if nothing does. */
   textAt(x, y) {
     const lane = this.data.lanes.find((lane) => y + this.scroll < lane.top + lane.height);
     if (!lane || y < AXIS_HEIGHT) return "";

@@ -18,7 +18,7 @@ class Painter {
     this.canvas = canvas;
     this.pen = canvas.getContext("2d");
     this.layout = layout;
-    // Drawn last and never skipped: one failed wait must show among thousands that completed.
+    // These are drawn last and never skipped, as one failed wait must show among thousands that completed.
     const usual = (label) => ["completed", "call"].includes(layout.data.labels[label].kind);
     for (const row of layout.data.lanes.flatMap((lane) => lane.rows)) {
       row.unusual = row.label.flatMap((label, index) => (usual(label) ? [] : [index]));
@@ -72,7 +72,7 @@ class Painter {
     this.pen.fillText(width > room ? `${text.slice(0, letters)}…` : text, x, y);
   }
 
-  /** The left edge and the width of a period, cut to the view. */
+  /** Returns the left edge and the width of a period, cut to the view. */
   extent(start, end) {
     const left = Math.max(this.layout.x(start), this.layout.gutter - 3);
     return [left, Math.max(Math.min(this.layout.x(end), this.layout.width + 3) - left, 1)];

@@ -33,7 +33,7 @@ class Timeline {
     });
   }
 
-  /** The canvas covers only what is in view: one as tall as a thousand lanes could not be made. */
+  /** The canvas covers only what is in view, as no browser makes one a thousand lanes tall. */
   resize() {
     const { layout } = this;
     layout.height = Math.min(layout.fullHeight, Math.floor(innerHeight * 0.7) - 2);
