@@ -48,14 +48,14 @@ def check(facts: LaunchFacts) -> Results:
                 f"differ in {quoted(name)}; list each job as a `command` of its own",
             )
         elif any(_canonical(other) != _canonical(first) for other in others):
-            yield Untested("no-baseline", f"two fault-free runs disagree on {quoted(name)}; seed the program")
+            yield Untested("unusable-baseline", f"two fault-free runs disagree on {quoted(name)}; seed the program")
         elif not first:
             yield _no_baseline(f"a fault-free run has no {quoted(name)}")
         else:
             yield from _compare(values, name, first)
 
 
-def _no_baseline(why: str, code: str = "no-baseline") -> Untested:
+def _no_baseline(why: str, code: str = "unusable-baseline") -> Untested:
     return Untested(code, f"same_as_baseline had nothing to compare with: {why}")
 
 

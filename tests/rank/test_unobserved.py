@@ -39,7 +39,9 @@ def after_go(run):
     launch = launch_of(run)
     trial = LaunchFacts(run.scenario, launch)
     waits = [wait for wait in launch.waits if wait.rank == 0 and wait.start < launch.firings[0].until]
-    return [late.wait.op for late in overdue(trial, ALLOWED_S, waits)], "\n".join(unobserved(trial))
+    return [late.wait.op for late in overdue(trial, ALLOWED_S, waits)], "\n".join(
+        why.message for why in unobserved(trial)
+    )
 
 
 def issue():
