@@ -6,6 +6,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from faultlab.checks.analysis.facts import LaunchFacts, Results
+from faultlab.checks.final_state import is_last_chance
 from faultlab.findings import Finding, Untested
 from faultlab.grouping import grouped
 from faultlab.history.model import Group, Launch, Process
@@ -20,79 +21,83 @@ _NOT_AVERAGED = (
     "No gradient was averaged before that step. Call the DDP wrapper and not its `.module`, "
     "and run the last backward pass of a step outside no_sync()."
 )
+_MOST_SIDES = 4  # Every rank may have another value, and the message is one sentence.
 
 
-class _Seen(NamedTuple):
+class _Value(NamedTuple):
+    """One rank's value of a parameter at one moment."""
+
     digest: str
     t: float
-    step: int | None  # None as the wrapper was dropped
+    step: int  # from 1, or 0 for the moment at which the DDP wrapper was dropped
 
 
-_Series = dict[Process, list[_Seen]]
+_Replicas = dict[Process, list[_Value]]
 
 
 def check(facts: LaunchFacts) -> Results:
     if not facts.expect.replicas_agree:
         return
-    found = [
-        (index, name, series)
-        for (_, name, _), series in _series(facts.launch).items()
-        if (index := _diverged_at(series)) is not None
-    ]
-    if found:
-        index, name, series = min(found, key=lambda one: next(iter(one[2].values()))[one[0]].step or 0)
-        yield _finding(facts, name, {p: seen[index] for p, seen in series.items()}, len(found))
-    elif not any(_series(one.launch) for one in (facts, *facts.earlier)):
-        is_judged_later = facts.expect.resumes and not has_succeeded(facts.launch)
-        if facts.ran_as_written and not is_judged_later:
-            yield NO_REPLICAS
+    diverged = []
+    for (_, name, _), replicas in _replicated_parameters(facts.launch).items():
+        if values := _values_at_divergence(replicas):
+            diverged.append((name, values))
+    if diverged:
+        name, values = min(diverged, key=lambda item: next(iter(item[1].values())).step)
+        yield _finding(facts, name, values, len(diverged))
+    elif is_last_chance(facts) and not any(_replicated_parameters(f.launch) for f in (facts, *facts.earlier)):
+        yield NO_REPLICAS
 
 
-def _series(launch: Launch) -> dict[tuple[Group, str, bool], _Series]:
-    """What each member saw of one parameter, where at least two did."""
-    found: dict[tuple[Group, str, bool], _Series] = defaultdict(lambda: defaultdict(list))
+def _replicated_parameters(launch: Launch) -> dict[tuple[Group, str, bool], _Replicas]:
+    """Return each parameter that several ranks hold, by its group, its name and whether it is optimized."""
+    found: dict[tuple[Group, str, bool], _Replicas] = defaultdict(lambda: defaultdict(list))
+    succeeded = has_succeeded(launch)
     for process in launch.ranks:
-        steps, end = 0, process.exit
+        steps, has_finished = 0, succeeded and process.exit and process.exit.code == 0
         for weights in process.state.weights:
-            steps += bool(weights.step)
-            # Ranks that a fault stopped drop their wrappers at different steps.
-            if not (weights.step or (end and end.code == 0 and has_succeeded(launch))):
+            if weights.step:
+                steps += 1
+            elif not has_finished:  # Ranks that a fault stopped drop their wrappers at different steps.
                 continue
+            step = steps if weights.step else 0
             for (name, digest), group in zip(
                 weights.by_name.items(), weights.parameters.groups, strict=False
             ):
                 if group and digest != UNREADABLE_DIGEST:
-                    seen = _Seen(digest, weights.t, steps if weights.step else None)
-                    found[group, name, bool(weights.step)][process].append(seen)
-    return {key: series for key, series in found.items() if len(series) > 1}
+                    found[group, name, step > 0][process].append(_Value(digest, weights.t, step))
+    return {key: replicas for key, replicas in found.items() if len(replicas) > 1}
 
 
-def _diverged_at(series: _Series) -> int | None:
-    """Replicas that are averaged now and then, as in local SGD, may differ until the last time."""
-    agrees = [len({seen.digest for seen in row}) == 1 for row in zip(*series.values(), strict=False)]
+def _values_at_divergence(replicas: _Replicas) -> dict[Process, _Value] | None:
+    """Return the values just after the replicas last agreed, or None if they agree in the end.
+
+    Replicas that are averaged only now and then, as in local SGD, may differ in between.
+    """
+    agrees = [len({value.digest for value in row}) == 1 for row in zip(*replicas.values(), strict=False)]
     if agrees[-1]:
         return None
-    return max((index + 1 for index, equal in enumerate(agrees) if equal), default=0)
+    first = max((index + 1 for index, is_equal in enumerate(agrees) if is_equal), default=0)
+    return {process: values[first] for process, values in replicas.items()}
 
 
-def _finding(facts: LaunchFacts, name: str, seen: dict[Process, _Seen], count: int) -> Finding:
-    camps = sorted(grouped(seen, lambda process: seen[process].digest), key=len)
-    minority = [p for camp in camps[:-1] for p in camp] if len(camps[-1]) > len(camps[-2]) else []
-    process, first = next(iter(seen.items()))
+def _finding(facts: LaunchFacts, name: str, values: dict[Process, _Value], count: int) -> Finding:
+    sides = sorted(grouped(values, lambda process: values[process].digest), key=len)
+    minority = [p for side in sides[:-1] for p in side] if len(sides[-1]) > len(sides[-2]) else []
+    process, first = next(iter(values.items()))
     when = f"from step {first.step} on" if first.step else "at the end"
-    step = next((c for c in reversed(process.calls) if c.op == "step" and c.t <= first.t), None)
-    since = max((w.t for w in process.state.weights if w.t < first.t), default=0.0)
-    was_averaged = any(
-        c.op == "all_reduce" and c.detail.get("native") for c in process.calls if since < c.t <= first.t
-    )
-    sides = listed([describe_ranks(camp) for camp in camps[:4]])
+    step = next((call for call in reversed(process.calls) if call.op == "step" and call.t <= first.t), None)
+    since = max((weights.t for weights in process.state.weights if weights.t < first.t), default=0.0)
+    calls_in_step = (call for call in process.calls if since < call.t <= first.t)
+    was_averaged = any(call.op == "all_reduce" and call.detail.get("native") for call in calls_in_step)
+    ranks = listed([describe_ranks(side) for side in sides[:_MOST_SIDES]])
     return facts.finding(
         "divergence",
-        f"DDP's replicas differ {when}: {name} is not the same on {sides}",
+        f"DDP's replicas differ {when}: {name} is not the same on {ranks}",
         t=first.t,
         kind="replicas differ",
-        processes=seen,
-        culprits=minority or [p for p in seen if facts.hits(p, first.t)],
+        processes=values,
+        culprits=minority or [p for p in values if facts.hits(p, first.t)],
         calls=[step] if step and first.step else [],
         detail=[f"{count - 1:,} more parameters differ"] if count > 2 else [],
         hint=None if was_averaged or not first.step else _NOT_AVERAGED,

@@ -1,8 +1,7 @@
-"""A launch's final state against that of the fault-free runs, worked out once for all checks.
+"""Applies the comparison in `training/` to a launch, and puts its outcome into words.
 
-The words for a final state that differs.
-
-What a recovery cost.
+The checks `resume` and `completion` share this module. It also decides whether a job needs a relaunch, and
+measures what resuming cost.
 """
 
 from __future__ import annotations
@@ -11,12 +10,14 @@ import weakref
 from collections.abc import Sequence
 from operator import attrgetter
 
+from faultlab.checks.analysis.blame import fault_activity
 from faultlab.checks.analysis.facts import LaunchFacts
 from faultlab.findings import ResumeCost, Untested
 from faultlab.grouping import grouped
-from faultlab.history.model import Process
+from faultlab.history.model import Firing, Process
 from faultlab.protocol.points import COLLECTIVES, path_of
-from faultlab.training import causes
+from faultlab.training.causes import first_departure
+from faultlab.training.differences import entry_name
 from faultlab.training.files import Change, Read
 from faultlab.training.model import Training, has_succeeded
 from faultlab.training.reference import Comparison, Reference, not_compared, reference_from
@@ -26,50 +27,51 @@ RELAUNCH_SKIPPED = Untested("relaunch-skipped", "`resumes` was not tested: the r
 NOTHING_TO_RESUME = Untested(
     "nothing-to-resume", "`resumes` was not tested: the job finished without a restart"
 )
+CHECK_STEPS_FIRST = "Compare the loaded step count with the total before the first step, and not after it."
+# These keep the details of a finding short enough to read.
+_MOST_DIFFERENCES = 2
+_MOST_FILES = 8
 
 _comparisons: weakref.WeakKeyDictionary[LaunchFacts, Comparison | Untested] = weakref.WeakKeyDictionary()
 
 
 def comparison_of(facts: LaunchFacts) -> Comparison | Untested:
-    """Of the job up to and including this launch; or else the doubt."""
+    """Compare the job, up to and including this launch, with its fault-free runs. The result is cached."""
     if facts not in _comparisons:
         _comparisons[facts] = _compare(facts)
     return _comparisons[facts]
 
 
 def training_of(facts: LaunchFacts) -> Training:
-    """Up to and including this launch, with the fault-free run if there is one."""
+    """Return the job up to and including this launch, even if it cannot be compared."""
     comparison = comparison_of(facts)
-    launches = [one.launch for one in (*facts.earlier, facts)]
-    return Training(launches) if isinstance(comparison, Untested) else comparison.job
+    if isinstance(comparison, Untested):
+        return Training([each.launch for each in (*facts.earlier, facts)])
+    return comparison.training
 
 
 def _compare(facts: LaunchFacts) -> Comparison | Untested:
     reference = reference_from(facts.baselines, facts.first_of_series.launch.number)
     if isinstance(reference, Untested):
         return reference
-    job = Training([one.launch for one in (*facts.earlier, facts)], reference.job)
-    if not facts.scenario.copy_cwd and (path := _shared_checkpoint(job, reference)):
+    training = Training([each.launch for each in (*facts.earlier, facts)], reference.first)
+    if not facts.scenario.copy_cwd and (path := _shared_checkpoint(training, reference)):
         return not_compared(
             "shared-checkpoint",
             f"a fault-free run loaded {path}, which another run had saved; "
             "keep checkpoints in ${workdir}, or set `copy_cwd: true`",
         )
-    return reference.compare(job)
+    return reference.compare(training)
 
 
-def _shared_checkpoint(job: Training, reference: Reference) -> str | None:
-    """A fault-free run that finds another's checkpoint is no uninterrupted run."""
-    saved = {
-        path
-        for one in (job, *reference.jobs)
-        for save in one.saves
-        for file in save.files
-        for path in (file.path, path_of(file.write.op))
-        if save.step
-    }
-    reads = (read for one in reference.jobs for read in one.folder.reads)
-    return next((r.path for r in reads if r.path in saved and not (r.file or r.call.failure)), None)
+def _shared_checkpoint(training: Training, reference: Reference) -> str | None:
+    """Return another run's checkpoint that a fault-free run loaded, so that it did not start from scratch."""
+    files = (f for run in (training, *reference.runs) for save in run.saves if save.step for f in save.files)
+    saved = {path for file in files for path in (file.path, path_of(file.write.op))}
+    reads = (read for run in reference.runs for read in run.folder.reads)
+    return next(
+        (read.path for read in reads if read.path in saved and not (read.file or read.call.failure)), None
+    )
 
 
 def has_restarted(facts: LaunchFacts) -> bool:
@@ -77,127 +79,36 @@ def has_restarted(facts: LaunchFacts) -> bool:
 
 
 def needs_relaunch(facts: LaunchFacts) -> bool:
-    """Whether `resumes` finds the job unfinished. One that saves and exits 0 at a pre-emption is."""
+    """Return whether `resumes` finds the job unfinished, even if it exited 0, as after a pre-emption."""
     if not (facts.expect.resumes and facts.ran_as_written) or facts.launch.clock.cut_short:
         return False
     if not has_succeeded(facts.launch):
         return True
-    if isinstance(comparison := comparison_of(facts), Untested):
+    comparison = comparison_of(facts)
+    if isinstance(comparison, Untested):
         return False
     return comparison.is_short if has_restarted(facts) else bool(comparison.differences)
 
 
-CHECK_STEPS_FIRST = "Compare the loaded step count with the total before the first step, and not after it."
-_MOST_DIFFERENCES = 2
-_MOST_FILES = 8
-
-
-def first_difference(comparison: Comparison) -> str:
-    """Such as "Linear.weight on rank 0 first differs after step 3"."""
-    job, reference = comparison.job, comparison.reference
-    if comparison.went_past_end:
-        extra = counted(job.steps - reference.job.steps, "more step")
-        return f"it took {extra}, although it had finished after step {reference.job.steps}"
-    if not comparison.is_short:
-        if departure := causes.first_departure(job, reference.jobs):
-            return f"{departure.tensor} on rank {departure.rank[1]} first differs after step {departure.step}"
-        is_in_tensors = comparison.differences and comparison.differences[0].part.kind == "tensor"
-        if is_in_tensors and (found := reference.first_differing_save(job)):
-            step, difference = found
-            writer = f", as {difference.file.write.process.name} saved it" if difference.file else ""
-            return f"{difference.text.removesuffix(' differs')} first differs after step {step}{writer}"
-    return comparison.differences[0].text
-
-
-def kind_of(comparison: Comparison) -> str:
-    """For a signature."""
-    if comparison.went_past_end:
-        return "steps after the end"
-    kind = comparison.differences[0].part.kind
-    return kind if kind in ("steps", "weights") else "checkpoint"
-
-
-def difference_lines(comparison: Comparison) -> list[str]:
-    lines = []
-    for alike in grouped(comparison.differences, lambda one: one.part.kind)[:_MOST_DIFFERENCES]:
-        more = f" (and {len(alike) - 1:,} more)" if len(alike) > 1 else ""
-        lines.append(f"at the end: {alike[0].text}{more}")
-    return lines
-
-
-def read_lines(job: Training) -> list[str]:
-    """The files that the last attempt read, each with who last changed it."""
-    if len(job.attempts) < 2:
-        return []
-    attempt = job.attempts[-1]
-    loaded = set(job.loaded_by(attempt))
-    reads = [read for read in job.reads if read.file in loaded or (read.call.failure and read.gone)]
-    by_path = grouped(sorted(reads, key=_plainness), lambda read: read.path)
-    if not by_path:
-        earlier = [f"before that, {change.text()}" for change in _last_changes(job)[-_MOST_FILES:]]
-        return [f"{attempt.name} read no file that the job had written", *earlier]
-    lines = [_read_line(alike) for alike in by_path[:_MOST_FILES]]
-    return lines + (
-        [f"and {counted(len(by_path) - _MOST_FILES, 'more file')}"] if by_path[_MOST_FILES:] else []
-    )
-
-
-def _plainness(read: Read) -> tuple[bool, bool]:
-    """What is gone or incomplete comes first, and then what holds tensors."""
-    return bool(read.file and not read.file.is_torn), not (read.file and read.file.is_serialized)
-
-
-def _read_line(alike: list[Read]) -> str:
-    read, readers = alike[0], describe_ranks(read.call.process for read in alike)
-    if read.file is None:
-        return f"{readers} did not find {read.path}: {read.gone.text() if read.gone else 'nobody wrote it'}"
-    started = read.launch.number, read.call.t
-    return f"{readers} read {read.path}: {read.file.history(until=started)}"
-
-
-def _last_changes(job: Training) -> list[Change]:
-    """Each rank's last change to a checkpoint before the last attempt, and its last removal of one."""
-    latest = set(job.attempts[-1].processes.values())
-    changes = (
-        c for save in job.saves for file in save.files for c in file.changes if c.process not in latest
-    )
-    last = {(c.kind == "remove", c.process): c for c in sorted(changes, key=attrgetter("when"))}
-    return sorted(last.values(), key=attrgetter("when"))
-
-
-def removers(job: Training) -> list[Process]:
-    """Who last removed a checkpoint before the last attempt."""
-    return [change.process for change in _last_changes(job) if change.kind == "remove"][-1:]
-
-
-def ranks_in(facts: LaunchFacts, comparison: Comparison) -> list[Process]:
-    """Of this launch, those whose state differs."""
-    numbers = {one.rank[1] for one in comparison.differences if one.rank}
-    numbers |= {one.file.write.process.rank or 0 for one in comparison.differences if one.file}
-    return [process for process in facts.ranks if process.rank in numbers] or facts.ranks
-
-
-def steps_lost(job: Training) -> int:
-    """Of those that every rank had completed. One that only some had is not lost, as it was never whole."""
-    return sum(min(attempt.lost.values()) for attempt in job.attempts[1:])
+def is_last_chance(facts: LaunchFacts) -> bool:
+    """Return whether a check that has seen nothing to test must say so now, as no relaunch will follow."""
+    return facts.ran_as_written and (not facts.expect.resumes or has_succeeded(facts.launch))
 
 
 def resume_cost(all_facts: Sequence[LaunchFacts]) -> ResumeCost | None:
-    """None unless a relaunch or a restart followed a harmful fault."""
-    if not all_facts or (fault_s := _fault_s(all_facts)) is None:
+    """Return what resuming cost, or None unless a relaunch or a restart followed a harmful fault."""
+    fault_s = _fault_s(all_facts) if all_facts else None
+    if fault_s is None:
         return None
     last = all_facts[-1]
     working_s = _working_again_s(last)
-    seconds = None if working_s is None else working_s - fault_s
+    if working_s is None:
+        return ResumeCost(None, None, None)
     comparison = comparison_of(last) if last.baselines and last.launch.records_state else None
-    if (
-        not isinstance(comparison, Comparison)
-        or seconds is None
-        or not (comparison.job.attempts and comparison.job.has_loop)
-    ):
-        return ResumeCost(None, seconds, None)
-    inherited = comparison.job.attempts[-1].inherited
-    return ResumeCost(steps_lost(comparison.job), seconds, max(map(len, inherited.values())))
+    training = comparison.training if isinstance(comparison, Comparison) else None
+    if not (training and training.attempts and training.has_loop):
+        return ResumeCost(None, working_s - fault_s, None)
+    return ResumeCost(training.steps_lost, working_s - fault_s, training.attempts[-1].steps_inherited)
 
 
 def _newest_ranks(facts: LaunchFacts) -> list[Process]:
@@ -206,7 +117,7 @@ def _newest_ranks(facts: LaunchFacts) -> list[Process]:
 
 
 def _fault_s(all_facts: Sequence[LaunchFacts]) -> float | None:
-    """In the last launch's time, as if that had begun as soon as the one before was over."""
+    """Return the time of the fault on the last launch's clock, as if that launch had begun without delay."""
     last = all_facts[-1]
     if has_restarted(last) and (harm := last.latest_harm(min(p.started for p in _newest_ranks(last)))):
         return harm.t
@@ -216,12 +127,98 @@ def _fault_s(all_facts: Sequence[LaunchFacts]) -> float | None:
 
 
 def _working_again_s(facts: LaunchFacts) -> float | None:
-    """When the last attempt completed its first step, or finished with none left to do."""
+    """Return when the last attempt completed its first step, or finished with no step left to take."""
     ranks, succeeded = _newest_ranks(facts), has_succeeded(facts.launch)
     for ops in ({"step"}, COLLECTIVES if succeeded else ()):
         firsts = [
-            next((c.done for c in p.calls if c.op in ops and c.done and not c.parent), None) for p in ranks
+            next((c.done for c in p.calls if c.op in ops and c.done and not c.parent), 0) for p in ranks
         ]
         if any(firsts):
-            return max(filter(None, firsts))
+            return max(firsts)
     return facts.launch.end if succeeded else None
+
+
+def blame_fault(facts: LaunchFacts, harm: Firing | None) -> tuple[list[Process], str]:
+    """Return the processes that a fault hit, and a clause about it with which to begin a message."""
+    victims = facts.all_targets(harm) if harm else []
+    return victims, f"{fault_activity(facts, harm, victims[0]).of(victims)}; " if harm and victims else ""
+
+
+def first_difference(comparison: Comparison) -> str:
+    """Describe the earliest difference, as in "Linear.weight on rank 0 first differs after step 3"."""
+    training, reference = comparison.training, comparison.reference
+    if comparison.went_past_end:
+        extra = counted(training.steps - reference.first.steps, "more step")
+        return f"it took {extra}, although it had finished after step {reference.first.steps}"
+    first = comparison.differences[0]
+    if comparison.is_short:
+        return first.text
+    if departure := first_departure(training, reference.runs):
+        return f"{departure.tensor} on rank {departure.rank[1]} first differs after step {departure.step}"
+    if first.part.kind == "tensor" and (found := reference.first_differing_save(training)):
+        step, (part, _, file, _) = found
+        assert file
+        return f"{entry_name(part, file)} first differs after step {step}, as {file.writer.name} saved it"
+    return first.text
+
+
+def signature_kind(comparison: Comparison) -> str:
+    """Return the kind of difference, for a finding's signature."""
+    if comparison.went_past_end:
+        return "steps after the end"
+    kind = comparison.differences[0].part.kind
+    return kind if kind in ("steps", "weights") else "checkpoint"
+
+
+def differing_ranks(facts: LaunchFacts, comparison: Comparison) -> list[Process]:
+    """Return the ranks of this launch whose state differs, or all ranks if no difference names one."""
+    numbers = {found.part.rank[1] for found in comparison.differences if found.part.rank}
+    numbers |= {found.file.writer.rank or 0 for found in comparison.differences if found.file}
+    return [process for process in facts.ranks if process.rank in numbers] or facts.ranks
+
+
+def difference_lines(comparison: Comparison) -> list[str]:
+    """Return a line for each kind of difference in the final state."""
+    lines = []
+    for alike in grouped(comparison.differences, lambda found: found.part.kind)[:_MOST_DIFFERENCES]:
+        more = f" (and {len(alike) - 1:,} more)" if len(alike) > 1 else ""
+        lines.append(f"at the end: {alike[0].text}{more}")
+    return lines
+
+
+def read_lines(training: Training) -> list[str]:
+    """Return a line for each file that the last attempt loaded or missed, which says who last changed it."""
+    if len(training.attempts) < 2:
+        return []
+    attempt = training.attempts[-1]
+    loaded = set(training.loaded_by(attempt))
+    reads = [read for read in training.reads if read.file in loaded or (read.call.failure and read.gone)]
+    if not reads:
+        earlier = [f"before that, {change.text()}" for change in last_changes(training)[-_MOST_FILES:]]
+        return [f"{attempt.name} read no file that the job had written", *earlier]
+    by_path = grouped(sorted(reads, key=_most_telling_first), lambda read: read.path)
+    lines = [_read_line(alike) for alike in by_path[:_MOST_FILES]]
+    if len(by_path) > _MOST_FILES:
+        lines.append(f"and {counted(len(by_path) - _MOST_FILES, 'more file')}")
+    return lines
+
+
+def _most_telling_first(read: Read) -> tuple[bool, bool]:
+    """Sort files that are gone or incomplete first, and then those that hold tensors."""
+    return bool(read.file and not read.file.is_torn), not (read.file and read.file.is_serialized)
+
+
+def _read_line(alike: list[Read]) -> str:
+    read, readers = alike[0], describe_ranks(read.call.process for read in alike)
+    if read.file is None:
+        return f"{readers} did not find {read.path}: {read.gone.text() if read.gone else 'nobody wrote it'}"
+    return f"{readers} read {read.path}: {read.file.history(until=(read.launch.number, read.call.t))}"
+
+
+def last_changes(training: Training) -> list[Change]:
+    """Return each rank's last change to a checkpoint before the last attempt, and its last removal of one."""
+    last_ranks = set(training.attempts[-1].processes.values())
+    files = (file for save in training.saves for file in save.files)
+    changes = (change for file in files for change in file.changes if change.process not in last_ranks)
+    last = {(c.kind == "remove", c.process): c for c in sorted(changes, key=attrgetter("when"))}
+    return sorted(last.values(), key=attrgetter("when"))

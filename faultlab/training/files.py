@@ -1,14 +1,16 @@
-"""Replays a job's file operations: what lies at each path, and who last wrote, renamed or removed it."""
+"""Replays a job's file operations, to know what lies at each path and who wrote, renamed or removed it.
+
+Nothing here reads the disk. A `File` stands for one write, so a path that is overwritten has several.
+"""
 
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from math import inf
 from typing import NamedTuple
 
-from faultlab.history.model import Call, Content, Launch, Process
+from faultlab.history.model import Call, Launch, Process
 from faultlab.protocol.points import path_of
 from faultlab.wording import at
 
@@ -29,46 +31,42 @@ class Change(NamedTuple):
 
     @property
     def when(self) -> tuple[int, float]:
+        """Return a key that orders changes across launches."""
         return self.launch.number, self.call.t
 
-    def text(self) -> str:
-        """Such as "rank 0 renamed a to b at train.py:3"."""
-        verb = {"write": "wrote", "rename": "renamed", "remove": "removed"}[self.kind]
-        if self.kind == "write" and not (self.call.closed or _ended_well(self.call)):
-            verb = "began to write"
+    def text(self, verb: str = "") -> str:
+        """Describe the change, as in "rank 0 renamed a to b at train.py:3"."""
+        if not verb and self.kind == "write":
+            verb = "wrote" if self.call.closed or _ended_well(self.call) else "began to write"
+        verb = verb or {"rename": "renamed", "remove": "removed"}[self.kind]
         target = f" to {self.call.detail['to']}" if self.kind == "rename" else ""
         where = at(self.call.site, self.call.library)
         return f"{self.process.name} {verb} {path_of(self.call.op)}{target}{where}"
 
 
-@dataclass(eq=False)
 class File:
-    """One writing of a file, followed through renames."""
+    """One write of a file, followed through its renames and its removal."""
 
-    path: str  # the latest
-    changes: list[Change]  # the write comes first
-    content: Content | None  # None if it was not seen to be closed
-
-    @property
-    def write(self) -> Call:
-        return self.changes[0].call
+    def __init__(self, path: str, write: Change) -> None:
+        self.path = path  # the latest path
+        self.changes = [write]
+        self.launch, self.write, self.writer = write.launch, write.call, write.process
+        self.mode = str(self.write.detail.get("mode"))
+        self.content = self.writer.state.contents.get(self.write)  # None if it was not seen to be closed
 
     @property
     def name(self) -> str:
         return os.path.basename(self.path)
 
     @property
-    def mode(self) -> str:
-        return str(self.write.detail.get("mode"))
-
-    @property
     def is_serialized(self) -> bool:
-        """Whether it is in a format for tensors."""
+        """Return whether the file is in a format for tensors, even if it is damaged."""
         return self.content is not None and self.content.format in ("tensors", "shard", "damaged")
 
     @property
     def is_from_background(self) -> bool:
-        return self.write.thread != self.write.process.pid
+        """Return whether a thread other than the main one wrote the file."""
+        return self.write.thread != self.writer.pid
 
     @property
     def was_renamed(self) -> bool:
@@ -76,99 +74,95 @@ class File:
 
     @property
     def is_torn(self) -> bool:
-        """Its writing ended early, and what is there cannot be parsed."""
-        struck = any(firing.call is self.write for firing in self.changes[0].launch.firings)
-        if self.content:
-            is_unparsed = self.content.format in ("binary", "marker", "other", "shard")
-            return self.content.format == "damaged" or (
-                struck and is_unparsed and not _ended_well(self.write)
-            )
-        return self.mode != "link" and not self.write.closed and not _ended_well(self.write)
+        """Return whether the write ended early, and left nothing that can be parsed."""
+        if self.content is None:
+            return self.mode != "link" and not self.write.closed and not _ended_well(self.write)
+        if self.content.format in ("binary", "marker", "other", "shard"):
+            # The content of these formats does not show whether it is complete.
+            had_fault = any(firing.call is self.write for firing in self.launch.firings)
+            return had_fault and not _ended_well(self.write)
+        return self.content.format == "damaged"
 
-    def history(self, until: tuple[int, float] = (1 << 30, 0.0)) -> str:
-        """Such as "rank 0 wrote a at train.py:3; rank 0 renamed a to b at train.py:4"."""
-        first, *later = (change.text() for change in self.changes if change.when <= until)
-        if self.is_torn:
-            first = re.sub(" (wrote|began to write) ", " did not finish writing ", first, count=1)
-        return "; ".join([first, *later[-1:]])
+    def history(self, until: tuple[float, float] = (inf, inf)) -> str:
+        """Describe the write and the last change before `until`, as in "rank 0 wrote a; rank 0 removed a"."""
+        write, *later = (change for change in self.changes if change.when <= until)
+        text = write.text("did not finish writing" if self.is_torn else "")
+        return f"{text}; {later[-1].text()}" if later else text
 
 
 class Read(NamedTuple):
     launch: Launch
     call: Call
-    file: File | None  # None if the job had not written one there, or it was gone
-    gone: Change | None  # what had taken the file or its folder away
+    file: File | None  # None if the job had not written the path, or the file was gone
+    gone: Change | None  # the change that had taken the file or its folder away
 
     @property
     def path(self) -> str:
         return path_of(self.call.op) or ""
 
 
-@dataclass
 class Folder:
-    """The files that a job wrote, in its working folder or elsewhere."""
+    """The files that the given launches wrote and read, in the working folder or elsewhere."""
 
-    present: dict[str, File] = field(default_factory=dict)
-    written: list[File] = field(default_factory=list)  # in order, with those that are gone
-    reads: list[Read] = field(default_factory=list)
-    # The operations that failed on a path which an earlier one had taken away, each with that one.
-    tripped: dict[Call, Change] = field(default_factory=dict)
-    _gone: dict[str, Change] = field(default_factory=dict)
-
-    @classmethod
-    def after(cls, launches: Sequence[Launch]) -> Folder:
-        folder = cls()
+    def __init__(self, launches: Sequence[Launch]) -> None:
+        self.present: dict[str, File] = {}  # the files that are left at the end, by path
+        self.written: list[File] = []  # all files in order, including those that are gone
+        self.reads: list[Read] = []
+        # Each operation that failed because its path was gone, with the change that took the path away.
+        self.failed_because_of: dict[Call, Change] = {}
+        self._gone: dict[str, Change] = {}
         for launch in launches:
-            calls = [
-                call for call in launch.calls if ":" in call.op and path_of(call.op) and not call.left_out
-            ]
-            for call in calls:
-                folder._apply(Change(launch, call), path_of(call.op) or "")
-        return folder
+            for call in launch.calls:
+                path = path_of(call.op) if ":" in call.op else None
+                if path and not call.left_out:
+                    self._apply(Change(launch, call), path)
 
     def _apply(self, change: Change, path: str) -> None:
         call = change.call
-        gone = next((self._gone[above] for above in _upwards(path) if above in self._gone), None)
+        gone = next((self._gone[above] for above in _with_parents(path) if above in self._gone), None)
         if call.failure and gone and path not in self.present:
-            self.tripped[call] = gone
+            self.failed_because_of[call] = gone
         if change.kind == "read":
-            # Only a link can be both a file and the folder of another.
-            file = next((self.present[above] for above in _upwards(path) if above in self.present), None)
+            # A parent can be a file too, if it is a link to a folder.
+            file = next((self.present[above] for above in _with_parents(path) if above in self.present), None)
             self.reads.append(Read(change.launch, call, file, None if file else gone))
         elif call.done is None or (call.failure and change.kind != "write"):
             return
         elif change.kind == "write":
-            self._write(change, path)
+            self._write(File(path, change))
         elif change.kind == "mkdir":
-            self._exists(path)
+            self._note_exists(path)
         else:
-            self._take_away(change, path, call.detail.get("to"))
+            self._rename_or_remove(change, path, call.detail.get("to"))
 
-    def _write(self, change: Change, path: str) -> None:
-        file, other = (
-            File(path, [change], change.process.state.contents.get(change.call)),
-            self.present.get(path),
-        )
+    def _write(self, file: File) -> None:
         self.written.append(file)
-        self._exists(path)
-        if file.mode == "replace" and (change.call.failure or not change.call.closed):
-            return  # only a temporary file was touched
-        # Where ranks write one file at the same time, the last to close it saw what is left.
-        overlaps = other and other.content and file.content and other.changes[0].launch is change.launch
-        if not (overlaps and other.content.t > file.content.t):  # type: ignore[union-attr]
-            self.present[path] = file
+        self._note_exists(file.path)
+        if file.mode == "replace" and (file.write.failure or not file.write.closed):
+            return  # The library touched only its temporary file.
+        # If ranks write one file at the same time, the last to close it saw what is left.
+        old = self.present.get(file.path)
+        if (
+            old
+            and old.launch is file.launch
+            and old.content
+            and file.content
+            and old.content.t > file.content.t
+        ):
+            return
+        self.present[file.path] = file
 
-    def _exists(self, path: str) -> None:
-        for above in _upwards(path):
+    def _note_exists(self, path: str) -> None:
+        for above in _with_parents(path):
             self._gone.pop(above, None)
 
-    def _take_away(self, change: Change, path: str, target: str | None) -> None:
+    def _rename_or_remove(self, change: Change, path: str, target: str | None) -> None:
         if target == path:
             return
         inside = [path] if path in self.present else [p for p in self.present if p.startswith(path + os.sep)]
         self._gone[path] = change
         if target:
-            self._exists(target)
+            self._note_exists(target)
             self.present.pop(target, None)
         for old in inside:
             file = self.present.pop(old)
@@ -179,17 +173,21 @@ class Folder:
 
 
 def title_of(path: str) -> str:
-    """A distributed checkpoint's tensors are recorded with its `.metadata`, but belong to its folder."""
+    """Return the path to show, which is the folder for a distributed checkpoint's `.metadata`."""
     folder, name = os.path.split(path)
     return folder if folder and name.startswith(".metadata") else path
 
 
-def _upwards(path: str) -> list[str]:
-    """The path, and each folder above it."""
-    parts = path.split(os.sep)
-    return [os.sep.join(parts[:count]) for count in range(len(parts), 0, -1)]
+def ended_quietly(process: Process) -> bool:
+    """Return whether the process ended by itself, with no signal and no error code."""
+    end = process.exit
+    return end is not None and not (end.code or end.signal or end.ended_as)
 
 
 def _ended_well(write: Call) -> bool:
-    end = write.process.exit
-    return not write.failure and end is not None and not (end.code or end.signal or end.ended_as)
+    return not write.failure and ended_quietly(write.process)
+
+
+def _with_parents(path: str) -> list[str]:
+    parts = path.split(os.sep)
+    return [os.sep.join(parts[:count]) for count in range(len(parts), 0, -1)]

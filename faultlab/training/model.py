@@ -1,69 +1,97 @@
-"""The launches and restarts of a run, seen as one job that goes on from where it resumed."""
+"""Joins the launches and restarts of a run into one training job.
+
+The ranks that start together make an `Attempt`. For each attempt after the first, `Training` works out the
+turn from which it resumed. The earlier steps up to that turn are inherited, and those after it are lost.
+A rank's inherited steps and the steps that it then took make up its progress. For example, a job saves after
+step 2, is killed after step 3, and is launched again:
+
+    attempt 1   takes steps 1, 2, 3
+    attempt 2   resumes from turn 2, inherits steps 1 and 2, loses step 3, and takes steps 3 and 4
+    progress    steps 1 and 2 of the first attempt, and steps 3 and 4 of the second
+
+The progress and the last save give the `FinalState`, which should equal that of an uninterrupted run.
+"""
 
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import accumulate, islice
+from itertools import accumulate
 from operator import attrgetter
 
 from faultlab.history.model import Launch, Process, Weights
 from faultlab.protocol.events import UNREADABLE_DIGEST
-from faultlab.training.files import File, Folder, Read
-from faultlab.training.saves import Save, saves_among
-from faultlab.training.steps import UNSEEN, Step, StepRule, before_turn, turns, warm_up_steps
+from faultlab.training.files import File, Folder, Read, ended_quietly
+from faultlab.training.saves import Save, group_into_saves
+from faultlab.training.steps import UNSEEN, Step, StepRule, count_turns, count_warm_up_steps, first_turns
 
-RankKey = tuple[int, int]  # the launcher, if several have ranks of the same number, and the rank
+# A launcher and a rank. The launcher is 0 unless several launchers have ranks of the same number.
+RankKey = tuple[int, int]
 
 
 @dataclass(eq=False)
 class Attempt:
-    """The ranks that were started together: by a launch, or by a launcher's restart."""
+    """The ranks that were started together, by a launch or by a launcher's restart."""
 
     launch: Launch
     processes: dict[RankKey, Process]
-    own: dict[RankKey, list[Step]]  # the steps that each took itself
+    taken: dict[RankKey, list[Step]]  # the steps that each rank took in this attempt
     resumed_from: int = 0  # in turns
-    inherited: dict[RankKey, list[Step]] = field(default_factory=dict)  # the steps that it did not repeat
-    lost: dict[RankKey, int] = field(default_factory=dict)  # the steps that it had to do again
+    inherited: dict[RankKey, list[Step]] = field(default_factory=dict)  # the earlier steps that it kept
+    lost: dict[RankKey, int] = field(default_factory=dict)  # how many earlier steps it had to take again
 
     @property
     def name(self) -> str:
         is_restart = any(process.attempt > 1 for process in self.processes.values())
         return "the restart" if is_restart else "the relaunch"
 
+    @property
+    def steps_inherited(self) -> int:
+        return max(map(len, self.inherited.values()))
+
 
 @dataclass(frozen=True)
 class FinalState:
+    """What a job has achieved when it ends."""
+
     turns: dict[RankKey, int]
     turn_name: str  # empty if every step is a turn
-    weights: dict[RankKey, dict[str, str]]  # digests by name
-    checkpoint: list[File]  # the last one
-    files: dict[File, int]  # all that are left, each with the turn at which it was written
+    weights: dict[RankKey, dict[str, str]]  # the digest of each parameter, by name
+    checkpoint: list[File]  # the files of the last checkpoint
+    files: dict[File, int]  # all files that are left, each with the turn in which it was written
 
 
 def has_succeeded(launch: Launch) -> bool:
-    """Whether the commands, or else all ranks, exited 0."""
+    """Return whether all commands exited 0 or, in a launch with no command, all ranks did."""
     ends = [process.exit for process in launch.commands or launch.last_attempts]
     return launch.finished and bool(ends) and all(end and end.code == 0 and not end.ended_as for end in ends)
 
 
-class Training:
-    """`reference` is an uninterrupted run of the same program."""
+def latest_weights(ranks: Iterable[Process]) -> list[Weights]:
+    """Return the last weights that were recorded for each optimizer of each rank."""
+    return list({weights.parameters: weights for rank in ranks for weights in rank.state.weights}.values())
 
-    def __init__(self, launches: Sequence[Launch], reference: Training | None = None) -> None:
-        self.launches, self.reference = launches, reference
-        self.rule: StepRule = reference.rule if reference else StepRule(launches)
-        self.folder = Folder.after(launches)
+
+class Training:
+    """A training job over all of the given launches and their restarts.
+
+    Pass an `uninterrupted` run of the same program if there is one. It defines what a step is, and its
+    length helps to tell where an attempt resumed.
+    """
+
+    def __init__(self, launches: Sequence[Launch], uninterrupted: Training | None = None) -> None:
+        self.launches, self.uninterrupted = launches, uninterrupted
+        self.rule: StepRule = uninterrupted.rule if uninterrupted else StepRule(launches)
+        self.folder = Folder(launches)
         self.attempts: list[Attempt] = []
         self.progress: dict[RankKey, list[Step]] = {}  # the steps that led to each rank's final state
-        self._turns: dict[Process, list[int]] = {}  # how many a rank had done before each of its own steps
+        self._turns_before: dict[Process, list[int]] = {}  # the turns complete before each step of a rank
         self._attempt_of: dict[Process, tuple[Attempt, RankKey]] = {}
-        for attempt in [attempt for launch in launches for attempt in self._attempts_in(launch)]:
-            self._go_on(attempt)
+        for launch in launches:
+            for attempt in self._attempts_in(launch):
+                self._add(attempt)
 
     @property
     def succeeded(self) -> bool:
@@ -75,97 +103,100 @@ class Training:
 
     @property
     def turns(self) -> int:
-        return max(map(turns, self.progress.values()), default=0)
+        return max(map(count_turns, self.progress.values()), default=0)
+
+    @property
+    def steps_lost(self) -> int:
+        """Return how many steps were taken again. A step counts only if every rank had completed it."""
+        return sum(min(attempt.lost.values()) for attempt in self.attempts[1:])
 
     @property
     def has_loop(self) -> bool:
-        """Whether steps can tell how far it had come."""
-        return self.rule.has_optimizer or (self.reference or self).turns > 1
+        """Return whether the program has a training loop, so that its steps measure its progress."""
+        return self.rule.has_optimizer or (self.uninterrupted or self).turns > 1
 
     @property
     def reads(self) -> list[Read]:
-        """Those of the last launch or restart."""
-        return self.reads_of(self.attempts[-1]) if self.attempts else []
+        """Return the reads of the last attempt."""
+        return self._reads_of(self.attempts[-1]) if self.attempts else []
 
     @property
     def loads(self) -> bool:
-        """Whether the last launch or restart read a checkpoint that an earlier one had written."""
-        saved = {file for save in self.saves for file in save.files}
-        loaded = self.loaded_by(self.attempts[-1]) if self.attempts else []
+        """Return whether the last attempt read a checkpoint that an earlier one had written."""
+        saved, loaded = self.saved_files, self.loaded_by(self.attempts[-1]) if self.attempts else []
         return any(file in saved or file.is_torn or file.mode == "link" for file in loaded)
 
     @cached_property
     def saves(self) -> list[Save]:
-        return saves_among(self.folder.written, self.turn_of, lambda file: self._position(file)[0])
+        groups = group_into_saves(self.folder.written, self.turn_of)
+        return [Save(self._position_of(files[0])[0], files) for files in groups]
+
+    @property
+    def saved_files(self) -> set[File]:
+        return {file for save in self.saves for file in save.files}
 
     @cached_property
     def final_state(self) -> FinalState:
         left = {file: self.turn_of(file) for file in self.folder.present.values()}
         saves = [save for save in self.saves if any(file in left for file in save.files)]
-        # What is written last may be a result, such as predictions, and not the model.
-        with_weights = (save for save in reversed(saves) if any(map(self.holds_weights, save.files)))
-        last = dict.fromkeys([*islice(with_weights, 1), *saves[-1:]])
+        last = saves[-1:]
+        # The last save may be a result, such as predictions. The last one with weights then counts too.
+        model = next((save for save in reversed(saves) if any(map(self.holds_weights, save.files))), None)
+        if model and model not in last:
+            last.insert(0, model)
         return FinalState(
-            turns={key: turns(steps) for key, steps in self.progress.items()},
+            turns={key: count_turns(steps) for key, steps in self.progress.items()},
             turn_name="" if self.steps == self.turns else self.rule.turn_name,
-            weights={key: _latest_digests(steps) for key, steps in self.progress.items()},
+            weights={key: _final_digests(steps) for key, steps in self.progress.items()},
             checkpoint=[file for save in last for file in save.files if file in left],
             files=left,
         )
 
-    def process_of(self, key: RankKey) -> Process | None:
-        return next((one.processes[key] for one in reversed(self.attempts) if key in one.processes), None)
-
-    def reads_of(self, attempt: Attempt) -> list[Read]:
-        """A launcher's reads count too, as it may be the one that picks the checkpoint."""
-        return [
-            read
-            for read in self.folder.reads
-            if read.launch is attempt.launch
-            if self._attempt_of.get(read.call.process, (attempt,))[0] is attempt
-        ]
-
     def loaded_by(self, attempt: Attempt) -> list[File]:
-        """The files of earlier attempts that it read."""
+        """Return the files of earlier attempts that an attempt read."""
         earlier = self.attempts[: self.attempts.index(attempt)]
-        writers = {process for one in earlier for process in one.processes.values()}
-        files = (read.file for read in self.reads_of(attempt) if read.file)
-        return [
-            file
-            for file in dict.fromkeys(files)
-            if file.write.process in writers or file.changes[0].launch is not attempt.launch
-        ]
+        writers = {process for other in earlier for process in other.processes.values()}
+        files = dict.fromkeys(read.file for read in self._reads_of(attempt) if read.file)
+        return [file for file in files if file.writer in writers or file.launch is not attempt.launch]
 
     def turn_of(self, file: File) -> int:
-        return self._position(file)[1]
+        """Return how many turns were complete when a file was written."""
+        return self._position_of(file)[1]
 
     def saved_at(self, turn: int) -> list[File]:
         return [file for save in self.saves if self.turn_of(save.files[0]) == turn for file in save.files]
 
     def holds_weights(self, file: File) -> bool:
-        """Whether it has parameters that an optimizer updates."""
-        return file.content is not None and any(map(file.content.holds, self._last_weights))
+        """Return whether a file holds parameters that an optimizer updates."""
+        return file.content is not None and any(map(file.content.holds, self._latest_weights))
 
     @cached_property
-    def _last_weights(self) -> list[Weights]:
-        """Of each optimizer of each rank."""
-        ranks = (process for launch in self.launches for process in launch.ranks)
-        return list({weights.parameters: weights for p in ranks for weights in p.state.weights}.values())
+    def _latest_weights(self) -> list[Weights]:
+        return latest_weights(rank for launch in self.launches for rank in launch.ranks)
 
-    def _position(self, file: File) -> tuple[int, int]:
-        """The steps and turns that its writer had done. A process that takes none is placed by a rank's."""
-        write, writer = file.write, file.write.process
-        if writer not in self._turns:
-            ranks = [p for p in file.changes[0].launch.ranks if p.started <= write.t and p in self._turns]
+    def _reads_of(self, attempt: Attempt) -> list[Read]:
+        """Return an attempt's reads, and its launcher's, because the launcher may pick the checkpoint."""
+        return [
+            read
+            for read in self.folder.reads
+            if read.launch is attempt.launch
+            if read.call.process not in self._attempt_of or self._attempt_of[read.call.process][0] is attempt
+        ]
+
+    def _position_of(self, file: File) -> tuple[int, int]:
+        """Return how many steps, and how many turns, were complete when a file was written."""
+        rank = file.writer
+        if rank not in self._turns_before:  # The writer takes no steps, so the newest rank stands in for it.
+            ranks = [p for p in file.launch.ranks if p.started <= file.write.t and p in self._turns_before]
             if not ranks:
                 return 0, 0
-            writer = ranks[-1]
-        attempt, key = self._attempt_of[writer]
-        count = bisect_right(attempt.own[key], write.t, key=attrgetter("t"))
-        return len(attempt.inherited[key]) + count, self._turns[writer][count]
+            rank = ranks[-1]
+        attempt, key = self._attempt_of[rank]
+        count = bisect_right(attempt.taken[key], file.write.t, key=attrgetter("t"))
+        return len(attempt.inherited[key]) + count, self._turns_before[rank][count]
 
     def _attempts_in(self, launch: Launch) -> Iterator[Attempt]:
-        shares_numbers = max(Counter(p.rank for p in launch.last_attempts).values(), default=0) > 1
+        shares_numbers = len({process.rank for process in launch.last_attempts}) < len(launch.last_attempts)
         for number in sorted({process.attempt for process in launch.ranks}):
             processes = {
                 ((p.launcher or 0) if shares_numbers else 0, p.rank or 0): p
@@ -174,70 +205,68 @@ class Training:
             }
             yield Attempt(launch, processes, {key: self.rule.steps_of(p) for key, p in processes.items()})
 
-    def _go_on(self, attempt: Attempt) -> None:
+    def _add(self, attempt: Attempt) -> None:
+        """Continue each rank's progress with the next attempt."""
         self.attempts.append(attempt)
         self._attempt_of |= {process: (attempt, key) for key, process in attempt.processes.items()}
         if len(self.attempts) > 1:
-            self._drop_warm_up(attempt)
-            attempt.resumed_from = self._resumed_from(attempt)
-        for key in attempt.processes:
-            earlier = self.progress.get(key, [])
-            kept = before_turn(earlier, attempt.resumed_from)
+            loaded_turn = max(map(self.turn_of, self.loaded_by(attempt)), default=0)
+            if loaded_turn:
+                self._drop_warm_up_steps(attempt, loaded_turn)
+            attempt.resumed_from = self._find_resume_turn(attempt, loaded_turn)
+        for key, process in attempt.processes.items():
+            earlier, taken = self.progress.get(key, []), attempt.taken[key]
+            kept = first_turns(earlier, attempt.resumed_from)
             attempt.lost[key] = len(earlier) - len(kept)
-            attempt.inherited[key] = kept + [UNSEEN] * (attempt.resumed_from - turns(kept))
-            if kept:  # the collectives before the loop have been counted once
-                attempt.own[key] = attempt.own[key][len(before_turn(attempt.own[key], 0)) :]
-            self.progress[key] = attempt.inherited[key] + attempt.own[key]
-            counts = accumulate((step.is_turn for step in attempt.own[key]), initial=attempt.resumed_from)
-            self._turns[attempt.processes[key]] = list(counts)
+            attempt.inherited[key] = kept + [UNSEEN] * (attempt.resumed_from - count_turns(kept))
+            if kept:  # The collectives before the loop are among the kept steps already.
+                del taken[: len(first_turns(taken, 0))]
+            self.progress[key] = attempt.inherited[key] + taken
+            self._turns_before[process] = list(
+                accumulate((s.is_turn for s in taken), initial=attempt.resumed_from)
+            )
 
-    def _drop_warm_up(self, attempt: Attempt) -> None:
-        loaded = max(map(self.turn_of, self.loaded_by(attempt)), default=0)
-        had_finished = self.reference is not None and loaded == self.reference.turns
-        for key, own in attempt.own.items() if loaded else ():
-            del own[: warm_up_steps(own, self.progress.get(key, []), had_finished=had_finished)]
+    def _drop_warm_up_steps(self, attempt: Attempt, loaded_turn: int) -> None:
+        had_finished = self.uninterrupted is not None and loaded_turn == self.uninterrupted.turns
+        for key, taken in attempt.taken.items():
+            del taken[: count_warm_up_steps(taken, self.progress.get(key, []), had_finished=had_finished)]
 
-    def _resumed_from(self, attempt: Attempt) -> int:
-        """The turn after which an attempt went on.
+    def _find_resume_turn(self, attempt: Attempt, loaded_turn: int) -> int:
+        """Return the turn after which an attempt resumed.
 
-        The weights that it began with tell this best. Failing those, it is where the remaining steps put it,
-        but no later than the checkpoint that it read. That one can be newer than its content, if it was
-        written in the background.
+        The best evidence is the weights that the attempt began with. Without those, count back from the end
+        of an attempt that finished, but go no later than `loaded_turn`, in which the checkpoint that it read
+        was written. That turn is only a bound, as a save in the background is written later than it is taken.
         """
-        reached = self.turns
-        loaded = max(map(self.turn_of, self.loaded_by(attempt)), default=0)
-        done = max(map(turns, attempt.own.values()))
-        ends = [process.exit for process in attempt.processes.values()]
-        if self.reference and all(end and not (end.code or end.signal or end.ended_as) for end in ends):
-            remaining = self.reference.turns - done
-            estimate = max(0, min(remaining, loaded or reached))
-            if loaded and remaining == loaded:
-                return loaded
+        turns_taken = max(map(count_turns, attempt.taken.values()))
+        if self.uninterrupted and all(map(ended_quietly, attempt.processes.values())):
+            counted_back = self.uninterrupted.turns - turns_taken
+            if loaded_turn and counted_back == loaded_turn:
+                return loaded_turn
+            estimate = max(0, min(counted_back, loaded_turn or self.turns))
         else:
-            estimate = loaded if done else reached
-        return min(self._matching(attempt), key=lambda turn: abs(turn - estimate), default=estimate)
+            estimate = loaded_turn if turns_taken else self.turns
+        return min(
+            self._turns_with_same_weights(attempt), key=lambda turn: abs(turn - estimate), default=estimate
+        )
 
-    def _matching(self, attempt: Attempt) -> Iterator[int]:
-        for key, own in attempt.own.items():
-            if own and (first := own[0].weights) and first.step:
-                earlier, began_with = self.progress.get(key, []), first.step["weights"][0]
-                for index, step in enumerate(earlier):
-                    if step.weights and step.weights.step:
-                        before, after = step.weights.step["weights"]
-                        if before == began_with:
-                            yield index
-                        if after == began_with:
-                            yield _next_of_same_optimizer(earlier, index)
-
-
-def _next_of_same_optimizer(steps: list[Step], index: int) -> int:
-    """Where several optimizers take turns, the others step before this one does again."""
-    layouts = {step.weights.parameters.names for step in steps if step.weights}
-    return min(index + len(layouts), max(index + 1, len(steps)))
+    def _turns_with_same_weights(self, attempt: Attempt) -> Iterator[int]:
+        """Yield the earlier turns after which a rank had the weights that it began this attempt with."""
+        for key, taken in attempt.taken.items():
+            if not (taken and taken[0].samples):
+                continue
+            earlier, began_with = self.progress.get(key, []), taken[0].samples["weights"][0]
+            optimizers = len({step.weights.parameters.names for step in earlier if step.weights})
+            for index, step in enumerate(earlier):
+                if step.samples and step.samples["weights"][0] == began_with:
+                    yield index
+                if step.samples and step.samples["weights"][1] == began_with:
+                    # If several optimizers alternate, the others step before this one does again.
+                    yield min(index + optimizers, len(earlier))
 
 
-def _latest_digests(steps: list[Step]) -> dict[str, str]:
-    """Empty if the rank did not see its own last step."""
+def _final_digests(steps: list[Step]) -> dict[str, str]:
+    """Return the last digest of each parameter, or nothing if the rank did not take its last step itself."""
     if not steps or steps[-1].weights is None:
         return {}
     newest = {step.weights.parameters: index for index, step in enumerate(steps) if step.weights}

@@ -1,16 +1,25 @@
-"""The final state on which fault-free runs agree, and how a job's compares with it."""
+"""Compares a job's final state with that of its fault-free runs.
+
+The program runs twice without faults. The parts of the final state on which those runs agree are *stable*,
+and only they are compared. `Reference.compare` then goes through these steps:
+
+1. It lists the differences in the stable parts.
+2. It drops those in reports, which a launch writes about itself and the job never reads back.
+3. It drops those that rounding in DDP explains.
+4. If only the random state and the number of steps still differ, it drops what had no effect.
+5. It adds a note for whatever it left out, and an `Untested` if a pass would mean too little.
+"""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from faultlab.findings import Untested
 from faultlab.history.model import History, Launch
 from faultlab.training import causes
 from faultlab.training.differences import Difference, Part, differences, file_differences, parts_of
-from faultlab.training.files import File
 from faultlab.training.model import Training, has_succeeded
 from faultlab.training.saves import is_named_as_log, is_numbered, pattern_of, words_of
 from faultlab.wording import first_few, listed
@@ -18,9 +27,16 @@ from faultlab.wording import first_few, listed
 NOT_COMPARABLE = "the final state was not tested"
 NO_FAULT_FREE_RUN = Untested("no-fault-free-run", "no fault-free run is stored with this one")
 FAULT_FREE_FAILED = Untested("fault-free-failed", "a fault-free run did not end well")
-_MOST_NAMED = 3
-_TEXT = (".txt", ".out", ".err", ".csv", ".jsonl", ".db")  # such as a shell or a tracking library writes
-_ROUNDING = (
+_MOST_NAMED = 3  # More file names would bury the rest of the sentence.
+_LOG_SUFFIXES = (
+    ".txt",
+    ".out",
+    ".err",
+    ".csv",
+    ".jsonl",
+    ".db",
+)  # A shell or a tracking library writes these.
+_ROUNDING_NOTE = (
     "the weights were compared only up to the first step after the resume, where DDP sums the gradients of "
     "more than two ranks in another order; all that was sampled had been restored"
 )
@@ -28,195 +44,189 @@ _ROUNDING = (
 
 @dataclass
 class Comparison:
-    job: Training
+    """The outcome of comparing a job with its reference."""
+
+    training: Training
     reference: Reference
     differences: list[Difference] = field(default_factory=list)
-    doubts: list[str] = field(default_factory=list)
+    untested: list[Untested] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    is_short: bool = False  # steps are undone
-    went_past_end: bool = False  # it resumed after its last step, and took more
+    is_short: bool = False  # The job left steps undone.
+    went_past_end: bool = False  # The job resumed after its last step, and took more.
 
 
 class Reference:
+    """The final state on which a program's fault-free runs agree."""
+
     def __init__(self, runs: Sequence[Sequence[Launch]]) -> None:
-        self.job = Training(runs[0])
-        self.jobs = [self.job, *(Training(launches, self.job) for launches in runs[1:])]
-        self._state = self.job.final_state
+        self.first = Training(runs[0])
+        self.runs = [self.first, *(Training(launches, self.first) for launches in runs[1:])]
+        self._state = self.first.final_state
         self._unstable = {
-            one.part for other in self.jobs[1:] for one in differences(self._state, other.final_state)
+            found.part for run in self.runs[1:] for found in differences(self._state, run.final_state)
         }
         self._stable = [part for part in parts_of(self._state) if self._is_stable(part)]
 
     def _is_stable(self, part: Part) -> bool:
-        return not {part, Part("file", part.owner)} & self._unstable
+        return part not in self._unstable and Part("file", file=part.file) not in self._unstable
 
     @property
     def left_out(self) -> list[str]:
-        """What differs between fault-free runs, in words."""
+        """Describe what differs between the fault-free runs."""
         kinds = {part.kind for part in self._unstable}
-        found = [
-            text
-            for kind, text in (("steps", "the number of steps"), ("weights", "the weights"))
-            if kind in kinds
-        ]
+        found = ["the number of steps"] if "steps" in kinds else []
+        if "weights" in kinds:
+            found.append("the weights")
         for file in self._state.checkpoint:
-            names = sorted(part.name for part in self._unstable if part.owner is file)
+            names = [part.name for part in self._unstable if part.file is file]
             if names:
                 found.append(f"{first_few(names)} in {file.name}" if all(names) else file.name)
         return found
 
     @property
     def is_repeatable(self) -> bool:
-        """Whether fault-free runs agree on their steps, weights and tensors, if not on all their numbers."""
-        return all(part.kind == "number" or _is_generator_state(part) for part in self._unstable)
+        """Return whether the fault-free runs agree on all but loose numbers and random states."""
+        return all(part.kind == "number" or _is_random_state(part) for part in self._unstable)
 
     @property
     def has_weights(self) -> bool:
-        """Whether the final weights can be compared."""
-        return any(part.kind == "weights" for part in self._stable) and not any(
-            part.kind == "weights" for part in self._unstable
-        )
+        """Return whether the final weights can be compared."""
+        has_unstable_weights = any(part.kind == "weights" for part in self._unstable)
+        return not has_unstable_weights and any(part.kind == "weights" for part in self._stable)
 
     @property
     def compares_training(self) -> bool:
-        """False if the weights, or else the tensors or bytes that would show them, had to be left out."""
+        """Return whether a comparison covers the weights, or else the saved data that holds them."""
         is_opaque = any(part.name == "bytes" for part in self._unstable)
-        has_tensors = any(p.kind == "tensor" and not _is_generator_state(p) for p in self._stable)
-        return self.has_weights or (self.is_repeatable and (has_tensors or not is_opaque))
-
-    def compare(self, job: Training) -> Comparison:
-        result = Comparison(job, self)
-        if left_out := self.left_out:
-            result.notes.append(f"not compared, as two fault-free runs differ in them: {'; '.join(left_out)}")
-        found = [one for one in differences(self._state, job.final_state) if self._is_stable(one.part)]
-        found = self._without_outputs(found, result)
-        if found and causes.is_rounding(job, self.jobs):
-            found = [one for one in found if one.part.kind in ("steps", "file") or _is_count(one.part)]
-            result.notes.append(_ROUNDING)
-        wanted, done = self._state.turns, job.final_state.turns
-        steps = [one.rank for one in found if one.rank and one.part.kind == "steps"]
-        result.is_short = any(done.get(rank, 0) < wanted[rank] for rank in steps)
-        result.went_past_end = bool(steps) and self._went_past_end(job)
-        if not any(map(_is_effect, found)):
-            # A generator that nothing drew from matters no more than a step that was done twice to no effect.
-            keeps_steps = result.is_short or result.went_past_end or not self._shows_repeats(job)
-            found = [one for one in found if one.part.kind == "steps" and keeps_steps]
-        result.differences = [one for one in found if one.is_certain]
-        result.doubts = [f"{NOT_COMPARABLE}: {one.text}" for one in found if not one.is_certain][:1]
-        self._add_limits(result)
-        return result
-
-    def _went_past_end(self, job: Training) -> bool:
-        """Collectives do not count, as a job may well evaluate again."""
-        resumed_at_end = any(0 < self.job.turns <= attempt.resumed_from for attempt in job.attempts[1:])
-        return resumed_at_end and job.rule.has_optimizer and job.turns > self.job.turns
-
-    def _shows_repeats(self, job: Training) -> bool:
-        """Whether a surplus of steps would show in tensors. Within one process it is a rollback."""
-        return len(job.attempts) == 1 or self._has_tensors
+        return self.has_weights or (self.is_repeatable and (self._has_tensors or not is_opaque))
 
     @property
     def _has_tensors(self) -> bool:
-        tensors = (part for part in self._stable if part.kind in ("weights", "tensor"))
-        return not all(map(_is_generator_state, tensors))
+        return any(part.kind in ("weights", "tensor") and not _is_random_state(part) for part in self._stable)
 
-    def _differing_text(self, job: Training) -> str | None:
-        """A file that the job loaded and that is in no save, unless it ends as in a fault-free run."""
-        saved = {file for save in job.saves for file in save.files}
-        for file in (file for attempt in job.attempts[1:] for file in job.loaded_by(attempt)):
-            ours, theirs = (one.folder.present.get(file.path) for one in (job, self.job))
-            numbers = [one.content.numbers if one and one.content else {} for one in (ours, theirs)]
-            if file not in saved and file.mode != "link" and (numbers[0] != numbers[1] or not numbers[0]):
-                return file.path
-        return None
-
-    def _without_outputs(self, found: list[Difference], result: Comparison) -> list[Difference]:
-        """Leaves out what a launch writes about itself beside its checkpoint, and never reads back."""
-        read = {pattern_of(read.file.name) for read in result.job.folder.reads if read.file}
-        models = [
-            f
-            for f in self._state.checkpoint
-            if f.content and f.content.tensors and not is_named_as_log(f.path)
+    def compare(self, training: Training) -> Comparison:
+        """Compare a job's final state with this one, as the module's docstring describes."""
+        result = Comparison(training, self)
+        if left_out := self.left_out:
+            result.notes.append(f"not compared, as two fault-free runs differ in them: {'; '.join(left_out)}")
+        found = [d for d in differences(self._state, training.final_state) if self._is_stable(d.part)]
+        found = self._without_reports(found, result)
+        if found and causes.is_rounding(training, self.runs):
+            found = [d for d in found if d.part.kind in ("steps", "file") or _is_integer(d.part)]
+            result.notes.append(_ROUNDING_NOTE)
+        wanted, done = self._state.turns, training.final_state.turns
+        miscounted = [d.part.rank for d in found if d.part.rank and d.part.kind == "steps"]
+        result.is_short = any(done.get(rank, 0) < wanted[rank] for rank in miscounted)
+        result.went_past_end = bool(miscounted) and self._went_past_end(training)
+        if all(d.part.kind == "steps" or _is_random_state(d.part) for d in found):
+            # A generator that nothing drew from is harmless. So are extra steps, if tensors would have shown
+            # their effect, or if they are a rollback within a single attempt.
+            excuses_extra_steps = self._has_tensors or len(training.attempts) == 1
+            steps_matter = result.is_short or result.went_past_end or not excuses_extra_steps
+            found = [d for d in found if d.part.kind == "steps" and steps_matter]
+        result.differences = [d for d in found if d.is_certain]
+        result.untested = [not_compared("unreadable-checkpoint", d.text) for d in found if not d.is_certain][
+            :1
         ]
+        self._add_limits(result)
+        return result
+
+    def _went_past_end(self, training: Training) -> bool:
+        """Only optimizer steps count, because a finished job may well use collectives to evaluate again."""
+        resumed_at_end = any(
+            0 < self.first.turns <= attempt.resumed_from for attempt in training.attempts[1:]
+        )
+        return resumed_at_end and training.rule.has_optimizer and training.turns > self.first.turns
+
+    def _without_reports(self, found: list[Difference], result: Comparison) -> list[Difference]:
+        """Drop the differences in what a launch writes about itself beside its checkpoint, and note them."""
+        read_back = {pattern_of(read.file.name) for read in result.training.folder.reads if read.file}
+        checkpoint = self._state.checkpoint
+        models = [f for f in checkpoint if f.content and f.content.tensors and not is_named_as_log(f.path)]
         unread = {
             file
-            for file in self._state.checkpoint
-            if (self.job.rule.has_optimizer or any(model is not file for model in models))
-            if pattern_of(file.name) not in read and not self.job.holds_weights(file)
+            for file in checkpoint
+            if self.first.rule.has_optimizer or any(model is not file for model in models)
+            if pattern_of(file.name) not in read_back and not self.first.holds_weights(file)
         }
-        outputs = {one.part: one for one in found if one.part.owner in unread and _is_output(one)}
-        if names := sorted({part.owner.name for part in outputs if isinstance(part.owner, File)}):
+        reports = {d.part for d in found if d.part.file in unread and _looks_like_report(d)}
+        if names := sorted({part.file.name for part in reports if part.file}):
             result.notes.append(
                 f"taken for logs, as the job never reads them back: {listed(names[:_MOST_NAMED])}"
             )
-        return [one for one in found if one.part not in outputs]
+        return [d for d in found if d.part not in reports]
 
     def _add_limits(self, result: Comparison) -> None:
-        if not self._stable:
-            seed = "fault-free runs differ in all of it; seed the program"
-            why = seed if self.left_out else "the job has no steps and saves nothing"
-            result.doubts.append(f"{NOT_COMPARABLE}: {why}")
-        if not self._has_tensors and (path := self._differing_text(result.job)):
-            result.doubts.append(
-                f"{NOT_COMPARABLE}: the job resumes from {path}, which faultlab cannot tell from a log"
-            )
-        paths = (path for launch in self.job.launches for path in launch.unobserved_files)
-        if unseen := [path for path in paths if not (is_named_as_log(path) or path.endswith(_TEXT))]:
-            said = f"faultlab cannot see the job write {listed(unseen[:_MOST_NAMED])}"
-            if any(file.is_serialized for file in self._state.checkpoint) and not any(
-                p.endswith(".distcp") for p in unseen
-            ):
-                result.notes.append(f"not compared, as {said}")
+        """Add what faultlab could not see or could not compare."""
+        if not self._stable and self.left_out:
+            why = "fault-free runs differ in all of it; seed the program"
+            result.untested.append(not_compared("not-repeatable", why))
+        elif not self._stable:
+            result.untested.append(not_compared("no-state", "the job has no steps and saves nothing"))
+        if not self._has_tensors and (path := self._uncompared_checkpoint(result.training)):
+            why = f"the job resumes from {path}, which faultlab cannot tell from a log"
+            result.untested.append(not_compared("text-checkpoint", why))
+        paths = (path for launch in self.first.launches for path in launch.unobserved_files)
+        if unseen := [path for path in paths if not (is_named_as_log(path) or path.endswith(_LOG_SUFFIXES))]:
+            why = f"faultlab cannot see the job write {listed(unseen[:_MOST_NAMED])}"
+            sees_tensors = any(file.is_serialized for file in self._state.checkpoint)
+            if sees_tensors and not any(path.endswith(".distcp") for path in unseen):
+                result.notes.append(f"not compared, as {why}")
             else:
-                result.doubts.append(f"{NOT_COMPARABLE}: {said}; save from Python in the rank's own process")
+                why += "; save from Python in the rank's own process"
+                result.untested.append(not_compared("unobserved-checkpoint", why))
 
-    def first_differing_save(self, job: Training) -> tuple[int, Difference] | None:
-        """For a program whose weights show only in what it saves."""
-        for save in self.job.saves:
-            turn = self.job.turn_of(save.files[0])
-            expected = dict.fromkeys(save.files, turn)
-            noise, ours = (
-                list(self._at_turn(save.files, expected, other, turn)) for other in (self.jobs[-1], job)
-            )
-            parts = {one.part for one in noise}
-            if found := [one for one in ours if one.part.kind == "tensor" and one.part not in parts]:
-                return save.step, min(found, key=lambda one: _is_generator_state(one.part))
+    def _uncompared_checkpoint(self, training: Training) -> str | None:
+        """Return a file that the job loaded and that is in no save, unless it ends as in a fault-free run."""
+        saved = training.saved_files
+        for file in (file for attempt in training.attempts[1:] for file in training.loaded_by(attempt)):
+            finals = (run.folder.present.get(file.path) for run in (training, self.first))
+            ours, theirs = (final.content.numbers if final and final.content else {} for final in finals)
+            if file not in saved and file.mode != "link" and (not ours or ours != theirs):
+                return file.path
         return None
 
-    def _at_turn(
-        self, files: list[File], expected: dict[File, int], job: Training, turn: int
-    ) -> Iterator[Difference]:
-        found = dict.fromkeys(job.saved_at(turn), turn)
-        return file_differences(files, expected, found)
+    def first_differing_save(self, training: Training) -> tuple[int, Difference] | None:
+        """Return the step of the first save with a tensor that differs, and the difference.
+
+        This stands in for `causes.first_departure` in a program whose weights show only in what it saves.
+        """
+        for save in self.first.saves:
+            turn = self.first.turn_of(save.files[0])
+            expected = dict.fromkeys(save.files, turn)
+            noise, found = (
+                file_differences(save.files, expected, dict.fromkeys(run.saved_at(turn), turn))
+                for run in (self.runs[-1], training)
+            )
+            unstable = {d.part for d in noise}
+            if tensors := [d for d in found if d.part.kind == "tensor" and d.part not in unstable]:
+                return save.step, min(tensors, key=lambda d: _is_random_state(d.part))
+        return None
 
 
-def _is_generator_state(part: Part) -> bool:
-    words = words_of(part.name) | (words_of(part.owner.name) if isinstance(part.owner, File) else set())
+def _is_random_state(part: Part) -> bool:
+    words = words_of(f"{part.name} {part.file.name}") if part.file else set()
     return part.kind in ("tensor", "number") and bool(words & {"rng", "random"})
 
 
-def _is_output(difference: Difference) -> bool:
-    """For a file that is not read back: a log by its name, loose numbers, or a series that is shorter."""
-    file, kind, name = difference.part.owner, difference.part.kind, difference.part.name
-    assert isinstance(file, File)
+def _looks_like_report(difference: Difference) -> bool:
+    """Return whether what differs is a log by its name, a loose number, or the length of a series."""
+    file, name = difference.part.file, difference.part.name
+    assert file
     if is_named_as_log(file.path):
         return True
-    if kind == "number":
+    if difference.part.kind == "number":
         return difference.is_certain and not is_numbered(os.path.dirname(file.path))
     found = difference.file.content if difference.file else None
     return bool(file.content and found and found.shape_of(name) not in ("", file.content.shape_of(name)))
 
 
-def _is_count(part: Part) -> bool:
-    """Whether it is made of whole numbers, which rounding does not explain."""
-    content = part.owner.content if isinstance(part.owner, File) else None
+def _is_integer(part: Part) -> bool:
+    """Return whether a part is made of whole numbers, in which rounding explains no difference."""
+    content = part.file.content if part.file else None
     if content is None:
         return False
     return content.numbers.get(part.name, "").isdigit() or content.shape_of(part.name).startswith("int")
-
-
-def _is_effect(difference: Difference) -> bool:
-    return difference.part.kind != "steps" and not _is_generator_state(difference.part)
 
 
 def fault_free_runs(
@@ -229,11 +239,12 @@ def fault_free_runs(
     runs: list[Sequence[Launch]] = [baseline.launches[:launches] for baseline in baselines]
     if not runs:
         return NO_FAULT_FREE_RUN
-    if any(baseline.cut_off for baseline in baselines) or not all(
-        run and all(map(ended_well, run)) for run in runs
-    ):
-        return FAULT_FREE_FAILED
-    return runs
+    is_cut_off = any(baseline.cut_off for baseline in baselines)
+    return (
+        FAULT_FREE_FAILED
+        if is_cut_off or not all(run and all(map(ended_well, run)) for run in runs)
+        else runs
+    )
 
 
 def reference_of(history: History) -> Reference | Untested:

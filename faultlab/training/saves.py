@@ -1,6 +1,7 @@
-"""Which files, and which entries of a checkpoint, only describe a launch. They are no part of its state.
+"""Tells checkpoints from logs, and groups the checkpoint files into saves.
 
-Which of the written files are checkpoints, and which of those make up one save.
+A log is a file, or an entry of a checkpoint, that only describes a launch, such as its losses or timings. A
+resumed job has other logs than an uninterrupted one, so logs are no part of the state that is compared.
 """
 
 from __future__ import annotations
@@ -13,14 +14,14 @@ from dataclasses import dataclass
 from faultlab.history.model import Call
 from faultlab.training.files import File
 
-_WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
-_FILES = frozenset({
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_LOG_FILE_WORDS = frozenset({
     "log", "logs", "metrics", "results", "stats", "summary", "report", "trace", "history", "tfevents",
     "wandb", "heartbeat", "pid", "lock", "cache", "loss", "losses", "curve", "curves", "timings", "profile",
 })  # fmt: skip
-_SERIES = frozenset({"history", "losses", "curve", "times", "timings"})
-# Two fault-free runs may well agree on these, as when they are rounded or count restarts.
-_NUMBERS = _SERIES | {
+_LOG_TENSOR_WORDS = frozenset({"history", "losses", "curve", "times", "timings"})
+# Comparing two fault-free runs does not weed these out, as they may be rounded or may count restarts.
+_LOG_NUMBER_WORDS = _LOG_TENSOR_WORDS | {
     "log", "logs", "time", "timestamp", "runtime", "walltime", "uptime", "wall", "elapsed", "duration",
     "date", "hours", "minutes", "second", "seconds", "sec", "secs", "ms", "eta", "speed", "throughput",
     "memory", "mem", "pid", "port", "created", "saved", "resume", "resumed", "resumes", "restart",
@@ -29,41 +30,52 @@ _NUMBERS = _SERIES | {
 
 
 def words_of(name: str) -> set[str]:
-    return {word.lower() for word in _WORDS.findall(name)}
+    """Split a name in snake case or camel case into lowercase words."""
+    return {word.lower() for word in _WORD.findall(name)}
+
+
+def pattern_of(name: str) -> str:
+    """Return a pattern that is equal for names which differ only in a step, rank, time or random number."""
+    return re.sub(r"[0-9a-f]{6,}|\d+", "N", name)
+
+
+def is_numbered(folder: str) -> bool:
+    """Return whether a folder's name has a digit, which suggests that the folder holds a single save."""
+    return any(character.isdigit() for character in os.path.basename(folder))
 
 
 def is_named_as_log(path: str) -> bool:
-    return not _FILES.isdisjoint(words_of(os.path.basename(path)))
+    return not _LOG_FILE_WORDS.isdisjoint(words_of(os.path.basename(path)))
 
 
-def is_log(file: File) -> bool:
-    """One that torch or NumPy wrote is not, whatever its name, since the job may well load it."""
+def is_log_number(file: File, name: str) -> bool:
+    return not _LOG_NUMBER_WORDS.isdisjoint(words_of(name)) or "args" in words_of(file.name)
+
+
+def is_log_tensor(name: str) -> bool:
+    return not _LOG_TENSOR_WORDS.isdisjoint(words_of(name.rpartition(".")[2]))
+
+
+def _is_log(file: File) -> bool:
     is_text = file.content and file.content.format == "other"
     if file.mode in ("append", "link") or file.write.detail.get("compiler") or is_text:
         return True
     if os.path.isabs(file.path) and "cache" in words_of(file.path):
         return True
+    # A name does not make a log of a file that torch or NumPy wrote, because the job may load that file.
     return not file.is_serialized and is_named_as_log(file.path)
-
-
-def is_log_number(file: File, name: str) -> bool:
-    return not _NUMBERS.isdisjoint(words_of(name)) or "args" in words_of(file.name)
-
-
-def is_log_tensor(name: str) -> bool:
-    return not _SERIES.isdisjoint(words_of(name.rpartition(".")[2]))
 
 
 @dataclass(eq=False)
 class Save:
-    """The checkpoint files that the ranks wrote at one step."""
+    """The checkpoint files that the ranks wrote in one turn of the training loop."""
 
-    step: int  # how many steps were done
+    step: int  # how many steps were complete
     files: list[File]
 
     @property
     def calls(self) -> list[Call]:
-        """Its writes and renames, in order."""
+        """Return the writes and renames of the save, in order."""
         changes = {change for file in self.files for change in file.changes if change.kind != "remove"}
         return [change.call for change in sorted(changes, key=lambda change: change.when)]
 
@@ -72,58 +84,48 @@ class Save:
         return any(file.is_serialized for file in self.files)
 
 
-def pattern_of(name: str) -> str:
-    """Equal for names that differ only in a step, a rank, a time or a random number."""
-    return re.sub(r"[0-9a-f]{6,}|\d+", "N", name)
-
-
-def is_numbered(folder: str) -> bool:
-    """Whether a folder seems to be that of one save."""
-    return any(character.isdigit() for character in os.path.basename(folder))
-
-
-def saves_among(
-    written: Iterable[File], position: Callable[[File], int], step: Callable[[File], int]
-) -> list[Save]:
-    """`position` is equal for the files of one turn of the training loop, though collectives lie between."""
+def group_into_saves(written: Iterable[File], turn_of: Callable[[File], int]) -> list[list[File]]:
+    """Return the files of each save, given all files in the order in which they were written."""
     groups: list[list[File]] = []
     for file in written:
-        if is_log(file):
+        if _is_log(file):
             continue
-        if groups and _continues(groups[-1], file, position):
+        if groups and _belongs_to(groups[-1], file, turn_of):
             groups[-1].append(file)
         else:
             groups.append([file])
-    # Beside a job's tensors, small files that are written at other steps are no saves.
-    kept = [group for group in groups if any(file.is_serialized for file in group)]
-    if not any(position(group[0]) for group in kept):
-        kept = [group for group in groups if any(map(_holds_state, group))]
-    signs = _signs_of_life(groups, kept)
-    kept = [[file for file in group if file.is_serialized or file.path not in signs] for group in kept]
-    return [Save(step(group[0]), group) for group in kept if group]
+    # If the job saves tensors while it trains, small files that it writes in other turns are no saves.
+    saves = [group for group in groups if any(file.is_serialized for file in group)]
+    if not any(turn_of(group[0]) for group in saves):
+        saves = [group for group in groups if any(f.content and f.content.format != "marker" for f in group)]
+    heartbeats = _heartbeat_paths(groups, saves)
+    saves = [[file for file in group if file.is_serialized or file.path not in heartbeats] for group in saves]
+    return [group for group in saves if group]
 
 
-def _signs_of_life(groups: list[list[File]], saves: list[list[File]]) -> set[str]:
-    """The paths that are written with every save, and between saves too."""
-    saving = set(map(id, saves))
-    between = {file.path for group in groups if id(group) not in saving for file in group}
+def _heartbeat_paths(groups: list[list[File]], saves: list[list[File]]) -> set[str]:
+    """Return the paths that are written with every save, and between saves too."""
+    save_ids = set(map(id, saves))
+    between = {file.path for group in groups if id(group) not in save_ids for file in group}
     return between.intersection(*({file.path for file in group} for group in saves[1:] or saves))
 
 
-def _holds_state(file: File) -> bool:
-    return file.content is not None and file.content.format != "marker"
-
-
-def _continues(group: list[File], file: File, position: Callable[[File], int]) -> bool:
-    """A background thread may write its part of a save while the steps go on."""
-    if file.changes[0].launch is not group[0].changes[0].launch:
-        return position(file) == position(group[0]) and not _repeats(group, file)
+def _belongs_to(group: list[File], file: File, turn_of: Callable[[File], int]) -> bool:
+    """Return whether a file is part of the same save as the files that were written just before it."""
+    is_same_turn = turn_of(file) == turn_of(group[0])
+    if file.launch is not group[0].launch:
+        return is_same_turn and not _has_similar_file(group, file)
     if not file.is_from_background:
-        return position(file) == position(group[0])
-    own = (other.name for other in group if other.write.process is file.write.process)
-    return file.name not in own and (position(file) == position(group[0]) or not _repeats(group, file))
+        return is_same_turn
+    # A background thread may write its part of a save while the steps go on.
+    is_rewrite = any(other.writer is file.writer and other.name == file.name for other in group)
+    return not is_rewrite and (is_same_turn or not _has_similar_file(group, file))
 
 
-def _repeats(group: list[File], file: File) -> bool:
-    own = (other for other in group if other.write.process.rank == file.write.process.rank)
-    return any(pattern_of(other.name) == pattern_of(file.name) for other in own)
+def _has_similar_file(group: list[File], file: File) -> bool:
+    return any(role_of(other) == role_of(file) for other in group)
+
+
+def role_of(file: File) -> tuple[int | None, str]:
+    """Return a key that is equal for the files which play the same part in different saves."""
+    return file.writer.rank, pattern_of(file.name)

@@ -1,6 +1,9 @@
-"""What counts as a step of a program, and which steps a process has done.
+"""Decides what counts as a step of a program, and lists the steps that a process completed.
 
-Optimizer steps that a program takes before it loads a checkpoint, as to allocate the optimizer's state.
+A step is an optimizer step or, in a program with no optimizer, a collective. Collectives alone are a poor
+measure of progress: a job that resumes correctly may never repeat the barrier after a save, and may add
+collectives in order to load. So one collective of the training loop is chosen to mark a *turn* of that loop.
+Jobs are compared by their turns, while users are told about steps. Every optimizer step is a turn.
 """
 
 from __future__ import annotations
@@ -10,53 +13,57 @@ from collections.abc import Sequence
 from math import inf
 from typing import NamedTuple
 
-from faultlab.history.model import Call, Launch, Process, Weights
+from faultlab.history.model import Call, Launch, Parameters, Process, Weights
+from faultlab.protocol.events import Samples
 from faultlab.protocol.points import COLLECTIVES, OPERATIONS
 from faultlab.wording import listed
 
-_Key = tuple[str, str]  # an operation and its line
+_CallSite = tuple[str, str]  # an operation and its source line
+
+_MOST_WARM_UP_STEPS = 4  # A longer series of steps is more likely to be real training.
 
 
 class Step(NamedTuple):
-    t: float  # when it was complete
-    # Whether it marks a turn of the training loop. A job that resumes rightly leaves out none of these,
-    # whereas it may never repeat the barrier after a save, and may add collectives in order to load.
+    t: float  # when the step was complete
     is_turn: bool
-    weights: Weights | None = None
+    weights: Weights | None = None  # the weights after the step, if it is an optimizer step
+
+    @property
+    def samples(self) -> Samples | None:
+        return self.weights.step if self.weights else None
 
 
-UNSEEN = Step(-inf, True)  # one that a rank took over from a checkpoint which another rank had saved
+UNSEEN = Step(-inf, True)  # A step that a rank did not take, but loaded from another rank's checkpoint.
 
 
 class StepRule:
-    """A step is an optimizer step or, in a program with none, a collective."""
+    """The definition of a step and of a turn for one program, inferred from the given launches."""
 
     def __init__(self, launches: Sequence[Launch]) -> None:
         ranks = [process for launch in launches for process in launch.ranks]
-        self.has_optimizer = any(weights.step for process in ranks for weights in process.state.weights)
-        self._ops, self._turns = COLLECTIVES, set[_Key]()
-        if self.has_optimizer:
+        self.has_optimizer = any(weights.step for rank in ranks for weights in rank.state.weights)
+        self._ops, self._turn_sites = COLLECTIVES, set[_CallSite]()
+        if self.has_optimizer or max(self._count_turns_by(COLLECTIVES, ranks), default=0) > 1:
             return
-        self._turns = self._turns_of(ranks)
-        if max((turns(self.steps_of(process)) for process in ranks), default=0) <= 1:
-            # A pipeline's loop only sends and receives. That can stand in if all ranks count alike.
-            fallback, self._ops = self._turns, OPERATIONS
-            self._turns = self._turns_of(ranks)
-            if len({turns(self.steps_of(process)) for process in ranks}) > 1:
-                self._ops, self._turns = COLLECTIVES, fallback
+        # A pipeline's loop only sends and receives. Those calls can serve if all ranks count the same turns.
+        if len(self._count_turns_by(OPERATIONS, ranks)) > 1:
+            self._count_turns_by(COLLECTIVES, ranks)
 
     @property
     def turn_name(self) -> str:
-        """Such as "all_reduce at train.py:3"."""
-        return listed(sorted(f"{op} at {site}" for op, site in self._turns), "or")
+        """Return the calls that mark a turn, such as "all_reduce at train.py:3"."""
+        return listed(sorted(f"{op} at {site}" for op, site in self._turn_sites), "or")
 
     def steps_of(self, process: Process) -> list[Step]:
         if self.has_optimizer:
             return [Step(weights.t, True, weights) for weights in process.state.weights if weights.step]
-        return [Step(call.t, _key(call) in self._turns) for call in self._completed(process)]
+        return [Step(call.t, _call_site(call) in self._turn_sites) for call in self._completed(process)]
 
-    def _turns_of(self, ranks: list[Process]) -> set[_Key]:
-        return {key for process in ranks for key in _turn_keys(self._completed(process))}
+    def _count_turns_by(self, ops: frozenset[str], ranks: list[Process]) -> set[int]:
+        """Make `ops` the steps, choose the turns among them, and return the ranks' numbers of turns."""
+        self._ops = ops
+        self._turn_sites = {site for rank in ranks for site in _choose_turn_sites(self._completed(rank))}
+        return {count_turns(self.steps_of(rank)) for rank in ranks}
 
     def _completed(self, process: Process) -> list[Call]:
         return [
@@ -67,60 +74,58 @@ class StepRule:
         ]
 
 
-def turns(steps: Sequence[Step]) -> int:
+def _call_site(call: Call) -> _CallSite:
+    return call.op, str(call.site)  # This omits the folder, as each run may have its own copy of the file.
+
+
+def _choose_turn_sites(calls: list[Call]) -> set[_CallSite]:
+    """Choose one collective of the main loop, and one of each loop that follows it."""
+    sites = [_call_site(call) for call in calls]
+    counts, last = Counter(sites), {site: index for index, site in enumerate(sites)}
+
+    def preference(site: _CallSite) -> tuple[bool, bool, bool, int]:
+        return "barrier" not in site[0], counts[site] > 1, "reduce" in site[0], counts[site]
+
+    chosen: set[_CallSite] = set()
+    for site in sorted(counts, key=preference, reverse=True):
+        marks_loop = "barrier" not in site[0] and counts[site] > 1
+        if not chosen or (marks_loop and sites.index(site) > max(last[other] for other in chosen)):
+            chosen.add(site)
+    return chosen
+
+
+def count_turns(steps: Sequence[Step]) -> int:
     return sum(step.is_turn for step in steps)
 
 
-def before_turn(steps: Sequence[Step], count: int) -> list[Step]:
-    """The steps before the turn that follows `count` turns."""
+def first_turns(steps: Sequence[Step], count: int) -> list[Step]:
+    """Return the steps up to, but not including, the turn that follows the first `count` turns."""
     starts = [index for index, step in enumerate(steps) if step.is_turn]
     return list(steps[: starts[count]] if count < len(starts) else steps)
 
 
-def _key(call: Call) -> _Key:
-    return call.op, str(call.site)  # not its path, as each run may have its own copy of the file
+def count_warm_up_steps(taken: Sequence[Step], earlier: Sequence[Step], *, had_finished: bool) -> int:
+    """Return how many of the `taken` steps came before the rank loaded the weights of an `earlier` step.
 
-
-def _turn_keys(calls: list[Call]) -> set[_Key]:
-    """One collective of the main loop, and one of each loop after it. Reductions come first."""
-    counts = Counter(map(_key, calls))
-    spans: dict[_Key, tuple[int, int]] = {}
-    weight: dict[_Key, tuple[bool, bool, bool, int]] = {}
-    for index, call in enumerate(calls):
-        key = _key(call)
-        spans[key] = spans.get(key, (index,))[0], index
-        weight[key] = "barrier" not in call.op, counts[key] > 1, "reduce" in call.op, counts[key]
-    chosen: list[_Key] = []
-    for key in sorted(counts, key=weight.__getitem__, reverse=True):
-        is_later_loop = weight[key][:2] == (True, True) and all(
-            spans[key][0] > spans[one][1] for one in chosen
-        )
-        if not chosen or is_later_loop:
-            chosen.append(key)
-    return set(chosen)
-
-
-_MOST_STEPS = 4
-
-
-def warm_up_steps(own: Sequence[Step], earlier: Sequence[Step], *, had_finished: bool) -> int:
-    """How many of an attempt's steps came before it took over the weights that an earlier one had left.
-
-    With `had_finished`, it loaded the final checkpoint, so no later step shows the weights changing.
+    Some programs take a few steps before they load a checkpoint, to allocate the optimizer's state. The load
+    shows as a jump in the weights between two steps. With `had_finished`, the rank loaded the final
+    checkpoint and no later step can show the jump. Its steps then count as a warm-up if they had no
+    gradient, or only repeated the job's first steps.
     """
-    first = [(w.parameters, w.step) for step in own[: _MOST_STEPS + 1] if (w := step.weights) and w.step]
-    samples = [step.weights.step for step in earlier if step.weights and step.weights.step]
-    left = {one["weights"][1] for one in samples}
-    ended_with: dict[object, str] = {}
-    for index, (optimizer, one) in enumerate(first):
-        before, after = one["weights"]
-        if before in left and ended_with.get(optimizer, before) != before:
+    first = [
+        (s.weights.parameters, s.samples) for s in taken[: _MOST_WARM_UP_STEPS + 1] if s.weights and s.samples
+    ]
+    earlier_samples = [step.samples for step in earlier if step.samples]
+    loadable = {samples["weights"][1] for samples in earlier_samples}
+    latest: dict[Parameters, str] = {}
+    for index, (parameters, samples) in enumerate(first):
+        before, after = samples["weights"]
+        if before in loadable and latest.get(parameters, before) != before:
             return index
-        ended_with[optimizer] = after
+        latest[parameters] = after
     is_idle = all(
-        (one["gradient"] and not one["gradient"][1]) or one["weights"] == same["weights"]
-        for (_, one), same in zip(first, samples, strict=False)
+        (samples["gradient"] and not samples["gradient"][1]) or samples["weights"] == original["weights"]
+        for (_, samples), original in zip(first, earlier_samples, strict=False)
     )
-    return (
-        len(first) if had_finished and is_idle and len(own) <= _MOST_STEPS and len(own) < len(earlier) else 0
-    )
+    is_brief = len(taken) <= _MOST_WARM_UP_STEPS and len(taken) < len(earlier)
+    return len(first) if had_finished and is_idle and is_brief else 0

@@ -128,11 +128,11 @@ def test_an_exact_resume_passes_with_its_cost(trainer):
     assert judge(stored, reader.read(run.dir)).recovery == run.judgement.recovery
 
     reference = reference_of(run.history)
-    assert [save.step for save in reference.job.saves] == [2, 4, 6]
-    assert sorted(file.path for file in reference.job.final_state.checkpoint) == [
+    assert [save.step for save in reference.first.saves] == [2, 4, 6]
+    assert sorted(file.path for file in reference.first.final_state.checkpoint) == [
         f"checkpoint-6/{name}" for name in ("progress.json", "rng-0.pt", "rng-1.pt", "state.pt")
     ]
-    assert Training(run.history.launches, reference.job).loads
+    assert Training(run.history.launches, reference.first).loads
 
 
 @slow
@@ -235,7 +235,7 @@ def test_a_sharded_job_is_compared_by_its_shards_and_its_distributed_checkpoint(
         Case(scenario, out=out), fault("kill", at="step", nth=3), resumes={"max_lost": 1}, finite=True
     )
     assert "notes" not in passed(run)
-    files = {file.name: file for file in reference_of(run.history).job.final_state.checkpoint}
+    files = {file.name: file for file in reference_of(run.history).first.final_state.checkpoint}
     assert {"model.0.weight", "model.0.weight from [16, 0]"} <= files[".metadata"].content.tensors.keys()
 
 
