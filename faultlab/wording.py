@@ -6,8 +6,9 @@ from collections.abc import Iterable, Sequence, Sized
 from itertools import groupby
 
 from faultlab.c10d.errors import CHECKPOINT_ERROR, quoted_checkpoint_errors, without_boilerplate
-from faultlab.history.model import Call, Error, Exit, Process, Site, Wait
+from faultlab.history.model import Call, Process, Wait
 from faultlab.observe.sites import package_of
+from faultlab.protocol.events import Error, Exit, Site
 from faultlab.scenario import Fault
 
 _LONGEST_QUOTE = 200  # characters; a program's text can be of any length, and a message is one sentence

@@ -13,7 +13,8 @@ from faultlab.checks.analysis.endings import scrubbed
 from faultlab.checks.analysis.facts import LaunchFacts, Results
 from faultlab.findings import Finding, Untested
 from faultlab.grouping import grouped
-from faultlab.history.model import Census, Leak, Leaving, Process, Store
+from faultlab.history.model import Leak, Process
+from faultlab.protocol.events import Census, Leaving, Store
 from faultlab.wording import at, clipped, counted, describe_ranks, limit, listed
 
 _FORCED_EXIT_HINT = "faultlab.recovery.forced_exit(code) deletes every group and the store before it exits."

@@ -28,7 +28,8 @@ from faultlab.checks.file_blame import file_blame
 from faultlab.checks.hints import hint
 from faultlab.findings import Finding, Untested
 from faultlab.grouping import grouped
-from faultlab.history.model import Error, Exit, Process, Site, Wait
+from faultlab.history.model import Process, Wait
+from faultlab.protocol.events import Error, Exit, Site
 from faultlab.wording import (
     at,
     call_at,

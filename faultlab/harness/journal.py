@@ -22,7 +22,7 @@ class Journal:
         self._spools: dict[str, int] = {}  # path -> bytes copied
         self._file.write(b'{"e":"history","version":%d}\n' % events.HISTORY_VERSION)
 
-    def emit(self, kind: Callable[P, events.Event], /, *_: P.args, **fields: P.kwargs) -> None:
+    def emit(self, kind: Callable[P, object], /, *_: P.args, **fields: P.kwargs) -> None:
         t = fields.pop("t", None)
         self._file.write(events.line(kind, t if isinstance(t, float) else self.now(), fields))
 

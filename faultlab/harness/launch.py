@@ -146,7 +146,7 @@ class _Supervisor:
             self._context.loop.turn(0)
             self._check_copy()
             while guard.refusals:
-                self._context.journal.emit(events.Refused, **guard.refusals.pop(0))
+                self._context.journal.emit(events.Refused, **vars(guard.refusals.pop(0)))
 
     def _check_copy(self) -> None:
         if (guard := self._context.spec.guard) and guard.must_start_over:

@@ -1,226 +1,145 @@
-"""What a run recorded. Times are seconds since the start of the launch.
+"""The model of what a run recorded. The checks and reports read nothing else.
 
-What a run recorded of a job's training state: digests of its weights, and of the files that it wrote.
-
-Which of a process's calls a fault can strike.
+A `History` has one `Launch` for each start of the job. A launch has `Process`es, and each of those makes
+`Call`s, which are its arrivals at points. A thread that blocks on a call is in a `Wait`. A fault that takes
+effect is a `Firing`. Facts that a single event states, such as an `Exit`, are the classes of
+`protocol/events.py` themselves. All times are seconds since the start of the launch.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from math import inf
-from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from faultlab.history.output import Output
 from faultlab.history.rank_identity import last_attempts
 from faultlab.protocol import events
-from faultlab.protocol.events import (
-    DIGEST_LENGTH,
-    DumpState,
-    EndedAs,
-    Format,
-    HandlerKind,
-    HoldEnd,
-    How,
-    Needed,
-    NonFinite,
-    Origin,
-    RefusalKind,
-    Role,
-    Samples,
-)
+from faultlab.protocol.events import DIGEST_LENGTH, HoldEnd, NonFinite, Samples, Site
 
 Ended = Literal["completed", "aborted", "raised", "pending"]
 
 
-class Site(NamedTuple):
-    """The innermost line of the user's own code, or of a library if the stack holds no other."""
+@dataclass(frozen=True, eq=False)
+class Parameters:
+    """The parameters of one optimizer, or those of a DDP wrapper that belong to no optimizer."""
 
-    file: str
-    line: int
-
-    def __str__(self) -> str:
-        return f"{Path(self.file).name}:{self.line}"
+    names: tuple[str, ...]
+    groups: tuple[Group | None, ...]  # for each parameter, the group over which DDP replicates it
 
 
-@dataclass(frozen=True)
-class Error:
-    """An exception."""
-
-    type: str  # without its module: "RuntimeError"
-    message: str
-    bases: tuple[str, ...] = ()  # its class and all base classes, dotted: "builtins.RuntimeError"
-    traceback: str = ""
-    site: Site | None = None
-    # "injected": raised by a fault. "communication": came out of a wait, a store or a group.
-    origin: Origin | None = None
-    cause: Error | None = None  # `raise ... from cause` only
-    members: tuple[Error, ...] = ()  # of an exception group or a CheckpointException
-    library: Site | None = None  # as in a Form
-    on_purpose: bool = False  # a `raise` or `assert` statement of the user's own code made it
-
-
-@dataclass(frozen=True)
-class Refusal:
-    """Something that the sandbox kept a process from doing."""
-
-    kind: RefusalKind
-    target: str  # a path, HOST:PORT, a host's name, or a process
-    program: str  # the name of the process that tried it
-
-
-@dataclass(frozen=True)
-class Exit:
-    """How a process ended. Neither code nor signal is set if that could not be observed."""
+@dataclass(frozen=True, eq=False, slots=True)
+class Weights:
+    """Digests of a set of parameters at one moment."""
 
     t: float
-    code: int | None
-    signal: str | None
-    # Set if faultlab ended it: "stopped" indefinitely by a fault, "stuck" (see Launch.stuck),
-    # "leaked" (see Launch.leaks), or "over" (a helper no longer needed; an interrupted run).
-    ended_as: EndedAs | None = None
-    needed: Needed | None = None  # what it took faultlab to end it
-
-
-@dataclass(frozen=True)
-class Census:
-    """What of torch.distributed was natively alive in a process at one moment."""
-
-    threads: tuple[str, ...] = ()
-    sockets: int = 0
-    stores: tuple[str, ...] = ()  # in words: "FileStore /tmp/x"
-    holders: tuple[str, ...] = ()  # in words: what still refers to a group
-
-    def __bool__(self) -> bool:
-        return bool(self.threads or self.sockets or self.stores)
-
-
-@dataclass(frozen=True)
-class Leaving:
-    """The last look inside a process. One that a signal from outside ended has none."""
-
-    t: float
-    # "ordinary": returned, raised or sys.exit, seen after its atexit handlers.
-    # "forced": the program's own os._exit, os.abort or fatal signal to itself.
-    # "injected": a `do: exit` fault. "teardown": faultlab ended it when the launch was stuck.
-    how: How
-    alive: Census
-    via: str | None = None  # "os._exit(3)"
-    site: Site | None = None
-    remained: tuple[str, ...] = ()  # what an "injected" or "teardown" clean-up failed to delete
-
-
-@dataclass(frozen=True)
-class Store:
-    """A store that a process opened."""
-
-    t: float
-    kind: str  # "TCPStore" or "FileStore"
-    address: str  # the port, or the file's absolute path
-    hosted: bool  # this process runs the server
-    world_size: int | None
-
-
-@dataclass(frozen=True)
-class SignalHandler:
-    """What a process does on a signal from `t` on. A native one is seen only at a signal fault or at exit."""
-
-    t: float
-    signal: str
-    kind: HandlerKind
-    site: Site | None = None
+    parameters: Parameters
+    digests: str  # They are joined into one string to save memory, because every step has a record.
+    non_finite: dict[str, NonFinite]  # by the parameter's name
+    step: Samples | None  # None if no optimizer step produced these weights
 
     @property
-    def runs_code(self) -> bool:
-        return self.kind in ("python", "native")
+    def by_name(self) -> dict[str, str]:
+        starts = range(0, len(self.digests), DIGEST_LENGTH)
+        digests = (self.digests[start : start + DIGEST_LENGTH] for start in starts)
+        return dict(zip(self.parameters.names, digests, strict=True))
+
+
+class Content(events.FileContent):
+    """What a written file held when it was closed."""
+
+    def shape_of(self, name: str) -> str:
+        """Return a tensor's dtype and shape, or an empty string if the file has no such tensor."""
+        return self.tensors.get(name, "").rpartition(" ")[0]
+
+    def holds(self, weights: Weights) -> bool:
+        """Return whether the file has any of these parameters, by value or by its name in a state_dict."""
+        if not {text[-DIGEST_LENGTH:] for text in self.tensors.values()}.isdisjoint(weights.by_name.values()):
+            return True
+        splits = [name.split(".") for name in self.tensors]
+        suffixes = {".".join(parts[start:]) for parts in splits for start in range(len(parts))}
+        return any(name.partition(".")[2] in suffixes for name in weights.parameters.names if "." in name)
 
 
 @dataclass(eq=False)
-class Process:
-    """One process. A rank number is not an identity: restarts and replica groups reuse it."""
+class State:
+    """The training state that one process recorded. It is empty unless `Launch.records_state` is set."""
+
+    weights: list[Weights] = field(default_factory=list)
+    contents: dict[Call, Content] = field(default_factory=dict)  # by the `write:` call
+    generators: dict[str, str] = field(default_factory=dict)  # digests of the random generators at exit
+
+
+@dataclass(eq=False, kw_only=True)
+class Process(events.Identity):
+    """One process. Its rank number does not identify it, because restarts and replica groups reuse those."""
 
     id: int
-    role: Role
-    name: str  # unique in the launch: "rank 1", "rank 1 (launcher 1, attempt 2)", "launcher 0"
-    pid: int
-    started: float
-    rank: int | None = None
-    world_size: int | None = None
-    launcher: int | None = None  # which `command`; None under `run`
-    attempt: int = 1
-    slot: int | None = None  # its LOCAL_RANK below a command
-    rank_identity: int = -1  # of a rank: what all its attempts have in common
-    parent: int | None = None  # id of the nearest recorded ancestor
-    argv: tuple[str, ...] = ()
+    started: float = 0.0
+    rank_identity: int = -1  # All attempts of a rank share this.
     output: Output = field(default_factory=Output)
-    stacks: str = ""  # faulthandler's or py-spy's text, taken when the launch was stuck
+    stacks: str = ""  # the text of faulthandler or py-spy, taken when the launch was stuck
     calls: list[Call] = field(default_factory=list)
-    stores: list[Store] = field(default_factory=list)
-    values: dict[str, Any] = field(default_factory=dict)  # record(), `result`, `weights`
-    children: list[int] = field(default_factory=list)  # pids that it forked from Python
-    unresolved: dict[str, tuple[str, ...]] = field(default_factory=dict)  # `call:` point -> near names
-    files: dict[str, bool] = field(default_factory=dict)  # glob of expect.ranks, as written -> matched
+    stores: list[events.Store] = field(default_factory=list)
+    values: dict[str, Any] = field(default_factory=dict)  # from record(), and `result` and `weights`
+    children: list[int] = field(default_factory=list)  # the pids that it forked from Python
+    unresolved: dict[str, tuple[str, ...]] = field(default_factory=dict)  # `call:` point -> similar names
+    files: dict[str, bool] = field(default_factory=dict)  # glob in expect.ranks -> whether a file matched
     slow_imports: dict[str, float] = field(default_factory=dict)  # module -> seconds
-    unseen_rendezvous: bool = False  # gloo's own store calls are missing from `calls`
-    transports: set[str] = field(default_factory=set)  # that it used outside any recorded group: "RPC"
-    simulates_nccl: bool = False  # a group that is recorded as gloo's stands for NCCL's
+    unseen_rendezvous: bool = False  # gloo's own store calls are missing from `calls`.
+    transports: set[str] = field(default_factory=set)  # what it used outside any recorded group: "RPC"
+    simulates_nccl: bool = False  # A group that is recorded as gloo stands for NCCL.
     unsimulated: list[tuple[str, Site | None]] = field(default_factory=list)  # calls that need a real GPU
     file_failures: dict[Call, str] = field(default_factory=dict)  # see Call.failure
-    closed_files: dict[Call, Closed] = field(default_factory=dict)  # see Call.closed
-    state: State = field(default_factory=lambda: State())
-    signal_handlers: list[SignalHandler] = field(default_factory=list)
-    dump: Dump | None = None
-    error: Error | None = None  # uncaught
-    # What ended other threads, or tasks whose result nobody read, and when. By the event's number.
-    thread_errors: dict[int, tuple[float, Error]] = field(default_factory=dict)
-    leaving: Leaving | None = None
-    exit: Exit | None = None  # None only if the history was cut off
+    closed_files: dict[Call, events.FileClosed] = field(default_factory=dict)  # see Call.closed
+    state: State = field(default_factory=State)
+    signal_handlers: list[events.HandlerSet] = field(default_factory=list)
+    dump: events.Dump | None = None
+    error: events.Error | None = None  # the uncaught exception
+    # The time and the error that ended another thread, or a task whose result nobody read, by event number.
+    thread_errors: dict[int, tuple[float, events.Error]] = field(default_factory=dict)
+    leaving: events.Leaving | None = None
+    exit: events.Exit | None = None  # None only if the history was cut off
 
-    def handler_of(self, signal: str, t: float = inf) -> SignalHandler | None:
-        """The Python or native handler that was installed at `t`."""
-        earlier = (one for one in reversed(self.signal_handlers) if one.signal == signal and one.t <= t)
-        latest = next(earlier, None)
-        return latest if latest and latest.runs_code else None
+    def handler_of(self, signal: str, t: float = inf) -> events.HandlerSet | None:
+        """Return the Python or native handler that the signal had at time `t`, if it had one."""
+        for handler in reversed(self.signal_handlers):
+            if handler.signal == signal and handler.t <= t:
+                return handler if handler.runs_code else None
+        return None
 
     def ever_handles(self, signal: str) -> bool:
-        return any(one.signal == signal and one.runs_code for one in self.signal_handlers)
+        return any(handler.signal == signal and handler.runs_code for handler in self.signal_handlers)
 
     def __repr__(self) -> str:
         return f"<{self.name}>"
 
 
-class Closed(NamedTuple):
-    """A written file when it was closed."""
+def calls_as_rank(process: Process) -> list[Call]:
+    """Return the calls at which a fault on this rank can fire: those from its last `start` on.
 
-    t: float
-    size: int | None  # None if it was gone by then
-
-
-@dataclass(frozen=True)
-class Dump:
-    """What lay at a rank's `dump` path when the launch was over."""
-
-    path: str
-    state: DumpState  # a stale one is older than the launch
+    A spawned process is part of the launcher until it joins a group. It then reaches `start` again, as a
+    rank, and the faults of that rank count arrivals only from there.
+    """
+    starts = [index for index, call in enumerate(process.calls) if call.op == "start"]
+    return process.calls[starts[-1] :] if len(starts) > 1 else process.calls
 
 
 @dataclass(eq=False)
 class Group:
-    """One process group, seen from all its members that began to create it."""
+    """One process group, as seen by all the members that began to create it."""
 
-    name: str  # torch's own: "0" for the default group
+    name: str  # torch's name for it: "0" for the default group
     store: str  # the store's address
-    prefix: str  # of its keys there
+    prefix: str  # of the group's keys in that store
     size: int
-    ranks: tuple[int, ...]  # its members' rank numbers, as its first member gave them
+    ranks: tuple[int, ...]  # the rank numbers of its members, as the first member gave them
     members: dict[int, Member] = field(default_factory=dict)  # by rank within the group
 
 
 @dataclass(eq=False)
 class Member:
-    """One process's view of a group. Views differ where a program is wrong."""
+    """One process's view of a group. The views differ only if the program has a bug."""
 
     process: Process
     t: float
@@ -229,22 +148,22 @@ class Member:
     ranks: tuple[int, ...]
     timeout_s: float
     asked_s: float  # the timeout before `comm_timeout` capped it
-    call: Call | None  # the init or new_group that made it; None if built by hand, as torchft does
-    ready: bool = False  # its constructor returned
+    call: Call | None  # the init or new_group that made the group; None if built by hand, as torchft does
+    ready: bool = False  # The group's constructor has returned.
     backend: str | None = None  # once ready: "gloo", "gloo,nccl", or the class of a group written in Python
 
 
 @dataclass(eq=False, slots=True)
 class Form:
-    """What the calls of a loop have in common. It is shared: replace it rather than change it."""
+    """What the calls of a loop have in common. Many calls share it, so replace it rather than change it."""
 
     site: Site | None
     thread: int
     detail: dict[str, Any]
     group: Group | None = None
-    parent: Call | None = None  # the init, new_group or destroy that it happened in
+    parent: Call | None = None  # the init, new_group or destroy during which the call was made
     callers: tuple[Site, ...] = ()  # the user's lines that led to `site`, innermost first; only in a survey
-    library: Site | None = None  # the line of a library such as Trainer that made the call for `site`
+    library: Site | None = None  # the line of a library, such as Trainer, that made the call for `site`
 
 
 @dataclass(eq=False, slots=True)
@@ -252,7 +171,7 @@ class Call:
     """An arrival at a point.
 
     `op` is the point's most exact name: "all_reduce", "store.get", "init", "step", "start",
-    "point:saved", "call:os.replace", "write:ckpt/state.pt". `detail` is shared: do not change it.
+    "point:saved", "call:os.replace" or "write:ckpt/state.pt". Calls share `detail`, so do not change it.
 
     | op | detail |
     |---|---|
@@ -260,21 +179,21 @@ class Call:
 `root`, `peer` (both as ranks within the group; no `peer` on a recv from any source), `tag`, `splits`, \
 `out_splits`, `native` (issued from C++, as by DDP) |
     | store.* | `method`, `keys` (full), `store` (address) |
-    | new_group | `ranks`, `local` (only members need call), `default_timeout` (none was given) |
+    | new_group | `ranks`, `local` (only members need to call it), `default_timeout` (none was given) |
     | init | `world_size` |
-    | connect | `store` (address), `hosted`: a TCPStore's constructor outside an init |
-    | write: | `mode` (see `events.WriteMode`); on any file operation, `compiler` if one made it |
+    | connect | `store` (address), `hosted`. This is a TCPStore's constructor outside an init |
+    | write: | `mode` (see `events.WriteMode`); on any file operation, `compiler` if a compiler made it |
     | rename: | `to`; `op` has the old name |
     """
 
     process: Process
     op: str
     t: float
-    nth: int  # among this process's calls of this `op`, from 1
-    form: Form  # a run can hold millions of calls, so a field belongs there if it can
-    done: float | None = None  # when it was seen to be over, with a wait or without
-    left_out: bool = False  # never issued: a fault before it (skip, timeout, kill, hang, raise) kept it back
-    _waits: Wait | tuple[Wait, ...] = ()  # most have one wait, and a tuple for it would cost 48 bytes
+    nth: int  # counts this process's calls of this `op`, from 1
+    form: Form  # A run can hold millions of calls, so put a new field in the form if you can.
+    done: float | None = None  # when the call was seen to be over, with or without a wait
+    left_out: bool = False  # A fault before it (skip, timeout, kill, hang, raise) kept it from being issued.
+    _waits: Wait | tuple[Wait, ...] = ()  # Most calls have one wait, and a tuple for it would cost 48 bytes.
 
     @property
     def waits(self) -> tuple[Wait, ...]:
@@ -314,12 +233,12 @@ class Call:
 
     @property
     def failure(self) -> str | None:
-        """Of a file operation that failed, even halfway: "ENOENT", or the class of a library's error."""
+        """Why this file operation failed, even if only halfway: "ENOENT", or a library's error class."""
         return self.process.file_failures.get(self)
 
     @property
-    def closed(self) -> Closed | None:
-        """Of a `write:`, whose `done` is only the opening. None if the process ended with the file open."""
+    def closed(self) -> events.FileClosed | None:
+        """When the file of this `write:` was closed, or None if it never was. `done` is when it opened."""
         return self.process.closed_files.get(self)
 
     def __repr__(self) -> str:
@@ -328,25 +247,25 @@ class Call:
 
 @dataclass(eq=False, slots=True)
 class Pause:
-    """A Python signal handler running in a thread, whose waits do not block it meanwhile."""
+    """A span in which a wait does not block its thread, as while a Python signal handler runs there."""
 
     start: float
-    end: float = inf  # if it never returned
+    end: float = inf  # It stays infinite if the handler never returned.
 
 
 @dataclass(eq=False, slots=True)
 class Wait:
-    """A thread blocking on a call. One that its process died in stays `pending`."""
+    """A thread blocking on a call. If the process died meanwhile, the wait stays `pending`."""
 
     call: Call = field(repr=False)
     start: float
     thread: int
-    timeout_s: float | None  # None: it has none, or that is unknown
+    timeout_s: float | None  # None if the wait has no timeout, or if that is unknown
     asked_s: float | None  # the timeout before `comm_timeout` capped it
     end: float | None = None
     ended: Ended = "pending"
-    error: str | None = None  # the message, if it raised
-    pauses: tuple[Pause, ...] = ()  # none overlaps another
+    error: str | None = None  # the message, if the wait raised
+    pauses: tuple[Pause, ...] = ()  # They do not overlap.
 
     def is_paused(self, t: float) -> bool:
         return any(pause.start <= t < pause.end for pause in self.pauses)
@@ -375,7 +294,7 @@ class Watch:
     process: Process
     thread: int
     site: Site | None
-    how: str  # with a call: "poll", "callback" or "then". Without: what the thread blocked in
+    how: str  # "poll", "callback" or "then" if there is a call, and otherwise what the thread blocked in
     call: Call | None
     start: float
     end: float | None = None
@@ -387,37 +306,36 @@ class Firing:
 
     index: int  # into the launch's `faults`
     t: float
-    process: Process  # where it was triggered
-    targets: list[Process]  # who was hit
-    call: Call | None  # None for one that only `follows`
+    process: Process  # where the fault was triggered
+    targets: list[Process]  # the processes that it hit
+    call: Call | None  # None for a fault that has only `follows`
     until: float | None = None  # when a delay, freeze or network fault was over
-    thread: int | None = None  # the one that a hang or delay holds; None if it holds the whole process
-    ended_by: HoldEnd | None = None  # of a hold: all else was blocked, or a limit came first
-    killed: tuple[Process, ...] = ()  # by a preempt at `until`, as its grace ran out
+    thread: int | None = None  # the thread that a hang or delay holds; None if it holds the whole process
+    ended_by: HoldEnd | None = None  # why a hold ended: everything else was blocked, or a limit came first
+    killed: tuple[Process, ...] = ()  # the processes that a preempt killed at `until`, when its grace ran out
     damaged: str | None = None  # what a corrupt changed, in words
 
     @property
     def spares_main_thread(self) -> bool:
-        """Whether the main thread goes on."""
         return self.thread not in (None, self.process.pid)
 
 
 @dataclass(frozen=True)
 class Abort:
-    """A call to an abort API, with the waits that it met."""
+    """A call to an abort API."""
 
     t: float
     process: Process
     via: str  # "torch" or "faultlab"
-    fault: int | None  # its index if injected; None for the program's own
-    waits: tuple[Wait, ...]  # open on its group or work at that moment
-    group: Group | None  # None for the abort of a work
+    fault: int | None  # the index of the fault that injected it; None if the program made the call
+    waits: tuple[Wait, ...]  # the waits that were open on its group or work at that moment
+    group: Group | None  # None if a single work was aborted
     site: Site | None
 
 
 @dataclass(frozen=True)
 class Signal:
-    """A signal that one recorded process sent to another, from Python."""
+    """A signal that one recorded process sent to another from Python."""
 
     t: float
     sender: Process
@@ -432,50 +350,41 @@ class Link:
     t: float
     source: Process
     target: Process  # a peer, or the host of a store
-    state: str  # "open", "partitioned", "reset", "slow"
-    store: bool  # the link is a store connection
+    state: str  # "open", "partitioned", "reset" or "slow"
+    store: bool  # The link is a connection to a store.
     fault: int
 
 
 @dataclass(frozen=True)
 class Leak:
-    """A process that outlived its rank or launcher by the grace."""
+    """A process that outlived its rank or launcher by more than the grace period."""
 
     t: float
     pid: int
     command: str
     owner: Process | None
-    process: Process | None  # set if it is itself recorded, as an orphaned worker is
+    process: Process | None  # set if the leaked process was itself recorded, as an orphaned worker is
 
 
 @dataclass(frozen=True)
 class Stuck:
-    """faultlab gave up on the launch: at the time limit, or early as nothing could move before it."""
+    """faultlab gave up on the launch, at the time limit or `early` because nothing could move before it."""
 
     t: float
     early: bool
-    running: tuple[Process, ...]  # ranks and launchers still there, stopped ones included
-
-
-@dataclass(frozen=True)
-class ClockUse:
-    """What the virtual clock did in a launch."""
-
-    skipped_s: float = 0.0
-    reasons: tuple[str, ...] = ()  # why some or all waiting took real time
-    cut_short: bool = False  # the launch was ended for taking too much real time
+    running: tuple[Process, ...]  # the ranks and launchers that had not exited, including stopped ones
 
 
 @dataclass(eq=False)
 class Launch:
-    """One launch of a run."""
+    """One start of the job within a run."""
 
     number: int  # from 1
     time_limit_s: float
     records_state: bool = False  # see Process.state
     processes: list[Process] = field(default_factory=list)
     groups: list[Group] = field(default_factory=list)
-    calls: list[Call] = field(default_factory=list)  # in order of time, as are the lists below
+    calls: list[Call] = field(default_factory=list)  # This list and those below are in order of time.
     waits: list[Wait] = field(default_factory=list)
     watches: list[Watch] = field(default_factory=list)
     firings: list[Firing] = field(default_factory=list)
@@ -483,23 +392,23 @@ class Launch:
     signals: list[Signal] = field(default_factory=list)
     links: list[Link] = field(default_factory=list)
     leaks: list[Leak] = field(default_factory=list)
-    # Operations that the program did wait for, though they may have no wait as they were over by then.
+    # The operations that the program waited for. One that was already over by then has no `Wait`.
     awaited: set[Call] = field(default_factory=set)
-    # (start, end) of spans in which the machine kept the launch's processes from running.
+    # The start and end of each span in which other load kept the launch's processes from running.
     starved: list[tuple[float, float]] = field(default_factory=list)
-    # A FileStore's path -> whether the file is left. Files from before the launch are not listed.
+    # For each FileStore's path, whether the file was left behind. Files older than the launch are not listed.
     store_files: dict[str, bool] = field(default_factory=dict)
-    # Files of the working folder that changed with no observed write. Empty unless those are recorded.
+    # Files in the working folder that changed with no observed write. Empty unless writes were recorded.
     unobserved_files: tuple[str, ...] = ()
-    blind: list[str] = field(default_factory=list)  # what could not be done or seen; each makes it invalid
-    cold_starts: list[str] = field(
-        default_factory=list
-    )  # what a warm launch had to start or import cold, and why
-    refusals: list[Refusal] = field(default_factory=list)
+    # What faultlab could not do or see. Each entry makes the run invalid.
+    blind: list[str] = field(default_factory=list)
+    # What a warm launch had to start or import cold, and why.
+    cold_starts: list[str] = field(default_factory=list)
+    refusals: list[events.Refused] = field(default_factory=list)
     stuck: Stuck | None = None
-    clock: ClockUse = ClockUse()
-    end: float = 0.0  # the last event's time
-    finished: bool = False  # False if it was interrupted, or faultlab broke
+    clock: events.Clock = field(default_factory=events.Clock)
+    end: float = 0.0  # the time of the last event
+    finished: bool = False  # False if the launch was interrupted, or if faultlab itself failed
 
     @property
     def ranks(self) -> list[Process]:
@@ -509,12 +418,14 @@ class Launch:
     @property
     def commands(self) -> list[Process]:
         """The launchers that faultlab itself started."""
-        return [p for p in self.processes if p.role == "launcher" and p.parent is None]
+        return [
+            process for process in self.processes if process.role == "launcher" and process.parent is None
+        ]
 
     @property
     def last_attempts(self) -> list[Process]:
-        """The last attempt of each rank, by launcher and rank."""
-        return sorted(last_attempts(self.ranks), key=lambda p: (p.launcher or 0, p.rank or 0))
+        """The last attempt of each rank, sorted by launcher and rank."""
+        return sorted(last_attempts(self.ranks), key=lambda last: (last.launcher or 0, last.rank or 0))
 
 
 @dataclass(eq=False)
@@ -522,86 +433,7 @@ class History:
     """A whole run."""
 
     launches: list[Launch]
-    # Fault-free runs of the same scenario, to compare with.
-    # Unless they record state, their calls can only be counted: see `reader.read`.
+    # Fault-free runs of the same scenario, to compare with. Unless they record state, their calls are good
+    # only for counting: see `reader.read`.
     baselines: list[History] = field(default_factory=list)
-    cut_off: bool = False  # the file ended in mid-line, or held a line that could not be read
-
-
-@dataclass(frozen=True, eq=False)
-class Parameters:
-    """Those of one optimizer, or those of a DDP wrapper that no optimizer has."""
-
-    names: tuple[str, ...]
-    groups: tuple[Group | None, ...]  # for each, the group over which DDP replicates it
-
-
-@dataclass(frozen=True, eq=False, slots=True)
-class Weights:
-    t: float
-    parameters: Parameters
-    digests: str  # one after the other, as there is a record for every step
-    non_finite: dict[str, NonFinite]  # by name
-    step: Samples | None  # None if no optimizer step led to it
-
-    @property
-    def by_name(self) -> dict[str, str]:
-        starts = range(0, len(self.digests), DIGEST_LENGTH)
-        digests = (self.digests[start : start + DIGEST_LENGTH] for start in starts)
-        return dict(zip(self.parameters.names, digests, strict=True))
-
-
-@dataclass(frozen=True, eq=False)
-class Content:
-    """A written file when it was closed."""
-
-    t: float
-    format: Format
-    tensors: dict[str, str]  # name -> "float32[4, 2] DIGEST"
-    numbers: dict[str, str]
-    non_finite: dict[str, NonFinite]
-
-    def shape_of(self, name: str) -> str:
-        """With the dtype. Empty if there is no such tensor."""
-        return self.tensors.get(name, "").rpartition(" ")[0]
-
-    def holds(self, weights: Weights) -> bool:
-        """Whether it has one of these parameters, by its value or by its name in a state_dict."""
-        if not {text[-DIGEST_LENGTH:] for text in self.tensors.values()}.isdisjoint(weights.by_name.values()):
-            return True
-        splits = [name.split(".") for name in self.tensors]
-        ends = {".".join(parts[start:]) for parts in splits for start in range(len(parts))}
-        return any(name.partition(".")[2] in ends for name in weights.parameters.names if "." in name)
-
-
-@dataclass(eq=False)
-class State:
-    """One process's records. They are empty unless `Launch.records_state`."""
-
-    weights: list[Weights] = field(default_factory=list)
-    contents: dict[Call, Content] = field(default_factory=dict)  # by the `write:`
-    generators: dict[str, str] = field(default_factory=dict)  # digests of the random generators at its exit
-    _parameters: dict[int, Parameters] = field(default_factory=dict)  # by the event's number
-
-    def add_parameters(self, event: events.Parameters, group_of: Callable[[int], Group]) -> None:
-        groups = tuple(None if n is None else group_of(n) for n in event["groups"])
-        self._parameters[event["n"]] = Parameters(tuple(event["names"]), groups)
-
-    def add_weights(self, event: events.Weights, t: float) -> None:
-        parameters = self._parameters[event["parameters"]]
-        non_finite = {parameters.names[index]: value for index, value in event["non_finite"]}
-        self.weights.append(Weights(t, parameters, event["digests"], non_finite, event.get("step")))
-
-    def add_content(self, event: events.FileContent, write: Call, t: float) -> None:
-        parts = event["tensors"], event["numbers"], event["non_finite"]
-        self.contents[write] = Content(t, event["format"], *parts)
-
-
-def calls_as_rank(process: Process) -> list[Call]:
-    """From its last `start` on.
-
-    A spawned process is a part of the launcher until it joins a group. It then reaches `start` again, as a
-    rank, and only from there do that rank's faults count arrivals.
-    """
-    starts = [index for index, call in enumerate(process.calls) if call.op == "start"]
-    return process.calls[starts[-1] :] if len(starts) > 1 else process.calls
+    cut_off: bool = False  # The file ended in mid-line, or had a line that could not be read.

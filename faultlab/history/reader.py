@@ -1,9 +1,9 @@
-"""Reads a run folder's history. It parses JSON and executes nothing.
+"""Reads the history in a run folder. It only parses JSON, so it is safe on a run from someone else.
 
-Gives the events of a history file in order of time, without holding them all in memory.
-
-The file is not in that order: it takes the events of one process after another, in pieces. So a first pass
-notes where each block of lines begins in time, and a second reads a block when the merge has come that far.
+The model is built from the events in order of time, but the file is not in that order: the harness copies a
+batch of events from one process after another. Sorting them all would take too much memory. So a first pass
+notes the earliest time in each block of lines, and a second pass merges the blocks, reading each one only
+when the merge has reached that time.
 """
 
 from __future__ import annotations
@@ -13,19 +13,25 @@ import gc
 import json
 from bisect import bisect_left
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from itertools import pairwise
 from math import inf
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from faultlab.history.assemble import assemble_stream
-from faultlab.history.model import Call, Form, History
+from faultlab.history.model import Call, Form, History, Launch
+from faultlab.history.upgrade import UpgradingAssembler
 from faultlab.protocol.events import HISTORY_VERSION
 
 HISTORY_FILE = "history.jsonl"
 BASELINE_FOLDER = "baseline-{}"
+
+Event = Any  # parsed JSON, whose type the assembler knows from its kind
+
+_BLOCK_BYTES = 64 << 10  # The merge holds about one parsed block for each process.
+_KEPT_BYTES = 8 << 20  # The first pass keeps this much parsed, so that a small file is parsed only once.
+
+_time = itemgetter("t")
 
 
 class HistoryError(ValueError):
@@ -33,59 +39,66 @@ class HistoryError(ValueError):
 
 
 def read(folder: Path) -> History:
-    """The history in `folder`, with the baselines stored beside it.
+    """Return the history in `folder`, with the baselines that are stored beside it.
 
-    A baseline is as large as the run, and its calls are only counted. So its launches keep only the first
-    call of each form, with its waits. In a process's `calls`, that one stands in for each of the later ones.
-    A launch that records state is kept whole, as its steps and file operations are compared one by one.
+    A baseline is as large as the run, but the checks only count its calls. So it keeps only the first call of
+    each form, which stands in for the later ones in `Process.calls`. A launch that records state is kept
+    whole, because its steps and file operations are compared one by one.
     """
-    with _without_collecting():
-        paths = sorted(folder.glob(BASELINE_FOLDER.format("*")))
-        baselines = [_for_counting(_read_one(path)) for path in paths]  # first, so that no two are whole
-        history = _read_one(folder)
+    with _gc_disabled():
+        # The baselines come first, so that only one whole history is in memory at a time.
+        baselines = [_read_baseline(path) for path in sorted(folder.glob(BASELINE_FOLDER.format("*")))]
+        history = _read_file(folder)
     history.baselines = baselines
     return history
 
 
-def _for_counting(history: History) -> History:
-    for launch in (launch for launch in history.launches if not launch.records_state):
-        firsts: dict[Form, Call] = {}
-        for call in launch.calls:
-            if firsts.setdefault(call.form, call) is not call:
-                call.waits = ()  # breaks the cycle, so that both are freed at once
-        launch.waits = [wait for wait in launch.waits if wait.call.waits]
-        launch.calls = list(firsts.values())
-        for process in launch.processes:
-            process.calls = [firsts[call.form] for call in process.calls]
-    return history
-
-
 @contextlib.contextmanager
-def _without_collecting() -> Iterator[None]:
+def _gc_disabled() -> Iterator[None]:
     """Reading makes many objects and no garbage, and the collector would walk them again and again."""
-    was_on = gc.isenabled()
+    was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        if was_on:
+        if was_enabled:
             gc.enable()
 
 
-def _read_one(folder: Path) -> History:
+def _read_baseline(folder: Path) -> History:
+    history = _read_file(folder)
+    for launch in history.launches:
+        if not launch.records_state:
+            _keep_first_calls(launch)
+    return history
+
+
+def _keep_first_calls(launch: Launch) -> None:
+    firsts: dict[Form, Call] = {}
+    for call in launch.calls:
+        if firsts.setdefault(call.form, call) is not call:
+            call.waits = ()  # This breaks a cycle, so that the call and its waits are freed at once.
+    launch.waits = [wait for wait in launch.waits if wait.call.waits]
+    launch.calls = list(firsts.values())
+    for process in launch.processes:
+        process.calls = [firsts[call.form] for call in process.calls]
+
+
+def _read_file(folder: Path) -> History:
     path = folder / HISTORY_FILE
     try:
         with path.open("rb") as file:
             _check_header(path, file.readline())
-            launches, cut_off = launches_in(file)
-            assembled = [
-                assemble_stream(one.first, one.processes, one.in_order(), folder) for one in launches
+            indexes, cut_off = _index_launches(file)
+            launches = [
+                UpgradingAssembler(index.first, folder).assemble(index.processes, index.in_order())
+                for index in indexes
             ]
     except OSError as error:
         raise HistoryError(f"{path}: {error.strerror}; give the folder of one run") from None
     except (LookupError, TypeError, OverflowError) as error:
         raise HistoryError(f"{path}: the history is damaged ({error!r}); run the scenario again") from None
-    return History(assembled, cut_off=cut_off)
+    return History(launches, cut_off=cut_off)
 
 
 def _check_header(path: Path, line: bytes) -> None:
@@ -100,27 +113,21 @@ def _check_header(path: Path, line: bytes) -> None:
         )
 
 
-Event = Any  # as parsed: `assemble` knows each kind's type from its name
-
-_BLOCK_BYTES = 64 << 10
-_KEPT_BYTES = 8 << 20  # this much of a file is parsed only once
-
-_time = itemgetter("t")
-
-
 class _Block(NamedTuple):
     earliest_s: float
     offset: int
     size: int
 
 
-@dataclass
-class LaunchEvents:
-    first: Event  # the `launch` event
-    _file: BinaryIO
-    processes: list[Event] = field(default_factory=list)  # the `process` events
-    _blocks: list[_Block] = field(default_factory=list)
-    _kept: dict[int, list[Event]] = field(default_factory=dict)  # by the block's offset
+class _LaunchIndex:
+    """Knows where in the file the events of one launch are."""
+
+    def __init__(self, first: Event, file: BinaryIO) -> None:
+        self.first = first  # the `launch` event
+        self.processes: list[Event] = []  # the `process` events
+        self._file = file
+        self._blocks: list[_Block] = []
+        self._kept: dict[int, list[Event]] = {}  # by the block's offset
 
     def add(self, events: list[Event], offset: int, size: int) -> None:
         if processes := [event for event in events if event["e"] == "process"]:
@@ -130,7 +137,7 @@ class LaunchEvents:
             self._kept[offset] = events
 
     def in_order(self) -> Iterator[Event]:
-        """All but the first. Events of the same moment keep the order of the file."""
+        """Yield the events after the first in order of time. Those with equal times keep the file's order."""
         loaded: dict[int, list[Event]] = {}
         for block, following in pairwise([*sorted(self._blocks), _Block(inf, 0, 0)]):
             loaded[block.offset] = sorted(self._load(block), key=_time)
@@ -151,16 +158,16 @@ class LaunchEvents:
         return _parse(self._file.read(block.size).splitlines())[0]
 
 
-def launches_in(file: BinaryIO) -> tuple[list[LaunchEvents], bool]:
-    """Those in the rest of the file, up to the first line that is not whole, and whether there is one."""
-    launches: list[LaunchEvents] = []
+def _index_launches(file: BinaryIO) -> tuple[list[_LaunchIndex], bool]:
+    """Index the rest of the file, up to the first damaged line. Also return whether there was such a line."""
+    launches: list[_LaunchIndex] = []
     offset, cut_off = file.tell(), False
     while not cut_off and (lines := file.readlines(_BLOCK_BYTES)):
         events, cut_off = _parse(lines)
         starts = [index for index, event in enumerate(events) if event["e"] == "launch"]
         for start, end in pairwise([-1, *starts, len(events)]):
             if start >= 0:
-                launches.append(LaunchEvents(events[start], file))
+                launches.append(_LaunchIndex(events[start], file))
                 offset += len(lines[start])
             if size := sum(map(len, lines[start + 1 : end])):
                 launches[-1].add(events[start + 1 : end], offset, size)
@@ -169,13 +176,11 @@ def launches_in(file: BinaryIO) -> tuple[list[LaunchEvents], bool]:
 
 
 def _parse(lines: list[bytes]) -> tuple[list[Event], bool]:
-    """The events up to the first line that is not whole, and whether there was such a line."""
-    try:
-        events = json.loads(b"[" + b",".join(lines) + b"]")  # three times faster than by line
+    """Return the events up to the first damaged line, and whether there was such a line."""
+    with contextlib.suppress(ValueError):
+        events = json.loads(b"[" + b",".join(lines) + b"]")  # This is three times faster than line by line.
         if len(events) == len(lines):
             return events, False
-    except ValueError:
-        pass
     events = []
     for line in lines:
         try:

@@ -30,7 +30,7 @@ class Library:
 
     def census(self, *, name_holders: bool = False) -> Census:
         """Its live native threads, sockets and stores. It changes no lifetime."""
-        return {}
+        return Census()
 
     def store_files(self) -> list[str]:
         return []

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, ParamSpec, Protocol, TypeVar
 
-from faultlab.protocol import events
 from faultlab.protocol.plan import FaultPlan, Settings
 
 P = ParamSpec("P")
@@ -103,7 +102,7 @@ class Observer(Protocol):
 
     settings: Settings
 
-    def emit(self, kind: Callable[P, events.Event], /, *_: P.args, **fields: P.kwargs) -> int: ...
+    def emit(self, kind: Callable[P, object], /, *_: P.args, **fields: P.kwargs) -> int: ...
 
     def ask(self, request: str, /, **fields: Any) -> dict[str, Any]: ...
 

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import TypeVar
 
+from faultlab.protocol.events import Site
 from faultlab.protocol.plan import PACKAGE_FOLDER
 
 T = TypeVar("T")
@@ -126,7 +127,7 @@ def callers(frame: FrameType | None) -> tuple[tuple[str, int], ...]:
     return tuple(lines)
 
 
-def library_line(inwards: Iterable[tuple[FrameType, int]]) -> tuple[str, int] | None:
+def library_line(inwards: Iterable[tuple[FrameType, int]]) -> Site | None:
     """The innermost line of the library, such as transformers, that the user's innermost line has called."""
     found, package, is_below_user = None, None, False
     for frame, line in inwards:
@@ -136,10 +137,10 @@ def library_line(inwards: Iterable[tuple[FrameType, int]]) -> tuple[str, int] | 
         elif is_below_user and kind is Code.LIBRARY and (its := package_of(file)) not in _BASIC_LIBRARIES:
             package = package or its
             found = (file, line) if its == package else found
-    return found
+    return Site(*found) if found else None
 
 
-def library_below(site: FrameType | None, start: FrameType | None) -> tuple[str, int] | None:
+def library_below(site: FrameType | None, start: FrameType | None) -> Site | None:
     """The same for a call. `site` is what `caller` has chosen from `start`."""
     outwards = []
     while start:
@@ -152,12 +153,12 @@ def is_own(frame: FrameType | None) -> bool:
     return frame is not None and kind_of(frame.f_code.co_filename) is Code.OWN
 
 
-def site_of(frame: FrameType | None) -> tuple[str, int] | None:
-    return (frame.f_code.co_filename, frame.f_lineno) if frame else None
+def site_of(frame: FrameType | None) -> Site | None:
+    return Site(frame.f_code.co_filename, frame.f_lineno) if frame else None
 
 
-def innermost(lines: Iterable[tuple[FrameType, int]]) -> tuple[str, int] | None:
+def innermost(lines: Iterable[tuple[FrameType, int]]) -> Site | None:
     """The same choice for a traceback, which is given outermost first."""
-    sites = [(frame.f_code.co_filename, line) for frame, line in lines]
+    sites = [Site(frame.f_code.co_filename, line) for frame, line in lines]
     chosen = [site for site in sites if is_users(site[0])] or sites
     return chosen[-1] if chosen else None

@@ -1,82 +1,254 @@
-"""Every kind of event in a history, with its fields. docs/command-line.md says what each means.
+"""Every kind of event in a history, with its fields. docs/command-line.md says what each one means.
 
-An event is written as `emit(events.Value, name=..., value=...)`, and read as the same class, so mypy checks
-both ends. A kind's name in the file is its class's, in snake case. A field that is None is left out.
+An event is written as `emit(events.Value, name=..., value=...)` and read as the same class, so mypy checks
+both ends. Its name in the file is the name of its class in snake case, and fields that are None are left out.
+
+There are two sorts of class. An event that states a whole fact, such as `Exit`, is a dataclass, and the
+history's model keeps it as it is. An event that is one step of something longer, such as `Return`, or that
+refers to other processes by id, is a TypedDict. The reader applies the parsed JSON to the model and drops it,
+which is much faster for the millions of calls and waits that a run can have.
 """
 
 from __future__ import annotations
 
 import json
+import os
 import re
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, TypedDict
+from dataclasses import dataclass, is_dataclass
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict
 
 if TYPE_CHECKING:
     from typing_extensions import NotRequired
 
 HISTORY_VERSION = 1
-UNREADABLE = "unreadable: "  # begins the text that stands for a value, or a part, that cannot be compared
+UNREADABLE = "unreadable: "  # The text that replaces a value that cannot be compared begins with this.
 DIGEST_LENGTH = 12  # in hexadecimal digits
 UNREADABLE_DIGEST = "?" * DIGEST_LENGTH
 
-Line = tuple[str, int]  # of source
-Origin = Literal["injected", "communication"]
+Line = tuple[str, int]  # a source file and a line number
 Role = Literal["rank", "launcher", "service", "store"]
 Ended = Literal["completed", "aborted", "raised", "passed"]
-EndedAs = Literal["stopped", "stuck", "leaked", "over"]
-Needed = Literal["teardown", "kill"]
-How = Literal["ordinary", "forced", "injected", "teardown"]
-# "replace": the library writes a temporary file and renames it. "update": what is there stays.
-WriteMode = Literal["truncate", "append", "create", "update", "replace", "link"]
 HoldEnd = Literal["blocked", "duration", "timeout"]
 HandlerKind = Literal["python", "native", "ignored", "default"]
-DumpState = Literal["whole", "torn", "stale", "missing"]
 RefusalKind = Literal["write", "connect", "signal"]
 NonFinite = Literal["NaN", "infinity"]
-# Of a file. "shard": only its checkpoint's `.metadata` can say what it holds. "numbers": JSON, or one number.
-# "marker": at most one line of text. "binary": in no known format. "damaged": in one, but cannot be parsed.
+
+# An "injected" error was raised by a fault. A "communication" error came from a wait, a store or a group.
+Origin = Literal["injected", "communication"]
+
+# Why faultlab ended a process: a fault had "stopped" it indefinitely, the launch was "stuck", it had "leaked"
+# from its rank, or it was "over" (a helper that was no longer needed, or part of an interrupted run).
+EndedAs = Literal["stopped", "stuck", "leaked", "over"]
+Needed = Literal["teardown", "kill"]
+
+# How a process left:
+# - "ordinary": it returned, raised or called sys.exit. This is recorded after its atexit handlers.
+# - "forced": the program called os._exit or os.abort, or sent itself a fatal signal.
+# - "injected": a `do: exit` fault fired.
+# - "teardown": faultlab ended it because the launch was stuck.
+How = Literal["ordinary", "forced", "injected", "teardown"]
+
+# With "replace", a library writes a temporary file and renames it. With "update", the old content stays.
+WriteMode = Literal["truncate", "append", "create", "update", "replace", "link"]
+
+# A "stale" dump is older than the launch.
+DumpState = Literal["whole", "torn", "stale", "missing"]
+
+# What a written file holds:
+# - "shard": only the `.metadata` file of its checkpoint can say what is in it.
+# - "numbers": JSON, or a single number.
+# - "marker": at most one line of text.
+# - "binary": data in no known format.
+# - "damaged": data in a known format that cannot be parsed.
 Format = Literal["tensors", "shard", "numbers", "marker", "binary", "damaged", "other"]
 
 
+class Site(NamedTuple):
+    """The innermost line of the user's own code, or of a library if the stack has no user code."""
+
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.line}"
+
+
+# Events that the model keeps as they are. Every rank imports this module, and each generated method adds to
+# that time, so only the classes that are compared by value are frozen.
+
+
+@dataclass(eq=False, kw_only=True, slots=True)
+class Record:
+    """The time and the process of an event. In the model, `t` counts from the start of the launch."""
+
+    t: float = 0.0
+    p: int = -1  # the process's id
+
+
+@dataclass(frozen=True)
+class Error:
+    """An exception."""
+
+    type: str  # without its module: "RuntimeError"
+    message: str
+    bases: Sequence[str] = ()  # its class and all base classes, with their modules: "builtins.RuntimeError"
+    traceback: str = ""
+    site: Site | None = None
+    origin: Origin | None = None
+    cause: Error | None = None  # only from `raise ... from cause`
+    members: Sequence[Error] = ()  # of an exception group or a CheckpointException
+    library: Site | None = None  # the line of a library, such as Trainer, that `site` had called
+    on_purpose: bool = False  # A `raise` or `assert` statement in the user's own code raised it.
+
+
+class Uncaught(Error):
+    """An exception that ended the main thread."""
+
+
+class ThreadError(Error):
+    """An exception that ended another thread, or a task of an executor."""
+
+
+@dataclass(frozen=True)
+class Census:
+    """The native parts of torch.distributed that were alive in a process at one moment."""
+
+    threads: Sequence[str] = ()
+    sockets: int = 0
+    stores: Sequence[str] = ()  # in words: "FileStore /tmp/x"
+    holders: Sequence[str] = ()  # in words: whatever still refers to a group
+
+    def __bool__(self) -> bool:
+        return bool(self.threads or self.sockets or self.stores)
+
+
+@dataclass(eq=False, kw_only=True)
+class Leaving(Record):
+    """The last look inside a process. A process that a signal from outside has ended records none."""
+
+    how: How
+    alive: Census  # In the file, its fields lie directly in the event.
+    via: str | None = None  # "os._exit(3)"
+    site: Site | None = None
+    remained: Sequence[str] = ()  # what an "injected" or "teardown" clean-up failed to delete
+
+
+@dataclass(eq=False, kw_only=True)
+class Exit(Record):
+    """How a process ended. If that could not be observed, neither `code` nor `signal` is set."""
+
+    code: int | None = None
+    signal: str | None = None
+    ended_as: EndedAs | None = None  # set if faultlab ended the process
+    needed: Needed | None = None  # what faultlab had to do to end it
+
+
+@dataclass(eq=False, kw_only=True)
+class Store(Record):
+    """A store that a process opened."""
+
+    kind: str  # "TCPStore" or "FileStore"
+    address: str  # the port, or the file's absolute path
+    hosted: bool  # This process runs the server.
+    world_size: int | None = None
+
+
+@dataclass(eq=False, kw_only=True)
+class HandlerSet(Record):
+    """How a process handles a signal from `t` on. Native handlers are seen only at signal faults and exit."""
+
+    signal: str
+    kind: HandlerKind
+    site: Site | None = None
+
+    @property
+    def runs_code(self) -> bool:
+        return self.kind in ("python", "native")
+
+
+@dataclass(eq=False, kw_only=True, slots=True)
+class FileClosed(Record):
+    """A file that was open for writing has been closed."""
+
+    call: int
+    size: int | None = None  # None if the file was gone by then
+
+
+@dataclass(eq=False, kw_only=True)
+class FileContent(Record):
+    """What a written file held when it was closed."""
+
+    call: int
+    format: Format
+    tensors: dict[str, str]  # name -> "float32[4, 2] DIGEST"
+    numbers: dict[str, str]
+    non_finite: dict[str, NonFinite]
+
+
+@dataclass(eq=False, kw_only=True)
+class Dump(Record):
+    """What was at a rank's `dump` path when the launch was over."""
+
+    path: str
+    state: DumpState
+
+
+@dataclass(frozen=True)
+class Refused:
+    """Something that the sandbox kept a process from doing."""
+
+    kind: RefusalKind
+    target: str  # a path, HOST:PORT, a host name, or a process
+    program: str  # the name of the process that tried it
+
+
+@dataclass(eq=False)
+class Clock:
+    """What the virtual clock did during a launch."""
+
+    skipped: float = 0.0
+    reasons: Sequence[str] = ()  # why some or all of the waiting took real time
+    cut_short: bool = False  # The launch was ended because it took too much real time.
+
+    @property
+    def skipped_s(self) -> float:
+        return self.skipped
+
+
+@dataclass(eq=False, kw_only=True)
+class Identity:
+    """Who a process is. The `process` event and the model's `Process` share these fields."""
+
+    role: Role
+    name: str  # unique in the launch: "rank 1", "rank 1 (launcher 1, attempt 2)", "launcher 0"
+    pid: int
+    rank: int | None = None
+    world_size: int | None = None
+    launcher: int | None = None  # the index of its `command`; None under `run`
+    attempt: int = 1
+    slot: int | None = None  # its LOCAL_RANK, below a command
+    parent: int | None = None  # the id of its nearest recorded ancestor
+    argv: Sequence[str] = ()
+
+
+@dataclass(eq=False, kw_only=True)
+class Process(Identity):
+    """A process has started. A later event with the same `p` says what it turned out to be."""
+
+    p: int
+    rank_identity: int | None = None  # see history/rank_identity.py
+    files: str | None = None  # the name of its output files, without a suffix
+
+
+# Events that an observed process writes, and that the reader applies to the model.
+
+
 class Event(TypedDict, total=False):
-    e: str  # its kind
+    e: str  # the kind
     t: float
     p: int  # the process's id
-    n: int  # its number within that process; other events refer to it by that
-
-
-class Error(TypedDict):
-    type: str
-    message: str
-    bases: NotRequired[Sequence[str]]
-    traceback: NotRequired[str]
-    site: NotRequired[Line | None]
-    library: NotRequired[Line | None]
-    origin: NotRequired[Origin | None]
-    on_purpose: NotRequired[bool]
-    cause: NotRequired[Error]
-    members: NotRequired[Sequence[Error]]
-
-
-class Census(TypedDict, total=False):
-    threads: Sequence[str]
-    sockets: int
-    stores: Sequence[str]
-    holders: Sequence[str]
-
-
-class Samples(TypedDict):
-    """Digests of a few elements of all that decides an optimizer step."""
-
-    weights: tuple[str, str]  # before the step, and after
-    optimizer: tuple[str, str]
-    rates: str
-    gradient: Sequence[float]  # a sum with mixed signs, and the sum of the sizes; empty if not finite
-    batch: str
-    generators: dict[str, str]
-
-
-# Written by an observed process.
+    n: int  # the event's number within that process, by which other events refer to it
 
 
 class Form(Event):
@@ -88,18 +260,10 @@ class Form(Event):
     callers: NotRequired[Sequence[Line] | None]
     group: NotRequired[int | None]
     parent: NotRequired[int | None]
-    timeout: NotRequired[float]  # of a `block`
-    asked: NotRequired[float]
 
 
 class Call(Event):
     form: int
-
-
-class Block(Call):
-    """Only read: stored histories have it."""
-
-    key: NotRequired[str]
 
 
 class LeftOut(Event):
@@ -119,22 +283,20 @@ class FileFailed(Event):
     error: str
 
 
-class FileClosed(Event):
-    call: int
-    size: NotRequired[int | None]
-
-
-class FileContent(Event):
-    call: int
-    format: Format
-    tensors: dict[str, str]
-    numbers: dict[str, str]
-    non_finite: dict[str, NonFinite]
-
-
 class Parameters(Event):
     names: Sequence[str]
     groups: Sequence[int | None]
+
+
+class Samples(TypedDict):
+    """Digests of a few elements of everything that decides an optimizer step."""
+
+    weights: tuple[str, str]  # before the step, and after it
+    optimizer: tuple[str, str]
+    rates: str
+    gradient: Sequence[float]  # a sum with mixed signs, and the sum of magnitudes; empty if not finite
+    batch: str
+    generators: dict[str, str]
 
 
 class Weights(Event):
@@ -142,7 +304,7 @@ class Weights(Event):
     digests: str
     non_finite: Sequence[tuple[int, NonFinite]]
     step: NotRequired[Samples | None]
-    age: NotRequired[float]  # since the step: a GPU's weights are read without waiting for it
+    age: NotRequired[float]  # seconds since the step, because weights on a GPU are read without waiting
 
 
 class Generators(Event):
@@ -182,14 +344,8 @@ class Handled(Event):
     error: NotRequired[str | None]
 
 
-class HandlerSet(Event):
-    signal: str
-    kind: HandlerKind
-    site: NotRequired[Line | None]
-
-
 class Caught(Event):
-    """The harness writes it too."""
+    """The signals that the kernel lists as caught. The harness writes this event too."""
 
     signals: Sequence[str]
 
@@ -244,13 +400,6 @@ class Awaited(Event):
     call: int
 
 
-class Store(Event):
-    kind: str
-    address: str
-    hosted: bool
-    world_size: NotRequired[int | None]
-
-
 class UnseenRendezvous(Event):
     pass
 
@@ -268,23 +417,8 @@ class Value(Event):
     value: NotRequired[Any]
 
 
-class Uncaught(Event, Error):
-    pass
-
-
-class ThreadError(Event, Error):
-    pass
-
-
 class ThreadErrorRead(Event):
     error: int
-
-
-class Leaving(Event, Census):
-    how: How
-    via: NotRequired[str | None]
-    site: NotRequired[Line | None]
-    remained: NotRequired[Sequence[str]]
 
 
 class Unresolved(Event):
@@ -301,7 +435,7 @@ class SlowImport(Event):
     seconds: float
 
 
-# Written by the harness. It also writes `fault_over` and `blind`, as a process does.
+# Events that the harness writes. A process can write `fault_over` and `blind` too.
 
 
 class Launch(Event):
@@ -312,28 +446,6 @@ class Launch(Event):
 
 class End(Event):
     pass
-
-
-class Process(Event):
-    role: Role
-    name: str
-    pid: int
-    rank: NotRequired[int | None]
-    world_size: NotRequired[int | None]
-    launcher: NotRequired[int | None]
-    attempt: NotRequired[int]
-    slot: NotRequired[int | None]
-    rank_identity: NotRequired[int | None]
-    parent: NotRequired[int | None]
-    argv: NotRequired[Sequence[str]]
-    files: NotRequired[str]
-
-
-class Exit(Event):
-    code: NotRequired[int | None]
-    signal: NotRequired[str | None]
-    ended_as: NotRequired[EndedAs | None]
-    needed: NotRequired[Needed | None]
 
 
 class Child(Event):
@@ -374,11 +486,6 @@ class File(Event):
     found: bool
 
 
-class Dump(Event):
-    path: str
-    state: DumpState
-
-
 class StoreFile(Event):
     path: str
     left: bool
@@ -404,36 +511,45 @@ class Stuck(Event):
     running: Sequence[int]
 
 
-class Refused(Event):
-    kind: RefusalKind
-    target: str
-    program: str
-
-
 class ColdStart(Event):
     reason: str
-
-
-class Clock(Event):
-    skipped: float
-    reasons: Sequence[str]
-    cut_short: bool
 
 
 class Blind(Event):
     reason: str
 
 
+def _is_kind(value: object) -> bool:
+    if not isinstance(value, type) or value in (Event, Record, Error, Census, Identity):
+        return False
+    return is_dataclass(value) or "e" in getattr(value, "__optional_keys__", ())
+
+
+# The name of each kind in the file, by its class.
 KINDS: dict[object, str] = {
     kind: re.sub(r"(?<=.)(?=[A-Z])", "_", name).lower()
     for name, kind in list(globals().items())
-    if kind is not Event and isinstance(kind, type) and "e" in getattr(kind, "__optional_keys__", ())
+    if _is_kind(kind)
 }
 
-_encode = json.JSONEncoder(separators=(",", ":")).encode
+
+def _without_none(fields: Mapping[str, object]) -> dict[str, object]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _nested_error(value: object) -> dict[str, object]:
+    if not isinstance(value, Error):
+        raise TypeError(f"Object of type {type(value).__name__} is not JSON serializable")
+    return _without_none(vars(value))
+
+
+_encode = json.JSONEncoder(separators=(",", ":"), default=_nested_error).encode
 
 
 def line(kind: object, t_s: float, fields: Mapping[str, object]) -> bytes:
-    """One event. The text is ASCII, so that no name or message can break a line."""
-    members = _encode({name: value for name, value in fields.items() if value is not None})[1:-1]
+    """Return an event as a line of JSON. It is ASCII, so that no name or message can break the line."""
+    given = _without_none(fields)
+    if kind is Leaving:
+        given |= vars(given.pop("alive"))
+    members = _encode(given)[1:-1]
     return f'{{"e":"{KINDS[kind]}","t":{t_s:.6f}{"," if members else ""}{members}}}\n'.encode()

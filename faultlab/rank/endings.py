@@ -145,7 +145,7 @@ def leave(recorder: Recorder, how: events.How, via: str | None = None) -> None:
     library.current.leaving(shuts_down=how == "ordinary")
     alive = library.current.census(name_holders=how == "forced" or recorder.settings.judges_every_exit)
     site = sites.site_of(sites.caller(sys._getframe()))
-    recorder.emit(events.Leaving, how=how, via=via, site=site, **alive)
+    recorder.emit(events.Leaving, how=how, via=via, site=site, alive=alive)
     if caught := linux.caught_signals(os.getpid()):
         recorder.emit(events.Caught, signals=caught)
     for module, seconds in imports.slow().items():
@@ -158,11 +158,11 @@ def tear_down_and_exit(recorder: Recorder, how: events.How, code: int, grace_s: 
     code_coverage.save()
     # Recorded first, since a teardown that stays stuck ends the process with no chance to report.
     recorder.emit(
-        events.Leaving, how=how, remained=["the teardown did not finish"], **library.current.census()
+        events.Leaving, how=how, remained=["the teardown did not finish"], alive=library.current.census()
     )
 
     def report(remained: list[str]) -> None:
-        alive: events.Census = library.current.census() if remained else {}
-        recorder.emit(events.Leaving, how=how, remained=remained, **alive)
+        alive = library.current.census() if remained else events.Census()
+        recorder.emit(events.Leaving, how=how, remained=remained, alive=alive)
 
     library.current.exit_after_teardown(code, grace_s, report)

@@ -60,7 +60,7 @@ class _Torch(Library):
 
     def census(self, *, name_holders: bool = False) -> Census:
         """After a teardown that was verified, Python objects are left whose native parts are gone."""
-        return {} if self._torn_down == [[]] else take_census(name_holders=name_holders)
+        return Census() if self._torn_down == [[]] else take_census(name_holders=name_holders)
 
     def store_files(self) -> list[str]:
         return stores.held_files()
@@ -155,12 +155,12 @@ def take_census(*, name_holders: bool) -> Census:
     held += [f"FileStore {path}" for path in stores.held_files()]
     if not threads and dist.is_initialized():  # a new thread has not always named itself yet
         threads = ["the default group's"]
-    return {
-        "threads": threads,
-        "sockets": len(ends) if threads else sum(1 for ports in ends if ports & stores.tcp_ports),
-        "stores": held,
-        "holders": holders.holders() if name_holders and (threads or held) else [],
-    }
+    return Census(
+        threads=threads,
+        sockets=len(ends) if threads else sum(1 for ports in ends if ports & stores.tcp_ports),
+        stores=held,
+        holders=holders.holders() if name_holders and (threads or held) else [],
+    )
 
 
 def _ports(fd: int) -> set[int]:

@@ -21,8 +21,9 @@ from faultlab.c10d.errors import (
     without_rank_prefix,
 )
 from faultlab.findings import Finding
-from faultlab.history.model import Error, Launch, Process
+from faultlab.history.model import Launch, Process
 from faultlab.observe.sites import Code, expand_short_path, kind_of, package_of
+from faultlab.protocol.events import Error
 
 _TAIL_LINES = 8  # The page and the run's folder have the rest of the output.
 _TAIL_BYTES = 64_000  # This is enough to reach what came before a long traceback or C++ backtrace.

@@ -14,7 +14,8 @@ from typing import Literal
 
 from faultlab.findings import Finding
 from faultlab.grouping import grouped
-from faultlab.history.model import Call, Error, Firing, History, Launch, Process, Site, Wait
+from faultlab.history.model import Call, Firing, History, Launch, Process, Wait
+from faultlab.protocol.events import Error, Site
 from faultlab.protocol.points import path_of
 from faultlab.report.text import gist
 from faultlab.sandbox.paths import is_within

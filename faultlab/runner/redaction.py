@@ -140,7 +140,9 @@ def _process_events(history: Path) -> Iterator[dict[str, Any]]:
 
 
 def _process(event: dict[str, Any]) -> Process:
-    return Process(event["p"], event["role"], event["name"], event["pid"], 0.0, event.get("rank"))
+    return Process(
+        id=event["p"], role=event["role"], name=event["name"], pid=event["pid"], rank=event.get("rank")
+    )
 
 
 def _masked_history(secrets: Secrets, path: Path, needed: Collection[str]) -> Iterator[bytes]:

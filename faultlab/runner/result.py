@@ -10,7 +10,8 @@ from typing import Any, Literal
 
 from faultlab import checks
 from faultlab.findings import Finding, Judgement, Untested
-from faultlab.history.model import Error, History, Launch, Process, Wait
+from faultlab.history.model import History, Launch, Process, Wait
+from faultlab.protocol.events import Error
 from faultlab.runner.redaction import RESULT_BYTES
 from faultlab.scenario import Scenario
 

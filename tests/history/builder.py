@@ -19,9 +19,9 @@ from collections import Counter
 from itertools import count
 from typing import NamedTuple
 
-from faultlab.history.assemble import assemble
 from faultlab.history.model import History
 from faultlab.history.output import Output
+from faultlab.history.upgrade import UpgradingAssembler
 from faultlab.protocol.points import OPERATIONS
 
 CLOSED = "[/gloo/transport/tcp/pair.cc:547] Connection closed by peer [127.0.0.1]:40123"
@@ -259,7 +259,10 @@ class Story:
     def launch(self, *, finished=True):
         if finished:
             self.end()
-        launch = assemble(self.events)
+        first, *rest = self.events
+        rest.sort(key=lambda event: event["t"])
+        processes = [event for event in rest if event["e"] == "process"]
+        launch = UpgradingAssembler(first, None).assemble(processes, rest)  # which adds the rank identities
         for process in launch.processes:
             process.output = self._outputs.get(process.id, process.output)
             process.stacks = self.stacks.get(process.id, "")

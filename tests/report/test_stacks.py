@@ -38,7 +38,10 @@ Thread 71 (idle): "MainThread"
 
 
 def merged(*dumps):
-    processes = [Process(n, "rank", f"rank {n}", n, 0.0, rank=n, stacks=dump) for n, dump in enumerate(dumps)]
+    processes = [
+        Process(id=n, role="rank", name=f"rank {n}", pid=n, rank=n, stacks=dump)
+        for n, dump in enumerate(dumps)
+    ]
     return [
         ([process.rank for process in found.processes], found.main, [line.text for line in found.lines])
         for found in merged_stacks(processes)

@@ -10,7 +10,8 @@ from faultlab.audit.probes import Expectations, Probe, Stage, Symptom
 from faultlab.audit.profile import Profile, Visit, late, middle
 from faultlab.checks.analysis.endings import chain
 from faultlab.findings import Finding
-from faultlab.history.model import Error, Launch
+from faultlab.history.model import Launch
+from faultlab.protocol.events import Error
 from faultlab.runner.result import Run
 from faultlab.training.model import Training, has_succeeded
 from faultlab.wording import at, call_at, counted, describe_ranks, error_text, limit

@@ -21,8 +21,9 @@ from faultlab.c10d.errors import is_refusal
 from faultlab.checks.analysis.blockers import Blocker, blockers, is_gone
 from faultlab.checks.analysis.facts import LaunchFacts
 from faultlab.grouping import grouped
-from faultlab.history.model import Call, Firing, Process, Site, Wait
+from faultlab.history.model import Call, Firing, Process, Wait
 from faultlab.observe.sites import is_users
+from faultlab.protocol.events import Site
 from faultlab.protocol.points import OPERATIONS, counts_bytes
 from faultlab.scenario import Fault
 from faultlab.wording import at, call_at, describe_ranks, error_text, exit_text, listed, was, with_keys

@@ -12,7 +12,8 @@ import re
 from faultlab.c10d.errors import WATCHDOG_LOG, is_lost_connection, is_timeout
 from faultlab.checks.analysis.facts import LaunchFacts
 from faultlab.checks.analysis.order import failed_wait
-from faultlab.history.model import Call, Error, Exit, Process, Wait
+from faultlab.history.model import Call, Process, Wait
+from faultlab.protocol.events import Error, Exit
 from faultlab.protocol.plan import INJECTED_MESSAGE
 from faultlab.protocol.points import OPERATIONS
 from faultlab.scenario import RankExpect

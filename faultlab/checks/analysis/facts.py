@@ -18,7 +18,8 @@ from operator import attrgetter
 
 from faultlab.checks.analysis.order import Order
 from faultlab.findings import Finding, Note, Untested
-from faultlab.history.model import Call, Firing, History, Launch, Process, Site, Wait
+from faultlab.history.model import Call, Firing, History, Launch, Process, Wait
+from faultlab.protocol.events import Site
 from faultlab.scenario import Fault, RankExpect, Scenario
 from faultlab.wording import measured
 

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator
 
 from faultlab.c10d import errors
 from faultlab.checks.analysis.endings import chain
-from faultlab.history.model import Error, History, Launch, Process
+from faultlab.history.model import History, Launch, Process
+from faultlab.protocol.events import Error
 from faultlab.wording import at, first_line
 
 SIMULATED = (

@@ -59,7 +59,7 @@ class SpawnerClient:
             if "exited" in message:
                 self._on_exit(message["exited"], message["status"], message["t"])
             elif "refused" in message:
-                self.on_refused(message["refused"])
+                self.on_refused(Refused(**message["refused"]))
             elif on_started := self._on_started:
                 self._on_started = None
                 on_started(message["started"])

@@ -14,7 +14,7 @@ import threading
 import traceback
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from faultlab.c10d import errors as backend_errors
 from faultlab.observe import hook_errors, sites, tap
@@ -153,30 +153,33 @@ def record_uncaught(recorder: Recorder) -> bool:
     return error is not None
 
 
-def describe(error: BaseException, depth: int = 0) -> events.Error:
+def describe(error: BaseException) -> dict[str, Any]:
+    """Return the fields of the event that records an exception."""
+    return vars(_as_event(error))
+
+
+def _as_event(error: BaseException, depth: int = 0) -> events.Error:
     """It also notices a failure of a hook, or a gap in the simulation, that no guard has seen on the way."""
     if hook_errors.is_hook_failure(error):
         tap.let_through(error)
-    kind = type(error)
-    fields: events.Error = {
-        "type": kind.__name__,
-        "message": message_of(error)[:_LONGEST_TEXT],
-        "bases": [f"{base.__module__}.{base.__qualname__}" for base in kind.__mro__[:-1]],
-        "site": sites.innermost(traceback.walk_tb(error.__traceback__)),
-        "library": sites.library_line(traceback.walk_tb(error.__traceback__)),
-        "origin": origin_of(error),
-        "on_purpose": _is_on_purpose(error),
-    }
+    site = sites.innermost(traceback.walk_tb(error.__traceback__))
     if (lacking := hook_errors.unsimulated_by(error)) and tap.observer:
-        tap.observer.emit(events.Unsimulated, call=lacking, site=fields["site"])
-    if depth == 0:
-        fields["traceback"] = "".join(traceback.format_exception(error))[-_LONGEST_TEXT:]
-    if depth < MOST_CAUSES and (members := members_of(error)):
-        own_first = sorted(members, key=lambda member: bool(origin_of(member)))
-        fields["members"] = [describe(member, depth + 1) for member in own_first[:_MOST_MEMBERS]]
-    if depth < MOST_CAUSES and error.__cause__ is not None:
-        fields["cause"] = describe(error.__cause__, depth + 1)
-    return fields
+        tap.observer.emit(events.Unsimulated, call=lacking, site=site)
+    members = members_of(error) if depth < MOST_CAUSES else []
+    own_first = sorted(members, key=lambda member: bool(origin_of(member)))
+    cause = error.__cause__ if depth < MOST_CAUSES else None
+    return events.Error(
+        type=type(error).__name__,
+        message=message_of(error)[:_LONGEST_TEXT],
+        bases=[f"{base.__module__}.{base.__qualname__}" for base in type(error).__mro__[:-1]],
+        traceback="".join(traceback.format_exception(error))[-_LONGEST_TEXT:] if depth == 0 else "",
+        site=site,
+        library=sites.library_line(traceback.walk_tb(error.__traceback__)),
+        origin=origin_of(error),
+        on_purpose=_is_on_purpose(error),
+        members=[_as_event(member, depth + 1) for member in own_first[:_MOST_MEMBERS]],
+        cause=None if cause is None else _as_event(cause, depth + 1),
+    )
 
 
 def _is_on_purpose(error: BaseException) -> bool:

@@ -107,7 +107,7 @@ class Recorder:
     def ask(self, request: str, /, **fields: Any) -> dict[str, Any]:
         return control.ask(self.plan.folder, request, p=self._p, **fields)
 
-    def emit(self, kind: Callable[P, events.Event], /, *_: P.args, **fields: P.kwargs) -> int:
+    def emit(self, kind: Callable[P, object], /, *_: P.args, **fields: P.kwargs) -> int:
         n = self.next_number()
         self.spool.write(events.line(kind, _now(), {"p": self._p, "n": n} | fields))
         return n

@@ -12,7 +12,8 @@ import re
 import shlex
 from collections.abc import Iterable, Iterator
 
-from faultlab.history.model import Error, History, Launch, Refusal
+from faultlab.history.model import History, Launch
+from faultlab.protocol.events import Error, Refused
 from faultlab.sandbox.paths import innermost, nearest_folder
 from faultlab.scenario import Scenario
 from faultlab.training.model import has_succeeded
@@ -20,7 +21,7 @@ from faultlab.training.saves import pattern_of
 from faultlab.wording import error_text, first_few
 
 _OFFLINE_ERROR = re.compile(r"\b(OfflineModeIsEnabled|LocalEntryNotFoundError)\b")
-_HUB = Refusal("connect", "huggingface.co", "huggingface_hub")
+_HUB = Refused("connect", "huggingface.co", "huggingface_hub")
 _TEMPORARY_PART = re.compile(r"(?<=tmp)\w{6,8}")
 
 
@@ -30,7 +31,7 @@ class Refusals:
     def __init__(self, roots: list[str]) -> None:
         self.has_seen_no_fault = False  # whether a run with no fault has shown which refusals are harmless
         self._roots = roots
-        self._seen: dict[Refusal, None] = {}
+        self._seen: dict[Refused, None] = {}
         self._survived: set[tuple[str, str]] = set()
 
     def explain(
@@ -66,7 +67,7 @@ class Refusals:
     def warnings(self) -> list[str]:
         return list(self._sentences(self._seen))
 
-    def _sentences(self, refusals: Iterable[Refusal]) -> Iterator[str]:
+    def _sentences(self, refusals: Iterable[Refused]) -> Iterator[str]:
         """Say what was refused and how to allow it, once for each kind."""
         every = list(refusals)
         targets = {
@@ -101,14 +102,14 @@ def _launches(history: History) -> Iterator[Launch]:
         yield from one.launches
 
 
-def _kind_of(refusal: Refusal) -> tuple[str, str]:
+def _kind_of(refusal: Refused) -> tuple[str, str]:
     """Return what is equal for two refusals that differ only in a step, a pid or a temporary name."""
     if refusal.kind == "connect":
         return refusal.kind, refusal.target
     return refusal.kind, pattern_of(_TEMPORARY_PART.sub("", refusal.target))
 
 
-def _caused(refusal: Refusal, errors: list[Error]) -> bool:
+def _caused(refusal: Refused, errors: list[Error]) -> bool:
     """Whether an uncaught exception is the one that the refusal raised."""
     signs = {
         "write": [refusal.target],

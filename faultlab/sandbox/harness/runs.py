@@ -218,10 +218,10 @@ class RunSandbox:
 
     def _on_refused(self, refusal: Refused) -> None:
         assert self.guard
-        path, copy = refusal["target"], self.copy
+        path, copy = refusal.target, self.copy
         if self.guard.must_start_over:
             return
-        is_a_file = refusal["kind"] == "write" and os.path.isabs(path)
+        is_a_file = refusal.kind == "write" and os.path.isabs(path)
         if is_a_file and (
             self._shared.make_cache_at(path, self.caches) or copy.copies.widen(path, copy.widening)
         ):

@@ -21,8 +21,9 @@ from urllib.parse import quote
 
 from faultlab.c10d.errors import without_rank_prefix
 from faultlab.history.folders import safe_name
-from faultlab.history.model import Launch, Site
+from faultlab.history.model import Launch
 from faultlab.observe.sites import is_users
+from faultlab.protocol.events import Site
 from faultlab.protocol.existing_tests import REPORTS_FILE, REQUEST_FILE, TEST_VARIABLE, Request
 from faultlab.protocol.plan import FOLDER_VARIABLE
 from faultlab.runner.case import Case

@@ -1,0 +1,61 @@
+"""Reads what only earlier releases wrote, so that every stored run still opens (see tests/stored)."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from faultlab.history import rank_identity
+from faultlab.history.assemble import Assembler, shared
+from faultlab.history.model import Form, Launch, Process, Wait
+from faultlab.protocol import events
+
+
+class UpgradingAssembler(Assembler):
+    """Also accepts `block` events, and ranks that have no `rank_identity`.
+
+    A `block` event is a call and its wait in one, which share a number. The timeouts of the wait are in the
+    `form` event, and the `key` of a store call is in the `block` event.
+    """
+
+    def __init__(self, first: events.Launch, folder: Path | None) -> None:
+        super().__init__(first, folder)
+        self._apply["block"] = self._on_block
+        self._timeouts: dict[tuple[int, int], tuple[Any, ...]] = {}  # by process id and form number
+        self._with_key = functools.lru_cache(maxsize=1024)(_with_key)
+
+    def assemble(self, processes: Iterable[events.Event], in_order: Iterable[events.Event]) -> Launch:
+        launch = super().assemble(processes, in_order)
+        _add_rank_identities(launch.ranks)
+        return launch
+
+    def _on_form(self, event: Any, t: float) -> None:
+        super()._on_form(event, t)
+        if "timeout" in event:
+            self._timeouts[event["p"], event["n"]] = shared(event["timeout"], event.get("asked"))
+
+    def _on_block(self, event: Any, t: float) -> None:
+        if self._launch.stuck:
+            return
+        call = self._on_call(event, t)
+        if "key" in event:
+            call.form = self._with_key(call.form, event["key"])
+        timeout_s, asked_s = self._timeouts.get((event["p"], event["form"]), (None, None))
+        self._begin(event, Wait(call, t, call.thread, timeout_s, asked_s))
+
+
+def _with_key(form: Form, key: str) -> Form:
+    return dataclasses.replace(form, detail=form.detail | {"keys": [key]})
+
+
+def _add_rank_identities(ranks: list[Process]) -> None:
+    """Fill in missing identities. Old releases counted every repeated LOCAL_RANK as a restart."""
+    for index, new in enumerate(ranks):
+        if new.rank_identity < 0:
+            earlier = rank_identity.last_attempts(ranks[:index]) if new.attempt > 1 else []
+            over = [old for old in earlier if old.rank == new.rank or (old.exit and old.exit.t < new.started)]
+            predecessor = rank_identity.predecessor(new, over, lambda _: True)
+            new.rank_identity = predecessor.rank_identity if predecessor else new.id
