@@ -48,7 +48,9 @@ def check(facts: LaunchFacts) -> Results:
                 f"differ in {quoted(name)}; list each job as a `command` of its own",
             )
         elif any(_canonical(other) != _canonical(first) for other in others):
-            yield Untested("unusable-baseline", f"two fault-free runs disagree on {quoted(name)}; seed the program")
+            yield Untested(
+                "unusable-baseline", f"two fault-free runs disagree on {quoted(name)}; seed the program"
+            )
         elif not first:
             yield _no_baseline(f"a fault-free run has no {quoted(name)}")
         else:

@@ -62,7 +62,7 @@ def first_departure(training: Training, fault_free: Sequence[Training]) -> Depar
         for number, (step, first, *others) in enumerate(zip(steps, *expected, strict=False), 1):
             if step.weights and first.weights and step.weights.digests != first.weights.digests:
                 held = step.weights.by_name
-                repeats = [other.weights.by_name for other in others if other.weights]
+                repeats: list[dict[str, str]] = [s.weights.by_name if s.weights else {} for s in others]
                 differing = [
                     name
                     for name, digest in first.weights.by_name.items()

@@ -1,4 +1,4 @@
-"""`batch`: a DataLoader hands the program a batch."""
+"""The point `batch`, at which a DataLoader hands the program a batch."""
 
 import functools
 

@@ -1,4 +1,8 @@
-"""`call:package.module.name`: any callable, from the moment that it exists."""
+"""The point `call:package.module.name`, at which the program calls any function, method or class.
+
+The callable seldom exists when the rank starts, and importing it early would change the program. So faultlab
+tries again after each import along the dotted name, or after each top-level line of the script.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +22,7 @@ from faultlab.rank import endings
 from faultlab.rank.recording.recorder import Recorder
 from faultlab.rank.startup import imports
 
-_installed: set[str] = set()  # a second tap would count each arrival twice
+_installed: set[str] = set()  # A second tap would count each arrival twice.
 
 
 def install(recorder: Recorder, named: list[str]) -> None:
@@ -32,24 +36,27 @@ def _tap_when_defined(recorder: Recorder, point: str) -> None:
     target = _Target(point)
     if target.parts[0] == "__main__":
         _script_watch.add(target)
-    elif target.parts[0] == "torch":  # over faultlab's own taps; under them, each call would look like theirs
+    elif target.parts[0] == "torch":
+        # This tap must lie over faultlab's own. Under them, each call would seem to come from faultlab.
         imports.after("torch", target.tap_when_imported)
     else:
         target.tap_when_imported()
-    endings.before_shutdown.append(lambda: target.say_if_unresolved(recorder))
+    endings.before_shutdown.append(lambda: target.report_if_unresolved(recorder))
     if target.parts[0] in sys.modules and target.parts[0] != "__main__":
-        target.say_if_unresolved(recorder)  # now too, as the process may not end in good order
+        target.report_if_unresolved(recorder)  # The process may be killed before its shutdown.
 
 
 class _Target:
+    """The callable that a point names."""
+
     def __init__(self, point: str) -> None:
         self.point = point
         self.parts = point.removeprefix("call:").split(".")
         self.tapped = False
         self._local = threading.local()
 
-    def _walk(self) -> tuple[object, int]:
-        """The last object on the way to the callable that exists, and how many parts lead to it."""
+    def _deepest_owner(self) -> tuple[object, int]:
+        """Return the last object along the dotted name that exists, and how many parts lead to it."""
         owner: object = sys.modules.get(self.parts[0])
         for length, part in enumerate(self.parts[1:-1], 1):
             inner = sys.modules.get(".".join(self.parts[: length + 1])) or _static(owner, part)
@@ -63,7 +70,7 @@ class _Target:
             imports.after(".".join(self.parts[:length]), self.try_to_tap)
 
     def try_to_tap(self) -> None:
-        owner, length = self._walk()
+        owner, length = self._deepest_owner()
         name = self.parts[-1]
         found = _static(owner, name) if length == len(self.parts) - 1 else None
         if self.tapped or found is None or not callable(getattr(owner, name)):
@@ -72,15 +79,15 @@ class _Target:
             owner, name = found, _constructor(found)
         try:
             (_tap_method if isinstance(owner, type) else _tap_function)(owner, name, self._around)
-        except (TypeError, AttributeError):  # a built-in type cannot be changed
+        except (TypeError, AttributeError):  # A built-in type cannot be changed.
             return
         self.tapped = True
         if isinstance(tap.observer, Recorder):
             tap.observer.emit(events.Resolved, point=self.point)
 
-    def say_if_unresolved(self, recorder: Recorder) -> None:
+    def report_if_unresolved(self, recorder: Recorder) -> None:
         if not self.tapped:
-            owner, length = self._walk()
+            owner, length = self._deepest_owner()
             near = difflib.get_close_matches(self.parts[length], dir(owner) if owner else [])
             names = ["call:" + ".".join([*self.parts[:length], name]) for name in near]
             recorder.emit(events.Unresolved, point=self.point, near=[n for n in names if n != self.point])
@@ -88,7 +95,7 @@ class _Target:
     def _around(self, observer: Observer, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if getattr(self._local, "inside", False) or self._is_called_by_faultlab():
             return original(*args, **kwargs)
-        self._local.inside = True  # only the outermost arrival counts
+        self._local.inside = True  # In a recursion, only the outermost call counts.
         try:
             call = observer.arrive(self.point)
             if call is None:
@@ -108,12 +115,12 @@ class _Target:
         return sites.kind_of(frame.f_code.co_filename) is sites.Code.OBSERVING
 
 
-# faultlab's frames that only pass a call of the program's on, as when two points name one callable.
+# These functions of faultlab only pass on a call of the program's, as when two points name one callable.
 _PASSING_ON = frozenset({"tap", "call_on_behalf", "perform", "run_during", "_around", "_call_function"})
 
 
 def _constructor(cls: type) -> str:
-    """`object.__init__` refuses arguments once it is overridden, as it would be in a named tuple."""
+    """Return the method to tap. In a named tuple, a tapped `__init__` would refuse arguments."""
     only_new = _static(cls, "__init__") is object.__init__ and _static(cls, "__new__") is not object.__new__
     return "__new__" if only_new else "__init__"
 
@@ -139,7 +146,7 @@ def _tap_function(owner: Any, name: str, around: tap.Around) -> None:
 
 
 def _wrapped(original: Callable[..., Any], around: tap.Around) -> Callable[..., Any]:
-    """With the original's own methods, such as a cached function's `cache_clear`."""
+    """Wrap a callable, and keep its methods, such as a cached function's `cache_clear`."""
     tapped = tap.wrapped(original, around)
     for name in dir(type(original)):
         if not name.startswith("_") and callable(_static(original, name)):
@@ -148,27 +155,27 @@ def _wrapped(original: Callable[..., Any], around: tap.Around) -> Callable[..., 
 
 
 def _static(owner: object, name: str) -> Any:
-    """Without waking a lazy module, which would import what the program has not."""
+    """Get an attribute without waking a lazy module, which would import what the program has not."""
     return inspect.getattr_static(owner, name, None)
 
 
 class _ScriptWatch:
-    """Nothing announces a `def`, so the script's top level is traced until the names are there."""
+    """Traces the script's top level until the targets are defined, because no hook announces a `def`."""
 
     def __init__(self) -> None:
         self._targets: list[_Target] = []
-        self._earlier: Any = None
+        self._earlier_tracer: Any = None
 
     def add(self, target: _Target) -> None:
         target.try_to_tap()
         if target.tapped:
             return
         if not self._targets:
-            self._earlier = sys.gettrace()
+            self._earlier_tracer = sys.gettrace()
             sys.settrace(self._on_call)
         self._targets.append(target)
         frame: FrameType | None = sys._getframe()
-        while frame:  # the script may be running already
+        while frame:  # The script may be running already.
             frame.f_trace = self._on_call(frame, "call", None) or frame.f_trace
             frame = frame.f_back
 
@@ -181,7 +188,7 @@ class _ScriptWatch:
             target.try_to_tap()
         self._targets = [target for target in self._targets if not target.tapped]
         if not self._targets or event == "return":
-            sys.settrace(self._earlier)
+            sys.settrace(self._earlier_tracer)
             frame.f_trace = None
         return frame.f_trace
 

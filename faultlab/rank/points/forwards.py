@@ -1,4 +1,4 @@
-"""`forward`: a module that the program called with gradients on hands it its output."""
+"""The point `forward`, at which a module that the program called with gradients enabled returns."""
 
 import functools
 

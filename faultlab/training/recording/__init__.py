@@ -1,1 +1,1 @@
-"""Digests of a job's training state: its weights at each step, and the content of the files that it saves."""
+"""Runs inside the ranks, and records digests of the weights and of each file that the job writes."""

@@ -1,6 +1,10 @@
-"""The tensors and numbers in a file, by name. The format is told by the content, as temporary names hide it.
+"""Lists the tensors and numbers in a file that a rank has just closed.
 
-Files are read with `pread`: another rank may truncate one meanwhile, which would be fatal with a mapping.
+Two saves of the same state seldom have the same bytes, so each file is parsed, and each tensor in it gets a
+name and a digest. The format is recognized by the content, because a temporary name says nothing about it.
+Nothing is unpickled for real, and no tensor is built.
+
+Files are read with `pread`. Another rank may truncate a file meanwhile, which would be fatal with a mapping.
 """
 
 from __future__ import annotations
@@ -29,11 +33,11 @@ from faultlab.system import linux
 from faultlab.training.recording import digests, pickles
 from faultlab.training.recording.pickles import Inert
 
-_LARGEST_TEXT_BYTES = 1 << 18  # a log may be closed after every line
-_LARGEST_JSON_BYTES = 1 << 23
-_MOST_ENTRIES = 20_000  # the rest share one digest
-_LONGEST_LISTED = 16  # a longer list of numbers is one entry
-_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+_LARGEST_TEXT_BYTES = 1 << 18  # A log may be closed after every line, and is read each time.
+_LARGEST_JSON_BYTES = 1 << 23  # A larger file is data, and would take long to parse.
+_MOST_ENTRIES = 20_000  # Any further entries share one digest, which bounds the size of an event.
+_LONGEST_LISTED = 16  # A longer list of numbers becomes a single entry.
+_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C  # This number begins torch.save's format from before zip files.
 _NUMBER = re.compile(rb"\s*[-+]?\d+(\.\d*)?(e[-+]?\d+)?\s*")
 _DAY_S = 86_400
 _COMPRESSED: dict[bytes, Callable[[Any], Any]] = {
@@ -64,7 +68,7 @@ _DTYPES = {  # torch's storage classes, and safetensors' names
 
 
 class _Span(io.RawIOBase):
-    """A part of a file, or of bytes in memory, as a file of its own."""
+    """A range of a file, or of bytes in memory, that can be read like a whole file."""
 
     def __init__(self, read_at: Callable[[int, int], bytes], start: int, size: int) -> None:
         self._read_at, self._start, self.size, self._position = read_at, start, size, 0
@@ -122,25 +126,27 @@ class _Span(io.RawIOBase):
 
 @dataclass
 class Content:
+    """The fields of a `FileContent` event."""
+
     format: Format = "other"
     tensors: dict[str, str] = field(default_factory=dict)  # name -> "float32[4, 2] DIGEST"
     numbers: dict[str, str] = field(default_factory=dict)
-    non_finite: dict[str, NonFinite] = field(default_factory=dict)  # of tensors with several elements
+    non_finite: dict[str, NonFinite] = field(default_factory=dict)  # only for tensors with several elements
 
 
 def of_path(path: str) -> Content | None:
-    """None if it is gone, or is no regular file."""
+    """Return a file's content, or None if the file is gone or is not a regular file."""
+    if not os.path.isfile(path):
+        return None
     try:
-        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK) if os.path.isfile(path) else None
+        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     except OSError:
-        fd = None
-    if fd is None:
         return None
     try:
         name = os.path.realpath(path)
         reader = _Reader(os.path.dirname(name))
         reader.content.format = "shard" if name.endswith(".distcp") else reader.read(_Span.of_file(fd), "")
-    except Exception:  # a file that was cut short can break a parser in any way, and the program must go on
+    except Exception:  # A truncated file can break a parser in any way, and the program must go on.
         return Content("damaged")
     finally:
         os.close(fd)
@@ -149,13 +155,15 @@ def of_path(path: str) -> Content | None:
 
 def _is_pickle(span: _Span) -> bool:
     head, has_end = span.at(0, 32), span.at(max(0, span.size - 1), 1) == b"."
-    return bool(re.match(rb"\x80[\x02-\x05]", head)) and (
-        has_end or _LEGACY_MAGIC.to_bytes(10, "little") in head
-    )
+    is_legacy = _LEGACY_MAGIC.to_bytes(10, "little") in head
+    return bool(re.match(rb"\x80[\x02-\x05]", head)) and (has_end or is_legacy)
 
 
 def _is_time(number: float) -> bool:
-    """Of today, in any unit from minutes to nanoseconds. Two runs may agree on one by chance."""
+    """Return whether a number is a timestamp within a day of now, in any unit from minutes to nanoseconds.
+
+    Timestamps are left out, because two fault-free runs may agree on a rounded one by chance.
+    """
     now_s = time.time()
     return number > 1e7 and any(
         (now_s - _DAY_S) * unit < number < (now_s + _DAY_S) * unit for unit in (1 / 60, 1, 1e3, 1e6, 1e9)
@@ -176,11 +184,13 @@ def _dtype_of(kind: type) -> str:
 
 
 class _Reader:
+    """Adds what it reads to `content`. Each method takes the dotted `name` of the value that it is given."""
+
     def __init__(self, folder: str) -> None:
         self.content = Content()
         self._folder = folder
-        self._storages: Callable[[str], _Span] = dict[str, _Span]().__getitem__
-        self._inside: set[int] = set()  # the containers that are being walked
+        self._storages: Callable[[str], _Span] = dict[str, _Span]().__getitem__  # by torch's key
+        self._inside: set[int] = set()  # the containers that are being walked, which may form a cycle
 
     def read(self, span: _Span, name: str) -> Format:
         head = span.at(0, 9)
@@ -207,16 +217,15 @@ class _Reader:
     def _plain(self, span: _Span, name: str) -> Format:
         head = span.at(0, 4096)
         if re.search(rb"[\0-\x06\x0e-\x1a]", head):
-            self.content.numbers[_join(name, "bytes")] = digests.of_chunks(
-                span.chunks_without_zeros(), "uint8"
-            ).text
+            digest = digests.of_chunks(span.chunks_without_zeros(), "uint8")
+            self.content.numbers[_join(name, "bytes")] = digest.text
             return "binary"
         if _NUMBER.fullmatch(head):
             self._walk(float(head), _join(name, "number"))
             return "numbers"
         is_json = head.lstrip().startswith((b"{", b"["))
         if is_json and span.size <= _LARGEST_JSON_BYTES:
-            with contextlib.suppress(ValueError):  # a log with one object a line, or with a time in brackets
+            with contextlib.suppress(ValueError):  # The lines of a log may begin with a bracket too.
                 self._walk(json.loads(span.at(0, span.size)), name)
                 return "numbers"
         if not name and span.size <= _LARGEST_TEXT_BYTES:
@@ -229,7 +238,7 @@ class _Reader:
             if main := next((path for path in members if path.endswith("/data.pkl")), None):
 
                 def member(path: str) -> _Span:
-                    """Around zipfile, which would copy the data and verify checksums that may be absent."""
+                    """Bypass zipfile, which would copy the data and verify checksums that may be absent."""
                     info = members[path]
                     lengths = struct.unpack("<HH", span.at(info.header_offset + 26, 4))
                     return span.part(info.header_offset + 30 + sum(lengths), info.file_size)
@@ -250,8 +259,8 @@ class _Reader:
 
     def _npy(self, file: Any, name: str) -> None:
         formats = numpy.lib.format
-        is_first = formats.read_magic(file) == (1, 0)
-        read_header = formats.read_array_header_1_0 if is_first else formats.read_array_header_2_0
+        is_version_1 = formats.read_magic(file) == (1, 0)
+        read_header = formats.read_array_header_1_0 if is_version_1 else formats.read_array_header_2_0
         shape, is_fortran, dtype = read_header(file)
         if dtype.hasobject:
             self._walk(pickles.load(file), name)
@@ -278,7 +287,7 @@ class _Reader:
             self._walk(value, name)
 
     def _legacy(self, span: _Span, file: io.BufferedReader, name: str) -> None:
-        """torch.save's format before zip files. `pickle` still writes each tensor's storage in it."""
+        """Read torch.save's format from before zip files, in which `pickle` still writes each storage."""
         named: list[tuple[Any, ...]] = []
         _, _, value, keys = (pickles.load(file, named) for _ in range(4))
         kinds, storages = {storage[2]: storage[1] for storage in named}, {}
@@ -294,7 +303,7 @@ class _Reader:
             self._with_storages(storages.__getitem__, value, name)
 
     def _distributed_checkpoint(self, places: dict[Inert, Inert]) -> None:
-        """Only `.metadata` says what the shards hold, and it is written once they are whole."""
+        """Read the shards. Only `.metadata` says what they hold, and it is written once they are whole."""
         for index, place in places.items():
             offset = index.fields.get("offset")
             corner = list(offset.args[0]) if offset else []
@@ -323,7 +332,7 @@ class _Reader:
     def _nested(self, data: bytes, name: str) -> None:
         try:
             self.read(_Span.of_bytes(data), name)
-        except Exception:  # any bytes may begin as a pickle does
+        except Exception:  # Arbitrary bytes may begin as a pickle does.
             self._add(self.content.numbers, name, digests.of_bytes(data))
 
     def _container(self, value: Any, name: str) -> None:
@@ -343,24 +352,26 @@ class _Reader:
                 self._walk(item, _join(name, position))
 
     def _object(self, value: Inert, name: str) -> None:
+        """Walk a pickled object, which is recognized by the function that would have rebuilt it."""
         args = value.args
         if value.name in ("_rebuild_tensor_v2", "_rebuild_tensor_v3"):
             self._tensor(name, args, args[6] if value.name.endswith("3") else None)
         elif value.name.startswith("_rebuild_parameter"):
             self._walk(args[0], name)
-        elif value.name == "_rebuild_from_type_v2":  # a subclass. Of a DTensor, this rank has its shard
-            is_sharded = isinstance(args[3], dict) and "_local_tensor" in args[3]
-            self._walk(args[3]["_local_tensor"] if is_sharded else args[0](*args[2]), name)
-            self._walk(None if is_sharded else args[3], name)
-        elif value.name == "_reconstruct" and isinstance(value.state, tuple):  # NumPy's
+        elif value.name == "_rebuild_from_type_v2":  # This is a tensor subclass, such as a DTensor.
+            if isinstance(args[3], dict) and "_local_tensor" in args[3]:
+                self._walk(args[3]["_local_tensor"], name)
+            else:
+                self._walk(args[0](*args[2]), name)
+                self._walk(args[3], name)
+        elif value.name == "_reconstruct" and isinstance(value.state, tuple):  # This is a NumPy array.
             _, shape, dtype, is_fortran, data = value.state
             self._pickled_array(name, data, dtype, shape, is_fortran=is_fortran)
         elif value.name == "_frombuffer":
             self._pickled_array(name, args[0], args[1], args[2], is_fortran=args[3] == "F")
         elif value.name == "scalar" and len(args) == 2 and isinstance(args[1], bytes):
-            self._walk(
-                next(iter(numpy.frombuffer(args[1], args[0].args[0]).tolist())) if args[1] else None, name
-            )
+            if args[1]:
+                self._walk(numpy.frombuffer(args[1], args[0].args[0]).tolist()[0], name)
         elif value.name == "set" and args:
             self._walk(frozenset(args[0]), name)
         else:
@@ -368,17 +379,18 @@ class _Reader:
                 self._walk(part, name)
 
     def _tensor(self, name: str, args: tuple[Any, ...], kind: type | None) -> None:
+        """Digest the elements that a tensor views in its storage, so that a view equals its copy."""
         storage, offset, shape, strides = args[:4]
-        if isinstance(storage, Inert):  # `pickle` holds the whole storage inline
+        if isinstance(storage, Inert):  # A plain pickle holds the whole storage inline.
             self._walk(storage.args[0], name)
             return
         dtype = _dtype_of(kind or storage[1])
         size = _item_bytes(dtype)
-        steps = list(zip(shape, strides, strict=True))
-        count = 1 + sum((length - 1) * stride for length, stride in steps) if math.prod(shape) else 0
+        axes = list(zip(shape, strides, strict=True))
+        count = 1 + sum((length - 1) * stride for length, stride in axes) if math.prod(shape) else 0
         span = self._storages(storage[2]).part(offset * size if count else 0, count * size)
         is_dense = all(
-            length == 1 or stride == math.prod(shape[n + 1 :]) for n, (length, stride) in enumerate(steps)
+            length == 1 or stride == math.prod(shape[n + 1 :]) for n, (length, stride) in enumerate(axes)
         )
         if is_dense or not count:
             digest = digests.of_chunks(span.chunks(), dtype)
@@ -389,7 +401,7 @@ class _Reader:
         self._add_tensor(name, dtype, shape, digest)
 
     def _pickled_array(self, name: str, data: Any, dtype: Inert, shape: Any, *, is_fortran: bool) -> None:
-        if isinstance(data, list):  # of objects
+        if isinstance(data, list):  # The array holds Python objects.
             self._walk(data, name)
         else:
             self._array(name, data, numpy.dtype(dtype.args[0]), shape, is_fortran=is_fortran)

@@ -9,7 +9,7 @@ from typing import IO, Any
 
 
 class Inert:
-    """Stands for an object of any class, and keeps what it would have been built from."""
+    """A stand-in for an object of any class, which keeps what that object would have been built from."""
 
     args: tuple[Any, ...]
     state: Any
@@ -34,12 +34,12 @@ class Inert:
 
     @property
     def name(self) -> str:
-        """Of the class or function, without its module."""
+        """Return the name of the class or function, without its module."""
         return type(self).__name__
 
     @property
     def fields(self) -> dict[str, Any]:
-        """A class with slots has a pair of dicts as its state."""
+        """Return the object's attributes. The state of a class with slots is a pair of dicts."""
         parts = self.state if isinstance(self.state, tuple) else (self.state,)
         return {key: value for part in parts if isinstance(part, dict) for key, value in part.items()}
 
@@ -48,7 +48,7 @@ class _Unpickler(pickle.Unpickler):
     storages: list[tuple[Any, ...]]
 
     def find_class(self, module: str, name: str) -> Any:
-        if (module, name) == ("_codecs", "encode"):  # how protocol 2 writes bytes
+        if (module, name) == ("_codecs", "encode"):  # Protocol 2 writes bytes in this way.
             return lambda text, _: text.encode("latin-1")
         return _inert_class(name)
 
@@ -63,7 +63,10 @@ def _inert_class(name: str) -> type[Inert]:
 
 
 def load(file: IO[bytes], storages: list[tuple[Any, ...]] | None = None) -> Any:
-    """A storage of torch's is a tuple ("storage", class, key, device, size). Each is added to `storages`."""
+    """Load a pickle, with an `Inert` in place of each object.
+
+    A torch storage becomes a tuple ("storage", class, key, device, size), and is appended to `storages`.
+    """
     unpickler = _Unpickler(file)
     unpickler.storages = [] if storages is None else storages
     return unpickler.load()

@@ -1,9 +1,15 @@
-"""Records the weights after each optimizer step, and samples of all else that decides the next one."""
+"""Records the weights after each optimizer step, and samples of everything that decided the step.
+
+Each parameter gets a digest of all its bytes. The optimizer's state, the gradients and the batch are only
+sampled, which is enough to explain a difference. Reading a tensor on a GPU must not wait for its stream, so
+most functions here start a read and return a callable, which may be called only within `readback.then`.
+"""
 
 from __future__ import annotations
 
 import atexit
 import functools
+import math
 import random
 import sys
 import time
@@ -23,26 +29,31 @@ from faultlab.observe.observer import Observer
 from faultlab.protocol import events
 from faultlab.training.recording import digests
 
+# These keep the cost of sampling a step independent of the size of the model.
 _SAMPLED_TENSORS = 8
 _SAMPLED_ELEMENTS = 256
 _UNREADABLE = digests.Digest(events.UNREADABLE_DIGEST, None)
+# Fixed, irregular signs keep gradients that always add up to 0, as after a softmax, from hiding a change.
 _SIGNS = numpy.sign(numpy.sin(numpy.arange(1, _SAMPLED_ELEMENTS + 1) ** 2))
 _NO_SAMPLE = numpy.zeros(0)
 
-# These are asked for only within `readback.then`.
 _Sample = Callable[[], "numpy.ndarray[Any, Any]"]
 _Text = Callable[[], str]
 
 
 class _Layout(NamedTuple):
-    ids: list[int]  # of the parameters
+    """The parameters of an optimizer."""
+
+    ids: list[int]
     names: list[str]
-    event: int
+    event: int  # the number of the event that recorded the names
 
 
 class _Replicas(NamedTuple):
+    """The parameters of a DDP wrapper."""
+
     group: int
-    unstepped: set[int]  # the ids of its parameters that no optimizer has updated
+    unstepped: set[int]  # the ids of the parameters that no optimizer has updated
 
 
 # Nothing here keeps a module or an optimizer alive, as that could keep a process group alive too.
@@ -56,7 +67,7 @@ _latest_batch: list[_Text] = []
 def install() -> None:
     modules.register_module_parameter_registration_hook(_note_module)
     modules.register_module_module_registration_hook(_note_module)
-    tap.patch(DistributedDataParallel, "__init__", _replicate)
+    tap.patch(DistributedDataParallel, "__init__", _wrap_in_ddp)
     tap.patch(_BaseDataLoaderIter, "__next__", _next_batch)
     steps.around = _step
     atexit.register(_record_generators)
@@ -67,7 +78,7 @@ def _note_module(module: torch.nn.Module, name: str, child: object) -> None:
 
 
 def _names(parameters: Sequence[torch.Tensor]) -> list[str]:
-    """As the outermost module names them, less the wrappers that DDP and torch.compile add."""
+    """Name parameters as their outermost module does, without the wrappers of DDP and torch.compile."""
     known = list(_modules.values())
     inner = {id(child) for module in known for child in module._modules.values()}
     names: dict[int, str] = {}
@@ -80,64 +91,70 @@ def _names(parameters: Sequence[torch.Tensor]) -> list[str]:
 
 
 def _distinct(names: list[str], taken: set[str]) -> Iterator[str]:
+    """Add a number to each name that is taken, as when a program trains two models of one class."""
     for name in names:
-        numbered = (name if n == 1 else f"{name} #{n}" for n in range(1, len(taken) + 2))
-        taken.add(free := next(one for one in numbered if one not in taken))
+        free, number = name, 1
+        while free in taken:
+            number += 1
+            free = f"{name} #{number}"
+        taken.add(free)
         yield free
 
 
 def _layout(observer: Observer, optimizer: torch.optim.Optimizer, parameters: list[torch.Tensor]) -> int:
+    """Return the number of the event that names an optimizer's parameters, and record it if they changed."""
     ids = list(map(id, parameters))
     if optimizer not in _layouts or _layouts[optimizer].ids != ids:
-        own = set(ids)
+        ours = set(ids)
         taken = {
             name
             for other, layout in _layouts.items()
             for parameter, name in zip(layout.ids, layout.names, strict=True)
-            if other is not optimizer and parameter not in own
+            if other is not optimizer and parameter not in ours
         }
         names = list(_distinct(_names(parameters), taken))
         replicas = [_replicated.get(parameter) for parameter in ids]
-        for parameter, its in zip(ids, replicas, strict=True):
-            if its:
-                its.unstepped.discard(parameter)
-        event = observer.emit(events.Parameters, names=names, groups=[its and its.group for its in replicas])
+        for parameter, wrapper in zip(ids, replicas, strict=True):
+            if wrapper:
+                wrapper.unstepped.discard(parameter)
+        replica_groups = [wrapper.group if wrapper else None for wrapper in replicas]
+        event = observer.emit(events.Parameters, names=names, groups=replica_groups)
         _layouts[optimizer] = _Layout(ids, names, event)
     return _layouts[optimizer].event
 
 
-def _local(tensor: torch.Tensor) -> torch.Tensor:
+def _shard(tensor: torch.Tensor) -> torch.Tensor:
     return getattr(tensor, "_local_tensor", tensor).detach()
 
 
 def _digest(parameter: torch.Tensor) -> Callable[[], digests.Digest]:
     try:
-        return readback.read([_local(parameter)], digests.of_tensor, _UNREADABLE)
-    except Exception:  # a tensor subclass may raise anything, and the program's step must not
+        return readback.read([_shard(parameter)], digests.of_tensor, _UNREADABLE)
+    except Exception:  # A tensor subclass may raise anything, and the program's step must not fail.
         return lambda: _UNREADABLE
 
 
 def _sample(value: object) -> _Sample:
-    """Evenly spaced elements. Whether a count is a tensor or a number makes no difference."""
+    """Read evenly spaced elements. A step count gives the same sample as a tensor and as a number."""
     if isinstance(value, int | float):
         return lambda: numpy.array([value], numpy.float64)
     try:
-        flat = _local(value).reshape(-1)  # type: ignore[arg-type]
+        flat = _shard(value).reshape(-1)  # type: ignore[arg-type]
         spaced = flat[:: (flat.numel() // _SAMPLED_ELEMENTS) | 1][:_SAMPLED_ELEMENTS]
-    except Exception:  # it is sparse, or no tensor at all
+    except Exception:  # The value is sparse, or is no tensor at all.
         return lambda: _NO_SAMPLE
     return readback.read([spaced], lambda host: host.to(torch.float64, copy=True).numpy(), _NO_SAMPLE)
 
 
-def _sampled(values: Sequence[object]) -> _Text:
+def _sample_digest(values: Sequence[object]) -> _Text:
     samples = [_sample(value) for value in values]
     return lambda: digests.of_bytes(b"".join(sample().tobytes() for sample in samples))
 
 
 def _optimizer_state(optimizer: torch.optim.Optimizer, parameters: Sequence[torch.Tensor]) -> _Text:
-    inner = getattr(optimizer, "optim", optimizer)  # ZeroRedundancyOptimizer keeps the state there
+    inner = getattr(optimizer, "optim", optimizer)  # ZeroRedundancyOptimizer keeps its state there.
     states = [getattr(inner, "state", {}).get(parameter, {}) for parameter in parameters]
-    return _sampled(
+    return _sample_digest(
         [state[key] for state in states if isinstance(state, dict) for key in sorted(state, key=str)]
     )
 
@@ -159,7 +176,7 @@ def _record_generators() -> None:
 
 
 def _is_initializing_state() -> bool:
-    """Distributed checkpoint takes a step of size 0, to have an optimizer state to save or to load into."""
+    """Return whether this is the empty step that distributed checkpoint takes to create optimizer state."""
     frame: Any = sys._getframe()
     while frame and frame.f_code.co_name != "_init_optim_state":
         frame = frame.f_back
@@ -171,12 +188,12 @@ def _step(observer: Observer, optimizer: torch.optim.Optimizer, step: Callable[[
         return step()
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
     trained = [parameter for parameter in parameters if parameter.requires_grad] or parameters
-    some = trained[:: -(-len(trained) // _SAMPLED_TENSORS) or 1]
-    before = [_sampled(some), _optimizer_state(optimizer, some)]
+    sampled = trained[:: math.ceil(len(trained) / _SAMPLED_TENSORS) or 1]
+    before = [_sample_digest(sampled), _optimizer_state(optimizer, sampled)]
     rates = [_sample(group.get("lr")) for group in optimizer.param_groups]
     result = step()
-    after = [_sampled(some), _optimizer_state(optimizer, some)]
-    gradients = [_sample(parameter.grad) for parameter in some]
+    after = [_sample_digest(sampled), _optimizer_state(optimizer, sampled)]
+    gradients = [_sample(parameter.grad) for parameter in sampled]
     batch, generators = list(_latest_batch), _generators()
 
     def samples() -> events.Samples:
@@ -194,6 +211,7 @@ def _step(observer: Observer, optimizer: torch.optim.Optimizer, step: Callable[[
 
 
 def _sums(gradients: list[numpy.ndarray[Any, Any]]) -> list[float]:
+    """Return a sum with mixed signs and the sum of the magnitudes, or nothing if they are not finite."""
     with numpy.errstate(all="ignore"):
         sums = [
             sum(float(g @ _SIGNS[: g.size]) for g in gradients),
@@ -224,10 +242,10 @@ def _record_weights(
     readback.then(record)
 
 
-def _replicate(observer: Observer, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+def _wrap_in_ddp(observer: Observer, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
     original(*args, **kwargs)
     wrapper = args[0]
-    for module in wrapper.module.modules():  # a copied or unpickled module registered nothing
+    for module in wrapper.module.modules():  # A copied or unpickled module has called no hook.
         _modules[id(module)] = module
     if view := groups.view_of(wrapper.process_group):
         named = {n: p for n, p in wrapper.module.named_parameters() if n not in wrapper.parameters_to_ignore}
@@ -237,7 +255,7 @@ def _replicate(observer: Observer, original: Callable[..., None], /, *args: Any,
 
 
 def _record_unstepped(model: str, named: Mapping[str, torch.Tensor], replicas: _Replicas) -> None:
-    """As DDP's wrapper goes: the parameters that the program updates by hand, or not at all."""
+    """When a DDP wrapper is dropped, record the parameters that were updated by hand or not at all."""
     rest = {f"{model}.{name}": p for name, p in named.items() if id(p) in replicas.unstepped}
     if rest and tap.observer:
         layout = tap.observer.emit(events.Parameters, names=list(rest), groups=[replicas.group] * len(rest))
@@ -249,7 +267,7 @@ def _record_unstepped(model: str, named: Mapping[str, torch.Tensor], replicas: _
 
 def _next_batch(observer: Observer, original: Callable[[Any], Any], iterator: Any) -> Any:
     batch = original(iterator)
-    _latest_batch[:] = [_sampled(list(_leaves(batch))[:_SAMPLED_TENSORS])]
+    _latest_batch[:] = [_sample_digest(list(_leaves(batch))[:_SAMPLED_TENSORS])]
     return batch
 
 

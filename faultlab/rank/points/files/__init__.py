@@ -1,4 +1,8 @@
-"""The points `write:`, `read:`, `rename:`, `remove:`, `mkdir:` and `file`."""
+"""The points `write:`, `read:`, `rename:`, `remove:`, `mkdir:` and `file`.
+
+`standard_library` taps `open` and the functions of `os`, through which pathlib, shutil and most libraries
+work. `libraries` taps those that write in native code. Both report to `arrivals`.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +13,7 @@ from faultlab.rank.recording.recorder import Recorder
 
 
 def install(recorder: Recorder, named: list[str]) -> None:
-    """All are recorded if any is named, since one operation on a file is explained by the others."""
+    """Tap all file operations, whichever are named, because each is explained by the others."""
     _tap_all()
 
 

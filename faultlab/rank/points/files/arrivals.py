@@ -1,6 +1,8 @@
-"""Which file operations are the program's, and recording one.
+"""Records the program's file operations, and follows each file that is open for writing.
 
-A file that is open for writing: the moment at which so many bytes have reached it, and its closing.
+`arrive` ignores what Python and faultlab do for themselves, such as imports, and `perform` then runs the
+operation. An `OpenFile` records when the file is closed. If a fault has `bytes`, it also splits the writes,
+so that the fault fires when exactly that many bytes are in the file.
 """
 
 from __future__ import annotations
@@ -32,9 +34,12 @@ _METADATA = (".egg-info", ".dist-info")
 _NOT_THE_PROGRAM = ("coverage.", "importlib.metadata", "zipimport")
 _COMPILERS = ("torch._inductor", "torch._functorch", "torch.utils.cpp_extension", "triton", "numba")
 
+_open, _write, _close = os.open, on_behalf(os.write), os.close  # These stay untapped.
+_by_fd: dict[int, OpenFile] = {}
+
 
 def absolute(given: object, folder_fd: int | None = None) -> str | None:
-    """None for what names no file, which the operation itself then refuses."""
+    """Return the path that an argument names, or None if it names no file, so that the operation fails."""
     try:
         if isinstance(given, int):
             path = os.readlink(f"/proc/self/fd/{given}")
@@ -56,7 +61,10 @@ def arrive(
     to: str | None = None,
     anywhere: bool = False,
 ) -> ObservedCall | None:
-    """With `anywhere`, it counts even among Python's own files, and during an import."""
+    """Record the start of a file operation, unless it is not the program's.
+
+    With `anywhere`, the operation counts even among Python's own files, and during an import.
+    """
     if path is None or (path.startswith(("/dev/", "/proc/")) and not path.startswith("/dev/shm/")):
         return None
     if not anywhere and all(_is_incidental(recorder, point, name) for name in (path, to) if name):
@@ -67,7 +75,7 @@ def arrive(
         "to": new_name,
         "mode": mode,
         "compiler": any(module.startswith(_COMPILERS) for module, _ in _library_frames()),
-        # Its name is that of the user's file, but this is the run's private copy of it.
+        # The name is that of the user's file, but the operation is on the run's private copy.
         "copy": os.path.isabs(new_name or name) and (new_name or name) != (to or path),
         "cache": point != "read:"
         and bool(settings.caches and innermost(os.path.realpath(to or path), settings.caches)),
@@ -77,6 +85,7 @@ def arrive(
 
 
 def perform(recorder: Recorder, call: ObservedCall | None, work: Callable[[], T]) -> T:
+    """Run an operation with the faults that are due at it, and record its error if it fails."""
     if call is None:
         return work()
 
@@ -84,23 +93,20 @@ def perform(recorder: Recorder, call: ObservedCall | None, work: Callable[[], T]
         try:
             return work()
         except Exception as error:
-            note_failure(recorder, call, error)
+            name = errno.errorcode.get(getattr(error, "errno", None) or 0, type(error).__name__)
+            recorder.emit(events.FileFailed, call=call.n, error=name)
             raise
 
     return recorder.perform(call, noting_failure, waits=False)
 
 
-def note_failure(recorder: Recorder, call: ObservedCall, error: Exception) -> None:
-    name = errno.errorcode.get(getattr(error, "errno", None) or 0, type(error).__name__)
-    recorder.emit(events.FileFailed, call=call.n, error=name)
-
-
 def note_closed(recorder: Recorder, call: ObservedCall | None, file: int | str | None) -> None:
+    """Record the size of a file that has been written and, if the run records state, its content."""
     if call is None or file is None:
         return
     try:
         size = os.stat(file).st_size
-    except OSError:  # another rank has moved it already
+    except OSError:  # Another rank has moved the file already.
         size = None
     recorder.emit(events.FileClosed, call=call.n, size=size)
     if recorder.settings.state:
@@ -110,12 +116,12 @@ def note_closed(recorder: Recorder, call: ObservedCall | None, file: int | str |
 
 
 def _is_incidental(recorder: Recorder, point: str, path: str) -> bool:
-    """What Python, an import or faultlab does for itself."""
+    """Return whether Python, an import or faultlab does this operation for itself."""
     plan, name = recorder.plan, recorder.settings.name_of(path)
     is_inside = not name.startswith((os.sep, TEMPORARY_NAME))
     parts = name.split(os.sep)
-    is_own = is_within(name, os.path.dirname(plan.folder)) or path.startswith(plan.files + ".")
-    if is_own or not _INSTALLED.isdisjoint(parts):
+    is_faultlabs = is_within(name, os.path.dirname(plan.folder)) or path.startswith(plan.files + ".")
+    if is_faultlabs or not _INSTALLED.isdisjoint(parts):
         return True
     if point == "read:" and (path.endswith(_CODE) or any(part.endswith(_METADATA) for part in parts)):
         return True
@@ -130,20 +136,15 @@ def _is_incidental(recorder: Recorder, point: str, path: str) -> bool:
 
 
 def _library_frames() -> Iterator[tuple[str, str]]:
-    """The module and function of each frame between here and the user's code."""
+    """Yield the module and function of each frame between here and the user's code."""
     frame: FrameType | None = sys._getframe()
     while frame and not sites.is_users(frame.f_code.co_filename):
         yield str(frame.f_globals.get("__name__")), frame.f_code.co_name
         frame = frame.f_back
 
 
-_open, _write, _close = os.open, on_behalf(os.write), os.close
-
-_by_fd: dict[int, OpenFile] = {}
-
-
 class OpenFile:
-    """It holds no stream, which would then be closed later than it is without faultlab."""
+    """A descriptor that is open for writing. This holds no stream, as that would delay its closing."""
 
     def __init__(self, recorder: Recorder, call: ObservedCall, fd: int) -> None:
         self._recorder, self._call, self._fd = recorder, call, fd
@@ -155,7 +156,11 @@ class OpenFile:
         _by_fd[fd] = self
 
     def attach(self, stream: Any) -> None:
-        """A buffer looks these methods up each time, and flushes its raw file only by closing it."""
+        """Tap the raw file below a stream.
+
+        This works because a buffer looks its raw file's methods up on each call, and calls `flush` only when
+        it closes that file.
+        """
         buffer = getattr(stream, "buffer", stream)
         raw = getattr(buffer, "raw", buffer)
         raw.flush = tap.guarded(self.note_closed)
@@ -179,7 +184,7 @@ class OpenFile:
             return _write(self._fd, part)
 
     def transfer(self, wanted: int, move: Callable[[int], int]) -> int:
-        """`move` puts at most so many bytes into the file, and says how many."""
+        """Write up to the next fault. `move(n)` writes at most n bytes, and returns how many it wrote."""
         if self._failure:
             raise copy.copy(self._failure)
         self.fire_due()
@@ -189,6 +194,7 @@ class OpenFile:
         return count
 
     def fire_due(self) -> None:
+        """Fire the faults whose number of bytes has been written."""
         while (
             self._faults and (self._faults[0].bytes or 0) <= self.written and tap.observer is self._recorder
         ):
@@ -197,13 +203,14 @@ class OpenFile:
                 self._recorder.triggers.trigger(fault, self._call)
             except BaseException as error:
                 if fault.effect.fails_call:
-                    self._failure = copy.copy(error)  # without its frames. The disk stays full for this file
+                    # The disk stays full for this file. A copy of the error holds no frames.
+                    self._failure = copy.copy(error)
                 else:
                     self._tear()
                 raise
 
     def _tear(self) -> None:
-        """A buffer writes its data again when it is closed. The file must stay torn."""
+        """Point the descriptor at /dev/null, or a buffer would complete the file when it is closed."""
         self.note_closed()
         with contextlib.suppress(OSError):
             nowhere = _open(os.devnull, os.O_WRONLY)
@@ -212,7 +219,7 @@ class OpenFile:
 
 
 def find(fd: object) -> OpenFile | None:
-    """The descriptor may have been closed, and used again for something else."""
+    """Return the open file with this descriptor, unless the descriptor has been reused since."""
     file = _by_fd.get(fd) if isinstance(fd, int) else None
     return file if file and file._identity == _identity(file._fd) else None
 

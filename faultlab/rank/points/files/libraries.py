@@ -1,6 +1,7 @@
-"""torch, safetensors and numpy, which read or write in native code.
+"""Taps torch, safetensors and NumPy, which read and write files in native code.
 
-Their data is sent through a Python file only where bytes must be counted.
+Their data goes through a Python file only if a fault must count its bytes. An injected error is turned into
+the one that the library itself would raise.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ from faultlab.rank.recording import errors
 from faultlab.rank.recording.recorder import Recorder
 from faultlab.rank.startup import imports
 
-# These are not tapped. What the system refuses them, it would have refused the library.
+# These stay untapped. Their errors are the program's, as the library would have met the same ones.
 _open_file, _open, _rename, _remove = on_behalf(io.open), on_behalf(os.open), on_behalf(os.rename), os.remove
 
 
@@ -42,18 +43,19 @@ def _counts_bytes(call: ObservedCall | None) -> bool:
 
 
 @contextlib.contextmanager
-def _failing_as(own_error: Callable[[OSError], Exception]) -> Iterator[None]:
-    """A handler that catches OSError must not catch an `io_error` where it would miss the real one."""
+def _failing_as(library_error: Callable[[OSError], Exception]) -> Iterator[None]:
+    """Convert an injected `io_error`, so that `except OSError` catches it only as it would a real one."""
     try:
         yield
     except OSError as error:
         if error.errno is None or hook_errors.origin_of(error) != "injected":
             raise
-        raise errors.note_injected(own_error(error)) from None
+        raise errors.note_injected(library_error(error)) from None
 
 
 @contextlib.contextmanager
 def _torch_save(recorder: Recorder, given: Any, writer_of: Callable[[Any], Any]) -> Iterator[Any]:
+    """Yield torch's zip writer for a path. `writer_of` makes one from a path or from a stream."""
     path = absolute(given)
     with _failing_as(lambda error: RuntimeError(f"open file failed with strerror: {error.strerror}")):
         call = arrive(recorder, "write:", path, mode="truncate", anywhere=True)
@@ -83,7 +85,7 @@ def _tap_safetensors() -> None:
 
 
 def _tapped_class(real: type) -> type:
-    """A native class cannot be patched or subclassed, and a function could not stand in an annotation."""
+    """Return a stand-in for a native class, which cannot be patched. A function would break annotations."""
     make = tap.wrapped(real, _safe_open)
 
     class StandIn(type):
@@ -108,7 +110,7 @@ def _safetensors_error(error: OSError) -> Exception:
 
 @functools.cache
 def _replaces_file(serialize_file: Callable[..., Any], folder: str) -> bool:
-    """Newer releases write a temporary file and rename it, so that a crash leaves the old file whole."""
+    """Test whether safetensors renames a temporary file into place, as its newer releases do."""
     path = os.path.join(folder, f"safetensors-{secrets.token_hex(8)}")
     with _open_file(path, "wb") as old:
         serialize_file({}, path)
@@ -128,6 +130,7 @@ def _serialize_file(recorder: Recorder, original: Callable[..., Any], /, *args: 
             perform(recorder, call, lambda: original(*args, **kwargs))
             note_closed(recorder, call, path)
             return
+        # safetensors writes only to a path, so it writes a scratch file, which is then copied.
         scratch = os.path.join(recorder.plan.folder, f"safetensors-{secrets.token_hex(8)}")
         args, kwargs = tap.with_argument(args, kwargs, 1, "filename", scratch)
         original(*args, **kwargs)
@@ -142,7 +145,7 @@ def _serialize_file(recorder: Recorder, original: Callable[..., Any], /, *args: 
 
 @contextlib.contextmanager
 def _replacing(path: str) -> Iterator[str]:
-    """The temporary file is named, placed and removed as safetensors does it."""
+    """Yield a temporary path that is named, renamed to `path` or removed just as safetensors would do."""
     temporary = os.path.join(os.path.dirname(path), f".tmp{secrets.token_hex(3)}")
     os.close(_open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
     try:
@@ -163,7 +166,7 @@ def _write_array(recorder: Recorder, original: Callable[..., Any], /, *args: Any
     is_file = isinstance(getattr(stream, "raw", stream), io.FileIO)
     if not (is_file and (file := arrivals.find(stream.fileno())) and file.is_counted):
         return original(*args, **kwargs)
-    # numpy writes natively only to what it knows for a file.
+    # NumPy writes natively to a real file, and calls `write` on any other object.
     args, kwargs = tap.with_argument(args, kwargs, 0, "fp", SimpleNamespace(write=stream.write))
     with _failing_as(
         lambda _: OSError(f"{array.size} requested and {file.written // array.itemsize} written")

@@ -1,9 +1,4 @@
-"""`open` and `os.open`, and the functions that write to a descriptor.
-
-Renaming, removing, linking and truncating files, and making folders. pathlib and shutil end in these.
-
-Tapping a function of `os` or `io` under all the names that it has.
-"""
+"""Taps `open` and the functions of `os` that open, write, rename, remove or link a file, or make a folder."""
 
 from __future__ import annotations
 
@@ -30,18 +25,50 @@ _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 
 
 def install() -> None:
-    patch(io, "open", _open)
-    patch(os, "open", _open_descriptor)
-    patch(os, "write", _write)
-    patch(os, "close", _close)
-    patch(os, "sendfile", _copying(0, "out_fd", 3))
+    _patch(io, "open", _open)
+    _patch(os, "open", _open_descriptor)
+    _patch(os, "write", _write)
+    _patch(os, "close", _close)
+    _patch(os, "sendfile", _copying(0, "out_fd", 3))
     if hasattr(os, "copy_file_range"):
-        patch(os, "copy_file_range", _copying(1, "dst", 2))
-    _install_entries()
+        _patch(os, "copy_file_range", _copying(1, "dst", 2))
+    _patch(os, "rename", _rename)
+    _patch(os, "replace", _rename)
+    for name in ("remove", "unlink", "rmdir"):
+        _patch(os, name, functools.partial(_on_one_path, "remove:"))
+    _patch(os, "mkdir", functools.partial(_on_one_path, "mkdir:"))
+    _patch(os, "link", _link)
+    _patch(os, "symlink", _link)
+    _patch(os, "truncate", _truncate)
+
+
+class _Builtin(functools.partial[Any]):
+    """A tap that, like a builtin, pickles by name and stays unbound in `class A: remove = os.remove`."""
+
+    __name__: str
+
+    def __get__(self, instance: object, owner: type | None = None) -> _Builtin:
+        return self
+
+    def __reduce__(self) -> Any:
+        return self.__name__
+
+
+def _patch(module: ModuleType, name: str, around: tap.Around) -> None:
+    """Tap a function of `os` or `io` under all the names that it has."""
+    original = getattr(module, name)
+    tapped = functools.update_wrapper(_Builtin(tap.wrapped(original, around)), original)
+    tap.replace(module, name, lambda _: tapped, aliases_in="")
+    for supported in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
+        if original in supported:  # shutil looks the function up in these sets.
+            supported.add(tapped)
+    if accessor := getattr(pathlib, "_NormalAccessor", None):  # Python 3.10 keeps its own references.
+        for alias in [alias for alias, value in vars(accessor).items() if value is original]:
+            setattr(accessor, alias, tapped)
 
 
 def opened(recorder: Recorder, call: ObservedCall | None, open_it: Callable[[], T]) -> T:
-    """Opens a stream or a descriptor for writing."""
+    """Open a stream or a descriptor for writing with `open_it`, and follow it until it is closed."""
     if call is None:
         return open_it()
 
@@ -69,7 +96,7 @@ def _open(recorder: Recorder, original: Callable[..., Any], /, *args: Any, **kwa
 
 
 def _of_descriptor(recorder: Recorder, stream: Any, mode: WriteMode | None) -> Any:
-    """It is no second arrival if `os.open` was one."""
+    """Follow a stream that wraps a descriptor. If `os.open` recorded the write, it is not recorded again."""
     if mode is None:
         return stream
     if file := arrivals.find(stream.fileno()):
@@ -84,7 +111,8 @@ def _open_descriptor(recorder: Recorder, original: Callable[..., int], /, *args:
     flags = tap.argument(args, kwargs, 1, "flags")
 
     def open_it() -> int:
-        arrivals.forget(fd := original(*args, **kwargs))
+        fd = original(*args, **kwargs)
+        arrivals.forget(fd)
         return fd
 
     if path is None or not isinstance(flags, int) or flags & os.O_DIRECTORY or os.path.isdir(path):
@@ -108,7 +136,7 @@ def _close(recorder: Recorder, original: Callable[..., None], /, fd: int) -> Non
 
 
 def _copying(target_at: int, target_name: str, count_at: int) -> tap.Around:
-    """shutil copies with these."""
+    """Return a tap for a function with which shutil copies, given the positions of its arguments."""
 
     def around(recorder: Recorder, original: Callable[..., int], /, *args: Any, **kwargs: Any) -> int:
         def move(count: int) -> int:
@@ -123,21 +151,6 @@ def _copying(target_at: int, target_name: str, count_at: int) -> tap.Around:
     return around
 
 
-def _install_entries() -> None:
-    for name in ("rename", "replace"):
-        patch(os, name, _rename)
-    for name, point in (
-        ("remove", "remove:"),
-        ("unlink", "remove:"),
-        ("rmdir", "remove:"),
-        ("mkdir", "mkdir:"),
-    ):
-        patch(os, name, functools.partial(_on_one_name, point))
-    for name in ("link", "symlink"):
-        patch(os, name, _link)
-    patch(os, "truncate", _truncate)
-
-
 def _rename(recorder: Recorder, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     old = absolute(tap.argument(args, kwargs, 0, "src"), kwargs.get("src_dir_fd"))
     new = absolute(tap.argument(args, kwargs, 1, "dst"), kwargs.get("dst_dir_fd"))
@@ -145,7 +158,7 @@ def _rename(recorder: Recorder, original: Callable[..., Any], /, *args: Any, **k
     return perform(recorder, call, lambda: original(*args, **kwargs))
 
 
-def _on_one_name(
+def _on_one_path(
     point: str, recorder: Recorder, original: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     path = absolute(tap.argument(args, kwargs, 0, "path"), kwargs.get("dir_fd"))
@@ -162,27 +175,3 @@ def _truncate(recorder: Recorder, original: Callable[..., Any], /, *args: Any, *
     call = arrive(recorder, "write:", path, mode="update")
     perform(recorder, call, lambda: original(*args, **kwargs))
     note_closed(recorder, call, path)
-
-
-class _Builtin(functools.partial[Any]):
-    """Like the builtin that it stands for, it does not become a method in `class A: remove = os.remove`."""
-
-    __name__: str
-
-    def __get__(self, instance: object, owner: type | None = None) -> _Builtin:
-        return self
-
-    def __reduce__(self) -> Any:
-        return self.__name__
-
-
-def patch(module: ModuleType, name: str, around: tap.Around) -> None:
-    original = getattr(module, name)
-    tapped = functools.update_wrapper(_Builtin(tap.wrapped(original, around)), original)
-    tap.replace(module, name, lambda _: tapped, aliases_in="")
-    for supported in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
-        if original in supported:  # shutil asks
-            supported.add(tapped)
-    if accessor := getattr(pathlib, "_NormalAccessor", None):  # Python 3.10
-        for alias in [alias for alias, value in vars(accessor).items() if value is original]:
-            setattr(accessor, alias, tapped)
