@@ -6,15 +6,21 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar
 
+K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")
+
+
+def by_key(items: Iterable[T], key: Callable[[T], K]) -> defaultdict[K, list[T]]:
+    """Return the items by their key. Any other key gives an empty list."""
+    groups: defaultdict[K, list[T]] = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups
 
 
 def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
     """Return the items in groups of equal key, in the order in which each key first appears."""
-    groups: dict[Hashable, list[T]] = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return list(groups.values())
+    return list(by_key(items, key).values())
 
 
 def minority(sides: Iterable[list[T]]) -> list[T]:

@@ -10,12 +10,4 @@ from faultlab.checks.validity import took_place
 from faultlab.checks.values import values_of
 from faultlab.checks.verdict import judge, needs_relaunch, reproduces, unexpected
 
-__all__ = [
-    "fired",
-    "judge",
-    "needs_relaunch",
-    "reproduces",
-    "took_place",
-    "unexpected",
-    "values_of",
-]
+__all__ = ["fired", "judge", "needs_relaunch", "reproduces", "took_place", "unexpected", "values_of"]

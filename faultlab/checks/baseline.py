@@ -47,7 +47,7 @@ def check(facts: LaunchFacts) -> Results:
                 "same_as_baseline cannot pair the ranks: two jobs below one command share rank numbers and "
                 f"differ in {quoted(name)}; list each job as a `command` of its own",
             )
-        elif any(_canonical(other) != _canonical(first) for other in others):
+        elif any(canonical(other) != canonical(first) for other in others):
             yield Untested(
                 "unusable-baseline", f"two fault-free runs disagree on {quoted(name)}; seed the program"
             )
@@ -120,12 +120,8 @@ def _is_ambiguous(values: Values, name: str) -> bool:
     return len(held) > len({number for number, _ in held})
 
 
-def _canonical(reference: dict[_Number, Any]) -> dict[_Number, str]:
-    return {key: canonical(value) for key, value in reference.items()}
-
-
 def _compare(values: Values, name: str, reference: dict[_Number, Any]) -> Results:
-    held, wanted = values.held(name), _canonical(reference)
+    held, wanted = values.held(name), {number: canonical(value) for number, value in reference.items()}
     # An elastic job can renumber its ranks. A value that all had in common still holds for them.
     distinct = set(wanted.values())
     common = distinct.pop() if len(wanted) > 1 and len(distinct) == 1 else None
@@ -139,4 +135,6 @@ def _compare(values: Values, name: str, reference: dict[_Number, Any]) -> Result
         without = reference.get(_number(differing[0]), next(iter(reference.values())))
         found = versions({process: held[process] for process in differing})
         message = f"{quoted(name)} is {found}, but {quoted(without)} without faults"
-        yield values.finding("baseline", message, f"{name} differs", differing, [])
+        yield values.facts.finding(
+            "baseline", message, kind=f"{name} differs", processes=differing, may_follow=True
+        )

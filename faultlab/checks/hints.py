@@ -31,10 +31,8 @@ def final_hint(all_facts: Sequence[LaunchFacts], finding: Finding) -> str | None
     """Return the hint that a finding is reported with. `all_facts` ends with the finding's own launch."""
     if not all_facts[-1].scenario.gpus and gpus.lacked_gpu(finding.processes):
         return gpus.HINT
-    return finding.hint or _earlier_cause(all_facts, finding)
-
-
-def _earlier_cause(all_facts: Sequence[LaunchFacts], finding: Finding) -> str | None:
+    if finding.hint:
+        return finding.hint
     errors = [process.error for process in finding.processes if process.error]
     crashed = finding.check == "outcome" and any(not error.origin for error in errors)
     too_much = finding.value_problem == "too_high"
@@ -264,8 +262,7 @@ def _dead_long_before(facts: LaunchFacts, wait: Wait, diagnosis: Diagnosis) -> l
 
 def _peers_that_noticed(facts: LaunchFacts, wait: Wait) -> list[Process]:
     """Return the peers that lost a connection in the same operation well before this wait ended."""
-    counterparts = (facts.order.counterpart(wait.call, peer) for peer in facts.order.peers(wait.call))
-    failures = (failed_wait(other) for other in counterparts if other)
+    failures = map(failed_wait, facts.order.counterparts(wait.call))
     return [
         failure.process
         for failure in failures

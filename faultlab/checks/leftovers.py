@@ -183,7 +183,6 @@ def _leaked_file(facts: LaunchFacts, path: str) -> Finding:
     return facts.finding(
         "leak",
         f"{cause}the FileStore's file {path} was left behind",
-        t=facts.launch.end,
         processes=users,
         culprits=owners or users,
         kind="store file",

@@ -34,21 +34,16 @@ _UNEQUAL_AGENTS = (
 
 def check(facts: LaunchFacts) -> Results:
     yield from _group_creations(facts)
-    broken = _first_failures(facts)
-    findings = (_first_clash(facts, lane, broken[lane[0]]) for lane in facts.order.collectives)
+    broken_at: dict[Group | None, float] = {}
+    for group, t in _failures(facts):
+        broken_at[group] = min(t, broken_at.get(group, t))
+    findings = (_first_clash(facts, lane, broken_at[lane[0]]) for lane in facts.order.collectives)
     # The same line going wrong in every subgroup is one mistake.
     yield from map(merged, grouped(filter(None, findings), lambda finding: finding.signature))
 
 
-def _first_failures(facts: LaunchFacts) -> dict[Group | None, float]:
-    """Return when each group first failed or lost a member. Later calls come from error handlers."""
-    first: dict[Group | None, float] = {}
-    for group, t in _failures(facts):
-        first[group] = min(t, first.get(group, t))
-    return first
-
-
 def _failures(facts: LaunchFacts) -> Iterator[tuple[Group | None, float]]:
+    """Yield each time at which a group failed or lost a member. Later calls come from error handlers."""
     launch = facts.launch
     for wait in launch.waits:
         # An exception raised in place of a call, or for its arguments, does the group no harm.

@@ -29,14 +29,8 @@ from faultlab.checks.hints import hint
 from faultlab.findings import Finding, Untested
 from faultlab.grouping import grouped
 from faultlab.history.model import Process, Wait
-from faultlab.protocol.events import Error, Exit, Site
-from faultlab.wording import (
-    at,
-    call_at,
-    describe_ranks,
-    error_text,
-    exit_text,
-)
+from faultlab.protocol.events import Exit, Site
+from faultlab.wording import at, call_at, describe_ranks, error_text, exit_text
 
 _ABORT_AT_EXIT = (
     "The group was still alive when the interpreter shut down, and its threads can abort the process then. "
@@ -50,12 +44,6 @@ class _WrongEnding(NamedTuple):
     expected: str  # empty if only the default rule was broken
 
 
-class _ThreadError(NamedTuple):
-    process: Process
-    t: float
-    error: Error
-
-
 def check(facts: LaunchFacts) -> Results:
     starvation = _starved_timeout(facts)
     as_written = facts.ran_as_written and not starvation
@@ -67,18 +55,15 @@ def check(facts: LaunchFacts) -> Results:
             if unexplained and facts.launch.finished:
                 unseen.append(process)
             continue
-        unharmed = _decided_at(process, end) < facts.harm_s
-        expected = _unmet_ending(
-            facts, process, end, as_written=as_written, strict=unharmed and not starvation
-        )
+        strict = _decided_at(process, end) < facts.harm_s and not starvation
+        expected = _unmet_ending(facts, process, end, as_written=as_written, strict=strict)
         if expected is not None:
             wrong.append(_WrongEnding(process, end, expected))
         elif _is_unseen(facts, process, end):
             unseen.append(process)
     if not starvation:
         wrong += _crashed_attempts(facts)
-    for errors in grouped(_side_thread_errors(facts), lambda crash: (crash.error.type, crash.error.site)):
-        yield _side_thread_finding(facts, errors)
+    yield from _side_thread_crashes(facts)
     for alike in grouped(wrong, lambda ending: (_kind(ending), _site(ending.process), ending.expected)):
         yield _finding(facts, alike)
     if unseen:
@@ -130,10 +115,9 @@ def _starved_timeout(facts: LaunchFacts) -> Untested | None:
     if not (wait in fatal or is_timeout(wait.error or "")) or stale_read(facts, wait):
         return None
     end = facts.end_of(wait)
-    counterparts = [facts.order.counterpart(wait.call, peer) for peer in facts.order.peers(wait.call)]
-    arrivals = [other.t for other in counterparts if other]
+    arrivals = [other.t for other in facts.order.counterparts(wait.call)]
     # If the late peer never arrived, it is unknown by how much it was late.
-    known = counterparts and len(arrivals) == len(counterparts) and max(arrivals) > end
+    known = arrivals and len(arrivals) == len(facts.order.peers(wait.call)) and max(arrivals) > end
     late_s = max(arrivals) - end if known else (end - wait.start) / 2
     return facts.starvation(f"the timeout of {call_at(wait.call)}", wait.start, end, late_s)
 
@@ -226,38 +210,32 @@ def _finding(facts: LaunchFacts, alike: list[_WrongEnding]) -> Finding:
     )
 
 
-def _side_thread_finding(facts: LaunchFacts, errors: list[_ThreadError]) -> Finding:
-    processes = [crash.process for crash in errors]
-    _, t, error = min(errors, key=lambda crash: crash.t)
-    return facts.finding(
-        "outcome",
-        f"a thread of {describe_ranks(processes)} raised {error_text(error)}{at(error.site, error.library)}",
-        t=t,
-        processes=processes,
-        culprits=processes,
-        site=error.site,
-        kind=kind_of(error),
-        detail=error.traceback.rstrip().splitlines()[-stated_outcome.TRACEBACK_LINES :],
-    )
+def _side_thread_crashes(facts: LaunchFacts) -> Results:
+    crashes = [(t, error, p) for p in facts.launch.ranks for t, error in p.thread_errors.values()]
+    mistakes = [crash for crash in crashes if endings.is_programming_error(crash[1])]
+    for alike in grouped(mistakes, lambda crash: (crash[1].type, crash[1].site)):
+        t, error, _ = min(alike, key=lambda crash: crash[0])
+        processes = [process for _, _, process in alike]
+        where = at(error.site, error.library)
+        yield facts.finding(
+            "outcome",
+            f"a thread of {describe_ranks(processes)} raised {error_text(error)}{where}",
+            t=t,
+            processes=processes,
+            culprits=processes,
+            site=error.site,
+            kind=kind_of(error),
+            detail=error.traceback.rstrip().splitlines()[-stated_outcome.TRACEBACK_LINES :],
+        )
 
 
 def _describe_ending(process: Process, end: Exit, wait: Wait | None) -> str:
-    if process.error is None:
-        place = (
-            f" {'in' if wait.end is None else 'after the failure of'} {call_at(wait.call)}" if wait else ""
-        )
-        return exit_text(end) + (place or at(_site(process)))
-    then = f" and then {exit_text(end)}" if end.signal or end.code not in (1, None) else ""
-    return f"raised {error_text(process.error)}{at(process.error.site, process.error.library)}{then}"
-
-
-def _side_thread_errors(facts: LaunchFacts) -> list[_ThreadError]:
-    return [
-        _ThreadError(process, t, error)
-        for process in facts.launch.ranks
-        for t, error in process.thread_errors.values()
-        if endings.is_programming_error(error)
-    ]
+    if process.error:
+        then = f" and then {exit_text(end)}" if end.signal or end.code not in (1, None) else ""
+        return f"raised {error_text(process.error)}{at(process.error.site, process.error.library)}{then}"
+    if wait:
+        return f"{exit_text(end)} {'in' if wait.end is None else 'after the failure of'} {call_at(wait.call)}"
+    return exit_text(end) + at(_site(process))
 
 
 def _crashed_attempts(facts: LaunchFacts) -> list[_WrongEnding]:

@@ -5,30 +5,16 @@ from __future__ import annotations
 from math import inf, nextafter
 
 from faultlab.checks.analysis import endings
-from faultlab.checks.analysis.blame import (
-    blame,
-    fault_activity,
-    open_waits,
-)
+from faultlab.checks.analysis.blame import blame, fault_activity, open_waits
 from faultlab.checks.analysis.deadlines import Start, within_start
 from faultlab.checks.analysis.facts import LaunchFacts, Results
 from faultlab.checks.hints import hint
 from faultlab.findings import Finding, Untested
 from faultlab.grouping import grouped
 from faultlab.history.model import Process
-from faultlab.wording import (
-    describe_ranks,
-    exit_text,
-    limit,
-    listed,
-    measured,
-    quoted,
-    wait_text,
-)
+from faultlab.wording import describe_ranks, exit_text, limit, listed, measured, quoted, wait_text
 
 TRACEBACK_LINES = 8  # A finding quotes only the end of a traceback, as the report shows all of it.
-
-
 _TIMER_SLACK_S = 0.05  # faultlab ends a stopped rank just as its `within` runs out, which may be a bit early.
 
 
@@ -181,18 +167,9 @@ def _too_late(facts: LaunchFacts, late: list[Process], start: Start, allowed_s: 
     )
 
 
-def _lacking(
-    facts: LaunchFacts, processes: list[Process], message: str, kind: str, detail: list[str]
-) -> Finding:
+def _lacking(facts: LaunchFacts, ranks: list[Process], message: str, kind: str, *detail: str) -> Finding:
     return facts.finding(
-        "outcome",
-        message,
-        t=facts.launch.end,
-        processes=processes,
-        culprits=processes,
-        kind=kind,
-        detail=detail,
-        may_follow=True,
+        "outcome", message, processes=ranks, culprits=ranks, kind=kind, detail=detail, may_follow=True
     )
 
 
@@ -201,14 +178,11 @@ def _output(facts: LaunchFacts) -> Results:
     silent = [p for p, regex in wanted.items() if not p.output.last_match(endings.pattern_for(regex, p))]
     for alike in grouped(silent, wanted.__getitem__):
         regex, first = wanted[alike[0]], alike[0]
-        last = [tail.rstrip().rpartition("\n")[2] for tail in first.output.tails()]
-        detail = [
-            f"{first.name}'s {name} ends: {line}"
-            for name, line in zip(("stdout", "stderr"), last, strict=True)
-            if line
-        ]
+        stdout, stderr = (tail.rstrip().rpartition("\n")[2] for tail in first.output.tails())
+        last_lines = {"stdout": stdout, "stderr": stderr}
+        detail = [f"{first.name}'s {name} ends: {line}" for name, line in last_lines.items() if line]
         message = f"{describe_ranks(alike)} printed nothing that matches /{regex}/"
-        yield _lacking(facts, alike, message, f"output {regex}", detail)
+        yield _lacking(facts, alike, message, f"output {regex}", *detail)
 
 
 def _files(facts: LaunchFacts) -> Results:
@@ -217,6 +191,6 @@ def _files(facts: LaunchFacts) -> Results:
         glob = alike[0][0]
         if lacking := [process for _, process in alike if process.files.get(glob) is False]:
             message = f"no file matches {quoted(glob)}, which {describe_ranks(lacking)} should have left"
-            yield _lacking(facts, lacking, message, f"files {glob}", [])
+            yield _lacking(facts, lacking, message, f"files {glob}")
         elif any(glob not in process.files for _, process in alike):
             yield Untested("not-observed", f"the files {quoted(glob)} were not looked for")

@@ -47,7 +47,6 @@ def check(facts: LaunchFacts) -> Results:
     yield facts.finding(
         "store",
         f"the {callers} made {counted(len(calls), 'store call')}{on} (expected: {expected})",
-        t=facts.launch.end,
         processes=[call.process for call in calls],
         calls=calls,
         kind=kind,

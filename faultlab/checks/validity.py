@@ -8,7 +8,7 @@ blocked, or used a store, where faultlab could not see it.
 from __future__ import annotations
 
 import difflib
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from math import inf
 
@@ -16,7 +16,8 @@ from faultlab.c10d.facts import OBSERVED_BACKENDS
 from faultlab.checks.analysis.deadlines import overdue
 from faultlab.checks.analysis.facts import LaunchFacts, eligible_processes, missed_ranks
 from faultlab.findings import Untested
-from faultlab.history.model import Call, Form, Group, Launch, Process, Wait
+from faultlab.grouping import by_key
+from faultlab.history.model import Call, Form, Launch, Process, Wait
 from faultlab.protocol.points import COLLECTIVES, POINT_TO_POINT, counts_bytes, covers
 from faultlab.scenario import Fault, Scenario
 from faultlab.wording import (
@@ -154,12 +155,11 @@ def _unapplied_corruptions(scenario: Scenario, launch: Launch) -> Iterator[str]:
 
 
 def _unclean_exits(launch: Launch) -> Iterator[str]:
-    remained: dict[str, list[Process]] = {}
-    for process in launch.processes:
-        if process.leaving and process.leaving.how == "injected" and process.leaving.remained:
-            remained.setdefault(listed(process.leaving.remained), []).append(process)
-    for what, processes in remained.items():
-        yield f"`do: exit` could not clean up {describe_ranks(processes)} in its grace; there remained {what}"
+    exits = {p: p.leaving.remained for p in launch.processes if p.leaving and p.leaving.how == "injected"}
+    for remained, processes in by_key(exits, exits.__getitem__).items():
+        if remained:
+            who = describe_ranks(processes)
+            yield f"`do: exit` could not clean up {who} in its grace; there remained {listed(remained)}"
 
 
 def _absent_ranks(scenario: Scenario, launch: Launch) -> Iterator[str]:
@@ -302,12 +302,15 @@ def _possible_waits(facts: LaunchFacts, allowed_s: float) -> Iterator[tuple[Wait
             end = _latest_end(facts, watch.call, min([watch.end or inf, *waits]), allowed_s)
             yield Wait(watch.call, watch.start, watch.thread, None, None, end), watch.how
     accounted = launch.awaited | {watch.call for watch in launch.watches}
-    failures = _failures(launch)
+    # A process that learns that a group has failed drops its other operations on that group.
+    failed_waits = (wait for wait in launch.waits if wait.ended in ("raised", "aborted"))
+    failures = by_key(failed_waits, lambda wait: (wait.process, wait.call.group))
     for call in launch.calls:
         how = "async" if call.detail.get("async") else None
         is_unseen = how or (not (call.waits or call in accounted) and _can_be_awaited_unseen(call))
         if is_unseen and not call.left_out:
-            failed = next((t for t in failures[call.process, call.group] if t > call.t), inf)
+            ends = (wait.end for wait in failures[call.process, call.group] if wait.end is not None)
+            failed = next((t for t in ends if t > call.t), inf)
             yield (
                 Wait(call, call.t, call.thread, None, None, _latest_end(facts, call, failed, allowed_s)),
                 how,
@@ -319,15 +322,6 @@ def _can_be_awaited_unseen(call: Call) -> bool:
     return call.op in COLLECTIVES or (call.op in POINT_TO_POINT and bool(call.detail.get("native")))
 
 
-def _failures(launch: Launch) -> dict[tuple[Process, Group | None], list[float]]:
-    """Return when each process learned that a group had failed. It then drops its other operations there."""
-    failures: dict[tuple[Process, Group | None], list[float]] = defaultdict(list)
-    for wait in launch.waits:
-        if wait.ended in ("raised", "aborted") and wait.end is not None:
-            failures[wait.process, wait.call.group].append(wait.end)
-    return failures
-
-
 def _latest_end(facts: LaunchFacts, call: Call, latest: float, allowed_s: float) -> float | None:
     """Return the time by which an operation was over, or None if it may have lasted as long as its process.
 
@@ -336,9 +330,10 @@ def _latest_end(facts: LaunchFacts, call: Call, latest: float, allowed_s: float)
     """
     leaving = call.process.leaving
     end = min(latest, call.done or inf, leaving.t if leaving else inf)
-    counterparts = [facts.order.counterpart(call, peer) for peer in facts.order.peers(call)]
-    if call.group and len(call.group.members) == call.group.size and all(counterparts):
-        issued = max(other.t for other in [call, *counterparts] if other)
+    counterparts = facts.order.counterparts(call)
+    all_issued = len(counterparts) == len(facts.order.peers(call))
+    if call.group and len(call.group.members) == call.group.size and all_issued:
+        issued = max(other.t for other in [call, *counterparts])
         interfering = (
             f for f in facts.launch.firings if facts.fault(f).is_network or not facts.fault(f).is_benign
         )

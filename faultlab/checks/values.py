@@ -72,7 +72,7 @@ class Values:
     """The values of the survivors, and of the victims that finished anyway."""
 
     def __init__(self, facts: LaunchFacts) -> None:
-        self._facts = facts
+        self.facts = facts
         hit = {p.launcher for p in facts.launch.processes if p.role == "launcher" and facts.is_victim(p)}
         self._survivors = [p for p in facts.ranks if not facts.is_victim(p) and p.launcher not in hit]
         # A victim that recovered from its fault and finished is judged on the values that it has.
@@ -91,19 +91,14 @@ class Values:
         held = self.held(name)
         return [process for process in self._survivors if process not in held] if held else self.ranks
 
-    def finding(
-        self, check: str, message: str, kind: str, ranks: list[Process], culprits: list[Process]
-    ) -> Finding:
-        facts = self._facts
-        return facts.finding(
-            check, message, t=facts.launch.end, processes=ranks, culprits=culprits, kind=kind, may_follow=True
-        )
-
     def missing(self, check: str, name: str, ranks: list[Process]) -> Finding:
-        regex = self._facts.scenario.values.get(name)
+        regex = self.facts.scenario.values.get(name)
         why = f": nothing in the output matches /{regex}/" if regex else ""
         message = f"the value {quoted(name)} is missing on {describe_ranks(ranks)}{why}"
-        return replace(self.finding(check, message, f"{name} missing", ranks, ranks), value_problem="missing")
+        finding = self.facts.finding(
+            check, message, kind=f"{name} missing", processes=ranks, culprits=ranks, may_follow=True
+        )
+        return replace(finding, value_problem="missing")
 
 
 def check(facts: LaunchFacts) -> Results:
@@ -143,7 +138,9 @@ def _bounds(values: Values, name: str, held: Held, wanted: ValueExpect) -> Resul
     for ranks in grouped(breaches, breaches.__getitem__):
         problem, expected = breaches[ranks[0]]
         message = f"{quoted(name)} is {versions({p: held[p] for p in ranks})} (expected: {expected})"
-        finding = values.finding("values", message, f"{name} not {expected}", ranks, ranks)
+        finding = values.facts.finding(
+            "values", message, kind=f"{name} not {expected}", processes=ranks, culprits=ranks, may_follow=True
+        )
         yield replace(finding, value_problem=problem)
 
 
@@ -187,7 +184,14 @@ def _agreement(values: Values, name: str, held: Held) -> Results:
         yield _nothing_to_compare(why)
     elif len(sides) > 1:
         message = f"the ranks disagree on {quoted(name)}: {versions(held)}"
-        yield values.finding("values", message, f"{name} differs", list(held), minority(sides))
+        yield values.facts.finding(
+            "values",
+            message,
+            kind=f"{name} differs",
+            processes=held,
+            culprits=minority(sides),
+            may_follow=True,
+        )
 
 
 def _nothing_to_compare(why: str) -> Untested:

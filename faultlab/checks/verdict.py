@@ -25,10 +25,7 @@ from faultlab.scenario.check_table import TABLE, Check
 
 def _function_of(check: Check) -> Callable[[LaunchFacts], Results]:
     module = importlib.import_module(f"faultlab.checks.{check.module or check.name}")
-    function: Callable[[LaunchFacts], Results] = getattr(
-        module, f"check_{check.name}" if check.module else "check"
-    )
-    return function
+    return getattr(module, f"check_{check.name}" if check.module else "check")  # type: ignore[no-any-return]
 
 
 REGISTERED = {check.name: _function_of(check) for check in TABLE}
@@ -49,11 +46,10 @@ def judge(scenario: Scenario, history: History) -> Judgement:
     notes = [gpus.SIMULATED] if scenario.gpus else []
     for plan, launch in zip(planned, history.launches, strict=False):
         prefix = f"launch {launch.number}: " if scenario.then or len(history.launches) > 1 else ""
-        results: list[Finding | Untested | Note | str] = [_WRONG_SCENARIO]
+        results: list[Finding | Untested | Note] = [_WRONG_SCENARIO]
         if all(firing.index < len(plan.faults) for firing in launch.firings):
             all_facts.append(LaunchFacts(plan, launch, history.baselines, tuple(all_facts)))
             results = list(_results(all_facts[-1]))
-        results = [Untested("other", r) if isinstance(r, str) else r for r in results]
         found = [result for result in results if isinstance(result, Finding)]
         findings += _causes_first([replace(f, hint=final_hint(all_facts, f)) for f in found])
         untested += [Untested(r.code, prefix + r.message) for r in results if isinstance(r, Untested)]

@@ -29,6 +29,7 @@ from faultlab.wording import (
 )
 
 _NOTABLE_STARVATION = 0.1  # Starvation for less than this share of the time limit does not excuse a hang.
+_STOCK_ABORT = "torch's own abort wakes no gloo waiter. faultlab.recovery.abort does."
 _HANG_AT_EXIT = (
     "The group was still alive when the interpreter shut down, and its threads can hang the process then. "
     "Call destroy_process_group() first, and keep no reference to the group."
@@ -54,13 +55,15 @@ def check_hang(facts: LaunchFacts) -> Results:
     diagnosis = blame(facts, [wait.call for stack in blocked.values() for wait in stack], stuck.t, busy=busy)
     calls = [wait.call.parent or wait.call for wait in waits]
     first = min(calls, key=lambda call: (call.op, str(call.site)), default=None)
+    until = "and could not continue before" if stuck.early else "at"
+    until += f" the time limit of {limit(facts.launch.time_limit_s)}"
     if blocked:
         places = list(dict.fromkeys(map(call_at, calls)))
         where = listed(places) if len(places) < 3 else f"{len(places)} different calls"
-        effect = f"{describe_ranks(blocked)} {was(waits)} blocked in {where} {_until(facts, stuck)}"
+        effect = f"{describe_ranks(blocked)} {was(waits)} blocked in {where} {until}"
         effect += timeout_text(max(waits, key=lambda wait: wait.asked_s or 0))
     else:
-        effect = f"{describe_ranks(hung)} {was(hung)} still running {_until(facts, stuck)}"
+        effect = f"{describe_ranks(hung)} {was(hung)} still running {until}"
     stale = any(stale_read(facts, wait) for wait in waits[:1] + waits[-1:])
     cause = "the store held a stale address" if stale else diagnosis.cause()
     at_exit = any(is_shutting_down(p, stuck.t) and p.leaving and p.leaving.alive.threads for p in busy)
@@ -78,11 +81,6 @@ def check_hang(facts: LaunchFacts) -> Results:
         hint=hint(facts, waits, diagnosis) or (_HANG_AT_EXIT if at_exit else None),
         may_follow=True,
     )
-
-
-def _until(facts: LaunchFacts, stuck: Stuck) -> str:
-    time_limit = f"the time limit of {limit(facts.launch.time_limit_s)}"
-    return f"and could not continue before {time_limit}" if stuck.early else f"at {time_limit}"
 
 
 def _starved(facts: LaunchFacts, stuck: Stuck) -> Untested | None:
@@ -145,9 +143,6 @@ def _unblock_finding(facts: LaunchFacts, alike: list[Late], allowed_s: float) ->
     )
 
 
-_STOCK_ABORT = "torch's own abort wakes no gloo waiter. faultlab.recovery.abort does."
-
-
 def check_abort(facts: LaunchFacts) -> Results:
     waiters = _aborted_waits(facts)
     if not waiters and "abort_within" in facts.expect.model_fields_set:
@@ -201,12 +196,10 @@ def _absent_peers(facts: LaunchFacts, wait: Wait) -> list[Process]:
     if wait.ended != "completed" or call.op not in OPERATIONS or call.left_out or call.group is None:
         return []
     peers = order.peers(call)
-    is_root = call.detail.get("root") == order.index(call)
+    root = call.detail.get("root")
     if call.op == "broadcast":  # A member of a broadcast needs only the root.
-        peers = [
-            m.process for i, m in call.group.members.items() if i == call.detail.get("root") and not is_root
-        ]
-    elif call.op == "reduce" and not is_root:
+        peers = [m.process for index, m in call.group.members.items() if index == root and m.process in peers]
+    elif call.op == "reduce" and root != order.index(call):
         peers = []
     absent = [peer for peer in peers if not order.counterpart(call, peer, facts.end_of(wait))]
     return [] if call.op == "recv" and absent != peers else absent

@@ -118,14 +118,10 @@ def call_moments(launch: Launch, findings: Sequence[Finding]) -> Iterator[Moment
     for wait in launch.waits:
         call = wait.call
         if call in mismatched and wait.ended in ("completed", "pending"):
-            is_shown = False  # The call gets a separate row, which gives its arguments.
-        elif wait.ended == "completed":
-            is_shown = call in evidence
-        else:
-            is_shown = call in evidence or not call.parent
-        if is_shown:
-            if call in evidence:
-                shown.add(call)
+            continue  # The call gets a separate row, which gives its arguments.
+        if call in evidence:
+            shown.add(call)
+        if call in evidence or (wait.ended != "completed" and not call.parent):
             yield _wait_moment(wait)
     for call in evidence:
         if path_of(call.op) is not None and call not in shown:
@@ -244,7 +240,8 @@ def _file_series(launch: Launch, cited: Container[Call | None]) -> Iterator[tupl
     missed = missed[-_MOST_SERIES:]
     shown = (call for call in calls if _is_shown(call) and call not in cited)
     for process_calls in grouped(shown, lambda call: call.process):
-        series = [list(run) for _, run in itertools.groupby(process_calls, _series_key)]
+        runs = itertools.groupby(process_calls, lambda call: (_file_verb(call), call.site, call.failure))
+        series = [list(run) for _, run in runs]
         for alike in grouped(series, lambda run: _file_verb(run[0])):
             for index, run in enumerate(alike):
                 cause = next((call for call in run if any(_took_away(call, miss) for miss in missed)), None)
@@ -257,10 +254,6 @@ def _file_series(launch: Launch, cited: Container[Call | None]) -> Iterator[tupl
 
 def _file_verb(call: Call) -> str:
     return call.op.partition(":")[0]
-
-
-def _series_key(call: Call) -> object:
-    return _file_verb(call), call.site, call.failure
 
 
 def _is_shown(call: Call) -> bool:

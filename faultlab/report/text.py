@@ -19,11 +19,8 @@ _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u20
 
 def printable(text: str) -> str:
     """Replace control characters and lone surrogates by visible escapes, and tabs by spaces."""
-    return _UNPRINTABLE.sub(_escape, text.replace("\r\n", "\n")).expandtabs(4)
-
-
-def _escape(match: re.Match[str]) -> str:
-    return match[0].encode("unicode_escape").decode()
+    text = text.replace("\r\n", "\n")
+    return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text).expandtabs(4)
 
 
 def one_line(text: str, limit: int = 200) -> str:

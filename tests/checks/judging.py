@@ -26,7 +26,7 @@ def passes(judgement):
 
 
 def only(judgement, check):
-    """The run failed, with one finding of this check."""
+    """Assert that the run failed with exactly one finding of this check, and return that finding."""
     assert judgement.verdict == "fail"
     [finding] = [finding for finding in judgement.findings if finding.check == check]
     return finding
@@ -38,7 +38,7 @@ def why_invalid(judgement):
 
 
 def killed(ranks=2):
-    """KILL has fired. Gives the story and the survivors' open waits."""
+    """Return a story in which KILL has fired, and the survivors' open waits."""
     story = Story(ranks)
     story.fault(0, 1, at="all_reduce")
     story.exit(1, signal="SIGKILL")
@@ -46,14 +46,14 @@ def killed(ranks=2):
 
 
 def hung(ranks=2, **wait):
-    """HANG has fired. Gives the story and the survivors' open waits."""
+    """Return a story in which HANG has fired, and the survivors' open waits."""
     story = Story(ranks)
     story.fault(0, 1, at="all_reduce")
     return story, [story.block(rank, "all_reduce", **wait) for rank in story.world if rank != 1]
 
 
 def under_torchrun(ranks=2):
-    """Gives the story and its launcher."""
+    """Return a story whose ranks have a launcher, and that launcher."""
     story = Story(0)
     story.world = [story.rank(rank, ranks, launcher=0, parent=ranks) for rank in range(ranks)]
     launcher = story.launcher()

@@ -74,12 +74,12 @@ def test_a_broadcast_needs_only_its_root():
     assert passes(judged(story))
 
 
-def test_an_injected_abort_that_meets_no_waiter_is_a_doubt():
+def test_an_injected_abort_that_meets_no_waiter_is_invalid():
     story = Story()
     story.fault(0, 0, at="all_reduce")
     story.abort(0, via="faultlab", fault=0)
     assert "met no waiter on rank 0" in why_invalid(judged(story, ABORT))
 
 
-def test_a_stated_bound_with_no_abort_is_a_doubt():
+def test_a_stated_bound_with_no_abort_is_invalid():
     assert "nothing was aborted" in why_invalid(judged(Story(), abort_within=1))

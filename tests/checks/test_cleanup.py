@@ -54,7 +54,7 @@ def test_always_needs_a_rank_that_was_seen_to_leave():
     assert "nothing to check" in why_invalid(judged(story, KILL | {"rank": "all"}, cleanup="always"))
 
 
-def test_an_injected_exit_that_could_not_clean_up_is_a_doubt():
+def test_an_injected_exit_that_could_not_clean_up_is_invalid():
     story = Story()
     story.fault(0, 1, at="all_reduce")
     story.leave(1, "injected", remained=["thread gloo_tcp_loop"], **ALIVE)

@@ -65,7 +65,7 @@ def test_a_launcher_that_outlasts_its_ranks_hangs():
     assert "launcher 0 was still running" in only(judged(story, command="x"), "hang").message
 
 
-def test_a_slow_run_on_a_starved_machine_is_a_doubt_and_a_stuck_one_is_not():
+def test_a_slow_run_on_a_starved_machine_is_invalid_and_a_stuck_one_is_not():
     slow = Story(time_limit=10)
     slow.starve(6)
     slow.sleep(3.5)

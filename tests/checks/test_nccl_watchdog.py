@@ -18,7 +18,7 @@ def aborted(story, after_s, stderr="", backend="nccl"):
 @pytest.mark.parametrize(
     ("after_s", "stderr"), [(11, TIMED_OUT), (11, ""), (1, TERMINATED + "NCCL error: remote process exited")]
 )
-def test_its_abort_is_an_acceptable_end_after_a_peer_has_failed(after_s, stderr):
+def test_the_watchdogs_abort_is_acceptable_after_a_peer_has_failed(after_s, stderr):
     assert passes(judged(aborted(killed()[0], after_s, stderr), KILL))
 
 
@@ -34,7 +34,7 @@ def test_any_other_abort_in_a_wait_is_a_crash(after_s, stderr, backend):
     assert only(judged(aborted(killed()[0], after_s, stderr, backend), KILL), "outcome").culprits == (0,)
 
 
-def test_so_is_an_abort_with_no_unfinished_operation():
+def test_an_abort_with_no_unfinished_operation_is_a_crash():
     story = Story()
     story.collective()
     story.fault(0, 1, at="all_reduce")
@@ -42,24 +42,24 @@ def test_so_is_an_abort_with_no_unfinished_operation():
     assert only(judged(aborted(story, 11, TIMED_OUT), KILL), "outcome").ranks == (0,)
 
 
-def test_so_is_the_programs_own_abort():
+def test_the_programs_own_abort_is_a_crash():
     story, _ = killed()
     story.leave(0, "forced", via="os.abort()")
     assert only(judged(aborted(story, 11, TIMED_OUT), KILL), "outcome").ranks == (0,)
 
 
-def test_it_ends_the_wait():
+def test_the_watchdogs_abort_ends_the_wait():
     story = aborted(killed()[0], 11, TIMED_OUT)
     assert passes(judged(story, KILL, unblocked_within=12))
     assert only(judged(story, KILL, unblocked_within=10), "unblock").culprits == (1,)
 
 
-def test_it_is_no_exception():
+def test_the_watchdogs_abort_does_not_satisfy_raises():
     story = aborted(killed()[0], 11, TIMED_OUT)
     assert only(judged(story, KILL, ranks={"survivors": {"raises": "RuntimeError"}}), "outcome").ranks == (0,)
 
 
-def test_with_no_harm_done_it_fails_and_blames_the_late_rank():
+def test_with_no_harm_done_the_watchdogs_abort_fails_and_blames_the_late_rank():
     story = Story()
     story.fault(0, 1, at="all_reduce")
     story.block(0, "all_reduce")

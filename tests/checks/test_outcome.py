@@ -170,11 +170,11 @@ def test_a_signal_handler_that_waits_for_a_collective_gets_a_hint():
         ({"all": {"files": "x"}}, "not looked for"),
     ],
 )
-def test_an_expectation_without_a_subject_is_a_doubt(ranks, said):
+def test_an_expectation_without_a_subject_is_invalid(ranks, said):
     assert said in why_invalid(judged(Story(), ranks=ranks))
 
 
-def test_an_unknown_exit_is_a_doubt_unless_the_rank_was_seen_to_leave():
+def test_an_unknown_exit_is_invalid_unless_the_rank_was_seen_to_leave():
     story, _ = under_torchrun()
     story.leave(1)
     story.exit(1, None)

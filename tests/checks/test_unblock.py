@@ -76,5 +76,5 @@ def test_starvation_excuses_only_as_much_as_it_lasted(starved_s, verdict):
     assert judged(story, KILL, unblocked_within=1).verdict == verdict
 
 
-def test_no_wait_at_all_is_a_doubt():
+def test_no_wait_at_all_is_invalid():
     assert "nothing to time" in why_invalid(judged(Story(init=False), unblocked_within=1))

@@ -101,7 +101,7 @@ def test_a_part_of_a_history_is_never_a_pass():
     assert "cut off" in why_invalid(judge(scenario_for(story), story.history(cut_off=True)))
 
 
-def test_what_could_not_be_seen_is_a_doubt():
+def test_what_could_not_be_seen_is_invalid():
     story = Story()
     story.emit("blind", reason="rank 1 closed its channel")
     assert why_invalid(judged(story)) == "rank 1 closed its channel"
@@ -127,3 +127,17 @@ def test_known_bug():
     assert not reproduces(KnownBug(fails="hang"), findings)
     assert unexpected(KnownBug(fails="outcome"), findings) == []
     assert unexpected(KnownBug(fails="hang"), findings) == list(findings)
+
+
+def test_a_reason_keeps_its_code_when_the_launch_is_put_before_its_message():
+    story = Story()
+    story.collective()
+    story.finish()
+    scenario = scenario_for(story, KILL, expect={"store_removed": True}, then=[{}])
+    untested = judge(scenario, story.history()).untested
+    assert [reason.code for reason in untested] == [
+        "fault-not-fired",
+        "nothing-to-check",
+        "incomplete-history",
+    ]
+    assert untested[0].message.startswith("launch 1: the fault")

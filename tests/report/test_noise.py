@@ -60,7 +60,7 @@ def test_a_consequence_repeats_no_note_of_its_cause():
 
 
 @pytest.mark.parametrize("error", ["ChildFailedError", "KeyError"])
-def test_a_launchers_traceback_is_shown_only_if_it_is_its_own_trouble(error):
+def test_a_launchers_traceback_is_shown_only_if_it_is_its_own_error(error):
     story, launcher = under_torchrun()
     story.fail(story.block(0, "all_reduce"))
     story.crash(launcher, error)

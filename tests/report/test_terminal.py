@@ -26,7 +26,7 @@ def crashed(story):
     return text((scenario(), history, Judgement("fail", (failed("outcome", "it crashed", processes),))))
 
 
-def test_cause_then_who_suffered_then_what_to_type():
+def test_cause_then_affected_ranks_then_what_to_type():
     assert text(runs.kill(), Path("runs/0007")).split("\n") == [
         "FAILED peer-dies: rank 3 stayed blocked 2.00 s after rank 1 was killed (allowed: 1 s)",
         "",

@@ -95,10 +95,7 @@ def _wait_costs(facts: LaunchFacts, wait: Wait, firing: Firing) -> Iterator[_Cos
         return
     start, end = max(wait.start, firing.t), min(wait.end, firing.until or inf)
     if facts.fault(firing).is_network:  # A slow link costs nothing until there is something to send.
-        counterparts = (
-            facts.order.counterpart(wait.call, peer, end) for peer in facts.order.peers(wait.call)
-        )
-        start = max([start, *(other.t for other in counterparts if other)])
+        start = max([start, *(other.t for other in facts.order.counterparts(wait.call, end))])
     causes = [root.firing for root in blame(facts, [wait.call], (start + end) / 2).roots]
     if firing in causes and all(cause and facts.fault(cause).is_benign for cause in causes):
         yield _Cost(firing, start, end)

@@ -58,11 +58,7 @@ def unmet(facts: LaunchFacts, asked: RankExpect, process: Process, end: Exit) ->
 
 
 def has_status(statuses: tuple[int | str, ...], end: Exit) -> bool:
-    return any(_is_status(status, end) for status in statuses)
-
-
-def _is_status(status: int | str, end: Exit) -> bool:
-    return end.code != 0 if status == "nonzero" else status in (end.code, end.signal)
+    return end.code in statuses or end.signal in statuses or ("nonzero" in statuses and end.code != 0)
 
 
 def _is_instance(error: Error, name: str) -> bool:
@@ -139,12 +135,8 @@ def _came_from_a_wait(facts: LaunchFacts, error: Error) -> bool:
 
 def _injected_signals(facts: LaunchFacts, process: Process) -> set[str]:
     sent = {name for firing in facts.hits(process) if (name := facts.fault(firing).effect.signal)}
-    return sent | {"SIGKILL"} if outlasted_grace(facts, process) else sent
-
-
-def outlasted_grace(facts: LaunchFacts, process: Process) -> bool:
-    """Return whether a `preempt` had to kill the process."""
-    return any(process in firing.killed for firing in facts.launch.firings)
+    outlasted_grace = any(process in firing.killed for firing in facts.launch.firings)  # of a `preempt`
+    return sent | {"SIGKILL"} if outlasted_grace else sent
 
 
 def _signal_explained(facts: LaunchFacts, process: Process, signal: str) -> bool:

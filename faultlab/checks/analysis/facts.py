@@ -18,12 +18,13 @@ from operator import attrgetter
 
 from faultlab.checks.analysis.order import Order
 from faultlab.findings import Finding, Note, Untested
+from faultlab.grouping import by_key
 from faultlab.history.model import Call, Firing, History, Launch, Process, Wait
 from faultlab.protocol.events import Site
 from faultlab.scenario import Fault, RankExpect, Scenario
 from faultlab.wording import measured
 
-Results = Iterator[Finding | Note | Untested | str]
+Results = Iterator[Finding | Note | Untested]
 
 _MOST_CALLS = 256  # A finding cites no more calls than this, because reports draw every call that is cited.
 _NO_EXPECTATION = RankExpect.model_construct()
@@ -112,19 +113,13 @@ class LaunchFacts:
 
     @cached_property
     def waits(self) -> dict[Process, list[Wait]]:
-        by_process: dict[Process, list[Wait]] = defaultdict(list)
-        for wait in self.launch.waits:
-            by_process[wait.call.process].append(wait)
-        return by_process
+        return by_key(self.launch.waits, attrgetter("call.process"))
 
     @cached_property
     def store_calls(self) -> dict[str | None, list[Call]]:
         """The store calls of all processes, by the address of the store."""
-        by_store: dict[str | None, list[Call]] = defaultdict(list)
-        for call in self.launch.calls:
-            if call.op.startswith("store."):
-                by_store[call.detail.get("store")].append(call)
-        return by_store
+        calls = (call for call in self.launch.calls if call.op.startswith("store."))
+        return by_key(calls, lambda call: call.detail.get("store"))
 
     def fault(self, firing: Firing) -> Fault:
         return self.scenario.faults[firing.index]
@@ -225,8 +220,8 @@ class LaunchFacts:
         check: str,
         message: str,
         *,
-        t: float,
         kind: str,
+        t: float | None = None,
         processes: Iterable[Process] = (),
         culprits: Iterable[Process] = (),
         calls: Iterable[Call] = (),
@@ -236,7 +231,7 @@ class LaunchFacts:
         hint: str | None = None,
         may_follow: bool = False,
     ) -> Finding:
-        """Build a finding of this launch.
+        """Build a finding of this launch. The failure began at time `t`, by default the launch's end.
 
         `check`, `op`, `site` and `kind` make up its signature, so they must not vary between runs of the same
         failure. Set `may_follow` if an earlier finding could explain this one; `judge` decides whether any
@@ -249,7 +244,7 @@ class LaunchFacts:
             message=message,
             ranks=_numbers(processes),
             culprits=_numbers(culprits),
-            t=t,
+            t=self.launch.end if t is None else t,
             processes=processes,
             culprit_processes=culprits,
             calls=tuple(dict.fromkeys(calls))[:_MOST_CALLS],

@@ -81,6 +81,10 @@ class Order:
                 issued, position = self._channels.get((lane, peer, other, None, _tag(call)), []), 0
         return issued[position] if position < len(issued) and issued[position].t <= t else None
 
+    def counterparts(self, call: Call, t: float = inf) -> list[Call]:
+        """Return the matching calls that the peers had issued by time `t`."""
+        return [other for peer in self.peers(call) if (other := self.counterpart(call, peer, t))]
+
     def peers(self, call: Call) -> list[Process]:
         """Return the members that an operation may have to wait for."""
         if call.group is None:

@@ -184,9 +184,6 @@ def _next_steps(folder: Path | None, replay: str | None) -> Block:
     if folder and (folder / PAGE_FILE).is_file():
         lines += _lines(f"report: {folder / PAGE_FILE}")
     if replay is None and folder:
-        replay = shlex.join(["faultlab", "run", _as_operand(folder / SCENARIO_FILE)])
+        path = str(folder / SCENARIO_FILE)
+        replay = shlex.join(["faultlab", "run", f"./{path}" if path.startswith("-") else path])
     return lines + (_lines(f"replay: {replay}") if replay else [])
-
-
-def _as_operand(path: Path) -> str:
-    return f"./{path}" if str(path).startswith("-") else str(path)
