@@ -1,4 +1,4 @@
-"""The thread that takes the harness's commands while the program is blocked."""
+"""The thread that takes the harness's orders, even while the program is blocked."""
 
 from __future__ import annotations
 
@@ -8,29 +8,27 @@ import threading
 
 from faultlab.observe import library, tap
 from faultlab.protocol.wire import Message, Wire
-from faultlab.rank import control, endings
-from faultlab.rank.liveness import is_blocked, snapshot, spare_s
+from faultlab.rank import control, endings, liveness
 from faultlab.rank.recording.recorder import Recorder
 from faultlab.system.linux import start_aside
 
-_STOP_S = 1.0
+_STOP_S = 1.0  # An order that is stuck must not hold up the program's exit.
 
 
 class ControlThread:
-    """It is gone before the interpreter shuts down, since a live thread changes what gets destroyed."""
-
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._line: Wire | None = None
+        self._connection: Wire | None = None
         self._stopping = False
         self._gone = threading.Event()
         start_aside(self._run)
 
     def stop(self) -> None:
+        """End the thread before the interpreter shuts down, as a live thread changes what gets destroyed."""
         self._stopping = True
-        if self._line:
+        if self._connection:
             with contextlib.suppress(OSError):
-                self._line.socket.shutdown(socket.SHUT_RDWR)
+                self._connection.socket.shutdown(socket.SHUT_RDWR)
         self._gone.wait(_STOP_S)
 
     def _run(self) -> None:
@@ -42,32 +40,33 @@ class ControlThread:
             self._gone.set()
 
     def _next_order(self, answer: Message | None) -> Message | None:
-        """A new connection each time, in case the program has closed the last."""
+        """Send the answer to the last order on a new connection, and wait there for the next order."""
+        plan = self._recorder.plan
         try:
-            self._line = control.dial(self._recorder.plan.folder)
+            self._connection = control.dial(plan.folder)
             if self._stopping:
                 return None
-            self._line.send(
-                ask="order", p=self._recorder.plan.id, thread=threading.get_native_id(), answer=answer
-            )
-            return self._line.reply()
+            self._connection.send(ask="order", p=plan.id, thread=threading.get_native_id(), answer=answer)
+            return self._connection.reply()
         except (OSError, EOFError):
             return None
         finally:
-            with contextlib.suppress(OSError, AttributeError):
-                self._line.close()  # type: ignore[union-attr]
+            if self._connection:
+                with contextlib.suppress(OSError):
+                    self._connection.close()
 
     def _carry_out(self, order: Message) -> Message | None:
-        if tap.observer is not self._recorder:
+        recorder = self._recorder
+        if tap.observer is not recorder:
             return None
         if order["order"] == "probe":
-            return snapshot(self._recorder)
+            return liveness.snapshot(recorder)
         if order["order"] == "blocked":
-            self._recorder.ask(
-                "blocked", is_blocked=is_blocked(self._recorder), spare=spare_s(self._recorder)
+            recorder.ask(
+                "blocked", is_blocked=liveness.is_blocked(recorder), spare=liveness.spare_s(recorder)
             )
         elif order["order"] == "fire":
-            start_aside(lambda: self._recorder.triggers.fire_deferred(order["fault"], order["call"]))
+            start_aside(lambda: recorder.triggers.fire_deferred(order["fault"], order["call"]))
         elif library.current.is_loaded:
-            endings.tear_down_and_exit(self._recorder, "teardown", 1, order["grace"])
+            endings.tear_down_and_exit(recorder, "teardown", 1, order["grace"])
         return None

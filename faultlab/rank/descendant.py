@@ -1,15 +1,9 @@
-"""How a new Python process below a command joins the launch, as a rank or as the launcher.
+"""Makes a new Python process below a command join the launch, as a rank or as a launcher.
 
-A process that never imports torch is left alone, and so is all that descends from a rank.
-
-Gives a rank below a command its own output files, which it would otherwise share with its peers.
-
-Ranks that `multiprocessing` starts, as under `torch.multiprocessing.spawn`.
-
-It swallows their exceptions, and ends a forked one with `os._exit` on the program's behalf. Neither may
-look like an exit that the program chose.
-
-Leaves the exit status where the harness finds it, for a process that is not the harness's child.
+faultlab's `sitecustomize`, or `faultlab.pth`, calls `start` before the program's first line. A known launcher
+or a torchrun worker joins at once. Any other process joins when it imports torch, and is left alone if it
+never does. A process that joined without a rank becomes one if it calls `init_process_group`. The
+descendants of a rank never join.
 """
 
 from __future__ import annotations
@@ -52,7 +46,7 @@ _never_a_rank: int | None = None  # a pid
 
 
 def keep_from_being_a_rank() -> None:
-    """For the pytest that runs an existing test. Its children, forks included, can still be ranks."""
+    """Mark this process as the pytest that runs an existing test. Its children can still be ranks."""
     global _never_a_rank
     _never_a_rank = os.getpid()
     os.register_at_fork(after_in_child=_allow_fork_to_be_a_rank)
@@ -64,9 +58,9 @@ def _allow_fork_to_be_a_rank() -> None:
 
 
 def start_unless_on_path() -> None:
-    """From `faultlab.pth`, for a wrapper script that sets its own PYTHONPATH."""
+    """Join the launch from `faultlab.pth`, if a wrapper script has changed PYTHONPATH."""
     if os.environ.get("PYTHONPATH", "").split(os.pathsep)[0] != SITE_FOLDER:
-        if _is_warm():  # its forks would go without the rest of `site`
+        if _is_warm():  # A fork that was made now would miss the rest of `site`.
             run_last = site.execsitecustomize
             site.execsitecustomize = lambda: (run_last(), start())  # type: ignore[assignment]
         else:
@@ -74,7 +68,7 @@ def start_unless_on_path() -> None:
 
 
 def simulate_gpus() -> None:
-    """From `faultlab.pth`, in a rank's child. It is not observed, but it sees the same GPUs."""
+    """Show a rank's child the same GPUs, although it is not observed. `faultlab.pth` calls this."""
     imports.after("torch", session.tap_torch)
 
 
@@ -84,8 +78,9 @@ def _is_warm() -> bool:
 
 @functools.cache
 def start() -> None:
-    if path := os.environ.pop(PLAN_VARIABLE, None):
-        _leave_path()
+    """Join the launch now, or arrange to join it once torch is imported."""
+    if path := os.environ.pop(PLAN_VARIABLE, None):  # The harness has started this script cold, as a rank.
+        _restore_python_path()
         _reach_start(session.begin(Plan.read(path)))
     elif FOLDER_VARIABLE in os.environ and OWNER_VARIABLE not in os.environ:
         if _is_warm():
@@ -93,7 +88,7 @@ def start() -> None:
 
             commands.warm_up_if_launcher(start)
         session.install_taps()
-        install()
+        _tap_multiprocessing()
         if is_launcher(_program_name()):
             _join(None, None)
         elif is_torchrun_worker() and _program_name() != "-c":
@@ -102,14 +97,14 @@ def start() -> None:
             imports.after("torch", _join_as_environment_says)
 
 
-def _leave_path() -> None:
+def _restore_python_path() -> None:
     os.environ["PYTHONPATH"] = os.environ["PYTHONPATH"].partition(os.pathsep)[2]
     if not os.environ["PYTHONPATH"]:
         del os.environ["PYTHONPATH"]
 
 
 def _program_name() -> str:
-    """The script's or module's name, or `-c`."""
+    """Return the name of the script or module that this process runs, or `-c`."""
     words = sys.orig_argv[len(sys.orig_argv) - len(sys.argv) :]
     return "-c" if sys.argv[0] == "-c" or not words else os.path.basename(words[0])
 
@@ -146,23 +141,23 @@ def _join(rank: int | None, world_size: int | None) -> None:
     if not (plan := _ask_to_join(rank, world_size)):
         return
     in_test = TEST_VARIABLE in os.environ
-    if in_test:  # its data would go into the user's folder, once for each of hundreds of runs
+    if in_test:  # Coverage data would go into the user's folder, once for each of hundreds of runs.
         plan = dataclasses.replace(plan, settings=dataclasses.replace(plan.settings, coverage=None))
-    report_at_exit(plan)
-    begin(plan)
+    _report_status_at_exit(plan)
+    _separate_output(plan)
     recorder = session.begin(plan)
     if in_test and plan.settings.survey and not is_launcher(_program_name()):
         from faultlab.rank.points import callables
 
         callables.install(recorder, list(FURTHER_POINTS))
-    if rank is None and _never_a_rank != os.getpid():  # it may yet turn out to be a rank, or fork some
+    if rank is None and _never_a_rank != os.getpid():  # It may yet turn out to be a rank, or fork ranks.
         tap.before_init.append(_become_rank)
     _reach_start(recorder)
 
 
 def _become_rank(rank: int, world_size: int) -> None:
     recorder = tap.observer
-    if not isinstance(recorder, Recorder):  # a launcher's forked child
+    if not isinstance(recorder, Recorder):  # This is a launcher's forked child.
         _join(rank, world_size)
     elif plan := _ask_to_join(rank, world_size):
         os.environ[OWNER_VARIABLE] = str(plan.id)
@@ -174,26 +169,27 @@ def _become_rank(rank: int, world_size: int) -> None:
 def _reach_start(recorder: Recorder) -> None:
     try:
         recorder.reach("start")
-    except BaseException as injected:  # `site` would swallow it, and run the program after all
-        endings.die_of(recorder, injected)
+    except BaseException as injected:  # `site` would swallow the error, and run the program after all.
+        endings.report_uncaught(recorder, injected)
         ctypes.pythonapi.Py_Exit(1)
 
 
-def begin(plan: Plan) -> None:
+def _separate_output(plan: Plan) -> None:
+    """Give this process output files of its own, in place of those that it shares with its peers."""
     run_folder = os.path.dirname(os.path.realpath(plan.files))
     for fd, suffix, stream in ((1, ".stdout", sys.stdout), (2, ".stderr", sys.stderr)):
-        own = open_to_append(plan.files + suffix)
-        with contextlib.suppress(OSError, ValueError, AttributeError):  # the program may have closed it
+        own_file = open_to_append(plan.files + suffix)
+        with contextlib.suppress(OSError, ValueError, AttributeError):  # The stream may be closed.
             stream.flush()
             if os.path.dirname(os.readlink(f"/proc/self/fd/{fd}")) == run_folder:
-                os.dup2(own, fd)
+                os.dup2(own_file, fd)
             else:
-                _copy_writes(stream, moved_high(os.dup(own)))
-        os.close(own)
+                _copy_writes(stream, moved_high(os.dup(own_file)))
+        os.close(own_file)
 
 
 def _copy_writes(stream: TextIO, fd: int) -> None:
-    """The user sends this stream somewhere, so it stays there, and what Python prints is copied."""
+    """Copy what Python prints to `fd`. The user has redirected the stream, so it must stay where it is."""
     write = stream.write
 
     def write_both(text: str) -> int:
@@ -205,27 +201,26 @@ def _copy_writes(stream: TextIO, fd: int) -> None:
     stream.write = write_both  # type: ignore[method-assign]
 
 
-_MODULE = "multiprocessing.process"
+def _tap_multiprocessing() -> None:
+    """Observe how the ranks end that `multiprocessing` starts, as under `torch.multiprocessing.spawn`.
 
-
-def install() -> None:
-    """Before anyone knows whether this process, or a fork of it, will be a rank."""
-    imports.after(
-        _MODULE,
-        lambda: tap.replace(sys.modules[_MODULE].BaseProcess, "_bootstrap", _watched),
-    )
+    It swallows their exceptions, and ends a fork with `os._exit`. Neither may look like an exit that the
+    program chose. This is called before anyone knows whether this process or its forks will be ranks.
+    """
+    module = "multiprocessing.process"
+    imports.after(module, lambda: tap.replace(sys.modules[module].BaseProcess, "_bootstrap", _watched))
 
 
 def _watched(bootstrap: Callable[..., int]) -> Callable[..., int]:
     @functools.wraps(bootstrap)
     def watched(process: Any, *args: Any, **kwargs: Any) -> int:
-        process.run = functools.partial(_run, process.run)
+        process.run = functools.partial(_run_target, process.run)
         code = bootstrap(process, *args, **kwargs)
         del process.run
         if not isinstance(recorder := tap.observer, Recorder):
             return code
-        if sys._getframe(2).f_code.co_name == "spawn_main":  # a real shutdown follows
-            # It calls this a second time, but `exit` has been reached.
+        if sys._getframe(2).f_code.co_name == "spawn_main":  # A real shutdown follows.
+            # That calls `_shutdown` a second time, which must not reach the point `exit` again.
             threading._shutdown = threading._shutdown.__wrapped__  # type: ignore[attr-defined]
         else:
             recorder.ask("status", code=code & 0xFF)
@@ -235,7 +230,7 @@ def _watched(bootstrap: Callable[..., int]) -> Callable[..., int]:
     return watched
 
 
-def _run(run: Callable[[], None]) -> None:
+def _run_target(run: Callable[[], None]) -> None:
     try:
         run()
     except BaseException as error:
@@ -246,28 +241,27 @@ def _run(run: Callable[[], None]) -> None:
 
 
 def _uncaught(error: BaseException) -> BaseException | None:
-    """torch's wrapper hands an exception to the parent, and calls `sys.exit` while handling it."""
+    """Return the error that ended a rank. torch's wrapper calls `sys.exit` while it handles that error."""
     if not isinstance(error, SystemExit):
         return error
-    entry = error.__traceback__
-    while entry and entry.tb_next:
-        entry = entry.tb_next
+    entry = errors.innermost_entry(error)
     by_torch = entry and entry.tb_frame.f_globals.get("__name__") == "torch.multiprocessing.spawn"
     return error.__context__ if by_torch else None
 
 
-_INT_BYTES = ctypes.sizeof(ctypes.c_int)
+def _report_status_at_exit(plan: Plan) -> None:
+    """Leave the exit status in a file for the harness, which is not this process's parent.
 
-
-def report_at_exit(plan: Plan) -> None:
-    """No Python runs once the status is final. But `on_exit` calls `f(status, argument)`, and that is
-    how `putw(number, stream)` is called. The stream writes to mapped memory, so it needs no descriptor.
+    No Python runs once the status is final. But `on_exit` calls `f(status, argument)`, which fits
+    `putw(number, stream)`. The stream writes to mapped memory, so it needs no descriptor.
     """
+    size = 4 * ctypes.sizeof(ctypes.c_int)
     libc = ctypes.CDLL(None)
     libc.fmemopen.restype = ctypes.c_void_p
     address = map_file(os.path.join(plan.folder, STATUS_FILE.format(plan.id)), 0, mmap.PAGESIZE)
-    ctypes.memset(address, 0x80, 4 * _INT_BYTES)
-    stream = ctypes.c_void_p(libc.fmemopen(ctypes.c_void_p(address), ctypes.c_size_t(4 * _INT_BYTES), b"r+"))
+    ctypes.memset(address, 0x80, size)
+    stream = ctypes.c_void_p(libc.fmemopen(ctypes.c_void_p(address), ctypes.c_size_t(size), b"r+"))
     libc.setbuf(stream, None)
     libc.on_exit(libc.putw, stream)
-    session.after_fork.append(lambda: libc.fseek(stream, ctypes.c_long(2 * _INT_BYTES), os.SEEK_SET))
+    # A fork shares the mapping, so it has to write its status elsewhere.
+    session.after_fork.append(lambda: libc.fseek(stream, ctypes.c_long(size // 2), os.SEEK_SET))

@@ -1,6 +1,8 @@
-"""Taps on the ways in which a program ends itself, or signals another process.
+"""Records the final state of a process, however it ends.
 
-Records a process's final state, however it ends.
+The `cleanup` check needs to know which groups and stores were alive at the last moment. An ordinary exit
+runs an atexit handler. A forced exit does not, so `os._exit`, `os.abort` and the functions that send signals
+are tapped. Those taps also tell the harness when the program signals another process.
 """
 
 from __future__ import annotations
@@ -13,7 +15,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 from faultlab.observe import library, sites, tap
 from faultlab.protocol import events
@@ -22,49 +24,44 @@ from faultlab.rank.recording.recorder import Recorder
 from faultlab.rank.startup import imports
 from faultlab.system import linux
 
-_HARMLESS = {0, signal.SIGCHLD, signal.SIGCONT, signal.SIGURG, signal.SIGWINCH} | {
-    signal.SIGSTOP,
-    signal.SIGTSTP,
-    signal.SIGTTIN,
-    signal.SIGTTOU,
-}
+# By default, none of these ends a process. Signal 0 only tests whether a process exists.
+_NOT_FATAL = {0, signal.SIGCHLD, signal.SIGCONT, signal.SIGURG, signal.SIGWINCH}
+_NOT_FATAL |= {signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
 _CRASHES = {signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGSEGV}
+
+before_shutdown: list[Callable[[], None]] = []  # These run once the final state is recorded.
 
 
 @functools.cache
 def install() -> None:
-    """Before the program's first line, so that its own atexit handlers all run before ours."""
+    """Install the taps. Call this before the program starts, so that its atexit handlers run before ours."""
     tap.patch(os, "_exit", _exit)
     tap.patch(os, "abort", _abort)
     tap.patch(os, "kill", functools.partial(_kill, os.getpid))
     tap.patch(os, "killpg", functools.partial(_kill, os.getpgrp))
     tap.patch(signal, "raise_signal", _raise_signal)
     tap.patch(signal, "pthread_kill", _pthread_kill)
-    tap.patch(threading, "_shutdown", _after_last_line)  # the first thing that the interpreter does then
+    tap.patch(threading, "_shutdown", _after_last_line)  # The interpreter's shutdown begins with this.
     atexit.register(_at_exit)
 
 
-before_shutdown: list[Callable[[], None]] = []  # run once the final state is recorded
-
-
-def die_of(recorder: Recorder, error: BaseException) -> None:
-    """Shows and records an exception that the interpreter would not treat as the program's."""
+def report_uncaught(recorder: Recorder, error: BaseException) -> None:
+    """Print and record an exception that was raised before the program's first line or after its last."""
     tap.hide_frames(error)
     sys.excepthook(type(error), error, error.__traceback__)
     recorder.emit(events.Uncaught, **errors.describe(error))
 
 
 def _after_last_line(recorder: Recorder, shutdown: Callable[[], None]) -> None:
-    recorder.triggers.let_aborts_return()
+    recorder.triggers.wait_for_aborts()
     is_script = not recorder.plan.program or recorder.plan.program.kind == "script"
     if not errors.record_uncaught(recorder) and is_script:
         try:
             recorder.reach("exit")
         except BaseException as injected:
-            die_of(recorder, injected)
-            linux.libc["__cxa_atexit"](
-                linux.libc._exit, ctypes.c_void_p(1), None
-            )  # the status is already chosen
+            report_uncaught(recorder, injected)
+            # Python has chosen the exit status already, so only the C library can still change it.
+            linux.libc["__cxa_atexit"](linux.libc._exit, ctypes.c_void_p(1), None)
     shutdown()
 
 
@@ -79,66 +76,64 @@ def _exit(recorder: Recorder, original: Callable[..., None], /, *args: Any, **kw
     code = tap.argument(args, kwargs, 0, "status")
     if isinstance(code, int):
         _leave_by_force(recorder, f"os._exit({int(code)})")
-        if recorder.plan.program is None:  # the harness is not its parent, and may not learn the status
+        if recorder.plan.program is None:  # The harness is not the parent, so it may not learn the status.
             recorder.ask("status", code=code & 0xFF)
     original(*args, **kwargs)
 
 
 def _abort(recorder: Recorder, original: Callable[[], None]) -> None:
-    _ending_by(recorder, signal.SIGABRT, "os.abort()")
+    _leave_by_signal(recorder, signal.SIGABRT, "os.abort()")
     original()
 
 
 def _kill(
-    own: Callable[[], int], recorder: Recorder, original: Callable[..., None], pid: int, number: int
+    own_id: Callable[[], int], recorder: Recorder, original: Callable[..., None], pid: int, number: int
 ) -> None:
-    if pid in (0, own(), -os.getpgrp()):
-        _to_itself(recorder, number)
+    if pid in (0, own_id(), -os.getpgrp()):
+        _signal_self(recorder, number)
     elif number:
         recorder.ask("signal", pid=abs(pid), signal=int(number))
     original(pid, number)
 
 
 def _raise_signal(recorder: Recorder, original: Callable[[int], None], number: int) -> None:
-    _to_itself(recorder, number)
+    _signal_self(recorder, number)
     original(number)
 
 
 def _pthread_kill(recorder: Recorder, original: Callable[[int, int], None], thread: int, number: int) -> None:
-    _to_itself(recorder, number)
+    _signal_self(recorder, number)
     original(thread, number)
 
 
-def _to_itself(recorder: Recorder, number: int) -> None:
-    if number in _HARMLESS or number not in signal.valid_signals():
-        return
-    if number == signal.SIGKILL or _is_fatal(number):
-        _ending_by(recorder, number, f"{linux.signal_name(number)} to itself")
+def _signal_self(recorder: Recorder, number: int) -> None:
+    if _is_fatal(number):
+        _leave_by_signal(recorder, number, f"{linux.signal_name(number)} to itself")
 
 
 def _is_fatal(number: int) -> bool:
-    """Python does not know of native handlers, such as `faulthandler`'s. Those for a crash pass it on."""
+    if number in _NOT_FATAL or number not in signal.valid_signals():
+        return False
+    if number == signal.SIGKILL:
+        return True
     if signal.getsignal(number) != signal.SIG_DFL or number in signal.pthread_sigmask(signal.SIG_BLOCK, ()):
         return False
+    # Python does not know of native handlers, such as `faulthandler`'s. A handler of a crash passes it on.
     return number in _CRASHES or not linux.is_caught(number)
 
 
-def _ending_by(recorder: Recorder, number: int, via: str) -> None:
+def _leave_by_signal(recorder: Recorder, number: int, via: str) -> None:
     _leave_by_force(recorder, via)
     recorder.ask("signal", pid=os.getpid(), signal=int(number))
 
 
 def _leave_by_force(recorder: Recorder, via: str) -> None:
-    errors.record_uncaught(recorder)  # this may be `sys.excepthook`
+    errors.record_uncaught(recorder)  # The caller may be `sys.excepthook`.
     leave(recorder, "forced", via)
 
 
-if TYPE_CHECKING:
-    from faultlab.rank.recording.recorder import Recorder
-
-
 def leave(recorder: Recorder, how: events.How, via: str | None = None) -> None:
-    """Records what is alive. Nothing is observed afterwards, so the first way out is the one recorded."""
+    """Record what is still alive, and stop observing. Only the first call in a process has any effect."""
     if tap.observer is not recorder:
         return
     tap.observer = None
@@ -154,9 +149,10 @@ def leave(recorder: Recorder, how: events.How, via: str | None = None) -> None:
 
 
 def tear_down_and_exit(recorder: Recorder, how: events.How, code: int, grace_s: float) -> NoReturn:
-    tap.observer = None  # the aborts and errors that follow are not the program's
+    """Delete the groups and stores, record what remained of them, and exit."""
+    tap.observer = None  # The aborts and errors that follow are not the program's.
     code_coverage.save()
-    # Recorded first, since a teardown that stays stuck ends the process with no chance to report.
+    # This comes first, since a teardown that stays stuck ends the process with no chance to report.
     recorder.emit(
         events.Leaving, how=how, remained=["the teardown did not finish"], alive=library.current.census()
     )

@@ -1,4 +1,4 @@
-"""What a program may call. Outside a run it does nothing."""
+"""The functions that a program under test may call. Outside a run, they do nothing."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from faultlab.rank.recording.values import plain
 
 
 def point(name: str) -> None:
-    """Marks a place that a fault can name as `at: point:NAME`."""
+    """Mark a place that a fault can name as `at: point:NAME`."""
     if tap.observer:
         tap.observer.reach(f"point:{name}")
 
 
 def record(name: str, value: Any) -> None:
-    """Gives this rank a value for `expect.values`, `agree` and `same_as_baseline`. The last one stands."""
+    """Record a value for `expect.values`, `agree` and `same_as_baseline`. The last one of a name counts."""
     if tap.observer:
         tap.observer.emit(events.Value, name=str(name), value=plain(value))

@@ -1,6 +1,8 @@
-"""Ending a forked rank as `python` would end.
+"""Ends a forked process as `python` would end, but sooner.
 
-Spares a fork the part of the interpreter's shutdown that only takes apart what it has inherited.
+Many bugs show only in the interpreter's shutdown, so a fork goes through a real one. Most of that time would
+go to destroying the preloaded libraries, and to copying every inherited page on the way. So the warm parent
+freezes its objects, and the fork leaks the libraries, unless a destructor might have a visible effect.
 """
 
 from __future__ import annotations
@@ -24,11 +26,15 @@ from faultlab.rank.recording import errors
 from faultlab.system import linux
 from faultlab.warm import import_effects
 
-INTERRUPTED = -signal.SIGINT
+_INTERRUPTED = -signal.SIGINT
+_NEVER_LEAKED = {*sys.stdlib_module_names, "__main__", "__mp_main__", "faultlab"}
+
+_leaked: dict[str, Any] = {}  # The extra reference keeps these modules alive through the shutdown.
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(_leaked))
 
 
 def status_of(program: Callable[[], object]) -> int:
-    """Runs `program`, and treats what it raises as the interpreter does."""
+    """Run `program`, treat what it raises as the interpreter would, and return the exit status."""
     try:
         program()
     except SystemExit as exiting:
@@ -38,31 +44,32 @@ def status_of(program: Callable[[], object]) -> int:
         return 1
     except BaseException as error:
         tap.let_through(error)
-        errors.end_of_program(error)
+        errors.set_uncaught(error)
         with contextlib.suppress(Exception):
             sys.excepthook(type(error), error, error.__traceback__)
-        return INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1
+        return _INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1
     return 0
 
 
 def shut_down(status: int) -> NoReturn:
-    """A real shutdown of the interpreter: threads, atexit handlers, destructors, and their bugs."""
+    """Shut the interpreter down, with the program's threads, atexit handlers, destructors and their bugs."""
     make_lean()
-    if status == INTERRUPTED:
-        linux.libc.on_exit(linux.libc["raise"], None)  # called with the status, which is SIGINT's number
+    if status == _INTERRUPTED:
+        linux.libc.on_exit(linux.libc["raise"], None)  # Its argument is the status, here SIGINT's number.
     ctypes.pythonapi.Py_Exit(abs(status))
     raise AssertionError("Py_Exit returned")
 
 
 def make_lean() -> None:
-    endings.before_shutdown.insert(0, _thaw_if_it_matters)
+    """Let the coming shutdown skip the inherited objects and libraries, if no program could tell."""
+    endings.before_shutdown.insert(0, _thaw_or_leak)
 
 
 def exit_quickly(status: int) -> NoReturn:
-    """Threads and atexit handlers, but no destructors, unless a store's file depends on them."""
+    """Join the threads, run the atexit handlers, and exit. Destructors run only if a FileStore needs it."""
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
-    if status == INTERRUPTED or library.current.store_files():
+    if status == _INTERRUPTED or library.current.store_files():
         shut_down(status)
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):
@@ -70,26 +77,18 @@ def exit_quickly(status: int) -> NoReturn:
     os._exit(status)
 
 
-def _thaw_if_it_matters() -> None:
-    """The warm parent's objects are frozen, so that shutdown does not copy every page to collect them.
-
-    But torch keeps groups and stores in some of those, and frozen garbage is never destroyed. That shows
-    only where a destructor does more than the kernel would: it removes a file, or waits for an operation.
-    """
+def _thaw_or_leak() -> None:
+    # torch keeps groups and stores in some frozen objects, and frozen garbage is never destroyed. That shows
+    # only where a destructor does more than the kernel would: it removes a file, or waits for an operation.
     if library.current.store_files() or library.current.in_flight():
         gc.unfreeze()
-    else:
-        leak_libraries()
-
-
-_NEVER_LEAKED = {*sys.stdlib_module_names, "__main__", "__mp_main__", "faultlab"}
-
-_leaked: dict[str, Any] = {}
-ctypes.pythonapi.Py_IncRef(ctypes.py_object(_leaked))
+    elif _leaked:
+        # Python drops this attribute when imports are over, just before it clears all modules.
+        sys.__interactivehook__ = _Leaker()  # type: ignore[assignment]
 
 
 def inherit(modules: dict[str, Any]) -> None:
-    """Before the fork: these modules, and the native libraries that are loaded now, need no taking apart."""
+    """Before a fork, note that these modules and the native libraries loaded so far need no cleanup."""
     _leaked.update(
         (name, module)
         for name, module in modules.items()
@@ -97,7 +96,7 @@ def inherit(modules: dict[str, Any]) -> None:
         and not import_effects.holds_groups(name)
         and not _is_users(module)
     )
-    # These run last to first: after the handlers that a fork adds, and before the libraries' destructors.
+    # Exit handlers run last to first, so these follow a fork's own and precede the libraries' destructors.
     linux.libc.on_exit(linux.libc._exit, None)
     linux.libc["__cxa_atexit"](linux.libc.fflush, None, None)
 
@@ -105,12 +104,6 @@ def inherit(modules: dict[str, Any]) -> None:
 def _is_users(module: object) -> bool:
     file = getattr(module, "__dict__", {}).get("__file__")
     return isinstance(file, str) and sites.is_users(file)
-
-
-def leak_libraries() -> None:
-    """At exit. Python drops this attribute when imports are over, just before it clears all modules."""
-    if _leaked:
-        sys.__interactivehook__ = _Leaker()  # type: ignore[assignment]
 
 
 class _Leaker:
@@ -122,12 +115,10 @@ class _Leaker:
 
 
 def _may_hold_a_finalizer() -> bool:
-    """Whether the program has made an object whose end shows, and which a library's globals might keep."""
-    made = gc.get_objects()  # what was inherited is frozen, and not listed
-    kinds = set(map(type, made))
-    for kind in kinds:
+    """Return whether the program has an object whose destruction shows. A library's globals may hold it."""
+    made = gc.get_objects()  # Inherited objects are frozen, and so not listed.
+    for kind in set(map(type, made)):
         code = getattr(inspect.getattr_static(kind, "__del__", None), "__code__", None)
         if code and sites.is_users(code.co_filename):
             return True
-    files = (one for one in made if type(one) in (io.BufferedWriter, io.BufferedRandom))
-    return any(not file.closed for file in files)
+    return any(type(item) in (io.BufferedWriter, io.BufferedRandom) and not item.closed for item in made)

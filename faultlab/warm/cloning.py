@@ -1,8 +1,9 @@
-"""What makes a fork look like a process that another has started: its parent, and what /proc shows of it.
+"""Makes a fork look like a process that another process has just started.
 
-None of it needs a privilege, but the kernel must have been built with CONFIG_CHECKPOINT_RESTORE.
-
-What a process inherits across `fork` and `execve`, read in the parent and given to a fork of another.
+`clone(CLONE_PARENT)` gives it the right parent, `prctl(PR_SET_MM_MAP)` the right entries in /proc, and an
+`Inheritance` the parent's signal settings, umask and cores. Anything else that a child inherits must be in
+`fixed_traits`, or a clone could silently differ from a real child. None of this needs a privilege, but the
+kernel must have been built with CONFIG_CHECKPOINT_RESTORE.
 """
 
 from __future__ import annotations
@@ -19,23 +20,26 @@ from dataclasses import dataclass
 
 from faultlab.system import linux
 
-# The name, as `ps` shows it, of a process that only helps to start others. It is no part of the program.
+# `ps` shows this name for a process that only helps to start others, and is no part of the program.
 HELPER_NAME = b"faultlab-helper"
+PYTHON_IGNORES = (signal.SIGPIPE, signal.SIGXFSZ)
 
 _SYS_CLONE = {"x86_64": 56, "aarch64": 220}
 _CLONE_PARENT, _CLONE_CHILD_CLEARTID, _CLONE_CHILD_SETTID = 0x8000, 0x200000, 0x1000000
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_MM, _PR_GET_TID_ADDRESS = 1, 15, 35, 40
 _PR_SET_MM_MAP = 14
-# Indices into `linux.stat`.
+# These are indices into `linux.stat`.
 _CODE, _STACK, _DATA, _HEAP, _STRINGS = slice(23, 25), 25, slice(42, 44), 44, slice(45, 49)
+_NAMESPACES = ("mnt", "net", "user")
+_PRIVILEGES = (b"Uid", b"Gid", b"Groups", b"NoNewPrivs", b"Seccomp", b"CapEff", b"CapBnd")
 
-_libc = ctypes.PyDLL(None, use_errno=True)  # it keeps the GIL, which a child could not take again
+_libc = ctypes.PyDLL(None, use_errno=True)  # PyDLL keeps the GIL, which a clone could not take again.
 _libc.sbrk.restype = _libc.malloc.restype = ctypes.c_size_t
 _long = ctypes.c_long
 
 
-def refusal() -> str | None:
-    """Why this machine cannot do it. Call it in the main thread."""
+def why_unsupported() -> str | None:
+    """Return why this machine cannot clone a process, if it cannot. Call this in the main thread."""
     if os.uname().machine not in _SYS_CLONE:
         return f"faultlab cannot clone a process on {os.uname().machine}"
     try:
@@ -48,11 +52,11 @@ def refusal() -> str | None:
 
 
 def fork_sibling() -> int:
-    """As `os.fork`, but the new process is a child of this one's parent.
+    """Fork as `os.fork` does, but make the new process a child of this one's parent.
 
-    The C library does not learn of it, so this process must have one thread only.
+    The C library does not learn of the fork, so this process must have only one thread.
     """
-    address = _thread_id_address()  # glibc caches the id there, and the kernel is to put the new one in
+    address = _thread_id_address()  # glibc caches the thread's id there, so the kernel must update it.
     flags = _CLONE_PARENT | _CLONE_CHILD_SETTID | _CLONE_CHILD_CLEARTID | signal.SIGCHLD
     # The architectures disagree on whether the address is the fourth argument or the fifth.
     arguments = _long(_SYS_CLONE[os.uname().machine]), _long(flags), None, None, address, address
@@ -65,12 +69,12 @@ def fork_sibling() -> int:
 
 
 def show_as(name: str, argv: Sequence[str], env: Mapping[str, str]) -> None:
-    """Sets `comm`, `cmdline` and `environ` under /proc, as `execve` would."""
+    """Set `comm`, `cmdline` and `environ` under /proc, as `execve` would."""
     cmdline, environ = (
         b"".join(os.fsencode(word) + b"\0" for word in words)
         for words in (argv, [f"{variable}={value}" for variable, value in env.items()])
     )
-    start = _libc.malloc(ctypes.c_size_t(len(cmdline + environ)))  # the kernel reads it until the end
+    start = _libc.malloc(ctypes.c_size_t(len(cmdline + environ)))  # It is never freed, as /proc reads it.
     ctypes.memmove(start, cmdline + environ, len(cmdline + environ))
     middle = start + len(cmdline)
     _set_strings([start, middle, middle, middle + len(environ)])
@@ -78,7 +82,7 @@ def show_as(name: str, argv: Sequence[str], env: Mapping[str, str]) -> None:
 
 
 def environ() -> list[bytes]:
-    """The C library's own list of variables."""
+    """Return the C library's list of variables, which `os.putenv` and native code change too."""
     entries = ctypes.POINTER(ctypes.c_char_p).in_dll(_libc, "environ")
     return list(itertools.takewhile(bool, (entries[index] for index in itertools.count())))
 
@@ -96,7 +100,7 @@ def die_with_parent() -> None:
 
 
 def _set_strings(bounds: list[int]) -> None:
-    """The call sets all bounds of the memory at once, so the others are given as they are."""
+    """Point /proc at new arguments and variables. The call also needs all the other bounds of the memory."""
     fields = linux.stat("self")
     fixed = [int(field) for field in (*fields[_CODE], *fields[_DATA], fields[_HEAP])]
     layout = struct.pack("12QIi", *fixed, _libc.sbrk(_long(0)), int(fields[_STACK]), *bounds, 0, 0, -1)
@@ -111,11 +115,6 @@ def _thread_id_address() -> ctypes._Pointer[ctypes.c_int]:
     return address
 
 
-PYTHON_IGNORES = (signal.SIGPIPE, signal.SIGXFSZ)
-_NAMESPACES = ("mnt", "net", "user")
-_NOT_GIVEN = (b"Uid", b"Gid", b"Groups", b"NoNewPrivs", b"Seccomp", b"CapEff", b"CapBnd")
-
-
 def _status() -> dict[bytes, bytes]:
     lines = linux.read("/proc/thread-self/status").splitlines()
     return {name: value for name, _, value in (line.partition(b":") for line in lines)}
@@ -127,10 +126,10 @@ def _signals(mask: bytes) -> list[int]:
 
 
 def fixed_traits() -> dict[str, object]:
-    """What cannot be given. A fork is a true child only of a parent in which these have not changed."""
+    """Return what a clone cannot be given. If a parent changes any of it, its children must start cold."""
     status = _status()
     return {
-        "user or privileges": [status.get(name, b"").decode() for name in _NOT_GIVEN],
+        "user or privileges": [status.get(name, b"").decode() for name in _PRIVILEGES],
         "session": os.getsid(0),
         "priority": [os.getpriority(os.PRIO_PROCESS, 0), os.sched_getscheduler(0)],
         "resource limits": linux.read("/proc/self/limits").decode(),
@@ -141,10 +140,12 @@ def fixed_traits() -> dict[str, object]:
 
 @dataclass(frozen=True)
 class Inheritance:
+    """What a child inherits across `fork` and `execve`. It is read in the parent, and applied in a clone."""
+
     group: int | None  # the process group; 0 for a new one, and None for a new session
     umask: int
     cores: list[int]
-    blocked: list[int]
+    blocked: list[int]  # signals
     ignored: list[int]
 
     @classmethod
@@ -158,8 +159,8 @@ class Inheritance:
             _signals(status[b"SigIgn"]),
         )
 
-    def take(self) -> None:
-        """All but the signal mask, which `unblock` sets once the process can be signalled."""
+    def apply(self) -> None:
+        """Apply all but the signal mask, which `unblock` sets once the process is ready for signals."""
         if self.group is None:
             os.setsid()
         else:
@@ -175,26 +176,17 @@ class Inheritance:
         signal.pthread_sigmask(signal.SIG_SETMASK, self.blocked)
 
 
-def open_descriptors() -> list[int]:
+def open_descriptors(*, only_inheritable: bool = False) -> list[int]:
     found = []
     for fd in map(int, os.listdir("/proc/self/fd")):
-        with contextlib.suppress(OSError):  # one of them has listed the others
-            os.get_inheritable(fd)
-            found.append(fd)
-    return found
-
-
-def inheritable_descriptors() -> list[int]:
-    found = []
-    for fd in open_descriptors():
-        with contextlib.suppress(OSError):  # another thread may have closed it
-            if os.get_inheritable(fd):
+        with contextlib.suppress(OSError):  # `listdir` has closed its own, and a thread may close others.
+            if os.get_inheritable(fd) or not only_inheritable:
                 found.append(fd)
     return found
 
 
 def keep_only(descriptors: Mapping[int, int]) -> None:
-    """Gives each key the file that its value has now, and closes all others."""
+    """Make each key a descriptor of the file that its value refers to now, and close all others."""
     floor = max([*descriptors, 2]) + 1
     copies = {number: fcntl.fcntl(fd, fcntl.F_DUPFD, floor) for number, fd in descriptors.items()}
     for number, copy in copies.items():

@@ -1,10 +1,13 @@
-"""Warm commands: a fork runs the command line that a new Python would have run.
+"""Runs a command line in a fork, as a new Python would have run it.
 
-| A launcher that | is | and its Python children are |
-|---|---|---|
-| is the command | a fork of the warm parent | forks of its fork server |
-| the command, a shell, waits for | a fork of the shell's fork server | the same |
-| anything else starts | a new Python, which imports once | the same |
+A launcher gets a fork server for its Python children in one of three ways:
+
+- If the launcher is the command, it is a fork of the warm parent (`run_python`).
+- If the command is a shell that waits for the launcher, the shell has a fork server (`run_shell`). The new
+  Python that the shell starts asks that server for a clone to take its place (`_hand_over`).
+- If anything else starts the launcher, it imports torch once for all its children (`warm_up_if_launcher`).
+
+A fork may run a command only if `why_all_cold` and `Commands.why_cold` both find no reason against it.
 """
 
 from __future__ import annotations
@@ -25,39 +28,37 @@ from typing import NoReturn
 from faultlab.adapters import is_launcher
 from faultlab.observe import sites
 from faultlab.protocol.plan import FOLDER_VARIABLE, LAUNCHER_VARIABLE
-from faultlab.rank import control
+from faultlab.rank import control, shutdown
 from faultlab.rank.control import open_to_append
-from faultlab.rank.startup import session
+from faultlab.rank.startup import script, session
 from faultlab.system import linux
 from faultlab.warm import cloning, fork_server, import_log, preloading, python_command, tuning
-from faultlab.warm import cloning as inheritance
 from faultlab.warm.cloning import HELPER_NAME, Inheritance
-from faultlab.warm.fork_server import Service, Start
+from faultlab.warm.fork_server import Start
 from faultlab.warm.import_log import LEARNED_FILE, SHELL_SOCKET, Learned
 
 
 class Commands:
-    """Of a process that has preloaded torch. `join` makes a new process a part of the launch."""
+    """Preloads torch, and runs commands in forks. `join` makes a new process a part of the launch."""
 
     def __init__(self, join: Callable[[], None]) -> None:
         self._join = join
         self._variables = python_command.startup_variables(os.environ)
         self._path = python_command.python_path(os.environ, os.getcwd())
-        self.service = Service(self.obstacle, self.run, import_log.note_cold_start)
         session.install_taps()
         preloading.preload_torch(tuning.point_modules())
         tuning.rehearse()
 
-    def obstacle(self, start: Start) -> str | None:
-        """Why a fork would differ from a new Python."""
+    def why_cold(self, start: Start) -> str | None:
+        """Return why a fork of this process would differ from a new Python, if it would."""
         return (
-            python_command.obstacle(start.command, start.env, start.cwd, self._variables)
-            or self._obstacle_on_path(python_command.python_path(start.env, start.cwd))
-            or preloading.obstacle_to_torch(start.env)
+            python_command.why_cold(start.command, start.env, start.cwd, self._variables)
+            or self._why_path_differs(python_command.python_path(start.env, start.cwd))
+            or preloading.why_torch_differs(start.env)
         )
 
-    def _obstacle_on_path(self, path: list[str]) -> str | None:
-        """A hidden module is looked up when the program imports it. These are there from the start."""
+    def _why_path_differs(self, path: list[str]) -> str | None:
+        """Check the modules that are visible from the start. A hidden one is checked at its import."""
         if [folder for folder in path if folder in self._path] != self._path:
             return "its PYTHONPATH lacks a folder that its parent's has"
         for folder in set(path) - set(self._path):
@@ -69,18 +70,15 @@ class Commands:
         return None
 
     def run(self, start: Start, unblock: Callable[[], None]) -> NoReturn:
-        """In a fork that has become the process."""
-        from faultlab.rank import shutdown
-        from faultlab.rank.startup import script
-
+        """Run the program, in a fork that already looks like its process. `unblock` lets signals in."""
         command = start.command
         import_log.begin(start.env.get(FOLDER_VARIABLE))
         if _may_start_ranks(start):
-            fork_server.start(self.service)
+            fork_server.start(self)
         added = python_command.python_path(start.env, start.cwd)
         sys.path[:] = dict.fromkeys([*added, *(entry for entry in sys.path if entry not in self._path)])
         sys.executable = command.executable
-        if spawn := preloading.module("multiprocessing.spawn"):  # it has noted the warm parent's
+        if spawn := preloading.module("multiprocessing.spawn"):  # It has noted the warm parent's Python.
             spawn.set_executable(sys.executable)
         script.prepare(command.program)
         sys.orig_argv = command.argv
@@ -94,18 +92,18 @@ class Commands:
         shutdown.shut_down(shutdown.status_of(program))
 
     def run_python(self, start: Start, files: str) -> NoReturn:
-        """In a fork of the warm parent."""
+        """Turn this fork of the warm parent into a Python command."""
         inherited = Inheritance.of_this_thread(None)
         fork_server.become(start, inherited, _streams(files))
         self.run(start, inherited.unblock)
 
     def run_shell(self, argv: list[str], env: dict[str, str], cwd: str, files: str) -> NoReturn:
-        """In a fork of the warm parent. The server stays the shell's child, so that its clones are too."""
+        """Turn this fork into a shell. The fork server stays the shell's child, so its clones are too."""
         os.setsid()
         os.chdir(cwd)
-        inheritance.keep_only(_streams(files))
-        fork_server.listen(self.service, _shell_socket(env))
-        for number in inheritance.PYTHON_IGNORES:
+        cloning.keep_only(_streams(files))
+        fork_server.listen(self, _shell_socket(env))
+        for number in cloning.PYTHON_IGNORES:
             signal.signal(number, signal.SIG_DFL)
         os.execvpe(argv[0], argv, env)
 
@@ -126,20 +124,17 @@ def _shell_socket(env: dict[str, str]) -> str:
     return os.path.join(env[FOLDER_VARIABLE], SHELL_SOCKET.format(env[LAUNCHER_VARIABLE]))
 
 
-def refusal() -> str | None:
-    """Why no fork of this process can stand in for a new Python."""
+def why_all_cold() -> str | None:
+    """Return why no fork of this process can stand in for a new Python, if none can."""
     for name in ("sitecustomize", "usercustomize"):
         if sites.is_users(getattr(sys.modules.get(name), "__file__", None) or site.__file__):
             return f"a {name} of your own has to run in each process"
-    return cloning.refusal()
-
-
-# In a new Python below a command
+    return cloning.why_unsupported()
 
 
 def warm_up_if_launcher(join: Callable[[], None]) -> None:
-    """Before the first line. It returns unless a fork has run the launcher in this process's place."""
-    if preloading.has_torch():  # this is a fork
+    """Give a launcher a fork server, in a new Python. If a fork takes its place, this never returns."""
+    if preloading.has_torch():  # This process is a fork already.
         return
     folder, command = os.environ[FOLDER_VARIABLE], python_command.of_this_process()
     known = Learned.parse(json.loads(linux.read(os.path.join(folder, LEARNED_FILE))))
@@ -147,7 +142,7 @@ def warm_up_if_launcher(join: Callable[[], None]) -> None:
     if not (is_launcher(command.title) or has_started_ranks):
         return
     import_log.begin(folder)
-    if reason := refusal():
+    if reason := why_all_cold():
         import_log.note_cold_start(f"each child of {command.title}", reason)
         return
     start = Start(command, dict(os.environ), os.getcwd())
@@ -155,18 +150,17 @@ def warm_up_if_launcher(join: Callable[[], None]) -> None:
         import_log.note_cold_start(command.title, f"{reason}; it imported once for all its children")
     try:
         commands = Commands(join)
-    except ImportError:  # the launcher's own import will show why
+    except ImportError:  # The launcher's own import will show the error.
         return
-    from faultlab.rank import shutdown
-
     tuning.freeze()
-    fork_server.start(commands.service, functools.partial(_preload, known))
+    fork_server.start(commands, functools.partial(_preload, known))
     shutdown.make_lean()
 
 
 def _preload(known: Learned) -> None:
-    """In the server, while the launcher goes on."""
-    os.mkdir(folder := os.path.join(os.environ[FOLDER_VARIABLE], f"preloading-{os.getpid()}"))
+    """Preload the learned modules in the server, while the launcher goes on."""
+    folder = os.path.join(os.environ[FOLDER_VARIABLE], f"preloading-{os.getpid()}")
+    os.mkdir(folder)
     os.chdir(folder)
     if left_out := preloading.preload(known):
         import_log.note_left_out(left_out)
@@ -175,9 +169,9 @@ def _preload(known: Learned) -> None:
 
 
 def _hand_over(start: Start) -> str:
-    """Has the shell's server start this launcher, and ends as that does. It returns the reason if it cannot.
+    """Have the shell's server start this launcher, and end as that clone ends. If it cannot, return why.
 
-    The shell knows the launcher only by this process's pid, so it must do nothing with that but wait.
+    The shell knows only this process's pid, so this is safe only if the shell does nothing but wait for it.
     """
     shell, path = os.getppid(), _shell_socket(start.env)
     fork_server.dismiss_inherited()
@@ -186,7 +180,7 @@ def _hand_over(start: Start) -> str:
     is_awaited = (
         shell == os.getsid(0) == os.getpgrp()
         and python_command.is_shell(f"/proc/{shell}/exe")
-        and signal.getsignal(signal.SIGINT) != signal.SIG_IGN  # as it is in a background job
+        and signal.getsignal(signal.SIGINT) != signal.SIG_IGN  # A background job ignores SIGINT.
     )
     if not (is_awaited and os.path.exists(path)):
         return "it is not in the foreground of the command's own shell"
@@ -200,9 +194,9 @@ def _hand_over(start: Start) -> str:
 
 
 def _end_as(pid: int, folder: str) -> NoReturn:
-    """Signals to the shell's group or children reach the real launcher by themselves."""
+    """Wait for the clone, and end in the same way. It gets the signals to the shell's group by itself."""
     cloning.show_as(HELPER_NAME.decode(), [HELPER_NAME.decode()], {})
-    inheritance.keep_only({})
+    cloning.keep_only({})
     if (ended := linux.pidfd_open(pid)) is not None:
         select.select([ended], [], [])
     code = control.ask(folder, "ending", pid=pid).get("code")
@@ -210,7 +204,7 @@ def _end_as(pid: int, folder: str) -> NoReturn:
         os._exit(code)
     number = signal.SIGKILL if code is None else -code
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with contextlib.suppress(OSError):  # SIGKILL has no handler
+    with contextlib.suppress(OSError):  # SIGKILL has no handler.
         signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
     signal.raise_signal(number)

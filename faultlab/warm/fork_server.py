@@ -1,8 +1,10 @@
-"""Serves a launcher's Python children with forks.
+"""Starts a launcher's Python children as forks.
 
-Before its first line, the launcher forks a server. When it starts this same Python, through `subprocess` or
-`multiprocessing`, the server clones itself as a sibling. So the new process is the launcher's real child, and
-is waited for, signalled and seen in /proc like any other. Whatever a fork could not be true to starts cold.
+Before its first line, the launcher forks a server, which keeps the clean state of a process that has only
+done the imports. `subprocess` and `multiprocessing` start every child through `fork_exec`, which is tapped.
+If the child is this same Python, the tap sends its command line and descriptors to the server, and the server
+clones itself. The clone is the launcher's real child, so waiting, signals and /proc work as usual. Whenever
+a clone could differ from a new Python, or anything fails, the tap must fall back to the real `fork_exec`.
 """
 
 from __future__ import annotations
@@ -19,21 +21,20 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 from faultlab.observe import tap
 from faultlab.protocol import wire
 from faultlab.rank.control import moved_high
 from faultlab.system import linux
-from faultlab.warm import cloning, python_command
-from faultlab.warm import cloning as inheritance
+from faultlab.warm import cloning, import_log, python_command
 from faultlab.warm.cloning import HELPER_NAME, Inheritance, is_helper
 from faultlab.warm.python_command import PythonCommand
 
-_MOST_DESCRIPTORS = 250  # in one message
+_MOST_DESCRIPTORS = 250  # Linux passes at most 253 in one message.
 _ENDED: wire.Message = {"cold": "its parent's fork server has ended"}
 
-# The arguments of `_posixsubprocess.fork_exec`.
+# These name the arguments of `_posixsubprocess.fork_exec`.
 _ARGUMENTS = (
     *("argv", "paths", "close_fds", "pass_fds", "cwd", "env", "stdin", "_", "_", "stdout", "_", "stderr"),
     *("_", "errors", "_", "new_session"),
@@ -44,50 +45,50 @@ _ARGUMENTS = (
 
 @dataclass(frozen=True)
 class Start:
-    """A process that is asked for."""
+    """A request to start a Python process."""
 
     command: PythonCommand
     env: dict[str, str]
     cwd: str
 
 
-@dataclass(frozen=True)
-class Service:
-    """What the server leaves to its owner."""
+class Service(Protocol):
+    """What the server leaves to `commands.Commands`, which documents these methods."""
 
-    obstacle: Callable[[Start], str | None]  # why a fork of the server will not do
-    run: Callable[[Start, Callable[[], None]], NoReturn]  # in the fork; it calls back to unblock signals
-    on_cold_start: Callable[[str, str], None]  # in the launcher, with the program and the reason
+    def why_cold(self, start: Start) -> str | None: ...
+
+    def run(self, start: Start, unblock: Callable[[], None]) -> NoReturn: ...
 
 
 def start(service: Service, prepare: Callable[[], object] = lambda: None) -> None:
-    """Call it in the main thread, while there is no other. The server calls `prepare` before it answers."""
+    """Fork a server for this process, which must have one thread. The server first calls `prepare`."""
     global _client
     ours, theirs = socket.socketpair()
     _client = None
     with theirs:
         pid = _fork_server(service, theirs, lambda connection: _repeated(connection, prepare))
-    _client = _Client(service, pid, socket.socket(fileno=moved_high(ours.detach())))
+    _client = _Client(pid, socket.socket(fileno=moved_high(ours.detach())))
     _tap_launcher()
 
 
 def listen(service: Service, path: str) -> None:
-    """A server whose clones are this process's children, whoever asks for them."""
+    """Fork a server that any process can reach at `path`. Its clones are this process's children."""
     with wire.listen(path) as listener:
         _fork_server(service, listener, _accepted)
 
 
 def ask_at(path: str, start: Start, inherited: Inheritance) -> wire.Message:
-    descriptors = {fd: fd for fd in inheritance.inheritable_descriptors()}
+    """Ask the server at `path` for a process that has the descriptors of this one."""
+    descriptors = {fd: fd for fd in cloning.open_descriptors(only_inheritable=True)}
     try:
-        with contextlib.closing(wire.connect(path)) as line:
-            return _request(line, start, inherited, descriptors)
+        with contextlib.closing(wire.connect(path)) as connection:
+            return _request(connection, start, inherited, descriptors)
     except (OSError, EOFError):
         return _ENDED
 
 
 def dismiss_inherited() -> None:
-    """Ends the server of a shell that has replaced itself with this process."""
+    """End the server of a shell that has replaced itself with this process through `exec`."""
     for pid in linux.children(os.getpid()):
         if is_helper(pid):
             os.kill(pid, signal.SIGKILL)
@@ -95,41 +96,41 @@ def dismiss_inherited() -> None:
 
 
 def become(start: Start, inherited: Inheritance, descriptors: dict[int, int]) -> None:
-    """Does to this process what `execve` would, apart from running the program."""
-    inherited.take()
+    """Do to this process what `execve` would, apart from running the program."""
+    inherited.apply()
     os.chdir(start.cwd)
     cloning.show_as(start.command.name, start.command.argv, start.env)
     os.environ.clear()
     os.environ.update(start.env)
-    inheritance.keep_only(descriptors)
+    cloning.keep_only(descriptors)
 
 
 # In the server
 
-_Lines = Callable[[socket.socket], Iterator[wire.Wire]]  # the connection of each request in turn
+_Connections = Callable[[socket.socket], Iterator[wire.Wire]]  # yields the connection of each request in turn
 
 
-def _fork_server(service: Service, end: socket.socket, lines: _Lines) -> int:
-    parent, traits = os.getpid(), inheritance.fixed_traits()
-    return os.fork() or _serve(service, end, lines, parent, traits)
-
-
-def _serve(
-    service: Service, end: socket.socket, lines: _Lines, parent: int, traits: dict[str, object]
-) -> NoReturn:
-    """It keeps out of the program's way: it holds none of its files, and no signal but SIGKILL ends it."""
+def _fork_server(service: Service, end: socket.socket, connections: _Connections) -> int:
+    """Fork the server, and return its pid. It holds none of the program's files, and only SIGKILL ends it."""
+    parent, traits = os.getpid(), cloning.fixed_traits()
+    if pid := os.fork():
+        return pid
     try:
         cloning.set_name(HELPER_NAME)
         cloning.die_with_parent()
         signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals())
         os.setpgid(0, 0)
         nowhere, fd = os.open(os.devnull, os.O_RDWR), moved_high(end.detach())
-        inheritance.keep_only({0: nowhere, 1: nowhere, 2: nowhere, fd: fd})
-        requests = lines(socket.socket(fileno=fd)) if os.getppid() == parent else ()
-        made = next(filter(None, (_answer(service, line, traits) for line in requests)))
-    except BaseException:  # the launcher then starts its children cold, and says so
+        cloning.keep_only({0: nowhere, 1: nowhere, 2: nowhere, fd: fd})
+        if os.getppid() != parent:  # The parent has died before `die_with_parent`.
+            os._exit(0)
+        answers = (
+            _answer(service, connection, traits) for connection in connections(socket.socket(fileno=fd))
+        )
+        start, unblock = next(answer for answer in answers if answer)
+    except BaseException:  # The launcher then starts its children cold, and says so.
         os._exit(0)
-    service.run(*made)
+    return service.run(start, unblock)  # Only a clone gets here.
 
 
 def _repeated(connection: socket.socket, prepare: Callable[[], object]) -> Iterator[wire.Wire]:
@@ -142,38 +143,38 @@ def _accepted(listener: socket.socket) -> Iterator[wire.Wire]:
         with listener.accept()[0] as connection:
             try:
                 yield wire.Wire(connection)
-            except GeneratorExit:  # in a clone, which has closed it
+            except GeneratorExit:  # This is a clone, which has closed the descriptor already.
                 listener.detach()
                 raise
 
 
 def _answer(
-    service: Service, line: wire.Wire, traits: dict[str, object]
+    service: Service, connection: wire.Wire, traits: dict[str, object]
 ) -> tuple[Start, Callable[[], None]] | None:
-    """Returns something only in the new process."""
-    fds = socket.recv_fds(line.socket, 1, _MOST_DESCRIPTORS)[1]
-    request = line.reply()
+    """Answer one request. Return None in the server, and the arguments of `Service.run` in a clone."""
+    fds = socket.recv_fds(connection.socket, 1, _MOST_DESCRIPTORS)[1]
+    request = connection.reply()
     start = Start(PythonCommand(**request["command"]), request["env"], request["cwd"])
     changed = [name for name, value in traits.items() if request["traits"][name] != value]
-    reason = f"its parent has changed its {changed[0]}" if changed else service.obstacle(start)
+    reason = f"its parent has changed its {changed[0]}" if changed else service.why_cold(start)
     try:
-        pid = reason or cloning.fork_sibling()
+        is_clone = not reason and cloning.fork_sibling() == 0
     except OSError as error:
-        pid = reason = f"the kernel refuses {error.filename} ({error.strerror})"
-    if pid:
+        is_clone, reason = False, f"the kernel refuses {error.filename} ({error.strerror})"
+    if not is_clone:
         for fd in fds:
             os.close(fd)
         if reason:
-            line.send(cold=reason)
+            connection.send(cold=reason)
         return None
     inherited, reply = Inheritance(**request["inherited"]), max([*request["numbers"], 2]) + 1
-    answer = line.socket.detach()
+    answer = connection.socket.detach()
     try:
         become(start, inherited, dict(zip(request["numbers"], fds, strict=True)) | {reply: answer})
     except OSError as error:
         os.write(answer, wire.encode({"cold": str(error), "failed": os.getpid()}))
         raise
-    # Only now, as `Popen` returns only after `execve`.
+    # The answer comes last, because a real `Popen` returns only after `execve`.
     os.write(reply, wire.encode({"pid": os.getpid()}))
     os.close(reply)
     return start, inherited.unblock
@@ -183,30 +184,33 @@ def _answer(
 
 
 def _request(
-    line: wire.Wire, start: Start, inherited: Inheritance, descriptors: dict[int, int]
+    connection: wire.Wire, start: Start, inherited: Inheritance, descriptors: dict[int, int]
 ) -> wire.Message:
-    socket.send_fds(line.socket, [b"!"], list(descriptors.values()), socket.MSG_NOSIGNAL)
-    line.send(
-        **vars(start), inherited=inherited, numbers=list(descriptors), traits=inheritance.fixed_traits()
+    socket.send_fds(connection.socket, [b"!"], list(descriptors.values()), socket.MSG_NOSIGNAL)
+    connection.send(
+        **vars(start), inherited=inherited, numbers=list(descriptors), traits=cloning.fixed_traits()
     )
-    return line.reply()
+    return connection.reply()
 
 
 class _Client:
-    def __init__(self, service: Service, pid: int, connection: socket.socket) -> None:
+    """The launcher's connection to its server."""
+
+    def __init__(self, pid: int, connection: socket.socket) -> None:
         self.launcher = os.getpid()
-        self._service, self._pid = service, pid
-        self._line: wire.Wire | None = wire.Wire(connection)
+        self._pid = pid
+        self._connection: wire.Wire | None = wire.Wire(connection)
         self._identity = os.fstat(connection.fileno()).st_ino
         self._lock = threading.RLock()
         self._is_asking = False
 
     def spawn(self, given: dict[str, Any]) -> int | None:
-        """None if it is to be started as usual."""
+        """Return the pid of a clone for these arguments of `fork_exec`, or None if it must start cold."""
         cwd = os.path.join(os.getcwd(), os.fsdecode(given["cwd"] or ""))
         env = _environment(given["env"])
         argv, paths = ([os.fsdecode(word) for word in given[name]] for name in ("argv", "paths"))
-        if not (os.path.isdir(cwd) and (command := python_command.parse(argv, paths, env, cwd))):
+        command = python_command.parse(argv, paths, env, cwd) if os.path.isdir(cwd) else None
+        if command is None:
             return None
         descriptors = _descriptors(given)
         if given["preexec_fn"]:
@@ -221,37 +225,37 @@ class _Client:
             with contextlib.suppress(ChildProcessError):
                 os.waitpid(int(answer["failed"]), 0)
         if "cold" in answer:
-            self._service.on_cold_start(command.title, answer["cold"])
+            import_log.note_cold_start(command.title, answer["cold"])
             return None
         return int(answer["pid"])
 
     def stop(self) -> None:
-        """The server ends when its connection does."""
+        """Close the connection, which ends the server, and reap the server."""
         with self._lock:
-            if self._is_connected() and self._line:
-                self._line.socket.shutdown(socket.SHUT_RDWR)
-                self._line.close()
-                self._line = None
+            if self._is_connected() and self._connection:
+                self._connection.socket.shutdown(socket.SHUT_RDWR)
+                self._connection.close()
+                self._connection = None
                 with contextlib.suppress(ChildProcessError):
                     os.waitpid(self._pid, 0)
 
     def _is_connected(self) -> bool:
-        """The program may have closed the descriptor, and have a file of its own there now."""
+        """Check the socket. The program may have closed it, and opened a file under the same number."""
         with contextlib.suppress(OSError):
-            if self._line and os.fstat(self._line.fileno()).st_ino == self._identity:
+            if self._connection and os.fstat(self._connection.fileno()).st_ino == self._identity:
                 return True
-        if self._line:
-            self._line.socket.detach()
-            self._line = None
+        if self._connection:
+            self._connection.socket.detach()
+            self._connection = None
         return False
 
     def _ask(self, start: Start, inherited: Inheritance, descriptors: dict[int, int]) -> wire.Message:
         with self._lock:
-            # It is still asking if a signal handler has interrupted that, or has raised.
-            if self._is_connected() and self._line and not self._is_asking:
+            # A request is still open if a signal handler has interrupted it, or has raised during it.
+            if self._is_connected() and self._connection and not self._is_asking:
                 self._is_asking = True
                 with contextlib.suppress(OSError, EOFError):
-                    answer = _request(self._line, start, inherited, descriptors)
+                    answer = _request(self._connection, start, inherited, descriptors)
                     self._is_asking = False
                     return answer
         return _ENDED
@@ -261,7 +265,6 @@ _client: _Client | None = None
 
 
 def _environment(entries: Sequence[bytes] | None) -> dict[str, str]:
-    """With none given, it is the C library's, which `os.putenv` and native code change too."""
     pairs = (
         os.fsdecode(entry).partition("=") for entry in (cloning.environ() if entries is None else entries)
     )
@@ -269,7 +272,7 @@ def _environment(entries: Sequence[bytes] | None) -> dict[str, str]:
 
 
 def _descriptors(given: dict[str, Any]) -> dict[int, int]:
-    inheritable = inheritance.inheritable_descriptors()
+    inheritable = cloning.open_descriptors(only_inheritable=True)
     kept = [fd for fd in inheritable if fd <= 2 or not given["close_fds"]]
     passed = [fd for fd in given["pass_fds"] if fd != given["errors"]]
     streams = {fd: given[name] for fd, name in enumerate(("stdin", "stdout", "stderr")) if given[name] >= 0}
@@ -278,14 +281,14 @@ def _descriptors(given: dict[str, Any]) -> dict[int, int]:
 
 def _inheritance(given: dict[str, Any]) -> Inheritance:
     group = given.get("group", -1)
-    return Inheritance.of_this_thread(
-        None if given["new_session"] else os.getpgid(0) if group < 0 else group,
-        given["umask"] if given["umask"] >= 0 else None,
-    )
+    if group < 0:
+        group = os.getpgid(0)
+    umask = given["umask"] if given["umask"] >= 0 else None
+    return Inheritance.of_this_thread(None if given["new_session"] else group, umask)
 
 
 def _own_client() -> _Client | None:
-    """A fork of the launcher is not the server's parent."""
+    """Return the client, unless this is a fork of the launcher. Clones would not be its children."""
     return _client if _client and _client.launcher == os.getpid() else None
 
 
@@ -293,14 +296,14 @@ def _own_client() -> _Client | None:
 def _tap_launcher() -> None:
     subprocess._USE_POSIX_SPAWN = False  # type: ignore[misc]
     tap.replace(_posixsubprocess, "fork_exec", _serving, aliases_in="subprocess")
-    for name, is_any in (
+    for name, is_for_any_child in (
         ("wait", lambda *_: True),
         ("wait3", lambda *_: True),
         ("wait4", lambda pid=1, *_: pid == -1),
         ("waitpid", lambda pid=1, *_: pid == -1),
         ("waitid", lambda kind=None, *_: kind == os.P_ALL),
     ):
-        tap.replace(os, name, functools.partial(_without_server, is_any))
+        tap.replace(os, name, functools.partial(_without_server, is_for_any_child))
 
 
 def _serving(fork_exec: Callable[..., int]) -> Callable[..., int]:
@@ -308,7 +311,7 @@ def _serving(fork_exec: Callable[..., int]) -> Callable[..., int]:
     def served(*args: Any) -> int:
         try:
             client, pid = _own_client(), None
-            with contextlib.suppress(OSError, ValueError, TypeError):  # the real call reports what is wrong
+            with contextlib.suppress(OSError, ValueError, TypeError):  # The real call reports the mistake.
                 pid = client.spawn(dict(zip(_ARGUMENTS, args, strict=False))) if client else None
             return pid or fork_exec(*args)
         except BaseException as error:
@@ -318,13 +321,13 @@ def _serving(fork_exec: Callable[..., int]) -> Callable[..., int]:
     return served
 
 
-def _without_server(is_any: Callable[..., bool], wait: Callable[..., Any]) -> Callable[..., Any]:
-    """A program that waits until it has no child left would wait for the server indefinitely."""
+def _without_server(is_for_any_child: Callable[..., bool], wait: Callable[..., Any]) -> Callable[..., Any]:
+    """Stop the server before a wait for any child, which could otherwise wait for the server for ever."""
 
     @functools.wraps(wait)
     def waiting(*args: Any, **kwargs: Any) -> Any:
         try:
-            if is_any(*args) and (client := _own_client()):
+            if is_for_any_child(*args) and (client := _own_client()):
                 client.stop()
             return wait(*args, **kwargs)
         except BaseException as error:

@@ -1,4 +1,8 @@
-"""What importing torch's modules depends on, and what it changes. This file does not import torch."""
+"""What torch's imports depend on and change, where `import_recording` cannot find that out by itself.
+
+These facts can change with a release of torch. If a warm run differs from a cold one after an upgrade, look
+here first. This module must not import torch, which would reveal it in a process where it is hidden.
+"""
 
 from __future__ import annotations
 
@@ -11,13 +15,13 @@ from typing import Any
 
 PACKAGE = "torch"
 
-# Its default arguments capture the default group. Running it a second time does that and nothing else.
+# This module's default arguments capture the default group. Running it again does that and nothing else.
 CAPTURES_GROUP = "torch.distributed.nn.functional"
 
-# torch._dynamo replaces this with a wrapper that imports torch._dynamo, and so the module above.
+# torch._dynamo replaces this function with a wrapper that imports torch._dynamo, and so the module above.
 REBOUND = (("torch", "manual_seed"),)
 
-# Variables that torch's C++ may read as it is loaded, and those among them that it reads only later.
+# torch's C++ may read variables with these prefixes as it is loaded, but it reads `READ_LATER` only later.
 _NATIVE_VARIABLES = ("TORCH_", "PYTORCH_", "C10_", "ATEN_", "GLOG_")
 READ_LATER = (
     *("TORCH_NCCL_", "TORCH_GLOO_", "TORCH_ELASTIC_", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "TORCH_HOME"),
@@ -38,7 +42,7 @@ def has_default_group() -> bool:
 
 @contextlib.contextmanager
 def watching_default_group(on_read: Callable[[], None]) -> Iterator[None]:
-    """Calls back whenever the default group is asked for, as `is_initialized` and `group.WORLD` do."""
+    """Call back whenever the default group is asked for, as `is_initialized` and `group.WORLD` do."""
     world: Any = getattr(sys.modules.get(_GROUPS), "_World", None)
     if world is None:
         yield
@@ -57,7 +61,7 @@ def watching_default_group(on_read: Callable[[], None]) -> Iterator[None]:
 
 
 def has_initialized_cuda() -> bool:
-    """If so, no fork can use a GPU. Even `torch.cuda.is_available()` does it, so the driver is asked."""
+    """Ask the driver, as even `torch.cuda.is_available()` initializes it. No fork can then use a GPU."""
     try:
         driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
     except OSError:
@@ -74,5 +78,5 @@ def reseed(torch: Any) -> None:
 
 
 def holds_groups(module: str) -> bool:
-    """Whether the module's globals may keep a group or a store alive."""
+    """Return whether the module's globals may keep a group or a store alive."""
     return module == "torch.distributed" or module.startswith("torch.distributed.")

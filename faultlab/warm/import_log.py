@@ -1,6 +1,8 @@
-"""What the harness and the warm processes tell each other about a program's imports.
+"""What the warm processes and the harness tell each other about a program's imports.
 
-Tells the harness what a warm process had to import for itself, and what had to start cold.
+Each warm process appends a line of JSON to the launch's log when it has to import an installed module, or to
+start a child cold. It writes at once, as it may be killed, and a failure to write never reaches the program.
+The harness sums the logs up in a `Learned`, which it sends to the processes that preload.
 """
 
 from __future__ import annotations
@@ -13,11 +15,12 @@ from typing import Any
 from faultlab.protocol import wire
 from faultlab.warm import import_effects
 
-IMPORT_LOG = "imports"  # in the launch's folder; each warm process appends JSON lines
-LEARNED_FILE = "learned"  # in the launch's folder, if the launch is warm and has commands
-SHELL_SOCKET = "fork-server-{}"  # in the launch's folder, for a command that is a shell
+# These lie in the launch's folder.
+IMPORT_LOG = "imports"
+LEARNED_FILE = "learned"  # It exists if the launch is warm and has commands.
+SHELL_SOCKET = "fork-server-{}"  # There is one for each command that is a shell.
 
-# What an import can depend on: the environment, and the default group under this name.
+# An import can depend on the variables, and on the default group, which is listed among them under this name.
 DEFAULT_GROUP = "the default process group"
 Conditions = dict[str, str]
 
@@ -43,19 +46,15 @@ class Learned:
         return cls([Batch(**batch) for batch in fields["batches"]], fields["left_out"], fields["launchers"])
 
 
-_open, _write = os.open, os.write  # no point of the program's is to be reached from here
+_open, _write = os.open, os.write  # These are untapped, so that writing the log reaches no point.
 
-_folder: str | None = None
-_told: tuple[int, Conditions] | None = None  # the pid and its conditions
+folder: str | None = None  # the launch's folder, once this process is one of its warm processes
+_last_written: tuple[int, Conditions] | None = None  # a pid, and its conditions
 
 
 def begin(launch_folder: str | None) -> None:
-    global _folder
-    _folder = launch_folder
-
-
-def is_open() -> bool:
-    return _folder is not None
+    global folder
+    folder = launch_folder
 
 
 def conditions() -> Conditions:
@@ -63,11 +62,12 @@ def conditions() -> Conditions:
 
 
 def note_import(module: str) -> None:
-    """At once, since the process may be killed."""
-    global _told
-    if is_open():
-        told, _told = _told, (os.getpid(), conditions())
-        _append(pid=_told[0], module=module, conditions=None if told == _told else _told[1])
+    """Log an import. The conditions are written only when they have changed."""
+    global _last_written
+    if folder:
+        pid, now = os.getpid(), conditions()
+        is_new, _last_written = _last_written != (pid, now), (pid, now)
+        _append(pid=pid, module=module, conditions=now if is_new else None)
 
 
 def note_cold_start(program: str, reason: str) -> None:
@@ -78,14 +78,10 @@ def note_left_out(reasons: dict[str, str]) -> None:
     _append(left_out=reasons)
 
 
-def folder() -> str | None:
-    return _folder
-
-
 def _append(**fields: object) -> None:
-    if _folder:
-        with contextlib.suppress(OSError):  # the launch may be over, or the program out of descriptors
-            fd = _open(os.path.join(_folder, IMPORT_LOG), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    if folder:
+        with contextlib.suppress(OSError):  # The launch may be over, or the program out of descriptors.
+            fd = _open(os.path.join(folder, IMPORT_LOG), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
             try:
                 _write(fd, wire.encode(fields))
             finally:

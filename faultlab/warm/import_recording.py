@@ -1,6 +1,9 @@
-"""What an import does to its process that a fork would not inherit, or would inherit too early.
+"""Imports modules, and records what each one imported, read and changed as it ran.
 
-Imports modules, and records for each what it imported, read and changed as it ran.
+While a `Recording` imports, it taps the import system, `os.environ`, `os.getcwd` and the default group, and
+captures the output. It attributes each event to the innermost module that is running. Every effect that a
+program could see must end up in that module's `Record`: either in a field that `preloading` can undo and
+repeat, or as a `problem`, which keeps the module from being preloaded.
 """
 
 from __future__ import annotations
@@ -22,52 +25,56 @@ from typing import Any, cast
 
 from faultlab.observe import sites
 from faultlab.system import linux
-from faultlab.warm import import_effects
+from faultlab.warm import cloning, import_effects
 from faultlab.warm.import_log import DEFAULT_GROUP
 
+_MISSING: Any = object()
+
+_VARIABLE = re.compile(r"[A-Z][A-Z0-9_]+")
+# No tap sees what native code reads. The math libraries read these variables as they are loaded.
+_NATIVE_VARIABLES = ("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "DNNL_", "ONEDNN_")
+# These only derive paths for debugging output, tracebacks, documentation and caches from the current folder.
+_MAY_READ_FOLDER = ("torch.", "rich.", "transformers.utils.auto_docstring", "hypothesis.configuration")
+_MAY_DRAW = ("rich.",)  # It only numbers the links in its output from a random start.
+_MOST_DRAWS = 16  # A module that draws more is doing something else.
 _SIGNALS = (
     *(signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGALRM),
     *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGCHLD),
 )
-_MAY_DRAW = ("rich.",)  # it numbers the links in its output from a random start
-_MOST_DRAWS = 16
+
+_bootstrap: Any = sys.modules["_frozen_importlib"]
 
 
-def _numpys_generator() -> object:
+def _numpy_state() -> object:
     get_state = getattr(sys.modules.get("numpy.random.mtrand"), "get_state", None)
     return get_state and ((state := get_state())[1].tobytes(), state[2])
 
 
-def _folder() -> object:
+def _folder_state() -> object:
     status = os.stat(".")
     return status.st_ino, status.st_nlink, os.listdir(".")
-
-
-def _descriptors() -> list[str]:
-    """Without the one that lists them."""
-    return [fd for fd in os.listdir("/proc/self/fd") if os.path.exists(f"/proc/self/fd/{fd}")]
 
 
 _USES_RANDOM = "uses Python's global random number generator"
 _STATES: dict[str, Callable[[], object]] = {
     _USES_RANDOM: random.getstate,
     "uses torch's global random number generator": import_effects.generator_state,
-    "uses NumPy's global random number generator": _numpys_generator,
+    "uses NumPy's global random number generator": _numpy_state,
     "sets a signal handler or a timer": lambda: (
         [signal.getsignal(number) for number in _SIGNALS],
         any(signal.getitimer(signal.ITIMER_REAL)),
     ),
-    "changes the current folder or writes to it": _folder,
+    "changes the current folder or writes to it": _folder_state,
 }
-_RESOURCES: dict[str, Callable[[], list[int] | list[str]]] = {
+_RESOURCES: dict[str, Callable[[], list[int]]] = {
     "starts a thread": lambda: linux.threads(os.getpid()),
     "starts a process": lambda: linux.children(os.getpid()),
-    "opens a descriptor": _descriptors,
+    "opens a descriptor": cloning.open_descriptors,
 }
 
 
 class SideEffects:
-    """Each look blames a module for what has changed since the last."""
+    """Finds what an import does to its process that a fork would not inherit, or would inherit too early."""
 
     def __init__(self) -> None:
         self._states = {problem: read() for problem, read in _STATES.items()}
@@ -77,7 +84,7 @@ class SideEffects:
         self._owners = {problem: dict.fromkeys(read()) for problem, read in _RESOURCES.items()}
 
     def harmless_draws(self, module: str) -> int:
-        """How often a module that is known to do no harm by it has drawn from `random`. Ask before `look`."""
+        """Return how many words a module in `_MAY_DRAW` has taken from `random`. Call this before `check`."""
         if module.startswith(_MAY_DRAW):
             twin, now = random.Random(), random.getstate()
             twin.setstate(cast("Any", self._states[_USES_RANDOM]))
@@ -88,7 +95,8 @@ class SideEffects:
                 twin.getrandbits(32)
         return 0
 
-    def look(self, module: str) -> str | None:
+    def check(self, module: str) -> str | None:
+        """Attribute all changes since the last check to `module`, and return the problem, if any."""
         for problem, read in _RESOURCES.items():
             self._owners[problem] = {item: self._owners[problem].get(item, module) for item in read()}
         before, self._states = self._states, {problem: read() for problem, read in _STATES.items()}
@@ -96,22 +104,11 @@ class SideEffects:
         return f"{changed[0]} when it is imported" if changed else None
 
     def lasting(self) -> Iterator[tuple[str, str]]:
-        """The modules whose threads, processes or descriptors are still there, and their problems."""
+        """Yield each module whose threads, processes or descriptors are still there, with its problem."""
         for problem, read in _RESOURCES.items():
             for item in read():
                 if module := self._owners[problem].get(item):
                     yield module, f"{problem} when it is imported"
-
-
-MISSING: Any = object()
-
-_VARIABLE = re.compile(r"[A-Z][A-Z0-9_]+")
-# No tap sees what native code reads. The math libraries read these as they are loaded.
-_NATIVE_VARIABLES = ("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "DNNL_", "ONEDNN_")
-# These only derive paths for debugging output, tracebacks, documentation and caches from the current folder.
-_MAY_READ_FOLDER = ("torch.", "rich.", "transformers.utils.auto_docstring", "hypothesis.configuration")
-
-_bootstrap: Any = sys.modules["_frozen_importlib"]
 
 
 @dataclass(eq=False, slots=True)
@@ -124,46 +121,50 @@ class Binding:
     after: object
 
     def undo(self) -> None:
-        if self.before is MISSING:
+        if self.before is _MISSING:
             self.namespace.pop(self.name, None)
         else:
             self.namespace[self.name] = self.before
 
     def redo(self) -> None:
-        """What the program has put there in the meantime stays."""
-        if self.namespace.get(self.name, MISSING) is self.before:
+        """Set the name again, unless the program has set it in the meantime."""
+        if self.namespace.get(self.name, _MISSING) is self.before:
             self.namespace[self.name] = self.after
 
 
 @dataclass(eq=False, slots=True)
 class Record:
-    """One module's import."""
+    """What one module did while it was imported."""
 
     name: str
     origin: str | None
     imports: dict[str, None] = field(default_factory=dict)  # in order, whether loaded already or not
-    entries: dict[str, Any] = field(default_factory=dict)  # of `sys.modules`: itself, and any aliases
+    entries: dict[str, Any] = field(default_factory=dict)  # in `sys.modules`: itself, and any aliases
     reads: set[str] = field(default_factory=set)  # variables, and the default group
-    prefixes: tuple[str, ...] = ()  # of further variables that it may have read
+    prefixes: tuple[str, ...] = ()  # It may also have read the variables that begin with these.
     writes: dict[str, str | None] = field(default_factory=dict)  # variable -> its new value
     bindings: list[Binding] = field(default_factory=list)
     output: tuple[bytes, ...] = ()  # to descriptors 1 and 2
     draws: int = 0  # 32-bit words that it took from Python's global random number generator
     problem: str | None = None  # what it does that a fork cannot inherit
-    names: frozenset[str] | None = None  # of a module that imports lazily: those that it had at its end
+    names: frozenset[str] | None = None  # if it imports lazily, the names that it had after its import
 
 
 class Recording:
-    """With `vetting` it also looks for side effects, which takes longer."""
+    """Imports modules, and records each. With `vetting` it also looks for side effects, which is slower."""
 
     def __init__(self, *, vetting: bool) -> None:
         self.records: dict[str, Record] = {}
         self._raiser = 0, ""  # the id of the latest exception, and the module in which it began
         self._running: list[Record] = []
         self._finished: set[str] = set(sys.modules)
-        self._seen = {*sys.modules, "__mp_main__"}  # that alias is each process's own
+        self._seen = {*sys.modules, "__mp_main__"}  # Each process sets that alias for itself.
         self._effects = SideEffects() if vetting else None
-        self._rebound = self._watched_names()
+        self._rebound = [
+            Binding(vars(sys.modules[home]), name, None, vars(sys.modules[home]).get(name))
+            for home, name in import_effects.REBOUND
+            if home in sys.modules
+        ]
         self._captured: list[int] = []
         self._scanned: dict[int, object] = {}  # by id, the names that a scan has yielded
 
@@ -178,7 +179,7 @@ class Recording:
         for name, problem in self._effects.lasting() if self._effects else ():
             self.records[name].problem = problem
         for record in self.records.values():
-            if record.name in record.entries:  # a later module may have replaced it
+            if record.name in record.entries:  # A later module may have replaced the entry.
                 record.entries[record.name] = sys.modules.get(record.name)
 
     def _import(self, name: str) -> None:
@@ -188,9 +189,8 @@ class Recording:
         except BaseException as error:
             self.records.setdefault(name, Record(name, None))
             raiser = self._raiser[1] if self._raiser[0] == id(error) else name
-            self.records[
-                raiser
-            ].problem = f"raises {type(error).__name__} when it is imported ahead of the program"
+            problem = f"raises {type(error).__name__} when it is imported ahead of the program"
+            self.records[raiser].problem = problem
 
     def _tap(self, stack: contextlib.ExitStack) -> None:
         environ: Any = type(os.environ)
@@ -210,7 +210,7 @@ class Recording:
 
     def _load(self, load: Callable[[ModuleSpec], ModuleType], spec: ModuleSpec) -> ModuleType:
         name = spec.name
-        if name.partition(".")[0] == "faultlab":  # it stays visible
+        if name.partition(".")[0] == "faultlab":  # faultlab's own modules are never hidden.
             self._seen.add(name)
             return load(spec)
         self._claim_aliases()
@@ -221,11 +221,11 @@ class Recording:
         if isinstance(spec.loader, ExtensionFileLoader) and "lib-dynload" not in (spec.origin or ""):
             record.prefixes = _NATIVE_VARIABLES + import_effects.native_variables(name)
         namespace = getattr(sys.modules.get(parent), "__dict__", {})
-        binding = Binding(namespace, child, namespace.get(child, MISSING), None)
+        binding = Binding(namespace, child, namespace.get(child, _MISSING), None)
         self._running.append(record)
         try:
             module = record.entries[name] = binding.after = load(spec)
-            if parent in self._finished:  # or else the package is never there without it
+            if parent in self._finished:  # Otherwise the package itself imports this module.
                 record.bindings.append(binding)
             if _imports_lazily(module):
                 record.names = frozenset(vars(module))
@@ -240,9 +240,9 @@ class Recording:
             self._running.pop()
 
     def _finish(self, record: Record) -> None:
-        """What is seen only now may be the doing of an importer, which always brings this module along."""
+        """Note the effects so far. Some may be an importer's, but that always brings this module along."""
         self._claim_aliases()
-        output = tuple(map(_take, self._captured))
+        output = tuple(map(_drain, self._captured))
         record.output = output if any(output) else ()
         for binding in self._rebound:
             if (now := binding.namespace.get(binding.name)) is not binding.after:
@@ -250,17 +250,10 @@ class Recording:
                 binding.after = now
         if self._effects:
             record.draws = self._effects.harmless_draws(record.name)
-            record.problem = self._effects.look(record.name) or record.problem
-
-    @staticmethod
-    def _watched_names() -> list[Binding]:
-        homes = [
-            (vars(sys.modules[home]), name) for home, name in import_effects.REBOUND if home in sys.modules
-        ]
-        return [Binding(namespace, name, None, namespace.get(name)) for namespace, name in homes]
+            record.problem = self._effects.check(record.name) or record.problem
 
     def _claim_aliases(self) -> None:
-        """Entries that the running module has added to `sys.modules`. Its own is moved to the end."""
+        """Give the running module the new entries at the end of `sys.modules`, where its own may be too."""
         if not self._running:
             return
         record = self._running[-1]
@@ -301,7 +294,8 @@ class Recording:
                 if f"{home}.{item}" in sys.modules:
                     self._note_import(f"{home}.{item}")
                 elif is_lazy and isinstance(value := namespace.get(item), type | FunctionType):
-                    self._note_import(value.__module__)  # it was looked up before, so nothing is imported now
+                    # The package has cached this name. A first look-up would import its module.
+                    self._note_import(value.__module__)
         return module
 
     def _read(self, original: Callable[..., Any], environ: Any, key: Any) -> Any:
@@ -310,7 +304,7 @@ class Recording:
         return original(environ, key)
 
     def _scan(self, original: Callable[..., Iterator[Any]], environ: Any) -> Iterator[Any]:
-        """Code that goes through all variables, or copies them, is taken to use those that it names."""
+        """Assume that code which iterates over all variables, or copies them, uses the ones that it names."""
         names = list(original(environ))
         self._scanned |= {id(name): name for name in names}
         frame: FrameType | None = sys._getframe(2)
@@ -353,7 +347,7 @@ def _imports_lazily(module: object) -> bool:
 
 @contextlib.contextmanager
 def _tapped(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]:
-    """A module may keep the tap under a name of its own, so afterwards it only passes calls on."""
+    """Tap a function for a while. A module may keep the tap, so afterwards it only passes calls on."""
     original, is_on = getattr(owner, name), True
 
     def tap(*args: Any, **kwargs: Any) -> Any:
@@ -372,7 +366,7 @@ def _tapped(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]
 
 @contextlib.contextmanager
 def _captured(fd: int) -> Iterator[int]:
-    """Sends what is written to `fd` to a file in memory, and yields that."""
+    """Redirect `fd` to a file in memory, and yield that file."""
     saved, file = os.dup(fd), linux.memfd_create("output")
     os.dup2(file, fd)
     try:
@@ -383,7 +377,7 @@ def _captured(fd: int) -> Iterator[int]:
         os.close(file)
 
 
-def _take(file: int) -> bytes:
+def _drain(file: int) -> bytes:
     if not (size := os.lseek(file, 0, os.SEEK_CUR)):
         return b""
     os.lseek(file, 0, os.SEEK_SET)

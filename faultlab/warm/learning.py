@@ -1,4 +1,8 @@
-"""What runs show of a program's imports, kept for its later runs."""
+"""Learns from a program's runs which modules to preload for its later runs.
+
+This runs in the harness, and keeps what it learns in memory only. A module that has been left out stays left
+out. That is what guarantees an end to preloading anew, and to making a run again.
+"""
 
 from __future__ import annotations
 
@@ -12,17 +16,17 @@ from collections.abc import Hashable, Iterable
 from faultlab.system import linux
 from faultlab.warm.import_log import IMPORT_LOG, Batch, Learned
 
-_MOST_PROGRAMS = 32
-_MOST_MISMATCHES = 3  # each costs a run
+_MOST_PROGRAMS = 32  # A pytest session may run thousands, so the least recently used are forgotten.
+_MOST_MISMATCHES = 3  # Each one costs a run.
 
 
 class Learner:
-    """Of one program. Any thread may use it."""
+    """Learns the imports of one program. Concurrent runs share it, so any thread may use it."""
 
     def __init__(self) -> None:
-        self.learned = Learned()  # it is replaced whenever it changes
-        self.version = 0  # of the modules to preload; a warm parent is good for one version
-        self.obstacle: str | None = None  # why its commands must start cold
+        self.learned = Learned()  # This is replaced, never changed, so other threads can read it.
+        self.version = 0  # This counts the changes for which a warm parent has to preload anew.
+        self.why_cold: str | None = None  # If this is set, the program's commands start cold.
         self._lock = threading.Lock()
         self._known: set[str] = set()
         self._mismatches = 0
@@ -32,22 +36,21 @@ class Learner:
         with self._lock:
             return not self._known <= self.learned.left_out.keys()
 
-    def take(self, folder: str, launchers: Iterable[str]) -> list[str]:
-        """Learns from a launch that is over. Returns what it says of cold starts."""
+    def learn_from(self, folder: str, launchers: Iterable[str]) -> list[str]:
+        """Read the log of a launch that is over, and return its notes on what started cold."""
         batches, left_out, cold_starts = _read(os.path.join(folder, IMPORT_LOG))
         self.leave_out(left_out)
         with self._lock:
             learned = self.learned
-            passed_over = self._known | learned.left_out.keys()
-            batches = [Batch(b.conditions, [m for m in b.modules if m not in passed_over]) for b in batches]
+            skipped, kept = self._known | learned.left_out.keys(), learned.batches
+            for batch in batches:
+                batch.modules[:] = [module for module in batch.modules if module not in skipped]
             new = {module for batch in batches for module in batch.modules}
             self._missed += len(new)
-            # Preloading anew takes as long as importing all that is known, so it has to be worth that.
+            # Preloading anew takes as long as importing all known modules, so it has to save as much.
             if new and self._missed >= len(self._known):
                 self._known, self._missed, self.version = self._known | new, 0, self.version + 1
-                kept = learned.batches + [batch for batch in batches if batch.modules]
-            else:
-                kept = learned.batches
+                kept = kept + [batch for batch in batches if batch.modules]
             self.learned = Learned(kept, learned.left_out, sorted({*learned.launchers, *launchers}))
         return cold_starts
 
@@ -57,30 +60,29 @@ class Learner:
             self.learned = Learned(learned.batches, reasons | learned.left_out, learned.launchers)
 
     def rule_out(self, module: str, reason: str, *, in_torch: bool) -> None:
-        """For a module that was preloaded, and then met other conditions than it had been loaded under."""
+        """Stop preloading a module that a run has imported under other conditions than the warm parent."""
         self._mismatches += 1
         if in_torch:
-            self.obstacle = f"{reason}, and the program changes that first; set it under `env`"
-        elif self._mismatches < _MOST_MISMATCHES:
-            self.leave_out({module: reason})
+            self.why_cold = f"{reason}, and the program changes that first; set it under `env`"
         else:
             self.leave_out({module: reason})
-            self.give_up("the program changes what its imports depend on")
+            if self._mismatches >= _MOST_MISMATCHES:
+                self.give_up("the program changes what its imports depend on")
         with self._lock:
             self.version += 1
 
     def give_up(self, reason: str) -> None:
-        """Nothing that is known is preloaded any more."""
+        """Stop preloading all the modules that are known so far."""
         self.leave_out(dict.fromkeys(self._known, reason))
 
 
 def _read(path: str) -> tuple[list[Batch], dict[str, str], list[str]]:
-    """The batches come process by process, so that each is imported in its own order."""
+    """Return a log's batches, left-out modules and cold starts. Each process's batches stay in order."""
     by_pid: dict[int, list[Batch]] = collections.defaultdict(list)
     left_out: dict[str, str] = {}
     cold_starts: list[str] = []
     for line in linux.read(path).splitlines():
-        with contextlib.suppress(ValueError, IndexError):  # a full disk cuts lines short
+        with contextlib.suppress(ValueError, IndexError):  # A full disk cuts lines short.
             entry = json.loads(line)
             if entry.get("conditions") is not None:
                 by_pid[entry["pid"]].append(Batch(entry["conditions"], []))

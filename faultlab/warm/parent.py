@@ -1,8 +1,14 @@
-"""The warm parent: imports torch once, then forks ranks or commands."""
+"""The warm parent, which imports torch once and then forks ranks or commands at the harness's request.
+
+A parent of ranks leaves torch imported. A parent of commands hides it, since not every Python imports torch.
+The parent must stay safe to fork: it starts no thread, initializes no CUDA, and runs none of the program.
+Whatever belongs to one run, such as the folder, the variables and the sandbox, is set only in the fork.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import os
 import sys
@@ -23,13 +29,13 @@ from faultlab.warm import commands, import_effects, import_log, preloading, pyth
 from faultlab.warm.fork_server import Start
 from faultlab.warm.import_log import Learned
 
-_LAUNCHES_BEFORE_HUGE_PAGES = 3  # they cost as much as a run, so a single run does without
+_LAUNCHES_BEFORE_HUGE_PAGES = 3  # Setting them up takes as long as a run, so it must be worth that.
 
 
 def serve() -> NoReturn:
-    line = wire.connect(sys.argv[1])
+    connection = wire.connect(sys.argv[1])
     if sys.argv[2] == "commands":
-        _WarmParent(line, commands.Commands(descendant.start)).serve()
+        _WarmParent(connection, commands.Commands(descendant.start)).serve()
     from multiprocess import popen_fork
 
     importlib.import_module("faultlab.rank.startup.main")
@@ -38,14 +44,14 @@ def serve() -> NoReturn:
     preloading.watch_imports()
     # From Python 3.12 on, a child would drop the atexit handlers of torch, the standard library and faultlab.
     popen_fork.atexit = SimpleNamespace(_clear=lambda: None, register=lambda _: None)
-    _WarmParent(line, None).serve()
+    _WarmParent(connection, None).serve()
 
 
 class _WarmParent:
     """Each `_on_` method answers one kind of request."""
 
-    def __init__(self, line: wire.Wire, for_commands: commands.Commands | None) -> None:
-        self._reaper, self._commands = Reaper(line), for_commands
+    def __init__(self, connection: wire.Wire, for_commands: commands.Commands | None) -> None:
+        self._reaper, self._commands = Reaper(connection), for_commands
         self._launches = 0
 
     def serve(self) -> NoReturn:
@@ -59,18 +65,18 @@ class _WarmParent:
             except Exception as error:
                 return {"error": f"`preload` could not import {module}: {type(error).__name__}: {error}"}
         if import_effects.has_initialized_cuda():
-            return {"refusal": "an import initializes CUDA, which no fork could then use"}
+            return {"why_cold": "an import initializes CUDA, which no fork could then use"}
         if threading.active_count() > 1:
             if self._commands:
-                return {"refusal": "a thread is started before the program's first line"}
+                return {"why_cold": "a thread is started before the program's first line"}
             return {"error": "a module in `preload` starts a thread, so ranks cannot be forked; leave it out"}
-        return {"refusal": commands.refusal() if self._commands else None}
+        return {"why_cold": commands.why_all_cold() if self._commands else None}
 
     def _on_check(self) -> wire.Message:
         return {"has_changed": preloading.has_changed_on_disk()}
 
     def _on_branch(self, address: str, cwd: str) -> wire.Message:
-        """Forks another warm parent. If preloading spoils that, this one is still of use."""
+        """Fork another warm parent. If preloading spoils the new one, this one is still of use."""
 
         def branch() -> NoReturn:
             os.chdir(cwd)
@@ -90,24 +96,19 @@ class _WarmParent:
     def _on_command(
         self, argv: list[str], env: dict[str, str], cwd: str, files: str, confined: Confined | None
     ) -> wire.Message:
-        """No pid, if it is to be started as usual."""
-        served = self._commands
-        assert served
+        """Fork the command. If the answer has no pid, the harness starts the command cold."""
+        assert self._commands
         self._tune()
         if command := python_command.parse(argv, python_command.candidates(argv[0], env), env, cwd):
             start = Start(command, env, cwd)
-            if reason := served.obstacle(start):
+            if reason := self._commands.why_cold(start):
                 return {"cold": f"{command.title} started cold: {reason}"}
-            return {
-                "pid": self._fork(lambda: served.run_python(start, files), confined, env[FOLDER_VARIABLE])
-            }
-        if python_command.runs_a_shell(argv[0], env, cwd):
-            return {
-                "pid": self._fork(
-                    lambda: served.run_shell(argv, env, cwd, files), confined, env[FOLDER_VARIABLE]
-                )
-            }
-        return {}
+            run = functools.partial(self._commands.run_python, start, files)
+        elif python_command.runs_a_shell(argv[0], env, cwd):
+            run = functools.partial(self._commands.run_shell, argv, env, cwd, files)
+        else:
+            return {}
+        return {"pid": self._fork(run, confined, env[FOLDER_VARIABLE])}
 
     def _tune(self) -> None:
         tuning.freeze()
@@ -128,7 +129,7 @@ class _WarmParent:
 
 
 def _confine(confined: Confined | None, folder: str) -> None:
-    """In a fork. If the kernel refuses, the program does not run, and is not blamed for that."""
+    """Put this fork in the sandbox. If the kernel refuses, the program neither runs nor takes the blame."""
     try:
         if confined:
             confine(*confined)
@@ -143,7 +144,7 @@ def _fork_rank(reaper: Reaper, start: wire.Message) -> int:
     before = set(os.listdir("/proc/self/fd"))
     process = multiprocess.get_context("fork").Process(target=_become_rank, args=(reaper, start, before))
     process.start()
-    # The reaper waits for it, so multiprocess is to forget it.
+    # The reaper waits for the rank, so multiprocess has to forget it.
     process._popen.close()
     multiprocess.process._children.discard(process)
     return int(process.pid)
@@ -169,7 +170,7 @@ def _become_rank(reaper: Reaper, start: wire.Message, parents_fds: set[str]) -> 
 
 
 def _close_pipes(parents_fds: set[str]) -> None:
-    """Those that multiprocess has just opened between this process and its parent."""
+    """Close the pipes that multiprocess has just opened between this process and its parent."""
     for fd in set(os.listdir("/proc/self/fd")) - parents_fds:
         with contextlib.suppress(OSError):
             if os.readlink(f"/proc/self/fd/{fd}").startswith("pipe:"):

@@ -1,13 +1,13 @@
-"""The warm parents below one keeper.
+"""The harness's pool of warm parents below one keeper.
 
-One that has imported torch serves any program with its environment. A program whose imports have been learned
-gets a fork of that one, which preloads them.
+A plain parent has imported torch, and serves any program with the same environment. A program whose imports
+have been learned gets a fork of the plain parent, which preloads them. A parent must never serve a launch
+after a file that it has imported has changed, so the pool asks it before each use.
 """
 
 from __future__ import annotations
 
 import os
-import socket
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,27 +21,27 @@ from faultlab.protocol import wire
 from faultlab.system import linux
 from faultlab.warm.learning import Learner
 
-_MOST_PLAIN, _MOST_LEARNED = 3, 2  # each holds a whole torch
-_MOST_TRIES = 3  # to preload, each without the modules that spoiled the one before
-_START_S = 120.0
+_MOST_PLAIN, _MOST_LEARNED = 3, 2  # Each parent takes the memory of a whole torch.
+_MOST_TRIES = 3  # Each try imports everything anew, except the modules that spoiled the last one.
+_START_S = 120.0  # A busy machine or a network file system can make a start very slow.
 
 
 @dataclass(frozen=True)
 class WarmParentKey:
-    """All that a warm parent takes in before it forks."""
+    """All that a warm parent depends on. Launches with equal keys can share a parent."""
 
     env: tuple[tuple[str, str], ...]
     preload: tuple[str, ...]
-    for_commands: bool = False  # torch too is then hidden until the program imports it
-    is_guarded: bool = False  # it has the sandbox's seccomp filter, which its forks inherit
+    for_commands: bool = False  # If so, torch too is hidden until the program imports it.
+    is_guarded: bool = False  # If so, the parent has the sandbox's seccomp filter, which its forks inherit.
 
 
 @dataclass(frozen=True)
 class WarmParent:
     client: SpawnerClient
     pid: int
-    refusal: str | None = None  # why its forks cannot be commands
-    version: int = 0  # of what it has learned
+    why_cold: str | None = None  # If this is set, the parent's forks must not be used.
+    version: int = 0  # the learner's version when the parent preloaded
 
 
 class Tree(Protocol):
@@ -80,7 +80,8 @@ class WarmParents:
             parent.client.close()
 
     def get(self, key: WarmParentKey, learner: Learner) -> WarmParent:
-        self._tree.loop.turn(0)  # to hear of any that died while idle
+        """Return a parent for a launch, starting one if necessary."""
+        self._tree.loop.turn(0)  # This notices any parent that has died while idle.
         if learned := self._take(self._learned, (key, learner), learner.version):
             return learned
         plain = self._take(self._plain, key)
@@ -88,13 +89,13 @@ class WarmParents:
             self._make_room(self._plain, _MOST_PLAIN)
             plain = self._plain[key] = self._start_plain(key)
         for _ in range(_MOST_TRIES):
-            if plain.refusal or not learner.has_modules():
+            if plain.why_cold or not learner.has_modules():
                 return plain
             self._make_room(self._learned, _MOST_LEARNED)
             if learned := self._start_learned(plain, learner):
                 self._learned[key, learner] = learned
                 return learned
-        learner.give_up("leaving out one module after another did not end")
+        learner.give_up(f"each of {_MOST_TRIES} tries found more modules that cannot be preloaded")
         self._tree.sweep()
         return plain
 
@@ -102,7 +103,7 @@ class WarmParents:
         return [*self._plain.values(), *self._learned.values()]
 
     def _take(self, parents: dict[Any, WarmParent], key: object, version: int = 0) -> WarmParent | None:
-        """The parent, which is now the most recently used, unless it is out of date."""
+        """Return a parent and mark it as the most recently used. If it is out of date, end it instead."""
         if (parent := parents.pop(key, None)) is None:
             return None
         if (
@@ -138,12 +139,13 @@ class WarmParents:
         if "error" in answer:
             parent.client.close()
             raise CannotStart(answer["error"])
-        return WarmParent(parent.client, parent.pid, answer.get("refusal"))
+        return WarmParent(parent.client, parent.pid, answer.get("why_cold"))
 
     def _start_learned(self, plain: WarmParent, learner: Learner) -> WarmParent | None:
-        """None if it was spoiled. The learner then knows by what."""
+        """Fork a parent and have it preload. If a module spoils it, tell the learner and return None."""
         address, version, learned = self._tree.new_path("warm"), learner.version, learner.learned
-        os.mkdir(folder := address + ".cwd")
+        folder = address + ".cwd"  # An import that writes to the current folder does no harm here.
+        os.mkdir(folder)
         parent = self._connected(
             address, lambda: int(plain.client.ask("branch", address=address, cwd=folder)["pid"])
         )
@@ -160,18 +162,15 @@ class WarmParents:
         return None
 
     def _connected(self, address: str, start: Callable[[], int]) -> WarmParent:
+        """Call `start`, which returns the pid of a new parent, and wait for that parent to connect."""
+        accepted, loop = list[wire.Wire](), self._tree.loop
         with wire.listen(address) as listener:
             pid = start()
-            line = self._accept(listener, pid)
-        return WarmParent(SpawnerClient("the warm parent", line, self._tree.loop, self._on_exit), pid)
-
-    def _accept(self, listener: socket.socket, pid: int) -> wire.Wire:
-        lines, loop = list[wire.Wire](), self._tree.loop
-        loop.watch(listener.fileno(), lambda: lines.append(wire.Wire(listener.accept()[0])))
-        try:
-            loop.run_until(lambda: lines or not linux.is_running(pid), _START_S)
-        finally:
-            loop.unwatch(listener.fileno())
-        if not lines:
+            loop.watch(listener.fileno(), lambda: accepted.append(wire.Wire(listener.accept()[0])))
+            try:
+                loop.run_until(lambda: accepted or not linux.is_running(pid), _START_S)
+            finally:
+                loop.unwatch(listener.fileno())
+        if not accepted:
             raise HarnessError("the warm parent did not start")
-        return lines[0]
+        return WarmParent(SpawnerClient("the warm parent", accepted[0], loop, self._on_exit), pid)

@@ -1,8 +1,10 @@
-"""Imports modules before the fork, and hides each until the program itself imports it.
+"""Imports modules before the fork, and hides each one until the program itself imports it.
 
-A hidden module is out of `sys.modules` and of its package. The program's import brings back what a real
-import would have loaded, and repeats what that would have changed. So whatever depends on the order of
-imports, as the pinned default group does, still shows.
+A hidden module is missing from `sys.modules` and from its package, and the variables that it set are unset.
+The program's import reveals exactly the modules that a real import would have loaded, and repeats their
+recorded effects. So a bug that depends on the order of imports, as the pinned default group does, still
+shows. A module cannot be loaded a second time, so if a real import would have run differently, the fork must
+not go on. It asks the harness to make the run again without that module.
 """
 
 from __future__ import annotations
@@ -31,28 +33,28 @@ _bootstrap: Any = sys.modules["_frozen_importlib"]
 _find_spec: Callable[..., ModuleSpec | None] = _bootstrap._find_spec
 
 _records: dict[str, Record] = {}
-_hidden: dict[str, Record] = {}  # also under their aliases
-_of_torch: set[str] = set()  # what `import torch` has loaded
-_dependent_in_torch: list[Record] = []
-_environ: dict[str, str] = {}  # as it was before the imports
-_written: set[tuple[str, str | None]] = set()  # by the imports
-_path: set[str] = set()
-_top_names: set[str] = set()  # that the imports asked for, with or without success
-_files: dict[str, tuple[int, int] | None] = {}
+_hidden: dict[str, Record] = {}  # A record is also listed under its module's aliases.
+_of_torch: set[str] = set()  # the modules that `import torch` has loaded
+_dependent_in_torch: list[Record] = []  # the records of those that read variables
+_environ: dict[str, str] = {}  # the variables before the imports
+_written: set[tuple[str, str | None]] = set()  # the values that the imports gave to variables
+_path: set[str] = set()  # `sys.path` during the imports
+_top_names: set[str] = set()  # the top-level modules that the imports asked for, found or not
+_files: dict[str, tuple[int, int] | None] = {}  # the signature of each imported file
 
 
-def preload_torch(own: list[str]) -> None:
-    """`own` are modules of faultlab that would reveal some of it, if they were imported later."""
+def preload_torch(own_modules: list[str]) -> None:
+    """Import and hide torch. `own_modules`, of faultlab, would reveal parts of it if imported later."""
     recording = Recording(vetting=False)
-    _record(recording, [import_effects.PACKAGE, *own])
-    importlib.import_module(import_effects.PACKAGE)  # to raise its error, if it had one
+    _record(recording, [import_effects.PACKAGE, *own_modules])
+    importlib.import_module(import_effects.PACKAGE)  # This raises the error, if the import failed.
     _of_torch.update(recording.records)
     _dependent_in_torch.extend(record for record in _records.values() if record.reads or record.prefixes)
     _hide()
 
 
 def preload(learned: Learned) -> dict[str, str]:
-    """The modules that must be left out, each with the reason. If there are any, this process is spoiled."""
+    """Import and hide the learned modules. If any is unfit, return the reasons: this process is spoiled."""
     _show(list(dict.fromkeys(_hidden.values())))
     recording = Recording(vetting=True)
     names = [name for batch in learned.batches for name in batch.modules if name not in learned.left_out]
@@ -69,7 +71,7 @@ def has_torch() -> bool:
 
 
 def module(name: str) -> Any:
-    """A module that is loaded, whether hidden or not; else None."""
+    """Return a loaded module, even a hidden one, without revealing it. Return None if it is not loaded."""
     return _hidden[name].entries.get(name) if name in _hidden else sys.modules.get(name)
 
 
@@ -77,11 +79,11 @@ def loaded() -> dict[str, Any]:
     return {name: module(name) for name in (*_hidden, *sys.modules)}
 
 
-def obstacle_to_torch(env: Mapping[str, str]) -> str | None:
-    """Why a process with this environment cannot use the torch that is loaded here."""
+def why_torch_differs(env: Mapping[str, str]) -> str | None:
+    """Return why the loaded torch may differ from one that is imported with `env`, if it may."""
     changed = _changed(env)
     reasons = (_dependence(record, changed) for record in _dependent_in_torch)
-    return next(filter(None, reasons), None)
+    return next((reason for reason in reasons if reason), None)
 
 
 def has_changed_on_disk() -> bool:
@@ -89,7 +91,7 @@ def has_changed_on_disk() -> bool:
 
 
 def watch_imports() -> None:
-    """`importlib.util.find_spec` holds the original, so asking whether a module exists reveals nothing."""
+    """Tap the import system. `importlib.util.find_spec` keeps the original, so it reveals no module."""
     _bootstrap._find_spec = _find
 
 
@@ -133,7 +135,7 @@ def _problems(records: dict[str, Record], learned: Learned) -> dict[str, str]:
 
 
 def _with_importers(problems: dict[str, str], records: dict[str, Record]) -> dict[str, str]:
-    """Those of `records` that have a problem, or import a module that has one."""
+    """Return a reason for each recorded module that has a problem, or imports a module that has one."""
     importers: dict[str, list[str]] = {}
     for name, record in records.items():
         for imported in record.imports:
@@ -164,13 +166,13 @@ def _hide() -> None:
             sys.modules.pop(name, None)
             tap.hidden_modules[name] = entry
         _hidden.update(dict.fromkeys([record.name, *record.entries], record))
-    for record in _records.values():  # a fork has then much less to go through
+    for record in _records.values():  # This leaves a fork much less to go through.
         record.imports = {name: None for name in record.imports if name in _hidden or "." not in name}
     watch_imports()
 
 
 def _forget_lazy_names(record: Record) -> None:
-    """A package that imports lazily keeps what it was asked for, and would hand that out with no import."""
+    """Delete the names that a lazy package has cached. It would hand them out without an import."""
     package = record.entries.get(record.name)
     if record.names is None or not isinstance(package, ModuleType):
         return
@@ -192,8 +194,10 @@ def _forget_lazy_names(record: Record) -> None:
 
 
 def _changed(conditions: Mapping[str, str]) -> list[str]:
+    """Return the variables that differ from the preloading, except in ways that the imports caused."""
     # Each keeper has its own folder, for TMPDIR among others, and what was learned under one holds for all.
-    if (theirs := conditions.get(TREE_VARIABLE)) and (ours := _environ.get(TREE_VARIABLE, theirs)) != theirs:
+    theirs, ours = conditions.get(TREE_VARIABLE), _environ.get(TREE_VARIABLE)
+    if theirs and ours is not None and ours != theirs:
         conditions = {name: value.replace(theirs, ours) for name, value in conditions.items()}
     names = conditions.keys() | _environ.keys()
     pairs = ((name, conditions.get(name)) for name in names)
@@ -213,7 +217,7 @@ def _dependence(record: Record, changed: Collection[str]) -> str | None:
 
 @functools.lru_cache(maxsize=1)
 def _shadowed(path: tuple[str, ...]) -> set[str]:
-    """The names that the program's own folders give another meaning."""
+    """Return the imported names under which the program's own folders have another module."""
     names: set[str] = set()
     for folder in set(path) - _path:
         with contextlib.suppress(OSError):
@@ -231,7 +235,7 @@ def _shadowed(path: tuple[str, ...]) -> set[str]:
 
 
 def _mismatch(records: list[Record]) -> tuple[str, str] | None:
-    """A module that a real import would run otherwise, and the reason."""
+    """Return a module that would run differently if it were imported now, and the reason."""
     changed = _changed(import_log.conditions())
     shadowed = _shadowed(tuple(entry for entry in sys.path if isinstance(entry, str)))
     for record in records:
@@ -239,8 +243,11 @@ def _mismatch(records: list[Record]) -> tuple[str, str] | None:
             return record.name, reason
         if record.entries and record.name in sys.modules:
             return record.name, f"the program puts a module of its own in the place of {record.name}"
-        for name in shadowed.intersection(record.imports) if shadowed else ():
-            return record.name, f"{record.name} imports {name}, and the program has a module of that name"
+        if shadowed and (names := shadowed.intersection(record.imports)):
+            return (
+                record.name,
+                f"{record.name} imports {min(names)}, and the program has a module of that name",
+            )
     return None
 
 
@@ -259,14 +266,15 @@ def _find(name: str, path: Any, target: ModuleType | None = None) -> ModuleSpec 
 
 
 class _Revealer:
-    """A loader. The import system takes its result from `sys.modules`, where this puts the real module."""
+    """The loader of a hidden module. It puts the real module in `sys.modules`, where the import finds it."""
 
     @staticmethod
     def create_module(spec: ModuleSpec) -> None:
-        _imp.acquire_lock()  # another thread must not find a module neither hidden nor shown
+        _imp.acquire_lock()  # No other thread may see a module that is neither hidden nor shown.
         try:
-            records = spec.loader_state = _brought_by(spec.name)
-            if (folder := import_log.folder()) and (mismatch := _mismatch(records)):
+            records = spec.loader_state = _loaded_with(spec.name)
+            folder = import_log.folder
+            if folder and (mismatch := _mismatch(records)):  # The harness ends this run, and makes it again.
                 name, reason = mismatch
                 control.ask(folder, "start_over", module=name, reason=reason, in_torch=name in _of_torch)
             _show(records)
@@ -277,15 +285,15 @@ class _Revealer:
     def exec_module(placeholder: Any) -> None:
         name, records = placeholder.__name__, placeholder.__spec__.loader_state
         real = sys.modules[name] = _records[name].entries[name]
-        placeholder.__getattr__ = functools.partial(getattr, real)  # for a thread that has just found it
+        placeholder.__getattr__ = functools.partial(getattr, real)  # Another thread may hold the placeholder.
         for record in records:
             if record.output or record.draws or record.reads:
                 _repeat(record)
         imports.announce([record.name for record in records if record.entries])
 
 
-def _brought_by(name: str) -> list[Record]:
-    """The hidden modules that importing `name` loads, in the order in which they would end."""
+def _loaded_with(name: str) -> list[Record]:
+    """Return the hidden modules that importing `name` loads, in the order in which they would finish."""
     if name not in _hidden:
         return []
     root = _hidden[name]
@@ -310,12 +318,13 @@ def _show(records: Iterable[Record]) -> None:
         for binding in record.bindings:
             binding.redo()
         for name, value in record.writes.items():
-            # One that it has read first, it is taken to set only where that was unset.
+            # A module that also reads a variable is assumed to set only a default for it.
             if name not in record.reads or os.environ.get(name) == _environ.get(name):
                 _set_variable(name, value)
 
 
 def _repeat(record: Record) -> None:
+    """Repeat what an import printed, drew from `random`, or captured of the default group."""
     for fd, output in enumerate(record.output, 1):
         with contextlib.suppress(OSError):
             os.write(fd, output)

@@ -1,4 +1,9 @@
-"""Whether a command line starts this very Python, so that a fork can stand in for it."""
+"""Decides whether a command line starts this very Python, so that a fork can stand in for it.
+
+`parse` resolves the command as `execvpe` and the kernel would, through PATH and any `#!` line. `why_cold`
+then compares what a process fixes as it starts, such as the interpreter's options. A cold start only costs
+time, so every doubt must lead to one.
+"""
 
 from __future__ import annotations
 
@@ -14,11 +19,11 @@ from faultlab.system import linux
 
 # Python, the dynamic loader and the C library read these once, as a process starts.
 _READ_AT_START = ("PYTHON", "LD_", "LC_", "LANG", "MALLOC_", "GLIBC_", "TZ", "COVERAGE_PROCESS_")
-_HEAD_BYTES = 4096
+_HEAD_BYTES = 4096  # This is enough for the first two lines of a script.
 _THROUGH_SHELL = re.compile(
     r"""#!/bin/sh\n'''exec' (?P<beside>"\$\(dirname .*\)"/)?["']?(?P<python>[^"'$\n]+)["']? "\$0" "\$@"\n"""
 )
-_SHELLS = ("bash", "dash")  # these pass over a child that they have not started
+_SHELLS = ("bash", "dash")  # These ignore a child that they have not started, such as a fork server.
 
 
 @dataclass(frozen=True)
@@ -26,7 +31,7 @@ class PythonCommand:
     executable: str
     argv: list[str]  # as the kernel would pass it, with the interpreter of a `#!` line first
     name: str  # as `ps` would show it
-    options: list[str]  # of the interpreter
+    options: list[str]  # the interpreter's own
     program: list[str]  # a script, `-m` or `-c`, and what follows
 
     @property
@@ -35,7 +40,7 @@ class PythonCommand:
 
 
 def title_of(argv: Sequence[str]) -> str:
-    """The name of the script or module that a Python's command line runs."""
+    """Return the name of the script or module that a Python's command line runs."""
     first, *rest = argv[1 + _count_options(argv[1:]) :] or ["-"]
     if first == "-m" and rest:
         return rest[0]
@@ -43,14 +48,14 @@ def title_of(argv: Sequence[str]) -> str:
 
 
 def candidates(word: str, env: Mapping[str, str]) -> list[str]:
-    """The paths that `execvpe` would try."""
+    """Return the paths that `execvpe` would try."""
     return [word] if os.sep in word else [os.path.join(folder, word) for folder in os.get_exec_path(env)]
 
 
 def parse(
     argv: Sequence[str], paths: Sequence[str], env: Mapping[str, str], cwd: str
 ) -> PythonCommand | None:
-    """None if the first executable of `paths` is neither this Python nor a script of it."""
+    """Parse a command. Return None unless the first executable of `paths` is this Python or its script."""
     if not (path := _first_executable(paths, cwd)):
         return None
     executable, words = path, list(argv)
@@ -72,13 +77,14 @@ def parse(
 
 def _first_executable(paths: Sequence[str], cwd: str) -> str:
     for path in paths:
-        if os.path.isfile(whole := os.path.join(cwd, path)) and os.access(whole, os.R_OK | os.X_OK):
+        whole = os.path.join(cwd, path)
+        if os.path.isfile(whole) and os.access(whole, os.R_OK | os.X_OK):
             return path
     return ""
 
 
 def _interpreter_line(path: str) -> list[str]:
-    """The words after `#!`, or the Python to which an installer's two lines of shell pass the script on."""
+    """Return the words after `#!`, or the Python to which an installer's shell lines pass the script."""
     fd = os.open(path, os.O_RDONLY)
     try:
         head = os.fsdecode(os.read(fd, _HEAD_BYTES))
@@ -91,7 +97,7 @@ def _interpreter_line(path: str) -> list[str]:
 
 
 def _is_this_python(path: str) -> bool:
-    """The folder counts too: it decides which virtual environment a link to Python belongs to."""
+    # The folder counts too, because it decides which virtual environment a link to Python belongs to.
     try:
         same_folder = os.path.samefile(os.path.dirname(path), os.path.dirname(sys.executable))
         return same_folder and os.path.samefile(path, sys.executable)
@@ -106,7 +112,7 @@ def _count_options(words: Sequence[str]) -> int:
     return count
 
 
-_OWN_OPTIONS = sys.orig_argv[1 : 1 + _count_options(sys.orig_argv[1:])]  # a fork gets another `orig_argv`
+_OWN_OPTIONS = sys.orig_argv[1 : 1 + _count_options(sys.orig_argv[1:])]  # A fork gets another `orig_argv`.
 
 
 def of_this_process() -> PythonCommand:
@@ -120,34 +126,36 @@ def is_shell(path: str) -> bool:
 
 
 def runs_a_shell(word: str, env: Mapping[str, str], cwd: str) -> bool:
-    """Whether the word names a shell, or a script whose `#!` line does."""
+    """Return whether the word names a shell, or a script whose `#!` line does."""
     if not (path := _first_executable(candidates(word, env), cwd)):
         return False
-    line = _interpreter_line(os.path.join(cwd, path))
-    return is_shell(os.path.join(cwd, path)) or any(os.path.basename(its) in (*_SHELLS, "sh") for its in line)
+    path = os.path.join(cwd, path)
+    return is_shell(path) or any(
+        os.path.basename(word) in (*_SHELLS, "sh") for word in _interpreter_line(path)
+    )
 
 
 def startup_variables(env: Mapping[str, str]) -> dict[str, str]:
-    """Those that a fork cannot change any more."""
+    """Return the variables that a fork can no longer change."""
     return {name: env[name] for name in env if name.startswith(_READ_AT_START) and name != "PYTHONPATH"}
 
 
 def python_path(env: Mapping[str, str], cwd: str) -> list[str]:
-    """What PYTHONPATH adds to `sys.path`."""
+    """Return what PYTHONPATH adds to `sys.path`."""
     entries = env["PYTHONPATH"].split(os.pathsep) if env.get("PYTHONPATH") else []
     folders = (os.path.abspath(os.path.join(cwd, entry)) for entry in entries if entry != SITE_FOLDER)
     return list(dict.fromkeys(folders))
 
 
-def obstacle(command: PythonCommand, env: Mapping[str, str], cwd: str, own: Mapping[str, str]) -> str | None:
-    """Why a fork of this process, whose start-up variables were `own`, would differ from a new Python."""
+def why_cold(command: PythonCommand, env: Mapping[str, str], cwd: str, own: Mapping[str, str]) -> str | None:
+    """Return why a fork would differ from a new Python. `own` holds this process's start-up variables."""
     wanted = startup_variables(env)
     if names := sorted(name for name in wanted.keys() | own.keys() if wanted.get(name) != own.get(name)):
         return f"it is given another {names[0]}, which a process reads as it starts"
     # multiprocessing passes its own interpreter's options on, also those that came from variables.
     inherited = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     options = [word for word in command.options if word != "-u" or not own.get("PYTHONUNBUFFERED")]
-    if options != inherited and (options or _has_own_options()):
+    if options != inherited and (options or any(word != "-u" for word in _OWN_OPTIONS)):
         return "it is given other options of the interpreter"
     first, *rest = command.program or [""]
     if not (rest if first in ("-m", "-c") else _is_script(os.path.join(cwd, first))):
@@ -156,11 +164,7 @@ def obstacle(command: PythonCommand, env: Mapping[str, str], cwd: str, own: Mapp
 
 
 def _is_script(path: str) -> bool:
-    """Python also runs folders, archives and bytecode."""
+    """Return whether the path is Python source, and not a folder, an archive or bytecode."""
     if not (os.path.isfile(path) and os.access(path, os.R_OK)):
         return False
     return path.endswith(".py") or ("." not in os.path.basename(path) and bool(_interpreter_line(path)))
-
-
-def _has_own_options() -> bool:
-    return any(word != "-u" for word in _OWN_OPTIONS)

@@ -1,4 +1,8 @@
-"""What a warm parent does once, so that its ranks start and end sooner. No program can see any of it."""
+"""Work that a warm parent does once, so that its forks start and end sooner.
+
+Each function here moves a cost from every fork to the parent, except `reseed`, which keeps the forks from
+sharing their random numbers. No program may be able to see any of this work.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +12,7 @@ import gc
 import importlib
 import inspect
 import linecache
+import math
 import os
 import re
 import socket
@@ -34,13 +39,13 @@ def point_modules() -> list[str]:
 
 
 def rehearse() -> None:
-    """Fills the caches, and loads the libraries, that every rank would."""
+    """Fill the caches, and load the libraries, that every rank would otherwise fill and load for itself."""
     for module in point_modules():
         importlib.import_module(module)
     socket.getnameinfo(socket.getaddrinfo(LOOPBACK, 0)[0][4], 0)
     os.environ.update({})
     inspect.signature(rehearse)
-    # A rank whose peer has died prints a traceback through these.
+    # A rank whose peer has died prints a traceback with lines of these modules.
     for module in ("torch.distributed.distributed_c10d", "torch.distributed.c10d_logger"):
         linecache.getlines(preloading.module(module).__file__ or "")
     try:
@@ -50,14 +55,14 @@ def rehearse() -> None:
 
 
 def reseed() -> None:
-    """In a fork. Python's own `random` does this by itself."""
+    """Reseed the generators of torch and NumPy in a fork. Python's `random` reseeds itself."""
     import_effects.reseed(preloading.module(import_effects.PACKAGE))
     if numpy_random := preloading.module("numpy.random"):
         numpy_random.seed()
 
 
 def freeze() -> None:
-    """A fork then spends no time on collecting what it has inherited, or on taking it apart."""
+    """Spare forks from collecting and destroying what they inherit. This repeats only after new imports."""
     _freeze(len(sys.modules) + len(tap.hidden_modules))
 
 
@@ -73,9 +78,9 @@ def _freeze(modules_loaded: int) -> None:
 
 
 def use_huge_pages() -> None:
-    """A fork copies an entry for each page, and an exit frees it. Kernels before 6.1 just refuse."""
+    """Move the heaps to huge pages, since a fork and an exit take time per page. It needs Linux 6.1."""
     for start, end, resident_kb in _HEAPS.findall(linux.read("/proc/self/smaps")):
-        first = -(-int(start, 16) // _HUGE_BYTES) * _HUGE_BYTES
+        first = math.ceil(int(start, 16) / _HUGE_BYTES) * _HUGE_BYTES
         size = int(end, 16) // _HUGE_BYTES * _HUGE_BYTES - first
-        if 0 < size < 2 * int(resident_kb) << 10:  # a sparse region would be filled up
+        if 0 < size < 2 * int(resident_kb) * 1024:  # A sparse region would be filled up.
             linux.libc.madvise(ctypes.c_void_p(first), ctypes.c_size_t(size), _MADV_COLLAPSE)

@@ -51,4 +51,4 @@ def test_what_python_is_to_run(monkeypatch, words, is_fit):
     monkeypatch.setattr(python_command, "_OWN_OPTIONS", [])
     env = {"PYTHONUNBUFFERED": "1"}
     command = python_command.parse([NAME, *words.split()], [sys.executable], env, "/")
-    assert (python_command.obstacle(command, env, "/", env) is None) == is_fit
+    assert (python_command.why_cold(command, env, "/", env) is None) == is_fit

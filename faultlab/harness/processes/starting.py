@@ -52,14 +52,14 @@ class Starter:
         spec, context = self._spec, self._context
         if spec.cold:
             return
-        refusal = spec.learner.obstacle if spec.commands else None
+        refusal = spec.learner.why_cold if spec.commands else None
         if not refusal:
             preload = () if spec.commands else spec.preload
             key = WarmParentKey(
                 tuple(sorted(self._env.items())), preload, bool(spec.commands), bool(spec.guard)
             )
             parent = context.tree.warm_parents.get(key, spec.learner)
-            refusal = parent.refusal
+            refusal = parent.why_cold
         if refusal:
             self._notes.append(f"the {'command' if spec.commands else 'ranks'} started cold: {refusal}")
             return
@@ -74,7 +74,7 @@ class Starter:
         if self._warm:
             parents = (child.parent for child in processes if child.role == "rank" and child.parent)
             launchers = {python_command.title_of(parent.argv) for parent in parents if parent.parent}
-            self._notes += spec.learner.take(self._context.folder, launchers)
+            self._notes += spec.learner.learn_from(self._context.folder, launchers)
             self._notes += [f"not preloaded: {why}" for why in spec.learner.learned.left_out.values()]
         for note in dict.fromkeys(self._notes):
             self._context.journal.emit(events.ColdStart, reason=note)

@@ -1,21 +1,4 @@
-"""`do: delay`
-
-`do: hold`. The harness sees all ranks, so it decides when the thread goes on.
-
-`do: hang`
-
-`do: raise`
-
-`do: io_error`. The tap of a library turns this error into the library's own.
-
-`do: skip` and `do: timeout`. The tap that saw the call knows what to do in its place.
-
-`do: corrupt`. The tap that saw the call knows its tensors.
-
-`do: abort`
-
-`do: exit`
-"""
+"""The actions that faultlab comes with. The table in `faultlab.protocol.actions` names each function."""
 
 from __future__ import annotations
 
@@ -31,9 +14,8 @@ from faultlab.observe import library
 from faultlab.protocol import events
 from faultlab.protocol.plan import INJECTED_MESSAGE
 from faultlab.protocol.points import path_of
-from faultlab.rank import endings
+from faultlab.rank import endings, liveness
 from faultlab.rank.actions.context import ActionContext
-from faultlab.rank.liveness import spare_s
 from faultlab.rank.recording import errors
 
 
@@ -45,15 +27,16 @@ def delay(action: ActionContext) -> None:
 
 
 def hold(action: ActionContext) -> None:
-    recorder, answer = action.recorder, {}
+    """Block until the harness answers. It sees all ranks, so it decides when the thread goes on."""
+    recorder, duration, answer = action.recorder, action.fault.options["duration"], {}
     try:
-        answer = recorder.ask("hold", duration=action.fault.options["duration"], spare=spare_s(recorder))
+        answer = recorder.ask("hold", duration=duration, spare=liveness.spare_s(recorder))
     finally:
         recorder.emit(events.FaultOver, index=action.fault.index, ended_by=answer.get("ended_by"))
 
 
 def hang(action: ActionContext) -> None:
-    """Takes one mutex twice. No signal interrupts that, so no Python handler runs here, as in a real hang."""
+    """Lock one mutex twice. As in a real hang, no signal interrupts that, so no Python handler runs."""
     libc = ctypes.PyDLL(None) if action.fault.options["gil"] else ctypes.CDLL(None)
     mutex = ctypes.create_string_buffer(64)
     while True:
@@ -62,40 +45,41 @@ def hang(action: ActionContext) -> None:
 
 def raise_error(action: ActionContext) -> None:
     name = action.fault.options["error"]
-    message = action.fault.options["message"] or INJECTED_MESSAGE
     try:
-        error = _find(name)(message)
+        error = _exception_class(name)(action.fault.options["message"] or INJECTED_MESSAGE)
         if not isinstance(error, BaseException):
             raise TypeError("it is not an exception")
     except Exception as problem:
         action.recorder.emit(events.Blind, reason=f"`error: {name}` could not be raised: {problem}")
         return
-    errors.note_injected(error)
-    raise error
+    raise errors.note_injected(error)
 
 
-def _find(name: str) -> type[BaseException]:
-    """A bare name is a builtin, the script's own, or torch.distributed's."""
+def _exception_class(name: str) -> type[BaseException]:
+    """Look a name up among the builtins, in the script, in torch.distributed, and then as a dotted path."""
     homes = (builtins, sys.modules.get("__main__"), sys.modules.get("torch.distributed"))
     found = next((getattr(home, name) for home in homes if hasattr(home, name)), None)
     return found or pkgutil.resolve_name(name)  # type: ignore[no-any-return]
 
 
 def io_error(action: ActionContext) -> None:
+    """Raise an OSError. If a library is doing the I/O, its tap turns that into the library's own error."""
     name, call = action.fault.options["errno"], action.call
-    assert call, "a scenario gives it a file operation"
+    assert call, "the scenario's rules tie this action to a file operation"
     action.recorder.emit(events.FileFailed, call=call.n, error=name)
     number = getattr(errno, name)
-    names = [path_of(call.op)] if action.fault.bytes is None else []  # a failed `write` names no file
-    raise errors.note_injected(OSError(number, os.strerror(number), *names))
+    paths = [path_of(call.op)] if action.fault.bytes is None else []  # A failed `write` names no file.
+    raise errors.note_injected(OSError(number, os.strerror(number), *paths))
 
 
 def replace_call(action: ActionContext) -> None:
+    """Mark the call for `skip` or `timeout`. The tap that saw the call knows what to do in its place."""
     assert action.call, "the scenario's rules tie these actions to a call"
     action.call.instead = action.fault.effect.replaces_call
 
 
 def corrupt(action: ActionContext) -> None:
+    """Pass the fault to the tap that saw the call, which knows the call's tensors."""
     assert action.call, "the scenario's rules tie this action to a call"
     if action.call.corrupt_output:
         action.call.corrupt_output(action.fault)
@@ -109,11 +93,11 @@ def abort(action: ActionContext) -> None:
     if found is None:
         action.recorder.emit(events.Blind, reason=f"the abort found no {scope} to abort")
         return
-    # Recorded here, since a program may have put an abort of its own in the place of torch's.
+    # The abort is recorded here, since the program may have replaced torch's abort, and with it the tap.
     action.recorder.aborting(via, found.group, action.call if scope == "work" else None, action.fault.index)
     try:
         found.abort()
-    except Exception as error:  # faultlab's own error, which the program must not see
+    except Exception as error:  # This error is faultlab's own, so the program must not see it.
         action.recorder.emit(events.Blind, reason=f"the abort could not be carried out: {error}")
 
 

@@ -1,21 +1,15 @@
-"""What an action is given."""
+"""The argument that every action's function takes."""
 
-from __future__ import annotations
-
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 from faultlab.observe.observer import ObservedCall
 from faultlab.protocol.plan import FaultPlan
-
-if TYPE_CHECKING:
-    from faultlab.rank.recording.recorder import Recorder
+from faultlab.rank.recording.recorder import Recorder
 
 
-@dataclass(frozen=True)
-class ActionContext:
+class ActionContext(NamedTuple):
     """One firing of a fault."""
 
     recorder: Recorder
     fault: FaultPlan
-    call: ObservedCall | None  # None for a fault that only `follows`
+    call: ObservedCall | None  # None for a fault that has no point, and only `follows` another

@@ -1,4 +1,4 @@
-"""`python -m faultlab.rank.one_test FOLDER`: pytest as the user has called it, for one test alone.
+"""`python -m faultlab.rank.one_test FOLDER` runs pytest as the user called it, but for one test alone.
 
-It is a package because `multiprocessing` runs any other main module again in each spawned child.
+This is a package because `multiprocessing` runs any other main module again in each spawned child.
 """

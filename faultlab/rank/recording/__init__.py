@@ -1,1 +1,1 @@
-"""What a process writes to the history."""
+"""Writes what happens in a process to the history."""

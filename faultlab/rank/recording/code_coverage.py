@@ -1,4 +1,4 @@
-"""Code coverage in a rank, saved before the faults that leave it no chance later."""
+"""Measures code coverage in a rank. The data is saved before any fault that may end or hang the rank."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ def start(keywords: dict[str, Any] | None) -> None:
         return
     try:
         import coverage
-    except ImportError:  # a command may run another environment's Python
+    except ImportError:  # A command may run the Python of another environment.
         return
     measurement = coverage.Coverage.current() or coverage.Coverage(data_suffix=True, **keywords)
     measurement.set_option(

@@ -1,7 +1,7 @@
 """Records which Python signal handlers are installed, and when they run.
 
-One that a wait has held up runs before the wait's end can be recorded, and one that raises can keep it from
-being recorded at all. Either way the main thread is no longer blocked.
+A wait in native code delays a handler, which then runs before the wait's end can be recorded. If the handler
+raises, that end may never be recorded. In both cases, the handler's event shows that the wait is over.
 """
 
 from __future__ import annotations
@@ -25,21 +25,22 @@ from faultlab.system import linux
 
 
 def install() -> None:
-    """Below the `signal` module, so that aliases of its functions are covered."""
+    """Tap the C module below `signal`, so that aliases of its functions are covered too."""
     tap.replace(_signal, "signal", _wrapping_handlers)
     tap.replace(_signal, "getsignal", _wrapping_handlers)
     if callable(interrupt := signal.getsignal(signal.SIGINT)):
-        with contextlib.suppress(ValueError):  # this is not the main thread
+        with contextlib.suppress(ValueError):  # Only the main thread may set a handler.
             signal.signal(signal.SIGINT, interrupt)
 
 
 def _wrapping_handlers(original: Callable[..., Any]) -> Callable[..., Any]:
-    """Python is given the program's handler in a wrapper, and the program never sees that."""
+    """Make `signal` or `getsignal` wrap the handler that it is given, and unwrap the one that it returns."""
 
     @functools.wraps(original)
     def tapped(number: int, /, *handlers: Any) -> Any:
+        wrapped = [_Handler(handler) if callable(handler) else handler for handler in handlers]
         try:
-            earlier = original(number, *[_Handler(one) if callable(one) else one for one in handlers])
+            earlier = original(number, *wrapped)
         except BaseException as error:
             tap.hide_frames(error)
             raise
@@ -85,6 +86,6 @@ class _Handler:
             hook_errors.note_from_handler(error)
             raise
         finally:
-            if tap.observer is recorder:  # not in a child that the handler has forked
+            if tap.observer is recorder:  # A child that the handler has forked records nothing.
                 recorder.emit(events.Handled, handler=n, error=raised)
         return result

@@ -1,7 +1,13 @@
-"""Writes a process's calls and waits to its spool, and lets the triggers see each."""
+"""Writes the calls and waits of a process to its spool, and shows each call to the triggers.
+
+Every collective passes through here, so the usual path is kept short. What repeated calls share, such as the
+operation, the source line, the group and the shapes, is recorded once as a form. Each call, wait and return
+then fills a few numbers into a prepared line of JSON.
+"""
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 import sys
@@ -9,14 +15,13 @@ import threading
 import time
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from types import FrameType
 from typing import Any, ParamSpec, TypeVar
 
 from faultlab.c10d.errors import ABORT_MARK
 from faultlab.observe import sites, tap
 from faultlab.observe.observer import MOST_FORMS, Detail, GroupView, ObservedCall, Timeout
 from faultlab.protocol import events
-from faultlab.protocol.plan import Plan
+from faultlab.protocol.plan import FaultPlan, Plan
 from faultlab.protocol.points import LIFE_CYCLE
 from faultlab.rank import control
 from faultlab.rank.recording import errors
@@ -26,8 +31,8 @@ from faultlab.rank.triggers import Triggers, Watcher
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_LONGEST_ERROR = 2000
-# Filled in twice: once with what repeats, and at each event with the rest.
+_LONGEST_ERROR = 2000  # A program that retries may record an error for each of thousands of waits.
+# Each template is filled in twice: once with what repeats, and at each event with the rest.
 _CALL = b'{"e":"call","t":%%de-9,"p":%d,"n":%%d,"form":%d}\n'
 _WAIT = b'{"e":"wait","t":%%de-9,"p":%d,"n":%%d,"call":%%d,"thread":%%d%%b}\n'
 _RETURN = b'{"e":"return","t":%%de-9,"p":%d,"n":%%d,"wait":%%d,"ended":"%b"}\n'
@@ -49,74 +54,81 @@ class _Local(threading.local):
 
 
 @dataclass(eq=False, slots=True)
-class Wait:
+class OpenWait:
+    """A wait that has begun. It implements `faultlab.observe.observer.RecordedWait`."""
+
     recorder: Recorder
     n: int
     call: ObservedCall
     thread: int
     start_ns: int
     timeout: Timeout | None
-    watchers: Sequence[Watcher] = ()
+    watcher: Watcher | None = None
 
     def end(self, ended: str, error: BaseException | None = None) -> None:
         recorder = self.recorder
-        for watcher in self.watchers:
-            watcher.stop()
+        if self.watcher:
+            self.watcher.stop()
         del recorder.open_waits[self.n]
         if error is None:
             recorder.spool.write(recorder._returns[ended] % (_now_ns(), recorder.next_number(), self.n))
         else:
-            recorder.end_in_error(self.n, error)
-        if (self.call.faults or self.watchers) and ended != "passed":
-            recorder.triggers.finish(self.call, self.watchers)
+            recorder._end_in_error(self.n, error)
+        if self.watcher and ended != "passed":
+            self.watcher.fire_left()
+        if self.call.faults and ended != "passed":
+            recorder.triggers.fire_due(self.call, "after")
 
     def end_at(self, ended: str, t_s: float) -> None:
-        del self.recorder.open_waits[self.n]
-        self.recorder.spool.write(
-            self.recorder._returns[ended] % (t_s * 1e9, self.recorder.next_number(), self.n)
-        )
+        recorder = self.recorder
+        del recorder.open_waits[self.n]
+        recorder.spool.write(recorder._returns[ended] % (t_s * 1e9, recorder.next_number(), self.n))
 
     def has_faults_to_fire(self) -> bool:
-        return bool(self.call.faults) or not all(watcher.has_fired_all for watcher in self.watchers)
+        return bool(self.call.faults) or (self.watcher is not None and not self.watcher.has_fired_all)
 
 
 class Recorder:
-    """The observer of a process. See `faultlab.observe.observer.Observer`."""
+    """Implements `faultlab.observe.observer.Observer`, which documents the methods that the taps call."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        request_action: Callable[[Recorder, FaultPlan, ObservedCall | None], Callable[[], None] | None],
+    ) -> None:
         self.plan, self.settings = plan, plan.settings
-        self.triggers = Triggers(self, plan.faults)
-        self.open_waits: dict[int, Wait] = {}
+        self.triggers = Triggers(self, plan, functools.partial(request_action, self))
+        self.open_waits: dict[int, OpenWait] = {}
         self.interruption = -1  # the event of a signal handler that is running, or has raised
-        self.spool = Spool(plan.spool, self._on_no_room)
+        self.spool = Spool(plan.spool, self._on_full_disk)
         self.next_number = itertools.count(plan.first_number).__next__
         self._forms: dict[Hashable, bytes] = {}
         self._local = _Local()
-        self._p = plan.id
-        self._wait = _WAIT % plan.id
+        self._process = plan.id
+        self._wait_line = _WAIT % plan.id
         self._returns = {how: _RETURN % (plan.id, how.encode()) for how in _ENDINGS}
         self.began_s = _now()
         if tap.unreported:
             self.ask("broken", error=tap.unreported[0])
 
-    def _on_no_room(self, error: OSError) -> None:
+    def _on_full_disk(self, error: OSError) -> None:
         self.ask(
             "broken", error=f"the disk is full ({error.strerror}); free some space for {self.plan.folder}"
         )
 
     def ask(self, request: str, /, **fields: Any) -> dict[str, Any]:
-        return control.ask(self.plan.folder, request, p=self._p, **fields)
+        return control.ask(self.plan.folder, request, p=self._process, **fields)
 
     def emit(self, kind: Callable[P, object], /, *_: P.args, **fields: P.kwargs) -> int:
         n = self.next_number()
-        self.spool.write(events.line(kind, _now(), {"p": self._p, "n": n} | fields))
+        self.spool.write(events.line(kind, _now(), {"p": self._process, "n": n} | fields))
         return n
 
     def capped(self, asked_s: float) -> Timeout:
         return Timeout(min(asked_s, self.settings.timeout_cap_s or asked_s), asked_s)
 
-    def blocking_waits(self) -> list[Wait]:
-        """The open waits, less those that a signal handler has taken the main thread out of."""
+    def blocking_waits(self) -> list[OpenWait]:
+        """Return the open waits, except those that a signal handler has taken the main thread out of."""
         waits = list(self.open_waits.values())
         return [wait for wait in waits if wait.n > self.interruption or wait.thread != os.getpid()]
 
@@ -132,22 +144,33 @@ class Recorder:
         keys: Sequence[str] = (),
         to: str | None = None,
     ) -> ObservedCall | None:
-        """What repeats from call to call is worked out once."""
-        frame, thread = sites.caller(sys._getframe(1), or_own=op[:14] != "call:faultlab."), self._local.thread
+        frame = sites.caller(sys._getframe(1), or_own=op[:14] != "call:faultlab.")
+        thread = self._local.thread
         where = frame and (frame.f_code.co_filename, frame.f_code.co_firstlineno, frame.f_lasti)
         callers = sites.callers(frame) if self.settings.survey else None
         identity = (op, key, where, callers, group, thread.id, thread.enclosing)
         if (line := self._forms.get(identity)) is None:
             if sites.is_own(frame):
                 return None
-            # One line of the user's leads to many of a library's. Direct calls do not pay for finding it.
+            # One line of user code can lead to many lines of a library, each with a form of its own. Those
+            # are kept under a longer key, so that a direct call need not look for a library's line.
             library = sites.library_below(frame, sys._getframe(1))
             exact = (identity, library) if library else identity
             if (line := self._forms.get(exact)) is None:
                 if len(self._forms) >= MOST_FORMS:
                     self._forms.clear()
-                form = self._form(op, frame, group, detail(), callers, library)
-                line = self._forms[exact] = _CALL % (self._p, form)
+                form = self.emit(
+                    events.Form,
+                    op=op,
+                    site=sites.site_of(frame),
+                    thread=thread.id,
+                    group=group.n if group and group.n >= 0 else None,
+                    parent=thread.enclosing.n if thread.enclosing else None,
+                    detail=detail(),
+                    callers=callers,
+                    library=library,
+                )
+                line = self._forms[exact] = _CALL % (self._process, form)
         call = ObservedCall(self.next_number(), op, group)
         self.spool.write(line % (_now_ns(), call.n))
         if counters := self.triggers.counters_at(op, to) if to else self.triggers.counters_at(op):
@@ -155,48 +178,24 @@ class Recorder:
         return call
 
     def reach(self, op: str) -> None:
-        """Arrives at a point that takes no time."""
         if (call := self.arrive(op)) and call.faults:
             self.triggers.fire_due(call, "during")
             self.triggers.fire_due(call, "after")
-
-    def _form(
-        self,
-        op: str,
-        frame: FrameType | None,
-        group: GroupView | None,
-        detail: Detail,
-        callers: Sequence[events.Line] | None,
-        library: events.Line | None,
-    ) -> int:
-        """Records what such calls share, and returns the number by which they name it."""
-        thread = self._local.thread
-        return self.emit(
-            events.Form,
-            op=op,
-            site=sites.site_of(frame),
-            thread=thread.id,
-            group=group.n if group and group.n >= 0 else None,
-            parent=thread.enclosing.n if thread.enclosing else None,
-            detail=detail,
-            callers=callers,
-            library=library,
-        )
 
     def issued(self, call: ObservedCall) -> None:
         if call.faults:
             self.triggers.fire_due(call, "during")
 
-    def wait(self, call: ObservedCall, timeout: Timeout | None) -> Wait:
+    def wait(self, call: ObservedCall, timeout: Timeout | None) -> OpenWait:
         wait = self.quiet_wait(call, timeout, self._local.thread.id)
         if call.faults:
-            wait.watchers = self.triggers.watch(call, wait.thread, "blocked")
+            wait.watcher = self.triggers.watch(call, wait.thread, "blocked")
         return wait
 
-    def quiet_wait(self, call: ObservedCall, timeout: Timeout | None, thread: int) -> Wait:
+    def quiet_wait(self, call: ObservedCall, timeout: Timeout | None, thread: int) -> OpenWait:
         now_ns, n = _now_ns(), self.next_number()
-        self.spool.write(self._wait % (now_ns, n, call.n, thread, timeout.members if timeout else b""))
-        wait = self.open_waits[n] = Wait(self, n, call, thread, now_ns, timeout)
+        self.spool.write(self._wait_line % (now_ns, n, call.n, thread, timeout.members if timeout else b""))
+        wait = self.open_waits[n] = OpenWait(self, n, call, thread, now_ns, timeout)
         return wait
 
     def watch(self, how: str, call: ObservedCall | None = None) -> int | None:
@@ -211,7 +210,7 @@ class Recorder:
         if watch is not None:
             self.emit(events.WatchOver, watch=watch)
 
-    def end_in_error(self, wait: int, error: BaseException) -> None:
+    def _end_in_error(self, wait: int, error: BaseException) -> None:
         message = str(error)
         errors.note_failed_wait(error)
         ended: events.Ended = "aborted" if ABORT_MARK in message else "raised"
@@ -222,7 +221,7 @@ class Recorder:
     def done(self, call: ObservedCall) -> None:
         self.emit(events.Done, call=call.n)
         if call.faults:
-            self.triggers.finish(call, ())
+            self.triggers.fire_due(call, "after")
 
     def perform(self, call: ObservedCall, work: Callable[[], T], *, waits: bool = True) -> T:
         wait = self.wait(call, call.timeout) if waits else None
@@ -243,16 +242,16 @@ class Recorder:
                 elif not failure:
                     self.done(call)
             finally:
-                del failure  # or the error and this frame would keep each other alive
+                del failure  # Otherwise the error and this frame would keep each other alive.
 
     def aborting(
         self, via: str, group: GroupView | None, call: ObservedCall | None, fault: int | None = None
     ) -> None:
         acting = self.triggers.acting.get(self._local.thread.id)
-        if fault is None and acting and acting.effect.aborts:  # it has been recorded already
+        if fault is None and acting and acting.effect.aborts:  # The `abort` action has recorded this abort.
             return
         frame = sites.caller(sys._getframe())
-        met = [
+        aborted = [
             wait.n
             for wait in self.blocking_waits()
             if wait.call is call or (group and wait.call.group is group and wait.call.op != "destroy")
@@ -261,7 +260,7 @@ class Recorder:
             events.Abort,
             via=via,
             group=group.n if group else None,
-            waits=met,
+            waits=aborted,
             fault=fault,
             site=sites.site_of(frame),
         )

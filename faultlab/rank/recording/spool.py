@@ -1,13 +1,14 @@
-"""Where a process writes its events: a file mapped into memory.
+"""The file to which a process writes its events. It is mapped into memory, one window at a time.
 
-A write costs no system call, needs no descriptor, and is kept if SIGKILL comes the next moment.
-The harness reads up to the first zero byte.
+A write costs no system call, needs no descriptor, and survives a SIGKILL in the next moment. The harness
+reads up to the first zero byte, so a full window is padded with newlines.
 """
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
+import math
 import mmap
 import os
 import threading
@@ -22,10 +23,10 @@ _mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, 
 
 
 def map_file(path: str, offset: int, size: int, address: int | None = None) -> int:
-    """Maps a part of a file, permanently or over the memory at `address`."""
+    """Map part of a file, over the memory at `address` if that is given, and return the address."""
     fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_CLOEXEC, 0o600)
     try:
-        os.posix_fallocate(fd, offset, size)  # or a full disk would show as SIGBUS
+        os.posix_fallocate(fd, offset, size)  # Otherwise a full disk would show as SIGBUS.
         flags = mmap.MAP_SHARED | (_MAP_FIXED if address else 0)
         mapped: int = _mmap(address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, offset)
     finally:
@@ -36,7 +37,7 @@ def map_file(path: str, offset: int, size: int, address: int | None = None) -> i
 
 
 class Spool:
-    """Safe among threads and signal handlers, since `mmap.write` never lets go of the GIL."""
+    """Any thread or signal handler may write, because `mmap.write` never releases the GIL."""
 
     def __init__(self, path: str, on_failure: Callable[[OSError], object]) -> None:
         self._path, self._on_failure = path, on_failure
@@ -44,17 +45,18 @@ class Spool:
         self._window, self._end = self._window_at(0, _WINDOW_BYTES), _WINDOW_BYTES
 
     def write(self, line: bytes) -> None:
+        window = self._window
         try:
-            (window := self._window).write(line)
+            window.write(line)
         except ValueError:
-            self._move_on(window, -(-len(line) // _WINDOW_BYTES) * _WINDOW_BYTES)
+            self._next_window(window, math.ceil(len(line) / _WINDOW_BYTES) * _WINDOW_BYTES)
             self.write(line)
 
-    def _move_on(self, full: mmap.mmap, size: int) -> None:
-        """A signal handler may write, or raise, after any call here. So the state changes in one step."""
+    def _next_window(self, full: mmap.mmap, size: int) -> None:
+        # A signal handler may write or raise after any call here, so the state changes in one assignment.
         with self._lock:
             while full.tell() < len(full):
-                with contextlib.suppress(ValueError):  # another's short line fitted meanwhile
+                with contextlib.suppress(ValueError):  # Another thread's shorter line has just fitted.
                     full.write(b"\n" * (len(full) - full.tell()))
             if self._window is full:
                 window = self._window_at(self._end, size)

@@ -1,4 +1,4 @@
-"""A program's values as plain JSON data, so that reading a run unpickles nothing."""
+"""Converts a program's values to plain JSON data, so that reading a run never has to unpickle anything."""
 
 from __future__ import annotations
 
@@ -14,16 +14,17 @@ from typing import Any
 
 from faultlab.protocol.events import UNREADABLE
 
-_MOST_ITEMS = 100_000  # of all the arrays in one value; beyond it, the largest are compared by their digests
-_FEW_ITEMS = 16  # an array of no more takes about as much room as its digest
-_CHUNK_ITEMS = 1 << 16
+_MOST_ITEMS = 100_000  # for all arrays in one value. Beyond it, the largest are recorded as digests.
+_FEW_ITEMS = 16  # An array of this size takes about as much room as its digest.
+_CHUNK_ITEMS = 1 << 16  # Converting a large array in chunks takes little memory.
 _LARGEST_EXACT_INTEGER = 1 << 53  # in a float64
-_DEEPEST = 32
-_SIGNS_OF_OMISSION = (" at 0x", "...", "tensor(", "array(")  # in a repr; that of a tensor rounds its numbers
+_DEEPEST = 32  # A value may contain itself.
+# A repr with one of these leaves out part of the value. The repr of a tensor rounds its numbers.
+_SIGNS_OF_OMISSION = (" at 0x", "...", "tensor(", "array(")
 
 
 def plain(value: Any) -> Any:
-    """Tensors, arrays, tuples and sets become lists, and what JSON cannot hold becomes its repr."""
+    """Convert tensors, arrays, tuples and sets to lists, and what JSON cannot hold to its repr."""
     sizes: Counter[int] = Counter()
     data = _converted(value, 0, lambda array, _: sizes.update([math.prod(array.shape)]))
     if not sizes:
@@ -39,7 +40,7 @@ def plain(value: Any) -> Any:
 
 
 def _longest_listed(sizes: Counter[int]) -> int:
-    """It depends on the sizes alone, so equal values are written alike whatever the order of their keys."""
+    """Return the size of the largest array to write out. The order of a value's keys must not affect it."""
     longest, total = 0, 0
     for size in sorted(sizes):
         total += size * sizes[size]
@@ -73,7 +74,7 @@ def _convert(value: Any, depth: int, convert_array: Callable[[Any, int], Any]) -
     if isinstance(value, list | tuple | deque | KeysView | ValuesView | ItemsView):
         return [_converted(item, depth + 1, convert_array) for item in value]
     if hasattr(value, "tolist") and hasattr(value, "shape"):
-        # A DTensor's whole would take a collective.
+        # Only a DTensor's shard is recorded, since gathering the whole would take a collective.
         return convert_array(getattr(value, "_local_tensor", value), depth)
     text = repr(value)
     is_partial = hasattr(value, "state_dict") or any(sign in text for sign in _SIGNS_OF_OMISSION)
@@ -81,7 +82,7 @@ def _convert(value: Any, depth: int, convert_array: Callable[[Any, int], Any]) -
 
 
 def _digest(array: Any) -> str:
-    """Equal where the lists would be: whatever the dtype, strides, sign of zero or kind of NaN."""
+    """Return a digest that, like a list, ignores the dtype, strides, sign of zero and kind of NaN."""
     digest = hashlib.sha256(repr(tuple(array.shape)).encode())
     for chunk in _chunks(array):
         digest.update(_bytes_of(chunk))
@@ -89,7 +90,7 @@ def _digest(array: Any) -> str:
 
 
 def _chunks(array: Any) -> Iterator[Any]:
-    """NumPy arrays, small enough that converting one costs little memory."""
+    """Yield the items of an array or a tensor as flat NumPy arrays."""
     import numpy
 
     torch = sys.modules.get("torch")
@@ -99,7 +100,7 @@ def _chunks(array: Any) -> Iterator[Any]:
         return
     for chunk in array.detach().reshape(-1).split(_CHUNK_ITEMS):
         on_cpu = chunk.cpu()
-        if chunk.is_floating_point() or chunk.is_complex():  # NumPy lacks bfloat16, float8 and complex32
+        if chunk.is_floating_point() or chunk.is_complex():  # NumPy lacks bfloat16, float8 and complex32.
             on_cpu = on_cpu.to(torch.complex128 if chunk.is_complex() else torch.float64)
         yield on_cpu.numpy(force=True)
 

@@ -1,7 +1,7 @@
-"""First on the PYTHONPATH of a process that faultlab starts anew, and of all below it.
+"""Brings faultlab into a new Python process. This folder comes first on the process's PYTHONPATH.
 
-It loads faultlab by its path, since a command may run the Python of another environment, and then
-the `sitecustomize` that it has displaced.
+faultlab is loaded by its path, since a command may run the Python of another environment. If this file has
+displaced another `sitecustomize`, that one still runs.
 """
 
 import importlib.machinery

@@ -1,1 +1,1 @@
-"""How a process comes to be observed, and starts its program."""
+"""Begins to observe a process, and starts its program."""

@@ -1,4 +1,4 @@
-"""Acting once a module has been imported, and noting which imports were slow."""
+"""Calls back when the program has imported a module, and notes which imports were slow."""
 
 from __future__ import annotations
 
@@ -11,27 +11,27 @@ from importlib.machinery import ModuleSpec
 from types import FrameType, ModuleType
 from typing import Any
 
-_SLOW_S = 0.3
+_SLOW_S = 0.3  # A quicker import is not worth a line in a report.
 
 _waiting: dict[str, list[Callable[[], None]]] = {}
-_have_run: set[str] = set()  # of those that were waited for
+_have_run: set[str] = set()  # the modules that were waited for, and have finished running
 _slow: dict[str, float] = {}  # outermost import -> seconds
 _timing: set[weakref.ref[Any]] = set()  # the lock of the outermost import, while that goes on
 
 
 def after(name: str, callback: Callable[[], None]) -> None:
-    """Calls back when the module has run, or now if it is there. It imports nothing itself."""
+    """Call back once the module has been imported, which may be now. This does not import it."""
     if name not in sys.modules:
         _insert_finder()
         _waiting.setdefault(name, []).append(callback)
-    elif name not in _have_run and (lock := _lock_of(name)):  # it is running now
+    elif name not in _have_run and (lock := _lock_of(name)):  # The module is still running.
         weakref.finalize(lock, callback).atexit = False
     else:
         callback()
 
 
 def announce(names: list[str]) -> None:
-    """For modules that have come to be in `sys.modules` without running."""
+    """Run the callbacks that wait for these modules. Preloaded modules need this, as they do not run."""
     for name in names:
         if name in _waiting:
             _have_run.add(name)
@@ -40,7 +40,7 @@ def announce(names: list[str]) -> None:
 
 
 def watch() -> None:
-    """From now on."""
+    """Time the imports from now on."""
     _slow.clear()
     _insert_finder()
 
@@ -55,7 +55,7 @@ def slow() -> dict[str, float]:
 
 
 def _lock_of(name: str) -> object | None:
-    """An import is over when this is dropped. Watching that, unlike a loader, adds no frame to the stack."""
+    """Return the lock that is freed when a running import ends. Watching it adds no frame to the stack."""
     reference = getattr(sys.modules["_frozen_importlib"], "_module_locks", {}).get(name)
     return reference() if reference else None
 
@@ -115,6 +115,4 @@ class _Loader:
         with contextlib.suppress(AttributeError):
             module.__loader__ = module.__spec__.loader = self._real  # type: ignore[union-attr]
         self._real.exec_module(module)
-        _have_run.add(name)
-        for callback in _waiting.pop(name, []):
-            callback()
+        announce([name])

@@ -1,12 +1,7 @@
-"""Runs the program of a plan: in a process that faultlab has started itself.
+"""Runs the program of a process that the harness has started itself: a script, a function or a store.
 
-Running a function in a rank, between faultlab's own init and destroy.
-
-Unpickles a function, and gives it a `recwarn` that records this rank's warnings.
-
-Imports a function's module in a rank from its file, with pytest's messages for failed asserts.
-
-It uses private names of pytest, whose oldest supported release `make test-oldest` tries.
+A function runs between faultlab's own `init_process_group` and `destroy_process_group`. It is imported by
+name, or unpickled if it has none that can be imported. Its failed asserts get pytest's messages.
 """
 
 from __future__ import annotations
@@ -22,7 +17,7 @@ import signal
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
@@ -37,6 +32,8 @@ from faultlab.rank.recording import errors
 from faultlab.rank.recording.recorder import Recorder
 from faultlab.rank.recording.values import plain
 from faultlab.rank.startup import script, session
+
+_recwarn: list[Any] = []  # It holds at most one recorder, since only the innermost would record.
 
 
 def run(plan: Plan) -> NoReturn:
@@ -60,11 +57,11 @@ def run_cold() -> NoReturn:
 def _run_function(recorder: Recorder, program: Program) -> NoReturn:
     status = shutdown.status_of(lambda: _execute(recorder, program))
     error = errors.uncaught()
-    # After an error the group ends with the process, unless a check needs it destroyed.
-    wanted = not error or recorder.settings.judges_every_exit or library.current.store_files()
-    if wanted and c10d.can_destroy():
+    # After an error, the group ends with the process, unless a check or a FileStore needs it destroyed.
+    should_destroy = not error or recorder.settings.judges_every_exit or library.current.store_files()
+    if should_destroy and c10d.can_destroy():
         if error:
-            traceback.clear_frames(error.__traceback__)  # they hold the group
+            traceback.clear_frames(error.__traceback__)  # They hold the group.
         status = shutdown.status_of(c10d.destroy) or status
     shutdown.exit_quickly(status)
 
@@ -86,7 +83,11 @@ def _execute(recorder: Recorder, program: Program) -> None:
 def _call_function(function: Callable[..., Any]) -> Any:
     offered = dict(zip(("rank", "world_size"), c10d.rank_and_world_size(), strict=True))
     wanted = inspect.signature(function).parameters
-    with recording_warnings():
+    # `recwarn` surrounds the function alone, so that it sees no warning from imports or from the init.
+    with contextlib.ExitStack() as stack:
+        if _recwarn:
+            stack.enter_context(_recwarn[0])
+            warnings.simplefilter("default")  # pytest's fixture does the same.
         result = function(**{name: value for name, value in offered.items() if name in wanted})
         while inspect.iscoroutine(result):
             result = importlib.import_module("asyncio").run(result)
@@ -97,48 +98,33 @@ def _call_function(function: Callable[..., Any]) -> Any:
 
 def _load(program: Program) -> Callable[..., Any]:
     sys.path[:] = dict.fromkeys([*program.path, *sys.path])
-    install(program.modules)
+    sys.meta_path.insert(1, _Finder(program.modules))
     if program.pickle:
-        return unpickled(program.pickle)
+        return _unpickle(program.pickle)
     assert program.function
     module, name = program.function
     return functools.reduce(getattr, name.split("."), importlib.import_module(module))  # type: ignore[return-value]
 
 
-_recorders: list[Any] = []  # at most one: only the innermost would record
-
-
-def unpickled(path: str) -> Callable[..., Any]:
+def _unpickle(path: str) -> Callable[..., Any]:
+    """Load a function. If it uses `recwarn`, give it a new one that records this rank's warnings."""
     import dill
 
     class Unpickler(dill.Unpickler):  # type: ignore[misc]
         def persistent_load(self, _name: str) -> object:
             import pytest
 
-            if not _recorders:
-                _recorders.append(pytest.WarningsRecorder(_ispytest=True))
-            return _recorders[0]
+            if not _recwarn:
+                _recwarn.append(pytest.WarningsRecorder(_ispytest=True))
+            return _recwarn[0]
 
     with open(path, "rb") as file:
         return Unpickler(file).load()  # type: ignore[no-any-return]
 
 
-@contextlib.contextmanager
-def recording_warnings() -> Iterator[None]:
-    """Around the function alone, so that it sees no warning from imports or from faultlab's init."""
-    with contextlib.ExitStack() as stack:
-        for recorder in _recorders:
-            stack.enter_context(recorder)
-            warnings.simplefilter("default")  # as pytest's fixture does
-        yield
-
-
-def install(modules: dict[str, str]) -> None:
-    """`modules` gives the file of each module, or the folder of a package that has none."""
-    sys.meta_path.insert(1, _Finder(modules))
-
-
 class _Finder:
+    """Imports the function's modules. `modules` gives each one's file, or a namespace package's folder."""
+
     def __init__(self, modules: dict[str, str]) -> None:
         self._modules = modules
 
@@ -156,13 +142,15 @@ class _Finder:
 
 
 class _Loader(SourceFileLoader):
+    """Rewrites asserts as pytest does. `make test-oldest` tries these private names on the oldest pytest."""
+
     def get_code(self, fullname: str) -> CodeType | None:
         source = self.get_data(self.path)
         if b"assert" not in source:
             return super().get_code(fullname)
         from _pytest.assertion import rewrite, util
 
-        util._reprcompare = _explain
+        util._reprcompare = _explain_comparison
         file = Path(self.path)
         if cached := rewrite._read_pyc(file, rewrite.get_cache_dir(file) / (file.stem + rewrite.PYC_TAIL)):
             return cached
@@ -171,15 +159,15 @@ class _Loader(SourceFileLoader):
         return compile(tree, self.path, "exec", dont_inherit=True)
 
 
-def _explain(op: str, left: object, right: object) -> str | None:
+def _explain_comparison(op: str, left: object, right: object) -> str | None:
     from _pytest.assertion import pytest_assertrepr_compare
 
-    lines = pytest_assertrepr_compare(_config(), op, left, right)
+    lines = pytest_assertrepr_compare(_pytest_config(), op, left, right)
     return "\n~".join(line.replace("\n", "\\n") for line in lines).replace("%", "%%") if lines else None
 
 
 @functools.cache
-def _config() -> Any:
+def _pytest_config() -> Any:
     from _pytest.config import create_terminal_writer, get_config
 
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"

@@ -1,4 +1,4 @@
-"""Running a script or module in a forked rank, as `python train.py` would."""
+"""Runs a script, a module or `-c` in a forked process, as `python` would run it."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from faultlab.warm import preloading
 
 
 def prepare(argv: list[str]) -> None:
-    """A fresh `__main__`. Nothing here keeps its globals alive, or shutdown would not free them."""
+    """Set up a fresh `__main__` and `sys`. No reference to the globals is kept, so shutdown frees them."""
     main = sys.modules["__main__"] = ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __annotations__={})
     sys.orig_argv = [sys.executable, *argv]
@@ -34,9 +34,9 @@ def prepare(argv: list[str]) -> None:
     # From Python 3.13 on, tracebacks would show the parent's `-c` as the source of any "<string>".
     linecache.cache.pop("<string>", None)
     getattr(linecache, "_interactive_cache", {}).clear()
-    # multiprocessing has noted these two as it was imported.
-    if preloading.module("multiprocessing.process"):
-        preloading.module("multiprocessing.process").ORIGINAL_DIR = os.getcwd()
+    # multiprocessing noted the warm parent's folder and `__main__` when it was imported.
+    if process := preloading.module("multiprocessing.process"):
+        process.ORIGINAL_DIR = os.getcwd()
         sys.modules["__mp_main__"] = main
 
 
@@ -55,6 +55,7 @@ def execute(argv: list[str]) -> None:
     if argv[0] == "-c":
         code = compile(argv[1], "<string>", "exec", dont_inherit=True)
     else:
-        with io.open_code(path := os.path.join(os.getcwd(), argv[0])) as file:
+        path = os.path.join(os.getcwd(), argv[0])
+        with io.open_code(path) as file:
             code = compile(file.read(), path, "exec", dont_inherit=True)
     exec(code, vars(sys.modules["__main__"]))

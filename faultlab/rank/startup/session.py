@@ -1,4 +1,4 @@
-"""Beginning to observe this process."""
+"""Begins to observe this process, however it was started."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from collections.abc import Callable
 from faultlab.observe import library, tap
 from faultlab.protocol.plan import OWNER_VARIABLE, STACKS_SIGNAL, FaultPlan, Plan
 from faultlab.protocol.points import FILES, POINTS, point_of
-from faultlab.rank import endings
+from faultlab.rank import actions, endings
 from faultlab.rank.control import moved_high, open_to_append
 from faultlab.rank.control_thread import ControlThread
 from faultlab.rank.recording import code_coverage, errors, handlers
@@ -23,15 +23,15 @@ from faultlab.system import linux
 
 _PR_SET_PTRACER = 0x59616D61
 
-after_fork: list[Callable[[], None]] = []  # run once, in a child that an observed process forks
+after_fork: list[Callable[[], None]] = []  # These run once, in a child that an observed process forks.
 
 
 @functools.cache
 def install_taps() -> None:
-    """All that lies dormant until `begin`. It does not import torch."""
+    """Install the taps that every process gets, without importing torch. They do nothing until `begin`."""
     endings.install()
     handlers.install()
-    errors.install()
+    errors.tap_threads()
     linked_folders.install(imports.after)
     imports.after("torch", tap_torch)
     os.register_at_fork(after_in_child=_in_forked_child)
@@ -47,8 +47,8 @@ def tap_torch() -> None:
 def begin(plan: Plan) -> Recorder:
     install_taps()
     faulthandler.register(STACKS_SIGNAL, moved_high(open_to_append(plan.files + ".stacks")))
-    linux.libc.prctl(_PR_SET_PTRACER, plan.settings.harness, 0, 0, 0)  # so that its py-spy may look in
-    recorder = Recorder(plan)
+    linux.libc.prctl(_PR_SET_PTRACER, plan.settings.harness, 0, 0, 0)  # This lets the harness run py-spy.
+    recorder = Recorder(plan, actions.request_action)
     endings.before_shutdown.append(ControlThread(recorder).stop)
     code_coverage.start(plan.settings.coverage)
     imports.watch()
@@ -62,19 +62,20 @@ def begin(plan: Plan) -> Recorder:
 
 
 def tap_points(recorder: Recorder, faults: list[FaultPlan]) -> None:
-    """These taps cost something, so only a scenario that names their points gets them."""
+    """Install the taps that cost time, for the points that a fault names or that a search needs."""
     named, settings = {fault.at for fault in faults if fault.at}, recorder.settings
-    # In the table's order, so that `call:builtins.open` lies over the tap of `write:`.
+    # The table's order puts the tap of `call:builtins.open` over that of `write:`.
     for point in POINTS.values():
-        own = sorted(at for at in named if point_of(at) is point)
-        unasked = (point.surveyed and settings.survey) or (point.module == FILES and settings.files)
-        if point.module and (own or unasked):
-            importlib.import_module(f"faultlab.rank.points.{point.module}").install(recorder, own)
+        names = sorted(at for at in named if point_of(at) is point)
+        is_needed = (point.surveyed and settings.survey) or (point.module == FILES and settings.files)
+        if point.module and (names or is_needed):
+            importlib.import_module(f"faultlab.rank.points.{point.module}").install(recorder, names)
 
 
 def _in_forked_child() -> None:
-    """A child is not observed. It only says whose it is, in case it outlives its parent."""
-    threading.main_thread()._set_native_id()  # type: ignore[attr-defined]  # before 3.13 it is the parent's
+    """Stop observing, and tell the harness whose child this is, in case it outlives its parent."""
+    # Before Python 3.13, the main thread would keep the parent's id.
+    threading.main_thread()._set_native_id()  # type: ignore[attr-defined]
     recorder, tap.observer = tap.observer, None
     endings.before_shutdown.clear()
     if isinstance(recorder, Recorder):
