@@ -132,7 +132,6 @@ def test_known_bug():
 def test_a_reason_keeps_its_code_when_the_launch_is_put_before_its_message():
     story = Story()
     story.collective()
-    story.finish()
     scenario = scenario_for(story, KILL, expect={"store_removed": True}, then=[{}])
     untested = judge(scenario, story.history()).untested
     assert [reason.code for reason in untested] == [
