@@ -1,20 +1,19 @@
-"""Samples the launch's threads, to tell CPU starvation and hangs from a slow program.
+"""Tells a hang, and a starved machine, from a program that is only slow.
 
-Declares a hang before the time limit, but only when nothing could end it before then.
-
-Whether a process outside the run could end a rank's wait.
+`ActivityMonitor` samples the threads of a launch a few times a second. When they have been idle for two ticks
+in a row, `Deadlock` asks each rank what its threads are waiting for. It declares a hang before the time limit
+only if nothing, inside the run or outside it, could end any of those waits before that limit. In any doubt it
+lets the run go on, because a false hang is a false failure. docs/how-it-works.md lists the conditions.
 """
 
 from __future__ import annotations
 
-import contextlib
-import os
 import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from faultlab.c10d.facts import GLOO_LOOP_THREAD
+from faultlab.harness import idleness
 from faultlab.harness.context import LaunchContext
 from faultlab.harness.control.injector import Injector
 from faultlab.harness.control.server import ControlServer
@@ -23,160 +22,138 @@ from faultlab.protocol import events
 from faultlab.protocol.wire import Message
 from faultlab.system import linux
 
-TICK_S = 0.15
-GLOO_LOOP = GLOO_LOOP_THREAD.encode()
-_THREAD_S = 0.003  # between ticks, for each thread, so that looking takes only a few percent of a core
-_LONGEST_TICK_S = 0.6
-_IDLE_SHARE = 0.05  # of a core, for each process: gloo's loop wakes a hundred times a second
+_TICK_S, _LONGEST_TICK_S = 0.15, 0.6
+_TICK_S_PER_THREAD = 0.003  # With many threads, ticks are rarer, so that they take a few percent of a core.
+_POLLING_SHARE = 0.05  # An idle process may use this much of a core: gloo's loop wakes 100 times a second.
+_QUIET_TICKS = 2
+_TICKS_BETWEEN_QUESTIONS = 7  # Answering takes CPU time and the GIL, so a rank is asked about once a second.
 
-
-class Thread(NamedTuple):
-    name: bytes
-    runnable: bool
-    ran_s: float
-    queued_s: float  # runnable, but kept off the cores
-
-
-def threads_of(pid: int) -> dict[int, Thread]:
-    found = {}
-    for tid in linux.threads(pid):
-        head, _, rest = linux.read(f"/proc/{pid}/task/{tid}/stat").rpartition(b") ")
-        ran_ns, queued_ns, *_ = linux.read(f"/proc/{pid}/task/{tid}/schedstat").split() or (b"0", b"0")
-        found[tid] = Thread(
-            head.partition(b"(")[2], rest[:1] in b"RD", int(ran_ns) / 1e9, int(queued_ns) / 1e9
-        )
-    return found
+_ESTABLISHED, _LISTEN = b"01", b"0A"  # These are states in /proc/net/tcp.
+_KEY_WAITS = {"store.get", "store.wait"}
+_RENDEZVOUS_WAITS = {"connect", "init", "new_group"}
 
 
 class ActivityMonitor:
+    """Counts the ticks in which a launch did nothing, and records when other load kept it off the CPU."""
+
     def __init__(self, context: LaunchContext) -> None:
-        self.quiet_ticks = 0  # in a row: no event, and no work done
-        self.threads: dict[int, dict[int, Thread]] = {}  # by pid
-        self.interval_s = TICK_S
+        self.quiet_ticks = 0  # This many ticks in a row saw no event and no work.
+        self.interval_s = _TICK_S
         self._context = context
+        self._sample: idleness.Sample = {}
         self._ticked_s = self._starved_until_s = time.monotonic()
 
     def tick(self) -> None:
         had_events = self._context.journal.drain()
-        now_s, earlier = time.monotonic(), self.threads
-        self.threads = {child.pid: threads_of(child.pid) for child in self._context.table.live()}
-        pairs = [
-            (thread, earlier.get(pid, {}).get(tid, Thread(b"", False, 0.0, 0.0)))
-            for pid, threads in self.threads.items()
-            for tid, thread in threads.items()
-        ]
-        span_s, ran_s = now_s - self._ticked_s, sum(now.ran_s - before.ran_s for now, before in pairs)
-        queued_s = max((now.queued_s - before.queued_s for now, before in pairs), default=0.0)
+        now_s, pids = time.monotonic(), [child.pid for child in self._context.table.live()]
+        span_s = now_s - self._ticked_s
+        before, after = self._sample, idleness.sample(pids)
+        queued = (new.queued_s - before.get(tid, idleness.Reading()).queued_s for tid, new in after.items())
+        queued_s = max(queued, default=0.0)
         # Ranks that compete with each other for the cores do not count as starved.
-        if ran_s < span_s / 2:
+        if idleness.cpu_time_s(before, after) < span_s / 2:
             self._note_starved(now_s, max(queued_s, span_s - self.interval_s))
-        working = ran_s > _IDLE_SHARE * span_s * len(self.threads) or any(
-            now.runnable and now.name != GLOO_LOOP for now, _ in pairs
-        )
-        self.quiet_ticks = 0 if had_events or working or queued_s > span_s / 2 else self.quiet_ticks + 1
-        self.interval_s = min(max(TICK_S, len(pairs) * _THREAD_S), _LONGEST_TICK_S)
-        self._ticked_s = time.monotonic()
+        is_idle = idleness.stayed_blocked(before, after, polling_s=_POLLING_SHARE * span_s * len(pids))
+        is_quiet = is_idle and not had_events and queued_s <= span_s / 2
+        self.quiet_ticks = self.quiet_ticks + 1 if is_quiet else 0
+        self.interval_s = min(max(_TICK_S, len(after) * _TICK_S_PER_THREAD), _LONGEST_TICK_S)
+        self._sample, self._ticked_s = after, time.monotonic()
 
     def _note_starved(self, now_s: float, seconds: float) -> None:
         seconds = min(seconds, now_s - self._starved_until_s)
-        if seconds > TICK_S / 2:
+        if seconds > _TICK_S / 2:
             self._context.journal.emit(events.Starved, seconds=round(seconds, 3))
             self._starved_until_s = now_s
 
 
-_QUIET_TICKS = 2
-_TICKS_BETWEEN_PROBES = 7
-
-
 class Deadlock:
-    def __init__(
-        self,
-        context: LaunchContext,
-        server: ControlServer,
-        injector: Injector,
-        monitor: ActivityMonitor,
-        limit_s: float,
-    ) -> None:
-        self._context, self._server, self._injector, self._monitor = context, server, injector, monitor
-        self._limit_s = limit_s
+    """Decides whether a launch is sure to hang until `limit_s`, which is a time on the run's clock."""
 
-    def is_certain(self) -> bool:
-        """Asked at each tick. The ranks are probed at one tick, and their answers read at the next."""
-        waited = self._monitor.quiet_ticks - _QUIET_TICKS
+    def __init__(
+        self, context: LaunchContext, server: ControlServer, injector: Injector, limit_s: float
+    ) -> None:
+        self._context, self._server, self._injector, self._limit_s = context, server, injector, limit_s
+
+    def is_certain(self, quiet_ticks: int) -> bool:
+        """Call this at every tick. It asks the ranks at one tick, and reads their answers at the next."""
+        waited = quiet_ticks - _QUIET_TICKS
         ranks = self._context.table.live("rank")
-        if waited < 0 or all(child.stopped for child in ranks) or self._has_outside_help():
+        if waited < 0 or all(child.stopped for child in ranks) or self._could_the_run_help():
             self._server.answers.clear()
             return False
         if self._server.answers and all(map(self._cannot_move, ranks)):
-            answers = [self._server.answers.pop(child) for child in list(self._server.answers)]
-            return not could_help(self._context, answers)
-        if waited % _TICKS_BETWEEN_PROBES == 0:
+            answers = list(self._server.answers.values())
+            self._server.answers.clear()
+            return not _could_an_outsider_help(self._context, answers)
+        if waited % _TICKS_BETWEEN_QUESTIONS == 0:
             self._server.answers.clear()
             for child in ranks:
-                if child.answers:
+                if child.takes_orders:
                     self._server.order(child, "probe")
         return False
 
-    def _has_outside_help(self) -> bool:
-        """A lone torchrun only waits for its workers. Any other launcher may have timers of its own."""
+    def _could_the_run_help(self) -> bool:
+        """Return whether a pending fault, the relay or a process that is not a rank could end a wait."""
         context = self._context
         if self._injector.next_due_s() < self._limit_s:
             return True
-        if context.network and context.network.idle_s() < _QUIET_TICKS * TICK_S:  # a slow link moves unseen
+        # Data can be crossing a slow link while all ranks look idle.
+        if context.network and context.network.idle_s() < _QUIET_TICKS * _TICK_S:
             return True
-        lone = len(context.spec.commands) == 1
-        helpers = [child for child in context.table.live("launcher", "service") if not child.frozen]
-        orphans = [child for child in context.table.live() if child.parent and not child.parent.live]
-        return any(not (lone and child.is_agent) for child in helpers) or bool(orphans or context.strays())
+        # A single torchrun only waits for its workers. Any other launcher may have timers of its own.
+        has_one_command = len(context.spec.commands) == 1
+        for child in context.table.live("launcher", "service"):
+            if not child.frozen and not (has_one_command and child.is_agent):
+                return True
+        has_orphans = any(child.parent and not child.parent.live for child in context.table.live())
+        return has_orphans or bool(context.strays())
 
     def _cannot_move(self, child: Child) -> bool:
+        """Return whether each thread of a rank is hung or passive, with no timeout before the limit."""
         if child.frozen:
             return True
         answer = child.last_look if child.holds_gil else self._server.answers.get(child)
         if not answer or (answer["deadline"] is not None and answer["deadline"] < self._limit_s):
             return False
-        threads = self._monitor.threads.get(child.pid, {}).keys()
+        threads = set(linux.threads(child.pid))
         return bool(threads) and threads <= {child.control_thread, *child.hung_threads, *answer["passive"]}
-
-
-_ESTABLISHED, _LISTEN = b"01", b"0A"
-_KEY_WAITS = {"store.get", "store.wait"}
-_RENDEZVOUS = {"connect", "init", "new_group"}
 
 
 class _Socket(NamedTuple):
     state: bytes
     port: int
     far_port: int
-    inode: int  # 0 until it is accepted
+    inode: int  # This is 0 until the connection is accepted.
 
 
-def could_help(context: LaunchContext, answers: Iterable[Message]) -> bool:
-    """`answers` are those of the ranks to a probe."""
+def _could_an_outsider_help(context: LaunchContext, answers: Iterable[Message]) -> bool:
+    """Return whether a process outside the run could end one of the waits that the ranks have reported."""
     table = _tcp_sockets()
-    return _is_connected(context, table) or any(_could_arrive(context, table, answer) for answer in answers)
+    return _is_connected_outside(context, table) or any(
+        _waits_at_public_store(context, table, answer) for answer in answers
+    )
 
 
-def _is_connected(context: LaunchContext, table: list[_Socket]) -> bool:
-    """Whether a rank, or a launcher that hosts a store, has a connection whose far end is not the run's."""
-    pids = [child.pid for child in context.table.live()]
-    own = _held_by(pids, table)
-    inside = own + _held_by([context.network.relay_pid] if context.network else [], table)
-    listening = {one.port for one in inside if one.state == _LISTEN}
-    unaccepted = [one for one in table if not one.inode and one.port in listening]
-    far_ends = {(one.far_port, one.port) for one in inside + unaccepted}
-    return any(one.state == _ESTABLISHED and (one.port, one.far_port) not in far_ends for one in own)
+def _is_connected_outside(context: LaunchContext, table: list[_Socket]) -> bool:
+    """Return whether a rank, or a launcher that hosts a store, has a connection that leaves the run."""
+    ours = _held_by([child.pid for child in context.table.live()], table)
+    inside = ours + _held_by([context.network.relay_pid] if context.network else [], table)
+    listening = {sock.port for sock in inside if sock.state == _LISTEN}
+    unaccepted = [sock for sock in table if not sock.inode and sock.port in listening]
+    far_ends = {(sock.far_port, sock.port) for sock in inside + unaccepted}
+    return any(sock.state == _ESTABLISHED and (sock.port, sock.far_port) not in far_ends for sock in ours)
 
 
-def _could_arrive(context: LaunchContext, table: list[_Socket], answer: Message) -> bool:
-    """Whether a rank waits at a store that others could know of, as the program chose its address."""
-    lacks_a_victim = any(child.victim for child in context.table.all)
-    if not set(answer["waits"]) & (_KEY_WAITS if lacks_a_victim else _KEY_WAITS | _RENDEZVOUS):
+def _waits_at_public_store(context: LaunchContext, table: list[_Socket], answer: Message) -> bool:
+    """Return whether a rank waits at a store whose address the program chose, so that others may know it."""
+    # Once a fault has made a victim, a rendezvous is assumed to be waiting for that rank.
+    has_victim = any(child.victim for child in context.table.all)
+    if not set(answer["waits"]) & (_KEY_WAITS if has_victim else _KEY_WAITS | _RENDEZVOUS_WAITS):
         return False
     launchers = _held_by([child.pid for child in context.table.live("launcher")], table)
-    private = context.spec.ports.numbers | {one.port for one in launchers if one.state == _LISTEN}
+    private_ports = context.spec.ports.numbers | {sock.port for sock in launchers if sock.state == _LISTEN}
     folder = context.spec.folder.resolve()
-    return not private.issuperset(answer["store_ports"]) or any(
+    return not private_ports.issuperset(answer["store_ports"]) or any(
         not Path(path).resolve().is_relative_to(folder) for path in answer["store_files"]
     )
 
@@ -188,10 +165,5 @@ def _tcp_sockets() -> list[_Socket]:
 
 
 def _held_by(pids: list[int], table: list[_Socket]) -> list[_Socket]:
-    links = set()
-    for pid in pids:
-        with contextlib.suppress(OSError):  # the process may have ended
-            for fd in os.listdir(f"/proc/{pid}/fd"):
-                with contextlib.suppress(OSError):
-                    links.add(os.readlink(f"/proc/{pid}/fd/{fd}"))
-    return [one for one in table if f"socket:[{one.inode}]" in links]
+    targets = {target for pid in pids for _, target in linux.open_files(pid)}
+    return [sock for sock in table if f"socket:[{sock.inode}]" in targets]

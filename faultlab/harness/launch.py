@@ -94,13 +94,11 @@ class _Supervisor:
     def _supervise(self) -> None:
         context, limit_s = self._context, self._context.spec.time_limit_s
         monitor = ActivityMonitor(context)
-        deadlock = Deadlock(
-            context, self._server, self._injector, monitor, self._context.loop.clock.now() + limit_s
-        )
+        deadlock = Deadlock(context, self._server, self._injector, context.loop.clock.now() + limit_s)
 
         def tick() -> None:
             monitor.tick()
-            self._deadlocked = deadlock.is_certain()
+            self._deadlocked = deadlock.is_certain(monitor.quiet_ticks)
             context.loop.after_real(monitor.interval_s, tick)
 
         self._clock.start()

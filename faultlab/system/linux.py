@@ -119,6 +119,14 @@ def threads(pid: int) -> list[int]:
         return []
 
 
+def open_files(pid: int) -> Iterator[tuple[str, str]]:
+    """Yield the path in /proc and the target of each descriptor of a process, which may end meanwhile."""
+    with contextlib.suppress(OSError):
+        for fd in os.listdir(f"/proc/{pid}/fd"):
+            with contextlib.suppress(OSError):
+                yield f"/proc/{pid}/fd/{fd}", os.readlink(f"/proc/{pid}/fd/{fd}")
+
+
 _LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 
 

@@ -16,11 +16,11 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from faultlab.c10d.facts import GLOO_LOOP_THREAD
+from faultlab.harness import idleness
 from faultlab.harness.clock.memory import NEVER, WAKE_SIGNAL, Memory, Slot
 from faultlab.system import linux
 
 _GPU_DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/dri/", "/dev/accel")
-_ASLEEP, _STOPPED, _ENDED = b"S", b"T", b"Z"
 # To open a file in /proc costs several times as much as to read it. All runs share this allowance.
 _KEPT_OPEN = threading.Semaphore(min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4, 512))
 
@@ -86,11 +86,11 @@ class Thread:
 
     @property
     def is_asleep(self) -> bool:
-        return self.state == _ASLEEP
+        return self.state == idleness.ASLEEP
 
     @property
     def has_ended(self) -> bool:
-        return self.state == _ENDED
+        return self.state == idleness.ENDED
 
     @property
     def deadline(self) -> int:
@@ -115,12 +115,15 @@ class Thread:
             os.close(self._files.popitem()[1])
             _KEPT_OPEN.release()
 
-    def is_idle(self) -> bool:
-        head, _, rest = self.read("stat").rpartition(b") ")
-        self.name, self.state = os.fsdecode(head.partition(b"(")[2]), rest[:1]
+    def read_state(self) -> tuple[str, bytes]:
+        """Read the thread's name and state again, and return them."""
+        self.name, self.state = idleness.name_and_state(self.read("stat"))
         if self.tid == self.process.pid:
             self.process.name = self.name
-        return self.state in (_ASLEEP, _STOPPED, _ENDED)
+        return self.name, self.state
+
+    def is_blocked_now(self) -> bool:
+        return self.read_state()[1] in idleness.BLOCKED_STATES
 
 
 class Tree:
@@ -136,7 +139,7 @@ class Tree:
     def seems_idle(self) -> bool:
         """The first of two looks. Threads are read one by one, so it proves nothing without the second."""
         busy, self._busy = self._busy, None
-        if busy and not busy.is_idle():
+        if busy and not busy.is_blocked_now():
             self._busy = busy
             return False
         try:
@@ -156,10 +159,12 @@ class Tree:
         return True
 
     def is_still_idle(self) -> bool:
-        """If no thread has run since the first look and none is about to, none can wake another."""
-        return all(
-            thread.is_idle() and self._progress(thread) == thread.progress for thread in self.threads.values()
-        )
+        """Take the second sample, and return whether every thread has stayed blocked since the first."""
+        before, after = {}, {}
+        for tid, thread in self.threads.items():
+            before[tid] = idleness.Reading(thread.name, thread.state, thread.progress)
+            after[tid] = idleness.Reading(*thread.read_state(), self._progress(thread))
+        return idleness.stayed_blocked(before, after)
 
     def update(self, unchanged: Collection[Process] = ()) -> bool:
         """Lists the threads again, and says whether they have changed."""
@@ -206,7 +211,7 @@ class Tree:
         progress = self._progress(thread)
         if progress != thread.progress or thread.is_gloo_loop:
             # A thread that lost its core on the way into a wait shows as asleep, but not in `syscall`.
-            if not thread.is_idle() or (call := thread.read("syscall")).startswith(b"running"):
+            if not thread.is_blocked_now() or (call := thread.read("syscall")).startswith(b"running"):
                 self._busy = thread
                 return False
             thread.call = name_in(call)

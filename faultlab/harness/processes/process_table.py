@@ -73,7 +73,7 @@ class Child:
         return bool(self.pid) and self.ended is None
 
     @property
-    def answers(self) -> bool:
+    def takes_orders(self) -> bool:
         """Whether its control thread can take a command."""
         return self.live and bool(self.plans) and not self.frozen and not self.holds_gil
 

@@ -31,7 +31,7 @@ def give_up(context: LaunchContext, server: ControlServer, *, early: bool) -> No
     for child in running:
         child.ended_as = "stuck"
     take(context, running)
-    able = [child for child in running if child.role == "rank" and child.answers]
+    able = [child for child in running if child.role == "rank" and child.takes_orders]
     for child in running:
         if child.role == "launcher":
             context.table.signal(child, signal.SIGSTOP)  # or it would restart the ranks, or kill them first
