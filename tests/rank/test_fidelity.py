@@ -27,8 +27,8 @@ if RANK == 1:  # two ranks that release a FileStore at once can leave its file
         time.sleep(0.01)
 print(__name__, os.path.basename(sys.argv[0]), sys.argv[1:], sys.path[0] == os.path.dirname(__file__))
 """
+# Each case costs four cold imports of torch, so the two ranks end in different ways where they can.
 ENDINGS = {
-    "returns": "dist.destroy_process_group()",
     "never destroys": """
 import atexit
 class Last:
@@ -37,10 +37,12 @@ last = Last()
 atexit.register(print, "atexit")
 threading.Thread(target=lambda: (threading.main_thread().join(), print("thread"))).start()
 """,
-    "raises": "def fail(): raise ValueError('bad')\nfail()",
-    "raises in torch": "dist.all_gather([torch.ones(1)], torch.ones(1))",
+    "raises, itself or in torch": """
+def fail(): raise ValueError('bad')
+fail() if RANK else dist.all_gather([torch.ones(1)], torch.ones(1))
+""",
     "exits": "sys.exit(3 if RANK else 'a message')",
-    "is interrupted": "raise KeyboardInterrupt",
+    "is interrupted, or returns": "if RANK: raise KeyboardInterrupt\ndist.destroy_process_group()",
     "forces its exit": "os._exit(4)",
     "forks": """
 import warnings
@@ -81,6 +83,8 @@ def test_a_script_ends_as_it_would_without_faultlab(lab, tmp_path, name):
     program = script(tmp_path, START + ENDINGS[name])
     expected = plain(program, tmp_path / "plain")
     assert "__main__ program.py ['an argument'] True" in expected[1][0]
+    # The store's file goes only if both ranks release it, so neither rank's ending hides the other's.
+    assert expected[2] == (name == "forces its exit")
     assert observed(lab, program, "warm") == expected
     assert observed(lab, program, "cold") == expected
 
@@ -101,7 +105,7 @@ def test_forked_ranks_do_not_share_their_random_numbers(lab):
         return random.random(), torch.rand(1).item(), numpy.random.rand()
 
     first, second = results(lab.run(program))
-    assert all(one != other for one, other in zip(first, second, strict=True))
+    assert all(mine != theirs for mine, theirs in zip(first, second, strict=True))
 
 
 def test_dropping_ddp_while_gloos_workers_lag_does_not_deadlock(lab, tmp_path):

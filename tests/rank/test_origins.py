@@ -9,7 +9,6 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch._utils import ExceptionWrapper
-from torch.distributed.checkpoint.utils import _DistWrapper
 
 from tests.support import checks_of, fault, three_steps
 
@@ -96,6 +95,9 @@ def test_an_injected_programming_error_is_no_bug_of_faultlabs(lab, error):
 @pytest.mark.parametrize(("own", "verdict"), [(False, "pass"), (True, "fail")])
 def test_an_error_keeps_its_origin_when_a_checkpoint_sends_it_to_the_other_ranks(lab, own, verdict):
     def program():
+        # This import takes a second, which the ranks of the other tests should not pay.
+        from torch.distributed.checkpoint.utils import _DistWrapper
+
         import faultlab
 
         def save():
