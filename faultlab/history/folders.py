@@ -1,4 +1,4 @@
-"""Where runs are stored: OUT/NAME/0001, OUT/NAME/0002 and so on, closed to other users."""
+"""Creates the folders of runs, OUT/NAME/0001, OUT/NAME/0002 and so on, which other users cannot read."""
 
 from __future__ import annotations
 
@@ -12,18 +12,19 @@ DEFAULT_OUT = ".faultlab"
 SCENARIO_FILE = "scenario.yaml"
 RESULT_FILE = "result.json"
 
-_LONGEST_NAME_BYTES = 120
-_latest: dict[Path, int] = {}  # so that ten thousand runs do not list the folder ten thousand times
+_LONGEST_NAME_BYTES = 120  # well below the 255 that file systems allow, which leaves room for suffixes
+# The latest number in each folder, so that ten thousand runs do not list it ten thousand times.
+_latest: dict[Path, int] = {}
 
 
 def safe_name(name: str) -> str:
-    """One plain part of a path, whatever the name holds."""
+    """Return a name that is safe as one component of a path, whatever characters `name` has."""
     plain = re.sub(r"[^\w.=+@-]+", "-", name).encode(errors="replace")[:_LONGEST_NAME_BYTES]
     return plain.decode(errors="ignore").strip("-.") or "scenario"
 
 
 def replace_file(path: Path, content: Iterable[bytes]) -> None:
-    """Write a file anew. A reader sees the old one or the new one, and other links to the old one keep it."""
+    """Replace a file atomically. Hard links to the old file keep the old content."""
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
         with partial.open("wb") as file:
@@ -34,7 +35,7 @@ def replace_file(path: Path, content: Iterable[bytes]) -> None:
 
 
 def new_run_folder(out: Path, name: str) -> Path:
-    """Safe against other processes that are doing the same."""
+    """Create and return the next numbered folder. Other processes may safely do so at the same time."""
     case = out.resolve() / safe_name(name)
     if not out.exists():
         out.mkdir(0o700, parents=True, exist_ok=True)

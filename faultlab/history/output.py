@@ -1,4 +1,4 @@
-"""A process's standard output and error, read in bounded memory however large they are."""
+"""Searches and shortens a process's standard output and error in bounded memory, however large they are."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from pathlib import Path
 
 from faultlab.history.folders import replace_file
 
-_WINDOW_BYTES = 4 << 20
-_OVERLAP_BYTES = 64 << 10  # a longer match can be missed where it straddles two windows
+_WINDOW_BYTES = 4 << 20  # At most this much of a stream is in memory at once.
+_OVERLAP_BYTES = 64 << 10  # A longer match can be missed if it straddles two windows.
 _TRIMMED = b"[faultlab left out %d bytes of this output]\n"  # the first line of a file that was trimmed
 _TRIMMED_LINE = re.compile(rb"\[faultlab left out (\d+) bytes of this output\]\n")
 _GAP = b"[...]\n"
@@ -18,22 +18,22 @@ _GAP = b"[...]\n"
 
 @dataclass(frozen=True)
 class Output:
-    """Two streams, each a file or the text itself."""
+    """The two output streams of a process. Each is either a file or the text itself."""
 
     stdout: Path | str = ""
     stderr: Path | str = ""
 
     def last_match(self, pattern: str) -> re.Match[str] | None:
-        """The last match in stdout, or else in stderr. `^` and `$` match at every line."""
+        """Return the last match in stdout, or else in stderr. `^` and `$` match at every line."""
         found = _last_match(self.stdout, pattern) or _last_match(self.stderr, pattern)
         return found[1] if found else None
 
     def tails(self, limit_bytes: int = 4000) -> tuple[str, str]:
-        """The end of stdout and of stderr, each with a first line that says so if it was cut."""
+        """Return the ends of stdout and stderr. If one was cut, its first line says by how much."""
         return _tail(self.stdout, limit_bytes), _tail(self.stderr, limit_bytes)
 
     def trim(self, tail_bytes: int, patterns: Sequence[str]) -> None:
-        """Shorten each file to its end, and to the earlier lines that hold the last match of a pattern.
+        """Shorten each file to its end, plus any earlier lines that hold the last match of a pattern.
 
         A file stays whole if any of the patterns would find something else in the shorter one.
         """
@@ -63,11 +63,13 @@ def _trim(path: Path, tail_bytes: int, patterns: Sequence[str]) -> None:
     kept = b"".join(lines + _GAP for lines in dict.fromkeys(_lines_of(match) for _, match in earlier)) + tail
     content = _TRIMMED % (size + _left_out(path) - len(kept)) + kept
     matches = {pattern: last[pattern][1] if pattern in last else None for pattern in patterns}
-    if len(content) < size and all(_is_last_match(its, content, one) for one, its in matches.items()):
+    matches_alike = all(_is_last_match(match, content, pattern) for pattern, match in matches.items())
+    if len(content) < size and matches_alike:
         replace_file(path, [content])
 
 
 def _is_last_match(match: re.Match[str] | None, content: bytes, pattern: str) -> bool:
+    """Return whether searching `content` finds the same text as `match`, or likewise finds nothing."""
     found = _last_match(content.decode(errors="replace"), pattern)
     if match and found:
         return (match[0], match.groups()) == (found[1][0], found[1].groups())
@@ -75,6 +77,7 @@ def _is_last_match(match: re.Match[str] | None, content: bytes, pattern: str) ->
 
 
 def _lines_of(match: re.Match[str]) -> bytes:
+    """Return the lines that hold a match. Very long lines are cut."""
     text = match.string
     start, end = text.rfind("\n", 0, match.start()) + 1, text.find("\n", match.end())
     start, end = max(start, match.start() - _OVERLAP_BYTES), len(text) if end < 0 else end

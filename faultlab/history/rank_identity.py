@@ -1,8 +1,8 @@
-"""Which process continues which rank after a restart.
+"""Works out which process continues which rank after a restart.
 
 All attempts of one rank share a `rank_identity`: the id of the first of them. Neither RANK nor LOCAL_RANK
-can serve as one. An elastic restart changes RANK, two jobs below one command repeat both, and processes that
-each see one GPU all have LOCAL_RANK 0.
+can identify a rank. An elastic restart changes RANK, two jobs below one command repeat both, and processes
+that each see one GPU all have LOCAL_RANK 0.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from typing import Protocol, TypeVar
 
 
 class Attempt(Protocol):
-    """A rank's process, in the harness or in a history."""
+    """One process of a rank, either in the harness or in a history."""
 
     id: int
     rank: int | None
@@ -30,15 +30,15 @@ A = TypeVar("A", bound=Attempt)
 
 
 def last_attempts(attempts: Iterable[A]) -> list[A]:
-    in_order = sorted(attempts, key=lambda one: one.attempt)
-    return list({one.rank_identity: one for one in in_order}.values())
+    in_order = sorted(attempts, key=lambda process: process.attempt)
+    return list({process.rank_identity: process for process in in_order}.values())
 
 
 def predecessor(new: A, replaceable: Iterable[A], in_another_round: Callable[[A], bool]) -> A | None:
-    """The attempt that `new` continues, among last attempts that are over.
+    """Return the attempt that `new` continues, from among last attempts that have ended.
 
-    LOCAL_RANK links two rank numbers only if the ranks may have been renumbered in between. That takes
-    another world size, or another round of an elastic launcher's rendezvous.
+    An equal LOCAL_RANK links two rank numbers only if the ranks may have been renumbered in between. That
+    needs another world size, or another round of an elastic launcher's rendezvous.
     """
 
     def continues(old: A) -> bool:
@@ -52,6 +52,6 @@ def predecessor(new: A, replaceable: Iterable[A], in_another_round: Callable[[A]
 
 
 def has_same_number(old: Attempt, new: Attempt, *, ended_before: bool) -> bool:
-    """Whether a fault's `rank` means one rank by both. A restart can move a number to another launcher."""
+    """Return whether a fault's `rank` names both processes. A restart can move a rank to another launcher."""
     moved = ended_before and new.attempt > old.attempt
     return old is new or (old.rank == new.rank and (old.launcher == new.launcher or moved))

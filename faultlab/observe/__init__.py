@@ -1,1 +1,1 @@
-"""Patching and call sites, shared by `rank` and `c10d`. Standard library only."""
+"""Tools for every hook inside a rank: patching and call sites. They use only the standard library."""

@@ -1,7 +1,7 @@
-"""Decides whether an exception is the program's own, or a bug in one of faultlab's hooks.
+"""Tracks where an exception came from, and decides whether it is a bug in one of faultlab's hooks.
 
-A hook stands between the program and a function of torch or Python, so both kinds pass through it. The
-traceback tells them apart, by what the innermost hook was doing:
+A hook stands between the program and a function of torch or Python, so the program's errors pass through it
+too. The traceback tells the two apart by what the innermost hook was doing:
 
 1. It was in a call that it made `on_behalf` of the program. The error is the program's.
 2. It ran a `raise` statement, as the simulation does to imitate NCCL. The error is the program's.
@@ -9,6 +9,9 @@ traceback tells them apart, by what the innermost hook was doing:
 
 A wrong argument can also trip a hook before it reaches the function that would have rejected it. For that
 case, `refusal_by` gives the same call to the real function.
+
+What is known about an exception is noted in its attributes. A note therefore survives a re-raise, another
+thread and pickling, and nothing has to keep the exception and its frames alive.
 """
 
 from __future__ import annotations
@@ -41,7 +44,7 @@ _RAISE, _YIELD = dis.opmap["RAISE_VARARGS"], dis.opmap["YIELD_VALUE"]
 
 
 def on_behalf(function: F) -> F:
-    """Wraps a function that a hook calls for the program, so that what it raises counts as the program's."""
+    """Wrap a function that a hook calls for the program, so that its errors count as the program's."""
 
     @functools.wraps(function, updated=())
     def call_on_behalf(*args: Any, **kwargs: Any) -> Any:
@@ -54,7 +57,7 @@ _ON_BEHALF = on_behalf(print).__code__
 
 
 def note_origin(error: BaseException, origin: Origin) -> None:
-    """The first mark stands: an injected error may go on to end a wait."""
+    """Note where an error came from. The first note stays, because an injected error may later end a wait."""
     vars(error).setdefault(_ORIGIN, origin)
 
 
@@ -63,7 +66,7 @@ def origin_of(error: BaseException) -> Origin | None:
 
 
 def note_from_handler(error: BaseException) -> None:
-    """Marks the error of a signal handler, which can surface in any frame, a hook's or a wait's included."""
+    """Note that a signal handler raised the error. It can then surface in any frame, even in a hook's."""
     vars(error)[_FROM_HANDLER] = True
 
 
@@ -72,13 +75,16 @@ def is_from_handler(error: BaseException) -> bool:
 
 
 def note_wrong_call(error: BaseException) -> None:
-    """Marks an error for which the real function has blamed the program. Python 3.10 puts the hook's frames
-    back into the traceback when it is raised again, so the next hook would otherwise judge it anew."""
+    """Note that the real function has blamed the program for the error.
+
+    Python 3.10 puts the hook's frames back into the traceback on a re-raise, so the next hook would otherwise
+    judge the error again.
+    """
     vars(error)[_WRONG_CALL] = True
 
 
 def note_unsimulated(error: Exception, what: str) -> Exception:
-    """Marks an error that only the simulation raises. It matters only if the program does not handle it."""
+    """Note that a real GPU would not raise the error. This matters only if the program does not catch it."""
     vars(error)[_UNSIMULATED] = what
     return error
 
@@ -88,8 +94,8 @@ def unsimulated_by(error: BaseException) -> str | None:
 
 
 def is_hook_failure(error: BaseException) -> bool:
-    """Whether a hook has failed. Ask before faultlab's frames are taken out of the traceback."""
-    # The program may have used up the memory or the stack, whichever frame then notices.
+    """Return whether a hook caused the error. Call this before faultlab's frames leave the traceback."""
+    # If the program has used up the memory or the stack, any frame can be the first to notice.
     if not isinstance(error, Exception) or isinstance(error, MemoryError | RecursionError):
         return False
     if origin_of(error) or is_from_handler(error) or _WRONG_CALL in vars(error):
@@ -99,23 +105,24 @@ def is_hook_failure(error: BaseException) -> bool:
         file = entry.tb_frame.f_code.co_filename
         if file.startswith(_HOOKS):
             # An error that is thrown into a context manager began elsewhere.
-            innermost = innermost if _instruction(entry) == _YIELD else entry
+            if _instruction(entry) != _YIELD:
+                innermost = entry
         elif sites.is_users(file):
             innermost = None
         entry = entry.tb_next
     if innermost is None:
         return False
     if innermost.tb_frame.f_code is _ON_BEHALF:
-        return isinstance(error, TypeError) and not _fits(**innermost.tb_frame.f_locals)
+        return isinstance(error, TypeError) and not _accepts(**innermost.tb_frame.f_locals)
     is_own_kind = isinstance(error, AssertionError) or type(error).__module__.startswith("faultlab.")
     return is_own_kind or _instruction(innermost) != _RAISE
 
 
 def refusal_by(original: Callable[[], object], error: BaseException) -> Exception | None:
-    """Makes the program's call without the hook, and returns its error if that shows the call to be wrong.
+    """Make the program's call without the hook, and return its error if that shows the call to be wrong.
 
-    That is a TypeError, or the very error that the hook ran into. Any other may only mean that the hook had
-    already made the call once.
+    Only a TypeError shows this, or the very error that the hook ran into. Any other error may just mean that
+    the hook had already made the call once.
     """
     try:
         original()
@@ -129,11 +136,11 @@ def _instruction(entry: TracebackType) -> int:
     return entry.tb_frame.f_code.co_code[entry.tb_lasti]
 
 
-def _fits(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Whether the function takes such arguments. If not, either the program or the hook has chosen them."""
+def _accepts(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Return whether the function accepts these arguments. If not, the hook may have chosen them wrongly."""
     try:
         signature = inspect.signature(function)
-    except (TypeError, ValueError):  # most native functions have none
+    except (TypeError, ValueError):  # Most native functions have no signature.
         return True
     try:
         signature.bind(*args, **kwargs)

@@ -1,4 +1,8 @@
-"""All that a rank asks of the communication library. `rank.torch_library` answers once torch is loaded."""
+"""Everything that a rank asks of the communication library.
+
+A rank must not import torch before its program does. So `current` starts as this `Library`, which does
+nothing, and `rank.torch_library` replaces it once torch is loaded.
+"""
 
 from __future__ import annotations
 
@@ -11,10 +15,10 @@ from faultlab.protocol.events import Census
 
 
 class Threads(NamedTuple):
-    """Native thread ids, for telling a hang from a long wait."""
+    """The native thread ids that the harness needs in order to tell a hang from a long wait."""
 
-    serving: tuple[int, ...] = ()  # they act only when others do
-    about_to_wake: tuple[int, ...] = ()  # they are in a wait that will end with no further event
+    serving: tuple[int, ...] = ()  # These act only when other threads do.
+    about_to_wake: tuple[int, ...] = ()  # These are in a wait that will end with no further event.
     waiting_indefinitely: tuple[int, ...] = ()
 
 
@@ -24,51 +28,51 @@ class Abortable(NamedTuple):
 
 
 class Library:
-    """These are the answers of a process that has not imported it."""
+    """The answers for a process that has not imported torch."""
 
     is_loaded = False
 
     def census(self, *, name_holders: bool = False) -> Census:
-        """Its live native threads, sockets and stores. It changes no lifetime."""
+        """Return the library's live native threads, sockets and stores, without changing their lifetimes."""
         return Census()
 
     def store_files(self) -> list[str]:
         return []
 
     def store_ports(self) -> list[int]:
-        """Those that the program chose itself."""
+        """Return the ports of stores that the program chose itself."""
         return []
 
     def in_flight(self) -> list[ObservedCall]:
         return []
 
     def leaving(self, *, shuts_down: bool) -> None:
-        """Records what it has yet to. Nothing is observed afterwards."""
+        """Record whatever is still pending. Nothing is observed after this call."""
 
     def group_timeouts_s(self) -> list[float]:
         return []
 
     def tap_batches(self) -> None:
-        """Makes `batch` a point."""
+        """Make `batch` a point."""
 
     def tap_forwards(self) -> None:
-        """Makes `forward` a point."""
+        """Make `forward` a point."""
 
     def tap_state(self) -> None:
-        """Records the training state at each optimizer step."""
+        """Record the training state at each optimizer step."""
 
     def record_content(self, observer: Observer, write: ObservedCall, path: str) -> None:
-        """Records the tensors and numbers in a file that has been written."""
+        """Record the tensors and numbers in a file that has been written."""
 
     def threads(self, *, find_waiting: bool) -> Threads:
         return Threads()
 
     def abortable(self, call: ObservedCall | None, *, scope: str, via: str) -> Abortable | None:
-        """The group or the work of a call; with no call, the default group."""
+        """Return how to abort the group or the work of a call, or the default group if there is no call."""
         return None
 
     def exit_after_teardown(self, code: int, grace_s: float, report: Callable[[list[str]], None]) -> NoReturn:
-        """`report` is told what could not be deleted."""
+        """Delete the groups and stores, call `report` with what could not be deleted, and exit."""
         report([])
         os._exit(code)
 

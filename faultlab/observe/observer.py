@@ -1,4 +1,8 @@
-"""The interface through which the taps report the program's calls."""
+"""The interface through which the taps report the program's calls.
+
+A tap calls `arrive` before the real call, `issued` once that has started, `wait` around any blocking, and
+`done` when it is over. The rank's recorder implements this interface, so the taps need not import `rank`.
+"""
 
 from __future__ import annotations
 
@@ -19,63 +23,63 @@ MOST_FORMS = 4096  # bounds the memory of a program whose shapes or keys keep ch
 
 @dataclass(frozen=True)
 class Timeout:
-    """A timeout as it applies, and as the program asked for it."""
+    """A timeout, both as it applies after `comm_timeout` and as the program asked for it."""
 
     seconds: float
     asked_s: float
 
     @property
     def duration(self) -> timedelta:
-        """As torch takes it. In seconds, `timedelta.max` rounds up to more than a timedelta can hold."""
+        """The timeout as torch takes it. `timedelta.max` overflows on its way back from seconds."""
         return (
             timedelta(seconds=self.seconds) if self.seconds < timedelta.max.total_seconds() else timedelta.max
         )
 
     @functools.cached_property
     def members(self) -> bytes:
-        """As a `wait` event has it."""
+        """The timeout's fields in a `wait` event, encoded once because every wait needs them."""
         return b',"timeout":%.3f,"asked":%.3f' % (self.seconds, self.asked_s)
 
 
 @dataclass(eq=False)
 class GroupView:
-    """A group as this process knows it. It holds no reference to the group."""
+    """What this process knows of a group. It holds no reference to the group itself."""
 
-    n: int
+    n: int  # the number of its `group` event
     ranks: tuple[int, ...]
     timeout: Timeout
-    backends: dict[str, str] | None = None  # by type of device, from its first operation on; {} for gloo
+    backends: dict[str, str] | None = None  # by device type, once it has had an operation; {} for gloo
 
 
 class Progress(Protocol):
-    """Tells how far an operation has got whose call only queues it on a stream."""
+    """Tracks an operation whose call only queues it on a stream."""
 
-    is_blocking: bool  # the call itself makes the stream wait, and gives the program no Work
-    needs_work: bool = False  # even of such a call
+    is_blocking: bool  # The call itself makes the stream wait, and gives the program no Work.
+    needs_work: bool = False  # `issued` needs a Work even if the call is blocking.
 
     def issued(self, work: Any) -> None: ...
 
     def is_over(self) -> bool: ...
 
     def stream(self) -> Hashable | None:
-        """The calling thread's. None while it is being captured into a graph."""
+        """Return the calling thread's stream, or None while it is being captured into a graph."""
 
     def mark(self, stream: Any, *, is_end: bool) -> Callable[[], bool]:
-        """Marks the start or the end of a wait. The result tells whether the stream has got there."""
+        """Mark the start or end of a wait. Return a function that says whether the stream has got there."""
 
 
 @dataclass(eq=False, slots=True)
 class ObservedCall:
-    """An arrival at a point."""
+    """An arrival at a point, while the program is making the call."""
 
-    n: int
+    n: int  # the number of its `call` event
     op: str
     group: GroupView | None
     timeout: Timeout | None = None
-    faults: Sequence[FaultPlan] = ()  # due at this arrival, and not yet fired
-    instead: str | None = None  # "skip" or "timeout": do that in place of the call
-    corruptions: tuple[FaultPlan, ...] = ()  # have fired before it, and are for its tap to apply
-    corrupt_output: Callable[[FaultPlan], None] | None = None  # set by the tap, for those that fire after it
+    faults: Sequence[FaultPlan] = ()  # the faults that are due at this arrival and have not fired yet
+    instead: str | None = None  # "skip" or "timeout", which the tap must do in place of the call
+    corruptions: tuple[FaultPlan, ...] = ()  # These fired before the call, and the tap must apply them.
+    corrupt_output: Callable[[FaultPlan], None] | None = None  # The tap sets this for `when: after`.
     polling: int | None = None  # the watch that the program's first poll began
     progress: Progress | None = None
 
@@ -90,21 +94,25 @@ class RecordedWait(OpenWait, Protocol):
     n: int
 
     def has_faults_to_fire(self) -> bool:
-        """If not, any thread may call `end_at`."""
+        """Return whether ending the wait may fire a fault. If not, any thread may call `end_at`."""
 
     def end_at(self, ended: str, t_s: float) -> None:
-        """As of an earlier reading of the monotonic clock."""
+        """End the wait as of `t_s`, an earlier reading of the monotonic clock."""
 
 
 class Observer(Protocol):
-    """Records calls and fires the faults that are due. Any of `arrive`, `issued`, `done`,
-    `perform` and `Wait.end` may therefore raise, or never return."""
+    """Records calls, and fires the faults that are due.
+
+    So `arrive`, `issued`, `done`, `perform` and `OpenWait.end` may raise, or may never return.
+    """
 
     settings: Settings
 
-    def emit(self, kind: Callable[P, object], /, *_: P.args, **fields: P.kwargs) -> int: ...
+    def emit(self, kind: Callable[P, object], /, *_: P.args, **fields: P.kwargs) -> int:
+        """Record an event of a class in `protocol/events.py`, and return its number."""
 
-    def ask(self, request: str, /, **fields: Any) -> dict[str, Any]: ...
+    def ask(self, request: str, /, **fields: Any) -> dict[str, Any]:
+        """Send a request to the harness, and wait for the answer."""
 
     def capped(self, asked_s: float) -> Timeout: ...
 
@@ -117,36 +125,37 @@ class Observer(Protocol):
         keys: Sequence[str] = (),
         to: str | None = None,
     ) -> ObservedCall | None:
-        """None if the call is faultlab's own. `detail` is asked only once for each `key`.
+        """Record an arrival at a point. Return None if faultlab itself makes the call.
 
-        `keys` are those of a store call, and `to` is the new name in a rename.
+        `detail` is called only once for each `key`. `keys` are the keys of a store call, and `to` is the new
+        name in a rename.
         """
 
     def reach(self, op: str) -> None:
-        """Arrives at a point that takes no time."""
+        """Arrive at a point that takes no time."""
 
     def issued(self, call: ObservedCall) -> None: ...
 
     def wait(self, call: ObservedCall, timeout: Timeout | None) -> RecordedWait: ...
 
     def quiet_wait(self, call: ObservedCall, timeout: Timeout | None, thread: int) -> RecordedWait:
-        """One that fires no `when: blocked` fault. Any thread may begin it for `thread`."""
+        """Begin a wait that fires no `when: blocked` fault. Any thread may begin it for `thread`."""
 
     def watch(self, how: str, call: ObservedCall | None = None) -> int | None:
-        """From now on this thread may be blocked outside any wait. None if the caller is faultlab itself.
+        """Record that this thread may now be blocked outside any wait. Return None if faultlab is calling.
 
         With a call, `how` is "poll", "callback" or "then". Without one, it names what the thread blocks in.
         """
 
     def end_watch(self, watch: int | None) -> None:
-        """Any thread may call it."""
+        """End a watch. Any thread may call this."""
 
     def done(self, call: ObservedCall) -> None: ...
 
     def perform(self, call: ObservedCall, work: Callable[[], T], *, waits: bool = True) -> T:
-        """Runs a call that is issued, waited for and over in one go."""
+        """Run a call that is issued, waited for and over in one go."""
 
     def enclosing(self) -> ObservedCall | None:
-        """The init, new_group or destroy that this thread is in."""
+        """Return the init, new_group or destroy that this thread is in."""
 
     def aborting(self, via: str, group: GroupView | None, call: ObservedCall | None) -> None: ...

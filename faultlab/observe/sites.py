@@ -1,6 +1,6 @@
-"""What counts as the user's code, and which line of it a call comes from.
+"""Decides what counts as the user's code, and finds the line of it that a call comes from.
 
-A file is classified by its path alone, as a stored run may come from another machine.
+A file is classified by its path alone, because a stored run may come from another machine.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from faultlab.protocol.plan import PACKAGE_FOLDER
 T = TypeVar("T")
 
 PACKAGE = PACKAGE_FOLDER + os.sep
-# The parts of faultlab whose frames lie between the program's, and are hidden from it.
+# The parts of faultlab whose frames lie among the program's own frames, and are hidden from it.
 OBSERVING = (
     *("protocol/", "system/", "observe/", "sandbox/", "rank/", "warm/"),
     *("training/recording/weights.py", "simulated_gpus/", "c10d/taps/"),
@@ -29,7 +29,7 @@ _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _ANY_STANDARD_LIBRARY = re.compile(r"/lib(?:64)?/python3[.\d]*t?/(\w+)")
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/(.*)", re.DOTALL)
 _TYPED_IN = ("<stdin>", "<console>", "<python-input", "<ipython-input")
-# A line in one of these says no more than the operation's name, or the error, does.
+# A line in one of these libraries adds nothing to the name of the operation or to the error.
 _BASIC_LIBRARIES = (None, "torch", "numpy", "safetensors", "fsspec", "typing_extensions")
 
 
@@ -42,22 +42,22 @@ class Code(enum.Enum):
 
 
 class _ByFile(dict[str, T]):
-    """Quicker than `functools.cache`."""
+    """Caches a function of a file name. Every observed call needs it, and it is quicker than functools."""
 
-    def __init__(self, work_out: Callable[[str], T]) -> None:
-        self._work_out = work_out
+    def __init__(self, compute: Callable[[str], T]) -> None:
+        self._compute = compute
 
     def __missing__(self, file: str) -> T:
-        answer = self[file] = self._work_out(file)
+        answer = self[file] = self._compute(file)
         return answer
 
 
-def _top(path: str) -> str:
+def _top_module(path: str) -> str:
     return path.partition("/")[0].removesuffix(".py")
 
 
 def _as_imported(file: str) -> str | None:
-    """The path of a library's file from its entry of sys.path on, such as "torch/optim/sgd.py"."""
+    """Return the path of a library's file relative to sys.path, such as "torch/optim/sgd.py"."""
     if file.startswith(PACKAGE):
         return "faultlab/" + file.removeprefix(PACKAGE)
     return match[1] if (match := _INSTALLED.match(file)) else None
@@ -67,25 +67,26 @@ def _classify(file: str) -> Code:
     if path := _as_imported(file):
         if path.startswith("faultlab/"):
             return Code.OBSERVING if path.removeprefix("faultlab/").startswith(OBSERVING) else Code.OWN
-        return Code.STANDARD if _top(path) == "multiprocess" else Code.LIBRARY  # it starts warm ranks
+        # multiprocess starts the warm ranks, so it stands in for the standard library's multiprocessing.
+        return Code.STANDARD if _top_module(path) == "multiprocess" else Code.LIBRARY
     if file.startswith((_STANDARD_LIBRARY, "<frozen ", "<string>")):
         return Code.STANDARD
-    if file.startswith("<"):  # code with no file: typed in, or else generated, as by torch.fx
+    if file.startswith("<"):  # Code with no file was typed in, or was generated as by torch.fx.
         return Code.USER if file.startswith(_TYPED_IN) else Code.LIBRARY
     match = _ANY_STANDARD_LIBRARY.search(file)
     return Code.STANDARD if match and match[1] in sys.stdlib_module_names else Code.USER
 
 
 def package_of(file: str) -> str | None:
-    """The library that a file belongs to, such as "torch". None for the user's code and Python's own."""
-    return _top(path) if (path := _as_imported(file)) else None
+    """Return the library that a file belongs to, such as "torch", or None for user code and Python's own."""
+    return _top_module(path) if (path := _as_imported(file)) else None
 
 
 def expand_short_path(file: str) -> str:
-    """py-spy gives only what follows an entry of sys.path. This gives a path that can be classified."""
-    if _top(file) in ("faultlab", "torch", "multiprocess", "dill"):
+    """Turn a path from py-spy, which is relative to sys.path, into one that can be classified."""
+    if _top_module(file) in ("faultlab", "torch", "multiprocess", "dill"):
         return f"/site-packages/{file}"
-    return _STANDARD_LIBRARY + file if _top(file) in sys.stdlib_module_names else file
+    return _STANDARD_LIBRARY + file if _top_module(file) in sys.stdlib_module_names else file
 
 
 def is_users(file: str) -> bool:
@@ -94,22 +95,25 @@ def is_users(file: str) -> bool:
 
 kind_of = _ByFile(_classify).__getitem__
 _NOT_USERS = _ByFile(lambda file: not is_users(file))
-NOT_USERS_OR_OWN = _ByFile(lambda file: kind_of(file) not in (Code.USER, Code.OWN))
+_NOT_USERS_OR_OWN = _ByFile(lambda file: kind_of(file) not in (Code.USER, Code.OWN))
 
 
 def works_for() -> FrameType | None:
-    """The frame in another thread that this one is working for. The taps on torch replace this function."""
+    """Return the frame in another thread that this thread works for. The taps on torch replace this."""
     return None
 
 
 def caller(start: FrameType | None, *, or_own: bool = False) -> FrameType | None:
-    """The user's innermost frame, else a library's. With `or_own`, one of faultlab's ends the search."""
-    frame, passed = start, NOT_USERS_OR_OWN if or_own else _NOT_USERS
-    while frame is not None and passed[frame.f_code.co_filename]:
+    """Return the user's innermost frame from `start` outwards, or else the innermost frame of a library.
+
+    With `or_own`, a frame of faultlab's own code (`Code.OWN`) ends the search too.
+    """
+    frame, skipped = start, _NOT_USERS_OR_OWN if or_own else _NOT_USERS
+    while frame is not None and skipped[frame.f_code.co_filename]:
         frame = frame.f_back
     if frame is None:
         frame = works_for()
-        while frame is not None and passed[frame.f_code.co_filename]:
+        while frame is not None and skipped[frame.f_code.co_filename]:
             frame = frame.f_back
     if frame is not None:
         return frame
@@ -119,7 +123,7 @@ def caller(start: FrameType | None, *, or_own: bool = False) -> FrameType | None
 
 
 def callers(frame: FrameType | None) -> tuple[tuple[str, int], ...]:
-    """The lines of the user's code that led to `frame`, innermost first."""
+    """Return the lines of the user's code that led to `frame`, innermost first."""
     lines = []
     while frame and (frame := frame.f_back):
         if not _NOT_USERS[frame.f_code.co_filename]:
@@ -128,20 +132,22 @@ def callers(frame: FrameType | None) -> tuple[tuple[str, int], ...]:
 
 
 def library_line(inwards: Iterable[tuple[FrameType, int]]) -> Site | None:
-    """The innermost line of the library, such as transformers, that the user's innermost line has called."""
+    """Return the innermost line of the library, such as transformers, that the user's code called last."""
     found, package, is_below_user = None, None, False
     for frame, line in inwards:
-        kind = kind_of(file := frame.f_code.co_filename)
+        file = frame.f_code.co_filename
+        kind = kind_of(file)
         if kind is Code.USER:
             found, package, is_below_user = None, None, True
-        elif is_below_user and kind is Code.LIBRARY and (its := package_of(file)) not in _BASIC_LIBRARIES:
-            package = package or its
-            found = (file, line) if its == package else found
+        elif is_below_user and kind is Code.LIBRARY and (name := package_of(file)) not in _BASIC_LIBRARIES:
+            package = package or name
+            if name == package:
+                found = file, line
     return Site(*found) if found else None
 
 
 def library_below(site: FrameType | None, start: FrameType | None) -> Site | None:
-    """The same for a call. `site` is what `caller` has chosen from `start`."""
+    """Return the `library_line` of a call in progress. `site` is what `caller(start)` has returned."""
     outwards = []
     while start:
         outwards.append((start, start.f_lineno))
@@ -158,7 +164,7 @@ def site_of(frame: FrameType | None) -> Site | None:
 
 
 def innermost(lines: Iterable[tuple[FrameType, int]]) -> Site | None:
-    """The same choice for a traceback, which is given outermost first."""
+    """Return the user's innermost line of a traceback, or else its innermost line of all."""
     sites = [Site(frame.f_code.co_filename, line) for frame, line in lines]
     chosen = [site for site in sites if is_users(site[0])] or sites
     return chosen[-1] if chosen else None

@@ -1,4 +1,9 @@
-"""Taps: wrappers that the program cannot detect. They only pass calls on until there is an observer."""
+"""Installs taps, which are wrappers that report the program's calls and that the program cannot detect.
+
+A tap can be installed long before its process becomes a rank, as in a warm parent. Until `observer` is set,
+it only passes calls on. Every exception that leaves a tap goes through `let_through`, which reports a bug in
+the tap to the harness and removes faultlab's frames from the traceback.
+"""
 
 from __future__ import annotations
 
@@ -17,22 +22,24 @@ from faultlab.observe.observer import Observer
 P = ParamSpec("P")
 
 _HIDDEN = tuple(sites.PACKAGE + part for part in sites.OBSERVING)
-_REFUSAL_S = 5.0  # a function rejects wrong arguments at once, so one that takes longer has accepted them
+_REFUSAL_S = 5.0  # A function rejects wrong arguments at once, so a longer call has accepted them.
 
 observer: Observer | None = None
-# Called once, with the rank and the world size, in a process that turns out to be a rank.
+# Each of these is called once, with the rank and the world size, in a process that turns out to be a rank.
 before_init: list[Callable[[int, int], None]] = []
 # Preloaded modules that the program has not imported yet, and that are therefore not in `sys.modules`.
 hidden_modules: dict[str, Any] = {}
 missing: set[str] = set()  # the names that were to be patched, and that the installed packages lack
 unreported: list[str] = []  # failures to install a hook, from before the process was observed
-_indexed: set[str] = set()  # modules
-_holders: dict[int, list[tuple[str, dict[str, Any]]]] = {}  # by a function's id, those that have it
+_indexed: set[str] = set()  # the modules that `index_aliases` has looked through
+# For the id of each function, the names and namespaces of the modules that refer to it.
+_holders: dict[int, list[tuple[str, dict[str, Any]]]] = {}
 
 Around = Callable[..., Any]  # called as around(observer, original, *args, **kwargs)
 
 
 def wrapped(original: Callable[..., Any], around: Around) -> Callable[..., Any]:
+    """Return a tap that calls `around` in place of `original` whenever there is an observer."""
     passed_on = hook_errors.on_behalf(original)
 
     @functools.wraps(original)
@@ -49,7 +56,7 @@ def wrapped(original: Callable[..., Any], around: Around) -> Callable[..., Any]:
 
 
 def guarded(hook: Callable[..., Any], original: Callable[..., Any] | None = None) -> Callable[..., Any]:
-    """Wraps any other hook that the program calls. `original` is the function that it replaces, if any."""
+    """Wrap a hook that runs even with no observer. `original` is the function that it replaces, if any."""
     passed_on = original and hook_errors.on_behalf(original)
 
     def guard(*args: Any, **kwargs: Any) -> Any:
@@ -63,7 +70,7 @@ def guarded(hook: Callable[..., Any], original: Callable[..., Any] | None = None
 
 
 def installer(install: Callable[P, object]) -> Callable[P, None]:
-    """Wraps a function that installs hooks, so that its failure is not that of the program's import."""
+    """Wrap a function that installs hooks, so that its failure is reported but does not fail an import."""
 
     @functools.wraps(install)
     def try_to_install(*args: P.args, **kwargs: P.kwargs) -> None:
@@ -78,16 +85,16 @@ def installer(install: Callable[P, object]) -> Callable[P, None]:
 
 
 def let_through(error: BaseException, unhooked: Callable[[], object] | None = None) -> None:
-    """Every hook calls this with an exception on its way to the program, and then raises it again.
+    """Prepare an exception for the program. Every hook calls this, and then raises the exception again.
 
     If the hook itself has failed, the run ends with the verdict `error`. `unhooked` makes the program's call
     without the hook, to see whether the call was wrong. The program then gets the real function's error.
 
-    The taps that each operation passes are written out, and call this themselves: going through `wrapped`
-    and an `around` would add a third to the cost of observing it.
+    The taps on the path of every operation call this function directly, because going through `wrapped` and
+    an `around` would add a third to the cost of observing an operation.
     """
     if observer and hook_errors.is_hook_failure(error):
-        refusal = _ask_original(unhooked, error) if unhooked else None
+        refusal = _retry_unhooked(unhooked, error) if unhooked else None
         if refusal is None or (type(refusal) is not TypeError and hook_errors.is_hook_failure(refusal)):
             _report(error)
         elif type(refusal) is type(error):
@@ -99,8 +106,11 @@ def let_through(error: BaseException, unhooked: Callable[[], object] | None = No
     hide_frames(error)
 
 
-def _ask_original(unhooked: Callable[[], object], error: BaseException) -> Exception | None:
-    """A valid call may block, so another thread reports the hook's error if the answer is late."""
+def _retry_unhooked(unhooked: Callable[[], object], error: BaseException) -> Exception | None:
+    """Return the error that the call gets without the hook, if that shows the call to be wrong.
+
+    A valid call may block, so another thread reports the hook's error if the answer is late.
+    """
     answered = _thread.allocate_lock()
     answered.acquire()
 
@@ -108,7 +118,7 @@ def _ask_original(unhooked: Callable[[], object], error: BaseException) -> Excep
         if not answered.acquire(timeout=_REFUSAL_S):
             _report(error)
 
-    with contextlib.suppress(RuntimeError):  # no thread can start at shutdown
+    with contextlib.suppress(RuntimeError):  # No thread can start at shutdown.
         _thread.start_new_thread(report_if_late, ())
     try:
         return hook_errors.refusal_by(unhooked, error)
@@ -125,7 +135,7 @@ def _report(error: BaseException) -> None:
 
 
 def note_missing(owner: object, name: str) -> None:
-    """Records a name that only some releases have, and that is therefore left unpatched."""
+    """Record a name that only some releases have, and that is therefore left unpatched."""
     missing.add(f"{getattr(owner, '__name__', type(owner).__name__)}.{name}")
 
 
@@ -136,13 +146,13 @@ def patch(owner: object, name: str, around: Around, *, aliases_in: str | None = 
 def replace(
     owner: object, name: str, wrap: Callable[[Any], object], *, aliases_in: str | None = None
 ) -> None:
-    """Wraps `owner.name`, and its aliases in the loaded modules whose names begin with `aliases_in`."""
+    """Wrap `owner.name`, and its aliases in the loaded modules whose names begin with `aliases_in`."""
     original = getattr(owner, name)
     tap = wrap(original)
     setattr(owner, name, tap)
     home = sys.modules.get(getattr(original, "__module__", None) or "")
     if isinstance(owner, ModuleType) and getattr(home, name, None) is original and aliases_in is None:
-        tap.__module__ = owner.__name__  # or else pickle would look for `os.kill` in `posix`
+        tap.__module__ = owner.__name__  # Otherwise pickle would look for `os.kill` in `posix`.
     if aliases_in is not None:
         for module_name, namespace in _namespaces_that_may_hold(original):
             if module_name.startswith(aliases_in) and module_name.partition(".")[0] != "faultlab":
@@ -152,7 +162,10 @@ def replace(
 
 
 def index_aliases() -> None:
-    """Before a fork, which would copy most of its memory by going through all modules itself."""
+    """Note which modules refer to each function, so that `replace` need not search them all.
+
+    Call this before a fork. A child that searched all modules itself would copy most of its parent's memory.
+    """
     modules = hidden_modules | sys.modules
     for name in modules.keys() - _indexed:
         holder = name, getattr(modules[name], "__dict__", {})
@@ -169,7 +182,7 @@ def _namespaces_that_may_hold(value: object) -> list[tuple[str, dict[str, Any]]]
 
 
 def patch_present(owner: object, names: Iterable[str], around: Around) -> None:
-    """Taps those of `names` that this release of torch has."""
+    """Tap those of `names` that this release of torch has."""
     for name in names:
         if name in vars(owner):
             patch(owner, name, around)
@@ -183,7 +196,7 @@ def _rebind(namespace: dict[str, Any], original: object, tap: object) -> None:
 
 
 def hide_frames(error: BaseException) -> None:
-    """Takes faultlab's frames out of a traceback: they would show in output, and hold groups alive."""
+    """Remove faultlab's frames from a traceback, where they would be printed and keep groups alive."""
     kept: list[TracebackType] = []
     entry = error.__traceback__
     while entry:
@@ -197,13 +210,14 @@ def hide_frames(error: BaseException) -> None:
 
 
 def argument(args: tuple[Any, ...], kwargs: dict[str, Any], position: int, name: str) -> Any:
-    """An argument however it was passed; None if it was not."""
+    """Return an argument, whether it was passed by position or by name, or None if it was not passed."""
     return args[position] if position < len(args) else kwargs.get(name)
 
 
 def with_argument(
     args: tuple[Any, ...], kwargs: dict[str, Any], position: int, name: str, value: object
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Return a call's arguments with one of them replaced or added."""
     if position < len(args):
         return (*args[:position], value, *args[position + 1 :]), kwargs
     return args, kwargs | {name: value}

@@ -1,1 +1,1 @@
-"""What crosses a process boundary. Standard library only."""
+"""The plans, events and messages that cross a process boundary. It uses only the standard library."""

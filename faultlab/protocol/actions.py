@@ -1,4 +1,8 @@
-"""The table of actions. Validation, the schema, the harness, checks, reports and searches all ask it."""
+"""The table of actions.
+
+Validation, the schema, the harness, the checks, the reports and the searches all read this table. They ask
+for an action's `Effect` and never compare its name, so a new action needs only an entry and a function.
+"""
 
 from __future__ import annotations
 
@@ -21,29 +25,29 @@ class Key:
     type: KeyType
     default: object = None
     choices: tuple[str, ...] = ()
-    noun: str = ""  # what an error calls one of the choices
-    example: str | None = None  # makes the key required, and is what the error offers
+    noun: str = ""  # the word for one of the choices in an error message
+    example: str | None = None  # If set, the key is required, and the error message suggests this value.
 
 
 @dataclass(frozen=True)
 class Effect:
     """What a fault does to the processes that it hits."""
 
-    harmless: bool = False  # it only slows the program down, so every rank should still exit 0
+    harmless: bool = False  # It only slows the program down, so every rank should still exit 0.
     makes_victim: bool = False
     ends_process: bool = False
-    signal: str | None = None  # that it sends
+    signal: str | None = None  # the signal that it sends
     raises: bool = False
-    pauses: Literal["thread", "gil", "process"] | None = None  # "gil": the thread, which holds the GIL
-    indefinitely: bool = False  # the pause has no duration
+    pauses: Literal["thread", "gil", "process"] | None = None  # "gil" is a thread that keeps the GIL.
+    indefinitely: bool = False  # The pause has no duration.
     aborts: bool = False
-    preempts: bool = False  # SIGKILL follows its signal, and both reach all below the target
-    holds: bool = False  # its pause ends early, once all else is blocked
+    preempts: bool = False  # SIGKILL follows the signal, and both also reach the target's descendants.
+    holds: bool = False  # The pause ends early, once everything else is blocked.
     corrupts: bool = False
-    on_children: Effect | None = None  # what it does to the processes below, with `target: children`
+    on_children: Effect | None = None  # the effect on the descendants, with `target: children`
     replaces_call: Literal["skip", "timeout"] | None = None
-    fails_call: bool = False  # the file operation reports an error
-    links: Literal["partitioned", "reset", "slow"] | None = None  # the state that it puts them in
+    fails_call: bool = False  # The file operation reports an error.
+    links: Literal["partitioned", "reset", "slow"] | None = None  # the state that it puts links in
 
     @property
     def freezes(self) -> bool:
@@ -55,24 +59,25 @@ class Effect:
 
     @property
     def resumes(self) -> bool:
-        """Whether it ends a freeze."""
+        """Whether the fault ends a freeze."""
         return self.signal == "SIGCONT"
 
     @property
     def is_final(self) -> bool:
-        """Whether the process does nothing more."""
+        """Whether the process does nothing more afterwards."""
         return self.ends_process or self.indefinitely
 
     @property
     def needs_its_thread(self) -> bool:
-        """Whether only the thread that reached the point can carry it out."""
+        """Whether only the thread that reached the point can carry out the fault."""
         return self.raises or self.pauses == "thread"
 
 
 @dataclass(frozen=True)
 class Action:
-    """`module` lies in `rank/actions` or `harness/actions`, as `runs_in` says, and has the function `act`.
+    """One value of a fault's `do`.
 
+    `module` is in `rank/actions` or `harness/actions`, as `runs_in` says, and has the function `act`.
     An action that runs in a rank may name another function, as `module:function`.
     """
 
@@ -80,23 +85,22 @@ class Action:
     runs_in: Literal["rank", "harness"]
     module: str
     effect: Effect | Callable[[Options], Effect]
-    # What it did to a rank, as in "rank 1 was killed". It may name its keys, and `{was}` for was or were.
+    # What it did to a rank, as in "rank 1 was killed". `{was}` is was or were, and `{KEY}` a key's value.
     wording: str
-    label: str  # the same in a timeline, which adds the duration
+    label: str  # the same words for a timeline, which adds the duration
     keys: tuple[Key, ...] = ()
-    has_target: bool = False  # `target` may aim it at another process
-    hits_all_at_once: bool = False  # with `rank: all`, the first rank to arrive fires it for all
-    counts_link_bytes: bool = False  # `bytes` lets that many through first
-    points: tuple[str, ...] = ()  # the only ones where it can act
-    # How a search uses it: at which moments, with which keys given the longest harmless delay in seconds,
-    # and in which searches even without `--do`.
-    moments: tuple[str, ...] = ("before", "after")
+    has_target: bool = False  # `target` may aim it at another process.
+    hits_all_at_once: bool = False  # With `rank: all`, the first rank to arrive fires it for every rank.
+    counts_link_bytes: bool = False  # `bytes` lets that many bytes through first.
+    points: tuple[str, ...] = ()  # If any are given, it can act only at these points.
+    moments: tuple[str, ...] = ("before", "after")  # the values of `when` that a search tries
+    # Returns the keys that a search gives it, from the longest harmless delay in seconds.
     search_keys: Callable[[float], Options] = field(default=lambda delay_s: {})
-    default_in: tuple[Literal["sweep", "hunt"], ...] = ()
+    default_in: tuple[Literal["sweep", "hunt"], ...] = ()  # the searches that use it even without `--do`
 
     @property
     def is_harmless(self) -> bool:
-        """Whatever its keys."""
+        """Whether the action is harmless whatever its keys are."""
         return isinstance(self.effect, Effect) and self.effect.harmless
 
     def effect_with(self, options: Options, target: str = "self") -> Effect:
@@ -237,7 +241,7 @@ _TABLE = (
 )  # fmt: skip
 
 ACTIONS = {action.name: action for action in _TABLE}
-# Each key as the first action that takes it has it. Another may give it a default of its own.
+# Each key as the first action that takes it defines it. A later action may give it another default.
 KEYS = {key.name: key for action in reversed(_TABLE) for key in action.keys}
 
 

@@ -1,4 +1,7 @@
-"""The table of points, and which arrivals each covers. Validation, the schema, ranks and searches ask it."""
+"""The table of points, and the rules for which calls each point covers.
+
+Validation, the schema, the ranks and the searches all read this table, so a new point needs only an entry.
+"""
 
 from __future__ import annotations
 
@@ -18,22 +21,22 @@ _MOMENTS = {
 
 @dataclass(frozen=True)
 class Point:
-    """A name that ends in a colon takes an argument, as in `write:*.pt`."""
+    """A place where a fault can fire. A name that ends in a colon takes an argument, as in `write:*.pt`."""
 
     name: str
     length: Literal["instant", "brief", "lasting", "wait"]
-    argument: str = ""  # what stands for it in messages. A "GLOB" is a path, relative to the working folder
-    includes: tuple[str, ...] = ()  # for a name that stands for several points
-    filter: Literal["group", "key", "bytes"] | None = None  # the key of a fault that narrows it
-    torch_names: tuple[str, ...] = ()  # refused with a hint, since a point also counts its other spellings
-    # In `rank/points`. Its `install` runs only if a fault names the point, as these taps cost something.
-    # With none, `c10d/taps` or faultlab's own start-up always records it.
+    argument: str = ""  # its placeholder in messages. A "GLOB" is relative to the working folder.
+    includes: tuple[str, ...] = ()  # the points that this name stands for, if there are several
+    filter: Literal["group", "key", "bytes"] | None = None  # the fault's key that can narrow this point
+    torch_names: tuple[str, ...] = ()  # torch's other names for it, which validation refuses with a hint
+    # The module in `rank/points` that observes it. That has a cost, so its `install` runs only if a fault
+    # names the point. A point with no module is always recorded, by `c10d/taps` or by faultlab's start-up.
     module: str | None = None
-    surveyed: bool = False  # `module` is also installed in a search's fault-free run, so searches try it
+    surveyed: bool = False  # A search's fault-free run installs `module` too, so searches try this point.
 
     @property
     def moments(self) -> tuple[str, ...]:
-        """The values of `when` that differ here."""
+        """The values of `when` that mean different things at this point."""
         return _MOMENTS[self.length]
 
 
@@ -73,13 +76,13 @@ POINTS = {point.name: point for point in _TABLE}
 
 
 def point_of(op: str | None) -> Point | None:
-    """The entry for a fault's `at`, or for a recorded call. None for a wait that is no point."""
+    """Return the entry for a fault's `at` or for a recorded call, or None if the call is not a point."""
     name, colon, _ = (op or "").partition(":")
     return POINTS.get(name + colon)
 
 
 def path_of(op: str | None) -> str | None:
-    """The path or glob of a file operation."""
+    """Return the path or glob of a file operation, or None for any other point."""
     point = point_of(op)
     return op.removeprefix(point.name) if op and point and point.argument == "GLOB" else None
 
@@ -90,13 +93,13 @@ def is_on_files(at: str | None) -> bool:
 
 
 def counts_bytes(at: str | None) -> bool:
-    """Whether a fault's `bytes` is about the file at this point."""
+    """Return whether a fault's `bytes` counts the bytes of a file at this point."""
     point = point_of(at)
     return point is not None and point.filter == "bytes"
 
 
 def covers(at: str, op: str, to: str | None = None) -> bool:
-    """Whether a fault's `at` names the call recorded as `op`. `to` is the new name in a rename."""
+    """Return whether a fault's `at` names the call recorded as `op`. `to` is the new name in a rename."""
     point, called = point_of(at), point_of(op)
     if point and called and point.includes:
         return called.name in point.includes
@@ -107,5 +110,5 @@ def covers(at: str, op: str, to: str | None = None) -> bool:
 
 
 def key_matches(glob: str, keys: Iterable[str]) -> bool:
-    """Whether any of a store call's full keys matches. `*` crosses `/`."""
+    """Return whether any of a store call's full keys matches the glob, in which `*` also matches `/`."""
     return any(fnmatch.fnmatchcase(key, glob) for key in keys)

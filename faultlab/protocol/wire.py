@@ -1,4 +1,4 @@
-"""JSON messages, one a line, over Unix sockets in a private folder."""
+"""Sends JSON messages, one on each line, over Unix sockets in a private folder."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ Message = dict[str, Any]
 
 
 def encode(value: object) -> bytes:
-    """Dataclasses travel as their fields."""
+    """Return a value as a line of JSON. A dataclass becomes an object with its fields."""
     return json.dumps(value, default=vars).encode() + b"\n"
 
 
@@ -30,7 +30,7 @@ class Wire:
         self.socket.sendall(encode(message), socket.MSG_NOSIGNAL)
 
     def read(self) -> list[Message]:
-        """The messages that one read completes. Raises EOFError if the other end has gone."""
+        """Read once, and return the messages that are now complete. Raise EOFError if the peer has gone."""
         try:
             data = self.socket.recv(1 << 16)
         except ConnectionError:
@@ -41,7 +41,7 @@ class Wire:
         return [json.loads(line) for line in lines]
 
     def reply(self) -> Message:
-        """Blocks for the one message that is due."""
+        """Block until the answer arrives. Call this only when exactly one message is expected."""
         while not (messages := self.read()):
             pass
         return messages[0]
@@ -52,7 +52,7 @@ class Wire:
 
 def listen(path: str) -> socket.socket:
     listener = socket.socket(socket.AF_UNIX)
-    _at(path, listener.bind)
+    _with_short_path(path, listener.bind)
     listener.listen(socket.SOMAXCONN)
     return listener
 
@@ -60,16 +60,16 @@ def listen(path: str) -> socket.socket:
 def connect(path: str, connection: socket.socket | None = None) -> Wire:
     connection = connection or socket.socket(socket.AF_UNIX)
     try:
-        connection.settimeout(None)  # whatever default the program has set
-        _at(path, connection.connect)
+        connection.settimeout(None)  # The program may have set a default timeout.
+        _with_short_path(path, connection.connect)
     except BaseException:
         connection.close()
         raise
     return Wire(connection)
 
 
-def _at(path: str, use: Callable[[str], None]) -> None:
-    """A socket's address holds 108 bytes, and a temporary folder's path can be longer."""
+def _with_short_path(path: str, use: Callable[[str], None]) -> None:
+    """Call `use` with a short alias of `path`, because a socket's address holds only 108 bytes."""
     folder = os.open(os.path.dirname(path), os.O_PATH)
     try:
         use(f"/proc/self/fd/{folder}/{os.path.basename(path)}")
