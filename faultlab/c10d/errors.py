@@ -1,20 +1,22 @@
-"""What torch's and gloo's errors and logs say. It imports no torch, so checks and reports can use it."""
+"""Recognises the errors and logs of torch and gloo. It imports no torch, so checks and reports can use it."""
 
 from __future__ import annotations
 
 import re
 
-_REFUSAL_IN_TURN = re.compile(
-    r"^(Cannot use ReduceOp|Invalid scalar type|Split sizes |Number of tensor splits )"
-)
 ABORT_MARK = "aborted by faultlab.recovery"
-CHECKPOINT_ERROR = "CheckpointException"  # every rank raises it if a save or load fails on one
-WORKER_FAILED_ERROR = "ChildFailedError"  # torchrun raises it to report a worker's failure
-# What NCCL's watchdog prints for a failed operation. It also aborts on a CUDA error, which is a crash.
+NOT_SIMULATED = "cannot be simulated"
+CHECKPOINT_ERROR = "CheckpointException"  # Every rank raises this if a save or a load fails on one rank.
+WORKER_FAILED_ERROR = "ChildFailedError"  # torchrun raises this to report a worker's failure.
+# NCCL's watchdog prints this for a failed operation. It also aborts on a CUDA error, which is a crash.
 WATCHDOG_LOG = "Watchdog caught collective operation timeout|watchdog thread terminated with exception: NCCL"
 
+# gloo checks most arguments when an operation is issued, and these only when it runs.
+_REFUSAL_WHILE_RUNNING = re.compile(
+    r"^(Cannot use ReduceOp|Invalid scalar type|Split sizes |Number of tensor splits )"
+)
 _REFUSAL = re.compile(
-    rf"{_REFUSAL_IN_TURN.pattern}|^ProcessGroupGloo::|(to|must) be contiguous$"
+    rf"{_REFUSAL_WHILE_RUNNING.pattern}|^ProcessGroupGloo::|(to|must) be contiguous$"
     r"|ProcessGroupGloo\.cpp:\d+\] Check failed|server socket has failed to listen"
 )
 _TRANSPORT_ERROR = re.compile(
@@ -36,22 +38,95 @@ _SHORT_NAMES = (
     (re.compile(r"Connection refused"), "connection refused"),
     (re.compile(r"Failed to recv, got 0 bytes"), "store connection closed"),
 )
+
+
+def is_refusal(message: str) -> bool:
+    """Return whether torch rejected a call's arguments, which no failure of a peer can explain."""
+    return bool(_REFUSAL.search(message))
+
+
+def is_refusal_at_issue(message: str) -> bool:
+    """Return whether gloo rejected an operation before it gave the operation a sequence number."""
+    return is_refusal(message) and not _REFUSAL_WHILE_RUNNING.search(message)
+
+
+def is_transport_error(message: str) -> bool:
+    return bool(_TRANSPORT_ERROR.search(message))
+
+
+def is_timeout(message: str) -> bool:
+    return bool(_TIMED_OUT.search(message))
+
+
+def is_connect_timeout(message: str) -> bool:
+    return "connect timeout" in message.lower()
+
+
+def waited_s(text: str) -> float | None:
+    """Return the timeout that an error of gloo or the store says has run out."""
+    found = re.search(r"(?:Timed out waiting|wait timeout after|Operation timed out after) (\d+) ?ms", text)
+    return int(found[1]) / 1000 if found else None
+
+
+def is_lost_connection(message: str) -> bool:
+    return bool(_LOST.search(message))
+
+
+def short_name(message: str) -> str | None:
+    """Return a few words for a well-known error of gloo or the store."""
+    return next((name for pattern, name in _SHORT_NAMES if pattern.search(message)), None)
+
+
+# The text around an error
+
+
 _NATIVE_FRAME = re.compile(
     r"frame #\d+: |Exception raised from .* \(most recent call first\):|<omitting \w+ frames>"
 )
-
 _CHECKPOINT_SECTION = re.compile(
     r"^Traceback \(most recent call last\): \(RANK \d+\)\n(?:  .*\n)*", re.MULTILINE
 )
-_RANK_PREFIX = re.compile(r"^\[\w+\d\]: ?")  # torch's excepthook and torchrun's --tee add it
-# How a line of torch's or gloo's C++ log begins: "[W1225 09:16:36.515 socket.cpp:469]", "[/gloo/pair.cc:9]".
+_RANK_PREFIX = re.compile(r"^\[\w+\d\]: ?")  # torch's excepthook and torchrun's --tee add this.
+# A line of a C++ log begins like "[W1225 09:16:36.515 socket.cpp:469]" or "[/gloo/pair.cc:9]".
 _NATIVE_LOG = re.compile(r"^\[[^\]]*\.(?:cc|cpp|h):\d+\].*", re.MULTILINE)
-# Ports, addresses of objects, and the time and pid that begin a line of torch's log.
+# This matches ports, addresses of objects, and the time and pid that begin a line of torch's log.
 _INCIDENTAL = re.compile(r"\]:\d+(\$\d+)?|0x[0-9a-f]{6,}|[IWE]\d{3,4} [\d:.]+( \d+)?")
 _SOURCE_POSITION = re.compile(r"\[[^\]]*\.(?:cc|cpp|h):\d+\] ")
 _GENERAL_ADVICE = re.compile(r"\. This is (?:typically caused by|an internal miniz error).*", re.DOTALL)
 
-NOT_SIMULATED = "cannot be simulated"
+
+def is_native_frame(line: str) -> bool:
+    """Return whether `line` is part of the C++ backtrace that torch adds to its warnings and errors."""
+    return bool(_NATIVE_FRAME.match(line))
+
+
+def comparable(text: str) -> str:
+    """Remove what differs between ranks. The numbers in a C++ log are descriptors, ranks and retries."""
+    return _NATIVE_LOG.sub(lambda line: re.sub(r"\d+", "", line[0]), _INCIDENTAL.sub("", text))
+
+
+def without_boilerplate(line: str) -> str:
+    """Remove the position in gloo's source, and the general advice that gloo and torch.load append."""
+    return _GENERAL_ADVICE.sub("", _SOURCE_POSITION.sub("", line))
+
+
+def without_rank_prefix(line: str) -> str:
+    return _RANK_PREFIX.sub("", line)
+
+
+def is_native_log(line: str) -> bool:
+    return bool(_NATIVE_LOG.match(line))
+
+
+def quoted_checkpoint_errors(message: str) -> list[tuple[str, str]]:
+    """Return the type and the message of each rank's error that a CheckpointException quotes."""
+    sections = (section.strip().partition(": ") for section in _CHECKPOINT_SECTION.split(message)[1:])
+    return [(kind.rpartition(".")[2], text) for kind, _, text in sections]
+
+
+# Errors that come from running without a real GPU
+
+
 _NO_GPU = re.compile(
     r"not compiled with CUDA|doesn't have NCCL built in|has no attribute '_cuda_\w+'"
     r"|No CUDA GPUs are available"
@@ -98,7 +173,7 @@ def is_lack_of_gpu(message: str) -> bool:
 
 
 def is_demand_for_gpu(message: str, traceback: str) -> bool:
-    """Whether torch's own Python code has refused to do without one, or a package for GPUs has failed."""
+    """Return whether torch's own Python code insisted on a GPU, or a package for GPUs failed."""
     innermost = traceback[traceback.rfind('File "') :]
     if re.match(rf'File "[^"]*-packages/({_GPU_PACKAGES})[/.]', innermost):
         return True
@@ -106,83 +181,17 @@ def is_demand_for_gpu(message: str, traceback: str) -> bool:
 
 
 def is_lacking_in_gloo(message: str) -> bool:
-    """Whether gloo has refused an operation that NCCL may well accept."""
+    """Return whether gloo refused an operation that NCCL may well accept."""
     return bool(_LACKING_IN_GLOO.search(message))
 
 
 def missing_kernels(text: str) -> list[str]:
-    """What the errors in `text` say is there only for a GPU."""
-    return [next(filter(None, found.groups())) for found in _MISSING_KERNEL.finditer(text)]
+    """Return the kernels that, according to the errors in `text`, exist only for a GPU."""
+    return [found[found.lastindex or 0] for found in _MISSING_KERNEL.finditer(text)]
 
 
 def needs_real_gpu(kind: str, message: str) -> str | None:
-    """The kernel, package or tool that an error of this type says is missing, if it comes only with a GPU."""
-    if found := kind in _NEEDS_REAL_GPU and re.search(_NEEDS_REAL_GPU[kind], message):
-        return next(filter(None, found.groups()))
+    """Return the kernel, package or tool that an error says is missing, if it comes only with a GPU."""
+    if kind in _NEEDS_REAL_GPU and (found := re.search(_NEEDS_REAL_GPU[kind], message)):
+        return found[found.lastindex or 0]
     return next(iter(missing_kernels(f"{kind}: {message}")), None)
-
-
-def is_refusal(message: str) -> bool:
-    """Whether torch rejected a call's arguments: the program's mistake, whatever became of its peers."""
-    return bool(_REFUSAL.search(message))
-
-
-def is_refusal_at_issue(message: str) -> bool:
-    """gloo checks most arguments before it gives an operation a sequence number, and the rest as it runs."""
-    return is_refusal(message) and not _REFUSAL_IN_TURN.search(message)
-
-
-def is_transport_error(message: str) -> bool:
-    return bool(_TRANSPORT_ERROR.search(message))
-
-
-def is_timeout(message: str) -> bool:
-    return bool(_TIMED_OUT.search(message))
-
-
-def waited_s(text: str) -> float | None:
-    """The timeout that an error of gloo or the store names as having run out."""
-    found = re.search(r"(?:Timed out waiting|wait timeout after|Operation timed out after) (\d+) ?ms", text)
-    return int(found[1]) / 1000 if found else None
-
-
-def is_lost_connection(message: str) -> bool:
-    return bool(_LOST.search(message))
-
-
-def is_native_frame(line: str) -> bool:
-    """Whether `line` is part of the C++ backtrace that torch adds to its warnings and errors."""
-    return bool(_NATIVE_FRAME.match(line))
-
-
-def comparable(text: str) -> str:
-    """Without what differs by rank. The numbers in a C++ log are descriptors, ranks and retries."""
-    return _NATIVE_LOG.sub(lambda line: re.sub(r"\d+", "", line[0]), _INCIDENTAL.sub("", text))
-
-
-def is_connect_timeout(message: str) -> bool:
-    return "connect timeout" in message.lower()
-
-
-def short_name(message: str) -> str | None:
-    """A few words for a well-known error of gloo or the store."""
-    return next((name for pattern, name in _SHORT_NAMES if pattern.search(message)), None)
-
-
-def without_boilerplate(line: str) -> str:
-    """Without the position in gloo's source, and without the general advice of gloo and of torch.load."""
-    return _GENERAL_ADVICE.sub("", _SOURCE_POSITION.sub("", line))
-
-
-def without_rank_prefix(line: str) -> str:
-    return _RANK_PREFIX.sub("", line)
-
-
-def is_native_log(line: str) -> bool:
-    return bool(_NATIVE_LOG.match(line))
-
-
-def quoted_checkpoint_errors(message: str) -> list[tuple[str, str]]:
-    """The type and message of each rank's error that a CheckpointException's message quotes."""
-    sections = (section.strip().partition(": ") for section in _CHECKPOINT_SECTION.split(message)[1:])
-    return [(kind.rpartition(".")[2], text) for kind, _, text in sections]

@@ -1,7 +1,8 @@
-"""Says what still holds a process group or a store, in the program's own names.
+"""Finds what still holds a process group or a store, and describes it with the program's own names.
 
-The search runs forwards from named places. Searching backwards with `gc.get_referrers` would miss frozen
-objects, running frames, and the tuples and dicts that the collector no longer tracks.
+The search runs forwards, breadth first, from the places that have names: local variables, globals and the
+exceptions that are being handled. Searching backwards with `gc.get_referrers` would miss frozen objects,
+running frames, and the tuples and dicts that the collector no longer tracks.
 """
 
 import gc
@@ -19,14 +20,14 @@ from torch.distributed import distributed_c10d as c10d
 
 from faultlab.observe import sites
 
-_MAX_HOLDERS = 8
-_MAX_OBJECTS = 200_000
-_MAX_ITEMS = 1_000  # of one container: a data set is not worth walking
+_MAX_HOLDERS = 8  # A longer list would not be read.
+_MAX_OBJECTS = 200_000  # This bounds the time that the search adds to an exit.
+_MAX_ITEMS = 1_000  # A larger container is likely a data set, which is not worth walking.
 _PROGRAM_DEPTH = 8
-_LIBRARY_DEPTH = 1
+_LIBRARY_DEPTH = 1  # Libraries have too many globals to search them deeply.
 _ATOMS = frozenset({str, bytes, int, float, bool, type(None)})
 
-# By name, so that nothing is imported for the search. Subclasses count.
+# Classes are given by name, so that the search imports nothing. Subclasses count too.
 _KINDS = {
     "torch.distributed.distributed_c10d.ProcessGroup": "a process group",
     "torch._C._distributed_c10d.Backend": "a group's backend",
@@ -40,44 +41,38 @@ _KINDS = {
 
 class _Place(NamedTuple):
     value: Any
-    path: str  # an expression, such as `trainer.model`
-    where: str  # a sentence's end, with {} for the path
-    depth: int  # how much further to look
-    caught: str = ""  # the exception that the path has passed through
-    drop: Callable[[], object] | None = None  # empties this place
+    path: str  # An expression such as `trainer.model`.
+    where: str  # The end of a sentence, with {} in place of the path.
+    depth: int  # How many more steps the search may take from here.
+    caught: str = ""  # The exception that the path has passed through, if any.
+    drop: Callable[[], object] | None = None  # Calling this empties the place.
 
 
 def holders() -> list[str]:
-    """What holds a group or store now, in words. It may miss holders, such as those in C++."""
-    if registered := _registered():
-        return registered
+    """Describe what holds a group or a store now. Some holders are missed, such as those in C++."""
+    if count := len(c10d._world.pg_map):
+        groups = "the default group" if count == 1 else f"the default group and {count - 1} more"
+        return [f"torch's registry (destroy_process_group() has not removed {groups})"]
     kinds = _KindOfType()
-    # A module's functions share one default, and an exception's frames one group: say each once.
+    # A module's functions share one default, and an exception's frames one group, so duplicates are dropped.
     found = dict.fromkeys(
         f"{place.caught or kinds[type(place.value)]} ({place.where.replace('{}', place.path)})"
         for place in _search(_roots(), kinds)
     )
-    return list(found)[:_MAX_HOLDERS] or sorted(
-        {f"{kind} (in a cache or a cycle)" for kind in _unnamed(kinds)}
-    )
+    if found:
+        return list(found)[:_MAX_HOLDERS]
+    unnamed = {kinds[cls] for cls in set(map(type, gc.get_objects()))}
+    return sorted(f"{kind} (in a cache or a cycle)" for kind in unnamed if kind)
 
 
 def release() -> None:
-    """Drops the references to groups and stores in globals, attributes, containers and default arguments.
+    """Drop the references to groups and stores in globals, attributes, containers and default arguments.
 
     This breaks the program, so it is only for a process that is about to exit.
     """
     for place in _search(_roots(), _KindOfType()):
         if place.drop is not None:
             place.drop()
-
-
-def _registered() -> list[str]:
-    count = len(c10d._world.pg_map)
-    if not count:
-        return []
-    groups = "the default group" if count == 1 else f"the default group and {count - 1} more"
-    return [f"torch's registry (destroy_process_group() has not removed {groups})"]
 
 
 class _KindOfType(dict[type, str]):
@@ -87,12 +82,8 @@ class _KindOfType(dict[type, str]):
         return kind
 
 
-def _unnamed(kinds: _KindOfType) -> Iterator[str]:
-    return filter(None, (kinds[cls] for cls in set(map(type, gc.get_objects()))))
-
-
 def _roots() -> Iterator[_Place]:
-    """The program's own places first, so that they get to name what a library holds too."""
+    """Yield the places to search from. The program's come first, so that its names are preferred."""
     for frame in sys._current_frames().values():
         for outer in _stack(frame):
             if outer.f_code.co_flags & inspect.CO_OPTIMIZED and not _is_ours(outer.f_globals):
@@ -132,17 +123,17 @@ def _line(frame: FrameType) -> str:
 
 def _locals(frame: FrameType) -> dict[str, Any]:
     if not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
-        return {}  # a module's or a class's namespace
+        return {}  # This is the namespace of a module or a class.
     snapshot = frame.f_locals
     variables = dict(snapshot)
     if type(snapshot) is dict:
-        snapshot.clear()  # before Python 3.13 the frame keeps this copy, which would outlive a `del`
+        snapshot.clear()  # Before Python 3.13 the frame keeps this copy, which would outlive a `del`.
     return variables
 
 
 def _search(roots: Iterable[_Place], kinds: _KindOfType) -> Iterator[_Place]:
     queue = deque(root for root in roots if type(root.value) not in _ATOMS)
-    seen: dict[int, object] = {}  # holds each object, so that no id is used twice
+    seen: dict[int, object] = {}  # Holding each object keeps its id from being reused.
     while queue and len(seen) < _MAX_OBJECTS:
         place = queue.popleft()
         if kinds[type(place.value)]:
@@ -186,7 +177,7 @@ def _traceback_values(traceback: TracebackType | None) -> Iterator[object]:
 
 
 def _parts(value: Any, *, with_attributes: bool) -> Iterator[tuple[str, object, Callable[[], object] | None]]:
-    """What `value` holds and how to drop each part, read without running any of the program's code."""
+    """Yield each part of `value`, with its path and a way to drop it. None of the program's code runs."""
     cls = type(value)
     if cls in (list, tuple, set, frozenset, deque):
         for index, held in enumerate(list(islice(value, _MAX_ITEMS))):
@@ -194,11 +185,13 @@ def _parts(value: Any, *, with_attributes: bool) -> Iterator[tuple[str, object, 
                 yield f"[{index}]", held, getattr(value, "clear", None)
         return
     is_dict = issubclass(cls, dict)
-    entries = value if is_dict else _attributes(value) if with_attributes else {}
+    if not (is_dict or with_attributes):
+        return
+    entries = value if is_dict else _attributes(value)
     for key, held in list(islice(dict.items(entries), _MAX_ITEMS)):
         if type(held) not in _ATOMS:
-            step = f".{key}" if not is_dict else f"[{key!r}]" if type(key) in _ATOMS else "[...]"
-            yield step, held, partial(dict.__setitem__, entries, key, None)
+            subscript = f"[{key!r}]" if type(key) in _ATOMS else "[...]"
+            yield subscript if is_dict else f".{key}", held, partial(dict.__setitem__, entries, key, None)
 
 
 def _attributes(value: object) -> dict[str, object]:

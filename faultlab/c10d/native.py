@@ -1,11 +1,8 @@
-"""Careful access to torch's C++ objects: exported functions, and reads that cannot crash.
+"""Careful access to torch's C++ objects, through exported functions and reads that cannot crash.
 
-Memory is read through /proc, where a bad address is an error and no segfault. A function is only ever
-called on an object whose run-time type information names the class that the function belongs to.
-
-Finds the C++ object that one of torch's threads works for.
-
-A thread's stack points at the record that std::thread was started with: a class, then the arguments.
+Memory is read through /proc, where a bad address is an error and not a segfault. A function is called only on
+an object whose run-time type information names the function's class. If anything differs from what faultlab
+knows, `UnknownBuild` is raised and the caller falls back to pure Python.
 """
 
 import ctypes
@@ -21,29 +18,38 @@ from typing import NamedTuple
 
 import torch
 
+from faultlab.c10d import facts
 from faultlab.system import linux
 
 WORD = 8
 SYS_FUTEX = {"x86_64": 202, "aarch64": 98}.get(platform.machine())
-STRING = "NSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE"  # std::string, mangled
-_STRING_TEXT = 16  # where a short std::string keeps its text
-_PYBIND_VALUE = 16  # where a pybind11 instance keeps its C++ pointer
+STRING = "NSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE"  # This is std::string, mangled.
+_STRING_TEXT = 16  # The offset at which a short std::string keeps its text.
+_PYBIND_VALUE = 16  # The offset at which a pybind11 instance keeps its C++ pointer.
 _LIBRARY = str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so")
-_SYMBOLS: list[str] = []
+_SYMBOLS: list[str] = []  # Every Function adds its symbol, for `require` to check.
+
+_START_RECORD = "NSt6thread11_State_implINS_8_InvokerISt5tupleIJM{}EEEEEE"
+_THREAD_FUNCTIONS = {
+    facts.GLOO_WORKER_THREAD: "N4c10d16ProcessGroupGlooEFviEPS4_m",
+    facts.GLOO_LOOP_THREAD: "N4gloo9transport3tcp4LoopEFvvEPS6_",
+    facts.STORE_THREAD_PREFIX: "N4c10d6detail16BackgroundThreadEFvvEPS5_",
+}
+_STACK_WORDS = 4096  # A sleeping thread of torch's uses less of its stack than this.
 
 
 class UnknownBuild(Exception):
-    """This torch, or this machine, is not as the native methods need it."""
+    """This build of torch, or this machine, lacks something that native access needs."""
 
 
 class Function:
     """A C++ function that libtorch_cpu or its libstdc++ exports. Arguments and result are machine words.
 
-    One that returns an object takes the address to build it at as its first argument.
+    If the function returns an object, its first argument is the address at which to build that object. The
+    call holds the GIL, so pass `blocks=True` if it may wait for a thread that needs the GIL.
     """
 
     def __init__(self, symbol: str, *, blocks: bool = False) -> None:
-        """The GIL is held through the call, unless it `blocks` on a thread that may need the GIL."""
         _SYMBOLS.append(symbol)
         self._symbol = symbol
         self._blocks = blocks
@@ -69,7 +75,7 @@ def address_of(symbol: str) -> int:
 
 
 def require() -> None:
-    """Raises UnknownBuild unless every declared function exists and /proc shows what is needed."""
+    """Raise UnknownBuild unless every declared function exists and /proc shows what is needed."""
     if platform.machine() != "x86_64":
         raise UnknownBuild(f"the machine is {platform.machine()}, not x86_64")
     for symbol in _SYMBOLS:
@@ -82,6 +88,7 @@ def require() -> None:
 
 
 def why_unknown() -> str | None:
+    """Return the reason why native access is impossible here, or None if it is possible."""
     try:
         require()
     except UnknownBuild as reason:
@@ -95,7 +102,7 @@ def expect(condition: bool, what: str) -> None:
 
 
 def read(address: int, size: int) -> bytes:
-    """Up to `size` bytes: fewer, or none, where nothing is mapped."""
+    """Read up to `size` bytes. The result is short or empty where nothing is mapped."""
     fd = os.open("/proc/self/mem", os.O_RDONLY)
     try:
         return os.pread(fd, size, address)
@@ -106,7 +113,7 @@ def read(address: int, size: int) -> bytes:
 
 
 def words(address: int, count: int) -> tuple[int, ...]:
-    """Zero stands for what cannot be read."""
+    """Read `count` machine words. A word that cannot be read is given as zero."""
     return struct.unpack(f"{count}Q", read(address, count * WORD).ljust(count * WORD, b"\0"))
 
 
@@ -119,23 +126,23 @@ def int32(address: int) -> int:
 
 
 def vtable(mangled_class: str) -> int:
-    """The first word of every object of exactly this class."""
+    """Return the first word of every object of exactly this class."""
     return address_of(f"_ZTV{mangled_class}") + 2 * WORD
 
 
 def class_of(address: int) -> str:
-    """The mangled class name of the polymorphic object at `address`; otherwise nonsense or nothing."""
+    """Return the mangled class name of the polymorphic object at `address`, or nonsense if there is none."""
     type_info = word(word(address) - WORD)
     return read(word(type_info + WORD), 256).partition(b"\0")[0].decode("ascii", "replace")
 
 
 def pointer_of(instance: object) -> int:
-    """Where the C++ object of a pybind11 instance should be. Check its class before use."""
+    """Return the presumed address of a pybind11 instance's C++ object. Check its class before you use it."""
     return word(id(instance) + _PYBIND_VALUE)
 
 
 def slot() -> "ctypes.Array[ctypes.c_size_t]":
-    """Zeroed room for a small C++ object."""
+    """Return zeroed memory for a small C++ object."""
     return (ctypes.c_size_t * 8)()
 
 
@@ -144,7 +151,7 @@ atomic_add = Function("_ZN9__gnu_cxx12__atomic_addEPVii")
 
 
 def string(text: bytes) -> "ctypes.Array[ctypes.c_size_t]":
-    """A std::string. Its text is never freed."""
+    """Make a std::string. Its text is never freed."""
     made = slot()
     made[0] = ctypes.addressof(made) + _STRING_TEXT
     _assign(made, text)
@@ -157,20 +164,25 @@ def read_string(address: int) -> bytes:
 
 
 def is_short_string(address: int, text: bytes) -> bool:
-    """Such a string points into itself, which no stale copy of it does."""
+    """Return whether a live std::string holds `text`. A short one points into itself, unlike a stale copy."""
     return word(address) == address + _STRING_TEXT and read_string(address) == text
 
 
 def pin(address: int) -> None:
-    """Keeps an object that c10::intrusive_ptr counts from ever being destructed by its owners."""
+    """Keep an object that c10::intrusive_ptr counts from ever being destructed by its owners."""
     atomic_add(address + WORD, 1 << 16)
+
+
+def is_owned(address: int) -> bool:
+    """Return False while an object that c10::intrusive_ptr counts is being constructed or destructed."""
+    return int32(address + WORD) > 0
 
 
 _protect = Function("mprotect")
 
 
 def write_constant(address: int, value: int) -> None:
-    """Changes one aligned word of a library's constant data. Other threads see the old value or the new."""
+    """Change one aligned word of a library's constant data. Other threads see the old value or the new."""
     page = address - address % mmap.PAGESIZE
     protection = _protection_of(page)
     if ctypes.c_int(_protect(page, mmap.PAGESIZE, protection | mmap.PROT_WRITE)).value:
@@ -187,9 +199,17 @@ def _protection_of(page: int) -> int:
     return sum(bits.get(flag, 0) for flag in flags)
 
 
-def is_owned(address: int) -> bool:
-    """False while an object that c10::intrusive_ptr counts is being constructed or destructed."""
-    return int32(address + WORD) > 0
+def writable_memory() -> list[tuple[range, str]]:
+    """Return the private, writable mappings that no file backs, with their names."""
+    found = re.findall(r"^(\w+)-(\w+) rw-p \w+ \S+ 0 *(.*)$", _maps(), re.MULTILINE)
+    return [(range(int(start, 16), int(end, 16)), name) for start, end, name in found]
+
+
+def _maps() -> str:
+    return Path("/proc/self/maps").read_text(errors="replace")
+
+
+# Threads
 
 
 class Syscall(NamedTuple):
@@ -199,23 +219,23 @@ class Syscall(NamedTuple):
 
 
 def syscall_of(tid: int) -> Syscall | None:
-    """The system call in which this process's thread `tid` sleeps, if it does."""
+    """Return the system call in which a thread of this process sleeps, or None if it does not sleep."""
     try:
         with open(f"/proc/self/task/{tid}/syscall", "rb", buffering=0) as file:
             fields = [int(field, 0) for field in file.read(256).split()]
-    except (OSError, ValueError):  # it has ended, or is "running"
+    except (OSError, ValueError):  # The thread has ended, or the file says "running".
         return None
     return Syscall(fields[0], tuple(fields[1:7]), fields[7]) if len(fields) == 9 else None
 
 
 def threads_waiting_indefinitely() -> list[int]:
-    """Those that wait with no timeout for a lock, a condition or the end of a thread."""
+    """Return the threads that wait with no timeout for a lock, a condition or the end of another thread."""
     calls = {tid: syscall_of(tid) for tid in linux.threads(os.getpid())}
     return [tid for tid, call in calls.items() if call and call.number == SYS_FUTEX and not call.arguments[3]]
 
 
 def is_asleep(tid: int) -> bool:
-    """True for a thread that has ended, too."""
+    """Return whether a thread sleeps or has ended."""
     try:
         with open(f"/proc/self/task/{tid}/stat", "rb", buffering=0) as file:
             return file.read(512).rpartition(b") ")[2][:1] not in (b"R", b"D")
@@ -223,28 +243,15 @@ def is_asleep(tid: int) -> bool:
         return True
 
 
-def writable_memory() -> list[tuple[range, str]]:
-    """The private, writable mappings that no file backs, with their names."""
-    found = re.findall(r"^(\w+)-(\w+) rw-p \w+ \S+ 0 *(.*)$", _maps(), re.MULTILINE)
-    return [(range(int(start, 16), int(end, 16)), name) for start, end, name in found]
+def start_record(call: Syscall, thread_name: str) -> int:
+    """Return the address of the std::thread record of the thread that sleeps in `call`, or 0.
 
-
-def _maps() -> str:
-    return Path("/proc/self/maps").read_text(errors="replace")
-
-
-_START_RECORD = "NSt6thread11_State_implINS_8_InvokerISt5tupleIJM{}EEEEEE"
-GLOO_WORKER = _START_RECORD.format("N4c10d16ProcessGroupGlooEFviEPS4_m")
-GLOO_LOOP = _START_RECORD.format("N4gloo9transport3tcp4LoopEFvvEPS6_")
-STORE_SERVER = _START_RECORD.format("N4c10d6detail16BackgroundThreadEFvvEPS5_")
-_STACK_WORDS = 4096
-
-
-def start_record(call: Syscall, record_class: str) -> int:
-    """The record of the thread that sleeps in `call`, or 0 if it has none of that class."""
-    expected = vtable(record_class)
+    The record holds the arguments that the thread was started with, and so leads to the C++ object that the
+    thread works for. The result is 0 if the thread is not of the kind that `thread_name` stands for.
+    """
+    expected = vtable(_START_RECORD.format(_THREAD_FUNCTIONS[thread_name]))
     end = next((span.stop for span, _ in writable_memory() if call.stack in span), call.stack)
     stack = words(call.stack, min(_STACK_WORDS, (end - call.stack) // WORD))
-    # The outermost such pointer is the thread's own; inner ones may be stale.
+    # The outermost such pointer is the thread's own. Inner ones may be stale.
     pointers = dict.fromkeys(value for value in reversed(stack) if value > 0xFFFF and not value % (2 * WORD))
     return next((pointer for pointer in pointers if word(pointer) == expected), 0)

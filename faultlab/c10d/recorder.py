@@ -1,4 +1,4 @@
-"""gloo's flight recorder: what is pending, and a dump that `torchfrtrace` reads."""
+"""Reads gloo's flight recorder, to list the pending operations and to write a dump for `torchfrtrace`."""
 
 import os
 import pickle
@@ -21,7 +21,7 @@ class Pending(NamedTuple):
 
 
 def pending() -> list[Pending]:
-    """The operations that are not retired, oldest first. Some releases do not record send and recv."""
+    """Return the operations that are not retired, oldest first. Some releases do not record send and recv."""
     return [_pending(entry) for entry in _trace()["entries"] if not entry["retired"]]
 
 
@@ -34,9 +34,9 @@ def _pending(entry: dict[str, Any]) -> Pending:
 
 
 def write_dump(path: Path) -> bool:
-    """Writes the dump to `path` atomically. Returns whether it holds any operation.
+    """Write the dump to `path` atomically, and return whether it holds any operation.
 
-    Scenarios slow this function by its name.
+    Scenarios inject faults into this function by its name, so it must not move.
     """
     trace = _for_torchfrtrace(_trace())
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -54,22 +54,22 @@ def write_dump(path: Path) -> bool:
 
 
 def store_connection() -> Any:
-    """A new connection to the default group's store, as the program may be blocked in the shared one."""
+    """Return a new connection to the default group's store. The program may be blocked in the shared one."""
     store: Any = c10d._get_default_store()
     try:
         return store.clone()
-    except RuntimeError:  # a store written in Python need not have clone()
+    except RuntimeError:  # A store that is written in Python need not have clone().
         return store
 
 
 def _trace() -> dict[str, Any]:
-    # Without stacks: their first dump takes seconds, and its imports pin the default group until exit.
+    # Stacks are left out. Their first dump takes seconds, and its imports pin the default group until exit.
     dump = torch._C._distributed_c10d._dump_fr_trace  # type: ignore[attr-defined]
     return {"entries": [], **pickle.loads(dump(True, False, False))}
 
 
 def _for_torchfrtrace(trace: dict[str, Any]) -> dict[str, Any]:
-    """gloo leaves out the groups' members and the operations' states."""
+    """Add the groups' members and the operations' states, which gloo leaves out of its trace."""
     config = {
         group.group_name: {"name": group.group_name, "desc": group.group_desc, "ranks": str(list(ranks))}
         for group, ranks in list(c10d._world.pg_group_ranks.items())

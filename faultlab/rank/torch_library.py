@@ -1,7 +1,4 @@
-"""torch.distributed, as a rank sees it: see `faultlab.observe.library`.
-
-The native threads, sockets and stores of torch.distributed that are alive in this process.
-"""
+"""Implements `observe.library` for torch.distributed, from the taps, recovery and the simulated GPUs."""
 
 from __future__ import annotations
 
@@ -14,7 +11,9 @@ import torch
 import torch.distributed as dist
 
 from faultlab.c10d import census, holders, native, taps
+from faultlab.c10d.facts import NCCL_THREAD_PREFIX
 from faultlab.c10d.taps import (
+    aborts,
     connections,
     corruption,
     groups,
@@ -37,14 +36,17 @@ from faultlab.system.loopback import LOOPBACK
 
 @tap.installer
 def install(when_imported: Callable[[str, Callable[[], None]], None]) -> None:
+    """Install the taps. `when_imported(module, callback)` calls back once that module has been imported."""
+
     def after_import(module: str, install_more: Callable[[], None]) -> None:
         when_imported(module, tap.installer(install_more))
 
     if GPUS_VARIABLE in os.environ:
-        from faultlab import simulated_gpus  # other runs do not pay for this import
+        from faultlab import simulated_gpus  # Other runs do not pay for this import.
 
         simulated_gpus.install(after_import)
     taps.install()
+    aborting.listeners.append(aborts.note_recovery_abort)
     after_import(taps.COMPILER_RULES, taps.hide_from_compiler)
     after_import(unobserved.CHECKPOINT_PROCESS, unobserved.tap_checkpoint_process)
     library.current = _Torch()
@@ -54,13 +56,13 @@ class _Torch(Library):
     is_loaded = True
 
     def __init__(self) -> None:
-        self._torn_down: list[list[str]] = []  # what a teardown has left, once there was one
+        self._torn_down: list[list[str]] = []  # After a teardown, this holds what remained.
         self._content_of: Callable[[str], object] | None = None
         teardown.listeners.append(self._torn_down.append)
 
     def census(self, *, name_holders: bool = False) -> Census:
-        """After a teardown that was verified, Python objects are left whose native parts are gone."""
-        return Census() if self._torn_down == [[]] else take_census(name_holders=name_holders)
+        """Take the census. After a clean teardown, the Python objects that are left have no native parts."""
+        return Census() if self._torn_down == [[]] else _take_census(name_holders=name_holders)
 
     def store_files(self) -> list[str]:
         return stores.held_files()
@@ -73,10 +75,10 @@ class _Torch(Library):
 
     def leaving(self, *, shuts_down: bool) -> None:
         readback.finish(shuts_down=shuts_down)
-        streams.last_look(shuts_down=shuts_down)
+        streams.poll_before_exit(shuts_down=shuts_down)
 
     def group_timeouts_s(self) -> list[float]:
-        # By weak references alone: this thread must not become the last owner of a group.
+        # Only weak references are copied: this thread must not become the last owner of a group.
         views = groups.views.data.copy().values()  # type: ignore[attr-defined]
         return [view.timeout.seconds for view in views]
 
@@ -90,7 +92,7 @@ class _Torch(Library):
 
     @tap.installer
     def tap_state(self) -> None:
-        from faultlab.training.recording import contents, weights  # other runs do not pay for these
+        from faultlab.training.recording import contents, weights  # Other runs do not pay for these.
 
         weights.install()
         self._content_of = contents.of_path
@@ -101,11 +103,11 @@ class _Torch(Library):
 
     def threads(self, *, find_waiting: bool) -> Threads:
         # NCCL's threads include a watchdog, which has timers of its own.
-        serving = (thread for thread, name in census.native_thread_ids().items() if "nccl" not in name)
+        names = census.native_thread_ids()
+        serving = [tid for tid, name in names.items() if not name.startswith(NCCL_THREAD_PREFIX)]
+        serving += operators.backend.idle_threads()
         waiting = native.threads_waiting_indefinitely() if find_waiting else ()
-        return Threads(
-            (*serving, *operators.backend.idle_threads()), tuple(stores.about_to_connect()), tuple(waiting)
-        )
+        return Threads(tuple(serving), tuple(stores.about_to_connect()), tuple(waiting))
 
     def abortable(self, call: ObservedCall | None, *, scope: str, via: str) -> Abortable | None:
         found: Any = waits.work_of(call) if scope == "work" else groups.group_of(call.group if call else None)
@@ -119,7 +121,30 @@ class _Torch(Library):
         teardown.exit_after_teardown(code, grace_s, report)
 
 
-# For the programs that faultlab starts itself, which always have torch: a function, and an external store.
+def _take_census(*, name_holders: bool) -> Census:
+    """Return the fields of a `leaving` event, without changing the lifetime of any object."""
+    threads = census.native_threads()
+    ends = [ports for fd in census.sockets() if (ports := _ports(fd))] if threads or stores.tcp_ports else []
+    connected = sorted(stores.tcp_ports & {port for ports in ends for port in ports})
+    held = [f"TCPStore on port {port}" for port in connected]
+    held += [f"FileStore {path}" for path in stores.held_files()]
+    if not threads and dist.is_initialized():  # A new thread may not have named itself yet.
+        threads = ["the default group's"]
+    return Census(
+        threads=threads,
+        sockets=len(ends) if threads else sum(1 for ports in ends if ports & stores.tcp_ports),
+        stores=held,
+        holders=holders.holders() if name_holders and (threads or held) else [],
+    )
+
+
+def _ports(fd: int) -> set[int]:
+    """Return a TCP socket's own port and its peer's."""
+    ports = census.port_at(fd, "getsockname"), census.port_at(fd, "getpeername")
+    return {connections.real_port(port) for port in ports if port is not None}
+
+
+# The rest serves the programs that faultlab starts itself: a function, and an external store.
 
 
 def init_default_group(backend: str, timeout_s: float | None) -> None:
@@ -133,7 +158,7 @@ def rank_and_world_size() -> tuple[int, int]:
 
 
 def can_destroy() -> bool:
-    """Destroying a group would block on an operation in flight."""
+    """Return whether there is a group that can be destroyed without blocking on an operation in flight."""
     return dist.is_initialized() and not waits.in_flight()
 
 
@@ -142,28 +167,5 @@ def destroy() -> None:
 
 
 def serve_store(port: int) -> object:
-    """It serves for as long as the result is kept."""
+    """Start a TCPStore's server, which serves for as long as the result is kept."""
     return dist.TCPStore(LOOPBACK, port, is_master=True, wait_for_workers=False)
-
-
-def take_census(*, name_holders: bool) -> Census:
-    """The fields of a `leaving` event. It changes no lifetime."""
-    threads = census.native_threads()
-    ends = [ports for fd in census.sockets() if (ports := _ports(fd))] if threads or stores.tcp_ports else []
-    connected = sorted(stores.tcp_ports & {port for ports in ends for port in ports})
-    held = [f"TCPStore on port {port}" for port in connected]
-    held += [f"FileStore {path}" for path in stores.held_files()]
-    if not threads and dist.is_initialized():  # a new thread has not always named itself yet
-        threads = ["the default group's"]
-    return Census(
-        threads=threads,
-        sockets=len(ends) if threads else sum(1 for ports in ends if ports & stores.tcp_ports),
-        stores=held,
-        holders=holders.holders() if name_holders and (threads or held) else [],
-    )
-
-
-def _ports(fd: int) -> set[int]:
-    """A TCP socket's own port and its peer's."""
-    ports = census.port_at(fd, "getsockname"), census.port_at(fd, "getpeername")
-    return {connections.real_port(port) for port in ports if port is not None}

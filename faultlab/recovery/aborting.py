@@ -1,9 +1,7 @@
-"""Wakes the waits that closing a group's connections does not reach, also those that begin later.
+"""Aborts a process group, or one of its operations, so that the threads that wait for it wake up.
 
-Such a wait is an any-source recv, or one for a half-transferred payload. A thread looks for them for as long
-as an aborted group can be used: until it is gone, or a while after it was destroyed if something pins it.
-
-Aborts a process group, or one of its operations, so that local waiters wake.
+NCCL and XCCL can abort themselves. A gloo group is aborted by closing its connections, which fails most
+waits. The sweeper wakes the rest. If the build of torch is unknown, `portable` does what it can instead.
 """
 
 import atexit
@@ -23,23 +21,40 @@ from torch.distributed import distributed_c10d as c10d
 
 from faultlab.c10d import native
 from faultlab.c10d.errors import ABORT_MARK
+from faultlab.c10d.facts import SELF_ABORTING_BACKENDS
 from faultlab.recovery import gloo, portable
-from faultlab.recovery import gloo as native_gloo
 
-THREAD_NAME = "faultlab-abort"
+# The waiters of an aborted group get a RuntimeError with this message.
+MESSAGE = f"The process group was {ABORT_MARK}".encode()
+_WRAPPER_WORDS = 20  # The two backends of a ProcessGroupWrapper lie within this many words.
+SWEEPER_THREAD = "faultlab-abort"
+# The sweeper looks often just after an abort, when new waits are most likely, and then less often.
 _EAGER_PAUSE_S = 0.003
 _EAGER_FOR_S = 1.0
 _IDLE_PAUSE_S = 0.025
+
+# Each listener is called with the group or the Work, just before it is aborted.
+listeners: list[Callable[[object], None]] = []
+_aborted_groups: "weakref.WeakSet[dist.ProcessGroup]" = weakref.WeakSet()
+# An aborted recv's payload may still come, and the connection blocks if its buffer is gone by then.
+_aborted_works: "weakref.WeakKeyDictionary[dist.ProcessGroup, list[dist.Work]]" = weakref.WeakKeyDictionary()
 
 
 @dataclass
 class _Aborted:
     message: bytes
-    group_id: int  # no reference, as that would keep the group alive
+    group_id: int  # A reference would keep the group alive.
     used_at_s: float
 
 
 class _Sweeper:
+    """Wakes the waits that closing a group's connections does not reach, including those that begin later.
+
+    Such a wait is an any-source recv, or a wait for a half-transferred payload. A thread looks for them for
+    as long as an aborted group can be used: until the group is gone or, if something pins it, until a while
+    after it was destroyed.
+    """
+
     def __init__(self) -> None:
         self.reset()
 
@@ -59,12 +74,12 @@ class _Sweeper:
             self._eager_until_s = time.monotonic() + _EAGER_FOR_S
             self._sweep()
             if self._thread is None and not self._stopping.is_set():
-                thread = threading.Thread(target=self._run, name=THREAD_NAME, daemon=True)
+                thread = threading.Thread(target=self._run, name=SWEEPER_THREAD, daemon=True)
                 thread.start()
                 self._thread = thread
 
     def stop(self) -> None:
-        """A thread that is alive at interpreter shutdown can keep a FileStore's file from being removed."""
+        """End the thread. If it lived on at interpreter shutdown, a FileStore's file might not be removed."""
         self._stopping.set()
         if thread := self._thread:
             thread.join(timeout=1)
@@ -87,7 +102,8 @@ class _Sweeper:
                 gloo.wake(waiter, aborted.message)
 
     def _forget_unused(self) -> None:
-        registered = set(map(id, c10d._world.pg_map))  # one step under the GIL, and no reference is kept
+        # This is one step under the GIL, and keeps no reference.
+        registered = set(map(id, c10d._world.pg_map))
         for counts, aborted in list(self._aborted.items()):
             if aborted.group_id in registered:
                 aborted.used_at_s = time.monotonic()
@@ -100,26 +116,12 @@ atexit.register(sweeper.stop)
 os.register_at_fork(after_in_child=sweeper.reset)
 
 
-# The message of the RuntimeError that the waiters of an aborted group get.
-MESSAGE = f"The process group was {ABORT_MARK}".encode()
-
-listeners: list[Callable[[object], None]] = []
-"""Each is called with the group or work just before an abort of it begins."""
-
-_ABORT_THEMSELVES = ("nccl", "xccl")
-_WRAPPER_WORDS = 20  # a ProcessGroupWrapper's two backends lie within these
-
-_aborted_groups: "weakref.WeakSet[dist.ProcessGroup]" = weakref.WeakSet()
-# An aborted recv's payload may still come, and the connection blocks if its buffer is gone by then.
-_aborted_works: "weakref.WeakKeyDictionary[dist.ProcessGroup, list[dist.Work]]" = weakref.WeakKeyDictionary()
-
-
 def abort(group_or_work: "dist.ProcessGroup | dist.Work | None" = None) -> None:
-    """Wakes this process's waiters on a group (by default, the default group) or on one operation.
+    """Wake this process's waiters on a group (by default, the default group) or on one operation.
 
     The waiters of a group, present and future, get a RuntimeError that says "aborted by faultlab.recovery".
-    For a send or recv, `wait()` returns False and the group stays usable. For a collective, which cannot end
-    alone, its group is aborted. A destroyed group or a finished work is left as it is.
+    For a send or recv, `wait()` returns False and the group stays usable. A collective cannot end alone, so
+    its group is aborted. A destroyed group or a finished Work is left as it is.
     """
     target: object = c10d._world.default_pg if group_or_work is None else group_or_work
     if isinstance(target, dist.ProcessGroup):
@@ -131,7 +133,7 @@ def abort(group_or_work: "dist.ProcessGroup | dist.Work | None" = None) -> None:
 
 
 def prepare_fallback() -> None:
-    """The pure-Python method must be in place before a wait begins. On a known build this does nothing."""
+    """On an unknown build, install the pure-Python method, which must be in place before a wait begins."""
     if native.why_unknown():
         portable.make_waits_interruptible()
 
@@ -141,9 +143,9 @@ def registered_groups() -> list[dist.ProcessGroup]:
 
 
 def interrupt(group: dist.ProcessGroup) -> None:
-    """Aborts the group's backends, and tells no listener."""
+    """Abort the group's backends without telling the listeners."""
     for backend in _backends(group):
-        if backend.name() in _ABORT_THEMSELVES:
+        if backend.name() in SELF_ABORTING_BACKENDS:
             backend.abort()
         elif backend.name() == "gloo":
             try:
@@ -154,18 +156,19 @@ def interrupt(group: dist.ProcessGroup) -> None:
 
 
 def interrupt_all() -> None:
-    """NCCL's aborts wait for each other unless they are issued as one batch."""
+    """Abort every group. NCCL's aborts would wait for each other, so they are issued as one batch."""
     groups = registered_groups()
-    batching = [b for group in groups for b in _backends(group) if hasattr(b, "_group_start")][:1]
-    for backend in batching:
-        backend._group_start()
+    backends = [backend for group in groups for backend in _backends(group)]
+    batching = next((backend for backend in backends if hasattr(backend, "_group_start")), None)
+    if batching is not None:
+        batching._group_start()
     try:
         for group in reversed(groups):
-            with contextlib.suppress(RuntimeWarning):  # the fallback's warning, where warnings are errors
+            with contextlib.suppress(RuntimeWarning):  # The fallback warns, and warnings may be errors.
                 interrupt(group)
     finally:
-        for backend in batching:
-            backend._group_end()
+        if batching is not None:
+            batching._group_end()
 
 
 def uses_gloo(group: dist.ProcessGroup) -> bool:
@@ -177,7 +180,7 @@ def _abort_group(group: dist.ProcessGroup) -> None:
     if group not in c10d._world.pg_map and not _has_waiters(group):
         return
     names = [backend.name() for backend in _backends(group)] or [type(group).__name__]
-    if unsupported := [name for name in names if name not in ("gloo", *_ABORT_THEMSELVES)]:
+    if unsupported := [name for name in names if name not in ("gloo", *SELF_ABORTING_BACKENDS)]:
         raise NotImplementedError(f"abort() supports gloo, nccl and xccl groups, not {unsupported[0]!r}")
     with sweeper.lock:
         if group not in _aborted_groups:
@@ -189,7 +192,7 @@ def _abort_group(group: dist.ProcessGroup) -> None:
 def _has_waiters(group: dist.ProcessGroup) -> bool:
     try:
         counts = {context.counts for context in _group_contexts(group)}
-        return bool(counts) and any(waiter.counts in counts for waiter in native_gloo.waiters())
+        return bool(counts) and any(waiter.counts in counts for waiter in gloo.waiters())
     except native.UnknownBuild:
         return False
 
@@ -217,14 +220,14 @@ def _abort_work_natively(work: dist.Work) -> None:
     native.require()
     address = native.pointer_of(work)
     kind = native.class_of(address)
-    if transfer := native_gloo.TRANSFERS.get(kind):
-        buffer = native_gloo.buffer_of(address)
-        group = _group_with(lambda context: context.counts == native_gloo.counts_of(buffer))
+    if transfer := gloo.TRANSFERS.get(kind):
+        buffer = gloo.buffer_of(address)
+        group = _group_with(lambda context: context.counts == gloo.counts_of(buffer))
         # is_completed() stays False until wait() has returned, however long ago the payload came.
         if native.int32(buffer + transfer.completions) == 0:
             _abort_transfer(work, group, lambda: transfer.abort(address))
     elif "Async" in kind:
-        fields = native_gloo.fields_of(address)
+        fields = gloo.fields_of(address)
         if group := _group_with(lambda context: context.collective in fields):
             _abort_group(group)
     else:
@@ -233,9 +236,9 @@ def _abort_work_natively(work: dist.Work) -> None:
 
 def _abort_transfer(work: dist.Work, group: dist.ProcessGroup | None, end_wait: Callable[[], object]) -> None:
     with sweeper.lock:
-        if group is not None and work not in (kept := _aborted_works.setdefault(group, [])):
+        if group is not None and work not in _aborted_works.setdefault(group, []):
             _announce(work)
-            kept.append(work)
+            _aborted_works[group].append(work)
             end_wait()
 
 
@@ -244,7 +247,7 @@ def _announce(target: object) -> None:
         listener(target)
 
 
-def _group_with(test: Callable[[native_gloo.Context], bool]) -> dist.ProcessGroup | None:
+def _group_with(test: Callable[[gloo.Context], bool]) -> dist.ProcessGroup | None:
     return next((group for group in registered_groups() if any(map(test, _group_contexts(group)))), None)
 
 
@@ -253,20 +256,20 @@ def _backends(group: dist.ProcessGroup) -> list[Any]:
     return list({id(backend): backend for backend in backends}.values())
 
 
-def _group_contexts(group: dist.ProcessGroup) -> list[native_gloo.Context]:
-    gloo = [backend for backend in _backends(group) if backend.name() == "gloo"]
-    return [context for backend in gloo for context in _contexts(backend)]
+def _group_contexts(group: dist.ProcessGroup) -> list[gloo.Context]:
+    backends = [backend for backend in _backends(group) if backend.name() == "gloo"]
+    return [context for backend in backends for context in _contexts(backend)]
 
 
-def _contexts(backend: object) -> list[native_gloo.Context]:
+def _contexts(backend: object) -> list[gloo.Context]:
     native.require()
     addresses = [native.pointer_of(backend)]
     if native.class_of(addresses[0]) == "N4c10d19ProcessGroupWrapperE":
-        # TORCH_DISTRIBUTED_DEBUG=DETAIL: operations also wait on a second backend, which Python cannot see.
+        # With TORCH_DISTRIBUTED_DEBUG=DETAIL, operations also wait on a backend that Python cannot see.
         fields = native.words(addresses[0], _WRAPPER_WORDS)
-        addresses = [field for field in fields if native.class_of(field) == native_gloo.BACKEND][:2]
+        addresses = [field for field in fields if native.class_of(field) == gloo.BACKEND][:2]
         native.expect(len(addresses) == 2, "ProcessGroupWrapper")
-    return [context for address in addresses for context in native_gloo.contexts_of(address)]
+    return [context for address in addresses for context in gloo.contexts_of(address)]
 
 
 def _warn_of_fallback(reason: Exception) -> None:

@@ -1,7 +1,8 @@
-"""gloo's connections and buffers, reached through the C++ ABI.
+"""Reaches gloo's connections and buffers through the C++ ABI.
 
 Every gloo wait sleeps on a condition variable inside an `UnboundBuffer`. Closing a group's connections fails
-only the buffers whose transfer has not begun, so the others are found through the threads that sleep on them.
+only the buffers whose transfer has not begun. The other buffers are found through the threads that sleep on
+them: /proc shows the address of a thread's futex, and that address lies inside the buffer.
 """
 
 import ctypes
@@ -15,6 +16,7 @@ from typing import NamedTuple
 
 from faultlab.c10d import native
 from faultlab.c10d.native import STRING, WORD, Function
+from faultlab.system import linux
 
 BACKEND = "N4c10d16ProcessGroupGlooE"
 _CONTEXT = "N4gloo9transport3tcp7ContextE"
@@ -31,9 +33,10 @@ _allocate_exception = Function("__cxa_allocate_exception")
 _init_exception = Function("__cxa_init_primary_exception")
 _make_runtime_error = Function("_ZNSt13runtime_errorC1EPKc")
 _make_exception_ptr = Function("_ZNSt15__exception_ptr13exception_ptrC1EPv")
+_string = functools.cache(native.string)
 
-# An UnboundBuffer's fields. `_probe_buffer` confirms each on a buffer of our own.
-_BUFFER_CONTEXT = 0x18  # a shared_ptr: the context, then its counts
+# These are the offsets of an UnboundBuffer's fields. `_check_buffer_layout` confirms them.
+_BUFFER_CONTEXT = 0x18  # A shared_ptr, which points to the context and then to its counts.
 _BUFFER_CONDITIONS = range(0x50, 0xB0)
 _BUFFER_RECEIVED = 0xB4
 _BUFFER_SENT = 0xBC
@@ -42,15 +45,15 @@ _BUFFER_ERROR = 0xC8
 _USE_COUNT = 8
 _WEAK_COUNT = 12
 _FUTEX_CLOCK_REALTIME = 256
-_MAX_DEVICES = 64
-_WORK_WORDS = 32
+_MAX_DEVICES = 64  # A backend has one for each network interface.
+_WORK_WORDS = 32  # A Work's buffer or context lies within this many words.
 
 
 class Transfer(NamedTuple):
     """A kind of point-to-point Work."""
 
     abort: Function
-    completions: int
+    completions: int  # The offset at which its buffer counts finished transfers.
 
 
 TRANSFERS = {
@@ -62,13 +65,13 @@ TRANSFERS = {
 class Context(NamedTuple):
     """One set of connections. A backend has one for each network interface."""
 
-    collective: int  # the gloo::Context that collectives use
+    collective: int  # The gloo::Context that collectives use.
     transport: int
-    counts: int  # the control block of the transport's shared_ptr
+    counts: int  # The control block of the transport's shared_ptr.
 
 
 class Waiter(NamedTuple):
-    """A thread asleep in gloo. Equal values at two moments are one and the same wait."""
+    """A thread that sleeps in gloo. Values that are equal at two moments stand for the same wait."""
 
     tid: int
     buffer: int
@@ -81,55 +84,55 @@ class Waiter(NamedTuple):
 
 
 def contexts_of(backend: int) -> list[Context]:
-    """Probes the ABI on the way. The caller keeps the backend alive while it uses the result."""
+    """Return a backend's contexts, and check the ABI. Keep the backend alive while you use the result."""
     native.expect(native.class_of(backend) == BACKEND, "ProcessGroupGloo")
-    _probe_destructors()
+    _check_destructors()
     found: dict[int, Context] = {}
     for tag in range(_MAX_DEVICES):
         shared = native.slot()
         _get_context(shared, backend, tag)
         native.expect("N4gloo10rendezvous7ContextE" in native.class_of(shared[1]), "gloo's context")
         native.expect(native.int32(shared[1] + _USE_COUNT) >= 2, "std::shared_ptr")
-        native.atomic_add(shared[1] + _USE_COUNT, -1)  # never the last: the backend has its own
+        native.atomic_add(shared[1] + _USE_COUNT, -1)  # The backend holds another reference.
         if shared[0] in found:
             break
-        with _own_buffer(shared[0]) as buffer:
+        with _scratch_buffer(shared[0]) as buffer:
             found[shared[0]] = Context(shared[0], *native.words(buffer + _BUFFER_CONTEXT, 2))
     return list(found.values())
 
 
 @contextmanager
-def _own_buffer(context: int) -> Iterator[int]:
+def _scratch_buffer(context: int) -> Iterator[int]:
     made, payload = native.slot(), native.slot()
     _create_buffer(made, context, payload, 1)
     native.expect(native.class_of(made[0]) == _BUFFER, "gloo's transport, which is not plain TCP,")
     try:
-        _probe_buffer(made[0], ctypes.addressof(payload))
+        _check_buffer_layout(made[0], ctypes.addressof(payload))
         yield made[0]
     finally:
         _delete_buffer(made[0])
 
 
-def _probe_buffer(buffer: int, payload: int) -> None:
+def _check_buffer_layout(buffer: int, payload: int) -> None:
     vtable, data, size, context, counts = native.words(buffer, 5)
-    _fail(buffer, b"probe")
+    _fail(buffer, b"layout check")
     native.expect(
         (vtable, data, size) == (native.vtable(_BUFFER), payload, 1)
         and native.class_of(context) == _CONTEXT
         and native.class_of(counts).startswith(f"St15_Sp_counted_ptrIP{_CONTEXT}")
         and native.read(buffer + _BUFFER_RECEIVED, 16) == struct.pack("4i", 0, -1, 0, -1)
-        and native.word(buffer + _BUFFER_ERROR) == _exception(b"probe"),
+        and native.word(buffer + _BUFFER_ERROR) == _exception(b"layout check"),
         "gloo's UnboundBuffer",
     )
 
 
 @functools.cache
-def _probe_destructors() -> None:
+def _check_destructors() -> None:
     destructors = native.address_of(_DESTRUCTOR), native.address_of(_DELETING_DESTRUCTOR)
     native.expect(
         native.words(native.vtable(_BUFFER), 2) == destructors, "the vtable of gloo's UnboundBuffer"
     )
-    _delete_with(_DELETING_DESTRUCTOR)  # changes nothing, but shows that the entry can be written
+    _delete_with(_DELETING_DESTRUCTOR)  # This changes nothing, but shows that the entry can be written.
     os.register_at_fork(after_in_child=_free_buffers_again)
 
 
@@ -144,11 +147,11 @@ def _free_buffers_again() -> None:
 
 @functools.cache
 def _exception(message: bytes) -> int:
-    """A std::runtime_error that is never freed."""
+    """Return a std::runtime_error that is never freed."""
     error = _allocate_exception(8 * WORD)
     _init_exception(error, native.address_of("_ZTISt13runtime_error"), 0)
     _make_runtime_error(error, message)
-    _make_exception_ptr(native.slot(), error)  # a reference that is never given back
+    _make_exception_ptr(native.slot(), error)  # This reference is never given back.
     return error
 
 
@@ -159,15 +162,12 @@ def _fail(buffer: int, message: bytes) -> None:
 
 
 def close(context: Context, message: bytes) -> None:
-    """Closes the connections. Every later operation that names a peer fails with `message`."""
+    """Close the connections. Every later operation that names a peer fails with `message`."""
     _fail_context(context.transport, _string(message))
 
 
-_string = functools.cache(native.string)
-
-
 def remember(context: Context) -> int:
-    """A weak reference to the context. No later context can get the same number."""
+    """Take a weak reference to the context, and return a number that no later context can get."""
     native.atomic_add(context.counts + _WEAK_COUNT, 1)
     return context.counts
 
@@ -181,7 +181,7 @@ def is_alive(remembered: int) -> bool:
 
 
 def waiters() -> list[Waiter]:
-    return [waiter for tid in os.listdir("/proc/self/task") if (waiter := waiter_in(int(tid)))]
+    return [waiter for tid in linux.threads(os.getpid()) if (waiter := waiter_in(tid))]
 
 
 def waiter_in(tid: int) -> Waiter | None:
@@ -189,7 +189,7 @@ def waiter_in(tid: int) -> Waiter | None:
     if call is None or call.number != native.SYS_FUTEX:
         return None
     futex, operation, _, deadline = call.arguments[:4]
-    if not deadline:  # gloo's waits all have one; a wait for a mutex has none
+    if not deadline:  # All of gloo's waits have a deadline, and a wait for a mutex has none.
         return None
     starts = [futex - futex % WORD - offset for offset in _BUFFER_CONDITIONS[::WORD]]
     heads = native.words(starts[-1], len(starts))[::-1]
@@ -199,17 +199,18 @@ def waiter_in(tid: int) -> Waiter | None:
     seconds, nanoseconds = native.words(deadline, 2)
     clock = time.CLOCK_REALTIME if operation & _FUTEX_CLOCK_REALTIME else time.CLOCK_MONOTONIC
     waiter = Waiter(tid, buffer, counts_of(buffer), seconds + nanoseconds / 1e9, clock)
-    return waiter if native.syscall_of(tid) == call else None  # else those reads may be of freed memory
+    # If the thread has moved on, the reads above may have been of freed memory.
+    return waiter if native.syscall_of(tid) == call else None
 
 
 def wake(waiter: Waiter, message: bytes) -> None:
-    """Fails one wait, whose context must be closed. Only one thread at a time may call this.
+    """Fail one wait, whose context must be closed. Only one thread at a time may call this.
 
     The wait can time out at any moment, and its thread then deletes the buffer. No lock or count prevents
-    that, as taking one would itself be a write to the buffer. So from before the check until after the
-    write, the vtable makes `delete` destruct a buffer without freeing it. Failing a destructed buffer does no
-    harm: its mutex is intact, and its conditions have no waiters. Each buffer that any thread deletes in
-    that time leaks its own few hundred bytes, but neither its payload nor its context.
+    that, as taking one would itself be a write to the buffer. So from before the check until after the write,
+    the vtable makes `delete` destruct a buffer without freeing it. Failing a destructed buffer does no harm:
+    its mutex is intact, and its conditions have no waiters. Each buffer that any thread deletes in that time
+    leaks its own few hundred bytes, but neither its payload nor its context.
     """
     try:
         _delete_with(_DESTRUCTOR)
@@ -220,6 +221,7 @@ def wake(waiter: Waiter, message: bytes) -> None:
 
 
 def counts_of(buffer: int) -> int:
+    """Return the `Context.counts` of the context that a buffer belongs to."""
     return native.word(buffer + _BUFFER_CONTEXT + WORD)
 
 
@@ -228,7 +230,7 @@ def fields_of(work: int) -> tuple[int, ...]:
 
 
 def buffer_of(work: int) -> int:
-    """The buffer of a point-to-point Work."""
+    """Return the buffer of a point-to-point Work."""
     buffer = next((field for field in fields_of(work) if native.word(field) == native.vtable(_BUFFER)), 0)
     native.expect(bool(buffer), "gloo's point-to-point Work")
     return buffer

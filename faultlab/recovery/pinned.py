@@ -1,12 +1,9 @@
-"""Ends the native threads of groups and stores that something still pins, and closes their sockets.
+"""Ends the groups and stores that something still pins: their native threads, sockets and files.
 
-A thread's stack points to its owner, so this also reaches what Python cannot, such as a half-built group.
-Nothing may use these objects afterwards.
-
-Releases the stores that something still pins.
-
-A Work or DDP's reducer can hold a store that Python cannot reach, so they are looked for in the C++ heap.
-Other threads may be waiting in them, so none is destructed in place.
+Python cannot reach all of them. A Work or DDP's reducer can hold a store, and a group can be half built. So a
+group or a server is found through the stack of its thread, and a store by searching the C++ heap. Other
+threads may be waiting in a store, so no store is destructed in place. Nothing may use these objects
+afterwards.
 """
 
 import ctypes
@@ -24,25 +21,25 @@ from faultlab.c10d.native import STRING, WORD, Function
 from faultlab.recovery import gloo
 from faultlab.recovery.aborting import MESSAGE, sweeper
 
-# The virtual functions of a store's server: two destructors, port, run, stop.
+# A store's server has these virtual functions: two destructors, port, run and stop.
 _SERVER_PORT = 2
 _SERVER_RUN = 3
 _SERVER_STOP = 4
 
 _destruct_backend = Function(f"_Z{gloo.BACKEND[:-1]}D1Ev", blocks=True)
 _stop_loop = Function("_ZN4gloo9transport3tcp4Loop8shutdownEv", blocks=True)
-_stopped_servers: dict[int, object] = {}  # keeps their new virtual tables alive
+_stopped_servers: dict[int, object] = {}  # The values keep the new virtual tables alive.
 _server_ports: set[int] = set()
 
 
 def abort_backends() -> list[int]:
-    """Aborts every gloo backend, registered or not, and returns those that `destruct_backends` may take."""
-    backends = {native.word(record + 2 * WORD) for record in _records(GLOO_WORKER_THREAD, native.GLOO_WORKER)}
+    """Abort every gloo backend, registered or not, and return those that are safe to destruct."""
+    backends = {native.word(record + 2 * WORD) for record in _start_records(GLOO_WORKER_THREAD).values()}
     owned = [backend for backend in backends if native.is_owned(backend)]
     for backend in owned:
         native.pin(backend)
-    # One without an owner may be in its destructor, waiting for a worker that this sets free.
-    # It then frees its contexts at once, so all are pinned before any is closed.
+    # A backend with no owner may be in its destructor, waiting for a worker that the abort sets free. It then
+    # frees its contexts at once, so all contexts are pinned before any is closed.
     targets = backends if gloo.waiters() else owned
     contexts = [context for backend in targets for context in gloo.contexts_of(backend)]
     for context in contexts:
@@ -57,18 +54,16 @@ def destruct_backends(backends: Iterable[int]) -> None:
 
 
 def stop_loops() -> None:
-    """A Work, or a group that is half built, keeps the loop and its sockets when the backend is gone."""
-    for tid, name in census.native_thread_ids().items():
-        call = native.syscall_of(tid)
-        if name == GLOO_LOOP_THREAD and call and (record := native.start_record(call, native.GLOO_LOOP)):
-            watched = _watched_by(call.arguments[0])
-            if watched is not None:  # else it is not in epoll_wait just now
-                _stop_loop(native.word(record + WORD))
-                _close_sockets(fd for fd, inode in census.sockets().items() if inode in watched)
+    """Stop gloo's loops and close their sockets, which a Work or a half-built group keeps alive."""
+    for call, record in _start_records(GLOO_LOOP_THREAD).items():
+        watched = _watched_by(call.arguments[0])
+        if watched is not None:  # Otherwise the loop is not in epoll_wait just now.
+            _stop_loop(native.word(record + WORD))
+            _close_sockets(fd for fd, inode in census.sockets().items() if inode in watched)
 
 
 def stop_servers() -> None:
-    for record in _records(STORE_THREAD_PREFIX, native.STORE_SERVER):
+    for record in _start_records(STORE_THREAD_PREFIX).values():
         server, started_with = native.words(record + WORD, 2)
         if server not in _stopped_servers:
             # A pointer to a virtual function is its offset in the table, plus 1.
@@ -81,12 +76,15 @@ def stop_servers() -> None:
 
 
 def close_server_ports() -> None:
-    """A stopped server closes its own sockets only if it uses libuv."""
-    close_ports(_server_ports, "getsockname")
+    """Close the ports of the stopped servers. A server closes its own sockets only if it uses libuv."""
+    _close_ports(_server_ports, "getsockname")
 
 
 def _disarm_destructors(server: int) -> object:
-    """A constructor that fails now would stop the server again, which aborts. Its thread sleeps instead."""
+    """Make the server's destructors sleep forever, and return the virtual table that does so.
+
+    Otherwise a store whose constructor fails now would stop the server again, which aborts the process.
+    """
     header, functions = 2, _SERVER_STOP + 1
     table = (ctypes.c_size_t * (header + functions))()
     table[:] = list(native.words(native.word(server) - header * WORD, len(table)))
@@ -95,19 +93,20 @@ def _disarm_destructors(server: int) -> object:
     return table
 
 
-def close_ports(ports: Collection[int], end: census.End) -> None:
-    """Closes the TCP sockets that have one of `ports` at the given end."""
+def _close_ports(ports: Collection[int], end: census.End) -> None:
+    """Close the TCP sockets that have one of `ports` at the given end."""
     _close_sockets(fd for fd in census.sockets() if census.port_at(fd, end) in ports)
 
 
 def _close_sockets(fds: Iterable[int]) -> None:
-    """Their numbers stay taken, so that an owner that closes one later closes nothing else."""
+    """Replace each socket by /dev/null. Its number stays taken, so its owner later closes nothing else."""
     with open(os.devnull, "rb") as null:
         for fd in fds:
             os.dup2(null.fileno(), fd, inheritable=False)
 
 
 def _watched_by(epoll_fd: int) -> set[int] | None:
+    """Return the inodes that an epoll descriptor watches, or None if it is no epoll descriptor."""
     with suppress(OSError):
         if os.readlink(f"/proc/self/fd/{epoll_fd}") == "anon_inode:[eventpoll]":
             lines = Path(f"/proc/self/fdinfo/{epoll_fd}").read_text()
@@ -115,25 +114,28 @@ def _watched_by(epoll_fd: int) -> set[int] | None:
     return None
 
 
-def _records(thread_name: str, record_class: str) -> list[int]:
-    """Those of the threads that are asleep just now. The caller comes back for the others."""
+def _start_records(thread_name: str) -> dict[native.Syscall, int]:
+    """Return the start records of the threads that are asleep now. The caller comes back for the others."""
     tids = [tid for tid, name in census.native_thread_ids().items() if name.startswith(thread_name)]
-    calls = filter(None, map(native.syscall_of, tids))
-    return [record for call in calls if (record := native.start_record(call, record_class))]
+    records = {call: native.start_record(call, thread_name) for call in map(native.syscall_of, tids) if call}
+    return {call: record for call, record in records.items() if record}
+
+
+# Stores
 
 
 _FILE_STORE = "N4c10d9FileStoreE"
 _TCP_STORE = "N4c10d8TCPStoreE"
 
-# Fields. The constant strings that follow them confirm the layout, and that the object is no stale copy.
+# These are offsets of fields. The constant strings confirm the layout, and that the object is live.
 _FILE_PATH = 0x18
 _FILE_WORKERS = 0x40
 _FILE_KEYS = {0x48: b"cleanup/", 0x68: b"refcount/"}
 _TCP_PORT = 0x38
 _TCP_KEYS = {0x68: b"init/", 0x88: b"/"}
 
-_ARENA_BYTES = 64 << 20
-_CHUNK_BYTES = 1 << 18
+_ARENA_BYTES = 64 << 20  # glibc aligns the heaps of threads to this size.
+_CHUNK_BYTES = 1 << 18  # The heap is searched in pieces, so that it is never copied whole.
 
 _construct = Function(f"_Z{_FILE_STORE[:-1]}C1E{STRING}i", blocks=True)
 _add = Function(f"_Z{_FILE_STORE[:-1]}9addHelperERK{STRING}l", blocks=True)
@@ -141,30 +143,31 @@ _destruct = Function(f"_Z{_FILE_STORE[:-1]}D1Ev", blocks=True)
 
 
 def release_stores() -> list[str]:
-    """Returns, in words, those that could not be released."""
+    """Release every FileStore, disconnect every TCPStore, and describe the stores that are left."""
     remained, ports = [], set()
     for store in _objects([native.vtable(_FILE_STORE), native.vtable(_TCP_STORE)]):
-        if _is(store, _TCP_STORE, _TCP_KEYS):
+        if _is_live(store, _TCP_STORE, _TCP_KEYS):
             ports.add(native.int32(store + _TCP_PORT) & 0xFFFF)
-        elif _is(store, _FILE_STORE, _FILE_KEYS) and native.is_owned(store):
+        elif _is_live(store, _FILE_STORE, _FILE_KEYS) and native.is_owned(store):
             remained += _release_file_store(store)
-    close_ports(ports, "getpeername")
+    _close_ports(ports, "getpeername")
     return remained
 
 
-def _is(store: int, mangled_class: str, keys: dict[int, bytes]) -> bool:
+def _is_live(store: int, mangled_class: str, keys: dict[int, bytes]) -> bool:
     return native.word(store) == native.vtable(mangled_class) and all(
         native.is_short_string(store + offset, key) for offset, key in keys.items()
     )
 
 
 def _release_file_store(store: int) -> list[str]:
-    """A new FileStore takes over the pinned one's count in the file, and its destructor runs."""
+    """Let a new FileStore take over the pinned store's count in the file, and then destruct the new one."""
     native.pin(store)
     path = native.read_string(store + _FILE_PATH)
     if not os.path.exists(path):
         return []
-    if not os.access(path, os.R_OK | os.W_OK, effective_ids=True):  # C++ would throw, which ends the process
+    # C++ would throw an exception here, which would end the process.
+    if not os.access(path, os.R_OK | os.W_OK, effective_ids=True):
         return [f"the FileStore at {os.fsdecode(path)}, whose file is not writable"]
     replacement = (ctypes.c_size_t * 256)()
     _construct(replacement, native.string(path), native.int32(store + _FILE_WORKERS))
@@ -174,7 +177,7 @@ def _release_file_store(store: int) -> list[str]:
 
 
 def _objects(vtables: list[int]) -> Iterator[int]:
-    """The addresses of all heap words that equal one of `vtables`."""
+    """Yield the addresses of all heap words that equal one of `vtables`."""
     for span in _heaps():
         for start in span[::_CHUNK_BYTES]:
             chunk = numpy.frombuffer(native.read(start, min(_CHUNK_BYTES, span.stop - start)), numpy.uint64)
@@ -183,7 +186,7 @@ def _objects(vtables: list[int]) -> Iterator[int]:
 
 
 def _heaps() -> list[range]:
-    """glibc's heaps, which leaves large tensors out. Under another allocator, all anonymous memory."""
+    """Return glibc's heaps, which hold no large tensors, or under another allocator all anonymous memory."""
     memory = native.writable_memory()
     heaps = [span for span, name in memory if name == "[heap]" or not span.start % _ARENA_BYTES]
     if native.address_of("__libc_malloc") == ctypes.cast(ctypes.CDLL(None).malloc, ctypes.c_void_p).value:

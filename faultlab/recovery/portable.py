@@ -22,7 +22,7 @@ import torch.distributed as dist
 _UNUSED_TAG = 0x7FAB0127
 _TRANSFERS = ("send", "recv")
 _COLLECTIVES = ("all", "broadcast", "barrier", "monitored_barrier", "gather", "scatter", "reduce")
-_FINISHED_WITHIN_S = 0.02  # how long the wait of a transfer that is over may take
+_FINISHED_WITHIN_S = 0.02  # The wait of a finished transfer returns within this time.
 
 
 @dataclass
@@ -32,10 +32,9 @@ class Operation:
     aborted: "futures.Future[None]" = field(default_factory=futures.Future)
 
 
+# The gloo operations that Python has issued since `make_waits_interruptible`.
 operations: "weakref.WeakKeyDictionary[dist.Work, Operation]" = weakref.WeakKeyDictionary()
-"""Those issued from Python on gloo since `make_waits_interruptible`."""
-
-# The result is the waiters' error message.
+# Each future ends when its group is aborted, with the error message for the waiters.
 _aborts: "weakref.WeakKeyDictionary[dist.ProcessGroup, futures.Future[str]]" = weakref.WeakKeyDictionary()
 
 
@@ -43,8 +42,8 @@ def abort_group(group: dist.ProcessGroup, backend: Any, message: str) -> None:
     with suppress(futures.InvalidStateError):
         _abort_of(group).set_result(message)
     with suppress(RuntimeError):
-        # From any source, as a recv from a peer that is gone already would fail without timing out.
-        # On the backend, which is below the dispatcher, so that no observer takes it for the program's.
+        # A recv from a named peer that is already gone would fail without timing out. Calling the backend
+        # bypasses the dispatcher, so no observer takes this recv for the program's.
         work = backend.recv_anysource([torch.empty(1, device="cpu")], _UNUSED_TAG)
         inspect.unwrap(dist.Work.wait)(work, timedelta(milliseconds=1))
 
@@ -86,13 +85,13 @@ def _interruptible(wait: Callable[..., bool]) -> Callable[..., bool]:
         if operation is None or group is None:
             return wait(work, *args, **kwargs)
         group_abort = _abort_of(group)
-        del group  # a wait must not pin it
+        del group  # A wait must not pin the group.
         ended = _in_helper_thread(functools.partial(wait, work, *args, **kwargs))
         either: list[futures.Future[Any]] = [ended, group_abort, operation.aborted]
-        futures.wait(either, return_when=futures.FIRST_COMPLETED)  # bounded by the operation's timeout
+        futures.wait(either, return_when=futures.FIRST_COMPLETED)  # The operation's timeout bounds this.
         futures.wait([ended], _FINISHED_WITHIN_S)
         if ended.done() and ended.exception() is None:
-            # Again here, as a collective's wait also orders the calling thread's CUDA stream.
+            # A collective is waited for again here, because its wait also orders this thread's CUDA stream.
             return ended.result() if operation.is_transfer else inspect.unwrap(wait)(work) is not False
         if group_abort.done():
             raise RuntimeError(group_abort.result())

@@ -1,13 +1,10 @@
-"""Durations as users give them.
+"""Deletes every group and releases every store, whatever pins them, just before the process exits.
 
-A forced exit that leaves no group or store behind.
+A teardown runs in a thread of its own, so that the exit can go ahead when the grace period is over. It:
 
-Deletes every group and releases every store, whatever pins them, just before the process exits.
-
-Stops the program's other Python threads permanently, before a forced exit.
-
-An abort wakes them with errors. They must not handle those, end the process with another status, or use
-what is being deleted. A trace function stops a thread between two instructions, so it holds no native lock.
+1. parks the program's other Python threads, so that none handles the errors that follow;
+2. aborts and destroys the groups through torch;
+3. deletes what is still pinned, through `pinned` or, on an unknown build, by dropping references.
 """
 
 import ctypes
@@ -32,9 +29,18 @@ from faultlab.recovery import aborting, pinned
 
 Duration = float | timedelta
 
+_REPORT_S = 1.0  # The time for the report and the flush, once the grace period is over.
+_SETTLE_S = 0.25  # The longest wait for other threads to fall asleep. A busy thread never does.
+_SIGEV_THREAD = 2
+
+# Each listener is told what remained, just before the exit. Python objects that are left prove nothing.
+listeners: list[Callable[[list[str]], None]] = []
+_exiting = threading.RLock()
+_parked: set[int] = set()
+
 
 def seconds(name: str, duration: Duration, *, may_be_zero: bool = False) -> float:
-    """Raises an error that names the argument, unless `duration` is a usable one."""
+    """Return `duration` in seconds, or raise an error that names the argument."""
     value = duration.total_seconds() if isinstance(duration, timedelta) else duration
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise TypeError(f"{name} must be a number of seconds or a timedelta, not {duration!r}")
@@ -46,46 +52,35 @@ def seconds(name: str, duration: Duration, *, may_be_zero: bool = False) -> floa
 
 
 def forced_exit(code: int, *, grace: Duration = 5.0) -> NoReturn:
-    """Aborts and deletes every group, releases every store, flushes output, and calls `os._exit(code)`.
+    """Abort and delete every group, release every store, flush output, and call `os._exit(code)`.
 
-    Any thread may call it; the others stop where they are. What is left after `grace` is named on standard
-    error, and the process exits all the same.
+    Any thread may call this, and the others stop where they are. What is left after `grace` is named on
+    standard error, and the process exits all the same.
     """
     if not isinstance(code, int):
         raise TypeError(f"code must be an exit status from 0 to 255, not {code!r}")
-    if not -255 <= code <= 255:  # 256 would pass for success
+    if not -255 <= code <= 255:  # An exit status of 256 would pass for success.
         raise ValueError(f"code must be an exit status from 0 to 255, not {code!r}")
     exit_after_teardown(code, seconds("grace", grace, may_be_zero=True), _report)
 
 
 def _report(remained: list[str]) -> None:
     if remained:
-        # Not through logging or sys.stderr, whose locks a stopped thread may hold.
-        os.write(
-            2, f"faultlab: the forced exit is not clean: {'; '.join(remained)}\n".encode(errors="replace")
-        )
-
-
-_REPORT_S = 1.0  # for the report and the flush, once the grace period is over
-_SETTLE_S = 0.25
-_SIGEV_THREAD = 2
-
-listeners: list[Callable[[list[str]], None]] = []
-"""Each is told what remained, just before the exit. Python objects that are left prove nothing."""
-
-_exiting = threading.RLock()
+        # A parked thread may hold the locks of logging and sys.stderr.
+        message = f"faultlab: the forced exit is not clean: {'; '.join(remained)}\n"
+        os.write(2, message.encode(errors="replace"))
 
 
 def exit_after_teardown(code: int, grace_s: float, report: Callable[[list[str]], None]) -> NoReturn:
-    """Tears down, passes what remained to `report`, flushes output, and calls `os._exit(code)`.
+    """Tear down, pass what remained to `report`, flush output, and call `os._exit(code)`.
 
     The program's other Python threads have stopped by then, so `report` must not wait for them. Whatever
-    blocks, even with the GIL held, the process ends with `code` a second after the grace.
+    blocks, even with the GIL held, the process ends with `code` a second after the grace period.
     """
-    _exiting.acquire()  # of two threads, the first decides the status
+    _exiting.acquire()  # If two threads exit, the first decides the status.
     try:
         exit_at_the_latest(code, grace_s + _REPORT_S)
-        remained = tear_down(grace_s)
+        remained = _tear_down(grace_s)
         for listener in (report, *listeners):
             listener(remained)
     finally:
@@ -94,7 +89,7 @@ def exit_after_teardown(code: int, grace_s: float, report: Callable[[list[str]],
 
 
 def exit_at_the_latest(code: int, delay_s: float) -> None:
-    """Has libc call `_exit(code)` from a thread of its own, which needs no GIL and no signal."""
+    """Have libc call `_exit(code)` after a delay, from its own thread, which needs no GIL and no signal."""
     libc = ctypes.CDLL(None)
     timers = libc if hasattr(libc, "timer_create") else ctypes.CDLL("librt.so.1")
     exit_function = ctypes.cast(libc._exit, ctypes.c_void_p).value or 0
@@ -106,18 +101,15 @@ def exit_at_the_latest(code: int, delay_s: float) -> None:
         timers.timer_settime(timer, 0, times, None)
 
 
-def tear_down(grace_s: float) -> list[str]:
-    """Returns in words what remained after at most `grace_s`. The process must exit next.
-
-    The program's other Python threads never run again.
-    """
+def _tear_down(grace_s: float) -> list[str]:
+    """Tear down for at most `grace_s`, and describe what remained. The process must exit next."""
     if _is_forked_from_owner():
         return []
     teardown = _Teardown(time.monotonic() + grace_s)
     thread = threading.Thread(target=teardown.run, name="faultlab-teardown", daemon=True)
     try:
         thread.start()
-    except RuntimeError:  # the interpreter is shutting down
+    except RuntimeError:  # The interpreter is shutting down.
         teardown.run()
     else:
         thread.join(min(grace_s, threading.TIMEOUT_MAX))
@@ -125,10 +117,10 @@ def tear_down(grace_s: float) -> list[str]:
 
 
 def _is_forked_from_owner() -> bool:
-    """A forked child shares its parent's sockets and store, but has none of the threads."""
+    """Return whether this is a forked child, which has its parent's sockets and store but not the threads."""
     if census.native_threads() or not any(map(aborting.uses_gloo, aborting.registered_groups())):
         return False
-    await_names(_SETTLE_S)
+    census.wait_for_thread_names(_SETTLE_S)
     return census.sees_gloo() and not census.native_threads()
 
 
@@ -141,10 +133,11 @@ class _Teardown:
         self._problems: list[str] = []
 
     def run(self) -> None:
-        gc.disable()  # a collection could run any destructor, and some deadlock with the GIL held
+        # A collection could run any destructor, and some destructors deadlock with the GIL held.
+        gc.disable()
         with self._step("stopping the program's other threads"), aborting.sweeper.lock:
-            sweepers = [t.ident for t in threading.enumerate() if t.name == aborting.THREAD_NAME]
-            self._others = park_others([self._caller, threading.get_ident(), *sweepers])
+            sweepers = [t.ident for t in threading.enumerate() if t.name == aborting.SWEEPER_THREAD]
+            self._others = _park_others([self._caller, threading.get_ident(), *sweepers])
         with self._step("aborting the groups"):
             aborting.interrupt_all()
             self._settle()
@@ -154,11 +147,11 @@ class _Teardown:
         with self._step("deleting what is pinned"):
             try:
                 native.require()
-                self._force()
+                self._delete_pinned()
             except native.UnknownBuild as reason:
                 self._drop_references(reason)
         with self._step("waiting for NCCL's threads"):
-            self._until_gone(NCCL_THREAD_PREFIX, lambda: None)  # the abort has told them to end
+            self._until_gone(NCCL_THREAD_PREFIX, lambda: None)  # The abort has told them to end.
         self._doing = None
 
     def remains(self) -> list[str]:
@@ -174,14 +167,14 @@ class _Teardown:
         self._doing = doing
         try:
             yield
-        except Exception as error:  # the later steps may still do their part
+        except Exception as error:  # The later steps may still do their part.
             self._problems.append(f"{doing} failed: {error!r}")
 
     def _settle(self) -> None:
         census.wait_until_asleep(self._others, min(_SETTLE_S, self._deadline_s - time.monotonic()), _parked)
 
-    def _force(self) -> None:
-        await_names(_SETTLE_S)
+    def _delete_pinned(self) -> None:
+        census.wait_for_thread_names(_SETTLE_S)
         self._until_gone(GLOO_WORKER_THREAD, self._delete_backends)
         self._until_gone(GLOO_LOOP_THREAD, pinned.stop_loops)
         self._problems += pinned.release_stores()
@@ -194,7 +187,7 @@ class _Teardown:
         pinned.destruct_backends(backends)
 
     def _until_gone(self, thread_name: str, end_them: Callable[[], None]) -> None:
-        """Polls, since a thread's owner can be read from its stack only while it sleeps."""
+        """Call `end_them` until the threads are gone. A thread's owner can be found only while it sleeps."""
         while any(name.startswith(thread_name) for name in census.native_threads()):
             if time.monotonic() > self._deadline_s:
                 return
@@ -204,18 +197,17 @@ class _Teardown:
     def _drop_references(self, reason: Exception) -> None:
         holders.release()
         gc.collect()
-        if held := holders.holders():
-            self._problems += [f"{holder} could not be released, as {reason}" for holder in held]
+        self._problems += [f"{holder} could not be released, as {reason}" for holder in holders.holders()]
 
 
 def _flush() -> None:
     for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
-        with suppress(Exception):  # closed, broken or None
+        with suppress(Exception):  # A stream may be closed, broken or None.
             stream.flush()  # type: ignore[union-attr]
     ctypes.CDLL(None).fflush(None)
 
 
-_parked: set[int] = set()
+# Parking the program's other threads
 
 
 def _park(*_: object) -> int:
@@ -230,15 +222,22 @@ _TRACE_FUNCTION = ctypes.CFUNCTYPE(
 _native_park = _TRACE_FUNCTION(_park)
 
 
-def park_others(spared: Collection[int | None]) -> list[int]:
-    """Returns the native ids of those threads. Each stops when it next runs Python code."""
+def _park_others(spared: Collection[int | None]) -> list[int]:
+    """Make all Python threads but `spared` stop when they next run Python code, and return their native ids.
+
+    An abort wakes those threads with errors. They must not handle the errors, end the process with another
+    status, or use what is being deleted. A trace function stops a thread between two instructions, where it
+    holds no native lock.
+    """
     # torch's own threads run Python callbacks now and then, and must be able to end.
-    torchs = census.native_thread_ids()
+    native_ids = census.native_thread_ids()
     threads = {
         thread.ident: thread.native_id
-        for thread in threading.enumerate()
-        if thread.ident and thread.native_id and thread.native_id not in torchs
-        if thread.ident not in spared and not isinstance(thread, threading._DummyThread)
+        for thread in census.python_threads()
+        if thread.ident
+        and thread.native_id
+        and thread.native_id not in native_ids
+        and thread.ident not in spared
     }
     _trace(set(threads))
     return list(threads.values())
@@ -250,7 +249,7 @@ def _trace(idents: set[int]) -> None:
             _park()
 
     interval_s = sys.getswitchinterval()
-    sys.setswitchinterval(60)  # no thread may move on, or end, between being looked up and being traced
+    sys.setswitchinterval(60)  # No thread may move on, or end, between being looked up and being traced.
     try:
         frames = {ident: frame for ident, frame in sys._current_frames().items() if ident in idents}
         for frame in frames.values():
@@ -266,7 +265,7 @@ def _trace(idents: set[int]) -> None:
 
 
 def _trace_states(frames: list[FrameType]) -> None:
-    """Before Python 3.12, only the C API can trace another thread. Its calls here keep the GIL."""
+    """Trace other threads through the C API, the only way before Python 3.12. These calls keep the GIL."""
 
     def call(name: str, *arguments: object) -> int | None:
         result: int | None = ctypes.PYFUNCTYPE(ctypes.c_void_p)((name, ctypes.pythonapi))(*arguments)
@@ -278,11 +277,3 @@ def _trace_states(frames: list[FrameType]) -> None:
         if call("PyThreadState_GetFrame", ctypes.c_void_p(state)) in wanted:
             call("_PyEval_SetTrace", ctypes.c_void_p(state), _native_park, None)
         state = call("PyThreadState_Next", ctypes.c_void_p(state))
-
-
-def await_names(limit_s: float) -> None:
-    """A new native thread names itself when it first runs. Until then the census misses it."""
-    known = {*census.native_thread_ids(), *(thread.native_id for thread in threading.enumerate())}
-    census.wait_until_asleep(
-        [tid for tid in map(int, os.listdir("/proc/self/task")) if tid not in known], limit_s
-    )

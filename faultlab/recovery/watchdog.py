@@ -1,10 +1,8 @@
 """A watchdog that saves the flight recorder before it ends anything.
 
-Notices an operation that has lasted too long, without hooking the operations.
-
-How watchdogs ask each other to dump, through the default group's store.
-
-A store call can block indefinitely, so all are made on one thread that nothing waits for without a bound.
+It uses three threads. The first polls for an overdue operation, and decides when to exit or abort. The second
+talks to the other ranks' watchdogs. The third writes the dump. A store call or a dump can hang, so the first
+thread never waits for the other two without a limit.
 """
 
 from __future__ import annotations
@@ -29,18 +27,21 @@ from faultlab.recovery.teardown import Duration, forced_exit, seconds
 
 _EXIT_CODE = 1
 _EXIT_GRACE_S = 5.0
-_LONGEST_PAUSE_S = 0.5
+_LONGEST_PAUSE_S = 0.5  # The watchdog fires at most this late, however long its timeout is.
+_POLL_S = 0.1
+_ANSWER_POLL_S = 0.01
+_ANSWER_WITHIN_S = 1.0  # A frozen peer never answers.
 _EMPTY = "which is whole but empty: no collective ran, or TORCH_FR_BUFFER_SIZE must be set above 0"
 
 _log = logging.getLogger("faultlab.recovery")
 
 
 class Watchdog:
-    """Within its `with` block, watches every gloo operation of this process.
+    """Watches every gloo operation of this process, within its `with` block.
 
-    When one has lasted `timeout`, or a peer's watchdog asks, it dumps the flight recorder to `dump`, where
-    `{rank}` stands for the rank, and waits for that for at most `dump_wait`. Then it ends the process with
-    `forced_exit(1)`, or with `then="abort"` it aborts every group. It fires once.
+    When an operation has lasted `timeout`, or a peer's watchdog asks, it dumps the flight recorder to `dump`,
+    where `{rank}` stands for the rank. It waits for the dump for at most `dump_wait`. Then it ends the
+    process with `forced_exit(1)` or, with `then="abort"`, it aborts every group. It fires only once.
     """
 
     def __init__(
@@ -66,7 +67,7 @@ class Watchdog:
 
     @property
     def fired(self) -> str | None:
-        """Why it fired, in words, or None."""
+        """The reason why the watchdog fired, or None if it has not."""
         return self._fired
 
     def __enter__(self) -> Watchdog:
@@ -74,27 +75,27 @@ class Watchdog:
             raise RuntimeError("this Watchdog is running already: make another one")
         self._wake.clear()
         self._asked = self._fired = None
-        overdue = Overdue(self._timeout_s)
-        self._warn_of_limits(overdue)
+        detector = _OverdueDetector(self._timeout_s)
+        self._warn_of_limits(detector)
         self._thread = threading.Thread(
-            target=self._run, args=[overdue], name="faultlab-watchdog", daemon=True
+            target=self._run, args=[detector], name="faultlab-watchdog", daemon=True
         )
         self._thread.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        """Once it has fired, this waits for it: an error on its way out must not cut the dump short."""
+        """Stop watching. If the watchdog has fired, wait, so that an error cannot cut the dump short."""
         self._wake.set()
         if self._thread is not None:
             self._thread.join(min(self._dump_wait_s + 2 * _EXIT_GRACE_S, threading.TIMEOUT_MAX))
         self._thread = None
 
-    def _warn_of_limits(self, overdue: Overdue) -> None:
+    def _warn_of_limits(self, detector: _OverdueDetector) -> None:
         if unwatched := [group for group in aborting.registered_groups() if not aborting.uses_gloo(group)]:
             _log.error("The watchdog sees only gloo's operations, not those of %r.", unwatched[0].name())
-        if overdue.blind_because:
+        if detector.blind_because:
             _log.warning(
-                "The watchdog cannot see send, recv or monitored_barrier, as %s.", overdue.blind_because
+                "The watchdog cannot see send, recv or monitored_barrier, as %s.", detector.blind_because
             )
         path = self._path()
         folder = next(folder for folder in path.parents if os.path.exists(folder))
@@ -109,23 +110,21 @@ class Watchdog:
         self._asked = reason
         self._wake.set()
 
-    def _run(self, overdue: Overdue) -> None:
-        peers = Peers(self._on_asked)
+    def _run(self, detector: _OverdueDetector) -> None:
+        peers = _Peers(self._on_asked)
         try:
-            while not (reason := overdue.look()) and not self._wake.wait(self._pause_s()):
-                pass
+            reason = detector.find_overdue()
+            while not reason and not self._wake.wait(min(self._timeout_s / 20, _LONGEST_PAUSE_S)):
+                reason = detector.find_overdue()
             self._fired = reason or self._asked
             if self._fired:
                 self._fire(peers)
         finally:
             peers.close()
 
-    def _pause_s(self) -> float:
-        return min(self._timeout_s / 20, _LONGEST_PAUSE_S)
-
-    def _fire(self, peers: Peers) -> None:
+    def _fire(self, peers: _Peers) -> None:
         try:
-            if self._then == "exit":  # in case the dump hangs with the GIL held
+            if self._then == "exit":  # The dump may hang with the GIL held.
                 teardown.exit_at_the_latest(_EXIT_CODE, self._dump_wait_s + _EXIT_GRACE_S)
             self._save_evidence(peers)
         finally:
@@ -133,7 +132,7 @@ class Watchdog:
                 forced_exit(_EXIT_CODE, grace=_EXIT_GRACE_S)
             _abort_every_group()
 
-    def _save_evidence(self, peers: Peers) -> None:
+    def _save_evidence(self, peers: _Peers) -> None:
         path, began_s = self._path(), time.monotonic()
         peers.ask()
         dumped = _dump_in_monitor_thread(path)
@@ -147,7 +146,7 @@ class Watchdog:
 
 
 def _dump_in_monitor_thread(path: Path) -> futures.Future[str]:
-    """The result says how it went. No executor, as an exit would wait for its thread."""
+    """Start the dump, and return a future that says how it went. An executor's thread would delay an exit."""
     dumped: futures.Future[str] = futures.Future()
 
     def monitor() -> None:
@@ -166,37 +165,40 @@ def _abort_every_group() -> None:
     for group in aborting.registered_groups():
         try:
             aborting.abort(group)
-        except (NotImplementedError, RuntimeWarning) as error:  # the other groups' waiters must still wake
+        except (NotImplementedError, RuntimeWarning) as error:  # The other groups' waiters must still wake.
             _log.error("Watchdog: %s", str(error))
 
 
-class Overdue:
+class _OverdueDetector:
+    """Notices an operation that has lasted too long, without hooking the operations."""
+
     def __init__(self, timeout_s: float) -> None:
         self._timeout_s = timeout_s
         self._read_at_s = 0.0
         self._asleep_since_s: dict[gloo.Waiter, float] = {}
+        # If this is set, send, recv and monitored_barrier cannot be watched.
         self.blind_because = native.why_unknown()
-        """Why send, recv and monitored_barrier cannot be watched here, if so."""
 
-    def look(self) -> str | None:
-        """What is overdue, in words. Call it often: a wait counts from when it is first seen."""
-        if recorder.KEEPS_ENDED and not self.blind_because:  # only a blocked thread proves anything
-            return self._wait()
-        return self._collective() or self._wait()
+    def find_overdue(self) -> str | None:
+        """Describe what is overdue, if anything. A wait counts from the first call that sees it."""
+        if recorder.KEEPS_ENDED and not self.blind_because:  # Only a blocked thread proves anything.
+            return self._overdue_waiter()
+        return self._overdue_in_recorder() or self._overdue_waiter()
 
-    def _collective(self) -> str | None:
+    def _overdue_in_recorder(self) -> str | None:
         # A full recorder takes milliseconds to read, so it is read only when something could be overdue.
         now_s = time.monotonic()
         if now_s < self._read_at_s:
             return None
         pending = recorder.pending()
-        if overdue := [one for one in pending if one.age_s >= self._timeout_s]:
-            named = overdue[-1 if recorder.KEEPS_ENDED else 0]  # there, the older ones may have ended
+        if overdue := [operation for operation in pending if operation.age_s >= self._timeout_s]:
+            # With KEEPS_ENDED, the older entries may have ended.
+            named = overdue[-1 if recorder.KEEPS_ENDED else 0]
             return f"{named.description} has been pending for {named.age_s:.2f} s"
         self._read_at_s = now_s + self._timeout_s - (max(pending[0].age_s, 0) if pending else 0)
         return None
 
-    def _wait(self) -> str | None:
+    def _overdue_waiter(self) -> str | None:
         if self.blind_because:
             return None
         now_s = time.monotonic()
@@ -206,19 +208,14 @@ class Overdue:
             return None
         self._read_at_s = 0.0
         return (
-            self._collective()
+            self._overdue_in_recorder()
             or f"an unrecorded operation, such as a recv, has been blocked for {longest_s:.2f} s"
         )
 
 
-_POLL_S = 0.1
-_ANSWER_POLL_S = 0.01
-_ANSWER_WITHIN_S = 1.0  # a frozen peer never answers
+class _Peers:
+    """Lets watchdogs ask each other to dump, through the default group's store."""
 
-_log = logging.getLogger("faultlab.recovery")
-
-
-class Peers:
     def __init__(self, on_asked: Callable[[str], None]) -> None:
         self._on_asked = on_asked
         self._wake = threading.Event()
@@ -238,11 +235,11 @@ class Peers:
         self._dumped.set()
 
     def wait_for_dumps(self, asked_at_s: float, deadline_s: float) -> None:
-        """Ending sooner would take the store away, or have the launcher end peers in mid-dump."""
+        """Wait for the peers' dumps. An exit would take the store away, or make the launcher end them."""
         # After a slow dump of our own, the store still needs a moment to report the peers' progress.
         patience_s = max(asked_at_s + _ANSWER_WITHIN_S, time.monotonic() + 2 * _POLL_S)
         self._answered.wait(min(patience_s, deadline_s) - time.monotonic())
-        # Past that, only for as long as the store shows that a peer is still dumping.
+        # After that, wait only for as long as the store shows that a peer is still dumping.
         while self._dumping and (left_s := deadline_s - time.monotonic()) > 0:
             self._dumping = False
             if self._answered.wait(min(_ANSWER_WITHIN_S, left_s)):
@@ -254,14 +251,14 @@ class Peers:
         self._thread.join(_ANSWER_WITHIN_S)
 
     def _run(self) -> None:
-        """Follows the default group, which may be made, destroyed and made again under one watchdog."""
+        """Follow the default group, which may be made, destroyed and made again under one watchdog."""
         served: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
         while not self._closed:
             if dist.is_initialized() and dist.group.WORLD not in served:
                 try:
                     served.add(dist.group.WORLD)  # type: ignore[arg-type]
                     self._serve(recorder.store_connection(), lambda: dist.group.WORLD in served)
-                except (RuntimeError, ValueError, TypeError) as error:  # the store or the group has gone
+                except (RuntimeError, ValueError, TypeError) as error:  # The store or the group has gone.
                     _log.info("The watchdog cannot reach its peers: %s", str(error))
             if self._asking:
                 break
@@ -269,11 +266,11 @@ class Peers:
         self._answered.set()
 
     def _serve(self, store: Store, is_current: Callable[[], bool]) -> None:
-        # A store outlives a watchdog, and under torchrun a restart: earlier requests are not for this one.
+        # A store outlives a watchdog, and under torchrun a restart, so each watchdog takes fresh keys.
         rounds = (f"faultlab/watchdog/{number}" for number in count())
         keys = next(keys for keys in rounds if not store.check([f"{keys}/asked"]))
         rank = dist.get_rank()
-        # By rank, and never removed: at exit, the store's host may have finished already.
+        # A rank registers once and never withdraws, because the store's host may be gone at exit.
         if not store.check([f"{keys}/watching/{rank}"]):
             store.set(f"{keys}/watching/{rank}", "")
             store.add(f"{keys}/watching", 1)

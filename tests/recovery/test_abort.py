@@ -36,7 +36,7 @@ def was_aborted(future):
 
 
 def sweeper_runs():
-    return any(thread.name == aborting.THREAD_NAME for thread in threading.enumerate())
+    return any(thread.name == aborting.SWEEPER_THREAD for thread in threading.enumerate())
 
 
 def wake_one(job, name):
@@ -281,7 +281,7 @@ def fall_back_late(job):
     job.meet()
 
 
-def test_an_unknown_layout_is_found_by_the_probe(tmp_path):
+def test_an_unknown_layout_is_found_before_it_is_used(tmp_path):
     passes(fall_back_late, tmp_path)
 
 

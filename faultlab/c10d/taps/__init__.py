@@ -1,6 +1,8 @@
-"""Wrappers (taps) that report what a program does with torch. None keeps a group or store alive.
+"""Taps: wrappers that report to the observer what a program does with torch.
 
-Keeps `torch.compile` from tracing the taps, as it would any Python that a compiled function calls.
+An operation is caught at torch's dispatcher (`operators`), and followed until the program has waited for it
+(`waits`, `indirect_waits`) or a CUDA stream has got past it (`streams`). `groups`, `stores` and `steps` tap
+the other calls. No tap keeps a group or a store alive.
 """
 
 from __future__ import annotations
@@ -22,19 +24,21 @@ from faultlab.c10d.taps import (
     waits,
 )
 
+COMPILER_RULES = "torch._dynamo.trace_rules"
+
 
 @functools.cache
 def install() -> None:
-    """Once in a process. A warm parent does it for all the ranks that it forks."""
+    """Install the taps, once in a process. A warm parent does this for all the ranks that it forks."""
     for module in (stores, groups, waits, indirect_waits, operators, steps, aborts, unobserved, streams):
         module.install()
     for base in (dist.Store, dist.Work, dist.ProcessGroup):
         unobserved.hide_taps(base)
 
 
-COMPILER_RULES = "torch._dynamo.trace_rules"
-
-
 def hide_from_compiler() -> None:
-    """Call it once `COMPILER_RULES` has been imported."""
+    """Keep `torch.compile` from tracing the taps. Call this once `COMPILER_RULES` has been imported.
+
+    The program's own code is still compiled when a tap calls it.
+    """
     sys.modules[COMPILER_RULES].add("faultlab")

@@ -1,4 +1,4 @@
-"""Calls to any abort API."""
+"""Taps torch's abort methods, and records the aborts that `faultlab.recovery` announces."""
 
 from __future__ import annotations
 
@@ -10,17 +10,15 @@ from torch._C import _distributed_c10d as native
 from faultlab.c10d.taps import groups, streams, waits
 from faultlab.observe import tap
 from faultlab.observe.observer import Observer
-from faultlab.recovery import aborting
 
 
 def install() -> None:
     for owner in (native.ProcessGroup, native.Backend, getattr(native, "ProcessGroupNCCL", native.Backend)):
         if not hasattr(owner.abort, "__wrapped__"):
-            tap.patch_present(owner, ["abort"], _by_torch)
-    aborting.listeners.append(_by_faultlab)
+            tap.patch_present(owner, ["abort"], _abort)
 
 
-def _by_torch(observer: Observer, original: Callable[..., Any], group: object) -> Any:
+def _abort(observer: Observer, original: Callable[..., Any], group: object) -> Any:
     if (view := groups.views.get(group)) is None:
         return original(group)
     observer.aborting("torch", view, None)
@@ -30,7 +28,8 @@ def _by_torch(observer: Observer, original: Callable[..., Any], group: object) -
     return result
 
 
-def _by_faultlab(subject: object) -> None:
+def note_recovery_abort(subject: object) -> None:
+    """Record that `faultlab.recovery` is about to abort a group or a Work."""
     view, call = groups.view_of(subject), waits.call_of(subject)
     if tap.observer and (view or call):
         tap.observer.aborting("faultlab", view, call)

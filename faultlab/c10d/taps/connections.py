@@ -1,6 +1,8 @@
-"""Keeps TCPStores on loopback. Left alone, a server listens on every interface.
+"""Decides where this process's connections go: to loopback only and, for a network fault, through the relay.
 
-Sends this process's connections through the relay, in a launch that has a network fault.
+Left alone, a TCPStore's server listens on every interface, so it is given a socket that listens on loopback.
+The relay is put in between by changing ports: the port that a store's client connects to, and the port that a
+member of a gloo group publishes for its peers.
 """
 
 from __future__ import annotations
@@ -9,20 +11,24 @@ import contextlib
 import socket
 import struct
 import time
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from faultlab.observe import tap
 from faultlab.observe.observer import Observer
 from faultlab.system.loopback import LOOPBACK, accepts
 
-_HEAD_START_S = 0.25
+_HEAD_START_S = 0.25  # Waiting much longer would save nothing over torch's back-off.
+_SIZE = struct.Struct("N")
+_ADDRESS_BYTES = 136  # An address is a sockaddr_storage and a sequence number.
+_HOST_AT = {socket.AF_INET: slice(4, 8), socket.AF_INET6: slice(8, 24)}
+_OTHER_TRANSPORTS = ("NCCL", "XCCL", "UCC", "MPI")
+
+_real_ports: dict[int, int] = {}  # This maps the relay's port to the TCPStore's own.
 
 
 def confine(options: dict[str, Any], chosen_port: int | None) -> dict[str, Any]:
-    """The constructor's keywords for a store on this machine; those of any other are left alone."""
+    """Return a TCPStore's constructor keywords, confined to loopback if the store is on this machine."""
     if options.get("master_listen_fd") is not None or not _is_local(options["host_name"]):
         return options
     options = options | {"host_name": LOOPBACK}
@@ -36,14 +42,14 @@ def confine(options: dict[str, Any], chosen_port: int | None) -> dict[str, Any]:
 def _is_local(host: str) -> bool:
     if host in ("", LOOPBACK, "localhost", "::", "::1", socket.gethostname()):
         return True
-    with contextlib.suppress(OSError, UnicodeError), socket.socket() as probe:
-        probe.bind((host, 0))  # only this machine's addresses can be bound
+    with contextlib.suppress(OSError, UnicodeError), socket.socket() as trial:
+        trial.bind((host, 0))  # Only this machine's addresses can be bound.
         return True
     return False
 
 
 def _listener(port: int) -> dict[str, int]:
-    """Nothing if the port is taken: torch then shares its server there, or raises its own error."""
+    """Listen on loopback. If the port is taken, torch shares its server there or raises its own error."""
     with contextlib.suppress(OSError, OverflowError), socket.socket() as listener:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind((LOOPBACK, port))
@@ -53,18 +59,13 @@ def _listener(port: int) -> dict[str, int]:
 
 
 def _await_server(port: int) -> None:
-    """A client that comes a moment before its server sleeps half a second in torch's back-off."""
+    """Wait briefly for a server. A client that comes too early sleeps half a second in torch's back-off."""
     deadline = time.monotonic() + _HEAD_START_S
     while not accepts(port) and time.monotonic() < deadline:
         time.sleep(0.001)
 
 
-_SIZE = struct.Struct("N")
-_ADDRESS_BYTES = 136  # a sockaddr_storage and a sequence number
-_HOST_AT = {socket.AF_INET: slice(4, 8), socket.AF_INET6: slice(8, 24)}
-_OTHER_TRANSPORTS = ("NCCL", "XCCL", "UCC", "MPI")
-
-_real_ports: dict[int, int] = {}  # of TCPStores, by the relay's port
+# The relay
 
 
 class _Published(NamedTuple):
@@ -72,8 +73,9 @@ class _Published(NamedTuple):
 
     host: str
     port: int
-    port_at: int  # its offset in the value
-    pairs: list[int]  # the number by which each member is to name itself; empty if that is its index
+    port_at: int  # The offset of the port in the value.
+    # The number by which each member names itself. This is empty if members use their indices.
+    pairs: list[int]
 
 
 def install() -> None:
@@ -82,56 +84,54 @@ def install() -> None:
     dist.TCPStore.port = property(  # type: ignore[assignment, method-assign]
         lambda store: real_port(native_port.fget(store)), doc=native_port.__doc__
     )
-    tap.patch(dist.ProcessGroup, "_register_backend", _register_backend)
 
 
 def real_port(port: int) -> int:
     return _real_ports.get(port, port)
 
 
-def missed(observer: Observer, why: str, *, store: bool = False) -> None:
-    """Tells the harness of links that the relay cannot carry, if a fault might need it to."""
+def cannot_relay(observer: Observer, why: str, *, store: bool = False) -> None:
+    """Tell the harness about links that the relay cannot carry, if a fault might need them."""
     if observer.settings.relays_store if store else observer.settings.relays_peers:
         observer.ask("missed", store=store, why=why)
 
 
-def to_store(observer: Observer, options: dict[str, Any]) -> dict[str, Any]:
-    """The keywords of a TCPStore's constructor, with a client sent to the relay."""
+def relay_store(observer: Observer, options: dict[str, Any]) -> dict[str, Any]:
+    """Return a TCPStore's constructor keywords, changed so that a client connects to the relay."""
     port = options["port"]
     if not observer.settings.relays_store or not isinstance(port, int):
         return options
-    _real_ports.pop(port, None)  # it may once have been the relay's
+    _real_ports.pop(port, None)  # The port may once have been the relay's.
     if options.get("is_master"):
         return options
     if options["host_name"] != LOOPBACK:
-        missed(observer, f"it is on another host, {options['host_name']}", store=True)
+        cannot_relay(observer, f"it is on another host, {options['host_name']}", store=True)
     elif relay_port := observer.ask("listen", host=LOOPBACK, port=port).get("port"):
         _real_ports[relay_port] = port
         return options | {"port": relay_port}
     return options
 
 
-def published(observer: Observer, place: str, key: str, value: bytes) -> bytes:
-    """`value`, with the relay's port in place of this member's own. `place` names the group's store.
+def relay_address(observer: Observer, place: str, key: str, value: bytes) -> bytes:
+    """Return `value` with the relay's port in place of this member's own. `place` names the group's store.
 
-    Changing it here, and not where it is read, also covers the connections that gloo makes lazily.
+    Changing the value here, and not where it is read, also covers the connections that gloo makes lazily.
     """
     group, _, index = key.rpartition("/")
     found = _parse(value) if index.isdigit() else None
     if found is None:
-        missed(observer, "gloo published its address in an unknown format")
+        cannot_relay(observer, "gloo published its address in an unknown format")
         return value
     member = {"group": f"{place} {group}", "index": int(index), "pairs": found.pairs}
-    relay_port: int | None = observer.ask("listen", host=found.host, port=found.port, member=member).get(
-        "port"
-    )
+    answer = observer.ask("listen", host=found.host, port=found.port, member=member)
+    relay_port: int | None = answer.get("port")
     if relay_port is None:
         return value
     return value[: found.port_at] + relay_port.to_bytes(2, "big") + value[found.port_at + 2 :]
 
 
 def _parse(value: bytes) -> _Published | None:
-    """A host's name and an address, each after its length, and then the pairs' numbers."""
+    """Parse gloo's format: a host name and an address, each after its length, and then the pairs' numbers."""
     try:
         start = _SIZE.size + _SIZE.unpack_from(value)[0] + _SIZE.size
         if _SIZE.unpack_from(value, start - _SIZE.size)[0] != _ADDRESS_BYTES:
@@ -145,10 +145,6 @@ def _parse(value: bytes) -> _Published | None:
     return _Published(host, int.from_bytes(address[2:4], "big"), start + 2, pairs)
 
 
-def _register_backend(
-    observer: Observer, original: Callable[..., None], /, *args: Any, **kwargs: Any
-) -> None:
-    original(*args, **kwargs)
-    kind = tap.argument(args, kwargs, 2, "backend_type").name
+def note_backend(observer: Observer, kind: str) -> None:
     if kind in _OTHER_TRANSPORTS:
-        missed(observer, f"a group uses {kind}, and only gloo's connections can be relayed")
+        cannot_relay(observer, f"a group uses {kind}, and only gloo's connections can be relayed")

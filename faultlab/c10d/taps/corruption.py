@@ -1,8 +1,6 @@
-"""What `do: corrupt` does to tensors. It takes the first element of the first that can hold the value.
+"""Carries out `do: corrupt`, and taps the two points that hand data to the program: `batch` and `forward`.
 
-The batches that a DataLoader hands out.
-
-The outputs of the outermost modules, while training.
+A fault changes one element: the first element of the first tensor that can hold the fault's value.
 """
 
 from __future__ import annotations
@@ -22,44 +20,72 @@ from faultlab.observe.observer import Observer
 from faultlab.protocol import events
 from faultlab.protocol.plan import FaultPlan
 
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size in bytes
-_DEEPEST = 8  # of a batch's nesting, which can be circular
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # The key is the size in bytes.
+_MAX_DEPTH = 8  # A batch's containers can be circular.
 
 Path = tuple[Any, ...]
 
+_is_inside_module = ContextVar("inside a module", default=False)
+
+
+def tap_batches() -> None:
+    tap.patch(_BaseDataLoaderIter, "__next__", _next_batch)
+
+
+def tap_forwards() -> None:
+    tap.patch(torch.nn.Module, "_call_impl", _call_module)
+
+
+def _next_batch(observer: Observer, original: Callable[[object], Any], iterator: object) -> Any:
+    """Arrive at `batch` after the fetch, so that the end of an epoch does not count as an arrival."""
+    return _hand_over(observer, "batch", "batch", original(iterator))
+
+
+def _call_module(observer: Observer, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Arrive at `forward` when an outermost module returns during training."""
+    is_recomputing = torch._C._current_graph_task_id() != -1  # Activation checkpointing does this.
+    if _is_inside_module.get() or is_recomputing or not torch.is_grad_enabled():
+        return original(*args, **kwargs)
+    token = _is_inside_module.set(True)
+    try:
+        output = original(*args, **kwargs)
+    finally:
+        _is_inside_module.reset(token)
+    return _hand_over(observer, "forward", "output", output)
+
 
 def in_place(observer: Observer, fault: FaultPlan, what: str, tensors: Iterable[torch.Tensor]) -> None:
-    """`what` names the tensors, as in "the input of all_reduce"."""
+    """Corrupt one of `tensors`. `what` names them, as in "the input of all_reduce"."""
     candidates = list(tensors)
     chosen = next((tensor for tensor in candidates if _can_hold(fault, tensor)), None)
     if chosen is None:
-        _note_failure(observer, fault, what, _why_none(fault, candidates))
+        _note_failure(observer, fault, what, _why_none_fits(fault, candidates))
     else:
         _damage(observer, fault, what, chosen)
 
 
-def handed_over(observer: Observer, point: str, name: str, data: Any) -> Any:
-    """Arrives at a point where the program is given `data`, and gives what it is to get."""
+def _hand_over(observer: Observer, point: str, name: str, data: Any) -> Any:
+    """Arrive at a point where the program is given `data`, and return what the program is to get."""
     if call := observer.arrive(point):
         for fault in call.corruptions:
-            data = _of_copy(observer, fault, name, data)
+            data = _corrupted_copy(observer, fault, name, data)
         if call.faults:
             observer.done(call)
     return data
 
 
-def _of_copy(observer: Observer, fault: FaultPlan, name: str, data: Any) -> Any:
-    """A changed copy. A batch can share its tensors and containers with the data set."""
+def _corrupted_copy(observer: Observer, fault: FaultPlan, name: str, data: Any) -> Any:
+    """Return a corrupted copy of `data`. A batch can share its tensors and containers with the data set."""
     leaves = list(_leaves(data, ()))
     chosen = next(((path, tensor) for path, tensor in leaves if _can_hold(fault, tensor)), None)
     if chosen is None:
-        _note_failure(observer, fault, f"the {name}", _why_none(fault, [tensor for _, tensor in leaves]))
+        _note_failure(observer, fault, f"the {name}", _why_none_fits(fault, [tensor for _, tensor in leaves]))
         return data
     path, tensor = chosen
     try:
         damaged = tensor.clone()
         changed = _replaced(data, path, damaged)
-    except Exception as error:  # the program's own containers may raise anything
+    except Exception as error:  # The program's own containers may raise anything.
         _note_failure(observer, fault, f"the {name}", f"it could not be copied: {error}")
         return data
     _damage(observer, fault, name + "".join(f"[{key!r}]" for key in path), damaged)
@@ -74,7 +100,7 @@ def _damage(observer: Observer, fault: FaultPlan, what: str, tensor: torch.Tenso
             before = element.item()
             _change(element, fault.options["value"])
             after = element.item()
-    except Exception as error:  # a tensor subclass may raise anything, and the program must not see it
+    except Exception as error:  # A tensor subclass may raise anything, and the program must not see it.
         _note_failure(observer, fault, what, str(error))
         return
     text = f"{what}, {_dtype(tensor)}{list(tensor.shape)}: {before:.6g} became {after:.6g}"
@@ -82,7 +108,7 @@ def _damage(observer: Observer, fault: FaultPlan, what: str, tensor: torch.Tenso
 
 
 def _values(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's own elements, as real numbers. Autograd does not notice a change to them."""
+    """Return this rank's own elements as real numbers. Autograd does not notice a change to them."""
     local = getattr(tensor, "_local_tensor", tensor).data
     values = local._values() if local.is_sparse else local
     return torch.view_as_real(values) if values.is_complex() else values
@@ -102,7 +128,7 @@ def _change(element: torch.Tensor, value: str) -> None:
     if not element.is_floating_point():
         bits ^= 1
         return
-    # The highest bit below the sign that leaves a finite number, since `nan` and `inf` cover the others.
+    # Flip the highest bit below the sign that leaves a finite number. `nan` and `inf` cover the others.
     for bit in range(8 * element.element_size() - 2, -1, -1):
         bits ^= 1 << bit
         if element.double().isfinite():
@@ -111,7 +137,7 @@ def _change(element: torch.Tensor, value: str) -> None:
     bits ^= 1
 
 
-def _why_none(fault: FaultPlan, tensors: list[torch.Tensor]) -> str:
+def _why_none_fits(fault: FaultPlan, tensors: list[torch.Tensor]) -> str:
     dtypes = sorted({_dtype(t) for t in tensors if getattr(t, "_local_tensor", t).numel()})
     if not dtypes:
         return "there is no element there on this rank; choose another rank, point or `when`"
@@ -137,7 +163,7 @@ def _items(container: Any) -> Iterable[tuple[Any, Any]]:
 
 
 def _is_array(value: object) -> bool:
-    """A NumPy array of numbers, as a `collate_fn` may return."""
+    """Return whether `value` is a NumPy array of numbers, as a `collate_fn` may return."""
     return type(value).__module__ == "numpy" and hasattr(value, "dtype") and value.dtype.kind in "biufc"
 
 
@@ -146,13 +172,13 @@ def _leaves(value: Any, path: Path) -> Iterator[tuple[Path, torch.Tensor]]:
         yield path, value
     elif _is_array(value):
         yield path, torch.as_tensor(value.copy())
-    elif len(path) < _DEEPEST:
+    elif len(path) < _MAX_DEPTH:
         for key, item in _items(value):
             yield from _leaves(item, (*path, key))
 
 
 def _replaced(value: Any, path: Path, leaf: torch.Tensor) -> Any:
-    """Copies only the containers along `path`."""
+    """Return `value` with `leaf` at `path`. Only the containers along the path are copied."""
     if not path:
         return leaf.numpy() if _is_array(value) else leaf
     key = path[0]
@@ -161,38 +187,11 @@ def _replaced(value: Any, path: Path, leaf: torch.Tensor) -> Any:
         make: Callable[[Iterable[Any]], Any] = getattr(value, "_make", type(value))
         return make((*value[:key], item, *value[key + 1 :]))
     if isinstance(value, Mapping) and not isinstance(value, dict | UserDict):
-        return type(value)({**value, key: item})  # type: ignore[call-arg]  # a copy would share its dict
+        # A copy would share its inner dict with the original.
+        return type(value)({**value, key: item})  # type: ignore[call-arg]
     changed = copy.copy(value)
     if isinstance(changed, dict | UserDict | list):
         changed[key] = item
     else:
-        object.__setattr__(changed, key, item)  # also for a frozen dataclass
+        object.__setattr__(changed, key, item)  # This also works for a frozen dataclass.
     return changed
-
-
-def tap_batches() -> None:
-    tap.patch(_BaseDataLoaderIter, "__next__", _next)
-
-
-def _next(observer: Observer, original: Callable[[object], Any], iterator: object) -> Any:
-    """The point comes after the fetch, so that the end of an epoch is no arrival."""
-    return handed_over(observer, "batch", "batch", original(iterator))
-
-
-_is_inside = ContextVar("inside a module", default=False)
-
-
-def tap_forwards() -> None:
-    tap.patch(torch.nn.Module, "_call_impl", _call)
-
-
-def _call(observer: Observer, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    is_recomputing = torch._C._current_graph_task_id() != -1  # for activation checkpointing
-    if _is_inside.get() or is_recomputing or not torch.is_grad_enabled():
-        return original(*args, **kwargs)
-    token = _is_inside.set(True)
-    try:
-        output = original(*args, **kwargs)
-    finally:
-        _is_inside.reset(token)
-    return handed_over(observer, "forward", "output", output)

@@ -1,9 +1,7 @@
-"""CUDA events, through the driver.
+"""Tells how far an operation that is queued on a stream has got, with CUDA events or else by its Work.
 
-torch's own hold the GIL, and both recording and querying can block while a stream is stuck. That would stop
-the thread that is to abort the group.
-
-How to tell how far a queued operation has got.
+The events come straight from the driver. torch's own events hold the GIL, and both recording and querying can
+block while a stream is stuck. That would stop the thread that is to abort the group.
 """
 
 from __future__ import annotations
@@ -22,10 +20,18 @@ from faultlab.observe.observer import Progress
 _NOT_READY = 600
 _WITHOUT_TIMING = 2
 _RELAXED_CAPTURE = 2
+_SUCCESS = 0  # This is a value of torch's WorkResult.
+
+Marker = Callable[[], bool]  # A marker tells whether the stream has got there.
+
+# Reached events are kept by device and reused, because destroying one can block too.
+_spare: dict[int, list[ctypes.c_void_p]] = {}
+# These are the originals. The taps would take calls of them for the program's.
+_is_completed, _wait, _is_done = native.Work.is_completed, native.Work.wait, torch._C.Future.done
 
 
 class DriverError(Exception):
-    pass
+    """A call to the CUDA driver has failed."""
 
 
 def serves(device: torch.device) -> bool:
@@ -33,7 +39,7 @@ def serves(device: torch.device) -> bool:
 
 
 def current_stream(device: torch.device) -> tuple[int, int] | None:
-    """The device's index and the stream's handle. None while the stream is being captured into a graph."""
+    """Return the device's index and the stream's handle, or None while a graph is being captured."""
     with torch.cuda.device(device):
         if torch.cuda.is_current_stream_capturing():
             return None
@@ -72,7 +78,7 @@ def _on_device(index: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def outside_captures() -> Iterator[None]:
-    """Otherwise these calls would invalidate a graph that another thread is capturing."""
+    """Keep the calls in this block from invalidating a graph that another thread is capturing."""
     mode = ctypes.c_int(_RELAXED_CAPTURE)
     _call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
     try:
@@ -81,11 +87,8 @@ def outside_captures() -> Iterator[None]:
         _call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
 
 
-_spare: dict[int, list[ctypes.c_void_p]] = {}  # by device. Destroying an event can block too
-
-
 class Event:
-    """The present end of a stream's queue."""
+    """Marks the present end of a stream's queue."""
 
     def __init__(self, index: int, stream: int) -> None:
         self._spare = _spare.setdefault(index, [])
@@ -98,7 +101,7 @@ class Event:
             _call("cuEventRecord", self._handle, ctypes.c_void_p(stream))
 
     def is_reached(self) -> bool:
-        """Not to be asked again once it is."""
+        """Return whether the stream has got here. Once it has, the handle is reused, so do not ask again."""
         with outside_captures():
             if _call("cuEventQuery", self._handle, allowed=_NOT_READY):
                 return False
@@ -106,14 +109,7 @@ class Event:
         return True
 
 
-Marker = Callable[[], bool]  # whether the stream has got there
-
-_SUCCESS = 0  # of torch's WorkResult
-# Without the taps, which would take these for the program's calls.
-_is_completed, _wait, _is_done = native.Work.is_completed, native.Work.wait, torch._C.Future.done
-
-
-def for_device(device: torch.device, *, is_blocking: bool) -> Progress:
+def progress_on(device: torch.device, *, is_blocking: bool) -> Progress:
     kind = _ByEvents if serves(device) else _ByWork
     return kind(device, is_blocking)
 
@@ -139,7 +135,7 @@ class _ByEvents(Progress):
 
 
 class _ByWork(Progress):
-    """Without CUDA, only the Work can tell. A blocking call returns none, so it is issued asynchronously."""
+    """Asks the Work, where there is no CUDA. A blocking call has none, so it is issued asynchronously."""
 
     needs_work = True
 
@@ -150,12 +146,12 @@ class _ByWork(Progress):
     def issued(self, work: Any) -> None:
         self._work = work
         if self.is_blocking and work is not None:
-            _wait(work)  # it only orders the streams
+            _wait(work)  # This only orders the streams.
 
     def is_over(self) -> bool:
         if (work := self._work) is not None and not _is_completed(work):
             return False
-        self._work = None  # it holds the group's connections
+        self._work = None  # The Work holds the group's connections.
         return True
 
     def stream(self) -> Hashable | None:

@@ -1,4 +1,8 @@
-"""The life cycle of groups: init, new_group and destroy, and groups that are built by hand."""
+"""Taps the life cycle of groups: init, new_group and destroy, and groups that are built by hand.
+
+A public call such as `new_group` is a point, at which faults can fire. The group itself is announced lower
+down, where torch builds it, and gets a `GroupView`. The other taps look that view up in `views`.
+"""
 
 from __future__ import annotations
 
@@ -15,21 +19,20 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as native
 from torch.distributed import distributed_c10d
 
+from faultlab.c10d.facts import DEFAULT_GROUP_TIMEOUT_S
 from faultlab.c10d.taps import connections, stores, unobserved
-from faultlab.c10d.taps import stores as rendezvous
 from faultlab.c10d.taps.timeouts import cap_argument
 from faultlab.observe import tap
 from faultlab.observe.hook_errors import on_behalf
 from faultlab.observe.observer import Detail, GroupView, ObservedCall, Observer, Timeout
 from faultlab.protocol import events
 
-_DEFAULT_TIMEOUT_S = 1800.0
-
-views: weakref.WeakKeyDictionary[object, GroupView] = weakref.WeakKeyDictionary()  # of groups and backends
+# The keys are groups and their backends.
+views: weakref.WeakKeyDictionary[object, GroupView] = weakref.WeakKeyDictionary()
 
 
 class _Local(threading.local):
-    building: GroupView | None = None  # the group that torch is making in this thread
+    building: GroupView | None = None  # The group that torch is making in this thread.
 
 
 _local = _Local()
@@ -45,7 +48,7 @@ def install() -> None:
         tap.patch(distributed_c10d, name, around, aliases_in="torch.distributed")
     announcing = functools.partial(_announcing_rank, _rank_in_init)
     tap.replace(distributed_c10d, "init_process_group", announcing, aliases_in="torch.distributed")
-    if hasattr(distributed_c10d, "shrink_group"):  # from torch 2.10 on
+    if hasattr(distributed_c10d, "shrink_group"):  # It exists from torch 2.10 on.
         tap.patch(distributed_c10d, "shrink_group", _shrink, aliases_in="torch.distributed")
     else:
         tap.note_missing(distributed_c10d, "shrink_group")
@@ -58,8 +61,23 @@ def install() -> None:
         tap.patch_present(owner, ("set_timeout", "_set_default_timeout"), _set_timeout)
 
 
+def view_of(group: object) -> GroupView | None:
+    """Return the view of a group. As in torch, None stands for the default group."""
+    with contextlib.suppress(TypeError):
+        return views.get(dist.group.WORLD if group is None else group)
+    return None
+
+
+def group_of(view: GroupView | None) -> object | None:
+    """Return the live group behind a view, or the default group if there is no view."""
+    if view is None:
+        return dist.group.WORLD
+    found = (group for group, other in list(views.items()) if other is view)
+    return next((group for group in found if isinstance(group, native.ProcessGroup)), None)
+
+
 def _timeout(observer: Observer, given: object) -> Timeout:
-    return observer.capped(given.total_seconds() if isinstance(given, timedelta) else _DEFAULT_TIMEOUT_S)
+    return observer.capped(given.total_seconds() if isinstance(given, timedelta) else DEFAULT_GROUP_TIMEOUT_S)
 
 
 def _perform(
@@ -72,9 +90,8 @@ def _perform(
     call.timeout = timeout
     result = observer.perform(call, work)
     if call.instead == "timeout":
-        observer.emit(
-            events.Blind, reason=f"this {call.op} waited for no other rank, so it could not time out"
-        )
+        reason = f"this {call.op} waited for no other rank, so it could not time out"
+        observer.emit(events.Blind, reason=reason)
     return result
 
 
@@ -103,7 +120,7 @@ def _rank_in_gloo(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[object
 def _announcing_rank(
     rank_and_size: Callable[..., tuple[object, object]], init: Callable[..., None]
 ) -> Callable[..., None]:
-    """Unlike a tap, this works in a process that is not observed yet."""
+    """Wrap `init` to report the rank first. Unlike a tap, this works before the process is observed."""
 
     def announce(*args: Any, **kwargs: Any) -> None:
         rank, world_size = rank_and_size(args, kwargs)
@@ -127,7 +144,7 @@ def _new_group(observer: Observer, original: Callable[..., Any], /, *args: Any, 
         given = tap.argument(args, kwargs, 0, "ranks")
         ranks = tuple(range(dist.get_world_size()) if given is None else sorted(map(int, list(given[:]))))
     except (TypeError, ValueError):
-        return original(*args, **kwargs)  # the group is still seen when it is built, if it ever is
+        return original(*args, **kwargs)  # The group is still seen if it is ever built.
     timeout = tap.argument(args, kwargs, 1, "timeout")
     detail: Detail = {
         "ranks": ranks,
@@ -142,13 +159,6 @@ def _new_group(observer: Observer, original: Callable[..., Any], /, *args: Any, 
 def _destroy(observer: Observer, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
     call = observer.arrive("destroy", group=view_of(tap.argument(args, kwargs, 0, "group")))
     _perform(observer, call, None, lambda: original(*args, **kwargs))
-
-
-def view_of(group: object) -> GroupView | None:
-    """None stands for the default group, as it does in torch."""
-    with contextlib.suppress(TypeError):
-        return views.get(dist.group.WORLD if group is None else group)
-    return None
 
 
 def _announce(
@@ -171,14 +181,10 @@ def _announce(
 
 
 def _build(observer: Observer, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Every group that torch manages is made here, whatever its backend."""
-    size, index, ranks, _, store, name = (
-        tap.argument(args, kwargs, position, name)
-        for position, name in enumerate(
-            ("group_size", "group_rank", "global_ranks_in_group", "backend", "store", "group_name")
-        )
-    )
-    if index is None:  # not a member
+    """Tap the helper that makes every group that torch manages, whatever its backend."""
+    names = ("group_size", "group_rank", "global_ranks_in_group", "backend", "store", "group_name")
+    size, index, ranks, _, store, name = (tap.argument(args, kwargs, *named) for named in enumerate(names))
+    if index is None:  # This rank is not a member.
         return original(*args, **kwargs)
     if not ranks:
         _report_rank(index, size)
@@ -200,8 +206,8 @@ def _ready(observer: Observer, group: Any, view: GroupView) -> None:
 
 
 def _backend_of(group: Any) -> str | None:
-    """The backend that runs a group's operations, whatever its registered name; several, with commas."""
-    if not isinstance(group, native.ProcessGroup):  # MPI's answer to a rank that is no member
+    """Return the backends that really run a group's operations, whatever name they are registered under."""
+    if not isinstance(group, native.ProcessGroup):  # MPI gives no group to a rank that is not a member.
         return None
     if unobserved.extends(type(group), native.ProcessGroup):
         return type(group).__name__
@@ -210,7 +216,7 @@ def _backend_of(group: Any) -> str | None:
 
 
 def _derive(observer: Observer, members: GroupView, work: Callable[[], Any]) -> Any:
-    """A group that is made from another counts as a new_group which only its members need call."""
+    """Make a group from another. That counts as a new_group which only its members need to call."""
     detail: Detail = {"ranks": members.ranks, "local": True, "default_timeout": False}
     call = observer.arrive("new_group", detail.copy, key=tuple(detail.values()), group=members)
     return _perform(observer, call, members.timeout, work)
@@ -219,13 +225,13 @@ def _derive(observer: Observer, members: GroupView, work: Callable[[], Any]) -> 
 def _split(
     observer: Observer, original: Callable[..., Any], parent: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
-    """C++ builds the group, so no other tap sees it or its rendezvous."""
-    whole, given = views.get(parent), tap.argument(args, kwargs, 0, "ranks")
-    if not (whole and isinstance(given, Sequence) and all(i in range(len(whole.ranks)) for i in given)):
-        return original(parent, *args, **kwargs)  # torch says what is wrong
+    """Tap `split_group`. C++ builds that group, so no other tap sees it or its rendezvous."""
+    source, given = views.get(parent), tap.argument(args, kwargs, 0, "ranks")
+    if not (source and isinstance(given, Sequence) and all(i in range(len(source.ranks)) for i in given)):
+        return original(parent, *args, **kwargs)  # torch will report the wrong arguments.
     timeout, (args, kwargs) = cap_argument(observer, (args, kwargs), 1)
     indices = sorted(given)
-    members = GroupView(-1, tuple(whole.ranks[index] for index in indices), timeout or whole.timeout)
+    members = GroupView(-1, tuple(source.ranks[index] for index in indices), timeout or source.timeout)
 
     def split() -> Any:
         if parent.rank() not in indices:
@@ -234,7 +240,7 @@ def _split(
         index = indices.index(parent.rank())
         view = _announce(observer, parent.get_group_store(), name, index, members.ranks, members.timeout)
         observer.emit(events.UnseenRendezvous)
-        connections.missed(observer, "the connections of a group from split_group cannot be relayed")
+        connections.cannot_relay(observer, "the connections of a group from split_group cannot be relayed")
         group = original(parent, *args, **kwargs)
         _ready(observer, group, view)
         return group
@@ -243,37 +249,33 @@ def _split(
 
 
 def _shrink(observer: Observer, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    whole = view_of(tap.argument(args, kwargs, 1, "group"))
+    source = view_of(tap.argument(args, kwargs, 1, "group"))
     excluded = tap.argument(args, kwargs, 0, "ranks_to_exclude")
-    if not (whole and isinstance(excluded, Sequence)):
-        return original(*args, **kwargs)  # torch says what is wrong
-    members = GroupView(-1, tuple(rank for rank in whole.ranks if rank not in excluded), whole.timeout)
+    if not (source and isinstance(excluded, Sequence)):
+        return original(*args, **kwargs)  # torch will report the wrong arguments.
+    members = GroupView(-1, tuple(rank for rank in source.ranks if rank not in excluded), source.timeout)
 
     def shrink() -> Any:
         group = original(*args, **kwargs)
         store, name = group.get_group_store(), group.group_name
-        _ready(
-            observer, group, _announce(observer, store, name, group.rank(), members.ranks, members.timeout)
-        )
+        view = _announce(observer, store, name, group.rank(), members.ranks, members.timeout)
+        _ready(observer, group, view)
         return group
 
     return _derive(observer, members, shrink)
 
 
 def _build_gloo(observer: Observer, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-    store, index, size = (
-        tap.argument(args, kwargs, position, name)
-        for position, name in enumerate(("store", "rank", "size"), 1)
-    )
-    options = tap.argument(args, kwargs, 4, "options")
+    names = ("store", "rank", "size", "options")
+    store, index, size, options = (tap.argument(args, kwargs, *named) for named in enumerate(names, 1))
     if hasattr(options, "_timeout"):
         timeout = _timeout(observer, options._timeout)
         options._timeout = timeout.duration
     else:
         timeout = _timeout(observer, tap.argument(args, kwargs, 4, "timeout"))
-        _, (args, kwargs) = cap_argument(observer, (args, kwargs), 4, _DEFAULT_TIMEOUT_S)
+        _, (args, kwargs) = cap_argument(observer, (args, kwargs), 4, DEFAULT_GROUP_TIMEOUT_S)
     view = _local.building or _announce(observer, store, "", index, tuple(range(size)), timeout)
-    with rendezvous.watched(observer, store, view.timeout) as watched:
+    with stores.observing_rendezvous(observer, store, view.timeout) as watched:
         args, kwargs = tap.with_argument(args, kwargs, 1, "store", watched)
         original(*args, **kwargs)
     views[args[0]] = view
@@ -285,10 +287,12 @@ def _register_backend(
     observer: Observer, original: Callable[..., None], /, *args: Any, **kwargs: Any
 ) -> None:
     original(*args, **kwargs)
+    connections.note_backend(observer, tap.argument(args, kwargs, 2, "backend_type").name)
     backend = tap.argument(args, kwargs, 3, "backend")
     if backend is not None and backend in views:
         views[args[0]] = views[backend]
-    elif backend is not None and not _local.building and backend.name() != "gloo":  # built by hand
+    # The backend was built by hand.
+    elif backend is not None and not _local.building and backend.name() != "gloo":
         observer.emit(events.Transport, name=backend.name())
 
 
@@ -304,11 +308,3 @@ def _set_timeout(observer: Observer, original: Callable[..., None], /, *args: An
     original(*args, **kwargs)
     if timeout and args[0] in views:
         views[args[0]].timeout = timeout
-
-
-def group_of(view: GroupView | None) -> object | None:
-    """The live group behind a view; with no view, the default group."""
-    if view is None:
-        return dist.group.WORLD
-    found = (group for group, its in list(views.items()) if its is view)
-    return next((group for group in found if isinstance(group, native.ProcessGroup)), None)

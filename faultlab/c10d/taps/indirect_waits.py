@@ -1,9 +1,7 @@
-"""How a program learns that an operation is over, other than by `Work.wait`: futures, callbacks and polls.
+"""Taps the ways of waiting other than `Work.wait`: futures, callbacks, polls and `wait_tensor`.
 
-A thread that waits for a callback, or between two polls, blocks where no tap sees it. So a watch is recorded,
-from the moment at which the program first polled or added a callback.
-
-Functional collectives, which a program waits for by their tensors. torch finds the Work by the storage.
+A thread that waits for a callback, or sleeps between two polls, blocks where no tap sees it. So a watch is
+recorded, from the moment at which the program first polled or added a callback.
 """
 
 from __future__ import annotations
@@ -22,17 +20,21 @@ from faultlab.observe.observer import ObservedCall, Observer
 from faultlab.protocol import events
 
 _POLLS_OVER = -1
+_MAX_STORAGES = 4096  # DDP's operations are never waited for by tensor, so their entries would pile up.
 
 
 class _Source(NamedTuple):
     """The operations whose end a future stands for."""
 
     calls: tuple[ObservedCall, ...]
-    derived: bool = False  # by `then` or `collect_all`, so it may end later than they do
+    # The future comes from `then` or `collect_all`, so it may end later than the operations.
+    derived: bool = False
 
 
 _sources: weakref.WeakKeyDictionary[object, _Source] = weakref.WeakKeyDictionary()
+_by_storage: dict[int, ObservedCall] = {}  # The key is an address, which keeps no tensor alive.
 _add_done_callback = torch._C.Future.add_done_callback
+_address_of = torch._C._storage_address  # type: ignore[attr-defined]
 
 
 def install() -> None:
@@ -40,7 +42,7 @@ def install() -> None:
     tap.patch(native.Work, "is_completed", _poll)
     tap.patch(torch._C.Future, "done", _poll)
     tap.patch(torch._C.Future, "wait", _wait)
-    tap.patch(torch._C, "wait", _wait)  # behind torch.jit.wait
+    tap.patch(torch._C, "wait", _wait)  # torch.jit.wait calls this.
     tap.patch(torch._C, "_collect_all", _collect_all)
     for name, how in (("then", "then"), ("add_done_callback", "callback")):
         tap.patch(torch._C.Future, name, functools.partial(_add_callback, how))
@@ -61,28 +63,31 @@ def _get_future(observer: Observer, original: Callable[..., Any], work: object) 
 
 def _collect_all(observer: Observer, original: Callable[..., Any], futures: list[object]) -> Any:
     collected = original(futures)
-    if all(each := [_calls_of(future) for future in futures]):
-        _sources[collected] = _Source(tuple(call for calls in each for call in calls), derived=True)
+    calls_by_future = [_calls_of(future) for future in futures]
+    if all(calls_by_future):
+        _sources[collected] = _Source(
+            tuple(call for calls in calls_by_future for call in calls), derived=True
+        )
     return collected
 
 
 def _wait(observer: Observer, original: Callable[..., Any], future: object) -> Any:
     if not (calls := _calls_of(future)):
-        return waits.on_unknown("a future", observer, original, future)
+        return waits.wait_for_unknown("a future", observer, original, future)
     if not _sources[future].derived:
-        return waits.on_one(observer, calls[0], functools.partial(original, future))
+        return waits.wait_for(observer, calls[0], functools.partial(original, future))
     for call in calls:
         observer.emit(events.Awaited, call=call.n)
-    return waits.on_any(observer, original, future, sure=calls)
+    return waits.wait_for_any(observer, original, future, sure=calls)
 
 
 def _poll(observer: Observer, original: Callable[..., bool], subject: object) -> bool:
     is_over = original(subject)
     for call in _calls_of(subject):
-        if not is_over:
-            call.polling = observer.watch("poll", call) if call.polling is None else call.polling
-        elif call.polling != _POLLS_OVER:
-            observer.end_watch(observer.watch("poll", call) if call.polling is None else call.polling)
+        if call.polling is None:
+            call.polling = observer.watch("poll", call)
+        if is_over and call.polling != _POLLS_OVER:
+            observer.end_watch(call.polling)
             call.polling = _POLLS_OVER
     return is_over
 
@@ -90,9 +95,9 @@ def _poll(observer: Observer, original: Callable[..., bool], subject: object) ->
 def _add_callback(
     how: str, observer: Observer, original: Callable[..., Any], future: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
-    """The program's own callback makes gloo's thread take the GIL, so one more adds no deadlock."""
+    """Add the program's callback. It makes gloo's thread take the GIL, so adding ours adds no deadlock."""
     calls = _calls_of(future)
-    if calls and waits.local.thread.hooked is None:  # DDP waits for what its hook returns
+    if calls and waits.local.thread.hooked is None:  # DDP itself waits for what its hook returns.
         watches = [observer.watch(how, call) for call in calls]
         _add_done_callback(future, functools.partial(_end_watches, observer, watches))
     following = original(future, *args, **kwargs)
@@ -106,27 +111,22 @@ def _end_watches(observer: Observer, watches: list[int | None], future: object) 
         observer.end_watch(watch)
 
 
-_MOST_STORAGES = 4096  # a bound, since DDP's operations are never waited for by tensor
-
-_calls: dict[int, ObservedCall] = {}  # by the address of the storage, which keeps no tensor alive
-_address_of = torch._C._storage_address  # type: ignore[attr-defined]
-
-
-def note(call: ObservedCall, tensors: Iterable[torch.Tensor]) -> None:
-    """For an operation that C++ has issued."""
+def note_tensors(call: ObservedCall, tensors: Iterable[torch.Tensor]) -> None:
+    """Remember the tensors of an operation that C++ has issued, in case the program waits for one of them."""
     for tensor in filter(torch._C._has_storage, tensors):
-        _calls.pop(address := _address_of(tensor), None)  # so that it counts as the newest
-        _calls[address] = call
-    if len(_calls) > 2 * _MOST_STORAGES:
-        for address in list(_calls)[:-_MOST_STORAGES]:
-            _calls.pop(address, None)
+        _by_storage.pop(address := _address_of(tensor), None)  # The entry then counts as the newest.
+        _by_storage[address] = call
+    if len(_by_storage) > 2 * _MAX_STORAGES:
+        for address in list(_by_storage)[:-_MAX_STORAGES]:
+            _by_storage.pop(address, None)
 
 
-def wait(observer: Observer, original: Callable[..., Any], keys: Any, tensor: torch.Tensor) -> Any:
-    call = _calls.pop(_address_of(tensor), None) if torch._C._has_storage(tensor) else None
-    if call is None and tensor.numel() == 0:  # a send is waited for by an empty tensor
-        sends = (address for address, its in _calls.copy().items() if its.op == "send")
-        call = _calls.pop(next(sends, 0), None)
+def wait_tensor(observer: Observer, original: Callable[..., Any], keys: Any, tensor: torch.Tensor) -> Any:
+    """Wait for a functional collective. Like torch, this finds the operation by the tensor's storage."""
+    call = _by_storage.pop(_address_of(tensor), None) if torch._C._has_storage(tensor) else None
+    if call is None and tensor.numel() == 0:  # A send is waited for with an empty tensor.
+        sends = (address for address, earlier in _by_storage.copy().items() if earlier.op == "send")
+        call = _by_storage.pop(next(sends, 0), None)
     if call is None:
-        return waits.on_unknown("a tensor", observer, original, keys, tensor)
-    return waits.on_one(observer, call, functools.partial(original, keys, tensor))
+        return waits.wait_for_unknown("a tensor", observer, original, keys, tensor)
+    return waits.wait_for(observer, call, functools.partial(original, keys, tensor))

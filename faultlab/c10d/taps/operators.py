@@ -1,4 +1,9 @@
-"""Every communication operation, caught at the dispatcher, so that DDP's and FSDP2's count too."""
+"""Catches every communication operation at torch's dispatcher, so that those of DDP and FSDP2 count too.
+
+Each `c10d::` operator gets a kernel at the BackendSelect key. The kernel arrives at the operator's point,
+applies the faults that are due, and passes the call on. This is a rank's hottest path, so a call is first
+reduced to a cheap key, and is described in full only when its key is new.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +17,7 @@ from torch._C import _distributed_c10d as native
 from faultlab.c10d.taps import corruption, groups, indirect_waits, stand_ins, streams, waits
 from faultlab.observe import tap
 from faultlab.observe.hook_errors import on_behalf
-from faultlab.observe.observer import Detail, ObservedCall, Observer, Progress
+from faultlab.observe.observer import Detail, ObservedCall, Observer
 
 POINTS = {
     "allreduce_": "all_reduce",
@@ -29,7 +34,7 @@ POINTS = {
     "alltoall_base_": "all_to_all",
     "reduce_": "reduce",
     "gather_": "gather",
-    "gather_into_tensor_": "gather",  # from torch 2.14 on
+    "gather_into_tensor_": "gather",  # This exists from torch 2.14 on.
     "scatter_": "scatter",
     "barrier": "barrier",
     "monitored_barrier_": "monitored_barrier",
@@ -45,18 +50,18 @@ _PLAIN_ARGUMENTS = {
     "input_split_sizes": "splits",
     "output_split_sizes": "out_splits",
 }
-# DDP copies their output in C++ as soon as it has waited, so `corrupt` must get there first.
+# DDP copies the output of these in C++ as soon as it has waited, so `corrupt` must get there first.
 _BUCKETED = ("all_reduce", "broadcast")
 _REDUCE_NAMES = {kind.value: name for name, kind in native.ReduceOp.RedOpType.__members__.items()}
 _ONWARDS = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 _META = torch._C.DispatchKey.Meta
 _unbox_group = native.ProcessGroup.unbox
 
-_libraries: list[torch.library.Library] = []  # a kernel lasts as long as its library
+_libraries: list[torch.library.Library] = []  # A kernel lasts only as long as its library.
 
 
 class Backend:
-    """What lies below the taps. Simulated GPUs put a subclass in its place."""
+    """Carries out the operations below the taps. Simulated GPUs put a subclass in its place."""
 
     def operator(self, name: str, point: str, operator: Any) -> Callable[..., Any]:
         return on_behalf(operator._handle.redispatch_boxed)  # type: ignore[no-any-return]
@@ -65,7 +70,7 @@ class Backend:
         return on_behalf(torch.ops._c10d_functional.wait_tensor.default._handle.redispatch_boxed)
 
     def idle_threads(self) -> list[int]:
-        """Its own, that will not act before another does."""
+        """Return the backend's own threads that will not act before another thread does."""
         return []
 
 
@@ -80,7 +85,9 @@ def install() -> None:
         else:
             tap.missing.add(f"c10d::{name}")
     redispatch = backend.wait_tensor()
-    wait_tensor = tap.wrapped(lambda keys, *args: redispatch(keys & _ONWARDS, *args), indirect_waits.wait)
+    wait_tensor = tap.wrapped(
+        lambda keys, *args: redispatch(keys & _ONWARDS, *args), indirect_waits.wait_tensor
+    )
     _register("_c10d_functional", "wait_tensor", wait_tensor)
 
 
@@ -98,11 +105,11 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
 
 
 def _layout(value: Any) -> tuple[Any, ...]:
-    """The tensors' dtype, and then the shape of each. Empty if there are none."""
+    """Return the tensors' dtype followed by the shape of each, or nothing if there are no tensors."""
     if type(value) is list and len(value) == 1 and type(only := value[0]) is not list:
         return only.dtype, only.shape
-    every = tensors_in(value)
-    return (every[0].dtype, *[tensor.shape for tensor in every]) if every else ()
+    tensors = tensors_in(value)
+    return (tensors[0].dtype, *[tensor.shape for tensor in tensors]) if tensors else ()
 
 
 def _hashable(value: Any) -> Hashable:
@@ -110,7 +117,7 @@ def _hashable(value: Any) -> Hashable:
 
 
 def _reduction(boxed: Any, method_args: tuple[Any, ...]) -> int | None:
-    """From the caller's options where there are any: asking the boxed one takes 10 µs.
+    """Return the kind of a reduction, from the caller's options if possible: asking `boxed` takes 10 µs.
 
     A ReduceOp's hash is its kind's number, which `.op` would first wrap in a new object.
     """
@@ -118,24 +125,22 @@ def _reduction(boxed: Any, method_args: tuple[Any, ...]) -> int | None:
         return hash(method_args[-1].reduceOp)
     try:
         return int(boxed.op())
-    except AttributeError:  # an older release, 2.9 for one, does not tell
+    except AttributeError:  # Older releases, such as 2.9, do not tell.
         return None
 
 
 def _backends(group: Any) -> dict[str, str]:
+    """Return the name of the group's backend for each type of device, or nothing if all are gloo."""
     backends = {device.type: group._get_backend(device).name() for device in group._device_types}
     return {} if set(backends.values()) == {"gloo"} else backends
 
 
-def _with_capped_timeout(
-    observer: Observer, call: ObservedCall, args: tuple[Any, ...], at: int
-) -> tuple[Any, ...]:
-    call.timeout = observer.capped(args[at] / 1000)
-    return (*args[:at], round(call.timeout.seconds * 1000), *args[at + 1 :])
+def _with(args: tuple[Any, ...], position: int, value: object) -> tuple[Any, ...]:
+    return (*args[:position], value, *args[position + 1 :])
 
 
 class Operator:
-    """One operator, with the positions of its arguments as its schema gives them."""
+    """Observes one operator. It finds the positions of the arguments in the operator's schema."""
 
     def __init__(self, name: str, point: str, operator: Any) -> None:
         self._name, self._point, self._redispatch = name, point, backend.operator(name, point, operator)
@@ -151,7 +156,7 @@ class Operator:
 
     def kernel(self, keys: Any, *args: Any) -> Any:
         try:
-            if keys.has(_META):  # such tensors, fake ones included, are never sent
+            if keys.has(_META):  # Meta tensors, including fake ones, are never sent.
                 return self._redispatch(keys & _ONWARDS, *args)
             return self._observe(keys & _ONWARDS, args)
         except BaseException as error:
@@ -161,10 +166,10 @@ class Operator:
     def _observe(self, keys: Any, args: tuple[Any, ...]) -> Any:
         if (observer := tap.observer) is None:
             return self._redispatch(keys, *args)
-        args += self._defaults[len(args) :]  # the dispatcher leaves out trailing defaults
+        args += self._defaults[len(args) :]  # The dispatcher leaves out trailing defaults.
         thread = waits.local.thread
         if waits.flights:
-            waits.look_at_flights()
+            waits.finish_ended_flights()
         key, method_args = self._key(args, thread.method_args), thread.method_args
         view = groups.views.get(method_args[0] if method_args else _unbox_group(args[self._group]))
         if view and view.backends is None:
@@ -176,17 +181,20 @@ class Operator:
             return self._redispatch(keys, *args)
         call.timeout = view.timeout if view else None
         if self._timeout is not None and args[self._timeout] > 0:
-            args = _with_capped_timeout(observer, call, args, self._timeout)
+            call.timeout = observer.capped(args[self._timeout] / 1000)
+            args = _with(args, self._timeout, round(call.timeout.seconds * 1000))
         if call.instead:
             return self._leave_out(observer, call, args)
         if call.corruptions or call.faults:
             self._corrupt(observer, call, args)
-        if not self._returns:  # monitored_barrier blocks in the operator itself
+        if not self._returns:  # monitored_barrier blocks in the operator itself.
             return observer.perform(call, functools.partial(self._redispatch, keys, *args))
         if route and route[0] == "nccl":
-            streams.follow(observer, call, self._device(args), is_blocking=not route[1])
+            streams.track_progress(observer, call, self._device(args), is_blocking=not route[1])
         if progress := call.progress:
-            result = self._enqueue(observer, call, progress, keys, args)
+            if progress.is_blocking and progress.needs_work and self._async is not None:
+                args = _with(args, self._async, True)
+            result = streams.issue(observer, call, progress, functools.partial(self._redispatch, keys, *args))
             if progress.is_blocking:
                 thread.issued = call
                 return result
@@ -194,38 +202,32 @@ class Operator:
             try:
                 result = self._redispatch(keys, *args)
             except Exception as error:
-                observer.wait(call, call.timeout).end("raised", error)  # as a send to a closed peer does
+                observer.wait(call, call.timeout).end("raised", error)  # A send to a closed peer fails here.
                 raise
+        work = result[1] if self._returns == 2 else result
         if (
             call.corrupt_output
             and self._point in _BUCKETED
             and (not method_args or thread.hooked is not None)
         ):
-            waits.wait_now(observer, call, result[1] if self._returns == 2 else result)
+            waits.wait_now(observer, call, work)
         thread.issued = call
         if not method_args:
-            indirect_waits.note(call, tensors_in(args[0]))
+            indirect_waits.note_tensors(call, tensors_in(args[0]))
         if not method_args or (self._async is not None and args[self._async]):
-            waits.follow(observer, call, result[1] if self._returns == 2 else result)
+            waits.follow(observer, call, work)
         return result
 
     def _device(self, args: tuple[Any, ...]) -> torch.device:
-        """It selects the backend. A barrier is given a tensor for that alone."""
+        """Return the device that selects the backend. A barrier is given a tensor only for that purpose."""
         places = (at for at in (self._inputs, self._outputs, 0) if at is not None)
         return next((tensor.device for at in places for tensor in tensors_in(args[at])), torch.device("cpu"))
 
     def _route(self, backends: dict[str, str], args: tuple[Any, ...]) -> tuple[str | None, bool]:
-        """The backend, and whether NCCL leaves the waiting to the caller."""
+        """Return the backend's name, and whether NCCL leaves the waiting to the caller."""
         backend = backends.get(self._device(args).type)
         is_blocking = self._async is not None and not args[self._async] and not streams.is_batching()
         return backend, backend == "nccl" and not is_blocking
-
-    def _enqueue(
-        self, observer: Observer, call: ObservedCall, progress: Progress, keys: Any, args: tuple[Any, ...]
-    ) -> Any:
-        if progress.is_blocking and progress.needs_work and self._async is not None:
-            args = (*args[: self._async], True, *args[self._async + 1 :])
-        return streams.issue(observer, call, progress, functools.partial(self._redispatch, keys, *args))
 
     def _corrupt(self, observer: Observer, call: ObservedCall, args: tuple[Any, ...]) -> None:
         inputs, outputs = self._data(args)
@@ -236,7 +238,7 @@ class Operator:
             call.corrupt_output = lambda fault: corruption.in_place(observer, fault, what, outputs)
 
     def _data(self, args: tuple[Any, ...]) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-        """The tensors that this rank sends, and those that it receives."""
+        """Return the tensors that this rank sends, and the tensors that it receives."""
         inputs, outputs = ([] if at is None else tensors_in(args[at]) for at in (self._inputs, self._outputs))
         if self._outputs is not None:
             return inputs, outputs
@@ -247,7 +249,7 @@ class Operator:
         return inputs if sends else [], inputs if receives else []
 
     def _key(self, args: tuple[Any, ...], method_args: tuple[Any, ...]) -> tuple[Hashable, ...]:
-        """All that `_detail` needs, as cheaply as it can be had."""
+        """Return all that `_detail` needs, as cheaply as possible."""
         return (
             self._name,
             not method_args,
@@ -259,11 +261,11 @@ class Operator:
 
     def _detail(self, key: tuple[Any, ...]) -> Detail:
         name, is_native, inputs, outputs, reduce, plain, *route = key
-        some = inputs or outputs
+        layout = inputs or outputs
         detail = {
             "variant": name,
             "native": is_native,
-            "dtype": str(some[0]).removeprefix("torch.") if some else None,
+            "dtype": str(layout[0]).removeprefix("torch.") if layout else None,
             "shapes": inputs[1:] if inputs else (),
             "out_shapes": outputs[1:] if outputs else (),
             "reduce": None if reduce is False else _REDUCE_NAMES.get(reduce),

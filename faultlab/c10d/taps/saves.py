@@ -1,4 +1,4 @@
-"""`torch.save` to a path, which opens its file in C++."""
+"""Taps `torch.save` to a path, which opens its file in C++ where no other tap sees it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ from faultlab.observe.observer import Observer
 
 
 def install(save: Callable[..., Any]) -> None:
-    """`save(observer, path, writer_of)` gives a context manager, as does `writer_of(path_or_file)`."""
+    """Route saves through `save(observer, path, writer_of)`, which returns a context manager.
+
+    `writer_of(path_or_file)` returns torch's own context manager for a path or an open file.
+    """
 
     def around(observer: Observer, original: Callable[[Any], Any], target: Any) -> Any:
         # torch itself sends a name that is not ASCII through Python's `open`.
@@ -26,11 +29,11 @@ def install(save: Callable[..., Any]) -> None:
 
 
 def _close(observer: Observer, original: Callable[..., None], writer: object, *raised: Any) -> None:
-    """After a write that failed, torch raises an error of its own, and does not chain it to the cause."""
+    """After a failed write, torch raises an error of its own. Chain that error to its cause."""
     try:
         original(writer, *raised)
     except RuntimeError as error:
         error.__cause__ = raised[1]
         if raised[1] and (origin := hook_errors.origin_of(raised[1])):
-            hook_errors.note_origin(error, origin)  # the cause is lost on the way to other ranks
+            hook_errors.note_origin(error, origin)  # The cause is lost on the way to other ranks.
         raise

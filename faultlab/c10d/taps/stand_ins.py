@@ -1,4 +1,4 @@
-"""What takes the place of an operation that a `skip` or `timeout` fault leaves out."""
+"""Stand-ins for an operation that a `skip` or `timeout` fault leaves out."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from faultlab.protocol import events
 
 _UNUSED_TAG = 0x7FA017AB
 
-_works: list[dist.Work] = []  # C++ can reach a Python Work only while Python holds it too
+_works: list[dist.Work] = []  # C++ can reach a Python Work only while Python holds it too.
 
 
 class _FinishedWork(dist.Work):
@@ -40,15 +40,15 @@ class _FinishedWork(dist.Work):
 
 
 def finished_work(group: dist.ProcessGroup, tensors: list[torch.Tensor], error: str | None) -> Any:
-    """A receive from any source claims to be from the next rank."""
+    """Return a boxed Work that has already ended. An any-source recv claims to be from the next rank."""
     _works.append(_FinishedWork(tensors, error, (group.rank() + 1) % group.size()))
     return _works[-1].boxed()
 
 
 def time_out(observer: Observer, call: ObservedCall, group: dist.ProcessGroup) -> str | None:
-    """Makes the group really time out, and returns the backend's message.
+    """Make the group really time out, and return the backend's message.
 
-    A short timeout on the operation itself would not do: it completes if the peers are waiting.
+    A short timeout on the operation itself would not do, because it completes if the peers are waiting.
     """
     if group._get_backend_name() != "gloo" or group.size() < 2:
         observer.emit(events.Blind, reason="`do: timeout` needs a gloo group of two or more ranks")

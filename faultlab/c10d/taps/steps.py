@@ -1,4 +1,8 @@
-"""Optimizer steps, and the `weights` value."""
+"""Taps optimizer steps, and records the `weights` value: one digest of all optimized parameters.
+
+Any step may be the last, so the digest is recorded after each. A program may have several optimizers, and may
+replace them, so the latest digest of each optimizer is kept and the live ones are combined.
+"""
 
 from __future__ import annotations
 
@@ -21,33 +25,33 @@ from faultlab.protocol import events
 from faultlab.protocol.events import UNREADABLE
 from faultlab.training.recording import digests
 
-_UNASKED_BYTES = 64 << 10  # larger weights are digested only for a scenario that names them
+_UNASKED_BYTES = 64 << 10  # Larger weights are digested only if the scenario names them.
 
 
 class _Local(threading.local):
-    stepping = False  # an optimizer may wrap another
+    stepping = False  # An optimizer may wrap another.
 
 
 class _Hashed(NamedTuple):
     shapes: list[torch.Size]
-    parameters: set[int]  # their ids
+    parameters: set[int]  # The ids of the parameters.
     digest: str
     tick: int
 
 
-# Runs each step in order to record more of it.
+# If this is set, it runs each step, in order to record more about it.
 around: Callable[[Observer, torch.optim.Optimizer, Callable[[], Any]], Any] | None = None
 
 _local = _Local()
 _clock = itertools.count()
 _stepped = threading.Event()
-# By optimizer's id.
-_made: dict[int, int] = {}  # the tick
+# Both are keyed by the optimizer's id.
+_made: dict[int, int] = {}  # The tick of `_clock` at which the optimizer was made.
 _latest: dict[int, _Hashed] = {}
 
 
 def install() -> None:
-    hook_step = torch.optim.Optimizer.profile_hook_step  # torch puts every optimizer's step through it
+    hook_step = torch.optim.Optimizer.profile_hook_step  # torch puts every optimizer's step through this.
     torch.optim.Optimizer.profile_hook_step = staticmethod(  # type: ignore[method-assign,assignment]
         lambda step: tap.wrapped(hook_step(step), _step)
     )
@@ -55,10 +59,10 @@ def install() -> None:
 
 
 class _LoadedParameters:
-    """Hashes the loaded parameters of a job that resumes from its last checkpoint and so takes no step.
+    """Records the weights of a job that resumes from its last checkpoint, and so takes no step.
 
-    Its optimizer holds it. A weak reference to a parameter would make `swap_tensors` fail, and a strong
-    one from outside could keep the model and its group alive.
+    The optimizer holds this object. A weak reference to a parameter would make `swap_tensors` fail, and a
+    strong reference from outside could keep the model and its group alive.
     """
 
     def __init__(self, parameters: list[torch.Tensor]) -> None:
@@ -66,8 +70,8 @@ class _LoadedParameters:
         atexit.register(_record_if_alive, weakref.ref(self))
 
     def record(self) -> None:
-        if tap and tap.observer and not _stepped.is_set():  # at shutdown, the module may be cleared
-            _made.pop(id(self), None)  # that of a dropped optimizer
+        if tap and tap.observer and not _stepped.is_set():  # At shutdown, the module may have been cleared.
+            _made.pop(id(self), None)  # A dropped optimizer may have had this id.
             _record_weights(tap.observer, id(self), self._parameters)
 
     __del__ = record
@@ -112,14 +116,13 @@ def _step(observer: Observer, original: Callable[..., Any], /, *args: Any, **kwa
 
 
 def _record_after_step(observer: Observer, optimizer: torch.optim.Optimizer) -> None:
-    """After every step, since any of them may be the last."""
     if not _stepped.is_set():
         # Distributed checkpoint takes such a step before it loads, to have a state to load into.
         if all(group.get("lr") == 0 for group in optimizer.param_groups):
             return
         _stepped.set()
-        _latest.clear()  # of optimizers that were dropped unused
-    _made.setdefault(id(optimizer), next(_clock))  # a copy is made with no `__init__`
+        _latest.clear()  # These belong to optimizers that were dropped unused.
+    _made.setdefault(id(optimizer), next(_clock))  # A copy of an optimizer is made without `__init__`.
     _record_weights(observer, id(optimizer), _parameters(optimizer))
 
 
@@ -133,21 +136,24 @@ def _record_weights(observer: Observer, optimizer: int, parameters: list[torch.T
 
     def record() -> None:
         _remember(optimizer, hashed._replace(digest=digest()))
-        parts = [its.digest for its in _latest.values()]
+        parts = [latest.digest for latest in _latest.values()]
         together = hashlib.sha256("".join(sorted(parts)).encode()).hexdigest()[:16]
-        observer.emit(
-            events.Value, name="weights", value=together if all(parts) else UNREADABLE + "parameters"
-        )
+        value = together if all(parts) else UNREADABLE + "parameters"
+        observer.emit(events.Value, name="weights", value=value)
 
     readback.then(record)
 
 
 def _remember(optimizer: int, hashed: _Hashed) -> None:
-    """An optimizer replaces those whose parameters it has, and those of the same shapes that have taken no
-    step since it was made."""
+    """Keep an optimizer's digest, and drop those of the optimizers that it replaces.
+
+    It replaces an optimizer if it has all of that one's parameters, or if their shapes are the same and the
+    other has taken no step since this one was made.
+    """
     made = _made.get(optimizer, 0)
-    for other, its in list(_latest.items()):
-        if its.parameters <= hashed.parameters or (its.shapes == hashed.shapes and its.tick < made):
+    for other, earlier in list(_latest.items()):
+        has_stood_idle = earlier.shapes == hashed.shapes and earlier.tick < made
+        if has_stood_idle or earlier.parameters <= hashed.parameters:
             del _latest[other]
     _latest[optimizer] = hashed
 
@@ -155,7 +161,7 @@ def _remember(optimizer: int, hashed: _Hashed) -> None:
 def _corrupt_gradients(
     observer: Observer, call: ObservedCall, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Returns the step's arguments. With a closure, as under Lightning, the gradients come from that."""
+    """Corrupt a gradient and return the step's arguments. With a closure, this happens after the closure."""
     closure = tap.argument(args, kwargs, 1, "closure")
 
     def corrupt() -> None:
@@ -169,7 +175,7 @@ def _corrupt_gradients(
         corrupt()
         return loss
 
-    if callable(closure):
+    if callable(closure):  # The closure computes the gradients, as it does under Lightning.
         return tap.with_argument(args, kwargs, 1, "closure", corrupting_closure)
     corrupt()
     return args, kwargs

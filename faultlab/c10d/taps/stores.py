@@ -1,9 +1,8 @@
-"""Stores: where they are, their traffic from Python, and their timeouts.
+"""Taps stores: where they are, their timeouts, and their traffic from Python and from gloo.
 
-Sees gloo's own store traffic, which never passes through Python.
-
-Only a Python subclass of Store sees it, but a permanent proxy would extend the store's lifetime. So a proxy
-replaces the PrefixStore's inner store only while gloo's constructor runs.
+gloo's own traffic never passes through Python. Only a Python subclass of Store can see it, but a permanent
+proxy would extend the store's lifetime. So a proxy replaces the inner store of the group's PrefixStore, only
+while gloo's constructor runs.
 """
 
 from __future__ import annotations
@@ -23,6 +22,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from faultlab.c10d import native
+from faultlab.c10d.facts import DEFAULT_STORE_TIMEOUT_S
 from faultlab.c10d.taps import connections
 from faultlab.c10d.taps.timeouts import cap_argument
 from faultlab.observe import tap
@@ -33,7 +33,6 @@ from faultlab.system.loopback import accepts
 
 T = TypeVar("T")
 
-_DEFAULT_TIMEOUT_S = 300.0
 _POINTS = {
     "store.set": ("set", "compare_set", "multi_set", "append", "queue_push"),
     "store.get": ("get", "multi_get", "check", "queue_pop", "queue_len", "num_keys", "list_keys"),
@@ -43,6 +42,7 @@ _POINTS = {
 }
 _POINT_OF = {method: point for point, methods in _POINTS.items() for method in methods}
 _TIMEOUT_POSITION = {"wait": 1, "barrier": 2}
+_PREFIX_STORE_WORDS = 8  # The vtable, the counts, the timeout, a std::string and the inner store.
 
 
 @dataclass(frozen=True)
@@ -55,10 +55,10 @@ class Place:
 
 
 _places: weakref.WeakKeyDictionary[dist.Store, Place] = weakref.WeakKeyDictionary()
-_asked_s: dict[str, float] = {}  # by address
-_connecting: dict[int, int | None] = {}  # thread in a TCPStore's constructor -> the port it connects to
-tcp_ports: set[int] = set()  # of every TCPStore that this process has opened
-named_ports: set[int] = set()  # those too whose constructor has not returned
+_asked_s: dict[str, float] = {}  # The timeout that the program asked for, by the store's address.
+_connecting: dict[int, int | None] = {}  # The port that each thread in a TCPStore's constructor connects to.
+tcp_ports: set[int] = set()  # The ports of all TCPStores that this process has opened.
+named_ports: set[int] = set()  # These include the stores whose constructor has not returned.
 
 
 def install() -> None:
@@ -75,7 +75,7 @@ def install() -> None:
 
 
 def place_of(store: dist.Store) -> Place:
-    """A store that C++ hands back as a new Python object has lost its prefix, but not its address."""
+    """Return a store's place. One that C++ returns as a new Python object has lost its prefix."""
     if place := _places.get(store):
         return place
     root = store._underlying_non_prefix_store if isinstance(store, dist.PrefixStore) else store  # type: ignore[attr-defined]
@@ -87,16 +87,16 @@ def place_of(store: dist.Store) -> Place:
 
 
 def about_to_connect() -> set[int]:
-    """The threads that only sleep between two tries, as their server has come up meanwhile."""
+    """Return the threads that merely sleep between two tries, since their server has come up meanwhile."""
     return {thread for thread, port in list(_connecting.items()) if port and accepts(port)}
 
 
 def held_files() -> list[str]:
-    """The FileStores that Python objects hold. A FileStore keeps no descriptor to look for."""
+    """Return the paths of the FileStores that Python objects hold. They keep no descriptor to look for."""
     return sorted({place.address for place in list(_places.values()) if place.kind == "FileStore"})
 
 
-def observe(
+def _observe(
     observer: Observer,
     store: dist.Store,
     method: str,
@@ -104,7 +104,7 @@ def observe(
     timeout: Timeout | None,
     work: Callable[[], T],
 ) -> T:
-    """One call on `store`, by Python or by gloo."""
+    """Make and record one call on `store`, whether it comes from Python or from gloo."""
     place = place_of(store)
     full = tuple(place.prefix + key for key in keys)
     call = observer.arrive(
@@ -115,29 +115,22 @@ def observe(
     )
     if call is None:
         return work()
-    call.timeout = timeout or _own_timeout(store, place)
-    if call.instead == "timeout" or _is_to_time_out(observer):
+    if timeout is None:
+        store_s = store.timeout.total_seconds()  # type: ignore[attr-defined]
+        timeout = Timeout(store_s, max(store_s, _asked_s.get(place.address, 0.0)))
+    call.timeout, enclosing = timeout, observer.enclosing()
+    if call.instead == "timeout" or (enclosing and enclosing.instead == "timeout"):
         observer.perform(call, lambda: _time_out(store))
     return observer.perform(call, work)
 
 
-def _own_timeout(store: dist.Store, place: Place) -> Timeout:
-    own_s = store.timeout.total_seconds()  # type: ignore[attr-defined]
-    return Timeout(own_s, max(own_s, _asked_s.get(place.address, 0.0)))
-
-
-def _is_to_time_out(observer: Observer) -> bool:
-    enclosing = observer.enclosing()
-    return enclosing is not None and enclosing.instead == "timeout"
-
-
 @functools.cache
-def unobserved(method: str) -> Callable[..., Any]:
+def _untapped(method: str) -> Callable[..., Any]:
     return on_behalf(getattr(dist.Store, method).__wrapped__)  # type: ignore[no-any-return]
 
 
 def _time_out(store: dist.Store) -> None:
-    unobserved("wait")(store, ["faultlab/injected-timeout"], timedelta(milliseconds=1))
+    _untapped("wait")(store, ["faultlab/injected-timeout"], timedelta(milliseconds=1))
 
 
 def _use(method: str, observer: Observer, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -146,39 +139,34 @@ def _use(method: str, observer: Observer, original: Callable[..., Any], /, *args
     if method in _TIMEOUT_POSITION:
         timeout, arguments = cap_argument(observer, arguments, _TIMEOUT_POSITION[method])
     named = tap.argument(*arguments, 0, "key")
-    keys = [os.fsdecode(key) if isinstance(key, bytes) else str(key) for key in _listed(named)]
-    return observe(
-        observer, store, method, keys, timeout, lambda: original(store, *arguments[0], **arguments[1])
-    )
-
-
-def _listed(keys: object) -> list[object]:
-    if keys is None:
-        return []
-    return list(keys) if isinstance(keys, list | tuple) else [keys]
+    if not isinstance(named, list | tuple):
+        named = [] if named is None else [named]
+    keys = [os.fsdecode(key) if isinstance(key, bytes) else str(key) for key in named]
+    work = functools.partial(original, store, *arguments[0], **arguments[1])
+    return _observe(observer, store, method, keys, timeout, work)
 
 
 def _open_tcp(observer: Observer, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
     store = args[0]
-    timeout, (args, kwargs) = cap_argument(observer, (args[1:], kwargs), 4, _DEFAULT_TIMEOUT_S)
+    timeout, (args, kwargs) = cap_argument(observer, (args[1:], kwargs), 4, DEFAULT_STORE_TIMEOUT_S)
     names = ("host_name", "port", "world_size", "is_master", "timeout", "wait_for_workers", "multi_tenant")
     options = dict(zip((*names, "master_listen_fd", "use_libuv"), args, strict=False)) | kwargs
     if not {"host_name", "port"} <= options.keys():
-        original(store, **options)  # torch says what is wrong
+        original(store, **options)  # torch will report the wrong arguments.
     hosted = bool(options.get("is_master"))
 
     def connect() -> None:
         confined = connections.confine(options, observer.settings.store_port)
         _connecting[threading.get_native_id()] = None if hosted else options["port"]
         try:
-            original(store, **connections.to_store(observer, confined))
+            original(store, **connections.relay_store(observer, confined))
         finally:
             del _connecting[threading.get_native_id()]
 
     detail = {"store": str(options["port"]), "hosted": hosted}
     call = None if observer.enclosing() else observer.arrive("connect", detail.copy, key=repr(detail))
-    if options["port"]:  # recorded now, as a host waits in the constructor for its peers
-        _tell_of_store(observer, options["port"], hosted, options.get("world_size"))
+    if options["port"]:  # Record it now, because a host waits for its peers in the constructor.
+        _announce_tcp_store(observer, options["port"], hosted, options.get("world_size"))
     if call:
         call.timeout = timeout
         observer.perform(call, connect)
@@ -186,12 +174,12 @@ def _open_tcp(observer: Observer, original: Callable[..., None], /, *args: Any, 
         connect()
     tcp_ports.add(store.port)
     _asked_s[str(store.port)] = timeout.asked_s if timeout else 0.0
-    if store.port != options["port"]:  # the system chose it
-        _tell_of_store(observer, store.port, hosted, options.get("world_size"))
+    if store.port != options["port"]:  # The system chose the port.
+        _announce_tcp_store(observer, store.port, hosted, options.get("world_size"))
     _places[store] = place_of(store)
 
 
-def _tell_of_store(observer: Observer, port: int, hosted: bool, world_size: int | None) -> None:
+def _announce_tcp_store(observer: Observer, port: int, hosted: bool, world_size: int | None) -> None:
     named_ports.add(port)
     observer.emit(events.Store, kind="TCPStore", address=str(port), hosted=hosted, world_size=world_size)
     if observer.settings.aims_at_store:
@@ -203,7 +191,7 @@ def _open_file(observer: Observer, original: Callable[..., None], /, *args: Any,
     # Some programs make an empty file first, to get a name.
     if isinstance(path, str) and not (os.path.exists(path) and os.path.getsize(path)):
         observer.ask("store_file", path=os.path.abspath(path))
-    connections.missed(
+    connections.cannot_relay(
         observer, "it is a FileStore, which has no connection; use `store: external`", store=True
     )
     original(*args, **kwargs)
@@ -235,7 +223,7 @@ def _set_timeout(observer: Observer, original: Callable[..., None], /, *args: An
 def _env_rendezvous(
     observer: Observer, original: Callable[..., Iterator[Any]], url: str, **kwargs: Any
 ) -> Iterator[Any]:
-    """`store: file` turns `env://` into a FileStore."""
+    """Turn `env://` into a FileStore if the scenario says `store: file`."""
     path = observer.settings.store_file
     if path is None:
         return original(url, **kwargs)
@@ -243,11 +231,11 @@ def _env_rendezvous(
     return iter([(dist.FileStore(path, world_size), rank, world_size)])
 
 
-_PREFIX_STORE_WORDS = 8  # vtable, counts, timeout, a std::string, the inner store
+# gloo's rendezvous
 
 
 class _ProxyStore(dist.Store):
-    """Stands between a PrefixStore and its inner store, and passes everything on."""
+    """Stands between a PrefixStore and its inner store, and passes every call on."""
 
     def __init__(self, observer: Observer, outer: dist.Store, timeout: Timeout) -> None:
         super().__init__()
@@ -256,13 +244,13 @@ class _ProxyStore(dist.Store):
         self._longest = timeout.duration
 
     def _pass(self, method: str, keys: list[str], *args: Any) -> Any:
-        work = functools.partial(unobserved(method), self._inner, *args)
+        work = functools.partial(_untapped(method), self._inner, *args)
         timeout = self._timeout if method == "wait" else None
-        return observe(self._observer, self._inner, method, keys, timeout, work)
+        return _observe(self._observer, self._inner, method, keys, timeout, work)
 
     def set(self, key: str, value: Any) -> None:
         if self._observer.settings.relays_peers:
-            value = connections.published(self._observer, repr(self._place), key, value)
+            value = connections.relay_address(self._observer, repr(self._place), key, value)
         self._pass("set", [key], key, value)
 
     def get(self, key: str) -> Any:
@@ -288,18 +276,15 @@ class _ProxyStore(dist.Store):
 
 
 @contextlib.contextmanager
-def watched(observer: Observer, store: dist.Store, timeout: Timeout) -> Iterator[dist.Store]:
-    """Yields the store to build the group on. With a relay, a bare one is wrapped in a PrefixStore."""
-    if (
-        observer.settings.relays_peers
-        and isinstance(store, dist.Store)
-        and type(store) is not dist.PrefixStore
-    ):
+def observing_rendezvous(observer: Observer, store: dist.Store, timeout: Timeout) -> Iterator[dist.Store]:
+    """Yield the store to build a gloo group on. With a relay, a bare store is wrapped in a PrefixStore."""
+    is_bare = isinstance(store, dist.Store) and type(store) is not dist.PrefixStore
+    if is_bare and observer.settings.relays_peers:
         store = dist.PrefixStore("", store)
     slot = _inner_slot(store) if type(store) is dist.PrefixStore else None
     if slot is None:
         observer.emit(events.UnseenRendezvous)
-        connections.missed(observer, "gloo's rendezvous could not be seen in this release of torch")
+        connections.cannot_relay(observer, "gloo's rendezvous could not be seen in this release of torch")
         yield store
         return
     proxy = _ProxyStore(observer, store, timeout)
@@ -311,7 +296,7 @@ def watched(observer: Observer, store: dist.Store, timeout: Timeout) -> Iterator
 
 
 def _inner_slot(store: dist.PrefixStore) -> ctypes.c_void_p | None:
-    """The one word of the C++ object that points to the inner store. None if it is not recognised."""
+    """Return the word of the C++ object that points to the inner store, or None if it is not recognised."""
     try:
         # Stale bytes in the string's unused buffer could look the same, so only the last word will do.
         address = native.pointer_of(store) + (_PREFIX_STORE_WORDS - 1) * native.WORD

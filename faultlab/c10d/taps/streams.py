@@ -1,11 +1,9 @@
-"""NCCL's operations, whose calls return once the work is queued on a stream.
+"""Follows NCCL's operations, whose calls return as soon as the work is queued on a stream.
 
-What blocks on a peer is then the stream, and the program only when it next needs a value. So a wait is
-recorded for the time that a stream spends on it. Nothing here makes the program wait for its GPU.
-
-Waits that last until a stream has got past them. One thread of faultlab's follows all streams.
-
-Issues an operation on NCCL, alone or in a batch.
+What blocks on a peer is then the stream, and the program blocks only when it next needs a value. So a wait is
+recorded for the time that a stream spends on an operation. A mark is placed on the stream before the wait and
+another after it, and one thread polls the marks of all streams. Only a fault that must act in the calling
+thread makes the program wait for its GPU.
 """
 
 from __future__ import annotations
@@ -23,7 +21,7 @@ import torch
 from torch._C import _distributed_c10d as native
 
 from faultlab.c10d.taps import groups
-from faultlab.c10d.taps.cuda_events import DriverError, for_device
+from faultlab.c10d.taps.cuda_events import DriverError, progress_on
 from faultlab.observe import tap
 from faultlab.observe.observer import (
     GroupView,
@@ -37,12 +35,12 @@ from faultlab.observe.observer import (
 from faultlab.protocol import events
 from faultlab.system.linux import start_aside
 
-_LOOK_S = 0.002  # no stream tells of its progress without blocking or calling back
-_NOTABLE_S = 0.05  # shorter errors in a wait's times are not recorded
-_LAST_LOOK_S = 0.5
+_POLL_S = 0.002  # A stream cannot report its progress without blocking or calling back.
+_NOTABLE_S = 0.05  # Smaller errors in the times of a wait are not recorded.
+_LAST_POLL_S = 0.5
 
-aborted: weakref.WeakSet[GroupView] = weakref.WeakSet()  # from the start of an abort
-stopped: weakref.WeakSet[GroupView] = weakref.WeakSet()  # once it has returned
+aborted: weakref.WeakSet[GroupView] = weakref.WeakSet()  # The groups whose abort has begun.
+stopped: weakref.WeakSet[GroupView] = weakref.WeakSet()  # The groups whose abort has returned.
 
 
 class _Mark(NamedTuple):
@@ -54,45 +52,48 @@ class _Mark(NamedTuple):
 
 @dataclass
 class _Stream:
-    marks: deque[_Mark] = field(default_factory=deque)  # those not yet reached, in order
-    ends: int = 0  # how many of them end a wait
-    behind_s: float = 0.0  # when it was last seen not to have reached the first
+    marks: deque[_Mark] = field(default_factory=deque)  # The marks that have not been reached, in order.
+    ends: int = 0  # How many of the marks end a wait.
+    behind_s: float = 0.0  # When the stream was last seen not to have reached the first mark.
 
 
 _streams: dict[Hashable, _Stream] = {}
-_changing, _looking = threading.RLock(), threading.Lock()
-_wanted = threading.Event()  # there are marks to look at
+_changing, _polling = threading.RLock(), threading.Lock()
+_wanted = threading.Event()  # This is set while there are marks to poll.
 
 
 def begin(observer: Observer, call: ObservedCall, timeout: Timeout | None) -> OpenWait:
-    """A wait for `call`: of the current stream if the call is a queued one, and else of this thread."""
+    """Begin a wait for `call`: the current stream's if the call is queued, and otherwise this thread's."""
     if call.progress is None or (stream := call.progress.stream()) is None:
         return observer.wait(call, timeout)
     return _StreamWait(observer, call, call.progress, stream, timeout)
 
 
 def blocked_s() -> float:
-    """The longest that any stream has now been in one wait."""
-    last_look(shuts_down=False)
-    firsts = (mark for stream in list(_streams.values()) for mark in list(stream.marks)[:1])
-    return max((time.monotonic() - mark.wait.began_s for mark in firsts if mark.is_end), default=0.0)
+    """Return the longest time that any stream has now spent in one wait."""
+    poll_before_exit(shuts_down=False)
+    queues = [list(stream.marks) for stream in list(_streams.values())]
+    began_s = [marks[0].wait.began_s for marks in queues if marks and marks[0].is_end]
+    return time.monotonic() - min(began_s) if began_s else 0.0
 
 
-def last_look(*, shuts_down: bool) -> None:
-    """Before the process leaves. Python's shutdown can take long, and stops the thread that looks."""
-    if _streams and _looking.acquire(timeout=_LAST_LOOK_S):
+def poll_before_exit(*, shuts_down: bool) -> None:
+    """Poll the streams once more before the exit. Python's shutdown is slow, and stops the polling thread."""
+    if _streams and _polling.acquire(timeout=_LAST_POLL_S):
         try:
-            _look()
+            _poll()
         finally:
-            _looking.release()
-    for stream in list(_streams.values()) if shuts_down else ():
+            _polling.release()
+    if not shuts_down:
+        return
+    for stream in list(_streams.values()):
         for mark in list(stream.marks):
             if mark.is_end:
                 mark.wait.observer.emit(events.Unseen, wait=mark.wait.record().n)
 
 
 class _StreamWait:
-    """It is recorded once the stream is past the waits before it, as only then can it hold anything up."""
+    """A stream's wait. It is recorded once the stream is past earlier waits, as only then can it block."""
 
     def __init__(
         self,
@@ -108,7 +109,7 @@ class _StreamWait:
         self.began_s, self._is_over = 0.0, False
         with _changing:
             if not _streams:
-                start_aside(lambda: _follow(observer))
+                start_aside(lambda: _keep_polling(observer))
             self._stream = _streams.setdefault(key, _Stream())
             if call.faults:
                 self.recorded, self.began_s = observer.wait(call, timeout), time.monotonic()
@@ -124,7 +125,7 @@ class _StreamWait:
             return self.recorded
 
     def end(self, ended: str, error: BaseException | None = None) -> None:
-        """The call has returned to the program."""
+        """Note that the call has returned to the program. The stream may still be waiting."""
         if ended != "completed":
             self._finish(ended, error)
         elif self.recorded and self.recorded.has_faults_to_fire():
@@ -133,17 +134,17 @@ class _StreamWait:
             self._place(is_end=True)
 
     def _hold_for_faults(self, recorded: RecordedWait) -> None:
-        """A fault that is to follow the operation, or to act in this thread, must find the thread here."""
+        """Keep the thread here while a fault has yet to fire after the operation, or in this thread."""
         is_reached = self._marker(is_end=True)
         try:
             while recorded.has_faults_to_fire():
                 if _ask(is_reached):
                     break
-                time.sleep(_LOOK_S)
+                time.sleep(_POLL_S)
             else:
                 self._place(is_end=True, is_reached=is_reached)
                 return
-        except BaseException as error:  # from a signal handler
+        except BaseException as error:  # A signal handler has raised.
             self._finish("raised", error)
             raise
         self._finish(self._outcome())
@@ -152,7 +153,7 @@ class _StreamWait:
         try:
             is_reached, view = self._progress.mark(self._key, is_end=is_end), self._call.group
         except DriverError as error:
-            note_blindness(error)
+            note_lost_track(error)
             return lambda: True
         if self._progress.needs_work and view:
             # An abort returns once the kernels have ended, which their Work need not show.
@@ -183,7 +184,7 @@ class _StreamWait:
         recorded.end_at(ended, now_s)
 
     def _outcome(self) -> str:
-        """A stream goes on after an abort as if the operation had succeeded."""
+        """Return how the wait ended. After an abort, a stream goes on as if the operation had succeeded."""
         if (view := self._call.group) is None:
             return "completed"
         if view not in aborted and time.monotonic() - self.began_s > _NOTABLE_S and _has_failed(view):
@@ -197,7 +198,7 @@ class _StreamWait:
 
 
 def _has_failed(view: GroupView) -> bool:
-    """Whether the watchdog has found an error. It may then abort the group, and leave the process alive."""
+    """Return whether NCCL's watchdog has found an error. It may abort the group without an exit."""
     group: Any = groups.group_of(view)
     backends = [group._get_backend(device) for device in group._device_types] if group else []
     return any(int(backend.get_error()) for backend in backends if hasattr(backend, "get_error"))
@@ -207,26 +208,26 @@ def _ask(is_reached: Callable[[], bool]) -> bool:
     try:
         return is_reached()
     except (DriverError, RuntimeError) as error:
-        note_blindness(error)
+        note_lost_track(error)
         return True
 
 
-def note_blindness(error: Exception) -> None:
+def note_lost_track(error: Exception) -> None:
     if observer := tap.observer:
         observer.emit(events.Blind, reason=f"the GPU's progress could not be followed: {error}")
 
 
-def _follow(observer: Observer) -> None:
+def _keep_polling(observer: Observer) -> None:
     while _wanted.wait() and tap.observer is observer:
         _wanted.clear()
-        time.sleep(_LOOK_S)
-        with _looking:
-            if tap.observer is observer and _look():
+        time.sleep(_POLL_S)
+        with _polling:
+            if tap.observer is observer and _poll():
                 _wanted.set()
 
 
-def _look() -> bool:
-    """Returns whether any stream has marks left."""
+def _poll() -> bool:
+    """Handle the marks that have been reached, and return whether any are left."""
     streams = list(_streams.values())
     for stream in streams:
         while stream.marks:
@@ -242,14 +243,16 @@ def _look() -> bool:
     return any(stream.marks for stream in streams)
 
 
+# Issuing an operation, alone or in a batch
+
+
 class _Local(threading.local):
-    batch: list[ObservedCall] | None = None  # while NCCL only collects what this thread issues
+    batch: list[ObservedCall] | None = None  # This is set while NCCL only collects what this thread issues.
 
 
 _local = _Local()
-batches: weakref.WeakKeyDictionary[object, list[ObservedCall]] = (
-    weakref.WeakKeyDictionary()
-)  # by their one Work
+# The key is the Work that a batch shares.
+batches: weakref.WeakKeyDictionary[object, list[ObservedCall]] = weakref.WeakKeyDictionary()
 
 
 def install() -> None:
@@ -257,9 +260,11 @@ def install() -> None:
     tap.patch(native.ProcessGroup, "_end_coalescing", _end_batch)
 
 
-def follow(observer: Observer, call: ObservedCall, device: torch.device, *, is_blocking: bool) -> None:
-    """A captured operation runs only when its graph is replayed, which nothing shows."""
-    progress = for_device(device, is_blocking=is_blocking)
+def track_progress(
+    observer: Observer, call: ObservedCall, device: torch.device, *, is_blocking: bool
+) -> None:
+    """Give `call` its progress. A captured operation runs when its graph is replayed, which nothing shows."""
+    progress = progress_on(device, is_blocking=is_blocking)
     if progress.stream() is None:
         observer.emit(events.Transport, name="a CUDA graph")
     else:
@@ -271,7 +276,7 @@ def is_batching() -> bool:
 
 
 def issue(observer: Observer, call: ObservedCall, progress: Progress, enqueue: Callable[[], Any]) -> Any:
-    """Returns the operator's result: a boxed Work, which can be a null one, or a pair that ends with it."""
+    """Queue an operation, and return a boxed Work, which can be null, or a pair that ends with one."""
 
     def enqueue_and_follow() -> Any:
         result = enqueue()
@@ -294,7 +299,7 @@ def issue(observer: Observer, call: ObservedCall, progress: Progress, enqueue: C
 
 
 def _connecting(observer: Observer, calls: list[ObservedCall], enqueue: Callable[[], Any]) -> Any:
-    """NCCL connects to a peer when it first needs it, and that blocks even an asynchronous call."""
+    """Call `enqueue` as a wait. NCCL connects to a peer on first use, which blocks even an async call."""
     thread = threading.get_native_id()
     waits = [observer.quiet_wait(call, call.timeout, thread) for call in calls]
     try:

@@ -1,4 +1,4 @@
-"""Capping a timeout that is passed as an argument."""
+"""Caps a timeout that the program passes as an argument."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 def cap_argument(
     observer: Observer, arguments: Arguments, position: int, default_s: float | None = None
 ) -> tuple[Timeout | None, Arguments]:
-    """The timeout that now applies, and the arguments that set it."""
+    """Return the timeout that applies after capping, and the arguments that set it."""
     given = tap.argument(*arguments, position, "timeout")
     asked_s = given.total_seconds() if isinstance(given, timedelta) else default_s
     if not asked_s:

@@ -1,8 +1,9 @@
-"""Waiting for operations: in Python's `Work.wait`, and in C++, as DDP does.
+"""Follows an operation until the program has waited for it: in Python's `Work.wait`, or in C++ as DDP does.
 
-No callback is added to an operation's future. It would make gloo's threads take the GIL, which adds
-deadlocks and aborts at exit that the program does not have. Instead the C++ code that waits is
-wrapped, and the futures are checked when it returns.
+A wait in Python is simply wrapped. A wait in C++ cannot be, and a callback on the operation's future would
+make gloo's threads take the GIL, which adds deadlocks and aborts at exit that the program does not have. So
+such an operation is kept in `flights`, the C++ code that may wait for it is wrapped, and its future is
+checked when that code returns.
 """
 
 from __future__ import annotations
@@ -23,7 +24,6 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as native
 
 from faultlab.c10d import census
-from faultlab.c10d.census import wait_until_asleep
 from faultlab.c10d.facts import GLOO_WORKER_THREAD
 from faultlab.c10d.taps import streams, unobserved
 from faultlab.c10d.taps.timeouts import Arguments, cap_argument
@@ -33,16 +33,16 @@ from faultlab.observe.observer import ObservedCall, Observer, OpenWait, Timeout
 from faultlab.protocol import events
 from faultlab.protocol.points import POINT_TO_POINT
 
-_SETTLE_S = 2.0
-_MOST_AWAITED = 64  # of the operations in flight, by a wait that does not say for which
+_SETTLE_S = 2.0  # The longest wait for gloo's workers to go idle. They may be busy with another group.
+_MAX_AWAITED = 64  # A wait that names no operation is recorded for at most this many.
 
 
 @dataclass(eq=False, slots=True)
 class _Thread:
-    method_args: tuple[Any, ...] = ()  # while inside a method of ProcessGroup
-    issued: ObservedCall | None = None  # the latest operation
-    waits_at_once: bool = False  # inside C++ that waits for what it issues
-    hooked: list[_InFlight] | None = None  # while inside a comm hook of DDP: what that has issued
+    method_args: tuple[Any, ...] = ()  # These are set while the thread is inside a method of ProcessGroup.
+    issued: ObservedCall | None = None  # The thread's latest operation.
+    waits_at_once: bool = False  # The thread is inside C++ code that waits for what it issues.
+    hooked: list[_InFlight] | None = None  # Inside a comm hook of DDP, this lists what the hook has issued.
 
 
 class _Local(threading.local):
@@ -52,11 +52,11 @@ class _Local(threading.local):
 
 @dataclass(eq=False)
 class _InFlight:
-    """An operation whose end only its future shows. A future, unlike a Work, pins no sockets."""
+    """An operation whose end only its future shows. Unlike a Work, a future pins no sockets."""
 
     observer: Observer
     call: ObservedCall
-    future: Any  # None if the call has a `progress`: NCCL's futures are complete from the start
+    future: Any  # This is None if the call has a `progress`, as NCCL's futures are complete from the start.
     wait: OpenWait | None = None
     waiter: int = 0
 
@@ -66,12 +66,12 @@ class _InFlight:
 
 local = _Local()
 flights: dict[ObservedCall, _InFlight] = {}
-# By Work. A WeakKeyDictionary would run three Python functions for each operation.
+# The key is the Work. A WeakKeyDictionary would run three Python functions for each operation.
 _calls: dict[weakref.ref[object], ObservedCall] = {}
-_in_backward: dict[int, FrameType] = {}  # by thread
+_in_backward: dict[int, FrameType] = {}  # The key is the thread that called `backward`.
 _forget = _calls.pop
-_wait, _future_of = native.Work.wait, native.Work.get_future  # without the taps and the simulation
-_is_done = torch._C.Future.done  # without the tap, which would take this for the program's polling
+# These are the originals. The taps and the simulation would take calls of them for the program's.
+_wait, _future_of, _is_done = native.Work.wait, native.Work.get_future, torch._C.Future.done
 
 
 def install() -> None:
@@ -80,10 +80,11 @@ def install() -> None:
     tap.replace(native.Work, "wait", _waiting)
     tap.patch(torch.autograd, "_engine_run_backward", _backward)
     sites.works_for = lambda: _in_backward.get(_caller_of_backward())
-    tap.patch(dist, "_broadcast_coalesced", _waits_at_once)
-    tap.patch(dist, "_verify_params_across_processes", _waits_at_once)
-    tap.patch(native.Reducer, "_rebuild_buckets", _waits_at_once)
-    tap.patch(native.Reducer, "_delay_all_reduce", _waiting_for_all)  # the first step of a static graph
+    tap.patch(dist, "_broadcast_coalesced", _waiting_and_freeing)
+    tap.patch(dist, "_verify_params_across_processes", _waiting_and_freeing)
+    tap.patch(native.Reducer, "_rebuild_buckets", _waiting_and_freeing)
+    # A static graph calls this in its first step.
+    tap.patch(native.Reducer, "_delay_all_reduce", _waiting_for_all)
     tap.patch(dist, "_register_comm_hook", _register_comm_hook)
 
 
@@ -96,86 +97,13 @@ def call_of(work: object) -> ObservedCall | None:
 
 
 def work_of(call: ObservedCall | None) -> object | None:
-    return next((work() for work, its in _calls.copy().items() if its is call), None)
+    return next((work() for work, issued in _calls.copy().items() if issued is call), None)
 
 
-def follow(observer: Observer, call: ObservedCall, boxed_work: Any) -> None:
-    """For an operation just issued, on which no `Work.wait` need follow."""
-    thread, flight = local.thread, _flight(observer, call, boxed_work)
-    if not thread.method_args:
-        observer.issued(call)
-    if flight and thread.hooked is not None:
-        thread.hooked.append(flight)
-    elif flight and not thread.method_args:
-        _expect_native_wait(flight)
-
-
-def _expect_native_wait(flight: _InFlight) -> None:
-    if local.thread.waits_at_once:
-        _begin(flight)
-    elif torch._C._current_graph_task_id() != -1:
-        # DDP queues the callback in which it waits after its last bucket, so this one runs first.
-        torch.autograd.Variable._execution_engine.queue_callback(lambda: _begin_after_backward(flight))
-
-
-def _backward(observer: Observer, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    thread = threading.get_ident()
-    is_nested = thread in _in_backward or torch._C._current_graph_task_id() != -1
-    if not is_nested:
-        _in_backward[thread] = sys._getframe()
-    try:
-        return _bracket(observer, original, *args, **kwargs)
-    finally:
-        if not is_nested:
-            del _in_backward[thread]
-
-
-def _caller_of_backward() -> int:
-    """Autograd has a thread for each GPU. It works for the thread that called `backward`, if only one did."""
-    callers = list(_in_backward)
-    is_autograds = len(callers) == 1 and torch._C._current_graph_task_id() != -1
-    return callers[0] if is_autograds else threading.get_ident()
-
-
-def _begin_after_backward(flight: _InFlight) -> None:
-    if flight.call in flights:
-        _begin(flight, _caller_of_backward())
-    elif flight.wait is None:  # it ended while the backward pass went on
-        flight.observer.emit(events.Awaited, call=flight.call.n)
-
-
-def _register_comm_hook(
-    observer: Observer, original: Callable[..., None], reducer: object, state: object, comm_hook: Any
-) -> None:
-    original(reducer, state, tap.wrapped(comm_hook, _run_comm_hook))
-
-
-def _run_comm_hook(observer: Observer, hook: Callable[..., Any], /, *args: Any) -> Any:
-    """DDP waits for a hook's operations as it does for its own."""
-    thread = local.thread
-    issued = thread.hooked = []
-    try:
-        future = hook(*args)
-    finally:
-        thread.hooked = None
-    for flight in issued:
-        _expect_native_wait(flight)
-    return future
-
-
-def look_at_flights() -> None:
-    """Notes the oldest operations that have ended meanwhile."""
-    while flights:
-        flight = next(iter(_oldest(1)), None)
-        if flight is None or not flight.is_over():
-            return
-        _finish(flight)
-
-
-def on_one(
+def wait_for(
     observer: Observer, call: ObservedCall, block: Callable[[], Any], timeout: Timeout | None = None
 ) -> Any:
-    """Around a wait that is known to be for `call`."""
+    """Call `block`, which is known to wait for `call`, and record the wait."""
     if flights and (flight := flights.get(call)) and flight.wait is None:
         flights.pop(call, None)
     timeout = timeout or call.timeout
@@ -190,137 +118,42 @@ def on_one(
 
 
 def wait_now(observer: Observer, call: ObservedCall, boxed_work: Any) -> None:
-    """Waits ahead of the program, whose own wait then gets any error."""
+    """Wait for an operation ahead of the program. The program's own wait then gets any error."""
     if boxed_work is not None:
         with contextlib.suppress(RuntimeError):
-            on_one(observer, call, functools.partial(_wait, native.Work.unbox(boxed_work)))
+            wait_for(observer, call, functools.partial(_wait, native.Work.unbox(boxed_work)))
 
 
-def on_any(
+def wait_for_any(
     observer: Observer, original: Callable[..., Any], *args: Any, sure: Sequence[ObservedCall] = ()
 ) -> Any:
-    """Around a wait that is for the calls in `sure`, and may be for any other operation in flight."""
+    """Call `original`, which waits for the calls in `sure` and possibly for any other operation in flight."""
     # Whether a stream has waited for an operation does not show when the wait returns.
-    possible = [flight for flight in _oldest(_MOST_AWAITED) if not flight.call.progress]
-    for flight in [*filter(None, map(flights.get, sure)), *possible]:
+    possible = [flight for flight in _oldest(_MAX_AWAITED) if not flight.call.progress]
+    certain = [flight for flight in map(flights.get, sure) if flight]
+    for flight in certain + possible:
         _begin(flight)
-    return _bracket(observer, original, *args)
+    return _call_and_end_waits(observer, original, *args)
 
 
-def on_unknown(
+def wait_for_unknown(
     what: str, observer: Observer, original: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    """Around a wait that may also be for an operation that was never seen."""
-    return on_any(observer, lambda: unobserved.timed(what, observer, original, *args, **kwargs))
+    """Call `original`, which may also wait for an operation that was never seen."""
+    return wait_for_any(observer, lambda: unobserved.timed(what, observer, original, *args, **kwargs))
 
 
-def _oldest(count: int) -> list[_InFlight]:
-    return list(itertools.islice(flights.values(), count))
-
-
-def _flight(observer: Observer, call: ObservedCall, boxed_work: Any) -> _InFlight | None:
-    if call.op in POINT_TO_POINT or boxed_work is None:
-        return None
-    try:
-        future = None if call.progress else _own_future(native.Work.unbox(boxed_work))
-    except (RuntimeError, AttributeError):  # this kind of Work has no future
-        return None
-    flight = flights[call] = _InFlight(observer, call, future)
-    return flight
-
-
-def _own_future(work: Any) -> Any:
-    """Returns the backend's future, which ends with the operation. The simulation's may end later."""
-    return _future_of(work) if type(work) is native.Work else work.get_future()
-
-
-def _begin(flight: _InFlight, waiter: int | None = None) -> None:
-    if flight.wait is None and flight.call in flights:
-        flight.waiter = waiter or threading.get_ident()
-        flight.wait = streams.begin(flight.observer, flight.call, flight.call.timeout)
-
-
-def _finish(flight: _InFlight, failure: BaseException | None = None) -> None:
-    if flights.pop(flight.call, None) is None:
-        return
-    if flight.wait is None:
-        flight.observer.done(flight.call)
-        return
-    if flight.call.progress:
-        flight.wait.end("raised" if failure else "completed", failure)
-        return
-    try:
-        flight.future.value()
-    except Exception as error:
-        flight.wait.end("raised", error)
-    else:
-        flight.wait.end("completed")
-
-
-def _bracket(observer: Observer, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Ends the waits that began for this C++ code."""
-    try:
-        return original(*args, **kwargs)
-    except dist.DistError as error:
-        _end_own_waits(error)
-        raise
-    finally:
-        _end_own_waits(None)
-
-
-def _end_own_waits(failure: BaseException | None) -> None:
-    for flight in list(flights.values()):
-        if flight.wait is None or flight.waiter != threading.get_ident():
-            continue
-        if flight.call.progress or flight.is_over():
-            try:
-                _finish(flight, failure)
-            except BaseException:  # a fault after this operation; the others are over all the same
-                _end_own_waits(failure)
-                raise
-        else:
-            wait, flight.wait = flight.wait, None
-            wait.end("passed")
-
-
-def _waiting_for_all(observer: Observer, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Around C++ that waits for all that it issues."""
-    thread = local.thread
-    thread.waits_at_once = True
-    try:
-        return _bracket(observer, original, *args, **kwargs)
-    finally:
-        thread.waits_at_once = False
-
-
-def _waits_at_once(observer: Observer, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """The same, for C++ that also frees the tensors which it sent."""
-    thread = local.thread
-    thread.issued = None
-    try:
-        return _waiting_for_all(observer, original, *args, **kwargs)
-    finally:
-        if thread.issued:
-            _let_workers_finish()
-
-
-def _let_workers_finish() -> None:
-    """The tensors of C++ have passed through Python here, so freeing them needs the GIL.
-
-    gloo's worker frees them just after the wait. If the program dropped DDP first, the two would deadlock.
-    """
-    workers = [thread for thread, name in census.native_thread_ids().items() if name == GLOO_WORKER_THREAD]
-    wait_until_asleep(workers, _SETTLE_S)
+# Waits in Python
 
 
 def _issuing(original: Callable[..., Any]) -> Callable[..., Any]:
-    """Links each operation to its Python Work. This is the only place where both are known."""
+    """Wrap a method of ProcessGroup to link its operation to its Work. Only here are both known."""
     method = on_behalf(original)
 
     @functools.wraps(original)
     def issue(*args: Any, **kwargs: Any) -> Any:
         try:
-            if not (observer := tap and tap.observer):  # at shutdown, the module may be cleared
+            if not (observer := tap and tap.observer):  # At shutdown, the module may have been cleared.
                 return method(*args, **kwargs)
             thread = local.thread
             # A signal handler can issue an operation in the middle of another.
@@ -360,12 +193,12 @@ def _waiting(original: Callable[..., bool]) -> Callable[..., bool]:
                 return method(work, *args, **kwargs)
             if (call := _calls.get(weakref.ref(work))) is None:
                 if batch := streams.batches.get(work):
-                    return _on_batch(observer, batch, method, work, (args, kwargs))
-                return on_unknown("a Work", observer, method, work, *args, **kwargs)
+                    return _wait_for_batch(observer, batch, method, work, (args, kwargs))
+                return wait_for_unknown("a Work", observer, method, work, *args, **kwargs)
             timeout = call.timeout
             if args or kwargs:
                 timeout, (args, kwargs) = _timeout_of_wait(observer, call, (args, kwargs))
-            return on_one(observer, call, functools.partial(method, work, *args, **kwargs), timeout)
+            return wait_for(observer, call, functools.partial(method, work, *args, **kwargs), timeout)
         except BaseException as error:
             tap.let_through(error, functools.partial(method, work, *args, **kwargs))
             raise
@@ -373,14 +206,14 @@ def _waiting(original: Callable[..., bool]) -> Callable[..., bool]:
     return wait
 
 
-def _on_batch(
+def _wait_for_batch(
     observer: Observer,
     calls: list[ObservedCall],
     method: Callable[..., bool],
     work: object,
     arguments: Arguments,
 ) -> Any:
-    """The operations of a batch, as of `batch_isend_irecv`, share one Work."""
+    """Wait for the one Work that the operations of a batch share, as after `batch_isend_irecv`."""
     timeout, (args, kwargs) = _timeout_of_wait(observer, calls[0], arguments)
     for call in calls:
         flights.pop(call, None)
@@ -394,7 +227,7 @@ def _on_batch(
     try:
         while begun:
             begun.pop(0).end("completed")
-    finally:  # a fault after one of them may raise
+    finally:  # A fault that fires after one of the waits may raise.
         for wait in begun:
             wait.end("completed")
     return result
@@ -403,8 +236,189 @@ def _on_batch(
 def _timeout_of_wait(
     observer: Observer, call: ObservedCall, arguments: Arguments
 ) -> tuple[Timeout | None, Arguments]:
-    """A send or recv has no timeout but its wait's. A collective's own goes on running."""
+    """Return the timeout of a wait. A send or recv has no other, whereas a collective's own keeps running."""
     given, arguments = cap_argument(observer, arguments, 0)
     if given and (call.op in POINT_TO_POINT or not call.timeout or given.seconds < call.timeout.seconds):
         return given, arguments
     return call.timeout, arguments
+
+
+# Operations in flight
+
+
+def follow(observer: Observer, call: ObservedCall, boxed_work: Any) -> None:
+    """Keep track of an operation that has just been issued, and that no `Work.wait` need follow."""
+    thread, flight = local.thread, _flight(observer, call, boxed_work)
+    if not thread.method_args:
+        observer.issued(call)
+    if flight and thread.hooked is not None:
+        thread.hooked.append(flight)
+    elif flight and not thread.method_args:
+        _expect_native_wait(flight)
+
+
+def finish_ended_flights() -> None:
+    """Finish the oldest operations in flight, if they have ended meanwhile."""
+    while flights:
+        flight = next(iter(_oldest(1)), None)
+        if flight is None or not flight.is_over():
+            return
+        _finish(flight)
+
+
+def _oldest(count: int) -> list[_InFlight]:
+    return list(itertools.islice(flights.values(), count))
+
+
+def _flight(observer: Observer, call: ObservedCall, boxed_work: Any) -> _InFlight | None:
+    if call.op in POINT_TO_POINT or boxed_work is None:
+        return None
+    try:
+        future = None if call.progress else _own_future(native.Work.unbox(boxed_work))
+    except (RuntimeError, AttributeError):  # This kind of Work has no future.
+        return None
+    flight = flights[call] = _InFlight(observer, call, future)
+    return flight
+
+
+def _own_future(work: Any) -> Any:
+    """Return the backend's future, which ends with the operation. The simulation's may end later."""
+    return _future_of(work) if type(work) is native.Work else work.get_future()
+
+
+def _begin(flight: _InFlight, waiter: int | None = None) -> None:
+    if flight.wait is None and flight.call in flights:
+        flight.waiter = waiter or threading.get_ident()
+        flight.wait = streams.begin(flight.observer, flight.call, flight.call.timeout)
+
+
+def _finish(flight: _InFlight, failure: BaseException | None = None) -> None:
+    if flights.pop(flight.call, None) is None:
+        return
+    if flight.wait is None:
+        flight.observer.done(flight.call)
+        return
+    if flight.call.progress:
+        flight.wait.end("raised" if failure else "completed", failure)
+        return
+    try:
+        flight.future.value()
+    except Exception as error:
+        flight.wait.end("raised", error)
+    else:
+        flight.wait.end("completed")
+
+
+# Waits in C++
+
+
+def _expect_native_wait(flight: _InFlight) -> None:
+    if local.thread.waits_at_once:
+        _begin(flight)
+    elif torch._C._current_graph_task_id() != -1:
+        # DDP queues the callback in which it waits after its last bucket, so this one runs first.
+        torch.autograd.Variable._execution_engine.queue_callback(lambda: _begin_after_backward(flight))
+
+
+def _backward(observer: Observer, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    thread = threading.get_ident()
+    is_nested = thread in _in_backward or torch._C._current_graph_task_id() != -1
+    if not is_nested:
+        _in_backward[thread] = sys._getframe()
+    try:
+        return _call_and_end_waits(observer, original, *args, **kwargs)
+    finally:
+        if not is_nested:
+            del _in_backward[thread]
+
+
+def _caller_of_backward() -> int:
+    """Return the thread that this one works for, as autograd's GPU threads do for a caller of `backward`."""
+    callers = list(_in_backward)
+    is_autograd_thread = len(callers) == 1 and torch._C._current_graph_task_id() != -1
+    return callers[0] if is_autograd_thread else threading.get_ident()
+
+
+def _begin_after_backward(flight: _InFlight) -> None:
+    if flight.call in flights:
+        _begin(flight, _caller_of_backward())
+    elif flight.wait is None:  # The operation ended while the backward pass went on.
+        flight.observer.emit(events.Awaited, call=flight.call.n)
+
+
+def _register_comm_hook(
+    observer: Observer, original: Callable[..., None], reducer: object, state: object, comm_hook: Any
+) -> None:
+    original(reducer, state, tap.wrapped(comm_hook, _run_comm_hook))
+
+
+def _run_comm_hook(observer: Observer, hook: Callable[..., Any], /, *args: Any) -> Any:
+    """Run a comm hook. DDP waits for a hook's operations as it does for its own."""
+    thread = local.thread
+    issued = thread.hooked = []
+    try:
+        future = hook(*args)
+    finally:
+        thread.hooked = None
+    for flight in issued:
+        _expect_native_wait(flight)
+    return future
+
+
+def _call_and_end_waits(
+    observer: Observer, original: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Call C++ code, and then end the waits that were begun for it."""
+    try:
+        return original(*args, **kwargs)
+    except dist.DistError as error:
+        _end_own_waits(error)
+        raise
+    finally:
+        _end_own_waits(None)
+
+
+def _end_own_waits(failure: BaseException | None) -> None:
+    for flight in list(flights.values()):
+        if flight.wait is None or flight.waiter != threading.get_ident():
+            continue
+        if flight.call.progress or flight.is_over():
+            try:
+                _finish(flight, failure)
+            except BaseException:  # A fault fired after this operation. The others are over all the same.
+                _end_own_waits(failure)
+                raise
+        else:
+            wait, flight.wait = flight.wait, None
+            wait.end("passed")
+
+
+def _waiting_for_all(observer: Observer, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call C++ code that waits for every operation that it issues."""
+    thread = local.thread
+    thread.waits_at_once = True
+    try:
+        return _call_and_end_waits(observer, original, *args, **kwargs)
+    finally:
+        thread.waits_at_once = False
+
+
+def _waiting_and_freeing(
+    observer: Observer, original: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Call C++ code that waits for every operation that it issues, and then frees the tensors.
+
+    Those tensors have passed through Python in the taps, so freeing them needs the GIL. gloo's worker frees
+    them just after the wait. If the program dropped DDP first, the two would deadlock, so the workers are
+    given time to finish.
+    """
+    thread = local.thread
+    thread.issued = None
+    try:
+        return _waiting_for_all(observer, original, *args, **kwargs)
+    finally:
+        if thread.issued:
+            threads = census.native_thread_ids()
+            census.wait_until_asleep(
+                [tid for tid in threads if threads[tid] == GLOO_WORKER_THREAD], _SETTLE_S
+            )
