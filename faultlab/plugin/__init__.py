@@ -2,73 +2,44 @@
 
 from __future__ import annotations
 
+import sys
 from typing import TYPE_CHECKING
 
 import pytest
 
-from faultlab.platforms import unsupported_platform
-
 if TYPE_CHECKING:
     from faultlab.api import Lab
 
-_MARKER = "faultlab"  # `options.MARKER`, which this module may not load yet
+_MARKER = "faultlab"  # This repeats `options.MARKER`, which must not be imported yet.
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     option = parser.getgroup("faultlab", "fault injection").addoption
-    option(
-        "--fault-scenario",
-        action="append",
-        default=[],
-        metavar="PATH",
-        help="a scenario file, folder or glob to run as tests; repeatable",
-    )
+
+    def flag(name: str, help: str) -> None:
+        option(name, action="store_true", help=help)
+
+    def repeatable(name: str, metavar: str, help: str) -> None:
+        option(name, action="append", default=[], metavar=metavar, help=f"{help}; repeatable")
+
+    repeatable("--fault-scenario", "PATH", "a scenario file, folder or glob to run as tests")
     option("--fault-repeat", type=_positive, metavar="N", help="runs of each case")
-    option(
-        "--fault-audit", action="store_true", help="audit each scenario and marked test: a test a question"
-    )
+    flag("--fault-audit", "audit each scenario and marked test, with one test for each question")
     option("--fault-resume", metavar="ARGS", help="in an audit, the arguments that make a job resume")
-    option("--fault-sweep", action="store_true", help="sweep each scenario and marked test")
+    flag("--fault-sweep", "sweep each scenario and marked test")
     option("--fault-hunt", metavar="DURATION", help="hunt in each scenario and marked test for this long")
     option(
         "--fault-flakes",
         metavar="DURATION",
         help="look for timing that fails tests which start their own ranks, for this long in all",
     )
-    option(
-        "--fault-inject",
-        action="append",
-        metavar="YAML",
-        help="inject this fault into the ranks that each test starts; repeatable",
-    )
-    option(
-        "--fault-do",
-        action="append",
-        default=[],
-        metavar="ACTION,...",
-        help="the actions that a search tries",
-    )
-    option(
-        "--fault-at", action="append", default=[], metavar="POINT,...", help="the points that a search tries"
-    )
-    option(
-        "--fault-full", action="store_true", help="sweep without merging similar ranks and loop iterations"
-    )
-    option(
-        "--fault-allow-write",
-        action="append",
-        default=[],
-        metavar="PATH",
-        help="let runs change this file or folder in the sandbox; repeatable",
-    )
-    option(
-        "--fault-allow-network",
-        action="append",
-        default=[],
-        metavar="HOST[:PORT]|all",
-        help="let runs connect there from the sandbox; repeatable",
-    )
-    option("--fault-no-sandbox", action="store_true", help="let runs change any file and connect anywhere")
+    repeatable("--fault-inject", "YAML", "inject this fault into the ranks that each test starts")
+    repeatable("--fault-do", "ACTION,...", "the actions that a search tries")
+    repeatable("--fault-at", "POINT,...", "the points that a search tries")
+    flag("--fault-full", "sweep without merging similar ranks and loop iterations")
+    repeatable("--fault-allow-write", "PATH", "let runs change this file or folder in the sandbox")
+    repeatable("--fault-allow-network", "HOST[:PORT]|all", "let runs connect there from the sandbox")
+    flag("--fault-no-sandbox", "let runs change any file and connect anywhere")
     option("--fault-seed", type=_natural, metavar="N", help="seed of faultlab's choices")
     option("--fault-out", metavar="DIR", help="where runs are stored (default: .faultlab in the root folder)")
     parser.addini("fault_scenarios", "scenario files, folders or globs to run beside the tests", type="args")
@@ -88,7 +59,7 @@ def _positive(text: str) -> int:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", f"{_MARKER}(**keys): run the test's body in every rank of a scenario")
-    if unsupported_platform():
+    if _unsupported_platform():
         return
     if config.getoption("fault_scenario") or config.getini("fault_scenarios"):
         from faultlab.plugin.collection import Scenarios
@@ -113,7 +84,7 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_sessionstart(session: pytest.Session) -> None:
     config, problem = session.config, None
     if _is_searching(config) or _takes_existing_tests(config) or config.getoption("fault_scenario"):
-        problem = unsupported_platform()
+        problem = _unsupported_platform()
     takes_scope = config.getoption("fault_sweep") or config.getoption("fault_hunt") is not None
     if not takes_scope and any(map(config.getoption, ("fault_do", "fault_at", "fault_full"))):
         problem = "--fault-do, --fault-at and --fault-full need --fault-sweep or --fault-hunt"
@@ -123,13 +94,11 @@ def pytest_sessionstart(session: pytest.Session) -> None:
         from faultlab.plugin import options
 
         options.refuse(problem)
-    if (
-        any(map(config.getoption, ("fault_allow_write", "fault_allow_network")))
-        and not unsupported_platform()
-    ):
+    has_exceptions = config.getoption("fault_allow_write") or config.getoption("fault_allow_network")
+    if has_exceptions and not _unsupported_platform():
         from faultlab.plugin import options
 
-        options.sandbox_flags(config)  # so that a bad value stops pytest before any test
+        options.sandbox_flags(config)  # A bad value must stop pytest before any test.
 
 
 def pytest_collection_finish(session: pytest.Session) -> None:
@@ -137,14 +106,14 @@ def pytest_collection_finish(session: pytest.Session) -> None:
         from faultlab.plugin import collection
 
         collection.require_searchable(session)
-    if session.config.getoption("fault_repeat") and not unsupported_platform():
+    if session.config.getoption("fault_repeat") and not _unsupported_platform():
         from faultlab.plugin import collection
 
         collection.require_repeatable(session)
 
 
 def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: pytest.Config) -> None:
-    if (problem := unsupported_platform()) and config.getini("fault_scenarios"):
+    if (problem := _unsupported_platform()) and config.getini("fault_scenarios"):
         terminalreporter.line(f"`fault_scenarios` did not run: {problem}", yellow=True)
 
 
@@ -159,17 +128,26 @@ def _takes_existing_tests(config: pytest.Config) -> bool:
     return config.getoption("fault_flakes") is not None or bool(config.getoption("fault_inject"))
 
 
+def _unsupported_platform() -> str | None:
+    """Ask `faultlab.platforms`, but spare every pytest run on Linux that import."""
+    if sys.platform == "linux":
+        return None
+    from faultlab.platforms import unsupported_platform
+
+    return unsupported_platform()
+
+
 def _skip_unless_supported() -> None:
-    if problem := unsupported_platform():
+    if problem := _unsupported_platform():
         pytest.skip(problem)
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    if metafunc.definition.get_closest_marker(_MARKER) and not unsupported_platform():
+    if metafunc.definition.get_closest_marker(_MARKER) and not _unsupported_platform():
         from faultlab.plugin import collection
 
-        collection.generate(metafunc)
+        collection.parametrize_marked_test(metafunc)
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
@@ -186,13 +164,13 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
         return None
     from faultlab.plugin import collection
 
-    collection.call(pyfuncitem)
+    collection.run_marked_test(pyfuncitem)
     return True
 
 
 @pytest.fixture
 def lab(request: pytest.FixtureRequest) -> Lab:
-    """Runs scenarios from a test: `lab.run(program, ranks=3, faults=[...])`."""
+    """Run scenarios from a test: `lab.run(program, ranks=3, faults=[...])`."""
     _skip_unless_supported()
     from faultlab.plugin.running import TestLab
 

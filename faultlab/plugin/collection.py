@@ -1,8 +1,10 @@
-"""Collects the cases of scenario files as tests.
+"""Turns scenario files and tests with `@pytest.mark.faultlab` into pytest items, and runs them.
 
-`@pytest.mark.faultlab`: a test whose body runs in every rank. All of pytest's private names are here.
+Each case of a scenario file becomes a `ScenarioItem`. A marked test stays an ordinary pytest function, but is
+parametrized by its cases, and its body is sent to the ranks. A scenario file with no program is an overlay,
+whose keys apply to every marked test. In a search, each of these tests is repeated for each `Share`.
 
-Runs a scenario's case or a marked test: plainly, or as a share of a search.
+This is the only module that relies on the private parts of pytest's fixtures.
 """
 
 from __future__ import annotations
@@ -26,11 +28,17 @@ from faultlab.scenario import Problem, Scenario, ScenarioError, build, load_all,
 from faultlab.scenario.masking import masked
 from faultlab.scenario.origin import Origin
 
-_FLAKES = "for tests that start their own ranks, use --fault-flakes TIME"
+_FLAKES_HINT = "for tests that start their own ranks, use --fault-flakes TIME"
+# These are the hidden parameters of a marked test.
+_CASE = "faultlab_case"
+_SHARE = "faultlab_share"
+_GIVEN_IN_RANKS = ("rank", "world_size")
+# These fixtures watch only pytest's process.
+_OBSERVERS = ("recwarn", "caplog", "capsys", "capsysbinary", "capfd", "capfdbinary", "capteesys")
 
 
 class Scenarios:
-    """The plugin's part that exists only when scenario files were named."""
+    """The hooks that collect scenario files. They are registered only if some were named."""
 
     NAME = "faultlab-scenarios"
 
@@ -38,14 +46,14 @@ class Scenarios:
         self._config = config
         self._files: dict[Path, list[Scenario]] = {}
         self._reached: set[Path] = set()
-        self.overlays: list[Scenario] = []  # with no program of their own: applied to marked tests
+        self.overlays: list[Scenario] = []
         self._only_scenarios = bool(config.getoption("fault_scenario")) and (
             config.args_source != pytest.Config.ArgsSource.ARGS
         )
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
-        """On an xdist controller too, so that bad input is reported once, and before any run."""
+        """Load the files. An xdist controller does so too, and reports bad input once, before any run."""
         try:
             for case in load_all(self._patterns()):
                 self._add(masked(case))
@@ -59,8 +67,11 @@ class Scenarios:
         self._config.args += [str(path) for path in self._files if self._can_be_an_argument(path)]
 
     def _can_be_an_argument(self, path: Path) -> bool:
-        """pytest reads `[` as the start of parameters. Given a folder and a file in it, pytest 8 collects
-        only the file."""
+        """Return whether a path can safely be added to pytest's arguments.
+
+        pytest reads `[` as the start of parameters. Given a folder and a file in it, pytest 8 collects only
+        the file.
+        """
         if "[" in str(path) or "::" in str(path) or (self._config.getoption("pyargs") and self._config.args):
             return False
         here = self._config.invocation_params.dir
@@ -75,11 +86,12 @@ class Scenarios:
             self._reached.add(collector.path)
 
     def _collect_the_rest(self, session: pytest.Session) -> Iterator[pytest.Item]:
-        """The files that pytest's own search has not reached, as those in a folder that it ignores."""
-        for path in (path for path in self._files if path not in self._reached):
-            nodeid = os.path.relpath(path, self._config.rootpath)
-            file = ScenarioFile.from_parent(session, path=path, nodeid=nodeid, cases=self._files[path])
-            yield from session.genitems(file)
+        """Collect the files that pytest has not reached by itself, such as those in an ignored folder."""
+        for path, cases in self._files.items():
+            if path not in self._reached:
+                nodeid = os.path.relpath(path, self._config.rootpath)
+                file = ScenarioFile.from_parent(session, path=path, nodeid=nodeid, cases=cases)
+                yield from session.genitems(file)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_modifyitems(self, session: pytest.Session, items: list[pytest.Item]) -> None:
@@ -96,13 +108,14 @@ class Scenarios:
         config = self._config
         if given := config.getoption("fault_scenario"):
             return [options.on_this_host(config, pattern) for pattern in given]
-        if config.args_source == pytest.Config.ArgsSource.ARGS:  # as with `testpaths`
+        if (
+            config.args_source == pytest.Config.ArgsSource.ARGS
+        ):  # Paths override the ini setting, as they do `testpaths`.
             return []
         home = config.inipath.parent if config.inipath else config.rootpath
-        patterns = map(os.path.expanduser, config.getini("fault_scenarios"))
         return [
-            str(home / p) if (home / p).exists() else os.path.join(glob.escape(str(home)), p)
-            for p in patterns
+            str(home / path) if (home / path).exists() else os.path.join(glob.escape(str(home)), path)
+            for path in map(os.path.expanduser, config.getini("fault_scenarios"))
         ]
 
     def _add(self, case: Scenario) -> None:
@@ -115,33 +128,40 @@ class Scenarios:
 
 
 def require_searchable(session: pytest.Session) -> None:
-    """Other tests run as always, and their passing would look like a search that found nothing."""
-    searchable = (
-        item for item in session.items if isinstance(item, ScenarioItem) or item.get_closest_marker(MARKER)
-    )
-    if session.items and not session.testsfailed and not any(searchable):
-        options.refuse(f"nothing to search: give --fault-scenario, or mark a test `{MARKER}`; {_FLAKES}")
+    """Refuse a search with nothing to search, because ordinary tests that pass would look like its result."""
+    if session.items and not session.testsfailed and not any(map(_is_searchable, session.items)):
+        options.refuse(f"nothing to search: give --fault-scenario, or mark a test `{MARKER}`; {_FLAKES_HINT}")
 
 
 def require_repeatable(session: pytest.Session) -> None:
-    """In a project's settings the option is a default, which need not apply to each selection of tests."""
+    """Refuse `--fault-repeat` on the command line if it applies to no test.
+
+    In a project's settings the option is only a default, which need not apply to each selection of tests.
+    """
     config = session.config
     is_typed = any(str(word).startswith("--fault-repeat") for word in config.invocation_params.args)
     applies = config.getoption("fault_inject") or any(map(is_faultlabs, session.items))
     if is_typed and session.items and not (applies or session.testsfailed):
-        options.refuse(f"--fault-repeat has no scenario, marked test or --fault-inject to repeat; {_FLAKES}")
+        options.refuse(
+            f"--fault-repeat has no scenario, marked test or --fault-inject to repeat; {_FLAKES_HINT}"
+        )
 
 
 def is_faultlabs(item: pytest.Item) -> bool:
-    """Whether faultlab starts the test's ranks."""
-    has_lab = "lab" in getattr(item, "fixturenames", ()) and _is_faultlabs_lab(item)
-    return isinstance(item, ScenarioItem) or bool(item.get_closest_marker(MARKER)) or has_lab
+    """Return whether faultlab starts the test's ranks."""
+    return _is_searchable(item) or _uses_lab(item)
 
 
-def _is_faultlabs_lab(item: Any) -> bool:
-    """A suite may have a fixture of that name itself."""
-    definitions = item._fixtureinfo.name2fixturedefs.get("lab", ())
-    return any(definition.func.__module__ == "faultlab.plugin" for definition in definitions[-1:])
+def _is_searchable(item: pytest.Item) -> bool:
+    return isinstance(item, ScenarioItem) or bool(item.get_closest_marker(MARKER))
+
+
+def _uses_lab(item: Any) -> bool:
+    """Return whether a test uses faultlab's `lab`. A suite may have its own fixture of that name."""
+    if "lab" not in getattr(item, "fixturenames", ()):
+        return False
+    definitions = item._fixtureinfo.name2fixturedefs.get("lab")
+    return bool(definitions) and definitions[-1].func.__module__ == "faultlab.plugin"
 
 
 class ScenarioFile(pytest.File):
@@ -171,14 +191,8 @@ class ScenarioItem(pytest.Item):
         return self.path, 0, f"scenario {self.name}"
 
 
-_CASE = "faultlab_case"
-_SHARE = "faultlab_share"
-_GIVEN_IN_RANKS = ("rank", "world_size")
-_OBSERVERS = ("recwarn", "caplog", "capsys", "capsysbinary", "capfd", "capfdbinary", "capteesys")
-
-
-def generate(metafunc: pytest.Metafunc) -> None:
-    """One test for each case. Bad keys are an error of collection, so they show before any run."""
+def parametrize_marked_test(metafunc: pytest.Metafunc) -> None:
+    """Make one test for each case. Bad keys are a collection error, so they show before any run."""
     for name in _GIVEN_IN_RANKS:
         if name in metafunc.fixturenames and not metafunc._arg2fixturedefs.get(name):
             metafunc.fixturenames.remove(name)
@@ -196,21 +210,20 @@ def generate(metafunc: pytest.Metafunc) -> None:
 
 
 def refuse_unless_function(item: pytest.Item) -> None:
-    """pytest calls any other test itself, and that would pass with no rank ever started."""
+    """Fail a marked test that is no plain function. pytest would call it directly, and start no ranks."""
     if not isinstance(item, pytest.Function) or (item.cls and issubclass(item.cls, unittest.TestCase)):
         pytest.fail(
             f"the `{MARKER}` marker needs a plain test function; call faultlab.run here", pytrace=False
         )
 
 
-def call(item: pytest.Function) -> None:
+def run_marked_test(item: pytest.Function) -> None:
     params: dict[str, Any] = item.callspec.params if hasattr(item, "callspec") else {}
     share = params.get(_SHARE)
     name = item.name.removesuffix(f"[{share}]").replace(f"-{share}]", "]") if share else item.name
     wanted = inspect.signature(item.obj).parameters
-    body = functools.partial(
-        item.obj, **{key: value for key, value in item.funcargs.items() if key in wanted}
-    )
+    fixtures = {key: value for key, value in item.funcargs.items() if key in wanted}
+    body = functools.partial(item.obj, **fixtures)
     _warn_of_what_has_no_effect(item, set(wanted))
     try:
         scenario = _cases(item)[params.get(_CASE, "")].replace(name=printable(name))
@@ -231,13 +244,16 @@ def _warn_of_what_has_no_effect(item: pytest.Function, parameters: set[str]) -> 
 
 
 def _overlaid(case: Scenario, overlay: Scenario) -> Scenario:
-    both, own, given = case.replace(**overlay._given()), case._origin, overlay._origin
-    both._origin = Origin(own.unused_names + given.unused_names, given.places)
-    return both
+    merged = case.replace(**overlay._given())
+    merged._origin = Origin(case._origin.unused_names + overlay._origin.unused_names, overlay._origin.places)
+    return merged
 
 
 def _cases(node: pytest.Item) -> dict[str, Scenario]:
-    """By the id that each adds to the test's name. A nearer marker's keys win, and a file's over those."""
+    """Return the cases of a marked test, by the id that each adds to the test's name.
+
+    The keys of a nearer marker replace those of a farther one, and an overlay's keys replace both.
+    """
     keys: dict[str, object] = {"ranks": 2}
     for marker in reversed(list(node.iter_markers(MARKER))):
         if marker.args or marker.kwargs.keys() & {"run", "command"}:
@@ -245,13 +261,13 @@ def _cases(node: pytest.Item) -> dict[str, Scenario]:
                 f"`{MARKER}` takes scenario keys as keywords, but no `run` or `command`", pytrace=False
             )
         keys |= marker.kwargs
-    own = {case.name[1:].strip("[]"): case for case in build(keys | {"name": "t"}, here=node.path.parent)}
+    cases = {case.name[1:].strip("[]"): case for case in build(keys | {"name": "t"}, here=node.path.parent)}
     plugin = node.config.pluginmanager.get_plugin(Scenarios.NAME)
     if not (isinstance(plugin, Scenarios) and plugin.overlays):
-        return own
+        return cases
     return {
-        "-".join(filter(None, [name, overlay.name])): _overlaid(case, overlay)
-        for name, case in own.items()
+        f"{name}-{overlay.name}" if name else overlay.name: _overlaid(case, overlay)
+        for name, case in cases.items()
         for overlay in plugin.overlays
     }
 
@@ -259,6 +275,7 @@ def _cases(node: pytest.Item) -> dict[str, Scenario]:
 def run_test(
     item: pytest.Item, scenario: Scenario, share: Share | None, body: Callable[..., object] | None = None
 ) -> None:
+    """Run a case plainly, as a share of a search, or as one question of an audit."""
     lab = TestLab(item)
     if share and not share.is_question:  # An audit makes a case of its own.
         scenario = protected(scenario)

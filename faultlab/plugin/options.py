@@ -1,4 +1,7 @@
-"""What pytest's options mean here. An xdist worker takes from its controller all that must be the same."""
+"""Interprets the `--fault-*` options.
+
+Under xdist, a worker takes from its controller whatever must be the same everywhere, such as the seed.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,10 @@ _SEED = pytest.StashKey[int]()
 
 
 class Share(NamedTuple):
-    """The part of a search that one test makes. There is one for each worker, so all collect the same."""
+    """The part of a search that one test carries out.
+
+    A search has as many shares as xdist has workers, and every worker collects the same tests for them.
+    """
 
     kind: str
     number: int  # from 0
@@ -31,12 +37,12 @@ class Share(NamedTuple):
 
 
 def refuse(message: str) -> NoReturn:
-    """Stops pytest with the exit code that the `faultlab` command has for bad input."""
+    """Stop pytest with the exit code that the `faultlab` command has for bad input."""
     pytest.exit(message, 2)
 
 
 def shares(config: pytest.Config) -> list[Share]:
-    """Empty if no search was asked for."""
+    """Return the shares of all searches that the options ask for, which may be none."""
     workers = getattr(config, "workerinput", {}).get("workercount", 1)
     asked = {"sweep": config.getoption("fault_sweep"), "hunt": config.getoption("fault_hunt") is not None}
     found = [Share(kind, number, workers) for kind in asked if asked[kind] for number in range(workers)]
@@ -57,18 +63,19 @@ def session_seed(config: pytest.Config) -> int:
     return config.stash.setdefault(_SEED, drawn) if given is None else given
 
 
-def seed_for(config: pytest.Config, own: int | None) -> int:
-    """A scenario's own seed beats a drawn one, but not a given one."""
-    return own if own is not None and config.getoption("fault_seed") is None else session_seed(config)
+def seed_for(config: pytest.Config, scenario_seed: int | None) -> int:
+    """Return the value of `--fault-seed`, or else the scenario's seed, or else the session's random one."""
+    if scenario_seed is not None and config.getoption("fault_seed") is None:
+        return scenario_seed
+    return session_seed(config)
 
 
 def out_folder(config: pytest.Config) -> Path:
     from faultlab.history.folders import DEFAULT_OUT
 
-    given = config.getoption("fault_out")
-    return (
-        config.invocation_params.dir / on_this_host(config, given) if given else config.rootpath / DEFAULT_OUT
-    )
+    if given := config.getoption("fault_out"):
+        return config.invocation_params.dir / on_this_host(config, given)
+    return config.rootpath / DEFAULT_OUT
 
 
 def sandbox_flags(config: pytest.Config) -> SandboxFlags:
@@ -89,7 +96,7 @@ def sandbox_flags(config: pytest.Config) -> SandboxFlags:
 
 def scratch_folders(config: pytest.Config) -> list[Path]:
     """Return pytest's base temporary folder, which counts as a run's own in the sandbox."""
-    factory = getattr(config, "_tmp_path_factory", None)  # `-p no:tmpdir` leaves it out
+    factory = getattr(config, "_tmp_path_factory", None)  # It is missing with `-p no:tmpdir`.
     return [factory.getbasetemp()] if factory else []
 
 
@@ -103,9 +110,9 @@ def _own_flag(flag: re.Match[str]) -> str:
 
 
 def on_this_host(config: pytest.Config, path: str) -> str:
-    """A path below the controller's root folder means the same below that of a host with its own folder."""
+    """Translate a path below the controller's root folder for a worker that has a root folder of its own."""
     controller = from_controller(config)
-    if not controller.get("apart"):
+    if not controller.get("is_remote"):
         return path
     there, root = Path(os.path.normpath(os.path.join(controller["cwd"], path))), controller["root"]
     return str(config.rootpath / there.relative_to(root)) if there.is_relative_to(root) else path

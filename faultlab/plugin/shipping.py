@@ -20,7 +20,7 @@ from faultlab.search.examples import FOLDER as EXAMPLES
 
 Files = dict[bytes, bytes]  # by relative path
 
-_MOST_BYTES = 64 << 20  # of one folder; its largest files stay behind
+_MOST_BYTES = 64 << 20  # One folder travels in one message, so its largest files may have to stay behind.
 
 
 def pack(folders: Iterable[str], config: pytest.Config) -> dict[str, Any]:
@@ -33,12 +33,16 @@ def pack(folders: Iterable[str], config: pytest.Config) -> dict[str, Any]:
 
 
 def unpack(packed: dict[str, Any], config: pytest.Config) -> dict[str, str]:
-    """Gives the controller's path for each of the host's. A folder that cannot be stored keeps its path."""
+    """Store the folders, and return a map from the worker's paths to the controller's.
+
+    A folder that cannot be stored keeps its path.
+    """
     out, moves = options.out_folder(config), {packed["root"]: str(config.rootpath)}
     for folder, files in packed["folders"].items():
         moves[folder] = folder
         with contextlib.suppress(OSError):
-            _write(files, home := new_run_folder(out, Path(folder).parent.name))
+            home = new_run_folder(out, Path(folder).parent.name)
+            _write(files, home)
             moves[folder] = str(home)
             for path in home.rglob("*.yaml"):
                 _move_scenario(path, moves)
@@ -51,12 +55,12 @@ def pack_examples(out: Path) -> Files:
 
 
 def unpack_examples(files: Files, out: Path) -> None:
-    with contextlib.suppress(OSError):  # the hunt warns of a database that cannot be written
+    with contextlib.suppress(OSError):  # The hunt itself warns if its database cannot be written.
         _write(files, out / EXAMPLES)
 
 
 def moved(data: Any, moves: dict[str, str]) -> Any:
-    """Plain data with the paths in its strings replaced."""
+    """Return a copy of plain data in whose strings the paths of `moves` are replaced."""
     if isinstance(data, str):
         paths = "|".join(map(re.escape, sorted(moves, key=len, reverse=True)))
         return re.sub(rf"(?<![\w.-])(?:{paths})(?![\w.-])", lambda found: moves[found[0]], data)
@@ -66,7 +70,7 @@ def moved(data: Any, moves: dict[str, str]) -> Any:
 
 
 def _move_scenario(path: Path, moves: dict[str, str]) -> None:
-    """Key by key, as the new path may need other quotes."""
+    """Replace the paths in a scenario file. It is dumped anew, because a new path may need other quotes."""
     with contextlib.suppress(ScenarioError):
         scenario = load(path, check_files=False)[0]
         keys = moved(scenario._given() | {"then": [entry._given() for entry in scenario.then] or None}, moves)
@@ -76,14 +80,15 @@ def _move_scenario(path: Path, moves: dict[str, str]) -> None:
 
 
 def _read(folder: Path) -> Files:
-    """Without the programs' working folders, which may hold whole checkpoints."""
+    """Return a folder's files, apart from the jobs' working folders, which may hold whole checkpoints."""
     paths = []
     for parent, children, names in os.walk(folder):
         children[:] = [child for child in children if child != "work" or HISTORY_FILE not in names]
         paths += [path for name in names if (path := Path(parent, name)).is_file() and not path.is_symlink()]
     files, room = {}, _MOST_BYTES
     for size, path in sorted((path.stat().st_size, path) for path in paths):
-        if (room := room - size) >= 0:
+        room -= size
+        if room >= 0:
             with contextlib.suppress(OSError):
                 files[os.fsencode(path.relative_to(folder))] = path.read_bytes()
     return files
