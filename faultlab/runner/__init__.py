@@ -1,1 +1,1 @@
-"""Runs scenarios: launches in order, baselines, and the verdict."""
+"""Carries out one run of a scenario: makes its launches and baselines, judges it and stores the result."""

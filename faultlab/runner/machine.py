@@ -1,4 +1,4 @@
-"""What this machine can run."""
+"""Tells what this machine can run."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from faultlab.system import linux
 
 OLDEST_TORCH = (2, 9)
 _COUNT_GPUS = "import torch; print(torch.cuda.device_count() * torch.distributed.is_nccl_available())"
-_COUNT_S = 120
+_COUNT_TIMEOUT_S = 120  # Importing a CUDA build of torch from a network disk can take a minute.
 
 
 def reason_to_skip(scenario: Scenario) -> str | None:
@@ -28,19 +28,20 @@ def reason_to_skip(scenario: Scenario) -> str | None:
 
 
 def no_virtual_clock() -> str | None:
-    """Why every run here is on real time."""
+    """Return why the virtual clock is unavailable here, or None if it works."""
     return controller.unavailable()
 
 
 def on_fastest_clock(scenario: Scenario) -> Scenario:
-    """For many runs: on the virtual clock, if there is one and the scenario names no clock."""
-    is_open = "clock" not in scenario.model_fields_set and not no_virtual_clock()
-    return scenario.replace(clock="virtual") if is_open else scenario
+    """Put a scenario that names no clock on the virtual clock, if that works here. Searches do this."""
+    if "clock" in scenario.model_fields_set or no_virtual_clock():
+        return scenario
+    return scenario.replace(clock="virtual")
 
 
 @functools.cache
 def unsupported() -> str | None:
-    """Why nothing at all can run here."""
+    """Return why nothing at all can run on this machine, or None."""
     if problem := unsupported_platform():
         return problem
     try:
@@ -52,16 +53,15 @@ def unsupported() -> str | None:
     except importlib.metadata.PackageNotFoundError:
         return "torch is not installed; run `pip install torch`"
     if tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST_TORCH:
-        return "faultlab needs torch {}.{} or later, and this is {}; upgrade it".format(
-            *OLDEST_TORCH, version
-        )
+        major, minor = OLDEST_TORCH
+        return f"faultlab needs torch {major}.{minor} or later, and this is {version}; upgrade it"
     return None
 
 
 @functools.cache
 def _gpus() -> int:
-    """Asked of another process: the harness never imports torch, and a warm parent never touches CUDA."""
+    """Count the GPUs in a new process, since the harness has no torch and a warm parent must avoid CUDA."""
     done = subprocess.run(
-        [sys.executable, "-c", _COUNT_GPUS], capture_output=True, timeout=_COUNT_S, check=True
+        [sys.executable, "-c", _COUNT_GPUS], capture_output=True, timeout=_COUNT_TIMEOUT_S, check=True
     )
     return int(done.stdout.split()[-1])

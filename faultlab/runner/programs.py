@@ -1,8 +1,9 @@
-"""What the ranks of a launch are to run, in a form that reaches them."""
+"""Describes the program of a launch, be it a script or a function, so that its ranks can run it."""
 
 from __future__ import annotations
 
 import inspect
+import itertools
 import os
 import sys
 from collections.abc import Callable
@@ -23,31 +24,32 @@ class Function:
         from faultlab.runner.pickling import pickled
 
         self._inner = inspect.unwrap(getattr(function, "func", function))
-        self._home = sys.modules.get(getattr(self._inner, "__module__", ""))
+        module_name = getattr(self._inner, "__module__", "")
+        self._module = sys.modules.get(module_name)
         self.name = getattr(self._inner, "__name__", "function")
-        self.identity = (
-            getattr(self._inner, "__module__", None),
-            getattr(self._inner, "__qualname__", self.name),
-        )
-        self.pickle = pickled(
-            function, self.name, whole=getattr(self._home, "__name__", "__main__") == "__main__"
-        )
+        self.identity = module_name, getattr(self._inner, "__qualname__", self.name)
+        is_in_main = getattr(self._module, "__name__", "__main__") == "__main__"
+        self.pickle = pickled(function, self.name, with_globals=is_in_main)
         self.address = self._address() if function is self._inner else None
-        self.replay = replay  # what to type to run it again, where no scenario file can name it
+        self.replay = replay  # the command that runs it again, if no scenario file can name it
 
     def modules(self) -> dict[str, str]:
-        """Its own module, and those whose asserts pytest has rewritten, with their packages."""
+        """Return the files of the modules that a rank must load by path, by their names.
+
+        These are the function's module, the modules whose asserts pytest has rewritten, and their packages.
+        """
         modules = [module for module in list(sys.modules.values()) if _is_test_module(module)]
-        if self._home and self._home.__name__ != "__main__" and not _is_installed(self._home):
-            modules.append(self._home)
-        names = {
-            ".".join(m.__name__.split(".")[:n]) for m in modules for n in range(1, m.__name__.count(".") + 2)
-        }
+        if self._module and self._module.__name__ != "__main__" and not _is_installed(self._module):
+            modules.append(self._module)
+        names: set[str] = set()
+        for module in modules:
+            names.update(itertools.accumulate(module.__name__.split("."), "{}.{}".format))
         return {name: _location(sys.modules.get(name)) for name in names}
 
     def _address(self) -> str | None:
-        file = getattr(self._home, "__file__", None)
-        is_top_level = getattr(self._home, self.name, None) is self._inner
+        """Return the `FILE:NAME` by which a scenario file can name a top-level function."""
+        file = getattr(self._module, "__file__", None)
+        is_top_level = getattr(self._module, self.name, None) is self._inner
         return escape(f"{os.path.abspath(file)}:{self.name}") if file and is_top_level else None
 
 
@@ -57,8 +59,9 @@ def _is_installed(module: ModuleType) -> bool:
 
 
 def _is_test_module(module: object) -> bool:
-    is_rewritten = type(module) is ModuleType and "@pytest_ar" in vars(module)
-    return is_rewritten and not _is_installed(module) and not module.__name__.startswith("faultlab.")  # type: ignore[arg-type,attr-defined]
+    if type(module) is not ModuleType or "@pytest_ar" not in vars(module):
+        return False
+    return not _is_installed(module) and not module.__name__.startswith("faultlab.")
 
 
 def _location(module: ModuleType | None) -> str:
@@ -69,7 +72,7 @@ def _location(module: ModuleType | None) -> str:
 def program_of(
     scenario: Scenario, function: Function | None, fill: Callable[[str], str], pickle_path: str
 ) -> tuple[Program | None, tuple[str, ...]]:
-    """The program, and the modules that faultlab needs in order to start it."""
+    """Return the program of a launch, and the modules that faultlab needs in order to start it."""
     path = [os.path.abspath(entry) for entry in sys.path]
     if function and not scenario.command and scenario.run in (None, (function.address,)):
         Path(pickle_path).write_bytes(function.pickle)
@@ -94,7 +97,7 @@ def program_of(
 
 
 def self_contained(scenario: Scenario) -> Scenario:
-    """With the folders of the modules that it names in its PYTHONPATH, so that it runs from anywhere."""
+    """Add the folders of the modules that a scenario names to its PYTHONPATH, so that it runs anywhere."""
     modules: list[str] = []
     for launch in scenario.launches():
         modules += launch.preload
@@ -103,15 +106,15 @@ def self_contained(scenario: Scenario) -> Scenario:
         elif launch.function and not launch.function[0].endswith(".py"):
             modules.append(launch.function[0])
     path = scenario.env.get("PYTHONPATH", os.environ.get("PYTHONPATH", "")).split(os.pathsep)
-    if folders := [folder for folder in _folders_holding(scenario, modules) if folder not in path]:
-        return scenario.replace(
-            env=scenario.env | {"PYTHONPATH": os.pathsep.join(filter(None, folders + path))}
-        )
-    return scenario
+    missing = [folder for folder in _folders_holding(scenario, modules) if folder not in path]
+    if not missing:
+        return scenario
+    pythonpath = os.pathsep.join(entry for entry in missing + path if entry)
+    return scenario.replace(env=scenario.env | {"PYTHONPATH": pythonpath})
 
 
 def _folders_holding(scenario: Scenario, modules: list[str]) -> list[str]:
-    """A module that is not installed may lie beside the scenario, or in the current folder."""
+    """Return the scenario's folder and the current folder, each only if it holds one of the modules."""
     tops = {module.partition(".")[0] for module in modules}
     folders = [scenario.source.parent.resolve(), Path.cwd()] if scenario.source else [Path.cwd()]
     return [

@@ -1,12 +1,11 @@
-"""The regular expressions by which a run is judged on its text. Masking and trimming keep their matches.
+"""Removes from a run's files what should not be stored: secrets, and the bulk of long output.
 
-Shortens the output of runs that nobody needs to debug, so that many runs take little disk space.
+Secrets are masked once the run's processes are gone, and before it is judged. Reports, pages and traces are
+all made from these files, so none of them can show a secret. The files that the job wrote are left alone.
+Output is trimmed only in runs that nobody needs to debug, so that many runs take little disk space.
 
-Masks the secrets in the files of a run, once its processes are gone and before it is judged.
-
-Reports, pages and traces are all made from these files, so none of them can show a secret. A verdict must not
-depend on the masking. Therefore numbers and the structure of the history are never touched, and a match that
-one of the scenario's own patterns would lose stays as it is. Files that the job wrote are its own.
+Neither step may change a verdict. Numbers and the structure of the history are therefore never touched, and
+text stays as it is wherever one of the scenario's patterns would otherwise lose its match.
 """
 
 from __future__ import annotations
@@ -30,45 +29,45 @@ from faultlab.scenario import Scenario
 from faultlab.scenario.masking import secrets_of
 from faultlab.scenario.secrets import Secrets, in_arguments, on_words
 
+PAGE_BYTES = 64 << 10  # the most that a page shows of one stream
+RESULT_BYTES = 1 << 20  # the most that `Rank.output` gives of one stream
 
-def value_patterns(scenario: Scenario) -> list[str]:
+_CHUNK_BYTES = 4 << 20
+# This much of an unfinished line is masked again with the next chunk, so that no secret is cut in two.
+_CARRIED_CHARACTERS = 16 << 10
+_CODEC = ("utf-8", "surrogateescape")
+
+# These fields of an event hold the job's own text. The others hold names, paths and digests.
+_TEXT_FIELDS = {"argv", "command", "message", "traceback", "error", "value", "reason", "reasons", "holders"}
+
+
+def _value_patterns(scenario: Scenario) -> list[str]:
     """Return the patterns whose first group, in a rank's output, becomes a value."""
     return list(dict.fromkeys(regex for launch in scenario.launches() for regex in launch.values.values()))
 
 
-def output_patterns(scenario: Scenario, process: Process) -> list[str]:
+def _output_patterns(scenario: Scenario, process: Process) -> list[str]:
     """Return every pattern in the output of a process on which the verdict may depend."""
-    asked = (its.output for launch in scenario.launches() for its in launch.expect.ranks.values())
+    asked = (rank.output for launch in scenario.launches() for rank in launch.expect.ranks.values())
     expected = [pattern_for(regex, process) for regex in asked if regex]
-    if process.exit and process.exit.signal == "SIGABRT":  # its output tells whether the watchdog sent that
+    if process.exit and process.exit.signal == "SIGABRT":  # The output tells whether the watchdog sent it.
         expected.append(WATCHDOG_LOG)
-    return list(dict.fromkeys([*value_patterns(scenario), *expected]))
+    return list(dict.fromkeys([*_value_patterns(scenario), *expected]))
 
 
-def error_patterns(scenario: Scenario, process: Process) -> list[str]:
+def _error_patterns(scenario: Scenario, process: Process) -> list[str]:
     """Return every pattern that the checks may look for in the error message of a process."""
-    asked = (its.match for launch in scenario.launches() for its in launch.expect.ranks.values())
-    known = [its.known_bug.match for its in scenario.launches() if its.known_bug and its.known_bug.match]
+    asked = (rank.match for launch in scenario.launches() for rank in launch.expect.ranks.values())
+    bugs = (launch.known_bug for launch in scenario.launches())
+    known = [bug.match for bug in bugs if bug and bug.match]
     return [*(pattern_for(regex, process) for regex in asked if regex), *known]
-
-
-PAGE_BYTES = 64 << 10  # the most that a page shows of one stream
-RESULT_BYTES = 1 << 20  # the most that `Rank.output` gives of one stream
 
 
 def trim_output(scenario: Scenario, history: History, tail_bytes: int = PAGE_BYTES) -> None:
     """Keep the end of each stream, and the earlier lines by which the scenario judges the run."""
     for launch in history.launches:
         for process in launch.processes:
-            process.output.trim(tail_bytes, output_patterns(scenario, process))
-
-
-_CHUNK_BYTES = 4 << 20
-_CARRIED_CHARACTERS = 16 << 10  # of a line that is longer than a chunk, so that no secret is cut in two
-_CODEC = ("utf-8", "surrogateescape")
-
-# The fields of an event that hold the job's own text. The others hold names, paths and digests.
-_TEXT_FIELDS = {"argv", "command", "message", "traceback", "error", "value", "reason", "reasons", "holders"}
+            process.output.trim(tail_bytes, _output_patterns(scenario, process))
 
 
 def mask_run(scenario: Scenario, folder: Path) -> None:
@@ -77,18 +76,18 @@ def mask_run(scenario: Scenario, folder: Path) -> None:
         files = [Path(entry) for entry in entries if entry.is_file(follow_symlinks=False)]
     pending = [path for path in files if path.name != folders.SCENARIO_FILE]
     secrets, processes = secrets_of(scenario), list(_process_events(folder / HISTORY_FILE))
-    for event in processes:  # a script may give its children arguments that the scenario does not show
+    for event in processes:  # A script may give its children arguments that the scenario does not show.
         secrets.add(in_arguments(event.get("argv", ())))
     if not secrets:
         return
     pending = [path for path in pending if _may_hold(secrets, path)]
-    by_id = {event["p"]: _process(event) for event in processes}
+    all_processes = [_process(event) for event in processes]
     by_stem = {event["files"]: _process(event) for event in processes if "files" in event}
     try:
         while pending:
             path = pending[-1]
             if path.name == HISTORY_FILE:
-                needed = {regex for one in by_id.values() for regex in error_patterns(scenario, one)}
+                needed = {regex for process in all_processes for regex in _error_patterns(scenario, process)}
                 folders.replace_file(path, _masked_history(secrets, path, needed))
             elif path.suffix in (".stdout", ".stderr") and path.stem in by_stem:
                 _mask_output(secrets, path, scenario, by_stem[path.stem])
@@ -146,7 +145,7 @@ def _process(event: dict[str, Any]) -> Process:
 
 
 def _masked_history(secrets: Secrets, path: Path, needed: Collection[str]) -> Iterator[bytes]:
-    """Yield the lines. `needed` are the patterns that an uncaught error's message may have to match."""
+    """Yield the masked lines. An uncaught error's message may have to match the `needed` patterns."""
     needles = [needle.encode() for needle in secrets.needles]
     with path.open("rb") as file:
         for line in file:
@@ -155,7 +154,7 @@ def _masked_history(secrets: Secrets, path: Path, needed: Collection[str]) -> It
                 continue
             try:
                 event = json.loads(line)
-            except ValueError:  # the history is cut off here
+            except ValueError:  # The history is cut off in this line.
                 yield secrets.mask(line.decode(*_CODEC)).encode(*_CODEC)
                 continue
             masked = _masked_event(secrets, event, needed)
@@ -163,22 +162,22 @@ def _masked_history(secrets: Secrets, path: Path, needed: Collection[str]) -> It
 
 
 def _masked_event(secrets: Secrets, event: dict[str, Any], needed: Collection[str]) -> dict[str, Any]:
-    if event.get("e") == "file":  # it repeats a glob of the scenario, by which the checks look it up
+    if event.get("e") == "file":  # The checks look this event up by the scenario's glob, which it repeats.
         return event
     masked: dict[str, Any] = mask_data(secrets, event, _TEXT_FIELDS)
     if "argv" in event:
         masked["argv"] = on_words(secrets.mask, event["argv"])
     if event.get("e") == "uncaught":
-        lost = (
-            re.search(regex, event["message"]) for regex in needed if not re.search(regex, masked["message"])
-        )
-        masked["message"] = _mask_around(secrets, event["message"], [match[0] for match in lost if match])
+        lost = [regex for regex in needed if not re.search(regex, masked["message"])]
+        matches = (re.search(regex, event["message"]) for regex in lost)
+        masked["message"] = _mask_around(secrets, event["message"], [match[0] for match in matches if match])
     return masked
 
 
 def _mask_output(secrets: Secrets, path: Path, scenario: Scenario, process: Process) -> None:
-    before = {regex: Output(path).last_match(regex) for regex in output_patterns(scenario, process)}
-    values, masked = value_patterns(scenario), path.with_name(f".masked-{path.name}")
+    """Mask a stream. If a pattern then loses its match, mask the stream again around that match."""
+    before = {regex: Output(path).last_match(regex) for regex in _output_patterns(scenario, process)}
+    values, masked = _value_patterns(scenario), path.with_name(f".masked-{path.name}")
 
     def is_lost(regex: str, match: re.Match[str]) -> bool:
         after = Output(masked).last_match(regex)
@@ -205,6 +204,6 @@ def _masked_text(secrets: Secrets, path: Path, kept: Iterable[str] = ()) -> Iter
 
 def _mask_around(secrets: Secrets, text: str, kept: Iterable[str]) -> str:
     """Mask `text`, apart from the pieces in `kept`."""
-    pattern = "|".join(map(re.escape, filter(None, kept)))
+    pattern = "|".join(re.escape(piece) for piece in kept if piece)
     parts = re.split(f"({pattern})", text) if pattern else [text]
     return "".join(part if index % 2 else secrets.mask(part) for index, part in enumerate(parts))

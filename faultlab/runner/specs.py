@@ -1,4 +1,4 @@
-"""Translates one launch of a scenario into the harness's terms."""
+"""Translates one launch of a scenario into a `LaunchSpec`, as the harness knows nothing of scenarios."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ from faultlab.sandbox.paths import is_in_a_cache, name_of
 from faultlab.scenario import Fault, Scenario, fill, port_names
 from faultlab.warm.learning import learner_of
 
+# faultlab makes the group for a function, and a test should not wait for torch's default of 30 minutes.
 FUNCTION_TIMEOUT_S = 10.0
 WORK_FOLDER = "work"  # in a run's folder
 _FILE = re.compile(r"\.(py|sh)\b")
@@ -31,7 +32,7 @@ class JobFile(NamedTuple):
 
     name: str  # as points call it
     path: str
-    is_original: bool  # it is the private copy of one of the user's, and unchanged
+    is_original: bool  # whether it is an unchanged copy of one of the user's files
 
 
 JobFiles = Iterator[JobFile]
@@ -46,10 +47,12 @@ class Shared:
     ports: Ports
     function: Function | None
     survey: bool
-    weights: bool  # some launch is judged on them, and so perhaps on an earlier launch's
-    state: bool  # likewise for the training state
+    weights: (
+        bool  # If any launch is judged on its weights, all record them, since it may be compared with those.
+    )
+    state: bool  # The same holds for the training state.
     sandbox: RunSandbox | None = None
-    is_single: bool = False  # no other run of the case follows
+    is_single: bool = False  # whether the case is run only once
     real_limit_s: float | None = None
 
     @property
@@ -67,12 +70,12 @@ class Shared:
         for folder in folders:
             changed = sandbox.copy.links.changed_in(folder) if sandbox else None
             for name in os.listdir(folder) if changed is None else changed:
-                if not is_in_a_cache(name):
-                    path = os.path.join(folder, name)
-                    folders += [path] if os.path.isdir(path) and not os.path.islink(path) else []
-                    yield JobFile(
-                        name_of(path, names), path, bool(sandbox and sandbox.copy.is_original(path))
-                    )
+                if is_in_a_cache(name):
+                    continue
+                path = os.path.join(folder, name)
+                if os.path.isdir(path) and not os.path.islink(path):
+                    folders.append(path)
+                yield JobFile(name_of(path, names), path, bool(sandbox and sandbox.copy.is_original(path)))
 
     def fill(self, text: str, rank: int | None = None) -> str:
         text = self.sandbox.copy.redirected(text) if self.sandbox else text
@@ -92,10 +95,11 @@ def spec_of(scenario: Scenario, number: int, shared: Shared, pickle_path: str) -
     program, imports = program_of(scenario, shared.function, shared.fill, pickle_path)
     expect, is_function = scenario.expect, bool(program and program.kind == "function")
     faults = tuple(_fault_plan(index, fault, scenario.faults) for index, fault in enumerate(scenario.faults))
+    deadlines = [expect.unblocked_within, *(rank.within for rank in expect.ranks.values())]
 
     def expected(rank: int, victim: bool) -> Expected:
-        its = expect.for_rank(rank, victim=victim)
-        return Expected(its.within, its.files, its.dump)
+        rank_expect = expect.for_rank(rank, victim=victim)
+        return Expected(rank_expect.within, rank_expect.files, rank_expect.dump)
 
     return LaunchSpec(
         number=number,
@@ -105,9 +109,7 @@ def spec_of(scenario: Scenario, number: int, shared: Shared, pickle_path: str) -
         time_limit_s=scenario.time_limit,
         virtual_clock=scenario.clock == "virtual",
         real_limit_s=shared.real_limit_s,
-        deadlines_s=tuple(
-            filter(None, [expect.unblocked_within, *(its.within for its in expect.ranks.values())])
-        ),
+        deadlines_s=tuple(deadline for deadline in deadlines if deadline),
         leak_grace_s=None if "leak" in expect.ignore else expect.leak_grace,
         ports=shared.ports,
         fill=shared.fill,
@@ -139,14 +141,17 @@ def _backend(scenario: Scenario) -> str:
 
 
 def _is_cold(scenario: Scenario, shared: Shared) -> bool:
-    """A single run of a command gains little from a warm start, so it has one only if that is asked for."""
+    """Return whether to start cold. A single run of a command does by default, as forking gains it little."""
     if "start_method" in scenario.model_fields_set:
         return scenario.start_method == "cold"
     return bool(scenario.command) and shared.is_single
 
 
 def _program_key(scenario: Scenario, function: Function | None) -> Hashable:
-    """What tells programs apart. Arguments do not, so that a relaunch finds its imports learned."""
+    """Return the key under which a program's imports are learned.
+
+    It leaves out the arguments, so that a relaunch with other arguments finds its imports preloaded.
+    """
     names = []
     for words in scenario.command or (scenario.run or (),):
         files = [word for before, word in pairwise(["", *words]) if before == "-m" or _FILE.search(word)]
@@ -184,7 +189,7 @@ def _settings(
 
 
 def _coverage() -> dict[str, Any] | None:
-    """If this process is being measured, how the ranks are to be."""
+    """Return the settings for coverage.py in the ranks, or None if it is not measuring this process."""
     measurement = sys.modules["coverage"].Coverage.current() if "coverage" in sys.modules else None
     if measurement is None:
         return None

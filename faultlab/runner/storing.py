@@ -48,7 +48,7 @@ def stored_refusal(folder: Path) -> str | None:
 
 def store_result(run: Run) -> Run:
     """Write the result, and trim the output of a run that passed. Return the run as it may be shown."""
-    if run.reasons and (secrets := secrets_of(run.scenario)):  # an error of faultlab's may quote a command
+    if run.reasons and (secrets := secrets_of(run.scenario)):  # An error of faultlab's may quote a command.
         run = dataclasses.replace(run, reasons=tuple(secrets.mask(why, words=False) for why in run.reasons))
     if run.verdict == "pass":
         trim_output(run.scenario, run.history, RESULT_BYTES)

@@ -1,7 +1,6 @@
-"""What the processes of one run may do.
+"""The rules of a run, and their enforcement by the kernel.
 
-Makes everything outside a run's folders read-only, for the calling process and all its descendants.
-
+`confine` makes everything outside a run's folders read-only, for the calling process and its descendants.
 Landlock does that from Linux 6.2 on. Older kernels need a user namespace with read-only mounts, which takes
 Linux 5.12, and which many containers refuse. Both must be set up while the process has only one thread.
 """
@@ -15,48 +14,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from faultlab.sandbox.paths import innermost, nearest_folder
+from faultlab.sandbox.paths import nearest_folder, outermost
 from faultlab.system import linux
 
 Method = Literal["landlock", "mounts"]
 Confined = tuple[Method, list[str]]  # how a process is confined, and the folders that it may still write
 ANY_HOST = "all"
-
-
-@dataclass(frozen=True)
-class Rules:
-    """Every path here is absolute, and has no link in it."""
-
-    own: list[str]  # the run's folder and faultlab's temporary folder
-    protected: list[str]  # the user's folders that were copied; a rule for a folder above them does not apply
-    # How the kernel enforces the rules. With None the sandbox is off, and only `protected` is guarded.
-    method: Method | None = None
-    writable: list[str] = field(
-        default_factory=list
-    )  # shared folders: /dev, caches and the user's exceptions
-    # Those of `writable` in which programs also keep checkpoints, so that a large file there is protected.
-    mixed: list[str] = field(default_factory=list)
-    network: list[str] = field(default_factory=list)  # the user's exceptions: HOST, HOST:PORT or "all"
-    temporary: str = ""  # the private TMPDIR
-    clock: str | None = None  # the virtual clock's memory under /proc, which the keeper opens for the run
-
-    def enforced_folders(self) -> list[str]:
-        """Return the folders that Landlock or the mounts leave writable.
-
-        They can name only folders that exist. For a file, or a folder that is yet to be made, they get the
-        folder above it, and the keeper refuses the rest of that.
-        """
-        folders = set(map(nearest_folder, (*self.own, *self.writable, "/proc")))
-        return [one for one in sorted(folders) if not innermost(one, folders - {one})]
-
-
-def split_address(address: str) -> tuple[str, int | None]:
-    """Split HOST, HOST:PORT, [IPV6] or [IPV6]:PORT into the host and the port."""
-    host, colon, port = address.rpartition(":")
-    if not (colon and port.isdigit()):
-        return address.strip("[]").lower(), None
-    return host.strip("[]").lower(), int(port)
-
 
 # These numbers are the same on every architecture.
 _OPEN_TREE, _MOVE_MOUNT, _MOUNT_SETATTR = 428, 429, 442
@@ -75,6 +38,39 @@ _AT_RECURSIVE, _OPEN_TREE_CLONE, _MOVE_MOUNT_F_EMPTY_PATH, _MOUNT_ATTR_RDONLY = 
 _CAPABILITY_VERSION_3 = 0x20080522
 
 
+@dataclass(frozen=True)
+class Rules:
+    """What the processes of one run may do. Every path here is absolute, and has no link in it."""
+
+    own: list[str]  # the run's folder and faultlab's temporary folder
+    protected: list[str]  # the user's folders that were copied; a rule for a folder above them does not apply
+    # How the kernel enforces the rules. With None the sandbox is off, and only `protected` is guarded.
+    method: Method | None = None
+    writable: list[str] = field(default_factory=list)  # /dev, the caches and the user's exceptions
+    # Programs also keep checkpoints in these writable folders, so a large file there is protected.
+    mixed: list[str] = field(default_factory=list)
+    network: list[str] = field(default_factory=list)  # the user's exceptions: HOST, HOST:PORT or "all"
+    temporary: str = ""  # the private TMPDIR
+    clock: str | None = None  # the virtual clock's memory under /proc, which the keeper opens for the run
+
+    def enforced_folders(self) -> list[str]:
+        """Return the folders that Landlock or the mounts leave writable.
+
+        Both can name only folders that exist. For a file, or a folder that is yet to be made, they get the
+        folder above it, and the keeper refuses all other writes in that folder.
+        """
+        folders = set(map(nearest_folder, (*self.own, *self.writable, "/proc")))
+        return outermost(folders)
+
+
+def split_address(address: str) -> tuple[str, int | None]:
+    """Split HOST, HOST:PORT, [IPV6] or [IPV6]:PORT into the host and the port."""
+    host, colon, port = address.rpartition(":")
+    if not (colon and port.isdigit()):
+        return address.strip("[]").lower(), None
+    return host.strip("[]").lower(), int(port)
+
+
 def best_method() -> Method:
     """Return the method to try on this kernel. Only `confine` shows whether mounts are allowed."""
     version = linux.libc.syscall(_CREATE_RULESET, None, ctypes.c_long(0), ctypes.c_long(_ASK_FOR_VERSION))
@@ -91,7 +87,7 @@ def confine(method: Method, folders: Sequence[str]) -> None:
 
 
 def give_up_new_privileges() -> None:
-    """The kernel lets an ordinary user confine a process only if setuid programs then gain nothing."""
+    """Make setuid programs gain nothing. Without that, the kernel lets only root confine a process."""
     arguments = map(ctypes.c_long, (1, 0, 0, 0))
     linux.checked(linux.libc.prctl(_PR_SET_NO_NEW_PRIVS, *arguments), "prctl(PR_SET_NO_NEW_PRIVS)")
 
@@ -100,9 +96,8 @@ def _landlock(folders: Sequence[str]) -> None:
     ruleset = linux.syscall("landlock_create_ruleset", _CREATE_RULESET, struct.pack("Q", _CHANGES), 8, 0)
     for folder in folders:
         fd = os.open(folder, os.O_PATH)
-        linux.syscall(
-            "landlock_add_rule", _ADD_RULE, ruleset, _PATH_BENEATH, struct.pack("=Qi", _CHANGES, fd), 0
-        )
+        rule = struct.pack("=Qi", _CHANGES, fd)
+        linux.syscall("landlock_add_rule", _ADD_RULE, ruleset, _PATH_BENEATH, rule, 0)
         os.close(fd)
     linux.syscall("landlock_restrict_self", _RESTRICT_SELF, ruleset, 0)
     os.close(ruleset)

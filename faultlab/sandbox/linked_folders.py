@@ -14,6 +14,7 @@ from faultlab.protocol.plan import TREE_VARIABLE
 
 
 def install(after_import: Callable[[str, Callable[[], None]], None]) -> None:
+    """Wrap `rmtree`, which refuses to remove a link, once `shutil` is imported in a guarded run."""
     if TREE_VARIABLE in os.environ:
         after_import("shutil", lambda: tap.replace(sys.modules["shutil"], "rmtree", _unsharing))
 

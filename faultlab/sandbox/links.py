@@ -25,13 +25,13 @@ from typing import TypedDict
 from faultlab.sandbox.paths import innermost, is_within
 from faultlab.system import linux
 
-_CROWDED_ENTRIES = 20  # To link fewer takes less time than to keep a spare.
+_CROWDED_ENTRIES = 20  # Linking fewer entries takes less time than keeping a spare.
 _FICLONE = 0x40049409
 _RENAME_EXCHANGE = 2
 
 
 def target_of(path: str) -> str | None:
-    """Return the text of a symbolic link, or None if `path` is none."""
+    """Return the text of a symbolic link, or None if `path` is not a link."""
     try:
         return os.readlink(path)
     except OSError:
@@ -60,20 +60,20 @@ class Links:
     copy: str
     places: dict[str, str]  # the user's folders by their real paths, and where their copies are
     spares: str  # the folder for spares, on the same file system as the copy
-    shortcuts: str  # a folder with a short path, which lasts as long as `spares`
+    shortcuts: str  # a folder with a short path for `_shortcut`; it lasts as long as `spares`
     unshared: dict[str, str] = field(default_factory=dict)  # each replaced link, and what it stood for
     crowded: dict[str, _Crowded] = field(default_factory=dict)  # by the folder's inode
-    # The places of shared paths that do not exist yet, and those paths. Each is linked when the job makes it.
+    # Shared paths that do not exist yet, by their places in the copy. Each is linked when the job makes it.
     awaited: dict[str, str] = field(default_factory=dict)
     too_large: str | None = None  # a file or folder for whose copy the disk had no room
 
     def source_of(self, path: str) -> str | None:
-        """If `path` is a link that stands for a file or folder of the user's, return the path of that."""
+        """Return the user's file or folder for which a link in the copy stands, or None if there is none."""
         target = target_of(path) if is_within(path, self.copy) else None
         return target if target and os.path.isabs(target) and not is_within(target, self.copy) else None
 
     def unshare(self, link: str, *, empty: bool = False) -> bool:
-        """Replace a link by a copy. Return False unless it stands for a file or a folder of the user's.
+        """Replace a link by a copy. Return False unless the link stands for a file or a folder of the user's.
 
         With `empty`, a file's content is left out, because it is about to be truncated.
         """
@@ -106,14 +106,14 @@ class Links:
                 return
 
     def note_change(self, path: str) -> None:
-        """Call it for each entry of the copy that is made, removed or replaced."""
+        """Note that an entry of the copy is made, removed or replaced, so that a spare can undo that."""
         if self.crowded:
             folder, name = os.path.split(path)
             with contextlib.suppress(OSError, KeyError):
                 self.crowded[str(os.stat(folder).st_ino)]["changed"][name] = None
 
     def share(self, place: str, *, as_folder: bool) -> bool:
-        """If the job is about to make a shared path, link that. Return whether this has made a folder."""
+        """Link a shared path that the job is about to make. Return whether this has made the folder."""
         if place not in self.awaited or not os.path.isdir(os.path.dirname(place)):
             return False
         source = self.awaited.pop(place)
@@ -134,10 +134,8 @@ class Links:
         """After the run, take the crowded folders out of the copy, and leave only what changed in them."""
         for inode, folder in sorted(self.crowded.items(), key=lambda item: -len(item[1]["place"])):
             with contextlib.suppress(OSError):  # The job may have moved or removed the folder.
-                if (
-                    os.path.realpath(place := folder["place"]) == place
-                    and str(os.stat(place).st_ino) == inode
-                ):
+                place = folder["place"]
+                if os.path.realpath(place) == place and str(os.stat(place).st_ino) == inode:
                     self._keep_spare(**folder)
 
     def _keep_spare(self, place: str, source: str, spare: str, changed: Iterable[str]) -> None:
@@ -148,7 +146,8 @@ class Links:
             for name in changed:
                 with contextlib.suppress(FileNotFoundError):
                     os.rename(os.path.join(new, name), os.path.join(place, name))
-                if os.path.lexists(path := os.path.join(source, name)):
+                path = os.path.join(source, name)
+                if os.path.lexists(path):
                     os.symlink(_link_for(path, {}) if os.path.islink(path) else path, os.path.join(new, name))
             remove(os.path.dirname(spare))  # It holds the spare of an older state of the folder, if any.
             os.makedirs(os.path.dirname(spare))
@@ -160,7 +159,7 @@ class Links:
         def entries() -> dict[str, str | None]:
             found = list(os.scandir(source))
             places = self.places if len(found) < _CROWDED_ENTRIES else {}  # A spare serves other copies too.
-            return {one.name: _link_for(one.path, places) if one.is_symlink() else None for one in found}
+            return {link.name: _link_for(link.path, places) if link.is_symlink() else None for link in found}
 
         status = os.stat(source)
         self._make_folder(source, target, place, f"{status.st_ino} {status.st_mtime_ns}", entries)
@@ -168,9 +167,14 @@ class Links:
     def _make_folder(
         self, source: str, target: str, place: str, version: str, entries: Callable[[], dict[str, str | None]]
     ) -> None:
-        """Make `target`, which will be moved to `place`. An entry with no text links to that of `source`."""
+        """Make a folder of links at `target`, which will be moved to `place`, or take a spare of it.
+
+        `entries` gives the text of each link, or None for a link to the entry of that name in `source`.
+        A spare is used only if it was made for the same `version` of the source.
+        """
         key, version = (hashlib.sha256(os.fsencode(text)).hexdigest() for text in (source, version))
-        if os.path.isdir(spare := os.path.join(self.spares, key, version)):
+        spare = os.path.join(self.spares, key, version)
+        if os.path.isdir(spare):
             os.rename(spare, target)
         else:
             texts = entries()
@@ -182,14 +186,14 @@ class Links:
                 os.symlink(text or os.path.join(short, name), os.path.join(target, name))
             if not is_crowded:
                 return
-        self.crowded[str(os.stat(target).st_ino)] = _Crowded(
-            place=place, source=source, spare=spare, changed={}
-        )
+        inode = str(os.stat(target).st_ino)
+        self.crowded[inode] = _Crowded(place=place, source=source, spare=spare, changed={})
 
     def _shortcut(self, folder: str, name: str) -> str:
-        with contextlib.suppress(FileExistsError):
-            os.symlink(folder, os.path.join(self.shortcuts, name))
+        """Return a short path that leads to `folder`, or `folder` itself if the name is taken."""
         path = os.path.join(self.shortcuts, name)
+        with contextlib.suppress(FileExistsError):
+            os.symlink(folder, path)
         return path if target_of(path) == folder else folder
 
 
@@ -219,9 +223,8 @@ def copy_file(source: str, target: str, *, empty: bool = False) -> None:
             try:
                 fcntl.ioctl(writing, _FICLONE, reading.fileno())  # This is free where blocks can be shared.
             except OSError:
-                if (
-                    status.st_blocks * 512 > shutil.disk_usage(target).free / 2
-                ):  # The user needs the disk too.
+                # A copy may take at most half of the free space, because the user needs the disk too.
+                if status.st_blocks * 512 > shutil.disk_usage(target).free / 2:
                     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), target) from None
                 _copy_data(reading.fileno(), writing.fileno(), status.st_size)
         os.chmod(writing.fileno(), stat.S_IMODE(status.st_mode))

@@ -1,4 +1,4 @@
-"""What the harness and the processes of a run must agree on about paths."""
+"""Compares and names paths, in the same way for the harness, the keeper and the ranks."""
 
 from __future__ import annotations
 
@@ -7,12 +7,11 @@ import re
 from collections.abc import Iterable, Mapping
 
 BYTECODE = "__pycache__"
-# In a keeper's folder, for each file system: the folder that holds its spares of private copies, or a link to
-# that.
+# A keeper's folder has such an entry for each file system. It holds the spares of `links`, or links to them.
 SPARES_LINK = "spares-{}"
 TEMPORARY_NAME = "$TMPDIR"  # stands for a run's private temporary folder in the names of points
 
-# Whether these are touched depends on what earlier runs have left, and a failure there is not the program's.
+# Whether a job writes to these caches depends on earlier runs, and a failure there is not the job's bug.
 _CACHE = re.compile(
     r"(?:^|/)(?:\.cache|__pycache__|\.triton|\.nv|\.ccache|\.pytest_cache|\.hypothesis|torch_extensions"
     r"|torch_compile_debug|torchinductor_[^/]*|torchelastic_[^/]*|pymp-[^/]*)(?:/|$)"
@@ -36,11 +35,16 @@ def innermost(path: str, folders: Iterable[str]) -> str | None:
     return found
 
 
+def outermost(paths: set[str]) -> list[str]:
+    """Return, in order, the paths that do not lie within any of the others."""
+    return [path for path in sorted(paths) if not innermost(path, paths - {path})]
+
+
 def name_of(path: str, names: Mapping[str, str]) -> str:
     """Return a name for an absolute path that is the same in every run.
 
     `names` says what each of a run's private folders is called. The working folder is called "", so a file in
-    it has a relative name. The copy of another folder is called as the user's own is.
+    it has a relative name. The copy of any other folder gets the path of the original.
     """
     if (folder := innermost(path, names)) is None:
         return path

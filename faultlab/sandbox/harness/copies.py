@@ -15,7 +15,6 @@ import contextlib
 import glob
 import itertools
 import os
-import re
 import shutil
 import sys
 import threading
@@ -26,28 +25,27 @@ from typing import NamedTuple
 
 from faultlab.harness.errors import HarnessError
 from faultlab.sandbox import links
-from faultlab.sandbox.harness import named_paths
-from faultlab.sandbox.harness.named_paths import scripts_of
-from faultlab.sandbox.harness.snapshot import LARGEST_FILE_BYTES, Signature, Snapshot
-from faultlab.sandbox.paths import innermost, is_within, nearest_folder
+from faultlab.sandbox.harness.named_paths import NamedPaths, Redirection, find_named_paths, scripts_of
+from faultlab.sandbox.harness.snapshot import LARGEST_FILE_BYTES, Snapshot, Stamp
+from faultlab.sandbox.paths import innermost, is_within, nearest_folder, outermost
 from faultlab.scenario import Scenario
 from faultlab.scenario.placeholders import escape, literal
 from faultlab.wording import first_few
 
-_OUTSIDE = ".outside"  # in a copy; it holds the copies of folders that lie elsewhere, under their whole paths
-_MOST_WIDENINGS = 12  # each costs a part of a run
-_MOST_UNGUARDED_BYTES = 1 << 30
+_OUTSIDE = ".outside"  # This folder of a copy holds the folders that lie elsewhere, by their whole paths.
+_MOST_WIDENINGS = 12  # Each widening makes a run start over.
+_MOST_UNGUARDED_BYTES = 1 << 30  # Without seccomp, every run copies this much, so it must stay quick.
 
 
 class Widening(NamedTuple):
-    """What a case's runs have shown that their copies need."""
+    """The paths that a case's copies must also hold, because its earlier runs were refused a write there."""
 
     moved: frozenset[str] = frozenset()  # named paths that are redirected to the copy
     opened: frozenset[str] = frozenset()  # real paths whose links are replaced before the run starts
 
 
 class Copies:
-    """The source of a case's copies: the folder as it is when this is made. Any thread may use it.
+    """Holds the snapshot from which a case's runs are copied, and what they have needed. It is thread-safe.
 
     `shared` are the folders that the runs may really write, so a copy only links to them.
     """
@@ -59,7 +57,7 @@ class Copies:
         self.spellings: dict[str, str] = {}  # each way to write a copied folder, and its real path
         self._lock, self._widenings = threading.Lock(), 0
         self._written_elsewhere: set[str] = set()
-        self._copied_in_vain: set[str] = set()
+        self._copied_needlessly: set[str] = set()
         self.cwd = literal(scenario.cwd or "") or os.getcwd()
         if scenario.has_private_copy:
             self._take_snapshot(str(out.resolve()))
@@ -67,13 +65,14 @@ class Copies:
     def _take_snapshot(self, out: str) -> None:
         folder = os.path.realpath(self.cwd)
         scripts = [os.path.normpath(os.path.join(self.cwd, script)) for script in scripts_of(self.scenario)]
-        scripts = [one for one in scripts if os.path.isfile(one) and not is_within(one, sys.prefix)]
+        scripts = [path for path in scripts if os.path.isfile(path) and not is_within(path, sys.prefix)]
         # A program may write beside its own file, so that folder is copied too.
         homes = {os.path.dirname(script): os.path.realpath(os.path.dirname(script)) for script in scripts}
         roots = [folder, *(home for home in homes.values() if not is_within(home, folder))]
         self.snapshot = Snapshot(roots, homes.values(), out, self.shared)
         self.spellings = {self.cwd: folder} | {root: root for root in roots} | homes
-        if os.path.realpath(logical := os.environ.get("PWD", os.sep)) == folder:
+        logical = os.environ.get("PWD", os.sep)
+        if os.path.realpath(logical) == folder:
             self.spellings[logical] = folder
 
     @property
@@ -81,20 +80,20 @@ class Copies:
         return self.snapshot.roots if self.snapshot else []
 
     @cached_property
-    def named(self) -> named_paths.Named:
+    def named(self) -> NamedPaths:
         files = self.snapshot.small if self.snapshot else {}
-        return named_paths.find(self.scenario, self.cwd, {path: one.content for path, one in files.items()})
+        return find_named_paths(self.scenario, self.cwd, {path: file.content for path, file in files.items()})
 
     @cached_property
     def link_targets(self) -> dict[str, str]:
-        """Where each link of a copy really leads, and the user's path for which that link stands."""
+        """Return the user's path for which each link of a copy stands, by where that path really leads."""
         if not self.snapshot:
             return {}
         linked = sorted(set(self.snapshot.linked) - set(self.snapshot.tools), key=self.snapshot.is_in_a_root)
         return {os.path.realpath(path) if os.path.islink(path) else path: path for path in linked}
 
     def widen(self, path: str, used: Widening) -> bool:
-        """Learn from a refused write. Return whether a new copy could keep it private, unlike `used`."""
+        """Widen later copies for a refused write. Return whether they differ from the one that was `used`."""
         with self._lock:
             moved, opened = self.widening
             if self._widenings < _MOST_WIDENINGS and not innermost(path, self.tools):
@@ -107,32 +106,30 @@ class Copies:
 
     @property
     def tools(self) -> list[str]:
-        """An environment must keep its own path, so it is never copied."""
-        own = [
-            os.path.join(prefix, part) for prefix in (sys.prefix, sys.base_prefix) for part in ("bin", "lib")
-        ]
-        return [*own, *(self.snapshot.tools if self.snapshot else ())]
+        """Return the environments and repositories. They are never copied, as they must keep their paths."""
+        prefixes = sys.prefix, sys.base_prefix
+        python = [os.path.join(prefix, part) for prefix in prefixes for part in ("bin", "lib")]
+        return [*python, *(self.snapshot.tools if self.snapshot else ())]
 
     def take_note(self, unshared: Mapping[str, str]) -> None:
         """Note, for the report, what a run's copy has needed. The copy must still be whole."""
         for place, source in unshared.items():
-            is_unchanged = _signature(place) == _signature(source)
+            is_unchanged = _stamp(place) == _stamp(source)
             if not innermost(source, self.roots):
-                self._written_elsewhere.update(
-                    _written_in(place, source, unshared) if os.path.isdir(place) else ()
-                )
-                self._written_elsewhere.update(() if is_unchanged else [source])
+                if os.path.isdir(place):
+                    self._written_elsewhere.update(_written_in(place, source, unshared))
+                if not is_unchanged:
+                    self._written_elsewhere.add(source)
             if is_unchanged and os.path.isfile(place) and os.path.getsize(place) > LARGEST_FILE_BYTES:
-                self._copied_in_vain.add(source)
+                self._copied_needlessly.add(source)
 
     def notes(self) -> list[str]:
-        notes = [f"each run works in a private copy of {root}" for root in self.roots[:1]]
-        written = set(self._written_elsewhere)
-        if folders := [one for one in written if not innermost(one, written - {one})]:
+        notes = [f"each run works in a private copy of {self.roots[0]}"] if self.roots else []
+        if folders := outermost(set(self._written_elsewhere)):
             notes.append(f"what the job writes to {first_few(folders)} goes to a private copy")
-        if self._copied_in_vain:
+        if self._copied_needlessly:
             notes.append(
-                f"{first_few(self._copied_in_vain)} is copied for each run, because the job opens it for "
+                f"{first_few(self._copied_needlessly)} is copied for each run, because the job opens it for "
                 "writing, though it changes nothing; open it read-only to avoid that "
                 '(mode="r" for numpy.memmap)'
             )
@@ -147,14 +144,14 @@ class PrivateCopy:
         self.workdir = root
         self.links = links.Links(self.root, {}, spares, shortcuts)
         self._kept_as_they_are = [*copies.tools, sys.prefix, *copies.shared, str(root.parent)]
-        self._originals: set[Signature | None] = set()
+        self._originals: set[Stamp | None] = set()
         self._folders: set[str] = set()
 
     def lay_out(self, excluded: Sequence[str]) -> None:
         """Make the copy, without what the globs of `excluded` match."""
         copies = self.copies
         for folder, rest in map(_split_glob, excluded):
-            if os.path.isabs(folder):  # A job that resumes from there at its end may never write there.
+            if os.path.isabs(folder):  # The job may only read there, so no refused write would add it.
                 copies.widen(os.path.join(os.path.realpath(folder), rest), self.widening)
         self.widening = copies.widening
         moves: dict[str, str] = {}
@@ -162,18 +159,17 @@ class PrivateCopy:
             self._originals.update(snapshot.lay_out(self.links))
             self._folders = {snapshot.place(folder, self.root) for folder in snapshot.folders}
             self.workdir = Path(snapshot.place(snapshot.roots[0], self.root))
-            # What a link of the user's leads to has its copy in the place of that link.
+            # The target of one of the user's links is copied to the place of that link.
             behind = {real: path for real, path in copies.link_targets.items() if real != path}
             sources = behind | {root: root for root in snapshot.roots}
             self.links.places = {real: snapshot.place(path, self.root) for real, path in sources.items()}
-            spellings = {
-                real: path for real, path in behind.items() if snapshot.is_in_a_root(path)
-            } | copies.spellings
+            spellings = {real: path for real, path in behind.items() if snapshot.is_in_a_root(path)}
+            spellings |= copies.spellings
             moves = {spelling: snapshot.place(path, self.root) for spelling, path in spellings.items()}
         else:
             os.mkdir(self.root)
         self._moved = {path: self._make_place(path) for path in sorted(self.widening.moved, key=_base_of)}
-        self._in_scenario = _Redirection(self._moves(moves | self._moved, escape))
+        self._in_scenario = Redirection(self._moves(moves | self._moved, escape))
         for path in sorted(self.widening.opened):
             self.links.open_up(self._make_place(path))
         self._redirect_named_files()
@@ -185,52 +181,55 @@ class PrivateCopy:
         return self._in_scenario.apply(text)
 
     def redirected_variables(self, env: Mapping[str, str], alias: str) -> dict[str, str]:
-        """Return those variables that name a folder which the job writes, redirected to the copy.
+        """Return the variables that name a folder which the job writes, redirected to the copy.
 
         `alias` is a link to the copy. Its path is the same in each run, so a warm parent can have these
         values.
         """
         moved = {path: alias + place.removeprefix(self.root) for path, place in self._moved.items()}
-        redirection = _Redirection(self._moves(moved, str))
+        redirection = Redirection(self._moves(moved, str))
         values = {name: redirection.apply(value) for name, value in env.items()} if moved else {}
         return {name: value for name, value in values.items() if value != env[name]}
 
     def names(self) -> dict[str, str]:
-        """Return the folders of the copy, each with the user's own folder by which reports call it."""
+        """Return the folders of the copy, each with the user's folder whose name reports give it."""
         outside = {os.path.join(self.root, _OUTSIDE): os.sep}
         return outside | ({self.root: self.copies.snapshot.top} if self.copies.snapshot else {})
 
     def is_original(self, path: str) -> bool:
-        """Whether an entry of the copy only stands for one of the user's, or is an unchanged copy of one."""
+        """Return whether an entry of the copy is a link to one of the user's, or an unchanged copy of one."""
         if os.path.islink(path):
             return self.links.source_of(path) is not None
-        return os.path.isfile(path) and _signature(path) in self._originals
+        return os.path.isfile(path) and _stamp(path) in self._originals
 
     def take_back(self, state: links.Links) -> None:
         """Take the state of the links from the keeper, which has had it during a launch."""
         self.links = state
-        self._originals |= set(map(_signature, state.unshared.values())) - {None}
+        self._originals |= set(map(_stamp, state.unshared.values())) - {None}
 
     def copy_all_links(self) -> None:
         """Replace the links in the user's folder by whole copies, for a kernel that reports no writes."""
-        if not (snapshot := self.copies.snapshot):
+        snapshot = self.copies.snapshot
+        if not snapshot:
             return
         self.links.crowded.clear()  # Nobody will note the job's changes to them, so they cannot be spares.
         room = _MOST_UNGUARDED_BYTES
 
         def copy_file(source: str, target: str) -> None:
             nonlocal room
-            if (room := room - os.stat(source).st_blocks * 512 - 4096) < 0:
+            room -= os.stat(source).st_blocks * 512 + 4096
+            if room < 0:
                 raise HarnessError(
                     f"this kernel cannot report writes, so each run needs a whole copy of your folder, "
                     f"and with {source} that exceeds 1 GiB; move large files out of the folder, or name them "
                     "in `copy_exclude`"
                 )
             links.copy_file(source, target)
-            self._originals.add(_signature(source))
+            self._originals.add(_stamp(source))
 
         for path in (*snapshot.large, *snapshot.trees):
-            if links.target_of(place := snapshot.place(path, self.root)):
+            place = snapshot.place(path, self.root)
+            if links.target_of(place):
                 os.remove(place)
                 if os.path.isdir(path):
                     shutil.copytree(path, place, copy_function=copy_file, ignore_dangling_symlinks=True)
@@ -247,6 +246,7 @@ class PrivateCopy:
             self._prune(self.root, links_from=None)
 
     def _prune(self, folder: str, links_from: str | None) -> None:
+        """Remove the user's entries below `folder`. If that was unshared, `links_from` is its source."""
         with contextlib.suppress(OSError):
             if not os.access(folder, os.R_OK | os.W_OK | os.X_OK):
                 os.chmod(folder, 0o700)
@@ -260,7 +260,7 @@ class PrivateCopy:
 
     def _is_the_users(self, entry: os.DirEntry[str], links_from: str | None) -> bool:
         if not entry.is_symlink():
-            return not entry.is_file() or _signature(entry.path) in self._originals
+            return not entry.is_file() or _stamp(entry.path) in self._originals
         target = os.readlink(entry.path)
         if not is_within(os.path.normpath(os.path.join(os.path.dirname(entry.path), target)), self.root):
             return True
@@ -273,6 +273,7 @@ class PrivateCopy:
         return text is not None and (text == target or os.path.isabs(text))
 
     def _moves(self, moves: Mapping[str, str], spell: Callable[[str], str]) -> dict[str, str]:
+        """Return the moves as `spell` writes them. Paths that must not be redirected move to themselves."""
         every = {path: path for path in self._kept_as_they_are} | dict(moves)
         return {spell(path): spell(place) for path, place in every.items() if path != os.sep}
 
@@ -294,15 +295,19 @@ class PrivateCopy:
 
     def _redirect_named_files(self) -> None:
         """Redirect the moved paths in the copies of wrapper scripts and configuration files."""
-        redirection, snapshot = _Redirection(self._moves(self._moved, str)), self.copies.snapshot
-        for path, text in self.copies.named.files.items() if self._moved else ():
-            if snapshot and (new := redirection.apply(text)) != text:
+        snapshot = self.copies.snapshot
+        if not (snapshot and self._moved):
+            return
+        redirection = Redirection(self._moves(self._moved, str))
+        for path, text in self.copies.named.files.items():
+            new = redirection.apply(text)
+            if new != text:
                 place, status = snapshot.place(path, self.root), snapshot.small[path].status
                 os.chmod(place, 0o600)
                 Path(place).write_bytes(os.fsencode(new))
                 os.chmod(place, status.st_mode)
                 os.utime(place, ns=(status.st_atime_ns, status.st_mtime_ns))
-                self._originals.add(_signature(place))
+                self._originals.add(_stamp(place))
 
     def _link_new_shared_paths(self) -> None:
         """Link the shared paths in the user's folder that were not there when the snapshot was taken."""
@@ -328,20 +333,6 @@ class PrivateCopy:
                         links.remove(path)
 
 
-class _Redirection:
-    """Replaces folders at the start of the paths in a text. The longest match wins."""
-
-    def __init__(self, moves: Mapping[str, str]) -> None:
-        self._moves = moves
-        paths = "|".join(map(re.escape, sorted(moves, key=len, reverse=True)))
-        self._pattern = rf"{named_paths.BEFORE_A_PATH}(?:{paths})(?=$|[/\s'\":;,)}}\]])"
-
-    def apply(self, text: str) -> str:
-        if not any(path in text for path, place in self._moves.items() if path != place):
-            return text
-        return self._moves.get(text) or re.sub(self._pattern, lambda found: self._moves[found[0]], text)
-
-
 def _split_glob(pattern: str) -> tuple[str, str]:
     """Split a glob of `copy_exclude` into the folder that it starts from, and the rest."""
     *folders, name = (literal(pattern) or pattern).rstrip(os.sep).split(os.sep)
@@ -355,13 +346,16 @@ def _base_of(path: str) -> str:
 
 
 def _to_open(path: str, opened: frozenset[str]) -> set[str]:
-    """The folder is mostly enough, so a large file is copied ahead of each run only if it was not."""
+    """Return the paths whose links must be replaced in advance, so that a write to `path` stays private.
+
+    Its folder is usually enough. A large file is copied for each run only once that has proved too little.
+    """
     folder = nearest_folder(os.path.dirname(path))
     is_wanted = os.path.isfile(path) and (folder in opened or os.path.getsize(path) <= LARGEST_FILE_BYTES)
     return {folder, path} if is_wanted or os.path.isdir(path) else {folder}
 
 
-def _signature(path: str) -> Signature | None:
+def _stamp(path: str) -> Stamp | None:
     if not os.path.isfile(path):
         return None
     status = os.stat(path)
@@ -369,7 +363,7 @@ def _signature(path: str) -> Signature | None:
 
 
 def _written_in(place: str, source: str, unshared: Container[str]) -> set[str]:
-    """Return the folders that the job has made in an unshared one, and that one if it has a new file."""
+    """Return the new folders in the unshared folder `place`, and that folder too if it has a new file."""
     with contextlib.suppress(OSError), os.scandir(place) as entries:
         new = [entry for entry in entries if not (entry.is_symlink() or entry.path in unshared)]
         return {os.path.join(source, entry.name) if entry.is_dir() else source for entry in new}

@@ -1,4 +1,9 @@
-"""Sets up the sandbox and the private copy around one run, and clears them away afterwards."""
+"""Sets up the sandbox and the private copy around one run, and clears them away afterwards.
+
+A `CaseSandbox` lasts for all runs of a case. For each run it lays out a copy, gives the keeper the rules, and
+listens for refusals. If a wider copy or a new cache folder would have avoided a refusal, the run starts over.
+Afterwards, only the files that the job has written are kept.
+"""
 
 from __future__ import annotations
 
@@ -53,24 +58,24 @@ class SharedFolders:
         self.inductor = os.path.join(tempfile.gettempdir(), f"torchinductor_{_user_name()}")
         general = {os.path.join(home, ".cache"), env.get("XDG_CACHE_HOME", "")}
         known = [env.get(name, "") for name in _CACHE_VARIABLES]
-        known += [os.path.join(env.get("TRITON_HOME", home), _CACHES_IN_HOME[0])]
+        known.append(os.path.join(env.get("TRITON_HOME", home), ".triton"))
         known += [os.path.join(home, name) for name in _CACHES_IN_HOME]
         known += [os.path.join(folder, name) for folder in general for name in _LIBRARY_CACHES]
-        known += [self.inductor] if os.path.isdir(self.inductor) else []
-        for folder in list(general):  # On a cluster, a part of it is often a link to a larger disk.
+        if os.path.isdir(self.inductor):
+            known.append(self.inductor)
+        for folder in list(general):  # On a cluster, a part of a cache is often a link to a larger disk.
             with contextlib.suppress(OSError), os.scandir(folder) as entries:
                 general.update(entry.path for entry in entries if entry.is_symlink())
         general.update(env.get(name, "") for name in _HOME_VARIABLES)
-        own = os.path.realpath(home), os.path.realpath(scenario.cwd or os.getcwd())
+        never_caches = os.path.realpath(home), os.path.realpath(scenario.cwd or os.getcwd())
 
         def real(paths: Sequence[str] | set[str]) -> set[str]:
-            """A variable that names the home or the project itself does not make that a cache."""
+            """Resolve paths, and drop any that holds the home or the project, as that is no mere cache."""
             found = {os.path.realpath(path) for path in paths if os.path.isabs(path) and "${" not in path}
-            return {path for path in found if not any(is_within(one, path) for one in own)}
+            return {path for path in found if not any(is_within(folder, path) for folder in never_caches)}
 
-        self.allowed = [
-            os.path.realpath(path) for path in (scenario.confinement.write if scenario.confinement else ())
-        ]
+        exceptions = scenario.confinement.write if scenario.confinement else ()
+        self.allowed = [os.path.realpath(path) for path in exceptions]
         self.mixed = sorted(real(general) - real(known) - set(self.allowed))
         self.caches = sorted(real(general) | real(known))
 
@@ -79,7 +84,7 @@ class SharedFolders:
         return [cache for cache in self.caches if innermost(nearest_folder(cache), self.caches)]
 
     def make_cache_at(self, path: str, usable: Sequence[str]) -> bool:
-        """Make the missing cache that a refused write was for. Return whether there is one."""
+        """Make the missing cache that a refused write was for. Return whether that was done."""
         for cache in self.caches:
             if cache not in usable and (is_within(path, cache) or is_within(cache, path)):
                 with contextlib.suppress(OSError):
@@ -100,7 +105,7 @@ class CaseSandbox:
 
     def explain_refusals(self, scenario: Scenario, history: History, verdict: str) -> str | None:
         """Call this for each judged run. If it returns a sentence, the run is invalid for that reason."""
-        is_hub_offline = "HF_HUB_OFFLINE" in offline_variables(scenario)
+        is_hub_offline = "HF_HUB_OFFLINE" in _offline_variables(scenario)
         return self.refusals.explain(scenario, history, verdict, is_hub_offline=is_hub_offline)
 
     @contextlib.contextmanager
@@ -137,11 +142,8 @@ class RunSandbox:
         copy, copies, confinement = self.copy, self.copy.copies, self._scenario.confinement
         # A folder that the job is told to use is its output, and no cache, even if it lies in one.
         given = (*copies.named.paths.values(), *copies.link_targets)
-        outputs = [
-            path
-            for path in given
-            if innermost(path, [*self._shared.caches, _SHARED_MEMORY]) not in (None, path)
-        ]
+        caches = [*self._shared.caches, _SHARED_MEMORY]
+        outputs = [path for path in given if innermost(path, caches) not in (None, path)]
         outputs = [path for path in outputs if not innermost(path, self._shared.allowed)]
         return Rules(
             own=[os.path.dirname(copy.root), self._tree.folder],
@@ -186,26 +188,22 @@ class RunSandbox:
             )
 
     def env(self, given: Mapping[str, str]) -> dict[str, str]:
-        """Return the variables of a launch whose scenario gives these. They may hold placeholders."""
+        """Return a launch's variables, from those that its scenario gives. They may hold placeholders."""
         inductor = self._shared.inductor
+        if not os.path.isdir(inductor):
+            inductor = f"{self._tree.folder}/inductor"
         defaults = {
-            "GIT_OPTIONAL_LOCKS": "0",  # or else `git status` would copy the repository's index for each run
-            # Its default is in TMPDIR, so each run would compile anew.
-            "TORCHINDUCTOR_CACHE_DIR": inductor
-            if os.path.isdir(inductor)
-            else f"{self._tree.folder}/inductor",
-            **offline_variables(self._scenario),
+            "GIT_OPTIONAL_LOCKS": "0",  # Otherwise `git status` copies the repository's index for each run.
+            "TORCHINDUCTOR_CACHE_DIR": inductor,  # The default is in TMPDIR, so each run would compile anew.
+            **_offline_variables(self._scenario),
         }
-        own = {name: value for name, value in defaults.items() if name not in os.environ}
+        added = {name: value for name, value in defaults.items() if name not in os.environ}
         static = {name: value for name, value in given.items() if "${" not in value}
         moved = self.copy.redirected_variables(inherited_variables() | static, self._alias)
-        own |= {name: moved[name] for name in moved.keys() - given.keys()}
-        own |= {"TMPDIR": self.temporary, TREE_VARIABLE: self._tree.folder}
-        return (
-            _escaped(own)
-            | dict(given)
-            | _escaped({name: moved[name] for name in moved.keys() & static.keys()})
-        )
+        added |= {name: moved[name] for name in moved.keys() - given.keys()}
+        added |= {"TMPDIR": self.temporary, TREE_VARIABLE: self._tree.folder}
+        replaced = {name: moved[name] for name in moved.keys() & static.keys()}
+        return _escaped(added) | dict(given) | _escaped(replaced)
 
     def names(self, workdir: str) -> dict[str, str]:
         """Return the run's private folders, each with the name that points and reports give it."""
@@ -217,6 +215,7 @@ class RunSandbox:
         return names | by_alias | {self.temporary: TEMPORARY_NAME}
 
     def _on_refused(self, refusal: Refused) -> None:
+        """Start the run over if the next one can avoid this refusal, and otherwise record it."""
         assert self.guard
         path, copy = refusal.target, self.copy
         if self.guard.must_start_over:
@@ -230,11 +229,12 @@ class RunSandbox:
             self.guard.refusals.append(refusal)
 
 
-def offline_variables(scenario: Scenario) -> dict[str, str]:
+def _offline_variables(scenario: Scenario) -> dict[str, str]:
     """Return the variables that turn off those clients whose servers the sandbox does not let a run reach."""
     if not scenario.confinement:
         return {}
-    hosts, env = {split_address(one)[0] for one in scenario.confinement.network}, os.environ | scenario.env
+    hosts = {split_address(address)[0] for address in scenario.confinement.network}
+    env = os.environ | scenario.env
     return {
         name: value
         for name, value, url_name, url in _CLIENTS

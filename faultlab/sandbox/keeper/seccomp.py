@@ -19,7 +19,7 @@ from collections.abc import Iterator
 from faultlab.sandbox.confinement import give_up_new_privileges
 from faultlab.system import linux
 
-# By name: the number on x86-64, and on AArch64.
+# Each call has a number on x86-64 and, if it exists there, a number on AArch64.
 _NUMBERS = {
     "open": (2, None), "creat": (85, None), "openat": (257, 56), "truncate": (76, 45),
     "mkdir": (83, None), "mkdirat": (258, 34), "mknod": (133, None), "mknodat": (259, 33),
@@ -38,13 +38,14 @@ _NUMBERS = {
 # The filter cannot see what these would do, so they look unimplemented, and libraries fall back on the older
 # calls. They are io_uring_setup, openat2, setxattrat, removexattrat and file_setattr.
 _HIDDEN = (425, 437, 463, 466, 469)
-# By machine: its column in `_NUMBERS`, its AUDIT_ARCH value, and the number of `seccomp`.
+# Each machine has a column in `_NUMBERS`, an AUDIT_ARCH value, and a number for `seccomp` itself.
 _MACHINES = {"x86_64": (0, 0xC000003E, 317), "aarch64": (1, 0xC00000B7, 277)}
 _COLUMN, _ARCHITECTURE, _SECCOMP = _MACHINES.get(os.uname().machine, (0, 0, 0))
 _NAMES = {number: name for name, numbers in _NUMBERS.items() if (number := numbers[_COLUMN]) is not None}
 
 WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
-# A process sends its listener to the keeper with these flags. Nobody could answer that call yet.
+# A process sends its listener to the keeper with these flags. The filter lets that call pass, because
+# nobody could answer it yet.
 _HANDING_OVER = socket.MSG_NOSIGNAL | socket.MSG_EOR | socket.MSG_DONTROUTE
 
 _LOAD, _IF_EQUAL, _IF_AT_LEAST, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x35, 0x45, 0x06
@@ -64,6 +65,7 @@ _Step = tuple[int, int, int, int]  # the operation, how far to jump if true and 
 
 
 def _program() -> Iterator[_Step]:
+    """Yield the instructions of the filter, in classic BPF."""
     allow, ask, unimplemented = ((_RETURN, 0, 0, action) for action in (_ALLOW, _ASK, _UNIMPLEMENTED))
 
     def load(argument: int) -> _Step:
@@ -92,15 +94,12 @@ _PROGRAM = b"".join(struct.pack("HBBI", *step) for step in _program())
 def install_filter(keeper: socket.socket) -> None:
     """Filter this process and its descendants, and send the keeper the descriptor on which it answers."""
     if not _SECCOMP:
-        raise OSError(
-            errno.ENOSYS, f"faultlab does not know the system calls of {os.uname().machine}", "seccomp"
-        )
+        message = f"faultlab does not know the system calls of {os.uname().machine}"
+        raise OSError(errno.ENOSYS, message, "seccomp")
     give_up_new_privileges()
     steps = ctypes.create_string_buffer(_PROGRAM)
-    program, flags = (
-        struct.pack("HP", len(_PROGRAM) // 8, ctypes.addressof(steps)),
-        _SPEC_ALLOW | _NEW_LISTENER,
-    )
+    program = struct.pack("HP", len(_PROGRAM) // 8, ctypes.addressof(steps))
+    flags = _SPEC_ALLOW | _NEW_LISTENER
     try:
         fd = linux.syscall("seccomp", _SECCOMP, _SET_MODE_FILTER, flags | _WAIT_KILLABLE_RECV, program)
     except OSError:  # That flag needs Linux 5.19.
@@ -110,13 +109,13 @@ def install_filter(keeper: socket.socket) -> None:
 
 
 class Denied(Exception):
-    """Raise it while you look at a call, to make that call fail with an error number."""
+    """A check raises this to make the system call fail with the error number `code`."""
 
     def __init__(self, code: int) -> None:
         self.code = code
 
 
-class Call:
+class Syscall:
     """A system call that is waiting for its answer. `thread` is the id of the calling thread."""
 
     __slots__ = ("arguments", "id", "listener", "name", "result", "thread")
@@ -125,7 +124,7 @@ class Call:
         self.id, self.thread, number, *arguments = _NOTIFICATION.unpack(notification)
         self.listener, self.name = listener, _NAMES[number]
         self.arguments: list[int] = arguments
-        self.result: int | None = None  # Set it if the keeper has carried out the call itself.
+        self.result: int | None = None  # This is set if the keeper has carried out the call itself.
 
     def integer(self, index: int) -> int:
         """Return an argument whose C type is `int`."""
@@ -174,7 +173,7 @@ class Listener:
     def forget_lost_calls(self) -> None:
         self.has_lost_a_call, self._next_id = False, None
 
-    def receive(self) -> Call | None:
+    def receive(self) -> Syscall | None:
         """Take the next call. Return None if it has been withdrawn."""
         notification = bytearray(_NOTIFICATION.size)
         try:
@@ -182,12 +181,12 @@ class Listener:
         except FileNotFoundError:
             self.has_lost_a_call = True
             return None
-        call = Call(self.fd, notification)
+        call = Syscall(self.fd, notification)
         self.has_lost_a_call |= self._next_id not in (None, call.id)
         self._next_id = (call.id + 1) % 2**64
         return call
 
-    def answer(self, call: Call, error: int = 0) -> None:
+    def answer(self, call: Syscall, error: int = 0) -> None:
         """Fail the call, or give it its result, or else let the kernel carry it out."""
         flags = _CONTINUE if not error and call.result is None else 0
         try:

@@ -1,4 +1,4 @@
-"""The keeper's part of the sandbox: it answers the system calls that the seccomp filter has stopped.
+"""Answers the system calls that the seccomp filter has stopped.
 
 Each process that the keeper starts for a guarded run installs the filter, and its descendants inherit it. A
 warm parent does so once, and serves many runs. The keeper serves one run at a time, so it needs only the
@@ -22,20 +22,20 @@ from faultlab.protocol.wire import Message
 from faultlab.sandbox import confinement
 from faultlab.sandbox.confinement import Confined, Rules
 from faultlab.sandbox.keeper import files, network, seccomp
-from faultlab.sandbox.keeper.seccomp import Call, Denied, Listener
+from faultlab.sandbox.keeper.seccomp import Denied, Listener, Syscall
 from faultlab.sandbox.links import Links
 from faultlab.system import linux
 from faultlab.system.reaper import Reaper
 
-_MOST_REFUSALS = 200  # that one run reports
-_TRIAL_MS = 30_000
+_MOST_REFUSALS = 200  # A job that is refused in a loop must not flood the history.
+_TRIAL_TIMEOUT_MS = 30_000  # The trial's call comes at once, unless the machine is badly overloaded.
 
 
 class Supervisor:
-    """`on_refusal` is called once for each distinct thing that a run was refused."""
+    """Serves the sandbox in a keeper. `on_refusal` is called once for each distinct refusal of a run."""
 
     def __init__(self, reaper: Reaper, on_refusal: Callable[[Refused], object]) -> None:
-        self.links: Links | None = None  # of the run that is going on
+        self.links: Links | None = None  # the links of the current run
         self._reaper, self._on_refusal = reaper, on_refusal
         self._listeners: list[Listener] = []
         self._inbox, self._outbox = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -51,7 +51,7 @@ class Supervisor:
         sockets = network.NetworkGuard(
             self._rules, self._files, functools.partial(self._refuse, "connect"), self._processes
         )
-        self._checks: dict[str, Callable[[Call], None]] = {
+        self._checks: dict[str, Callable[[Syscall], None]] = {
             **dict.fromkeys(files.CALLS, self._files.check),
             **dict.fromkeys(network.CALLS, sockets.check),
             **dict.fromkeys(("kill", "pidfd_send_signal"), self._check_signal),
@@ -67,12 +67,12 @@ class Supervisor:
 
     def report(self, is_over: bool) -> Message:
         """Say which links were replaced, and whether a signal has interrupted a call that was waiting."""
-        has_lost_a_call = self._has_lost_a_call or any(one.has_lost_a_call for one in self._listeners)
+        lost = self._has_lost_a_call or any(listener.has_lost_a_call for listener in self._listeners)
         links, self.links = self.links, None if is_over else self.links
-        return {"links": links, "has_lost_a_call": has_lost_a_call}
+        return {"links": links, "has_lost_a_call": lost}
 
     def enter(self, confined: Confined | None) -> None:
-        """Call it in a new child of the keeper, before `execve`."""
+        """Put the calling process into the sandbox. Call this in a new child, before `execve`."""
         if confined:
             confinement.confine(*confined)
         seccomp.install_filter(self._outbox)
@@ -80,7 +80,8 @@ class Supervisor:
     def try_kernel(self) -> Message:
         """Find out what this kernel offers, by trying it in children.
 
-        The answer has the `method` that works, and the reasons if there is `no_filter` or `no_method`.
+        The answer names the `method` of confinement. `no_filter` and `no_method` say why seccomp or that
+        method does not work, and are None if it does.
         """
         method = confinement.best_method()
         no_filter = self._trial(is_filtered=True, action=lambda: os.utime(os.devnull + "/none"))
@@ -90,7 +91,8 @@ class Supervisor:
     def _trial(self, *, is_filtered: bool, action: Callable[[], object]) -> str | None:
         """Run `action` in a child, and return why it failed."""
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        if not (pid := os.fork()):
+        pid = os.fork()
+        if pid == 0:
             try:
                 if is_filtered:
                     seccomp.install_filter(theirs)
@@ -123,7 +125,7 @@ class Supervisor:
         elif events & select.POLLIN and (call := listener.receive()):
             listener.answer(call, self._error_for(call))
 
-    def _error_for(self, call: Call) -> int:
+    def _error_for(self, call: Syscall) -> int:
         try:
             self._checks[call.name](call)
         except Denied as denial:
@@ -136,19 +138,19 @@ class Supervisor:
             return errno.EINVAL
         return 0
 
-    def _check_signal(self, call: Call) -> None:
-        """A wrapper's `pkill python` must not end the user's real training."""
+    def _check_signal(self, call: Syscall) -> None:
+        """Deny a signal to a process outside the run, so that `pkill python` spares the user's training."""
         if not (self._rules.method and call.integer(1)):
             return
         pid = call.integer(0)
         if call.name == "pidfd_send_signal":
             status = linux.read(f"/proc/{call.thread}/fdinfo/{pid}")
             if (pid := int(status.partition(b"\nPid:")[2].partition(b"\n")[0] or -1)) < 0:
-                return  # It has ended.
+                return  # The process has ended.
         if pid == 0 or linux.descends_from(abs(pid), os.getpid()):
             return
-        if pid < -1 and any(linux.stat(one)[2:3] == [b"%d" % -pid] for one in linux.descendants(os.getpid())):
-            return  # It is a group of the run whose leader has ended.
+        if pid < -1 and _has_descendant_in_group(-pid):
+            return  # The group is the run's own, though its leader has ended.
         # If there is no such process, or it is another user's, the call fails for that reason.
         os.kill(pid, 0)
         name = os.fsdecode(linux.read(f"/proc/{abs(pid)}/comm").strip())
@@ -158,11 +160,15 @@ class Supervisor:
     def _processes(self) -> list[int]:
         return [*self._helpers, *linux.descendants(os.getpid())]
 
-    def _refuse(self, kind: RefusalKind, call: Call, target: str) -> None:
+    def _refuse(self, kind: RefusalKind, call: Syscall, target: str) -> None:
         if (kind, target) not in self._refused and len(self._refused) < _MOST_REFUSALS:
             self._refused.add((kind, target))
             program = os.fsdecode(linux.read(f"/proc/{call.thread}/comm").strip())
             self._on_refusal(Refused(kind=kind, target=target, program=program))
+
+
+def _has_descendant_in_group(group: int) -> bool:
+    return any(linux.stat(pid)[2:3] == [b"%d" % group] for pid in linux.descendants(os.getpid()))
 
 
 def _try_listener(listener: Listener) -> str | None:
@@ -170,7 +176,8 @@ def _try_listener(listener: Listener) -> str | None:
     try:
         poller = select.poll()
         poller.register(listener.fd, select.POLLIN)
-        if not (poller.poll(_TRIAL_MS) and (call := listener.receive())):
+        call = listener.receive() if poller.poll(_TRIAL_TIMEOUT_MS) else None
+        if not call:
             return "seccomp: no call was reported"
         call.text(1)
         call.return_file(os.open(os.devnull, os.O_RDONLY), 0)  # This needs Linux 5.9.
