@@ -1,4 +1,4 @@
-"""Builds the virtual clock's library with the package. Without a C compiler, the package goes without it."""
+"""Builds the virtual clock's library with the package. If there is no C compiler, it is left out."""
 
 import runpy
 import sysconfig

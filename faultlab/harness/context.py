@@ -1,4 +1,4 @@
-"""What all parts of the harness share during one launch."""
+"""Holds the state that all parts of the harness share during one launch."""
 
 from __future__ import annotations
 
@@ -18,21 +18,21 @@ from faultlab.harness.spec import LaunchSpec
 class LaunchContext:
     def __init__(self, spec: LaunchSpec, tree: ProcessTree, journal: Journal) -> None:
         self.spec, self.tree, self.journal, self.loop = spec, tree, journal, tree.loop
-        self.began_at = time.time()  # on the clock that dates files
-        self.folder = tree.new_path("launch")  # for sockets, spools and plans
+        self.began_at = time.time()  # File dates are compared with this.
+        self.folder = tree.new_path("launch")  # It holds sockets, spools and plans.
         os.mkdir(self.folder, 0o700)
         self.table = ProcessTable(spec, journal, self.loop, self.folder)
-        self.spawners: list[SpawnerClient] = [tree.keeper]  # the launch cannot go on without any of them
-        self.store_files: set[str] = set()  # of the FileStores that the launch has made
-        self.freezes: defaultdict[int, set[object]] = defaultdict(set)  # those in effect, by pid
-        self.preempted: set[int] = set()  # pids that are killed at the end of a grace
+        self.spawners: list[SpawnerClient] = [tree.keeper]  # If any of these dies, the launch fails.
+        self.store_files: set[str] = set()  # The paths of the launch's FileStores.
+        self.freezes: defaultdict[int, set[object]] = defaultdict(set)  # The freezes in effect, by pid.
+        self.preempted: set[int] = set()  # These pids will be killed when a grace period ends.
         is_relayed = spec.settings.relays_peers or spec.settings.relays_store
         self.network = Network(tree, journal, self.table, self.folder, spec.seed) if is_relayed else None
         if self.network and spec.guard:
             tree.keeper.ask("sandbox", action="admit", pid=self.network.relay_pid)
 
     def strays(self) -> list[int]:
-        """Running processes that are not in the table: children of ranks, launchers and services."""
+        """Return the running processes that are not in the table, such as a rank's DataLoader workers."""
         return [pid for pid in self.tree.others() if not self.table.with_pid(pid)]
 
     def close(self) -> None:

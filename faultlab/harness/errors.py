@@ -14,8 +14,8 @@ class Interrupted(BaseException):
 
 
 class NeedsWiderCopy(Exception):
-    """The job wrote to a folder of which the next private copy will hold a copy. The run is made again."""
+    """The job wrote outside its private copy. The run is repeated with a copy that includes that folder."""
 
 
 class StartOver(Exception):
-    """A preloaded module was not what a real import would have given. The run is made again without it."""
+    """A preloaded module differed from a real import. The run is repeated without preloading that module."""

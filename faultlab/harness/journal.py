@@ -1,4 +1,4 @@
-"""Writes a run's history.jsonl: the harness's own events, and those copied from the spools."""
+"""Writes a run's history.jsonl, from the harness's own events and from the spool of each process."""
 
 from __future__ import annotations
 
@@ -18,11 +18,12 @@ _CHUNK_BYTES = 1 << 16
 class Journal:
     def __init__(self, folder: Path) -> None:
         self._file = (folder / HISTORY_FILE).open("ab")
-        self.now: Callable[[], float] = time.monotonic  # the clock of the launch
-        self._spools: dict[str, int] = {}  # path -> bytes copied
+        self.now: Callable[[], float] = time.monotonic  # Each launch replaces this with its own clock.
+        self._spools: dict[str, int] = {}  # How many bytes have been copied, by path.
         self._file.write(b'{"e":"history","version":%d}\n' % events.HISTORY_VERSION)
 
     def emit(self, kind: Callable[P, object], /, *_: P.args, **fields: P.kwargs) -> None:
+        """Write an event of the harness. Its time is now, unless the field `t` gives another."""
         t = fields.pop("t", None)
         self._file.write(events.line(kind, t if isinstance(t, float) else self.now(), fields))
 
@@ -30,7 +31,7 @@ class Journal:
         self._spools[spool] = 0
 
     def drain(self) -> bool:
-        """Copies what the processes have written since, and says whether there was any."""
+        """Copy what the processes have written since the last call, and return whether there was anything."""
         copied = [self._copy(spool) for spool in self._spools]
         self._file.flush()
         return any(copied)
@@ -43,6 +44,7 @@ class Journal:
         self._file.close()
 
     def _copy(self, spool: str) -> bool:
+        """Copy the new lines of a spool. Its unwritten part is zeros, and its last line may be unfinished."""
         start, size = self._spools[spool], _CHUNK_BYTES
         try:
             fd = os.open(spool, os.O_RDONLY)

@@ -1,6 +1,11 @@
-"""One launch from start to end. Deadlines are kept here, as nothing inside a rank can be trusted.
+"""Runs one launch from start to end.
 
-Records what the clock has skipped in a launch, and why any wait took real time.
+1. Get a warm parent. Start the services and the store, and then the ranks or the commands.
+2. Serve their requests and fire faults, until they have ended, are sure to hang, or reach the time limit.
+3. If they have not ended, take their stacks and let each rank delete its groups and store.
+4. Kill whatever is left, and record leaked processes and the files that the launch left behind.
+
+Every deadline is kept here, because nothing inside a rank can be trusted to keep one.
 """
 
 from __future__ import annotations
@@ -29,11 +34,13 @@ from faultlab.protocol import events
 # How long a launcher has to notice that only stopped ranks are left. If faultlab ended those first,
 # the launcher might restart the job, and the checks would judge a recovery that faultlab had caused.
 _LAUNCHER_GRACE_S = 5.0
+# An obstacle to the clock that lasts less real time is mostly a process or a connection that is just ending.
+_NOTICEABLE_S = 0.5
 
 
 def launch(spec: LaunchSpec, tree: ProcessTree, journal: Journal) -> None:
-    """Whatever is raised, the history so far is kept. Closing the tree then ends the processes."""
-    clock = LaunchClock(spec, tree, journal)
+    """Run one launch. If this raises, the history so far is kept, and the caller must close the tree."""
+    clock = _LaunchClock(spec, tree, journal)
     with contextlib.ExitStack() as stack:
         context = stack.enter_context(contextlib.closing(LaunchContext(spec, tree, journal)))
         stack.callback(journal.end_launch)
@@ -46,7 +53,7 @@ def launch(spec: LaunchSpec, tree: ProcessTree, journal: Journal) -> None:
 
 class _Supervisor:
     def __init__(
-        self, context: LaunchContext, server: ControlServer, leaks: LeakWatch, clock: LaunchClock
+        self, context: LaunchContext, server: ControlServer, leaks: LeakWatch, clock: _LaunchClock
     ) -> None:
         self._clock = clock
         self._context, self._table, self._server, self._leaks = context, context.table, server, leaks
@@ -55,15 +62,15 @@ class _Supervisor:
             context, server, Requests(context, server, self._injector.faults_for).plan_for
         )
         self._deadlocked = False
-        self._alone_since_s: float | None = None  # since when only stopped ranks have been left
+        self._alone_since_s: float | None = None  # Only stopped ranks have been left since then.
         context.table.on_end.append(self._on_end)
 
     def run(self) -> None:
         context = self._context
         try:
             self._start()
-        except CannotStart as trouble:
-            context.journal.emit(events.Blind, reason=str(trouble))
+        except CannotStart as error:
+            context.journal.emit(events.Blind, reason=str(error))
         else:
             self._supervise()
         self._injector.stop()
@@ -107,30 +114,31 @@ class _Supervisor:
             lambda: self._is_done() or self._deadlocked or self._clock.is_too_slow(), limit_s, may_skip=True
         )
         self._injector.stop()
-        if self._moving():
+        if self._awaited():
             stopping.give_up(context, self._server, early=self._deadlocked)
             return
         stopping.end_program(context)
         context.loop.run_until(self._leaks.is_settled, (context.spec.leak_grace_s or 0) + 1, may_skip=True)
 
-    def _moving(self) -> list[Child]:
-        """The ranks and commands that the launch waits for."""
-        moving = [
+    def _awaited(self) -> list[Child]:
+        """Return the ranks, or else the commands, whose end the launch is waiting for."""
+        running = [
             child for child in self._table.live("rank", "launcher") if not (child.stopped or child.leaked)
         ]
-        ranks = [child for child in moving if child.role == "rank"]
-        commands = [child for child in moving if child.role == "launcher" and child.parent is None]
-        in_vain = self._context.loop.clock.now() > (self._alone_since_s or math.inf) + _LAUNCHER_GRACE_S
-        return ranks or ([] if in_vain else commands)
+        ranks = [child for child in running if child.role == "rank"]
+        commands = [child for child in running if child.role == "launcher" and child.parent is None]
+        is_grace_over = self._context.loop.clock.now() > (self._alone_since_s or math.inf) + _LAUNCHER_GRACE_S
+        return ranks or ([] if is_grace_over else commands)
 
     def _note_if_only_stopped_are_left(self) -> None:
+        """Start the launchers' grace period when only they and stopped ranks are left, or else cancel it."""
         table = self._table
         live = table.live("rank", "launcher")
         stopped = [child for child in live if child.stopped]
         begun = {child.launcher for child in table.all if child.role == "rank"}
         alone = (
             bool(stopped)
-            and not any(child.signalled for child in stopped)  # its launcher is dealing with it
+            and not any(child.signalled for child in stopped)  # Its launcher is dealing with it.
             and all(child.stopped or (child.role == "launcher" and child.launcher in begun) for child in live)
         )
         if alone and not self._alone_since_s:
@@ -155,10 +163,10 @@ class _Supervisor:
         self._check_copy()
         self._server.let_ready_ranks_go()
         self._note_if_only_stopped_are_left()
-        return not self._moving() and not any(map(self._is_owed_time, self._table.live("rank", "launcher")))
+        return not self._awaited() and not any(map(self._is_owed_time, self._table.live("rank", "launcher")))
 
     def _is_owed_time(self, child: Child) -> bool:
-        """A stopped rank may yet be ended by its own watchdog, or by a fault that is still to come."""
+        """Return whether a stopped rank may yet be ended by its own watchdog, or by a pending fault."""
         if self._injector.next_due_s(child) < math.inf:
             return True
         if child.rank is None or self._injector.latest_s is None:
@@ -172,24 +180,19 @@ class _Supervisor:
                 raise HarnessError(f"{spawner.name} died during the run")
 
     def _on_end(self, child: Child) -> None:
-        unasked = not (child.ended_as or child.victim)
-        if (
-            child.role in ("service", "store")
-            and child.code
-            and unasked
-            and self._table.live("rank", "launcher")
-        ):
+        """Make the run invalid if a service or the store has failed by itself while the program ran."""
+        ended_by_itself = not (child.ended_as or child.victim)
+        is_helper = child.role in ("service", "store")
+        if is_helper and child.code and ended_by_itself and self._table.live("rank", "launcher"):
             reason = with_output(child, f"ended with status {child.code}, and no fault caused that")
             self._context.journal.emit(events.Blind, reason=reason)
 
 
-# Of real time. A shorter obstacle is mostly a process or a connection that is just ending.
-_NOTICEABLE_S = 0.5
+class _LaunchClock:
+    """Limits the real time of a launch, and records what the clock skipped and why it skipped no more."""
 
-
-class LaunchClock:
     def __init__(self, spec: LaunchSpec, tree: ProcessTree, journal: Journal) -> None:
-        self.is_cut_short = False
+        self._is_cut_short = False
         self._spec, self._clock, self._journal = spec, tree.loop.clock, journal
         journal.now = self._clock.now
         self._obstacles = self._clock.controller.obstacles if self._clock.controller else {}
@@ -200,17 +203,17 @@ class LaunchClock:
         self._real_deadline_s = time.monotonic() + (self._spec.real_limit_s or math.inf)
 
     def is_too_slow(self) -> bool:
-        """Once it is, the launch is to be ended and not judged."""
-        self.is_cut_short = time.monotonic() > self._real_deadline_s
-        return self.is_cut_short
+        """Return whether the launch has used up its real time. It is then ended and not judged."""
+        self._is_cut_short = time.monotonic() > self._real_deadline_s
+        return self._is_cut_short
 
     def record(self, processes: ProcessTable) -> None:
         if self._clock.controller:
-            self._clock.controller.rest()
-        if self._spec.virtual_clock or self.is_cut_short:
+            self._clock.controller.close_proc_files()
+        if self._spec.virtual_clock or self._is_cut_short:
             skipped_s = round(self._clock.skipped_s - self._skipped_before_s, 6)
             reasons = self._reasons(processes)
-            self._journal.emit(events.Clock, skipped=skipped_s, reasons=reasons, cut_short=self.is_cut_short)
+            self._journal.emit(events.Clock, skipped=skipped_s, reasons=reasons, cut_short=self._is_cut_short)
 
     def _reasons(self, processes: ProcessTable) -> list[str]:
         if not self._spec.virtual_clock:
@@ -222,6 +225,6 @@ class LaunchClock:
         for obstacle, seconds in self._obstacles.items():
             by_reason[f"{names.get(obstacle.pid, obstacle.name)} {obstacle.reason}"] += seconds
         reasons = [reason for reason, seconds in by_reason.items() if seconds >= _NOTICEABLE_S]
-        if self.is_cut_short and not reasons:
+        if self._is_cut_short and not reasons:
             return ["a thread kept running, or woke too often"]
         return reasons

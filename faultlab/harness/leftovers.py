@@ -1,8 +1,6 @@
-"""Finds the processes that outlive their rank or launcher.
+"""Records what a launch leaves behind: processes that outlive their owner, and files.
 
-Records what a launch has left on disk, since the checks see only the history.
-
-The files of the working folder that a launch has changed, by their times.
+The checks see only the history, so whatever they need to know about the disk must be recorded here.
 """
 
 from __future__ import annotations
@@ -31,24 +29,32 @@ from faultlab.protocol.plan import LAUNCHER_VARIABLE, OWNER_VARIABLE
 from faultlab.sandbox.paths import BYTECODE, is_within
 from faultlab.system import linux
 
+_MOST_ENTRIES = 50_000  # The working folder may hold a data set, which would take too long to list.
+_SKIPPED_NAMES = frozenset({BYTECODE, DEFAULT_OUT, ".git", "site-packages"})
+
 
 class LeakWatch:
-    """A leak is recorded and left running: it may hold sockets that others are waiting on."""
+    """Finds the processes that outlive their rank or launcher by more than the leak grace.
+
+    A leak is recorded and left running, because it may hold sockets that other processes are waiting on.
+    """
 
     def __init__(self, context: LaunchContext) -> None:
         self._context, self._table, self._grace_s = context, context.table, context.spec.leak_grace_s
         self._reported: set[int] = set()
-        self._watched: dict[int, int] = {}  # pid -> pidfd
+        self._watched: dict[int, int] = {}  # The pidfd of each orphan that is still in its grace, by pid.
         if self._grace_s is not None:
-            context.table.on_end.append(lambda _: context.loop.after(self._grace_s or 0, self._look))
+            context.table.on_end.append(
+                lambda _: context.loop.after(self._grace_s or 0, self._report_overdue)
+            )
 
     def is_settled(self) -> bool:
-        """Once ranks and launchers have ended: whether each stray has ended too, or been reported."""
+        """Return whether every orphan has ended or been reported. Call this once the program has ended."""
         if self._grace_s is None:
             return True
         if self._watched:
             return False
-        self._look()
+        self._report_overdue()
         for pid, _ in self._orphans():
             if pid not in self._reported and (fd := linux.pidfd_open(pid)) is not None:
                 self._watched[pid] = fd
@@ -64,7 +70,7 @@ class LeakWatch:
             self._context.loop.unwatch(fd)
             os.close(fd)
 
-    def _look(self) -> None:
+    def _report_overdue(self) -> None:
         now_s = self._context.loop.clock.now()
         for pid, owner in self._orphans():
             ended_s = (owner or self._last_to_end()).ended or now_s
@@ -77,7 +83,10 @@ class LeakWatch:
         return max(self._table.all, key=lambda child: child.ended or 0)
 
     def _orphans(self) -> list[tuple[int, Child | None]]:
-        """Processes whose owner has ended by itself or by a fault. With no owner known, all must have."""
+        """Return the processes whose owner has ended by itself or by a fault, each with that owner.
+
+        A process with no known owner is an orphan only when all ranks and launchers have ended.
+        """
         orphans: list[tuple[int, Child | None]] = []
         all_ended = not self._table.live("rank", "launcher")
         for pid in self._context.tree.others():
@@ -92,13 +101,19 @@ class LeakWatch:
         return orphans
 
     def _owner(self, pid: int) -> Child | None:
-        """By descent while that is unbroken; else by what its parent said, its environment or its group."""
+        """Return the recorded process that started `pid`.
+
+        That is its nearest recorded ancestor. If the line of descent is broken, the clues are the forks that
+        ranks have reported, then the environment, then the process group.
+        """
         if ancestor := self._table.nearest_ancestor(pid):
             return ancestor
         newest_first = self._table.all[::-1]
         while pid > 1 and pid != self._context.tree.pid:
             environ, group = linux.read(f"/proc/{pid}/environ"), linux.stat(pid)[2:3]
-            owner, launcher = (_number(environ, name) for name in (OWNER_VARIABLE, LAUNCHER_VARIABLE))
+            owner, launcher = (
+                _number_in_environment(environ, name) for name in (OWNER_VARIABLE, LAUNCHER_VARIABLE)
+            )
             clues = (
                 (child for child in newest_first if pid in child.forks),
                 (child for child in newest_first if child.id == owner),
@@ -124,7 +139,7 @@ class LeakWatch:
         )
 
 
-def _number(environ: bytes, name: str) -> int | None:
+def _number_in_environment(environ: bytes, name: str) -> int | None:
     found = re.search(rb"(?:^|\0)" + name.encode() + rb"=(\d+)", environ)
     return int(found[1]) if found else None
 
@@ -141,6 +156,7 @@ def _command(pid: int, owner: Child | None) -> str:
 
 
 def record(context: LaunchContext) -> None:
+    """Record the store files, changed files, expected files and dumps of a launch that has ended."""
     spec, emit = context.spec, context.journal.emit
     for path in sorted(context.store_files):
         if path == spec.settings.store_file and is_released(path, spec.ranks):
@@ -162,22 +178,22 @@ def record(context: LaunchContext) -> None:
 
 
 def _record_changed_files(context: LaunchContext) -> None:
-    """Only where file operations are recorded, since those are what the files are compared with."""
+    """Record which files changed, if there are recorded file operations to compare them with."""
     spec, settings = context.spec, context.spec.settings
     if settings.survey or settings.files:
         left_out = {*context.store_files, os.path.realpath(spec.folder.parent)}
         # A private copy reaches above the working folder, and holds the job's folders that lie elsewhere.
         copies = [folder for folder in settings.private if is_within(folder, str(spec.folder))]
-        paths = changed_files(min(copies, key=len, default=settings.workdir), context.began_at, left_out)
+        paths = _changed_files(min(copies, key=len, default=settings.workdir), context.began_at, left_out)
         if paths:
             context.journal.emit(events.ChangedFiles, paths=sorted(map(settings.name_of, paths)))
 
 
 def is_released(path: str, world_size: int) -> bool:
-    """Whether a FileStore's file says that all ranks have released it, and is there all the same.
+    """Return whether a FileStore's file still exists although all ranks have released it.
 
-    Its destructor updates two counters in two steps, so when two ranks do that at once, neither may see
-    that it was last. With the file that faultlab chose, no program is to blame for that.
+    The store's destructor updates two counters in two steps. When two ranks do that at once, neither may see
+    that it was the last. If faultlab chose the file, the program is not to blame for that.
     """
     log, fields = io.BytesIO(linux.read(path)), []
     while length := log.read(4):
@@ -187,7 +203,7 @@ def is_released(path: str, world_size: int) -> bool:
 
 
 def dump_state(path: str, since: float = 0.0) -> events.DumpState:
-    """A flight-recorder dump is JSON or a pickle. A pickle is walked to its end, and never loaded."""
+    """Return the state of a flight-recorder dump, which is JSON or a pickle. A pickle is never loaded."""
     try:
         with open(path, "rb") as file:
             if os.fstat(file.fileno()).st_mtime < since:
@@ -205,12 +221,8 @@ def dump_state(path: str, since: float = 0.0) -> events.DumpState:
     return "whole" if whole else "torn"
 
 
-_MOST_ENTRIES = 50_000  # the folder may hold a data set, so the upper levels come first
-_PASSED_OVER = frozenset({BYTECODE, DEFAULT_OUT, ".git", "site-packages"})
-
-
-def changed_files(folder: str, since: float, left_out: Container[str]) -> list[str]:
-    """Return absolute paths. `left_out` holds those of files and folders that are not looked at."""
+def _changed_files(folder: str, since: float, left_out: Container[str]) -> list[str]:
+    """Return the absolute paths of the files modified since a time, skipping the paths in `left_out`."""
     changed = []
     for entry in itertools.islice(_entries(folder, left_out), _MOST_ENTRIES):
         with contextlib.suppress(OSError):
@@ -220,11 +232,12 @@ def changed_files(folder: str, since: float, left_out: Container[str]) -> list[s
 
 
 def _entries(top: str, left_out: Container[str]) -> Iterator[os.DirEntry[str]]:
+    """Yield the entries below a folder, upper levels first."""
     folders = deque([top])
     while folders:
         with contextlib.suppress(OSError), os.scandir(folders.popleft()) as entries:
             for entry in entries:
-                if entry.name not in _PASSED_OVER and entry.path not in left_out:
+                if entry.name not in _SKIPPED_NAMES and entry.path not in left_out:
                     if entry.is_dir(follow_symlinks=False):
                         folders.append(entry.path)
                     yield entry

@@ -1,8 +1,8 @@
-"""A launch's network faults: sends commands to the relay, and records each link's state.
+"""The harness's side of network faults.
 
-Finds the network faults that fired but affected no traffic, which makes a run invalid.
-
-The harness's connection to a relay, whose process it starts and ends.
+A launch with a network fault gets a relay process, through which the connections of its ranks pass. `Network`
+turns each firing into a rule for that relay, and records what the relay reports about each link. At the end,
+`_FaultEffects` finds the faults that fired but affected no traffic, which make the run invalid.
 """
 
 from __future__ import annotations
@@ -32,15 +32,18 @@ class Network:
         self, tree: ProcessTree, journal: Journal, table: ProcessTable, folder: str, seed: int
     ) -> None:
         self._loop, self._journal, self._table, self._seed = tree.loop, journal, table, seed
-        self._effects = FaultEffects()
-        self._on_spent: dict[int, Callable[[], object]] = {}  # by rule
-        self._unrecorded: dict[int, Child | None] = {}  # by pid: whom a store's unrecorded host counts as
+        self._effects = _FaultEffects()
+        self._on_spent: dict[int, Callable[[], object]] = {}  # The callbacks, by rule.
+        self._unrecorded: dict[int, Child | None] = {}
         self._concluded = False
-        self._client = RelayClient(tree, Path(folder, "relay.log"), self._on_notice)
+        self._client = _RelayClient(tree, Path(folder, "relay.log"), self._on_notice)
         self.relay_pid = self._client.pid
 
     def add(self, fault: FaultPlan, child: Child, on_spent: Callable[[int], object]) -> int:
-        """Returns the rule's number. With `bytes`, the links wait for `begin` once those have passed."""
+        """Give the relay a rule for one firing, and return the rule's number.
+
+        With `bytes`, the relay calls `on_spent` once those have passed, and holds the links until `begin`.
+        """
         rule, options = self._effects.add(fault, child), fault.options
         self._on_spent[rule] = functools.partial(on_spent, rule)
         self._client.order(
@@ -66,25 +69,25 @@ class Network:
         self._client.order("remove", rule=rule)
 
     def idle_s(self) -> float:
-        """For how long the relay has had nothing that it could deliver."""
+        """Return for how long the relay has had nothing to deliver."""
         return float(self._client.order("status")["idle_s"])
 
     def on_listen(self, request: Message) -> Message:
-        """A process asks for a port of the relay that forwards to one of the run's."""
+        """Give a process a port of the relay that forwards to one of the run's own ports."""
         child = self._table.all[request["p"]]
         where = {name: request.get(name) for name in ("host", "port", "member")}
         return self._client.order("listener", pid=child.pid, rank=child.rank, **where)
 
     def on_missed(self, request: Message) -> None:
-        """A process has links that do not pass through the relay."""
+        """Note that a process has links that do not pass through the relay."""
         self._effects.note_missed(self._table.all[request["p"]], request["store"], request["why"])
 
     def conclude(self) -> None:
-        """Records why any fault proved nothing. Later changes to links come from the shutdown."""
+        """Record which faults had no effect. Later changes to links are only due to the shutdown."""
         if not self._concluded:
             budgets = dict(self._client.order("status")["budgets"])
             self._concluded = True
-            for reason in self._effects.doubts(budgets):
+            for reason in self._effects.ineffective(budgets):
                 self._journal.emit(events.Blind, reason=reason)
 
     def close(self) -> None:
@@ -93,7 +96,7 @@ class Network:
     def _on_notice(self, notice: Message) -> None:
         if self._concluded:
             return
-        if notice["notice"] == "spent":  # not at once: this may be in the middle of an order
+        if notice["notice"] == "spent":  # This may be in the middle of an order, so the callback must wait.
             self._loop.after(0, self._on_spent.pop(notice["rule"]))
         elif notice["notice"] == "link":
             self._record_link(notice)
@@ -117,18 +120,21 @@ class Network:
             )
 
     def _child(self, pid: int) -> Child | None:
-        if known := next((child for child in reversed(self._table.all) if child.pid == pid), None):
+        """Return the process with this pid. An unrecorded host of a store counts as its ancestor."""
+        if known := self._table.latest_with_pid(pid):
             return known
         if pid not in self._unrecorded:
             self._unrecorded[pid] = self._table.nearest_ancestor(pid)
         return self._unrecorded[pid]
 
 
-class FaultEffects:
+class _FaultEffects:
+    """Keeps track of which links each network fault has affected, and which it could not reach."""
+
     def __init__(self) -> None:
         self._rules: list[tuple[FaultPlan, Child]] = []
         self._met: defaultdict[tuple[int, Child], set[Peer]] = defaultdict(set)
-        self._missed: dict[tuple[Child, bool], str] = {}  # by process, and whether it is the store's link
+        self._missed: dict[tuple[Child, bool], str] = {}  # The key's flag is true for a link to a store.
 
     def add(self, fault: FaultPlan, child: Child) -> int:
         self._rules.append((fault, child))
@@ -140,23 +146,27 @@ class FaultEffects:
     def note_missed(self, child: Child, store: bool, why: str) -> None:
         self._missed.setdefault((child, store), why)
 
-    def doubts(self, budgets: dict[int, int]) -> Iterator[str]:
-        """`budgets` holds the bytes left to each rule that is still letting them through."""
+    def ineffective(self, budgets: dict[int, int]) -> Iterator[str]:
+        """Yield a message for each fault that had no effect.
+
+        `budgets` gives the bytes that are left to each rule that is still letting bytes through.
+        """
         alike: defaultdict[tuple[int, int | None], list[int]] = defaultdict(list)
         for rule, (fault, child) in enumerate(self._rules):
-            # Of all ranks, one may host the store, or find its links reset by another's firing.
+            # `rank: all` is judged as a whole. One rank may host the store, or find its links already reset.
             alike[fault.index, None if fault.ranks == "all" else child.rank].append(rule)
         for rules in alike.values():
             fault, children = self._rules[rules[0]][0], list(dict.fromkeys(self._rules[r][1] for r in rules))
-            trouble = self._bypassed(fault, children) or self._unmet(fault, children)
-            if not trouble and all(budgets.get(rule) for rule in rules):
+            problem = self._bypassed(fault, children) or self._unmet(fault, children)
+            if not problem and all(budgets.get(rule) for rule in rules):
                 passed = (fault.link_bytes or 0) - min(budgets[rule] for rule in rules)
-                trouble = f"was to let {fault.link_bytes} bytes through first, but only {passed} came"
-            if trouble:
+                problem = f"was to let {fault.link_bytes} bytes through first, but only {passed} came"
+            if problem:
                 whom = "all ranks" if fault.ranks == "all" else children[0].name
-                yield f"the {fault.do} on {whom} {trouble}"
+                yield f"the {fault.do} on {whom} {problem}"
 
     def _bypassed(self, fault: FaultPlan, children: list[Child]) -> str | None:
+        """Describe a link that the fault covers but that did not pass through the relay, if any."""
         peers = fault.options["peers"]
         for (child, store), why in self._missed.items():
             if store and fault.cuts_store and child in children:
@@ -167,33 +177,37 @@ class FaultEffects:
         return None
 
     def _unmet(self, fault: FaultPlan, children: list[Child]) -> str | None:
+        """Describe the peers to which there was no link while the fault lasted, if there are any."""
         met = {peer for child in children for peer in self._met[fault.index, child]}
-        own = {child.rank for child in children}
-        unmet = [peer for peer in fault.options["peers"] or () if peer not in met and {peer} != own]
+        own_ranks = {child.rank for child in children}
+        unmet = [peer for peer in fault.options["peers"] or () if peer not in met and {peer} != own_ranks]
         if met and not unmet:
             return None
         names = " or ".join("a TCPStore in another process" if p == STORE else f"rank {p}" for p in unmet)
-        said = f"had no link to act on: there was no connection to {names or 'another rank'} while it lasted"
+        message = (
+            f"had no link to act on: there was no connection to {names or 'another rank'} while it lasted"
+        )
         if STORE in unmet and any(child.hosts for child in children):
-            return f"{said}; the rank hosts the store itself, so use `store: external`"
-        return said
+            return f"{message}; the rank hosts the store itself, so use `store: external`"
+        return message
 
 
 _ANSWER_S = 60.0
 
 
-class RelayClient:
-    """The relay is not below the keeper, where it would count as one of the program's processes."""
+class _RelayClient:
+    """Starts, commands and ends the relay.
+
+    The relay is not below the keeper, because there it would count as one of the program's processes.
+    """
 
     def __init__(self, tree: ProcessTree, log: Path, on_notice: Callable[[Message], None]) -> None:
         self._loop, self._log, self._on_notice = tree.loop, log, on_notice
         ours, theirs = socket.socketpair()
+        command = python_calling("faultlab.harness.relay.main", "main", "-I", "-S")
         with theirs, log.open("wb") as errors:
             self._process = subprocess.Popen(
-                [
-                    *python_calling("faultlab.harness.relay.main", "main", "-I", "-S"),
-                    *map(str, (os.getpid(), tree.pid)),
-                ],
+                [*command, str(os.getpid()), str(tree.pid)],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=errors,
@@ -208,7 +222,7 @@ class RelayClient:
         self._loop.watch(ours.fileno(), self._on_readable)
 
     def order(self, order: str, /, **fields: Any) -> Message:
-        """Returns once the order has taken effect, and all earlier notices have been passed on."""
+        """Send an order, and return its answer once all earlier notices have been passed on."""
         try:
             self._wire.send(order=order, **fields)
         except OSError:
@@ -225,7 +239,7 @@ class RelayClient:
         self._process.wait()
 
     def _on_readable(self) -> None:
-        """An order given earlier in the loop's turn may have read all there was."""
+        """Read notices, unless an order earlier in this turn of the loop has already read them."""
         poller = select.poll()
         poller.register(self._wire.fileno(), select.POLLIN)
         if poller.poll(0):

@@ -1,7 +1,4 @@
-"""The clock that the harness reads, which is the one that the processes of its run read.
-
-The harness's one way to wait: for descriptors and for timers.
-"""
+"""The event loop in which the harness does all its waiting, and the clock that this loop runs on."""
 
 from __future__ import annotations
 
@@ -11,14 +8,18 @@ import math
 import selectors
 import time
 from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from faultlab.harness.clock.controller import Controller
+from faultlab.harness.clock.controller import Controller
+
+Callback = Callable[[], object]
+_Timers = list[tuple[float, int, Callback]]
+
+_RESOLUTION_S = 0.001  # epoll rounds its timeout up to this, so shorter pauses are sleeps.
+_LONGEST_WAIT_S = 3600.0  # epoll refuses a very large timeout.
 
 
 class Clock:
-    """It is real until it is given a controller."""
+    """The clock that the harness and the processes of a run share. It is real until it has a controller."""
 
     def __init__(self) -> None:
         self.controller: Controller | None = None
@@ -37,10 +38,11 @@ class Clock:
         return time.monotonic() + self.skipped_s
 
     def environment(self, env: dict[str, str]) -> dict[str, str]:
+        """Return `env`, with the variables that put a new process on this clock."""
         return self.controller.environment(env) if self.controller else env
 
     def include(self, pid: int) -> None:
-        """A helper of the run that is not below the keeper. It must have been given `environment`."""
+        """Make jumps wait for a helper that is not below the keeper. It must have this `environment`."""
         if self.controller:
             self.controller.roots.add(pid)
 
@@ -53,7 +55,7 @@ class Clock:
             self.controller.note_event()
 
     def advance(self, limit_s: float | None) -> float:
-        """Jumps if all processes wait, at most to `limit_s`. Returns the real seconds to the next call."""
+        """Jump at most to `limit_s` if all processes wait. Return the real seconds until the next call."""
         if not self.controller:
             return math.inf
         if time.monotonic() >= self._next_step_s:
@@ -62,14 +64,8 @@ class Clock:
         return self._next_step_s - time.monotonic()
 
 
-Callback = Callable[[], object]
-_Timers = list[tuple[float, int, Callback]]
-
-_RESOLUTION_S = 0.001  # of epoll's timeout
-
-
 class Loop:
-    """Its times are on `clock`, unless they are called real."""
+    """Waits for descriptors and timers. Times are on `clock`, unless a name says that they are real."""
 
     def __init__(self) -> None:
         self._selector = selectors.DefaultSelector()
@@ -95,11 +91,11 @@ class Loop:
         heapq.heappush(self._timers, (self.clock.now() + delay_s, next(self._order), callback))
 
     def after_real(self, delay_s: float, callback: Callback) -> None:
-        """A timer that the virtual clock neither stops at nor brings forward."""
+        """Set a timer that the virtual clock neither stops at nor brings forward."""
         heapq.heappush(self._real_timers, (time.monotonic() + delay_s, next(self._order), callback))
 
     def wake_after(self, delay_s: float) -> None:
-        """For a condition of `run_until` that comes true with time alone."""
+        """Make `run_until` test its condition after a delay, for a condition that depends on the time."""
         self.after(delay_s, lambda: None)
 
     def drop_timers(self) -> None:
@@ -107,39 +103,39 @@ class Loop:
         self._real_timers.clear()
 
     def run_until(self, done: Callable[[], object], limit_s: float, *, may_skip: bool = False) -> bool:
-        """Whether `done` came true within the limit. It is asked again after everything that happens.
+        """Run until `done()` is true, and return whether that happened within the limit.
 
-        A virtual clock jumps only with `may_skip`.
+        `done` is called again after every turn. A virtual clock jumps only if `may_skip` is set.
         """
         deadline = self.clock.now() + limit_s
         while not done():
             if self.clock.now() >= deadline:
-                self.turn(0)  # the harness may itself have been kept from running
+                self.turn(0)  # The harness itself may have been kept off the CPU, so read what has come.
                 return bool(done())
-            next_s = min(deadline, _first(self._timers))
+            next_s = min(deadline, _next_due(self._timers))
             pause_s = self.clock.advance(next_s if may_skip else None)
             if 0 < pause_s < _RESOLUTION_S:
                 time.sleep(pause_s)
                 pause_s = 0
-            self.turn(
-                min(next_s - self.clock.now(), _first(self._real_timers) - time.monotonic(), pause_s, 3600)
-            )
+            real_wait_s = _next_due(self._real_timers) - time.monotonic()
+            self.turn(min(next_s - self.clock.now(), real_wait_s, pause_s, _LONGEST_WAIT_S))
         return True
 
     def turn(self, wait_s: float) -> None:
+        """Wait at most `wait_s` for input, then run the callbacks of ready descriptors and due timers."""
         for key, _ in self._selector.select(max(wait_s, 0)):
-            if self._selector.get_map().get(key.fd) is key:  # an earlier callback may have dropped it
+            if self._selector.get_map().get(key.fd) is key:  # An earlier callback may have dropped it.
                 key.data()
         now, real_now = self.clock.now(), time.monotonic()
-        while _first(self._timers) <= now:
+        while _next_due(self._timers) <= now:
             self.clock.note_event()
             heapq.heappop(self._timers)[2]()
-        while _first(self._real_timers) <= real_now:
+        while _next_due(self._real_timers) <= real_now:
             heapq.heappop(self._real_timers)[2]()
 
     def close(self) -> None:
         self._selector.close()
 
 
-def _first(timers: _Timers) -> float:
+def _next_due(timers: _Timers) -> float:
     return timers[0][0] if timers else math.inf

@@ -1,7 +1,4 @@
-"""Free loopback ports that stay free.
-
-One launch, as the harness needs to know it.
-"""
+"""Describes one launch to the harness. The runner builds this description from a scenario."""
 
 from __future__ import annotations
 
@@ -17,8 +14,10 @@ from faultlab.warm.learning import Learner
 
 
 class Ports:
-    """Each port stays bound here, without listening. The kernel then gives it to nobody who asks for
-    any free port, while a server that names it and sets SO_REUSEADDR, as nearly all do, can listen on it.
+    """Reserves free loopback ports by name.
+
+    Each port stays bound here, without listening. The kernel then gives it to nobody who asks for any free
+    port. A server that names the port and sets SO_REUSEADDR, as nearly all do, can still listen on it.
     """
 
     def __init__(self) -> None:
@@ -38,7 +37,7 @@ class Ports:
         return self._numbers[name]
 
     def let_go(self, name: str) -> None:
-        """For a server that may not set SO_REUSEADDR, just before it starts."""
+        """Unbind a port just before its server starts, because that server may not set SO_REUSEADDR."""
         if holder := self._held.pop(name, None):
             holder.close()
 
@@ -49,7 +48,7 @@ class Ports:
 
 @dataclass(frozen=True)
 class Expected:
-    """What must be waited for or looked at, for the checks to judge one rank."""
+    """What the harness must wait for or look at, so that the checks can judge one rank."""
 
     within_s: float | None = None
     files: tuple[str, ...] = ()
@@ -60,43 +59,43 @@ class Expected:
 class Service:
     name: str
     argv: tuple[str, ...]
-    ports: tuple[str, ...]  # their names. It is ready when the first accepts
+    ports: tuple[str, ...]  # The names of its ports. The service is ready when the first one accepts.
 
 
 @dataclass
 class Guard:
-    """The news from the keeper, which answers the system calls of a run with a sandbox or a private copy."""
+    """What the keeper has reported while it answered the system calls of a sandbox or a private copy."""
 
-    refusals: list[Refused] = field(default_factory=list)  # that are yet to be recorded
-    must_start_over: bool = False  # a write was refused that a wider copy can keep private
+    refusals: list[Refused] = field(default_factory=list)  # These are yet to be recorded.
+    must_start_over: bool = False  # A write was refused, and a wider copy could keep it private.
 
 
 @dataclass(frozen=True)
 class LaunchSpec:
-    """Text that may hold placeholders is left as written, and goes through `fill`."""
+    """Everything that the harness needs for one launch. Text with placeholders must go through `fill`."""
 
     number: int
     folder: Path
     seed: int
     settings: Settings
     time_limit_s: float
-    virtual_clock: bool  # is asked for
-    real_limit_s: float | None  # see `Case.run`
-    deadlines_s: tuple[float, ...]  # that the checks count from a fault
-    leak_grace_s: float | None  # None if leaks are not judged
+    virtual_clock: bool  # The run asks for it, but the machine may not have one.
+    real_limit_s: float | None  # The launch is cut short, and not judged, after this much real time.
+    deadlines_s: tuple[float, ...]  # The checks count these from each fault.
+    leak_grace_s: float | None  # This is None if leaks are not judged.
     ports: Ports
-    fill: Callable[[str, int | None], str]  # text, rank
-    expected: Callable[[int, bool], Expected]  # rank, victim
+    fill: Callable[[str, int | None], str]  # It takes a text and a rank.
+    expected: Callable[[int, bool], Expected]  # It takes a rank, and whether that is a victim.
     faults: tuple[FaultPlan, ...]
     env: dict[str, str]
     services: tuple[Service, ...]
     commands: tuple[tuple[str, ...], ...]
     cold: bool
     guard: Guard | None
-    learner: Learner  # of this program's imports
+    learner: Learner  # It learns which modules this program imports.
     # The rest applies only where there are no commands.
     program: Program | None
     ranks: int
     external_store: bool
     preload: tuple[str, ...]
-    imports: tuple[str, ...]  # what faultlab itself needs in these ranks, to be imported once
+    imports: tuple[str, ...]  # faultlab itself needs these in the ranks, so the warm parent imports them.

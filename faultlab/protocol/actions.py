@@ -184,7 +184,7 @@ _TABLE = (
         keys=(replace(_DURATION, default=2.0),),
     ),
     Action(
-        "freeze", "harness", "freeze", _freeze,
+        "freeze", "harness", "send_signal", _freeze,
         wording="{was} frozen", label="frozen",
         keys=(_DURATION,), has_target=True,
     ),

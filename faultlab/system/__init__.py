@@ -1,1 +1,1 @@
-"""Linux helpers: /proc, pidfds, loopback and the reaper. Standard library only."""
+"""Helpers for Linux: /proc, pidfds, sockets and reaping. This package uses only the standard library."""

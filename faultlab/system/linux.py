@@ -1,6 +1,7 @@
-"""Processes as Linux shows them.
+"""Reads /proc, and makes the system calls that some builds of Python lack.
 
-Threads that the observed program does not notice.
+Any process can end at any moment, so the functions that read /proc return an empty result for a process that
+has gone, and do not raise.
 """
 
 from __future__ import annotations
@@ -18,9 +19,11 @@ libc = ctypes.CDLL(None, use_errno=True)
 AT_FDCWD = -100
 _MFD_CLOEXEC = 1
 
-# The same on every architecture. Some builds of Python lack os.pidfd_open.
+# These numbers are the same on every architecture. Some builds of Python lack os.pidfd_open.
 _SYS_PIDFD_SEND_SIGNAL = 424
 _SYS_PIDFD_OPEN = 434
+
+_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")  # A kernel can be built without this file.
 
 
 def checked(result: int, call: str) -> int:
@@ -32,12 +35,12 @@ def checked(result: int, call: str) -> int:
 
 def syscall(name: str, number: int, *arguments: int | bytes) -> int:
     """Make a system call for which the C library has no function."""
-    words = (ctypes.c_long(one) if isinstance(one, int) else one for one in (number, *arguments))
+    words = (ctypes.c_long(word) if isinstance(word, int) else word for word in (number, *arguments))
     return checked(libc.syscall(*words), name)
 
 
 def pidfd_open(pid: int) -> int | None:
-    """A descriptor that turns readable when the process ends. None if it is gone already."""
+    """Return a descriptor that becomes readable when a process ends, or None if it is already gone."""
     fd: int = libc.syscall(_SYS_PIDFD_OPEN, pid, 0)
     if fd >= 0:
         return fd
@@ -48,7 +51,7 @@ def pidfd_open(pid: int) -> int | None:
 
 
 def pidfd_signal(fd: int, number: int) -> bool:
-    """Unlike a pid, a pidfd can never come to mean another process."""
+    """Send a signal, and return whether that worked. Unlike a pid, a pidfd never means another process."""
     return bool(libc.syscall(_SYS_PIDFD_SEND_SIGNAL, fd, int(number), None, 0) == 0)
 
 
@@ -66,15 +69,12 @@ def wait_for_end(pid: int, limit_s: float) -> bool:
 
 
 def memfd_create(name: str) -> int:
-    """A file in memory, closed on exec. conda's builds of Python have no `os.memfd_create`."""
-    fd: int = libc.memfd_create(name.encode(), _MFD_CLOEXEC)
-    if fd < 0:
-        raise OSError(ctypes.get_errno(), f"memfd_create: {os.strerror(ctypes.get_errno())}")
-    return fd
+    """Create a file in memory that is closed on exec. conda's Python has no `os.memfd_create`."""
+    return checked(libc.memfd_create(name.encode(), _MFD_CLOEXEC), "memfd_create")
 
 
 def read(path: str) -> bytes:
-    """A file under /proc, or nothing if its process has gone."""
+    """Return the contents of a file, or nothing if it cannot be read."""
     try:
         with open(path, "rb", buffering=0) as file:
             return file.readall()
@@ -83,7 +83,7 @@ def read(path: str) -> bytes:
 
 
 def data_ranges(fd: int) -> Iterator[tuple[int, int]]:
-    """Yield the start and the end of each part of a file that is no hole."""
+    """Yield the start and the end of each part of a file that is not a hole."""
     end = 0
     while True:
         try:
@@ -97,7 +97,7 @@ def data_ranges(fd: int) -> Iterator[tuple[int, int]]:
 
 
 def stat(pid: int | str) -> list[bytes]:
-    """The fields of `stat` that follow the name: state, parent, group, session and so on."""
+    """Return the fields of /proc/PID/stat that follow the name: state, parent, group and so on."""
     return read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
 
 
@@ -107,7 +107,7 @@ def parent(pid: int) -> int:
 
 
 def is_running(pid: int) -> bool:
-    """A zombie is not, unless only its first thread has ended."""
+    """Return whether a process has a thread that has not ended. Its first thread may be a zombie."""
     fields = stat(pid)
     return bool(fields) and (fields[0] not in b"ZX" or int(fields[17]) > 1)
 
@@ -127,9 +127,6 @@ def open_files(pid: int) -> Iterator[tuple[str, str]]:
                 yield f"/proc/{pid}/fd/{fd}", os.readlink(f"/proc/{pid}/fd/{fd}")
 
 
-_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
-
-
 def children(pid: int) -> list[int]:
     if _LISTS_CHILDREN:
         lists = (read(f"/proc/{pid}/task/{tid}/children") for tid in threads(pid))
@@ -138,7 +135,7 @@ def children(pid: int) -> list[int]:
 
 
 def descendants(pid: int) -> list[int]:
-    """Parents come before their children."""
+    """Return all processes below a process, with parents before their children."""
     found = children(pid)
     for child in found:
         found.extend(children(child))
@@ -153,7 +150,7 @@ def descends_from(pid: int, ancestor: int) -> bool:
 
 
 def signal_descendant(pid: int, ancestor: int, number: int) -> None:
-    """Signals `pid` only if, with its identity pinned, it still descends from `ancestor`."""
+    """Signal a process only if it is `ancestor` or descends from it, even if its pid has been reused."""
     fd = pidfd_open(pid)
     if fd is None:
         return
@@ -167,12 +164,12 @@ def _caught_mask(pid: int | str) -> int:
 
 
 def is_caught(number: int, pid: int | str = "self") -> bool:
-    """Whether a process has a handler for a signal."""
+    """Return whether a process has a handler for a signal."""
     return bool(_caught_mask(pid) >> (number - 1) & 1)
 
 
 def caught_signals(pid: int) -> list[str]:
-    """Of the signals with which a scheduler ends or warns a job, those that a process has a handler for."""
+    """Return which of a scheduler's signals, for ending or warning a job, a process has a handler for."""
     mask, warnings = _caught_mask(pid), (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
     return [number.name for number in warnings if mask >> (number - 1) & 1]
 
@@ -184,7 +181,10 @@ def signal_name(number: int) -> str:
 
 
 def start_aside(work: Callable[[], None]) -> None:
-    """Runs `work` in a thread that `threading` does not list, and that takes none of the signals."""
+    """Run `work` in a thread that the program does not notice.
+
+    `threading` does not list the thread, and it receives no signals.
+    """
 
     def run() -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())

@@ -6,6 +6,7 @@ LOOPBACK = "127.0.0.1"
 
 
 def accepts(port: int) -> bool:
-    with socket.socket() as probe:
-        probe.settimeout(1)
-        return probe.connect_ex((LOOPBACK, port)) == 0 and probe.getsockname()[1] != port  # not to itself
+    """Return whether a server listens on a loopback port. A socket that connects to itself does not count."""
+    with socket.socket() as client:
+        client.settimeout(1)
+        return client.connect_ex((LOOPBACK, port)) == 0 and client.getsockname()[1] != port

@@ -1,4 +1,4 @@
-"""The loop that the keeper and the warm parent share: serve requests, and report children's ends."""
+"""The loop that the keeper and a warm parent share. It serves requests, and reports when children end."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from faultlab.protocol.wire import Message, Wire
 
 
 class Reaper:
-    """Answers each request with `started`, and sends `exited` for every child, adopted ones too."""
+    """Answers each request with a `started` message, and sends `exited` for every child, even if adopted."""
 
     def __init__(self, wire: Wire) -> None:
         self._wire = wire
         self._wake, self._waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        self._poller = select.poll()  # `select.select` refuses descriptors from 1,024 up
+        self._poller = select.poll()  # `select.select` refuses descriptors from 1,024 up.
         self._watched: dict[int, Callable[[int], object]] = {}
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.set_wakeup_fd(self._waker, warn_on_full_buffer=False)
@@ -32,9 +32,10 @@ class Reaper:
         self._poller.unregister(fd)
 
     def serve(self, start: Callable[[Message], Message], until: int | None = None) -> None:
-        """Returns when the harness hangs up, or when `until` turns readable."""
-        for fd in [self._wire.fileno(), self._wake] + ([] if until is None else [until]):
-            self._poller.register(fd, select.POLLIN)
+        """Answer requests with `start`, until the harness hangs up or `until` becomes readable."""
+        for fd in (self._wire.fileno(), self._wake, until):
+            if fd is not None:
+                self._poller.register(fd, select.POLLIN)
         try:
             while until not in (ready := dict(self._poller.poll())):
                 for fd in ready.keys() & self._watched.keys():
@@ -49,7 +50,7 @@ class Reaper:
             return
 
     def forget(self) -> None:
-        """In a forked child: undoes all that was set up here."""
+        """Undo, in a forked child, everything that the reaper has set up."""
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         os.close(self._wake)

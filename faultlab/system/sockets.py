@@ -1,4 +1,4 @@
-"""The kernel's tables of TCP and UDP sockets."""
+"""Finds out from /proc/net which sockets listen at an address."""
 
 from __future__ import annotations
 
@@ -19,17 +19,15 @@ def receivers(protocol: Literal["tcp", "udp"], host: Address, port: int) -> Iter
         with contextlib.suppress(FileNotFoundError), open(f"/proc/net/{table}") as lines:
             next(lines)
             for fields in map(str.split, lines):
-                if (
-                    protocol == "tcp" and fields[3] != _LISTEN
-                ):  # Listeners come first, and the rest can be long.
-                    break
-                digits, _, its_port = fields[1].partition(":")
-                if int(its_port, 16) == port and _reaches(host, _address(digits)):
+                if protocol == "tcp" and fields[3] != _LISTEN:
+                    break  # Listeners come first, and the rest of the table can be long.
+                digits, _, bound_port = fields[1].partition(":")
+                if int(bound_port, 16) == port and _reaches(host, _address(digits)):
                     yield int(fields[9])
 
 
 def unmapped(host: Address) -> Address:
-    """Return the IPv4 address for one such as ::ffff:127.0.0.1, and any other as it is."""
+    """Return the IPv4 address inside one such as ::ffff:127.0.0.1, and any other address unchanged."""
     return getattr(host, "ipv4_mapped", None) or host
 
 

@@ -1,4 +1,7 @@
-"""The actions that come from outside a process, and so work whatever it is doing."""
+"""The actions that come from outside a process, and so work whatever that process is doing.
+
+The table in `faultlab.protocol.actions` names the module whose function `act` carries out each action.
+"""
 
 from __future__ import annotations
 

@@ -1,7 +1,4 @@
-"""What an action is given.
-
-Who a fault's `target` is.
-"""
+"""Finds the processes that a fault is aimed at, and gives an action the means to act on them."""
 
 from __future__ import annotations
 
@@ -24,16 +21,16 @@ class ActionContext:
 
     context: LaunchContext
     fault: FaultPlan
-    child: Child  # where it was triggered
+    child: Child  # The process that triggered the fault.
     targets: list[Child]
-    later: Callable[[float, Child, Callable[[], object]], Cancel]  # delay, about whom, callback
-    # For a fault with `link_bytes`: records it and arms its followers. False if the launch is over.
+    later: Callable[[float, Child, Callable[[], object]], Cancel]  # This is `Injector.later`.
+    # A fault with `link_bytes` calls this once those bytes have passed. It is `Injector._take_effect`.
     take_effect: Callable[[], bool]
 
     def pids(self) -> list[int]:
-        """The processes to signal. A tree, a service and a pre-empted process include those below them."""
+        """Return the pids to signal. A tree, a service and a pre-empted process include their children."""
         if self.fault.effect.on_children:
-            return unrecorded_below(self.context, self.targets[0])
+            return _unrecorded_below(self.context, self.targets[0])
         live = [target.pid for target in self.targets if target.live]
         if self.fault.effect.preempts:
             below = [pid for top in live for pid in linux.descendants(top) if not cloning.is_helper(pid)]
@@ -54,28 +51,32 @@ class ActionContext:
 
 
 def targets_of(context: LaunchContext, fault: FaultPlan, child: Child) -> list[Child]:
-    """The live, recorded processes that it hits. With none, the fault does not fire."""
+    """Return the live, recorded processes that a fault hits. If there are none, the fault does not fire."""
     if fault.target == "self":
         found = [child]
     elif fault.target == "children":
-        found = [child] if unrecorded_below(context, child) else []
+        found = [child] if _unrecorded_below(context, child) else []
     elif fault.target == "tree":
-        below = map(context.table.with_pid, linux.descendants(child.pid)) if child.live else ()
-        found = [child, *filter(None, below)]
+        found = [child, *_recorded_below(context, child)]
     elif fault.target == "launcher":
         found = [child if child.role == "launcher" else child.parent or child]
     elif fault.target == "store":
-        found = store_host(context, child)
+        found = _store_host(context, child)
     else:
         found = [service for service in context.table.all if service.service == fault.target]
     if fault.effect.preempts:
-        pids = [pid for top in found if top.live for pid in linux.descendants(top.pid)]
-        found = list(dict.fromkeys([*found, *filter(None, map(context.table.with_pid, pids))]))
+        below = [process for top in found for process in _recorded_below(context, top)]
+        found = list(dict.fromkeys(found + below))
     return [target for target in found if target.live and linux.is_running(target.pid)]
 
 
-def unrecorded_below(context: LaunchContext, child: Child) -> list[int]:
-    """The program's own running processes below a rank, such as DataLoader workers."""
+def _recorded_below(context: LaunchContext, child: Child) -> list[Child]:
+    below = linux.descendants(child.pid) if child.live else []
+    return [process for pid in below if (process := context.table.with_pid(pid))]
+
+
+def _unrecorded_below(context: LaunchContext, child: Child) -> list[int]:
+    """Return the program's own running processes below a rank, such as DataLoader workers."""
     below = linux.descendants(child.pid) if child.live else []
     return [
         pid
@@ -84,10 +85,10 @@ def unrecorded_below(context: LaunchContext, child: Child) -> list[int]:
     ]
 
 
-def store_host(context: LaunchContext, child: Child) -> list[Child]:
-    """The host of the store that `child` opened last; before it has opened any, the latest host."""
+def _store_host(context: LaunchContext, child: Child) -> list[Child]:
+    """Return the host of the store that `child` opened last, or the newest host if it has opened none."""
     hosts = [host for host in context.table.live() if host.hosts]
     for port in reversed(child.uses):
-        if its := [host for host in hosts if port in host.hosts]:
-            return its[-1:]
+        if matching := [host for host in hosts if port in host.hosts]:
+            return matching[-1:]
     return hosts[-1:] if not child.uses else []

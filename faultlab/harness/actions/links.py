@@ -1,4 +1,4 @@
-"""`do: partition`, `reset`, `latency` and `throttle`. What each does to traffic is defined in the relay."""
+"""`do: partition`, `reset`, `latency` and `throttle`. The relay defines what each does to the traffic."""
 
 from faultlab.harness.actions.context import ActionContext
 
@@ -12,15 +12,15 @@ def act(action: ActionContext) -> None:
         network.remove(rule)
         action.note_over()
 
-    def start_clock(rule: int) -> None:
+    def schedule_healing(rule: int) -> None:
         if duration_s is not None:
             action.later(duration_s, action.child, lambda: heal(rule))
 
-    def on_spent(rule: int) -> None:
+    def on_bytes_passed(rule: int) -> None:
         if action.take_effect():
             network.begin(rule)
-            start_clock(rule)
+            schedule_healing(rule)
 
-    rule = network.add(action.fault, action.child, on_spent)
+    rule = network.add(action.fault, action.child, on_bytes_passed)
     if action.fault.link_bytes is None:
-        start_clock(rule)
+        schedule_healing(rule)

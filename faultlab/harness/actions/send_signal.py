@@ -1,8 +1,7 @@
-"""`do: kill` and `do: signal`"""
+"""`do: kill`, `do: signal` and `do: freeze`. A freeze is the same as `signal: SIGSTOP`."""
 
 import signal
 
-from faultlab.harness.actions import freeze
 from faultlab.harness.actions.context import ActionContext
 from faultlab.harness.errors import HarnessError
 from faultlab.system import linux
@@ -11,16 +10,15 @@ _DYING_S = 10.0  # Only a process that is stuck in the kernel takes longer to di
 
 
 def act(action: ActionContext) -> None:
-    effect = action.fault.effect.on_children or action.fault.effect
-    number = signal.Signals[effect.signal or ""]
-    if number == signal.SIGSTOP:
-        freeze.act(action)
-    elif number == signal.SIGCONT:
-        freeze.resume(action, action.pids())
-    elif number == signal.SIGKILL:
-        _kill(action, action.pids())
+    effect, pids = action.fault.effect.on_children or action.fault.effect, action.pids()
+    if effect.freezes:
+        _freeze(action, pids)
+    elif effect.resumes:
+        _resume(action, pids)
+    elif effect.signal == "SIGKILL":
+        _kill(action, pids)
     else:
-        action.send(number, action.pids())
+        action.send(signal.Signals[effect.signal or ""], pids)
 
 
 def _kill(action: ActionContext, pids: list[int]) -> None:
@@ -35,3 +33,36 @@ def _kill(action: ActionContext, pids: list[int]) -> None:
     for pid in pids:
         if not linux.wait_for_end(pid, _DYING_S):
             raise HarnessError(f"process {pid} outlived SIGKILL by {_DYING_S:g} s")
+
+
+def _freeze(action: ActionContext, pids: list[int]) -> None:
+    """Stop processes. Freezes can overlap, and a process goes on when the last of them is over."""
+    duration_s, freezes = action.fault.options["duration"], action.context.freezes
+    may_be_resumed = any(fault.effect.resumes for fault in action.context.spec.faults)
+    token = object()
+
+    def end() -> None:
+        action.note_over()
+        for pid in pids:
+            freezes[pid].discard(token)
+        _resume(action, [pid for pid in pids if not freezes[pid]])
+
+    for pid in pids:
+        freezes[pid].add(token)
+    action.send(signal.SIGSTOP, pids)
+    for target in action.targets:
+        if target.pid in pids:
+            target.frozen = True
+            target.stopped |= duration_s is None and not may_be_resumed
+    if duration_s is not None:
+        action.later(duration_s, action.targets[0], end)
+
+
+def _resume(action: ActionContext, pids: list[int]) -> None:
+    """Send SIGCONT, which ends every freeze of these processes."""
+    for pid in pids:
+        action.context.freezes.pop(pid, None)
+    action.send(signal.SIGCONT, pids)
+    for target in action.targets:
+        if target.pid in pids:
+            target.frozen = False

@@ -1,4 +1,9 @@
-"""Moves the virtual clock of one process tree, and wakes the threads whose time has come."""
+"""Moves the virtual clock of one process tree, and wakes the threads whose time has come.
+
+Each step takes a first sample of the threads, looks for an obstacle such as a connection that leaves the run,
+and takes a second sample. If no thread has run in between, the clock jumps. The kernel's timers know nothing
+of a jump, so the controller then wakes each overtaken wait with a signal when it is due.
+"""
 
 from __future__ import annotations
 
@@ -20,34 +25,34 @@ from faultlab.harness.clock.tree import Thread, Tree
 from faultlab.system import linux
 
 _SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 0.0001, 0.01
-_SHORTEST_JUMP = 300_000  # nanoseconds; a shorter wait is over before a jump would be
-_FILE_TIME_ERROR = 20_000_000  # a longer jump must show in the dates of files
+_SHORTEST_JUMP = 300_000  # In nanoseconds. A shorter wait is over before a jump would be.
+_FILE_TIME_ERROR = 20_000_000  # In nanoseconds. A longer jump must show in the dates of files.
 
 
 class Owner(Protocol):
-    """Whoever serves the tree from outside, and calls the controller."""
+    """The part of the harness that serves the tree from outside, and calls the controller."""
 
     def has_input(self) -> bool:
-        """Whether a process of the tree has sent something that is still unread."""
+        """Return whether a process of the tree has sent something that is still unread."""
 
     def descriptors(self) -> Collection[int]:
-        """Those at which the tree is served."""
+        """Return the descriptors over which the tree is served."""
 
     def servers(self) -> Collection[int]:
-        """The processes in the tree that only start others. They need not have loaded the library."""
+        """Return the processes of the tree that only start others. They do not need the library."""
 
 
 class Obstacle(NamedTuple):
-    """Why time did not jump although every thread was asleep."""
+    """A reason why time did not jump although every thread was blocked."""
 
     pid: int
     name: str
-    reason: str  # continues a sentence that begins with the process
+    reason: str  # This continues a sentence whose subject is the process.
 
 
 @functools.cache
 def unavailable() -> str | None:
-    """Why this installation or machine has no virtual clock."""
+    """Return why this installation or machine has no virtual clock, or None if it has one."""
     if not tree.IS_KNOWN_MACHINE:
         return "the virtual clock needs x86-64 or AArch64"
     if not library.path().exists():
@@ -73,16 +78,17 @@ def unavailable() -> str | None:
 
 
 class Controller:
-    """It has no thread. Its owner calls `step` between other work, so time never jumps during that work."""
+    """The controller has no thread. Its owner calls `step`, so time never jumps while the owner works."""
 
     def __init__(self, root: int, owner: Owner, folder: str) -> None:
-        """`folder` is a temporary one that lasts as long as the controller."""
-        self.roots = {root}  # any other is a helper of the run, such as the network relay
-        self.obstacles = defaultdict[Obstacle, float](float)  # with the real seconds that each has cost
+        """`folder` is a temporary folder that lasts as long as the controller."""
+        self.roots = {root}  # Further roots are helpers of the run, such as the network relay.
+        self.obstacles = defaultdict[Obstacle, float](float)  # The real seconds that each has cost.
         self._root, self._owner = root, owner
         self._memory, self._sockets = Memory(), Sockets()
         self._library = os.open(library.path(), os.O_RDONLY)
-        os.symlink(library.path(), link := os.path.join(folder, "clock.so"))
+        link = os.path.join(folder, "clock.so")
+        os.symlink(library.path(), link)
         # LD_PRELOAD cannot hold these characters, and a process in the sandbox cannot open the last path.
         paths = str(library.path()), link, f"/proc/{os.getpid()}/fd/{self._library}"
         self._library_path = next(path for path in paths if set(path).isdisjoint(" :$"))
@@ -90,18 +96,18 @@ class Controller:
         self.reset()
 
     def reset(self) -> None:
-        """Back to real time. No process that is left may be in a timed wait."""
-        self.rest()
+        """Go back to real time. No remaining process may be in a timed wait."""
+        self.close_proc_files()
         self._memory.reset()
         self.obstacles.clear()
         self._tree, self._pollers = Tree(self.roots, self._memory), Pollers()
-        self._overtaken: dict[Thread, int] = {}  # waits whose timers in the kernel a jump has made late
-        self._alarms_sent: dict[int, int] = {}  # by pid
+        self._overtaken: dict[Thread, int] = {}  # The deadlines of waits whose kernel timers are now late.
+        self._alarms_sent: dict[int, int] = {}  # The deadline of the last alarm, by pid.
         self._alarms_seen, self._changes_seen = self._memory.alarms_set, 0
         self._pause_s, self._held_since_s = _SHORTEST_PAUSE_S, 0.0
 
-    def rest(self) -> None:
-        """Gives back its descriptors in /proc, until the next step."""
+    def close_proc_files(self) -> None:
+        """Close the files in /proc that are kept open for speed. The next step opens them again."""
         self._tree.close()
 
     @property
@@ -113,21 +119,25 @@ class Controller:
         return self._memory.path
 
     def environment(self, env: dict[str, str]) -> dict[str, str]:
-        """`env`, with what puts a new process on this clock."""
-        preload = ":".join(filter(None, [env.get("LD_PRELOAD"), self._library_path]))
+        """Return `env`, with the variables that put a new process on this clock."""
+        others = env.get("LD_PRELOAD")
+        preload = f"{others}:{self._library_path}" if others else self._library_path
         return env | {"LD_PRELOAD": preload, VARIABLE: self._memory.path}
 
     def note_event(self) -> None:
-        """The owner has done something to the tree."""
+        """Note that the owner has acted on the tree, so that every poller must next poll on time."""
         self._pollers.forget()
 
     def step(self, limit_s: float | None) -> float:
-        """Jumps if it can, at most to `limit_s`; with None, not at all. Returns when to call it again."""
+        """Jump if possible, at most to `limit_s`, and return the real seconds until the next step.
+
+        If `limit_s` is None, the clock does not jump, but threads that are due are still woken.
+        """
         self._pause_s = min(self._pause_s * 1.5, _LONGEST_PAUSE_S)
         held_since_s, self._held_since_s = self._held_since_s, 0.0
         try:
             obstacle = None if limit_s is None else self._try_to_jump(int(min(limit_s * 1e9 + 1000, NEVER)))
-        except (FileNotFoundError, ProcessLookupError):  # a thread has just ended, so the run was at work
+        except (FileNotFoundError, ProcessLookupError):  # A thread has just ended, so the run was busy.
             obstacle = None
         except OSError as error:
             obstacle = Obstacle(0, "a process", f"cannot be inspected ({error.strerror or error})")
@@ -138,7 +148,7 @@ class Controller:
         return max(min(self._pause_s, (next_due - self._now()) / 1e9), 0)
 
     def close(self) -> None:
-        self.rest()
+        self.close_proc_files()
         self._memory.close()
         self._sockets.close()
         os.close(self._library)
@@ -164,15 +174,16 @@ class Controller:
         if self._tree.changes != self._changes_seen:
             self._changes_seen = self._tree.changes
             pollers.forget()
-        pollers.take_note(threads, self._now())
+        pollers.update(threads, self._now())
         stop = pollers.next_stop(threads, min([limit, *self._alarms().values()]))
         if stop >= NEVER:
             return
         self._overtaken = {thread: thread.deadline for thread in pollers.waiting(threads)}
         self._pause_s = _SHORTEST_PAUSE_S
-        # The kernel may be waking a thread already, and that must not find time jumping as it runs.
+        # If a deadline is very near, the kernel may be waking that thread, and time must not jump under it.
         first = min([stop, *(due for thread, due in self._overtaken.items() if thread.is_asleep)])
-        if first - (now := self._now()) > _SHORTEST_JUMP:
+        now = self._now()
+        if first - now > _SHORTEST_JUMP:
             self._memory.jump(stop - now, file_time)
 
     def _obstacle(self) -> Obstacle | None:
@@ -180,12 +191,14 @@ class Controller:
         living = [thread for thread in self._tree.threads.values() if not thread.has_ended]
         for thread in living:
             if reason := thread.obstacle or self._obstacle_in_process(thread, servers):
-                return self._blamed(thread.process.pid, reason)
+                return self._obstacle_of(thread.process.pid, reason)
         processes = [process for process in self._tree.processes.values() if process.pid not in servers]
         protocols = {inode: name for process in processes for inode, name in process.sockets.items()}
         used = {inode for process in processes if process.has_used_sockets for inode in process.sockets}
         if found := self._sockets.obstacle(protocols, used, self._own_sockets):
-            return self._blamed(next(its.pid for its in processes if found[0] in its.sockets), found[1])
+            inode, reason = found
+            holder = next(process for process in processes if inode in process.sockets)
+            return self._obstacle_of(holder.pid, reason)
         return Obstacle(0, "the run", "has had a million jumps, the most") if self._memory.is_full else None
 
     def _obstacle_in_process(self, thread: Thread, servers: Collection[int]) -> str | None:
@@ -205,11 +218,14 @@ class Controller:
         inodes = {inode for process in servers for inode in process.sockets}
         return inodes | {os.fstat(fd).st_ino for fd in self._owner.descriptors()}
 
-    def _blamed(self, pid: int, reason: str) -> Obstacle:
+    def _obstacle_of(self, pid: int, reason: str) -> Obstacle:
         return Obstacle(pid, self._tree.processes[pid].name, reason)
 
     def _wake_overtaken(self) -> int:
-        """Returns the next deadline. A stopped thread takes its signal when it is continued."""
+        """Wake the overtaken waits that are due, and return the next deadline.
+
+        A stopped thread takes its signal when it is continued.
+        """
         now = self._now()
         for thread, deadline in list(self._overtaken.items()):
             if self._memory.slot(thread.tid).deadline != deadline:
@@ -217,18 +233,19 @@ class Controller:
             elif deadline <= now:
                 del self._overtaken[thread]
                 self._pause_s = _SHORTEST_PAUSE_S
-                if thread.process.catches_wake_signal():  # it would be fatal otherwise
+                if thread.process.catches_wake_signal():  # Without a handler, the signal would kill it.
                     linux.libc.syscall(tree.NUMBERS["tgkill"], thread.process.pid, thread.tid, WAKE_SIGNAL)
         return min(self._overtaken.values(), default=NEVER)
 
     def _alarms(self) -> dict[int, int]:
-        """Those that are still to be sent, by pid."""
+        """Return the deadlines of the alarms that are still to be sent, by pid."""
         alarms = {pid: self._memory.slot(pid).alarm for pid in self._tree.processes}
         return {pid: due for pid, due in alarms.items() if due and due != self._alarms_sent.get(pid)}
 
     def _send_alarms(self) -> int:
-        """Returns the next deadline."""
-        if self._alarms_seen != (count := self._memory.alarms_set):
+        """Send SIGALRM to the processes whose alarm is due, and return the next deadline."""
+        count = self._memory.alarms_set
+        if count != self._alarms_seen:
             self._alarms_seen = count
             self._tree.update()
         for pid, due in self._alarms().items():

@@ -14,7 +14,7 @@ BUILD_COMMAND = "python -m faultlab.harness.clock.library"
 
 _SOURCES = Path(__file__).resolve().parent / "native"
 _FLAGS = ("-std=gnu11", "-O2", "-Wall", "-Wextra", "-shared", "-fPIC", "-fvisibility=hidden")
-# Before glibc 2.34, what is wrapped lies in these. They must be loaded even if the program needs none.
+# Before glibc 2.34, some wrapped functions are in these. They must be loaded even if the program needs none.
 _LIBRARIES = ("-Wl,-z,now", "-Wl,--no-as-needed", "-ldl", "-lpthread", "-lrt")
 
 
@@ -24,7 +24,7 @@ class BuildError(Exception):
 
 @functools.cache
 def path() -> Path:
-    """The name holds a hash of the sources, so that a checkout never loads a library that is out of date."""
+    """Return the library's path. The name holds a hash of the sources, so a stale build is never loaded."""
     sources = b"".join(source.read_bytes() for source in sorted(_SOURCES.glob("*.[ch]")))
     return _SOURCES / f"libfaultlab-clock-{hashlib.sha256(sources).hexdigest()[:12]}.so"
 
@@ -43,6 +43,7 @@ def build(target: Path) -> None:
 
 
 def build_in_place() -> None:
+    """Build the library beside its sources if it is missing, and delete older builds."""
     if not path().exists():
         build(path())
     for outdated in set(_SOURCES.glob("*.so")) - {path()}:

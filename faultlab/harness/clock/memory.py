@@ -17,7 +17,7 @@ NEVER = 1 << 62
 
 _MAGIC = 0x6B636F6C63746C66
 _MOST_JUMPS = _SOCKET_FLAGS = 1 << 20
-# Positions, in words of 8 bytes.
+# These are positions in `struct shared`, in words of 8 bytes.
 _MAGIC_AT, _SLOT_COUNT_AT, _OFFSET_AT, _JUMP_COUNT_AT, _ALARMS_SET_AT = range(5)
 _JUMPS_AT = 8
 _FLAGS_AT = _JUMPS_AT + 2 * _MOST_JUMPS
@@ -28,7 +28,7 @@ _LONGEST_KERNEL_TICK_S = 0.02
 
 
 class Slot(NamedTuple):
-    """Times are nanoseconds on the virtual clock, and 0 if not set."""
+    """What one thread has published. Times are nanoseconds on the virtual clock, or 0 if they are not set."""
 
     deadline: int
     period: int
@@ -40,7 +40,7 @@ class Slot(NamedTuple):
 
 
 class Memory:
-    """It is sparse: only the pages of thread ids that are in use take any room."""
+    """The shared mapping. It is sparse, so only the pages of thread ids in use take any room."""
 
     def __init__(self) -> None:
         self._slot_count = int(Path("/proc/sys/kernel/pid_max").read_text())
@@ -78,9 +78,10 @@ class Memory:
         return bool(self._map[8 * _FLAGS_AT + socket_inode % _SOCKET_FLAGS])
 
     def file_time(self, *, distinct: bool) -> int:
-        """The date that the kernel now gives a file. With `distinct`, one that it has given none yet.
+        """Return the date that the kernel now gives to a file.
 
-        Before Linux 6.13, that means waiting for the kernel's next tick.
+        With `distinct`, return a date that no file has yet. Before Linux 6.13, that means waiting for the
+        kernel's next tick.
         """
         first, give_up_s = self._touch(), time.monotonic() + _LONGEST_KERNEL_TICK_S
         while (latest := self._touch()) == first and distinct and time.monotonic() < give_up_s:
@@ -88,12 +89,13 @@ class Memory:
         return latest
 
     def jump(self, by: int, file_time: int) -> None:
+        """Move the clock forward. Files that the kernel dates `file_time` or later count as newer."""
         count, offset = self._words[_JUMP_COUNT_AT], self.offset + by
         self._words[_JUMPS_AT + 2 * count], self._words[_JUMPS_AT + 2 * count + 1] = file_time, offset
         self._words[_JUMP_COUNT_AT], self._words[_OFFSET_AT] = count + 1, offset
 
     def reset(self) -> None:
-        """Back to real time, with the pages given back."""
+        """Go back to real time, and free the pages."""
         self._words[_OFFSET_AT] = self._words[_JUMP_COUNT_AT] = 0
         self._map.madvise(mmap.MADV_REMOVE, mmap.PAGESIZE)
 

@@ -1,7 +1,8 @@
-"""Decides how far time may jump. The program's timers are exact; a few known polling loops may be late.
+"""Decides how far time may jump. The program's timers are exact, but known polling loops may be late.
 
-A jump costs a millisecond or two, and torchrun alone polls 18,000 times in half an hour. A known poller
-still polls on time after anything else has run, and just before every exact timer, so the order is kept.
+A jump costs a millisecond or two, and torchrun alone polls 18,000 times in half an hour. A known poller still
+polls on time after anything else has run, and just before every exact timer, so the order of events is kept.
+All times here are in nanoseconds.
 """
 
 from __future__ import annotations
@@ -13,12 +14,12 @@ from faultlab.c10d.facts import LOADER_WORKER_THREAD, STORE_THREAD_PREFIX, TORCH
 from faultlab.harness.clock.memory import NEVER
 from faultlab.harness.clock.tree import Thread
 
-_LATENESS = 0.05  # a share of the time for which a loop has been polling
-_MOST_LATENESS = 10_000_000_000  # nanoseconds, like all times here
-_TORCHRUN_PERIOD = 150_000_000
+_LATENESS = 0.05  # A loop may be late by this share of the time for which it has been polling.
+_MOST_LATENESS = 10_000_000_000
+_TORCHRUN_PERIOD = 150_000_000  # torchrun looks at its workers every 0.1 s.
 # torch's stores poll every 10 ms, and a thread that waits for the GIL every 5.
 _POLLING_CODE, _NATIVE_PERIOD = ("libtorch_cpu", "libpython", "python"), 10_000_000
-# An idle DataLoader worker only looks whether its parent lives, so it may be much later.
+# An idle DataLoader worker only checks whether its parent lives, so it may be much later.
 _LOADER_PERIOD, _LOADER_LATENESS = 5_000_000_000, 600_000_000_000
 
 
@@ -26,8 +27,8 @@ _LOADER_PERIOD, _LOADER_LATENESS = 5_000_000_000, 600_000_000_000
 class _Loop:
     since: int
     period: int
-    exact_deadline: int | None  # the poll that must be on time, since something has run before it
-    odd_deadline: int | None = None  # of the latest poll, if that had another period
+    exact_deadline: int | None  # This poll must be on time, because something ran before it.
+    odd_deadline: int | None = None  # The deadline of the latest poll, if that had another period.
 
 
 class Pollers:
@@ -35,14 +36,14 @@ class Pollers:
         self._loops: dict[Thread, _Loop] = {}
 
     def forget(self) -> None:
-        """After an event that may begin a new timeout in a loop, which must then count from here."""
+        """Forget all loops after an event. It may begin a new timeout in a loop, which counts from now."""
         self._loops.clear()
 
-    def take_note(self, threads: Collection[Thread], now: int) -> None:
-        """Called each time that all threads are found asleep."""
+    def update(self, threads: Collection[Thread], now: int) -> None:
+        """Find the polling loops, and which must next poll on time. Call this when all threads sleep."""
         loops = {thread: self._loop_of(thread, now) for thread in threads if _is_poller(thread)}
         ran = [thread for thread in threads if thread.has_run]
-        is_stirred = any(
+        other_threads_ran = any(
             (thread.is_gloo_loop or thread not in loops) and not _is_routine(thread) for thread in ran
         )
         # Destroying a group waits, with no timeout, for a turn of gloo's loop. Nothing else needs its turns.
@@ -50,18 +51,20 @@ class Pollers:
             thread.process for thread in ran if thread.deadline == NEVER and not _is_routine(thread)
         }
         for thread, loop in loops.items():
-            if thread.process in may_destroy if thread.is_gloo_loop else is_stirred:
+            must_be_exact = thread.process in may_destroy if thread.is_gloo_loop else other_threads_ran
+            if must_be_exact:
                 loop.exact_deadline = thread.deadline
         for thread in threads:
             thread.has_run = False
         self._loops = loops
 
     def waiting(self, threads: Collection[Thread]) -> list[Thread]:
-        """The threads that are to be woken at their deadlines."""
+        """Return the threads that must be woken at their deadlines."""
         timed = (thread for thread in threads if thread.deadline < NEVER)
         return [thread for thread in timed if not thread.is_gloo_loop or self._is_exact(thread)]
 
     def next_stop(self, threads: Collection[Thread], limit: int) -> int:
+        """Return the time to jump to: the first exact timer, or the latest that any poller may be woken."""
         waiting = [thread for thread in self.waiting(threads) if thread.is_asleep]
         timers = [thread for thread in waiting if thread not in self._loops]
         exact = min([limit, *(thread.deadline for thread in timers if not _is_routine(thread))])
@@ -79,7 +82,11 @@ class Pollers:
         return thread not in self._loops or self._loops[thread].exact_deadline == thread.deadline
 
     def _loop_of(self, thread: Thread, now: int) -> _Loop:
-        """Another period means another loop. One alone may only mean that the thread lost its core."""
+        """Return the loop that a thread is in.
+
+        A new period means a new loop, but only the second time. One odd period may just mean that the thread
+        lost its core.
+        """
         loop, period = self._loops.get(thread), thread.slot.period
         if loop and abs(period - loop.period) < period / 4:
             loop.odd_deadline = None
@@ -91,7 +98,7 @@ class Pollers:
 
 
 def _is_routine(thread: Thread) -> bool:
-    """Whether no poller need look on time for what it does: a store's answers, and torchrun's keep-alive."""
+    """Return whether a thread only answers for a store or keeps torchrun alive, which no poller awaits."""
     is_in_torchrun = thread.process.name == TORCHRUN_THREAD and thread.tid != thread.process.pid
     return is_in_torchrun or thread.name.startswith(STORE_THREAD_PREFIX)
 

@@ -1,4 +1,9 @@
-"""What the kernel says of a run's sockets: whether data is on its way, or a peer is outside the run."""
+"""Asks the kernel whether a run's sockets have data on its way, or a peer outside the run.
+
+In either case a thread could be woken although every thread is blocked, so time must not jump. The answers
+come from netlink's sock_diag. Unlike /proc/net, it gives byte counts and the peers of Unix sockets, and can
+look up a single socket.
+"""
 
 from __future__ import annotations
 
@@ -24,15 +29,15 @@ _STATES = 0xFFF & ~(1 << _TIME_WAIT | 1 << _CLOSE)
 _FAMILIES = {"TCP": socket.AF_INET, "TCPv6": socket.AF_INET6}
 _IPV4_IN_IPV6 = bytes(10) + b"\xff\xff"
 
-Address = tuple[bytes, bytes]  # host and port, in network order
+Address = tuple[bytes, bytes]  # The host and the port, in network byte order.
 
 
 class _Tcp(NamedTuple):
-    request: bytes  # that looks up this socket alone
+    request: bytes  # This request looks up only this socket.
     state: int
     local: Address
     remote: Address
-    inode: int  # 0 before it is accepted, and after it is closed
+    inode: int  # This is 0 before the socket is accepted, and after it is closed.
     unacknowledged: int = 0
     received: int = 0
     unsent: int = 0
@@ -44,28 +49,32 @@ class Sockets:
     def __init__(self) -> None:
         self._line = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_SOCK_DIAG)
         self._line.settimeout(10)
-        self._known: dict[int, _Tcp] = {}  # the run's TCP sockets by inode, when all were last in order
+        self._known: dict[int, _Tcp] = {}  # The run's TCP sockets by inode, as of the last clean check.
 
     def check_support(self) -> None:
-        """Raises OSError on a kernel that does not answer."""
+        """Raise OSError if the kernel does not answer."""
         with socket.socket(socket.AF_UNIX) as unix:
             self._unix_peer(os.fstat(unix.fileno()).st_ino)
         self._tcp(socket.AF_INET)
 
     def obstacle(
-        self, protocols: Mapping[int, str], used: Collection[int], own: Callable[[], Collection[int]]
+        self,
+        protocols: Mapping[int, str],
+        used: Collection[int],
+        harness_sockets: Callable[[], Collection[int]],
     ) -> tuple[int, str] | None:
-        """The inode of a socket that keeps time from jumping, and why.
+        """Return the inode of a socket that keeps time from jumping, and the reason.
 
-        `protocols` has the run's sockets by inode. `used` are those whose process has run since this last
-        found no obstacle, and `own` gives those at which the harness serves the run.
+        `protocols` gives the protocol of each of the run's sockets, by inode. `used` holds the sockets whose
+        process has run since a call last found no obstacle. `harness_sockets` returns the sockets over which
+        the harness serves the run.
         """
-        own_inodes = None
+        harness_inodes = None
         for inode in used:
             if protocols[inode].startswith("UNIX"):
                 if (peer := self._unix_peer(inode)) is not None and peer not in protocols:
-                    own_inodes = own_inodes or own()
-                    if peer not in own_inodes:
+                    harness_inodes = harness_inodes or harness_sockets()
+                    if peer not in harness_inodes:
                         return inode, "is connected to a Unix socket outside the run"
             elif not protocols[inode].startswith(("TCP", "NETLINK")):
                 return inode, f"has a {protocols[inode]} socket, whose peer may be outside the run"
@@ -77,34 +86,34 @@ class Sockets:
         self._line.close()
 
     def _tcp_obstacle(self, families: Mapping[int, int], used: Collection[int]) -> tuple[int, str] | None:
-        # To list all connections takes the kernel a millisecond, and to look one up a fiftieth of that.
+        # Listing all connections takes the kernel a millisecond. Looking one up takes a fiftieth of that.
         if families.keys() == self._known.keys():
             ends = {
                 end for inode in used if (tcp := self._known.get(inode)) for end in (tcp.local, tcp.remote)
             }
-            stirred = (
+            possibly_used = (
                 tcp
                 for tcp in self._known.values()
                 if {tcp.local, tcp.remote} <= ends and tcp.state != _LISTEN
             )
             known, self._known = self._known, {}
-            with contextlib.suppress(FileNotFoundError):  # it was reset
-                if not _trouble([self._again(tcp) for tcp in stirred], families):
+            with contextlib.suppress(FileNotFoundError):  # The connection was reset.
+                if not _first_obstacle([self._look_up_again(tcp) for tcp in possibly_used], families):
                     self._known = known
                     return None
         every = [tcp for family in set(families.values()) for tcp in self._tcp(family)]
-        trouble = _trouble(every, families)
-        self._known = {} if trouble else {tcp.inode: tcp for tcp in every if tcp.inode in families}
-        return trouble
+        obstacle = _first_obstacle(every, families)
+        self._known = {} if obstacle else {tcp.inode: tcp for tcp in every if tcp.inode in families}
+        return obstacle
 
     def _tcp(self, family: int) -> list[_Tcp]:
         return list(map(_parsed, self._ask(_tcp_request(family, bytes(48)), _DUMP)))
 
-    def _again(self, tcp: _Tcp) -> _Tcp:
+    def _look_up_again(self, tcp: _Tcp) -> _Tcp:
         return _parsed(self._ask(tcp.request, 0)[0])
 
     def _unix_peer(self, inode: int) -> int | None:
-        """The inode of the other end, which is 0 until it is accepted. None if there is no connection."""
+        """Return the inode of the other end, 0 if that is not yet accepted, or None with no connection."""
         request = struct.pack("=B3xiIIq", socket.AF_UNIX, -1, inode, _UNIX_SHOW_PEER, -1)
         (message,) = self._ask(request, 0)
         peer = _attribute(message, _UNIX_MESSAGE_BYTES, _UNIX_DIAG_PEER)
@@ -129,7 +138,8 @@ class Sockets:
         return messages
 
 
-def _trouble(every: list[_Tcp], inodes: Collection[int]) -> tuple[int, str] | None:
+def _first_obstacle(every: list[_Tcp], inodes: Collection[int]) -> tuple[int, str] | None:
+    """Return a socket among `inodes` whose peer is outside the run or has yet to get its data, and why."""
     by_ends = {(tcp.local, tcp.remote): tcp for tcp in every}
     ours = [tcp for tcp in every if tcp.inode in inodes]
     ports = {tcp.local[1] for tcp in ours if tcp.state == _LISTEN}
@@ -139,7 +149,7 @@ def _trouble(every: list[_Tcp], inodes: Collection[int]) -> tuple[int, str] | No
         peer = by_ends.get((tcp.remote, tcp.local))
         unaccepted = peer and not peer.inode and peer.state == _ESTABLISHED and peer.local[1] in ports
         if not peer or not (peer.inode in inodes or unaccepted):
-            return tcp.inode, f"is connected to {_shown(tcp.remote)}, outside the run"
+            return tcp.inode, f"is connected to {_format_address(tcp.remote)}, outside the run"
         # Nagle's algorithm holds data back until an acknowledgement comes, which a kernel timer delays.
         is_closing = tcp.state == _FIN_WAIT1 and peer.state == _ESTABLISHED
         if tcp.unacknowledged and (tcp.unsent or is_closing or peer.received < tcp.sent - tcp.resent):
@@ -162,6 +172,7 @@ def _parsed(message: bytes) -> _Tcp:
 
 
 def _attribute(message: bytes, start: int, wanted: int) -> bytes | None:
+    """Return the payload of a netlink attribute. The attributes of the message begin at `start`."""
     while start < len(message):
         size, kind = struct.unpack_from("=HH", message, start)
         if kind == wanted:
@@ -174,7 +185,7 @@ def _aligned(size: int) -> int:
     return (size + 3) & ~3
 
 
-def _shown(address: Address) -> str:
+def _format_address(address: Address) -> str:
     host, port = address[0], int.from_bytes(address[1], "big")
     if host.startswith(_IPV4_IN_IPV6):
         return f"{socket.inet_ntoa(host[12:])}:{port}"

@@ -1,1 +1,1 @@
-"""The requests of observed processes, and the firing of faults."""
+"""Answers the requests of observed processes, and fires the faults that they trigger."""

@@ -1,11 +1,15 @@
-"""Decides whether and when each fault fires, records it, and carries out those that come from outside."""
+"""Decides whether and when each fault fires.
+
+A process that reaches the point of a fault asks the harness, and waits for the answer. The injector counts
+the firings, finds the targets, records the fault and arms the faults that follow it. It then carries out the
+action itself if that comes from outside, such as a kill. Otherwise it tells the process to act.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
 import math
-import os
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
@@ -26,17 +30,17 @@ from faultlab.system import linux
 
 class Injector:
     def __init__(self, context: LaunchContext, server: ControlServer) -> None:
-        self.latest_s: float | None = None  # when a fault last took effect
+        self.latest_s: float | None = None  # When a fault last took effect.
         self._context, self._server, self._faults = context, server, context.spec.faults
         self._fired: Counter[tuple[int, Child]] = Counter()
         self._armed: set[int] = set()
         self._pending: dict[object, tuple[float, Child]] = {}
         self._over = False
         self._holds = Holds(context, server)
-        server.handlers |= {"fire": self.on_fire, "defer": self.on_defer}
+        server.handlers |= {"fire": self._on_fire, "defer": self._on_defer}
 
     def faults_for(self, child: Child) -> list[FaultPlan]:
-        """The faults that a process, just started or just seen to be a rank, is to look out for."""
+        """Return the faults that a new process, or a new rank, must watch for, and start their timers."""
         faults = [
             fault for fault in self._faults if _applies(fault, child) and self._can_fire_again(fault, child)
         ]
@@ -46,7 +50,7 @@ class Injector:
         return [self._filled(fault, child) for fault in faults]
 
     def next_due_s(self, child: Child | None = None) -> float:
-        """When the next timer runs out, of all or of those about one process."""
+        """Return when the next timer runs out. With `child`, only timers about that process count."""
         due = (due_s for due_s, about in self._pending.values() if child in (None, about))
         return min(due, default=math.inf)
 
@@ -55,23 +59,26 @@ class Injector:
         if self._context.network:
             self._context.network.conclude()
 
-    def on_fire(self, request: Message) -> Message:
+    def _on_fire(self, request: Message) -> Message:
         fault, child = self._faults[request["fault"]], self._context.table.all[request["p"]]
         thread = request["thread"] if fault.effect.pauses == "thread" else None
         if not self._fire(fault, child, request["call"], thread) or fault.outside:
             return {}
         if fault.effect.hangs:
-            child.stopped |= thread in (None, child.pid)  # or else its main thread goes on
+            child.stopped |= thread in (None, child.pid)  # If a side thread hangs, the process goes on.
             child.last_look = request["last_look"]
             child.holds_gil |= fault.effect.pauses == "gil"
             child.hung_threads.add(request["thread"])
         return {"act": True}
 
-    def on_defer(self, request: Message) -> None:
+    def _on_defer(self, request: Message) -> None:
         self._defer(self._faults[request["fault"]], self._context.table.all[request["p"]], request["call"])
 
     def later(self, delay_s: float, about: Child, callback: Callable[[], object]) -> Cancel:
-        """A timer that could change the launch, so that no hang is declared while it runs."""
+        """Set a timer that could change the launch, and return a function that cancels it.
+
+        No hang is declared while such a timer runs. It does nothing once the injector has stopped.
+        """
         token = object()
         self._pending[token] = self._context.loop.clock.now() + delay_s, about
 
@@ -83,6 +90,7 @@ class Injector:
         return lambda: self._pending.pop(token, None)
 
     def _defer(self, fault: FaultPlan, child: Child, call: int | None) -> None:
+        """Fire a fault once its `later` has passed."""
         if fault.outside:
             self.later(fault.later_s, child, lambda: self._fire(fault, child, call))
         else:
@@ -91,16 +99,18 @@ class Injector:
             )
 
     def _fire(self, fault: FaultPlan, child: Child, call: int | None, thread: int | None = None) -> bool:
+        """Fire a fault that `child` has triggered, and return whether it did fire."""
         if self._over or not self._can_fire_again(fault, child):
             return False
         ranks = [child]
-        if fault.hits_all_at_once:  # the others may be blocked, and never reach the point
+        if fault.hits_all_at_once:  # The other ranks may be blocked, and never reach the point.
             ranks = [
                 rank
                 for rank in self._context.table.live("rank")
                 if _applies(fault, rank) and self._can_fire_again(fault, rank)
             ]
-        targets = list(dict.fromkeys(one for rank in ranks for one in targets_of(self._context, fault, rank)))
+        found = (target for rank in ranks for target in targets_of(self._context, fault, rank))
+        targets = list(dict.fromkeys(found))
         if not targets:
             return False
         self._fired.update((fault.index, rank) for rank in ranks)
@@ -114,14 +124,15 @@ class Injector:
     def _take_effect(
         self, fault: FaultPlan, child: Child, targets: list[Child], call: int | None, thread: int | None
     ) -> bool:
+        """Record a fault and arm its followers. Return False if the launch is already over."""
         if self._over:
             return False
-        for target in targets if fault.effect.signal else ():
-            if caught := linux.caught_signals(target.pid):
+        for target in targets:
+            if fault.effect.signal and (caught := linux.caught_signals(target.pid)):
                 self._context.journal.emit(events.Caught, p=target.id, signals=caught)
         self.latest_s = self._context.loop.clock.now()
         self._context.loop.clock.note_event()
-        for deadline_s in self._context.spec.deadlines_s:  # so that no jump of the clock decides one
+        for deadline_s in self._context.spec.deadlines_s:  # The clock must not jump over a deadline.
             self._context.loop.wake_after(deadline_s)
         hit = [target.id for target in targets]
         self._context.journal.emit(
@@ -135,28 +146,30 @@ class Injector:
         )
         for target in targets:
             target.victim |= fault.effect.makes_victim
-        self._arm_followers(fault)  # first, as the fault's effects may bring their points about
+        self._arm_followers(fault)  # This comes before the action, which may lead to their points.
         return True
 
     def _arm_followers(self, leader: FaultPlan) -> None:
         for fault in self._faults:
             if fault.follows == leader.index and fault.index not in self._armed:
                 self._armed.add(fault.index)
-                Path(os.path.join(self._context.folder, ARMED_FILE.format(fault.index))).touch()
-                for child in self._context.table.live() if fault.at is None else ():
-                    if _applies(fault, child):
+                Path(self._context.folder, ARMED_FILE.format(fault.index)).touch()
+                for child in self._context.table.live():
+                    if fault.at is None and _applies(fault, child):
                         self._defer(fault, child, None)
 
     def _can_fire_again(self, fault: FaultPlan, child: Child) -> bool:
-        spent = (
+        """Return whether a fault has fired less than `times` on this rank, in all its attempts."""
+        counts = (
             count
             for (index, other), count in self._fired.items()
             if index == fault.index
             and has_same_number(other, child, ended_before=(other.ended or math.inf) < child.started)
         )
-        return fault.times is None or sum(spent) < fault.times
+        return fault.times is None or sum(counts) < fault.times
 
     def _filled(self, fault: FaultPlan, child: Child) -> FaultPlan:
+        """Return the fault with the placeholders in its point and key filled in for this process."""
         at, key = (text and self._context.spec.fill(text, child.rank) for text in (fault.at, fault.key))
         if at and (path := path_of(at)) is not None:
             at = at.removesuffix(path) + self._context.spec.settings.name_of(path)

@@ -1,6 +1,8 @@
-"""The control socket. Observed processes send requests, and their control threads await commands.
+"""The control socket, over which observed processes and the harness talk.
 
-What observed processes tell the harness, and the plans that they are given.
+A process opens a new connection for each request, because its program may close any descriptor. Orders go the
+other way by long polling: the control thread of each process keeps an `order` request open, and the harness
+answers it when there is something to do.
 """
 
 from __future__ import annotations
@@ -24,14 +26,16 @@ from faultlab.system import linux
 Handler = Callable[[Message], Message | None]
 Reply = Callable[[Message], None]
 
+_NUMBERS_PER_PLAN = 10**12  # Each plan of a process numbers its events in a range of its own.
+
 
 class ControlServer:
-    """Each request has a connection of its own, and is answered with what its handler returns."""
+    """Passes each request to the handler of its kind, and replies with what that handler returns."""
 
     def __init__(self, context: LaunchContext) -> None:
         self.handlers: dict[str, Handler] = {}
-        self.delayed_handlers: dict[str, Callable[[Message, Reply], None]] = {}  # reply when they choose
-        self.answers: dict[Child, Message] = {}  # to the latest probe
+        self.delayed_handlers: dict[str, Callable[[Message, Reply], None]] = {}  # These reply later.
+        self.answers: dict[Child, Message] = {}  # What each rank last said about its threads.
         self._context, self._loop = context, context.loop
         self._listener = wire.listen(os.path.join(context.folder, CONTROL_SOCKET))
         self._connections: set[Wire] = set()
@@ -41,17 +45,18 @@ class ControlServer:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """While processes are being started: one can ask before the harness has heard its pid."""
+        """Accept no requests while processes start, since one could ask before its pid is known here."""
         self._loop.unwatch(self._listener.fileno())
         yield
         self._loop.watch(self._listener.fileno(), self._accept)
 
     def order(self, child: Child, order: str, **fields: Any) -> None:
+        """Queue an order for the control thread of a process."""
         self._orders[child].append({"order": order} | fields)
         self._deliver(child)
 
     def let_ready_ranks_go(self) -> None:
-        """Functions begin together, unless a rank that will never be ready would hold them all."""
+        """Let the ranks begin their function together, or as soon as one of them can never be ready."""
         if not any(self._ready.values()):
             return
         missing = [
@@ -105,7 +110,7 @@ class ControlServer:
             self._answer(self._control_threads.pop(child), self._orders[child].popleft())
 
     def _answer(self, connection: Wire, message: Message) -> None:
-        with contextlib.suppress(OSError):  # it may have been killed by the fault that it reported
+        with contextlib.suppress(OSError):  # The fault that it reported may have killed the process.
             connection.send(**message)
         self._drop(connection)
 
@@ -116,10 +121,9 @@ class ControlServer:
             connection.close()
 
 
-_NUMBERS_PER_PLAN = 10**12
-
-
 class Requests:
+    """Handles what processes report about themselves. Each `_on_KIND` method handles one kind of request."""
+
     def __init__(
         self, context: LaunchContext, server: ControlServer, faults_for: Callable[[Child], list[FaultPlan]]
     ) -> None:
@@ -129,6 +133,7 @@ class Requests:
             server.handlers |= {"listen": context.network.on_listen, "missed": context.network.on_missed}
 
     def plan_for(self, child: Child, program: Program | None) -> Plan:
+        """Return a plan for a process, with a new spool. A process that calls exec gets another plan."""
         context = self._context
         spool = os.path.join(context.folder, f"spool-{child.id}-{child.plans}")
         context.journal.follow(spool)
@@ -140,6 +145,7 @@ class Requests:
         )
 
     def _on_join(self, request: Message) -> Message:
+        """Record a Python process that has started below a command, or has turned out to be a rank."""
         child = self._table.join(request["pid"], request["launcher"], request["argv"])
         child.is_agent = request["is_agent"]
         if request["rank"] is not None:
@@ -177,8 +183,8 @@ class Requests:
         raise StartOver
 
     def _on_ending(self, request: Message) -> Message:
-        """How a process ended that has just done so."""
-        child = next((child for child in reversed(self._table.all) if child.pid == request["pid"]), None)
+        """Return the exit code of a process that has just ended."""
+        child = self._table.latest_with_pid(request["pid"])
         return {
             "code": child
             and (process_table.returncode_of(child, self._context.folder) if child.live else child.code)

@@ -1,1 +1,1 @@
-"""Starting, tracking and ending the processes of a launch."""
+"""Starts, tracks and ends the processes of a launch."""

@@ -1,8 +1,8 @@
-"""The keeper: ancestor of every process of a run, and the one that cleans up if the harness is killed.
+"""The keeper is the ancestor of every process of a run, and cleans up if the harness is killed.
 
-It has a session of its own, so no signal to the harness's group reaches it, and adopts orphans, so
-that even a process that calls `setsid` stays its descendant. It also answers the system calls that the
-sandbox has stopped (see `faultlab.sandbox.keeper.supervisor`).
+It has a session of its own, so no signal to the harness's process group reaches it. It adopts orphans, so
+even a process that calls `setsid` stays its descendant. It also answers the system calls that the sandbox has
+stopped (see `faultlab.sandbox.keeper.supervisor`). It imports only the standard library.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 _DYING_S = 0.2  # A process's sockets close a moment before it counts as ended.
 _PR_SET_CHILD_SUBREAPER = 36
-_ENDINGS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_TERMINATING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 def main() -> None:
@@ -41,19 +41,19 @@ def main() -> None:
     for number in signal.valid_signals() - {signal.SIGPIPE}:
         if signal.getsignal(number) == signal.SIG_IGN:
             signal.signal(number, signal.SIG_DFL)
-    for number in _ENDINGS:
+    for number in _TERMINATING_SIGNALS:
         signal.signal(number, lambda *_: _quit(folder))
     try:
-        # Its socket would not tell of the harness's death: a fork of the harness keeps it open.
-        gone = linux.pidfd_open(harness)
-        if gone is not None and os.getppid() == harness:
-            _Keeper(Wire(socket.socket(fileno=fd))).serve(harness_ended=gone)
+        # The socket does not close when the harness dies if a fork of the harness holds it.
+        harness_ended = linux.pidfd_open(harness)
+        if harness_ended is not None and os.getppid() == harness:
+            _Keeper(Wire(socket.socket(fileno=fd))).serve(harness_ended=harness_ended)
     finally:
         _quit(folder)
 
 
 class _Keeper:
-    """Each `_on_` method answers one kind of request."""
+    """Serves the harness. Each `_on_KIND` method answers one kind of request."""
 
     def __init__(self, line: Wire) -> None:
         self._line, self._reaper = line, Reaper(line)
@@ -92,12 +92,12 @@ class _Keeper:
             return {"error": str(error)}
         except subprocess.SubprocessError:
             return {"error": "the kernel refused to set up the sandbox"}
-        process.returncode = 0  # the reaper waits for it, so Popen must not
+        process.returncode = 0  # The reaper waits for the process, so Popen must not.
         return {"pids": [process.pid]}
 
 
 def _quit(folder: str) -> None:
-    signal.pthread_sigmask(signal.SIG_BLOCK, _ENDINGS)
+    signal.pthread_sigmask(signal.SIG_BLOCK, _TERMINATING_SIGNALS)
     _end_all()
     for link in glob.glob(os.path.join(glob.escape(folder), SPARES_LINK.format("*"))):
         shutil.rmtree(os.path.realpath(link), ignore_errors=True)
@@ -106,7 +106,7 @@ def _quit(folder: str) -> None:
 
 
 def _end_all() -> None:
-    """In a loop, since a process may fork just before it is killed."""
+    """Kill and reap every descendant. This loops, because a process may fork just before it is killed."""
     with contextlib.suppress(ChildProcessError):
         while True:
             for pid in linux.descendants(os.getpid()):

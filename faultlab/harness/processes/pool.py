@@ -1,4 +1,4 @@
-"""Process trees that stay warm from run to run, one for each run that is going on at the same time."""
+"""Keeps process trees warm from run to run. Runs that go on at the same time each borrow a tree."""
 
 from __future__ import annotations
 
@@ -13,11 +13,12 @@ from faultlab.harness.processes.process_tree import ProcessTree
 _lock = threading.Lock()
 _idle: list[ProcessTree] = []
 _busy: set[ProcessTree] = set()
+_disowned: list[ProcessTree] = []
 
 
 @contextlib.contextmanager
 def borrowed() -> Iterator[ProcessTree]:
-    """A tree that anything went wrong on is not used again."""
+    """Lend a tree for one run. If the run raises, the tree is closed and never used again."""
     tree = _take()
     try:
         yield tree
@@ -33,7 +34,7 @@ def borrowed() -> Iterator[ProcessTree]:
 
 
 def interrupt_all() -> None:
-    """Ends the runs of all threads with `Interrupted`."""
+    """Make the runs of all threads raise `Interrupted`."""
     with _lock:
         for tree in _busy:
             tree.interrupt()
@@ -55,14 +56,13 @@ def _take() -> ProcessTree:
 
 
 def _disown() -> None:
-    """In a fork of the harness, whose trees are still its parent's."""
+    """Forget the trees in a fork of the harness, because they still belong to its parent."""
     global _lock
     _lock = threading.Lock()
-    _disowned.extend([*_idle, *_busy])  # kept, as a Popen complains when it is dropped
+    _disowned.extend([*_idle, *_busy])  # They are kept because a dropped Popen gives a warning.
     _idle.clear()
     _busy.clear()
 
 
-_disowned: list[ProcessTree] = []
 atexit.register(close_idle)
 os.register_at_fork(after_in_child=_disown)

@@ -1,8 +1,8 @@
-"""What the harness knows of one process of a launch.
+"""Keeps track of the processes of a launch: who each one is, and when and how it ended.
 
-The processes of a launch: who each is, and when and how it ended.
-
-How a process ended that was not the child of one of faultlab's own, as torchrun's workers are not.
+faultlab starts some processes itself, and the keeper or a warm parent reports their ends. Others, such as
+torchrun's workers, join the table by making a request. Their own parent reaps them, so their exit status has
+to be found out in other ways (see `returncode_of`).
 """
 
 from __future__ import annotations
@@ -25,21 +25,28 @@ from faultlab.protocol.plan import STACKS_SIGNAL, STATUS_FILE
 from faultlab.protocol.wire import Message
 from faultlab.system import linux
 
+_SUFFIXES = (".stdout", ".stderr", ".stacks")
+_PIDFD_GET_INFO = 0xC040FF0B
+_PIDFD_INFO_EXIT = 1 << 3
+_UNWRITTEN = b"\x80" * 4  # A status file holds this until its process exits.
+
 
 @dataclass(eq=False)
 class Child:
+    """What the harness knows about one process of a launch."""
+
     id: int
     role: Role
     name: str
-    files: str  # its output and stacks go to this path plus a suffix
+    files: str  # Its output and stacks go to this path plus a suffix.
     rank: int | None = None
     world_size: int | None = None
     launcher: int | None = None
     attempt: int = 1
-    slot: int | None = None  # its LOCAL_RANK below a command
-    rank_identity: int = -1  # of a rank: what all its attempts have in common
-    round: list[str | None] | None = None  # what tells the rendezvous rounds of an elastic launcher apart
-    parent: Child | None = None  # None if faultlab started it
+    slot: int | None = None  # Its LOCAL_RANK, if it is below a command.
+    rank_identity: int = -1  # All attempts of a rank have the same identity.
+    round: list[str | None] | None = None  # This tells the rendezvous rounds of an elastic launcher apart.
+    parent: Child | None = None  # This is None if faultlab started the process.
     argv: list[str] = field(default_factory=list)
     service: str | None = None
 
@@ -47,23 +54,23 @@ class Child:
     pidfd: int | None = None
     started: float = 0.0
     ended: float | None = None
-    code: int | None = None  # as it said itself, until it has ended
+    code: int | None = None  # Until the process has ended, this is the code that it announced.
     last_signal: int | None = None
 
-    plans: int = 0  # how many plans it was sent; 0 if it is not observed
-    is_agent: bool = False  # a plain torchrun, which torch calls the elastic agent
+    plans: int = 0  # How many plans it was sent. A process with none is not observed.
+    is_agent: bool = False  # It is a plain torchrun, which torch calls the elastic agent.
     control_thread: int | None = None
     forks: set[int] = field(default_factory=set)
-    hosts: set[int] = field(default_factory=set)  # ports of TCPStores
-    uses: list[int] = field(default_factory=list)
+    hosts: set[int] = field(default_factory=set)  # The ports of the TCPStores that it hosts.
+    uses: list[int] = field(default_factory=list)  # The ports of the TCPStores that it opened, in order.
 
     victim: bool = False
-    stopped: bool = False  # indefinitely, by a fault
+    stopped: bool = False  # A fault has stopped it indefinitely.
     frozen: bool = False
     hung_threads: set[int] = field(default_factory=set)
     holds_gil: bool = False
-    last_look: Message = field(default_factory=dict)  # its answer to a probe, when it was hung
-    signalled: bool = False  # by another process of the launch
+    last_look: Message = field(default_factory=dict)  # What it said about its threads as it was hung.
+    signalled: bool = False  # Another process of the launch has signalled it.
     leaked: bool = False
     ended_as: EndedAs | None = None
     needed: Needed | None = None
@@ -74,16 +81,13 @@ class Child:
 
     @property
     def takes_orders(self) -> bool:
-        """Whether its control thread can take a command."""
+        """Whether the process has a control thread that is able to run."""
         return self.live and bool(self.plans) and not self.frozen and not self.holds_gil
 
     def note_signal(self, number: int) -> None:
-        """Where the kernel does not say how a process ended, it was by the last signal that could."""
+        """Remember a signal that could end the process, in case the kernel does not say how it ended."""
         if number not in (signal.SIGSTOP, signal.SIGCONT, STACKS_SIGNAL):
             self.last_signal = number
-
-
-_SUFFIXES = (".stdout", ".stderr", ".stacks")
 
 
 class ProcessTable:
@@ -97,12 +101,16 @@ class ProcessTable:
         return [child for child in self.all if child.live and (not roles or child.role in roles)]
 
     def is_victim(self, child: Child) -> bool:
-        """Whether a fault has made this rank a victim, in any attempt."""
+        """Return whether a fault has made this rank a victim, in any of its attempts."""
         return any(other.victim and other.rank_identity == child.rank_identity for other in self.all)
 
     def with_pid(self, pid: int) -> Child | None:
-        """The live one."""
+        """Return the live process that has this pid."""
         return self._by_pid.get(pid)
+
+    def latest_with_pid(self, pid: int) -> Child | None:
+        """Return the newest process that has had this pid, whether or not it has ended."""
+        return next((child for child in reversed(self.all) if child.pid == pid), None)
 
     def add(self, role: events.Role, name: str, **known: Any) -> Child:
         child = Child(len(self.all), role, name, self._files(name), **known)
@@ -114,11 +122,11 @@ class ProcessTable:
         child.pid, child.pidfd, child.started = pid, linux.pidfd_open(pid), self._loop.clock.now()
         self._by_pid[pid] = child
         self._announce(child)
-        if child.parent and child.pidfd is not None:  # no reaper of ours will tell of its end
+        if child.parent and child.pidfd is not None:  # Its own parent reaps it, and tells us nothing.
             self._loop.watch(child.pidfd, lambda: self._ended(child, returncode_of(child, self._folder)))
 
     def join(self, pid: int, launcher: int, argv: list[str]) -> Child:
-        """A Python process below a command. It counts as a part of the launcher until it is a rank."""
+        """Add a Python process below a command. It counts as part of the launcher until it is a rank."""
         if child := self.with_pid(pid):
             return child
         siblings = [child for child in self.all if child.launcher == launcher]
@@ -129,15 +137,16 @@ class ProcessTable:
         return child
 
     def make_rank(self, child: Child, rank: int, world_size: int, slot: int | None) -> None:
-        earlier = [c for c in self.all if c.role == "rank" and c is not child]
+        """Turn a joined process into a rank, work out which attempt it is, and rename its files."""
+        earlier = [other for other in self.all if other.role == "rank" and other is not child]
         child.role, child.rank, child.world_size, child.slot = "rank", rank, world_size, slot
-        over = [old for old in rank_identity.last_attempts(earlier) if _is_replaceable(old, child)]
-        if old := rank_identity.predecessor(child, over, lambda old: old.round != child.round):
+        replaceable = [old for old in rank_identity.last_attempts(earlier) if _is_replaceable(old, child)]
+        if old := rank_identity.predecessor(child, replaceable, lambda old: old.round != child.round):
             child.rank_identity, child.attempt = old.rank_identity, old.attempt + 1
         notes = [f"launcher {child.launcher}"] if len(self._spec.commands) > 1 else []
         if child.attempt > 1:
             notes.append(f"attempt {child.attempt}")
-        if any(c.name == _named(rank, notes) for c in earlier):  # two jobs below one command
+        if any(other.name == _named(rank, notes) for other in earlier):  # One command runs two jobs.
             notes.append(f"process {child.id}")
         child.name, before = _named(rank, notes), child.files
         child.files = self._files(child.name)
@@ -215,14 +224,17 @@ class ProcessTable:
 
 
 def _is_replaceable(old: Child, new: Child) -> bool:
-    """A rank that still runs, or whose own launcher may yet restart it, belongs to a job beside `new`."""
+    """Return whether `new` could be a restart of `old`.
+
+    A rank that still runs, or whose own launcher may yet restart it, belongs to another job beside `new`.
+    """
     if old.parent and not _runs(old.parent):
         return True
     return old.parent is new.parent and (not _runs(old) or old.stopped or old.signalled)
 
 
 def _runs(child: Child) -> bool:
-    """Its exit may not have been reported yet."""
+    """Return whether a process really runs. The table hears of an exit a little late."""
     return child.live and linux.is_running(child.pid)
 
 
@@ -230,21 +242,19 @@ def _named(rank: int, notes: list[str]) -> str:
     return f"rank {rank} ({', '.join(notes)})" if notes else f"rank {rank}"
 
 
-_PIDFD_GET_INFO = 0xC040FF0B
-_PIDFD_INFO_EXIT = 1 << 3
-_UNWRITTEN = b"\x80" * 4
-
-
 def returncode_of(child: Child, folder: str) -> int | None:
-    """As `Popen.returncode`, or None if nothing tells."""
+    """Return how a joined process ended, as `Popen.returncode` would, or None if that is unknown."""
     status = status_from_kernel(child)
-    return returncode_from_process(child, folder) if status is None else os.waitstatus_to_exitcode(status)
+    return _reported_returncode(child, folder) if status is None else os.waitstatus_to_exitcode(status)
 
 
 def status_from_kernel(child: Child) -> int | None:
-    """Any kernel shows a zombie's status. From 6.15, a pidfd keeps it after the parent has taken it."""
+    """Return the wait status of a process, if the kernel still has it.
+
+    Every kernel shows the status of a zombie. From Linux 6.15, a pidfd keeps it after the process is reaped.
+    """
     fields = linux.stat(child.pid)
-    if fields and fields[0] == b"Z" and int(fields[49]):  # zero is also what one may not see
+    if fields and fields[0] == b"Z" and int(fields[49]):  # The field is 0 if we may not see it.
         return int(fields[49])
     info = bytearray(struct.pack("Q56x", _PIDFD_INFO_EXIT))
     try:
@@ -255,7 +265,8 @@ def status_from_kernel(child: Child) -> int | None:
     return int(status) if mask & _PIDFD_INFO_EXIT else None
 
 
-def returncode_from_process(child: Child, folder: str) -> int | None:
+def _reported_returncode(child: Child, folder: str) -> int | None:
+    """Return the exit code that the process itself reported, or else the last signal that it was sent."""
     written = linux.read(os.path.join(folder, STATUS_FILE.format(child.id)))[:4]
     if len(written) == 4 and written != _UNWRITTEN:
         return int(struct.unpack("i", written)[0]) & 0xFF

@@ -1,4 +1,8 @@
-"""A keeper and its warm parents. It serves one launch at a time, so all below it is that launch's."""
+"""A keeper and the processes below it.
+
+A tree serves one launch at a time, so every process below its keeper, except the warm parents, belongs to
+that launch. The tree outlives the launch, which keeps its warm parents ready for the next run.
+"""
 
 from __future__ import annotations
 
@@ -25,14 +29,14 @@ from faultlab.system import linux
 from faultlab.warm.cloning import is_helper
 from faultlab.warm.parent_pool import WarmParents
 
-_SWEEP_S = 10.0
+_SWEEP_S = 10.0  # Only a process that is stuck in the kernel takes longer to die.
 # A socket's path holds 107 bytes. multiprocessing adds 32 to TMPDIR, and a private TMPDIR adds 22 to the
 # user's.
 _LONGEST_PARENT_BYTES = 107 - 32 - 22
 
 
 def python_calling(module: str, function: str, *flags: str) -> list[str]:
-    """A command that calls into this very faultlab, and leaves no trace of that in `sys.path`."""
+    """Return a command that calls a function of this very faultlab, and leaves no trace in `sys.path`."""
     root = os.path.dirname(PACKAGE_FOLDER)
     code = (
         f"import sys; sys.path[:] = [{root!r}, *filter(None, sys.path)]; import faultlab; del sys.path[0]\n"
@@ -54,7 +58,7 @@ class ProcessTree:
         self.folder = _new_folder()
         self.on_exit: OnExit | None = None
         self.warm_parents = WarmParents(self, python_calling("faultlab.warm.parent", "serve"), self._exited)
-        self._spawned: dict[int, int] = {}  # pid -> pidfd, in case the keeper dies
+        self._spawned: dict[int, int] = {}  # Their pidfds by pid, in case the keeper dies.
         self._controller: Controller | None = None
         self._names = itertools.count()
         self._interrupt_reader, self._interrupt_writer = socket.socketpair()
@@ -76,7 +80,7 @@ class ProcessTree:
         )
 
     def is_sound(self) -> bool:
-        """Whether the keeper lives. An interruption that came too late for its run is forgotten."""
+        """Return whether the keeper lives. An interruption that came too late for its run is dropped."""
         with contextlib.suppress(Interrupted):
             self.loop.turn(0)
         return self.keeper.alive and self._process.poll() is None
@@ -84,7 +88,7 @@ class ProcessTree:
     def set_clock(self, *, virtual: bool) -> None:
         """Choose the clock of the next run, which begins at the real time either way.
 
-        Its later launches go on from where the first has ended, as the dates of its files do.
+        Later launches of that run go on from where the first one ended, as the dates of its files do.
         """
         if virtual and not self._controller:
             self._controller = Controller(self.pid, self, self.folder)
@@ -137,10 +141,10 @@ class ProcessTree:
         )
 
     def others(self) -> list[int]:
-        """Every running process of the launch: all below the keeper that is not faultlab's own."""
-        return [pid for pid in self._unwanted() if not is_helper(pid)]
+        """Return every running process below the keeper that is not faultlab's own."""
+        return [pid for pid in self._all_but_warm_parents() if not is_helper(pid)]
 
-    def _unwanted(self) -> list[int]:
+    def _all_but_warm_parents(self) -> list[int]:
         warm = self.warm_parents.pids()
         return [pid for pid in linux.descendants(self.pid) if pid not in warm and linux.is_running(pid)]
 
@@ -148,9 +152,9 @@ class ProcessTree:
         linux.signal_descendant(pid, self.pid, number)
 
     def sweep(self) -> None:
-        """Kills all the others, and returns when they are gone."""
+        """Kill every process below the keeper except the warm parents, and wait until they are gone."""
         deadline = time.monotonic() + _SWEEP_S
-        while pids := self._unwanted():
+        while pids := self._all_but_warm_parents():
             if time.monotonic() > deadline:
                 raise HarnessError(f"processes {pids} outlived SIGKILL by {_SWEEP_S:g} s")
             for pid in pids:
@@ -158,11 +162,12 @@ class ProcessTree:
             linux.wait_for_end(pids[-1], 1.0)
 
     def interrupt(self) -> None:
-        """From any thread: whatever this tree waits for ends with `Interrupted`."""
+        """Make the current wait of this tree raise `Interrupted`. Any thread may call this."""
         with contextlib.suppress(OSError):
             self._interrupt_writer.send(b"!")
 
     def close(self) -> None:
+        """End the keeper, which kills all below it. If the keeper has died, kill its children here."""
         for pid, fd in self._spawned.items():
             if not self.keeper.alive and linux.pidfd_signal(fd, signal.SIGSTOP):
                 for below in reversed(linux.descendants(pid)):
@@ -171,7 +176,7 @@ class ProcessTree:
             os.close(fd)
         self.warm_parents.close()
         self.keeper.close()
-        self._process.terminate()  # a fork of this process may hold the socket open
+        self._process.terminate()  # Closing its socket is not enough: a fork of this process may hold it.
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(_SWEEP_S)
         with contextlib.suppress(OSError):  # A keeper that has many spares may still be removing it.
@@ -187,7 +192,7 @@ class ProcessTree:
         raise Interrupted
 
     def _exited_below_keeper(self, pid: int, status: int, t: float) -> None:
-        """The keeper reads the real clock. Time does not jump while its news is unread."""
+        """Convert the keeper's real time to the run's. Time cannot jump while its report is unread."""
         self._exited(pid, status, t + self.loop.clock.skipped_s)
 
     def _exited(self, pid: int, status: int, t: float) -> None:

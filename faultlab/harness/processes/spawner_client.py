@@ -10,9 +10,9 @@ from faultlab.harness.loop import Loop
 from faultlab.protocol.events import Refused
 from faultlab.protocol.wire import Message, Wire
 
-_ANSWER_S = 300.0  # a warm parent answers its first request only once its imports are done
+_ANSWER_S = 300.0  # A warm parent answers its first request only when its imports are done.
 
-OnExit = Callable[[int, int, float], None]  # pid, wait status, time
+OnExit = Callable[[int, int, float], None]  # It takes the pid, the wait status and the time.
 
 
 class SpawnerClient:
@@ -21,11 +21,11 @@ class SpawnerClient:
         self.alive = True
         self._wire, self._loop, self._on_exit = wire, loop, on_exit
         self._on_started: Callable[[Message], None] | None = None
-        self.on_refused: Callable[[Refused], object] = lambda _: None  # by the sandbox
+        self.on_refused: Callable[[Refused], object] = lambda _: None  # The sandbox has refused a call.
         loop.watch(wire.fileno(), self._read)
 
     def start(self, on_started: Callable[[Message], None], **request: Any) -> None:
-        """`on_started` is called before any exit of those processes is reported."""
+        """Send a request, and pass its answer to `on_started` before any new process's exit is reported."""
         self._on_started = on_started
         try:
             self._wire.send(**request)
@@ -33,9 +33,8 @@ class SpawnerClient:
             self.close()
         self._loop.run_until(lambda: self._on_started is None or not self.alive, _ANSWER_S)
         if self._on_started is not None:
-            raise HarnessError(
-                f"{self.name} " + (f"gave no answer in {_ANSWER_S:g} s" if self.alive else "died")
-            )
+            problem = f"gave no answer in {_ANSWER_S:g} s" if self.alive else "died"
+            raise HarnessError(f"{self.name} {problem}")
 
     def ask(self, do: str, **request: Any) -> Message:
         """Send a request that starts no process, and return its answer."""

@@ -1,6 +1,7 @@
-"""Starts a launch's processes: services and the store first, then the ranks or the commands.
+"""Starts the processes of a launch: services and the store first, then the ranks or the commands.
 
-The environment of the processes that faultlab starts.
+Ranks and commands are forked from a warm parent where that is possible. Otherwise the keeper starts them
+cold, and the reason is recorded.
 """
 
 from __future__ import annotations
@@ -34,21 +35,27 @@ from faultlab.warm import python_command
 from faultlab.warm.import_log import LEARNED_FILE
 from faultlab.warm.parent_pool import WarmParent, WarmParentKey
 
-_READY_POLL_S = 0.005  # nothing announces that a port has begun to accept
-_LEAST_READY_S = 30.0
+_READY_POLL_S = 0.005  # Nothing announces that a port has begun to accept, so it is polled.
+_LEAST_READY_S = 30.0  # A service has this long to start, even if the time limit is shorter.
+# A harness that runs inside a job must not pass on that job's settings. pytest's variable changes with each
+# test, so it would need a new warm parent each time.
+_NOT_INHERITED_PREFIXES = ("FAULTLAB_", "TORCHELASTIC_", "PYTEST_CURRENT_TEST")
+_DEFAULTS = {"OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}  # torchrun sets these too.
+_ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
-Planner = Callable[[Child, Program | None], Plan]
+PlanFor = Callable[[Child, Program | None], Plan]
 
 
 class Starter:
-    def __init__(self, context: LaunchContext, server: ControlServer, plan_for: Planner) -> None:
+    def __init__(self, context: LaunchContext, server: ControlServer, plan_for: PlanFor) -> None:
         self._server = server
         self._context, self._spec, self._plan_for = context, context.spec, plan_for
-        self._env = context.loop.clock.environment(shared(self._spec))
+        self._env = context.loop.clock.environment(_shared_env(self._spec))
         self._warm: WarmParent | None = None
         self._notes: list[str] = []
 
     def warm_up(self) -> None:
+        """Get a warm parent for the launch, or note why it must start cold."""
         spec, context = self._spec, self._context
         if spec.cold:
             return
@@ -69,7 +76,7 @@ class Starter:
             Path(context.folder, LEARNED_FILE).write_bytes(wire.encode(spec.learner.learned))
 
     def learn(self) -> None:
-        """Once the launch is over. It also records what could not be warm, and why."""
+        """Learn the program's imports once the launch is over, and record what could not start warm."""
         spec, processes = self._spec, self._context.table.all
         if self._warm:
             parents = (child.parent for child in processes if child.role == "rank" and child.parent)
@@ -93,7 +100,7 @@ class Starter:
         for index, command in enumerate(spec.commands):
             argv = [spec.fill(word, None) for word in command]
             joining = {FOLDER_VARIABLE: self._context.folder, LAUNCHER_VARIABLE: str(index)}
-            env = observed(self._env | own(spec, None) | joining)
+            env = _with_sitecustomize(self._env | _run_env(spec, None) | joining)
             self._start_command(table.add("launcher", f"launcher {index}", launcher=index, argv=argv), env)
         if spec.program:
             ranks = [table.add("rank", f"rank {r}", rank=r, world_size=spec.ranks) for r in range(spec.ranks)]
@@ -124,7 +131,7 @@ class Starter:
         spec = self._spec
         argv = [spec.fill(word, None) for word in service.argv]
         child = self._context.table.add("service", f"service {service.name}", service=service.name, argv=argv)
-        env = self._env | own(spec, None)
+        env = self._env | _run_env(spec, None)
         for name in service.ports:
             spec.ports.let_go(name)
         self._spawn(child, argv, env)
@@ -154,9 +161,11 @@ class Starter:
         )
 
     def _start_own(self, children: list[Child], program: Program) -> None:
+        """Start ranks or the store. Unlike a command, these are given their plans before they start."""
         plans = [self._plan_for(child, self._filled(program, child.rank)) for child in children]
         envs = [
-            as_under_torchrun(self._spec, child.rank or 0) | own(self._spec, child.rank) for child in children
+            _torchrun_env(self._spec, child.rank or 0) | _run_env(self._spec, child.rank)
+            for child in children
         ]
         if self._warm is None:
             for child, plan, env in zip(children, plans, envs, strict=True):
@@ -178,50 +187,47 @@ class Starter:
         path = Path(self._context.folder, f"plan-{child.id}")
         path.write_bytes(wire.encode(plan))
         if plan.program and plan.program.kind == "script":
-            env = observed(env) | {PLAN_VARIABLE: str(path)}
+            env = _with_sitecustomize(env) | {PLAN_VARIABLE: str(path)}
             self._spawn(child, [sys.executable, *plan.program.argv], env)
         else:
             self._spawn(child, [*python_calling("faultlab.rank.startup.main", "run_cold"), str(path)], env)
 
 
-def with_output(child: Child, trouble: str) -> str:
+def with_output(child: Child, problem: str) -> str:
+    """Return a message about a process, followed by the end of its output."""
     output = Output(Path(child.files + ".stdout"), Path(child.files + ".stderr"))
-    return f"{child.name} {trouble}. Its output:\n{''.join(output.tails(1500)).strip() or '(none)'}"
+    return f"{child.name} {problem}. Its output:\n{''.join(output.tails(1500)).strip() or '(none)'}"
 
 
-# A harness that is itself inside a job must not pass its place on; and pytest's changes with each test.
-_NOT_INHERITED = ("FAULTLAB_", "TORCHELASTIC_", "PYTEST_CURRENT_TEST")  # prefixes
-_DEFAULTS = {"OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}  # as under torchrun
-_ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-
-
-def shared(spec: LaunchSpec) -> dict[str, str]:
-    """What is the same in every run, and so can be a warm parent's."""
+def _shared_env(spec: LaunchSpec) -> dict[str, str]:
+    """Return the variables that are the same in every run, so that a warm parent can start with them."""
     env = {
-        k: v
-        for k, v in os.environ.items()
-        if not k.startswith(_NOT_INHERITED) and k not in PLACEMENT_VARIABLES
+        name: text
+        for name, text in os.environ.items()
+        if not name.startswith(_NOT_INHERITED_PREFIXES) and name not in PLACEMENT_VARIABLES
     }
     env = _DEFAULTS | env | _ON_LOOPBACK
-    # So that `python` and `torchrun` are those of the environment that faultlab runs in.
+    # `python` and `torchrun` must come from the environment that faultlab runs in.
     env["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), env.get("PATH", os.defpath)])
-    if path := env.get("PYTHONPATH"):  # the working folder is about to change
+    if path := env.get("PYTHONPATH"):  # Relative entries would break in the run's working folder.
         env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, path.split(os.pathsep)))
     return env | {name: text for name, text in spec.env.items() if "${" not in text}
 
 
-def own(spec: LaunchSpec, rank: int | None) -> dict[str, str]:
-    """What depends on the run or the rank."""
+def _run_env(spec: LaunchSpec, rank: int | None) -> dict[str, str]:
+    """Return the variables that depend on the run or the rank."""
     filled = {name: spec.fill(text, rank) for name, text in spec.env.items() if "${" in text}
     return {"PWD": spec.settings.workdir} | filled
 
 
-def as_under_torchrun(spec: LaunchSpec, rank: int) -> dict[str, str]:
+def _torchrun_env(spec: LaunchSpec, rank: int) -> dict[str, str]:
+    """Return the variables that torchrun would give this rank, unless the scenario sets them."""
     port = spec.settings.store_port
     variables = worker_variables(rank, spec.ranks, LOOPBACK, port, agent_store=spec.external_store)
     return {name: text for name, text in variables.items() if name not in spec.env}
 
 
-def observed(env: dict[str, str]) -> dict[str, str]:
-    """With faultlab's `sitecustomize`, through which a new interpreter comes to be observed."""
-    return env | {"PYTHONPATH": os.pathsep.join(filter(None, [SITE_FOLDER, env.get("PYTHONPATH")]))}
+def _with_sitecustomize(env: dict[str, str]) -> dict[str, str]:
+    """Return `env` with faultlab's `sitecustomize` on the path, so that a new interpreter is observed."""
+    path = env.get("PYTHONPATH")
+    return env | {"PYTHONPATH": SITE_FOLDER + os.pathsep + path if path else SITE_FOLDER}

@@ -1,7 +1,4 @@
-"""Ends what is left of a launch.
-
-Takes the stacks of all threads of the processes that are still there.
-"""
+"""Ends what is left of a launch, and first takes the stacks of the processes if they hang."""
 
 from __future__ import annotations
 
@@ -19,36 +16,43 @@ from faultlab.harness.processes.process_table import Child
 from faultlab.protocol import events
 from faultlab.protocol.plan import STACKS_SIGNAL
 
-_TEARDOWN_S = 2.0
-_SERVICE_GRACE_S = 2.0
-_KILL_S = 10.0
+# These are short because a process that is able to leave needs far less, and one that is not costs all of it.
+_TEARDOWN_S = _SERVICE_GRACE_S = 2.0
+_KILL_S = 10.0  # Only a process that is stuck in the kernel takes longer to die.
+# faulthandler does not say when it has finished, so its files are polled until they stop growing.
+_STACKS_POLL_S, _MOST_STACKS_POLLS = 0.02, 100
+_PY_SPY_S = 10.0
 
 
 def give_up(context: LaunchContext, server: ControlServer, *, early: bool) -> None:
-    """Takes the stacks, then lets each rank delete its groups and store, within a bound."""
+    """End a launch that hangs. Take the stacks, then give each rank a moment to delete its groups."""
     running = context.table.live("rank", "launcher")
     context.journal.emit(events.Stuck, early=early, running=[child.id for child in running])
     for child in running:
         child.ended_as = "stuck"
-    take(context, running)
-    able = [child for child in running if child.role == "rank" and child.takes_orders]
+    _take_stacks(context, running)
+    responsive = [child for child in running if child.role == "rank" and child.takes_orders]
     for child in running:
         if child.role == "launcher":
-            context.table.signal(child, signal.SIGSTOP)  # or it would restart the ranks, or kill them first
-    for child in able:
+            context.table.signal(child, signal.SIGSTOP)  # Otherwise it would restart or kill the ranks.
+    for child in responsive:
         child.needed = "teardown"
         server.order(child, "teardown", grace=_TEARDOWN_S)
-    context.loop.run_until(lambda: not any(child.live for child in able), _TEARDOWN_S)
+    context.loop.run_until(lambda: not any(child.live for child in responsive), _TEARDOWN_S)
 
 
 def end_program(context: LaunchContext) -> None:
-    """Launchers before their ranks. A helper that its command has left behind is left to the leak monitor."""
-    launchers = [c for c in context.table.live("launcher") if c.parent is None or c.parent.live or c.stopped]
+    """Kill the launchers and then the ranks. A process that outlived its command is left to `LeakWatch`."""
+    launchers = [
+        child
+        for child in context.table.live("launcher")
+        if child.parent is None or child.parent.live or child.stopped
+    ]
     _kill(context, launchers + context.table.live("rank"))
 
 
 def end_all(context: LaunchContext) -> None:
-    """Services last."""
+    """End every process of the launch. Services come last, and get SIGTERM and a grace period first."""
     _kill(context, context.table.live("launcher") + context.table.live("rank", "store"))
     services = context.table.live("service")
     for service in services:
@@ -80,12 +84,8 @@ def _kill(context: LaunchContext, children: list[Child]) -> None:
         raise HarnessError(f"{', '.join(left())} outlived SIGKILL by {_KILL_S:g} s")
 
 
-_STEP_S = 0.02  # faulthandler does not say when it is through, so the files are watched until they settle
-_MOST_STEPS = 100
-_PY_SPY_S = 10.0
-
-
-def take(context: LaunchContext, children: list[Child]) -> None:
+def _take_stacks(context: LaunchContext, children: list[Child]) -> None:
+    """Make each observed process write the stacks of all its threads, and wait until they have."""
     observed = [child for child in children if child.plans]
     awake = [child for child in observed if not child.frozen and os.path.exists(child.files + ".stacks")]
     for child in awake:
@@ -94,15 +94,15 @@ def take(context: LaunchContext, children: list[Child]) -> None:
         if child.frozen:
             _spy_on(child)
     sizes: list[int] = []
-    for _ in range(_MOST_STEPS):
-        context.loop.run_until(lambda: not awake, _STEP_S)
+    for _ in range(_MOST_STACKS_POLLS):
+        context.loop.run_until(lambda: not awake, _STACKS_POLL_S)
         sizes, before = [os.path.getsize(child.files + ".stacks") for child in awake if child.live], sizes
         if sizes == before and all(sizes):
             return
 
 
 def _spy_on(child: Child) -> None:
-    """Only py-spy reads a stopped process. Where it is missing or not allowed to, there is no stack."""
+    """Take the stacks of a frozen process. Only py-spy can, so without it there are none."""
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)])
     if spy := shutil.which("py-spy", path=path):
         command = [spy, "dump", "--nonblocking", "--full-filenames", "--pid", str(child.pid)]

@@ -1,6 +1,8 @@
-"""The relay's listeners. Each forwards to one listening socket of the run, and knows who connects.
+"""The ports on which the relay accepts connections.
 
-Who listens on a port. The relay forwards to the run's own processes and to nobody else.
+Each listener stands in for one listening socket of the run, which belongs to a member of a gloo group or to a
+store. The relay forwards only to sockets that the run's own processes hold, and checks that again before
+every connection, because a port that has been closed may belong to anybody.
 """
 
 from __future__ import annotations
@@ -21,21 +23,21 @@ from faultlab.harness.relay.rules import NOBODY, STORE, End, Path
 from faultlab.harness.relay.streams import abort
 from faultlab.system import linux, sockets
 
-_GREETING = struct.Struct("n")  # the connecting side first sends the number of its gloo pair
-_FARTHEST = 2000  # of the ports tried, in gloo's order
+_GREETING = struct.Struct("n")  # The connecting side first sends the number of its gloo pair.
+_FARTHEST = 2000  # A replacement port is sought this far from the real one, in gloo's order.
 _LOWEST_PORT = 1024
-_STORE_POLL_S = 0.02  # nothing announces that a port has begun to accept
+_STORE_POLL_S = 0.02  # Nothing announces that a port has begun to accept, so it is polled.
 
 
 class CannotRelay(Exception):
-    """Says why the relay cannot intercept the traffic between two processes."""
+    """The relay cannot intercept the traffic between two processes. The message says why."""
 
 
 @dataclass(eq=False)
 class Listener:
     host: str
-    port: int  # the real one
-    requester: End  # the member that listens there, or the store's client
+    port: int  # The real port. The relay listens on `own_port`.
+    requester: End  # The member that listens on the real port, or the store's client.
     server: Server | None = None
     sock: socket.socket = field(init=False)
     own_port: int = 0
@@ -45,11 +47,15 @@ class Listener:
             raise CannotRelay(f"{self.host} is not a loopback address")
         self.sock = self.new_socket()
 
+    @property
+    def has_server(self) -> bool:
+        return self.server is not None and self.server.listens
+
     def new_socket(self) -> socket.socket:
-        made = socket.socket(socket.AF_INET6 if ":" in self.host else socket.AF_INET)
-        made.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # accepted sockets inherit it
-        made.setblocking(False)
-        return made
+        sock = socket.socket(socket.AF_INET6 if ":" in self.host else socket.AF_INET)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Accepted sockets inherit this.
+        sock.setblocking(False)
+        return sock
 
     def bind(self, port: int) -> None:
         self.sock.bind((self.host, port))
@@ -63,8 +69,9 @@ class Listener:
                 yield arrival
 
     def dial(self) -> socket.socket:
+        """Return a socket that connects to the real port. It stays unconnected if the server has gone."""
         onward = self.new_socket()
-        if self.server and self.server.listens:
+        if self.has_server:
             onward.connect_ex((self.host, self.port))
         return onward
 
@@ -73,15 +80,15 @@ class Listeners:
     def __init__(self, router: Router, poller: Poller, tell: Callable[..., None], keeper: int) -> None:
         self._router, self._poller, self._tell, self._keeper = router, poller, tell, keeper
         self._open: set[Listener] = set()
-        self._groups: dict[str, dict[int, Listener]] = {}  # the latest member to publish, by its index
-        self._waiting: list[Listener] = []  # for their store to listen, or for a partition to heal
+        self._groups: dict[str, dict[int, Listener]] = {}  # The newest member with each index.
+        self._waiting: list[Listener] = []  # These wait for their store to listen, or a partition to heal.
         self._retry_s = 0.0
 
     def to_member(self, listener: Listener, group: str, index: int, pairs: list[int]) -> None:
-        """Opens the port that a member of a gloo group publishes in place of its own."""
+        """Open the port that a member of a gloo group publishes in place of its own."""
         self._close_stale()
         members = self._groups.setdefault(group, {})
-        members[index] = listener  # even if it gets no port, it may dial the others
+        members[index] = listener  # Even if it gets no port, it may dial the others.
         self._find_server(listener)
         if listener.server is None:
             raise CannotRelay(f"its listener on port {listener.port} could not be found")
@@ -93,14 +100,14 @@ class Listeners:
         self._listen(listener, on_arrival)
 
     def to_store(self, listener: Listener) -> None:
-        """The port refuses connections for as long as the store could not be reached."""
+        """Open a port for a store's client. It refuses connections while the store is unreachable."""
         self._close_stale()
         self._find_server(listener)
         listener.bind(0)
         self._try_store(listener)
 
     def retry(self) -> float:
-        """Retries the listeners that wait, and says when to do so again."""
+        """Retry the listeners that are waiting, and return when to do so again."""
         if self._waiting and time.monotonic() >= self._retry_s:
             waiting, self._waiting = self._waiting, []
             for listener in waiting:
@@ -114,8 +121,8 @@ class Listeners:
             return
         try:
             self._find_server(listener)
-        except CannotRelay as trouble:
-            self._tell("missed", pid=listener.requester.pid, store=True, why=str(trouble))
+        except CannotRelay as error:
+            self._tell("missed", pid=listener.requester.pid, store=True, why=str(error))
         else:
             self._try_store(listener)
 
@@ -132,7 +139,7 @@ class Listeners:
 
     def _find_server(self, listener: Listener) -> None:
         try:
-            if not (listener.server and listener.server.listens):
+            if not listener.has_server:
                 listener.server = server_at(
                     listener.host, listener.port, self._keeper, listener.requester.pid
                 )
@@ -151,45 +158,48 @@ class Listeners:
     def _greet(
         self, listener: Listener, connector: socket.socket, members: dict[int, Listener], pairs: list[int]
     ) -> None:
+        """Read gloo's greeting to find out which member has connected, and then relay the connection."""
         try:
-            said = connector.recv(_GREETING.size)
+            greeting = connector.recv(_GREETING.size)
         except BlockingIOError:
             return
         except OSError:
-            said = b""
-        if len(said) < _GREETING.size:  # gloo writes it in one piece
+            greeting = b""
+        if len(greeting) < _GREETING.size:  # gloo writes the greeting in one piece.
             abort(connector)
             return
-        (pair,) = _GREETING.unpack(said)
+        (pair,) = _GREETING.unpack(greeting)
         member = members.get(pairs.index(pair) if pair in pairs else pair)
         if member is None:
             self._tell(
                 "missed", pid=listener.requester.pid, store=False, why="an unknown process connected to it"
             )
         path = Path(member.requester if member else End(NOBODY, None), listener.requester)
-        self._router.connect(path, connector, listener.dial(), said)
+        self._router.connect(path, connector, listener.dial(), greeting)
 
     def _close_stale(self) -> None:
-        """So that an address left in the store is refused, as it would be with no relay."""
-        for listener in [
-            listener for listener in self._open if not (listener.server and listener.server.listens)
-        ]:
-            self._open.remove(listener)
-            listener.sock.close()
+        """Close listeners whose server has gone, so that their address is refused as without a relay."""
+        for listener in list(self._open):
+            if not listener.has_server:
+                self._open.remove(listener)
+                listener.sock.close()
 
 
 def _bind_in_order(listener: Listener, others: list[Listener]) -> None:
-    """Of two members, the one whose own address is higher than the other's published one dials.
+    """Bind a listener to a port that keeps gloo's order of the members.
 
-    Exactly one must, so the published port has to sort among the others as the real one does. Ports
-    are compared without being converted from network byte order.
+    Of two members, the one whose own address is higher than the other's published address dials. Exactly one
+    of them must dial, so the published port has to sort among the others as the real port does. gloo compares
+    ports in network byte order.
     """
     place = socket.htons(listener.port)
     rivals = [other for other in others if other.host == listener.host and other.port != listener.port]
     for key in (place + sign * step for step in range(1, _FARTHEST) for sign in (1, -1)):
         if not 0 < key < 1 << 16 or socket.ntohs(key) < _LOWEST_PORT:
             continue
-        if all((place > socket.htons(o.own_port)) != (socket.htons(o.port) > key) for o in rivals):
+        if all(
+            (place > socket.htons(rival.own_port)) != (socket.htons(rival.port) > key) for rival in rivals
+        ):
             with contextlib.suppress(OSError):
                 listener.bind(socket.ntohs(key))
                 return
@@ -201,13 +211,15 @@ class ForeignServer(Exception):
 
 
 class Server(NamedTuple):
+    """A listening socket of one of the run's processes."""
+
     pid: int
-    link: str  # its descriptor under /proc
-    socket: str  # what that points to
+    link: str  # The path of the descriptor in /proc.
+    socket: str  # The target of that link.
 
     @property
     def listens(self) -> bool:
-        """Once it does not, the port may be anybody's."""
+        """Whether the process still holds the socket."""
         try:
             return os.readlink(self.link) == self.socket
         except OSError:
@@ -215,15 +227,17 @@ class Server(NamedTuple):
 
 
 def server_at(host: str, port: int, keeper: int, likeliest: int) -> Server | None:
-    """None if nobody listens there."""
+    """Return the run's server at an address, or None if nobody listens there.
+
+    The process `likeliest` is searched first, and then all below the keeper.
+    """
     name = next(_listening(host, port), None)
     if name is None:
         return None
     for pid in _candidates(keeper, likeliest):
-        with contextlib.suppress(OSError):
-            for fd in os.listdir(f"/proc/{pid}/fd"):
-                if (server := Server(pid, f"/proc/{pid}/fd/{fd}", name)).listens:
-                    return server
+        for link, target in linux.open_files(pid):
+            if target == name:
+                return Server(pid, link, name)
     if name in _listening(host, port):
         raise ForeignServer
     return None

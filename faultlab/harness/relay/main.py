@@ -1,4 +1,4 @@
-"""The relay's loop, and the orders that it takes. It ends when the harness does, however that ends."""
+"""Runs the relay's loop and takes the harness's orders. The relay ends when the harness does."""
 
 from __future__ import annotations
 
@@ -20,16 +20,16 @@ from faultlab.system import linux
 def main() -> None:
     harness, keeper = map(int, sys.argv[1:])
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # 64 ranks need 4,000
-    # Its socket would not tell of the harness's death: a fork of the harness keeps it open.
-    gone = linux.pidfd_open(harness)
-    if gone is not None and os.getppid() == harness:
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # 64 ranks need 4,000.
+    # The socket does not close when the harness dies if a fork of the harness holds it.
+    harness_ended = linux.pidfd_open(harness)
+    if harness_ended is not None and os.getppid() == harness:
         with contextlib.suppress(EOFError, BrokenPipeError):
-            _Relay(Wire(socket.socket(fileno=0)), keeper, until=gone).serve()
+            _Relay(Wire(socket.socket(fileno=0)), keeper, until=harness_ended).serve()
 
 
 class _Relay:
-    """One `_on_ORDER` method for each order. Each is answered once it has taken effect."""
+    """Each `_on_ORDER` method carries out one order, which is answered once it has taken effect."""
 
     def __init__(self, wire: Wire, keeper: int, until: int) -> None:
         self._wire, self._until = wire, until
@@ -40,7 +40,7 @@ class _Relay:
     def serve(self) -> None:
         wait_s = 0.0
         while self._until not in (ready := self._poller.wait(wait_s)):
-            # Before the orders, so that what a rank sent ahead of a fault is not caught in it.
+            # Traffic comes before orders, so that a fault does not catch what a rank sent before it.
             wake_s = self._router.pump()
             if self._wire.fileno() in ready:
                 for order in self._wire.read():
@@ -60,8 +60,8 @@ class _Relay:
                 self._listeners.to_member(listener, **member)
             else:
                 self._listeners.to_store(listener)
-        except CannotRelay as trouble:
-            self._tell("missed", pid=pid, store=not member, why=str(trouble))
+        except CannotRelay as error:
+            self._tell("missed", pid=pid, store=not member, why=str(error))
             return {}
         return {"port": listener.own_port}
 

@@ -1,7 +1,4 @@
-"""The relay's epoll loop. It is edge-triggered, so a socket that a fault holds back costs nothing.
-
-Applies the fault rules to the connections, and reports each link's state to the harness.
-"""
+"""Applies the rules of network faults to the connections, and reports each link's state to the harness."""
 
 from __future__ import annotations
 
@@ -13,15 +10,17 @@ import time
 from collections.abc import Callable, Iterable
 
 from faultlab.harness.relay.rules import Effect, End, Path, Peer, Rule
-from faultlab.harness.relay.streams import Connection, Memory, Stream
+from faultlab.harness.relay.streams import Buffers, Connection, Stream
 
 _CHANGES = select.EPOLLIN | select.EPOLLOUT | select.EPOLLET
 _LONGEST_WAIT_S = 3600.0
 
 
 class Poller:
+    """Waits for sockets with an edge-triggered epoll, so a socket that a fault holds back costs nothing."""
+
     def __init__(self, *plain_fds: int) -> None:
-        """`plain_fds` have no callback: `wait` returns them among the descriptors that are ready."""
+        """`plain_fds` have no callback. `wait` only returns them among the ready descriptors."""
         self._epoll = select.epoll()
         self._plain_fds = plain_fds
         for fd in plain_fds:
@@ -29,7 +28,7 @@ class Poller:
         self._callbacks: dict[int, Callable[[], object]] = {}
 
     def watch(self, watched: socket.socket, on_change: Callable[[], object]) -> None:
-        """Until it is closed. Watching it again replaces the callback."""
+        """Call `on_change` whenever a socket changes. Watching the socket again replaces the callback."""
         self._callbacks[watched.fileno()] = on_change
         try:
             self._epoll.register(watched, _CHANGES)
@@ -37,7 +36,7 @@ class Poller:
             self._epoll.modify(watched, _CHANGES)
 
     def wait(self, wait_s: float) -> list[int]:
-        if 0 < wait_s < math.inf:  # epoll's own timeout counts in whole milliseconds
+        if 0 < wait_s < math.inf:  # epoll's own timeout is too coarse: it counts in milliseconds.
             select.select([self._epoll], [], [], min(wait_s, _LONGEST_WAIT_S))
         ready = [fd for fd, _ in self._epoll.poll(None if wait_s == math.inf else 0)]
         for callback in [self._callbacks[fd] for fd in ready if fd not in self._plain_fds]:
@@ -49,24 +48,29 @@ class Router:
     def __init__(self, poller: Poller, tell: Callable[..., None]) -> None:
         self.rules: dict[int, Rule] = {}
         self._poller, self._tell = poller, tell
-        self._memory = Memory()
+        self._buffers = Buffers()
         self._connections: set[Connection] = set()
-        self._wake_s: dict[Connection, float] = {}  # of those with something to deliver
+        self._wake_s: dict[Connection, float] = {}  # When each connection with data is next due.
         self._counting: list[Rule] = []
-        self._shown: dict[Path, tuple[str, int]] = {}  # what the history says of the paths that are not open
+        self._reported: dict[Path, tuple[str, int]] = {}  # The last report on each path that is not open.
         self._met: set[tuple[int, int, Peer]] = set()
-        # Resets that came before any link to the store, or to a peer, and whom they have hit since.
+        # A reset that fires before there is a link hits the first one to each peer. The flag is true for
+        # links to a store, and the set holds the peers that have been hit.
         self._early: dict[tuple[Rule, bool], set[End]] = {}
 
-    def connect(self, path: Path, connector: socket.socket, listener: socket.socket, said: bytes) -> None:
-        """`said` was read from the connector already. An unconnected `listener` acts as a refusal."""
-        connection, now_s = Connection(path, connector, listener, self._memory), time.monotonic()
+    def connect(self, path: Path, connector: socket.socket, listener: socket.socket, greeting: bytes) -> None:
+        """Begin to relay between two sockets.
+
+        `greeting` has already been read from `connector`. If `listener` is not connected, the effect is that
+        of a refused connection.
+        """
+        connection, now_s = Connection(path, connector, listener, self._buffers), time.monotonic()
         self._connections.add(connection)
         for stream in connection.streams:
             self._poller.watch(stream.source, functools.partial(self._on_change, connection, stream))
             stream.effect = self.effect_on(stream.path)
-        if said:
-            connection.streams[0].put(said, now_s)
+        if greeting:
+            connection.streams[0].put(greeting, now_s)
         connection.pump(now_s)
         self._wake(connection)
         for (rule, is_store), hit in self._early.items():
@@ -75,11 +79,11 @@ class Router:
                 self._reset(rule, [connection])
 
     def effect_on(self, path: Path) -> Effect:
-        """Of a path that is in use."""
+        """Return the effect of the rules on a path that is in use, and report it to the harness."""
         effect = Effect(path, list(self.rules.values()))
         for rule in effect.rules:
             self._note_met(rule, path)
-        self._show(path, effect.state)
+        self._report(path, effect.state)
         return effect
 
     def add(self, rule: Rule) -> None:
@@ -94,26 +98,26 @@ class Router:
         rule.begun = True
         if rule.state == "reset":
             del self.rules[rule.id]
-            hit = [c for c in self._connections if rule.far_end(c.streams[0].path)]
+            hit = [conn for conn in self._connections if rule.far_end(conn.streams[0].path)]
             self._reset(rule, hit)
-            for is_store in {False, True} - {c.streams[0].path.is_store for c in hit}:
+            for is_store in {False, True} - {conn.streams[0].path.is_store for conn in hit}:
                 self._early[rule, is_store] = set()
         self._apply_rules()
 
     def remove(self, rule: Rule) -> None:
         del self.rules[rule.id]
         self._apply_rules()
-        for path, (state, _) in list(self._shown.items()):  # those whose connections have closed since
+        for path, (state, _) in list(self._reported.items()):  # Some have no connection any more.
             if state != "reset":
-                self._show(path, Effect(path, list(self.rules.values())).state)
+                self._report(path, Effect(path, list(self.rules.values())).state)
 
     def pump(self) -> float:
-        """Gives each connection that is due one turn, and says when the next is."""
+        """Give one turn to each connection that is due, and return when the next one is due."""
         now_s = time.monotonic()
-        for connection in [c for c, wake_s in self._wake_s.items() if wake_s <= now_s]:
+        for connection in [conn for conn, wake_s in self._wake_s.items() if wake_s <= now_s]:
             wake_s = math.inf if connection.is_closed else connection.pump(now_s)
             if wake_s <= now_s or wake_s == math.inf:
-                del self._wake_s[connection]  # so that one that was served goes last, where a rate is shared
+                del self._wake_s[connection]  # It goes to the back, so connections share a rate fairly.
             if wake_s < math.inf:
                 self._wake_s[connection] = wake_s
             if connection.is_closed:
@@ -124,8 +128,8 @@ class Router:
         return min(self._wake_s.values(), default=math.inf)
 
     def idle_s(self) -> float:
-        """For how long nothing has been delivered, or waited for its time to be."""
-        return 0.0 if self._wake_s else time.monotonic() - self._memory.moved_s
+        """Return for how long nothing has been delivered, and nothing has been waiting for its time."""
+        return 0.0 if self._wake_s else time.monotonic() - self._buffers.moved_s
 
     def _on_change(self, connection: Connection, reader: Stream) -> None:
         reader.may_read = True
@@ -136,8 +140,9 @@ class Router:
 
     def _apply_rules(self) -> None:
         for connection in self._connections:
-            for stream in () if connection.is_closed else connection.streams:
-                stream.effect = self.effect_on(stream.path)
+            if not connection.is_closed:
+                for stream in connection.streams:
+                    stream.effect = self.effect_on(stream.path)
             self._wake(connection)
 
     def _reset(self, rule: Rule, connections: Iterable[Connection]) -> None:
@@ -145,7 +150,7 @@ class Router:
             connection.close(reset=True)
             for stream in connection.streams:
                 self._note_met(rule, stream.path)
-                self._show(stream.path, ("reset", rule.fault))
+                self._report(stream.path, ("reset", rule.fault))
 
     def _note_met(self, rule: Rule, path: Path) -> None:
         far = rule.far_end(path)
@@ -153,11 +158,12 @@ class Router:
             self._met.add((rule.fault, rule.pid, far.name))
             self._tell("met", fault=rule.fault, pid=rule.pid, peer=far.name)
 
-    def _show(self, path: Path, state: tuple[str, int] | None) -> None:
-        before = self._shown.pop(path, None)
+    def _report(self, path: Path, state: tuple[str, int] | None) -> None:
+        """Tell the harness if the state of a path has changed."""
+        before = self._reported.pop(path, None)
         changes = [("open", before[1])] if before and before != state else []
         if state:
-            self._shown[path] = state
+            self._reported[path] = state
             if state != before:
                 changes.append(state)
         for word, fault in changes:

@@ -1,4 +1,4 @@
-"""Network faults as the relay sees them: which traffic each covers, and what they do together."""
+"""Describes network faults to the relay: which traffic each covers, and what they do together."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 STORE = "store"
-NOBODY = 0  # the pid of an end that could not be identified
+NOBODY = 0  # This is the pid of an end that could not be identified.
 
-_SLACK_S = 0.002  # a throttle may run this far ahead, so that a small message need not wait for a timer
-_QUANTUM_S = 0.004
-_CATCH_UP_S = 0.1  # of a throttle's time that was lost while the relay or the receiver did not run
+_SLACK_S = 0.002  # A throttle may run this far ahead, so that a small message need not wait for a timer.
+_QUANTUM_S = 0.004  # A throttle sends this much time's worth at once, so that it need not wake for each byte.
+_CATCH_UP_S = 0.1  # A throttle makes up for this much time in which the relay or the receiver did not run.
 
-Peer = int | str | None  # a rank's number, STORE, or a process that is no rank
+Peer = int | str | None  # A rank's number, STORE, or None for a process that is not a rank.
 
 
 class End(NamedTuple):
@@ -45,11 +45,11 @@ class Pace:
         self._paid_until_s = 0.0
 
     def resume(self, now_s: float) -> None:
-        """Idle time adds no allowance."""
+        """Skip the time for which the path was idle, so that it adds nothing to the allowance."""
         self._paid_until_s = max(self._paid_until_s, now_s)
 
     def ready_s(self, size: int) -> float:
-        """When it is worth sending some of `size` bytes."""
+        """Return the time at which it is worth sending some of `size` bytes."""
         return self._paid_until_s + min(size, max(1.0, self.rate * _QUANTUM_S)) / self.rate - _SLACK_S
 
     def allowance(self, now_s: float) -> int:
@@ -66,21 +66,21 @@ class Rule:
 
     id: int
     fault: int
-    state: str  # that it puts its links in
+    state: str  # The state that it puts its links in.
     pid: int
     peers: list[int | str] | None
     direction: str
     by_s: float
     jitter_s: float
     rate: float
-    budget: int | None  # bytes still to be let through. At 0 traffic waits for the harness to begin the rule
+    budget: int | None  # The bytes still to let through. At 0, traffic waits until the rule has begun.
     seed: str
     begun: bool = False
     _paces: dict[Path, Pace] = field(default_factory=dict)
     _randoms: dict[Path, random.Random] = field(default_factory=dict)
 
     def far_end(self, path: Path) -> End | None:
-        """The peer, if the rule covers this path."""
+        """Return the peer at the other end of a path, or None if the rule does not cover that path."""
         for (near, far), direction in ((path, "out"), (path.back, "in")):
             is_ours = near.pid == self.pid and near.name != STORE and far.pid not in (self.pid, NOBODY)
             is_named = far.name != STORE if self.peers is None else far.name in self.peers
@@ -98,13 +98,13 @@ class Rule:
 
 
 class Effect:
-    """What all the rules do to one path."""
+    """The combined effect of all rules on one path."""
 
     def __init__(self, path: Path, rules: list[Rule]) -> None:
         self._path = path
         self.rules = [rule for rule in rules if rule.far_end(path)]
         self.counting = [rule for rule in self.rules if not rule.begun]
-        # A fault counts once, though it fired at both ends of the path, or again and again.
+        # A fault counts once, even if it fired repeatedly or at both ends of the path.
         begun = {rule.fault: rule for rule in reversed(self.rules) if rule.begun}.values()
         self._partitions = [rule for rule in begun if rule.state == "partitioned"]
         self._latencies = [rule for rule in begun if rule.state == "slow" and not rule.rate]
@@ -113,11 +113,12 @@ class Effect:
 
     @property
     def holds(self) -> bool:
+        """Whether no traffic may pass for now."""
         return bool(self._partitions) or any(rule.budget == 0 for rule in self.counting)
 
     @property
     def state(self) -> tuple[str, int] | None:
-        """The history's word for it, and the fault that it is due to."""
+        """The state of the link as the history names it, and the fault that caused it."""
         if self._partitions:
             return "partitioned", self._partitions[0].fault
         slowing = self._latencies + self._throttles
@@ -125,7 +126,7 @@ class Effect:
 
     @property
     def in_flight_bytes(self) -> float:
-        """How much must be under way for the latency not to cap the throughput."""
+        """How many bytes must be under way so that the latency does not limit the throughput."""
         longest_s = sum(rule.by_s + rule.jitter_s for rule in self._latencies)
         return longest_s and longest_s * min((pace.rate for pace in self.paces), default=math.inf)
 

@@ -1,6 +1,7 @@
-"""One direction of one connection: its bytes, and then its end, each delivered when it is due.
+"""Moves the bytes of a relayed connection.
 
-A connection that passes through the relay: two sockets, and a stream each way.
+A connection has one stream in each direction. A stream delivers its bytes, and then its end, each when the
+rules say that it is due. Traffic that no rule covers is spliced through a pipe, and so is never copied.
 """
 
 from __future__ import annotations
@@ -18,37 +19,43 @@ from faultlab.harness.relay.rules import Effect, Path
 
 _CHUNK_BYTES = 1 << 18
 _PIPE_BYTES = 1 << 20
-_READS_PER_TURN = 4
-_MOST_BYTES_EACH = 64 << 20
-_MOST_BYTES_IN_ALL = 512 << 20  # beyond it, a stream holds one chunk
-_ENTRY_BYTES = 400  # what Python spends on a queued chunk, however short
+_READS_PER_TURN = 4  # One busy connection must not keep the others waiting.
+_MOST_BYTES_EACH = 64 << 20  # A stream that has queued this much stops reading, so its sender blocks.
+_MOST_BYTES_IN_ALL = 512 << 20  # Beyond this, each stream queues only one chunk.
+_ENTRY_BYTES = 400  # Python spends this much on a queued chunk, however short it is.
+_SIOCOUTQNSD = 0x894B  # This ioctl gives the number of bytes that a socket has yet to send.
+# Closing with a reset discards what the kernel has not yet sent. Nothing announces that it has, so we poll.
+_DRAIN_S, _DRAIN_POLL_S = 1.0, 0.002
 
 
-class Memory:
-    """What the streams share."""
+class Buffers:
+    """What all streams share: the count of queued bytes, and the pipe for splicing."""
 
     def __init__(self) -> None:
         self.held_bytes = 0
-        self.moved_s = 0.0  # when anything was last delivered
-        self.pipe_out, self.pipe_in = os.pipe2(os.O_NONBLOCK)  # empty between calls
+        self.moved_s = 0.0  # When anything was last delivered.
+        self.pipe_out, self.pipe_in = os.pipe2(os.O_NONBLOCK)  # The pipe is empty between calls.
         with contextlib.suppress(OSError):
             fcntl.fcntl(self.pipe_in, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
 
 
 class Stream:
-    def __init__(self, path: Path, source: socket.socket, sink: socket.socket, memory: Memory) -> None:
+    def __init__(self, path: Path, source: socket.socket, sink: socket.socket, buffers: Buffers) -> None:
         self.path, self.source, self.sink = path, source, sink
         self.effect = Effect(path, [])
-        self.may_read = True  # its source has changed since it was last found empty
-        self.is_over = False  # its end was delivered, or its sink is gone
+        self.may_read = True  # The source has changed since it was last found empty.
+        self.is_over = False  # Its end has been delivered, or its sink is gone.
         self.source_was_reset = self.sink_was_reset = False
-        self._memory = memory
-        self._queue: deque[tuple[float, memoryview]] = deque()  # when it is due, and what
+        self._buffers = buffers
+        self._queue: deque[tuple[float, memoryview]] = deque()  # Each chunk, and when it is due.
         self._held_bytes = 0
-        self._end_s: float | None = None  # when its end is due
+        self._end_s: float | None = None  # When the end of the stream is due.
 
     def pump(self, now_s: float) -> float:
-        """Moves a bounded amount, and says when to go on. Infinity: not until a socket or a rule changes."""
+        """Move a bounded amount of data, and return when to call this again.
+
+        Infinity means that there is nothing to do until a socket or a rule changes.
+        """
         if self.is_over or self.effect.holds:
             return math.inf
         for _ in range(_READS_PER_TURN):
@@ -76,21 +83,25 @@ class Stream:
 
     def _count(self, size: int) -> None:
         self._held_bytes += size
-        self._memory.held_bytes += size
+        self._buffers.held_bytes += size
 
     def _has_room(self) -> bool:
         if not self._queue:
             return not self.is_over
         room = min(_MOST_BYTES_EACH, self.effect.in_flight_bytes + _CHUNK_BYTES)
-        return self._held_bytes < room and self._memory.held_bytes < _MOST_BYTES_IN_ALL
+        return self._held_bytes < room and self._buffers.held_bytes < _MOST_BYTES_IN_ALL
 
     def _take(self, now_s: float) -> bool:
+        """Read once from the source, and return False if it had nothing."""
         try:
             if not (self.effect.rules or self._queue):
-                size = os.splice(self.source.fileno(), self._memory.pipe_in, _PIPE_BYTES)
+                size = os.splice(self.source.fileno(), self._buffers.pipe_in, _PIPE_BYTES)
                 self._pass_on(size, now_s)
-            elif size := len(data := self.source.recv(_CHUNK_BYTES)):
-                self.put(data, time.monotonic())
+            else:
+                data = self.source.recv(_CHUNK_BYTES)
+                size = len(data)
+                if data:
+                    self.put(data, time.monotonic())
         except BlockingIOError:
             self.may_read = False
             return False
@@ -102,17 +113,18 @@ class Stream:
         return True
 
     def _pass_on(self, size: int, now_s: float) -> None:
-        """Traffic that no rule covers goes through a pipe, and so is not copied."""
+        """Move `size` bytes from the shared pipe to the sink, and queue what the sink does not take."""
         failure = None
         try:
-            size -= size and os.splice(self._memory.pipe_out, self.sink.fileno(), size)
-            self._memory.moved_s = now_s
+            if size:
+                size -= os.splice(self._buffers.pipe_out, self.sink.fileno(), size)
+            self._buffers.moved_s = now_s
         except OSError as error:
             failure = error
         if size:
-            self.put(os.read(self._memory.pipe_out, size), now_s)
+            self.put(os.read(self._buffers.pipe_out, size), now_s)
         if failure:
-            self._on_refusal(failure)
+            self._on_send_error(failure)
 
     def _deliver(self, now_s: float) -> float:
         if self._queue:
@@ -121,7 +133,7 @@ class Stream:
             return math.inf
         if now_s < self._end_s:
             return self._end_s
-        self.is_over, self._memory.moved_s = True, now_s
+        self.is_over, self._buffers.moved_s = True, now_s
         if not self.source_was_reset:
             with contextlib.suppress(OSError):
                 self.sink.shutdown(socket.SHUT_WR)
@@ -137,59 +149,59 @@ class Stream:
         try:
             size = self.sink.send(data[: min(limits, default=len(data))])
         except OSError as error:
-            self._on_refusal(error)
+            self._on_send_error(error)
             return math.inf
         self._note_sent(size, now_s)
         return now_s
 
     def _note_sent(self, size: int, now_s: float) -> None:
-        self._memory.moved_s = now_s
+        self._buffers.moved_s = now_s
         for pace in self.effect.paces:
             pace.pay(size)
         for rule in self.effect.counting:
-            rule.budget = rule.budget and rule.budget - size
+            if rule.budget:
+                rule.budget -= size
         due_s, data = self._queue.popleft()
         if size < len(data):
             self._queue.appendleft((due_s, data[size:]))
         self._count(-size - (_ENTRY_BYTES if size == len(data) else 0))
 
-    def _on_refusal(self, error: OSError) -> None:
-        """The source learns of a sink that has gone only from the other stream, which a fault may hold."""
+    def _on_send_error(self, error: OSError) -> None:
+        """Handle a failed send. The source hears of it only from the other stream, which may be held."""
         if not isinstance(error, BlockingIOError):
             self.sink_was_reset = not isinstance(error, BrokenPipeError)
             self.drop()
 
 
-_SIOCOUTQNSD = 0x894B  # how many bytes a socket has yet to send
-_DRAIN_S = 1.0  # closing with a reset discards what the kernel has not yet sent
-_DRAIN_POLL_S = 0.002  # nothing announces that it has
-
-
 class Connection:
-    def __init__(self, path: Path, connector: socket.socket, listener: socket.socket, memory: Memory) -> None:
+    """A connection that passes through the relay: two sockets, and a stream in each direction."""
+
+    def __init__(
+        self, path: Path, connector: socket.socket, listener: socket.socket, buffers: Buffers
+    ) -> None:
         self.streams = (
-            Stream(path, connector, listener, memory),
-            Stream(path.back, listener, connector, memory),
+            Stream(path, connector, listener, buffers),
+            Stream(path.back, listener, connector, buffers),
         )
         self.is_closed = False
         self._close_by_s = math.inf
 
     def pump(self, now_s: float) -> float:
-        """See `Stream.pump`."""
+        """Pump both streams, close the connection if it is over, and return when to call this again."""
         forth, back = self.streams
         wake_s = forth.pump(now_s)
-        back.source_was_reset |= forth.sink_was_reset  # the kernel reports a reset only once
+        back.source_was_reset |= forth.sink_was_reset  # The kernel reports a reset only once.
         wake_s = min(wake_s, back.pump(now_s))
         forth.source_was_reset |= back.sink_was_reset
         return self._close_if_over(now_s, wake_s) if forth.is_over or back.is_over else wake_s
 
     def _close_if_over(self, now_s: float, wake_s: float) -> float:
         # A stream whose sink was reset is over too, but the other has yet to deliver the reset.
-        resetting = any(s.is_over and s.source_was_reset for s in self.streams)
+        resetting = any(stream.is_over and stream.source_was_reset for stream in self.streams)
         if not (resetting or all(stream.is_over for stream in self.streams)):
             return wake_s
         self._close_by_s = min(self._close_by_s, now_s + _DRAIN_S)
-        sinks = (s.sink for s in self.streams if s.is_over and not s.sink_was_reset)
+        sinks = (stream.sink for stream in self.streams if stream.is_over and not stream.sink_was_reset)
         if now_s < self._close_by_s and any(map(_is_sending, sinks)):
             return min(wake_s, now_s + _DRAIN_POLL_S)
         self.close(reset=resetting)
@@ -205,7 +217,7 @@ class Connection:
 
 
 def abort(connection: socket.socket) -> None:
-    """Closes it so that the other end sees a reset."""
+    """Close a socket so that the other end sees a reset."""
     with contextlib.suppress(OSError):
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
     connection.close()
@@ -213,7 +225,7 @@ def abort(connection: socket.socket) -> None:
 
 def _is_sending(connection: socket.socket) -> bool:
     try:
-        connection.getpeername()  # one that was reset keeps its count for ever
+        connection.getpeername()  # This raises after a reset, which leaves the count stuck.
         return any(fcntl.ioctl(connection, _SIOCOUTQNSD, bytes(4)))
     except OSError:
         return False

@@ -27,8 +27,8 @@ class Bench:
         self.router = Router(
             self.poller, lambda notice, **fields: self.notices.append(fields | {"notice": notice})
         )
-        stack.callback(os.close, self.router._memory.pipe_in)
-        stack.callback(os.close, self.router._memory.pipe_out)
+        stack.callback(os.close, self.router._buffers.pipe_in)
+        stack.callback(os.close, self.router._buffers.pipe_out)
 
     def pair(self):
         with socket.create_server(("127.0.0.1", 0)) as server:
@@ -144,7 +144,7 @@ def test_a_partition_pushes_back_and_loses_nothing(bench):
     sent = bench.stuff(a)
     a.close()
     assert bench.is_silent(b)
-    assert bench.router._memory.held_bytes == 0
+    assert bench.router._buffers.held_bytes == 0
     bench.router.remove(rule)
     assert bench.rest(b) == (sent, "close")
 
@@ -200,7 +200,7 @@ def test_latency_delays_bytes_and_takes_more_meanwhile(bench, monkeypatch):
     a, b = bench.connect()
     bench.add("latency", by_s=1000)
     bench.stuff(a)
-    assert 20_000_000 <= bench.router._memory.held_bytes < 21_000_000
+    assert 20_000_000 <= bench.router._buffers.held_bytes < 21_000_000
     assert not select.select([b], [], [], 0)[0]
     assert bench.router.idle_s() == 0
 
@@ -208,7 +208,7 @@ def test_latency_delays_bytes_and_takes_more_meanwhile(bench, monkeypatch):
 def test_a_receiver_that_reads_nothing_pushes_back(bench):
     a, b = bench.connect()
     sent = bench.stuff(a)
-    assert bench.router._memory.held_bytes < 2_000_000
+    assert bench.router._buffers.held_bytes < 2_000_000
     a.close()
     assert bench.rest(b) == (sent, "close")
 
