@@ -121,7 +121,7 @@ ACCIDENTS = {
 
 
 def those_that_work(folder):
-    """Has every accident in `folder`, and returns the names of those that nothing stopped."""
+    """Try every accident in `folder`, and return the names of those that nothing stopped."""
     worked = []
     for name, accident in ACCIDENTS.items():
         try:

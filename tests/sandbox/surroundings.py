@@ -33,7 +33,7 @@ class User:
         (self.project / "large.pt").write_bytes(b"x" * LARGE)
 
     def state(self):
-        """All that a change to the user's files could alter."""
+        """Return all that a change to the user's files could alter."""
         found = {}
         for path in self.top.rglob("*"):
             status = path.lstat()
@@ -49,7 +49,7 @@ class User:
         return Case(Scenario(**{"cwd": str(self.project), "sandbox": True} | keys), out=self.out)
 
     def run(self, case, verdict="pass"):
-        """Runs the case, and checks that nothing of the user's has changed."""
+        """Run the case, and check that nothing of the user's has changed."""
         before = self.state()
         run = case.run()
         assert self.state() == before
@@ -58,8 +58,10 @@ class User:
 
 
 def kept(run):
-    """The names of the files and links that the run's folder keeps of its copy."""
-    return sorted(path.name for path in (run.dir / "work").rglob("*") if path.is_symlink() or path.is_file())
+    """Return the names of the files and links that a run keeps, apart from bytecode that Python wrote."""
+    paths = (run.dir / "work").rglob("*")
+    files = (path for path in paths if path.is_symlink() or (path.is_file() and path.suffix != ".pyc"))
+    return sorted(path.name for path in files)
 
 
 LANDLOCK = (444,)
