@@ -24,7 +24,7 @@ def reduced(tensor, group):
 
 
 def roll_call(store, members):
-    """Those who answer in time. The first list to reach the store is everyone's."""
+    """Return the ranks that answer in time. All ranks adopt the first list that reaches the store."""
     store.set(f"here/{dist.get_rank()}", "")
     with contextlib.suppress(dist.DistStoreError):
         store.wait([f"here/{rank}" for rank in members], timedelta(seconds=PATIENCE_S))

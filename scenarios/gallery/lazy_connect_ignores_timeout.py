@@ -15,7 +15,7 @@ import torch.distributed as dist
 def main(fixed):
     os.environ["TORCH_GLOO_LAZY_INIT"] = "0" if fixed else "1"
     dist.init_process_group("gloo")
-    dist.barrier()  # so that the ranks begin the short timeout together
+    dist.barrier()  # The ranks must begin the short timeout together.
     group = dist.new_group(timeout=timedelta(seconds=2))
     dist.barrier()
     dist.all_reduce(torch.ones(1), group=group)

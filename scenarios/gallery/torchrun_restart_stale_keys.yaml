@@ -1,5 +1,5 @@
 name: torchrun-restart-stale-keys
-description: Restarted workers read the addresses of the dead ones. A race, and too slow to repeat.
+description: Restarted workers read the addresses of the dead ones. It is a race, and too slow to repeat.
 tags: [gallery, slow]
 command: torchrun --nproc-per-node 2 --max-restarts 1
   --master-addr 127.0.0.1 --master-port ${port} ${here}/torchrun_restart_stale_keys.py

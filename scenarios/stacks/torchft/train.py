@@ -45,7 +45,7 @@ def train(args):
     replica, optimizer = torchft.DistributedDataParallel(manager, model), torchft.Optimizer(manager, sgd)
 
     # The first group to start waits for the other, or it would be done before that one had begun.
-    # Not indefinitely, as the other may have died while starting.
+    # The wait is limited, because the other may have died while starting.
     deadline_s = time.monotonic() + args.patience
     while manager.num_participants() < 2 and time.monotonic() < deadline_s:
         time.sleep(0.1)
