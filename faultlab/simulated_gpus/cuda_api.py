@@ -1,6 +1,7 @@
-"""What `torch.cuda` and `torch.accelerator` say about the GPUs. The figures never change.
+"""Simulates `torch.cuda` and `torch.accelerator`: devices, memory, libraries, streams and events.
 
-Streams and events. The CPU computes in order, so only NCCL's operations can still be running.
+The figures that they report never change. Streams and events have no effect, because the CPU computes in
+order. Only NCCL's operations can still be running, so `synchronize` waits for those.
 """
 
 from __future__ import annotations
@@ -55,7 +56,7 @@ def install() -> None:
 
 
 def _hide_real_gpus() -> None:
-    """From torch's native code too. The program reads `os.environ`, which stays as it is."""
+    """Hide real GPUs from torch's native code. `os.environ`, which the program reads, stays as it is."""
     if torch.version.cuda:
         os.putenv("CUDA_VISIBLE_DEVICES", "")
     substitute((torch._C,), _get_accelerator=constant(devices.CPU))
@@ -96,12 +97,12 @@ def _install_devices() -> None:
 
 
 def _install_counts() -> None:
-    """Where torch counts the devices of a node, the answer decides which ranks form a group."""
-    answer(torch.cpu, "device_count", torch.cpu.device_count, devices.count)  # FSDP1 and DeviceMesh ask it
+    """Let torch count the simulated GPUs of a node where the count decides which ranks form a group."""
+    answer(torch.cpu, "device_count", torch.cpu.device_count, devices.count)  # for FSDP1 and DeviceMesh
     patching.around(dist.distributed_c10d, "new_subgroups", _new_subgroups, aliases_in="torch.distributed")
     meshes = dist.device_mesh._MeshEnv
     patching.put(meshes, "num_devices_per_host", staticmethod(lambda device_type: devices.count()))
-    # Libraries call these helpers, which would ask on torch's behalf.
+    # Libraries call these helpers of torch, which would otherwise get the answer that is meant for torch.
     answer(torch._utils, "_get_available_device_type", constant("cuda"))
     answer(torch._utils, "_get_all_device_indices", lambda: list(range(devices.count())))
     for name in ("_get_current_device_index", "get_current_device_index"):
@@ -175,6 +176,8 @@ def _memory_stats(*args: Any, **kwargs: Any) -> dict[str, int]:
 
 
 class _Version(ModuleType):
+    """The class of `torch.version`, whose `cuda` depends on who asks."""
+
     @property
     def cuda(self) -> str | None:
         installed: str | None = vars(self)["cuda"]
@@ -186,7 +189,7 @@ class _Version(ModuleType):
 
 
 class Runtime(patching.StandIn):
-    """`torch.cuda.cudart()`, as far as programs use it to start a profiler or to pin memory."""
+    """Replaces `torch.cuda.cudart()`, as far as programs use it to start a profiler or to pin memory."""
 
     cudaError = SimpleNamespace(success=0)
     cudaProfilerStart = cudaProfilerStop = cudaHostRegister = cudaHostUnregister = staticmethod(constant(0))
@@ -219,14 +222,16 @@ def _install_libraries() -> None:
     substitute((torch._C,), _cuda_clearCublasWorkspaces=nothing)
 
 
-_numbers = itertools.count(1)
-_defaults: dict[int, Stream] = {}
-_current: dict[int, Stream] = {}
+# Streams and events
+
+_stream_ids = itertools.count(1)
+_default_streams: dict[int, Stream] = {}  # by GPU
+_current_streams: dict[int, Stream] = {}
 
 
 def _install_streams() -> None:
-    patching.around_constructor(torch.Stream, _generic(Stream))
-    patching.around_constructor(torch.Event, _generic(Event))
+    patching.around_constructor(torch.Stream, _constructor_of(Stream))
+    patching.around_constructor(torch.Event, _constructor_of(Event))
     for module in (torch.cuda, torch.cuda.streams):
         vars(module).update(Stream=Stream, Event=Event)
     vars(torch.cuda).update(StreamContext=StreamContext)
@@ -241,15 +246,15 @@ def _install_streams() -> None:
     )
 
 
-def _generic(simulated: type) -> Callable[..., Any]:
-    """`torch.Stream()` and `torch.Event()` belong to the accelerator."""
+def _constructor_of(simulated: type) -> Callable[..., Any]:
+    """Return a constructor for `torch.Stream` or `torch.Event` that makes a `simulated` one for a GPU."""
 
     def new(original: Callable[..., Any], cls: type, /, *args: Any, **kwargs: Any) -> Any:
         if issubclass(cls, simulated):
             return original(cls, device="cpu")
         device = args[0] if args else kwargs.get("device")
-        is_of_gpu = devices.gpu_named(device) is not None or (device is None and patching.is_program())
-        if cls is not simulated.__base__ or not is_of_gpu:
+        is_for_gpu = devices.gpu_named(device) is not None or (device is None and patching.is_program())
+        if cls is not simulated.__base__ or not is_for_gpu:
             return original(cls, *args, **kwargs)
         made = original(simulated, device="cpu")
         made.__init__()
@@ -289,7 +294,7 @@ class Stream(torch.Stream, patching.StandIn):
     stands_for = torch.cuda.Stream
 
     def __init__(self, device: object = None, priority: int = 0, **kwargs: Any) -> None:
-        self.gpu, self.priority, self.cuda_stream = devices.required_gpu(device), priority, next(_numbers)
+        self.gpu, self.priority, self.cuda_stream = devices.required_gpu(device), priority, next(_stream_ids)
         self._contexts: list[StreamContext] = []
 
     device = property(lambda self: devices.device_of(self.gpu))
@@ -351,15 +356,16 @@ class StreamContext:
 
 
 def _default_stream(device: object = None) -> Stream:
-    if (gpu := devices.required_gpu(device)) not in _defaults:
-        _defaults[gpu] = Stream(gpu)
-    return _defaults[gpu]
+    gpu = devices.required_gpu(device)
+    if gpu not in _default_streams:
+        _default_streams[gpu] = Stream(gpu)
+    return _default_streams[gpu]
 
 
 def _current_stream(device: object = None) -> Stream:
-    return _current.get(devices.required_gpu(device)) or _default_stream(device)
+    return _current_streams.get(devices.required_gpu(device)) or _default_stream(device)
 
 
 def _set_stream(stream: object) -> None:
     if isinstance(stream, Stream):
-        _current[stream.gpu] = stream
+        _current_streams[stream.gpu] = stream

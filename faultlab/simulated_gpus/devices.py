@@ -1,7 +1,8 @@
-"""The simulated GPUs, and which of them a tensor is on.
+"""Tracks the simulated GPUs, and which of them each tensor is on.
 
-All tensors are really on the CPU. A storage is marked where it is made or moved, so its views share the mark.
-Following every operation would be too slow, so an unmarked tensor counts as being on the GPU in use.
+A "place" is either `HOST` or the index of a GPU. All tensors are really on the CPU. A storage is marked with
+its place when it is created or moved, so its views share the mark. Following every operation would be too
+slow, so an unmarked tensor counts as being on the GPU in use.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from faultlab.protocol.plan import GPUS_VARIABLE
 
 T = TypeVar("T")
 
-HOST = -1  # a place is this, or a GPU's index
+HOST = -1
 CPU = torch.device("cpu")
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -27,18 +28,18 @@ _storage_of = torch._C.TensorBase.untyped_storage
 
 
 class _Local(threading.local):
-    loads_data = False  # what a DataLoader computes is on the host
+    loads_data = False  # A DataLoader is running, and what it computes is on the host.
 
 
 local = _Local()
-selected: int | None = None  # by `set_device`
+selected: int | None = None  # the GPU that `set_device` has selected
 in_use = HOST  # the GPU that has the model, once there is one
-_preferred: int | None = None  # the latest that the program has selected, or moved a module to
-listeners: list[Callable[[int], None]] = []  # each is called when that changes
+_preferred: int | None = None  # the GPU that the program last selected, or moved a module to
+listeners: list[Callable[[int], None]] = []  # These are called when `in_use` changes.
 
 
 def count() -> int:
-    """As many as CUDA_VISIBLE_DEVICES names, or else one for each rank of this launcher."""
+    """Return how many GPUs CUDA_VISIBLE_DEVICES names, or else how many ranks this launcher has."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
     if named := [name for name in map(str.strip, visible) if name and not name.startswith("-")]:
         return len(named)
@@ -51,7 +52,7 @@ def current() -> int:
 
 
 def exchange(gpu: int | None) -> int:
-    """Selects a GPU for the time being, and returns the earlier one. A negative index changes nothing."""
+    """Select a GPU temporarily, and return the earlier one. A negative index changes nothing."""
     global selected
     if gpu is None or gpu < 0:
         return HOST
@@ -62,11 +63,15 @@ def exchange(gpu: int | None) -> int:
 def select(device: object) -> None:
     global _preferred
     if not (isinstance(device, int) and device < 0):
-        exchange(_preferred := required_gpu(device))
+        _preferred = required_gpu(device)
+        exchange(_preferred)
 
 
 def note_placed(place: int) -> None:
-    """A stray tensor on another GPU, such as GPU 0, does not change where the program computes."""
+    """Note that a tensor was put in a place, which may make that the GPU in use.
+
+    A stray tensor on another GPU, such as GPU 0, does not change where the program computes.
+    """
     if place not in (in_use, HOST) and (in_use == HOST or place == _preferred):
         use(place, prefer=False)
 
@@ -82,7 +87,7 @@ def use(gpu: int, *, prefer: bool = True) -> None:
 
 
 def gpu_named(device: object) -> int | None:
-    """The GPU that a device argument names; None if it names anything else."""
+    """Return the GPU that a device argument names, or None if it names anything else."""
     if type(device) is str:
         device = _parsed(device) if device.startswith("cuda") else None
     if type(device) is torch.device:
@@ -94,7 +99,7 @@ def gpu_named(device: object) -> int | None:
 
 
 def required_gpu(device: object = None) -> int:
-    """For the arguments of `torch.cuda`'s functions."""
+    """Return the GPU that an argument of a `torch.cuda` function names. None means the current GPU."""
     gpu = current() if device is None else gpu_named(device)
     if gpu is None:
         raise ValueError(f"Expected a cuda device, but got: {device}")
@@ -118,7 +123,7 @@ def device_of(place: int) -> torch.device:
 def mark_of(tensor: Any) -> int | None:
     try:
         return _storage_of(tensor).__dict__.get("_faultlab_place") if type(tensor) in _PLAIN else None
-    except RuntimeError:  # it is sparse, or has no storage for another reason
+    except RuntimeError:  # The tensor is sparse, or has no storage for another reason.
         return None
 
 
@@ -129,6 +134,7 @@ def place_of(tensor: Any) -> int:
 
 
 def marked(tensor: T, place: int | None) -> T:
+    """Mark a tensor as being in a place, unless that is None, and return the tensor."""
     if place is None:
         return tensor
     note_placed(place)

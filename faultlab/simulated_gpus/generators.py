@@ -1,13 +1,8 @@
-"""One random number generator for the host and one for each GPU, as on a real machine.
+"""Gives the host and each GPU a random number generator of their own, as on a real machine.
 
-So a job that restores only one of them resumes exactly if it would there. Dropout takes no generator, and
-always draws from torch's own. That one therefore holds the state of the GPU in use, and any other is passed
-to the functions that draw.
-
-Random operations on DTensors, as on GPUs: the replicas of a shard agree, and different shards differ.
-
-torch achieves this with offsets into a GPU's generator, and does not try on the CPU. Without it, ranks with
-different seeds would begin with different replicas, and ranks with one seed would all draw the same shard.
+A job that restores only one of them therefore resumes exactly only if it would on real GPUs. Dropout takes no
+generator, and always draws from torch's default one. So that generator holds the state of the GPU in use, and
+the generator of any other place is passed explicitly to the functions that draw.
 """
 
 from __future__ import annotations
@@ -22,7 +17,7 @@ import torch.distributed as dist
 
 from faultlab.observe import tap
 from faultlab.observe.hook_errors import on_behalf
-from faultlab.simulated_gpus import devices, generators, patching
+from faultlab.simulated_gpus import devices, patching
 from faultlab.simulated_gpus.devices import HOST, required_gpu
 
 _IN_PLACE = (
@@ -30,7 +25,7 @@ _IN_PLACE = (
     *("exponential_", "geometric_", "log_normal_", "cauchy_"),
 )
 _FROM_TENSOR = ("bernoulli", "multinomial")
-_REAL_STATE_BYTES = 16  # of a checkpoint that was saved on a real GPU
+_REAL_STATE_BYTES = 16  # the size of the state in a checkpoint that was saved on a real GPU
 
 _native = torch.default_generator
 _by_place: dict[int, torch.Generator] = {HOST: _native}
@@ -51,13 +46,13 @@ def install() -> None:
         set_rng_state=_set_state,
         get_rng_state_all=lambda: [_get_state(gpu) for gpu in range(devices.count())],
         set_rng_state_all=_set_all_states,
-        manual_seed=lambda seed: _of(devices.current()).manual_seed(int(seed)) and None,
+        manual_seed=_seed_current,
         manual_seed_all=_seed_all,
-        seed=lambda: _of(devices.current()).seed() and None,
+        seed=lambda: _seed_current(torch.Generator().seed()),
         seed_all=lambda: _seed_all(torch.Generator().seed()),
         initial_seed=lambda device=None: _of(required_gpu(device)).initial_seed(),
     )
-    torch.cuda.default_generators = _OfGpus()  # type: ignore[assignment]
+    torch.cuda.default_generators = _GpuGenerators()  # type: ignore[assignment]
     for module in (torch, torch.random):
         patching.answer(module, "get_rng_state", lambda: _of(HOST).get_state(), _get_both)
         patching.substitute((module,), set_rng_state=_set_host_state)
@@ -66,14 +61,14 @@ def install() -> None:
 
 
 def takes_generator(name: str) -> bool:
-    """`rand_like` and its kind do only in later releases."""
+    """Return whether a factory function takes a generator. `rand_like` does so only in later releases."""
     if name.startswith("rand") and name.endswith("_like"):
         return "generator" in getattr(torch.ops.aten, name).overloads()
     return name in ("rand", "randn", "randint", "randperm", "normal")
 
 
 def choose(place: int | None, kwargs: dict[str, Any]) -> None:
-    """Adds the generator of `place` to the arguments of a call, unless it would be used anyway."""
+    """Add the generator of `place` to the arguments of a call, unless it would be used anyway."""
     if place is None:
         place = HOST if devices.local.loads_data else devices.in_use
     else:
@@ -101,12 +96,8 @@ def _of(place: int) -> torch.Generator:
     return _by_place[place]
 
 
-def of_gpu_in_use() -> torch.Generator:
-    return _of(devices.in_use)
-
-
 def _fork_rng(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """torch would count no GPUs, and restore the one in use whether or not the program has named it."""
+    """Restore the GPUs that the program names. torch would count none, yet restore the one in use."""
     if not patching.is_program() or tap.argument(args, kwargs, 4, "device_type") not in (None, "cuda"):
         return original(*args, **kwargs)
     if tap.argument(args, kwargs, 1, "enabled") is False:
@@ -126,6 +117,7 @@ def _restoring(places: Iterable[int]) -> Iterator[None]:
 
 
 def _give_native_to(gpu: int) -> None:
+    """Swap generators and their states, so that torch's default generator becomes that of this GPU."""
     owner = next(place for place, generator in _by_place.items() if generator is _native)
     other, state = _of(gpu), _native.get_state()
     _native.set_state(other.get_state())
@@ -134,7 +126,9 @@ def _give_native_to(gpu: int) -> None:
     torch.default_generator = torch.random.default_generator = _by_place[HOST]  # type: ignore[attr-defined]
 
 
-class _OfGpus:
+class _GpuGenerators:
+    """Replaces the tuple `torch.cuda.default_generators`."""
+
     def __getitem__(self, gpu: int) -> torch.Generator:
         if not 0 <= gpu < max(devices.count(), devices.current() + 1):
             raise IndexError("tuple index out of range")
@@ -146,6 +140,10 @@ class _OfGpus:
 
 def _new_generator(original: Callable[..., Any], cls: type, /, device: object = "cpu") -> Any:
     return original(cls, device if devices.gpu_named(device) is None else "cpu")
+
+
+def _seed_current(seed: int) -> None:
+    _of(devices.current()).manual_seed(int(seed))
 
 
 def _seed_all(seed: int) -> None:
@@ -161,7 +159,7 @@ def _get_state(device: object = None) -> torch.Tensor:
 
 
 def _on_host(state: torch.Tensor) -> torch.Tensor:
-    """`torch.load(map_location="cuda")` moves a saved state too, and torch refuses it there."""
+    """Refuse a state that is on a GPU, as torch does. `torch.load(map_location="cuda")` puts it there."""
     if devices.mark_of(state) not in (None, HOST):
         raise TypeError("RNG state must be a torch.ByteTensor")
     return state
@@ -181,7 +179,10 @@ def _set_all_states(new_states: list[torch.Tensor]) -> None:
 
 
 def _get_both() -> torch.Tensor:
-    """For torch, which saves only the host's state where it recomputes what it takes for CPU tensors."""
+    """Return the states of the host and the GPU in use, joined, for torch's own callers.
+
+    Activation checkpointing sees only CPU tensors, so it would otherwise save only the host's state.
+    """
     places = dict.fromkeys([HOST, devices.in_use])
     return torch.cat([_of(place).get_state() for place in places])
 
@@ -194,45 +195,50 @@ def _set_host_state(new_state: torch.Tensor) -> None:
     _of(HOST).set_state(_on_host(new_state))
 
 
-MODULE = "torch.distributed.tensor"
+DTENSOR = "torch.distributed.tensor"
+_SEEDS = 1 << 31  # The CPU's generator uses only 32 bits of a seed.
 
-_SEEDS = 1 << 31  # the CPU's generator uses only 32 bits of a seed
 
+def install_for_dtensors(is_gpu_mesh: Callable[[Any], bool]) -> None:
+    """Make random DTensors behave as on GPUs: the replicas of a shard agree, and different shards differ.
 
-def install_for_dtensors(is_of_gpus: Callable[[Any], bool]) -> None:
-    """Call it once `MODULE` has been imported. `is_of_gpus` says whether a mesh stands for one of GPUs."""
-    random = sys.modules[f"{MODULE}._random"]
+    torch achieves this with offsets into a GPU's generator, and does not try on the CPU. Ranks with different
+    seeds would begin with different replicas, and ranks with one seed would all draw the same shard.
+
+    Call this once `DTENSOR` has been imported. `is_gpu_mesh` says whether a mesh stands for a mesh of GPUs.
+    """
+    random = sys.modules[f"{DTENSOR}._random"]
     patching.around(
         random,
         "is_rng_supported_mesh",
-        lambda original, device_mesh: is_of_gpus(device_mesh) or original(device_mesh),
-        aliases_in=MODULE,
+        lambda original, device_mesh: is_gpu_mesh(device_mesh) or original(device_mesh),
+        aliases_in=DTENSOR,
     )
     patching.put(random, "OffsetBasedRNGTracker", _Tracker)
 
 
 class _Tracker:
-    """Takes the place of torch's `OffsetBasedRNGTracker`."""
+    """Replaces torch's `OffsetBasedRNGTracker`."""
 
     def __init__(self, device_mesh: object, run_state_sync: bool = True) -> None:
         self.distribute_region_enabled = True
         if run_state_sync:
-            generator = generators.of_gpu_in_use()
+            generator = _of(devices.in_use)
             state = devices.marked(generator.get_state(), devices.in_use)
             on_behalf(dist.broadcast)(state, 0)
             generator.set_state(state)
 
     @contextlib.contextmanager
     def _distribute_region(self, spec: Any, generator: torch.Generator | None = None) -> Iterator[None]:
-        """Every rank takes the same step in its generator, and draws its shard from a seed of the shard's."""
-        own = generators.of_gpu_in_use()
-        seed = int(torch.randint(_SEEDS, (), device=devices.CPU, generator=generator or own))
-        state = own.get_state()
-        own.manual_seed(seed + _shard_index(spec))
+        """Advance every rank's generator equally, and draw each shard from a seed of its own."""
+        default = _of(devices.in_use)
+        seed = int(torch.randint(_SEEDS, (), device=devices.CPU, generator=generator or default))
+        state = default.get_state()
+        default.manual_seed(seed + _shard_index(spec))
         try:
             yield
         finally:
-            own.set_state(state)
+            default.set_state(state)
 
 
 def _shard_index(spec: Any) -> int:

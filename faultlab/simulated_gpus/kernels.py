@@ -1,6 +1,7 @@
-"""Autocast and gradient scaling: CUDA's are the CPU's.
+"""Provides on the CPU what only CUDA's kernels do: mixed precision, and the operators of SyncBatchNorm.
 
-CPU kernels for the five operators of SyncBatchNorm. torch's own code then makes its collectives.
+Autocast and gradient scaling for CUDA are redirected to those for the CPU. SyncBatchNorm gets CPU kernels for
+its five operators, and torch's own code then makes its collectives.
 """
 
 from __future__ import annotations
@@ -20,46 +21,34 @@ from faultlab.simulated_gpus import devices, patching
 _IN_FLOAT32 = (
     *("softmax.int", "log_softmax.int", "layer_norm", "group_norm", "softplus", "cosine_similarity"),
     *("sum", "sum.dim_IntList", "cumsum", "cumprod", "logsumexp", "linalg_vector_norm", "norm.Scalar"),
-    *(
-        "pow.Tensor_Scalar",
-        "pow.Tensor_Tensor",
-        "pow.Scalar",
-        "exp",
-        "expm1",
-        "log",
-        "log1p",
-        "log2",
-        "log10",
-    ),
-    *("rsqrt", "reciprocal"),
+    *("pow.Tensor_Scalar", "pow.Tensor_Tensor", "pow.Scalar", "rsqrt", "reciprocal"),
+    *("exp", "expm1", "log", "log1p", "log2", "log10"),
 )
 _HALVES = (torch.float16, torch.bfloat16)
 _AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
 
-_libraries: list[torch.library.Library] = []  # a kernel lasts as long as its library
+_library = torch.library.Library("aten", "IMPL")  # A kernel lasts only as long as its library.
 
 
 def install() -> None:
     patching.around(torch.amp.autocast, "__init__", _autocast)
     patching.around(torch.amp.GradScaler, "__init__", _scaler)
     torch.set_autocast_dtype("cpu", torch.float16)  # CUDA's default
-    patching.around(torch, "get_autocast_dtype", _of_cpu)
-    patching.around(torch, "set_autocast_dtype", _of_cpu)
-    patching.around(torch, "is_autocast_enabled", lambda ask, device_type="cuda": _of_cpu(ask, device_type))
-    patching.around(torch, "set_autocast_enabled", lambda ask, *args: _of_cpu(ask, *("cuda", *args)[-2:]))
+    patching.around(torch, "get_autocast_dtype", _for_cpu)
+    patching.around(torch, "set_autocast_dtype", _for_cpu)
+    patching.around(torch, "is_autocast_enabled", lambda ask, device_type="cuda": _for_cpu(ask, device_type))
+    patching.around(torch, "set_autocast_enabled", _set_autocast_enabled)
     patching.substitute((torch,), get_autocast_gpu_dtype=lambda: torch.get_autocast_dtype("cpu"))
     patching.around(
         torch.amp.autocast_mode, "_cast", lambda cast, value, kind, dtype: cast(value, _as_cpu(kind), dtype)
     )
     patching.around(torch._VF, "lstm", _lstm)
-    _libraries.append(torch.library.Library("aten", "IMPL"))
     for name in _IN_FLOAT32:
         if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "AutocastCPU"):
             packet, _, overload = name.partition(".")
             operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
-            _libraries[-1].impl(
-                name, tap.guarded(functools.partial(_in_float32, on_behalf(operator))), "AutocastCPU"
-            )
+            kernel = tap.guarded(functools.partial(_in_float32, on_behalf(operator)))
+            _library.impl(name, kernel, "AutocastCPU")
     # The CPU has none of the fused kernels that a program may restrict attention to.
     patching.around(torch._C, "_set_sdp_use_math", lambda original, enabled: original(True))
     _install_batch_norm()
@@ -67,12 +56,12 @@ def install() -> None:
 
 def _in_float32(operator: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST):
-        widened = (one.float() if getattr(one, "dtype", None) in _HALVES else one for one in args)
+        widened = (arg.float() if getattr(arg, "dtype", None) in _HALVES else arg for arg in args)
         return operator(*widened, **kwargs)
 
 
 def _lstm(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """oneDNN has it in half precision only for some CPUs."""
+    """Run an LSTM without oneDNN under autocast, because oneDNN has half precision only on some CPUs."""
     is_enabled = torch._C._get_mkldnn_enabled()
     torch._C._set_mkldnn_enabled(is_enabled and not torch.is_autocast_enabled("cpu"))
     try:
@@ -85,15 +74,20 @@ def _as_cpu(device: object) -> object:
     return device if devices.gpu_named(device) is None else "cpu"
 
 
-def _of_cpu(original: Callable[..., Any], device_type: str, *args: Any) -> Any:
+def _for_cpu(original: Callable[..., Any], device_type: str, *args: Any) -> Any:
     return original(_as_cpu(device_type), *args)
+
+
+def _set_autocast_enabled(original: Callable[..., None], *args: Any) -> None:
+    device_type, enabled = ("cuda", *args) if len(args) == 1 else args
+    original(_as_cpu(device_type), enabled)
 
 
 def _autocast(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
     device_type, dtype = tap.argument(args, kwargs, 1, "device_type"), tap.argument(args, kwargs, 2, "dtype")
     if isinstance(device_type, str) and devices.gpu_named(device_type) is not None:
         args, kwargs = tap.with_argument(args, kwargs, 1, "device_type", "cpu")
-        if dtype == torch.float32:  # CUDA accepts it, and the CPU would warn
+        if dtype == torch.float32:  # CUDA accepts this dtype, but the CPU would warn.
             args, kwargs = tap.with_argument(args, kwargs, 3, "enabled", False)
     elif device_type == "cpu" and dtype is None and not torch.is_autocast_enabled("cpu"):
         args, kwargs = tap.with_argument(args, kwargs, 2, "dtype", torch.bfloat16)
@@ -107,7 +101,6 @@ def _scaler(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None
 
 
 def _install_batch_norm() -> None:
-    _libraries.append(torch.library.Library("aten", "IMPL"))
     kernels: dict[str, Callable[..., object]] = {
         "batch_norm_stats": _stats,
         "batch_norm_gather_stats_with_counts": _gathered_stats,
@@ -116,13 +109,14 @@ def _install_batch_norm() -> None:
         "batch_norm_backward_elemt": _input_gradient,
     }
     for name, kernel in kernels.items():
-        _libraries[-1].impl(name, tap.guarded(kernel), "CPU")
-    # It refuses a model on the CPU, and otherwise only writes to a log.
+        _library.impl(name, tap.guarded(kernel), "CPU")
+    # This method refuses a model on the CPU, and otherwise only writes to a log.
     ddp = torch.nn.parallel.DistributedDataParallel
     patching.substitute((ddp,), _passing_sync_batchnorm_handle=patching.nothing)
 
 
 def _precise(tensor: Tensor) -> Tensor:
+    """Return the tensor in at least single precision."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
@@ -131,6 +125,7 @@ def _other_dims(batch: Tensor) -> list[int]:
 
 
 def _by_channel(values: Tensor, batch: Tensor) -> Tensor:
+    """Reshape one value for each channel so that it broadcasts over the batch."""
     return values.reshape(-1, *[1] * (batch.dim() - 2))
 
 
@@ -170,10 +165,10 @@ def _normalized(
 def _gradient_sums(
     gradient: Tensor, batch: Tensor, mean: Tensor, invstd: Tensor, weight: Tensor | None, *wanted: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    plain = _precise(gradient).sum(_other_dims(batch))
-    centred = (gradient * (batch - _by_channel(mean, batch))).sum(_other_dims(batch))
+    sum_dy = _precise(gradient).sum(_other_dims(batch))
+    sum_dy_xmu = (gradient * (batch - _by_channel(mean, batch))).sum(_other_dims(batch))
     dtype = mean.dtype if weight is None else weight.dtype
-    return plain, centred, (centred * invstd).to(dtype), plain.to(dtype, copy=True)
+    return sum_dy, sum_dy_xmu, (sum_dy_xmu * invstd).to(dtype), sum_dy.to(dtype, copy=True)
 
 
 def _input_gradient(
@@ -182,11 +177,11 @@ def _input_gradient(
     mean: Tensor,
     invstd: Tensor,
     weight: Tensor | None,
-    plain: Tensor,
-    centred: Tensor,
+    sum_dy: Tensor,
+    sum_dy_xmu: Tensor,
     counts: Tensor,
 ) -> Tensor:
     total, scale = counts.sum(), invstd if weight is None else invstd * weight
-    along = (batch - _by_channel(mean, batch)) * _by_channel(invstd.square() * centred / total, batch)
-    result = (gradient - _by_channel(plain / total, batch) - along) * _by_channel(scale, batch)
+    projection = (batch - _by_channel(mean, batch)) * _by_channel(invstd.square() * sum_dy_xmu / total, batch)
+    result = (gradient - _by_channel(sum_dy / total, batch) - projection) * _by_channel(scale, batch)
     return result.to(batch.dtype)

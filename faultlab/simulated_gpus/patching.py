@@ -1,4 +1,7 @@
-"""Replacing parts of torch, and telling the program's calls from torch's own."""
+"""Replaces parts of torch, and tells the program's calls from torch's own.
+
+A name that this release of torch lacks is skipped and noted in `tap.missing`, where a test looks for it.
+"""
 
 from __future__ import annotations
 
@@ -17,15 +20,17 @@ from faultlab.observe.hook_errors import on_behalf
 
 AfterImport = Callable[[str, Callable[[], None]], None]
 
-# The parts of torch that must see GPUs as the program does: they count them, or refuse to do without.
+# These parts of torch must see GPUs as the program does, because they count them or refuse to run without.
 _SEE_GPUS: tuple[str, ...] = ("torch.distributed.run", "torch.nn.modules.batchnorm", "torch.testing.")
-_SEE_GPUS += ("faultlab.c10d.taps.stand_ins",)  # `do: timeout` would hand gloo's error to the program
-_IMMUTABLE_TYPE = 1 << 8
-_PY_TP_NEW = 65
-_TYPE_WORDS = 32  # a type's flags lie within these
+_SEE_GPUS += ("faultlab.c10d.taps.stand_ins",)  # Or `do: timeout` would give the program gloo's error.
+_IMMUTABLE_TYPE = 1 << 8  # CPython's Py_TPFLAGS_IMMUTABLETYPE
+_PY_TP_NEW = 65  # CPython's Py_tp_new
+_TYPE_WORDS = 32  # The flags of a type object lie within this many words of its start.
 
 
 class _SeesGpus(dict[object, bool]):
+    """Caches, for each module name, whether code in that module is told that there are GPUs."""
+
     def __missing__(self, module: object) -> bool:
         name = f"{module}."
         answer = self[module] = name.startswith(_SEE_GPUS) or not name.startswith(("torch.", "faultlab."))
@@ -33,31 +38,29 @@ class _SeesGpus(dict[object, bool]):
 
 
 _sees_gpus = _SeesGpus()
-
-
 _GUARD = tap.guarded(print).__code__
 
 
 def caller() -> FrameType:
-    """Returns the frame that has called the hook which asks."""
+    """Return the frame that called a hook. The hook must call this function directly."""
     frame = sys._getframe(2)
     return sys._getframe(3) if frame.f_code is _GUARD else frame
 
 
 def is_program() -> bool:
-    """Whether the caller of the hook that asks is the program or one of its libraries, and not torch."""
+    """Return whether a hook's caller is the program or a library, not torch. The hook must ask directly."""
     frame = sys._getframe(2)
     return _sees_gpus[(sys._getframe(3) if frame.f_code is _GUARD else frame).f_globals.get("__name__")]
 
 
 class StandIn:
-    """An object that takes the place of one of torch's, and may lack some of its attributes."""
+    """An object that replaces one of torch's objects, and may lack some of its attributes."""
 
     stands_for: ClassVar[type | None] = None  # None if this build of torch cannot say what the real one has
 
     def __getattr__(self, name: str) -> Any:
         kind = type(self)
-        if hasattr(kind, name):  # a property has failed, and Python has dropped its error
+        if hasattr(kind, name):  # A property has failed and Python has dropped its error, so fail again.
             return object.__getattribute__(self, name)
         error = AttributeError(f"{kind.__name__!r} object has no attribute {name!r}")
         if kind.stands_for is None or hasattr(kind.stands_for, name):
@@ -65,8 +68,8 @@ class StandIn:
         raise error
 
 
-def standing_for(original: Any, wrapper: Any) -> Any:
-    """Gives a wrapper the original's name, and has TorchScript compile the original in its place."""
+def _disguised(original: Any, wrapper: Any) -> Any:
+    """Give a wrapper the original's name, and make TorchScript compile the original in its place."""
     functools.update_wrapper(wrapper, original)
     if builtin := torch.jit._builtins._find_builtin(original):
         torch.jit._builtins._register_builtin(wrapper, builtin)
@@ -75,7 +78,7 @@ def standing_for(original: Any, wrapper: Any) -> Any:
 
 
 def put(owner: object, name: str, value: object) -> None:
-    """Replaces an attribute, if this release of torch has it."""
+    """Replace an attribute, if this release of torch has it."""
     if hasattr(owner, name):
         setattr(owner, name, value)
     else:
@@ -83,10 +86,10 @@ def put(owner: object, name: str, value: object) -> None:
 
 
 def wrap(owner: object, name: str, wrapping: Callable[[Any], Any], *, aliases_in: str | None = None) -> None:
-    """Puts `wrapping(original)` in the place of a function, if this release of torch has it."""
+    """Replace a function with `wrapping(original)`, if this release of torch has it."""
 
     def guarding(original: Callable[..., Any]) -> Any:
-        return standing_for(original, tap.guarded(wrapping(on_behalf(original)), original))
+        return _disguised(original, tap.guarded(wrapping(on_behalf(original)), original))
 
     if hasattr(owner, name):
         tap.replace(owner, name, guarding, aliases_in=aliases_in)
@@ -95,19 +98,19 @@ def wrap(owner: object, name: str, wrapping: Callable[[Any], Any], *, aliases_in
 
 
 def around(owner: object, name: str, wrapper: Callable[..., Any], *, aliases_in: str | None = None) -> None:
-    """Has `wrapper(original, *args, **kwargs)` called in the function's place."""
+    """Make calls of a function go to `wrapper(original, *args, **kwargs)`."""
     wrap(owner, name, lambda original: functools.partial(wrapper, original), aliases_in=aliases_in)
 
 
 def substitute(owners: tuple[object, ...], **functions: Callable[..., Any]) -> None:
-    """Replaces functions for all callers, in each owner that has the name. One that none has is missing."""
+    """Replace functions for all callers, in each owner that has them. If none has one, note it as missing."""
     for name, function in functions.items():
         for owner in [owner for owner in owners if hasattr(owner, name)] or owners[:1]:
             wrap(owner, name, constant(function))
 
 
 def answer(owner: object, name: str, to_program: Callable[..., Any], to_torch: Any = None) -> None:
-    """Gives the program one answer, and torch another: by default the true one."""
+    """Send the program's calls to `to_program`, and torch's to `to_torch` or else to the real function."""
 
     def answering(original: Callable[..., Any]) -> Callable[..., Any]:
         other = to_torch or original
@@ -124,9 +127,9 @@ nothing = constant(None)
 
 
 def around_constructor(kind: type, wrapper: Callable[..., Any]) -> None:
-    """Has `wrapper(original, cls, *args, **kwargs)` make the objects of a class that is written in C.
+    """Make `wrapper(original, cls, *args, **kwargs)` create the objects of a class that is written in C.
 
-    A class of ours in its place would break `type(x) is torch.device`, pickling and TorchScript.
+    Replacing the class would break `type(x) is torch.device`, pickling and TorchScript.
     """
     pointer, anything = ctypes.c_void_p, ctypes.py_object
     slot_of = ctypes.PYFUNCTYPE(pointer, anything, ctypes.c_int)(("PyType_GetSlot", ctypes.pythonapi))
@@ -136,12 +139,13 @@ def around_constructor(kind: type, wrapper: Callable[..., Any]) -> None:
     def original(cls: type, /, *args: Any, **kwargs: Any) -> Any:
         return construct(cls, args, kwargs)
 
+    # Python refuses to set an attribute of an immutable type, so clear that flag for a moment.
     words = (ctypes.c_ulong * _TYPE_WORDS).from_address(id(kind))
     flags = kind.__flags__
-    at = list(words).index(flags)
-    words[at] &= ~_IMMUTABLE_TYPE
+    flags_index = list(words).index(flags)
+    words[flags_index] &= ~_IMMUTABLE_TYPE
     try:
         new = tap.guarded(functools.partial(wrapper, original), original)
         kind.__new__ = staticmethod(new)  # type: ignore[method-assign]
     finally:
-        words[at] |= flags & _IMMUTABLE_TYPE
+        words[flags_index] |= flags & _IMMUTABLE_TYPE

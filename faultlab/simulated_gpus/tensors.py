@@ -1,12 +1,9 @@
-"""Moving tensors between the host and the GPUs, and asking where they are.
+"""Creates and loads tensors on the simulated GPUs, moves them, and answers where they are.
 
-A move copies, as a real one does: `state.cpu()` must not go on changing with the model.
+A move copies the tensor, as a real one does, so that `state.cpu()` does not keep changing with the model.
 
-The functions that make tensors, and the default device.
-
-Each is wrapped. A TorchFunctionMode would slow down every operation, and miss other threads and backward.
-
-Checkpoints and batches on their way to a GPU.
+Each function that creates tensors is wrapped separately. A TorchFunctionMode would slow down every operation,
+and would miss both other threads and the backward pass.
 """
 
 from __future__ import annotations
@@ -25,7 +22,8 @@ from faultlab.simulated_gpus import devices, generators, patching
 from faultlab.simulated_gpus.devices import CPU, HOST, gpu_named, mark_of, marked, place_of
 from faultlab.simulated_gpus.patching import is_program
 
-# torch mostly gets `cpu` from a tensor that stands for a GPU's. These functions of its own mean the host.
+# When torch passes `cpu`, it has usually read that from a tensor that stands for a GPU tensor. These
+# functions of torch really do mean the host.
 _MEAN_HOST = frozenset({"convert", "_iterate_state_dict", "flat_param_to"})
 _LEGACY_PREFIX = "torch.cuda."
 _LEGACY_KINDS = ("BFloat16", "Bool", "Byte", "Char", "Double", "Float", "Half", "Int", "Long", "Short")
@@ -36,11 +34,20 @@ _true_cpu, _true_type, _true_type_as = map(on_behalf, (_base.cpu, _base.type, _b
 
 
 def install() -> None:
+    _install_moves()
+    _install_factories()
+    _install_loading()
+
+
+# Moving tensors
+
+
+def _install_moves() -> None:
     tensor: Any = torch.Tensor
     patching.substitute((tensor,), to=to, cpu=_cpu, cuda=_cuda, type=_type, type_as=_type_as)
-    tensor.device = _asked(_base.device, devices.device_of)
-    tensor.is_cuda = _asked(_base.is_cuda, lambda place: place != HOST)
-    tensor.is_cpu = _asked(_base.is_cpu, lambda place: place == HOST)
+    tensor.device = _place_property(_base.device, devices.device_of)
+    tensor.is_cuda = _place_property(_base.is_cuda, lambda place: place != HOST)
+    tensor.is_cpu = _place_property(_base.is_cpu, lambda place: place == HOST)
     patching.answer(tensor, "get_device", lambda self: place_of(self) if _is_cpu(self) else HOST)
     patching.substitute(
         (tensor,),
@@ -56,27 +63,26 @@ def install() -> None:
         namespace = {"on_host": getattr(torch, name), "is_cuda": True, "__module__": "torch.cuda"}
         setattr(torch.cuda, name, _LegacyType(name, (), namespace | {"dtype": getattr(torch, name).dtype}))
     patching.around(torch, "set_default_tensor_type", _set_default_type)
-    _install_factories()
-    _install_loading()
 
 
-def _asked(descriptor: Any, of_place: Callable[[int], object]) -> property:
-    true = descriptor.__get__
+def _place_property(descriptor: Any, of_place: Callable[[int], object]) -> property:
+    """Return a property that gives the program `of_place(place)`, and gives torch the real value."""
+    real = descriptor.__get__
 
     def get(self: torch.Tensor) -> object:
-        return of_place(place_of(self)) if is_program() and _is_cpu(self) else true(self)
+        return of_place(place_of(self)) if is_program() and _is_cpu(self) else real(self)
 
     return property(get, doc=descriptor.__doc__)
 
 
 def move(tensor: torch.Tensor, place: int, /, *args: Any, **kwargs: Any) -> torch.Tensor:
-    """The further arguments are those of `to` that follow the device."""
+    """Move a tensor to a place. The other arguments are those that follow the device in `Tensor.to`."""
     if place != HOST and devices.in_use == HOST and mark_of(tensor) is None:
         marked(tensor, HOST)
-    was = place_of(tensor)
+    source = place_of(tensor)
     moved: torch.Tensor = _to(tensor, CPU, *args, **kwargs)
     if moved is tensor:
-        if was == place:
+        if source == place:
             return tensor
         moved = _to(tensor, copy=True)
     return marked(moved, place)
@@ -87,8 +93,8 @@ def to(self: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
         if is_program() and _is_cpu(other):
             return move(self, place_of(other), other.dtype, *args[1:], **kwargs)
         return _to(self, *args, **kwargs)
-    is_first = bool(args) and type(args[0]) is not torch.dtype
-    device = args[0] if is_first else kwargs.get("device")
+    is_positional = bool(args) and type(args[0]) is not torch.dtype
+    device = args[0] if is_positional else kwargs.get("device")
     place = None if device is None else gpu_named(device)
     if place is None and device is not None and devices.names_host(device):
         means_host = is_program() or patching.caller().f_code.co_name in _MEAN_HOST
@@ -96,14 +102,15 @@ def to(self: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
     if place is None:
         converted = _to(self, *args, **kwargs)
         return converted if converted is self else marked(converted, mark_of(self))
-    if not is_first:
-        del kwargs["device"]
-    return move(self, place, *args[is_first:], **kwargs)
+    if is_positional:
+        return move(self, place, *args[1:], **kwargs)
+    del kwargs["device"]
+    return move(self, place, *args, **kwargs)
 
 
 def _cpu(self: torch.Tensor, /, **kwargs: Any) -> Any:
-    is_own = str(patching.caller().f_globals.get("__name__")).startswith("faultlab.")
-    return _true_cpu(self, **kwargs) if is_own else move(self, HOST, **kwargs)
+    is_faultlab = str(patching.caller().f_globals.get("__name__")).startswith("faultlab.")
+    return _true_cpu(self, **kwargs) if is_faultlab else move(self, HOST, **kwargs)
 
 
 def _cuda(self: torch.Tensor, /, device: object = None, non_blocking: bool = False, **kwargs: Any) -> Any:
@@ -128,7 +135,7 @@ def _type(self: torch.Tensor, /, dtype: Any = None, *args: Any, **kwargs: Any) -
 
 
 def _module_to(original: Callable[..., Any], module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    """Where the model goes, the program computes."""
+    """Move a module, and make its new GPU the one in use, because the program will compute there."""
     named = args[0] if args else kwargs.get("device")
     if isinstance(named, torch.Tensor) and _is_cpu(named):
         args = (devices.device_of(place_of(named)), named.dtype, *args[1:])
@@ -143,7 +150,7 @@ def _module_to(original: Callable[..., Any], module: torch.nn.Module, /, *args: 
 
 
 def _to_empty(original: Callable[..., Any], module: torch.nn.Module, /, **kwargs: Any) -> Any:
-    """A GPU's fresh memory holds zeros. The host's differs from run to run, and may hold NaN."""
+    """Zero the tensors, as in fresh GPU memory. Host memory differs between runs, and may hold NaN."""
     original(module, **kwargs)
     if gpu_named(kwargs["device"]) is not None:
         recurse = kwargs.get("recurse", True)
@@ -153,7 +160,7 @@ def _to_empty(original: Callable[..., Any], module: torch.nn.Module, /, **kwargs
 
 
 class _LegacyType(type):
-    """`torch.cuda.FloatTensor` and the like."""
+    """The metaclass of `torch.cuda.FloatTensor` and its siblings."""
 
     on_host: Any
     dtype: torch.dtype
@@ -177,6 +184,8 @@ def _set_default_type(original: Callable[[object], None], t: object) -> None:
     torch.set_default_device("cuda" if legacy else None)
 
 
+# Creating tensors
+
 _LIKE = ("empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like", "randint_like")
 _METHODS = ("new", "new_empty", "new_empty_strided", "new_full", "new_ones", "new_zeros", "new_tensor")
 _ALIASING = ("as_tensor", "asarray")
@@ -186,7 +195,7 @@ _DeviceContext = torch.utils._device.DeviceContext
 
 
 def _install_factories() -> None:
-    # torch compares with these, and keeps them from its first call on.
+    # torch caches this set and compares functions with it, so it must be built before they are wrapped.
     constructors = torch.utils._device._device_constructors()
     for owner in (torch, torch.fft, torch.nested):
         for name in [name for name, value in vars(owner).items() if _is_among(value, constructors)]:
@@ -201,19 +210,22 @@ def _install_factories() -> None:
 
 
 def _is_among(value: object, functions: set[Any]) -> bool:
-    return callable(value) and not isinstance(value, type) and any(value is one for one in functions)
+    return callable(value) and not isinstance(value, type) and any(value is known for known in functions)
 
 
 def _default_place() -> int | None:
-    """None for a device that is neither the host nor a GPU, such as `meta`."""
+    """Return the place of the default device, or None if it is another device, such as `meta`."""
     for mode in torch.overrides._get_current_function_mode_stack() if _modes() else ():
         if isinstance(mode, _DeviceContext):
             gpu = gpu_named(getattr(mode, "asked", None))
-            return gpu if gpu is not None else HOST if mode.device == CPU else None
+            if gpu is not None:
+                return gpu
+            return HOST if mode.device == CPU else None
     return HOST
 
 
 def _factory(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a function so that it creates its tensor on the CPU, marked with the place that was asked for."""
     is_random = generators.takes_generator(original.__name__)
 
     def make(*args: Any, **kwargs: Any) -> Any:
@@ -239,7 +251,7 @@ def _factory(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _aliasing(original: Callable[..., Any]) -> Callable[..., Any]:
-    """The result may share its memory with the argument, unless it is on another device."""
+    """Wrap a function whose result shares memory with its argument unless the device differs."""
 
     def convert(*args: Any, **kwargs: Any) -> Any:
         device, is_tensor = kwargs.get("device"), bool(args) and isinstance(args[0], torch.Tensor)
@@ -256,7 +268,7 @@ def _aliasing(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _new_device(original: Callable[..., Any], cls: type, /, *args: Any, **kwargs: Any) -> Any:
-    """A bare index stands for the accelerator, which a build without CUDA does not have."""
+    """Read a bare index as a GPU. torch would look for its accelerator, which a CPU build lacks."""
     if len(args) == 1 and not kwargs and isinstance(args[0], int):
         return original(cls, "cuda", args[0])
     return original(cls, *args, **kwargs)
@@ -271,7 +283,9 @@ def _default_device(original: Callable[[], torch.device]) -> torch.device:
     return original() if (place := _default_place()) is None else devices.device_of(place)
 
 
-_BEFORE_CUDA = 1  # the priority of a deserializer
+# Loading checkpoints and batches
+
+_BEFORE_CUDA = 1  # a priority that puts a deserializer ahead of torch's own for CUDA
 
 
 def _install_loading() -> None:
@@ -301,7 +315,7 @@ def _storage_to_gpu(storage: Any, device: object = None, non_blocking: bool = Fa
 
 
 def _without_pinning(original: Callable[..., None], iterator: object, loader: Any) -> None:
-    """torch would warn that there is no accelerator."""
+    """Create a DataLoader's iterator without pinning, or torch would warn that there is no accelerator."""
     pins, loader.pin_memory = loader.pin_memory, False
     try:
         original(iterator, loader)

@@ -1,4 +1,4 @@
-"""The parts of torch that are handed a GPU, or demand one: DDP, FSDP, meshes, optimizers and the compiler."""
+"""Adapts the parts of torch that take or demand a GPU: DDP, FSDP, meshes, optimizers and the compiler."""
 
 from __future__ import annotations
 
@@ -31,12 +31,16 @@ def install(after_import: patching.AfterImport) -> None:
     DeviceMesh.device_type = property(_device_type, _set_device_type)  # type: ignore[method-assign,assignment]
     optimizers = sys.modules["torch.optim.optimizer"]
     patching.around(optimizers, "_get_capturable_supported_devices", _and_cpu, aliases_in="torch.optim")
-    # What it would generate for a GPU is Triton. Modules are still wrapped, so their keys have `_orig_mod.`.
-    after_import(_DYNAMO, lambda: sys.modules[_DYNAMO].set_stance("force_eager") and None)
+    after_import(_DYNAMO, _run_compiled_code_eagerly)
     after_import(_FSDP, _install_fsdp)
     after_import(_PIPELINES, _install_pipelines)
-    after_import(generators.MODULE, lambda: generators.install_for_dtensors(_is_of_gpus))
+    after_import(generators.DTENSOR, lambda: generators.install_for_dtensors(_is_gpu_mesh))
     after_import(_STAGING, lambda: patching.around(sys.modules[_STAGING].DefaultStager, "__init__", _stager))
+
+
+def _run_compiled_code_eagerly() -> None:
+    """For a GPU the compiler would generate Triton. Modules are still wrapped, so keys have `_orig_mod.`."""
+    sys.modules[_DYNAMO].set_stance("force_eager")
 
 
 def _and_cpu(original: Callable[..., list[str]], /, *args: Any, **kwargs: Any) -> list[str]:
@@ -44,7 +48,7 @@ def _and_cpu(original: Callable[..., list[str]], /, *args: Any, **kwargs: Any) -
 
 
 def _ddp(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-    if kwargs.get("mixed_precision") is not None:  # it needs the GPU's streams and events
+    if kwargs.get("mixed_precision") is not None:  # This needs a real GPU's streams and events.
         unsupported.refuse("DistributedDataParallel's `mixed_precision`")
     gpus = tap.argument(args, kwargs, 2, "device_ids")
     for position, name in ((2, "device_ids"), (3, "output_device")):
@@ -63,7 +67,7 @@ def _check_comm_hook(original: Callable[..., None], ddp: object, hook: object) -
     try:
         original(ddp, hook)
     except TypeError as error:
-        if not str(error).startswith("BF16"):  # its last check, for a version of NCCL
+        if not str(error).startswith("BF16"):  # torch's last check only asks for a version of NCCL.
             raise
 
 
@@ -80,21 +84,21 @@ def _note_gpu_mesh() -> None:
     _use_own_gpu()
 
 
-def _is_of_gpus(mesh: DeviceMesh) -> bool:
+def _is_gpu_mesh(mesh: DeviceMesh) -> bool:
     return _has_gpu_mesh and mesh._device_type == "cpu"
 
 
 def _device_type(mesh: DeviceMesh) -> str:
-    return "cuda" if _is_of_gpus(mesh) and patching.is_program() else mesh._device_type
+    return "cuda" if _is_gpu_mesh(mesh) and patching.is_program() else mesh._device_type
 
 
 def _set_device_type(mesh: DeviceMesh, device_type: str) -> None:
-    """In torch 2.9 it is a plain attribute."""
+    """Set `device_type`, which is a plain attribute in torch 2.9."""
     mesh._device_type = device_type
 
 
 def _use_own_gpu() -> None:
-    """A mesh selects the rank's GPU, unless the program has used one."""
+    """Select the rank's GPU as a real mesh does, unless the program already uses a GPU."""
     if devices.in_use == devices.HOST:
         if devices.selected is None and os.environ.get("LOCAL_RANK", "").isdigit():
             devices.select(int(os.environ["LOCAL_RANK"]))
@@ -102,21 +106,21 @@ def _use_own_gpu() -> None:
 
 
 def _install_fsdp() -> None:
-    first, second = sys.modules[f"{_FSDP}._init_utils"], sys.modules[f"{_FSDP}._fully_shard._fsdp_init"]
-    patching.around(second, "_move_states_to_device", _move_states, aliases_in=_FSDP)
-    patching.around(second, "init_device_mesh", _default_mesh)
+    fsdp1, fsdp2 = sys.modules[f"{_FSDP}._init_utils"], sys.modules[f"{_FSDP}._fully_shard._fsdp_init"]
+    patching.around(fsdp2, "_move_states_to_device", _move_states, aliases_in=_FSDP)
+    patching.around(fsdp2, "init_device_mesh", _default_mesh)
     patching.around(sys.modules[_FSDP].FullyShardedDataParallel, "__init__", _fsdp1)
-    patching.around(first, "_move_states_to_device", _move_states)
-    patching.substitute((first,), _warn_cpu_init=patching.nothing)
-    patching.around(first, "_get_compute_device", patching.constant(CPU))
-    patching.around(first, "_check_module_states_for_sync_module_states", patching.nothing)
-    # FSDP1 asks these of its device's module.
+    patching.around(fsdp1, "_move_states_to_device", _move_states)
+    patching.substitute((fsdp1,), _warn_cpu_init=patching.nothing)
+    patching.around(fsdp1, "_get_compute_device", patching.constant(CPU))
+    patching.around(fsdp1, "_check_module_states_for_sync_module_states", patching.nothing)
+    # FSDP1 expects these methods on the streams of its device.
     patching.substitute((torch.cpu.Stream,), record_event=lambda stream: torch.cpu.Event())
     torch.cpu.Stream.synchronize = patching.nothing  # type: ignore[attr-defined]
 
 
 def _default_mesh(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """FSDP2 makes its mesh for the accelerator, which to torch is the CPU."""
+    """Treat FSDP2's default mesh as one of GPUs. It is made for the accelerator, which is the CPU here."""
     _note_gpu_mesh()
     return original(*args, **kwargs)
 
@@ -136,16 +140,16 @@ def _fsdp1(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
 
 
 def _install_pipelines() -> None:
-    """In torch 2.9, stages greet each other by sending an int64 to a float32. Only gloo minds."""
+    """In torch 2.9, stages first send an int64 to a float32 tensor, which NCCL accepts and gloo does not."""
 
-    def greetings(original: Callable[[object], list[Any]], stage: object) -> list[Any]:
+    def as_float32(original: Callable[[object], list[Any]], stage: object) -> list[Any]:
         operations = original(stage)
         for operation in operations:
             operation.tensor = operation.tensor.float()
         return operations
 
     if torch.__version__ < "2.10":
-        patching.around(sys.modules[_PIPELINES]._PipelineStageBase, "_get_init_p2p_neighbors_ops", greetings)
+        patching.around(sys.modules[_PIPELINES]._PipelineStageBase, "_get_init_p2p_neighbors_ops", as_float32)
 
 
 def _stager(original: Callable[..., None], stager: object, config: Any = None) -> None:

@@ -1,4 +1,4 @@
-"""Calls that cannot be simulated. One of them makes the run a `skip`, even if the program goes on."""
+"""Refuses the calls that cannot be simulated. Any such call makes the run a `skip`, even if it is caught."""
 
 from __future__ import annotations
 
@@ -33,16 +33,17 @@ _TRITON = "triton.runtime"
 
 def install(after_import: patching.AfterImport) -> None:
     for module in _CALLS:
-        if module.count(".") == 1 or module == "torch.cuda.nccl":  # they come with torch
+        if module.count(".") == 1 or module == "torch.cuda.nccl":  # `import torch` loads these.
             _refuse_all(module)
         else:
             after_import(module, functools.partial(_refuse_all, module))
     after_import(_EXTENSIONS, lambda: patching.around(sys.modules[_EXTENSIONS], "_jit_compile", _extension))
     after_import(_TRITON, _install_triton)
-    patching.put(torch.cuda, "_lazy_init", _reach_cuda)  # native code calls it before it touches a GPU
+    patching.put(torch.cuda, "_lazy_init", _reach_cuda)  # Native code calls this before it touches a GPU.
 
 
 def refuse(call: str) -> NoReturn:
+    """Record that a call needs a real GPU, and raise NotImplementedError."""
     if tap.observer:
         tap.observer.emit(events.Unsimulated, call=call, site=sites.site_of(sites.caller(sys._getframe())))
     raise NotImplementedError(f"{call} {NOT_SIMULATED}")
@@ -51,7 +52,8 @@ def refuse(call: str) -> NoReturn:
 def _refuse_all(module: str) -> None:
     for name in _CALLS[module]:
         refusal = functools.partial(_refuse_call, f"{module}.{name}")
-        if isinstance(kind := getattr(sys.modules[module], name, None), type):  # annotations may name it
+        kind = getattr(sys.modules[module], name, None)
+        if isinstance(kind, type):  # It must remain a class, because annotations may name it.
             kind.__new__ = staticmethod(refusal)  # type: ignore[method-assign]
         else:
             patching.around(sys.modules[module], name, refusal)
@@ -69,7 +71,7 @@ def _extension(original: Callable[..., Any], name: str, sources: Any, /, *args: 
 
 
 def _install_triton() -> None:
-    """A library may define kernels that it never launches. The tuner would then look for the driver."""
+    """Refuse a kernel only when it is launched. Defining a tuned one must not look for the driver."""
     runtime = sys.modules[_TRITON]
     patching.around(runtime.Autotuner, "__init__", _without_benchmark)
     for kind in (runtime.JITFunction, runtime.Autotuner):
@@ -86,13 +88,15 @@ def _kernel(original: Callable[..., Any], kernel: Any, /, *args: Any, **kwargs: 
 
 
 def _reach_cuda() -> NoReturn:
-    """Names the function of torch that the program has called, or for a native one quotes the line."""
+    """Refuse the function of torch that the program called. For a native function, quote the line."""
     frame: FrameType = sys._getframe(1)
     called = None
-    while frame.f_back and (module := str(frame.f_globals.get("__name__"))).startswith(
-        ("torch.", "faultlab.")
-    ):
-        called = f"{module}.{frame.f_code.co_name}" if module.startswith("torch.") else called
+    while frame.f_back:
+        module = str(frame.f_globals.get("__name__"))
+        if module.startswith("torch."):
+            called = f"{module}.{frame.f_code.co_name}"
+        elif not module.startswith("faultlab."):
+            break
         frame = frame.f_back
     line = linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
     refuse(called or (f"`{line}`" if line else "a call into CUDA"))

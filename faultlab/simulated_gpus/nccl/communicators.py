@@ -1,6 +1,8 @@
-"""NCCL's state: a communicator for each group, and the operations that are not known to be over.
+"""Holds NCCL's state, and runs its watchdog.
 
-NCCL's watchdog: it acts on an operation that outlasts its timeout, whether or not anyone waits for it.
+Each simulated group has a `Communicator`, and each operation stays in `pending` until it is known to have
+succeeded. The watchdog is a thread that acts on an operation which outlasts its timeout, whether or not the
+program waits for it. `OnTimeout` says what it does then.
 """
 
 from __future__ import annotations
@@ -31,15 +33,18 @@ from faultlab.observe.hook_errors import on_behalf
 from faultlab.recovery import aborting, gloo
 from faultlab.system import linux
 
-_FEWEST_TO_PRUNE = 8
+_FEWEST_TO_PRUNE = 8  # Looking for finished operations on every call would slow the calls down.
+_STOP_S = 1.0  # the longest that a process waits at exit for threads that should stop at once
 _YES = ("1", "y", "yes", "t", "true")
 
-# Without the taps and the simulation.
+# These are torch's own methods, without the taps and the simulation.
 true_wait = on_behalf(dist.Work.wait)
 _is_completed, _future_of, _is_done = dist.Work.is_completed, dist.Work.get_future, torch._C.Future.done
 
 
 class OnTimeout(enum.Enum):
+    """What happens when an operation times out. NCCL's environment variables decide this."""
+
     END_PROCESS = enum.auto()
     RAISE = enum.auto()  # in the thread that waits
     ABORT_GROUP = enum.auto()
@@ -58,13 +63,13 @@ def _on_timeout() -> OnTimeout:
 
 
 class Communicator:
-    """It does not keep its group alive."""
+    """The state of one simulated NCCL group. It does not keep the group alive."""
 
     def __init__(self, group: dist.ProcessGroup, timeout_s: float) -> None:
         self.group, self.rank = weakref.ref(group), group.rank()
-        self.on_timeout = _on_timeout()  # NCCL too reads the variables as a group is made
-        self.host_name: str | None = None  # of the group that stands for its CPU backend
-        self.issued = 0  # operations
+        self.on_timeout = _on_timeout()  # NCCL also reads the variables when a group is created.
+        self.host_name: str | None = None  # the name of the group that stands for its CPU backend
+        self.issued = 0  # the number of operations so far
         self.coalesced: list[dist.Work] | None = None  # what has been issued since coalescing began
         self.is_aborted = False
         self._first_timeout_s = timeout_s
@@ -76,13 +81,15 @@ class Communicator:
 
     @property
     def timeout_s(self) -> float:
-        """The taps follow the program's changes to it."""
+        """The group's current timeout. It comes from the taps, which see the program change it."""
         self._view = self._view or groups.views.get(self.group() or self)
         return float(self._view.timeout.seconds) if self._view else self._first_timeout_s
 
 
 @dataclass(eq=False, slots=True)
 class Operation:
+    """One collective, send or receive that gloo carries out in NCCL's place."""
+
     communicator: Communicator
     name: str
     number: int
@@ -90,7 +97,7 @@ class Operation:
     start_s: float
     timeout_s: float
     is_transfer: bool = False  # a send or recv
-    ends_in_wait: bool = False  # gloo finishes it only when it is waited for
+    ends_in_wait: bool = False  # gloo finishes it only when something waits for it.
     output: int | None = None  # the address of the storage by which C++ waits for it
     finish: Callable[[], object] | None = None  # copies the result to the program's tensors
     has_waiter: bool = False
@@ -101,13 +108,13 @@ class Operation:
         return self.start_s + self.timeout_s
 
     def has_ended(self) -> bool:
-        """Whether gloo is through with it, well or badly, as far as can be told without waiting."""
+        """Return whether gloo has finished or failed the operation, as far as shows without waiting."""
         if self.has_failed or _is_completed(self.work):
             return True
         if not (self.is_transfer or self.ends_in_wait):
             try:
-                return _is_done(_future_of(self.work))  # it ends first, and wakes its own waiters
-            except RuntimeError:  # this kind of Work has none
+                return _is_done(_future_of(self.work))  # The future can end before the Work does.
+            except RuntimeError:  # This kind of Work has no future.
                 self.ends_in_wait = True
         if self.ends_in_wait or native.why_unknown():
             return False
@@ -126,7 +133,7 @@ class Operation:
         return not self.has_failed
 
     def close(self) -> None:
-        """Once it has succeeded."""
+        """Forget the operation and deliver its result. Call this once it has succeeded."""
         pending.pop(self.work, None)
         finish, self.finish = self.finish, None
         if finish:
@@ -144,6 +151,8 @@ of_group: weakref.WeakKeyDictionary[object, Communicator] = weakref.WeakKeyDicti
 # Oldest first. As under NCCL, an operation goes on if the program drops its Work.
 pending: dict[dist.Work, Operation] = {}
 _prune_at = _FEWEST_TO_PRUNE
+# A forked child keeps its parent's operations here, because freeing one would touch the parent's connections.
+_inherited: list[Operation] = []
 
 
 def add(operation: Operation) -> None:
@@ -154,30 +163,29 @@ def add(operation: Operation) -> None:
 
 
 def unfinished() -> list[Operation]:
-    """Forgets the others."""
+    """Close the operations that have succeeded and have no waiter, and return the rest."""
     operations = list(pending.values())
-    done = [one for one in operations if not one.has_waiter and one.has_succeeded()]
+    done = [op for op in operations if not op.has_waiter and op.has_succeeded()]
     for operation in done:
         operation.close()
-    return [one for one in operations if one.work in pending]
+    return [op for op in operations if op.work in pending]
 
 
 def forget(communicator: Communicator) -> None:
-    """A Work keeps its group's connections open."""
+    """Drop a group's operations, because each Work keeps the group's connections open."""
     for operation in list(pending.values()):
         if operation.communicator is communicator:
             pending.pop(operation.work, None)
 
 
-os.register_at_fork(after_in_child=lambda: _inherited.extend(map(pending.pop, list(pending))))
-_inherited: list[Operation] = []  # freeing one would touch the parent's connections
-
-
-_STOP_S = 1.0
+def _reset_in_child() -> None:
+    _inherited.extend(pending.values())
+    pending.clear()
+    watchdog.reset()
 
 
 def time_out(operation: Operation) -> None:
-    """It returns only if the process is to go on."""
+    """Handle a timeout as NCCL's watchdog does: end the process, or abort the group."""
     communicator = operation.communicator
     if communicator.is_aborted:
         return
@@ -185,7 +193,7 @@ def time_out(operation: Operation) -> None:
         os.write(2, f"{operation.timeout_message(operation.timeout_s)} (simulated)\n".encode())
     if communicator.on_timeout is OnTimeout.END_PROCESS:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        linux.libc.abort()  # `os.abort` would be recorded as the program's own choice
+        linux.libc.abort()  # `os.abort` would be recorded as the program's own choice.
     abort_group(communicator)
 
 
@@ -196,7 +204,7 @@ def abort_group(communicator: Communicator) -> None:
 
 
 class _Watchdog:
-    """Its thread starts with the first operation that Python may not wait for."""
+    """NCCL's watchdog. Its thread starts with the first operation that Python might not wait for."""
 
     def __init__(self) -> None:
         self.reset()
@@ -216,16 +224,18 @@ class _Watchdog:
                 _thread.start_new_thread(self._run, ())
 
     def idle_threads(self) -> list[int]:
-        """Its thread, unless that has a deadline which no open wait and no operation in flight shows."""
-        operations = [one for one in pending.copy().values() if one.communicator.has_watchdog]
-        unseen = (one for one in operations if one.is_transfer or one.ends_in_wait or one.has_ended())
-        is_busy = not any(one.has_waiter for one in operations) and not all(
-            one.has_succeeded() for one in unseen
-        )
+        """Return the watchdog's thread, unless it has a deadline that the harness cannot see.
+
+        The harness sees the deadlines of open waits and of operations in flight.
+        """
+        operations = [op for op in pending.copy().values() if op.communicator.has_watchdog]
+        unseen = (op for op in operations if op.is_transfer or op.ends_in_wait or op.has_ended())
+        has_waiter = any(op.has_waiter for op in operations)
+        is_busy = not has_waiter and not all(op.has_succeeded() for op in unseen)
         return [] if is_busy or self._thread is None else [self._thread]
 
     def stop(self) -> None:
-        """gloo's threads can abort a process that shuts down under them, which NCCL's do not."""
+        """Stop at exit, and let gloo's threads finish. Unlike NCCL's, they can abort an exiting process."""
         self._is_stopping = True
         self._changed.set()
         if self._is_started:
@@ -242,30 +252,32 @@ class _Watchdog:
             left_s = self._wakes_at_s - time.monotonic()
             if left_s <= 0:
                 self._wakes_at_s = math.inf
-                next_s = self._look()
+                next_s = self._time_out_overdue()
                 self._wakes_at_s = min(self._wakes_at_s, next_s)
             else:
                 self._changed.wait(None if left_s == math.inf else min(left_s, threading.TIMEOUT_MAX))
                 self._changed.clear()
         self._gone.set()
 
-    def _look(self) -> float:
-        """The next deadline."""
-        watched = [one for one in unfinished() if one.communicator.has_watchdog]
+    def _time_out_overdue(self) -> float:
+        """Time out the operations that are overdue, and return the next deadline."""
+        watched = [op for op in unfinished() if op.communicator.has_watchdog]
         now_s = time.monotonic()
         for operation in watched:
-            if operation.deadline_s <= now_s and not _ends_well(operation):
+            if operation.deadline_s <= now_s and not _may_have_succeeded(operation):
                 time_out(operation)
-        return min((one.deadline_s for one in watched if one.deadline_s > now_s), default=math.inf)
+        return min((op.deadline_s for op in watched if op.deadline_s > now_s), default=math.inf)
 
 
-def _ends_well(operation: Operation) -> bool:
-    """For one that is overdue. Where only a wait can tell, gloo's own timeout has run out too."""
+def _may_have_succeeded(operation: Operation) -> bool:
+    """Return whether to spare an overdue operation. Waiting is safe, as gloo's timeout has passed too."""
     if operation.has_failed:
         return False
     if operation.work not in pending:
         return True
-    if operation.has_waiter and (operation.ends_in_wait or operation.has_ended()):  # its waiter will know
+    if operation.has_waiter and (
+        operation.ends_in_wait or operation.has_ended()
+    ):  # Its waiter will find out.
         return True
     if operation.is_transfer:
         return native.why_unknown() is not None
@@ -279,4 +291,4 @@ def _ends_well(operation: Operation) -> bool:
 
 watchdog = _Watchdog()
 atexit.register(watchdog.stop)
-os.register_at_fork(after_in_child=watchdog.reset)
+os.register_at_fork(after_in_child=_reset_in_child)

@@ -1,4 +1,9 @@
-"""Waiting for operations. gloo's error never reaches the program: the thread stays blocked, as under NCCL."""
+"""Waits for operations, and fails as NCCL does.
+
+gloo raises as soon as a peer is gone, but NCCL leaves the thread blocked. So every way to wait is wrapped.
+The wrapper catches gloo's error and calls `_block`, which returns or raises only when the operation times out
+or its group is aborted.
+"""
 
 from __future__ import annotations
 
@@ -22,13 +27,13 @@ from faultlab.simulated_gpus.nccl import communicators
 from faultlab.simulated_gpus.nccl.communicators import Communicator, OnTimeout, Operation, pending, true_wait
 
 _UNUSED_TAG = 0x7FA0CC1
-LONGEST_WAIT_S = 30 * 86400.0
+LONGEST_WAIT_S = 30 * 86400.0  # gloo's arithmetic overflows on much longer timeouts.
 _UNFINISHED_REDUCTION = "Expected to have finished reduction"
 
 # gloo's send and recv can be waited for only once.
 transfers: weakref.WeakSet[dist.Work] = weakref.WeakSet()
 _aborted: weakref.WeakKeyDictionary[dist.Work, Communicator] = weakref.WeakKeyDictionary()
-_interrupted: list[Communicator] = []  # the latest whose abort has cut an operation short
+_interrupted: list[Communicator] = []  # at most one: the latest whose abort cut an operation short
 
 
 def install() -> None:
@@ -55,20 +60,20 @@ def aborted_error(communicator: Communicator) -> Exception:
 
 
 def never_ending(group: dist.ProcessGroup) -> dist.Work:
-    """A receive from any source does not notice that a peer is gone. An abort wakes it."""
+    """Return a Work that only an abort ends. A receive from any source does not notice a lost peer."""
     backend: Any = group._get_backend(devices.CPU)
     return backend.recv_anysource([torch.empty(1, device=devices.CPU)], _UNUSED_TAG)  # type: ignore[no-any-return]
 
 
 def synchronize(communicator: Communicator | None = None) -> None:
-    """Waits for all operations, or for those of one group."""
+    """Wait for all operations, or for those of one group."""
     for operation in communicators.unfinished():
         if communicator in (None, operation.communicator) and not operation.communicator.is_aborted:
             on_behalf(operation.work.wait)()
 
 
 def wait_unobserved(work: dist.Work) -> bool:
-    """Waits as NCCL's `Work.wait` does, but below the taps."""
+    """Wait as NCCL's `Work.wait` does, but below the taps."""
     return _wait(true_wait, work)
 
 
@@ -105,7 +110,7 @@ def _order_streams(original: Callable[[dist.Work], None], work: dist.Work) -> No
 
 
 def _is_failure(operation: Operation, message: str) -> bool:
-    """As opposed to a mistake in the call. What only gloo lacks cannot be simulated."""
+    """Return whether gloo's error is a failure of communication, rather than a mistake in the call."""
     if errors.is_lacking_in_gloo(message):
         unsupported.refuse(f"this {operation.name} ({message})")
     if errors.ABORT_MARK in message:
@@ -114,9 +119,10 @@ def _is_failure(operation: Operation, message: str) -> bool:
 
 
 def _block(operation: Operation, until_s: float = math.inf, limit_s: float = math.inf) -> None:
-    """For an operation that will never end. `until_s` is when the wait's own timeout, `limit_s`, runs out.
+    """Block on an operation that will never end, until it times out or its group is aborted.
 
-    Only a blocking wait raises. Any other returns once the group is aborted, with the tensors left wrong.
+    `limit_s` is the wait's own timeout, which runs out at `until_s`. Only a blocking wait raises. Any
+    other returns once the group is aborted, and leaves the tensors wrong.
     """
     communicator, policy = operation.communicator, operation.communicator.on_timeout
     if policy is OnTimeout.RAISE and limit_s == math.inf:
@@ -136,7 +142,7 @@ def _block(operation: Operation, until_s: float = math.inf, limit_s: float = mat
 
 
 def _sleep(communicator: Communicator, until_s: float) -> None:
-    """In a wait of gloo's: no signal handler runs, and `faultlab.recovery` sees a blocked thread."""
+    """Sleep inside gloo, so that no signal handler runs and `faultlab.recovery` sees a blocked thread."""
     while not communicator.is_aborted:
         if (group := communicator.group()) is None:
             communicator.is_aborted = True
@@ -170,19 +176,19 @@ def _is_completed(original: Callable[[dist.Work], bool], work: dist.Work) -> boo
 
 
 def wait_natively(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Around C++ that waits, and does not say for what."""
+    """Call C++ code that waits for an unknown operation, and block if that operation has failed."""
     try:
         return original(*args, **kwargs)
     except RuntimeError as error:
         message = str(error)
         if not (errors.is_transport_error(message) or errors.is_lacking_in_gloo(message)):
             raise
-        failed = next((one for one in communicators.unfinished() if one.has_failed), None)
+        failed = next((op for op in communicators.unfinished() if op.has_failed), None)
         if failed is None and _interrupted and errors.ABORT_MARK in message:
             if _interrupted[0].on_timeout is not OnTimeout.RAISE:
                 return None
             raise aborted_error(_interrupted[0]) from None
-        if failed is None or not _is_failure(failed, message):  # that of a group which is really gloo's
+        if failed is None or not _is_failure(failed, message):  # The error is from a real gloo group.
             raise
     _block(failed)
     _interrupted[:] = [failed.communicator]
@@ -190,9 +196,9 @@ def wait_natively(original: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
 
 
 def wait_for_tensor(original: Callable[..., Any], keys: Any, tensor: torch.Tensor) -> Any:
-    """A functional collective."""
+    """Wait for the functional collective that produces a tensor."""
     address = torch._C._storage_address(tensor) if torch._C._has_storage(tensor) else 0  # type: ignore[attr-defined]
-    operations = [one for one in list(pending.values()) if one.output == address]
+    operations = [op for op in list(pending.values()) if op.output == address]
     if not operations:
         result = wait_natively(original, keys, tensor)
         return tensor if result is None else result
@@ -213,7 +219,7 @@ def wait_for_tensor(original: Callable[..., Any], keys: Any, tensor: torch.Tenso
 
 
 def _rebuild_buckets(original: Callable[[Any], bool], reducer: Any) -> Any:
-    """After an abort, NCCL lets the backward pass end, and DDP fails at its next operation."""
+    """Raise NCCL's error after an abort. NCCL lets the backward pass end, and fails the next operation."""
     try:
         return wait_natively(original, reducer)
     except RuntimeError as error:
@@ -238,7 +244,7 @@ def _abort(original: Callable[[Any], None], subject: object) -> None:
 
 
 def _note_abort(group: object) -> None:
-    """Its operations are dropped, since they would keep it alive."""
+    """Mark a group as aborted, and drop its operations, which would keep it alive."""
     if not (communicator := communicators.of_group.get(group)):
         return
     communicator.is_aborted = True

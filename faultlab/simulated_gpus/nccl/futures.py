@@ -1,11 +1,11 @@
-"""`Work.get_future()` for every operation, with NCCL's value: the list of the operation's output tensors.
+"""Gives every operation a future with the value that NCCL's has: the list of its output tensors.
 
-The exception is an even `all_gather`, which NCCL receives into one stacked tensor. Its list holds only that.
+The exception is an even `all_gather`, which NCCL receives into one stacked tensor. Its list has only that.
 
 gloo has no future for a reduce-scatter, a send or a receive, and where an adapter has replaced the tensors,
 its future would hold the wrong ones. So gloo's future is used only for an operation that works in place on
-the program's own tensors. Any other gets a deferred future. That is completed by the first call which needs
-it to be, after waiting for the operation, and so it fails just as `Work.wait` does.
+the program's own tensors. Any other operation gets a deferred future. The first call that needs its result
+waits for the operation and then completes it, so it fails just as `Work.wait` does.
 """
 
 from __future__ import annotations
@@ -25,11 +25,11 @@ from faultlab.simulated_gpus.nccl import communicators, failures
 
 class _Outputs(NamedTuple):
     tensors: list[torch.Tensor]
-    suit_gloos_future: bool
+    are_in_place: bool
     are_stacked: bool
 
     def value(self) -> list[torch.Tensor]:
-        """Call it once the operation is over, unless the tensors suit gloo's future."""
+        """Return the future's value. Unless the tensors `are_in_place`, the operation must be over."""
         return [torch.stack(self.tensors).detach()] if self.are_stacked else self.tensors
 
 
@@ -53,7 +53,7 @@ def install() -> None:
 
 
 def note_outputs(work: dist.Work, name: str, tensors: list[torch.Tensor], *, is_in_place: bool) -> None:
-    """Call it for each operation whose Work the program is given. `name` is the operator's."""
+    """Remember the outputs of an operation whose Work the program is given. `name` is the operator."""
     are_stacked = name == "allgather_" and len({tensor.shape for tensor in tensors}) == 1
     _outputs[work] = _Outputs([] if name == "barrier" else tensors, is_in_place, are_stacked)
 
@@ -61,7 +61,7 @@ def note_outputs(work: dist.Work, name: str, tensors: list[torch.Tensor], *, is_
 def _get_future(original: Callable[[dist.Work], Any], work: dist.Work) -> Any:
     if (outputs := _outputs.get(work)) is None:
         return original(work)
-    if not outputs.suit_gloos_future:
+    if not outputs.are_in_place:
         return _defer([work])
     future = original(work)
     _values[future] = outputs.tensors
@@ -83,22 +83,23 @@ def _defer(works: list[dist.Work]) -> Any:
 
 
 def _complete(future: Any, wait: Callable[[dist.Work], object] = lambda work: on_behalf(work.wait)()) -> None:
-    """The default wait goes through the taps, which would otherwise not see that the thread is blocked."""
+    """Complete a deferred future. The default `wait` goes through the taps, so that they see it block."""
     if isinstance(future, torch._C.Future) and (works := _deferred.get(future)) is not None:
         for work in works:
             wait(work)
-        if _deferred.pop(future, None) is not None:  # another thread may have been first
-            future.set_result([one for work in works if work in _outputs for one in _outputs[work].value()])
+        if _deferred.pop(future, None) is not None:  # Another thread may have been first.
+            values = [_outputs[work].value() for work in works if work in _outputs]
+            future.set_result([tensor for tensors in values for tensor in tensors])
 
 
 def _result(original: Callable[[Any], Any], future: Any) -> Any:
-    """After an abort, NCCL's future still holds the tensors, with whatever is in them."""
+    """Return a future's value. After an abort, that is still the tensors, with whatever is in them."""
     result = failures.wait_natively(original, future)
     return _values.get(future) if result is None else result
 
 
 def _wait(original: Callable[[Any], Any], future: Any) -> Any:
-    _complete(future, failures.wait_unobserved)  # the tap on this call has recorded the wait
+    _complete(future, failures.wait_unobserved)  # The tap on this call has already recorded the wait.
     return _result(original, future)
 
 
@@ -119,7 +120,7 @@ def _collect_all(original: Callable[[list[Any]], Any], futures: list[Any]) -> An
 
 
 class _Coalesced(patching.StandIn):
-    """Takes the place of the one Work that NCCL returns for operations which it launches together."""
+    """Replaces the single Work that NCCL returns for operations which it launches together."""
 
     stands_for = dist.Work
 
@@ -127,7 +128,8 @@ class _Coalesced(patching.StandIn):
         self._works = works
 
     def wait(self, *args: Any, **kwargs: Any) -> bool:
-        return False not in [on_behalf(work.wait)(*args, **kwargs) for work in self._works]
+        results = [on_behalf(work.wait)(*args, **kwargs) for work in self._works]
+        return False not in results
 
     def is_completed(self) -> bool:
         return all(work.is_completed() for work in self._works)

@@ -21,18 +21,18 @@ from faultlab.simulated_gpus.nccl.communicators import Communicator, OnTimeout
 
 _DEFAULT_TIMEOUT = timedelta(seconds=DEFAULT_NCCL_TIMEOUT_S)
 _ALIASES = "torch.distributed"
-# In a group that has both backends, torch gives these to the CPU's.
+# In a group that has both backends, torch sends these calls to the CPU backend.
 _ON_HOST = (
     *("all_gather_object", "gather_object", "broadcast_object_list", "scatter_object_list"),
     *("send_object_list", "recv_object_list", "barrier", "monitored_barrier"),
 )
 
 _set_timeout = dist.ProcessGroupGloo._set_default_timeout  # without the tap
-_is_bound = False  # to a GPU, by `device_id`. Barriers are then NCCL's
+_is_bound = False  # `device_id` has bound the default group to a GPU, so barriers go to NCCL.
 
 
 class ProcessGroupNCCL:
-    """Only its options are of use. They have no effect."""
+    """Stands in for the class that a CPU build lacks, so that programs can create its (ignored) options."""
 
     class NCCLConfig(SimpleNamespace):
         pass
@@ -83,6 +83,7 @@ def _init(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
 
 
 def _build(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Build a gloo group in place of an NCCL group, and register its communicator."""
     args, kwargs = tap.with_argument(args, kwargs, 9, "device_id", None)
     asked = tap.argument(args, kwargs, 3, "backend")
     config = "cuda:nccl" if asked in ("nccl", "undefined") else str(asked)
@@ -99,7 +100,7 @@ def _build(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     c10d._world.pg_map[group], c10d._world.pg_backend_config[group] = (asked, store), config
     communicator = Communicator(group, timeout.total_seconds())
     communicators.of_group[group] = communicator
-    if communicator.on_timeout is OnTimeout.NOTHING:  # a late peer must still be able to arrive
+    if communicator.on_timeout is OnTimeout.NOTHING:  # A late peer must still be able to arrive.
         backend: Any = group._get_backend(devices.CPU)
         _set_timeout(getattr(backend, "wrapped_pg", backend), longest)
     if tap.observer:
@@ -110,7 +111,10 @@ def _build(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _build_host_group(group: dist.ProcessGroup, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
-    """Each backend has an order of its own, which `async_save` relies on. So each needs a gloo group."""
+    """Build a second gloo group for the CPU backend of a mixed group, and return its name.
+
+    Each backend orders its operations separately, and `async_save` relies on that.
+    """
     name = f"{group.group_name}-cpu"
     args, kwargs = tap.with_argument(args, kwargs, 5, "group_name", name)
     args, kwargs = tap.with_argument(args, kwargs, 8, "pg_tag", name)
@@ -129,6 +133,7 @@ def _host_group(group: object) -> dist.ProcessGroup | None:
 
 
 def _routing(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a wrapper that sends a call on a mixed group to its CPU backend, unless it names a GPU."""
     position = list(inspect.signature(function).parameters).index("group")
 
     def route(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -142,14 +147,14 @@ def _routing(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _monitored_barrier(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-    """From 2.14 on, torch asks only whether the group serves the CPU, as a simulated one does."""
+    """Refuse an NCCL group. From 2.14 on, torch would accept it, because it serves the CPU here."""
     if (tap.argument(args, kwargs, 0, "group") or c10d._world.default_pg) in communicators.of_group:
         raise ValueError("monitored_barrier needs a GLOO group, and this one is NCCL's.")
     original(*args, **kwargs)
 
 
 def _with_host_group(original: Callable[..., None], group: object = None) -> None:
-    """The end of the default group is that of all."""
+    """Destroy or abort a group together with its host group. The default group takes all others with it."""
     if group is not None and group is not c10d._world.default_pg and (host := _host_group(group)):
         original(host)
     original(group)
@@ -167,9 +172,10 @@ def _split(
     parent = parent_pg or c10d._get_default_group()
     if parent not in communicators.of_group or not split_ranks:
         return original(parent_pg, split_ranks, timeout, pg_options, group_desc, **kwargs)
-    if (own := next((ranks for ranks in split_ranks if parent.rank() in ranks), None)) is None:
+    members = next((ranks for ranks in split_ranks if parent.rank() in ranks), None)
+    if members is None:
         return None
-    ranks = [dist.get_global_rank(parent, index) for index in own]
+    ranks = [dist.get_global_rank(parent, index) for index in members]
     backend = kwargs.get("backend") or dist.get_backend(parent)
     new_group = on_behalf(dist.new_group)
     return new_group(ranks, timeout, backend, use_local_synchronization=True, group_desc=group_desc)

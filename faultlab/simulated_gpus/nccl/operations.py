@@ -1,6 +1,7 @@
-"""Issuing an operation, just below the tap in the dispatcher.
+"""Issues NCCL's operations on gloo, just below the tap in torch's dispatcher.
 
-Arguments that NCCL accepts and gloo refuses, or treats otherwise.
+NCCL accepts some arguments that gloo refuses or treats differently, such as tensors of uneven sizes. So an
+operator can have an adapter, which rewrites the call and, if necessary, copies the result back afterwards.
 """
 
 from __future__ import annotations
@@ -46,12 +47,13 @@ class _Simulated(operators.Backend):
 
 
 def _issuing(name: str, point: str, operator: Any, redispatch: Redispatch) -> Redispatch:
-    """What takes the place of gloo's implementation of one operator."""
+    """Return the function that replaces gloo's implementation of one operator."""
     arguments = operator._schema.arguments
-    at = {argument.name: position for position, argument in enumerate(arguments)}
+    position_of = {argument.name: position for position, argument in enumerate(arguments)}
     defaults, returns = tuple(argument.default_value for argument in arguments), len(operator._schema.returns)
-    label, adapt = point.replace("_", "").upper(), for_operator(name)
-    group_at, async_at, is_transfer = at["process_group"], at.get("async_op"), point in POINT_TO_POINT
+    label, adapt = point.replace("_", "").upper(), _ADAPTERS.get(name, Request.issue)
+    group_at, async_at = position_of["process_group"], position_of.get("async_op")
+    is_transfer = point in POINT_TO_POINT
     is_in_place = point in ("all_reduce", "broadcast", "reduce")
 
     def issue(keys: Any, *args: Any) -> Any:
@@ -65,12 +67,13 @@ def _issuing(name: str, point: str, operator: Any, redispatch: Redispatch) -> Re
         args += defaults[len(args) :]
         given, tensors = list(args), args[:group_at]
         if any(tensor.requires_grad for value in tensors for tensor in operators.tensors_in(value)):
-            given[:group_at] = map(without_autograd, tensors)
-        request = Request(redispatch, keys, given, at, group, method_args)
+            given[:group_at] = map(_without_autograd, tensors)
+        request = Request(redispatch, keys, given, position_of, group, method_args)
         has_failed = False
         try:
             result = adapt(request)
-            work = _unbox_work(boxed := result[1] if returns == 2 else result)
+            boxed = result[1] if returns == 2 else result
+            work = _unbox_work(boxed)
         except RuntimeError as error:
             if errors.is_lacking_in_gloo(str(error)):
                 unsupported.refuse(f"this {point} ({error})")
@@ -115,7 +118,7 @@ def _first(tensors: Any) -> Any:
 
 
 def _is_on_host(name: str, tensors: Any) -> bool:
-    """Such an operation is gloo's in a group that has both backends, and fails as gloo's do."""
+    """Return whether the tensors are on the host. A mixed group leaves such an operation to real gloo."""
     return name != "barrier" and devices.mark_of(_first(tensors)) == devices.HOST
 
 
@@ -127,36 +130,32 @@ def _address(tensors: Any) -> int | None:
 
 @dataclass(slots=True)
 class Request:
-    """One call of an operator. An adapter changes its arguments, and issues it."""
+    """One call of an operator. An adapter changes the arguments, and then issues the call."""
 
     redispatch: Callable[..., Any]
     keys: Any
     args: list[Any]
-    at: dict[str, int]  # the position of each argument
+    position_of: dict[str, int]  # by the argument's name
     group: dist.ProcessGroup
     method_args: tuple[Any, ...]  # empty if C++ makes the call
-    finish: Callable[[], object] | None = None  # is to be called once it has succeeded
+    finish: Callable[[], object] | None = None  # This must be called once the operation has succeeded.
 
     def issue(self) -> Any:
         return self.redispatch(self.keys, *self.args)
 
 
-def for_operator(name: str) -> Callable[[Request], Any]:
-    return _ADAPTERS.get(name, Request.issue)
-
-
-def without_autograd(value: Any) -> Any:
-    """NCCL writes to memory directly. gloo copies with torch's operators, which autograd may refuse."""
-    return list(map(without_autograd, value)) if type(value) is list else value.data
+def _without_autograd(value: Any) -> Any:
+    """Hide tensors from autograd, which may refuse gloo's copies. NCCL writes to memory directly."""
+    return list(map(_without_autograd, value)) if type(value) is list else value.data
 
 
 def _flat(tensor: Tensor) -> Tensor:
-    """NCCL looks only at the number of elements."""
+    """Flatten a tensor, because NCCL looks only at the number of elements."""
     return tensor.view(-1) if tensor.dim() != 1 and tensor.is_contiguous() else tensor
 
 
 def _as_data(tensor: Tensor) -> Tensor:
-    """gloo knows no 8-bit floats."""
+    """View 8-bit floats as bytes, because gloo does not know them."""
     return tensor.view(torch.uint8) if tensor.is_floating_point() and tensor.element_size() == 1 else tensor
 
 
@@ -165,12 +164,12 @@ def _copy_out(targets: list[Tensor], sources: list[Tensor]) -> None:
         target.detach().copy_(source[: target.numel()].view(target.shape))
 
 
-def _factor(request: Request) -> Any:
-    """Of a PREMUL_SUM, which becomes a SUM. None for any other reduction."""
+def _take_factor(request: Request) -> Any:
+    """Turn a PREMUL_SUM into a SUM and return its factor. Return None for any other reduction."""
     reduction = getattr(request.method_args[-1], "reduceOp", None) if request.method_args else None
     if reduction is None or hash(reduction) != _PREMUL_SUM:
         return None
-    request.args[request.at["reduce_op"]] = torch.classes.c10d.ReduceOp()
+    request.args[request.position_of["reduce_op"]] = torch.classes.c10d.ReduceOp()
     return reduction.__getstate__()[1]
 
 
@@ -180,22 +179,22 @@ def _broadcast(request: Request) -> Any:
 
 
 def _all_reduce(request: Request) -> Any:
-    if (factor := _factor(request)) is not None:
+    if (factor := _take_factor(request)) is not None:
         for tensor in request.args[0]:
             tensor.detach().mul_(factor)
     return request.issue()
 
 
 def _reduce(request: Request) -> Any:
-    """gloo computes in every rank's tensor."""
-    if request.args[request.at["root_rank"]] != request.group.rank():
+    """Reduce a copy on ranks other than the root, because gloo overwrites every rank's tensor."""
+    if request.args[request.position_of["root_rank"]] != request.group.rank():
         request.args[0] = [tensor.detach().clone() for tensor in request.args[0]]
     return _all_reduce(request)
 
 
 def _reduce_scatter_base(request: Request) -> Any:
     output, given = map(_flat, request.args[:2])
-    factor = _factor(request)
+    factor = _take_factor(request)
     request.args[:2] = output, given if factor is None else given.detach() * factor
     return request.issue()
 
@@ -206,7 +205,7 @@ def _all_gather_base(request: Request) -> Any:
 
 
 def _all_gather(request: Request) -> Any:
-    """The ranks' tensors may differ in size."""
+    """Pad the tensors if their sizes differ between ranks."""
     (outputs, *_), (given, *_) = request.args[:2]
     is_even = all(output.shape == given.shape for output in outputs)
     if (
@@ -224,7 +223,7 @@ def _all_gather(request: Request) -> Any:
 
 
 def _all_to_all(request: Request) -> Any:
-    """Likewise. A rank cannot tell whether those of the others do, so it always sends one flat tensor."""
+    """Always send one flat tensor, because a rank cannot tell whether the others have uneven sizes."""
     outputs, inputs, group, *rest = request.args
     if not len(outputs) == len(inputs) == request.group.size():
         return request.issue()
@@ -242,10 +241,10 @@ def _all_to_all_base(request: Request) -> Any:
 
 
 def _transfer(request: Request) -> Any:
-    """NCCL ignores tags."""
+    """Issue a send or a receive without its tag, because NCCL ignores tags."""
     if request.args[2] == request.group.rank():
         unsupported.refuse("a send from a rank to itself")
-    request.args[request.at["tag"]] = 0
+    request.args[request.position_of["tag"]] = 0
     return request.issue()
 
 
