@@ -17,9 +17,9 @@ import psutil
 
 from faultlab.runner.case import Case
 from faultlab.scenario import build
-from faultlab.search.hunt import Hunt
+from faultlab.search.hunt import hunt as hunt_of
 from faultlab.search.scope import Scope
-from faultlab.search.sweep import Sweep
+from faultlab.search.sweep import sweep as sweep_of
 
 HERE = Path(__file__).parent
 KILLS = Scope(("kill",), ("all_reduce",), full=True)
@@ -45,10 +45,12 @@ def bare_s(jobs: int) -> float:
 
 def sweep_s(case: Case, jobs: int) -> float:
     """The same, with the fault-free run, judging and pruning included."""
-    sweep = Sweep(case, KILLS, seed=0, jobs=jobs)
+    sweep = sweep_of(case, KILLS, seed=0, jobs=jobs)
     sweep.run()
     if sweep.counts != {"pass": SWEEP_RUNS}:
-        raise SystemExit(f"the sweep did not pass as it should: {dict(sweep.counts)} {sweep.reasons}")
+        raise SystemExit(
+            f"the sweep did not pass as it should: {dict(sweep.counts)} {sweep.invalid_runs} {sweep.errors}"
+        )
     return sweep.seconds / SWEEP_RUNS
 
 
@@ -69,14 +71,14 @@ def own_megabytes() -> float:
 
 
 def memory_growth(case: Case, runs: int) -> float:
-    hunt = Hunt(case, Scope(("kill",)), seed=0, jobs=max(JOBS), runs=runs)
+    hunt = hunt_of(case, Scope(("kill",)), seed=0, jobs=max(JOBS), runs=runs)
     readings, started = [], time.monotonic()
 
     def read(doing: str, _: object) -> None:
-        if doing == "hunting" and hunt.counts.total() % (runs // READINGS) == 0:
+        if doing == "trying more faults" and hunt.counts.total() % (runs // READINGS) == 0:
             readings.append((psutil.Process().memory_info().rss / 1e6, own_megabytes()))
 
-    hunt.progress = read
+    hunt.on_progress = read
     hunt.run()
     files = sum(path.is_file() for path in hunt.folder.rglob("*"))
     print(f"{runs:,} runs in {time.monotonic() - started:.0f} s: {dict(hunt.counts)}; {files} files left")
@@ -94,7 +96,7 @@ def main() -> int:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as out:
         case = case_in(Path(out), 4)
-        Hunt(case, KILLS, seed=0, jobs=max(JOBS), runs=2 * max(JOBS)).run()  # starts the warm parents
+        hunt_of(case, KILLS, seed=0, jobs=max(JOBS), runs=2 * max(JOBS)).run()  # starts the warm parents
         ratios = [cost_ratio(case, jobs, 1 if args.quick else 3) for jobs in JOBS]
         # What could grow is faultlab's own, so one rank will do, and takes a third of the time.
         growth = memory_growth(case_in(Path(out), 1), 100 if args.quick else max(args.runs, READINGS))

@@ -13,17 +13,18 @@ import random
 import statistics
 import sys
 import tempfile
-from dataclasses import replace
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from faultlab.runner.case import Case
 from faultlab.scenario import Fault, Scenario, load
-from faultlab.search.hunt import Hunt
+from faultlab.search.engine import Budget, Search
+from faultlab.search.experiments import Experiment
+from faultlab.search.hunt import hunt as hunt_of
+from faultlab.search.scenario_search import ScenarioJob, ScenarioPlanner
 from faultlab.search.scope import Scope
-from faultlab.search.search import Search
-from faultlab.search.space.variants import Candidate
-from faultlab.search.sweep import Sweep
+from faultlab.search.sweep import sweep as sweep_of
 
 BUGS = Path(__file__).parent / "planted" / "bugs.yaml"
 TARGET_RATIO = 5
@@ -42,66 +43,58 @@ class Found(Exception):
     pass
 
 
-class RandomKills(Search):
-    """As many ranks as the bug needs, each killed at a random time of the program."""
+class RandomKills(ScenarioPlanner):
+    """Kills as many ranks as the bug needs, each at a random time of the program."""
 
-    kind = "random"
-    runs = kills = 1
-
-    def _explore(self) -> None:
-        draw, span_s = random.Random(self.seed), self._arrivals[-1].t - self._arrivals[0].t
-
-        def candidate() -> Candidate:
-            ranks = draw.sample(range(self.fault_free.run.scenario.ranks), self.kills)
-            return Candidate(
-                tuple(Fault(do="kill", rank=r, later=round(draw.uniform(0, span_s), 4)) for r in ranks)
-            )
-
-        for _ in self._attempts(candidate() for _ in range(self.runs)):
-            pass
+    def _experiments(self) -> Iterator[Experiment]:
+        draw, span_s = random.Random(self.job.seed), self.arrivals[-1].t - self.arrivals[0].t
+        scenario = self.job.scenario
+        while True:
+            ranks = draw.sample(range(scenario.ranks), 2 if "two_faults" in scenario.tags else 1)
+            kills = (Fault(do="kill", rank=rank, later=round(draw.uniform(0, span_s), 4)) for rank in ranks)
+            yield Experiment.of(*kills)
 
 
 def runs_to_failure(search: Search) -> float:
     def stop_if_found(*_: object) -> None:
-        if search.failures:
+        if search.bugs:
             raise Found
 
-    search.progress = stop_if_found
+    search.on_progress = stop_if_found
     with contextlib.suppress(Found):
         search.run()
-    return min((max(1, failure.first_run) for failure in search.failures.values()), default=math.inf)
+    return max(1, search.counts.total()) if search.bugs else math.inf
 
 
 def median_of_random(case: Case, runs: int) -> tuple[float, int]:
-    """And the failures that it rests on. With none, it is as if the next run had failed."""
-    search = RandomKills(case, SWEEP, seed=0, jobs=JOBS)
-    search.runs, search.kills = runs, 2 if "two_faults" in case.scenario.tags else 1
+    """Return the median, and the failures that it rests on. With none, assume that the next run fails."""
+    job = ScenarioJob.in_new_folder("random", case, SWEEP, 0)
+    search = Search(job, [RandomKills(job, SWEEP)], Budget(runs=runs), jobs=JOBS)
     search.run(confirm=False)
     hits = search.counts["fail"]
     return math.ceil(math.log(0.5) / math.log(1 - min(max(hits, 1) / runs, 0.99))), hits
 
 
-def needless_faults(hunt: Hunt) -> int:
-    """Shrinks what the hunt found. A fault is needless if the failure shows twice in two runs without it."""
-    failure = next(iter(hunt.failures.values()))
-    hunt.progress = lambda *_: None
-    hunt._shrink(failure)
-    candidate, signature = failure.result.candidate, failure.result.signature
-    others = (
-        replace(candidate, faults=tuple(f for f in candidate.faults if f is not fault))
-        for fault in candidate.faults
-    )
-    return sum(all(hunt._runner.run(other).shows(signature) for _ in range(2)) for other in others)
+def needless_faults(search: Search) -> int:
+    """Shrink what a hunt has found. A fault is needless if the failure shows in two runs without it."""
+    bug = search.bugs[0]
+    search.on_progress = lambda *_: None
+    search._shrunk(bug)
+
+    def shows(experiment: Experiment) -> bool:
+        return any(found.signature == bug.symptom.signature for found in search.job.run(experiment).findings)
+
+    return sum(shows(fewer) and shows(fewer) for fewer in bug.experiment.with_one_fault_fewer())
 
 
 def alarms(bug: Scenario, out: Path, runs: int) -> tuple[int, int]:
     """Of the repaired twin, and its runs. A search that proves nothing counts as an alarm."""
     twin = Case(bug.replace(env={"REPAIRED": "1"}), out=out)
-    searches = Sweep(twin, SWEEP, seed=0, jobs=JOBS), Hunt(twin, HUNT, seed=0, jobs=JOBS, runs=runs)
+    searches = sweep_of(twin, SWEEP, seed=0, jobs=JOBS), hunt_of(twin, HUNT, seed=0, jobs=JOBS, runs=runs)
     for search in searches:
         search.run(confirm=False)
-        for failure in search.failures.values():
-            print(f"  alarm in the twin: {failure.result.findings[0].message}")
+        for failure in search.bugs:
+            print(f"  alarm in the twin: {failure.symptom.message}")
     return sum(s.outcome != "pass" for s in searches), sum(s.counts.total() for s in searches)
 
 
@@ -116,11 +109,13 @@ class Row(NamedTuple):
 
 def measure(bug: Scenario, out: Path, size: Size) -> Row:
     case = Case(bug, out=out)
-    sweep = runs_to_failure(Sweep(case, SWEEP, seed=0, jobs=1 if "one_point" in bug.tags else JOBS))
+    sweep = runs_to_failure(sweep_of(case, SWEEP, seed=0, jobs=1 if "one_point" in bug.tags else JOBS))
     # Each hunt has an example database of its own, or it would begin with the answer.
-    hunts = [Hunt(case, HUNT, seed=s, runs=MOST_HUNT_RUNS, key=f"{bug.name} {s}") for s in range(size.seeds)]
+    hunts = [
+        hunt_of(case, HUNT, seed=s, runs=MOST_HUNT_RUNS, key=f"{bug.name} {s}") for s in range(size.seeds)
+    ]
     hunt = statistics.median(map(runs_to_failure, hunts))
-    needless = sum(needless_faults(found) for found in [one for one in hunts if one.failures][:1])
+    needless = sum(needless_faults(found) for found in [one for one in hunts if one.bugs][:1])
     median, hits = (None, 0) if "races" in bug.tags else median_of_random(case, size.random_runs)
     row = Row(sweep, hunt, median, needless, *alarms(bug, out / "twins", size.twin_runs))
     by_chance = "-" if median is None else f"{'' if hits else '>'}{median} ({hits}/{size.random_runs})"

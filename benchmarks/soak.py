@@ -19,7 +19,7 @@ from faultlab.harness.processes import pool
 from faultlab.runner.case import Case
 from faultlab.runner.result import Run
 from faultlab.scenario import build
-from faultlab.search.batch import as_finished
+from faultlab.search.engine import as_finished
 
 HERE = Path(__file__).parent
 JOBS = 4

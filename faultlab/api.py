@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 from collections.abc import Callable, Iterable
@@ -107,10 +108,8 @@ class Lab:
 
     def _run_case(self, case: Case) -> Tally:
         tally = self._tally(case)
-        for task in tally.tasks():
-            run = task()
-            tally.add(run)
-            publish_unless_repeated(tally, run)
+        tally.on_trial = functools.partial(publish_unless_repeated, tally)
+        tally.run()
         self._warn_once(map(Problem, case.warnings()))
         return tally
 

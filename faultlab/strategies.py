@@ -8,7 +8,7 @@ from hypothesis.strategies import SearchStrategy
 
 from faultlab.scenario import Fault, Problem, ScenarioError
 from faultlab.search import drawing
-from faultlab.search.arrivals import LONGEST_DELAY_S, Arrival, Move, RankKey
+from faultlab.search.arrivals import LONGEST_DELAY_S, Arrival, Injection, RankKey
 from faultlab.search.scope import HUNT_ACTIONS, scope_of
 
 __all__ = ["faults", "schedules"]
@@ -21,7 +21,7 @@ def faults(
 
     It shrinks towards the first action, the first point, rank 0 and the first arrival.
     """
-    return _moves(ranks, at, do, max_nth).map(Move.fault)
+    return _moves(ranks, at, do, max_nth).map(Injection.fault)
 
 
 def schedules(
@@ -38,14 +38,14 @@ def schedules(
     return lists.map(lambda moves: [move.fault() for move in moves])
 
 
-def _moves(ranks: int, at: Iterable[str], do: Iterable[str], max_nth: int) -> SearchStrategy[Move]:
+def _moves(ranks: int, at: Iterable[str], do: Iterable[str], max_nth: int) -> SearchStrategy[Injection]:
     _require_positive(ranks=ranks, max_nth=max_nth)
     scope = scope_of(do, at, ())
     nths = range(1, max_nth + 1)
     arrivals = [
         Arrival(RankKey(rank), point, nth) for point in scope.points for rank in range(ranks) for nth in nths
     ]
-    strategy = drawing.moves(arrivals, scope.actions, LONGEST_DELAY_S)
+    strategy = drawing.injections(arrivals, scope.actions, LONGEST_DELAY_S)
     if strategy.is_empty:
         raise ScenarioError(
             [Problem(f"no action of {list(scope.actions)} can strike at {list(scope.points)}")]

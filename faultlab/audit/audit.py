@@ -20,7 +20,7 @@ from faultlab.runner.case import drop_workdir
 from faultlab.runner.redaction import trim_output
 from faultlab.runner.result import Run
 from faultlab.scenario.masking import dump_masked
-from faultlab.search.batch import as_finished
+from faultlab.search.engine import as_finished
 from faultlab.search.outcomes import Outcome
 
 _DEPTH_UNTIL_S = 45.0  # with no budget given, so that the whole takes about a minute

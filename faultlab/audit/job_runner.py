@@ -19,7 +19,7 @@ from faultlab.runner.result import Run
 from faultlab.scenario import Scenario
 from faultlab.scenario.check_table import TABLE
 from faultlab.scenario.limits import DURATION_S
-from faultlab.search.space.limits import can_run_out
+from faultlab.search.job import can_run_out
 
 CHECK_OF = {key: check.name for check in TABLE for key in check.keys}
 
@@ -104,5 +104,5 @@ class JobRunner:
             self._patience_s, self._real_limit_s = 0, self._real_limit_s / 3
         self.runs += 1
         self._notes |= dict.fromkeys(self._ports.notes())
-        self._cold_starts |= dict.fromkeys(run._cold_starts())
+        self._cold_starts |= dict.fromkeys(run.cold_starts)
         return run

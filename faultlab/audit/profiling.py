@@ -16,7 +16,7 @@ from faultlab.runner.case import drop_workdir, judged
 from faultlab.runner.result import Run
 from faultlab.scenario import Fault
 from faultlab.scenario.placeholders import escape
-from faultlab.search.batch import as_finished
+from faultlab.search.engine import as_finished
 from faultlab.training.model import Training
 from faultlab.wording import counted, limit, listed
 

@@ -14,7 +14,7 @@ from faultlab.checks.divergence import NO_REPLICAS
 from faultlab.checks.final_state import NOTHING_TO_RESUME, RELAUNCH_SKIPPED
 from faultlab.checks.finite import NO_WEIGHTS
 from faultlab.history.model import Launch
-from faultlab.runner.case import Case
+from faultlab.runner.case import Case, judged
 from faultlab.runner.programs import Function
 from faultlab.runner.redaction import trim_output
 from faultlab.runner.result import Run
@@ -108,7 +108,10 @@ def judged_as_sound(run: Run, case: Case) -> Run:
     expect = {
         key: one for key, one in run.scenario.expect._given().items() if CHECK_OF.get(key) not in dropped
     }
-    return case.judged_again(run, run.scenario.replace(expect=expect | {"ignore": ignored}))
+    assert run.dir
+    return judged(
+        run.scenario.replace(expect=expect | {"ignore": ignored}), run.history, run.dir, run.seed, 0
+    )
 
 
 def reproducer(run: Run, symptom: Symptom) -> Scenario:

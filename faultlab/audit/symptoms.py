@@ -14,7 +14,7 @@ from faultlab.findings import Finding
 from faultlab.history.model import Launch, Wait
 from faultlab.protocol.points import OPERATIONS
 from faultlab.runner.result import Run
-from faultlab.search.space.limits import can_run_out
+from faultlab.search.job import can_run_out
 from faultlab.training.model import Training
 from faultlab.training.saves import pattern_of
 from faultlab.wording import limit

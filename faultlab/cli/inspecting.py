@@ -31,9 +31,9 @@ def points(
     """List the points that a fault-free run reaches."""
     outcomes: list[Outcome] = []
     for scenario in options.scenarios():
-        tally = Tally(Case(without_faults(scenario), out=out))
-        run = tally.case.run(tally.seed, survey=True)
-        tally.add(run)
+        tally = Tally(Case(without_faults(scenario), out=out), 1, survey=True)
+        tally.run()
+        run = tally.deciding
         publish(run)
         if as_json:
             for fields in points_json(run):

@@ -1,22 +1,32 @@
-"""Progress on standard error: a bar with rate and time left on a terminal, or else plain lines."""
+"""Shows progress on standard error: as a bar on a terminal, and as plain lines in a pipe."""
 
 from __future__ import annotations
 
 import contextlib
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from faultlab.cli.common import errors
 from faultlab.report.text import one_line
+from faultlab.search.engine import Search
+from faultlab.search.experiments import Bug
 
 _LINE_INTERVAL_S = 10.0
 
 
+def run_with_progress(search: Search, name: str | None, announcement: Callable[[Bug], str]) -> None:
+    """Run a search, and announce each bug as it is found. After Ctrl-C, `search.interrupted` is set."""
+    with contextlib.suppress(KeyboardInterrupt), Bar(name) as bar:
+        search.on_progress = bar.advance
+        search.on_bug = lambda bug: bar.say(announcement(bug))
+        search.run()
+
+
 class Bar:
-    """With a `name`, a pipe gets a line as each stage begins, and then one every few seconds."""
+    """A progress bar. With a `name`, a pipe gets a line as each phase begins, and one every few seconds."""
 
     def __init__(self, name: str | None = None) -> None:
         self._name, self._line_s = name, time.monotonic()
@@ -28,7 +38,7 @@ class Bar:
             TimeRemainingColumn(),
             console=errors,
             transient=True,
-            redirect_stdout=False,  # or what is meant for a pipe would go to the terminal
+            redirect_stdout=False,  # Otherwise, output that is meant for a pipe would go to the terminal.
             refresh_per_second=4,
             disable=not sys.stderr.isatty(),
         )
@@ -43,7 +53,7 @@ class Bar:
         self._show(False)
 
     def advance(self, doing: str, share: float | None) -> None:
-        """After each run. `share` is how much of `doing` is done, if that is known."""
+        """Update the bar after a run. `share` says how much of `doing` is done, if that is known."""
         if is_new := doing != self._doing:
             self._progress.remove_task(self._task)
             self._task = self._progress.add_task(
@@ -64,18 +74,18 @@ class Bar:
             self.say(", ".join(filter(None, [doing, done, rate])))
 
     def say(self, text: str) -> None:
-        """One line, at once. Without a `name`, nothing."""
+        """Print one line at once, if the bar has a name."""
         if self._name:
             with self.aside():
                 errors.print(f"{one_line(self._name)}: {text}")
 
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:
-        """For printing."""
+        """Hide the bar while the caller prints."""
         self._show(False)
         yield
         self._show(True)
 
     def _show(self, shown: bool) -> None:
-        if not self._progress.disable:  # some releases of rich print a blank line as a disabled bar stops
+        if not self._progress.disable:  # Some releases of rich print a blank line when a disabled bar stops.
             (self._progress.start if shown else self._progress.stop)()

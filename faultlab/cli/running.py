@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections import Counter
-from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
@@ -16,7 +14,7 @@ from faultlab.report.terminal.cases import describe_case, flakiness, publish_unl
 from faultlab.report.text import one_line, printable, with_warnings
 from faultlab.runner.case import Case, choose_seed
 from faultlab.runner.result import Run
-from faultlab.search.batch import as_finished
+from faultlab.search.engine import explore
 from faultlab.search.repeat import Tally
 
 _SUMMARY_WORDS = {
@@ -54,6 +52,7 @@ def run(
             case,
             repeat,
             choose_seed(seed, case.scenario.seed, drawn_seed),
+            jobs=jobs,
             prune=not as_json or (repeat or case.scenario.repeat) > _MOST_KEPT_FOR_JSON,
         )
         for case in cases
@@ -68,22 +67,21 @@ def run(
     if outcomes and not as_json:
         counts = Counter(_SUMMARY_WORDS.get(outcome, outcome) for outcome in outcomes)
         summary = ", ".join(f"{count} {word}" for word, count in counts.most_common())
-        common.console.print(f"\n{summary} (seed {tallies[0].seed})")
+        common.console.print(f"\n{summary} (seed {tallies[0].job.seed})")
     raise typer.Exit(common.INTERRUPTED if interrupted else common.exit_code(outcomes))
 
 
 def _run_all(tallies: list[Tally], jobs: int, *, as_json: bool, verbose: bool) -> None:
-    tasks = (functools.partial(_run_for, tally, task) for tally in tallies for task in tally.tasks())
     planned = sum(tally.planned for tally in tallies)
-    with Bar() as bar, contextlib.closing(as_finished(tasks, jobs)) as runs:
-        for done, (tally, finished) in enumerate(runs, 1):
-            kept = tally.add(finished)
-            publish_unless_repeated(tally, finished)
+    with Bar() as bar, contextlib.closing(explore(tallies, jobs)) as runs:
+        for done, (tally, trial, finished) in enumerate(runs, 1):
+            publish_unless_repeated(tally, trial, finished)
             bar.advance("running", done / planned)
             if as_json:
                 with bar.aside():
-                    common.print_json(_json(tally.case, finished) | ({} if kept else {"dir": None}))
-            if tally.counts.total() == tally.planned:
+                    common.print_json(_json(tally.case, finished) | ({} if trial.dir else {"dir": None}))
+            if tally.is_finished:
+                tally.job.finish()
                 with bar.aside():
                     _print_case(tally, as_json=as_json, verbose=verbose)
 
@@ -102,20 +100,16 @@ def _print_case(tally: Tally, *, as_json: bool, verbose: bool) -> None:
     elif tally.outcome == "fixed":
         common.errors.print(describe_case(tally))
     else:
-        for line in [*flakiness(tally), *map(printable, tally.case.notes())]:
+        for line in [*flakiness(tally), *map(printable, tally.notes())]:
             common.errors.print(f"{one_line(tally.case.scenario.name)}: {line}")
     common.warn(tally.case.warnings())
 
 
 def _print_unfinished(tallies: list[Tally], *, as_json: bool, verbose: bool) -> None:
     common.errors.print("Interrupted. This is what was found so far.", style="yellow")
-    unfinished = [tally for tally in tallies if tally.counts.total() < tally.planned]
+    unfinished = [tally for tally in tallies if not tally.is_finished]
     for tally in unfinished:
         if tally.counts.total():
             (common.errors if as_json else common.console).print(describe_case(tally, verbose=verbose))
     for tally in unfinished:
         common.warn(tally.case.warnings())
-
-
-def _run_for(tally: Tally, task: Callable[[], Run]) -> tuple[Tally, Run]:
-    return tally, task()

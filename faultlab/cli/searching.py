@@ -1,22 +1,24 @@
-"""`faultlab sweep` and `faultlab hunt`"""
+"""The commands `faultlab sweep` and `faultlab hunt`.
+
+Each imports its own code late, so that the other commands start fast.
+"""
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Any
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
 from faultlab.cli import common
-from faultlab.cli.progress import Bar
+from faultlab.cli.progress import run_with_progress
 from faultlab.report.text import printable
 from faultlab.runner.case import Case, choose_seed
+from faultlab.search.engine import Search
 from faultlab.search.scope import HUNT_ACTIONS, SWEEP_ACTIONS, parse_budget, scope_of
-
-if TYPE_CHECKING:
-    from faultlab.search.search import Search
 
 _HUNT_S = 60.0
 _MOST_RUNS = 10**8
@@ -31,125 +33,85 @@ def _actions(default: tuple[str, ...]) -> Any:
     return typer.Option(metavar="ACTION,...", help=f"The actions to try.  [default: {','.join(default)}]")
 
 
+@common.with_scenario_options()
 def sweep(
-    words: common.Words,
+    options: common.ScenarioOptions,
     do: Annotated[list[str] | None, _actions(SWEEP_ACTIONS)] = None,
     at: At = None,
     full: Annotated[
         bool, typer.Option("--full", help="Do not merge similar ranks or loop iterations.")
     ] = False,
-    ranks: common.Ranks = None,
-    time_limit: common.TimeLimit = None,
-    clock: common.Clock = None,
-    gpus: common.Gpus = None,
-    start_method: common.StartMethod = None,
-    allow_write: common.AllowWrite = None,
-    allow_network: common.AllowNetwork = None,
-    no_sandbox: common.NoSandbox = False,
     jobs: common.Jobs = 1,
     seed: common.Seed = None,
     as_json: common.AsJson = False,
     out: common.Out = common.OUT,
 ) -> None:
     """Try each action before and after each point, on each rank."""
-    from faultlab.search.sweep import Sweep
+    from faultlab.search import sweep as sweeping
 
     scope = scope_of(do or (), at or (), SWEEP_ACTIONS, full=full)
-    scenarios = common.scenarios_from(
-        words,
-        ranks,
-        sandbox=common.sandbox_flags(allow_write, allow_network, no_sandbox),
-        time_limit=time_limit,
-        clock=clock,
-        gpus=gpus,
-        start_method=start_method,
-        is_search=True,
-    )
-    cases = [Case(scenario, out=out) for scenario in scenarios]
-    _search(cases, lambda case, seed: Sweep(case, scope, seed=seed, jobs=jobs), seed, as_json)
+    _search_each_case(options, functools.partial(sweeping.sweep, scope=scope, jobs=jobs), seed, as_json, out)
 
 
+@common.with_scenario_options()
 def hunt(
-    words: common.Words,
+    options: common.ScenarioOptions,
     do: Annotated[list[str] | None, _actions(HUNT_ACTIONS)] = None,
     at: At = None,
     budget: Annotated[
         str | None, typer.Option("--for", metavar="DURATION", help="Time for each case.  [default: 60s]")
     ] = None,
     runs: Annotated[int | None, typer.Option(min=1, max=_MOST_RUNS, help="Runs for each case.")] = None,
-    ranks: common.Ranks = None,
-    time_limit: common.TimeLimit = None,
-    clock: common.Clock = None,
-    gpus: common.Gpus = None,
-    start_method: common.StartMethod = None,
-    allow_write: common.AllowWrite = None,
-    allow_network: common.AllowNetwork = None,
-    no_sandbox: common.NoSandbox = False,
     jobs: common.Jobs = 1,
     seed: common.Seed = None,
     as_json: common.AsJson = False,
     out: common.Out = common.OUT,
 ) -> None:
     """Try schedules of several faults and small delays, and shrink those that fail."""
-    os.environ.setdefault(
-        "HYPOTHESIS_STORAGE_DIRECTORY", str(out.resolve() / ".hypothesis")
-    )  # for its caches
-    from faultlab.search.hunt import Hunt
+    # Without this, Hypothesis would leave its caches in the user's folder.
+    os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", str(out.resolve() / ".hypothesis"))
+    from faultlab.search import hunt as hunting
 
     scope = scope_of(do or (), at or (), HUNT_ACTIONS)
-    budget_s = parse_budget(budget) if budget is not None else None if runs else _HUNT_S
-    scenarios = common.scenarios_from(
-        words,
-        ranks,
-        sandbox=common.sandbox_flags(allow_write, allow_network, no_sandbox),
-        time_limit=time_limit,
-        clock=clock,
-        gpus=gpus,
-        start_method=start_method,
-        is_search=True,
-    )
-    cases = [Case(scenario, out=out) for scenario in scenarios]
-
-    def start(case: Case, seed: int) -> Search:
-        return Hunt(case, scope, seed=seed, jobs=jobs, budget_s=budget_s, runs=runs)
-
-    _search(cases, start, seed, as_json)
+    budget_s = None if runs else _HUNT_S
+    if budget is not None:
+        budget_s = parse_budget(budget)
+    start = functools.partial(hunting.hunt, scope=scope, jobs=jobs, budget_s=budget_s, runs=runs)
+    _search_each_case(options, start, seed, as_json, out)
 
 
-def _search(cases: list[Case], start: Callable[[Case, int], Search], seed: int | None, as_json: bool) -> None:
-    from faultlab.report.terminal.searches import announcement, publish_search, summary_json
+def _search_each_case(
+    options: common.ScenarioOptions, start: Callable[..., Search], seed: int | None, as_json: bool, out: Path
+) -> None:
+    from faultlab.report.terminal.searches import announcement, publish_search, summary_json, title
 
-    drawn, summaries, interrupted = choose_seed(), [], False
+    cases = [Case(scenario, out=out) for scenario in options.scenarios(is_search=True)]
+    drawn_seed, summaries = choose_seed(), []
     for case in cases:
-        search = start(case, choose_seed(seed, case.scenario.seed, drawn))
-        name = None if as_json else f"{search.kind} of {search.name}"
+        search = start(case, seed=choose_seed(seed, case.scenario.seed, drawn_seed))
         try:
-            with contextlib.suppress(KeyboardInterrupt), Bar(name) as bar:
-                search.progress = bar.advance
-                search.on_failure = lambda failure: bar.say(announcement(failure))
-                search.run()
+            run_with_progress(search, None if as_json else title(search), announcement)
         finally:
             publish_search(search)
             _print(search, as_json)
         summaries.append(summary_json(search))
-        if interrupted := search.interrupted:
+        if search.interrupted:
             break
     if as_json:
         totals = {key: sum(summary[key] for summary in summaries) for key in ("runs", "failures")}
         common.print_json({"summary": totals, "cases": summaries})
-    raise typer.Exit(
-        common.INTERRUPTED if interrupted else common.exit_code([s["verdict"] for s in summaries])
-    )
+    outcomes = [summary["verdict"] for summary in summaries]
+    raise typer.Exit(common.INTERRUPTED if search.interrupted else common.exit_code(outcomes))
 
 
 def _print(search: Search, as_json: bool) -> None:
-    from faultlab.report.terminal.searches import describe_search, troubles
+    from faultlab.report.terminal.searches import bug_json, describe_search, reasons
 
     common.warn(search.warnings())
     if not as_json:
         common.console.print(describe_search(search))
         return
-    for trouble in troubles(search):
-        common.errors.print(printable(f"{search.name}: {trouble}"))
-    for failure in search.failures.values():
-        common.print_json(failure.to_json())
+    for reason in reasons(search):
+        common.errors.print(printable(f"{search.name}: {reason}"))
+    for bug in search.bugs:
+        common.print_json(bug_json(bug))

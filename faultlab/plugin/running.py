@@ -67,7 +67,7 @@ class TestLab(Lab):
         if folder and (folder / PAGE_FILE).exists():
             self._item.user_properties.append(("faultlab_report", printable(str(folder / PAGE_FILE))))
         if folder and tally.outcome != "pass":
-            folders = [folder, *(alike.dir for alike in tally.signatures.values())]
+            folders = [folder, *(bug.run.dir for bug in tally.bugs)]
             attachment_of(self._item)["folders"] += list(dict.fromkeys(map(str, folders)))
         return tally
 
@@ -90,7 +90,7 @@ def warn(item: pytest.Item, warning: Problem) -> None:
 
 
 def _end_as_all_runs_did(tally: Tally) -> None:
-    if len(tally.signatures) == 1:
+    if len(tally.bugs) == 1:
         end_as_ranks_did(tally.deciding)
 
 

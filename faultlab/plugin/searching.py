@@ -1,4 +1,7 @@
-"""`--fault-sweep` and `--fault-hunt`: a share of a search as a test, and the sum of the shares."""
+"""Implements `--fault-sweep` and `--fault-hunt`.
+
+Each xdist worker runs its share of a search as one test. The controller joins the shares in its summary.
+"""
 
 from __future__ import annotations
 
@@ -14,18 +17,19 @@ from faultlab.plugin import options
 from faultlab.plugin.exchange import attachment_in, attachment_of
 from faultlab.plugin.options import Share
 from faultlab.plugin.running import end_as_ranks_did
-from faultlab.report.sweep_map import Entry, SweepMap
+from faultlab.report.sweep_map import Cell, Entry, SweepMap
 from faultlab.report.terminal.searches import describe_search, headline, publish_search
 from faultlab.report.text import printable
 from faultlab.runner.case import Case
 from faultlab.scenario import ScenarioError
+from faultlab.search.engine import Search
+from faultlab.search.scenario_search import ScenarioJob
 from faultlab.search.scope import HUNT_ACTIONS, SWEEP_ACTIONS, Scope, parse_budget, scope_of
-from faultlab.search.search import Search
-from faultlab.search.sweep import Cell, Sweep
+from faultlab.search.sweep import sweep
 
 
 class Searches:
-    """The plugin's part that exists only in a search."""
+    """The hooks that are registered only if one of the two options is given."""
 
     NAME = "faultlab-searches"
 
@@ -36,7 +40,7 @@ class Searches:
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
         try:
-            _aim(self._config, ())
+            _scope(self._config, ())
             if (budget := self._config.getoption("fault_hunt")) is not None:
                 parse_budget(budget)
         except ScenarioError as error:
@@ -69,14 +73,15 @@ def run_share(item: pytest.Item, case: Case, share: Share) -> None:
         lines = [describe_search(search, replay=replay).plain, *_warnings(search)]
         searches.shares.append({"key": key, "lines": lines})
         raise
-    if isinstance(search, Sweep) and search.has_no_share:
-        pytest.skip("the other workers make all the runs of this sweep")
+    for reason in search.untested():
+        if reason.code == "no-share":
+            pytest.skip(reason.message)
     publish_search(search)
-    _tell(item, search, key)
+    _attach_results(item, search, key)
     _judge(search, replay)
 
 
-def _aim(config: pytest.Config, default: tuple[str, ...]) -> Scope:
+def _scope(config: pytest.Config, default: tuple[str, ...]) -> Scope:
     option = config.getoption
     return scope_of(option("fault_do"), option("fault_at"), default, full=option("fault_full"))
 
@@ -84,46 +89,46 @@ def _aim(config: pytest.Config, default: tuple[str, ...]) -> Scope:
 def _search(config: pytest.Config, case: Case, share: Share, key: str) -> Search:
     seed = options.seed_for(config, case.scenario.seed)
     if share.kind == "sweep":
-        return Sweep(case, _aim(config, SWEEP_ACTIONS), seed=seed, share=(share.number, share.of))
-    from faultlab.search.hunt import Hunt
+        return sweep(case, _scope(config, SWEEP_ACTIONS), seed=seed, share=(share.number, share.of))
+    from faultlab.search.hunt import hunt  # This imports Hypothesis, which is slow.
 
     budget_s = parse_budget(config.getoption("fault_hunt"))
-    scope, seed = _aim(config, HUNT_ACTIONS), seed + share.number
-    return Hunt(case, scope, seed=seed, budget_s=budget_s, key=key if case.function else None)
+    scope, seed = _scope(config, HUNT_ACTIONS), seed + share.number
+    return hunt(case, scope, seed=seed, budget_s=budget_s, key=key if case.function else None)
 
 
 def _warnings(search: Search) -> list[str]:
     return [f"  warning: {printable(options.with_own_flags(warning))}" for warning in search.warnings()]
 
 
-def _tell(item: pytest.Item, search: Search, key: str) -> None:
-    attachment, reproducers = (
-        attachment_of(item),
-        [str(failure.reproducer) for failure in search.failures.values()],
-    )
+def _attach_results(item: pytest.Item, search: Search, key: str) -> None:
+    attachment = attachment_of(item)
+    reproducers = [str(bug.reproducer) for bug in search.bugs]
     attachment["folders"].append(str(search.folder))
     lines = [headline(search).plain, *(f"  reproducer: {printable(path)}" for path in reproducers)]
     lines += _warnings(search)
-    lines += [f"  {printable(note)}" for note in search.case_notes()]
+    lines += [f"  {printable(note)}" for note in search.job.case.notes()]
     attachment["search"] = {"key": key, "lines": lines, "folder": str(search.folder)}
     item.user_properties += [("faultlab_reproducer", printable(path)) for path in reproducers]
-    if isinstance(search, Sweep) and search.cells:
+    if search.trials:
         drawn = SweepMap.of(search)
         rows = {"cells": list(map(list, drawn.cells)), "entries": list(map(list, drawn.entries))}
         attachment["search"]["map"] = {"name": drawn.name, "notes": drawn.notes} | rows
 
 
 def _judge(search: Search, replay: str) -> None:
-    assert search.fault_free
-    end_as_ranks_did(search.fault_free.run)
+    job = search.job
+    assert isinstance(job, ScenarioJob)
+    assert job.fault_free
+    end_as_ranks_did(job.fault_free)
     if search.outcome == "skip":
-        pytest.skip(search.fault_free.run.reasons[0])
+        pytest.skip(job.fault_free.reasons[0])
     if search.outcome != "pass":
         pytest.fail(describe_search(search, replay=replay, with_map=False).plain, pytrace=False)
 
 
 def _summary(searches: list[dict[str, Any]]) -> str:
-    """The shares of each case, with one map for them all."""
+    """Describe the shares of each case, with one map for all of them."""
     blocks = []
     for shares in grouped(searches, lambda share: share["key"]):
         lines = [line for share in shares for line in share["lines"]]

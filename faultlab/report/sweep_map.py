@@ -1,4 +1,7 @@
-"""The map of a sweep: point by rank by action, in the terminal and as a page."""
+"""Draws the map of a sweep, in the terminal and as a page.
+
+Each point is a row, and there is a column for each action and rank.
+"""
 
 from __future__ import annotations
 
@@ -13,18 +16,40 @@ from rich.text import Text
 
 from faultlab.grouping import grouped
 from faultlab.report.text import PAGE_FILE, one_line, with_warnings
-from faultlab.search.sweep import Cell, Sweep
+from faultlab.search.engine import Search
+from faultlab.search.experiments import Trial
 
 MAP_FILE = "map.html"
 
 _MARKS = {"pass": ".", "known": "k", "invalid": "?", "skip": "?", "error": "!"}
 _STYLES = {"pass": "green", "known": "cyan", "fail": "bold red", "error": "bold red"}
 _LEGEND = {"pass": "passed", "known": "known bug", "invalid": "proved nothing", "error": "faultlab broke"}
-_MOST_ROWS = 60  # in the terminal
+_MOST_ROWS = 60  # A longer map shows only the rows that did not pass in the terminal.
+
+
+class Cell(NamedTuple):
+    """One run on the map. It is plain data, so that an xdist worker on another host can send it."""
+
+    order: int  # This is the fault's position in the program.
+    point: str
+    site: str
+    rank: str
+    action: str
+    outcome: str
+    failure: int | None
+    fault: str
+
+    @classmethod
+    def of(cls, trial: Trial) -> Cell:
+        target, (fault,) = trial.experiment.target, trial.experiment.faults
+        assert target
+        point, site, rank, (_, order) = target
+        failure = trial.bugs[0].number if trial.bugs else None
+        return cls(order, point, site, rank, fault.do, trial.outcome, failure, fault.describe())
 
 
 class Entry(NamedTuple):
-    """A failure in the map's key. Its number is its place there, from 1."""
+    """A failure in the map's legend. Its number is its position there, counted from 1."""
 
     signature: str
     message: str
@@ -35,7 +60,7 @@ class Entry(NamedTuple):
 class _Row(NamedTuple):
     point: str
     site: str
-    cells: list[Cell | None]  # by action, then by rank
+    cells: list[Cell | None]  # These are sorted by action, and then by rank.
 
 
 @dataclass
@@ -46,20 +71,18 @@ class SweepMap:
     notes: list[str]
 
     @classmethod
-    def of(cls, sweep: Sweep) -> SweepMap:
+    def of(cls, sweep: Search) -> SweepMap:
         entries = [
             Entry(
-                str(signature),
-                one.result.findings[0].message,
-                f"{one.result.run.dir}/{PAGE_FILE}",
-                str(one.reproducer),
+                bug.symptom.signature, bug.symptom.message, f"{bug.run.dir}/{PAGE_FILE}", str(bug.reproducer)
             )
-            for signature, one in sweep.failures.items()
+            for bug in sweep.bugs
         ]
-        return cls(sweep.name, sweep.cells, entries, with_warnings(sweep.notes(), sweep.warnings()))
+        cells = [Cell.of(trial) for trial in sweep.trials]
+        return cls(sweep.name, cells, entries, with_warnings(sweep.notes(), sweep.warnings()))
 
     def absorb(self, other: SweepMap) -> None:
-        """Takes in another share of the same sweep."""
+        """Add the cells and failures of another worker's share of the same sweep."""
         known = {entry.signature for entry in self.entries}
         self.entries += [entry for entry in other.entries if entry.signature not in known]
         numbers = {entry.signature: number for number, entry in enumerate(self.entries, 1)}
@@ -114,9 +137,9 @@ class SweepMap:
         actions = list(dict.fromkeys(cell.action for cell in cells))
         ranks = sorted({cell.rank for cell in cells}, key=_by_number)
         rows = []
-        for own in grouped(cells, lambda cell: (cell.point, cell.site)):
-            found = {(cell.action, cell.rank): cell for cell in own}
-            rows.append(_Row(own[0].point, own[0].site, [found.get((a, r)) for a in actions for r in ranks]))
+        for row in grouped(cells, lambda cell: (cell.point, cell.site)):
+            found = {(cell.action, cell.rank): cell for cell in row}
+            rows.append(_Row(row[0].point, row[0].site, [found.get((a, r)) for a in actions for r in ranks]))
         return actions, ranks, rows
 
     def _legend(self) -> Iterator[str]:

@@ -1,4 +1,10 @@
-"""A case: one scenario that is run any number of times, with the baselines that its runs share."""
+"""Makes one run of a scenario, from its first launch to its verdict.
+
+1. The run gets a folder, ports and a process tree, and perhaps a sandbox and a private copy.
+2. The harness starts each launch in turn, and records it. `resumes` adds a relaunch of an unfinished job.
+3. The fault-free baselines are added, if an expectation compares the run with them.
+4. The checks judge the history, and the result is stored.
+"""
 
 from __future__ import annotations
 
@@ -34,29 +40,32 @@ from faultlab.scenario import Problem, Scenario, ScenarioError
 from faultlab.training.model import has_succeeded
 
 BeforeRelaunch = Callable[[JobFiles, Launch], object]
+JudgedBy = Callable[[Scenario, History], Scenario]
 
-_LEAST_FREE_BYTES = 1 << 16
+_LEAST_FREE_BYTES = 1 << 16  # With less free space, the program may have failed on a full disk.
 # A signal that interrupts a call while it waits for the sandbox fails that call, which is not the job's bug.
 _MOST_DISTURBED_ATTEMPTS = 2
 
 
 class _Options(NamedTuple):
-    """See `Case.run`."""
+    """The options of one run, which `Case.run` describes."""
 
     survey: bool = False
     real_limit_s: float | None = None
     before_relaunch: BeforeRelaunch | None = None
     before_attempt: Callable[[], object] | None = None
+    judged_by: JudgedBy | None = None
 
 
 def choose_seed(*given: int | None) -> int:
-    """The first that is given, or else a new one."""
+    """Return the first seed that is not None, or else draw one."""
     return next((seed for seed in given if seed is not None), secrets.randbelow(1 << 31))
 
 
 class Case:
-    """Any thread may call `run`. `out` is the folder below which the runs are stored.
+    """One scenario that is run any number of times, with the baselines that its runs share.
 
+    Any thread may call `run`. The runs are stored below `out`.
     `scratch` names further folders that count as the runs' own, such as pytest's base temporary folder.
     """
 
@@ -73,17 +82,17 @@ class Case:
             message = f"{scenario.name} has neither `run` nor `command`; add one, or apply it to marked tests"
             raise ScenarioError([Problem(message, scenario.source)])
         if function and function.address and not (scenario.run or scenario.command):
-            with contextlib.suppress(ScenarioError):  # so that the stored scenario replays it
+            with contextlib.suppress(ScenarioError):  # The stored scenario can then replay the function.
                 scenario = scenario.replace(run=[function.address])
         self.scenario, self.out, self.function = self_contained(scenario), out, function
         is_guarded = scenario.confinement or scenario.has_private_copy
         self._sandbox = sandbox or (CaseSandbox(self.scenario, out, scratch) if is_guarded else None)
-        self.is_single = False  # whether it is run only once
+        self.is_single = False  # This is set if the case is run only once.
         self._baselines = Baselines()
         self._discarded: set[Path] = set()
 
     def anew(self, out: Path) -> Case:
-        """The same case, with baselines of its own, and copies of the same state of the folder."""
+        """Return the same case with its own baselines. Both copy the same snapshot of the user's folder."""
         return Case(self.scenario, out=out, function=self.function, sandbox=self._sandbox)
 
     def notes(self) -> list[str]:
@@ -103,15 +112,17 @@ class Case:
         real_limit_s: float | None = None,
         before_relaunch: BeforeRelaunch | None = None,
         before_attempt: Callable[[], object] | None = None,
+        judged_by: JudgedBy | None = None,
     ) -> Run:
-        """One run, of the scenario or of a variant with other faults. `survey` records every write.
+        """Run the scenario, or a variant of it with other faults. `survey` records every file operation.
 
         With `real_limit_s`, a launch is given up after that much real time, and the run is invalid.
-        `before_relaunch` gets the job's files and the unfinished launch. Unless it answers true, the
+        `before_relaunch` gets the job's files and the unfinished launch. Unless it returns true, the
         relaunch that `resumes` asks for is skipped. A run may have to start over, and `before_attempt` is
-        called before each start.
+        called before each start. `judged_by` gets the scenario and the history, and returns the scenario
+        whose expectations are to judge the run.
 
-        It raises only when it is interrupted: if faultlab breaks, that is the run's verdict.
+        This raises only KeyboardInterrupt. If faultlab breaks, the run has the verdict "error".
         """
         scenario = variant or self.scenario
         seed = choose_seed(seed, scenario.seed)
@@ -122,7 +133,7 @@ class Case:
             if reason := machine.reason_to_skip(scenario):
                 return _unjudged(scenario, "skip", reason, seed, None, started_s)
             folder = folders.new_run_folder(self.out, scenario.name)
-            options = _Options(survey, real_limit_s, before_relaunch, before_attempt)
+            options = _Options(survey, real_limit_s, before_relaunch, before_attempt, judged_by)
             run = self._judged_run(scenario, folder, seed, options, started_s)
             if run.refusal and self._sandbox and not self._sandbox.refusals.has_seen_no_fault:
                 # Only a run with no fault can show whether the job lives with that refusal.
@@ -135,23 +146,15 @@ class Case:
                 storing.store_result(run)
             return run
 
-    def judged_again(self, run: Run, scenario: Scenario) -> Run:
-        """Judge a run by other expectations, which replace those in its folder."""
-        assert run.dir
-        storing.store_scenario(scenario, run.dir, run.seed)
-        return storing.store_result(
-            self._with_refusals(judged(scenario, run.history, run.dir, run.seed, run.seconds))
-        )
-
     def discard(self, run: Run) -> None:
-        """Deletes a run's folder. Baselines are copied from the latest, so that one waits for a later."""
+        """Delete a run's folder. If it holds the baselines, that is put off until another run does."""
         drop_workdir(run)
         with self._baselines.lock:
             self._discarded.update([run.dir] if run.dir else [])
             self._delete(self._discarded - self._baselines.holders())
 
     def finish(self) -> None:
-        """Deletes what `discard` has left, once no run is going on."""
+        """Delete what `discard` has put off. Call this when no run is going on."""
         self._delete(set(self._discarded))
 
     def _delete(self, folders: set[Path]) -> None:
@@ -164,17 +167,18 @@ class Case:
     ) -> Run:
         self._record(scenario, folder, seed, options)
         self._add_baselines(scenario, folder, seed)
-        return self._with_refusals(
-            judged(scenario, reader.read(folder), folder, seed, time.monotonic() - started_s)
-        )
-
-    def _with_refusals(self, run: Run) -> Run:
+        history = reader.read(folder)
+        chosen = options.judged_by(scenario, history) if options.judged_by else scenario
+        if chosen != scenario:
+            storing.store_scenario(chosen, folder, seed)
+        run = judged(chosen, history, folder, seed, time.monotonic() - started_s)
         if not self._sandbox:
             return run
         sentence = self._sandbox.explain_refusals(run.scenario, run.history, run.verdict)
         return run._refused(sentence) if sentence else run
 
     def _record(self, scenario: Scenario, folder: Path, seed: int, options: _Options) -> None:
+        """Record all launches. Start over if the sandbox had to be widened, or has disturbed the run."""
         disturbed = 0
         while True:
             if options.before_attempt:
@@ -210,12 +214,12 @@ class Case:
                 options.real_limit_s,
             )
             shared.workdir.mkdir(exist_ok=True)
-            for number, its in enumerate(scenario.launches(), 1):
+            for number, launch_scenario in enumerate(scenario.launches(), 1):
                 is_relaunch = number > 1 + len(scenario.then)
                 if is_relaunch and not self._is_to_be_relaunched(scenario, shared, options.before_relaunch):
                     break
-                launch(spec_of(its, number, shared, f"{tree.folder}/function"), tree, journal)
-            if shutil.disk_usage(folder).free < _LEAST_FREE_BYTES:  # the program would get the blame
+                launch(spec_of(launch_scenario, number, shared, f"{tree.folder}/function"), tree, journal)
+            if shutil.disk_usage(folder).free < _LEAST_FREE_BYTES:
                 raise OSError(errno.ENOSPC, "No space left on device")
         return sandbox
 
@@ -223,7 +227,7 @@ class Case:
         self, scenario: Scenario, shared: Shared, before_relaunch: BeforeRelaunch | None
     ) -> bool:
         history = reader.read(shared.folder)
-        if has_succeeded(history.launches[-1]):  # only its final state can tell
+        if has_succeeded(history.launches[-1]):  # Only its final state can tell whether it is done.
             self._add_baselines(scenario, shared.folder, shared.seed)
             history = reader.read(shared.folder)
         if not needs_relaunch(scenario, history):
@@ -245,7 +249,7 @@ def judged(scenario: Scenario, history: History, folder: Path, seed: int, second
 
 
 def drop_workdir(run: Run) -> None:
-    """Deletes the files that the program wrote, which may be whole checkpoints. The history stays."""
+    """Delete the files that the program wrote, which may be whole checkpoints. The history stays."""
     if run.dir:
         shutil.rmtree(run.dir / WORK_FOLDER, ignore_errors=True)
 

@@ -25,7 +25,7 @@ class Rank:
     """How the last attempt of a rank ended."""
 
     rank: int
-    exit: int | None  # None if a signal ended it
+    exit: int | None  # This is None if a signal ended the rank.
     signal: str | None
     error: Error | None
     values: dict[str, Any]
@@ -35,7 +35,7 @@ class Rank:
 
     @property
     def output(self) -> str:
-        """Its stdout, then its stderr: the last megabyte of each."""
+        """The last megabyte of its stdout, followed by the last megabyte of its stderr."""
         return "".join(self._process.output.tails(RESULT_BYTES))
 
 
@@ -45,28 +45,36 @@ class Run:
 
     scenario: Scenario
     verdict: Verdict
-    reasons: tuple[str, ...]  # why it is invalid, was skipped, or broke
+    reasons: tuple[str, ...]  # These say why the run is invalid, was skipped, or broke.
     seconds: float
     seed: int
-    dir: Path | None  # None if nothing was started
+    dir: Path | None  # This is None if nothing was started.
     history: History
     judgement: Judgement
-    refusal: str | None = None  # if it failed after the sandbox refused something: what, and how to allow it
+    # If the run failed after the sandbox had refused something, this says what, and how to allow it.
+    refusal: str | None = None
 
     def __repr__(self) -> str:
         return f"<Run of {self.scenario.name}: {self.verdict}>"
 
     @property
     def findings(self) -> tuple[Finding, ...]:
-        """The first cause first."""
+        """The findings of all checks, with the first cause first."""
         return self.judgement.findings
 
     @cached_property
     def ranks(self) -> list[Rank]:
-        """Of the last launch, in order of launcher and rank."""
-        return [
-            _rank(scenario, p) for scenario, launch in self._launches()[-1:] for p in launch.last_attempts
-        ]
+        """The ranks of the last launch, in order of launcher and rank."""
+        if not self.history.launches:
+            return []
+        scenario, launch = self.launches()[-1]
+        return [_rank(scenario, process) for process in launch.last_attempts]
+
+    @property
+    def untested(self) -> tuple[Untested, ...]:
+        """The `reasons`, each with its code. For a run that was skipped or broke, the code is its verdict."""
+        codes = [reason.code for reason in self.judgement.untested] or [self.verdict]
+        return tuple(map(Untested, codes, self.reasons))
 
     def _refused(self, sentence: str) -> Run:
         """Return this run as one that failed after a refusal: invalid, and with no findings."""
@@ -76,21 +84,21 @@ class Run:
         return replace(self, verdict="invalid", reasons=(sentence,), judgement=judgement, refusal=sentence)
 
     def waits(self, rank: int | None = None) -> list[Wait]:
-        """The last launch's waits, of one rank or of all, as they began."""
-        waits = (wait for _, launch in self._launches()[-1:] for wait in launch.waits)
+        """Return the waits of one rank, or of all, in the last launch, in the order in which they began."""
+        waits = self.history.launches[-1].waits if self.history.launches else []
         return [wait for wait in waits if wait.rank is not None and rank in (None, wait.rank)]
 
     @property
-    def _skipped_s(self) -> float:
+    def skipped_s(self) -> float:
         return sum(launch.clock.skipped_s for launch in self.history.launches)
 
     @property
-    def _real_time_reasons(self) -> list[str]:
-        """Why waiting took real time although the clock was to be virtual."""
+    def real_time_reasons(self) -> list[str]:
+        """The reasons why waiting took real time, although the clock was to be virtual."""
         return list(dict.fromkeys(why for launch in self.history.launches for why in launch.clock.reasons))
 
     def to_json(self) -> dict[str, Any]:
-        """What `--json` prints, and result.json holds."""
+        """Return what `--json` prints, and what result.json holds."""
         return (
             {
                 "version": RESULT_VERSION,
@@ -124,17 +132,19 @@ class Run:
     def _clock_json(self) -> dict[str, Any]:
         if self.scenario.clock == "real":
             return {}
-        return {"clock": {"skipped": round(self._skipped_s, 3), "reasons": self._real_time_reasons}}
+        return {"clock": {"skipped": round(self.skipped_s, 3), "reasons": self.real_time_reasons}}
 
-    def _cold_starts(self) -> list[str]:
-        """What a warm run had to start or import cold, and why."""
+    @property
+    def cold_starts(self) -> list[str]:
+        """Notes that say what a warm run had to start or import cold, and why."""
         return list(dict.fromkeys(note for launch in self.history.launches for note in launch.cold_starts))
 
-    def _launches(self) -> list[tuple[Scenario, Launch]]:
+    def launches(self) -> list[tuple[Scenario, Launch]]:
+        """Return the scenario and the history of each launch that took place."""
         return list(zip(self.scenario.launches(), self.history.launches, strict=False))
 
     def _faults_json(self) -> list[dict[str, Any]]:
-        fired = [checks.fired(scenario, launch) for scenario, launch in self._launches()]
+        fired = [checks.fired(scenario, launch) for scenario, launch in self.launches()]
         return [
             {
                 "do": fault.do,
@@ -173,7 +183,7 @@ def _rank(scenario: Scenario, process: Process) -> Rank:
 
 
 def _finite(value: object) -> object:
-    """JSON has no NaN or infinity. Only a value read from the output can be one, as ranks record none."""
+    """Turn NaN and infinity, which JSON lacks, into text. Only a value read from the output can be one."""
     return repr(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 

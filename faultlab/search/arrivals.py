@@ -1,8 +1,7 @@
-"""The file operations at which a search or an audit may aim a fault.
+"""Finds the places in a run at which a search can inject a fault, and turns them into faults.
 
-The arrivals of a run at which a fault could strike, and which of them are alike.
-
-The fault that a search makes of an action and an arrival.
+An arrival is one time that one process reaches a point. It has to be named so that another run reaches it
+too: by rank, point and number, with a glob in place of the parts of a file name that change between runs.
 """
 
 from __future__ import annotations
@@ -32,14 +31,14 @@ from faultlab.wording import counted, rank_numbers
 
 
 def may_aim_at(run: Run, call: Call, *, anywhere: bool = False) -> bool:
-    """False for a file that is not private to the run, and for a compiler's or a cache's."""
+    """Return False for an operation on a file that is shared between runs, or that a compiler wrote."""
     return path_of(call.op) is None or (
         "compiler" not in call.detail and is_own(run, call, anywhere=anywhere)
     )
 
 
 def is_own(run: Run, call: Call, *, anywhere: bool = False) -> bool:
-    """Whether a file operation acts on a file of the run's own. A rename is judged by the new name."""
+    """Return whether a file operation acts on the run's own files. For a rename, the new name counts."""
     assert run.dir, "a run that made calls has a folder"
     folder, path = os.path.realpath(run.dir), call.detail.get("to") or path_of(call.op) or ""
     is_inside = anywhere or "copy" in call.detail or not os.path.isabs(path) or is_within(path, folder)
@@ -48,9 +47,9 @@ def is_own(run: Run, call: Call, *, anywhere: bool = False) -> bool:
 
 T = TypeVar("T")
 
-# Masked secrets, temporary names, ids, pids, steps and ranks.
+# These parts of a file name vary: masked secrets, temporary names, ids, pids, steps and ranks.
 _VARYING = re.compile(r"MASKED_\w+|(?<=tmp)[a-z0-9_]{8}|[0-9a-f]{8,}|\d+")
-_MOST_GLOBS = 100
+_MOST_GLOBS = 100  # Each file operation is matched against each glob, so their number is bounded.
 
 
 class RankKey(NamedTuple):
@@ -62,7 +61,8 @@ class RankKey(NamedTuple):
 
     def __str__(self) -> str:
         launcher = "" if self.launcher is None else f"{self.launcher}/"
-        return f"{launcher}{self.rank}" + f"#{self.attempt}" * (self.attempt > 1)
+        attempt = f"#{self.attempt}" if self.attempt > 1 else ""
+        return f"{launcher}{self.rank}{attempt}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,31 +75,32 @@ class Arrival:
     site: str = ""
     t: float = 0.0
     is_root: bool = False
-    callers: tuple[str, ...] = ()  # the lines that led to `site`, innermost first
+    callers: tuple[str, ...] = ()  # These are the lines that led to `site`, innermost first.
 
     @property
     def place(self) -> tuple[str, ...]:
-        """What the iterations of a loop have in common, and two calls of one helper do not."""
-        is_named = not path_of(self.at) or counts_bytes(self.at)  # a data set or a tree may hold any number
+        """The point and its call stack. Iterations of a loop share it, and two calls of a helper do not."""
+        # Only written files are told apart by name, since a data set may have any number of files.
+        is_named = not path_of(self.at) or counts_bytes(self.at)
         return self.at if is_named else self.at.partition(":")[0], self.site, *self.callers
 
 
-def runs_a_function(scenario: Scenario) -> bool:
-    """A closure and a marked test are functions too."""
+def _runs_a_function(scenario: Scenario) -> bool:
+    """Return whether the program is a function. A closure and a marked test are functions too."""
     return not scenario.command and not (scenario.run and scenario.function is None)
 
 
 def arrivals_of(run: Run, scope: Scope) -> list[Arrival]:
-    """Those of the first launch that `scope` admits, in order of time."""
-    is_function = runs_a_function(run.scenario)
+    """Return the arrivals of the first launch that the scope admits, in order of time."""
+    is_function = _runs_a_function(run.scenario)
     arrivals = []
     for process in run.history.launches[0].ranks if run.history.launches else ():
         rank_key = _rank_key(run, process)
-        inside = not is_function  # a function's group is faultlab's to create and destroy
+        inside = not is_function  # faultlab itself creates and destroys a function's group.
         for call, at, nth in _arrivals(run, process, scope):
             inside |= call.op == "start"
             wanted = scope.admits(call) and (scope.points or (inside and (scope.full or call.parent is None)))
-            # At a call that is left out, another fault strikes first.
+            # A call is left out if another fault fires before it.
             if wanted and not call.left_out and may_aim_at(run, call, anywhere=scope.any_file):
                 site = str(call.site) if call.site and call.op not in ("start", "exit") else ""
                 callers = tuple(map(str, call.callers)) if site else ()
@@ -115,13 +116,13 @@ def _rank_key(run: Run, process: Process) -> RankKey:
 
 
 def _is_root(call: Call) -> bool:
-    """A root is recorded by its rank within the group."""
+    """Return whether the caller is the operation's root, which is recorded by its rank in the group."""
     member = call.group.members.get(call.detail.get("root", -1)) if call.group else None
     return member is not None and member.process is call.process
 
 
 def was_reached(run: Run, arrival: Arrival) -> bool:
-    """Whether another run got there. How often a program polls its store is a matter of timing."""
+    """Return whether another run had this arrival. At a store, any arrival counts, as polling varies."""
     point = literal(arrival.at) or arrival.at
     processes = (
         p
@@ -135,10 +136,10 @@ def was_reached(run: Run, arrival: Arrival) -> bool:
 
 
 def _arrivals(run: Run, process: Process, scope: Scope) -> Iterator[tuple[Call, str, int]]:
-    """Each call, with the `at` and `nth` that name it in another run too."""
+    """Yield each call, with the `at` and `nth` that name it in another run too."""
     calls = calls_as_rank(process)
     globs = {call.op: _glob(run, call.op, scope) for call in calls if path_of(call.op) and scope.admits(call)}
-    if len(set(globs.values())) > _MOST_GLOBS:  # each call is matched against each of them
+    if len(set(globs.values())) > _MOST_GLOBS:
         globs = {op: glob if counts_bytes(op) else op.partition(":")[0] + ":*" for op, glob in globs.items()}
     distinct, counts = set(globs.values()), Counter[str]()
     for call in calls:
@@ -147,13 +148,13 @@ def _arrivals(run: Run, process: Process, scope: Scope) -> Iterator[tuple[Call, 
             counts.update(other for other in distinct if other == point or covers(other, call.op, to))
             if point:
                 yield call, escape(point), counts[point]
-        elif call.op != "connect":  # a wait, but no point
+        elif call.op != "connect":  # Connecting is a wait, but not a point.
             counts[call.op] += 1
             yield call, escape(call.op), counts[call.op]
 
 
 def _glob(run: Run, op: str, scope: Scope) -> str:
-    """A file below `${workdir}` that is not below `cwd` has the run's own folder in its name."""
+    """Turn a file operation into a glob, without the run's own folder and the parts that vary."""
     named = glob.escape(op).replace(glob.escape(f":{run.dir}/{WORK_FOLDER}/"), ":*/", 1)
     if scope.any_file and os.sep in named:
         named = f"{op.partition(':')[0]}:*/{os.path.basename(named)}"
@@ -165,20 +166,27 @@ def ends_and_middle(items: Sequence[T]) -> list[T]:
 
 
 def loops(arrivals: Sequence[Arrival]) -> list[list[Arrival]]:
-    """The arrivals of each process from each call stack."""
+    """Group the arrivals by process and call stack."""
     return grouped(arrivals, lambda arrival: (arrival.rank_key, arrival.place))
 
 
 def merged(arrivals: Sequence[Arrival]) -> tuple[list[Arrival], list[str]]:
-    """The first, a middle one and the last of ranks that do the same, and of each loop; and that in words."""
+    """Keep only the first, middle and last of identical ranks, and of the iterations of each loop.
+
+    This saves runs. Return the arrivals that are kept, and sentences that say what was left out.
+    """
     kept, notes = list[Arrival](), list[str]()
-    processes = sorted(grouped(arrivals, lambda arrival: arrival.rank_key), key=lambda own: own[0].rank_key)
-    for alike in grouped(processes, _conduct):
+    processes = sorted(
+        grouped(arrivals, lambda arrival: arrival.rank_key), key=lambda process: process[0].rank_key
+    )
+    for alike in grouped(processes, _behaviour):
         chosen = ends_and_middle(alike)
         if len(chosen) < len(alike):
-            every, some = (rank_numbers(own[0].rank_key.rank for own in these) for these in (alike, chosen))
+            every, some = (
+                rank_numbers(process[0].rank_key.rank for process in group) for group in (alike, chosen)
+            )
             notes.append(f"{every} reach the same points: tried {some}")
-        for loop in loops([arrival for own in chosen for arrival in own]):
+        for loop in loops([arrival for process in chosen for arrival in process]):
             picked = ends_and_middle(loop)
             kept += picked
             if len(picked) < len(loop):
@@ -188,8 +196,9 @@ def merged(arrivals: Sequence[Arrival]) -> tuple[list[Arrival], list[str]]:
     return sorted(kept, key=lambda arrival: arrival.t), list(dict.fromkeys(notes))
 
 
-def _conduct(own: list[Arrival]) -> tuple[object, ...]:
-    return own[0].rank_key[1:], *((arrival.place, arrival.is_root) for arrival in own)
+def _behaviour(arrivals: list[Arrival]) -> tuple[object, ...]:
+    """Return a key that is equal for processes that reach the same points in the same roles."""
+    return arrivals[0].rank_key[1:], *((arrival.place, arrival.is_root) for arrival in arrivals)
 
 
 LONGEST_DELAY_S = 0.25
@@ -197,11 +206,13 @@ LONGEST_DELAY_S = 0.25
 _DEFAULTS = {"nth": 1, "when": "before", "attempt": 1, "launcher": None}
 
 
-class Move(NamedTuple):
+class Injection(NamedTuple):
+    """An action at an arrival. It is much cheaper to make than the validated `Fault` that it stands for."""
+
     do: str
     when: str
     arrival: Arrival
-    delay_s: float = LONGEST_DELAY_S  # how much time it may cost the program, if it only slows things down
+    delay_s: float = LONGEST_DELAY_S  # A harmless action may cost the program this much time.
 
     def fault(self) -> Fault:
         arrival = self.arrival
@@ -210,6 +221,7 @@ class Move(NamedTuple):
 
 
 def changed(fault: Fault, **keys: object) -> Fault:
+    """Return a copy of the fault with other values for some keys."""
     return _fault(fault._given() | keys)
 
 
@@ -220,19 +232,20 @@ def rank_key_of(fault: Fault) -> RankKey:
 
 @functools.lru_cache(1024)
 def moments(do: str, at: str) -> tuple[str, ...]:
-    """When the action can strike at this point. A point that takes no time has no `after` of its own."""
+    """Return the values of `when` with which the action can be injected at this point."""
     point = point_of(at)
     wanted = (when for when in ACTIONS[do].moments if point and when in point.moments)
-    return tuple(when for when in wanted if _is_valid(Move(do, when, Arrival(RankKey(0), at, 1))))
+    return tuple(when for when in wanted if _is_valid(Injection(do, when, Arrival(RankKey(0), at, 1))))
 
 
-def _is_valid(move: Move) -> bool:
+def _is_valid(injection: Injection) -> bool:
     try:
-        move.fault()
+        injection.fault()
     except ValidationError:
         return False
     return True
 
 
 def _fault(keys: dict[str, Any]) -> Fault:
+    """Make a fault without the keys that have their defaults, so that a reproducer stays short."""
     return Fault(**{key: value for key, value in keys.items() if (key, value) not in _DEFAULTS.items()})

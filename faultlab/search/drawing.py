@@ -1,4 +1,4 @@
-"""Hypothesis strategies for moves, and a way to draw from them outside a test."""
+"""Hypothesis strategies for injections, and a way to draw from them outside a test."""
 
 from __future__ import annotations
 
@@ -8,43 +8,58 @@ from typing import TypeVar
 import hypothesis
 from hypothesis import strategies as st
 
-from faultlab.search.arrivals import Arrival, Move, loops, moments
-from faultlab.search.scope import BENIGN_ACTIONS
+from faultlab.search.arrivals import Arrival, Injection, loops, moments
+from faultlab.search.scope import HARMLESS_ACTIONS
 
 T = TypeVar("T")
 
-_DELAY_SHARES = (1.0, 1.0, 1.0, 0.4, 0.1)  # the longest loses the most races; the others change their order
+# The longest delay loses the most races, and the shorter ones change the order of delayed ranks.
+_DELAY_SHARES = (1.0, 1.0, 1.0, 0.4, 0.1)
 
 
-def moves(arrivals: Sequence[Arrival], actions: Sequence[str], delay_s: float) -> st.SearchStrategy[Move]:
-    """A source line is drawn first, so that a long loop does not crowd out what runs once. May be empty."""
+def injections(
+    arrivals: Sequence[Arrival], actions: Sequence[str], delay_s: float
+) -> st.SearchStrategy[Injection]:
+    """Return a strategy for one injection, which is empty if no action fits any arrival.
+
+    It draws a source line first, so that a long loop does not crowd out the code that runs once.
+    """
     lines = loops(arrivals)
-    choices = [(do, fitting) for do in actions if (fitting := [ln for ln in lines if moments(do, ln[0].at)])]
+    choices = [
+        (do, fitting) for do in actions if (fitting := [line for line in lines if moments(do, line[0].at)])
+    ]
     delays = [max(0.001, round(delay_s * share, 3)) for share in _DELAY_SHARES]
 
     @st.composite
-    def move(draw: st.DrawFn) -> Move:
+    def injection(draw: st.DrawFn) -> Injection:
         def one_of(items: Sequence[T]) -> T:
-            return items[draw(st.integers(0, len(items) - 1))]  # sampled_from would hash every item
+            return items[draw(st.integers(0, len(items) - 1))]  # `sampled_from` would hash every item.
 
         do, fitting = one_of(choices)
         line = one_of(fitting)
         # Bugs gather at the ends of a loop, so each end gets a third of the draws.
         arrival = line[min(max(0, draw(st.integers(0, 3 * len(line) - 1)) - len(line)), len(line) - 1)]
-        return Move(
-            do, one_of(moments(do, arrival.at)), arrival, one_of(delays) if do in BENIGN_ACTIONS else delay_s
+        return Injection(
+            do,
+            one_of(moments(do, arrival.at)),
+            arrival,
+            one_of(delays) if do in HARMLESS_ACTIONS else delay_s,
         )
 
-    return move() if choices else st.nothing()
+    return injection() if choices else st.nothing()
 
 
-def several(move: st.SearchStrategy[Move], least: int, most: int) -> st.SearchStrategy[list[Move]]:
-    """No two at the same moment of the same process."""
-    return st.lists(move, min_size=least, max_size=most, unique_by=lambda move: (move.arrival, move.when))
+def several(
+    injection: st.SearchStrategy[Injection], least: int, most: int
+) -> st.SearchStrategy[list[Injection]]:
+    """Return a strategy for lists of injections, no two of which share a process and a moment."""
+    return st.lists(
+        injection, min_size=least, max_size=most, unique_by=lambda drawn: (drawn.arrival, drawn.when)
+    )
 
 
 def sample(strategy: st.SearchStrategy[T], count: int, seed: int) -> list[T]:
-    """Up to `count` different values. The same seed gives the same ones, whatever profile is loaded."""
+    """Draw up to `count` different values. A seed gives the same ones under any Hypothesis profile."""
     drawn: list[T] = []
 
     @hypothesis.seed(seed)

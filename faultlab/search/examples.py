@@ -1,4 +1,4 @@
-"""The schedules that failed in earlier hunts, in a Hypothesis example database."""
+"""Stores the schedules that made a program fail in a Hypothesis example database, for later searches."""
 
 from __future__ import annotations
 
@@ -7,16 +7,16 @@ from pathlib import Path
 
 from hypothesis.database import DirectoryBasedExampleDatabase
 
-from faultlab.scenario import Fault, parse_fault
-from faultlab.search.space.variants import Candidate
+from faultlab.scenario import parse_fault
+from faultlab.search.experiments import Experiment
 
-FOLDER = ".hypothesis/examples"  # below the folder of runs
+FOLDER = ".hypothesis/examples"  # This lies below the folder of runs.
 
 _VERSION = 1
 
 
 class Examples:
-    """Those of one case. What cannot be read or written gives a warning, and the hunt goes on without it."""
+    """The stored schedules of one case. If one cannot be read or written, the search warns and goes on."""
 
     def __init__(self, out: Path, name: str) -> None:
         self.warnings: list[str] = []
@@ -24,39 +24,42 @@ class Examples:
         self._database = DirectoryBasedExampleDatabase(self._path)
         self._key = f"faultlab hunt {name}".encode(errors="replace")
 
-    def load(self) -> list[Candidate]:
-        candidates, skipped = [], 0
+    def load(self) -> list[Experiment]:
+        experiments, skipped = [], 0
         for entry in sorted(self._database.fetch(self._key)):
             try:
-                candidates.append(_decoded(entry))
+                experiments.append(_decoded(entry))
             except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
                 skipped += 1
         if skipped:
             self._warn(f"has {skipped} damaged or newer entries for this case, which were skipped")
-        return candidates
+        return experiments
 
-    def save(self, candidate: Candidate) -> None:
-        self._database.save(self._key, entry := _encoded(candidate))
-        if entry not in self._database.fetch(self._key):  # it keeps its errors to itself
+    def save(self, experiment: Experiment) -> None:
+        entry = _encoded(experiment)
+        self._database.save(self._key, entry)
+        if entry not in self._database.fetch(self._key):  # Hypothesis does not report a failed write.
             self._warn("cannot be written")
 
-    def forget(self, candidate: Candidate) -> None:
-        self._database.delete(self._key, _encoded(candidate))
+    def forget(self, experiment: Experiment) -> None:
+        self._database.delete(self._key, _encoded(experiment))
 
-    def _warn(self, trouble: str) -> None:
-        warning = f"the example database {self._path} {trouble}; delete it to start afresh"
-        self.warnings += [warning] * (warning not in self.warnings)
-
-
-def _encoded(candidate: Candidate) -> bytes:
-    faults = [fault.describe() for fault in candidate.faults]
-    return json.dumps({"version": _VERSION, "faults": faults, "ranks": candidate.ranks}).encode()
+    def _warn(self, problem: str) -> None:
+        warning = f"the example database {self._path} {problem}; delete it to start afresh"
+        if warning not in self.warnings:
+            self.warnings.append(warning)
 
 
-def _decoded(entry: bytes) -> Candidate:
+def _encoded(experiment: Experiment) -> bytes:
+    (launch,) = experiment.launches
+    faults = [fault.describe() for fault in launch.faults]
+    return json.dumps({"version": _VERSION, "faults": faults, "ranks": launch.ranks}).encode()
+
+
+def _decoded(entry: bytes) -> Experiment:
     fields = json.loads(entry)
-    faults: tuple[Fault, ...] = tuple(map(parse_fault, fields["faults"]))
-    aimed = all(isinstance(fault.rank, tuple) and fault.at for fault in faults)
-    if fields["version"] != _VERSION or not aimed or not isinstance(fields["ranks"], int | None):
-        raise ValueError("not an entry of this version")
-    return Candidate(faults, ranks=fields["ranks"])
+    faults = [parse_fault(text) for text in fields["faults"]]
+    are_aimed = all(isinstance(fault.rank, tuple) and fault.at for fault in faults)
+    if fields["version"] != _VERSION or not are_aimed or not isinstance(fields["ranks"], int | None):
+        raise ValueError("this is not an entry of the current version")
+    return Experiment.of(*faults, ranks=fields["ranks"])

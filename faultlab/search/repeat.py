@@ -1,77 +1,86 @@
-"""Running a case again and again, and what its runs add up to."""
+"""Runs a case as it was written, once or many times. This is what `faultlab run` and a pytest test do."""
 
 from __future__ import annotations
 
-import functools
-from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from pathlib import Path
+import math
+from collections.abc import Iterator
 
+from faultlab.findings import Untested
 from faultlab.runner.case import Case, choose_seed
 from faultlab.runner.result import Run
-from faultlab.search.outcomes import _WORST_LAST, Outcome, _showing, outcome_of
+from faultlab.search.engine import Budget, Planner, Search
+from faultlab.search.experiments import Experiment, Symptom, Trial
+from faultlab.search.job import Job
+from faultlab.search.outcomes import WORST_LAST, Outcome, known_bugs_shown, outcome_of
 
 
-@dataclass
-class Alike:
-    """The failed runs that have one signature. The message and the folder are those of the first."""
+class Repeat(Planner):
+    """Plans the same run again and again, with seeds that count up."""
 
-    message: str
-    dir: Path | None
-    count: int = 0
+    def __init__(self, job: Job, runs: int, *, prune: bool, survey: bool) -> None:
+        super().__init__(job)
+        self.planned, self._prunes, self._survey = runs, prune, survey
+        self.deciding: Run | None = None
+        known_bugs = (launch.known_bug for launch in job.scenario.launches())
+        self.yet_to_show = [known_bug for known_bug in known_bugs if known_bug and known_bug.strict]
+
+    def plan(self) -> Iterator[Experiment]:
+        for index in range(self.planned):
+            yield Experiment(seed=self.job.seed + index, survey=self._survey)
+
+    def judge(self, experiment: Experiment, run: Run) -> Iterator[Symptom | Untested]:
+        """Report the first finding. A known bug is counted too, but only as a warning."""
+        outcome = outcome_of(run)
+        if run.findings:
+            yield Symptom.of(run.findings[0], severity="failure" if outcome == "fail" else "warning")
+        if outcome == "invalid":
+            yield Untested("invalid", " ".join(run.reasons))
+
+    def learn(self, trial: Trial, run: Run) -> None:
+        if trial.outcome == "known":
+            shown = known_bugs_shown(run).values()
+            self.yet_to_show = [known_bug for known_bug in self.yet_to_show if known_bug not in shown]
+        if not self.deciding or WORST_LAST.index(trial.outcome) > WORST_LAST.index(outcome_of(self.deciding)):
+            self.deciding = run
+        if run is self.deciding or trial.outcome != "pass" or not self._prunes:
+            self.job.keep(run)
+        else:
+            trial.dir = None
 
 
-class Tally:
-    """The runs of one case. It keeps only the run that decides, so its memory does not grow.
+class Tally(Search):
+    """The runs of one case. Call `run` to make them, or pass several tallies to `engine.explore`.
 
-    With `prune`, the folders of passing runs are deleted, apart from that of the first run.
+    With `prune`, the folders of passing runs are deleted, apart from the first one.
     """
 
     def __init__(
-        self, case: Case, runs: int | None = None, seed: int | None = None, *, prune: bool = True
+        self,
+        case: Case,
+        runs: int | None = None,
+        seed: int | None = None,
+        *,
+        jobs: int = 1,
+        prune: bool = True,
+        survey: bool = False,
     ) -> None:
-        self.case = case
-        self.planned = runs or case.scenario.repeat
+        self.case, self.planned = case, runs or case.scenario.repeat
         case.is_single = self.planned == 1
-        self.seed = choose_seed(seed, case.scenario.seed)
-        self.counts: Counter[Outcome] = Counter()
-        self.signatures: dict[str, Alike] = {}
-        self.cold_starts: dict[str, None] = {}  # of all its runs
-        self._deciding: tuple[Outcome, Run] | None = None
-        self._prunes = prune
-        bugs = (launch.known_bug for launch in case.scenario.launches())
-        self._yet_to_show = [bug for bug in bugs if bug and bug.strict]
+        job = Job(case, choose_seed(seed, case.scenario.seed))
+        self._repeat = Repeat(job, self.planned, prune=prune, survey=survey)
+        super().__init__(job, [self._repeat], Budget(errors_in_a_row=math.inf, runs_to_confirm=0), jobs=jobs)
 
-    def tasks(self) -> Iterator[Callable[[], Run]]:
-        return (functools.partial(self.case.run, self.seed + index) for index in range(self.planned))
-
-    def add(self, run: Run) -> bool:
-        """Whether the run keeps its folder."""
-        outcome, kept = outcome_of(run), True
-        self.counts[outcome] += 1
-        self.cold_starts |= dict.fromkeys(run._cold_starts())
-        if outcome == "known":
-            shown = _showing(run).values()
-            self._yet_to_show = [bug for bug in self._yet_to_show if bug not in shown]
-        for first in run.findings[:1]:
-            self.signatures.setdefault(first.signature, Alike(first.message, run.dir)).count += 1
-        if self._deciding is None or _WORST_LAST.index(outcome) > _WORST_LAST.index(self._deciding[0]):
-            self._deciding = outcome, run
-        elif self._prunes and outcome == "pass":
-            self.case.discard(run)
-            kept = False
-        if self.counts.total() == self.planned:
-            self.case.finish()
-        return kept
+    @property
+    def is_finished(self) -> bool:
+        return self.counts.total() == self.planned
 
     @property
     def deciding(self) -> Run:
-        """The first of the worst runs."""
-        assert self._deciding, "there has been no run"
-        return self._deciding[1]
+        """The first of the worst runs, which the report shows."""
+        assert self._repeat.deciding, "there has been no run"
+        return self._repeat.deciding
 
     @property
     def outcome(self) -> Outcome:
         outcome = outcome_of(self.deciding)
-        return "fixed" if outcome in ("pass", "known") and self._yet_to_show else outcome
+        return "fixed" if outcome in ("pass", "known") and self._repeat.yet_to_show else outcome

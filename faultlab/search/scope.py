@@ -1,4 +1,4 @@
-"""What a search is to try: which actions, at which points."""
+"""What the user wants a sweep or a hunt to try: which actions, at which points, and for how long."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from faultlab.scenario import Problem, ScenarioError, parse_duration, vocabulary
 
 SWEEP_ACTIONS = default_actions("sweep")
 HUNT_ACTIONS = default_actions("hunt")
-BENIGN_ACTIONS = tuple(name for name, action in ACTIONS.items() if action.is_harmless)
+HARMLESS_ACTIONS = tuple(name for name, action in ACTIONS.items() if action.is_harmless)
 
 _LEAST_BUDGET_S = 1.0
 
@@ -21,19 +21,19 @@ _LEAST_BUDGET_S = 1.0
 @dataclass(frozen=True)
 class Scope:
     actions: tuple[str, ...]
-    points: tuple[str, ...] = ()  # none: those of the program itself
-    full: bool = False  # nothing is merged or left out
-    any_file: bool = False  # every file operation, in any folder; a file is then known by its name alone
+    points: tuple[str, ...] = ()  # If there are none, all points of the program itself are tried.
+    full: bool = False  # Similar ranks and iterations are not merged.
+    any_file: bool = False  # Every file operation in any folder is a point, named by the file's base name.
 
     @property
-    def is_benign(self) -> bool:
-        return all(action in BENIGN_ACTIONS for action in self.actions)
+    def is_harmless(self) -> bool:
+        return all(action in HARMLESS_ACTIONS for action in self.actions)
 
     def names(self, op: str) -> bool:
         return any(covers(point, op) for point in self.points)
 
     def admits(self, call: Call) -> bool:
-        """Of file operations, only writes are tried unless a point or an action asks for the others."""
+        """Return whether a call may get a fault. Of file operations, by default only writes may."""
         if self.points:
             return any(covers(point, call.op, call.detail.get("to")) for point in self.points)
         if path_of(call.op) is None or counts_bytes(call.op) or self.any_file:
@@ -42,7 +42,7 @@ class Scope:
 
 
 def scope_of(do: Iterable[str], at: Iterable[str], default: tuple[str, ...], *, full: bool = False) -> Scope:
-    """Each word may be a list with commas. Raises ScenarioError, with every wrong name."""
+    """Parse `--do` and `--at`, whose words may be lists with commas. Raise ScenarioError for wrong names."""
     problems: list[Problem] = []
     actions = _names(do, lambda name: vocabulary.choose("action", name, tuple(ACTIONS)), problems)
     points = _names(at, vocabulary.point_name, problems)
@@ -63,7 +63,7 @@ def _names(words: Iterable[str], spelled: Callable[[str], str], problems: list[P
 
 
 def parse_budget(text: str) -> float:
-    """A hunt's time, in seconds. Raises ScenarioError."""
+    """Parse the time that a search may take into seconds, or raise ScenarioError."""
     try:
         seconds = parse_duration(text)
     except ValueError as error:

@@ -1,103 +1,86 @@
-"""A sweep: each action, before and after each point, on each rank; one fault a run."""
+"""A sweep tries each action before and after each point, on each rank, with one fault in each run."""
 
 from __future__ import annotations
 
-import contextlib
-from typing import NamedTuple
+from collections.abc import Iterator
 
+from faultlab.findings import Untested
 from faultlab.grouping import grouped
 from faultlab.runner.case import Case
-from faultlab.search.arrivals import Move, merged, moments
+from faultlab.search.arrivals import Injection, merged, moments
+from faultlab.search.engine import Budget, Search
+from faultlab.search.experiments import Experiment, Target
+from faultlab.search.scenario_search import ScenarioJob, ScenarioPlanner
 from faultlab.search.scope import Scope
-from faultlab.search.search import Search
-from faultlab.search.space.variants import Candidate
 
-_MOST_RUNS = 100_000
+_MOST_RUNS = 100_000  # A larger sweep would take hours, and is almost certainly a mistake.
 
 
-class Cell(NamedTuple):
-    """One run on the map. It is plain data, so that it can come back from another host."""
-
-    order: int  # in the candidate
-    point: str  # "before all_reduce #3"
-    site: str
-    rank: str
-    action: str
-    outcome: str
-    failure: int | None
-    fault: str
+def sweep(case: Case, scope: Scope, *, seed: int, jobs: int = 1, share: tuple[int, int] = (0, 1)) -> Search:
+    """Return a sweep that is ready to run. With `share` (i, n), it makes run i of every n, counted from 0."""
+    job = ScenarioJob.in_new_folder(Sweep.name, case, scope, seed)
+    return Search(job, [Sweep(job, scope, share)], Budget(), jobs=jobs, folder=job.folder)
 
 
-class Sweep(Search):
-    """`share` is (i, n): of the planned runs, it makes the i-th of every n, counted from 0."""
+class Sweep(ScenarioPlanner):
+    name = "sweep"
 
-    kind = "sweep"
-
-    def __init__(
-        self, case: Case, scope: Scope, *, seed: int, jobs: int = 1, share: tuple[int, int] = (0, 1)
-    ) -> None:
-        super().__init__(case, scope, seed=seed, jobs=jobs)
-        self.cells: list[Cell] = []
-        self.has_no_share = False
+    def __init__(self, job: ScenarioJob, scope: Scope, share: tuple[int, int] = (0, 1)) -> None:
+        super().__init__(job, scope)
         self._share = share
         self._merges: list[str] = []
 
     def notes(self) -> list[str]:
-        offer = ["a full sweep tries every rank and every arrival"] * bool(self._merges)
-        return super().notes() + [f"merged: {merge}" for merge in self._merges] + offer
+        notes = [f"merged: {merge}" for merge in self._merges]
+        return [*notes, "a full sweep tries every rank and every arrival"] if notes else []
 
-    def _moves(self) -> list[Move]:
-        """In the order of the program, and in the same order wherever the fault-free run was made."""
-        arrivals, self._merges = (self._arrivals, []) if self.scope.full else merged(self._arrivals)
-        processes = grouped(self._arrivals, lambda arrival: arrival.rank_key)
-        position = {arrival: index for own in processes for index, arrival in enumerate(own)}
-        return [
-            Move(do, when, arrival, self._delay_s)
-            for arrival in sorted(arrivals, key=lambda arrival: (position[arrival], arrival.rank_key))
-            for do in self.scope.actions
-            for when in moments(do, arrival.at)
-        ]
-
-    def _explore(self) -> None:
-        moves = self._moves()
-        if len(moves) > _MOST_RUNS:
-            self.obstacle = (
-                f"that would take {len(moves):,} runs, and the limit is {_MOST_RUNS:,}; "
-                "choose fewer points or actions"
-            )
+    def _experiments(self) -> Iterator[Experiment]:
+        injections = self._injections()
+        if len(injections) > _MOST_RUNS:
+            message = f"that would take {len(injections):,} runs, and the limit is {_MOST_RUNS:,}"
+            self._blocker = Untested("too-many-runs", f"{message}; choose fewer points or actions")
             return
         index, shares = self._share
-        own = {moves[order].fault(): (order, moves[order]) for order in _broad_first(moves)[index::shares]}
-        self.has_no_share = not own
-        with contextlib.closing(self._results(Candidate((fault,)) for fault in own)) as results:
-            for result in results:
-                fault, failure = result.candidate.faults[0], self.failures.get(result.signature)
-                order, (do, when, arrival, _) = own[fault]
-                point = (
-                    arrival.at if arrival.at in ("start", "exit") else f"{when} {arrival.at} #{arrival.nth}"
-                )
-                number = failure.number if failure else None
-                self.cells.append(
-                    Cell(
-                        order,
-                        point,
-                        arrival.site,
-                        str(arrival.rank_key),
-                        do,
-                        result.outcome,
-                        number,
-                        fault.describe(),
-                    )
-                )
-                self.progress("sweeping", len(self.cells) / len(own))
+        positions = _each_line_first(injections)[index::shares]
+        self.planned = len(positions)
+        if not positions:
+            self._blocker = Untested("no-share", "the other workers make all the runs of this sweep")
+        for position in positions:
+            _, when, arrival, _ = injection = injections[position]
+            point = arrival.at if arrival.at in ("start", "exit") else f"{when} {arrival.at} #{arrival.nth}"
+            target = Target(point, arrival.site, str(arrival.rank_key), (0, position))
+            yield Experiment.of(injection.fault(), target=target)
+
+    def _injections(self) -> list[Injection]:
+        """List all faults in the order of the program.
+
+        The order does not depend on timing, so that the shares of several workers make up one sweep.
+        """
+        arrivals = self.arrivals
+        if not self.scope.full:
+            arrivals, self._merges = merged(arrivals)
+        by_process = grouped(self.arrivals, lambda arrival: arrival.rank_key)
+        position = {arrival: index for process in by_process for index, arrival in enumerate(process)}
+        return [
+            Injection(action, when, arrival, self.delay_s)
+            for arrival in sorted(arrivals, key=lambda arrival: (position[arrival], arrival.rank_key))
+            for action in self.scope.actions
+            for when in moments(action, arrival.at)
+        ]
 
 
-def _broad_first(moves: list[Move]) -> list[int]:
-    """Their indices. Every source line is tried once before any is tried twice, so failures show early."""
+def _each_line_first(injections: list[Injection]) -> list[int]:
+    """Order the indices so that every source line is tried once before any is tried twice.
+
+    Failures then show early. Within a line, an injection comes later the further it is from the first action,
+    the first moment, the first rank and the first iteration.
+    """
     depths: dict[int, int] = {}
-    for line in grouped(range(len(moves)), lambda index: moves[index].arrival.place):
-        own = [(moves[i].do, moves[i].when, moves[i].arrival.rank_key, moves[i].arrival.nth) for i in line]
-        axes = [{value: n for n, value in enumerate(dict.fromkeys(axis))} for axis in zip(*own, strict=True)]
-        for index, values in zip(line, own, strict=True):
-            depths[index] = sum(axis[value] for axis, value in zip(axes, values, strict=True))
-    return sorted(range(len(moves)), key=depths.__getitem__)
+    for line in grouped(range(len(injections)), lambda index: injections[index].arrival.place):
+        on_line = (injections[index] for index in line)
+        choices = [(action, when, arrival.rank_key, arrival.nth) for action, when, arrival, _ in on_line]
+        axes = [list(dict.fromkeys(axis)) for axis in zip(*choices, strict=True)]
+        numbers = [{value: number for number, value in enumerate(axis)} for axis in axes]
+        for index, choice in zip(line, choices, strict=True):
+            depths[index] = sum(number[value] for number, value in zip(numbers, choice, strict=True))
+    return sorted(range(len(injections)), key=depths.__getitem__)

@@ -49,6 +49,6 @@ def test_a_stall_fails_only_where_no_timeout_could_end_it(tmp_path, timeout, key
 @pytest.mark.slow
 def test_a_sweep_finds_the_same(tmp_path):
     sweep = swept(Case(job(tmp_path, YEARS), out=tmp_path / "out"), "hang", ["barrier", "all_reduce"])
-    (failure,) = sweep.failures.values()
-    assert "blocked in barrier" in failure.result.findings[0].message
-    assert "its timeout: 10,000 days" in failure.result.findings[0].message
+    (failure,) = sweep.bugs
+    assert "blocked in barrier" in failure.symptom.message
+    assert "its timeout: 10,000 days" in failure.symptom.message

@@ -134,7 +134,7 @@ def polls():
 
 
 def broken_watchdog():
-    """It fires after the timeout that a search picks, and before the program's own."""
+    """The watchdog fires before the group's timeout."""
     watchdog = threading.Timer(4, os._exit, (1,))
     watchdog.start()
     try:

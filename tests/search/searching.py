@@ -1,10 +1,11 @@
 from pathlib import Path
 
+from faultlab.report.sweep_map import SweepMap
 from faultlab.runner.case import Case
 from faultlab.scenario import build
-from faultlab.search.hunt import Hunt
+from faultlab.search.hunt import hunt
 from faultlab.search.scope import scope_of
-from faultlab.search.sweep import Sweep
+from faultlab.search.sweep import sweep
 
 PROGRAMS = Path(__file__).with_name("programs.py")
 
@@ -16,15 +17,19 @@ def case_of(program, out, **keys):
 
 
 def swept(case, do, at=(), *, confirm=False, **options):
-    sweep = Sweep(case, scope_of(do, at, ()), seed=1, **options)
-    sweep.run(confirm=confirm)
-    return sweep
+    search = sweep(case, scope_of(do, at, ()), seed=1, **options)
+    search.run(confirm=confirm)
+    return search
 
 
 def hunted(case, do, at=(), *, confirm=False, seed=1, **options):
-    hunt = Hunt(case, scope_of(do, at, ()), seed=seed, **options)
-    hunt.run(confirm=confirm)
-    return hunt
+    search = hunt(case, scope_of(do, at, ()), seed=seed, **options)
+    search.run(confirm=confirm)
+    return search
+
+
+def cells(search):
+    return SweepMap.of(search).cells
 
 
 def run_folders(folder):

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from faultlab import cli
-from faultlab.search.search import Search
+from faultlab.search.engine import Search
 from tests.search.searching import PROGRAMS
 from tests.support import as_in_a_terminal
 
@@ -118,13 +118,13 @@ def test_a_terminal_gets_a_bar_and_the_pipe_only_json(tmp_path, monkeypatch):
 
 
 def test_a_pipe_gets_progress_and_each_failure_as_it_is_found(typed, monkeypatch):
-    monkeypatch.setattr(Search, "_polish", lambda *_: None)
+    monkeypatch.setattr(Search, "_confirm", lambda *_: None)
     code, _, errors = typed("sweep", "--do", "kill", "--at", "start", f"{PROGRAMS}:always_bad_handler")
     first, found, sweeping, *_ = errors.splitlines()
     assert (code, first, sweeping) == (
         1,
-        "sweep of programs: the fault-free run",
-        "sweep of programs: sweeping, 50%",
+        "sweep of programs: the fault-free runs",
+        "sweep of programs: trying each point, 50%",
     )
     assert "found failure 1: " in found
     assert "KeyError" in found

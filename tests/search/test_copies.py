@@ -168,10 +168,10 @@ def test_a_script_elsewhere_is_searched_and_replayed_in_a_copy_of_its_own_folder
             raise KeyError("in the handler") from None
     """
     sweep = swept(case_in(folder, body, home=folder.parent / "beside", ranks=2), "kill", "write:*")
-    (failure,) = sweep.failures.values()
+    (failure,) = sweep.bugs
     assert (sweep.counts, sweep.warnings()) == ({"fail": 2}, [])
     replayed = Case(load(failure.reproducer)[0], out=folder / "other").run()
-    assert replayed.findings[0].signature == failure.result.signature
+    assert replayed.findings[0].signature == failure.symptom.signature
     assert sorted(os.listdir(folder.parent / "beside")) == ["job.py", "x"]
 
 

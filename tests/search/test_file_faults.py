@@ -59,6 +59,6 @@ def test_a_search_finds_a_broken_handler_with_io_error_and_names_what_it_could_n
     (tmp_path / "saves.py").write_text(SAVES)
     (scenario,) = build({"name": "saves", "run": "saves.py:main", "ranks": 1}, here=tmp_path)
     done = search(Case(scenario, out=tmp_path / "out"), "io_error")
-    (signature,) = done.failures
+    (signature,) = (bug.symptom.signature for bug in done.bugs)
     assert "NameError" in signature
     assert any(note.startswith("unobserved: ") and "native.h5" in note for note in done.notes())

@@ -1,37 +1,37 @@
 import pytest
 
 from faultlab.scenario import Fault, load
-from faultlab.search.arrivals import Arrival, RankKey, arrivals_of
-from faultlab.search.candidate_runner import CandidateRunner
+from faultlab.search.arrivals import Arrival, RankKey
 from faultlab.search.examples import FOLDER, Examples
+from faultlab.search.experiments import Experiment
+from faultlab.search.hunt import Schedules
 from faultlab.search.scope import Scope
-from faultlab.search.shrink import Shrinker
-from faultlab.search.space.schedules import Schedules
-from faultlab.search.space.variants import Candidate
 from tests.search.searching import case_of, hunted
 
 
 def shrunk(case, *faults):
-    runner = CandidateRunner(case, 1, benign=False)
-    arrivals = arrivals_of(runner.run(Candidate()).run, Scope(("kill",), ("collective",)))
-    shrinker = Shrinker(runner, runner.run(Candidate(faults)), arrivals, lambda: None)
-    shrinker.shrink()
-    return shrinker.best.candidate
+    """Have a hunt find these faults in its example database, and return what it shrinks them to."""
+    Examples(case.out, case.scenario.name).save(Experiment.of(*faults))
+    search = hunted(case, "kill,delay", "collective", runs=1)
+    (bug,) = search.bugs
+    search._shrunk(bug)
+    return bug.experiment
 
 
 def test_it_follows_one_fault_to_the_second_and_tries_that_first_next_time(tmp_path):
     case = case_of("bad_clean_up", tmp_path)
-    (failure,) = hunted(case, "raise", "point:work,point:clean_up", runs=9).failures.values()
+    (failure,) = hunted(case, "raise", "point:work,point:clean_up", runs=9).bugs
     assert [fault.at for fault in load(failure.reproducer)[0].faults] == ["point:work", "point:clean_up"]
     assert hunted(case, "raise", runs=1, seed=2).counts == {"fail": 1}
     assert hunted(case, "delay", runs=1).counts == {"pass": 1}
 
 
+@pytest.mark.slow
 def test_it_shrinks_to_the_fewest_faults_and_ranks_and_the_earliest_point(tmp_path):
     delay = Fault(do="delay", rank=0, at="all_reduce", duration=0.01)
     kill = Fault(do="kill", rank=2, at="all_reduce", nth=5, when="after")
-    candidate = shrunk(case_of("always_bad_handler", tmp_path, ranks=3), delay, kill)
-    assert ([fault.describe() for fault in candidate.faults], candidate.ranks) == (
+    experiment = shrunk(case_of("always_bad_handler", tmp_path, ranks=3), delay, kill)
+    assert ([fault.describe() for fault in experiment.faults], experiment.ranks) == (
         ["{do: kill, rank: 1, at: all_reduce}"],
         2,
     )
@@ -40,25 +40,16 @@ def test_it_shrinks_to_the_fewest_faults_and_ranks_and_the_earliest_point(tmp_pa
 @pytest.mark.slow
 def test_it_does_not_shrink_to_a_world_size_that_the_program_is_not_written_for(tmp_path):
     case = case_of("counts_ranks", tmp_path, ranks=3, expect={"values": {"result": {"equals": 3}}})
-    candidate = shrunk(case, Fault(do="kill", rank=1, at="all_reduce"))
-    assert (len(candidate.faults), candidate.ranks) == (1, None)
-
-
-@pytest.mark.slow
-def test_it_allows_for_a_failure_that_comes_only_sometimes(tmp_path):
-    (work := tmp_path / "work").mkdir()
-    case = case_of("every_other_run", tmp_path, cwd=str(work))
-    assert shrunk(case, Fault(do="delay", rank=0, duration=0.01)).faults == ()
+    experiment = shrunk(case, Fault(do="kill", rank=1, at="all_reduce"))
+    assert (len(experiment.faults), experiment.ranks) == (1, None)
 
 
 @pytest.mark.slow
 def test_delays_bring_out_a_race_which_is_confirmed_warm_and_cold(tmp_path):
-    (failure,) = hunted(
-        case_of("race", tmp_path), "delay", "point:load", runs=8, confirm=True
-    ).failures.values()
+    (failure,) = hunted(case_of("race", tmp_path), "delay", "point:load", runs=8, confirm=True).bugs
     (fault,) = load(failure.reproducer)[0].faults
     assert (fault.do, fault.rank, fault.at) == ("delay", (0,), "point:load")
-    assert (failure.reproduced[0], failure.cold) == (failure.reproduced[1], True)
+    assert (failure.rate.always_failed, failure.cold) == (True, True)
     assert "runs failed: 100%" in failure.reproducer.read_text()
 
 
@@ -66,7 +57,7 @@ def test_a_flakiness_hunt_keeps_the_scenarios_own_fault(tmp_path):
     kill = {"do": "kill", "rank": 1, "at": "all_reduce", "nth": 2}
     case = case_of("healthy", tmp_path, faults=[kill], expect={"ranks": {"survivors": {"exit": 1}}})
     hunt = hunted(case, "delay", "start", runs=2)
-    assert (hunt.counts, hunt.fault_free.run.ranks[1].signal) == ({"pass": 2}, "SIGKILL")
+    assert (hunt.counts, hunt.job.fault_free.ranks[1].signal) == ({"pass": 2}, "SIGKILL")
 
 
 def test_a_seed_fixes_the_schedules_and_they_soon_cover_every_line():
@@ -94,17 +85,17 @@ def test_a_seed_fixes_the_schedules_and_they_soon_cover_every_line():
     ],
 )
 def test_a_damaged_example_is_skipped_with_a_warning(tmp_path, damage):
-    candidate = Candidate((Fault(do="kill", rank=1, at="write:a*"),), ranks=2)
-    (examples := Examples(tmp_path, "case")).save(candidate)
+    experiment = Experiment.of(Fault(do="kill", rank=1, at="write:a*"), ranks=2)
+    (examples := Examples(tmp_path, "case")).save(experiment)
     (entry,) = (path for path in tmp_path.rglob("*") if path.is_file() and b"kill" in path.read_bytes())
-    assert (examples.load(), examples.warnings) == ([candidate], [])
+    assert ([loaded.launches for loaded in examples.load()], examples.warnings) == ([experiment.launches], [])
     entry.with_name("other").write_bytes(damage)
-    assert examples.load() == [candidate]
+    assert [loaded.launches for loaded in examples.load()] == [experiment.launches]
     assert "damaged or newer" in examples.warnings[0]
 
 
 def test_a_database_that_cannot_be_written_gives_a_warning(tmp_path):
     (tmp_path / FOLDER).parent.write_text("a file")
-    (examples := Examples(tmp_path, "case")).save(Candidate((Fault(do="kill", rank=1),)))
+    (examples := Examples(tmp_path, "case")).save(Experiment.of(Fault(do="kill", rank=1)))
     assert examples.load() == []
     assert "cannot be written" in examples.warnings[0]

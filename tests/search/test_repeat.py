@@ -11,8 +11,7 @@ from tests.support import fault
 
 def repeated(case, runs, **options):
     tally = Tally(case, runs, **options)
-    for task in tally.tasks():
-        tally.add(task())
+    tally.run()
     return tally
 
 

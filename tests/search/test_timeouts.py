@@ -1,4 +1,4 @@
-"""Neither the virtual clock nor the timeout that a search picks may repair a program."""
+"""A search gives the verdict of the program's own timeouts, on either clock."""
 
 import pytest
 
@@ -17,9 +17,9 @@ dist.destroy_process_group()
 """
 
 
-@pytest.fixture(autouse=True, params=["virtual clock", "picked timeouts"])
-def _both_ways(request, monkeypatch):
-    if request.param == "picked timeouts":
+@pytest.fixture(params=["virtual clock", pytest.param("real clock", marks=pytest.mark.slow)])
+def _either_clock(request, monkeypatch):
+    if request.param == "real clock":
         monkeypatch.setattr(machine, "no_virtual_clock", lambda: "there is no library")
 
 
@@ -29,14 +29,15 @@ def script(folder, text, **keys):
 
 
 def checks_of(sweep):
-    return [failure.result.findings[0].check for failure in sweep.failures.values()]
+    return [failure.symptom.findings[0].check for failure in sweep.bugs]
 
 
 def replayed(sweep):
-    (failure,) = sweep.failures.values()
+    (failure,) = sweep.bugs
     return Case(load(failure.reproducer)[0], out=sweep.folder).run()
 
 
+@pytest.mark.usefixtures("_either_clock")
 def test_a_wait_with_the_default_timeout_is_a_hang_and_the_reproducer_shows_it(tmp_path):
     sweep = swept(script(tmp_path, SUBGROUP.format("")), "hang", "all_reduce", share=(0, 4))
     assert checks_of(sweep) == ["hang"]
@@ -45,9 +46,9 @@ def test_a_wait_with_the_default_timeout_is_a_hang_and_the_reproducer_shows_it(t
     assert (run.scenario.comm_timeout, run.findings[0].check) == (None, "hang")
 
 
-@pytest.mark.slow
+@pytest.mark.usefixtures("_either_clock")
 @pytest.mark.parametrize(
-    ("arguments", "keys"), [("timeout=timedelta(seconds=20)", {}), ("", {"comm_timeout": 2})]
+    ("arguments", "keys"), [("timeout=timedelta(seconds=3)", {}), ("", {"comm_timeout": 2})]
 )
 def test_a_timeout_within_the_time_limit_passes(tmp_path, arguments, keys):
     sweep = swept(script(tmp_path, SUBGROUP.format(arguments), **keys), "hang", "all_reduce", share=(0, 4))
@@ -55,7 +56,7 @@ def test_a_timeout_within_the_time_limit_passes(tmp_path, arguments, keys):
 
 
 @pytest.mark.slow
-def test_a_picked_time_limit_is_no_longer_than_that_of_a_plain_run(tmp_path):
+def test_a_timeout_beyond_the_time_limit_is_a_hang_as_in_a_plain_run(tmp_path):
     sweep = swept(case_of("reduce", tmp_path, comm_timeout=100), "hang", "start", share=(0, 2))
     assert checks_of(sweep) == ["hang"]
 
@@ -67,7 +68,7 @@ def test_an_operation_that_is_polled_is_judged_by_its_own_timeout_too(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_watchdog_that_is_slower_than_the_picked_timeout_gets_its_turn(tmp_path):
+def test_a_watchdog_gets_its_turn_before_the_timeout(tmp_path):
     sweep = swept(case_of("broken_watchdog", tmp_path), "hang", "start", share=(0, 2))
     assert checks_of(sweep) == ["cleanup"]
     assert replayed(sweep).findings[0].check == "cleanup"

@@ -10,6 +10,7 @@ from rich.text import Text
 from faultlab.report.terminal import run_report
 from faultlab.report.text import HEADINGS, headline, one_line, printable, remarks
 from faultlab.runner.result import Run
+from faultlab.search.experiments import Trial
 from faultlab.search.outcomes import describe_rate
 from faultlab.search.repeat import Tally
 from faultlab.wording import limit
@@ -30,9 +31,9 @@ def publish(run: Run) -> Path | None:
     return None
 
 
-def publish_unless_repeated(tally: Tally, run: Run) -> None:
+def publish_unless_repeated(tally: Tally, trial: Trial, run: Run) -> None:
     """Publish the run that was just added to a tally, unless many like it have been published."""
-    alike = tally.signatures[run.findings[0].signature].count if run.findings else tally.counts[run.verdict]
+    alike = trial.bugs[0].seen if trial.bugs else tally.counts[run.verdict]
     if alike <= _MOST_PAGES or run is tally.deciding:
         publish(run)
 
@@ -55,7 +56,7 @@ def describe_case(tally: Tally, *, verbose: bool = False) -> Text:
 def _remark(tally: Tally) -> str:
     run = tally.deciding
     if tally.outcome == "pass":
-        skipped = f", and {limit(round(run._skipped_s))} skipped" if run._skipped_s >= 1 else ""
+        skipped = f", and {limit(round(run.skipped_s))} skipped" if run.skipped_s >= 1 else ""
         return f" ({run.seconds:.2f} s{skipped})"
     if tally.outcome == "known":
         return f": {printable(headline(run.judgement))}"
@@ -75,10 +76,10 @@ def flakiness(tally: Tally) -> list[str]:
     for outcome in ("invalid", "error", "skip"):
         if counts[outcome]:
             lines.append(f"{counts[outcome]:,} more with the verdict {outcome}: not counted")
-    groups = sorted(tally.signatures.values(), key=lambda alike: -alike.count)
+    groups = sorted(tally.bugs, key=lambda bug: -bug.seen)
     lines += [
-        f"{alike.count:5,}x {one_line(alike.message)} ({printable(str(alike.dir))})"
-        for alike in groups[:_MOST_SIGNATURES]
+        f"{bug.seen:5,}x {one_line(bug.symptom.message)} ({printable(str(bug.run.dir))})"
+        for bug in groups[:_MOST_SIGNATURES]
     ]
     if len(groups) > _MOST_SIGNATURES:
         lines.append(f"and {len(groups) - _MOST_SIGNATURES:,} more kinds")
@@ -87,11 +88,11 @@ def flakiness(tally: Tally) -> list[str]:
 
 def _notes(tally: Tally) -> list[str]:
     notes = flakiness(tally)
-    notes += map(printable, tally.case.notes())
-    notes += [f"waiting took real time: {one_line(why)}" for why in tally.deciding._real_time_reasons]
+    notes += map(printable, tally.notes())
+    notes += [f"waiting took real time: {one_line(why)}" for why in tally.deciding.real_time_reasons]
     if tally.outcome == "invalid" and tally.deciding.findings:
         notes.append("this looks like the known bug, but proves nothing, as a fault did not take place")
-    notes += map(one_line, tally.cold_starts)
+    notes += map(one_line, tally.job.cold_starts)
     if tally.planned == 1 and (slow := _slow_imports(tally.deciding)):
         notes.append(
             f"imports took much of this run; to pay for them once, add `preload: [{', '.join(slow)}]`"

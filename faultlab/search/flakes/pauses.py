@@ -20,7 +20,7 @@ from faultlab.protocol.actions import ACTIONS
 from faultlab.protocol.existing_tests import BACKEND_CALLS, SLEEP
 from faultlab.protocol.points import COLLECTIVES, LIFE_CYCLE, OPERATIONS, path_of
 from faultlab.scenario import Fault
-from faultlab.search.arrivals import Arrival, Move, arrivals_of, changed, merged, moments
+from faultlab.search.arrivals import Arrival, Injection, arrivals_of, changed, merged, moments
 from faultlab.search.flakes.runs import Result, Schedule
 from faultlab.search.scope import Scope
 
@@ -53,7 +53,9 @@ class Schedules:
         # Of a combination. Holds end one at a time, whereas delays can overlap and change the order.
         self._kinds = [("hold", self._hold_s)] * 2 + [("delay", _DELAY_S), ("delay", _DELAY_S / 10)]
         self._last = {one.rank_key: one for one in self.arrivals if one.at in _SYNCHRONIZING}
-        self._moves = self._in_order([Move("hold", when, a) for a in kept for when in moments("hold", a.at)])
+        self._moves = self._in_order(
+            [Injection("hold", when, a) for a in kept for when in moments("hold", a.at)]
+        )
 
     def systematic(self, *, from_the_start: bool = False) -> list[Schedule]:
         """A hold at each distinct point, and then the delays that a hold does not stand for.
@@ -78,13 +80,13 @@ class Schedules:
         kept = {move.arrival for move in self._moves}
         merged_away = [arrival for arrival in self.arrivals if arrival not in kept]
         random.Random(self._seed).shuffle(merged_away)
-        moves = (Move("hold", "after" if a.at in _SYNCHRONIZING else "before", a) for a in merged_away)
+        moves = (Injection("hold", "after" if a.at in _SYNCHRONIZING else "before", a) for a in merged_away)
         holds = ((self._fault(move, self._hold_s),) for move in moves)
         return filter(None, itertools.chain.from_iterable(itertools.zip_longest(holds, self.combinations())))
 
     def combinations(self) -> Iterator[Schedule]:
         """Until many draws in a row bring nothing new."""
-        seen, generator, repeated = set[frozenset[Move]](), random.Random(self._seed), 0
+        seen, generator, repeated = set[frozenset[Injection]](), random.Random(self._seed), 0
         while len(self._moves) > 1 and repeated < _MOST_REPEATED:
             count = generator.randint(2, min(_MOST_COMBINED, len(self._moves)))
             kinds = generator.choices(self._kinds, k=count)
@@ -137,11 +139,11 @@ class Schedules:
         timeout_s = of_group(self._launch, arrival)
         return min(LONGEST_PAUSE_S, round(_NEAR_TIMEOUT * timeout_s, 4))
 
-    def _fault(self, move: Move, seconds: float) -> Fault:
+    def _fault(self, move: Injection, seconds: float) -> Fault:
         fault, seconds = move.fault(), min(seconds, self.longest_s(move.arrival))
         return fault if seconds == fault.duration else changed(fault, duration=seconds)
 
-    def _delays(self, moves: list[Move]) -> Iterator[Fault]:
+    def _delays(self, moves: list[Injection]) -> Iterator[Fault]:
         for move in moves:
             for seconds in self._delays_s(move.arrival):
                 yield self._fault(move._replace(do="delay"), seconds)
@@ -155,16 +157,16 @@ class Schedules:
             sizes.add(_MARGIN * self._unseen_sleep_s + _DELAY_S)
         return sorted(round(seconds, 3) for seconds in sizes)
 
-    def _in_order(self, moves: list[Move]) -> list[Move]:
+    def _in_order(self, moves: list[Injection]) -> list[Injection]:
         """Each line is tried once on each rank before any is tried twice."""
-        turns: dict[Move, int] = {}
+        turns: dict[Injection, int] = {}
         for alike in grouped(
             moves[::-1], lambda move: (move.arrival.rank_key, move.arrival.place, move.when)
         ):
             turns |= {move: turn for turn, move in enumerate(alike)}
         return sorted(moves, key=lambda move: (turns[move], self._stage(move), -move.arrival.t))
 
-    def _stage(self, move: Move) -> int:
+    def _stage(self, move: Injection) -> int:
         """A hold after one point does much the same as one before the next, so those come last."""
         arrival, is_before = move.arrival, move.when == "before"
         if arrival == self._last.get(arrival.rank_key):

@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from typing import Literal
 
 from faultlab.search.examples import Examples
+from faultlab.search.experiments import Experiment
 from faultlab.search.flakes.pauses import Schedules
 from faultlab.search.flakes.proof import Proof, Suspect
 from faultlab.search.flakes.runs import ExistingTest, Result, Runner, Schedule
 from faultlab.search.flakes.survey import survey
 from faultlab.search.flakes.trials import Trials
-from faultlab.search.space.variants import Candidate
 
 _LIKELIEST = 8  # pauses, which each test gets before any gets more
 _MOST_UNCONFIRMED = 2  # each costs several cold runs
@@ -124,7 +124,7 @@ class FlakeSearch:
             yield Stage.SURVEY
             self._try(schedule)
             if not self.suspects:
-                self.examples.forget(Candidate(schedule))
+                self.examples.forget(Experiment.of(*schedule))
         for schedule in self._systematic():
             yield (stage := Stage.LIKELIEST if self.tried + self.missed < _LIKELIEST else Stage.SYSTEMATIC)
             has_fired = self._try(schedule)
@@ -174,7 +174,7 @@ class FlakeSearch:
 
     def _found(self, suspect: Suspect) -> None:
         self.find = suspect
-        self.examples.save(Candidate(suspect.schedule))
+        self.examples.save(Experiment.of(*suspect.schedule))
 
 
 def _verdict_of(own: Result, obstacle: str) -> Verdict:

@@ -10,7 +10,7 @@ from faultlab.harness.clock import controller
 from faultlab.runner.case import Case
 from faultlab.scenario import Scenario
 from faultlab.search.scope import SWEEP_ACTIONS, scope_of
-from faultlab.search.sweep import Sweep
+from faultlab.search.sweep import sweep as sweep_of
 from tests.support import checks_of, fault, faultlab, launch_of, script, three_steps
 
 ONE_STEP = """
@@ -83,7 +83,7 @@ def test_a_loaders_worker_that_has_long_been_idle_notices_its_parents_death(lab,
 
 def swept(tmp_path, body, **keys):
     case = Case(Scenario(run=script(tmp_path, body), **keys), out=tmp_path)
-    sweep = Sweep(case, scope_of(["hang"], ["all_reduce"], SWEEP_ACTIONS), seed=0)
+    sweep = sweep_of(case, scope_of(["hang"], ["all_reduce"], SWEEP_ACTIONS), seed=0)
     sweep.run(confirm=False)
     return sweep
 
@@ -99,21 +99,20 @@ def test_a_search_reaches_the_error_path_behind_the_programs_own_timeout(tmp_pat
         dist.destroy_process_group()
     """
     sweep = swept(tmp_path, body)
-    messages = [failure.result.findings[0].message for failure in sweep.failures.values()]
+    messages = [failure.symptom.message for failure in sweep.bugs]
     assert any("NameError" in message for message in messages), messages
-    assert not any("picked" in note for note in sweep.notes())
-    assert all("comm_timeout" not in failure.reproducer.read_text() for failure in sweep.failures.values())
+    assert not any("real time" in note for note in sweep.notes())
+    assert all("comm_timeout" not in failure.reproducer.read_text() for failure in sweep.bugs)
 
 
 @pytest.mark.slow
-def test_a_search_picks_timeouts_where_time_cannot_jump(tmp_path):
+def test_a_search_says_why_time_cannot_jump(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as outside:
         connect = f"import socket; line = socket.create_connection({outside.getsockname()})"
-        body = connect + ONE_STEP.replace('"gloo"', '"gloo", timeout=timedelta(seconds=20)')
+        body = connect + ONE_STEP.replace('"gloo"', '"gloo", timeout=timedelta(seconds=2)')
         sweep = swept(tmp_path, body, sandbox={"network": "{}:{}".format(*outside.getsockname())})
     assert sweep.outcome == "pass"
-    assert "outside the run" in sweep.notes()[-2]
-    assert "picked comm_timeout" in sweep.notes()[-1]
+    assert "outside the run" in sweep.notes()[-1]
 
 
 @pytest.mark.slow

@@ -1,0 +1,423 @@
+"""The search engine. Repeats, sweeps, hunts, audits and the flake hunter all use this one loop.
+
+1. **Profile.** The job runs the program without faults, and settles how it has to be run.
+2. **Plan.** Each planner proposes experiments. They are merged by priority, and the planners take turns.
+3. **Run.** Several experiments run at a time, for as long as the budget lasts.
+4. **Judge.** The planner reads each run once. Symptoms that have the same signature become one bug, and a new
+   bug gets its reproducer at once.
+5. **Confirm.** Each failure is shrunk, repeated, and tried from a cold start.
+
+Experiments are taken from a planner only when a worker is free, so a plan can depend on earlier runs. Only
+the runs themselves happen in other threads.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import heapq
+import itertools
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from faultlab.findings import Untested
+from faultlab.harness.processes import pool
+from faultlab.runner.result import Run
+from faultlab.scenario import Scenario
+from faultlab.scenario.masking import dump_masked
+from faultlab.search.confirming import Confirmation
+from faultlab.search.experiments import Bug, Experiment, Priority, Symptom, Trial
+from faultlab.search.job import MOST_EXAMPLES, Job
+from faultlab.search.outcomes import RUNS_FOR_A_RATE, Outcome, outcome_of
+
+T = TypeVar("T")
+S = TypeVar("S", bound="Search")
+
+_MOST_CONFIRMED = 10  # Each confirmation costs a cold start, and nobody fixes more bugs than this at once.
+_LONG_HANG_S = 45.0  # A hang that takes this much real time to show is not repeated.
+_FEWEST_REPEATS, _MOST_REPEATS = 10, 50  # These bound the `repeat` of an unreliable reproducer.
+
+
+class Planner:
+    """Chooses the experiments of a search, and judges their runs. Only `plan` and `judge` are required."""
+
+    name = ""
+    planned = 0  # This is the number of required experiments, if the planner knows it.
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+
+    def plan(self) -> Iterator[Experiment]:
+        """Yield experiments in order of priority. The job has been profiled."""
+        raise NotImplementedError
+
+    def judge(self, experiment: Experiment, run: Run) -> Iterable[Symptom | Untested]:
+        """Yield what is wrong in the run, or why it proves nothing. This must have no side effects."""
+        raise NotImplementedError
+
+    def learn(self, trial: Trial, run: Run) -> None:
+        """Take note of a judged run."""
+
+    def dispose(self, run: Run) -> None:
+        """Free the disk space of a run that represents no bug."""
+        self.job.discard(run)
+
+    def simpler(self, experiment: Experiment) -> Iterable[Experiment]:
+        """Yield the experiments to which this one might be shrunk, the simplest first."""
+        return experiment.with_one_fault_fewer()
+
+    def reproducer(self, bug: Bug) -> Scenario:
+        return bug.run.scenario
+
+    def remember(self, bug: Bug) -> None:
+        """Store a bug for later searches. This is called when it is found, and again when it is shrunk."""
+
+    def untested(self) -> Iterable[Untested]:
+        """Yield what keeps the search from passing, apart from its bugs."""
+        return ()
+
+    def notes(self) -> list[str]:
+        return []
+
+    def warnings(self) -> list[str]:
+        return []
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Says when a search starts no more experiments. Shrinking and confirming come on top."""
+
+    seconds: float = math.inf
+    depth_seconds: float = math.inf  # Experiments that are not required end after this time.
+    runs: float = math.inf
+    includes_profiling: bool = False  # Otherwise the time counts from the first experiment.
+    errors_in_a_row: float = 10  # If faultlab breaks in this many runs, it will break in the rest too.
+    runs_to_confirm: int = RUNS_FOR_A_RATE  # This includes the first run. With 0, nothing is confirmed.
+
+    def seconds_for(self, experiment: Experiment) -> float:
+        return self.seconds if experiment.is_required else min(self.seconds, self.depth_seconds)
+
+
+class Search:
+    """One search of one job. What it has found can be read at any moment, as after an interruption.
+
+    Reproducers are written into `folder`, if one is given.
+    """
+
+    def __init__(
+        self,
+        job: Job,
+        planners: Sequence[Planner],
+        budget: Budget,
+        *,
+        jobs: int = 1,
+        folder: Path | None = None,
+    ) -> None:
+        self.job, self.planners, self.name = job, planners, job.scenario.name
+        self.counts: Counter[Outcome] = Counter()  # This leaves out profiling and confirming.
+        self.trials: list[Trial] = []  # Only experiments that have a target on the map are kept.
+        self.invalid_runs: list[str] = []  # These describe the first few runs that proved nothing.
+        self.interrupted = False
+        self.seconds = 0.0
+        # After each run, this is told what is being done, and which share of that is done.
+        self.on_progress: Callable[[str, float | None], object] = lambda *_: None
+        self.on_bug: Callable[[Bug], object] = lambda _: None
+        self.on_trial: Callable[[Trial, Run], object] = lambda *_: None
+        self._budget, self._jobs, self._folder = budget, jobs, folder
+        self._bugs: dict[str, Bug] = {}
+        self._budget_from_s: float | None = None
+        self._required_done = self._errors_in_a_row = 0
+        self._runs_before, self._errors_before = job.runs, len(job.errors)  # Searches may share a job.
+
+    @property
+    def folder(self) -> Path:
+        assert self._folder, "this search writes no files of its own"
+        return self._folder
+
+    @property
+    def bugs(self) -> list[Bug]:
+        """The bugs so far: failures before warnings, and then in the order of the planners."""
+        return sorted(self._bugs.values(), key=lambda bug: self._precedence(bug.planner, bug.symptom)[:2])
+
+    @property
+    def runs(self) -> int:
+        """The number of runs so far, including those for profiling and confirming."""
+        return self.job.runs - self._runs_before
+
+    @property
+    def errors(self) -> list[str]:
+        return self.job.errors[self._errors_before :]
+
+    @property
+    def outcome(self) -> Outcome:
+        if self.errors:
+            return "error"
+        if any(bug.is_failure for bug in self._bugs.values()):
+            return "fail"
+        if self.job.blocker and self.job.blocker.code == "skip":
+            return "skip"
+        has_proved_something = self.counts["pass"] or self.counts["known"]
+        return "pass" if has_proved_something and not self.untested() else "invalid"
+
+    def untested(self) -> list[Untested]:
+        """Return the reasons why the search is incomplete."""
+        reasons = [self.job.blocker] if self.job.blocker else []
+        reasons += [reason for planner in self.planners for reason in planner.untested()]
+        if self._has_given_up:
+            message = f"the search stopped, as faultlab broke in {self._errors_in_a_row} runs in a row"
+            reasons.append(Untested("errors", message))
+        if self.interrupted:
+            reasons.append(Untested("interrupted", "interrupted; this is what was found so far"))
+        return reasons
+
+    def notes(self) -> list[str]:
+        notes = self.job.notes() + (self.job.ports.notes() if self._jobs > 1 else [])
+        return notes + [note for planner in self.planners for note in planner.notes()]
+
+    def warnings(self) -> list[str]:
+        """Return what a report must show in full, such as what the sandbox has refused."""
+        return [
+            *self.job.case.warnings(),
+            *(line for planner in self.planners for line in planner.warnings()),
+        ]
+
+    def run(self, *, confirm: bool = True) -> None:
+        """Go through all phases. This raises only KeyboardInterrupt, or OSError if it cannot write files."""
+        started_s = time.monotonic()
+        if self._budget.includes_profiling:
+            self._budget_from_s = started_s
+        try:
+            self.on_progress("the fault-free runs", None)
+            self.job.profile(self._jobs)
+            with contextlib.closing(explore([self], self.job.runs_at_once(self._jobs))) as trials:
+                for _, trial, _ in trials:
+                    self._show_progress(trial.experiment)
+            if confirm and self._budget.runs_to_confirm and not self.job.blocker:
+                self._confirm()
+        except KeyboardInterrupt:
+            self.interrupted = True
+            raise
+        finally:
+            self.job.finish()
+            self.seconds = time.monotonic() - started_s
+
+    def experiments(self) -> Iterator[tuple[Planner, Experiment]]:
+        """Yield the experiments of all planners in the order in which they run, while the budget lasts."""
+        merged = heapq.merge(*map(_in_turns, self.planners), key=lambda entry: entry[0])
+        for begun, (_, planner, experiment) in enumerate(merged):
+            if experiment not in self.job.profiling_runs:
+                has_time = self._elapsed_s() < self._budget.seconds_for(experiment)
+                if not has_time or begun >= self._budget.runs or self._has_given_up:
+                    return
+            yield planner, experiment
+
+    def run_of(self, experiment: Experiment) -> Run:
+        """Run an experiment, unless profiling has already done so. Any thread may call this."""
+        return self.job.profiling_runs.get(experiment) or self.job.run(experiment)
+
+    def record(self, planner: Planner, experiment: Experiment, run: Run) -> Trial:
+        """Have the planner judge a run, and add the result to the search."""
+        results = list(planner.judge(experiment, run))
+        symptoms = {result.signature: result for result in results if isinstance(result, Symptom)}
+        untested = next((result for result in results if isinstance(result, Untested)), None)
+        bugs = [self._add_bug(planner, symptom, experiment, run) for symptom in symptoms.values()]
+        outcome = _outcome(run, symptoms.values(), untested)
+        trial = Trial(planner.name, experiment, outcome, run.dir, bugs, untested)
+        if experiment.target:
+            self.trials.append(trial)
+        if experiment not in self.job.profiling_runs:
+            self._count(trial, run)
+        planner.learn(trial, run)
+        self._dispose_if_unused(planner, run)
+        self.on_trial(trial, run)
+        return trial
+
+    @property
+    def _has_given_up(self) -> bool:
+        return self._errors_in_a_row >= self._budget.errors_in_a_row
+
+    def _elapsed_s(self) -> float:
+        if self._budget_from_s is None:
+            self._budget_from_s = time.monotonic()
+        return time.monotonic() - self._budget_from_s
+
+    def _count(self, trial: Trial, run: Run) -> None:
+        self.counts[trial.outcome] += 1
+        self._required_done += trial.experiment.is_required
+        if not self._has_given_up:
+            self._errors_in_a_row = self._errors_in_a_row + 1 if trial.outcome == "error" else 0
+        if trial.outcome == "invalid" and trial.untested and len(self.invalid_runs) < MOST_EXAMPLES:
+            self.invalid_runs.append(f"{trial.untested.message} ({run.dir})")
+            self.job.keep(run)
+
+    def _dispose_if_unused(self, planner: Planner, run: Run) -> None:
+        if run not in self.job.profiling_runs.values() and all(
+            bug.run is not run for bug in self._bugs.values()
+        ):
+            planner.dispose(run)
+
+    def _show_progress(self, experiment: Experiment) -> None:
+        planned = sum(planner.planned for planner in self.planners)
+        if experiment.is_required and planned:
+            self.on_progress("trying each point", self._required_done / planned)
+        elif experiment not in self.job.profiling_runs:
+            by_time = self._elapsed_s() / self._budget.seconds_for(experiment)
+            by_runs = self.counts.total() / self._budget.runs
+            self.on_progress("trying more faults", min(1.0, max(by_time, by_runs)))
+
+    def _planner_of(self, bug: Bug) -> Planner:
+        return next(planner for planner in self.planners if planner.name == bug.planner)
+
+    def _precedence(self, planner: str, symptom: Symptom) -> tuple[bool, int, bool]:
+        """Return a key by which the symptom that best represents a bug sorts first."""
+        names = [planner.name for planner in self.planners]
+        return symptom.severity != "failure", names.index(planner), symptom.hint is None
+
+    def _add_bug(self, planner: Planner, symptom: Symptom, experiment: Experiment, run: Run) -> Bug:
+        """Count a symptom. Its bug belongs to the first planner that finds it, whichever run ends first."""
+        bug = self._bugs.get(symptom.signature)
+        if bug is None:
+            bug = Bug(len(self._bugs) + 1, planner.name, symptom, experiment, run)
+            self._bugs[symptom.signature] = bug
+            is_news = True
+        else:
+            bug.seen += 1
+            if self._precedence(planner.name, symptom) >= self._precedence(bug.planner, bug.symptom):
+                return bug
+            is_news = symptom.severity != bug.symptom.severity
+            replaced = bug.run
+            bug.planner, bug.symptom, bug.experiment, bug.run = planner.name, symptom, experiment, run
+            self._dispose_if_unused(planner, replaced)
+        if is_news and self._folder:
+            paths = (self._folder / f"{symptom.severity}-{number}.yaml" for number in itertools.count(1))
+            path = next(path for path in paths if not path.exists())
+            bug.reproducer = bug.reproducer.rename(path) if bug.seen > 1 else path
+        self._write_reproducer(bug)
+        planner.remember(bug)
+        if is_news:
+            self.on_bug(bug)
+        return bug
+
+    def _confirm(self) -> None:
+        failures = [bug for bug in self.bugs if bug.is_failure][:_MOST_CONFIRMED]
+        confirmations = [self._shrunk(bug) for bug in failures if not _hangs_for_long(bug.run)]
+        most_runs = self._budget.runs_to_confirm
+
+        def tasks() -> Iterator[Callable[[], Bug]]:
+            for confirmation in confirmations:
+                if confirmation.bug.run.scenario.start_method == "warm":
+                    yield confirmation.try_cold
+                for _ in confirmation.bug.rate.further_runs(most_runs):
+                    yield confirmation.repeat
+
+        with contextlib.closing(as_finished(tasks(), self.job.runs_at_once(self._jobs))) as confirmed:
+            for done, bug in enumerate(confirmed, 1):
+                self._write_reproducer(bug)
+                self.on_progress("confirming", done / (most_runs * len(confirmations)))
+
+    def _shrunk(self, bug: Bug) -> Confirmation:
+        planner = self._planner_of(bug)
+        confirmation = Confirmation(self.job, bug, functools.partial(_shows, planner, bug.symptom.signature))
+        found_in = bug.run
+        try:
+            confirmation.shrink(planner.simpler, lambda: self.on_progress("shrinking", None))
+        finally:
+            if bug.run is not found_in:
+                symptoms = (s for s in planner.judge(bug.experiment, bug.run) if isinstance(s, Symptom))
+                bug.symptom = next((s for s in symptoms if s.signature == bug.symptom.signature), bug.symptom)
+                self._write_reproducer(bug)
+                planner.remember(bug)
+        return confirmation
+
+    def _write_reproducer(self, bug: Bug) -> None:
+        if not self._folder:
+            return
+        scenario = self._planner_of(bug).reproducer(bug)
+        keys: dict[str, Any] = {"seed": bug.run.seed, "repeat": None, "description": None, "tags": None}
+        if not bug.rate.always_failed:  # It is repeated often enough to fail 19 times in 20.
+            needed = math.log(0.05) / math.log(1 - (bug.rate.failures + 0.5) / (bug.rate.runs + 1))
+            keys["repeat"] = min(_MOST_REPEATS, max(_FEWEST_REPEATS, math.ceil(needed)))
+        if scenario.run or scenario.command:  # For a marked test, empty keys override those of the marker.
+            keys |= {} if scenario.faults else {"faults": None}
+            keys |= {} if scenario.expect.model_fields_set else {"expect": None}
+        if bug.cold is False:  # By default, a single run of a command starts cold.
+            keys["start_method"] = "warm"
+        remarks = (bug.symptom.message, f"Reproducer: {bug.describe_confirmation()}")
+        bug.reproducer.write_text(dump_masked(scenario.replace(**keys), remarks), "utf-8")
+
+
+def explore(searches: Sequence[S], jobs: int) -> Generator[tuple[S, Trial, Run], None, None]:
+    """Run and judge the experiments of one search after another, up to `jobs` at a time."""
+
+    def run(search: S, planner: Planner, experiment: Experiment) -> tuple[S, Planner, Experiment, Run]:
+        return search, planner, experiment, search.run_of(experiment)
+
+    tasks = (
+        functools.partial(run, search, *planned) for search in searches for planned in search.experiments()
+    )
+    with contextlib.closing(as_finished(tasks, jobs)) as results:
+        for search, planner, experiment, finished in results:
+            yield search, search.record(planner, experiment, finished), finished
+
+
+def as_finished(tasks: Iterable[Callable[[], T]], jobs: int) -> Generator[T, None, None]:
+    """Run up to `jobs` tasks at a time, and yield their results. Closing this ends the runs in progress.
+
+    Threads are enough here, because they only wait for other processes.
+    """
+    if jobs <= 1:
+        yield from (task() for task in tasks)
+        return
+    waiting = iter(tasks)
+    running: set[Future[T]] = set()
+    with ThreadPoolExecutor(jobs, "faultlab") as executor:
+        try:
+            while True:
+                for task in itertools.islice(waiting, jobs - len(running)):
+                    running.add(executor.submit(task))
+                if not running:
+                    return
+                finished, running = wait(running, return_when=FIRST_COMPLETED)
+                yield from (future.result() for future in finished)
+        finally:
+            while running:  # One interruption is not enough, as a task may be just about to start its run.
+                pool.interrupt_all()
+                running = wait(running, timeout=0.1).not_done
+
+
+def _in_turns(planner: Planner) -> Iterator[tuple[tuple[Priority, int], Planner, Experiment]]:
+    """Add a sort key by which the planners take turns, so that each finds its first bug early."""
+    turns: Counter[bool] = Counter()
+    for experiment in planner.plan():
+        yield (experiment.priority, turns[experiment.is_required]), planner, experiment
+        turns[experiment.is_required] += 1
+
+
+def _outcome(run: Run, symptoms: Iterable[Symptom], untested: Untested | None) -> Outcome:
+    if run.verdict in ("error", "skip"):
+        return run.verdict
+    if any(symptom.severity == "failure" for symptom in symptoms):
+        return "fail"
+    if untested:
+        return "invalid"
+    return "known" if outcome_of(run) == "known" else "pass"
+
+
+def _shows(planner: Planner, signature: str, experiment: Experiment, run: Run) -> bool | None:
+    results = list(planner.judge(experiment, run))
+    if any(isinstance(result, Symptom) and result.shows(signature) for result in results):
+        return True
+    return None if any(isinstance(result, Untested) for result in results) else False
+
+
+def _hangs_for_long(run: Run) -> bool:
+    return any(
+        launch.stuck and not launch.clock.cut_short and launch.stuck.t - launch.clock.skipped_s > _LONG_HANG_S
+        for launch in run.history.launches
+    )

@@ -1,0 +1,165 @@
+"""Runs the program under test.
+
+A `Job` is the one place that decides how a run is made: warm or cold, on which clock, within which limits,
+and whether it may overlap with another run. The base class runs a scenario as it was written. The sweep, the
+audit and the flake hunter each have a subclass, which learns more from the program's fault-free runs.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeGuard
+
+from faultlab.findings import Untested
+from faultlab.runner import machine
+from faultlab.runner.case import Case
+from faultlab.runner.result import Run
+from faultlab.scenario import Scenario
+from faultlab.search.experiments import Experiment
+
+MOST_EXAMPLES = 3  # A report names this many of the runs that broke, and of those that proved nothing.
+
+# A longer timeout is a program's way to ask for none, and no run could last long enough to see two of them.
+_LONGEST_TIMEOUT_S = 3 * 24 * 3600
+
+
+def can_run_out(timeout_s: float | None) -> TypeGuard[float]:
+    """Return whether a search waits for this timeout. If not, a wait that only it would end is a hang."""
+    return timeout_s is not None and 0 < timeout_s <= _LONGEST_TIMEOUT_S
+
+
+class Job:
+    """One program, and the way to run it. Any thread may call `run` and `repeat`."""
+
+    def __init__(self, case: Case, seed: int) -> None:
+        self.case, self.scenario, self.seed = case, case.scenario, seed
+        self.runs = 0
+        self.blocker: Untested | None = None  # This says why no fault can be tried.
+        # If a planner asks for one of these experiments, the engine judges the run that profiling has made.
+        self.profiling_runs: dict[Experiment, Run] = {}
+        self.errors: list[str] = []  # These describe the runs in which faultlab itself broke.
+        self.cold_starts: dict[str, None] = {}  # These say what warm runs had to start cold, and why.
+        self._notes: list[str] = []
+        self.ports = FixedPorts()
+        self._kept: set[Path | None] = set()
+
+    @property
+    def skips_waits(self) -> bool:
+        """Whether runs are on the virtual clock."""
+        return self.scenario.clock == "virtual" and not machine.no_virtual_clock()
+
+    def profile(self, jobs: int) -> None:
+        """Run the program without faults to learn what it does, or else set `blocker`."""
+
+    def runs_at_once(self, jobs: int) -> int:
+        """Return how many runs may overlap, if the user allows `jobs`."""
+        return jobs
+
+    def run(self, experiment: Experiment) -> Run:
+        return self._start(experiment.applied_to(self.scenario), experiment.seed, survey=experiment.survey)
+
+    def repeat(self, experiment: Experiment, earlier: Run, *, cold: bool = False) -> Run:
+        """Make an earlier run of the experiment again, as its reproducer would."""
+        return self._start(self._from_cold_start(earlier) if cold else earlier.scenario)
+
+    def keep(self, run: Run) -> None:
+        """Protect a run from `discard`, because a report names its folder."""
+        self._kept.add(run.dir)
+
+    def discard(self, run: Run) -> None:
+        """Delete the folder of a run that is of no further interest."""
+        if run.dir not in self._kept:
+            self.case.discard(run)
+
+    def finish(self) -> None:
+        """Clean up. Call this when no run is going on."""
+        self.case.finish()
+
+    def notes(self) -> list[str]:
+        """Return what a report should say about how the runs were made."""
+        return [*self.case.notes(), *self._notes]
+
+    def _adopt(self, note: str, **keys: Any) -> None:
+        """Give all later runs these scenario keys, and tell the user why."""
+        self.scenario = self.scenario.replace(**keys)
+        self._notes.append(note)
+
+    def _from_cold_start(self, earlier: Run) -> Scenario:
+        return earlier.scenario.replace(start_method="cold")
+
+    def _real_limit_s(self, scenario: Scenario) -> float | None:
+        """Return the real time after which a launch on the virtual clock is given up."""
+        return None
+
+    def _start(self, scenario: Scenario, seed: int | None = None, **options: Any) -> Run:
+        """Make one run. Every run of a job goes through here. `options` are those of `Case.run`."""
+        seed = self.seed if seed is None else seed
+        options = {"real_limit_s": self._real_limit_s(scenario)} | options
+        run = self.ports.in_turn(lambda: self.case.run(seed, variant=scenario, **options))
+        self.runs += 1
+        self.cold_starts |= dict.fromkeys(run.cold_starts)
+        if run.verdict == "error":
+            self.errors.append(f"{run.reasons[0]} ({run.dir})" if run.dir else run.reasons[0])
+            if len(self.errors) <= MOST_EXAMPLES:
+                self.keep(run)
+        return run
+
+    def _retry_failed_run(
+        self, failed: Run, run_again: Callable[..., Run], has_failed: Callable[[Run], bool]
+    ) -> tuple[Run, Run | None]:
+        """Find out whether a fault-free run failed only by chance, or only because it started warm.
+
+        `run_again` makes another fault-free run with the given scenario keys. Return the run to profile, and
+        the failed run if the failure is intermittent. If only warm runs fail, all later runs start cold.
+        """
+        if self.scenario.start_method == "cold":
+            return failed, None
+        cold = run_again(start_method="cold")
+        if has_failed(cold) or not cold.history.launches:
+            self.discard(cold)
+            return failed, None
+        warm = run_again()
+        if not has_failed(warm):
+            self.discard(cold)
+            return warm, failed
+        note = f"all runs start cold, as the job fails when it starts warm ({warm.dir})"
+        self._adopt(note, start_method="cold")
+        return cold, None
+
+
+class FixedPorts:
+    """Keeps the runs of a job apart if it always uses the same port, as torchrun does by default.
+
+    The ranks of two such runs would join each other's groups. So runs take turns until two of them have
+    shown that their ports differ.
+    """
+
+    def __init__(self) -> None:
+        self._turn = threading.Lock()
+        self._seen: set[str] = set()
+        self._fixed: set[str] = set()
+        self._may_overlap = False
+
+    def notes(self) -> list[str]:
+        hint = "with '${port}' in its place they can overlap"
+        return [
+            f"runs took turns, as the job always uses port {port}; {hint}" for port in sorted(self._fixed)
+        ]
+
+    def in_turn(self, make_run: Callable[[], Run]) -> Run:
+        with self._turn:
+            if not self._may_overlap:
+                run = make_run()
+                self._learn(run)
+                return run
+        return make_run()
+
+    def _learn(self, run: Run) -> None:
+        launches = [launch for launch in run.history.launches if launch.groups]
+        stores = (store for launch in launches for process in launch.processes for store in process.stores)
+        ports = {store.address for store in stores if store.kind == "TCPStore" and store.hosted}
+        self._fixed |= ports & self._seen
+        self._may_overlap = bool(launches) and not self._fixed and bool(self._seen or not ports)
+        self._seen |= ports
