@@ -30,9 +30,8 @@ test-cuda: $(CUDA)/.installed
 test-gpu: $(VENV)/.dev
 	$(BIN)/pytest -rs -m gpu tests/nccl $(ARGS)
 
-# Older releases of pydantic write the same JSON schema in other words.
 test-oldest: $(OLDEST)/.installed
-	$(OLDEST)/bin/pytest -n 2 -k 'not shipped_schema_is_current' tests/plugin tests/cli tests/scenario tests/rank/test_values.py \
+	$(OLDEST)/bin/pytest -n 2 tests/plugin tests/cli tests/scenario tests/rank/test_values.py \
 		tests/report/test_files.py tests/search/test_strategies.py tests/test_surface.py
 
 lint: $(VENV)/.dev

@@ -17,9 +17,10 @@ __all__ = ["faults", "schedules"]
 def faults(
     *, ranks: int, at: Iterable[str] = "collective", do: Iterable[str] = HUNT_ACTIONS, max_nth: int = 1
 ) -> SearchStrategy[Fault]:
-    """An action of `do`, on a rank below `ranks`, at one of the first `max_nth` arrivals at a point.
+    """Return a strategy for one fault.
 
-    It shrinks towards the first action, the first point, rank 0 and the first arrival.
+    The fault is an action of `do`, on a rank below `ranks`, at one of the first `max_nth` arrivals at a
+    point of `at`. It shrinks towards the first action, the first point, rank 0 and the first arrival.
     """
     return _moves(ranks, at, do, max_nth).map(Injection.fault)
 
@@ -32,7 +33,10 @@ def schedules(
     max_nth: int = 1,
     max_faults: int = 3,
 ) -> SearchStrategy[list[Fault]]:
-    """Lists of 1 to `max_faults` such faults, no two of them at the same moment on the same rank."""
+    """Return a strategy for lists of 1 to `max_faults` faults, each drawn as by `faults`.
+
+    No two faults in a list fire at the same moment on the same rank.
+    """
     _require_positive(max_faults=max_faults)
     lists = drawing.several(_moves(ranks, at, do, max_nth), 1, max_faults)
     return lists.map(lambda moves: [move.fault() for move in moves])
@@ -47,14 +51,12 @@ def _moves(ranks: int, at: Iterable[str], do: Iterable[str], max_nth: int) -> Se
     ]
     strategy = drawing.injections(arrivals, scope.actions, LONGEST_DELAY_S)
     if strategy.is_empty:
-        raise ScenarioError(
-            [Problem(f"no action of {list(scope.actions)} can strike at {list(scope.points)}")]
-        )
+        message = f"no action of {list(scope.actions)} can be injected at {list(scope.points)}"
+        raise ScenarioError([Problem(message)])
     return strategy
 
 
 def _require_positive(**numbers: int) -> None:
-    if wrong := [
-        f"{name} is {number}; it must be 1 or more" for name, number in numbers.items() if number < 1
-    ]:
+    wrong = [f"{name} is {number}; it must be 1 or more" for name, number in numbers.items() if number < 1]
+    if wrong:
         raise ScenarioError(map(Problem, wrong))

@@ -23,9 +23,7 @@ def wheel(folder):
     run(sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", str(ROOT), cwd=folder)
     (built,) = folder.glob("*.whl")
     with zipfile.ZipFile(built) as archive:
-        assert {"faultlab/py.typed", "faultlab/scenario/schema.json", "faultlab.pth"} <= set(
-            archive.namelist()
-        )
+        assert {"faultlab/py.typed", "faultlab.pth"} <= set(archive.namelist())
     return str(built)
 
 

@@ -75,7 +75,8 @@ def test_scenario_keys(model):
 def test_commands_and_flags():
     commands = typer.main.get_command(app).commands
     assert {
-        name: {o for p in its.params for o in p.opts if o[0] == "-"} for name, its in commands.items()
+        name: {flag for param in command.params for flag in param.opts if flag[0] == "-"}
+        for name, command in commands.items()
     } == {
         "run": words(
             "--ranks -n --fault --time-limit --start-method --clock --gpus "

@@ -106,7 +106,7 @@ def judged_as_sound(run: Run, case: Case) -> Run:
     dropped = [*ignored, *(("divergence", "finite") if run.reasons else ())]
     dropped += ["resume"] if len(run.history.launches) == 1 else []
     expect = {
-        key: one for key, one in run.scenario.expect._given().items() if CHECK_OF.get(key) not in dropped
+        key: one for key, one in run.scenario.expect.given_keys().items() if CHECK_OF.get(key) not in dropped
     }
     assert run.dir
     return judged(
@@ -119,7 +119,7 @@ def reproducer(run: Run, symptom: Symptom) -> Scenario:
     checks = {finding.check for finding in symptom.findings}
     is_optional = bool(run.scenario.faults or checks)
     needless = [key for key, check in CHECK_OF.items() if check not in checks and is_optional]
-    expect = {key: value for key, value in run.scenario.expect._given().items() if key not in needless}
+    expect = {key: value for key, value in run.scenario.expect.given_keys().items() if key not in needless}
     is_harmed = any(not fault.effect.harmless for fault in run.scenario.faults)
     if is_harmed and "outcome" not in checks and "ranks" not in symptom.expect:
         expect["ignore"] = list(dict.fromkeys([*run.scenario.expect.ignore, "outcome"]))

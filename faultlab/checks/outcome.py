@@ -254,7 +254,7 @@ def _is_explained(facts: LaunchFacts, process: Process, end: Exit) -> bool:
     if endings.is_clean(process, end) or endings.ended_by_launcher(facts, process):
         return True
     left = (process.leaving or end).t
-    harms = [f.t for f in facts.launch.firings if not facts.fault(f).is_benign]
+    harms = [f.t for f in facts.launch.firings if not facts.fault(f).is_harmless]
     if any(process.started <= t <= left for t in harms):
         return True
     # A launcher also restarts a healthy job, as when a node joins, and some ranks then lose their peers.

@@ -201,7 +201,7 @@ def _share_a_store(launch: Launch) -> bool:
 
 def _was_kept_from_forming(scenario: Scenario, launch: Launch) -> bool:
     """Return whether a fault hit a job of several ranks on its way to a group, and no rank did without."""
-    harmed = any(not scenario.faults[firing.index].is_benign for firing in launch.firings)
+    harmed = any(not scenario.faults[firing.index].is_harmless for firing in launch.firings)
     met = {call.process for call in launch.calls if call.op.partition(".")[0] in ("init", "connect", "store")}
     several = any((p.world_size or 0) > 1 for p in launch.ranks) or len({p.launcher for p in met}) > 1
     did_without = any(p.exit and p.exit.code == 0 and p not in met for p in launch.ranks)
@@ -335,7 +335,7 @@ def _latest_end(facts: LaunchFacts, call: Call, latest: float, allowed_s: float)
     if call.group and len(call.group.members) == call.group.size and all_issued:
         issued = max(other.t for other in [call, *counterparts])
         interfering = (
-            f for f in facts.launch.firings if facts.fault(f).is_network or not facts.fault(f).is_benign
+            f for f in facts.launch.firings if facts.fault(f).is_network or not facts.fault(f).is_harmless
         )
         if not any(firing.t < issued + allowed_s for firing in interfering):
             end = min(end, issued)

@@ -26,7 +26,7 @@ from faultlab.plugin.running import TestLab, warn
 from faultlab.report.text import printable
 from faultlab.scenario import Problem, Scenario, ScenarioError, build, load_all, protected
 from faultlab.scenario.masking import masked
-from faultlab.scenario.origin import Origin
+from faultlab.scenario.model import Origin
 
 _FLAKES_HINT = "for tests that start their own ranks, use --fault-flakes TIME"
 # These are the hidden parameters of a marked test.
@@ -244,7 +244,7 @@ def _warn_of_what_has_no_effect(item: pytest.Function, parameters: set[str]) -> 
 
 
 def _overlaid(case: Scenario, overlay: Scenario) -> Scenario:
-    merged = case.replace(**overlay._given())
+    merged = case.replace(**overlay.given_keys())
     merged._origin = Origin(case._origin.unused_names + overlay._origin.unused_names, overlay._origin.places)
     return merged
 

@@ -73,7 +73,9 @@ def _move_scenario(path: Path, moves: dict[str, str]) -> None:
     """Replace the paths in a scenario file. It is dumped anew, because a new path may need other quotes."""
     with contextlib.suppress(ScenarioError):
         scenario = load(path, check_files=False)[0]
-        keys = moved(scenario._given() | {"then": [entry._given() for entry in scenario.then] or None}, moves)
+        keys = moved(
+            scenario.given_keys() | {"then": [entry.given_keys() for entry in scenario.then] or None}, moves
+        )
         lines = path.read_text("utf-8").splitlines(keepends=True)
         comment = "".join(itertools.takewhile(lambda line: line.startswith("#"), lines))
         path.write_text(comment + dump(scenario.replace(**keys)), "utf-8")

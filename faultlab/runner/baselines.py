@@ -85,5 +85,5 @@ def _reference_for(scenario: Scenario) -> Scenario:
     if not any(launch.expect.same_as_baseline for launch in launches):
         while len(launches) > 1 and launches[-1].program_keys == launches[-2].program_keys:
             launches.pop()
-    expect = fault_free.expect._given() | {"complete_on_success": True}  # This makes it record its state.
+    expect = fault_free.expect.given_keys() | {"complete_on_success": True}  # This makes it record its state.
     return fault_free.replace(expect=expect, then=fault_free.then[: len(launches) - 1])

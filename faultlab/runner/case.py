@@ -30,7 +30,7 @@ from faultlab.history import folders, reader
 from faultlab.history.model import History, Launch
 from faultlab.runner import machine, storing
 from faultlab.runner.baselines import Baselines, without_faults
-from faultlab.runner.other_launchers import with_advice
+from faultlab.runner.other_launchers import with_launcher_hint
 from faultlab.runner.programs import Function, self_contained
 from faultlab.runner.result import Run, Verdict
 from faultlab.runner.specs import WORK_FOLDER, JobFiles, Shared, names_weights, needs_state, spec_of
@@ -243,7 +243,7 @@ class Case:
 
 
 def judged(scenario: Scenario, history: History, folder: Path, seed: int, seconds: float) -> Run:
-    judgement = with_advice(scenario, history, judge(scenario, history))
+    judgement = with_launcher_hint(scenario, history, judge(scenario, history))
     verdict: Verdict = "skip" if judgement.needs_real_gpus else judgement.verdict
     return Run(scenario, verdict, judgement.reasons, seconds, seed, folder, history, judgement)
 

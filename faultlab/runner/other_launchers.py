@@ -15,7 +15,7 @@ from faultlab.scenario.placeholders import literal
 from faultlab.system import linux
 
 
-def with_advice(scenario: Scenario, history: History, judgement: Judgement) -> Judgement:
+def with_launcher_hint(scenario: Scenario, history: History, judgement: Judgement) -> Judgement:
     """Add the hint to a run that did not pass and whose ranks never joined one group.
 
     It becomes the hint of the first finding or, if there is none, one more reason why the run is invalid.

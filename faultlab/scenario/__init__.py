@@ -1,20 +1,28 @@
-"""The frozen, typed scenario, and YAML in and out."""
+"""The scenario, which names a program, the faults to inject and what must hold afterwards.
+
+A file becomes a list of frozen `Scenario` objects in four steps, which `loader` drives:
+
+1. `reader` parses the YAML into plain data, and remembers where each key was written.
+2. `expansion` makes one case for each combination of the matrix, and fills in the placeholders.
+3. The models (`model`, `launch`, `fault`, `expect` and `sandbox`) check each value with the types in
+   `fields`, and then apply their rules about which keys go together. `presence` looks for the programs.
+4. `unused` warns about keys that have no effect.
+
+No step stops at the first mistake, so the user sees all problems at once, each with its line. In the other
+direction, `writer` turns a model into YAML, and `masking` keeps secrets out of what is stored.
+"""
 
 from faultlab.scenario.check_table import CHECKS
 from faultlab.scenario.expect import Expect, KnownBug, RankExpect, Resumes, StoreOps, ValueExpect
 from faultlab.scenario.fault import Fault
-from faultlab.scenario.json_schema import schema
-from faultlab.scenario.keys import ScenarioKeys
-from faultlab.scenario.model import Scenario
+from faultlab.scenario.loader import build, find, load, load_all, parse_fault
+from faultlab.scenario.model import Scenario, ScenarioKeys, dump, schema
 from faultlab.scenario.placeholders import fill, port_names
 from faultlab.scenario.problems import Problem, ScenarioError
-from faultlab.scenario.rules.unused import reasons_invalid, warnings_of
 from faultlab.scenario.sandbox import Sandbox
 from faultlab.scenario.sandbox_flags import SandboxFlags, protected
-from faultlab.scenario.units import parse_duration
-from faultlab.scenario.yaml.finder import find
-from faultlab.scenario.yaml.loader import build, load, load_all, parse_fault
-from faultlab.scenario.yaml.writer import dump
+from faultlab.scenario.unused import reasons_invalid, warnings_of
+from faultlab.scenario.vocabulary import parse_duration
 
 __all__ = [
     "CHECKS",

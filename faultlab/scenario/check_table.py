@@ -4,13 +4,15 @@ from typing import NamedTuple
 
 
 class Check(NamedTuple):
+    """What a scenario must know about one check."""
+
     name: str
-    keys: tuple[str, ...] = ()  # those under `expect` that it judges
+    keys: tuple[str, ...] = ()  # The keys under `expect` that the check judges.
     module: str | None = None  # Set this for a small check that shares a module, as `check_NAME`.
-    on_request: bool = False  # it can fail only if the scenario asks something of it
+    on_request: bool = False  # The check can fail only if the scenario asks something of it.
 
 
-# Of findings that began at the same moment, the earlier one here explains the later.
+# The order matters. If two findings begin at the same moment, the check that is listed first is the cause.
 TABLE = (
     Check("mismatch"),
     Check("abort", ("abort_within",), module="waits"),

@@ -1,22 +1,34 @@
-"""What a run must show, and which failure is already known."""
+"""The keys under `expect`, which say what a run must show, and under `known_bug`, which name a known failure.
 
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Annotated, Any
+Each class whose name ends in `Keys` lists the keywords of the model after it, for type checkers and editors.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from os import PathLike
+from typing import TYPE_CHECKING, Annotated, Any, TypedDict
 
 from pydantic import Field, FiniteFloat, JsonValue, model_validator
 
-from faultlab.scenario import fields
-from faultlab.scenario import vocabulary as words
+from faultlab.scenario import fields, vocabulary
 from faultlab.scenario.base import Model, apply, under
-from faultlab.scenario.fields import between, one_of
+from faultlab.scenario.fields import DurationLike, ErrorLike, Keys, NamesLike, RegexLike, between, one_of
 from faultlab.scenario.problems import Flaw
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-    from faultlab.scenario.keys import ExpectKeys, KnownBugKeys, RankExpectKeys
+# These hold for any launch. The other keys describe the effect of the faults, and a relaunch has no faults.
+_KEYS_OF_RELAUNCH = ("cleanup", "leak_grace", "replicas_agree", "finite", "ignore")
 
-_FOR_RELAUNCH = ("cleanup", "leak_grace", "replicas_agree", "finite", "ignore")
+
+class RankExpectKeys(TypedDict, total=False):
+    exit: int | str | Sequence[int | str] | None
+    raises: ErrorLike | Sequence[ErrorLike]
+    match: RegexLike | None
+    output: RegexLike | None
+    files: NamesLike
+    dump: str | PathLike[str] | None
+    within: DurationLike | None
 
 
 class RankExpect(Model):
@@ -36,7 +48,7 @@ class RankExpect(Model):
 
 
 class ValueExpect(Model):
-    """What a value must be."""
+    """What a value that the program reports must be."""
 
     equals: Annotated[JsonValue, fields.Json] = None
     min: FiniteFloat | None = None
@@ -44,26 +56,26 @@ class ValueExpect(Model):
 
     @model_validator(mode="before")
     @classmethod
-    def _not_only_empty_keys(cls, data: object) -> object:
-        """Empty keys are left out, which would let `equals: null` pass for any value."""
+    def _refuse_only_empty_keys(cls, data: object) -> object:
+        """Refuse `{equals: null}`. An empty key counts as left out, so any value would pass."""
         if isinstance(data, dict) and data and all(value is None for value in data.values()):
             raise ValueError("compares with nothing; give a value, or write {} to ask only that there is one")
         return data
 
     def _flaws(self) -> Iterable[Flaw]:
-        return apply(self, _bounds)
+        return apply(self, _bounds_are_ordered)
 
 
 class StoreOps(Model):
-    """Bounds on the total of store calls. With no `by`, ranks and launchers both count."""
+    """Bounds on the total number of store calls. Without `by`, calls of ranks and of launchers both count."""
 
     key: fields.Name = "*"
-    by: Annotated[words.Caller, one_of("caller", words.Caller)] | None = None
+    by: Annotated[vocabulary.Caller, one_of("caller", vocabulary.Caller)] | None = None
     min: Annotated[int, between(0)] | None = None
     max: Annotated[int, between(0)] | None = None
 
     def _flaws(self) -> Iterable[Flaw]:
-        return apply(self, _bounds, _some_bound)
+        return apply(self, _bounds_are_ordered, _has_a_bound)
 
 
 class Resumes(Model):
@@ -74,14 +86,33 @@ class Resumes(Model):
     max_lost: Annotated[int, between(0)] | None = None
 
 
+class ExpectKeys(TypedDict, total=False):
+    ranks: Mapping[Any, RankExpect | Keys]
+    command_exit: int | str | Sequence[int | str] | None
+    unblocked_within: DurationLike | None
+    abort_within: DurationLike
+    cleanup: vocabulary.Cleanup
+    leak_grace: DurationLike
+    store_removed: bool
+    values: Mapping[str, ValueExpect | Keys]
+    agree: NamesLike
+    same_as_baseline: NamesLike
+    store_ops: StoreOps | Keys | None
+    resumes: bool | Resumes | Keys | None
+    complete_on_success: bool
+    replicas_agree: bool
+    finite: bool
+    ignore: NamesLike
+
+
 class Expect(Model):
-    """What the checks ask of a run."""
+    """What the checks require of a run."""
 
     ranks: dict[fields.RankKey, RankExpect] = Field(default_factory=dict)
     command_exit: fields.ExitStatuses | None = None
     unblocked_within: fields.Duration | None = None
     abort_within: fields.Duration = 1.0
-    cleanup: Annotated[words.Cleanup, one_of("cleanup rule", words.Cleanup)] = "forced"
+    cleanup: Annotated[vocabulary.Cleanup, one_of("cleanup rule", vocabulary.Cleanup)] = "forced"
     leak_grace: fields.Duration = 10.0
     store_removed: bool = False
     values: dict[fields.Name, ValueExpect] = Field(default_factory=dict)
@@ -100,29 +131,42 @@ class Expect(Model):
 
     @property
     def compares_final_state(self) -> bool:
+        """Whether the job's final state is compared with that of a fault-free run."""
         return bool(self.resumes or self.complete_on_success)
 
     @property
     def needs_state(self) -> bool:
-        """Whether weights and written files must be digested."""
+        """Whether the ranks must record digests of their weights and of the files that they write."""
         return self.compares_final_state or self.replicas_agree or self.finite
 
     def of_relaunch(self) -> "Expect":
-        """What holds for any launch. The rest speaks of the faults."""
-        return Expect.model_construct(
-            **{key: value for key, value in self._given().items() if key in _FOR_RELAUNCH}
-        )
+        """Return the expectations for the launch that `resumes` adds."""
+        keys = {key: value for key, value in self.given_keys().items() if key in _KEYS_OF_RELAUNCH}
+        return Expect.model_construct(**keys)
 
     def for_rank(self, rank: int, *, victim: bool) -> RankExpect:
-        """What is asked of one rank: its number beats its role, which beats `all`, key by key."""
+        """Return what is expected of one rank.
+
+        Key by key, the entry for its number overrides the entry for its role, which overrides `all`.
+        """
         keys: dict[str, Any] = {}
         for selector in ("all", "victims" if victim else "survivors", rank):
             if selector in self.ranks:
-                keys |= self.ranks[selector]._given()
+                keys |= self.ranks[selector].given_keys()
         return RankExpect.model_construct(**keys)
 
     def _flaws(self) -> Iterable[Flaw]:
-        return apply(self, _values, _store_ops)
+        return apply(self, _flaws_in_values, _flaws_in_store_ops)
+
+
+class _RequiredKnownBugKeys(TypedDict):
+    fails: NamesLike
+
+
+class KnownBugKeys(_RequiredKnownBugKeys, total=False):
+    match: RegexLike | None
+    link: str | None
+    strict: bool
 
 
 class KnownBug(Model):
@@ -138,21 +182,21 @@ class KnownBug(Model):
         def __init__(self, **keys: Unpack[KnownBugKeys]) -> None: ...
 
 
-def _bounds(bounds: ValueExpect | StoreOps) -> Iterator[Flaw]:
+def _bounds_are_ordered(bounds: ValueExpect | StoreOps) -> Iterator[Flaw]:
     if bounds.min is not None and bounds.max is not None and bounds.min > bounds.max:
         yield Flaw(("min",), f"{bounds.min:g} is above max, {bounds.max:g}; swap them")
 
 
-def _some_bound(ops: StoreOps) -> Iterator[Flaw]:
+def _has_a_bound(ops: StoreOps) -> Iterator[Flaw]:
     if ops.min is None and ops.max is None:
         yield Flaw((), "checks nothing; add min or max")
 
 
-def _values(expect: Expect) -> Iterator[Flaw]:
+def _flaws_in_values(expect: Expect) -> Iterator[Flaw]:
     for name, value in expect.values.items():
         yield from under(("values", name), value._flaws())
 
 
-def _store_ops(expect: Expect) -> Iterator[Flaw]:
+def _flaws_in_store_ops(expect: Expect) -> Iterator[Flaw]:
     if expect.store_ops:
         yield from under(("store_ops",), expect.store_ops._flaws())

@@ -15,12 +15,12 @@ from typing import Any, TypeVar
 
 from faultlab.scenario import placeholders
 from faultlab.scenario.base import Model
-from faultlab.scenario.model import Scenario
+from faultlab.scenario.model import Scenario, dump
 from faultlab.scenario.secrets import Found, Secrets, in_arguments, in_text, is_secret_name, on_words
-from faultlab.scenario.yaml.writer import dump
 
 M = TypeVar("M", bound=Model)
 
+# These keys hold free text, or text that is compared with what the job prints.
 _TEXT_KEYS = ("description", "output", "match", "equals", "link")
 
 
@@ -28,18 +28,18 @@ def secrets_of(scenario: Scenario) -> Secrets:
     """Collect the secrets of the scenario, of the environment, and of this process's own arguments."""
     commands = [words for launch in scenario.launches() for words in launch.program_words()]
     filled = [[placeholders.with_environment(word) for word in words] for words in commands]
-    own = [found for words in filled for found in in_arguments(words)]
+    given = [found for words in filled for found in in_arguments(words)]
     inherited = [Found(name, value) for name, value in os.environ.items() if is_secret_name(name)]
-    # The first name of a value is the one that stays, and a replay must keep that of its placeholder.
-    values = {value for _, value in own + inherited}
+    # A value keeps the first name under which it is added. A replay must keep the name in its placeholder.
+    values = {value for _, value in given + inherited}
     named = [
         Found(name, os.environ[name]) for name in variables_of(scenario) if os.environ.get(name) in values
     ]
     programs = [
-        words[0] for launch in scenario.launches() for words in filter(None, [launch.run, *launch.command])
+        words[0] for launch in scenario.launches() for words in (launch.run, *launch.command) if words
     ]
     secrets = Secrets(named + inherited, paths="\0".join([scenario.cwd or "", *programs]))
-    secrets.add(part for found in own for part in _literal_parts(found))
+    secrets.add(part for found in given for part in _literal_parts(found))
     secrets.add(found for value in os.environ.values() for found in in_text(value))
     secrets.add(in_arguments(sys.argv[1:]))
     return secrets
@@ -72,7 +72,7 @@ def masked(scenario: Scenario) -> Scenario:
             return _in_strings(secrets.mask, value)
         return _in_strings(secrets.mask, value) if key in _TEXT_KEYS else None
 
-    return _changed(scenario, change)
+    return _rewritten(scenario, change)
 
 
 def dump_masked(scenario: Scenario, remarks: Sequence[str] = ()) -> str:
@@ -80,6 +80,7 @@ def dump_masked(scenario: Scenario, remarks: Sequence[str] = ()) -> str:
     secrets = secrets_of(scenario)
 
     def hide(text: str) -> str:
+        """Replace each secret by the placeholder of its variable."""
         for secret in secrets:
             written = re.escape(placeholders.escape(secret.value))
             text = secret.replace(text, written, f"${{env.{secret.variable}}}", words=False)
@@ -94,7 +95,7 @@ def dump_masked(scenario: Scenario, remarks: Sequence[str] = ()) -> str:
             return tuple(tuple(on_words(hide, words)) for words in value)
         return tuple(on_words(hide, value)) if key in placeholders.PROGRAM_KEYS and value else None
 
-    stored = _changed(masked(scenario), change) if secrets else scenario
+    stored = _rewritten(masked(scenario), change) if secrets else scenario
     lines = [secrets.mask(remark) for remark in remarks]
     if variables := variables_of(stored):
         lines.append(f"To run this, set these environment variables: {', '.join(variables)}")
@@ -102,17 +103,17 @@ def dump_masked(scenario: Scenario, remarks: Sequence[str] = ()) -> str:
     return comment + dump(stored)
 
 
-def _changed(model: M, change: Callable[[str, Any], Any]) -> M:
-    """Copy a model with the values that `change` returns, at any depth. None means to look further in."""
+def _rewritten(model: M, change: Callable[[str, Any], Any]) -> M:
+    """Copy a model, with each value replaced by `change(key, value)`. If that is None, look inside it."""
 
     def inside(value: Any) -> Any:
         if isinstance(value, Model):
-            return _changed(value, change)
+            return _rewritten(value, change)
         if isinstance(value, dict):
             return {key: inside(item) for key, item in value.items()}
         return tuple(map(inside, value)) if isinstance(value, tuple) else value
 
-    given = model._given()
+    given = model.given_keys()
     new = {key: change(key, value) or inside(value) for key, value in given.items()}
     return model.model_copy(update={key: value for key, value in new.items() if value != given[key]})
 

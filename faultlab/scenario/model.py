@@ -1,71 +1,105 @@
-"""The scenario: a program, its faults and what is expected of it."""
+"""The `Scenario` class, the rules that span its launches, and its forms as YAML and as a JSON Schema."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypedDict
 
-from pydantic import AfterValidator, Field, PrivateAttr
+from pydantic import Field, PrivateAttr
 
-from faultlab.scenario import fields, limits, program, validation
-from faultlab.scenario import vocabulary as words
-from faultlab.scenario.base import Model
+from faultlab.scenario import fields, limits, vocabulary, writer
+from faultlab.scenario.base import apply, under, validated
 from faultlab.scenario.expect import Expect, KnownBug
 from faultlab.scenario.fault import Fault
-from faultlab.scenario.fields import between, one_of
-from faultlab.scenario.origin import Origin
-from faultlab.scenario.placeholders import literal
-from faultlab.scenario.problems import Flaw
-from faultlab.scenario.rules import scenario_rules
-from faultlab.scenario.sandbox import Sandbox, Setting
+from faultlab.scenario.fields import (
+    CommandLike,
+    DurationLike,
+    Keys,
+    NamesLike,
+    RegexLike,
+    WordLike,
+    between,
+    one_of,
+)
+from faultlab.scenario.launch import LaunchSettings, launch_flaws
+from faultlab.scenario.placeholders import escape, literal
+from faultlab.scenario.problems import Flaw, KeyPath, Problem
+from faultlab.scenario.sandbox import Sandbox, SandboxSetting
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-    from faultlab.scenario.keys import ScenarioKeys
+# A tag becomes a pytest marker. pytest gives these markers a meaning, and `-m` does so for the last three.
+_RESERVED_TAGS = (
+    "skip", "skipif", "xfail", "parametrize", "usefixtures", "filterwarnings", "faultlab", "timeout",
+    "and", "or", "not",
+)  # fmt: skip
 
 
-def _readable(version: int) -> int:
-    if version > words.VERSION:
-        raise ValueError(f"this faultlab reads version {words.VERSION}, not {version}; upgrade faultlab")
-    return version
+class ScenarioKeys(TypedDict, total=False):
+    """The keywords of `Scenario(...)` and of `run(...)`, for type checkers and editors."""
+
+    version: int
+    name: str
+    description: str
+    tags: NamesLike
+    run: CommandLike | None
+    command: str | Sequence[CommandLike]
+    services: Mapping[str, CommandLike]
+    ranks: int
+    backend: vocabulary.Backend
+    store: vocabulary.Store
+    comm_timeout: DurationLike | None
+    time_limit: DurationLike
+    env: Mapping[str, WordLike]
+    cwd: str | PathLike[str] | None
+    start_method: vocabulary.StartMethod
+    preload: NamesLike
+    values: Mapping[str, RegexLike]
+    faults: Sequence[Fault | Keys]
+    expect: Expect | Keys
+    known_bug: KnownBug | Keys | None
+    then: Sequence[LaunchSettings | Keys]
+    copy_cwd: bool
+    copy_exclude: NamesLike
+    sandbox: bool | Sandbox | Keys | None
+    clock: vocabulary.Clock
+    gpus: vocabulary.Gpus | None
+    repeat: int
+    seed: int | None
+    matrix: Mapping[str, Sequence[Any]]
 
 
-class Launch(Model):
-    """The keys of one launch, as an entry of `then` gives them."""
+@dataclass(frozen=True)
+class UnusedName:
+    """A name in the matrix that no placeholder uses."""
 
-    version: Annotated[int, between(1), AfterValidator(_readable)] = words.VERSION
-    name: fields.Name = "scenario"
-    description: fields.Text = ""
-    tags: fields.Tags = ()
-    run: Annotated[fields.Words, AfterValidator(program.checked)] | None = None
-    command: fields.Commands = ()
-    services: dict[fields.PlainName, fields.Words] = Field(default_factory=dict)
-    ranks: Annotated[int, between(1, limits.RANKS)] = 2
-    backend: Annotated[words.Backend, one_of("backend", words.Backend)] = "gloo"
-    store: Annotated[words.Store, one_of("store", words.Store)] = "tcp"
-    comm_timeout: fields.Period | None = None
-    time_limit: fields.Period = 60.0
-    env: dict[fields.Variable, fields.Text] = Field(default_factory=dict)
-    cwd: Annotated[fields.Name, AfterValidator(program.absolute)] | None = None
-    start_method: Annotated[words.StartMethod, one_of("start method", words.StartMethod)] = "warm"
-    preload: fields.Modules = ()
-    values: dict[fields.Name, fields.CapturingRegex] = Field(default_factory=dict)
-    faults: Annotated[tuple[Fault, ...], fields.Listed, Field(max_length=limits.FAULTS)] = ()
-    expect: Expect = Field(default_factory=Expect)
-    known_bug: KnownBug | None = None
+    name: str
+    value: object  # This is plain data, and is kept only if the name contradicts a key.
+    contradicts: bool  # It is also the name of a key, and that key has another value.
+    flaw: Flaw
 
 
-class Scenario(Launch):
-    """One case. Attributes are the YAML keys; durations are seconds and commands are argv words."""
+@dataclass(frozen=True)
+class Origin:
+    """What the loader learned about a case that its keys do not show."""
 
-    then: Annotated[tuple[Launch, ...], fields.Listed, Field(max_length=limits.LAUNCHES)] = ()
+    unused_names: tuple[UnusedName, ...] = ()
+    places: Mapping[Flaw, Problem] = field(default_factory=dict)  # Each warning, with its file and line.
+
+
+class Scenario(LaunchSettings):
+    """One case. Its attributes are the YAML keys, with durations in seconds and commands as argv words."""
+
+    then: Annotated[tuple[LaunchSettings, ...], fields.Listed, Field(max_length=limits.LAUNCHES)] = ()
     copy_cwd: bool = False
     copy_exclude: fields.Names = ()
-    sandbox: Setting = None
-    clock: Annotated[words.Clock, one_of("clock", words.Clock)] = "real"
-    gpus: Annotated[words.Gpus, one_of("kind of GPU", words.Gpus)] | None = None
+    sandbox: SandboxSetting = None
+    clock: Annotated[vocabulary.Clock, one_of("clock", vocabulary.Clock)] = "real"
+    gpus: Annotated[vocabulary.Gpus, one_of("kind of GPU", vocabulary.Gpus)] | None = None
     repeat: Annotated[int, between(1)] = 1
     seed: Annotated[int, between(0)] | None = None
     matrix: dict[str, list[Any]] = Field(default_factory=dict)
@@ -78,18 +112,13 @@ class Scenario(Launch):
         def __init__(self, **keys: Unpack[ScenarioKeys]) -> None: ...
 
     def __eq__(self, other: object) -> bool:
-        """Where a scenario was read from, and which defaults it spells out, make no difference."""
+        """Compare only the values, and not where they were read from or which defaults were spelled out."""
         return isinstance(other, Scenario) and self.__dict__ == other.__dict__
 
     @property
     def source(self) -> Path | None:
-        """The file that it was loaded from."""
+        """The file that the scenario was loaded from."""
         return self._source
-
-    @property
-    def function(self) -> tuple[str, str] | None:
-        """The file or module, and the name, if `run` is a function."""
-        return program.function(self.run) if self.run else None
 
     @property
     def confinement(self) -> Sandbox | None:
@@ -103,18 +132,21 @@ class Scenario(Launch):
 
     @property
     def program_keys(self) -> Hashable:
-        """Equal for two launches that do the same work."""
+        """A value that is equal for two launches if they do the same work."""
         return self.run, self.command, self.ranks, frozenset(self.env.items()), self.cwd
 
     def program_words(self) -> list[tuple[str, ...]]:
         """Return the words of each command that this launch starts, and each variable as `NAME=value`."""
+        run = [self.run] if self.run else []
         variables = [(f"{name}={value}",) for name, value in self.env.items()]
-        return [*filter(None, [self.run]), *self.command, *self.services.values(), *variables]
+        return [*run, *self.command, *self.services.values(), *variables]
 
     def launches(self) -> tuple[Scenario, ...]:
-        """All that may take place: those written, then the relaunch that `expect.resumes` asks for."""
-        *_, last = written = self.written_launches()
-        if not (resumes := last.expect.resumes):
+        """Return the written launches, and then the relaunch that `expect.resumes` may need."""
+        written = self.written_launches()
+        last = written[-1]
+        resumes = last.expect.resumes
+        if not resumes:
             return written
         keys: dict[str, Any] = {"env": last.env | resumes.env, "expect": last.expect.of_relaunch()}
         if last.command:
@@ -124,25 +156,30 @@ class Scenario(Launch):
         return (*written, last._without("faults").model_copy(update=keys))
 
     def written_launches(self) -> tuple[Scenario, ...]:
-        """This launch, then each entry of `then` with what it inherits."""
+        """Return the first launch, and then each entry of `then` with the keys that it inherits."""
         if not self.then:
             return (self,)
-        return (self._without("then"), *map(self._followed_by, self.then))
+        return (self._without("then"), *map(self._merged_with, self.then))
 
     def replace(self, **keys: Unpack[ScenarioKeys]) -> Scenario:
-        """A validated copy with other keys. Raises ScenarioError. Program files are not looked for again."""
-        copy = validation.validated(Scenario, self._given() | keys)
+        """Return a validated copy with other values for some keys. Raises ScenarioError.
+
+        Unlike `load`, this does not check that the program's files exist.
+        """
+        copy = validated(Scenario, self.given_keys() | keys)
         copy._source, copy._origin = self._source, self._origin
         return copy
 
     def _without(self, *keys: str) -> Scenario:
+        """Return a copy in which these keys were never set."""
         defaults = {key: Scenario.model_fields[key].get_default(call_default_factory=True) for key in keys}
         copy = self.model_copy(update=defaults)
         copy.model_fields_set.difference_update(keys)
         return copy
 
-    def _followed_by(self, entry: Launch) -> Scenario:
-        # Read through getattr, so that a key that is already reported stops the rule that asked.
+    def _merged_with(self, entry: LaunchSettings) -> Scenario:
+        """Return the launch that an entry of `then` describes, with the keys that it inherits."""
+        # getattr ends the calling rule at a key that was wrong; see `base.apply`.
         keys = {key: getattr(entry, key) for key in entry.model_fields_set}
         for merged in {"env", "values"} & keys.keys():
             keys[merged] = getattr(self, merged) | keys[merged]
@@ -150,9 +187,97 @@ class Scenario(Launch):
         if keys.keys() & {"run", "command"}:
             dropped += ["run", "command"]
         inherited = self._without(*dropped)
-        if "command" in keys:  # it starts its own ranks, so only the entry itself can state their number
+        if "command" in keys:  # A command starts its own ranks, so only the entry can state their number.
             inherited.model_fields_set.discard("ranks")
         return inherited.model_copy(update=keys)
 
     def _flaws(self) -> Iterable[Flaw]:
-        return scenario_rules.flaws(self)
+        return apply(
+            self,
+            _flaws_in_launch,
+            lambda scenario: flaws_in_then(scenario, _flaws_in_launch),
+            _tags_are_not_reserved,
+            _matrix_is_expanded,
+            _copy_has_a_folder,
+            _resumes_only_in_last_launch,
+        )
+
+
+def flaws_in_then(scenario: Scenario, rule: Callable[[Scenario], Iterable[Flaw]]) -> Iterator[Flaw]:
+    """Apply `rule` to each entry of `then`. A flaw in an inherited key is left to the first launch."""
+
+    def flaws_in_entry(entry: LaunchSettings) -> Iterator[Flaw]:
+        return (flaw for flaw in rule(scenario._merged_with(entry)) if flaw.path[0] in entry.model_fields_set)
+
+    for index, entry in enumerate(scenario.then):
+        yield from under(("then", index), apply(entry, flaws_in_entry))
+
+
+def _flaws_in_launch(launch: Scenario) -> Iterator[Flaw]:
+    return apply(launch, launch_flaws, _known_bug_is_checked)
+
+
+def _known_bug_is_checked(launch: Scenario) -> Iterator[Flaw]:
+    if launch.known_bug and not launch.then and set(launch.known_bug.fails) <= set(launch.expect.ignore):
+        yield Flaw(("known_bug", "fails"), "`expect.ignore` leaves this check out; remove it there")
+
+
+def _tags_are_not_reserved(scenario: Scenario) -> Iterator[Flaw]:
+    for index, tag in enumerate(scenario.tags):
+        if tag in _RESERVED_TAGS:
+            yield Flaw(("tags", index), f"{tag!r} means something else to pytest; choose another tag")
+
+
+def _matrix_is_expanded(scenario: Scenario) -> Iterator[Flaw]:
+    if scenario.matrix:
+        yield Flaw(("matrix",), "a Scenario is one case; give `matrix` in a file, or as a keyword of run()")
+
+
+def _copy_has_a_folder(scenario: Scenario) -> Iterator[Flaw]:
+    if scenario.copy_cwd and not (scenario.cwd and literal(scenario.cwd)):
+        yield Flaw(("copy_cwd",), "has no folder to copy; name one that exists in `cwd`, such as `cwd: .`")
+    if scenario.copy_exclude and not (scenario.copy_cwd or scenario.has_private_copy):
+        yield Flaw(("copy_exclude",), "has no copy to leave files out of; add `copy_cwd: true`")
+
+
+def _resumes_only_in_last_launch(scenario: Scenario) -> Iterator[Flaw]:
+    launches: list[tuple[KeyPath, LaunchSettings]] = [((), scenario)]
+    launches += [(("then", index), entry) for index, entry in enumerate(scenario.then)]
+    message = "launches the job again by itself, so none can follow it; remove it or the later launches"
+    for path, launch in launches[:-1]:
+        if launch.expect.resumes:
+            yield Flaw((*path, "expect", "resumes"), message, in_key=True)
+
+
+def dump(scenario: Scenario) -> str:
+    """Return YAML that loads as an equal scenario from any folder. To store it, use `masking.dump_masked`."""
+    data = {"version": scenario.version, "name": escape(scenario.name)} | writer.to_data(scenario)
+    # A matrix name that contradicts a key makes a run invalid, and must make its replay invalid too.
+    matrix = {unused.name: [unused.value] for unused in scenario._origin.unused_names if unused.contradicts}
+    if matrix:
+        data["matrix"] = matrix
+    return writer.document(data)
+
+
+def schema() -> dict[str, Any]:
+    """Return the JSON Schema of a scenario file, for editors.
+
+    It knows the keys and their canonical spellings. Only loading checks which keys go together.
+    """
+    result = Scenario.model_json_schema()
+    for model in (result, *result["$defs"].values()):
+        for key, value in model.get("properties", {}).items():
+            model["properties"][key] = _allowing_placeholder(value)
+    result["description"] = "A faultlab scenario."
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **result}
+
+
+def _allowing_placeholder(key_schema: dict[str, Any]) -> dict[str, Any]:
+    """Widen the schema of a key, because any key may be left empty or take its value from the matrix."""
+    bare = {name: item for name, item in key_schema.items() if name not in ("title", "default")}
+    forms = [form for form in bare.get("anyOf", [bare]) if form != {"type": "null"}]
+    placeholder = {"type": "string", "pattern": r"\$\{[\w.-]+\}"}
+    widened: dict[str, Any] = {"anyOf": [*forms, placeholder, {"type": "null"}]}
+    if key_schema.get("default") not in (None, [], ""):
+        widened["default"] = key_schema["default"]
+    return widened

@@ -1,4 +1,8 @@
-"""`${name}` in a scenario's text, and the part of it that is known only at run time."""
+"""The syntax of `${name}`, and the placeholders that are filled in at run time.
+
+Those are `${workdir}`, `${rank}`, `${port}` and `${env.NAME}`. `expansion` fills in the others when a
+scenario is loaded. `$${` is the escape for a literal `${`.
+"""
 
 import os
 import re
@@ -6,60 +10,52 @@ from collections.abc import Callable, Iterable
 
 from faultlab.scenario.problems import KeyPath
 
-# Either the escape `$${`, or a placeholder with its name in group 1 and its brace, if closed, in group 2.
+# This matches the escape `$${`, or a placeholder. Group 1 is its name, and group 2 its closing brace, if any.
 PATTERN = re.compile(r"\$\$\{|\$\{([^${}]*)(\}?)")
 RUN_TIME_NAME = re.compile(r"workdir|rank|port(\.[\w-]+)?|env\.[A-Za-z_]\w*")
-# The keys that take `${env.NAME}`: those that say how the job is started.
+# These keys say how the job is started, and only they take `${env.NAME}`.
 PROGRAM_KEYS = ("run", "args", "command", "services", "env")
-
-# The keys whose text goes through `fill`. They keep the escape until then; all others hold literal text.
-RUN_TIME_KEYS = (
-    "run",
-    "args",
-    "command",
-    "services",
-    "env",
-    "cwd",
-    "at",
-    "key",
-    "files",
-    "dump",
-    "output",
-    "match",
-)
+# The text of these keys goes through `fill`, and stays escaped until then. All other keys hold literal text.
+RUN_TIME_KEYS = (*PROGRAM_KEYS, "cwd", "at", "key", "files", "dump", "output", "match")
 
 
 def key_of(path: KeyPath) -> str:
-    """The scenario key that the value at `path` belongs to, whatever names and indices follow it."""
+    """Return the scenario key that the value at `path` belongs to, whatever names and indices follow the key.
+
+    For example, `faults[0].at` belongs to `at`, and `env.match` to `env`. The keys of `known_bug` keep that
+    prefix, because its `match` takes no placeholders.
+    """
     if path[:1] == ("then",):
         return key_of(path[2:])
     if path[:1] == ("known_bug",):
         return ".".join(map(str, path[:2]))
     depth = 0
-    if path[:1] == ("faults",):
+    if path[:2] in (("expect", "ranks"), ("expect", "values")):
+        depth = 3
+    elif path[:1] == ("faults",) or (path[:2] == ("expect", "resumes") and len(path) > 2):
         depth = 2
     elif path[:1] == ("expect",):
-        depth = 3 if path[1:2] in (("ranks",), ("values",)) else 1
-        depth = 2 if path[1:2] == ("resumes",) and path[2:] else depth
+        depth = 1
     return str(path[depth]) if depth < len(path) else ""
 
 
 def escape(text: str) -> str:
-    """`text`, written so that none of it is read as a placeholder."""
+    """Return `text` written so that none of it is read as a placeholder."""
     return text.replace("${", "$${")
 
 
 def literal(text: str) -> str | None:
-    """What `text` will be, or None if that is known only at run time."""
-    return (
-        None if any(match[1] is not None for match in PATTERN.finditer(text)) else text.replace("$${", "${")
-    )
+    """Return what `fill` will make of `text`, or None if that is known only at run time."""
+    if any(match[1] is not None for match in PATTERN.finditer(text)):
+        return None
+    return text.replace("$${", "${")
 
 
 def fill(text: str, *, workdir: str, rank: int | None, port: Callable[[str], int]) -> str:
     """Fill in `${workdir}`, `${rank}` (if there is one), ports and variables, and turn `$${` into `${`.
 
-    `port` gets a port's name, or "" for `${port}`. Fill a text once: the result is no longer escaped.
+    `port` is called with a port's name, or with "" for `${port}`. Fill a text only once, because the result
+    is no longer escaped.
     """
 
     def value(match: re.Match[str]) -> str:
@@ -72,13 +68,14 @@ def fill(text: str, *, workdir: str, rank: int | None, port: Callable[[str], int
             return str(rank)
         if variable := _variable_name(name):
             return os.environ[variable]
-        return match[0] if (port_name := _port_name(name)) is None else str(port(port_name))
+        port_name = _port_name(name)
+        return match[0] if port_name is None else str(port(port_name))
 
     return PATTERN.sub(value, text)
 
 
 def port_names(words: Iterable[str]) -> list[str]:
-    """The ports that the words name, in order and once each; "" stands for `${port}`."""
+    """Return the ports that the words name, in order and once each. "" stands for `${port}`."""
     names = (_port_name(match[1] or "") for word in words for match in PATTERN.finditer(word))
     return [name for name in dict.fromkeys(names) if name is not None]
 
@@ -86,7 +83,7 @@ def port_names(words: Iterable[str]) -> list[str]:
 def variable_names(words: Iterable[str]) -> list[str]:
     """Return the environment variables that the words name as `${env.NAME}`, in order and once each."""
     names = (_variable_name(match[1] or "") for word in words for match in PATTERN.finditer(word))
-    return list(dict.fromkeys(filter(None, names)))
+    return [name for name in dict.fromkeys(names) if name]
 
 
 def with_environment(text: str) -> str:
@@ -100,6 +97,7 @@ def with_environment(text: str) -> str:
 
 
 def unset_variable(name: str) -> str:
+    """Return the message for a `${env.NAME}` whose variable is not set."""
     return f"${{env.{name}}} needs the environment variable {name}, which is not set; export it first"
 
 

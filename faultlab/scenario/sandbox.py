@@ -1,4 +1,4 @@
-"""The exceptions to the sandbox: what a run may write and connect to, besides what is its own."""
+"""The key `sandbox`, which lists what a run may write and connect to besides its own files and sockets."""
 
 import ipaddress
 import os
@@ -16,16 +16,18 @@ _FORMS = "write HOST, HOST:PORT, [IPV6], [IPV6]:PORT or all"
 
 
 def absolute_path(value: object, here: str = "") -> str:
-    """The path as it is seen from the folder `here`, or else from the current folder."""
-    if not (path := fields.text(value)).strip():
+    """Check an entry of `write`, and resolve it from the folder `here` or from the current one."""
+    path = fields.text(value)
+    if not path.strip():
         raise ValueError("the path is empty; name a file or a folder")
-    if (expanded := os.path.expanduser(path)).startswith("~"):
+    expanded = os.path.expanduser(path)
+    if expanded.startswith("~"):
         raise ValueError(f"{shown(path)} names an unknown user's home; write the full path, or start with ./")
     return os.path.abspath(os.path.join(here, expanded))
 
 
 def address(value: object) -> str:
-    """A checked entry of `network`."""
+    """Check an entry of `network`, and return it as it was written. No name is looked up."""
     text = fields.text(value).strip()
     if text.lower() == "all":
         return "all"
@@ -63,7 +65,7 @@ class Sandbox(Model):
     network: Annotated[tuple[_Address, ...], fields.Listed, fields.one_or_list({"type": "string"})] = ()
 
 
-def _setting(value: object, info: ValidationInfo) -> Sandbox | Literal[False]:
+def _read_setting(value: object, info: ValidationInfo) -> Sandbox | Literal[False]:
     if isinstance(value, dict | Sandbox):
         return Sandbox.model_validate(value, context=info.context)
     try:
@@ -74,6 +76,6 @@ def _setting(value: object, info: ValidationInfo) -> Sandbox | Literal[False]:
 
 
 # `false` differs from a key that is left out, because a search turns the sandbox on unless it is `false`.
-Setting = Annotated[
-    Sandbox | Literal[False] | None, PlainValidator(_setting, json_schema_input_type=bool | Sandbox)
+SandboxSetting = Annotated[
+    Sandbox | Literal[False] | None, PlainValidator(_read_setting, json_schema_input_type=bool | Sandbox)
 ]

@@ -13,7 +13,7 @@ from faultlab.scenario.sandbox import Sandbox, absolute_path, address
 
 @dataclass(frozen=True)
 class SandboxFlags:
-    """The values of `--allow-write`, `--allow-network` and `--no-sandbox`, or of their twins under pytest."""
+    """The values of `--allow-write`, `--allow-network` and `--no-sandbox`, from the command or pytest."""
 
     write: tuple[str, ...] = ()
     network: tuple[str, ...] = ()
@@ -38,8 +38,8 @@ class SandboxFlags:
             return scenario.replace(sandbox=False)
         if not (self.write or self.network):
             return scenario
-        own = scenario.confinement or Sandbox()
-        exceptions = {"write": own.write + self.write, "network": own.network + self.network}
+        existing = scenario.confinement or Sandbox()
+        exceptions = {"write": existing.write + self.write, "network": existing.network + self.network}
         return scenario.replace(
             sandbox={key: list(dict.fromkeys(values)) for key, values in exceptions.items() if values}
         )
@@ -47,7 +47,7 @@ class SandboxFlags:
     def pytest_args(self) -> list[str]:
         """Return the options that give another pytest the same sandbox.
 
-        Each is one word, because pytest would take a path in a word of its own for a test's.
+        Each is one word, because pytest would take a path in a word of its own for the path of a test.
         """
         if self.off:
             return ["--fault-no-sandbox"]

@@ -40,7 +40,8 @@ _NOT_SECRET_NAME = re.compile(
     r"|stop|begin|special|per|max|min|num|first|last|next|new|image|img|video|audio|blank|prefix|suffix|middle"
     r"|placeholder|initializer|delimiter|sentinel|think|instance|by|to|of|text|turn)_token(_?[0-9]+)?$"
 )
-# Switches, a tokenizer's special tokens, and the files that follow a switch or hold the real secret.
+# These values are no secrets: switches, a tokenizer's special tokens, and the names of files.
+# A file may follow a switch, or hold the real secret.
 _NOT_SECRET_VALUE = re.compile(
     rf"(?i:true|false|yes|no|on|off|none|null|0|1|)|<\S*>|\[[A-Z]+\]|\S*\.(py|sh|ya?ml|json|pem)|{MASK_PREFIX}\w*"
 )
@@ -69,6 +70,7 @@ def _words_of(name: str) -> list[str]:
 
 @lru_cache(maxsize=4096)
 def is_secret_name(name: str) -> bool:
+    """Return whether an option or variable of this name holds a secret, as `--hf-token` does."""
     words = "_".join(_words_of(name))
     return bool(_SECRET_NAME.search(words)) and not _NOT_SECRET_NAME.search(words)
 
@@ -87,7 +89,7 @@ def in_arguments(words: Sequence[str]) -> Iterator[Found]:
             yield from in_text(word)
 
 
-@lru_cache(maxsize=1024)  # each run asks about the whole environment
+@lru_cache(maxsize=1024)  # Each run asks about every variable of the environment.
 def in_text(text: str) -> tuple[Found, ...]:
     """Return the secrets in a line of shell, a URL or a piece of JSON, as they are written there."""
     found = [Found(_URL, match[1] or match[2]) for match in _URL_PASSWORD.finditer(text)]
@@ -96,16 +98,19 @@ def in_text(text: str) -> tuple[Found, ...]:
         name = named[1] or named[2]
         if is_secret_name(name) and (value := _VALUE_IN_TEXT.match(text, named.end())):
             found.append(Found(name, value[value.lastindex or 0]))
-    return tuple(one for one in found if not one.value.startswith(("$", "`")))  # a shell fills those in
+    # A value that starts with $ or ` is no secret itself, because a shell fills it in.
+    return tuple(secret for secret in found if not secret.value.startswith(("$", "`")))
 
 
 def _is_distinctive(value: str) -> bool:
+    """Return whether the value is too unusual to occur by chance, even as part of a longer word."""
     if re.fullmatch(r"[0-9.e+-]*", value) and len(value) < 20:
         return False
     return len(value) >= 12 or (len(value) >= 8 and bool(re.search("[0-9]", value)))
 
 
 def _is_a_rare_word(value: str) -> bool:
+    """Return whether the value is unlikely to occur by chance as a whole word."""
     if re.fullmatch(r"[0-9.e+-]*", value):
         return len(value) >= 10
     return len(value) >= 8 or (len(value) >= 6 and bool(re.search("[0-9]", value)))
@@ -117,24 +122,29 @@ def _spellings(value: str) -> str:
     forms = {value, json.dumps(value)[1:-1], json.dumps(value, ensure_ascii=False)[1:-1], repr(value)[1:-1]}
     forms |= {html.escape(value), re.escape(value), value.replace("'", "'\"'\"'")}
     forms |= {encode(value, safe="", errors="surrogateescape") for encode in (quote, quote_plus)}
-    forms |= {decoded} if _is_a_rare_word(decoded := unquote(value)) else set()
+    if _is_a_rare_word(unquote(value)):
+        forms.add(unquote(value))
     forms |= {line for line in value.splitlines() if _is_distinctive(line)}
     return "|".join(map(re.escape, sorted(forms, key=lambda form: (-len(form), form))))
 
 
 @dataclass
 class Secret:
-    variable: str  # from which a reproducer takes it
+    """One secret value, with all the names (`labels`) under which it was given."""
+
+    variable: str  # A reproducer takes the value from this environment variable.
     value: str
-    is_in_path: bool  # it is also part of a path that the run needs, so elsewhere it is no secret
+    is_in_path: (
+        bool  # The value is also part of a path that the run needs, so it is secret only after a label.
+    )
     labels: set[str] = field(default_factory=set)
 
     def replace(self, text: str, spellings: str, replacement: str, *, words: bool) -> str:
         """Replace the value in `text`. With `words`, do so also where it may be an ordinary word."""
         if _is_distinctive(self.value) and not self.is_in_path:
             return re.sub(spellings, replacement, text)
-        is_its_name = any(self.value.lower() in label.lower() for label in self.labels)
-        if words and _is_a_rare_word(self.value) and not (self.is_in_path or is_its_name):
+        is_in_label = any(self.value.lower() in label.lower() for label in self.labels)
+        if words and _is_a_rare_word(self.value) and not (self.is_in_path or is_in_label):
             return re.sub(rf"(?<![^\W_])(?<![0-9]\.)(?:{spellings})(?![^\W_])", replacement, text)
         before = "|".join(map(_pattern_before, sorted(self.labels)))
         return re.sub(rf"((?i:{before}))(?:{spellings})(?!\w)", rf"\g<1>{replacement}", text)
@@ -160,17 +170,18 @@ class Secrets:
     def __init__(self, found: Iterable[Found] = (), paths: str = "") -> None:
         self._by_value: dict[str, Secret] = {}
         self._paths = paths
-        self.needles: set[str] = set()  # a text that holds none of these holds no secret
+        self.needles: set[str] = set()  # A text that holds none of these holds no secret.
         self.add(found)
 
     def __iter__(self) -> Iterator[Secret]:
-        """The longest comes first, as one value may be part of another."""
+        """Yield the longest secret first, because one value may be part of another."""
         return iter(sorted(self._by_value.values(), key=lambda secret: -len(secret.value)))
 
     def __bool__(self) -> bool:
         return bool(self._by_value)
 
     def add(self, found: Iterable[Found]) -> None:
+        """Add the values, except for those that are plainly switches, special tokens or files."""
         for label, value in found:
             is_file = value.startswith(("/", "~/", "./")) and os.path.exists(os.path.expanduser(value))
             if is_file or _NOT_SECRET_VALUE.fullmatch(value.strip()):

@@ -222,7 +222,7 @@ class Injection(NamedTuple):
 
 def changed(fault: Fault, **keys: object) -> Fault:
     """Return a copy of the fault with other values for some keys."""
-    return _fault(fault._given() | keys)
+    return _fault(fault.given_keys() | keys)
 
 
 def rank_key_of(fault: Fault) -> RankKey:

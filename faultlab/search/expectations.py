@@ -42,13 +42,13 @@ class Expectations:
         With `victims_survive`, assume that each rank lives through any fault that can be lived through.
         """
         written = self.scenario.expect
-        expect = written._given()
-        expect["ranks"] = {who: asked._given() for who, asked in written.ranks.items()}
+        expect = written.given_keys()
+        expect["ranks"] = {who: asked.given_keys() for who, asked in written.ranks.items()}
         if not self.keeps_faults:
             expect = self._still_meant(expect, faults, victims_survive)
         if self._harmless:
             expect["unblocked_within"] = written.unblocked_within
-        expect = _with_later_deadlines(expect, sum(f.duration or 0 for f in faults if f.is_benign))
+        expect = _with_later_deadlines(expect, sum(f.duration or 0 for f in faults if f.is_harmless))
         ranks = {
             who: asked
             for who, asked in expect["ranks"].items()
@@ -61,7 +61,7 @@ class Expectations:
 
         A rank that dies after a fault, and that nothing restarts, is not blamed for a value that it lacks.
         """
-        is_harmed = not self.keeps_faults and any(not fault.is_benign for fault in run.scenario.faults)
+        is_harmed = not self.keeps_faults and any(not fault.is_harmless for fault in run.scenario.faults)
         if not (run.findings and is_harmed) or any(r.attempt > 1 for r in run.history.launches[0].ranks):
             return list(run.findings)
         return [finding for finding in run.findings if not _is_value_missing_from_dead_rank(finding)]
@@ -86,7 +86,7 @@ class Expectations:
         Roles and deadlines apply only after a harmful fault. `all` and rank numbers describe a job with all
         of its ranks, and after a rank has died only a launcher can restore that.
         """
-        if all(fault.is_benign for fault in faults):
+        if all(fault.is_harmless for fault in faults):
             ranks = {
                 who: asked | {"within": None} for who, asked in expect["ranks"].items() if who not in _ROLES
             }
@@ -111,7 +111,9 @@ def have_victims_survived(scenario: Scenario, history: History) -> bool:
     """Return whether every rank that got a harmful fault in the first launch ended in a way of its own."""
     for firing in history.launches[0].firings if history.launches else ():
         fault = scenario.faults[firing.index]
-        if not fault.is_benign and any(_died_of(fault, rank) for rank in firing.targets or [firing.process]):
+        if not fault.is_harmless and any(
+            _died_of(fault, rank) for rank in firing.targets or [firing.process]
+        ):
             return False
     return True
 
@@ -129,11 +131,15 @@ def _died_of(fault: Fault, process: Process) -> bool:
 
 def _without_own_faults(scenario: Scenario) -> Scenario:
     def general_keys(launch: Scenario) -> Keys:
-        expect = {key: value for key, value in launch.expect._given().items() if key in _HOLD_FOR_ANY_FAULT}
+        expect = {
+            key: value for key, value in launch.expect.given_keys().items() if key in _HOLD_FOR_ANY_FAULT
+        }
         return {"faults": None, "known_bug": None, "expect": expect or None}
 
     first, *later = scenario.written_launches()
-    then = [entry._given() | general_keys(launch) for entry, launch in zip(scenario.then, later, strict=True)]
+    then = [
+        entry.given_keys() | general_keys(launch) for entry, launch in zip(scenario.then, later, strict=True)
+    ]
     keys: Keys = general_keys(first) | {"then": then or None}
     return scenario.replace(**keys)
 

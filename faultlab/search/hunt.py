@@ -157,12 +157,12 @@ class Schedules:
 
     def learn(self, faults: tuple[Fault, ...], run: Run) -> None:
         """Make a lead of a passing run, if it reached new code or communicated again after its faults."""
-        harmful = sum(not fault.is_benign for fault in faults)
+        harmful = sum(not fault.is_harmless for fault in faults)
         if not 0 < harmful < _MOST_HARMFUL_FAULTS or len(faults) > _MOST_HARMFUL_FAULTS + _MOST_DELAYS:
             return
         launch = run.history.launches[0]
         harmed_s = max(
-            firing.t for firing in launch.firings if not run.scenario.faults[firing.index].is_benign
+            firing.t for firing in launch.firings if not run.scenario.faults[firing.index].is_harmless
         )
         later = [arrival for arrival in arrivals_of(run, self._scope) if arrival.t > harmed_s]
         if new := [arrival for arrival in later if _place(arrival) not in self._places]:
@@ -205,7 +205,7 @@ class Schedules:
     def _traits(self, lead: tuple[Fault, ...], injection: Injection) -> list[Hashable]:
         """Describe a fault from coarse to fine, so that lines are covered before ranks and iterations."""
         action, when, arrival, delay_s = injection
-        line = tuple(fault.do for fault in lead if not fault.is_benign), action, _place(arrival)
+        line = tuple(fault.do for fault in lead if not fault.is_harmless), action, _place(arrival)
         iteration = "last" if arrival in self._last_of_loops else min(arrival.nth, 2)
         aspects = ((), iteration, when, arrival.rank_key, (iteration, when, arrival.rank_key, delay_s))
         return [(line, aspect) for aspect in aspects]

@@ -211,7 +211,7 @@ class ScenarioPlanner(Planner):
         if trial.outcome != "invalid":
             return
         firings = run.history.launches[0].firings if run.history.launches else []
-        if all(run.scenario.faults[firing.index].is_benign for firing in firings):
+        if all(run.scenario.faults[firing.index].is_harmless for firing in firings):
             aims = {(rank_key_of(fault), fault.at, fault.nth) for fault in trial.experiment.faults}
             aimed_at = (a for a in self.arrivals if (a.rank_key, a.at, a.nth) in aims)
             self._missed.update(arrival for arrival in aimed_at if not was_reached(run, arrival))

@@ -13,7 +13,7 @@ def test_a_script_that_reads_slurms_variables_is_told_how_to_get_them(lab, tmp_p
     assert lab.run(path, env={"SLURM_PROCID": "${rank}"}).verdict == "pass"
 
 
-def test_a_script_whose_ranks_met_gets_no_such_advice(lab, tmp_path):
+def test_a_script_whose_ranks_met_gets_no_such_hint(lab, tmp_path):
     path = script(tmp_path, "os.environ.get('SLURM_PROCID')\ndist.init_process_group('gloo')\nsys.exit(3)")
     assert [finding.hint for finding in lab.run(str(path), check=False).findings] == [None]
 

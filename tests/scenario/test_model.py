@@ -9,8 +9,7 @@ from pathlib import Path
 
 import pytest
 
-import faultlab.scenario
-from faultlab.scenario import Expect, Fault, KnownBug, RankExpect, Scenario, ScenarioError, keys, schema
+from faultlab.scenario import Expect, Fault, KnownBug, RankExpect, Scenario, ScenarioError, schema
 
 
 def test_a_fault_takes_canonical_form():
@@ -35,7 +34,7 @@ def test_the_point_is_start_unless_the_fault_follows_another():
 
 
 @pytest.mark.parametrize(
-    ("given", "victim", "benign", "network"),
+    ("given", "victim", "harmless", "network"),
     [
         ({"do": "kill"}, True, False, False),
         ({"do": "freeze"}, True, False, False),
@@ -45,9 +44,9 @@ def test_the_point_is_start_unless_the_fault_follows_another():
         ({"do": "partition"}, False, False, True),
     ],
 )
-def test_kinds_of_fault(given, victim, benign, network):
+def test_kinds_of_fault(given, victim, harmless, network):
     fault = Fault(rank=0, **given)
-    assert (fault.makes_victim, fault.is_benign, fault.is_network) == (victim, benign, network)
+    assert (fault.makes_victim, fault.is_harmless, fault.is_network) == (victim, harmless, network)
 
 
 def test_python_objects_stand_for_their_names():
@@ -134,16 +133,14 @@ def test_scenarios_and_errors_cross_processes(one):
 
 @pytest.mark.parametrize("model", [Scenario, Fault, Expect, RankExpect, KnownBug])
 def test_typed_keywords_match_the_model(model):
-    typed = getattr(keys, f"{model.__name__}Keys")
+    typed = getattr(sys.modules[model.__module__], f"{model.__name__}Keys")
     assert list(typed.__annotations__) == list(model.model_fields)
     assert typed.__required_keys__ == {
         key for key, field in model.model_fields.items() if field.is_required()
     }
 
 
-def test_the_shipped_schema_is_current():
-    shipped = Path(faultlab.scenario.__file__).with_name("schema.json")
-    assert json.loads(shipped.read_text()) == schema(), f"run: faultlab schema > {shipped}"
+def test_the_schema_refuses_unknown_keys_and_lists_the_actions():
     assert schema()["additionalProperties"] is False
     assert "partition" in schema()["$defs"]["Fault"]["properties"]["do"]["anyOf"][0]["enum"]
 

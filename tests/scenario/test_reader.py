@@ -48,6 +48,17 @@ def test_same_as_a_clean_file(one, form):
     assert scenario.env == {"LR": "0.10", "DEBUG": "True", "ID": "007"}
 
 
+@pytest.mark.filterwarnings("error")
+def test_an_anchor_serves_later_documents_and_may_be_given_again(write):
+    cases = load(write("ranks: &n 3\n---\nranks: *n\n---\nseed: &n 5\nranks: *n"))
+    assert [case.ranks for case in cases] == [3, 3, 5]
+
+
+def test_json_escapes_and_the_str_tag(one):
+    scenario = one('description: "\\ud83d\\ude00"\nexpect: {values: {a: {equals: [!!str 1, !!str null]}}}')
+    assert (scenario.description, scenario.expect.values["a"].equals) == ("\U0001f600", ["1", "null"])
+
+
 def test_empty_faults(one):
     assert one("run: train.py\nfaults:\n").faults == ()
 
@@ -72,9 +83,11 @@ def test_equals_keeps_its_yaml_type(one):
         ("faults: [{do: kill\nranks: 2", "2:6", "close the bracket"),
         ("description: *.pt", "1:14", "quote text that starts with *"),
         ("a: &a [*a]", "1:8", "no anchor 'a' is complete"),
+        ("name: &a x\nranks: *a", "2:8", "expected a whole number"),
         ("<<: 3", "1:5", "merges only"),
         ("[a]: 3", "1:1", "a key must be"),
         (b"ranks: 2\nname: caf\xe9", "2:10", "save the file as UTF-8"),
+        (b"\xef\xbb\xbfname: caf\xe9", "1:10", "byte 0xe9 is not UTF-8 text"),
         ("name: a\x07", "1:8", "control character"),
         ('name: "\\UFFFFFFFF"', "1:5", "not valid YAML"),
         ('env: {A: "\\0"}', "1:10", "NUL"),
@@ -117,6 +130,16 @@ def test_past_a_limit(problems, message):
     [problem] = problems(PAST_LIMITS[message])
     assert message in problem
     assert "the limit is" in problem
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [("[*a{n}]", "nested too deeply"), ("{{<<: [*a{n}, *a{n}, *a{n}]}}", "too many values")],
+)
+def test_aliases_and_merges_count_as_what_they_stand_for(problems, step, message):
+    lines = [f"a{n + 1}: &a{n + 1} {step.format(n=n)}" for n in range(40)]
+    [problem] = problems("\n".join(["a0: &a0 {x: y}", *lines]))
+    assert message in problem
 
 
 def test_a_flood_of_problems_is_cut_short(write):

@@ -1,6 +1,6 @@
 import pytest
 
-from faultlab.scenario.units import parse_duration, parse_rate, parse_size
+from faultlab.scenario.vocabulary import parse_duration, parse_rate, parse_size
 
 
 @pytest.mark.parametrize(

@@ -87,7 +87,7 @@ def test_no_warning(one, text):
 
 
 def test_an_unused_number_of_ranks_is_asked_of_a_command(one):
-    assert one(COMMAND + "matrix: {ranks: [4]}")._given()["ranks"] == 4
+    assert one(COMMAND + "matrix: {ranks: [4]}").given_keys()["ranks"] == 4
 
 
 def test_the_verdict_and_the_warning_of_a_run(tmp_path, capsys):

@@ -65,7 +65,7 @@ def within_start(facts: LaunchFacts, process: Process, allowed_s: float) -> Star
 
 
 def _harmless_after(facts: LaunchFacts, after: float) -> list[Firing]:
-    return [firing for firing in facts.launch.firings if firing.t > after and facts.fault(firing).is_benign]
+    return [firing for firing in facts.launch.firings if firing.t > after and facts.fault(firing).is_harmless]
 
 
 def _spans(costs: Iterable[_Cost]) -> list[tuple[float, float]]:
@@ -97,7 +97,7 @@ def _wait_costs(facts: LaunchFacts, wait: Wait, firing: Firing) -> Iterator[_Cos
     if facts.fault(firing).is_network:  # A slow link costs nothing until there is something to send.
         start = max([start, *(other.t for other in facts.order.counterparts(wait.call, end))])
     causes = [root.firing for root in blame(facts, [wait.call], (start + end) / 2).roots]
-    if firing in causes and all(cause and facts.fault(cause).is_benign for cause in causes):
+    if firing in causes and all(cause and facts.fault(cause).is_harmless for cause in causes):
         yield _Cost(firing, start, end)
 
 

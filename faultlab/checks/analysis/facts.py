@@ -62,7 +62,7 @@ class LaunchFacts:
         self.ranks = launch.last_attempts
         # A scenario's expectations apply only to a launch that reached its end with every fault fired.
         self.ran_as_written = launch.finished and all(fired(scenario, launch))
-        harmful = [firing for firing in launch.firings if not self.fault(firing).is_benign]
+        harmful = [firing for firing in launch.firings if not self.fault(firing).is_harmless]
         self.is_harmless = not harmful
         # The time at which a harmful fault first took effect.
         self.harm_s = min(map(self._earliest_effect, harmful), default=inf)
@@ -73,7 +73,7 @@ class LaunchFacts:
         for firing in launch.firings:
             fault = self.fault(firing)
             for target in firing.targets:
-                if not fault.is_benign:
+                if not fault.is_harmless:
                     self._hits[target].append(firing)
                 if fault.effect.pauses:
                     self._stops[target].append(firing)

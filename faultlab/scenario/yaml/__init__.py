@@ -1,1 +1,0 @@
-"""Scenario files: finding, reading, expanding and writing them."""
