@@ -24,7 +24,7 @@ from pydantic import (
 )
 from pydantic_core import ErrorDetails
 
-from faultlab.scenario.problems import Flaw, KeyPath, Problem, ScenarioError, explain, nearest, shown, unknown
+from faultlab.scenario.problems import Flaw, KeyPath, explain, nearest, shown, unknown
 
 # These are pydantic contexts. Under either, `examine` applies the rules itself, to keep their flaws apart.
 _FIELDS_ONLY = "fields only"
@@ -120,14 +120,6 @@ def examine(model: type[M], data: dict[Any, Any]) -> tuple[M, list[Flaw]]:
         flaws = [_flaw_from(model, details) for details in error.errors(include_url=False)]
         result = model.model_validate(data, context=_SALVAGE)
     return result, [*flaws, *result._flaws()]
-
-
-def validated(model: type[M], data: dict[Any, Any]) -> M:
-    """Return the model for `data`, or raise a ScenarioError that lists all of its flaws."""
-    result, flaws = examine(model, data)
-    if flaws:
-        raise ScenarioError(Problem(explain(flaw)) for flaw in flaws)
-    return result
 
 
 def _flaw_from(model: type[Model], details: ErrorDetails) -> Flaw:

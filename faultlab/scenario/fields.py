@@ -71,12 +71,17 @@ def switch_or_keys(model: type) -> BeforeValidator:
     def read(value: object) -> object:
         if isinstance(value, Mapping | model):
             return value
-        try:
-            return {} if TypeAdapter(bool).validate_python(value) else None
-        except ValidationError:
-            raise ValueError(f"expected true, false or keys, not {shown(value)}") from None
+        return {} if is_on(value, "true, false or keys") else None
 
     return BeforeValidator(read, json_schema_input_type=bool | model)
+
+
+def is_on(value: object, expected: str) -> bool:
+    """Read any spelling of true or false. `expected` names the forms that the key takes, for the error."""
+    try:
+        return TypeAdapter(bool).validate_python(value)
+    except ValidationError:
+        raise ValueError(f"expected {expected}, not {shown(value)}") from None
 
 
 def _as_list(value: object) -> Sequence[object]:
@@ -284,16 +289,13 @@ PlainName = Annotated[str, _matching(_PLAIN_NAME, "is not a name; use a letter, 
 Variable = Annotated[str, _matching("[^=]+", "cannot name an environment variable; write NAME: value")]
 Module = Annotated[str, _reader(_dotted)]
 Caught = Annotated[str, _reader(_caught)]
-Raised = Annotated[str, _reader(_raised)]
 Regex = Annotated[str, _reader(_regex)]
 CapturingRegex = Annotated[Regex, AfterValidator(_capturing)]
 Point = Annotated[str, _reader(vocabulary.point_name), _Schema(_POINT)]
-Signal = Annotated[str, _reader(vocabulary.signal_name)]
 Target = Annotated[str, _reader(_target)]
 Duration = Annotated[float, _reader(vocabulary.parse_duration), _Schema(_NUMERIC)]
 Period = Annotated[Duration, AfterValidator(_positive)]
 Size = Annotated[int, _reader(vocabulary.parse_size), _Schema(_NUMERIC)]
-Rate = Annotated[float, _reader(vocabulary.parse_rate), _Schema(_NUMERIC)]
 Words = Annotated[tuple[str, ...], _reader(split), _Schema(_WORDS)]
 Commands = Annotated[tuple[Words, ...], Listed, one_or_list(_WORDS)]
 Names = Annotated[tuple[Name, ...], Listed, one_or_list(_STRING)]
@@ -313,19 +315,18 @@ ExitStatuses = Annotated[
 ]
 RankKey = Annotated[int | str, _reader(lambda value: _whole_or("rank", value, vocabulary.ROLES))]
 Ranks = Annotated[tuple[int, ...] | Literal["all"], _reader(_ranks), one_or_list(_NUMERIC)]
-Peers = Annotated[tuple[int | Literal["store"], ...], _reader(_peers), one_or_list(_NUMERIC)]
 Times = Annotated[int | Literal["always"], _reader(lambda value: _whole_or("count", value, ("always",), 1))]
 
 # The type for each value that `Key.type` can have in the table of actions.
 _KEY_TYPES: dict[str, Any] = {
     "duration": Duration,
-    "exception": Raised,
+    "exception": Annotated[str, _reader(_raised)],
     "exit code": Annotated[int, between(0, 255)],
     "flag": bool,
-    "peers": Peers,
+    "peers": Annotated[tuple[int | Literal["store"], ...], _reader(_peers), one_or_list(_NUMERIC)],
     "period": Period,
-    "rate": Rate,
-    "signal": Signal,
+    "rate": Annotated[float, _reader(vocabulary.parse_rate), _Schema(_NUMERIC)],
+    "signal": Annotated[str, _reader(vocabulary.signal_name)],
     "text": Text,
 }
 

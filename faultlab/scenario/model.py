@@ -11,22 +11,13 @@ from typing import TYPE_CHECKING, Annotated, Any, TypedDict
 from pydantic import Field, PrivateAttr
 
 from faultlab.scenario import fields, limits, vocabulary, writer
-from faultlab.scenario.base import apply, under, validated
+from faultlab.scenario.base import apply, examine, under
 from faultlab.scenario.expect import Expect, KnownBug
 from faultlab.scenario.fault import Fault
-from faultlab.scenario.fields import (
-    CommandLike,
-    DurationLike,
-    Keys,
-    NamesLike,
-    RegexLike,
-    WordLike,
-    between,
-    one_of,
-)
+from faultlab.scenario.fields import CommandLike, DurationLike, Keys, NamesLike, between, one_of
 from faultlab.scenario.launch import LaunchSettings, launch_flaws
 from faultlab.scenario.placeholders import escape, literal
-from faultlab.scenario.problems import Flaw, KeyPath, Problem
+from faultlab.scenario.problems import Flaw, KeyPath, Problem, ScenarioError, explain
 from faultlab.scenario.sandbox import Sandbox, SandboxSetting
 
 if TYPE_CHECKING:
@@ -54,11 +45,11 @@ class ScenarioKeys(TypedDict, total=False):
     store: vocabulary.Store
     comm_timeout: DurationLike | None
     time_limit: DurationLike
-    env: Mapping[str, WordLike]
+    env: Mapping[str, fields.WordLike]
     cwd: str | PathLike[str] | None
     start_method: vocabulary.StartMethod
     preload: NamesLike
-    values: Mapping[str, RegexLike]
+    values: Mapping[str, fields.RegexLike]
     faults: Sequence[Fault | Keys]
     expect: Expect | Keys
     known_bug: KnownBug | Keys | None
@@ -166,7 +157,9 @@ class Scenario(LaunchSettings):
 
         Unlike `load`, this does not check that the program's files exist.
         """
-        copy = validated(Scenario, self.given_keys() | keys)
+        copy, flaws = examine(Scenario, {**self.given_keys(), **keys})
+        if flaws:
+            raise ScenarioError(Problem(explain(flaw)) for flaw in flaws)
         copy._source, copy._origin = self._source, self._origin
         return copy
 

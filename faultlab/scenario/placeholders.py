@@ -66,9 +66,9 @@ def fill(text: str, *, workdir: str, rank: int | None, port: Callable[[str], int
             return workdir
         if name == "rank" and rank is not None:
             return str(rank)
-        if variable := _variable_name(name):
+        if variable := _name_after("env", name):
             return os.environ[variable]
-        port_name = _port_name(name)
+        port_name = _name_after("port", name)
         return match[0] if port_name is None else str(port(port_name))
 
     return PATTERN.sub(value, text)
@@ -76,13 +76,13 @@ def fill(text: str, *, workdir: str, rank: int | None, port: Callable[[str], int
 
 def port_names(words: Iterable[str]) -> list[str]:
     """Return the ports that the words name, in order and once each. "" stands for `${port}`."""
-    names = (_port_name(match[1] or "") for word in words for match in PATTERN.finditer(word))
+    names = (_name_after("port", match[1]) for word in words for match in PATTERN.finditer(word))
     return [name for name in dict.fromkeys(names) if name is not None]
 
 
 def variable_names(words: Iterable[str]) -> list[str]:
     """Return the environment variables that the words name as `${env.NAME}`, in order and once each."""
-    names = (_variable_name(match[1] or "") for word in words for match in PATTERN.finditer(word))
+    names = (_name_after("env", match[1]) for word in words for match in PATTERN.finditer(word))
     return [name for name in dict.fromkeys(names) if name]
 
 
@@ -90,7 +90,7 @@ def with_environment(text: str) -> str:
     """Fill in each `${env.NAME}` whose variable is set. The result is still a scenario's escaped text."""
 
     def value(match: re.Match[str]) -> str:
-        name = _variable_name(match[1] or "")
+        name = _name_after("env", match[1])
         return escape(os.environ[name]) if name and name in os.environ else match[0]
 
     return PATTERN.sub(value, text)
@@ -101,11 +101,7 @@ def unset_variable(name: str) -> str:
     return f"${{env.{name}}} needs the environment variable {name}, which is not set; export it first"
 
 
-def _variable_name(placeholder: str) -> str | None:
-    kind, _, name = placeholder.partition(".")
-    return name if kind == "env" else None
-
-
-def _port_name(placeholder: str) -> str | None:
-    kind, _, name = placeholder.partition(".")
-    return name if kind == "port" else None
+def _name_after(kind: str, placeholder: str | None) -> str | None:
+    """Return the NAME in the placeholder `kind.NAME`, "" for `kind` alone, and None for any other."""
+    head, _, name = (placeholder or "").partition(".")
+    return name if head == kind else None

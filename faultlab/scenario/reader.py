@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML
-from ruamel.yaml.composer import Composer
+from ruamel.yaml.composer import Composer, ComposerError
 from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.events import AliasEvent
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
@@ -57,13 +57,6 @@ class Plain(str):
         return str(self)
 
 
-class _RefusedError(Exception):
-    """Raised for YAML that is well formed, but that faultlab does not read."""
-
-    def __init__(self, message: str, mark: Any) -> None:
-        self.message, self.mark = message, mark
-
-
 class Document:
     """One document of a file. `data` is its content, and `problems` lists its duplicate keys."""
 
@@ -101,7 +94,8 @@ class Document:
         for key, value in mapping.value:
             name = _scalar(key) if isinstance(key, ScalarNode) else None
             if name is None:
-                raise _RefusedError("a key must be a name or a number; put it in quotes", key.start_mark)
+                message = "a key must be a name or a number; put it in quotes"
+                raise ComposerError(problem=message, problem_mark=key.start_mark)
             if isinstance(name, Plain) and name == "<<":
                 merged += value.value if isinstance(value, SequenceNode) else [value]
             elif name in pairs:
@@ -113,7 +107,7 @@ class Document:
         for source in merged:
             if not isinstance(source, MappingNode):
                 message = "`<<` merges only `key: value` pairs; give it an alias of some"
-                raise _RefusedError(message, source.start_mark)
+                raise ComposerError(problem=message, problem_mark=source.start_mark)
             for name, pair in self._pairs(source).items():
                 pairs.setdefault(name, pair)
         return pairs
@@ -146,7 +140,7 @@ class _BoundedComposer(Composer):
         self._count(self._level, event.start_mark)
         if event.tag is not None and event.tag not in _CORE_TAGS:
             message = f"the tag {shown(event.tag)} is not read; remove it, or quote the text"
-            raise _RefusedError(message, event.start_mark)
+            raise ComposerError(problem=message, problem_mark=event.start_mark)
         self._level += 1
         node = super().compose_node(parent, index)
         self._level -= 1
@@ -160,7 +154,7 @@ class _BoundedComposer(Composer):
         if anchored is None or anchored.end_mark is None:  # With no end yet, it would contain itself.
             name = shown(event.anchor)
             message = f"no anchor {name} is complete above this alias; quote text that starts with *"
-            raise _RefusedError(message, event.start_mark)
+            raise ComposerError(problem=message, problem_mark=event.start_mark)
         for level in _levels(anchored, self._level):
             self._count(level, event.start_mark)
         node = copy.copy(anchored)
@@ -170,10 +164,11 @@ class _BoundedComposer(Composer):
     def _count(self, level: int, mark: Any) -> None:
         self._values += 1
         if level > limits.NESTING:
-            raise _RefusedError(f"nested too deeply; the limit is {limits.NESTING} levels", mark)
+            message = f"nested too deeply; the limit is {limits.NESTING} levels"
+            raise ComposerError(problem=message, problem_mark=mark)
         if self._values > limits.FILE_VALUES:
             message = f"too many values, with aliases expanded; the limit is {limits.FILE_VALUES} in a file"
-            raise _RefusedError(message, mark)
+            raise ComposerError(problem=message, problem_mark=mark)
 
 
 def _levels(node: Node, level: int) -> Iterator[int]:
@@ -212,8 +207,8 @@ def documents(text: str, file: Path) -> list[Document]:
     yaml.Composer = _BoundedComposer
     try:
         parsed = [Document(root, file) for root in yaml.compose_all(text)]
-    except _RefusedError as error:
-        raise ScenarioError([_problem_at(error.mark, file, error.message)]) from None
+    except ComposerError as error:  # This module raises these, for well-formed YAML that it does not read.
+        raise ScenarioError([_problem_at(error.problem_mark, file, error.problem)]) from None
     except MarkedYAMLError as error:
         raise _syntax_error(error, text, file) from None
     except (ValueError, OverflowError, AssertionError) as error:

@@ -5,7 +5,7 @@ import os
 import re
 from typing import Annotated, Literal
 
-from pydantic import PlainValidator, TypeAdapter, ValidationError, ValidationInfo
+from pydantic import PlainValidator, ValidationInfo
 
 from faultlab.scenario import fields
 from faultlab.scenario.base import Model
@@ -68,11 +68,8 @@ class Sandbox(Model):
 def _read_setting(value: object, info: ValidationInfo) -> Sandbox | Literal[False]:
     if isinstance(value, dict | Sandbox):
         return Sandbox.model_validate(value, context=info.context)
-    try:
-        return Sandbox() if TypeAdapter(bool).validate_python(value) else False
-    except ValidationError:
-        forms = "true, false or {write: [PATH], network: [HOST:PORT]}"
-        raise ValueError(f"expected {forms}, not {shown(value)}") from None
+    is_on = fields.is_on(value, "true, false or {write: [PATH], network: [HOST:PORT]}")
+    return Sandbox() if is_on else False
 
 
 # `false` differs from a key that is left out, because a search turns the sandbox on unless it is `false`.
