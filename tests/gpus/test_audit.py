@@ -1,4 +1,4 @@
-"""When the audit turns the simulation on, and runs that must not overlap."""
+"""The audit turns the simulation on only for jobs that need it, and keeps runs on one port apart."""
 
 import contextlib
 
@@ -25,14 +25,14 @@ def profiled(tmp_path, body):
 
 
 @pytest.mark.parametrize("start", ["", LEAVES], ids=["fails", "exits 0"])
-def test_it_is_turned_on_for_a_job_that_needs_it(tmp_path, start):
+def test_the_simulation_is_turned_on_for_a_job_that_needs_it(tmp_path, start):
     subject = profiled(tmp_path, start + ON_GPU + "dist.all_reduce(ones)")
     assert (subject.runner.scenario.gpus, subject.obstacle) == ("simulated", None)
     assert any("turned on `gpus: simulated`" in note for note in subject.notes())
 
 
 @pytest.mark.parametrize("body", [ON_CPU, EITHER, "raise ValueError"], ids=["cpu", "either", "broken"])
-def test_and_for_no_other(tmp_path, body):
+def test_the_simulation_stays_off_for_other_jobs(tmp_path, body):
     subject = profiled(tmp_path, body)
     assert subject.runner.scenario.gpus is None
     assert not any("simulated" in note or "took turns" in note for note in subject.notes())

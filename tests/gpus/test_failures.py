@@ -54,7 +54,7 @@ def test_the_watchdog_acts_while_the_program_does_something_else(lab, tmp_path):
     assert run.ranks[0].signal == "SIGABRT"
 
 
-def test_it_leaves_finished_operations_alone(lab, tmp_path):
+def test_the_watchdog_leaves_finished_operations_alone(lab, tmp_path):
     body = """
     dist.all_reduce(ones, async_op=True)
     dist.reduce_scatter_tensor(torch.ones(1).cuda(), torch.ones(2).cuda(), async_op=True)
@@ -88,13 +88,13 @@ def test_cleaning_up_only_fails_the_next_operation(lab, how):
 
 
 @pytest.mark.slow
-def test_with_no_error_handling_it_hangs(lab):
+def test_with_no_error_handling_the_job_hangs(lab):
     run, has_saved, _ = saving(lab, "blocking", env={"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}, check=False)
     assert (checks_of(run), has_saved) == ({"hang"}, False)
 
 
 @pytest.mark.slow
-def test_and_a_peer_may_then_be_later_than_the_timeout(lab):
+def test_with_no_error_handling_a_peer_may_be_later_than_the_timeout(lab):
     late = [fault("delay", duration="20m", **IN_THE_LOOP)]
     run, _, _ = saving(lab, "blocking", faults=late, env={"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"})
     assert [rank.exit for rank in run.ranks] == [0, 0]
@@ -134,7 +134,7 @@ def test_a_timeout_fault_is_not_imitated_with_gloos_error(lab):
     assert (run.verdict, has_saved) == ("invalid", False)
 
 
-def test_a_gloo_group_beside_it_still_raises(lab):
+def test_a_gloo_group_in_the_same_job_still_raises(lab):
     def on_gloo():
         with pytest.raises(RuntimeError, match="Connection"):
             dist.all_reduce(torch.ones(1), group=dist.new_group(backend="gloo"))

@@ -1,4 +1,4 @@
-"""The key: its reports, its skips, its hint, and jobs that resume or are audited with it."""
+"""Runs with `gpus: simulated`: their reports, skips and hints, and jobs that resume or are audited."""
 
 import json
 import textwrap
@@ -80,7 +80,7 @@ def test_a_programs_own_error_is_no_reason_to_skip(kind, message):
     assert not errors.is_lack_of_gpu(message)
 
 
-def test_only_torchs_own_demand_for_a_gpu_is_one():
+def test_only_a_librarys_demand_for_a_gpu_counts():
     raised = 'Traceback:\n  File "{}", line 3, in f\n    raise ValueError(\nValueError: it requires CUDA'
     assert errors.is_demand_for_gpu("it requires CUDA", raised.format("/lib/site-packages/torch/x.py"))
     assert errors.is_demand_for_gpu("0 active drivers", raised.format("/lib/site-packages/triton/x.py"))

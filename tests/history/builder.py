@@ -79,7 +79,9 @@ class Story:
         return self.process("launcher", f"launcher {index}", launcher=index, argv=["torchrun"])
 
     def rank(self, rank, world_size, *, attempt=1, launcher=None, parent=None):
-        notes = [f"launcher {launcher}"] * bool(launcher) + [f"attempt {attempt}"] * (attempt > 1)
+        notes = [f"launcher {launcher}"] if launcher else []
+        if attempt > 1:
+            notes.append(f"attempt {attempt}")
         name = f"rank {rank}" + (f" ({', '.join(notes)})" if notes else "")
         p = self.process(
             "rank", name, rank=rank, world_size=world_size, attempt=attempt, launcher=launcher, parent=parent
@@ -88,14 +90,14 @@ class Story:
         return p
 
     def init(self, ps=None, *, store=STORE):
-        """`ps` form a default group, on a store that the first of them hosts. Gives its number."""
+        """`ps` form a default group, on a store that the first of them hosts. Return its number."""
         ps = self.world if ps is None else ps
         for p in ps:
             self.emit("store", p, kind="TCPStore", address=store, hosted=p == ps[0], world_size=len(ps))
         return self._create("init", ps, ps, store, self.timeout, {"world_size": len(ps)})
 
     def new_group(self, ps, *, timeout=None, callers=None, line=5):
-        """Every rank calls new_group, and `ps` become its members. Gives its number."""
+        """Every rank calls new_group, and `ps` become its members. Return its number."""
         detail = {"ranks": [self._ranks[p] for p in ps], "local": False, "default_timeout": timeout is None}
         return self._create("new_group", callers or self.world, ps, STORE, timeout or 1800.0, detail, line)
 
@@ -135,7 +137,7 @@ class Story:
         self.emit("group", call.p, **view | fields)
 
     def call(self, p, op, *, group=WORLD, line=31, thread=1, parent=None, **detail):
-        """An arrival at a point, not yet waited for."""
+        """Record an arrival at a point, without a wait."""
         if op in OPERATIONS and not op.endswith("barrier"):
             detail = {"dtype": "float32", "shapes": [[4]], **detail}
         if op.startswith("store."):
@@ -163,7 +165,7 @@ class Story:
         return Ref(call.p, n)
 
     def block(self, p, op, *, timeout=None, asked=None, **fields):
-        """Issues `op` and begins to wait for it."""
+        """Issue `op` and begin to wait for it."""
         return self.wait(self.call(p, op, **fields), timeout=timeout, asked=asked)
 
     def finish(self, *waits, ended="completed", error=None):
@@ -180,7 +182,7 @@ class Story:
         self.emit("handled", handler.p, handler=handler.n, error=error)
 
     def collective(self, op="all_reduce", *, group=WORLD, **fields):
-        """Completes on every member."""
+        """Run a collective that completes on every member."""
         self.finish(*[self.block(p, op, group=group, **fields) for p in self.members[group]])
 
     def fault(self, index, p, *, at=None, call=None, targets=None, left_out=False, holds=None, **fields):
@@ -211,7 +213,7 @@ class Story:
         self._outputs[p] = Output(stdout, stderr)
 
     def crash(self, p, kind="RuntimeError", message="boom", *, line=31, code=1, signal=None, **fields):
-        """An uncaught exception, and the exit after it."""
+        """Record an uncaught exception, and the exit after it."""
         fields.setdefault("bases", [f"builtins.{kind}", "builtins.Exception", "builtins.BaseException"])
         text = (
             f'Traceback (most recent call last):\n  File "/project/train.py", line {line}\n{kind}: {message}'

@@ -28,7 +28,7 @@ class Observer:
 
 
 def outcome(monkeypatch, original, around, *args, **kwargs):
-    """Returns what the program gets from a tapped function, and what the harness is told."""
+    """Return what the program gets from a tapped function, and what the harness is told."""
     tapped = tap.wrapped(original, defined(around, IN_A_HOOK))
     with monkeypatch.context() as patch, pytest.raises(Exception) as raised:  # noqa: PT011, PT012
         patch.setattr(tap, "observer", observer := Observer())
@@ -108,7 +108,7 @@ def test_a_signal_handlers_error_is_not_reported():
     assert not hook_errors.is_hook_failure(raised.value)
 
 
-# Each takes away or changes something that a hook relies on, as a new release of torch might.
+# Each of these takes away or changes something that a hook relies on, as a new release of torch might.
 BREAKAGES = {
     "a tap, and the program catches the error": """
         from faultlab.c10d.taps import operators
@@ -148,7 +148,7 @@ def test_a_run_in_which_a_hook_fails_is_an_error(lab, tmp_path, name):
 
 
 @pytest.mark.slow
-def test_so_is_one_whose_hooks_could_not_be_installed_before_it_was_observed(lab, tmp_path):
+def test_a_hook_that_fails_to_install_before_the_process_is_observed_is_an_error(lab, tmp_path):
     body = """
     from faultlab.observe import tap
     tap.patch = lambda: None

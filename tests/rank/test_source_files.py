@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import faultlab
-from faultlab.observe import sites
+from faultlab.observe import hook_errors, sites
 from faultlab.observe.sites import Code
 from tests.support import launch_of, script
 
@@ -40,7 +40,14 @@ def test_a_file_is_classified_by_its_path(file, kind, package):
     assert (sites.kind_of(file), sites.package_of(file)) == (kind, package)
 
 
-def test_paths_that_py_spy_has_shortened():
+def test_each_listed_part_of_faultlab_exists():
+    """If a module moves and a list does not follow, its frames are silently classified wrongly."""
+    listed = [*(sites.PACKAGE + part for part in sites.OBSERVING), *hook_errors._HOOKS]
+    as_files = [path + "__init__.py" if path.endswith("/") else path for path in listed]
+    assert [file for file in as_files if not os.path.isfile(file)] == []
+
+
+def test_paths_that_py_spy_has_shortened_are_classified():
     files = ["torch/optim/sgd.py", "threading.py", "train.py", "/project/queue.py"]
     kinds = [sites.kind_of(sites.expand_short_path(file)) for file in files]
     assert kinds == [Code.LIBRARY, Code.STANDARD, Code.USER, Code.USER]

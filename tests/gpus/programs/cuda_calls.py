@@ -1,4 +1,4 @@
-"""What holds on two real GPUs."""
+"""Asserts what holds on two real GPUs."""
 
 import copy
 import io
@@ -260,7 +260,7 @@ def case_ways_to_wait():
 
 
 def started():
-    """Yields each kind of operation's Work, its output tensors, and what those must then hold."""
+    """Yield each kind of operation's Work, its output tensors, and what those must then hold."""
     on = {"async_op": True}
     yield dist.all_reduce(out := full((2,)), **on), [out], [3, 3]
     yield dist.broadcast(out := full((2,)), 1, **on), [out], [2, 2]

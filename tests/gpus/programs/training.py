@@ -1,4 +1,4 @@
-"""The same for optimizers, DDP, FSDP and checkpoints, all of which are slow to import."""
+"""Asserts what holds on two real GPUs for optimizers, DDP, FSDP and checkpoints, which import slowly."""
 
 import copy
 import os
@@ -181,7 +181,7 @@ def case_tensor_parallelism():
 
 
 def case_random_replicas_agree_and_shards_differ():
-    """It is the first to draw a DTensor, which is when torch gives every rank the state of rank 0."""
+    """This case is the first to draw a DTensor, which is when torch gives every rank the state of rank 0."""
     mesh = init_device_mesh("cuda", (2,))
     torch.manual_seed(RANK)
     for placement, agree in ((tensor.Replicate(), True), (tensor.Shard(0), False)):
