@@ -15,7 +15,7 @@ from typing import Any
 
 from faultlab.checks import judge
 from faultlab.history.reader import HISTORY_FILE, read
-from faultlab.protocol.events import HISTORY_VERSION, line
+from faultlab.protocol.events import HISTORY_VERSION, KINDS, Census, line
 from faultlab.report.html.page import write_files
 from faultlab.report.terminal.run_report import describe
 from faultlab.scenario import Fault, Scenario
@@ -49,6 +49,7 @@ def recorded(story: Story) -> Iterator[bytes]:
     yield b'{"version":%d}\n' % HISTORY_VERSION
     first: dict[Any, int] = {}
     forms = {}
+    classes = {name: kind for kind, name in KINDS.items()}
     for event in story.events:
         fields = {name: value for name, value in event.items() if name not in ("e", "t")}
         if event["e"] == "form":
@@ -57,7 +58,9 @@ def recorded(story: Story) -> Iterator[bytes]:
                 continue
         elif event["e"] == "call":
             fields["form"] = forms[event["form"]]
-        yield line(event["e"], event["t"], fields)
+        elif event["e"] == "leaving":
+            fields["alive"] = Census()
+        yield line(classes[event["e"]], event["t"], fields)
 
 
 def timed(scenario: Scenario, folder: Path) -> list[float]:

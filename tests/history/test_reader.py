@@ -3,6 +3,7 @@ import random
 
 import pytest
 
+from benchmarks import rendering
 from faultlab.history import reader
 from faultlab.history.assemble import CallIndex
 from faultlab.history.reader import BASELINE_FOLDER, HISTORY_FILE, HistoryError, read
@@ -143,3 +144,9 @@ def test_a_baseline_keeps_the_count_of_its_calls_but_not_each_call(tmp_path, blo
     assert [call.op for call in counted.ranks[1].calls] == [call.op for call in whole.ranks[1].calls]
     assert counted.ranks[1].values == {"loss": 0.5}
     assert (len(set(whole.calls)), len(counted.calls), len(counted.waits)) == (102, 4, 4)
+
+
+def test_the_rendering_benchmark_writes_a_history_that_can_be_read(tmp_path):
+    (tmp_path / HISTORY_FILE).write_bytes(b"".join(rendering.recorded(rendering.story_of(100))))
+    (launch,) = read(tmp_path).launches
+    assert (len(launch.ranks), launch.finished) == (rendering.RANKS, True)
