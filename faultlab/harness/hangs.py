@@ -1,8 +1,8 @@
 """Tells a hang, and a starved machine, from a program that is only slow.
 
-`ActivityMonitor` samples the threads of a launch a few times a second. When they have been idle for two ticks
-in a row, `Deadlock` asks each rank what its threads are waiting for. It declares a hang before the time limit
-only if nothing, inside the run or outside it, could end any of those waits before that limit. In any doubt it
+The monitor samples the threads of a launch a few times a second. When they have been idle for two ticks in a
+row, it asks each rank what its threads are waiting for. It declares a hang before the time limit only if
+nothing, inside the run or outside it, could end any of those waits before that limit. If it is not sure, it
 lets the run go on, because a false hang is a false failure. docs/how-it-works.md lists the conditions.
 """
 
@@ -33,17 +33,20 @@ _KEY_WAITS = {"store.get", "store.wait"}
 _RENDEZVOUS_WAITS = {"connect", "init", "new_group"}
 
 
-class ActivityMonitor:
-    """Counts the ticks in which a launch did nothing, and records when other load kept it off the CPU."""
+class HangMonitor:
+    """Watches a launch from the start of its program. Sets `is_deadlocked`, and records starvation."""
 
-    def __init__(self, context: LaunchContext) -> None:
-        self.quiet_ticks = 0  # This many ticks in a row saw no event and no work.
-        self.interval_s = _TICK_S
-        self._context = context
+    def __init__(self, context: LaunchContext, server: ControlServer, injector: Injector) -> None:
+        self.is_deadlocked = False
+        self._context, self._server, self._injector = context, server, injector
+        self._limit_s = context.loop.clock.now() + context.spec.time_limit_s
+        self._quiet_ticks = 0  # This many ticks in a row saw no event and no work.
+        self._interval_s = _TICK_S
         self._sample: idleness.Sample = {}
         self._ticked_s = self._starved_until_s = time.monotonic()
+        context.loop.after_real(self._interval_s, self._tick)
 
-    def tick(self) -> None:
+    def _tick(self) -> None:
         had_events = self._context.journal.drain()
         now_s, pids = time.monotonic(), [child.pid for child in self._context.table.live()]
         span_s = now_s - self._ticked_s
@@ -52,12 +55,14 @@ class ActivityMonitor:
         queued_s = max(queued, default=0.0)
         # Ranks that compete with each other for the cores do not count as starved.
         if idleness.cpu_time_s(before, after) < span_s / 2:
-            self._note_starved(now_s, max(queued_s, span_s - self.interval_s))
+            self._note_starved(now_s, max(queued_s, span_s - self._interval_s))
         is_idle = idleness.stayed_blocked(before, after, polling_s=_POLLING_SHARE * span_s * len(pids))
         is_quiet = is_idle and not had_events and queued_s <= span_s / 2
-        self.quiet_ticks = self.quiet_ticks + 1 if is_quiet else 0
-        self.interval_s = min(max(_TICK_S, len(after) * _TICK_S_PER_THREAD), _LONGEST_TICK_S)
+        self._quiet_ticks = self._quiet_ticks + 1 if is_quiet else 0
+        self._interval_s = min(max(_TICK_S, len(after) * _TICK_S_PER_THREAD), _LONGEST_TICK_S)
         self._sample, self._ticked_s = after, time.monotonic()
+        self.is_deadlocked = self._is_hang_certain()
+        self._context.loop.after_real(self._interval_s, self._tick)
 
     def _note_starved(self, now_s: float, seconds: float) -> None:
         seconds = min(seconds, now_s - self._starved_until_s)
@@ -65,18 +70,9 @@ class ActivityMonitor:
             self._context.journal.emit(events.Starved, seconds=round(seconds, 3))
             self._starved_until_s = now_s
 
-
-class Deadlock:
-    """Decides whether a launch is sure to hang until `limit_s`, which is a time on the run's clock."""
-
-    def __init__(
-        self, context: LaunchContext, server: ControlServer, injector: Injector, limit_s: float
-    ) -> None:
-        self._context, self._server, self._injector, self._limit_s = context, server, injector, limit_s
-
-    def is_certain(self, quiet_ticks: int) -> bool:
-        """Call this at every tick. It asks the ranks at one tick, and reads their answers at the next."""
-        waited = quiet_ticks - _QUIET_TICKS
+    def _is_hang_certain(self) -> bool:
+        """Return whether nothing can move. The ranks are asked at one tick, and answer by the next."""
+        waited = self._quiet_ticks - _QUIET_TICKS
         ranks = self._context.table.live("rank")
         if waited < 0 or all(child.stopped for child in ranks) or self._could_the_run_help():
             self._server.answers.clear()

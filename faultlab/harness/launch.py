@@ -21,11 +21,11 @@ from faultlab.harness.context import LaunchContext
 from faultlab.harness.control.injector import Injector
 from faultlab.harness.control.server import ControlServer, Requests
 from faultlab.harness.errors import CannotStart, HarnessError, NeedsWiderCopy
-from faultlab.harness.hangs import ActivityMonitor, Deadlock
+from faultlab.harness.hangs import HangMonitor
 from faultlab.harness.journal import Journal
 from faultlab.harness.leftovers import LeakWatch
 from faultlab.harness.processes import stopping
-from faultlab.harness.processes.process_table import Child, ProcessTable
+from faultlab.harness.processes.process_table import Child
 from faultlab.harness.processes.process_tree import ProcessTree
 from faultlab.harness.processes.starting import Starter, with_output
 from faultlab.harness.spec import LaunchSpec
@@ -40,7 +40,7 @@ _NOTICEABLE_S = 0.5
 
 def launch(spec: LaunchSpec, tree: ProcessTree, journal: Journal) -> None:
     """Run one launch. If this raises, the history so far is kept, and the caller must close the tree."""
-    clock = _LaunchClock(spec, tree, journal)
+    journal.now = tree.loop.clock.now
     with contextlib.ExitStack() as stack:
         context = stack.enter_context(contextlib.closing(LaunchContext(spec, tree, journal)))
         stack.callback(journal.end_launch)
@@ -48,25 +48,24 @@ def launch(spec: LaunchSpec, tree: ProcessTree, journal: Journal) -> None:
         leaks = stack.enter_context(contextlib.closing(LeakWatch(context)))
         stack.callback(setattr, tree, "on_exit", None)
         tree.on_exit = context.table.reaped
-        _Supervisor(context, server, leaks, clock).run()
+        _Supervisor(context, server, leaks).run()
 
 
 class _Supervisor:
-    def __init__(
-        self, context: LaunchContext, server: ControlServer, leaks: LeakWatch, clock: _LaunchClock
-    ) -> None:
-        self._clock = clock
+    def __init__(self, context: LaunchContext, server: ControlServer, leaks: LeakWatch) -> None:
         self._context, self._table, self._server, self._leaks = context, context.table, server, leaks
+        self._clock = context.loop.clock
         self._injector = Injector(context, server)
-        self._starter = Starter(
-            context, server, Requests(context, server, self._injector.faults_for).plan_for
-        )
-        self._deadlocked = False
+        requests = Requests(context, server, self._injector.faults_for)
+        self._starter = Starter(context, server, requests.plan_for)
         self._alone_since_s: float | None = None  # Only stopped ranks have been left since then.
+        self._is_cut_short = False  # The launch has used up its real time, so it is ended and not judged.
+        self._obstacles = self._clock.controller.obstacles if self._clock.controller else {}
+        self._obstacles.clear()
         context.table.on_end.append(self._on_end)
 
     def run(self) -> None:
-        context = self._context
+        context, skipped_before_s = self._context, self._clock.skipped_s
         try:
             self._start()
         except CannotStart as error:
@@ -80,7 +79,7 @@ class _Supervisor:
         leftovers.record(context)
         self._starter.learn()
         context.journal.drain()
-        self._clock.record(context.table)
+        self._record_clock(self._clock.skipped_s - skipped_before_s)
         context.journal.emit(events.End)
 
     def _start(self) -> None:
@@ -99,26 +98,23 @@ class _Supervisor:
             self._starter.start_program()
 
     def _supervise(self) -> None:
-        context, limit_s = self._context, self._context.spec.time_limit_s
-        monitor = ActivityMonitor(context)
-        deadlock = Deadlock(context, self._server, self._injector, context.loop.clock.now() + limit_s)
+        context, spec = self._context, self._context.spec
+        monitor = HangMonitor(context, self._server, self._injector)
+        real_deadline_s = time.monotonic() + (spec.real_limit_s or math.inf)
 
-        def tick() -> None:
-            monitor.tick()
-            self._deadlocked = deadlock.is_certain(monitor.quiet_ticks)
-            context.loop.after_real(monitor.interval_s, tick)
+        def is_over() -> bool:
+            if self._is_done() or monitor.is_deadlocked:
+                return True
+            self._is_cut_short = time.monotonic() > real_deadline_s
+            return self._is_cut_short
 
-        self._clock.start()
-        context.loop.after_real(monitor.interval_s, tick)
-        context.loop.run_until(
-            lambda: self._is_done() or self._deadlocked or self._clock.is_too_slow(), limit_s, may_skip=True
-        )
+        context.loop.run_until(is_over, spec.time_limit_s, may_skip=True)
         self._injector.stop()
         if self._awaited():
-            stopping.give_up(context, self._server, early=self._deadlocked)
+            stopping.give_up(context, self._server, early=monitor.is_deadlocked)
             return
         stopping.end_program(context)
-        context.loop.run_until(self._leaks.is_settled, (context.spec.leak_grace_s or 0) + 1, may_skip=True)
+        context.loop.run_until(self._leaks.is_settled, (spec.leak_grace_s or 0) + 1, may_skip=True)
 
     def _awaited(self) -> list[Child]:
         """Return the ranks, or else the commands, whose end the launch is waiting for."""
@@ -127,7 +123,7 @@ class _Supervisor:
         ]
         ranks = [child for child in running if child.role == "rank"]
         commands = [child for child in running if child.role == "launcher" and child.parent is None]
-        is_grace_over = self._context.loop.clock.now() > (self._alone_since_s or math.inf) + _LAUNCHER_GRACE_S
+        is_grace_over = self._clock.now() > (self._alone_since_s or math.inf) + _LAUNCHER_GRACE_S
         return ranks or ([] if is_grace_over else commands)
 
     def _note_if_only_stopped_are_left(self) -> None:
@@ -142,7 +138,7 @@ class _Supervisor:
             and all(child.stopped or (child.role == "launcher" and child.launcher in begun) for child in live)
         )
         if alone and not self._alone_since_s:
-            self._alone_since_s = self._context.loop.clock.now()
+            self._alone_since_s = self._clock.now()
             self._context.loop.wake_after(_LAUNCHER_GRACE_S)
         elif not alone:
             self._alone_since_s = None
@@ -172,7 +168,7 @@ class _Supervisor:
         if child.rank is None or self._injector.latest_s is None:
             return False
         within_s = self._context.spec.expected(child.rank, self._table.is_victim(child)).within_s
-        return within_s is not None and self._context.loop.clock.now() <= self._injector.latest_s + within_s
+        return within_s is not None and self._clock.now() <= self._injector.latest_s + within_s
 
     def _check_spawners(self) -> None:
         for spawner in self._context.spawners:
@@ -187,40 +183,20 @@ class _Supervisor:
             reason = with_output(child, f"ended with status {child.code}, and no fault caused that")
             self._context.journal.emit(events.Blind, reason=reason)
 
-
-class _LaunchClock:
-    """Limits the real time of a launch, and records what the clock skipped and why it skipped no more."""
-
-    def __init__(self, spec: LaunchSpec, tree: ProcessTree, journal: Journal) -> None:
-        self._is_cut_short = False
-        self._spec, self._clock, self._journal = spec, tree.loop.clock, journal
-        journal.now = self._clock.now
-        self._obstacles = self._clock.controller.obstacles if self._clock.controller else {}
-        self._obstacles.clear()
-        self._skipped_before_s, self._real_deadline_s = self._clock.skipped_s, math.inf
-
-    def start(self) -> None:
-        self._real_deadline_s = time.monotonic() + (self._spec.real_limit_s or math.inf)
-
-    def is_too_slow(self) -> bool:
-        """Return whether the launch has used up its real time. It is then ended and not judged."""
-        self._is_cut_short = time.monotonic() > self._real_deadline_s
-        return self._is_cut_short
-
-    def record(self, processes: ProcessTable) -> None:
+    def _record_clock(self, skipped_s: float) -> None:
+        """Record how much time the clock skipped, and why any waiting took real time."""
         if self._clock.controller:
             self._clock.controller.close_proc_files()
-        if self._spec.virtual_clock or self._is_cut_short:
-            skipped_s = round(self._clock.skipped_s - self._skipped_before_s, 6)
-            reasons = self._reasons(processes)
-            self._journal.emit(events.Clock, skipped=skipped_s, reasons=reasons, cut_short=self._is_cut_short)
+        if self._context.spec.virtual_clock or self._is_cut_short:
+            reasons, emit = self._reasons_for_real_time(), self._context.journal.emit
+            emit(events.Clock, skipped=round(skipped_s, 6), reasons=reasons, cut_short=self._is_cut_short)
 
-    def _reasons(self, processes: ProcessTable) -> list[str]:
-        if not self._spec.virtual_clock:
+    def _reasons_for_real_time(self) -> list[str]:
+        if not self._context.spec.virtual_clock:
             return ["the clock is real"]
         if reason := controller.unavailable():
             return [reason]
-        names = {child.pid: child.name for child in processes.all}
+        names = {child.pid: child.name for child in self._table.all}
         by_reason = defaultdict[str, float](float)
         for obstacle, seconds in self._obstacles.items():
             by_reason[f"{names.get(obstacle.pid, obstacle.name)} {obstacle.reason}"] += seconds

@@ -2,7 +2,7 @@
 
 A launch with a network fault gets a relay process, through which the connections of its ranks pass. `Network`
 turns each firing into a rule for that relay, and records what the relay reports about each link. At the end,
-`_FaultEffects` finds the faults that fired but affected no traffic, which make the run invalid.
+it finds the faults that fired but affected no traffic, which make the run invalid.
 """
 
 from __future__ import annotations
@@ -26,13 +26,17 @@ from faultlab.protocol import events
 from faultlab.protocol.plan import FaultPlan
 from faultlab.protocol.wire import Message, Wire
 
+_ANSWER_S = 60.0  # The relay answers at once unless it is broken, so this only has to outlast heavy load.
+
 
 class Network:
     def __init__(
         self, tree: ProcessTree, journal: Journal, table: ProcessTable, folder: str, seed: int
     ) -> None:
         self._loop, self._journal, self._table, self._seed = tree.loop, journal, table, seed
-        self._effects = _FaultEffects()
+        self._rules: list[tuple[FaultPlan, Child]] = []
+        self._met: defaultdict[tuple[int, Child], set[Peer]] = defaultdict(set)  # The peers that a fault hit.
+        self._missed: dict[tuple[Child, bool], str] = {}  # Why a link, to a store or not, was not relayed.
         self._on_spent: dict[int, Callable[[], object]] = {}  # The callbacks, by rule.
         self._unrecorded: dict[int, Child | None] = {}
         self._concluded = False
@@ -44,7 +48,8 @@ class Network:
 
         With `bytes`, the relay calls `on_spent` once those have passed, and holds the links until `begin`.
         """
-        rule, options = self._effects.add(fault, child), fault.options
+        rule, options = len(self._rules), fault.options
+        self._rules.append((fault, child))
         self._on_spent[rule] = functools.partial(on_spent, rule)
         self._client.order(
             "add",
@@ -80,14 +85,14 @@ class Network:
 
     def on_missed(self, request: Message) -> None:
         """Note that a process has links that do not pass through the relay."""
-        self._effects.note_missed(self._table.all[request["p"]], request["store"], request["why"])
+        self._missed.setdefault((self._table.all[request["p"]], request["store"]), request["why"])
 
     def conclude(self) -> None:
         """Record which faults had no effect. Later changes to links are only due to the shutdown."""
         if not self._concluded:
             budgets = dict(self._client.order("status")["budgets"])
             self._concluded = True
-            for reason in self._effects.ineffective(budgets):
+            for reason in self._ineffective(budgets):
                 self._journal.emit(events.Blind, reason=reason)
 
     def close(self) -> None:
@@ -102,9 +107,9 @@ class Network:
             self._record_link(notice)
         elif child := self._child(notice["pid"]):
             if notice["notice"] == "met":
-                self._effects.note_met(notice["fault"], child, notice["peer"])
+                self._met[notice["fault"], child].add(notice["peer"])
             else:
-                self._effects.note_missed(child, notice["store"], notice["why"])
+                self._missed.setdefault((child, notice["store"]), notice["why"])
 
     def _record_link(self, notice: Message) -> None:
         source, target = self._child(notice["source"]), self._child(notice["target"])
@@ -127,26 +132,7 @@ class Network:
             self._unrecorded[pid] = self._table.nearest_ancestor(pid)
         return self._unrecorded[pid]
 
-
-class _FaultEffects:
-    """Keeps track of which links each network fault has affected, and which it could not reach."""
-
-    def __init__(self) -> None:
-        self._rules: list[tuple[FaultPlan, Child]] = []
-        self._met: defaultdict[tuple[int, Child], set[Peer]] = defaultdict(set)
-        self._missed: dict[tuple[Child, bool], str] = {}  # The key's flag is true for a link to a store.
-
-    def add(self, fault: FaultPlan, child: Child) -> int:
-        self._rules.append((fault, child))
-        return len(self._rules) - 1
-
-    def note_met(self, fault: int, child: Child, peer: Peer) -> None:
-        self._met[fault, child].add(peer)
-
-    def note_missed(self, child: Child, store: bool, why: str) -> None:
-        self._missed.setdefault((child, store), why)
-
-    def ineffective(self, budgets: dict[int, int]) -> Iterator[str]:
+    def _ineffective(self, budgets: dict[int, int]) -> Iterator[str]:
         """Yield a message for each fault that had no effect.
 
         `budgets` gives the bytes that are left to each rule that is still letting bytes through.
@@ -184,15 +170,11 @@ class _FaultEffects:
         if met and not unmet:
             return None
         names = " or ".join("a TCPStore in another process" if p == STORE else f"rank {p}" for p in unmet)
-        message = (
-            f"had no link to act on: there was no connection to {names or 'another rank'} while it lasted"
-        )
+        whom = names or "another rank"
+        message = f"had no link to act on: there was no connection to {whom} while it lasted"
         if STORE in unmet and any(child.hosts for child in children):
             return f"{message}; the rank hosts the store itself, so use `store: external`"
         return message
-
-
-_ANSWER_S = 60.0
 
 
 class _RelayClient:

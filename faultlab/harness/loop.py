@@ -7,7 +7,7 @@ import itertools
 import math
 import selectors
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 
 from faultlab.harness.clock.controller import Controller
 
@@ -68,24 +68,18 @@ class Loop:
     """Waits for descriptors and timers. Times are on `clock`, unless a name says that they are real."""
 
     def __init__(self) -> None:
-        self._selector = selectors.DefaultSelector()
+        self.selector = selectors.DefaultSelector()
         self.clock = Clock()
         self._timers: _Timers = []
         self._real_timers: _Timers = []
         self._order = itertools.count()
 
     def watch(self, fd: int, on_readable: Callback) -> None:
-        self._selector.register(fd, selectors.EVENT_READ, on_readable)
+        self.selector.register(fd, selectors.EVENT_READ, on_readable)
 
     def unwatch(self, fd: int) -> None:
-        if fd in self._selector.get_map():
-            self._selector.unregister(fd)
-
-    def descriptors(self) -> Collection[int]:
-        return [key.fd for key in self._selector.get_map().values()]
-
-    def has_input(self) -> bool:
-        return bool(self._selector.select(0))
+        if fd in self.selector.get_map():
+            self.selector.unregister(fd)
 
     def after(self, delay_s: float, callback: Callback) -> None:
         heapq.heappush(self._timers, (self.clock.now() + delay_s, next(self._order), callback))
@@ -123,8 +117,8 @@ class Loop:
 
     def turn(self, wait_s: float) -> None:
         """Wait at most `wait_s` for input, then run the callbacks of ready descriptors and due timers."""
-        for key, _ in self._selector.select(max(wait_s, 0)):
-            if self._selector.get_map().get(key.fd) is key:  # An earlier callback may have dropped it.
+        for key, _ in self.selector.select(max(wait_s, 0)):
+            if self.selector.get_map().get(key.fd) is key:  # An earlier callback may have dropped it.
                 key.data()
         now, real_now = self.clock.now(), time.monotonic()
         while _next_due(self._timers) <= now:
@@ -134,7 +128,7 @@ class Loop:
             heapq.heappop(self._real_timers)[2]()
 
     def close(self) -> None:
-        self._selector.close()
+        self.selector.close()
 
 
 def _next_due(timers: _Timers) -> float:

@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterator
 
 libc = ctypes.CDLL(None, use_errno=True)
 AT_FDCWD = -100
+DYING_S = 10.0  # Only a process that is stuck in the kernel outlives SIGKILL for this long.
 _MFD_CLOEXEC = 1
 
 # These numbers are the same on every architecture. Some builds of Python lack os.pidfd_open.

@@ -11,8 +11,6 @@ from collections.abc import Callable
 from faultlab.harness.actions.context import ActionContext
 from faultlab.protocol import actions
 
-__all__ = ["ACTIONS", "ActionContext"]
-
 ACTIONS: dict[str, Callable[[ActionContext], None]] = {
     name: importlib.import_module(f"{__name__}.{action.module}").act
     for name, action in actions.ACTIONS.items()

@@ -6,8 +6,6 @@ from faultlab.harness.actions.context import ActionContext
 from faultlab.harness.errors import HarnessError
 from faultlab.system import linux
 
-_DYING_S = 10.0  # Only a process that is stuck in the kernel takes longer to die.
-
 
 def act(action: ActionContext) -> None:
     effect, pids = action.fault.effect.on_children or action.fault.effect, action.pids()
@@ -31,8 +29,8 @@ def _kill(action: ActionContext, pids: list[int]) -> None:
     if action.child.pid in pids:
         return
     for pid in pids:
-        if not linux.wait_for_end(pid, _DYING_S):
-            raise HarnessError(f"process {pid} outlived SIGKILL by {_DYING_S:g} s")
+        if not linux.wait_for_end(pid, linux.DYING_S):
+            raise HarnessError(f"process {pid} outlived SIGKILL by {linux.DYING_S:g} s")
 
 
 def _freeze(action: ActionContext, pids: list[int]) -> None:

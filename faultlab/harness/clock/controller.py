@@ -11,11 +11,12 @@ import contextlib
 import ctypes
 import functools
 import os
+import selectors
 import signal
 import time
 from collections import defaultdict
-from collections.abc import Collection
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Collection
+from typing import NamedTuple
 
 from faultlab.harness.clock import library, tree
 from faultlab.harness.clock.memory import NEVER, VARIABLE, WAKE_SIGNAL, Memory
@@ -27,19 +28,6 @@ from faultlab.system import linux
 _SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 0.0001, 0.01
 _SHORTEST_JUMP = 300_000  # In nanoseconds. A shorter wait is over before a jump would be.
 _FILE_TIME_ERROR = 20_000_000  # In nanoseconds. A longer jump must show in the dates of files.
-
-
-class Owner(Protocol):
-    """The part of the harness that serves the tree from outside, and calls the controller."""
-
-    def has_input(self) -> bool:
-        """Return whether a process of the tree has sent something that is still unread."""
-
-    def descriptors(self) -> Collection[int]:
-        """Return the descriptors over which the tree is served."""
-
-    def servers(self) -> Collection[int]:
-        """Return the processes of the tree that only start others. They do not need the library."""
 
 
 class Obstacle(NamedTuple):
@@ -78,14 +66,21 @@ def unavailable() -> str | None:
 
 
 class Controller:
-    """The controller has no thread. Its owner calls `step`, so time never jumps while the owner works."""
+    """The controller has no thread. The harness calls `step`, so time never jumps while that works."""
 
-    def __init__(self, root: int, owner: Owner, folder: str) -> None:
-        """`folder` is a temporary folder that lasts as long as the controller."""
+    def __init__(
+        self, root: int, folder: str, selector: selectors.BaseSelector, servers: Callable[[], Collection[int]]
+    ) -> None:
+        """Control the clock of the processes below `root`. `folder` must last as long as the controller.
+
+        `selector` holds the descriptors over which the harness serves them, and time does not jump while one
+        has unread input. `servers` returns the processes that only start others, and so need no library.
+        """
         self.roots = {root}  # Further roots are helpers of the run, such as the network relay.
         self.obstacles = defaultdict[Obstacle, float](float)  # The real seconds that each has cost.
-        self._root, self._owner = root, owner
+        self._root, self._selector, self._servers = root, selector, servers
         self._memory, self._sockets = Memory(), Sockets()
+        self.memory_path = self._memory.path
         self._library = os.open(library.path(), os.O_RDONLY)
         link = os.path.join(folder, "clock.so")
         os.symlink(library.path(), link)
@@ -114,10 +109,6 @@ class Controller:
     def offset_s(self) -> float:
         return self._memory.offset / 1e9
 
-    @property
-    def memory_path(self) -> str:
-        return self._memory.path
-
     def environment(self, env: dict[str, str]) -> dict[str, str]:
         """Return `env`, with the variables that put a new process on this clock."""
         others = env.get("LD_PRELOAD")
@@ -125,7 +116,7 @@ class Controller:
         return env | {"LD_PRELOAD": preload, VARIABLE: self._memory.path}
 
     def note_event(self) -> None:
-        """Note that the owner has acted on the tree, so that every poller must next poll on time."""
+        """Note that the harness has acted on the tree, so that every poller must next poll on time."""
         self._pollers.forget()
 
     def step(self, limit_s: float | None) -> float:
@@ -163,7 +154,7 @@ class Controller:
             return obstacle
         timers = (thread.deadline for thread in self._tree.threads.values() if not thread.is_gloo_loop)
         file_time = self._memory.file_time(distinct=min([limit, *timers]) - self._now() > _FILE_TIME_ERROR)
-        if self._tree.is_still_idle() and not self._owner.has_input():
+        if self._tree.is_still_idle() and not self._selector.select(0):
             for process in self._tree.processes.values():
                 process.has_used_sockets = False
             self._jump(limit, file_time)
@@ -187,7 +178,7 @@ class Controller:
             self._memory.jump(stop - now, file_time)
 
     def _obstacle(self) -> Obstacle | None:
-        servers = self._owner.servers()
+        servers = self._servers()
         living = [thread for thread in self._tree.threads.values() if not thread.has_ended]
         for thread in living:
             if reason := thread.obstacle or self._obstacle_in_process(thread, servers):
@@ -195,7 +186,7 @@ class Controller:
         processes = [process for process in self._tree.processes.values() if process.pid not in servers]
         protocols = {inode: name for process in processes for inode, name in process.sockets.items()}
         used = {inode for process in processes if process.has_used_sockets for inode in process.sockets}
-        if found := self._sockets.obstacle(protocols, used, self._own_sockets):
+        if found := self._sockets.obstacle(protocols, used, self._harness_sockets):
             inode, reason = found
             holder = next(process for process in processes if inode in process.sockets)
             return self._obstacle_of(holder.pid, reason)
@@ -213,10 +204,10 @@ class Controller:
             return "has set a timer with timer_create or timerfd"
         return None
 
-    def _own_sockets(self) -> set[int]:
-        servers = (self._tree.processes[pid] for pid in self._tree.processes.keys() & self._owner.servers())
+    def _harness_sockets(self) -> set[int]:
+        servers = (self._tree.processes[pid] for pid in self._tree.processes.keys() & self._servers())
         inodes = {inode for process in servers for inode in process.sockets}
-        return inodes | {os.fstat(fd).st_ino for fd in self._owner.descriptors()}
+        return inodes | {os.fstat(key.fd).st_ino for key in self._selector.get_map().values()}
 
     def _obstacle_of(self, pid: int, reason: str) -> Obstacle:
         return Obstacle(pid, self._tree.processes[pid].name, reason)

@@ -8,7 +8,6 @@ all threads stayed blocked from a sample before the question to a sample after i
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
 
 from faultlab.harness import idleness
 from faultlab.harness.context import LaunchContext
@@ -24,18 +23,12 @@ _BACKOFF = 1.3
 _FILE_STORE_ROUNDS = 8
 
 
-@dataclass(eq=False)
-class _Hold:
-    child: Child
-    reply: Reply
-
-
 class Holds:
     """The threads that are being held. Each waits for the reply to its `hold` request."""
 
     def __init__(self, context: LaunchContext, server: ControlServer) -> None:
         self._context, self._server = context, server
-        self._holds: list[_Hold] = []
+        self._holds: dict[Reply, Child] = {}
         self._is_polling = False
         self._is_blocked: dict[Child, bool | None] = {}  # The value is None until the rank has answered.
         self._start_over()
@@ -49,10 +42,9 @@ class Holds:
         self._last_poll: idleness.Sample = {}
 
     def _on_hold(self, request: Message, reply: Reply) -> None:
-        hold = _Hold(self._context.table.all[request["p"]], reply)
-        self._holds.append(hold)
-        self._release_after(request["duration"], hold, "duration")
-        self._release_after(request["spare"], hold, "timeout")
+        self._holds[reply] = self._context.table.all[request["p"]]
+        self._release_after(request["duration"], reply, "duration")
+        self._release_after(request["spare"], reply, "timeout")
         self._start_over()
         if not self._is_polling:
             self._poll()
@@ -60,22 +52,21 @@ class Holds:
     def _on_blocked(self, request: Message) -> None:
         """Take a rank's answer. `spare` is how long a hold may last without tripping that rank's timeouts."""
         self._is_blocked[self._context.table.all[request["p"]]] = request["is_blocked"]
-        for hold in self._holds:
-            self._release_after(request["spare"], hold, "timeout")
+        for reply in self._holds:
+            self._release_after(request["spare"], reply, "timeout")
 
-    def _release_after(self, delay_s: float | None, hold: _Hold, why: HoldEnd) -> None:
+    def _release_after(self, delay_s: float | None, reply: Reply, why: HoldEnd) -> None:
         if delay_s is not None:
-            self._context.loop.after(delay_s, functools.partial(self._release, hold, why))
+            self._context.loop.after(delay_s, functools.partial(self._release, reply, why))
 
-    def _release(self, hold: _Hold, why: HoldEnd) -> None:
-        if hold in self._holds:
-            self._holds.remove(hold)
-            hold.reply({"ended_by": why})
+    def _release(self, reply: Reply, why: HoldEnd) -> None:
+        if self._holds.pop(reply, None):
+            reply({"ended_by": why})
             self._start_over()
 
     def _poll(self) -> None:
         """Finish the current round and begin the next, if every rank has answered."""
-        self._holds = [hold for hold in self._holds if hold.child.live]
+        self._holds = {reply: child for reply, child in self._holds.items() if child.live}
         ranks = [rank for rank in self._context.table.live("rank") if not (rank.stopped or rank.holds_gil)]
         self._interval_s = min(self._interval_s * _BACKOFF, _LONGEST_INTERVAL_S)
         have_answered = all(self._is_blocked.get(rank, False) is not None for rank in ranks)
@@ -110,7 +101,7 @@ class Holds:
         has_polled = self._blocked_rounds >= _FILE_STORE_ROUNDS or not self._context.store_files
         if has_polled and idleness.stayed_blocked(before, self._last_round):
             # Only one hold ends. Threads that went on together would race as if nothing had held them.
-            self._release(min(self._holds, key=lambda hold: hold.child.rank or 0), "blocked")
+            self._release(min(self._holds, key=lambda reply: self._holds[reply].rank or 0), "blocked")
         elif self._blocked_rounds == 1 or self._interval_s == _LONGEST_INTERVAL_S:
             # A rank that waits for its peers in TCPStore's constructor polls every 10 ms. It looks idle
             # only between two samples that are closer together than that, so the back-off must not last.

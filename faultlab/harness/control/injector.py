@@ -14,8 +14,8 @@ from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
-from faultlab.harness.actions import ACTIONS, ActionContext
-from faultlab.harness.actions.context import Cancel, targets_of
+from faultlab.harness.actions import ACTIONS
+from faultlab.harness.actions.context import ActionContext, Cancel, targets_of
 from faultlab.harness.context import LaunchContext
 from faultlab.harness.control.holds import Holds
 from faultlab.harness.control.server import ControlServer

@@ -16,8 +16,7 @@ from typing import Any
 
 from faultlab.harness.context import LaunchContext
 from faultlab.harness.errors import HarnessError, StartOver
-from faultlab.harness.processes import process_table
-from faultlab.harness.processes.process_table import Child
+from faultlab.harness.processes.process_table import Child, returncode_of
 from faultlab.protocol import events, wire
 from faultlab.protocol.plan import CONTROL_SOCKET, FaultPlan, Plan, Program
 from faultlab.protocol.wire import Message, Wire
@@ -185,10 +184,9 @@ class Requests:
     def _on_ending(self, request: Message) -> Message:
         """Return the exit code of a process that has just ended."""
         child = self._table.latest_with_pid(request["pid"])
-        return {
-            "code": child
-            and (process_table.returncode_of(child, self._context.folder) if child.live else child.code)
-        }
+        if child and child.live:
+            return {"code": returncode_of(child, self._context.folder)}
+        return {"code": child.code if child else None}
 
     def _on_unconfined(self, request: Message) -> None:
         raise HarnessError(f"the kernel refused to set up the sandbox ({request['error']})")

@@ -15,7 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 
 from faultlab.harness.clock.controller import Controller
 from faultlab.harness.errors import CannotStart, HarnessError, Interrupted
@@ -29,9 +29,7 @@ from faultlab.system import linux
 from faultlab.warm.cloning import is_helper
 from faultlab.warm.parent_pool import WarmParents
 
-_SWEEP_S = 10.0  # Only a process that is stuck in the kernel takes longer to die.
-# A socket's path holds 107 bytes. multiprocessing adds 32 to TMPDIR, and a private TMPDIR adds 22 to the
-# user's.
+# A socket's path holds 107 bytes. multiprocessing adds 32 to TMPDIR, and a private TMPDIR adds 22 more.
 _LONGEST_PARENT_BYTES = 107 - 32 - 22
 
 
@@ -91,19 +89,12 @@ class ProcessTree:
         Later launches of that run go on from where the first one ended, as the dates of its files do.
         """
         if virtual and not self._controller:
-            self._controller = Controller(self.pid, self, self.folder)
+            self._controller = Controller(
+                self.pid, self.folder, self.loop.selector, lambda: {self.pid, *self.warm_parents.pids()}
+            )
         if self._controller:
             self._controller.reset()
         self.loop.clock.controller = self._controller if virtual else None
-
-    def has_input(self) -> bool:
-        return self.loop.has_input()
-
-    def descriptors(self) -> Collection[int]:
-        return self.loop.descriptors()
-
-    def servers(self) -> Collection[int]:
-        return {self.pid, *self.warm_parents.pids()}
 
     def new_path(self, kind: str) -> str:
         return os.path.join(self.folder, f"{kind}-{next(self._names)}")
@@ -153,10 +144,10 @@ class ProcessTree:
 
     def sweep(self) -> None:
         """Kill every process below the keeper except the warm parents, and wait until they are gone."""
-        deadline = time.monotonic() + _SWEEP_S
+        deadline = time.monotonic() + linux.DYING_S
         while pids := self._all_but_warm_parents():
             if time.monotonic() > deadline:
-                raise HarnessError(f"processes {pids} outlived SIGKILL by {_SWEEP_S:g} s")
+                raise HarnessError(f"processes {pids} outlived SIGKILL by {linux.DYING_S:g} s")
             for pid in pids:
                 self.signal(pid, signal.SIGKILL)
             linux.wait_for_end(pids[-1], 1.0)
@@ -178,7 +169,7 @@ class ProcessTree:
         self.keeper.close()
         self._process.terminate()  # Closing its socket is not enough: a fork of this process may hold it.
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(_SWEEP_S)
+            self._process.wait(linux.DYING_S)
         with contextlib.suppress(OSError):  # A keeper that has many spares may still be removing it.
             links.remove(self.folder)
         self._interrupt_reader.close()

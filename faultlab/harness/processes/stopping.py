@@ -15,10 +15,10 @@ from faultlab.harness.errors import HarnessError
 from faultlab.harness.processes.process_table import Child
 from faultlab.protocol import events
 from faultlab.protocol.plan import STACKS_SIGNAL
+from faultlab.system import linux
 
 # These are short because a process that is able to leave needs far less, and one that is not costs all of it.
 _TEARDOWN_S = _SERVICE_GRACE_S = 2.0
-_KILL_S = 10.0  # Only a process that is stuck in the kernel takes longer to die.
 # faulthandler does not say when it has finished, so its files are polled until they stop growing.
 _STACKS_POLL_S, _MOST_STACKS_POLLS = 0.02, 100
 _PY_SPY_S = 10.0
@@ -80,8 +80,8 @@ def _kill(context: LaunchContext, children: list[Child]) -> None:
     def is_reported() -> bool:
         return not left() or not all(spawner.alive for spawner in context.spawners)
 
-    if not context.loop.run_until(is_reported, _KILL_S):
-        raise HarnessError(f"{', '.join(left())} outlived SIGKILL by {_KILL_S:g} s")
+    if not context.loop.run_until(is_reported, linux.DYING_S):
+        raise HarnessError(f"{', '.join(left())} outlived SIGKILL by {linux.DYING_S:g} s")
 
 
 def _take_stacks(context: LaunchContext, children: list[Child]) -> None:

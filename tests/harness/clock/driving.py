@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import selectors
 import subprocess
 import sys
 import textwrap
@@ -19,23 +20,10 @@ ROOT_PROCESS = (
 REAL_LIMIT_S = 60
 
 
-class Result(NamedTuple):
+class Driven(NamedTuple):
     output: str
     skipped_s: float
     reasons: set[str]
-
-
-class Owner(NamedTuple):
-    root: int
-
-    def servers(self):
-        return [self.root]
-
-    def has_input(self):
-        return False
-
-    def descriptors(self):
-        return ()
 
 
 def drive(folder, program, *arguments, until_obstacle=False):
@@ -51,7 +39,8 @@ def drive(folder, program, *arguments, until_obstacle=False):
         subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=output, stderr=output, cwd=folder, text=True
         ) as root,
-        contextlib.closing(Controller(root.pid, Owner(root.pid), folder)) as controller,
+        selectors.DefaultSelector() as selector,
+        contextlib.closing(Controller(root.pid, folder, selector, lambda: [root.pid])) as controller,
     ):
         try:
             print(json.dumps(controller.environment(dict(os.environ))), file=root.stdin, flush=True)
@@ -65,4 +54,4 @@ def drive(folder, program, *arguments, until_obstacle=False):
             root.kill()
         text = (folder / "output").read_text()
         assert until_obstacle or root.returncode == 0, text
-        return Result(text, controller.offset_s, {obstacle.reason for obstacle in controller.obstacles})
+        return Driven(text, controller.offset_s, {obstacle.reason for obstacle in controller.obstacles})
