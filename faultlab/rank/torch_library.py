@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import importlib.util
 import os
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, NoReturn
 
@@ -30,8 +33,25 @@ from faultlab.observe.observer import ObservedCall, Observer
 from faultlab.protocol import events
 from faultlab.protocol.events import Census
 from faultlab.protocol.plan import GPUS_VARIABLE
-from faultlab.recovery import aborting, teardown
 from faultlab.system.loopback import LOOPBACK
+
+
+@contextlib.contextmanager
+def _recovery_left_unimported() -> Iterator[None]:
+    """Let the block import modules of `faultlab.recovery` without running the package's `__init__`.
+
+    That loads the watchdog and, on an unknown build, changes `Work.wait`. Only the program may cause this.
+    """
+    name = "faultlab.recovery"
+    with contextlib.ExitStack() as stack:
+        if name not in sys.modules and (spec := importlib.util.find_spec(name)):
+            sys.modules[name] = importlib.util.module_from_spec(spec)
+            stack.callback(sys.modules.pop, name)
+        yield
+
+
+with _recovery_left_unimported():
+    from faultlab.recovery import aborting, teardown
 
 
 @tap.installer
@@ -42,8 +62,8 @@ def install(when_imported: Callable[[str, Callable[[], None]], None]) -> None:
         when_imported(module, tap.installer(install_more))
 
     if GPUS_VARIABLE in os.environ:
-        from faultlab import simulated_gpus  # Other runs do not pay for this import.
-
+        with _recovery_left_unimported():
+            from faultlab import simulated_gpus  # Other runs do not pay for this import.
         simulated_gpus.install(after_import)
     taps.install()
     aborting.listeners.append(aborts.note_recovery_abort)
