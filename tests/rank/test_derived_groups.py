@@ -79,4 +79,4 @@ def test_the_mismatch_after_a_refused_call_is_the_first_cause(lab):
             refused_in_turn()
         dist.all_reduce(torch.ones(1)) if rank else dist.barrier()
 
-    assert lab.run(program, comm_timeout="2s", check=False).findings[0].check == "mismatch"
+    assert lab.run(program, comm_timeout="2s", clock="virtual", check=False).findings[0].check == "mismatch"

@@ -103,11 +103,17 @@ def test_functional_collectives(lab):
     assert [wait.ended for wait in run.waits(rank=0) if wait.op == "all_reduce"] == ["completed"]
 
 
-@pytest.mark.parametrize("start_method", ["warm", "cold"])
-@pytest.mark.parametrize("store", ["tcp", "external", "file"])
+@pytest.mark.parametrize(
+    ("store", "start_method"),
+    [
+        *[(store, "warm") for store in ("tcp", "external", "file")],
+        ("external", "cold"),
+        *[pytest.param(store, "cold", marks=pytest.mark.slow) for store in ("tcp", "file")],
+    ],
+)
 def test_each_store(lab, store, start_method):
     run = lab.run(three_steps, store=store, start_method=start_method)
-    hosts = [p.name for p in launch_of(run).processes if any(its.hosted for its in p.stores)]
+    hosts = [p.name for p in launch_of(run).processes if any(made.hosted for made in p.stores)]
     assert hosts == {"tcp": ["rank 0"], "external": ["store"], "file": []}[store]
     assert results(run) == [[2, 2, 2]] * 2
 
@@ -140,7 +146,8 @@ def test_comm_timeout_caps_every_timeout_and_the_history_says_what_was_asked(lab
         faultlab.point("ready")
         WAITS[name](group, store)
 
-    run = lab.run(program, faults=[fault("hang", at="point:ready")], comm_timeout="2s", time_limit="30s")
+    keys = {"comm_timeout": "2s", "time_limit": "30s", "clock": "virtual"}
+    run = lab.run(program, faults=[fault("hang", at="point:ready")], **keys)
     wait = run.waits(rank=0)[-1]
     assert (wait.ended, wait.timeout_s) == ("raised", 2)
     assert wait.asked_s >= 1800

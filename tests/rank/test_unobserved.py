@@ -35,7 +35,7 @@ def go():
 
 
 def after_go(run):
-    """The calls of rank 0 that were late, and the doubts. A loaded machine does not change these."""
+    """Return the late calls of rank 0, and what was untested. A loaded machine changes neither."""
     launch = launch_of(run)
     trial = LaunchFacts(run.scenario, launch)
     waits = [wait for wait in launch.waits if wait.rank == 0 and wait.start < launch.firings[0].until]
@@ -94,9 +94,9 @@ needs_functional_p2p = pytest.mark.skipif(not hasattr(FUNCTIONAL, "irecv"), reas
     ],
 )
 def test_a_wait_on_a_future_or_a_tensor_is_timed(lab, program, op):
-    late, doubt = after_go(with_a_late_peer(lab, program))
+    late, untested = after_go(with_a_late_peer(lab, program))
     assert op in late
-    assert not doubt
+    assert not untested
 
 
 def ddp_backward(hook, static_graph):
@@ -124,8 +124,8 @@ def ddp_backward(hook, static_graph):
 )
 def test_ddps_wait_is_timed_with_a_comm_hook_or_a_static_graph(lab, hook, static_graph):
     run = with_a_late_peer(lab, lambda: ddp_backward(hook, static_graph), preload=DYNAMO)
-    late, doubt = after_go(run)
-    assert (set(late), doubt) == ({"all_reduce"}, "")
+    late, untested = after_go(run)
+    assert (set(late), untested) == ({"all_reduce"}, "")
 
 
 async def awaited():
@@ -192,7 +192,7 @@ def python_group(rank):
         (python_group, "waiting for FileGroup.barrier"),
     ],
 )
-def test_blocking_that_cannot_be_timed_is_a_doubt(lab, program, why):
+def test_blocking_that_cannot_be_timed_is_untested(lab, program, why):
     run = with_a_late_peer(lab, program)
     assert why in after_go(run)[1]
     assert run.verdict == "invalid" or checks_of(run) == {"unblock"}
@@ -320,7 +320,7 @@ def never_waits_for_what_ended_in_time():
         never_waits_for_what_ended_in_time,
     ],
 )
-def test_sound_overlap_is_neither_late_nor_a_doubt(lab, program):
+def test_sound_overlap_is_neither_late_nor_untested(lab, program):
     assert after_go(with_a_late_peer(lab, program, preload=DYNAMO)) == ([], "")
 
 
@@ -372,6 +372,6 @@ if __name__ == "__main__":
 
 
 @pytest.mark.slow
-def test_a_wait_for_the_checkpoint_process_is_a_doubt(lab, tmp_path):
+def test_a_wait_for_the_checkpoint_process_is_untested(lab, tmp_path):
     run = with_a_late_peer(lab, script(tmp_path, SAVES_IN_A_PROCESS), time_limit=180, comm_timeout=120)
     assert "waiting for the checkpoint process" in after_go(run)[1]
