@@ -26,7 +26,7 @@ _SERVER_PORT = 2
 _SERVER_RUN = 3
 _SERVER_STOP = 4
 
-_destruct_backend = Function(f"_Z{gloo.BACKEND[:-1]}D1Ev", blocks=True)
+destruct_backend = Function(f"_Z{gloo.BACKEND[:-1]}D1Ev", blocks=True)
 _stop_loop = Function("_ZN4gloo9transport3tcp4Loop8shutdownEv", blocks=True)
 _stopped_servers: dict[int, object] = {}  # The values keep the new virtual tables alive.
 _server_ports: set[int] = set()
@@ -46,11 +46,6 @@ def abort_backends() -> list[int]:
         gloo.pin(context)
     sweeper.abort(contexts, MESSAGE)
     return owned
-
-
-def destruct_backends(backends: Iterable[int]) -> None:
-    for backend in backends:
-        _destruct_backend(backend)
 
 
 def stop_loops() -> None:

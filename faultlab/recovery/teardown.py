@@ -45,9 +45,8 @@ def seconds(name: str, duration: Duration, *, may_be_zero: bool = False) -> floa
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise TypeError(f"{name} must be a number of seconds or a timedelta, not {duration!r}")
     if not math.isfinite(value) or value < 0 or (value == 0 and not may_be_zero):
-        raise ValueError(
-            f"{name} must be finite and {'at least' if may_be_zero else 'above'} 0, not {duration!r}"
-        )
+        bound = "at least" if may_be_zero else "above"
+        raise ValueError(f"{name} must be finite and {bound} 0, not {duration!r}")
     return float(value)
 
 
@@ -184,7 +183,8 @@ class _Teardown:
     def _delete_backends(self) -> None:
         backends = pinned.abort_backends()
         self._settle()
-        pinned.destruct_backends(backends)
+        for backend in backends:
+            pinned.destruct_backend(backend)
 
     def _until_gone(self, thread_name: str, end_them: Callable[[], None]) -> None:
         """Call `end_them` until the threads are gone. A thread's owner can be found only while it sleeps."""
@@ -231,14 +231,8 @@ def _park_others(spared: Collection[int | None]) -> list[int]:
     """
     # torch's own threads run Python callbacks now and then, and must be able to end.
     native_ids = census.native_thread_ids()
-    threads = {
-        thread.ident: thread.native_id
-        for thread in census.python_threads()
-        if thread.ident
-        and thread.native_id
-        and thread.native_id not in native_ids
-        and thread.ident not in spared
-    }
+    others = [t for t in census.python_threads() if t.ident not in spared and t.native_id not in native_ids]
+    threads = {thread.ident: thread.native_id for thread in others if thread.ident and thread.native_id}
     _trace(set(threads))
     return list(threads.values())
 

@@ -46,7 +46,7 @@ def install() -> None:
         ("_new_process_group_helper", _build),
     ):
         tap.patch(distributed_c10d, name, around, aliases_in="torch.distributed")
-    announcing = functools.partial(_announcing_rank, _rank_in_init)
+    announcing = functools.partial(_announcing_rank, of_gloo=False)
     tap.replace(distributed_c10d, "init_process_group", announcing, aliases_in="torch.distributed")
     if hasattr(distributed_c10d, "shrink_group"):  # It exists from torch 2.10 on.
         tap.patch(distributed_c10d, "shrink_group", _shrink, aliases_in="torch.distributed")
@@ -54,7 +54,7 @@ def install() -> None:
         tap.note_missing(distributed_c10d, "shrink_group")
     tap.patch_present(native.ProcessGroup, ["split_group"], _split)
     tap.patch(native.ProcessGroupGloo, "__init__", _build_gloo)
-    tap.replace(native.ProcessGroupGloo, "__init__", functools.partial(_announcing_rank, _rank_in_gloo))
+    tap.replace(native.ProcessGroupGloo, "__init__", functools.partial(_announcing_rank, of_gloo=True))
     tap.patch(native.ProcessGroup, "_register_backend", _register_backend)
     tap.patch(native.ProcessGroup, "_get_backend", _get_backend)
     for owner in (native.ProcessGroup, native.Backend, native.ProcessGroupGloo):
@@ -106,24 +106,15 @@ def _report_rank(rank: int, world_size: int) -> None:
         tap.before_init.pop()(rank, world_size)
 
 
-def _rank_in_init(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[object, object]:
-    return (
-        _given_or_set(tap.argument(args, kwargs, 4, "rank"), "RANK"),
-        _given_or_set(tap.argument(args, kwargs, 3, "world_size"), "WORLD_SIZE"),
-    )
-
-
-def _rank_in_gloo(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[object, object]:
-    return tap.argument(args, kwargs, 2, "rank"), tap.argument(args, kwargs, 3, "size")
-
-
-def _announcing_rank(
-    rank_and_size: Callable[..., tuple[object, object]], init: Callable[..., None]
-) -> Callable[..., None]:
+def _announcing_rank(init: Callable[..., None], *, of_gloo: bool) -> Callable[..., None]:
     """Wrap `init` to report the rank first. Unlike a tap, this works before the process is observed."""
 
     def announce(*args: Any, **kwargs: Any) -> None:
-        rank, world_size = rank_and_size(args, kwargs)
+        if of_gloo:
+            rank, world_size = tap.argument(args, kwargs, 2, "rank"), tap.argument(args, kwargs, 3, "size")
+        else:
+            rank = _given_or_set(tap.argument(args, kwargs, 4, "rank"), "RANK")
+            world_size = _given_or_set(tap.argument(args, kwargs, 3, "world_size"), "WORLD_SIZE")
         if isinstance(rank, int) and isinstance(world_size, int):
             _report_rank(rank, world_size)
         on_behalf(init)(*args, **kwargs)
@@ -146,14 +137,10 @@ def _new_group(observer: Observer, original: Callable[..., Any], /, *args: Any, 
     except (TypeError, ValueError):
         return original(*args, **kwargs)  # The group is still seen if it is ever built.
     timeout = tap.argument(args, kwargs, 1, "timeout")
-    detail: Detail = {
-        "ranks": ranks,
-        "local": bool(tap.argument(args, kwargs, 4, "use_local_synchronization")),
-        "default_timeout": timeout is None,
-    }
+    is_local = bool(tap.argument(args, kwargs, 4, "use_local_synchronization"))
     members = GroupView(-1, ranks, _timeout(observer, timeout))
-    call = observer.arrive("new_group", detail.copy, key=tuple(detail.values()), group=members)
-    return _perform(observer, call, members.timeout, lambda: original(*args, **kwargs))
+    work = functools.partial(original, *args, **kwargs)
+    return _make(observer, members, work, is_local=is_local, has_default=timeout is None)
 
 
 def _destroy(observer: Observer, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
@@ -215,9 +202,11 @@ def _backend_of(group: Any) -> str | None:
     return ",".join(sorted(names)) or None
 
 
-def _derive(observer: Observer, members: GroupView, work: Callable[[], Any]) -> Any:
-    """Make a group from another. That counts as a new_group which only its members need to call."""
-    detail: Detail = {"ranks": members.ranks, "local": True, "default_timeout": False}
+def _make(
+    observer: Observer, members: GroupView, work: Callable[[], Any], is_local: bool, has_default: bool = False
+) -> Any:
+    """Make a group at the point `new_group`. If it `is_local`, only its members need to make the call."""
+    detail: Detail = {"ranks": members.ranks, "local": is_local, "default_timeout": has_default}
     call = observer.arrive("new_group", detail.copy, key=tuple(detail.values()), group=members)
     return _perform(observer, call, members.timeout, work)
 
@@ -245,7 +234,7 @@ def _split(
         _ready(observer, group, view)
         return group
 
-    return _derive(observer, members, split)
+    return _make(observer, members, split, is_local=True)
 
 
 def _shrink(observer: Observer, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -262,7 +251,7 @@ def _shrink(observer: Observer, original: Callable[..., Any], /, *args: Any, **k
         _ready(observer, group, view)
         return group
 
-    return _derive(observer, members, shrink)
+    return _make(observer, members, shrink, is_local=True)
 
 
 def _build_gloo(observer: Observer, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:

@@ -273,17 +273,16 @@ def _oldest(count: int) -> list[_InFlight]:
 def _flight(observer: Observer, call: ObservedCall, boxed_work: Any) -> _InFlight | None:
     if call.op in POINT_TO_POINT or boxed_work is None:
         return None
-    try:
-        future = None if call.progress else _own_future(native.Work.unbox(boxed_work))
-    except (RuntimeError, AttributeError):  # This kind of Work has no future.
-        return None
+    future = None
+    if not call.progress:
+        try:
+            # The backend's own future ends with the operation. The simulation's may end later.
+            work = native.Work.unbox(boxed_work)
+            future = _future_of(work) if type(work) is native.Work else work.get_future()
+        except (RuntimeError, AttributeError):  # This kind of Work has no future.
+            return None
     flight = flights[call] = _InFlight(observer, call, future)
     return flight
-
-
-def _own_future(work: Any) -> Any:
-    """Return the backend's future, which ends with the operation. The simulation's may end later."""
-    return _future_of(work) if type(work) is native.Work else work.get_future()
 
 
 def _begin(flight: _InFlight, waiter: int | None = None) -> None:
