@@ -55,7 +55,7 @@ def test_install(tmp_path, monkeypatch, source, has_compiler):
     )
     # The dependencies are borrowed, since torch is large. That folder's own .pth files stay unread.
     packages = Path(sysconfig.get_path("purelib", vars={"base": tmp_path / "venv"}))
-    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    (packages / "borrowed.pth").write_text(str(Path(pytest.__file__).parents[1]))
     shutil.copytree(ROOT / "scenarios" / "forced_exit", tmp_path / "scenarios")
 
     home = run(programs / "python", "-c", "import faultlab; print(faultlab.__file__)", cwd=tmp_path)
