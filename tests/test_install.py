@@ -33,8 +33,12 @@ def git_url(_):
     return f"git+{ROOT.as_uri()}"
 
 
-@pytest.mark.parametrize("source", [wheel, git_url])
-@pytest.mark.parametrize("has_compiler", [True, False], ids=["compiler", "no compiler"])
+# For a git URL, pip builds a wheel with the same hook, so a missing compiler needs only one case.
+@pytest.mark.parametrize(
+    ("source", "has_compiler"),
+    [(wheel, True), (wheel, False), (git_url, True)],
+    ids=["wheel", "wheel without a compiler", "git URL"],
+)
 def test_install(tmp_path, monkeypatch, source, has_compiler):
     monkeypatch.setenv("PIP_NO_CACHE_DIR", "1")
     if not has_compiler:
