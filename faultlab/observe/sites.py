@@ -21,8 +21,8 @@ T = TypeVar("T")
 PACKAGE = PACKAGE_FOLDER + os.sep
 # The parts of faultlab whose frames lie among the program's own frames, and are hidden from it.
 OBSERVING = (
-    *("protocol/", "system/", "observe/", "sandbox/", "rank/", "warm/"),
-    *("training/recording/weights.py", "simulated_gpus/", "c10d/taps/"),
+    *("protocol/", "system/", "observe/", "rank/", "warm/", "simulated_gpus/", "c10d/taps/"),
+    *("training/recording/weights.py", "sandbox/paths.py", "sandbox/linked_folders.py"),
 )
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
