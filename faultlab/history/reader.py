@@ -19,7 +19,7 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from faultlab.history.model import Call, Form, History, Launch
+from faultlab.history.model import Call, Form, History
 from faultlab.history.upgrade import UpgradingAssembler
 from faultlab.protocol.events import HISTORY_VERSION
 
@@ -68,20 +68,17 @@ def _gc_disabled() -> Iterator[None]:
 def _read_baseline(folder: Path) -> History:
     history = _read_file(folder)
     for launch in history.launches:
-        if not launch.records_state:
-            _keep_first_calls(launch)
+        if launch.records_state:
+            continue
+        firsts: dict[Form, Call] = {}
+        for call in launch.calls:
+            if firsts.setdefault(call.form, call) is not call:
+                call.waits = ()  # This breaks a cycle, so that the call and its waits are freed at once.
+        launch.waits = [wait for wait in launch.waits if wait.call.waits]
+        launch.calls = list(firsts.values())
+        for process in launch.processes:
+            process.calls = [firsts[call.form] for call in process.calls]
     return history
-
-
-def _keep_first_calls(launch: Launch) -> None:
-    firsts: dict[Form, Call] = {}
-    for call in launch.calls:
-        if firsts.setdefault(call.form, call) is not call:
-            call.waits = ()  # This breaks a cycle, so that the call and its waits are freed at once.
-    launch.waits = [wait for wait in launch.waits if wait.call.waits]
-    launch.calls = list(firsts.values())
-    for process in launch.processes:
-        process.calls = [firsts[call.form] for call in process.calls]
 
 
 def _read_file(folder: Path) -> History:

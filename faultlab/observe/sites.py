@@ -41,14 +41,14 @@ class Code(enum.Enum):
     OWN = enum.auto()  # the rest of faultlab, such as faultlab.recovery
 
 
-class _ByFile(dict[str, T]):
-    """Caches a function of a file name. Every observed call needs it, and it is quicker than functools."""
+class Cache(dict[str, T]):
+    """Caches a function of a name. This is quicker than `functools.cache`, which matters in a hot hook."""
 
     def __init__(self, compute: Callable[[str], T]) -> None:
         self._compute = compute
 
-    def __missing__(self, file: str) -> T:
-        answer = self[file] = self._compute(file)
+    def __missing__(self, name: str) -> T:
+        answer = self[name] = self._compute(name)
         return answer
 
 
@@ -93,9 +93,9 @@ def is_users(file: str) -> bool:
     return kind_of(file) is Code.USER
 
 
-kind_of = _ByFile(_classify).__getitem__
-_NOT_USERS = _ByFile(lambda file: not is_users(file))
-_NOT_USERS_OR_OWN = _ByFile(lambda file: kind_of(file) not in (Code.USER, Code.OWN))
+kind_of = Cache(_classify).__getitem__
+_NOT_USERS = Cache(lambda file: not is_users(file))
+_NOT_USERS_OR_OWN = Cache(lambda file: kind_of(file) not in (Code.USER, Code.OWN))
 
 
 def works_for() -> FrameType | None:

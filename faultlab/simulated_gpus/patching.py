@@ -15,7 +15,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from faultlab.observe import hook_errors, tap
+from faultlab.observe import hook_errors, sites, tap
 from faultlab.observe.hook_errors import on_behalf
 
 AfterImport = Callable[[str, Callable[[], None]], None]
@@ -27,17 +27,10 @@ _IMMUTABLE_TYPE = 1 << 8  # CPython's Py_TPFLAGS_IMMUTABLETYPE
 _PY_TP_NEW = 65  # CPython's Py_tp_new
 _TYPE_WORDS = 32  # The flags of a type object lie within this many words of its start.
 
-
-class _SeesGpus(dict[object, bool]):
-    """Caches, for each module name, whether code in that module is told that there are GPUs."""
-
-    def __missing__(self, module: object) -> bool:
-        name = f"{module}."
-        answer = self[module] = name.startswith(_SEE_GPUS) or not name.startswith(("torch.", "faultlab."))
-        return answer
-
-
-_sees_gpus = _SeesGpus()
+# For each module name, whether code in that module is told that there are GPUs.
+_sees_gpus = sites.Cache(
+    lambda module: f"{module}.".startswith(_SEE_GPUS) or not f"{module}.".startswith(("torch.", "faultlab."))
+)
 _GUARD = tap.guarded(print).__code__
 
 
@@ -50,7 +43,7 @@ def caller() -> FrameType:
 def is_program() -> bool:
     """Return whether a hook's caller is the program or a library, not torch. The hook must ask directly."""
     frame = sys._getframe(2)
-    return _sees_gpus[(sys._getframe(3) if frame.f_code is _GUARD else frame).f_globals.get("__name__")]
+    return _sees_gpus[(sys._getframe(3) if frame.f_code is _GUARD else frame).f_globals.get("__name__", "")]
 
 
 class StandIn:
