@@ -3,7 +3,6 @@
 import json
 import os
 import resource
-import select
 import signal
 import stat
 import subprocess
@@ -64,7 +63,7 @@ def test_no_process_and_no_temporary_file_outlives_the_harness(tmp_path, front_e
                 os.killpg(harness.pid, number)
             else:
                 os.kill(below[0].pid if front_end == "xdist worker" else harness.pid, number)
-            assert all(ends_within(process.pid, 30) for process in below)
+            assert all(linux.wait_for_end(process.pid, 30) for process in below)
             assert harness.wait(60) != 0
             assert bystander.poll() is None
         finally:
@@ -74,13 +73,6 @@ def test_no_process_and_no_temporary_file_outlives_the_harness(tmp_path, front_e
     if number == signal.SIGINT:
         (launch,) = reader.read(tmp_path / ".faultlab" / "s" / "0001").launches
         assert ("barrier" in [call.op for call in launch.calls], launch.finished) == (True, False)
-
-
-def ends_within(pid, seconds):
-    if (fd := linux.pidfd_open(pid)) is None:
-        return True
-    with open(fd, "rb") as pidfd:
-        return bool(select.select([pidfd], [], [], seconds)[0])
 
 
 @pytest.mark.parametrize("generations", [1, 2], ids=["warm parent", "keeper"])
@@ -96,7 +88,7 @@ def test_if_one_of_faultlabs_own_processes_dies_the_run_is_an_error_and_the_next
 
     run = lab.run(program, check=False)
     assert (run.verdict, "died" in run.reasons[0]) == ("error", True)
-    assert [ends_within(int(path.name), 30) for path in tmp_path.iterdir()] == [True, True]
+    assert [linux.wait_for_end(int(path.name), 30) for path in tmp_path.iterdir()] == [True, True]
     assert results(lab.run(three_steps)) == [[2, 2, 2]] * 2
 
 

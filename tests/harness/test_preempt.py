@@ -168,6 +168,6 @@ def test_a_handlers_error_is_the_programs_own_though_it_comes_out_of_a_wait(lab)
         three_steps()
 
     faults = [fault("preempt", nth=2, when="blocked"), fault("delay", rank=0, nth=2, duration=2)]
-    run = lab.run(program, faults=faults, check=False)
+    run = lab.run(program, faults=faults, clock="virtual", check=False)
     assert run.verdict == "fail"
     assert "the handler is broken" in run.findings[0].message

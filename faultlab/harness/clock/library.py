@@ -19,7 +19,7 @@ _LIBRARIES = ("-Wl,-z,now", "-Wl,--no-as-needed", "-ldl", "-lpthread", "-lrt")
 
 
 class BuildError(Exception):
-    pass
+    """The compiler is missing, or has failed."""
 
 
 @functools.cache

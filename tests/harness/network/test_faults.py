@@ -81,7 +81,8 @@ def test_a_death_goes_unnoticed_until_the_partition_heals(lab):
 
 
 def test_a_reset_fails_both_ends(lab):
-    run = lab.run(three_steps, faults=[fault("reset", rank=0, when="blocked"), fault("delay", duration="2s")])
+    faults = [fault("reset", rank=0, when="blocked"), fault("delay", duration="2s")]
+    run = lab.run(three_steps, faults=faults, clock="virtual")
     for rank in run.ranks:
         assert [w.ended for w in run.waits(rank.rank) if w.op == "all_reduce"] == ["raised"]
         assert "reset by peer" in rank.error.message
@@ -169,13 +170,13 @@ def uneven_sums(rank):
     return digests
 
 
-def harmless(do, **own):
+def harmless(do, **options):
     trigger = {
         "rank": st.sampled_from([0, 1, 2, "all"]),
         "at": st.just("all_reduce"),
         "nth": st.integers(1, 3),
     }
-    keys = trigger | {"do": st.just(do), "direction": st.sampled_from(["both", "in", "out"])} | own
+    keys = trigger | {"do": st.just(do), "direction": st.sampled_from(["both", "in", "out"])} | options
     return st.fixed_dictionaries(keys)
 
 

@@ -36,9 +36,8 @@ def test_subgroups_are_cut_by_global_rank(lab, lazy):
             dist.barrier(group)
         store = dist.distributed_c10d._get_default_store()
         store.set(f"through {rank}", "")
-        store.wait(
-            ["through 1"] if rank == 2 else [f"through {rank}"]
-        )  # or the reset could meet that barrier
+        # Rank 1 must have left its barrier, or the reset could hit that barrier.
+        store.wait(["through 1"] if rank == 2 else [f"through {rank}"])
         return [ended(lambda group=group: dist.all_reduce(torch.ones(1), group=group)) for group in mine]
 
     faults = [fault("reset", rank=2, peers=1)]
