@@ -26,7 +26,7 @@ def is_torchrun_worker() -> bool:
 
 
 def worker_variables(
-    rank: int, world_size: int, address: str, port: int, *, agent_store: bool
+    rank: int, world_size: int, address: str, port: int | None, *, agent_store: bool
 ) -> dict[str, str]:
     """Return the variables that torchrun sets for a worker of a job on one machine, with no restarts.
 
