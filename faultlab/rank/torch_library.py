@@ -34,6 +34,7 @@ from faultlab.protocol import events
 from faultlab.protocol.events import Census
 from faultlab.protocol.plan import GPUS_VARIABLE
 from faultlab.system.loopback import LOOPBACK
+from faultlab.training.recording import digests
 
 
 @contextlib.contextmanager
@@ -65,7 +66,7 @@ def install(when_imported: Callable[[str, Callable[[], None]], None]) -> None:
         with _recovery_left_unimported():
             from faultlab import simulated_gpus  # Other runs do not pay for this import.
         simulated_gpus.install(after_import)
-    taps.install()
+    taps.install(digests.of_tensors)
     aborting.listeners.append(aborts.note_recovery_abort)
     after_import(taps.COMPILER_RULES, taps.hide_from_compiler)
     after_import(unobserved.CHECKPOINT_PROCESS, unobserved.tap_checkpoint_process)

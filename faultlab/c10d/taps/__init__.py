@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import sys
+from collections.abc import Callable
 
 import torch.distributed as dist
 
@@ -28,10 +29,11 @@ COMPILER_RULES = "torch._dynamo.trace_rules"
 
 
 @functools.cache
-def install() -> None:
+def install(digest_of: Callable[..., str]) -> None:
     """Install the taps, once in a process. A warm parent does this for all the ranks that it forks."""
-    for module in (stores, groups, waits, indirect_waits, operators, steps, aborts, unobserved, streams):
+    for module in (stores, groups, waits, indirect_waits, operators, aborts, unobserved, streams):
         module.install()
+    steps.install(digest_of)
     for base in (dist.Store, dist.Work, dist.ProcessGroup):
         unobserved.hide_taps(base)
 

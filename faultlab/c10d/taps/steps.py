@@ -23,7 +23,6 @@ from faultlab.observe.hook_errors import on_behalf
 from faultlab.observe.observer import ObservedCall, Observer
 from faultlab.protocol import events
 from faultlab.protocol.events import UNREADABLE
-from faultlab.training.recording import digests
 
 _UNASKED_BYTES = 64 << 10  # Larger weights are digested only if the scenario names them.
 
@@ -42,6 +41,7 @@ class _Hashed(NamedTuple):
 # If this is set, it runs each step, in order to record more about it.
 around: Callable[[Observer, torch.optim.Optimizer, Callable[[], Any]], Any] | None = None
 
+_digest_of: Callable[..., str]
 _local = _Local()
 _clock = itertools.count()
 _stepped = threading.Event()
@@ -50,7 +50,10 @@ _made: dict[int, int] = {}  # The tick of `_clock` at which the optimizer was ma
 _latest: dict[int, _Hashed] = {}
 
 
-def install() -> None:
+def install(digest_of: Callable[..., str]) -> None:
+    """Tap optimizers. `digest_of(*tensors)` is the hash that the rest of faultlab uses for weights."""
+    global _digest_of
+    _digest_of = digest_of
     hook_step = torch.optim.Optimizer.profile_hook_step  # torch puts every optimizer's step through this.
     torch.optim.Optimizer.profile_hook_step = staticmethod(  # type: ignore[method-assign,assignment]
         lambda step: tap.wrapped(hook_step(step), _step)
@@ -132,7 +135,7 @@ def _record_weights(observer: Observer, optimizer: int, parameters: list[torch.T
     if not observer.settings.weights and sum(s.numel() * s.element_size() for s in shards) > _UNASKED_BYTES:
         return
     hashed = _Hashed([shard.shape for shard in shards], set(map(id, loaded)), "", next(_clock))
-    digest = readback.read(shards, digests.of_tensors, unreadable="")
+    digest = readback.read(shards, _digest_of, unreadable="")
 
     def record() -> None:
         _remember(optimizer, hashed._replace(digest=digest()))
