@@ -115,15 +115,13 @@ def test_the_time_of_day_is_left_out(tmp_path):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
 def test_any_change_to_a_large_tensor_shows(dtype):
-    def digest(tensor):
-        return digests.of_array(tensor.view(torch.uint8).numpy(), str(dtype).removeprefix("torch."))
-
     values = torch.linspace(-1, 1, 300_001).to(dtype)
     variants = [values, -values, values.flip(0) * 0.5, values.roll(2048)]
     variants += [values.index_fill(0, torch.tensor([7]), value) for value in (0.5, -torch.inf, torch.nan)]
-    found = [digest(variant) for variant in variants]
-    assert len({one.text for one in found}) == len(found)
-    assert [one.non_finite for one in found] == [None] * 5 + ["infinity", "NaN"]
+    found = [digests.of_tensor(variant) for variant in variants]
+    assert len({digest.text for digest in found}) == len(found)
+    assert len({digests.of_tensors(values, variant) for variant in variants}) == len(variants)
+    assert [digest.non_finite for digest in found] == [None] * 5 + ["infinity", "NaN"]
 
 
 def test_a_binary_file_has_the_same_digest_with_holes_as_with_zeros(tmp_path):

@@ -30,9 +30,9 @@ def test_success_without_the_last_save_fails():
 
 def test_a_later_result_does_not_hide_the_model():
     fault_free, story = [TrainingStory().train(), TrainingStory().train()], without_last_save()
-    for one in (*fault_free, story):
-        one.step(5)
-        one.write("predictions.npy", values="p")
+    for each in (*fault_free, story):
+        each.step(5)
+        each.write("predictions.npy", values="p")
     assert "ckpt-4/model.pt" in only(completion_of(story, fault_free=fault_free), "completion").message
 
 

@@ -84,7 +84,7 @@ def test_a_resume_from_a_save_that_lacks_a_file_blames_its_writer():
 
 
 @pytest.mark.parametrize(("message", "is_blamed"), [("no weights in ckpt-2", True), ("bad flag", False)])
-def test_an_error_is_put_down_to_an_unfinished_save_only_if_it_names_it(message, is_blamed):
+def test_an_error_is_blamed_on_an_unfinished_save_only_if_it_names_it(message, is_blamed):
     failing = TrainingStory(2)
     failing.crash(0, "ValueError", message)
     failing.crash(1, "ValueError", message)

@@ -30,8 +30,8 @@ def test_a_job_with_no_weights_is_not_tested(key):
 
 def test_final_weights_must_be_finite_unless_the_job_fails():
     story, failing = TrainingStory().train(), TrainingStory().train()
-    for one in (story, failing):
-        one.step(5, non_finite="infinity")
+    for each in (story, failing):
+        each.step(5, non_finite="infinity")
     finding = only(judged(story, faults=(), finite=True), "finite")
     assert finding.detail == ("Net.weight on rank 0 was the first, after its step 5",)
     assert passes(judged(failing.killed(), finite=True))

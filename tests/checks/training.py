@@ -31,7 +31,7 @@ class TrainingStory(Story):
             self.emit("parameters", p, n=n, names=["Net.weight"], groups=[WORLD])
 
     def step(self, step, *, weights=None, non_finite=None, **samples):
-        """`weights` has a word for each rank. `samples` replace those of an uninterrupted run."""
+        """Take a step. `weights` has a word for each rank, and `samples` replace the usual ones."""
         before, after = f"{self.seed}{step - 1}", f"{self.seed}{step}"
         usual = {"weights": [before, after], "optimizer": [before, after], "gradient": [1, 2]}
         usual |= {"rates": "0.1", "batch": after, "generators": {"torch": after}}
@@ -75,7 +75,7 @@ class TrainingStory(Story):
         return self
 
     def train(self, first=1, last=STEPS):
-        """It saves after every second step."""
+        """Take these steps, and save after every second one."""
         for step in range(first, last + 1):
             self.step(step)
             if step % 2 == 0:
@@ -83,7 +83,7 @@ class TrainingStory(Story):
         return self
 
     def killed(self, at="step"):
-        """KILL fires."""
+        """Fire `KILL`, and let the other ranks fail."""
         self.fault(0, 1, at=at)
         self.exit(1, signal="SIGKILL")
         self.fail(*[self.block(p, "all_reduce") for p in self.world if p != 1])

@@ -10,12 +10,12 @@ TORCHRUN = "torchrun --nproc-per-node 2 --master-addr 127.0.0.1 --master-port ${
 
 
 def program(name):
-    """As a word of a command line."""
+    """Return a program's path, quoted for a command line."""
     return shlex.quote(str(PROGRAMS / name))
 
 
 def touch(at, rank=0, **keys):
-    """A fault that does no harm. A run passes only if it fires."""
+    """Return a harmless fault, which shows that a point is reached: a run passes only if its faults fire."""
     return {"do": "delay", "duration": "1ms", "rank": rank, "at": at, **keys}
 
 

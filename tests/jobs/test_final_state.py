@@ -2,7 +2,6 @@
 
 import importlib.util
 import json
-from pathlib import Path
 
 import pytest
 import torch
@@ -17,11 +16,17 @@ from faultlab.report.terminal.run_report import describe
 from faultlab.runner.case import Case
 from faultlab.training.model import Training
 from faultlab.training.reference import NOT_COMPARABLE, reference_of
+from tests.jobs.helpers import PROGRAMS
 from tests.support import ROOT, checks_of, fault
 
-PROGRAMS = Path(__file__).parent / "programs"
 KILL = fault("kill", at="step", nth=4)
 slow = pytest.mark.slow
+# A variable with a placeholder is set after the fork, so it needs no warm parent of its own.
+ON = "${workdir}"
+
+
+def bug_env(name):
+    return {"BUG": f"{name}:{ON}"}
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +51,7 @@ def passed(run):
 
 @pytest.fixture(scope="module")
 def trainer(out):
-    """Its bugs show only in a relaunch, so one pair of fault-free runs serves them all."""
+    """Return a case whose bugs show only in a relaunch, so one pair of fault-free runs serves them all."""
     return case_of(out, "resuming.py:train", preload="torch._dynamo")
 
 
@@ -104,7 +109,7 @@ def test_a_flaw_in_saving_is_found_and_its_repair_passes(out, name):
     assert (first.check, first.culprits) == (check, culprits)
     assert text in first.message
     assert first.hint or check == "completion"
-    passed(varied(case_of(out, f"saving.py:{name}", env={"FIXED": 1}), injected, **expect))
+    passed(varied(case_of(out, f"saving.py:{name}", env={"FIXED": ON}), injected, **expect))
 
 
 @slow
@@ -147,7 +152,7 @@ def test_an_exact_resume_passes_with_its_cost(trainer):
     ],
 )
 def test_what_was_not_restored_is_named(trainer, bug, what, step):
-    [finding] = varied(trainer, KILL, resumes={"env": {"BUG": bug}}).findings
+    [finding] = varied(trainer, KILL, resumes={"env": bug_env(bug)}).findings
     assert f"resumed after step 2 without restoring its {what};" in finding.message
     assert f"Sequential.0.weight on rank 0 first differs after step {step}" in finding.message
     assert finding.signature == f"resume|||differs: {what}"
@@ -165,19 +170,19 @@ def test_a_sound_job_never_loses_more_than_its_interval(trainer):
 
 @slow
 def test_an_unseeded_job_is_held_to_its_steps_and_its_own_state(out):
-    case = case_of(out, "resuming.py:train", preload="torch._dynamo", env={"UNSEEDED": 1})
+    case = case_of(out, "resuming.py:train", preload="torch._dynamo", env={"UNSEEDED": ON})
     assert (
         "fault-free runs differ in them: the weights" in passed(varied(case, KILL, resumes=True))["notes"][0]
     )
     for bug, text in [("optimizer", "its optimizer state"), ("skips a step", "did 5 steps, and not 6")]:
-        assert text in varied(case, KILL, resumes={"env": {"BUG": bug}}).findings[0].message
+        assert text in varied(case, KILL, resumes={"env": bug_env(bug)}).findings[0].message
 
 
 @slow
 def test_rounding_after_a_resume_with_three_ranks_is_no_failure(out):
     case = case_of(out, "resuming.py:train", preload="torch._dynamo", ranks=3)
     passed(varied(case, KILL, resumes=True))
-    assert checks_of(varied(case, KILL, resumes={"env": {"BUG": "random"}})) == {"resume"}
+    assert checks_of(varied(case, KILL, resumes={"env": bug_env("random")})) == {"resume"}
 
 
 @slow
@@ -188,7 +193,7 @@ def test_a_job_that_saves_and_exits_0_is_unfinished(trainer):
 
 
 @slow
-def test_a_relaunch_that_did_not_happen_is_a_doubt(trainer):
+def test_a_relaunch_that_did_not_happen_is_not_tested(trainer):
     seen = []
     variant = trainer.scenario.replace(faults=[KILL], expect={"resumes": True})
     run = trainer.run(
@@ -213,8 +218,8 @@ def test_arguments_are_added_to_the_relaunch(out):
 
 
 @slow
-def test_a_checkpoint_that_the_runs_share_is_a_doubt(out, tmp_path):
-    case = case_of(out, "saving.py:overwrites", cwd=tmp_path, env={"FIXED": 1})
+def test_a_checkpoint_that_the_runs_share_is_not_tested(out, tmp_path):
+    case = case_of(out, "saving.py:overwrites", cwd=tmp_path, env={"FIXED": ON})
     assert "keep checkpoints in ${workdir}" in varied(case, fault("kill", nth=3), resumes=True).reasons[0]
 
 
@@ -230,7 +235,7 @@ def test_a_restart_counts_as_the_relaunch(out, flag, checks):
 
 @slow
 def test_a_sharded_job_is_compared_by_its_shards_and_its_distributed_checkpoint(out):
-    scenario = Scenario(run=f"{ROOT}/scenarios/stacks/fsdp2/train.py")
+    scenario = Scenario(run=f"{ROOT}/scenarios/stacks/fsdp2/train.py", preload="torch._dynamo")
     run = varied(
         Case(scenario, out=out), fault("kill", at="step", nth=3), resumes={"max_lost": 1}, finite=True
     )
@@ -261,7 +266,7 @@ def test_what_goes_wrong_under_hugging_faces_trainer_is_told_apart(out):
 def test_a_job_with_little_to_observe_is_not_passed_for_that(out, name, verdict):
     case, kill = case_of(out, f"saving.py:{name}"), fault("kill", 0, "write:next", nth=3)
     assert passed(varied(case, kill, resumes={"max_lost": 1}))["recovery"]["resumed_from"] > 0
-    assert varied(case, kill, resumes={"env": {"FORGETS": 1}}).verdict == verdict
+    assert varied(case, kill, resumes={"env": {"FORGETS": ON}}).verdict == verdict
 
 
 def test_a_job_with_nothing_to_compare_is_not_tested(lab):
@@ -279,7 +284,7 @@ def test_a_job_with_nothing_to_compare_is_not_tested(lab):
 
 @slow
 def test_replicas_that_drift_apart_are_found(trainer):
-    [finding] = varied(trainer, env={"BUG": "bypass"}, replicas_agree=True).findings
+    [finding] = varied(trainer, env=bug_env("bypass"), replicas_agree=True).findings
     assert "from step 1 on: Sequential.0.weight" in finding.message
     assert "not its `.module`" in finding.hint
 
@@ -291,7 +296,8 @@ def test_replicas_that_no_optimizer_updates_are_compared_at_the_end(lab, drift, 
         model = DistributedDataParallel(torch.nn.Linear(2, 2))
         model.module.bias.data += drift * dist.get_rank()
 
-    assert lab.run(by_hand, expect={"replicas_agree": True}, check=False).verdict == verdict
+    run = lab.run(by_hand, expect={"replicas_agree": True}, preload="torch._dynamo", check=False)
+    assert run.verdict == verdict
 
 
 @pytest.mark.parametrize(("name", "verdict"), [("weight", "fail"), pytest.param("mask", "pass", marks=slow)])

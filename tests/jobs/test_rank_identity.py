@@ -16,7 +16,7 @@ START = "export TORCHELASTIC_RUN_ID=x; start() { RANK=$1 LOCAL_RANK=$2 WORLD_SIZ
 
 
 def attempts(lab, tmp_path, shell):
-    """The rank and attempt of each process that is judged."""
+    """Return the rank and attempt of each process that is judged."""
     (tmp_path / "idle.py").write_text("")
     # Each goes on until both have started.
     (tmp_path / "both.py").write_text(

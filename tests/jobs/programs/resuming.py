@@ -1,4 +1,4 @@
-"""A small trainer that resumes exactly, unless `BUG` names something that it gets wrong."""
+"""A small trainer that resumes exactly, unless `BUG` begins with something that it gets wrong."""
 
 import json
 import os
@@ -30,7 +30,7 @@ def save(step, state, rank):
 
 
 def train():
-    bug, rank = os.environ.get("BUG"), dist.get_rank()
+    bug, rank = os.environ.get("BUG", "").partition(":")[0], dist.get_rank()
     notices = []
     signal.signal(signal.SIGTERM, lambda *_: notices.append(True))
     if os.environ.get("UNSEEDED"):

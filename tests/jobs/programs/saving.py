@@ -112,7 +112,7 @@ def swallows_errors():
 
 
 def summing(exchange, write, read):
-    """Its flaw needs `FORGETS` in the environment."""
+    """Sum the step numbers. With `FORGETS` in the environment, a resume loses the sum."""
     done, total = read(Path("sum")) if os.path.exists("sum") else (0, 0)
     total = 0 if os.environ.get("FORGETS") else total
     for step in range(done + 1, 5):

@@ -1,4 +1,4 @@
-"""`step`, `weights`, `then`, `preload` and the baseline."""
+"""The value `weights` and its comparison with a baseline, with the keys `then` and `preload`."""
 
 import pytest
 
