@@ -93,14 +93,11 @@ def _not_loaded(training: Training) -> Iterator[Unrestored]:
             first = taken[0].weights if taken else None
             if not (first and first.step and inherited and inherited[-1].weights and training.uninterrupted):
                 continue
-            earlier = _samples_of_optimizer(inherited, first.parameters.names)
-            usual = _samples_of_optimizer(
-                training.uninterrupted.progress.get(key, []), first.parameters.names
-            )
-            for state, span in (
-                (State.WEIGHTS, itemgetter("weights")),
-                (State.OPTIMIZER, itemgetter("optimizer")),
-            ):
+            names = first.parameters.names
+            earlier = _samples_of_optimizer(inherited, names)
+            usual = _samples_of_optimizer(training.uninterrupted.progress.get(key, []), names)
+            for state, field in ((State.WEIGHTS, "weights"), (State.OPTIMIZER, "optimizer")):
+                span = itemgetter(field)  # the digests before a step and after it
                 # A jump proves nothing if the program also changes the state between steps, as by clipping.
                 never_jumps = all(span(step)[1] == span(following)[0] for step, following in pairwise(usual))
                 if earlier and never_jumps and span(first.step)[0] != span(earlier[-1])[1]:

@@ -109,30 +109,31 @@ class Reference:
         result = Comparison(training, self)
         if left_out := self.left_out:
             result.notes.append(f"not compared, as two fault-free runs differ in them: {'; '.join(left_out)}")
-        found = [d for d in differences(self._state, training.final_state) if self._is_stable(d.part)]
+        found = [
+            diff for diff in differences(self._state, training.final_state) if self._is_stable(diff.part)
+        ]
         found = self._without_reports(found, result)
         if found and causes.is_rounding(training, self.runs):
-            found = [d for d in found if d.part.kind in ("steps", "file") or _is_integer(d.part)]
+            found = [diff for diff in found if diff.part.kind in ("steps", "file") or _is_integer(diff.part)]
             result.notes.append(_ROUNDING_NOTE)
         wanted, done = self._state.turns, training.final_state.turns
-        miscounted = [d.part.rank for d in found if d.part.rank and d.part.kind == "steps"]
+        miscounted = [diff.part.rank for diff in found if diff.part.rank and diff.part.kind == "steps"]
         result.is_short = any(done.get(rank, 0) < wanted[rank] for rank in miscounted)
         result.went_past_end = bool(miscounted) and self._went_past_end(training)
-        if all(d.part.kind == "steps" or _is_random_state(d.part) for d in found):
+        if all(diff.part.kind == "steps" or _is_random_state(diff.part) for diff in found):
             # A generator that nothing drew from is harmless. So are extra steps, if tensors would have shown
             # their effect, or if they are a rollback within a single attempt.
             excuses_extra_steps = self._has_tensors or len(training.attempts) == 1
             steps_matter = result.is_short or result.went_past_end or not excuses_extra_steps
-            found = [d for d in found if d.part.kind == "steps" and steps_matter]
-        result.differences = [d for d in found if d.is_certain]
-        result.untested = [not_compared("unreadable-checkpoint", d.text) for d in found if not d.is_certain][
-            :1
-        ]
+            found = [diff for diff in found if diff.part.kind == "steps" and steps_matter]
+        result.differences = [diff for diff in found if diff.is_certain]
+        if unreadable := next((diff for diff in found if not diff.is_certain), None):
+            result.untested.append(not_compared("unreadable-checkpoint", unreadable.text))
         self._add_limits(result)
         return result
 
     def _went_past_end(self, training: Training) -> bool:
-        """Only optimizer steps count, because a finished job may well use collectives to evaluate again."""
+        """Return whether a finished job trained on. Collectives do not count, as it may evaluate again."""
         resumed_at_end = any(
             0 < self.first.turns <= attempt.resumed_from for attempt in training.attempts[1:]
         )
@@ -149,12 +150,12 @@ class Reference:
             if self.first.rule.has_optimizer or any(model is not file for model in models)
             if pattern_of(file.name) not in read_back and not self.first.holds_weights(file)
         }
-        reports = {d.part for d in found if d.part.file in unread and _looks_like_report(d)}
+        reports = {diff.part for diff in found if diff.part.file in unread and _looks_like_report(diff)}
         if names := sorted({part.file.name for part in reports if part.file}):
             result.notes.append(
                 f"taken for logs, as the job never reads them back: {listed(names[:_MOST_NAMED])}"
             )
-        return [d for d in found if d.part not in reports]
+        return [diff for diff in found if diff.part not in reports]
 
     def _add_limits(self, result: Comparison) -> None:
         """Add what faultlab could not see or could not compare."""
@@ -198,9 +199,10 @@ class Reference:
                 file_differences(save.files, expected, dict.fromkeys(run.saved_at(turn), turn))
                 for run in (self.runs[-1], training)
             )
-            unstable = {d.part for d in noise}
-            if tensors := [d for d in found if d.part.kind == "tensor" and d.part not in unstable]:
-                return save.step, min(tensors, key=lambda d: _is_random_state(d.part))
+            unstable = {diff.part for diff in noise}
+            tensors = [diff for diff in found if diff.part.kind == "tensor" and diff.part not in unstable]
+            if tensors:
+                return save.step, min(tensors, key=lambda diff: _is_random_state(diff.part))
         return None
 
 
