@@ -7,7 +7,7 @@ import pytest
 
 from faultlab.sandbox.harness import runs
 from faultlab.scenario import Sandbox, load
-from tests.support import faultlab, script
+from tests.support import script
 
 # The path is written in the code, so no private copy can stand in for it.
 JOB = """
@@ -68,8 +68,8 @@ def test_a_program_on_the_command_line_is_confined_and_told_how_to_allow_a_write
 
 
 @pytest.mark.slow
-def test_a_scenario_file_that_is_simply_run_works_in_its_own_folder(project, outside):
-    assert faultlab("run", "job.yaml", cwd=project).returncode == 0
+def test_a_scenario_file_that_is_simply_run_works_in_its_own_folder(project, outside, typed):
+    assert typed("run", "job.yaml")[0] == 0
     assert (outside.exists(), (project / "last.pt").read_text()) == (True, "")
 
 
@@ -77,34 +77,32 @@ def test_a_scenario_file_that_is_simply_run_works_in_its_own_folder(project, out
 @pytest.mark.parametrize(
     "words", [("points",), SWEEP, ("hunt", "--runs", "1"), ("audit",)], ids=lambda w: w[0]
 )
-def test_a_refusal_stops_a_search_and_is_not_the_jobs_bug(project, outside, words):
+def test_a_refusal_stops_a_search_and_is_not_the_jobs_bug(project, outside, typed, words):
     program = ("--", "train.py", "--insist") if words == ("points",) else ("job.yaml",)
-    done = faultlab(*words, *program, cwd=project)
-    assert (done.returncode, outside.exists()) == (3, False), done.stdout
-    assert f"--allow-write {outside.parent}" in done.stderr
+    code, out, errors = typed(*words, *program)
+    assert (code, outside.exists()) == (3, False), out
+    assert f"--allow-write {outside.parent}" in errors
     assert list(project.rglob("failure-*.yaml")) + list(project.rglob("warning-*.yaml")) == []
     assert (project / "last.pt").read_text() == "real"
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("words", "page"), [(SWEEP, "map"), (("audit", "--only", "clean"), "page")])
-def test_a_refusal_that_the_job_lives_with_is_in_the_json_and_on_the_page(project, outside, words, page):
-    done = faultlab(*words, "--json", "--", "train.py", cwd=project)
-    (case,) = json.loads(done.stdout.splitlines()[-1])["cases"]
-    assert (done.returncode, f"--allow-write {outside.parent}" in case["notes"][0]) == (0, True)
+def test_a_survived_refusal_is_in_the_json_and_on_the_page(project, outside, typed, words, page):
+    code, out, _ = typed(*words, "--json", "--", "train.py")
+    (case,) = json.loads(out.splitlines()[-1])["cases"]
+    assert (code, f"--allow-write {outside.parent}" in case["notes"][0]) == (0, True)
     assert f"--allow-write {outside.parent}" in (project / case[page]).read_text()
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("is_off", [False, True])
-def test_a_reproducer_has_the_sandbox_of_its_search(project, outside, is_off):
+def test_a_reproducer_has_the_sandbox_of_its_search(project, outside, typed, is_off):
     flags = ["--no-sandbox"] if is_off else ["--allow-write", "../outside"]
-    done = faultlab(
-        "hunt", "--do", "kill", "--at", "all_reduce", "--runs", "2", *flags, "job.yaml", cwd=project
-    )
+    code, _, _ = typed("hunt", "--do", "kill", "--at", "all_reduce", "--runs", "2", *flags, "job.yaml")
     (reproducer,) = load(next(project.rglob("failure-1.yaml")))
     assert reproducer.sandbox == (False if is_off else Sandbox(write=[outside.parent]))
-    assert (done.returncode, outside.exists(), reproducer.copy_cwd) == (1, True, True)
+    assert (code, outside.exists(), reproducer.copy_cwd) == (1, True, True)
     assert (project / "last.pt").read_text() == "real"
 
 
@@ -134,7 +132,7 @@ def rank(number, store):
     dist.destroy_process_group()
 
 def test_existing(tmp_path):
-    mp.spawn(rank, args=(tmp_path / "store",), nprocs=2)
+    mp.start_processes(rank, args=(tmp_path / "store",), nprocs=2, start_method="fork")
     pathlib.Path(__file__).with_name("last.pt").write_text("")
     open({path!r}, "a").close()
 
