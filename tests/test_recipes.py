@@ -9,6 +9,7 @@ import textwrap
 
 import pytest
 
+from faultlab.scenario import load
 from tests.support import ROOT, faultlab
 
 BLOCK = re.compile(r'^```python (title|table)="([^"]+)"\n(.*?)^```', re.M | re.S)
@@ -33,6 +34,26 @@ faults: [{do: spin, rank: 1, at: collect, busy_for: 1.5s}]
 expect: {unblocked_within: 100ms}
 ---
 run: program.py:many
+"""
+
+TRAINER = """
+import os, sys, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+weight = torch.zeros(1, requires_grad=True)
+optimizer, start = torch.optim.SGD([weight], lr=1), 0
+if os.path.exists("state.pt"):
+    weight.data, start = torch.load("state.pt")
+dist.barrier()
+for step in range(start + 1, 11):
+    weight.grad = torch.ones(1)
+    dist.all_reduce(weight.grad)
+    optimizer.step()
+    if step % 2 == 0 and dist.get_rank() == 0:
+        done = step - start if "counts-from-its-start" in sys.argv and step < 10 else step
+        torch.save((weight.data, done), "state.tmp")
+        os.replace("state.tmp", "state.pt")
+    dist.barrier()
+dist.destroy_process_group()
 """
 
 
@@ -60,6 +81,20 @@ def test_a_new_action_point_and_check_run_and_are_judged(extended):
     ]
     assert runs[0]["verdict"] == "pass"
     assert "rank 1 spun for 1.5 s" in runs[1]["findings"][0]["message"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("words", "answer"), [([], "pass"), (["counts-from-its-start"], "fail")])
+def test_a_new_question_has_two_faults_in_two_launches(extended, words, answer):
+    (extended / "train.py").write_text(TRAINER)
+    done = faultlab("audit", "--json", "--only", "twice", "--", "train.py", *words, cwd=extended)
+    *bugs, summary = map(json.loads, done.stdout.splitlines())
+    assert (summary["questions"], len(bugs)) == ({"twice": answer}, len(words)), done.stdout + done.stderr
+    for bug in bugs:
+        (reproducer,) = load(bug["reproducer"])
+        assert [len(launch.faults) for launch in reproducer.launches()] == [1, 1, 0]
+        assert bug["reproduced"] == [3, 3]
+        assert faultlab("run", bug["reproducer"], cwd=extended).returncode == 1
 
 
 @pytest.mark.slow

@@ -1,9 +1,8 @@
-"""Whether a job needs simulated GPUs. One that runs well without them is audited as it is.
+"""Works out from a fault-free run whether a job needs simulated GPUs, or a folder without old checkpoints.
 
-A job that finds the user's earlier checkpoint resumes from it, and so shows little or nothing of itself.
-
-Which files are checkpoints is a guess, so each is put to the test: without them the job must end well, take
-more steps, and write them itself.
+Both are guesses, so `AuditedJob` puts each to the test in another run. A job that runs well without GPUs is
+audited as it is. A job that finds one of the user's earlier checkpoints resumes from it, and then shows
+little or nothing of its training.
 """
 
 from __future__ import annotations
@@ -14,7 +13,7 @@ import os
 import re
 from collections.abc import Iterator
 
-from faultlab.audit.questions import clean
+from faultlab.audit.symptoms import is_fatal
 from faultlab.checks.analysis import gpus
 from faultlab.history.model import Launch
 from faultlab.protocol.points import OPERATIONS
@@ -24,72 +23,92 @@ from faultlab.system import linux
 from faultlab.training.model import Training
 from faultlab.training.saves import is_numbered, pattern_of
 
-_NAMES_GPUS = re.compile(rb"cuda|nccl|accelerator", re.IGNORECASE)
+Globs = tuple[str, ...]  # These are values for `copy_exclude`.
+
+_MENTIONS_GPUS = re.compile(rb"cuda|nccl|accelerator", re.IGNORECASE)
+_SOURCE_SUFFIXES = (".py", ".yaml", ".yml", ".toml", ".sh")
+_MOST_GUESSES = 6  # Each guess costs one run.
 
 
-def are_worth_trying(run: Run) -> bool:
-    """After a fault-free run that had none: whether it failed, or did less than a training job does."""
+def are_gpus_worth_trying(run: Run) -> bool:
+    """Return whether a run without GPUs failed for lack of them, or did less than a training job does."""
     if run.scenario.gpus or run.verdict == "error":
         return False
-    if not run.history.launches:  # the machine lacks its backend
-        return run.verdict == "skip"
+    if not run.history.launches:
+        return run.verdict == "skip"  # The machine lacks the scenario's backend.
     launch = run.history.launches[0]
     has_met, has_operations, has_steps = _progress(launch)
     if gpus.lacked_gpu(launch.processes) or not (has_met and has_operations):
         return True
     files = {call.site.file for call in launch.calls if call.site}
-    return not has_steps and any(_NAMES_GPUS.search(linux.read(file)) for file in files)
+    return not has_steps and any(_MENTIONS_GPUS.search(linux.read(file)) for file in files)
 
 
-def why_needed(plain: Run, simulated: Run) -> str | None:
-    """A note for the report. None if the job did no better with them."""
+def why_gpus_are_needed(plain: Run, simulated: Run) -> str | None:
+    """Compare a run without GPUs and one with simulated ones. Return None if the second did no better."""
     if not simulated.history.launches:
         return None
     if not plain.history.launches:
-        return _note(plain.reasons[0])
-    without, launch = plain.history.launches[0], simulated.history.launches[0]
+        return plain.reasons[0]
+    without, with_gpus = plain.history.launches[0], simulated.history.launches[0]
     if gpus.lacked_gpu(without.processes):
-        return _note("the job fails without them")
-    if simulated.verdict != "skip" and _progress(launch) <= _progress(without):
+        return "the job fails without them"
+    if simulated.verdict != "skip" and _progress(with_gpus) <= _progress(without):
         return None
-    if not any(finding.check in clean.FATAL for finding in plain.findings):
-        return _note("without them the job exits 0 with its work undone, or its ranks train alone")
-    # Or else a failure that comes and goes would be taken for a lack of GPUs.
-    has_used_them = simulated.verdict == "skip" or any(p.simulates_nccl for p in launch.processes)
-    return _note("the job fails without them") if has_used_them else None
-
-
-def _note(reason: str) -> str:
-    return f"the audit turned on `gpus: simulated`, as {reason}; pass `--gpus simulated` to save a run"
+    if not is_fatal(plain):
+        return "without them the job exits 0 with its work undone, or its ranks train alone"
+    # Without this test, a failure that comes and goes would be taken for a lack of GPUs.
+    has_used_them = simulated.verdict == "skip" or any(p.simulates_nccl for p in with_gpus.processes)
+    return "the job fails without them" if has_used_them else None
 
 
 def _progress(launch: Launch) -> tuple[bool, bool, bool]:
-    """Whether the ranks met in a group, communicated, and took an optimizer step."""
+    """Return whether the ranks met in a group, communicated, and took an optimizer step."""
     ops = {call.op for call in launch.calls}
     has_met = any(group.size > 1 for group in launch.groups)
     return has_met, not ops.isdisjoint(OPERATIONS), "step" in ops
 
 
-Globs = tuple[str, ...]  # for `copy_exclude`
-
-_SOURCES = (".py", ".yaml", ".yml", ".toml", ".sh")
-_MOST_GUESSES = 6
-
-
-def guesses(job: Training) -> list[Globs]:
-    """The likeliest first. A job that has saved has shown what its checkpoints are called."""
-    found = (read for read in job.folder.reads if not (read.file or read.call.failure))
-    paths = [one.path for one in found if not (one.path.endswith(_SOURCES) or is_in_a_cache(one.path))][::-1]
-    if job.succeeded and job.saves and job.steps > 1:
-        saved = {pattern_of(file.path) for save in job.saves for file in save.files}
+def guess_checkpoints(training: Training) -> list[Globs]:
+    """Guess which of the user's files that the job has read are checkpoints. The likeliest guess is first."""
+    paths = [
+        read.path
+        for read in reversed(training.folder.reads)
+        if not (
+            read.file or read.call.failure or read.path.endswith(_SOURCE_SUFFIXES) or is_in_a_cache(read.path)
+        )
+    ]
+    if training.succeeded and training.saves and training.steps > 1:
+        # A job that has saved has shown what its checkpoints are called.
+        saved = {pattern_of(file.path) for save in training.saves for file in save.files}
         paths = [path for path in paths if pattern_of(path) in saved]
-    inside = _by_depth([path for path in paths if not os.path.isabs(path)])
-    elsewhere = (globs for path in paths if os.path.isabs(path) for globs in _around(path))
+    inside = _guesses_inside([path for path in paths if not os.path.isabs(path)])
+    elsewhere = (globs for path in paths if os.path.isabs(path) for globs in _guesses_elsewhere(path))
     return list(dict.fromkeys([*inside, *elsewhere]))[:_MOST_GUESSES]
 
 
-def _around(path: str) -> Iterator[Globs]:
-    """Guess for a file elsewhere: all in its folder, a series of such folders, or one of such files."""
+def is_confirmed(globs: Globs, without: Training, with_them: Training) -> bool:
+    """Return whether, without these files, the job ends well, takes more steps and writes them itself."""
+    written = [file.path for file in without.folder.written]
+    are_written = (
+        any(fnmatch.fnmatch(path, pattern) or fnmatch.fnmatch(path, f"{pattern}/*") for path in written)
+        for pattern in globs
+    )
+    return without.succeeded and without.steps > with_them.steps and all(are_written)
+
+
+def _guesses_inside(paths: list[str]) -> Iterator[Globs]:
+    """Guess whole folders first, as they may hold older checkpoints on which the job would fall back."""
+    for depth in (1, 2):
+        patterns = dict.fromkeys(_glob(path.split(os.sep)[:depth]) for path in paths)
+        globs = tuple(pattern for pattern in patterns if os.pardir not in pattern)
+        if globs:
+            yield globs
+        yield from ((pattern,) for pattern in globs)
+
+
+def _guesses_elsewhere(path: str) -> Iterator[Globs]:
+    """Guess for a file outside the working folder: its whole folder, a series of folders, or of files."""
     folder, name = os.path.split(path)
     above, last = os.path.split(folder)
     yield (os.path.join(glob.escape(folder), "*"),)
@@ -98,22 +117,5 @@ def _around(path: str) -> Iterator[Globs]:
     yield (os.path.join(glob.escape(folder), _glob([name])),)
 
 
-def _by_depth(paths: list[str]) -> Iterator[Globs]:
-    """A whole folder first, as it may hold older checkpoints that the job would fall back on."""
-    for depth in (1, 2):
-        globs = tuple(dict.fromkeys(_glob(path.split(os.sep)[:depth]) for path in paths))
-        yield from filter(None, [tuple(one for one in globs if os.pardir not in one)])
-        yield from ((one,) for one in globs if os.pardir not in one)
-
-
 def _glob(parts: list[str]) -> str:
     return re.sub(r"\d+", "*", glob.escape(os.sep.join(parts)))
-
-
-def is_borne_out(globs: Globs, without: Training, with_them: Training) -> bool:
-    written = [file.path for file in without.folder.written]
-    is_written = (
-        any(fnmatch.fnmatch(path, one) or fnmatch.fnmatch(path, f"{one}/*") for path in written)
-        for one in globs
-    )
-    return without.succeeded and without.steps > with_them.steps and all(is_written)

@@ -1,300 +1,268 @@
-"""One audit: profiles the job, runs the plan, and confirms what it found."""
+"""An audit is a search whose planners are questions. This module runs one, and answers each question."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
-import itertools
-import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
 
-from faultlab.audit.probes import Probe, Stage, Symptom
-from faultlab.audit.profile import Profile
-from faultlab.audit.questions import CLEAN, QUESTIONS, WITH_FAULTS, clean, race
-from faultlab.audit.results import Answer, Bug, Result, answer
-from faultlab.audit.subject import Subject, judged_as_sound, reproducer, why_unproved
-from faultlab.grouping import grouped
+from faultlab.audit import questions, symptoms
+from faultlab.audit.job import AuditedJob
+from faultlab.audit.profile import FAULT_FREE
+from faultlab.audit.questions import CLEAN, QUESTIONS, race
+from faultlab.checks.divergence import NO_REPLICAS
+from faultlab.checks.final_state import NOTHING_TO_RESUME, RELAUNCH_SKIPPED
+from faultlab.checks.finite import NO_WEIGHTS
+from faultlab.findings import Untested
 from faultlab.history.folders import new_run_folder
 from faultlab.runner.case import drop_workdir
 from faultlab.runner.redaction import trim_output
 from faultlab.runner.result import Run
-from faultlab.scenario.masking import dump_masked
-from faultlab.search.engine import as_finished
-from faultlab.search.outcomes import Outcome
+from faultlab.scenario import Scenario
+from faultlab.search.engine import Budget, Planner, Search
+from faultlab.search.experiments import Bug, Experiment, Priority, Symptom, Trial
+from faultlab.search.outcomes import Outcome, Rate
+from faultlab.wording import counted
 
-_DEPTH_UNTIL_S = 45.0  # with no budget given, so that the whole takes about a minute
+Status = Literal["pass", "warning", "fail", "not tested"]
+STATUSES: tuple[Status, ...] = ("fail", "warning", "not tested", "pass")  # The worst comes first.
+
+# These two apply if the user gives no budget. The first makes a whole audit take about a minute.
+_DEPTH_UNTIL_S = 45.0
 _LONGEST_S = 900.0
-_REPEATS = 2  # of a failure: one warm, and one cold
-_MOST_CONFIRMED = 10
-_SAVES_BEFORE_ALL = 3  # of each question; a checkpoint of many files would keep the others waiting
+_RUNS_TO_CONFIRM = 2  # A job's runs are slow, so a failure gets one more warm run, and a cold one.
+# After this many, a question's likeliest experiments lose their place, or a checkpoint of many files would
+# keep all other questions waiting.
+_MOST_LIKELIEST = 3
+# The audit asks for these checks whether or not they apply to the job, so they leave nothing untested.
+_DO_NOT_APPLY = {reason.code for reason in (RELAUNCH_SKIPPED, NOTHING_TO_RESUME, NO_REPLICAS, NO_WEIGHTS)}
 
 
-class Audit:
-    """All that it has found can be read at any moment, as after an interruption.
+@dataclass(frozen=True)
+class Answer:
+    question: str
+    status: Status
+    detail: str = ""
+    bugs: tuple[Bug, ...] = ()
+    untested: tuple[str, ...] = ()  # If there are bugs, this says what was not tested beside them.
+
+
+def status_of(trial: Trial) -> Status:
+    if trial.bugs:
+        return "fail" if any(bug.is_failure for bug in trial.bugs) else "warning"
+    return "not tested" if trial.untested else "pass"
+
+
+class Question(Planner):
+    """Makes a planner of one module in `questions`."""
+
+    job: AuditedJob
+
+    def __init__(self, job: AuditedJob, name: str, *, is_asked: bool) -> None:
+        super().__init__(job)
+        self.name, self.is_asked = name, is_asked
+        self.experiments: list[Experiment] | None = None  # This is None until the question has been planned.
+        self.trials: list[Trial] = []
+        self.cannot_pass: Untested | None = None
+        self._module = questions.module_of(name)
+
+    def plan(self) -> Iterator[Experiment]:
+        profile, blocker = self.job.learned, self.job.blocker
+        if profile and blocker and self.name == CLEAN and profile.run.findings:
+            self.is_asked = True  # A job that fails with no fault is reported, whatever the user has asked.
+        if not (profile and self.is_asked) or (blocker and self.name != CLEAN):
+            return
+        results = list(self._module.plan(profile))
+        self.cannot_pass = next((result for result in results if isinstance(result, Untested)), None)
+        experiments = _in_order([result for result in results if isinstance(result, Experiment)])
+        self.experiments = [] if self.name == CLEAN else experiments
+        self.planned = sum(e.is_required and e not in self.job.profiling_runs for e in experiments)
+        yield from experiments
+
+    def judge(self, experiment: Experiment, run: Run) -> Iterator[Symptom | Untested]:
+        """A run shows nothing if it failed after a refusal by the sandbox, or if its faults never fired."""
+        assert self.job.learned
+        planned = {number for number, launch in enumerate(experiment.launches, 1) if launch.faults}
+        fired = {launch.number for launch in run.history.launches if launch.firings}
+        if planned <= fired and not run.refusal:
+            yield from self._module.judge(self.job.learned, run)
+        yield from (reason for reason in run.untested if reason.code not in _DO_NOT_APPLY)
+
+    def learn(self, trial: Trial, run: Run) -> None:
+        self.job.keep(run)  # The audit's page links to every run.
+        if self.name != CLEAN:
+            self.trials.append(trial)
+
+    def dispose(self, run: Run) -> None:
+        drop_workdir(run)
+        trim_output(run.scenario, run.history)
+
+    def simpler(self, experiment: Experiment) -> Iterator[Experiment]:
+        """Drop faults, but not the last one, since `clean` has already run the job without any."""
+        return (fewer for fewer in experiment.with_one_fault_fewer() if fewer.faults)
+
+    def reproducer(self, bug: Bug) -> Scenario:
+        return symptoms.reproducer(bug.run, bug.symptom)
+
+    def untried(self) -> int:
+        """Count the required experiments that have not been run."""
+        tried = {trial.experiment for trial in self.trials}
+        return sum(
+            experiment.is_required and experiment not in tried for experiment in self.experiments or ()
+        )
+
+
+class Audit(Search):
+    """One audit of a job. Several audits may share a job, which is then profiled only once.
 
     With no `budget_s`, every distinct point is tried once, unless that takes over 15 minutes.
     """
 
+    job: AuditedJob
+
     def __init__(
         self,
-        subject: Subject,
+        job: AuditedJob,
         *,
         only: Sequence[str] = QUESTIONS,
         jobs: int = 1,
         budget_s: float | None = None,
         strict: bool = False,
     ) -> None:
-        self.subject, self.name = subject, subject.runner.scenario.name
-        self.questions = [question for question in QUESTIONS if question in only]
-        self.folder = new_run_folder(subject.out, f"audit-{self.name}")
-        self.progress: Callable[[str, float | None], object] = lambda *_: None  # once a run
-        self.on_bug: Callable[[Bug], object] = lambda _: None  # as each distinct one is found
-        self.on_run: Callable[[Run], object] = lambda _: None  # for each run that is kept
-        self.results: list[Result] = []
-        self.errors: list[str] = []  # where faultlab itself broke
-        self.runs, self.seconds, self.interrupted = 0, 0.0, False
-        self._jobs, self._budget_s, self._strict = jobs, budget_s, strict
-        self._bugs: dict[str, Bug] = {}
-        self._planned: list[Probe] = []
-        self._is_planned = False
-        self._started_s = 0.0
+        folder = new_run_folder(job.out, f"audit-{job.scenario.name}")
+        job.store_runs_in(folder)
+        self._questions = {name: Question(job, name, is_asked=name in only) for name in QUESTIONS}
+        budget = Budget(
+            seconds=budget_s or _LONGEST_S,
+            depth_seconds=budget_s or _DEPTH_UNTIL_S,
+            includes_profiling=True,
+            runs_to_confirm=_RUNS_TO_CONFIRM,
+        )
+        super().__init__(job, list(self._questions.values()), budget, jobs=jobs, folder=folder)
+        self._strict = strict
+        self._intermittent: list[Bug] = []  # These bugs also showed in some runs with no fault.
+        self._not_relaunched: list[Trial] = []  # These wait for the relaunch of another trial.
 
     @property
-    def bugs(self) -> list[Bug]:
-        """Failures first, and then in the order of the questions."""
-        return sorted(self._bugs.values(), key=lambda bug: _rank(bug.symptom, bug.question))
-
-    @property
-    def is_complete(self) -> bool:
-        """Whether something was tested, and every distinct point was tried."""
-        tried = {result.probe for result in self.results}
-        has_all = all(probe in tried for probe in self._planned if probe.stage < Stage.DEPTH)
-        tested = any(one.status != "not tested" for one in self.answers())
-        return self._is_planned and has_all and tested and not self.subject.obstacle
+    def questions(self) -> list[str]:
+        return [name for name, question in self._questions.items() if question.is_asked]
 
     @property
     def outcome(self) -> Outcome:
         if any(bug.is_failure or self._strict for bug in self.bugs):
             return "fail"
-        return "error" if self.errors else "pass" if self.is_complete else "invalid"
+        if self.errors:
+            return "error"
+        asked = [self._questions[name] for name in self.questions]
+        has_tried_all = all(question.experiments is not None and not question.untried() for question in asked)
+        has_tested = any(answer.status != "not tested" for answer in self.answers())
+        return "pass" if has_tried_all and has_tested and not self.job.blocker else "invalid"
 
     def answers(self) -> list[Answer]:
-        return [self._answer(question) for question in self.questions]
+        return [self._answer(self._questions[name]) for name in self.questions]
+
+    def window(self, bug: Bug) -> str:
+        """Say where in the job the faults of the bug's own question bring it out."""
+        trials = (trial for trial in self._questions[bug.planner].trials if bug in trial.bugs)
+        targets = sorted(
+            filter(None, (trial.experiment.target for trial in trials)), key=lambda t: t.position
+        )
+        places = [f"{t.point} on {'all ranks' if t.rank == 'all' else f'rank {t.rank}'}" for t in targets]
+        if len(places) < 2:
+            return "".join(places)
+        return f"at {len(places)} points, the first {places[0]}, the last {places[-1]}"
 
     def run(self, *, confirm: bool = True) -> None:
-        """Raises only KeyboardInterrupt, or OSError if its folder cannot be written."""
-        self._started_s, runs_before = time.monotonic(), self.subject.runner.runs
         try:
-            self.progress("the fault-free runs", None)
-            if profile := self.subject.profile(self.folder, self._jobs):
-                self._ask_clean(profile)
-                self._ask_with_faults(profile)
-                if confirm and not self.subject.obstacle:
-                    self._confirm(profile)
-        except KeyboardInterrupt:
-            self.interrupted = True
-            raise
+            super().run(confirm=confirm)
         finally:
-            if self.subject.learned:
-                self._note_occasional_failure(self.subject.learned)
-            self.errors += self.subject.profiler.errors
-            self.runs, self.seconds = (
-                self.subject.runner.runs - runs_before,
-                time.monotonic() - self._started_s,
-            )
+            self._add_intermittent_failure()
 
-    def _answer(self, question: str) -> Answer:
-        results = [result for result in self.results if result.probe.question == question]
-        seen = (bug for bug in self.bugs if any(probe.question == question for probe in bug.seen_in))
-        own = (
-            bug for bug in self.bugs if bug.question == question or (question == CLEAN and bug.needs_no_fault)
-        )
-        bugs = list(dict.fromkeys([*own, *seen]))
-        if not bugs and (why := self._why_not(question)):
-            return Answer(question, "not tested", why)
-        planned, profile = [p for p in self._planned if p.question == question], self.subject.learned
-        if not (bugs or planned or question == CLEAN):
-            return Answer(question, "not tested", "the job has no point at which such a fault could be put")
-        found = answer(question, planned, results, bugs)
-        if (
-            found.status == "pass"
-            and question == "resume"
-            and profile
-            and (why := profile.why_resume_is_unproved())
-        ):
-            return Answer(question, "not tested", why)
-        return found
-
-    def _why_not(self, question: str) -> str | None:
-        profile, obstacle = self.subject.learned, self.subject.obstacle
-        if profile is None or (not self._is_planned and not obstacle):
-            return obstacle or "the audit was interrupted"
-        if question == CLEAN:
-            return None if profile.again else obstacle
-        return obstacle or WITH_FAULTS[question].why_not(profile)
-
-    def _ask_clean(self, profile: Profile) -> None:
-        """A job that fails with no fault is reported whichever questions were asked."""
-        if CLEAN not in self.questions and not (self.subject.obstacle and profile.run.findings):
-            return
-        self.questions = [question for question in QUESTIONS if question in (CLEAN, *self.questions)]
-        for run in filter(None, (profile.run, profile.again)):
-            for symptom in _clean_symptoms(profile, run):
-                self._note(CLEAN, symptom, run, None)
-            self.on_run(run)
-
-    def _note_occasional_failure(self, profile: Profile) -> None:
-        """It is a race, so `race` may have found the timing that makes it certain."""
-        if run := profile.failed:
-            self.questions = [question for question in QUESTIONS if question in (CLEAN, *self.questions)]
-            for symptom in race.symptoms(profile, run):
-                if not (bug := self._bugs.get(symptom.signature)):
-                    bug = self._note(CLEAN, symptom, run, None)
-                    bug.reproduced = 1, 3
-                    _write_reproducer(bug)
-                    self.on_run(run)
-                bug.needs_no_fault = True
-
-    def _ask_with_faults(self, profile: Profile) -> None:
-        asked = [WITH_FAULTS[name] for name in self.questions if name != CLEAN and not self.subject.obstacle]
-        self._planned = _in_order(p for one in asked if not one.why_not(profile) for p in one.probes(profile))
-        self._is_planned = True
-        if profile.first_resume:
-            self._take_over(profile, *profile.first_resume)
-        due = itertools.takewhile(self._has_time_for, self._planned[len(self.results) :])
-        tasks = (functools.partial(self._try, probe) for probe in due)
-        with contextlib.closing(as_finished(tasks, profile.runs_at_once(self._jobs))) as finished:
-            for probe, run, same_as in finished:
-                self._record(profile, probe, run, same_as)
-                self.progress(*self._stage())
-
-    def _take_over(self, profile: Profile, probe: Probe, run: Run) -> None:
-        """Counts a run that was made to profile the job, if its question is asked."""
-        if any(one.question == probe.question for one in self._planned):
-            others = (
-                one for one in self._planned if (one.question, one.faults) != (probe.question, probe.faults)
-            )
-            self._planned = [probe, *others]
-            self._record(profile, probe, run, None)
-
-    def _stage(self) -> tuple[str, float]:
-        """Its name, and the share of it that is done."""
-        first_round = sum(probe.stage < Stage.DEPTH for probe in self._planned)
-        if len(self.results) <= first_round:
-            return "trying each point", len(self.results) / first_round
-        by_count = (len(self.results) - first_round) / (len(self._planned) - first_round)
-        by_time = (time.monotonic() - self._started_s) / (self._budget_s or _DEPTH_UNTIL_S)
-        return "trying other ranks and steps", min(1.0, max(by_count, by_time))
-
-    def _try(self, probe: Probe) -> tuple[Probe, Run, Probe | None]:
-        return probe, *self.subject.run_probe(probe)
-
-    def _has_time_for(self, probe: Probe) -> bool:
-        usual_s = _DEPTH_UNTIL_S if probe.stage == Stage.DEPTH else _LONGEST_S
-        return time.monotonic() - self._started_s < (self._budget_s or usual_s)
-
-    def _record(self, profile: Profile, probe: Probe, run: Run, same_as: Probe | None) -> None:
-        if run.verdict == "error":
-            self.errors.append(f"{run.reasons[0]} ({run.dir})")
-        symptoms = {symptom.signature: symptom for symptom in _symptoms(profile, probe, run)}
-        bugs = [self._note(probe.question, symptom, run, probe) for symptom in symptoms.values()]
-        self.results.append(Result(probe, run.dir, bugs, why_unproved(run), same_as))
+    def record(self, planner: Planner, experiment: Experiment, run: Run) -> Trial:
+        trial = super().record(planner, experiment, run)
+        if experiment in self.job.relaunched_by:
+            self._not_relaunched.append(trial)
         self._share_relaunches()
-        if not any(bug.run is run for bug in bugs):
-            drop_workdir(run)
-            trim_output(run.scenario, run.history)
-        self.on_run(run if bugs else judged_as_sound(run, self.subject.runner.case))
+        return trial
 
     def _share_relaunches(self) -> None:
-        """A probe that was not relaunched has the result of the one that left the same folder."""
-        by_probe = {result.probe: result for result in self.results}
-        for result in self.results:
-            if result.same_as and (other := by_probe.get(result.same_as)):
-                result.same_as, result.reason = None, result.reason or other.reason
-                for bug in other.bugs:
-                    if any(finding.check == "resume" for finding in bug.symptom.findings):
-                        result.bugs.append(bug)
-                        bug.seen_in.append(result.probe)
+        """Give each trial whose relaunch was skipped the result of the one that left the same files."""
+        trials = {
+            trial.experiment: trial for question in self._questions.values() for trial in question.trials
+        }
+        for trial in list(self._not_relaunched):
+            if other := trials.get(self.job.relaunched_by[trial.experiment]):
+                self._not_relaunched.remove(trial)
+                trial.untested = trial.untested or other.untested
+                trial.bugs += [b for b in other.bugs if any(f.check == "resume" for f in b.symptom.findings)]
 
-    def _note(self, question: str, symptom: Symptom, run: Run, probe: Probe | None) -> Bug:
-        """A bug belongs to the first question that it fails, whichever run happened to end first."""
-        bug = self._bugs.get(symptom.signature)
-        is_news = bug is None or (symptom.severity == "failure" and not bug.is_failure)
-        if bug is None:
-            bug = Bug(question, symptom, run, reproducer(run, symptom), self._new_path(symptom), probe)
-            self._bugs[symptom.signature] = bug
-            _write_reproducer(bug)
-        elif _rank(symptom, question) < _rank(bug.symptom, bug.question):
-            bug.reproducer = bug.reproducer.rename(self._new_path(symptom)) if is_news else bug.reproducer
-            bug.question, bug.probe = question, probe
-            bug.symptom, bug.run, bug.scenario = symptom, run, reproducer(run, symptom)
-            _write_reproducer(bug)
-        if is_news:
-            self.on_bug(bug)
-        bug.seen_in += filter(None, [probe])
-        return bug
+    def _add_intermittent_failure(self) -> None:
+        """Report a fault-free run that failed although others passed.
 
-    def _new_path(self, symptom: Symptom) -> Path:
-        paths = (self.folder / f"{symptom.severity}-{number}.yaml" for number in itertools.count(1))
-        return next(path for path in paths if not path.exists())
+        That is a race, so this comes last: `race` may have found the timing that makes it certain.
+        """
+        profile, clean = self.job.learned, self._questions[CLEAN]
+        if not (profile and profile.intermittent):
+            return
+        clean.is_asked = True
+        for symptom in race.judge(profile, profile.intermittent):
+            bug = self._bugs.get(symptom.signature)
+            if not bug:
+                run = profile.intermittent
+                bug = self._add_bug(clean, symptom, FAULT_FREE, run)
+                bug.rate = Rate(1, 3)  # Profiling makes at least three runs with no fault.
+                self._write_reproducer(bug)
+                self.on_trial(Trial(CLEAN, FAULT_FREE, "fail", run.dir, [bug], None), run)
+            self._intermittent.append(bug)
 
-    def _confirm(self, profile: Profile) -> None:
-        def repeat(bug: Bug, *, cold: bool) -> tuple[Bug, bool, Run]:
-            return bug, cold, self.subject.runner.run(bug.run.scenario, cold=cold)
+    def _answer(self, question: Question) -> Answer:
+        """A question passes only if each of its distinct points was tried, and each run proved something."""
+        name, trials = question.name, question.trials
+        own = [b for b in self.bugs if b.planner == name or (name == CLEAN and b in self._intermittent)]
+        seen = [bug for bug in self.bugs if any(bug in trial.bugs for trial in trials)]
+        bugs, untested = tuple(dict.fromkeys(own + seen)), _untested_points(question)
+        if bugs:
+            worst = max(bugs, key=lambda bug: bug.is_failure)
+            detail = worst.symptom.message if worst.planner == name else f"the same as under {worst.planner}"
+            if hits := sum(worst in trial.bugs for trial in trials):
+                detail = f"{hits} of {counted(len(trials), 'point')}: {detail}"
+            return Answer(name, "fail" if worst.is_failure else "warning", detail, bugs, untested)
+        if reason := self._why_not_asked(question) or "; ".join(untested):
+            return Answer(name, "not tested", reason)
+        if question.cannot_pass:
+            return Answer(name, "not tested", question.cannot_pass.message)
+        if name != CLEAN and not trials:
+            return Answer(name, "not tested", "the job has no point at which such a fault could be injected")
+        return Answer(name, "pass", counted(len(trials), "point") if trials else "")
 
-        failures = [bug for bug in self.bugs if bug.is_failure][:_MOST_CONFIRMED]
-        tasks = [functools.partial(repeat, bug, cold=cold) for cold in (True, False) for bug in failures]
-        with contextlib.closing(as_finished(tasks, profile.runs_at_once(self._jobs))) as finished:
-            for done, (bug, cold, run) in enumerate(finished, 1):
-                found = _symptoms(profile, bug.probe, run) if bug.probe else _clean_symptoms(profile, run)
-                shows = any(symptom.signature == bug.symptom.signature for symptom in found)
-                bug.reproduced = bug.reproduced[0] + shows, bug.reproduced[1] + 1
-                bug.cold = shows if cold else bug.cold
-                self.subject.runner.case.discard(run)
-                _write_reproducer(bug)
-                self.progress("confirming", done / (_REPEATS * len(failures)))
-
-
-def _rank(symptom: Symptom, question: str) -> tuple[bool, int, bool]:
-    return symptom.severity != "failure", QUESTIONS.index(question), symptom.remedy is None
-
-
-def _clean_symptoms(profile: Profile, run: Run) -> Iterator[Symptom]:
-    if run.refusal:
-        return iter(())
-    return clean.symptoms_of_repeating(profile, run) if run is profile.again else clean.symptoms(run)
+    def _why_not_asked(self, question: Question) -> str | None:
+        profile, blocker = self.job.learned, self.job.blocker
+        if blocker and not (question.name == CLEAN and profile and profile.again):
+            return blocker.message
+        return "the audit was interrupted" if question.experiments is None else None
 
 
-def _symptoms(profile: Profile, probe: Probe, run: Run) -> Iterator[Symptom]:
-    """A run shows nothing about the question if its fault never fired, or if it failed after a refusal."""
-    launches = run.history.launches
-    if run.refusal or not (launches and launches[0].firings):
-        return iter(())
-    return WITH_FAULTS[probe.question].symptoms(profile, run)
+def _in_order(experiments: list[Experiment]) -> list[Experiment]:
+    """Sort by priority. Of experiments with the same faults, keep only the most urgent."""
+    distinct: dict[object, Experiment] = {}
+    for experiment in sorted(experiments, key=lambda experiment: experiment.priority):
+        distinct.setdefault(experiment.launches, experiment)
+    return [
+        replace(experiment, priority=Priority.EVERY_POINT)
+        if experiment.priority == Priority.LIKELIEST and index >= _MOST_LIKELIEST
+        else experiment
+        for index, experiment in enumerate(distinct.values())
+    ]
 
 
-def _in_order(probes: Iterable[Probe]) -> list[Probe]:
-    """By stage, and within one the questions take turns, so that each shows its first failure early."""
-    distinct = {(probe.question, probe.faults): probe for probe in sorted(probes, key=lambda p: -p.stage)}
-    ordered = sorted(distinct.values(), key=lambda probe: probe.stage)
-    queues = grouped(ordered, lambda probe: (probe.stage == Stage.DEPTH, probe.question))
-    turns = {probe: turn for queue in queues for turn, probe in enumerate(queue)}
-
-    def priority(probe: Probe) -> tuple[Stage, int, int]:
-        is_overtaken = probe.stage == Stage.SAVES and turns[probe] >= _SAVES_BEFORE_ALL
-        return (
-            Stage.EVERY_POINT if is_overtaken else probe.stage,
-            turns[probe],
-            QUESTIONS.index(probe.question),
-        )
-
-    return sorted(turns, key=priority)
-
-
-def _write_reproducer(bug: Bug) -> None:
-    """One that failed only sometimes is repeated."""
-    hits, runs = bug.reproduced
-    scenario = bug.scenario if hits == runs else bug.scenario.replace(repeat=10)
-    lines = (f"{bug.question}: {bug.symptom.message}", bug.confirmation())
-    Path(bug.reproducer).write_text(dump_masked(scenario, lines), "utf-8")
+def _untested_points(question: Question) -> tuple[str, ...]:
+    trials, reasons = question.trials, []
+    if untried := question.untried():
+        reasons.append(f"{counted(untried, 'point')} not reached in time: give it longer with --for")
+    unproved = [trial for trial in trials if status_of(trial) == "not tested"]
+    if len(unproved) < len(trials):
+        unproved = [t for t in unproved if t.experiment.is_required and not t.experiment.may_not_fire]
+    if unproved and unproved[0].untested:
+        why = unproved[0].untested.message
+        reasons.append(f"{len(unproved)} of {counted(len(trials), 'point')} proved nothing: {why}")
+    return tuple(reasons)

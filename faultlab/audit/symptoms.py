@@ -1,39 +1,56 @@
-"""What several questions ask of a run after a harmful fault. Failing loudly is correct there."""
+"""What several questions look for in a run, and how a symptom is traced to a line and reproduced.
+
+After a harmful fault, it is correct for a job to fail loudly. So most findings of the checks are no symptoms.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
-from faultlab.audit.probes import Symptom
 from faultlab.audit.profile import Profile
 from faultlab.c10d.errors import is_timeout
 from faultlab.checks.analysis import endings
 from faultlab.checks.analysis.endings import is_programming_error
 from faultlab.findings import Finding
-from faultlab.history.model import Launch, Wait
+from faultlab.history.model import Launch, Process, Wait
 from faultlab.protocol.points import OPERATIONS
 from faultlab.runner.result import Run
+from faultlab.scenario import Scenario
+from faultlab.scenario.check_table import TABLE
+from faultlab.search.experiments import Symptom
 from faultlab.search.job import can_run_out
 from faultlab.training.model import Training
 from faultlab.training.saves import pattern_of
-from faultlab.wording import limit
+from faultlab.wording import limit, source_text
+
+CHECK_OF = {key: check.name for check in TABLE for key in check.keys}  # This maps each key of `expect`.
+FATAL_CHECKS = ("outcome", "hang", "mismatch")
 
 _STILL_RUNNING = "still running"
-_LONGEST_DEADLINE_S = 360.0  # that a loop which polls many times a second is taken to have
+_LONGEST_DEADLINE_S = 360.0  # A loop that polls many times a second is assumed to have no longer deadline.
 
 
-def first_launch(run: Run) -> Launch:
-    return run.history.launches[0]
+def is_fatal(run: Run) -> bool:
+    """Return whether a fault-free run failed so badly that no run with a fault would mean anything."""
+    return any(finding.check in FATAL_CHECKS for finding in run.findings)
+
+
+def faulty_launch(run: Run) -> Launch:
+    """Return the last launch in which a fault fired, or else the first launch."""
+    launches = run.history.launches
+    return next((launch for launch in reversed(launches) if launch.firings), launches[0])
 
 
 def findings(run: Run, *checks: str) -> list[Finding]:
-    """Of the launch that had the fault."""
-    return [finding for finding in run.findings if finding.check in checks and finding.launch == 1]
+    """Return the findings of these checks in the faulty launch."""
+    number = faulty_launch(run).number
+    return [finding for finding in run.findings if finding.check in checks and finding.launch == number]
 
 
 def broken_handlers(run: Run) -> Iterator[Symptom]:
-    """A programming error that the program did not raise on purpose. A later attempt's is a bad resume."""
+    """Find programming errors, such as a NameError. After a restart, they count as a bad resume instead."""
     for finding in findings(run, "outcome"):
         errors = [
             error
@@ -44,28 +61,31 @@ def broken_handlers(run: Run) -> Iterator[Symptom]:
         ]
         if errors:
             signature = f"handler|{errors[0].site}|{errors[0].library}"
-            remedy = "This code runs only after a failure, so an ordinary run never shows its mistake."
-            yield Symptom("failure", signature, finding.message, remedy, (finding,))
+            hint = "This code runs only after a failure, so an ordinary run never shows its mistake."
+            yield Symptom("failure", signature, finding.message, hint, (finding,))
 
 
 def never_ending(run: Run) -> Iterator[Symptom]:
-    """Jobs that keep running share a signature, as only the first of them is followed for long."""
-    launch = first_launch(run)
+    """Find a job that hangs or keeps running.
+
+    All jobs that keep running get one signature, since only the first of them is followed for long.
+    """
+    launch = faulty_launch(run)
     if not launch.stuck or timeouts_ahead(launch):
         return
-    remedy = "Give every wait, and every loop that polls, a deadline. Exit when it runs out."
+    hint = "Give every wait, and every loop that polls, a deadline. Exit when it runs out."
     for finding in findings(run, "hang"):
-        symptom = Symptom.of(finding, remedy=remedy)
+        symptom = Symptom.of(finding, hint=hint)
         yield symptom if launch.stuck.early else replace(symptom, signature=_STILL_RUNNING)
     if launch.clock.cut_short:
         lasted_s, ranks = launch.stuck.t - launch.firings[0].t, tuple(launch.stuck.running)
         is_stuck = lasted_s > _LONGEST_DEADLINE_S and not any(wait.end is None for wait in launch.waits)
         message = f"the job was still running {limit(round(lasted_s))} after the fault, and was stopped"
-        yield Symptom("failure" if is_stuck else "warning", _STILL_RUNNING, message, remedy, culprits=ranks)
+        yield Symptom("failure" if is_stuck else "warning", _STILL_RUNNING, message, hint, culprits=ranks)
 
 
 def timeouts_ahead(launch: Launch) -> list[Wait]:
-    """Waits that their own timeouts would have ended, had the launch not been on real time."""
+    """Return the waits that their timeouts would have ended, if the launch had not been on real time."""
     if not launch.stuck or launch.clock.skipped_s > launch.stuck.t / 2:
         return []
     pending = (wait for wait in launch.waits if wait.end is None and wait.process in launch.stuck.running)
@@ -78,7 +98,7 @@ def timeouts_ahead(launch: Launch) -> list[Wait]:
 
 
 def timed_out(launch: Launch) -> list[Wait]:
-    """The operations that only their timeout ended, or would have ended."""
+    """Return the operations that only their timeout ended, or would have ended."""
     waits = [wait for wait in launch.waits if wait.ended == "raised" and is_timeout(wait.error or "")]
     # Under `run` nothing ends the survivors as a launcher would, and NCCL cannot tell them any sooner.
     fatal = (endings.watchdog_call(process) for process in launch.ranks if process.launcher is not None)
@@ -90,25 +110,28 @@ def leaks(run: Run) -> Iterator[Symptom]:
     return map(Symptom.of, findings(run, "leak"))
 
 
-def false_success(profile: Profile, run: Run, remedy: str) -> Iterator[Symptom]:
-    """What a launcher's restart gets wrong is a matter for `resume`."""
-    if not (profile.resumes and any(process.attempt > 1 for process in first_launch(run).ranks)):
-        for finding in findings(run, "completion"):  # what is left undone depends on where the fault was
-            yield replace(Symptom.of(finding, remedy=remedy), signature="false success")
+def false_success(profile: Profile, run: Run, hint: str) -> Iterator[Symptom]:
+    """Find a job that exits 0 with work undone. After a launcher's restart, that is left to `resume`."""
+    if not (profile.resumes and any(process.attempt > 1 for process in faulty_launch(run).ranks)):
+        for finding in findings(run, "completion"):
+            # These share a signature, since the work that is left undone depends on where the fault was.
+            yield replace(Symptom.of(finding, hint=hint), signature="false success")
 
 
 def bad_resume(profile: Profile, run: Run) -> Iterator[Symptom]:
-    """A job that never loads a checkpoint has not claimed that it can be launched again."""
+    """Find a relaunch that went wrong. A job that never loads a checkpoint does not claim to resume."""
     failed = [finding for finding in run.findings if finding.check == "resume"]
-    if failed and profile.resume_args and not _began_a_save(profile, first_launch(run)):
-        return  # nobody asks a job to resume while there is no checkpoint
-    if failed and (profile.resumes or Training(run.history.launches, profile.job).loads):
+    if failed and profile.resume_args and not _began_a_save(profile, faulty_launch(run)):
+        return  # Nobody tells a job to resume while there is no checkpoint.
+    if failed and (profile.resumes or Training(run.history.launches, profile.training).loads):
         symptom = Symptom.of(failed[0])
-        yield replace(symptom, signature=_lost_state(profile)) if failed[0].is_lost_state else symptom
+        yield (
+            replace(symptom, signature=_lost_state_signature(profile)) if failed[0].is_lost_state else symptom
+        )
 
 
-def _lost_state(profile: Profile) -> str:
-    """One signature, as what changes first depends on the step at which the job resumed.
+def _lost_state_signature(profile: Profile) -> str:
+    """Return one signature for all lost state, as what differs first depends on the step of the kill.
 
     Replicas that differ with no fault cannot all be restored from one rank's weights, so that is the bug.
     """
@@ -117,13 +140,15 @@ def _lost_state(profile: Profile) -> str:
 
 
 def _began_a_save(profile: Profile, launch: Launch) -> bool:
-    checkpoints = {pattern_of(file.path) for save in profile.job.saves for file in save.files}
-    job = Training([launch], profile.job)
-    return bool(job.saves) or any(pattern_of(file.path) in checkpoints for file in job.folder.written)
+    checkpoints = {pattern_of(file.path) for save in profile.training.saves for file in save.files}
+    training = Training([launch], profile.training)
+    return bool(training.saves) or any(
+        pattern_of(file.path) in checkpoints for file in training.folder.written
+    )
 
 
 def cut_off(launch: Launch) -> list[Wait]:
-    """The waits that a lost peer failed. On NCCL those last until their process is ended."""
+    """Return the waits that a lost peer made fail. On NCCL, they last until the process ends."""
     return [
         wait
         for wait in launch.waits
@@ -133,7 +158,48 @@ def cut_off(launch: Launch) -> list[Wait]:
     ]
 
 
-def saved_after_fault(launch: Launch, job: Training) -> bool:
-    """Whether a checkpoint was begun after it, or the last one holds every step that was done."""
-    last = job.saves[-1] if job.saves else None
-    return bool(last and (last.step >= job.steps or any(f.write.t > launch.firings[0].t for f in last.files)))
+def saved_after_fault(launch: Launch, training: Training) -> bool:
+    """Return whether a checkpoint was begun after the fault, or the last one holds every finished step."""
+    last = training.saves[-1] if training.saves else None
+    return bool(
+        last and (last.step >= training.steps or any(f.write.t > launch.firings[0].t for f in last.files))
+    )
+
+
+def culprit(run: Run, symptom: Symptom) -> tuple[list[Process], str]:
+    """Return the processes that caused a symptom, and the line. For lost state, the line is the load."""
+    if not symptom.findings:
+        return list(symptom.culprits), symptom.site
+    finding = symptom.findings[0]
+    culprits = list(finding.culprit_processes)
+    calls = [call for call in finding.calls if call.process in culprits]
+    if finding.check == "resume":
+        firings = (firing for launch in run.history.launches for firing in launch.firings)
+        calls += [firing.call for firing in firings if firing.call and firing.process in culprits]
+        calls += [read.call for read in Training(run.history.launches).reads if read.file]
+        culprits = culprits or list(finding.processes)
+    own_errors = [process.error for process in culprits if process.error and not process.error.origin]
+    sources = (source for source in (*own_errors, *(calls or finding.calls)) if source.site)
+    return culprits, next((source_text(source.site, source.library) for source in sources), "")
+
+
+def reproducer(run: Run, symptom: Symptom) -> Scenario:
+    """Return a scenario that expects only what the symptom is about, so that it passes once that is fixed."""
+    checks, scenario = {finding.check for finding in symptom.findings}, run.scenario
+    launches = scenario.written_launches()
+    expects = [launch.expect._given() for launch in launches]
+    faulty = min(faulty_launch(run).number, len(launches)) - 1
+    if launches[faulty].faults or checks:
+        needless = [key for key, check in CHECK_OF.items() if check not in checks]
+        expects[faulty] = {key: value for key, value in expects[faulty].items() if key not in needless}
+    for launch, expect in zip(launches, expects, strict=True):
+        is_harmed = any(not fault.effect.harmless for fault in launch.faults)
+        is_about_outcome = expect is expects[faulty] and ("outcome" in checks or "ranks" in symptom.expect)
+        if is_harmed and not is_about_outcome:
+            expect["ignore"] = list(dict.fromkeys([*launch.expect.ignore, "outcome"]))
+    expects[faulty].update(symptom.expect)
+    then = [
+        entry._given() | {"expect": expect} for entry, expect in zip(scenario.then, expects[1:], strict=True)
+    ]
+    keys: dict[str, Any] = {"expect": expects[0], "then": then or None}
+    return scenario.replace(**keys)

@@ -1,15 +1,14 @@
-"""`faultlab audit`"""
+"""The command `faultlab audit`. It imports its own code late, so that the other commands start fast."""
 
 from __future__ import annotations
 
-import contextlib
 import os
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from faultlab.cli import common
-from faultlab.cli.progress import Bar
+from faultlab.cli.progress import run_with_progress
 from faultlab.runner.case import choose_seed
 from faultlab.search.scope import parse_budget
 
@@ -19,9 +18,9 @@ if TYPE_CHECKING:
 _MOST_JOBS_UNASKED = 8
 
 
+@common.with_scenario_options()
 def audit(
-    words: common.Words,
-    ranks: common.Ranks = None,
+    options: common.ScenarioOptions,
     resume: Annotated[
         str | None, typer.Option(metavar="ARGS", help="Arguments that make the job resume from a checkpoint.")
     ] = None,
@@ -35,13 +34,6 @@ def audit(
         ),
     ] = None,
     strict: Annotated[bool, typer.Option("--strict", help="Exit with 1 for a warning too.")] = False,
-    time_limit: common.TimeLimit = None,
-    clock: common.Clock = None,
-    gpus: common.Gpus = None,
-    start_method: common.StartMethod = None,
-    allow_write: common.AllowWrite = None,
-    allow_network: common.AllowNetwork = None,
-    no_sandbox: common.NoSandbox = False,
     jobs: Annotated[
         int | None,
         typer.Option(
@@ -54,56 +46,41 @@ def audit(
 ) -> None:
     """Find a job's bugs with no scenario: learn what it does, and try the faults that end real jobs."""
     from faultlab.audit.audit import Audit
+    from faultlab.audit.job import AuditedJob
     from faultlab.audit.questions import questions_in
-    from faultlab.audit.subject import Subject
     from faultlab.report.audits import summary_json
 
     questions = questions_in(only or ())
     budget_s = None if budget is None else parse_budget(budget)
     jobs = jobs or min(len(os.sched_getaffinity(0)), _MOST_JOBS_UNASKED)
-    scenarios = common.scenarios_from(
-        words,
-        ranks,
-        sandbox=common.sandbox_flags(allow_write, allow_network, no_sandbox),
-        time_limit=time_limit,
-        clock=clock,
-        gpus=gpus,
-        start_method=start_method,
-        is_search=True,
-    )
-    subjects = [
-        Subject(one, out=out, seed=choose_seed(seed, one.seed), resume_args=resume) for one in scenarios
+    audited_jobs = [
+        AuditedJob(scenario, out=out, seed=choose_seed(seed, scenario.seed), resume_args=resume)
+        for scenario in options.scenarios(is_search=True)
     ]
     audits = []
-    for subject in subjects:
-        audits.append(Audit(subject, only=questions, jobs=jobs, budget_s=budget_s, strict=strict))
+    for job in audited_jobs:
+        audits.append(Audit(job, only=questions, jobs=jobs, budget_s=budget_s, strict=strict))
         _run(audits[-1], as_json)
         if audits[-1].interrupted:
             break
     if as_json:
         common.print_json(summary_json(audits))
-    raise typer.Exit(
-        common.INTERRUPTED if audits[-1].interrupted else common.exit_code([one.outcome for one in audits])
-    )
+    outcomes = [finished.outcome for finished in audits]
+    raise typer.Exit(common.INTERRUPTED if audits[-1].interrupted else common.exit_code(outcomes))
 
 
 def _run(audit: Audit, as_json: bool) -> None:
     from faultlab.report import audits
     from faultlab.report.terminal.audits import announcement, describe_audit
 
+    audit.on_trial = audits.publish_run
     try:
-        with (
-            contextlib.suppress(KeyboardInterrupt),
-            Bar(None if as_json else f"audit of {audit.name}") as bar,
-        ):
-            audit.progress, audit.on_run = bar.advance, audits.publish_run
-            audit.on_bug = lambda bug: bar.say(announcement(bug))
-            audit.run()
+        run_with_progress(audit, None if as_json else f"audit of {audit.name}", announcement)
     finally:
         audits.publish_audit(audit)
-        common.warn(audit.subject.warnings())
+        common.warn(audit.warnings())
         if as_json:
             for bug in audit.bugs:
-                common.print_json(bug.to_json())
+                common.print_json(audits.bug_json(audit, bug))
         else:
             common.console.print(describe_audit(audit))

@@ -173,16 +173,6 @@ def with_scenario_options(*, without: Collection[str] = ()) -> Callable[[_Comman
     return decorate
 
 
-def scenarios_from(
-    words: list[str], ranks: int | None, *, sandbox: dict[str, Any], is_search: bool, **options: Any
-) -> list[Scenario]:
-    return ScenarioOptions(words, ranks, **sandbox, **options).scenarios(is_search=is_search)
-
-
-def sandbox_flags(write: list[str] | None, network: list[str] | None, off: bool) -> dict[str, Any]:
-    return {"allow_write": write, "allow_network": network, "no_sandbox": off}
-
-
 def exit_code(outcomes: list[Outcome]) -> int:
     return _EXIT_CODES[worst(outcomes)]
 

@@ -1,4 +1,4 @@
-"""`--fault-audit`: each question of an audit as a test."""
+"""Implements `--fault-audit`, which makes each question of an audit a test."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import shlex
 import pytest
 
 from faultlab.audit.audit import Audit
-from faultlab.audit.subject import Subject
+from faultlab.audit.job import AuditedJob
 from faultlab.plugin import options
 from faultlab.plugin.exchange import attachment_of
 from faultlab.plugin.running import end_as_ranks_did, warn
@@ -18,25 +18,23 @@ from faultlab.runner.case import Case
 from faultlab.scenario import Problem
 
 # The questions of one case share its fault-free runs. Each xdist worker makes its own.
-_SUBJECTS = pytest.StashKey[dict[tuple[str, str], Subject]]()
+_JOBS = pytest.StashKey[dict[tuple[str, str], AuditedJob]]()
 
 
 def ask(item: pytest.Item, case: Case, question: str) -> None:
-    subjects, key = (
-        item.config.stash.setdefault(_SUBJECTS, {}),
-        (item.nodeid.partition("[")[0], case.scenario.name),
-    )
-    is_first = key not in subjects
-    if is_first or case.function:  # a marked test has new fixtures for each question
-        subjects[key] = _subject(item.config, case)
-    audit = Audit(subjects[key], only=[question])
-    warned = subjects[key].warnings()  # in the tests of earlier questions
-    audit.on_run = audits.publish_run
+    jobs = item.config.stash.setdefault(_JOBS, {})
+    key = item.nodeid.partition("[")[0], case.scenario.name
+    is_first = key not in jobs
+    if is_first or case.function:  # A marked test has new fixtures for each question.
+        jobs[key] = _job(item.config, case)
+    audit = Audit(jobs[key], only=[question])
+    warned = audit.warnings()  # The tests of earlier questions have shown these.
+    audit.on_trial = audits.publish_run
     try:
         audit.run()
     finally:
         audits.publish_audit(audit)
-        for warning in audit.subject.warnings():
+        for warning in audit.warnings():
             if warning not in warned:
                 warn(item, Problem(options.with_own_flags(warning)))
         attachment_of(item)["folders"].append(str(audit.folder))
@@ -54,8 +52,8 @@ def ask(item: pytest.Item, case: Case, question: str) -> None:
     )
 
 
-def _subject(config: pytest.Config, case: Case) -> Subject:
-    return Subject(
+def _job(config: pytest.Config, case: Case) -> AuditedJob:
+    return AuditedJob(
         case.scenario,
         out=case.out,
         seed=options.seed_for(config, case.scenario.seed),
@@ -66,18 +64,14 @@ def _subject(config: pytest.Config, case: Case) -> Subject:
 
 
 def _judge(item: pytest.Item, audit: Audit, question: str, replay: str, is_first: bool) -> None:
-    """What keeps a job from being audited fails one test. A question that does not apply to it is skipped."""
-    subject = audit.subject
-    if subject.learned:
-        end_as_ranks_did(subject.learned.run)
-    if subject.obstacle and (subject.profiler.is_skipped or not is_first):
-        pytest.skip(printable(subject.obstacle))
+    """Give the test its outcome. If the job cannot be audited, one test fails and the others are skipped."""
+    job = audit.job
+    if job.learned:
+        end_as_ranks_did(job.learned.run)
+    if job.blocker and (job.blocker.code == "skip" or not is_first):
+        pytest.skip(printable(job.blocker.message))
     answer = next(answer for answer in audit.answers() if answer.question == question)
-    if (
-        subject.obstacle
-        or audit.outcome in ("fail", "error")
-        or (audit.results and answer.status == "not tested")
-    ):
+    if job.blocker or audit.outcome in ("fail", "error") or (audit.trials and answer.status == "not tested"):
         pytest.fail(describe_audit(audit, replay=replay).plain, pytrace=False)
     if answer.status == "not tested":
         pytest.skip(printable(f"not tested: {answer.detail}"))
@@ -85,5 +79,5 @@ def _judge(item: pytest.Item, audit: Audit, question: str, replay: str, is_first
         warn(
             item, Problem(f"{question}: {bug.symptom.message}; replay: {audits.replay_command(bug, replay)}")
         )
-    for gap in answer.gaps:
-        warn(item, Problem(f"{question}: {gap}"))
+    for reason in answer.untested:
+        warn(item, Problem(f"{question}: {reason}"))

@@ -1,4 +1,4 @@
-"""What every report of an audit says, and the files that it leaves: pages, and a Markdown summary."""
+"""What every report of an audit says, and the files that an audit leaves: pages and a Markdown summary."""
 
 from __future__ import annotations
 
@@ -6,25 +6,39 @@ import contextlib
 import os
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from faultlab.audit.audit import Audit
-from faultlab.audit.results import STATUSES, Bug
-from faultlab.report.text import HEADINGS, details, one_line, with_warnings
-from faultlab.runner.result import Run
+from faultlab.audit.audit import STATUSES, Answer, Audit, status_of
+from faultlab.audit.questions import CLEAN
+from faultlab.audit.symptoms import culprit
+from faultlab.grouping import grouped
+from faultlab.report.html.page import link_from, render, write_files, write_whole
+from faultlab.report.text import HEADINGS, PAGE_FILE, details, one_line, with_warnings
+from faultlab.runner.result import Run, finding_json
+from faultlab.search.experiments import Bug, Trial
+from faultlab.search.job import MOST_EXAMPLES
 from faultlab.wording import counted, describe_ranks
 
 AUDIT_PAGE = "audit.html"
 
 _MOST_DETAILS = 6
 _LONGEST_LINE = 600
-_MARKDOWN = re.compile(r"[!-/:-@\[-`{-~]")  # all of ASCII's punctuation, which a backslash makes plain
+_MARKDOWN = re.compile(r"[!-/:-@\[-`{-~]")  # This is all ASCII punctuation, which a backslash escapes.
+_CSS_CLASSES = {"pass": "pass", "fail": "fail", "warning": "warning", "not tested": "invalid"}
+
+
+class _Row(NamedTuple):
+    point: str
+    site: str
+    cells: list[list[Trial]]  # There is one cell for each question.
 
 
 def heading(audit: Audit) -> tuple[str, str]:
-    """The word, and its style in a terminal."""
+    """Return the verdict's word, and its style in a terminal."""
     return ("INCOMPLETE", "bold yellow") if audit.outcome in ("invalid", "skip") else HEADINGS[audit.outcome]
 
 
@@ -38,26 +52,57 @@ def tally(audit: Audit) -> str:
     return f"{', '.join(parts)} ({counted(audit.runs, 'run')}, {audit.seconds:.0f} s)"
 
 
-def troubles(audit: Audit) -> Iterator[str]:
-    if audit.interrupted:
-        yield "interrupted; this is what was found so far"
-    yield from (f"faultlab broke in a run: {error}" for error in list(dict.fromkeys(audit.errors))[:3])
+def reasons(audit: Audit) -> list[str]:
+    """Return what cut the audit short. Why a job cannot be audited at all is said in the answers."""
+    lines = [reason.message for reason in audit.untested() if reason is not audit.job.blocker]
+    return lines + [f"faultlab broke in a run: {error}" for error in audit.errors[:MOST_EXAMPLES]]
 
 
 def notes(audit: Audit) -> list[str]:
-    return with_warnings(audit.subject.notes(), audit.subject.warnings())
+    return with_warnings(audit.notes(), audit.warnings())
 
 
-def evidence(bug: Bug) -> list[str]:
-    """The lines below its message."""
+def evidence(audit: Audit, bug: Bug) -> list[str]:
+    """Return the lines below a bug's message."""
     findings = bug.symptom.findings
-    lines = [line for finding in findings[:1] for line in details(finding)][:_MOST_DETAILS]
-    culprits, site = bug.culprit()
-    if culprit := " at ".join(filter(None, [describe_ranks(culprits), site])):
-        lines.append(f"culprit: {culprit}")
-    if bug.probe:
-        lines.append(f"fault: {bug.probe.faults[0].do} {bug.window()}")
+    lines = list(details(findings[0]))[:_MOST_DETAILS] if findings else []
+    culprits, site = culprit(bug.run, bug.symptom)
+    if blamed := " at ".join(filter(None, [describe_ranks(culprits), site])):
+        lines.append(f"culprit: {blamed}")
+    if bug.planner != CLEAN:
+        actions = " and ".join(fault.do for fault in bug.experiment.faults)
+        lines.append(f"fault: {actions} {audit.window(bug)}")
     return lines
+
+
+def reproduced(bug: Bug) -> tuple[int, int]:
+    """Count the runs that showed a bug, and all runs that were made for it, the cold one included."""
+    return bug.rate.failures + (bug.cold is True), bug.rate.runs + (bug.cold is not None)
+
+
+def confirmation(bug: Bug) -> str:
+    failures, runs = reproduced(bug)
+    cold = {None: "", True: ", one from a cold start", False: "; not from a cold start"}[bug.cold]
+    return f"failed in {failures} of {counted(runs, 'run')}{cold}" if runs > 1 else "not repeated"
+
+
+def bug_json(audit: Audit, bug: Bug) -> dict[str, Any]:
+    culprits, site = culprit(bug.run, bug.symptom)
+    return {
+        "scenario": audit.name,
+        "question": bug.planner,
+        "severity": bug.symptom.severity,
+        "message": bug.symptom.message,
+        "remedy": bug.symptom.hint,
+        "findings": [finding_json(finding) for finding in bug.symptom.findings],
+        "culprits": sorted({process.rank for process in culprits if process.rank is not None}),
+        "site": site or None,
+        "window": audit.window(bug),
+        "reproducer": str(bug.reproducer),
+        "reproduced": list(reproduced(bug)),
+        "cold": bug.cold,
+        "dir": str(bug.run.dir),
+    }
 
 
 def replay_command(bug: Bug, replay: str = "faultlab run") -> str:
@@ -65,13 +110,13 @@ def replay_command(bug: Bug, replay: str = "faultlab run") -> str:
 
 
 def short_path(path: Path) -> str:
-    """From the current folder, if it is below that."""
+    """Return the path from the current folder, if it is below that."""
     relative = os.path.relpath(path)
     return str(path) if relative.startswith((os.pardir, "-")) else relative
 
 
 def summary_json(audits: Sequence[Audit]) -> dict[str, Any]:
-    """Of several jobs, each question has its worst answer."""
+    """Sum up the audits of several jobs. Each question gets its worst answer."""
     cases = [_case_json(audit) for audit in audits]
     totals = {key: sum(case[key] for case in cases) for key in ("runs", "failures", "warnings")}
     answers = [answer for audit in audits for answer in audit.answers()]
@@ -91,33 +136,63 @@ def _case_json(audit: Audit) -> dict[str, Any]:
         "failures": failures,
         "warnings": len(audit.bugs) - failures,
         "questions": {answer.question: answer.status for answer in answers},
-        "not_tested": {answer.question: gaps for answer in answers if (gaps := answer.untested())},
+        "not_tested": {answer.question: _untested(answer) for answer in answers if _untested(answer)},
         "seconds": round(audit.seconds, 3),
-        "seed": audit.subject.seed,
+        "seed": audit.job.seed,
         "dir": str(audit.folder),
         "page": str(audit.folder / AUDIT_PAGE),
         "notes": notes(audit),
-        "reasons": list(troubles(audit)),
-    } | ({"gpus": gpus} if (gpus := audit.subject.runner.scenario.gpus) else {})
+        "reasons": list(reasons(audit)),
+    } | ({"gpus": gpus} if (gpus := audit.job.scenario.gpus) else {})
 
 
-def publish_run(run: Run) -> None:
-    """Writes its timeline. A full disk costs only that."""
-    from faultlab.report.html.page import write_files
+def _untested(answer: Answer) -> list[str]:
+    return [answer.detail] if answer.status == "not tested" else list(answer.untested)
 
-    if run.dir and run.history.launches:
-        with contextlib.suppress(OSError):
-            write_files(run.scenario, run.history, run.judgement, run.dir)
+
+def publish_run(trial: Trial, run: Run) -> None:
+    """Write a run's timeline, with the audit's verdict on it. If the disk is full, only the page is lost."""
+    if not (run.dir and run.history.launches):
+        return
+    judgement = run.judgement
+    if status_of(trial) == "pass":  # The job may have failed loudly, which is correct after a fault.
+        accepted = (f"the audit accepts this: {finding.message}" for finding in judgement.findings)
+        judgement = replace(
+            judgement, verdict="pass", findings=(), untested=(), notes=(*judgement.notes, *accepted)
+        )
+    with contextlib.suppress(OSError):
+        write_files(run.scenario, run.history, judgement, run.dir)
 
 
 def publish_audit(audit: Audit) -> None:
-    from faultlab.report.html.audit_page import write_page
-
+    """Write the audit's page and, under GitHub Actions, its summary."""
     with contextlib.suppress(OSError):
-        write_page(audit)
+        write_whole(audit.folder / AUDIT_PAGE, _page(audit))
     if path := os.environ.get("GITHUB_STEP_SUMMARY"):
         with contextlib.suppress(OSError), open(path, "a", encoding="utf-8") as file:
             file.write(markdown(audit))
+
+
+def _page(audit: Audit) -> str:
+    """Render the answers, each bug, and a map of the points with links to their runs."""
+    targets = {trial: trial.experiment.target for trial in audit.trials if trial.experiment.target}
+    trials = sorted(targets, key=lambda trial: targets[trial].position)
+    questions = [name for name in audit.questions if any(trial.planner == name for trial in trials)]
+    rows = []
+    for row in grouped(trials, lambda trial: (targets[trial].point, targets[trial].site)):
+        cells = [[trial for trial in row if trial.planner == name] for name in questions]
+        rows.append(_Row(targets[row[0]].point, targets[row[0]].site, cells))
+    return render(
+        "audit.html",
+        styles=["map.css", "audit.css"],
+        audit=audit,
+        words=sys.modules[__name__],
+        classes=_CSS_CLASSES,
+        questions=questions,
+        rows=rows,
+        page_file=PAGE_FILE,
+        link=lambda path: link_from(audit.folder, path),
+    )
 
 
 def markdown(audit: Audit) -> str:
@@ -125,12 +200,14 @@ def markdown(audit: Audit) -> str:
     lines += ["| Question | Answer | |", "|---|---|---|"]
     for answer in audit.answers():
         status = "**fail**" if answer.status == "fail" else answer.status
-        lines.append(f"| {answer.question} | {status} | {_plain('; '.join([answer.detail, *answer.gaps]))} |")
+        lines.append(
+            f"| {answer.question} | {status} | {_plain('; '.join([answer.detail, *answer.untested]))} |"
+        )
     for bug in audit.bugs:
-        lines += ["", f"**{bug.question}, {bug.symptom.severity}:** {_plain(bug.symptom.message)}", ""]
-        lines += [f"- {_plain(line)}" for line in filter(None, [*evidence(bug), bug.symptom.remedy])]
+        lines += ["", f"**{bug.planner}, {bug.symptom.severity}:** {_plain(bug.symptom.message)}", ""]
+        lines += [f"- {_plain(line)}" for line in filter(None, [*evidence(audit, bug), bug.symptom.hint])]
         lines.append(f"- replay: {_plain(replay_command(bug))}")
-    lines += [f"\n{_plain(note)}" for note in (*troubles(audit), *notes(audit))]
+    lines += [f"\n{_plain(note)}" for note in (*reasons(audit), *notes(audit))]
     return "\n".join([*lines, "", ""])
 
 

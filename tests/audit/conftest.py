@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from faultlab.audit.audit import Audit
-from faultlab.audit.subject import Subject
+from faultlab.audit.job import AuditedJob
 from faultlab.scenario import build
 
 JOB = Path(__file__).with_name("job.py")
@@ -24,8 +24,8 @@ def audited(home, tmp_path, monkeypatch):
 
     def audit(words, *questions, resume_args=None, **keys):
         (scenario,) = build({"run": f"job.py {words}", "cwd": str(home), **keys}, here=home)
-        subject = Subject(scenario, out=tmp_path / "runs", seed=0, resume_args=resume_args)
-        audit = Audit(subject, only=questions)
+        audited_job = AuditedJob(scenario, out=tmp_path / "runs", seed=0, resume_args=resume_args)
+        audit = Audit(audited_job, only=questions)
         audit.run(confirm=False)
         return audit
 

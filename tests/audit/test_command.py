@@ -98,8 +98,8 @@ def test_under_pytest_a_broken_job_fails_one_test_whichever_are_selected(pyteste
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("bug", "questions"),
-    [("bypasses_ddp", ["clean", "disk"]), ("skips_nan_alone", ["nan"])],
-    ids=["replicas that differ spoil a relaunch too", "nan"],
+    [("bypasses_ddp", ["clean", "disk"]), ("scheduler_not_loaded", ["resume"]), ("skips_nan_alone", ["nan"])],
+    ids=["replicas that differ spoil a relaunch too", "resume", "nan"],
 )
 def test_a_ddp_trainer_under_torchrun(home, bug, questions):
     shutil.copy(ROOT / "benchmarks/planted/trainer.py", home)

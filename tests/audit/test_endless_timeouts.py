@@ -3,7 +3,7 @@
 import pytest
 
 from faultlab.audit.audit import Audit
-from faultlab.audit.subject import Subject
+from faultlab.audit.job import AuditedJob
 from faultlab.runner.case import Case
 from faultlab.scenario import Scenario
 from tests.search.searching import swept
@@ -25,7 +25,7 @@ def job(folder, timeout, backend="gloo", **keys):
 
 
 def answers(scenario, out, *questions):
-    audit = Audit(Subject(scenario, out=out, seed=0), only=questions)
+    audit = Audit(AuditedJob(scenario, out=out, seed=0), only=questions)
     audit.run(confirm=False)
     return {answer.question: answer.status for answer in audit.answers()}, audit
 
@@ -42,7 +42,7 @@ def answers(scenario, out, *questions):
 def test_a_stall_fails_only_where_no_timeout_could_end_it(tmp_path, timeout, keys, stall):
     statuses, audit = answers(job(tmp_path, timeout, **keys), tmp_path / "out", "clean", "stall")
     assert statuses == {"clean": "pass", "stall": stall}
-    hung = {probe.faults[0].at for bug in audit.bugs for probe in bug.seen_in}
+    hung = {trial.experiment.faults[0].at for trial in audit.trials if trial.bugs}
     assert ("barrier" in hung, "all_reduce" in hung) == (True, False)
 
 

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from faultlab.audit.audit import Audit
-from faultlab.audit.subject import Subject
+from faultlab.audit.job import AuditedJob
 from faultlab.report import audits
 from faultlab.scenario import build
 from tests.report.test_browser import browser  # noqa: F401
@@ -17,8 +17,8 @@ def test_it_shows_the_answers_and_leads_to_each_timeline(browser, home, tmp_path
     name = "<b>#1 ?"
     shutil.move(home / "job.py", home / f"{name}.py")
     (scenario,) = build({"name": name, "run": [f"{name}.py", "overwrites"], "cwd": str(home)}, here=home)
-    audit = Audit(Subject(scenario, out=tmp_path / "runs", seed=0), only=["resume", "stall"])
-    audit.on_run = audits.publish_run
+    audit = Audit(AuditedJob(scenario, out=tmp_path / "runs", seed=0), only=["resume", "stall"])
+    audit.on_trial = audits.publish_run
     audit.run(confirm=False)
     audits.publish_audit(audit)
 
@@ -28,7 +28,7 @@ def test_it_shows_the_answers_and_leads_to_each_timeline(browser, home, tmp_path
     page.goto((audit.folder / audits.AUDIT_PAGE).as_uri())
     assert page.inner_text("h1") == f"FAILED Audit of {name}"
     assert page.locator(".answers .badge").all_inner_texts() == ["fail", "pass"]
-    assert page.locator(".map a").count() == len(audit.results)
+    assert page.locator(".map a").count() == len(audit.trials)
     for link, verdict in ((".map a.fail", "FAILED"), (".map a.pass", "PASSED"), (".bug a", "FAILED")):
         page.locator(link).first.click()
         assert page.inner_text("h1").upper().startswith(verdict[:4])

@@ -8,6 +8,7 @@ import pytest
 
 import faultlab
 from faultlab.audit.questions import QUESTIONS
+from faultlab.audit.symptoms import culprit
 from faultlab.runner.case import Case, judged
 from faultlab.scenario import load
 
@@ -31,8 +32,8 @@ def test_a_sound_job_passes_each_question_and_its_folder_is_untouched(audited, h
     audit = audited("", *QUESTIONS)
     assert (statuses(audit), audit.outcome) == (dict.fromkeys(QUESTIONS, "pass"), "pass")
     assert contents(home) == before
-    relaunches = [result for result in audit.results if list(result.dir.glob("launch-2-*"))]
-    assert 0 < len(relaunches) < sum("resumes" in result.probe.expect for result in audit.results)
+    relaunches = [result for result in audit.trials if list(result.dir.glob("launch-2-*"))]
+    assert 0 < len(relaunches) < sum("resumes" in result.experiment.expect for result in audit.trials)
 
 
 SLOW = ("typo", "polls", "waits-for-a-file")
@@ -58,7 +59,7 @@ def test_one_bug_is_one_failure_under_its_question(audited, words, question, mes
     (bug,) = [bug for bug in audit.bugs if bug.is_failure]
     assert (statuses(audit), audit.outcome) == ({question: "fail"}, "fail")
     assert message in bug.symptom.message
-    culprits, site = bug.culprit()
+    culprits, site = culprit(bug.run, bug.symptom)
     assert culprits
     assert site.startswith("job.py:")
     assert replays(bug)
@@ -102,7 +103,7 @@ def test_a_job_that_needs_an_argument_to_resume_is_not_tested_without_it(audited
 def test_a_job_that_fails_with_no_fault_is_not_audited(audited):
     audit = audited("broken", "resume", "disk")
     assert statuses(audit) == {"clean": "fail", "resume": "not tested", "disk": "not tested"}
-    assert (audit.results, [bug.culprit()[1][:7] for bug in audit.bugs]) == ([], ["job.py:"])
+    assert (audit.trials, [culprit(bug.run, bug.symptom)[1][:7] for bug in audit.bugs]) == ([], ["job.py:"])
 
 
 def test_a_job_that_is_too_long_is_cut_off_with_advice(audited):
@@ -122,7 +123,7 @@ def test_earlier_checkpoints_are_left_out_of_the_copies(audited, home, steps):
     earlier_run(home, STEPS=steps)
     before = contents(home)
     (bug,) = audited("overwrites", "resume").bugs
-    assert bug.scenario.copy_exclude == ("out",)
+    assert load(bug.reproducer)[0].copy_exclude == ("out",)
     assert contents(home) == before
 
 

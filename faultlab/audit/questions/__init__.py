@@ -1,44 +1,46 @@
-"""The questions of an audit, one to a file, in the order in which they are reported.
-
-Each has `why_not`, which says why it cannot be asked of a job and what to do about that; `probes`, which
-plans its runs; and `symptoms`, which reads one of them.
-"""
+"""The questions of an audit. Each is one module of this package, with a `plan` and a `judge` function."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from typing import Protocol
+import importlib
+from collections.abc import Iterable
+from typing import Protocol, cast
 
-from faultlab.audit.probes import Probe, Symptom
 from faultlab.audit.profile import Profile
-from faultlab.audit.questions import crash, disk, nan, preempt, race, resume, stall
+from faultlab.findings import Untested
 from faultlab.runner.result import Run
 from faultlab.scenario import Problem, ScenarioError, vocabulary
+from faultlab.search.experiments import Experiment, Symptom
+
+# Reports list the questions in this order. A bug that shows under several belongs to the first.
+TABLE = (
+    "clean",
+    "crash",
+    "resume",
+    "stall",
+    "preempt",
+    "disk",
+    "race",
+    "nan",
+)
+QUESTIONS: tuple[str, ...] = TABLE
+CLEAN = "clean"
 
 
-class Question(Protocol):
-    def why_not(self, profile: Profile) -> str | None: ...
+class QuestionModule(Protocol):
+    def plan(self, profile: Profile) -> Iterable[Experiment | Untested]:
+        """Yield the experiments. An `Untested` says why the question cannot pass for this job."""
 
-    def probes(self, profile: Profile) -> Iterator[Probe]: ...
+    def judge(self, profile: Profile, run: Run) -> Iterable[Symptom]:
+        """Yield what is wrong in the run of one experiment. Its faults have fired."""
 
-    def symptoms(self, profile: Profile, run: Run) -> Iterator[Symptom]: ...
 
-
-CLEAN = "clean"  # needs no fault, so the runs that profile the job answer it: see `clean.py`
-WITH_FAULTS: dict[str, Question] = {
-    "crash": crash,
-    "resume": resume,
-    "stall": stall,
-    "preempt": preempt,
-    "disk": disk,
-    "race": race,
-    "nan": nan,
-}
-QUESTIONS = (CLEAN, *WITH_FAULTS)
+def module_of(question: str) -> QuestionModule:
+    return cast(QuestionModule, importlib.import_module(f"{__name__}.{question}"))
 
 
 def questions_in(words: Iterable[str]) -> tuple[str, ...]:
-    """Each word may be a list with commas. No word means all. Raises ScenarioError."""
+    """Parse `--only`, whose words may be lists with commas. No word means all. Raise ScenarioError."""
     names = [name.strip() for word in words for name in word.split(",") if name.strip()]
     try:
         return tuple(vocabulary.choose("question", name, QUESTIONS) for name in names) or QUESTIONS

@@ -1,33 +1,41 @@
-"""clean: with no fault, does the job end well, with replicas that agree, and the same each time?"""
+"""The question `clean`: with no fault, does the job end well, with replicas that agree, and repeatably?
+
+It plans no new runs. The runs that profile the job answer it.
+"""
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Iterator
 
-from faultlab.audit.probes import Symptom
-from faultlab.audit.profile import Profile
-from faultlab.findings import Finding, Untested
+from faultlab.audit import symptoms
+from faultlab.audit.profile import FAULT_FREE, Profile
+from faultlab.findings import Untested
 from faultlab.runner.result import Run
+from faultlab.search.experiments import Experiment, Symptom
 from faultlab.training.reference import reference_of
 
-EXPECT = {"replicas_agree": True, "finite": True}
-FATAL = ("outcome", "hang", "mismatch")  # after one of these, no run with a fault would mean anything
+
+def plan(profile: Profile) -> Iterator[Experiment | Untested]:
+    yield FAULT_FREE
+    if profile.after_end in profile.runs:
+        yield profile.after_end
 
 
-def is_fatal(run: Run) -> bool:
-    return any(finding.check in FATAL for finding in run.findings)
-
-
-def symptoms(run: Run) -> Iterator[Symptom]:
+def judge(profile: Profile, run: Run) -> Iterator[Symptom]:
+    if run is profile.again:
+        yield from _not_repeatable(profile, run)
+        yield from _changed_by_second_launch(profile, run)
+        return
     causes = [finding for finding in run.findings if not finding.consequence]
-    fatal = [finding for finding in causes if finding.check in FATAL]
-    return map(Symptom.of, fatal[:1] or causes)
+    fatal = [finding for finding in causes if finding.check in symptoms.FATAL_CHECKS]
+    yield from map(Symptom.of, fatal[:1] or causes)
 
 
-def symptoms_of_repeating(profile: Profile, again: Run) -> Iterator[Symptom]:
+def _not_repeatable(profile: Profile, again: Run) -> Iterator[Symptom]:
     reference = reference_of(again.history)
     if isinstance(reference, Untested):
-        if not profile.failed:
+        if not profile.intermittent:  # Otherwise, that failure is reported instead.
             yield Symptom("warning", "not repeatable", f"the job is not repeatable: {reference.message}")
     elif not reference.is_repeatable:
         yield Symptom(
@@ -35,16 +43,19 @@ def symptoms_of_repeating(profile: Profile, again: Run) -> Iterator[Symptom]:
             "not repeatable",
             f"two runs with no fault differ in {profile.left_out}, which no comparison can therefore use",
             "Seed every random generator, and the sampler.",
-            expect={"same_as_baseline": "weights"} if profile.job.rule.has_optimizer else {},
+            expect={"same_as_baseline": "weights"} if profile.training.rule.has_optimizer else {},
         )
-    if profile.resumes and (changed := [finding for finding in again.findings if finding.launch == 2]):
-        yield _of_launching_again(profile, changed[0])
 
 
-def _of_launching_again(profile: Profile, finding: Finding) -> Symptom:
-    """A job that needs arguments to resume was killed as it exited, and its relaunch was given them."""
+def _changed_by_second_launch(profile: Profile, again: Run) -> Iterator[Symptom]:
+    finding = next((finding for finding in again.findings if finding.launch == 2), None)
+    if not (finding and profile.resumes):
+        return
     how = "launched again after it had finished"
-    remedy: str | None = "A scheduler may requeue a finished job. Check the step count before the first step."
-    if profile.resume_args:
-        how, remedy = f"launched again with `{profile.resume_args}` after its last step", finding.hint
-    return Symptom("warning", "launched again", f"{how}: {finding.message}", remedy, (finding,))
+    hint: str | None = "A scheduler may requeue a finished job. Check the step count before the first step."
+    if profile.resume_args:  # The job was killed as it exited, so that its relaunch would get them.
+        how, hint = (
+            f"launched again with `{shlex.join(profile.resume_args)}` after its last step",
+            finding.hint,
+        )
+    yield Symptom("warning", "launched again", f"{how}: {finding.message}", hint, (finding,))

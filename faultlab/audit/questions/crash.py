@@ -1,50 +1,48 @@
-"""crash: when a rank is killed or raises, does the job end promptly, and say that it failed?"""
+"""The question `crash`: when a rank is killed or raises, does the job end promptly and report failure?"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
-from faultlab.audit import symptoms as aftermath
-from faultlab.audit.probes import Probe, Stage, Symptom
+from faultlab.audit import symptoms
 from faultlab.audit.profile import Profile, middle
+from faultlab.findings import Untested
 from faultlab.runner.result import Run
+from faultlab.search.experiments import Experiment, Priority, Symptom
 from faultlab.wording import call_at, limit
 
 _EXPECT = {"complete_on_success": True}
 
 
-def why_not(profile: Profile) -> str | None:
-    return None if profile.main_loop else "the job reaches no collective and no optimizer step"
-
-
-def probes(profile: Profile) -> Iterator[Probe]:
-    """A kill on one rank and an exception on another run the handlers of both."""
+def plan(profile: Profile) -> Iterator[Experiment | Untested]:
+    """At each place, kill one rank and raise in another, so that the error handlers of both get to run."""
     for place in profile.places(lambda visit: not visit.is_file):
         killed, raising = place.highest, place.lowest or place.highest
-        yield middle(killed).probe("crash", Stage.EVERY_POINT, _EXPECT, do="kill")
-        yield middle(raising).probe("crash", Stage.EVERY_POINT, _EXPECT, do="raise")
-        if len(killed) > 1 or place.lowest:  # a handler may use what only the first iteration sets
-            yield raising[0].probe("crash", Stage.DEPTH, _EXPECT, do="kill")
-            yield killed[0].probe("crash", Stage.DEPTH, _EXPECT, do="raise")
+        yield middle(killed).experiment(Priority.EVERY_POINT, _EXPECT, do="kill")
+        yield middle(raising).experiment(Priority.EVERY_POINT, _EXPECT, do="raise")
+        if len(killed) > 1 or place.lowest:  # A handler may use a variable that the first iteration sets.
+            yield raising[0].experiment(Priority.DEPTH, _EXPECT, do="kill")
+            yield killed[0].experiment(Priority.DEPTH, _EXPECT, do="raise")
     for place in profile.places(lambda visit: visit.is_file and visit in profile.signals_to_peers):
-        for visits, stage in zip(place.ranks, (Stage.EVERY_POINT, Stage.DEPTH), strict=False):
-            yield middle(visits).probe("crash", stage, _EXPECT, do="kill")
-    for init in sorted(profile.inits, key=lambda visit: visit.arrival.rank_key)[-1:]:
-        yield init.probe("crash", Stage.DEPTH, _EXPECT, do="kill")
+        for visits, priority in zip(place.ranks, (Priority.EVERY_POINT, Priority.DEPTH), strict=False):
+            yield middle(visits).experiment(priority, _EXPECT, do="kill")
+    if profile.inits:
+        last_to_init = max(profile.inits, key=lambda visit: visit.arrival.rank_key)
+        yield last_to_init.experiment(Priority.DEPTH, _EXPECT, do="kill")
     if loop := profile.main_loop:
-        yield loop.highest[-1].probe("crash", Stage.DEPTH, _EXPECT, do="kill")
+        yield loop.highest[-1].experiment(Priority.DEPTH, _EXPECT, do="kill")
 
 
-def symptoms(profile: Profile, run: Run) -> Iterator[Symptom]:
-    remedy = "Exit with a status other than 0 when an error ends the training, as by raising it again."
+def judge(profile: Profile, run: Run) -> Iterator[Symptom]:
+    hint = "Exit with a status other than 0 when an error ends the training, as by raising it again."
     failures = [
-        *aftermath.broken_handlers(run),
-        *aftermath.false_success(profile, run, remedy),
-        *aftermath.never_ending(run),
-        *aftermath.leaks(run),
+        *symptoms.broken_handlers(run),
+        *symptoms.false_success(profile, run, hint),
+        *symptoms.never_ending(run),
+        *symptoms.leaks(run),
     ]
     yield from failures
-    if not failures and (waits := aftermath.timed_out(aftermath.first_launch(run))):
+    if not failures and (waits := symptoms.timed_out(symptoms.faulty_launch(run))):
         wait, timeout_s = waits[0], waits[0].timeout_s or 0
         yield Symptom(
             "warning",

@@ -1,53 +1,58 @@
-"""disk: when a checkpoint cannot be written, does the job say so, and can it still resume?"""
+"""The question `disk`: when a checkpoint cannot be written, does the job say so, and can it still resume?"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
 
-from faultlab.audit import symptoms as aftermath
-from faultlab.audit.probes import Probe, Stage, Symptom
+from faultlab.audit import symptoms
 from faultlab.audit.profile import Profile, Visit, late
+from faultlab.findings import Untested
 from faultlab.history.model import Launch
 from faultlab.protocol.points import LIFE_CYCLE
 from faultlab.runner.result import Run
+from faultlab.search.experiments import Experiment, Priority, Symptom
 
 
-def why_not(profile: Profile) -> str | None:
-    return profile.why_no_file_faults()
-
-
-def probes(profile: Profile) -> Iterator[Probe]:
+def plan(profile: Profile) -> Iterator[Experiment | Untested]:
+    if reason := profile.why_no_file_faults():
+        yield reason
+        return
     expect = {"complete_on_success": True, **(profile.resuming() if profile.resumes else {})}
 
-    def fill(visit: Visit, stage: Stage) -> Probe:
-        return visit.probe("disk", stage, expect, do="io_error", bytes=visit.half_written)
+    def full_disk(visit: Visit, priority: Priority) -> Experiment:
+        return visit.experiment(priority, expect, do="io_error", bytes=visit.half_written)
 
-    # A file that is written in the temporary folder is first within reach as it is moved in.
+    # If a file is written in the shared temporary folder, the first chance for a fault is its rename.
     aimable = {visit.call for visit in profile.visits}
-    files = (file for save in profile.job.saves for file in save.files)
-    firsts = {next((one.call for one in file.changes if one.call in aimable), None) for file in files}
-    # No later save makes up for the last one.
+    files = (file for save in profile.training.saves for file in save.files)
+    firsts = {
+        next((change.call for change in file.changes if change.call in aimable), None) for file in files
+    }
+    # The last save is tried first, because no later one can make up for it.
     for place in profile.places(lambda visit: visit.call in firsts):
-        yield fill(place.highest[-1], Stage.SAVES)
+        yield full_disk(place.highest[-1], Priority.LIKELIEST)
         if place.lowest:
-            yield fill(place.lowest[-1], Stage.DEPTH)
+            yield full_disk(place.lowest[-1], Priority.DEPTH)
         if len(place.highest) > 1:
-            yield fill(late(place.highest) if len(place.highest) > 2 else place.highest[0], Stage.DEPTH)
+            yield full_disk(
+                late(place.highest) if len(place.highest) > 2 else place.highest[0], Priority.DEPTH
+            )
 
 
-def symptoms(profile: Profile, run: Run) -> Iterator[Symptom]:
-    remedy = "Let a failed save end the job. If it runs in the background, read its result before exiting."
-    hidden = list(aftermath.false_success(profile, run, remedy))
-    if _went_on(aftermath.first_launch(run)):  # or else it is what `crash` finds: any error gives status 0
+def judge(profile: Profile, run: Run) -> Iterator[Symptom]:
+    hint = "Let a failed save end the job. If it runs in the background, read its result before exiting."
+    hidden = list(symptoms.false_success(profile, run, hint))
+    # If the rank stopped at once, this is the bug that `crash` finds, where any error gives status 0.
+    if _went_on(symptoms.faulty_launch(run)):
         hidden = [replace(symptom, signature="save error ignored") for symptom in hidden]
-    yield from aftermath.broken_handlers(run)
-    yield from aftermath.never_ending(run)
-    yield from hidden or aftermath.bad_resume(profile, run)
+    yield from symptoms.broken_handlers(run)
+    yield from symptoms.never_ending(run)
+    yield from hidden or symptoms.bad_resume(profile, run)
 
 
 def _went_on(launch: Launch) -> bool:
-    """Whether the rank carried on with its work after the error, or never heard of it."""
+    """Return whether the rank carried on with its work after the error, or never heard of it."""
     firing = launch.firings[0]
     later = (call for call in firing.process.calls if call.t > firing.t and not call.parent)
     is_in_background = firing.call is not None and firing.call.thread != firing.process.pid

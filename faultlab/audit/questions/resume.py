@@ -1,61 +1,78 @@
-"""resume: killed at any moment, and launched again, does the job end as if nothing had happened?"""
+"""The question `resume`: if the job is killed and launched again, does it end as if nothing had happened?"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from typing import Any
 
-from faultlab.audit import symptoms as aftermath
-from faultlab.audit.probes import Probe, Stage, Symptom
+from faultlab.audit import symptoms
 from faultlab.audit.profile import Profile, Visit, late
+from faultlab.findings import Untested
 from faultlab.protocol.points import counts_bytes
 from faultlab.runner.result import Run
+from faultlab.search.experiments import Experiment, Priority, Symptom
 
-_MOST_SAVES = 8  # that are each resumed from before the audit goes into depth
-
-
-def why_not(profile: Profile) -> str | None:
-    if why := profile.why_no_file_faults():
-        return why
-    if profile.resumes:
-        return None
-    return "the job saves but never loads: if it resumes with an argument, name that with --resume"
+_MOST_SAVES = 8  # The job is resumed from this many saves before the audit goes into depth.
 
 
-def probes(profile: Profile) -> Iterator[Probe]:
-    def kill(visit: Visit, stage: Stage, **keys: Any) -> Probe:
-        return visit.probe("resume", stage, profile.resuming(), do="kill", **keys)
+def plan(profile: Profile) -> Iterator[Experiment | Untested]:
+    if reason := profile.why_no_file_faults():
+        yield reason
+        return
+    if not profile.resumes:
+        message = "the job saves but never loads: if it resumes with an argument, name that with --resume"
+        yield Untested("never-loads", message)
+        return
+    if profile.reference and not profile.reference.compares_training:
+        yield Untested(
+            "not-repeatable",
+            f"each relaunch finished, but runs with no fault already differ in {profile.left_out}: "
+            "seed the job, and save with torch.save, pickle or safetensors",
+        )
+    if profile.after_kill in profile.runs:
+        yield profile.after_kill
+    yield from _kills_in_saves(profile)
+    yield from _kills_at_steps(profile)
 
-    def around(visit: Visit, stage: Stage) -> Iterator[Probe]:
-        """The moment after one operation is the moment before the next, or before the next step."""
-        yield kill(visit, stage)
+
+def judge(profile: Profile, run: Run) -> Iterator[Symptom]:
+    return symptoms.bad_resume(profile, run)
+
+
+def _kills_in_saves(profile: Profile) -> Iterator[Experiment]:
+    def around(visit: Visit, priority: Priority) -> Iterator[Experiment]:
+        """Kill before and inside a file operation. The moment after it is the one before the next."""
+        yield _kill(profile, visit, priority)
         if visit.half_written is not None:
-            yield kill(visit, stage, bytes=visit.half_written)
+            yield _kill(profile, visit, priority, bytes=visit.half_written)
 
     def is_of_a_save(visit: Visit) -> bool:
         return visit.call in profile.checkpoint_writes if counts_bytes(visit.call.op) else visit.is_file
 
     for place in profile.places(is_of_a_save):
         visits = place.highest
-        yield from around(late(visits), Stage.SAVES)
+        yield from around(late(visits), Priority.LIKELIEST)
         if place.lowest:
-            yield from around(late(place.lowest), Stage.DEPTH)
-        if len(visits) > 1:  # with no earlier checkpoint to fall back on
-            yield from around(visits[0], Stage.DEPTH)
+            yield from around(late(place.lowest), Priority.DEPTH)
+        if len(visits) > 1:  # The first save has no earlier checkpoint to fall back on.
+            yield from around(visits[0], Priority.DEPTH)
         if len(visits) > 2:
-            yield from around(visits[-1], Stage.DEPTH)
+            yield from around(visits[-1], Priority.DEPTH)
         if not counts_bytes(visits[0].call.op):
-            yield kill(late(visits), Stage.DEPTH, when="after")
-    # What a checkpoint lacks may matter only in the middle of an epoch, or after a warm-up, so each is tried.
+            yield _kill(profile, late(visits), Priority.DEPTH, when="after")
+
+
+def _kills_at_steps(profile: Profile) -> Iterator[Experiment]:
+    """Kill at the step after each save, since what a checkpoint lacks may matter only at some steps."""
     steps = profile.main_loop.highest if profile.main_loop else []
-    ends = (max(call.t for call in save.calls) for save in profile.job.saves)
+    ends = (max(call.t for call in save.calls) for save in profile.training.saves)
     following = dict.fromkeys(next((step for step in steps if step.call.t > end), None) for end in ends)
     for number, step in enumerate(filter(None, following)):
-        yield kill(step, Stage.SAVES if number < _MOST_SAVES else Stage.DEPTH)
+        yield _kill(profile, step, Priority.LIKELIEST if number < _MOST_SAVES else Priority.DEPTH)
     for step in dict.fromkeys(steps[:1] + steps[-1:]):
         if step not in following:
-            yield kill(step, Stage.EVERY_POINT)
+            yield _kill(profile, step, Priority.EVERY_POINT)
 
 
-def symptoms(profile: Profile, run: Run) -> Iterator[Symptom]:
-    return aftermath.bad_resume(profile, run)
+def _kill(profile: Profile, visit: Visit, priority: Priority, **keys: Any) -> Experiment:
+    return visit.experiment(priority, profile.resuming(), do="kill", **keys)

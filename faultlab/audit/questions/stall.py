@@ -1,33 +1,33 @@
-"""stall: when a rank hangs, does something end the job, and as soon as the program asked?"""
+"""The question `stall`: when a rank hangs, does the job end, and as soon as the program asked?"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
-from faultlab.audit import symptoms as aftermath
-from faultlab.audit.probes import Probe, Stage, Symptom
+from faultlab.audit import symptoms
 from faultlab.audit.profile import Profile, middle
 from faultlab.c10d.facts import DEFAULT_GROUP_TIMEOUT_S, DEFAULT_NCCL_TIMEOUT_S
+from faultlab.findings import Untested
 from faultlab.history.model import Launch, Member, Wait
 from faultlab.runner.result import Run
+from faultlab.search.experiments import Experiment, Priority, Symptom
 from faultlab.wording import at, call_at, limit
 
-_LONG_S = 600.0
+_LONG_S = 600.0  # A stall of this length gets a warning.
 
 
-def why_not(profile: Profile) -> str | None:
-    return None if profile.places(lambda visit: visit.is_operation) else "the job reaches no collective"
-
-
-def probes(profile: Profile) -> Iterator[Probe]:
+def plan(profile: Profile) -> Iterator[Experiment | Untested]:
+    if not profile.places(lambda visit: visit.is_operation):
+        yield Untested("no-collective", "the job reaches no collective")
+        return
     for place in profile.places(lambda visit: visit.is_operation or visit in profile.signals_to_peers):
-        for visits, stage in zip(place.ranks, (Stage.EVERY_POINT, Stage.DEPTH), strict=False):
-            yield middle(visits).probe("stall", stage, {}, do="hang")
+        for visits, priority in zip(place.ranks, (Priority.EVERY_POINT, Priority.DEPTH), strict=False):
+            yield middle(visits).experiment(priority, {}, do="hang")
 
 
-def symptoms(profile: Profile, run: Run) -> Iterator[Symptom]:
-    launch = aftermath.first_launch(run)
-    if failures := [*aftermath.broken_handlers(run), *aftermath.never_ending(run)]:
+def judge(profile: Profile, run: Run) -> Iterator[Symptom]:
+    launch = symptoms.faulty_launch(run)
+    if failures := [*symptoms.broken_handlers(run), *symptoms.never_ending(run)]:
         yield from failures
         return
     lasted = _durations(launch)
@@ -62,7 +62,7 @@ def symptoms(profile: Profile, run: Run) -> Iterator[Symptom]:
 
 
 def _default_timeout_s(wait: Wait) -> float:
-    """A job on NCCL may also have groups with the general default."""
+    """Return torch's default timeout for this wait. A job on NCCL may also have groups with gloo's."""
     is_nccl = wait.process.simulates_nccl or any(member.backend == "nccl" for member in _members(wait))
     return (
         DEFAULT_NCCL_TIMEOUT_S
@@ -76,10 +76,10 @@ def _members(wait: Wait) -> list[Member]:
 
 
 def _durations(launch: Launch) -> dict[Wait, float]:
-    """How long each wait lasted, or would have. One that its process died in lasted until then."""
+    """Return how long each wait that did not complete lasted, or would have lasted."""
     lasted = {
         wait: (wait.end or (wait.process.exit.t if wait.process.exit else launch.end)) - wait.start
         for wait in launch.waits
         if wait.ended != "completed"
     }
-    return lasted | {wait: wait.timeout_s or 0 for wait in aftermath.timeouts_ahead(launch)}
+    return lasted | {wait: wait.timeout_s or 0 for wait in symptoms.timeouts_ahead(launch)}

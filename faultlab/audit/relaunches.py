@@ -1,4 +1,4 @@
-"""Relaunches only once from each distinct state of the job's files."""
+"""Saves time by launching the job again only once from each distinct state of its files."""
 
 from __future__ import annotations
 
@@ -7,28 +7,31 @@ import os
 import threading
 from collections.abc import Callable, Hashable
 
-from faultlab.audit.probes import Probe
 from faultlab.runner.specs import JobFile, JobFiles
+from faultlab.search.experiments import Experiment
 from faultlab.system.linux import data_ranges
 
 _CHUNK_BYTES = 1 << 20
 
 
 class FolderStates:
-    """Any thread may use it. `matters` says whether a relaunch could depend on a file's content."""
+    """The states that experiments have left. Any thread may use it.
+
+    `matters` says whether a relaunch could depend on a file's content.
+    """
 
     def __init__(self, matters: Callable[[str], bool]) -> None:
         self._matters = matters
-        self._first: dict[Hashable, Probe] = {}
+        self._first: dict[Hashable, Experiment] = {}
         self._lock = threading.Lock()
 
-    def first_to_leave(self, files: JobFiles, progress: Hashable, probe: Probe) -> Probe:
-        """The probe that left this state first, with the same `progress` to lose. That may be `probe`."""
+    def first_to_leave(self, files: JobFiles, progress: Hashable, experiment: Experiment) -> Experiment:
+        """Return the first experiment that left these files with the same `progress`. It may be this one."""
         state = hashlib.sha256(
             repr(sorted((file.name, self._content(file)) for file in files)).encode()
         ).digest()
         with self._lock:
-            return self._first.setdefault((state, progress), probe)
+            return self._first.setdefault((state, progress), experiment)
 
     def _content(self, file: JobFile) -> str:
         if os.path.islink(file.path):
@@ -42,7 +45,7 @@ class FolderStates:
 
 
 def _digest(path: str) -> str:
-    """It skips the holes, as a memory-mapped file may have gigabytes of them."""
+    """Hash a file without its holes, as a memory-mapped file may have gigabytes of them."""
     digest = hashlib.sha256(b"%d" % os.path.getsize(path))
     with open(path, "rb") as file:
         for start, end in data_ranges(file.fileno()):

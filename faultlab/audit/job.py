@@ -1,0 +1,330 @@
+"""Runs the job under audit. Its first runs show what it does, and how it has to be run.
+
+1. One run has no fault. If the job needs GPUs, it is run again with simulated ones.
+2. If that run fails, it is retried, to tell a broken job from a race and from trouble with warm starts.
+3. If the job resumes from one of the user's earlier checkpoints, later copies of its folder leave that out.
+4. The time limits of all later runs are derived from the run that is left, which becomes the profile.
+5. A SIGTERM shows whether the job means to save when it is pre-empted.
+6. A second launch, after the job's end and after a kill, shows whether it resumes.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from faultlab.audit import adapting, symptoms
+from faultlab.audit.profile import FAULT_FREE, Profile, late
+from faultlab.audit.relaunches import FolderStates
+from faultlab.checks.analysis import endings
+from faultlab.checks.analysis.gpus import SIMULATED
+from faultlab.findings import Untested
+from faultlab.history.model import History, Launch
+from faultlab.history.reader import BASELINE_FOLDER
+from faultlab.runner import machine
+from faultlab.runner.case import Case, drop_workdir, judged
+from faultlab.runner.programs import Function
+from faultlab.runner.redaction import trim_output
+from faultlab.runner.result import Run
+from faultlab.runner.specs import JobFiles
+from faultlab.scenario import Fault, Scenario, protected
+from faultlab.scenario.limits import DURATION_S
+from faultlab.scenario.placeholders import escape
+from faultlab.search.engine import as_finished
+from faultlab.search.experiments import Experiment, LaunchPlan, Priority
+from faultlab.search.job import Job, can_run_out
+from faultlab.training.model import Training
+from faultlab.training.saves import pattern_of
+from faultlab.wording import counted, limit, listed
+
+# After a failure any way out is acceptable, and torch's own abort is not the program's to fix.
+_ALWAYS_IGNORED = ("abort", "cleanup")
+_UNUSED_KEYS = ("faults", "expect", "known_bug", "then", "repeat", "description")
+_FIRST_RUN_S = 24 * 3600.0  # This is the program's time, which the virtual clock skips.
+_SPARE_S = 15.0
+_STALL_S = 900.0  # This comes on top of the timeouts, for a launcher's grace period and for a watchdog.
+# A loop that polls makes the virtual clock slow. The first run that seems endless gets this much real time.
+_PATIENCE_S = 90.0
+_MOST_COLD_STARTS_NAMED = 2  # They cost only time.
+_ON_REAL_TIME = "runs are on real time, so a long wait is judged by its timeout alone: "
+
+
+class AuditedJob(Job):
+    """The program of a scenario, without its faults and expectations.
+
+    The scenario's `time_limit` bounds the first run, in real time. `resume_args` make the job resume.
+    """
+
+    def __init__(
+        self,
+        scenario: Scenario,
+        *,
+        out: Path,
+        seed: int,
+        function: Function | None = None,
+        resume_args: str | None = None,
+        scratch: Sequence[Path] = (),
+    ) -> None:
+        keys: dict[str, Any] = dict.fromkeys(_UNUSED_KEYS)
+        scenario = protected(scenario)
+        if scenario.cwd and "${workdir}" not in scenario.cwd:
+            keys["copy_cwd"] = True
+        scenario = machine.on_fastest_clock(scenario.replace(**keys))
+        super().__init__(Case(scenario, out=out, function=function, scratch=scratch), seed)
+        self.out = out
+        self.learned: Profile | None = None  # This stays None if the job cannot be run to its end.
+        # If an experiment leaves the same files as an earlier one, the earlier relaunch stands for both.
+        self.relaunched_by: dict[Experiment, Experiment] = {}
+        resumes = scenario.replace(expect={"resumes": {"args": resume_args or None}}).expect.resumes
+        self._resume_args = resumes.args if resumes else ()
+        self._states = FolderStates(
+            lambda path: not self.learned or pattern_of(path) not in self.learned.logs
+        )
+        self._usual_real_limit_s, self._patience_s, self._cold_start_s = scenario.time_limit, 0.0, 0.0
+        time_limit_s = _FIRST_RUN_S if self.skips_waits else scenario.time_limit
+        self.scenario = scenario.replace(expect={"ignore": _ALWAYS_IGNORED}, time_limit=time_limit_s)
+
+    def store_runs_in(self, folder: Path) -> None:
+        """Choose the folder for the runs, unless an earlier audit has already made some."""
+        if not self.runs:
+            self.case = self.case.anew(folder)
+
+    def profile(self, jobs: int) -> None:
+        if self.learned or self.blocker:
+            return
+        run, intermittent = self._with_gpus_if_needed(self._run_without_faults()), None
+        if symptoms.is_fatal(run) and not _is_too_long(run):
+            run, intermittent = self._retry_failed_run(run, self._run_without_faults, symptoms.is_fatal)
+        run = self._without_earlier_checkpoints(run)
+        self.blocker = _why_no_profile(run)
+        if self.blocker:
+            return
+        self.profiling_runs[FAULT_FREE] = run
+        self.learned = profile = Profile(self.profiling_runs, self._resume_args, intermittent=intermittent)
+        if symptoms.is_fatal(run):
+            self.blocker = Untested("fails", "the job fails with no fault")
+        elif not profile.main_loop:
+            self.blocker = _why_no_steps(profile)
+        else:
+            self._choose_limits_and_checks(profile)
+            self._try_preemption(profile)
+            self._launch_again(profile, self.runs_at_once(jobs))
+            drop_workdir(run)
+            self._check_second_launch(profile)
+        for made in self.profiling_runs.values():
+            if not made.findings:
+                trim_output(made.scenario, made.history)
+
+    def runs_at_once(self, jobs: int) -> int:
+        """Allow only one run at a time if the job saves in a folder that all runs share."""
+        return 1 if self.learned and self.learned.saved_outside else jobs
+
+    def run(self, experiment: Experiment) -> Run:
+        """Run an experiment. If an earlier one on the map left the same files, skip the relaunch."""
+
+        def is_new_state(files: JobFiles, launch: Launch) -> bool:
+            assert self.learned
+            saves_to_lose = Training([launch], self.learned.training).steps // self.learned.save_interval
+            first = self._states.first_to_leave(files, saves_to_lose, experiment)
+            if first is not experiment:
+                self.relaunched_by[experiment] = first
+            return first is experiment
+
+        may_share = experiment.target and len(experiment.launches) == 1
+        return self._start(
+            self._scenario_for(experiment), before_relaunch=is_new_state if may_share else None
+        )
+
+    def notes(self) -> list[str]:
+        notes = super().notes()
+        if reason := machine.no_virtual_clock():
+            notes.append(_ON_REAL_TIME + reason)
+        if self.scenario.gpus:
+            notes.append(SIMULATED)
+        notes += list(self.cold_starts)[:_MOST_COLD_STARTS_NAMED]
+        if self.learned and self.learned.left_out:
+            notes.append(f"not compared, as it differs between runs with no fault: {self.learned.left_out}")
+        return notes
+
+    def _scenario_for(self, experiment: Experiment) -> Scenario:
+        ignored = self.scenario.expect.ignore
+        expect = experiment.expect or {}
+        asked = {key: value for key, value in expect.items() if symptoms.CHECK_OF.get(key) not in ignored}
+        return replace(experiment, expect=asked).applied_to(self.scenario)
+
+    def _real_limit_s(self, scenario: Scenario) -> float | None:
+        if not self.skips_waits:
+            return None
+        is_only_this_run_cold = scenario.start_method != self.scenario.start_method
+        return (
+            self._usual_real_limit_s + self._patience_s + (self._cold_start_s if is_only_this_run_cold else 0)
+        )
+
+    def _start(self, scenario: Scenario, seed: int | None = None, **options: Any) -> Run:
+        run = super()._start(scenario, seed, **options)
+        if self._patience_s and any(
+            launch.stuck and not launch.stuck.early for launch in run.history.launches
+        ):
+            self._patience_s = 0
+            self._usual_real_limit_s /= 3
+        return run
+
+    def _run_without_faults(self, **keys: Any) -> Run:
+        return self._start(self._scenario_for(FAULT_FREE).replace(**keys), survey=True)
+
+    def _with_gpus_if_needed(self, run: Run) -> Run:
+        if not adapting.are_gpus_worth_trying(run) or (_is_too_long(run) and run.history.launches[0].groups):
+            return run
+        simulated = self._run_without_faults(gpus="simulated")
+        reason = adapting.why_gpus_are_needed(run, simulated)
+        if not reason:
+            self.discard(simulated)
+            return run
+        self.discard(run)
+        note = f"the audit turned on `gpus: simulated`, as {reason}; pass `--gpus simulated` to save a run"
+        self._adopt(note, gpus="simulated")
+        return simulated
+
+    def _without_earlier_checkpoints(self, first: Run) -> Run:
+        is_protected = self.scenario.has_private_copy or self.scenario.confinement
+        if not (first.history.launches and is_protected) or _is_too_long(first):
+            return first
+        with_them = Training(first.history.launches)
+        for globs in adapting.guess_checkpoints(with_them) if with_them.succeeded else ():
+            excluded = (*self.scenario.copy_exclude, *map(escape, globs))
+            run = self._run_without_faults(copy_exclude=excluded)
+            if run.history.launches and adapting.is_confirmed(
+                globs, Training(run.history.launches), with_them
+            ):
+                note = f"the copies leave out {listed(globs)}, from which the job would resume"
+                self._adopt(note, copy_exclude=excluded)
+                self.discard(first)
+                return run
+            self.discard(run)
+        return first
+
+    def _choose_limits_and_checks(self, profile: Profile) -> None:
+        """Give later runs time for two timeouts, and turn off the checks that fail even with no fault."""
+        nccl_waits = list(filter(endings.is_nccl_wait, profile.launch.waits))
+        if nccl_waits:
+            self._adopt(_ON_REAL_TIME + "the job uses a GPU", clock="real")
+        limit_s = 3 * profile.launch.end + _SPARE_S
+        if any((wait.timeout_s or 0) < limit_s for wait in nccl_waits):
+            limit_s += (
+                endings.WATCHDOG_DUMP_S
+            )  # The timeout is within reach, so its effect should be seen too.
+        if self.skips_waits:
+            timeouts = (
+                member.timeout_s for group in profile.launch.groups for member in group.members.values()
+            )
+            limit_s += 2 * max(filter(can_run_out, timeouts), default=0) + _STALL_S
+            limit_s = math.ceil(min(limit_s, DURATION_S) / 60) * 60
+        ignored = dict.fromkeys([*_ALWAYS_IGNORED, *(finding.check for finding in profile.run.findings)])
+        self.scenario = self.scenario.replace(expect={"ignore": list(ignored)}, time_limit=math.ceil(limit_s))
+        self._usual_real_limit_s = 3 * profile.run.seconds + _SPARE_S
+        self._patience_s, self._cold_start_s = _PATIENCE_S, 4 * profile.run.seconds
+
+    def _try_preemption(self, profile: Profile) -> None:
+        """If the job saves on SIGTERM, note the exit statuses with which it then means to leave."""
+        if not (profile.handles_sigterm and profile.main_loop):
+            return
+        fault = profile.between_saves(profile.main_loop.highest).fault(do="preempt", rank="all")
+        run = self._start(self._scenario_for(Experiment.of(fault, expect=FAULT_FREE.expect)), survey=True)
+        for launch in run.history.launches:
+            if launch.firings and symptoms.saved_after_fault(launch, Training([launch], profile.training)):
+                exits = (process.exit for process in launch.ranks if process.exit)
+                profile.exits_after_saving = list(dict.fromkeys(end.signal or end.code or 0 for end in exits))
+        self.discard(run)
+
+    def _launch_again(self, profile: Profile, jobs: int) -> None:
+        """Launch the job again after its end, and after a kill, to see whether it loads what it has saved."""
+        assert profile.main_loop
+        if self._resume_args:  # Only a relaunch gets the arguments, and only a failed job is relaunched.
+            kill = Fault(do="kill", rank=0, at="exit")
+            after_end = Experiment.of(kill, expect=profile.resuming(), priority=Priority.KNOWN)
+        else:
+            after_end = Experiment(
+                (LaunchPlan(), LaunchPlan()), {"complete_on_success": True}, Priority.KNOWN
+            )
+        after_kill = late(profile.main_loop.highest).experiment(Priority.KNOWN, profile.resuming(), do="kill")
+
+        def run(experiment: Experiment) -> tuple[Experiment, Run]:
+            return experiment, self._start(self._scenario_for(experiment))
+
+        experiments = [after_end, after_kill] if profile.training.saves else [after_end]
+        for experiment, made in list(as_finished([functools.partial(run, e) for e in experiments], jobs)):
+            if made.history.launches:
+                self.profiling_runs[experiment] = made
+                has_loaded = Training(made.history.launches, profile.training).loads
+                profile.resumes |= bool(self._resume_args) or has_loaded
+            drop_workdir(made)
+        profile.after_end, profile.after_kill = after_end, after_kill
+
+    def _check_second_launch(self, profile: Profile) -> None:
+        again = profile.again
+        if again and again.refusal:
+            self.learned, self.blocker = None, Untested("refusal", again.refusal)
+        elif profile.saved_outside:
+            if profile.resumes and (reason := profile.why_no_file_faults()):
+                message = f"one run would resume from another's checkpoint, as {reason.message}"
+                self.blocker = Untested(reason.code, message)
+        elif again and not profile.intermittent:
+            profile.intermittent = next(filter(symptoms.is_fatal, _fault_free_launches(profile, again)), None)
+
+
+def _fault_free_launches(profile: Profile, again: Run) -> Iterator[Run]:
+    """Yield the other launches that had no fault, each as a run of its own like the first."""
+    assert again.dir
+    scenario, seed = profile.run.scenario, profile.run.seed
+    if not again.scenario.faults:
+        yield judged(scenario, History(again.history.launches[:1]), again.dir, seed, 0)
+    for number, baseline in enumerate(again.history.baselines, 1):
+        yield judged(scenario, baseline, again.dir / BASELINE_FOLDER.format(number), seed, 0)
+
+
+def _why_no_profile(run: Run) -> Untested | None:
+    if run.refusal:
+        return Untested("refusal", run.refusal)
+    if _is_too_long(run):
+        steps = counted(Training(run.history.launches).steps, "step")
+        return Untested(
+            "too-long",
+            f"the job was cut off after {limit(round(run.seconds))} and {steps}: an audit runs it about "
+            "a hundred times, so lower its steps to about ten, with a save every few. If it is only slow "
+            "to start, raise --time-limit",
+        )
+    if run.verdict in ("error", "skip") or not (run.findings or _has_formed_a_group(run)):
+        # The last reason may be the hint for a script that was written for another launcher.
+        reasons = dict.fromkeys(run.reasons[:1] + run.reasons[-1:])
+        return Untested(run.verdict, ". ".join(reasons) or "the job made no process group")
+    return None
+
+
+def _why_no_steps(profile: Profile) -> Untested:
+    loaded = [read.path for read in profile.training.reads if not read.call.failure]
+    if loaded:
+        return Untested(
+            "no-steps",
+            f"the job took no step, and may have resumed at its end from {loaded[0]}: give it an empty "
+            "folder for its checkpoints, such as '${workdir}/out'",
+        )
+    return Untested("no-steps", "the job reaches no collective and no optimizer step")
+
+
+def _has_formed_a_group(run: Run) -> bool:
+    """Return whether the ranks met in a group. A group of one counts if the job has only one rank."""
+    sizes = [group.size for launch in run.history.launches for group in launch.groups]
+    return bool(sizes) and (max(sizes) > 1 or len(run.history.launches[0].ranks) == 1)
+
+
+def _is_too_long(run: Run) -> bool:
+    """Return whether the job was still at work, and not just waiting, when faultlab stopped it."""
+    launch = next(iter(run.history.launches), None)
+    if not (launch and launch.stuck) or launch.stuck.early:
+        return False
+    has_just_called = bool(launch.calls) and launch.calls[-1].t > 0.9 * launch.stuck.t
+    return has_just_called or launch.clock.cut_short or launch.clock.skipped_s < launch.stuck.t / 2

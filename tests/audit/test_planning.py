@@ -1,0 +1,69 @@
+"""Whole audits on scripted runs, with depth and confirmation turned on."""
+
+import pytest
+
+from faultlab.audit.audit import Audit
+from faultlab.audit.job import AuditedJob
+from faultlab.report import audits
+from faultlab.scenario import Scenario, load
+from faultlab.search.experiments import Priority
+from tests.search.scripted import HANDLER_LINE, Script
+
+
+@pytest.fixture
+def audit_of(tmp_path, monkeypatch):
+    def run(has_bug, **options):
+        Script(monkeypatch, has_bug)
+        (tmp_path / "job.py").touch()
+        job = AuditedJob(Scenario(run=[str(tmp_path / "job.py")], ranks=3), out=tmp_path / "out", seed=0)
+        audit = Audit(job, only=["crash"], **{"budget_s": 3600} | options)
+        audit.run()
+        return audit
+
+    return run
+
+
+def in_the_first_iteration(faults, *_):
+    return (faults[0].at, faults[0].nth) == ("all_reduce", 1)
+
+
+def test_a_sound_job_passes_with_each_point_tried_before_any_depth(audit_of):
+    audit = audit_of(lambda *_: False)
+    priorities = [trial.experiment.priority for trial in audit.trials]
+    assert (audit.outcome, [answer.status for answer in audit.answers()]) == ("pass", ["pass"])
+    assert priorities == sorted(priorities)
+    assert set(priorities) == {Priority.EVERY_POINT, Priority.DEPTH}
+
+
+def test_depth_finds_a_bug_of_the_first_iteration_and_it_is_confirmed(audit_of):
+    audit = audit_of(in_the_first_iteration, jobs=2)
+    (bug,) = audit.bugs
+    fields = audits.bug_json(audit, bug)
+    assert (audit.outcome, bug.experiment.priority) == ("fail", Priority.DEPTH)
+    assert (fields["reproduced"], fields["cold"], fields["site"]) == (
+        [3, 3],
+        True,
+        f"train.py:{HANDLER_LINE}",
+    )
+    assert fields["window"].startswith("at 2 points, the first before all_reduce")
+    assert load(bug.reproducer)[0].faults == bug.experiment.faults
+
+
+def test_depth_is_not_needed_for_a_pass(audit_of, monkeypatch):
+    monkeypatch.setattr("faultlab.audit.audit._DEPTH_UNTIL_S", 0)
+    audit = audit_of(in_the_first_iteration, budget_s=None)
+    assert (audit.outcome, all(trial.experiment.is_required for trial in audit.trials)) == ("pass", True)
+
+
+def test_a_failure_that_does_not_show_again_stays_and_its_reproducer_repeats(audit_of):
+    chances = iter([True])
+    (bug,) = audit_of(lambda *_: next(chances, False)).bugs
+    assert audits.confirmation(bug) == "failed in 1 of 3 runs; not from a cold start"
+    assert load(bug.reproducer)[0].repeat == 10
+
+
+def test_points_that_there_was_no_time_for_are_not_tested(audit_of):
+    audit = audit_of(lambda *_: False, budget_s=1e-9)
+    (answer,) = audit.answers()
+    assert (audit.outcome, answer.status, audit.trials) == ("invalid", "not tested", [])
+    assert "not reached in time" in answer.detail
