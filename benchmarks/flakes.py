@@ -12,8 +12,8 @@ from benchmarks.table import Row, finish
 from benchmarks.warm import cpu_s
 from faultlab.harness.processes import pool
 from faultlab.protocol.existing_tests import Request
-from faultlab.search.flakes.pauses import Schedules
-from faultlab.search.flakes.runs import ExistingTest, Mode, Runner
+from faultlab.search.flakes.job import ExistingTest, Mode, PytestJob, Suite
+from faultlab.search.flakes.pauses import Pauses
 
 TEST = """
 import torch
@@ -55,18 +55,18 @@ def row(ranks: int, folder: Path) -> Row:
     (file := root / "test_sums.py").write_text(TEST.format(ranks=ranks))
     names = ["Sums", "test_sums"]
     request = Request(str(file), names, names, [], ["pytest"], str(root), False, str(root), {}, None)
-    test, runner = ExistingTest("test_sums", request), Runner(folder / "runs", 0)
+    job = PytestJob(ExistingTest("test_sums", request), Suite(folder / "runs", 0))
     plain_run(file)  # writes the bytecode, as collecting does
     started = time.perf_counter()
-    survey = runner.run(test, Mode())
-    schedules = iter(Schedules(survey, 0).systematic())
-    runner.run(test, Mode(), next(schedules))
+    survey = job.run_pytest(Mode())
+    schedules = iter(Pauses(survey, 0).systematic())
+    job.run_pytest(Mode(), next(schedules))
     first_s = time.perf_counter() - started
 
     def further_run() -> tuple[float, float]:
         started, used = time.perf_counter(), cpu_s()
-        result = runner.run(test, Mode(), next(schedules))
-        runner.discard(result)
+        result = job.run_pytest(Mode(), next(schedules))
+        job.discard(result)
         assert (result.outcome, result.has_fired) == ("passed", True), result.exception
         return time.perf_counter() - started, cpu_s() - used
 

@@ -187,7 +187,7 @@ def reproducer(run: Run, symptom: Symptom) -> Scenario:
     """Return a scenario that expects only what the symptom is about, so that it passes once that is fixed."""
     checks, scenario = {finding.check for finding in symptom.findings}, run.scenario
     launches = scenario.written_launches()
-    expects = [launch.expect._given() for launch in launches]
+    expects = [launch.expect.given_keys() for launch in launches]
     faulty = min(faulty_launch(run).number, len(launches)) - 1
     if launches[faulty].faults or checks:
         needless = [key for key, check in CHECK_OF.items() if check not in checks]
@@ -199,7 +199,8 @@ def reproducer(run: Run, symptom: Symptom) -> Scenario:
             expect["ignore"] = list(dict.fromkeys([*launch.expect.ignore, "outcome"]))
     expects[faulty].update(symptom.expect)
     then = [
-        entry._given() | {"expect": expect} for entry, expect in zip(scenario.then, expects[1:], strict=True)
+        entry.given_keys() | {"expect": expect}
+        for entry, expect in zip(scenario.then, expects[1:], strict=True)
     ]
     keys: dict[str, Any] = {"expect": expects[0], "then": then or None}
     return scenario.replace(**keys)

@@ -6,8 +6,7 @@ import pytest
 
 from faultlab.scenario import Fault
 from faultlab.search.arrivals import arrivals_of
-from faultlab.search.flakes import pauses
-from faultlab.search.flakes.pauses import Schedules
+from faultlab.search.flakes.pauses import Pauses, has_used_up_a_timeout
 from faultlab.search.flakes.races import race_in
 from faultlab.search.flakes.runs import exception_in, site_in
 from faultlab.search.scope import Scope
@@ -44,7 +43,7 @@ def test_an_idle_rank_races_by_being_first_to_the_next_collective():
     story.go_on(0, held)
     story.call(1, "all_gather", line=19)
     result = result_of(story, "failed", (Fault(do="hold", rank=0, at="init"),))
-    assert race_in(result, Schedules(result_of(Story(2), "passed"), 0)).early.site.line == 19
+    assert race_in(result, Pauses(result_of(Story(2), "passed"), 0)).early.site.line == 19
 
 
 def timing_out(paused_s):
@@ -62,11 +61,11 @@ def timing_out(paused_s):
 
 @pytest.mark.parametrize(("paused_s", "is_tripped"), [(1.0, True), (0.01, False)])
 def test_a_timeout_counts_only_if_the_pause_did_not_use_it_up(paused_s, is_tripped):
-    assert pauses.is_tripped(timing_out(paused_s), result_of(Story(2), "passed")) is is_tripped
+    assert has_used_up_a_timeout(timing_out(paused_s), result_of(Story(2), "passed")) is is_tripped
 
 
 def test_a_timeout_that_the_test_expects_excuses_no_failure():
-    assert not pauses.is_tripped(timing_out(1.0), timing_out(0))
+    assert not has_used_up_a_timeout(timing_out(1.0), timing_out(0))
 
 
 def test_a_timeout_in_a_wait_that_was_not_observed_is_known_by_its_error():
@@ -75,14 +74,14 @@ def test_a_timeout_in_a_wait_that_was_not_observed_is_known_by_its_error():
     story.sleep(1.5)
     story.go_on(0, call)
     survey = result_of(Story(2), "passed")
-    assert pauses.is_tripped(result_of(story, "failed", text=TIMED_OUT), survey)
-    assert not pauses.is_tripped(result_of(story, "failed"), survey)
+    assert has_used_up_a_timeout(result_of(story, "failed", text=TIMED_OUT), survey)
+    assert not has_used_up_a_timeout(result_of(story, "failed"), survey)
 
 
 def test_delays_come_near_a_short_timeout_and_no_pause_reaches_it():
     story = Story(2, timeout=1)
     story.collective("barrier")
-    schedules = Schedules(result_of(story, "passed"), 0)
+    schedules = Pauses(result_of(story, "passed"), 0)
     faults = [
         fault for schedule in (*schedules.systematic(), next(schedules.combinations())) for fault in schedule
     ]
@@ -99,7 +98,7 @@ def test_the_race_is_with_what_follows_the_barrier_and_not_with_what_it_orders()
     story.call(0, "remove:/shared", line=40)
     story.go_on(0, read)
     result = result_of(story, "failed", (Fault(do="hold", rank=1, at="read:*/data"),))
-    race = race_in(result, Schedules(result_of(Story(2), "passed"), 0))
+    race = race_in(result, Pauses(result_of(Story(2), "passed"), 0))
     assert (race.firing.call.site.line, race.early.site.line) == (20, 40)
 
 
@@ -107,7 +106,7 @@ def test_iterations_that_were_merged_are_tried_among_the_combinations():
     story = Story(2)
     for _ in range(5):
         story.collective("barrier")
-    schedules = Schedules(result_of(story, "passed"), 0)
+    schedules = Pauses(result_of(story, "passed"), 0)
     assert {fault.nth for (fault,) in schedules.systematic()} == {1, 3, 5}
     assert {faults[0].nth for faults in itertools.islice(schedules.further(), 8) if len(faults) == 1} == {
         2,
@@ -119,7 +118,7 @@ def test_a_spawned_ranks_arrivals_count_from_the_start_at_which_it_became_a_rank
     story = Story(1, init=False)
     for op in ("start", "store.set", "start", "store.set"):
         story.call(0, op)
-    arrivals = arrivals_of(result_of(story, "passed").run, Scope(("hold",)))
+    arrivals = arrivals_of(result_of(story, "passed"), Scope(("hold",)))
     assert [(arrival.at, arrival.nth) for arrival in arrivals] == [("start", 1), ("store.set", 1)]
 
 
@@ -129,5 +128,5 @@ def test_a_hold_outlasts_the_sleep_of_another_rank(slept_s, hold_s):
     sleep = story.call(1, "call:time.sleep", thread=1001)
     story.sleep(slept_s)
     story.emit("done", 1, call=sleep.n)
-    (first,) = Schedules(result_of(story, "passed"), 0).systematic()[0]
+    (first,) = Pauses(result_of(story, "passed"), 0).systematic()[0]
     assert (first.do, first.duration) == ("hold", hold_s)

@@ -57,7 +57,7 @@ def test_under_xdist_a_flake_is_found_and_replayed_and_the_others_keep_their_out
     result.stdout.fnmatch_lines(
         [
             "flaky: FileNotFoundError: * (on rank 1)",
-            "  rank 0 is late * its write of it's ?1?::é at races.py:*",
+            "  rank 0 was paused * its write of it's ?1?::é at races.py:*",
             "  rank 1 meanwhile fails in its read of it's ?1?::é at races.py:*",
             "  a delay of * there is enough*",
             "  with the schedule: * runs failed; it also failed with real spawn",
@@ -74,7 +74,10 @@ def test_under_xdist_a_flake_is_found_and_replayed_and_the_others_keep_their_out
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "said"),
-    [("test_deadlock", "  rank 0 is late *"), ("test_pytest_does_not_join", "*--fault-inject '{do: delay*")],
+    [
+        ("test_deadlock", "  rank 0 was paused *"),
+        ("test_pytest_does_not_join", "*--fault-inject '{do: delay*"),
+    ],
 )
 def test_races_that_show_as_a_long_wait_or_in_pytests_process(project, name, said):
     result = project.runpytest_subprocess(f"races.py::{name}", "--fault-flakes", "5min")

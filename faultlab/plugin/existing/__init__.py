@@ -1,4 +1,8 @@
-"""`--fault-flakes` and `--fault-inject`: tests that know nothing of faultlab, and start their own ranks."""
+"""Implements `--fault-flakes` and `--fault-inject`, for tests that start their own ranks.
+
+Such a test does not run in this pytest. Each run of it is a pytest of its own, and `outcomes` hands the
+result to this one as ordinary test reports.
+"""
 
 from __future__ import annotations
 
@@ -12,14 +16,14 @@ from faultlab.plugin import collection, options
 from faultlab.plugin.exchange import attachment_in
 from faultlab.plugin.existing import outcomes, requests, summary
 from faultlab.scenario import Fault, ScenarioError, build, parse_fault
-from faultlab.search.flakes.budget import Budget
-from faultlab.search.flakes.runs import Runner
+from faultlab.search.flakes.job import PytestJob, Suite
 from faultlab.search.flakes.search import FlakeSearch
+from faultlab.search.flakes.turns import Turns
 from faultlab.search.scope import parse_budget
 
 
 class ExistingTests:
-    """The plugin's part that exists only with one of the two options."""
+    """The hooks that are registered only if one of the two options is given."""
 
     NAME = "faultlab-existing-tests"
 
@@ -28,19 +32,19 @@ class ExistingTests:
         self._option = "--fault-inject" if config.getoption("fault_inject") else "--fault-flakes"
         self._workers: int = getattr(config, "workerinput", {}).get("workercount", 0)
         self._faults: tuple[Fault, ...] = ()
-        self._waiting: dict[pytest.Item, None] = {}  # the tests that this plugin has yet to run, in order
+        self._waiting: dict[pytest.Item, None] = {}  # This plugin has yet to run these tests, in order.
         self._taken = 0
         self._unfinished: dict[FlakeSearch, pytest.Item] = {}
         self._entries: list[summary.Entry] = []
-        self._remarks: dict[str | None, list[str]] = {}  # the latest of each xdist worker
+        self._remarks: dict[str | None, list[str]] = {}  # These are the latest of each xdist worker.
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
         config = self._config
-        self._runner = Runner(
+        self._suite = Suite(
             options.out_folder(config), options.session_seed(config), options.sandbox_flags(config)
         )
-        config.add_cleanup(self._runner.close)
+        config.add_cleanup(self._suite.close)
         budget, texts = config.getoption("fault_flakes"), config.getoption("fault_inject")
         if texts and budget is not None:
             options.refuse("--fault-inject replays what --fault-flakes has found; give one of the two")
@@ -49,34 +53,33 @@ class ExistingTests:
         try:
             if texts:
                 faults = [parse_fault(text) for text in texts]
-                self._faults = build({"name": "t", "command": "pytest", "faults": faults}, here=Path())[
-                    0
-                ].faults
+                (validated,) = build({"name": "t", "command": "pytest", "faults": faults}, here=Path())
+                self._faults = validated.faults
             else:
-                self._budget = Budget(parse_budget(budget), self._runner)
+                self._turns = Turns(parse_budget(budget), self._suite)
         except ScenarioError as error:
             options.refuse(f"bad {self._option}:\n{error}")
 
     def pytest_report_header(self) -> str | None:
         if requests.is_further_rank():
             return f"faultlab: this rank runs no tests, as rank 0 makes all the runs of {self._option}"
-        return None if self._faults else f"faultlab: --fault-seed {self._runner.seed}"
+        return None if self._faults else f"faultlab: --fault-seed {self._suite.seed}"
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self._waiting = dict.fromkeys(item for item in session.items if not collection.is_faultlabs(item))
         if session.items and not (self._waiting or session.testsfailed):
-            remedy = "give them `faults`, or --fault-scenario" if self._faults else "use --fault-hunt"
+            hint = "give them `faults`, or --fault-scenario" if self._faults else "use --fault-hunt"
             options.refuse(
                 f"{self._option} is for tests that start their own ranks, and faultlab starts those of "
-                f"every selected test; {remedy}"
+                f"every selected test; {hint}"
             )
         if self._config.pluginmanager.hasplugin("timeout"):
-            for item in self._waiting:  # pytest-timeout is to time each run, and not the search
+            for item in self._waiting:  # pytest-timeout should time each run, and not the whole search.
                 item.add_marker(pytest.mark.timeout(0), append=False)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool | None:
-        """Without xdist all tests are known, so their searches can take turns."""
+        """Let the searches of all tests take turns. That is possible only without xdist."""
         config = self._config
         stops = session.testsfailed and not config.getoption("continue_on_collection_errors")
         if self._workers or not self._waiting or stops or config.getoption("collectonly"):
@@ -93,7 +96,7 @@ class ExistingTests:
             _stop_if_asked(session)
         requests.finish_early(session)
         for search in self._spend(searches):
-            if not outcomes.report_search(searches[search], search, self._runner):
+            if not outcomes.report_search(searches[search], search):
                 searches[search].ihook.pytest_runtest_protocol(item=searches[search], nextitem=None)
             _stop_if_asked(session)
         return True
@@ -108,12 +111,13 @@ class ExistingTests:
             requests.finish_early(item.session)
         self._taken += 1
         if self._faults:
-            outcomes.inject(item, self._runner, self._faults)
+            outcomes.inject(item, self._suite, self._faults)
         else:
             (search,) = self._spend({self._search_of(item): item}, self._share_of(item, nextitem))
-            if not outcomes.report_search(item, search, self._runner):
+            if not outcomes.report_search(item, search):
                 return None
-        item.session._setupstate.teardown_exact(None)  # what a test that ran in this process has left for it
+        # An earlier test that ran in this process may have left fixtures set up for this one.
+        item.session._setupstate.teardown_exact(None)
         return True
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
@@ -123,11 +127,11 @@ class ExistingTests:
             self._remarks[getattr(report, "worker_id", None)] = remarks
 
     def pytest_keyboard_interrupt(self) -> None:
-        """The summary then has what was found so far."""
+        """Put what was found so far into the summary."""
         for search in self._unfinished:
             search.conclude(interrupted=True)
             self._entries.append(summary.entry_of(search, whole=True))
-        self._remarks[None] = summary.remarks_of(self._runner)
+        self._remarks[None] = summary.remarks_of(self._suite)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if self._entries and not self._workers:
@@ -138,16 +142,16 @@ class ExistingTests:
                 terminalreporter.line(line)
 
     def _search_of(self, item: pytest.Item) -> FlakeSearch:
-        return FlakeSearch(requests.test_of(item), self._runner)
+        return FlakeSearch(PytestJob(requests.test_of(item), self._suite))
 
     def _spend(self, searches: dict[FlakeSearch, pytest.Item], share: float = 1.0) -> Iterator[FlakeSearch]:
         self._unfinished = dict(searches)
-        for search in self._budget.spend(list(searches), share):
+        for search in self._turns.spend(list(searches), share):
             del self._unfinished[search]
             yield search
 
     def _share_of(self, item: pytest.Item, nextitem: pytest.Item | None) -> float:
-        """An xdist worker is told only of its next test, so it assumes an even split of the rest."""
+        """Return a test's share of the time. An xdist worker has to assume an even split of the rest."""
         tests = list(self._waiting)
         later = (len(tests) - tests.index(item) - 1) / self._workers
         return 1 / (1 + max(1, later, len(tests) / self._workers - self._taken)) if nextitem else 1.0

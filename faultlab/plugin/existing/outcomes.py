@@ -14,27 +14,30 @@ from faultlab.plugin.options import with_own_flags
 from faultlab.report.terminal import flakes
 from faultlab.report.terminal.cases import publish
 from faultlab.report.text import printable
-from faultlab.search.flakes.runs import Mode, Result, Runner, Schedule
+from faultlab.search.flakes.job import Mode, PytestJob, Suite
+from faultlab.search.flakes.runs import PytestRun, Schedule
 from faultlab.search.flakes.search import FlakeSearch
 from faultlab.search.outcomes import describe_rate
 
 
-def report_search(item: pytest.Item, search: FlakeSearch, runner: Runner) -> bool:
-    """False if no other process could run the test, so that this one has to."""
-    attachment_of(item).update(existing=list(summary.entry_of(search)), remarks=summary.remarks_of(runner))
-    own = search.own
+def report_search(item: pytest.Item, search: FlakeSearch) -> bool:
+    """Report a search as the test's outcome. Return False if no other pytest could run the test."""
+    attachment_of(item).update(
+        existing=list(summary.entry_of(search)), remarks=summary.remarks_of(search.job.suite)
+    )
+    survey = search.job.survey
     if shown := search.shown:
-        if search.find:
+        if search.planner.find:
             item.user_properties.append(
-                ("faultlab_replay", printable(flakes.replay_of(search, search.find.schedule)))
+                ("faultlab_replay", printable(flakes.replay_of(search, search.planner.find)))
             )
         _fail(item, flakes.describe_failure(search), shown)
     elif search.verdict == "broken":
-        _log(item, _made_up(item, "failed", printable(f"faultlab broke: {search.reason}")))
-    elif own and own.outcome == "failed" and not own.details:
-        _fail(item, [own.exception], own)
-    elif own and own.outcome in ("passed", "failed", "skipped"):
-        _log(item, _own_reports(item, own))
+        _log(item, _reports_with(item, "failed", printable(f"faultlab broke: {search.reason}")))
+    elif survey and survey.outcome == "failed" and not survey.details:
+        _fail(item, [survey.exception], survey)
+    elif survey and survey.outcome in ("passed", "failed", "skipped"):
+        _log(item, _reports_from(item, survey))
     elif search.verdict == "not searched" and not requests.is_under_torchrun():
         return False
     else:
@@ -42,43 +45,43 @@ def report_search(item: pytest.Item, search: FlakeSearch, runner: Runner) -> boo
             summary.reason_of(search) or "no time was left; give --fault-flakes more, or select fewer tests"
         )
         place = str(item.path), (item.location[1] or 0) + 1
-        _log(item, _made_up(item, "skipped", (*place, printable(f"Skipped: faultlab: {reason}"))))
+        _log(item, _reports_with(item, "skipped", (*place, printable(f"Skipped: faultlab: {reason}"))))
     return True
 
 
-def inject(item: pytest.Item, runner: Runner, faults: Schedule) -> None:
+def inject(item: pytest.Item, suite: Suite, faults: Schedule) -> None:
     """Run the test with the faults, in a private copy. As with `faultlab run`, a single run is cold."""
-    test, runs = requests.test_of(item), item.config.getoption("fault_repeat") or 1
+    job = PytestJob(requests.test_of(item), suite)
+    runs = item.config.getoption("fault_repeat") or 1
     first_bad, failures, fired, refused = None, 0, 0, 0
     mode = Mode(warm=runs > 1, code_from_copy=True)
     for _ in range(runs):
-        result = runner.run(test, mode, faults, survey=False)
-        if result.outcome == "not run" and result.run.verdict != "error" and mode.code_from_copy:
-            runner.discard(
-                result
-            )  # an installed package may keep the test from being collected from the copy
+        run = job.run_pytest(mode, faults, survey=False)
+        if run.outcome == "not run" and run.verdict != "error" and mode.code_from_copy:
+            # An installed package may keep the test from being collected from the copy.
+            job.discard(run)
             mode = replace(mode, code_from_copy=False)
-            result = runner.run(test, mode, faults, survey=False)
-        has_fired = bool(result.run.history.launches) and not _doubts(result) and result.outcome != "refused"
+            run = job.run_pytest(mode, faults, survey=False)
+        has_fired = bool(run.history.launches) and not _why_not_fired(run) and run.outcome != "refused"
         fired += has_fired
-        refused += result.outcome == "refused"
-        failures += has_fired and result.outcome == "failed"
-        if not first_bad and result.outcome != "skipped" and not (has_fired and result.outcome == "passed"):
-            first_bad = result
+        refused += run.outcome == "refused"
+        failures += has_fired and run.outcome == "failed"
+        if not first_bad and run.outcome != "skipped" and not (has_fired and run.outcome == "passed"):
+            first_bad = run
         else:
-            runner.discard(result)
-        if result.outcome in ("skipped", "not run"):
+            job.discard(run)
+        if run.outcome in ("skipped", "not run"):
             break
-    notes = flakes.findings(result) if not first_bad and result.outcome == "passed" else []
-    entry = summary.Entry(test.name, "injected", "", notes)
-    attachment_of(item).update(existing=list(entry), remarks=summary.remarks_of(runner))
+    notes = flakes.findings(run) if not first_bad and run.outcome == "passed" else []
+    entry = summary.Entry(job.test.name, "injected", "", notes)
+    attachment_of(item).update(existing=list(entry), remarks=summary.remarks_of(suite))
     if not first_bad:
-        _log(item, _own_reports(item, result))
+        _log(item, _reports_from(item, run))
         return
     lines = [] if first_bad.outcome == "passed" else [first_bad.exception]
     if first_bad.outcome == "refused":
         lines = [with_own_flags(first_bad.exception)]
-    lines += _doubts(first_bad) if first_bad.outcome not in ("not run", "refused") else []
+    lines += _why_not_fired(first_bad) if first_bad.outcome not in ("not run", "refused") else []
     if runs > 1 and fired:
         lines.append(f"with the faults, {describe_rate(failures, fired)}")
         if unfired := runs - fired - refused:
@@ -92,30 +95,29 @@ def note_left_alone(item: pytest.Item) -> None:
     attachment_of(item)["existing"] = list(summary.Entry(requests.name_of(item), "faultlab's", "", []))
 
 
-def _doubts(result: Result) -> list[str]:
-    """Why the faults did not take place as written."""
-    launch = result.launch
-    unfired = [*launch.blind, *fault_checks.never_fired(result.run.scenario, launch)]
+def _why_not_fired(run: PytestRun) -> list[str]:
+    """Return the reasons why the faults did not take place as written."""
+    launch = run.launch
+    unfired = [*launch.blind, *fault_checks.never_fired(run.scenario, launch)]
     if unfired and not launch.ranks:
-        return [f"{unfired[0].rpartition(': ')[0] or unfired[0]}: the test started no ranks"]
+        return [f"the fault {run.scenario.faults[0].describe()} never fired: the test started no ranks"]
     return unfired
 
 
-def _fail(item: pytest.Item, lines: list[str], result: Result) -> None:
-    if page := publish(result.run):
+def _fail(item: pytest.Item, lines: list[str], run: PytestRun) -> None:
+    if page := publish(run):
         lines = [*lines, f"  report: {page}"]
         item.user_properties.append(("faultlab_report", printable(str(page))))
         attachment_of(item)["folders"].append(str(page.parent))
-    text = printable("\n".join([*lines, "", result.details]).rstrip())
-    reports = _made_up(item, "failed", text)
-    reports[1].duration = result.run.seconds
-    reports[1].sections = [
-        (name, content) for its in result.reports[-1:] for name, content in its["sections"]
-    ]
+    text = printable("\n".join([*lines, "", run.details]).rstrip())
+    reports = _reports_with(item, "failed", text)
+    reports[1].duration = run.seconds
+    if run.reports:
+        reports[1].sections = [(name, content) for name, content in run.reports[-1]["sections"]]
     _log(item, reports)
 
 
-def _made_up(
+def _reports_with(
     item: pytest.Item, outcome: Literal["failed", "skipped"], longrepr: Any
 ) -> list[pytest.TestReport]:
     keywords: dict[str, Literal[1]] = dict.fromkeys(item.keywords, 1)
@@ -126,11 +128,11 @@ def _made_up(
     ]
 
 
-def _own_reports(item: pytest.Item, result: Result) -> list[pytest.TestReport]:
+def _reports_from(item: pytest.Item, run: PytestRun) -> list[pytest.TestReport]:
     reports = []
-    for data in result.reports:
+    for data in run.reports:
         data = data | {"nodeid": item.nodeid, "location": item.location}
-        if isinstance(data["longrepr"], list):  # of a skip. JSON has no tuples
+        if isinstance(data["longrepr"], list):  # A skip has a tuple there, which JSON lacks.
             data["longrepr"] = tuple(data["longrepr"])
         data["sections"] = list(map(tuple, data["sections"]))
         reports.append(item.config.hook.pytest_report_from_serializable(config=item.config, data=data))

@@ -1,7 +1,4 @@
-"""Describes a test so that another pytest can run it as this one would.
-
-Ends the processes that a conftest has started for the whole session, such as a Pool of ranks.
-"""
+"""Describes a test so that another pytest can run it as this one would, and clears the way for it."""
 
 from __future__ import annotations
 
@@ -13,7 +10,7 @@ import pytest
 
 from faultlab.adapters.torchrun import PLACEMENT_VARIABLES, is_torchrun_worker
 from faultlab.protocol.existing_tests import Request, names_of
-from faultlab.search.flakes.runs import ExistingTest
+from faultlab.search.flakes.job import ExistingTest
 from faultlab.system import linux
 
 _OF_A_WORKER = ("workerid", "workercount", "testrunuid", "mainargv")
@@ -25,6 +22,7 @@ def test_of(item: pytest.Item) -> ExistingTest:
     is_plain = isinstance(item, pytest.Function) and not any(
         "[" in name or "::" in name for name in names[:-1]
     )
+    placement = {name: os.environ[name] for name in PLACEMENT_VARIABLES if name in os.environ}
     request = Request(
         file=str(item.path),
         names=names,
@@ -34,16 +32,14 @@ def test_of(item: pytest.Item) -> ExistingTest:
         cwd=str(cwd),
         imports_from_cwd=str(cwd) in sys.path or "" in sys.path,
         root=str(config.rootpath if cwd.is_relative_to(config.rootpath) else cwd),
-        env={}
-        if _processes()
-        else {name: os.environ[name] for name in PLACEMENT_VARIABLES if name in os.environ},
+        env={} if _processes() else placement,
         worker=worker and {name: worker[name] for name in _OF_A_WORKER if name in worker},
     )
     return ExistingTest(name_of(item), request, _processes())
 
 
 def name_of(item: pytest.Item) -> str:
-    """As an argument of pytest in the current folder."""
+    """Return the test's name as an argument of pytest in the current folder."""
     return "::".join([os.path.relpath(item.path, item.config.invocation_params.dir), *names_of(item)])
 
 
@@ -70,7 +66,10 @@ def problem_with_torchrun() -> str | None:
 
 
 def finish_early(session: pytest.Session) -> None:
-    """Each run starts its own, and these would hold the ports that those need."""
+    """End the processes that a conftest has started for the whole session, such as a Pool of ranks.
+
+    Each run starts its own, and these would hold the ports that it needs.
+    """
     if not linux.children(os.getpid()):
         return
     arguments = {"session": session, "exitstatus": pytest.ExitCode.OK}

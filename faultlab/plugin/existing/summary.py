@@ -1,4 +1,4 @@
-"""The end of the session: what was found, and which tests were not searched or not to the end."""
+"""Writes the session's summary: what was found, and which tests were not searched, or not to the end."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import NamedTuple
 from faultlab.plugin.options import with_own_flags
 from faultlab.report.terminal import flakes
 from faultlab.report.text import printable, with_warnings
-from faultlab.search.flakes.runs import Runner
+from faultlab.search.flakes.job import Suite
 from faultlab.search.flakes.search import FlakeSearch
 from faultlab.wording import counted
 
@@ -29,7 +29,7 @@ _HEADINGS = {
 
 
 class Entry(NamedTuple):
-    """Plain data, as it may come from an xdist worker."""
+    """One test in the summary. It is plain data, so that an xdist worker can send it."""
 
     name: str
     kind: str
@@ -38,18 +38,20 @@ class Entry(NamedTuple):
 
 
 def entry_of(search: FlakeSearch, *, whole: bool = False) -> Entry:
-    """With `whole`, it holds what would otherwise be in the test's own report."""
-    name, kind = search.test.name, search.verdict
+    """Return a test's entry. With `whole`, it holds what would otherwise be in the test's own report."""
+    name, kind = search.job.test.name, search.verdict
     if search.shown:
-        first, *rest = flakes.describe_failure(search)
-        lines = [line.strip() for line in rest if whole or line.startswith("  replay")]
-        return Entry(name, kind, first.partition(": ")[2], lines)
+        find = search.planner.find
+        lines = [f"replay: {flakes.replay_of(search, find)}"] if find else []
+        if whole:
+            lines = [line.strip() for line in flakes.describe_failure(search)[1:]]
+        return Entry(name, kind, search.shown.exception, lines)
     if kind != "searched":
         return Entry(name, kind, reason_of(search), [])
     notes = [f"note: {note}" for note in flakes.notes(search)]
-    if not (search.tried or search.missed) and search.planned:
+    if not (search.planner.tried or search.planner.missed) and search.planner.planned:
         return Entry(name, "no time", "it passed once, with no fault", notes)
-    is_whole = search.tried == search.planned > 0
+    is_whole = search.planner.tried == search.planner.planned > 0
     return Entry(name, "searched" if is_whole else "unfinished", flakes.coverage(search), notes)
 
 
@@ -58,9 +60,9 @@ def reason_of(search: FlakeSearch) -> str:
     return with_own_flags(search.reason) if search.verdict == "refused" else search.reason
 
 
-def remarks_of(runner: Runner) -> list[str]:
-    """Return what the sandbox has refused in all of a runner's runs so far, and where those have worked."""
-    return list(map(printable, with_warnings(runner.notes(), list(map(with_own_flags, runner.warnings())))))
+def remarks_of(suite: Suite) -> list[str]:
+    """Return what the sandbox has refused in all of a suite's runs so far, and where those have worked."""
+    return list(map(printable, with_warnings(suite.notes(), list(map(with_own_flags, suite.warnings())))))
 
 
 def lines(entries: list[Entry], option: str, is_verbose: bool) -> Iterator[str]:
@@ -69,7 +71,9 @@ def lines(entries: list[Entry], option: str, is_verbose: bool) -> Iterator[str]:
             continue
         yield f"{counted(len(alike), 'test')}: {heading}"
         # A long list is cut short, but never at the cost of a find or a note.
-        shown = [one for index, one in enumerate(alike) if index < _MOST_LISTED or one.lines or is_verbose]
+        shown = [
+            entry for index, entry in enumerate(alike) if index < _MOST_LISTED or entry.lines or is_verbose
+        ]
         for entry in shown:
             yield printable(f"  {entry.name}: {entry.remark}" if entry.remark else f"  {entry.name}")
             yield from (printable(f"    {line}") for line in entry.lines)

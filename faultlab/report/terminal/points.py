@@ -1,4 +1,4 @@
-"""The points that a run reached, by rank, with counts and source lines."""
+"""Describes the points that a run reached, by rank, with counts and source lines."""
 
 from __future__ import annotations
 
@@ -17,10 +17,10 @@ _MOST_SITES = 3
 
 
 def _reached(process: Process) -> dict[str, Counter[str]]:
-    """Each point, in the order first reached, with its count at each source line."""
+    """Count the arrivals at each point and source line. Points are in the order of their first arrival."""
     points: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for call in calls_as_rank(process):
-        if call.op != "connect":  # a wait, but no point
+        if call.op != "connect":  # Connecting is a wait, but not a point.
             points[call.op][source_text(call.site, call.library)] += 1
     return points
 
@@ -55,7 +55,7 @@ def describe_points(run: Run) -> Text:
 
 
 def _tables(launch: Launch) -> Iterator[Text]:
-    """Processes that reached the same share one table."""
+    """Yield one table for each group of processes that reached the same points."""
     alike: defaultdict[tuple[str, tuple[tuple[str, int, str], ...]], list[Process]] = defaultdict(list)
     for process in launch.processes:
         rows = tuple(

@@ -1,1 +1,6 @@
-"""Existing tests, which start their own ranks: running one, and looking for timing that fails it."""
+"""Looks for harmless timing that makes an existing pytest test fail. This is `--fault-flakes`.
+
+`job` runs one test in a pytest of its own, and `runs` reads the test's outcome from such a run. `pauses`
+lists the schedules to try, and `search` tries them and proves what it finds. `races` names the two lines
+that race. `turns` shares the session's time among the tests.
+"""

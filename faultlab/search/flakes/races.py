@@ -13,27 +13,27 @@ from faultlab.protocol.points import COLLECTIVES, covers, path_of
 from faultlab.sandbox.paths import is_within
 from faultlab.scenario.placeholders import literal
 from faultlab.search.arrivals import Arrival
-from faultlab.search.flakes.pauses import Schedules
-from faultlab.search.flakes.runs import Result
+from faultlab.search.flakes.pauses import Pauses
+from faultlab.search.flakes.runs import PytestRun
 
 _JOINT = COLLECTIVES | {"init"}
-_MOST_CALLS = 200  # of each side, that are compared
+_MOST_CALLS = 200  # Only this many calls of each side are compared, since each is compared with each.
 
 
 class Race(NamedTuple):
     firing: Firing
     when: str
-    late: Call | None  # what the pause put off, if that is known and is not its own point
-    early: Call | None  # what overtook it
-    failed: Process | None = None  # in place of `early`: the rank that raised meanwhile
+    late: Call | None  # The pause delayed this call, which is not the paused point itself.
+    early: Call | None  # This call overtook it.
+    failed: Process | None = None  # If no such call is known, this rank raised an error meanwhile.
 
 
-def race_in(result: Result, schedules: Schedules) -> Race | None:
-    """That of the last pause."""
-    launch = result.launch
+def race_in(run: PytestRun, pauses: Pauses) -> Race | None:
+    """Explain the last pause of a failed run. The strongest evidence is two calls on one file or key."""
+    launch = run.launch
     if not (launch.firings and (paused := (firing := launch.firings[-1]).call)):
         return None
-    fault, until = result.schedule[firing.index], firing.until or launch.end
+    fault, until = run.scenario.faults[firing.index], firing.until or launch.end
     meanwhile = _unordered(launch, firing, until)
     first = paused.t if fault.when == "before" else firing.t
     later = [call for call in paused.process.calls if call.t >= first and call.thread == firing.thread]
@@ -41,40 +41,40 @@ def race_in(result: Result, schedules: Schedules) -> Race | None:
         later.insert(0, paused)
     for late, early in _conflicts(later, meanwhile):
         return Race(firing, fault.when, None if late is paused else late, early)
-    due = schedules.files_due(fault)  # the rank may have been ended before it got any further
+    due = pauses.files_due(fault)  # The rank may have been ended before it got to these.
     for arrival in due:
         if other := next((call for call in meanwhile if _may_touch(arrival, call)), None):
-            return Race(firing, fault.when, schedules.call_of(arrival), other)
-    late_call = schedules.call_of(due[0]) if due and not path_of(paused.op) else None
+            return Race(firing, fault.when, pauses.call_of(arrival), other)
+    late_call = pauses.call_of(due[0]) if due and not path_of(paused.op) else None
     for rank in launch.ranks:
         if rank is not paused.process and rank.error and rank.error.site and not rank.error.origin:
             return Race(firing, fault.when, late_call, None, rank)
     of_ranks = [
         call for call in meanwhile if call.process.role == "rank" and (call.done or until) >= firing.t
     ]
-    telling = [
+    in_users_code = [
         call
         for call in of_ranks or meanwhile
         if call.site and is_users(call.site.file) and call.op not in ("start", "exit")
     ]
-    sleeps = [call for call in telling if call.op == SLEEP]
+    sleeps = [call for call in in_users_code if call.op == SLEEP]
     # An idle rank, as in a Pool, can only be first to the next piece of work.
     afterwards = (call for call in _unordered(launch, firing, launch.end) if call.process.role == "rank")
-    overtaking = next(reversed(sleeps or telling or of_ranks), None) or next(afterwards, None)
+    overtaking = next(reversed(sleeps or in_users_code or of_ranks), None) or next(afterwards, None)
     return Race(firing, fault.when, late_call, overtaking)
 
 
 def _unordered(launch: Launch, firing: Firing, until: float) -> list[Call]:
-    """The calls of other threads since the last collective that the paused rank has completed."""
-    own = (wait for wait in launch.waits if wait.process is firing.process and wait.op in _JOINT)
-    left = max((wait.end for wait in own if wait.end and wait.end <= firing.t), default=0.0)
+    """Return the calls of other threads since the last collective that the paused rank has completed."""
+    joint = (wait for wait in launch.waits if wait.process is firing.process and wait.op in _JOINT)
+    left = max((wait.end for wait in joint if wait.end and wait.end <= firing.t), default=0.0)
     since = {call.process: call.t for call in launch.calls if call.op in _JOINT and call.t <= left}
     others = (call for call in launch.calls if call.thread != firing.thread and call.parent is None)
     return [call for call in others if since.get(call.process, left) < call.t <= until]
 
 
 def _conflicts(later: list[Call], meanwhile: list[Call]) -> Iterator[tuple[Call, Call]]:
-    """Pairs on one file or key, of which one changes it. Those with an operation that failed come first."""
+    """Yield pairs of calls on one file or key, of which one changes it. Failed calls come first."""
     touching = [[call for call in calls if _names(call)] for calls in (later, meanwhile)]
     pairs = [
         (late, early)

@@ -1,191 +1,279 @@
-"""The search of one test: earlier finds, a pause at each point, and then further ones and combinations."""
+"""Searches one test: its earlier finds first, then a pause at each point, and then combinations of pauses.
+
+A schedule under which the test fails is only a *suspect*, since the test may have failed by chance. It
+becomes the test's *find* at once if it fails in every repeat, and with real spawn, while the test can still
+pass without it. If the time ends with no such schedule, the search settles for the likeliest suspect.
+"""
 
 from __future__ import annotations
 
-import enum
+import math
 import os
 import time
 from collections.abc import Iterator
-from typing import Literal
 
+from faultlab.runner.result import Run
+from faultlab.search.arrivals import changed
+from faultlab.search.confirming import Confirmation
+from faultlab.search.engine import Budget, Planner, Search
 from faultlab.search.examples import Examples
-from faultlab.search.experiments import Experiment
-from faultlab.search.flakes.pauses import Schedules
-from faultlab.search.flakes.proof import Proof, Suspect
-from faultlab.search.flakes.runs import ExistingTest, Result, Runner, Schedule
-from faultlab.search.flakes.survey import survey
-from faultlab.search.flakes.trials import Trials
+from faultlab.search.experiments import Bug, Experiment, Priority, Symptom, Trial
+from faultlab.search.flakes.job import PytestJob
+from faultlab.search.flakes.pauses import Pauses, has_used_up_a_timeout
+from faultlab.search.flakes.runs import PytestRun, Schedule
 
-_LIKELIEST = 8  # pauses, which each test gets before any gets more
-_MOST_UNCONFIRMED = 2  # each costs several cold runs
-_LEAST_LIMIT_S, _SLOWNESS = 30.0, 5  # a run that takes so much longer than the survey hangs
+_LIKELIEST = 8  # Each test gets this many pauses before any test gets more.
+_MOST_UNCONFIRMED = 2  # Each suspect that real spawn does not confirm has cost several cold runs.
+_COLD_TRIES = 2
+_COLD_SLOWNESS = 4  # A hold must outlast the imports and the shutdown of a cold peer.
+_SHORTEST_DELAY_S, _BISECTIONS = 0.005, 4
+_CHANCE = 0.01  # A schedule with no effect may look certain with at most this probability.
+_MOST_REPEATS = 20
 _NOT_REPEATABLE = "it passed at first and then failed in every run, so it may leave something behind"
 
-# "own": it skips, or fails before any rank starts. "failing": it has never passed.
-# "refused": it needs something that the sandbox does not allow.
-Verdict = Literal[
-    "flaky", "failing", "own", "no ranks", "not searched", "refused", "no time", "searched", "broken"
-]
+
+def pytest_run(run: Run) -> PytestRun:
+    assert isinstance(run, PytestRun), "all runs of a PytestJob are"
+    return run
 
 
-class Stage(enum.IntEnum):
-    """What a search is to do next. Lower ones get the time first."""
+class FlakePlanner(Planner):
+    """Tries schedules of pauses on one test, until one of them is proved to make it fail."""
 
-    SURVEY = 0
-    LIKELIEST = 1
-    SYSTEMATIC = 2
-    COMBINATIONS = 3
+    name = "flakes"
+    job: PytestJob
+    pauses: Pauses  # This exists once the search has begun.
 
-
-class FlakeSearch:
-    """`step` until `stage` is None or the time is over, and then `conclude`."""
-
-    schedules: Schedules  # these two exist once the verdict has been "searched"
-    _proof: Proof
-
-    def __init__(self, test: ExistingTest, runner: Runner) -> None:
-        self.test, self.trials = test, Trials(test, runner)
-        self.sandbox = runner.sandbox
-        self.stage: Stage | None = Stage.SURVEY
-        self.verdict: Verdict = "no time"
-        self.reason = ""  # why it was not searched
-        self.own: Result | None = None  # the run without faults whose outcome is the test's
-        self.find: Suspect | None = None
-        self.suspects: list[Suspect] = []
-        self.planned = self.tried = self.missed = self.tripped = self.combined = 0
+    def __init__(self, job: PytestJob) -> None:
+        super().__init__(job)
+        request = job.test.request
+        self.examples = Examples(
+            job.suite.out, f"flakes {os.path.relpath(request.file, request.root)} {request.names}"
+        )
+        self.earlier_finds = self.examples.load()
+        self.suspects: list[Bug] = []
+        self.find: Bug | None = None
+        self.delay_s: tuple[float, float] | None = None  # At the find, one delay passed and the other failed.
+        self.tried = self.missed = 0  # These count the single pauses that fired, and those that did not.
+        self.combined = self.timed_out = 0
         self.proving_s = 0.0
-        file = os.path.relpath(test.request.file, test.request.root)
-        self.examples = Examples(runner.out, f"flakes {file} {test.request.names}")
-        self._earlier = [candidate.faults for candidate in self.examples.load()]
-        self._unproved: list[Suspect] = []
-        self._steps = self._search(runner.seed)
+        self._unproved: list[Bug] = []
+        self._has_fired = False  # This says whether the last experiment's faults fired.
 
-    @property
-    def has_earlier_find(self) -> bool:
-        return bool(self._earlier)
+    def plan(self) -> Iterator[Experiment]:
+        if self.job.survey and not self.job.blocker:
+            self.pauses = Pauses(self.job.survey, self.job.seed)
+            self.planned = len(self.pauses.systematic())
+            for experiment in self._experiments():
+                if self.find:
+                    return
+                yield experiment
 
-    @property
-    def shown(self) -> Result | None:
-        """The run that a failure's report is about."""
-        if self.verdict not in ("flaky", "failing"):
-            return None
-        return self.find.result if self.find else self.trials.failure
+    def judge(self, experiment: Experiment, run: Run) -> Iterator[Symptom]:
+        if self._fails(experiment, run):
+            fired = " ".join(fault.describe() for fault in pytest_run(run).fired)
+            yield Symptom("failure", fired, pytest_run(run).exception)
 
-    def step(self, left_s: float) -> None:
-        """A run, or the few that belong together."""
-        if not self.own:
-            self.trials.limit_s = max(left_s, self.trials.limit_s)
-        self.stage = next(self._steps, None)
-        self.trials.keep_only([self.trials.failure, *(suspect.result for suspect in self.suspects)])
+    def learn(self, trial: Trial, run: Run) -> None:
+        run = pytest_run(run)
+        self._has_fired = run.has_fired and run.outcome not in ("not run", "refused")
+        for bug in trial.bugs:
+            if bug.run is run:
+                bug.experiment = Experiment.of(*run.fired)
+                self.suspects.append(bug)
+                self._unproved.append(bug)
+        if not trial.bugs and run.outcome == "failed" and run.launch.firings:
+            self.timed_out += 1
+        # Until the test has passed once, a failure under a schedule says nothing about that schedule.
+        while self._unproved and self.job.has_passed and self._may_prove():
+            started_s, suspect = time.monotonic(), self._unproved.pop(0)
+            if self._is_certain(suspect):
+                self._found(suspect)
+            if suspect.cold is not None:
+                self.proving_s += time.monotonic() - started_s
 
-    def conclude(self, *, interrupted: bool = False) -> None:
-        """Settles for the likeliest schedule, if none is certain. After an interruption it runs nothing."""
-        self.stage, trials = None, self.trials
-        if self.verdict == "searched" and trials.has_passed and not self.find:
-            self._settle(interrupted)
-        if self.verdict == "searched" and (self.find or trials.failure):
-            if self.find or trials.has_recovered or interrupted:
-                self.verdict = "flaky" if trials.has_passed else "failing"
-            elif trials.has_passed:
-                assert trials.failure
-                self.verdict, self.reason = "not searched", f"{_NOT_REPEATABLE}: {trials.failure.exception}"
-            else:
-                self.verdict = "failing"
-        trials.keep_only([self.shown])
+    def simpler(self, experiment: Experiment) -> Iterator[Experiment]:
+        return (fewer for fewer in experiment.with_one_fault_fewer() if fewer.faults)
 
-    def _settle(self, interrupted: bool) -> None:
-        if self.trials.failure and not interrupted:
-            self.trials.measure_fault_free()
-        untried = [suspect for suspect in self.suspects if suspect.cold is not False]
-        untried.sort(key=lambda suspect: -suspect.rate.failures / suspect.rate.runs)
-        for suspect in untried[:_MOST_UNCONFIRMED]:
-            if suspect.rate.failures > 1 if interrupted else self._proof.is_likely(suspect):
+    def settle(self, *, may_run: bool) -> None:
+        """Take the likeliest suspect as the find, if it fails more often than the test does by itself."""
+        if self.job.failure and may_run:
+            self.job.measure_fault_free()
+        suspects = [suspect for suspect in self.suspects if suspect.cold is not False]
+        suspects.sort(key=lambda suspect: -suspect.rate.failures / suspect.rate.runs)
+        for suspect in suspects[:_MOST_UNCONFIRMED]:
+            if self._is_likely(suspect) if may_run else suspect.rate.failures > 1:
                 self._found(suspect)
                 return
 
-    def _search(self, seed: int) -> Iterator[Stage]:
-        own, self.reason = survey(self.trials)
-        self.own, self.verdict = own, _verdict_of(own, self.reason)
-        if self.verdict != "searched":
-            if own.outcome in ("not run", "unfinished", "refused"):
-                self.reason = self.reason or own.exception
-            return
-        self.trials.limit_s = max(_LEAST_LIMIT_S, _SLOWNESS * own.run.seconds)
-        self.schedules = Schedules(own, seed)
-        self._proof = Proof(self.trials, own, self.schedules)
-        for stage in self._tries():
-            if self.find:
-                return
-            yield stage
-
-    def _tries(self) -> Iterator[Stage]:
-        self.planned = len(self.schedules.systematic())
-        for schedule in self._earlier:
-            yield Stage.SURVEY
-            self._try(schedule)
+    def _experiments(self) -> Iterator[Experiment]:
+        """Yield the experiments. The engine runs each one before it asks for the next."""
+        for earlier in self.earlier_finds:
+            yield Experiment(earlier.launches, priority=Priority.KNOWN)
             if not self.suspects:
-                self.examples.forget(Experiment.of(*schedule))
-        for schedule in self._systematic():
-            yield (stage := Stage.LIKELIEST if self.tried + self.missed < _LIKELIEST else Stage.SYSTEMATIC)
-            has_fired = self._try(schedule)
-            if not has_fired and (fault := self.schedules.by_position(schedule[0])):
-                yield stage
-                has_fired = self._try((fault,))
-            self.tried += has_fired
-            self.missed += not has_fired
-        for schedule in self.schedules.further() if self.trials.has_passed else ():
-            yield Stage.COMBINATIONS
-            self.combined += self._try(schedule)
+                self.examples.forget(earlier)
+        for schedule in self._single_pauses():
+            priority = Priority.LIKELIEST if self.tried + self.missed < _LIKELIEST else Priority.EVERY_POINT
+            yield Experiment.of(*schedule, priority=priority)
+            if not self._has_fired and (fault := self.pauses.by_position(schedule[0])):
+                yield Experiment.of(fault, priority=priority)
+            self.tried += self._has_fired
+            self.missed += not self._has_fired
+        for schedule in self.pauses.further() if self.job.has_passed else ():
+            yield Experiment.of(*schedule, priority=Priority.DEPTH)
+            self.combined += self._has_fired
 
-    def _systematic(self) -> Iterator[Schedule]:
-        """The order changes once the test is seen to fail by chance."""
+    def _single_pauses(self) -> Iterator[Schedule]:
+        """Yield each single pause once. The order changes as soon as the test is seen to fail by chance."""
         done = set[str]()
-        for from_the_start in (False, True):
-            for schedule in self.schedules.systematic(from_the_start=from_the_start):
-                by_chance = self.trials.failure or not all(suspect.is_certain for suspect in self.suspects)
-                if by_chance and not from_the_start:
+        for for_close_race in (False, True):
+            for schedule in self.pauses.systematic(for_close_race=for_close_race):
+                by_chance = self.job.failure or not all(
+                    suspect.rate.always_failed for suspect in self.suspects
+                )
+                if by_chance and not for_close_race:
                     break
                 if (key := schedule[0].describe()) not in done:
                     done.add(key)
                     yield schedule
 
-    def _try(self, schedule: Schedule) -> bool:
-        """Says whether it fired."""
-        result = self.trials.run(schedule)
-        if self._proof.fails(result):
-            fired = sorted({firing.index for firing in result.launch.firings})
-            self.suspects.append(suspect := Suspect(tuple(schedule[index] for index in fired), result))
-            self._unproved.append(suspect)
-        elif result.outcome == "failed" and result.launch.firings:
-            self.tripped += 1
-        # Until the test has passed once, a failure under a schedule says nothing about that schedule.
-        while self._unproved and self.trials.has_passed and self._may_prove():
-            started_s, suspect = time.monotonic(), self._unproved.pop(0)
-            if self._proof.is_certain(suspect):
-                self._found(suspect)
-            if suspect.cold is not None:
-                self.proving_s += time.monotonic() - started_s
-        return result.has_fired and result.outcome not in ("not run", "refused")
+    def _fails(self, experiment: Experiment, run: Run) -> bool:
+        """Return whether a run counts against the test."""
+        assert self.job.survey
+        run = pytest_run(run)
+        has_failed = run.outcome in ("failed", "unfinished") and bool(run.launch.firings)
+        return has_failed and not has_used_up_a_timeout(run, self.job.survey)
+
+    def _found(self, suspect: Bug) -> None:
+        self.find = suspect
+        self.examples.save(suspect.experiment)
 
     def _may_prove(self) -> bool:
-        is_stuck = self.trials.fault_free.failures > 1 and not self.trials.has_recovered
+        cannot_pass_again = self.job.fault_free.failures > 1 and not self.job.has_recovered
         unconfirmed = sum(suspect.cold is False for suspect in self.suspects)
-        return not (self.find or is_stuck) and unconfirmed < _MOST_UNCONFIRMED
+        return not (self.find or cannot_pass_again) and unconfirmed < _MOST_UNCONFIRMED
 
-    def _found(self, suspect: Suspect) -> None:
-        self.find = suspect
-        self.examples.save(Experiment.of(*suspect.schedule))
+    def _is_certain(self, suspect: Bug) -> bool:
+        """Return whether a suspect fails every time, and with real spawn, while the test can still pass."""
+        confirmation = Confirmation(self.job, suspect, self._fails)
+        for _ in suspect.rate.further_runs():
+            if suspect.rate.always_failed:
+                confirmation.repeat()
+        if not self._beats_chance(confirmation):
+            return False
+        self.job.measure_fault_free()
+        if not (self.job.has_recovered and self._beats_chance(confirmation)):
+            return False
+        confirmation.shrink(self.simpler, hits_in_a_row=suspect.rate.runs)
+        if not self._fails_cold(suspect, _COLD_TRIES):
+            return False
+        if len(suspect.experiment.faults) == 1 and not self.job.fault_free.failures:
+            self.delay_s = self._measure_delay(suspect)
+        return True
+
+    def _is_likely(self, suspect: Bug) -> bool:
+        """Return whether a suspect fails again, more often than no schedule does, and with real spawn."""
+        rate, without = suspect.rate, self.job.fault_free
+        confirmation = Confirmation(self.job, suspect, self._fails)
+        for _ in rate.further_runs():
+            confirmation.repeat()
+        if rate.failures < 2:
+            return False
+        self.job.measure_fault_free()
+        is_worse = rate.failures * without.runs > without.failures * rate.runs
+        return is_worse and self.job.has_recovered and self._fails_cold(suspect, _COLD_TRIES + 1)
+
+    def _beats_chance(self, confirmation: Confirmation) -> bool:
+        """Return whether the suspect always fails. That takes more runs if the test often fails anyway."""
+        rate, without = confirmation.bug.rate, self.job.fault_free
+        share = without.failures / (without.runs + 1)
+        needed = min(_MOST_REPEATS, 1 + math.ceil(math.log(_CHANCE) / math.log(share))) if share else 0
+        while rate.always_failed and rate.runs < needed:
+            confirmation.repeat()
+        return rate.always_failed
+
+    def _fails_cold(self, suspect: Bug, tries: int) -> bool:
+        """Try a suspect with real spawn. If a pause ends before the slower peers get there, lengthen it."""
+        experiment = suspect.experiment
+        for _ in range(tries):
+            run = self.job.repeat(experiment, suspect.run, cold=True)
+            self.job.discard(run)
+            if self._fails(experiment, run):
+                suspect.cold, suspect.experiment = True, experiment
+                return True
+            if any(firing.ended_by == "duration" for firing in run.launch.firings):
+                experiment = Experiment.of(
+                    *(self.pauses.longer(f, _COLD_SLOWNESS) for f in experiment.faults)
+                )
+        suspect.cold = False
+        return False
+
+    def _measure_delay(self, suspect: Bug) -> tuple[float, float]:
+        """Find a plain delay that passes and one that fails, by bisection on a logarithmic scale."""
+        failed, (fault,) = pytest_run(suspect.run), suspect.experiment.faults
+        firing = failed.launch.firings[0]
+        passing_s, failing_s = 0.0, min((firing.until or failed.launch.end) - firing.t, fault.duration)
+        for _ in range(_BISECTIONS if failed.outcome == "failed" else 0):
+            if failing_s < 2 * _SHORTEST_DELAY_S:
+                break
+            seconds = round(math.sqrt(max(passing_s, _SHORTEST_DELAY_S) * failing_s), 3)
+            experiment = Experiment.of(changed(fault, do="delay", duration=seconds))
+            run = self.job.run(experiment)
+            self.job.discard(run)
+            if self._fails(experiment, run):
+                failing_s = seconds
+            else:
+                passing_s = seconds
+        return passing_s, failing_s
 
 
-def _verdict_of(own: Result, obstacle: str) -> Verdict:
-    if own.run.verdict == "error":
-        return "broken"
-    if own.outcome == "refused":
-        return "refused"
-    if obstacle or own.outcome == "not run":
-        return "not searched"
-    if own.outcome == "unfinished":
-        return "no time"
-    if own.outcome == "skipped" or (own.outcome == "failed" and not own.launch.ranks):
-        return "own"
-    return "searched" if own.launch.ranks else "no ranks"
+class FlakeSearch(Search):
+    """The search of one test. It goes one run at a time, so that the tests of a session can take turns.
+
+    Call `step` until `next_priority` is None or the time is over, and then call `conclude`.
+    """
+
+    job: PytestJob
+
+    def __init__(self, job: PytestJob) -> None:
+        self.planner = FlakePlanner(job)
+        super().__init__(job, [self.planner], Budget())
+        self.next_priority: Priority | None = Priority.KNOWN
+        # This is "flaky", "failing" (the test has never passed), "searched", or the code of a blocker.
+        self.verdict = "no time"
+        self.reason = ""  # This says why the test was not searched.
+        self._steps = self._run_by_run()
+
+    @property
+    def shown(self) -> PytestRun | None:
+        """The run that the report of a failure is about."""
+        if self.verdict not in ("flaky", "failing"):
+            return None
+        return pytest_run(self.planner.find.run) if self.planner.find else self.job.failure
+
+    def step(self, left_s: float) -> None:
+        """Make one run, or the few that belong together."""
+        if not self.job.survey:
+            self.job.limit_s = max(left_s, self.job.limit_s)
+        self.next_priority = next(self._steps, None)
+
+    def conclude(self, *, interrupted: bool = False) -> None:
+        """Decide the verdict. After an interruption, this makes no further run."""
+        self.next_priority, job, planner = None, self.job, self.planner
+        if self.verdict == "searched" and job.has_passed and not planner.find:
+            planner.settle(may_run=not interrupted)
+        if self.verdict == "searched" and (planner.find or job.failure):
+            if not job.has_passed:
+                self.verdict = "failing"
+            elif planner.find or job.has_recovered or interrupted:
+                self.verdict = "flaky"
+            elif job.failure:
+                self.verdict, self.reason = "not searched", f"{_NOT_REPEATABLE}: {job.failure.exception}"
+        job.keep_only(self.shown)
+
+    def _run_by_run(self) -> Iterator[Priority]:
+        self.job.profile(1)
+        self.verdict, self.reason = self.job.blocker or ("searched", "")
+        for planner, experiment in self.experiments():
+            yield experiment.priority
+            self.record(planner, experiment, self.run_of(experiment))
