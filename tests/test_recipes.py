@@ -6,10 +6,10 @@ import shutil
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 
-from faultlab.scenario import load
 from tests.support import ROOT, faultlab
 
 BLOCK = re.compile(r'^```python (title|table)="([^"]+)"\n(.*?)^```', re.M | re.S)
@@ -91,8 +91,8 @@ def test_a_new_question_has_two_faults_in_two_launches(extended, words, answer):
     *bugs, summary = map(json.loads, done.stdout.splitlines())
     assert (summary["questions"], len(bugs)) == ({"twice": answer}, len(words)), done.stdout + done.stderr
     for bug in bugs:
-        (reproducer,) = load(bug["reproducer"])
-        assert [len(launch.faults) for launch in reproducer.launches()] == [1, 1, 0]
+        launches = Path(bug["reproducer"]).read_text().split("\nthen:")
+        assert [launch.count("do: kill") for launch in launches] == [1, 1]
         assert bug["reproduced"] == [3, 3]
         assert faultlab("run", bug["reproducer"], cwd=extended).returncode == 1
 
