@@ -58,7 +58,7 @@ def test_under_xdist_a_flake_is_found_and_replayed_and_the_others_keep_their_out
         [
             "flaky: FileNotFoundError: * (on rank 1)",
             "  rank 0 was paused * its write of it's ?1?::é at races.py:*",
-            "  rank 1 meanwhile fails in its read of it's ?1?::é at races.py:*",
+            "  rank 1 meanwhile failed in its read of it's ?1?::é at races.py:*",
             "  a delay of * there is enough*",
             "  with the schedule: * runs failed; it also failed with real spawn",
             "  without it: 0 of * runs failed",
