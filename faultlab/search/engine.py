@@ -182,10 +182,7 @@ class Search:
 
     def warnings(self) -> list[str]:
         """Return what a report must show in full, such as what the sandbox has refused."""
-        return [
-            *self.job.case.warnings(),
-            *(line for planner in self.planners for line in planner.warnings()),
-        ]
+        return self.job.case.warnings() + [line for planner in self.planners for line in planner.warnings()]
 
     def run(self, *, confirm: bool = True) -> None:
         """Go through all phases. This raises only KeyboardInterrupt, or OSError if it cannot write files."""
@@ -257,9 +254,8 @@ class Search:
             self.job.keep(run)
 
     def _dispose_if_unused(self, planner: Planner, run: Run) -> None:
-        if run not in self.job.profiling_runs.values() and all(
-            bug.run is not run for bug in self._bugs.values()
-        ):
+        in_use = [*self.job.profiling_runs.values(), *(bug.run for bug in self._bugs.values())]
+        if run not in in_use:
             planner.dispose(run)
 
     def _show_progress(self, experiment: Experiment) -> None:

@@ -84,14 +84,15 @@ class ScenarioJob(Job):
         longer_s = _time_limit_past_timeouts(first) if only_hangs else None
         if not longer_s:
             return first
+        if self.skips_waits:
+            second = self._run(experiment, time_limit=longer_s)
+            findings = self.expectations.findings_of(second)
+            if findings and findings[0].check != "hang":
+                self.discard(first)
+                return second
+            self.discard(second)
         self._has_found_hang_before_timeout = True
-        if not self.skips_waits:
-            return first
-        second = self._run(experiment, time_limit=longer_s)
-        findings = self.expectations.findings_of(second)
-        is_better = findings and findings[0].check != "hang"
-        self.discard(first if is_better else second)
-        return second if is_better else first
+        return first
 
     def watch(self, points: list[str]) -> Run:
         """Make a run that records the arrivals at `call:` points, which are hooked only for a fault."""
