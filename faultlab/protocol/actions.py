@@ -137,7 +137,7 @@ _VIA_EXAMPLE = "torch (the group's own abort()) or via: faultlab"
 
 _TABLE = (
     Action(
-        "kill", "harness", "send_signal", Effect(makes_victim=True, ends_process=True, signal="SIGKILL"),
+        "kill", "harness", "builtin:send_signal", Effect(makes_victim=True, ends_process=True, signal="SIGKILL"),
         wording="{was} killed", label="killed",
         has_target=True, default_in=("sweep", "hunt"),
     ),
@@ -147,12 +147,12 @@ _TABLE = (
         keys=(Key("code", "exit code", 1), Key("grace", "period", 5.0), Key("cleanup", "flag", True)),
     ),
     Action(
-        "signal", "harness", "send_signal", _signal,
+        "signal", "harness", "builtin:send_signal", _signal,
         wording="got {signal}", label="got {signal}",
         keys=(Key("signal", "signal", "SIGTERM"),), has_target=True,
     ),
     Action(
-        "preempt", "harness", "preempt", Effect(makes_victim=True, signal="SIGTERM", preempts=True),
+        "preempt", "harness", "builtin:preempt", Effect(makes_victim=True, signal="SIGTERM", preempts=True),
         wording="{was} pre-empted", label="pre-empted (SIGTERM, {grace} of grace)",
         keys=(Key("grace", "period", 30.0),), has_target=True, hits_all_at_once=True,
     ),
@@ -184,7 +184,7 @@ _TABLE = (
         keys=(replace(_DURATION, default=2.0),),
     ),
     Action(
-        "freeze", "harness", "send_signal", _freeze,
+        "freeze", "harness", "builtin:send_signal", _freeze,
         wording="{was} frozen", label="frozen",
         keys=(_DURATION,), has_target=True,
     ),
@@ -214,17 +214,17 @@ _TABLE = (
         moments=("blocked",), search_keys=lambda delay_s: {"via": "faultlab"},
     ),
     Action(
-        "partition", "harness", "links", Effect(links="partitioned"),
+        "partition", "harness", "builtin:change_links", Effect(links="partitioned"),
         wording="{was} cut off", label="partitioned",
         keys=(_PEERS, _DIRECTION, _DURATION), counts_link_bytes=True,
     ),
     Action(
-        "reset", "harness", "links", Effect(links="reset"),
+        "reset", "harness", "builtin:change_links", Effect(links="reset"),
         wording="had connections reset", label="connections reset",
         keys=(_PEERS,), counts_link_bytes=True,
     ),
     Action(
-        "latency", "harness", "links", Effect(harmless=True, links="slow"),
+        "latency", "harness", "builtin:change_links", Effect(harmless=True, links="slow"),
         wording="{was} given slow links", label="links slowed",
         keys=(
             _PEERS, _DIRECTION, Key("by", "duration", example="50ms"), Key("jitter", "duration", 0.0),
@@ -233,7 +233,7 @@ _TABLE = (
         search_keys=lambda delay_s: {"by": round(delay_s / 5, 4), "duration": delay_s},
     ),
     Action(
-        "throttle", "harness", "links", Effect(harmless=True, links="slow"),
+        "throttle", "harness", "builtin:change_links", Effect(harmless=True, links="slow"),
         wording="{was} given slow links", label="links throttled",
         keys=(_PEERS, _DIRECTION, Key("rate", "rate", example="1MB/s"), _DURATION),
         search_keys=lambda delay_s: {"rate": 1e6, "duration": delay_s},

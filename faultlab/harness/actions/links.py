@@ -3,7 +3,7 @@
 from faultlab.harness.actions.context import ActionContext
 
 
-def act(action: ActionContext) -> None:
+def change_links(action: ActionContext) -> None:
     network = action.context.network
     assert network, "a launch with a network fault has a relay"
     duration_s = action.fault.options["duration"]

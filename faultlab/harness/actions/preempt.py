@@ -7,7 +7,7 @@ from faultlab.protocol import events
 from faultlab.system import linux
 
 
-def act(action: ActionContext) -> None:
+def preempt(action: ActionContext) -> None:
     context, grace_s, warned = action.context, action.fault.options["grace"], action.pids()
 
     def end() -> None:

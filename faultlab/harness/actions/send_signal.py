@@ -7,7 +7,7 @@ from faultlab.harness.errors import HarnessError
 from faultlab.system import linux
 
 
-def act(action: ActionContext) -> None:
+def send_signal(action: ActionContext) -> None:
     effect, pids = action.fault.effect.on_children or action.fault.effect, action.pids()
     if effect.freezes:
         _freeze(action, pids)
