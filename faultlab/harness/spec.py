@@ -9,7 +9,7 @@ from pathlib import Path
 
 from faultlab.protocol.events import Refused
 from faultlab.protocol.plan import FaultPlan, Program, Settings
-from faultlab.system.loopback import LOOPBACK
+from faultlab.system.sockets import LOOPBACK
 from faultlab.warm.learning import Learner
 
 

@@ -78,7 +78,7 @@ class Action:
     """One value of a fault's `do`.
 
     `module` is in `rank/actions` or `harness/actions`, as `runs_in` says, and has the function `act`.
-    An action that runs in a rank may name another function, as `module:function`.
+    It may name another function instead, as `module:function`.
     """
 
     name: str
@@ -97,6 +97,11 @@ class Action:
     # Returns the keys that a search gives it, from the longest harmless delay in seconds.
     search_keys: Callable[[float], Options] = field(default=lambda delay_s: {})
     default_in: tuple[Literal["sweep", "hunt"], ...] = ()  # the searches that use it even without `--do`
+
+    @property
+    def function(self) -> str:
+        """The function that carries out the action, as `module:function`."""
+        return self.module if ":" in self.module else f"{self.module}:act"
 
     @property
     def is_harmless(self) -> bool:

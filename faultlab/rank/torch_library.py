@@ -33,7 +33,7 @@ from faultlab.observe.observer import ObservedCall, Observer
 from faultlab.protocol import events
 from faultlab.protocol.events import Census
 from faultlab.protocol.plan import GPUS_VARIABLE
-from faultlab.system.loopback import LOOPBACK
+from faultlab.system.sockets import LOOPBACK
 from faultlab.training.recording import digests
 
 

@@ -1,12 +1,23 @@
-"""Finds out from /proc/net which sockets listen at an address."""
+"""Defines the address that faultlab uses, and finds out about this machine's sockets from /proc/net."""
 
 from __future__ import annotations
 
 import contextlib
 import ipaddress
+import socket
 import struct
 from collections.abc import Iterator
 from typing import Literal
+
+LOOPBACK = "127.0.0.1"  # faultlab listens on and connects to no other address.
+
+
+def accepts(port: int) -> bool:
+    """Return whether a server listens on a loopback port. A socket that connects to itself does not count."""
+    with socket.socket() as client:
+        client.settimeout(1)
+        return client.connect_ex((LOOPBACK, port)) == 0 and client.getsockname()[1] != port
+
 
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 

@@ -24,7 +24,7 @@ from faultlab.observe import tap
 from faultlab.protocol.points import POINTS
 from faultlab.rank import shutdown
 from faultlab.system import linux
-from faultlab.system.loopback import LOOPBACK
+from faultlab.system.sockets import LOOPBACK
 from faultlab.warm import import_effects, preloading
 
 _MADV_COLLAPSE = 25

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from faultlab.observe.observer import Observer
-from faultlab.system.loopback import LOOPBACK, accepts
+from faultlab.system.sockets import LOOPBACK, accepts
 
 _HEAD_START_S = 0.25  # Waiting much longer would save nothing over torch's back-off.
 _SIZE = struct.Struct("N")

@@ -29,7 +29,7 @@ from faultlab.observe import tap
 from faultlab.observe.hook_errors import on_behalf
 from faultlab.observe.observer import Observer, Timeout
 from faultlab.protocol import events
-from faultlab.system.loopback import accepts
+from faultlab.system.sockets import accepts
 
 T = TypeVar("T")
 

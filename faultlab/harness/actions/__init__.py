@@ -1,18 +1,18 @@
 """The actions that come from outside a process, and so work whatever that process is doing.
 
-The table in `faultlab.protocol.actions` names the module whose function `act` carries out each action.
+The table in `faultlab.protocol.actions` names the function that carries out each action.
 """
 
 from __future__ import annotations
 
-import importlib
+import pkgutil
 from collections.abc import Callable
 
 from faultlab.harness.actions.context import ActionContext
 from faultlab.protocol import actions
 
 ACTIONS: dict[str, Callable[[ActionContext], None]] = {
-    name: importlib.import_module(f"{__name__}.{action.module}").act
+    name: pkgutil.resolve_name(f"{__name__}.{action.function}")
     for name, action in actions.ACTIONS.items()
     if action.runs_in == "harness"
 }

@@ -30,7 +30,7 @@ from faultlab.protocol.plan import (
     Plan,
     Program,
 )
-from faultlab.system.loopback import LOOPBACK, accepts
+from faultlab.system.sockets import LOOPBACK, accepts
 from faultlab.warm import python_command
 from faultlab.warm.import_log import LEARNED_FILE
 from faultlab.warm.parent_pool import WarmParent, WarmParentKey

@@ -17,7 +17,7 @@ from faultlab.rank.recording.recorder import Recorder
 
 # All are imported now, since a fault may fire in a signal handler or during another import.
 _FUNCTIONS: dict[str, Callable[[ActionContext], None]] = {
-    name: pkgutil.resolve_name(f"{__name__}.{action.module}" + ("" if ":" in action.module else ":act"))
+    name: pkgutil.resolve_name(f"{__name__}.{action.function}")
     for name, action in ACTIONS.items()
     if action.runs_in == "rank"
 }

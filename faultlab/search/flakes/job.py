@@ -29,7 +29,7 @@ from faultlab.search.experiments import Experiment
 from faultlab.search.flakes.runs import PytestRun, Schedule
 from faultlab.search.job import Job
 from faultlab.search.outcomes import Rate
-from faultlab.system.loopback import LOOPBACK
+from faultlab.system.sockets import LOOPBACK
 
 _MODULE = "faultlab.rank.one_test"
 _TIME_LIMIT_S = 7200.0  # This is the program's time. torch's longest default timeout ends far sooner.
