@@ -63,8 +63,8 @@ def test_scenario(lab, cold_cases, case, both_ways):
     warm = lab.run(case.replace(start_method="warm", clock="virtual"))
     assert warm.verdict in verdicts
     if both_ways:
-        limit = case.time_limit + COLD_START_S
-        cold_case = lab._case(case.replace(start_method="cold", clock="real", time_limit=limit), None)
+        keys = {"start_method": "cold", "preload": (), "clock": "real"}
+        cold_case = lab._case(case.replace(**keys, time_limit=case.time_limit + COLD_START_S), None)
         cold = cold_cases.setdefault(case.program_keys, cold_case).run(variant=cold_case.scenario)
         assert outcome_of(cold) == outcome_of(warm), (cold.reasons, cold.findings)
         if case.name != RACE_FOR_THE_CAUSE:
