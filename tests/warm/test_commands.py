@@ -145,8 +145,8 @@ def test_the_flag_asks_for_a_warm_start_and_the_report_says_what_was_cold(tmp_pa
 
 @pytest.mark.slow
 def test_a_search_confirms_a_commands_failure_from_a_cold_start(tmp_path):
-    # With `fork`, a cold run imports torch once, and not in each of its three processes.
-    (tmp_path / "s.yaml").write_text(f"command: python {program('spawning.py')} fork ${{port}} buggy")
+    # With `spawn`, the fork server starts the ranks of a warm run. With `fork`, it would have no part.
+    (tmp_path / "s.yaml").write_text(f"command: python {program('spawning.py')} spawn ${{port}} buggy")
     done = faultlab("sweep", "--json", "--do", "raise", "--at", "all_reduce", "s.yaml", cwd=tmp_path)
     failures = [line for line in map(json.loads, done.stdout.splitlines()) if "reproducer" in line]
     assert {failure["cold"] for failure in failures} == {True}
