@@ -115,7 +115,7 @@ def is_hook_failure(error: BaseException) -> bool:
     if innermost.tb_frame.f_code is _ON_BEHALF:
         return isinstance(error, TypeError) and not _accepts(**innermost.tb_frame.f_locals)
     is_own_kind = isinstance(error, AssertionError) or type(error).__module__.startswith("faultlab.")
-    return is_own_kind or _instruction(innermost) != _RAISE
+    return is_own_kind or not is_at_raise(innermost)
 
 
 def refusal_by(original: Callable[[], object], error: BaseException) -> Exception | None:
@@ -130,6 +130,10 @@ def refusal_by(original: Callable[[], object], error: BaseException) -> Exceptio
         if isinstance(refusal, TypeError) or (type(refusal), str(refusal)) == (type(error), str(error)):
             return refusal
     return None
+
+
+def is_at_raise(entry: TracebackType) -> bool:
+    return _instruction(entry) == _RAISE
 
 
 def _instruction(entry: TracebackType) -> int:

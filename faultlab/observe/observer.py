@@ -18,8 +18,6 @@ P = ParamSpec("P")
 T = TypeVar("T")
 Detail = dict[str, Any]
 
-MOST_FORMS = 4096  # bounds the memory of a program whose shapes or keys keep changing
-
 
 @dataclass(frozen=True)
 class Timeout:

@@ -235,14 +235,14 @@ def _install_streams() -> None:
     for module in (torch.cuda, torch.cuda.streams):
         vars(module).update(Stream=Stream, Event=Event)
     vars(torch.cuda).update(StreamContext=StreamContext)
-    patching.substitute(
+    substitute(
         (torch.cuda, torch.accelerator),
         current_stream=_current_stream,
         default_stream=_default_stream,
         set_stream=_set_stream,
         stream=StreamContext,
         synchronize=lambda device=None: failures.synchronize(),
-        is_current_stream_capturing=patching.constant(False),
+        is_current_stream_capturing=constant(False),
     )
 
 

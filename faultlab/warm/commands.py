@@ -72,7 +72,7 @@ class Commands:
     def run(self, start: Start, unblock: Callable[[], None]) -> NoReturn:
         """Run the program, in a fork that already looks like its process. `unblock` lets signals in."""
         command = start.command
-        import_log.begin(start.env.get(FOLDER_VARIABLE))
+        import_log.folder = start.env.get(FOLDER_VARIABLE)
         if _may_start_ranks(start):
             fork_server.start(self)
         added = python_command.python_path(start.env, start.cwd)
@@ -141,7 +141,7 @@ def warm_up_if_launcher(join: Callable[[], None]) -> None:
     has_started_ranks = command.title in known.launchers and not _is_rank(os.environ)
     if not (is_launcher(command.title) or has_started_ranks):
         return
-    import_log.begin(folder)
+    import_log.folder = folder
     if reason := why_all_cold():
         import_log.note_cold_start(f"each child of {command.title}", reason)
         return

@@ -232,30 +232,30 @@ class _Client:
     def stop(self) -> None:
         """Close the connection, which ends the server, and reap the server."""
         with self._lock:
-            if self._is_connected() and self._connection:
-                self._connection.socket.shutdown(socket.SHUT_RDWR)
-                self._connection.close()
+            if connection := self._checked_connection():
+                connection.socket.shutdown(socket.SHUT_RDWR)
+                connection.close()
                 self._connection = None
                 with contextlib.suppress(ChildProcessError):
                     os.waitpid(self._pid, 0)
 
-    def _is_connected(self) -> bool:
-        """Check the socket. The program may have closed it, and opened a file under the same number."""
-        with contextlib.suppress(OSError):
-            if self._connection and os.fstat(self._connection.fileno()).st_ino == self._identity:
-                return True
+    def _checked_connection(self) -> wire.Wire | None:
+        """Return the connection, unless the program has closed it, and perhaps reused its descriptor."""
         if self._connection:
+            with contextlib.suppress(OSError):
+                if os.fstat(self._connection.fileno()).st_ino == self._identity:
+                    return self._connection
             self._connection.socket.detach()
             self._connection = None
-        return False
+        return None
 
     def _ask(self, start: Start, inherited: Inheritance, descriptors: dict[int, int]) -> wire.Message:
         with self._lock:
             # A request is still open if a signal handler has interrupted it, or has raised during it.
-            if self._is_connected() and self._connection and not self._is_asking:
+            if (connection := self._checked_connection()) and not self._is_asking:
                 self._is_asking = True
                 with contextlib.suppress(OSError, EOFError):
-                    answer = _request(self._connection, start, inherited, descriptors)
+                    answer = _request(connection, start, inherited, descriptors)
                     self._is_asking = False
                     return answer
         return _ENDED

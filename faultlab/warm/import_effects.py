@@ -73,10 +73,6 @@ def generator_state() -> bytes:
     return bytes(sys.modules[PACKAGE].default_generator.get_state().numpy())
 
 
-def reseed(torch: Any) -> None:
-    torch.default_generator.seed()
-
-
 def holds_groups(module: str) -> bool:
     """Return whether the module's globals may keep a group or a store alive."""
     return module == "torch.distributed" or module.startswith("torch.distributed.")

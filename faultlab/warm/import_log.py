@@ -52,11 +52,6 @@ folder: str | None = None  # the launch's folder, once this process is one of it
 _last_written: tuple[int, Conditions] | None = None  # a pid, and its conditions
 
 
-def begin(launch_folder: str | None) -> None:
-    global folder
-    folder = launch_folder
-
-
 def conditions() -> Conditions:
     return dict(os.environ) | ({DEFAULT_GROUP: "initialized"} if import_effects.has_default_group() else {})
 

@@ -47,7 +47,10 @@ _bootstrap: Any = sys.modules["_frozen_importlib"]
 
 def _numpy_state() -> object:
     get_state = getattr(sys.modules.get("numpy.random.mtrand"), "get_state", None)
-    return get_state and ((state := get_state())[1].tobytes(), state[2])
+    if get_state is None:
+        return None
+    _, keys, position, *_ = get_state()
+    return keys.tobytes(), position
 
 
 def _folder_state() -> object:

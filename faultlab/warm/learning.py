@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import json
 import os
 import threading
@@ -94,13 +95,10 @@ def _read(path: str) -> tuple[list[Batch], dict[str, str], list[str]]:
     return [batch for batches in by_pid.values() for batch in batches], left_out, cold_starts
 
 
-_learners: dict[Hashable, Learner] = {}
-_lock = threading.Lock()
+_learners = functools.lru_cache(_MOST_PROGRAMS)(lambda program: Learner())
+_lock = threading.Lock()  # Without it, two threads that both miss the cache would get different learners.
 
 
 def learner_of(program: Hashable) -> Learner:
     with _lock:
-        learner = _learners[program] = _learners.pop(program, Learner())
-        if len(_learners) > _MOST_PROGRAMS:
-            del _learners[next(iter(_learners))]
-        return learner
+        return _learners(program)

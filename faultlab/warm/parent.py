@@ -165,7 +165,7 @@ def _become_rank(reaper: Reaper, start: wire.Message, parents_fds: set[str]) -> 
     os.chdir(start["cwd"])
     os.environ.update(start["env"])
     tuning.reseed()
-    import_log.begin(plan.folder)
+    import_log.folder = plan.folder
     main.run(plan)
 
 

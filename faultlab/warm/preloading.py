@@ -75,10 +75,6 @@ def module(name: str) -> Any:
     return _hidden[name].entries.get(name) if name in _hidden else sys.modules.get(name)
 
 
-def loaded() -> dict[str, Any]:
-    return {name: module(name) for name in (*_hidden, *sys.modules)}
-
-
 def why_torch_differs(env: Mapping[str, str]) -> str | None:
     """Return why the loaded torch may differ from one that is imported with `env`, if it may."""
     changed = _changed(env)

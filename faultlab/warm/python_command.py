@@ -31,17 +31,30 @@ class PythonCommand:
     executable: str
     argv: list[str]  # as the kernel would pass it, with the interpreter of a `#!` line first
     name: str  # as `ps` would show it
-    options: list[str]  # the interpreter's own
-    program: list[str]  # a script, `-m` or `-c`, and what follows
+
+    @property
+    def program(self) -> list[str]:
+        return _split(self.argv)[1]
 
     @property
     def title(self) -> str:
         return title_of(self.argv)
 
 
+def _split(argv: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Return the interpreter's own options, and the program: a script, `-m` or `-c`, and what follows."""
+    end = 1
+    while end < len(argv) and argv[end].startswith("-") and argv[end] not in ("-m", "-c"):
+        end += 2 if argv[end] in ("-X", "-W") else 1
+    return list(argv[1:end]), list(argv[end:])
+
+
+_OWN_OPTIONS = _split(sys.orig_argv)[0]  # This is read now, because a fork gets another `orig_argv`.
+
+
 def title_of(argv: Sequence[str]) -> str:
     """Return the name of the script or module that a Python's command line runs."""
-    first, *rest = argv[1 + _count_options(argv[1:]) :] or ["-"]
+    first, *rest = _split(argv)[1] or ["-"]
     if first == "-m" and rest:
         return rest[0]
     return f"python {first}" if first.startswith("-") else os.path.basename(first)
@@ -70,9 +83,7 @@ def parse(
             path = executable = _first_executable(candidates(words[0], env), cwd)
         if not _is_this_python(os.path.join(cwd, executable)):
             return None
-    count = _count_options(words[1:])
-    absolute = os.path.abspath(os.path.join(cwd, executable))
-    return PythonCommand(absolute, words, os.path.basename(path), words[1 : 1 + count], words[1 + count :])
+    return PythonCommand(os.path.abspath(os.path.join(cwd, executable)), words, os.path.basename(path))
 
 
 def _first_executable(paths: Sequence[str], cwd: str) -> str:
@@ -105,20 +116,8 @@ def _is_this_python(path: str) -> bool:
         return False
 
 
-def _count_options(words: Sequence[str]) -> int:
-    count = 0
-    while count < len(words) and words[count].startswith("-") and words[count] not in ("-m", "-c"):
-        count += 2 if words[count] in ("-X", "-W") else 1
-    return count
-
-
-_OWN_OPTIONS = sys.orig_argv[1 : 1 + _count_options(sys.orig_argv[1:])]  # A fork gets another `orig_argv`.
-
-
 def of_this_process() -> PythonCommand:
-    argv, name = sys.orig_argv, os.fsdecode(linux.read("/proc/self/comm").strip())
-    count = _count_options(argv[1:])
-    return PythonCommand(sys.executable, argv, name, argv[1 : 1 + count], argv[1 + count :])
+    return PythonCommand(sys.executable, sys.orig_argv, os.fsdecode(linux.read("/proc/self/comm").strip()))
 
 
 def is_shell(path: str) -> bool:
@@ -154,10 +153,11 @@ def why_cold(command: PythonCommand, env: Mapping[str, str], cwd: str, own: Mapp
         return f"it is given another {names[0]}, which a process reads as it starts"
     # multiprocessing passes its own interpreter's options on, also those that came from variables.
     inherited = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-    options = [word for word in command.options if word != "-u" or not own.get("PYTHONUNBUFFERED")]
+    given, program = _split(command.argv)
+    options = [word for word in given if word != "-u" or not own.get("PYTHONUNBUFFERED")]
     if options != inherited and (options or any(word != "-u" for word in _OWN_OPTIONS)):
         return "it is given other options of the interpreter"
-    first, *rest = command.program or [""]
+    first, *rest = program or [""]
     if not (rest if first in ("-m", "-c") else _is_script(os.path.join(cwd, first))):
         return "it runs neither a script, nor `-m`, nor `-c`"
     return None

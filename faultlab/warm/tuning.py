@@ -25,7 +25,7 @@ from faultlab.protocol.points import POINTS
 from faultlab.rank import shutdown
 from faultlab.system import linux
 from faultlab.system.sockets import LOOPBACK
-from faultlab.warm import import_effects, preloading
+from faultlab.warm import preloading
 
 _MADV_COLLAPSE = 25
 _HUGE_BYTES = 2 << 20
@@ -56,7 +56,7 @@ def rehearse() -> None:
 
 def reseed() -> None:
     """Reseed the generators of torch and NumPy in a fork. Python's `random` reseeds itself."""
-    import_effects.reseed(preloading.module(import_effects.PACKAGE))
+    preloading.module("torch").default_generator.seed()
     if numpy_random := preloading.module("numpy.random"):
         numpy_random.seed()
 
@@ -69,7 +69,7 @@ def freeze() -> None:
 @functools.cache
 def _freeze(modules_loaded: int) -> None:
     tap.index_aliases()
-    shutdown.inherit(preloading.loaded())
+    shutdown.inherit(sys.modules | tap.hidden_modules)
     # At exit torch would unregister thousands of kernels, at 40 ms a rank.
     for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
         if (pending := finalizer.peek()) and getattr(pending[1], "__module__", None) == "torch.library":

@@ -8,7 +8,6 @@ a message never counts if the program raised it, or a buggy handler could be exc
 
 from __future__ import annotations
 
-import opcode
 import sys
 import threading
 import traceback
@@ -19,6 +18,7 @@ from typing import Any, Literal
 
 from faultlab.c10d import errors as backend_errors
 from faultlab.observe import hook_errors, sites, tap
+from faultlab.observe.hook_errors import is_at_raise
 from faultlab.observe.observer import Observer
 from faultlab.protocol import events
 from faultlab.protocol.events import Origin
@@ -90,7 +90,7 @@ def _raiser(error: BaseException) -> Literal["program", "torch", "library", "nat
     """Return whose `raise` statement the error began with."""
     if (entry := innermost_entry(error)) is None:
         return "program"
-    if not _is_raise(entry):
+    if not is_at_raise(entry):
         return "native"
     if str(entry.tb_frame.f_globals.get("__name__")).startswith("torch."):
         return "torch"
@@ -104,10 +104,6 @@ def innermost_entry(error: BaseException) -> TracebackType | None:
     while entry and entry.tb_next:
         entry = entry.tb_next
     return entry
-
-
-def _is_raise(entry: TracebackType) -> bool:
-    return entry.tb_frame.f_code.co_code[entry.tb_lasti] == opcode.opmap["RAISE_VARARGS"]
 
 
 def _members_of(error: BaseException) -> list[BaseException]:
@@ -154,7 +150,7 @@ def _as_event(error: BaseException, depth: int = 0) -> events.Error:
         site=site,
         library=sites.library_line(traceback.walk_tb(error.__traceback__)),
         origin=origin_of(error),
-        on_purpose=bool(entry and sites.is_users(entry.tb_frame.f_code.co_filename) and _is_raise(entry)),
+        on_purpose=bool(entry and sites.is_users(entry.tb_frame.f_code.co_filename) and is_at_raise(entry)),
         members=[_as_event(member, depth + 1) for member in unexcused_first[:_MOST_MEMBERS]],
         cause=None if cause is None else _as_event(cause, depth + 1),
     )

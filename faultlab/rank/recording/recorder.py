@@ -19,7 +19,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from faultlab.c10d.errors import ABORT_MARK
 from faultlab.observe import sites, tap
-from faultlab.observe.observer import MOST_FORMS, Detail, GroupView, ObservedCall, Timeout
+from faultlab.observe.observer import Detail, GroupView, ObservedCall, Timeout
 from faultlab.protocol import events
 from faultlab.protocol.plan import FaultPlan, Plan
 from faultlab.protocol.points import LIFE_CYCLE
@@ -31,6 +31,7 @@ from faultlab.rank.triggers import Triggers, Watcher
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_MOST_FORMS = 4096  # This bounds the memory of a program whose shapes or keys keep changing.
 _LONGEST_ERROR = 2000  # A program that retries may record an error for each of thousands of waits.
 # Each template is filled in twice: once with what repeats, and at each event with the rest.
 _CALL = b'{"e":"call","t":%%de-9,"p":%d,"n":%%d,"form":%d}\n'
@@ -38,8 +39,7 @@ _WAIT = b'{"e":"wait","t":%%de-9,"p":%d,"n":%%d,"call":%%d,"thread":%%d%%b}\n'
 _RETURN = b'{"e":"return","t":%%de-9,"p":%d,"n":%%d,"wait":%%d,"ended":"%b"}\n'
 _ENDINGS = ("completed", "aborted", "raised", "passed")
 
-_now = time.monotonic
-_now_ns = time.monotonic_ns
+_now, _now_ns = time.monotonic, time.monotonic_ns  # These stay real if the program mocks `time`.
 
 
 @dataclass(slots=True)
@@ -104,7 +104,6 @@ class Recorder:
         self.next_number = itertools.count(plan.first_number).__next__
         self._forms: dict[Hashable, bytes] = {}
         self._local = _Local()
-        self._process = plan.id
         self._wait_line = _WAIT % plan.id
         self._returns = {how: _RETURN % (plan.id, how.encode()) for how in _ENDINGS}
         self.began_s = _now()
@@ -117,11 +116,11 @@ class Recorder:
         )
 
     def ask(self, request: str, /, **fields: Any) -> dict[str, Any]:
-        return control.ask(self.plan.folder, request, p=self._process, **fields)
+        return control.ask(self.plan.folder, request, p=self.plan.id, **fields)
 
     def emit(self, kind: Callable[P, object], /, *_: P.args, **fields: P.kwargs) -> int:
         n = self.next_number()
-        self.spool.write(events.line(kind, _now(), {"p": self._process, "n": n} | fields))
+        self.spool.write(events.line(kind, _now(), {"p": self.plan.id, "n": n} | fields))
         return n
 
     def capped(self, asked_s: float) -> Timeout:
@@ -157,7 +156,7 @@ class Recorder:
             library = sites.library_below(frame, sys._getframe(1))
             exact = (identity, library) if library else identity
             if (line := self._forms.get(exact)) is None:
-                if len(self._forms) >= MOST_FORMS:
+                if len(self._forms) >= _MOST_FORMS:
                     self._forms.clear()
                 form = self.emit(
                     events.Form,
@@ -170,7 +169,7 @@ class Recorder:
                     callers=callers,
                     library=library,
                 )
-                line = self._forms[exact] = _CALL % (self._process, form)
+                line = self._forms[exact] = _CALL % (self.plan.id, form)
         call = ObservedCall(self.next_number(), op, group)
         self.spool.write(line % (_now_ns(), call.n))
         if counters := self.triggers.counters_at(op, to) if to else self.triggers.counters_at(op):
@@ -199,7 +198,8 @@ class Recorder:
         return wait
 
     def watch(self, how: str, call: ObservedCall | None = None) -> int | None:
-        if sites.is_own(frame := sites.caller(sys._getframe(1), or_own=True)):
+        frame = sites.caller(sys._getframe(1), or_own=True)
+        if sites.is_own(frame):
             return None
         thread = self._local.thread.id
         return self.emit(

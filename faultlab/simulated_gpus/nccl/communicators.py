@@ -7,14 +7,12 @@ program waits for it. `OnTimeout` says what it does then.
 
 from __future__ import annotations
 
-import _thread
 import atexit
 import contextlib
 import enum
 import math
 import os
 import resource
-import signal
 import threading
 import time
 import weakref
@@ -221,7 +219,7 @@ class _Watchdog:
             self._changed.set()
             if not self._is_started:
                 self._is_started = True
-                _thread.start_new_thread(self._run, ())
+                linux.start_aside(self._run)
 
     def idle_threads(self) -> list[int]:
         """Return the watchdog's thread, unless it has a deadline that the harness cannot see.
@@ -246,7 +244,6 @@ class _Watchdog:
             unfinished()
 
     def _run(self) -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         self._thread = threading.get_native_id()
         while not self._is_stopping:
             left_s = self._wakes_at_s - time.monotonic()
@@ -275,10 +272,8 @@ def _may_have_succeeded(operation: Operation) -> bool:
         return False
     if operation.work not in pending:
         return True
-    if operation.has_waiter and (
-        operation.ends_in_wait or operation.has_ended()
-    ):  # Its waiter will find out.
-        return True
+    if operation.has_waiter and (operation.ends_in_wait or operation.has_ended()):
+        return True  # The thread that waits for the operation will find out.
     if operation.is_transfer:
         return native.why_unknown() is not None
     if operation.ends_in_wait:
