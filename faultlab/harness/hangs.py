@@ -85,7 +85,7 @@ class HangMonitor:
             self._server.answers.clear()
             for child in ranks:
                 if child.takes_orders:
-                    self._server.order(child, "probe")
+                    self._server.order(child, "snapshot")
         return False
 
     def _could_the_run_help(self) -> bool:

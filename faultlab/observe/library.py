@@ -52,12 +52,6 @@ class Library:
     def group_timeouts_s(self) -> list[float]:
         return []
 
-    def tap_batches(self) -> None:
-        """Make `batch` a point."""
-
-    def tap_forwards(self) -> None:
-        """Make `forward` a point."""
-
     def tap_state(self) -> None:
         """Record the training state at each optimizer step."""
 

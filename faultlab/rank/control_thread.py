@@ -59,7 +59,7 @@ class ControlThread:
         recorder = self._recorder
         if tap.observer is not recorder:
             return None
-        if order["order"] == "probe":
+        if order["order"] == "snapshot":
             return liveness.snapshot(recorder)
         if order["order"] == "blocked":
             recorder.ask(

@@ -18,7 +18,6 @@ from faultlab.c10d.facts import NCCL_THREAD_PREFIX
 from faultlab.c10d.taps import (
     aborts,
     connections,
-    corruption,
     groups,
     operators,
     readback,
@@ -102,14 +101,6 @@ class _Torch(Library):
         # Only weak references are copied: this thread must not become the last owner of a group.
         views = groups.views.data.copy().values()  # type: ignore[attr-defined]
         return [view.timeout.seconds for view in views]
-
-    @tap.installer
-    def tap_batches(self) -> None:
-        corruption.tap_batches()
-
-    @tap.installer
-    def tap_forwards(self) -> None:
-        corruption.tap_forwards()
 
     @tap.installer
     def tap_state(self) -> None:
