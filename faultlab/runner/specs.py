@@ -136,10 +136,6 @@ def _env(scenario: Scenario, shared: Shared) -> dict[str, str]:
     return env | {GPUS_VARIABLE: str(scenario.ranks)} if scenario.gpus else env
 
 
-def _backend(scenario: Scenario) -> str:
-    return "nccl" if scenario.gpus and "backend" not in scenario.model_fields_set else scenario.backend
-
-
 def _is_cold(scenario: Scenario, shared: Shared) -> bool:
     """Return whether to start cold. A single run of a command does by default, as forking gains it little."""
     if "start_method" in scenario.model_fields_set:
@@ -169,7 +165,7 @@ def _settings(
     return Settings(
         workdir=workdir,
         harness=os.getpid(),
-        backend=_backend(scenario),
+        backend="nccl" if scenario.gpus and "backend" not in scenario.model_fields_set else scenario.backend,
         timeout_cap_s=scenario.comm_timeout or (FUNCTION_TIMEOUT_S if is_function else None),
         store_file=str(shared.folder / f"store-{number}") if scenario.store == "file" else None,
         store_port=shared.ports.get(f" store {number}") if own_store else None,

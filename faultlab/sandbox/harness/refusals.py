@@ -40,22 +40,12 @@ class Refusals:
         self, scenario: Scenario, history: History, verdict: str, *, is_hub_offline: bool
     ) -> str | None:
         """Learn from a run. If a refusal may be why it has not passed, return a sentence that says so."""
-        self._learn(history, has_faults=any(launch.faults for launch in scenario.launches()))
-        return self._explanation(history, verdict, is_hub_offline)
-
-    def _learn(self, history: History, *, has_faults: bool) -> None:
+        has_faults = any(launch.faults for launch in scenario.launches())
         self.has_seen_no_fault |= not has_faults or bool(history.baselines)
-        for launch in _launches(history):
-            self._seen.update(dict.fromkeys(launch.refusals))
-            ranks = launch.last_attempts
-            has_error = any(rank.error for rank in ranks)
-            if ranks and has_succeeded(launch) and not launch.firings and not has_error:
-                self._survived.update(map(_kind_of, launch.refusals))
-
-    def _explanation(self, history: History, verdict: str, is_hub_offline: bool) -> str | None:
+        launches = [launch for run in (history, *history.baselines) for launch in run.launches]
+        self._learn(launches)
         if verdict not in ("fail", "invalid"):
             return None
-        launches = list(_launches(history))
         errors = [process.error for launch in launches for process in launch.processes if process.error]
         refusals = [refusal for launch in launches for refusal in launch.refusals]
         suspects = [refusal for refusal in refusals if self._is_suspect(refusal, errors)]
@@ -66,6 +56,14 @@ class Refusals:
         how = f" with {error_text(errors[0])}" if errors else ""
         then = f"the job then failed{how}" if verdict == "fail" else "the run then proved nothing"
         return f"{'; '.join(self._sentences(suspects))}; {then}, which is not counted as its bug"
+
+    def _learn(self, launches: list[Launch]) -> None:
+        for launch in launches:
+            self._seen.update(dict.fromkeys(launch.refusals))
+            ranks = launch.last_attempts
+            has_error = any(rank.error for rank in ranks)
+            if ranks and has_succeeded(launch) and not launch.firings and not has_error:
+                self._survived.update(map(_kind_of, launch.refusals))
 
     def _is_suspect(self, refusal: Refused, errors: list[Error]) -> bool:
         return _kind_of(refusal) not in self._survived or _caused(refusal, errors)
@@ -97,11 +95,6 @@ class Refusals:
                 f"the sandbox refused to let the job signal {first_few(targets['signal'])}, outside the run "
                 "(only --no-sandbox allows that)"
             )
-
-
-def _launches(history: History) -> Iterator[Launch]:
-    for run in (history, *history.baselines):
-        yield from run.launches
 
 
 def _kind_of(refusal: Refused) -> tuple[str, str]:

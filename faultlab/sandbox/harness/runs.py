@@ -202,8 +202,8 @@ class RunSandbox:
         moved = self.copy.redirected_variables(inherited_variables() | static, self._alias)
         added |= {name: moved[name] for name in moved.keys() - given.keys()}
         added |= {"TMPDIR": self.temporary, TREE_VARIABLE: self._tree.folder}
-        replaced = {name: moved[name] for name in moved.keys() & static.keys()}
-        return _escaped(added) | dict(given) | _escaped(replaced)
+        replaced = {name: escape(moved[name]) for name in moved.keys() & static.keys()}
+        return {name: escape(value) for name, value in added.items()} | dict(given) | replaced
 
     def names(self, workdir: str) -> dict[str, str]:
         """Return the run's private folders, each with the name that points and reports give it."""
@@ -267,10 +267,6 @@ def _what_the_kernel_offers(scenario: Scenario, tree: ProcessTree) -> tuple[bool
         f"faultlab cannot protect your files and servers here, because its sandbox needs {need}; "
         "pass --no-sandbox (--fault-no-sandbox under pytest) to run the job without that protection"
     )
-
-
-def _escaped(env: Mapping[str, str]) -> dict[str, str]:
-    return {name: escape(value) for name, value in env.items()}
 
 
 def _user_name() -> str:
