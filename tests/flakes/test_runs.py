@@ -69,11 +69,7 @@ def test_the_first_schedule_is_after_a_ranks_last_collective_and_fires(project, 
 def test_a_test_that_writes_to_its_folder_changes_only_a_copy(project, suite, name):
     before, job = set(project.iterdir()), PytestJob(existing(project, name), suite)
     job.profile(1)
-    assert (job.survey.outcome, job.blocker and job.blocker.message, job.run(Experiment()).outcome) == (
-        "passed",
-        "",
-        "passed",
-    )
+    assert (job.survey.outcome, job.blocker, job.run(Experiment()).outcome) == ("passed", None, "passed")
     assert set(project.iterdir()) == before
 
 
