@@ -15,11 +15,12 @@ BY_WORK = ("future", "ddp", "guarded", "ahead")  # the last two only so that blo
 
 
 @pytest.fixture(scope="session")
-def stand_in(pytestconfig):
-    """The environment that selects it. It is built once for each source and release of torch."""
+def stand_in(pytestconfig, tmp_path_factory):
+    """Return the environment that selects the stand-in, which is built once for each source and torch."""
     source, package = Path(__file__).with_name("queued.cpp"), Path(torch.__file__).parent
     identity = hashlib.sha256(source.read_bytes() + f"{package} {torch.__version__}".encode()).hexdigest()
-    folder = pytestconfig.cache.mkdir(f"queued-{identity[:12]}")
+    make_folder = pytestconfig.cache.mkdir if hasattr(pytestconfig, "cache") else tmp_path_factory.mktemp
+    folder = make_folder(f"queued-{identity[:12]}")
     with source.open() as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (folder / "queued.so").exists():
