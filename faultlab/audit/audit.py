@@ -10,9 +10,8 @@ from faultlab.audit import questions, symptoms
 from faultlab.audit.job import AuditedJob
 from faultlab.audit.profile import FAULT_FREE
 from faultlab.audit.questions import CLEAN, QUESTIONS, race
-from faultlab.checks.divergence import NO_REPLICAS
 from faultlab.checks.final_state import NOTHING_TO_RESUME, RELAUNCH_SKIPPED
-from faultlab.checks.finite import NO_WEIGHTS
+from faultlab.checks.weights import NO_REPLICAS, NO_WEIGHTS
 from faultlab.findings import Untested
 from faultlab.history.folders import new_run_folder
 from faultlab.runner.case import drop_workdir

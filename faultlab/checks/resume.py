@@ -1,7 +1,8 @@
-"""resume: an unfinished job, launched again, does not reach the final state of an uninterrupted run.
+"""The two checks that compare a job's final state with that of a fault-free run.
 
-The check judges the relaunch, or the first launch if its launcher restarted the job and finished it. A job
-fails if it crashes or hangs when it resumes, ends in another state, or repeats more steps than `max_lost`.
+- `resume`: an unfinished job, launched again, crashes or hangs, ends in another state, or repeats more steps
+  than `max_lost`. It judges the relaunch, or the first launch if its launcher restarted the job.
+- `completion`: the job reports success without having reached the final state.
 """
 
 from __future__ import annotations
@@ -34,7 +35,7 @@ _NO_LOOP = Untested(
 )
 
 
-def check(facts: LaunchFacts) -> Results:
+def check_resume(facts: LaunchFacts) -> Results:
     if facts.is_relaunch:
         resumes = facts.earlier[-1].expect.resumes
         assert resumes
@@ -184,3 +185,34 @@ def _effect(comparison: Comparison) -> str:
     if first.part.kind == "steps":
         return f"in all, {first.text} as in an uninterrupted run"
     return f"against an uninterrupted run, {final_state.first_difference(comparison)}"
+
+
+def check_completion(facts: LaunchFacts) -> Results:
+    if not (facts.expect.complete_on_success and facts.ran_as_written and has_succeeded(facts.launch)):
+        return
+    comparison = final_state.comparison_of(facts)
+    if isinstance(comparison, Untested):
+        yield comparison
+        return
+    yield from map(Note, comparison.notes)
+    yield from comparison.untested
+    if not comparison.differences:
+        return
+    first, harm = comparison.differences[0], facts.latest_harm()
+    victims, cause = final_state.blame_fault(facts, harm)
+    against = "" if comparison.went_past_end or first.part.kind == "file" else "against a fault-free run, "
+    yield facts.finding(
+        "completion",
+        f"{cause}the job reported success, but {against}{final_state.first_difference(comparison)}",
+        t=facts.launch.end,
+        kind=final_state.signature_kind(comparison),
+        processes=final_state.differing_ranks(facts, comparison),
+        culprits=victims or ([first.file.writer] if first.file else []),
+        calls=[harm.call] if harm and harm.call else [],
+        detail=[
+            *final_state.difference_lines(comparison),
+            *([first.file.history()] if first.file else []),
+            *final_state.read_lines(comparison.training),
+        ],
+        hint=final_state.CHECK_STEPS_FIRST if comparison.went_past_end else None,
+    )

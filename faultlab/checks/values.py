@@ -1,4 +1,7 @@
-"""The `values` check: a value is missing, is out of bounds, or differs between ranks.
+"""The two checks on quantities that a scenario bounds.
+
+- `values`: a value is missing, is out of bounds, or differs between ranks.
+- `store`: the number of store calls is outside the bounds of `expect.store_ops`.
 
 A rank gets its values from `record()`, from its function's result, or from the scenario's regexes on its
 output. The `baseline` check uses the same `Values`.
@@ -9,6 +12,7 @@ from __future__ import annotations
 import json
 import math
 import re
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
@@ -19,8 +23,10 @@ from faultlab.findings import Finding, Untested, ValueProblem
 from faultlab.grouping import grouped, minority
 from faultlab.history.model import Process
 from faultlab.protocol.events import UNREADABLE
+from faultlab.protocol.points import key_matches
 from faultlab.scenario import Scenario, ValueExpect
-from faultlab.wording import describe_ranks, listed, quoted
+from faultlab.scenario.placeholders import PATTERN
+from faultlab.wording import counted, describe_ranks, listed, quoted
 
 Held = dict[Process, Any]  # what each process has for one name
 
@@ -101,7 +107,7 @@ class Values:
         return replace(finding, value_problem="missing")
 
 
-def check(facts: LaunchFacts) -> Results:
+def check_values(facts: LaunchFacts) -> Results:
     expect = facts.expect
     if not (facts.ran_as_written and (expect.values or expect.agree)):
         return
@@ -196,3 +202,48 @@ def _agreement(values: Values, name: str, held: Held) -> Results:
 
 def _nothing_to_compare(why: str) -> Untested:
     return Untested("nothing-to-check", f"`agree` had nothing to compare: {why}")
+
+
+_MOST_KEYS = 5  # The most frequent few keys are enough to show where the calls came from.
+
+
+def check_store(facts: LaunchFacts) -> Results:
+    bounds = facts.expect.store_ops
+    if bounds is None or not facts.ran_as_written:
+        return
+    roles = (bounds.by.removesuffix("s"),) if bounds.by else ("rank", "launcher")
+    callers = bounds.by or "ranks and launchers"
+    made = (call for calls in facts.store_calls.values() for call in calls if not call.left_out)
+    calls = [call for call in made if call.process.role in roles]
+    if not calls:
+        yield Untested(
+            "nothing-to-check", f"store_ops had nothing to count: no store call by {callers} was seen"
+        )
+        return
+    glob = PATTERN.sub(lambda found: "*" if found[1] else "${", bounds.key)
+    if glob != "*":
+        calls = [call for call in calls if key_matches(glob, call.detail.get("keys", ()))]
+    unseen = [p for p in facts.launch.processes if p.role in roles and p.unseen_rendezvous]
+    if bounds.max is not None and len(calls) > bounds.max:
+        kind, expected = "too many", f"at most {bounds.max}"
+    elif unseen and glob == "*":
+        who = describe_ranks(unseen)
+        yield Untested(
+            "not-observed", f"store_ops could not count gloo's own store calls on {who}; give it a `key`"
+        )
+        return
+    elif bounds.min is not None and len(calls) < bounds.min:
+        kind, expected = "too few", f"at least {bounds.min}"
+    else:
+        return
+    keys = Counter(f"{call.op} {', '.join(call.detail.get('keys', ())[:1])}" for call in calls)
+    on = f" on keys like {quoted(bounds.key)}" if glob != "*" else ""
+    yield facts.finding(
+        "store",
+        f"the {callers} made {counted(len(calls), 'store call')}{on} (expected: {expected})",
+        processes=[call.process for call in calls],
+        calls=calls,
+        kind=kind,
+        detail=[f"{count} x {what}" for what, count in keys.most_common(_MOST_KEYS)],
+        may_follow=kind == "too few",
+    )

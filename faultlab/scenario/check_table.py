@@ -1,4 +1,4 @@
-"""The table of checks. Each is the function `check` of the module of its name in `faultlab/checks`."""
+"""The table of checks. By default, each is the function `check` in `faultlab/checks/NAME.py`."""
 
 from typing import NamedTuple
 
@@ -19,16 +19,16 @@ TABLE = (
     Check("unblock", ("unblocked_within",), module="waits", on_request=True),
     Check("hang", module="waits"),
     Check("outcome", ("command_exit",)),
-    Check("divergence", ("replicas_agree",), on_request=True),
-    Check("finite", ("finite",), on_request=True),
-    Check("resume", ("resumes",), on_request=True),
-    Check("completion", ("complete_on_success",), on_request=True),
+    Check("divergence", ("replicas_agree",), module="weights", on_request=True),
+    Check("finite", ("finite",), module="weights", on_request=True),
+    Check("resume", ("resumes",), module="resume", on_request=True),
+    Check("completion", ("complete_on_success",), module="resume", on_request=True),
     Check("cleanup", ("cleanup",), module="leftovers"),
     Check("leak", ("store_removed",), module="leftovers"),
     Check("dump", module="leftovers", on_request=True),
-    Check("values", ("values", "agree"), on_request=True),
+    Check("values", ("values", "agree"), module="values", on_request=True),
     Check("baseline", ("same_as_baseline",), on_request=True),
-    Check("store", ("store_ops",), on_request=True),
+    Check("store", ("store_ops",), module="values", on_request=True),
 )
 
 CHECKS = tuple(check.name for check in TABLE)
