@@ -51,7 +51,7 @@ class Note(NamedTuple):
 
 
 class ResumeCost(NamedTuple):
-    """What a relaunch or restart cost. None stands for what could not be told."""
+    """What a relaunch or restart cost. A field is None if the history does not show it."""
 
     steps_lost: int | None
     seconds: float | None  # from the fault until the job had done a step again

@@ -5,7 +5,8 @@ import os
 
 import pytest
 
-from faultlab.scenario import find, load
+from faultlab.scenario import load
+from faultlab.scenario.loader import find
 from faultlab.search.repeat import outcome_of
 from tests.support import ROOT
 

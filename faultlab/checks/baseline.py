@@ -67,7 +67,7 @@ def _number(process: Process) -> _Number:
 
 
 def _all_ranks_ended_cleanly(launch: Launch) -> bool:
-    """Values come from the ranks, so the exit status of a command that started them does not matter."""
+    """Look only at the ranks, because the values come from them and not from their command."""
     return launch.finished and all(rank.exit and is_clean(rank, rank.exit) for rank in launch.last_attempts)
 
 
@@ -76,7 +76,7 @@ def _did_too_little(facts: LaunchFacts, baseline: History) -> bool:
 
     After a restart only steps count, because recovering takes collectives of its own.
     """
-    launches = [earlier.launch for earlier in facts.earlier] + [facts.launch]
+    launches = [each.launch for each in facts.so_far]
     fault_free = baseline.launches[: facts.launch.number]
     first_attempts = [process for process in launches[0].ranks if process.attempt == 1]
     steps = max(_most_work(launch, launch.ranks, _STEP) for launch in launches)

@@ -80,7 +80,7 @@ def _blame_unfinished_save(facts: LaunchFacts, failed: Sequence[Process]) -> Fil
 def _previous_harm(facts: LaunchFacts, training: Training) -> tuple[LaunchFacts, Firing | None]:
     """Return the fault that ended the attempt before the last, with the facts of its launch."""
     before, last = training.attempts[-2:]
-    previous = [*facts.earlier, facts][before.launch.number - 1]
+    previous = facts.so_far[before.launch.number - 1]
     started = min(process.started for process in last.processes.values())
     return previous, previous.latest_harm(started if before.launch is last.launch else inf)
 
@@ -98,14 +98,13 @@ def _blame_file_operation(facts: LaunchFacts, failed: Sequence[Process]) -> File
     suspects = {process: calls for process in failed if (calls := _last_file_calls(process))}
     if not suspects:
         return None
-    all_facts = [*facts.earlier, facts]
-    folder = Folder([each.launch for each in all_facts])
+    folder = Folder([each.launch for each in facts.so_far])
     files_read = {read.call: read.file for read in folder.reads}
     for process, calls in suspects.items():
         for call in calls:
             file = files_read.get(call)
             if file and _was_unfinished(file, facts, call):
-                return _blame_unfinished_file(all_facts, file, call)
+                return _blame_unfinished_file(facts, file, call)
         last = calls[0]
         change = folder.failed_because_of.get(last)
         if change and change.process is not process:
@@ -115,7 +114,7 @@ def _blame_file_operation(facts: LaunchFacts, failed: Sequence[Process]) -> File
             evidence = [change.call, last] if is_evidence else [last]
             hint = _MARK_COMPLETE if is_earlier else _WAIT_FIRST
             return FileBlame(change.text(), change.process, evidence, hint, is_incomplete_save=is_earlier)
-        if blamed := _blame_never_written(all_facts, folder, last):
+        if blamed := _blame_never_written(facts, folder, last):
             return blamed
     return None
 
@@ -135,31 +134,30 @@ def _was_unfinished(file: File, facts: LaunchFacts, read: Call) -> bool:
     return file.writer is not read.process and (file.is_torn or was_still_open)
 
 
-def _blame_unfinished_file(all_facts: Sequence[LaunchFacts], file: File, read: Call) -> FileBlame:
+def _blame_unfinished_file(last: LaunchFacts, file: File, read: Call) -> FileBlame:
     writer = file.writer
-    calls = [file.write, read] if file.launch is all_facts[-1].launch else [read]
+    calls = [file.write, read] if file.launch is last.launch else [read]
     if not file.is_torn:
         cause = f"{writer.name} was still writing {file.path}"
         return FileBlame(cause, writer, calls, _WRITE_THEN_RENAME, is_incomplete_save=False)
     if move := next((change for change in file.changes[1:] if change.process is not writer), None):
         cause = f"{move.text()} before {writer.name} had finished writing {file.name}"
         return FileBlame(cause, move.process, calls, _WAIT_FIRST)
-    cause, facts = file.history(), all_facts[file.launch.number - 1]
+    cause, facts = file.history(), last.so_far[file.launch.number - 1]
     if hits := facts.hits(writer):
         cause = f"{fault_activity(facts, hits[-1], writer).of([writer])}, and left {file.path} incomplete"
-    return FileBlame(
-        cause, writer, calls, _MARK_COMPLETE if os.path.dirname(file.path) else _WRITE_THEN_RENAME
-    )
+    hint = _MARK_COMPLETE if os.path.dirname(file.path) else _WRITE_THEN_RENAME
+    return FileBlame(cause, writer, calls, hint)
 
 
-def _blame_never_written(all_facts: Sequence[LaunchFacts], folder: Folder, call: Call) -> FileBlame | None:
+def _blame_never_written(last: LaunchFacts, folder: Folder, call: Call) -> FileBlame | None:
     """Explain a read that found no file, in a folder that the job was filling when a fault stopped it."""
     path = path_of(call.op) or ""
     if not (call.failure and call.op.startswith("read:")) or path in folder.present:
         return None
     parent = os.path.dirname(path)
-    for facts in reversed(all_facts):
-        harm = facts.latest_harm(call.process.started if facts is all_facts[-1] else inf)
+    for facts in reversed(last.so_far):
+        harm = facts.latest_harm(call.process.started if facts is last else inf)
         touched = (path_of(other.op) for other in facts.launch.calls if other.process is not call.process)
         if harm and harm.targets and any(parent in (name, os.path.dirname(name)) for name in touched if name):
             return _blame_victim(facts, harm, f"so {path} was never written", call)

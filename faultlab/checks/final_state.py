@@ -7,7 +7,6 @@ measures what resuming cost.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
 from operator import attrgetter
 
 from faultlab.checks.analysis.blame import fault_activity
@@ -27,7 +26,6 @@ RELAUNCH_SKIPPED = Untested("relaunch-skipped", "`resumes` was not tested: the r
 NOTHING_TO_RESUME = Untested(
     "nothing-to-resume", "`resumes` was not tested: the job finished without a restart"
 )
-CHECK_STEPS_FIRST = "Compare the loaded step count with the total before the first step, and not after it."
 # These keep the details of a finding short enough to read.
 _MOST_DIFFERENCES = 2
 _MOST_FILES = 8
@@ -46,7 +44,7 @@ def training_of(facts: LaunchFacts) -> Training:
     """Return the job up to and including this launch, even if it cannot be compared."""
     comparison = comparison_of(facts)
     if isinstance(comparison, Untested):
-        return Training([each.launch for each in (*facts.earlier, facts)])
+        return Training([each.launch for each in facts.so_far])
     return comparison.training
 
 
@@ -54,7 +52,7 @@ def _compare(facts: LaunchFacts) -> Comparison | Untested:
     reference = reference_from(facts.baselines, facts.first_of_series.launch.number)
     if isinstance(reference, Untested):
         return reference
-    training = Training([each.launch for each in (*facts.earlier, facts)], reference.first)
+    training = Training([each.launch for each in facts.so_far], reference.first)
     if not facts.scenario.copy_cwd and (path := _shared_checkpoint(training, reference)):
         return not_compared(
             "shared-checkpoint",
@@ -95,12 +93,11 @@ def is_last_chance(facts: LaunchFacts) -> bool:
     return facts.ran_as_written and (not facts.expect.resumes or has_succeeded(facts.launch))
 
 
-def resume_cost(all_facts: Sequence[LaunchFacts]) -> ResumeCost | None:
+def resume_cost(last: LaunchFacts) -> ResumeCost | None:
     """Return what resuming cost, or None unless a relaunch or a restart followed a harmful fault."""
-    fault_s = _fault_s(all_facts) if all_facts else None
+    fault_s = _fault_s(last)
     if fault_s is None:
         return None
-    last = all_facts[-1]
     working_s = _working_again_s(last)
     if working_s is None:
         return ResumeCost(None, None, None)
@@ -116,13 +113,12 @@ def _newest_ranks(facts: LaunchFacts) -> list[Process]:
     return [process for process in facts.launch.ranks if process.attempt == newest]
 
 
-def _fault_s(all_facts: Sequence[LaunchFacts]) -> float | None:
+def _fault_s(last: LaunchFacts) -> float | None:
     """Return the time of the fault on the last launch's clock, as if that launch had begun without delay."""
-    last = all_facts[-1]
     if has_restarted(last) and (harm := last.latest_harm(min(p.started for p in _newest_ranks(last)))):
         return harm.t
-    if len(all_facts) > 1 and (harm := all_facts[-2].latest_harm()):
-        return harm.t - all_facts[-2].launch.end
+    if last.earlier and (harm := last.earlier[-1].latest_harm()):
+        return harm.t - last.earlier[-1].launch.end
     return None
 
 

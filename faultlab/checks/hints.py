@@ -27,9 +27,9 @@ _WORKER_TERMINATED = re.compile(r"DataLoader worker .* killed by signal: Termina
 _MANY_GROUPS = 5  # A program has little reason to keep this many groups of the same ranks from one line.
 
 
-def final_hint(all_facts: Sequence[LaunchFacts], finding: Finding) -> str | None:
-    """Return the hint that a finding is reported with. `all_facts` ends with the finding's own launch."""
-    if not all_facts[-1].scenario.gpus and gpus.lacked_gpu(finding.processes):
+def final_hint(facts: LaunchFacts, finding: Finding) -> str | None:
+    """Return the hint that a finding is reported with."""
+    if not facts.scenario.gpus and gpus.lacked_gpu(finding.processes):
         return gpus.HINT
     if finding.hint:
         return finding.hint
@@ -43,18 +43,18 @@ def final_hint(all_facts: Sequence[LaunchFacts], finding: Finding) -> str | None
             "SIGTERM reaches the DataLoader's workers too, and torch raises as soon as one has died. "
             "Ignore SIGTERM in `worker_init_fn`, so that the rank can save first."
         )
-    return _torn_files(all_facts, finding) if crashed else None
+    return _torn_files(facts, finding) if crashed else None
 
 
-def _torn_files(all_facts: Sequence[LaunchFacts], finding: Finding) -> str | None:
+def _torn_files(last: LaunchFacts, finding: Finding) -> str | None:
     started = min(process.started for process in finding.processes)
     files = {
         path_of(firing.call.op) or "": firing.call.detail.get("mode")
-        for facts in all_facts
+        for facts in last.so_far
         for firing in facts.launch.firings
         if firing.call and counts_bytes(firing.call.op) and firing.process in firing.targets
         if facts.fault(firing).makes_victim and facts.fault(firing).bytes is not None
-        if facts is not all_facts[-1] or firing.t < started
+        if facts is not last or firing.t < started
     }
     if not files:
         return None
@@ -125,10 +125,10 @@ _OVERRUN = 2  # No late timer explains a wait of this many times its timeout.
 
 def hint(facts: LaunchFacts, waits: Sequence[Wait], diagnosis: Diagnosis) -> str | None:
     """Return a hint for waits that failed or lasted too long, if their cause is a known one."""
-    for known in _WAIT_HINTS:
+    for recognize in _WAIT_HINTS:
         # The waits are alike, so it is enough to examine the first and the last.
         for wait in dict.fromkeys([*waits[:1], *waits[-1:]]):
-            if text := known(facts, wait, diagnosis):
+            if text := recognize(facts, wait, diagnosis):
                 return text
     return None
 
@@ -251,6 +251,7 @@ def _default_timeout(facts: LaunchFacts, wait: Wait, diagnosis: Diagnosis) -> st
 
 
 def _dead_long_before(facts: LaunchFacts, wait: Wait, diagnosis: Diagnosis) -> list[Process]:
+    """Return the culprits that had died so long before the wait ended that it should have noticed."""
     return [
         process
         for process in diagnosis.culprits

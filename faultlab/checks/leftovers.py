@@ -126,9 +126,8 @@ def check_leak(facts: LaunchFacts) -> Results:
 
 
 def _leak_kind(leak: Leak) -> str:
-    return (
-        f"{leak.process.role if leak.process else 'child'} of {leak.owner.role if leak.owner else 'launch'}"
-    )
+    role = leak.process.role if leak.process else "child"
+    return f"{role} of {leak.owner.role if leak.owner else 'launch'}"
 
 
 def _leaked_processes(facts: LaunchFacts, leaks: list[Leak]) -> Finding:

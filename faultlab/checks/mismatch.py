@@ -33,7 +33,8 @@ _UNEQUAL_AGENTS = (
 
 
 def check(facts: LaunchFacts) -> Results:
-    yield from _group_creations(facts)
+    yield from _world_sizes(facts)
+    yield from _new_groups(facts)
     broken_at: dict[Group | None, float] = {}
     for group, t in _failures(facts):
         broken_at[group] = min(t, broken_at.get(group, t))
@@ -50,11 +51,9 @@ def _failures(facts: LaunchFacts) -> Iterator[tuple[Group | None, float]]:
         if wait.ended in ("raised", "aborted") and not (wait.call.left_out or is_refusal(wait.error or "")):
             yield wait.call.group, facts.end_of(wait)
     yield from ((abort.group, abort.t) for abort in launch.aborts if _takes_effect(abort))
-    yield from (
-        (f.call.group, f.t)
-        for f in launch.firings
-        if f.call and facts.fault(f).effect.replaces_call == "timeout"
-    )
+    for firing in launch.firings:
+        if firing.call and facts.fault(firing).effect.replaces_call == "timeout":
+            yield firing.call.group, firing.t
     # The harness hears of an exit later than the peers do.
     deaths = {p: f.t for f in launch.firings if facts.fault(f).effect.ends_process for p in f.targets}
     for group in launch.groups:
@@ -76,7 +75,9 @@ def _first_clash(facts: LaunchFacts, lane: Lane, broken_at: float) -> Finding | 
         if op != "all_to_all" and all(call.op == op and call.detail == detail for call in calls):
             continue
         met = [call for call in calls if call.t < broken_at or completed(call)]
-        for name, describe in _aspects(facts, met) if len(met) > 1 else ():
+        if len(met) < 2:
+            continue
+        for name, describe in _aspects(facts, met):
             versions = {describe(call) for call in met} - {None}
             if len(versions) > 1:
                 # Calls after the failure were never paired, but they show what most of the group meant to do.
@@ -166,12 +167,6 @@ def _all_to_all_aspects(facts: LaunchFacts, calls: list[Call]) -> list[_Aspect]:
     return []
 
 
-def _group_creations(facts: LaunchFacts) -> Iterator[Finding]:
-    calls = [call for call in facts.launch.calls if call.op == "init" or call.op == "new_group"]
-    yield from _world_sizes(facts, [call for call in calls if call.op == "init" and call.waits])
-    yield from _new_groups(facts, calls)
-
-
 def _world_size(call: Call) -> int | None:
     members = call.group.members.values() if call.group else ()
     size = next((member.size for member in members if member.call is call), call.detail.get("world_size"))
@@ -184,8 +179,9 @@ def _store(call: Call) -> str | None:
     return next((store.address for store in reversed(call.process.stores) if store.t >= call.t), None)
 
 
-def _world_sizes(facts: LaunchFacts, inits: list[Call]) -> Iterator[Finding]:
+def _world_sizes(facts: LaunchFacts) -> Iterator[Finding]:
     """Compare the world sizes of inits that tried to meet. A restart or a second init may change the size."""
+    inits = (call for call in facts.launch.calls if call.op == "init" and call.waits)
     sizes = {call: size for call in inits if (size := _world_size(call)) and _store(call)}
     for alike in grouped(sizes, lambda call: (_store(call), call.nth, call.process.attempt)):
         if len({sizes[call] for call in alike}) == 1:
@@ -211,12 +207,12 @@ def _tried_to_meet(facts: LaunchFacts, call: Call, other: Call) -> bool:
     return max(call.t, other.t) <= min(facts.end_of(call.waits[-1]), facts.end_of(other.waits[-1]))
 
 
-def _new_groups(facts: LaunchFacts, calls: list[Call]) -> Iterator[Finding]:
+def _new_groups(facts: LaunchFacts) -> Iterator[Finding]:
     """Compare the new_group calls in order, as torch names a group by how many came before it since init."""
     worlds: dict[Process, Group | None] = {}
     made: dict[Group, dict[Process, list[Call]]] = defaultdict(lambda: defaultdict(list))
     omitted = []
-    for call in calls:
+    for call in (call for call in facts.launch.calls if call.op in ("init", "new_group")):
         if call.op == "init":
             worlds[call.process] = call.group
         elif call.left_out:

@@ -160,7 +160,6 @@ def _finding(facts: LaunchFacts, alike: list[_WrongEnding]) -> Finding:
     process, end, t = first.process, first.end, _failure_time(facts, first)
     processes = [wrong.process for wrong in alike]
     wait = _last_wait(facts, process, end)
-    waits = [wait] if wait else []
     by_launcher = endings.ended_by_launcher(facts, process) and not facts.is_victim(process)
     by_watchdog = endings.watchdog_call(process) is not None
     wait_failed = wait is not None and (wait.end is not None or by_watchdog)
@@ -205,7 +204,7 @@ def _finding(facts: LaunchFacts, alike: list[_WrongEnding]) -> Finding:
         site=_site(process) or (wait.call.site if wait else None),
         kind=_kind(first),
         detail=diagnosis.lines if wait_failed else stated_outcome.last_output(process),
-        hint=known_hint or hint(facts, waits, diagnosis),
+        hint=known_hint or hint(facts, [wait] if wait else [], diagnosis),
         may_follow=bool(wait or by_launcher or endings.is_clean(process, end)),
     )
 

@@ -29,6 +29,7 @@ _HINTS = {
     State.DATA: "Save the epoch and the batches done in it, call set_epoch, and skip those batches.",
     State.RANDOM: "Save each rank's own generator states, and restore them just before the next step.",
 }
+_CHECK_STEPS_FIRST = "Compare the loaded step count with the total before the first step, and not after it."
 _KEEP_ONE = "Remove a checkpoint only once all ranks have written the next one, as after a barrier."
 _NO_LOOP = Untested(
     "no-loop", "`max_lost` was not tested: the job has no optimizer, and repeats no collective"
@@ -64,9 +65,7 @@ def _judge_relaunch(facts: LaunchFacts, resumes: Resumes) -> Results:
         yield _as_failure_to_resume(facts, failures[0])
     elif facts.launch.stuck:
         message, detail = "the relaunch never finished", read_lines(training_of(facts))
-        yield facts.finding(
-            "resume", message, t=facts.launch.end, kind="stuck", detail=detail, may_follow=True
-        )
+        yield facts.finding("resume", message, kind="stuck", detail=detail, may_follow=True)
     elif isinstance(comparison, Untested):
         yield comparison
     elif has_succeeded(facts.launch):
@@ -133,7 +132,6 @@ def _lost_steps_finding(facts: LaunchFacts, training: Training, max_lost: int) -
     return facts.finding(
         "resume",
         f"{_how_it_resumed(training)}, and repeated {repeated} (allowed: {max_lost})",
-        t=facts.launch.end,
         kind="steps lost",
         processes=facts.ranks,
         culprits=removers[-1:],
@@ -148,32 +146,31 @@ def _state_finding(facts: LaunchFacts, comparison: Comparison, unrestored: list[
         # Once a step is skipped or repeated, the inputs of all later steps differ as a matter of course.
         unrestored = [item for item in unrestored if item.state in (State.WEIGHTS, State.OPTIMIZER)]
     state = unrestored[0].state if unrestored else None
-    message = _how_it_resumed(comparison.training) + (
-        f" without restoring its {state.value}" if state else ""
-    )
+    message = _how_it_resumed(comparison.training)
+    if state:
+        message += f" without restoring its {state.value}"
     message += f"; {_effect(comparison) if comparison.differences else unrestored[0].evidence}"
     ranks = {item.rank[1] for item in unrestored if item.state == state}
     culprits = [process for process in facts.ranks if process.rank in ranks]
     blamed = loaded_unfinished(facts)
     if comparison.went_past_end:
-        kind, hint = final_state.signature_kind(comparison), final_state.CHECK_STEPS_FIRST
+        kind, hint = final_state.signature_kind(comparison), _CHECK_STEPS_FIRST
     elif blamed:
         kind, hint = "incomplete save", blamed.hint
         message, culprits = f"{blamed.cause}; {message}", [blamed.culprit]
     elif state:
         kind, hint = state.value, _HINTS[state]
     else:
-        kind, hint = final_state.signature_kind(comparison), ""
+        kind, hint = final_state.signature_kind(comparison), None
     evidence = [alike[0].evidence for alike in grouped(unrestored, lambda item: item.state)]
     finding = facts.finding(
         "resume",
         message,
-        t=facts.launch.end,
         kind=f"differs: {kind}",
         processes=final_state.differing_ranks(facts, comparison),
         culprits=culprits,
         detail=[*evidence, *final_state.difference_lines(comparison), *read_lines(comparison.training)],
-        hint=hint or None,
+        hint=hint,
     )
     return replace(finding, is_lost_state=not (comparison.went_past_end or blamed))
 
@@ -190,7 +187,7 @@ def _effect(comparison: Comparison) -> str:
 def check_completion(facts: LaunchFacts) -> Results:
     if not (facts.expect.complete_on_success and facts.ran_as_written and has_succeeded(facts.launch)):
         return
-    comparison = final_state.comparison_of(facts)
+    comparison = comparison_of(facts)
     if isinstance(comparison, Untested):
         yield comparison
         return
@@ -204,7 +201,6 @@ def check_completion(facts: LaunchFacts) -> Results:
     yield facts.finding(
         "completion",
         f"{cause}the job reported success, but {against}{final_state.first_difference(comparison)}",
-        t=facts.launch.end,
         kind=final_state.signature_kind(comparison),
         processes=final_state.differing_ranks(facts, comparison),
         culprits=victims or ([first.file.writer] if first.file else []),
@@ -212,7 +208,7 @@ def check_completion(facts: LaunchFacts) -> Results:
         detail=[
             *final_state.difference_lines(comparison),
             *([first.file.history()] if first.file else []),
-            *final_state.read_lines(comparison.training),
+            *read_lines(comparison.training),
         ],
-        hint=final_state.CHECK_STEPS_FIRST if comparison.went_past_end else None,
+        hint=_CHECK_STEPS_FIRST if comparison.went_past_end else None,
     )

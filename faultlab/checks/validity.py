@@ -87,9 +87,8 @@ def _why_never_fired(scenario: Scenario, launch: Launch, fault: Fault, missed: s
 def _what_was_reached(fault: Fault, point: str, process: Process) -> str:
     if point in process.unresolved:
         near = listed(process.unresolved[point], "or")
-        return f"{point} names nothing that {process.name} loaded" + (
-            f"; did you mean {near}?" if near else ""
-        )
+        suggestion = f"; did you mean {near}?" if near else ""
+        return f"{point} names nothing that {process.name} loaded{suggestion}"
     counts = Counter(call.op for call in process.calls)
     if arrivals := sum(covers(point, call.op, call.detail.get("to")) for call in process.calls):
         unmet = _unmet_conditions(fault, point, process)
@@ -163,8 +162,9 @@ def _unclean_exits(launch: Launch) -> Iterator[str]:
 
 
 def _absent_ranks(scenario: Scenario, launch: Launch) -> Iterator[str]:
-    if absent := set(range(scenario.ranks)) - {process.rank for process in launch.ranks}:
-        yield f"{rank_numbers(rank for rank in absent if rank is not None)} never started"
+    started = {process.rank for process in launch.ranks}
+    if absent := [rank for rank in range(scenario.ranks) if rank not in started]:
+        yield f"{rank_numbers(absent)} never started"
 
 
 def _wrong_world_size(scenario: Scenario, launch: Launch) -> Iterator[str]:
@@ -311,14 +311,12 @@ def _possible_waits(facts: LaunchFacts, allowed_s: float) -> Iterator[tuple[Wait
         if is_unseen and not call.left_out:
             ends = (wait.end for wait in failures[call.process, call.group] if wait.end is not None)
             failed = next((t for t in ends if t > call.t), inf)
-            yield (
-                Wait(call, call.t, call.thread, None, None, _latest_end(facts, call, failed, allowed_s)),
-                how,
-            )
+            end = _latest_end(facts, call, failed, allowed_s)
+            yield Wait(call, call.t, call.thread, None, None, end), how
 
 
 def _can_be_awaited_unseen(call: Call) -> bool:
-    """A send or recv from Python has no future, so every way to wait for it is observed."""
+    """Return whether a call has a future, which can be awaited unseen. A Python send or recv has none."""
     return call.op in COLLECTIVES or (call.op in POINT_TO_POINT and bool(call.detail.get("native")))
 
 

@@ -19,8 +19,9 @@ from faultlab.checks.final_state import RELAUNCH_SKIPPED, resume_cost
 from faultlab.checks.hints import final_hint
 from faultlab.findings import Finding, Judgement, Note, Untested
 from faultlab.history.model import History, Process
-from faultlab.scenario import KnownBug, Scenario, reasons_invalid
+from faultlab.scenario import KnownBug, Scenario
 from faultlab.scenario.check_table import TABLE, Check
+from faultlab.scenario.unused import reasons_invalid
 
 
 def _function_of(check: Check) -> Callable[[LaunchFacts], Results]:
@@ -51,7 +52,7 @@ def judge(scenario: Scenario, history: History) -> Judgement:
             all_facts.append(LaunchFacts(plan, launch, history.baselines, tuple(all_facts)))
             results = list(_results(all_facts[-1]))
         found = [result for result in results if isinstance(result, Finding)]
-        findings += _causes_first([replace(f, hint=final_hint(all_facts, f)) for f in found])
+        findings += _causes_first([replace(f, hint=final_hint(all_facts[-1], f)) for f in found])
         untested += [Untested(r.code, prefix + r.message) for r in results if isinstance(r, Untested)]
         notes += [result.text for result in results if isinstance(result, Note)]
     if all_facts and all_facts[-1].expect.resumes and len(all_facts) == len(history.launches):
@@ -68,7 +69,7 @@ def judge(scenario: Scenario, history: History) -> Judgement:
         tuple(findings),
         tuple(dict.fromkeys(untested)),
         tuple(dict.fromkeys(notes)),
-        resume_cost(all_facts),
+        resume_cost(all_facts[-1]) if all_facts else None,
     )
 
 

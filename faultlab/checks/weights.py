@@ -13,7 +13,7 @@ from typing import NamedTuple
 from faultlab.checks.analysis.facts import LaunchFacts, Results
 from faultlab.checks.final_state import blame_fault, is_last_chance
 from faultlab.findings import Finding, Untested
-from faultlab.grouping import grouped
+from faultlab.grouping import grouped, minority
 from faultlab.history.model import Call, Group, Launch, Process
 from faultlab.protocol.events import UNREADABLE_DIGEST
 from faultlab.protocol.points import path_of
@@ -53,7 +53,7 @@ def check_divergence(facts: LaunchFacts) -> Results:
     if diverged:
         name, values = min(diverged, key=lambda item: next(iter(item[1].values())).step)
         yield _divergence_finding(facts, name, values, len(diverged))
-    elif is_last_chance(facts) and not any(_replicated_parameters(f.launch) for f in (facts, *facts.earlier)):
+    elif is_last_chance(facts) and not any(_replicated_parameters(f.launch) for f in facts.so_far):
         yield NO_REPLICAS
 
 
@@ -91,7 +91,6 @@ def _values_at_divergence(replicas: _Replicas) -> dict[Process, _Value] | None:
 
 def _divergence_finding(facts: LaunchFacts, name: str, values: dict[Process, _Value], count: int) -> Finding:
     sides = sorted(grouped(values, lambda process: values[process].digest), key=len)
-    minority = [p for side in sides[:-1] for p in side] if len(sides[-1]) > len(sides[-2]) else []
     process, first = next(iter(values.items()))
     when = f"from step {first.step} on" if first.step else "at the end"
     step = next((call for call in reversed(process.calls) if call.op == "step" and call.t <= first.t), None)
@@ -105,7 +104,7 @@ def _divergence_finding(facts: LaunchFacts, name: str, values: dict[Process, _Va
         t=first.t,
         kind="replicas differ",
         processes=values,
-        culprits=minority or [p for p in values if facts.hits(p, first.t)],
+        culprits=minority(sides) or [p for p in values if facts.hits(p, first.t)],
         calls=[step] if step and first.step else [],
         detail=[f"{count - 1:,} more parameters differ"] if count > 2 else [],
         hint=None if was_averaged or not first.step else _NOT_AVERAGED,
@@ -139,7 +138,7 @@ def check_finite(facts: LaunchFacts) -> Results:
         name, value = next(item for non_finite in final.values() for item in non_finite.items())
         effect = f"the final weights of {describe_ranks(final)} hold {value}: {name}"
         yield _non_finite_finding(facts, effect, "final", list(final), [])
-    elif is_last_chance(facts) and not any(_has_weights(each.launch) for each in (*facts.earlier, facts)):
+    elif is_last_chance(facts) and not any(_has_weights(each.launch) for each in facts.so_far):
         yield NO_WEIGHTS
 
 

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from itertools import chain
 
 from faultlab.findings import Finding
-from faultlab.grouping import first_and_last
-from faultlab.history.model import Launch
+from faultlab.grouping import by_key, first_and_last
+from faultlab.history.model import Call, Launch
 from faultlab.report.moments import Moment, call_moments, instants, origin_s
 from faultlab.report.text import one_line
 from faultlab.scenario import Scenario
@@ -56,7 +56,7 @@ def chronicle(
         lambda moment: (moment.kind, moment.fault, moment.call in evidence),
     )
     moments.sort(key=lambda moment: moment.t)
-    groups = _merged(_without_expected_ends(plan, launch, moments), findings)
+    groups = _merged(_without_expected_ends(plan, launch, moments), evidence)
     kept = _most_important([kind for kind, _ in groups], most)
     return [_row(*groups[index], origin_s(launch)) for index in kept], len(groups) - len(kept) + dropped
 
@@ -70,19 +70,15 @@ def _without_expected_ends(plan: Scenario, launch: Launch, moments: list[Moment]
             yield moment
 
 
-def _merged(moments: Iterator[Moment], findings: Sequence[Finding]) -> list[tuple[str, list[Moment]]]:
-    calls = {call for finding in findings for call in finding.calls}
-    groups: dict[Hashable, tuple[str, list[Moment]]] = {}
-    for moment in moments:
-        kind = "evidence" if moment.call in calls and moment.kind != "fault" else moment.kind
-        key = (
-            kind,
-            moment.text,
-            moment.source,
-            moment.process and (moment.process.role, moment.process.attempt),
-        )
-        groups.setdefault(key, (kind, []))[1].append(moment)
-    return list(groups.values())
+def _merged(moments: Iterator[Moment], evidence: set[Call]) -> list[tuple[str, list[Moment]]]:
+    """Group the moments that share a row, and return each group with the kind of its row."""
+
+    def key(moment: Moment) -> tuple[str, str, str, Hashable]:
+        kind = "evidence" if moment.call in evidence and moment.kind != "fault" else moment.kind
+        process = moment.process
+        return kind, moment.text, moment.source, process and (process.role, process.attempt)
+
+    return [(kind, alike) for (kind, *_), alike in by_key(moments, key).items()]
 
 
 def _most_important(kinds: list[str], most: int) -> list[int]:

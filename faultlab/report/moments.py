@@ -142,7 +142,7 @@ def arguments(call: Call) -> str:
     return " ".join([tensors, *named]).strip()
 
 
-def timeout_text(wait: Wait) -> str:
+def timeout_note(wait: Wait) -> str:
     if wait.timeout_s is None:
         return ""
     asked = f", capped from {limit(wait.asked_s)}" if wait.asked_s and wait.asked_s > wait.timeout_s else ""
@@ -152,22 +152,20 @@ def timeout_text(wait: Wait) -> str:
 def _wait_moment(wait: Wait) -> Moment:
     call = wait.call
     if wait.end is None:
-        timeout = timeout_text(wait)
+        timeout = timeout_note(wait)
         text = f"blocked in {call_name(call)}" + (f" ({timeout})" if timeout else "")
         return Moment(wait.start, "wait", call.process, text, call.site, call)
     ended = {"raised": f"raised: {gist(wait.error or '')}", "aborted": "was aborted"}.get(wait.ended)
-    return Moment(
-        wait.end, "wait", call.process, f"{call_name(call)} {ended or 'completed'}", call.site, call
-    )
+    text = f"{call_name(call)} {ended or 'completed'}"
+    return Moment(wait.end, "wait", call.process, text, call.site, call)
 
 
 def _firing_moments(fault: Fault, firing: Firing) -> Iterator[Moment]:
-    text = action(fault) + _point(fault, firing)
+    text = action_label(fault) + _point(fault, firing)
     site = firing.call.site if firing.call else None
     for target in firing.targets or [firing.process]:
-        where = (
-            f" of {describe_ranks([firing.process])}" if firing.call and target is not firing.process else ""
-        )
+        is_elsewhere = firing.call and target is not firing.process
+        where = f" of {describe_ranks([firing.process])}" if is_elsewhere else ""
         yield Moment(firing.t, "fault", target, f"{text}{where} (injected)", site, firing.call, firing.index)
     for process in firing.killed:
         text = f"got SIGKILL, as the grace of {limit(fault.grace)} ran out"
@@ -178,7 +176,7 @@ def _firing_moments(fault: Fault, firing: Firing) -> Iterator[Moment]:
         yield Moment(firing.t, "signal", firing.process, f"corrupted {firing.damaged}")
 
 
-def action(fault: Fault) -> str:
+def action_label(fault: Fault) -> str:
     text = with_keys(fault.action.label, fault)
     if fault.effect.on_children:
         text = f"child processes {text}"
@@ -246,9 +244,8 @@ def _file_series(launch: Launch, cited: Container[Call | None]) -> Iterator[tupl
             for index, run in enumerate(alike):
                 cause = next((call for call in run if any(_took_away(call, miss) for miss in missed)), None)
                 if cause or index >= len(alike) - _MOST_SERIES:
-                    call = (
-                        cause or run[-1]
-                    )  # A tree is removed from its leaves up, so the last call names it.
+                    # A tree is removed from its leaves up, so the last call names it.
+                    call = cause or run[-1]
                     yield call, _file_text(call, len(run) - 1)
 
 

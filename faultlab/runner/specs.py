@@ -18,7 +18,8 @@ from faultlab.protocol.points import is_on_files
 from faultlab.runner.programs import Function, program_of
 from faultlab.sandbox.harness.runs import RunSandbox
 from faultlab.sandbox.paths import is_in_a_cache, name_of
-from faultlab.scenario import Fault, Scenario, fill, port_names
+from faultlab.scenario import Fault, Scenario
+from faultlab.scenario.placeholders import fill, port_names
 from faultlab.warm.learning import learner_of
 
 # faultlab makes the group for a function, and a test should not wait for torch's default of 30 minutes.

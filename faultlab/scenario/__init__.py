@@ -12,20 +12,17 @@ No step stops at the first mistake, so the user sees all problems at once, each 
 direction, `writer` turns a model into YAML, and `masking` keeps secrets out of what is stored.
 """
 
-from faultlab.scenario.check_table import CHECKS
 from faultlab.scenario.expect import Expect, KnownBug, RankExpect, Resumes, StoreOps, ValueExpect
 from faultlab.scenario.fault import Fault
-from faultlab.scenario.loader import build, find, load, load_all, parse_fault
+from faultlab.scenario.loader import build, load, load_all, parse_fault
 from faultlab.scenario.model import Scenario, ScenarioKeys, dump, schema
-from faultlab.scenario.placeholders import fill, port_names
 from faultlab.scenario.problems import Problem, ScenarioError
 from faultlab.scenario.sandbox import Sandbox
 from faultlab.scenario.sandbox_flags import SandboxFlags, protected
-from faultlab.scenario.unused import reasons_invalid, warnings_of
+from faultlab.scenario.unused import warnings_of
 from faultlab.scenario.vocabulary import parse_duration
 
 __all__ = [
-    "CHECKS",
     "Expect",
     "Fault",
     "KnownBug",
@@ -41,15 +38,11 @@ __all__ = [
     "ValueExpect",
     "build",
     "dump",
-    "fill",
-    "find",
     "load",
     "load_all",
     "parse_duration",
     "parse_fault",
-    "port_names",
     "protected",
-    "reasons_invalid",
     "schema",
     "warnings_of",
 ]

@@ -26,7 +26,8 @@ _TEXT_KEYS = ("description", "output", "match", "equals", "link")
 
 def secrets_of(scenario: Scenario) -> Secrets:
     """Collect the secrets of the scenario, of the environment, and of this process's own arguments."""
-    commands = [words for launch in scenario.launches() for words in launch.program_words()]
+    launches = scenario.launches()
+    commands = [words for launch in launches for words in launch.program_words()]
     filled = [[placeholders.with_environment(word) for word in words] for words in commands]
     given = [found for words in filled for found in in_arguments(words)]
     inherited = [Found(name, value) for name, value in os.environ.items() if is_secret_name(name)]
@@ -35,9 +36,7 @@ def secrets_of(scenario: Scenario) -> Secrets:
     named = [
         Found(name, os.environ[name]) for name in variables_of(scenario) if os.environ.get(name) in values
     ]
-    programs = [
-        words[0] for launch in scenario.launches() for words in (launch.run, *launch.command) if words
-    ]
+    programs = [words[0] for launch in launches for words in (launch.run, *launch.command) if words]
     secrets = Secrets(named + inherited, paths="\0".join([scenario.cwd or "", *programs]))
     secrets.add(part for found in given for part in _literal_parts(found))
     secrets.add(found for value in os.environ.values() for found in in_text(value))

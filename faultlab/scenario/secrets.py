@@ -134,9 +134,8 @@ class Secret:
 
     variable: str  # A reproducer takes the value from this environment variable.
     value: str
-    is_in_path: (
-        bool  # The value is also part of a path that the run needs, so it is secret only after a label.
-    )
+    # The value is also part of a path that the run needs, so it is secret only after a label.
+    is_in_path: bool
     labels: set[str] = field(default_factory=set)
 
     def replace(self, text: str, spellings: str, replacement: str, *, words: bool) -> str:

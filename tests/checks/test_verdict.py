@@ -3,7 +3,8 @@ import pytest
 from faultlab.checks import fired, judge, reproduces, unexpected
 from faultlab.checks.verdict import REGISTERED
 from faultlab.history.model import History
-from faultlab.scenario import CHECKS, KnownBug
+from faultlab.scenario import KnownBug
+from faultlab.scenario.check_table import CHECKS
 from faultlab.wording import describe_ranks
 from tests.checks.judging import KILL, judged, killed, passes, scenario_for, under_torchrun, why_invalid
 from tests.history.builder import Story

@@ -1,6 +1,8 @@
 import pytest
 
-from faultlab.scenario import Fault, ScenarioError, build, dump, fill, find, load, parse_fault, port_names
+from faultlab.scenario import Fault, ScenarioError, build, dump, load, parse_fault
+from faultlab.scenario.loader import find
+from faultlab.scenario.placeholders import fill, port_names
 
 
 def test_documents_and_matrix_make_cases(write):

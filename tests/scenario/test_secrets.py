@@ -8,8 +8,9 @@ from urllib.parse import quote
 
 import pytest
 
-from faultlab.scenario import Scenario, ScenarioError, build, fill, load
+from faultlab.scenario import Scenario, ScenarioError, build, load
 from faultlab.scenario.masking import dump_masked, masked, secrets_of
+from faultlab.scenario.placeholders import fill
 from faultlab.scenario.secrets import Found, Secrets
 
 KEY = "madeup-7Qx9-value"

@@ -4,8 +4,10 @@ import pytest
 
 import faultlab
 from faultlab import Scenario
-from faultlab.scenario import CHECKS, dump, load, reasons_invalid, warnings_of
+from faultlab.scenario import dump, load, warnings_of
 from faultlab.scenario.base import apply
+from faultlab.scenario.check_table import CHECKS
+from faultlab.scenario.unused import reasons_invalid
 
 RUN, COMMAND = "run: train.py\n", "command: python -V\n"
 KILL = "faults: [{do: kill, rank: 1}]\n"

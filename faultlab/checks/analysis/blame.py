@@ -111,6 +111,8 @@ _LONGEST_CHAIN = 7  # The same goes for the names in a cycle.
 
 
 class Root(NamedTuple):
+    """A process at which the blame ends, and what it was doing."""
+
     process: Process
     activity: Activity
     call: Call | None = None
@@ -134,6 +136,8 @@ class _Step(NamedTuple):
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """The answer of `blame`: who caused a failure, and who waited for whom."""
+
     roots: list[Root]
     cycle: list[Process]  # in order, if the roots wait for each other
     lines: list[str]  # who waits for whom
@@ -267,9 +271,8 @@ class _Graph:
 
     def deadlock(self) -> tuple[list[Process], list[_Node]]:
         """Return one cycle that leads to no root, and the nodes of all such deadlocks."""
-        rootless = set(self.steps) - self._leading_to(
-            [node for node, step in self.steps.items() if not step.awaited]
-        )
+        ends = [node for node, step in self.steps.items() if not step.awaited]
+        rootless = set(self.steps) - self._leading_to(ends)
         cycle: list[Process] = []
         deadlocked: list[_Node] = []
         while rootless:

@@ -73,6 +73,7 @@ def _spans(costs: Iterable[_Cost]) -> list[tuple[float, float]]:
 
 
 def _costs(facts: LaunchFacts, process: Process, firing: Firing) -> Iterator[_Cost]:
+    """Yield the spans that a rank lost to a harmless fault, directly or by waiting for a peer."""
     if process in firing.targets and not facts.fault(firing).is_network and _delays_rank(firing):
         yield _Cost(firing, firing.t, firing.until or facts.gone_at(process))
         return

@@ -85,6 +85,11 @@ class LaunchFacts:
         self.victims = {process.rank_identity for process in launch.ranks if self.is_victim(process)}
 
     @property
+    def so_far(self) -> list[LaunchFacts]:
+        """The launches of this run up to and including this one."""
+        return [*self.earlier, self]
+
+    @property
     def is_relaunch(self) -> bool:
         """Whether this launch is the one that `resumes` added after an unfinished launch."""
         return bool(self.earlier and self.earlier[-1].expect.resumes)
@@ -301,7 +306,8 @@ def missed_ranks(scenario: Scenario, launch: Launch, index: int) -> set[int] | N
     The set is empty if the fault never fired and its ranks are unknown.
     """
     fault = scenario.faults[index]
-    reached = {firing.process.rank for firing in launch.firings if firing.index == index}
+    fired_in = {firing.process for firing in launch.firings if firing.index == index}
+    reached = {process.rank for process in fired_in}
     if fault.rank == "all" and fault.action.hits_all_at_once and reached:
         return None
     if fault.rank != "all":
@@ -313,10 +319,6 @@ def missed_ranks(scenario: Scenario, launch: Launch, index: int) -> set[int] | N
     if fault.rank == "all" and fault.group:
         wanted &= set(fault.group)
     elif fault.rank == "all":  # The ranks of two commands can have the same numbers.
-        hit_launchers = {firing.process.launcher for firing in launch.firings if firing.index == index}
-        reached -= {
-            process.rank
-            for process in eligible_processes(launch, fault)
-            if process.launcher not in hit_launchers
-        }
+        hit_launchers = {process.launcher for process in fired_in}
+        reached -= {p.rank for p in eligible_processes(launch, fault) if p.launcher not in hit_launchers}
     return None if reached and wanted <= reached else {rank for rank in wanted if rank not in reached}

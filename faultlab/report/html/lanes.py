@@ -22,7 +22,7 @@ from faultlab.findings import Finding
 from faultlab.grouping import first_and_last
 from faultlab.history.model import Call, Launch, Link, Process, Wait
 from faultlab.history.reader import HISTORY_FILE
-from faultlab.report.moments import Moment, action, arguments, instants, timeout_text
+from faultlab.report.moments import Moment, action_label, arguments, instants, timeout_note
 from faultlab.report.text import one_line, printable
 from faultlab.scenario import Scenario
 from faultlab.wording import counted, describe_ranks, limit
@@ -65,7 +65,9 @@ class Lane:
 class Layout:
     """A launch as the page and the trace draw it."""
 
+    plan: Scenario
     launch: Launch
+    findings: Sequence[Finding]
     lanes: list[Lane]  # helpers, then ranks with their attempts together, then the launch's lane if needed
     omitted: str  # what was left out of a large launch, in words; empty if nothing was
 
@@ -101,7 +103,8 @@ def lay_out(plan: Scenario, launch: Launch, findings: Sequence[Finding]) -> Layo
         lane.rows = _packed(spans[owner])
     lanes = [lane for lane in by_process.values() if lane.process or lane.rows or lane.marks]
     drawn = sum(len(run) for runs in chosen.values() for run in runs)
-    return Layout(launch, lanes, _omitted(drawn, len(launch.calls), omitted_spans + omitted_marks))
+    omitted = _omitted(drawn, len(launch.calls), omitted_spans + omitted_marks)
+    return Layout(plan, launch, findings, lanes, omitted)
 
 
 def _omitted(drawn: int, calls: int, others: int) -> str:
@@ -144,6 +147,8 @@ def _packed(spans: list[Span]) -> list[list[Span]]:
 
 
 class _Labels:
+    """Gives equal calls one label, so that the page holds its text only once."""
+
     def __init__(self) -> None:
         self._known: dict[Hashable, Label] = {}
 
@@ -165,7 +170,7 @@ def _notes(call: Call, wait: Wait | None) -> Iterator[str]:
     if call.left_out:
         yield "left out by a fault"
     if wait:
-        yield timeout_text(wait)
+        yield timeout_note(wait)
         yield wait.error or ""
 
 
@@ -185,7 +190,7 @@ def _call_spans(process: Process, runs: list[range], end: float, labels: _Labels
 
 def _lasting_faults(plan: Scenario, launch: Launch) -> Iterator[tuple[Process, Span]]:
     labels = {
-        index: Label("fault", action(fault), (printable(fault.describe()),))
+        index: Label("fault", action_label(fault), (printable(fault.describe()),))
         for index, fault in enumerate(plan.faults)
         if fault.effect.pauses
     }

@@ -24,7 +24,7 @@ from markupsafe import Markup
 from faultlab.checks import fired
 from faultlab.findings import Finding, Judgement
 from faultlab.history.folders import replace_file
-from faultlab.history.model import Call, History, Launch, Process
+from faultlab.history.model import Call, History, Process
 from faultlab.report.chronicle import Row, chronicle
 from faultlab.report.excerpts import distinct_tracebacks, merged_stacks
 from faultlab.report.html.lanes import Label, Lane, Layout, Span, lay_out
@@ -57,7 +57,7 @@ def write_files(scenario: Scenario, history: History, judgement: Judgement, fold
     drawn = [
         lay_out(plan, launch, findings_of(judgement, launch)) for plan, launch in paired(scenario, history)
     ]
-    write_whole(folder / TRACE_FILE, trace(drawn, judgement))
+    write_whole(folder / TRACE_FILE, trace(drawn))
     write_whole(folder / PAGE_FILE, _run_page(scenario, judgement, drawn))
     return folder / PAGE_FILE
 
@@ -73,10 +73,6 @@ def write_whole(path: Path, text: str) -> None:
 
 
 def _run_page(scenario: Scenario, judgement: Judgement, drawn: Sequence[Layout]) -> str:
-    launches = [
-        _launch(plan, layout, findings_of(judgement, layout.launch))
-        for plan, layout in zip(scenario.launches(), drawn, strict=False)
-    ]
     return render(
         "run.html",
         styles=["run.css"],
@@ -87,16 +83,16 @@ def _run_page(scenario: Scenario, judgement: Judgement, drawn: Sequence[Layout])
         headline=headline(judgement),
         notices=other_reasons(judgement),
         remarks=remarks(judgement),
-        launches=launches,
+        launches=[_launch(layout) for layout in drawn],
         describe_ranks=describe_ranks,
         details=details,
     )
 
 
-def _launch(plan: Scenario, layout: Layout, findings: list[Finding]) -> dict[str, Any]:
-    launch, lanes = layout.launch, layout.lanes
+def _launch(layout: Layout) -> dict[str, Any]:
+    plan, launch, findings = layout.plan, layout.launch, layout.findings
     rows, left_out = chronicle(plan, launch, findings, _MOST_ROWS)
-    processes = [lane.process for lane in lanes if lane.process]
+    processes = [lane.process for lane in layout.lanes if lane.process]
     stream_bytes = min(PAGE_BYTES, _OUTPUT_BYTES // (2 * len(processes) or 1))
     return {
         "number": launch.number,
@@ -106,7 +102,7 @@ def _launch(plan: Scenario, layout: Layout, findings: list[Finding]) -> dict[str
         "rows": rows,
         "left_out": left_out,
         "omitted": layout.omitted,
-        "drawing": _Drawing(launch, lanes, findings, rows).data(),
+        "drawing": _Drawing(layout, rows).data(),
         "tracebacks": distinct_tracebacks(processes),
         "stacks": merged_stacks(processes),
         "processes": [_process(process, stream_bytes) for process in processes],
@@ -138,17 +134,16 @@ def _ending(process: Process) -> str:
 class _Drawing:
     """The data that the page's script draws. Times are whole microseconds from the launch's origin."""
 
-    def __init__(
-        self, launch: Launch, lanes: list[Lane], findings: Sequence[Finding], rows: list[Row]
-    ) -> None:
-        self._launch, self._lanes, self._findings, self._rows = launch, lanes, findings, rows
-        self._origin_s = origin_s(launch)
+    def __init__(self, layout: Layout, rows: list[Row]) -> None:
+        self._launch, self._lanes, self._findings = layout.launch, layout.lanes, layout.findings
+        self._rows = rows
+        self._origin_s = origin_s(layout.launch)
         self._labels: dict[Label, int] = {}
-        self._indices = {lane.process: index for index, lane in enumerate(lanes)}
-        calls = [call for finding in findings for call in finding.calls]
+        self._indices = {lane.process: index for index, lane in enumerate(layout.lanes)}
+        calls = [call for finding in layout.findings for call in finding.calls]
         calls += [moment.call for row in rows for moment in row.moments if moment.call]
         self._places: dict[Call, list[tuple[int, int, int]]] = {call: [] for call in calls}
-        for lane_index, lane in enumerate(lanes):
+        for lane_index, lane in enumerate(layout.lanes):
             for row_index, row in enumerate(lane.rows):
                 for index, span in enumerate(row):
                     if span.call in self._places:

@@ -7,31 +7,30 @@ from collections.abc import Iterator, Sequence
 from itertools import count, islice
 from typing import Any
 
-from faultlab.findings import Judgement
 from faultlab.report.html.lanes import Lane, Layout
-from faultlab.report.text import findings_of, printable
+from faultlab.report.text import printable
 
 TraceEvent = dict[str, Any]
 
 _BATCH = 1_000  # Events are encoded in batches, because as dicts they take four times the memory.
 
 
-def trace(drawn: Sequence[Layout], judgement: Judgement) -> str:
+def trace(drawn: Sequence[Layout]) -> str:
     """Return the trace. Each lane is a process and each of its rows a thread. Launches follow one another."""
-    events, parts = _events(drawn, judgement), []
+    events, parts = _events(drawn), []
     while batch := list(islice(events, _BATCH)):
         parts.append(json.dumps(batch, separators=(",", ":"))[1:-1])
     return f'{{"displayTimeUnit":"ms","traceEvents":[{",".join(parts)}]}}'
 
 
-def _events(drawn: Sequence[Layout], judgement: Judgement) -> Iterator[TraceEvent]:
+def _events(drawn: Sequence[Layout]) -> Iterator[TraceEvent]:
     ids = count(1)  # Real pids can repeat between launches, and Perfetto needs every tid to be unique.
     offset_s = 0.0
     for layout in drawn:
         prefix = f"launch {layout.launch.number}: " if len(drawn) > 1 else ""
         for lane in layout.lanes:
             yield from _lane(lane, prefix, ids, offset_s)
-        for finding in findings_of(judgement, layout.launch):
+        for finding in layout.findings:
             yield _global("finding", f"{finding.check}: {finding.message}", offset_s + finding.t)
         if layout.omitted:
             yield _global("omitted", prefix + layout.omitted, offset_s)
