@@ -11,7 +11,6 @@ from __future__ import annotations
 import time
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
 
 from faultlab.harness import idleness
 from faultlab.harness.context import LaunchContext
@@ -20,7 +19,8 @@ from faultlab.harness.control.server import ControlServer
 from faultlab.harness.processes.process_table import Child
 from faultlab.protocol import events
 from faultlab.protocol.wire import Message
-from faultlab.system import linux
+from faultlab.system import linux, sockets
+from faultlab.system.sockets import ESTABLISHED, LISTEN, Socket
 
 _TICK_S, _LONGEST_TICK_S = 0.15, 0.6
 _TICK_S_PER_THREAD = 0.003  # With many threads, ticks are rarer, so that they take a few percent of a core.
@@ -28,7 +28,6 @@ _POLLING_SHARE = 0.05  # An idle process may use this much of a core: gloo's loo
 _QUIET_TICKS = 2
 _TICKS_BETWEEN_QUESTIONS = 7  # Answering takes CPU time and the GIL, so a rank is asked about once a second.
 
-_ESTABLISHED, _LISTEN = b"01", b"0A"  # These are states in /proc/net/tcp.
 _KEY_WAITS = {"store.get", "store.wait"}
 _RENDEZVOUS_WAITS = {"connect", "init", "new_group"}
 
@@ -115,51 +114,38 @@ class HangMonitor:
         return bool(threads) and threads <= {child.control_thread, *child.hung_threads, *answer["passive"]}
 
 
-class _Socket(NamedTuple):
-    state: bytes
-    port: int
-    far_port: int
-    inode: int  # This is 0 until the connection is accepted.
-
-
 def _could_an_outsider_help(context: LaunchContext, answers: Iterable[Message]) -> bool:
     """Return whether a process outside the run could end one of the waits that the ranks have reported."""
-    table = _tcp_sockets()
+    table = [*sockets.table("tcp"), *sockets.table("tcp6")]
     return _is_connected_outside(context, table) or any(
         _waits_at_public_store(context, table, answer) for answer in answers
     )
 
 
-def _is_connected_outside(context: LaunchContext, table: list[_Socket]) -> bool:
+def _is_connected_outside(context: LaunchContext, table: list[Socket]) -> bool:
     """Return whether a rank, or a launcher that hosts a store, has a connection that leaves the run."""
     ours = _held_by([child.pid for child in context.table.live()], table)
     inside = ours + _held_by([context.network.relay_pid] if context.network else [], table)
-    listening = {sock.port for sock in inside if sock.state == _LISTEN}
+    listening = {sock.port for sock in inside if sock.state == LISTEN}
     unaccepted = [sock for sock in table if not sock.inode and sock.port in listening]
     far_ends = {(sock.far_port, sock.port) for sock in inside + unaccepted}
-    return any(sock.state == _ESTABLISHED and (sock.port, sock.far_port) not in far_ends for sock in ours)
+    return any(sock.state == ESTABLISHED and (sock.port, sock.far_port) not in far_ends for sock in ours)
 
 
-def _waits_at_public_store(context: LaunchContext, table: list[_Socket], answer: Message) -> bool:
+def _waits_at_public_store(context: LaunchContext, table: list[Socket], answer: Message) -> bool:
     """Return whether a rank waits at a store whose address the program chose, so that others may know it."""
     # Once a fault has made a victim, a rendezvous is assumed to be waiting for that rank.
     has_victim = any(child.victim for child in context.table.all)
     if not set(answer["waits"]) & (_KEY_WAITS if has_victim else _KEY_WAITS | _RENDEZVOUS_WAITS):
         return False
     launchers = _held_by([child.pid for child in context.table.live("launcher")], table)
-    private_ports = context.spec.ports.numbers | {sock.port for sock in launchers if sock.state == _LISTEN}
+    private_ports = context.spec.ports.numbers | {sock.port for sock in launchers if sock.state == LISTEN}
     folder = context.spec.folder.resolve()
     return not private_ports.issuperset(answer["store_ports"]) or any(
         not Path(path).resolve().is_relative_to(folder) for path in answer["store_files"]
     )
 
 
-def _tcp_sockets() -> list[_Socket]:
-    tables = (linux.read(f"/proc/net/{name}").splitlines()[1:] for name in ("tcp", "tcp6"))
-    rows = (line.split() for lines in tables for line in lines)
-    return [_Socket(row[3], int(row[1][-4:], 16), int(row[2][-4:], 16), int(row[9])) for row in rows]
-
-
-def _held_by(pids: list[int], table: list[_Socket]) -> list[_Socket]:
+def _held_by(pids: list[int], table: list[Socket]) -> list[Socket]:
     targets = {target for pid in pids for _, target in linux.open_files(pid)}
     return [sock for sock in table if f"socket:[{sock.inode}]" in targets]

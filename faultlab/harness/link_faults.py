@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import functools
 import os
-import select
 import socket
 import subprocess
 from collections import defaultdict
@@ -25,11 +24,14 @@ from faultlab.harness.relay.rules import STORE, Peer
 from faultlab.protocol import events
 from faultlab.protocol.plan import FaultPlan
 from faultlab.protocol.wire import Message, Wire
+from faultlab.system import linux
 
 _ANSWER_S = 60.0  # The relay answers at once unless it is broken, so this only has to outlast heavy load.
 
 
 class Network:
+    """Owns the relay of one launch, and keeps track of the rules that it was given."""
+
     def __init__(
         self, tree: ProcessTree, journal: Journal, table: ProcessTable, folder: str, seed: int
     ) -> None:
@@ -142,7 +144,8 @@ class Network:
             # `rank: all` is judged as a whole. One rank may host the store, or find its links already reset.
             alike[fault.index, None if fault.ranks == "all" else child.rank].append(rule)
         for rules in alike.values():
-            fault, children = self._rules[rules[0]][0], list(dict.fromkeys(self._rules[r][1] for r in rules))
+            fault, _ = self._rules[rules[0]]
+            children = list(dict.fromkeys(self._rules[rule][1] for rule in rules))
             problem = self._bypassed(fault, children) or self._unmet(fault, children)
             if not problem and all(budgets.get(rule) for rule in rules):
                 passed = (fault.link_bytes or 0) - min(budgets[rule] for rule in rules)
@@ -169,8 +172,8 @@ class Network:
         unmet = [peer for peer in fault.options["peers"] or () if peer not in met and {peer} != own_ranks]
         if met and not unmet:
             return None
-        names = " or ".join("a TCPStore in another process" if p == STORE else f"rank {p}" for p in unmet)
-        whom = names or "another rank"
+        names = ["a TCPStore in another process" if peer == STORE else f"rank {peer}" for peer in unmet]
+        whom = " or ".join(names) or "another rank"
         message = f"had no link to act on: there was no connection to {whom} while it lasted"
         if STORE in unmet and any(child.hosts for child in children):
             return f"{message}; the rank hosts the store itself, so use `store: external`"
@@ -222,9 +225,7 @@ class _RelayClient:
 
     def _on_readable(self) -> None:
         """Read notices, unless an order earlier in this turn of the loop has already read them."""
-        poller = select.poll()
-        poller.register(self._wire.fileno(), select.POLLIN)
-        if poller.poll(0):
+        if linux.is_readable(self._wire.fileno()):
             self._read()
 
     def _read(self) -> list[Message]:

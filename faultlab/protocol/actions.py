@@ -7,7 +7,7 @@ for an action's `Effect` and never compare its name, so a new action needs only 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 Options = Mapping[str, Any]  # a fault's own keys, by name
@@ -95,7 +95,7 @@ class Action:
     points: tuple[str, ...] = ()  # If any are given, it can act only at these points.
     moments: tuple[str, ...] = ("before", "after")  # the values of `when` that a search tries
     # Returns the keys that a search gives it, from the longest harmless delay in seconds.
-    search_keys: Callable[[float], Options] = field(default=lambda delay_s: {})
+    search_keys: Callable[[float], Options] = lambda delay_s: {}
     default_in: tuple[Literal["sweep", "hunt"], ...] = ()  # the searches that use it even without `--do`
 
     @property
@@ -142,7 +142,8 @@ _VIA_EXAMPLE = "torch (the group's own abort()) or via: faultlab"
 
 _TABLE = (
     Action(
-        "kill", "harness", "builtin:send_signal", Effect(makes_victim=True, ends_process=True, signal="SIGKILL"),
+        "kill", "harness", "builtin:send_signal",
+        Effect(makes_victim=True, ends_process=True, signal="SIGKILL"),
         wording="{was} killed", label="killed",
         has_target=True, default_in=("sweep", "hunt"),
     ),

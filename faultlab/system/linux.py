@@ -56,15 +56,20 @@ def pidfd_signal(fd: int, number: int) -> bool:
     return bool(libc.syscall(_SYS_PIDFD_SEND_SIGNAL, fd, int(number), None, 0) == 0)
 
 
+def is_readable(fd: int, within_s: float = 0.0) -> bool:
+    """Return whether a descriptor has input, or gets some within a time."""
+    poller = select.poll()  # `select.select` refuses descriptors from 1,024 up.
+    poller.register(fd, select.POLLIN)
+    return bool(poller.poll(within_s * 1000))
+
+
 def wait_for_end(pid: int, limit_s: float) -> bool:
     """Wait until every thread of a process has ended, and return whether that happened within the limit."""
     fd = pidfd_open(pid)
     if fd is None:
         return True
     try:
-        poller = select.poll()
-        poller.register(fd, select.POLLIN)
-        return bool(poller.poll(limit_s * 1000))
+        return is_readable(fd, limit_s)
     finally:
         os.close(fd)
 

@@ -7,9 +7,22 @@ import ipaddress
 import socket
 import struct
 from collections.abc import Iterator
-from typing import Literal
+from typing import Literal, NamedTuple
+
+Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 
 LOOPBACK = "127.0.0.1"  # faultlab listens on and connects to no other address.
+ESTABLISHED, LISTEN = "01", "0A"  # These are states in /proc/net/tcp.
+
+
+class Socket(NamedTuple):
+    """A row of a table in /proc/net."""
+
+    host: str  # in hexadecimal digits
+    port: int
+    far_port: int
+    state: str
+    inode: int  # This is 0 until the connection is accepted.
 
 
 def accepts(port: int) -> bool:
@@ -19,22 +32,22 @@ def accepts(port: int) -> bool:
         return client.connect_ex((LOOPBACK, port)) == 0 and client.getsockname()[1] != port
 
 
-Address = ipaddress.IPv4Address | ipaddress.IPv6Address
-
-_LISTEN = "0A"
+def table(name: str) -> Iterator[Socket]:
+    """Yield the sockets in a table such as "tcp" or "udp6"."""
+    with contextlib.suppress(FileNotFoundError), open(f"/proc/net/{name}") as lines:
+        next(lines)
+        for row in map(str.split, lines):
+            yield Socket(row[1][:-5], int(row[1][-4:], 16), int(row[2][-4:], 16), row[3], int(row[9]))
 
 
 def receivers(protocol: Literal["tcp", "udp"], host: Address, port: int) -> Iterator[int]:
     """Yield the inodes of the sockets that would receive what is sent to an address of this machine."""
-    for table in (protocol, protocol + "6") if host.version == 4 else (protocol + "6",):
-        with contextlib.suppress(FileNotFoundError), open(f"/proc/net/{table}") as lines:
-            next(lines)
-            for fields in map(str.split, lines):
-                if protocol == "tcp" and fields[3] != _LISTEN:
-                    break  # Listeners come first, and the rest of the table can be long.
-                digits, _, bound_port = fields[1].partition(":")
-                if int(bound_port, 16) == port and _reaches(host, _address(digits)):
-                    yield int(fields[9])
+    for name in (protocol, protocol + "6") if host.version == 4 else (protocol + "6",):
+        for sock in table(name):
+            if protocol == "tcp" and sock.state != LISTEN:
+                break  # Listeners come first, and the rest of the table can be long.
+            if sock.port == port and _reaches(host, _address(sock.host)):
+                yield sock.inode
 
 
 def unmapped(host: Address) -> Address:

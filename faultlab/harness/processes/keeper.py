@@ -11,7 +11,6 @@ import contextlib
 import functools
 import glob
 import os
-import select
 import shutil
 import signal
 import socket
@@ -55,8 +54,8 @@ def main() -> None:
 class _Keeper:
     """Serves the harness. Each `_on_KIND` method answers one kind of request."""
 
-    def __init__(self, line: Wire) -> None:
-        self._line, self._reaper = line, Reaper(line)
+    def __init__(self, wire: Wire) -> None:
+        self._wire, self._reaper = wire, Reaper(wire)
         self._supervisor: Supervisor | None = None
 
     def serve(self, harness_ended: int) -> None:
@@ -65,7 +64,7 @@ class _Keeper:
         )
         # A harness that was killed in the middle of a run would leave a copy of the user's files behind.
         links = self._supervisor and self._supervisor.links
-        if links and select.select([harness_ended], [], [], _DYING_S)[0]:
+        if links and linux.is_readable(harness_ended, _DYING_S):
             _end_all()
             shutil.rmtree(links.copy, ignore_errors=True)
 
@@ -73,7 +72,7 @@ class _Keeper:
         if not self._supervisor:
             from faultlab.sandbox.keeper.supervisor import Supervisor
 
-            self._supervisor = Supervisor(self._reaper, lambda refusal: self._line.send(refused=refusal))
+            self._supervisor = Supervisor(self._reaper, lambda refusal: self._wire.send(refused=refusal))
         answer: Message = getattr(self._supervisor, action)(**request)
         return answer
 
