@@ -327,4 +327,4 @@ def _is_too_long(run: Run) -> bool:
     if not (launch and launch.stuck) or launch.stuck.early:
         return False
     has_just_called = bool(launch.calls) and launch.calls[-1].t > 0.9 * launch.stuck.t
-    return has_just_called or launch.clock.cut_short or launch.clock.skipped_s < launch.stuck.t / 2
+    return has_just_called or launch.clock.cut_short or launch.clock.skipped < launch.stuck.t / 2

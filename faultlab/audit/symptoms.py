@@ -86,7 +86,7 @@ def never_ending(run: Run) -> Iterator[Symptom]:
 
 def timeouts_ahead(launch: Launch) -> list[Wait]:
     """Return the waits that their timeouts would have ended, if the launch had not been on real time."""
-    if not launch.stuck or launch.clock.skipped_s > launch.stuck.t / 2:
+    if not launch.stuck or launch.clock.skipped > launch.stuck.t / 2:
         return []
     pending = (wait for wait in launch.waits if wait.end is None and wait.process in launch.stuck.running)
     ends = {wait: wait.start + wait.timeout_s for wait in pending if can_run_out(wait.timeout_s)}

@@ -163,7 +163,7 @@ def _saved_non_finite(launch: Launch) -> Iterator[tuple[Call, str, str]]:
             if not content.non_finite:
                 continue
             may_be_data = stayed_finite or is_named_as_log(path_of(write.op) or "")
-            if may_be_data and not any(map(content.holds, latest)):
+            if may_be_data and not any(weights.are_in(content) for weights in latest):
                 continue
             for name, value in content.non_finite.items():
                 is_weight = _NOT_WEIGHTS.isdisjoint(words_of(name.rpartition(".")[2]))

@@ -34,13 +34,12 @@ T = TypeVar("T")
 _PROGRAM_EVENTS = frozenset(
     events.KINDS[kind]
     for kind in (
-        *(events.Group, events.GroupReady, events.Call, events.Wait),
-        *(events.Return, events.Done, events.Watch, events.WatchOver, events.Awaited, events.Unseen),
-        *(events.Handler, events.Handled, events.LeftOut, events.Issued, events.Abort),
-        *(events.Value, events.Uncaught, events.ThreadError, events.FileFailed, events.FileClosed),
-        *(events.FileContent, events.Parameters, events.Weights, events.Generators),
+        events.Group, events.GroupReady, events.Call, events.Wait, events.Return, events.Done, events.Watch,
+        events.WatchOver, events.Awaited, events.Unseen, events.Handler, events.Handled, events.LeftOut,
+        events.Issued, events.Abort, events.Value, events.Uncaught, events.ThreadError, events.FileFailed,
+        events.FileClosed, events.FileContent, events.Parameters, events.Weights, events.Generators,
     )
-)
+)  # fmt: skip
 _LONGEST_STACKS_BYTES = 1 << 20  # bounds the memory for a process with very many threads
 
 
@@ -173,15 +172,16 @@ class Assembler:
     # Processes
 
     def _add_process(self, event: Event) -> None:
-        said, earlier = _decode(events.Process, event), self._processes.get(event["p"])
-        process = self._processes[said.p] = Process(
-            id=said.p,
+        announced, earlier = _decode(events.Process, event), self._processes.get(event["p"])
+        process = self._processes[announced.p] = Process(
+            id=announced.p,
+            parent=announced.parent,
             started=earlier.started if earlier else event["t"] - self._origin_s,
-            rank_identity=-1 if said.rank_identity is None else said.rank_identity,
+            rank_identity=-1 if announced.rank_identity is None else announced.rank_identity,
             **vars(_decode(events.Identity, event)),
         )
-        if self._folder and said.files is not None:
-            stem = Path(said.files).name  # A stored run must not be able to point outside its folder.
+        if self._folder and announced.files is not None:
+            stem = Path(announced.files).name  # A stored run must not be able to point outside its folder.
             process.output = Output(self._folder / f"{stem}.stdout", self._folder / f"{stem}.stderr")
             process.stacks = Output(self._folder / f"{stem}.stacks").tails(_LONGEST_STACKS_BYTES)[0]
 
@@ -409,7 +409,7 @@ class Assembler:
         self._process(event).closed_files[self._calls[closed.p, closed.call]] = closed
 
     def _on_file_content(self, event: Event, t: float) -> None:
-        content = _decode(model.Content, event, t=t)
+        content = _decode(events.FileContent, event, t=t)
         self._process(event).state.contents[self._calls[content.p, content.call]] = content
 
     def _on_changed_files(self, event: events.ChangedFiles, t: float) -> None:

@@ -44,21 +44,13 @@ class Weights:
         digests = (self.digests[start : start + DIGEST_LENGTH] for start in starts)
         return dict(zip(self.parameters.names, digests, strict=True))
 
-
-class Content(events.FileContent):
-    """What a written file held when it was closed."""
-
-    def shape_of(self, name: str) -> str:
-        """Return a tensor's dtype and shape, or an empty string if the file has no such tensor."""
-        return self.tensors.get(name, "").rpartition(" ")[0]
-
-    def holds(self, weights: Weights) -> bool:
-        """Return whether the file has any of these parameters, by value or by its name in a state_dict."""
-        if not {text[-DIGEST_LENGTH:] for text in self.tensors.values()}.isdisjoint(weights.by_name.values()):
+    def are_in(self, content: events.FileContent) -> bool:
+        """Return whether a file has any of these parameters, by value or by its name in a state_dict."""
+        if not {text[-DIGEST_LENGTH:] for text in content.tensors.values()}.isdisjoint(self.by_name.values()):
             return True
-        splits = [name.split(".") for name in self.tensors]
+        splits = [name.split(".") for name in content.tensors]
         suffixes = {".".join(parts[start:]) for parts in splits for start in range(len(parts))}
-        return any(name.partition(".")[2] in suffixes for name in weights.parameters.names if "." in name)
+        return any(name.partition(".")[2] in suffixes for name in self.parameters.names if "." in name)
 
 
 @dataclass(eq=False)
@@ -66,7 +58,7 @@ class State:
     """The training state that one process recorded. It is empty unless `Launch.records_state` is set."""
 
     weights: list[Weights] = field(default_factory=list)
-    contents: dict[Call, Content] = field(default_factory=dict)  # by the `write:` call
+    contents: dict[Call, events.FileContent] = field(default_factory=dict)  # by the `write:` call
     generators: dict[str, str] = field(default_factory=dict)  # digests of the random generators at exit
 
 
@@ -75,6 +67,7 @@ class Process(events.Identity):
     """One process. Its rank number does not identify it, because restarts and replica groups reuse those."""
 
     id: int
+    parent: int | None = None  # the id of its nearest recorded ancestor
     started: float = 0.0
     rank_identity: int = -1  # All attempts of a rank share this.
     output: Output = field(default_factory=Output)

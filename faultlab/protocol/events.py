@@ -125,7 +125,7 @@ class Census:
 
 @dataclass(eq=False, kw_only=True)
 class Leaving(Record):
-    """The last look inside a process. A process that a signal from outside has ended records none."""
+    """How a process began to exit, and what was still alive in it. A signal from outside leaves none."""
 
     how: How
     alive: Census  # In the file, its fields lie directly in the event.
@@ -185,6 +185,10 @@ class FileContent(Record):
     numbers: dict[str, str]
     non_finite: dict[str, NonFinite]
 
+    def shape_of(self, name: str) -> str:
+        """Return a tensor's dtype and shape, or an empty string if the file has no such tensor."""
+        return self.tensors.get(name, "").rpartition(" ")[0]
+
 
 @dataclass(eq=False, kw_only=True)
 class Dump(Record):
@@ -207,18 +211,14 @@ class Refused:
 class Clock:
     """What the virtual clock did during a launch."""
 
-    skipped: float = 0.0
+    skipped: float = 0.0  # in seconds
     reasons: Sequence[str] = ()  # why some or all of the waiting took real time
     cut_short: bool = False  # The launch was ended because it took too much real time.
-
-    @property
-    def skipped_s(self) -> float:
-        return self.skipped
 
 
 @dataclass(eq=False, kw_only=True)
 class Identity:
-    """Who a process is. The `process` event and the model's `Process` share these fields."""
+    """Who a process is. The `process` event, the model's `Process` and the harness's `Child` share this."""
 
     role: Role
     name: str  # unique in the launch: "rank 1", "rank 1 (launcher 1, attempt 2)", "launcher 0"
@@ -228,7 +228,6 @@ class Identity:
     launcher: int | None = None  # the index of its `command`; None under `run`
     attempt: int = 1
     slot: int | None = None  # its LOCAL_RANK, below a command
-    parent: int | None = None  # the id of its nearest recorded ancestor
     argv: Sequence[str] = ()
 
 
@@ -237,6 +236,7 @@ class Process(Identity):
     """A process has started. A later event with the same `p` says what it turned out to be."""
 
     p: int
+    parent: int | None = None  # the id of its nearest recorded ancestor
     rank_identity: int | None = None  # see history/rank_identity.py
     files: str | None = None  # the name of its output files, without a suffix
 

@@ -90,7 +90,7 @@ class Run:
 
     @property
     def skipped_s(self) -> float:
-        return sum(launch.clock.skipped_s for launch in self.history.launches)
+        return sum(launch.clock.skipped for launch in self.history.launches)
 
     @property
     def real_time_reasons(self) -> list[str]:

@@ -414,6 +414,6 @@ def _shows(planner: Planner, signature: str, experiment: Experiment, run: Run) -
 
 def _hangs_for_long(run: Run) -> bool:
     return any(
-        launch.stuck and not launch.clock.cut_short and launch.stuck.t - launch.clock.skipped_s > _LONG_HANG_S
+        launch.stuck and not launch.clock.cut_short and launch.stuck.t - launch.clock.skipped > _LONG_HANG_S
         for launch in run.history.launches
     )

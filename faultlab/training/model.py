@@ -168,7 +168,9 @@ class Training:
 
     def holds_weights(self, file: File) -> bool:
         """Return whether a file holds parameters that an optimizer updates."""
-        return file.content is not None and any(map(file.content.holds, self._latest_weights))
+        return file.content is not None and any(
+            weights.are_in(file.content) for weights in self._latest_weights
+        )
 
     @cached_property
     def _latest_weights(self) -> list[Weights]:

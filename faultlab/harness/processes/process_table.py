@@ -12,7 +12,7 @@ import os
 import signal
 import struct
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from faultlab.harness.journal import Journal
@@ -31,26 +31,18 @@ _PIDFD_INFO_EXIT = 1 << 3
 _UNWRITTEN = b"\x80" * 4  # A status file holds this until its process exits.
 
 
-@dataclass(eq=False)
-class Child:
+@dataclass(eq=False, kw_only=True)
+class Child(events.Identity):
     """What the harness knows about one process of a launch."""
 
     id: int
-    role: Role
-    name: str
     files: str  # Its output and stacks go to this path plus a suffix.
-    rank: int | None = None
-    world_size: int | None = None
-    launcher: int | None = None
-    attempt: int = 1
-    slot: int | None = None  # Its LOCAL_RANK, if it is below a command.
     rank_identity: int = -1  # All attempts of a rank have the same identity.
     round: list[str | None] | None = None  # This tells the rendezvous rounds of an elastic launcher apart.
     parent: Child | None = None  # This is None if faultlab started the process.
-    argv: list[str] = field(default_factory=list)
     service: str | None = None
 
-    pid: int = 0
+    pid: int = 0  # This is 0 until the process has started.
     pidfd: int | None = None
     started: float = 0.0
     ended: float | None = None
@@ -112,8 +104,8 @@ class ProcessTable:
         """Return the newest process that has had this pid, whether or not it has ended."""
         return next((child for child in reversed(self.all) if child.pid == pid), None)
 
-    def add(self, role: events.Role, name: str, **known: Any) -> Child:
-        child = Child(len(self.all), role, name, self._files(name), **known)
+    def add(self, role: Role, name: str, **known: Any) -> Child:
+        child = Child(id=len(self.all), role=role, name=name, files=self._files(name), **known)
         child.rank_identity = child.id
         self.all.append(child)
         return child
@@ -211,15 +203,7 @@ class ProcessTable:
             parent=child.parent.id if child.parent else None,
             rank_identity=child.rank_identity if child.role == "rank" else None,
             files=os.path.basename(child.files),
-            role=child.role,
-            name=child.name,
-            pid=child.pid,
-            rank=child.rank,
-            world_size=child.world_size,
-            launcher=child.launcher,
-            attempt=child.attempt,
-            slot=child.slot,
-            argv=child.argv,
+            **{shared.name: getattr(child, shared.name) for shared in fields(events.Identity)},
         )
 
 

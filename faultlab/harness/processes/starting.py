@@ -125,7 +125,7 @@ class Starter:
                 confined=self._spec.settings.confined,
             )
         if not child.pid:
-            self._spawn(child, child.argv, env)
+            self._spawn(child, list(child.argv), env)
 
     def _start_service(self, service: Service) -> None:
         spec = self._spec

@@ -53,7 +53,7 @@ class PytestRun(Run):
     def has_waited_long(self) -> bool:
         """Whether this run would take too long on the real clock."""
         pauses_s = sum((firing.until or firing.t) - firing.t for firing in self.launch.firings)
-        return self.launch.clock.skipped_s > _LONGEST_REAL_WAIT_S + pauses_s
+        return self.launch.clock.skipped > _LONGEST_REAL_WAIT_S + pauses_s
 
     @cached_property
     def _failures(self) -> list[dict[str, Any]]:
