@@ -34,7 +34,8 @@ from faultlab.protocol import events
 # How long a launcher has to notice that only stopped ranks are left. If faultlab ended those first,
 # the launcher might restart the job, and the checks would judge a recovery that faultlab had caused.
 _LAUNCHER_GRACE_S = 5.0
-# An obstacle to the clock that lasts less real time is mostly a process or a connection that is just ending.
+# An obstacle to the clock is reported if it costs this much real time. A briefer one is mostly a process or
+# a connection that is just ending.
 _NOTICEABLE_S = 0.5
 
 
@@ -56,8 +57,7 @@ class _Supervisor:
         self._context, self._table, self._server, self._leaks = context, context.table, server, leaks
         self._clock = context.loop.clock
         self._injector = Injector(context, server)
-        requests = Requests(context, server, self._injector.faults_for)
-        self._starter = Starter(context, server, requests.plan_for)
+        self._starter = Starter(context, server, Requests(context, server, self._injector.faults_for))
         self._alone_since_s: float | None = None  # Only stopped ranks have been left since then.
         self._is_cut_short = False  # The launch has used up its real time, so it is ended and not judged.
         self._obstacles = self._clock.controller.obstacles if self._clock.controller else {}
@@ -188,8 +188,10 @@ class _Supervisor:
         if self._clock.controller:
             self._clock.controller.close_proc_files()
         if self._context.spec.virtual_clock or self._is_cut_short:
-            reasons, emit = self._reasons_for_real_time(), self._context.journal.emit
-            emit(events.Clock, skipped=round(skipped_s, 6), reasons=reasons, cut_short=self._is_cut_short)
+            reasons = self._reasons_for_real_time()
+            self._context.journal.emit(
+                events.Clock, skipped=round(skipped_s, 6), reasons=reasons, cut_short=self._is_cut_short
+            )
 
     def _reasons_for_real_time(self) -> list[str]:
         if not self._context.spec.virtual_clock:

@@ -45,24 +45,17 @@ def read(folder: Path) -> History:
     each form, which stands in for the later ones in `Process.calls`. A launch that records state is kept
     whole, because its steps and file operations are compared one by one.
     """
-    with _gc_disabled():
+    was_enabled = gc.isenabled()
+    gc.disable()  # Reading makes many objects and no garbage, and the collector would walk them repeatedly.
+    try:
         # The baselines come first, so that only one whole history is in memory at a time.
         baselines = [_read_baseline(path) for path in sorted(folder.glob(BASELINE_FOLDER.format("*")))]
         history = _read_file(folder)
-    history.baselines = baselines
-    return history
-
-
-@contextlib.contextmanager
-def _gc_disabled() -> Iterator[None]:
-    """Reading makes many objects and no garbage, and the collector would walk them again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
     finally:
         if was_enabled:
             gc.enable()
+    history.baselines = baselines
+    return history
 
 
 def _read_baseline(folder: Path) -> History:

@@ -62,7 +62,7 @@ def first_departure(training: Training, fault_free: Sequence[Training]) -> Depar
         for number, (step, first, *others) in enumerate(zip(steps, *expected, strict=False), 1):
             if step.weights and first.weights and step.weights.digests != first.weights.digests:
                 held = step.weights.by_name
-                repeats: list[dict[str, str]] = [s.weights.by_name if s.weights else {} for s in others]
+                repeats = [other.weights.by_name if other.weights else {} for other in others]
                 differing = [
                     name
                     for name, digest in first.weights.by_name.items()
@@ -106,7 +106,8 @@ def _not_loaded(training: Training) -> Iterator[Unrestored]:
 
 
 def _samples_of_optimizer(steps: Sequence[Step], names: tuple[str, ...]) -> list[Samples]:
-    return [s.samples for s in steps if s.samples and s.weights and s.weights.parameters.names == names]
+    records = (step.weights for step in steps if step.weights)
+    return [weights.step for weights in records if weights.step and weights.parameters.names == names]
 
 
 def _changed_inputs(training: Training, fault_free: Sequence[Training]) -> Iterator[Unrestored]:
@@ -166,9 +167,8 @@ def is_rounding(training: Training, fault_free: Sequence[Training]) -> bool:
     bucket decides the order of the sum, so the first step after a resume rounds differently.
     """
     departure = first_departure(training, fault_free)
-    if not (
-        departure and any(0 < departure.step - later.resumed_from <= 2 for later in training.attempts[1:])
-    ):
+    resumes = [attempt.resumed_from for attempt in training.attempts[1:]]
+    if not (departure and any(0 < departure.step - turn <= 2 for turn in resumes)):
         return False
     ours, theirs = (run.progress[departure.rank][departure.step - 1] for run in (training, fault_free[0]))
     gradients = [step.samples["gradient"] if step.samples else () for step in (ours, theirs)]
@@ -219,13 +219,10 @@ def unfinished_save(training: Training) -> UnfinishedSave | None:
         if pattern_of(os.path.dirname(file.path)) == pattern_of(folder) and role_of(file) not in written
     ]
     older = {file.name for file in loaded if file not in files and os.path.dirname(file.path) == folder}
-    stale, lacking = (
-        [name for name in absent if name in older],
-        [name for name in absent if name not in older],
-    )
-    if not is_numbered(
-        folder
-    ):  # A shared folder also holds files that no resume needs, such as the best model.
+    stale = [name for name in absent if name in older]
+    lacking = [name for name in absent if name not in older]
+    # A shared folder also holds files that no resume needs, such as the best model.
+    if not is_numbered(folder):
         needed = {pattern_of(file.name) for file in loaded}
         lacking = [name for name in lacking if pattern_of(name) in needed]
     return UnfinishedSave(folder, files, lacking, stale) if lacking or stale else None

@@ -142,15 +142,9 @@ class Folder:
             return  # The library touched only its temporary file.
         # If ranks write one file at the same time, the last to close it saw what is left.
         old = self.present.get(file.path)
-        if (
-            old
-            and old.launch is file.launch
-            and old.content
-            and file.content
-            and old.content.t > file.content.t
-        ):
-            return
-        self.present[file.path] = file
+        earlier = old.content if old and old.launch is file.launch else None
+        if not (earlier and file.content and earlier.t > file.content.t):
+            self.present[file.path] = file
 
     def _note_exists(self, path: str) -> None:
         for above in _with_parents(path):

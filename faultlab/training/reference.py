@@ -28,14 +28,8 @@ NOT_COMPARABLE = "the final state was not tested"
 NO_FAULT_FREE_RUN = Untested("no-fault-free-run", "no fault-free run is stored with this one")
 FAULT_FREE_FAILED = Untested("fault-free-failed", "a fault-free run did not end well")
 _MOST_NAMED = 3  # More file names would bury the rest of the sentence.
-_LOG_SUFFIXES = (
-    ".txt",
-    ".out",
-    ".err",
-    ".csv",
-    ".jsonl",
-    ".db",
-)  # A shell or a tracking library writes these.
+# A shell or a tracking library writes such files.
+_LOG_SUFFIXES = (".txt", ".out", ".err", ".csv", ".jsonl", ".db")
 _ROUNDING_NOTE = (
     "the weights were compared only up to the first step after the resume, where DDP sums the gradients of "
     "more than two ranks in another order; all that was sampled had been restored"
@@ -143,7 +137,8 @@ class Reference:
         """Drop the differences in what a launch writes about itself beside its checkpoint, and note them."""
         read_back = {pattern_of(read.file.name) for read in result.training.folder.reads if read.file}
         checkpoint = self._state.checkpoint
-        models = [f for f in checkpoint if f.content and f.content.tensors and not is_named_as_log(f.path)]
+        with_tensors = (file for file in checkpoint if file.content and file.content.tensors)
+        models = [file for file in with_tensors if not is_named_as_log(file.path)]
         unread = {
             file
             for file in checkpoint
@@ -242,11 +237,9 @@ def fault_free_runs(
     if not runs:
         return NO_FAULT_FREE_RUN
     is_cut_off = any(baseline.cut_off for baseline in baselines)
-    return (
-        FAULT_FREE_FAILED
-        if is_cut_off or not all(run and all(map(ended_well, run)) for run in runs)
-        else runs
-    )
+    if is_cut_off or not all(run and all(map(ended_well, run)) for run in runs):
+        return FAULT_FREE_FAILED
+    return runs
 
 
 def reference_of(history: History) -> Reference | Untested:

@@ -79,10 +79,6 @@ class Save:
         changes = {change for file in self.files for change in file.changes if change.kind != "remove"}
         return [change.call for change in sorted(changes, key=lambda change: change.when)]
 
-    @property
-    def has_tensors(self) -> bool:
-        return any(file.is_serialized for file in self.files)
-
 
 def group_into_saves(written: Iterable[File], turn_of: Callable[[File], int]) -> list[list[File]]:
     """Return the files of each save, given all files in the order in which they were written."""
@@ -97,7 +93,11 @@ def group_into_saves(written: Iterable[File], turn_of: Callable[[File], int]) ->
     # If the job saves tensors while it trains, small files that it writes in other turns are no saves.
     saves = [group for group in groups if any(file.is_serialized for file in group)]
     if not any(turn_of(group[0]) for group in saves):
-        saves = [group for group in groups if any(f.content and f.content.format != "marker" for f in group)]
+        saves = [
+            group
+            for group in groups
+            if any(file.content and file.content.format != "marker" for file in group)
+        ]
     heartbeats = _heartbeat_paths(groups, saves)
     saves = [[file for file in group if file.is_serialized or file.path not in heartbeats] for group in saves]
     return [group for group in saves if group]

@@ -112,9 +112,8 @@ def count_warm_up_steps(taken: Sequence[Step], earlier: Sequence[Step], *, had_f
     checkpoint and no later step can show the jump. Its steps then count as a warm-up if they had no
     gradient, or only repeated the job's first steps.
     """
-    first = [
-        (s.weights.parameters, s.samples) for s in taken[: _MOST_WARM_UP_STEPS + 1] if s.weights and s.samples
-    ]
+    records = (step.weights for step in taken[: _MOST_WARM_UP_STEPS + 1] if step.weights)
+    first = [(weights.parameters, weights.step) for weights in records if weights.step]
     earlier_samples = [step.samples for step in earlier if step.samples]
     loadable = {samples["weights"][1] for samples in earlier_samples}
     latest: dict[Parameters, str] = {}

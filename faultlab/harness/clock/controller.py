@@ -66,7 +66,7 @@ def unavailable() -> str | None:
 
 
 class Controller:
-    """The controller has no thread. The harness calls `step`, so time never jumps while that works."""
+    """Has no thread of its own. The harness calls `step`, so time never jumps while the harness is busy."""
 
     def __init__(
         self, root: int, folder: str, selector: selectors.BaseSelector, servers: Callable[[], Collection[int]]

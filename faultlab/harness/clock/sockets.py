@@ -47,8 +47,8 @@ class _Tcp(NamedTuple):
 
 class Sockets:
     def __init__(self) -> None:
-        self._line = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_SOCK_DIAG)
-        self._line.settimeout(10)
+        self._netlink = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_SOCK_DIAG)
+        self._netlink.settimeout(10)
         self._known: dict[int, _Tcp] = {}  # The run's TCP sockets by inode, as of the last clean check.
 
     def check_support(self) -> None:
@@ -83,7 +83,7 @@ class Sockets:
         )
 
     def close(self) -> None:
-        self._line.close()
+        self._netlink.close()
 
     def _tcp_obstacle(self, families: Mapping[int, int], used: Collection[int]) -> tuple[int, str] | None:
         # Listing all connections takes the kernel a millisecond. Looking one up takes a fiftieth of that.
@@ -98,7 +98,8 @@ class Sockets:
             )
             known, self._known = self._known, {}
             with contextlib.suppress(FileNotFoundError):  # The connection was reset.
-                if not _first_obstacle([self._look_up_again(tcp) for tcp in possibly_used], families):
+                current = [_parsed(self._ask(tcp.request, 0)[0]) for tcp in possibly_used]
+                if not _first_obstacle(current, families):
                     self._known = known
                     return None
         every = [tcp for family in set(families.values()) for tcp in self._tcp(family)]
@@ -108,9 +109,6 @@ class Sockets:
 
     def _tcp(self, family: int) -> list[_Tcp]:
         return list(map(_parsed, self._ask(_tcp_request(family, bytes(48)), _DUMP)))
-
-    def _look_up_again(self, tcp: _Tcp) -> _Tcp:
-        return _parsed(self._ask(tcp.request, 0)[0])
 
     def _unix_peer(self, inode: int) -> int | None:
         """Return the inode of the other end, 0 if that is not yet accepted, or None with no connection."""
@@ -122,10 +120,10 @@ class Sockets:
 
     def _ask(self, request: bytes, flags: int) -> list[bytes]:
         header = _HEADER.pack(_HEADER.size + len(request), _SOCK_DIAG_BY_FAMILY, _REQUEST | flags, 0, 0)
-        self._line.send(header + request)
+        self._netlink.send(header + request)
         messages: list[bytes] = []
         while flags == _DUMP or not messages:
-            data, start = self._line.recv(1 << 16), 0
+            data, start = self._netlink.recv(1 << 16), 0
             while start < len(data):
                 size, kind, *_ = _HEADER.unpack_from(data, start)
                 body = data[start + _HEADER.size : start + size]

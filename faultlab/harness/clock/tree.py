@@ -257,7 +257,7 @@ class Tree:
             if call.startswith(b"running"):
                 self._busy = thread
                 return False
-            thread.call = _syscall_name(call)
+            thread.call = _NAMES.get(int(call.split()[0]))  # The line begins with the call's number.
             is_unpublished = thread.is_asleep and not self._memory.slot(thread.tid).deadline
             thread.obstacle = (
                 _obstacle_in_syscall(thread.process.pid, call, self._memory) if is_unpublished else None
@@ -268,15 +268,11 @@ class Tree:
         return True
 
 
-def _syscall_name(line: bytes) -> str | None:
-    """Return the name of the system call in a line from /proc/PID/task/TID/syscall, if it is known."""
-    return _NAMES.get(int(line.split()[0]))
-
-
 def _obstacle_in_syscall(pid: int, line: bytes, memory: Memory) -> str | None:
     """Return why time cannot jump past a wait that has published no deadline.
 
-    Return None if the system call has no timeout, so that only another thread can end it.
+    `line` is from /proc/PID/task/TID/syscall. Return None if the system call has no timeout, so that only
+    another thread can end it.
     """
     number, *arguments = (int(word, 0) for word in line.split())
     name = _NAMES.get(number)

@@ -36,7 +36,7 @@ class Injector:
         self._armed: set[int] = set()
         self._pending: dict[object, tuple[float, Child]] = {}
         self._over = False
-        self._holds = Holds(context, server)
+        Holds(context, server)  # This registers its own handlers with the server.
         server.handlers |= {"fire": self._on_fire, "defer": self._on_defer}
 
     def faults_for(self, child: Child) -> list[FaultPlan]:
@@ -94,9 +94,8 @@ class Injector:
         if fault.outside:
             self.later(fault.later_s, child, lambda: self._fire(fault, child, call))
         else:
-            self.later(
-                fault.later_s, child, lambda: self._server.order(child, "fire", fault=fault.index, call=call)
-            )
+            order = functools.partial(self._server.order, child, "fire", fault=fault.index, call=call)
+            self.later(fault.later_s, child, order)
 
     def _fire(self, fault: FaultPlan, child: Child, call: int | None, thread: int | None = None) -> bool:
         """Fire a fault that `child` has triggered, and return whether it did fire."""
@@ -134,13 +133,12 @@ class Injector:
         self._context.loop.clock.note_event()
         for deadline_s in self._context.spec.deadlines_s:  # The clock must not jump over a deadline.
             self._context.loop.wake_after(deadline_s)
-        hit = [target.id for target in targets]
         self._context.journal.emit(
             events.Fault,
             t=self.latest_s,
             p=child.id,
             index=fault.index,
-            targets=hit,
+            targets=[target.id for target in targets],
             call=call,
             thread=thread,
         )

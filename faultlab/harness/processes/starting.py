@@ -10,12 +10,11 @@ import dataclasses
 import functools
 import os
 import sys
-from collections.abc import Callable
 from pathlib import Path
 
 from faultlab.adapters.torchrun import PLACEMENT_VARIABLES, worker_variables
 from faultlab.harness.context import LaunchContext
-from faultlab.harness.control.server import ControlServer
+from faultlab.harness.control.server import ControlServer, Requests
 from faultlab.harness.errors import CannotStart
 from faultlab.harness.processes.process_table import Child
 from faultlab.harness.processes.process_tree import python_calling
@@ -43,13 +42,10 @@ _NOT_INHERITED_PREFIXES = ("FAULTLAB_", "TORCHELASTIC_", "PYTEST_CURRENT_TEST")
 _DEFAULTS = {"OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}  # torchrun sets these too.
 _ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
-PlanFor = Callable[[Child, Program | None], Plan]
-
 
 class Starter:
-    def __init__(self, context: LaunchContext, server: ControlServer, plan_for: PlanFor) -> None:
-        self._server = server
-        self._context, self._spec, self._plan_for = context, context.spec, plan_for
+    def __init__(self, context: LaunchContext, server: ControlServer, requests: Requests) -> None:
+        self._context, self._spec, self._server, self._requests = context, context.spec, server, requests
         self._env = context.loop.clock.environment(_shared_env(self._spec))
         self._warm: WarmParent | None = None
         self._notes: list[str] = []
@@ -162,7 +158,7 @@ class Starter:
 
     def _start_own(self, children: list[Child], program: Program) -> None:
         """Start ranks or the store. Unlike a command, these are given their plans before they start."""
-        plans = [self._plan_for(child, self._filled(program, child.rank)) for child in children]
+        plans = [self._requests.plan_for(child, self._filled(program, child.rank)) for child in children]
         envs = [
             _torchrun_env(self._spec, child.rank or 0) | _run_env(self._spec, child.rank)
             for child in children

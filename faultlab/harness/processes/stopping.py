@@ -68,9 +68,8 @@ def end_all(context: LaunchContext) -> None:
 
 def _kill(context: LaunchContext, children: list[Child]) -> None:
     for child in children:
-        child.ended_as = child.ended_as or (
-            "leaked" if child.leaked else "stopped" if child.stopped else "over"
-        )
+        if not child.ended_as:
+            child.ended_as = "leaked" if child.leaked else "stopped" if child.stopped else "over"
         child.needed = "kill"
         context.table.signal(child, signal.SIGKILL)
 

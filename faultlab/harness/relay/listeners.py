@@ -33,6 +33,10 @@ class CannotRelay(Exception):
     """The relay cannot intercept the traffic between two processes. The message says why."""
 
 
+class ForeignServer(CannotRelay):
+    """The port belongs to a process that is not the run's."""
+
+
 @dataclass(eq=False)
 class Listener:
     host: str
@@ -129,7 +133,7 @@ class Listeners:
     def _try_store(self, listener: Listener) -> None:
         if listener.server:
             path = Path(listener.requester, End(listener.server.pid, STORE))
-            effects = [self._router.effect_on(each) for each in (path, path.back)]
+            effects = [self._router.effect_on(path), self._router.effect_on(path.back)]
             if not any(effect.holds for effect in effects):
                 self._listen(
                     listener, lambda client: self._router.connect(path, client, listener.dial(), b"")
@@ -138,13 +142,8 @@ class Listeners:
         self._waiting.append(listener)
 
     def _find_server(self, listener: Listener) -> None:
-        try:
-            if not listener.has_server:
-                listener.server = server_at(
-                    listener.host, listener.port, self._keeper, listener.requester.pid
-                )
-        except ForeignServer:
-            raise CannotRelay(f"port {listener.port} belongs to a process outside the run") from None
+        if not listener.has_server:
+            listener.server = server_at(listener.host, listener.port, self._keeper, listener.requester.pid)
 
     def _listen(self, listener: Listener, on_arrival: Callable[[socket.socket], None]) -> None:
         def accept() -> None:
@@ -206,10 +205,6 @@ def _bind_in_order(listener: Listener, others: list[Listener]) -> None:
     raise CannotRelay(f"no port that could replace {listener.port} was free")
 
 
-class ForeignServer(Exception):
-    """The port belongs to a process that is not the run's."""
-
-
 class Server(NamedTuple):
     """A listening socket of one of the run's processes."""
 
@@ -239,7 +234,7 @@ def server_at(host: str, port: int, keeper: int, likeliest: int) -> Server | Non
             if target == name:
                 return Server(pid, link, name)
     if name in _listening(host, port):
-        raise ForeignServer
+        raise ForeignServer(f"port {port} belongs to a process outside the run")
     return None
 
 

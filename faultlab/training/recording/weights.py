@@ -60,7 +60,7 @@ class _Replicas(NamedTuple):
 _modules: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
 _layouts: weakref.WeakKeyDictionary[torch.optim.Optimizer, _Layout] = weakref.WeakKeyDictionary()
 _replicated: dict[int, _Replicas] = {}  # by a parameter's id, for as long as DDP holds it
-_latest_batch: list[_Text] = []
+_latest_batch: list[_Text] = []  # This is empty until a DataLoader has returned a batch.
 
 
 @functools.cache
