@@ -107,7 +107,7 @@ class HangMonitor:
         """Return whether each thread of a rank is hung or passive, with no timeout before the limit."""
         if child.frozen:
             return True
-        answer = child.last_look if child.holds_gil else self._server.answers.get(child)
+        answer = child.snapshot_at_hang if child.holds_gil else self._server.answers.get(child)
         if not answer or (answer["deadline"] is not None and answer["deadline"] < self._limit_s):
             return False
         threads = set(linux.threads(child.pid))

@@ -62,7 +62,9 @@ def first_departure(training: Training, fault_free: Sequence[Training]) -> Depar
         for number, (step, first, *others) in enumerate(zip(steps, *expected, strict=False), 1):
             if step.weights and first.weights and step.weights.digests != first.weights.digests:
                 held = step.weights.by_name
-                repeats = [other.weights.by_name if other.weights else {} for other in others]
+                repeats: list[dict[str, str]] = [
+                    other.weights.by_name if other.weights else {} for other in others
+                ]
                 differing = [
                     name
                     for name, digest in first.weights.by_name.items()

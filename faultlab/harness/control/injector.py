@@ -66,7 +66,7 @@ class Injector:
             return {}
         if fault.effect.hangs:
             child.stopped |= thread in (None, child.pid)  # If a side thread hangs, the process goes on.
-            child.last_look = request["last_look"]
+            child.snapshot_at_hang = request["snapshot"]
             child.holds_gil |= fault.effect.pauses == "gil"
             child.hung_threads.add(request["thread"])
         return {"act": True}

@@ -61,7 +61,7 @@ class Child(events.Identity):
     frozen: bool = False
     hung_threads: set[int] = field(default_factory=set)
     holds_gil: bool = False
-    last_look: Message = field(default_factory=dict)  # What it said about its threads as it was hung.
+    snapshot_at_hang: Message = field(default_factory=dict)  # What it said about its threads as it was hung.
     signalled: bool = False  # Another process of the launch has signalled it.
     leaked: bool = False
     ended_as: EndedAs | None = None

@@ -30,12 +30,12 @@ def request_action(
 
     The harness has the last word, because only it knows whether the fault has fired before a restart.
     """
-    last_look = None
+    snapshot = None
     if fault.effect.hangs:  # If the hung thread holds the GIL, neither of these can be done later.
         code_coverage.save()
-        last_look = liveness.snapshot(recorder)
+        snapshot = liveness.snapshot(recorder)
     thread = threading.get_native_id()
-    answer = recorder.ask("fire", fault=fault.index, call=call and call.n, thread=thread, last_look=last_look)
+    answer = recorder.ask("fire", fault=fault.index, call=call and call.n, thread=thread, snapshot=snapshot)
     if not answer.get("act"):
         return None
     return functools.partial(_FUNCTIONS[fault.do], ActionContext(recorder, fault, call))
