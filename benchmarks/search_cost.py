@@ -17,8 +17,8 @@ import psutil
 
 from faultlab.runner.case import Case
 from faultlab.scenario import build
+from faultlab.search.arrivals import Scope
 from faultlab.search.hunt import hunt as hunt_of
-from faultlab.search.scope import Scope
 from faultlab.search.sweep import sweep as sweep_of
 
 HERE = Path(__file__).parent

@@ -19,11 +19,11 @@ from typing import NamedTuple
 
 from faultlab.runner.case import Case
 from faultlab.scenario import Fault, Scenario, load
+from faultlab.search.arrivals import Scope
 from faultlab.search.engine import Budget, Search
 from faultlab.search.experiments import Experiment
 from faultlab.search.hunt import hunt as hunt_of
 from faultlab.search.scenario_search import ScenarioJob, ScenarioPlanner
-from faultlab.search.scope import Scope
 from faultlab.search.sweep import sweep as sweep_of
 
 BUGS = Path(__file__).parent / "planted" / "bugs.yaml"

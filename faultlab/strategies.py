@@ -8,8 +8,7 @@ from hypothesis.strategies import SearchStrategy
 
 from faultlab.scenario import Fault, Problem, ScenarioError
 from faultlab.search import drawing
-from faultlab.search.arrivals import LONGEST_DELAY_S, Arrival, Injection, RankKey
-from faultlab.search.scope import HUNT_ACTIONS, scope_of
+from faultlab.search.arrivals import HUNT_ACTIONS, LONGEST_DELAY_S, Arrival, Injection, RankKey, scope_of
 
 __all__ = ["faults", "schedules"]
 

@@ -6,20 +6,24 @@
 4. The time limits of all later runs are derived from the run that is left, which becomes the profile.
 5. A SIGTERM shows whether the job means to save when it is pre-empted.
 6. A second launch, after the job's end and after a kill, shows whether it resumes.
+
+To save time in later runs, the job is launched again only once from each distinct state of its files.
 """
 
 from __future__ import annotations
 
 import functools
+import hashlib
 import math
-from collections.abc import Iterator, Sequence
+import os
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from faultlab.audit import adapting, symptoms
 from faultlab.audit.profile import FAULT_FREE, Profile, late
-from faultlab.audit.relaunches import FolderStates
 from faultlab.checks.analysis import endings
 from faultlab.checks.analysis.gpus import SIMULATED
 from faultlab.findings import Untested
@@ -30,13 +34,14 @@ from faultlab.runner.case import Case, drop_workdir, judged
 from faultlab.runner.programs import Function
 from faultlab.runner.redaction import trim_output
 from faultlab.runner.result import Run
-from faultlab.runner.specs import JobFiles
+from faultlab.runner.specs import JobFile, JobFiles
 from faultlab.scenario import Fault, Scenario, protected
 from faultlab.scenario.limits import DURATION_S
 from faultlab.scenario.placeholders import escape
 from faultlab.search.engine import as_finished
 from faultlab.search.experiments import Experiment, LaunchPlan, Priority
 from faultlab.search.job import Job, can_run_out
+from faultlab.system.linux import data_ranges
 from faultlab.training.model import Training
 from faultlab.training.saves import pattern_of
 from faultlab.wording import counted, limit, listed
@@ -50,6 +55,7 @@ _STALL_S = 900.0  # This comes on top of the timeouts, for a launcher's grace pe
 # A loop that polls makes the virtual clock slow. The first run that seems endless gets this much real time.
 _PATIENCE_S = 90.0
 _MOST_COLD_STARTS_NAMED = 2  # They cost only time.
+_CHUNK_BYTES = 1 << 20
 _ON_REAL_TIME = "runs are on real time, so a long wait is judged by its timeout alone: "
 
 
@@ -328,3 +334,44 @@ def _is_too_long(run: Run) -> bool:
         return False
     has_just_called = bool(launch.calls) and launch.calls[-1].t > 0.9 * launch.stuck.t
     return has_just_called or launch.clock.cut_short or launch.clock.skipped < launch.stuck.t / 2
+
+
+class FolderStates:
+    """The states that experiments have left. Any thread may use it.
+
+    `matters` says whether a relaunch could depend on a file's content.
+    """
+
+    def __init__(self, matters: Callable[[str], bool]) -> None:
+        self._matters = matters
+        self._first: dict[Hashable, Experiment] = {}
+        self._lock = threading.Lock()
+
+    def first_to_leave(self, files: JobFiles, progress: Hashable, experiment: Experiment) -> Experiment:
+        """Return the first experiment that left these files with the same `progress`. It may be this one."""
+        state = hashlib.sha256(
+            repr(sorted((file.name, self._content(file)) for file in files)).encode()
+        ).digest()
+        with self._lock:
+            return self._first.setdefault((state, progress), experiment)
+
+    def _content(self, file: JobFile) -> str:
+        if os.path.islink(file.path):
+            return os.path.realpath(file.path) if file.is_original else os.readlink(file.path)
+        if not os.path.exists(file.path):
+            return "removed"
+        if file.is_original:
+            status = os.stat(file.path)
+            return f"the user's, {status.st_size} bytes from {status.st_mtime_ns}"
+        return _digest(file.path) if os.path.isfile(file.path) and self._matters(file.name) else ""
+
+
+def _digest(path: str) -> str:
+    """Hash a file without its holes, as a memory-mapped file may have gigabytes of them."""
+    digest = hashlib.sha256(b"%d" % os.path.getsize(path))
+    with open(path, "rb") as file:
+        for start, end in data_ranges(file.fileno()):
+            digest.update(b" %d " % start)
+            for offset in range(start, end, _CHUNK_BYTES):
+                digest.update(os.pread(file.fileno(), min(_CHUNK_BYTES, end - offset), offset))
+    return digest.hexdigest()

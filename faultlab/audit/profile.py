@@ -20,9 +20,8 @@ from faultlab.history.model import Call, Launch
 from faultlab.protocol.points import OPERATIONS, path_of
 from faultlab.runner.result import Run
 from faultlab.scenario import Fault
-from faultlab.search.arrivals import Arrival, RankKey, arrivals_of, is_own
+from faultlab.search.arrivals import Arrival, RankKey, Scope, arrivals_of, is_own
 from faultlab.search.experiments import ExpectKeys, Experiment, Priority, Target
-from faultlab.search.scope import Scope
 from faultlab.training.model import Training
 from faultlab.training.reference import Reference, reference_of
 from faultlab.training.saves import pattern_of

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from faultlab.cli import auditing, inspecting, running, searching
+from faultlab.cli import inspecting, running, searching
 from faultlab.cli.common import BAD_INPUT, BROKE, errors
 from faultlab.history.reader import HistoryError
 from faultlab.report.text import printable
@@ -21,7 +21,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command()(auditing.audit)
+app.command()(searching.audit)
 app.command()(running.run)
 app.command()(searching.sweep)
 app.command()(searching.hunt)

@@ -17,8 +17,7 @@ from faultlab.report.terminal.cases import describe_case, publish
 from faultlab.report.terminal.points import describe_points, points_json
 from faultlab.report.text import printable
 from faultlab.runner.baselines import without_faults
-from faultlab.runner.case import Case, judged
-from faultlab.runner.storing import stored_refusal
+from faultlab.runner.case import Case, judged, stored_refusal
 from faultlab.search.outcomes import Outcome, outcome_of
 from faultlab.search.repeat import Tally
 from faultlab.wording import counted

@@ -1,4 +1,4 @@
-"""The commands `faultlab sweep` and `faultlab hunt`.
+"""The commands `faultlab audit`, `sweep` and `hunt`.
 
 Each imports its own code late, so that the other commands start fast.
 """
@@ -9,7 +9,7 @@ import functools
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -17,9 +17,13 @@ from faultlab.cli import common
 from faultlab.cli.progress import run_with_progress
 from faultlab.report.text import printable
 from faultlab.runner.case import Case, choose_seed
+from faultlab.search.arrivals import HUNT_ACTIONS, SWEEP_ACTIONS, parse_budget, scope_of
 from faultlab.search.engine import Search
-from faultlab.search.scope import HUNT_ACTIONS, SWEEP_ACTIONS, parse_budget, scope_of
 
+if TYPE_CHECKING:
+    from faultlab.audit.audit import Audit
+
+_MOST_JOBS_UNASKED = 8
 _HUNT_S = 60.0
 _MOST_RUNS = 10**8
 
@@ -27,6 +31,74 @@ At = Annotated[
     list[str] | None,
     typer.Option(metavar="POINT,...", help="Only these points.  [default: all that the program reaches]"),
 ]
+
+
+@common.with_scenario_options()
+def audit(
+    options: common.ScenarioOptions,
+    resume: Annotated[
+        str | None, typer.Option(metavar="ARGS", help="Arguments that make the job resume from a checkpoint.")
+    ] = None,
+    only: Annotated[
+        list[str] | None, typer.Option(metavar="QUESTION,...", help="Ask only these.  [default: all]")
+    ] = None,
+    budget: Annotated[
+        str | None,
+        typer.Option(
+            "--for", metavar="DURATION", help="Time for each job.  [default: until each point is tried once]"
+        ),
+    ] = None,
+    strict: Annotated[bool, typer.Option("--strict", help="Exit with 1 for a warning too.")] = False,
+    jobs: Annotated[
+        int | None,
+        typer.Option(
+            "--jobs", "-j", min=1, max=256, help="Runs at the same time.  [default: one a core, up to 8]"
+        ),
+    ] = None,
+    seed: common.Seed = None,
+    as_json: common.AsJson = False,
+    out: common.Out = common.OUT,
+) -> None:
+    """Find a job's bugs with no scenario: learn what it does, and try the faults that end real jobs."""
+    from faultlab.audit.audit import Audit
+    from faultlab.audit.job import AuditedJob
+    from faultlab.audit.questions import questions_in
+    from faultlab.report.audits import summary_json
+
+    questions = questions_in(only or ())
+    budget_s = None if budget is None else parse_budget(budget)
+    jobs = jobs or min(len(os.sched_getaffinity(0)), _MOST_JOBS_UNASKED)
+    audited_jobs = [
+        AuditedJob(scenario, out=out, seed=choose_seed(seed, scenario.seed), resume_args=resume)
+        for scenario in options.scenarios(is_search=True)
+    ]
+    audits = []
+    for job in audited_jobs:
+        audits.append(Audit(job, only=questions, jobs=jobs, budget_s=budget_s, strict=strict))
+        _run_audit(audits[-1], as_json)
+        if audits[-1].interrupted:
+            break
+    if as_json:
+        common.print_json(summary_json(audits))
+    outcomes = [finished.outcome for finished in audits]
+    raise typer.Exit(common.INTERRUPTED if audits[-1].interrupted else common.exit_code(outcomes))
+
+
+def _run_audit(audit: Audit, as_json: bool) -> None:
+    from faultlab.report import audits
+    from faultlab.report.audits import announcement, describe_audit
+
+    audit.on_trial = audits.publish_run
+    try:
+        run_with_progress(audit, None if as_json else f"audit of {audit.name}", announcement)
+    finally:
+        audits.publish_audit(audit)
+        common.warn(audit.warnings())
+        if as_json:
+            for bug in audit.bugs:
+                common.print_json(audits.bug_json(audit, bug))
+        else:
+            common.console.print(describe_audit(audit))
 
 
 def _actions(default: tuple[str, ...]) -> Any:
@@ -83,7 +155,7 @@ def hunt(
 def _search_each_case(
     options: common.ScenarioOptions, start: Callable[..., Search], seed: int | None, as_json: bool, out: Path
 ) -> None:
-    from faultlab.report.terminal.searches import announcement, publish_search, summary_json, title
+    from faultlab.report.searches import announcement, publish_search, summary_json, title
 
     cases = [Case(scenario, out=out) for scenario in options.scenarios(is_search=True)]
     drawn_seed, summaries = choose_seed(), []
@@ -105,7 +177,7 @@ def _search_each_case(
 
 
 def _print(search: Search, as_json: bool) -> None:
-    from faultlab.report.terminal.searches import bug_json, describe_search, reasons
+    from faultlab.report.searches import bug_json, describe_search, reasons
 
     common.warn(search.warnings())
     if not as_json:

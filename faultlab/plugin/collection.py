@@ -281,7 +281,7 @@ def run_test(
         scenario = protected(scenario)
     case = lab._case(scenario, body and lab._function(body))
     if share and share.is_question:
-        from faultlab.plugin.auditing import ask
+        from faultlab.plugin.searching import ask
 
         ask(item, case, share.kind)
     elif share:

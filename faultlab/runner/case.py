@@ -3,19 +3,21 @@
 1. The run gets a folder, ports and a process tree, and perhaps a sandbox and a private copy.
 2. The harness starts each launch in turn, and records it. `resumes` adds a relaunch of an unfinished job.
 3. The fault-free baselines are added, if an expectation compares the run with them.
-4. The checks judge the history, and the result is stored.
+4. The checks judge the history, and the result is stored, with its secrets masked.
 """
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import errno
+import json
 import os
 import secrets
 import shutil
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,15 +30,18 @@ from faultlab.harness.processes import pool
 from faultlab.harness.spec import Ports
 from faultlab.history import folders, reader
 from faultlab.history.model import History, Launch
-from faultlab.runner import machine, storing
+from faultlab.runner import machine
 from faultlab.runner.baselines import Baselines, without_faults
 from faultlab.runner.other_launchers import with_launcher_hint
 from faultlab.runner.programs import Function, self_contained
+from faultlab.runner.redaction import RESULT_BYTES, mask_run, trim_output
 from faultlab.runner.result import Run, Verdict
 from faultlab.runner.specs import WORK_FOLDER, JobFiles, Shared, names_weights, needs_state, spec_of
 from faultlab.sandbox import links
 from faultlab.sandbox.harness.runs import CaseSandbox, RunSandbox
 from faultlab.scenario import Problem, Scenario, ScenarioError
+from faultlab.scenario.masking import dump_masked, secrets_of, variables_of
+from faultlab.scenario.placeholders import unset_variable
 from faultlab.training.model import has_succeeded
 
 BeforeRelaunch = Callable[[JobFiles, Launch], object]
@@ -139,11 +144,11 @@ class Case:
                 # Only a run with no fault can show whether the job lives with that refusal.
                 self._judged_run(without_faults(scenario), _emptied(folder), seed, options, started_s)
                 run = self._judged_run(scenario, _emptied(folder), seed, options, started_s)
-            return storing.store_result(run)
+            return store_result(run)
         except Exception as error:
             run = _unjudged(scenario, "error", _explained(error, self.out), seed, folder, started_s)
             with contextlib.suppress(OSError):
-                storing.store_result(run)
+                store_result(run)
             return run
 
     def discard(self, run: Run) -> None:
@@ -170,7 +175,7 @@ class Case:
         history = reader.read(folder)
         chosen = options.judged_by(scenario, history) if options.judged_by else scenario
         if chosen != scenario:
-            storing.store_scenario(chosen, folder, seed)
+            store_scenario(chosen, folder, seed)
         run = judged(chosen, history, folder, seed, time.monotonic() - started_s)
         if not self._sandbox:
             return run
@@ -183,7 +188,7 @@ class Case:
         while True:
             if options.before_attempt:
                 options.before_attempt()
-            with contextlib.suppress(StartOver), storing.recording(scenario, folder, seed):
+            with contextlib.suppress(StartOver), recording(scenario, folder, seed):
                 sandbox = self._attempt(scenario, folder, seed, options)
                 is_too_narrow = sandbox and sandbox.guard and sandbox.guard.must_start_over
                 is_disturbed = sandbox and sandbox.has_lost_a_call and disturbed < _MOST_DISTURBED_ATTEMPTS
@@ -277,3 +282,42 @@ def _explained(error: Exception, out: Path) -> str:
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}"
     return "".join(traceback.format_exception(error))
+
+
+@contextlib.contextmanager
+def recording(scenario: Scenario, folder: Path, seed: int) -> Iterator[None]:
+    """Surround the launches of one run. When the block ends, all processes of the run are gone.
+
+    However it ends, the secrets in the run's files are masked.
+    """
+    store_scenario(scenario, folder, seed)
+    if unset := [name for name in variables_of(scenario) if name not in os.environ]:
+        raise HarnessError(unset_variable(unset[0]))
+    try:
+        yield
+    finally:
+        mask_run(scenario, folder)
+
+
+def store_scenario(scenario: Scenario, folder: Path, seed: int) -> None:
+    (folder / folders.SCENARIO_FILE).write_text(dump_masked(scenario.replace(seed=seed, repeat=1)), "utf-8")
+
+
+def stored_refusal(folder: Path) -> str | None:
+    """Return the `refusal` of a stored run. It depended on other runs, so the history cannot tell it."""
+    try:
+        refusal = json.loads((folder / folders.RESULT_FILE).read_bytes())["refusal"]
+    except (OSError, ValueError, LookupError, TypeError):
+        return None
+    return refusal if isinstance(refusal, str) else None
+
+
+def store_result(run: Run) -> Run:
+    """Write the result, and trim the output of a run that passed. Return the run as it may be shown."""
+    if run.reasons and (secrets := secrets_of(run.scenario)):  # An error of faultlab's may quote a command.
+        run = dataclasses.replace(run, reasons=tuple(secrets.mask(why, words=False) for why in run.reasons))
+    if run.verdict == "pass":
+        trim_output(run.scenario, run.history, RESULT_BYTES)
+    if run.dir:
+        (run.dir / folders.RESULT_FILE).write_text(json.dumps(run.to_json()) + "\n")
+    return run

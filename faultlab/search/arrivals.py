@@ -1,7 +1,8 @@
 """Finds the places in a run at which a search can inject a fault, and turns them into faults.
 
-An arrival is one time that one process reaches a point. It has to be named so that another run reaches it
-too: by rank, point and number, with a glob in place of the parts of a file name that change between runs.
+A `Scope` says which actions and points the user wants. An `Arrival` is one time that one process reaches a
+point. It has to be named so that another run reaches it too: by rank, point and number, with a glob in place
+of the parts of a file name that change between runs.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ import glob
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -19,15 +20,83 @@ from pydantic import ValidationError
 
 from faultlab.grouping import grouped
 from faultlab.history.model import Call, Process, calls_as_rank
-from faultlab.protocol.actions import ACTIONS
+from faultlab.protocol.actions import ACTIONS, default_actions
 from faultlab.protocol.points import counts_bytes, covers, path_of, point_of
 from faultlab.runner.result import Run
 from faultlab.runner.specs import WORK_FOLDER
 from faultlab.sandbox.paths import is_in_a_cache, is_within
-from faultlab.scenario import Fault, Scenario
+from faultlab.scenario import Fault, Problem, Scenario, ScenarioError, parse_duration, vocabulary
 from faultlab.scenario.placeholders import escape, literal
-from faultlab.search.scope import Scope
 from faultlab.wording import counted, rank_numbers
+
+SWEEP_ACTIONS = default_actions("sweep")
+HUNT_ACTIONS = default_actions("hunt")
+HARMLESS_ACTIONS = tuple(name for name, action in ACTIONS.items() if action.is_harmless)
+
+_LEAST_BUDGET_S = 1.0
+T = TypeVar("T")
+# These parts of a file name vary: masked secrets, temporary names, ids, pids, steps and ranks.
+_VARYING = re.compile(r"MASKED_\w+|(?<=tmp)[a-z0-9_]{8}|[0-9a-f]{8,}|\d+")
+_MOST_GLOBS = 100  # Each file operation is matched against each glob, so their number is bounded.
+LONGEST_DELAY_S = 0.25
+_DEFAULTS = {"nth": 1, "when": "before", "attempt": 1, "launcher": None}
+
+
+@dataclass(frozen=True)
+class Scope:
+    actions: tuple[str, ...]
+    points: tuple[str, ...] = ()  # If there are none, all points of the program itself are tried.
+    full: bool = False  # Similar ranks and iterations are not merged.
+    any_file: bool = False  # Every file operation in any folder is a point, named by the file's base name.
+
+    @property
+    def is_harmless(self) -> bool:
+        return all(action in HARMLESS_ACTIONS for action in self.actions)
+
+    def names(self, op: str) -> bool:
+        return any(covers(point, op) for point in self.points)
+
+    def admits(self, call: Call) -> bool:
+        """Return whether a call may get a fault. Of file operations, by default only writes may."""
+        if self.points:
+            return any(covers(point, call.op, call.detail.get("to")) for point in self.points)
+        if path_of(call.op) is None or counts_bytes(call.op) or self.any_file:
+            return True
+        return any("file" in ACTIONS[action].points for action in self.actions)
+
+
+def scope_of(do: Iterable[str], at: Iterable[str], default: tuple[str, ...], *, full: bool = False) -> Scope:
+    """Parse `--do` and `--at`, whose words may be lists with commas. Raise ScenarioError for wrong names."""
+    problems: list[Problem] = []
+    actions = _names(do, lambda name: vocabulary.choose("action", name, tuple(ACTIONS)), problems)
+    points = _names(at, vocabulary.point_name, problems)
+    if problems:
+        raise ScenarioError(problems)
+    return Scope(actions or default, points, full)
+
+
+def _names(words: Iterable[str], spelled: Callable[[str], str], problems: list[Problem]) -> tuple[str, ...]:
+    names = []
+    for word in [words] if isinstance(words, str) else words:
+        for name in re.split(r"\s*,\s*", word.strip(", ")):
+            try:
+                names.append(spelled(name))
+            except ValueError as error:
+                problems.append(Problem(str(error)))
+    return tuple(dict.fromkeys(names))
+
+
+def parse_budget(text: str) -> float:
+    """Parse the time that a search may take into seconds, or raise ScenarioError."""
+    try:
+        seconds = parse_duration(text)
+    except ValueError as error:
+        raise ScenarioError([Problem(f"the hunt's time: {error}")]) from None
+    if seconds < _LEAST_BUDGET_S:
+        raise ScenarioError(
+            [Problem(f"{text} is too short for a hunt; give it {_LEAST_BUDGET_S:g}s or more")]
+        )
+    return seconds
 
 
 def may_aim_at(run: Run, call: Call, *, anywhere: bool = False) -> bool:
@@ -43,13 +112,6 @@ def is_own(run: Run, call: Call, *, anywhere: bool = False) -> bool:
     folder, path = os.path.realpath(run.dir), call.detail.get("to") or path_of(call.op) or ""
     is_inside = anywhere or "copy" in call.detail or not os.path.isabs(path) or is_within(path, folder)
     return is_inside and "cache" not in call.detail and not is_in_a_cache(path.removeprefix(folder))
-
-
-T = TypeVar("T")
-
-# These parts of a file name vary: masked secrets, temporary names, ids, pids, steps and ranks.
-_VARYING = re.compile(r"MASKED_\w+|(?<=tmp)[a-z0-9_]{8}|[0-9a-f]{8,}|\d+")
-_MOST_GLOBS = 100  # Each file operation is matched against each glob, so their number is bounded.
 
 
 class RankKey(NamedTuple):
@@ -199,11 +261,6 @@ def merged(arrivals: Sequence[Arrival]) -> tuple[list[Arrival], list[str]]:
 def _behaviour(arrivals: list[Arrival]) -> tuple[object, ...]:
     """Return a key that is equal for processes that reach the same points in the same roles."""
     return arrivals[0].rank_key[1:], *((arrival.place, arrival.is_root) for arrival in arrivals)
-
-
-LONGEST_DELAY_S = 0.25
-
-_DEFAULTS = {"nth": 1, "when": "before", "attempt": 1, "launcher": None}
 
 
 class Injection(NamedTuple):

@@ -8,8 +8,7 @@ from typing import TypeVar
 import hypothesis
 from hypothesis import strategies as st
 
-from faultlab.search.arrivals import Arrival, Injection, loops, moments
-from faultlab.search.scope import HARMLESS_ACTIONS
+from faultlab.search.arrivals import HARMLESS_ACTIONS, Arrival, Injection, loops, moments
 
 T = TypeVar("T")
 

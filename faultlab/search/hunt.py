@@ -24,8 +24,10 @@ from faultlab.runner.result import Run
 from faultlab.scenario import Fault
 from faultlab.search import drawing
 from faultlab.search.arrivals import (
+    HARMLESS_ACTIONS,
     Arrival,
     Injection,
+    Scope,
     arrivals_of,
     changed,
     ends_and_middle,
@@ -37,7 +39,6 @@ from faultlab.search.engine import Budget, Search
 from faultlab.search.examples import Examples
 from faultlab.search.experiments import Bug, Experiment, Priority, Trial
 from faultlab.search.scenario_search import ScenarioJob, ScenarioPlanner
-from faultlab.search.scope import HARMLESS_ACTIONS, Scope
 
 # Longer schedules are hard to read, and rarely find more.
 _MOST_HARMFUL_FAULTS = 3

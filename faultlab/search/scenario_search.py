@@ -20,13 +20,20 @@ from faultlab.runner.case import Case, drop_workdir
 from faultlab.runner.result import Run
 from faultlab.scenario import Fault, Scenario, ScenarioError, protected
 from faultlab.scenario.limits import DURATION_S
-from faultlab.search.arrivals import LONGEST_DELAY_S, Arrival, arrivals_of, moments, rank_key_of, was_reached
+from faultlab.search.arrivals import (
+    LONGEST_DELAY_S,
+    Arrival,
+    Scope,
+    arrivals_of,
+    moments,
+    rank_key_of,
+    was_reached,
+)
 from faultlab.search.engine import Planner
 from faultlab.search.expectations import Expectations, have_victims_survived
 from faultlab.search.experiments import Experiment, Priority, Symptom, Trial
 from faultlab.search.job import Job, can_run_out
 from faultlab.search.outcomes import outcome_of
-from faultlab.search.scope import Scope
 from faultlab.wording import counted, first_few, listed
 
 _TIMEOUTS_IN_A_ROW = 6  # Connecting alone can take five timeouts.

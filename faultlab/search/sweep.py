@@ -7,11 +7,10 @@ from collections.abc import Iterator
 from faultlab.findings import Untested
 from faultlab.grouping import grouped
 from faultlab.runner.case import Case
-from faultlab.search.arrivals import Injection, merged, moments
+from faultlab.search.arrivals import Injection, Scope, merged, moments
 from faultlab.search.engine import Budget, Search
 from faultlab.search.experiments import Experiment, Target
 from faultlab.search.scenario_search import ScenarioJob, ScenarioPlanner
-from faultlab.search.scope import Scope
 
 _MOST_RUNS = 100_000  # A larger sweep would take hours, and is almost certainly a mistake.
 

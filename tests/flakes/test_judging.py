@@ -5,11 +5,10 @@ import itertools
 import pytest
 
 from faultlab.scenario import Fault
-from faultlab.search.arrivals import arrivals_of
+from faultlab.search.arrivals import Scope, arrivals_of
 from faultlab.search.flakes.pauses import Pauses, has_used_up_a_timeout
 from faultlab.search.flakes.races import race_in
 from faultlab.search.flakes.runs import exception_in, site_in
-from faultlab.search.scope import Scope
 from tests.flakes.scripted import result_of
 from tests.history.builder import TIMED_OUT, Story
 

@@ -4,10 +4,10 @@ import random
 
 import pytest
 
-from faultlab.plugin.existing import summary
+from faultlab.plugin.existing import outcomes
 from faultlab.report.terminal.flakes import describe_failure
 from faultlab.scenario import SandboxFlags
-from faultlab.search.flakes.turns import Turns
+from faultlab.search.flakes.search import Turns
 from tests.flakes.scripted import REFUSAL, ScriptedSuite, pauses, searched
 
 
@@ -24,7 +24,7 @@ def test_a_test_that_never_fails_has_every_point_tried_from_its_last_collective_
     tried = [(fault.rank[0], fault.at, fault.when) for _, (fault,) in suite.made[1:-1]]
     assert set(tried[:2]) == {(0, "barrier", "after"), (1, "barrier", "after")}
     assert len(set(tried)) == search.planner.tried == search.planner.planned == 2 * 3 * 2
-    assert (search.shown, summary.entry_of(search).kind) == (None, "searched")
+    assert (search.shown, outcomes.entry_of(search).kind) == (None, "searched")
 
 
 def test_a_race_is_proved_measured_and_tried_first_the_next_time(tmp_path):
@@ -57,13 +57,13 @@ def test_a_race_that_takes_two_pauses_is_found_and_needless_ones_are_dropped(tmp
 def test_a_failure_that_real_spawn_does_not_show_is_only_a_note(tmp_path):
     search = searched(tmp_path, lambda schedule, mode, _: mode.warm and pauses(schedule, 0, "barrier"))
     assert (search.verdict, search.shown) == ("searched", None)
-    assert "but not with real spawn" in summary.entry_of(search).lines[0]
+    assert "but not with real spawn" in outcomes.entry_of(search).lines[0]
 
 
 def test_a_single_failure_under_a_schedule_is_only_a_note(tmp_path):
     search = searched(tmp_path, lambda schedule, mode, number: number == 3)
     assert (search.verdict, search.shown) == ("searched", None)
-    assert "failed in 1 of 10 runs" in summary.entry_of(search).lines[0]
+    assert "failed in 1 of 10 runs" in outcomes.entry_of(search).lines[0]
 
 
 def test_a_schedule_that_fails_only_sometimes_is_reported_with_its_rate(tmp_path):
@@ -117,12 +117,12 @@ def test_a_test_that_needs_its_code_in_its_working_folder_is_searched_from_the_c
 
 def test_a_test_that_the_sandbox_refuses_is_neither_failing_nor_flaky(tmp_path):
     search = searched(tmp_path, lambda *_: REFUSAL)
-    assert (search.shown, summary.entry_of(search)[1:3]) == (None, ("refused", REFUSAL))
+    assert (search.shown, outcomes.entry_of(search)[1:3]) == (None, ("refused", REFUSAL))
 
 
 def test_a_refusal_under_a_schedule_is_no_flake_and_leaves_the_search_unfinished(tmp_path):
     search = searched(tmp_path, lambda schedule, *_: pauses(schedule, 0, "barrier") and REFUSAL)
-    entry = summary.entry_of(search)
+    entry = outcomes.entry_of(search)
     assert (search.shown, search.planner.suspects, entry.kind) == (None, [], "unfinished")
     assert REFUSAL in entry.lines[0]
 
@@ -156,9 +156,9 @@ def test_a_test_without_ranks_takes_one_run(tmp_path):
 def test_tests_take_turns_within_one_budget(tmp_path, monkeypatch, seconds, kinds):
     suite = ScriptedSuite(tmp_path, lambda *_: False)
     monkeypatch.setattr(
-        "faultlab.search.flakes.turns.time", type("Time", (), {"monotonic": lambda: suite.runs})
+        "faultlab.search.flakes.search.time", type("Time", (), {"monotonic": lambda: suite.runs})
     )
     searches = [suite.search(f"test_{number}") for number in range(4)]
     assert set(Turns(seconds, suite).spend(searches)) == set(searches)
     assert suite.runs == seconds + 2
-    assert [summary.entry_of(search).kind for search in searches] == kinds
+    assert [outcomes.entry_of(search).kind for search in searches] == kinds

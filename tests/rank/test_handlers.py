@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 import faultlab
 from faultlab.observe import tap
-from faultlab.rank.liveness import snapshot
+from faultlab.rank.control_thread import snapshot
 from tests.support import fault, launch_of, results
 
 

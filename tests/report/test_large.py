@@ -16,7 +16,7 @@ from tests.report.test_files import Parsed, traced
 def small_limits(monkeypatch):
     monkeypatch.setattr(lanes, "MOST_CALLS", 200)
     monkeypatch.setattr("faultlab.report.html.lanes._MOST_OF_A_KIND", 40)
-    monkeypatch.setattr("faultlab.report.chronicle._MOST_OF_A_KIND", 40)
+    monkeypatch.setattr("faultlab.report.moments._MOST_OF_A_KIND", 40)
 
 
 def loop(story, steps):

@@ -1,10 +1,10 @@
 from pathlib import Path
 
-from faultlab.report.sweep_map import SweepMap
+from faultlab.report.searches import SweepMap
 from faultlab.runner.case import Case
 from faultlab.scenario import build
+from faultlab.search.arrivals import scope_of
 from faultlab.search.hunt import hunt
-from faultlab.search.scope import scope_of
 from faultlab.search.sweep import sweep
 
 PROGRAMS = Path(__file__).with_name("programs.py")

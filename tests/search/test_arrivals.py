@@ -1,7 +1,6 @@
 import pytest
 
-from faultlab.search.arrivals import Arrival, RankKey, arrivals_of, merged, moments
-from faultlab.search.scope import Scope
+from faultlab.search.arrivals import Arrival, RankKey, Scope, arrivals_of, merged, moments
 from tests.search.searching import case_of
 
 

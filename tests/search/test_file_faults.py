@@ -8,8 +8,7 @@ import pytest
 
 from faultlab.runner.case import Case
 from faultlab.scenario import build
-from faultlab.search.arrivals import arrivals_of, merged
-from faultlab.search.scope import Scope
+from faultlab.search.arrivals import Scope, arrivals_of, merged
 from tests.jobs.helpers import touch
 from tests.search.searching import hunted, swept
 

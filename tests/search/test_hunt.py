@@ -1,11 +1,10 @@
 import pytest
 
 from faultlab.scenario import Fault, load
-from faultlab.search.arrivals import Arrival, RankKey
+from faultlab.search.arrivals import Arrival, RankKey, Scope
 from faultlab.search.examples import FOLDER, Examples
 from faultlab.search.experiments import Experiment
 from faultlab.search.hunt import Schedules
-from faultlab.search.scope import Scope
 from tests.search.searching import case_of, hunted
 
 

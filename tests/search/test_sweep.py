@@ -2,10 +2,10 @@ import itertools
 
 import pytest
 
-from faultlab.report.terminal.searches import describe_search, publish_search
+from faultlab.report.searches import describe_search, publish_search
 from faultlab.runner.case import Case
 from faultlab.scenario import load
-from faultlab.search.scope import Scope
+from faultlab.search.arrivals import Scope
 from faultlab.search.sweep import sweep as sweep_of
 from tests.search.searching import case_of, cells, run_folders, swept
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from faultlab.report.terminal.searches import describe_search
+from faultlab.report.searches import describe_search
 from faultlab.runner import machine
 from faultlab.runner.case import Case
 from faultlab.scenario import Scenario, load

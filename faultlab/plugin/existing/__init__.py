@@ -14,12 +14,11 @@ import pytest
 
 from faultlab.plugin import collection, options
 from faultlab.plugin.exchange import attachment_in
-from faultlab.plugin.existing import outcomes, requests, summary
+from faultlab.plugin.existing import outcomes, requests
 from faultlab.scenario import Fault, ScenarioError, build, parse_fault
+from faultlab.search.arrivals import parse_budget
 from faultlab.search.flakes.job import PytestJob, Suite
-from faultlab.search.flakes.search import FlakeSearch
-from faultlab.search.flakes.turns import Turns
-from faultlab.search.scope import parse_budget
+from faultlab.search.flakes.search import FlakeSearch, Turns
 
 
 class ExistingTests:
@@ -35,7 +34,7 @@ class ExistingTests:
         self._waiting: dict[pytest.Item, None] = {}  # This plugin has yet to run these tests, in order.
         self._taken = 0
         self._unfinished: dict[FlakeSearch, pytest.Item] = {}
-        self._entries: list[summary.Entry] = []
+        self._entries: list[outcomes.Entry] = []
         self._remarks: dict[str | None, list[str]] = {}  # These are the latest of each xdist worker.
 
     @pytest.hookimpl(tryfirst=True)
@@ -122,7 +121,7 @@ class ExistingTests:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if entry := attachment_in(report).get("existing"):
-            self._entries.append(summary.Entry(*entry))
+            self._entries.append(outcomes.Entry(*entry))
         if remarks := attachment_in(report).get("remarks"):
             self._remarks[getattr(report, "worker_id", None)] = remarks
 
@@ -130,13 +129,13 @@ class ExistingTests:
         """Put what was found so far into the summary."""
         for search in self._unfinished:
             search.conclude(interrupted=True)
-            self._entries.append(summary.entry_of(search, whole=True))
-        self._remarks[None] = summary.remarks_of(self._suite)
+            self._entries.append(outcomes.entry_of(search, whole=True))
+        self._remarks[None] = outcomes.remarks_of(self._suite)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if self._entries and not self._workers:
             terminalreporter.section("faultlab")
-            for line in summary.lines(self._entries, self._option, self._config.get_verbosity() > 0):
+            for line in outcomes.summary_lines(self._entries, self._option, self._config.get_verbosity() > 0):
                 terminalreporter.line(line)
             for line in dict.fromkeys(line for lines in self._remarks.values() for line in lines):
                 terminalreporter.line(line)

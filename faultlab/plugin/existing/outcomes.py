@@ -1,30 +1,54 @@
-"""Hands pytest the outcome of a test that ran in other processes."""
+"""Hands pytest the outcome of a test that ran in other processes, and writes the session's summary."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import pytest
 
 from faultlab.checks import validity as fault_checks
 from faultlab.plugin.exchange import Exchange, attachment_of
-from faultlab.plugin.existing import requests, summary
+from faultlab.plugin.existing import requests
 from faultlab.plugin.options import with_own_flags
 from faultlab.report.terminal import flakes
 from faultlab.report.terminal.cases import publish
-from faultlab.report.text import printable
+from faultlab.report.text import printable, with_warnings
 from faultlab.search.flakes.job import Mode, PytestJob, Suite
 from faultlab.search.flakes.runs import PytestRun, Schedule
 from faultlab.search.flakes.search import FlakeSearch
 from faultlab.search.outcomes import describe_rate
+from faultlab.wording import counted
+
+_MOST_LISTED = 20
+_HEADINGS = {
+    "flaky": "flaky",
+    "failing": "failed in every run, also alone and with no fault",
+    "searched": "no flake found",
+    "unfinished": "no flake found, but not every point was tried",
+    "no time": "got no time, so not searched; give --fault-flakes more, or select fewer tests",
+    "no ranks": "started no ranks, so not searched",
+    "own": "skipped, xfailed, or failed with no rank, so not searched",
+    "not searched": "could not be searched",
+    "refused": "not searched, as the sandbox refused something that the test needs",
+    "broken": "not searched, as faultlab broke",
+    "faultlab's": "ran as always, since faultlab starts the ranks; use --fault-hunt or --fault-scenario",
+}
+
+
+class Entry(NamedTuple):
+    """One test in the summary. It is plain data, so that an xdist worker can send it."""
+
+    name: str
+    kind: str
+    remark: str
+    lines: list[str]
 
 
 def report_search(item: pytest.Item, search: FlakeSearch) -> bool:
     """Report a search as the test's outcome. Return False if no other pytest could run the test."""
-    attachment_of(item).update(
-        existing=list(summary.entry_of(search)), remarks=summary.remarks_of(search.job.suite)
-    )
+    attachment_of(item).update(existing=list(entry_of(search)), remarks=remarks_of(search.job.suite))
     survey = search.job.survey
     if shown := search.shown:
         if search.planner.find:
@@ -41,9 +65,7 @@ def report_search(item: pytest.Item, search: FlakeSearch) -> bool:
     elif search.verdict == "not searched" and not requests.is_under_torchrun():
         return False
     else:
-        reason = (
-            summary.reason_of(search) or "no time was left; give --fault-flakes more, or select fewer tests"
-        )
+        reason = reason_of(search) or "no time was left; give --fault-flakes more, or select fewer tests"
         place = str(item.path), (item.location[1] or 0) + 1
         _log(item, _reports_with(item, "skipped", (*place, printable(f"Skipped: faultlab: {reason}"))))
     return True
@@ -73,8 +95,8 @@ def inject(item: pytest.Item, suite: Suite, faults: Schedule) -> None:
         if run.outcome in ("skipped", "not run"):
             break
     notes = flakes.findings(run) if not first_bad and run.outcome == "passed" else []
-    entry = summary.Entry(job.test.name, "injected", "", notes)
-    attachment_of(item).update(existing=list(entry), remarks=summary.remarks_of(suite))
+    entry = Entry(job.test.name, "injected", "", notes)
+    attachment_of(item).update(existing=list(entry), remarks=remarks_of(suite))
     if not first_bad:
         _log(item, _reports_from(item, run))
         return
@@ -92,7 +114,7 @@ def inject(item: pytest.Item, suite: Suite, faults: Schedule) -> None:
 
 
 def note_left_alone(item: pytest.Item) -> None:
-    attachment_of(item)["existing"] = list(summary.Entry(requests.name_of(item), "faultlab's", "", []))
+    attachment_of(item)["existing"] = list(Entry(requests.name_of(item), "faultlab's", "", []))
 
 
 def _why_not_fired(run: PytestRun) -> list[str]:
@@ -148,3 +170,57 @@ def _log(item: pytest.Item, reports: list[pytest.TestReport]) -> None:
         report.user_properties = [*map(tuple, report.user_properties), *item.user_properties]  # type: ignore[list-item]
         item.ihook.pytest_runtest_logreport(report=report)
     item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+
+
+def entry_of(search: FlakeSearch, *, whole: bool = False) -> Entry:
+    """Return a test's entry. With `whole`, it holds what would otherwise be in the test's own report."""
+    name, kind = search.job.test.name, search.verdict
+    if search.shown:
+        find = search.planner.find
+        lines = [f"replay: {flakes.replay_of(search, find)}"] if find else []
+        if whole:
+            lines = [line.strip() for line in flakes.describe_failure(search)[1:]]
+        return Entry(name, kind, search.shown.exception, lines)
+    if kind != "searched":
+        return Entry(name, kind, reason_of(search), [])
+    notes = [f"note: {note}" for note in flakes.notes(search)]
+    if not (search.planner.tried or search.planner.missed) and search.planner.planned:
+        return Entry(name, "no time", "it passed once, with no fault", notes)
+    is_whole = search.planner.tried == search.planner.planned > 0
+    return Entry(name, "searched" if is_whole else "unfinished", flakes.coverage(search), notes)
+
+
+def reason_of(search: FlakeSearch) -> str:
+    """Return why a test was not searched."""
+    return with_own_flags(search.reason) if search.verdict == "refused" else search.reason
+
+
+def remarks_of(suite: Suite) -> list[str]:
+    """Return what the sandbox has refused in all of a suite's runs so far, and where those have worked."""
+    return list(map(printable, with_warnings(suite.notes(), list(map(with_own_flags, suite.warnings())))))
+
+
+def summary_lines(entries: list[Entry], option: str, is_verbose: bool) -> Iterator[str]:
+    for kind, heading in _HEADINGS.items():
+        if not (alike := [entry for entry in entries if entry.kind == kind]):
+            continue
+        yield f"{counted(len(alike), 'test')}: {heading}"
+        # A long list is cut short, but never at the cost of a find or a note.
+        shown = [
+            entry for index, entry in enumerate(alike) if index < _MOST_LISTED or entry.lines or is_verbose
+        ]
+        for entry in shown:
+            yield printable(f"  {entry.name}: {entry.remark}" if entry.remark else f"  {entry.name}")
+            yield from (printable(f"    {line}") for line in entry.lines)
+        if len(shown) < len(alike):
+            yield f"  and {len(alike) - len(shown):,} more, which -v lists"
+    injected = [entry for entry in entries if entry.kind == "injected"]
+    if injected:
+        yield f"{counted(len(injected), 'test')} ran under {option}"
+    for entry in injected:
+        yield from (printable(f"  {entry.name}: note: {line}") for line in entry.lines)
+    if all(entry.kind in ("no ranks", "faultlab's") for entry in entries):
+        yield (
+            f"{option} had nothing to act on: a rank is a child process that joins a process group. To run a "
+            "test's body in ranks, mark it `faultlab` and use --fault-hunt"
+        )

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from faultlab.observe.observer import ObservedCall
 from faultlab.protocol.actions import ACTIONS
 from faultlab.protocol.plan import FaultPlan
-from faultlab.rank import liveness
+from faultlab.rank import control_thread
 from faultlab.rank.actions.context import ActionContext
 from faultlab.rank.recording import code_coverage
 from faultlab.rank.recording.recorder import Recorder
@@ -33,7 +33,7 @@ def request_action(
     snapshot = None
     if fault.effect.hangs:  # If the hung thread holds the GIL, neither of these can be done later.
         code_coverage.save()
-        snapshot = liveness.snapshot(recorder)
+        snapshot = control_thread.snapshot(recorder)
     thread = threading.get_native_id()
     answer = recorder.ask("fire", fault=fault.index, call=call and call.n, thread=thread, snapshot=snapshot)
     if not answer.get("act"):

@@ -14,7 +14,7 @@ from faultlab.observe import library
 from faultlab.protocol import events
 from faultlab.protocol.plan import INJECTED_MESSAGE
 from faultlab.protocol.points import path_of
-from faultlab.rank import endings, liveness
+from faultlab.rank import control_thread, endings
 from faultlab.rank.actions.context import ActionContext
 from faultlab.rank.recording import errors
 
@@ -30,7 +30,7 @@ def hold(action: ActionContext) -> None:
     """Block until the harness answers. It sees all ranks, so it decides when the thread goes on."""
     recorder, duration, answer = action.recorder, action.fault.options["duration"], {}
     try:
-        answer = recorder.ask("hold", duration=duration, spare=liveness.spare_s(recorder))
+        answer = recorder.ask("hold", duration=duration, spare=control_thread.spare_s(recorder))
     finally:
         recorder.emit(events.FaultOver, index=action.fault.index, ended_by=answer.get("ended_by"))
 

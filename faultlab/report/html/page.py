@@ -25,11 +25,10 @@ from faultlab.checks import fired
 from faultlab.findings import Finding, Judgement
 from faultlab.history.folders import replace_file
 from faultlab.history.model import Call, History, Process
-from faultlab.report.chronicle import Row, chronicle
 from faultlab.report.excerpts import distinct_tracebacks, merged_stacks
 from faultlab.report.html.lanes import Label, Lane, Layout, Span, lay_out
 from faultlab.report.html.trace import trace
-from faultlab.report.moments import origin_s, paired
+from faultlab.report.moments import Row, chronicle, origin_s, paired
 from faultlab.report.text import (
     HEADINGS,
     PAGE_FILE,

@@ -11,9 +11,8 @@ from rich.text import Text
 from faultlab.findings import Finding, Judgement
 from faultlab.history.folders import SCENARIO_FILE
 from faultlab.history.model import History, Launch
-from faultlab.report.chronicle import Row, chronicle
 from faultlab.report.excerpts import Excerpt, Stack, merged_stacks, relevant_output, relevant_tracebacks
-from faultlab.report.moments import paired
+from faultlab.report.moments import Row, chronicle, paired
 from faultlab.report.text import (
     HEADINGS,
     PAGE_FILE,

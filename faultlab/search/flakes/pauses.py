@@ -22,9 +22,8 @@ from faultlab.protocol.actions import ACTIONS
 from faultlab.protocol.existing_tests import BACKEND_CALLS, SLEEP
 from faultlab.protocol.points import COLLECTIVES, LIFE_CYCLE, OPERATIONS, path_of
 from faultlab.scenario import Fault
-from faultlab.search.arrivals import Arrival, Injection, arrivals_of, changed, merged, moments
+from faultlab.search.arrivals import Arrival, Injection, Scope, arrivals_of, changed, merged, moments
 from faultlab.search.flakes.runs import PytestRun, Schedule
-from faultlab.search.scope import Scope
 
 _USUAL_HOLD_S: float = ACTIONS["hold"].keys[0].default  # type: ignore[assignment]
 _LONGEST_PAUSE_S = 60.0

@@ -3,6 +3,8 @@
 A schedule under which the test fails is only a *suspect*, since the test may have failed by chance. It
 becomes the test's *find* at once if it fails in every repeat, and with real spawn, while the test can still
 pass without it. If the time ends with no such schedule, the search settles for the likeliest suspect.
+
+The tests of a session take `Turns` within one span of time.
 """
 
 from __future__ import annotations
@@ -10,7 +12,7 @@ from __future__ import annotations
 import math
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from faultlab.runner.result import Run
 from faultlab.search.arrivals import changed
@@ -18,7 +20,7 @@ from faultlab.search.confirming import Confirmation
 from faultlab.search.engine import Budget, Planner, Search
 from faultlab.search.examples import Examples
 from faultlab.search.experiments import Bug, Experiment, Priority, Symptom, Trial
-from faultlab.search.flakes.job import PytestJob
+from faultlab.search.flakes.job import PytestJob, Suite
 from faultlab.search.flakes.pauses import Pauses, has_used_up_a_timeout
 from faultlab.search.flakes.runs import PytestRun, Schedule
 
@@ -29,6 +31,8 @@ _COLD_SLOWNESS = 4  # A hold must outlast the imports and the shutdown of a cold
 _SHORTEST_DELAY_S, _BISECTIONS = 0.005, 4
 _CHANCE = 0.01  # A schedule with no effect may look certain with at most this probability.
 _MOST_REPEATS = 20
+_FREE_RUNS = 2  # The first runs of a session start the warm parents, and teach them the suite's imports.
+_SHARE_FOR_SURVEYS = 0.5  # After this share of the time, surveyed tests get their likeliest pauses first.
 _NOT_REPEATABLE = "it passed at first and then failed in every run, so it may leave something behind"
 
 
@@ -277,3 +281,60 @@ class FlakeSearch(Search):
         for planner, experiment in self.experiments():
             yield experiment.priority
             self.record(planner, experiment, self.run_of(experiment))
+
+
+class Turns:
+    """Shares the time of `--fault-flakes` among the tests of a session.
+
+    The test whose next run is most urgent goes next, and of several the one that has had the least time.
+    Starting the warm parents and proving a find come on top, so that neither takes other tests' time.
+    """
+
+    def __init__(self, seconds: float, suite: Suite) -> None:
+        self._left_s, self._suite = seconds, suite
+
+    def spend(self, searches: Sequence[FlakeSearch], share: float = 1.0) -> Iterator[FlakeSearch]:
+        """Give these searches a share of the time that is left, and yield each one as it ends.
+
+        Points that have not been tried yet may take twice the share, as they find more than combinations do.
+        """
+        granted_s = self._left_s * share
+        most_s = min(self._left_s, 2 * granted_s)
+        spent_s = dict.fromkeys(sorted(searches, key=lambda search: not search.planner.earlier_finds), 0.0)
+        total_s = surveys_s = 0.0
+
+        def turn(search: FlakeSearch) -> tuple[float, float]:
+            assert search.next_priority is not None
+            urgency: float = search.next_priority
+            if urgency == Priority.KNOWN and search.planner.earlier_finds:
+                urgency = -1
+            elif urgency == Priority.KNOWN and surveys_s > _SHARE_FOR_SURVEYS * granted_s:
+                urgency = Priority.LIKELIEST + 0.5
+            return urgency, spent_s[search]
+
+        while spent_s:
+            search = min(spent_s, key=turn)
+            priority = search.next_priority
+            if total_s >= (granted_s if priority is Priority.DEPTH else most_s):
+                break
+            seconds = self._step(search)
+            spent_s[search] += seconds
+            total_s += seconds
+            if priority is Priority.KNOWN:
+                surveys_s += seconds
+            if search.next_priority is None:
+                del spent_s[search]
+                search.conclude()
+                yield search
+        for search in spent_s:
+            search.conclude()
+            yield search
+
+    def _step(self, search: FlakeSearch) -> float:
+        """Let a search take one step, and return the time that is charged for it."""
+        is_free = self._suite.runs < _FREE_RUNS
+        started_s, proving_s = time.monotonic(), search.planner.proving_s
+        search.step(self._left_s)
+        seconds = 0.0 if is_free else time.monotonic() - started_s - (search.planner.proving_s - proving_s)
+        self._left_s -= seconds
+        return seconds

@@ -9,7 +9,7 @@ import pytest
 from faultlab.harness.clock import controller
 from faultlab.runner.case import Case
 from faultlab.scenario import Scenario
-from faultlab.search.scope import SWEEP_ACTIONS, scope_of
+from faultlab.search.arrivals import SWEEP_ACTIONS, scope_of
 from faultlab.search.sweep import sweep as sweep_of
 from tests.support import checks_of, fault, faultlab, launch_of, script, three_steps
 
