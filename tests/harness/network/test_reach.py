@@ -55,7 +55,7 @@ def test_a_fault_meets_connections_that_are_made_lazily_after_it(lab, tmp_path):
     """
     run = lab.run(script(tmp_path, body), faults=[fault("latency", at="start", by=0.1)])
     waits = [wait for wait in run.waits() if wait.op == "all_reduce"]
-    assert min(link.t for link in launch_of(run).links) > min(wait.start for wait in waits)
+    assert min(link.t for link in launch_of(run).links) > min(wait.call.t for wait in waits)
     assert max(wait.seconds for wait in waits) >= 0.2
 
 
