@@ -10,7 +10,7 @@ from statistics import median
 
 from benchmarks.table import Row, finish
 from benchmarks.warm import cpu_s
-from faultlab.harness.processes import pool
+from faultlab.harness.processes import process_tree
 from faultlab.protocol.existing_tests import Request
 from faultlab.search.flakes.job import ExistingTest, Mode, PytestJob, Suite
 from faultlab.search.flakes.pauses import Pauses
@@ -91,7 +91,7 @@ def main() -> None:
     rows = []
     with tempfile.TemporaryDirectory() as folder:
         for ranks in map(int, sys.argv[1:] or (2, 4)):
-            pool.close_idle()
+            process_tree.close_idle()
             rows.append(row(ranks, Path(folder)))
     finish(rows)
 

@@ -11,7 +11,7 @@ from statistics import median
 
 from benchmarks.table import Row, finish
 from benchmarks.warm import KILL, LEARNING_RUNS, TRAIN
-from faultlab.harness.processes import pool
+from faultlab.harness.processes import process_tree
 from faultlab.runner.case import Case, drop_workdir
 from faultlab.scenario import build
 
@@ -44,7 +44,7 @@ def seconds(case: Case) -> float:
 
 
 def row(what: str, keys: dict) -> Row:
-    pool.close_idle()
+    process_tree.close_idle()
     with tempfile.TemporaryDirectory() as folder:
         cases = {sandbox: case_of(Path(folder), keys, sandbox=sandbox) for sandbox in (False, True)}
         times = {sandbox: [] for sandbox in cases}

@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.table import Row, finish
-from faultlab.harness.processes import pool
+from faultlab.harness.processes import process_tree
 from faultlab.runner.case import Case
 from faultlab.runner.result import Run
 from faultlab.scenario import build
@@ -161,7 +161,7 @@ def main() -> None:
             audits = audit_rows(Path(temporary))
         finally:
             hog.kill()
-            pool.close_idle()
+            process_tree.close_idle()
     rows = [
         Row("runs", f"{counts.total()} in {time.monotonic() - started:.0f} s"),
         Row("wrong verdicts", str(counts["wrong"]), "0", not counts["wrong"]),

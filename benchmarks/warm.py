@@ -16,7 +16,7 @@ import psutil
 
 import faultlab
 from benchmarks.table import Row, finish
-from faultlab.harness.processes import pool
+from faultlab.harness.processes import process_tree
 
 HERE = Path(__file__).parent
 TRAIN = HERE.parent / "scenarios/stacks/ddp/train.py"
@@ -45,7 +45,7 @@ def timed(out: str, start_method: str, keys: dict) -> tuple[float, float]:
 
 
 def speed_row(what: str, least: int, out: str, keys: dict) -> Row:
-    pool.close_idle()
+    process_tree.close_idle()
     first_s = sum(timed(out, "warm", keys)[0] for _ in range(LEARNING_RUNS))
     cold, warm = [], []
     for _ in range(ROUNDS):
@@ -95,7 +95,7 @@ def memory_gb(root: psutil.Process) -> float:
 
 
 def memory_row(out: str) -> Row:
-    pool.close_idle()
+    process_tree.close_idle()
     (folder := Path(out, "job")).mkdir()
     (folder / "train.py").write_text(TRAIN.read_text())
     program = [*TORCHRUN.split()[:3], "--standalone", "--local-addr=127.0.0.1", "train.py"]

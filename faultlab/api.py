@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from faultlab.history.folders import DEFAULT_OUT
-from faultlab.report.terminal.cases import describe_case, publish_unless_repeated
+from faultlab.report.terminal.run_report import describe_case, publish_unless_repeated
 from faultlab.report.text import printable
 from faultlab.runner.case import Case
 from faultlab.runner.programs import Function

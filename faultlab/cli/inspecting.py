@@ -13,8 +13,8 @@ from faultlab.cli import common
 from faultlab.history import reader
 from faultlab.history.folders import SCENARIO_FILE
 from faultlab.report.terminal import run_report
-from faultlab.report.terminal.cases import describe_case, publish
 from faultlab.report.terminal.points import describe_points, points_json
+from faultlab.report.terminal.run_report import describe_case, publish
 from faultlab.report.text import printable
 from faultlab.runner.baselines import without_faults
 from faultlab.runner.case import Case, judged, stored_refusal

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 import typer
 
 from faultlab.cli import common
-from faultlab.cli.progress import Bar
-from faultlab.report.terminal.cases import describe_case, flakiness, publish_unless_repeated
+from faultlab.cli.common import Bar
+from faultlab.report.terminal.run_report import describe_case, flakiness, publish_unless_repeated
 from faultlab.report.text import one_line, printable, with_warnings
 from faultlab.runner.case import Case, choose_seed
 from faultlab.runner.result import Run

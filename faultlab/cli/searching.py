@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from faultlab.cli import common
-from faultlab.cli.progress import run_with_progress
+from faultlab.cli.common import run_with_progress
 from faultlab.report.text import printable
 from faultlab.runner.case import Case, choose_seed
 from faultlab.search.arrivals import HUNT_ACTIONS, SWEEP_ACTIONS, parse_budget, scope_of

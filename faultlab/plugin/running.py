@@ -13,7 +13,7 @@ import pytest
 from faultlab.api import Lab
 from faultlab.plugin import options
 from faultlab.plugin.exchange import attachment_of
-from faultlab.report.terminal.cases import describe_case
+from faultlab.report.terminal.run_report import describe_case
 from faultlab.report.text import PAGE_FILE, printable
 from faultlab.runner.case import Case
 from faultlab.runner.programs import Function

@@ -37,8 +37,7 @@ from faultlab.protocol.plan import (
 from faultlab.rank import control, endings
 from faultlab.rank.control import moved_high, open_to_append
 from faultlab.rank.recording import errors
-from faultlab.rank.recording.recorder import Recorder
-from faultlab.rank.recording.spool import map_file
+from faultlab.rank.recording.recorder import Recorder, map_file
 from faultlab.rank.startup import imports, session
 from faultlab.warm.import_log import LEARNED_FILE
 

@@ -18,7 +18,7 @@ from rich.text import Text
 
 from faultlab.grouping import grouped
 from faultlab.report.terminal import run_report
-from faultlab.report.terminal.cases import publish
+from faultlab.report.terminal.run_report import publish
 from faultlab.report.text import HEADINGS, PAGE_FILE, one_line, printable, with_warnings
 from faultlab.runner.result import finding_json
 from faultlab.search.engine import Search

@@ -26,7 +26,7 @@ from faultlab.findings import Judgement
 from faultlab.harness.errors import HarnessError, StartOver
 from faultlab.harness.journal import Journal
 from faultlab.harness.launch import launch
-from faultlab.harness.processes import pool
+from faultlab.harness.processes import process_tree
 from faultlab.harness.spec import Ports
 from faultlab.history import folders, reader
 from faultlab.history.model import History, Launch
@@ -201,7 +201,7 @@ class Case:
         with contextlib.ExitStack() as stack:
             journal = stack.enter_context(contextlib.closing(Journal(folder)))
             ports = stack.enter_context(contextlib.closing(Ports()))
-            tree = stack.enter_context(pool.borrowed())
+            tree = stack.enter_context(process_tree.borrowed())
             tree.set_clock(virtual=scenario.clock == "virtual" and not machine.no_virtual_clock())
             sandbox = None
             if self._sandbox:

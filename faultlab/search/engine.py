@@ -27,7 +27,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from faultlab.findings import Untested
-from faultlab.harness.processes import pool
+from faultlab.harness.processes import process_tree
 from faultlab.runner.result import Run
 from faultlab.scenario import Scenario
 from faultlab.scenario.masking import dump_masked
@@ -383,7 +383,7 @@ def as_finished(tasks: Iterable[Callable[[], T]], jobs: int) -> Generator[T, Non
                 yield from (future.result() for future in finished)
         finally:
             while running:  # One interruption is not enough, as a task may be just about to start its run.
-                pool.interrupt_all()
+                process_tree.interrupt_all()
                 running = wait(running, timeout=0.1).not_done
 
 

@@ -2,18 +2,18 @@ import contextlib
 
 import pytest
 
-from faultlab.rank.recording import spool
+from faultlab.rank.recording import recorder
 
 
 @pytest.mark.parametrize("raises", [False, True])
 def test_no_line_is_lost_to_a_signal_handler_while_the_window_moves(tmp_path, monkeypatch, raises):
-    events, written = spool.Spool(str(tmp_path / "spool"), pytest.fail), []
+    events, written = recorder.Spool(str(tmp_path / "spool"), pytest.fail), []
 
     def write(word):
         events.write(line := word * 5000 + b"%d\n" % len(written))
         written.append(line.strip())
 
-    def map_and_handle(*args, real=spool.map_file):
+    def map_and_handle(*args, real=recorder.map_file):
         monkeypatch.undo()
         real(*args)
         write(b"handler")
@@ -21,7 +21,7 @@ def test_no_line_is_lost_to_a_signal_handler_while_the_window_moves(tmp_path, mo
             raise KeyboardInterrupt
 
     for _ in range(20):
-        monkeypatch.setattr(spool, "map_file", map_and_handle)
+        monkeypatch.setattr(recorder, "map_file", map_and_handle)
         with contextlib.suppress(KeyboardInterrupt):
             write(b"program")
     assert any(line.startswith(b"handler") for line in written)

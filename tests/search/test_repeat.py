@@ -3,7 +3,7 @@ import os
 import pytest
 
 from faultlab import RunFailed
-from faultlab.report.terminal.cases import describe_case
+from faultlab.report.terminal.run_report import describe_case
 from faultlab.search.repeat import Tally
 from tests.search.searching import case_of, run_folders
 from tests.support import fault

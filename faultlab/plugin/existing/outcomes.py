@@ -13,7 +13,7 @@ from faultlab.plugin.exchange import Exchange, attachment_of
 from faultlab.plugin.existing import requests
 from faultlab.plugin.options import with_own_flags
 from faultlab.report.terminal import flakes
-from faultlab.report.terminal.cases import publish
+from faultlab.report.terminal.run_report import publish
 from faultlab.report.text import printable, with_warnings
 from faultlab.search.flakes.job import Mode, PytestJob, Suite
 from faultlab.search.flakes.runs import PytestRun, Schedule

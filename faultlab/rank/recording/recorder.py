@@ -3,12 +3,20 @@
 Every collective passes through here, so the usual path is kept short. What repeated calls share, such as the
 operation, the source line, the group and the shapes, is recorded once as a form. Each call, wait and return
 then fills a few numbers into a prepared line of JSON.
+
+The spool is a file that is mapped into memory, one window at a time. A write costs no system call, needs no
+descriptor, and survives a SIGKILL in the next moment. The harness reads up to the first zero byte, so a full
+window is padded with newlines.
 """
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import functools
 import itertools
+import math
+import mmap
 import os
 import sys
 import threading
@@ -25,7 +33,6 @@ from faultlab.protocol.plan import FaultPlan, Plan
 from faultlab.protocol.points import LIFE_CYCLE
 from faultlab.rank import control
 from faultlab.rank.recording import errors
-from faultlab.rank.recording.spool import Spool
 from faultlab.rank.triggers import Triggers, Watcher
 
 P = ParamSpec("P")
@@ -40,6 +47,11 @@ _RETURN = b'{"e":"return","t":%%de-9,"p":%d,"n":%%d,"wait":%%d,"ended":"%b"}\n'
 _ENDINGS = ("completed", "aborted", "raised", "passed")
 
 _now, _now_ns = time.monotonic, time.monotonic_ns  # These stay real if the program mocks `time`.
+_WINDOW_BYTES = 64 << 10
+_MAP_FIXED = 0x10
+_mmap = ctypes.CDLL(None, use_errno=True).mmap
+_mmap.restype = ctypes.c_void_p
+_mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long)
 
 
 @dataclass(slots=True)
@@ -264,3 +276,54 @@ class Recorder:
             fault=fault,
             site=sites.site_of(frame),
         )
+
+
+def map_file(path: str, offset: int, size: int, address: int | None = None) -> int:
+    """Map part of a file, over the memory at `address` if that is given, and return the address."""
+    fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_CLOEXEC, 0o600)
+    try:
+        os.posix_fallocate(fd, offset, size)  # Otherwise a full disk would show as SIGBUS.
+        flags = mmap.MAP_SHARED | (_MAP_FIXED if address else 0)
+        mapped: int = _mmap(address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, offset)
+    finally:
+        os.close(fd)
+    if mapped == ctypes.c_void_p(-1).value:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), path)
+    return mapped
+
+
+class Spool:
+    """Any thread or signal handler may write, because `mmap.write` never releases the GIL."""
+
+    def __init__(self, path: str, on_failure: Callable[[OSError], object]) -> None:
+        self._path, self._on_failure = path, on_failure
+        self._lock = threading.RLock()
+        self._window, self._end = self._window_at(0, _WINDOW_BYTES), _WINDOW_BYTES
+
+    def write(self, line: bytes) -> None:
+        window = self._window
+        try:
+            window.write(line)
+        except ValueError:
+            self._next_window(window, math.ceil(len(line) / _WINDOW_BYTES) * _WINDOW_BYTES)
+            self.write(line)
+
+    def _next_window(self, full: mmap.mmap, size: int) -> None:
+        # A signal handler may write or raise after any call here, so the state changes in one assignment.
+        with self._lock:
+            while full.tell() < len(full):
+                with contextlib.suppress(ValueError):  # Another thread's shorter line has just fitted.
+                    full.write(b"\n" * (len(full) - full.tell()))
+            if self._window is full:
+                window = self._window_at(self._end, size)
+                if self._window is full:
+                    self._window, self._end = window, self._end + size
+
+    def _window_at(self, offset: int, size: int) -> mmap.mmap:
+        # Python's own file mapping keeps a descriptor, so the file is laid over an anonymous one.
+        window = mmap.mmap(-1, size)
+        try:
+            map_file(self._path, offset, size, ctypes.addressof(ctypes.c_char.from_buffer(window)))
+        except OSError as error:
+            self._on_failure(error)
+        return window
