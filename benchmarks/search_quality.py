@@ -68,7 +68,7 @@ def runs_to_failure(search: Search) -> float:
 
 def median_of_random(case: Case, runs: int) -> tuple[float, int]:
     """Return the median, and the failures that it rests on. With none, assume that the next run fails."""
-    job = ScenarioJob.in_new_folder("random", case, SWEEP, 0)
+    job = ScenarioJob("random", case, SWEEP, 0)
     search = Search(job, [RandomKills(job, SWEEP)], Budget(runs=runs), jobs=JOBS)
     search.run(confirm=False)
     hits = search.counts["fail"]

@@ -17,7 +17,7 @@ from faultlab.runner.programs import Function
 from faultlab.runner.result import Run
 from faultlab.scenario import Problem, Scenario, ScenarioError, ScenarioKeys, build, load, warnings_of
 from faultlab.scenario.masking import masked
-from faultlab.search.outcomes import worst
+from faultlab.search.experiments import worst
 from faultlab.search.repeat import Tally
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from hypothesis.strategies import SearchStrategy
 
 from faultlab.scenario import Fault, Problem, ScenarioError
-from faultlab.search import drawing
+from faultlab.search import examples
 from faultlab.search.arrivals import HUNT_ACTIONS, LONGEST_DELAY_S, Arrival, Injection, RankKey, scope_of
 
 __all__ = ["faults", "schedules"]
@@ -37,7 +37,7 @@ def schedules(
     No two faults in a list fire at the same moment on the same rank.
     """
     _require_positive(max_faults=max_faults)
-    lists = drawing.several(_moves(ranks, at, do, max_nth), 1, max_faults)
+    lists = examples.several(_moves(ranks, at, do, max_nth), 1, max_faults)
     return lists.map(lambda moves: [move.fault() for move in moves])
 
 
@@ -48,7 +48,7 @@ def _moves(ranks: int, at: Iterable[str], do: Iterable[str], max_nth: int) -> Se
     arrivals = [
         Arrival(RankKey(rank), point, nth) for point in scope.points for rank in range(ranks) for nth in nths
     ]
-    strategy = drawing.injections(arrivals, scope.actions, LONGEST_DELAY_S)
+    strategy = examples.injections(arrivals, scope.actions, LONGEST_DELAY_S)
     if strategy.is_empty:
         message = f"no action of {list(scope.actions)} can be injected at {list(scope.points)}"
         raise ScenarioError([Problem(message)])

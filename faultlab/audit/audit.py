@@ -19,8 +19,7 @@ from faultlab.runner.redaction import trim_output
 from faultlab.runner.result import Run
 from faultlab.scenario import Scenario
 from faultlab.search.engine import Budget, Planner, Search
-from faultlab.search.experiments import Bug, Experiment, Priority, Symptom, Trial
-from faultlab.search.outcomes import Outcome, Rate
+from faultlab.search.experiments import Bug, Experiment, Outcome, Priority, Rate, Symptom, Trial
 from faultlab.wording import counted
 
 Status = Literal["pass", "warning", "fail", "not tested"]

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from faultlab.cli import inspecting, running, searching
+from faultlab.cli import running, searching
 from faultlab.cli.common import BAD_INPUT, BROKE, errors
 from faultlab.history.reader import HistoryError
 from faultlab.report.text import printable
@@ -25,10 +25,10 @@ app.command()(searching.audit)
 app.command()(running.run)
 app.command()(searching.sweep)
 app.command()(searching.hunt)
-app.command()(inspecting.points)
-app.command()(inspecting.report)
-app.command()(inspecting.validate)
-app.command()(inspecting.schema)
+app.command()(running.points)
+app.command()(running.report)
+app.command()(running.validate)
+app.command()(running.schema)
 
 
 def _show_version(asked: bool) -> None:

@@ -36,8 +36,7 @@ from faultlab.scenario import (
 from faultlab.scenario.masking import masked
 from faultlab.scenario.placeholders import escape
 from faultlab.search.engine import Search
-from faultlab.search.experiments import Bug
-from faultlab.search.outcomes import Outcome, worst
+from faultlab.search.experiments import Bug, Outcome, worst
 
 BAD_INPUT, BROKE, INTERRUPTED = 2, 4, 130
 _EXIT_CODES: dict[Outcome, int] = {

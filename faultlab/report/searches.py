@@ -22,9 +22,8 @@ from faultlab.report.terminal.run_report import publish
 from faultlab.report.text import HEADINGS, PAGE_FILE, one_line, printable, with_warnings
 from faultlab.runner.result import finding_json
 from faultlab.search.engine import Search
-from faultlab.search.experiments import Bug, Trial
+from faultlab.search.experiments import Bug, Outcome, Trial, bound, percent
 from faultlab.search.job import MOST_EXAMPLES
-from faultlab.search.outcomes import Outcome, bound, percent
 from faultlab.wording import counted
 
 _COUNTS: dict[Outcome, str] = {

@@ -32,9 +32,17 @@ from faultlab.runner.result import Run
 from faultlab.scenario import Scenario
 from faultlab.scenario.masking import dump_masked
 from faultlab.search.confirming import Confirmation
-from faultlab.search.experiments import Bug, Experiment, Priority, Symptom, Trial
+from faultlab.search.experiments import (
+    RUNS_FOR_A_RATE,
+    Bug,
+    Experiment,
+    Outcome,
+    Priority,
+    Symptom,
+    Trial,
+    outcome_of,
+)
 from faultlab.search.job import MOST_EXAMPLES, Job
-from faultlab.search.outcomes import RUNS_FOR_A_RATE, Outcome, outcome_of
 
 T = TypeVar("T")
 S = TypeVar("S", bound="Search")

@@ -22,7 +22,7 @@ from hypothesis import strategies as st
 from faultlab.runner.case import Case
 from faultlab.runner.result import Run
 from faultlab.scenario import Fault
-from faultlab.search import drawing
+from faultlab.search import examples as drawing
 from faultlab.search.arrivals import (
     HARMLESS_ACTIONS,
     Arrival,
@@ -61,7 +61,7 @@ def hunt(
     key: str | None = None,
 ) -> Search:
     """Return a hunt that is ready to run. `key` names the case in the example database."""
-    job = ScenarioJob.in_new_folder(Hunt.name, case, scope, seed)
+    job = ScenarioJob(Hunt.name, case, scope, seed)
     planner = Hunt(job, scope, Examples(case.out, key or case.scenario.name))
     budget = Budget(seconds=budget_s or math.inf, runs=runs or math.inf)
     return Search(job, [planner], budget, jobs=jobs, folder=job.folder)

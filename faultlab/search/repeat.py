@@ -9,9 +9,16 @@ from faultlab.findings import Untested
 from faultlab.runner.case import Case, choose_seed
 from faultlab.runner.result import Run
 from faultlab.search.engine import Budget, Planner, Search
-from faultlab.search.experiments import Experiment, Symptom, Trial
+from faultlab.search.experiments import (
+    WORST_LAST,
+    Experiment,
+    Outcome,
+    Symptom,
+    Trial,
+    known_bugs_shown,
+    outcome_of,
+)
 from faultlab.search.job import Job
-from faultlab.search.outcomes import WORST_LAST, Outcome, known_bugs_shown, outcome_of
 
 
 class Repeat(Planner):

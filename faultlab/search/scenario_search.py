@@ -8,7 +8,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from faultlab.checks.analysis.gpus import SIMULATED
@@ -31,9 +30,8 @@ from faultlab.search.arrivals import (
 )
 from faultlab.search.engine import Planner
 from faultlab.search.expectations import Expectations, have_victims_survived
-from faultlab.search.experiments import Experiment, Priority, Symptom, Trial
+from faultlab.search.experiments import Experiment, Priority, Symptom, Trial, outcome_of
 from faultlab.search.job import Job, can_run_out
-from faultlab.search.outcomes import outcome_of
 from faultlab.wording import counted, first_few, listed
 
 _TIMEOUTS_IN_A_ROW = 6  # Connecting alone can take five timeouts.
@@ -47,19 +45,19 @@ _MOST_FILES_NAMED = 5
 class ScenarioJob(Job):
     """A user's scenario under a sweep or a hunt. Each run has a private copy, and by default the sandbox."""
 
-    def __init__(self, case: Case, scope: Scope, seed: int, folder: Path) -> None:
-        super().__init__(self._protected_case(case, folder), seed)
-        self.folder = folder
+    def __init__(self, kind: str, case: Case, scope: Scope, seed: int) -> None:
+        self.folder = new_run_folder(case.out, f"{kind}-{case.scenario.name}")
+        scenario = protected(case.scenario)
+        if scenario == case.scenario:
+            super().__init__(case.anew(self.folder), seed)
+        else:
+            super().__init__(Case(scenario, out=self.folder, function=case.function), seed)
         self.expectations = Expectations(machine.on_fastest_clock(self.scenario), harmless=scope.is_harmless)
         self.scenario = self.expectations.scenario
         self.fault_free: Run | None = None
         self._real_time_reasons: dict[str, None] = {}
         self._has_found_hang_before_timeout = False
         self._works_with: dict[int, bool] = {}  # This says for each world size whether the program passes.
-
-    @classmethod
-    def in_new_folder(cls, kind: str, case: Case, scope: Scope, seed: int) -> ScenarioJob:
-        return cls(case, scope, seed, new_run_folder(case.out, f"{kind}-{case.scenario.name}"))
 
     def profile(self, jobs: int) -> None:
         run = self._run_without_faults()
@@ -139,12 +137,6 @@ class ScenarioJob(Job):
                 "`timeout=`, or set `comm_timeout` or a longer time limit to accept it"
             )
         return notes
-
-    def _protected_case(self, case: Case, folder: Path) -> Case:
-        scenario = protected(case.scenario)
-        if scenario == case.scenario:
-            return case.anew(folder)
-        return Case(scenario, out=folder, function=case.function)
 
     def _scenario_for(self, experiment: Experiment) -> Scenario:
         expect = self.expectations.under(experiment.faults, victims_survive=True)

@@ -17,7 +17,7 @@ _MOST_RUNS = 100_000  # A larger sweep would take hours, and is almost certainly
 
 def sweep(case: Case, scope: Scope, *, seed: int, jobs: int = 1, share: tuple[int, int] = (0, 1)) -> Search:
     """Return a sweep that is ready to run. With `share` (i, n), it makes run i of every n, counted from 0."""
-    job = ScenarioJob.in_new_folder(Sweep.name, case, scope, seed)
+    job = ScenarioJob(Sweep.name, case, scope, seed)
     return Search(job, [Sweep(job, scope, share)], Budget(), jobs=jobs, folder=job.folder)
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from faultlab.search.outcomes import bound, describe_rate, interval
+from faultlab.search.experiments import bound, describe_rate, interval
 
 
 @pytest.mark.parametrize(

@@ -15,10 +15,10 @@ from faultlab.plugin.options import with_own_flags
 from faultlab.report.terminal import flakes
 from faultlab.report.terminal.run_report import publish
 from faultlab.report.text import printable, with_warnings
+from faultlab.search.experiments import describe_rate
 from faultlab.search.flakes.job import Mode, PytestJob, Suite
 from faultlab.search.flakes.runs import PytestRun, Schedule
 from faultlab.search.flakes.search import FlakeSearch
-from faultlab.search.outcomes import describe_rate
 from faultlab.wording import counted
 
 _MOST_LISTED = 20

@@ -10,11 +10,10 @@ from collections.abc import Iterator
 from faultlab.history.model import Call
 from faultlab.protocol.points import path_of
 from faultlab.report.text import one_line
-from faultlab.search.experiments import Bug
+from faultlab.search.experiments import Bug, Rate, describe_rate
 from faultlab.search.flakes.races import Race, race_in
 from faultlab.search.flakes.runs import PytestRun
 from faultlab.search.flakes.search import FlakeSearch, pytest_run
-from faultlab.search.outcomes import Rate, describe_rate
 from faultlab.wording import at, counted, limit, source_text
 
 _MOST_NOTES = 2

@@ -31,8 +31,7 @@ from faultlab.report.text import (
 )
 from faultlab.runner.result import Run
 from faultlab.scenario import Scenario
-from faultlab.search.experiments import Trial
-from faultlab.search.outcomes import describe_rate
+from faultlab.search.experiments import Trial, describe_rate
 from faultlab.search.repeat import Tally
 from faultlab.wording import counted, describe_ranks, limit
 

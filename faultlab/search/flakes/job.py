@@ -25,10 +25,9 @@ from faultlab.sandbox import links
 from faultlab.scenario import SandboxFlags, Scenario
 from faultlab.scenario.masking import secrets_of
 from faultlab.scenario.placeholders import escape
-from faultlab.search.experiments import Experiment
+from faultlab.search.experiments import Experiment, Rate
 from faultlab.search.flakes.runs import PytestRun, Schedule
 from faultlab.search.job import Job
-from faultlab.search.outcomes import Rate
 from faultlab.system.sockets import LOOPBACK
 
 _MODULE = "faultlab.rank.one_test"
