@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from hypothesis.strategies import SearchStrategy
 
 from faultlab.scenario import Fault, Problem, ScenarioError
-from faultlab.search import examples
+from faultlab.search import drawing
 from faultlab.search.arrivals import HUNT_ACTIONS, LONGEST_DELAY_S, Arrival, Injection, RankKey, scope_of
 
 __all__ = ["faults", "schedules"]
@@ -21,7 +21,7 @@ def faults(
     The fault is an action of `do`, on a rank below `ranks`, at one of the first `max_nth` arrivals at a
     point of `at`. It shrinks towards the first action, the first point, rank 0 and the first arrival.
     """
-    return _moves(ranks, at, do, max_nth).map(Injection.fault)
+    return _injections(ranks, at, do, max_nth).map(Injection.fault)
 
 
 def schedules(
@@ -37,18 +37,18 @@ def schedules(
     No two faults in a list fire at the same moment on the same rank.
     """
     _require_positive(max_faults=max_faults)
-    lists = examples.several(_moves(ranks, at, do, max_nth), 1, max_faults)
-    return lists.map(lambda moves: [move.fault() for move in moves])
+    lists = drawing.several(_injections(ranks, at, do, max_nth), 1, max_faults)
+    return lists.map(lambda drawn: [injection.fault() for injection in drawn])
 
 
-def _moves(ranks: int, at: Iterable[str], do: Iterable[str], max_nth: int) -> SearchStrategy[Injection]:
+def _injections(ranks: int, at: Iterable[str], do: Iterable[str], max_nth: int) -> SearchStrategy[Injection]:
     _require_positive(ranks=ranks, max_nth=max_nth)
     scope = scope_of(do, at, ())
     nths = range(1, max_nth + 1)
     arrivals = [
         Arrival(RankKey(rank), point, nth) for point in scope.points for rank in range(ranks) for nth in nths
     ]
-    strategy = examples.injections(arrivals, scope.actions, LONGEST_DELAY_S)
+    strategy = drawing.injections(arrivals, scope.actions, LONGEST_DELAY_S)
     if strategy.is_empty:
         message = f"no action of {list(scope.actions)} can be injected at {list(scope.points)}"
         raise ScenarioError([Problem(message)])

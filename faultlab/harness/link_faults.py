@@ -189,7 +189,7 @@ class _RelayClient:
     def __init__(self, tree: ProcessTree, log: Path, on_notice: Callable[[Message], None]) -> None:
         self._loop, self._log, self._on_notice = tree.loop, log, on_notice
         ours, theirs = socket.socketpair()
-        command = python_calling("faultlab.harness.relay.router", "main", "-I", "-S")
+        command = python_calling("faultlab.harness.relay.main", "main", "-I", "-S")
         with theirs, log.open("wb") as errors:
             self._process = subprocess.Popen(
                 [*command, str(os.getpid()), str(tree.pid)],

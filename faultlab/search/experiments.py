@@ -31,7 +31,6 @@ RUNS_FOR_A_RATE = 10
 _ENOUGH_SLOW_RUNS = ((5, 6.0), (3, 60.0))
 _Z = 1.959964  # 95% of a normal distribution lies within this many standard deviations.
 
-
 Severity = Literal["failure", "warning"]
 ExpectKeys = Mapping[str, Any]  # The keys and values of a scenario's `expect`.
 

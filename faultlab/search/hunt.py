@@ -22,7 +22,7 @@ from hypothesis import strategies as st
 from faultlab.runner.case import Case
 from faultlab.runner.result import Run
 from faultlab.scenario import Fault
-from faultlab.search import examples as drawing
+from faultlab.search import drawing
 from faultlab.search.arrivals import (
     HARMLESS_ACTIONS,
     Arrival,

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import pytest
 
-from faultlab.checks import validity as fault_checks
+from faultlab.checks import validity
 from faultlab.plugin.exchange import Exchange, attachment_of
 from faultlab.plugin.existing import requests
 from faultlab.plugin.options import with_own_flags
@@ -120,7 +120,7 @@ def note_left_alone(item: pytest.Item) -> None:
 def _why_not_fired(run: PytestRun) -> list[str]:
     """Return the reasons why the faults did not take place as written."""
     launch = run.launch
-    unfired = [*launch.blind, *fault_checks.never_fired(run.scenario, launch)]
+    unfired = [*launch.blind, *validity.never_fired(run.scenario, launch)]
     if unfired and not launch.ranks:
         return [f"the fault {run.scenario.faults[0].describe()} never fired: the test started no ranks"]
     return unfired

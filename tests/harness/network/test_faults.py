@@ -29,7 +29,7 @@ def big_steps():
 
 
 def relays(pid=None):
-    return [p for p in psutil.Process(pid).children() if "relay.router" in " ".join(p.cmdline())]
+    return [p for p in psutil.Process(pid).children() if "relay.main" in " ".join(p.cmdline())]
 
 
 def test_a_partition_that_heals_holds_up_one_operation(lab):
