@@ -24,10 +24,10 @@ from faultlab.harness.errors import CannotStart, HarnessError, NeedsWiderCopy
 from faultlab.harness.hangs import HangMonitor
 from faultlab.harness.journal import Journal
 from faultlab.harness.leftovers import LeakWatch
-from faultlab.harness.processes import stopping
+from faultlab.harness.processes import lifecycle
+from faultlab.harness.processes.lifecycle import Starter, with_output
 from faultlab.harness.processes.process_table import Child
 from faultlab.harness.processes.process_tree import ProcessTree
-from faultlab.harness.processes.starting import Starter, with_output
 from faultlab.harness.spec import LaunchSpec
 from faultlab.protocol import events
 
@@ -73,7 +73,7 @@ class _Supervisor:
         else:
             self._supervise()
         self._injector.stop()
-        stopping.end_all(context)
+        lifecycle.end_all(context)
         self._check_spawners()
         self._record_refusals()
         leftovers.record(context)
@@ -111,9 +111,9 @@ class _Supervisor:
         context.loop.run_until(is_over, spec.time_limit_s, may_skip=True)
         self._injector.stop()
         if self._awaited():
-            stopping.give_up(context, self._server, early=monitor.is_deadlocked)
+            lifecycle.give_up(context, self._server, early=monitor.is_deadlocked)
             return
-        stopping.end_program(context)
+        lifecycle.end_program(context)
         context.loop.run_until(self._leaks.is_settled, (spec.leak_grace_s or 0) + 1, may_skip=True)
 
     def _awaited(self) -> list[Child]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from faultlab.protocol.events import Refused
 from faultlab.protocol.plan import FaultPlan, Program, Settings
 from faultlab.system.sockets import LOOPBACK
-from faultlab.warm.learning import Learner
+from faultlab.warm.parent_pool import Learner
 
 
 class Ports:

@@ -20,7 +20,7 @@ from faultlab.sandbox.harness.runs import RunSandbox
 from faultlab.sandbox.paths import is_in_a_cache, name_of
 from faultlab.scenario import Fault, Scenario
 from faultlab.scenario.placeholders import fill, port_names
-from faultlab.warm.learning import learner_of
+from faultlab.warm.parent_pool import learner_of
 
 # faultlab makes the group for a function, and a test should not wait for torch's default of 30 minutes.
 FUNCTION_TIMEOUT_S = 10.0

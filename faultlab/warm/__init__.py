@@ -9,7 +9,7 @@ Nearly all of a short run goes to importing torch and to shutting it down. A war
 3. A launcher such as torchrun gets a `fork_server` before its first line. When the launcher starts a Python
    child, the server uses `cloning` to make a fork that is the launcher's real child.
 4. Each warm process writes the installed modules that it still had to import to the launch's `import_log`.
-5. After the launch, `learning` reads that log. For the next run, the pool forks a second parent from the
+5. After the launch, `parent_pool` reads that log. For the next run, the pool forks a second parent from the
    first, and has it import those modules ahead.
 6. `import_recording` notes what each of those imports read and changed, with the facts about torch in
    `import_effects`. A module whose import a fork could not inherit is left out.
@@ -22,7 +22,7 @@ remain, and tests/warm compares warm runs with cold ones.
 
 The modules run in different processes, so this file imports none of them:
 
-- In the harness: `parent_pool` and `learning`. They must not import torch or `faultlab.rank`.
+- In the harness: `parent_pool`. It must not import torch or `faultlab.rank`.
 - In a warm parent and its forks: `parent`, `commands`, `fork_server`, `preloading`, `import_recording` and
   `tuning`. They must not import the harness.
 - In both: `cloning`, `python_command`, `import_log` and `import_effects`. They need only the standard

@@ -2,18 +2,21 @@
 
 `write_files` lays out each launch, and writes the run's page and trace. The page's text comes from the
 template `assets/run.html`. Its time axis is drawn in the browser, from the data that `_Drawing` embeds.
-`render` inlines all styles and scripts, so a page loads nothing.
+`render` inlines all styles and scripts, so a page loads nothing. The trace is in the JSON format that
+Perfetto and chrome://tracing read.
 """
 
 from __future__ import annotations
 
 import base64
 import hashlib
+import json
 import os
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from importlib.resources import files
+from itertools import count, islice
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -27,7 +30,6 @@ from faultlab.history.folders import replace_file
 from faultlab.history.model import Call, History, Process
 from faultlab.report.excerpts import distinct_tracebacks, merged_stacks
 from faultlab.report.html.lanes import Label, Lane, Layout, Span, lay_out
-from faultlab.report.html.trace import trace
 from faultlab.report.moments import Row, chronicle, origin_s, paired
 from faultlab.report.text import (
     HEADINGS,
@@ -49,6 +51,8 @@ from faultlab.wording import clipped, describe_ranks, exit_text
 _MOST_ROWS = 100
 _OUTPUT_BYTES = 2 << 20  # for all streams of a launch together
 _STRICT_POLICY = "default-src 'none'; base-uri 'none'; form-action 'none'"
+TraceEvent = dict[str, Any]
+_BATCH = 1_000  # Events are encoded in batches, because as dicts they take four times the memory.
 
 
 def write_files(scenario: Scenario, history: History, judgement: Judgement, folder: Path) -> Path:
@@ -258,3 +262,59 @@ def _inlined(names: tuple[str, ...]) -> Markup:
 
 def _hash(source: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
+
+
+def trace(drawn: Sequence[Layout]) -> str:
+    """Return the trace. Each lane is a process and each of its rows a thread. Launches follow one another."""
+    events, parts = _events(drawn), []
+    while batch := list(islice(events, _BATCH)):
+        parts.append(json.dumps(batch, separators=(",", ":"))[1:-1])
+    return f'{{"displayTimeUnit":"ms","traceEvents":[{",".join(parts)}]}}'
+
+
+def _events(drawn: Sequence[Layout]) -> Iterator[TraceEvent]:
+    ids = count(1)  # Real pids can repeat between launches, and Perfetto needs every tid to be unique.
+    offset_s = 0.0
+    for layout in drawn:
+        prefix = f"launch {layout.launch.number}: " if len(drawn) > 1 else ""
+        for lane in layout.lanes:
+            yield from _lane(lane, prefix, ids, offset_s)
+        for finding in layout.findings:
+            yield _global("finding", f"{finding.check}: {finding.message}", offset_s + finding.t)
+        if layout.omitted:
+            yield _global("omitted", prefix + layout.omitted, offset_s)
+        offset_s += layout.launch.end
+
+
+def _global(category: str, name: str, t_s: float) -> TraceEvent:
+    return {"ph": "i", "s": "g", "cat": category, "name": printable(name), "ts": _us(t_s)}
+
+
+def _us(t_s: float) -> int:
+    return round(t_s * 1e6)
+
+
+def _lane(lane: Lane, prefix: str, ids: Iterator[int], offset_s: float) -> Iterator[TraceEvent]:
+    pid = next(ids)
+    yield {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": prefix + lane.name}}
+    yield {"ph": "M", "name": "process_sort_index", "pid": pid, "args": {"sort_index": pid}}
+    yield {"ph": "M", "name": "thread_name", "pid": pid, "tid": pid, "args": {"name": "events"}}
+    for mark in lane.marks:
+        at = {"pid": pid, "tid": pid, "ts": _us(offset_s + mark.t)}
+        args = {"source": printable(str(mark.site))} if mark.site else {}
+        yield {"ph": "i", "s": "t", "cat": mark.kind, "name": printable(mark.text), **at, "args": args}
+    for row in lane.rows:
+        tid = next(ids)
+        yield {"ph": "M", "name": "thread_name", "pid": pid, "tid": tid, "args": {"name": "calls"}}
+        for start, end, label, call in row:
+            ts = _us(offset_s + start)
+            yield {
+                "ph": "X",
+                "cat": label.kind,
+                "name": label.name,
+                "pid": pid,
+                "tid": tid,
+                "ts": ts,
+                "dur": _us(offset_s + end) - ts,
+                "args": {"nth": call.nth, "notes": label.notes} if call else {"notes": label.notes},
+            }
