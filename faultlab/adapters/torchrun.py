@@ -7,9 +7,6 @@ from __future__ import annotations
 
 import os
 
-# torchrun gives its own process this name, which is what `ps` shows.
-AGENT_PROCESS_NAME = "pt_elastic"
-
 # These tell a worker its place in the job.
 PLACEMENT_VARIABLES = (
     *("RANK", "LOCAL_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE"),

@@ -95,10 +95,6 @@ class Question(Planner):
         drop_workdir(run)
         trim_output(run.scenario, run.history)
 
-    def simpler(self, experiment: Experiment) -> Iterator[Experiment]:
-        """Drop faults, but not the last one, since `clean` has already run the job without any."""
-        return (fewer for fewer in experiment.with_one_fault_fewer() if fewer.faults)
-
     def reproducer(self, bug: Bug) -> Scenario:
         return symptoms.reproducer(bug.run, bug.symptom)
 

@@ -7,10 +7,8 @@ import importlib.util
 import os
 import sys
 from collections.abc import Callable, Iterator
-from datetime import timedelta
 from typing import Any, NoReturn
 
-import torch
 import torch.distributed as dist
 
 from faultlab.c10d import census, holders, native, taps
@@ -32,7 +30,6 @@ from faultlab.observe.observer import ObservedCall, Observer
 from faultlab.protocol import events
 from faultlab.protocol.events import Census
 from faultlab.protocol.plan import GPUS_VARIABLE
-from faultlab.system.sockets import LOOPBACK
 from faultlab.training.recording import digests
 
 
@@ -156,28 +153,6 @@ def _ports(fd: int) -> set[int]:
     return {connections.real_port(port) for port in ports if port is not None}
 
 
-# The rest serves the programs that faultlab starts itself: a function, and an external store.
-
-
-def init_default_group(backend: str, timeout_s: float | None) -> None:
-    if backend == "nccl":
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group(backend, timeout=timedelta(seconds=timeout_s) if timeout_s else None)
-
-
-def rank_and_world_size() -> tuple[int, int]:
-    return dist.get_rank(), dist.get_world_size()
-
-
 def can_destroy() -> bool:
     """Return whether there is a group that can be destroyed without blocking on an operation in flight."""
     return dist.is_initialized() and not waits.in_flight()
-
-
-def destroy() -> None:
-    dist.destroy_process_group()
-
-
-def serve_store(port: int) -> object:
-    """Start a TCPStore's server, which serves for as long as the result is kept."""
-    return dist.TCPStore(LOOPBACK, port, is_master=True, wait_for_workers=False)

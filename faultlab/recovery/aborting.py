@@ -161,7 +161,7 @@ def interrupt(group: dist.ProcessGroup) -> None:
             try:
                 sweeper.abort(_contexts(backend), MESSAGE, id(group))
             except native.UnknownBuild as reason:
-                abort_group(group, getattr(backend, "wrapped_pg", backend), MESSAGE.decode())
+                _abort_group_in_python(group, getattr(backend, "wrapped_pg", backend), MESSAGE.decode())
                 _warn_of_fallback(reason)
 
 
@@ -291,6 +291,8 @@ def _warn_of_fallback(reason: Exception) -> None:
     )
 
 
+# The rest of this module is the fallback in pure Python.
+
 _UNUSED_TAG = 0x7FAB0127
 _TRANSFERS = ("send", "recv")
 _COLLECTIVES = ("all", "broadcast", "barrier", "monitored_barrier", "gather", "scatter", "reduce")
@@ -310,7 +312,7 @@ operations: "weakref.WeakKeyDictionary[dist.Work, Operation]" = weakref.WeakKeyD
 _aborts: "weakref.WeakKeyDictionary[dist.ProcessGroup, futures.Future[str]]" = weakref.WeakKeyDictionary()
 
 
-def abort_group(group: dist.ProcessGroup, backend: Any, message: str) -> None:
+def _abort_group_in_python(group: dist.ProcessGroup, backend: Any, message: str) -> None:
     with suppress(futures.InvalidStateError):
         _abort_of(group).set_result(message)
     with suppress(RuntimeError):

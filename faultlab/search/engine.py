@@ -78,7 +78,7 @@ class Planner:
 
     def simpler(self, experiment: Experiment) -> Iterable[Experiment]:
         """Yield the experiments to which this one might be shrunk, the simplest first."""
-        return experiment.with_one_fault_fewer()
+        return (fewer for fewer in experiment.with_one_fault_fewer() if fewer.faults)
 
     def reproducer(self, bug: Bug) -> Scenario:
         return bug.run.scenario

@@ -94,7 +94,7 @@ class Hunt(ScenarioPlanner):
 
     def simpler(self, experiment: Experiment) -> Iterator[Experiment]:
         """Try fewer faults, then fewer ranks, and then earlier points."""
-        yield from experiment.with_one_fault_fewer()
+        yield from super().simpler(experiment)
         faults, ranks, scenario = experiment.faults, experiment.ranks, self.job.scenario
         if not faults:
             return

@@ -216,6 +216,10 @@ class ScenarioPlanner(Planner):
             aimed_at = (a for a in self.arrivals if (a.rank_key, a.at, a.nth) in aims)
             self._missed.update(arrival for arrival in aimed_at if not was_reached(run, arrival))
 
+    def simpler(self, experiment: Experiment) -> Iterator[Experiment]:
+        """Drop any fault, even the last one, since the program may have a race of its own."""
+        return experiment.with_one_fault_fewer()
+
     def untested(self) -> Iterator[Untested]:
         if self._blocker:
             yield self._blocker

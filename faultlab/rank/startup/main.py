@@ -18,20 +18,24 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any, NoReturn
 
+import torch
+import torch.distributed as dist
+
 from faultlab.observe import library
 from faultlab.protocol import events
 from faultlab.protocol.plan import Plan, Program
-from faultlab.rank import shutdown
-from faultlab.rank import torch_library as c10d
+from faultlab.rank import shutdown, torch_library
 from faultlab.rank.recording import errors
 from faultlab.rank.recording.recorder import Recorder
 from faultlab.rank.recording.values import plain
 from faultlab.rank.startup import script, session
+from faultlab.system.sockets import LOOPBACK
 
 _recwarn: list[Any] = []  # It holds at most one recorder, since only the innermost would record.
 
@@ -45,7 +49,7 @@ def run(plan: Plan) -> NoReturn:
     recorder = session.begin(plan)
     if program.kind == "function":
         _run_function(recorder, program)
-    _store = c10d.serve_store(int(os.environ["MASTER_PORT"]))
+    _store = dist.TCPStore(LOOPBACK, int(os.environ["MASTER_PORT"]), is_master=True, wait_for_workers=False)
     while True:
         signal.pause()
 
@@ -59,16 +63,19 @@ def _run_function(recorder: Recorder, program: Program) -> NoReturn:
     error = errors.uncaught()
     # After an error, the group ends with the process, unless a check or a FileStore needs it destroyed.
     should_destroy = not error or recorder.settings.judges_every_exit or library.current.store_files()
-    if should_destroy and c10d.can_destroy():
+    if should_destroy and torch_library.can_destroy():
         if error:
             traceback.clear_frames(error.__traceback__)  # They hold the group.
-        status = shutdown.status_of(c10d.destroy) or status
+        status = shutdown.status_of(dist.destroy_process_group) or status
     shutdown.exit_quickly(status)
 
 
 def _execute(recorder: Recorder, program: Program) -> None:
     function = _load(program)
-    c10d.init_default_group(recorder.settings.backend, recorder.settings.timeout_cap_s)
+    backend, timeout_s = recorder.settings.backend, recorder.settings.timeout_cap_s
+    if backend == "nccl":
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group(backend, timeout=timedelta(seconds=timeout_s) if timeout_s else None)
     # A function that returns at once must not take the store away from peers that are still connecting.
     recorder.ask("ready")
     recorder.reach("start")
@@ -81,7 +88,7 @@ def _execute(recorder: Recorder, program: Program) -> None:
 
 
 def _call_function(function: Callable[..., Any]) -> Any:
-    offered = dict(zip(("rank", "world_size"), c10d.rank_and_world_size(), strict=True))
+    offered = {"rank": dist.get_rank(), "world_size": dist.get_world_size()}
     wanted = inspect.signature(function).parameters
     # `recwarn` surrounds the function alone, so that it sees no warning from imports or from the init.
     with contextlib.ExitStack() as stack:

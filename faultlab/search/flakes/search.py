@@ -96,9 +96,6 @@ class FlakePlanner(Planner):
             if suspect.cold is not None:
                 self.proving_s += time.monotonic() - started_s
 
-    def simpler(self, experiment: Experiment) -> Iterator[Experiment]:
-        return (fewer for fewer in experiment.with_one_fault_fewer() if fewer.faults)
-
     def settle(self, *, may_run: bool) -> None:
         """Take the likeliest suspect as the find, if it fails more often than the test does by itself."""
         if self.job.failure and may_run:
