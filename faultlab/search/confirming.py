@@ -73,8 +73,8 @@ class Confirmation:
                 misses = self._misses_to_allow(on_run)
             run = self._reproduce(experiment, hits_in_a_row or _HITS, misses, deadline_s, on_run)
             if run:
-                self._job.discard(self.bug.run)
-                self.bug.experiment, self.bug.run = experiment, run
+                larger, self.bug.experiment, self.bug.run = self.bug.run, experiment, run
+                self._job.discard(larger)  # This comes last, so that Ctrl-C cannot leave the bug with no run.
 
     def _run_again(self) -> bool:
         run = self._job.repeat(self.bug.experiment, self.bug.run)

@@ -5,9 +5,11 @@ import pytest
 from faultlab.findings import Untested
 from faultlab.runner.case import Case
 from faultlab.scenario import Fault, Scenario, load
+from faultlab.search.arrivals import scope_of
 from faultlab.search.engine import Budget, Planner, Search
 from faultlab.search.examples import Examples
 from faultlab.search.experiments import Experiment, LaunchPlan, Priority
+from faultlab.search.hunt import hunt
 from faultlab.search.job import FixedPorts, Job
 from tests.search.scripted import Script, at_barrier, scenario
 from tests.search.searching import cells, hunted, swept
@@ -73,6 +75,25 @@ def test_shrinking_keeps_a_fault_that_the_bug_needs(monkeypatch, case):
     Examples(case.out, "job").save(Experiment.of(delay, KILL))
     (bug,) = hunted(case, "kill,delay", "collective", runs=1, confirm=True).bugs
     assert [fault.do for fault in bug.experiment.faults] == ["delay", "kill"]
+
+
+def test_ctrl_c_while_shrinking_leaves_a_bug_whose_run_exists(monkeypatch, case):
+    Script(monkeypatch, lambda *_: True)
+    search, discard = hunt(case, scope_of("kill", "barrier", ()), seed=1, runs=1), Case.discard
+    found_in = []
+    search.on_bug = lambda bug: found_in.append(bug.run)
+
+    def discard_and_interrupt(case, run):
+        discard(case, run)
+        if run in found_in:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Case, "discard", discard_and_interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        search.run()
+    (bug,) = search.bugs
+    assert bug.run.dir.exists()
+    assert load(bug.reproducer)[0].ranks == bug.run.scenario.ranks
 
 
 class Listed(Planner):
