@@ -22,7 +22,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -326,15 +326,14 @@ class Search:
                 self.on_progress("confirming", done / (most_runs * len(confirmations)))
 
     def _shrunk(self, bug: Bug) -> Confirmation:
-        planner = self._planner_of(bug)
-        confirmation = Confirmation(self.job, bug, functools.partial(_shows, planner, bug.symptom.signature))
-        found_in = bug.run
+        planner, signature, found_in = self._planner_of(bug), bug.symptom.signature, bug.run
+        confirmation = Confirmation(self.job, bug, functools.partial(_shows, planner, signature))
         try:
             confirmation.shrink(planner.simpler, lambda: self.on_progress("shrinking", None))
         finally:
             if bug.run is not found_in:
                 symptoms = (s for s in planner.judge(bug.experiment, bug.run) if isinstance(s, Symptom))
-                bug.symptom = next((s for s in symptoms if s.signature == bug.symptom.signature), bug.symptom)
+                bug.symptom = replace(next(s for s in symptoms if s.shows(signature)), signature=signature)
                 self._write_reproducer(bug)
                 planner.remember(bug)
         return confirmation

@@ -1,5 +1,7 @@
 """The engine's phases, on scripted runs: planning, budgets, grouping, shrinking and confirming."""
 
+from dataclasses import replace
+
 import pytest
 
 from faultlab.findings import Untested
@@ -8,6 +10,7 @@ from faultlab.scenario import Fault, Scenario, load
 from faultlab.search.arrivals import scope_of
 from faultlab.search.engine import Budget, Planner, Search
 from faultlab.search.examples import Examples
+from faultlab.search.expectations import Expectations
 from faultlab.search.experiments import Experiment, LaunchPlan, Priority
 from faultlab.search.hunt import hunt
 from faultlab.search.job import FixedPorts, Job
@@ -94,6 +97,19 @@ def test_ctrl_c_while_shrinking_leaves_a_bug_whose_run_exists(monkeypatch, case)
     (bug,) = search.bugs
     assert bug.run.dir.exists()
     assert load(bug.reproducer)[0].ranks == bug.run.scenario.ranks
+
+
+def test_a_shrunk_bug_has_the_findings_of_its_new_run_even_if_another_comes_first(monkeypatch, case):
+    Script(monkeypatch, lambda *_: True)
+
+    def findings_of(_, run):
+        other = [replace(run.findings[0], signature="other")] if run.scenario.ranks == 2 else []
+        return [*other, *run.findings]
+
+    monkeypatch.setattr(Expectations, "findings_of", findings_of)
+    (bug,) = hunted(case, "kill", "barrier", runs=1, confirm=True).bugs
+    assert (bug.experiment.ranks, bug.rate.failures) == (2, 10)
+    assert bug.symptom.findings[-1] is bug.run.findings[-1]
 
 
 class Listed(Planner):
