@@ -124,6 +124,7 @@ class Job:
         if not has_failed(warm):
             self.discard(cold)
             return warm, failed
+        self.discard(failed)
         note = f"all runs start cold, as the job fails when it starts warm ({warm.dir})"
         self._adopt(note, start_method="cold")
         return cold, None

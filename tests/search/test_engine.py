@@ -7,6 +7,7 @@ import pytest
 from faultlab.findings import Untested
 from faultlab.runner.case import Case
 from faultlab.scenario import Fault, Scenario, load
+from faultlab.search import scenario_search
 from faultlab.search.arrivals import scope_of
 from faultlab.search.engine import Budget, Planner, Search
 from faultlab.search.examples import Examples
@@ -110,6 +111,17 @@ def test_a_shrunk_bug_has_the_findings_of_its_new_run_even_if_another_comes_firs
     (bug,) = hunted(case, "kill", "barrier", runs=1, confirm=True).bugs
     assert (bug.experiment.ranks, bug.rate.failures) == (2, 10)
     assert bug.symptom.findings[-1] is bug.run.findings[-1]
+
+
+def test_a_command_that_fails_only_warm_keeps_just_the_run_that_its_note_names(monkeypatch, tmp_path):
+    Script(monkeypatch)
+    outcomes = {"warm": "fail", "cold": "pass"}
+    monkeypatch.setattr(scenario_search, "outcome_of", lambda run: outcomes[run.scenario.start_method])
+    case = Case(Scenario(command="job", start_method="warm"), out=tmp_path / "out")
+    job = scenario_search.ScenarioJob("sweep", case, scope_of("kill", (), ()), 0)
+    job.profile(1)
+    (failed,) = set(job.folder.iterdir()) - {job.fault_free.dir}
+    assert f"all runs start cold, as the job fails when it starts warm ({failed})" in job.notes()
 
 
 class Listed(Planner):
