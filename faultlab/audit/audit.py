@@ -78,11 +78,11 @@ class Question(Planner):
         yield from experiments
 
     def judge(self, experiment: Experiment, run: Run) -> Iterator[Symptom | Untested]:
-        """A run shows nothing if it failed after a refusal by the sandbox, or if its faults never fired."""
+        """Ignore a run that failed after a refusal, or that lacks a fault which the question is about."""
         assert self.job.learned
         planned = {number for number, launch in enumerate(experiment.launches, 1) if launch.faults}
         fired = {launch.number for launch in run.history.launches if launch.firings}
-        if planned <= fired and not run.refusal:
+        if (planned <= fired or self.name == CLEAN) and not run.refusal:
             yield from self._module.judge(self.job.learned, run)
         yield from (reason for reason in run.untested if reason.code not in _DO_NOT_APPLY)
 

@@ -4,6 +4,7 @@ import pytest
 
 from faultlab.audit.audit import Audit
 from faultlab.audit.job import AuditedJob
+from faultlab.findings import Untested
 from faultlab.report import audits
 from faultlab.scenario import Scenario, load
 from faultlab.search.experiments import Priority
@@ -12,11 +13,12 @@ from tests.search.scripted import HANDLER_LINE, Script
 
 @pytest.fixture
 def audit_of(tmp_path, monkeypatch):
-    def run(has_bug, **options):
+    def run(has_bug, resume_args=None, **options):
         Script(monkeypatch, has_bug)
         (tmp_path / "job.py").touch()
-        job = AuditedJob(Scenario(run=[str(tmp_path / "job.py")], ranks=3), out=tmp_path / "out", seed=0)
-        audit = Audit(job, only=["crash"], **{"budget_s": 3600} | options)
+        scenario = Scenario(run=[str(tmp_path / "job.py")], ranks=3)
+        job = AuditedJob(scenario, out=tmp_path / "out", seed=0, resume_args=resume_args)
+        audit = Audit(job, **{"only": ["crash"], "budget_s": 3600} | options)
         audit.run()
         return audit
 
@@ -67,3 +69,10 @@ def test_points_that_there_was_no_time_for_are_not_tested(audit_of):
     (answer,) = audit.answers()
     assert (audit.outcome, answer.status, audit.trials) == ("invalid", "not tested", [])
     assert "not reached in time" in answer.detail
+
+
+def test_repeatability_is_judged_even_if_the_kill_at_the_end_never_fires(audit_of, monkeypatch):
+    monkeypatch.setattr("faultlab.audit.questions.clean.reference_of", lambda _: Untested("", "it varies"))
+    audit = audit_of(lambda *_: False, resume_args="--resume", only=["clean"], strict=True)
+    assert not audit.job.learned.again.history.launches[0].firings
+    assert (audit.outcome, [bug.symptom.signature for bug in audit.bugs]) == ("fail", ["not repeatable"])
