@@ -124,7 +124,7 @@ class Audit(Search):
         strict: bool = False,
     ) -> None:
         folder = new_run_folder(job.out, f"audit-{job.scenario.name}")
-        job.store_runs_in(folder)
+        job.begin_audit(folder)
         self._questions = {name: Question(job, name, is_asked=name in only) for name in QUESTIONS}
         budget = Budget(
             seconds=budget_s or _LONGEST_S,

@@ -87,15 +87,13 @@ class AuditedJob(Job):
         self.relaunched_by: dict[Experiment, Experiment] = {}
         resumes = scenario.replace(expect={"resumes": {"args": resume_args or None}}).expect.resumes
         self._resume_args = resumes.args if resumes else ()
-        self._states = FolderStates(
-            lambda path: not self.learned or pattern_of(path) not in self.learned.logs
-        )
         self._usual_real_limit_s, self._patience_s, self._cold_start_s = scenario.time_limit, 0.0, 0.0
         time_limit_s = _FIRST_RUN_S if self.skips_waits else scenario.time_limit
         self.scenario = scenario.replace(expect={"ignore": _ALWAYS_IGNORED}, time_limit=time_limit_s)
 
-    def store_runs_in(self, folder: Path) -> None:
-        """Choose the folder for the runs, unless an earlier audit has already made some."""
+    def begin_audit(self, folder: Path) -> None:
+        """Forget the relaunches of earlier audits. The first audit's folder holds the runs of all of them."""
+        self._states = FolderStates(self._matters_to_a_relaunch)
         if not self.runs:
             self.case = self.case.anew(folder)
 
@@ -155,6 +153,9 @@ class AuditedJob(Job):
         if self.learned and self.learned.left_out:
             notes.append(f"not compared, as it differs between runs with no fault: {self.learned.left_out}")
         return notes
+
+    def _matters_to_a_relaunch(self, path: str) -> bool:
+        return not self.learned or pattern_of(path) not in self.learned.logs
 
     def _scenario_for(self, experiment: Experiment) -> Scenario:
         ignored = self.scenario.expect.ignore

@@ -6,6 +6,7 @@ from faultlab.audit.audit import Audit
 from faultlab.audit.job import AuditedJob
 from faultlab.findings import Untested
 from faultlab.report import audits
+from faultlab.runner.case import Case
 from faultlab.scenario import Scenario, load
 from faultlab.search.experiments import Priority
 from tests.search.scripted import HANDLER_LINE, Script
@@ -76,3 +77,18 @@ def test_repeatability_is_judged_even_if_the_kill_at_the_end_never_fires(audit_o
     audit = audit_of(lambda *_: False, resume_args="--resume", only=["clean"], strict=True)
     assert not audit.job.learned.again.history.launches[0].firings
     assert (audit.outcome, [bug.symptom.signature for bug in audit.bugs]) == ("fail", ["not repeatable"])
+
+
+def test_a_relaunch_in_one_audit_does_not_stand_for_those_of_the_next(audit_of, monkeypatch):
+    job, run_scripted, relaunches = audit_of(lambda *_: False).job, Case.run, []
+
+    def run(case, *args, before_relaunch, **options):
+        made = run_scripted(case, *args, **options)
+        relaunches.append(before_relaunch([], made.history.launches[0]))
+        return made
+
+    monkeypatch.setattr(Case, "run", run)
+    for _ in range(2):
+        relaunches.clear()
+        Audit(job, only=["crash"]).run()
+        assert set(relaunches) == {True, False}
