@@ -202,11 +202,9 @@ class Audit(Search):
         for symptom in race.judge(profile, profile.intermittent):
             bug = self._bugs.get(symptom.signature)
             if not bug:
-                run = profile.intermittent
-                bug = self._add_bug(clean, symptom, FAULT_FREE, run)
+                bug = self._add_bug(clean, symptom, FAULT_FREE, profile.intermittent)
                 bug.rate = Rate(1, 3)  # Profiling makes at least three runs with no fault.
-                self._write_reproducer(bug)
-                self.on_trial(Trial(CLEAN, FAULT_FREE, "fail", run.dir, [bug], None), run)
+                self._publish(bug)
             self._intermittent.append(bug)
 
     def _answer(self, question: Question) -> Answer:

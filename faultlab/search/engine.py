@@ -334,9 +334,14 @@ class Search:
             if bug.run is not found_in:
                 symptoms = (s for s in planner.judge(bug.experiment, bug.run) if isinstance(s, Symptom))
                 bug.symptom = replace(next(s for s in symptoms if s.shows(signature)), signature=signature)
-                self._write_reproducer(bug)
+                self._publish(bug)
                 planner.remember(bug)
         return confirmation
+
+    def _publish(self, bug: Bug) -> None:
+        """Write the reproducer of a bug whose run was not a planned one, and pass that run to `on_trial`."""
+        self._write_reproducer(bug)
+        self.on_trial(Trial(bug.planner, bug.experiment, "fail", bug.run.dir, [bug], None), bug.run)
 
     def _write_reproducer(self, bug: Bug) -> None:
         if not self._folder:

@@ -7,8 +7,8 @@ from faultlab.audit.job import AuditedJob
 from faultlab.findings import Untested
 from faultlab.report import audits
 from faultlab.runner.case import Case
-from faultlab.scenario import Scenario, load
-from faultlab.search.experiments import Priority
+from faultlab.scenario import Fault, Scenario, load
+from faultlab.search.experiments import Experiment, Priority
 from tests.search.scripted import HANDLER_LINE, Script
 
 
@@ -92,3 +92,15 @@ def test_a_relaunch_in_one_audit_does_not_stand_for_those_of_the_next(audit_of, 
         relaunches.clear()
         Audit(job, only=["crash"]).run()
         assert set(relaunches) == {True, False}
+
+
+def test_the_run_of_a_shrunk_bug_gets_a_timeline(audit_of, monkeypatch):
+    delay = Fault(do="delay", rank=0, at="all_reduce", duration=0.01)
+    experiment = Experiment.of(delay, Fault(do="kill", rank=1, at="barrier"))
+    job = audit_of(lambda *_: True, only=["clean"]).job
+    monkeypatch.setattr("faultlab.audit.questions.crash.plan", lambda _: [experiment])
+    audit = Audit(job, only=["crash"])
+    audit.on_trial = audits.publish_run
+    audit.run()
+    (bug,) = audit.bugs
+    assert (len(bug.experiment.faults), (bug.run.dir / "report.html").exists()) == (1, True)
