@@ -159,4 +159,4 @@ def test_a_command_that_passes_only_cold_is_searched_cold(tmp_path):
     (tmp_path / "s.yaml").write_text("command: python ${here}/job.py fork ${port}")
     done = faultlab("hunt", "--runs", "1", "--do", "delay", "s.yaml", cwd=tmp_path)
     assert done.returncode == 0, done.stdout
-    assert "all runs started cold" in done.stdout
+    assert "all runs start cold" in done.stdout
