@@ -101,9 +101,7 @@ class Question(Planner):
     def untried(self) -> int:
         """Count the required experiments that have not been run."""
         tried = {trial.experiment for trial in self.trials}
-        return sum(
-            experiment.is_required and experiment not in tried for experiment in self.experiments or ()
-        )
+        return sum(experiment.is_required for experiment in set(self.experiments or ()) - tried)
 
 
 class Audit(Search):
@@ -135,7 +133,6 @@ class Audit(Search):
         super().__init__(job, list(self._questions.values()), budget, jobs=jobs, folder=folder)
         self._strict = strict
         self._intermittent: list[Bug] = []  # These bugs also showed in some runs with no fault.
-        self._not_relaunched: list[Trial] = []  # These wait for the relaunch of another trial.
 
     @property
     def questions(self) -> list[str]:
@@ -158,9 +155,8 @@ class Audit(Search):
     def window(self, bug: Bug) -> str:
         """Say where in the job the faults of the bug's own question bring it out."""
         trials = (trial for trial in self._questions[bug.planner].trials if bug in trial.bugs)
-        targets = sorted(
-            filter(None, (trial.experiment.target for trial in trials)), key=lambda t: t.position
-        )
+        targets = [trial.experiment.target for trial in trials if trial.experiment.target]
+        targets.sort(key=lambda target: target.position)
         places = [f"{t.point} on {'all ranks' if t.rank == 'all' else f'rank {t.rank}'}" for t in targets]
         if len(places) < 2:
             return "".join(places)
@@ -174,19 +170,16 @@ class Audit(Search):
 
     def record(self, planner: Planner, experiment: Experiment, run: Run) -> Trial:
         trial = super().record(planner, experiment, run)
-        if experiment in self.job.relaunched_by:
-            self._not_relaunched.append(trial)
         self._share_relaunches()
         return trial
 
     def _share_relaunches(self) -> None:
         """Give each trial whose relaunch was skipped the result of the one that left the same files."""
-        trials = {
-            trial.experiment: trial for question in self._questions.values() for trial in question.trials
-        }
-        for trial in list(self._not_relaunched):
-            if other := trials.get(self.job.relaunched_by[trial.experiment]):
-                self._not_relaunched.remove(trial)
+        trials = {trial.experiment: trial for trial in self.trials}
+        for skipped, relaunched in self.job.relaunched_by.copy().items():  # Other threads add to it.
+            trial, other = trials.get(skipped), trials.get(relaunched)
+            if trial and other:
+                del self.job.relaunched_by[skipped]
                 trial.untested = trial.untested or other.untested
                 trial.bugs += [b for b in other.bugs if any(f.check == "resume" for f in b.symptom.findings)]
 

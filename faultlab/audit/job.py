@@ -87,6 +87,7 @@ class AuditedJob(Job):
         self.relaunched_by: dict[Experiment, Experiment] = {}
         resumes = scenario.replace(expect={"resumes": {"args": resume_args or None}}).expect.resumes
         self._resume_args = resumes.args if resumes else ()
+        self._states = FolderStates(self._matters_to_a_relaunch)
         self._usual_real_limit_s, self._patience_s, self._cold_start_s = scenario.time_limit, 0.0, 0.0
         time_limit_s = _FIRST_RUN_S if self.skips_waits else scenario.time_limit
         self.scenario = scenario.replace(expect={"ignore": _ALWAYS_IGNORED}, time_limit=time_limit_s)
@@ -139,9 +140,8 @@ class AuditedJob(Job):
             return first is experiment
 
         may_share = experiment.target and len(experiment.launches) == 1
-        return self._start(
-            self._scenario_for(experiment), before_relaunch=is_new_state if may_share else None
-        )
+        before_relaunch = is_new_state if may_share else None
+        return self._start(self._scenario_for(experiment), before_relaunch=before_relaunch)
 
     def notes(self) -> list[str]:
         notes = super().notes()
@@ -166,16 +166,14 @@ class AuditedJob(Job):
     def _real_limit_s(self, scenario: Scenario) -> float | None:
         if not self.skips_waits:
             return None
+        limit_s = self._usual_real_limit_s + self._patience_s
         is_only_this_run_cold = scenario.start_method != self.scenario.start_method
-        return (
-            self._usual_real_limit_s + self._patience_s + (self._cold_start_s if is_only_this_run_cold else 0)
-        )
+        return limit_s + self._cold_start_s if is_only_this_run_cold else limit_s
 
     def _start(self, scenario: Scenario, seed: int | None = None, **options: Any) -> Run:
         run = super()._start(scenario, seed, **options)
-        if self._patience_s and any(
-            launch.stuck and not launch.stuck.early for launch in run.history.launches
-        ):
+        seems_endless = any(launch.stuck and not launch.stuck.early for launch in run.history.launches)
+        if seems_endless and self._patience_s:
             self._patience_s = 0
             self._usual_real_limit_s /= 3
         return run
@@ -204,9 +202,8 @@ class AuditedJob(Job):
         for globs in adapting.guess_checkpoints(with_them) if with_them.succeeded else ():
             excluded = (*self.scenario.copy_exclude, *map(escape, globs))
             run = self._run_without_faults(copy_exclude=excluded)
-            if run.history.launches and adapting.is_confirmed(
-                globs, Training(run.history.launches), with_them
-            ):
+            launches = run.history.launches
+            if launches and adapting.is_confirmed(globs, Training(launches), with_them):
                 note = f"the copies leave out {listed(globs)}, from which the job would resume"
                 self._adopt(note, copy_exclude=excluded)
                 self.discard(first)
@@ -221,9 +218,7 @@ class AuditedJob(Job):
             self._adopt(_ON_REAL_TIME + "the job uses a GPU", clock="real")
         limit_s = 3 * profile.launch.end + _SPARE_S
         if any((wait.timeout_s or 0) < limit_s for wait in nccl_waits):
-            limit_s += (
-                endings.WATCHDOG_DUMP_S
-            )  # The timeout is within reach, so its effect should be seen too.
+            limit_s += endings.WATCHDOG_DUMP_S  # The timeout is within reach, so wait for its effect too.
         if self.skips_waits:
             timeouts = (
                 member.timeout_s for group in profile.launch.groups for member in group.members.values()
@@ -350,9 +345,8 @@ class FolderStates:
 
     def first_to_leave(self, files: JobFiles, progress: Hashable, experiment: Experiment) -> Experiment:
         """Return the first experiment that left these files with the same `progress`. It may be this one."""
-        state = hashlib.sha256(
-            repr(sorted((file.name, self._content(file)) for file in files)).encode()
-        ).digest()
+        contents = sorted((file.name, self._content(file)) for file in files)
+        state = hashlib.sha256(repr(contents).encode()).digest()
         with self._lock:
             return self._first.setdefault((state, progress), experiment)
 

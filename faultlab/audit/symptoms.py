@@ -124,10 +124,8 @@ def bad_resume(profile: Profile, run: Run) -> Iterator[Symptom]:
     if failed and profile.resume_args and not _began_a_save(profile, faulty_launch(run)):
         return  # Nobody tells a job to resume while there is no checkpoint.
     if failed and (profile.resumes or Training(run.history.launches, profile.training).loads):
-        symptom = Symptom.of(failed[0])
-        yield (
-            replace(symptom, signature=_lost_state_signature(profile)) if failed[0].is_lost_state else symptom
-        )
+        signature = _lost_state_signature(profile) if failed[0].is_lost_state else failed[0].signature
+        yield replace(Symptom.of(failed[0]), signature=signature)
 
 
 def _lost_state_signature(profile: Profile) -> str:

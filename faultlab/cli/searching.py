@@ -86,11 +86,10 @@ def audit(
 
 def _run_audit(audit: Audit, as_json: bool) -> None:
     from faultlab.report import audits
-    from faultlab.report.audits import announcement, describe_audit
 
     audit.on_trial = audits.publish_run
     try:
-        run_with_progress(audit, None if as_json else f"audit of {audit.name}", announcement)
+        run_with_progress(audit, None if as_json else f"audit of {audit.name}", audits.announcement)
     finally:
         audits.publish_audit(audit)
         common.warn(audit.warnings())
@@ -98,7 +97,7 @@ def _run_audit(audit: Audit, as_json: bool) -> None:
             for bug in audit.bugs:
                 common.print_json(audits.bug_json(audit, bug))
         else:
-            common.console.print(describe_audit(audit))
+            common.console.print(audits.describe_audit(audit))
 
 
 def _actions(default: tuple[str, ...]) -> Any:

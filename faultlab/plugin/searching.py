@@ -21,7 +21,6 @@ from faultlab.plugin.exchange import attachment_in, attachment_of
 from faultlab.plugin.options import Share
 from faultlab.plugin.running import end_as_ranks_did, warn
 from faultlab.report import audits
-from faultlab.report.audits import describe_audit
 from faultlab.report.searches import Cell, Entry, SweepMap, describe_search, headline, publish_search
 from faultlab.report.text import printable
 from faultlab.runner.case import Case
@@ -206,12 +205,11 @@ def _judge_answer(item: pytest.Item, audit: Audit, question: str, replay: str, i
         pytest.skip(printable(job.blocker.message))
     answer = next(answer for answer in audit.answers() if answer.question == question)
     if job.blocker or audit.outcome in ("fail", "error") or (audit.trials and answer.status == "not tested"):
-        pytest.fail(describe_audit(audit, replay=replay).plain, pytrace=False)
+        pytest.fail(audits.describe_audit(audit, replay=replay).plain, pytrace=False)
     if answer.status == "not tested":
         pytest.skip(printable(f"not tested: {answer.detail}"))
     for bug in audit.bugs:
-        warn(
-            item, Problem(f"{question}: {bug.symptom.message}; replay: {audits.replay_command(bug, replay)}")
-        )
+        command = audits.replay_command(bug, replay)
+        warn(item, Problem(f"{question}: {bug.symptom.message}; replay: {command}"))
     for reason in answer.untested:
         warn(item, Problem(f"{question}: {reason}"))

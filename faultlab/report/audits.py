@@ -21,7 +21,6 @@ from faultlab.audit.audit import STATUSES, Answer, Audit, status_of
 from faultlab.audit.questions import CLEAN
 from faultlab.audit.symptoms import culprit
 from faultlab.grouping import grouped
-from faultlab.report import audits
 from faultlab.report.excerpts import relevant_output, relevant_tracebacks
 from faultlab.report.html.page import link_from, render, write_files, write_whole
 from faultlab.report.text import HEADINGS, PAGE_FILE, details, one_line, printable, with_warnings
@@ -153,7 +152,7 @@ def _case_json(audit: Audit) -> dict[str, Any]:
         "dir": str(audit.folder),
         "page": str(audit.folder / AUDIT_PAGE),
         "notes": notes(audit),
-        "reasons": list(reasons(audit)),
+        "reasons": reasons(audit),
     } | ({"gpus": gpus} if (gpus := audit.job.scenario.gpus) else {})
 
 
@@ -228,23 +227,20 @@ def _plain(text: str) -> str:
 
 def announcement(bug: Bug) -> str:
     """Return the line that is printed as soon as a bug is found."""
-    return (
-        f"found a {bug.symptom.severity} under {bug.planner}: {one_line(bug.symptom.message, _LONGEST_LINE)}"
-    )
+    message = one_line(bug.symptom.message, _LONGEST_LINE)
+    return f"found a {bug.symptom.severity} under {bug.planner}: {message}"
 
 
 def describe_audit(audit: Audit, *, replay: str = "faultlab run") -> Text:
     """Return the whole report. `replay` is the command that takes a reproducer."""
-    title = Text.assemble(
-        audits.heading(audit), " audit of ", (one_line(audit.name), "bold"), f": {audits.tally(audit)}"
-    )
+    title = Text.assemble(heading(audit), " audit of ", (one_line(audit.name), "bold"), f": {tally(audit)}")
     answers = audit.answers()
     table = [line for n, answer in enumerate(answers) for line in _answer(answer, answers[:n])]
-    notes = [Text(printable(reason), "yellow") for reason in audits.reasons(audit)]
-    notes += [Text(one_line(note, _LONGEST_LINE), "dim") for note in audit.notes()]
-    if (page := audit.folder / audits.AUDIT_PAGE).exists():
-        notes.append(Text(f"page: {printable(audits.short_path(page))}"))
-    blocks = [[title], table, *(_bug(bug, audit, replay) for bug in audit.bugs), notes]
+    footer = [Text(printable(reason), "yellow") for reason in reasons(audit)]
+    footer += [Text(one_line(note, _LONGEST_LINE), "dim") for note in audit.notes()]
+    if (page := audit.folder / AUDIT_PAGE).exists():
+        footer.append(Text(f"page: {printable(short_path(page))}"))
+    blocks = [[title], table, *(_bug(bug, audit, replay) for bug in audit.bugs), footer]
     return Text("\n\n").join(Text("\n").join(block) for block in blocks if block)
 
 
@@ -268,16 +264,13 @@ def _bug(bug: Bug, audit: Audit, replay: str) -> list[Text]:
         Text.assemble((label, "bold red" if bug.is_failure else "yellow"), printable(bug.symptom.message))
     ]
     if bug.is_failure:
-        lines += [Text(f"  {one_line(line, _LONGEST_LINE)}") for line in audits.evidence(audit, bug)]
+        lines += [Text(f"  {one_line(line, _LONGEST_LINE)}") for line in evidence(audit, bug)]
     if bug.planner == CLEAN and audit.job.blocker:
         lines += _error_with_no_fault(bug)
     if bug.symptom.hint:
         lines.append(Text(f"  {printable(bug.symptom.hint)}", "cyan"))
-    confirmation = f"  ({audits.confirmation(bug)})" if audits.reproduced(bug)[1] > 1 else ""
-    return [
-        *lines,
-        Text.assemble(f"  replay: {printable(audits.replay_command(bug, replay))}", (confirmation, "dim")),
-    ]
+    rate = f"  ({confirmation(bug)})" if reproduced(bug)[1] > 1 else ""
+    return [*lines, Text.assemble(f"  replay: {printable(replay_command(bug, replay))}", (rate, "dim"))]
 
 
 def _error_with_no_fault(bug: Bug) -> list[Text]:

@@ -9,7 +9,6 @@ import contextlib
 import functools
 import re
 import shlex
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -129,9 +128,9 @@ def _describe_bug(bug: Bug, replay: str) -> Text:
         report = run_report.describe(run.scenario, run.history, run.judgement, run.dir, replay=command)
     else:
         report = Text(printable(f"{bug.symptom.message}\n  replay: {command}"))
-    lines = [f"fault: {fault.describe()}" for fault in experiment.faults] or [
-        "fails without an injected fault"
-    ]
+    lines = [f"fault: {fault.describe()}" for fault in experiment.faults]
+    if not lines:
+        lines.append("fails without an injected fault")
     if experiment.ranks:
         lines.append(f"ranks: {experiment.ranks}")
     lines.append(f"seen in {counted(bug.seen, 'run')}; reproducer: {bug.describe_confirmation()}")
@@ -235,12 +234,7 @@ class SweepMap:
 
         link = functools.partial(link_from, folder)
         actions, ranks, rows = self._grid()
-        grid: dict[str, Any] = {
-            "actions": actions,
-            "ranks": ranks,
-            "rows": rows,
-            "legend": list(self._legend()),
-        }
+        grid: dict[str, Any] = {"actions": actions, "ranks": ranks, "rows": rows, "legend": self._legend()}
         page = render("map.html", styles=["map.css"], map=self, mark=_mark, link=link, **grid)
         write_whole(folder / MAP_FILE, page)
         return folder / MAP_FILE
@@ -255,12 +249,12 @@ class SweepMap:
             rows.append(_Row(row[0].point, row[0].site, [found.get((a, r)) for a in actions for r in ranks]))
         return actions, ranks, rows
 
-    def _legend(self) -> Iterator[str]:
+    def _legend(self) -> list[str]:
         outcomes = {cell.outcome for cell in self.cells}
-        yield from (f"{_MARKS[outcome]} {words}" for outcome, words in _LEGEND.items() if outcome in outcomes)
+        marks = [f"{_MARKS[outcome]} {words}" for outcome, words in _LEGEND.items() if outcome in outcomes]
         if "fail" in outcomes:
-            yield "N failure N"
-        yield "blank: not tried"
+            marks.append("N failure N")
+        return [*marks, "blank: not tried"]
 
 
 def _by_number(rank: str) -> tuple[bool, list[int]]:

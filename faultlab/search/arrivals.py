@@ -146,6 +146,9 @@ class Arrival:
         is_named = not path_of(self.at) or counts_bytes(self.at)
         return self.at if is_named else self.at.partition(":")[0], self.site, *self.callers
 
+    def is_aimed_at_by(self, fault: Fault) -> bool:
+        return (self.at, self.nth) == (fault.at, fault.nth) and self.rank_key == rank_key_of(fault)
+
 
 def _runs_a_function(scenario: Scenario) -> bool:
     """Return whether the program is a function. A closure and a marked test are functions too."""
@@ -186,12 +189,8 @@ def _is_root(call: Call) -> bool:
 def was_reached(run: Run, arrival: Arrival) -> bool:
     """Return whether another run had this arrival. At a store, any arrival counts, as polling varies."""
     point = literal(arrival.at) or arrival.at
-    processes = (
-        p
-        for launch in run.history.launches[:1]
-        for p in launch.ranks
-        if _rank_key(run, p) == arrival.rank_key
-    )
+    ranks = run.history.launches[0].ranks if run.history.launches else ()
+    processes = (process for process in ranks if _rank_key(run, process) == arrival.rank_key)
     calls = (call for process in processes for call in calls_as_rank(process))
     arrivals = sum(covers(point, call.op, call.detail.get("to")) for call in calls)
     return arrivals >= (1 if point.startswith("store.") else arrival.nth)

@@ -280,7 +280,7 @@ class Search:
 
     def _precedence(self, planner: str, symptom: Symptom) -> tuple[bool, int, bool]:
         """Return a key by which the symptom that best represents a bug sorts first."""
-        names = [planner.name for planner in self.planners]
+        names = [other.name for other in self.planners]
         return symptom.severity != "failure", names.index(planner), symptom.hint is None
 
     def _add_bug(self, planner: Planner, symptom: Symptom, experiment: Experiment, run: Run) -> Bug:
@@ -310,7 +310,7 @@ class Search:
 
     def _confirm(self) -> None:
         failures = [bug for bug in self.bugs if bug.is_failure][:_MOST_CONFIRMED]
-        confirmations = [self._shrunk(bug) for bug in failures if not _hangs_for_long(bug.run)]
+        confirmations = [self._shrink(bug) for bug in failures if not _hangs_for_long(bug.run)]
         most_runs = self._budget.runs_to_confirm
 
         def tasks() -> Iterator[Callable[[], Bug]]:
@@ -325,7 +325,7 @@ class Search:
                 self._write_reproducer(bug)
                 self.on_progress("confirming", done / (most_runs * len(confirmations)))
 
-    def _shrunk(self, bug: Bug) -> Confirmation:
+    def _shrink(self, bug: Bug) -> Confirmation:
         planner, signature, found_in = self._planner_of(bug), bug.symptom.signature, bug.run
         confirmation = Confirmation(self.job, bug, functools.partial(_shows, planner, signature))
         try:

@@ -230,7 +230,7 @@ def _earlier_faults(fault: Fault, arrivals: Sequence[Arrival]) -> Iterator[Fault
     for nth in sorted({1, fault.nth // 2, fault.nth - 1} - {0, fault.nth}):
         yield changed(fault, nth=nth)
     of_rank = [arrival for arrival in arrivals if arrival.rank_key == rank_key_of(fault)]
-    index = next((i for i, a in enumerate(of_rank) if (a.at, a.nth) == (fault.at, fault.nth)), 0)
+    index = next((i for i, arrival in enumerate(of_rank) if arrival.is_aimed_at_by(fault)), 0)
     firsts = [a for a in of_rank[:index] if a.nth == 1 and "before" in moments(fault.do, a.at)]
     for arrival in firsts[:_EARLIER_POINTS]:
         yield changed(fault, at=arrival.at, nth=1, when="before")

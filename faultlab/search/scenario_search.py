@@ -19,15 +19,7 @@ from faultlab.runner.case import Case, drop_workdir
 from faultlab.runner.result import Run
 from faultlab.scenario import Fault, Scenario, ScenarioError, protected
 from faultlab.scenario.limits import DURATION_S
-from faultlab.search.arrivals import (
-    LONGEST_DELAY_S,
-    Arrival,
-    Scope,
-    arrivals_of,
-    moments,
-    rank_key_of,
-    was_reached,
-)
+from faultlab.search.arrivals import LONGEST_DELAY_S, Arrival, Scope, arrivals_of, moments, was_reached
 from faultlab.search.engine import Planner
 from faultlab.search.expectations import Expectations, have_victims_survived
 from faultlab.search.experiments import Experiment, Priority, Symptom, Trial, outcome_of
@@ -212,8 +204,7 @@ class ScenarioPlanner(Planner):
             return
         firings = run.history.launches[0].firings if run.history.launches else []
         if all(run.scenario.faults[firing.index].is_harmless for firing in firings):
-            aims = {(rank_key_of(fault), fault.at, fault.nth) for fault in trial.experiment.faults}
-            aimed_at = (a for a in self.arrivals if (a.rank_key, a.at, a.nth) in aims)
+            aimed_at = (a for a in self.arrivals if any(map(a.is_aimed_at_by, trial.experiment.faults)))
             self._missed.update(arrival for arrival in aimed_at if not was_reached(run, arrival))
 
     def simpler(self, experiment: Experiment) -> Iterator[Experiment]:

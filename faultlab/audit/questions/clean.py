@@ -54,8 +54,6 @@ def _changed_by_second_launch(profile: Profile, again: Run) -> Iterator[Symptom]
     how = "launched again after it had finished"
     hint: str | None = "A scheduler may requeue a finished job. Check the step count before the first step."
     if profile.resume_args:  # The job was killed as it exited, so that its relaunch would get them.
-        how, hint = (
-            f"launched again with `{shlex.join(profile.resume_args)}` after its last step",
-            finding.hint,
-        )
+        how = f"launched again with `{shlex.join(profile.resume_args)}` after its last step"
+        hint = finding.hint
     yield Symptom("warning", "launched again", f"{how}: {finding.message}", hint, (finding,))

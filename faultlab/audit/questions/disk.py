@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from faultlab.audit import symptoms
-from faultlab.audit.profile import Profile, Visit, late
+from faultlab.audit.profile import Profile, Visit
 from faultlab.findings import Untested
 from faultlab.history.model import Launch
 from faultlab.protocol.points import LIFE_CYCLE
@@ -35,9 +35,7 @@ def plan(profile: Profile) -> Iterator[Experiment | Untested]:
         if place.lowest:
             yield full_disk(place.lowest[-1], Priority.DEPTH)
         if len(place.highest) > 1:
-            yield full_disk(
-                late(place.highest) if len(place.highest) > 2 else place.highest[0], Priority.DEPTH
-            )
+            yield full_disk(place.highest[-2], Priority.DEPTH)
 
 
 def judge(profile: Profile, run: Run) -> Iterator[Symptom]:

@@ -64,11 +64,9 @@ def judge(profile: Profile, run: Run) -> Iterator[Symptom]:
 def _default_timeout_s(wait: Wait) -> float:
     """Return torch's default timeout for this wait. A job on NCCL may also have groups with gloo's."""
     is_nccl = wait.process.simulates_nccl or any(member.backend == "nccl" for member in _members(wait))
-    return (
-        DEFAULT_NCCL_TIMEOUT_S
-        if is_nccl and wait.asked_s == DEFAULT_NCCL_TIMEOUT_S
-        else DEFAULT_GROUP_TIMEOUT_S
-    )
+    if is_nccl and wait.asked_s == DEFAULT_NCCL_TIMEOUT_S:
+        return DEFAULT_NCCL_TIMEOUT_S
+    return DEFAULT_GROUP_TIMEOUT_S
 
 
 def _members(wait: Wait) -> list[Member]:

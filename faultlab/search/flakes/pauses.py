@@ -68,22 +68,14 @@ class Pauses:
         """
         injections = self._injections
         if for_close_race:
-            leaving = [
-                injection
-                for injection in injections
-                if injection.when == "after" and injection.arrival.at in _SYNCHRONIZING
-            ]
+            leaving = _after(_SYNCHRONIZING, injections)
             injections = [*sorted(leaving, key=lambda injection: injection.arrival.t), *injections]
         holds = [self._fault(injection, self._hold_s) for injection in injections]
         likeliest = len(
-            list(itertools.takewhile(lambda m: self._order_of(m) <= _AFTER_COLLECTIVES, injections))
+            list(itertools.takewhile(lambda hold: self._order_of(hold) <= _AFTER_COLLECTIVES, injections))
         )
         # A rank that is late as it leaves `init` is late for all that follows, up to its next collective.
-        first = [
-            injection
-            for injection in injections
-            if injection.arrival.at == "init" and injection.when == "after"
-        ]
+        first = _after({"init"}, injections)
         rest = [injection for injection in injections if injection.when == "before"]
         faults = [*holds[:likeliest], *self._delays(first), *holds[likeliest:], *self._delays(rest)]
         return [(fault,) for fault in {fault.describe(): fault for fault in faults}.values()]
@@ -143,29 +135,15 @@ class Pauses:
     def files_due(self, fault: Fault) -> list[Arrival]:
         """Return the file operations that follow a pause, up to the rank's next collective."""
         here = self.arrival_of(fault)
-        later = (
-            arrival
-            for arrival in self.arrivals
-            if here and arrival.rank_key == here.rank_key and arrival.t > here.t
-        )
-        return [
-            arrival
-            for arrival in itertools.takewhile(lambda a: a.at not in _SYNCHRONIZING, later)
-            if path_of(arrival.at)
-        ]
+        if not here:
+            return []
+        later = (other for other in self.arrivals if other.rank_key == here.rank_key and other.t > here.t)
+        unsynchronized = itertools.takewhile(lambda arrival: arrival.at not in _SYNCHRONIZING, later)
+        return [arrival for arrival in unsynchronized if path_of(arrival.at)]
 
     def arrival_of(self, fault: Fault) -> Arrival | None:
         """Return the arrival of the survey at which a fault fires."""
-        for arrival in self.arrivals:
-            rank, _, attempt = arrival.rank_key
-            if ((rank,), attempt, arrival.at, arrival.nth) == (
-                fault.rank,
-                fault.attempt or 1,
-                fault.at,
-                fault.nth,
-            ):
-                return arrival
-        return None
+        return next((arrival for arrival in self.arrivals if arrival.is_aimed_at_by(fault)), None)
 
     def _find_longest_s(self, arrival: Arrival) -> float:
         """Return the longest pause at this arrival that stays below the timeout of the rank's group."""
@@ -223,6 +201,10 @@ class Pauses:
         if arrival.at in _SYNCHRONIZING:
             return 7 if is_before else _AFTER_COLLECTIVES
         return 6 if is_before else 7
+
+
+def _after(points: set[str], injections: list[Injection]) -> list[Injection]:
+    return [hold for hold in injections if hold.when == "after" and hold.arrival.at in points]
 
 
 def _arrivals_of_test(survey: PytestRun) -> list[Arrival]:

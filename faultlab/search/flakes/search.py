@@ -37,7 +37,7 @@ _NOT_REPEATABLE = "it passed at first and then failed in every run, so it may le
 
 
 def pytest_run(run: Run) -> PytestRun:
-    assert isinstance(run, PytestRun), "all runs of a PytestJob are"
+    assert isinstance(run, PytestRun), "a PytestJob makes no other kind of run"
     return run
 
 
@@ -129,9 +129,7 @@ class FlakePlanner(Planner):
         done = set[str]()
         for for_close_race in (False, True):
             for schedule in self.pauses.systematic(for_close_race=for_close_race):
-                by_chance = self.job.failure or not all(
-                    suspect.rate.always_failed for suspect in self.suspects
-                )
+                by_chance = self.job.failure or not all(bug.rate.always_failed for bug in self.suspects)
                 if by_chance and not for_close_race:
                     break
                 if (key := schedule[0].describe()) not in done:
@@ -203,9 +201,8 @@ class FlakePlanner(Planner):
                 suspect.cold, suspect.experiment = True, experiment
                 return True
             if any(firing.ended_by == "duration" for firing in run.launch.firings):
-                experiment = Experiment.of(
-                    *(self.pauses.longer(f, _COLD_SLOWNESS) for f in experiment.faults)
-                )
+                longer = (self.pauses.longer(fault, _COLD_SLOWNESS) for fault in experiment.faults)
+                experiment = Experiment.of(*longer)
         suspect.cold = False
         return False
 
