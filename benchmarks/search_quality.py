@@ -79,7 +79,7 @@ def needless_faults(search: Search) -> int:
     """Shrink what a hunt has found. A fault is needless if the failure shows in two runs without it."""
     bug = search.bugs[0]
     search.on_progress = lambda *_: None
-    search._shrunk(bug)
+    search._shrink(bug)
 
     def shows(experiment: Experiment) -> bool:
         return any(found.signature == bug.symptom.signature for found in search.job.run(experiment).findings)

@@ -13,7 +13,7 @@ def shrunk(case, *faults):
     Examples(case.out, case.scenario.name).save(Experiment.of(*faults))
     search = hunted(case, "kill,delay", "collective", runs=1)
     (bug,) = search.bugs
-    search._shrunk(bug)
+    search._shrink(bug)
     return bug.experiment
 
 
