@@ -61,11 +61,21 @@ def connect(path: str, connection: socket.socket | None = None) -> Wire:
     connection = connection or socket.socket(socket.AF_UNIX)
     try:
         connection.settimeout(None)  # The program may have set a default timeout.
-        _with_short_path(path, connection.connect)
+        # If a signal interrupts `connect`, Python reports success although a Unix socket is not connected.
+        while not _is_connected(connection):
+            _with_short_path(path, connection.connect)
     except BaseException:
         connection.close()
         raise
     return Wire(connection)
+
+
+def _is_connected(connection: socket.socket) -> bool:
+    try:
+        connection.getpeername()
+    except OSError:
+        return False
+    return True
 
 
 def _with_short_path(path: str, use: Callable[[str], None]) -> None:
