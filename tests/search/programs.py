@@ -62,10 +62,11 @@ def broken():
 
 
 def every_other_run(rank):
-    """Fails in two ways by turns, and passes in between. It counts its runs in its working folder."""
+    """Fails in two ways by turns, and passes in between. It counts its runs in files."""
     if rank == 0:
-        number = len(os.listdir())
-        Path(str(number)).touch()
+        folder = os.environ.get("STATE", ".")
+        number = len(os.listdir(folder))
+        Path(folder, str(number)).touch()
         if number % 4 == 1:
             raise KeyError(f"run {number}")
         if number % 8 == 3:

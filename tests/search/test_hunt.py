@@ -8,10 +8,10 @@ from faultlab.search.hunt import Schedules
 from tests.search.searching import case_of, hunted
 
 
-def shrunk(case, *faults):
+def shrunk(case, *faults, at="collective"):
     """Have a hunt find these faults in its example database, and return what it shrinks them to."""
     Examples(case.out, case.scenario.name).save(Experiment.of(*faults))
-    search = hunted(case, "kill,delay", "collective", runs=1)
+    search = hunted(case, "kill,delay", at, runs=1)
     (bug,) = search.bugs
     search._shrink(bug)
     return bug.experiment
@@ -41,6 +41,16 @@ def test_it_does_not_shrink_to_a_world_size_that_the_program_is_not_written_for(
     case = case_of("counts_ranks", tmp_path, ranks=3, expect={"values": {"result": {"equals": 3}}})
     experiment = shrunk(case, Fault(do="kill", rank=1, at="all_reduce"))
     assert (len(experiment.faults), experiment.ranks) == (1, None)
+
+
+@pytest.mark.slow
+def test_it_allows_for_a_failure_that_comes_only_sometimes(tmp_path):
+    """The fault-free run is the first, so the run with the delay is one that fails."""
+    (work := tmp_path / "work").mkdir()
+    case = case_of(
+        "every_other_run", tmp_path / "out", env={"STATE": str(work)}, sandbox={"write": [str(work)]}
+    )
+    assert shrunk(case, Fault(do="delay", rank=0, at="start", duration=0.01), at="start").faults == ()
 
 
 @pytest.mark.slow

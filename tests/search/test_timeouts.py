@@ -17,7 +17,7 @@ dist.destroy_process_group()
 """
 
 
-@pytest.fixture(params=["virtual clock", pytest.param("real clock", marks=pytest.mark.slow)])
+@pytest.fixture(autouse=True, params=["virtual clock", pytest.param("real clock", marks=pytest.mark.slow)])
 def _either_clock(request, monkeypatch):
     if request.param == "real clock":
         monkeypatch.setattr(machine, "no_virtual_clock", lambda: "there is no library")
@@ -37,7 +37,6 @@ def replayed(sweep):
     return Case(load(failure.reproducer)[0], out=sweep.folder).run()
 
 
-@pytest.mark.usefixtures("_either_clock")
 def test_a_wait_with_the_default_timeout_is_a_hang_and_the_reproducer_shows_it(tmp_path):
     sweep = swept(script(tmp_path, SUBGROUP.format("")), "hang", "all_reduce", share=(0, 4))
     assert checks_of(sweep) == ["hang"]
@@ -46,9 +45,8 @@ def test_a_wait_with_the_default_timeout_is_a_hang_and_the_reproducer_shows_it(t
     assert (run.scenario.comm_timeout, run.findings[0].check) == (None, "hang")
 
 
-@pytest.mark.usefixtures("_either_clock")
 @pytest.mark.parametrize(
-    ("arguments", "keys"), [("timeout=timedelta(seconds=3)", {}), ("", {"comm_timeout": 2})]
+    ("arguments", "keys"), [("timeout=timedelta(seconds=20)", {}), ("", {"comm_timeout": 2})]
 )
 def test_a_timeout_within_the_time_limit_passes(tmp_path, arguments, keys):
     sweep = swept(script(tmp_path, SUBGROUP.format(arguments), **keys), "hang", "all_reduce", share=(0, 4))
