@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from faultlab.history.model import Call, Process
+from faultlab.protocol.events import Site
 
+Severity = Literal["failure", "warning"]
 ValueProblem = Literal["missing", "unequal", "too_low", "too_high"]
 
 
@@ -17,6 +19,10 @@ class Finding:
     check: str
     launch: int  # from 1
     message: str  # one sentence, cause first
+    code: str = ""  # the public name of this kind of finding, such as "torn-checkpoint"
+    severity: Severity = "failure"
+    site: Site | None = None  # the line to change, if the evidence shows one
+    library: Site | None = None  # the line of a library, such as Trainer, that `site` had called
     ranks: tuple[int, ...] = ()  # the ranks that it affected
     culprits: tuple[int, ...] = ()  # the ranks that caused it
     t: float = 0.0  # when the failure began, in seconds since the start of the launch
@@ -67,6 +73,7 @@ class Judgement:
     untested: tuple[Untested, ...] = ()  # why the run is invalid
     notes: tuple[str, ...] = ()
     recovery: ResumeCost | None = None
+    warnings: tuple[Finding, ...] = ()  # These do not change the verdict.
     needs_real_gpus: bool = False  # `untested` names what could not be simulated, and the run is skipped
 
     @property

@@ -26,6 +26,7 @@ RELAUNCH_SKIPPED = Untested("relaunch-skipped", "`resumes` was not tested: the r
 NOTHING_TO_RESUME = Untested(
     "nothing-to-resume", "`resumes` was not tested: the job finished without a restart"
 )
+CHECK_STEPS_FIRST = "Compare the loaded step count with the total before the first step, and not after it."
 # These keep the details of a finding short enough to read.
 _MOST_DIFFERENCES = 2
 _MOST_FILES = 8
@@ -138,6 +139,15 @@ def blame_fault(facts: LaunchFacts, harm: Firing | None) -> tuple[list[Process],
     """Return the processes that a fault hit, and a clause about it with which to begin a message."""
     victims = facts.all_targets(harm) if harm else []
     return victims, f"{fault_activity(facts, harm, victims[0]).of(victims)}; " if harm and victims else ""
+
+
+def how_it_resumed(training: Training) -> str:
+    attempt = training.attempts[-1]
+    if not training.has_loop:
+        return f"{attempt.name} finished"
+    if attempt.resumed_from:
+        return f"{attempt.name} resumed after step {attempt.steps_inherited}"
+    return f"{attempt.name} started over"
 
 
 def first_difference(comparison: Comparison) -> str:

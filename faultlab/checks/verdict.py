@@ -41,6 +41,7 @@ def judge(scenario: Scenario, history: History) -> Judgement:
     """Judge a recorded run. Each launch is judged on its own, and the worst verdict wins."""
     planned = scenario.launches()
     findings: list[Finding] = []
+    warnings: list[Finding] = []
     all_facts: list[LaunchFacts] = []
     untested = [_CUT_OFF] if history.cut_off else []
     untested += [Untested("untestable-scenario", message) for message in reasons_invalid(scenario)]
@@ -51,7 +52,8 @@ def judge(scenario: Scenario, history: History) -> Judgement:
         if all(firing.index < len(plan.faults) for firing in launch.firings):
             all_facts.append(LaunchFacts(plan, launch, history.baselines, tuple(all_facts)))
             results = list(_results(all_facts[-1]))
-        found = [result for result in results if isinstance(result, Finding)]
+        found = [r for r in results if isinstance(r, Finding) and r.severity == "failure"]
+        warnings += [r for r in results if isinstance(r, Finding) and r.severity == "warning"]
         findings += _causes_first([replace(f, hint=final_hint(all_facts[-1], f)) for f in found])
         untested += [Untested(r.code, prefix + r.message) for r in results if isinstance(r, Untested)]
         notes += [result.text for result in results if isinstance(result, Note)]
@@ -70,6 +72,7 @@ def judge(scenario: Scenario, history: History) -> Judgement:
         tuple(dict.fromkeys(untested)),
         tuple(dict.fromkeys(notes)),
         resume_cost(all_facts[-1]) if all_facts else None,
+        tuple(warnings),
     )
 
 

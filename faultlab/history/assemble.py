@@ -38,6 +38,7 @@ _PROGRAM_EVENTS = frozenset(
         events.WatchOver, events.Awaited, events.Unseen, events.Handler, events.Handled, events.LeftOut,
         events.Issued, events.Abort, events.Value, events.Uncaught, events.ThreadError, events.FileFailed,
         events.FileClosed, events.FileContent, events.Parameters, events.Weights, events.Generators,
+        events.Snapshot, events.Restore,
     )
 )  # fmt: skip
 _LONGEST_STACKS_BYTES = 1 << 20  # bounds the memory for a process with very many threads
@@ -428,6 +429,12 @@ class Assembler:
 
     def _on_generators(self, event: events.Generators, t: float) -> None:
         self._process(event).state.generators = event["states"]
+
+    def _on_snapshot(self, event: Event, t: float) -> None:
+        self._process(event).state.snapshots.append(_decode(events.Snapshot, event, t=t))
+
+    def _on_restore(self, event: Event, t: float) -> None:
+        self._process(event).state.restores.append(_decode(events.Restore, event, t=t))
 
     # Faults
 

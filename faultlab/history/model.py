@@ -60,6 +60,8 @@ class State:
     weights: list[Weights] = field(default_factory=list)
     contents: dict[Call, events.FileContent] = field(default_factory=dict)  # by the `write:` call
     generators: dict[str, str] = field(default_factory=dict)  # digests of the random generators at exit
+    snapshots: list[events.Snapshot] = field(default_factory=list)
+    restores: list[events.Restore] = field(default_factory=list)
 
 
 @dataclass(eq=False, kw_only=True)

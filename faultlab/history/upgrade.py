@@ -13,12 +13,16 @@ from faultlab.history.assemble import Assembler, shared
 from faultlab.history.model import Form, Launch, Process, Wait
 from faultlab.protocol import events
 
+_EPSILON_OF_SUMS = 1e-8
+
 
 class UpgradingAssembler(Assembler):
-    """Also accepts `block` events, and ranks that have no `rank_identity`.
+    """Also accepts `block` events, ranks that have no `rank_identity`, and steps that have no `gradients`.
 
     A `block` event is a call and its wait in one, which share a number. The timeouts of the wait are in the
     `form` event, and the `key` of a store call is in the `block` event.
+
+    A step's `gradient` is a sum with mixed signs and the sum of the magnitudes. Those two serve as a sketch.
     """
 
     def __init__(self, first: events.Launch, folder: Path | None) -> None:
@@ -36,6 +40,11 @@ class UpgradingAssembler(Assembler):
         super()._on_form(event, t)
         if "timeout" in event:
             self._timeouts[event["p"], event["n"]] = shared(event["timeout"], event.get("asked"))
+
+    def _on_weights(self, event: Any, t: float) -> None:
+        if "gradient" in (step := event.get("step") or {}):
+            step |= {"gradients": step.pop("gradient")[::-1], "epsilon": _EPSILON_OF_SUMS}
+        super()._on_weights(event, t)
 
     def _on_block(self, event: Any, t: float) -> None:
         if self._launch.stuck:

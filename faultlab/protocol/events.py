@@ -15,7 +15,7 @@ import json
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass, field, is_dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict
 
 if TYPE_CHECKING:
@@ -130,6 +130,7 @@ class Leaving(Record):
     how: How
     alive: Census  # In the file, its fields lie directly in the event.
     via: str | None = None  # "os._exit(3)"
+    code: int | None = None  # the status with which the program asked to exit, if that is known
     site: Site | None = None
     remained: Sequence[str] = ()  # what an "injected" or "teardown" clean-up failed to delete
 
@@ -184,10 +185,30 @@ class FileContent(Record):
     tensors: dict[str, str]  # name -> "float32[4, 2] DIGEST"
     numbers: dict[str, str]
     non_finite: dict[str, NonFinite]
+    sketches: dict[str, Sequence[float]] = field(default_factory=dict)  # see training/sizes.py
+    unreadable: Sequence[str] = ()  # the entries that faultlab cannot interpret, and so cannot compare
+    cast: Site | None = None  # the line that cast tensors of this file to fewer bits
 
     def shape_of(self, name: str) -> str:
         """Return a tensor's dtype and shape, or an empty string if the file has no such tensor."""
         return self.tensors.get(name, "").rpartition(" ")[0]
+
+
+@dataclass(eq=False, kw_only=True, slots=True)
+class Snapshot(Record):
+    """The variables of a rank as it enters an optimizer step. See `protocol/variables.py`."""
+
+    changed: dict[str, Any]  # by name: those that are new since the rank's previous snapshot, or differ
+    gone: Sequence[str] = ()
+
+
+@dataclass(eq=False, kw_only=True, slots=True)
+class Restore(Record):
+    """A call that puts state back, such as `load_state_dict` or `torch.set_rng_state`."""
+
+    what: str  # the kind of state, in the terms of `protocol/variables.py`
+    site: Site | None = None
+    library: Site | None = None
 
 
 @dataclass(eq=False, kw_only=True)
@@ -294,7 +315,8 @@ class Samples(TypedDict):
     weights: tuple[str, str]  # before the step, and after it
     optimizer: tuple[str, str]
     rates: str
-    gradient: Sequence[float]  # a sum with mixed signs, and the sum of magnitudes; empty if not finite
+    gradients: Sequence[float]  # a sketch (see training/sizes.py); empty if they are not finite
+    epsilon: float  # the relative rounding error of the gradients' dtype
     batch: str
     generators: dict[str, str]
 

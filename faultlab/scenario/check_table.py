@@ -22,7 +22,7 @@ TABLE = (
     Check("divergence", ("replicas_agree",), module="weights", on_request=True),
     Check("finite", ("finite",), module="weights", on_request=True),
     Check("resume", ("resumes",), module="resume", on_request=True),
-    Check("completion", ("complete_on_success",), module="resume", on_request=True),
+    Check("completion", ("complete_on_success",), on_request=True),
     Check("cleanup", ("cleanup",), module="leftovers"),
     Check("leak", ("store_removed",), module="leftovers"),
     Check("dump", module="leftovers", on_request=True),

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from faultlab import checks
-from faultlab.findings import Finding, Untested
+from faultlab.findings import Finding, Severity, Untested
 from faultlab.history.model import Process
 from faultlab.runner.result import Run, Verdict
 from faultlab.scenario import Fault, KnownBug, Scenario
@@ -31,7 +31,6 @@ RUNS_FOR_A_RATE = 10
 _ENOUGH_SLOW_RUNS = ((5, 6.0), (3, 60.0))
 _Z = 1.959964  # 95% of a normal distribution lies within this many standard deviations.
 
-Severity = Literal["failure", "warning"]
 ExpectKeys = Mapping[str, Any]  # The keys and values of a scenario's `expect`.
 
 
@@ -142,6 +141,7 @@ class Symptom:
     # If there is no finding, these two say which processes caused the symptom, and at which line.
     culprits: tuple[Process, ...] = ()
     site: str = ""
+    code: str = ""  # This is the public name of the kind of symptom, if it is not that of the first finding.
 
     @classmethod
     def of(cls, *findings: Finding, severity: Severity = "failure", hint: str | None = None) -> Symptom:

@@ -19,6 +19,7 @@ from faultlab.protocol.events import Samples
 from faultlab.training.files import File
 from faultlab.training.model import RankKey, Training
 from faultlab.training.saves import is_numbered, pattern_of, role_of
+from faultlab.training.sizes import relative_distance
 from faultlab.training.steps import Step
 from faultlab.wording import counted, listed
 
@@ -173,12 +174,11 @@ def is_rounding(training: Training, fault_free: Sequence[Training]) -> bool:
     if not (departure and any(0 < departure.step - turn <= 2 for turn in resumes)):
         return False
     ours, theirs = (run.progress[departure.rank][departure.step - 1] for run in (training, fault_free[0]))
-    gradients = [step.samples["gradient"] if step.samples else () for step in (ours, theirs)]
+    gradients = [step.samples["gradients"] if step.samples else () for step in (ours, theirs)]
     if not (ours.weights and all(gradients)):
         return False
-    (found, _), (wanted, magnitude) = gradients
     is_large_group = any(group and group.size > 2 for group in ours.weights.parameters.groups)
-    is_close = magnitude > 0 and abs(found - wanted) <= _ROUNDING * magnitude
+    is_close = relative_distance(*gradients) <= _ROUNDING
     return is_large_group and is_close and not unrestored(training, fault_free)
 
 

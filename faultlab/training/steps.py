@@ -123,7 +123,7 @@ def count_warm_up_steps(taken: Sequence[Step], earlier: Sequence[Step], *, had_f
             return index
         latest[parameters] = after
     is_idle = all(
-        (samples["gradient"] and not samples["gradient"][1]) or samples["weights"] == original["weights"]
+        (samples["gradients"] and not samples["gradients"][0]) or samples["weights"] == original["weights"]
         for (_, samples), original in zip(first, earlier_samples, strict=False)
     )
     is_brief = len(taken) <= _MOST_WARM_UP_STEPS and len(taken) < len(earlier)

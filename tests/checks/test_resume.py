@@ -171,7 +171,7 @@ def test_what_could_not_be_compared_is_not_passed():
 )
 def test_with_three_ranks_only_rounding_is_excused(gradient, seen, verdict):
     fault_free, resumed = [TrainingStory(ranks=3).train(), TrainingStory(ranks=3).train()], relaunch(ranks=3)
-    resumed.step(3, weights="xxx", between=["2", "x"], gradient=[gradient, 2])
+    resumed.step(3, weights="xxx", between=["2", "x"], gradients=[2, gradient])
     resumed.step(4, weights="yyy", between=["x", "y"])
     resumed.save(4, weight="y")
     for story in (*fault_free, resumed):

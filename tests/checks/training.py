@@ -33,7 +33,12 @@ class TrainingStory(Story):
     def step(self, step, *, weights=None, non_finite=None, **samples):
         """Take a step. `weights` has a word for each rank, and `samples` replace the usual ones."""
         before, after = f"{self.seed}{step - 1}", f"{self.seed}{step}"
-        usual = {"weights": [before, after], "optimizer": [before, after], "gradient": [1, 2]}
+        usual = {
+            "weights": [before, after],
+            "optimizer": [before, after],
+            "gradients": [2, 1],
+            "epsilon": 1e-7,
+        }
         usual |= {"rates": "0.1", "batch": after, "generators": {"torch": after}}
         usual |= {"weights": samples.pop("between", usual["weights"])} | samples
         self.collective(native=True)

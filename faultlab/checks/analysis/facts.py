@@ -17,7 +17,7 @@ from math import inf
 from operator import attrgetter
 
 from faultlab.checks.analysis.order import Order
-from faultlab.findings import Finding, Note, Untested
+from faultlab.findings import Finding, Note, Severity, Untested
 from faultlab.grouping import by_key
 from faultlab.history.model import Call, Firing, History, Launch, Process, Wait
 from faultlab.protocol.events import Site
@@ -226,6 +226,9 @@ class LaunchFacts:
         message: str,
         *,
         kind: str,
+        code: str = "",
+        severity: Severity = "failure",
+        blame: tuple[Site | None, Site | None] = (None, None),
         t: float | None = None,
         processes: Iterable[Process] = (),
         culprits: Iterable[Process] = (),
@@ -240,13 +243,17 @@ class LaunchFacts:
 
         `check`, `op`, `site` and `kind` make up its signature, so they must not vary between runs of the same
         failure. Set `may_follow` if an earlier finding could explain this one; `judge` decides whether any
-        does.
+        does. `blame` is the line to change, and the line of a library that this one had called.
         """
         processes, culprits = _in_order(processes), _in_order(culprits)
         return Finding(
             check=check,
             launch=self.launch.number,
             message=message,
+            code=code or check,
+            severity=severity,
+            site=blame[0],
+            library=blame[1],
             ranks=_numbers(processes),
             culprits=_numbers(culprits),
             t=self.launch.end if t is None else t,

@@ -28,13 +28,12 @@ from faultlab.observe import tap
 from faultlab.observe.observer import Observer
 from faultlab.protocol import events
 from faultlab.training.recording import digests
+from faultlab.training.recording.sketches import Sketcher
 
 # These keep the cost of sampling a step independent of the size of the model.
 _SAMPLED_TENSORS = 8
 _SAMPLED_ELEMENTS = 256
 _UNREADABLE = digests.Digest(events.UNREADABLE_DIGEST, None)
-# Fixed, irregular signs keep gradients that always add up to 0, as after a softmax, from hiding a change.
-_SIGNS = numpy.sign(numpy.sin(numpy.arange(1, _SAMPLED_ELEMENTS + 1) ** 2))
 _NO_SAMPLE = numpy.zeros(0)
 
 _Sample = Callable[[], "numpy.ndarray[Any, Any]"]
@@ -201,7 +200,8 @@ def _step(observer: Observer, optimizer: torch.optim.Optimizer, step: Callable[[
             weights=(before[0](), after[0]()),
             optimizer=(before[1](), after[1]()),
             rates=", ".join(f"{float(first):.12g}" for rate in rates for first in rate()[:1]),
-            gradient=_sums([gradient() for gradient in gradients]),
+            gradients=_sketch([gradient() for gradient in gradients]),
+            epsilon=max((torch.finfo(p.dtype).eps for p in sampled if p.is_floating_point()), default=0.0),
             batch="".join(text() for text in batch),
             generators=generators,
         )
@@ -210,14 +210,11 @@ def _step(observer: Observer, optimizer: torch.optim.Optimizer, step: Callable[[
     return result
 
 
-def _sums(gradients: list[numpy.ndarray[Any, Any]]) -> list[float]:
-    """Return a sum with mixed signs and the sum of the magnitudes, or nothing if they are not finite."""
-    with numpy.errstate(all="ignore"):
-        sums = [
-            sum(float(g @ _SIGNS[: g.size]) for g in gradients),
-            sum(float(abs(g).sum()) for g in gradients),
-        ]
-    return sums if numpy.isfinite(sums).all() else []
+def _sketch(samples: list[numpy.ndarray[Any, Any]]) -> list[float]:
+    """Return a sketch of the samples together, or nothing if they are not finite."""
+    values, sketcher = numpy.concatenate([_NO_SAMPLE, *samples]), Sketcher()
+    sketcher.add(values)
+    return sketcher.sketch() if numpy.isfinite(values).all() else []
 
 
 def _record_weights(
