@@ -56,6 +56,12 @@ class Note(NamedTuple):
     text: str
 
 
+class Checked(NamedTuple):
+    """Something that a check really compared, in a few words for the list after PASSED."""
+
+    text: str
+
+
 class ResumeCost(NamedTuple):
     """What a relaunch or restart cost. A field is None if the history does not show it."""
 
@@ -75,6 +81,7 @@ class Judgement:
     recovery: ResumeCost | None = None
     warnings: tuple[Finding, ...] = ()  # These do not change the verdict.
     needs_real_gpus: bool = False  # `untested` names what could not be simulated, and the run is skipped
+    checked: tuple[str, ...] = ()  # what the checks really compared
 
     @property
     def reasons(self) -> tuple[str, ...]:

@@ -17,7 +17,7 @@ from faultlab.checks.analysis import gpus
 from faultlab.checks.analysis.facts import LaunchFacts, Results
 from faultlab.checks.final_state import RELAUNCH_SKIPPED, resume_cost
 from faultlab.checks.hints import final_hint
-from faultlab.findings import Finding, Judgement, Note, Untested
+from faultlab.findings import Checked, Finding, Judgement, Note, Untested
 from faultlab.history.model import History, Process
 from faultlab.scenario import KnownBug, Scenario
 from faultlab.scenario.check_table import TABLE, Check
@@ -46,9 +46,10 @@ def judge(scenario: Scenario, history: History) -> Judgement:
     untested = [_CUT_OFF] if history.cut_off else []
     untested += [Untested("untestable-scenario", message) for message in reasons_invalid(scenario)]
     notes = [gpus.SIMULATED] if scenario.gpus else []
+    checked: list[str] = []
     for plan, launch in zip(planned, history.launches, strict=False):
         prefix = f"launch {launch.number}: " if scenario.then or len(history.launches) > 1 else ""
-        results: list[Finding | Untested | Note] = [_WRONG_SCENARIO]
+        results: list[Checked | Finding | Untested | Note] = [_WRONG_SCENARIO]
         if all(firing.index < len(plan.faults) for firing in launch.firings):
             all_facts.append(LaunchFacts(plan, launch, history.baselines, tuple(all_facts)))
             results = list(_results(all_facts[-1]))
@@ -57,6 +58,7 @@ def judge(scenario: Scenario, history: History) -> Judgement:
         findings += _causes_first([replace(f, hint=final_hint(all_facts[-1], f)) for f in found])
         untested += [Untested(r.code, prefix + r.message) for r in results if isinstance(r, Untested)]
         notes += [result.text for result in results if isinstance(result, Note)]
+        checked += [result.text for result in results if isinstance(result, Checked)]
     if all_facts and all_facts[-1].expect.resumes and len(all_facts) == len(history.launches):
         if final_state.needs_relaunch(all_facts[-1]):
             untested.append(RELAUNCH_SKIPPED)
@@ -73,6 +75,7 @@ def judge(scenario: Scenario, history: History) -> Judgement:
         tuple(dict.fromkeys(notes)),
         resume_cost(all_facts[-1]) if all_facts else None,
         tuple(warnings),
+        checked=tuple(dict.fromkeys(checked)),
     )
 
 

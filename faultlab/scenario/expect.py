@@ -139,6 +139,10 @@ class Expect(Model):
         """Whether the ranks must record digests of their weights and of the files that they write."""
         return self.compares_final_state or self.replicas_agree or self.finite
 
+    def asks_for(self, key: str) -> bool:
+        """Return whether the scenario itself set this key to true, so that it does not rest on a default."""
+        return key in self.model_fields_set and bool(getattr(self, key))
+
     def of_relaunch(self) -> "Expect":
         """Return the expectations for the launch that `resumes` adds."""
         keys = {key: value for key, value in self.given_keys().items() if key in _KEYS_OF_RELAUNCH}

@@ -17,14 +17,14 @@ from math import inf
 from operator import attrgetter
 
 from faultlab.checks.analysis.order import Order
-from faultlab.findings import Finding, Note, Severity, Untested
+from faultlab.findings import Checked, Finding, Note, Severity, Untested
 from faultlab.grouping import by_key
 from faultlab.history.model import Call, Firing, History, Launch, Process, Wait
 from faultlab.protocol.events import Site
 from faultlab.scenario import Fault, RankExpect, Scenario
 from faultlab.wording import measured
 
-Results = Iterator[Finding | Note | Untested]
+Results = Iterator[Checked | Finding | Note | Untested]
 
 _MOST_CALLS = 256  # A finding cites no more calls than this, because reports draw every call that is cited.
 _NO_EXPECTATION = RankExpect.model_construct()
