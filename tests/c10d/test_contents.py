@@ -11,7 +11,8 @@ import numpy
 import pytest
 import torch
 
-from faultlab.training.recording import contents, digests
+from faultlab.training import sizes
+from faultlab.training.recording import contents, digests, sketches
 
 
 def torch_state(changed=0.0):
@@ -69,6 +70,7 @@ def test_tensors_decide_and_bytes_do_not(tmp_path, write):
     assert first == again
     assert (first.format, first.non_finite) == ("tensors", {})
     assert digests.of_array(numpy.arange(12, dtype="f4"), "float32").text in " ".join(first.tensors.values())
+    assert sketches.of_tensor(torch.arange(12.0)) in first.sketches.values()
     changed = content_of(tmp_path, write, torch_state(float("nan")))
     assert all(changed.tensors[name] != text for name, text in first.tensors.items())
     assert set(changed.non_finite.values()) == {"NaN"}
@@ -135,3 +137,25 @@ def test_a_binary_file_has_the_same_digest_with_holes_as_with_zeros(tmp_path):
 
     assert digest(1 << 20) == digest(1 << 20, dense=True)
     assert len({digest(1 << 20), digest(2 << 20), digest(1 << 20, size=5 << 20)}) == 3
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.float8_e4m3fn, torch.float16, torch.bfloat16, torch.float32, torch.float64]
+)
+def test_a_saved_tensor_has_the_sketch_of_the_live_one(tmp_path, dtype):
+    exact = torch.randn(601, 500, generator=torch.Generator().manual_seed(0))
+    live = {"dense": exact.to(dtype), "view": exact.to(dtype).t(), "whole numbers": torch.arange(3)}
+    found = content_of(tmp_path, torch.save, live).sketches
+    assert found == {name: sketches.of_tensor(live[name]) for name in ("dense", "view")}
+    assert sizes.relative_distance(found["dense"], sketches.of_tensor(exact)) < max(
+        torch.finfo(dtype).eps, 1e-6
+    )
+    assert sizes.relative_distance(found["dense"], found["view"]) > 0.3
+
+
+def test_tiny_numbers_and_long_lists_have_sketches(tmp_path):
+    tiny = torch.full((100,), 1e-30)
+    found = content_of(tmp_path, torch.save, {"tiny": tiny, "list": tiny.tolist(), "ids": list(range(99))})
+    assert found.sketches.keys() == {"tiny", "list"}
+    assert found.sketches["tiny"] == found.sketches["list"]
+    assert found.sketches["tiny"][0] == pytest.approx(1e-29, rel=1e-6, abs=0)

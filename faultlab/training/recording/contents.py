@@ -30,7 +30,7 @@ import numpy
 
 from faultlab.protocol.events import Format, NonFinite
 from faultlab.system import linux
-from faultlab.training.recording import digests, pickles
+from faultlab.training.recording import digests, pickles, sketches
 from faultlab.training.recording.pickles import Inert
 
 _LARGEST_TEXT_BYTES = 1 << 18  # A log may be closed after every line, and is read each time.
@@ -64,6 +64,9 @@ _DTYPES = {  # torch's storage classes, and safetensors' names
     "F32": "float32",
     "F64": "float64",
     "I64": "int64",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "C64": "complex64",
 }
 
 
@@ -132,6 +135,7 @@ class Content:
     tensors: dict[str, str] = field(default_factory=dict)  # name -> "float32[4, 2] DIGEST"
     numbers: dict[str, str] = field(default_factory=dict)
     non_finite: dict[str, NonFinite] = field(default_factory=dict)  # only for tensors with several elements
+    sketches: dict[str, list[float]] = field(default_factory=dict)
 
 
 def of_path(path: str) -> Content | None:
@@ -273,8 +277,9 @@ class _Reader:
             if key != "__metadata__":
                 first, end = tensor["data_offsets"]
                 dtype = _DTYPES.get(tensor["dtype"], tensor["dtype"])
-                digest = digests.of_chunks(span.part(start + first, end - first).chunks(), dtype)
-                self._add_tensor(_join(name, key), dtype, tensor["shape"], digest)
+                self._add_tensor(
+                    _join(name, key), dtype, tensor["shape"], span.part(start + first, end - first).chunks()
+                )
 
     def _pickle(self, span: _Span, name: str) -> None:
         file = span.stream()
@@ -298,7 +303,7 @@ class _Reader:
             start += 8 + size
         if isinstance(value, tuple) and value[:1] == ("storage",):
             dtype = _dtype_of(value[1])
-            self._add_tensor(name, dtype, [value[4]], digests.of_chunks(storages[value[2]].chunks(), dtype))
+            self._add_tensor(name, dtype, [value[4]], storages[value[2]].chunks())
         else:
             self._with_storages(storages.__getitem__, value, name)
 
@@ -347,6 +352,10 @@ class _Reader:
             numbers = sorted(value) if isinstance(value, set | frozenset) else list(value)
             digest = digests.of_bytes(repr(numbers).encode())
             self._add(self.content.numbers, name, f"{len(value)} numbers with digest {digest}")
+            if name in self.content.numbers and any(isinstance(number, float) for number in numbers):
+                sketcher = sketches.Sketcher()
+                sketcher.add(numpy.array(numbers, numpy.float64))
+                self._add_sketch(name, sketcher)
         elif isinstance(value, list | tuple):
             for position, item in enumerate(value):
                 self._walk(item, _join(name, position))
@@ -393,12 +402,11 @@ class _Reader:
             length == 1 or stride == math.prod(shape[n + 1 :]) for n, (length, stride) in enumerate(axes)
         )
         if is_dense or not count:
-            digest = digests.of_chunks(span.chunks(), dtype)
+            self._add_tensor(name, dtype, shape, span.chunks())
         else:
             data = b"".join(span.chunks())
             array = numpy.ndarray(shape, f"V{size}", data, strides=[stride * size for stride in strides])
-            digest = digests.of_array(array, dtype)
-        self._add_tensor(name, dtype, shape, digest)
+            self._add_tensor(name, dtype, shape, digests.chunks_of(array))
 
     def _pickled_array(self, name: str, data: Any, dtype: Inert, shape: Any, *, is_fortran: bool) -> None:
         if isinstance(data, list):  # The array holds Python objects.
@@ -409,12 +417,26 @@ class _Reader:
     def _array(self, name: str, data: Any, dtype: Any, shape: Any, *, is_fortran: bool) -> None:
         if dtype.kind in "biufcV":
             array = numpy.frombuffer(data, dtype).reshape(shape, order="F" if is_fortran else "C")
-            self._add_tensor(name, dtype.name, shape, digests.of_array(array, dtype.name))
+            self._add_tensor(name, dtype.name, shape, digests.chunks_of(array))
 
-    def _add_tensor(self, name: str, dtype: str, shape: Sequence[int], digest: digests.Digest) -> None:
+    def _add_tensor(self, name: str, dtype: str, shape: Sequence[int], chunks: Iterable[Any]) -> None:
+        sketcher = sketches.Sketcher()
+
+        def sketched() -> Iterator[Any]:
+            for chunk in chunks:
+                sketcher.add(sketches.decoded(chunk, dtype))
+                yield chunk
+
+        digest = digests.of_chunks(sketched() if sketches.is_floating(dtype) else chunks, dtype)
         self._add(self.content.tensors, name, f"{dtype}{list(shape)} {digest.text}")
         if digest.non_finite and math.prod(shape) > 1:
             self.content.non_finite[name] = digest.non_finite
+        if sketches.is_floating(dtype) and name in self.content.tensors:
+            self._add_sketch(name, sketcher)
+
+    def _add_sketch(self, name: str, sketcher: sketches.Sketcher) -> None:
+        if sketch := sketcher.sketch():
+            self.content.sketches[name] = sketch
 
     def _add(self, entries: dict[str, str], name: str, text: str) -> None:
         if len(entries) >= _MOST_ENTRIES:

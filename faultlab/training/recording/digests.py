@@ -7,7 +7,7 @@ it is built for speed, and detects accidents rather than attacks.
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy
@@ -43,21 +43,20 @@ def of_bytes(data: Any) -> str:
 
 def of_tensor(tensor: torch.Tensor) -> Digest:
     """Return the digest of a tensor on the CPU."""
-    return of_array(_bytes_of(tensor), str(tensor.dtype).removeprefix("torch."))
+    return of_chunks(chunks_of(bytes_of(tensor)), dtype_of(tensor))
 
 
 def of_tensors(*tensors: torch.Tensor) -> str:
     """Return one digest for several tensors on the CPU, without looking for NaN or infinity."""
     digest = hashlib.sha256()
     for tensor in tensors:
-        _update(digest, _bytes_of(tensor), str(tensor.dtype))
+        _update(digest, bytes_of(tensor), str(tensor.dtype))
     return digest.hexdigest()
 
 
 def of_array(array: NDArray[Any], dtype: str) -> Digest:
     """Return the digest of an array. `dtype` names the elements' type, as `array` may hold only raw bytes."""
-    flat = numpy.ascontiguousarray(array).reshape(-1).view(numpy.uint8)
-    return of_chunks((flat[start : start + CHUNK_BYTES] for start in range(0, flat.size, CHUNK_BYTES)), dtype)
+    return of_chunks(chunks_of(array), dtype)
 
 
 def of_chunks(chunks: Iterable[Any], dtype: str) -> Digest:
@@ -72,7 +71,18 @@ def of_chunks(chunks: Iterable[Any], dtype: str) -> Digest:
     return Digest(digest.hexdigest()[:DIGEST_LENGTH], worst)
 
 
-def _bytes_of(tensor: torch.Tensor) -> NDArray[Any]:
+def chunks_of(array: NDArray[Any]) -> Iterator[NDArray[Any]]:
+    """Yield the bytes of an array's elements in logical order, in chunks of `CHUNK_BYTES`."""
+    flat = array.reshape(-1) if array.flags.c_contiguous else array.flat  # Only a chunk is ever copied.
+    count = max(1, CHUNK_BYTES // max(1, array.itemsize))
+    return (flat[start : start + count].view(numpy.uint8) for start in range(0, array.size, count))
+
+
+def dtype_of(tensor: torch.Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def bytes_of(tensor: torch.Tensor) -> NDArray[Any]:
     return tensor.detach().to_dense().contiguous().reshape(-1).view(torch.uint8).numpy()
 
 

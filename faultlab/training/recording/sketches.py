@@ -8,10 +8,14 @@ their dtype, so a tensor that was cast to 16 bits has nearly the sketch of its o
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import TYPE_CHECKING, Any
 
 import numpy
+import torch
+
+from faultlab.training.recording import digests
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -20,7 +24,16 @@ _PROJECTIONS = 4  # With four, an estimated distance is seldom off by more than 
 # A tensor is folded into rows. Each random vector is the outer product of one for the columns and one for the
 # rows, so it needs no memory, and a projection is a single pass over the data.
 _COLUMNS, _ROWS = 1024, 8191
+_SMALLEST_SQUARES = 1e-24  # Below this, the squares of float32 numbers are lost to underflow.
 _GOLDEN = (1 + math.sqrt(5)) / 2
+_NUMPY_TYPES = {
+    "float16": "f2",
+    "float32": "f4",
+    "float64": "f8",
+    "complex32": "f2",
+    "complex64": "f4",
+    "complex128": "f8",
+}
 
 
 def _irregular(rows: int, start: int) -> NDArray[Any]:
@@ -32,6 +45,47 @@ def _irregular(rows: int, start: int) -> NDArray[Any]:
 _BY_COLUMN = _irregular(_COLUMNS, 1)
 _BY_COLUMN_32 = _BY_COLUMN.astype(numpy.float32)
 _BY_ROW = numpy.sign(_irregular(_ROWS, 10_000))
+
+
+def of_tensor(tensor: torch.Tensor) -> list[float]:
+    """Return the sketch of a tensor on the CPU, which is empty unless it holds floating-point numbers.
+
+    The tensor has the same sketch in any file that it is saved to.
+    """
+    dtype, sketcher = digests.dtype_of(tensor), Sketcher()
+    if not is_floating(dtype):
+        return []
+    for chunk in digests.chunks_of(digests.bytes_of(tensor)):
+        sketcher.add(decoded(chunk, dtype))
+    return sketcher.sketch()
+
+
+def is_floating(dtype: str) -> bool:
+    """Return whether `decoded` can read numbers of this dtype."""
+    return (
+        dtype in _NUMPY_TYPES or dtype == "bfloat16" or (dtype.startswith("float8") and hasattr(torch, dtype))
+    )
+
+
+def decoded(data: Any, dtype: str) -> NDArray[Any]:
+    """Return the floating-point numbers in some bytes. A complex number counts as two real ones."""
+    if dtype == "bfloat16":
+        return numpy.left_shift(numpy.frombuffer(data, numpy.uint16), 16, dtype=numpy.uint32).view(
+            numpy.float32
+        )
+    if dtype.startswith("float8"):
+        return _float8_values(dtype).take(numpy.frombuffer(data, numpy.uint8))
+    values = numpy.frombuffer(data, _NUMPY_TYPES[dtype])
+    return values.astype(numpy.float32) if values.itemsize == 2 else values
+
+
+@functools.cache
+def _float8_values(dtype: str) -> NDArray[Any]:
+    return torch.from_numpy(numpy.arange(256, dtype=numpy.uint8)).view(getattr(torch, dtype)).float().numpy()
+
+
+def _fits_float32(values: NDArray[Any], squares: float) -> bool:
+    return _SMALLEST_SQUARES < squares < math.inf or not values.any()
 
 
 class Sketcher:
@@ -46,7 +100,7 @@ class Sketcher:
     def add(self, values: NDArray[Any]) -> None:
         """Add the next elements, from a flat array of real numbers. NaN and infinity count as 0."""
         with numpy.errstate(all="ignore"):
-            if values.dtype != numpy.float32 or not math.isfinite(squares := float(values @ values)):
+            if values.dtype != numpy.float32 or not _fits_float32(values, squares := float(values @ values)):
                 values = numpy.nan_to_num(values.astype(numpy.float64), posinf=0.0, neginf=0.0)
                 squares = float(values @ values)
             self._squares += squares
