@@ -28,6 +28,7 @@ from faultlab.wording import limit, source_text
 CHECK_OF = {key: check.name for check in TABLE for key in check.keys}  # This maps each key of `expect`.
 FATAL_CHECKS = ("outcome", "hang", "mismatch")
 
+_LOST_STATE_CODES = ("state-not-restored", "state-of-another-rank")
 _STILL_RUNNING = "still running"
 _LONGEST_DEADLINE_S = 360.0  # A loop that polls many times a second is assumed to have no longer deadline.
 
@@ -119,22 +120,28 @@ def false_success(profile: Profile, run: Run, hint: str) -> Iterator[Symptom]:
 
 
 def bad_resume(profile: Profile, run: Run) -> Iterator[Symptom]:
-    """Find a relaunch that went wrong. A job that never loads a checkpoint does not claim to resume."""
-    failed = [finding for finding in run.findings if finding.check == "resume"]
-    if failed and profile.resume_args and not _began_a_save(profile, faulty_launch(run)):
+    """Find all that went wrong in a relaunch. A job that loads no checkpoint does not claim to resume."""
+    found = [finding for finding in (*run.findings, *run.judgement.warnings) if finding.check == "resume"]
+    if found and profile.resume_args and not _began_a_save(profile, faulty_launch(run)):
         return  # Nobody tells a job to resume while there is no checkpoint.
-    if failed and (profile.resumes or Training(run.history.launches, profile.training).loads):
-        signature = _lost_state_signature(profile) if failed[0].is_lost_state else failed[0].signature
-        yield replace(Symptom.of(failed[0]), signature=signature)
+    if found and (profile.resumes or Training(run.history.launches, profile.training).loads):
+        yield from (_of_resume(profile, finding) for finding in found)
 
 
-def _lost_state_signature(profile: Profile) -> str:
-    """Return one signature for all lost state, as what differs first depends on the step of the kill.
+def _of_resume(profile: Profile, finding: Finding) -> Symptom:
+    """Return the symptom of one finding of `resume`.
 
     Replicas that differ with no fault cannot all be restored from one rank's weights, so that is the bug.
     """
-    diverged = (finding.signature for finding in findings(profile.run, "divergence"))
-    return next(diverged, "state not restored")
+    symptom = replace(Symptom.of(finding, severity=finding.severity), code=finding.code)
+    lacks_weights = finding.code in _LOST_STATE_CODES and finding.signature.endswith("weights")
+    diverged = next(iter(findings(profile.run, "divergence")), None)
+    if not (lacks_weights and diverged):
+        return symptom
+    message = f"with no fault, {diverged.message}; so {finding.message}"
+    return replace(
+        symptom, signature=diverged.signature, code=diverged.code, message=message, hint=diverged.hint
+    )
 
 
 def _began_a_save(profile: Profile, launch: Launch) -> bool:
@@ -165,17 +172,16 @@ def saved_after_fault(launch: Launch, training: Training) -> bool:
 
 
 def culprit(run: Run, symptom: Symptom) -> tuple[list[Process], str]:
-    """Return the processes that caused a symptom, and the line. For lost state, the line is the load."""
+    """Return the processes that caused a symptom, and the line to change. Each is empty if unknown."""
     if not symptom.findings:
         return list(symptom.culprits), symptom.site
     finding = symptom.findings[0]
     culprits = list(finding.culprit_processes)
+    if finding.site:
+        return culprits, source_text(finding.site, finding.library)
+    if finding.check == "resume":  # A job that resumes badly fails at its load, which is seldom the cause.
+        return culprits, ""
     calls = [call for call in finding.calls if call.process in culprits]
-    if finding.check == "resume":
-        firings = (firing for launch in run.history.launches for firing in launch.firings)
-        calls += [firing.call for firing in firings if firing.call and firing.process in culprits]
-        calls += [read.call for read in Training(run.history.launches).reads if read.file]
-        culprits = culprits or list(finding.processes)
     own_errors = [process.error for process in culprits if process.error and not process.error.origin]
     sources = (source for source in (*own_errors, *(calls or finding.calls)) if source.site)
     return culprits, next((source_text(source.site, source.library) for source in sources), "")

@@ -16,7 +16,7 @@ from faultlab.checks.analysis.facts import LaunchFacts
 from faultlab.checks.final_state import training_of
 from faultlab.history.model import Call, Firing, Process
 from faultlab.protocol.points import path_of
-from faultlab.training.causes import unfinished_save
+from faultlab.training.commits import unfinished_save
 from faultlab.training.files import File, Folder
 from faultlab.training.model import Training
 

@@ -74,9 +74,13 @@ def _as_failure_to_resume(facts: LaunchFacts, failure: Finding) -> Finding:
     else:
         signature = f"resume|{failure.signature}"
     effect = failure.message.removeprefix(f"{blamed.cause}; ") if blamed else failure.message
+    fault = facts.earlier[-1].latest_harm() if blamed else None
+    line = fault.call if fault else error
     return replace(
         failure,
         check="resume",
+        site=line.site if line else None,
+        library=line.library if line else None,
         message=f"{blamed.cause}; in the relaunch, {effect}" if blamed else f"the relaunch failed: {effect}",
         detail=(*read_lines(training_of(facts)), *failure.detail),
         hint=blamed.hint if blamed else failure.hint,
