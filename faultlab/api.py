@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from faultlab.history.folders import DEFAULT_OUT
 from faultlab.report.terminal.run_report import describe_case, publish_unless_repeated
-from faultlab.report.text import printable
+from faultlab.report.text import printable, warning_text
 from faultlab.runner.case import Case
 from faultlab.runner.programs import Function
 from faultlab.runner.result import Run
@@ -110,7 +110,7 @@ class Lab:
         tally = self._tally(case)
         tally.on_trial = functools.partial(publish_unless_repeated, tally)
         tally.run()
-        self._warn_once(map(Problem, case.warnings()))
+        self._warn_once(map(Problem, [*case.warnings(), *map(warning_text, tally.deciding.warnings)]))
         return tally
 
     def _raise_for(self, tally: Tally) -> None:

@@ -112,13 +112,13 @@ def test_pytest_options(pytestconfig):
 def test_what_a_run_tells(lab):
     run = lab.run(lambda: 1 / 0, ranks=1, check=False)
     promised = [
-        (run, "verdict findings reasons refusal ranks waits scenario seconds seed dir to_json"),
-        (run.findings[0], "check message ranks culprits launch hint"),
+        (run, "verdict findings warnings reasons refusal ranks waits scenario seconds seed dir to_json"),
+        (run.findings[0], "code severity site library check message ranks culprits launch hint"),
         (run.ranks[0], "rank exit signal error values output launcher attempt"),
         (run.ranks[0].error, "type message traceback"),
         (run.waits()[0], "op rank ended seconds error"),
     ]
     assert [name for thing, names in promised for name in names.split() if not hasattr(thing, name)] == []
     assert set(run.to_json()) == words(
-        "version scenario verdict seconds seed dir findings faults ranks reasons"
+        "version scenario verdict seconds seed dir findings warnings checked faults ranks reasons"
     )

@@ -23,7 +23,16 @@ from faultlab.audit.symptoms import culprit
 from faultlab.grouping import grouped
 from faultlab.report.excerpts import relevant_output, relevant_tracebacks
 from faultlab.report.html.page import link_from, render, write_files, write_whole
-from faultlab.report.text import HEADINGS, PAGE_FILE, details, one_line, printable, with_warnings
+from faultlab.report.text import (
+    HEADINGS,
+    PAGE_FILE,
+    code_of,
+    details,
+    one_line,
+    printable,
+    tag,
+    with_warnings,
+)
 from faultlab.runner.result import Run, finding_json
 from faultlab.search.experiments import Bug, Trial
 from faultlab.search.job import MOST_EXAMPLES
@@ -69,20 +78,37 @@ def reasons(audit: Audit) -> list[str]:
 
 
 def notes(audit: Audit) -> list[str]:
-    return with_warnings(audit.notes(), audit.warnings())
+    return with_warnings(_remarks(audit), audit.warnings())
+
+
+def _remarks(audit: Audit) -> list[str]:
+    """Return how the runs were made, and what the checks left out of the profile's runs and of the bugs'."""
+    profile = audit.job.learned
+    runs = [*(profile.runs.values() if profile else ()), *(bug.run for bug in audit.bugs)]
+    return list(dict.fromkeys([*audit.notes(), *(note for run in runs for note in run.judgement.notes)]))
+
+
+def label(bug: Bug) -> str:
+    return f"{tag(bug.symptom)} under {bug.planner}"
 
 
 def evidence(audit: Audit, bug: Bug) -> list[str]:
     """Return the lines below a bug's message."""
     findings = bug.symptom.findings
-    lines = list(details(findings[0]))[:_MOST_DETAILS] if findings else []
-    culprits, site = culprit(bug.run, bug.symptom)
-    if blamed := " at ".join(filter(None, [describe_ranks(culprits), site])):
-        lines.append(f"culprit: {blamed}")
+    culprits, _ = culprit(bug.run, bug.symptom)
+    lines = _line_to_change(bug)
+    lines += details(findings[0])[:_MOST_DETAILS] if findings else []
+    if culprits:
+        lines.append(f"culprit: {describe_ranks(culprits)}")
     if bug.planner != CLEAN:
         actions = " and ".join(fault.do for fault in bug.experiment.faults)
         lines.append(f"fault: {actions} {audit.window(bug)}")
     return lines
+
+
+def _line_to_change(bug: Bug) -> list[str]:
+    _, site = culprit(bug.run, bug.symptom)
+    return [f"line to change: {site}"] if site else []
 
 
 def reproduced(bug: Bug) -> tuple[int, int]:
@@ -101,6 +127,7 @@ def bug_json(audit: Audit, bug: Bug) -> dict[str, Any]:
     return {
         "scenario": audit.name,
         "question": bug.planner,
+        "code": code_of(bug.symptom),
         "severity": bug.symptom.severity,
         "message": bug.symptom.message,
         "remedy": bug.symptom.hint,
@@ -214,7 +241,7 @@ def markdown(audit: Audit) -> str:
             f"| {answer.question} | {status} | {_plain('; '.join([answer.detail, *answer.untested]))} |"
         )
     for bug in audit.bugs:
-        lines += ["", f"**{bug.planner}, {bug.symptom.severity}:** {_plain(bug.symptom.message)}", ""]
+        lines += ["", f"**{_plain(label(bug))}:** {_plain(bug.symptom.message)}", ""]
         lines += [f"- {_plain(line)}" for line in filter(None, [*evidence(audit, bug), bug.symptom.hint])]
         lines.append(f"- replay: {_plain(replay_command(bug))}")
     lines += [f"\n{_plain(note)}" for note in (*reasons(audit), *notes(audit))]
@@ -237,7 +264,7 @@ def describe_audit(audit: Audit, *, replay: str = "faultlab run") -> Text:
     answers = audit.answers()
     table = [line for n, answer in enumerate(answers) for line in _answer(answer, answers[:n])]
     footer = [Text(printable(reason), "yellow") for reason in reasons(audit)]
-    footer += [Text(one_line(note, _LONGEST_LINE), "dim") for note in audit.notes()]
+    footer += [Text(one_line(note, _LONGEST_LINE), "dim") for note in _remarks(audit)]
     if (page := audit.folder / AUDIT_PAGE).exists():
         footer.append(Text(f"page: {printable(short_path(page))}"))
     blocks = [[title], table, *(_bug(bug, audit, replay) for bug in audit.bugs), footer]
@@ -259,12 +286,10 @@ def _answer(answer: Answer, earlier: list[Answer]) -> list[Text]:
 
 
 def _bug(bug: Bug, audit: Audit, replay: str) -> list[Text]:
-    label = f"{bug.planner}: " if bug.is_failure else f"{bug.planner} (warning): "
-    lines = [
-        Text.assemble((label, "bold red" if bug.is_failure else "yellow"), printable(bug.symptom.message))
-    ]
-    if bug.is_failure:
-        lines += [Text(f"  {one_line(line, _LONGEST_LINE)}") for line in evidence(audit, bug)]
+    style = "bold red" if bug.is_failure else "yellow"
+    lines = [Text.assemble((f"{label(bug)}: ", style), printable(bug.symptom.message))]
+    shown = evidence(audit, bug) if bug.is_failure else _line_to_change(bug)
+    lines += [Text(f"  {one_line(line, _LONGEST_LINE)}") for line in shown]
     if bug.planner == CLEAN and audit.job.blocker:
         lines += _error_with_no_fault(bug)
     if bug.symptom.hint:

@@ -18,7 +18,7 @@ from rich.text import Text
 from faultlab.grouping import grouped
 from faultlab.report.terminal import run_report
 from faultlab.report.terminal.run_report import publish
-from faultlab.report.text import HEADINGS, PAGE_FILE, one_line, printable, with_warnings
+from faultlab.report.text import HEADINGS, PAGE_FILE, code_of, one_line, printable, tag, with_warnings
 from faultlab.runner.result import finding_json
 from faultlab.search.engine import Search
 from faultlab.search.experiments import Bug, Outcome, Trial, bound, percent
@@ -70,6 +70,8 @@ def summary_json(search: Search) -> dict[str, Any]:
 def bug_json(bug: Bug) -> dict[str, Any]:
     return {
         "scenario": bug.run.scenario.name,
+        "code": code_of(bug.symptom),
+        "severity": bug.symptom.severity,
         "findings": [finding_json(finding) for finding in bug.symptom.findings],
         "reproducer": str(bug.reproducer),
         "reproduced": [bug.rate.failures, bug.rate.runs],
@@ -121,13 +123,17 @@ def headline(search: Search) -> Text:
     return Text.assemble(HEADINGS[search.outcome], f" {kind} of ", name, f": {text}", details)
 
 
+def _summary(bug: Bug) -> str:
+    return f"{tag(bug.symptom)}: {bug.symptom.message}"
+
+
 def _describe_bug(bug: Bug, replay: str) -> Text:
     run, experiment = bug.run, bug.experiment
     command = f"{replay} {shlex.quote(str(bug.reproducer))}"
     if bug.number <= _MOST_IN_FULL:
         report = run_report.describe(run.scenario, run.history, run.judgement, run.dir, replay=command)
     else:
-        report = Text(printable(f"{bug.symptom.message}\n  replay: {command}"))
+        report = Text(printable(f"{_summary(bug)}\n  replay: {command}"))
     lines = [f"fault: {fault.describe()}" for fault in experiment.faults]
     if not lines:
         lines.append("fails without an injected fault")
@@ -185,9 +191,7 @@ class SweepMap:
     @classmethod
     def of(cls, sweep: Search) -> SweepMap:
         entries = [
-            Entry(
-                bug.symptom.signature, bug.symptom.message, f"{bug.run.dir}/{PAGE_FILE}", str(bug.reproducer)
-            )
+            Entry(bug.symptom.signature, _summary(bug), f"{bug.run.dir}/{PAGE_FILE}", str(bug.reproducer))
             for bug in sweep.bugs
         ]
         cells = [Cell.of(trial) for trial in sweep.trials]

@@ -10,7 +10,8 @@ import re
 from faultlab.c10d.errors import is_native_frame, short_name
 from faultlab.findings import Finding, Judgement
 from faultlab.history.model import Launch
-from faultlab.wording import counted, first_line, measured
+from faultlab.search.experiments import Symptom
+from faultlab.wording import counted, first_line, listed, measured, source_text
 
 # This matches control characters other than tab and newline, line separators, overrides of the writing
 # direction, surrogates, and the two non-characters that XML forbids.
@@ -54,6 +55,26 @@ def headline(judgement: Judgement) -> str:
     return judgement.reasons[0] if judgement.reasons else ""
 
 
+def code_of(symptom: Symptom) -> str:
+    return symptom.code or next((finding.code for finding in symptom.findings), "")
+
+
+def tag(subject: Finding | Symptom) -> str:
+    """Return the severity and the code with which a report introduces a finding: "failure[hang]"."""
+    return f"{subject.severity}[{code_of(subject) if isinstance(subject, Symptom) else subject.code}]"
+
+
+def line_to_change(finding: Finding) -> list[str]:
+    """Return the report's line that says where to fix a finding, or nothing if that is unknown."""
+    return [f"line to change: {source_text(finding.site, finding.library)}"] if finding.site else []
+
+
+def warning_text(warning: Finding) -> str:
+    """Return a whole warning as plain text, for pytest's summary or standard error."""
+    hint = [f"hint: {warning.hint}"] if warning.hint else []
+    return "\n  ".join([f"[{warning.code}] {warning.message}", *line_to_change(warning), *hint])
+
+
 def findings_of(judgement: Judgement, launch: Launch) -> list[Finding]:
     return [finding for finding in judgement.findings if finding.launch == launch.number]
 
@@ -64,7 +85,7 @@ def other_reasons(judgement: Judgement) -> tuple[str, ...]:
 
 
 def remarks(judgement: Judgement) -> list[str]:
-    """Return the lines that say what resuming cost, and what the checks left out."""
+    """Return the lines that say what a pass has checked, what resuming cost, and what was left out."""
     parts = []
     if cost := judgement.recovery:
         if cost.resumed_from is not None:
@@ -73,7 +94,11 @@ def remarks(judgement: Judgement) -> list[str]:
             parts.append(f"{counted(cost.steps_lost, 'step')} lost")
         if cost.seconds is not None:
             parts.append(f"{measured(cost.seconds)} to recover")
-    lines = [f"recovery: {', '.join(parts)}"] if parts else []
+    lines = []
+    if judgement.verdict == "pass" and judgement.checked:
+        lines.append(f"checked: {listed(judgement.checked)}")
+    if parts:
+        lines.append(f"recovery: {', '.join(parts)}")
     return [*lines, *judgement.notes]
 
 

@@ -62,6 +62,11 @@ class Run:
         """The findings of all checks, with the first cause first."""
         return self.judgement.findings
 
+    @property
+    def warnings(self) -> tuple[Finding, ...]:
+        """The findings whose severity is "warning". They do not change the verdict."""
+        return self.judgement.warnings
+
     @cached_property
     def ranks(self) -> list[Rank]:
         """The ranks of the last launch, in order of launcher and rank."""
@@ -108,6 +113,8 @@ class Run:
                 "seed": self.seed,
                 "dir": self.dir and str(self.dir),
                 "findings": [finding_json(finding) for finding in self.findings],
+                "warnings": [finding_json(warning) for warning in self.warnings],
+                "checked": list(self.judgement.checked),
                 "faults": self._faults_json(),
                 "ranks": [_rank_json(rank) for rank in self.ranks],
                 "reasons": list(self.reasons),
@@ -159,10 +166,14 @@ class Run:
 
 def finding_json(finding: Finding) -> dict[str, Any]:
     return {
+        "code": finding.code,
+        "severity": finding.severity,
         "check": finding.check,
         "launch": finding.launch,
         "ranks": list(finding.ranks),
         "culprits": list(finding.culprits),
+        "site": str(finding.site) if finding.site else None,
+        "library": str(finding.library) if finding.library else None,
         "message": finding.message,
         "hint": finding.hint,
     }

@@ -15,7 +15,7 @@ def scenario(*faults, name="demo", **keys):
 
 def failed(check, message, sufferers=(), culprits=(), launch=1, **fields):
     return Finding(
-        check, launch, message, processes=tuple(sufferers), culprit_processes=tuple(culprits), **fields
+        check, launch, message, check, processes=tuple(sufferers), culprit_processes=tuple(culprits), **fields
     )
 
 

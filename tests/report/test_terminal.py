@@ -36,7 +36,7 @@ def test_cause_then_affected_ranks_then_what_to_type():
         "  +2.004  rank 3      exited 1 with RuntimeError               train.py:31",
         "  +2.004  ranks 0, 2  exited 0",
         "",
-        "  failed check: unblock",
+        "  failure[unblock]",
         "    It exchanges no data with rank 1 here.",
         "    hint: Destroy the group when a collective raises.",
         "",
@@ -139,8 +139,8 @@ def test_consequences_are_marked():
     plan, history, judgement = runs.kill()
     later = failed("outcome", "rank 3 exited 1", consequence=True)
     report = text((plan, history, replace(judgement, findings=(*judgement.findings, later))))
-    assert "outcome (consequence): rank 3 exited 1" in report
-    assert "unblock (consequence)" not in report
+    assert "failure[outcome] (consequence): rank 3 exited 1" in report
+    assert "[unblock] (consequence)" not in report
 
 
 def test_a_mismatch_shows_what_each_side_passed():

@@ -51,4 +51,5 @@ def judge(profile: Profile, run: Run) -> Iterator[Symptom]:
             f"after {limit(timeout_s)}",
             "A rank that fails should destroy its group or exit, and leave no child that holds its sockets.",
             expect={"unblocked_within": timeout_s / 2},
+            code="crash-noticed-late",
         )

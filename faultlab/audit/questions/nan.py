@@ -54,7 +54,7 @@ def judge(profile: Profile, run: Run) -> Iterator[Symptom]:
     not_finite = symptoms.findings(run, "finite")
     if not_finite and profile.training.saves:
         hint = "Check the reduced gradients with torch.isfinite, and skip the step or stop."
-        yield Symptom("warning", "NaN saved", not_finite[0].message, hint, (not_finite[0],))
+        yield Symptom("warning", "NaN saved", not_finite[0].message, hint, (not_finite[0],), code="nan-saved")
 
 
 def _disagreement(run: Run) -> Symptom | None:
@@ -66,10 +66,19 @@ def _disagreement(run: Run) -> Symptom | None:
         return None
     signature = "ranks react differently to NaN"
     if found := symptoms.findings(run, "mismatch", "hang", "divergence"):
-        return Symptom("failure", signature, found[0].message, _AGREE, (found[0],))
+        return Symptom(
+            "failure", signature, found[0].message, _AGREE, (found[0],), code="ranks-disagree-on-nan"
+        )
     if not cut_off:
         return None
     message = (
         f"the ranks reacted differently to a NaN: {describe_ranks(cut_off)} waited for peers that never came"
     )
-    return Symptom("failure", signature, message, _AGREE, expect={"ranks": {"all": {"exit": 0}}})
+    return Symptom(
+        "failure",
+        signature,
+        message,
+        _AGREE,
+        expect={"ranks": {"all": {"exit": 0}}},
+        code="ranks-disagree-on-nan",
+    )

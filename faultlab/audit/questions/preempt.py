@@ -75,6 +75,7 @@ def _no_handler(profile: Profile) -> Symptom:
         f"the job has no SIGTERM handler, so a pre-emption loses {cost}",
         _AGREE,
         expect={"ranks": {"all": {"exit": [0, 143]}}},
+        code="no-sigterm-handler",
     )
 
 
@@ -142,6 +143,7 @@ def _exit_status(profile: Profile, run: Run, training: Training) -> Iterator[Sym
             f"the job saves on SIGTERM and exits 0 after {done}, so a scheduler takes it for finished",
             "Exit with 143, or whichever status makes your scheduler requeue the job.",
             tuple(undone),
+            code="exit-0-after-saving",
         )
     elif undone:
         yield Symptom(
@@ -150,6 +152,7 @@ def _exit_status(profile: Profile, run: Run, training: Training) -> Iterator[Sym
             f"on SIGTERM the job exits 0 after {done}, and saves nothing",
             "Save before leaving, and exit with 143, so that a scheduler requeues the job.",
             tuple(undone),
+            code="false-success",
         )
     elif has_succeeded(launch) and _steps_after_signal(launch) > max(2, profile.training.steps // 2):
         yield Symptom(
@@ -159,6 +162,7 @@ def _exit_status(profile: Profile, run: Run, training: Training) -> Iterator[Sym
             "so a longer one would be killed with nothing saved",
             _AGREE,
             expect={"ranks": {"all": {"exit": "nonzero"}}},
+            code="sigterm-ignored",
         )
 
 

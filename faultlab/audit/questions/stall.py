@@ -49,6 +49,7 @@ def judge(profile: Profile, run: Run) -> Iterator[Symptom]:
             expect={"unblocked_within": (asked_s + lasted[wait]) / 2},
             culprits=(wait.process,),
             site=str(made or ""),
+            code="timeout-not-inherited",
         )
     elif lasted[wait] >= 0.99 * _LONG_S:
         why = " (the default timeout)" if wait.asked_s == default_s else ""
@@ -58,6 +59,7 @@ def judge(profile: Profile, run: Run) -> Iterator[Symptom]:
             f"a hung rank blocks the job for {blocked}{why}",
             "Give init_process_group a `timeout=` of a few of your longest steps.",
             expect={"unblocked_within": 0.9 * _LONG_S},
+            code="long-stall",
         )
 
 

@@ -38,10 +38,12 @@ from faultlab.report.text import (
     details,
     findings_of,
     headline,
+    line_to_change,
     one_line,
     other_reasons,
     printable,
     remarks,
+    tag,
 )
 from faultlab.runner.redaction import PAGE_BYTES
 from faultlab.scenario import Scenario
@@ -88,7 +90,10 @@ def _run_page(scenario: Scenario, judgement: Judgement, drawn: Sequence[Layout])
         remarks=remarks(judgement),
         launches=[_launch(layout) for layout in drawn],
         describe_ranks=describe_ranks,
+        warnings=judgement.warnings,
         details=details,
+        tag=tag,
+        line_to_change=line_to_change,
     )
 
 
@@ -280,7 +285,7 @@ def _events(drawn: Sequence[Layout]) -> Iterator[TraceEvent]:
         for lane in layout.lanes:
             yield from _lane(lane, prefix, ids, offset_s)
         for finding in layout.findings:
-            yield _global("finding", f"{finding.check}: {finding.message}", offset_s + finding.t)
+            yield _global("finding", f"{finding.code}: {finding.message}", offset_s + finding.t)
         if layout.omitted:
             yield _global("omitted", prefix + layout.omitted, offset_s)
         offset_s += layout.launch.end

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from faultlab.history.model import Call
 from faultlab.protocol.points import path_of
-from faultlab.report.text import one_line
+from faultlab.report.text import one_line, tag
 from faultlab.search.experiments import Bug, Rate, describe_rate
 from faultlab.search.flakes.races import Race, race_in
 from faultlab.search.flakes.runs import PytestRun
@@ -85,7 +85,7 @@ def findings(run: PytestRun) -> list[str]:
     """Return what faultlab's own checks say, apart from the exit status of pytest itself."""
     causes = [finding for finding in run.findings if not finding.consequence]
     of_ranks = [f for f in causes if f.check != "outcome" or any(p.role == "rank" for p in f.processes)]
-    return [f"{finding.check}: {finding.message}" for finding in of_ranks[:_MOST_NOTES]]
+    return [f"{tag(finding)}: {finding.message}" for finding in of_ranks[:_MOST_NOTES]]
 
 
 def _rate(rate: Rate) -> str:

@@ -21,13 +21,16 @@ from faultlab.report.terminal import run_report
 from faultlab.report.text import (
     HEADINGS,
     PAGE_FILE,
+    code_of,
     details,
     findings_of,
     headline,
+    line_to_change,
     one_line,
     other_reasons,
     printable,
     remarks,
+    tag,
 )
 from faultlab.runner.result import Run
 from faultlab.scenario import Scenario
@@ -68,6 +71,7 @@ def describe(
     blocks = [
         *_timelines(scenario, history, judgement),
         _findings(history, judgement),
+        _warnings(history, judgement),
         _untested(judgement),
         [line for remark in remarks(judgement) for line in _lines(remark, "dim")],
     ]
@@ -121,24 +125,37 @@ def _findings(history: History, judgement: Judgement) -> Block:
     lines: Block = []
     shown: set[str] = set()
     for index, finding in enumerate(judgement.findings[:_MOST_FINDINGS]):
-        label = finding.check + _place(history, finding.launch)
-        if finding.consequence:
-            label += " (consequence)"
         style = "dim" if finding.consequence else "bold red"
-        if index:
-            first, *rest = _lines(finding.message)
-            lines += [Text.assemble((f"{label}: ", style), first), *rest]
-        else:
-            lines.append(Text(f"failed check: {label}", style))
+        lines += _message(history, finding, style) if index else [Text(_label(history, finding), style)]
         lines += _notes(finding, shown)
     return lines + _more(len(judgement.findings) - _MOST_FINDINGS, "more finding")
+
+
+def _warnings(history: History, judgement: Judgement) -> Block:
+    lines: Block = []
+    for warning in judgement.warnings[:_MOST_FINDINGS]:
+        lines += _message(history, warning, "yellow") + _notes(warning, set())
+    return lines + _more(len(judgement.warnings) - _MOST_FINDINGS, "more warning")
+
+
+def _label(history: History, finding: Finding) -> str:
+    """Return the tag, and the check if it has another name: `ignore` and `known_bug` take that name."""
+    check = "" if finding.check == finding.code else f" of the check {finding.check}"
+    label = tag(finding) + check + _place(history, finding.launch)
+    return f"{label} (consequence)" if finding.consequence else label
+
+
+def _message(history: History, finding: Finding, style: str) -> Block:
+    first, *rest = _lines(finding.message)
+    return [Text.assemble((f"{_label(history, finding)}: ", style), first), *rest]
 
 
 def _notes(finding: Finding, shown: set[str]) -> Block:
     texts = [text for text in details(finding) if text not in shown]
     hint = None if finding.hint in shown else finding.hint
     shown.update(texts[:_MOST_DETAILS], [hint or ""])
-    lines = [line for text in texts[:_MOST_DETAILS] for line in _lines(text, indent="  ")]
+    lines = [Text(f"  {one_line(text)}", "cyan") for text in line_to_change(finding)]
+    lines += [line for text in texts[:_MOST_DETAILS] for line in _lines(text, indent="  ")]
     lines += _more(len(texts) - _MOST_DETAILS, "more line", "  ")
     return lines + (_lines(f"hint: {hint}", "yellow", indent="  ") if hint else [])
 
@@ -226,6 +243,7 @@ def describe_case(tally: Tally, *, verbose: bool = False) -> Text:
     else:
         word, style = HEADINGS[tally.outcome]
         parts = [Text.assemble((word, style), " ", (one_line(run.scenario.name), "bold"), _remark(tally))]
+        parts += _indented([_warnings(run.history, run.judgement)])
         parts += [Text(f"  {one_line(remark, 400)}", "dim") for remark in remarks(run.judgement)]
         if verbose and run.history.launches:
             parts += [Text(), run_report.timeline(run.scenario, run.history, run.judgement), Text()]
@@ -238,7 +256,7 @@ def _remark(tally: Tally) -> str:
         skipped = f", and {limit(round(run.skipped_s))} skipped" if run.skipped_s >= 1 else ""
         return f" ({run.seconds:.2f} s{skipped})"
     if tally.outcome == "known":
-        return f": {printable(headline(run.judgement))}"
+        return f": {tag(run.findings[0])}: {printable(headline(run.judgement))}"
     if tally.outcome == "fixed":
         return ": its known bug did not show; remove `known_bug` if it is fixed, or raise `repeat`"
     return f": {printable(' '.join(run.reasons))}"
@@ -257,7 +275,7 @@ def flakiness(tally: Tally) -> list[str]:
             lines.append(f"{counts[outcome]:,} more with the verdict {outcome}: not counted")
     groups = sorted(tally.bugs, key=lambda bug: -bug.seen)
     lines += [
-        f"{bug.seen:5,}x {one_line(bug.symptom.message)} ({printable(str(bug.run.dir))})"
+        f"{bug.seen:5,}x {one_line(bug.symptom.message)} [{code_of(bug.symptom)}] ({printable(str(bug.run.dir))})"
         for bug in groups[:_MOST_SIGNATURES]
     ]
     if len(groups) > _MOST_SIGNATURES:
