@@ -418,13 +418,20 @@ class Assembler:
 
     def _on_parameters(self, event: events.Parameters, t: float) -> None:
         groups = tuple(None if n is None else self._views[event["p"], n][0] for n in event["groups"])
-        self._parameters[event["p"], event["n"]] = model.Parameters(tuple(event["names"]), groups)
+        self._parameters[event["p"], event["n"]] = model.Parameters(
+            tuple(event["names"]),
+            groups,
+            tuple(map(tuple, event.get("shapes", ()))),
+            tuple(Site(*site) if site else None for site in event.get("sites", ())),
+            tuple(event.get("buffers", ())),
+        )
 
     def _on_weights(self, event: events.Weights, t: float) -> None:
         parameters = self._parameters[event["p"], event["parameters"]]
         non_finite = {parameters.names[index]: value for index, value in event["non_finite"]}
         t -= event.get("age", 0.0)
-        weights = model.Weights(t, parameters, event["digests"], non_finite, event.get("step"))
+        gradients = event.get("gradients") or ""
+        weights = model.Weights(t, parameters, event["digests"], non_finite, event.get("step"), gradients)
         self._process(event).state.weights.append(weights)
 
     def _on_generators(self, event: events.Generators, t: float) -> None:

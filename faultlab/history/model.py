@@ -22,10 +22,13 @@ Ended = Literal["completed", "aborted", "raised", "pending"]
 
 @dataclass(frozen=True, eq=False)
 class Parameters:
-    """The parameters of one optimizer, or those of a DDP wrapper that belong to no optimizer."""
+    """The parameters of one optimizer, or a set of parameters that was read outside a step."""
 
     names: tuple[str, ...]
     groups: tuple[Group | None, ...]  # for each parameter, the group over which DDP replicates it
+    shapes: tuple[tuple[int, ...], ...] = ()  # of each parameter's local shard
+    sites: tuple[Site | None, ...] = ()  # for each parameter, the line that built its model
+    buffers: tuple[str, ...] = ()  # the names of those models' buffers that are meant to hold no NaN
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -37,6 +40,7 @@ class Weights:
     digests: str  # They are joined into one string to save memory, because every step has a record.
     non_finite: dict[str, NonFinite]  # by the parameter's name
     step: Samples | None  # None if no optimizer step produced these weights
+    gradients: str = ""  # a digest of a sample of each gradient; empty if DDP replicates all the parameters
 
     @property
     def by_name(self) -> dict[str, str]:

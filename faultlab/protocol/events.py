@@ -25,6 +25,7 @@ HISTORY_VERSION = 1
 UNREADABLE = "unreadable: "  # The text that replaces a value that cannot be compared begins with this.
 DIGEST_LENGTH = 12  # in hexadecimal digits
 UNREADABLE_DIGEST = "?" * DIGEST_LENGTH
+UNIFORM = "="  # The digest of a gradient begins with this if all its sampled elements are equal.
 
 Line = tuple[str, int]  # a source file and a line number
 Role = Literal["rank", "launcher", "service", "store"]
@@ -307,6 +308,9 @@ class FileFailed(Event):
 class Parameters(Event):
     names: Sequence[str]
     groups: Sequence[int | None]
+    shapes: NotRequired[Sequence[Sequence[int]]]
+    sites: NotRequired[Sequence[Line | None]]
+    buffers: NotRequired[Sequence[str]]
 
 
 class Samples(TypedDict):
@@ -326,6 +330,7 @@ class Weights(Event):
     digests: str
     non_finite: Sequence[tuple[int, NonFinite]]
     step: NotRequired[Samples | None]
+    gradients: NotRequired[str | None]
     age: NotRequired[float]  # seconds since the step, because weights on a GPU are read without waiting
 
 
