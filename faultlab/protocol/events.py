@@ -201,13 +201,14 @@ class Snapshot(Record):
 
     changed: dict[str, Any]  # by name: those that are new since the rank's previous snapshot, or differ
     gone: Sequence[str] = ()
+    age: float = 0.0  # as in `Weights`
 
 
 @dataclass(eq=False, kw_only=True, slots=True)
 class Restore(Record):
     """A call that puts state back, such as `load_state_dict` or `torch.set_rng_state`."""
 
-    what: str  # the kind of state, in the terms of `protocol/variables.py`
+    what: str  # see `Restored` in protocol/variables.py
     site: Site | None = None
     library: Site | None = None
 
@@ -320,6 +321,10 @@ class Samples(TypedDict):
     optimizer: tuple[str, str]
     rates: str
     gradients: Sequence[float]  # a sketch (see training/sizes.py); empty if they are not finite
+    # These are sketches of the same elements, before the step and after it. Earlier releases have none.
+    weight_sketches: NotRequired[tuple[Sequence[float], Sequence[float]]]
+    optimizer_sketches: NotRequired[tuple[Sequence[float], Sequence[float]]]
+    began_with: NotRequired[str]  # the `digests` before an optimizer's first step
     epsilon: float  # the relative rounding error of the gradients' dtype
     batch: str
     generators: dict[str, str]

@@ -101,9 +101,11 @@ class _Torch(Library):
 
     @tap.installer
     def tap_state(self) -> None:
-        from faultlab.training.recording import contents, weights  # Other runs do not pay for these.
+        # Other runs do not pay for these.
+        from faultlab.training.recording import contents, restores, snapshots, weights
 
-        weights.install()
+        for recording in (weights, snapshots, restores):
+            recording.install()
         self._content_of = contents.of_path
 
     def record_content(self, observer: Observer, write: ObservedCall, path: str) -> None:

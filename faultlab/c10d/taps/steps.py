@@ -38,6 +38,8 @@ class _Hashed(NamedTuple):
     tick: int
 
 
+# Each of these is called as the program enters a step, before a fault at that step can end it.
+on_entry: list[Callable[[Observer, torch.optim.Optimizer], None]] = []
 # If this is set, it runs each step, in order to record more about it.
 around: Callable[[Observer, torch.optim.Optimizer, Callable[[], Any]], Any] | None = None
 
@@ -97,6 +99,8 @@ def _parameters(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
 
 
 def _step(observer: Observer, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    for record in () if _local.stepping else on_entry:
+        record(observer, args[0])
     call = None if _local.stepping else observer.arrive("step")
     if call is None:
         return original(*args, **kwargs)

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import atexit
 import functools
-import math
 import random
 import sys
 import time
@@ -27,16 +26,11 @@ from faultlab.c10d.taps import groups, readback, steps
 from faultlab.observe import tap
 from faultlab.observe.observer import Observer
 from faultlab.protocol import events
-from faultlab.training.recording import digests
-from faultlab.training.recording.sketches import Sketcher
+from faultlab.training.recording import digests, sampling
 
-# These keep the cost of sampling a step independent of the size of the model.
-_SAMPLED_TENSORS = 8
-_SAMPLED_ELEMENTS = 256
+_SAMPLED_TENSORS = 8  # This keeps the cost of sampling a step independent of the size of the model.
 _UNREADABLE = digests.Digest(events.UNREADABLE_DIGEST, None)
-_NO_SAMPLE = numpy.zeros(0)
 
-_Sample = Callable[[], "numpy.ndarray[Any, Any]"]
 _Text = Callable[[], str]
 
 
@@ -133,29 +127,26 @@ def _digest(parameter: torch.Tensor) -> Callable[[], digests.Digest]:
         return lambda: _UNREADABLE
 
 
-def _sample(value: object) -> _Sample:
-    """Read evenly spaced elements. A step count gives the same sample as a tensor and as a number."""
-    if isinstance(value, int | float):
-        return lambda: numpy.array([value], numpy.float64)
-    try:
-        flat = _shard(value).reshape(-1)  # type: ignore[arg-type]
-        spaced = flat[:: (flat.numel() // _SAMPLED_ELEMENTS) | 1][:_SAMPLED_ELEMENTS]
-    except Exception:  # The value is sparse, or is no tensor at all.
-        return lambda: _NO_SAMPLE
-    return readback.read([spaced], lambda host: host.to(torch.float64, copy=True).numpy(), _NO_SAMPLE)
-
-
 def _sample_digest(values: Sequence[object]) -> _Text:
-    samples = [_sample(value) for value in values]
+    samples = [sampling.sample(value) for value in values]
     return lambda: digests.of_bytes(b"".join(sample().tobytes() for sample in samples))
 
 
-def _optimizer_state(optimizer: torch.optim.Optimizer, parameters: Sequence[torch.Tensor]) -> _Text:
+def _sampled(values: Sequence[object]) -> Callable[[], tuple[str, list[float]]]:
+    """Start to read samples of the values, for a digest and a sketch of them all."""
+    samples = [sampling.sample(value) for value in values]
+
+    def read() -> tuple[str, list[float]]:
+        arrays = [sample() for sample in samples]
+        return digests.of_bytes(b"".join(array.tobytes() for array in arrays)), sampling.sketch(arrays)
+
+    return read
+
+
+def _optimizer_state(optimizer: torch.optim.Optimizer, parameters: Sequence[torch.Tensor]) -> list[object]:
     inner = getattr(optimizer, "optim", optimizer)  # ZeroRedundancyOptimizer keeps its state there.
     states = [getattr(inner, "state", {}).get(parameter, {}) for parameter in parameters]
-    return _sample_digest(
-        [state[key] for state in states if isinstance(state, dict) for key in sorted(state, key=str)]
-    )
+    return [state[key] for state in states if isinstance(state, dict) for key in sorted(state, key=str)]
 
 
 def _generators() -> dict[str, str]:
@@ -187,34 +178,34 @@ def _step(observer: Observer, optimizer: torch.optim.Optimizer, step: Callable[[
         return step()
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
     trained = [parameter for parameter in parameters if parameter.requires_grad] or parameters
-    sampled = trained[:: math.ceil(len(trained) / _SAMPLED_TENSORS) or 1]
-    before = [_sample_digest(sampled), _optimizer_state(optimizer, sampled)]
-    rates = [_sample(group.get("lr")) for group in optimizer.param_groups]
+    sampled = sampling.evenly(trained, _SAMPLED_TENSORS)
+    before = _sampled(sampled), _sampled(_optimizer_state(optimizer, sampled))
+    began_with = [] if optimizer in _layouts else [_digest(parameter) for parameter in parameters]
+    rates = [sampling.sample(group.get("lr")) for group in optimizer.param_groups]
     result = step()
-    after = [_sample_digest(sampled), _optimizer_state(optimizer, sampled)]
-    gradients = [_sample(parameter.grad) for parameter in sampled]
+    after = _sampled(sampled), _sampled(_optimizer_state(optimizer, sampled))
+    gradients = [sampling.sample(parameter.grad) for parameter in sampled]
     batch, generators = list(_latest_batch), _generators()
 
     def samples() -> events.Samples:
-        return events.Samples(
-            weights=(before[0](), after[0]()),
-            optimizer=(before[1](), after[1]()),
+        weights, state = ((first(), last()) for first, last in zip(before, after, strict=True))
+        found = events.Samples(
+            weights=(weights[0][0], weights[1][0]),
+            weight_sketches=(weights[0][1], weights[1][1]),
+            optimizer=(state[0][0], state[1][0]),
+            optimizer_sketches=(state[0][1], state[1][1]),
             rates=", ".join(f"{float(first):.12g}" for rate in rates for first in rate()[:1]),
-            gradients=_sketch([gradient() for gradient in gradients]),
+            gradients=sampling.sketch([gradient() for gradient in gradients]),
             epsilon=max((torch.finfo(p.dtype).eps for p in sampled if p.is_floating_point()), default=0.0),
             batch="".join(text() for text in batch),
             generators=generators,
         )
+        if began_with:
+            found["began_with"] = "".join(read().text for read in began_with)
+        return found
 
     _record_weights(observer, _layout(observer, optimizer, parameters), parameters, samples)
     return result
-
-
-def _sketch(samples: list[numpy.ndarray[Any, Any]]) -> list[float]:
-    """Return a sketch of the samples together, or nothing if they are not finite."""
-    values, sketcher = numpy.concatenate([_NO_SAMPLE, *samples]), Sketcher()
-    sketcher.add(values)
-    return sketcher.sketch() if numpy.isfinite(values).all() else []
 
 
 def _record_weights(
