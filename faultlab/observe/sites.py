@@ -22,7 +22,8 @@ PACKAGE = PACKAGE_FOLDER + os.sep
 # The parts of faultlab whose frames lie among the program's own frames, and are hidden from it.
 OBSERVING = (
     *("protocol/", "system/", "observe/", "rank/", "warm/", "simulated_gpus/", "c10d/taps/"),
-    *("training/recording/", "sandbox/paths.py", "sandbox/linked_folders.py"),
+    *("training/recording/weights.py", "training/recording/restores.py"),
+    *("sandbox/paths.py", "sandbox/linked_folders.py"),
 )
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep

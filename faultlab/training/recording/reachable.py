@@ -8,13 +8,14 @@ name, and a limit on the search drops only what lies deepest.
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import itertools
 import random
 import sys
 from collections import deque
 from collections.abc import Iterator
-from types import FrameType
+from types import BuiltinFunctionType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy
@@ -35,8 +36,11 @@ _LONGEST_LIST = 16  # A longer list is data, or a log.
 _DEEPEST = 5
 
 _NUMBERS = (int, float, type(None), numpy.integer, numpy.floating)
-GENERATORS = (torch.Generator, random.Random, numpy.random.Generator, numpy.random.RandomState)
+_GENERATORS = (torch.Generator, random.Random, numpy.random.Generator, numpy.random.RandomState)
 _SCALER_FIELDS = ("_scale", "_growth_tracker")
+_MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
+_INERT = (str, bytes, type, ModuleType, FunctionType, BuiltinFunctionType)
+_OPTIMIZED = object()
 
 
 class Found(NamedTuple):
@@ -59,32 +63,38 @@ def search(frame: FrameType | None, optimized: set[int]) -> Iterator[Found]:
         waiting.extend(_variables_of(each, seen))
         if sites.is_users(each.f_code.co_filename):
             files[each.f_code.co_filename] = None
-    found = []
+    found: list[Found] = []
     for _ in range(_MOST_VALUES):
         if not waiting:
             break
         place = waiting.popleft()
-        value, kind = place.value, type(place.value)
-        if issubclass(kind, _NUMBERS) or (issubclass(kind, torch.Tensor) and _is_scalar(value)):
-            if id(value) not in optimized:
-                found.append(Found(place.name, place.kind, value))
-        elif tensors := _tensors_in(value):
-            if rest := [tensor for tensor in tensors if id(tensor) not in optimized]:
-                found.append(Found(place.name, "tensor", rest))
-        elif id(value) not in seen and place.depth < _DEEPEST:
-            seen.add(id(value))
-            if issubclass(kind, GENERATORS):
-                found.append(Found(place.name, "generator", value))
-                continue
-            if issubclass(kind, torch.nn.Module):
-                found += _module_tensors(place.name, value, optimized, seen)
-            if sites.is_users(file := _file_of(kind)):
-                files[file] = None
-            waiting.extend(_inside(place))
+        # An object may be half built, or be changed by another thread, and the program's step must not fail.
+        with contextlib.suppress(Exception):
+            if leaf := _as_leaf(place, optimized):
+                found += [leaf] if leaf.value is not _OPTIMIZED else []
+            elif id(place.value) not in seen and place.depth < _DEEPEST:
+                seen.add(id(place.value))
+                if issubclass(type(place.value), torch.nn.Module):
+                    found += _module_tensors(place.name, place.value, optimized, seen)
+                if sites.is_users(file := _file_of(type(place.value))):
+                    files[file] = None
+                waiting.extend(_inside(place))
     kinds = {name: kind for file in files for name, kind in assignments.kinds_in(file).items()}
     for item in found:
         name = item.name.rpartition(".")[2].rpartition(":")[2]
         yield item._replace(kind=kinds.get(name, "number")) if item.kind == "number" else item
+
+
+def _as_leaf(place: _Place, optimized: set[int]) -> Found | None:
+    """Return a number, a generator or a group of tensors, or None for anything else."""
+    value, kind = place.value, type(place.value)
+    if issubclass(kind, _NUMBERS) or (issubclass(kind, torch.Tensor) and _is_scalar(value)):
+        return Found(place.name, place.kind, _OPTIMIZED if id(value) in optimized else value)
+    if issubclass(kind, _GENERATORS):
+        return Found(place.name, "generator", value)
+    if tensors := _tensors_in(value):
+        return Found(place.name, "tensor", [t for t in tensors if id(t) not in optimized] or _OPTIMIZED)
+    return None
 
 
 def _frames(frame: FrameType | None) -> list[FrameType]:
@@ -95,7 +105,7 @@ def _frames(frame: FrameType | None) -> list[FrameType]:
         if sites.kind_of(file) in (Code.USER, Code.LIBRARY) and sites.package_of(file) != "torch":
             frames.append(frame)
         frame = frame.f_back
-    return sorted(reversed(frames), key=lambda frame: not sites.is_users(frame.f_code.co_filename))
+    return sorted(frames[::-1], key=lambda frame: not sites.is_users(frame.f_code.co_filename))
 
 
 def _variables_of(frame: FrameType, seen: set[int]) -> Iterator[_Place]:
@@ -124,9 +134,6 @@ def _items(mapping: dict[Any, Any]) -> list[tuple[str | int, Any]]:
         if type(key) in (str, int) and not str(key).startswith("__") and not issubclass(type(value), _INERT)
     )
     return list(itertools.islice(useful, _MOST_ITEMS))
-
-
-_INERT = (str, bytes, type, type(sys), type(_items), type(len))
 
 
 def _is_scalar(tensor: torch.Tensor) -> bool:
@@ -179,7 +186,8 @@ def _inside(place: _Place) -> Iterator[_Place]:
         items = [item for item in _items(fields) if item[0] != "optimizer"]
         holds = "custom schedule" if is_custom else "schedule"
     elif issubclass(kind, torch.optim.Optimizer) and "param_groups" in fields:
-        items, holds = [item for item in _items(fields) if item[0] not in ("state", "defaults")], "number"
+        items, holds = [("param_groups", fields["param_groups"]), *_own_fields(value)], "number"
+        items = [item for item in dict(items).items() if item[0] not in ("state", "defaults")]
     elif issubclass(kind, torch.nn.Module):
         holds = "number"
         for name, module in torch.nn.Module.named_modules(value):
@@ -189,9 +197,6 @@ def _inside(place: _Place) -> Iterator[_Place]:
         items = _own_fields(value)
         holds = "position" if hasattr(kind, "__iter__") or hasattr(kind, "__getitem__") else "number"
     return (_Place(f"{place.name}.{key}", item, holds, place.depth + 1) for key, item in items)
-
-
-_MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
 
 
 def _own_fields(value: object) -> list[tuple[str | int, Any]]:

@@ -1,7 +1,7 @@
 """Reads a fixed number of elements of a tensor, so that the cost does not depend on the tensor's size.
 
-Reading a tensor on a GPU must not wait for its stream. So `sample` starts a read and returns a callable, which
-may be called only within `readback.then`.
+Reading a tensor on a GPU must not wait for its stream. So `sample` starts a read and returns a callable,
+which may be called only within `readback.then`.
 """
 
 from __future__ import annotations

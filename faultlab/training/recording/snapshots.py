@@ -7,18 +7,20 @@ its cost does not depend on the size of the model.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import random
 import sys
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy
 import torch
 
 from faultlab.c10d.taps import readback, steps
+from faultlab.grouping import by_key
 from faultlab.observe.observer import Observer
 from faultlab.protocol import events
 from faultlab.protocol.variables import TENSOR_KINDS, Variable, number_text
@@ -31,6 +33,7 @@ _NEAR = 0.5  # Unrelated tensors differ by more than their norm.
 _UNREADABLE = Variable("number", "")
 
 _Read = Callable[[], Variable]
+_ByShape = Mapping[torch.Size, list[torch.Tensor]]
 
 _optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 _previous: dict[str, Variable] = {}
@@ -46,13 +49,16 @@ def _record(observer: Observer, optimizer: torch.optim.Optimizer) -> None:
     parameters = [p for each in _optimizers for group in each.param_groups for p in group["params"]]
     # A gradient is made anew in each step, although it may stay in the same tensor.
     left_out = {id(tensor) for p in parameters for tensor in (p, p.grad) if tensor is not None}
+    shards = (shard for shard in map(sampling.shard, parameters) if shard is not None)
+    weights = by_key(shards, lambda shard: shard.shape)
     reads: dict[str, _Read] = {}
     groups, read_s = 0, time.monotonic()
     for name, kind, value in reachable.search(sys._getframe(), left_out):
-        if kind not in TENSOR_KINDS:
-            reads[name] = _generator(value) if kind == "generator" else _number(Variable(kind, ""), value)
-        elif (groups := groups + 1) <= _MOST_GROUPS:
-            reads[name] = _tensors(Variable(kind, ""), value, parameters)
+        with contextlib.suppress(Exception):  # Any tensor may refuse to be read, and the step must not fail.
+            if kind not in TENSOR_KINDS:
+                reads[name] = _generator(value) if kind == "generator" else _number(Variable(kind, ""), value)
+            elif (groups := groups + 1) <= _MOST_GROUPS:
+                reads[name] = _tensors(Variable(kind, ""), value, weights)
 
     def emit() -> None:
         now = {name: found for name, read in reads.items() if (found := read()) is not _UNREADABLE}
@@ -87,7 +93,7 @@ def _generator(generator: Any) -> _Read:
     return lambda: Variable("generator", digests.of_bytes(repr(state).encode()))
 
 
-def _tensors(variable: Variable, tensors: list[torch.Tensor], weights: Sequence[torch.Tensor]) -> _Read:
+def _tensors(variable: Variable, tensors: list[torch.Tensor], weights: _ByShape) -> _Read:
     """Sample a group of tensors, and digest the largest one that is cheap to read."""
     shards = [shard for shard in map(sampling.shard, tensors) if shard is not None and shard.numel()]
     if not shards:
@@ -98,8 +104,7 @@ def _tensors(variable: Variable, tensors: list[torch.Tensor], weights: Sequence[
     probe = max(cheap, key=lambda shard: (shard.is_floating_point(), shard.numel()), default=None)
     digest = str if probe is None else readback.read([probe], lambda host: digests.of_tensor(host).text, "")
     largest = max(shards, key=torch.Tensor.numel)
-    alike = [shard for shard in map(sampling.shard, weights) if shard is not None]
-    alike = [shard for shard in alike if shard.shape == largest.shape] if variable.kind == "tensor" else []
+    alike = weights.get(largest.shape, []) if variable.kind == "tensor" else []
     own, *others = (sampling.sample(shard) for shard in (largest, *alike[:_MOST_TENSORS]))
 
     def read() -> Variable:
