@@ -8,6 +8,7 @@ failed because of a peer. `stated_outcome` holds the rest of the check.
 
 from __future__ import annotations
 
+from math import inf
 from typing import NamedTuple
 
 from faultlab.c10d.errors import is_timeout
@@ -55,6 +56,7 @@ def check(facts: LaunchFacts) -> Results:
             if unexplained and facts.launch.finished:
                 unseen.append(process)
             continue
+        end = endings.chosen_ending(facts, process, end)
         strict = _decided_at(process, end) < facts.harm_s and not starvation
         expected = _unmet_ending(facts, process, end, as_written=as_written, strict=strict)
         if expected is not None:
@@ -78,6 +80,8 @@ def check(facts: LaunchFacts) -> Results:
 
 def _decided_at(process: Process, end: Exit) -> float:
     """Return when a rank's ending was decided. A signal can still end a rank during a clean shutdown."""
+    if process.exiting and process.exiting.code == end.code:
+        return process.exiting.t
     leaving = process.leaving
     is_overtaken = end.signal and not process.error and leaving and leaving.how == "ordinary"
     return leaving.t if leaving and not is_overtaken else end.t
@@ -151,7 +155,7 @@ def _last_wait(facts: LaunchFacts, process: Process, end: Exit) -> Wait | None:
 def _failure_time(facts: LaunchFacts, wrong: _WrongEnding) -> float:
     process = wrong.process
     wait = _last_wait(facts, process, wrong.end)
-    return facts.end_of(wait) if wait else process.leaving.t if process.leaving else wrong.end.t
+    return facts.end_of(wait) if wait else (process.exiting or process.leaving or wrong.end).t
 
 
 def _finding(facts: LaunchFacts, alike: list[_WrongEnding]) -> Finding:
@@ -160,7 +164,9 @@ def _finding(facts: LaunchFacts, alike: list[_WrongEnding]) -> Finding:
     process, end, t = first.process, first.end, _failure_time(facts, first)
     processes = [wrong.process for wrong in alike]
     wait = _last_wait(facts, process, end)
-    by_launcher = endings.ended_by_launcher(facts, process) and not facts.is_victim(process)
+    is_overtaken = end is not process.exit
+    is_victim = facts.is_victim(process, _decided_at(process, end) if process.exiting else inf)
+    by_launcher = endings.ended_by_launcher(facts, process) and not (is_victim or is_overtaken)
     by_watchdog = endings.watchdog_call(process) is not None
     wait_failed = wait is not None and (wait.end is not None or by_watchdog)
 
@@ -185,7 +191,7 @@ def _finding(facts: LaunchFacts, alike: list[_WrongEnding]) -> Finding:
         else:
             diagnosis = blame(facts, [wait.call], t)
             cause, culprits = diagnosis.cause(), diagnosis.culprits
-    elif facts.is_victim(process):
+    elif is_victim:
         cause = fault_activity(facts, facts.hits(process)[-1], process).of([process])
     elif not by_launcher and (blamed := file_blame(facts, processes)):
         cause, culprits, calls, known_hint = blamed.cause, [blamed.culprit], blamed.calls, blamed.hint
@@ -241,7 +247,8 @@ def _crashed_attempts(facts: LaunchFacts) -> list[_WrongEnding]:
     """Return the unexplained crashes among the attempts that a restart replaced."""
     last = set(facts.ranks)
     replaced = [(p, p.exit) for p in facts.launch.ranks if p not in last and p.exit and not p.exit.ended_as]
-    return [_WrongEnding(p, end, "") for p, end in replaced if not _is_explained(facts, p, end)]
+    chosen = [(p, endings.chosen_ending(facts, p, end)) for p, end in replaced]
+    return [_WrongEnding(p, end, "") for p, end in chosen if not _is_explained(facts, p, end)]
 
 
 def _is_explained(facts: LaunchFacts, process: Process, end: Exit) -> bool:
@@ -250,9 +257,9 @@ def _is_explained(facts: LaunchFacts, process: Process, end: Exit) -> bool:
         return True
     if process.error and endings.is_programming_error(process.error):
         return False
-    if endings.is_clean(process, end) or endings.ended_by_launcher(facts, process):
+    if endings.is_clean(process, end) or (end is process.exit and endings.ended_by_launcher(facts, process)):
         return True
-    left = (process.leaving or end).t
+    left = (process.exiting or process.leaving or end).t
     harms = [f.t for f in facts.launch.firings if not facts.fault(f).is_harmless]
     if any(process.started <= t <= left for t in harms):
         return True

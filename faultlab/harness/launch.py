@@ -92,6 +92,7 @@ class _Supervisor:
                 launch=spec.number,
                 time_limit=spec.time_limit_s,
                 state=spec.settings.state or None,
+                defaults=True,
             )
         self._starter.start_helpers()
         with self._server.paused():

@@ -210,6 +210,10 @@ class Assembler:
     def _on_thread_error_read(self, event: events.ThreadErrorRead, t: float) -> None:
         self._process(event).thread_errors.pop(event["error"], None)
 
+    def _on_exiting(self, event: Event, t: float) -> None:
+        process = self._process(event)  # multiprocessing catches a SystemExit, and later raises another.
+        process.exiting = process.exiting or _decode(events.Exiting, event, t=t)
+
     def _on_leaving(self, event: Event, t: float) -> None:
         self._process(event).leaving = _decode(
             events.Leaving, event, t=t, alive=_decode(events.Census, event)

@@ -97,6 +97,7 @@ class Process(events.Identity):
     error: events.Error | None = None  # the uncaught exception
     # The time and the error that ended another thread, or a task whose result nobody read, by event number.
     thread_errors: dict[int, tuple[float, events.Error]] = field(default_factory=dict)
+    exiting: events.Exiting | None = None
     leaving: events.Leaving | None = None
     exit: events.Exit | None = None  # None only if the history was cut off
 
@@ -381,6 +382,7 @@ class Launch:
     number: int  # from 1
     time_limit_s: float
     records_state: bool = False  # see Process.state
+    has_default_checks: bool = True  # If not, the checks on training judge it only if they were asked for.
     processes: list[Process] = field(default_factory=list)
     groups: list[Group] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)  # This list and those below are in order of time.

@@ -27,6 +27,7 @@ class UpgradingAssembler(Assembler):
 
     def __init__(self, first: events.Launch, folder: Path | None) -> None:
         super().__init__(first, folder)
+        self._launch.has_default_checks = first.get("defaults", False)
         self._apply["block"] = self._on_block
         self._timeouts: dict[tuple[int, int], tuple[Any, ...]] = {}  # by process id and form number
         self._with_key = functools.lru_cache(maxsize=1024)(_with_key)

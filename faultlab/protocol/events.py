@@ -125,13 +125,19 @@ class Census:
 
 
 @dataclass(eq=False, kw_only=True)
+class Exiting(Record):
+    """A SystemExit has ended the program with a status other than 0. The shutdown is still to come."""
+
+    code: int
+
+
+@dataclass(eq=False, kw_only=True)
 class Leaving(Record):
     """How a process began to exit, and what was still alive in it. A signal from outside leaves none."""
 
     how: How
     alive: Census  # In the file, its fields lie directly in the event.
     via: str | None = None  # "os._exit(3)"
-    code: int | None = None  # the status with which the program asked to exit, if that is known
     site: Site | None = None
     remained: Sequence[str] = ()  # what an "injected" or "teardown" clean-up failed to delete
 
@@ -474,6 +480,7 @@ class Launch(Event):
     launch: int
     time_limit: float
     state: NotRequired[bool | None]
+    defaults: NotRequired[bool]  # Releases in which the checks on training were off by default left this out.
 
 
 class End(Event):

@@ -235,6 +235,8 @@ def _run_target(run: Callable[[], None]) -> None:
     except BaseException as error:
         if isinstance(recorder := tap.observer, Recorder) and (uncaught := _uncaught(error)):
             recorder.emit(events.Uncaught, **errors.describe(uncaught))
+        elif isinstance(error, SystemExit):
+            endings.record_exit(error.code)
         tap.hide_frames(error)
         raise
 

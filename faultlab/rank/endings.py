@@ -3,6 +3,9 @@
 The `cleanup` check needs to know which groups and stores were alive at the last moment. An ordinary exit
 runs an atexit handler. A forced exit does not, so `os._exit`, `os.abort` and the functions that send signals
 are tapped. Those taps also tell the harness when the program signals another process.
+
+A signal may end a process during a slow shutdown, and so hide the status with which its program had failed.
+That status is therefore recorded as soon as a SystemExit has ended the program.
 """
 
 from __future__ import annotations
@@ -10,6 +13,7 @@ from __future__ import annotations
 import atexit
 import ctypes
 import functools
+import gc
 import os
 import signal
 import sys
@@ -43,6 +47,38 @@ def install() -> None:
     tap.patch(signal, "pthread_kill", _pthread_kill)
     tap.patch(threading, "_shutdown", _after_last_line)  # The interpreter's shutdown begins with this.
     atexit.register(_at_exit)
+    _tap_system_exit()
+
+
+def _tap_system_exit() -> None:
+    """Notice when the interpreter reads the `code` of a SystemExit, as it does just before it shuts down.
+
+    Python offers no hook for this exception, and no exit handler can learn the status.
+    """
+    slot = vars(SystemExit)["code"]
+
+    def read(error: SystemExit) -> object:
+        code = slot.__get__(error)
+        if sys._getframe().f_back is None:  # No Python code is left that could have caught it.
+            record_exit(code)
+        return code
+
+    # Before Python 3.12, `sys.exit` creates no exception object unless some handler sees the exception.
+    tap.patch(sys, "exit", lambda _, original, /, *args, **kwargs: original(*args, **kwargs))
+    (attributes,) = gc.get_referents(vars(SystemExit))
+    attributes["code"] = property(read, slot.__set__, slot.__delete__)
+    ctypes.pythonapi.PyType_Modified(ctypes.py_object(SystemExit))
+
+
+def status_for(code: object) -> int:
+    """Return the exit status for the `code` of a SystemExit."""
+    return (code or 0) & 0xFF if code is None or isinstance(code, int) else 1
+
+
+def record_exit(code: object) -> None:
+    """Record that a SystemExit with this `code` has ended the program, unless it means success."""
+    if isinstance(tap.observer, Recorder) and (status := status_for(code)):
+        tap.observer.emit(events.Exiting, code=status)
 
 
 def report_uncaught(recorder: Recorder, error: BaseException) -> None:

@@ -38,10 +38,10 @@ def status_of(program: Callable[[], object]) -> int:
     try:
         program()
     except SystemExit as exiting:
-        if exiting.code is None or isinstance(exiting.code, int):
-            return (exiting.code or 0) & 0xFF
-        print(exiting.code, file=sys.stderr)
-        return 1
+        endings.record_exit(exiting.code)
+        if not (exiting.code is None or isinstance(exiting.code, int)):
+            print(exiting.code, file=sys.stderr)
+        return endings.status_for(exiting.code)
     except BaseException as error:
         tap.let_through(error)
         errors.set_uncaught(error)

@@ -47,7 +47,9 @@ def site(line):
 class Story:
     def __init__(self, ranks=2, *, number=1, time_limit=60.0, init=True, timeout=10.0):
         self.now = 0.0
-        self.events = [{"e": "launch", "t": 0.0, "launch": number, "time_limit": time_limit}]
+        self.events = [
+            {"e": "launch", "t": 0.0, "launch": number, "time_limit": time_limit, "defaults": True}
+        ]
         self.timeout = timeout
         self.members = {}  # group number -> process ids
         self.stacks = {}  # process id -> text

@@ -76,6 +76,15 @@ def is_clean(process: Process, end: Exit) -> bool:
     return not (end.code or end.signal or process.error)
 
 
+def chosen_ending(facts: LaunchFacts, process: Process, end: Exit) -> Exit:
+    """Return a rank's ending, or the failure that it had chosen before a signal cut its shutdown short."""
+    exiting = process.exiting
+    if exiting and not process.error and end.signal and exiting.t < facts.harm_s:
+        is_overtaken = _signal_explained(facts, process, end.signal)
+        return Exit(t=end.t, code=exiting.code) if is_overtaken else end
+    return end
+
+
 def is_tolerated(facts: LaunchFacts, process: Process, end: Exit) -> bool:
     """Return whether a rank may end in this way once a fault has done harm."""
     if process.error and not _error_explained(facts, process, process.error):
