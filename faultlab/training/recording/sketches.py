@@ -24,6 +24,7 @@ _PROJECTIONS = 4  # With four, an estimated distance is seldom off by more than 
 # A tensor is folded into rows. Each random vector is the outer product of one for the columns and one for the
 # rows, so it needs no memory, and a projection is a single pass over the data.
 _COLUMNS, _ROWS = 1024, 8191
+_BLOCK_ROWS = 32
 _SMALLEST_SQUARES = 1e-24  # Below this, the squares of float32 numbers are lost to underflow.
 _GOLDEN = (1 + math.sqrt(5)) / 2
 _NUMPY_TYPES = {
@@ -52,6 +53,7 @@ def of_tensor(tensor: torch.Tensor) -> list[float]:
 
     The tensor has the same sketch in any file that it is saved to.
     """
+    tensor = tensor.dequantize() if tensor.is_quantized else tensor
     dtype, sketcher = digests.dtype_of(tensor), Sketcher()
     if not is_floating(dtype):
         return []
@@ -84,6 +86,25 @@ def _float8_values(dtype: str) -> NDArray[Any]:
     return torch.from_numpy(numpy.arange(256, dtype=numpy.uint8)).view(getattr(torch, dtype)).float().numpy()
 
 
+def _blocks(values: NDArray[Any]) -> list[NDArray[Any]]:
+    """Fold values into stacks of matrices that are too small for BLAS to wake its threads for.
+
+    Those threads would cost several times as much as the work itself.
+    """
+    stacked, folded = (values.size - values.size % size for size in (_BLOCK_ROWS * _COLUMNS, _COLUMNS))
+    blocks = [
+        values[:stacked].reshape(-1, _BLOCK_ROWS, _COLUMNS),
+        values[stacked:folded].reshape(-1, _COLUMNS),
+        values[None, folded:],
+    ]
+    return [block for block in blocks if block.size]
+
+
+def _squares(values: NDArray[Any]) -> float:
+    rows = (block[..., None, :] @ block[..., None] for block in _blocks(values))
+    return sum(float(squares.sum(dtype=numpy.float64)) for squares in rows)
+
+
 def _fits_float32(values: NDArray[Any], squares: float) -> bool:
     return _SMALLEST_SQUARES < squares < math.inf or not values.any()
 
@@ -100,18 +121,18 @@ class Sketcher:
     def add(self, values: NDArray[Any]) -> None:
         """Add the next elements, from a flat array of real numbers. NaN and infinity count as 0."""
         with numpy.errstate(all="ignore"):
-            if values.dtype != numpy.float32 or not _fits_float32(values, squares := float(values @ values)):
-                values = numpy.nan_to_num(values.astype(numpy.float64), posinf=0.0, neginf=0.0)
-                squares = float(values @ values)
+            if values.dtype != numpy.float32 or not _fits_float32(values, squares := _squares(values)):
+                values = values.astype(numpy.float64, copy=False)
+                if not math.isfinite(squares := _squares(values)):
+                    values = numpy.nan_to_num(values, posinf=0.0, neginf=0.0)
+                    squares = _squares(values)
             self._squares += squares
             by_column = _BY_COLUMN_32 if values.dtype == numpy.float32 else _BY_COLUMN
-            rows, rest = divmod(values.size, _COLUMNS)
-            if rows:
-                signs = _BY_ROW.take(range(self._rows, self._rows + rows), 0, mode="wrap")
-                self._sums += (values[: rows * _COLUMNS].reshape(rows, _COLUMNS) @ by_column * signs).sum(0)
-                self._rows += rows
-            if rest:
-                self._sums += values[-rest:] @ by_column[:rest] * _BY_ROW[self._rows % _ROWS]
+            for block in _blocks(values):
+                products = (block @ by_column[: block.shape[-1]]).reshape(-1, _PROJECTIONS)
+                rows = numpy.arange(self._rows, self._rows + len(products))
+                self._sums += (products * _BY_ROW.take(rows, 0, mode="wrap")).sum(0)
+                self._rows += len(products)
 
     def sketch(self) -> list[float]:
         """Return the norm and the projections, to eight digits. It is empty if those would overflow."""
