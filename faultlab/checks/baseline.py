@@ -136,5 +136,10 @@ def _compare(values: Values, name: str, reference: dict[_Number, Any]) -> Result
         found = versions({process: held[process] for process in differing})
         message = f"{quoted(name)} is {found}, but {quoted(without)} without faults"
         yield values.facts.finding(
-            "baseline", message, kind=f"{name} differs", processes=differing, may_follow=True
+            "baseline",
+            message,
+            kind=f"{name} differs",
+            code="differs-from-baseline",
+            processes=differing,
+            may_follow=True,
         )

@@ -46,6 +46,7 @@ def check_cleanup(facts: LaunchFacts) -> Results:
             processes=unseen,
             culprits=unseen,
             kind="native exit",
+            code="exit-without-cleanup",
             hint=_FORCED_EXIT_HINT,
         )
 
@@ -77,6 +78,7 @@ def _cleanup_finding(facts: LaunchFacts, unclean: list[tuple[Process, Leaving]])
         culprits=processes,
         site=leaving.site,
         kind=_leaving_kind(leaving),
+        code="exit-without-cleanup",
         detail=[f"held by {holder}" for holder in holders],
         hint=_PINNED_HINT if _destroyed_all(first) and holders else exit_hint,
     )
@@ -143,6 +145,7 @@ def _leaked_processes(facts: LaunchFacts, leaks: list[Leak]) -> Finding:
         processes=orphans or owners,
         culprits=owners,
         kind=_leak_kind(leaks[0]),
+        code="leaked-process",
         detail=[f"pid {leak.pid}: {clipped(leak.command)}" for leak in leaks],
         hint=_ORPHAN_HINT if killed else None,
     )
@@ -185,6 +188,7 @@ def _leaked_file(facts: LaunchFacts, path: str) -> Finding:
         processes=users,
         culprits=owners or users,
         kind="store file",
+        code="leaked-store-file",
         hint=_NO_WORLD_SIZE_HINT if uncounted else _RACE_HINT if _released_by_all(facts, path) else None,
         may_follow=True,
     )
@@ -212,5 +216,6 @@ def check_dump(facts: LaunchFacts) -> Results:
             processes=processes,
             culprits=processes,
             kind=dump.state,
+            code="missing-dump",
             may_follow=True,
         )

@@ -141,6 +141,14 @@ def _kind(wrong: _WrongEnding) -> str:
     return f"{kind_of(error)}, {end.signal}" if crashed else kind_of(error)
 
 
+def _code(wrong: _WrongEnding) -> str:
+    if wrong.expected:
+        return "unexpected-ending"
+    if wrong.process.error:
+        return "uncaught-exception"
+    return "fatal-signal" if wrong.end.signal else "exit-status"
+
+
 def _last_wait(facts: LaunchFacts, process: Process, end: Exit) -> Wait | None:
     """Return the wait that a rank died in, or whose failure it died of."""
     if process.error is None:
@@ -209,6 +217,7 @@ def _finding(facts: LaunchFacts, alike: list[_WrongEnding]) -> Finding:
         op=wait.op if wait else "",
         site=_site(process) or (wait.call.site if wait else None),
         kind=_kind(first),
+        code=_code(first),
         detail=diagnosis.lines if wait_failed else stated_outcome.last_output(process),
         hint=known_hint or hint(facts, [wait] if wait else [], diagnosis),
         may_follow=bool(wait or by_launcher or endings.is_clean(process, end)),
@@ -230,6 +239,7 @@ def _side_thread_crashes(facts: LaunchFacts) -> Results:
             culprits=processes,
             site=error.site,
             kind=kind_of(error),
+            code="thread-exception",
             detail=error.traceback.rstrip().splitlines()[-stated_outcome.TRACEBACK_LINES :],
         )
 

@@ -50,6 +50,7 @@ def _commands_by_default(facts: LaunchFacts) -> Results:
             processes=processes,
             culprits=processes,
             kind=f"launcher {exit_text(end)}",
+            code="fatal-signal" if end.signal else "exit-status",
             detail=last_output(first),
         )
 
@@ -71,6 +72,7 @@ def _commands_as_stated(facts: LaunchFacts) -> Results:
                 processes=[command],
                 culprits=[command],
                 kind=f"command {exit_text(end)}",
+                code="unexpected-ending",
                 detail=last_output(command),
             )
 
@@ -161,15 +163,25 @@ def _too_late(facts: LaunchFacts, late: list[Process], start: Start, allowed_s: 
         op=wait.op if wait else "",
         site=wait.call.site if wait else None,
         kind="within",
+        code="late-exit",
         detail=[wait_text(wait), *diagnosis.detail()] if wait else [],
         hint=hint(facts, [wait] if wait else [], diagnosis),
         may_follow=True,
     )
 
 
-def _lacking(facts: LaunchFacts, ranks: list[Process], message: str, kind: str, *detail: str) -> Finding:
+def _lacking(
+    facts: LaunchFacts, code: str, ranks: list[Process], message: str, kind: str, *detail: str
+) -> Finding:
     return facts.finding(
-        "outcome", message, processes=ranks, culprits=ranks, kind=kind, detail=detail, may_follow=True
+        "outcome",
+        message,
+        processes=ranks,
+        culprits=ranks,
+        kind=kind,
+        code=code,
+        detail=detail,
+        may_follow=True,
     )
 
 
@@ -182,7 +194,7 @@ def _output(facts: LaunchFacts) -> Results:
         last_lines = {"stdout": stdout, "stderr": stderr}
         detail = [f"{first.name}'s {name} ends: {line}" for name, line in last_lines.items() if line]
         message = f"{describe_ranks(alike)} printed nothing that matches /{regex}/"
-        yield _lacking(facts, alike, message, f"output {regex}", *detail)
+        yield _lacking(facts, "missing-output", alike, message, f"output {regex}", *detail)
 
 
 def _files(facts: LaunchFacts) -> Results:
@@ -191,6 +203,6 @@ def _files(facts: LaunchFacts) -> Results:
         glob = alike[0][0]
         if lacking := [process for _, process in alike if process.files.get(glob) is False]:
             message = f"no file matches {quoted(glob)}, which {describe_ranks(lacking)} should have left"
-            yield _lacking(facts, lacking, message, f"files {glob}")
+            yield _lacking(facts, "missing-file", lacking, message, f"files {glob}")
         elif any(glob not in process.files for _, process in alike):
             yield Untested("not-observed", f"the files {quoted(glob)} were not looked for")

@@ -102,7 +102,13 @@ class Values:
         why = f": nothing in the output matches /{regex}/" if regex else ""
         message = f"the value {quoted(name)} is missing on {describe_ranks(ranks)}{why}"
         finding = self.facts.finding(
-            check, message, kind=f"{name} missing", processes=ranks, culprits=ranks, may_follow=True
+            check,
+            message,
+            kind=f"{name} missing",
+            code="missing-value",
+            processes=ranks,
+            culprits=ranks,
+            may_follow=True,
         )
         return replace(finding, value_problem="missing")
 
@@ -145,7 +151,13 @@ def _bounds(values: Values, name: str, held: Held, wanted: ValueExpect) -> Resul
         problem, expected = breaches[ranks[0]]
         message = f"{quoted(name)} is {versions({p: held[p] for p in ranks})} (expected: {expected})"
         finding = values.facts.finding(
-            "values", message, kind=f"{name} not {expected}", processes=ranks, culprits=ranks, may_follow=True
+            "values",
+            message,
+            kind=f"{name} not {expected}",
+            code="wrong-value",
+            processes=ranks,
+            culprits=ranks,
+            may_follow=True,
         )
         yield replace(finding, value_problem=problem)
 
@@ -194,6 +206,7 @@ def _agreement(values: Values, name: str, held: Held) -> Results:
             "values",
             message,
             kind=f"{name} differs",
+            code="values-differ",
             processes=held,
             culprits=minority(sides),
             may_follow=True,
@@ -244,6 +257,7 @@ def check_store(facts: LaunchFacts) -> Results:
         processes=[call.process for call in calls],
         calls=calls,
         kind=kind,
+        code="store-calls",
         detail=[f"{count} x {what}" for what, count in keys.most_common(_MOST_KEYS)],
         may_follow=kind == "too few",
     )

@@ -77,6 +77,7 @@ def check_hang(facts: LaunchFacts) -> Results:
         op=first.op if first else "",
         site=first.site if first else stack_site(hung[0]),
         kind="deadlock" if diagnosis.cycle else "blocked" if blocked else f"{hung[0].role} running",
+        code="deadlock" if diagnosis.cycle else "hang",
         detail=diagnosis.lines,
         hint=hint(facts, waits, diagnosis) or (_HANG_AT_EXIT if at_exit else None),
         may_follow=True,
@@ -137,6 +138,7 @@ def _unblock_finding(facts: LaunchFacts, alike: list[Late], allowed_s: float) ->
         op=first.wait.op,
         site=first.wait.call.site,
         kind="late",
+        code="long-wait",
         detail=[*diagnosis.detail(), wait_text(worst.wait)],
         hint=hint(facts, waits, diagnosis),
         may_follow=True,
@@ -220,6 +222,7 @@ def _abort_finding(facts: LaunchFacts, waits: list[Wait], abort: Abort, kind: st
         op=waits[0].op,
         site=waits[0].call.site,
         kind=kind,
+        code="blocked-after-abort" if kind == "blocked" else "success-after-abort",
         detail=[wait_text(waits[0])],
         hint=_STOCK_ABORT if is_stock_abort else None,
     )
