@@ -1,5 +1,7 @@
 """Shared by all tests. The plugin itself is loaded through its entry point, as it is for users."""
 
+import os
+
 import pytest
 
 from faultlab.harness.clock import library
@@ -10,6 +12,8 @@ pytest_plugins = ["pytester"]
 def pytest_configure():
     """The clock library follows its sources without a new install."""
     library.build_in_place()
+    # This saves each search its cold run. The tests that are about hash seeds unset it.
+    os.environ.setdefault("PYTHONHASHSEED", "0")
 
 
 @pytest.fixture(autouse=True, scope="session")

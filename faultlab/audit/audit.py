@@ -10,8 +10,6 @@ from faultlab.audit import questions, symptoms
 from faultlab.audit.job import AuditedJob
 from faultlab.audit.profile import FAULT_FREE
 from faultlab.audit.questions import CLEAN, QUESTIONS, race
-from faultlab.checks.final_state import NOTHING_TO_RESUME, RELAUNCH_SKIPPED
-from faultlab.checks.weights import NO_REPLICAS, NO_WEIGHTS
 from faultlab.findings import Untested
 from faultlab.history.folders import new_run_folder
 from faultlab.runner.case import drop_workdir
@@ -19,7 +17,7 @@ from faultlab.runner.redaction import trim_output
 from faultlab.runner.result import Run
 from faultlab.scenario import Scenario
 from faultlab.search.engine import Budget, Planner, Search
-from faultlab.search.experiments import Bug, Experiment, Outcome, Priority, Rate, Symptom, Trial
+from faultlab.search.experiments import COLD_RUN, Bug, Experiment, Outcome, Priority, Rate, Symptom, Trial
 from faultlab.wording import counted
 
 Status = Literal["pass", "warning", "fail", "not tested"]
@@ -32,8 +30,9 @@ _RUNS_TO_CONFIRM = 2  # A job's runs are slow, so a failure gets one more warm r
 # After this many, a question's likeliest experiments lose their place, or a checkpoint of many files would
 # keep all other questions waiting.
 _MOST_LIKELIEST = 3
-# The audit asks for these checks whether or not they apply to the job, so they leave nothing untested.
-_DO_NOT_APPLY = {reason.code for reason in (RELAUNCH_SKIPPED, NOTHING_TO_RESUME, NO_REPLICAS, NO_WEIGHTS)}
+# With one of these reasons, a question does not apply to the job. Any other leaves the audit incomplete.
+_NOTHING_TO_ASK = {"no-saves", "one-rank", "no-collective", "nothing-to-corrupt"}
+_NOTHING_TO_ACT_ON = {"fault-not-fired", "fault-without-effect"}  # `Experiment.may_not_fire` excuses these.
 
 
 @dataclass(frozen=True)
@@ -43,12 +42,13 @@ class Answer:
     detail: str = ""
     bugs: tuple[Bug, ...] = ()
     untested: tuple[str, ...] = ()  # If there are bugs, this says what was not tested beside them.
+    is_open: bool = False  # The question applies to the job, and some of it was not tested.
 
 
 def status_of(trial: Trial) -> Status:
-    if trial.bugs:
-        return "fail" if any(bug.is_failure for bug in trial.bugs) else "warning"
-    return "not tested" if trial.untested else "pass"
+    if any(bug.is_failure for bug in trial.bugs):
+        return "fail"
+    return "not tested" if trial.untested else "warning" if trial.bugs else "pass"
 
 
 class Question(Planner):
@@ -66,7 +66,9 @@ class Question(Planner):
 
     def plan(self) -> Iterator[Experiment]:
         profile, blocker = self.job.learned, self.job.blocker
-        if profile and blocker and self.name == CLEAN and profile.run.findings:
+        cold = self.job.profiling_runs.get(COLD_RUN)
+        has_failed = (profile and blocker and profile.run.findings) or (cold and symptoms.is_fatal(cold))
+        if self.name == CLEAN and has_failed:
             self.is_asked = True  # A job that fails with no fault is reported, whatever the user has asked.
         if not (profile and self.is_asked) or (blocker and self.name != CLEAN):
             return
@@ -76,15 +78,29 @@ class Question(Planner):
         self.experiments = [] if self.name == CLEAN else experiments
         self.planned = sum(e.is_required and e not in self.job.profiling_runs for e in experiments)
         yield from experiments
+        if self.name == CLEAN and cold:
+            yield COLD_RUN
 
     def judge(self, experiment: Experiment, run: Run) -> Iterator[Symptom | Untested]:
-        """Ignore a run that failed after a refusal, or that lacks a fault which the question is about."""
+        """Ignore a run that failed after a refusal. If no fault fired, the job notes a failure for `clean`.
+
+        A second fault may not fire because the first has broken the job, so one fault is enough to judge.
+        """
         assert self.job.learned
-        planned = {number for number, launch in enumerate(experiment.launches, 1) if launch.faults}
-        fired = {launch.number for launch in run.history.launches if launch.firings}
-        if (planned <= fired or self.name == CLEAN) and not run.refusal:
+        has_fired = any(launch.firings for launch in run.history.launches)
+        if (has_fired or not experiment.faults or self.name == CLEAN) and not run.refusal:
             yield from self._module.judge(self.job.learned, run)
-        yield from (reason for reason in run.untested if reason.code not in _DO_NOT_APPLY)
+        yield from self.job.gaps_in(run)
+
+    def fits(self, symptom: Symptom) -> bool:
+        """A failure with no fault belongs to `clean`, and a bad relaunch to `resume`, whatever ended the job.
+
+        Of the ways in which one race can end, a half-written file says the most.
+        """
+        check = symptom.findings[0].check if symptom.findings else None
+        if self.name == CLEAN:
+            return check != "resume"
+        return check == self.name or (self.name == "race" and symptom.code == race.TORN)
 
     def learn(self, trial: Trial, run: Run) -> None:
         self.job.keep(run)  # The audit's page links to every run.
@@ -97,6 +113,15 @@ class Question(Planner):
 
     def reproducer(self, bug: Bug) -> Scenario:
         return symptoms.reproducer(bug.run, bug.symptom)
+
+    def notes(self) -> list[str]:
+        """If `--only` leaves out `clean`, still mention what the fault-free runs have shown."""
+        if self.name != CLEAN or self.is_asked:
+            return []
+        runs = filter(None, map(self.job.profiling_runs.get, (FAULT_FREE, COLD_RUN)))
+        return [
+            f"`clean` was not asked, and would fail: {f.message}" for run in runs for f in run.findings[:1]
+        ]
 
     def untried(self) -> int:
         """Count the required experiments that have not been run."""
@@ -133,6 +158,8 @@ class Audit(Search):
         super().__init__(job, list(self._questions.values()), budget, jobs=jobs, folder=folder)
         self._strict = strict
         self._intermittent: list[Bug] = []  # These bugs also showed in some runs with no fault.
+        # These runs had a bad relaunch that their own question did not report. Other trials may share it.
+        self._bad_relaunches: dict[Experiment, Run] = {}
 
     @property
     def questions(self) -> list[str]:
@@ -144,10 +171,9 @@ class Audit(Search):
             return "fail"
         if self.errors:
             return "error"
-        asked = [self._questions[name] for name in self.questions]
-        has_tried_all = all(question.experiments is not None and not question.untried() for question in asked)
-        has_tested = any(answer.status != "not tested" for answer in self.answers())
-        return "pass" if has_tried_all and has_tested and not self.job.blocker else "invalid"
+        answers = self.answers()
+        is_incomplete = self.job.untested() or any(answer.is_open for answer in answers)
+        return "invalid" if is_incomplete or all(a.status == "not tested" for a in answers) else "pass"
 
     def answers(self) -> list[Answer]:
         return [self._answer(self._questions[name]) for name in self.questions]
@@ -170,6 +196,9 @@ class Audit(Search):
 
     def record(self, planner: Planner, experiment: Experiment, run: Run) -> Trial:
         trial = super().record(planner, experiment, run)
+        has_bad_relaunch = any(f.check == "resume" for f in (*run.findings, *run.judgement.warnings))
+        if has_bad_relaunch and not any(map(_is_of_a_relaunch, trial.bugs)):
+            self._bad_relaunches[experiment] = run
         self._share_relaunches()
         return trial
 
@@ -181,7 +210,11 @@ class Audit(Search):
             if trial and other:
                 del self.job.relaunched_by[skipped]
                 trial.untested = trial.untested or other.untested
-                trial.bugs += [b for b in other.bugs if any(f.check == "resume" for f in b.symptom.findings)]
+                bugs = list(filter(_is_of_a_relaunch, other.bugs))
+                if (run := self._bad_relaunches.get(relaunched)) and self.job.learned:
+                    found = list(symptoms.bad_resume(self.job.learned, run))
+                    bugs = self._add_bugs(self._questions[trial.planner], found, relaunched, run)
+                trial.bugs += [bug for bug in bugs if bug not in trial.bugs]
 
     def _add_intermittent_failure(self) -> None:
         """Report a fault-free run that failed although others passed.
@@ -193,9 +226,9 @@ class Audit(Search):
             return
         clean.is_asked = True
         for symptom in race.judge(profile, profile.intermittent):
-            bug = self._bugs.get(symptom.signature)
-            if not bug:
-                bug = self._add_bug(clean, symptom, FAULT_FREE, profile.intermittent)
+            bug = self._by_signature.get(symptom.signature)
+            if not (bug and bug.is_failure):
+                bug = self._add_bug(bug, clean, symptom, FAULT_FREE, profile.intermittent)
                 bug.rate = Rate(1, 3)  # Profiling makes at least three runs with no fault.
                 self._publish(bug)
             self._intermittent.append(bug)
@@ -205,20 +238,35 @@ class Audit(Search):
         name, trials = question.name, question.trials
         own = [b for b in self.bugs if b.planner == name or (name == CLEAN and b in self._intermittent)]
         seen = [bug for bug in self.bugs if any(bug in trial.bugs for trial in trials)]
-        bugs, untested = tuple(dict.fromkeys(own + seen)), _untested_points(question)
+        bugs, gaps = tuple(dict.fromkeys(own + seen)), self._gaps(question)
         if bugs:
             worst = max(bugs, key=lambda bug: bug.is_failure)
             detail = worst.symptom.message if worst.planner == name else f"the same as under {worst.planner}"
             if hits := sum(worst in trial.bugs for trial in trials):
                 detail = f"{hits} of {counted(len(trials), 'point')}: {detail}"
-            return Answer(name, "fail" if worst.is_failure else "warning", detail, bugs, untested)
-        if reason := self._why_not_asked(question) or "; ".join(untested):
-            return Answer(name, "not tested", reason)
+            return Answer(name, "fail" if worst.is_failure else "warning", detail, bugs, gaps, bool(gaps))
+        if reason := self._why_not_asked(question) or "; ".join(gaps):
+            return Answer(name, "not tested", reason, is_open=True)
         if question.cannot_pass:
             return Answer(name, "not tested", question.cannot_pass.message)
+        if trials and all(trial.untested for trial in trials):
+            return Answer(name, "not tested", _proved_nothing(trials, trials))
         if name != CLEAN and not trials:
             return Answer(name, "not tested", "the job has no point at which such a fault could be injected")
         return Answer(name, "pass", counted(len(trials), "point") if trials else "")
+
+    def _gaps(self, question: Question) -> tuple[str, ...]:
+        """Say which parts of a question apply to the job, and were not tested."""
+        trials, reasons = question.trials, []
+        if untried := question.untried():
+            reasons.append(f"{counted(untried, 'point')} not reached in time: give it longer with --for")
+        if unproved := [trial for trial in trials if _leaves_a_gap(trial)]:
+            reasons.append(_proved_nothing(unproved, trials))
+        if question.cannot_pass and question.cannot_pass.code not in _NOTHING_TO_ASK:
+            reasons.append(question.cannot_pass.message)
+        if question.name == CLEAN and not self.job.blocker:
+            reasons += [reason.message for reason in self.job.untested()]
+        return tuple(reasons)
 
     def _why_not_asked(self, question: Question) -> str | None:
         profile, blocker = self.job.learned, self.job.blocker
@@ -240,14 +288,18 @@ def _in_order(experiments: list[Experiment]) -> list[Experiment]:
     ]
 
 
-def _untested_points(question: Question) -> tuple[str, ...]:
-    trials, reasons = question.trials, []
-    if untried := question.untried():
-        reasons.append(f"{counted(untried, 'point')} not reached in time: give it longer with --for")
-    unproved = [trial for trial in trials if status_of(trial) == "not tested"]
-    if len(unproved) < len(trials):
-        unproved = [t for t in unproved if t.experiment.is_required and not t.experiment.may_not_fire]
-    if unproved and unproved[0].untested:
-        why = unproved[0].untested.message
-        reasons.append(f"{len(unproved)} of {counted(len(trials), 'point')} proved nothing: {why}")
-    return tuple(reasons)
+def _is_of_a_relaunch(bug: Bug) -> bool:
+    return any(finding.check == "resume" for finding in bug.symptom.findings)
+
+
+def _leaves_a_gap(trial: Trial) -> bool:
+    if not (trial.untested and trial.experiment.is_required) or status_of(trial) == "fail":
+        return False
+    return not (trial.experiment.may_not_fire and trial.untested.code in _NOTHING_TO_ACT_ON)
+
+
+def _proved_nothing(unproved: list[Trial], trials: list[Trial]) -> str:
+    assert unproved[0].untested
+    return (
+        f"{len(unproved)} of {counted(len(trials), 'point')} proved nothing: {unproved[0].untested.message}"
+    )

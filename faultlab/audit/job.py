@@ -6,6 +6,7 @@
 4. The time limits of all later runs are derived from the run that is left, which becomes the profile.
 5. A SIGTERM shows whether the job means to save when it is pre-empted.
 6. A second launch, after the job's end and after a kill, shows whether it resumes.
+7. A run from a cold start shows whether the job works when each rank has a hash seed of its own.
 
 To save time in later runs, the job is launched again only once from each distinct state of its files.
 """
@@ -14,6 +15,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import itertools
 import math
 import os
 import threading
@@ -26,6 +28,8 @@ from faultlab.audit import adapting, symptoms
 from faultlab.audit.profile import FAULT_FREE, Profile, late
 from faultlab.checks.analysis import endings
 from faultlab.checks.analysis.gpus import SIMULATED
+from faultlab.checks.final_state import NOTHING_TO_RESUME, RELAUNCH_SKIPPED
+from faultlab.checks.weights import NO_REPLICAS, NO_WEIGHTS
 from faultlab.findings import Untested
 from faultlab.history.model import History, Launch
 from faultlab.history.reader import BASELINE_FOLDER
@@ -39,7 +43,7 @@ from faultlab.scenario import Fault, Scenario, protected
 from faultlab.scenario.limits import DURATION_S
 from faultlab.scenario.placeholders import escape
 from faultlab.search.engine import as_finished
-from faultlab.search.experiments import Experiment, LaunchPlan, Priority
+from faultlab.search.experiments import COLD_RUN, Experiment, LaunchPlan, Priority
 from faultlab.search.job import Job, can_run_out
 from faultlab.system.linux import data_ranges
 from faultlab.training.model import Training
@@ -48,6 +52,8 @@ from faultlab.wording import counted, limit, listed
 
 # After a failure any way out is acceptable, and torch's own abort is not the program's to fix.
 _ALWAYS_IGNORED = ("abort", "cleanup")
+# The audit asks for these checks whether or not they apply to the job, so they leave nothing untested.
+_DO_NOT_APPLY = {reason.code for reason in (RELAUNCH_SKIPPED, NOTHING_TO_RESUME, NO_REPLICAS, NO_WEIGHTS)}
 _UNUSED_KEYS = ("faults", "expect", "known_bug", "then", "repeat", "description")
 _FIRST_RUN_S = 24 * 3600.0  # This is the program's time, which the virtual clock skips.
 _SPARE_S = 15.0
@@ -120,6 +126,10 @@ class AuditedJob(Job):
             self._launch_again(profile, self.runs_at_once(jobs))
             drop_workdir(run)
             self._check_second_launch(profile)
+            if not self.blocker:
+                self._add_cold_run(self._scenario_for(FAULT_FREE))
+            if cold := self.profiling_runs.get(COLD_RUN):
+                drop_workdir(cold)
         for made in self.profiling_runs.values():
             if not made.findings:
                 trim_output(made.scenario, made.history)
@@ -142,6 +152,9 @@ class AuditedJob(Job):
         may_share = experiment.target and len(experiment.launches) == 1
         before_relaunch = is_new_state if may_share else None
         return self._start(self._scenario_for(experiment), before_relaunch=before_relaunch)
+
+    def gaps_in(self, run: Run) -> list[Untested]:
+        return [reason for reason in run.untested if reason.code not in _DO_NOT_APPLY]
 
     def notes(self) -> list[str]:
         notes = super().notes()
@@ -176,7 +189,24 @@ class AuditedJob(Job):
         if seems_endless and self._patience_s:
             self._patience_s = 0
             self._usual_real_limit_s /= 3
+        if scenario.start_method == self.scenario.start_method:
+            self._note_failure_without_fault(run)
         return run
+
+    def _note_failure_without_fault(self, run: Run) -> None:
+        """Keep a run whose first launch failed although no fault fired in it. No question would judge it."""
+        profile, first = self.learned, next(iter(run.history.launches), None)
+        if not (profile and first and run.dir) or first.firings or run.refusal or profile.saved_outside:
+            return
+        if not profile.intermittent and any(finding.launch == 1 for finding in run.findings):
+            profile.intermittent = self._failed_without_fault(History([first]), run.dir)
+            if profile.intermittent:
+                self.keep(run)
+
+    def _failed_without_fault(self, history: History, folder: Path) -> Run | None:
+        """Judge a launch like the profile's run. Return it if a check fails which did not fail there."""
+        run = judged(self._scenario_for(FAULT_FREE), history, folder, self.seed, 0)
+        return run if run.findings else None
 
     def _run_without_faults(self, **keys: Any) -> Run:
         return self._start(self._scenario_for(FAULT_FREE).replace(**keys), survey=True)
@@ -275,17 +305,17 @@ class AuditedJob(Job):
                 message = f"one run would resume from another's checkpoint, as {reason.message}"
                 self.blocker = Untested(reason.code, message)
         elif again and not profile.intermittent:
-            profile.intermittent = next(filter(symptoms.is_fatal, _fault_free_launches(profile, again)), None)
+            failed = itertools.starmap(self._failed_without_fault, _fault_free_launches(again))
+            profile.intermittent = next(filter(None, failed), None)
 
 
-def _fault_free_launches(profile: Profile, again: Run) -> Iterator[Run]:
-    """Yield the other launches that had no fault, each as a run of its own like the first."""
+def _fault_free_launches(again: Run) -> Iterator[tuple[History, Path]]:
+    """Yield the history and the folder of each launch of this run that was like the profile's."""
     assert again.dir
-    scenario, seed = profile.run.scenario, profile.run.seed
     if not again.scenario.faults:
-        yield judged(scenario, History(again.history.launches[:1]), again.dir, seed, 0)
+        yield History(again.history.launches[:1]), again.dir
     for number, baseline in enumerate(again.history.baselines, 1):
-        yield judged(scenario, baseline, again.dir / BASELINE_FOLDER.format(number), seed, 0)
+        yield baseline, again.dir / BASELINE_FOLDER.format(number)
 
 
 def _why_no_profile(run: Run) -> Untested | None:

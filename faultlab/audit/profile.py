@@ -22,6 +22,7 @@ from faultlab.runner.result import Run
 from faultlab.scenario import Fault
 from faultlab.search.arrivals import Arrival, RankKey, Scope, arrivals_of, is_own
 from faultlab.search.experiments import ExpectKeys, Experiment, Priority, Target
+from faultlab.training.files import Folder
 from faultlab.training.model import Training
 from faultlab.training.reference import Reference, reference_of
 from faultlab.training.saves import pattern_of
@@ -212,10 +213,12 @@ class Profile:
 
     @cached_property
     def logs(self) -> set[str]:
-        """The patterns of the files that the job writes apart from its saves."""
+        """The patterns of the files that the job writes apart from its saves, and was never seen to read."""
         saved = {file for save in self.training.saves for file in save.files}
         others = (file for file in self.training.folder.written if file not in saved)
-        return {pattern_of(file.path) for file in others} - {pattern_of(file.path) for file in saved}
+        reads = (read for run in self.runs.values() for read in Folder(run.history.launches).reads)
+        used = [*(file.path for file in saved), *(read.path for read in reads)]
+        return {pattern_of(file.path) for file in others} - set(map(pattern_of, used))
 
     def between_saves(self, visits: list[Visit]) -> Visit:
         """Choose an early visit, in a step at whose end the job would not save anyway."""

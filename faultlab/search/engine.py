@@ -1,10 +1,10 @@
 """The search engine. Repeats, sweeps, hunts, audits and the flake hunter all use this one loop.
 
-1. **Profile.** The job runs the program without faults, and settles how it has to be run.
+1. **Profile.** The job runs the program without faults, once from a cold start, and settles how to run it.
 2. **Plan.** Each planner proposes experiments. They are merged by priority, and the planners take turns.
 3. **Run.** Several experiments run at a time, for as long as the budget lasts.
-4. **Judge.** The planner reads each run once. Symptoms that have the same signature become one bug, and a new
-   bug gets its reproducer at once.
+4. **Judge.** The planner reads each run once. Symptoms that have the same signature, or the same code and
+   line to change, become one bug. A new bug gets its reproducer at once.
 5. **Confirm.** Each failure is shrunk, repeated, and tried from a cold start.
 
 Experiments are taken from a planner only when a worker is free, so a plan can depend on earlier runs. Only
@@ -50,6 +50,8 @@ S = TypeVar("S", bound="Search")
 _MOST_CONFIRMED = 10  # Each confirmation costs a cold start, and nobody fixes more bugs than this at once.
 _LONG_HANG_S = 45.0  # A hang that takes this much real time to show is not repeated.
 _FEWEST_REPEATS, _MOST_REPEATS = 10, 50  # These bound the `repeat` of an unreliable reproducer.
+# Each cold start draws new hash seeds, and two ranks agree on the order of two names in every other run.
+_REPEATS_WITH_NEW_SEEDS = 5
 
 
 class Planner:
@@ -68,6 +70,10 @@ class Planner:
     def judge(self, experiment: Experiment, run: Run) -> Iterable[Symptom | Untested]:
         """Yield what is wrong in the run, or why it proves nothing. This must have no side effects."""
         raise NotImplementedError
+
+    def fits(self, symptom: Symptom) -> bool:
+        """Return whether a bug with this symptom belongs here, even if an earlier planner shows it too."""
+        return False
 
     def learn(self, trial: Trial, run: Run) -> None:
         """Take note of a judged run."""
@@ -138,7 +144,8 @@ class Search:
         self.on_bug: Callable[[Bug], object] = lambda _: None
         self.on_trial: Callable[[Trial, Run], object] = lambda *_: None
         self._budget, self._jobs, self._folder = budget, jobs, folder
-        self._bugs: dict[str, Bug] = {}
+        self._bugs: list[Bug] = []
+        self._by_signature: dict[str, Bug] = {}
         self._budget_from_s: float | None = None
         self._required_done = self._errors_in_a_row = 0
         self._runs_before, self._errors_before = job.runs, len(job.errors)  # Searches may share a job.
@@ -151,7 +158,8 @@ class Search:
     @property
     def bugs(self) -> list[Bug]:
         """The bugs so far: failures before warnings, and then in the order of the planners."""
-        return sorted(self._bugs.values(), key=lambda bug: self._precedence(bug.planner, bug.symptom)[:2])
+        names = [planner.name for planner in self.planners]
+        return sorted(self._bugs, key=lambda bug: (not bug.is_failure, names.index(bug.planner)))
 
     @property
     def runs(self) -> int:
@@ -166,7 +174,7 @@ class Search:
     def outcome(self) -> Outcome:
         if self.errors:
             return "error"
-        if any(bug.is_failure for bug in self._bugs.values()):
+        if any(bug.is_failure for bug in self._bugs):
             return "fail"
         if self.job.blocker and self.job.blocker.code == "skip":
             return "skip"
@@ -175,7 +183,7 @@ class Search:
 
     def untested(self) -> list[Untested]:
         """Return the reasons why the search is incomplete."""
-        reasons = [self.job.blocker] if self.job.blocker else []
+        reasons = self.job.untested()
         reasons += [reason for planner in self.planners for reason in planner.untested()]
         if self._has_given_up:
             message = f"the search stopped, as faultlab broke in {self._errors_in_a_row} runs in a row"
@@ -215,11 +223,13 @@ class Search:
     def experiments(self) -> Iterator[tuple[Planner, Experiment]]:
         """Yield the experiments of all planners in the order in which they run, while the budget lasts."""
         merged = heapq.merge(*map(_in_turns, self.planners), key=lambda entry: entry[0])
-        for begun, (_, planner, experiment) in enumerate(merged):
+        begun = 0
+        for _, planner, experiment in merged:
             if experiment not in self.job.profiling_runs:
                 has_time = self._elapsed_s() < self._budget.seconds_for(experiment)
                 if not has_time or begun >= self._budget.runs or self._has_given_up:
                     return
+                begun += 1
             yield planner, experiment
 
     def run_of(self, experiment: Experiment) -> Run:
@@ -229,10 +239,12 @@ class Search:
     def record(self, planner: Planner, experiment: Experiment, run: Run) -> Trial:
         """Have the planner judge a run, and add the result to the search."""
         results = list(planner.judge(experiment, run))
-        symptoms = {result.signature: result for result in results if isinstance(result, Symptom)}
+        symptoms = [result for result in results if isinstance(result, Symptom)]
+        if experiment.own_hash_seeds:
+            symptoms = list(map(self.job.explained, symptoms))
         untested = next((result for result in results if isinstance(result, Untested)), None)
-        bugs = [self._add_bug(planner, symptom, experiment, run) for symptom in symptoms.values()]
-        outcome = _outcome(run, symptoms.values(), untested)
+        bugs = self._add_bugs(planner, symptoms, experiment, run)
+        outcome = _outcome(run, symptoms, untested)
         trial = Trial(planner.name, experiment, outcome, run.dir, bugs, untested)
         if experiment.target:
             self.trials.append(trial)
@@ -262,7 +274,7 @@ class Search:
             self.job.keep(run)
 
     def _dispose_if_unused(self, planner: Planner, run: Run) -> None:
-        in_use = [*self.job.profiling_runs.values(), *(bug.run for bug in self._bugs.values())]
+        in_use = [*self.job.profiling_runs.values(), *(bug.run for bug in self._bugs)]
         if run not in in_use:
             planner.dispose(run)
 
@@ -278,26 +290,49 @@ class Search:
     def _planner_of(self, bug: Bug) -> Planner:
         return next(planner for planner in self.planners if planner.name == bug.planner)
 
-    def _precedence(self, planner: str, symptom: Symptom) -> tuple[bool, int, bool]:
+    def _precedence(self, planner: Planner, symptom: Symptom) -> tuple[bool, bool, int, bool]:
         """Return a key by which the symptom that best represents a bug sorts first."""
-        names = [other.name for other in self.planners]
-        return symptom.severity != "failure", names.index(planner), symptom.hint is None
+        position = self.planners.index(planner)
+        return symptom.severity != "failure", not planner.fits(symptom), position, symptom.hint is None
 
-    def _add_bug(self, planner: Planner, symptom: Symptom, experiment: Experiment, run: Run) -> Bug:
-        """Count a symptom. Its bug belongs to the first planner that finds it, whichever run ends first."""
-        bug = self._bugs.get(symptom.signature)
+    def _add_bugs(
+        self, planner: Planner, symptoms: Sequence[Symptom], experiment: Experiment, run: Run
+    ) -> list[Bug]:
+        """Count the symptoms of one run, and return their bugs.
+
+        A symptom joins the bug that has its signature, or else one that has its cause. But what one run shows
+        side by side stays apart, as when one line of a program forgets to save two things.
+        """
+        distinct: dict[str, Symptom] = {}
+        for symptom in sorted(symptoms, key=lambda symptom: symptom.severity != "failure"):
+            distinct.setdefault(symptom.signature, symptom)
+        known = {signature: self._by_signature.get(signature) for signature in distinct}
+        bugs: list[Bug] = []
+        for signature, symptom in distinct.items():
+            others = (bug for bug in self._bugs if bug not in (*bugs, *known.values()))
+            alike = (bug for bug in others if symptom.cause and bug.symptom.cause == symptom.cause)
+            bugs.append(
+                self._add_bug(known[signature] or next(alike, None), planner, symptom, experiment, run)
+            )
+        return list(dict.fromkeys(bugs))
+
+    def _add_bug(
+        self, bug: Bug | None, planner: Planner, symptom: Symptom, experiment: Experiment, run: Run
+    ) -> Bug:
+        """Add a symptom to its bug, or make a new one. The order in which runs end does not decide whose."""
         if bug is None:
             bug = Bug(len(self._bugs) + 1, planner.name, symptom, experiment, run)
-            self._bugs[symptom.signature] = bug
+            self._bugs.append(bug)
             is_news = True
         else:
             bug.seen += 1
-            if self._precedence(planner.name, symptom) >= self._precedence(bug.planner, bug.symptom):
+            if self._precedence(planner, symptom) >= self._precedence(self._planner_of(bug), bug.symptom):
                 return bug
             is_news = symptom.severity != bug.symptom.severity
             replaced = bug.run
             bug.planner, bug.symptom, bug.experiment, bug.run = planner.name, symptom, experiment, run
             self._dispose_if_unused(planner, replaced)
+        self._by_signature[symptom.signature] = bug
         if is_news and self._folder:
             paths = (self._folder / f"{symptom.severity}-{number}.yaml" for number in itertools.count(1))
             path = next(path for path in paths if not path.exists())
@@ -332,8 +367,8 @@ class Search:
             confirmation.shrink(planner.simpler, lambda: self.on_progress("shrinking", None))
         finally:
             if bug.run is not found_in:
-                symptoms = (s for s in planner.judge(bug.experiment, bug.run) if isinstance(s, Symptom))
-                bug.symptom = replace(next(s for s in symptoms if s.shows(signature)), signature=signature)
+                results = planner.judge(bug.experiment, bug.run)
+                bug.symptom = replace(_failures_with(signature, results)[0], signature=signature)
                 self._publish(bug)
                 planner.remember(bug)
         return confirmation
@@ -351,6 +386,8 @@ class Search:
         if not bug.rate.always_failed:  # It is repeated often enough to fail 19 times in 20.
             needed = math.log(0.05) / math.log(1 - (bug.rate.failures + 0.5) / (bug.rate.runs + 1))
             keys["repeat"] = min(_MOST_REPEATS, max(_FEWEST_REPEATS, math.ceil(needed)))
+        elif bug.experiment.own_hash_seeds:
+            keys["repeat"] = _REPEATS_WITH_NEW_SEEDS
         if scenario.run or scenario.command:  # For a marked test, empty keys override those of the marker.
             keys |= {} if scenario.faults else {"faults": None}
             keys |= {} if scenario.expect.model_fields_set else {"expect": None}
@@ -419,9 +456,15 @@ def _outcome(run: Run, symptoms: Iterable[Symptom], untested: Untested | None) -
 
 def _shows(planner: Planner, signature: str, experiment: Experiment, run: Run) -> bool | None:
     results = list(planner.judge(experiment, run))
-    if any(isinstance(result, Symptom) and result.shows(signature) for result in results):
+    if _failures_with(signature, results):
         return True
     return None if any(isinstance(result, Untested) for result in results) else False
+
+
+def _failures_with(signature: str, results: Iterable[Symptom | Untested]) -> list[Symptom]:
+    """A warning does not count, or shrinking could turn a failure into one."""
+    symptoms = (result for result in results if isinstance(result, Symptom))
+    return [symptom for symptom in symptoms if symptom.severity == "failure" and symptom.shows(signature)]
 
 
 def _hangs_for_long(run: Run) -> bool:

@@ -1,8 +1,8 @@
 """The data that all searches share, and what their runs add up to.
 
 A planner proposes an `Experiment`, and the job runs it. The planner reads the run and reports each `Symptom`.
-The engine groups the symptoms that have one signature into a `Bug`, and sums the run up as a `Trial` with an
-`Outcome`. A `Rate` says how often something fails.
+The engine groups the symptoms that have one signature or cause into a `Bug`, and sums the run up as
+a `Trial` with an `Outcome`. A `Rate` says how often something fails.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from __future__ import annotations
 import enum
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -82,6 +82,7 @@ class Experiment:
     may_not_fire: bool = False  # The fault may find nothing to act on, and that leaves nothing untested.
     survey: bool = False  # The run also records every file operation, with call stacks.
     seed: int | None = None  # This replaces the job's seed.
+    own_hash_seeds: bool = False  # The ranks start cold, as `hash_seeds` describes.
 
     @classmethod
     def of(cls, *faults: Fault, ranks: int | None = None, **fields: Any) -> Experiment:
@@ -127,6 +128,9 @@ class Experiment:
                 yield replace(self, launches=launches, target=None, survey=False)
 
 
+COLD_RUN = Experiment(priority=Priority.KNOWN, own_hash_seeds=True)
+
+
 @dataclass(frozen=True)
 class Symptom:
     """Something that is wrong in one run."""
@@ -149,13 +153,21 @@ class Symptom:
         first = findings[0]
         return cls(severity, first.signature, first.message, first.hint or hint, findings)
 
+    @property
+    def cause(self) -> Hashable | None:
+        """The code and the line to change, if both are known. Symptoms with one cause are one bug."""
+        first = self.findings[0] if self.findings else None
+        code = self.code or (first.code if first else "")
+        line = (str(first.site), first.library) if first and first.site else (self.site, None)
+        return (code, line) if code and line[0] else None
+
     def shows(self, signature: str) -> bool:
         return signature == self.signature or any(finding.signature == signature for finding in self.findings)
 
 
 @dataclass(eq=False)
 class Bug:
-    """All symptoms that have one signature, represented by the experiment and the run that show it best."""
+    """All symptoms with one signature or cause, represented by the experiment and run that show it best."""
 
     number: int  # Bugs are numbered from 1, in the order in which the search found them.
     planner: str

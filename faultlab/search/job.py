@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeGuard
 
@@ -17,12 +18,15 @@ from faultlab.runner import machine
 from faultlab.runner.case import Case
 from faultlab.runner.result import Run
 from faultlab.scenario import Scenario
-from faultlab.search.experiments import Experiment
+from faultlab.search import hash_seeds
+from faultlab.search.experiments import COLD_RUN, Experiment, Symptom, outcome_of
 
 MOST_EXAMPLES = 3  # A report names this many of the runs that broke, and of those that proved nothing.
 
 # A longer timeout is a program's way to ask for none, and no run could last long enough to see two of them.
 _LONGEST_TIMEOUT_S = 3 * 24 * 3600
+# Warm starts take the blame only if this many more fail in a row. Fewer could be a race of the job's own.
+_WARM_RETRIES = 4
 
 
 def can_run_out(timeout_s: float | None) -> TypeGuard[float]:
@@ -41,6 +45,7 @@ class Job:
         self.profiling_runs: dict[Experiment, Run] = {}
         self.errors: list[str] = []  # These describe the runs in which faultlab itself broke.
         self.cold_starts: dict[str, None] = {}  # These say what warm runs had to start cold, and why.
+        self.why_only_cold = ""  # If the cold run has failed, this says whether the hash seeds are the cause.
         self._notes: list[str] = []
         self.ports = FixedPorts()
         self._kept: set[Path | None] = set()
@@ -58,7 +63,10 @@ class Job:
         return jobs
 
     def run(self, experiment: Experiment) -> Run:
-        return self._start(experiment.applied_to(self.scenario), experiment.seed, survey=experiment.survey)
+        scenario = experiment.applied_to(self.scenario)
+        if experiment.own_hash_seeds:
+            return self._run_with_own_hash_seeds(scenario, experiment.seed)
+        return self._start(scenario, experiment.seed, survey=experiment.survey)
 
     def repeat(self, experiment: Experiment, earlier: Run, *, cold: bool = False) -> Run:
         """Make an earlier run of the experiment again, as its reproducer would."""
@@ -80,6 +88,47 @@ class Job:
     def notes(self) -> list[str]:
         """Return what a report should say about how the runs were made."""
         return [*self.case.notes(), *self._notes]
+
+    def untested(self) -> list[Untested]:
+        """Return what keeps any search of this job from passing."""
+        if self.blocker:
+            return [self.blocker]
+        cold = self.profiling_runs.get(COLD_RUN)
+        if not cold or cold.findings or not (gaps := self.gaps_in(cold)):
+            return []
+        message = f"the run from a cold start proved nothing: {gaps[0].message} ({cold.dir})"
+        return [Untested("cold-run", message)]
+
+    def gaps_in(self, run: Run) -> list[Untested]:
+        """Return what a run should have tested, and did not."""
+        return list(run.untested)
+
+    def explained(self, symptom: Symptom) -> Symptom:
+        """Add to a symptom of the cold run why the warm runs did not show it."""
+        if not self.why_only_cold or symptom.severity != "failure":
+            return symptom
+        hint = hash_seeds.SORT_THE_SET if self.why_only_cold == hash_seeds.DEPENDS_ON_SEEDS else symptom.hint
+        return replace(symptom, message=f"{symptom.message}; {self.why_only_cold}", hint=hint)
+
+    def _add_cold_run(self, fault_free: Scenario) -> None:
+        """Add the cold run to those of profiling, unless the user has chosen a start method or hash seed."""
+        if hash_seeds.needs_cold_run(fault_free):
+            self.profiling_runs[COLD_RUN] = self._run_with_own_hash_seeds(fault_free)
+        elif hash_seeds.is_asked_to_fork(fault_free) and not hash_seeds.is_fixed(fault_free):
+            self._notes.append(hash_seeds.ONLY_FORKS)
+
+    def _run_with_own_hash_seeds(self, scenario: Scenario, seed: int | None = None) -> Run:
+        """Make the cold run. If it fails, find out whether it would pass with one seed for all ranks."""
+        run = self._start(hash_seeds.with_own_seeds(scenario), seed)
+        if outcome_of(run) != "fail":
+            return run
+        control = self._start(hash_seeds.with_one_seed(run.scenario), seed)
+        self.discard(control)
+        if control.findings or not self.gaps_in(control):
+            has_failed = outcome_of(control) == "fail"
+            self.why_only_cold = hash_seeds.ONLY_COLD if has_failed else hash_seeds.DEPENDS_ON_SEEDS
+            self._notes.append(f"the run from a cold start failed; {self.why_only_cold}")
+        return run
 
     def _adopt(self, note: str, **keys: Any) -> None:
         """Give all later runs these scenario keys, and tell the user why."""
@@ -120,12 +169,13 @@ class Job:
         if has_failed(cold) or not cold.history.launches:
             self.discard(cold)
             return failed, None
-        warm = run_again()
-        if not has_failed(warm):
-            self.discard(cold)
-            return warm, failed
-        self.discard(failed)
-        note = f"all runs start cold, as the job fails when it starts warm ({warm.dir})"
+        for _ in range(_WARM_RETRIES):
+            warm = run_again()
+            if not has_failed(warm):
+                self.discard(cold)
+                return warm, failed
+            self.discard(warm)
+        note = f"all runs start cold, as the job fails when it starts warm ({failed.dir})"
         self._adopt(note, start_method="cold")
         return cold, None
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from faultlab.findings import Untested
 from faultlab.runner.case import Case, choose_seed
 from faultlab.runner.result import Run
+from faultlab.search import hash_seeds
 from faultlab.search.engine import Budget, Planner, Search
 from faultlab.search.experiments import (
     WORST_LAST,
@@ -22,7 +23,10 @@ from faultlab.search.job import Job
 
 
 class Repeat(Planner):
-    """Plans the same run again and again, with seeds that count up."""
+    """Plans the same run again and again, with seeds that count up.
+
+    If all others have passed, the last of several runs is the cold one that `hash_seeds` describes.
+    """
 
     def __init__(self, job: Job, runs: int, *, prune: bool, survey: bool) -> None:
         super().__init__(job)
@@ -33,7 +37,13 @@ class Repeat(Planner):
 
     def plan(self) -> Iterator[Experiment]:
         for index in range(self.planned):
-            yield Experiment(seed=self.job.seed + index, survey=self._survey)
+            is_cold = 0 < index == self.planned - 1 and self._rests_on_forks()
+            yield Experiment(seed=self.job.seed + index, survey=self._survey, own_hash_seeds=is_cold)
+
+    def _rests_on_forks(self) -> bool:
+        """Return whether the case is about to pass although no run had a hash seed for each rank."""
+        may_pass = not self.yet_to_show and (not self.deciding or outcome_of(self.deciding) == "pass")
+        return may_pass and hash_seeds.needs_cold_run(self.job.scenario)
 
     def judge(self, experiment: Experiment, run: Run) -> Iterator[Symptom | Untested]:
         """Report the first finding. A known bug is counted too, but only as a warning."""

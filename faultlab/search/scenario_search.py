@@ -19,6 +19,7 @@ from faultlab.runner.case import Case, drop_workdir
 from faultlab.runner.result import Run
 from faultlab.scenario import Fault, Scenario, ScenarioError, protected
 from faultlab.scenario.limits import DURATION_S
+from faultlab.search import hash_seeds
 from faultlab.search.arrivals import LONGEST_DELAY_S, Arrival, Scope, arrivals_of, moments, was_reached
 from faultlab.search.engine import Planner
 from faultlab.search.expectations import Expectations, have_victims_survived
@@ -28,8 +29,6 @@ from faultlab.wording import counted, first_few, listed
 
 _TIMEOUTS_IN_A_ROW = 6  # Connecting alone can take five timeouts.
 _LEAST_REAL_LIMIT_S = 15.0
-_COLD_START_S = 20.0  # Every rank has to import torch.
-_ROOMY_LIMIT_S = 45.0  # A longer time limit has room for a cold start.
 _SHORT_WAIT_S = 2.0  # A failure with less waiting than this is also confirmed on the real clock.
 _MOST_FILES_NAMED = 5
 
@@ -70,6 +69,7 @@ class ScenarioJob(Job):
         needed_s = math.ceil(3 * max(launch.end for launch in run.history.launches))
         if "time_limit" not in self.scenario.model_fields_set and needed_s > self.scenario.time_limit:
             self.scenario = self.scenario.replace(time_limit=needed_s)
+        self._add_cold_run(run.scenario.replace(time_limit=self.scenario.time_limit))
 
     def run(self, experiment: Experiment) -> Run:
         """Run an experiment. If it only hangs, run it again with time for the program's timeouts.
@@ -84,7 +84,7 @@ class ScenarioJob(Job):
         if self.skips_waits:
             second = self._run(experiment, time_limit=longer_s)
             findings = self.expectations.findings_of(second)
-            if findings and findings[0].check != "hang":
+            if findings and findings[0].check != "hang" and outcome_of(second) == "fail":
                 self.discard(first)
                 return second
             self.discard(second)
@@ -94,8 +94,12 @@ class ScenarioJob(Job):
     def watch(self, points: list[str]) -> Run:
         """Make a run that records the arrivals at `call:` points, which are hooked only for a fault."""
         idle = (Fault(do="delay", duration=0, rank="all", at=point) for point in points)
-        run = self._run(Experiment.of(*idle, survey=True))
-        self.discard(run)
+        experiment = Experiment.of(*idle, priority=Priority.KNOWN, survey=True)
+        run = self._run(experiment)
+        if outcome_of(run) == "fail":
+            self.profiling_runs[experiment] = run
+        else:
+            self.discard(run)
         return run
 
     def can_run(self, experiment: Experiment) -> bool:
@@ -152,16 +156,13 @@ class ScenarioJob(Job):
 
     def _real_limit_s(self, scenario: Scenario) -> float | None:
         """Bound a run whose time limit was raised to hours, in case the clock cannot skip its waits."""
-        if not self.fault_free or scenario.time_limit <= self.scenario.time_limit + _COLD_START_S:
+        if not self.fault_free or scenario.time_limit <= self.scenario.time_limit + hash_seeds.COLD_START_S:
             return None
-        cold_start_s = _COLD_START_S if scenario.start_method == "cold" else 0
+        cold_start_s = hash_seeds.COLD_START_S if scenario.start_method == "cold" else 0
         return _LEAST_REAL_LIMIT_S + 3 * self.fault_free.seconds + cold_start_s
 
     def _from_cold_start(self, earlier: Run) -> Scenario:
-        scenario = super()._from_cold_start(earlier)
-        # Add time only where it is needed, as a timeout could then end a wait that was a hang before.
-        if scenario.time_limit <= _ROOMY_LIMIT_S:
-            scenario = scenario.replace(time_limit=scenario.time_limit + _COLD_START_S)
+        scenario = hash_seeds.started_cold(earlier.scenario)
         if earlier.skipped_s < _SHORT_WAIT_S and not any(launch.stuck for launch in earlier.history.launches):
             scenario = scenario.replace(clock="real")
         return scenario
@@ -182,9 +183,9 @@ class ScenarioPlanner(Planner):
         self._missed: set[Arrival] = set()  # The fault-free run had these arrivals, and a later run did not.
 
     def plan(self) -> Iterator[Experiment]:
-        yield from self.job.profiling_runs
         if self.job.fault_free and not self.job.blocker:
             self._find_arrivals(self.job.fault_free)
+        yield from self.job.profiling_runs
         if self.arrivals:
             yield from self._experiments()
 

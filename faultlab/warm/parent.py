@@ -34,6 +34,10 @@ _LAUNCHES_BEFORE_HUGE_PAGES = 3  # Setting them up takes as long as a run, so it
 
 def serve() -> NoReturn:
     connection = wire.connect(sys.argv[1])
+    if len(sys.argv) > 3:  # The pool has chosen the hash seed, which the program must not see.
+        del os.environ[python_command.HASH_SEED_VARIABLE]
+        if programs_own := sys.argv.pop():
+            os.environ[python_command.HASH_SEED_VARIABLE] = programs_own
     if sys.argv[2] == "commands":
         _WarmParent(connection, commands.Commands(descendant.start)).serve()
     from multiprocess import popen_fork

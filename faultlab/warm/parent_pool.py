@@ -15,6 +15,7 @@ import contextlib
 import functools
 import json
 import os
+import secrets
 import threading
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
@@ -28,10 +29,13 @@ from faultlab.history.output import Output
 from faultlab.protocol import wire
 from faultlab.system import linux
 from faultlab.warm.import_log import IMPORT_LOG, Batch, Learned
+from faultlab.warm.python_command import HASH_SEED_VARIABLE, fixes_hash_seed
 
 _MOST_PLAIN, _MOST_LEARNED = 3, 2  # Each parent takes the memory of a whole torch.
 _MOST_TRIES = 3  # Each try imports everything anew, except the modules that spoiled the last one.
 _START_S = 120.0  # A busy machine or a network file system can make a start very slow.
+# Runs are compared with each other, so the parents of all pools must agree on the order of a set.
+_HASH_SEED = str(1 + secrets.randbelow(1 << 31))
 
 
 @dataclass(frozen=True)
@@ -133,10 +137,14 @@ class WarmParents:
     def _start_plain(self, key: WarmParentKey) -> WarmParent:
         tree, address = self._tree, self._tree.new_path("warm")
         argv = [*self._argv, address, "commands" if key.for_commands else "ranks"]
+        env = dict(key.env)
+        if not fixes_hash_seed(env):
+            argv.append(env.get(HASH_SEED_VARIABLE, ""))  # The parent puts the program's own value back.
+            env[HASH_SEED_VARIABLE] = _HASH_SEED
 
         def start() -> int:
             pids: list[int] = []
-            tree.spawn(argv, dict(key.env), tree.folder, address, pids.append, is_guarded=key.is_guarded)
+            tree.spawn(argv, env, tree.folder, address, pids.append, is_guarded=key.is_guarded)
             return pids[0]
 
         try:

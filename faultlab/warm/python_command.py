@@ -19,6 +19,7 @@ from faultlab.system import linux
 
 # Python, the dynamic loader and the C library read these once, as a process starts.
 _READ_AT_START = ("PYTHON", "LD_", "LC_", "LANG", "MALLOC_", "GLIBC_", "TZ", "COVERAGE_PROCESS_")
+HASH_SEED_VARIABLE = "PYTHONHASHSEED"
 _HEAD_BYTES = 4096  # This is enough for the first two lines of a script.
 _THROUGH_SHELL = re.compile(
     r"""#!/bin/sh\n'''exec' (?P<beside>"\$\(dirname .*\)"/)?["']?(?P<python>[^"'$\n]+)["']? "\$0" "\$@"\n"""
@@ -137,6 +138,11 @@ def runs_a_shell(word: str, env: Mapping[str, str], cwd: str) -> bool:
 def startup_variables(env: Mapping[str, str]) -> dict[str, str]:
     """Return the variables that a fork can no longer change."""
     return {name: env[name] for name in env if name.startswith(_READ_AT_START) and name != "PYTHONPATH"}
+
+
+def fixes_hash_seed(env: Mapping[str, str]) -> bool:
+    """Return whether all Pythons that start with these variables have one hash seed."""
+    return env.get(HASH_SEED_VARIABLE, "").isdigit()
 
 
 def python_path(env: Mapping[str, str], cwd: str) -> list[str]:

@@ -7,10 +7,20 @@ from dataclasses import replace
 
 from faultlab.audit.profile import Profile, Visit, late
 from faultlab.findings import Untested
+from faultlab.history.model import Launch
 from faultlab.runner.result import Run
 from faultlab.search.experiments import Experiment, Priority, Symptom
+from faultlab.training.files import Folder, Read
+from faultlab.wording import at
+
+TORN = "torn-checkpoint"
 
 _EXPECT = {"complete_on_success": True}
+_BARRIER = "Put a barrier between one rank's file operation and another's that depends on it."
+_RENAME = (
+    "Write under another name, and move the file into place with os.replace. "
+    "Unless the reader waits for the file to appear, also put a barrier between the write and the read."
+)
 
 
 def plan(profile: Profile) -> Iterator[Experiment | Untested]:
@@ -18,9 +28,12 @@ def plan(profile: Profile) -> Iterator[Experiment | Untested]:
         yield Untested("one-rank", "the job has one rank")
         return
 
-    def hold(visit: Visit, priority: Priority) -> Experiment:
+    def hold(visit: Visit, priority: Priority) -> Iterator[Experiment]:
         when = "after" if visit.is_operation else None
-        return visit.experiment(priority, _EXPECT, may_not_fire=True, do="hold", when=when)
+        yield visit.experiment(priority, _EXPECT, may_not_fire=True, do="hold", when=when)
+        # A peer that waits for a file to appear is only fooled while the writer is in the middle of it.
+        if visit.half_written is not None and visit.call.detail.get("mode") != "append":
+            yield visit.experiment(priority, _EXPECT, may_not_fire=True, do="hold", bytes=visit.half_written)
 
     on_files = (
         [] if profile.saved_outside else profile.places(lambda v: v.is_file, profile.reads_of_own_files)
@@ -29,17 +42,53 @@ def plan(profile: Profile) -> Iterator[Experiment | Untested]:
         for visits in place.ranks:
             # Which rank is late decides a race on files. After a collective, the next file is held anyway.
             is_first_round = visits[0].is_file or visits is place.highest
-            yield hold(late(visits), Priority.EVERY_POINT if is_first_round else Priority.DEPTH)
+            yield from hold(late(visits), Priority.EVERY_POINT if is_first_round else Priority.DEPTH)
             if len(visits) > 1 and visits[0].is_file:
-                yield hold(visits[0], Priority.DEPTH)
+                yield from hold(visits[0], Priority.DEPTH)
 
 
 def judge(profile: Profile, run: Run) -> Iterator[Symptom]:
-    hint = "Put a barrier between one rank's file operation and another's that depends on it."
     if not run.findings:
         return
-    symptom = Symptom.of(run.findings[0], hint=hint)
+    symptom = Symptom.of(run.findings[0], hint=_BARRIER)
+    launch = run.history.launches[0]
+    if read := _read_of_half_written_file(launch):
+        symptom = _torn(symptom, read)
     # One line that runs too early can find a file missing, half written or stale, and that is one bug.
     errors = (process.error for process in run.findings[0].processes if process.error)
     site = next((error.site for error in errors if not error.origin), None)
     yield replace(symptom, signature=f"race|{site}") if site else symptom
+
+
+def _read_of_half_written_file(launch: Launch) -> Read | None:
+    """Return a read of a file in the middle of which another process was being held."""
+    held = {firing.call: firing for firing in launch.firings}
+    for read in Folder([launch]).reads if held else ():
+        firing = held.get(read.file.write) if read.file else None
+        if not firing or firing.process is read.call.process:
+            continue
+        if firing.t <= read.call.t < (firing.until or launch.end):
+            return read
+    return None
+
+
+def _torn(symptom: Symptom, read: Read) -> Symptom:
+    """Blame the write, since it lets the file be seen before it is whole."""
+    assert read.file
+    write, finding = read.file.write, symptom.findings[0]
+    message = (
+        f"{read.call.process.name} read {read.path}{at(read.call.site, read.call.library)} "
+        f"while {write.process.name} had written only half of it"
+    )
+    blamed = replace(
+        finding,
+        code=TORN,
+        message=message,
+        hint=_RENAME,
+        site=write.site,
+        library=write.library,
+        culprits=(write.process.rank or 0,),
+        culprit_processes=(write.process,),
+        detail=(f"as a result: {finding.message}", *finding.detail),
+    )
+    return replace(Symptom.of(blamed), code=TORN)

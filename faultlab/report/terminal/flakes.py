@@ -41,6 +41,8 @@ def describe_failure(search: FlakeSearch) -> list[str]:
     lines.append(f"  {'without it' if find else 'alone, with no fault'}: {_rate(search.job.fault_free)}")
     if find:
         lines.append(f"  replay: {replay_of(search, find)}")
+    elif search.job.why_only_cold:
+        lines.append(f"  {search.job.why_only_cold}")
     elif search.verdict == "flaky":
         lines.append(f"  no schedule makes it certain; {coverage(search)}")
     return lines
@@ -68,6 +70,8 @@ def notes(search: FlakeSearch) -> Iterator[str]:
             f"failed in {suspect.rate.failures} of {counted(suspect.rate.runs, 'run')}, {how} "
             f"({suspect.symptom.message}): {replay_of(search, suspect)}"
         )
+    if search.job.rests_on_forks:
+        yield "it was run only with forks as ranks, which share one hash seed"
     if refusals := search.job.refusals:
         yield f"{counted(len(refusals), 'run')} proved nothing: {refusals[0]}"
     if search.planner.timed_out:

@@ -25,6 +25,7 @@ from faultlab.sandbox import links
 from faultlab.scenario import SandboxFlags, Scenario
 from faultlab.scenario.masking import secrets_of
 from faultlab.scenario.placeholders import escape
+from faultlab.search import hash_seeds
 from faultlab.search.experiments import Experiment, Rate
 from faultlab.search.flakes.runs import PytestRun, Schedule
 from faultlab.search.job import Job
@@ -35,6 +36,9 @@ _TIME_LIMIT_S = 7200.0  # This is the program's time. torch's longest default ti
 _COLD_LIMIT_S = 180.0  # A run that has to do its imports gets this much more real time.
 _LEAST_LIMIT_S, _SLOWNESS = 30.0, 5  # A run that takes this many times as long as the survey is hung.
 _TRIES_TO_PASS = 3
+_PASSES_AS_FORKS = (
+    "it passed when its ranks were forks, which share one hash seed: look for a loop over a set of strings"
+)
 # These fields of pytest's reports may hold a secret.
 _TEXT_FIELDS = {"text", "message", "collection_error", "longrepr", "sections", "user_properties"}
 
@@ -99,6 +103,7 @@ class PytestJob(Job):
         self.limit_s = _COLD_LIMIT_S  # This bounds the real time of a warm run, without its pauses.
         self.refusals: list[str] = []  # After each of these, a run did not end well.
         self._stored: list[Run] = []  # The folders of these runs still exist.
+        self._has_run_cold = False
         self._switch_to(Mode())
 
     def profile(self, jobs: int) -> None:
@@ -107,7 +112,14 @@ class PytestJob(Job):
         self.limit_s = max(_LEAST_LIMIT_S, _SLOWNESS * self.survey.seconds)
         self.keep_only(self.failure)
 
+    @property
+    def rests_on_forks(self) -> bool:
+        """Whether the ranks of all runs so far had one hash seed, which they do not under plain pytest."""
+        return self.mode.warm and not (self._has_run_cold or hash_seeds.is_fixed(self.scenario))
+
     def run(self, experiment: Experiment) -> PytestRun:
+        if experiment.own_hash_seeds:
+            return self._run_in_new_interpreters()
         run = self._run_in(self.mode, experiment.faults)
         self.has_recovered |= self._has_failed and run.outcome == "passed"
         self.has_passed |= run.outcome == "passed"
@@ -180,6 +192,18 @@ class PytestJob(Job):
         run = self.run_pytest(mode, schedule, real_limit_s=limit_s)
         if run.outcome == "refused" and self.has_passed:
             self.refusals.append(run.exception)
+        return run
+
+    def _run_in_new_interpreters(self) -> PytestRun:
+        """Make the cold run. If it fails, the warm runs have proved nothing, and all later runs are cold."""
+        mode = replace(self.mode, warm=False)
+        run = self._run_in(mode)
+        self._has_run_cold = run.outcome in ("passed", "failed", "skipped")
+        if run.outcome == "failed":
+            self.why_only_cold = _PASSES_AS_FORKS
+            self._switch_to(mode)
+            self._has_failed = True
+            self._count_as_fault_free(run)
         return run
 
     def _count_as_fault_free(self, run: PytestRun) -> None:

@@ -69,7 +69,7 @@ class FlakePlanner(Planner):
             self.pauses = Pauses(self.job.survey, self.job.seed)
             self.planned = len(self.pauses.systematic())
             for experiment in self._experiments():
-                if self.find:
+                if self.find or self.job.why_only_cold:
                     return
                 yield experiment
 
@@ -115,6 +115,10 @@ class FlakePlanner(Planner):
                 self.examples.forget(earlier)
         for schedule in self._single_pauses():
             priority = Priority.LIKELIEST if self.tried + self.missed < _LIKELIEST else Priority.EVERY_POINT
+            # The slow cold run follows the likeliest pauses. No search is complete without it.
+            is_due = self.tried + self.missed == min(_LIKELIEST, self.planned) - 1
+            if is_due and self.job.rests_on_forks and not self.job.failure:
+                yield Experiment(priority=priority, own_hash_seeds=True)
             yield Experiment.of(*schedule, priority=priority)
             if not self._has_fired and (fault := self.pauses.by_position(schedule[0])):
                 yield Experiment.of(fault, priority=priority)
@@ -258,7 +262,10 @@ class FlakeSearch(Search):
     def conclude(self, *, interrupted: bool = False) -> None:
         """Decide the verdict. After an interruption, this makes no further run."""
         self.next_priority, job, planner = None, self.job, self.planner
-        if self.verdict == "searched" and job.has_passed and not planner.find:
+        if job.why_only_cold:
+            if not interrupted:
+                job.measure_fault_free()
+        elif self.verdict == "searched" and job.has_passed and not planner.find:
             planner.settle(may_run=not interrupted)
         if self.verdict == "searched" and (planner.find or job.failure):
             if not job.has_passed:

@@ -1,0 +1,39 @@
+"""The question `race`, on a rank that waits for a file to appear and then reads it."""
+
+import pytest
+
+from faultlab.audit.symptoms import culprit
+from faultlab.runner.case import judged
+from faultlab.scenario import load
+
+JOB = """\
+import os, sys, time, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+if dist.get_rank() == 0:
+    torch.save(torch.ones(1000), "state.pt")
+while dist.get_rank() == 1:
+    time.sleep(0.5)
+    try:
+        if os.path.exists("state.pt") and torch.load("state.pt").all():
+            break
+    except (OSError, RuntimeError, EOFError):
+        if "retries" not in sys.argv:
+            raise
+dist.barrier()
+dist.destroy_process_group()
+"""
+
+
+def test_a_read_of_a_half_written_file_is_blamed_on_the_write(audited, home):
+    (home / "job.py").write_text(JOB)
+    (bug,) = audited("", "race").bugs
+    culprits, site = culprit(bug.run, bug.symptom)
+    assert (bug.symptom.code, culprits[0].rank, site) == ("torn-checkpoint", 0, "job.py:4")
+    assert "rank 1 read state.pt at job.py:8 while rank 0 had written only half" in bug.symptom.message
+    assert judged(load(bug.reproducer)[0], bug.run.history, bug.run.dir, 0, 0).verdict == "fail"
+
+
+@pytest.mark.slow
+def test_a_reader_that_tries_again_passes(audited, home):
+    (home / "job.py").write_text(JOB)
+    assert audited("retries", "race").outcome == "pass"
