@@ -43,7 +43,7 @@ from faultlab.scenario import Fault, Scenario, protected
 from faultlab.scenario.limits import DURATION_S
 from faultlab.scenario.placeholders import escape
 from faultlab.search.engine import as_finished
-from faultlab.search.experiments import COLD_RUN, Experiment, LaunchPlan, Priority
+from faultlab.search.experiments import Experiment, LaunchPlan, Priority
 from faultlab.search.job import Job, can_run_out
 from faultlab.system.linux import data_ranges
 from faultlab.training.model import Training
@@ -128,8 +128,6 @@ class AuditedJob(Job):
             self._check_second_launch(profile)
             if not self.blocker:
                 self._add_cold_run(self._scenario_for(FAULT_FREE))
-            if cold := self.profiling_runs.get(COLD_RUN):
-                drop_workdir(cold)
         for made in self.profiling_runs.values():
             if not made.findings:
                 trim_output(made.scenario, made.history)

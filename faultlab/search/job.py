@@ -15,7 +15,7 @@ from typing import Any, TypeGuard
 
 from faultlab.findings import Untested
 from faultlab.runner import machine
-from faultlab.runner.case import Case
+from faultlab.runner.case import Case, drop_workdir
 from faultlab.runner.result import Run
 from faultlab.scenario import Scenario
 from faultlab.search import hash_seeds
@@ -113,7 +113,9 @@ class Job:
     def _add_cold_run(self, fault_free: Scenario) -> None:
         """Add the cold run to those of profiling, unless the user has chosen a start method or hash seed."""
         if hash_seeds.needs_cold_run(fault_free):
-            self.profiling_runs[COLD_RUN] = self._run_with_own_hash_seeds(fault_free)
+            self.profiling_runs[COLD_RUN] = cold = self._run_with_own_hash_seeds(fault_free)
+            if not cold.findings:
+                drop_workdir(cold)
         elif hash_seeds.is_asked_to_fork(fault_free) and not hash_seeds.is_fixed(fault_free):
             self._notes.append(hash_seeds.ONLY_FORKS)
 

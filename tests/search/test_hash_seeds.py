@@ -140,7 +140,7 @@ def test_the_cold_run_is_compared_with_no_warm_one():
     scenario = Scenario(run="job.py", expect=expect, then=[{"expect": {"resumes": True}}])
     first, second = (launch.expect for launch in hash_seeds.with_own_seeds(scenario).launches())
     assert (first.finite, first.same_as_baseline) == (True, ())
-    assert not (first.compares_final_state or second.compares_final_state)
+    assert (first.compares_final_state, second.compares_final_state) == (False, False)
 
 
 def test_an_existing_test_that_passes_only_on_forks_fails(tmp_path):
