@@ -1,14 +1,18 @@
 """Records the weights after each optimizer step, and samples of everything that decided the step.
 
 Each parameter gets a digest of all its bytes. The optimizer's state, the gradients and the batch are only
-sampled, which is enough to explain a difference. Reading a tensor on a GPU must not wait for its stream, so
-most functions here start a read and return a callable, which may be called only within `readback.then`.
+sampled, which is enough to explain a difference. The weights are read once more when their optimizer is
+dropped, because a job may average them after its last step.
+
+Reading a tensor on a GPU must not wait for its stream, so most functions here start a read and return a
+callable, which may be called only within `readback.then`.
 """
 
 from __future__ import annotations
 
 import atexit
 import functools
+import math
 import random
 import sys
 import time
@@ -19,11 +23,12 @@ from typing import Any, NamedTuple
 import numpy
 import torch
 from torch.nn.modules import module as modules
+from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from faultlab.c10d.taps import groups, readback, steps
-from faultlab.observe import tap
+from faultlab.observe import sites, tap
 from faultlab.observe.observer import Observer
 from faultlab.protocol import events
 from faultlab.training.recording import digests, sampling
@@ -40,17 +45,28 @@ class _Layout(NamedTuple):
     ids: list[int]
     names: list[str]
     event: int  # the number of the event that recorded the names
+    is_under_ddp: bool  # DDP replicates all of them, so their gradients need not show that.
+    cancel_last_read: Callable[[], object]
+
+
+class _Description(NamedTuple):
+    """What the modules say about some parameters."""
+
+    names: list[str]
+    sites: list[events.Site | None]  # the lines that built their models
+    buffers: list[str]  # the buffers of those models that are meant to hold no NaN
 
 
 class _Replicas(NamedTuple):
     """The parameters of a DDP wrapper."""
 
     group: int
-    unstepped: set[int]  # the ids of the parameters that no optimizer has updated
+    unread: dict[int, tuple[str, torch.Tensor]]  # by id, the parameters that have not been recorded yet
 
 
 # Nothing here keeps a module or an optimizer alive, as that could keep a process group alive too.
 _modules: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
+_built_at: dict[int, events.Site | None] = {}  # by a module's id
 _layouts: weakref.WeakKeyDictionary[torch.optim.Optimizer, _Layout] = weakref.WeakKeyDictionary()
 _replicated: dict[int, _Replicas] = {}  # by a parameter's id, for as long as DDP holds it
 _latest_batch: list[_Text] = []  # This is empty until a DataLoader has returned a batch.
@@ -67,20 +83,50 @@ def install() -> None:
 
 
 def _note_module(module: torch.nn.Module, name: str, child: object) -> None:
-    _modules[id(module)] = module
+    if id(module) not in _modules:
+        _modules[id(module)] = module
+        _built_at[id(module)] = _building_line()
 
 
-def _names(parameters: Sequence[torch.Tensor]) -> list[str]:
+def _building_line() -> events.Site | None:
+    """Return the user's line that is building a module. The constructors of modules call `__init__`."""
+    frame = sites.caller(sys._getframe())
+    while frame and frame.f_code.co_name == "__init__" and "__init__" in frame.f_code.co_names:
+        frame = sites.caller(frame.f_back)
+    return sites.site_of(frame)
+
+
+def _describe(parameters: Sequence[torch.Tensor]) -> _Description:
     """Name parameters as their outermost module does, without the wrappers of DDP and torch.compile."""
     known = list(_modules.values())
     inner = {id(child) for module in known for child in module._modules.values()}
-    names: dict[int, str] = {}
+    owners: dict[int, tuple[str, torch.nn.Module]] = {}
     for root in (module for module in known if id(module) not in inner):
         while isinstance(root, DistributedDataParallel) or "_orig_mod" in root._modules:
             root = next(root.children())
         for name, parameter in torch.nn.Module.named_parameters(root):
-            names.setdefault(id(parameter), f"{type(root).__name__}.{name}")
-    return [names.get(id(parameter), f"parameter {n}") for n, parameter in enumerate(parameters)]
+            owners.setdefault(id(parameter), (f"{type(root).__name__}.{name}", root))
+    found = [owners.get(id(parameter)) for parameter in parameters]
+    models = {id(owner[1]): owner[1] for owner in found if owner}
+    return _Description(
+        [owner[0] if owner else f"parameter {n}" for n, owner in enumerate(found)],
+        [_built_at.get(id(owner[1])) if owner else None for owner in found],
+        [name for model in models.values() for name in _buffers_without_nan(model)],
+    )
+
+
+def _buffers_without_nan(model: torch.nn.Module) -> Iterator[str]:
+    """Name the running statistics of a model, and those of its other buffers that are seen to hold no NaN.
+
+    A buffer may begin as NaN on purpose, to mean "not measured yet".
+    """
+    for prefix, module in torch.nn.Module.named_modules(model, prefix=type(model).__name__):
+        for name, buffer in module._buffers.items():
+            if buffer is None or not buffer.is_floating_point():
+                continue
+            is_readable = buffer.device.type == "cpu"  # Reading it then takes no wait for a stream.
+            if isinstance(module, _NormBase) or (is_readable and _digest(buffer)().non_finite != "NaN"):
+                yield f"{prefix}.{name}"
 
 
 def _distinct(names: list[str], taken: set[str]) -> Iterator[str]:
@@ -94,26 +140,45 @@ def _distinct(names: list[str], taken: set[str]) -> Iterator[str]:
         yield free
 
 
-def _layout(observer: Observer, optimizer: torch.optim.Optimizer, parameters: list[torch.Tensor]) -> int:
-    """Return the number of the event that names an optimizer's parameters, and record it if they changed."""
-    ids = list(map(id, parameters))
-    if optimizer not in _layouts or _layouts[optimizer].ids != ids:
-        ours = set(ids)
-        taken = {
-            name
-            for other, layout in _layouts.items()
-            for parameter, name in zip(layout.ids, layout.names, strict=True)
-            if other is not optimizer and parameter not in ours
-        }
-        names = list(_distinct(_names(parameters), taken))
-        replicas = [_replicated.get(parameter) for parameter in ids]
-        for parameter, wrapper in zip(ids, replicas, strict=True):
-            if wrapper:
-                wrapper.unstepped.discard(parameter)
-        replica_groups = [wrapper.group if wrapper else None for wrapper in replicas]
-        event = observer.emit(events.Parameters, names=names, groups=replica_groups)
-        _layouts[optimizer] = _Layout(ids, names, event)
-    return _layouts[optimizer].event
+def _layout(observer: Observer, optimizer: torch.optim.Optimizer, parameters: list[torch.Tensor]) -> _Layout:
+    """Return the layout of an optimizer's parameters, and record it if they have changed."""
+    ids, earlier = list(map(id, parameters)), _layouts.get(optimizer)
+    if earlier and earlier.ids == ids:
+        return earlier
+    if earlier:
+        earlier.cancel_last_read()
+    ours = set(ids)
+    taken = {
+        name
+        for other, layout in _layouts.items()
+        for parameter, name in zip(layout.ids, layout.names, strict=True)
+        if other is not optimizer and parameter not in ours
+    }
+    described = _describe(parameters)
+    names = list(_distinct(described.names, taken))
+    wrappers = [_replicated.get(parameter) for parameter in ids]
+    for parameter, wrapper in zip(ids, wrappers, strict=True):
+        if wrapper:
+            wrapper.unread.pop(parameter, None)
+    for wrapper in {id(wrapper): wrapper for wrapper in wrappers if wrapper}.values():
+        # The end is too late for frozen parameters, as one rank may merge an adapter into them.
+        _record_unread(wrapper, [key for key, (_, p) in wrapper.unread.items() if not p.requires_grad])
+    event = observer.emit(
+        events.Parameters,
+        names=names,
+        groups=[wrapper.group if wrapper else None for wrapper in wrappers],
+        shapes=list(map(_local_shape, parameters)),
+        sites=described.sites,
+        buffers=described.buffers,
+    )
+    last_read = weakref.finalize(optimizer, _record_outside_step, names, parameters, None)
+    _layouts[optimizer] = _Layout(ids, names, event, all(wrappers), last_read.detach)
+    return _layouts[optimizer]
+
+
+def _local_shape(parameter: torch.Tensor) -> list[int]:
+    is_lazy = torch.nn.parameter.is_lazy(parameter)
+    return [] if is_lazy else list(getattr(parameter, "_local_tensor", parameter).shape)
 
 
 def _shard(tensor: torch.Tensor) -> torch.Tensor:
@@ -122,9 +187,17 @@ def _shard(tensor: torch.Tensor) -> torch.Tensor:
 
 def _digest(parameter: torch.Tensor) -> Callable[[], digests.Digest]:
     try:
-        return readback.read([_shard(parameter)], digests.of_tensor, _UNREADABLE)
+        shard = _shard(parameter)
+        if type(shard) is torch.Tensor and shard.layout == torch.strided and _is_freed(shard):
+            return lambda: _UNREADABLE
+        return readback.read([shard], digests.of_tensor, _UNREADABLE)
     except Exception:  # A tensor subclass may raise anything, and the program's step must not fail.
         return lambda: _UNREADABLE
+
+
+def _is_freed(tensor: torch.Tensor) -> bool:
+    """Return whether the tensor's memory was released, as FSDP does. Reading it would crash the process."""
+    return tensor.numel() > 0 and not tensor.untyped_storage().nbytes()
 
 
 def _sample_digest(values: Sequence[object]) -> _Text:
@@ -141,6 +214,21 @@ def _sampled(values: Sequence[object]) -> Callable[[], tuple[str, list[float]]]:
         return digests.of_bytes(b"".join(array.tobytes() for array in arrays)), sampling.sketch(arrays)
 
     return read
+
+
+def _gradient_digest(parameter: torch.Tensor) -> _Text:
+    """Digest a sample of a gradient. One that is zero or not finite says nothing about the other ranks."""
+    sample = sampling.sample(parameter.grad)
+
+    def text() -> str:
+        values = sample()
+        low, high = (float(values.min()), float(values.max())) if values.size else (0.0, 0.0)
+        if not math.isfinite(high - low) or low == high == 0:
+            return events.UNREADABLE_DIGEST
+        digest = digests.of_bytes(values.tobytes())
+        return events.UNIFORM + digest[1:] if low == high else digest
+
+    return text
 
 
 def _optimizer_state(optimizer: torch.optim.Optimizer, parameters: Sequence[torch.Tensor]) -> list[object]:
@@ -204,7 +292,9 @@ def _step(observer: Observer, optimizer: torch.optim.Optimizer, step: Callable[[
             found["began_with"] = "".join(read().text for read in began_with)
         return found
 
-    _record_weights(observer, _layout(observer, optimizer, parameters), parameters, samples)
+    layout = _layout(observer, optimizer, parameters)
+    by_hand = [] if layout.is_under_ddp else list(map(_gradient_digest, parameters))
+    _record_weights(observer, layout.event, parameters, samples, by_hand)
     return result
 
 
@@ -212,7 +302,8 @@ def _record_weights(
     observer: Observer,
     layout: int,
     parameters: Sequence[torch.Tensor],
-    samples: Callable[[], events.Samples] | None,
+    samples: Callable[[], events.Samples] | None = None,
+    gradients: Sequence[_Text] = (),
 ) -> None:
     reads, read_s = [_digest(parameter) for parameter in parameters], time.monotonic()
 
@@ -224,6 +315,7 @@ def _record_weights(
             digests="".join(digest.text for digest in found),
             non_finite=[(n, digest.non_finite) for n, digest in enumerate(found) if digest.non_finite],
             step=step,
+            gradients="".join(text() for text in gradients) or None,
             age=round(time.monotonic() - read_s, 6),
         )
 
@@ -236,21 +328,30 @@ def _wrap_in_ddp(observer: Observer, original: Callable[..., None], /, *args: An
     for module in wrapper.module.modules():  # A copied or unpickled module has called no hook.
         _modules[id(module)] = module
     if view := groups.view_of(wrapper.process_group):
-        named = {n: p for n, p in wrapper.module.named_parameters() if n not in wrapper.parameters_to_ignore}
-        replicas = _Replicas(view.n, set(map(id, named.values())))
-        _replicated.update(dict.fromkeys(replicas.unstepped, replicas))
-        weakref.finalize(wrapper, _record_unstepped, type(wrapper.module).__name__, named, replicas)
+        model, ignored = type(wrapper.module).__name__, wrapper.parameters_to_ignore
+        named = wrapper.module.named_parameters()
+        replicas = _Replicas(view.n, {id(p): (f"{model}.{n}", p) for n, p in named if n not in ignored})
+        _replicated.update(dict.fromkeys(replicas.unread, replicas))
+        weakref.finalize(wrapper, _unwrap, replicas, [parameter for _, parameter in replicas.unread.values()])
 
 
-def _record_unstepped(model: str, named: Mapping[str, torch.Tensor], replicas: _Replicas) -> None:
+def _unwrap(replicas: _Replicas, parameters: Sequence[torch.Tensor]) -> None:
     """When a DDP wrapper is dropped, record the parameters that were updated by hand or not at all."""
-    rest = {f"{model}.{name}": p for name, p in named.items() if id(p) in replicas.unstepped}
-    if rest and tap.observer:
-        layout = tap.observer.emit(events.Parameters, names=list(rest), groups=[replicas.group] * len(rest))
-        _record_weights(tap.observer, layout, list(rest.values()), None)
-    for parameter in map(id, named.values()):
+    _record_unread(replicas, list(replicas.unread))
+    for parameter in map(id, parameters):
         if _replicated.get(parameter) is replicas:
             del _replicated[parameter]
+
+
+def _record_unread(replicas: _Replicas, ids: Sequence[int]) -> None:
+    named = dict(map(replicas.unread.pop, ids))
+    _record_outside_step(list(named), list(named.values()), replicas.group)
+
+
+def _record_outside_step(names: list[str], parameters: Sequence[torch.Tensor], group: int | None) -> None:
+    if names and tap.observer:
+        layout = tap.observer.emit(events.Parameters, names=names, groups=[group] * len(names))
+        _record_weights(tap.observer, layout, parameters)
 
 
 def _next_batch(observer: Observer, original: Callable[[Any], Any], iterator: Any) -> Any:
