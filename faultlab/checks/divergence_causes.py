@@ -9,7 +9,7 @@ from faultlab.history.model import Call
 from faultlab.protocol.events import Site
 from faultlab.training.files import Folder, Read
 from faultlab.training.replicas import Copies, Row, had_equal_gradients
-from faultlab.wording import at, counted, describe_ranks, listed
+from faultlab.wording import at, describe_ranks, listed
 
 
 class Cause(NamedTuple):
@@ -31,7 +31,7 @@ def cause_of(facts: LaunchFacts, copies: Copies, name: str, row: Row) -> Cause:
         return Cause(
             "Let all ranks decide together whether to take a step: all_reduce a flag, or test the gradients "
             "after they are reduced.",
-            f"{describe_ranks(behind)} had taken fewer than the others' {counted(ahead.number, 'step')}",
+            f"{describe_ranks(behind)} had skipped a step",
             _line_of(ahead.call),
         )
     if not copies.began_equal(row, name) and (

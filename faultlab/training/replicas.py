@@ -16,7 +16,7 @@ in the last one too if the job brings them together between its steps, as local 
 from __future__ import annotations
 
 import math
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
@@ -98,7 +98,6 @@ class Copies:
         self.is_under_ddp = self._layout.groups[self._position(self._layout, names[0])] is not None
         shapes = dict(zip(self._layout.names, self._layout.shapes, strict=False))
         self._shapes = {name: shapes[name] for name in names if name in shapes}
-        self._known_shapes = set(self._shapes.values())
         self._exchanges = {process: launch.exchanges[process][group] for process in self.holders}
         self._rows: dict[tuple[int, int], Row] = defaultdict(dict)
         self.last: Row = {}  # each holder's own last step
@@ -162,11 +161,16 @@ class Copies:
                 break
         return [name for name in self.names if name in shared] or self._reduced_in_vain()
 
-    def carries(self, calls: Iterable[Call], names: Iterable[str]) -> bool:
-        """Return whether the exchanges could have carried these parameters, or their gradients."""
-        shapes = (shape for call in calls for shape in _shapes(call))
-        carried = sum(math.prod(shape) for shape in shapes if len(shape) == 1 or shape in self._known_shapes)
-        return carried > 0 and carried >= sum(math.prod(self._shapes.get(name, ())) for name in names)
+    def carries(self, calls: Iterable[Call], names: Iterable[str], *, exactly: bool = False) -> bool:
+        """Return whether the exchanges could have carried these parameters, or their gradients.
+
+        Each needs a tensor of its own shape, or room in the flat ones. With `exactly`, it must fill one.
+        """
+        carried = Counter(shape for call in calls for shape in _shapes(call))
+        wanted = Counter(self._shapes.get(name, ()) for name in names)
+        missing = sum(map(math.prod, (wanted - carried).elements()))
+        flat = [shape[0] for shape in (carried - wanted).elements() if len(shape) == 1]
+        return bool(carried) and (not missing or (missing in flat if exactly else missing <= sum(flat)))
 
     def _shared(self, row: Row) -> list[str]:
         """Return the parameters whose gradients the exchanges of this step made equal."""
@@ -177,7 +181,11 @@ class Copies:
         equal = [name for name, found in readable.items() if len(found) == 1]
         if len(equal) < len(readable):  # The bias under a plain sum has the same gradient on any data.
             equal = [name for name in equal if not min(readable[name]).startswith(UNIFORM)]
-        return equal if all(self.carries(step.exchanges, equal) for step in row.values()) else []
+        # In tensor parallelism a bias may have one gradient on all ranks with no reduction, so a few vectors
+        # prove nothing by fitting into some flat tensor.
+        is_few = len(equal) < len(readable) and all(len(self._shapes.get(name, ())) < 2 for name in equal)
+        is_carried = all(self.carries(step.exchanges, equal, exactly=is_few) for step in row.values())
+        return equal if is_carried else []
 
     def _reduced_in_vain(self) -> list[str]:
         """Return the parameters of a job that all-reduces copies of its gradients, and drops the result."""
@@ -301,19 +309,31 @@ class Copies:
 
         The weights at the end never count against a job, as one rank may cast them or load its best ones.
         """
-        if outcome.state == "equal" or not self._ends_with_exchange:
+        if outcome.state == "equal" or self._last_exchanges is None:
             return outcome
         ends = [self._launch.outside_steps[process].get(outcome.name) for process in self.holders]
-        if not all(end and end.t > self.last[p].weights.t for p, end in zip(self.holders, ends, strict=True)):
-            return outcome if outcome.state == "periodic" else Outcome(outcome.name, "undecided", outcome.row)
-        is_equal = _all_equal(self.digest(end, outcome.name) for end in ends if end)
-        return Outcome(outcome.name, "equal") if is_equal else outcome
+        digests = [
+            self.digest(end, outcome.name)
+            for end, t in zip(ends, self._last_exchanges, strict=True)
+            if end and end.t >= t
+        ]
+        if len(digests) == len(ends):
+            return Outcome(outcome.name, "equal") if _all_equal(digests) else outcome
+        # The weights were not read after that exchange. It cannot make up for steps that went wrong earlier.
+        row = outcome.row
+        has_lasted = row is not None and row != self.last and self.is_reduced(row)
+        return outcome if has_lasted or outcome.state == "periodic" else outcome._replace(state="undecided")
 
     @cached_property
-    def _ends_with_exchange(self) -> bool:
-        """Whether all ranks exchanged the weights, or as much data, after the last step that any took."""
-        count = max(self._rows)[0]
-        return all(self._could_rejoin(calls[count:]) for calls in self._exchanges.values())
+    def _last_exchanges(self) -> list[float] | None:
+        """When each holder had exchanged the weights, or as much data, after the last step that any took."""
+        tails = [calls[max(self._rows)[0] :] for calls in self._exchanges.values()]
+        if not all(map(self._could_rejoin, tails)):
+            return None
+        return list(map(self._when_rejoined, tails))
+
+    def _when_rejoined(self, calls: list[Call]) -> float:
+        return calls[bisect_left(range(len(calls)), True, key=lambda n: self._could_rejoin(calls[: n + 1]))].t
 
 
 class _Index:

@@ -46,7 +46,7 @@ class _Layout(NamedTuple):
     names: list[str]
     event: int  # the number of the event that recorded the names
     is_under_ddp: bool  # DDP replicates all of them, so their gradients need not show that.
-    cancel_last_read: Callable[[], object]
+    last_read: weakref.finalize[..., torch.optim.Optimizer]
 
 
 class _Description(NamedTuple):
@@ -62,12 +62,14 @@ class _Replicas(NamedTuple):
 
     group: int
     unread: dict[int, tuple[str, torch.Tensor]]  # by id, the parameters that have not been recorded yet
+    put_off: dict[tuple[str, ...], list[torch.Tensor]]  # by their names, those whose optimizer is gone
 
 
 # Nothing here keeps a module or an optimizer alive, as that could keep a process group alive too.
 _modules: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
 _built_at: dict[int, events.Site | None] = {}  # by a module's id
 _layouts: weakref.WeakKeyDictionary[torch.optim.Optimizer, _Layout] = weakref.WeakKeyDictionary()
+_unwrappers: weakref.WeakKeyDictionary[torch.nn.Module, Callable[[], None]] = weakref.WeakKeyDictionary()
 _replicated: dict[int, _Replicas] = {}  # by a parameter's id, for as long as DDP holds it
 _latest_batch: list[_Text] = []  # This is empty until a DataLoader has returned a batch.
 
@@ -80,6 +82,7 @@ def install() -> None:
     tap.patch(_BaseDataLoaderIter, "__next__", _next_batch)
     steps.around = _step
     atexit.register(_record_generators)
+    atexit.register(_record_remaining)
 
 
 def _note_module(module: torch.nn.Module, name: str, child: object) -> None:
@@ -146,7 +149,7 @@ def _layout(observer: Observer, optimizer: torch.optim.Optimizer, parameters: li
     if earlier and earlier.ids == ids:
         return earlier
     if earlier:
-        earlier.cancel_last_read()
+        earlier.last_read.detach()
     ours = set(ids)
     taken = {
         name
@@ -171,8 +174,8 @@ def _layout(observer: Observer, optimizer: torch.optim.Optimizer, parameters: li
         sites=described.sites,
         buffers=described.buffers,
     )
-    last_read = weakref.finalize(optimizer, _record_outside_step, names, parameters, None)
-    _layouts[optimizer] = _Layout(ids, names, event, all(wrappers), last_read.detach)
+    last_read = weakref.finalize(optimizer, _record_last, names, parameters)
+    _layouts[optimizer] = _Layout(ids, names, event, all(wrappers), last_read)
     return _layouts[optimizer]
 
 
@@ -330,17 +333,34 @@ def _wrap_in_ddp(observer: Observer, original: Callable[..., None], /, *args: An
     if view := groups.view_of(wrapper.process_group):
         model, ignored = type(wrapper.module).__name__, wrapper.parameters_to_ignore
         named = wrapper.module.named_parameters()
-        replicas = _Replicas(view.n, {id(p): (f"{model}.{n}", p) for n, p in named if n not in ignored})
+        replicas = _Replicas(view.n, {id(p): (f"{model}.{n}", p) for n, p in named if n not in ignored}, {})
         _replicated.update(dict.fromkeys(replicas.unread, replicas))
-        weakref.finalize(wrapper, _unwrap, replicas, [parameter for _, parameter in replicas.unread.values()])
+        parameters = [parameter for _, parameter in replicas.unread.values()]
+        _unwrappers[wrapper] = weakref.finalize(wrapper, _unwrap, replicas, parameters)
 
 
 def _unwrap(replicas: _Replicas, parameters: Sequence[torch.Tensor]) -> None:
     """When a DDP wrapper is dropped, record the parameters that were updated by hand or not at all."""
     _record_unread(replicas, list(replicas.unread))
+    for names, stepped in replicas.put_off.items():
+        _record_outside_step(list(names), stepped, None)
     for parameter in map(id, parameters):
         if _replicated.get(parameter) is replicas:
             del _replicated[parameter]
+
+
+def _record_remaining() -> None:
+    """Read the weights that are still alive at exit. `weakref` would do so after the recording has ended."""
+    for finalizer in [*(layout.last_read for layout in _layouts.values()), *_unwrappers.values()]:
+        finalizer()
+
+
+def _record_last(names: list[str], parameters: list[torch.Tensor]) -> None:
+    """Record the weights of a dropped optimizer, or leave that to a DDP wrapper which may yet change them."""
+    if wrapper := next(filter(None, (_replicated.get(id(parameter)) for parameter in parameters)), None):
+        wrapper.put_off[tuple(names)] = parameters
+    else:
+        _record_outside_step(names, parameters, None)
 
 
 def _record_unread(replicas: _Replicas, ids: Sequence[int]) -> None:
