@@ -351,8 +351,10 @@ def _unwrap(replicas: _Replicas, parameters: Sequence[torch.Tensor]) -> None:
 
 def _record_remaining() -> None:
     """Read the weights that are still alive at exit. `weakref` would do so after the recording has ended."""
-    for finalizer in [*(layout.last_read for layout in _layouts.values()), *_unwrappers.values()]:
-        finalizer()
+    for layout in list(_layouts.values()):
+        layout.last_read()
+    for unwrap in list(_unwrappers.values()):
+        unwrap()
 
 
 def _record_last(names: list[str], parameters: list[torch.Tensor]) -> None:
