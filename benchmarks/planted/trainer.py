@@ -1,6 +1,7 @@
-"""A sound DDP trainer, into which `--bug NAME` plants one mistake. `benchmarks/audit.py` lists the names.
+"""A sound DDP trainer, into which `--bug NAME` plants one mistake.
 
 It has dropout, a scheduler, a sampler, a guard against NaN, rotating checkpoints and a SIGTERM handler.
+`benchmarks/planted_bugs.py` lists the bugs, and explains the comments that begin "mark:".
 """
 
 import argparse
@@ -40,14 +41,15 @@ class Trainer:
         self.model = DistributedDataParallel(network)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=0.01)
         self.scheduler = torch.optim.lr_scheduler.StepLR(self.optimizer, step_size=3, gamma=0.5)
-        self.metrics_group = dist.new_group(timeout=None if BUG == "group_without_timeout" else TIMEOUT)
+        timeout = None if BUG == "group_without_timeout" else TIMEOUT
+        self.metrics_group = dist.new_group(timeout=timeout)  # mark: group_without_timeout
         torch.manual_seed(100 + self.rank)
         signal.signal(signal.SIGTERM, self.on_sigterm)
 
-    def on_sigterm(self, *_):
+    def on_sigterm(self, *_):  # mark: saves_inside_handler
         self.told_to_stop = True
         if BUG == "saves_inside_handler":
-            self.save()
+            self.save()  # mark: saves_inside_handler
             sys.exit(143)
 
     def checkpoints(self):
@@ -55,69 +57,70 @@ class Trainer:
 
     def prune(self, keep):
         for old in self.checkpoints()[: -keep or None]:
-            shutil.rmtree(old)
+            shutil.rmtree(old)  # mark: prunes_before_saving
 
     def save(self):
         final = args.out / f"step-{self.step}"
-        staging = final if BUG == "saves_in_place" else args.out / "staging"
+        staging = final if BUG == "saves_in_place" else args.out / "staging"  # mark: saves_in_place
         if self.rank == 0:
             if BUG == "prunes_before_saving":
-                self.prune(0)
+                self.prune(0)  # mark: prunes_before_saving
             if BUG != "stale_staging_folder":
                 shutil.rmtree(staging, ignore_errors=True)
-            staging.mkdir(parents=True)
+            staging.mkdir(parents=True)  # mark: saves_in_place, stale_staging_folder
         dist.barrier()
-        torch.save(torch.get_rng_state(), staging / f"rng-{self.rank}.pt")
+        torch.save(torch.get_rng_state(), staging / f"rng-{self.rank}.pt")  # mark: save, saves_in_place
         if self.rank == 0:
             state = {
-                "step": self.step - (BUG == "step_off_by_one"),
+                "step": self.step - (BUG == "step_off_by_one"),  # mark: step_off_by_one
                 "model": self.model.module.state_dict(),
                 "optimizer": self.optimizer.state_dict(),
                 "scheduler": self.scheduler.state_dict(),
             }
             try:
-                torch.save(state, staging / "state.pt")
-            except (OSError, RuntimeError) as error:
+                torch.save(state, staging / "state.pt")  # mark: save, saves_in_place
+            except (OSError, RuntimeError) as error:  # mark: save_error_only_logged
                 if BUG != "save_error_only_logged":
                     raise
-                print("could not save:", error)
+                print("could not save:", error)  # mark: save_error_only_logged
         if BUG != "renames_before_peers_finish":
             dist.barrier()
         if self.rank == 0:
-            staging.rename(final)
+            staging.rename(final)  # mark: renames_before_peers_finish
             self.prune(KEEP)
         dist.barrier()
 
     def load(self):
         if not (found := self.checkpoints()):
             return
-        state = torch.load(found[-1] / "state.pt")
+        state = torch.load(found[-1] / "state.pt")  # mark: load
         self.step = state["step"]
         self.model.module.load_state_dict(state["model"])
         if BUG != "optimizer_not_loaded" and (BUG != "optimizer_on_rank_0_only" or self.rank == 0):
-            self.optimizer.load_state_dict(state["optimizer"])
+            self.optimizer.load_state_dict(state["optimizer"])  # mark: optimizer_on_rank_0_only
         if BUG != "scheduler_not_loaded":
             self.scheduler.load_state_dict(state["scheduler"])
         if BUG != "rng_not_loaded":
-            owner = 0 if BUG == "rng_of_rank_0" else self.rank
-            torch.set_rng_state(torch.load(found[-1] / f"rng-{owner}.pt"))
+            owner = 0 if BUG == "rng_of_rank_0" else self.rank  # mark: rng_of_rank_0
+            torch.set_rng_state(torch.load(found[-1] / f"rng-{owner}.pt"))  # mark: load, rng_of_rank_0
 
     def batches(self):
         first, done = divmod(self.step, len(self.loader))
-        for epoch in itertools.count(0 if BUG == "epoch_forgotten" else first):
-            self.sampler.set_epoch(epoch)
-            yield from itertools.islice(self.loader, 0 if BUG == "epoch_starts_over" else done, None)
+        for epoch in itertools.count(0 if BUG == "epoch_forgotten" else first):  # mark: epoch_forgotten
+            self.sampler.set_epoch(epoch)  # mark: epoch_forgotten
+            skip = 0 if BUG == "epoch_starts_over" else done  # mark: epoch_starts_over
+            yield from itertools.islice(self.loader, skip, None)  # mark: epoch_starts_over
             done = 0
 
     def train_step(self, inputs, targets):
         self.optimizer.zero_grad()
-        model = self.model.module if BUG == "bypasses_ddp" else self.model
-        loss = nn.functional.mse_loss(model(inputs), targets)
-        if BUG == "skips_nan_alone" and not loss.isfinite():
-            return
+        model = self.model.module if BUG == "bypasses_ddp" else self.model  # mark: bypasses_ddp
+        loss = nn.functional.mse_loss(model(inputs), targets)  # mark: bypasses_ddp
+        if BUG == "skips_nan_alone" and not loss.isfinite():  # mark: skips_nan_alone
+            return  # mark: skips_nan_alone
         loss.backward()
         if BUG == "rate_from_local_loss":
-            self.optimizer.param_groups[0]["lr"] *= 0.9 if loss > 1 else 1.0
+            self.optimizer.param_groups[0]["lr"] *= 0.9 if loss > 1 else 1.0  # mark: rate_from_local_loss
         if nn.utils.clip_grad_norm_(self.model.parameters(), 1.0).isfinite():
             self.optimizer.step()
         self.scheduler.step()
@@ -128,7 +131,7 @@ class Trainer:
 
     def must_stop(self):
         if BUG == "stops_without_agreement":
-            return self.told_to_stop
+            return self.told_to_stop  # mark: stops_without_agreement
         dist.all_reduce(told := torch.tensor(int(self.told_to_stop)))
         return bool(told)
 
@@ -140,9 +143,9 @@ class Trainer:
             self.step += 1
             stopping = self.must_stop()
             if stopping and BUG == "exits_0_on_sigterm":
-                return 0
+                return 0  # mark: exits_0_on_sigterm
             if stopping and BUG == "slow_upload_first":
-                time.sleep(45)
+                time.sleep(45)  # mark: slow_upload_first
             if stopping or self.step % args.save_every == 0 or self.step == args.steps:
                 self.save()
             if stopping:
@@ -152,21 +155,22 @@ class Trainer:
 
 def main():
     dist.init_process_group("gloo", timeout=TIMEOUT)
-    monitor = (
-        subprocess.Popen(["sleep", "1000"], start_new_session=True) if BUG == "leaves_its_monitor" else None
-    )
+    monitor = None
+    if BUG == "leaves_its_monitor":
+        monitor = subprocess.Popen(["sleep", "1000"], start_new_session=True)  # mark: leaves_its_monitor
     try:
         trainer = Trainer()
         status = trainer.fit()
-    except Exception as error:
+    except Exception as error:  # mark: swallows_errors
         if BUG == "handler_has_a_typo":
-            print(f"failed at step {trainer.global_step}")
-        while BUG == "waits_for_a_replacement" and not os.path.exists("replacement-ready"):
-            time.sleep(10)
+            print(f"failed at step {trainer.global_step}")  # mark: handler_has_a_typo
+        if BUG == "waits_for_a_replacement":
+            while not os.path.exists("replacement-ready"):  # mark: waits_for_a_replacement
+                time.sleep(10)  # mark: waits_for_a_replacement
         if BUG != "swallows_errors":
             raise
         print("training failed:", error)
-        status = 0
+        status = 0  # mark: swallows_errors
     if monitor:
         monitor.terminate()
         monitor.wait()
