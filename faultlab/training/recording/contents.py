@@ -38,6 +38,7 @@ from faultlab.training.recording.spans import Span
 _LARGEST_TEXT_BYTES = 1 << 18  # A log may be closed after every line, and is read each time.
 _LARGEST_JSON_BYTES = 1 << 23  # A larger file is data, and would take long to parse.
 _MOST_PARTS = 200  # A log of pickles is read each time too.
+_ARCHIVE_ID = ".data/serialization_id"
 _ZIP_END, _ZIP_END_BYTES = b"PK\x05\x06", 22
 _NUMBER = re.compile(rb"\s*[-+]?\d+(\.\d*)?(e[-+]?\d+)?\s*")
 _COMPRESSED: dict[bytes, Callable[[Any], Any]] = {
@@ -200,15 +201,19 @@ class _Reader:
             if main := next((path for path in members if path.endswith("/data.pkl")), None):
                 self._torch_archive(list(members), member, main.removesuffix("data.pkl"), name)
                 return "tensors", end
-            formats = set()
+            # A PyTorchFileWriter puts its records in a folder that is named after the file, and adds an id.
+            own = next((path for path in members if path.endswith(_ARCHIVE_ID)), "")
+            root, formats = own.removesuffix(_ARCHIVE_ID), set()
             for path, info in members.items():
+                if path == own:
+                    continue
                 is_stored = info.compress_type == zipfile.ZIP_STORED
                 with (
                     contextlib.nullcontext(member(path))
                     if is_stored
                     else _unpacked(archive.open(path)) as inner
                 ):
-                    formats.add(self.read(inner, join(name, path.removesuffix(".npy"))))
+                    formats.add(self.read(inner, join(name, path.removeprefix(root).removesuffix(".npy"))))
         return "tensors" if "tensors" in formats else "binary" if "binary" in formats else "other", end
 
     def _torch_archive(self, paths: list[str], member: Callable[[str], Span], root: str, name: str) -> None:

@@ -14,6 +14,7 @@ import functools
 import os
 import sys
 import sysconfig
+import weakref
 from collections.abc import Callable, Iterator
 from types import FrameType, MethodType
 from typing import Any, TypeVar
@@ -113,6 +114,47 @@ def note_closed(recorder: Recorder, call: ObservedCall | None, file: int | str |
         library.current.record_content(
             recorder, call, f"/proc/self/fd/{file}" if isinstance(file, int) else file
         )
+
+
+def follow_mapping(
+    recorder: Recorder, call: ObservedCall | None, path: str, mapping: object
+) -> Callable[[], None]:
+    """Record a mapped file's content again when `mapping` is dropped, or the process exits.
+
+    A write through a mapping makes no call. The function that is returned records the content at once.
+    """
+    if call is None or not recorder.settings.state:
+        return lambda: None
+    try:
+        fd = _open(path, os.O_PATH)  # This follows the file if it is renamed.
+    except OSError:  # Another rank has moved the file already.
+        return lambda: None
+
+    def record() -> None:
+        if tap.observer is recorder:
+            library.current.record_content(recorder, call, f"/proc/self/fd/{fd}")
+
+    def finish() -> None:
+        record()
+        _close(fd)
+
+    weakref.finalize(mapping, tap.guarded(finish))
+    return record
+
+
+def latest_write(path: str | None) -> ObservedCall | None:
+    """Return the call with which this process last opened a file for writing."""
+    try:
+        status = os.stat(path or "")
+    except OSError:
+        return None
+    calls = [file._call for file in list(_by_fd.values()) if file._identity == (status.st_dev, status.st_ino)]
+    return max(calls, key=lambda call: call.n, default=None)
+
+
+def is_within_call(*functions: tuple[str, str]) -> bool:
+    """Return whether one of these functions, each given as a module and a name, led here by itself."""
+    return any(frame in functions for frame in _library_frames())
 
 
 def _is_incidental(recorder: Recorder, point: str, path: str) -> bool:

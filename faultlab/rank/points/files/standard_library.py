@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 from faultlab.observe import tap
+from faultlab.observe.hook_errors import on_behalf
 from faultlab.observe.observer import ObservedCall
 from faultlab.protocol.events import WriteMode
 from faultlab.rank.points.files import arrivals
@@ -91,6 +92,9 @@ def _open(recorder: Recorder, original: Callable[..., Any], /, *args: Any, **kwa
         return _of_descriptor(recorder, original(*args, **kwargs), mode)
     if mode is None:
         return perform(recorder, arrive(recorder, "read:", absolute(file)), lambda: original(*args, **kwargs))
+    if mode == "update" and (read := arrive(recorder, "read:", absolute(file))):
+        # The program may only want to read the file. If that is missing, `stat` fails as `open` would.
+        perform(recorder, read, lambda: on_behalf(os.stat)(os.fspath(file)))
     call = arrive(recorder, "write:", absolute(file), mode=mode, anywhere=True)
     return opened(recorder, call, lambda: original(*args, **kwargs))
 
