@@ -102,9 +102,9 @@ class _Torch(Library):
     @tap.installer
     def tap_state(self) -> None:
         # Other runs do not pay for these.
-        from faultlab.training.recording import contents, restores, snapshots, weights
+        from faultlab.training.recording import casts, contents, restores, snapshots, weights
 
-        for recording in (weights, snapshots, restores):
+        for recording in (casts, weights, snapshots, restores):
             recording.install()
         self._content_of = contents.of_path
 

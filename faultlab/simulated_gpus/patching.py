@@ -23,6 +23,7 @@ AfterImport = Callable[[str, Callable[[], None]], None]
 # These parts of torch must see GPUs as the program does, because they count them or refuse to run without.
 _SEE_GPUS: tuple[str, ...] = ("torch.distributed.run", "torch.nn.modules.batchnorm", "torch.testing.")
 _SEE_GPUS += ("faultlab.c10d.taps.stand_ins",)  # Otherwise `do: timeout` would give the program gloo's error.
+_SEE_GPUS += ("faultlab.training.recording.casts",)  # This passes on the program's calls of `Tensor.to`.
 _IMMUTABLE_TYPE = 1 << 8  # CPython's Py_TPFLAGS_IMMUTABLETYPE
 _PY_TP_NEW = 65  # CPython's Py_tp_new
 _TYPE_WORDS = 32  # The flags of a type object lie within this many words of its start.

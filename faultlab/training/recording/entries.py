@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy
 
-from faultlab.protocol.events import Format, NonFinite
-from faultlab.training.recording import digests, sketches
+from faultlab.protocol.events import Format, NonFinite, Site
+from faultlab.training.recording import casts, digests, sketches
 
 _MOST_ENTRIES = 20_000  # Any further entries share one digest, which bounds the size of an event.
 _THE_REST = "the rest"
@@ -30,6 +30,7 @@ class Content:
     non_finite: dict[str, NonFinite] = field(default_factory=dict)  # only for tensors with several elements
     sketches: dict[str, list[float]] = field(default_factory=dict)
     unreadable: list[str] = field(default_factory=list)
+    cast: Site | None = None  # Of several lines, this one cast the most elements.
 
 
 def join(name: str, part: object) -> str:
@@ -58,6 +59,8 @@ class Entries:
     def __init__(self) -> None:
         self.content = Content()
         self._uses: collections.Counter[str] = collections.Counter()  # by name
+        self._cast_elements: collections.Counter[Site] = collections.Counter()
+        casts.catch_up()
 
     def number(self, name: str, value: float) -> None:
         """Add a number or a boolean. A whole number is the same entry as an int and as a float."""
@@ -93,7 +96,9 @@ class Entries:
         sketcher, has_sketch = sketches.Sketcher(), bool(decode) or sketches.is_floating(dtype)
 
         def sketched() -> Iterator[Any]:
-            for chunk in chunks:
+            for number, chunk in enumerate(chunks):
+                if number == 0:
+                    self._look_for_cast(dtype, math.prod(shape), chunk)
                 sketcher.add(decode(chunk) if decode else sketches.decoded(chunk, dtype))
                 yield chunk
 
@@ -112,6 +117,11 @@ class Entries:
         listed = self.content.unreadable
         if len(listed) < _MOST_ENTRIES and listed[-1:] != [name]:
             listed.append(name)
+
+    def _look_for_cast(self, dtype: str, count: int, first_chunk: Any) -> None:
+        if site := casts.site_of(dtype, count, first_chunk):
+            self._cast_elements[site] += count
+            self.content.cast = self._cast_elements.most_common(1)[0][0]
 
     def _add_sketch(self, name: str, sketcher: sketches.Sketcher) -> None:
         if name != _THE_REST and (sketch := sketcher.sketch()):
