@@ -12,7 +12,7 @@ dist.init_process_group("gloo")
 if dist.get_rank() == 0:
     torch.save(torch.ones(1000), "state.pt")
 while dist.get_rank() == 1:
-    time.sleep(0.5)
+    time.sleep(5)
     try:
         if os.path.exists("state.pt") and torch.load("state.pt").all():
             break

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from faultlab.audit.profile import Profile, Visit, late
 from faultlab.findings import Untested
-from faultlab.history.model import Launch
+from faultlab.history.model import Call, Launch
 from faultlab.runner.result import Run
 from faultlab.search.experiments import Experiment, Priority, Symptom
 from faultlab.training.files import Folder, Read
@@ -16,6 +18,7 @@ from faultlab.wording import at
 TORN = "torn-checkpoint"
 
 _EXPECT = {"complete_on_success": True}
+_MARGIN_S = 1.0  # A hold outlasts a peer's wait by this much. Its default duration does so for shorter waits.
 _BARRIER = "Put a barrier between one rank's file operation and another's that depends on it."
 _RENAME = (
     "Write under another name, and move the file into place with os.replace. "
@@ -28,12 +31,15 @@ def plan(profile: Profile) -> Iterator[Experiment | Untested]:
         yield Untested("one-rank", "the job has one rank")
         return
 
+    durations = _long_holds(profile.training.folder)
+
     def hold(visit: Visit, priority: Priority) -> Iterator[Experiment]:
         when = "after" if visit.is_operation else None
-        yield visit.experiment(priority, _EXPECT, may_not_fire=True, do="hold", when=when)
+        keys: dict[str, Any] = {"do": "hold", "duration": durations.get(visit.call)}
+        yield visit.experiment(priority, _EXPECT, may_not_fire=True, when=when, **keys)
         # A peer that waits for a file to appear is only fooled while the writer is in the middle of it.
         if visit.half_written is not None and visit.call.detail.get("mode") != "append":
-            yield visit.experiment(priority, _EXPECT, may_not_fire=True, do="hold", bytes=visit.half_written)
+            yield visit.experiment(priority, _EXPECT, may_not_fire=True, bytes=visit.half_written, **keys)
 
     on_files = (
         [] if profile.saved_outside else profile.places(lambda v: v.is_file, profile.reads_of_own_files)
@@ -45,6 +51,21 @@ def plan(profile: Profile) -> Iterator[Experiment | Untested]:
             yield from hold(late(visits), Priority.EVERY_POINT if is_first_round else Priority.DEPTH)
             if len(visits) > 1 and visits[0].is_file:
                 yield from hold(visits[0], Priority.DEPTH)
+
+
+def _long_holds(folder: Folder) -> dict[Call, int]:
+    """Return the seconds for which to hold the writes and renames of files that a peer reads much later.
+
+    That peer may be asleep in place of a barrier, or between two looks for the file, and a hold has to last
+    until it wakes. If it waits in a collective instead, the hold ends at once.
+    """
+    first_reads: dict[Call, float] = {}
+    for read in folder.reads:
+        for change in read.file.changes if read.file else ():
+            if change.process is not read.call.process and change.call.t < read.call.t:
+                first_reads.setdefault(change.call, read.call.t)
+    lags = {call: t - call.t for call, t in first_reads.items()}
+    return {call: math.ceil(lag_s + _MARGIN_S) for call, lag_s in lags.items() if lag_s > _MARGIN_S}
 
 
 def judge(profile: Profile, run: Run) -> Iterator[Symptom]:
