@@ -16,6 +16,7 @@ import shutil
 import sys
 import weakref
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 from faultlab.observe import hook_errors, tap
@@ -291,3 +292,18 @@ def _flush_memmap(recorder: Recorder, original: Callable[..., None], /, array: A
     is_whole = array._mmap is not None and array.base is array._mmap  # A view flushes its base in turn.
     if is_whole and array.nbytes <= _LARGEST_FLUSHED_BYTES and (record := _recorders.get(array._mmap)):
         record()
+
+
+def _write_array(recorder: Recorder, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    stream, array = tap.argument(args, kwargs, 0, "fp"), tap.argument(args, kwargs, 1, "array")
+    is_file = isinstance(getattr(stream, "raw", stream), io.FileIO)
+    if not (is_file and (file := arrivals.find(stream.fileno())) and file.is_counted):
+        return original(*args, **kwargs)
+    # NumPy writes natively to a real file, and calls `write` on any other object.
+    args, kwargs = tap.with_argument(args, kwargs, 0, "fp", SimpleNamespace(write=stream.write))
+    with _failing_as(
+        lambda _: OSError(f"{array.size} requested and {file.written // array.itemsize} written")
+    ):
+        original(*args, **kwargs)
+        on_behalf(stream.flush)()
+    return None
