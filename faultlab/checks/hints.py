@@ -1,27 +1,32 @@
 """Recognizes known causes of a failure, and says what to do about them.
 
-A hint is given only if the history holds its evidence, and it never changes a verdict or a culprit. There are
-three groups of hints. `final_hint` looks for causes that lie well before a finding, such as in an earlier
-launch. `clash_hint` explains mismatched operations. `hint` explains a wait that failed or lasted too long.
+A hint is given only if the history holds its evidence, it never advises what the history shows that the
+program did, and it never changes a verdict or a culprit. There are three groups of hints.
+`final_hint` looks for causes that lie well before a finding, such as in an earlier launch.
+`clash_hint` explains mismatched operations. `hint` explains a wait that failed or lasted too long.
 """
 
 from __future__ import annotations
 
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from math import inf
 
 from faultlab.c10d.errors import WATCHDOG_LOG, is_connect_timeout, is_lost_connection
+from faultlab.c10d.wrappers import WRAPPERS
 from faultlab.checks.analysis import endings, gpus
 from faultlab.checks.analysis.blame import Diagnosis
 from faultlab.checks.analysis.blockers import is_gone, stale_read, store_host
 from faultlab.checks.analysis.facts import LaunchFacts
 from faultlab.checks.analysis.order import failed_wait
+from faultlab.checks.analysis.stray_calls import Stray, in_background
 from faultlab.findings import Finding
 from faultlab.grouping import grouped
 from faultlab.history.model import Call, Process, Wait
+from faultlab.observe.sites import package_of
 from faultlab.protocol.points import OPERATIONS, counts_bytes, path_of
-from faultlab.wording import at, call_name, describe_ranks, limit, listed, quoted, rank_numbers
+from faultlab.wording import at, call_at, call_name, describe_ranks, limit, listed, quoted, rank_numbers
 
 _WORKER_TERMINATED = re.compile(r"DataLoader worker .* killed by signal: Terminated")
 _MANY_GROUPS = 5  # A program has little reason to keep this many groups of the same ranks from one line.
@@ -58,6 +63,12 @@ def _torn_files(last: LaunchFacts, finding: Finding) -> str | None:
     }
     if not files:
         return None
+    if rename := _rename_of(last, files):
+        return (
+            f"A fault had cut short the writing of {listed(list(files))}, which the job renames"
+            f"{at(rename.site, rename.library)} once it is whole. If that is what failed to load, have the "
+            "loader pass over such temporary names."
+        )
     if set(files.values()) == {"replace"}:
         return (
             f"A fault had kept {listed(list(files))} from being saved. If the checkpoint failed to load "
@@ -67,6 +78,12 @@ def _torn_files(last: LaunchFacts, finding: Finding) -> str | None:
         f"A fault had cut short the writing of {listed(list(files))}. If that is what failed to load, write "
         "under another name, and move the file into place with os.replace."
     )
+
+
+def _rename_of(last: LaunchFacts, paths: Iterable[str]) -> Call | None:
+    """Return a call by which the job moved one of these files, or its folder, into place at another time."""
+    ops = {f"rename:{name}" for path in paths for name in (path, os.path.dirname(path))}
+    return next((call for facts in last.so_far for call in facts.launch.calls if call.op in ops), None)
 
 
 def _piled_groups(process: Process) -> str | None:
@@ -83,14 +100,54 @@ def _piled_groups(process: Process) -> str | None:
     )
 
 
-def clash_hint(calls: Sequence[Call]) -> str | None:
-    """Return a hint for mismatched operations, given the call of each member."""
-    return _two_threads(calls) or _uneven_steps(calls)
+ONLY_SET_A_FLAG = (
+    "A signal handler runs wherever its rank happens to be, and only on the ranks that got the signal. "
+    "Let it only set a flag. all_reduce that flag once a step, so that all ranks save and leave together."
+)
+_UNWRAP = "To run the model on only some ranks, call `model.module` in place of the DDP wrapper."
+_SAVE_ON_ONE = "Call it on every rank, and keep only the writing of the file on one."
+_WRAPPER_REMEDIES = {
+    "ddp-buffers": _UNWRAP,
+    "ddp-forward": _UNWRAP,
+    "ddp-init": "Construct the wrapper on every rank, or leave a model that only some ranks use unwrapped.",
+    "sync-batch-norm": "It communicates only in training mode, so call `model.eval()` first.",
+    "fsdp-state-dict": _SAVE_ON_ONE,
+    "fsdp-optim-state": _SAVE_ON_ONE,
+    "fsdp-forward": "Each rank holds only a shard of the weights, so run the forward pass on every rank.",
+    "checkpoint": "Call it on every rank, or pass `no_dist=True` to save or load on one.",
+}
+
+
+def clash_hint(
+    calls: Sequence[Call], stray: Stray | None = None, *, are_unrelated: bool = True
+) -> str | None:
+    """Return a hint for mismatched operations, given the call of each member.
+
+    Calls are unrelated if they differ in more than an argument, so that they were never meant to meet.
+    """
+    if 0 < sum("handler" in call.detail for call in calls) < len(calls):
+        return ONLY_SET_A_FLAG
+    if stray:
+        return stray_hint(stray)
+    return (_two_threads(calls) or _uneven_steps(calls)) if are_unrelated else None
+
+
+def stray_hint(stray: Stray) -> str:
+    """Explain a collective that only some ranks make, and say how to avoid it if a wrapper issued it."""
+    call, name = stray.call, stray.call.detail.get("by", "")
+    text = f"Only {describe_ranks(stray.processes)} got to {stray.line}. "
+    if name in WRAPPERS:
+        text += f"The {call.op} there is {WRAPPERS[name].what}, and needs every rank of the group. "
+    elif call.library:
+        text += f"There {package_of(call.library.file)} issues {call.op}, which needs every rank. "
+    text += _WRAPPER_REMEDIES.get(name, "Make that call on every rank of the group, or on none.")
+    if not stray.is_certain:
+        text += " If all ranks are meant to get there, check that they have equally many batches."
+    return text
 
 
 def _two_threads(calls: Sequence[Call]) -> str | None:
-    # A process's first call is the program's start, on its main thread.
-    background = [call for call in calls if call.thread != call.process.calls[0].thread]
+    background = list(filter(in_background, calls))
     if len(background) in (0, len(calls)) or any(call.detail.get("native") for call in background):
         return None  # autograd has threads of its own, but the main thread waits for them.
     first = background[0]
@@ -105,11 +162,13 @@ def _uneven_steps(calls: Sequence[Call]) -> str | None:
     others = [call for call in calls if not call.detail.get("native")]
     if not training or not others or not all(map(_has_reduced_gradients, others)):
         return None
-    return (
+    text = (
         f"DDP was reducing gradients on {describe_ranks(call.process for call in training)}, and not on "
-        f"{describe_ranks(call.process for call in others)}. If the ranks have unequal numbers of batches, "
-        "train inside `with model.join():`."
+        f"{describe_ranks(call.process for call in others)}. "
     )
+    if any(earlier.detail.get("by") == "join" for call in calls for earlier in call.process.calls):
+        return text + "join() stands in only for DDP's own collectives, so issue no other inside it."
+    return text + "If the ranks have unequal numbers of batches, train inside `with model.join():`."
 
 
 def _has_reduced_gradients(call: Call) -> bool:
@@ -184,10 +243,11 @@ def _host_left(facts: LaunchFacts, wait: Wait, diagnosis: Diagnosis) -> str | No
     let_go = is_gone(host, end) or any(call.op == "destroy" and call.t < end for call in host.calls)
     if not let_go or facts.is_victim(host) or host.exit is None or host.exit.code != 0:
         return None
-    return (
-        f"{host.name} hosts the store, and finished while {wait.process.name} still needed it. "
-        "Keep the host until all are done, as with a barrier before its end."
-    )
+    text = f"{host.name} hosts the store, and finished while {wait.process.name} still needed it. "
+    last = next((call for call in reversed(host.calls) if call.op in OPERATIONS), None)
+    if last and last.op.endswith("barrier"):
+        return text + f"Its last barrier, {call_at(last)}, must come after that use of the store."
+    return text + "Keep the host until all are done, as with a barrier before its end."
 
 
 def _delayed_handler(facts: LaunchFacts, wait: Wait, diagnosis: Diagnosis) -> str | None:
@@ -291,11 +351,17 @@ def _kept_open(facts: LaunchFacts, wait: Wait, diagnosis: Diagnosis) -> str | No
     ]
     if not dead or not stayed:
         return None
-    return (
+    text = (
         f"{wait.process.name} exchanges no data with {describe_ranks(dead)} here, and "
-        f"{describe_ranks(stayed)} got the error but kept the group open. Destroy the group, or exit, when "
-        "an operation fails."
+        f"{describe_ranks(stayed)} got the error but kept the group open. "
     )
+    in_time = facts.end_of(wait) - _NOTICE_S
+    if all(any(call.op == "destroy" and call.t < in_time for call in p.calls) for p in stayed):
+        return text + (
+            "destroy_process_group closes no socket while anything refers to the group, such as a DDP module "
+            "or the exception. Drop those references, or exit."
+        )
+    return text + "Destroy the group, or exit, when an operation fails."
 
 
 _WAIT_HINTS = (

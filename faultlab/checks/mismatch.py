@@ -2,23 +2,30 @@
 
 The members' collectives are compared position by position, on one aspect after another: the operation, its
 arguments, then its shapes. Only the first difference in a group counts, because the members are out of step
-after it. Calls that were issued after the group had failed are not compared.
+after it. Calls that were issued after the group had failed are not compared. `analysis.stray_calls` looks for
+the line to change.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from itertools import zip_longest
 from math import prod
+from typing import NamedTuple
 
 from faultlab.c10d.errors import is_refusal
+from faultlab.c10d.wrappers import WRAPPERS
+from faultlab.checks.analysis.endings import is_clean
 from faultlab.checks.analysis.facts import LaunchFacts, Results, merged
 from faultlab.checks.analysis.order import Lane, completed
-from faultlab.checks.hints import clash_hint
+from faultlab.checks.analysis.stray_calls import Stray, is_hidden, stray_call, unanswered_call
+from faultlab.checks.hints import clash_hint, stray_hint
 from faultlab.findings import Finding
 from faultlab.grouping import grouped, minority
 from faultlab.history.model import Abort, Call, Group, Process
+from faultlab.protocol.events import Site
+from faultlab.protocol.points import COLLECTIVES
 from faultlab.wording import at, call_at, clipped, describe_ranks, listed, rank_numbers
 
 _Aspect = tuple[str, Callable[[Call], Hashable]]  # its name, and a function that describes it for a call
@@ -38,7 +45,10 @@ def check(facts: LaunchFacts) -> Results:
     broken_at: dict[Group | None, float] = {}
     for group, t in _failures(facts):
         broken_at[group] = min(t, broken_at.get(group, t))
-    findings = (_first_clash(facts, lane, broken_at[lane[0]]) for lane in facts.order.collectives)
+    findings = (
+        _first_clash(facts, lane, broken_at[lane[0]]) or _unanswered(facts, lane)
+        for lane in facts.order.collectives
+    )
     # The same line going wrong in every subgroup is one mistake.
     yield from map(merged, grouped(filter(None, findings), lambda finding: finding.signature))
 
@@ -88,8 +98,64 @@ def _first_clash(facts: LaunchFacts, lane: Lane, broken_at: float) -> Finding | 
                     name,
                     f"as collective {position + 1} of the group of {rank_numbers(group.ranks)}",
                     omitted=order.omitted.get(group, ()),
+                    stray=stray_call(_row(facts, lane, n) for n in range(position, -1, -1)),
                 )
     return None
+
+
+def _row(facts: LaunchFacts, lane: Lane, position: int) -> list[Call]:
+    return [calls[position] for calls in facts.order.collectives[lane].values() if position < len(calls)]
+
+
+def _unanswered(facts: LaunchFacts, lane: Lane) -> Finding | None:
+    """Report a wrapper's collective that failed because the other members went on without it.
+
+    The hang or the crash is reported anyway, but on a line that shows no collective.
+    """
+    group, issued = lane[0], facts.order.collectives[lane]
+    counts = {member.process: len(issued.get(member.process, ())) for member in group.members.values()}
+    position = min(counts.values())
+    row = _row(facts, lane, position)
+    absent = [process for process, count in counts.items() if count == position]
+    if not (row and facts.is_harmless and is_hidden(row[0])):
+        return None
+    has_failed = any(wait.ended != "completed" for call in row for wait in call.waits)
+    if not (has_failed and all(_went_on(facts, process, group) for process in absent)):
+        return None
+    if not (stray := unanswered_call(row, absent)):
+        return None
+    return facts.finding(
+        "mismatch",
+        f"{_issued(row, row[0].op)}, and {describe_ranks(absent)} went on without it",
+        code="collective-on-some-ranks",
+        blame=stray.blame,
+        t=min(call.t for call in row),
+        processes=counts,
+        culprits=stray.processes,
+        calls=row,
+        op=stray.call.op,
+        site=stray.line,
+        kind="collective-on-some-ranks",
+        hint=stray_hint(stray),
+    )
+
+
+def _went_on(facts: LaunchFacts, process: Process, group: Group) -> bool:
+    """Return whether a process finished, or got stuck in the teardown or in a collective of another group."""
+    stuck = next((wait.call for wait in facts.waits[process] if wait.ended != "completed"), None)
+    if stuck and (stuck.op == "destroy" or (stuck.op in COLLECTIVES and stuck.group is not group)):
+        return not process.error or process.error.origin == "communication"
+    return bool(process.exit and not process.exit.ended_as and is_clean(process, process.exit))
+
+
+def _issued(calls: list[Call], what: str) -> str:
+    """Say who issued an operation and where, and what is behind it if that line shows none."""
+    call = calls[0]
+    wrapper, signal = WRAPPERS.get(call.detail.get("by", "")), call.detail.get("handler")
+    text = f"{describe_ranks(c.process for c in calls)} issued {clipped(what)}{at(call.site, call.library)}"
+    if wrapper:
+        text += f" ({wrapper.what})"
+    return f"{text} in a {signal} handler" if signal else text
 
 
 def _aspects(facts: LaunchFacts, calls: list[Call]) -> list[_Aspect]:
@@ -232,6 +298,32 @@ def _new_groups(facts: LaunchFacts) -> Iterator[Finding]:
 _MOST_SIDES = 3  # More versions than this make a sentence unreadable.
 
 
+class _Cause(NamedTuple):
+    """What the history shows of why the ranks disagreed."""
+
+    code: str = "mismatch"
+    culprits: Sequence[Process] = ()
+    blame: tuple[Site | None, Site | None] = (None, None)
+    call: Call | None = None  # the call that is to blame
+
+
+def _cause(calls: list[Call], sides: list[list[Call]], stray: Stray | None) -> _Cause:
+    """Blame a call in a signal handler, or else the minority. Only a wrapper's stray call breaks a tie."""
+    in_handler = [call for call in calls if "handler" in call.detail]
+    if 0 < len(in_handler) < len(calls):
+        first = in_handler[0]
+        culprits = [call.process for call in in_handler]
+        return _Cause(
+            code="collective-in-handler", culprits=culprits, blame=(first.site, first.library), call=first
+        )
+    culprits = [call.process for call in minority(sides)]
+    if not (stray and stray.is_certain):
+        return _Cause(culprits=culprits)
+    if not culprits and is_hidden(stray.call):
+        culprits = stray.processes
+    return _Cause(code="collective-on-some-ranks", culprits=culprits, blame=stray.blame, call=stray.call)
+
+
 def _disagreement(
     facts: LaunchFacts,
     versions: dict[Call, str],
@@ -239,39 +331,43 @@ def _disagreement(
     occasion: str,
     *,
     omitted: Iterable[Call] = (),
+    stray: Stray | None = None,
     hint: str | None = None,
 ) -> Finding:
     """Build the finding for ranks that should all have made the same call, and did not.
 
-    The culprits are the ranks that a fault made leave a call out, or else the minority. A tie has none.
+    If a fault made some ranks leave a call out, they are the culprits. Otherwise `_cause` decides.
     """
     calls = sorted(versions, key=lambda call: call.process.id)
     sides = sorted(grouped(calls, versions.__getitem__), key=len)
     by_process = {call.process: call for call in calls}
     omissions = [c for c in omitted if c.process in by_process and c.t < by_process[c.process].t]
     skippers = {omission.process for omission in omissions}
+    earlier, before = list[Call](), ""
     if 0 < len(skippers) < len(calls):
-        culprits = list(skippers)
+        cause, stray, earlier = _Cause(culprits=list(skippers)), None, omissions
         sides.sort(key=lambda side: side[0].process not in skippers)
-        cause = f"{describe_ranks(skippers)} left out {call_at(omissions[0])}; then "
+        before = f"{describe_ranks(skippers)} left out {call_at(omissions[0])}; then "
     else:
-        culprits, omissions, cause = [call.process for call in minority(sides)], [], ""
-    parts = [
-        f"{describe_ranks(c.process for c in side)} issued {clipped(versions[side[0]])}{at(side[0].site)}"
-        for side in sides
-    ]
+        cause = _cause(calls, sides, stray)
+    if stray and stray.call.t < by_process.get(stray.call.process, stray.call).t:
+        earlier = stray.calls
+        before = f"{_issued(earlier, stray.call.op)}, which paired with a call from another line; then "
+    parts = [_issued(side, versions[side[0]]) for side in sides]
     rest = parts[1:] if len(parts) <= _MOST_SIDES else ["others differed too", parts[-1]]
-    first = min(calls, key=lambda call: (call.op, str(call.site)))
+    first = cause.call or min(calls, key=lambda call: (call.op, str(call.site)))
     return facts.finding(
         "mismatch",
-        f"{cause}{parts[0]} where {listed(rest)}, {occasion}",
+        f"{before}{parts[0]} where {listed(rest)}, {occasion}",
+        code=cause.code,
+        blame=cause.blame,
         t=min(call.t for call in calls),
         processes=by_process,
-        culprits=culprits,
-        calls=omissions + calls,
+        culprits=cause.culprits,
+        calls=earlier + calls,
         op=first.op,
-        site=first.site,
-        kind=aspect,
+        site=cause.blame[0] or first.site,
+        kind=cause.code if cause.call else aspect,  # What a wrong call clashes with is a matter of chance.
         detail=parts if len(parts) > _MOST_SIDES else (),
-        hint=hint or (clash_hint(calls) if aspect in ("operation", "shape") else None),
+        hint=hint or clash_hint(calls, stray, are_unrelated=aspect in ("operation", "shape")),
     )

@@ -4,14 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from faultlab.audit import symptoms
+from faultlab.audit import evidence, symptoms
 from faultlab.audit.profile import Profile, middle
+from faultlab.checks.analysis.blame import blame
+from faultlab.checks.analysis.facts import LaunchFacts
+from faultlab.checks.hints import hint
 from faultlab.findings import Untested
+from faultlab.history.model import Launch, Wait
 from faultlab.runner.result import Run
 from faultlab.search.experiments import Experiment, Priority, Symptom
 from faultlab.wording import call_at, limit
 
 _EXPECT = {"complete_on_success": True}
+_RAISE_AGAIN = "Exit with a status other than 0 when an error ends the training, as by raising it again."
 
 
 def plan(profile: Profile) -> Iterator[Experiment | Untested]:
@@ -34,22 +39,40 @@ def plan(profile: Profile) -> Iterator[Experiment | Untested]:
 
 
 def judge(profile: Profile, run: Run) -> Iterator[Symptom]:
-    hint = "Exit with a status other than 0 when an error ends the training, as by raising it again."
+    launch = symptoms.faulty_launch(run)
     failures = [
         *symptoms.broken_handlers(run),
-        *symptoms.false_success(profile, run, hint),
-        *symptoms.never_ending(run),
+        *symptoms.false_success(profile, run, evidence.dropped_status(launch) or _RAISE_AGAIN),
+        *evidence.never_ending(run),
         *symptoms.leaks(run),
     ]
     yield from failures
-    if not failures and (waits := symptoms.timed_out(symptoms.faulty_launch(run))):
+    if not failures and (waits := symptoms.timed_out(launch)):
+        facts = LaunchFacts(run.scenario.launches()[launch.number - 1], launch)
         wait, timeout_s = waits[0], waits[0].timeout_s or 0
         yield Symptom(
             "warning",
             "crash noticed by a timeout",
             f"{wait.process.name} learns of a failed peer only when {call_at(wait.call)} times out, "
             f"after {limit(timeout_s)}",
-            "A rank that fails should destroy its group or exit, and leave no child that holds its sockets.",
+            hint=_lingering_victim(launch, wait)
+            or hint(facts, waits, blame(facts, [wait.call], facts.end_of(wait))),
             expect={"unblocked_within": timeout_s / 2},
             code="crash-noticed-late",
         )
+
+
+def _lingering_victim(launch: Launch, wait: Wait) -> str | None:
+    """Return the remedy for a rank that had raised, and was still alive halfway through its peer's wait."""
+    victim, halfway = (
+        launch.firings[0].targets[0],
+        max(wait.start, launch.firings[0].t) + (wait.timeout_s or 0) / 2,
+    )
+    if victim.exit and victim.exit.t < halfway:
+        return None
+    blocked = (w for w in launch.waits if w.process is victim and w.start < halfway < (w.end or launch.end))
+    if own := next(blocked, None):
+        return f"After its error, {victim.name} waited in {call_at(own.call)}. Wait for no peer there."
+    if any(call.op == "destroy" and call.t < halfway for call in victim.calls):
+        return f"{victim.name} destroyed its group, but something still referred to it. Exit after the error."
+    return f"{victim.name} lived on after its error, with its group open. Destroy the group, or exit."

@@ -5,16 +5,21 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from faultlab.audit import symptoms
+from faultlab.audit import evidence, symptoms
 from faultlab.audit.profile import Profile, Visit, middle
 from faultlab.checks.analysis.endings import chain
-from faultlab.findings import Untested
+from faultlab.findings import Finding, Untested
 from faultlab.runner.result import Run
 from faultlab.search.experiments import Experiment, Priority, Symptom
-from faultlab.wording import describe_ranks
+from faultlab.wording import at, describe_ranks
 
 _EXPECT = {"replicas_agree": True, "finite": True}
 _AGREE = "Decide together: all_reduce a flag for a loss that is not finite, and skip the step on every rank."
+_CHECK_GRADIENTS = "Check the reduced gradients with torch.isfinite, and skip the step or stop."
+_CHECK_OTHER_STATE = (
+    "The parameters stayed finite, but other state did not: BatchNorm's statistics and running averages "
+    "change even in a step that is skipped. Restore that state too, or check it before saving."
+)
 
 
 def _may_carry_nan(visit: Visit) -> bool:
@@ -48,37 +53,47 @@ def plan(profile: Profile) -> Iterator[Experiment | Untested]:
 
 def judge(profile: Profile, run: Run) -> Iterator[Symptom]:
     yield from symptoms.broken_handlers(run)
-    if disagreement := _disagreement(run):
+    if disagreement := _disagreement(profile, run):
         yield disagreement
         return
     not_finite = symptoms.findings(run, "finite")
     if not_finite and profile.training.saves:
-        hint = "Check the reduced gradients with torch.isfinite, and skip the step or stop."
+        ranks = symptoms.faulty_launch(run).ranks
+        is_in_weights = any(weights.non_finite for rank in ranks for weights in rank.state.weights)
+        hint = _CHECK_GRADIENTS if is_in_weights else _CHECK_OTHER_STATE
         yield Symptom("warning", "NaN saved", not_finite[0].message, hint, (not_finite[0],), code="nan-saved")
 
 
-def _disagreement(run: Run) -> Symptom | None:
+def _disagreement(profile: Profile, run: Run) -> Symptom | None:
     """Find ranks that reacted differently. A rank that raises on purpose, and so ends the job, is correct."""
     launch = symptoms.faulty_launch(run)
     cut_off = [p for p in launch.ranks if any(error.origin == "communication" for error in chain(p.error))]
     stopped = [p for p in launch.ranks if p not in cut_off and p.exit and (p.error or p.exit.code)]
     if any(not process.exit.ended_as for process in stopped if process.exit):
         return None
-    signature = "ranks react differently to NaN"
-    if found := symptoms.findings(run, "mismatch", "hang", "divergence"):
-        return Symptom(
-            "failure", signature, found[0].message, _AGREE, (found[0],), code="ranks-disagree-on-nan"
-        )
-    if not cut_off:
+    found = symptoms.findings(run, "mismatch", "hang", "divergence")[:1]
+    if not (found or cut_off):
         return None
-    message = (
+    waited = (
         f"the ranks reacted differently to a NaN: {describe_ranks(cut_off)} waited for peers that never came"
     )
     return Symptom(
         "failure",
-        signature,
-        message,
-        _AGREE,
-        expect={"ranks": {"all": {"exit": 0}}},
+        "ranks react differently to NaN",
+        found[0].message if found else waited,
+        _how_to_agree(profile, found),
+        tuple(found),
+        expect={} if found else {"ranks": {"all": {"exit": 0}}},
         code="ranks-disagree-on-nan",
     )
+
+
+def _how_to_agree(profile: Profile, found: list[Finding]) -> str:
+    if found and found[0].code == "collective-on-some-ranks":
+        return "Only a rank that has met a NaN makes that call. Make it in every step, on every rank."
+    if vote := evidence.flag_reduction(profile):
+        return (
+            f"The job reduces one value in each step{at(vote.site, vote.library)}. Let such a reduced "
+            "value alone decide whether to skip a step, and let no rank skip a collective before that."
+        )
+    return _AGREE

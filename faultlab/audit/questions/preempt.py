@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
-from faultlab.audit import symptoms
+from faultlab.audit import evidence, symptoms
 from faultlab.audit.profile import Profile, Visit, late, middle
 from faultlab.checks.analysis.endings import chain
-from faultlab.findings import Untested
-from faultlab.history.model import Launch
-from faultlab.protocol.events import Error
+from faultlab.checks.hints import ONLY_SET_A_FLAG
+from faultlab.findings import Finding, Untested
+from faultlab.history.model import Call, Launch, Process
+from faultlab.protocol.events import Error, Site
+from faultlab.protocol.points import OPERATIONS
 from faultlab.runner.result import Run
 from faultlab.search.experiments import ExpectKeys, Experiment, Priority, Symptom
+from faultlab.training.files import File
 from faultlab.training.model import Training, has_succeeded
 from faultlab.wording import at, call_at, counted, describe_ranks, error_text, limit
 
-_AGREE = (
-    "Let the handler only set a flag. all_reduce that flag once a step, so that all save and leave together."
-)
+_AGREE = "all_reduce the handler's flag once a step, so that all ranks save and leave together."
+_SAVE_SOON = "Save at the next step after the signal, and then exit."
+_EXIT_143 = "Exit with 143, or whichever status makes your scheduler requeue the job."
 _WORKERS = "DataLoader workers get the signal too: ignore SIGTERM in a `worker_init_fn`."
 
 
@@ -54,7 +58,7 @@ def _is_handled(visit: Visit) -> bool:
 def judge(profile: Profile, run: Run) -> Iterator[Symptom]:
     launch = symptoms.faulty_launch(run)
     if not profile.handles_sigterm:
-        yield from symptoms.false_success(profile, run, "Pass the status of the ranks on.")
+        yield from symptoms.false_success(profile, run, evidence.dropped_status(launch) or _EXIT_143)
         yield _no_handler(profile)
         return
     training = Training([launch], profile.training)
@@ -63,7 +67,7 @@ def judge(profile: Profile, run: Run) -> Iterator[Symptom]:
     if not failures:
         yield from symptoms.leaks(run)
         yield from _exit_status(profile, run, training)
-    yield from symptoms.bad_resume(profile, run)
+    yield from _bad_resume(profile, run, training)
 
 
 def _no_handler(profile: Profile) -> Symptom:
@@ -73,7 +77,7 @@ def _no_handler(profile: Profile) -> Symptom:
         "warning",
         "no SIGTERM handler",
         f"the job has no SIGTERM handler, so a pre-emption loses {cost}",
-        _AGREE,
+        f"Install a handler that only sets a flag. {_AGREE}",
         expect={"ranks": {"all": {"exit": [0, 143]}}},
         code="no-sigterm-handler",
     )
@@ -87,42 +91,138 @@ def _bad_ending(profile: Profile, run: Run, training: Training) -> Iterator[Symp
     launch = symptoms.faulty_launch(run)
     firing, ranks = launch.firings[0], [process for process in launch.ranks if process.attempt == 1]
     told = f"after SIGTERM to {describe_ranks(firing.targets)}"
-    handler = next(filter(None, (rank.handler_of("SIGTERM", firing.t) for rank in firing.targets)), None)
 
-    def failure(signature: str, effect: str, hint: str, expect: ExpectKeys) -> Symptom:
-        site, culprits = str((handler and handler.site) or ""), tuple(firing.targets)
-        return Symptom("failure", signature, f"{told}, {effect}", hint, (), expect, culprits, site)
+    def disagreement(effect: str, expect: ExpectKeys, *findings: Finding) -> Symptom:
+        symptom = Symptom(
+            "failure",
+            "preempt|ranks disagree",
+            f"{told}, {effect}",
+            _how_to_agree(profile),
+            findings,
+            expect,
+            tuple(firing.targets),
+            code="ranks-disagree-on-sigterm",
+        )
+        return _blaming_handler(launch, symptom) or symptom
 
     for process in ranks:
         if (error := process.error) and _is_crash(error):
-            is_of_workers = "DataLoader" in error.message
-            message = f"{told}, {process.name} raised {error_text(error)}{at(error.site, error.library)}"
-            signature = "preempt|workers" if is_of_workers else f"preempt|{error.site}|{error.type}"
-            outcome = [
-                finding for finding in symptoms.findings(run, "outcome") if process in finding.processes
-            ]
-            yield Symptom("failure", signature, message, _WORKERS if is_of_workers else None, tuple(outcome))
-    disagree = "preempt|ranks disagree"
+            yield _crash(run, process, error, told)
     for finding in symptoms.findings(run, "mismatch", "hang"):
-        yield Symptom("failure", disagree, f"{told}, {finding.message}", _AGREE, (finding,))
+        yield disagreement(finding.message, {}, finding)
     if timed_out := symptoms.timed_out(launch):
         wait = timed_out[0]
         effect = f"{wait.process.name} waited in {call_at(wait.call)} until its timeout"
-        yield failure(disagree, effect, _AGREE, {"unblocked_within": (wait.timeout_s or 0) / 2})
+        yield disagreement(effect, {"unblocked_within": (wait.timeout_s or 0) / 2})
     if killed := [process for process in firing.killed if process in ranks]:
         grace_s = run.scenario.launches()[launch.number - 1].faults[firing.index].grace
         effect = f"{describe_ranks(killed)} had not left after the grace of {limit(grace_s)}"
         in_time = {"ranks": {"victims": {"within": grace_s - 1}}}
         if blocked := next((w for w in launch.waits if w.end is None and w.process in killed), None):
             effect += f", and {blocked.process.name} was blocked in {call_at(blocked.call)}"
-        yield failure(
-            "preempt|grace", effect, "Save at the next step after the signal, and then exit.", in_time
-        )
+        if blocked and _is_deadlocked(launch, ranks, firing.until or launch.end):
+            yield disagreement(effect, in_time)
+        else:
+            has_saved = any(file.write.t > firing.t for save in training.saves for file in save.files)
+            hint = "The job saved after the signal. Exit then." if has_saved else _SAVE_SOON
+            message, culprits = f"{told}, {effect}", tuple(killed)
+            yield Symptom(
+                "failure", "preempt|grace", message, hint, (), in_time, culprits, code="grace-exceeded"
+            )
     cut_off = [wait for wait in symptoms.cut_off(launch) if wait.process in ranks]
     if cut_off and profile.exits_after_saving and not symptoms.saved_after_fault(launch, training):
         wait = cut_off[0]
         effect = f"a rank left while {wait.process.name} was in {call_at(wait.call)}, and nothing was saved"
-        yield failure(disagree, effect, _AGREE, {"ranks": {"all": {"exit": profile.exits_after_saving}}})
+        yield disagreement(effect, {"ranks": {"all": {"exit": profile.exits_after_saving}}})
+
+
+def _is_deadlocked(launch: Launch, ranks: list[Process], t: float) -> bool:
+    """Return whether every rank that was alive at time `t` was waiting for a peer, so that none was saving."""
+    waits = (wait for wait in launch.waits if wait.start < t <= (wait.end or launch.end))
+    waiting = {wait.process for wait in waits if wait.op in OPERATIONS}
+    return all(rank in waiting or (rank.exit and rank.exit.t < t) for rank in ranks)
+
+
+def _crash(run: Run, process: Process, error: Error, told: str) -> Symptom:
+    message = f"{told}, {process.name} raised {error_text(error)}{at(error.site, error.library)}"
+    found = tuple(finding for finding in symptoms.findings(run, "outcome") if process in finding.processes)
+    if "DataLoader" in error.message:  # torch raises this at whichever line the rank is.
+        symptom = Symptom(
+            "failure", "preempt|workers", message, _WORKERS, found, code="sigterm-kills-workers"
+        )
+        return evidence.blaming(symptom, None)
+    signature = f"preempt|{error.site}|{error.type}"
+    symptom = Symptom("failure", signature, message, None, found, code="crash-on-sigterm")
+    return evidence.blaming(symptom, error.site, error.library)
+
+
+def _how_to_agree(profile: Profile) -> str:
+    if vote := evidence.flag_reduction(profile):
+        return (
+            f"The job reduces one value in each step{at(vote.site, vote.library)}. Let such a reduced "
+            "value alone decide when to save and leave, and never a rank's own flag."
+        )
+    return f"Each rank learns of the signal at another moment, or not at all. {_AGREE}"
+
+
+def _blaming_handler(launch: Launch, symptom: Symptom) -> Symptom | None:
+    """Blame the handler, if it did more than set a flag: its collective, its save, or else its exit.
+
+    All of these have one remedy, and so they are one bug.
+    """
+    calls = [call for call in launch.calls if call.process in launch.firings[0].targets]
+    inside = [call for call in calls if call.detail.get("handler") == "SIGTERM"]
+    acts = [call for call in inside if call.op in OPERATIONS]
+    acts = acts or [call for call in inside if _is_write(call) or call.op == "destroy"]
+    exits = [c for c in calls if c.detail.get("handler_raised", [None])[0] == "SIGTERM"]
+    if acts:
+        first = acts[0]
+        process, site, library = first.process, first.site, first.library
+        code = "collective-in-handler" if first.op in OPERATIONS else "work-in-handler"
+    elif exits:
+        process, line, library = exits[0].process, exits[0].detail["handler_raised"][1], None
+        code, site = "work-in-handler", Site(*line) if line else None
+    else:
+        return None
+    findings = tuple(
+        replace(finding, culprit_processes=(process,), culprits=(process.rank or 0,))
+        for finding in symptom.findings
+    )
+    symptom = replace(symptom, findings=findings, culprits=(process,))
+    return evidence.blaming(
+        replace(symptom, signature="preempt|handler", code=code, hint=ONLY_SET_A_FLAG), site, library
+    )
+
+
+def _is_write(call: Call) -> bool:
+    return call.op.startswith("write:") and call.detail.get("mode") != "append"
+
+
+def _bad_resume(profile: Profile, run: Run, training: Training) -> Iterator[Symptom]:
+    """Find a bad relaunch. If only the moment of the handler's save can explain it, blame the handler."""
+    found = list(symptoms.bad_resume(profile, run))
+    ordinary = profile.runs.get(profile.after_kill) if profile.after_kill else None
+    if not (ordinary and _handler_saved_everything(training, ordinary)):
+        yield from found
+        return
+    known = {finding.signature for finding in (*ordinary.findings, *ordinary.judgement.warnings)}
+    new = [symptom for symptom in found if not any(map(symptom.shows, known))]
+    yield from (symptom for symptom in found if symptom not in new)
+    if worst := max(new, key=lambda symptom: symptom.severity == "failure", default=None):
+        message = f"the SIGTERM handler saved in the middle of a step; {worst.message}"
+        yield _blaming_handler(symptoms.faulty_launch(run), replace(worst, message=message)) or worst
+
+
+def _handler_saved_everything(training: Training, ordinary: Run) -> bool:
+    """Return whether the handler saved all that an ordinary save holds, from which a run has resumed."""
+    written = [file for file in training.folder.written if file.write.detail.get("handler") == "SIGTERM"]
+    loaded = [read.file for read in Training(ordinary.history.launches).reads if read.file]
+    return bool(written and _entries(loaded)) and _entries(loaded) <= _entries(written)
+
+
+def _entries(files: list[File]) -> set[str]:
+    contents = [file.content for file in files if file.content]
+    return {name for content in contents for name in (*content.tensors, *content.numbers)}
 
 
 def _is_crash(error: Error) -> bool:
@@ -135,13 +235,14 @@ def _is_crash(error: Error) -> bool:
 def _exit_status(profile: Profile, run: Run, training: Training) -> Iterator[Symptom]:
     launch = symptoms.faulty_launch(run)
     undone = [symptom.findings[0] for symptom in symptoms.false_success(profile, run, "")]
+    dropped = evidence.dropped_status(launch)
     done = f"{training.steps} of {counted(profile.training.steps, 'step')}"
     if undone and symptoms.saved_after_fault(launch, training):
         yield Symptom(
             "warning",
             "exits 0 after saving",
             f"the job saves on SIGTERM and exits 0 after {done}, so a scheduler takes it for finished",
-            "Exit with 143, or whichever status makes your scheduler requeue the job.",
+            dropped or _EXIT_143,
             tuple(undone),
             code="exit-0-after-saving",
         )
@@ -150,7 +251,7 @@ def _exit_status(profile: Profile, run: Run, training: Training) -> Iterator[Sym
             "failure",
             "exits 0 without saving",
             f"on SIGTERM the job exits 0 after {done}, and saves nothing",
-            "Save before leaving, and exit with 143, so that a scheduler requeues the job.",
+            f"Save before leaving. {dropped or _EXIT_143}",
             tuple(undone),
             code="false-success",
         )
@@ -160,7 +261,7 @@ def _exit_status(profile: Profile, run: Run, training: Training) -> Iterator[Sym
             "SIGTERM ignored",
             f"after SIGTERM to {describe_ranks(launch.firings[0].targets)} the job trained on to its end, "
             "so a longer one would be killed with nothing saved",
-            _AGREE,
+            _how_to_agree(profile),
             expect={"ranks": {"all": {"exit": "nonzero"}}},
             code="sigterm-ignored",
         )

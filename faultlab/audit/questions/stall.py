@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from faultlab.audit import symptoms
+from faultlab.audit import evidence, symptoms
 from faultlab.audit.profile import Profile, middle
 from faultlab.c10d.facts import DEFAULT_GROUP_TIMEOUT_S, DEFAULT_NCCL_TIMEOUT_S
 from faultlab.findings import Untested
-from faultlab.history.model import Launch, Member, Wait
+from faultlab.history.model import Call, Launch, Member, Wait
 from faultlab.runner.result import Run
 from faultlab.search.experiments import Experiment, Priority, Symptom
-from faultlab.wording import at, call_at, limit
+from faultlab.wording import at, call_at, limit, source_text
 
 _LONG_S = 600.0  # A stall of this length gets a warning.
 
@@ -27,7 +27,7 @@ def plan(profile: Profile) -> Iterator[Experiment | Untested]:
 
 def judge(profile: Profile, run: Run) -> Iterator[Symptom]:
     launch = symptoms.faulty_launch(run)
-    if failures := [*symptoms.broken_handlers(run), *symptoms.never_ending(run)]:
+    if failures := [*symptoms.broken_handlers(run), *evidence.never_ending(run)]:
         yield from failures
         return
     lasted = _durations(launch)
@@ -38,29 +38,45 @@ def judge(profile: Profile, run: Run) -> Iterator[Symptom]:
     member = next((m for m in _members(wait) if m.process is wait.process), None)
     default_s = _default_timeout_s(wait)
     has_default = member and member.asked_s == default_s > asked_s
-    if member and has_default and lasted[wait] > min(2 * asked_s, 0.9 * default_s):
-        made = member.call.site if member.call else None
+    creation = member.call if member else None
+    made, library = (creation.site, creation.library) if creation else (None, None)
+    if has_default and lasted[wait] > min(2 * asked_s, 0.9 * default_s):
         yield Symptom(
             "failure",
             f"ignored timeout|{made}",
             f"a hung rank blocks {wait.process.name} in {call_at(wait.call)} for {blocked}, although "
             f"init_process_group was given {limit(asked_s)}: the group made{at(made)} has torch's default",
-            "Pass `timeout=` when the group is made. For a DeviceMesh's groups, call `set_timeout` on each.",
+            "A new group does not inherit that timeout. Pass the same `timeout=` when the group is made, or "
+            "for a DeviceMesh's groups call `set_timeout` on each.",
             expect={"unblocked_within": (asked_s + lasted[wait]) / 2},
             culprits=(wait.process,),
-            site=str(made or ""),
+            site=source_text(made, library),
             code="timeout-not-inherited",
         )
     elif lasted[wait] >= 0.99 * _LONG_S:
         why = " (the default timeout)" if wait.asked_s == default_s else ""
+        is_of_group = member is not None and member.asked_s == wait.asked_s
         yield Symptom(
             "warning",
             "long stall",
             f"a hung rank blocks the job for {blocked}{why}",
-            "Give init_process_group a `timeout=` of a few of your longest steps.",
+            _shorter_timeout(wait, creation if is_of_group else None),
+            site=source_text(made, library)
+            if is_of_group
+            else source_text(wait.call.site, wait.call.library),
             expect={"unblocked_within": 0.9 * _LONG_S},
             code="long-stall",
         )
+
+
+def _shorter_timeout(wait: Wait, creation: Call | None) -> str:
+    """Return the remedy for a long wait. `creation` made the group whose timeout the wait has."""
+    if creation is None:
+        return f"Shorten the timeout of {call_at(wait.call)} to a few of your longest steps."
+    maker = "init_process_group" if creation.op == "init" else creation.op
+    if wait.asked_s == _default_timeout_s(wait):
+        return f"Give {maker} a `timeout=` of a few of your longest steps."
+    return f"{maker} was given {limit(wait.asked_s or 0)}. Lower that to a few of your longest steps."
 
 
 def _default_timeout_s(wait: Wait) -> float:

@@ -8,6 +8,7 @@ reduced to a cheap key, and is described in full only when its key is new.
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -15,6 +16,7 @@ import torch
 from torch._C import _distributed_c10d as native
 
 from faultlab.c10d.taps import corruption, groups, indirect_waits, stand_ins, streams, waits
+from faultlab.c10d.wrappers import wrapper_of
 from faultlab.observe import tap
 from faultlab.observe.hook_errors import on_behalf
 from faultlab.observe.observer import Detail, ObservedCall, Observer
@@ -265,6 +267,7 @@ class Operator:
         detail = {
             "variant": name,
             "native": is_native,
+            "by": wrapper_of(sys._getframe()),
             "dtype": str(layout[0]).removeprefix("torch.") if layout else None,
             "shapes": inputs[1:] if inputs else (),
             "out_shapes": outputs[1:] if outputs else (),

@@ -2,6 +2,9 @@
 
 A wait in native code delays a handler, which then runs before the wait's end can be recorded. If the handler
 raises, that end may never be recorded. In both cases, the handler's event shows that the wait is over.
+
+A call that a handler makes has the signal as `handler` in its detail. Once a handler has raised, as with
+`sys.exit`, later calls have the signal and the line that raised as `handler_raised`.
 """
 
 from __future__ import annotations
@@ -12,6 +15,7 @@ import functools
 import signal
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import FrameType
@@ -76,16 +80,20 @@ class _Handler:
 
     def _recorded(self, recorder: Recorder, number: int, frame: FrameType | None) -> Any:
         outer, raised = recorder.interruption, None
-        n = recorder.emit(events.Handler, signal=linux.signal_name(number), thread=threading.get_native_id())
+        name = linux.signal_name(number)
+        n = recorder.emit(events.Handler, signal=name, thread=threading.get_native_id())
         recorder.interruption = n
+        marks = recorder.mark_calls((("handler", name),))
         try:
             result = self.real(number, frame)
             recorder.interruption = outer
         except BaseException as error:
             raised = type(error).__name__
+            marks = (("handler_raised", (name, sites.innermost(traceback.walk_tb(error.__traceback__)))),)
             hook_errors.note_from_handler(error)
             raise
         finally:
+            recorder.mark_calls(marks)
             if tap.observer is recorder:  # A child that the handler has forked records nothing.
                 recorder.emit(events.Handled, handler=n, error=raised)
         return result

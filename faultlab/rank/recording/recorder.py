@@ -37,6 +37,7 @@ from faultlab.rank.triggers import Triggers, Watcher
 
 P = ParamSpec("P")
 T = TypeVar("T")
+Marks = tuple[tuple[str, Hashable], ...]  # These items are added to the detail of a thread's calls.
 
 _MOST_FORMS = 4096  # This bounds the memory of a program whose shapes or keys keep changing.
 _LONGEST_ERROR = 2000  # A program that retries may record an error for each of thousands of waits.
@@ -58,6 +59,7 @@ _mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, 
 class _Thread:
     id: int = field(default_factory=threading.get_native_id)
     enclosing: ObservedCall | None = None
+    marks: Marks = ()
 
 
 class _Local(threading.local):
@@ -146,6 +148,12 @@ class Recorder:
     def enclosing(self) -> ObservedCall | None:
         return self._local.thread.enclosing
 
+    def mark_calls(self, marks: Marks) -> Marks:
+        """Mark this thread's calls from now on, and return the marks that they had so far."""
+        thread = self._local.thread
+        earlier, thread.marks = thread.marks, marks
+        return earlier
+
     def arrive(
         self,
         op: str,
@@ -159,7 +167,7 @@ class Recorder:
         thread = self._local.thread
         where = frame and (frame.f_code.co_filename, frame.f_code.co_firstlineno, frame.f_lasti)
         callers = sites.callers(frame) if self.settings.survey else None
-        identity = (op, key, where, callers, group, thread.id, thread.enclosing)
+        identity = (op, key, where, callers, group, thread.id, thread.enclosing, thread.marks)
         if (line := self._forms.get(identity)) is None:
             if sites.is_own(frame):
                 return None
@@ -177,7 +185,7 @@ class Recorder:
                     thread=thread.id,
                     group=group.n if group and group.n >= 0 else None,
                     parent=thread.enclosing.n if thread.enclosing else None,
-                    detail=detail(),
+                    detail=detail() | dict(thread.marks),
                     callers=callers,
                     library=library,
                 )

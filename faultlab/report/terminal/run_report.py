@@ -275,7 +275,8 @@ def flakiness(tally: Tally) -> list[str]:
             lines.append(f"{counts[outcome]:,} more with the verdict {outcome}: not counted")
     groups = sorted(tally.bugs, key=lambda bug: -bug.seen)
     lines += [
-        f"{bug.seen:5,}x {one_line(bug.symptom.message)} [{code_of(bug.symptom)}] ({printable(str(bug.run.dir))})"
+        f"{bug.seen:5,}x {one_line(bug.symptom.message)} [{code_of(bug.symptom)}] "
+        f"({printable(str(bug.run.dir))})"
         for bug in groups[:_MOST_SIGNATURES]
     ]
     if len(groups) > _MOST_SIGNATURES:
