@@ -30,13 +30,14 @@ from faultlab.report.text import (
     details,
     one_line,
     printable,
+    shortened,
     tag,
     with_warnings,
 )
 from faultlab.runner.result import Run, finding_json
-from faultlab.search.experiments import Bug, Trial
+from faultlab.search.experiments import Bug, Symptom, Trial
 from faultlab.search.job import MOST_EXAMPLES
-from faultlab.wording import counted, describe_ranks
+from faultlab.wording import counted, describe_ranks, source_text
 
 AUDIT_PAGE = "audit.html"
 
@@ -97,7 +98,7 @@ def evidence(audit: Audit, bug: Bug) -> list[str]:
     findings = bug.symptom.findings
     culprits, _ = culprit(bug.run, bug.symptom)
     lines = _line_to_change(bug)
-    lines += details(findings[0])[:_MOST_DETAILS] if findings else []
+    lines += shortened(details(findings[0]), _MOST_DETAILS) if findings else []
     if culprits:
         lines.append(f"culprit: {describe_ranks(culprits)}")
     if bug.planner != CLEAN:
@@ -107,8 +108,16 @@ def evidence(audit: Audit, bug: Bug) -> list[str]:
 
 
 def _line_to_change(bug: Bug) -> list[str]:
-    _, site = culprit(bug.run, bug.symptom)
+    site = site_of(bug.symptom)
     return [f"line to change: {site}"] if site else []
+
+
+def site_of(symptom: Symptom) -> str:
+    """Return the line to change, or "" if no evidence shows it. A line that merely waited or read is none."""
+    if not symptom.findings:
+        return symptom.site
+    finding = symptom.findings[0]
+    return source_text(finding.site, finding.library) or symptom.site
 
 
 def reproduced(bug: Bug) -> tuple[int, int]:
@@ -123,7 +132,7 @@ def confirmation(bug: Bug) -> str:
 
 
 def bug_json(audit: Audit, bug: Bug) -> dict[str, Any]:
-    culprits, site = culprit(bug.run, bug.symptom)
+    culprits, _ = culprit(bug.run, bug.symptom)
     return {
         "scenario": audit.name,
         "question": bug.planner,
@@ -133,7 +142,7 @@ def bug_json(audit: Audit, bug: Bug) -> dict[str, Any]:
         "remedy": bug.symptom.hint,
         "findings": [finding_json(finding) for finding in bug.symptom.findings],
         "culprits": sorted({process.rank for process in culprits if process.rank is not None}),
-        "site": site or None,
+        "site": site_of(bug.symptom) or None,
         "window": audit.window(bug),
         "reproducer": str(bug.reproducer),
         "reproduced": list(reproduced(bug)),

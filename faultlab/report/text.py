@@ -117,6 +117,13 @@ def details(finding: Finding) -> list[str]:
     ]
 
 
+def shortened(lines: list[str], most: int) -> list[str]:
+    """Keep `most` lines of a finding's detail. A traceback's frames go first, so that its exception stays."""
+    frames = [index for index, line in enumerate(lines) if line.startswith("  ")]
+    dropped = set(frames[: max(0, len(lines) - most)])
+    return [line for index, line in enumerate(lines) if index not in dropped][:most]
+
+
 def _quotes(line: str, traceback: str) -> bool:
     last = traceback.rstrip().rpartition("\n")[2]
     return line.removesuffix("...") in traceback or (bool(last) and line.endswith(f": {last}"))

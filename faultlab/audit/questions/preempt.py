@@ -67,7 +67,7 @@ def judge(profile: Profile, run: Run) -> Iterator[Symptom]:
     if not failures:
         yield from symptoms.leaks(run)
         yield from _exit_status(profile, run, training)
-    yield from _bad_resume(profile, run, training)
+    yield from _bad_resume(profile, run)
 
 
 def _no_handler(profile: Profile) -> Symptom:
@@ -198,11 +198,11 @@ def _is_write(call: Call) -> bool:
     return call.op.startswith("write:") and call.detail.get("mode") != "append"
 
 
-def _bad_resume(profile: Profile, run: Run, training: Training) -> Iterator[Symptom]:
+def _bad_resume(profile: Profile, run: Run) -> Iterator[Symptom]:
     """Find a bad relaunch. If only the moment of the handler's save can explain it, blame the handler."""
     found = list(symptoms.bad_resume(profile, run))
     ordinary = profile.runs.get(profile.after_kill) if profile.after_kill else None
-    if not (ordinary and _handler_saved_everything(training, ordinary)):
+    if not (ordinary and _handler_saved_everything(run, ordinary)):
         yield from found
         return
     known = {finding.signature for finding in (*ordinary.findings, *ordinary.judgement.warnings)}
@@ -213,11 +213,15 @@ def _bad_resume(profile: Profile, run: Run, training: Training) -> Iterator[Symp
         yield _blaming_handler(symptoms.faulty_launch(run), replace(worst, message=message)) or worst
 
 
-def _handler_saved_everything(training: Training, ordinary: Run) -> bool:
-    """Return whether the handler saved all that an ordinary save holds, from which a run has resumed."""
-    written = [file for file in training.folder.written if file.write.detail.get("handler") == "SIGTERM"]
-    loaded = [read.file for read in Training(ordinary.history.launches).reads if read.file]
-    return bool(written and _entries(loaded)) and _entries(loaded) <= _entries(written)
+def _handler_saved_everything(run: Run, ordinary: Run) -> bool:
+    """Return whether the relaunch loaded a save of the handler's that holds all that an ordinary one does."""
+    needed = _entries(_loaded(ordinary))
+    from_handler = [file for file in _loaded(run) if file.write.detail.get("handler") == "SIGTERM"]
+    return bool(needed) and needed <= _entries(from_handler)
+
+
+def _loaded(run: Run) -> list[File]:
+    return [read.file for read in Training(run.history.launches).reads if read.file]
 
 
 def _entries(files: list[File]) -> set[str]:

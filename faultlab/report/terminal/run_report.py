@@ -30,6 +30,7 @@ from faultlab.report.text import (
     other_reasons,
     printable,
     remarks,
+    shortened,
     tag,
 )
 from faultlab.runner.result import Run
@@ -153,9 +154,10 @@ def _message(history: History, finding: Finding, style: str) -> Block:
 def _notes(finding: Finding, shown: set[str]) -> Block:
     texts = [text for text in details(finding) if text not in shown]
     hint = None if finding.hint in shown else finding.hint
-    shown.update(texts[:_MOST_DETAILS], [hint or ""])
+    kept = shortened(texts, _MOST_DETAILS)
+    shown.update(kept, [hint or ""])
     lines = [Text(f"  {one_line(text)}", "cyan") for text in line_to_change(finding)]
-    lines += [line for text in texts[:_MOST_DETAILS] for line in _lines(text, indent="  ")]
+    lines += [line for text in kept for line in _lines(text, indent="  ")]
     lines += _more(len(texts) - _MOST_DETAILS, "more line", "  ")
     return lines + (_lines(f"hint: {hint}", "yellow", indent="  ") if hint else [])
 
