@@ -210,6 +210,6 @@ def _judge_answer(item: pytest.Item, audit: Audit, question: str, replay: str, i
         pytest.skip(printable(f"not tested: {answer.detail}"))
     for bug in audit.bugs:
         command = audits.replay_command(bug, replay)
-        warn(item, Problem(f"{question}: {bug.symptom.message}; replay: {command}"))
+        warn(item, Problem(f"{audits.label(bug)}: {bug.symptom.message}; replay: {command}"))
     for reason in answer.untested:
         warn(item, Problem(f"{question}: {reason}"))

@@ -117,7 +117,12 @@ def site_of(symptom: Symptom) -> str:
     if not symptom.findings:
         return symptom.site
     finding = symptom.findings[0]
-    return source_text(finding.site, finding.library) or symptom.site
+    if site := source_text(finding.site, finding.library) or symptom.site:
+        return site
+    # An exception shows its own line, unless a fault or a peer caused it, or it only reports a problem.
+    errors = (p.error for p in finding.culprit_processes if p.error and finding.check == "outcome")
+    mistakes = (error for error in errors if not (error.origin or error.on_purpose))
+    return next((source_text(error.site, error.library) for error in mistakes), "")
 
 
 def reproduced(bug: Bug) -> tuple[int, int]:

@@ -5,7 +5,7 @@ from faultlab.checks.hints import clash_hint
 from faultlab.history.model import History
 from faultlab.scenario import Scenario
 from tests.checks.judging import HANG, KILL, judged, killed, only
-from tests.history.builder import TIMED_OUT, Story
+from tests.history.builder import CLOSED, TIMED_OUT, Story
 
 STORE_CLOSED = "Failed to recv, got 0 bytes. Connection was likely closed."
 SIGNAL = {"do": "signal", "rank": 0, "at": "all_reduce", "when": "blocked"}
@@ -87,3 +87,36 @@ def test_groups_that_pile_up(groups):
         story.value(p, "descriptors", 50)
     hint = only(judged(story, values={"descriptors": {"max": 15}}), "values").hint
     assert "made 6 groups of ranks 0, 1" in hint if groups == 6 else hint is None
+
+
+def test_a_job_that_renames_its_files_is_not_told_to():
+    first, second = Story(), Story(number=2)
+    first.call(0, "rename:state.tmp", to="state.pt", line=9)
+    first.fault(0, 0, at="write:state.tmp")
+    first.exit(0, signal="SIGKILL")
+    second.crash(0, message="bad zip")
+    scenario = Scenario(run="train.py", faults=[{**KILL, "rank": 0, "at": "write:*", "bytes": 10}], then=[{}])
+    hint = only(judge(scenario, History([first.launch(), second.launch()])), "outcome").hint
+    assert "renames at train.py:9" in hint
+    assert "os.replace" not in hint
+
+
+def test_a_store_host_that_ended_with_a_barrier_is_not_told_to():
+    story = Story()
+    story.collective("barrier")
+    wait = story.block(1, "store.get", keys=["answer"])
+    story.exit(0)
+    story.fail(wait, error=STORE_CLOSED)
+    assert "barrier #1 at train.py:31, must come after" in only(judged(story), "outcome").hint
+
+
+@pytest.mark.parametrize("destroys", [True, False])
+def test_a_peer_that_destroyed_its_group_is_not_told_to(destroys):
+    story, (near, far) = killed(3)
+    story.finish(near, error=CLOSED)
+    if destroys:
+        story.call(0, "destroy")
+    story.sleep(5)
+    story.fail(far, error=TIMED_OUT)
+    hint = only(judged(story, KILL, unblocked_within=1), "unblock").hint
+    assert ("Destroy the group" in hint, "Drop those references" in hint) == (not destroys, destroys)

@@ -137,7 +137,7 @@ def _bad_ending(profile: Profile, run: Run, training: Training) -> Iterator[Symp
 
 
 def _is_deadlocked(launch: Launch, ranks: list[Process], t: float) -> bool:
-    """Return whether every rank that was alive at time `t` was waiting for a peer, so that none was saving."""
+    """Return whether every rank that was alive at time `t` was waiting for a peer, and none was saving."""
     waits = (wait for wait in launch.waits if wait.start < t <= (wait.end or launch.end))
     waiting = {wait.process for wait in waits if wait.op in OPERATIONS}
     return all(rank in waiting or (rank.exit and rank.exit.t < t) for rank in ranks)
@@ -171,10 +171,10 @@ def _blaming_handler(launch: Launch, symptom: Symptom) -> Symptom | None:
     All of these have one remedy, and so they are one bug.
     """
     calls = [call for call in launch.calls if call.process in launch.firings[0].targets]
-    inside = [call for call in calls if call.detail.get("handler") == "SIGTERM"]
+    inside = list(filter(_is_inside, calls))
     acts = [call for call in inside if call.op in OPERATIONS]
     acts = acts or [call for call in inside if _is_write(call) or call.op == "destroy"]
-    exits = [c for c in calls if c.detail.get("handler_raised", [None])[0] == "SIGTERM"]
+    exits = list(filter(_follows_raise, calls))
     if acts:
         first = acts[0]
         process, site, library = first.process, first.site, first.library
@@ -194,6 +194,16 @@ def _blaming_handler(launch: Launch, symptom: Symptom) -> Symptom | None:
     )
 
 
+def _is_inside(call: Call) -> bool:
+    return call.detail.get("handler") == "SIGTERM"
+
+
+def _follows_raise(call: Call) -> bool:
+    """Return whether the handler had raised before this call, as in a `finally` after its `sys.exit`."""
+    signal, _ = call.detail.get("handler_raised", (None, None))
+    return bool(signal == "SIGTERM")
+
+
 def _is_write(call: Call) -> bool:
     return call.op.startswith("write:") and call.detail.get("mode") != "append"
 
@@ -209,14 +219,14 @@ def _bad_resume(profile: Profile, run: Run) -> Iterator[Symptom]:
     new = [symptom for symptom in found if not any(map(symptom.shows, known))]
     yield from (symptom for symptom in found if symptom not in new)
     if worst := max(new, key=lambda symptom: symptom.severity == "failure", default=None):
-        message = f"the SIGTERM handler saved in the middle of a step; {worst.message}"
+        message = f"the SIGTERM handler made the job save in the middle of a step; {worst.message}"
         yield _blaming_handler(symptoms.faulty_launch(run), replace(worst, message=message)) or worst
 
 
 def _handler_saved_everything(run: Run, ordinary: Run) -> bool:
     """Return whether the relaunch loaded a save of the handler's that holds all that an ordinary one does."""
     needed = _entries(_loaded(ordinary))
-    from_handler = [file for file in _loaded(run) if file.write.detail.get("handler") == "SIGTERM"]
+    from_handler = [file for file in _loaded(run) if _is_inside(file.write) or _follows_raise(file.write)]
     return bool(needed) and needed <= _entries(from_handler)
 
 
