@@ -98,7 +98,7 @@ def _first_clash(facts: LaunchFacts, lane: Lane, broken_at: float) -> Finding | 
                     name,
                     f"as collective {position + 1} of the group of {rank_numbers(group.ranks)}",
                     omitted=order.omitted.get(group, ()),
-                    stray=stray_call(_row(facts, lane, n) for n in range(position, -1, -1)),
+                    stray=stray_call(calls, (_row(facts, lane, n) for n in reversed(range(position)))),
                 )
     return None
 
@@ -317,7 +317,7 @@ def _cause(calls: list[Call], sides: list[list[Call]], stray: Stray | None) -> _
             code="collective-in-handler", culprits=culprits, blame=(first.site, first.library), call=first
         )
     culprits = [call.process for call in minority(sides)]
-    if not (stray and stray.is_certain):
+    if not (stray and stray.is_blamed):
         return _Cause(culprits=culprits)
     if not culprits and is_hidden(stray.call):
         culprits = stray.processes

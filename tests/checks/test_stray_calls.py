@@ -37,6 +37,13 @@ def test_a_forward_on_one_rank_is_named_as_ddps_buffer_sync(ranks):
     assert "`model.module`" in finding.hint
 
 
+def test_a_forward_on_rank_0_alone_is_blamed_while_its_peers_train_on():
+    gradients = "all_reduce", {"line": BACKWARD, "native": True, "by": "backward"}
+    finding = clash(trained(), ("broadcast", {"line": PREVIEW, **BUFFERS}), gradients)
+    assert verdict(finding) == ("collective-on-some-ranks", PREVIEW)
+    assert "equally many batches" in finding.hint
+
+
 def test_a_barrier_on_one_rank_is_blamed_and_not_the_constructor_that_meets_it():
     finding = clash(Story(), ("barrier", {"line": 10}), ("all_gather", {"line": 12, "by": "ddp-init"}))
     assert verdict(finding) == ("collective-on-some-ranks", 10)
@@ -47,7 +54,7 @@ def test_a_barrier_on_one_rank_is_blamed_and_not_the_constructor_that_meets_it()
 def test_a_rank_that_may_have_run_out_of_batches_gets_no_line(first):
     op, fields = first
     gradients = "all_reduce", {"line": BACKWARD, "native": True, "by": "backward"}
-    finding = clash(trained(), (op, {"line": PREVIEW, **fields}), gradients)
+    finding = clash(trained(), gradients, (op, {"line": PREVIEW, **fields}))
     assert (verdict(finding), finding.culprits) == (("mismatch", None), ())
     assert "batches" in finding.hint
 
@@ -56,7 +63,10 @@ def test_a_call_that_paired_with_another_by_chance_is_found_before_the_clash():
     story, gather = Story(), {"by": "fsdp-forward"}
     story.collective("all_gather", line=FORWARD, **gather)
     story.collective("reduce_scatter", line=BACKWARD, by="backward")
+    for p in story.world:
+        story.call(p, "step", line=BACKWARD + 1)
     story.finish(*(story.block(p, "all_gather", line=FORWARD if p else PREVIEW, **gather) for p in (0, 1)))
+    story.collective("all_gather", line=FORWARD, **gather)  # The ranks are in different layers.
     finding = clash(
         story, ("all_gather", {"line": FORWARD, **gather}), ("reduce_scatter", {"line": BACKWARD})
     )

@@ -5,7 +5,7 @@ has a line that the other ranks never passed. That alone proves little, since a 
 also gets to new lines while its peers are still training. So a suspect is certain only with further evidence.
 
 The stray call can lie before the first clash, because a collective pairs with any other of its kind and
-shape. So the search goes back for as long as the ranks were at different lines.
+shape. So the search covers the last training step, and goes on for as long as the ranks' lines differ.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from functools import cache
 from itertools import islice
+from math import inf
 from typing import NamedTuple
 
 from faultlab.history.model import Call, Process
@@ -20,7 +21,7 @@ from faultlab.protocol.events import Site
 from faultlab.protocol.points import COLLECTIVES
 
 Row = Sequence[Call]  # the collectives that the members issued at one position
-_MOST_ROWS = 256  # Ranks that are at different lines for longer than this run different code by design.
+_MOST_ROWS = 1024  # This bounds the search in a job whose ranks run different code by design.
 
 
 class Stray(NamedTuple):
@@ -37,8 +38,13 @@ class Stray(NamedTuple):
         return [call.process for call in self.calls]
 
     @property
+    def is_blamed(self) -> bool:
+        """Code for one rank is nearly always for rank 0, and uneven shards leave the last ranks short."""
+        return self.is_certain or [process.rank for process in self.processes] == [0]
+
+    @property
     def blame(self) -> tuple[Site | None, Site | None]:
-        if not self.is_certain:
+        if not self.is_blamed:
             return None, None
         return self.line, self.call.library if self.line == self.call.site else None
 
@@ -53,17 +59,30 @@ def in_background(call: Call) -> bool:
     return call.thread != call.process.calls[0].thread
 
 
-def stray_call(rows_backwards: Iterable[Row]) -> Stray | None:
-    """Return the stray call, given the row of a clash and then the rows before it."""
-    search, rows = _Search(), list[Row]()
-    for row in islice(rows_backwards, _MOST_ROWS):
-        if len(set(map(_stack, row))) < 2 or any(
-            in_background(c) and not c.detail.get("native") for c in row
-        ):
+def stray_call(clash: Row, earlier: Iterable[Row]) -> Stray | None:
+    """Return the stray call, given the row of a clash and the rows before it, latest first."""
+    if any(in_background(call) and not call.detail.get("native") for call in clash):
+        return None
+    step_began = {call.process: _step_began(call) for call in clash}
+    rows = [clash]
+    for row in islice(earlier, _MOST_ROWS):
+        is_in_last_step = any(call.t > step_began.get(call.process, inf) for call in row)
+        if not is_in_last_step and len(set(map(_stack, row))) == 1:
             break
-        rows.insert(0, row)
-    strays = [stray for row in rows for stray in search.strays(row, rows)]
-    return min(strays, key=lambda stray: not stray.is_certain, default=None)
+        rows.append(row)
+    rows.reverse()
+    search, first = _Search(), None
+    for stray in (stray for row in rows for stray in search.strays(row, rows)):
+        if stray.is_certain:
+            return stray
+        first = first or stray
+    return first
+
+
+def _step_began(call: Call) -> float:
+    """Return when the optimizer last stepped before a call, or infinity if it never had."""
+    steps = (other.t for other in reversed(call.process.calls) if other.op == "step" and other.t < call.t)
+    return next(steps, inf)
 
 
 def unanswered_call(row: Row, absent: Sequence[Process]) -> Stray | None:
@@ -85,7 +104,7 @@ class _Search:
             calls = [call for call in row if _stack(call) == stack]
             others = [call for call in row if call not in calls]
             call, peers = calls[0], [other.process for other in others]
-            if not (line := self.unshared_line(call, peers)):
+            if not (others and (line := self.unshared_line(call, peers))):
                 continue
             is_routine = not self.unshared_line(
                 others[0], [call.process]
