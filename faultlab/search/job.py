@@ -20,6 +20,7 @@ from faultlab.runner.result import Run
 from faultlab.scenario import Scenario
 from faultlab.search import hash_seeds
 from faultlab.search.experiments import COLD_RUN, Experiment, Symptom, outcome_of
+from faultlab.wording import first_line
 
 MOST_EXAMPLES = 3  # A report names this many of the runs that broke, and of those that proved nothing.
 
@@ -96,7 +97,7 @@ class Job:
         cold = self.profiling_runs.get(COLD_RUN)
         if not cold or cold.findings or not (gaps := self.gaps_in(cold)):
             return []
-        message = f"the run from a cold start proved nothing: {gaps[0].message} ({cold.dir})"
+        message = f"the run from a cold start proved nothing: {first_line(gaps[0].message)} ({cold.dir})"
         return [Untested("cold-run", message)]
 
     def gaps_in(self, run: Run) -> list[Untested]:
