@@ -38,7 +38,7 @@ _PROGRAM_EVENTS = frozenset(
         events.WatchOver, events.Awaited, events.Unseen, events.Handler, events.Handled, events.LeftOut,
         events.Issued, events.Abort, events.Value, events.Uncaught, events.ThreadError, events.FileFailed,
         events.FileClosed, events.FileContent, events.Parameters, events.Weights, events.Generators,
-        events.Snapshot, events.Restore,
+        events.Snapshot, events.Restore, events.Trained,
     )
 )  # fmt: skip
 _LONGEST_STACKS_BYTES = 1 << 20  # bounds the memory for a process with very many threads
@@ -138,6 +138,7 @@ class Assembler:
         self._watches: dict[tuple[int, int], model.Watch] = {}
         self._running_handlers: dict[tuple[int, int], tuple[model.Pause, list[Wait]]] = {}
         self._parameters: dict[tuple[int, int], model.Parameters] = {}
+        self._passes: dict[tuple[int, int], events.LoaderPass] = {}  # by process id and the pass's number
 
     def assemble(self, processes: Iterable[Event], in_order: Iterable[Event]) -> Launch:
         """Apply the events `in_order` of time, and return the launch.
@@ -437,6 +438,17 @@ class Assembler:
         gradients = event.get("gradients") or ""
         weights = model.Weights(t, parameters, event["digests"], non_finite, event.get("step"), gradients)
         self._process(event).state.weights.append(weights)
+
+    def _on_trained(self, event: events.Trained, t: float) -> None:
+        state = self._process(event).state
+        for batch in event["batches"]:  # As lists, the numbers would take five times the memory.
+            batch["rows"], batch["indices"] = array("q", batch["rows"]), array("q", batch.get("indices", ()))
+            if loader_pass := batch.get("loader_pass"):
+                batch["loader_pass"] = self._passes.setdefault(
+                    (event["p"], loader_pass["number"]), loader_pass
+                )
+        if step := next((weights for weights in reversed(state.weights) if weights.step), None):
+            state.batches.setdefault(step, event["batches"])
 
     def _on_generators(self, event: events.Generators, t: float) -> None:
         self._process(event).state.generators = event["states"]

@@ -8,6 +8,7 @@ effect is a `Firing`. Facts that a single event states, such as an `Exit`, are t
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from math import inf
 from typing import Any, Literal
@@ -62,6 +63,7 @@ class State:
     """The training state that one process recorded. It is empty unless `Launch.records_state` is set."""
 
     weights: list[Weights] = field(default_factory=list)
+    batches: dict[Weights, Sequence[events.Batch]] = field(default_factory=dict)  # what each step trained on
     contents: dict[Call, events.FileContent] = field(default_factory=dict)  # by the `write:` call
     generators: dict[str, str] = field(default_factory=dict)  # digests of the random generators at exit
     snapshots: list[events.Snapshot] = field(default_factory=list)

@@ -23,6 +23,7 @@ PACKAGE = PACKAGE_FOLDER + os.sep
 OBSERVING = (
     *("protocol/", "system/", "observe/", "rank/", "warm/", "simulated_gpus/", "c10d/taps/"),
     *("training/recording/weights.py", "training/recording/restores.py"),
+    *(f"training/recording/{name}.py" for name in ("batches", "loaders", "module_calls")),
     *("sandbox/paths.py", "sandbox/linked_folders.py"),
 )
 

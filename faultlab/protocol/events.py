@@ -345,6 +345,37 @@ class Weights(Event):
     age: NotRequired[float]  # seconds since the step, because weights on a GPU are read without waiting
 
 
+class LoaderPass(TypedDict):
+    """One iteration over a DataLoader."""
+
+    number: int  # unique in the process
+    dataset: str  # the class of the data set, below any `Subset`
+    epoch: NotRequired[int]  # the sampler's, if it has one
+    set_epoch: NotRequired[Line | None]  # the user's line that set it
+    is_epoch_unset: NotRequired[bool]  # whether `set_epoch` was never called; absent if that is unknown
+    with_replacement: NotRequired[bool]
+    split: NotRequired[tuple[int, int]]  # the size of a `Subset`, and a hash of which samples it has
+
+
+class Batch(TypedDict):
+    """A batch that was trained on. Only the first samples of a large batch are listed."""
+
+    rows: Sequence[int]  # a hash of each sample's content
+    is_fed: bool  # The rows are those that a module was called with, and not those that a loader returned.
+    is_drawn: bool  # The program drew random numbers just before, outside of any module.
+    indices: NotRequired[Sequence[int]]
+    loader_pass: NotRequired[LoaderPass]
+    position: NotRequired[int]  # how many batches the pass had returned before
+    # The module's input matched no fetched batch, so this is the newest one, and older ones went unused.
+    is_ambiguous: NotRequired[bool]
+
+
+class Trained(Event):
+    """The batches of the optimizer step whose `weights` event came last."""
+
+    batches: Sequence[Batch]
+
+
 class Generators(Event):
     states: dict[str, str]
 

@@ -66,13 +66,14 @@ def install(when_imported: Callable[[str, Callable[[], None]], None]) -> None:
     aborting.listeners.append(aborts.note_recovery_abort)
     after_import(taps.COMPILER_RULES, taps.hide_from_compiler)
     after_import(unobserved.CHECKPOINT_PROCESS, unobserved.tap_checkpoint_process)
-    library.current = _Torch()
+    library.current = _Torch(after_import)
 
 
 class _Torch(Library):
     is_loaded = True
 
-    def __init__(self) -> None:
+    def __init__(self, after_import: Callable[[str, Callable[[], None]], None]) -> None:
+        self._after_import = after_import
         self._torn_down: list[list[str]] = []  # After a teardown, this holds what remained.
         self._content_of: Callable[[str], object] | None = None
         teardown.listeners.append(self._torn_down.append)
@@ -102,10 +103,11 @@ class _Torch(Library):
     @tap.installer
     def tap_state(self) -> None:
         # Other runs do not pay for these.
-        from faultlab.training.recording import casts, contents, restores, snapshots, weights
+        from faultlab.training.recording import batches, casts, contents, restores, snapshots, weights
 
         for recording in (casts, weights, snapshots, restores):
             recording.install()
+        batches.install(self._after_import)
         self._content_of = contents.of_path
 
     def record_content(self, observer: Observer, write: ObservedCall, path: str) -> None:
