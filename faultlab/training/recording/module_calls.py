@@ -58,7 +58,7 @@ class _Descriptor:
             torch.nn.Module._call_impl = self._original  # type: ignore[method-assign]
             for kind in self._outermost:
                 if not kind.__module__.startswith("torch.nn.modules."):  # Those are inner layers too.
-                    kind._call_impl = self  # type: ignore[attr-defined]
+                    kind._call_impl = self
         return trace(*args, **kwargs)
 
 
