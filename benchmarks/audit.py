@@ -26,7 +26,7 @@ LAUNCHER = [str(BIN / "torchrun"), "--nproc-per-node", "2"]
 SOUND_AUDITS, COLD_RUNS = 5, 3
 MOST_FOR_AN_AUDIT, MOST_FOR_A_BUG = 15, 5  # in cold runs
 LEAST_RIGHT = 0.9
-QUICK_BUDGET, QUICK_GRACE_S = "40s", 5.0
+QUICK_BUDGET, QUICK_GRACE_S = "60s", 5.0
 
 
 class Audited(NamedTuple):
