@@ -242,8 +242,8 @@ class Profile:
         return any(process.ever_handles("SIGTERM") for process in self.launch.ranks)
 
     def resuming(self) -> ExpectKeys:
-        """Return the expectation that a relaunch finishes the job, and repeats at most two save intervals."""
-        return {"resumes": {"args": self.resume_args or None, "max_lost": 2 * self.save_interval}}
+        """Return the expectation that a relaunch finishes the job from its last whole save."""
+        return {"resumes": {"args": self.resume_args or None}}
 
     def why_no_file_faults(self) -> Untested | None:
         if self.saved_outside:

@@ -13,7 +13,8 @@ from faultlab.audit.profile import Profile
 from faultlab.c10d.errors import is_timeout
 from faultlab.checks.analysis import endings
 from faultlab.checks.analysis.endings import is_programming_error
-from faultlab.findings import Finding
+from faultlab.checks.lost_checkpoints import is_ignored_save
+from faultlab.findings import Finding, Severity
 from faultlab.history.model import Launch, Process, Wait
 from faultlab.protocol.points import OPERATIONS
 from faultlab.runner.result import Run
@@ -21,14 +22,15 @@ from faultlab.scenario import Scenario
 from faultlab.scenario.check_table import TABLE
 from faultlab.search.experiments import Symptom
 from faultlab.search.job import can_run_out
+from faultlab.training.commits import BegunSave, saves_before
+from faultlab.training.lost_saves import kinds_loaded
 from faultlab.training.model import Training
-from faultlab.training.saves import pattern_of
 from faultlab.wording import limit, source_text
 
 CHECK_OF = {key: check.name for check in TABLE for key in check.keys}  # This maps each key of `expect`.
 FATAL_CHECKS = ("outcome", "hang", "mismatch")
 
-_LOST_STATE_CODES = ("state-not-restored", "state-of-another-rank")
+_LOST_WEIGHTS = ("resume|||state-not-restored: weights", "resume|||state-of-another-rank: weights")
 _STILL_RUNNING = "still running"
 _LONGEST_DEADLINE_S = 360.0  # A loop that polls many times a second is assumed to have no longer deadline.
 
@@ -63,7 +65,7 @@ def broken_handlers(run: Run) -> Iterator[Symptom]:
         if errors:
             signature = f"handler|{errors[0].site}|{errors[0].library}"
             hint = "This code runs only after a failure, so an ordinary run never shows its mistake."
-            yield Symptom("failure", signature, finding.message, hint, (finding,))
+            yield Symptom("failure", signature, finding.message, hint, (finding,), code="broken-handler")
 
 
 def never_ending(run: Run) -> Iterator[Symptom]:
@@ -77,12 +79,13 @@ def never_ending(run: Run) -> Iterator[Symptom]:
     hint = "Give every wait, and every loop that polls, a deadline. Exit when it runs out."
     for finding in findings(run, "hang"):
         symptom = Symptom.of(finding, hint=hint)
-        yield symptom if launch.stuck.early else replace(symptom, signature=_STILL_RUNNING)
+        yield symptom if launch.stuck.early else replace(symptom, signature=_STILL_RUNNING, code="never-ends")
     if launch.clock.cut_short:
         lasted_s, ranks = launch.stuck.t - launch.firings[0].t, tuple(launch.stuck.running)
         is_stuck = lasted_s > _LONGEST_DEADLINE_S and not any(wait.end is None for wait in launch.waits)
         message = f"the job was still running {limit(round(lasted_s))} after the fault, and was stopped"
-        yield Symptom("failure" if is_stuck else "warning", _STILL_RUNNING, message, hint, culprits=ranks)
+        severity: Severity = "failure" if is_stuck else "warning"
+        yield Symptom(severity, _STILL_RUNNING, message, hint, culprits=ranks, code="never-ends")
 
 
 def timeouts_ahead(launch: Launch) -> list[Wait]:
@@ -116,16 +119,39 @@ def false_success(profile: Profile, run: Run, hint: str) -> Iterator[Symptom]:
     if not (profile.resumes and any(process.attempt > 1 for process in faulty_launch(run).ranks)):
         for finding in findings(run, "completion"):
             # These share a signature, since the work that is left undone depends on where the fault was.
-            yield replace(Symptom.of(finding, hint=hint), signature="false success")
+            yield replace(Symptom.of(finding, hint=hint), signature="false success", code="false-success")
 
 
 def bad_resume(profile: Profile, run: Run) -> Iterator[Symptom]:
     """Find all that went wrong in a relaunch. A job that loads no checkpoint does not claim to resume."""
     found = [finding for finding in (*run.findings, *run.judgement.warnings) if finding.check == "resume"]
-    if found and profile.resume_args and not _began_a_save(profile, faulty_launch(run)):
+    if not found:
+        return
+    training = Training(run.history.launches, profile.training)
+    if profile.resume_args and not (training.loads or _whole_saves(training)):
         return  # Nobody tells a job to resume while there is no checkpoint.
-    if found and (profile.resumes or Training(run.history.launches, profile.training).loads):
-        yield from (_of_resume(profile, finding) for finding in found)
+    if profile.resumes or training.loads:
+        kept = (f for f in found if not is_ignored_save(f) or _had_what_it_resumes_from(profile, training))
+        yield from (_of_resume(profile, finding) for finding in kept)
+
+
+def _whole_saves(training: Training) -> list[BegunSave]:
+    """Return the whole saves that came before the last attempt."""
+    saves = saves_before(training, training.attempts[-1]) if training.attempts else []
+    return [save for save in saves if save.is_whole and save.turn]
+
+
+def kinds_resumed_from(profile: Profile) -> set[str]:
+    """Return the kinds of files that the job loaded when it was launched again during profiling."""
+    relaunched = (Training(run.history.launches, profile.training) for run in profile.runs.values())
+    return {kind for training in relaunched for kind in kinds_loaded(training)}
+
+
+def _had_what_it_resumes_from(profile: Profile, training: Training) -> bool:
+    """Return whether a whole save was one for resuming. A relaunch that loads nothing does not show that."""
+    saved = {save.kind_of(file) for save in _whole_saves(training) for file in save.files}
+    wanted = kinds_resumed_from(profile)
+    return not wanted or not wanted.isdisjoint(saved)
 
 
 def _of_resume(profile: Profile, finding: Finding) -> Symptom:
@@ -133,22 +159,13 @@ def _of_resume(profile: Profile, finding: Finding) -> Symptom:
 
     Replicas that differ with no fault cannot all be restored from one rank's weights, so that is the bug.
     """
-    symptom = replace(Symptom.of(finding, severity=finding.severity), code=finding.code)
-    lacks_weights = finding.code in _LOST_STATE_CODES and finding.signature.endswith("weights")
+    symptom = Symptom.of(finding, severity=finding.severity)
     diverged = next(iter(findings(profile.run, "divergence")), None)
-    if not (lacks_weights and diverged):
+    if not (diverged and finding.signature in _LOST_WEIGHTS):
         return symptom
     message = f"with no fault, {diverged.message}; so {finding.message}"
     return replace(
         symptom, signature=diverged.signature, code=diverged.code, message=message, hint=diverged.hint
-    )
-
-
-def _began_a_save(profile: Profile, launch: Launch) -> bool:
-    checkpoints = {pattern_of(file.path) for save in profile.training.saves for file in save.files}
-    training = Training([launch], profile.training)
-    return bool(training.saves) or any(
-        pattern_of(file.path) in checkpoints for file in training.folder.written
     )
 
 

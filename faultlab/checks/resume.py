@@ -1,31 +1,47 @@
-"""The two checks that compare a job's final state with that of a fault-free run.
+"""The `resume` check: an unfinished job, launched again, does not carry on from its last whole save.
 
-- `resume`: an unfinished job, launched again, crashes or hangs, ends in another state, or repeats more steps
-  than `max_lost`. It judges the relaunch, or the first launch if its launcher restarted the job.
-- `completion`: the job reports success without having reached the final state.
+It judges the relaunch, or the first launch if its launcher restarted the job. The job may crash or hang, go
+back further than its last whole save, resume from a save that is torn, or repeat more steps than `max_lost`.
+If it found a sound checkpoint, `lost_state` says what it failed to restore from that.
 """
 
 from __future__ import annotations
 
 from dataclasses import replace
 
-from faultlab.checks import final_state, lost_state, outcome
+from faultlab.checks import final_state, lost_checkpoints, lost_state, outcome
+from faultlab.checks.analysis.endings import is_programming_error
 from faultlab.checks.analysis.facts import LaunchFacts, Results
-from faultlab.checks.file_blame import file_blame
+from faultlab.checks.file_blame import (
+    FileBlame,
+    blame_unfinished_file,
+    file_blame,
+    loaded_unfinished,
+    with_cause,
+)
 from faultlab.checks.final_state import comparison_of, read_lines, training_of
+from faultlab.checks.printed_errors import printed_error
 from faultlab.findings import Finding, Note, Untested
 from faultlab.scenario import Resumes
-from faultlab.training.model import Training, has_succeeded
+from faultlab.training import commits, lost_saves
+from faultlab.training.model import has_succeeded
 from faultlab.training.reference import FAULT_FREE_FAILED, Comparison, not_compared
-from faultlab.wording import counted
+from faultlab.wording import at, counted, error_text
 
-_KEEP_ONE = "Remove a checkpoint only once all ranks have written the next one, as after a barrier."
 _NO_LOOP = Untested(
     "no-loop", "`max_lost` was not tested: the job has no optimizer, and repeats no collective"
 )
 
 
 def check_resume(facts: LaunchFacts) -> Results:
+    for result in _check(facts):
+        if isinstance(result, Finding) and result.check == "resume" and not result.site:
+            yield _with_save_and_load(facts, result)
+        else:
+            yield result
+
+
+def _check(facts: LaunchFacts) -> Results:
     if facts.is_relaunch:
         resumes = facts.earlier[-1].expect.resumes
         assert resumes
@@ -53,8 +69,7 @@ def _judge_relaunch(facts: LaunchFacts, resumes: Resumes) -> Results:
     elif failures:
         yield _as_failure_to_resume(facts, failures[0])
     elif facts.launch.stuck:
-        message, detail = "the relaunch never finished", read_lines(training_of(facts))
-        yield facts.finding("resume", message, kind="stuck", detail=detail, may_follow=True)
+        yield _never_finished(facts)
     elif isinstance(comparison, Untested):
         yield comparison
     elif has_succeeded(facts.launch):
@@ -64,29 +79,51 @@ def _judge_relaunch(facts: LaunchFacts, resumes: Resumes) -> Results:
 
 
 def _as_failure_to_resume(facts: LaunchFacts, failure: Finding) -> Finding:
-    blamed = file_blame(facts, failure.processes)
+    training, by_file = training_of(facts), file_blame(facts, failure.processes)
+    effect = failure.message.removeprefix(f"{by_file.cause}; ") if by_file else failure.message
     error = next((process.error for process in failure.processes if process.error), None)
-    if blamed and blamed.is_incomplete_save:
-        # The loader's error depends on where the save stopped, so it would split one bug into many.
-        signature = "resume|||incomplete save"
-    elif error:
-        signature = f"resume||{error.site or ''}|{error.type}"
-    else:
-        signature = f"resume|{failure.signature}"
-    effect = failure.message.removeprefix(f"{blamed.cause}; ") if blamed else failure.message
-    fault = facts.earlier[-1].latest_harm() if blamed else None
-    line = fault.call if fault else error
+    detail = failure.detail
+    if not error and (error := next(filter(None, map(printed_error, failure.processes)), None)):
+        effect += f" after printing {error_text(error)}{at(error.site)}"
+        detail = ()  # They are the last lines of the output, which may have nothing to do with the error.
+    detail = (*read_lines(training), *detail)
+    failure = replace(failure, check="resume", code="resume-fails", detail=detail, consequence=False)
+    if blamed := _blame_failure(facts, by_file):
+        return with_cause(facts, replace(failure, message=f"in the relaunch, {effect}"), blamed)
+    # Any other error of a loader may as well be a mistake in what was saved.
+    loads = {read.call.site for read in training.reads}
+    mistake = error if error and is_programming_error(error) and error.site not in loads else None
     return replace(
         failure,
-        check="resume",
-        site=line.site if line else None,
-        library=line.library if line else None,
-        message=f"{blamed.cause}; in the relaunch, {effect}" if blamed else f"the relaunch failed: {effect}",
-        detail=(*read_lines(training_of(facts)), *failure.detail),
-        hint=blamed.hint if blamed else failure.hint,
-        consequence=False,
-        signature=signature,
+        message=f"the relaunch failed: {effect}",
+        site=mistake.site if mistake else None,
+        library=mistake.library if mistake else None,
+        signature=f"resume||{error.site or ''}|{error.type}" if error else f"resume|{failure.signature}",
     )
+
+
+def _blame_failure(facts: LaunchFacts, by_file: FileBlame | None) -> FileBlame | None:
+    """Return the flaw in saving that kept the relaunch from resuming, if there is one."""
+    by_loss = lost_checkpoints.blame_failure_to_start(facts)
+    # A torn file explains the error best, unless the job had first thrown the old one away.
+    if by_loss and not (by_file and by_loss.flaw.call and by_loss.flaw.call.op.startswith("write:")):
+        return by_loss
+    return by_file or _blame_missed_files(facts)
+
+
+def _blame_missed_files(facts: LaunchFacts) -> FileBlame | None:
+    """Explain a job whose ranks went different ways, because only some of them found their files."""
+    save = commits.unfinished_save(training_of(facts))
+    return loaded_unfinished(facts) if save and save.is_missed else None
+
+
+def _never_finished(facts: LaunchFacts) -> Finding:
+    message, detail = "the relaunch never finished", read_lines(training_of(facts))
+    finding = facts.finding(
+        "resume", message, kind="stuck", code="resume-hangs", detail=detail, may_follow=True
+    )
+    blamed = _blame_missed_files(facts)
+    return with_cause(facts, finding, blamed) if blamed else finding
 
 
 def _judge_final_state(facts: LaunchFacts, comparison: Comparison, resumes: Resumes) -> Results:
@@ -95,26 +132,68 @@ def _judge_final_state(facts: LaunchFacts, comparison: Comparison, resumes: Resu
     yield from comparison.untested
     if not training.attempts:
         return
-    yield from lost_state.findings(facts, comparison)
+    lost = lost_checkpoints.findings(facts, comparison, resumes)
+    yield from lost
+    # What else goes wrong after a checkpoint was destroyed may follow from that. Another run will tell.
+    if all(map(lost_checkpoints.is_ignored_save, lost)):
+        yield from _lost_state_or_torn_save(facts, comparison)
     if not training.rule.has_optimizer and training.has_loop:
         yield Note("the job has no optimizer, so each collective counts as a step")
     if resumes.max_lost is not None and not training.has_loop:
         yield _NO_LOOP
-    elif resumes.max_lost is not None and training.steps_lost > resumes.max_lost:
-        yield _lost_steps_finding(facts, training, resumes.max_lost)
+    elif resumes.max_lost is not None and training.steps_lost > resumes.max_lost and not lost:
+        repeated = f"repeated {counted(training.steps_lost, 'step')} (allowed: {resumes.max_lost})"
+        message = f"{final_state.how_it_resumed(training)}, and {repeated}"
+        detail = read_lines(training)
+        yield facts.finding(
+            "resume", message, kind="steps lost", code="steps-lost", processes=facts.ranks, detail=detail
+        )
 
 
-def _lost_steps_finding(facts: LaunchFacts, training: Training, max_lost: int) -> Finding:
-    """Report too many repeated steps. If nothing was left to load, blame who last removed a checkpoint."""
-    changes = [] if training.loads else final_state.last_changes(training)
-    removers = [change.process for change in changes if change.kind == "remove"]
-    repeated = counted(training.steps_lost, "step")
-    return facts.finding(
-        "resume",
-        f"{final_state.how_it_resumed(training)}, and repeated {repeated} (allowed: {max_lost})",
-        kind="steps lost",
-        processes=facts.ranks,
-        culprits=removers[-1:],
-        detail=read_lines(training),
-        hint=_KEEP_ONE if removers else None,
-    )
+def _lost_state_or_torn_save(facts: LaunchFacts, comparison: Comparison) -> Results:
+    """Report what the job failed to restore, unless the cause is that it resumed from an unfinished save."""
+    results = list(lost_state.findings(facts, comparison))
+    found = [result for result in results if isinstance(result, Finding)]
+    save = commits.unfinished_save(comparison.training)
+    # A job that does no worse for a file that its checkpoint lacks has not needed that file.
+    may_lack_generators = bool(save and save.is_missed and save.lacking)
+    harms = [
+        f for f in found if f.severity == "failure" or (may_lack_generators and f.code == "random-state")
+    ]
+    blamed = loaded_unfinished(facts) if harms and not comparison.went_past_end else None
+    if blamed:
+        others = [f"also: {finding.message}" for finding in harms[1:]]
+        yield with_cause(facts, replace(harms[0], detail=(*others, *harms[0].detail)), blamed)
+        yield from (result for result in results if not isinstance(result, Finding))
+    else:
+        yield from results
+        yield from _left_torn(facts, comparison)
+
+
+def _left_torn(facts: LaunchFacts, comparison: Comparison) -> Results:
+    """Find a half-written file that the finished job leaves where a fault-free run leaves a whole one."""
+    training, results = comparison.training, comparison.reference.first.folder.present
+    for path, file in training.folder.present.items():
+        if file.is_torn and path in results and results[path].is_serialized and not results[path].is_torn:
+            message = f"{training.attempts[-1].name} finished, and never wrote that file again"
+            effect = facts.finding("resume", message, kind="", processes=facts.ranks)
+            yield with_cause(facts, effect, blame_unfinished_file(facts, training, file))
+            return
+
+
+def _with_save_and_load(facts: LaunchFacts, finding: Finding) -> Finding:
+    """Show where the checkpoint is saved and where it is loaded, since the mistake may be at either."""
+    training = training_of(facts)
+    if len(training.attempts) < 2:
+        return finding
+    attempt = training.attempts[-1]
+    loaded = commits.loaded_to_resume(training, attempt)
+    saves = commits.saves_before(training, attempt)
+    files = loaded or (saves[-1].files if saves else [])
+    if not files:
+        return finding
+    file = lost_saves.main_file(training, files)
+    read = next((read.call for read in training.reads if read.file is file), None)
+    load = f"loaded{at(read.site, read.library)}" if read else "not loaded"
+    line = f"the checkpoint was saved{at(file.write.site, file.write.library)}, and {load}"
+    return replace(finding, detail=(line, *finding.detail))

@@ -83,7 +83,7 @@ def _reference_for(scenario: Scenario) -> Scenario:
         return fault_free
     # A final state is compared with that of the first of several equal launches.
     if not any(launch.expect.same_as_baseline for launch in launches):
-        while len(launches) > 1 and launches[-1].program_keys == launches[-2].program_keys:
+        while len(launches) > 1 and launches[-1].continues(launches[-2]):
             launches.pop()
     expect = fault_free.expect.given_keys() | {"complete_on_success": True}  # This makes it record its state.
     return fault_free.replace(expect=expect, then=fault_free.then[: len(launches) - 1])

@@ -139,12 +139,21 @@ class Scenario(LaunchSettings):
         resumes = last.expect.resumes
         if not resumes:
             return written
-        keys: dict[str, Any] = {"env": last.env | resumes.env, "expect": last.expect.of_relaunch()}
-        if last.command:
-            keys["command"] = tuple((*words, *resumes.args) for words in last.command)
-        elif last.run:
-            keys["run"] = (*last.run, *resumes.args)
-        return (*written, last._without("faults").model_copy(update=keys))
+        # The last written launch has the arguments already if it is itself a resume.
+        has_args = len(written) > 1 and last.program_keys == written[-2]._with_args(resumes.args).program_keys
+        relaunch = last._without("faults")._with_args(() if has_args else resumes.args)
+        keys = {"env": last.env | resumes.env, "expect": last.expect.of_relaunch()}
+        return (*written, relaunch.model_copy(update=keys))
+
+    def continues(self, earlier: Scenario) -> bool:
+        """Return whether this launch runs an earlier one's program, at most with its `resumes.args` added."""
+        args = self.expect.resumes.args if self.expect.resumes else ()
+        return self.program_keys in (earlier.program_keys, earlier._with_args(args).program_keys)
+
+    def _with_args(self, args: tuple[str, ...]) -> Scenario:
+        if self.command:
+            return self.model_copy(update={"command": tuple((*words, *args) for words in self.command)})
+        return self.model_copy(update={"run": (*self.run, *args)}) if self.run else self
 
     def written_launches(self) -> tuple[Scenario, ...]:
         """Return the first launch, and then each entry of `then` with the keys that it inherits."""

@@ -29,10 +29,9 @@ def test_an_exact_resume_passes_with_its_cost():
     assert judgement.recovery == (1, pytest.approx(3, abs=0.01), 2)
 
 
-def test_starting_over_fails_only_by_its_cost():
-    assert passes(judged(killed_in_step_4(), TrainingStory(2).train(), resumes=True))
-    finding = only(judged(killed_in_step_4(), TrainingStory(2).train(), resumes={"max_lost": 2}), "resume")
-    assert finding.message == "the relaunch started over, and repeated 3 steps (allowed: 2)"
+def test_more_repeated_steps_than_allowed_fail():
+    finding = only(judged(killed_in_step_4(), relaunch().train(3), resumes={"max_lost": 0}), "resume")
+    assert finding.message == "the relaunch resumed after step 2, and repeated 1 step (allowed: 0)"
 
 
 @pytest.mark.parametrize(
@@ -80,7 +79,7 @@ def test_a_resume_from_a_save_that_lacks_a_file_blames_its_writer():
     resumed.step(4, weights="yy", between=["x", "y"])
     finding = only(judged(killed_in_a_save(), resumed, resumes=True), "resume")
     assert "so ckpt-2 lacks rng_1.pt; the relaunch resumed after step 2 without" in finding.message
-    assert (finding.culprits, finding.signature) == ((1,), "resume|||differs: incomplete save")
+    assert (finding.culprits, finding.signature) == ((1,), "resume|||incomplete save")
 
 
 @pytest.mark.parametrize(("message", "is_blamed"), [("no weights in ckpt-2", True), ("bad flag", False)])

@@ -100,7 +100,7 @@ class LaunchFacts:
         if not self.earlier:
             return self
         previous = self.earlier[-1]
-        is_same_program = self.is_relaunch or previous.scenario.program_keys == self.scenario.program_keys
+        is_same_program = self.is_relaunch or self.scenario.continues(previous.scenario)
         return previous.first_of_series if is_same_program else self
 
     @cached_property
