@@ -13,6 +13,7 @@ from faultlab.audit.profile import Profile
 from faultlab.c10d.errors import is_timeout
 from faultlab.checks.analysis import endings
 from faultlab.checks.analysis.endings import is_programming_error
+from faultlab.checks.file_blame import TORN_CHECKPOINT
 from faultlab.checks.lost_checkpoints import is_ignored_save
 from faultlab.findings import Finding, Severity
 from faultlab.history.model import Launch, Process, Wait
@@ -22,9 +23,10 @@ from faultlab.scenario import Scenario
 from faultlab.scenario.check_table import TABLE
 from faultlab.search.experiments import Symptom
 from faultlab.search.job import can_run_out
-from faultlab.training.commits import BegunSave, saves_before
+from faultlab.training.commits import BegunSave, saves_before, unfinished_save
 from faultlab.training.lost_saves import kinds_loaded
 from faultlab.training.model import Training
+from faultlab.training.saves import pattern_of
 from faultlab.wording import limit, source_text
 
 CHECK_OF = {key: check.name for check in TABLE for key in check.keys}  # This maps each key of `expect`.
@@ -131,8 +133,7 @@ def bad_resume(profile: Profile, run: Run) -> Iterator[Symptom]:
     if profile.resume_args and not (training.loads or _whole_saves(training)):
         return  # Nobody tells a job to resume while there is no checkpoint.
     if profile.resumes or training.loads:
-        kept = (f for f in found if not is_ignored_save(f) or _had_what_it_resumes_from(profile, training))
-        yield from (_of_resume(profile, finding) for finding in kept)
+        yield from (_of_resume(profile, f) for f in found if not _is_refuted(profile, training, f))
 
 
 def _whole_saves(training: Training) -> list[BegunSave]:
@@ -147,11 +148,21 @@ def kinds_resumed_from(profile: Profile) -> set[str]:
     return {kind for training in relaunched for kind in kinds_loaded(training)}
 
 
-def _had_what_it_resumes_from(profile: Profile, training: Training) -> bool:
-    """Return whether a whole save was one for resuming. A relaunch that loads nothing does not show that."""
-    saved = {save.kind_of(file) for save in _whole_saves(training) for file in save.files}
+def _is_refuted(profile: Profile, training: Training, finding: Finding) -> bool:
+    """Return whether a finding is about files that the job never resumes from. One run cannot show that."""
+    if is_ignored_save(finding):
+        files = {save.kind_of(file) for save in _whole_saves(training) for file in save.files}
+    elif finding.code == TORN_CHECKPOINT and training.succeeded and (save := unfinished_save(training)):
+        # What the job lost is then no effect of this save, if it also resumes badly from a whole one.
+        killed = profile.runs.get(profile.after_kill) if profile.after_kill else None
+        fails_anyway = killed is not None and any(other.check == "resume" for other in killed.findings)
+        if save.is_missed or not (save.is_loaded and fails_anyway):
+            return False
+        files = set(map(pattern_of, save.lacking))
+    else:
+        return False
     wanted = kinds_resumed_from(profile)
-    return not wanted or not wanted.isdisjoint(saved)
+    return bool(wanted) and wanted.isdisjoint(files)
 
 
 def _of_resume(profile: Profile, finding: Finding) -> Symptom:

@@ -76,7 +76,7 @@ def _finding(facts: LaunchFacts, training: Training, lost: LostSave) -> Finding:
     fell_back = f"resumed after step {attempt.steps_inherited}" if attempt.resumed_from else "started over"
     effect = facts.finding(
         "resume",
-        f"{attempt.name} {fell_back}, and repeated {counted(min(attempt.lost.values()), 'step')}",
+        f"{attempt.name} {fell_back}, and repeated {counted(training.steps_lost, 'step')}",
         kind=_IGNORED,
         code=CHECKPOINT_LOST,
         processes=facts.ranks,
