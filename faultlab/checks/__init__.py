@@ -6,8 +6,19 @@ the reasoning that several checks share.
 """
 
 from faultlab.checks.analysis.facts import fired
+from faultlab.checks.completion import trains_or_saves
 from faultlab.checks.validity import took_place
 from faultlab.checks.values import values_of
-from faultlab.checks.verdict import judge, needs_relaunch, reproduces, unexpected
+from faultlab.checks.verdict import judge, needs_fault_free_runs, needs_relaunch, reproduces, unexpected
 
-__all__ = ["fired", "judge", "needs_relaunch", "reproduces", "took_place", "unexpected", "values_of"]
+__all__ = [
+    "fired",
+    "judge",
+    "needs_fault_free_runs",
+    "needs_relaunch",
+    "reproduces",
+    "took_place",
+    "trains_or_saves",
+    "unexpected",
+    "values_of",
+]

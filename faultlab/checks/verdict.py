@@ -12,7 +12,7 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from faultlab.checks import final_state, validity
+from faultlab.checks import completion, final_state, validity
 from faultlab.checks.analysis import gpus
 from faultlab.checks.analysis.facts import LaunchFacts, Results
 from faultlab.checks.final_state import RELAUNCH_SKIPPED, resume_cost
@@ -21,7 +21,8 @@ from faultlab.findings import Checked, Finding, Judgement, Note, Untested
 from faultlab.history.model import History, Process
 from faultlab.scenario import KnownBug, Scenario
 from faultlab.scenario.check_table import TABLE, Check
-from faultlab.scenario.unused import reasons_invalid
+from faultlab.scenario.expect import DEFAULT_CHECKS
+from faultlab.scenario.unused import asked_checks, reasons_invalid
 
 
 def _function_of(check: Check) -> Callable[[LaunchFacts], Results]:
@@ -81,10 +82,24 @@ def judge(scenario: Scenario, history: History) -> Judgement:
 
 def needs_relaunch(scenario: Scenario, history: History) -> bool:
     """Return whether `resumes` finds the job unfinished after the launches that the history holds."""
+    return final_state.needs_relaunch(_facts_of(scenario, history)[-1])
+
+
+def needs_fault_free_runs(scenario: Scenario, history: History, *, trains_or_saves: bool) -> bool:
+    """Return whether `completion`, which the scenario has not asked for, has a success to verify.
+
+    Set `trains_or_saves` if an earlier run has shown that the program does.
+    """
+    if history.baselines or not any(launch.firings for launch in history.launches):
+        return False
+    return any(completion.needs_runs(facts, trains_or_saves) for facts in _facts_of(scenario, history))
+
+
+def _facts_of(scenario: Scenario, history: History) -> list[LaunchFacts]:
     all_facts: list[LaunchFacts] = []
     for plan, launch in zip(scenario.launches(), history.launches, strict=False):
         all_facts.append(LaunchFacts(plan, launch, history.baselines, tuple(all_facts)))
-    return final_state.needs_relaunch(all_facts[-1])
+    return all_facts
 
 
 def _results(facts: LaunchFacts) -> Results:
@@ -99,7 +114,23 @@ def _results(facts: LaunchFacts) -> Results:
     for name, check in REGISTERED.items():
         is_judged_by_resume = name == "outcome" and facts.is_relaunch
         if name not in facts.expect.ignore and not is_judged_by_resume:
-            yield from check(facts)
+            results = list(check(facts))
+            yield from results
+            if _applies(name, facts) and not any(isinstance(result, Untested) for result in results):
+                yield Checked(name)
+
+
+def _applies(check: str, facts: LaunchFacts) -> bool:
+    """Return whether a check had something to judge. Those on training yield their own `Checked`."""
+    launch = facts.launch
+    if check in ("outcome", "hang", "cleanup", "leak"):
+        return bool(launch.processes)
+    if check == "mismatch":
+        return any(len(group.members) > 1 for group in launch.groups)
+    if check == "abort":
+        return bool(launch.aborts)
+    is_asked_for = facts.ran_as_written and check in asked_checks(facts.expect)
+    return is_asked_for and check not in DEFAULT_CHECKS.values()
 
 
 def _causes_first(findings: list[Finding]) -> list[Finding]:

@@ -1,4 +1,8 @@
-"""The fault-free runs that a case's runs are compared with. They are made once, and then linked."""
+"""The fault-free runs that a case's runs are compared with. They are made once, and then linked.
+
+A scenario may ask for them. `completion` also needs them by default, but only for a program that trains or
+saves. A fault may have kept the run from doing either, so the first fault-free run has to show it.
+"""
 
 from __future__ import annotations
 
@@ -8,10 +12,16 @@ import threading
 from collections.abc import Callable, Hashable
 from pathlib import Path
 
+from faultlab.checks import trains_or_saves
 from faultlab.history import reader
+from faultlab.history.model import History
 from faultlab.runner.redaction import PAGE_BYTES, trim_output
 from faultlab.runner.specs import WORK_FOLDER, needs_state
 from faultlab.scenario import Scenario
+from faultlab.scenario.expect import DEFAULT_CHECKS
+from faultlab.training.model import has_succeeded
+
+Record = Callable[[Scenario, Path], None]
 
 _COUNT = 2  # One is compared with, and the other shows whether fault-free runs agree.
 
@@ -22,35 +32,75 @@ class Baselines:
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self._latest: dict[Hashable, list[Path]] = {}
+        # For each program that the case itself has run without faults, whether it trains or saves.
+        self.has_work: dict[Hashable, bool] = {}
 
     def holders(self) -> set[Path]:
         """Return the run folders from which later baselines are linked."""
         return {path.parent for paths in self._latest.values() for path in paths}
 
-    def add(self, scenario: Scenario, folder: Path, record: Callable[[Scenario, Path], None]) -> None:
-        """Put the baselines into a run's folder, if the scenario needs them and they are not there yet."""
+    def learn_from(self, scenario: Scenario, history: History) -> None:
+        """Note whether the program trains or saves, if this run had no fault and recorded that."""
+        launches, program = history.launches, program_of(scenario)
+        is_fault_free = not any(launch.faults for launch in scenario.launches())
+        is_whole = launches and all(each.records_state and has_succeeded(each) for each in launches)
+        if program not in self.has_work and is_fault_free and is_whole:
+            self.has_work[program] = trains_or_saves(launches)
+
+    def add_asked(self, scenario: Scenario, folder: Path, record: Record) -> None:
+        """Put the baselines into a run's folder, if the scenario asks for them and they are not there yet."""
+        launches = scenario.launches()
+        compares_state = any(launch.expect.compares_final_state for launch in launches)
+        if compares_state or any(launch.expect.same_as_baseline for launch in launches):
+            with_state = compares_state or any(map(_may_need_completion, launches))
+            self._add(_reference_for(scenario, with_state=with_state), folder, record, lambda _: True)
+
+    def add_unasked(self, scenario: Scenario, folder: Path, record: Record) -> None:
+        """Put the baselines for `completion` there. Stop after the first if it has no work to compare."""
+
+        def has_work(first: Path) -> bool:
+            launches = reader.read(first).launches
+            return bool(launches) and all(map(has_succeeded, launches)) and trains_or_saves(launches)
+
+        self._add(_reference_for(scenario, with_state=True), folder, record, has_work)
+
+    def _add(
+        self, fault_free: Scenario, folder: Path, record: Record, is_of_use: Callable[[Path], bool]
+    ) -> None:
         stores = [folder / reader.BASELINE_FOLDER.format(number + 1) for number in range(_COUNT)]
-        expects = [launch.expect for launch in scenario.launches()]
-        if stores[0].exists() or not any(
-            expect.same_as_baseline or expect.compares_final_state for expect in expects
-        ):
+        if stores[0].exists():
             return
-        fault_free = _reference_for(scenario)
-        key = needs_state(fault_free), *(launch.program_keys for launch in fault_free.launches())
+        key = needs_state(fault_free), program_of(fault_free)
         with self.lock:
             if (latest := self._latest.get(key)) and all(path.is_dir() for path in latest):
+                stores = stores[: len(latest)]
                 for earlier, path in zip(latest, stores, strict=True):
                     shutil.copytree(
                         earlier, path, ignore=shutil.ignore_patterns(WORK_FOLDER), copy_function=_link
                     )
             else:
-                for path in stores:
-                    path.mkdir()
-                    record(fault_free, path)
-                    shutil.rmtree(path / WORK_FOLDER, ignore_errors=True)
-                    if any(file.stat().st_size > PAGE_BYTES for file in path.glob("*.std*")):
-                        trim_output(scenario, reader.read(path))
+                _make(fault_free, stores[0], record)
+                stores = stores if is_of_use(stores[0]) else stores[:1]
+                for path in stores[1:]:
+                    _make(fault_free, path, record)
             self._latest[key] = stores
+
+
+def program_of(scenario: Scenario) -> Hashable:
+    """Return a value that is equal for two scenarios if their launches do the same work."""
+    return tuple(launch.program_keys for launch in scenario.written_launches())
+
+
+def _may_need_completion(launch: Scenario) -> bool:
+    return launch.expect.is_on("complete_on_success") and not all(f.is_harmless for f in launch.faults)
+
+
+def _make(fault_free: Scenario, path: Path, record: Record) -> None:
+    path.mkdir()
+    record(fault_free, path)
+    shutil.rmtree(path / WORK_FOLDER, ignore_errors=True)
+    if any(file.stat().st_size > PAGE_BYTES for file in path.glob("*.std*")):
+        trim_output(fault_free, reader.read(path))
 
 
 def _link(source: str, target: str) -> None:
@@ -61,12 +111,16 @@ def _link(source: str, target: str) -> None:
         shutil.copy2(source, target)
 
 
-def without_faults(scenario: Scenario) -> Scenario:
-    """Return the scenario without its faults, and without the expectations that were written for them."""
+def without_faults(scenario: Scenario, **expect: bool) -> Scenario:
+    """Return the scenario without its faults, and without the expectations that were written for them.
+
+    Each launch also gets the keys in `expect`.
+    """
 
     def fault_free(launch: Scenario) -> dict[str, object]:
-        names = launch.expect.same_as_baseline
-        return {"faults": (), "expect": {"same_as_baseline": names, "ignore": launch.expect.ignore}}
+        kept = {"same_as_baseline": launch.expect.same_as_baseline, "ignore": launch.expect.ignore}
+        turned_off = {key: False for key in DEFAULT_CHECKS if not getattr(launch.expect, key)}
+        return {"faults": (), "expect": kept | turned_off | expect}
 
     launches = scenario.written_launches()
     then = [
@@ -76,14 +130,14 @@ def without_faults(scenario: Scenario) -> Scenario:
     return scenario.replace(**fault_free(launches[0]), then=then, known_bug=None)  # type: ignore[arg-type]
 
 
-def _reference_for(scenario: Scenario) -> Scenario:
+def _reference_for(scenario: Scenario, *, with_state: bool) -> Scenario:
     """Return the scenario that is run for each baseline."""
-    fault_free, launches = without_faults(scenario), list(scenario.written_launches())
-    if not any(launch.expect.compares_final_state for launch in launches):
-        return fault_free
+    if not with_state:
+        return without_faults(scenario, **dict.fromkeys(DEFAULT_CHECKS, False))
+    fault_free = without_faults(scenario, complete_on_success=True)  # This makes it record its state.
+    launches = list(scenario.written_launches())
     # A final state is compared with that of the first of several equal launches.
     if not any(launch.expect.same_as_baseline for launch in launches):
         while len(launches) > 1 and launches[-1].continues(launches[-2]):
             launches.pop()
-    expect = fault_free.expect.given_keys() | {"complete_on_success": True}  # This makes it record its state.
-    return fault_free.replace(expect=expect, then=fault_free.then[: len(launches) - 1])
+    return fault_free.replace(then=fault_free.then[: len(launches) - 1])

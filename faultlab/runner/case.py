@@ -2,7 +2,8 @@
 
 1. The run gets a folder, ports and a process tree, and perhaps a sandbox and a private copy.
 2. The harness starts each launch in turn, and records it. `resumes` adds a relaunch of an unfinished job.
-3. The fault-free baselines are added, if an expectation compares the run with them.
+3. The fault-free baselines are added, if an expectation compares the run with them, or if a job that
+   trains or saves has reported success after a harmful fault.
 4. The checks judge the history, and the result is stored, with its secrets masked.
 """
 
@@ -21,7 +22,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from faultlab.checks import judge, needs_relaunch
+from faultlab.checks import judge, needs_fault_free_runs, needs_relaunch
 from faultlab.findings import Judgement
 from faultlab.harness.errors import HarnessError, StartOver
 from faultlab.harness.journal import Journal
@@ -31,7 +32,7 @@ from faultlab.harness.spec import Ports
 from faultlab.history import folders, reader
 from faultlab.history.model import History, Launch
 from faultlab.runner import machine
-from faultlab.runner.baselines import Baselines, without_faults
+from faultlab.runner.baselines import Baselines, program_of, without_faults
 from faultlab.runner.other_launchers import with_launcher_hint
 from faultlab.runner.programs import Function, self_contained
 from faultlab.runner.redaction import RESULT_BYTES, mask_run, trim_output
@@ -39,7 +40,7 @@ from faultlab.runner.result import Run, Verdict
 from faultlab.runner.specs import WORK_FOLDER, JobFiles, Shared, names_weights, needs_state, spec_of
 from faultlab.sandbox import links
 from faultlab.sandbox.harness.runs import CaseSandbox, RunSandbox
-from faultlab.scenario import Problem, Scenario, ScenarioError
+from faultlab.scenario import Problem, Scenario, ScenarioError, protected
 from faultlab.scenario.masking import dump_masked, secrets_of, variables_of
 from faultlab.scenario.placeholders import unset_variable
 from faultlab.training.model import has_succeeded
@@ -176,6 +177,9 @@ class Case:
         chosen = options.judged_by(scenario, history) if options.judged_by else scenario
         if chosen != scenario:
             store_scenario(chosen, folder, seed)
+        self._baselines.learn_from(scenario, history)
+        if self._add_unasked_baselines(chosen, history, folder, seed):
+            history = reader.read(folder)
         run = judged(chosen, history, folder, seed, time.monotonic() - started_s)
         if not self._sandbox:
             return run
@@ -242,9 +246,34 @@ class Case:
         return before_relaunch is None or bool(before_relaunch(shared.job_files(), history.launches[-1]))
 
     def _add_baselines(self, scenario: Scenario, folder: Path, seed: int) -> None:
-        self._baselines.add(
+        self._baselines.add_asked(
             scenario, folder, lambda fault_free, path: self._record(fault_free, path, seed, _Options())
         )
+
+    def _add_unasked_baselines(self, scenario: Scenario, history: History, folder: Path, seed: int) -> bool:
+        """Add the baselines that `completion` needs by default, and return whether it does need them.
+
+        Nobody has asked for these runs, and they get further than the run with the fault did. So they are
+        confined to their own folders, unless the case has run the program without faults anyway.
+        """
+        has_work = self._baselines.has_work.get(program_of(scenario))
+        if has_work is False or not needs_fault_free_runs(scenario, history, trains_or_saves=bool(has_work)):
+            return False
+
+        def record(fault_free: Scenario, path: Path) -> None:
+            case = self
+            if not has_work:
+                fault_free = protected(fault_free.replace(sandbox=True))
+                case = Case(fault_free, out=self.out, function=self.function)
+                case.is_single = self.is_single
+            case._record(fault_free, path, seed, _Options())
+
+        try:
+            self._baselines.add_unasked(scenario, folder, record)
+        except HarnessError:  # This machine has no sandbox. The check says that it had no fault-free run.
+            for path in folder.glob(reader.BASELINE_FOLDER.format("*")):
+                links.remove(str(path))
+        return True
 
 
 def judged(scenario: Scenario, history: History, folder: Path, seed: int, seconds: float) -> Run:

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 # These hold for any launch. The other keys describe the effect of the faults, and a relaunch has no faults.
 _KEYS_OF_RELAUNCH = ("cleanup", "leak_grace", "replicas_agree", "finite", "ignore")
+# These are true by default. Their checks stay quiet if there is nothing to test, unless they were asked for.
+DEFAULT_CHECKS = {"complete_on_success": "completion", "replicas_agree": "divergence", "finite": "finite"}
 
 
 class RankExpectKeys(TypedDict, total=False):
@@ -120,9 +122,9 @@ class Expect(Model):
     same_as_baseline: fields.Names = ()
     store_ops: StoreOps | None = None
     resumes: Annotated[Resumes | None, fields.switch_or_keys(Resumes)] = None
-    complete_on_success: bool = False
-    replicas_agree: bool = False
-    finite: bool = False
+    complete_on_success: bool = True
+    replicas_agree: bool = True
+    finite: bool = True
     ignore: fields.Checks = ()
 
     if TYPE_CHECKING:
@@ -131,13 +133,21 @@ class Expect(Model):
 
     @property
     def compares_final_state(self) -> bool:
-        """Whether the job's final state is compared with that of a fault-free run."""
-        return bool(self.resumes or self.complete_on_success)
+        """Whether the scenario asks to compare the job's final state with that of a fault-free run."""
+        return bool(self.resumes) or self.asks_for("complete_on_success")
 
     @property
     def needs_state(self) -> bool:
         """Whether the ranks must record digests of their weights and of the files that they write."""
-        return self.compares_final_state or self.replicas_agree or self.finite
+        return self.compares_final_state or any(map(self.is_on, DEFAULT_CHECKS))
+
+    def is_on(self, key: str) -> bool:
+        """Return whether one of the default checks is in force: its key is true, and it is not ignored."""
+        return getattr(self, key) and DEFAULT_CHECKS[key] not in self.ignore
+
+    def without_defaults(self) -> "Expect":
+        """Return these expectations with only those of the default checks that they ask for."""
+        return self.model_copy(update={key: self.asks_for(key) for key in DEFAULT_CHECKS})
 
     def asks_for(self, key: str) -> bool:
         """Return whether the scenario itself set this key to true, so that it does not rest on a default."""

@@ -12,7 +12,7 @@ from faultlab.scenario import writer
 from faultlab.scenario.base import Model, examine, under
 from faultlab.scenario.check_table import CHECKS, TABLE
 from faultlab.scenario.expansion import Expansion
-from faultlab.scenario.expect import Expect
+from faultlab.scenario.expect import DEFAULT_CHECKS, Expect
 from faultlab.scenario.fault import Fault
 from faultlab.scenario.model import Origin, Scenario, UnusedName
 from faultlab.scenario.problems import Flaw, KeyPath, Problem, explain, shown
@@ -47,7 +47,8 @@ def flaws(scenario: Scenario) -> Iterator[Flaw]:
         for key in sorted({"name", "tags"} & entry.model_fields_set):
             yield _no_effect(("then", index, key), "in `then`", "set it at the top of the scenario")
     if scenario.known_bug and not scenario.then:
-        idle_checks = _CHECKS_ON_REQUEST - {check for _, check in _expectations(scenario.expect)}
+        idle_checks = _CHECKS_ON_REQUEST - asked_checks(scenario.expect)
+        idle_checks |= {check for key, check in DEFAULT_CHECKS.items() if not getattr(scenario.expect, key)}
         for check in sorted(idle_checks.intersection(scenario.known_bug.fails)):
             message = f"`{check}` cannot fail, as `expect` asks nothing of it; add the expectation"
             yield Flaw(("known_bug", "fails"), message)
@@ -75,6 +76,11 @@ def _untested_claims(scenario: Scenario) -> Iterator[Flaw]:
     yield from (name.flaw for name in scenario._origin.unused_names if name.contradicts)
     for path, launch, _ in _launches(scenario):
         yield from under((*path, "expect"), _ignored_expectations(launch.expect))
+
+
+def asked_checks(expect: Expect) -> set[str]:
+    """Return the checks of which the scenario itself asks something."""
+    return {check for _, check in _expectations(expect)}
 
 
 def _expectations(expect: Expect) -> Iterator[tuple[KeyPath, str]]:

@@ -14,6 +14,7 @@ import inspect
 import linecache
 import math
 import os
+import pkgutil
 import re
 import socket
 import sys
@@ -25,6 +26,7 @@ from faultlab.protocol.points import POINTS
 from faultlab.rank import shutdown
 from faultlab.system import linux
 from faultlab.system.sockets import LOOPBACK
+from faultlab.training import recording
 from faultlab.warm import preloading
 
 _MADV_COLLAPSE = 25
@@ -35,7 +37,10 @@ _HEAPS = re.compile(
 
 
 def point_modules() -> list[str]:
-    return sorted({f"faultlab.rank.points.{point.module}" for point in POINTS.values() if point.module})
+    """Return the modules that tap the points and record the training state, which a rank imports late."""
+    points = sorted({f"faultlab.rank.points.{point.module}" for point in POINTS.values() if point.module})
+    found = pkgutil.iter_modules(recording.__path__, f"{recording.__name__}.")
+    return [*points, *(module.name for module in found)]
 
 
 def rehearse() -> None:

@@ -55,7 +55,7 @@ class LaunchFacts:
         earlier: Sequence[LaunchFacts] = (),
     ) -> None:
         self.scenario = scenario
-        self.expect = scenario.expect
+        self.expect = scenario.expect if launch.has_default_checks else scenario.expect.without_defaults()
         self.launch = launch
         self.baselines = baselines
         self.earlier = earlier  # the launches of this run before this one

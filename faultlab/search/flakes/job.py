@@ -267,6 +267,7 @@ def scenario_of(test: ExistingTest, mode: Mode, schedule: Schedule, folder: str)
         clock="virtual" if mode.virtual_clock else "real",
         time_limit=_TIME_LIMIT_S,
         faults=schedule,
+        expect={"complete_on_success": False},  # Its fault-free runs would overwrite the test's reports.
     )
 
 
