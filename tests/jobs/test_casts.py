@@ -27,11 +27,16 @@ def saving(device):
             def forward(self, x):
                 return x.bfloat16() @ self.weight.to(torch.bfloat16).t()
 
+        class Rounding(torch.optim.SGD):
+            def step(self):
+                super().step()
+                net.weight.bfloat16()
+
         torch.manual_seed(0)
         net = Net(5, 7).to(device)
         frozen = torch.nn.Linear(3, 3).half()
         net(torch.ones(5, device=device)).sum().backward()
-        torch.optim.SGD(net.parameters(), 0.01).step()
+        Rounding(net.parameters(), 0.01).step()
         net(torch.ones(5, device=device))
         torch.randn(7, 5).half()
         torch.zeros(3).half()

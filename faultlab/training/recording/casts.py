@@ -3,18 +3,20 @@
 When the user's code makes such a cast, the first few elements of the result are noted with the line. A tensor
 in a file is recognized by those elements, so it may be moved, copied or converted to NumPy on its way there.
 
-Some casts are not noted, because they are not what a save does to the state: those in a module's `forward`,
-those from before the first optimizer step, and those that lose nothing. Autocast never comes here.
+Some casts are not noted, because they are not what a save does to the state: those in a module's `forward`
+or an optimizer's `step`, those from before the first step, and those that lose nothing. Autocast never comes
+here.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import math
 import sys
 from collections.abc import Callable
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -29,6 +31,7 @@ _NOTED_ELEMENTS = 16
 _MOST_NOTED = 4096  # Older casts are forgotten. One tensor of a file is enough to find the line.
 _MODULE_FILE = torch.nn.Module._apply.__code__.co_filename  # `Module.half` casts each parameter there.
 _CALL_MODULE = torch.nn.Module._call_impl.__code__
+_OPTIMIZER_FILE = inspect.getfile(torch.optim.Optimizer)  # Each step goes through a wrapper there.
 
 _Key = tuple[str, int, bytes]  # a tensor's dtype, its number of elements, and the first of those
 
@@ -107,7 +110,7 @@ def _note(source: torch.Tensor, result: torch.Tensor, frame: FrameType | None) -
     narrow, wide = result.dtype, source.dtype
     if not (narrow.itemsize < wide.itemsize and narrow.is_floating_point and wide.is_floating_point):
         return
-    if not (site := _site_outside_forward(frame)) or _is_tracing():
+    if not (site := _site_outside_training(frame)) or _is_tracing():
         return
     source, result = (getattr(tensor, "_local_tensor", tensor) for tensor in (source, result))
     count = result.numel()
@@ -129,8 +132,8 @@ def _note(source: torch.Tensor, result: torch.Tensor, frame: FrameType | None) -
     readback.then(remember)
 
 
-def _site_outside_forward(frame: FrameType | None) -> Site | None:
-    """Return the user's line that asked for a cast, unless a library asked or a module is being called."""
+def _site_outside_training(frame: FrameType | None) -> Site | None:
+    """Return the user's line that asked for a cast, unless that was within `forward` or `step`."""
     while frame and (
         frame.f_code.co_filename == _MODULE_FILE
         or sites.kind_of(frame.f_code.co_filename) is sites.Code.OBSERVING
@@ -139,9 +142,13 @@ def _site_outside_forward(frame: FrameType | None) -> Site | None:
     if not (frame and sites.is_users(frame.f_code.co_filename)):
         return None
     outer: FrameType | None = frame
-    while outer and outer.f_code is not _CALL_MODULE:
+    while outer and not _computes(outer.f_code):
         outer = outer.f_back
     return None if outer else sites.site_of(frame)
+
+
+def _computes(code: CodeType) -> bool:
+    return code is _CALL_MODULE or (code.co_name == "wrapper" and code.co_filename == _OPTIMIZER_FILE)
 
 
 def _is_tracing() -> bool:
