@@ -1,6 +1,7 @@
 """Nothing in a saved file goes unnoticed, and a library's private fields are not part of it."""
 
 import array
+import collections
 import datetime
 import decimal
 import io
@@ -104,6 +105,8 @@ READABLE = {
     "sparse": lambda x: grid(x).to_sparse(),
     "compressed": lambda x: grid(x).to_sparse_csr(),
     "nested": lambda x: torch.nested.nested_tensor([grid(x), grid(0)[:1]]),
+    "jagged": lambda x: torch.nested.nested_tensor([grid(x), grid(0)[:1]], layout=torch.jagged),
+    "beside an empty array": lambda x: [numpy.zeros((0, 2)), x],
     "subclass": lambda x: grid(x).as_subclass(Tagged),
     "wrapper": lambda x: Wrapper(grid(x)),
     "storage": lambda x: grid(x).untyped_storage(),
@@ -138,6 +141,10 @@ def test_a_change_shows_in_any_value(read, kind):
 def test_what_has_no_bytes_is_still_listed(read):
     found = read({"meta": torch.empty(2, device="meta"), "objects": {Tracker(1)}, "step": 1})
     assert (found.unreadable, found.numbers["step"]) == (["meta", "objects"], "1")
+
+
+def test_a_deque_has_the_entries_of_a_list(read):
+    assert read(collections.deque([7, 8], maxlen=5)).numbers == {"0": "7", "1": "8", "args.1": "5"}
 
 
 def test_strings_and_dates_are_left_out(read):

@@ -159,7 +159,7 @@ class Walker:
             if any(map(_is_storage, args)):  # Only the function knows what the storage's bytes mean.
                 self._entries.unreadable(name, self._all_bytes(args))
                 args = tuple(None if _is_storage(arg) else arg for arg in args)
-            self.walk(args[0] if len(args) == 1 else args, name)
+            self.walk(args[0] if len(args) == 1 else args, join(name, "args") if value.items else name)
             self.walk(value.items, name)
             self._state(type(value), value.state, name)
 
@@ -195,8 +195,8 @@ class Walker:
             self.walk(dict(zip(("values", "sizes", "strides", "offsets"), args, strict=True)), name)
         elif function in ("from_type", "from_type_v2"):
             self._subclass(name, *args)
-        elif function == "njt":  # A jagged tensor passes the arguments of its constructor.
-            self._with_privacy(is_private=True).walk(args[0], name)
+        elif function == "njt":  # A jagged tensor passes the arguments of its constructor, and caches.
+            self.walk({key: args[0][key] for key in ("values", "offsets", "lengths")}, name)
         else:
             self._entries.unreadable(name, self._all_bytes(args))
             self.walk([None if _is_storage(arg) else arg for arg in args], name)

@@ -77,6 +77,8 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("_codecs", "encode"):  # Protocol 2 writes bytes in this way.
             return lambda text, _: text.encode("latin-1")
+        if (module, name) == ("__builtin__", "bytes"):  # It writes empty bytes in this way.
+            return lambda: b""
         if (module, name) in _CLASS_MAKERS:
             return lambda metaclass, name, *rest: _inert_class("__main__", name)
         return _inert_class(module, name)
