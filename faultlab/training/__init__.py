@@ -5,6 +5,7 @@ module builds on those above it:
 
     recording/   runs inside the ranks, and records digests of the weights and of each written file
     steps        decides what counts as a step
+    replicas     decides which parameters should be equal on which ranks, and whether they are
     files        replays the file operations, to know who wrote, renamed or removed each file
     saves        tells checkpoints from logs, and groups checkpoint files into saves
     model        joins a run's launches and restarts into one `Training`, which ends in a `FinalState`

@@ -300,10 +300,10 @@ def test_replicas_that_no_optimizer_updates_are_compared_at_the_end(lab, drift, 
     assert run.verdict == verdict
 
 
-@pytest.mark.parametrize(("name", "verdict"), [("weight", "fail"), pytest.param("mask", "pass", marks=slow)])
-def test_a_saved_nan_is_found(lab, name, verdict):
+@pytest.mark.parametrize(("value", "verdict"), [("nan", "fail"), pytest.param("-inf", "pass", marks=slow)])
+def test_a_saved_nan_is_found(lab, value, verdict):
     def saves():
-        torch.save({name: torch.tensor([1, float("nan")]), "best": float("inf")}, f"{dist.get_rank()}.pt")
+        torch.save({"x": torch.tensor([1, float(value)]), "best": float("inf")}, f"{dist.get_rank()}.pt")
 
     assert lab.run(saves, expect={"finite": True}, check=False).verdict == verdict
 
