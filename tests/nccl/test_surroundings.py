@@ -48,9 +48,10 @@ def test_weights_that_are_read_late_are_those_of_their_step(lab):
     (expected,), (found,) = launch_of(plain).ranks, launch_of(late).ranks
     for ours, theirs in zip(found.state.weights, expected.state.weights, strict=True):
         assert ours.digests == theirs.digests
-        assert ours.step | {"generators": None} == theirs.step | {"generators": None}
+        assert (ours.step or {}) | {"generators": None} == (theirs.step or {}) | {"generators": None}
     steps = [call.t for call in found.calls if call.op == "step"]
-    assert [sum(t < weights.t for t in steps) for weights in found.state.weights] == [1, 2, 3]
+    # The weights are read once more at the end.
+    assert [sum(t < weights.t for t in steps) for weights in found.state.weights] == [1, 2, 3, 3]
 
 
 def test_a_forced_exit_with_two_groups_stuck(lab, nccl):
