@@ -76,6 +76,7 @@ def compiled():
         return graph.forward
 
     model = nn.Sequential(Wrapped(2, 2), nn.Linear(2, 1))
+    model[0](torch.zeros(2))  # It is called as an outermost module first, and is traced later.
     model[1].register_forward_hook(lambda module, inputs, output: output + 1)
     trainer = Trainer(torch.compile(model, backend=backend, fullgraph=True))
     trainer.train(one_ahead(shuffled()))
