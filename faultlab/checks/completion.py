@@ -14,7 +14,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from faultlab.checks import final_state
-from faultlab.checks.analysis.endings import is_clean
+from faultlab.checks.analysis.endings import is_clean, states_ending
 from faultlab.checks.analysis.facts import LaunchFacts, Results
 from faultlab.checks.final_state import comparison_of, read_lines
 from faultlab.findings import Checked, Finding, Note, Untested
@@ -74,7 +74,7 @@ def _claim_of(facts: LaunchFacts) -> _Claim | None:
     if succeeded and expect.asks_for(_KEY):
         return _Claim()
     faults = [facts.fault(firing) for firing in launch.firings]
-    if facts.is_harmless or expect.resumes or _expects_success(facts) or any(map(_undoes_work, faults)):
+    if facts.is_harmless or expect.resumes or _is_left_to_outcome(facts) or any(map(_undoes_work, faults)):
         return None
     if not succeeded:
         survivors = _survivors_that_hid_an_error(facts)
@@ -90,10 +90,10 @@ def _claim_of(facts: LaunchFacts) -> _Claim | None:
     return _Claim(not (may_differ or _is_function(facts)))
 
 
-def _expects_success(facts: LaunchFacts) -> bool:
-    """Return whether the scenario itself says that status 0 is a right answer to its faults."""
-    statuses = [facts.expect.command_exit, *(asked.exit for asked in facts.expect.ranks.values())]
-    return any(0 in allowed for allowed in statuses if allowed)
+def _is_left_to_outcome(facts: LaunchFacts) -> bool:
+    """Return whether the scenario itself says if status 0 is a right answer to its faults."""
+    succeeded = (rank for rank in facts.ranks if rank.exit and rank.exit.code == 0)
+    return bool(facts.expect.command_exit) or any(states_ending(facts.asked[rank]) for rank in succeeded)
 
 
 def _undoes_work(fault: Fault) -> bool:

@@ -72,6 +72,11 @@ def test_a_job_may_stop_early_only_if_it_saves(fault):
     assert not judged(story, fault).findings
 
 
+def test_a_success_that_outcome_forbids_is_one_finding():
+    judgement = judged(stops_early(), RAISE, expect={"ranks": {0: {"exit": "nonzero"}}})
+    assert [finding.check for finding in judgement.findings] == ["outcome"]
+
+
 def test_a_save_does_not_excuse_a_swallowed_error():
     story = stops_early()
     story.save(3)
