@@ -89,7 +89,7 @@ class _Search:
     def _slip_in(self, epoch: _Epoch, at: int) -> Slip | None:
         """Judge an epoch in which the batch `at` is the first that is not known to be right."""
         source, has_repeats = self._source(at), self._has_repeats(epoch)
-        is_reshuffled = at == epoch.start and self._may_shuffle_at(at)
+        is_reshuffled = epoch.start >= self._stream.resume and self._may_shuffle_at(epoch.start)
         skips = source is not None and source.rank == self._key and source.position > at > epoch.start
         if self._has_other_epoch(at) and (at < len(self._expected) or has_repeats) and not skips:
             return self._slip(Kind.EPOCH, at, epoch, source)

@@ -2,9 +2,9 @@
 
 Dynamo cannot trace a tap, and a global forward hook would be compiled into the program's graphs. So the tap
 is a descriptor in place of `Module._call_impl`, which gives the real method to every call within a module.
-Whenever Dynamo is about to trace, the descriptor leaves every class whose call it might trace. It stays on the
-wrapper that `torch.compile` returns, and on the class of a module that has been called from uncompiled code
-and is now running, as a model with compiled blocks is.
+Whenever Dynamo is about to trace, the descriptor leaves every class whose call it might trace. It stays on
+the wrapper that `torch.compile` returns, and on the class of the outermost module that is running, such as a
+model with compiled blocks.
 """
 
 from __future__ import annotations
