@@ -33,7 +33,6 @@ class Finding:
     hint: str | None = None
     consequence: bool = False  # true if an earlier finding explains this one
     signature: str = ""  # equal for the same failure in another run, or at another world size
-    is_lost_state: bool = False  # a job resumed from a whole checkpoint, and ended in another state
     value_problem: ValueProblem | None = None  # for a value that is missing or not as `expect.values` says
 
 

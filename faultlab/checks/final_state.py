@@ -15,10 +15,9 @@ from faultlab.findings import ResumeCost, Untested
 from faultlab.grouping import grouped
 from faultlab.history.model import Firing, Process
 from faultlab.protocol.points import COLLECTIVES, path_of
-from faultlab.training.causes import first_departure
-from faultlab.training.differences import entry_name
+from faultlab.training.differences import Difference, entry_name
 from faultlab.training.files import Change, Read
-from faultlab.training.model import Training, has_succeeded
+from faultlab.training.model import Attempt, Training, has_succeeded
 from faultlab.training.reference import Comparison, Reference, not_compared, reference_from
 from faultlab.wording import counted, describe_ranks
 
@@ -141,8 +140,9 @@ def blame_fault(facts: LaunchFacts, harm: Firing | None) -> tuple[list[Process],
     return victims, f"{fault_activity(facts, harm, victims[0]).of(victims)}; " if harm and victims else ""
 
 
-def how_it_resumed(training: Training) -> str:
-    attempt = training.attempts[-1]
+def how_it_resumed(training: Training, attempt: Attempt | None = None) -> str:
+    """Say where an attempt resumed, which by default is the last."""
+    attempt = attempt or training.attempts[-1]
     if not training.has_loop:
         return f"{attempt.name} finished"
     if attempt.resumed_from:
@@ -156,16 +156,22 @@ def first_difference(comparison: Comparison) -> str:
     if comparison.went_past_end:
         extra = counted(training.steps - reference.first.steps, "more step")
         return f"it took {extra}, although it had finished after step {reference.first.steps}"
-    first = comparison.differences[0]
-    if comparison.is_short:
-        return first.text
-    if departure := first_departure(training, reference.runs):
+    if comparison.is_short and comparison.differences:
+        return comparison.differences[0].text
+    if (departure := comparison.trajectory.departure) and departure.tensor:
         return f"{departure.tensor} on rank {departure.rank[1]} first differs after step {departure.step}"
-    if first.part.kind == "tensor" and (found := reference.first_differing_save(training)):
+    return saved_difference(comparison, comparison.differences[0])
+
+
+def saved_difference(comparison: Comparison, difference: Difference) -> str:
+    """Describe a difference in the final state by the first save that has it."""
+    if difference.part.kind == "tensor" and (
+        found := comparison.reference.first_differing_save(comparison.training, difference.part.name)
+    ):
         step, (part, _, file, _) = found
         assert file
         return f"{entry_name(part, file)} first differs after step {step}, as {file.writer.name} saved it"
-    return first.text
+    return difference.text
 
 
 def signature_kind(comparison: Comparison) -> str:

@@ -1,76 +1,218 @@
-"""Reports what a job had lost when it resumed."""
+"""Reports what a job had lost when it resumed, with one finding for each thing.
+
+The restart itself shows most of that (see `training/losses.py`). The final state is the safety net: any
+difference in it that no loss explains is a finding of its own.
+"""
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
 
-from faultlab.checks import final_state
+from faultlab.checks import final_state, samples
 from faultlab.checks.analysis.facts import LaunchFacts, Results
-from faultlab.checks.file_blame import loaded_unfinished
-from faultlab.checks.final_state import read_lines
-from faultlab.findings import Finding
-from faultlab.grouping import grouped
-from faultlab.training import causes
-from faultlab.training.causes import State, Unrestored
+from faultlab.checks.final_state import how_it_resumed, read_lines
+from faultlab.findings import Finding, Severity
+from faultlab.grouping import by_key
+from faultlab.history.model import Process
+from faultlab.training import losses
+from faultlab.training.differences import Difference, thing_of
+from faultlab.training.model import RankKey
 from faultlab.training.reference import Comparison
+from faultlab.training.restarts import Line, Loss
+from faultlab.wording import first_few, listed
 
-_HINTS = {
-    State.WEIGHTS: "Load the model's state_dict on every rank, after anything that initializes it.",
-    State.OPTIMIZER: "Save optimizer.state_dict() with the weights, and load it on every rank.",
-    State.SCHEDULER: "Save the scheduler's state_dict() after its step, and load it after the optimizer's.",
-    State.DATA: "Save the epoch and the batches done in it, call set_epoch, and skip those batches.",
-    State.RANDOM: "Save each rank's own generator states, and restore them just before the next step.",
-}
+_MOST_SUSPECTS = 3
+_COUNT_ONCE = (
+    "The job does not resume at the first step or epoch that it has not done. "
+    "Look for an offset of one between the save and the load."
+)
+_WRITE_FIRST = (
+    "A relaunch starts after the point at which this file is written. Write it before the checkpoint that "
+    "the job resumes from, or write it also when no step is left to take."
+)
 
 
 def findings(facts: LaunchFacts, comparison: Comparison) -> Results:
-    training, reference = comparison.training, comparison.reference
-    unrestored = causes.unrestored(training, reference.runs)
-    # If the weights cannot be compared, the job must still restore the state that it had before the fault.
-    is_unseeded = training.rule.has_optimizer and not reference.has_weights
-    if comparison.differences or (is_unseeded and any(item.state != State.RANDOM for item in unrestored)):
-        yield _state_finding(facts, comparison, unrestored)
-
-
-def _state_finding(facts: LaunchFacts, comparison: Comparison, unrestored: list[Unrestored]) -> Finding:
-    """Report a final state that differs, with the most basic cause that is known."""
-    if comparison.differences and comparison.differences[0].part.kind == "steps":
-        # Once a step is skipped or repeated, the inputs of all later steps differ as a matter of course.
-        unrestored = [item for item in unrestored if item.state in (State.WEIGHTS, State.OPTIMIZER)]
-    state = unrestored[0].state if unrestored else None
-    message = final_state.how_it_resumed(comparison.training)
-    if state:
-        message += f" without restoring its {state.value}"
-    message += f"; {_effect(comparison) if comparison.differences else unrestored[0].evidence}"
-    ranks = {item.rank[1] for item in unrestored if item.state == state}
-    culprits = [process for process in facts.ranks if process.rank in ranks]
-    blamed = loaded_unfinished(facts)
+    fed = list(samples.findings(facts, comparison.training, comparison.reference.runs))
+    is_misfed = any(isinstance(result, Finding) for result in fed)
+    found = [_loss_finding(facts, comparison, loss) for loss in comparison.losses]
     if comparison.went_past_end:
-        kind, hint = final_state.signature_kind(comparison), final_state.CHECK_STEPS_FIRST
-    elif blamed:
-        kind, hint = "incomplete save", blamed.hint
-        message, culprits = f"{blamed.cause}; {message}", [blamed.culprit]
-    elif state:
-        kind, hint = state.value, _HINTS[state]
-    else:
-        kind, hint = final_state.signature_kind(comparison), None
-    evidence = [alike[0].evidence for alike in grouped(unrestored, lambda item: item.state)]
-    finding = facts.finding(
+        fed = [result for result in fed if not isinstance(result, Finding)]
+    if comparison.went_past_end or not is_misfed:
+        found += _unexplained_training(facts, comparison)
+    found += _files(facts, comparison)
+    yield from sorted([*found, *(r for r in fed if isinstance(r, Finding))], key=lambda f: f.severity)
+    yield from (result for result in fed if not isinstance(result, Finding))
+    if comparison.minor and not (found or is_misfed):
+        yield _minor_finding(facts, comparison)
+
+
+def _finding(
+    facts: LaunchFacts,
+    comparison: Comparison,
+    message: str,
+    code: str,
+    subject: str,
+    *,
+    detail: Sequence[str] = (),
+    hint: str | None = None,
+    line: Line = (None, None),
+    severity: Severity = "failure",
+    ranks: Sequence[RankKey] = (),
+) -> Finding:
+    affected = _processes(facts, ranks)
+    return facts.finding(
         "resume",
         message,
-        kind=f"differs: {kind}",
-        processes=final_state.differing_ranks(facts, comparison),
-        culprits=culprits,
-        detail=[*evidence, *final_state.difference_lines(comparison), *read_lines(comparison.training)],
+        kind=f"{code}: {subject}",
+        code=code,
+        severity=severity,
+        blame=line,
+        processes=affected or final_state.differing_ranks(facts, comparison),
+        culprits=affected,
+        detail=[*detail, *read_lines(comparison.training)],
         hint=hint,
     )
-    return replace(finding, is_lost_state=not (comparison.went_past_end or blamed))
+
+
+def _processes(facts: LaunchFacts, ranks: Sequence[RankKey]) -> list[Process]:
+    numbers = {key[1] for key in ranks}
+    return [process for process in facts.ranks if process.rank in numbers]
+
+
+def _loss_finding(facts: LaunchFacts, comparison: Comparison, loss: Loss) -> Finding:
+    message = f"{how_it_resumed(comparison.training, loss.attempt)} {loss.clause}"
+    detail, departure = list(loss.evidence), comparison.trajectory.departure
+    moving = [each for each in comparison.losses if each.moves_weights]
+    if departure and moving == [loss] and departure.tensor:
+        message += f"; {_effect(comparison)}"
+    elif claimed := [diff for diff in comparison.differences if _is_claimed(diff, loss)]:
+        detail.append(f"at the end: {claimed[0].text}")
+    if loss.severity == "warning" and (suspects := _masked(comparison)):
+        detail.append(f"so it cannot be told whether it matters that these began anew: {first_few(suspects)}")
+    return _finding(
+        facts, comparison, message, loss.code, loss.subject,
+        detail=detail, hint=loss.hint, line=loss.line, severity=loss.severity, ranks=loss.ranks,
+    )  # fmt: skip
+
+
+def _masked(comparison: Comparison) -> list[str]:
+    """Return the sums and counters that began anew, whose effect other random numbers would hide."""
+    found = losses.suspects(comparison.training, comparison.reference.runs, comparison.trajectory)
+    named = " ".join(loss.clause for loss in comparison.losses)
+    return [item.title for item in found if item.expected.kind == "running" and item.title not in named]
 
 
 def _effect(comparison: Comparison) -> str:
-    first = comparison.differences[0]
-    if comparison.went_past_end:
-        return final_state.first_difference(comparison)
-    if first.part.kind == "steps":
-        return f"in all, {first.text} as in an uninterrupted run"
     return f"against an uninterrupted run, {final_state.first_difference(comparison)}"
+
+
+def _unexplained_training(facts: LaunchFacts, comparison: Comparison) -> Iterator[Finding]:
+    """Report a wrong number of steps, or weights that depart although all that was compared was restored."""
+    resumed, kinds = how_it_resumed(comparison.training), {diff.part.kind for diff in comparison.differences}
+    detail = final_state.difference_lines(comparison)
+    if comparison.went_past_end:
+        message = f"{resumed}; {final_state.first_difference(comparison)}"
+        hint = final_state.CHECK_STEPS_FIRST
+        yield _finding(facts, comparison, message, "samples", "steps after the end", detail=detail, hint=hint)
+    elif "steps" in kinds:
+        # A lost counter or best score may well end the training at another step.
+        if all(
+            loss.subject in ("weights", "optimizer state") or loss.severity == "warning"
+            for loss in comparison.losses
+        ):
+            message = f"{resumed}; in all, {comparison.differences[0].text} as in an uninterrupted run"
+            yield _finding(
+                facts,
+                comparison,
+                message,
+                "state-not-restored",
+                "step count",
+                detail=detail,
+                hint=_COUNT_ONCE,
+            )
+    elif "weights" in kinds and not any(loss.moves_weights for loss in comparison.losses):
+        suspects = losses.suspects(comparison.training, comparison.reference.runs, comparison.trajectory)
+        lines = [item.evidence for item in suspects[:_MOST_SUSPECTS]]
+        code, subject, clause = "state-not-restored", "unknown", ""
+        hint = (
+            "The weights, the optimizer and the learning rate were restored. Something else that decides a "
+            "step was not, such as a value that the job computes from the steps of this launch alone."
+        )
+        if suspects and (owner := suspects[0].owner) and not suspects[0].began_anew:
+            code, subject = "state-of-another-rank", suspects[0].title
+            clause = f" and gave rank {suspects[0].rank[1]} the {subject} of rank {owner[1]}"
+            hint = f"The ranks differ in {subject}, so save that of each rank, and give each its own back."
+        elif suspects:
+            names = [item.title for item in suspects[:_MOST_SUSPECTS]]
+            clause = f" without restoring {listed(names, 'or')}"
+            hint = "That began anew, and then the weights departed. Carry it across the restart."
+        message = f"{resumed}{clause}; {_effect(comparison)}"
+        yield _finding(facts, comparison, message, code, subject, detail=[*lines, *detail], hint=hint)
+
+
+def _is_claimed(difference: Difference, loss: Loss) -> bool:
+    part = difference.part
+    if part.file is None or part.kind == "file":
+        return False
+    return any(part.name.endswith(claim) or thing_of(part.file, part.name) == claim for claim in loss.claims)
+
+
+def _files(facts: LaunchFacts, comparison: Comparison) -> Iterator[Finding]:
+    """Report the files that are missing or stale, and the saved state that differs for no known reason."""
+    resumed, failures = (
+        how_it_resumed(comparison.training),
+        [x for x in comparison.losses if x.severity == "failure"],
+    )
+    if any(diff.part.kind == "steps" for diff in comparison.differences):
+        return
+    # `resume.py` reports a torn file of tensors, with its cause.
+    differences = [
+        diff
+        for diff in comparison.differences
+        if diff.part.file and not (diff.problem == "torn" and diff.part.file.is_serialized)
+        if not any(_is_claimed(diff, loss) for loss in failures)
+        # What the job only writes is computed from what it has lost.
+        if not failures or comparison.is_read_back(diff.part.file)
+    ]
+    if whole := next((diff for diff in differences if diff.part.kind == "file"), None):
+        assert whole.part.file
+        write, is_torn = whole.part.file.write, whole.problem == "torn"
+        yield _finding(
+            facts, comparison, f"{resumed} and reported success, but {whole.text}",
+            "torn-checkpoint" if is_torn else "false-success", f"file written at {write.site}",
+            hint=_WRITE_FIRST, line=(write.site, write.library),
+        )  # fmt: skip
+    entries = (diff for diff in differences if diff.part.kind != "file")
+    things: dict[str, list[Difference]] = by_key(
+        entries, lambda diff: thing_of(diff.part.file, diff.part.name) if diff.part.file else ""
+    )
+    # Without an optimizer to tell weights from the rest, what is lost may be the cause of all that differs.
+    if not comparison.training.rule.has_optimizer:
+        things = {} if comparison.losses else dict(list(things.items())[:1])
+    for thing, (first, *rest) in things.items():
+        assert first.part.file
+        more = f" (and {len(rest):,} more)" if rest else ""
+        hint = f"The checkpoint has `{thing}`. See that the job puts it back when it resumes."
+        if not comparison.is_read_back(first.part.file):
+            hint = f"The job never reads {first.part.file.name}. Carry what goes into it across the restart."
+        effect = final_state.saved_difference(comparison, first)
+        yield _finding(
+            facts, comparison, f"{resumed}; against an uninterrupted run, {effect}",
+            "state-not-restored", thing, detail=[f"at the end: {first.text}{more}"], hint=hint,
+        )  # fmt: skip
+
+
+def _minor_finding(facts: LaunchFacts, comparison: Comparison) -> Finding:
+    first, *rest = comparison.minor
+    message = (
+        f"{how_it_resumed(comparison.training)}; at the end, {first.text}, "
+        "but nothing shows that training was affected"
+    )
+    detail = [f"also: {diff.text}" for diff in rest[:_MOST_SUSPECTS]]
+    hint = (
+        "This does no harm if it describes only one launch, as a log does, or what a loader has read ahead."
+    )
+    return _finding(
+        facts, comparison, message, "checkpoint-differs", "", detail=detail, hint=hint, severity="warning"
+    )

@@ -186,7 +186,18 @@ def _record_changed_files(context: LaunchContext) -> None:
         copies = [folder for folder in settings.private if is_within(folder, str(spec.folder))]
         paths = _changed_files(min(copies, key=len, default=settings.workdir), context.began_at, left_out)
         if paths:
-            context.journal.emit(events.ChangedFiles, paths=sorted(map(settings.name_of, paths)))
+            names, text = (sorted(map(settings.name_of, some)) for some in (paths, filter(_is_text, paths)))
+            context.journal.emit(events.ChangedFiles, paths=names, text=text)
+
+
+def _is_text(path: str) -> bool:
+    """Return whether a file begins as a log does: it has no zero byte, and is not one JSON document."""
+    try:
+        with open(path, "rb") as file:
+            head = file.read(4096)
+    except OSError:
+        return False
+    return b"\0" not in head and (not head.startswith(b"{") or b"}\n{" in head)
 
 
 def is_released(path: str, world_size: int) -> bool:

@@ -420,6 +420,8 @@ class Assembler:
 
     def _on_changed_files(self, event: events.ChangedFiles, t: float) -> None:
         self._launch.unobserved_files = _unobserved_files(self._launch, event["paths"])
+        text = set(event.get("text", ()))
+        self._launch.unobserved_data = tuple(p for p in self._launch.unobserved_files if p not in text)
 
     def _on_parameters(self, event: events.Parameters, t: float) -> None:
         groups = tuple(None if n is None else self._views[event["p"], n][0] for n in event["groups"])

@@ -403,6 +403,7 @@ class Launch:
     store_files: dict[str, bool] = field(default_factory=dict)
     # Files in the working folder that changed with no observed write. Empty unless writes were recorded.
     unobserved_files: tuple[str, ...] = ()
+    unobserved_data: tuple[str, ...] = ()  # those of them that are not text, and so may be a checkpoint
     # What faultlab could not do or see. Each entry makes the run invalid.
     blind: list[str] = field(default_factory=list)
     # What a warm launch had to start or import cold, and why.

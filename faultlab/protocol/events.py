@@ -332,7 +332,6 @@ class Samples(TypedDict):
     optimizer_sketches: NotRequired[tuple[Sequence[float], Sequence[float]]]
     began_with: NotRequired[str]  # the `digests` before an optimizer's first step
     epsilon: float  # the relative rounding error of the gradients' dtype
-    batch: str
     generators: dict[str, str]
 
 
@@ -563,6 +562,7 @@ class StoreFile(Event):
 
 class ChangedFiles(Event):
     paths: Sequence[str]
+    text: NotRequired[Sequence[str]]  # those of the paths that hold lines of text
 
 
 class Leak(Event):

@@ -27,8 +27,9 @@ TENSOR_KINDS = ("tensor", "near weights", "buffer")
 # - "weights", "optimizer": `load_state_dict` was called for what an optimizer then updated, or for itself.
 # - "missing keys": a module's `load_state_dict` found no value for some of its keys.
 # - "new scheduler": a scheduler was made for an optimizer that had been loaded, and so set its rates anew.
+# - "scheduler step": the program stepped a scheduler. It matters whether a save comes before that.
 # - "generator": the state of a global random generator was set.
-Restored = Literal["weights", "optimizer", "missing keys", "new scheduler", "generator"]
+Restored = Literal["weights", "optimizer", "missing keys", "new scheduler", "scheduler step", "generator"]
 
 
 class Variable(NamedTuple):
@@ -49,3 +50,8 @@ def number_text(number: float | None) -> str:
     """Write a number so that it is the same text whether it was an int, a float or a bool."""
     is_whole = isinstance(number, int) or (isinstance(number, float) and number.is_integer())
     return repr(int(number) if is_whole and number is not None else number)
+
+
+def last_part(name: str) -> str:
+    """Return the end of a variable's name, such as "best" for "train:self.best"."""
+    return name.rpartition(".")[2].rpartition(":")[2]

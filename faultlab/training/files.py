@@ -64,6 +64,11 @@ class File:
         return self.content is not None and self.content.format in ("tensors", "shard", "damaged")
 
     @property
+    def is_text(self) -> bool:
+        """Return whether the file is lines of text, or is appended to as a log is."""
+        return self.mode == "append" or (self.content is not None and self.content.format == "other")
+
+    @property
     def is_from_background(self) -> bool:
         """Return whether a thread other than the main one wrote the file."""
         return self.write.thread != self.writer.pid

@@ -24,8 +24,9 @@ from operator import attrgetter
 from faultlab.history.model import Launch, Process, Weights
 from faultlab.protocol.events import UNREADABLE_DIGEST
 from faultlab.training.files import File, Folder, Read, ended_quietly
-from faultlab.training.saves import Save, group_into_saves
+from faultlab.training.saves import Save, group_into_saves, is_log
 from faultlab.training.steps import UNSEEN, Step, StepRule, count_turns, count_warm_up_steps, first_turns
+from faultlab.training.variables import Variables
 
 # A launcher and a rank. The launcher is 0 unless several launchers have ranks of the same number.
 RankKey = tuple[int, int]
@@ -40,7 +41,14 @@ class Attempt:
     taken: dict[RankKey, list[Step]]  # the steps that each rank took in this attempt
     resumed_from: int = 0  # in turns
     inherited: dict[RankKey, list[Step]] = field(default_factory=dict)  # the earlier steps that it kept
-    lost: dict[RankKey, int] = field(default_factory=dict)  # how many earlier steps it had to take again
+    abandoned: dict[RankKey, list[Step]] = field(default_factory=dict)  # those that it had to take again
+    _variables: dict[RankKey, Variables] = field(default_factory=dict)
+
+    def variables(self, key: RankKey) -> Variables:
+        if key not in self._variables:
+            snapshots = self.processes[key].state.snapshots if key in self.processes else []
+            self._variables[key] = Variables(snapshots, self.taken.get(key, []))
+        return self._variables[key]
 
     @property
     def name(self) -> str:
@@ -61,6 +69,13 @@ class FinalState:
     weights: dict[RankKey, dict[str, str]]  # the digest of each parameter, by name
     checkpoint: list[File]  # the files of the last checkpoint
     files: dict[File, int]  # all files that are left, each with the turn in which it was written
+
+    @property
+    def other_results(self) -> list[File]:
+        """Return the files beside the last checkpoint that can be compared, such as the best model."""
+        return [
+            file for file in self.files if file not in self.checkpoint and file.content and not is_log(file)
+        ]
 
 
 def has_succeeded(launch: Launch) -> bool:
@@ -108,7 +123,7 @@ class Training:
     @property
     def steps_lost(self) -> int:
         """Return how many steps were taken again. A step counts only if every rank had completed it."""
-        return sum(min(attempt.lost.values()) for attempt in self.attempts[1:])
+        return sum(min(map(len, attempt.abandoned.values())) for attempt in self.attempts[1:])
 
     @property
     def has_loop(self) -> bool:
@@ -219,7 +234,7 @@ class Training:
         for key, process in attempt.processes.items():
             earlier, taken = self.progress.get(key, []), attempt.taken[key]
             kept = first_turns(earlier, attempt.resumed_from)
-            attempt.lost[key] = len(earlier) - len(kept)
+            attempt.abandoned[key] = earlier[len(kept) :]
             attempt.inherited[key] = kept + [UNSEEN] * (attempt.resumed_from - count_turns(kept))
             if kept:  # The collectives before the loop are among the kept steps already.
                 del taken[: len(first_turns(taken, 0))]

@@ -3,37 +3,44 @@
 The program runs twice without faults. The parts of the final state on which those runs agree are *stable*,
 and only they are compared. `Reference.compare` then goes through these steps:
 
-1. It lists the differences in the stable parts.
-2. It drops those in reports, which a launch writes about itself and the job never reads back.
-3. It drops those that rounding in DDP explains.
-4. If only the random state and the number of steps still differ, it drops what had no effect.
+1. It lists the differences in the stable parts, and follows the weights step by step (`trajectory.py`).
+2. It finds what the job lost in each restart (`losses.py`).
+3. It grades each difference in a file (`relevance.py`).
+4. It drops the differences in the weights that rounding explains, or generators that the job never restores.
 5. It adds a note for whatever it left out, and an `Untested` if a pass would mean too little.
 """
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from faultlab.findings import Untested
+from faultlab.grouping import by_key
 from faultlab.history.model import History, Launch
-from faultlab.training import causes
-from faultlab.training.differences import Difference, Part, differences, file_differences, parts_of
+from faultlab.training import lost_generators
+from faultlab.training.differences import (
+    Difference,
+    Part,
+    differences,
+    entry_name,
+    file_differences,
+    is_random_state,
+    is_unknown,
+    parts_of,
+)
+from faultlab.training.files import File
+from faultlab.training.losses import losses_of
 from faultlab.training.model import Training, has_succeeded
-from faultlab.training.saves import is_named_as_log, is_numbered, pattern_of, words_of
+from faultlab.training.relevance import Grade, Relevance
+from faultlab.training.restarts import Loss, Restart
+from faultlab.training.trajectory import Trajectory
 from faultlab.wording import first_few, listed
 
 NOT_COMPARABLE = "the final state was not tested"
 NO_FAULT_FREE_RUN = Untested("no-fault-free-run", "no fault-free run is stored with this one")
 FAULT_FREE_FAILED = Untested("fault-free-failed", "a fault-free run did not end well")
 _MOST_NAMED = 3  # More file names would bury the rest of the sentence.
-# A shell or a tracking library writes such files.
-_LOG_SUFFIXES = (".txt", ".out", ".err", ".csv", ".jsonl", ".db")
-_ROUNDING_NOTE = (
-    "the weights were compared only up to the first step after the resume, where DDP sums the gradients of "
-    "more than two ranks in another order; all that was sampled had been restored"
-)
 
 
 @dataclass
@@ -42,7 +49,11 @@ class Comparison:
 
     training: Training
     reference: Reference
-    differences: list[Difference] = field(default_factory=list)
+    trajectory: Trajectory
+    is_read_back: Callable[[File], bool]
+    differences: list[Difference] = field(default_factory=list)  # those that are failures
+    minor: list[Difference] = field(default_factory=list)  # those that leave training as it was
+    losses: list[Loss] = field(default_factory=list)
     untested: list[Untested] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     is_short: bool = False  # The job left steps undone.
@@ -59,6 +70,8 @@ class Reference:
         self._unstable = {
             found.part for run in self.runs[1:] for found in differences(self._state, run.final_state)
         }
+        # What cannot be read equals nothing, and must be reported and not left out.
+        self._unstable -= {part for part in self._unstable if is_unknown(part)}
         self._stable = [part for part in parts_of(self._state) if self._is_stable(part)]
 
     def _is_stable(self, part: Part) -> bool:
@@ -71,7 +84,7 @@ class Reference:
         found = ["the number of steps"] if "steps" in kinds else []
         if "weights" in kinds:
             found.append("the weights")
-        for file in self._state.checkpoint:
+        for file in (*self._state.checkpoint, *self._state.other_results):
             names = [part.name for part in self._unstable if part.file is file]
             if names:
                 found.append(f"{first_few(names)} in {file.name}" if all(names) else file.name)
@@ -80,7 +93,11 @@ class Reference:
     @property
     def is_repeatable(self) -> bool:
         """Return whether the fault-free runs agree on all but loose numbers and random states."""
-        return all(part.kind == "number" or _is_random_state(part) for part in self._unstable)
+        return all(part.kind == "number" or is_random_state(part) for part in self._unstable_state)
+
+    @property
+    def _unstable_state(self) -> list[Part]:
+        return [part for part in self._unstable if part.file is None or part.file in self._state.checkpoint]
 
     @property
     def has_weights(self) -> bool:
@@ -91,40 +108,81 @@ class Reference:
     @property
     def compares_training(self) -> bool:
         """Return whether a comparison covers the weights, or else the saved data that holds them."""
-        is_opaque = any(part.name == "bytes" for part in self._unstable)
+        is_opaque = any(part.name == "bytes" for part in self._unstable_state)
         return self.has_weights or (self.is_repeatable and (self._has_tensors or not is_opaque))
 
     @property
     def _has_tensors(self) -> bool:
-        return any(part.kind in ("weights", "tensor") and not _is_random_state(part) for part in self._stable)
+        return any(part.kind in ("weights", "tensor") and not is_random_state(part) for part in self._stable)
 
     def compare(self, training: Training) -> Comparison:
         """Compare a job's final state with this one, as the module's docstring describes."""
-        result = Comparison(training, self)
-        if left_out := self.left_out:
-            result.notes.append(f"not compared, as two fault-free runs differ in them: {'; '.join(left_out)}")
-        found = [
-            diff for diff in differences(self._state, training.final_state) if self._is_stable(diff.part)
-        ]
-        found = self._without_reports(found, result)
-        if found and causes.is_rounding(training, self.runs):
-            found = [diff for diff in found if diff.part.kind in ("steps", "file") or _is_integer(diff.part)]
-            result.notes.append(_ROUNDING_NOTE)
+        found = [d for d in differences(self._state, training.final_state) if self._is_stable(d.part)]
+        miscounts = [diff for diff in found if diff.part.kind == "steps"]
+        weights = [diff for diff in found if diff.part.kind == "weights"]
+        trajectory = Trajectory(training, self.runs)
+        if trajectory.drift and not (trajectory.departure or miscounts):
+            weights = []
+        is_seeded = self.has_weights or not self.first.rule.has_optimizer
+        is_alike = is_seeded and not (weights or trajectory.departure)
+        relevance = Relevance(training, self.first, trajectory, is_alike=is_alike)
+        graded = by_key((diff for diff in found if diff.part.file), relevance.grade)
+        result = Comparison(training, self, trajectory, relevance.is_read_back, minor=graded[Grade.WARNING])
+
         wanted, done = self._state.turns, training.final_state.turns
-        miscounted = [diff.part.rank for diff in found if diff.part.rank and diff.part.kind == "steps"]
-        result.is_short = any(done.get(rank, 0) < wanted[rank] for rank in miscounted)
-        result.went_past_end = bool(miscounted) and self._went_past_end(training)
-        if all(diff.part.kind == "steps" or _is_random_state(diff.part) for diff in found):
-            # A generator that nothing drew from is harmless. So are extra steps, if tensors would have shown
-            # their effect, or if they are a rollback within a single attempt.
-            excuses_extra_steps = self._has_tensors or len(training.attempts) == 1
-            steps_matter = result.is_short or result.went_past_end or not excuses_extra_steps
-            found = [diff for diff in found if diff.part.kind == "steps" and steps_matter]
-        result.differences = [diff for diff in found if diff.is_certain]
-        if unreadable := next((diff for diff in found if not diff.is_certain), None):
-            result.untested.append(not_compared("unreadable-checkpoint", unreadable.text))
+        result.is_short = any(
+            done.get(d.part.rank, 0) < wanted[d.part.rank] for d in miscounts if d.part.rank
+        )
+        result.went_past_end = bool(miscounts) and self._went_past_end(training)
+        # Extra steps are harmless if tensors would have shown their effect, or if they are a rollback within
+        # a single attempt.
+        excuses_extra_steps = self._has_tensors or len(training.attempts) == 1
+        if excuses_extra_steps and not (
+            result.is_short or result.went_past_end or weights or graded[Grade.FAILURE]
+        ):
+            miscounts = []
+        entries = {diff.part.name for diff in found if diff.part.file in self._state.checkpoint}
+        result.losses = losses_of(
+            training, self.runs, trajectory, entries.__contains__, is_miscounted=bool(miscounts)
+        )
+        result.differences = [*miscounts, *weights, *graded[Grade.FAILURE]]
+        self._excuse_random_numbers(result)
+        self._add_notes(result, graded[Grade.LEFT_OUT])
+        if graded[Grade.UNKNOWN]:
+            result.untested.append(not_compared("unreadable-checkpoint", graded[Grade.UNKNOWN][0].text))
         self._add_limits(result)
         return result
+
+    def _excuse_random_numbers(self, result: Comparison) -> None:
+        """Drop the differences that follow from generators which the job makes no attempt to restore."""
+        training = result.training
+        entries = [diff for diff in result.differences if diff.part.kind in ("tensor", "number")]
+        if entries and not training.rule.has_optimizer and training.attempts[-1].resumed_from:
+            restart = Restart(training, training.attempts[-1], self.runs, result.trajectory)
+            result.losses = list(lost_generators.losses_at_exit(restart))
+        moving = [loss for loss in result.losses if loss.moves_weights]
+        if moving and all(loss.severity == "warning" for loss in moving):
+            result.differences = [diff for diff in result.differences if diff.part.kind in ("steps", "file")]
+            if not training.rule.has_optimizer:
+                why = "the job drew other random numbers, and has no optimizer steps to compare it at"
+                result.untested.append(not_compared("random-state", why))
+
+    def _add_notes(self, result: Comparison, constants: list[Difference]) -> None:
+        """List whatever was left out of the comparison."""
+        if left_out := self.left_out:
+            result.notes.append(f"not compared, as two fault-free runs differ in them: {'; '.join(left_out)}")
+        if names := {entry_name(diff.part, diff.file) for diff in constants if diff.file}:
+            result.notes.append(
+                f"not compared, as they are the same in every save of a run: {first_few(names)}"
+            )
+        if logs := {file.path for file in self._state.files if file.is_text}:
+            result.notes.append(f"not compared, as they are text or are appended to: {first_few(logs)}")
+        trajectory = result.trajectory
+        if trajectory.drift and not trajectory.departure:
+            result.notes.append(
+                f"from step {trajectory.inexact_from} on, the job differs from a fault-free run by rounding, "
+                f"which grows to {trajectory.drift:.0e} of the values"
+            )
 
     def _went_past_end(self, training: Training) -> bool:
         """Return whether a finished job trained on. Collectives do not count, as it may evaluate again."""
@@ -132,25 +190,6 @@ class Reference:
             0 < self.first.turns <= attempt.resumed_from for attempt in training.attempts[1:]
         )
         return resumed_at_end and training.rule.has_optimizer and training.turns > self.first.turns
-
-    def _without_reports(self, found: list[Difference], result: Comparison) -> list[Difference]:
-        """Drop the differences in what a launch writes about itself beside its checkpoint, and note them."""
-        read_back = {pattern_of(read.file.name) for read in result.training.folder.reads if read.file}
-        checkpoint = self._state.checkpoint
-        with_tensors = (file for file in checkpoint if file.content and file.content.tensors)
-        models = [file for file in with_tensors if not is_named_as_log(file.path)]
-        unread = {
-            file
-            for file in checkpoint
-            if self.first.rule.has_optimizer or any(model is not file for model in models)
-            if pattern_of(file.name) not in read_back and not self.first.holds_weights(file)
-        }
-        reports = {diff.part for diff in found if diff.part.file in unread and _looks_like_report(diff)}
-        if names := sorted({part.file.name for part in reports if part.file}):
-            result.notes.append(
-                f"taken for logs, as the job never reads them back: {listed(names[:_MOST_NAMED])}"
-            )
-        return [diff for diff in found if diff.part not in reports]
 
     def _add_limits(self, result: Comparison) -> None:
         """Add what faultlab could not see or could not compare."""
@@ -162,8 +201,7 @@ class Reference:
         if not self._has_tensors and (path := self._uncompared_checkpoint(result.training)):
             why = f"the job resumes from {path}, which faultlab cannot tell from a log"
             result.untested.append(not_compared("text-checkpoint", why))
-        paths = (path for launch in self.first.launches for path in launch.unobserved_files)
-        if unseen := [path for path in paths if not (is_named_as_log(path) or path.endswith(_LOG_SUFFIXES))]:
+        if unseen := [path for launch in self.first.launches for path in launch.unobserved_data]:
             why = f"faultlab cannot see the job write {listed(unseen[:_MOST_NAMED])}"
             sees_tensors = any(file.is_serialized for file in self._state.checkpoint)
             if sees_tensors and not any(path.endswith(".distcp") for path in unseen):
@@ -182,10 +220,10 @@ class Reference:
                 return file.path
         return None
 
-    def first_differing_save(self, training: Training) -> tuple[int, Difference] | None:
-        """Return the step of the first save with a tensor that differs, and the difference.
+    def first_differing_save(self, training: Training, name: str) -> tuple[int, Difference] | None:
+        """Return the step of the first save in which a tensor differs, and the difference.
 
-        This stands in for `causes.first_departure` in a program whose weights show only in what it saves.
+        This stands in for `Trajectory.departure` in a program whose weights show only in what it saves.
         """
         for save in self.first.saves:
             turn = self.first.turn_of(save.files[0])
@@ -195,35 +233,10 @@ class Reference:
                 for run in (self.runs[-1], training)
             )
             unstable = {diff.part for diff in noise}
-            tensors = [diff for diff in found if diff.part.kind == "tensor" and diff.part not in unstable]
-            if tensors:
-                return save.step, min(tensors, key=lambda diff: _is_random_state(diff.part))
+            for diff in found:
+                if diff.part.kind == "tensor" and diff.part.name == name and diff.part not in unstable:
+                    return save.step, diff
         return None
-
-
-def _is_random_state(part: Part) -> bool:
-    words = words_of(f"{part.name} {part.file.name}") if part.file else set()
-    return part.kind in ("tensor", "number") and bool(words & {"rng", "random"})
-
-
-def _looks_like_report(difference: Difference) -> bool:
-    """Return whether what differs is a log by its name, a loose number, or the length of a series."""
-    file, name = difference.part.file, difference.part.name
-    assert file
-    if is_named_as_log(file.path):
-        return True
-    if difference.part.kind == "number":
-        return difference.is_certain and not is_numbered(os.path.dirname(file.path))
-    found = difference.file.content if difference.file else None
-    return bool(file.content and found and found.shape_of(name) not in ("", file.content.shape_of(name)))
-
-
-def _is_integer(part: Part) -> bool:
-    """Return whether a part is made of whole numbers, in which rounding explains no difference."""
-    content = part.file.content if part.file else None
-    if content is None:
-        return False
-    return content.numbers.get(part.name, "").isdigit() or content.shape_of(part.name).startswith("int")
 
 
 def fault_free_runs(

@@ -1,7 +1,7 @@
 """Tells checkpoints from logs, and groups the checkpoint files into saves.
 
-A log is a file, or an entry of a checkpoint, that only describes a launch, such as its losses or timings. A
-resumed job has other logs than an uninterrupted one, so logs are no part of the state that is compared.
+A log is a file that is text, or that is appended to. A resumed job has other logs than an uninterrupted one,
+so logs are no part of the state that is compared.
 """
 
 from __future__ import annotations
@@ -12,26 +12,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from faultlab.history.model import Call
+from faultlab.sandbox.paths import is_in_a_cache
 from faultlab.training.files import File
-
-_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
-_LOG_FILE_WORDS = frozenset({
-    "log", "logs", "metrics", "results", "stats", "summary", "report", "trace", "history", "tfevents",
-    "wandb", "heartbeat", "pid", "lock", "cache", "loss", "losses", "curve", "curves", "timings", "profile",
-})  # fmt: skip
-_LOG_TENSOR_WORDS = frozenset({"history", "losses", "curve", "times", "timings"})
-# Comparing two fault-free runs does not weed these out, as they may be rounded or may count restarts.
-_LOG_NUMBER_WORDS = _LOG_TENSOR_WORDS | {
-    "log", "logs", "time", "timestamp", "runtime", "walltime", "uptime", "wall", "elapsed", "duration",
-    "date", "hours", "minutes", "second", "seconds", "sec", "secs", "ms", "eta", "speed", "throughput",
-    "memory", "mem", "pid", "port", "created", "saved", "resume", "resumed", "resumes", "restart",
-    "restarts", "attempt", "attempts", "launches", "start", "args",
-}  # fmt: skip
-
-
-def words_of(name: str) -> set[str]:
-    """Split a name in snake case or camel case into lowercase words."""
-    return {word.lower() for word in _WORD.findall(name)}
 
 
 def pattern_of(name: str) -> str:
@@ -44,26 +26,10 @@ def is_numbered(folder: str) -> bool:
     return any(character.isdigit() for character in os.path.basename(folder))
 
 
-def is_named_as_log(path: str) -> bool:
-    return not _LOG_FILE_WORDS.isdisjoint(words_of(os.path.basename(path)))
-
-
-def is_log_number(file: File, name: str) -> bool:
-    return not _LOG_NUMBER_WORDS.isdisjoint(words_of(name)) or "args" in words_of(file.name)
-
-
-def is_log_tensor(name: str) -> bool:
-    return not _LOG_TENSOR_WORDS.isdisjoint(words_of(name.rpartition(".")[2]))
-
-
-def _is_log(file: File) -> bool:
-    is_text = file.content and file.content.format == "other"
-    if file.mode in ("append", "link") or file.write.detail.get("compiler") or is_text:
-        return True
-    if os.path.isabs(file.path) and "cache" in words_of(file.path):
-        return True
-    # A name does not make a log of a file that torch or NumPy wrote, because the job may load that file.
-    return not file.is_serialized and is_named_as_log(file.path)
+def is_log(file: File) -> bool:
+    """Return whether a file is a log, or is no more part of the job's state than one, as a cache is not."""
+    is_cache = "cache" in file.write.detail or (os.path.isabs(file.path) and is_in_a_cache(file.path))
+    return file.is_text or is_cache or file.mode == "link" or "compiler" in file.write.detail
 
 
 @dataclass(eq=False)
@@ -84,7 +50,7 @@ def group_into_saves(written: Iterable[File], turn_of: Callable[[File], int]) ->
     """Return the files of each save, given all files in the order in which they were written."""
     groups: list[list[File]] = []
     for file in written:
-        if _is_log(file):
+        if is_log(file):
             continue
         if groups and _belongs_to(groups[-1], file, turn_of):
             groups[-1].append(file)

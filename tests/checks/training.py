@@ -30,7 +30,19 @@ class TrainingStory(Story):
         for p, n in zip(self.world, self._layouts, strict=True):
             self.emit("parameters", p, n=n, names=["Net.weight"], groups=[WORLD])
 
-    def step(self, step, *, weights=None, non_finite=None, **samples):
+    def enter(self, variables, ranks=None):
+        """Enter a step with these variables. Each is a number, or the fields of a `Variable`."""
+        changed = {name: v if isinstance(v, tuple) else ("number", v) for name, v in variables.items()}
+        changed = {name: [kind, str(text), *rest] for name, (kind, text, *rest) in changed.items()}
+        for p in ranks or self.world:
+            self.emit("snapshot", p, changed=changed)
+
+    def restore(self, what, line, ranks=None):
+        for p in ranks or self.world:
+            self.emit("restore", p, what=what, site=["train.py", line])
+        return self
+
+    def step(self, step, *, weights=None, non_finite=None, by_rank=None, **samples):
         """Take a step. `weights` has a word for each rank, and `samples` replace the usual ones."""
         before, after = f"{self.seed}{step - 1}", f"{self.seed}{step}"
         usual = {
@@ -39,14 +51,15 @@ class TrainingStory(Story):
             "gradients": [2, 1],
             "epsilon": 1e-7,
         }
-        usual |= {"rates": "0.1", "batch": after, "generators": {"torch": after}}
+        usual |= {"rates": "0.1", "generators": {"torch": after}}
         usual |= {"weights": samples.pop("between", usual["weights"])} | samples
         self.collective(native=True)
         for p, word in zip(self.world, weights or [after] * len(self.world), strict=True):
             self.done(p, "step")
             found = [[0, non_finite]] if non_finite else []
+            own = usual | (by_rank(p) if by_rank else {})
             self.emit(
-                "weights", p, parameters=self._layouts[p], digests=digest(word), non_finite=found, step=usual
+                "weights", p, parameters=self._layouts[p], digests=digest(word), non_finite=found, step=own
             )
 
     def done(self, p, op, **detail):
@@ -54,18 +67,19 @@ class TrainingStory(Story):
         self.emit("done", p, call=call.n)
         return call
 
-    def write(self, path, p=0, *, form=None, non_finite=None, numbers=None, thread=None, **tensors):
+    def write(
+        self, path, p=0, *, form=None, non_finite=None, numbers=None, thread=None, more=None, **tensors
+    ):
+        """Write a file. `more` replaces fields of its content."""
         call = self.done(p, f"write:{path}", mode="truncate", thread=thread or 1000 + p)
         self.emit("file_closed", p, call=call.n, size=100)
-        self.emit(
-            "file_content",
-            p,
-            call=call.n,
-            format=form or ("tensors" if tensors else "numbers"),
-            tensors={name: f"float32[{len(str(word))}] {digest(word)}" for name, word in tensors.items()},
-            numbers={name: str(number) for name, number in (numbers or {}).items()},
-            non_finite=non_finite or {},
-        )
+        content = {
+            "format": form or ("tensors" if tensors else "numbers"),
+            "tensors": {name: f"float32[{len(str(word))}] {digest(word)}" for name, word in tensors.items()},
+            "numbers": {name: str(number) for name, number in (numbers or {}).items()},
+            "non_finite": non_finite or {},
+        }
+        self.emit("file_content", p, call=call.n, **content | (more or {}))
 
     def save(self, step, *, ranks=(0, 1), thread=None, **tensors):
         self.write(f"ckpt-{step}/model.pt", thread=thread, **{"weight": f"{self.seed}{step}"} | tensors)

@@ -26,7 +26,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from faultlab.grouping import by_key
 from faultlab.observe import sites
 from faultlab.observe.sites import Code
-from faultlab.protocol.variables import Kind
+from faultlab.protocol.variables import Kind, last_part
 from faultlab.training.recording import assignments
 
 # These bound the time that a search takes.
@@ -81,8 +81,7 @@ def search(frame: FrameType | None, optimized: set[int]) -> Iterator[Found]:
                 waiting.extend(_inside(place))
     kinds = {name: kind for file in files for name, kind in assignments.kinds_in(file).items()}
     for item in found:
-        name = item.name.rpartition(".")[2].rpartition(":")[2]
-        yield item._replace(kind=kinds.get(name, "number")) if item.kind == "number" else item
+        yield item._replace(kind=kinds.get(last_part(item.name), "number")) if item.kind == "number" else item
 
 
 def _as_leaf(place: _Place, optimized: set[int]) -> Found | None:
@@ -105,7 +104,8 @@ def _frames(frame: FrameType | None) -> list[FrameType]:
         if sites.kind_of(file) in (Code.USER, Code.LIBRARY) and sites.package_of(file) != "torch":
             frames.append(frame)
         frame = frame.f_back
-    return sorted(frames[::-1], key=lambda frame: not sites.is_users(frame.f_code.co_filename))
+    frames.reverse()
+    return sorted(frames, key=lambda frame: not sites.is_users(frame.f_code.co_filename))
 
 
 def _variables_of(frame: FrameType, seen: set[int]) -> Iterator[_Place]:
@@ -216,7 +216,8 @@ def _module_tensors(name: str, module: torch.nn.Module, optimized: set[int], see
         if (part is module or id(part) not in seen) and not isinstance(part, DistributedDataParallel):
             seen.add(id(part))
             parameters += [p for p in part._parameters.values() if p is not None and id(p) not in optimized]
-            buffers += [item for item in part._buffers.items() if item[1] is not None]
+            kept = (item for item in part._buffers.items() if item[0] not in part._non_persistent_buffers_set)
+            buffers += [item for item in kept if item[1] is not None]
     found = [Found(name, "tensor", parameters)] if parameters else []
     for key, named in by_key(buffers, lambda item: item[0]).items():
         found.append(Found(f"{name}.{key}", "buffer", [buffer for _, buffer in named]))

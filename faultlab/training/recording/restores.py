@@ -34,6 +34,8 @@ def install() -> None:
     tap.patch(torch.nn.Module, "load_state_dict", _load_module)
     tap.patch(torch.optim.Optimizer, "load_state_dict", _load_optimizer)
     tap.patch(LRScheduler, "__init__", _make_scheduler)
+    # A tap on `step` itself would become the place that its warnings name.
+    tap.patch(torch.optim.lr_scheduler._enable_get_lr_call, "__enter__", _step_scheduler)
     for owner in (torch, torch.random, torch.cuda):
         tap.patch(owner, "set_rng_state", _set_generator)
     tap.patch(torch.cuda, "set_rng_state_all", _set_generator)
@@ -80,6 +82,12 @@ def _make_scheduler(observer: Observer, original: Callable[..., Any], /, *args: 
     original(*args, **kwargs)
     if args[0].optimizer in _loaded_optimizers:
         _record(observer, "new scheduler", _line())
+
+
+def _step_scheduler(observer: Observer, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if getattr(args[0].o, "_step_count", 0) > 1:  # The constructor takes the first step.
+        _record(observer, "scheduler step", _line())
+    return original(*args, **kwargs)
 
 
 def _set_generator(observer: Observer, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -1,6 +1,6 @@
 """Records the weights after each optimizer step, and samples of everything that decided the step.
 
-Each parameter gets a digest of all its bytes. The optimizer's state, the gradients and the batch are only
+Each parameter gets a digest of all its bytes. The optimizer's state and the gradients are only
 sampled, which is enough to explain a difference. The weights are read once more when their optimizer is
 dropped, because a job may average them after its last step.
 
@@ -17,7 +17,7 @@ import random
 import sys
 import time
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy
@@ -25,7 +25,6 @@ import torch
 from torch.nn.modules import module as modules
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from faultlab.c10d.taps import groups, readback, steps
 from faultlab.observe import sites, tap
@@ -35,8 +34,6 @@ from faultlab.training.recording import digests, sampling
 
 _SAMPLED_TENSORS = 8  # This keeps the cost of sampling a step independent of the size of the model.
 _UNREADABLE = digests.Digest(events.UNREADABLE_DIGEST, None)
-
-_Text = Callable[[], str]
 
 
 class _Layout(NamedTuple):
@@ -71,7 +68,6 @@ _built_at: dict[int, events.Site | None] = {}  # by a module's id
 _layouts: weakref.WeakKeyDictionary[torch.optim.Optimizer, _Layout] = weakref.WeakKeyDictionary()
 _unwrappers: weakref.WeakKeyDictionary[torch.nn.Module, Callable[[], None]] = weakref.WeakKeyDictionary()
 _replicated: dict[int, _Replicas] = {}  # by a parameter's id, for as long as DDP holds it
-_latest_batch: list[_Text] = []  # This is empty until a DataLoader has returned a batch.
 
 
 @functools.cache
@@ -79,7 +75,6 @@ def install() -> None:
     modules.register_module_parameter_registration_hook(_note_module)
     modules.register_module_module_registration_hook(_note_module)
     tap.patch(DistributedDataParallel, "__init__", _wrap_in_ddp)
-    tap.patch(_BaseDataLoaderIter, "__next__", _next_batch)
     steps.around = _step
     atexit.register(_record_generators)
     atexit.register(_record_remaining)
@@ -203,23 +198,20 @@ def _is_freed(tensor: torch.Tensor) -> bool:
     return tensor.numel() > 0 and not tensor.untyped_storage().nbytes()
 
 
-def _sample_digest(values: Sequence[object]) -> _Text:
-    samples = [sampling.sample(value) for value in values]
-    return lambda: digests.of_bytes(b"".join(sample().tobytes() for sample in samples))
-
-
 def _sampled(values: Sequence[object]) -> Callable[[], tuple[str, list[float]]]:
     """Start to read samples of the values, for a digest and a sketch of them all."""
     samples = [sampling.sample(value) for value in values]
 
     def read() -> tuple[str, list[float]]:
-        arrays = [sample() for sample in samples]
-        return digests.of_bytes(b"".join(array.tobytes() for array in arrays)), sampling.sketch(arrays)
+        arrays = [sample() for sample in samples]  # A count of steps would drown the rest in the sketch.
+        return digests.of_bytes(b"".join(array.tobytes() for array in arrays)), sampling.sketch(
+            [array for array in arrays if array.size > 1]
+        )
 
     return read
 
 
-def _gradient_digest(parameter: torch.Tensor) -> _Text:
+def _gradient_digest(parameter: torch.Tensor) -> Callable[[], str]:
     """Digest a sample of a gradient. One that is zero or not finite says nothing about the other ranks."""
     sample = sampling.sample(parameter.grad)
 
@@ -276,7 +268,7 @@ def _step(observer: Observer, optimizer: torch.optim.Optimizer, step: Callable[[
     result = step()
     after = _sampled(sampled), _sampled(_optimizer_state(optimizer, sampled))
     gradients = [sampling.sample(parameter.grad) for parameter in sampled]
-    batch, generators = list(_latest_batch), _generators()
+    generators = _generators()
 
     def samples() -> events.Samples:
         weights, state = ((first(), last()) for first, last in zip(before, after, strict=True))
@@ -288,7 +280,6 @@ def _step(observer: Observer, optimizer: torch.optim.Optimizer, step: Callable[[
             rates=", ".join(f"{float(first):.12g}" for rate in rates for first in rate()[:1]),
             gradients=sampling.sketch([gradient() for gradient in gradients]),
             epsilon=max((torch.finfo(p.dtype).eps for p in sampled if p.is_floating_point()), default=0.0),
-            batch="".join(text() for text in batch),
             generators=generators,
         )
         if began_with:
@@ -306,7 +297,7 @@ def _record_weights(
     layout: int,
     parameters: Sequence[torch.Tensor],
     samples: Callable[[], events.Samples] | None = None,
-    gradients: Sequence[_Text] = (),
+    gradients: Sequence[Callable[[], str]] = (),
 ) -> None:
     reads, read_s = [_digest(parameter) for parameter in parameters], time.monotonic()
 
@@ -374,17 +365,3 @@ def _record_outside_step(names: list[str], parameters: Sequence[torch.Tensor], g
     if names and tap.observer:
         layout = tap.observer.emit(events.Parameters, names=names, groups=[group] * len(names))
         _record_weights(tap.observer, layout, parameters)
-
-
-def _next_batch(observer: Observer, original: Callable[[Any], Any], iterator: Any) -> Any:
-    batch = original(iterator)
-    _latest_batch[:] = [_sample_digest(list(_leaves(batch))[:_SAMPLED_TENSORS])]
-    return batch
-
-
-def _leaves(value: object) -> Iterator[object]:
-    if isinstance(value, Mapping | list | tuple):
-        for item in list(value.values() if isinstance(value, Mapping) else value)[:_SAMPLED_TENSORS]:
-            yield from _leaves(item)
-    else:
-        yield value

@@ -1,0 +1,69 @@
+"""Collects what a job lost in its restarts, with one `Loss` for each thing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+from faultlab.grouping import grouped
+from faultlab.training import lost_generators, lost_rates, lost_variables, lost_weights
+from faultlab.training.changes import Change, changes_in
+from faultlab.training.model import Training
+from faultlab.training.restarts import Loss, Restart, restarts_of
+from faultlab.training.trajectory import Trajectory
+
+_LIKELIEST_FIRST = ("running", "tensor", "near weights", "best", "number", "position")
+
+
+def losses_of(
+    training: Training,
+    fault_free: Sequence[Training],
+    trajectory: Trajectory,
+    ends_differing: Callable[[str], bool],
+    *,
+    is_miscounted: bool,
+) -> list[Loss]:
+    """Return the losses, the most basic first.
+
+    `ends_differing` says whether an entry of the last checkpoint differs from that of the fault-free runs.
+    """
+    restarts = restarts_of(training, fault_free, trajectory)
+    found = [loss for each in restarts for loss in _losses_in(each, ends_differing, is_miscounted)]
+    return [
+        replace(
+            first,
+            ranks=sorted({key for loss in (first, *rest) for key in loss.ranks}),
+            claims=[c for loss in (first, *rest) for c in loss.claims],
+        )
+        for first, *rest in grouped(found, lambda loss: (loss.code, loss.subject))
+    ]
+
+
+def _losses_in(
+    restart: Restart, ends_differing: Callable[[str], bool], is_miscounted: bool
+) -> Iterator[Loss]:
+    trained = list(lost_weights.losses(restart))
+    yield from trained
+    lacks_weights = any(loss.subject == "weights" for loss in trained)
+    # A job that has lost count of its steps is at another point of whatever it derives from them.
+    if not is_miscounted:
+        lacks_optimizer = any(
+            loss.code == "state-not-restored" and loss.subject != "weights" for loss in trained
+        )
+        yield from lost_rates.losses(restart, lacks_optimizer=lacks_optimizer)
+    for loss in lost_variables.losses(restart, ends_differing):
+        if not (lacks_weights and loss.subject == lost_variables.BUFFERS):  # One call loads both.
+            yield loss
+    if not is_miscounted:
+        yield from lost_generators.losses(restart)
+
+
+def suspects(training: Training, fault_free: Sequence[Training], trajectory: Trajectory) -> list[Change]:
+    """Return the variables that began anew, or with another rank's value, before the weights departed."""
+    restarts = restarts_of(training, fault_free, trajectory)
+    restart = next((each for each in reversed(restarts) if trajectory.holds_until(each.step + 1)), None)
+    changed = changes_in(restart) if restart else []
+    lost = (item for item in changed if item.began_anew or (item.is_tensor and item.owner))
+    likely = [item for item in lost if item.expected.kind in _LIKELIEST_FIRST]
+    first_ranks = (alike[0] for alike in grouped(likely, lambda item: item.name))
+    return sorted(first_ranks, key=lambda item: _LIKELIEST_FIRST.index(item.expected.kind))
