@@ -112,6 +112,7 @@ class Settings:
     files: bool = False  # Record file operations, even in a process whose faults name none.
     weights: bool = False  # Digest the weights, however large they are.
     state: bool = False  # Digest each parameter after each step, and each file that is written.
+    variables: bool = False  # With `state`, also record the program's variables at each step.
     aims_at_store: bool = False  # A fault targets a store, so the harness must be told who hosts each one.
     relays_peers: bool = False  # gloo's connections go through the relay.
     relays_store: bool = False  # Connections to a TCPStore go through the relay.

@@ -218,6 +218,7 @@ class Case:
                 options.survey,
                 names_weights(scenario),
                 needs_state(scenario),
+                any(launch.expect.compares_final_state for launch in scenario.launches()),
                 sandbox,
                 self.is_single,
                 options.real_limit_s,

@@ -52,6 +52,7 @@ class Shared:
         bool  # If any launch is judged on its weights, all record them, since it may be compared with those.
     )
     state: bool  # The same holds for the training state.
+    variables: bool  # And for the variables, which only a comparison with fault-free runs needs.
     sandbox: RunSandbox | None = None
     is_single: bool = False  # whether the case is run only once
     real_limit_s: float | None = None
@@ -173,6 +174,7 @@ def _settings(
         survey=shared.survey,
         files=shared.state or any(is_on_files(fault.at) for fault in faults),
         state=shared.state,
+        variables=shared.variables,
         weights=shared.weights,
         aims_at_store=any(fault.target == "store" or fault.cuts_store for fault in faults),
         relays_peers=any(fault.cuts_peers for fault in faults),

@@ -45,6 +45,8 @@ def install() -> None:
 
 
 def _record(observer: Observer, optimizer: torch.optim.Optimizer) -> None:
+    if not observer.settings.variables:
+        return
     _optimizers.add(optimizer)
     parameters = [p for each in _optimizers for group in each.param_groups for p in group["params"]]
     # A gradient is made anew in each step, although it may stay in the same tensor.
