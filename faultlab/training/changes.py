@@ -13,7 +13,6 @@ from faultlab.protocol.variables import TENSOR_KINDS, Variable, last_part
 from faultlab.training.files import File
 from faultlab.training.model import Attempt, RankKey, Training
 from faultlab.training.restarts import Restart
-from faultlab.training.saves import pattern_of
 from faultlab.training.sizes import is_nearer, relative_distance, size_text
 from faultlab.training.variables import Variables, title_of
 
@@ -114,10 +113,9 @@ class Change:
         entries = [entry for lag in range(1 + may_be_early) for entry in self._entries(lag)]
         # Counters are often equal by chance, so an entry goes to the variable that it is named after, if any.
         others = {last_part(name) for name in self.restart.expected(self.rank)} - {last_part(self.name)}
-        loaded = {pattern_of(file.path) for file in self.restart.loaded}
         return min(
             (entry for entry in entries if self.is_tensor or last_part(entry.name) not in others),
-            key=lambda e: (pattern_of(e.file.path) not in loaded, last_part(e.name) != last_part(self.name)),
+            key=lambda e: (not self.restart.reads_back(e.file), last_part(e.name) != last_part(self.name)),
             default=None,
         )
 

@@ -43,7 +43,8 @@ def losses(restart: Restart, *, lacks_optimizer: bool) -> Iterator[Loss]:
     if lacks_optimizer and not fields:
         return  # The current rate is part of the optimizer's state.
     lines = [
-        f"the learning rate in step {n} was {ours}, and not {theirs}" for n, (ours, theirs) in wrong.items()
+        f"the learning rate in step {n} was {_short(ours)}, and not {_short(theirs)}"
+        for n, (ours, theirs) in wrong.items()
     ]
     lines[1:] = [f"{title_of(name)} was {ours}, and not {theirs}" for name, (ours, theirs) in fields.items()][
         :2
@@ -57,6 +58,11 @@ def losses(restart: Restart, *, lacks_optimizer: bool) -> Iterator[Loss]:
 
 def _rates(steps: Sequence[Step]) -> list[str]:
     return [step.samples["rates"] if step.samples else "" for step in steps]
+
+
+def _short(rates: str) -> str:
+    """Format the rates of an optimizer's groups, each rate once."""
+    return ", ".join(dict.fromkeys(f"{float(rate):.6g}" for rate in rates.split(",")))
 
 
 def _are_close(ours: str, theirs: str) -> bool:

@@ -12,6 +12,7 @@ The position of an object that yields data is left to the ledger of samples.
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -19,7 +20,7 @@ from faultlab.grouping import by_key
 from faultlab.protocol.variables import last_part
 from faultlab.training.changes import Change, changes_in
 from faultlab.training.differences import thing_of
-from faultlab.training.files import File
+from faultlab.training.files import File, title_of
 from faultlab.training.lost_weights import of_another_rank, rounded_copy
 from faultlab.training.restarts import Loss, Restart, line_of
 from faultlab.training.saves import pattern_of
@@ -108,7 +109,7 @@ def _gated_file(change: Change) -> tuple[str, list[str]] | None:
     """Return a file that is written just when the variable changes, and a line about the harm, if any."""
     restart, usual = change.restart, change.restart.fault_free[0]
     steps, is_best = change.usual.changes(change.name), change.expected.kind == "best"
-    loaded, writers = set(map(_role, restart.loaded)), set(restart.attempt.processes.values())
+    writers = set(restart.attempt.processes.values())
     ours = by_key((file for file in restart.training.folder.written if file.writer in writers), _role)
     models = (file for file in usual.folder.written if file.is_serialized or file.mode == "link")
     for role, files in by_key(models, _role).items():
@@ -116,7 +117,7 @@ def _gated_file(change: Change) -> tuple[str, list[str]] | None:
         seen = {step for step in written if 0 < step < len(change.usual)}
         # A series of checkpoints is written whatever the score. A tie may write the best model again.
         is_best_model = is_best and seen >= steps and all(file.path == path for file in files)
-        if role in loaded or not (seen == steps or is_best_model):
+        if restart.reads_back(files[-1]) or not (seen == steps or is_best_model):
             continue
         if extra := sorted({restart.training.turn_of(file) for file in ours[role]} - written):
             kept = max((step for step in written if step < extra[0]), default=0)
@@ -140,17 +141,17 @@ def _lost(change: Change, what: str, saved_form: str) -> Loss:
         hint = f"Save {saved_form} in the checkpoint that the job resumes from, and restore it."
     else:
         file, name = change.entry
-        claims = [thing_of(file, name)]
+        claims, path = [thing_of(file, name)], os.path.basename(title_of(file.path))
         subject = claims[0] if change.is_tensor else name
-        if _role(file) in map(_role, change.restart.loaded):
+        if change.restart.reads_back(file):
             # An assignment leaves no trace, so a number may have been put back and then reset.
             fate = "never put back" if change.is_tensor else "was not in place at the next step"
-            evidence.insert(0, f"`{subject}` in {file.name} was saved and read, but {fate}")
+            evidence.insert(0, f"`{subject}` in {path} was saved and read, but {fate}")
             hint = (
                 f"Put the checkpoint's `{subject}` back into {change.title}, after anything that resets it."
             )
         else:
-            hint = f"The job saves {change.title} in {file.name}, but does not read that to resume. Load it."
+            hint = f"The job saves {change.title} in {path}, but does not read that to resume. Load it."
     return Loss(
         "state-not-restored", subject, change.restart.attempt, [change.rank], f"without restoring {what}",
         evidence, hint, moves_weights=change.expected.kind != "best", claims=claims,

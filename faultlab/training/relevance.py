@@ -22,6 +22,7 @@ from faultlab.training.trajectory import Trajectory
 
 _DRIFT_FACTOR = 30  # What is computed from weights that have drifted may differ so much more than they do.
 _NEGLIGIBLE = 1e-3  # A tensor so much smaller than those saved with it may be all rounding error.
+_WHOLE = ("int", "uint", "bool")
 _TIME_UNITS_S = (1e-3, 1.0, 60.0)
 
 
@@ -106,7 +107,7 @@ class Relevance:
         found = other.content.shape_of(part.name) if other and other.content else ""
         # A series grows with the steps. Whole numbers that leave training as it was are bookkeeping.
         is_series = len((shapes | {found}) - {""}) > 1
-        is_whole = not epsilon_of(part.file.content.tensors[part.name]) and self.is_read_back(part.file)
+        is_whole = part.file.content.tensors[part.name].startswith(_WHOLE) and self.is_read_back(part.file)
         if (
             is_series
             and (self._has_optimizer or not self.is_read_back(part.file))

@@ -7,6 +7,7 @@ fault-free runs stand in for it, as far as they agree with each other and with t
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -14,8 +15,9 @@ from faultlab.findings import Severity
 from faultlab.protocol.events import Restore, Site
 from faultlab.protocol.variables import Restored, Variable
 from faultlab.training.differences import Part, parts_in
-from faultlab.training.files import File
+from faultlab.training.files import File, title_of
 from faultlab.training.model import Attempt, RankKey, Training
+from faultlab.training.saves import pattern_of
 from faultlab.training.trajectory import Trajectory
 
 Line = tuple[Site | None, Site | None]  # the user's line, and the library's below it
@@ -61,6 +63,11 @@ class Restart:
     @functools.cached_property
     def loaded(self) -> list[File]:
         return self.training.loaded_by(self.attempt)
+
+    def reads_back(self, file: File) -> bool:
+        """Return whether the attempt loaded a file like this one, or a shard that this one describes."""
+        wanted = pattern_of(title_of(file.path))
+        return any(wanted in map(pattern_of, (f.path, os.path.dirname(f.path))) for f in self.loaded)
 
     @property
     def was_exact(self) -> bool:
