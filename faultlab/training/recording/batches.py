@@ -174,10 +174,12 @@ def _with_origin(batch: events.Batch, fetch: Fetch, rivals: Sequence[Fetch]) -> 
 def _origins(feed: _Feed) -> list[Fetch]:
     """Return the fetched batches that a feed's tensors are known to come from."""
     unused = [fetch for fetch in feed.fetches if not fetch.is_used]
+    # Without a new fetch, the batch may be one that the program has kept, as `itertools.cycle` does.
+    kept = feed.fetches if feed.newest is None or feed.newest.is_used else []
     for fetches, is_same in (
         (unused, rows.Reading.begins_at),
         (unused, rows.Reading.has_rows_of),
-        (feed.fetches, rows.Reading.begins_at),  # `itertools.cycle` keeps the batches of the first epoch.
+        (kept, rows.Reading.begins_at),
     ):
         found = [
             _only([fetch for fetch in fetches if any(is_same(tensor, other) for other in fetch.tensors)])
