@@ -127,7 +127,7 @@ def _newest() -> Fetch | None:
         source = fetch.loader_pass
         if source.is_one_ahead:
             is_given = source.is_over or fetch.position < source.returned - 1
-            if fetch.has_grad and is_given and not (source.is_over and fetch.is_used):
+            if fetch.has_grad and is_given:
                 return fetch
         elif fetch.has_grad and not source.is_over:
             return fetch
@@ -139,8 +139,10 @@ def _batches(feeds: list[_Feed]) -> list[events.Batch]:
     found: dict[object, events.Batch] = {}
     origins = [_origins(feed) for feed in feeds]
     is_traced = any(origins)
-    for feed, traced in zip(feeds, origins, strict=True):
-        for fetch in traced if is_traced else filter(None, [feed.newest]):
+    if not is_traced:
+        origins = [[feed.newest] if feed.newest and not feed.newest.is_used else [] for feed in feeds]
+    for feed, fetches in zip(feeds, origins, strict=True):
+        for fetch in fetches:
             if fetch not in found:
                 fed = next((f for f in feeds if f.is_first_layer and f.newest is feed.newest), feed)
                 tensors = (feed if feed.is_first_layer else fed).tensors
@@ -155,7 +157,7 @@ def _batches(feeds: list[_Feed]) -> list[events.Batch]:
 
 def _unfed(fetch: Fetch | None) -> list[events.Batch]:
     """Return the batch of a step in which no module was seen, as when a compiled function calls the model."""
-    if fetch is None:
+    if fetch is None or fetch.is_used:
         return []
     batch = events.Batch(rows=rows.identities(fetch.tensors), is_fed=False, is_drawn=False)
     return [_with_origin(batch, fetch, list(loaders.recent))]
@@ -175,7 +177,7 @@ def _origins(feed: _Feed) -> list[Fetch]:
     """Return the fetched batches that a feed's tensors are known to come from."""
     unused = [fetch for fetch in feed.fetches if not fetch.is_used]
     # Without a new fetch, the batch may be one that the program has kept, as `itertools.cycle` does.
-    kept = feed.fetches if feed.newest is None or feed.newest.is_used else []
+    kept = [] if feed.newest in unused[-1:] and feed.newest is feed.fetches[-1] else feed.fetches
     for fetches, is_same in (
         (unused, rows.Reading.begins_at),
         (unused, rows.Reading.has_rows_of),
