@@ -10,6 +10,7 @@ from faultlab.audit import questions, symptoms
 from faultlab.audit.job import AuditedJob
 from faultlab.audit.profile import FAULT_FREE
 from faultlab.audit.questions import CLEAN, QUESTIONS, race
+from faultlab.checks.file_blame import TORN_CHECKPOINT
 from faultlab.findings import Untested
 from faultlab.history.folders import new_run_folder
 from faultlab.runner.case import drop_workdir
@@ -100,7 +101,7 @@ class Question(Planner):
         check = symptom.findings[0].check if symptom.findings else None
         if self.name == CLEAN:
             return check != "resume"
-        return check == self.name or (self.name == "race" and symptom.code == race.TORN)
+        return check == self.name or (self.name == "race" and symptom.code == TORN_CHECKPOINT)
 
     def learn(self, trial: Trial, run: Run) -> None:
         self.job.keep(run)  # The audit's page links to every run.

@@ -46,6 +46,7 @@ from faultlab.search.engine import as_finished
 from faultlab.search.experiments import Experiment, LaunchPlan, Priority
 from faultlab.search.job import Job, can_run_out
 from faultlab.system.linux import data_ranges
+from faultlab.training.commits import begun_saves
 from faultlab.training.model import Training
 from faultlab.training.saves import pattern_of
 from faultlab.wording import counted, limit, listed
@@ -141,7 +142,8 @@ class AuditedJob(Job):
 
         def is_new_state(files: JobFiles, launch: Launch) -> bool:
             assert self.learned
-            saves_to_lose = Training([launch], self.learned.training).steps // self.learned.save_interval
+            saves = begun_saves(Training([launch], self.learned.training))
+            saves_to_lose = sum(save.is_whole for save in saves)
             first = self._states.first_to_leave(files, saves_to_lose, experiment)
             if first is not experiment:
                 self.relaunched_by[experiment] = first

@@ -8,14 +8,13 @@ from dataclasses import replace
 from typing import Any
 
 from faultlab.audit.profile import Profile, Visit, late
+from faultlab.checks.file_blame import TORN_CHECKPOINT
 from faultlab.findings import Untested
 from faultlab.history.model import Call, Launch
 from faultlab.runner.result import Run
 from faultlab.search.experiments import Experiment, Priority, Symptom
 from faultlab.training.files import Folder, Read
 from faultlab.wording import at
-
-TORN = "torn-checkpoint"
 
 _EXPECT = {"complete_on_success": True}
 _MARGIN_S = 1.0  # A hold outlasts a peer's wait by this much. Its default duration does so for shorter waits.
@@ -103,7 +102,7 @@ def _torn(symptom: Symptom, read: Read) -> Symptom:
     )
     blamed = replace(
         finding,
-        code=TORN,
+        code=TORN_CHECKPOINT,
         message=message,
         hint=_RENAME,
         site=write.site,
@@ -112,4 +111,4 @@ def _torn(symptom: Symptom, read: Read) -> Symptom:
         culprit_processes=(write.process,),
         detail=(f"as a result: {finding.message}", *finding.detail),
     )
-    return replace(Symptom.of(blamed), code=TORN)
+    return replace(Symptom.of(blamed), code=TORN_CHECKPOINT)
