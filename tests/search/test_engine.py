@@ -166,7 +166,8 @@ def test_each_launch_of_an_experiment_has_its_own_faults_ranks_and_arguments():
     launches = (LaunchPlan((KILL,)), LaunchPlan((KILL, KILL), ranks=3, args=("--resume",)))
     written = Scenario(run="a.py", expect={"ignore": ["leak"]})
     first, second = Experiment(launches, {"finite": True}).applied_to(written).launches()
-    assert (first.faults, first.ranks, first.run[1:], first.expect.finite) == ((KILL,), 2, (), False)
+    assert (first.faults, first.ranks, first.run[1:]) == ((KILL,), 2, ())
+    assert [launch.expect.asks_for("finite") for launch in (first, second)] == [False, True]
     assert (len(second.faults), second.ranks, second.run[1:], second.expect.finite) == (
         2,
         3,
