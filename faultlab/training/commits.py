@@ -17,6 +17,7 @@ from math import inf
 from typing import NamedTuple
 
 from faultlab.grouping import by_key
+from faultlab.history.model import Process
 from faultlab.protocol.points import path_of
 from faultlab.training.files import Change, File
 from faultlab.training.model import Attempt, Training
@@ -37,6 +38,7 @@ class BegunSave:
     turn: int  # For a save in the background, this is only an upper bound.
     step: int
     files: list[File]
+    count: int = 0  # If the job saves in the background, a fault-free run makes so many saves like this.
     # Where the save left each file that it wrote. This includes markers and other small files.
     paths: dict[File, str] = field(default_factory=dict)
     changes: list[Change] = field(default_factory=list)  # the writes and renames that it completed
@@ -53,7 +55,7 @@ class BegunSave:
     def is_like(self, other: BegunSave) -> bool:
         """Return whether the same code wrote both saves."""
         mine, theirs = ({line_of(file.changes[0]) for file in save.files} for save in (self, other))
-        return not mine.isdisjoint(theirs)
+        return self.count == other.count and not mine.isdisjoint(theirs)
 
 
 _begun: weakref.WeakKeyDictionary[Training, list[BegunSave]] = weakref.WeakKeyDictionary()
@@ -62,12 +64,7 @@ _begun: weakref.WeakKeyDictionary[Training, list[BegunSave]] = weakref.WeakKeyDi
 def begun_saves(training: Training) -> list[BegunSave]:
     """Return the saves of all attempts, in order. The result is cached."""
     if training not in _begun:
-        saves = _begun[training] = [
-            BegunSave(attempt, training.turn_of(files[0]), save.step, files)
-            for save in training.saves
-            for attempt, files in by_key(save.files, lambda f: attempt_of(training, f.changes[0])).items()
-            if attempt
-        ]
+        saves = _begun[training] = _group(training)
         changes = _changes_by_attempt(training)
         for index, save in enumerate(saves):
             later = (other for other in saves[index + 1 :] if other.attempt is save.attempt)
@@ -142,6 +139,42 @@ def loaded_to_resume(training: Training, attempt: Attempt) -> list[File]:
     return [read.file for read in reads if read.file and read.file in loaded]
 
 
+def _group(training: Training) -> list[BegunSave]:
+    """Group the saved files by attempt and save.
+
+    A background thread writes its file some turns late, and each rank at another turn. So if a job has one,
+    the files that a fault-free run writes equally often belong together, the first of each with the first.
+    """
+    steps = {file: save.step for save in training.saves for file in save.files}
+    attempts = {file: attempt_of(training, file.changes[0]) for file in steps}
+    usual = (training.uninterrupted or training).saved_files
+    if not any(file.is_from_background for file in (*usual, *steps)):
+        return [
+            BegunSave(attempt, training.turn_of(files[0]), save.step, files)
+            for save in training.saves
+            for attempt, files in by_key(save.files, attempts.__getitem__).items()
+            if attempt
+        ]
+    counts = Counter(map(_series_of, usual))
+    keys = {
+        file: (attempts[file], counts[series], index)
+        for (_, series), files in by_key(steps, lambda file: (attempts[file], _series_of(file))).items()
+        for index, file in enumerate(files)
+    }
+    saves = []
+    for (attempt, count, _), files in by_key(steps, keys.__getitem__).items():
+        first = next((file for file in files if file.is_from_background), files[0])
+        if attempt and any(file.is_serialized for file in files):
+            saves.append(BegunSave(attempt, training.turn_of(first), steps[first], files, count))
+    return saves
+
+
+def _series_of(file: File) -> tuple[Role, str, str]:
+    """Return a key that is equal for the files which play the same part in different saves."""
+    folder, name = os.path.split(path_of(file.write.op) or "")
+    return _role_of(file.changes[0]), pattern_of(folder), name if is_numbered(folder) else pattern_of(name)
+
+
 class _Made(NamedTuple):
     """A write or rename of one file."""
 
@@ -167,13 +200,12 @@ def _add_changes(training: Training, save: BegunSave, following: BegunSave | Non
     save.paths = {file: path_of(file.write.op) or "" for file in save.files}
 
     def is_in_time(each: _Made) -> bool:
-        if following is None or each.turn < save.turn:
-            return each.turn >= save.turn
         if not save.is_in_background:
-            return each.turn < following.turn
+            return save.turn <= each.turn < (following.turn if following else inf)
         # A job commits a background save at any time before it begins the next one.
-        firsts = [file for file in following.files if file.writer is each.change.process] or following.files
-        return each.change.when < firsts[0].changes[0].when
+        when, process = each.change.when, each.change.process
+        has_begun = each.file in own or _begin_of(save, process) <= when
+        return has_begun and (following is None or when < _begin_of(following, process))
 
     in_time = [each for each in made if is_in_time(each) or each.change in own_writes]
     others = [each for each in in_time if each.file not in own and not each.file.is_serialized]
@@ -186,6 +218,12 @@ def _add_changes(training: Training, save: BegunSave, following: BegunSave | Non
             if is_complete(each.file) and (each.file.write.closed or each.file.mode == "link"):
                 save.changes.append(each.change)
     save.changes = list(dict.fromkeys(save.changes))  # One rename of a folder moves many files.
+
+
+def _begin_of(save: BegunSave, process: Process) -> Moment:
+    """Return when a process began its part of a background save, or else when any process did."""
+    files = [file for file in save.files if file.is_from_background] or save.files
+    return next((file for file in files if file.writer is process), files[0]).changes[0].when
 
 
 def _role_of(change: Change) -> Role:

@@ -206,6 +206,21 @@ def test_a_background_save_is_whole_only_once_it_is_committed_steps_later():
     assert blame(judge(saves, (5, 1), ["latest", "at-2.pt"], 2)) == ("checkpoint-lost", None)
 
 
+def test_the_parts_of_a_background_save_belong_together_at_whichever_step_they_are_written():
+    def saves(step):
+        if step % 2:
+            late = [write(f"at-{step - 1}/1.pt", 20, 1, thread=BACKGROUND)] if step > 1 else []
+            return [write("best.pt", 40), *late]
+        last = [write("at-6/1.pt", 20, 1, thread=BACKGROUND)] if step == STEPS else []
+        commit = [write("latest", 24, form="other")] if step > 2 else []
+        return [*commit, write(f"at-{step}/0.pt", 20, thread=BACKGROUND), *last]
+
+    for kill in [(2, 1), (3, 1), (3, 2), (4, 0)]:
+        assert judge(saves, kill).verdict == "pass"
+    assert judge(saves, (5, 2), ["latest", "at-2/0.pt", "at-2/1.pt"], 2).verdict == "pass"
+    assert blame(judge(saves, (4, 1))) == ("checkpoint-lost", None)
+
+
 def test_a_best_model_is_not_a_checkpoint():
     assert judge(with_best(atomic), (1, 2)).verdict == "pass"
     assert judge(with_best(atomic), (1, 2), ["best.pt"]).verdict == "pass"
