@@ -21,6 +21,7 @@ from faultlab.protocol.points import OPERATIONS
 from faultlab.runner.result import Run
 from faultlab.scenario import Scenario
 from faultlab.scenario.check_table import TABLE
+from faultlab.scenario.expect import DEFAULT_CHECKS
 from faultlab.search.experiments import Symptom
 from faultlab.search.job import can_run_out
 from faultlab.training.commits import BegunSave, saves_before, unfinished_save
@@ -224,6 +225,7 @@ def reproducer(run: Run, symptom: Symptom) -> Scenario:
     if launches[faulty].faults or checks:
         needless = [key for key, check in CHECK_OF.items() if check not in checks]
         expects[faulty] = {key: value for key, value in expects[faulty].items() if key not in needless}
+        expects[faulty] |= {key: False for key in needless if key in DEFAULT_CHECKS}
     for launch, expect in zip(launches, expects, strict=True):
         is_harmed = any(not fault.effect.harmless for fault in launch.faults)
         is_about_outcome = expect is expects[faulty] and ("outcome" in checks or "ranks" in symptom.expect)

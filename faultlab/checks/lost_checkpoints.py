@@ -15,6 +15,7 @@ from faultlab.checks.file_blame import CHECKPOINT_LOST, FileBlame, harm_before, 
 from faultlab.findings import Finding
 from faultlab.scenario import Resumes
 from faultlab.training import commits, lost_saves
+from faultlab.training.commits import BegunSave
 from faultlab.training.files import title_of
 from faultlab.training.lost_saves import Damage, LostSave
 from faultlab.training.model import Attempt, Training
@@ -85,8 +86,13 @@ def _finding(facts: LaunchFacts, training: Training, lost: LostSave) -> Finding:
     if lost.damage:
         return with_cause(facts, effect, _blame(facts, training, lost, lost.damage))
     path = save.paths[lost_saves.main_file(training, save.files)]
-    message = f"{title_of(path)} was saved whole after step {save.step}, but {effect.message}"
+    message = f"{title_of(path)} was saved whole{_when(save, ' after')}, but {effect.message}"
     return replace(effect, message=message, hint=_remedy_for_ignoring(training, attempt, path))
+
+
+def _when(save: BegunSave, preposition: str) -> str:
+    """Name a save's step, unless it was written in the background and so may hold an earlier one."""
+    return "" if save.is_in_background else f"{preposition} step {save.step}"
 
 
 def _remedy_for_ignoring(training: Training, attempt: Attempt, newer: str) -> str | None:
@@ -99,7 +105,7 @@ def _remedy_for_ignoring(training: Training, attempt: Attempt, newer: str) -> st
 
 
 def _blame(facts: LaunchFacts, training: Training, lost: LostSave, damage: Damage) -> FileBlame:
-    change, whole = damage.change, f"the last whole save, of step {lost.save.step}"
+    change, whole = damage.change, f"the last whole save{_when(lost.save, ', from')}"
     if change.kind == "write":
         where = at(change.call.site, change.call.library)
         cause = f"{change.process.name} began to overwrite {damage.path}{where}, which destroyed {whole}"

@@ -13,6 +13,7 @@ from faultlab.checks import final_state, lost_checkpoints, lost_state, outcome
 from faultlab.checks.analysis.endings import is_programming_error
 from faultlab.checks.analysis.facts import LaunchFacts, Results
 from faultlab.checks.file_blame import (
+    TORN_CHECKPOINT,
     FileBlame,
     blame_unfinished_file,
     file_blame,
@@ -28,6 +29,9 @@ from faultlab.training.model import has_succeeded
 from faultlab.training.reference import FAULT_FREE_FAILED, Comparison, not_compared
 from faultlab.wording import at, counted, error_text
 
+_WRITE_EARLIER = (
+    "Finish this file before the checkpoint that the job resumes from, or write it again on resume."
+)
 _NO_LOOP = Untested(
     "no-loop", "`max_lost` was not tested: the job has no optimizer, and repeats no collective"
 )
@@ -171,14 +175,32 @@ def _lost_state_or_torn_save(facts: LaunchFacts, comparison: Comparison) -> Resu
 
 
 def _left_torn(facts: LaunchFacts, comparison: Comparison) -> Results:
-    """Find a half-written file that the finished job leaves where a fault-free run leaves a whole one."""
+    """Find a file of tensors that the finished job leaves half-written, or under its temporary name."""
     training, results = comparison.training, comparison.reference.first.folder.present
-    for path, file in training.folder.present.items():
-        if file.is_torn and path in results and results[path].is_serialized and not results[path].is_torn:
-            message = f"{training.attempts[-1].name} finished, and never wrote that file again"
-            effect = facts.finding("resume", message, kind="", processes=facts.ranks)
-            yield with_cause(facts, effect, blame_unfinished_file(facts, training, file))
-            return
+    pairs = [(diff.part.file, diff.file) for diff in comparison.differences if diff.problem == "torn"]
+    # A file that differs between fault-free runs is not among the differences, but it must still be whole.
+    pairs += [(results.get(path), file) for path, file in training.folder.present.items() if file.is_torn]
+    found = {}
+    for usual, file in pairs:
+        if not (usual and file and usual.is_serialized) or usual.is_torn:
+            continue
+        message = f"{training.attempts[-1].name} finished, and never wrote {usual.path} again"
+        finding = facts.finding(
+            "resume",
+            f"{file.history()}, and the file was not renamed; {message}",
+            kind="never renamed",
+            code=TORN_CHECKPOINT,
+            blame=(file.write.site, file.write.library),
+            site=file.write.site,
+            processes=facts.ranks,
+            culprits=[file.writer],
+            hint=_WRITE_EARLIER,
+        )
+        if file.is_torn and (file.was_renamed or not usual.was_renamed):
+            blamed = blame_unfinished_file(facts, training, file)
+            finding = with_cause(facts, replace(finding, message=message), blamed)
+        found[finding.signature] = finding
+    yield from found.values()
 
 
 def _with_save_and_load(facts: LaunchFacts, finding: Finding) -> Finding:

@@ -68,7 +68,8 @@ def begun_saves(training: Training) -> list[BegunSave]:
         changes = _changes_by_attempt(training)
         for index, save in enumerate(saves):
             later = (other for other in saves[index + 1 :] if other.attempt is save.attempt)
-            following = next(filter(save.is_like, later), None)
+            begun = (other for other in later if other.is_in_background or not save.is_in_background)
+            following = next(filter(save.is_like, begun), None)
             _add_changes(training, save, following, changes[save.attempt])
             save.is_whole = _is_whole(training, save, has_gone_on=following is not None)
     return _begun[training]
@@ -222,7 +223,7 @@ def _add_changes(training: Training, save: BegunSave, following: BegunSave | Non
 
 def _begin_of(save: BegunSave, process: Process) -> Moment:
     """Return when a process began its part of a background save, or else when any process did."""
-    files = [file for file in save.files if file.is_from_background] or save.files
+    files = [file for file in save.files if file.is_from_background]
     return next((file for file in files if file.writer is process), files[0]).changes[0].when
 
 

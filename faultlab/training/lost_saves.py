@@ -164,8 +164,8 @@ def _most_telling(training: Training, attempt: Attempt, saves: list[BegunSave]) 
         for save in saves
         for file, path in save.paths.items()
         if is_complete(file) and (damage := _damage_to(training, file, path, attempt, until))
-        # A complete newer file harms a save only by making it a mixture.
-        if damage.leaves_gap or (file.is_serialized and len(save.files) > 1)
+        # A complete newer file harms a save only by making it a mixture, which the job must read to notice.
+        if damage.leaves_gap or (path in wanted and file.is_serialized and len(save.files) > 1)
     }
     if not found:
         return LostSave(attempt, max(saves, key=lambda save: save.turn), None)

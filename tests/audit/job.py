@@ -21,6 +21,8 @@ def save(state):
         target = STATE if "overwrites" in HAS else f"{STATE}.tmp"
         try:
             torch.save(state | {"date": time.time()}, target)
+            if "removes-first" in HAS and os.path.exists(STATE):
+                os.remove(STATE)
             os.replace(target, STATE)
         except (OSError, RuntimeError):
             if "hides-save-error" not in HAS:
@@ -39,8 +41,9 @@ def save(state):
 def train():
     loads = os.path.exists(STATE) and ("needs-flag" not in HAS or "--resume" in HAS)
     state = torch.load(STATE) if loads else {"step": 0, "weights": torch.zeros(2)}
+    first, steps = state["step"], int(os.environ.get("STEPS", 4))
     group = dist.new_group() if "default-timeout" in HAS else None
-    while state["step"] < int(os.environ.get("STEPS", 4)):
+    while state["step"] < steps:
         gradient = torch.rand(2) if "unseeded" in HAS else state["weights"].cos() + dist.get_rank()
         dist.all_reduce(gradient, group=group)
         if not gradient.isfinite().all():
@@ -50,7 +53,8 @@ def train():
         if stop and "exits-0" in HAS:
             return 0
         if stop or state["step"] % 2 == 0:
-            save(state)
+            is_rewound = "rewinds" in HAS and state["step"] < steps
+            save(state | {"step": state["step"] - first} if is_rewound else state)
         if stop:
             return 143
     return 0

@@ -36,13 +36,14 @@ def test_a_sound_job_passes_each_question_and_its_folder_is_untouched(audited, h
     assert 0 < len(relaunches) < sum("resumes" in result.experiment.expect for result in audit.trials)
 
 
-SLOW = ("typo", "polls", "waits-for-a-file")
+SLOW = ("removes-first", "typo", "polls", "waits-for-a-file")
 BUGS = [
     ("swallows", "crash", "reported success"),
     ("typo", "crash", "AttributeError"),
     ("polls", "crash", "job.py:"),
     ("waits-for-a-file", "stall", "rank 0"),
     ("overwrites", "resume", "left out/state.pt incomplete"),
+    ("removes-first", "resume", "removed out/state.pt"),
     ("default-timeout", "stall", "for 30 min, although init_process_group was given 20 s"),
     ("exits-0", "preempt", "and saves nothing"),
     ("hides-save-error", "disk", "reported success"),
@@ -72,6 +73,22 @@ def test_a_reproducer_fails_until_the_bug_is_fixed(audited, home, tmp_path, word
     assert faultlab.run(bug.reproducer, out=tmp_path / "again", check=False).verdict == "fail"
     (home / "job.py").write_text((home / "job.py").read_text().replace("set(sys.argv[1:])", "set()"))
     assert faultlab.run(bug.reproducer, out=tmp_path / "again", check=False).verdict != "fail"
+
+
+@pytest.mark.slow
+def test_a_save_in_place_is_one_bug_under_all_questions(audited):
+    audit = audited("overwrites", "clean", "resume", "disk")
+    assert statuses(audit) == {"clean": "pass", "resume": "fail", "disk": "fail"}
+    assert [bug.symptom.findings[0].code for bug in audit.bugs] == ["torn-checkpoint"]
+
+
+@pytest.mark.slow
+def test_a_second_kill_finds_what_a_resumed_job_saves_wrongly(audited):
+    audit = audited("needs-flag rewinds", "resume", resume_args="--resume", env={"STEPS": "6"})
+    (bug,) = [bug for bug in audit.bugs if len(bug.experiment.launches) == 2]
+    launches = load(bug.reproducer)[0].launches()
+    assert [launch.run.count("--resume") for launch in launches] == [0, 1, 1]
+    assert (len(bug.run.history.launches), replays(bug)) == (3, True)
 
 
 def test_a_job_that_fails_loudly_on_purpose_is_correct(audited):

@@ -147,7 +147,7 @@ def test_a_save_in_place_is_one_bug_whether_the_job_crashes_or_starts_over(ranks
     )
     assert (blame(crashes), blame(restarts)) == (("torn-checkpoint", 20), ("checkpoint-lost", 20))
     assert crashes.findings[0].signature == restarts.findings[0].signature
-    assert "of step 2; the relaunch started over, and repeated 4 steps" in restarts.findings[0].message
+    assert "from step 2; the relaunch started over, and repeated 4 steps" in restarts.findings[0].message
 
 
 def test_nothing_is_lost_before_the_first_save_is_whole():

@@ -13,6 +13,9 @@ from faultlab.protocol.points import LIFE_CYCLE
 from faultlab.runner.result import Run
 from faultlab.search.experiments import Experiment, Priority, Symptom
 
+_LET_IT_FAIL = "Let a failed save end the job with a status other than 0."
+_READ_RESULT = "The save runs in another thread. Read its result before exiting, and fail if it has failed."
+
 
 def plan(profile: Profile) -> Iterator[Experiment | Untested]:
     if reason := profile.why_no_file_faults():
@@ -39,19 +42,24 @@ def plan(profile: Profile) -> Iterator[Experiment | Untested]:
 
 
 def judge(profile: Profile, run: Run) -> Iterator[Symptom]:
-    hint = "Let a failed save end the job. If it runs in the background, read its result before exiting."
+    launch = symptoms.faulty_launch(run)
+    hint = _READ_RESULT if _is_in_background(launch) else _LET_IT_FAIL
     hidden = list(symptoms.false_success(profile, run, hint))
     # If the rank stopped at once, this is the bug that `crash` finds, where any error gives status 0.
-    if _went_on(symptoms.faulty_launch(run)):
+    if _went_on(launch):
         hidden = [replace(symptom, signature="save error ignored") for symptom in hidden]
     yield from symptoms.broken_handlers(run)
     yield from symptoms.never_ending(run)
     yield from hidden or symptoms.bad_resume(profile, run)
 
 
+def _is_in_background(launch: Launch) -> bool:
+    firing = launch.firings[0]
+    return firing.call is not None and firing.call.thread != firing.process.pid
+
+
 def _went_on(launch: Launch) -> bool:
     """Return whether the rank carried on with its work after the error, or never heard of it."""
     firing = launch.firings[0]
     later = (call for call in firing.process.calls if call.t > firing.t and not call.parent)
-    is_in_background = firing.call is not None and firing.call.thread != firing.process.pid
-    return is_in_background or any(call.op not in (*LIFE_CYCLE, "exit") for call in later)
+    return _is_in_background(launch) or any(call.op not in (*LIFE_CYCLE, "exit") for call in later)
