@@ -63,7 +63,7 @@ class _Descriptor:
         kept |= self._holders & {DistributedDataParallel}  # Dynamo does not trace into it.
         for kind in self._holders - kept:
             if vars(kind).get("_call_impl") is self and kind is torch.nn.Module:
-                kind._call_impl = self._original  # type: ignore[method-assign]  # type: ignore[method-assign]
+                kind._call_impl = self._original  # type: ignore[method-assign]
             elif vars(kind).get("_call_impl") is self:
                 del kind._call_impl
         for kind in kept - self._holders:
