@@ -76,6 +76,9 @@ def _claim_of(facts: LaunchFacts) -> _Claim | None:
     faults = [facts.fault(firing) for firing in launch.firings]
     if facts.is_harmless or expect.resumes or _is_left_to_outcome(facts) or any(map(_undoes_work, faults)):
         return None
+    # A function with its own faults is a test, which may well catch them and return. A search sets `sandbox`.
+    if _is_function(facts) and facts.scenario.sandbox is None:
+        return None
     if not succeeded:
         survivors = _survivors_that_hid_an_error(facts)
         return _Claim(False, survivors) if survivors and not _has_saved_since_fault(facts) else None
@@ -86,8 +89,7 @@ def _claim_of(facts: LaunchFacts) -> _Claim | None:
     was_told_to_stop = not was_restarted and any(map(_asks_to_stop, faults))
     if (may_differ or was_told_to_stop) and _has_saved_since_fault(facts):
         return None
-    # A function is a test, which may return early once it has seen the error that it was written for.
-    return _Claim(not (may_differ or _is_function(facts)))
+    return _Claim(is_whole=not may_differ)
 
 
 def _is_left_to_outcome(facts: LaunchFacts) -> bool:
@@ -140,15 +142,15 @@ def _has_saved_since_fault(facts: LaunchFacts) -> bool:
 def _may_train_or_save(facts: LaunchFacts, claim: _Claim) -> bool:
     """Return whether the program trains or saves, or else whether the fault may have kept it from that.
 
-    Most functions, and most programs that outlive a peer, only test their error handling. A fault-free run
-    is spent on finding out only in the sandbox, where a search and its reproducers run.
+    Most programs that outlive a peer only test their error handling. For those, a fault-free run is spent on
+    finding out only in the sandbox, where a search and its reproducers run.
     """
     if trains_or_saves([facts.launch]):
         return True
     harm = facts.latest_harm()
     if harm and all(rank.started > harm.t for rank in _last_attempt(facts)):
         return False
-    return bool(facts.scenario.confinement) or not (claim.survivors or _is_function(facts))
+    return bool(facts.scenario.confinement) or not claim.survivors
 
 
 def _files_outside(facts: LaunchFacts) -> str | None:

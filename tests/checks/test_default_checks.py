@@ -97,21 +97,10 @@ def test_a_survivor_that_saw_no_error_claims_nothing():
     assert not needs_runs(story, KILL)
 
 
-def test_a_function_is_held_only_to_its_files():
-    story = stops_early()
-    assert only(judged(story, RAISE, run="train.py:main"), "completion")
-    story = stops_early()
-    story.step(4, weights=["other", "other"])
-    story.save(4, weight="other")
-    assert passes(judged(story, RAISE, run="train.py:main"))
-
-
-def test_a_function_that_only_communicates_costs_no_run():
-    story = Story()
-    story.fault(0, 1, at="all_reduce")
-    fault = RAISE | {"at": "all_reduce"}
-    assert not needs_runs(story, fault, run="train.py:main")
-    assert needs_runs(story, fault, run="train.py:main", sandbox=True)
+def test_a_function_may_catch_its_own_faults_but_not_those_of_a_search():
+    assert not needs_runs(stops_early(), RAISE, run="train.py:main")
+    assert passes(judged(stops_early(), RAISE, run="train.py:main"))
+    assert only(judged(stops_early(), RAISE, run="train.py:main", sandbox=True), "completion")
 
 
 def test_no_run_is_made_among_the_users_files(tmp_path):

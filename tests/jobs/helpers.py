@@ -7,6 +7,7 @@ from pathlib import Path
 
 PROGRAMS = Path(__file__).parent / "programs"
 TORCHRUN = "torchrun --nproc-per-node 2 --master-addr 127.0.0.1 --master-port ${port}"
+NO_STATE = {"ignore": ["completion", "divergence", "finite"]}  # No check then needs the file operations.
 
 
 def program(name):

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from faultlab import RunFailed
 from faultlab.report.terminal.points import describe_points, points_json
-from tests.jobs.helpers import launch_of, touch
+from tests.jobs.helpers import NO_STATE, launch_of, touch
 
 
 def test_only_a_file_that_no_recorded_write_explains_is_unobserved(lab):
@@ -25,7 +25,7 @@ def test_only_a_file_that_no_recorded_write_explains_is_unobserved(lab):
     assert launch_of(run).unobserved_files == ("saved/unseen",)
     assert describe_points(run).plain.endswith("\n    saved/unseen")
     assert list(points_json(run))[-1]["unobserved"] == "saved/unseen"
-    assert launch_of(lab.run(program, ranks=1)).unobserved_files == ()
+    assert launch_of(lab.run(program, ranks=1, expect=NO_STATE)).unobserved_files == ()
 
 
 def test_the_timeline_shows_who_took_a_file_away(lab):

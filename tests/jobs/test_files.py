@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from faultlab.protocol.points import path_of
-from tests.jobs.helpers import touch
+from tests.jobs.helpers import NO_STATE, touch
 
 
 def file_calls(run, rank=0):
@@ -79,8 +79,8 @@ def test_tapped_functions_still_behave_as_builtins(lab):
     assert run.ranks[0].values["result"] == [True, True]
 
 
-def test_nothing_is_recorded_unless_asked(lab):
-    assert file_calls(lab.run(lambda: Path("a").write_text("a"), ranks=1)) == []
+def test_nothing_is_recorded_unless_a_fault_or_a_check_needs_it(lab):
+    assert file_calls(lab.run(lambda: Path("a").write_text("a"), ranks=1, expect=NO_STATE)) == []
 
 
 def test_a_file_that_is_only_dropped_is_closed_at_once(lab):
