@@ -28,7 +28,7 @@ from faultlab.training.reference import Reference, reference_of
 from faultlab.training.saves import pattern_of
 from faultlab.wording import call_name, listed
 
-FAULT_FREE = Experiment(expect={"replicas_agree": True, "finite": True}, priority=Priority.KNOWN)
+FAULT_FREE = Experiment(expect={"replicas_agree": True}, priority=Priority.KNOWN)
 
 _POINTS = ("collective", "step", "batch", "new_group", "store.set", "store.add", "file")
 _MOST_NAMED = 3

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from faultlab.checks import final_state
+from faultlab.checks import final_state, samples
 from faultlab.checks.analysis.endings import is_clean, states_ending
 from faultlab.checks.analysis.facts import LaunchFacts, Results
 from faultlab.checks.final_state import comparison_of, read_lines
@@ -196,7 +196,14 @@ def _compare(facts: LaunchFacts, claim: _Claim) -> Results:
     yield from map(Note, comparison.notes)
     yield from comparison.untested
     if comparison.differences:
-        yield _false_success(facts, comparison, claim)
+        # If the job was resumed on the way, the samples that it repeated or skipped are the better answer.
+        fed = (
+            []
+            if facts.expect.resumes
+            else samples.findings(facts, comparison.training, comparison.reference.runs)
+        )
+        slips = [result for result in fed if isinstance(result, Finding)]
+        yield from slips or [_false_success(facts, comparison, claim)]
     elif not comparison.untested:
         yield Checked("completion")
 

@@ -19,6 +19,7 @@ from faultlab.training.differences import Difference, entry_name
 from faultlab.training.files import Change, Read
 from faultlab.training.model import Attempt, Training, has_succeeded
 from faultlab.training.reference import Comparison, Reference, not_compared, reference_from
+from faultlab.training.saves import is_cached
 from faultlab.wording import counted, describe_ranks
 
 RELAUNCH_SKIPPED = Untested("relaunch-skipped", "`resumes` was not tested: the relaunch was skipped")
@@ -203,7 +204,7 @@ def read_lines(training: Training) -> list[str]:
     if len(training.attempts) < 2:
         return []
     attempt = training.attempts[-1]
-    loaded = set(training.loaded_by(attempt))
+    loaded = {file for file in training.loaded_by(attempt) if not is_cached(file)}
     reads = [read for read in training.reads if read.file in loaded or (read.call.failure and read.gone)]
     if not reads:
         earlier = [f"before that, {change.text()}" for change in last_changes(training)[-_MOST_FILES:]]

@@ -204,7 +204,8 @@ def _judge_answer(item: pytest.Item, audit: Audit, question: str, replay: str, i
     if job.blocker and (job.blocker.code == "skip" or not is_first):
         pytest.skip(printable(job.blocker.message))
     answer = next(answer for answer in audit.answers() if answer.question == question)
-    if job.blocker or audit.outcome in ("fail", "error") or (audit.trials and answer.status == "not tested"):
+    is_untested = answer.is_open or (audit.trials and answer.status == "not tested")
+    if job.blocker or audit.outcome in ("fail", "error") or is_untested:
         pytest.fail(audits.describe_audit(audit, replay=replay).plain, pytrace=False)
     if answer.status == "not tested":
         pytest.skip(printable(f"not tested: {answer.detail}"))

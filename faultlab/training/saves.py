@@ -26,10 +26,15 @@ def is_numbered(folder: str) -> bool:
     return any(character.isdigit() for character in os.path.basename(folder))
 
 
+def is_cached(file: File) -> bool:
+    """Return whether a file is a compiler's, or lies in a well-known cache such as Hugging Face's."""
+    is_in_cache = "cache" in file.write.detail or (os.path.isabs(file.path) and is_in_a_cache(file.path))
+    return is_in_cache or "compiler" in file.write.detail
+
+
 def is_log(file: File) -> bool:
-    """Return whether a file is a log, or is no more part of the job's state than one, as a cache is not."""
-    is_cache = "cache" in file.write.detail or (os.path.isabs(file.path) and is_in_a_cache(file.path))
-    return file.is_text or is_cache or file.mode == "link" or "compiler" in file.write.detail
+    """Return whether a file is a log, or is no more part of the job's state than one."""
+    return file.is_text or file.mode == "link" or is_cached(file)
 
 
 @dataclass(eq=False)
