@@ -20,6 +20,7 @@ from faultlab.c10d.errors import (
     is_native_log,
     without_rank_prefix,
 )
+from faultlab.checks.printed_errors import printed_error
 from faultlab.findings import Finding
 from faultlab.history.model import Launch, Process
 from faultlab.observe.sites import Code, expand_short_path, kind_of, package_of
@@ -51,7 +52,8 @@ def relevant_tracebacks(launch: Launch, findings: Sequence[Finding]) -> list[Exc
     crashed = [process for process in crashed if process in named or not _only_reports_ranks(launch, process)]
     first = [process for process in crashed if process in named] or named
     chosen = dict.fromkeys([*first, *crashed])
-    return _merged((process, _folded(_traceback(process.error))) for process in chosen if process.error)
+    errors = {process: process.error or printed_error(process) for process in chosen}
+    return _merged((process, _folded(_traceback(error))) for process, error in errors.items() if error)
 
 
 def relevant_output(launch: Launch, findings: Sequence[Finding]) -> list[Excerpt]:
@@ -66,12 +68,8 @@ def relevant_output(launch: Launch, findings: Sequence[Finding]) -> list[Excerpt
     chosen += [helper for helper in crashed if not _only_reports_ranks(launch, helper)]
     if not launch.ranks:
         chosen += helpers
-    known = {
-        line.strip()
-        for process in launch.processes
-        if process.error
-        for line in process.error.traceback.split("\n")
-    }
+    errors = [*(process.error for process in launch.processes), *map(printed_error, _ended_wrongly(findings))]
+    known = {line.strip() for error in errors if error for line in error.traceback.split("\n")}
     quoted = {line.strip() for finding in findings for line in finding.detail}
     return _merged((process, _tail(process, known, quoted)) for process in dict.fromkeys(chosen))
 

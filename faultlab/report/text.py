@@ -8,6 +8,7 @@ from __future__ import annotations
 import re
 
 from faultlab.c10d.errors import is_native_frame, short_name
+from faultlab.checks.printed_errors import printed_error
 from faultlab.findings import Finding, Judgement
 from faultlab.history.model import Launch
 from faultlab.search.experiments import Symptom
@@ -109,7 +110,10 @@ def with_warnings(notes: list[str], warnings: list[str]) -> list[str]:
 
 def details(finding: Finding) -> list[str]:
     """Return a finding's detail lines, without C++ frames and the traceback that a report shows anyway."""
-    tracebacks = {process.error.traceback for process in finding.processes if process.error}
+    errors = [process.error for process in finding.processes]
+    if finding.check == "outcome" and not finding.consequence:
+        errors += map(printed_error, finding.processes)
+    tracebacks = {error.traceback for error in errors if error}
     return [
         line
         for line in finding.detail

@@ -2,13 +2,14 @@
 
 from dataclasses import replace
 
-from faultlab.checks.verdict import REGISTERED
+from faultlab.checks.verdict import REGISTERED, judge
 from faultlab.findings import Finding, Judgement
 from faultlab.protocol.events import Site
 from faultlab.report.html.page import write_files
 from faultlab.report.terminal.run_report import describe
 from faultlab.report.text import shortened
 from faultlab.runner.result import finding_json
+from tests.history.builder import Story
 from tests.report import runs
 
 SITE, LIBRARY = Site("/p/train.py", 7), Site("/lib/site-packages/transformers/trainer.py", 9)
@@ -56,3 +57,13 @@ def test_a_warning_passes_and_reaches_pytest_and_the_result(lab, monkeypatch):
     assert (run.verdict, run.warnings, run.findings) == ("pass", (WARNING,), ())
     assert run.to_json()["warnings"] == [finding_json(WARNING)]
     assert warned == ["[random-state] no generator\n  hint: Save it."]
+
+
+def test_a_traceback_that_the_program_printed_is_shown_up_to_its_exception():
+    story = Story(1)
+    frames = "".join(f'  File "/p/train.py", line {n}, in f\n    f()\n' for n in range(40))
+    advice = "".join(f"advice {n}\n" for n in range(20))
+    story.output(0, stderr=f"Traceback (most recent call last):\n{frames}ValueError: bad zip\n{advice}")
+    story.exit(0, 1)
+    plan, history = runs.scenario(ranks=1), story.history()
+    assert describe(plan, history, judge(plan, history), None).plain.count("ValueError: bad zip") == 1
