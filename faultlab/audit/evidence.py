@@ -5,16 +5,19 @@ A remedy never advises what the job already does. These functions find out what 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from math import prod
 
-from faultlab.audit import symptoms
+from faultlab.audit import source, symptoms
 from faultlab.audit.profile import Profile
 from faultlab.checks.analysis.blame import stack_site
+from faultlab.checks.analysis.order import failed_wait
+from faultlab.checks.analysis.stray_calls import stack_of
 from faultlab.grouping import grouped
-from faultlab.history.model import Call, Launch
+from faultlab.history.model import Call, Launch, Process
 from faultlab.protocol.events import Site
+from faultlab.protocol.points import OPERATIONS, path_of
 from faultlab.runner.result import Run
 from faultlab.search.experiments import Symptom
 from faultlab.wording import describe_ranks, exit_text, source_text
@@ -60,3 +63,62 @@ def never_ending(run: Run) -> Iterator[Symptom]:
     site = next(filter(None, map(stack_site, lingering)), None)
     for symptom in symptoms.never_ending(run):
         yield blaming(symptom, site) if site else symptom
+
+
+def false_success(profile: Profile, run: Run, hint: str) -> Iterator[Symptom]:
+    """Find a job that exits 0 after an error. Blame its launcher, or else the `except` that ended the error."""
+    dropped = dropped_status(symptoms.faulty_launch(run))
+    for symptom in symptoms.false_success(profile, run, dropped or hint):
+        site = None if dropped else _swallowing_handler(profile, run)
+        yield blaming(symptom, site) if site else symptom
+
+
+def _swallowing_handler(profile: Profile, run: Run) -> Site | None:
+    launch = symptoms.faulty_launch(run)
+    failed = [launch.firings[0].call, *filter(failed_wait, launch.calls)]
+    call = next((c for c in failed if c and c.process.exit and c.process.exit.code == 0), None)
+    if call is None:
+        return None
+    errors = (RuntimeError, OSError) if path_of(call.op) else (RuntimeError,)
+    handlers = list(source.swallowing_handlers(_whole_stack(profile, run, call)[::-1], errors))
+    later = (other for other in call.process.calls if other.t > call.t and not other.parent)
+    went_on = any(other.op in (*OPERATIONS, "step") for other in later)
+    # Of several handlers that only sometimes raise again, an inner one lets the rank carry on with its work.
+    return handlers[0 if went_on else -1] if handlers else None
+
+
+def skipping_branch(profile: Profile, run: Run) -> Site | None:
+    """Return the `if` by which the faulty rank left out a collective or step that it makes with no fault."""
+    process = symptoms.faulty_launch(run).firings[0].process
+    usual = _twin(profile, process)
+    previous: Call | None = None
+    for made, expected in zip(_work(process), _work(usual) if usual else [], strict=False):
+        if _place(made) != _place(expected):
+            after = _in_folder_of(run, profile, stack_of(previous)) if previous else []
+            return source.skipping_branch(_in_folder_of(run, profile, stack_of(expected)), after)
+        previous = expected
+    return None
+
+
+def _work(process: Process) -> list[Call]:
+    return [call for call in process.calls if call.op in (*OPERATIONS, "step") and not call.parent]
+
+
+def _place(call: Call) -> tuple[str, str]:
+    return call.op, str(call.site)
+
+
+def _twin(profile: Profile, process: Process) -> Process | None:
+    """Return the same rank in the fault-free run, which has recorded whole stacks."""
+    return next((p for p in profile.launch.ranks if p.name == process.name), None)
+
+
+def _whole_stack(profile: Profile, run: Run, call: Call) -> list[Site]:
+    usual = _twin(profile, call.process)
+    same = (c for c in (usual.calls if usual else ()) if c.nth == call.nth and _place(c) == _place(call))
+    return _in_folder_of(run, profile, stack_of(next(same, call)))
+
+
+def _in_folder_of(run: Run, profile: Profile, stack: Sequence[Site]) -> list[Site]:
+    """Point the fault-free run's lines at this run's copy of the source, since its own may be gone."""
+    return [Site(file.replace(f"{profile.run.dir}/", f"{run.dir}/", 1), line) for file, line in stack]

@@ -19,7 +19,13 @@ from faultlab.c10d.wrappers import WRAPPERS
 from faultlab.checks.analysis.endings import is_clean
 from faultlab.checks.analysis.facts import LaunchFacts, Results, merged
 from faultlab.checks.analysis.order import Lane, completed
-from faultlab.checks.analysis.stray_calls import Stray, is_hidden, stray_call, unanswered_call
+from faultlab.checks.analysis.stray_calls import (
+    Stray,
+    is_hidden,
+    line_in_handler,
+    stray_call,
+    unanswered_call,
+)
 from faultlab.checks.hints import clash_hint, stray_hint
 from faultlab.findings import Finding
 from faultlab.grouping import grouped, minority
@@ -314,7 +320,10 @@ def _cause(calls: list[Call], sides: list[list[Call]], stray: Stray | None) -> _
         first = in_handler[0]
         culprits = [call.process for call in in_handler]
         return _Cause(
-            code="collective-in-handler", culprits=culprits, blame=(first.site, first.library), call=first
+            code="collective-in-handler",
+            culprits=culprits,
+            blame=line_in_handler(first, first.process.calls),
+            call=first,
         )
     culprits = [call.process for call in minority(sides)]
     if not (stray and stray.is_blamed):

@@ -14,7 +14,7 @@ told = []
 
 def save():
     if dist.get_rank() == 0:
-        torch.save(state, "state.tmp")  # saves
+        torch.save(state, "state.tmp")
         os.replace("state.tmp", "state.pt")
 
 
@@ -23,7 +23,7 @@ def on_sigterm(*_):
     if HANDLER == "barrier":
         dist.barrier()  # barrier
     if HANDLER in ("barrier", "saves"):
-        save()
+        save()  # saves
         os._exit(143)
     if HANDLER == "raises":
         sys.exit(143)  # raises

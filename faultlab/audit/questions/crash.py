@@ -42,7 +42,7 @@ def judge(profile: Profile, run: Run) -> Iterator[Symptom]:
     launch = symptoms.faulty_launch(run)
     failures = [
         *symptoms.broken_handlers(run),
-        *symptoms.false_success(profile, run, evidence.dropped_status(launch) or _RAISE_AGAIN),
+        *evidence.false_success(profile, run, _RAISE_AGAIN),
         *evidence.never_ending(run),
         *symptoms.leaks(run),
     ]

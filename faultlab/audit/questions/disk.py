@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from faultlab.audit import symptoms
+from faultlab.audit import evidence, symptoms
 from faultlab.audit.profile import Profile, Visit
 from faultlab.findings import Untested
 from faultlab.history.model import Launch
@@ -44,7 +44,7 @@ def plan(profile: Profile) -> Iterator[Experiment | Untested]:
 def judge(profile: Profile, run: Run) -> Iterator[Symptom]:
     launch = symptoms.faulty_launch(run)
     hint = _READ_RESULT if _is_in_background(launch) else _LET_IT_FAIL
-    hidden = list(symptoms.false_success(profile, run, hint))
+    hidden = list(evidence.false_success(profile, run, hint))
     # If the rank stopped at once, this is the bug that `crash` finds, where any error gives status 0.
     if _went_on(launch):
         hidden = [replace(symptom, signature="save error ignored") for symptom in hidden]

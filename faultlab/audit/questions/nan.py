@@ -54,7 +54,8 @@ def plan(profile: Profile) -> Iterator[Experiment | Untested]:
 def judge(profile: Profile, run: Run) -> Iterator[Symptom]:
     yield from symptoms.broken_handlers(run)
     if disagreement := _disagreement(profile, run):
-        yield disagreement
+        branch = evidence.skipping_branch(profile, run)
+        yield evidence.blaming(disagreement, branch) if branch else disagreement
         return
     not_finite = symptoms.findings(run, "finite")
     if not_finite and profile.training.saves:

@@ -9,6 +9,7 @@ from typing import Any
 from faultlab.audit import evidence, symptoms
 from faultlab.audit.profile import Profile, Visit, late, middle
 from faultlab.checks.analysis.endings import chain
+from faultlab.checks.analysis.stray_calls import line_in_handler
 from faultlab.checks.hints import ONLY_SET_A_FLAG
 from faultlab.findings import Finding, Untested
 from faultlab.history.model import Call, Launch, Process
@@ -103,7 +104,7 @@ def _bad_ending(profile: Profile, run: Run, training: Training) -> Iterator[Symp
             tuple(firing.targets),
             code="ranks-disagree-on-sigterm",
         )
-        return _blaming_handler(launch, symptom) or symptom
+        return _blaming_handler(profile, launch, symptom) or symptom
 
     for process in ranks:
         if (error := process.error) and _is_crash(error):
@@ -165,7 +166,7 @@ def _how_to_agree(profile: Profile) -> str:
     return f"Each rank learns of the signal at another moment, or not at all. {_AGREE}"
 
 
-def _blaming_handler(launch: Launch, symptom: Symptom) -> Symptom | None:
+def _blaming_handler(profile: Profile, launch: Launch, symptom: Symptom) -> Symptom | None:
     """Blame the handler, if it did more than set a flag: its collective, its save, or else its exit.
 
     All of these have one remedy, and so they are one bug.
@@ -177,7 +178,7 @@ def _blaming_handler(launch: Launch, symptom: Symptom) -> Symptom | None:
     exits = list(filter(_follows_raise, calls))
     if acts:
         first = acts[0]
-        process, site, library = first.process, first.site, first.library
+        process, (site, library) = first.process, line_in_handler(first, profile.launch.calls)
         code = "collective-in-handler" if first.op in OPERATIONS else "work-in-handler"
     elif exits:
         process, line, library = exits[0].process, exits[0].detail["handler_raised"][1], None
@@ -220,7 +221,7 @@ def _bad_resume(profile: Profile, run: Run) -> Iterator[Symptom]:
     yield from (symptom for symptom in found if symptom not in new)
     if worst := max(new, key=lambda symptom: symptom.severity == "failure", default=None):
         message = f"the SIGTERM handler made the job save in the middle of a step; {worst.message}"
-        yield _blaming_handler(symptoms.faulty_launch(run), replace(worst, message=message)) or worst
+        yield _blaming_handler(profile, symptoms.faulty_launch(run), replace(worst, message=message)) or worst
 
 
 def _handler_saved_everything(run: Run, ordinary: Run) -> bool:

@@ -59,6 +59,17 @@ def in_background(call: Call) -> bool:
     return call.thread != call.process.calls[0].thread
 
 
+def line_in_handler(call: Call, ordinary: Iterable[Call]) -> tuple[Site | None, Site | None]:
+    """Return the innermost line behind a signal handler's call that no `ordinary` call has passed.
+
+    A handler may call a function that is sound elsewhere, such as the job's usual save.
+    """
+    forms = {other.form: other for other in ordinary if "handler" not in other.detail}
+    passed = {str(line) for other in forms.values() for line in stack_of(other)}  # Runs differ in folders.
+    line = next((line for line in reversed(stack_of(call)) if str(line) not in passed), call.site)
+    return line, call.library if line == call.site else None
+
+
 def stray_call(clash: Row, earlier: Iterable[Row]) -> Stray | None:
     """Return the stray call, given the row of a clash and the rows before it, latest first."""
     if any(in_background(call) and not call.detail.get("native") for call in clash):
@@ -67,7 +78,7 @@ def stray_call(clash: Row, earlier: Iterable[Row]) -> Stray | None:
     rows = [clash]
     for row in islice(earlier, _MOST_ROWS):
         is_in_last_step = any(call.t > step_began.get(call.process, inf) for call in row)
-        if not is_in_last_step and len(set(map(_stack, row))) == 1:
+        if not is_in_last_step and len(set(map(stack_of, row))) == 1:
             break
         rows.append(row)
     rows.reverse()
@@ -96,12 +107,14 @@ class _Search:
         self._lines_of = cache(_lines_of)
 
     def unshared_line(self, call: Call, peers: Sequence[Process]) -> Site | None:
-        lines = (line for line in reversed(_stack(call)) if not any(line in self._lines_of(p) for p in peers))
+        lines = (
+            line for line in reversed(stack_of(call)) if not any(line in self._lines_of(p) for p in peers)
+        )
         return next(lines, None)
 
     def strays(self, row: Row, out_of_step: Sequence[Row]) -> Iterable[Stray]:
-        for stack in dict.fromkeys(map(_stack, row)):
-            calls = [call for call in row if _stack(call) == stack]
+        for stack in dict.fromkeys(map(stack_of, row)):
+            calls = [call for call in row if stack_of(call) == stack]
             others = [call for call in row if call not in calls]
             call, peers = calls[0], [other.process for other in others]
             if not (others and (line := self.unshared_line(call, peers))):
@@ -127,18 +140,18 @@ def _is_of_model(call: Call) -> bool:
     return is_hidden(call) or bool(call.detail.get("native"))
 
 
-def _stack(call: Call) -> tuple[Site, ...]:
+def stack_of(call: Call) -> tuple[Site, ...]:
     """Return the known lines that led to a call, outermost first."""
     return (*reversed(call.callers), call.site) if call.site else ()
 
 
 def _lines_of(process: Process) -> set[Site]:
-    return {line for call in {call.form: call for call in process.calls}.values() for line in _stack(call)}
+    return {line for call in {call.form: call for call in process.calls}.values() for line in stack_of(call)}
 
 
 def _jumped_over(other: Call, call: Call) -> bool:
     """Return whether the peer that made `other` went from a line before that of `call` to one after it."""
-    stack, other_stack = _stack(call), _stack(other)
+    stack, other_stack = stack_of(call), stack_of(other)
     depth = next(
         (n for n, pair in enumerate(zip(stack, other_stack, strict=False)) if pair[0] != pair[1]), None
     )
@@ -146,7 +159,7 @@ def _jumped_over(other: Call, call: Call) -> bool:
         return False
     line, after = stack[depth], other_stack[depth]
     earlier = (c for c in reversed(other.process.calls) if c.t < other.t and not c.parent)
-    previous = next((_stack(c) for c in earlier if c.op in (*COLLECTIVES, "init", "step")), ())
+    previous = next((stack_of(c) for c in earlier if c.op in (*COLLECTIVES, "init", "step")), ())
     # If its previous call was outside this function, the peer came in at the top.
     before = previous[depth] if previous[:depth] == stack[:depth] and len(previous) > depth else line
     return before.file == line.file == after.file and before.line <= line.line < after.line

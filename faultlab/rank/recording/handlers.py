@@ -4,7 +4,8 @@ A wait in native code delays a handler, which then runs before the wait's end ca
 raises, that end may never be recorded. In both cases, the handler's event shows that the wait is over.
 
 A call that a handler makes has the signal as `handler` in its detail. Once a handler has raised, as with
-`sys.exit`, later calls have the signal and the line that raised as `handler_raised`.
+`sys.exit`, later calls have the signal and the line that raised as `handler_raised`. Both kinds of call are
+recorded with their callers.
 """
 
 from __future__ import annotations

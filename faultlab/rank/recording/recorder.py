@@ -166,7 +166,7 @@ class Recorder:
         frame = sites.caller(sys._getframe(1), or_own=op[:14] != "call:faultlab.")
         thread = self._local.thread
         where = frame and (frame.f_code.co_filename, frame.f_code.co_firstlineno, frame.f_lasti)
-        callers = sites.callers(frame) if self.settings.survey else None
+        callers = sites.callers(frame) if self.settings.survey or thread.marks else None
         identity = (op, key, where, callers, group, thread.id, thread.enclosing, thread.marks)
         if (line := self._forms.get(identity)) is None:
             if sites.is_own(frame):

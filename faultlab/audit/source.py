@@ -1,0 +1,95 @@
+"""Reads the job's source, to find the `except` or the `if` behind something that the history shows.
+
+The history has the lines of calls, but not those of the statements that decided which calls were made. What
+is found here is only ever a line to change, and decides no verdict. Nothing is imported or run.
+"""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from faultlab.protocol.events import Site
+
+_JUMPS = (ast.Return, ast.Continue, ast.Break)
+
+
+def swallowing_handlers(stack: Sequence[Site], errors: tuple[type[Exception], ...]) -> Iterator[Site]:
+    """Yield the `except` clauses that may have ended an error of one of these classes, innermost first.
+
+    `stack` holds the lines through which the error passed, innermost first.
+    """
+    for site in stack:
+        for node in reversed(_enclosing(site)):
+            if not (isinstance(node, ast.Try) and _holds(node.body, site.line)):
+                continue
+            handler = next((each for each in node.handlers if _may_catch(each.type, errors)), None)
+            if handler is None or isinstance(handler.body[-1], ast.Raise):
+                continue
+            yield Site(site.file, handler.lineno)
+            if not any(isinstance(inner, ast.Raise) for inner in ast.walk(handler)):
+                return
+
+
+def skipping_branch(skipped: Sequence[Site], after: Sequence[Site]) -> Site | None:
+    """Return the `if` by which a rank that had made one call can have left out the next, if there is just one.
+
+    Each call is given as its stack, outermost first.
+    """
+    for depth in reversed(range(len(skipped))):
+        site = skipped[depth]
+        nodes = _enclosing(site)
+        was_here = len(after) > depth and after[:depth] == skipped[:depth]
+        since = after[depth].line if was_here and after[depth].line <= site.line else 0
+        guards = [node for node in nodes if isinstance(node, ast.If) and node.test.lineno != site.line]
+        guards += [
+            node
+            for outer in nodes
+            for node in ast.iter_child_nodes(outer)
+            if isinstance(node, ast.If) and _end(node) < site.line and isinstance(node.body[-1], _JUMPS)
+        ]
+        if lines := {node.lineno for node in guards if node.lineno >= since}:
+            return Site(site.file, lines.pop()) if len(lines) == 1 else None
+        if was_here:
+            break
+    return None
+
+
+def _enclosing(site: Site) -> list[ast.AST]:
+    """Return the nodes around a line, outermost first, from its function or else its module."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # The program's own syntax warnings are not faultlab's to show.
+            node: ast.AST | None = ast.parse(Path(site.file).read_bytes())
+    except (OSError, SyntaxError, ValueError, RecursionError):
+        return []
+    nodes: list[ast.AST] = []
+    while node:
+        nodes = [node] if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) else [*nodes, node]
+        parts = (
+            part for part in ast.iter_child_nodes(node) if isinstance(part, ast.stmt | ast.ExceptHandler)
+        )
+        node = next((part for part in parts if part.lineno <= site.line <= _end(part)), None)
+    return nodes
+
+
+def _end(node: ast.stmt | ast.ExceptHandler) -> int:
+    return node.end_lineno or node.lineno
+
+
+def _holds(body: list[ast.stmt], line: int) -> bool:
+    return body[0].lineno <= line <= _end(body[-1])
+
+
+def _may_catch(caught: ast.expr | None, errors: tuple[type[Exception], ...]) -> bool:
+    """Return whether an `except` names a built-in base of these errors, or one of torch.distributed's."""
+    if caught is None:
+        return True
+    if isinstance(caught, ast.Tuple):
+        return any(_may_catch(each, errors) for each in caught.elts)
+    name = ast.unparse(caught).rpartition(".")[2]
+    base = getattr(builtins, name, None)
+    return name.startswith("Dist") or (isinstance(base, type) and any(issubclass(e, base) for e in errors))
