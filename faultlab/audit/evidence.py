@@ -5,9 +5,11 @@ A remedy never advises what the job already does. These functions find out what 
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from math import prod
+from pathlib import Path
 
 from faultlab.audit import source, symptoms
 from faultlab.audit.profile import Profile
@@ -19,6 +21,7 @@ from faultlab.history.model import Call, Launch, Process
 from faultlab.protocol.events import Site
 from faultlab.protocol.points import OPERATIONS, path_of
 from faultlab.runner.result import Run
+from faultlab.runner.specs import WORK_FOLDER
 from faultlab.search.experiments import Symptom
 from faultlab.wording import describe_ranks, exit_text, source_text
 
@@ -66,7 +69,7 @@ def never_ending(run: Run) -> Iterator[Symptom]:
 
 
 def false_success(profile: Profile, run: Run, hint: str) -> Iterator[Symptom]:
-    """Find a job that exits 0 after an error. Blame its launcher, or else the `except` that ended the error."""
+    """Find a job that exits 0 after an error. Blame its launcher, or else the `except` that ended it."""
     dropped = dropped_status(symptoms.faulty_launch(run))
     for symptom in symptoms.false_success(profile, run, dropped or hint):
         site = None if dropped else _swallowing_handler(profile, run)
@@ -80,7 +83,7 @@ def _swallowing_handler(profile: Profile, run: Run) -> Site | None:
     if call is None:
         return None
     errors = (RuntimeError, OSError) if path_of(call.op) else (RuntimeError,)
-    handlers = list(source.swallowing_handlers(_whole_stack(profile, run, call)[::-1], errors))
+    handlers = list(source.swallowing_handlers(_whole_stack(profile, call)[::-1], errors))
     later = (other for other in call.process.calls if other.t > call.t and not other.parent)
     went_on = any(other.op in (*OPERATIONS, "step") for other in later)
     # Of several handlers that only sometimes raise again, an inner one lets the rank carry on with its work.
@@ -94,8 +97,8 @@ def skipping_branch(profile: Profile, run: Run) -> Site | None:
     previous: Call | None = None
     for made, expected in zip(_work(process), _work(usual) if usual else [], strict=False):
         if _place(made) != _place(expected):
-            after = _in_folder_of(run, profile, stack_of(previous)) if previous else []
-            return source.skipping_branch(_in_folder_of(run, profile, stack_of(expected)), after)
+            after = _in_users_folder(profile, stack_of(previous)) if previous else []
+            return source.skipping_branch(_in_users_folder(profile, stack_of(expected)), after)
         previous = expected
     return None
 
@@ -113,12 +116,26 @@ def _twin(profile: Profile, process: Process) -> Process | None:
     return next((p for p in profile.launch.ranks if p.name == process.name), None)
 
 
-def _whole_stack(profile: Profile, run: Run, call: Call) -> list[Site]:
+def _whole_stack(profile: Profile, call: Call) -> list[Site]:
     usual = _twin(profile, call.process)
     same = (c for c in (usual.calls if usual else ()) if c.nth == call.nth and _place(c) == _place(call))
-    return _in_folder_of(run, profile, stack_of(next(same, call)))
+    return _in_users_folder(profile, stack_of(next(same, call)))
 
 
-def _in_folder_of(run: Run, profile: Profile, stack: Sequence[Site]) -> list[Site]:
-    """Point the fault-free run's lines at this run's copy of the source, since its own may be gone."""
-    return [Site(file.replace(f"{profile.run.dir}/", f"{run.dir}/", 1), line) for file, line in stack]
+def _in_users_folder(profile: Profile, stack: Sequence[Site]) -> list[Site]:
+    """Point the fault-free run's lines at the user's files, since a run's private copy is gone once it ends.
+
+    The copy stands for the job's folder, or for one of the folders above that.
+    """
+    copy, cwd = (
+        Path(profile.run.dir or "").resolve() / WORK_FOLDER,
+        Path(profile.run.scenario.cwd or "").resolve(),
+    )
+
+    def original(file: Path) -> Path:
+        if not file.is_relative_to(copy):
+            return file
+        candidates = (folder / file.relative_to(copy) for folder in (cwd, *cwd.parents))
+        return next(filter(os.path.isfile, candidates), file)
+
+    return [Site(str(original(Path(file))), line) for file, line in stack]

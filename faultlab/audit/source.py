@@ -35,7 +35,7 @@ def swallowing_handlers(stack: Sequence[Site], errors: tuple[type[Exception], ..
 
 
 def skipping_branch(skipped: Sequence[Site], after: Sequence[Site]) -> Site | None:
-    """Return the `if` by which a rank that had made one call can have left out the next, if there is just one.
+    """Return the `if` by which a rank that had made one call can have left out the next, if only one can.
 
     Each call is given as its stack, outermost first.
     """
