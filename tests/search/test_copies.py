@@ -96,7 +96,8 @@ def test_large_files_and_folders_are_copied_only_when_they_are_written(folder, c
 def test_safetensors_gets_a_copy_of_a_file_in_a_linked_folder(folder):
     """Like the real one, this stand-in writes where Python cannot see it."""
     (folder / "safetensors.py").write_text(
-        "import os\ndef serialize_file(tensors, filename):\n    os.system(f'echo new > {filename}')"
+        "import os\nclass safe_open: pass\n"
+        "def serialize_file(tensors, filename):\n    os.system(f'echo new > {filename}')"
     )
     body = """
         import safetensors
