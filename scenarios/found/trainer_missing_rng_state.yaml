@@ -7,4 +7,4 @@ faults:
   - {do: kill, rank: 1, at: 'write:out/checkpoint-4/rng_state_1.pth'}
 expect:
   resumes: true
-known_bug: {fails: [resume], match: without restoring its random state}
+known_bug: {fails: [resume], match: lacks rng_state_1.pth; the relaunch resumed}
