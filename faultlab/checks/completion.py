@@ -224,10 +224,10 @@ def _false_success(facts: LaunchFacts, comparison: Comparison, claim: _Claim) ->
     first, harm = comparison.differences[0], facts.latest_harm()
     victims, cause = final_state.blame_fault(facts, harm)
     against = "" if comparison.went_past_end or first.part.kind == "file" else "against a fault-free run, "
-    success = f"{describe_ranks(claim.survivors)} exited 0" if claim.survivors else "the job reported success"
+    who = describe_ranks(claim.survivors) if claim.survivors else "the job"
     return facts.finding(
         "completion",
-        f"{cause}{success}, but {against}{final_state.first_difference(comparison)}",
+        f"{cause}{who} reported success, but {against}{final_state.first_difference(comparison)}",
         code="false-success",
         kind=final_state.signature_kind(comparison),
         processes=claim.survivors or final_state.differing_ranks(facts, comparison),

@@ -88,7 +88,7 @@ def test_a_survivor_that_hides_the_death_of_its_peer_fails():
     story.exit(1, signal="SIGKILL")
     story.finish(story.block(0, "all_reduce"), error=CLOSED)
     finding = only(judged(story, KILL), "completion")
-    assert (finding.ranks, "rank 0 exited 0, but ckpt-4" in finding.message) == ((0,), True)
+    assert (finding.ranks, "rank 0 reported success, but ckpt-4" in finding.message) == ((0,), True)
 
 
 def test_a_survivor_that_saw_no_error_claims_nothing():

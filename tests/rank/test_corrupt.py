@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-from tests.support import fault, launch_of, results
+from tests.support import checks_of, fault, launch_of, results
 
 Pair = namedtuple("Pair", "label features")
 
@@ -91,7 +91,8 @@ def test_gradients(lab, with_closure):
         optimizer.step(backward if with_closure else backward())
         return nans(model.parameters())
 
-    assert results(lab.run(program, faults=[fault("corrupt", at="step")], preload="torch._dynamo")) == [0, 1]
+    run = lab.run(program, faults=[fault("corrupt", at="step")], preload="torch._dynamo", check=False)
+    assert (results(run), checks_of(run)) == ([0, 1], {"finite"})
 
 
 @pytest.mark.slow
@@ -126,8 +127,8 @@ def test_the_shards_of_fsdp2(lab, at, when, counts):
         optimizer.step()
         return nans(model.parameters())
 
-    run = lab.run(program, faults=[fault("corrupt", at=at, when=when)], preload="torch._dynamo")
-    assert results(run) == counts
+    run = lab.run(program, faults=[fault("corrupt", at=at, when=when)], preload="torch._dynamo", check=False)
+    assert (results(run), checks_of(run)) == (counts, {"finite"})
 
 
 def test_only_the_outermost_output_of_a_training_pass_is_changed(lab):
