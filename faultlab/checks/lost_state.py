@@ -16,6 +16,7 @@ from faultlab.grouping import by_key
 from faultlab.history.model import Process
 from faultlab.training import losses
 from faultlab.training.differences import Difference, thing_of
+from faultlab.training.lost_variables import SCALER
 from faultlab.training.model import RankKey
 from faultlab.training.reference import Comparison
 from faultlab.training.restarts import Line, Loss
@@ -36,7 +37,8 @@ def findings(facts: LaunchFacts, comparison: Comparison) -> Results:
     fed = list(samples.findings(facts, comparison.training, comparison.reference.runs))
     is_misfed = any(isinstance(result, Finding) for result in fed)
     found = [_loss_finding(facts, comparison, loss) for loss in comparison.losses]
-    if comparison.went_past_end:
+    # A new GradScaler skips steps until it has found its scale, and so their samples.
+    if comparison.went_past_end or any(loss.subject == SCALER for loss in comparison.losses):
         fed = [result for result in fed if not isinstance(result, Finding)]
     if comparison.went_past_end or not is_misfed:
         found += _unexplained_training(facts, comparison)

@@ -22,6 +22,8 @@ Kind = Literal[
     "tensor", "near weights", "buffer",
 ]  # fmt: skip
 TENSOR_KINDS = ("tensor", "near weights", "buffer")
+# The hyperparameters of the optimizer that is about to step have names such as "param_groups.0.lr".
+GROUPS = "param_groups."
 
 # What a `restore` event says:
 # - "weights", "optimizer": `load_state_dict` was called for what an optimizer then updated, or for itself.

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from faultlab.protocol.events import DIGEST_LENGTH
-from faultlab.protocol.variables import TENSOR_KINDS, Variable, last_part
+from faultlab.protocol.variables import GROUPS, TENSOR_KINDS, Variable, last_part
 from faultlab.training.files import File
 from faultlab.training.model import Attempt, RankKey, Training
 from faultlab.training.restarts import Restart
 from faultlab.training.sizes import is_nearer, relative_distance, size_text
 from faultlab.training.variables import Variables, title_of
 
-_SAME = 1e-6  # Tensors that differ by less are equal but for rounding.
+_SAME = 1e-6  # Values that differ by less are equal but for rounding.
 
 
 class Entry(NamedTuple):
@@ -59,6 +59,12 @@ class Change:
         return relative_distance(self.found.sketch, self.expected.sketch) if is_known else None
 
     @property
+    def is_rounding(self) -> bool:
+        if self.is_tensor:
+            return bool(self.size and self.size <= _SAME)
+        return not self.is_whole and math.isclose(_number(self.found), _number(self.expected), rel_tol=_SAME)
+
+    @property
     def evidence(self) -> str:
         began = f"rank {self.rank[1]} began step {self.restart.step + 1}"
         if not self.is_tensor:
@@ -96,21 +102,31 @@ class Change:
 
     @property
     def is_copy_of_weights(self) -> bool:
-        """Return whether the variable held the weights of some step, as a copy for evaluation does."""
-        runs = (self.restart.training, self.restart.fault_free[0])
-        steps = (step for run in runs for each in run.attempts for step in each.taken.get(self.rank, []))
-        return bool(self.expected.text) and any(
-            self.expected.text in step.weights.digests + step.weights.step.get("began_with", "")
-            for step in steps
-            if step.weights and step.weights.step
-        )
+        """Return whether the variable only ever holds the weights of some step, as a plain copy does."""
+        steps = (step.weights for step in self.restart.fault_free[0].progress.get(self.rank, []))
+        digests = "".join(w.digests + w.step.get("began_with", "") for w in steps if w and w.step)
+        held = {value.text for value in self.usual.values(self.name) if value.kind in TENSOR_KINDS}
+        return all(text and text in digests for text in held)
+
+    @property
+    def follows_weights(self) -> bool:
+        """Return whether the variable is ever near the weights. A slow average soon falls behind them."""
+        return any(value.kind == "near weights" for value in self.usual.values(self.name))
+
+    @property
+    def is_hyperparameter(self) -> bool:
+        return self.name.startswith(GROUPS) and not self.is_tensor
+
+    @property
+    def is_rate(self) -> bool:
+        return self.is_hyperparameter and last_part(self.name) == "lr"
 
     @functools.cached_property
     def entry(self) -> Entry | None:
         """Return the entry that has the variable's value in every save, before the restart and after it."""
         # A variable that is updated before the step is saved with the value that it had in that step.
         may_be_early = self.began_anew and (self.is_tensor or self.is_whole or self.expected.kind != "number")
-        entries = [entry for lag in range(1 + may_be_early) for entry in self._entries(lag)]
+        entries = [e for lag in range(1 + may_be_early) for e in self._entries(lag) if GROUPS not in e.name]
         # Counters are often equal by chance, so an entry goes to the variable that it is named after, if any.
         others = {last_part(name) for name in self.restart.expected(self.rank)} - {last_part(self.name)}
         return min(
@@ -154,6 +170,6 @@ def changes_in(restart: Restart) -> list[Change]:
         for name, variable in restart.found(key).items():
             if name in expected and variable.value != expected[name].value and variable.kind != "generator":
                 change = Change(restart, key, name, variable, expected[name])
-                if not (change.size and change.size <= _SAME) and change.usual.changes(name):
+                if not change.is_rounding and change.usual.changes(name):
                     found.append(change)
     return found

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 from faultlab.grouping import grouped
 from faultlab.training import lost_generators, lost_rates, lost_variables, lost_weights
@@ -50,12 +51,34 @@ def _losses_in(
         lacks_optimizer = any(
             loss.code == "state-not-restored" and loss.subject != "weights" for loss in trained
         )
-        yield from lost_rates.losses(restart, lacks_optimizer=lacks_optimizer)
+        rates = list(lost_rates.losses(restart, lacks_optimizer=lacks_optimizer))
+        yield from rates if rates or lacks_optimizer else lost_variables.hyperparameters(restart)
     for loss in lost_variables.losses(restart, ends_differing):
         if not (lacks_weights and loss.subject == lost_variables.BUFFERS):  # One call loads both.
             yield loss
     if not is_miscounted:
         yield from lost_generators.losses(restart)
+
+
+def kept_count(training: Training, fault_free: Sequence[Training], trajectory: Trajectory) -> bool:
+    """Return whether the job resumed with its counters in place, so that it ended early or late for a reason.
+
+    A counter that only grows may begin anew, as one of this launch's steps does. If it were the one that ends
+    the training, the launch would take as many steps as a whole run.
+    """
+    restarts = restarts_of(training, fault_free, trajectory)
+    changes = (change for each in restarts for change in changes_in(each) if change.is_whole)
+    return (
+        any(restart.attempt is training.attempts[-1] for restart in restarts)
+        and all(restart.expected(restart.ranks[0]) for restart in restarts)
+        and training.steps - restarts[-1].step != fault_free[0].steps
+        and all(change.began_anew and _only_grows(change) for change in changes if not change.is_tensor)
+    )
+
+
+def _only_grows(change: Change) -> bool:
+    counts = (int(value.text) for value in change.usual.values(change.name) if value.text.isdigit())
+    return all(one <= other for one, other in pairwise(counts))
 
 
 def suspects(training: Training, fault_free: Sequence[Training], trajectory: Trajectory) -> list[Change]:

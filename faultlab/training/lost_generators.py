@@ -17,10 +17,12 @@ from faultlab.training.model import Attempt, RankKey, Training
 from faultlab.training.restarts import Loss, Restart, line_of
 from faultlab.training.slips import slips_in
 from faultlab.training.steps import Step
+from faultlab.training.variables import title_of
 from faultlab.wording import at
 
 SUBJECT = "random state"
 _CLAUSE = f"without restoring its {SUBJECT}"
+_HELD = "the generator"  # This begins the title of one that is in a variable, and is not global.
 _SAVE_THEM = (
     "A resumed run draws other random numbers than an uninterrupted one. For an exact resume, save each "
     "rank's generator states, and restore them just before the next step."
@@ -50,7 +52,8 @@ def losses(restart: Restart) -> Iterator[Loss]:
         first = telling[0]
         evidence = f"{first.generator} on rank {first.rank[1]} was in another state in step {first.step}"
         ranks = list(dict.fromkeys(change.rank for change in telling))
-        yield _loss(restart, ranks, first.owner, evidence)
+        is_held = all(change.generator.startswith(_HELD) for change in telling)
+        yield _loss(restart, ranks, first.owner, evidence, is_held=is_held)
     elif other and other.is_same_samples:
         evidence = f"in step {other.step}, rank {other.rank[1]} got the same samples with other content"
         hint = (
@@ -82,7 +85,7 @@ def _states(attempt: Attempt, key: RankKey, steps: Sequence[Step]) -> dict[str, 
     for name, variable in variables.at(0).items():
         if variable.kind == "generator":
             values = (variables.get(name, entry) for entry in range(len(steps)))
-            states[f"the generator `{name}`"] = [value.text if value else "" for value in values]
+            states[f"{_HELD} {title_of(name)}"] = [value.text if value else "" for value in values]
     return states
 
 
@@ -106,12 +109,15 @@ def _changes(restart: Restart, key: RankKey, last_step: int) -> Iterator[_Change
             yield _Change(step, key, name, owner, 3 * draws > 2 * (len(wanted) - 1))
 
 
-def _loss(restart: Restart, ranks: list[RankKey], owner: RankKey | None, evidence: str) -> Loss:
+def _loss(
+    restart: Restart, ranks: list[RankKey], owner: RankKey | None, evidence: str, *, is_held: bool = False
+) -> Loss:
     own = restart.restore("generator", ranks[0])
     call = own or next(
         filter(None, (restart.restore("generator", key) for key in restart.attempt.processes)), None
     )
-    if call is None:
+    # A library that restores the global generators makes no claim about any other.
+    if call is None or (is_held and call.library):
         return Loss(
             "random-state",
             SUBJECT,
@@ -127,7 +133,9 @@ def _loss(restart: Restart, ranks: list[RankKey], owner: RankKey | None, evidenc
         states = restart.count_entries(_is_torchs_state)
         is_saved, load = states >= len(restart.attempt.processes), line_of(call)
         return of_another_rank(restart, SUBJECT, ranks, owner, evidence, is_saved=is_saved, load=load)
-    if own:
+    if is_held:
+        hint = "This call restores only a global generator. See that the job's own gets its state back too."
+    elif own:
         hint = (
             f"The job sets a generator{at(call.site, call.library)}. Restore every generator "
             "that it uses, and do so after whatever draws from them first, such as building the model or "

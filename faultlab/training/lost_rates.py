@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-from faultlab.protocol.variables import last_part
+from faultlab.protocol.variables import GROUPS, last_part
 from faultlab.training.model import RankKey
 from faultlab.training.restarts import Line, Loss, Restart, line_of
 from faultlab.training.steps import Step
 from faultlab.training.variables import title_of
 
 _CLOSE = 1e-6  # A schedule may have a recursive formula and a closed one, which differ by rounding.
+_PRIVATE_FIELD = re.compile(r"\._\w+(\.\d+)?$")
 _SAVE_IT = "Save the scheduler's state_dict() after its step, and load it after the optimizer's."
 _LOAD_IT = "The checkpoint has the scheduler's state, but that never reached the scheduler. Load it."
 _KEEP_ITS_PLACE = (
@@ -83,6 +85,8 @@ def _evidence(restart: Restart, key: RankKey) -> tuple[_Wrong, _Fields] | None:
     }
     if not (own or restart.trajectory.holds_until(start + 1)) and not _changes_always(runs[0]):
         wrong = {}  # An earlier restart may have moved a schedule that follows the loss.
+    if not own and _kept_rates(restart, key):
+        wrong.pop(start + 1, None)  # The job's own earlier attempt is the better witness.
     fields = _scheduler_fields(restart, key)
     if wrong:
         first = min(wrong)
@@ -95,7 +99,16 @@ def _evidence(restart: Restart, key: RankKey) -> tuple[_Wrong, _Fields] | None:
     # A short run may end before the schedule changes the rate. A scheduler that starts anew is then late.
     found, fresh = restart.found(key), restart.fresh(key)
     is_anew = all(found[name].kind == "schedule" and found[name] == fresh.get(name) for name in fields)
-    return ({}, fields) if fields and is_anew and len(set(runs[0][1:])) == 1 else None
+    # So is ReduceLROnPlateau without its best score, whatever the rate happens to do in this run.
+    is_hidden = len(set(runs[0][1:])) == 1 or "best" in map(last_part, fields)
+    return ({}, fields) if fields and is_anew and is_hidden else None
+
+
+def _kept_rates(restart: Restart, key: RankKey) -> bool:
+    """Return whether the variables show that the optimizer has the rates that it had before."""
+    found, expected = restart.found(key), restart.expected(key)
+    names = [name for name in found if name.startswith(GROUPS) and last_part(name) == "lr"]
+    return bool(names) and all(found[name] == expected.get(name) for name in names)
 
 
 def _is_seeded(restart: Restart) -> bool:
@@ -105,7 +118,9 @@ def _is_seeded(restart: Restart) -> bool:
 
 def _changes_always(rates: list[str]) -> bool:
     """Return whether the rate changes at every step, as it does only if it is a function of the step."""
-    return len(rates) > 2 and all(one != other for one, other in pairwise(rates))
+    # Optimizers that take turns have few rates between them, although no two steps in a row have the same.
+    is_varied = len(set(rates)) > max(2, len(rates) // 2)
+    return is_varied and all(one != other for one, other in pairwise(rates))
 
 
 def _scheduler_fields(restart: Restart, key: RankKey) -> _Fields:
@@ -114,7 +129,7 @@ def _scheduler_fields(restart: Restart, key: RankKey) -> _Fields:
     return {
         name: (found.text, expected[name].text)
         for name, found in restart.found(key).items()
-        if found.kind in ("schedule", "custom schedule") and "._" not in name
+        if found.kind in ("schedule", "custom schedule") and not _PRIVATE_FIELD.search(name)
         if name in expected and found.text != expected[name].text
     }
 
@@ -130,7 +145,9 @@ def _diagnosis(restart: Restart, key: RankKey, wrong: _Wrong, fields: _Fields) -
     has_scheduler = any(variable.kind in ("schedule", "custom schedule") for variable in found.values())
     is_saved = restart.count_entries(lambda entry: last_part(entry.name) in set(map(last_part, fields)))
     positions = [pair for name, pair in fields.items() if last_part(name) == "last_epoch"]
-    is_one_behind = is_saved and any(float(theirs) - float(ours) == 1 for ours, theirs in positions)
+    is_one_behind = is_saved and any(
+        ours.isdigit() and theirs == str(int(ours) + 1) for ours, theirs in positions
+    )
     # After one step of the scheduler, one that is a step behind looks like a new one.
     was_saved_so = is_one_behind and _saved_positions(restart) == {ours for ours, _ in positions}
     if any(found[name] == fresh.get(name) for name in fields) and not was_saved_so:

@@ -13,20 +13,20 @@ The position of an object that yields data is left to the ledger of samples.
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 
-from faultlab.grouping import by_key
+from faultlab.grouping import by_key, grouped
 from faultlab.protocol.variables import last_part
 from faultlab.training.changes import Change, changes_in
-from faultlab.training.differences import thing_of
+from faultlab.training.differences import parts_in, thing_of
 from faultlab.training.files import File, title_of
 from faultlab.training.lost_weights import of_another_rank, rounded_copy
 from faultlab.training.restarts import Loss, Restart, line_of
 from faultlab.training.saves import pattern_of
 from faultlab.training.sizes import epsilon_of
 
-BUFFERS = "buffers"
+BUFFERS, SCALER = "buffers", "GradScaler"
 _SAVE_BUFFERS = (
     "This load_state_dict found no value for some keys, and strict=False hid that. "
     "Save the module's whole state_dict(), which has its buffers too."
@@ -39,11 +39,16 @@ def losses(restart: Restart, ends_differing: Callable[[str], bool]) -> Iterator[
     names = {(change.rank, change.name) for change in changes}
     # A rank that saves nothing may hold a copy that it never uses, as of a moving average.
     savers = {restart.ranks[0], *(key for key in restart.ranks if restart.writes_of(key))}
+    # One tensor may have several names, and an average may come with a count of its updates.
+    changes = [c for c, *_ in grouped(changes, _identity)]
+    averages = {
+        thing_of(*c.entry) for c in changes if c.is_tensor and c.began_anew and c.follows_weights and c.entry
+    }
     for change in changes:
         kind = change.expected.kind
         if kind == "scaler":
             loss = _lost(change, "the state of its GradScaler", "scaler.state_dict()")
-            yield replace(loss, subject="GradScaler")
+            yield replace(loss, subject=SCALER)
         elif kind == "buffer":
             # The buffers of a module that no optimizer updates go with its parameters.
             is_own_thing = (change.rank, change.name.rpartition(".")[0]) not in names
@@ -60,9 +65,27 @@ def losses(restart: Restart, ends_differing: Callable[[str], bool]) -> Iterator[
         elif change.is_tensor:
             yield from _lost_tensor(change, is_saver=change.rank in savers)
         elif kind in ("number", "best", "running") and change.rank in savers and change.began_anew:
-            yield from _lost_number(
-                change, {name for key, name in names if key == change.rank}, ends_differing
-            )
+            is_part_of_average = averages and change.entry and thing_of(*change.entry) in averages
+            if not is_part_of_average:
+                changed = {name for key, name in names if key == change.rank}
+                yield from _lost_number(change, changed, ends_differing)
+
+
+def _identity(change: Change) -> Hashable:
+    return change.rank, (change.found.value, change.expected.value) if change.is_tensor else change.name
+
+
+def hyperparameters(restart: Restart) -> Iterator[Loss]:
+    """Yield a schedule of something other than the rate, such as the weight decay, that lost its place."""
+    changes = [change for change in changes_in(restart) if change.is_hyperparameter and not change.is_rate]
+    if changes:
+        first, ranks = changes[0], list(dict.fromkeys(change.rank for change in changes))
+        name = last_part(first.name.rstrip(".0123456789"))
+        hint = (
+            f"Compute `{name}` from the job's own step, and not from what this launch has done or has left."
+        )
+        clause = f"with another `{name}` in its optimizer"
+        yield Loss("state-not-restored", name, restart.attempt, ranks, clause, [first.evidence], hint)
 
 
 def _lost_tensor(change: Change, *, is_saver: bool) -> Iterator[Loss]:
@@ -77,7 +100,7 @@ def _lost_tensor(change: Change, *, is_saver: bool) -> Iterator[Loss]:
             return
     # A tensor that was never seen to change again may have been about to be overwritten.
     is_updated_later = max(change.usual.changes(change.name)) > restart.step
-    if is_saver and (change.expected.kind == "near weights" or (change.entry and is_updated_later)):
+    if is_saver and (change.follows_weights or (change.entry and is_updated_later)):
         may_be_cast = not (change.entry or change.began_anew)
         cast = may_be_cast and rounded_copy(restart, change.title, ranks, change.size, epsilon_of("float32"))
         yield cast or _lost(change, change.title, change.title)
@@ -96,13 +119,21 @@ def _lost_number(change: Change, changed: set[str], ends_differing: Callable[[st
 
 
 def _has_restored_twin(change: Change, changed: set[str]) -> bool:
-    """Return whether a variable that did come back has the same values, as the best score has the latest."""
-    restart, steps = change.restart, change.usual.changes(change.name)
+    """Return whether a best score that did come back changes with the variable, and so is what decides."""
+    restart, steps, expected = change.restart, change.usual.changes(change.name), change.expected
     return any(
-        variable.text == change.expected.text and change.usual.changes(name) == steps
+        change.usual.changes(name) == steps
         for name, variable in restart.found(change.rank).items()
         if name not in changed
+        if variable.text == expected.text or (variable.kind == "best" and expected.kind != "best")
     )
+
+
+def _is_tied(change: Change, step: int) -> bool:
+    """Return whether another variable, such as the latest score, equalled this one after a step."""
+    variables = change.usual.at(step)
+    own = variables.pop(change.name, None)
+    return own is not None and any(other.text == own.text for other in variables.values())
 
 
 def _gated_file(change: Change) -> tuple[str, list[str]] | None:
@@ -117,6 +148,7 @@ def _gated_file(change: Change) -> tuple[str, list[str]] | None:
         seen = {step for step in written if 0 < step < len(change.usual)}
         # A series of checkpoints is written whatever the score. A tie may write the best model again.
         is_best_model = is_best and seen >= steps and all(file.path == path for file in files)
+        is_best_model = is_best_model and all(_is_tied(change, step) for step in seen - steps)
         if restart.reads_back(files[-1]) or not (seen == steps or is_best_model):
             continue
         if extra := sorted({restart.training.turn_of(file) for file in ours[role]} - written):
@@ -139,6 +171,11 @@ def _lost(change: Change, what: str, saved_form: str) -> Loss:
     subject, evidence, claims = change.title, [change.evidence], []
     if change.entry is None:
         hint = f"Save {saved_form} in the checkpoint that the job resumes from, and restore it."
+        # The job may save it in another form, such as one of fewer bits.
+        loaded = (part for file in change.restart.loaded for part in parts_in(file))
+        if (thing := last_part(change.name)) in {thing_of(p.file, p.name) for p in loaded if p.file}:
+            subject, claims = thing, [thing]
+            hint = f"The checkpoint has `{thing}`. See that it holds {saved_form}, and that this is put back."
     else:
         file, name = change.entry
         claims, path = [thing_of(file, name)], os.path.basename(title_of(file.path))

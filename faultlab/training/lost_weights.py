@@ -32,7 +32,7 @@ class _Pair(NamedTuple):
     found: _Value
     expected: _Value
     is_fresh: bool  # The rank began as a new job does.
-    epsilon: float
+    step: Weights  # the optimizer's first step after the restart
     names: Sequence[str] = ()  # the parameters that differ, if only some do
 
     @property
@@ -83,7 +83,7 @@ def _compared(restart: Restart, key: RankKey, part: _State) -> Iterator[_Pair]:
             found = _value(first, part, _BEFORE)
             names = _names_differing(first, earlier[-1]) if part == "weights" and not jumps else []
             is_fresh = found.digest == _value(earlier[0], part, _BEFORE).digest
-            yield _Pair(key, found, witnesses[0], is_fresh, first.step["epsilon"], names)
+            yield _Pair(key, found, witnesses[0], is_fresh, first, names)
 
 
 def _names_differing(first: Weights, last: Weights) -> list[str]:
@@ -107,10 +107,11 @@ def _diagnosis(restart: Restart, part: _State, differing: list[_Pair], compared:
     if owner and owner != first.rank and not first.is_fresh:
         evidence = f"{began} with the {subject} that rank {owner[1]} had after step {restart.step}"
         saved = restart.count_entries(_is_first_rate) if part == "optimizer" else 0
-        load = line_of(restart.restore(part, ranks[0]))
+        load = line_of(restart.restore(part, first.rank, first.step))
         is_saved = saved >= len(compared)
         return of_another_rank(restart, subject, ranks, owner, evidence, is_saved=is_saved, load=load)
-    if not first.is_fresh and (loss := rounded_copy(restart, subject, ranks, first.size, first.epsilon)):
+    epsilon = first.step.step["epsilon"] if first.step.step else 0.0
+    if not first.is_fresh and (loss := rounded_copy(restart, subject, ranks, first.size, epsilon)):
         return loss
     if first.is_fresh:
         evidence = f"{began} with the {subject} of a new job"
@@ -118,7 +119,12 @@ def _diagnosis(restart: Restart, part: _State, differing: list[_Pair], compared:
         by = f", by {size_text(first.size)}" if first.size else ""
         evidence = f"{began} with other {subject} than it had after step {restart.step}{by}"
     named = [f"of the weights, only these differ: {first_few(first.names)}"] if first.names else []
-    hint, line = (part == "weights" and _other_entry(restart, ranks[0])) or _remedy(restart, part, ranks)
+    if sum(pair.rank == first.rank for pair in compared) > 1:
+        named.append(f"this concerns the optimizer of {first_few(first.step.parameters.names)}")
+    sound = [pair for pair in compared if pair.rank not in ranks]
+    hint, line = (part == "weights" and _other_entry(restart, ranks[0])) or _remedy(
+        restart, part, first, sound
+    )
     clause = f"without restoring its {subject}"
     return Loss("state-not-restored", subject, restart.attempt, ranks, clause, [evidence, *named], hint, line)
 
@@ -155,12 +161,12 @@ def _is_first_rate(entry: Part) -> bool:
     return entry.name.endswith("param_groups.0.lr")
 
 
-def _remedy(restart: Restart, part: _State, ranks: list[RankKey]) -> tuple[str, Line]:
+def _remedy(restart: Restart, part: _State, lost: _Pair, sound: list[_Pair]) -> tuple[str, Line]:
     """Say what to change, given the loads that the job made."""
     whose = "the model's" if part == "weights" else "the optimizer's"
-    own = restart.restore(part, ranks[0])
-    others = next(filter(None, (restart.restore(part, k) for k in restart.ranks if k not in ranks)), None)
-    if own and part == "weights" and (skipped := restart.restore("missing keys", ranks[0])):
+    own = restart.restore(part, lost.rank, lost.step)
+    others = next(filter(None, (restart.restore(part, pair.rank, pair.step) for pair in sound)), None)
+    if own and part == "weights" and (skipped := restart.restore("missing keys", lost.rank)):
         return (
             "This load_state_dict found no value for some keys, and strict=False hid that. "
             "Make the saved names match the model's, as by saving the module inside its wrapper.",

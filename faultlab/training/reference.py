@@ -30,7 +30,7 @@ from faultlab.training.differences import (
     parts_of,
 )
 from faultlab.training.files import File
-from faultlab.training.losses import losses_of
+from faultlab.training.losses import kept_count, losses_of
 from faultlab.training.model import Training, has_succeeded
 from faultlab.training.relevance import Grade, Relevance
 from faultlab.training.restarts import Loss, Restart
@@ -142,10 +142,19 @@ class Reference:
         ):
             miscounts = []
         entries = {diff.part.name for diff in found if diff.part.file in self._state.checkpoint}
+        is_miscounted = bool(miscounts) and not kept_count(training, self.runs, trajectory)
         result.losses = losses_of(
-            training, self.runs, trajectory, entries.__contains__, is_miscounted=bool(miscounts)
+            training, self.runs, trajectory, entries.__contains__, is_miscounted=is_miscounted
         )
         result.differences = [*miscounts, *weights, *graded[Grade.FAILURE]]
+        draws_others = not is_seeded or any(loss.severity == "warning" for loss in result.losses)
+        if miscounts and draws_others and not (is_miscounted or result.went_past_end):
+            why = (
+                "the job drew other random numbers and ended at another step, as with early stopping: "
+                f"{miscounts[0].text}; seed the program and restore its generators"
+            )
+            result.untested.append(not_compared("random-state", why))
+            result.differences = []
         self._excuse_random_numbers(result)
         self._add_notes(result, graded[Grade.LEFT_OUT])
         if graded[Grade.UNKNOWN]:

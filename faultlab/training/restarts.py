@@ -7,11 +7,13 @@ fault-free runs stand in for it, as far as they agree with each other and with t
 from __future__ import annotations
 
 import functools
+import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from faultlab.findings import Severity
+from faultlab.history.model import Weights
 from faultlab.protocol.events import Restore, Site
 from faultlab.protocol.variables import Restored, Variable
 from faultlab.training.differences import Part, parts_in
@@ -99,12 +101,18 @@ class Restart:
             first, *others = (run.attempts[0].variables(key).at(step) for run in self.fault_free)
             yield {name: value for name, value in first.items() if all(o.get(name) == value for o in others)}
 
-    def restore(self, what: Restored, key: RankKey) -> Restore | None:
-        """Return the rank's last call of this kind, from a line at which a fault-free run makes none."""
+    def restore(self, what: Restored, key: RankKey, step: Weights | None = None) -> Restore | None:
+        """Return the rank's last call of this kind, from a line at which a fault-free run makes none.
+
+        With a `step`, only a load into the optimizer which took that step counts, or into its parameters.
+        """
         ranks = (process for attempt in self.fault_free[0].attempts for process in attempt.processes.values())
         usual = {_identity(call) for process in ranks for call in process.state.restores}
-        calls = reversed(self.attempt.processes[key].state.restores)
-        return next((call for call in calls if call.what == what and _identity(call) not in usual), None)
+        made = self.attempt.processes[key].state.restores if key in self.attempt.processes else []
+        if step:  # Such a load is recorded as the step is entered.
+            since = max((each.t for each in self.attempt.taken[key] if each.t < step.t), default=-math.inf)
+            made = [call for call in made if since < call.t <= step.t]
+        return next((c for c in reversed(made) if c.what == what and _identity(c) not in usual), None)
 
     def writes_of(self, key: RankKey) -> list[File]:
         """Return the files that a rank wrote in the save which the attempt loaded."""

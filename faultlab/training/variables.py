@@ -44,6 +44,9 @@ class Variables:
     def at(self, entry: int) -> dict[str, Variable]:
         return {name: found for name in self._changes if (found := self.get(name, entry))}
 
+    def values(self, name: str) -> list[Variable]:
+        return [found for entry in range(len(self)) if (found := self.get(name, entry))]
+
     def changes(self, name: str) -> set[int]:
         """Return the numbers of steps after which a variable changed, before the next step was entered."""
         values = [self.get(name, entry) for entry in range(len(self))]

@@ -254,3 +254,163 @@ def test_a_rate_that_the_constructor_of_a_restored_scheduler_set_is_blamed_on_it
     finding = only(judgement, "resume")
     assert (finding.code, line_of(finding)) == ("learning-rate", 20)
     assert "Build the scheduler before" in finding.hint
+
+
+def saving_twice(story, step, is_resumed):
+    """Save an average with its count of updates, under one key."""
+    value = step - 2 * is_resumed
+    story.write(f"ckpt-{step}/extra.pt", numbers={"ema.updates": value}, **{"ema.w": 10 * value})
+
+
+@pytest.mark.parametrize(
+    ("more", "saves"),
+    [
+        (counting("near weights", name="train:shadow"), lambda *when: None),
+        (counting("running", name="ema.updates"), saving_twice),
+    ],
+)
+def test_an_average_is_one_finding_with_its_other_names_and_its_count(more, saves):
+    average = counting("near weights", name="ema")
+    finding = only(with_variables(lambda *when: average(*when) | more(*when), saves=saves), "resume")
+    assert "without restoring `ema`" in finding.message
+
+
+def test_an_average_that_is_saved_in_another_form_is_one_finding_and_need_not_be_saved():
+    def saves(story, step, is_resumed):
+        story.write(f"ckpt-{step}/extra.pt", numbers={"step": step}, ema=f"rounded {step - 2 * is_resumed}")
+
+    finding = only(with_variables(counting("near weights", name="ema"), saves=saves), "resume")
+    assert finding.hint.startswith("The checkpoint has `ema`")
+
+
+@pytest.mark.parametrize(
+    ("later", "verdict"), [("tensor", "fail"), ("near weights", "fail"), ("copy", "pass")]
+)
+def test_an_average_is_known_wherever_the_kill_falls(later, verdict):
+    """It is a copy of the weights at the kill, and then falls behind them, follows them, or stays a copy."""
+
+    def variables(step, is_resumed):
+        word = step - 1 if later == "copy" or step <= 3 else f"mean {step}"
+        kind = "tensor" if later == "tensor" and step >= 3 else "near weights"
+        return (
+            {"v": tensor(kind, 0) if is_resumed else (kind, digest(word), [step, step])} if step > 1 else {}
+        )
+
+    assert with_variables(variables, samples=RANDOM).verdict == verdict
+
+
+def test_a_schedule_of_another_hyperparameter_is_held_to_its_place():
+    def judged_if(*, is_lost):
+        variables = counting("number", name="param_groups.0.weight_decay", is_lost=is_lost)
+        return with_variables(variables, samples=RANDOM)
+
+    assert "with another `weight_decay` in its optimizer" in only(judged_if(is_lost=True), "resume").message
+    assert judged_if(is_lost=False).verdict == "pass"
+
+
+def test_a_record_of_the_best_step_does_not_decide_on_the_file():
+    def variables(step, is_resumed):
+        has_improved = step > 2
+        best_step = 2 * (has_improved and not is_resumed)
+        return {"best": ("best", 0.5 if has_improved else 9), "best_step": best_step}
+
+    def saves(story, step, is_resumed):
+        if step == 2 or is_resumed:
+            story.write("kept.pt", w=step)
+
+    assert with_variables(variables, saves=saves, samples=RANDOM).verdict == "pass"
+
+
+@pytest.mark.parametrize(("latest", "verdict"), [(0.5, "fail"), (0.7, "pass")])
+def test_a_file_that_is_written_without_a_better_score_is_the_best_model_only_in_a_tie(latest, verdict):
+    def variables(step, is_resumed):
+        return {"best": ("best", 9 if step <= 2 or is_resumed else 0.5), "latest": latest}
+
+    judgement = with_variables(variables, saves=lambda story, step, _: story.write("kept.pt", w=step))
+    assert judgement.verdict == verdict
+
+
+def test_a_scheduler_in_a_private_field_is_compared():
+    assert only(with_variables(counting("schedule", name="self._s.last_epoch")), "resume")
+    assert passes(with_variables(counting("schedule", name="s._step_count")))
+
+
+def with_rates(rates, resumed_rates, variables, *, samples=None):
+    """Judge a job of six steps that is killed as it enters step 3."""
+
+    def train(story, steps, is_resumed=False):
+        for step in steps:
+            story.enter(variables(step, is_resumed))
+            rate = resumed_rates[step - 3] if is_resumed else rates[step - 1]
+            story.step(
+                step, rates=str(rate), **({"weights": "xx"} | samples if is_resumed and samples else {})
+            )
+            if step % 2 == 0:
+                story.save(step)
+        return story
+
+    killed = train(TrainingStory(), (1, 2))
+    killed.enter(variables(3, False))
+    fault_free = [train(TrainingStory(), range(1, 7)) for _ in range(2)]
+    return judged(killed.killed(), train(relaunch(), range(3, 7), True), fault_free=fault_free, resumes=True)
+
+
+@pytest.mark.parametrize(("field", "verdict"), [("best", "fail"), ("last_epoch", "pass")])
+def test_a_new_scheduler_that_gave_the_right_rates_fails_only_if_it_follows_the_loss(field, verdict):
+    rates = [8, 8, 4, 4, 2, 2]
+    assert with_rates(rates, rates[2:], counting("schedule", name=f"s.{field}")).verdict == verdict
+
+
+def test_optimizers_that_take_turns_may_follow_the_loss():
+    assert with_rates([8, 2] * 3, [8, 2, 4, 2], lambda *when: {}, samples=RANDOM).verdict == "pass"
+
+
+def test_the_rate_that_the_job_itself_had_is_right_whatever_other_runs_had():
+    judgement = with_rates([8] * 6, [4] * 4, lambda *when: {"param_groups.0.lr": 4}, samples=RANDOM)
+    assert judgement.verdict == "pass"
+
+
+def use_optimizer_of(story, name):
+    story._layouts = [next(story._numbers) for _ in story.world]
+    for p, n in zip(story.world, story._layouts, strict=True):
+        story.emit("parameters", p, n=n, names=[name], groups=[None])
+
+
+def test_the_load_of_one_optimizer_is_not_taken_for_that_of_another():
+    def alternating(story, steps, **samples):
+        for step in steps:
+            use_optimizer_of(story, "Net.weight" if step % 2 else "Critic.weight")
+            story.step(step, **samples)
+            if step % 2 == 0:
+                story.save(step)
+        return story
+
+    resumed = alternating(relaunch().restore("optimizer", 9), [3], optimizer=["1", "x"])
+    alternating(resumed, [4], optimizer=["1", "x"])
+    fault_free = [alternating(TrainingStory(), range(1, 5), optimizer=["1", "1"]) for _ in range(2)]
+    killed = alternating(TrainingStory(), [1], optimizer=["1", "1"])
+    alternating(killed, [2], optimizer=["1", "2"])
+    finding = only(judged(killed.killed(), resumed, fault_free=fault_free, resumes=True), "resume")
+    assert "this concerns the optimizer of Critic.weight" in finding.detail
+    assert "train.py:9" not in finding.hint
+
+
+@pytest.mark.parametrize(
+    ("behind", "last", "samples", "verdict"),
+    [(0, 4, RANDOM, "invalid"), (1, 4, RANDOM, "fail"), (0, 4, DEPARTS, "fail"), (2, 8, RANDOM, "fail")],
+)
+def test_a_job_that_drew_other_numbers_may_stop_early_unless_it_has_lost_count(
+    behind, last, samples, verdict
+):
+    def train(story, steps, behind=0, **samples):
+        for step in steps:
+            story.enter({"step": ("running", step - 1 - behind)})
+            story.step(step, **samples)
+            if step % 2 == 0:
+                story.save(step)
+        return story
+
+    fault_free = [train(TrainingStory(), range(1, 7)) for _ in range(2)]
+    resumed = train(relaunch(), range(3, last + 1), behind, weights="xx", **samples)
+    killed = train(TrainingStory(), range(1, 4)).killed()
+    assert judged(killed, resumed, fault_free=fault_free, resumes=True).verdict == verdict

@@ -23,15 +23,18 @@ def kinds_in(file: str) -> dict[str, Kind]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Python has already warned of the file's faults once.
-            nodes = list(ast.walk(ast.parse("".join(linecache.getlines(file)))))
-    except (SyntaxError, ValueError):
+            return _kinds(list(ast.walk(ast.parse("".join(linecache.getlines(file))))))
+    except Exception:  # The file may have been edited since, or be nested too deeply for a walk from here.
         return {}
+
+
+def _kinds(nodes: list[ast.AST]) -> dict[str, Kind]:
     rivals = {(_name(one), _text(other)) for node in nodes for one, other in _compared(node)}
     kinds: dict[str, Kind] = {}
     for node in nodes:
         for target, value in _assigned(node):
             name, parts = _name(target), list(ast.walk(value))
-            if any((name, _text(part)) in rivals for part in parts if not isinstance(part, ast.Constant)):
+            if any((name, _text(part)) in rivals for part in parts):
                 kinds[name] = "best"
             elif isinstance(node, ast.AugAssign) or _text(target) in map(_text, parts):
                 kinds.setdefault(name, "running")

@@ -1,6 +1,6 @@
 """Finds the numbers, tensors and generators that the program can reach from its stack, and names each.
 
-Nothing of the program's is called: the search reads `vars()` and plain containers, and never a property or
+Nothing of the program's is called: the search reads fields and plain containers, and never a property or
 `state_dict`. It leaves out the private fields of libraries, and all of torch's own objects but those which
 hold training state. It goes outwards from the variables one level at a time, so each object gets its shortest
 name, and a limit on the search drops only what lies deepest.
@@ -15,7 +15,7 @@ import random
 import sys
 from collections import deque
 from collections.abc import Iterator
-from types import BuiltinFunctionType, FrameType, FunctionType, ModuleType
+from types import BuiltinFunctionType, FrameType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy
@@ -26,7 +26,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from faultlab.grouping import by_key
 from faultlab.observe import sites
 from faultlab.observe.sites import Code
-from faultlab.protocol.variables import Kind, last_part
+from faultlab.protocol.variables import GROUPS, Kind, last_part
 from faultlab.training.recording import assignments
 
 # These bound the time that a search takes.
@@ -41,6 +41,7 @@ _SCALER_FIELDS = ("_scale", "_growth_tracker")
 _MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
 _INERT = (str, bytes, type, ModuleType, FunctionType, BuiltinFunctionType)
 _OPTIMIZED = object()
+_OWN_REFERENCES = 3  # to a frame's `f_locals`: the frame's, our variable's, and that of `getrefcount`
 
 
 class Found(NamedTuple):
@@ -56,9 +57,10 @@ class _Place(NamedTuple):
     depth: int = 0
 
 
-def search(frame: FrameType | None, optimized: set[int]) -> Iterator[Found]:
-    """Search from `frame` outwards. The parameters with the ids in `optimized` are left out."""
+def search(frame: FrameType | None, groups: list[dict[str, Any]], optimized: set[int]) -> Iterator[Found]:
+    """Search an optimizer's `groups`, and then from `frame` outwards. The `optimized` ids are left out."""
     waiting, seen, files = deque[_Place](), set[int](), dict[str, None]()
+    waiting.extend(_Place(f"{GROUPS}{n}", group) for n, group in enumerate(groups[:_LONGEST_LIST]))
     for each in _frames(frame):
         waiting.extend(_variables_of(each, seen))
         if sites.is_users(each.f_code.co_filename):
@@ -121,8 +123,11 @@ def _variables_of(frame: FrameType, seen: set[int]) -> Iterator[_Place]:
     if code.co_flags & inspect.CO_OPTIMIZED and not (is_kept and "locals" in code.co_names):
         local = frame.f_locals
         yield from [_Place(f"{code.co_name}:{name}", value) for name, value in _items(dict(local))]
-        if is_kept:
-            local.clear()  # The copy would keep alive whatever the function deletes later.
+        # The copy would keep alive whatever the function deletes later. It stays if the program holds it too,
+        # as after `vars()`, and so does what `exec` has put into it.
+        if is_kept and sys.getrefcount(local) <= _OWN_REFERENCES:
+            for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+                local.pop(name, None)
 
 
 def _items(mapping: dict[Any, Any]) -> list[tuple[str | int, Any]]:
@@ -163,11 +168,16 @@ def _file_of(kind: type) -> str:
 
 
 def _fields(value: object) -> dict[str, Any]:
-    try:
-        fields = object.__getattribute__(value, "__dict__")
-    except AttributeError:
-        return {}
-    return fields if isinstance(fields, dict) else {}
+    """Return what an object has in its `__dict__` and its slots."""
+    fields: dict[str, Any] = {}
+    with contextlib.suppress(AttributeError):
+        fields.update(object.__getattribute__(value, "__dict__"))
+    for kind in type(value).__mro__:
+        for name, slot in vars(kind).items() if "__slots__" in vars(kind) else ():
+            if type(slot) is MemberDescriptorType:
+                with contextlib.suppress(AttributeError):  # The slot is empty.
+                    fields[name] = slot.__get__(value)
+    return fields
 
 
 def _inside(place: _Place) -> Iterator[_Place]:
@@ -186,8 +196,8 @@ def _inside(place: _Place) -> Iterator[_Place]:
         items = [item for item in _items(fields) if item[0] != "optimizer"]
         holds = "custom schedule" if is_custom else "schedule"
     elif issubclass(kind, torch.optim.Optimizer) and "param_groups" in fields:
-        items, holds = [("param_groups", fields["param_groups"]), *_own_fields(value)], "number"
-        items = [item for item in dict(items).items() if item[0] not in ("state", "defaults")]
+        items = [item for item in _own_fields(value) if item[0] not in ("state", "defaults", "param_groups")]
+        holds = "number"
     elif issubclass(kind, torch.nn.Module):
         holds = "number"
         for name, module in torch.nn.Module.named_modules(value):

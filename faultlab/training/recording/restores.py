@@ -46,11 +46,10 @@ def install() -> None:
 def _record_loads(observer: Observer, optimizer: torch.optim.Optimizer) -> None:
     """Record where an optimizer that is about to step was loaded, and where its parameters were."""
     if line := _loaded_optimizers.pop(optimizer, None):
-        _record(observer, "optimizer", line)
-    for group in optimizer.param_groups if _loaded_parameters else ():
-        for parameter in group["params"]:
-            if line := _loaded_parameters.pop(id(parameter), None):
-                _record(observer, "weights", line)
+        _emit(observer, "optimizer", line)
+    parameters = (p for group in optimizer.param_groups if _loaded_parameters for p in group["params"])
+    for line in dict.fromkeys(filter(None, (_loaded_parameters.pop(id(p), None) for p in parameters))):
+        _emit(observer, "weights", line)
 
 
 def _line() -> _Line:
@@ -62,7 +61,11 @@ def _line() -> _Line:
 def _record(observer: Observer, what: Restored, line: _Line) -> None:
     if (what, line) not in _recorded:
         _recorded.add((what, line))
-        observer.emit(events.Restore, what=what, site=line[0], library=line[1])
+        _emit(observer, what, line)
+
+
+def _emit(observer: Observer, what: Restored, line: _Line) -> None:
+    observer.emit(events.Restore, what=what, site=line[0], library=line[1])
 
 
 def _load_module(observer: Observer, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

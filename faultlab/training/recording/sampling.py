@@ -45,11 +45,18 @@ def sample(value: object) -> Sample:
     if isinstance(value, int | float):
         return lambda: numpy.array([value], numpy.float64)
     try:
-        flat = getattr(value, "_local_tensor", value).detach().reshape(-1)  # type: ignore[attr-defined]
-        spaced = flat[:: (flat.numel() // _ELEMENTS) | 1][:_ELEMENTS]
+        spaced = _spaced(getattr(value, "_local_tensor", value).detach())  # type: ignore[attr-defined]
     except Exception:  # The value is sparse, or is no tensor at all.
         return lambda: _NO_SAMPLE
     return readback.read([spaced], lambda host: host.to(torch.float64, copy=True).numpy(), _NO_SAMPLE)
+
+
+def _spaced(tensor: torch.Tensor) -> torch.Tensor:
+    gap = (tensor.numel() // _ELEMENTS) | 1
+    if tensor.is_contiguous() or gap == 1:
+        return tensor.reshape(-1)[::gap][:_ELEMENTS]
+    # Flattening would copy it all, and an expanded tensor may have more elements than fit in memory.
+    return tensor.take(torch.arange(0, min(tensor.numel(), gap * _ELEMENTS), gap, device=tensor.device))
 
 
 def sketch(samples: Sequence[numpy.ndarray[Any, Any]]) -> list[float]:

@@ -29,7 +29,7 @@ from faultlab.training.recording import digests, reachable, sampling
 _MOST_TENSORS = 16  # Of a larger group, only so many are sampled.
 _MOST_GROUPS = 200
 _LARGEST_DIGESTED = 1 << 18  # elements
-_NEAR = 0.5  # Unrelated tensors differ by more than their norm.
+_NEAR = 0.5  # Unrelated tensors differ by more than their standard deviation.
 _UNREADABLE = Variable("number", "")
 
 _Read = Callable[[], Variable]
@@ -55,7 +55,7 @@ def _record(observer: Observer, optimizer: torch.optim.Optimizer) -> None:
     weights = by_key(shards, lambda shard: shard.shape)
     reads: dict[str, _Read] = {}
     groups, read_s = 0, time.monotonic()
-    for name, kind, value in reachable.search(sys._getframe(), left_out):
+    for name, kind, value in reachable.search(sys._getframe(), list(optimizer.param_groups), left_out):
         with contextlib.suppress(Exception):  # Any tensor may refuse to be read, and the step must not fail.
             if kind not in TENSOR_KINDS:
                 reads[name] = _generator(value) if kind == "generator" else _number(Variable(kind, ""), value)
@@ -79,9 +79,11 @@ def _number(variable: Variable, value: Any) -> _Read:
         is_huge = isinstance(plain, int) and plain.bit_length() > 64
         return _UNREADABLE if is_huge else variable._replace(text=number_text(plain))
 
-    if isinstance(value, torch.Tensor):
-        return readback.read([value.detach()], of, _UNREADABLE)
-    return lambda: of(value)
+    if not isinstance(value, torch.Tensor):
+        found = of(value)
+        return lambda: found
+    shard = sampling.shard(value)
+    return (lambda: _UNREADABLE) if shard is None else readback.read([shard], of, _UNREADABLE)
 
 
 def _generator(generator: Any) -> _Read:
@@ -111,8 +113,9 @@ def _tensors(variable: Variable, tensors: list[torch.Tensor], weights: _ByShape)
 
     def read() -> Variable:
         pairs = [(own(), other()) for other in others if other().size == own().size]
+        # Against the spread and not the norm, as any tensor of about 1 is near the weights of a LayerNorm.
         with numpy.errstate(all="ignore"):
-            is_near = any(numpy.linalg.norm(a - b) < _NEAR * numpy.linalg.norm(b) for a, b in pairs)
+            is_near = any(a.size and numpy.mean((a - b) ** 2) < _NEAR**2 * b.var() for a, b in pairs)
         sketch = sampling.sketch([sample() for sample in samples])
         return Variable("near weights" if is_near else variable.kind, digest(), tuple(sketch))
 
