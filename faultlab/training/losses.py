@@ -60,17 +60,17 @@ def _losses_in(
         yield from lost_generators.losses(restart)
 
 
-def kept_count(training: Training, fault_free: Sequence[Training], trajectory: Trajectory) -> bool:
-    """Return whether the job resumed with its counters in place, so that it ended early or late for a reason.
+def may_stop_early(training: Training, fault_free: Sequence[Training], trajectory: Trajectory) -> bool:
+    """Return whether the job keeps a best score and resumed with its counters in place.
 
-    A counter that only grows may begin anew, as one of this launch's steps does. If it were the one that ends
-    the training, the launch would take as many steps as a whole run.
+    Its score may then be why it ended at another step. A counter that only grows may begin anew, as that of
+    this launch's steps does. If that one ended the training, the launch would be as long as a whole run.
     """
     restarts = restarts_of(training, fault_free, trajectory)
     changes = (change for each in restarts for change in changes_in(each) if change.is_whole)
     return (
         any(restart.attempt is training.attempts[-1] for restart in restarts)
-        and all(restart.expected(restart.ranks[0]) for restart in restarts)
+        and all(any(v.kind == "best" for v in each.expected(each.ranks[0]).values()) for each in restarts)
         and training.steps - restarts[-1].step != fault_free[0].steps
         and all(change.began_anew and _only_grows(change) for change in changes if not change.is_tensor)
     )

@@ -27,6 +27,7 @@ from faultlab.training.saves import pattern_of
 from faultlab.training.sizes import epsilon_of
 
 BUFFERS, SCALER = "buffers", "GradScaler"
+_PLAIN = ("number", "best", "running")  # the numbers that belong to no scheduler, scaler or loader
 _SAVE_BUFFERS = (
     "This load_state_dict found no value for some keys, and strict=False hid that. "
     "Save the module's whole state_dict(), which has its buffers too."
@@ -64,7 +65,7 @@ def losses(restart: Restart, ends_differing: Callable[[str], bool]) -> Iterator[
                 yield replace(loss, subject=BUFFERS, claims=[f".{last_part(change.name)}"])
         elif change.is_tensor:
             yield from _lost_tensor(change, is_saver=change.rank in savers)
-        elif kind in ("number", "best", "running") and change.rank in savers and change.began_anew:
+        elif kind in _PLAIN and change.rank in savers and change.began_anew:
             is_part_of_average = averages and change.entry and thing_of(*change.entry) in averages
             if not is_part_of_average:
                 changed = {name for key, name in names if key == change.rank}
@@ -124,7 +125,7 @@ def _has_restored_twin(change: Change, changed: set[str]) -> bool:
     return any(
         change.usual.changes(name) == steps
         for name, variable in restart.found(change.rank).items()
-        if name not in changed
+        if name not in changed and variable.kind in _PLAIN
         if variable.text == expected.text or (variable.kind == "best" and expected.kind != "best")
     )
 

@@ -30,7 +30,7 @@ from faultlab.training.differences import (
     parts_of,
 )
 from faultlab.training.files import File
-from faultlab.training.losses import kept_count, losses_of
+from faultlab.training.losses import losses_of, may_stop_early
 from faultlab.training.model import Training, has_succeeded
 from faultlab.training.relevance import Grade, Relevance
 from faultlab.training.restarts import Loss, Restart
@@ -142,7 +142,7 @@ class Reference:
         ):
             miscounts = []
         entries = {diff.part.name for diff in found if diff.part.file in self._state.checkpoint}
-        is_miscounted = bool(miscounts) and not kept_count(training, self.runs, trajectory)
+        is_miscounted = bool(miscounts) and not may_stop_early(training, self.runs, trajectory)
         result.losses = losses_of(
             training, self.runs, trajectory, entries.__contains__, is_miscounted=is_miscounted
         )

@@ -330,6 +330,27 @@ def test_a_file_that_is_written_without_a_better_score_is_the_best_model_only_in
     assert judgement.verdict == verdict
 
 
+def test_the_best_score_of_a_scheduler_does_not_stand_in_for_the_jobs_own():
+    def variables(step, is_resumed):
+        best = 9 if step <= 2 else 0.5
+        return {"best_loss": ("best", 9 if is_resumed else best), "s.best": ("schedule", best)}
+
+    def saves(story, step, is_resumed):
+        if step == 2 or is_resumed:
+            story.write("kept.pt", w=step)
+
+    assert "`best_loss`" in only(with_variables(variables, saves=saves, samples=RANDOM), "resume").message
+
+
+@pytest.mark.parametrize(("library", "verdict"), [(["checkpointing.py", 5], "pass"), (None, "fail")])
+def test_a_library_that_restores_the_global_generators_makes_no_claim_about_others(library, verdict):
+    def prepare(story):
+        for p in story.world:
+            story.emit("restore", p, what="generator", site=["train.py", 9], library=library)
+
+    assert with_variables(counting("generator"), samples=DEPARTS, prepare=prepare).verdict == verdict
+
+
 def test_a_scheduler_in_a_private_field_is_compared():
     assert only(with_variables(counting("schedule", name="self._s.last_epoch")), "resume")
     assert passes(with_variables(counting("schedule", name="s._step_count")))
@@ -396,15 +417,15 @@ def test_the_load_of_one_optimizer_is_not_taken_for_that_of_another():
 
 
 @pytest.mark.parametrize(
-    ("behind", "last", "samples", "verdict"),
-    [(0, 4, RANDOM, "invalid"), (1, 4, RANDOM, "fail"), (0, 4, DEPARTS, "fail"), (2, 8, RANDOM, "fail")],
+    ("kind", "behind", "last", "samples", "verdict"),
+    [("best", 0, 4, RANDOM, "invalid"), ("number", 0, 4, RANDOM, "fail"), ("best", 1, 4, RANDOM, "fail"), ("best", 0, 4, DEPARTS, "fail"), ("best", 2, 8, RANDOM, "fail")],
 )
 def test_a_job_that_drew_other_numbers_may_stop_early_unless_it_has_lost_count(
-    behind, last, samples, verdict
+    kind, behind, last, samples, verdict
 ):
     def train(story, steps, behind=0, **samples):
         for step in steps:
-            story.enter({"step": ("running", step - 1 - behind)})
+            story.enter({"step": ("running", step - 1 - behind), "score": (kind, 0.5)})
             story.step(step, **samples)
             if step % 2 == 0:
                 story.save(step)
