@@ -10,7 +10,7 @@ from faultlab.training.recording import assignments, reachable, sampling
 
 
 def search(groups=()):
-    return {found.name: found.value for found in reachable.search(sys._getframe(1), list(groups), set())}
+    return {found.name: found.value for found in reachable.search(sys._getframe(1), set(), groups)}
 
 
 def in_own_file(source):

@@ -418,7 +418,13 @@ def test_the_load_of_one_optimizer_is_not_taken_for_that_of_another():
 
 @pytest.mark.parametrize(
     ("kind", "behind", "last", "samples", "verdict"),
-    [("best", 0, 4, RANDOM, "invalid"), ("number", 0, 4, RANDOM, "fail"), ("best", 1, 4, RANDOM, "fail"), ("best", 0, 4, DEPARTS, "fail"), ("best", 2, 8, RANDOM, "fail")],
+    [
+        ("best", 0, 4, RANDOM, "invalid"),
+        ("number", 0, 4, RANDOM, "fail"),
+        ("best", 1, 4, RANDOM, "fail"),
+        ("best", 0, 4, DEPARTS, "fail"),
+        ("best", 2, 8, RANDOM, "fail"),
+    ],
 )
 def test_a_job_that_drew_other_numbers_may_stop_early_unless_it_has_lost_count(
     kind, behind, last, samples, verdict

@@ -14,7 +14,7 @@ import itertools
 import random
 import sys
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import BuiltinFunctionType, FrameType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
@@ -57,7 +57,9 @@ class _Place(NamedTuple):
     depth: int = 0
 
 
-def search(frame: FrameType | None, groups: list[dict[str, Any]], optimized: set[int]) -> Iterator[Found]:
+def search(
+    frame: FrameType | None, optimized: set[int], groups: Sequence[dict[str, Any]] = ()
+) -> Iterator[Found]:
     """Search an optimizer's `groups`, and then from `frame` outwards. The `optimized` ids are left out."""
     waiting, seen, files = deque[_Place](), set[int](), dict[str, None]()
     waiting.extend(_Place(f"{GROUPS}{n}", group) for n, group in enumerate(groups[:_LONGEST_LIST]))

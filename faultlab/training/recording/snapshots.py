@@ -55,7 +55,7 @@ def _record(observer: Observer, optimizer: torch.optim.Optimizer) -> None:
     weights = by_key(shards, lambda shard: shard.shape)
     reads: dict[str, _Read] = {}
     groups, read_s = 0, time.monotonic()
-    for name, kind, value in reachable.search(sys._getframe(), list(optimizer.param_groups), left_out):
+    for name, kind, value in reachable.search(sys._getframe(), left_out, list(optimizer.param_groups)):
         with contextlib.suppress(Exception):  # Any tensor may refuse to be read, and the step must not fail.
             if kind not in TENSOR_KINDS:
                 reads[name] = _generator(value) if kind == "generator" else _number(Variable(kind, ""), value)
