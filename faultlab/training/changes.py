@@ -102,10 +102,11 @@ class Change:
 
     @property
     def is_copy_of_weights(self) -> bool:
-        """Return whether the variable only ever holds the weights of some step, as a plain copy does."""
+        """Return whether the variable is only ever set to the weights of some step, as a plain copy is."""
         steps = (step.weights for step in self.restart.fault_free[0].progress.get(self.rank, []))
         digests = "".join(w.digests + w.step.get("began_with", "") for w in steps if w and w.step)
-        held = {value.text for value in self.usual.values(self.name) if value.kind in TENSOR_KINDS}
+        initial, *later = self.usual.values(self.name)  # It may begin as a new model, or as zeros.
+        held = {value.text for value in later if value.kind in TENSOR_KINDS and value.value != initial.value}
         return all(text and text in digests for text in held)
 
     @property

@@ -290,11 +290,11 @@ def test_an_average_is_known_wherever_the_kill_falls(later, verdict):
     """It is a copy of the weights at the kill, and then falls behind them, follows them, or stays a copy."""
 
     def variables(step, is_resumed):
+        if is_resumed or step == 1:
+            return {"v": ("near weights", digest("a new model"), [1, 0])}
         word = step - 1 if later == "copy" or step <= 3 else f"mean {step}"
         kind = "tensor" if later == "tensor" and step >= 3 else "near weights"
-        return (
-            {"v": tensor(kind, 0) if is_resumed else (kind, digest(word), [step, step])} if step > 1 else {}
-        )
+        return {"v": (kind, digest(word), [step, step])}
 
     assert with_variables(variables, samples=RANDOM).verdict == verdict
 
