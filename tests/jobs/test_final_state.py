@@ -74,7 +74,7 @@ FLAWS = {
     "shares_generator": (
         fault("kill", nth=3),
         {"resumes": True},
-        ("resume", (1,), "without restoring its random state"),
+        ("resume", (1,), "gave rank 1 the random state of rank 0"),
     ),
     "drops_save_error": (
         fault("io_error", at="write:last-1.pt", bytes=100),
@@ -142,21 +142,28 @@ def test_an_exact_resume_passes_with_its_cost(trainer):
 
 @slow
 @pytest.mark.parametrize(
-    ("bug", "what", "step"),
+    ("bug", "code", "text", "step"),
     [
-        ("optimizer", "optimizer state", 3),
-        ("weights", "weights", 3),
-        ("scheduler", "scheduler state", 4),
-        ("data", "data position", 3),
-        ("random", "random state", 3),
+        ("optimizer", "state-not-restored", "without restoring its optimizer state", 3),
+        ("weights", "state-not-restored", "without restoring its weights", 3),
+        ("scheduler", "learning-rate", "without restoring its scheduler state", 4),
+        ("random", "random-state", "without restoring its random state", 3),
     ],
 )
-def test_what_was_not_restored_is_named(trainer, bug, what, step):
-    [finding] = varied(trainer, KILL, resumes={"env": bug_env(bug)}).findings
-    assert f"resumed after step 2 without restoring its {what};" in finding.message
+def test_what_was_not_restored_is_named(trainer, bug, code, text, step):
+    judgement = varied(trainer, KILL, resumes={"env": bug_env(bug)}).judgement
+    [finding] = (*judgement.findings, *judgement.warnings)
+    assert (finding.code, finding.severity) == (code, "warning" if bug == "random" else "failure")
+    assert f"resumed after step 2 {text};" in finding.message
     assert f"Sequential.0.weight on rank 0 first differs after step {step}" in finding.message
-    assert finding.signature == f"resume|||differs: {what}"
     assert any("read checkpoint-2/state.pt: rank 0 wrote staging/state.pt" in line for line in finding.detail)
+
+
+@slow
+def test_data_that_begins_again_is_named_by_its_samples(trainer):
+    [finding] = varied(trainer, KILL, resumes={"env": bug_env("data")}).findings
+    assert finding.code == "samples"
+    assert "again" in finding.message
 
 
 @slow
@@ -182,7 +189,8 @@ def test_an_unseeded_job_is_held_to_its_steps_and_its_own_state(out):
 def test_rounding_after_a_resume_with_three_ranks_is_no_failure(out):
     case = case_of(out, "resuming.py:train", preload="torch._dynamo", ranks=3)
     passed(varied(case, KILL, resumes=True))
-    assert checks_of(varied(case, KILL, resumes={"env": bug_env("random")})) == {"resume"}
+    [warning] = varied(case, KILL, resumes={"env": bug_env("random")}).judgement.warnings
+    assert warning.code == "random-state"
 
 
 @slow
@@ -257,7 +265,7 @@ def test_what_goes_wrong_under_hugging_faces_trainer_is_told_apart(out):
     }
     findings = {text: varied(case, kill, resumes=True).findings[0] for text, kill in kills.items()}
     assert [text for text, finding in findings.items() if text not in finding.message] == []
-    assert len({finding.signature for finding in findings.values()}) == 3
+    assert len({finding.signature for finding in findings.values()}) == 2  # Both torn saves are one bug.
     assert "(transformers, trainer.py:" in findings["lacks model.safetensors"].message
 
 
