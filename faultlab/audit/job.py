@@ -163,8 +163,6 @@ class AuditedJob(Job):
         if self.scenario.gpus:
             notes.append(SIMULATED)
         notes += list(self.cold_starts)[:_MOST_COLD_STARTS_NAMED]
-        if self.learned and self.learned.left_out:
-            notes.append(f"not compared, as it differs between runs with no fault: {self.learned.left_out}")
         return notes
 
     def _matters_to_a_relaunch(self, path: str) -> bool:

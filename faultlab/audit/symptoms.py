@@ -28,7 +28,7 @@ from faultlab.training.commits import BegunSave, saves_before, unfinished_save
 from faultlab.training.lost_saves import kinds_loaded
 from faultlab.training.model import Training
 from faultlab.training.saves import pattern_of
-from faultlab.wording import limit, source_text
+from faultlab.wording import limit
 
 CHECK_OF = {key: check.name for check in TABLE for key in check.keys}  # This maps each key of `expect`.
 FATAL_CHECKS = ("outcome", "hang", "mismatch")
@@ -200,20 +200,9 @@ def saved_after_fault(launch: Launch, training: Training) -> bool:
     )
 
 
-def culprit(run: Run, symptom: Symptom) -> tuple[list[Process], str]:
-    """Return the processes that caused a symptom, and the line to change. Each is empty if unknown."""
-    if not symptom.findings:
-        return list(symptom.culprits), symptom.site
-    finding = symptom.findings[0]
-    culprits = list(finding.culprit_processes)
-    if finding.site:
-        return culprits, source_text(finding.site, finding.library)
-    if finding.check == "resume":  # A job that resumes badly fails at its load, which is seldom the cause.
-        return culprits, ""
-    calls = [call for call in finding.calls if call.process in culprits]
-    own_errors = [process.error for process in culprits if process.error and not process.error.origin]
-    sources = (source for source in (*own_errors, *(calls or finding.calls)) if source.site)
-    return culprits, next((source_text(source.site, source.library) for source in sources), "")
+def culprits_of(symptom: Symptom) -> list[Process]:
+    """Return the processes that caused a symptom, if they are known."""
+    return list(symptom.findings[0].culprit_processes if symptom.findings else symptom.culprits)
 
 
 def reproducer(run: Run, symptom: Symptom) -> Scenario:

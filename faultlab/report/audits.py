@@ -19,7 +19,7 @@ from rich.text import Text
 
 from faultlab.audit.audit import STATUSES, Answer, Audit, status_of
 from faultlab.audit.questions import CLEAN
-from faultlab.audit.symptoms import culprit
+from faultlab.audit.symptoms import culprits_of
 from faultlab.grouping import grouped
 from faultlab.report.excerpts import relevant_output, relevant_tracebacks
 from faultlab.report.html.page import link_from, render, write_files, write_whole
@@ -96,7 +96,7 @@ def label(bug: Bug) -> str:
 def evidence(audit: Audit, bug: Bug) -> list[str]:
     """Return the lines below a bug's message."""
     findings = bug.symptom.findings
-    culprits, _ = culprit(bug.run, bug.symptom)
+    culprits = culprits_of(bug.symptom)
     lines = _line_to_change(bug)
     lines += shortened(details(findings[0]), _MOST_DETAILS) if findings else []
     if culprits:
@@ -137,7 +137,7 @@ def confirmation(bug: Bug) -> str:
 
 
 def bug_json(audit: Audit, bug: Bug) -> dict[str, Any]:
-    culprits, _ = culprit(bug.run, bug.symptom)
+    culprits = culprits_of(bug.symptom)
     return {
         "scenario": audit.name,
         "question": bug.planner,

@@ -8,7 +8,8 @@ import pytest
 
 import faultlab
 from faultlab.audit.questions import QUESTIONS
-from faultlab.audit.symptoms import culprit
+from faultlab.audit.symptoms import culprits_of
+from faultlab.report.audits import site_of
 from faultlab.runner.case import Case, judged
 from faultlab.scenario import load
 
@@ -60,7 +61,7 @@ def test_one_bug_is_one_failure_under_its_question(audited, words, question, mes
     (bug,) = [bug for bug in audit.bugs if bug.is_failure]
     assert (statuses(audit), audit.outcome) == ({question: "fail"}, "fail")
     assert message in bug.symptom.message
-    culprits, site = culprit(bug.run, bug.symptom)
+    culprits, site = culprits_of(bug.symptom), site_of(bug.symptom)
     assert culprits
     assert site.startswith("job.py:")
     assert replays(bug)
@@ -120,7 +121,7 @@ def test_a_job_that_needs_an_argument_to_resume_is_not_tested_without_it(audited
 def test_a_job_that_fails_with_no_fault_is_not_audited(audited):
     audit = audited("broken", "resume", "disk")
     assert statuses(audit) == {"clean": "fail", "resume": "not tested", "disk": "not tested"}
-    assert (audit.trials, [culprit(bug.run, bug.symptom)[1][:7] for bug in audit.bugs]) == ([], ["job.py:"])
+    assert (audit.trials, [site_of(bug.symptom)[:7] for bug in audit.bugs]) == ([], ["job.py:"])
 
 
 def test_a_job_that_is_too_long_is_cut_off_with_advice(audited):

@@ -2,7 +2,8 @@
 
 import pytest
 
-from faultlab.audit.symptoms import culprit
+from faultlab.audit.symptoms import culprits_of
+from faultlab.report.audits import site_of
 from faultlab.runner.case import judged
 from faultlab.scenario import load
 
@@ -27,7 +28,7 @@ dist.destroy_process_group()
 def test_a_read_of_a_half_written_file_is_blamed_on_the_write(audited, home):
     (home / "job.py").write_text(JOB)
     (bug,) = audited("", "race").bugs
-    culprits, site = culprit(bug.run, bug.symptom)
+    culprits, site = culprits_of(bug.symptom), site_of(bug.symptom)
     assert (bug.symptom.code, culprits[0].rank, site) == ("torn-checkpoint", 0, "job.py:4")
     assert "rank 1 read state.pt at job.py:8 while rank 0 had written only half" in bug.symptom.message
     assert judged(load(bug.reproducer)[0], bug.run.history, bug.run.dir, 0, 0).verdict == "fail"

@@ -62,9 +62,11 @@ def test_state_is_found_by_its_type_and_nothing_of_the_programs_is_called():
 
 
 def test_the_search_keeps_nothing_alive():
-    model = torch.nn.Linear(2, 2)
-    reference = weakref.ref(model)
-    assert "model" in found_from_caller()
-    del model
-    gc.collect()
-    assert reference() is None
+    def program():
+        model = torch.nn.Linear(2, 2)
+        reference, names = weakref.ref(model), found_from_caller()
+        del model
+        gc.collect()
+        return "model" in names, reference()
+
+    assert program() == (True, None)
