@@ -186,6 +186,8 @@ class Call:
     | connect | `store` (address), `hosted`. This is a TCPStore's constructor outside an init |
     | write: | `mode` (see `events.WriteMode`); on any file operation, `compiler` if a compiler made it |
     | rename: | `to`; `op` has the old name |
+    | any | `by`, the wrapper that issued it, such as DDP; `handler` and `handler_raised`, as \
+`rank/recording/handlers.py` describes |
     """
 
     process: Process

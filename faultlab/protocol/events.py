@@ -348,7 +348,7 @@ class LoaderPass(TypedDict):
     """One iteration over a DataLoader."""
 
     number: int  # unique in the process
-    dataset: str  # the class of the data set, below any `Subset`
+    dataset: str  # the class and size of the data set, below any `Subset`
     epoch: NotRequired[int]  # the sampler's, if it has one
     set_epoch: NotRequired[Line | None]  # the user's line that set it
     is_epoch_unset: NotRequired[bool]  # whether `set_epoch` was never called; absent if that is unknown

@@ -6,6 +6,7 @@ read ahead. So this module only remembers the latest ones, and `batches.py` deci
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import operator
 import sys
@@ -131,7 +132,7 @@ def _describe(iterator: Any) -> Pass:
     for _ in range(_MOST_WRAPPERS):
         attributes = _attributes(samplers[-1])
         samplers.append(attributes.get("batch_sampler", attributes.get("sampler")))
-    facts = events.LoaderPass(number=next(_numbers), dataset=type(dataset).__name__)
+    facts = events.LoaderPass(number=next(_numbers), dataset=_identity(dataset))
     for owner in (dataset, *samplers):  # The innermost sampler has the last word.
         attributes = _attributes(owner)
         if type(epoch := attributes.get("epoch")) is int:
@@ -146,6 +147,14 @@ def _describe(iterator: Any) -> Pass:
         facts["split"] = split
     is_in_order = getattr(iterator, "_in_order", True)
     return Pass(facts, subsets, has_indices=is_in_order and not isinstance(dataset, IterableDataset))
+
+
+def _identity(dataset: Any) -> str:
+    """Name a data set by its class and size. A job may resume on a slice, whose indices begin again at 0."""
+    name = type(dataset).__name__
+    with contextlib.suppress(Exception):  # A data set need not have a length.
+        return name if isinstance(dataset, IterableDataset) else f"{name} of {len(dataset)}"
+    return name
 
 
 def _attributes(owner: object) -> dict[str, Any]:
