@@ -136,7 +136,7 @@ class Reference:
         result.went_past_end = bool(miscounts) and self._went_past_end(training)
         # Extra steps are harmless if tensors would have shown their effect, or if they are a rollback within
         # a single attempt.
-        excuses_extra_steps = self._has_tensors or len(training.attempts) == 1
+        excuses_extra_steps = (is_seeded and self._has_tensors) or len(training.attempts) == 1
         if excuses_extra_steps and not (
             result.is_short or result.went_past_end or weights or graded[Grade.FAILURE]
         ):

@@ -90,6 +90,17 @@ def test_an_unseeded_job_is_held_to_its_own_state():
     assert "its optimizer state" in only(judged_with(optimizer=["0", "c3"]), "resume").message
 
 
+def test_an_unseeded_job_that_takes_a_step_twice_fails():
+    def ending(story):
+        story.write("constants.pt", table="same")
+        return story
+
+    fault_free = [ending(TrainingStory(seed=seed).train()) for seed in "ab"]
+    first, resumed = TrainingStory(seed="c").train(last=3).killed(), ending(relaunch(seed="c").train(3, 5))
+    finding = only(judged(first, resumed, fault_free=fault_free, resumes=True), "resume")
+    assert "did 5 steps, and not 4" in finding.message
+
+
 def test_a_relaunch_that_was_not_judged_is_not_passed():
     assert why_invalid(judged(killed_in_step_4(), resumes=True)) == RELAUNCH_SKIPPED.message
     assert why_invalid(judged(TrainingStory().train(), faults=(), resumes=True)) == NOTHING_TO_RESUME.message

@@ -26,7 +26,7 @@ from torch.nn.modules import module as modules
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.parallel import DistributedDataParallel
 
-from faultlab.c10d.taps import groups, readback, steps
+from faultlab.c10d.taps import cuda_events, groups, readback, steps
 from faultlab.observe import sites, tap
 from faultlab.observe.observer import Observer
 from faultlab.protocol import events
@@ -232,7 +232,8 @@ def _optimizer_state(optimizer: torch.optim.Optimizer, parameters: Sequence[torc
     return [state[key] for state in states if isinstance(state, dict) for key in sorted(state, key=str)]
 
 
-def _generators() -> dict[str, str]:
+def _generators(parameters: Sequence[torch.Tensor] = ()) -> dict[str, str]:
+    """Return a digest of each global generator, and of that of the GPU which holds the parameters."""
     found = {
         "torch": digests.of_bytes(torch.get_rng_state().numpy().data),
         "Python": digests.of_bytes(str(hash(random.getstate()[1])).encode()),
@@ -240,6 +241,9 @@ def _generators() -> dict[str, str]:
     if "numpy.random" in sys.modules:
         state: Any = numpy.random.get_state(legacy=False)["state"]
         found["NumPy"] = digests.of_bytes(b"".join(numpy.asarray(part).tobytes() for part in state.values()))
+    # A simulated GPU's generator is part of torch's. A real one keeps its state on the host.
+    if parameters and (device := parameters[0].device).type == "cuda" and cuda_events.current_stream(device):
+        found["CUDA"] = digests.of_bytes(torch.cuda.get_rng_state(device).numpy().data)
     return found
 
 
@@ -268,7 +272,7 @@ def _step(observer: Observer, optimizer: torch.optim.Optimizer, step: Callable[[
     result = step()
     after = _sampled(sampled), _sampled(_optimizer_state(optimizer, sampled))
     gradients = [sampling.sample(parameter.grad) for parameter in sampled]
-    generators = _generators()
+    generators = _generators(sampled)
 
     def samples() -> events.Samples:
         weights, state = ((first(), last()) for first, last in zip(before, after, strict=True))
