@@ -12,6 +12,7 @@ from tests.support import ROOT, faultlab
 STORED = ROOT / "tests" / "stored"  # a folder for each release
 RUNS = sorted(STORED.glob("*/run*"))
 ON_THE_PAGE = {
+    "4": ("state-not-restored", "average", "train.py"),
     "3": ("MASKED_API_KEY", "--allow-write /data", "train.py"),
     "1": ("partitioned", "step=1", "train.py"),
     "2": ("out/state.pt", "incomplete", "train.py"),
