@@ -33,7 +33,11 @@ from faultlab.wording import limit
 CHECK_OF = {key: check.name for check in TABLE for key in check.keys}  # This maps each key of `expect`.
 FATAL_CHECKS = ("outcome", "hang", "mismatch")
 
-_LOST_WEIGHTS = ("resume|||state-not-restored: weights", "resume|||state-of-another-rank: weights")
+_OF_DIVERGED_REPLICAS = (
+    "resume|||state-not-restored: weights",
+    "resume|||state-of-another-rank: weights",
+    "resume|||state-of-another-rank: optimizer state",
+)
 _STILL_RUNNING = "still running"
 _LONGEST_DEADLINE_S = 360.0  # A loop that polls many times a second is assumed to have no longer deadline.
 
@@ -173,7 +177,7 @@ def _of_resume(profile: Profile, finding: Finding) -> Symptom:
     """
     symptom = Symptom.of(finding, severity=finding.severity)
     diverged = next(iter(findings(profile.run, "divergence")), None)
-    if not (diverged and finding.signature in _LOST_WEIGHTS):
+    if not (diverged and finding.signature in _OF_DIVERGED_REPLICAS):
         return symptom
     message = f"with no fault, {diverged.message}; so {finding.message}"
     return replace(

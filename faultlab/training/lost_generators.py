@@ -131,8 +131,10 @@ def _loss(
     if owner:
         evidence = f"{evidence}: the one that belongs to rank {owner[1]}"
         states = restart.count_entries(_is_torchs_state)
-        is_saved, load = states >= len(restart.attempt.processes), line_of(call)
-        return of_another_rank(restart, SUBJECT, ranks, owner, evidence, is_saved=is_saved, load=load)
+        is_saved = states >= len(restart.attempt.processes) or restart.has_saved(ranks[0], generators=True)
+        return of_another_rank(
+            restart, SUBJECT, ranks, owner, evidence, is_saved=is_saved, load=line_of(call)
+        )
     if is_held:
         hint = "This call restores only a global generator. See that the job's own gets its state back too."
     elif own:

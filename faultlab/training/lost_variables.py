@@ -39,7 +39,7 @@ def losses(restart: Restart, ends_differing: Callable[[str], bool]) -> Iterator[
     changes = changes_in(restart)
     names = {(change.rank, change.name) for change in changes}
     # A rank that saves nothing may hold a copy that it never uses, as of a moving average.
-    savers = {restart.ranks[0], *(key for key in restart.ranks if restart.writes_of(key))}
+    savers = {restart.ranks[0], *(key for key in restart.ranks if restart.has_saved(key))}
     # One tensor may have several names, and an average may come with a count of its updates.
     changes = [c for c, *_ in grouped(changes, _identity)]
     averages = {

@@ -108,7 +108,7 @@ def _diagnosis(restart: Restart, part: _State, differing: list[_Pair], compared:
         evidence = f"{began} with the {subject} that rank {owner[1]} had after step {restart.step}"
         saved = restart.count_entries(_is_first_rate) if part == "optimizer" else 0
         load = line_of(restart.restore(part, first.rank, first.step))
-        is_saved = saved >= len(compared)
+        is_saved = saved >= len(compared) or restart.has_saved(ranks[0])
         return of_another_rank(restart, subject, ranks, owner, evidence, is_saved=is_saved, load=load)
     epsilon = first.step.step["epsilon"] if first.step.step else 0.0
     if not first.is_fresh and (loss := rounded_copy(restart, subject, ranks, first.size, epsilon)):
@@ -200,7 +200,7 @@ def of_another_rank(
     load: Line = (None, None),
 ) -> Loss:
     """Describe ranks that got `owner`'s state. The save is to blame, unless their own state `is_saved`."""
-    if is_saved or restart.writes_of(ranks[0]):
+    if is_saved:
         hint, line = f"The job saves the {subject} of each rank. Let each rank load its own.", load
     else:
         hint = f"The ranks differ in their {subject}, so save that of each rank, and give each its own back."

@@ -16,7 +16,7 @@ from faultlab.findings import Severity
 from faultlab.history.model import Weights
 from faultlab.protocol.events import Restore, Site
 from faultlab.protocol.variables import Restored, Variable
-from faultlab.training.differences import Part, parts_in
+from faultlab.training.differences import Part, is_random_state, parts_in
 from faultlab.training.files import File, title_of
 from faultlab.training.model import Attempt, RankKey, Training
 from faultlab.training.saves import pattern_of
@@ -114,10 +114,12 @@ class Restart:
             made = [call for call in made if since < call.t <= step.t]
         return next((c for c in reversed(made) if c.what == what and _identity(c) not in usual), None)
 
-    def writes_of(self, key: RankKey) -> list[File]:
-        """Return the files that a rank wrote in the save which the attempt loaded."""
+    def has_saved(self, key: RankKey, *, generators: bool = False) -> bool:
+        """Return whether a rank itself wrote tensors in the loaded save, or else its `generators`."""
         saves = (save for save in self.training.saves if any(file in self.loaded for file in save.files))
-        return [file for save in saves for file in save.files if file.writer.rank == key[1]]
+        files = (file for save in saves for file in save.files if file.writer.rank == key[1])
+        parts = (part for file in files for part in parts_in(file) if generators or part.kind == "tensor")
+        return any(is_random_state(part) == generators for part in parts)
 
     def count_entries(self, is_wanted: Callable[[Part], bool]) -> int:
         """Count the tensors and numbers of some sort in the files that the attempt loaded."""

@@ -79,12 +79,13 @@ def test_under_pytest_each_question_is_a_test(pytester, workers):
     pytester.makefile(".yaml", job="run: job.py typo needs-flag no-handler")
     words = ["--fault-scenario=job.yaml", "--fault-audit", "--junitxml=junit.xml", "-n", workers]
     result = pytester.runpytest_subprocess(*words, "-k", "crash or resume or preempt or clean")
-    result.assert_outcomes(failed=1, skipped=1, passed=2, warnings=1)
+    result.assert_outcomes(failed=2, passed=2, warnings=1)
     cases = {
         case.get("name"): case for case in ElementTree.parse(pytester.path / "junit.xml").iter("testcase")
     }
     assert set(cases) < {f"job[{question}]" for question in QUESTIONS}
     assert "AttributeError" in cases["job[crash]"].find("failure").text
+    assert "name that with --resume" in cases["job[resume]"].find("failure").text
 
 
 @pytest.mark.slow

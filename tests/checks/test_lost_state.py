@@ -94,12 +94,16 @@ def test_the_state_of_another_rank_is_blamed_on_the_save():
             story.step(step, by_rank=lambda p, n=step: {"optimizer": [f"{n - 1}/{p}", f"{n}/{p}"]})
             if step % 2 == 0:
                 story.save(step, ranks=[0])
+                story.write(
+                    f"ckpt-{step}/rng_1.pt", 1, state="", more={"tensors": {"state": "uint8[5056] 0"}}
+                )
         return story
 
-    judgement = resumed_with(TrainingStory(2).load(2, ranks=[0]), first=sharded, optimizer=["2/0", "x"])
+    judgement = resumed_with(relaunch(), first=sharded, optimizer=["2/0", "x"])
     finding = only(judgement, "resume")
     assert (finding.code, finding.culprits) == ("state-of-another-rank", (1,))
     assert "gave rank 1 the optimizer state of rank 0" in finding.message
+    assert "save that of each rank" in finding.hint
     assert finding.site
 
 

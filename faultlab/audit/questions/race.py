@@ -14,7 +14,7 @@ from faultlab.history.model import Call, Launch
 from faultlab.runner.result import Run
 from faultlab.search.experiments import Experiment, Priority, Symptom
 from faultlab.training.files import Folder, Read
-from faultlab.wording import at
+from faultlab.wording import at, source_text
 
 _EXPECT = {"complete_on_success": True}
 _MARGIN_S = 1.0  # A hold outlasts a peer's wait by this much. Its default duration does so for shorter waits.
@@ -77,7 +77,13 @@ def judge(profile: Profile, run: Run) -> Iterator[Symptom]:
     # One line that runs too early can find a file missing, half written or stale, and that is one bug.
     errors = (process.error for process in run.findings[0].processes if process.error)
     site = next((error.site for error in errors if not error.origin), None)
-    yield replace(symptom, signature=f"race|{site}") if site else symptom
+    if site:
+        symptom = replace(symptom, signature=f"race|{site}")
+    # The barrier belongs before the read that came too early.
+    reads = (call for p in run.findings[0].processes for call in p.calls if call.op.startswith("read:"))
+    if early := next((call for call in reads if site and call.site == site), None):
+        symptom = replace(symptom, site=source_text(early.site, early.library))
+    yield symptom
 
 
 def _read_of_half_written_file(launch: Launch) -> Read | None:
