@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from faultlab.audit import questions, symptoms
+from faultlab.audit import lines, questions, symptoms
 from faultlab.audit.job import AuditedJob
 from faultlab.audit.profile import FAULT_FREE
 from faultlab.audit.questions import CLEAN, QUESTIONS, race
@@ -90,7 +90,8 @@ class Question(Planner):
         assert self.job.learned
         has_fired = any(launch.firings for launch in run.history.launches)
         if (has_fired or not experiment.faults or self.name == CLEAN) and not run.refusal:
-            yield from self._module.judge(self.job.learned, run)
+            for symptom in self._module.judge(self.job.learned, run):
+                yield lines.with_line(self.job.learned, run, symptom)
         yield from self.job.gaps_in(run)
 
     def fits(self, symptom: Symptom) -> bool:
@@ -213,7 +214,8 @@ class Audit(Search):
                 trial.untested = trial.untested or other.untested
                 bugs = list(filter(_is_of_a_relaunch, other.bugs))
                 if (run := self._bad_relaunches.get(relaunched)) and self.job.learned:
-                    found = list(symptoms.bad_resume(self.job.learned, run))
+                    profile = self.job.learned
+                    found = [lines.with_line(profile, run, s) for s in symptoms.bad_resume(profile, run)]
                     bugs = self._add_bugs(self._questions[trial.planner], found, relaunched, run)
                 trial.bugs += [bug for bug in bugs if bug not in trial.bugs]
 

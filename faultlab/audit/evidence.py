@@ -97,8 +97,8 @@ def skipping_branch(profile: Profile, run: Run) -> Site | None:
     previous: Call | None = None
     for made, expected in zip(_work(process), _work(usual) if usual else [], strict=False):
         if _place(made) != _place(expected):
-            after = _in_users_folder(profile, stack_of(previous)) if previous else []
-            return source.skipping_branch(_in_users_folder(profile, stack_of(expected)), after)
+            after = in_users_folder(profile.run, stack_of(previous)) if previous else []
+            return source.skipping_branch(in_users_folder(profile.run, stack_of(expected)), after)
         previous = expected
     return None
 
@@ -119,17 +119,17 @@ def _twin(profile: Profile, process: Process) -> Process | None:
 def _whole_stack(profile: Profile, call: Call) -> list[Site]:
     usual = _twin(profile, call.process)
     same = (c for c in (usual.calls if usual else ()) if c.nth == call.nth and _place(c) == _place(call))
-    return _in_users_folder(profile, stack_of(next(same, call)))
+    return in_users_folder(profile.run, stack_of(next(same, call)))
 
 
-def _in_users_folder(profile: Profile, stack: Sequence[Site]) -> list[Site]:
-    """Point the fault-free run's lines at the user's files, since a run's private copy is gone once it ends.
+def in_users_folder(run: Run, stack: Sequence[Site]) -> list[Site]:
+    """Point a run's lines at the user's files, since its private copy is gone once it ends.
 
     The copy stands for the job's folder, or for one of the folders above that.
     """
     copy, cwd = (
-        Path(profile.run.dir or "").resolve() / WORK_FOLDER,
-        Path(profile.run.scenario.cwd or "").resolve(),
+        Path(run.dir or "").resolve() / WORK_FOLDER,
+        Path(run.scenario.cwd or "").resolve(),
     )
 
     def original(file: Path) -> Path:

@@ -58,14 +58,18 @@ def skipping_branch(skipped: Sequence[Site], after: Sequence[Site]) -> Site | No
     return None
 
 
-def _enclosing(site: Site) -> list[ast.AST]:
-    """Return the nodes around a line, outermost first, from its function or else its module."""
+def parsed(file: str) -> ast.AST | None:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # The program's own syntax warnings are not faultlab's to show.
-            node: ast.AST | None = ast.parse(Path(site.file).read_bytes())
+            return ast.parse(Path(file).read_bytes())
     except (OSError, SyntaxError, ValueError, RecursionError):
-        return []
+        return None
+
+
+def _enclosing(site: Site) -> list[ast.AST]:
+    """Return the nodes around a line, outermost first, from its function or else its module."""
+    node = parsed(site.file)
     nodes: list[ast.AST] = []
     while node:
         nodes = [node] if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) else [*nodes, node]

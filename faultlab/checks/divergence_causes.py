@@ -5,11 +5,16 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from faultlab.checks.analysis.facts import LaunchFacts
+from faultlab.findings import Finding
 from faultlab.history.model import Call
 from faultlab.protocol.events import Site
 from faultlab.training.files import Folder, Read
 from faultlab.training.replicas import Copies, Row, had_equal_gradients
 from faultlab.wording import at, describe_ranks, listed
+
+_SET_RATES_ALIKE = (
+    "Set the learning rate, or step the scheduler, on every rank and from values that are the same on all."
+)
 
 
 class Cause(NamedTuple):
@@ -45,11 +50,16 @@ def cause_of(facts: LaunchFacts, copies: Copies, name: str, row: Row) -> Cause:
             "No gradient was averaged before that step. Call the DDP wrapper and not its `.module`, "
             "and run the last backward pass of a step outside no_sync()."
         )
-        return Cause(hint if copies.is_under_ddp else "Reduce the gradients before every step.")
+        if not copies.is_under_ddp:
+            return Cause("Reduce the gradients before every step.")
+        batches = (b for process, step in row.items() for b in process.state.batches.get(step.weights, ()))
+        bypass = next((Site(*batch["bypass"]) for batch in batches if "bypass" in batch), None)
+        return Cause(hint, blame=(bypass, None))
     if len(rates := dict.fromkeys(step.samples["rates"] for step in steps)) > 1:
         return Cause(
-            "Step the scheduler on every rank, and with the same metric if it takes one.",
+            _SET_RATES_ALIKE,
             f"the ranks' learning rates in that step were {listed(list(rates))}",
+            _partial_scheduler_step(row),
         )
     if not had_equal_gradients(row):
         return _unequal_gradients(copies, row)
@@ -59,6 +69,20 @@ def cause_of(facts: LaunchFacts, copies: Copies, name: str, row: Row) -> Cause:
             "the gradients were equal in that step, and the optimizers' states were not",
         )
     return Cause()
+
+
+def is_about_rates(finding: Finding) -> bool:
+    return finding.hint == _SET_RATES_ALIKE
+
+
+def _partial_scheduler_step(row: Row) -> tuple[Site | None, Site | None]:
+    """Return the line at which only some of the ranks have stepped a scheduler."""
+    lines = [
+        {(call.site, call.library) for call in process.state.restores if call.what == "scheduler step"}
+        for process in row
+    ]
+    partial = set.union(*lines) - set.intersection(*lines)
+    return partial.pop() if len(partial) == 1 else (None, None)
 
 
 def _unequal_gradients(copies: Copies, row: Row) -> Cause:

@@ -48,6 +48,11 @@ def is_ignored_save(finding: Finding) -> bool:
     return finding.signature == f"resume|||{_IGNORED}"
 
 
+def is_misordered(finding: Finding) -> bool:
+    """Return whether a finding is about an older checkpoint whose name sorts after that of the newest."""
+    return is_ignored_save(finding) and (finding.hint or "").startswith(_SORT_BY_NUMBER.partition("{")[0])
+
+
 def blame_failure_to_start(facts: LaunchFacts) -> FileBlame | None:
     """Return who destroyed the last whole save, if the last attempt failed before its first step."""
     training = final_state.training_of(facts)
@@ -100,8 +105,8 @@ def _remedy_for_ignoring(training: Training, attempt: Attempt, newer: str) -> st
     if not loaded:
         return _LOOK_FOR_IT
     older = lost_saves.main_file(training, loaded).path
-    is_misordered = pattern_of(older) == pattern_of(newer) and older > newer
-    return _SORT_BY_NUMBER.format(older=title_of(older), newer=title_of(newer)) if is_misordered else None
+    sorts_later = pattern_of(older) == pattern_of(newer) and older > newer
+    return _SORT_BY_NUMBER.format(older=title_of(older), newer=title_of(newer)) if sorts_later else None
 
 
 def _blame(facts: LaunchFacts, training: Training, lost: LostSave, damage: Damage) -> FileBlame:

@@ -49,6 +49,11 @@ def findings(facts: LaunchFacts, comparison: Comparison) -> Results:
         yield _minor_finding(facts, comparison)
 
 
+def loss_behind(finding: Finding, comparison: Comparison) -> Loss | None:
+    kind = finding.signature.removeprefix("resume|||")
+    return next((loss for loss in comparison.losses if kind == f"{loss.code}: {loss.subject}"), None)
+
+
 def _finding(
     facts: LaunchFacts,
     comparison: Comparison,

@@ -32,6 +32,7 @@ from faultlab.wording import at, counted, error_text
 _WRITE_EARLIER = (
     "Finish this file before the checkpoint that the job resumes from, or write it again on resume."
 )
+_EXPECT_LEFTOVERS = "An earlier launch may have left this path behind. Remove it first, or allow it to exist."
 _NO_LOOP = Untested(
     "no-loop", "`max_lost` was not tested: the job has no optimizer, and repeats no collective"
 )
@@ -97,6 +98,8 @@ def _as_failure_to_resume(facts: LaunchFacts, failure: Finding) -> Finding:
     # Any other error of a loader may as well be a mistake in what was saved.
     loads = {read.call.site for read in training.reads}
     mistake = error if error and is_programming_error(error) and error.site not in loads else None
+    if error and error.type == "FileExistsError":
+        mistake, failure = error, replace(failure, hint=_EXPECT_LEFTOVERS)
     return replace(
         failure,
         message=f"the relaunch failed: {effect}",

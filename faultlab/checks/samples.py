@@ -53,6 +53,20 @@ def findings(facts: LaunchFacts, training: Training, fault_free: Sequence[Traini
             return
 
 
+def skips_in_later_pass(training: Training, fault_free: Sequence[Training]) -> bool:
+    """Return whether the last attempt resumed at the right batch, and dropped the first of a later pass."""
+    attempt = training.attempts[-1]
+    streams = Ledger(training, fault_free).streams(attempt) if attempt.resumed_from else []
+    return any(
+        slip.kind is Kind.SKIP
+        and slip.entry.begins_pass
+        and slip.entry.loader_pass is not each[slip.rank].ours[each[slip.rank].resume].loader_pass
+        and slip.entry.batch.get("position", 0) > slip.usual.batch.get("position", 0)
+        for each in streams
+        for slip in slips_in(each)
+    )
+
+
 def _finding(facts: LaunchFacts, attempt: Attempt, resumes: int, slips: list[Slip]) -> Finding:
     first, ranks = slips[0], {slip.rank[1] for slip in slips}
     resume = _RESUMES.get(resumes, f"resume {resumes}")

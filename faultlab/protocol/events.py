@@ -367,6 +367,9 @@ class Batch(TypedDict):
     position: NotRequired[int]  # how many batches the pass had returned before
     # The module's input matched no fetched batch, so this is the newest one, and older ones went unused.
     is_ambiguous: NotRequired[bool]
+    bypass: NotRequired[
+        Line
+    ]  # the user's line that called the module inside a DDP wrapper, and not the wrapper
 
 
 class Trained(Event):

@@ -169,7 +169,7 @@ def _role(file: File) -> str:
 
 def _lost(change: Change, what: str, saved_form: str) -> Loss:
     """Describe a lost variable. The remedy depends on whether the job saves it, and reads it back."""
-    subject, evidence, claims = change.title, [change.evidence], []
+    subject, evidence, claims, overwritten = change.title, [change.evidence], [], None
     if change.entry is None:
         hint = f"Save {saved_form} in the checkpoint that the job resumes from, and restore it."
         # The job may save it in another form, such as one of fewer bits.
@@ -184,6 +184,7 @@ def _lost(change: Change, what: str, saved_form: str) -> Loss:
         if change.restart.reads_back(file):
             # An assignment leaves no trace, so a number may have been put back and then reset.
             fate = "never put back" if change.is_tensor else "was not in place at the next step"
+            overwritten = None if change.is_tensor else (change.name, change.found.text)
             evidence.insert(0, f"`{subject}` in {path} was saved and read, but {fate}")
             hint = (
                 f"Put the checkpoint's `{subject}` back into {change.title}, after anything that resets it."
@@ -192,5 +193,5 @@ def _lost(change: Change, what: str, saved_form: str) -> Loss:
             hint = f"The job saves {change.title} in {path}, but does not read that to resume. Load it."
     return Loss(
         "state-not-restored", subject, change.restart.attempt, [change.rank], f"without restoring {what}",
-        evidence, hint, moves_weights=change.expected.kind != "best", claims=claims,
+        evidence, hint, moves_weights=change.expected.kind != "best", claims=claims, overwritten=overwritten,
     )  # fmt: skip

@@ -40,6 +40,8 @@ class Loss:
     severity: Severity = "failure"
     moves_weights: bool = True  # False if it cannot be why the weights depart
     claims: Sequence[str] = ()  # the parts of the names of those entries in a checkpoint that it explains
+    # The name of a number that was saved and read back, and the other value that it then had.
+    overwritten: tuple[str, str] | None = None
 
 
 @dataclass(frozen=True, eq=False)

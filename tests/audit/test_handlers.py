@@ -35,5 +35,6 @@ def test_the_handlers_line_is_blamed(failure_of, handler, code):
 
 def test_a_handler_that_only_sets_a_flag_is_not_told_to(failure_of):
     failure = failure_of("flag")
-    assert (failure["code"], failure["site"]) == ("ranks-disagree-on-sigterm", None)
+    line = next(n for n, text in enumerate(JOB.read_text().split("\n"), 1) if "and not told" in text)
+    assert (failure["code"], failure["site"]) == ("ranks-disagree-on-sigterm", f"job.py:{line}")
     assert "only set" not in failure["remedy"]

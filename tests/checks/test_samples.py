@@ -138,6 +138,14 @@ def test_a_job_may_not_drop_the_rest_of_its_epoch_or_skip_in_later_epochs():
     assert "goes on in step 9 with the batch of step 11" in finding.message
 
 
+def test_skipping_in_a_later_pass_is_told_from_resuming_at_the_wrong_batch():
+    data = Data()
+    assert samples.skips_in_later_pass(
+        *job(data.numbered(), (6, data.numbered(1, 2)[:2] + data.numbered(2, 2)))
+    )
+    assert not samples.skips_in_later_pass(*job(data.numbered(), (4, data.numbered(1, skip=1))))
+
+
 @pytest.mark.parametrize("skip", [0, 2])
 def test_the_hint_for_a_wrong_epoch_follows_from_the_call_of_set_epoch(skip):
     data = Data()

@@ -28,14 +28,14 @@ class Job(TrainingStory):
         self.weights = becomes or self.weights
         return self
 
-    def update(self, after, gradients="xyzw", *, non_finite=None):
+    def update(self, after, gradients="xyzw", *, non_finite=None, rates="1111"):
         """Take a step on each rank whose letter in `after` is not a dash."""
         for p, old, new, gradient in zip(self.world, self.weights, after, gradients, strict=False):
             if new == "-":
                 continue
             self.done(p, "step", line=12)
             samples = {"weights": [old, new], "optimizer": ["", ""], "gradients": [1, ord(gradient)]}
-            samples |= {"epsilon": 1e-7, "rates": "0.1", "batch": "", "generators": {}}
+            samples |= {"epsilon": 1e-7, "rates": f"0.{rates[p]}", "batch": "", "generators": {}}
             found = [[0, non_finite]] if non_finite else []
             fields = {"digests": digest(new), "gradients": digest(gradient), "non_finite": found}
             self.emit("weights", p, parameters=self.layouts[p], step=samples, **fields)
@@ -131,6 +131,24 @@ def test_loading_one_checkpoint_at_the_end_does_not_hide_a_difference():
     job = Job(ddp=True).update("ab")
     job.weights = "aa"
     assert "not its `.module`" in only(judged(job.ends(), **AGREE), "divergence").hint
+
+
+@pytest.mark.parametrize("bypass", [{"bypass": site(9)}, {}])
+def test_the_call_that_bypasses_ddp_is_blamed(bypass):
+    job = Job(ddp=True).update("ab")
+    job.emit("trained", 0, batches=[{"rows": [1], "is_fed": True, "is_drawn": False, **bypass}])
+    finding = only(judged(job.ends(), **AGREE), "divergence")
+    assert (finding.site and finding.site.line) == (9 if bypass else None)
+
+
+@pytest.mark.parametrize(("ranks", "line"), [([0], 9), ([0, 1], None)])
+def test_a_scheduler_that_only_some_ranks_step_is_blamed(ranks, line):
+    job = Job(ddp=True).reduced("aa")
+    for p in ranks:
+        job.emit("restore", p, what="scheduler step", site=site(9))
+    finding = only(judged(job.exchange().update("bc", "gg", rates="12").ends(), **AGREE), "divergence")
+    assert "learning rate" in finding.hint
+    assert (finding.site and finding.site.line) == line
 
 
 def test_one_rank_may_change_its_weights_after_the_last_step():

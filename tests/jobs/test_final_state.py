@@ -295,6 +295,7 @@ def test_replicas_that_drift_apart_are_found(trainer):
     [finding] = varied(trainer, env=bug_env("bypass"), replicas_agree=True).findings
     assert "from step 1 on: Sequential.0.weight" in finding.message
     assert "not its `.module`" in finding.hint
+    assert finding.site
 
 
 @slow

@@ -29,11 +29,11 @@ def kinds_in(file: str) -> dict[str, Kind]:
 
 
 def _kinds(nodes: list[ast.AST]) -> dict[str, Kind]:
-    rivals = {(_name(one), _text(other)) for node in nodes for one, other in _compared(node)}
+    rivals = {(name_of(one), _text(other)) for node in nodes for one, other in _compared(node)}
     kinds: dict[str, Kind] = {}
     for node in nodes:
-        for target, value in _assigned(node):
-            name, parts = _name(target), list(ast.walk(value))
+        for target, value in assigned(node):
+            name, parts = name_of(target), list(ast.walk(value))
             if any((name, _text(part)) in rivals for part in parts):
                 kinds[name] = "best"
             elif isinstance(node, ast.AugAssign) or _text(target) in map(_text, parts):
@@ -45,7 +45,7 @@ def _text(node: ast.AST) -> str:
     return ast.unparse(node) if isinstance(node, ast.Name | ast.Attribute | ast.Subscript | ast.Call) else ""
 
 
-def _name(node: ast.AST) -> str:
+def name_of(node: ast.AST) -> str:
     """Return the last part of `a`, `a.b` or `a["b"]`."""
     if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant):
         return str(node.slice.value)
@@ -66,11 +66,11 @@ def _compared(node: ast.AST) -> Iterator[tuple[ast.AST, ast.AST]]:
             yield from ((one, other), (other, one))
 
 
-def _assigned(node: ast.AST) -> Iterator[tuple[ast.AST, ast.AST]]:
+def assigned(node: ast.AST) -> Iterator[tuple[ast.AST, ast.AST]]:
     """Yield each target of an assignment with its value."""
     if isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign) and node.value:
         for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
             if isinstance(target, ast.Tuple) and isinstance(node.value, ast.Tuple):
                 yield from zip(target.elts, node.value.elts, strict=False)
-            elif _name(target):
+            elif name_of(target):
                 yield target, node.value

@@ -10,6 +10,7 @@ transformed the input, the batch is taken to be the newest one that was fetched.
 from __future__ import annotations
 
 import functools
+import sys
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,10 +19,10 @@ from typing import Any
 import torch
 
 from faultlab.c10d.taps import readback, steps
-from faultlab.observe import tap
+from faultlab.observe import sites, tap
 from faultlab.observe.observer import Observer
 from faultlab.protocol import events
-from faultlab.training.recording import loaders, module_calls, rows
+from faultlab.training.recording import loaders, module_calls, rows, weights
 from faultlab.training.recording.draws import Draws
 from faultlab.training.recording.loaders import Fetch
 
@@ -37,6 +38,7 @@ class _Feed:
     newest: Fetch | None  # the one that the program had most likely been given last
     is_first_layer: bool  # No argument is the output of another module, as one of a loss is.
     is_drawn: bool
+    bypass: events.Site | None = None  # see `events.Batch`
     is_trained: bool = False
     is_discarded: bool = False
 
@@ -57,6 +59,7 @@ class _Recorder:
         if data:
             readings, is_drawn = [rows.Reading(tensor) for tensor in data], self._draws.any_since_mark()
             feed = _Feed(readings, list(loaders.recent), _newest(), len(data) == len(tensors), is_drawn)
+            feed.bypass = _own_line() if weights.bypasses_ddp(args[0]) else None
         output = original(*args, **kwargs)
         outputs = rows.tensors_in(output) if feed else []
         # A change in place replaces the node of a view, but not that of its base.
@@ -92,6 +95,9 @@ class _Recorder:
 
         def record() -> None:
             if batches := _batches(feeds) if feeds else _unfed(newest):
+                # One call through the wrapper would have reduced the gradients of the others too.
+                if feeds and (bypass := feeds[0].bypass) and all(feed.bypass for feed in feeds):
+                    batches[0]["bypass"] = bypass
                 observer.emit(events.Trained, batches=batches)
 
         readback.then(record)
@@ -106,6 +112,13 @@ def install(after_import: Callable[[str, Callable[[], None]], None]) -> None:
     module_calls.install(recorder.call_module, after_import)
     tap.patch(torch.optim.Optimizer, "zero_grad", recorder.zero_grad)
     steps.around = functools.partial(recorder.step, steps.around)
+
+
+def _own_line() -> events.Site | None:
+    """Return the user's line that is calling a module, unless a library makes the call for it."""
+    frame = sys._getframe()
+    site = sites.caller(frame)
+    return None if sites.library_below(site, frame) else sites.site_of(site)
 
 
 def _is_parameter(tensor: torch.Tensor) -> bool:

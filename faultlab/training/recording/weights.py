@@ -80,6 +80,13 @@ def install() -> None:
     atexit.register(_record_remaining)
 
 
+def bypasses_ddp(module: torch.nn.Module) -> bool:
+    """Return whether DDP replicates a module's parameters, although calling it does not go through DDP."""
+    if not _replicated or id(next(torch.nn.Module.parameters(module), None)) not in _replicated:
+        return False
+    return not any(isinstance(part, DistributedDataParallel) for part in torch.nn.Module.modules(module))
+
+
 def _note_module(module: torch.nn.Module, name: str, child: object) -> None:
     if id(module) not in _modules:
         _modules[id(module)] = module
