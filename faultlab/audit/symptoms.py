@@ -72,7 +72,8 @@ def broken_handlers(run: Run) -> Iterator[Symptom]:
         if errors:
             signature = f"handler|{errors[0].site}|{errors[0].library}"
             hint = "This code runs only after a failure, so an ordinary run never shows its mistake."
-            yield Symptom("failure", signature, finding.message, hint, (finding,), code="broken-handler")
+            blamed = replace(finding, site=errors[0].site, library=errors[0].library)
+            yield Symptom("failure", signature, finding.message, hint, (blamed,), code="broken-handler")
 
 
 def never_ending(run: Run) -> Iterator[Symptom]:

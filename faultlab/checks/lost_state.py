@@ -7,6 +7,7 @@ difference in it that no loss explains is a finding of its own.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from faultlab.checks import final_state, samples
 from faultlab.checks.analysis.facts import LaunchFacts, Results
@@ -14,6 +15,7 @@ from faultlab.checks.final_state import how_it_resumed, read_lines
 from faultlab.findings import Finding, Severity
 from faultlab.grouping import by_key
 from faultlab.history.model import Process
+from faultlab.protocol.variables import last_part
 from faultlab.training import losses
 from faultlab.training.differences import Difference, thing_of
 from faultlab.training.lost_variables import SCALER
@@ -23,6 +25,7 @@ from faultlab.training.restarts import Line, Loss
 from faultlab.wording import first_few, listed
 
 _MOST_SUSPECTS = 3
+_LOST_SCHEDULE = "resume|||learning-rate: learning rate"
 _COUNT_ONCE = (
     "The job does not resume at the first step or epoch that it has not done. "
     "Look for an offset of one between the save and the load."
@@ -220,6 +223,11 @@ def _minor_finding(facts: LaunchFacts, comparison: Comparison) -> Finding:
     hint = (
         "This does no harm if it describes only one launch, as a log does, or what a loader has read ahead."
     )
-    return _finding(
+    finding = _finding(
         facts, comparison, message, "checkpoint-differs", "", detail=detail, hint=hint, severity="warning"
     )
+    # A scheduler that has lost its place changes the rate after some resumes only, and that is one bug.
+    parts = [(thing_of(d.part.file, d.part.name), d.part.name) for d in comparison.minor if d.part.file]
+    schedulers = {thing for thing, name in parts if last_part(name) == "last_epoch"}
+    is_schedule = schedulers and all(thing in schedulers for thing, _ in parts)
+    return replace(finding, signature=_LOST_SCHEDULE) if is_schedule else finding

@@ -190,7 +190,7 @@ def _finding(facts: LaunchFacts, alike: list[_WrongEnding]) -> Finding:
 
     last_waits = (_last_wait(facts, wrong.process, wrong.end) for wrong in alike)
     calls = [last.call for last in last_waits if last]
-    diagnosis, cause, known_hint = NOBODY, "", None
+    diagnosis, cause, known_hint, flawed = NOBODY, "", None, None
     culprits = [] if wait_failed or by_launcher else processes
     if wait and wait_failed:
         if stale_read(facts, wait):
@@ -203,6 +203,7 @@ def _finding(facts: LaunchFacts, alike: list[_WrongEnding]) -> Finding:
         cause = fault_activity(facts, facts.hits(process)[-1], process).of([process])
     elif not by_launcher and (blamed := file_blame(facts, processes)):
         cause, culprits, calls, known_hint = blamed.cause, [blamed.culprit], blamed.calls, blamed.hint
+        flawed = blamed.flaw.call
 
     at_exit = end.signal == "SIGABRT" and not by_watchdog and is_shutting_down(process, end.t)
     if at_exit and process.leaving and process.leaving.alive:
@@ -218,6 +219,7 @@ def _finding(facts: LaunchFacts, alike: list[_WrongEnding]) -> Finding:
         site=_site(process) or (wait.call.site if wait else None),
         kind=_kind(first),
         code=_code(first),
+        blame=(flawed.site, flawed.library) if flawed else (None, None),
         detail=diagnosis.lines if wait_failed else stated_outcome.last_output(process),
         hint=known_hint or hint(facts, [wait] if wait else [], diagnosis),
         may_follow=bool(wait or by_launcher or endings.is_clean(process, end)),

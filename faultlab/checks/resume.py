@@ -7,6 +7,7 @@ If it found a sound checkpoint, `lost_state` says what it failed to restore from
 
 from __future__ import annotations
 
+import os
 from dataclasses import replace
 
 from faultlab.checks import final_state, lost_checkpoints, lost_state, outcome
@@ -23,10 +24,12 @@ from faultlab.checks.file_blame import (
 from faultlab.checks.final_state import comparison_of, read_lines, training_of
 from faultlab.checks.printed_errors import printed_error
 from faultlab.findings import Finding, Note, Untested
+from faultlab.protocol.events import Error
 from faultlab.scenario import Resumes
 from faultlab.training import commits, lost_saves
-from faultlab.training.model import has_succeeded
+from faultlab.training.model import Training, has_succeeded
 from faultlab.training.reference import FAULT_FREE_FAILED, Comparison, not_compared
+from faultlab.training.saves import pattern_of
 from faultlab.wording import at, counted, error_text
 
 _WRITE_EARLIER = (
@@ -98,7 +101,7 @@ def _as_failure_to_resume(facts: LaunchFacts, failure: Finding) -> Finding:
     # Any other error of a loader may as well be a mistake in what was saved.
     loads = {read.call.site for read in training.reads}
     mistake = error if error and is_programming_error(error) and error.site not in loads else None
-    if error and error.type == "FileExistsError":
+    if error and error.type == "FileExistsError" and not _names_loaded_save(training, error):
         mistake, failure = error, replace(failure, hint=_EXPECT_LEFTOVERS)
     return replace(
         failure,
@@ -107,6 +110,13 @@ def _as_failure_to_resume(facts: LaunchFacts, failure: Finding) -> Finding:
         library=mistake.library if mistake else None,
         signature=f"resume||{error.site or ''}|{error.type}" if error else f"resume|{failure.signature}",
     )
+
+
+def _names_loaded_save(training: Training, error: Error) -> bool:
+    """Return whether an error is about the numbered save that the job resumed from, as if it lost count."""
+    loaded = (read.file for read in training.reads if read.file)
+    paths = (path for file in loaded for path in (file.path, os.path.dirname(file.path)))
+    return any(pattern_of(path) != path and path in error.message for path in paths)
 
 
 def _blame_failure(facts: LaunchFacts, by_file: FileBlame | None) -> FileBlame | None:

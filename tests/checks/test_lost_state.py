@@ -211,6 +211,15 @@ def test_a_count_of_this_launch_is_not_taken_for_the_saved_step_that_it_equals()
     assert (judgement.verdict, judgement.warnings) == ("pass", ())
 
 
+@pytest.mark.parametrize(("field", "is_same_bug"), [("last_epoch", True), ("count", False)])
+def test_a_saved_scheduler_that_is_behind_is_the_same_bug_as_a_wrong_rate(field, is_same_bug):
+    def saves(story, step, is_resumed):
+        story.write(f"ckpt-{step}/extra.pt", numbers={f"s.{field}": step - 2 * is_resumed}, other="a")
+
+    [warning] = with_variables(counting("position"), saves=saves).warnings
+    assert (warning.signature == only(resumed_with(rates="0.5"), "resume").signature) == is_same_bug
+
+
 def test_the_position_of_a_loader_is_left_to_the_samples():
     judgement = with_variables(counting("position"), saves=saving("position"))
     assert (judgement.verdict, [warning.code for warning in judgement.warnings]) == (

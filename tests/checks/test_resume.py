@@ -61,10 +61,17 @@ def test_an_error_is_blamed_on_an_unfinished_save_only_if_it_names_it(message, i
     assert ("ckpt-2 lacks rng_1.pt" in finding.message) == is_blamed
 
 
-@pytest.mark.parametrize(("error", "is_blamed"), [("FileExistsError", True), ("FileNotFoundError", False)])
-def test_the_line_that_trips_over_what_an_earlier_launch_left_is_blamed(error, is_blamed):
-    failing = TrainingStory(2)
-    failing.crash(0, error, "staging")
+@pytest.mark.parametrize(
+    ("error", "path", "is_blamed"),
+    [
+        ("FileExistsError", "staging", True),
+        ("FileExistsError", "ckpt-2", False),
+        ("OSError", "staging", False),
+    ],
+)
+def test_the_line_that_trips_over_what_an_earlier_launch_left_is_blamed(error, path, is_blamed):
+    failing = TrainingStory(2).load(2)
+    failing.crash(0, error, path)
     finding = only(judged(killed_in_step_4(), failing, resumes=True), "resume")
     assert (finding.code, bool(finding.site)) == ("resume-fails", is_blamed)
 
