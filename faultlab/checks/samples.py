@@ -54,17 +54,17 @@ def findings(facts: LaunchFacts, training: Training, fault_free: Sequence[Traini
 
 
 def skips_in_later_pass(training: Training, fault_free: Sequence[Training]) -> bool:
-    """Return whether the last attempt resumed at the right batch, and dropped the first of a later pass."""
-    attempt = training.attempts[-1]
-    streams = Ledger(training, fault_free).streams(attempt) if attempt.resumed_from else []
-    return any(
-        slip.kind is Kind.SKIP
-        and slip.entry.begins_pass
-        and slip.entry.loader_pass is not each[slip.rank].ours[each[slip.rank].resume].loader_pass
-        and slip.entry.batch.get("position", 0) > slip.usual.batch.get("position", 0)
-        for each in streams
-        for slip in slips_in(each)
-    )
+    """Return whether the first attempt that slipped did so by dropping the first batches of a later pass."""
+    ledger = Ledger(training, fault_free)
+    attempts = (each for each in training.attempts if each.resumed_from and any(each.taken.values()))
+    for streams in (streams for attempt in attempts for streams in ledger.streams(attempt)):
+        if slips := slips_in(streams):
+            slip = slips[0]
+            stream, entry = streams[slip.rank], slip.entry
+            is_later = entry.begins_pass and entry.loader_pass is not stream.ours[stream.resume].loader_pass
+            is_ahead = entry.batch.get("position", 0) > slip.usual.batch.get("position", 0)
+            return slip.kind is Kind.SKIP and is_later and is_ahead
+    return False
 
 
 def _finding(facts: LaunchFacts, attempt: Attempt, resumes: int, slips: list[Slip]) -> Finding:
