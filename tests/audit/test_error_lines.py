@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from faultlab.audit import symptoms
+from faultlab.audit.questions.preempt import failed_in_handlers_save
 from faultlab.report.audits import site_of
 from tests.checks.judging import KILL, judged, only, under_torchrun
 from tests.checks.training import TrainingStory
@@ -31,3 +32,14 @@ def test_a_rename_that_takes_a_folder_away_from_a_peer_is_blamed(moved, line):
     story.crash(1, "FileNotFoundError")
     site = only(judged(story), "outcome").site
     assert (site and site.line) == line
+
+
+@pytest.mark.parametrize("inside", [{"handler": "SIGTERM"}, {}])
+def test_a_save_that_fails_in_a_handler_with_collectives_is_that_handlers_bug(inside):
+    story = TrainingStory()
+    story.collective("barrier", **inside)
+    rename = story.done(0, "rename:staging", to="final", line=31, **inside)
+    story.emit("file_failed", 0, call=rename.n, error="ENOTEMPTY")
+    story.crash(0, "OSError")
+    rank = story.launch().ranks[0]
+    assert failed_in_handlers_save(rank, rank.error) == bool(inside)

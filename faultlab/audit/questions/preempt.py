@@ -108,7 +108,9 @@ def _bad_ending(profile: Profile, run: Run, training: Training) -> Iterator[Symp
 
     for process in ranks:
         if (error := process.error) and _is_crash(error):
-            yield _crash(run, process, error, told)
+            crash = _crash(run, process, error, told)
+            is_of_save = failed_in_handlers_save(process, error)
+            yield (_blaming_handler(profile, launch, crash) if is_of_save else None) or crash
     for finding in symptoms.findings(run, "mismatch", "hang"):
         yield disagreement(finding.message, {}, finding)
     if timed_out := symptoms.timed_out(launch):
@@ -155,6 +157,13 @@ def _crash(run: Run, process: Process, error: Error, told: str) -> Symptom:
     signature = f"preempt|{error.site}|{error.type}"
     symptom = Symptom("failure", signature, message, None, found, code="crash-on-sigterm")
     return evidence.blaming(symptom, error.site, error.library)
+
+
+def failed_in_handlers_save(process: Process, error: Error) -> bool:
+    """Return whether the error is that of a file operation in a handler which also issues collectives."""
+    inside = list(filter(_is_inside, process.calls))
+    has_failed = any(call.failure and call.site == error.site for call in inside)
+    return has_failed and any(call.op in OPERATIONS for call in inside)
 
 
 def _how_to_agree(profile: Profile) -> str:
