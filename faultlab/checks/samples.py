@@ -70,7 +70,11 @@ def skips_in_later_pass(training: Training, fault_free: Sequence[Training]) -> b
 def _finding(facts: LaunchFacts, attempt: Attempt, resumes: int, slips: list[Slip]) -> Finding:
     first, ranks = slips[0], {slip.rank[1] for slip in slips}
     resume = _RESUMES.get(resumes, f"resume {resumes}")
-    line = first.entry.loader_pass.get("set_epoch") if first.kind is Kind.EPOCH else None
+    # If the job also skips to a wrong batch, the cause is a wrong count, which `set_epoch` only passes on.
+    is_miscounted = first.entry.batch.get("position") not in (0, first.usual.batch.get("position"))
+    line = (
+        first.entry.loader_pass.get("set_epoch") if first.kind is Kind.EPOCH and not is_miscounted else None
+    )
     return facts.finding(
         "resume",
         f"after {resume} from step {attempt.steps_inherited}, {_what_happened(first)}",

@@ -156,6 +156,13 @@ def test_the_hint_for_a_wrong_epoch_follows_from_the_call_of_set_epoch(skip):
     assert ("set_epoch" in wrong.hint, wrong.site) == (False, Site("train.py", 9))
 
 
+@pytest.mark.parametrize(("skip", "site"), [(2, Site("train.py", 9)), (1, None)])
+def test_set_epoch_is_not_blamed_if_the_job_also_skips_to_a_wrong_batch(skip, site):
+    data = Data()
+    [finding] = results(data.numbered(), (6, data.numbered(0, skip, set_epoch=["train.py", 9])))
+    assert finding.site == site
+
+
 def test_a_second_resume_that_rewinds_is_named():
     data = Data()
     [finding] = results(data.stream(), (4, data.stream(4)), (6, data.stream(2)))
