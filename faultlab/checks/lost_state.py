@@ -53,8 +53,9 @@ def findings(facts: LaunchFacts, comparison: Comparison) -> Results:
 
 
 def loss_behind(finding: Finding, comparison: Comparison) -> Loss | None:
-    kind = finding.signature.removeprefix("resume|||")
-    return next((loss for loss in comparison.losses if kind == f"{loss.code}: {loss.subject}"), None)
+    return {f"resume|||{loss.code}: {loss.subject}": loss for loss in comparison.losses}.get(
+        finding.signature
+    )
 
 
 def _finding(
