@@ -73,7 +73,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         case = case_of(Path(folder), WIDTH)
         first_s = seconds(case, CHECKS)
-        pairs = [(seconds(case, CHECKS), seconds(case, {})) for _ in range(PAIRS)]
+        pairs = [(seconds(case, CHECKS), seconds(case, dict.fromkeys(CHECKS, False))) for _ in range(PAIRS)]
         command = [sys.executable, "-m", "benchmarks.state", folder]
         small, large = (float(subprocess.check_output([*command, str(width)])) for width in (64, WIDTH))
     on_s, off_s = map(statistics.median, zip(*pairs, strict=True))

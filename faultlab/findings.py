@@ -9,6 +9,9 @@ from faultlab.history.model import Call, Process
 from faultlab.protocol.events import Site
 
 Severity = Literal["failure", "warning"]
+# A cause for which an audit can look in the source: ranks set other learning rates, or checkpoints are
+# sorted by their names as text.
+Clue = Literal["rates differ", "sorted as text"]
 ValueProblem = Literal["missing", "unequal", "too_low", "too_high"]
 
 
@@ -34,6 +37,7 @@ class Finding:
     consequence: bool = False  # true if an earlier finding explains this one
     signature: str = ""  # equal for the same failure in another run, or at another world size
     value_problem: ValueProblem | None = None  # for a value that is missing or not as `expect.values` says
+    clue: Clue | None = None
 
 
 class Untested(NamedTuple):

@@ -11,7 +11,7 @@ from faultlab.audit import evidence, statements, symptoms
 from faultlab.audit.profile import Profile
 from faultlab.audit.statements import Source
 from faultlab.audit.stop_flags import StopFlag
-from faultlab.checks import divergence_causes, lost_checkpoints, lost_state, samples
+from faultlab.checks import lost_state, samples
 from faultlab.checks.analysis.stray_calls import stack_of
 from faultlab.findings import Finding
 from faultlab.observe.sites import is_users
@@ -55,9 +55,9 @@ def _of_finding(profile: Profile, run: Run, finding: Finding) -> Site | None:
     if finding.code == "leaked-process":
         leaks = run.history.launches[finding.launch - 1].leaks
         return statements.process_start(_source(profile, run), [leak.command for leak in leaks])
-    if divergence_causes.is_about_rates(finding):
+    if finding.clue == "rates differ":
         return statements.rate_assignment(_source(profile, run))
-    if lost_checkpoints.is_misordered(finding):
+    if finding.clue == "sorted as text":
         return statements.choice_by_text(_source(profile, run))
     if not (profile.reference and finding.code in ("samples", "state-not-restored")):
         return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from faultlab.checks.analysis.facts import LaunchFacts
-from faultlab.findings import Finding
+from faultlab.findings import Clue
 from faultlab.history.model import Call
 from faultlab.protocol.events import Site
 from faultlab.training.files import Folder, Read
@@ -21,6 +21,7 @@ class Cause(NamedTuple):
     hint: str | None = None
     evidence: str = ""
     blame: tuple[Site | None, Site | None] = (None, None)
+    clue: Clue | None = None
 
 
 def _line_of(call: Call | None) -> tuple[Site | None, Site | None]:
@@ -60,6 +61,7 @@ def cause_of(facts: LaunchFacts, copies: Copies, name: str, row: Row) -> Cause:
             _SET_RATES_ALIKE,
             f"the ranks' learning rates in that step were {listed(list(rates))}",
             _partial_scheduler_step(row),
+            "rates differ",
         )
     if not had_equal_gradients(row):
         return _unequal_gradients(copies, row)
@@ -69,10 +71,6 @@ def cause_of(facts: LaunchFacts, copies: Copies, name: str, row: Row) -> Cause:
             "the gradients were equal in that step, and the optimizers' states were not",
         )
     return Cause()
-
-
-def is_about_rates(finding: Finding) -> bool:
-    return finding.hint == _SET_RATES_ALIKE
 
 
 def _partial_scheduler_step(row: Row) -> tuple[Site | None, Site | None]:

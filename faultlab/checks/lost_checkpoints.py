@@ -48,11 +48,6 @@ def is_ignored_save(finding: Finding) -> bool:
     return finding.signature == f"resume|||{_IGNORED}"
 
 
-def is_misordered(finding: Finding) -> bool:
-    """Return whether a finding is about an older checkpoint whose name sorts after that of the newest."""
-    return is_ignored_save(finding) and (finding.hint or "").startswith(_SORT_BY_NUMBER.partition("{")[0])
-
-
 def blame_failure_to_start(facts: LaunchFacts) -> FileBlame | None:
     """Return who destroyed the last whole save, if the last attempt failed before its first step."""
     training = final_state.training_of(facts)
@@ -92,7 +87,7 @@ def _finding(facts: LaunchFacts, training: Training, lost: LostSave) -> Finding:
         return with_cause(facts, effect, _blame(facts, training, lost, lost.damage))
     path = save.paths[lost_saves.main_file(training, save.files)]
     message = f"{title_of(path)} was saved whole{_when(save, ' after')}, but {effect.message}"
-    return replace(effect, message=message, hint=_remedy_for_ignoring(training, attempt, path))
+    return _with_remedy(replace(effect, message=message), training, attempt, path)
 
 
 def _when(save: BegunSave, preposition: str) -> str:
@@ -100,13 +95,16 @@ def _when(save: BegunSave, preposition: str) -> str:
     return "" if save.is_in_background else f"{preposition} step {save.step}"
 
 
-def _remedy_for_ignoring(training: Training, attempt: Attempt, newer: str) -> str | None:
+def _with_remedy(finding: Finding, training: Training, attempt: Attempt, newer: str) -> Finding:
+    """Add why the job passed over the save at `newer`, if its name shows that."""
     loaded = commits.loaded_to_resume(training, attempt)
     if not loaded:
-        return _LOOK_FOR_IT
+        return replace(finding, hint=_LOOK_FOR_IT)
     older = lost_saves.main_file(training, loaded).path
-    sorts_later = pattern_of(older) == pattern_of(newer) and older > newer
-    return _SORT_BY_NUMBER.format(older=title_of(older), newer=title_of(newer)) if sorts_later else None
+    if pattern_of(older) != pattern_of(newer) or older <= newer:
+        return finding
+    hint = _SORT_BY_NUMBER.format(older=title_of(older), newer=title_of(newer))
+    return replace(finding, hint=hint, clue="sorted as text")
 
 
 def _blame(facts: LaunchFacts, training: Training, lost: LostSave, damage: Damage) -> FileBlame:

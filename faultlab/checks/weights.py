@@ -10,6 +10,7 @@ A check that finds nothing to compare makes the run invalid only if the scenario
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from math import inf
 from typing import NamedTuple
 
@@ -148,7 +149,7 @@ def _finding(
     first = next(iter(row.values())) if row else None
     t = first.weights.t if first else facts.launch.end
     more = [f"the same holds for {counted(count - 1, 'more parameter')}"] if count > 1 else []
-    return facts.finding(
+    finding = facts.finding(
         "divergence",
         f"{headline}: {name} is not the same on {ranks}",
         t=t,
@@ -162,6 +163,7 @@ def _finding(
         detail=[*filter(None, [cause.evidence]), *more],
         hint=cause.hint,
     )
+    return replace(finding, clue=cause.clue)
 
 
 def _unsaved_copies(facts: LaunchFacts, replicas: Replicas) -> Iterator[Finding]:
