@@ -174,7 +174,7 @@ class Copies:
 
     def _shared(self, row: Row) -> list[str]:
         """Return the parameters whose gradients the exchanges of this step made equal."""
-        if not all(step.exchanges for step in row.values()):
+        if not all(step.exchanges for step in row.values()) or self._are_shards(row):
             return []
         digests = {name: {self._gradient(step, name) for step in row.values()} for name in self.names}
         readable = {name: found for name, found in digests.items() if found != {UNREADABLE_DIGEST}}
@@ -186,6 +186,11 @@ class Copies:
         is_few = len(equal) < len(readable) and all(len(self._shapes.get(name, ())) < 2 for name in equal)
         is_carried = all(self.carries(step.exchanges, equal, exactly=is_few) for step in row.values())
         return equal if is_carried else []
+
+    def _are_shards(self, row: Row) -> bool:
+        """Return whether the group scatters gradients to unequal weights, and so shares none of them."""
+        scatters = all(self.group in self._launch.scattering[process] for process in row)
+        return scatters and not _began_equal(row)
 
     def _reduced_in_vain(self) -> list[str]:
         """Return the parameters of a job that all-reduces copies of its gradients, and drops the result."""
@@ -344,6 +349,7 @@ class _Index:
         self.owner = {weights.parameters: process for process in ranks for weights in process.state.weights}
         self.positions = {layout: {name: n for n, name in enumerate(layout.names)} for layout in self.owner}
         self.exchanges = {p: by_key(filter(_is_exchange, p.calls), attrgetter("group")) for p in ranks}
+        self.scattering = {p: {call.group for call in p.calls if call.op == "reduce_scatter"} for p in ranks}
         self.step_calls = {p: [call for call in p.calls if call.op == "step"] for p in ranks}
         self.stepped = {p: dict.fromkeys(w.parameters for w in p.state.weights if w.step) for p in ranks}
         # For each parameter, the last record that no step produced.

@@ -35,7 +35,7 @@ class Job(TrainingStory):
                 continue
             self.done(p, "step", line=12)
             samples = {"weights": [old, new], "optimizer": ["", ""], "gradients": [1, ord(gradient)]}
-            samples |= {"epsilon": 1e-7, "rates": f"0.{rates[p]}", "batch": "", "generators": {}}
+            samples |= {"epsilon": 1e-7, "rates": f"0.{rates[p]}", "generators": {}}
             found = [[0, non_finite]] if non_finite else []
             fields = {"digests": digest(new), "gradients": digest(gradient), "non_finite": found}
             self.emit("weights", p, parameters=self.layouts[p], step=samples, **fields)
@@ -96,6 +96,15 @@ def test_weights_with_one_reduced_gradient_are_replicas():
 def test_other_weights_of_one_name_and_shape_are_no_replicas(shape, gradients):
     job = Job().exchange(shape=shape).update("ab", gradients).exchange(shape=shape).update("cd", gradients)
     assert "was not tested" in why_invalid(judged(job, **AGREE))
+
+
+@pytest.mark.parametrize(("scatters", "verdict"), [(True, "invalid"), (False, "fail")])
+def test_shards_whose_gradients_are_equal_by_chance_are_no_replicas(scatters, verdict):
+    job = Job()
+    job.weights = "pq"
+    if scatters:
+        job.collective("reduce_scatter")
+    assert judged(job.reduced("ab", "cd"), **AGREE).verdict == verdict
 
 
 @pytest.mark.parametrize("steps", [("aa", "b-", "cd"), ("aa", "b-")], ids=["in the middle", "at the end"])

@@ -13,6 +13,7 @@ if way == "ddp":
     import torch._dynamo  # DDP would, and the ranks may take unequally long for it
 ones, peer = job.start(float(sys.argv[2])), 1 - job.RANK
 if way == "ddp":
+    torch.manual_seed(0)  # The replicas are not broadcast.
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4).to(job.DEVICE), init_sync=False)
 
 for step in range(3):
