@@ -7,6 +7,7 @@ import signal
 import stat
 import subprocess
 import sys
+from collections import Counter
 
 import psutil
 import pytest
@@ -120,8 +121,14 @@ def test_the_control_channel_and_the_run_folder_are_closed_to_others(lab):
     assert run.dir.parent.parent == lab._out.resolve()
 
 
+def descriptors():
+    """Return what is open. What earlier tests left may be closed at any time, so a count will not do."""
+    with os.scandir("/proc/self/fd") as entries:
+        return Counter(os.readlink(entry.path) for entry in entries)
+
+
 def test_runs_leave_no_descriptor_behind(lab):
     lab.run(three_steps)
-    before = psutil.Process().num_fds()
+    before = descriptors()
     lab.run(three_steps, repeat=3, store="external", faults=[{"do": "kill", "rank": 1}])
-    assert psutil.Process().num_fds() == before
+    assert not descriptors() - before
