@@ -172,7 +172,7 @@ def _unsaved_copies(facts: LaunchFacts, replicas: Replicas) -> Iterator[Finding]
     That is how a forgotten DDP wrapper looks. It is no failure, as the other copies may not be wanted.
     """
     contents = [content for process in facts.launch.processes for content in process.state.contents.values()]
-    saved = {text[-DIGEST_LENGTH:] for content in contents for text in content.tensors.values()}
+    saved = {digest for content in contents for digest in content.digests.values()}
     if not (saved and facts.is_harmless and _finished(facts, facts.ranks)):
         return
     replicated = {name for copies in replicas.copies for name in copies.replicas}

@@ -32,6 +32,11 @@ class Parameters:
     buffers: tuple[str, ...] = ()  # the names of those models' buffers that are meant to hold no NaN
 
 
+def split_digests(joined: str) -> list[str]:
+    """Return the digest of each parameter, from the one string in which an event has them."""
+    return [joined[start : start + DIGEST_LENGTH] for start in range(0, len(joined), DIGEST_LENGTH)]
+
+
 @dataclass(frozen=True, eq=False, slots=True)
 class Weights:
     """Digests of a set of parameters at one moment."""
@@ -45,13 +50,11 @@ class Weights:
 
     @property
     def by_name(self) -> dict[str, str]:
-        starts = range(0, len(self.digests), DIGEST_LENGTH)
-        digests = (self.digests[start : start + DIGEST_LENGTH] for start in starts)
-        return dict(zip(self.parameters.names, digests, strict=True))
+        return dict(zip(self.parameters.names, split_digests(self.digests), strict=True))
 
     def are_in(self, content: events.FileContent) -> bool:
         """Return whether a file has any of these parameters, by value or by its name in a state_dict."""
-        if not {text[-DIGEST_LENGTH:] for text in content.tensors.values()}.isdisjoint(self.by_name.values()):
+        if not set(content.digests.values()).isdisjoint(self.by_name.values()):
             return True
         splits = [name.split(".") for name in content.tensors]
         suffixes = {".".join(parts[start:]) for parts in splits for start in range(len(parts))}

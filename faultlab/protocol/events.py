@@ -200,6 +200,11 @@ class FileContent(Record):
         """Return a tensor's dtype and shape, or an empty string if the file has no such tensor."""
         return self.tensors.get(name, "").rpartition(" ")[0]
 
+    @property
+    def digests(self) -> dict[str, str]:
+        """Return the digest of each tensor, by its name."""
+        return {name: text[-DIGEST_LENGTH:] for name, text in self.tensors.items()}
+
 
 @dataclass(eq=False, kw_only=True, slots=True)
 class Snapshot(Record):

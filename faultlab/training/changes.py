@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from faultlab.protocol.events import DIGEST_LENGTH
 from faultlab.protocol.variables import GROUPS, TENSOR_KINDS, Variable, last_part
 from faultlab.training.files import File
 from faultlab.training.model import Attempt, RankKey, Training
@@ -152,8 +151,7 @@ class Change:
                 continue
             for file in save.files:
                 if file.content and file.writer in writers:
-                    digests = {name: text[-DIGEST_LENGTH:] for name, text in file.content.tensors.items()}
-                    values = digests if self.is_tensor else file.content.numbers
+                    values = file.content.digests if self.is_tensor else file.content.numbers
                     yield from ((Entry(file, name), text == variable.text) for name, text in values.items())
 
 

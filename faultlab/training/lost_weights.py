@@ -7,8 +7,8 @@ from itertools import pairwise
 from typing import Literal, NamedTuple
 
 from faultlab.grouping import grouped
-from faultlab.history.model import Weights
-from faultlab.protocol.events import DIGEST_LENGTH, UNREADABLE_DIGEST
+from faultlab.history.model import Weights, split_digests
+from faultlab.protocol.events import UNREADABLE_DIGEST
 from faultlab.training.differences import Part, thing_of
 from faultlab.training.model import RankKey
 from faultlab.training.restarts import Line, Loss, Restart, line_of
@@ -88,7 +88,7 @@ def _compared(restart: Restart, key: RankKey, part: _State) -> Iterator[_Pair]:
 
 def _names_differing(first: Weights, last: Weights) -> list[str]:
     began = first.step.get("began_with", "") if first.step else ""
-    pairs = zip(last.by_name.items(), _split(began), strict=False)
+    pairs = zip(last.by_name.items(), split_digests(began), strict=False)
     names = [name for (name, old), new in pairs if old != new and UNREADABLE_DIGEST not in (old, new)]
     return names if len(names) < len(last.parameters.names) else []
 
@@ -136,11 +136,11 @@ def _other_entry(restart: Restart, key: RankKey) -> tuple[str, Line] | None:
         return None
     things: dict[str, set[str]] = {}
     for file in restart.loaded:
-        for name, text in file.content.tensors.items() if file.content else ():
-            things.setdefault(thing_of(file, name), set()).add(text[-DIGEST_LENGTH:])
+        for name, digest in file.content.digests.items() if file.content else ():
+            things.setdefault(thing_of(file, name), set()).add(digest)
     found, wanted = (
         next((thing for thing, held in things.items() if digests and held.issuperset(digests)), None)
-        for digests in (_split(first.step.get("began_with", "")), _split(last.digests))
+        for digests in (split_digests(first.step.get("began_with", "")), split_digests(last.digests))
     )
     if found and wanted:
         return f"This loads `{found}` into the model. Its own weights are in `{wanted}`.", line_of(load)
@@ -150,10 +150,6 @@ def _other_entry(restart: Restart, key: RankKey) -> tuple[str, Line] | None:
             restart.save_line,
         )
     return None
-
-
-def _split(digests: str) -> list[str]:
-    return [digests[start : start + DIGEST_LENGTH] for start in range(0, len(digests), DIGEST_LENGTH)]
 
 
 def _is_first_rate(entry: Part) -> bool:

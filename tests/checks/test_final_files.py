@@ -129,3 +129,11 @@ def test_what_could_not_be_compared_is_not_passed(ending, text):
 def test_rounding_excuses_only_differences_of_its_own_size(gradients, off_by, verdict):
     ending = write_tensor("ema.pt", "w", off_by=off_by)
     assert with_ending(ending, ranks=3, gradients=gradients).verdict == verdict
+
+
+def test_rounding_does_not_excuse_a_count():
+    def ending(story, is_resumed):
+        story.write("ckpt-4/meta.json", numbers={"seen": 4_000_000 - is_resumed})
+
+    [warning] = with_ending(ending, ranks=3, gradients=[(2, 1 + 1e-7), (2, 1 + 1e-6)]).warnings
+    assert "is 3999999, and not 4000000" in warning.message
