@@ -16,7 +16,7 @@ SEARCH = "--do --at --gpus --clock --time-limit --start-method --ranks -n --jobs
 KEYS = {
     faultlab.Scenario: """version name description tags run command services ranks backend store comm_timeout
         time_limit env cwd start_method preload values faults expect known_bug then repeat seed matrix
-        copy_cwd copy_exclude sandbox clock gpus""",
+        copy_cwd copy_exclude sandbox clock gpus fixed_entropy""",
     faultlab.Fault: """do rank launcher at key nth when times later id follows group attempt target code grace
         cleanup signal error message errno value gil via scope peers direction by jitter rate duration
         bytes""",
@@ -84,7 +84,7 @@ def test_commands_and_flags():
             f" --verbose -v {SANDBOX}"
         ),
         "audit": words(
-            "--ranks -n --resume --only --for --strict --time-limit --start-method --clock --gpus "
+            "--ranks -n --resume --saves --only --for --strict --time-limit --start-method --clock --gpus "
             f"--jobs -j --seed --json --out {SANDBOX}"
         ),
         "sweep": words(f"{SEARCH} {SANDBOX} --full"),
@@ -103,7 +103,7 @@ def test_version():
 def test_pytest_options(pytestconfig):
     options = {name.removeprefix("fault_") for name in vars(pytestconfig.option) if name.startswith("fault_")}
     assert options == words(
-        "scenario repeat audit resume sweep hunt do at full seed out flakes inject "
+        "scenario repeat audit resume saves sweep hunt do at full seed out flakes inject "
         "allow_write allow_network no_sandbox"
     )
     assert pytestconfig.getini("fault_scenarios") == []

@@ -13,7 +13,6 @@ To save time in later runs, the job is launched again only once from each distin
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import itertools
 import math
@@ -24,8 +23,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from faultlab.audit import adapting, symptoms
-from faultlab.audit.profile import FAULT_FREE, Profile, late
+from faultlab.audit import adapting, resuming, shortening, stopping, symptoms
+from faultlab.audit.profile import FAULT_FREE, Profile
+from faultlab.audit.shortening import is_too_long
 from faultlab.checks.analysis import endings
 from faultlab.checks.analysis.gpus import SIMULATED
 from faultlab.checks.final_state import NOTHING_TO_RESUME, RELAUNCH_SKIPPED
@@ -42,14 +42,13 @@ from faultlab.runner.specs import JobFile, JobFiles
 from faultlab.scenario import Fault, Scenario, protected
 from faultlab.scenario.limits import DURATION_S
 from faultlab.scenario.placeholders import escape
-from faultlab.search.engine import as_finished
 from faultlab.search.experiments import Experiment, LaunchPlan, Priority
 from faultlab.search.job import Job, can_run_out
 from faultlab.system.linux import data_ranges
 from faultlab.training.commits import begun_saves
 from faultlab.training.model import Training
 from faultlab.training.saves import pattern_of
-from faultlab.wording import counted, limit, listed
+from faultlab.wording import listed
 
 # After a failure any way out is acceptable, and torch's own abort is not the program's to fix.
 _ALWAYS_IGNORED = ("abort", "cleanup")
@@ -80,6 +79,7 @@ class AuditedJob(Job):
         seed: int,
         function: Function | None = None,
         resume_args: str | None = None,
+        saves: int | None = None,
         scratch: Sequence[Path] = (),
     ) -> None:
         keys: dict[str, Any] = dict.fromkeys(_UNUSED_KEYS)
@@ -88,7 +88,7 @@ class AuditedJob(Job):
             keys["copy_cwd"] = True
         scenario = machine.on_fastest_clock(scenario.replace(**keys))
         super().__init__(Case(scenario, out=out, function=function, scratch=scratch), seed)
-        self.out = out
+        self.out, self._saves = out, saves
         self.learned: Profile | None = None  # This stays None if the job cannot be run to its end.
         # If an experiment leaves the same files as an earlier one, the earlier relaunch stands for both.
         self.relaunched_by: dict[Experiment, Experiment] = {}
@@ -97,7 +97,12 @@ class AuditedJob(Job):
         self._states = FolderStates(self._matters_to_a_relaunch)
         self._usual_real_limit_s, self._patience_s, self._cold_start_s = scenario.time_limit, 0.0, 0.0
         time_limit_s = _FIRST_RUN_S if self.skips_waits else scenario.time_limit
-        self.scenario = scenario.replace(expect={"ignore": _ALWAYS_IGNORED}, time_limit=time_limit_s)
+        self.scenario = scenario.replace(
+            expect={"ignore": _ALWAYS_IGNORED},
+            time_limit=time_limit_s,
+            fixed_entropy=True,
+            **stopping.keys_of_first_runs(saves),
+        )
 
     def begin_audit(self, folder: Path) -> None:
         """Forget the relaunches of earlier audits. The first audit's folder holds the runs of all of them."""
@@ -108,13 +113,18 @@ class AuditedJob(Job):
     def profile(self, jobs: int) -> None:
         if self.learned or self.blocker:
             return
-        run, intermittent = self._with_gpus_if_needed(self._run_without_faults()), None
-        if symptoms.is_fatal(run) and not _is_too_long(run):
-            run, intermittent = self._retry_failed_run(run, self._run_without_faults, symptoms.is_fatal)
-        run = self._without_earlier_checkpoints(run)
+        run, intermittent = self._with_gpus_if_needed(self.run_without_faults()), None
+        if symptoms.is_fatal(run) and not is_too_long(run):
+            run, intermittent = self._retry_failed_run(run, self.run_without_faults, symptoms.is_fatal)
+        short = run if run.refusal else shortening.shortened(self, run)
+        if isinstance(short, Untested):
+            self.blocker = short
+            return
+        run = self._without_earlier_checkpoints(short)
         self.blocker = _why_no_profile(run)
         if self.blocker:
             return
+        run = stopping.settled(self, run, self._saves)
         self.profiling_runs[FAULT_FREE] = run
         self.learned = profile = Profile(self.profiling_runs, self._resume_args, intermittent=intermittent)
         if symptoms.is_fatal(run):
@@ -124,7 +134,9 @@ class AuditedJob(Job):
         else:
             self._choose_limits_and_checks(profile)
             self._try_preemption(profile)
-            self._launch_again(profile, self.runs_at_once(jobs))
+            if profile.training.saves:
+                resuming.find_resume(self, profile)
+            self._launch_after_end(profile)
             drop_workdir(run)
             self._check_second_launch(profile)
             if not self.blocker:
@@ -206,34 +218,37 @@ class AuditedJob(Job):
         run = judged(self._scenario_for(FAULT_FREE), history, folder, self.seed, 0)
         return run if run.findings else None
 
-    def _run_without_faults(self, **keys: Any) -> Run:
+    def run_without_faults(self, **keys: Any) -> Run:
         return self._start(self._scenario_for(FAULT_FREE).replace(**keys), survey=True)
 
+    def run_trial(self, experiment: Experiment, **keys: Any) -> Run:
+        return self._start(self._scenario_for(experiment).replace(**keys))
+
     def _with_gpus_if_needed(self, run: Run) -> Run:
-        if not adapting.are_gpus_worth_trying(run) or (_is_too_long(run) and run.history.launches[0].groups):
+        if not adapting.are_gpus_worth_trying(run) or (is_too_long(run) and run.history.launches[0].groups):
             return run
-        simulated = self._run_without_faults(gpus="simulated")
+        simulated = self.run_without_faults(gpus="simulated")
         reason = adapting.why_gpus_are_needed(run, simulated)
         if not reason:
             self.discard(simulated)
             return run
         self.discard(run)
         note = f"the audit turned on `gpus: simulated`, as {reason}; pass `--gpus simulated` to save a run"
-        self._adopt(note, gpus="simulated")
+        self.adopt(note, gpus="simulated")
         return simulated
 
     def _without_earlier_checkpoints(self, first: Run) -> Run:
         is_protected = self.scenario.has_private_copy or self.scenario.confinement
-        if not (first.history.launches and is_protected) or _is_too_long(first):
+        if not (first.history.launches and is_protected) or is_too_long(first):
             return first
         with_them = Training(first.history.launches)
         for globs in adapting.guess_checkpoints(with_them) if with_them.succeeded else ():
             excluded = (*self.scenario.copy_exclude, *map(escape, globs))
-            run = self._run_without_faults(copy_exclude=excluded)
+            run = self.run_without_faults(copy_exclude=excluded)
             launches = run.history.launches
             if launches and adapting.is_confirmed(globs, Training(launches), with_them):
                 note = f"the copies leave out {listed(globs)}, from which the job would resume"
-                self._adopt(note, copy_exclude=excluded)
+                self.adopt(note, copy_exclude=excluded)
                 self.discard(first)
                 return run
             self.discard(run)
@@ -243,7 +258,7 @@ class AuditedJob(Job):
         """Give later runs time for two timeouts, and turn off the checks that fail even with no fault."""
         nccl_waits = list(filter(endings.is_nccl_wait, profile.launch.waits))
         if nccl_waits:
-            self._adopt(_ON_REAL_TIME + "the job uses a GPU", clock="real")
+            self.adopt(_ON_REAL_TIME + "the job uses a GPU", clock="real")
         limit_s = 3 * profile.launch.end + _SPARE_S
         if any((wait.timeout_s or 0) < limit_s for wait in nccl_waits):
             limit_s += endings.WATCHDOG_DUMP_S  # The timeout is within reach, so wait for its effect too.
@@ -270,29 +285,21 @@ class AuditedJob(Job):
                 profile.exits_after_saving = list(dict.fromkeys(end.signal or end.code or 0 for end in exits))
         self.discard(run)
 
-    def _launch_again(self, profile: Profile, jobs: int) -> None:
-        """Launch the job again after its end, and after a kill, to see whether it loads what it has saved."""
-        assert profile.main_loop
-        if self._resume_args:  # Only a relaunch gets the arguments, and only a failed job is relaunched.
+    def _launch_after_end(self, profile: Profile) -> None:
+        """Launch the job again after its end, as a scheduler may."""
+        if profile.resume_args:  # Only a relaunch gets the arguments, and only a failed job is relaunched.
             kill = Fault(do="kill", rank=0, at="exit")
             after_end = Experiment.of(kill, expect=profile.resuming(), priority=Priority.KNOWN)
         else:
             after_end = Experiment(
                 (LaunchPlan(), LaunchPlan()), {"complete_on_success": True}, Priority.KNOWN
             )
-        after_kill = late(profile.main_loop.highest).experiment(Priority.KNOWN, profile.resuming(), do="kill")
-
-        def run(experiment: Experiment) -> tuple[Experiment, Run]:
-            return experiment, self._start(self._scenario_for(experiment))
-
-        experiments = [after_end, after_kill] if profile.training.saves else [after_end]
-        for experiment, made in list(as_finished([functools.partial(run, e) for e in experiments], jobs)):
-            if made.history.launches:
-                self.profiling_runs[experiment] = made
-                has_loaded = Training(made.history.launches, profile.training).loads
-                profile.resumes |= bool(self._resume_args) or has_loaded
-            drop_workdir(made)
-        profile.after_end, profile.after_kill = after_end, after_kill
+        run = self.run_trial(after_end)
+        if run.history.launches:
+            self.profiling_runs[after_end] = run
+            profile.resumes |= Training(run.history.launches, profile.training).loads
+        drop_workdir(run)
+        profile.after_end = after_end
 
     def _check_second_launch(self, profile: Profile) -> None:
         again = profile.again
@@ -319,14 +326,6 @@ def _fault_free_launches(again: Run) -> Iterator[tuple[History, Path]]:
 def _why_no_profile(run: Run) -> Untested | None:
     if run.refusal:
         return Untested("refusal", run.refusal)
-    if _is_too_long(run):
-        steps = counted(Training(run.history.launches).steps, "step")
-        return Untested(
-            "too-long",
-            f"the job was cut off after {limit(round(run.seconds))} and {steps}: an audit runs it about "
-            "a hundred times, so lower its steps to about ten, with a save every few. If it is only slow "
-            "to start, raise --time-limit",
-        )
     if run.verdict in ("error", "skip") or not (run.findings or _has_formed_a_group(run)):
         # The last reason may be the hint for a script that was written for another launcher.
         reasons = dict.fromkeys(run.reasons[:1] + run.reasons[-1:])
@@ -349,15 +348,6 @@ def _has_formed_a_group(run: Run) -> bool:
     """Return whether the ranks met in a group. A group of one counts if the job has only one rank."""
     sizes = [group.size for launch in run.history.launches for group in launch.groups]
     return bool(sizes) and (max(sizes) > 1 or len(run.history.launches[0].ranks) == 1)
-
-
-def _is_too_long(run: Run) -> bool:
-    """Return whether the job was still at work, and not just waiting, when faultlab stopped it."""
-    launch = next(iter(run.history.launches), None)
-    if not (launch and launch.stuck) or launch.stuck.early:
-        return False
-    has_just_called = bool(launch.calls) and launch.calls[-1].t > 0.9 * launch.stuck.t
-    return has_just_called or launch.clock.cut_short or launch.clock.skipped < launch.stuck.t / 2
 
 
 class FolderStates:

@@ -39,6 +39,14 @@ def audit(
     resume: Annotated[
         str | None, typer.Option(metavar="ARGS", help="Arguments that make the job resume from a checkpoint.")
     ] = None,
+    saves: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            metavar="N",
+            help="Stop a job that goes on soon after its Nth save.  [default: 3, unless the job is short]",
+        ),
+    ] = None,
     only: Annotated[
         list[str] | None, typer.Option(metavar="QUESTION,...", help="Ask only these.  [default: all]")
     ] = None,
@@ -69,7 +77,7 @@ def audit(
     budget_s = None if budget is None else parse_budget(budget)
     jobs = jobs or min(len(os.sched_getaffinity(0)), _MOST_JOBS_UNASKED)
     audited_jobs = [
-        AuditedJob(scenario, out=out, seed=choose_seed(seed, scenario.seed), resume_args=resume)
+        AuditedJob(scenario, out=out, seed=choose_seed(seed, scenario.seed), resume_args=resume, saves=saves)
         for scenario in options.scenarios(is_search=True)
     ]
     audits = []

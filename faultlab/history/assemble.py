@@ -193,6 +193,12 @@ class Assembler:
     def _on_value(self, event: events.Value, t: float) -> None:
         self._process(event).values[event["name"]] = event.get("value")
 
+    def _on_options(self, event: events.Options, t: float) -> None:
+        self._process(event).options += event["options"]
+
+    def _on_out_of_memory(self, event: events.OutOfMemory, t: float) -> None:
+        self._launch.out_of_memory = event
+
     def _on_unresolved(self, event: events.Unresolved, t: float) -> None:
         self._process(event).unresolved[event["point"]] = tuple(event["near"])
 

@@ -17,6 +17,7 @@ from faultlab.history.output import Output
 from faultlab.history.rank_identity import last_attempts
 from faultlab.protocol import events
 from faultlab.protocol.events import DIGEST_LENGTH, HoldEnd, NonFinite, Samples, Site
+from faultlab.protocol.options import Option
 
 Ended = Literal["completed", "aborted", "raised", "pending"]
 
@@ -90,6 +91,7 @@ class Process(events.Identity):
     unresolved: dict[str, tuple[str, ...]] = field(default_factory=dict)  # `call:` point -> similar names
     files: dict[str, bool] = field(default_factory=dict)  # glob in expect.ranks -> whether a file matched
     slow_imports: dict[str, float] = field(default_factory=dict)  # module -> seconds
+    options: list[Option] = field(default_factory=list)  # the command-line options that it has parsed
     unseen_rendezvous: bool = False  # gloo's own store calls are missing from `calls`.
     transports: set[str] = field(default_factory=set)  # what it used outside any recorded group: "RPC"
     simulates_nccl: bool = False  # A group that is recorded as gloo stands for NCCL.
@@ -414,6 +416,7 @@ class Launch:
     # What a warm launch had to start or import cold, and why.
     cold_starts: list[str] = field(default_factory=list)
     refusals: list[events.Refused] = field(default_factory=list)
+    out_of_memory: events.OutOfMemory | None = None  # faultlab ended the launch to protect the machine.
     stuck: Stuck | None = None
     clock: events.Clock = field(default_factory=events.Clock)
     end: float = 0.0  # the time of the last event

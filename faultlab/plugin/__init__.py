@@ -26,6 +26,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     option("--fault-repeat", type=_positive, metavar="N", help="runs of each case")
     flag("--fault-audit", "audit each scenario and marked test, with one test for each question")
     option("--fault-resume", metavar="ARGS", help="in an audit, the arguments that make a job resume")
+    option("--fault-saves", type=_positive, metavar="N", help="in an audit, stop a job after its Nth save")
     flag("--fault-sweep", "sweep each scenario and marked test")
     option("--fault-hunt", metavar="DURATION", help="hunt in each scenario and marked test for this long")
     option(
@@ -88,8 +89,9 @@ def pytest_sessionstart(session: pytest.Session) -> None:
     takes_scope = config.getoption("fault_sweep") or config.getoption("fault_hunt") is not None
     if not takes_scope and any(map(config.getoption, ("fault_do", "fault_at", "fault_full"))):
         problem = "--fault-do, --fault-at and --fault-full need --fault-sweep or --fault-hunt"
-    if config.getoption("fault_resume") is not None and not config.getoption("fault_audit"):
-        problem = "--fault-resume needs --fault-audit"
+    for name in ("resume", "saves"):
+        if config.getoption(f"fault_{name}") is not None and not config.getoption("fault_audit"):
+            problem = f"--fault-{name} needs --fault-audit"
     if problem:
         from faultlab.plugin import options
 

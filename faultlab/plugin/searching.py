@@ -192,6 +192,7 @@ def _job(config: pytest.Config, case: Case) -> AuditedJob:
         seed=options.seed_for(config, case.scenario.seed),
         function=case.function,
         resume_args=config.getoption("fault_resume"),
+        saves=config.getoption("fault_saves"),
         scratch=options.scratch_folders(config),
     )
 

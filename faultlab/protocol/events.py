@@ -21,6 +21,8 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict
 if TYPE_CHECKING:
     from typing_extensions import NotRequired
 
+    from faultlab.protocol.options import Option
+
 HISTORY_VERSION = 1
 UNREADABLE = "unreadable: "  # The text that replaces a value that cannot be compared begins with this.
 DIGEST_LENGTH = 12  # in hexadecimal digits
@@ -506,6 +508,10 @@ class Resolved(Event):
     point: str
 
 
+class Options(Event):
+    options: list[Option]
+
+
 class SlowImport(Event):
     module: str
     seconds: float
@@ -587,6 +593,11 @@ class Starved(Event):
 class Stuck(Event):
     early: bool
     running: Sequence[int]
+
+
+class OutOfMemory(Event):
+    used: int  # in bytes, by all processes of the launch
+    available: int  # what the machine or the container had left
 
 
 class ColdStart(Event):

@@ -117,6 +117,7 @@ class Settings:
     relays_peers: bool = False  # gloo's connections go through the relay.
     relays_store: bool = False  # Connections to a TCPStore go through the relay.
     judges_every_exit: bool = False  # The scenario has `cleanup: always`.
+    entropy: str | None = None  # With `fixed_entropy`, this is made of the seed and the launch's number.
     coverage: dict[str, Any] | None = None  # keywords for coverage.Coverage
     confined: Any = None  # in the sandbox: how a warm fork confines itself, and the folders that it may write
     private: dict[str, str] = field(default_factory=dict)  # the run's private folder -> its name in reports

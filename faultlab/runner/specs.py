@@ -180,6 +180,7 @@ def _settings(
         relays_peers=any(fault.cuts_peers for fault in faults),
         relays_store=any(fault.cuts_store for fault in faults),
         judges_every_exit=expect.cleanup == "always",
+        entropy=f"{shared.seed} {number}" if scenario.fixed_entropy else None,
         coverage=None if sandbox else _coverage(),  # Its data files lie in the user's folder.
         confined=sandbox.confined if sandbox else None,
         private=sandbox.names(workdir) if sandbox else {},

@@ -55,6 +55,7 @@ class ScenarioKeys(TypedDict, total=False):
     known_bug: KnownBug | Keys | None
     then: Sequence[LaunchSettings | Keys]
     copy_cwd: bool
+    fixed_entropy: bool
     copy_exclude: NamesLike
     sandbox: bool | Sandbox | Keys | None
     clock: vocabulary.Clock
@@ -91,6 +92,7 @@ class Scenario(LaunchSettings):
     sandbox: SandboxSetting = None
     clock: Annotated[vocabulary.Clock, one_of("clock", vocabulary.Clock)] = "real"
     gpus: Annotated[vocabulary.Gpus, one_of("kind of GPU", vocabulary.Gpus)] | None = None
+    fixed_entropy: bool = False
     repeat: Annotated[int, between(1)] = 1
     seed: Annotated[int, between(0)] | None = None
     matrix: dict[str, list[Any]] = Field(default_factory=dict)

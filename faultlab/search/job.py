@@ -133,7 +133,7 @@ class Job:
             self._notes.append(f"the run from a cold start failed; {self.why_only_cold}")
         return run
 
-    def _adopt(self, note: str, **keys: Any) -> None:
+    def adopt(self, note: str, **keys: Any) -> None:
         """Give all later runs these scenario keys, and tell the user why."""
         self.scenario = self.scenario.replace(**keys)
         self._notes.append(note)
@@ -179,7 +179,7 @@ class Job:
                 return warm, failed
             self.discard(warm)
         note = f"all runs start cold, as the job fails when it starts warm ({failed.dir})"
-        self._adopt(note, start_method="cold")
+        self.adopt(note, start_method="cold")
         return cold, None
 
 

@@ -12,10 +12,10 @@ from collections.abc import Callable
 from faultlab.observe import library, tap
 from faultlab.protocol.plan import OWNER_VARIABLE, STACKS_SIGNAL, FaultPlan, Plan
 from faultlab.protocol.points import FILES, POINTS, point_of
-from faultlab.rank import actions, endings
+from faultlab.rank import actions, endings, entropy
 from faultlab.rank.control import moved_high, open_to_append
 from faultlab.rank.control_thread import ControlThread
-from faultlab.rank.recording import code_coverage, errors, handlers
+from faultlab.rank.recording import code_coverage, errors, handlers, options
 from faultlab.rank.recording.recorder import Recorder
 from faultlab.rank.startup import imports
 from faultlab.sandbox import linked_folders
@@ -56,6 +56,10 @@ def begin(plan: Plan) -> Recorder:
         os.environ[OWNER_VARIABLE] = str(plan.id)
     if plan.settings.state:
         imports.after("torch", lambda: library.current.tap_state())
+    if plan.settings.entropy:
+        entropy.fix(plan)
+    if plan.settings.survey:
+        options.install()
     tap_points(recorder, plan.faults)
     tap.observer = recorder
     return recorder
