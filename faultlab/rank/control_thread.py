@@ -66,6 +66,8 @@ class ControlThread:
     def _carry_out(self, order: Message) -> Message | None:
         recorder = self._recorder
         if tap.observer is not recorder:
+            if order["order"] == "blocked":  # A hold waits for every rank's answer, also as the rank starts.
+                recorder.ask("blocked", is_blocked=False, spare=None)
             return None
         if order["order"] == "snapshot":
             return snapshot(recorder)

@@ -11,6 +11,8 @@ import torch
 import torch.distributed as dist
 
 import faultlab
+from faultlab.observe import tap
+from faultlab.rank.control_thread import ControlThread
 from tests.support import fault, launch_of, results, three_steps
 
 
@@ -64,6 +66,26 @@ def test_two_holds_do_not_wait_for_each_other(lab):
 @pytest.mark.parametrize("at", ["init", "start", "exit"])
 def test_at_the_ends_of_a_program(lab, at):
     assert endings(lab.run(three_steps, faults=[hold(at=at)])) == ["blocked"]
+
+
+def test_a_peer_that_is_asked_before_it_is_observed_still_answers(lab):
+    """A rank takes orders while it is still installing its taps."""
+
+    def program():
+        if dist.get_rank() == 0:
+            was_asked, carry_out = threading.Event(), ControlThread._carry_out
+            ControlThread._carry_out = lambda *args: (carry_out(*args), was_asked.set())[0]
+            observer, tap.observer = tap.observer, None
+            Path("unobserved").touch()
+            was_asked.wait()
+            tap.observer = observer
+        else:
+            while not Path("unobserved").exists():
+                time.sleep(0.001)
+            faultlab.point("marking")
+        dist.barrier()
+
+    assert endings(lab.run(program, faults=[hold(at="point:marking")])) == ["blocked"]
 
 
 def test_a_blocked_rank_may_poll_as_a_store_does(lab):
