@@ -16,6 +16,7 @@ from faultlab.harness import idleness
 from faultlab.harness.context import LaunchContext
 from faultlab.harness.control.injector import Injector
 from faultlab.harness.control.server import ControlServer
+from faultlab.harness.memory import MemoryGuard
 from faultlab.harness.processes.process_table import Child
 from faultlab.protocol import events
 from faultlab.protocol.wire import Message
@@ -43,6 +44,7 @@ class HangMonitor:
         self._interval_s = _TICK_S
         self._sample: idleness.Sample = {}
         self._ticked_s = self._starved_until_s = time.monotonic()
+        self.memory = MemoryGuard(context)
         context.loop.after_real(self._interval_s, self._tick)
 
     def _tick(self) -> None:
