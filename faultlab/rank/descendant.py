@@ -36,7 +36,7 @@ from faultlab.protocol.plan import (
 )
 from faultlab.rank import control, endings
 from faultlab.rank.control import moved_high, open_to_append
-from faultlab.rank.recording import errors
+from faultlab.rank.recording import errors, options
 from faultlab.rank.recording.recorder import Recorder, map_file
 from faultlab.rank.startup import imports, session
 from faultlab.warm.import_log import LEARNED_FILE
@@ -93,6 +93,7 @@ def start() -> None:
         elif is_torchrun_worker() and _program_name() != "-c":
             _join_as_environment_says()
         else:
+            options.install()  # A program may parse its options before it imports torch.
             imports.after("torch", _join_as_environment_says)
 
 

@@ -59,7 +59,7 @@ def begin(plan: Plan) -> Recorder:
     if plan.settings.entropy:
         entropy.fix(plan)
     if plan.settings.survey:
-        options.install()
+        options.report_to(recorder)
     tap_points(recorder, plan.faults)
     tap.observer = recorder
     return recorder
