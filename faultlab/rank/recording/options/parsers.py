@@ -174,13 +174,15 @@ def _click(rest: Any, command: Any, context: Any, *_: Any, **__: Any) -> Iterato
     kinds: dict[str, Kind] = {"integer": "int", "int": "int", "float": "float", "boolean": "bool"}
     for parameter in command.params:
         if parameter.param_type_name == "option" and parameter.name in context.params:
-            value = context.params[parameter.name]
+            value, declared = context.params[parameter.name], getattr(parameter, "type", None)
+            annotation = getattr(getattr(parameter, "type_descriptor", None), "annotation", None)  # typer's
             yield described(
                 "click",
                 parameter.opts,
                 None if type(value).__name__ == "Sentinel" else value,
-                kind="flag" if parameter.is_flag else kinds.get(parameter.type.name.partition(" ")[0]),
-                choices=getattr(parameter.type, "choices", None),
+                kind="flag" if parameter.is_flag else kinds.get(getattr(declared, "name", "").split(" ")[0]),
+                declared=annotation,
+                choices=getattr(declared, "choices", None),
                 help=parameter.help,
                 negation=next(iter(parameter.secondary_opts), None),
                 before=subcommand or ("--" if "--" in sys.argv else None),
