@@ -17,7 +17,7 @@ from faultlab.checks.analysis.deadlines import overdue
 from faultlab.checks.analysis.facts import LaunchFacts, eligible_processes, missed_ranks
 from faultlab.findings import Untested
 from faultlab.grouping import by_key
-from faultlab.history.model import Call, Form, Launch, Process, Wait
+from faultlab.history.model import Call, Form, History, Launch, Process, Wait
 from faultlab.protocol.points import COLLECTIVES, POINT_TO_POINT, counts_bytes, covers
 from faultlab.scenario import Fault, Scenario
 from faultlab.wording import (
@@ -39,6 +39,22 @@ def took_place(scenario: Scenario, launch: Launch) -> bool:
     """Return whether every fault acted somewhere, even if not on all of its ranks."""
     all_fired = len({firing.index for firing in launch.firings}) == len(scenario.faults)
     return all_fired and not launch.blind and not any(_idle_aborts(scenario, launch))
+
+
+def out_of_memory(history: History) -> Untested | None:
+    """Say so if the memory ran out in a launch or in a baseline. Whatever followed is not the job's bug."""
+    launches = (launch for run in (history, *history.baselines) for launch in run.launches)
+    event = next((launch.out_of_memory for launch in launches if launch.out_of_memory), None)
+    if event is None:
+        return None
+    if not event["available"]:
+        message = "the machine ran out of memory, and the run was ended"
+    else:
+        used, left = event["used"] / 2**30, event["available"] / 2**30
+        message = (
+            f"the run was stopped, as it had taken {used:.1f} GiB of memory and only {left:.1f} GiB were left"
+        )
+    return Untested("out-of-memory", f"{message}; make the model or the batch smaller, or free some memory")
 
 
 def never_fired(scenario: Scenario, launch: Launch) -> Iterator[str]:

@@ -40,6 +40,8 @@ _WRONG_SCENARIO = Untested(
 
 def judge(scenario: Scenario, history: History) -> Judgement:
     """Judge a recorded run. Each launch is judged on its own, and the worst verdict wins."""
+    if reason := validity.out_of_memory(history):
+        return Judgement("invalid", untested=(reason,))
     planned = scenario.launches()
     findings: list[Finding] = []
     warnings: list[Finding] = []
@@ -82,7 +84,9 @@ def judge(scenario: Scenario, history: History) -> Judgement:
 
 def needs_relaunch(scenario: Scenario, history: History) -> bool:
     """Return whether `resumes` finds the job unfinished after the launches that the history holds."""
-    return final_state.needs_relaunch(_facts_of(scenario, history)[-1])
+    return not validity.out_of_memory(history) and final_state.needs_relaunch(
+        _facts_of(scenario, history)[-1]
+    )
 
 
 def needs_fault_free_runs(scenario: Scenario, history: History, *, trains_or_saves: bool) -> bool:

@@ -23,6 +23,7 @@ _SHORTEST_TICK_S, _LONGEST_TICK_S = 0.01, 0.25
 _TICKS_BETWEEN_COUNTS = (
     25  # An exact count is slow, and is made at only one in this many ticks of a shortage.
 )
+_GROWTH_TO_RECORD = 1.1
 _FIRST_CHOICE = "1000"  # the highest oom_score_adj, which needs no privilege and which children inherit
 
 _lock = threading.Lock()
@@ -36,7 +37,7 @@ class MemoryGuard:
         self._context, self._limits = context, memory.Limits()
         self._has_ended_it = False
         self._held = 0  # This is 0 unless memory is short.
-        self._short_ticks = 0
+        self._short_ticks = self._peak = 0
         self._offered: set[Child] = set()
         self._oom_kills = self._limits.oom_kills()
         room = self._limits.tightest()
@@ -53,9 +54,17 @@ class MemoryGuard:
             self._on_shortage(room)
         else:
             self._held = 0
+        if self._context.spec.settings.survey:
+            self._record_peak()
         if not self._has_ended_it:
             safe_s = room.spare / _FASTEST_GROWTH if room else _LONGEST_TICK_S
             self._context.loop.after_real(min(max(safe_s, _SHORTEST_TICK_S), _LONGEST_TICK_S), self._tick)
+
+    def _record_peak(self) -> None:
+        used = memory.held_at_least(linux.descendants(self._context.tree.pid))
+        if used > self._peak * _GROWTH_TO_RECORD:
+            self._peak = used
+            self._context.journal.emit(events.PeakMemory, used=used)
 
     def _offer_to_oom_killer(self) -> None:
         for child in set(self._context.table.live("rank", "launcher")) - self._offered:

@@ -196,6 +196,9 @@ class Assembler:
     def _on_options(self, event: events.Options, t: float) -> None:
         self._process(event).options += event["options"]
 
+    def _on_peak_memory(self, event: events.PeakMemory, t: float) -> None:
+        self._launch.peak_memory = event["used"]
+
     def _on_out_of_memory(self, event: events.OutOfMemory, t: float) -> None:
         self._launch.out_of_memory = event
 

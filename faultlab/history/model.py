@@ -416,6 +416,7 @@ class Launch:
     # What a warm launch had to start or import cold, and why.
     cold_starts: list[str] = field(default_factory=list)
     refusals: list[events.Refused] = field(default_factory=list)
+    peak_memory: int = 0  # roughly the most bytes that one such run needs; only known in a survey
     out_of_memory: events.OutOfMemory | None = None  # faultlab ended the launch to protect the machine.
     stuck: Stuck | None = None
     clock: events.Clock = field(default_factory=events.Clock)

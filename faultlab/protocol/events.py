@@ -600,6 +600,10 @@ class OutOfMemory(Event):
     available: int  # what the machine or the container had left
 
 
+class PeakMemory(Event):
+    used: int  # in bytes, by the processes of the launch and their warm parents; only in a survey
+
+
 class ColdStart(Event):
     reason: str
 

@@ -67,6 +67,7 @@ def test_a_job_that_fills_the_memory_is_ended(lab, monkeypatch):
     run = lab.run(grows, check=False)
     assert launch_of(run).out_of_memory["used"] > 128 * MB
     assert [rank.signal for rank in run.ranks] == ["SIGKILL"] * 2
+    assert (run.verdict, [reason.code for reason in run.untested]) == ("invalid", ["out-of-memory"])
 
 
 def test_a_small_job_goes_on_while_others_fill_the_machine_but_is_the_kernels_first_choice(lab, monkeypatch):
