@@ -62,6 +62,7 @@ class Question(Planner):
         self.name, self.is_asked = name, is_asked
         self.experiments: list[Experiment] | None = None  # This is None until the question has been planned.
         self.trials: list[Trial] = []
+        self._tried: set[Experiment] = set()
         self.cannot_pass: Untested | None = None
         self._module = questions.module_of(name)
 
@@ -76,11 +77,11 @@ class Question(Planner):
         results = list(self._module.plan(profile))
         self.cannot_pass = next((result for result in results if isinstance(result, Untested)), None)
         experiments = _in_order([result for result in results if isinstance(result, Experiment)])
-        self.experiments = [] if self.name == CLEAN else experiments
         self.planned = sum(e.is_required and e not in self.job.profiling_runs for e in experiments)
+        if self.name == CLEAN:
+            experiments += [*([COLD_RUN] if cold else []), *self.job.runs_left()]
+        self.experiments = experiments
         yield from experiments
-        if self.name == CLEAN and cold:
-            yield COLD_RUN
 
     def judge(self, experiment: Experiment, run: Run) -> Iterator[Symptom | Untested]:
         """Ignore a run that failed after a refusal. If no fault fired, the job notes a failure for `clean`.
@@ -88,6 +89,8 @@ class Question(Planner):
         A second fault may not fire because the first has broken the job, so one fault is enough to judge.
         """
         assert self.job.learned
+        if not self.is_asked:
+            return
         has_fired = any(launch.firings for launch in run.history.launches)
         if (has_fired or not experiment.faults or self.name == CLEAN) and not run.refusal:
             for symptom in self._module.judge(self.job.learned, run):
@@ -106,6 +109,7 @@ class Question(Planner):
 
     def learn(self, trial: Trial, run: Run) -> None:
         self.job.keep(run)  # The audit's page links to every run.
+        self._tried.add(trial.experiment)
         if self.name != CLEAN:
             self.trials.append(trial)
 
@@ -127,14 +131,14 @@ class Question(Planner):
 
     def untried(self) -> int:
         """Count the required experiments that have not been run."""
-        tried = {trial.experiment for trial in self.trials}
-        return sum(experiment.is_required for experiment in set(self.experiments or ()) - tried)
+        return sum(experiment.is_required for experiment in set(self.experiments or ()) - self._tried)
 
 
 class Audit(Search):
     """One audit of a job. Several audits may share a job, which is then profiled only once.
 
-    With no `budget_s`, every distinct point is tried once, unless that takes over 15 minutes.
+    With no `budget_s`, every distinct point is tried once, unless that takes over 15 minutes. A budget counts
+    from the end of profiling.
     """
 
     job: AuditedJob
@@ -149,12 +153,12 @@ class Audit(Search):
         strict: bool = False,
     ) -> None:
         folder = new_run_folder(job.out, f"audit-{job.scenario.name}")
-        job.begin_audit(folder)
+        job.begin_audit(folder, only)
         self._questions = {name: Question(job, name, is_asked=name in only) for name in QUESTIONS}
         budget = Budget(
             seconds=budget_s or _LONGEST_S,
             depth_seconds=budget_s or _DEPTH_UNTIL_S,
-            includes_profiling=True,
+            includes_profiling=budget_s is None,
             runs_to_confirm=_RUNS_TO_CONFIRM,
         )
         super().__init__(job, list(self._questions.values()), budget, jobs=jobs, folder=folder)
@@ -174,7 +178,9 @@ class Audit(Search):
         if self.errors:
             return "error"
         answers = self.answers()
-        is_incomplete = self.job.untested() or any(answer.is_open for answer in answers)
+        is_incomplete = (
+            self.job.untested() or self.job.cold_run_left or any(answer.is_open for answer in answers)
+        )
         return "invalid" if is_incomplete or all(a.status == "not tested" for a in answers) else "pass"
 
     def answers(self) -> list[Answer]:
@@ -196,7 +202,22 @@ class Audit(Search):
         finally:
             self._add_intermittent_failure()
 
+    def experiments(self) -> Iterator[tuple[Planner, Experiment]]:
+        """The runs that profiling has put off are made even if time is up, since a pass needs them."""
+        clean, begun = self._questions[CLEAN], set()
+        for planner, experiment in super().experiments():
+            begun.add(experiment)
+            yield planner, experiment
+        if clean.is_asked:
+            yield from ((clean, left) for left in clean.experiments or () if left not in begun)
+        elif self.job.cold_run_left and not any(bug.is_failure for bug in self._bugs):
+            yield clean, self.job.cold_run_left
+
     def record(self, planner: Planner, experiment: Experiment, run: Run) -> Trial:
+        clean = self._questions[CLEAN]
+        if planner is clean and experiment in self.job.runs_left():
+            self.job.learn(experiment, run)
+            clean.is_asked |= experiment.own_hash_seeds and symptoms.is_fatal(run)
         trial = super().record(planner, experiment, run)
         has_bad_relaunch = any(f.check == "resume" for f in (*run.findings, *run.judgement.warnings))
         if has_bad_relaunch and not any(map(_is_of_a_relaunch, trial.bugs)):

@@ -4,26 +4,27 @@
 2. If that run fails, it is retried, to tell a broken job from a race and from trouble with warm starts.
 3. If the job resumes from one of the user's earlier checkpoints, later copies of its folder leave that out.
 4. The time limits of all later runs are derived from the run that is left, which becomes the profile.
-5. A SIGTERM shows whether the job means to save when it is pre-empted.
-6. A second launch, after the job's end and after a kill, shows whether it resumes.
-7. A run from a cold start shows whether the job works when each rank has a hash seed of its own.
+5. A second launch after a kill shows whether it resumes. Meanwhile, a baseline is made.
+
+That is all that the first answers need. Two runs are left to be made among the experiments: a second launch
+after the job's end, and a run from a cold start, in which each rank has a hash seed of its own.
 
 To save time in later runs, the job is launched again only once from each distinct state of its files.
 """
 
 from __future__ import annotations
 
-import hashlib
+import functools
 import itertools
 import math
-import os
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from faultlab.audit import adapting, resuming, shortening, stopping, symptoms
+from faultlab.audit.folder_states import FolderStates
 from faultlab.audit.profile import FAULT_FREE, Profile
 from faultlab.audit.shortening import is_too_long
 from faultlab.checks.analysis import endings
@@ -38,13 +39,13 @@ from faultlab.runner.case import Case, drop_workdir, judged
 from faultlab.runner.programs import Function
 from faultlab.runner.redaction import trim_output
 from faultlab.runner.result import Run
-from faultlab.runner.specs import JobFile, JobFiles
+from faultlab.runner.specs import JobFiles
 from faultlab.scenario import Fault, Scenario, protected
 from faultlab.scenario.limits import DURATION_S
 from faultlab.scenario.placeholders import escape
-from faultlab.search.experiments import Experiment, LaunchPlan, Priority
+from faultlab.search.engine import as_finished
+from faultlab.search.experiments import COLD_RUN, Experiment, LaunchPlan, Priority
 from faultlab.search.job import Job, can_run_out
-from faultlab.system.linux import data_ranges
 from faultlab.training.commits import begun_saves
 from faultlab.training.model import Training
 from faultlab.training.saves import pattern_of
@@ -61,7 +62,9 @@ _STALL_S = 900.0  # This comes on top of the timeouts, for a launcher's grace pe
 # A loop that polls makes the virtual clock slow. The first run that seems endless gets this much real time.
 _PATIENCE_S = 90.0
 _MOST_COLD_STARTS_NAMED = 2  # They cost only time.
-_CHUNK_BYTES = 1 << 20
+_WITHOUT_RELAUNCHES = {"stall", "race", "nan"}  # These questions do not depend on whether the job resumes.
+_COMPLETE = {"complete_on_success": True}
+_LATER_COLD_RUN = replace(COLD_RUN, priority=Priority.EVERY_POINT)
 _ON_REAL_TIME = "runs are on real time, so a long wait is judged by its timeout alone: "
 
 
@@ -96,6 +99,9 @@ class AuditedJob(Job):
         self._resume_args = resumes.args if resumes else ()
         self._states = FolderStates(self._matters_to_a_relaunch)
         self._usual_real_limit_s, self._patience_s, self._cold_start_s = scenario.time_limit, 0.0, 0.0
+        self._asks_about_relaunches, self._has_relaunched = True, False
+        self._needs_cold_run = self._has_tried_preemption = False
+        self._preemption_lock = threading.Lock()
         time_limit_s = _FIRST_RUN_S if self.skips_waits else scenario.time_limit
         self.scenario = scenario.replace(
             expect={"ignore": _ALWAYS_IGNORED},
@@ -104,15 +110,46 @@ class AuditedJob(Job):
             **stopping.keys_of_first_runs(saves),
         )
 
-    def begin_audit(self, folder: Path) -> None:
+    def begin_audit(self, folder: Path, questions: Collection[str]) -> None:
         """Forget the relaunches of earlier audits. The first audit's folder holds the runs of all of them."""
         self._states = FolderStates(self._matters_to_a_relaunch)
+        self._asks_about_relaunches = not _WITHOUT_RELAUNCHES.issuperset(questions)
         if not self.runs:
             self.case = self.case.anew(folder)
 
     def profile(self, jobs: int) -> None:
-        if self.learned or self.blocker:
-            return
+        if not (self.learned or self.blocker):
+            self._make_profile()
+        profile = self.learned
+        is_needed = profile and (self._asks_about_relaunches or profile.saved_outside)
+        if profile and is_needed and not (self.blocker or self._has_relaunched):
+            self._relaunch(profile, self.runs_at_once(jobs))
+        for made in self.profiling_runs.values():
+            _trim_if_passed(made)
+
+    @property
+    def cold_run_left(self) -> Experiment | None:
+        """The run from a cold start, as long as the job needs one and has not had it."""
+        is_left = self._needs_cold_run and not self.blocker and COLD_RUN not in self.profiling_runs
+        return _LATER_COLD_RUN if is_left else None
+
+    def runs_left(self) -> list[Experiment]:
+        """Return the runs of profiling that have been put off. `learn` must be told of each."""
+        after_end = self.learned.after_end if self.learned and not self.blocker else None
+        return [left for left in (after_end, self.cold_run_left) if left and left not in self.profiling_runs]
+
+    def learn(self, experiment: Experiment, run: Run) -> None:
+        """Add one of `runs_left` to the runs of profiling."""
+        if experiment.own_hash_seeds:
+            self.profiling_runs[COLD_RUN] = run
+        elif run.history.launches:
+            self.profiling_runs[experiment] = run
+            self._note_failure_in_baselines(run)
+        if not (experiment.own_hash_seeds and run.findings):
+            drop_workdir(run)
+        _trim_if_passed(run)
+
+    def _make_profile(self) -> None:
         run, intermittent = self._with_gpus_if_needed(self.run_without_faults()), None
         if symptoms.is_fatal(run) and not is_too_long(run):
             run, intermittent = self._retry_failed_run(run, self.run_without_faults, symptoms.is_fatal)
@@ -133,17 +170,9 @@ class AuditedJob(Job):
             self.blocker = _why_no_steps(profile)
         else:
             self._choose_limits_and_checks(profile)
-            self._try_preemption(profile)
-            if profile.training.saves:
-                resuming.find_resume(self, profile)
-            self._launch_after_end(profile)
             drop_workdir(run)
-            self._check_second_launch(profile)
-            if not self.blocker:
-                self._add_cold_run(self._scenario_for(FAULT_FREE))
-        for made in self.profiling_runs.values():
-            if not made.findings:
-                trim_output(made.scenario, made.history)
+            self.case.offer_as_baseline(run)
+            self._needs_cold_run = self._wants_cold_run(self._scenario_for(FAULT_FREE))
 
     def runs_at_once(self, jobs: int) -> int:
         """Allow only one run at a time if the job saves in a folder that all runs share."""
@@ -151,6 +180,8 @@ class AuditedJob(Job):
 
     def run(self, experiment: Experiment) -> Run:
         """Run an experiment. If an earlier one on the map left the same files, skip the relaunch."""
+        if experiment.own_hash_seeds:
+            return self._run_with_own_hash_seeds(self._scenario_for(FAULT_FREE))
 
         def is_new_state(files: JobFiles, launch: Launch) -> bool:
             assert self.learned
@@ -163,7 +194,11 @@ class AuditedJob(Job):
 
         may_share = experiment.target and len(experiment.launches) == 1
         before_relaunch = is_new_state if may_share else None
-        return self._start(self._scenario_for(experiment), before_relaunch=before_relaunch)
+        run = self._start(self._scenario_for(experiment), before_relaunch=before_relaunch)
+        is_preempted = run.history.launches and any(fault.do == "preempt" for fault in experiment.faults)
+        if is_preempted and symptoms.cut_off(symptoms.faulty_launch(run)):
+            self._try_preemption()
+        return run
 
     def gaps_in(self, run: Run) -> list[Untested]:
         return [reason for reason in run.untested if reason.code not in _DO_NOT_APPLY]
@@ -219,7 +254,7 @@ class AuditedJob(Job):
         return run if run.findings else None
 
     def run_without_faults(self, **keys: Any) -> Run:
-        return self._start(self._scenario_for(FAULT_FREE).replace(**keys), survey=True)
+        return self._start(self._scenario_for(FAULT_FREE).replace(**keys), survey=True, as_baseline=True)
 
     def run_trial(self, experiment: Experiment, **keys: Any) -> Run:
         return self._start(self._scenario_for(experiment).replace(**keys))
@@ -273,45 +308,68 @@ class AuditedJob(Job):
         self._usual_real_limit_s = 3 * profile.run.seconds + _SPARE_S
         self._patience_s, self._cold_start_s = _PATIENCE_S, 4 * profile.run.seconds
 
-    def _try_preemption(self, profile: Profile) -> None:
-        """If the job saves on SIGTERM, note the exit statuses with which it then means to leave."""
-        if not (profile.handles_sigterm and profile.main_loop):
+    def _try_preemption(self) -> None:
+        """If the job saves on SIGTERM, note the exit statuses with which it then means to leave.
+
+        That is needed only to judge a run in which a rank lost its peer after the signal.
+        """
+        profile = self.learned
+        if not (profile and profile.handles_sigterm and profile.main_loop):
             return
         fault = profile.between_saves(profile.main_loop.highest).fault(do="preempt", rank="all")
-        run = self._start(self._scenario_for(Experiment.of(fault, expect=FAULT_FREE.expect)), survey=True)
-        for launch in run.history.launches:
-            if launch.firings and symptoms.saved_after_fault(launch, Training([launch], profile.training)):
-                exits = (process.exit for process in launch.ranks if process.exit)
-                profile.exits_after_saving = list(dict.fromkeys(end.signal or end.code or 0 for end in exits))
+        with self._preemption_lock:
+            if self._has_tried_preemption:
+                return
+            run = self._start(self._scenario_for(Experiment.of(fault, expect=FAULT_FREE.expect)), survey=True)
+            self._has_tried_preemption = True
+            for launch in run.history.launches:
+                training = Training([launch], profile.training)
+                if launch.firings and symptoms.saved_after_fault(launch, training):
+                    ends = (process.exit for process in launch.ranks if process.exit)
+                    profile.exits_after_saving = list(dict.fromkeys(e.signal or e.code or 0 for e in ends))
         self.discard(run)
 
-    def _launch_after_end(self, profile: Profile) -> None:
-        """Launch the job again after its end, as a scheduler may."""
-        if profile.resume_args:  # Only a relaunch gets the arguments, and only a failed job is relaunched.
-            kill = Fault(do="kill", rank=0, at="exit")
-            after_end = Experiment.of(kill, expect=profile.resuming(), priority=Priority.KNOWN)
-        else:
-            after_end = Experiment(
-                (LaunchPlan(), LaunchPlan()), {"complete_on_success": True}, Priority.KNOWN
-            )
-        run = self.run_trial(after_end)
+    def _relaunch(self, profile: Profile, jobs: int) -> None:
+        """Find out whether the job resumes. If a kill does not show that, launch it after its end now."""
+        if profile.training.saves:
+            tasks: list[Callable[[], None]] = [functools.partial(resuming.find_resume, self, profile)]
+            if jobs > 1 and self.ports.may_overlap:
+                tasks.append(self._make_baselines)
+            list(as_finished(tasks, len(tasks)))
+            if profile.after_kill in self.profiling_runs:
+                self._note_failure_in_baselines(self.profiling_runs[profile.after_kill])
+        profile.after_end = after_end = self._after_end(profile)
+        self._has_relaunched = True
+        if profile.resumes and not profile.saved_outside:
+            return
+        self.learn(after_end, run := self.run_trial(after_end))
         if run.history.launches:
-            self.profiling_runs[after_end] = run
             profile.resumes |= Training(run.history.launches, profile.training).loads
-        drop_workdir(run)
-        profile.after_end = after_end
+        if run.refusal:
+            self.learned, self.blocker = None, Untested("refusal", run.refusal)
+        elif profile.saved_outside and profile.resumes and (reason := profile.why_no_file_faults()):
+            message = f"one run would resume from another's checkpoint, as {reason.message}"
+            self.blocker = Untested(reason.code, message)
 
-    def _check_second_launch(self, profile: Profile) -> None:
-        again = profile.again
-        if again and again.refusal:
-            self.learned, self.blocker = None, Untested("refusal", again.refusal)
-        elif profile.saved_outside:
-            if profile.resumes and (reason := profile.why_no_file_faults()):
-                message = f"one run would resume from another's checkpoint, as {reason.message}"
-                self.blocker = Untested(reason.code, message)
-        elif again and not profile.intermittent:
-            failed = itertools.starmap(self._failed_without_fault, _fault_free_launches(again))
+    def _make_baselines(self) -> None:
+        self.case.make_baselines(self._scenario_for(Experiment(expect=_COMPLETE)), self.seed)
+
+    def _after_end(self, profile: Profile) -> Experiment:
+        """Launch the job again after its end, as a scheduler may. A job that is stopped has no end."""
+        if profile.resume_args:  # Only a relaunch gets the arguments, and only a failed job is relaunched.
+            return Experiment.of(Fault(do="kill", rank=0, at="exit"), expect=profile.resuming())
+        return Experiment((LaunchPlan(), LaunchPlan()), _COMPLETE)
+
+    def _note_failure_in_baselines(self, run: Run) -> None:
+        profile = self.learned
+        if profile and not (profile.intermittent or profile.saved_outside or run.refusal):
+            failed = itertools.starmap(self._failed_without_fault, _fault_free_launches(run))
             profile.intermittent = next(filter(None, failed), None)
+
+
+def _trim_if_passed(run: Run) -> None:
+    if not run.findings:
+        trim_output(run.scenario, run.history)
 
 
 def _fault_free_launches(again: Run) -> Iterator[tuple[History, Path]]:
@@ -348,43 +406,3 @@ def _has_formed_a_group(run: Run) -> bool:
     """Return whether the ranks met in a group. A group of one counts if the job has only one rank."""
     sizes = [group.size for launch in run.history.launches for group in launch.groups]
     return bool(sizes) and (max(sizes) > 1 or len(run.history.launches[0].ranks) == 1)
-
-
-class FolderStates:
-    """The states that experiments have left. Any thread may use it.
-
-    `matters` says whether a relaunch could depend on a file's content.
-    """
-
-    def __init__(self, matters: Callable[[str], bool]) -> None:
-        self._matters = matters
-        self._first: dict[Hashable, Experiment] = {}
-        self._lock = threading.Lock()
-
-    def first_to_leave(self, files: JobFiles, progress: Hashable, experiment: Experiment) -> Experiment:
-        """Return the first experiment that left these files with the same `progress`. It may be this one."""
-        contents = sorted((file.name, self._content(file)) for file in files)
-        state = hashlib.sha256(repr(contents).encode()).digest()
-        with self._lock:
-            return self._first.setdefault((state, progress), experiment)
-
-    def _content(self, file: JobFile) -> str:
-        if os.path.islink(file.path):
-            return os.path.realpath(file.path) if file.is_original else os.readlink(file.path)
-        if not os.path.exists(file.path):
-            return "removed"
-        if file.is_original:
-            status = os.stat(file.path)
-            return f"the user's, {status.st_size} bytes from {status.st_mtime_ns}"
-        return _digest(file.path) if os.path.isfile(file.path) and self._matters(file.name) else ""
-
-
-def _digest(path: str) -> str:
-    """Hash a file without its holes, as a memory-mapped file may have gigabytes of them."""
-    digest = hashlib.sha256(b"%d" % os.path.getsize(path))
-    with open(path, "rb") as file:
-        for start, end in data_ranges(file.fileno()):
-            digest.update(b" %d " % start)
-            for offset in range(start, end, _CHUNK_BYTES):
-                digest.update(os.pread(file.fileno(), min(_CHUNK_BYTES, end - offset), offset))
-    return digest.hexdigest()

@@ -197,7 +197,8 @@ class Profile:
     @property
     def reference(self) -> Reference | None:
         """The final state of the fault-free runs, if they ended well."""
-        reference = reference_of(self.again.history) if self.again else None
+        compared = next((run for run in list(self.runs.values()) if run.history.baselines), None)
+        reference = reference_of(compared.history) if compared else None
         return reference if isinstance(reference, Reference) else None
 
     @property
@@ -216,7 +217,8 @@ class Profile:
         """The patterns of the files that the job writes apart from its saves, and was never seen to read."""
         saved = {file for save in self.training.saves for file in save.files}
         others = (file for file in self.training.folder.written if file not in saved)
-        reads = (read for run in self.runs.values() for read in Folder(run.history.launches).reads)
+        runs = list(self.runs.values())  # Another thread may add one.
+        reads = (read for run in runs for read in Folder(run.history.launches).reads)
         used = [*(file.path for file in saved), *(read.path for read in reads)]
         return {pattern_of(file.path) for file in others} - set(map(pattern_of, used))
 

@@ -14,12 +14,14 @@ from pathlib import Path
 
 from faultlab.checks import trains_or_saves
 from faultlab.history import reader
+from faultlab.history.folders import RESULT_FILE
 from faultlab.history.model import History
 from faultlab.runner.redaction import PAGE_BYTES, trim_output
 from faultlab.runner.specs import WORK_FOLDER, needs_state
 from faultlab.scenario import Scenario
 from faultlab.scenario.expect import DEFAULT_CHECKS
 from faultlab.training.model import has_succeeded
+from faultlab.training.reference import Reference, reference_from
 
 Record = Callable[[Scenario, Path], None]
 
@@ -32,12 +34,21 @@ class Baselines:
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self._latest: dict[Hashable, list[Path]] = {}
+        self._offered: dict[Hashable, Path] = {}
         # For each program that the case itself has run without faults, whether it trains or saves.
         self.has_work: dict[Hashable, bool] = {}
 
     def holders(self) -> set[Path]:
         """Return the run folders from which later baselines are linked."""
         return {path.parent for paths in self._latest.values() for path in paths}
+
+    def offer(self, scenario: Scenario, folder: Path) -> None:
+        """Take note of a fault-free run that may save the second baseline.
+
+        A program's first run may differ from its later ones, as it finds nothing preloaded or cached. So it
+        is taken only if it ends just as the first baseline does.
+        """
+        self._offered[needs_state(scenario), program_of(scenario)] = folder
 
     def learn_from(self, scenario: Scenario, history: History) -> None:
         """Note whether the program trains or saves, if this run had no fault and recorded that."""
@@ -75,14 +86,16 @@ class Baselines:
             if (latest := self._latest.get(key)) and all(path.is_dir() for path in latest):
                 stores = stores[: len(latest)]
                 for earlier, path in zip(latest, stores, strict=True):
-                    shutil.copytree(
-                        earlier, path, ignore=shutil.ignore_patterns(WORK_FOLDER), copy_function=_link
-                    )
+                    _copy(earlier, path)
             else:
                 _make(fault_free, stores[0], record)
                 stores = stores if is_of_use(stores[0]) else stores[:1]
+                offered = self._offered.pop(key, None)
                 for path in stores[1:]:
-                    _make(fault_free, path, record)
+                    if offered and _end_alike(stores[0], offered):
+                        _copy(offered, path)
+                    else:
+                        _make(fault_free, path, record)
             self._latest[key] = stores
 
 
@@ -101,6 +114,17 @@ def _make(fault_free: Scenario, path: Path, record: Record) -> None:
     shutil.rmtree(path / WORK_FOLDER, ignore_errors=True)
     if any(file.stat().st_size > PAGE_BYTES for file in path.glob("*.std*")):
         trim_output(fault_free, reader.read(path))
+
+
+def _end_alike(first: Path, second: Path) -> bool:
+    reference = reference_from([reader.read(first), reader.read(second)], 1) if second.is_dir() else None
+    return isinstance(reference, Reference) and not reference.left_out
+
+
+def _copy(earlier: Path, path: Path) -> None:
+    """Link what a run has recorded. Its reports are left out, as they may be being written."""
+    ignored = shutil.ignore_patterns(WORK_FOLDER, RESULT_FILE, "*.html", "trace.json", ".*")
+    shutil.copytree(earlier, path, ignore=ignored, copy_function=_link)
 
 
 def _link(source: str, target: str) -> None:

@@ -62,6 +62,7 @@ class _Options(NamedTuple):
     before_relaunch: BeforeRelaunch | None = None
     before_attempt: Callable[[], object] | None = None
     judged_by: JudgedBy | None = None
+    as_baseline: bool = False
 
 
 def choose_seed(*given: int | None) -> int:
@@ -120,6 +121,7 @@ class Case:
         before_relaunch: BeforeRelaunch | None = None,
         before_attempt: Callable[[], object] | None = None,
         judged_by: JudgedBy | None = None,
+        as_baseline: bool = False,
     ) -> Run:
         """Run the scenario, or a variant of it with other faults. `survey` records every file operation.
 
@@ -127,7 +129,7 @@ class Case:
         `before_relaunch` gets the job's files and the unfinished launch. Unless it returns true, the
         relaunch that `resumes` asks for is skipped. A run may have to start over, and `before_attempt` is
         called before each start. `judged_by` gets the scenario and the history, and returns the scenario
-        whose expectations are to judge the run.
+        whose expectations are to judge the run. `as_baseline` records all that `offer_as_baseline` needs.
 
         This raises only KeyboardInterrupt. If faultlab breaks, the run has the verdict "error".
         """
@@ -140,7 +142,7 @@ class Case:
             if reason := machine.reason_to_skip(scenario):
                 return _unjudged(scenario, "skip", reason, seed, None, started_s)
             folder = folders.new_run_folder(self.out, scenario.name)
-            options = _Options(survey, real_limit_s, before_relaunch, before_attempt, judged_by)
+            options = _Options(survey, real_limit_s, before_relaunch, before_attempt, judged_by, as_baseline)
             run = self._judged_run(scenario, folder, seed, options, started_s)
             if run.refusal and self._sandbox and not self._sandbox.refusals.has_seen_no_fault:
                 # Only a run with no fault can show whether the job lives with that refusal.
@@ -153,11 +155,32 @@ class Case:
                 store_result(run)
             return run
 
+    def offer_as_baseline(self, run: Run) -> None:
+        """Let a fault-free run of one launch stand for the second baseline. Its folder must be kept."""
+        if run.dir:
+            self._baselines.offer(run.scenario, run.dir)
+
+    def make_baselines(self, scenario: Scenario, seed: int) -> None:
+        """Make the baselines that a variant asks for, so that its runs need not wait for them.
+
+        If that goes wrong, the first such run makes them again, and reports the error.
+        """
+        with contextlib.suppress(Exception):
+            folder = folders.new_run_folder(self.out, scenario.name)
+            try:
+                self._add_baselines(scenario, folder, seed)
+            finally:
+                self._discard(folder)
+
     def discard(self, run: Run) -> None:
         """Delete a run's folder. If it holds the baselines, that is put off until another run does."""
         drop_workdir(run)
+        if run.dir:
+            self._discard(run.dir)
+
+    def _discard(self, folder: Path) -> None:
         with self._baselines.lock:
-            self._discarded.update([run.dir] if run.dir else [])
+            self._discarded.add(folder)
             self._delete(self._discarded - self._baselines.holders())
 
     def finish(self) -> None:
@@ -219,7 +242,7 @@ class Case:
                 options.survey,
                 names_weights(scenario),
                 needs_state(scenario),
-                any(launch.expect.compares_final_state for launch in scenario.launches()),
+                options.as_baseline or any(each.expect.compares_final_state for each in scenario.launches()),
                 sandbox,
                 self.is_single,
                 options.real_limit_s,

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, TypeGuard
 
 from faultlab.findings import Untested
+from faultlab.history.model import Process
 from faultlab.runner import machine
 from faultlab.runner.case import Case, drop_workdir
 from faultlab.runner.result import Run
@@ -112,13 +113,17 @@ class Job:
         return replace(symptom, message=f"{symptom.message}; {self.why_only_cold}", hint=hint)
 
     def _add_cold_run(self, fault_free: Scenario) -> None:
-        """Add the cold run to those of profiling, unless the user has chosen a start method or hash seed."""
-        if hash_seeds.needs_cold_run(fault_free):
+        """Add the cold run to those of profiling, if one is wanted."""
+        if self._wants_cold_run(fault_free):
             self.profiling_runs[COLD_RUN] = cold = self._run_with_own_hash_seeds(fault_free)
             if not cold.findings:
                 drop_workdir(cold)
-        elif hash_seeds.is_asked_to_fork(fault_free) and not hash_seeds.is_fixed(fault_free):
+
+    def _wants_cold_run(self, fault_free: Scenario) -> bool:
+        """Return False if the user has chosen a start method or a hash seed, and note what forks hide."""
+        if hash_seeds.is_asked_to_fork(fault_free) and not hash_seeds.is_fixed(fault_free):
             self._notes.append(hash_seeds.ONLY_FORKS)
+        return hash_seeds.needs_cold_run(fault_free)
 
     def _run_with_own_hash_seeds(self, scenario: Scenario, seed: int | None = None) -> Run:
         """Make the cold run. If it fails, find out whether it would pass with one seed for all ranks."""
@@ -187,14 +192,14 @@ class FixedPorts:
     """Keeps the runs of a job apart if it always uses the same port, as torchrun does by default.
 
     The ranks of two such runs would join each other's groups. So runs take turns until two of them have
-    shown that their ports differ.
+    shown that their ports differ, or one has left its ports to the system.
     """
 
     def __init__(self) -> None:
         self._turn = threading.Lock()
         self._seen: set[str] = set()
         self._fixed: set[str] = set()
-        self._may_overlap = False
+        self.may_overlap = False
 
     def notes(self) -> list[str]:
         hint = "with '${port}' in its place they can overlap"
@@ -204,7 +209,7 @@ class FixedPorts:
 
     def in_turn(self, make_run: Callable[[], Run]) -> Run:
         with self._turn:
-            if not self._may_overlap:
+            if not self.may_overlap:
                 run = make_run()
                 self._learn(run)
                 return run
@@ -212,8 +217,18 @@ class FixedPorts:
 
     def _learn(self, run: Run) -> None:
         launches = [launch for launch in run.history.launches if launch.groups]
-        stores = (store for launch in launches for process in launch.processes for store in process.stores)
-        ports = {store.address for store in stores if store.kind == "TCPStore" and store.hosted}
+        processes = [process for launch in launches for process in launch.processes]
+        ports = {port for process in processes for port in _hosted_ports(process)}
         self._fixed |= ports & self._seen
-        self._may_overlap = bool(launches) and not self._fixed and bool(self._seen or not ports)
+        are_drawn = all(len(_hosted_ports(process)) <= _ports_drawn(process) for process in processes)
+        self.may_overlap = bool(launches) and not self._fixed and bool(self._seen or are_drawn)
         self._seen |= ports
+
+
+def _hosted_ports(process: Process) -> set[str]:
+    return {store.address for store in process.stores if store.kind == "TCPStore" and store.hosted}
+
+
+def _ports_drawn(process: Process) -> int:
+    """Count the stores that a process has opened on port 0, for which the system chooses a free one."""
+    return sum(call.op == "connect" and call.detail.get("store") == "0" for call in process.calls)
