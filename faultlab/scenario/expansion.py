@@ -19,7 +19,16 @@ from typing import Any
 
 from faultlab.scenario import fields, launch, limits, sandbox, writer
 from faultlab.scenario.base import Model
-from faultlab.scenario.placeholders import PATTERN, PROGRAM_KEYS, RUN_TIME_KEYS, RUN_TIME_NAME, escape, key_of
+from faultlab.scenario.placeholders import (
+    CHECKPOINT_NAMES,
+    PATTERN,
+    PROGRAM_KEYS,
+    RUN_TIME_KEYS,
+    RUN_TIME_NAME,
+    escape,
+    key_of,
+    too_early,
+)
 from faultlab.scenario.problems import Flaw, KeyPath, nearest, shown
 from faultlab.scenario.reader import Plain
 
@@ -34,7 +43,7 @@ def matrix_flaws(matrix: object) -> Iterator[Flaw]:
         return
     for name, values in matrix.items():
         path = ("matrix", str(name))
-        if name == "here" or RUN_TIME_NAME.fullmatch(str(name)):
+        if name == "here" or (RUN_TIME_NAME.fullmatch(str(name)) and name not in CHECKPOINT_NAMES):
             yield Flaw(path, f"${{{name}}} is built in; choose another name", in_key=True)
         elif not (isinstance(name, str) and re.fullmatch(r"[\w.-]+", name)):
             yield Flaw(path, "is not a name; use letters, digits, _ . and -", in_key=True)
@@ -217,6 +226,8 @@ class Expansion:
                 message = f"{placeholder} is {shown(self.names[name])}, not text; make it the whole value"
         elif not RUN_TIME_NAME.fullmatch(name):
             message = f"unknown placeholder ${{{name[:80]}}}; {self._hint_for_unknown(name)} ({_ESCAPE_HINT})"
+        elif name in CHECKPOINT_NAMES and not _follows_a_launch(path):
+            message = f"{too_early(placeholder)}; move it, or define it in `matrix` ({_ESCAPE_HINT})"
         elif name.startswith("env.") and key not in PROGRAM_KEYS:
             message = f"{placeholder} can stand only in a command, its arguments or `env` ({_ESCAPE_HINT})"
         elif is_final:
@@ -233,13 +244,20 @@ class Expansion:
     def _hint_for_unknown(self, name: str) -> str:
         # The search for a similar name is slow, so it is skipped for the flaws that will not be shown.
         is_shown = len(self.flaws) <= limits.PROBLEMS_SHOWN
-        guess = nearest(name, ["here", "workdir", "rank", "port", *self.names]) if is_shown else None
+        known = ["here", "workdir", "rank", "port", *CHECKPOINT_NAMES, *self.names]
+        guess = nearest(name, known) if is_shown else None
         return f"did you mean ${{{guess}}}?" if guess else "define it in `matrix`"
 
 
 def _within_launch(path: KeyPath) -> KeyPath:
     """Return `path` without the `then[N]` that it may start with."""
     return path[2:] if path[:1] == ("then",) and len(path) > 1 else path
+
+
+def _follows_a_launch(path: KeyPath) -> bool:
+    """Return whether the value at `path` says how a launch after the first is started."""
+    is_later = path[:1] == ("then",) or path[:2] == ("expect", "resumes")
+    return is_later and key_of(path) in ("run", "command", "args", "env")
 
 
 def _is_command(value: object, path: KeyPath) -> bool:

@@ -1,7 +1,8 @@
 """The syntax of `${name}`, and the placeholders that are filled in at run time.
 
-Those are `${workdir}`, `${rank}`, `${port}` and `${env.NAME}`. `expansion` fills in the others when a
-scenario is loaded. `$${` is the escape for a literal `${`.
+Those are `${workdir}`, `${rank}`, `${port}` and `${env.NAME}`, and in a later launch `${checkpoint}`,
+`${checkpoint.folder}` and `${step}`. `expansion` fills in the others when a scenario is loaded. `$${` is the
+escape for a literal `${`.
 """
 
 import os
@@ -12,7 +13,11 @@ from faultlab.scenario.problems import KeyPath
 
 # This matches the escape `$${`, or a placeholder. Group 1 is its name, and group 2 its closing brace, if any.
 PATTERN = re.compile(r"\$\$\{|\$\{([^${}]*)(\}?)")
-RUN_TIME_NAME = re.compile(r"workdir|rank|port(\.[\w-]+)?|env\.[A-Za-z_]\w*")
+# These describe the newest checkpoint. A matrix may use the same names, and then its values are meant.
+CHECKPOINT_NAMES = ("checkpoint", "checkpoint.folder", "step")
+RUN_TIME_NAME = re.compile(
+    "|".join([r"workdir|rank|port(\.[\w-]+)?|env\.[A-Za-z_]\w*", *map(re.escape, CHECKPOINT_NAMES)])
+)
 # These keys say how the job is started, and only they take `${env.NAME}`.
 PROGRAM_KEYS = ("run", "args", "command", "services", "env")
 # The text of these keys goes through `fill`, and stays escaped until then. All other keys hold literal text.
@@ -72,6 +77,39 @@ def fill(text: str, *, workdir: str, rank: int | None, port: Callable[[str], int
         return match[0] if port_name is None else str(port(port_name))
 
     return PATTERN.sub(value, text)
+
+
+def names_checkpoint(words: Iterable[str]) -> bool:
+    return any(match[1] in CHECKPOINT_NAMES for word in words for match in PATTERN.finditer(word))
+
+
+def fill_checkpoint(text: str, path: str, step: int) -> str:
+    """Fill in the placeholders of a checkpoint. `path` and the result are a scenario's escaped text."""
+    values = dict(zip(CHECKPOINT_NAMES, (path, os.path.dirname(path), str(step)), strict=True))
+    return PATTERN.sub(lambda match: values.get(match[1], match[0]), text)
+
+
+def without_checkpoint(words: tuple[str, ...], resume_args: tuple[str, ...] = ()) -> tuple[str, ...]:
+    """Return a command without `resume_args` at its end, and without the options that name a checkpoint."""
+    if resume_args and words[-len(resume_args) :] == resume_args:
+        words = words[: -len(resume_args)]
+    kept: list[str] = []
+    for word in words:
+        if not names_checkpoint([word]):
+            kept.append(word)
+        elif kept and re.fullmatch("-[a-z]*c", kept[-1]) and " " in word:  # This is a line for a shell.
+            kept.append(" ".join(without_checkpoint(tuple(word.split(" ")))))
+        elif kept and re.fullmatch("--?[a-zA-Z][^=]*", kept[-1]) and not re.match(r"-|[\w.+]+=", word):
+            kept.pop()
+    return tuple(kept)
+
+
+def too_early(placeholder: str) -> str:
+    """Return the message for a placeholder of a checkpoint that stands where no launch has come before."""
+    return (
+        f"{placeholder} describes an earlier launch's newest checkpoint, so it can stand only in "
+        "`expect.resumes` (--resume in an audit), or in the arguments or `env` of a launch under `then`"
+    )
 
 
 def port_names(words: Iterable[str]) -> list[str]:
