@@ -1,0 +1,222 @@
+"""Lists the arguments that may make a job resume, the likeliest first.
+
+The names, help texts and types of the job's options give the order. `resuming` tries each guess in a run.
+"""
+
+from __future__ import annotations
+
+import enum
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import zip_longest
+
+from faultlab.audit.options import words_for
+from faultlab.protocol.options import Option
+from faultlab.sandbox.paths import is_within
+from faultlab.scenario.placeholders import escape, names_checkpoint
+from faultlab.training.checkpoints import Checkpoint
+from faultlab.training.saves import pattern_of
+
+_CHECKPOINT, _FOLDER, _STEP = "${checkpoint}", "${checkpoint.folder}", "${step}"
+
+_RESUME = "(auto)?(resum|continu|restor|restart|recover|reload)[a-z]*"
+_SOURCE = "ckpt|chkpt|checkpoint|snapshot|load|from"
+_COUNT = "step|iter|iteration|epoch"
+_DIRECTORY = "dir|directory|folder"
+_FILLER = f"auto|do|enabled?|file|if|last|latest|mode|path|run|state|train|training|{_COUNT}|{_DIRECTORY}"
+_NEW_TRAINING = re.compile(r"\b(init|pre.?train|fine.?tun|eval|test|infer|teacher|warm.?start|only)")
+_KEYWORDS = ("resume", "auto", "latest", "last", "must", "allow", "true", "yes")
+_MOST_UNHINTED = 4  # Among more options than this, a blind guess is not worth a run.
+
+
+class Hint(enum.IntEnum):
+    """What the name and the help of an option suggest. The order is that of the trials."""
+
+    RESUME = 0
+    CHECKPOINT = 1  # It names a checkpoint, and does not say what for.
+    RELATED = 2  # It has to do with resuming or with checkpoints, among other things.
+    NONE = 3
+    NEW_TRAINING = 4
+
+
+@dataclass(frozen=True)
+class Guess:
+    args: tuple[str, ...]
+    option: str  # the name of the option that it is mainly about
+    hint: Hint
+
+    def plus(self, words: tuple[str, ...]) -> Guess:
+        return replace(self, args=(*self.args, *words))
+
+
+def guesses(options: Sequence[Option], checkpoint: Checkpoint, *, tries_any_flag: bool) -> list[Guess]:
+    """Return the guesses for a job that saves checkpoints like this one.
+
+    A flag of unknown meaning could do anything, so `tries_any_flag` is only for a job in the sandbox.
+    """
+    by_hint: dict[Hint, list[Option]] = {hint: [] for hint in Hint}
+    for option in sorted(options, key=lambda option: (not _has(option, "resume"), len(_words_in(option)))):
+        hint = _hint_of(option)
+        is_free = hint is Hint.RESUME or not option["value"] or _keywords(option)
+        if is_free and _values(option, hint, checkpoint):
+            by_hint[hint].append(option)
+    unhinted = by_hint[Hint.NONE]
+    for kinds in (("text", "flag", "bool") if tries_any_flag else ("text",), ("text",), ()):
+        by_hint[Hint.NONE] = [option for option in unhinted if option["kind"] in kinds]
+        if len(by_hint[Hint.NONE]) <= _MOST_UNHINTED:
+            break
+    same_output = list(_same_output(options, checkpoint))
+    found: list[Guess] = []
+    for hint, alike in by_hint.items():
+        each = [
+            [Guess(_spelled(option, v), option["name"], hint) for v in _values(option, hint, checkpoint)]
+            for option in alike
+        ]
+        found += [guess for nth in zip_longest(*each) for guess in nth if guess]
+        if hint is Hint.RESUME:
+            paths = [option for option in by_hint[Hint.CHECKPOINT] if option["kind"] == "text"][:1]
+            places = [*same_output, *(_spelled(o, _values(o, Hint.CHECKPOINT, checkpoint)[0]) for o in paths)]
+            switches = [guess for guess in found if not names_checkpoint(guess.args)]
+            found += [guess.plus(place) for guess in switches[:1] for place in places]
+        elif hint is Hint.CHECKPOINT:
+            found += [Guess(words, words[0], Hint.NONE) for words in same_output]
+    return found
+
+
+def allowing_old_output(options: Sequence[Option]) -> tuple[str, ...]:
+    """Return the words that may let a job start although its output folder exists."""
+    switches = (option for option in options if option["kind"] in ("flag", "bool") and not option["value"])
+    found = next((option for option in switches if _has(option, "overwrite|exists?|existing|force")), None)
+    return _spelled(found, True) if found else ()
+
+
+def telling_the_step(options: Sequence[Option]) -> tuple[str, ...]:
+    """Return the words that may tell a job at which step or epoch to go on."""
+    counts = (option for option in options if option["kind"] == "int" and _has(option, _COUNT))
+    found = next((option for option in counts if _has(option, "start|starting|first|begin")), None)
+    return _spelled(found, _STEP) if found else ()
+
+
+def with_newest_by_name(args: tuple[str, ...], checkpoints: Sequence[Checkpoint]) -> tuple[str, ...]:
+    """Return the arguments with the newest checkpoint in place of the path of a numbered one."""
+    last = checkpoints[-1]
+    if last.number is None:
+        return args
+    forms = {pattern_of(last.path): _CHECKPOINT, pattern_of(last.file_path): _main_file(last)}
+
+    def changed(word: str) -> str:
+        option, path = match.groups() if (match := re.fullmatch(r"([\w.+-]+=)(.*)", word)) else ("", word)
+        for prefix, text in ((option, path), ("", word)):
+            found = pattern_of(os.path.normpath(text))
+            for pattern, placeholder in forms.items():
+                if found == pattern or (os.path.isabs(text) and found.endswith(os.sep + pattern)):
+                    return prefix + placeholder
+        name = os.path.basename(last.path)
+        if pattern_of(path) == pattern_of(name) and re.findall("[0-9]+", name) == [str(last.number)]:
+            return option + re.sub("[0-9]+", _STEP, path) if not path.isdigit() else word
+        return word
+
+    return tuple(map(changed, args))
+
+
+def with_newest_by_number(args: tuple[str, ...], numbers: set[int]) -> Iterator[tuple[str, ...]]:
+    """Yield the arguments with `${step}` in place of each value that is one of these numbers."""
+    for index, word in enumerate(args):
+        if (match := re.fullmatch("(.*=)?([0-9]{1,18})", word)) and int(match[2]) in numbers:
+            yield (*args[:index], (match[1] or "") + _STEP, *args[index + 1 :])
+
+
+def _words_in(option: Option) -> list[str]:
+    """Return the words of an option's name. Those of its section count only if they are about resuming."""
+    *sections, name = option["name"].split(".")
+    words = [word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+", name)]
+    return [section for section in sections[-1:] if re.fullmatch(_RESUME, section.strip("-"))] + words
+
+
+def _has(option: Option, pattern: str) -> bool:
+    return any(re.fullmatch(pattern, word.strip("-")) for word in _words_in(option))
+
+
+def _hint_of(option: Option) -> Hint:
+    words, text = [word.strip("-") for word in _words_in(option)], option.get("help", "").lower()
+    if "resume" in _keywords(option):
+        return Hint.RESUME
+    help_says_resume = bool(re.search(r"\b(resum|continu)", text))
+    if _NEW_TRAINING.search(" ".join(words)) or (_NEW_TRAINING.search(text) and not help_says_resume):
+        is_related = help_says_resume or _has(option, _RESUME)
+        return Hint.RELATED if is_related and not _NEW_TRAINING.search(" ".join(words)) else Hint.NEW_TRAINING
+    is_plain = all(re.fullmatch(f"{_RESUME}|{_SOURCE}|{_FILLER}", word) for word in words)
+    if is_plain and (_has(option, _RESUME) or (help_says_resume and _has(option, _SOURCE))):
+        return Hint.RESUME
+    if is_plain and _has(option, _SOURCE):
+        return Hint.CHECKPOINT
+    takes_path = option["kind"] == "text" and (_has(option, _SOURCE) or "checkpoint" in text)
+    return Hint.RELATED if takes_path or help_says_resume or _has(option, _RESUME) else Hint.NONE
+
+
+def _keywords(option: Option) -> list[str]:
+    """Return the words such as `auto` that the option takes, as its choices or its help name them."""
+    quoted = re.findall(r"""['"`](\w+)['"`]""", option.get("help", ""))
+    quoted += re.findall(r"\b(?:or|,) (auto|latest)\b", option.get("help", ""))
+    named = option.get("choices") or [*option.get("keywords", ()), *quoted]
+    found = (word for keyword in _KEYWORDS for word in named if word.lower() == keyword)
+    return [word for word in dict.fromkeys(found) if word != option["value"]]
+
+
+def _values(option: Option, hint: Hint, checkpoint: Checkpoint) -> list[object]:
+    """Return the values that are worth trying. The less likely an option is, the fewer it gets."""
+    kind = option["kind"]
+    steps: list[object] = [] if checkpoint.number is None or "choices" in option else [_STEP]
+    if kind in ("flag", "bool"):
+        return [] if option["value"] or hint is Hint.NEW_TRAINING else [True]
+    if kind == "int":
+        if hint > Hint.CHECKPOINT or (option["value"] or 0) > 0:
+            return []
+        return steps if _has(option, _COUNT) else [1, *steps] if option["value"] == 0 else [*steps, 1]
+    if kind == "float" or (kind == "other" and hint > Hint.CHECKPOINT):
+        return []
+    if hint is Hint.NEW_TRAINING and not _has(option, _SOURCE):
+        return []
+    keywords: list[object] = list(_keywords(option)[:1]) if hint < Hint.NONE else []
+    if "choices" in option:
+        return keywords
+    paths: list[object] = [_CHECKPOINT, _main_file(checkpoint)]
+    if os.path.dirname(checkpoint.path):
+        is_likelier = _has(option, _DIRECTORY) and checkpoint.path == checkpoint.file_path
+        paths.insert(0 if is_likelier else 2, _FOLDER)
+    found = [*keywords, *(steps if _has(option, _COUNT) else ()), *paths, *steps, "True"]
+    return list(dict.fromkeys(found))[: {Hint.RESUME: None, Hint.CHECKPOINT: 3}.get(hint, 1)]
+
+
+def _main_file(checkpoint: Checkpoint) -> str:
+    rest = checkpoint.file_path.removeprefix(checkpoint.path)
+    return _CHECKPOINT + escape(rest) if pattern_of(rest) == rest else _CHECKPOINT
+
+
+def _same_output(options: Sequence[Option], checkpoint: Checkpoint) -> Iterator[tuple[str, ...]]:
+    """Yield the words that may give a job its earlier output folder again, if it numbers or dates those."""
+    folder = os.path.dirname(checkpoint.path)
+    if pattern_of(folder) == folder:
+        return
+
+    def is_output(option: Option) -> bool:
+        if value := option["value"]:
+            return isinstance(value, str) and is_within(
+                pattern_of(folder), pattern_of(os.path.normpath(value))
+            )
+        return _has(option, "out|output|outdir|logdir|workdir") or (
+            _has(option, _DIRECTORY) and _has(option, "run|save|work|log|exp")
+        )
+
+    for option in [option for option in options if option["kind"] == "text" and is_output(option)][:1]:
+        yield _spelled(option, _FOLDER)
+    if options and options[0]["parser"] == "hydra":
+        yield (f'hydra.run.dir="{_FOLDER}"',)
+
+
+def _spelled(option: Option, value: object) -> tuple[str, ...]:
+    words = words_for(option, value)
+    # The user is shown these words within single quotes, and hydra takes either kind.
+    return tuple(word.replace("'", '"') for word in words) if option["parser"] == "hydra" else words
