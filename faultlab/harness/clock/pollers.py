@@ -16,7 +16,10 @@ from faultlab.harness.clock.tree import Thread
 
 _LATENESS = 0.05  # A loop may be late by this share of the time for which it has been polling.
 _MOST_LATENESS = 10_000_000_000
-_TORCHRUN_PERIOD = 150_000_000  # torchrun looks at its workers every 0.1 s.
+_TORCHRUN_PERIOD = 150_000_000  # torchrun looks at its workers, and with --tee at their logs, every 0.1 s.
+# A slower loop beside torchrun's main thread is the heartbeat of its rendezvous. It may be late only by this
+# share of its period, because torchrun takes a node for dead after three periods, or two if told so.
+_HEARTBEAT_LATENESS = 0.8
 # torch's stores poll every 10 ms, and a thread that waits for the GIL every 5.
 _POLLING_CODE, _NATIVE_PERIOD = ("libtorch_cpu", "libpython", "python"), 10_000_000
 # An idle DataLoader worker only checks whether its parent lives, so it may be much later.
@@ -72,9 +75,7 @@ class Pollers:
         for thread in waiting:
             if thread in self._loops:
                 loop = self._loops[thread]
-                allowed = min(int(_LATENESS * (thread.deadline - loop.since)), _MOST_LATENESS)
-                allowed = _LOADER_LATENESS if thread.name == LOADER_WORKER_THREAD else allowed
-                lateness = 0 if self._is_exact(thread) else allowed
+                lateness = 0 if self._is_exact(thread) else _allowed_lateness(thread, loop)
                 stops.append(max(thread.deadline, min(thread.deadline + lateness, exact - loop.period)))
         return min(stops)
 
@@ -97,10 +98,22 @@ class Pollers:
         return loop
 
 
+def _allowed_lateness(thread: Thread, loop: _Loop) -> int:
+    if thread.name == LOADER_WORKER_THREAD:
+        return _LOADER_LATENESS
+    is_heartbeat = _assists_torchrun(thread) and loop.period > _TORCHRUN_PERIOD
+    most = min(_HEARTBEAT_LATENESS * loop.period, _MOST_LATENESS) if is_heartbeat else _MOST_LATENESS
+    return int(min(_LATENESS * (thread.deadline - loop.since), most))
+
+
+def _assists_torchrun(thread: Thread) -> bool:
+    """Return whether a thread is in torchrun's process, and is not its main thread."""
+    return thread.process.name == TORCHRUN_THREAD and thread.tid != thread.process.pid
+
+
 def _is_routine(thread: Thread) -> bool:
     """Return whether a thread only answers for a store or keeps torchrun alive, which no poller awaits."""
-    is_in_torchrun = thread.process.name == TORCHRUN_THREAD and thread.tid != thread.process.pid
-    return is_in_torchrun or thread.name.startswith(STORE_THREAD_PREFIX)
+    return _assists_torchrun(thread) or thread.name.startswith(STORE_THREAD_PREFIX)
 
 
 def _is_poller(thread: Thread) -> bool:
@@ -109,6 +122,8 @@ def _is_poller(thread: Thread) -> bool:
         return False
     if thread.name == TORCHRUN_THREAD and thread.tid == thread.process.pid:
         return slot.period <= _TORCHRUN_PERIOD
+    if _assists_torchrun(thread):
+        return slot.deadline < NEVER
     if thread.name == LOADER_WORKER_THREAD and thread.tid == thread.process.pid:
         return 0.9 * _LOADER_PERIOD < slot.period <= _LOADER_PERIOD and thread.call in ("poll", "ppoll")
     if slot.period > _NATIVE_PERIOD:

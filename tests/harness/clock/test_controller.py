@@ -124,6 +124,26 @@ def test_data_that_the_kernel_holds_back_is_no_timeout(tmp_path):
     assert 490 < drive(tmp_path, program).skipped_s < 501
 
 
+def test_the_loops_in_torchrun_are_late_but_miss_no_heartbeat(tmp_path):
+    program = """
+        ctypes.CDLL(None).prctl(15, b"pt_elastic")
+        heartbeats, reads_of_a_log = [], []
+
+        def loop(times, period):
+            while True:
+                times.append(time.monotonic())
+                time.sleep(period)
+
+        for arguments in (heartbeats, 5), (reads_of_a_log, 0.1):
+            threading.Thread(target=loop, args=arguments, daemon=True).start()
+        time.sleep(300)
+        print(max(b - a for a, b in zip(heartbeats, heartbeats[1:])), len(reads_of_a_log))
+    """
+    longest_gap_s, reads = map(float, drive(tmp_path, program).output.split())
+    assert 8 < longest_gap_s < 10
+    assert reads < 300
+
+
 PPOLL = {"x86_64": 271, "aarch64": 73}.get(platform.machine())
 BESIDE_A_LATER_TIMER = """
 import subprocess
