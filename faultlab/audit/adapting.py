@@ -14,7 +14,9 @@ import re
 from collections.abc import Iterator
 
 from faultlab.audit.symptoms import is_fatal
+from faultlab.c10d.errors import is_lack_of_gpu
 from faultlab.checks.analysis import gpus
+from faultlab.checks.printed_errors import printed_error
 from faultlab.history.model import Launch
 from faultlab.protocol.points import OPERATIONS
 from faultlab.runner.result import Run
@@ -38,7 +40,7 @@ def are_gpus_worth_trying(run: Run) -> bool:
         return run.verdict == "skip"  # The machine lacks the scenario's backend.
     launch = run.history.launches[0]
     has_met, has_operations, has_steps = _progress(launch)
-    if gpus.lacked_gpu(launch.processes) or not (has_met and has_operations):
+    if _has_failed_for_lack_of_gpus(run) or not (has_met and has_operations):
         return True
     files = {call.site.file for call in launch.calls if call.site}
     return not has_steps and any(_MENTIONS_GPUS.search(linux.read(file)) for file in files)
@@ -51,7 +53,7 @@ def why_gpus_are_needed(plain: Run, simulated: Run) -> str | None:
     if not plain.history.launches:
         return plain.reasons[0]
     without, with_gpus = plain.history.launches[0], simulated.history.launches[0]
-    if gpus.lacked_gpu(without.processes):
+    if _has_failed_for_lack_of_gpus(plain):
         return "the job fails without them"
     if simulated.verdict != "skip" and _progress(with_gpus) <= _progress(without):
         return None
@@ -60,6 +62,13 @@ def why_gpus_are_needed(plain: Run, simulated: Run) -> str | None:
     # Without this test, a failure that comes and goes would be taken for a lack of GPUs.
     has_used_them = simulated.verdict == "skip" or any(p.simulates_nccl for p in with_gpus.processes)
     return "the job fails without them" if has_used_them else None
+
+
+def _has_failed_for_lack_of_gpus(run: Run) -> bool:
+    """Count an exception that a wrapper such as hydra has printed, as well as an uncaught one."""
+    processes = run.history.launches[0].processes
+    printed = filter(None, map(printed_error, processes))
+    return gpus.lacked_gpu(processes) or any(is_lack_of_gpu(error.message) for error in printed)
 
 
 def _progress(launch: Launch) -> tuple[bool, bool, bool]:

@@ -12,10 +12,12 @@ import sys
 from faultlab.harness.clock import controller
 from faultlab.platforms import unsupported_platform
 from faultlab.scenario import Scenario
-from faultlab.system import linux
+from faultlab.system import linux, memory
 
 OLDEST_TORCH = (2, 9)
 _COUNT_GPUS = "import torch; print(torch.cuda.device_count() * torch.distributed.is_nccl_available())"
+# A run that is compared with others holds more than the one that was measured, and so does a relaunch.
+_MEMORY_MARGIN = 1.5
 _COUNT_TIMEOUT_S = 120  # Importing a CUDA build of torch from a network disk can take a minute.
 
 
@@ -25,6 +27,14 @@ def reason_to_skip(scenario: Scenario) -> str | None:
         if launch.backend == "nccl" and not scenario.gpus and _gpus() < needed:
             return f"nccl needs a GPU for each of {needed} ranks, and torch finds {_gpus()} that it can use"
     return None
+
+
+def runs_that_fit(jobs: int, peak_bytes: int) -> int:
+    """Return how many runs of this size, `jobs` at most, the memory that is now available can hold."""
+    room = memory.Limits().tightest()
+    if not (room and peak_bytes):
+        return jobs
+    return max(1, min(jobs, int(room.spare / (peak_bytes * _MEMORY_MARGIN))))
 
 
 def no_virtual_clock() -> str | None:
