@@ -13,7 +13,9 @@ import os
 import re
 from collections.abc import Iterator
 
+from faultlab.audit.pace import is_too_long
 from faultlab.audit.symptoms import is_fatal
+from faultlab.audit.trials import Trials
 from faultlab.c10d.errors import is_lack_of_gpu
 from faultlab.checks.analysis import gpus
 from faultlab.checks.printed_errors import printed_error
@@ -30,6 +32,22 @@ Globs = tuple[str, ...]  # These are values for `copy_exclude`.
 _MENTIONS_GPUS = re.compile(rb"cuda|nccl|accelerator", re.IGNORECASE)
 _SOURCE_SUFFIXES = (".py", ".yaml", ".yml", ".toml", ".sh")
 _MOST_GUESSES = 6  # Each guess costs one run.
+
+
+def first_run(job: Trials) -> Run:
+    """Make the first fault-free run. If the job needs GPUs, have it adopt simulated ones."""
+    run = job.run_without_faults()
+    if not are_gpus_worth_trying(run) or (is_too_long(run) and run.history.launches[0].groups):
+        return run
+    simulated = job.run_without_faults(gpus="simulated")
+    reason = why_gpus_are_needed(run, simulated)
+    if not reason:
+        job.discard(simulated)
+        return run
+    job.discard(run)
+    note = f"the audit turned on `gpus: simulated`, as {reason}; pass `--gpus simulated` to save a run"
+    job.adopt(note, gpus="simulated")
+    return simulated
 
 
 def are_gpus_worth_trying(run: Run) -> bool:

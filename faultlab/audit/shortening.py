@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from faultlab.audit.pace import is_too_long
 from faultlab.audit.trials import Trials
 from faultlab.findings import Untested
 from faultlab.runner.result import Run
@@ -20,12 +21,3 @@ def shortened(job: Trials, first: Run) -> Run | Untested:
         "a hundred times, so lower its steps to about ten, with a save every few. If it is only slow "
         "to start, raise --time-limit",
     )
-
-
-def is_too_long(run: Run) -> bool:
-    """Return whether the job was still at work, and not just waiting, when faultlab stopped it."""
-    launch = next(iter(run.history.launches), None)
-    if not (launch and launch.stuck) or launch.stuck.early:
-        return False
-    has_just_called = bool(launch.calls) and launch.calls[-1].t > 0.9 * launch.stuck.t
-    return has_just_called or launch.clock.cut_short or launch.clock.skipped < launch.stuck.t / 2
