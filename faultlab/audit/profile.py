@@ -106,6 +106,7 @@ class Profile:
     runs: dict[Experiment, Run]  # These are the runs that profiling has made.
     resume_args: tuple[str, ...]
     resumes: bool = False  # A relaunch reads what an earlier launch saved, or `resume_args` say that it will.
+    why_no_resume: Untested | None = None  # This says what was tried if the job was not seen to resume.
     after_end: Experiment | None = None  # This launches the job again after it has finished.
     after_kill: Experiment | None = None  # This launches the job again after a kill at a late step.
     # If the job saves when all ranks get SIGTERM, these are the statuses with which the ranks then exit.

@@ -67,6 +67,7 @@ def find_resume(job: Trials, profile: Profile) -> None:
         if launches := kept.run.history.launches:
             profile.runs[kept.experiment] = kept.run
             profile.resumes |= bool(kept.args) or Training(launches, profile.training).loads
+    profile.why_no_resume = None if profile.resumes else search.what_was_tried()
 
 
 class _Search:

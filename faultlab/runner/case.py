@@ -33,7 +33,7 @@ from faultlab.history import folders, reader
 from faultlab.history.model import History, Launch
 from faultlab.runner import machine
 from faultlab.runner.baselines import Baselines, program_of, without_faults
-from faultlab.runner.checkpoints import with_newest_checkpoint
+from faultlab.runner.checkpoints import needs_checkpoint, with_checkpoint
 from faultlab.runner.other_launchers import with_launcher_hint
 from faultlab.runner.programs import Function, self_contained
 from faultlab.runner.redaction import RESULT_BYTES, mask_run, trim_output
@@ -252,8 +252,10 @@ class Case:
                 is_relaunch = number > 1 + len(scenario.then)
                 if is_relaunch and not self._is_to_be_relaunched(scenario, shared, options.before_relaunch):
                     break
-                if number > 1:
-                    launch_scenario = with_newest_checkpoint(launch_scenario, folder, shared.workdir)
+                if needs_checkpoint(launch_scenario):
+                    if any(each.faults for each in scenario.launches()):  # They show when a save is whole.
+                        self._add_baselines(scenario, folder, seed)
+                    launch_scenario = with_checkpoint(launch_scenario, scenario, shared)
                 launch(spec_of(launch_scenario, number, shared, f"{tree.folder}/function"), tree, journal)
             if shutil.disk_usage(folder).free < _LEAST_FREE_BYTES:
                 raise OSError(errno.ENOSPC, "No space left on device")

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from pathlib import Path
 
 from faultlab.history import reader
 from faultlab.runner.specs import Shared
@@ -18,10 +17,6 @@ from faultlab.training.checkpoints import newest_checkpoint
 from faultlab.training.model import Training, has_succeeded
 
 _Words = tuple[str, ...]
-
-
-def with_newest_checkpoint(launch: Scenario, folder: Path, workdir: Path) -> Scenario:
-    return launch
 
 
 def needs_checkpoint(launch: Scenario) -> bool:

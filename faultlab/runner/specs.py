@@ -19,7 +19,7 @@ from faultlab.runner.programs import Function, program_of
 from faultlab.sandbox.harness.runs import RunSandbox
 from faultlab.sandbox.paths import is_in_a_cache, name_of
 from faultlab.scenario import Fault, Scenario
-from faultlab.scenario.placeholders import fill, port_names
+from faultlab.scenario.placeholders import fill, names_checkpoint, port_names
 from faultlab.warm.parent_pool import learner_of
 
 # faultlab makes the group for a function, and a test should not wait for torch's default of 30 minutes.
@@ -90,7 +90,10 @@ def names_weights(scenario: Scenario) -> bool:
 
 
 def needs_state(scenario: Scenario) -> bool:
-    return any(launch.expect.needs_state for launch in scenario.launches())
+    return any(
+        launch.expect.needs_state or any(map(names_checkpoint, launch.program_words()))
+        for launch in scenario.launches()
+    )
 
 
 def spec_of(scenario: Scenario, number: int, shared: Shared, pickle_path: str) -> LaunchSpec:

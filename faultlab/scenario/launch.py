@@ -139,10 +139,19 @@ def _placeholders_are_filled(launch: LaunchSettings) -> Iterator[Flaw]:
     """Catch `${here}` or a matrix name in a direct call of `Scenario(...)`, which expands nothing."""
     texts = texts_that_start_program(launch) | {"cwd": [launch.cwd or ""]}
     for key, words in texts.items():
-        for match in chain(*map(PATTERN.finditer, words)):
-            if match[1] is not None and not RUN_TIME_NAME.fullmatch(match[1]):
-                hint = "give these keys in a file or as keywords of run(), or write $${ for a literal ${"
-                yield Flaw((key,), f"{match[0]} has no value in a finished Scenario; {hint}")
+        for placeholder in _unknown_placeholders(words):
+            hint = "give these keys in a file or as keywords of run(), or write $${ for a literal ${"
+            yield Flaw((key,), f"{placeholder} has no value in a finished Scenario; {hint}")
+    if resumes := launch.expect.resumes:
+        for placeholder in _unknown_placeholders([*resumes.args, *resumes.env.values()]):
+            hint = "write ${checkpoint} or ${step} for the newest checkpoint, or $${ for a literal ${"
+            yield Flaw(("expect", "resumes"), f"{placeholder} has no value; {hint}")
+
+
+def _unknown_placeholders(words: Iterable[str]) -> Iterator[str]:
+    for match in chain(*map(PATTERN.finditer, words)):
+        if match[1] is not None and not (match[2] and RUN_TIME_NAME.fullmatch(match[1])):
+            yield match[0]
 
 
 def _services_are_not_named_as_targets(launch: LaunchSettings) -> Iterator[Flaw]:

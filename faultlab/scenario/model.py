@@ -15,8 +15,8 @@ from faultlab.scenario.base import apply, examine, under
 from faultlab.scenario.expect import Expect, KnownBug
 from faultlab.scenario.fault import Fault
 from faultlab.scenario.fields import CommandLike, DurationLike, Keys, NamesLike, between, one_of
-from faultlab.scenario.launch import LaunchSettings, launch_flaws
-from faultlab.scenario.placeholders import escape, literal
+from faultlab.scenario.launch import LaunchSettings, launch_flaws, texts_that_start_program
+from faultlab.scenario.placeholders import escape, literal, names_checkpoint, too_early, without_checkpoint
 from faultlab.scenario.problems import Flaw, KeyPath, Problem, ScenarioError, explain
 from faultlab.scenario.sandbox import Sandbox, SandboxSetting
 
@@ -148,9 +148,17 @@ class Scenario(LaunchSettings):
         return (*written, relaunch.model_copy(update=keys))
 
     def continues(self, earlier: Scenario) -> bool:
-        """Return whether this launch runs an earlier one's program, at most with its `resumes.args` added."""
+        """Return whether this launch runs an earlier one's program, at most with arguments to resume."""
         args = self.expect.resumes.args if self.expect.resumes else ()
-        return self.program_keys in (earlier.program_keys, earlier._with_args(args).program_keys)
+        return (
+            self.program_keys == earlier._with_args(args).program_keys
+            or self._without_checkpoint().program_keys == earlier._without_checkpoint().program_keys
+        )
+
+    def _without_checkpoint(self) -> Scenario:
+        env = {name: value for name, value in self.env.items() if not names_checkpoint([value])}
+        run, command = self.run and without_checkpoint(self.run), tuple(map(without_checkpoint, self.command))
+        return self.model_copy(update={"run": run, "command": command, "env": env})
 
     def _with_args(self, args: tuple[str, ...]) -> Scenario:
         if self.command:
@@ -203,6 +211,7 @@ class Scenario(LaunchSettings):
             _tags_are_not_reserved,
             _matrix_is_expanded,
             _copy_has_a_folder,
+            _first_launch_names_no_checkpoint,
             _resumes_only_in_last_launch,
         )
 
@@ -242,6 +251,12 @@ def _copy_has_a_folder(scenario: Scenario) -> Iterator[Flaw]:
         yield Flaw(("copy_cwd",), "has no folder to copy; name one that exists in `cwd`, such as `cwd: .`")
     if scenario.copy_exclude and not (scenario.copy_cwd or scenario.has_private_copy):
         yield Flaw(("copy_exclude",), "has no copy to leave files out of; add `copy_cwd: true`")
+
+
+def _first_launch_names_no_checkpoint(scenario: Scenario) -> Iterator[Flaw]:
+    for key, words in texts_that_start_program(scenario).items():
+        if names_checkpoint(words):
+            yield Flaw((key,), too_early("${checkpoint} or ${step}"))
 
 
 def _resumes_only_in_last_launch(scenario: Scenario) -> Iterator[Flaw]:

@@ -24,8 +24,7 @@ def plan(profile: Profile) -> Iterator[Experiment | Untested]:
         yield reason
         return
     if not profile.resumes:
-        message = "the job saves but never loads: if it resumes with an argument, name that with --resume"
-        yield Untested("never-loads", message)
+        yield profile.why_no_resume or Untested("never-loads", "the job saves but never loads")
         return
     if profile.reference and not profile.reference.compares_training:
         yield Untested(
