@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -24,15 +24,14 @@ from faultlab.wording import counted
 Status = Literal["pass", "warning", "fail", "not tested"]
 STATUSES: tuple[Status, ...] = ("fail", "warning", "not tested", "pass")  # The worst comes first.
 
-# These two apply if the user gives no budget. The first makes a whole audit take about a minute.
-_DEPTH_UNTIL_S = 45.0
-_LONGEST_S = 900.0
+_LONGEST_S = 900.0  # This applies if the user gives no budget.
 _RUNS_TO_CONFIRM = 2  # A job's runs are slow, so a failure gets one more warm run, and a cold one.
 # After this many, a question's likeliest experiments lose their place, or a checkpoint of many files would
 # keep all other questions waiting.
 _MOST_LIKELIEST = 3
 # With one of these reasons, a question does not apply to the job. Any other leaves the audit incomplete.
 _NOTHING_TO_ASK = {"no-saves", "one-rank", "no-collective", "nothing-to-corrupt"}
+_NOT_ATOMIC = (TORN_CHECKPOINT, "checkpoint-lost")
 _NOTHING_TO_ACT_ON = {"fault-not-fired", "fault-without-effect"}  # `Experiment.may_not_fire` excuses these.
 
 
@@ -63,6 +62,7 @@ class Question(Planner):
         self.experiments: list[Experiment] | None = None  # This is None until the question has been planned.
         self.trials: list[Trial] = []
         self._tried: set[Experiment] = set()
+        self._failed_families: set[Hashable] = set()
         self.cannot_pass: Untested | None = None
         self._module = questions.module_of(name)
 
@@ -95,7 +95,14 @@ class Question(Planner):
         if (has_fired or not experiment.faults or self.name == CLEAN) and not run.refusal:
             for symptom in self._module.judge(self.job.learned, run):
                 yield lines.with_line(self.job.learned, run, symptom)
-        yield from self.job.gaps_in(run)
+        gaps = self.job.gaps_in(run)
+        yield from (g for g in gaps if not (experiment.parts and has_fired and g.code in _NOTHING_TO_ACT_ON))
+
+    def simpler(self, experiment: Experiment) -> Iterable[Experiment]:
+        """Of several holds in one run, try each half."""
+        if parts := experiment.parts:
+            return map(Experiment.combining, (parts[len(parts) // 2 :], parts[: len(parts) // 2]))
+        return super().simpler(experiment)
 
     def fits(self, symptom: Symptom) -> bool:
         """A failure with no fault belongs to `clean`, and a bad relaunch to `resume`, whatever ended the job.
@@ -110,6 +117,8 @@ class Question(Planner):
     def learn(self, trial: Trial, run: Run) -> None:
         self.job.keep(run)  # The audit's page links to every run.
         self._tried.add(trial.experiment)
+        if any(bug.is_failure and _code_of(bug) in _NOT_ATOMIC for bug in trial.bugs):
+            self._failed_families.add(trial.experiment.family)
         if self.name != CLEAN:
             self.trials.append(trial)
 
@@ -131,14 +140,19 @@ class Question(Planner):
 
     def untried(self) -> int:
         """Count the required experiments that have not been run."""
-        return sum(experiment.is_required for experiment in set(self.experiments or ()) - self._tried)
+        untried = set(self.experiments or ()) - self._tried
+        return sum(_points_of(each) for each in untried if each.is_required and not self.is_settled(each))
+
+    def is_settled(self, experiment: Experiment) -> bool:
+        """Return whether an experiment would only show again that its save is not atomic."""
+        return experiment.family is not None and experiment.family in self._failed_families
 
 
 class Audit(Search):
     """One audit of a job. Several audits may share a job, which is then profiled only once.
 
     With no `budget_s`, every distinct point is tried once, unless that takes over 15 minutes. A budget counts
-    from the end of profiling.
+    from the end of profiling, and what is left of it goes to points that are alike, and to other ranks and steps.
     """
 
     job: AuditedJob
@@ -157,9 +171,10 @@ class Audit(Search):
         self._questions = {name: Question(job, name, is_asked=name in only) for name in QUESTIONS}
         budget = Budget(
             seconds=budget_s or _LONGEST_S,
-            depth_seconds=budget_s or _DEPTH_UNTIL_S,
+            depth_seconds=budget_s or 0,
             includes_profiling=budget_s is None,
             runs_to_confirm=_RUNS_TO_CONFIRM,
+            hits_to_shrink=1,
         )
         super().__init__(job, list(self._questions.values()), budget, jobs=jobs, folder=folder)
         self._strict = strict
@@ -189,7 +204,9 @@ class Audit(Search):
     def window(self, bug: Bug) -> str:
         """Say where in the job the faults of the bug's own question bring it out."""
         trials = (trial for trial in self._questions[bug.planner].trials if bug in trial.bugs)
-        targets = [trial.experiment.target for trial in trials if trial.experiment.target]
+        # Of several holds in one run, those to which the bug has been shrunk bring it out.
+        tried = (bug.experiment if trial.experiment.parts else trial.experiment for trial in trials)
+        targets = list(dict.fromkeys(experiment.target for experiment in tried if experiment.target))
         targets.sort(key=lambda target: target.position)
         places = [f"{t.point} on {'all ranks' if t.rank == 'all' else f'rank {t.rank}'}" for t in targets]
         if len(places) < 2:
@@ -207,7 +224,9 @@ class Audit(Search):
         clean, begun = self._questions[CLEAN], set()
         for planner, experiment in super().experiments():
             begun.add(experiment)
-            yield planner, experiment
+            is_settled = self._questions[planner.name].is_settled(experiment)
+            if not is_settled or self._elapsed_s() < self._budget.depth_seconds:
+                yield planner, experiment
         if clean.is_asked:
             yield from ((clean, left) for left in clean.experiments or () if left not in begun)
         elif self.job.cold_run_left and not any(bug.is_failure for bug in self._bugs):
@@ -267,7 +286,7 @@ class Audit(Search):
             worst = max(bugs, key=lambda bug: bug.is_failure)
             detail = worst.symptom.message if worst.planner == name else f"the same as under {worst.planner}"
             if hits := sum(worst in trial.bugs for trial in trials):
-                detail = f"{hits} of {counted(len(trials), 'point')}: {detail}"
+                detail = f"{hits} of {counted(_points_in(trials), 'point')}: {detail}"
             return Answer(name, "fail" if worst.is_failure else "warning", detail, bugs, gaps, bool(gaps))
         if reason := self._why_not_asked(question) or "; ".join(gaps):
             return Answer(name, "not tested", reason, is_open=True)
@@ -277,7 +296,7 @@ class Audit(Search):
             return Answer(name, "not tested", _proved_nothing(trials, trials))
         if name != CLEAN and not trials:
             return Answer(name, "not tested", "the job has no point at which such a fault could be injected")
-        return Answer(name, "pass", counted(len(trials), "point") if trials else "")
+        return Answer(name, "pass", counted(_points_in(trials), "point") if trials else "")
 
     def _gaps(self, question: Question) -> tuple[str, ...]:
         """Say which parts of a question apply to the job, and were not tested."""
@@ -310,6 +329,18 @@ def _in_order(experiments: list[Experiment]) -> list[Experiment]:
         else experiment
         for index, experiment in enumerate(distinct.values())
     ]
+
+
+def _points_of(experiment: Experiment) -> int:
+    return len(experiment.parts) or 1
+
+
+def _points_in(trials: list[Trial]) -> int:
+    return len({part.launches for t in trials for part in t.experiment.parts or (t.experiment,)})
+
+
+def _code_of(bug: Bug) -> str:
+    return bug.symptom.code or next((finding.code for finding in bug.symptom.findings), "")
 
 
 def _is_of_a_relaunch(bug: Bug) -> bool:

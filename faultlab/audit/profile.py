@@ -15,8 +15,8 @@ from itertools import pairwise
 from typing import Any
 
 from faultlab.findings import Untested
-from faultlab.grouping import grouped
-from faultlab.history.model import Call, Launch
+from faultlab.grouping import by_key, grouped
+from faultlab.history.model import Call, Launch, Process
 from faultlab.protocol.points import OPERATIONS, path_of
 from faultlab.runner.result import Run
 from faultlab.scenario import Fault
@@ -124,6 +124,14 @@ class Profile:
         return self.runs.get(self.after_end) if self.after_end else None
 
     @property
+    def killed_step(self) -> Visit | None:
+        """The step at which `after_kill` has killed the job."""
+        if not (self.main_loop and self.after_kill in self.runs):
+            return None
+        steps = self.main_loop.highest
+        return next((step for step in steps if (step.fault(do="kill"),) == self.after_kill.faults), None)
+
+    @property
     def launch(self) -> Launch:
         return self.run.history.launches[0]
 
@@ -157,6 +165,33 @@ class Profile:
                     firsts.add(visit)
                 is_first[key] = False
         return firsts
+
+    @cached_property
+    def operations(self) -> dict[Process, list[Call]]:
+        """The collectives, sends and receives of each rank, in order."""
+        return {
+            rank: [call for call in rank.calls if call.op in OPERATIONS and not call.parent]
+            for rank in self.launch.processes
+        }
+
+    def gap_of(self, call: Call) -> int:
+        """Count the operations that the rank has begun, up to and including this call."""
+        return bisect.bisect_right(self.operations[call.process], call.t, key=lambda each: each.t)
+
+    def turn_of(self, call: Call) -> int:
+        """Count the steps of the main loop that the rank has begun, up to and including this call."""
+        return bisect.bisect_right(self._turn_times.get(call.process, ()), call.t)
+
+    @cached_property
+    def _turn_times(self) -> dict[Process, list[float]]:
+        """When each rank began each step. A rank that takes none goes by those of the highest that does."""
+        steps = self.main_loop.highest if self.main_loop else []
+        turns = [
+            visit.call for visit in self.visits if steps and visit.arrival.place == steps[0].arrival.place
+        ]
+        own = by_key(turns, lambda call: call.process)
+        usual = [visit.call for visit in steps]
+        return {rank: [call.t for call in own[rank] or usual] for rank in self.launch.processes}
 
     def _visits_at(self, points: tuple[str, ...]) -> list[Visit]:
         calls = {(call.process.rank, call.t): call for call in self.launch.calls}

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from faultlab.runner.result import Run
 from faultlab.search.experiments import Bug, Experiment
@@ -33,20 +33,26 @@ class Confirmation:
         self.bug, self._job, self._shows = bug, job, shows
         self._lock = threading.Lock()
 
-    def repeat(self) -> Bug:
-        """Run the experiment once more, and add the result to the bug's rate. Any thread may call this."""
-        has_shown = self._run_again()
-        with self._lock:
-            self.bug.rate.add(has_shown)
-        return self.bug
+    def repeat(self, others: Sequence[Confirmation] = ()) -> list[Bug]:
+        """Run the experiment once more, and add the result to the bug's rate. Any thread may call this.
 
-    def try_cold(self) -> Bug:
-        """Run the experiment in new interpreters, to rule out that only a warm start causes the bug."""
-        bug = self.bug
-        run = self._job.repeat(bug.experiment, bug.run, cold=True)
-        bug.cold = self._shows(bug.experiment, run)
+        The run also counts for the `others`, whose bugs were found in the same run.
+        """
+        run = self._job.repeat(self.bug.experiment, self.bug.run)
+        for each in (self, *others):
+            has_shown = bool(each._shows(each.bug.experiment, run))
+            with self._lock:
+                each.bug.rate.add(has_shown)
         self._job.discard(run)
-        return bug
+        return [each.bug for each in (self, *others)]
+
+    def try_cold(self, others: Sequence[Confirmation] = ()) -> list[Bug]:
+        """Run the experiment in new interpreters, to rule out that only a warm start causes the bug."""
+        run = self._job.repeat(self.bug.experiment, self.bug.run, cold=True)
+        for each in (self, *others):
+            each.bug.cold = each._shows(each.bug.experiment, run)
+        self._job.discard(run)
+        return [each.bug for each in (self, *others)]
 
     def shrink(
         self,

@@ -5,7 +5,8 @@
 3. **Run.** Several experiments run at a time, for as long as the budget lasts.
 4. **Judge.** The planner reads each run once. Symptoms that have the same signature, or the same code and
    line to change, become one bug. A new bug gets its reproducer at once.
-5. **Confirm.** Each failure is shrunk, repeated, and tried from a cold start.
+5. **Confirm.** Each failure is shrunk, repeated, and tried from a cold start. Failures that were found
+   in one run share those runs.
 
 Experiments are taken from a planner only when a worker is free, so a plan can depend on earlier runs. Only
 the runs themselves happen in other threads.
@@ -27,6 +28,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from faultlab.findings import Untested
+from faultlab.grouping import grouped
 from faultlab.harness.processes import process_tree
 from faultlab.runner.result import Run
 from faultlab.scenario import Scenario
@@ -113,6 +115,7 @@ class Budget:
     includes_profiling: bool = False  # Otherwise the time counts from the first experiment.
     errors_in_a_row: float = 10  # If faultlab breaks in this many runs, it will break in the rest too.
     runs_to_confirm: int = RUNS_FOR_A_RATE  # This includes the first run. With 0, nothing is confirmed.
+    hits_to_shrink: int | None = None  # This is `hits_in_a_row` of `Confirmation.shrink`.
 
     def seconds_for(self, experiment: Experiment) -> float:
         return self.seconds if experiment.is_required else min(self.seconds, self.depth_seconds)
@@ -252,7 +255,8 @@ class Search:
             self._count(trial, run)
         planner.learn(trial, run)
         self._dispose_if_unused(planner, run)
-        self.on_trial(trial, run)
+        if bugs or not any(bug.run is run for bug in self._bugs):  # Two planners may judge one run.
+            self.on_trial(trial, run)
         return trial
 
     @property
@@ -348,23 +352,28 @@ class Search:
         confirmations = [self._shrink(bug) for bug in failures if not _hangs_for_long(bug.run)]
         most_runs = self._budget.runs_to_confirm
 
-        def tasks() -> Iterator[Callable[[], Bug]]:
-            for confirmation in confirmations:
-                if confirmation.bug.run.scenario.start_method == "warm":
-                    yield confirmation.try_cold
-                for _ in confirmation.bug.rate.further_runs(most_runs):
-                    yield confirmation.repeat
+        together = grouped(confirmations, lambda confirmation: confirmation.bug.run)
+
+        def tasks() -> Iterator[Callable[[], list[Bug]]]:
+            for first, *others in together:  # The cold runs take longest, so they begin first.
+                if first.bug.run.scenario.start_method == "warm":
+                    yield functools.partial(first.try_cold, others)
+            for first, *others in together:
+                for _ in first.bug.rate.further_runs(most_runs):
+                    yield functools.partial(first.repeat, others)
 
         with contextlib.closing(as_finished(tasks(), self.job.runs_at_once(self._jobs))) as confirmed:
-            for done, bug in enumerate(confirmed, 1):
-                self._write_reproducer(bug)
-                self.on_progress("confirming", done / (most_runs * len(confirmations)))
+            for done, bugs in enumerate(confirmed, 1):
+                for bug in bugs:
+                    self._write_reproducer(bug)
+                self.on_progress("confirming", done / (most_runs * len(together)))
 
     def _shrink(self, bug: Bug) -> Confirmation:
         planner, signature, found_in = self._planner_of(bug), bug.symptom.signature, bug.run
         confirmation = Confirmation(self.job, bug, functools.partial(_shows, planner, signature))
         try:
-            confirmation.shrink(planner.simpler, lambda: self.on_progress("shrinking", None))
+            on_run = functools.partial(self.on_progress, "shrinking", None)
+            confirmation.shrink(planner.simpler, on_run, hits_in_a_row=self._budget.hits_to_shrink)
         finally:
             if bug.run is not found_in:
                 results = planner.judge(bug.experiment, bug.run)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import enum
 import math
 import time
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -35,12 +35,13 @@ ExpectKeys = Mapping[str, Any]  # The keys and values of a scenario's `expect`.
 
 
 class Priority(enum.IntEnum):
-    """The order in which experiments run. A search is complete once only `DEPTH` is left."""
+    """The order in which experiments run. A search is complete once those up to `EVERY_POINT` have run."""
 
     KNOWN = 0  # Profiling has already made the run, or an earlier search found a failure with it.
     LIKELIEST = 1
     EVERY_POINT = 2
-    DEPTH = 3  # Further ranks, iterations and combinations run only while there is time.
+    ALIKE = 3  # A required experiment tests the same code, so this runs only while there is time.
+    DEPTH = 4  # Further ranks, iterations and combinations come after those.
 
 
 @dataclass(frozen=True)
@@ -83,11 +84,24 @@ class Experiment:
     survey: bool = False  # The run also records every file operation, with call stacks.
     seed: int | None = None  # This replaces the job's seed.
     own_hash_seeds: bool = False  # The ranks start cold, as `hash_seeds` describes.
+    parts: tuple[Experiment, ...] = ()  # The experiments whose faults this one combines, if it does.
+    # Once a failure has been found in one member of a family, the others would only show it again.
+    family: Hashable = None
 
     @classmethod
     def of(cls, *faults: Fault, ranks: int | None = None, **fields: Any) -> Experiment:
         """Return an experiment with one launch."""
         return cls((LaunchPlan(faults, ranks),), **fields)
+
+    @classmethod
+    def combining(cls, parts: Sequence[Experiment]) -> Experiment:
+        """Return one experiment with the faults of several, each of which has one launch and a target."""
+        first, target = parts[0], parts[0].target
+        if len(parts) == 1 or not target:
+            return first
+        launch = LaunchPlan(tuple(fault for part in parts for fault in part.faults))
+        target = target._replace(point=f"{target.point}, and {len(parts) - 1} more in the same run")
+        return replace(first, launches=(launch,), target=target, parts=tuple(parts))
 
     @property
     def faults(self) -> tuple[Fault, ...]:
@@ -102,7 +116,7 @@ class Experiment:
     @property
     def is_required(self) -> bool:
         """Whether a search that does not run this experiment is incomplete."""
-        return self.priority < Priority.DEPTH
+        return self.priority <= Priority.EVERY_POINT
 
     def applied_to(self, scenario: Scenario) -> Scenario:
         """Return the scenario with these launches in it. Its own faults and ignored checks stay."""

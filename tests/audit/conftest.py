@@ -19,13 +19,11 @@ def home(tmp_path):
 
 
 @pytest.fixture
-def audited(home, tmp_path, monkeypatch):
-    monkeypatch.setattr("faultlab.audit.audit._DEPTH_UNTIL_S", 0.001)  # each point once is enough here
-
-    def audit(words, *questions, resume_args=None, **keys):
+def audited(home, tmp_path):
+    def audit(words, *questions, resume_args=None, budget_s=None, **keys):
         (scenario,) = build({"run": f"job.py {words}", "cwd": str(home), **keys}, here=home)
         audited_job = AuditedJob(scenario, out=tmp_path / "runs", seed=0, resume_args=resume_args)
-        audit = Audit(audited_job, only=questions)
+        audit = Audit(audited_job, only=questions, budget_s=budget_s)
         audit.run(confirm=False)
         return audit
 

@@ -52,8 +52,7 @@ def test_depth_finds_a_bug_of_the_first_iteration_and_it_is_confirmed(audit_of):
     assert load(bug.reproducer)[0].faults == bug.experiment.faults
 
 
-def test_depth_is_not_needed_for_a_pass(audit_of, monkeypatch):
-    monkeypatch.setattr("faultlab.audit.audit._DEPTH_UNTIL_S", 0)
+def test_with_no_budget_an_audit_ends_when_each_point_has_been_tried(audit_of):
     audit = audit_of(in_the_first_iteration, budget_s=None)
     assert (audit.outcome, all(trial.experiment.is_required for trial in audit.trials)) == ("pass", True)
 
@@ -90,7 +89,7 @@ def test_a_relaunch_in_one_audit_does_not_stand_for_those_of_the_next(audit_of, 
     monkeypatch.setattr(Case, "run", run)
     for _ in range(2):
         relaunches.clear()
-        Audit(job, only=["crash"]).run()
+        Audit(job, only=["crash"], budget_s=3600).run()
         assert set(relaunches) == {True, False}
 
 

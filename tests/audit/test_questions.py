@@ -33,6 +33,12 @@ def test_a_sound_job_passes_each_question_and_its_folder_is_untouched(audited, h
     audit = audited("", *QUESTIONS)
     assert (statuses(audit), audit.outcome) == (dict.fromkeys(QUESTIONS, "pass"), "pass")
     assert contents(home) == before
+
+
+@pytest.mark.slow
+def test_runs_that_leave_the_same_files_share_a_relaunch(audited):
+    audit = audited("", "resume", budget_s=3600)
+    assert audit.outcome == "pass"
     relaunches = [result for result in audit.trials if list(result.dir.glob("launch-2-*"))]
     assert 0 < len(relaunches) < sum("resumes" in result.experiment.expect for result in audit.trials)
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from faultlab.audit import evidence, symptoms
-from faultlab.audit.profile import Profile, middle
+from faultlab.audit import alike, evidence, symptoms
+from faultlab.audit.profile import Place, Profile, middle
 from faultlab.checks.analysis.blame import blame
 from faultlab.checks.analysis.facts import LaunchFacts
 from faultlab.checks.hints import hint
@@ -15,27 +15,70 @@ from faultlab.runner.result import Run
 from faultlab.search.experiments import Experiment, Priority, Symptom
 from faultlab.wording import call_at, limit
 
-_EXPECT = {"complete_on_success": True}
+_KEY = "complete_on_success"
+_EXPECT = {_KEY: True}
 _RAISE_AGAIN = "Exit with a status other than 0 when an error ends the training, as by raising it again."
 
 
 def plan(profile: Profile) -> Iterator[Experiment | Untested]:
-    """At each place, kill one rank and raise in another, so that the error handlers of both get to run."""
-    for place in profile.places(lambda visit: not visit.is_file):
-        killed, raising = place.highest, place.lowest or place.highest
-        yield middle(killed).experiment(Priority.EVERY_POINT, _EXPECT, do="kill")
-        yield middle(raising).experiment(Priority.EVERY_POINT, _EXPECT, do="raise")
-        if len(killed) > 1 or place.lowest:  # A handler may use a variable that the first iteration sets.
-            yield raising[0].experiment(Priority.DEPTH, _EXPECT, do="kill")
-            yield killed[0].experiment(Priority.DEPTH, _EXPECT, do="raise")
-    for place in profile.places(lambda visit: visit.is_file and visit in profile.signals_to_peers):
-        for visits, priority in zip(place.ranks, (Priority.EVERY_POINT, Priority.DEPTH), strict=False):
-            yield middle(visits).experiment(priority, _EXPECT, do="kill")
+    """Kill one rank and raise in another, so that the error handlers of both get to run."""
+    places = profile.places(lambda visit: not visit.is_file)
+    yield from _errors(profile, places)
+    yield from _kills(profile, places)
+    for place in places:  # A handler may use a variable that the first iteration sets.
+        if len(place.highest) > 1 or place.lowest:
+            yield (place.lowest or place.highest)[0].experiment(Priority.DEPTH, _EXPECT, do="kill")
+            yield place.highest[0].experiment(Priority.DEPTH, _EXPECT, do="raise")
+    yield from _kills_before_signals(profile)
     if profile.inits:
         last_to_init = max(profile.inits, key=lambda visit: visit.arrival.rank_key)
         yield last_to_init.experiment(Priority.DEPTH, _EXPECT, do="kill")
     if loop := profile.main_loop:
         yield loop.highest[-1].experiment(Priority.DEPTH, _EXPECT, do="kill")
+
+
+def _errors(profile: Profile, places: list[Place]) -> Iterator[Experiment]:
+    """Of the places in the set-up, the earliest comes first: a handler finds the fewest variables there."""
+    phases = {id(place): alike.phase_of(profile, place) for place in places}
+    ordered = sorted(places, key=lambda p: p.highest[0].call.t if phases[id(p)] == "set-up" else 0)
+
+    def kind_of(place: Place) -> alike.Kind:
+        return alike.kind_at(profile, place.highest[0].call, phases[id(place)])
+
+    for place, priority in alike.one_of_each(ordered, kind_of):
+        yield middle(place.lowest or place.highest).experiment(priority, _EXPECT, do="raise")
+
+
+def _kills(profile: Profile, places: list[Place]) -> Iterator[Experiment]:
+    """Kill at a step, and wherever else the survivors are left in another group or in other handlers."""
+    assert profile.main_loop
+    step, after_kill = profile.killed_step, profile.after_kill
+    run = profile.runs.get(after_kill) if after_kill else None
+    if step and after_kill and run and run.scenario.expect.asks_for(_KEY) and not run.reasons:
+        yield after_kill  # This run has been made for `resume`.
+    else:
+        step = middle(profile.main_loop.highest)
+        yield step.experiment(Priority.EVERY_POINT, _EXPECT, do="kill")
+
+    def kind_of(place: Place) -> alike.Kind | None:
+        visit = middle(place.highest)
+        return alike.kind_of_wait(profile, visit) if visit.is_operation else None
+
+    tried = list(filter(None, [alike.kind_of_wait(profile, step)]))
+    for place, priority in alike.one_of_each(places, kind_of, tried):
+        yield middle(place.highest).experiment(priority, _EXPECT, do="kill")
+
+
+def _kills_before_signals(profile: Profile) -> Iterator[Experiment]:
+    """A launcher ends a survivor that polls for a file or a key. Then it is left to `stall` to find that."""
+
+    def kind_of(place: Place) -> alike.Kind | None:
+        return None if profile.run.scenario.command else alike.kind_of_signal(profile, place)
+
+    places = profile.places(lambda visit: visit in profile.signals_to_peers)
+    for place, priority in alike.one_of_each(places, kind_of):
+        for visits, of_rank in zip(place.ranks, (priority, Priority.DEPTH), strict=False):
+            yield middle(visits).experiment(of_rank, _EXPECT, do="kill")
 
 
 def judge(profile: Profile, run: Run) -> Iterator[Symptom]:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from faultlab.audit import evidence, symptoms
-from faultlab.audit.profile import Profile, Visit
+from faultlab.audit import alike, evidence, symptoms
+from faultlab.audit.profile import Place, Profile, Visit
 from faultlab.findings import Untested
 from faultlab.history.model import Launch
 from faultlab.protocol.points import LIFE_CYCLE
@@ -33,8 +33,16 @@ def plan(profile: Profile) -> Iterator[Experiment | Untested]:
         next((change.call for change in file.changes if change.call in aimable), None) for file in files
     }
     # The last save is tried first, because no later one can make up for it.
-    for place in profile.places(lambda visit: visit.call in firsts):
-        yield full_disk(place.highest[-1], Priority.LIKELIEST)
+    places = profile.places(lambda visit: visit.call in firsts)
+    places.sort(key=lambda p: (-profile.turn_of(p.highest[-1].call), -(p.highest[-1].half_written or 0)))
+
+    def kind_of(place: Place) -> alike.Kind:
+        """Each of the user's lines is a point, as each may raise another class of error."""
+        call = place.highest[-1].call
+        return alike.kind_at(profile, call, call.site)
+
+    for place, priority in alike.one_of_each(places, kind_of):
+        yield full_disk(place.highest[-1], Priority.LIKELIEST if priority < Priority.ALIKE else priority)
         if place.lowest:
             yield full_disk(place.lowest[-1], Priority.DEPTH)
         if len(place.highest) > 1:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from math import prod
 
-from faultlab.audit import evidence, symptoms
-from faultlab.audit.profile import Profile, Visit, middle
+from faultlab.audit import alike, evidence, symptoms
+from faultlab.audit.profile import Place, Profile, Visit, middle
 from faultlab.checks.analysis.endings import chain
 from faultlab.findings import Finding, Untested
 from faultlab.runner.result import Run
@@ -46,9 +47,24 @@ def plan(profile: Profile) -> Iterator[Experiment | Untested]:
         )
         assert experiment.target
         yield replace(experiment, target=experiment.target._replace(point=f"after forward #{nth}", site=""))
-    for place in profile.places(_may_carry_nan):
-        for visits, priority in zip(place.ranks, (Priority.EVERY_POINT, Priority.DEPTH), strict=False):
-            yield middle(visits).experiment(priority, _EXPECT, may_not_fire=True, do="corrupt")
+    places = sorted(profile.places(_may_carry_nan), key=lambda place: -_size(place.highest[0]))
+
+    def kind_of(place: Place) -> alike.Kind | None:
+        """A reduction gives its NaN to the whole group, so the largest, of the gradients, stands for all."""
+        call = place.highest[0].call
+        if call.op == "batch":
+            return alike.Kind((call.site, call.library, call.callers))
+        if not profile.training.rule.has_optimizer:
+            return alike.Kind(call.site)
+        return alike.Kind(call.group) if call.group and call.group.size > 1 else None
+
+    for place, priority in alike.one_of_each(places, kind_of):
+        for visits, of_rank in zip(place.ranks, (priority, Priority.DEPTH), strict=False):
+            yield middle(visits).experiment(of_rank, _EXPECT, may_not_fire=True, do="corrupt")
+
+
+def _size(visit: Visit) -> int:
+    return sum(map(prod, visit.call.detail.get("shapes", ())))
 
 
 def judge(profile: Profile, run: Run) -> Iterator[Symptom]:

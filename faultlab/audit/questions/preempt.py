@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from faultlab.audit import evidence, symptoms
-from faultlab.audit.profile import Profile, Visit, late, middle
+from faultlab.audit import alike, evidence, symptoms
+from faultlab.audit.profile import Place, Profile, Visit, late, middle
 from faultlab.checks.analysis.endings import chain
 from faultlab.checks.analysis.stray_calls import line_in_handler
 from faultlab.checks.hints import ONLY_SET_A_FLAG
@@ -42,10 +42,18 @@ def plan(profile: Profile) -> Iterator[Experiment | Untested]:
         yield preempt(profile.between_saves(visits), Priority.EVERY_POINT)
     # A handler that saves by itself finds the weights one step ahead of the counter here.
     yield preempt(profile.between_saves(loop.highest), Priority.EVERY_POINT, rank="all", when="after")
-    for place in profile.places(lambda visit: _is_handled(visit) and not visit.is_file):
-        visits = place.highest
-        priority = Priority.EVERY_POINT if len(visits) > 1 else Priority.DEPTH
-        yield preempt(profile.between_saves(visits), priority, rank="all" if place.lowest else None)
+    vote = evidence.flag_reduction(profile)
+
+    def kind_of(place: Place) -> alike.Kind | None:
+        """A signal that comes during the vote on a flag, or during a save, is acted on at another moment."""
+        call = place.highest[0].call
+        is_vote = vote is not None and (call.site, call.callers) == (vote.site, vote.callers)
+        is_repeated = len(place.highest) > 1 and alike.phase_of(profile, place) != "set-up"
+        return alike.kind_at(profile, call, alike.phase_of(profile, place), is_vote) if is_repeated else None
+
+    places = profile.places(lambda visit: _is_handled(visit) and not visit.is_file)
+    for place, priority in alike.one_of_each(places, kind_of, list(filter(None, [kind_of(loop)]))):
+        yield preempt(profile.between_saves(place.highest), priority, rank="all" if place.lowest else None)
     for place in profile.places(lambda visit: _is_handled(visit) and visit.call in profile.checkpoint_writes):
         yield preempt(middle(place.highest), Priority.DEPTH)
     for visit in loop.highest[:1] + loop.highest[-1:]:

@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
+from pathlib import PurePath
 from typing import Any
 
 from faultlab.audit.profile import Profile, Visit, late
 from faultlab.checks.file_blame import TORN_CHECKPOINT
 from faultlab.findings import Untested
 from faultlab.history.model import Call, Launch
+from faultlab.protocol.points import path_of
 from faultlab.runner.result import Run
+from faultlab.search.arrivals import RankKey
 from faultlab.search.experiments import Experiment, Priority, Symptom
 from faultlab.training.files import Folder, Read
 from faultlab.wording import at, source_text
 
 _EXPECT = {"complete_on_success": True}
 _MARGIN_S = 1.0  # A hold outlasts a peer's wait by this much. Its default duration does so for shorter waits.
+_MOST_HOLDS = 40  # On real time, each may add its whole duration to a run.
 _BARRIER = "Put a barrier between one rank's file operation and another's that depends on it."
 _RENAME = (
     "Write under another name, and move the file into place with os.replace. "
@@ -32,24 +38,89 @@ def plan(profile: Profile) -> Iterator[Experiment | Untested]:
 
     durations = _long_holds(profile.training.folder)
 
-    def hold(visit: Visit, priority: Priority) -> Iterator[Experiment]:
-        when = "after" if visit.is_operation else None
+    def hold(visit: Visit, priority: Priority, *, is_inside: bool = False) -> Experiment:
         keys: dict[str, Any] = {"do": "hold", "duration": durations.get(visit.call)}
-        yield visit.experiment(priority, _EXPECT, may_not_fire=True, when=when, **keys)
-        # A peer that waits for a file to appear is only fooled while the writer is in the middle of it.
-        if visit.half_written is not None and visit.call.detail.get("mode") != "append":
-            yield visit.experiment(priority, _EXPECT, may_not_fire=True, bytes=visit.half_written, **keys)
+        keys |= (
+            {"bytes": visit.half_written} if is_inside else {"when": "after" if visit.is_operation else None}
+        )
+        return visit.experiment(priority, _EXPECT, may_not_fire=True, **keys)
 
     on_files = (
         [] if profile.saved_outside else profile.places(lambda v: v.is_file, profile.reads_of_own_files)
     )
+    is_contended = _contention(profile)
+    runs = _SharedRuns(profile)
     for place in on_files + profile.places(lambda visit: visit.is_operation):
         for visits in place.ranks:
+            chosen = late(visits)
             # Which rank is late decides a race on files. After a collective, the next file is held anyway.
-            is_first_round = visits[0].is_file or visits is place.highest
-            yield from hold(late(visits), Priority.EVERY_POINT if is_first_round else Priority.DEPTH)
-            if len(visits) > 1 and visits[0].is_file:
-                yield from hold(visits[0], Priority.DEPTH)
+            is_first_round = chosen.is_file or visits is place.highest
+            # A peer that waits for a file to appear is only fooled while the writer is in the middle of it.
+            for is_inside in (False, True) if _can_be_half_written(chosen) else (False,):
+                yield hold(chosen, Priority.ALIKE if is_first_round else Priority.DEPTH, is_inside=is_inside)
+                if len(visits) > 1 and chosen.is_file and (_can_be_half_written(visits[0]) or not is_inside):
+                    yield hold(visits[0], Priority.DEPTH, is_inside=is_inside)
+                # Of a file that no peer opens, a peer can only notice that it is not there yet.
+                is_first = not is_inside and not profile.signals_to_peers.isdisjoint(visits)
+                if is_first_round and (chosen.is_operation or is_first or is_contended(chosen)):
+                    later = (v for v in reversed(visits[1:]) if _can_be_half_written(v) or not is_inside)
+                    runs.add(
+                        [chosen, *later], partial(hold, priority=Priority.EVERY_POINT, is_inside=is_inside)
+                    )
+    yield from runs.experiments()
+
+
+def _can_be_half_written(visit: Visit) -> bool:
+    return visit.half_written is not None and visit.call.detail.get("mode") != "append"
+
+
+class _SharedRuns:
+    """Puts many holds of one rank into one run.
+
+    A hold lets the peers run on to their next collective, which would hide what a second hold before that
+    could show. So a run has at most one hold between two collectives.
+    """
+
+    def __init__(self, profile: Profile) -> None:
+        self._profile = profile
+        self._runs: dict[RankKey, list[dict[int, Experiment]]] = {}
+
+    def add(self, visits: list[Visit], hold: Callable[[Visit], Experiment]) -> None:
+        """Add a hold at the first of these visits for which a run has room."""
+        runs = self._runs.setdefault(visits[0].arrival.rank_key, [])
+        for run in [*(run for run in runs if len(run) < _MOST_HOLDS), {}]:
+            for visit in visits:
+                if (gap := self._profile.gap_of(visit.call)) not in run:
+                    runs += [] if run else [run]
+                    run[gap] = hold(visit)
+                    return
+
+    def experiments(self) -> Iterator[Experiment]:
+        for run in (run for runs in self._runs.values() for run in runs):
+            yield Experiment.combining([run[gap] for gap in sorted(run)])
+
+
+def _contention(profile: Profile) -> Callable[[Visit], bool]:
+    """Return a function that tells whether another rank uses a visit's path, or moves a folder above it."""
+    used, moved = defaultdict[str, set[int | None]](set), defaultdict[str, set[int | None]](set)
+    for call in profile.launch.calls:
+        for path in _paths_of(call):
+            for each in (path, *map(str, PurePath(path).parents)):
+                used[each].add(call.process.rank)
+            if call.op.startswith(("rename:", "remove:")):
+                moved[path].add(call.process.rank)
+
+    def is_contended(visit: Visit) -> bool:
+        paths = _paths_of(visit.call)
+        users = [used[path] for path in paths]
+        users += [moved[str(folder)] for path in paths for folder in PurePath(path).parents]
+        return any(ranks - {visit.call.process.rank} for ranks in users)
+
+    return is_contended
+
+
+def _paths_of(call: Call) -> list[str]:
+    return [path for path in (path_of(call.op), call.detail.get("to")) if path]
 
 
 def _long_holds(folder: Folder) -> dict[Call, int]:

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import chain, pairwise, repeat
 from typing import Any
 
 from faultlab.audit import symptoms
-from faultlab.audit.profile import Profile, Visit, late
+from faultlab.audit.kills_in_saves import Kill, kills_in_saves
+from faultlab.audit.profile import Profile, Visit
 from faultlab.findings import Untested
+from faultlab.grouping import grouped
 from faultlab.history.model import Call
-from faultlab.protocol.points import counts_bytes
 from faultlab.runner.result import Run
 from faultlab.search.experiments import Experiment, LaunchPlan, Priority, Symptom
 from faultlab.training.commits import begun_saves
+from faultlab.training.model import Training
+from faultlab.training.saves import pattern_of
 from faultlab.wording import call_name
 
 _MOST_SAVES = 8  # The job is resumed from this many saves before the audit goes into depth.
@@ -34,47 +38,41 @@ def plan(profile: Profile) -> Iterator[Experiment | Untested]:
         )
     if profile.after_kill in profile.runs:
         yield profile.after_kill
+    in_saves = list(kills_in_saves(profile))
+    for kill in in_saves:
+        experiment = _kill(profile, kill.visit, kill.priority, **kill.keys)
+        yield replace(experiment, family=kill.family)
+    yield from _kills_at_steps(profile, in_saves)
     yield from _second_kills(profile)
-    yield from _kills_in_saves(profile)
-    yield from _kills_at_steps(profile)
 
 
 def judge(profile: Profile, run: Run) -> Iterator[Symptom]:
     return symptoms.bad_resume(profile, run)
 
 
-def _kills_in_saves(profile: Profile) -> Iterator[Experiment]:
-    def around(visit: Visit, priority: Priority) -> Iterator[Experiment]:
-        """Kill before and inside a file operation. The moment after it is the one before the next."""
-        yield _kill(profile, visit, priority)
-        if visit.half_written is not None:
-            yield _kill(profile, visit, priority, bytes=visit.half_written)
+def _kills_at_steps(profile: Profile, in_saves: list[Kill]) -> Iterator[Experiment]:
+    """Kill at the step after each save, since what a checkpoint lacks may matter only at some steps.
 
-    def is_of_a_save(visit: Visit) -> bool:
-        return visit.call in profile.checkpoint_writes if counts_bytes(visit.call.op) else visit.is_file
+    A kill in the first write of the next save leaves the job the same checkpoint to resume from.
+    """
+    steps, saves = profile.main_loop.highest if profile.main_loop else [], profile.training.saves
+    killed = {kill.visit.call for kill in in_saves if kill.priority <= Priority.EVERY_POINT and kill.keys}
+    others = [profile.killed_step.call] if profile.killed_step else []
+    firsts = (calls[0] for save in saves for calls in grouped(save.calls, lambda call: call.process))
+    others += [call for call in firsts if call in killed]
+    following = _steps_after(steps, (save.calls for save in saves))
 
-    for place in profile.places(is_of_a_save):
-        visits = place.highest
-        yield from around(late(visits), Priority.LIKELIEST)
-        if place.lowest:
-            yield from around(late(place.lowest), Priority.DEPTH)
-        if len(visits) > 1:  # The first save has no earlier checkpoint to fall back on.
-            yield from around(visits[0], Priority.DEPTH)
-        if len(visits) > 2:
-            yield from around(visits[-1], Priority.DEPTH)
-        if not counts_bytes(visits[0].call.op):
-            yield _kill(profile, late(visits), Priority.DEPTH, when="after")
+    def saves_before(call: Call) -> int:
+        return sum(max(each.t for each in save.calls) < call.t for save in saves)
 
-
-def _kills_at_steps(profile: Profile) -> Iterator[Experiment]:
-    """Kill at the step after each save, since what a checkpoint lacks may matter only at some steps."""
-    steps = profile.main_loop.highest if profile.main_loop else []
-    following = _steps_after(steps, (save.calls for save in profile.training.saves))
+    resumed_from = set(map(saves_before, others))
     for number, step in enumerate(following):
-        yield _kill(profile, step, Priority.LIKELIEST if number < _MOST_SAVES else Priority.DEPTH)
+        priority = Priority.ALIKE if saves_before(step.call) in resumed_from else Priority.LIKELIEST
+        yield _kill(profile, step, priority if number < _MOST_SAVES else Priority.DEPTH)
     for step in dict.fromkeys(steps[:1] + steps[-1:]):
-        if step not in following:
-            yield _kill(profile, step, Priority.EVERY_POINT)
+        # Nobody tells a job to resume while there is no checkpoint.
+        is_new = not (saves_before(step.call) or profile.resume_args or 0 in resumed_from)
+        yield _kill(profile, step, Priority.EVERY_POINT if is_new else Priority.ALIKE)
 
 
 def _second_kills(profile: Profile) -> Iterator[Experiment]:
@@ -106,7 +104,22 @@ def _second_kills(profile: Profile) -> Iterator[Experiment]:
     for (first, second), priority in zip(pairwise(following[:_MOST_SAVES]), priorities, strict=False):
         yield twice(first, second, priority)
     if following:  # The checkpoint must also outlast a launch that loads it and saves nothing.
-        yield twice(following[0], following[0], Priority.EVERY_POINT)
+        priority = Priority.EVERY_POINT if _may_change_what_it_loads(profile) else Priority.ALIKE
+        yield twice(following[0], following[0], priority)
+
+
+def _may_change_what_it_loads(profile: Profile) -> bool:
+    """Return False if a relaunch was seen to leave the checkpoints alone until it had taken a step."""
+    run = profile.runs.get(profile.after_kill) if profile.after_kill else None
+    if not (run and profile.main_loop and len(run.history.launches) == 2):
+        return True
+    relaunch, op = run.history.launches[1], profile.main_loop.highest[0].call.op
+    first_step_s = next((call.t for call in relaunch.calls if call.op == op and not call.parent), None)
+    written = Training(run.history.launches, profile.training).folder.written
+    changes = (
+        change for file in written if pattern_of(file.path) not in profile.logs for change in file.changes
+    )
+    return first_step_s is None or any(c.launch is relaunch and c.call.t < first_step_s for c in changes)
 
 
 def _steps_after(steps: list[Visit], saves: Iterable[list[Call]]) -> list[Visit]:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from faultlab.audit import evidence, symptoms
-from faultlab.audit.profile import Profile, middle
+from faultlab.audit import alike, evidence, symptoms
+from faultlab.audit.profile import Place, Profile, middle
 from faultlab.c10d.facts import DEFAULT_GROUP_TIMEOUT_S, DEFAULT_NCCL_TIMEOUT_S
 from faultlab.findings import Untested
 from faultlab.history.model import Call, Launch, Member, Wait
@@ -20,9 +20,21 @@ def plan(profile: Profile) -> Iterator[Experiment | Untested]:
     if not profile.places(lambda visit: visit.is_operation):
         yield Untested("no-collective", "the job reaches no collective")
         return
-    for place in profile.places(lambda visit: visit.is_operation or visit in profile.signals_to_peers):
-        for visits, priority in zip(place.ranks, (Priority.EVERY_POINT, Priority.DEPTH), strict=False):
-            yield middle(visits).experiment(priority, {}, do="hang")
+    signals = profile.places(lambda visit: visit in profile.signals_to_peers)
+    operations = profile.places(lambda visit: visit.is_operation)
+
+    def kind_of_wait(place: Place) -> alike.Kind | None:
+        return alike.kind_of_wait(profile, middle(place.highest))
+
+    # If the peers do not poll for a signal, a hang before it leaves them waiting in the next collective.
+    chosen = list(alike.one_of_each(signals, lambda place: alike.kind_of_signal(profile, place)))
+    tried = [kind_of_wait(place) for place, priority in chosen if priority == Priority.EVERY_POINT]
+    at_operations = list(alike.one_of_each(operations, kind_of_wait, list(filter(None, tried))))
+    if all(priority != Priority.EVERY_POINT for _, priority in (*chosen, *at_operations)):
+        at_operations[0] = operations[0], Priority.EVERY_POINT  # Each group has a single rank.
+    for place, priority in (*at_operations, *chosen):
+        for visits, of_rank in zip(place.ranks, (priority, Priority.DEPTH), strict=False):
+            yield middle(visits).experiment(of_rank, {}, do="hang")
 
 
 def judge(profile: Profile, run: Run) -> Iterator[Symptom]:
