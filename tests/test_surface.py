@@ -9,14 +9,14 @@ from typer.testing import CliRunner
 
 import faultlab
 from faultlab.cli import app
-from faultlab.scenario import Resumes, Sandbox, StoreOps, ValueExpect
+from faultlab.scenario import Resumes, Sandbox, StopAfter, StoreOps, ValueExpect
 
 SANDBOX = "--allow-write --allow-network --no-sandbox"
 SEARCH = "--do --at --gpus --clock --time-limit --start-method --ranks -n --jobs -j --seed --json --out"
 KEYS = {
     faultlab.Scenario: """version name description tags run command services ranks backend store comm_timeout
         time_limit env cwd start_method preload values faults expect known_bug then repeat seed matrix
-        copy_cwd copy_exclude sandbox clock gpus fixed_entropy""",
+        copy_cwd copy_exclude sandbox clock gpus fixed_entropy stop_after""",
     faultlab.Fault: """do rank launcher at key nth when times later id follows group attempt target code grace
         cleanup signal error message errno value gil via scope peers direction by jitter rate duration
         bytes""",
@@ -25,6 +25,7 @@ KEYS = {
     faultlab.RankExpect: "exit raises match output files dump within",
     faultlab.KnownBug: "fails match link strict",
     Sandbox: "write network",
+    StopAfter: "steps iterations saves of_at_least unless_short",
     StoreOps: "key by min max",
     Resumes: "args env max_lost",
     ValueExpect: "equals min max",

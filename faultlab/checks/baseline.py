@@ -68,7 +68,8 @@ def _number(process: Process) -> _Number:
 
 def _all_ranks_ended_cleanly(launch: Launch) -> bool:
     """Look only at the ranks, because the values come from them and not from their command."""
-    return launch.finished and all(rank.exit and is_clean(rank, rank.exit) for rank in launch.last_attempts)
+    ranks = launch.last_attempts
+    return launch.finished and all(r.was_cut_off or (r.exit and is_clean(r, r.exit)) for r in ranks)
 
 
 def _did_too_little(facts: LaunchFacts, baseline: History) -> bool:

@@ -227,7 +227,7 @@ def _false_success(facts: LaunchFacts, comparison: Comparison, claim: _Claim) ->
     who = describe_ranks(claim.survivors) if claim.survivors else "the job"
     return facts.finding(
         "completion",
-        f"{cause}{who} reported success, but {against}{final_state.first_difference(comparison)}",
+        f"{cause}{who} {final_state.claimed(facts)}, but {against}{final_state.first_difference(comparison)}",
         code="false-success",
         kind=final_state.signature_kind(comparison),
         processes=claim.survivors or final_state.differing_ranks(facts, comparison),

@@ -7,6 +7,7 @@ measures what resuming cost.
 from __future__ import annotations
 
 import weakref
+from math import inf
 from operator import attrgetter
 
 from faultlab.checks.analysis.blame import fault_activity
@@ -53,14 +54,30 @@ def _compare(facts: LaunchFacts) -> Comparison | Untested:
     reference = reference_from(facts.baselines, facts.first_of_series.launch.number)
     if isinstance(reference, Untested):
         return reference
-    training = Training([each.launch for each in facts.so_far], reference.first)
+    training = Training([each.launch for each in facts.so_far], reference.first, _compared_at_s(facts))
     if not facts.scenario.copy_cwd and (path := _shared_checkpoint(training, reference)):
         return not_compared(
             "shared-checkpoint",
             f"a fault-free run loaded {path}, which another run had saved; "
             "keep checkpoints in ${workdir}, or set `copy_cwd: true`",
         )
-    return reference.compare(training)
+    stop = facts.scenario.stop_after
+    return reference.compare(training, (stop and stop.of_at_least) or 0)
+
+
+def _compared_at_s(facts: LaunchFacts) -> float:
+    """Return when a stopped job came to its stop, if it then went on to show its reaction to a fault."""
+    reached_s = facts.launch.stop_reached if facts.launch.stopped else None
+    return reached_s if reached_s and all(rank.started < reached_s for rank in facts.launch.ranks) else inf
+
+
+def claimed(facts: LaunchFacts) -> str:
+    """Say how the job has shown that it takes its work for done."""
+    return "trained on" if facts.launch.stopped else "reported success"
+
+
+def at_the_end(training: Training) -> str:
+    return "at the stop" if training.is_stopped else "at the end"
 
 
 def _shared_checkpoint(training: Training, reference: Reference) -> str | None:
@@ -195,7 +212,7 @@ def difference_lines(comparison: Comparison) -> list[str]:
     lines = []
     for alike in grouped(comparison.differences, lambda found: found.part.kind)[:_MOST_DIFFERENCES]:
         more = f" (and {len(alike) - 1:,} more)" if len(alike) > 1 else ""
-        lines.append(f"at the end: {alike[0].text}{more}")
+        lines.append(f"{at_the_end(comparison.training)}: {alike[0].text}{more}")
     return lines
 
 

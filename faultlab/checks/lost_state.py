@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from faultlab.checks import final_state, samples
 from faultlab.checks.analysis.facts import LaunchFacts, Results
-from faultlab.checks.final_state import how_it_resumed, read_lines
+from faultlab.checks.final_state import at_the_end, how_it_resumed, read_lines
 from faultlab.findings import Finding, Severity
 from faultlab.grouping import by_key
 from faultlab.history.model import Process
@@ -98,7 +98,7 @@ def _loss_finding(facts: LaunchFacts, comparison: Comparison, loss: Loss) -> Fin
     if departure and moving == [loss] and departure.tensor:
         message += f"; {_effect(comparison)}"
     elif claimed := [diff for diff in comparison.differences if _is_claimed(diff, loss)]:
-        detail.append(f"at the end: {claimed[0].text}")
+        detail.append(f"{at_the_end(comparison.training)}: {claimed[0].text}")
     if loss.severity == "warning" and (suspects := _masked(comparison)):
         detail.append(f"so it cannot be told whether it matters that these began anew: {first_few(suspects)}")
     return _finding(
@@ -132,7 +132,8 @@ def _unexplained_training(facts: LaunchFacts, comparison: Comparison) -> Iterato
             loss.subject in ("weights", "optimizer state") or loss.severity == "warning"
             for loss in comparison.losses
         ):
-            message = f"{resumed}; in all, {comparison.differences[0].text} as in an uninterrupted run"
+            in_all = "" if comparison.training.is_stopped else "in all, "
+            message = f"{resumed}; {in_all}{comparison.differences[0].text} as in an uninterrupted run"
             yield _finding(
                 facts,
                 comparison,
@@ -190,7 +191,7 @@ def _files(facts: LaunchFacts, comparison: Comparison) -> Iterator[Finding]:
         assert whole.part.file
         write, is_torn = whole.part.file.write, whole.problem == "torn"
         yield _finding(
-            facts, comparison, f"{resumed} and reported success, but {whole.text}",
+            facts, comparison, f"{resumed} and {final_state.claimed(facts)}, but {whole.text}",
             "torn-checkpoint" if is_torn else "false-success", f"file written at {write.site}",
             hint=_WRITE_FIRST, line=(write.site, write.library),
         )  # fmt: skip
@@ -210,14 +211,15 @@ def _files(facts: LaunchFacts, comparison: Comparison) -> Iterator[Finding]:
         effect = final_state.saved_difference(comparison, first)
         yield _finding(
             facts, comparison, f"{resumed}; against an uninterrupted run, {effect}",
-            "state-not-restored", thing, detail=[f"at the end: {first.text}{more}"], hint=hint,
+            "state-not-restored", thing, detail=[f"{at_the_end(comparison.training)}: {first.text}{more}"],
+            hint=hint,
         )  # fmt: skip
 
 
 def _minor_finding(facts: LaunchFacts, comparison: Comparison) -> Finding:
     first, *rest = comparison.minor
     message = (
-        f"{how_it_resumed(comparison.training)}; at the end, {first.text}, "
+        f"{how_it_resumed(comparison.training)}; {at_the_end(comparison.training)}, {first.text}, "
         "but nothing shows that training was affected"
     )
     detail = [f"also: {diff.text}" for diff in rest[:_MOST_SUSPECTS]]

@@ -197,7 +197,8 @@ def _left_torn(facts: LaunchFacts, comparison: Comparison) -> Results:
     for usual, file in pairs:
         if not (usual and file and usual.is_serialized) or usual.is_torn:
             continue
-        message = f"{training.attempts[-1].name} finished, and never wrote {usual.path} again"
+        went = "trained on" if training.is_stopped else "finished"
+        message = f"{training.attempts[-1].name} {went}, and never wrote {usual.path} again"
         finding = facts.finding(
             "resume",
             f"{file.history()}, and the file was not renamed; {message}",

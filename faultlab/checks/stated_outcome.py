@@ -108,7 +108,9 @@ def _unmatched_selectors(facts: LaunchFacts) -> Results:
 
 def _never_ended(facts: LaunchFacts, process: Process) -> bool:
     ended_as = process.exit.ended_as if process.exit else None
-    if ended_as == "stopped" or (ended_as and facts.stopped_indefinitely(process, facts.last_seen(inf))):
+    if ended_as in ("stopped", "stop_after"):
+        return True
+    if ended_as and facts.stopped_indefinitely(process, facts.last_seen(inf)):
         return True
     # A stuck or leaked rank fails another check, unless the scenario ignores that check.
     return {"stuck": "hang", "leaked": "leak"}.get(ended_as or "") in facts.expect.ignore

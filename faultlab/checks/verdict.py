@@ -32,6 +32,7 @@ def _function_of(check: Check) -> Callable[[LaunchFacts], Results]:
 
 REGISTERED = {check.name: _function_of(check) for check in TABLE}
 _CUT_OFF = Untested("incomplete-history", "the history is cut off")
+END_NOT_TESTED = "the job was stopped as `stop_after` says, so its end was not tested"
 _WRONG_SCENARIO = Untested(
     "wrong-scenario",
     "the history has a fault that this scenario lacks; judge it with the scenario that was run",
@@ -49,6 +50,8 @@ def judge(scenario: Scenario, history: History) -> Judgement:
     untested = [_CUT_OFF] if history.cut_off else []
     untested += [Untested("untestable-scenario", message) for message in reasons_invalid(scenario)]
     notes = [gpus.SIMULATED] if scenario.gpus else []
+    if any(launch.stopped for launch in history.launches):
+        notes.append(END_NOT_TESTED)
     checked: list[str] = []
     for plan, launch in zip(planned, history.launches, strict=False):
         prefix = f"launch {launch.number}: " if scenario.then or len(history.launches) > 1 else ""

@@ -229,7 +229,7 @@ def check_finite(facts: LaunchFacts) -> Results:
         key=lambda item: item[0].t,
     )
     # A rank that stops with an error when it sees a NaN has no final weights.
-    finished = [rank for rank in facts.ranks if rank.exit and rank.exit.code == 0]
+    finished = [rank for rank in facts.ranks if rank.was_cut_off or (rank.exit and rank.exit.code == 0)]
     final = {rank: found for rank in finished if (found := _spoiled_at_end(rank, spoiled))}
     if saved:
         write, name, value = saved[0]

@@ -1,8 +1,9 @@
 """Runs one launch from start to end.
 
 1. Get a warm parent. Start the services and the store, and then the ranks or the commands.
-2. Serve their requests and fire faults, until they have ended, are sure to hang, or reach the time limit.
-3. If they have not ended, take their stacks and let each rank delete its groups and store.
+2. Serve their requests and fire faults, until they have ended, are sure to hang, reach the time limit, or
+   have come as far as `stop_after` says.
+3. If they hang, take their stacks and let each rank delete its groups and store.
 4. Kill whatever is left, and record leaked processes and the files that the launch left behind.
 
 Every deadline is kept here, because nothing inside a rank can be trusted to keep one.
@@ -12,6 +13,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import signal
 import time
 from collections import defaultdict
 
@@ -20,6 +22,7 @@ from faultlab.harness.clock import controller
 from faultlab.harness.context import LaunchContext
 from faultlab.harness.control.injector import Injector
 from faultlab.harness.control.server import ControlServer, Requests
+from faultlab.harness.control.stopper import Stopper
 from faultlab.harness.errors import CannotStart, HarnessError, NeedsWiderCopy
 from faultlab.harness.hangs import HangMonitor
 from faultlab.harness.journal import Journal
@@ -57,6 +60,8 @@ class _Supervisor:
         self._context, self._table, self._server, self._leaks = context, context.table, server, leaks
         self._clock = context.loop.clock
         self._injector = Injector(context, server)
+        rule = context.spec.stop_rule
+        self._stopper = Stopper(context, server, self._injector, rule) if rule else None
         self._starter = Starter(context, server, Requests(context, server, self._injector.faults_for))
         self._alone_since_s: float | None = None  # Only stopped ranks have been left since then.
         self._is_cut_short = False  # The launch has used up its real time, so it is ended and not judged.
@@ -101,21 +106,40 @@ class _Supervisor:
     def _supervise(self) -> None:
         context, spec = self._context, self._context.spec
         monitor = HangMonitor(context, self._server, self._injector)
+        stopper, began_s = self._stopper, self._clock.now()
         real_deadline_s = time.monotonic() + (spec.real_limit_s or math.inf)
 
         def is_over() -> bool:
-            if self._is_done() or monitor.is_deadlocked:
+            if self._is_done() or monitor.is_deadlocked or (stopper and stopper.is_done):
                 return True
             self._is_cut_short = time.monotonic() > real_deadline_s
             return self._is_cut_short
 
-        context.loop.run_until(is_over, spec.time_limit_s, may_skip=True)
+        is_late = not context.loop.run_until(is_over, spec.time_limit_s, may_skip=True) or self._is_cut_short
+        if is_late and stopper and stopper.wants_more_time(self._clock.now() - began_s):
+            self._is_cut_short, real_deadline_s = False, time.monotonic() + (spec.real_limit_s or math.inf)
+            context.loop.run_until(is_over, spec.time_limit_s, may_skip=True)
         self._injector.stop()
+        if stopper and stopper.is_done:
+            self._stop()
+            return
         if self._awaited():
             lifecycle.give_up(context, self._server, early=monitor.is_deadlocked)
             return
         lifecycle.end_program(context)
         context.loop.run_until(self._leaks.is_settled, (spec.leak_grace_s or 0) + 1, may_skip=True)
+
+    def _stop(self) -> None:
+        """Freeze all processes before any is killed, so that none of them can react to the end of another."""
+        context = self._context
+        services = {child.pid for child in self._table.live("service")}
+        pids = [pid for pid in context.tree.others() if pid not in services]
+        context.journal.emit(events.Stopped)
+        for child in self._table.live("rank", "launcher"):
+            if not (child.stopped or child.leaked):
+                child.ended_as = "stop_after"
+        for pid in pids:
+            context.tree.signal(pid, signal.SIGSTOP)
 
     def _awaited(self) -> list[Child]:
         """Return the ranks, or else the commands, whose end the launch is waiting for."""

@@ -6,6 +6,7 @@ import socket
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Protocol
 
 from faultlab.protocol.events import Refused
 from faultlab.protocol.plan import FaultPlan, Program, Settings
@@ -70,6 +71,27 @@ class Guard:
     must_start_over: bool = False  # A write was refused, and a wider copy could keep it private.
 
 
+class StopRule(Protocol):
+    """Says from the history so far where a job with `stop_after` stands. A process is given by its id."""
+
+    def arrivals_left(self, process: int, arrivals: int, files: int, cpu_s: float) -> int:
+        """Return after how many arrivals at its gate a rank is to ask again, or 0 if it is at the stop.
+
+        The rank has passed its gate `arrivals` times, written so many `files`, and used `cpu_s` of CPU time.
+        """
+
+    def has_reacted(self) -> bool:
+        """Return whether the job has had enough steps since each harmful fault to show its reaction."""
+
+    def saves_in_background(self) -> bool: ...
+
+    def is_blocked(self, process: int) -> bool:
+        """Return whether a process is waiting for another."""
+
+    def stop_soon(self) -> bool:
+        """Give up waiting for a job's end, and return whether it has saved often enough to be stopped."""
+
+
 @dataclass(frozen=True)
 class LaunchSpec:
     """Everything that the harness needs for one launch. Text with placeholders must go through `fill`."""
@@ -93,6 +115,7 @@ class LaunchSpec:
     cold: bool
     guard: Guard | None
     learner: Learner  # It learns which modules this program imports.
+    stop_rule: StopRule | None
     # The rest applies only where there are no commands.
     program: Program | None
     ranks: int

@@ -30,7 +30,7 @@ from faultlab.sandbox.paths import is_within
 
 T = TypeVar("T")
 
-# These are dropped once faultlab has given up on a launch, because its teardown then causes them.
+# These are dropped once faultlab has given up on a launch or stopped it, as its teardown then causes them.
 _PROGRAM_EVENTS = frozenset(
     events.KINDS[kind]
     for kind in (
@@ -152,7 +152,7 @@ class Assembler:
         for event in in_order:
             t = launch.end = event["t"] - self._origin_s
             apply = self._apply.get(event["e"])
-            if launch.stuck and event["e"] in _PROGRAM_EVENTS:
+            if (launch.stuck or launch.stopped) and event["e"] in _PROGRAM_EVENTS:
                 continue
             if apply and ("p" not in event or event["p"] in self._processes):
                 apply(event, t)
@@ -516,6 +516,12 @@ class Assembler:
     def _on_stuck(self, event: events.Stuck, t: float) -> None:
         running = tuple(self._processes[p] for p in event["running"])
         self._launch.stuck = model.Stuck(t, event["early"], running)
+
+    def _on_stop_reached(self, event: events.StopReached, t: float) -> None:
+        self._launch.stop_reached = t
+
+    def _on_stopped(self, event: events.Stopped, t: float) -> None:
+        self._launch.stopped = t
 
     def _on_file(self, event: events.File, t: float) -> None:
         self._process(event).files[event["glob"]] = event["found"]

@@ -115,6 +115,11 @@ class Process(events.Identity):
                 return handler if handler.runs_code else None
         return None
 
+    @property
+    def was_cut_off(self) -> bool:
+        """Whether the process was still at work when faultlab stopped the job because of `stop_after`."""
+        return self.exit is not None and self.exit.ended_as == "stop_after"
+
     def ever_handles(self, signal: str) -> bool:
         return any(handler.signal == signal and handler.runs_code for handler in self.signal_handlers)
 
@@ -419,6 +424,8 @@ class Launch:
     peak_memory: int = 0  # roughly the most bytes that one such run needs; only known in a survey
     out_of_memory: events.OutOfMemory | None = None  # faultlab ended the launch to protect the machine.
     stuck: Stuck | None = None
+    stopped: float | None = None  # when faultlab ended the launch because of `stop_after`
+    stop_reached: float | None = None  # when the job first came that far, if it then went on after a fault
     clock: events.Clock = field(default_factory=events.Clock)
     end: float = 0.0  # the time of the last event
     finished: bool = False  # False if the launch was interrupted, or if faultlab itself failed

@@ -19,7 +19,7 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from faultlab.history.model import Call, Form, History
+from faultlab.history.model import Call, Form, History, Launch
 from faultlab.history.upgrade import UpgradingAssembler
 from faultlab.protocol.events import HISTORY_VERSION
 
@@ -56,6 +56,11 @@ def read(folder: Path) -> History:
             gc.enable()
     history.baselines = baselines
     return history
+
+
+def read_launches(folder: Path) -> list[Launch]:
+    """Return the launches in `folder` alone. The last one may still be running."""
+    return _read_file(folder).launches
 
 
 def _read_baseline(folder: Path) -> History:

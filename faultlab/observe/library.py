@@ -49,6 +49,12 @@ class Library:
     def leaving(self, *, shuts_down: bool) -> None:
         """Record whatever is still pending. Nothing is observed after this call."""
 
+    def catch_up(self) -> None:
+        """Wait until the steps that a GPU has been given so far are recorded."""
+
+    def record_at_stop(self) -> None:
+        """Record the training state that is otherwise read at exit, as the process is about to be killed."""
+
     def group_timeouts_s(self) -> list[float]:
         return []
 

@@ -41,8 +41,9 @@ NonFinite = Literal["NaN", "infinity"]
 Origin = Literal["injected", "communication"]
 
 # Why faultlab ended a process: a fault had "stopped" it indefinitely, the launch was "stuck", it had "leaked"
-# from its rank, or it was "over" (a helper that was no longer needed, or part of an interrupted run).
-EndedAs = Literal["stopped", "stuck", "leaked", "over"]
+# from its rank, it was "over" (a helper that was no longer needed, or part of an interrupted run), or the job
+# had come as far as "stop_after" says.
+EndedAs = Literal["stopped", "stuck", "leaked", "over", "stop_after"]
 Needed = Literal["teardown", "kill"]
 
 # How a process left:
@@ -593,6 +594,14 @@ class Starved(Event):
 class Stuck(Event):
     early: bool
     running: Sequence[int]
+
+
+class StopReached(Event):
+    """The job has come as far as `stop_after` says, but goes on so that it can react to a fault."""
+
+
+class Stopped(Event):
+    """faultlab ends the launch because of `stop_after`."""
 
 
 class OutOfMemory(Event):

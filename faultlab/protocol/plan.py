@@ -6,7 +6,7 @@ import json
 import os
 import signal
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from faultlab.protocol.actions import ACTIONS, Action, Effect
 from faultlab.protocol.points import counts_bytes
@@ -33,6 +33,9 @@ INJECTED_MESSAGE = "injected by faultlab"  # the default message of a `raise` fa
 CONTROL_SOCKET = "control"
 ARMED_FILE = "armed-{}"  # It exists once the fault that this one follows has fired.
 STATUS_FILE = "status-{}"  # The C library writes a process's exit status here, as one int.
+
+# With "either", the operations count until the first optimizer step.
+Gated = Literal["steps", "operations", "either"]
 
 
 @dataclass(frozen=True)
@@ -118,6 +121,7 @@ class Settings:
     relays_store: bool = False  # Connections to a TCPStore go through the relay.
     judges_every_exit: bool = False  # The scenario has `cleanup: always`.
     entropy: str | None = None  # With `fixed_entropy`, this is made of the seed and the launch's number.
+    gated: Gated | None = None  # With `stop_after`, a rank asks before these calls whether it may go on.
     coverage: dict[str, Any] | None = None  # keywords for coverage.Coverage
     confined: Any = None  # in the sandbox: how a warm fork confines itself, and the folders that it may write
     private: dict[str, str] = field(default_factory=dict)  # the run's private folder -> its name in reports

@@ -95,6 +95,15 @@ class _Torch(Library):
         readback.finish(shuts_down=shuts_down)
         streams.poll_before_exit(shuts_down=shuts_down)
 
+    def catch_up(self) -> None:
+        readback.catch_up()
+
+    def record_at_stop(self) -> None:
+        from faultlab.training.recording import weights
+
+        weights.record_at_stop()
+        readback.catch_up()
+
     def group_timeouts_s(self) -> list[float]:
         # Only weak references are copied: this thread must not become the last owner of a group.
         views = groups.views.data.copy().values()  # type: ignore[attr-defined]

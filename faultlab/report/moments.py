@@ -53,6 +53,7 @@ _ENDED_AS = {
     "stuck": "ended by faultlab",
     "leaked": "ended by faultlab, as it had leaked",
     "over": "ended by faultlab, as the launch was over",
+    "stop_after": "ended by faultlab, as the job had come as far as `stop_after` says",
 }
 _VERBS = {"write": "wrote", "read": "read", "rename": "renamed", "remove": "removed", "mkdir": "made"}
 _SHOWN = ("read", "rename", "remove")

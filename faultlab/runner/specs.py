@@ -16,6 +16,7 @@ from faultlab.protocol.actions import KEYS
 from faultlab.protocol.plan import GPUS_VARIABLE, FaultPlan, Settings
 from faultlab.protocol.points import is_on_files
 from faultlab.runner.programs import Function, program_of
+from faultlab.runner.stop_rule import HistoryRule, gated
 from faultlab.sandbox.harness.runs import RunSandbox
 from faultlab.sandbox.paths import is_in_a_cache, name_of
 from faultlab.scenario import Fault, Scenario
@@ -90,7 +91,7 @@ def names_weights(scenario: Scenario) -> bool:
 
 
 def needs_state(scenario: Scenario) -> bool:
-    return any(
+    return bool(scenario.stop_after) or any(
         launch.expect.needs_state or any(map(names_checkpoint, launch.program_words()))
         for launch in scenario.launches()
     )
@@ -101,6 +102,8 @@ def spec_of(scenario: Scenario, number: int, shared: Shared, pickle_path: str) -
     expect, is_function = scenario.expect, bool(program and program.kind == "function")
     faults = tuple(_fault_plan(index, fault, scenario.faults) for index, fault in enumerate(scenario.faults))
     deadlines = [expect.unblocked_within, *(rank.within for rank in expect.ranks.values())]
+
+    stop, limit_s = scenario.stop_after, shared.real_limit_s or scenario.time_limit
 
     def expected(rank: int, victim: bool) -> Expected:
         rank_expect = expect.for_rank(rank, victim=victim)
@@ -131,6 +134,7 @@ def spec_of(scenario: Scenario, number: int, shared: Shared, pickle_path: str) -
         cold=_is_cold(scenario, shared),
         guard=shared.sandbox.guard if shared.sandbox else None,
         learner=learner_of(_program_key(scenario, shared.function)),
+        stop_rule=HistoryRule(scenario, stop, shared.folder, limit_s) if stop else None,
         preload=scenario.preload,
         imports=imports,
     )
@@ -184,6 +188,7 @@ def _settings(
         relays_store=any(fault.cuts_store for fault in faults),
         judges_every_exit=expect.cleanup == "always",
         entropy=f"{shared.seed} {number}" if scenario.fixed_entropy else None,
+        gated=gated(scenario.stop_after) if scenario.stop_after else None,
         coverage=None if sandbox else _coverage(),  # Its data files lie in the user's folder.
         confined=sandbox.confined if sandbox else None,
         private=sandbox.names(workdir) if sandbox else {},

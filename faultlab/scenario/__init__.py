@@ -4,8 +4,9 @@ A file becomes a list of frozen `Scenario` objects in four steps, which `loader`
 
 1. `reader` parses the YAML into plain data, and remembers where each key was written.
 2. `expansion` makes one case for each combination of the matrix, and fills in the placeholders.
-3. The models (`model`, `launch`, `fault`, `expect` and `sandbox`) check each value with the types in
-   `fields`, and then apply their rules about which keys go together. `presence` looks for the programs.
+3. The models (`model`, `launch`, `fault`, `expect`, `sandbox` and `stop_after`) check each value with the
+   types in `fields`, and then apply their rules about which keys go together. `presence` looks for the
+   programs.
 4. `unused` warns about keys that have no effect.
 
 No step stops at the first mistake, so the user sees all problems at once, each with its line. In the other
@@ -19,6 +20,7 @@ from faultlab.scenario.model import Scenario, ScenarioKeys, dump, schema
 from faultlab.scenario.problems import Problem, ScenarioError
 from faultlab.scenario.sandbox import Sandbox
 from faultlab.scenario.sandbox_flags import SandboxFlags, protected
+from faultlab.scenario.stop_after import StopAfter
 from faultlab.scenario.unused import warnings_of
 from faultlab.scenario.vocabulary import parse_duration
 
@@ -34,6 +36,7 @@ __all__ = [
     "Scenario",
     "ScenarioError",
     "ScenarioKeys",
+    "StopAfter",
     "StoreOps",
     "ValueExpect",
     "build",

@@ -19,6 +19,7 @@ from faultlab.scenario.launch import LaunchSettings, launch_flaws, texts_that_st
 from faultlab.scenario.placeholders import escape, literal, names_checkpoint, too_early, without_checkpoint
 from faultlab.scenario.problems import Flaw, KeyPath, Problem, ScenarioError, explain
 from faultlab.scenario.sandbox import Sandbox, SandboxSetting
+from faultlab.scenario.stop_after import StopAfter, StopSetting
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -56,6 +57,7 @@ class ScenarioKeys(TypedDict, total=False):
     then: Sequence[LaunchSettings | Keys]
     copy_cwd: bool
     fixed_entropy: bool
+    stop_after: StopAfter | Keys | None
     copy_exclude: NamesLike
     sandbox: bool | Sandbox | Keys | None
     clock: vocabulary.Clock
@@ -93,6 +95,7 @@ class Scenario(LaunchSettings):
     clock: Annotated[vocabulary.Clock, one_of("clock", vocabulary.Clock)] = "real"
     gpus: Annotated[vocabulary.Gpus, one_of("kind of GPU", vocabulary.Gpus)] | None = None
     fixed_entropy: bool = False
+    stop_after: StopSetting = None
     repeat: Annotated[int, between(1)] = 1
     seed: Annotated[int, between(0)] | None = None
     matrix: dict[str, list[Any]] = Field(default_factory=dict)
@@ -212,6 +215,7 @@ class Scenario(LaunchSettings):
             _matrix_is_expanded,
             _copy_has_a_folder,
             _first_launch_names_no_checkpoint,
+            _flaws_in_stop,
             _resumes_only_in_last_launch,
         )
 
@@ -257,6 +261,10 @@ def _first_launch_names_no_checkpoint(scenario: Scenario) -> Iterator[Flaw]:
     for key, words in texts_that_start_program(scenario).items():
         if names_checkpoint(words):
             yield Flaw((key,), too_early("${checkpoint} or ${step}"))
+
+
+def _flaws_in_stop(scenario: Scenario) -> Iterator[Flaw]:
+    return under(("stop_after",), scenario.stop_after._flaws() if scenario.stop_after else ())
 
 
 def _resumes_only_in_last_launch(scenario: Scenario) -> Iterator[Flaw]:

@@ -100,7 +100,7 @@ def attempt_of(training: Training, change: Change) -> Attempt | None:
 
 
 def start_of(attempt: Attempt) -> Moment:
-    return attempt.launch.number, min(process.started for process in attempt.processes.values())
+    return attempt.launch.number, attempt.started_s
 
 
 def first_turn_of(attempt: Attempt) -> Moment:

@@ -109,7 +109,8 @@ class Read(NamedTuple):
 class Folder:
     """The files that the given launches wrote and read, in the working folder or elsewhere."""
 
-    def __init__(self, launches: Sequence[Launch]) -> None:
+    def __init__(self, launches: Sequence[Launch], until_s: float = inf) -> None:
+        """The last launch counts only up to the time `until_s`."""
         self.present: dict[str, File] = {}  # the files that are left at the end, by path
         self.written: list[File] = []  # all files in order, including those that are gone
         self.reads: list[Read] = []
@@ -119,7 +120,7 @@ class Folder:
         for launch in launches:
             for call in launch.calls:
                 path = path_of(call.op) if ":" in call.op else None
-                if path and not call.left_out:
+                if path and not call.left_out and (call.t <= until_s or launch is not launches[-1]):
                     self._apply(Change(launch, call), path)
 
     def _apply(self, change: Change, path: str) -> None:
@@ -184,7 +185,7 @@ def ended_quietly(process: Process) -> bool:
 
 
 def _ended_well(write: Call) -> bool:
-    return not write.failure and ended_quietly(write.process)
+    return not write.failure and (ended_quietly(write.process) or write.process.was_cut_off)
 
 
 def _with_parents(path: str) -> list[str]:

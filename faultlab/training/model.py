@@ -19,6 +19,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
+from math import inf
 from operator import attrgetter
 
 from faultlab.history.model import Launch, Process, Weights
@@ -56,6 +57,10 @@ class Attempt:
         return "the restart" if is_restart else "the relaunch"
 
     @property
+    def started_s(self) -> float:
+        return min(process.started for process in self.processes.values())
+
+    @property
     def steps_inherited(self) -> int:
         return max(map(len, self.inherited.values()))
 
@@ -79,7 +84,13 @@ class FinalState:
 
 
 def has_succeeded(launch: Launch) -> bool:
-    """Return whether all commands exited 0 or, in a launch with no command, all ranks did."""
+    """Return whether all commands exited 0 or, in a launch with no command, all ranks did.
+
+    A launch that faultlab has stopped because of `stop_after` has succeeded if none of them had failed.
+    """
+    if launch.stopped:
+        processes = (*launch.commands, *launch.last_attempts)
+        return launch.finished and all(p.was_cut_off or ended_quietly(p) for p in processes)
     ends = [process.exit for process in launch.commands or launch.last_attempts]
     return launch.finished and bool(ends) and all(end and end.code == 0 and not end.ended_as for end in ends)
 
@@ -93,13 +104,15 @@ class Training:
     """A training job over all of the given launches and their restarts.
 
     Pass an `uninterrupted` run of the same program if there is one. It defines what a step is, and its
-    length helps to tell where an attempt resumed.
+    length helps to tell where an attempt resumed. The last launch counts only up to the time `until_s`.
     """
 
-    def __init__(self, launches: Sequence[Launch], uninterrupted: Training | None = None) -> None:
-        self.launches, self.uninterrupted = launches, uninterrupted
+    def __init__(
+        self, launches: Sequence[Launch], uninterrupted: Training | None = None, until_s: float = inf
+    ) -> None:
+        self.launches, self.uninterrupted, self._until_s = launches, uninterrupted, until_s
         self.rule: StepRule = uninterrupted.rule if uninterrupted else StepRule(launches)
-        self.folder = Folder(launches)
+        self.folder = Folder(launches, until_s)
         self.attempts: list[Attempt] = []
         self.progress: dict[RankKey, list[Step]] = {}  # the steps that led to each rank's final state
         self._turns_before: dict[Process, list[int]] = {}  # the turns complete before each step of a rank
@@ -111,6 +124,11 @@ class Training:
     @property
     def succeeded(self) -> bool:
         return has_succeeded(self.launches[-1])
+
+    @property
+    def is_stopped(self) -> bool:
+        """Return whether `stop_after` kept the job from its end."""
+        return bool(self.launches and self.launches[-1].stopped)
 
     @property
     def steps(self) -> int:
@@ -167,6 +185,11 @@ class Training:
             files=left,
         )
 
+    def state_after(self, turns: int) -> FinalState:
+        """Return the weights that the job had after so many turns, with none of its files."""
+        progress = {key: first_turns(steps, turns) for key, steps in self.progress.items()}
+        return FinalState({}, "", {key: _final_digests(steps) for key, steps in progress.items()}, [], {})
+
     def loaded_by(self, attempt: Attempt) -> list[File]:
         """Return the files of earlier attempts that an attempt read."""
         earlier = self.attempts[: self.attempts.index(attempt)]
@@ -220,7 +243,11 @@ class Training:
                 for p in launch.ranks
                 if p.attempt == number
             }
-            yield Attempt(launch, processes, {key: self.rule.steps_of(p) for key, p in processes.items()})
+            until_s = self._until_s if launch is self.launches[-1] else inf
+            taken = {
+                key: [s for s in self.rule.steps_of(p) if s.t <= until_s] for key, p in processes.items()
+            }
+            yield Attempt(launch, processes, taken)
 
     def _add(self, attempt: Attempt) -> None:
         """Continue each rank's progress with the next attempt."""
@@ -243,8 +270,13 @@ class Training:
                 accumulate((s.is_turn for s in taken), initial=attempt.resumed_from)
             )
 
+    @property
+    def _whole_turns(self) -> int | None:
+        """Return how many turns the whole job has, if that is known."""
+        return self.uninterrupted.turns if self.uninterrupted and not self.uninterrupted.is_stopped else None
+
     def _drop_warm_up_steps(self, attempt: Attempt, loaded_turn: int) -> None:
-        had_finished = self.uninterrupted is not None and loaded_turn == self.uninterrupted.turns
+        had_finished = loaded_turn == self._whole_turns
         for key, taken in attempt.taken.items():
             del taken[: count_warm_up_steps(taken, self.progress.get(key, []), had_finished=had_finished)]
 
@@ -256,8 +288,8 @@ class Training:
         was written. That turn is only a bound, as a save in the background is written later than it is taken.
         """
         turns_taken = max(map(count_turns, attempt.taken.values()))
-        if self.uninterrupted and all(map(ended_quietly, attempt.processes.values())):
-            counted_back = self.uninterrupted.turns - turns_taken
+        if self._whole_turns is not None and all(map(ended_quietly, attempt.processes.values())):
+            counted_back = self._whole_turns - turns_taken
             if loaded_turn and counted_back == loaded_turn:
                 return loaded_turn
             estimate = max(0, min(counted_back, loaded_turn or self.turns))

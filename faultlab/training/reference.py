@@ -8,6 +8,8 @@ and only they are compared. `Reference.compare` then goes through these steps:
 3. It grades each difference in a file (`relevance.py`).
 4. It drops the differences in the weights that rounding explains, or generators that the job never restores.
 5. It adds a note for whatever it left out, and an `Untested` if a pass would mean too little.
+
+If `stop_after` has stopped the runs, the state at the stop stands for the final one (`stops.py`).
 """
 
 from __future__ import annotations
@@ -18,7 +20,7 @@ from dataclasses import dataclass, field
 from faultlab.findings import Untested
 from faultlab.grouping import by_key
 from faultlab.history.model import History, Launch
-from faultlab.training import lost_generators
+from faultlab.training import lost_generators, stops
 from faultlab.training.differences import (
     Difference,
     Part,
@@ -115,12 +117,15 @@ class Reference:
     def _has_tensors(self) -> bool:
         return any(part.kind in ("weights", "tensor") and not is_random_state(part) for part in self._stable)
 
-    def compare(self, training: Training) -> Comparison:
-        """Compare a job's final state with this one, as the module's docstring describes."""
-        found = [d for d in differences(self._state, training.final_state) if self._is_stable(d.part)]
+    def compare(self, training: Training, least_turns: int = 0) -> Comparison:
+        """Compare a job's final state with this one, as the module's docstring describes.
+
+        If the fault-free runs were stopped, the whole job is known to have `least_turns`.
+        """
+        trajectory = Trajectory(training, self.runs)
+        found = self._differences(training, trajectory, least_turns)
         miscounts = [diff for diff in found if diff.part.kind == "steps"]
         weights = [diff for diff in found if diff.part.kind == "weights"]
-        trajectory = Trajectory(training, self.runs)
         if trajectory.drift and not (trajectory.departure or miscounts):
             weights = []
         is_seeded = self.has_weights or not self.first.rule.has_optimizer
@@ -133,13 +138,15 @@ class Reference:
         result.is_short = any(
             done.get(d.part.rank, 0) < wanted[d.part.rank] for d in miscounts if d.part.rank
         )
-        result.went_past_end = bool(miscounts) and self._went_past_end(training)
+        if self.first.is_stopped:
+            result.is_short = bool(miscounts) and not training.is_stopped
+        else:
+            result.went_past_end = bool(miscounts) and self._went_past_end(training)
         # Extra steps are harmless if tensors would have shown their effect, or if they are a rollback within
         # a single attempt.
         excuses_extra_steps = (is_seeded and self._has_tensors) or len(training.attempts) == 1
-        if excuses_extra_steps and not (
-            result.is_short or result.went_past_end or weights or graded[Grade.FAILURE]
-        ):
+        is_harmed = result.is_short or result.went_past_end or weights or graded[Grade.FAILURE]
+        if excuses_extra_steps and not (is_harmed or self.first.is_stopped):
             miscounts = []
         entries = {diff.part.name for diff in found if diff.part.file in self._state.checkpoint}
         is_miscounted = bool(miscounts) and not may_stop_early(training, self.runs, trajectory)
@@ -161,6 +168,43 @@ class Reference:
             result.untested.append(not_compared("unreadable-checkpoint", graded[Grade.UNKNOWN][0].text))
         self._add_limits(result)
         return result
+
+    def _differences(self, training: Training, trajectory: Trajectory, least_turns: int) -> list[Difference]:
+        """List the differences in the stable parts, as far as both jobs have come if one was stopped."""
+        if not self.first.is_stopped:
+            return [d for d in differences(self._state, training.final_state) if self._is_stable(d.part)]
+        expected, state = self._state, training.final_state
+        if not self._compares_files(training):
+            turns = min(run.turns for run in (training, *self.runs))
+            expected, state = self.first.state_after(turns), training.state_after(turns)
+        found = [
+            d for d in differences(expected, state) if d.part.kind != "steps" and self._is_stable(d.part)
+        ]
+        if not training.is_stopped:
+            return [*stops.ended_early(training, self.first, least_turns), *found]
+        resumed = (Restart(training, a, self.runs, trajectory) for a in training.attempts if a.resumed_from)
+        miscount = next(filter(None, (stops.lost_count(restart, found) for restart in resumed)), None)
+        return [miscount, *found] if miscount else found
+
+    def _compares_files(self, training: Training) -> bool:
+        """Return whether a job's files should equal those that the fault-free runs had at their stop."""
+        if not training.is_stopped:
+            return training.turns <= self.first.turns
+        is_at_stop = all(run.turns == training.turns for run in self.runs)
+        return is_at_stop and stops.saves_line_up(training, self.first)
+
+    def _add_limits_of_stop(self, result: Comparison) -> None:
+        training = result.training
+        if self._compares_files(training) or result.differences:
+            return
+        if not training.is_stopped:
+            why = "the job ended beyond the point at which the fault-free runs were stopped"
+            result.untested.append(not_compared("ended-after-stop", why))
+        elif self.has_weights:
+            result.notes.append("the checkpoints were not compared, as the job saved at other steps")
+        else:
+            why = "the job saved at other steps than a fault-free run, and has no weights to compare"
+            result.untested.append(not_compared("saved-elsewhere", why))
 
     def _excuse_random_numbers(self, result: Comparison) -> None:
         """Drop the differences that follow from generators which the job makes no attempt to restore."""
@@ -202,6 +246,8 @@ class Reference:
 
     def _add_limits(self, result: Comparison) -> None:
         """Add what faultlab could not see or could not compare."""
+        if self.first.is_stopped:
+            self._add_limits_of_stop(result)
         if not self._stable and self.left_out:
             why = "fault-free runs differ in all of it; seed the program"
             result.untested.append(not_compared("not-repeatable", why))

@@ -34,7 +34,8 @@ def is_cached(file: File) -> bool:
 
 def is_log(file: File) -> bool:
     """Return whether a file is a log, or is no more part of the job's state than one."""
-    return file.is_text or file.mode == "link" or is_cached(file)
+    is_kept_open = file.writer.was_cut_off and not (file.content or file.write.closed or file.write.failure)
+    return file.is_text or file.mode == "link" or is_cached(file) or is_kept_open
 
 
 @dataclass(eq=False)

@@ -20,7 +20,7 @@ from faultlab.wording import listed
 
 _CallSite = tuple[str, str]  # an operation and its source line
 
-_MOST_WARM_UP_STEPS = 4  # A longer series of steps is more likely to be real training.
+MOST_WARM_UP_STEPS = 4  # A longer series of steps is more likely to be real training.
 
 
 class Step(NamedTuple):
@@ -112,7 +112,7 @@ def count_warm_up_steps(taken: Sequence[Step], earlier: Sequence[Step], *, had_f
     checkpoint and no later step can show the jump. Its steps then count as a warm-up if they had no
     gradient, or only repeated the job's first steps.
     """
-    records = (step.weights for step in taken[: _MOST_WARM_UP_STEPS + 1] if step.weights)
+    records = (step.weights for step in taken[: MOST_WARM_UP_STEPS + 1] if step.weights)
     first = [(weights.parameters, weights.step) for weights in records if weights.step]
     earlier_samples = [step.samples for step in earlier if step.samples]
     loadable = {samples["weights"][1] for samples in earlier_samples}
@@ -126,5 +126,5 @@ def count_warm_up_steps(taken: Sequence[Step], earlier: Sequence[Step], *, had_f
         (samples["gradients"] and not samples["gradients"][0]) or samples["weights"] == original["weights"]
         for (_, samples), original in zip(first, earlier_samples, strict=False)
     )
-    is_brief = len(taken) <= _MOST_WARM_UP_STEPS and len(taken) < len(earlier)
+    is_brief = len(taken) <= MOST_WARM_UP_STEPS and len(taken) < len(earlier)
     return len(first) if had_finished and is_idle and is_brief else 0

@@ -52,7 +52,7 @@ def train():
         dist.all_reduce(stop := torch.tensor(len(told)))
         if stop and "exits-0" in HAS:
             return 0
-        if stop or state["step"] % 2 == 0:
+        if stop or state["step"] % int(os.environ.get("SAVE_EVERY", 2)) == 0:
             is_rewound = "rewinds" in HAS and state["step"] < steps
             save(state | {"step": state["step"] - first} if is_rewound else state)
         if stop:

@@ -131,7 +131,7 @@ def test_a_job_that_fails_with_no_fault_is_not_audited(audited):
 
 
 def test_a_job_that_is_too_long_is_cut_off_with_advice(audited):
-    audit = audited("", "crash", env={"STEPS": "100000000"}, time_limit=1.5)
+    audit = audited("", "crash", env={"STEPS": "100000000", "SAVE_EVERY": "10000000"}, time_limit=1.5)
     assert (audit.outcome, audit.runs, audit.bugs) == ("invalid", 1, [])
     assert "lower its steps" in audit.answers()[0].detail
 

@@ -82,11 +82,16 @@ def then(use: Callable[[], None]) -> None:
 
 def finish(*, shuts_down: bool) -> None:
     """Use the remaining reads before the process exits. Its last step counts only if the GPU completes it."""
-    deadline_s = time.monotonic() + (_LONGEST_EXIT_S if shuts_down else _STUCK_S)
-    while _use_complete() and time.monotonic() < deadline_s and streams.blocked_s() < _STUCK_S:
-        time.sleep(_POLL_S)
+    catch_up(_LONGEST_EXIT_S if shuts_down else _STUCK_S)
     with _using:
         _pending.clear()  # No thread may be inside torch while Python shuts down.
+
+
+def catch_up(limit_s: float = _LONGEST_EXIT_S) -> None:
+    """Use the reads that have been started, unless their stream is stuck."""
+    deadline_s = time.monotonic() + limit_s
+    while _use_complete() and time.monotonic() < deadline_s and streams.blocked_s() < _STUCK_S:
+        time.sleep(_POLL_S)
 
 
 def _follow() -> None:

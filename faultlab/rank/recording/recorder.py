@@ -32,6 +32,7 @@ from faultlab.protocol import events
 from faultlab.protocol.plan import FaultPlan, Plan
 from faultlab.protocol.points import LIFE_CYCLE
 from faultlab.rank import control
+from faultlab.rank.gate import Gate
 from faultlab.rank.recording import errors
 from faultlab.rank.triggers import Triggers, Watcher
 
@@ -112,6 +113,7 @@ class Recorder:
     ) -> None:
         self.plan, self.settings = plan, plan.settings
         self.triggers = Triggers(self, plan, functools.partial(request_action, self))
+        self.gate = Gate(plan.settings.gated, self.ask) if plan.settings.gated else None
         self.open_waits: dict[int, OpenWait] = {}
         self.interruption = -1  # the event of a signal handler that is running, or has raised
         self.spool = Spool(plan.spool, self._on_full_disk)
@@ -190,6 +192,8 @@ class Recorder:
                     library=library,
                 )
                 line = self._forms[exact] = _CALL % (self.plan.id, form)
+        if self.gate and op in self.gate.ops:
+            self.gate.pass_through(op)
         call = ObservedCall(self.next_number(), op, group)
         self.spool.write(line % (_now_ns(), call.n))
         if counters := self.triggers.counters_at(op, to) if to else self.triggers.counters_at(op):

@@ -359,6 +359,13 @@ def _record_remaining() -> None:
         unwrap()
 
 
+def record_at_stop() -> None:
+    """Record the generators, and the replicas that no optimizer updates, in the middle of training."""
+    _record_generators()
+    for replicas in {id(replicas): replicas for replicas in _replicated.values()}.values():
+        _record_unread(replicas, list(replicas.unread))
+
+
 def _record_last(names: list[str], parameters: list[torch.Tensor]) -> None:
     """Record the weights of a dropped optimizer, or leave that to a DDP wrapper which may yet change them."""
     if wrapper := next(filter(None, (_replicated.get(id(parameter)) for parameter in parameters)), None):

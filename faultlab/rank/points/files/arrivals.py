@@ -114,6 +114,8 @@ def note_closed(recorder: Recorder, call: ObservedCall | None, file: int | str |
         library.current.record_content(
             recorder, call, f"/proc/self/fd/{file}" if isinstance(file, int) else file
         )
+    if recorder.gate:
+        recorder.gate.files_written += 1
 
 
 def follow_mapping(
