@@ -27,6 +27,8 @@ _TICK_S, _LONGEST_TICK_S = 0.15, 0.6
 _TICK_S_PER_THREAD = 0.003  # With many threads, ticks are rarer, so that they take a few percent of a core.
 _POLLING_SHARE = 0.05  # An idle process may use this much of a core: gloo's loop wakes 100 times a second.
 _QUIET_TICKS = 2
+# `has_seen_enough` reads the whole history. It is asked once a second at most, for this share of the time.
+_LOOK_S, _LOOK_SHARE = 1.0, 0.05
 _TICKS_BETWEEN_QUESTIONS = 7  # Answering takes CPU time and the GIL, so a rank is asked about once a second.
 
 _KEY_WAITS = {"store.get", "store.wait"}
@@ -37,14 +39,16 @@ class HangMonitor:
     """Watches a launch from the start of its program. Sets `is_deadlocked`, and records starvation."""
 
     def __init__(self, context: LaunchContext, server: ControlServer, injector: Injector) -> None:
-        self.is_deadlocked = False
+        self.is_deadlocked = self.has_seen_enough = False
         self._context, self._server, self._injector = context, server, injector
         self._limit_s = context.loop.clock.now() + context.spec.time_limit_s
         self._quiet_ticks = 0  # This many ticks in a row saw no event and no work.
         self._interval_s = _TICK_S
         self._sample: idleness.Sample = {}
-        self._ticked_s = self._starved_until_s = time.monotonic()
+        self._began_s = self._ticked_s = self._starved_until_s = time.monotonic()
         self.memory = MemoryGuard(context)
+        if context.spec.has_seen_enough:
+            context.loop.after_real(_LOOK_S, self._look)
         context.loop.after_real(self._interval_s, self._tick)
 
     def _tick(self) -> None:
@@ -64,6 +68,15 @@ class HangMonitor:
         self._sample, self._ticked_s = after, time.monotonic()
         self.is_deadlocked = self._is_hang_certain()
         self._context.loop.after_real(self._interval_s, self._tick)
+
+    def _look(self) -> None:
+        has_seen_enough, now_s = self._context.spec.has_seen_enough, time.monotonic()
+        assert has_seen_enough
+        if self._context.journal.drain():
+            self._quiet_ticks = -1  # The next tick will not see these events, and must not count as quiet.
+        self.has_seen_enough = has_seen_enough(now_s - self._began_s)
+        if not self.has_seen_enough:
+            self._context.loop.after_real(max(_LOOK_S, (time.monotonic() - now_s) / _LOOK_SHARE), self._look)
 
     def _note_starved(self, now_s: float, seconds: float) -> None:
         seconds = min(seconds, now_s - self._starved_until_s)

@@ -112,7 +112,7 @@ class _Supervisor:
         def is_over() -> bool:
             if self._is_done() or monitor.is_deadlocked or (stopper and stopper.is_done):
                 return True
-            self._is_cut_short = time.monotonic() > real_deadline_s
+            self._is_cut_short = monitor.has_seen_enough or time.monotonic() > real_deadline_s
             return self._is_cut_short
 
         is_late = not context.loop.run_until(is_over, spec.time_limit_s, may_skip=True) or self._is_cut_short

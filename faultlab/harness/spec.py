@@ -122,3 +122,5 @@ class LaunchSpec:
     external_store: bool
     preload: tuple[str, ...]
     imports: tuple[str, ...]  # faultlab itself needs these in the ranks, so the warm parent imports them.
+    # This is asked now and then, with the real seconds so far. Once it says yes, the launch is cut short.
+    has_seen_enough: Callable[[float], bool] | None = None

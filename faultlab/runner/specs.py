@@ -5,13 +5,15 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from faultlab.harness.spec import Expected, LaunchSpec, Ports, Service
+from faultlab.history import reader
+from faultlab.history.model import Launch
 from faultlab.protocol.actions import KEYS
 from faultlab.protocol.plan import GPUS_VARIABLE, FaultPlan, Settings
 from faultlab.protocol.points import is_on_files
@@ -38,6 +40,8 @@ class JobFile(NamedTuple):
 
 
 JobFiles = Iterator[JobFile]
+# This gets a launch that is still running, and the real seconds that it has taken. True cuts it short.
+Until = Callable[[Launch, float], bool]
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,10 @@ class Shared:
     sandbox: RunSandbox | None = None
     is_single: bool = False  # whether the case is run only once
     real_limit_s: float | None = None
+    until: Until | None = None
+
+    def has_seen_enough(self, real_s: float) -> bool:
+        return bool(self.until and self.until(reader.read(self.folder).launches[-1], real_s))
 
     @property
     def workdir(self) -> Path:
@@ -117,6 +125,7 @@ def spec_of(scenario: Scenario, number: int, shared: Shared, pickle_path: str) -
         time_limit_s=scenario.time_limit,
         virtual_clock=scenario.clock == "virtual",
         real_limit_s=shared.real_limit_s,
+        has_seen_enough=shared.has_seen_enough if shared.until else None,
         deadlines_s=tuple(deadline for deadline in deadlines if deadline),
         leak_grace_s=None if "leak" in expect.ignore else expect.leak_grace,
         ports=shared.ports,
