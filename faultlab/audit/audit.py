@@ -152,7 +152,7 @@ class Audit(Search):
     """One audit of a job. Several audits may share a job, which is then profiled only once.
 
     With no `budget_s`, every distinct point is tried once, unless that takes over 15 minutes. A budget counts
-    from the end of profiling, and what is left of it goes to points that are alike, and to other ranks and steps.
+    from the end of profiling, and what is left goes to points that are alike, and to other ranks and steps.
     """
 
     job: AuditedJob
