@@ -1,6 +1,6 @@
 """Runs the job under audit. Its first runs show what it does, and how it has to be run.
 
-1. One run has no fault. If the job needs GPUs, it is run again with simulated ones.
+1. One run has no fault. If the job needs GPUs, it gets simulated ones. If it is too slow, it is shortened.
 2. If that run fails, it is retried, to tell a broken job from a race and from trouble with warm starts.
 3. If the job resumes from one of the user's earlier checkpoints, later copies of its folder leave that out.
 4. The time limits of all later runs are derived from the run that is left, which becomes the profile.
@@ -25,8 +25,8 @@ from typing import Any
 
 from faultlab.audit import adapting, resuming, shortening, stopping, symptoms
 from faultlab.audit.folder_states import FolderStates
+from faultlab.audit.pace import is_too_long
 from faultlab.audit.profile import FAULT_FREE, Profile
-from faultlab.audit.shortening import is_too_long
 from faultlab.checks.analysis import endings
 from faultlab.checks.analysis.gpus import SIMULATED
 from faultlab.checks.final_state import NOTHING_TO_RESUME, RELAUNCH_SKIPPED
@@ -39,7 +39,7 @@ from faultlab.runner.case import Case, drop_workdir, judged
 from faultlab.runner.programs import Function
 from faultlab.runner.redaction import trim_output
 from faultlab.runner.result import Run
-from faultlab.runner.specs import JobFiles
+from faultlab.runner.specs import JobFiles, Until
 from faultlab.scenario import Fault, Scenario, protected
 from faultlab.scenario.limits import DURATION_S
 from faultlab.scenario.placeholders import escape
@@ -91,7 +91,7 @@ class AuditedJob(Job):
             keys["copy_cwd"] = True
         scenario = machine.on_fastest_clock(scenario.replace(**keys))
         super().__init__(Case(scenario, out=out, function=function, scratch=scratch), seed)
-        self.out, self._saves = out, saves
+        self.out, self._saves, self.time_limit_s = out, saves, scenario.time_limit
         self.learned: Profile | None = None  # This stays None if the job cannot be run to its end.
         # If an experiment leaves the same files as an earlier one, the earlier relaunch stands for both.
         self.relaunched_by: dict[Experiment, Experiment] = {}
@@ -150,7 +150,7 @@ class AuditedJob(Job):
         _trim_if_passed(run)
 
     def _make_profile(self) -> None:
-        run, intermittent = self._with_gpus_if_needed(self.run_without_faults()), None
+        run, intermittent = adapting.first_run(self), None
         if symptoms.is_fatal(run) and not is_too_long(run):
             run, intermittent = self._retry_failed_run(run, self.run_without_faults, symptoms.is_fatal)
         short = run if run.refusal else shortening.shortened(self, run)
@@ -176,7 +176,11 @@ class AuditedJob(Job):
 
     def runs_at_once(self, jobs: int) -> int:
         """Allow only one run at a time if the job saves in a folder that all runs share."""
-        return 1 if self.learned and self.learned.saved_outside else jobs
+        if not self.learned:
+            return jobs
+        if self.learned.saved_outside:
+            return 1
+        return machine.runs_that_fit(jobs, self.learned.launch.peak_memory)
 
     def run(self, experiment: Experiment) -> Run:
         """Run an experiment. If an earlier one on the map left the same files, skip the relaunch."""
@@ -253,24 +257,12 @@ class AuditedJob(Job):
         run = judged(self._scenario_for(FAULT_FREE), history, folder, self.seed, 0)
         return run if run.findings else None
 
-    def run_without_faults(self, **keys: Any) -> Run:
-        return self._start(self._scenario_for(FAULT_FREE).replace(**keys), survey=True, as_baseline=True)
+    def run_without_faults(self, *, until: Until | None = None, **keys: Any) -> Run:
+        scenario = self._scenario_for(FAULT_FREE).replace(**keys)
+        return self._start(scenario, survey=True, as_baseline=True, until=until)
 
     def run_trial(self, experiment: Experiment, **keys: Any) -> Run:
         return self._start(self._scenario_for(experiment).replace(**keys))
-
-    def _with_gpus_if_needed(self, run: Run) -> Run:
-        if not adapting.are_gpus_worth_trying(run) or (is_too_long(run) and run.history.launches[0].groups):
-            return run
-        simulated = self.run_without_faults(gpus="simulated")
-        reason = adapting.why_gpus_are_needed(run, simulated)
-        if not reason:
-            self.discard(simulated)
-            return run
-        self.discard(run)
-        note = f"the audit turned on `gpus: simulated`, as {reason}; pass `--gpus simulated` to save a run"
-        self.adopt(note, gpus="simulated")
-        return simulated
 
     def _without_earlier_checkpoints(self, first: Run) -> Run:
         is_protected = self.scenario.has_private_copy or self.scenario.confinement

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, Protocol
 
 from faultlab.runner.result import Run
+from faultlab.runner.specs import Until
 from faultlab.scenario import Scenario
 from faultlab.search.experiments import Experiment
 
@@ -13,8 +14,9 @@ class Trials(Protocol):
     """`AuditedJob` is the one implementation. Tests script the runs instead."""
 
     scenario: Scenario
+    time_limit_s: float  # the real time that the user allows the first run
 
-    def run_without_faults(self, **keys: Any) -> Run:
+    def run_without_faults(self, *, until: Until | None = None, **keys: Any) -> Run:
         """Make a run that could become the profile, with other values for some scenario keys."""
 
     def run_trial(self, experiment: Experiment, **keys: Any) -> Run:

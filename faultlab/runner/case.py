@@ -38,7 +38,7 @@ from faultlab.runner.other_launchers import with_launcher_hint
 from faultlab.runner.programs import Function, self_contained
 from faultlab.runner.redaction import RESULT_BYTES, mask_run, trim_output
 from faultlab.runner.result import Run, Verdict
-from faultlab.runner.specs import WORK_FOLDER, JobFiles, Shared, names_weights, needs_state, spec_of
+from faultlab.runner.specs import WORK_FOLDER, JobFiles, Shared, Until, names_weights, needs_state, spec_of
 from faultlab.sandbox import links
 from faultlab.sandbox.harness.runs import CaseSandbox, RunSandbox
 from faultlab.scenario import Problem, Scenario, ScenarioError, protected
@@ -63,6 +63,7 @@ class _Options(NamedTuple):
     before_attempt: Callable[[], object] | None = None
     judged_by: JudgedBy | None = None
     as_baseline: bool = False
+    until: Until | None = None
 
 
 def choose_seed(*given: int | None) -> int:
@@ -122,10 +123,12 @@ class Case:
         before_attempt: Callable[[], object] | None = None,
         judged_by: JudgedBy | None = None,
         as_baseline: bool = False,
+        until: Until | None = None,
     ) -> Run:
         """Run the scenario, or a variant of it with other faults. `survey` records every file operation.
 
         With `real_limit_s`, a launch is given up after that much real time, and the run is invalid.
+        `until` can give it up sooner, from what has been recorded so far.
         `before_relaunch` gets the job's files and the unfinished launch. Unless it returns true, the
         relaunch that `resumes` asks for is skipped. A run may have to start over, and `before_attempt` is
         called before each start. `judged_by` gets the scenario and the history, and returns the scenario
@@ -142,7 +145,9 @@ class Case:
             if reason := machine.reason_to_skip(scenario):
                 return _unjudged(scenario, "skip", reason, seed, None, started_s)
             folder = folders.new_run_folder(self.out, scenario.name)
-            options = _Options(survey, real_limit_s, before_relaunch, before_attempt, judged_by, as_baseline)
+            options = _Options(
+                survey, real_limit_s, before_relaunch, before_attempt, judged_by, as_baseline, until
+            )
             run = self._judged_run(scenario, folder, seed, options, started_s)
             if run.refusal and self._sandbox and not self._sandbox.refusals.has_seen_no_fault:
                 # Only a run with no fault can show whether the job lives with that refusal.
@@ -246,6 +251,7 @@ class Case:
                 sandbox,
                 self.is_single,
                 options.real_limit_s,
+                until=options.until,
             )
             shared.workdir.mkdir(exist_ok=True)
             for number, launch_scenario in enumerate(scenario.launches(), 1):
