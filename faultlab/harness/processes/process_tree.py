@@ -2,7 +2,9 @@
 
 A tree serves one launch at a time, so every process below its keeper, except the warm parents, belongs to
 that launch. The tree outlives the launch, which keeps its warm parents ready for the next run.
-Runs that go on at the same time each borrow a tree from a pool.
+Runs that go on at the same time each borrow a tree from a pool. A run prefers a tree that has served its kind
+of run. Otherwise every tree would come to hold a warm parent for every kind, however rare, and the memory
+would keep growing until the last tree had met the last kind.
 """
 
 from __future__ import annotations
@@ -18,7 +20,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 
 from faultlab.harness.clock.controller import Controller
 from faultlab.harness.errors import CannotStart, HarnessError, Interrupted
@@ -57,6 +59,7 @@ class ProcessTree:
     def __init__(self) -> None:
         self.loop = Loop()
         self.folder = _new_folder()
+        self.kind: Hashable = None  # the kind of its latest run
         self.on_exit: OnExit | None = None
         self.warm_parents = WarmParents(self, python_calling("faultlab.warm.parent", "serve"), self._exited)
         self._spawned: dict[int, int] = {}  # Their pidfds by pid, in case the keeper dies.
@@ -203,9 +206,12 @@ _disowned: list[ProcessTree] = []
 
 
 @contextlib.contextmanager
-def borrowed() -> Iterator[ProcessTree]:
-    """Lend a tree for one run. If the run raises, the tree is closed and never used again."""
-    tree = _take()
+def borrowed(kind: Hashable = None) -> Iterator[ProcessTree]:
+    """Lend a tree for one run. If the run raises, the tree is closed and never used again.
+
+    Runs of different kinds cannot share a warm parent.
+    """
+    tree = _take(kind)
     try:
         yield tree
     except BaseException:
@@ -232,11 +238,18 @@ def close_idle() -> None:
             _idle.pop().close()
 
 
-def _take() -> ProcessTree:
+def _take(kind: Hashable) -> ProcessTree:
+    """Take an idle tree of this kind, or else make one. No tree is made while most of them are idle."""
     with _lock:
-        while _idle and not _idle[-1].is_sound():
-            _idle.pop().close()
-        tree = _idle.pop() if _idle else ProcessTree()
+        for tree in [tree for tree in _idle if not tree.is_sound()]:
+            _idle.remove(tree)
+            tree.close()
+        suited = [tree for tree in _idle if tree.kind == kind]
+        if choices := suited or (_idle if len(_idle) > len(_busy) else []):
+            _idle.remove(tree := choices[-1])
+        else:
+            tree = ProcessTree()
+        tree.kind = kind
         _busy.add(tree)
         return tree
 
