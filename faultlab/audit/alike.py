@@ -22,7 +22,7 @@ Phase = Literal["set-up", "training", "saving"]
 class Kind(NamedTuple):
     """What decides the outcome of a fault at a place."""
 
-    key: Hashable
+    key: tuple[Hashable, ...]
     handlers: frozenset[Handler] = frozenset()
 
     def stands_for(self, other: Kind) -> bool:
@@ -51,9 +51,12 @@ def one_of_each(
 
 
 def kind_at(profile: Profile, call: Call, *key: Hashable) -> Kind:
-    """Return the kind of an error that this call raises."""
-    is_main_thread = call.thread == call.process.pid
-    return Kind((is_main_thread, *key), handlers_of(profile.run, call))
+    """Return the kind of an error that this call raises.
+
+    Not all of a library's handlers are known, so each line that calls into one is a kind of its own.
+    """
+    is_main_thread, entry = call.thread == call.process.pid, call.site if call.library else None
+    return Kind((is_main_thread, entry, *key), handlers_of(profile.run, call))
 
 
 def kind_of_wait(profile: Profile, visit: Visit) -> Kind | None:
@@ -103,7 +106,9 @@ def kind_of_signal(profile: Profile, place: Place) -> Kind | None:
     first = place.highest[0]
     same = (v for v in profile.signals_to_peers if v.call.process is first.call.process)
     is_unheeded = not first.call.site or any(is_passed(v) for v in same if line_of(v) == line_of(first))
-    return None if is_unheeded else Kind(line_of(first))
+    if is_unheeded:
+        return None
+    return Kind((first.call.site, first.call.process) if first.call.library else (line_of(first),))
 
 
 def line_of(visit: Visit) -> Hashable:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -26,6 +27,8 @@ STATUSES: tuple[Status, ...] = ("fail", "warning", "not tested", "pass")  # The 
 
 _LONGEST_S = 900.0  # This applies if the user gives no budget.
 _RUNS_TO_CONFIRM = 2  # A job's runs are slow, so a failure gets one more warm run, and a cold one.
+# A cold start costs as much as several warm ones, and a failure stays one whatever that shows.
+_COLD_LAUNCHES_TO_CONFIRM = 2
 # After this many, a question's likeliest experiments lose their place, or a checkpoint of many files would
 # keep all other questions waiting.
 _MOST_LIKELIEST = 3
@@ -174,6 +177,7 @@ class Audit(Search):
             depth_seconds=budget_s or 0,
             includes_profiling=budget_s is None,
             runs_to_confirm=_RUNS_TO_CONFIRM,
+            cold_launches_to_confirm=math.inf if budget_s else _COLD_LAUNCHES_TO_CONFIRM,
             hits_to_shrink=1,
         )
         super().__init__(job, list(self._questions.values()), budget, jobs=jobs, folder=folder)

@@ -2,24 +2,23 @@
 
 What a relaunch finds changes with each file operation. So a kill goes before each, and inside each write. Two
 moments are one point if they differ only in a file that still has its temporary name, or if the same
-statements bring both about in different saves.
+statements bring both about in different saves. Of the files that one line writes, a few stand for all.
 """
 
 from __future__ import annotations
 
 import os
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 from faultlab.audit.alike import line_of
-from faultlab.audit.profile import Place, Profile, Visit, late
+from faultlab.audit.profile import Profile, Visit, late
 from faultlab.grouping import by_key, grouped
 from faultlab.history.model import Call
 from faultlab.protocol.points import counts_bytes, path_of
 from faultlab.search.experiments import Priority
-from faultlab.training.saves import is_numbered
-
-_MOST_ALIKE_FILES = 3  # If one statement writes more files in a save, its first and last stand for all.
+from faultlab.training.files import Folder
+from faultlab.training.saves import is_numbered, pattern_of
 
 
 class Kill(NamedTuple):
@@ -34,20 +33,32 @@ def kills_in_saves(profile: Profile) -> Iterator[Kill]:
         return visit.call in profile.checkpoint_writes if counts_bytes(visit.call.op) else visit.is_file
 
     places, moments, tried = profile.places(is_of_a_save), _Moments(profile), set[Hashable]()
-    passed_over = _middle_files(places)
+    chosen_writes = [late(place.highest) for place in places if counts_bytes(place.highest[0].call.op)]
+    telling = {
+        moment
+        for writes in grouped(sorted(chosen_writes, key=lambda visit: visit.call.t), moments.series)
+        for moment in _telling_moments(writes, moments.is_loaded)
+    }
+    places.sort(key=lambda place: -(late(place.highest).half_written or 0))  # The weights come first.
+    # The first save has no earlier one to fall back on. Nobody tells a job to resume from it, though.
+    writes = [visit for place in places for visits in place.ranks for visit in visits if visit.half_written]
+    first = None if profile.resume_args else min(writes, key=lambda visit: visit.call.t, default=None)
     for place in places:
         visits, chosen = place.highest, late(place.highest)
         for keys in reversed(_moments_of(chosen)):
-            point = None if chosen in passed_over else moments.point(chosen, is_inside=bool(keys))
+            is_telling = chosen not in chosen_writes or (chosen, bool(keys)) in telling
+            point = moments.point(chosen, is_inside=bool(keys)) if is_telling else None
             priority = Priority.ALIKE if point is None or point in tried else Priority.LIKELIEST
             tried.add(point)
             yield Kill(chosen, keys, priority, moments.family(chosen))
         others = [late(place.lowest)] if place.lowest else []
-        others += visits[:1] if len(visits) > 1 else []  # The first save has no earlier one to fall back on.
+        others += visits[:1] if len(visits) > 1 else []
         others += visits[-1:] if len(visits) > 2 else []
         yield from (Kill(visit, keys, Priority.DEPTH) for visit in others for keys in _moments_of(visit))
         if not counts_bytes(chosen.call.op):
             yield Kill(chosen, {"when": "after"}, Priority.DEPTH)
+    if first:
+        yield Kill(first, _moments_of(first)[-1], Priority.EVERY_POINT, moments.family(first))
 
 
 def _moments_of(visit: Visit) -> list[dict[str, Any]]:
@@ -55,10 +66,17 @@ def _moments_of(visit: Visit) -> list[dict[str, Any]]:
     return [{}] if visit.half_written is None else [{}, {"bytes": visit.half_written}]
 
 
-def _middle_files(places: list[Place]) -> set[Visit]:
-    writes = [late(place.highest) for place in places if counts_bytes(place.highest[0].call.op)]
-    loops = grouped(sorted(writes, key=lambda v: v.call.t), lambda v: (line_of(v), v.call.callers))
-    return {visit for loop in loops if len(loop) > _MOST_ALIKE_FILES for visit in loop[1:-1]}
+def _telling_moments(writes: list[Visit], is_loaded: Callable[[Visit], bool]) -> set[tuple[Visit, bool]]:
+    """Choose among the files that one line writes in a row. Return each with whether the kill is inside it.
+
+    A job that takes a few of them for a whole save takes more of them for one too, so the last say the most.
+    """
+    loaded = list(filter(is_loaded, writes))
+    inside = [writes[-1]]
+    if loaded:
+        inside += [writes[0], max(loaded, key=lambda visit: visit.half_written or 0), loaded[-1]]
+    before = [(visit, False) for visit in loaded[-1:]]
+    return {*before, *((visit, visit.half_written is not None) for visit in inside)}
 
 
 class _Moments:
@@ -75,6 +93,23 @@ class _Moments:
             rename = next((change.call for change in file.changes if change.kind == "rename"), None)
             if rename and profile.turn_of(rename) == profile.turn_of(file.write):
                 self._staged[file.write] = rename
+        self._final_paths = {file.write: file.path for file in profile.training.folder.written}
+        relaunched = profile.runs.get(profile.after_kill) if profile.after_kill else None
+        reads = Folder(relaunched.history.launches).reads if relaunched else []
+        self._loaded = {pattern_of(r.file.path) for r in reads if r.file and r.file.launch is not r.launch}
+
+    def is_loaded(self, write: Visit) -> bool:
+        """Return False if a relaunch was seen to resume without a file like this one."""
+        return not self._loaded or pattern_of(self._final_paths.get(write.call, "")) in self._loaded
+
+    def series(self, write: Visit) -> Hashable:
+        """Return a key that is equal for what one of the user's lines writes in a row into one folder."""
+        call, turn = write.call, self._profile.turn_of(write.call)
+        earlier = (other.call for other in self._by_turn[turn] if other.call.t < call.t)
+        moves = (c for c in earlier if c.process is call.process and c.op.startswith(("rename:", "remove:")))
+        breaks = sum(move not in self._staged.values() for move in moves)
+        where = call.process, call.site, call.callers, _folder_of(write)
+        return where, turn, breaks, call in self._staged
 
     def point(self, visit: Visit, *, is_inside: bool) -> Hashable:
         """Return a key that is equal for kills that leave the same, or None if another kind of kill does."""

@@ -115,6 +115,7 @@ class Budget:
     includes_profiling: bool = False  # Otherwise the time counts from the first experiment.
     errors_in_a_row: float = 10  # If faultlab breaks in this many runs, it will break in the rest too.
     runs_to_confirm: int = RUNS_FOR_A_RATE  # This includes the first run. With 0, nothing is confirmed.
+    cold_launches_to_confirm: float = math.inf  # After this many, further failures are only repeated warm.
     hits_to_shrink: int | None = None  # This is `hits_in_a_row` of `Confirmation.shrink`.
 
     def seconds_for(self, experiment: Experiment) -> float:
@@ -351,12 +352,14 @@ class Search:
         failures = [bug for bug in self.bugs if bug.is_failure][:_MOST_CONFIRMED]
         confirmations = [self._shrink(bug) for bug in failures if not _hangs_for_long(bug.run)]
         most_runs = self._budget.runs_to_confirm
-
         together = grouped(confirmations, lambda confirmation: confirmation.bug.run)
 
         def tasks() -> Iterator[Callable[[], list[Bug]]]:
+            launches = 0
             for first, *others in together:  # The cold runs take longest, so they begin first.
-                if first.bug.run.scenario.start_method == "warm":
+                run = first.bug.run
+                if run.scenario.start_method == "warm" and launches < self._budget.cold_launches_to_confirm:
+                    launches += len(run.history.launches)
                     yield functools.partial(first.try_cold, others)
             for first, *others in together:
                 for _ in first.bug.rate.further_runs(most_runs):

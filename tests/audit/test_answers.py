@@ -162,3 +162,23 @@ def test_different_causes_stay_apart(audit_with, first, second):
 def test_two_things_that_one_run_loses_at_one_line_stay_apart(audit_with):
     lost = symptom("average", LINE), symptom("best", LINE)
     assert len(audit_with(resume=showing(*lost), disk=showing(*lost[::-1])).bugs) == 2
+
+
+def test_failures_of_one_run_share_their_confirmation(audit_with):
+    one = audit_with(confirm=True, resume=showing(symptom("average")))
+    two = audit_with(confirm=True, resume=showing(symptom("average"), symptom("best")))
+    assert [(bug.rate.failures, bug.cold) for bug in two.bugs] == [(2, True)] * 2
+    assert two.runs == one.runs
+
+
+def test_only_the_first_failures_are_confirmed_from_a_cold_start(audit_with):
+    asked = {name: showing(symptom(name)) for name in ("crash", "stall", "nan")}
+    confirmed = [(bug.rate.failures, bug.cold) for bug in audit_with(confirm=True, **asked).bugs]
+    assert confirmed == [(2, True), (2, True), (2, None)]
+
+
+@pytest.mark.parametrize(("found", "trials"), [([symptom("torn")], 1), ([symptom("x", code="samples")], 2)])
+def test_a_save_that_is_not_atomic_is_not_torn_again(audit_with, found, trials):
+    kills = [LaunchPlan((Fault(do="kill", rank=rank, at="barrier"),)) for rank in (0, 1)]
+    audit = audit_with(resume=([experiment(kill, family="save") for kill in kills], found))
+    assert (len(audit.trials), audit.answers()[0].untested) == (trials, ())

@@ -9,7 +9,7 @@ from faultlab.report import audits
 from faultlab.runner.case import Case
 from faultlab.scenario import Fault, Scenario, load
 from faultlab.search.experiments import Experiment, Priority
-from tests.search.scripted import HANDLER_LINE, Script
+from tests.search.scripted import HANDLER_LINE, STEPS, Script
 
 
 @pytest.fixture
@@ -30,6 +30,10 @@ def in_the_first_iteration(faults, *_):
     return (faults[0].at, faults[0].nth) == ("all_reduce", 1)
 
 
+def after_a_kill_at_either_end(faults, *_):
+    return (faults[0].do, faults[0].at) == ("kill", "all_reduce") and faults[0].nth in (1, STEPS)
+
+
 def test_a_sound_job_passes_with_each_point_tried_before_any_depth(audit_of):
     audit = audit_of(lambda *_: False)
     priorities = [trial.experiment.priority for trial in audit.trials]
@@ -38,8 +42,12 @@ def test_a_sound_job_passes_with_each_point_tried_before_any_depth(audit_of):
     assert set(priorities) == {Priority.EVERY_POINT, Priority.DEPTH}
 
 
-def test_depth_finds_a_bug_of_the_first_iteration_and_it_is_confirmed(audit_of):
-    audit = audit_of(in_the_first_iteration, jobs=2)
+def test_a_handler_gets_an_error_when_it_is_first_reached(audit_of):
+    assert audit_of(in_the_first_iteration, budget_s=None).outcome == "fail"
+
+
+def test_depth_finds_a_bug_of_some_iterations_and_it_is_confirmed(audit_of):
+    audit = audit_of(after_a_kill_at_either_end, jobs=2)
     (bug,) = audit.bugs
     fields = audits.bug_json(audit, bug)
     assert (audit.outcome, bug.experiment.priority) == ("fail", Priority.DEPTH)
@@ -53,7 +61,7 @@ def test_depth_finds_a_bug_of_the_first_iteration_and_it_is_confirmed(audit_of):
 
 
 def test_with_no_budget_an_audit_ends_when_each_point_has_been_tried(audit_of):
-    audit = audit_of(in_the_first_iteration, budget_s=None)
+    audit = audit_of(after_a_kill_at_either_end, budget_s=None)
     assert (audit.outcome, all(trial.experiment.is_required for trial in audit.trials)) == ("pass", True)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from faultlab.audit import alike, evidence, symptoms
-from faultlab.audit.profile import Place, Profile, middle
+from faultlab.audit.profile import Place, Profile, Visit, middle
 from faultlab.checks.analysis.blame import blame
 from faultlab.checks.analysis.facts import LaunchFacts
 from faultlab.checks.hints import hint
@@ -13,10 +13,10 @@ from faultlab.findings import Untested
 from faultlab.history.model import Launch, Wait
 from faultlab.runner.result import Run
 from faultlab.search.experiments import Experiment, Priority, Symptom
+from faultlab.training.model import has_succeeded
 from faultlab.wording import call_at, limit
 
-_KEY = "complete_on_success"
-_EXPECT = {_KEY: True}
+_EXPECT = {"complete_on_success": True}
 _RAISE_AGAIN = "Exit with a status other than 0 when an error ends the training, as by raising it again."
 
 
@@ -38,15 +38,21 @@ def plan(profile: Profile) -> Iterator[Experiment | Untested]:
 
 
 def _errors(profile: Profile, places: list[Place]) -> Iterator[Experiment]:
-    """Of the places in the set-up, the earliest comes first: a handler finds the fewest variables there."""
-    phases = {id(place): alike.phase_of(profile, place) for place in places}
-    ordered = sorted(places, key=lambda p: p.highest[0].call.t if phases[id(p)] == "set-up" else 0)
+    """Raise once in each phase of the job, and once in each set of handlers.
 
-    def kind_of(place: Place) -> alike.Kind:
-        return alike.kind_at(profile, place.highest[0].call, phases[id(place)])
-
-    for place, priority in alike.one_of_each(ordered, kind_of):
-        yield middle(place.lowest or place.highest).experiment(priority, _EXPECT, do="raise")
+    A handler finds the fewest variables when it is first reached, so each `try` also gets an error then.
+    """
+    kinds: dict[Visit, alike.Kind] = {}
+    for place in places:
+        visits, phase = place.lowest or place.highest, alike.phase_of(profile, place)
+        chosen = visits[0] if phase == "set-up" else middle(visits)
+        kinds[chosen] = kind = alike.kind_at(profile, chosen.call, phase)
+        if any(handler.is_try for handler in kind.handlers):
+            kinds.setdefault(visits[0], alike.kind_at(profile, visits[0].call, "set-up"))
+    early = sorted((visit for visit in kinds if "set-up" in kinds[visit].key), key=lambda v: v.call.t)
+    ordered = list(dict.fromkeys([*(visit for visit in kinds if visit not in early), *early]))
+    for visit, priority in alike.one_of_each(ordered, kinds.get):
+        yield visit.experiment(priority, _EXPECT, do="raise")
 
 
 def _kills(profile: Profile, places: list[Place]) -> Iterator[Experiment]:
@@ -54,8 +60,8 @@ def _kills(profile: Profile, places: list[Place]) -> Iterator[Experiment]:
     assert profile.main_loop
     step, after_kill = profile.killed_step, profile.after_kill
     run = profile.runs.get(after_kill) if after_kill else None
-    if step and after_kill and run and run.scenario.expect.asks_for(_KEY) and not run.reasons:
-        yield after_kill  # This run has been made for `resume`.
+    if step and after_kill and run and not (run.untested or has_succeeded(run.history.launches[0])):
+        yield after_kill  # This run has been made for `resume`, and it has no success to verify.
     else:
         step = middle(profile.main_loop.highest)
         yield step.experiment(Priority.EVERY_POINT, _EXPECT, do="kill")

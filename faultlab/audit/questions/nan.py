@@ -55,8 +55,8 @@ def plan(profile: Profile) -> Iterator[Experiment | Untested]:
         if call.op == "batch":
             return alike.Kind((call.site, call.library, call.callers))
         if not profile.training.rule.has_optimizer:
-            return alike.Kind(call.site)
-        return alike.Kind(call.group) if call.group and call.group.size > 1 else None
+            return alike.Kind((call.site,))
+        return alike.Kind((call.group,)) if call.group and call.group.size > 1 else None
 
     for place, priority in alike.one_of_each(places, kind_of):
         for visits, of_rank in zip(place.ranks, (priority, Priority.DEPTH), strict=False):

@@ -10,9 +10,11 @@ from functools import partial
 from pathlib import PurePath
 from typing import Any
 
-from faultlab.audit.profile import Profile, Visit, late
+from faultlab.audit.alike import line_of
+from faultlab.audit.profile import Place, Profile, Visit, late
 from faultlab.checks.file_blame import TORN_CHECKPOINT
 from faultlab.findings import Untested
+from faultlab.grouping import grouped
 from faultlab.history.model import Call, Launch
 from faultlab.protocol.points import path_of
 from faultlab.runner.result import Run
@@ -49,7 +51,7 @@ def plan(profile: Profile) -> Iterator[Experiment | Untested]:
         [] if profile.saved_outside else profile.places(lambda v: v.is_file, profile.reads_of_own_files)
     )
     is_contended = _contention(profile)
-    runs = _SharedRuns(profile)
+    runs, passed_over = _SharedRuns(profile), _middle_files(on_files, is_contended)
     for place in on_files + profile.places(lambda visit: visit.is_operation):
         for visits in place.ranks:
             chosen = late(visits)
@@ -62,12 +64,21 @@ def plan(profile: Profile) -> Iterator[Experiment | Untested]:
                     yield hold(visits[0], Priority.DEPTH, is_inside=is_inside)
                 # Of a file that no peer opens, a peer can only notice that it is not there yet.
                 is_first = not is_inside and not profile.signals_to_peers.isdisjoint(visits)
-                if is_first_round and (chosen.is_operation or is_first or is_contended(chosen)):
+                may_race = chosen.is_operation or (is_contended(chosen) and chosen not in passed_over)
+                if is_first_round and (is_first or may_race):
                     later = (v for v in reversed(visits[1:]) if _can_be_half_written(v) or not is_inside)
                     runs.add(
                         [chosen, *later], partial(hold, priority=Priority.EVERY_POINT, is_inside=is_inside)
                     )
     yield from runs.experiments()
+
+
+def _middle_files(places: list[Place], is_contended: Callable[[Visit], bool]) -> set[Visit]:
+    """Of the files that one statement handles in a loop, the first and the last stand for all."""
+    chosen = filter(is_contended, (late(visits) for place in places for visits in place.ranks))
+    in_order = sorted(chosen, key=lambda visit: visit.call.t)
+    loops = grouped(in_order, lambda visit: (visit.call.process, line_of(visit), visit.call.callers))
+    return {visit for loop in loops for visit in loop[1:-1]}
 
 
 def _can_be_half_written(visit: Visit) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import chain, pairwise, repeat
 from typing import Any
 
-from faultlab.audit import symptoms
+from faultlab.audit import alike, symptoms
 from faultlab.audit.kills_in_saves import Kill, kills_in_saves
 from faultlab.audit.profile import Profile, Visit
 from faultlab.findings import Untested
@@ -78,7 +78,7 @@ def _kills_at_steps(profile: Profile, in_saves: list[Kill]) -> Iterator[Experime
 def _second_kills(profile: Profile) -> Iterator[Experiment]:
     """Kill the resumed job too, since what it saves may be wrong although what it had loaded was right.
 
-    The kills follow two consecutive saves. Of the first two such pairs, one is usually within an epoch.
+    The kills follow two consecutive saves. Such pairs are alike if epochs begin at the same places in them.
     """
     steps, kinds = (
         profile.main_loop.highest if profile.main_loop else [],
@@ -100,12 +100,29 @@ def _second_kills(profile: Profile) -> Iterator[Experiment]:
         # A peer may finish a step and save it before it hears of the kill, which leaves one step fewer.
         return Experiment(launches, profile.resuming(), priority, target, may_not_fire=second is steps[-1])
 
+    epochs = _first_steps_of_epochs(profile)
+
+    def kind_of(pair: tuple[Visit, Visit]) -> alike.Kind:
+        first, second = (steps.index(step) + 1 for step in pair)
+        if not epochs:  # Of the first two pairs, one is usually within an epoch.
+            return alike.Kind((first,))
+        return alike.Kind((first in epochs, any(first < step <= second for step in epochs)))
+
     priorities = chain([Priority.LIKELIEST, Priority.EVERY_POINT], repeat(Priority.DEPTH))
-    for (first, second), priority in zip(pairwise(following[:_MOST_SAVES]), priorities, strict=False):
-        yield twice(first, second, priority)
+    for pair, priority in alike.one_of_each(list(pairwise(following[:_MOST_SAVES])), kind_of):
+        yield twice(*pair, next(priorities) if priority == Priority.EVERY_POINT else priority)
     if following:  # The checkpoint must also outlast a launch that loads it and saves nothing.
         priority = Priority.EVERY_POINT if _may_change_what_it_loads(profile) else Priority.ALIKE
         yield twice(following[0], following[0], priority)
+
+
+def _first_steps_of_epochs(profile: Profile) -> set[int]:
+    """Return the steps, from 1, that train on the first batch of a DataLoader. Return none if unknown."""
+    steps = profile.main_loop.highest if profile.main_loop else []
+    trained = list(steps[0].call.process.state.batches.values()) if steps else []
+    if len(trained) != len(steps) or any(b.get("is_ambiguous") for batches in trained for b in batches):
+        return set()
+    return {step for step, batches in enumerate(trained, 1) if any(b.get("position") == 0 for b in batches)}
 
 
 def _may_change_what_it_loads(profile: Profile) -> bool:

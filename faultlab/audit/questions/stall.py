@@ -26,10 +26,8 @@ def plan(profile: Profile) -> Iterator[Experiment | Untested]:
     def kind_of_wait(place: Place) -> alike.Kind | None:
         return alike.kind_of_wait(profile, middle(place.highest))
 
-    # If the peers do not poll for a signal, a hang before it leaves them waiting in the next collective.
     chosen = list(alike.one_of_each(signals, lambda place: alike.kind_of_signal(profile, place)))
-    tried = [kind_of_wait(place) for place, priority in chosen if priority == Priority.EVERY_POINT]
-    at_operations = list(alike.one_of_each(operations, kind_of_wait, list(filter(None, tried))))
+    at_operations = list(alike.one_of_each(operations, kind_of_wait))
     if all(priority != Priority.EVERY_POINT for _, priority in (*chosen, *at_operations)):
         at_operations[0] = operations[0], Priority.EVERY_POINT  # Each group has a single rank.
     for place, priority in (*at_operations, *chosen):

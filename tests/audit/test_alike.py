@@ -1,0 +1,121 @@
+"""Which places of a job are one point, and which are not."""
+
+import textwrap
+
+import pytest
+
+from faultlab.audit import questions
+from faultlab.audit.profile import FAULT_FREE, Profile
+from faultlab.runner.case import judged
+from faultlab.scenario import Scenario
+from tests.history.builder import WORLD, Story
+
+
+@pytest.fixture
+def required(tmp_path, monkeypatch):
+    """Return the required experiments of a question, for a loop whose body has this source.
+
+    Each line with `reduce(` makes an all_reduce, in a second group if it names one.
+    """
+    file = tmp_path / "train.py"
+    monkeypatch.setattr("tests.history.builder.site", lambda line: [str(file), line])
+
+    def plan(question, body):
+        file.write_text(body := textwrap.dedent(body).lstrip("\n"))
+        story = Story(2)
+        other = story.new_group(story.world, line=1000)
+        for _ in range(4):
+            for line, text in enumerate(body.splitlines(), 1):
+                if "reduce(" in text:
+                    story.collective(line=line, group=other if "group" in text else WORLD)
+        run = judged(Scenario(run=[str(file)]), story.history(), tmp_path, 0, 0)
+        planned = questions.module_of(question).plan(Profile({FAULT_FREE: run}, ()))
+        return [each for each in planned if each.is_required and each.faults[0].at == "all_reduce"]
+
+    return plan
+
+
+def lines(experiments, action):
+    return {int(each.target.site.partition(":")[2]) for each in experiments if each.faults[0].do == action}
+
+
+def guarded(handler):
+    return f"reduce()\ntry:\n    reduce()\n    reduce()\n{handler}\n"
+
+
+@pytest.mark.parametrize("question", ["crash", "stall"])
+def test_the_runs_do_not_grow_with_the_layers(required, question):
+    assert len(required(question, "reduce()\n" * 30)) == len(required(question, "reduce()\n"))
+
+
+@pytest.mark.parametrize(
+    ("handler", "expected"),
+    [
+        ("except RuntimeError:\n    pass", {1, 3}),
+        ("except TheirError:\n    pass", {1, 3}),
+        ("except RuntimeError:\n    if fatal:\n        raise", {1, 3}),
+        ("except RuntimeError:\n    log()\n    raise", {3}),
+        ("finally:\n    close()", {3}),
+        ("except KeyError:\n    pass", {1}),
+    ],
+    ids=["swallows", "unknown class", "may swallow", "raises again", "finally", "cannot catch"],
+)
+def test_each_set_of_handlers_gets_an_error(required, handler, expected):
+    assert lines(required("crash", guarded(handler)), "raise") == expected
+
+
+def test_handlers_side_by_side_each_get_an_error(required):
+    body = "try:\n    reduce()\nfinally:\n    close()\nwith timer():\n    reduce()\n"
+    assert lines(required("crash", body), "raise") == {2, 6}
+
+
+def test_a_call_in_an_except_is_outside_its_try(required):
+    body = "try:\n    reduce()\nexcept Exception:\n    reduce()\n"
+    assert lines(required("crash", body), "raise") == {2, 4}
+
+
+def test_each_group_gets_a_hang(required):
+    assert lines(required("stall", "reduce()\nreduce()\nreduce(group)\nreduce(group)\n"), "hang") == {1, 3}
+
+
+def test_survivors_are_left_in_each_handler(required):
+    assert lines(required("crash", guarded("except RuntimeError:\n    pass")), "kill") == {1, 3}
+
+
+def test_holds_after_many_collectives_share_a_run(required):
+    (experiment,) = required("race", "reduce()\n" * 30)
+    assert len(set(experiment.faults)) == 30
+
+
+SHARDED = """\
+import glob, os, sys, torch, torch.distributed as dist
+names, marker = ["abcdefghijklmnop"[n] + ".pt" for n in range(int(sys.argv[1]))], sys.argv[2]
+dist.init_process_group("gloo")
+found = sorted(glob.glob(f"out/*/{marker}"))
+first = int(found[-1].split("/")[1]) if found else 0
+state = [torch.load(f"out/{first}/{name}") if found else torch.zeros(2) for name in names]
+for step in range(first + 1, 4):
+    dist.all_reduce(gradient := sum(state).cos())
+    state = [each + gradient for each in state]
+    if dist.get_rank() == 0:
+        os.makedirs(f"out/{step}", exist_ok=True)
+        for name, each in zip(names, state):
+            torch.save(each, f"out/{step}/{name}")
+        open(f"out/{step}/done", "w").close()
+dist.barrier()
+dist.destroy_process_group()
+"""
+
+
+@pytest.mark.slow
+def test_a_few_files_of_a_sound_save_stand_for_all(audited, home):
+    (home / "job.py").write_text(SHARDED)
+    audit = audited("16 done", "resume")
+    in_writes = [trial for trial in audit.trials if trial.experiment.faults[0].at.endswith(".pt")]
+    assert (audit.outcome, 0 < len(in_writes) <= 5) == ("pass", True)
+
+
+@pytest.mark.slow
+def test_a_file_that_is_taken_for_the_whole_save_is_found(audited, home):
+    (home / "job.py").write_text(SHARDED)
+    assert [bug.symptom.findings[0].code for bug in audited("16 h.pt", "resume").bugs] == ["torn-checkpoint"]
