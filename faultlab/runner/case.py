@@ -234,7 +234,8 @@ class Case:
         with contextlib.ExitStack() as stack:
             journal = stack.enter_context(contextlib.closing(Journal(folder)))
             ports = stack.enter_context(contextlib.closing(Ports()))
-            tree = stack.enter_context(process_tree.borrowed())
+            kind = scenario.clock, bool(scenario.command), bool(self._sandbox)
+            tree = stack.enter_context(process_tree.borrowed(kind))
             tree.set_clock(virtual=scenario.clock == "virtual" and not machine.no_virtual_clock())
             sandbox = None
             if self._sandbox:
