@@ -18,13 +18,13 @@ from faultlab.checks.analysis.endings import is_clean, states_ending
 from faultlab.checks.analysis.facts import LaunchFacts, Results
 from faultlab.checks.final_state import comparison_of, read_lines
 from faultlab.findings import Checked, Finding, Note, Untested
-from faultlab.history.model import Launch, Process
+from faultlab.history.model import Call, Launch, Process
 from faultlab.scenario import Fault
 from faultlab.scenario.placeholders import literal
 from faultlab.training.files import Folder
 from faultlab.training.model import Training, has_succeeded
 from faultlab.training.reference import NOT_COMPARABLE, Comparison
-from faultlab.wording import describe_ranks
+from faultlab.wording import call_at, describe_ranks
 
 _KEY = "complete_on_success"
 _NO_SAFE_RUN = f"no fault-free run could be made in the sandbox; set `{_KEY}: true` to make them outside it"
@@ -195,7 +195,9 @@ def _compare(facts: LaunchFacts, claim: _Claim) -> Results:
         return
     yield from map(Note, comparison.notes)
     yield from comparison.untested
-    if comparison.differences:
+    if comparison.failed_save and not comparison.differences:
+        yield _ignored_failure(facts, comparison.failed_save)
+    elif comparison.differences:
         # If the job was resumed on the way, the samples that it repeated or skipped are the better answer.
         fed = (
             []
@@ -239,6 +241,23 @@ def _false_success(facts: LaunchFacts, comparison: Comparison, claim: _Claim) ->
             *read_lines(comparison.training),
         ],
         hint=_hint(facts, comparison),
+    )
+
+
+def _ignored_failure(facts: LaunchFacts, call: Call) -> Finding:
+    """Warn of a job that outlives a failed save. Only its end could show whether it does so at the last."""
+    return facts.finding(
+        "completion",
+        f"{call_at(call)} failed on {call.process.name}, and the job trained on without that checkpoint; "
+        "it was stopped before its end, so its last save was not tested",
+        code="failed-save-ignored",
+        kind="failed save ignored",
+        severity="warning",
+        blame=(call.site, call.library),
+        processes=[call.process],
+        culprits=[call.process],
+        calls=[call],
+        hint="Make sure that the job exits with a status other than 0 if its last save fails.",
     )
 
 

@@ -33,6 +33,7 @@ def _function_of(check: Check) -> Callable[[LaunchFacts], Results]:
 REGISTERED = {check.name: _function_of(check) for check in TABLE}
 _CUT_OFF = Untested("incomplete-history", "the history is cut off")
 END_NOT_TESTED = "the job was stopped as `stop_after` says, so its end was not tested"
+_LACKS = ("missing-output", "missing-file", "missing-value")
 _WRONG_SCENARIO = Untested(
     "wrong-scenario",
     "the history has a fault that this scenario lacks; judge it with the scenario that was run",
@@ -58,7 +59,7 @@ def judge(scenario: Scenario, history: History) -> Judgement:
         results: list[Checked | Finding | Untested | Note] = [_WRONG_SCENARIO]
         if all(firing.index < len(plan.faults) for firing in launch.firings):
             all_facts.append(LaunchFacts(plan, launch, history.baselines, tuple(all_facts)))
-            results = list(_results(all_facts[-1]))
+            results = list(map(_unless_due_at_the_end, _results(all_facts[-1])))
         found = [r for r in results if isinstance(r, Finding) and r.severity == "failure"]
         warnings += [r for r in results if isinstance(r, Finding) and r.severity == "warning"]
         findings += _causes_first([replace(f, hint=final_hint(all_facts[-1], f)) for f in found])
@@ -83,6 +84,17 @@ def judge(scenario: Scenario, history: History) -> Judgement:
         tuple(warnings),
         checked=tuple(dict.fromkeys(checked)),
     )
+
+
+def _unless_due_at_the_end(
+    result: Checked | Finding | Untested | Note,
+) -> Checked | Finding | Untested | Note:
+    """Do not blame a rank for what it might yet have printed, written or returned when it was stopped."""
+    if not (isinstance(result, Finding) and result.code in _LACKS):
+        return result
+    if all(process.was_cut_off for process in result.processes):
+        return Untested("stopped", f"when `stop_after` ended the job, {result.message}")
+    return result
 
 
 def needs_relaunch(scenario: Scenario, history: History) -> bool:

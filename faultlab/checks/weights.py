@@ -9,6 +9,7 @@ A check that finds nothing to compare makes the run invalid only if the scenario
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from dataclasses import replace
 from math import inf
@@ -23,7 +24,9 @@ from faultlab.history.model import Call, Launch, Process, Weights
 from faultlab.protocol.events import DIGEST_LENGTH, UNREADABLE_DIGEST, FileContent
 from faultlab.protocol.points import path_of
 from faultlab.training.files import title_of
+from faultlab.training.model import Training
 from faultlab.training.replicas import Copies, Outcome, Replicas, Row
+from faultlab.training.stops import save_turns
 from faultlab.wording import at, counted, describe_ranks, listed
 
 NO_REPLICAS = Untested(
@@ -47,7 +50,8 @@ def check_divergence(facts: LaunchFacts) -> Results:
     replicas = Replicas(facts.launch)
     outcomes = _outcomes(facts, replicas)
     # Ranks that a fault stopped drop their wrappers at different steps.
-    unstepped = [(name, digests) for name, digests in replicas.unstepped() if _finished(facts, list(digests))]
+    finished = functools.cache(lambda *ranks: _finished(facts, list(ranks)))
+    unstepped = [(name, digests) for name, digests in replicas.unstepped() if finished(*digests)]
     different = [(copies, outcome) for copies, outcome in outcomes if outcome.state == "different"]
     states = {outcome.state for _, outcome in outcomes}
     if different:
@@ -59,7 +63,8 @@ def check_divergence(facts: LaunchFacts) -> Results:
     elif "undecided" in states:
         name = next(outcome.name for _, outcome in outcomes if outcome.state == "undecided")
         text = f"`replicas_agree` was not tested: the replicas of {name} {_UNDECIDED}"
-        yield Untested(NO_REPLICAS.code, text) if _is_due(facts, "replicas_agree") else Note(text)
+        code = "stopped" if facts.launch.stopped else NO_REPLICAS.code
+        yield Untested(code, text) if _is_due(facts, "replicas_agree") else Note(text)
     elif "abandoned" in states and facts.is_harmless:
         abandoned = [(copies, outcome) for copies, outcome in outcomes if outcome.state == "abandoned"]
         yield _difference(facts, abandoned, severity="warning")
@@ -80,8 +85,20 @@ def _is_due(facts: LaunchFacts, key: str) -> bool:
 
 def _finished(facts: LaunchFacts, ranks: list[Process]) -> bool:
     """Return whether the ranks ran to the program's end. One that was sent a signal may have left early."""
-    were_signalled = any(facts.fault(hit).effect.signal for rank in ranks for hit in facts.hits(rank))
-    return not were_signalled and all(p.exit and p.exit.code == 0 and not p.exit.ended_as for p in ranks)
+    if any(facts.fault(hit).effect.signal for rank in ranks for hit in facts.hits(rank)):
+        return False
+    if all(rank.was_cut_off for rank in ranks):
+        return _has_shown_its_routine(facts, ranks)
+    return all(p.exit and p.exit.code == 0 and not p.exit.ended_as for p in ranks)
+
+
+def _has_shown_its_routine(facts: LaunchFacts, ranks: list[Process]) -> bool:
+    """Return whether ranks were stopped at one step, after a whole stretch from one save to the next.
+
+    A job that averages its replicas only now and then has done so in that time.
+    """
+    steps = {sum(bool(weights.step) for weights in rank.state.weights) for rank in ranks}
+    return len(steps) == 1 and len(save_turns(Training([facts.launch]), any_kind=True)) > 1
 
 
 def _has_replicas(launch: Launch) -> bool:

@@ -85,6 +85,9 @@ class StopRule(Protocol):
 
     def saves_in_background(self) -> bool: ...
 
+    def is_saving(self) -> bool:
+        """Return whether a file of a checkpoint is open for writing."""
+
     def is_blocked(self, process: int) -> bool:
         """Return whether a process is waiting for another."""
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from faultlab.history import reader
 from faultlab.history.model import Process
 from faultlab.protocol.plan import Gated
+from faultlab.protocol.points import is_on_files
 from faultlab.scenario import Scenario, StopAfter
 from faultlab.training.model import Attempt, RankKey, Training
 from faultlab.training.steps import MOST_WARM_UP_STEPS, count_turns
@@ -25,6 +26,7 @@ _NEGLIGIBLE_CPU_S = 1.0  # However many saves fit into this, it is not worth lea
 _SHORT_REAL_S = 20.0  # CPU time does not depend on the machine's load, but a job may mostly wait.
 _OTHER_SAVES_SHARE = 0.25  # After this share of the time limit, saves in which no weights are seen count too.
 _STRIDE_SHARE = 16  # While the stop is far off, the gaps between questions grow by one part in so many.
+_READ_SHARE = 4  # The same holds for the gaps between readings of the history that find no new save.
 _LEAST_REACTION_STEPS = 12  # A job may look at a signal's flag, or talk to its peers, only every few steps.
 
 
@@ -39,6 +41,7 @@ class HistoryRule:
         self._faults, self._stop, self._folder, self._limit_s = scenario.faults, stop, folder, limit_s
         self._turn = stop.turns  # With `saves`, this is None until they have been made.
         self._training: Training | None = None
+        self._size_read = 0
         self._began_s: float | None = None
         self._is_out_of_time = False
         # The rest is for counting saves.
@@ -76,6 +79,12 @@ class HistoryRule:
         written = self._training.folder.written if self._training else []
         return any(file.is_from_background and not file.is_text for file in written)
 
+    def is_saving(self) -> bool:
+        written = self._read().folder.written
+        lines = {(file.write.site, file.write.library) for file in written if file.is_serialized}
+        begun = (file.write for file in written if not (file.content or file.writer.exit))
+        return any((call.site, call.library) in lines and not (call.closed or call.failure) for call in begun)
+
     def is_blocked(self, process: int) -> bool:
         waits = self._read().launches[-1].waits
         return any(wait.end is None and wait.process.id == process for wait in waits)
@@ -89,25 +98,31 @@ class HistoryRule:
         )
 
     def _read(self) -> Training:
-        self._training = Training(reader.read_launches(self._folder))
+        size = (self._folder / reader.HISTORY_FILE).stat().st_size
+        if self._training is None or size != self._size_read:
+            self._training, self._size_read = Training(reader.read_launches(self._folder)), size
         return self._training
 
     def _least_left(self, process: int) -> int:
-        """Return how many steps a new rank takes at least. It cannot resume beyond what the job has done."""
+        """Return how many steps a new rank takes at least. It cannot resume beyond the job's last save."""
         assert self._turn
         is_known = self._training and any(p.id == process for p in self._training.launches[-1].ranks)
         training = self._training if self._training and is_known else self._read()
         attempt, _ = _place_of(training, process)
         earlier = training.attempts[: training.attempts.index(attempt)]
         done = (each.resumed_from + max(map(count_turns, each.taken.values())) for each in earlier)
-        return max(1, self._turn - max(done, default=0))
+        saved = [training.turn_of(file) for file in training.saved_files]
+        return max(1, self._turn - max(saved or done, default=0))
 
     def _reaction_left(self, training: Training, attempt: Attempt) -> int:
-        """Return how many more turns the job gets to react to its faults. It may do so at its next save."""
+        """Return how many more turns the job gets to meet its faults and react, as at its next save."""
         turns = save_turns(training, any_kind=True)
         interval = max((b - a for a, b in pairwise([0, *turns])), default=self._turn or 0)
         firsts = {f.index: f.t for f in reversed(attempt.launch.firings) if f.t > attempt.started_s}
-        left = 0
+        # A job that saves by the clock may make fewer saves before the stop than it did in another run.
+        fired = {firing.index for firing in attempt.launch.firings}
+        awaits_save = any(is_on_files(f.at) and index not in fired for index, f in enumerate(self._faults))
+        left = min(interval, 2 * (self._turn or 0) - training.turns) if awaits_save else 0
         for index, fired_s in firsts.items():
             effect = self._faults[index].effect
             if not effect.harmless:
@@ -149,7 +164,7 @@ class HistoryRule:
             turns = save_turns(training, any_kind=True)
         self._saves, self._has_new_files = len(turns), False
         # A job that writes a log file at every step must not have its history read as often.
-        self._next_read = arrivals + (0 if self._saves > before else arrivals // _STRIDE_SHARE)
+        self._next_read = arrivals + (0 if self._saves > before else arrivals // _READ_SHARE)
         if before < (self._stop.saves or 0):
             self._saved_at_s = time.monotonic()
 

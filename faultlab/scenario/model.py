@@ -129,7 +129,7 @@ class Scenario(LaunchSettings):
     @property
     def program_keys(self) -> Hashable:
         """A value that is equal for two launches if they do the same work."""
-        return self.run, self.command, self.ranks, frozenset(self.env.items()), self.cwd
+        return self.run, self.command, self.ranks, frozenset(self.env.items()), self.cwd, self.stop_after
 
     def program_words(self) -> list[tuple[str, ...]]:
         """Return the words of each command that this launch starts, and each variable as `NAME=value`."""

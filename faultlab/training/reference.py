@@ -15,11 +15,11 @@ If `stop_after` has stopped the runs, the state at the stop stands for the final
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from faultlab.findings import Untested
 from faultlab.grouping import by_key
-from faultlab.history.model import History, Launch
+from faultlab.history.model import Call, History, Launch
 from faultlab.training import lost_generators, stops
 from faultlab.training.differences import (
     Difference,
@@ -60,6 +60,7 @@ class Comparison:
     notes: list[str] = field(default_factory=list)
     is_short: bool = False  # The job left steps undone.
     went_past_end: bool = False  # The job resumed after its last step, and took more.
+    failed_save: Call | None = None  # The job went on after this failed, and was stopped with no later save.
 
 
 class Reference:
@@ -69,6 +70,9 @@ class Reference:
         self.first = Training(runs[0])
         self.runs = [self.first, *(Training(launches, self.first) for launches in runs[1:])]
         self._state = self.first.final_state
+        self.saves_vary = self.first.is_stopped and stops.save_at_other_steps(self.runs)
+        if self.saves_vary:
+            self._state = replace(self._state, checkpoint=[], files={})
         self._unstable = {
             found.part for run in self.runs[1:] for found in differences(self._state, run.final_state)
         }
@@ -124,6 +128,9 @@ class Reference:
         """
         trajectory = Trajectory(training, self.runs)
         found = self._differences(training, trajectory, least_turns)
+        failed_save = stops.failed_save(training) if any(diff.part.file for diff in found) else None
+        if failed_save:
+            found = [diff for diff in found if not diff.part.file]
         miscounts = [diff for diff in found if diff.part.kind == "steps"]
         weights = [diff for diff in found if diff.part.kind == "weights"]
         if trajectory.drift and not (trajectory.departure or miscounts):
@@ -133,6 +140,7 @@ class Reference:
         relevance = Relevance(training, self.first, trajectory, is_alike=is_alike)
         graded = by_key((diff for diff in found if diff.part.file), relevance.grade)
         result = Comparison(training, self, trajectory, relevance.is_read_back, minor=graded[Grade.WARNING])
+        result.failed_save = failed_save
 
         wanted, done = self._state.turns, training.final_state.turns
         result.is_short = any(
@@ -190,11 +198,16 @@ class Reference:
         """Return whether a job's files should equal those that the fault-free runs had at their stop."""
         if not training.is_stopped:
             return training.turns <= self.first.turns
+        if self.saves_vary:
+            return False
         is_at_stop = all(run.turns == training.turns for run in self.runs)
         return is_at_stop and stops.saves_line_up(training, self.first)
 
     def _add_limits_of_stop(self, result: Comparison) -> None:
         training = result.training
+        if training.attempts and training.attempts[-1].resumed_from >= self.first.turns:
+            result.notes.append("the job resumed at or beyond its stop, so no later step was compared")
+            return
         if self._compares_files(training) or result.differences:
             return
         if not training.is_stopped:

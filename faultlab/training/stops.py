@@ -1,12 +1,13 @@
 """What is special about a job that `stop_after` has stopped: which saves count, and what can be compared.
 
 A whole job ends with its last step and its last save, however it got there. A stopped job is cut at a step
-that faultlab has counted, so two things differ:
+that faultlab has counted, so three things differ:
 
 - Its saves need not be at the same steps as those of a fault-free run, as when it saves every ten minutes.
   They are compared only if they are.
 - A job that has lost count of its steps would end too early or too late, and its end is not seen. That shows
   instead in its counters, and in when it saves and under which number.
+- Its last save is not its final one. If that save fails and the job goes on, a later one may make up for it.
 """
 
 from __future__ import annotations
@@ -16,6 +17,8 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from faultlab.grouping import by_key
+from faultlab.history.model import Call
+from faultlab.protocol.points import path_of
 from faultlab.protocol.variables import GROUPS, Variable
 from faultlab.training.changes import Change, changes_in
 from faultlab.training.differences import Difference, Part
@@ -74,7 +77,26 @@ def saves_line_up(training: Training, usual: Training) -> bool:
     ours, theirs = ({run.turn_of(save.files[0]) for save in run.saves} for run in (training, usual))
     if max(ours, default=0) > max(theirs):
         return False
-    return max(theirs) in ours or {resumed_from, *(t for t in ours if t > resumed_from)} <= {0, *theirs}
+    has_kept_time = {resumed_from, *(turn for turn in ours if turn > resumed_from)} <= {0, *theirs}
+    return max(theirs) in ours or (has_kept_time and _is_regular(sorted(theirs)))
+
+
+def save_at_other_steps(runs: Sequence[Training]) -> bool:
+    """Return whether fault-free runs differ in the steps after which they save, as if they go by a clock."""
+    if any(file.is_from_background for run in runs for file in run.saved_files):
+        return len({len(save_turns(run, any_kind=True)) for run in runs}) > 1
+    return len({frozenset(run.turn_of(save.files[0]) for save in run.saves) for run in runs}) > 1
+
+
+def _is_regular(turns: Sequence[int]) -> bool:
+    return len({b - a for a, b in pairwise(turn for turn in turns if turn)}) <= 1
+
+
+def failed_save(training: Training) -> Call | None:
+    """Return a change to a file that a fault made fail, if the rank then trained on until it was stopped."""
+    calls = (firing.call for firing in training.launches[-1].firings if firing.call)
+    changes = (call for call in calls if path_of(call.op) and not call.op.startswith("read:"))
+    return next((call for call in changes if call.failure and call.process.was_cut_off), None)
 
 
 def ended_early(training: Training, usual: Training, least_turns: int) -> list[Difference]:
@@ -160,8 +182,7 @@ def _moved_save(restart: Restart) -> str | None:
     ours, turns = saved(restart.training), sorted({turn for turn, _ in usual if turn})
     if any(other != usual for other in others):  # The paths hold a time or a random number.
         usual, ours, *others = ({(turn, "") for turn, _ in each} for each in (usual, ours, *others))
-    is_regular = len({b - a for a, b in pairwise(turns)}) <= 1 and all(other == usual for other in others)
-    if not (is_regular and resumed_from in turns):
+    if not (_is_regular(turns) and all(other == usual for other in others) and resumed_from in turns):
         return None
     wanted = {(turn, path) for turn, path in usual if turn > resumed_from}
     ours = {(turn, path) for turn, path in ours if turn > resumed_from}

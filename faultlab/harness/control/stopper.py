@@ -124,10 +124,8 @@ class Stopper:
             return False
         if not all(self._rule.is_blocked(r.id) or (is_overdue and r not in self._have_asked) for r in behind):
             return False
-        is_saving = self._rule.saves_in_background() and any(
-            self._busy.get(rank, True) for rank in self._held
-        )
-        return is_overdue or not is_saving
+        may_save = self._rule.saves_in_background() and any(self._busy.get(r, True) for r in self._held)
+        return not self._rule.is_saving() if is_overdue else not may_save
 
     def _is_quiet(self, now_s: float) -> bool:
         """Return whether nothing has been recorded and nothing has run for a while, but the held threads."""
