@@ -66,6 +66,7 @@ class Question(Planner):
         self.trials: list[Trial] = []
         self._tried: set[Experiment] = set()
         self._failed_families: set[Hashable] = set()
+        self._fired: dict[Experiment, list[Experiment]] = {}  # These are the parts that took place, in order.
         self.cannot_pass: Untested | None = None
         self._module = questions.module_of(name)
 
@@ -102,10 +103,20 @@ class Question(Planner):
         yield from (g for g in gaps if not (experiment.parts and has_fired and g.code in _NOTHING_TO_ACT_ON))
 
     def simpler(self, experiment: Experiment) -> Iterable[Experiment]:
-        """Of several holds in one run, try each half."""
-        if parts := experiment.parts:
-            return map(Experiment.combining, (parts[len(parts) // 2 :], parts[: len(parts) // 2]))
-        return super().simpler(experiment)
+        """Of several holds in one run, try the last that has fired, and then each half."""
+        if not (parts := experiment.parts):
+            return super().simpler(experiment)
+        halves = parts[len(parts) // 2 :], parts[: len(parts) // 2]
+        return map(Experiment.combining, filter(None, (self._fired.get(experiment, [])[-1:], *halves)))
+
+    def rest_of(self, trial: Trial) -> Experiment | None:
+        """If a run of several holds has failed, plan one with those that it did not reach."""
+        fired = self._fired.get(trial.experiment, [])
+        rest = [part for part in trial.experiment.parts if part not in fired]
+        if not (fired and rest and trial.outcome == "fail" and self.experiments):
+            return None
+        self.experiments = [*self.experiments, Experiment.combining(rest)]
+        return self.experiments[-1]
 
     def fits(self, symptom: Symptom) -> bool:
         """A failure with no fault belongs to `clean`, and a bad relaunch to `resume`, whatever ended the job.
@@ -120,6 +131,8 @@ class Question(Planner):
     def learn(self, trial: Trial, run: Run) -> None:
         self.job.keep(run)  # The audit's page links to every run.
         self._tried.add(trial.experiment)
+        if (parts := trial.experiment.parts) and run.history.launches:
+            self._fired[trial.experiment] = [parts[each.index] for each in run.history.launches[0].firings]
         if any(bug.is_failure and _code_of(bug) in _NOT_ATOMIC for bug in trial.bugs):
             self._failed_families.add(trial.experiment.family)
         if self.name != CLEAN:
@@ -246,6 +259,10 @@ class Audit(Search):
         if has_bad_relaunch and not any(map(_is_of_a_relaunch, trial.bugs)):
             self._bad_relaunches[experiment] = run
         self._share_relaunches()
+        if (
+            rest := self._questions[planner.name].rest_of(trial)
+        ) and self._elapsed_s() < self._budget.seconds:
+            self.record(planner, rest, self.run_of(rest))
         return trial
 
     def _share_relaunches(self) -> None:

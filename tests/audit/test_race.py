@@ -38,3 +38,30 @@ def test_a_read_of_a_half_written_file_is_blamed_on_the_write(audited, home):
 def test_a_reader_that_tries_again_passes(audited, home):
     (home / "job.py").write_text(JOB)
     assert audited("retries", "race").outcome == "pass"
+
+
+TWO_RACES = """\
+import os, time, torch.distributed as dist
+dist.init_process_group("gloo")
+if dist.get_rank() == 0:
+    os.mkdir("first")
+else:
+    time.sleep(0.5)
+    os.rmdir("first")
+dist.barrier()
+if dist.get_rank() == 0:
+    os.mkdir("second")
+else:
+    time.sleep(0.5)
+    os.rmdir("second")
+dist.barrier()
+dist.destroy_process_group()
+"""
+
+
+@pytest.mark.slow
+def test_one_race_does_not_hide_a_later_one_that_is_held_in_the_same_run(audited, home):
+    (home / "job.py").write_text(TWO_RACES)
+    audit = audited("", "race")
+    assert any(trial.experiment.parts for trial in audit.trials)
+    assert sorted(site_of(bug.symptom) for bug in audit.bugs) == ["job.py:13", "job.py:7"]
