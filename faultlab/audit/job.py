@@ -348,6 +348,8 @@ class AuditedJob(Job):
 
     def _after_end(self, profile: Profile) -> Experiment:
         """Launch the job again after its end, as a scheduler may. A job that is stopped has no end."""
+        if profile.training.is_stopped:  # This run only shows whether the job is repeatable.
+            return Experiment(expect=_COMPLETE)
         if profile.resume_args:  # Only a relaunch gets the arguments, and only a failed job is relaunched.
             return Experiment.of(Fault(do="kill", rank=0, at="exit"), expect=profile.resuming())
         return Experiment((LaunchPlan(), LaunchPlan()), _COMPLETE)

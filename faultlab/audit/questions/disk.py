@@ -59,6 +59,9 @@ def judge(profile: Profile, run: Run) -> Iterator[Symptom]:
     yield from symptoms.broken_handlers(run)
     yield from symptoms.never_ending(run)
     yield from hidden or symptoms.bad_resume(profile, run)
+    for finding in run.judgement.warnings:
+        if finding.check == "completion":
+            yield Symptom.of(finding, severity="warning")
 
 
 def _is_in_background(launch: Launch) -> bool:

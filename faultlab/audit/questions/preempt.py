@@ -269,6 +269,8 @@ def _exit_status(profile: Profile, run: Run, training: Training) -> Iterator[Sym
     undone = [symptom.findings[0] for symptom in symptoms.false_success(profile, run, "")]
     dropped = evidence.dropped_status(launch)
     done = f"{training.steps} of {counted(profile.training.steps, 'step')}"
+    if profile.training.is_stopped:
+        done = counted(training.steps, "step")
     if undone and symptoms.saved_after_fault(launch, training):
         yield Symptom(
             "warning",
@@ -288,10 +290,11 @@ def _exit_status(profile: Profile, run: Run, training: Training) -> Iterator[Sym
             code="false-success",
         )
     elif has_succeeded(launch) and _steps_after_signal(launch) > max(2, profile.training.steps // 2):
+        end = "where it was stopped" if launch.stopped else "its end"
         yield Symptom(
             "warning",
             "SIGTERM ignored",
-            f"after SIGTERM to {describe_ranks(launch.firings[0].targets)} the job trained on to its end, "
+            f"after SIGTERM to {describe_ranks(launch.firings[0].targets)} the job trained on to {end}, "
             "so a longer one would be killed with nothing saved",
             _how_to_agree(profile),
             expect={"ranks": {"all": {"exit": "nonzero"}}},
