@@ -1,7 +1,10 @@
 """Works out from a fault-free run whether a job needs simulated GPUs, or a folder without old checkpoints.
 
-Both are guesses, so `AuditedJob` puts each to the test in another run. A job that runs well without GPUs is
-audited as it is. A job that finds one of the user's earlier checkpoints resumes from it, and then shows
+Both are guesses, which another run puts to the test. A job that runs well without GPUs is audited as it is.
+The run without them is left out if the job names no backend but NCCL, and is cut short if its ranks stay
+apart. In both cases it is made after all, unless the job then works over simulated NCCL.
+
+A job that finds one of the user's earlier checkpoints resumes from it, and then shows
 little or nothing of its training.
 """
 
@@ -9,10 +12,13 @@ from __future__ import annotations
 
 import fnmatch
 import glob
+import math
 import os
 import re
 from collections.abc import Iterator
+from itertools import pairwise
 
+from faultlab.audit import shortening
 from faultlab.audit.pace import is_too_long
 from faultlab.audit.symptoms import is_fatal
 from faultlab.audit.trials import Trials
@@ -20,9 +26,12 @@ from faultlab.c10d.errors import is_lack_of_gpu
 from faultlab.checks.analysis import gpus
 from faultlab.checks.printed_errors import printed_error
 from faultlab.history.model import Launch
+from faultlab.protocol.options import GUESSED
 from faultlab.protocol.points import OPERATIONS
+from faultlab.runner import machine
 from faultlab.runner.result import Run
 from faultlab.sandbox.paths import is_in_a_cache
+from faultlab.scenario import Scenario
 from faultlab.system import linux
 from faultlab.training.model import Training
 from faultlab.training.saves import is_numbered, pattern_of
@@ -30,24 +39,87 @@ from faultlab.training.saves import is_numbered, pattern_of
 Globs = tuple[str, ...]  # These are values for `copy_exclude`.
 
 _MENTIONS_GPUS = re.compile(rb"cuda|nccl|accelerator", re.IGNORECASE)
+_BACKENDS = re.compile(rb"\b(nccl|gloo)\b")
+_USES_NCCL = "the job uses NCCL"
+_MEETING_S = 5.0  # A job forms its group soon after it has parsed its options.
 _SOURCE_SUFFIXES = (".py", ".yaml", ".yml", ".toml", ".sh")
 _MOST_GUESSES = 6  # Each guess costs one run.
 
 
 def first_run(job: Trials) -> Run:
     """Make the first fault-free run. If the job needs GPUs, have it adopt simulated ones."""
-    run = job.run_without_faults()
-    if not are_gpus_worth_trying(run) or (is_too_long(run) and run.history.launches[0].groups):
-        return run
-    simulated = job.run_without_faults(gpus="simulated")
-    reason = why_gpus_are_needed(run, simulated)
-    if not reason:
-        job.discard(simulated)
-        return run
-    job.discard(run)
-    note = f"the audit turned on `gpus: simulated`, as {reason}; pass `--gpus simulated` to save a run"
-    job.adopt(note, gpus="simulated")
+    too_slow = shortening.until_too_slow(job)
+    if job.scenario.gpus:
+        return job.run_without_faults(until=too_slow)
+    command, scripts = _program_text(job.scenario)
+    plain = simulated = None
+    if _names_only_nccl(command, scripts) and not machine.may_have_gpus():
+        reason = _USES_NCCL
+    else:
+        apart = _RanksApart(may_use_gpus=bool(_MENTIONS_GPUS.search(command + scripts)))
+        plain = job.run_without_faults(until=lambda *seen: apart(*seen) or too_slow(*seen))
+        reason = "without them its ranks did not form a group" if apart.has_cut_short else ""
+    if reason:
+        if plain:
+            job.discard(plain)
+        simulated = job.run_without_faults(until=too_slow, gpus="simulated")
+        if _has_worked_over_nccl(simulated):
+            return _adopt_gpus(job, simulated, reason)
+        plain = job.run_without_faults(until=too_slow)
+    assert plain
+    if not (simulated or are_gpus_worth_trying(plain)):
+        return plain
+    simulated = simulated or job.run_without_faults(until=too_slow, gpus="simulated")
+    if found := are_gpus_worth_trying(plain) and why_gpus_are_needed(plain, simulated):
+        job.discard(plain)
+        return _adopt_gpus(job, simulated, found)
+    job.discard(simulated)
+    return plain
+
+
+def _adopt_gpus(job: Trials, simulated: Run, reason: str) -> Run:
+    note = f"the audit turned on `gpus: simulated`, as {reason}"
+    job.adopt(
+        note if reason == _USES_NCCL else f"{note}; pass `--gpus simulated` to save a run", gpus="simulated"
+    )
     return simulated
+
+
+class _RanksApart:
+    """Cuts a run without GPUs short once its ranks are at work, and none has tried to reach the others."""
+
+    def __init__(self, *, may_use_gpus: bool) -> None:
+        self.has_cut_short = False
+        self._may_use_gpus, self._parsed_s = may_use_gpus, math.inf
+
+    def __call__(self, launch: Launch, real_s: float) -> bool:
+        ops = {call.op for rank in launch.ranks for call in rank.calls}
+        if len(launch.ranks) < 2 or not self._may_use_gpus or launch.groups or ops & {"init", "connect"}:
+            return False
+        if any(option["parser"] not in GUESSED for rank in launch.ranks for option in rank.options):
+            self._parsed_s = min(self._parsed_s, real_s)
+        self.has_cut_short = "step" in ops or real_s > self._parsed_s + _MEETING_S
+        return self.has_cut_short
+
+
+def _program_text(scenario: Scenario) -> tuple[bytes, bytes]:
+    """Return the words of the job's commands, and the text of the scripts and modules that they name."""
+    words = [word for command in scenario.program_words() for word in command]
+    paths = [word for word in words if word.endswith(_SOURCE_SUFFIXES)]
+    paths += [name.replace(".", os.sep) + ".py" for flag, name in pairwise(words) if flag == "-m"]
+    files = filter(os.path.isfile, (os.path.join(scenario.cwd or "", path) for path in paths))
+    return os.fsencode(" ".join(words)), b"\n".join(map(linux.read, files))
+
+
+def _names_only_nccl(command: bytes, scripts: bytes) -> bool:
+    """Return whether a run without GPUs is unlikely to work. The command has the last word on the backend."""
+    return (set(_BACKENDS.findall(command)) or set(_BACKENDS.findall(scripts))) == {b"nccl"}
+
+
+def _has_worked_over_nccl(run: Run) -> bool:
+    processes = [process for launch in run.history.launches for process in launch.processes]
+    has_failed = is_fatal(run) and not is_too_long(run)
+    return any(process.simulates_nccl for process in processes) and not (has_failed or run.verdict == "skip")
 
 
 def are_gpus_worth_trying(run: Run) -> bool:
@@ -58,6 +130,8 @@ def are_gpus_worth_trying(run: Run) -> bool:
         return run.verdict == "skip"  # The machine lacks the scenario's backend.
     launch = run.history.launches[0]
     has_met, has_operations, has_steps = _progress(launch)
+    if is_too_long(run) or launch.out_of_memory:  # It has not had the time to show more than this.
+        return not has_met
     if _has_failed_for_lack_of_gpus(run) or not (has_met and has_operations):
         return True
     files = {call.site.file for call in launch.calls if call.site}

@@ -16,6 +16,7 @@ from faultlab.system import linux, memory
 
 OLDEST_TORCH = (2, 9)
 _COUNT_GPUS = "import torch; print(torch.cuda.device_count() * torch.distributed.is_nccl_available())"
+_GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA's, AMD's, and that of WSL
 # A run that is compared with others holds more than the one that was measured, and so does a relaunch.
 _MEMORY_MARGIN = 1.5
 _COUNT_TIMEOUT_S = 120  # Importing a CUDA build of torch from a network disk can take a minute.
@@ -27,6 +28,11 @@ def reason_to_skip(scenario: Scenario) -> str | None:
         if launch.backend == "nccl" and not scenario.gpus and _gpus() < needed:
             return f"nccl needs a GPU for each of {needed} ranks, and torch finds {_gpus()} that it can use"
     return None
+
+
+def may_have_gpus() -> bool:
+    """Return whether a driver for GPUs is loaded. Counting them would cost an import of torch."""
+    return any(map(os.path.exists, _GPU_DRIVERS))
 
 
 def runs_that_fit(jobs: int, peak_bytes: int) -> int:
