@@ -7,6 +7,8 @@ A launcher gets a fork server for its Python children in one of three ways:
   Python that the shell starts asks that server for a clone to take its place (`_hand_over`).
 - If anything else starts the launcher, it imports torch once for all its children (`warm_up_if_launcher`).
 
+A rank gets a fork server too, once a run has shown that the ranks start Python, as a DataLoader may.
+
 A fork may run a command only if `why_all_cold` and `Commands.why_cold` both find no reason against it.
 """
 
@@ -27,12 +29,12 @@ from typing import NoReturn
 
 from faultlab.adapters import is_launcher
 from faultlab.observe import sites
-from faultlab.protocol.plan import FOLDER_VARIABLE, LAUNCHER_VARIABLE
+from faultlab.protocol.plan import FOLDER_VARIABLE, LAUNCHER_VARIABLE, OWNER_VARIABLE
 from faultlab.rank import control, shutdown
 from faultlab.rank.control import open_to_append
 from faultlab.rank.startup import script, session
 from faultlab.system import linux
-from faultlab.warm import cloning, fork_server, import_log, preloading, python_command, tuning
+from faultlab.warm import bytecode, cloning, fork_server, import_log, preloading, python_command, tuning
 from faultlab.warm.cloning import HELPER_NAME, Inheritance
 from faultlab.warm.fork_server import Start
 from faultlab.warm.import_log import LEARNED_FILE, SHELL_SOCKET, Learned
@@ -42,6 +44,7 @@ class Commands:
     """Preloads torch, and runs commands in forks. `join` makes a new process a part of the launch."""
 
     def __init__(self, join: Callable[[], None]) -> None:
+        self.serves_ranks = False
         self._join = join
         self._variables = python_command.startup_variables(os.environ)
         self._path = python_command.python_path(os.environ, os.getcwd())
@@ -73,8 +76,11 @@ class Commands:
         """Run the program, in a fork that already looks like its process. `unblock` lets signals in."""
         command = start.command
         import_log.folder = start.env.get(FOLDER_VARIABLE)
-        if _may_start_ranks(start):
+        is_below_rank = OWNER_VARIABLE in start.env
+        if _may_start_ranks(start) or (self.serves_ranks and not is_below_rank):
             fork_server.start(self)
+        elif not is_below_rank:
+            fork_server.note_cold_children()
         added = python_command.python_path(start.env, start.cwd)
         sys.path[:] = dict.fromkeys([*added, *(entry for entry in sys.path if entry not in self._path)])
         sys.executable = command.executable
@@ -148,10 +154,12 @@ def warm_up_if_launcher(join: Callable[[], None]) -> None:
     start = Start(command, dict(os.environ), os.getcwd())
     if reason := _hand_over(start):
         import_log.note_cold_start(command.title, f"{reason}; it imported once for all its children")
+    bytecode.use_cache(os.path.dirname(folder))
     try:
         commands = Commands(join)
     except ImportError:  # The launcher's own import will show the error.
         return
+    commands.serves_ranks = known.ranks_start_python
     tuning.freeze()
     fork_server.start(commands, functools.partial(_preload, known))
     shutdown.make_lean()
@@ -162,7 +170,10 @@ def _preload(known: Learned) -> None:
     folder = os.path.join(os.environ[FOLDER_VARIABLE], f"preloading-{os.getpid()}")
     os.mkdir(folder)
     os.chdir(folder)
-    if left_out := preloading.preload(known):
+    launch, import_log.folder = import_log.folder, None  # Logging an import would count as part of it.
+    left_out = preloading.preload(known)
+    import_log.folder = launch
+    if left_out:
         import_log.note_left_out(left_out)
         os._exit(0)
     tuning.freeze()
@@ -190,6 +201,7 @@ def _hand_over(start: Start) -> str:
     if "pid" in answer:
         _end_as(answer["pid"], start.env[FOLDER_VARIABLE])
     signal.pthread_sigmask(signal.SIG_SETMASK, inherited.blocked)
+    import_log.note_launchers_variables()
     return str(answer["cold"])
 
 

@@ -71,6 +71,13 @@ def start(service: Service, prepare: Callable[[], object] = lambda: None) -> Non
     _tap_launcher()
 
 
+def note_cold_children() -> None:
+    """In a process that has no server, log whether one would have been of use."""
+    global _client
+    _client = None
+    _tap_launcher()
+
+
 def listen(service: Service, path: str) -> None:
     """Fork a server that any process can reach at `path`. Its clones are this process's children."""
     with wire.listen(path) as listener:
@@ -206,11 +213,7 @@ class _Client:
 
     def spawn(self, given: dict[str, Any]) -> int | None:
         """Return the pid of a clone for these arguments of `fork_exec`, or None if it must start cold."""
-        cwd = os.path.join(os.getcwd(), os.fsdecode(given["cwd"] or ""))
-        env = _environment(given["env"])
-        argv, paths = ([os.fsdecode(word) for word in given[name]] for name in ("argv", "paths"))
-        command = python_command.parse(argv, paths, env, cwd) if os.path.isdir(cwd) else None
-        if command is None:
+        if (start := _python_started_by(given)) is None:
             return None
         descriptors = _descriptors(given)
         if given["preexec_fn"]:
@@ -220,12 +223,12 @@ class _Client:
         elif len(descriptors) > _MOST_DESCRIPTORS:
             answer = {"cold": f"it inherits more than {_MOST_DESCRIPTORS} descriptors"}
         else:
-            answer = self._ask(Start(command, env, cwd), _inheritance(given), descriptors)
+            answer = self._ask(start, _inheritance(given), descriptors)
         if "failed" in answer:
             with contextlib.suppress(ChildProcessError):
                 os.waitpid(int(answer["failed"]), 0)
         if "cold" in answer:
-            import_log.note_cold_start(command.title, answer["cold"])
+            import_log.note_cold_start(start.command.title, answer["cold"])
             return None
         return int(answer["pid"])
 
@@ -262,6 +265,15 @@ class _Client:
 
 
 _client: _Client | None = None
+
+
+def _python_started_by(given: dict[str, Any]) -> Start | None:
+    """Return what these arguments of `fork_exec` start, if it is this same Python."""
+    cwd = os.path.join(os.getcwd(), os.fsdecode(given["cwd"] or ""))
+    env = _environment(given["env"])
+    argv, paths = ([os.fsdecode(word) for word in given[name]] for name in ("argv", "paths"))
+    command = python_command.parse(argv, paths, env, cwd) if os.path.isdir(cwd) else None
+    return Start(command, env, cwd) if command else None
 
 
 def _environment(entries: Sequence[bytes] | None) -> dict[str, str]:
@@ -312,7 +324,11 @@ def _serving(fork_exec: Callable[..., int]) -> Callable[..., int]:
         try:
             client, pid = _own_client(), None
             with contextlib.suppress(OSError, ValueError, TypeError):  # The real call reports the mistake.
-                pid = client.spawn(dict(zip(_ARGUMENTS, args, strict=False))) if client else None
+                given = dict(zip(_ARGUMENTS, args, strict=False))
+                if client:
+                    pid = client.spawn(given)
+                elif not _client and _python_started_by(given):
+                    import_log.note_python_below_rank()
             return pid or fork_exec(*args)
         except BaseException as error:
             tap.hide_frames(error)

@@ -23,12 +23,16 @@ from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from types import FrameType, FunctionType, ModuleType
 from typing import Any, cast
 
+from faultlab.adapters.torchrun import PLACEMENT_VARIABLES
 from faultlab.observe import sites
 from faultlab.system import linux
 from faultlab.warm import cloning, import_effects
 from faultlab.warm.import_log import DEFAULT_GROUP
+from faultlab.warm.stored_ranks import StoredRank
 
 _MISSING: Any = object()
+
+Settings = tuple[tuple[str, str | None], ...]  # variables with the program's values, or None if it unsets one
 
 _VARIABLE = re.compile(r"[A-Z][A-Z0-9_]+")
 # No tap sees what native code reads. The math libraries read these variables as they are loaded.
@@ -141,12 +145,14 @@ class Record:
 
     name: str
     origin: str | None
+    settings: Settings = ()  # what was set for the import, as the program had set it
     imports: dict[str, None] = field(default_factory=dict)  # in order, whether loaded already or not
     entries: dict[str, Any] = field(default_factory=dict)  # in `sys.modules`: itself, and any aliases
     reads: set[str] = field(default_factory=set)  # variables, and the default group
     prefixes: tuple[str, ...] = ()  # It may also have read the variables that begin with these.
     writes: dict[str, str | None] = field(default_factory=dict)  # variable -> its new value
     bindings: list[Binding] = field(default_factory=list)
+    stored_rank: StoredRank | None = None  # The variables that only this statement reads are not in `reads`.
     output: tuple[bytes, ...] = ()  # to descriptors 1 and 2
     draws: int = 0  # 32-bit words that it took from Python's global random number generator
     problem: str | None = None  # what it does that a fork cannot inherit
@@ -156,8 +162,10 @@ class Record:
 class Recording:
     """Imports modules, and records each. With `vetting` it also looks for side effects, which is slower."""
 
-    def __init__(self, *, vetting: bool) -> None:
+    def __init__(self, *, vetting: bool, earlier: Iterable[Record] = ()) -> None:
         self.records: dict[str, Record] = {}
+        self._stored_ranks = {record.name: record.stored_rank for record in earlier if record.stored_rank}
+        self._settings: Settings = ()
         self._raiser = 0, ""  # the id of the latest exception, and the module in which it began
         self._running: list[Record] = []
         self._finished: set[str] = set(sys.modules)
@@ -171,14 +179,24 @@ class Recording:
         self._captured: list[int] = []
         self._scanned: dict[int, object] = {}  # by id, the names that a scan has yielded
 
-    def import_all(self, names: Iterable[str]) -> None:
+    def import_all(self, batches: Iterable[tuple[Settings, list[str]]]) -> None:
+        """Import each list of modules with its settings."""
+        for stored in self._stored_ranks.values():
+            stored.watch(self._use_rank)
         with contextlib.ExitStack() as stack:
+            stack.enter_context(import_effects.without_optional_threads())
             self._tap(stack)
             if self._effects:
                 self._effects.begin()
-            for name in names:
-                if name not in self.records:
-                    self._import(name)
+            for self._settings, names in batches:
+                with _set_for_now(self._settings):
+                    for name in names:
+                        if name not in self.records:
+                            self._import(name)
+        for name, stored in self._stored_ranks.items():
+            if not stored.stop_watching():
+                record = self.records.setdefault(name, Record(name, None))
+                record.problem = "stores the rank when it is imported, and an import depends on that"
         for name, problem in self._effects.lasting() if self._effects else ():
             self.records[name].problem = problem
         for record in self.records.values():
@@ -220,7 +238,9 @@ class Recording:
         self._note_import(name)
         self._seen.add(name)
         parent, _, child = name.rpartition(".")
-        record = self.records[name] = Record(name, spec.origin, dict.fromkeys([parent] if parent else []))
+        record = self.records[name] = Record(name, spec.origin, self._settings)
+        if parent:
+            record.imports[parent] = None
         if isinstance(spec.loader, ExtensionFileLoader) and "lib-dynload" not in (spec.origin or ""):
             record.prefixes = _NATIVE_VARIABLES + import_effects.native_variables(name)
         namespace = getattr(sys.modules.get(parent), "__dict__", {})
@@ -303,8 +323,24 @@ class Recording:
 
     def _read(self, original: Callable[..., Any], environ: Any, key: Any) -> Any:
         if self._running and isinstance(key, str | bytes) and id(key) not in self._scanned:
-            self._running[-1].reads.add(os.fsdecode(key))
+            name = os.fsdecode(key)
+            if not (self._effects and name in PLACEMENT_VARIABLES and self._is_storing_rank()):
+                self._running[-1].reads.add(name)
         return original(environ, key)
+
+    def _is_storing_rank(self) -> bool:
+        """Return whether the running module is in a statement that a fork can run again by itself."""
+        record = self._running[-1]
+        frame: FrameType | None = sys._getframe(1)
+        while frame and (frame.f_code.co_name, frame.f_code.co_filename) != ("<module>", record.origin):
+            frame = frame.f_back
+        if frame and not record.stored_rank and (stored := StoredRank.running_in(frame, self._use_rank)):
+            record.stored_rank = self._stored_ranks[record.name] = stored
+        return bool(frame and record.stored_rank and frame.f_lineno in record.stored_rank.lines)
+
+    def _use_rank(self) -> None:
+        if self._running:
+            self._running[-1].problem = "uses the rank when it is imported"
 
     def _scan(self, original: Callable[..., Iterator[Any]], environ: Any) -> Iterator[Any]:
         """Assume that code which iterates over all variables, or copies them, uses the ones that it names."""
@@ -340,6 +376,24 @@ class Recording:
         ):
             self._running[-1].problem = "reads the current folder when it is imported"
         return original()
+
+
+def set_variable(name: str, value: str | None) -> None:
+    if value is None:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = value
+
+
+@contextlib.contextmanager
+def _set_for_now(settings: Settings) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name, _ in settings}
+    for name, value in settings:
+        set_variable(name, value)
+    yield
+    for name, value in settings:
+        if os.environ.get(name) == value:
+            set_variable(name, before[name])
 
 
 def _imports_lazily(module: object) -> bool:

@@ -25,7 +25,7 @@ from faultlab.rank.control import open_to_append
 from faultlab.rank.startup import session
 from faultlab.sandbox.confinement import Confined, confine
 from faultlab.system.reaper import Reaper
-from faultlab.warm import commands, import_effects, import_log, preloading, python_command, tuning
+from faultlab.warm import bytecode, commands, import_effects, import_log, preloading, python_command, tuning
 from faultlab.warm.fork_server import Start
 from faultlab.warm.import_log import Learned
 
@@ -34,6 +34,7 @@ _LAUNCHES_BEFORE_HUGE_PAGES = 3  # Setting them up takes as long as a run, so it
 
 def serve() -> NoReturn:
     connection = wire.connect(sys.argv[1])
+    bytecode.use_cache(os.getcwd())  # A plain parent starts in its keeper's folder.
     if len(sys.argv) > 3:  # The pool has chosen the hash seed, which the program must not see.
         del os.environ[python_command.HASH_SEED_VARIABLE]
         if programs_own := sys.argv.pop():
@@ -79,6 +80,12 @@ class _WarmParent:
     def _on_check(self) -> wire.Message:
         return {"has_changed": preloading.has_changed_on_disk()}
 
+    def _on_serve_ranks(self, is_wanted: bool) -> wire.Message:
+        """Say whether the ranks of the next commands get fork servers."""
+        assert self._commands
+        self._commands.serves_ranks = is_wanted
+        return {}
+
     def _on_branch(self, address: str, cwd: str) -> wire.Message:
         """Fork another warm parent. If preloading spoils the new one, this one is still of use."""
 
@@ -95,6 +102,7 @@ class _WarmParent:
         for module in imports:
             importlib.import_module(module)
         self._tune()
+        import_log.note_parents_variables(starts[0]["plan"]["folder"])
         return {"pids": [_fork_rank(self._reaper, start) for start in starts]}
 
     def _on_command(
@@ -103,6 +111,7 @@ class _WarmParent:
         """Fork the command. If the answer has no pid, the harness starts the command cold."""
         assert self._commands
         self._tune()
+        import_log.note_parents_variables(env[FOLDER_VARIABLE])
         if command := python_command.parse(argv, python_command.candidates(argv[0], env), env, cwd):
             start = Start(command, env, cwd)
             if reason := self._commands.why_cold(start):

@@ -12,11 +12,12 @@ from __future__ import annotations
 import _imp
 import contextlib
 import functools
+import gc
 import importlib
 import os
 import random
 import sys
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from importlib.machinery import ModuleSpec
 from types import FunctionType, ModuleType
 from typing import Any
@@ -26,8 +27,10 @@ from faultlab.protocol.plan import TREE_VARIABLE
 from faultlab.rank import control
 from faultlab.rank.startup import imports
 from faultlab.warm import import_effects, import_log
-from faultlab.warm.import_log import Learned
-from faultlab.warm.import_recording import Record, Recording
+from faultlab.warm.import_log import Batch, Learned
+from faultlab.warm.import_recording import Record, Recording, Settings, set_variable
+
+_OBJECTS_PER_COLLECTION = 100_003
 
 _bootstrap: Any = sys.modules["_frozen_importlib"]
 _find_spec: Callable[..., ModuleSpec | None] = _bootstrap._find_spec
@@ -40,29 +43,41 @@ _environ: dict[str, str] = {}  # the variables before the imports
 _written: set[tuple[str, str | None]] = set()  # the values that the imports gave to variables
 _path: set[str] = set()  # `sys.path` during the imports
 _top_names: set[str] = set()  # the top-level modules that the imports asked for, found or not
+_batches: list[Batch] = []  # those that have been preloaded
 _files: dict[str, tuple[int, int] | None] = {}  # the signature of each imported file
 
 
 def preload_torch(own_modules: list[str]) -> None:
     """Import and hide torch. `own_modules`, of faultlab, would reveal parts of it if imported later."""
+    _environ.update(os.environ)
     recording = Recording(vetting=False)
-    _record(recording, [import_effects.PACKAGE, *own_modules])
+    _record(recording, [((), [import_effects.PACKAGE, *own_modules])])
     importlib.import_module(import_effects.PACKAGE)  # This raises the error, if the import failed.
     _of_torch.update(recording.records)
     _dependent_in_torch.extend(record for record in _records.values() if record.reads or record.prefixes)
-    _hide()
+    _hide(list(recording.records.values()))
 
 
 def preload(learned: Learned) -> dict[str, str]:
-    """Import and hide the learned modules. If any is unfit, return the reasons: this process is spoiled."""
-    _show(list(dict.fromkeys(_hidden.values())))
-    recording = Recording(vetting=True)
-    names = [name for batch in learned.batches for name in batch.modules if name not in learned.left_out]
-    _record(recording, names)
-    problems = learned.left_out | _problems(recording.records, learned)
+    """Import and hide the modules that were learned since the last call.
+
+    If any is unfit, return the reasons: this process is spoiled.
+    """
+    if not _environ:
+        _environ.update(os.environ)
+    batches, left_out = learned.batches[len(_batches) :], learned.left_out
+    _batches.extend(batches)
+    hidden = [record for record in _records.values() if record.name in _hidden]
+    _show(hidden)
+    recording = Recording(vetting=True, earlier=hidden)
+    _record(
+        recording,
+        [(_settings(batch), [name for name in batch.modules if name not in left_out]) for batch in batches],
+    )
+    problems = left_out | _problems(recording.records, batches)
     if left_out := _with_importers(problems, recording.records):
         return left_out
-    _hide()
+    _hide([*hidden, *recording.records.values()])
     return {}
 
 
@@ -77,8 +92,7 @@ def module(name: str) -> Any:
 
 def why_torch_differs(env: Mapping[str, str]) -> str | None:
     """Return why the loaded torch may differ from one that is imported with `env`, if it may."""
-    changed = _changed(env)
-    reasons = (_dependence(record, changed) for record in _dependent_in_torch)
+    reasons = map(_Differences(env).affecting, _dependent_in_torch)
     return next((reason for reason in reasons if reason), None)
 
 
@@ -94,10 +108,13 @@ def watch_imports() -> None:
 # Preloading
 
 
-def _record(recording: Recording, names: list[str]) -> None:
-    if not _records:
-        _environ.update(os.environ)
-    recording.import_all(names)
+def _record(recording: Recording, batches: list[tuple[Settings, list[str]]]) -> None:
+    # The collector would take a fifth of the time, and nearly all that an import makes is there to stay.
+    thresholds = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    recording.import_all(batches)
+    if gc.get_threshold()[0] == _OBJECTS_PER_COLLECTION:
+        gc.set_threshold(*thresholds)
     _records.update(recording.records)
     _path.update(sys.path)
     for record in recording.records.values():
@@ -105,6 +122,17 @@ def _record(recording: Recording, names: list[str]) -> None:
         _top_names.update(name.partition(".")[0] for name in record.imports)
         if record.origin and os.path.isabs(record.origin):
             _files[record.origin] = _signature(record.origin)
+
+
+def _conditions(batch: Batch) -> dict[str, str]:
+    return {name: value for name, value in (_environ | batch.changes).items() if value is not None}
+
+
+def _settings(batch: Batch) -> Settings:
+    changed = _Differences(_conditions(batch)).changed(())
+    return tuple(
+        (name, value) for name, (_, value) in changed.items() if import_log.is_a_setting(name, value)
+    )
 
 
 def _signature(file: str) -> tuple[int, int] | None:
@@ -115,12 +143,12 @@ def _signature(file: str) -> tuple[int, int] | None:
     return status.st_ctime_ns, status.st_size
 
 
-def _problems(records: dict[str, Record], learned: Learned) -> dict[str, str]:
+def _problems(records: dict[str, Record], batches: list[Batch]) -> dict[str, str]:
     problems = {}
-    for batch in learned.batches:
-        changed = _changed(batch.conditions)
+    for batch in batches:
+        differences = _Differences(_conditions(batch))
         for name in batch.modules:
-            if name in records and (reason := _dependence(records[name], changed)):
+            if name in records and (reason := differences.affecting(records[name])):
                 problems[name] = reason
     for name, record in records.items():
         if record.problem:
@@ -150,19 +178,21 @@ def _is_installed(file: str) -> bool:
     return sites.kind_of(file) in (sites.Code.LIBRARY, sites.Code.STANDARD)
 
 
-def _hide() -> None:
-    for record in _records.values():
+def _hide(records: list[Record]) -> None:
+    for record in records:
         _forget_lazy_names(record)
-    for record in reversed(_records.values()):
+    for record in reversed(records):
         for binding in reversed(record.bindings):
             binding.undo()
+        if record.stored_rank:
+            record.stored_rank.undo()
         for name in record.writes:
-            _set_variable(name, _environ.get(name))
+            set_variable(name, _environ.get(name))
         for name, entry in record.entries.items():
             sys.modules.pop(name, None)
             tap.hidden_modules[name] = entry
         _hidden.update(dict.fromkeys([record.name, *record.entries], record))
-    for record in _records.values():  # This leaves a fork much less to go through.
+    for record in records:  # This leaves a fork much less to go through.
         record.imports = {name: None for name in record.imports if name in _hidden or "." not in name}
     watch_imports()
 
@@ -189,26 +219,38 @@ def _forget_lazy_names(record: Record) -> None:
 # Whether a real import would have gone the same way
 
 
-def _changed(conditions: Mapping[str, str]) -> list[str]:
-    """Return the variables that differ from the preloading, except in ways that the imports caused."""
-    # Each keeper has its own folder, for TMPDIR among others, and what was learned under one holds for all.
-    theirs, ours = conditions.get(TREE_VARIABLE), _environ.get(TREE_VARIABLE)
-    if theirs and ours is not None and ours != theirs:
-        conditions = {name: value.replace(theirs, ours) for name, value in conditions.items()}
-    names = conditions.keys() | _environ.keys()
-    pairs = ((name, conditions.get(name)) for name in names)
-    return sorted(name for name, now in pairs if now != _environ.get(name) and (name, now) not in _written)
+class _Differences:
+    """Compares a process's conditions with those under which modules were preloaded."""
 
+    def __init__(self, conditions: Mapping[str, str]) -> None:
+        # Each keeper has its own folder, for TMPDIR among others. What was learned under one holds for all.
+        theirs, ours = conditions.get(TREE_VARIABLE), _environ.get(TREE_VARIABLE)
+        if theirs and ours is not None and ours != theirs:
+            conditions = {name: value.replace(theirs, ours) for name, value in conditions.items()}
+        self._conditions = conditions
+        self._changed: dict[Settings, dict[str, tuple[str | None, str | None]]] = {}
 
-def _dependence(record: Record, changed: Collection[str]) -> str | None:
-    if not (record.reads or record.prefixes) or record.name == import_effects.CAPTURES_GROUP:
+    def changed(self, settings: Settings) -> dict[str, tuple[str | None, str | None]]:
+        """Return both values of each variable that differs, except in a way that the imports caused."""
+        if settings not in self._changed:
+            then, now = _environ | dict(settings), self._conditions
+            self._changed[settings] = {
+                name: (then.get(name), now.get(name))
+                for name in sorted(then.keys() | now.keys())
+                if now.get(name) != then.get(name) and (name, now.get(name)) not in _written
+            }
+        return self._changed[settings]
+
+    def affecting(self, record: Record) -> str | None:
+        """Return why a module would run differently under these conditions, if it would."""
+        if not (record.reads or record.prefixes) or record.name == import_effects.CAPTURES_GROUP:
+            return None
+        for name, values in self.changed(record.settings).items():
+            if name in record.reads:
+                return f"{record.name} reads {name} when it is imported"
+            if name.startswith(record.prefixes) and not import_effects.is_read_later(name, *values):
+                return f"{record.name} may read {name} when it is imported"
         return None
-    for name in changed:
-        if name in record.reads:
-            return f"{record.name} reads {name} when it is imported"
-        if name.startswith(record.prefixes) and not name.startswith(import_effects.READ_LATER):
-            return f"{record.name} may read {name} when it is imported"
-    return None
 
 
 @functools.lru_cache(maxsize=1)
@@ -232,10 +274,10 @@ def _shadowed(path: tuple[str, ...]) -> set[str]:
 
 def _mismatch(records: list[Record]) -> tuple[str, str] | None:
     """Return a module that would run differently if it were imported now, and the reason."""
-    changed = _changed(import_log.conditions())
+    differences = _Differences(import_log.conditions())
     shadowed = _shadowed(tuple(entry for entry in sys.path if isinstance(entry, str)))
     for record in records:
-        if reason := _dependence(record, changed):
+        if reason := differences.affecting(record):
             return record.name, reason
         if record.entries and record.name in sys.modules:
             return record.name, f"the program puts a module of its own in the place of {record.name}"
@@ -283,7 +325,7 @@ class _Revealer:
         real = sys.modules[name] = _records[name].entries[name]
         placeholder.__getattr__ = functools.partial(getattr, real)  # Another thread may hold the placeholder.
         for record in records:
-            if record.output or record.draws or record.reads:
+            if record.output or record.draws or record.reads or record.stored_rank:
                 _repeat(record)
         imports.announce([record.name for record in records if record.entries])
 
@@ -316,11 +358,13 @@ def _show(records: Iterable[Record]) -> None:
         for name, value in record.writes.items():
             # A module that also reads a variable is assumed to set only a default for it.
             if name not in record.reads or os.environ.get(name) == _environ.get(name):
-                _set_variable(name, value)
+                set_variable(name, value)
 
 
 def _repeat(record: Record) -> None:
-    """Repeat what an import printed, drew from `random`, or captured of the default group."""
+    """Repeat what an import printed, drew from `random`, or kept of the rank or of the default group."""
+    if record.stored_rank:
+        record.stored_rank.run_again()
     for fd, output in enumerate(record.output, 1):
         with contextlib.suppress(OSError):
             os.write(fd, output)
@@ -329,10 +373,3 @@ def _repeat(record: Record) -> None:
     if record.name == import_effects.CAPTURES_GROUP and import_effects.has_default_group():
         loaded = record.entries[record.name]
         loaded.__spec__.loader.exec_module(loaded)
-
-
-def _set_variable(name: str, value: str | None) -> None:
-    if value is None:
-        os.environ.pop(name, None)
-    else:
-        os.environ[name] = value

@@ -87,6 +87,38 @@ def test_a_launcher_that_cannot_be_forked_imports_once_for_its_children(run, lau
 
 
 @pytest.mark.slow
+def test_the_variables_that_a_shell_sets_for_its_launcher_are_learned(run, launcher, tmp_path):
+    shell = tmp_path / "train.sh"
+    shell.write_text(f"OMP_NUM_THREADS=2 {launcher} $$ 'import torch; print(torch.get_num_threads())'\ntrue")
+    first, [note] = run("bash", shell)
+    assert "OMP_NUM_THREADS" in note
+    assert run("bash", shell) == (first, [])
+
+
+@pytest.mark.slow
+def test_the_spawned_workers_of_a_data_loader_are_forks_from_the_second_run_on(run, installed, tmp_path):
+    installed.add("decoding")
+    body = """
+        import decoding
+        def describe(batch):
+            return os.getppid(), decoding.preloaded(), torch.rand(1).item()
+        if __name__ == "__main__":
+            dist.init_process_group("gloo")
+            torch.manual_seed(0)
+            [(parent, is_fork, drawn)] = torch.utils.data.DataLoader(
+                [0], num_workers=1, collate_fn=describe, multiprocessing_context="spawn"
+            )
+            print("seen", parent == os.getpid(), drawn, is_fork)
+            dist.destroy_process_group()
+    """
+    command = "torchrun", "--standalone", "--local-addr", "127.0.0.1", script(tmp_path, body)
+    first, second = ({line for line in run(*command)[0] if line.startswith("seen")} for _ in range(2))
+    [line] = first
+    assert line.startswith("seen True")
+    assert second == {line.removesuffix("False") + "True"}
+
+
+@pytest.mark.slow
 def test_a_kernel_that_refuses_makes_the_command_cold(run, installed, tmp_path):
     (tmp_path / "site-packages").mkdir()
     (tmp_path / "site-packages" / "sitecustomize.py").write_text(

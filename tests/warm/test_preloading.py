@@ -1,5 +1,7 @@
 """Later runs preload what the first imported, and no program can tell but by the time that it takes."""
 
+import os
+
 import pytest
 
 from tests.support import launch_of, script
@@ -86,6 +88,96 @@ def test_what_an_import_prints_and_sets_happens_at_the_programs_own_import(run, 
     """
     assert run(body)[0] == ["None", "imported", "yes False"]
     assert run(body)[0] == ["None", "imported", "yes True"]
+
+
+def test_a_variable_that_the_program_sets_alike_in_each_run_is_set_for_the_preloading(run, installed):
+    installed.add("mirror", "VALUE = os.environ.get('MIRROR')")
+    installed.add("unset", "VALUE = os.environ.get('MIRROR')")
+    installed.add("cache", "VALUE = os.environ.get('CACHE')")
+    body = """
+        import unset
+        os.environ.update(MIRROR="file://mirror", CACHE=os.getcwd())
+        import mirror, cache
+        print(unset.VALUE, mirror.VALUE, cache.VALUE == os.getcwd())
+        print(unset.preloaded(), mirror.preloaded(), cache.preloaded())
+    """
+    run(body)
+    printed, notes = run(body)
+    assert printed == ["None file://mirror True", "True True False"]
+    assert notes == ["not preloaded: cache reads CACHE when it is imported"]
+
+
+def test_what_was_learned_holds_for_a_warm_parent_with_other_variables(run, installed, monkeypatch):
+    installed.add("home", "VALUE = os.environ['CACHE_HOME']")
+    body = "import home\nprint(home.VALUE, home.preloaded())"
+    monkeypatch.setenv("CACHE_HOME", "/first")
+    assert run(body) == (["/first False"], [])
+    monkeypatch.setenv("CACHE_HOME", "/second")
+    assert run(body) == (["/second True"], [])
+
+
+def test_modules_that_only_a_later_run_imports_are_added(run, installed):
+    installed.add("always", "def work(): pass")
+    installed.add("on_resume", "from always import work")
+    body = """
+        import always
+        print(always.PID, "on_resume" in sys.modules)
+        if sys.argv[1:]:
+            import on_resume
+            print(on_resume.preloaded(), on_resume.work is always.work)
+    """
+    run(body)
+    (importer, before), _ = run(body, "resume")
+    assert before == "False True"
+    assert run(body, "resume") == ([importer, "True True"], [])
+    assert run(body) == ([importer], [])
+
+
+STORES_RANK = "def only(): return only.rank\nonly.rank = int(os.environ.get('LOCAL_RANK', 0))\n"
+USES_OF_RANK = {
+    "stores": "",
+    "compares": "VALUE = only() == 0",
+    "keeps": "KEPT = [only.rank]",
+    "prints": "VALUE = f'{only.rank}'",
+}
+
+
+@pytest.mark.parametrize("use", USES_OF_RANK)
+def test_a_module_that_only_stores_the_rank_is_preloaded_and_has_each_ranks_own(
+    lab, installed, tmp_path, use
+):
+    installed.add(f"rank_{use}", STORES_RANK)
+    installed.add(f"user_{use}", f"from rank_{use} import only\nVALUE = KEPT = None\n{USES_OF_RANK[use]}")
+    body = f"""
+        import user_{use} as user
+        dist.init_process_group("gloo")
+        print(user.only(), user.VALUE, user.KEPT)
+        print(user.preloaded())
+        dist.destroy_process_group()
+    """
+    first, second = (
+        [rank.output.splitlines()[-2:] for rank in done.ranks]
+        for done in (lab.run(run=[script(tmp_path, body)], ranks=2, env=installed.env) for _ in range(2))
+    )
+    assert [line[0] for line, _ in first] == ["0", "1"]
+    assert second == [[line, str(use == "stores")] for line, _ in first]
+
+
+def test_a_module_of_yours_is_compiled_once_but_runs_in_each_process_as_it_is_now(run, tmp_path):
+    body = """
+        compiled = []
+        sys.addaudithook(lambda event, args: event == "compile" and compiled.append(str(args[1])))
+        import long_module as own
+        print(own.VALUE, own.PID == os.getpid(), own.work.__code__.co_filename == own.__file__)
+        print(own.__file__ in compiled)
+    """
+    module, printed = tmp_path / "long_module.py", []
+    for value in (1, 1, 2):
+        module.write_text(f"import os\nPID, VALUE = os.getpid(), {value}\ndef work(): pass\n" + "#" * 1000)
+        os.utime(module, (0, 0))
+        printed += run(body)[0]
+    assert printed == ["1 True True", "True", "1 True True", "False", "2 True True", "True"]
+    assert not (tmp_path / "__pycache__").exists()
 
 
 def test_a_lazy_package_still_imports_what_it_hands_out(run, installed):
