@@ -24,6 +24,7 @@ from faultlab.adapters import is_elastic_agent, is_launcher
 from faultlab.adapters.torchrun import ROUND_VARIABLES, is_torchrun_worker
 from faultlab.observe import tap
 from faultlab.protocol import events
+from faultlab.protocol.entropy import ENTROPY_VARIABLE
 from faultlab.protocol.existing_tests import FURTHER_POINTS, TEST_VARIABLE
 from faultlab.protocol.plan import (
     FOLDER_VARIABLE,
@@ -34,7 +35,7 @@ from faultlab.protocol.plan import (
     STATUS_FILE,
     Plan,
 )
-from faultlab.rank import control, endings
+from faultlab.rank import control, endings, entropy
 from faultlab.rank.control import moved_high, open_to_append
 from faultlab.rank.recording import errors, options
 from faultlab.rank.recording.recorder import Recorder, map_file
@@ -88,6 +89,8 @@ def start() -> None:
             commands.warm_up_if_launcher(start)
         session.install_taps()
         _tap_multiprocessing()
+        if launch := os.environ.get(ENTROPY_VARIABLE):
+            entropy.fix_below_command(launch, _program_name(), os.environ[FOLDER_VARIABLE])
         if is_launcher(_program_name()):
             _join(None, None)
         elif is_torchrun_worker() and _program_name() != "-c":

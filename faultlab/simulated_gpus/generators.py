@@ -15,7 +15,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from faultlab.observe import tap
+from faultlab.observe import entropy, tap
 from faultlab.observe.hook_errors import on_behalf
 from faultlab.simulated_gpus import devices, patching
 from faultlab.simulated_gpus.devices import HOST, required_gpu
@@ -89,10 +89,12 @@ def _drawing(original: Callable[..., Any]) -> Callable[..., Any]:
 def _of(place: int) -> torch.Generator:
     if place not in _by_place:
         generator = _by_place[place] = torch.Generator()
-        if _seed_of_all is None:
-            generator.seed()
-        else:
+        if _seed_of_all is not None:
             generator.manual_seed(_seed_of_all)
+        elif entropy.is_fixed():
+            generator.manual_seed(entropy.seed_of(f"GPU {place}"))
+        else:
+            generator.seed()
     return _by_place[place]
 
 

@@ -2,6 +2,9 @@
 
 Few jobs save their generators, and their authors accept that a resumed run draws other numbers. So this is a
 warning, unless the job tries to restore them.
+
+Under `fixed_entropy`, a job that sets no seed is repeatable, but each of its launches has other numbers. What
+it draws before its first step, such as its initial weights, therefore differs too.
 """
 
 from __future__ import annotations
@@ -10,7 +13,8 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from faultlab.training import ledger
+from faultlab.protocol.entropy import UNSEEDED, UNUSED
+from faultlab.training import ledger, redrawn_data
 from faultlab.training.differences import TORCHS_STATE, Part
 from faultlab.training.lost_weights import of_another_rank
 from faultlab.training.model import Attempt, RankKey, Training
@@ -23,6 +27,11 @@ from faultlab.wording import at
 SUBJECT = "random state"
 _CLAUSE = f"without restoring its {SUBJECT}"
 _HELD = "the generator"  # This begins the title of one that is in a variable, and is not global.
+_UNSEEDED = "the numbers for which the job sets no seed"
+_SEED_THEM = (
+    "Each launch draws other numbers. For an exact resume, seed what the job draws before its first step, "
+    "or save it. Seed the generators that it makes later from the step."
+)
 _SAVE_THEM = (
     "A resumed run draws other random numbers than an uninterrupted one. For an exact resume, save each "
     "rank's generator states, and restore them just before the next step."
@@ -46,29 +55,80 @@ def losses(restart: Restart) -> Iterator[Loss]:
     other = other if other and restart.step < other.step <= departure.step else None
     # Other samples explain themselves if the ledger finds fault with them.
     explains_input = other and (other.is_same_samples or not _has_slipped(restart))
-    if telling := [change for change in changes if change.is_drawn_often] or (
-        changes if explains_input else []
-    ):
-        first = telling[0]
+    if explains_input:
+        yield from redrawn_data.losses(restart)
+    telling = [change for change in changes if change.is_drawn_often] or (changes if explains_input else [])
+    if restorable := [change for change in telling if change.generator != _UNSEEDED]:
+        first = restorable[0]
         evidence = f"{first.generator} on rank {first.rank[1]} was in another state in step {first.step}"
-        ranks = list(dict.fromkeys(change.rank for change in telling))
-        is_held = all(change.generator.startswith(_HELD) for change in telling)
+        ranks = list(dict.fromkeys(change.rank for change in restorable))
+        is_held = all(change.generator.startswith(_HELD) for change in restorable)
         yield _loss(restart, ranks, first.owner, evidence, is_held=is_held)
+    elif telling:
+        yield _unseeded(restart, list(dict.fromkeys(change.rank for change in telling)))
     elif other and other.is_same_samples:
         evidence = f"in step {other.step}, rank {other.rank[1]} got the same samples with other content"
         hint = (
             "The data set draws random numbers, as for augmentation. Seed them from the epoch and the index."
         )
-        yield Loss(
-            "random-state",
-            SUBJECT,
-            restart.attempt,
-            [other.rank],
-            _CLAUSE,
-            [evidence],
-            hint,
-            severity="warning",
+        yield _warning(restart, [other.rank], evidence, hint)
+
+
+def draws_unseeded(run: Training) -> bool:
+    """Return whether a run under `fixed_entropy` has used numbers for which the job sets no seed."""
+    return any(digests.get(UNSEEDED, UNUSED) != UNUSED for digests in _last_digests(run.attempts[0]).values())
+
+
+def started_over_with_other_numbers(training: Training, fault_free: Sequence[Training]) -> bool:
+    """Return whether the job began anew under `fixed_entropy`, with other numbers than its first launch had.
+
+    It is then as valid as a fault-free run, and has no reason to compute the same.
+    """
+    attempt = next((a for a in reversed(training.attempts[1:]) if not a.resumed_from), None)
+    if not (attempt and any(attempt.taken.values()) and fault_free[0].attempts):
+        return False
+    usual = fault_free[0].attempts[0]
+    if not any(UNSEEDED in digests for digests in _last_digests(usual).values()):
+        return False
+    # A launcher may draw the seed that its ranks set, and a spawned worker may shuffle their samples.
+    ours, theirs = (_first_digests(each) for each in (attempt, usual))
+    has_other_seed = any(
+        digest not in (UNUSED, ours.get(key, {}).get(name, digest))
+        for key, digests in theirs.items()
+        for name, digest in digests.items()
+    )
+    other = ledger.first_other_input(training, fault_free)
+    return draws_unseeded(fault_free[0]) or has_other_seed or bool(other and other.step == 1)
+
+
+def _first_digests(attempt: Attempt) -> dict[RankKey, dict[str, str]]:
+    return _digests(attempt, slice(1))
+
+
+def _last_digests(attempt: Attempt) -> dict[RankKey, dict[str, str]]:
+    return _digests(attempt, slice(-1, None))
+
+
+def _digests(attempt: Attempt, part: slice) -> dict[RankKey, dict[str, str]]:
+    """Return the generators of each rank at one step, or at its exit if it has no optimizer."""
+    return {
+        key: next(
+            (step.samples["generators"] for step in attempt.taken[key][part] if step.samples),
+            process.state.generators,
         )
+        for key, process in attempt.processes.items()
+    }
+
+
+def _unseeded(restart: Restart, ranks: list[RankKey]) -> Loss:
+    evidence = f"on rank {ranks[0][1]}, {_UNSEEDED} were not those of the first launch"
+    return _warning(restart, ranks, evidence, _SEED_THEM)
+
+
+def _warning(restart: Restart, ranks: list[RankKey], evidence: str, hint: str) -> Loss:
+    return Loss(
+        "random-state", SUBJECT, restart.attempt, ranks, _CLAUSE, [evidence], hint, severity="warning"
+    )
 
 
 def _has_slipped(restart: Restart) -> bool:
@@ -80,7 +140,7 @@ def _states(attempt: Attempt, key: RankKey, steps: Sequence[Step]) -> dict[str, 
     states: dict[str, list[str]] = {}
     for name in steps[0].samples["generators"] if steps and steps[0].samples else ():
         digests = [step.samples["generators"].get(name, "") if step.samples else "" for step in steps]
-        states[f"{name}'s random generator"] = digests
+        states[_UNSEEDED if name == UNSEEDED else f"{name}'s random generator"] = digests
     variables = attempt.variables(key)
     for name, variable in variables.at(0).items():
         if variable.kind == "generator":
@@ -98,10 +158,13 @@ def _changes(restart: Restart, key: RankKey, last_step: int) -> Iterator[_Change
     first, *others = (usual(run, key) for run in restart.fault_free)
     for name, states in _states(restart.attempt, key, restart.attempt.taken[key]).items():
         wanted = first.get(name, [])
-        if any(other.get(name) != wanted for other in others) or len(set(wanted)) < 2:
+        # A generator that stands still has no effect, but unseeded numbers may have made the data.
+        is_used = set(wanted) - {UNUSED} if name == _UNSEEDED else len(set(wanted)) > 1
+        if not is_used or any(other.get(name) != wanted for other in others):
             continue
         pairs = enumerate(zip(states, wanted[restart.step : last_step], strict=False), restart.step + 1)
-        if found := next(((step, ours) for step, (ours, theirs) in pairs if ours != theirs), None):
+        differing = ((step, ours) for step, (ours, theirs) in pairs if theirs not in (ours, UNUSED))
+        if found := next(differing, None):
             step, ours = found
             theirs = ((rank, usual(restart.fault_free[0], rank).get(name, [])) for rank in restart.ranks)
             owner = next((rank for rank, held in theirs if held[step - 1 : step] == [ours]), None)
@@ -118,16 +181,7 @@ def _loss(
     )
     # A library that restores the global generators makes no claim about any other.
     if call is None or (is_held and call.library):
-        return Loss(
-            "random-state",
-            SUBJECT,
-            restart.attempt,
-            ranks,
-            _CLAUSE,
-            [evidence],
-            _SAVE_THEM,
-            severity="warning",
-        )
+        return _warning(restart, ranks, evidence, _SAVE_THEM)
     if owner:
         evidence = f"{evidence}: the one that belongs to rank {owner[1]}"
         states = restart.count_entries(_is_torchs_state)
@@ -163,10 +217,12 @@ def losses_at_exit(restart: Restart) -> Iterator[Loss]:
     for key, states in found.items():
         for name, state in states.items():
             wanted = {run.get(key, {}).get(name) for run in expected}
-            if len(wanted) == 1 and not wanted & {state, None}:
+            if len(wanted) == 1 and not wanted & {state, None, UNUSED}:
                 owners = (other for other, theirs in expected[0].items() if theirs.get(name) == state)
                 changes.append((key, name, next(owners, None)))
-    if changes:
-        key, name, owner = changes[0]
+    if restorable := [change for change in changes if change[1] != UNSEEDED]:
+        key, name, owner = restorable[0]
         evidence = f"{name}'s random generator on rank {key[1]} ended in another state"
-        yield _loss(restart, list(dict.fromkeys(key for key, _, _ in changes)), owner, evidence)
+        yield _loss(restart, list(dict.fromkeys(key for key, _, _ in restorable)), owner, evidence)
+    elif changes:
+        yield _unseeded(restart, [key for key, _, _ in changes])

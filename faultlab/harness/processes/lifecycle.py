@@ -26,6 +26,7 @@ from faultlab.harness.processes.process_tree import python_calling
 from faultlab.harness.spec import LaunchSpec, Service
 from faultlab.history.output import Output
 from faultlab.protocol import events, wire
+from faultlab.protocol.entropy import ENTROPY_VARIABLE
 from faultlab.protocol.plan import (
     FOLDER_VARIABLE,
     LAUNCHER_VARIABLE,
@@ -108,6 +109,8 @@ class Starter:
         for index, command in enumerate(spec.commands):
             argv = [spec.fill(word, None) for word in command]
             joining = {FOLDER_VARIABLE: self._context.folder, LAUNCHER_VARIABLE: str(index)}
+            if spec.settings.entropy:
+                joining[ENTROPY_VARIABLE] = spec.settings.entropy
             env = _with_sitecustomize(self._env | _run_env(spec, None) | joining)
             self._start_command(table.add("launcher", f"launcher {index}", launcher=index, argv=argv), env)
         if spec.program:

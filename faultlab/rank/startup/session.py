@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable
 
 from faultlab.observe import library, tap
+from faultlab.observe.entropy import is_fixed
 from faultlab.protocol.plan import OWNER_VARIABLE, STACKS_SIGNAL, FaultPlan, Plan
 from faultlab.protocol.points import FILES, POINTS, point_of
 from faultlab.rank import actions, endings, entropy
@@ -56,8 +57,8 @@ def begin(plan: Plan) -> Recorder:
         os.environ[OWNER_VARIABLE] = str(plan.id)
     if plan.settings.state:
         imports.after("torch", lambda: library.current.tap_state())
-    if plan.settings.entropy:
-        entropy.fix(plan)
+    if plan.settings.entropy and not is_fixed():  # Below a command, it was fixed as the process started.
+        entropy.fix_rank(plan.settings.entropy, plan.rank, plan.folder)
     if plan.settings.survey:
         options.report_to(recorder)
     tap_points(recorder, plan.faults)

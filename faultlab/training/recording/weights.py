@@ -27,7 +27,7 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.parallel import DistributedDataParallel
 
 from faultlab.c10d.taps import cuda_events, groups, readback, steps
-from faultlab.observe import sites, tap
+from faultlab.observe import entropy, sites, tap
 from faultlab.observe.observer import Observer
 from faultlab.protocol import events
 from faultlab.training.recording import digests, sampling
@@ -251,7 +251,7 @@ def _generators(parameters: Sequence[torch.Tensor] = ()) -> dict[str, str]:
     # A simulated GPU's generator is part of torch's. A real one keeps its state on the host.
     if parameters and (device := parameters[0].device).type == "cuda" and cuda_events.current_stream(device):
         found["CUDA"] = digests.of_bytes(torch.cuda.get_rng_state(device).numpy().data)
-    return found
+    return found | entropy.digests()
 
 
 def _record_generators() -> None:
