@@ -44,7 +44,9 @@ def train():
     first, steps = state["step"], int(os.environ.get("STEPS", 4))
     group = dist.new_group() if "default-timeout" in HAS else None
     while state["step"] < steps:
-        gradient = torch.rand(2) if "unseeded" in HAS else state["weights"].cos() + dist.get_rank()
+        gradient = state["weights"].cos() + dist.get_rank()
+        if "unseeded" in HAS:  # Fixed entropy does not reach bytes that make no seed.
+            gradient += int.from_bytes(os.urandom(4), "big") / 2**32
         dist.all_reduce(gradient, group=group)
         if not gradient.isfinite().all():
             raise FloatingPointError("the gradient is not finite")

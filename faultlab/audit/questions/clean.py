@@ -1,6 +1,7 @@
 """The question `clean`: with no fault, does the job end well, with replicas that agree, and repeatably?
 
-It plans no new runs. The runs that profile the job answer it.
+It plans no new runs. The runs that profile the job answer it. They have fixed entropy, so a job need not set
+a seed in order to be repeatable.
 """
 
 from __future__ import annotations
@@ -19,6 +20,11 @@ from faultlab.training.reference import reference_of
 
 _LAUNCHED_AGAIN = "launched-again"
 _NOT_REPEATABLE = "not-repeatable"
+_FIND_THE_SOURCE = (
+    "faultlab has seeded the generators of Python, NumPy and torch, so the cause is something else. Look for "
+    "a seed that a shell script or native code draws, work that depends on the clock or on the order of "
+    "threads, or a GPU kernel that is not deterministic."
+)
 
 
 def plan(profile: Profile) -> Iterator[Experiment | Untested]:
@@ -48,7 +54,7 @@ def _not_repeatable(profile: Profile, again: Run) -> Iterator[Symptom]:
             "warning",
             "not repeatable",
             f"two runs with no fault differ in {profile.left_out}, which no comparison can therefore use",
-            "Seed every random generator, and the sampler.",
+            _FIND_THE_SOURCE,
             expect={"same_as_baseline": "weights"} if profile.training.rule.has_optimizer else {},
             code=_NOT_REPEATABLE,
         )
