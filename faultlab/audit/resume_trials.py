@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from faultlab.protocol.variables import TENSOR_KINDS
-from faultlab.training.checkpoints import newest_checkpoint
+from faultlab.training.checkpoints import holds_optimizer, newest_checkpoint, saves_one_kind
 from faultlab.training.commits import first_turn_of
 from faultlab.training.files import File
 from faultlab.training.model import Attempt, Training
@@ -33,22 +33,38 @@ class Use(enum.Enum):
 
 def use_in(training: Training) -> Use:
     """Return what the last launch did. The run must come with an uninterrupted one."""
-    if not training.attempts or training.attempts[-1].launch.number != len(training.launches):
+    attempt = _relaunched(training)
+    if attempt is None:
         return Use.REFUSES
-    attempt = next(each for each in training.attempts if each.launch is training.launches[-1])
     turns = max(map(count_turns, attempt.taken.values()))
     loaded = list(_loaded(training, attempt))
     if not loaded:
-        return Use.IGNORES if turns or training.succeeded else Use.REFUSES
+        return Use.IGNORES if training.succeeded or (turns and attempt.launch.firings) else Use.REFUSES
     if not turns:
         return Use.TAKES_NO_STEP if training.succeeded else Use.CRASHES
     turn = max(map(training.turn_of, loaded))
     if _goes_on_from(training, attempt, turn):
         newest = newest_checkpoint(Training(training.launches[:-1], training.uninterrupted))
         return Use.RESUMES_OLDER if newest and turn < training.turn_of(newest.file) else Use.RESUMES
+    return Use.RESTARTS if _loads_optimizer(attempt) else Use.STARTS_ANEW
+
+
+def has_read_whole_state(training: Training) -> bool:
+    """Return whether the last launch read a file that leaves no doubt that it was given the right one."""
+    attempt = _relaunched(training)
+    loaded = list(_loaded(training, attempt)) if attempt else []
+    if loaded and training.uninterrupted and saves_one_kind(training.uninterrupted):
+        return True
+    return any(holds_optimizer(file) and training.holds_weights(file) for file in loaded)
+
+
+def _relaunched(training: Training) -> Attempt | None:
+    return next((each for each in training.attempts if each.launch is training.launches[-1]), None)
+
+
+def _loads_optimizer(attempt: Attempt) -> bool:
     ranks = attempt.processes.values()
-    has_optimizer = any(call.what == "optimizer" for rank in ranks for call in rank.state.restores)
-    return Use.RESTARTS if has_optimizer else Use.STARTS_ANEW
+    return any(call.what == "optimizer" for rank in ranks for call in rank.state.restores)
 
 
 def _loaded(training: Training, attempt: Attempt) -> Iterator[File]:
@@ -67,7 +83,8 @@ def _loaded(training: Training, attempt: Attempt) -> Iterator[File]:
 def _goes_on_from(training: Training, attempt: Attempt, turn: int) -> bool:
     """Return whether an attempt went on counting where the job had been after this turn.
 
-    The job's own counters show that best. If none is seen, the number of steps that were left has to.
+    The job's own counters show that best. If none is seen, the number of steps that were left has to. In
+    a job that faultlab stops, that number says nothing, and only a restored optimizer tells.
     """
     usual = training.uninterrupted
     assert usual
@@ -80,5 +97,8 @@ def _goes_on_from(training: Training, attempt: Attempt, turn: int) -> bool:
             rises = {int(other) - int(one) for one, other in pairwise(texts)} - {0}
             if len(rises) == 1 and min(rises) > 0 and now.text.isdigit():
                 verdicts.append(int(now.text) > int(texts[0]))
-    turns = max(map(count_turns, attempt.taken.values()))
-    return any(verdicts) if verdicts else training.succeeded and turns == usual.turns - turn
+    if verdicts:
+        return any(verdicts)
+    if usual.is_stopped:
+        return _loads_optimizer(attempt)
+    return training.succeeded and max(map(count_turns, attempt.taken.values())) == usual.turns - turn

@@ -34,7 +34,7 @@ def with_checkpoint(launch: Scenario, scenario: Scenario, shared: Shared) -> Sce
     path = _location(checkpoint.path, scenario.launches()[checkpoint.file.launch.number - 1], shared)
 
     def filled(text: str) -> str:
-        return fill_checkpoint(text, path, checkpoint.step)
+        return fill_checkpoint(text, path=path, run=escape(checkpoint.run), digits=checkpoint.digits)
 
     env = {name: filled(value) for name, value in launch.env.items()}
     return _changed(launch, lambda words: tuple(map(filled, words)), env)

@@ -1,8 +1,8 @@
 """The syntax of `${name}`, and the placeholders that are filled in at run time.
 
-Those are `${workdir}`, `${rank}`, `${port}` and `${env.NAME}`, and in a later launch `${checkpoint}`,
-`${checkpoint.folder}` and `${step}`. `expansion` fills in the others when a scenario is loaded. `$${` is the
-escape for a literal `${`.
+Those are `${workdir}`, `${rank}`, `${port}` and `${env.NAME}`, and in a later launch those of the newest
+checkpoint, such as `${checkpoint}` and `${step}`. `expansion` fills in the others when a scenario is loaded.
+`$${` is the escape for a literal `${`.
 """
 
 import os
@@ -14,7 +14,7 @@ from faultlab.scenario.problems import KeyPath
 # This matches the escape `$${`, or a placeholder. Group 1 is its name, and group 2 its closing brace, if any.
 PATTERN = re.compile(r"\$\$\{|\$\{([^${}]*)(\}?)")
 # These describe the newest checkpoint. A matrix may use the same names, and then its values are meant.
-CHECKPOINT_NAMES = ("checkpoint", "checkpoint.folder", "step")
+CHECKPOINT_NAMES = ("checkpoint", "checkpoint.folder", "checkpoint.run", "step", "step.padded")
 RUN_TIME_NAME = re.compile(
     "|".join([r"workdir|rank|port(\.[\w-]+)?|env\.[A-Za-z_]\w*", *map(re.escape, CHECKPOINT_NAMES)])
 )
@@ -83,9 +83,10 @@ def names_checkpoint(words: Iterable[str]) -> bool:
     return any(match[1] in CHECKPOINT_NAMES for word in words for match in PATTERN.finditer(word))
 
 
-def fill_checkpoint(text: str, path: str, step: int) -> str:
-    """Fill in the placeholders of a checkpoint. `path` and the result are a scenario's escaped text."""
-    values = dict(zip(CHECKPOINT_NAMES, (path, os.path.dirname(path), str(step)), strict=True))
+def fill_checkpoint(text: str, *, path: str, run: str, digits: str) -> str:
+    """Fill in the placeholders of a checkpoint. All of these texts are escaped, as in a scenario."""
+    texts = path, os.path.dirname(path), run, str(int(digits)), digits
+    values = dict(zip(CHECKPOINT_NAMES, texts, strict=True))
     return PATTERN.sub(lambda match: values.get(match[1], match[0]), text)
 
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
@@ -36,6 +37,24 @@ class Checkpoint(NamedTuple):
     def step(self) -> int:
         return self.save.step if self.number is None else self.number
 
+    @property
+    def digits(self) -> str:
+        """The step as the checkpoint's name spells it, which may be with leading zeros."""
+        spelled = (digits for digits in reversed(_digits_in(self.path)) if int(digits) == self.number)
+        return max(spelled, key=len, default=str(self.step))
+
+    @property
+    def run(self) -> str:
+        """The name of the nearest folder above it that is dated or numbered, or else of its own folder."""
+        folders = os.path.dirname(self.path).split(os.sep)
+        return next(filter(is_numbered, reversed(folders)), folders[-1])
+
+    @property
+    def optimizer_elsewhere(self) -> str | None:
+        """The path of the optimizer's state, if the job saves that beside the checkpoint."""
+        paths = [self.save.paths[file] for file in self.save.files if holds_optimizer(file)]
+        return None if any(is_within(path, self.path) for path in paths) else min(paths, default=None)
+
 
 class _Saved(NamedTuple):
     save: BegunSave
@@ -53,9 +72,9 @@ def checkpoints_of(training: Training) -> list[Checkpoint]:
     return [_checkpoint(training, each, series) for each in series]
 
 
-def saves_other_weights(training: Training) -> bool:
-    """Return whether the job also saves its weights in another kind of file, such as an export."""
-    return any(training.holds_weights(series[-1].file) for series in _kinds(training)[1:])
+def saves_one_kind(training: Training) -> bool:
+    """Return whether all tensors that the job saves while it trains are in files of one kind."""
+    return sum(series[-1].file.is_serialized for series in _kinds(training)) == 1
 
 
 def newest_checkpoint(training: Training) -> Checkpoint | None:
@@ -67,7 +86,13 @@ def newest_checkpoint(training: Training) -> Checkpoint | None:
     series = (usual or own)[0]
     kind = pattern_of(series[0].path)
     begun = [each for each in _saved_files(training) if pattern_of(each.path) == kind]
-    newest = _newest_whole(training, begun)
+    depth = _depth(reference, series)
+    whole = [
+        each
+        for each in begun
+        if _is_whole(training, each.save) or (depth and _parts(series[-1], depth) <= _parts(each, depth))
+    ]
+    newest = _newest_of(training, whole, begun)
     if newest is None or _is_in_place(training, newest):
         # The job may also save under another name, as when it is told to stop or when an epoch ends.
         covered = {each.save.turn for each in series} | {reference.turns if training.uninterrupted else -1}
@@ -82,8 +107,14 @@ def newest_checkpoint(training: Training) -> Checkpoint | None:
     return _checkpoint(reference, newest, series) if newest else None
 
 
-def _newest_whole(training: Training, begun: list[_Saved]) -> _Saved | None:
-    whole = [each for each in begun if _is_whole(training, each.save)]
+def _parts(saved: _Saved, depth: int) -> Counter[str]:
+    """Count the complete files in a checkpoint's folder. With all of them, it is whole whatever follows."""
+    folder = _above(saved.path, depth)
+    paths = (path for file, path in saved.save.paths.items() if is_complete(file))
+    return Counter(pattern_of(path) for path in paths if is_within(path, folder))
+
+
+def _newest_of(training: Training, whole: list[_Saved], begun: list[_Saved]) -> _Saved | None:
     if not whole or _is_in_place(training, whole[-1]):
         return whole[-1] if whole else None
     # A job may remove an old checkpoint once the new one is written, and then go on to write other files.
@@ -141,15 +172,15 @@ def _worth(training: Training, saved: _Saved) -> tuple[int, ...]:
     return (
         training.holds_weights(file),
         file.is_serialized,
-        any(map(_holds_optimizer, parts)),
-        _holds_optimizer(file),
+        any(map(holds_optimizer, parts)),
+        holds_optimizer(file),
         bool(file.content and file.content.numbers),
         # In a short run the best model may be saved as often as the last, and then only its name tells.
         -saved.path.lower().count("best"),
     )
 
 
-def _holds_optimizer(file: File) -> bool:
+def holds_optimizer(file: File) -> bool:
     return file.content is not None and any("param_groups" in name for name in file.content.numbers)
 
 
@@ -188,7 +219,7 @@ def _depth(reference: Training, series: list[_Saved]) -> int:
     is_sharded = any(other.content and other.content.format == "shard" for other in others) or any(
         other.writer is not file.writer and save.kind_of(other) == save.kind_of(file) for other in others
     )
-    is_split = not _holds_optimizer(file) and any(map(_holds_optimizer, others))
+    is_split = not holds_optimizer(file) and any(map(holds_optimizer, others))
     return int(is_sharded or is_split)
 
 
@@ -206,4 +237,8 @@ def _number(saved: _Saved, series: list[_Saved]) -> int | None:
 
 
 def _numbers_in(path: str) -> list[int]:
-    return [int(digits) for digits in re.findall(r"[0-9]{1,18}", path)]
+    return list(map(int, _digits_in(path)))
+
+
+def _digits_in(path: str) -> list[str]:
+    return re.findall(r"[0-9]{1,18}", path)

@@ -1,4 +1,4 @@
-"""A job that resumes only from what it is told. The words in $HAS choose its options, its layout and bugs."""
+"""A job that resumes only from what it is told. Its first argument lists its options, layout and bugs."""
 
 import argparse
 import glob
@@ -9,7 +9,7 @@ import time
 import torch
 import torch.distributed as dist
 
-HAS = os.environ["HAS"].split()
+HAS = sys.argv[1].removeprefix("has=").split(",")
 parser = argparse.ArgumentParser()
 parser.add_argument("--output", default="")
 for word in HAS:
@@ -17,7 +17,11 @@ for word in HAS:
         name, _, kind = word.partition(":")
         keys = {"flag": {"action": "store_true"}, "int": {"type": int, "default": -1}}
         parser.add_argument(name, **keys.get(kind, {}))
-args = {name: value for name, value in vars(parser.parse_args()).items() if value not in (None, False, -1)}
+args = {
+    name: value
+    for name, value in vars(parser.parse_args(sys.argv[2:])).items()
+    if value not in (None, False, -1)
+}
 
 dist.init_process_group("gloo")
 torch.manual_seed(0)
@@ -25,7 +29,7 @@ net = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
 sgd, done = torch.optim.SGD(net.parameters(), 0.1, momentum=0.9), 0
 names = [f"runs/{time.time_ns()}" if "dated" in HAS else "out"]
 dist.broadcast_object_list(names)
-out = args.get("output") or names[0]
+out = args.get("output") or (f"runs/{args['run_name']}" if "run_name" in args else names[0])
 if "refuses" in HAS and os.path.exists(out) and "exist_ok" not in args:
     sys.exit(f"{out} exists")
 dist.barrier()
@@ -69,10 +73,12 @@ if weights := args.get("init_from") or args.get("checkpoint") or args.get("eval"
     net.load_state_dict(load(weights)["net"])
 if "pretrained" in args:
     net.load_state_dict(torch.load(args["pretrained"]))
+if source and os.path.isdir(source) and "folders" not in HAS:
+    source = max(glob.glob(f"{source}/step_*"))
 if source:
     state = load(source)
     net.load_state_dict(state["model" if "typo" in HAS else "net"])
-    if "forgets-optimizer" not in HAS:
+    if "forgets-optimizer" not in HAS or "load_optimizer" in args:
         sgd.load_state_dict(state["sgd"])
     if "forgets-step" not in HAS:
         done = state["step"]
