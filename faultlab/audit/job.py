@@ -16,14 +16,13 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from faultlab.audit import adapting, resuming, shortening, stopping, symptoms
+from faultlab.audit import adapting, blockers, limits, resuming, shortening, stopping, symptoms
 from faultlab.audit.folder_states import FolderStates
 from faultlab.audit.pace import is_too_long
 from faultlab.audit.profile import FAULT_FREE, Profile
@@ -41,11 +40,10 @@ from faultlab.runner.redaction import trim_output
 from faultlab.runner.result import Run
 from faultlab.runner.specs import JobFiles, Until
 from faultlab.scenario import Fault, Scenario, protected
-from faultlab.scenario.limits import DURATION_S
 from faultlab.scenario.placeholders import escape
 from faultlab.search.engine import as_finished
 from faultlab.search.experiments import COLD_RUN, Experiment, LaunchPlan, Priority
-from faultlab.search.job import Job, can_run_out
+from faultlab.search.job import Job
 from faultlab.training.commits import begun_saves
 from faultlab.training.model import Training
 from faultlab.training.saves import pattern_of
@@ -56,11 +54,6 @@ _ALWAYS_IGNORED = ("abort", "cleanup")
 # The audit asks for these checks whether or not they apply to the job, so they leave nothing untested.
 _DO_NOT_APPLY = {reason.code for reason in (RELAUNCH_SKIPPED, NOTHING_TO_RESUME, NO_REPLICAS, NO_WEIGHTS)}
 _UNUSED_KEYS = ("faults", "expect", "known_bug", "then", "repeat", "description")
-_FIRST_RUN_S = 24 * 3600.0  # This is the program's time, which the virtual clock skips.
-_SPARE_S = 15.0
-_STALL_S = 900.0  # This comes on top of the timeouts, for a launcher's grace period and for a watchdog.
-# A loop that polls makes the virtual clock slow. The first run that seems endless gets this much real time.
-_PATIENCE_S = 90.0
 _MOST_COLD_STARTS_NAMED = 2  # They cost only time.
 _WITHOUT_RELAUNCHES = {"stall", "race", "nan"}  # These questions do not depend on whether the job resumes.
 _COMPLETE = {"complete_on_success": True}
@@ -98,11 +91,11 @@ class AuditedJob(Job):
         resumes = scenario.replace(expect={"resumes": {"args": resume_args or None}}).expect.resumes
         self._resume_args = resumes.args if resumes else ()
         self._states = FolderStates(self._matters_to_a_relaunch)
-        self._usual_real_limit_s, self._patience_s, self._cold_start_s = scenario.time_limit, 0.0, 0.0
+        self._real_limit = limits.RealLimit(scenario.time_limit)
         self._asks_about_relaunches, self._has_relaunched = True, False
         self._needs_cold_run = self._has_tried_preemption = False
         self._preemption_lock = threading.Lock()
-        time_limit_s = _FIRST_RUN_S if self.skips_waits else scenario.time_limit
+        time_limit_s = limits.FIRST_RUN_S if self.skips_waits else scenario.time_limit
         self.scenario = scenario.replace(
             expect={"ignore": _ALWAYS_IGNORED},
             time_limit=time_limit_s,
@@ -158,7 +151,7 @@ class AuditedJob(Job):
             self.blocker = short
             return
         run = self._without_earlier_checkpoints(short)
-        self.blocker = _why_no_profile(run)
+        self.blocker = blockers.why_no_profile(run)
         if self.blocker:
             return
         run = stopping.settled(self, run, self._saves)
@@ -167,7 +160,7 @@ class AuditedJob(Job):
         if symptoms.is_fatal(run):
             self.blocker = Untested("fails", "the job fails with no fault")
         elif not profile.main_loop:
-            self.blocker = _why_no_steps(profile)
+            self.blocker = blockers.why_no_steps(profile)
         else:
             self._choose_limits_and_checks(profile)
             drop_workdir(run)
@@ -226,18 +219,12 @@ class AuditedJob(Job):
         return replace(experiment, expect=asked).applied_to(self.scenario)
 
     def _real_limit_s(self, scenario: Scenario) -> float | None:
-        if not self.skips_waits:
-            return None
-        limit_s = self._usual_real_limit_s + self._patience_s
-        is_only_this_run_cold = scenario.start_method != self.scenario.start_method
-        return limit_s + self._cold_start_s if is_only_this_run_cold else limit_s
+        is_unusually_cold = scenario.start_method != self.scenario.start_method
+        return self._real_limit.seconds(is_unusually_cold=is_unusually_cold) if self.skips_waits else None
 
     def _start(self, scenario: Scenario, seed: int | None = None, **options: Any) -> Run:
         run = super()._start(scenario, seed, **options)
-        seems_endless = any(launch.stuck and not launch.stuck.early for launch in run.history.launches)
-        if seems_endless and self._patience_s:
-            self._patience_s = 0
-            self._usual_real_limit_s /= 3
+        self._real_limit.learn(run)
         if scenario.start_method == self.scenario.start_method:
             self._note_failure_without_fault(run)
         return run
@@ -282,23 +269,13 @@ class AuditedJob(Job):
         return first
 
     def _choose_limits_and_checks(self, profile: Profile) -> None:
-        """Give later runs time for two timeouts, and turn off the checks that fail even with no fault."""
-        nccl_waits = list(filter(endings.is_nccl_wait, profile.launch.waits))
-        if nccl_waits:
+        """Give later runs their time limits, and turn off the checks that fail even with no fault."""
+        if any(map(endings.is_nccl_wait, profile.launch.waits)):
             self.adopt(_ON_REAL_TIME + "the job uses a GPU", clock="real")
-        limit_s = 3 * profile.launch.end + _SPARE_S
-        if any((wait.timeout_s or 0) < limit_s for wait in nccl_waits):
-            limit_s += endings.WATCHDOG_DUMP_S  # The timeout is within reach, so wait for its effect too.
-        if self.skips_waits:
-            timeouts = (
-                member.timeout_s for group in profile.launch.groups for member in group.members.values()
-            )
-            limit_s += 2 * max(filter(can_run_out, timeouts), default=0) + _STALL_S
-            limit_s = math.ceil(min(limit_s, DURATION_S) / 60) * 60
+        limit_s = limits.program_limit_s(profile.launch, skips_waits=self.skips_waits)
         ignored = dict.fromkeys([*_ALWAYS_IGNORED, *(finding.check for finding in profile.run.findings)])
-        self.scenario = self.scenario.replace(expect={"ignore": list(ignored)}, time_limit=math.ceil(limit_s))
-        self._usual_real_limit_s = 3 * profile.run.seconds + _SPARE_S
-        self._patience_s, self._cold_start_s = _PATIENCE_S, 4 * profile.run.seconds
+        self.scenario = self.scenario.replace(expect={"ignore": list(ignored)}, time_limit=limit_s)
+        self._real_limit = limits.RealLimit.after(profile.run)
 
     def _try_preemption(self) -> None:
         """If the job saves on SIGTERM, note the exit statuses with which it then means to leave.
@@ -373,30 +350,3 @@ def _fault_free_launches(again: Run) -> Iterator[tuple[History, Path]]:
         yield History(again.history.launches[:1]), again.dir
     for number, baseline in enumerate(again.history.baselines, 1):
         yield baseline, again.dir / BASELINE_FOLDER.format(number)
-
-
-def _why_no_profile(run: Run) -> Untested | None:
-    if run.refusal:
-        return Untested("refusal", run.refusal)
-    if run.verdict in ("error", "skip") or not (run.findings or _has_formed_a_group(run)):
-        # The last reason may be the hint for a script that was written for another launcher.
-        reasons = dict.fromkeys(run.reasons[:1] + run.reasons[-1:])
-        return Untested(run.verdict, ". ".join(reasons) or "the job made no process group")
-    return None
-
-
-def _why_no_steps(profile: Profile) -> Untested:
-    loaded = [read.path for read in profile.training.reads if not read.call.failure]
-    if loaded:
-        return Untested(
-            "no-steps",
-            f"the job took no step, and may have resumed at its end from {loaded[0]}: give it an empty "
-            "folder for its checkpoints, such as '${workdir}/out'",
-        )
-    return Untested("no-steps", "the job reaches no collective and no optimizer step")
-
-
-def _has_formed_a_group(run: Run) -> bool:
-    """Return whether the ranks met in a group. A group of one counts if the job has only one rank."""
-    sizes = [group.size for launch in run.history.launches for group in launch.groups]
-    return bool(sizes) and (max(sizes) > 1 or len(run.history.launches[0].ranks) == 1)
