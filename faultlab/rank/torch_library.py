@@ -19,6 +19,7 @@ from faultlab.c10d.taps import (
     groups,
     operators,
     readback,
+    rendezvous,
     stores,
     streams,
     unobserved,
@@ -66,6 +67,7 @@ def install(when_imported: Callable[[str, Callable[[], None]], None]) -> None:
     aborting.listeners.append(aborts.note_recovery_abort)
     after_import(taps.COMPILER_RULES, taps.hide_from_compiler)
     after_import(unobserved.CHECKPOINT_PROCESS, unobserved.tap_checkpoint_process)
+    after_import(rendezvous.MODULE, rendezvous.install)
     library.current = _Torch(after_import)
 
 

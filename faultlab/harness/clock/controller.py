@@ -99,6 +99,7 @@ class Controller:
         self._overtaken: dict[Thread, int] = {}  # The deadlines of waits whose kernel timers are now late.
         self._alarms_sent: dict[int, int] = {}  # The deadline of the last alarm, by pid.
         self._alarms_seen, self._changes_seen = self._memory.alarms_set, 0
+        self._alarms_before_run = self._alarms_seen
         self._pause_s, self._held_since_s = _SHORTEST_PAUSE_S, 0.0
 
     def close_proc_files(self) -> None:
@@ -230,6 +231,8 @@ class Controller:
 
     def _alarms(self) -> dict[int, int]:
         """Return the deadlines of the alarms that are still to be sent, by pid."""
+        if self._memory.alarms_set == self._alarms_before_run:
+            return {}
         alarms = {pid: self._memory.slot(pid).alarm for pid in self._tree.processes}
         return {pid: due for pid, due in alarms.items() if due and due != self._alarms_sent.get(pid)}
 

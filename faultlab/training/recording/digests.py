@@ -6,6 +6,7 @@ it is built for speed, and detects accidents rather than attacks.
 
 from __future__ import annotations
 
+import ctypes
 import hashlib
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 CHUNK_BYTES = 1 << 19  # A chunk of this size stays in the CPU's cache for all passes over it.
 _ROW_BYTES = 4096
+_TWISTER_BYTES = 625 * 4  # A Mersenne Twister has 624 words, and its position among them.
 _FACTORS = numpy.frombuffer(hashlib.shake_128(b"faultlab").digest(_ROW_BYTES), numpy.uint64) | numpy.uint64(1)
 # For each dtype, the bytes of one number and the bits of infinity. Any larger magnitude is a NaN.
 _FLOATS = {
@@ -83,7 +85,18 @@ def dtype_of(tensor: torch.Tensor) -> str:
 
 
 def bytes_of(tensor: torch.Tensor) -> NDArray[Any]:
-    return tensor.detach().to_dense().contiguous().reshape(-1).view(torch.uint8).numpy()
+    """Return a tensor's bytes. `numpy` forbids resizing a storage for good, so it gets an alias of it."""
+    flat = tensor.detach().to_dense().contiguous().reshape(-1).view(torch.uint8)
+    if type(flat) is torch.Tensor and flat.data_ptr():
+        flat = torch._C._from_dlpack(torch._C._to_dlpack(flat))
+    return flat.numpy()
+
+
+def numpy_state(bit_generator: Any) -> bytes:
+    """Return the state of a NumPy bit generator. The global one's `state` takes 80 times as long to read."""
+    if type(bit_generator) is numpy.random.MT19937:
+        return ctypes.string_at(bit_generator.ctypes.state_address, _TWISTER_BYTES)
+    return repr([numpy.asarray(part).tolist() for part in bit_generator.state["state"].values()]).encode()
 
 
 def _update(digest: hashlib._Hash, data: NDArray[Any], dtype: str) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from faultlab.training.recording import reachable
+from faultlab.training.recording import digests, reachable
 
 _MOST_GENERATORS = 8
 
@@ -49,7 +49,6 @@ def _state(generator: Any) -> object:
             return generator.get_state().numpy().tobytes()
         if isinstance(generator, random.Random):
             return generator.getstate()
-        state = (getattr(generator, "bit_generator", None) or generator._bit_generator).state["state"]
-        return [part.tobytes() if hasattr(part, "tobytes") else part for part in state.values()]
+        return digests.numpy_state(getattr(generator, "bit_generator", None) or generator._bit_generator)
     except Exception:  # `SystemRandom` has no state, and a GPU's is unavailable while a graph is captured.
         return None

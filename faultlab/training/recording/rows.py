@@ -51,7 +51,8 @@ class Reading:
 
 def _hash_rows(host: torch.Tensor) -> list[int]:
     """Hash the values, so that moving a tensor or widening its dtype changes nothing."""
-    bits = host.to(torch.float32).contiguous().numpy().view(numpy.uint32).astype(numpy.uint64)
+    values = host.to(torch.float32, copy=True)  # `numpy` would forbid resizing the program's own tensor.
+    bits = values.contiguous().numpy().view(numpy.uint32).astype(numpy.uint64)
     hashes: list[int] = (bits @ _FACTORS[: bits.shape[1]]).tolist()
     return hashes
 

@@ -6,6 +6,7 @@ which may be called only within `readback.then`.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -54,13 +55,19 @@ def sample(value: object) -> Sample:
 def _spaced(tensor: torch.Tensor) -> torch.Tensor:
     gap = (tensor.numel() // _ELEMENTS) | 1
     if tensor.is_contiguous() or gap == 1:
-        return tensor.reshape(-1)[::gap][:_ELEMENTS]
+        flat = tensor if tensor.dim() == 1 else tensor.reshape(-1)
+        return flat if flat.numel() <= _ELEMENTS else flat[: gap * _ELEMENTS : gap]
     # Flattening would copy it all, and an expanded tensor may have more elements than fit in memory.
     return tensor.take(torch.arange(0, min(tensor.numel(), gap * _ELEMENTS), gap, device=tensor.device))
 
 
 def sketch(samples: Sequence[numpy.ndarray[Any, Any]]) -> list[float]:
     """Return a sketch of the samples together, or nothing if they are not finite."""
-    values, sketcher = numpy.concatenate([_NO_SAMPLE, *samples]), Sketcher()
+    return list(_sketch_of(b"".join([values.tobytes() for values in samples])))
+
+
+@functools.lru_cache(maxsize=32)  # A step begins with the values that the one before it left.
+def _sketch_of(data: bytes) -> list[float]:
+    values, sketcher = numpy.frombuffer(data, numpy.float64), Sketcher()
     sketcher.add(values)
     return sketcher.sketch() if numpy.isfinite(values).all() else []

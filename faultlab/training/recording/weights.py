@@ -20,7 +20,6 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import numpy
 import torch
 from torch.nn.modules import module as modules
 from torch.nn.modules.batchnorm import _NormBase
@@ -245,9 +244,8 @@ def _generators(parameters: Sequence[torch.Tensor] = ()) -> dict[str, str]:
         "torch": digests.of_bytes(torch.get_rng_state().numpy().data),
         "Python": digests.of_bytes(str(hash(random.getstate()[1])).encode()),
     }
-    if "numpy.random" in sys.modules:
-        state: Any = numpy.random.get_state(legacy=False)["state"]
-        found["NumPy"] = digests.of_bytes(b"".join(numpy.asarray(part).tobytes() for part in state.values()))
+    if numpy_random := sys.modules.get("numpy.random"):
+        found["NumPy"] = digests.of_bytes(digests.numpy_state(numpy_random.mtrand._rand._bit_generator))
     # A simulated GPU's generator is part of torch's. A real one keeps its state on the host.
     if parameters and (device := parameters[0].device).type == "cuda" and cuda_events.current_stream(device):
         found["CUDA"] = digests.of_bytes(torch.cuda.get_rng_state(device).numpy().data)
