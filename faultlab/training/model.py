@@ -292,12 +292,18 @@ class Training:
             counted_back = self._whole_turns - turns_taken
             if loaded_turn and counted_back == loaded_turn:
                 return loaded_turn
-            estimate = max(0, min(counted_back, loaded_turn or self.turns))
+            # With no seed, a job that starts over has other weights, and may stop early at another step.
+            is_new = self.rule.has_optimizer and not (loaded_turn or self._has_saved_before(attempt))
+            estimate = 0 if is_new else max(0, min(counted_back, loaded_turn or self.turns))
         else:
             estimate = loaded_turn if turns_taken else self.turns
         return min(
             self._turns_with_same_weights(attempt), key=lambda turn: abs(turn - estimate), default=estimate
         )
+
+    def _has_saved_before(self, attempt: Attempt) -> bool:
+        writers = attempt.processes.values()
+        return any(file.is_serialized and file.writer not in writers for file in self.folder.written)
 
     def _turns_with_same_weights(self, attempt: Attempt) -> Iterator[int]:
         """Yield the earlier turns after which a rank had the weights that it began this attempt with."""

@@ -133,9 +133,10 @@ class Reference:
             found = [diff for diff in found if not diff.part.file]
         miscounts = [diff for diff in found if diff.part.kind == "steps"]
         weights = [diff for diff in found if diff.part.kind == "weights"]
-        if trajectory.drift and not (trajectory.departure or miscounts):
+        is_redrawn = lost_generators.started_over_with_other_numbers(training, self.runs)
+        if is_redrawn or (trajectory.drift and not (trajectory.departure or miscounts)):
             weights = []
-        is_seeded = self.has_weights or not self.first.rule.has_optimizer
+        is_seeded = (self.has_weights or not self.first.rule.has_optimizer) and not is_redrawn
         is_alike = is_seeded and not (weights or trajectory.departure)
         relevance = Relevance(training, self.first, trajectory, is_alike=is_alike)
         graded = by_key((diff for diff in found if diff.part.file), relevance.grade)
@@ -157,7 +158,9 @@ class Reference:
         if excuses_extra_steps and not (is_harmed or self.first.is_stopped):
             miscounts = []
         entries = {diff.part.name for diff in found if diff.part.file in self._state.checkpoint}
-        is_miscounted = bool(miscounts) and not may_stop_early(training, self.runs, trajectory)
+        is_miscounted = bool(miscounts) and not (
+            is_redrawn or may_stop_early(training, self.runs, trajectory)
+        )
         result.losses = losses_of(
             training, self.runs, trajectory, entries.__contains__, is_miscounted=is_miscounted
         )
@@ -171,6 +174,8 @@ class Reference:
             result.untested.append(not_compared("random-state", why))
             result.differences = []
         self._excuse_random_numbers(result)
+        if is_redrawn:
+            result.notes.append("the weights were not compared, as the job started over and sets no seed")
         self._add_notes(result, graded[Grade.LEFT_OUT])
         if graded[Grade.UNKNOWN]:
             result.untested.append(not_compared("unreadable-checkpoint", graded[Grade.UNKNOWN][0].text))
@@ -232,6 +237,11 @@ class Reference:
             if not training.rule.has_optimizer:
                 why = "the job drew other random numbers, and has no optimizer steps to compare it at"
                 result.untested.append(not_compared("random-state", why))
+        elif len(training.attempts) > 1 and self.has_weights and lost_generators.draws_unseeded(self.first):
+            # What the job only writes may come from numbers that each launch draws anew, such as test inputs.
+            written = [d for d in entries if d.part.file and not result.is_read_back(d.part.file)]
+            result.minor += written
+            result.differences = [diff for diff in result.differences if diff not in written]
 
     def _add_notes(self, result: Comparison, constants: list[Difference]) -> None:
         """List whatever was left out of the comparison."""

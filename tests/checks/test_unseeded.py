@@ -77,3 +77,40 @@ def test_a_list_that_is_shuffled_anew_within_an_epoch_fails_although_the_indices
     shuffled = [108, 109, 110, 111, 112, 113, 114, 115, 102, 101, 104, 103, 106, 105, 100, 107]
     assert "shuffled its data set anew" in only(judged_with(shuffled), "resume").message
     assert passes(judged_with(range(200, 216)))
+
+
+def started_over(first, second, last=STEPS):
+    fault_free = [first().train() for _ in range(2)]
+    return judged(
+        first().train(last=1).killed(), second.train(last=last), fault_free=fault_free, resumes=True
+    )
+
+
+def test_a_job_that_starts_over_may_have_other_weights_only_if_it_has_other_numbers():
+    assert passes(judgement := started_over(Launch, Launch(2, seed="other")))
+    assert "started over and sets no seed" in judgement.notes[0]
+    assert passes(started_over(lambda: Launch(1, SEEDED), Launch(2, SEEDED | {"torch": "1"}, seed="other")))
+    finding = only(started_over(lambda: Launch(1, SEEDED), Launch(2, SEEDED, seed="other")), "resume")
+    assert "started over; against an uninterrupted run" in finding.message
+
+
+def test_a_job_that_starts_over_with_other_numbers_and_stops_earlier_is_not_judged():
+    judgement = started_over(Launch, Launch(2, seed="other"), last=2)
+    assert (judgement.verdict, judgement.findings) == ("invalid", ())
+
+
+def test_a_result_of_unseeded_numbers_that_the_job_never_reads_is_only_a_warning():
+    def judged_with(generators):
+        def ending(story, word):
+            story.write("samples.pt", images=word)
+            return story
+
+        fault_free = [ending(Launch(1, generators).train(), "a") for _ in range(2)]
+        second = ending(Launch(2, generators).load(2).train(3), "b")
+        return judged(
+            Launch(1, generators).train(last=3).killed(), second, fault_free=fault_free, resumes=True
+        )
+
+    assert passes(judgement := judged_with(None))
+    assert [warning.code for warning in judgement.warnings] == ["checkpoint-differs"]
+    assert only(judged_with(SEEDED), "resume").code == "state-not-restored"
