@@ -5,13 +5,14 @@ import shutil
 
 import pytest
 
-from faultlab.scenario import Fault, load
+from faultlab.scenario import Fault, StopAfter, load
 from faultlab.search.examples import FOLDER, Examples
 from tests.support import ROOT, faultlab
 
 STORED = ROOT / "tests" / "stored"  # a folder for each release
 RUNS = sorted(STORED.glob("*/run*"))
 ON_THE_PAGE = {
+    "5": ("state-not-restored", "its end was not tested", "train.py"),
     "4": ("state-not-restored", "average", "train.py"),
     "3": ("MASKED_API_KEY", "--allow-write /data", "train.py"),
     "1": ("partitioned", "step=1", "train.py"),
@@ -39,6 +40,17 @@ def test_a_scenario_with_the_keys_of_the_third_release(monkeypatch):
     assert case.confinement.write == ("/data/logs", str(STORED.resolve() / "3/shared"))
     assert case.confinement.network == ("db.example", "localhost:5432", "[::1]:80", "all")
     assert (case.has_private_copy, case.command[0][-1]) == (True, "--api-key=${env.API_KEY}")
+
+
+def test_a_scenario_with_the_keys_of_the_fifth_release():
+    cases = load(STORED / "5/everything.yaml", check_files=False)
+    assert [case.stop_after for case in cases] == [
+        StopAfter(steps=151, of_at_least=484),
+        StopAfter(iterations=7),
+        StopAfter(saves=3, unless_short=True),
+    ]
+    assert cases[0].fixed_entropy
+    assert cases[0].expect.resumes.args == ("--resume", "${checkpoint}", "--first-step", "${step}")
 
 
 @pytest.mark.parametrize("run", RUNS, ids=lambda run: f"{run.parent.name}-{run.name}")
