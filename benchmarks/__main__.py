@@ -5,6 +5,7 @@ import sys
 
 ALL = [
     "audit",
+    "trainers",
     "runs",
     "abort",
     "jobs",
