@@ -1,10 +1,11 @@
 """Runs a command line in a fork, as a new Python would have run it.
 
-A launcher gets a fork server for its Python children in one of three ways:
+A launcher gets a fork server for its Python children in one of four ways:
 
 - If the launcher is the command, it is a fork of the warm parent (`run_python`).
 - If the command is a shell that waits for the launcher, the shell has a fork server (`run_shell`). The new
   Python that the shell starts asks that server for a clone to take its place (`_hand_over`).
+- If that shell replaces itself with the launcher, the launcher is cold, and takes the shell's server over.
 - If anything else starts the launcher, it imports torch once for all its children (`warm_up_if_launcher`).
 
 A rank gets a fork server too, once a run has shown that the ranks start Python, as a DataLoader may.
@@ -144,16 +145,25 @@ def warm_up_if_launcher(join: Callable[[], None]) -> None:
         return
     folder, command = os.environ[FOLDER_VARIABLE], python_command.of_this_process()
     known = Learned.parse(json.loads(linux.read(os.path.join(folder, LEARNED_FILE))))
+    server = fork_server.inherited_server()
     has_started_ranks = command.title in known.launchers and not _is_rank(os.environ)
-    if not (is_launcher(command.title) or has_started_ranks):
+    if not (server or is_launcher(command.title) or has_started_ranks):
         return
     import_log.folder = folder
-    if reason := why_all_cold():
-        import_log.note_cold_start(f"each child of {command.title}", reason)
-        return
     start = Start(command, dict(os.environ), os.getcwd())
-    if reason := _hand_over(start):
-        import_log.note_cold_start(command.title, f"{reason}; it imported once for all its children")
+    if server:
+        if not (reason := fork_server.take_over(server, _shell_socket(start.env), start)):
+            import_log.note_cold_start(
+                command.title, "the shell starts it with `exec`; its children are forks"
+            )
+            return
+        import_log.note_launchers_variables()
+    if refusal := why_all_cold():
+        import_log.note_cold_start(f"each child of {command.title}", refusal)
+        return
+    if not server:
+        reason = known.left_out.get(command.title) or _hand_over(start)
+    import_log.note_cold_start(command.title, f"{reason}; it imported once for all its children")
     bytecode.use_cache(os.path.dirname(folder))
     try:
         commands = Commands(join)
@@ -184,34 +194,42 @@ def _hand_over(start: Start) -> str:
 
     The shell knows only this process's pid, so this is safe only if the shell does nothing but wait for it.
     """
-    shell, path = os.getppid(), _shell_socket(start.env)
-    fork_server.dismiss_inherited()
-    if not is_launcher(start.command.title):
-        return "it is none of the launchers that faultlab knows"
-    is_awaited = (
-        shell == os.getsid(0) == os.getpgrp()
-        and python_command.is_shell(f"/proc/{shell}/exe")
-        and signal.getsignal(signal.SIGINT) != signal.SIG_IGN  # A background job ignores SIGINT.
-    )
-    if not (is_awaited and os.path.exists(path)):
+    path = _shell_socket(start.env)
+    if not (_is_in_foreground_of_shells() and os.path.exists(path)):
         return "it is not in the foreground of the command's own shell"
     inherited = Inheritance.of_this_thread(os.getpgrp())
     signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals())
     answer = fork_server.ask_at(path, start, inherited)
     if "pid" in answer:
-        _end_as(answer["pid"], start.env[FOLDER_VARIABLE])
+        _end_as(answer["pid"], start)
     signal.pthread_sigmask(signal.SIG_SETMASK, inherited.blocked)
     import_log.note_launchers_variables()
     return str(answer["cold"])
 
 
-def _end_as(pid: int, folder: str) -> NoReturn:
+def _is_in_foreground_of_shells() -> bool:
+    """Return whether only shells lie between this process and the command, and each waits for the next."""
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:  # A background job ignores SIGINT.
+        return False
+    pid = os.getppid()
+    while python_command.is_shell(f"/proc/{pid}/exe"):
+        if pid == os.getsid(0) == os.getpgrp():
+            return True
+        pid = linux.parent(pid)
+    return False
+
+
+def _end_as(pid: int, start: Start) -> NoReturn:
     """Wait for the clone, and end in the same way. It gets the signals to the shell's group by itself."""
     cloning.show_as(HELPER_NAME.decode(), [HELPER_NAME.decode()], {})
     cloning.keep_only({})
     if (ended := linux.pidfd_open(pid)) is not None:
         select.select([ended], [], [])
+    folder, title = start.env[FOLDER_VARIABLE], start.command.title
     code = control.ask(folder, "ending", pid=pid).get("code")
+    if code is None and not is_launcher(title):  # Any other program joins the launch only with torch.
+        reason = f"{title} has once ended in a way that faultlab could not see"
+        control.ask(folder, "start_over", module=title, reason=reason, in_torch=False)
     if code is not None and code >= 0:
         os._exit(code)
     number = signal.SIGKILL if code is None else -code

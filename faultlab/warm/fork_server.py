@@ -94,12 +94,27 @@ def ask_at(path: str, start: Start, inherited: Inheritance) -> wire.Message:
         return _ENDED
 
 
-def dismiss_inherited() -> None:
-    """End the server of a shell that has replaced itself with this process through `exec`."""
-    for pid in linux.children(os.getpid()):
-        if is_helper(pid):
-            os.kill(pid, signal.SIGKILL)
-            os.waitpid(pid, 0)
+def inherited_server() -> int | None:
+    """Return the server of a shell that has replaced itself with this process through `exec`, if any."""
+    return next(filter(is_helper, linux.children(os.getpid())), None)
+
+
+def take_over(pid: int, path: str, start: Start) -> str | None:
+    """Use the inherited server. If it could not even start this process, end it, and return why."""
+    global _client
+    try:
+        connection = wire.connect(path)
+        _client = _Client(pid, socket.socket(fileno=moved_high(connection.socket.detach())))
+        reason = _client.why_cold(start)
+    except OSError:
+        reason = _ENDED["cold"]
+    if not reason:
+        _tap_launcher()
+        return None
+    os.kill(pid, signal.SIGKILL)
+    os.waitpid(pid, 0)
+    _client = None
+    return reason
 
 
 def become(start: Start, inherited: Inheritance, descriptors: dict[int, int]) -> None:
@@ -150,9 +165,16 @@ def _accepted(listener: socket.socket) -> Iterator[wire.Wire]:
         with listener.accept()[0] as connection:
             try:
                 yield wire.Wire(connection)
+                if _peer(connection) == os.getppid():  # The parent has taken this server over.
+                    while True:
+                        yield wire.Wire(connection)
             except GeneratorExit:  # This is a clone, which has closed the descriptor already.
                 listener.detach()
                 raise
+
+
+def _peer(connection: socket.socket) -> int:
+    return connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED)  # The credentials begin with the pid.
 
 
 def _answer(
@@ -164,6 +186,9 @@ def _answer(
     start = Start(PythonCommand(**request["command"]), request["env"], request["cwd"])
     changed = [name for name, value in traits.items() if request["traits"][name] != value]
     reason = f"its parent has changed its {changed[0]}" if changed else service.why_cold(start)
+    if not request["inherited"]:  # This only asks whether a clone would do.
+        connection.send(cold=reason)
+        return None
     try:
         is_clone = not reason and cloning.fork_sibling() == 0
     except OSError as error:
@@ -191,7 +216,7 @@ def _answer(
 
 
 def _request(
-    connection: wire.Wire, start: Start, inherited: Inheritance, descriptors: dict[int, int]
+    connection: wire.Wire, start: Start, inherited: Inheritance | None, descriptors: dict[int, int]
 ) -> wire.Message:
     socket.send_fds(connection.socket, [b"!"], list(descriptors.values()), socket.MSG_NOSIGNAL)
     connection.send(
@@ -232,6 +257,11 @@ class _Client:
             return None
         return int(answer["pid"])
 
+    def why_cold(self, start: Start) -> str | None:
+        """Return why the server would not start this command, if it would not. Nothing is started."""
+        reason: str | None = self._ask(start, None, {})["cold"]
+        return reason
+
     def stop(self) -> None:
         """Close the connection, which ends the server, and reap the server."""
         with self._lock:
@@ -252,7 +282,7 @@ class _Client:
             self._connection = None
         return None
 
-    def _ask(self, start: Start, inherited: Inheritance, descriptors: dict[int, int]) -> wire.Message:
+    def _ask(self, start: Start, inherited: Inheritance | None, descriptors: dict[int, int]) -> wire.Message:
         with self._lock:
             # A request is still open if a signal handler has interrupted it, or has raised during it.
             if (connection := self._checked_connection()) and not self._is_asking:

@@ -29,6 +29,7 @@ from faultlab.harness.processes.spawner_client import OnExit, SpawnerClient
 from faultlab.history.output import Output
 from faultlab.protocol import wire
 from faultlab.protocol.plan import TREE_VARIABLE
+from faultlab.sandbox import links
 from faultlab.system import linux
 from faultlab.warm import bytecode
 from faultlab.warm.import_log import IMPORT_LOG, Batch, Conditions, Learned, is_a_setting
@@ -55,6 +56,7 @@ class WarmParentKey:
 class WarmParent:
     client: SpawnerClient
     pid: int
+    address: str  # The names of its other files add a suffix to this.
     why_cold: str | None = None  # If this is set, the parent's forks must not be used.
     version: int = 0  # the learner's version when the parent preloaded
     batches: int = 0  # how many of the learned batches it has preloaded
@@ -113,7 +115,14 @@ class WarmParents:
             parent = self._with_new_modules(parent, key, learner)
         if key.for_commands:
             parent.client.ask("serve_ranks", is_wanted=learner.learned.ranks_start_python)
+        self._remove_files_of_ended_parents()
         return parent
+
+    def _remove_files_of_ended_parents(self) -> None:
+        addresses = {Path(parent.address) for parent in self._all()}
+        for path in Path(self._tree.folder).glob("warm-*"):
+            if path.with_suffix("") not in addresses:
+                links.remove(str(path))
 
     def _with_new_modules(self, parent: WarmParent, key: WarmParentKey, learner: Learner) -> WarmParent:
         """Return a fork of the parent that also has the modules which it lacks, or else the parent itself."""
@@ -180,7 +189,7 @@ class WarmParents:
         if "error" in answer:
             parent.client.close()
             raise CannotStart(answer["error"])
-        return WarmParent(parent.client, parent.pid, answer.get("why_cold"))
+        return replace(parent, why_cold=answer.get("why_cold"))
 
     def _start_learned(self, base: WarmParent, learner: Learner) -> WarmParent | None:
         """Fork a parent and have it preload. If a module spoils it, tell the learner and return None."""
@@ -197,7 +206,7 @@ class WarmParents:
             learner.give_up(f"{error} while it imported them", after=base.batches)
         else:
             if not left_out:
-                return WarmParent(parent.client, parent.pid, version=version, batches=len(learned.batches))
+                return replace(parent, version=version, batches=len(learned.batches))
             learner.leave_out(left_out)
         parent.client.close()
         self._tree.sweep()
@@ -215,7 +224,7 @@ class WarmParents:
                 loop.unwatch(listener.fileno())
         if not accepted:
             raise HarnessError("the warm parent did not start")
-        return WarmParent(SpawnerClient("the warm parent", accepted[0], loop, self._on_exit), pid)
+        return WarmParent(SpawnerClient("the warm parent", accepted[0], loop, self._on_exit), pid, address)
 
 
 _MOST_PROGRAMS = 32  # A pytest session may run thousands, so the least recently used are forgotten.

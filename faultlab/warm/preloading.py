@@ -44,6 +44,7 @@ _written: set[tuple[str, str | None]] = set()  # the values that the imports gav
 _path: set[str] = set()  # `sys.path` during the imports
 _top_names: set[str] = set()  # the top-level modules that the imports asked for, found or not
 _batches: list[Batch] = []  # those that have been preloaded
+_left_out: set[str] = set()  # Their imports need no line in the log.
 _files: dict[str, tuple[int, int] | None] = {}  # the signature of each imported file
 
 
@@ -67,6 +68,7 @@ def preload(learned: Learned) -> dict[str, str]:
         _environ.update(os.environ)
     batches, left_out = learned.batches[len(_batches) :], learned.left_out
     _batches.extend(batches)
+    _left_out.update(left_out)
     hidden = [record for record in _records.values() if record.name in _hidden]
     _show(hidden)
     recording = Recording(vetting=True, earlier=hidden)
@@ -298,7 +300,7 @@ def _find(name: str, path: Any, target: ModuleType | None = None) -> ModuleSpec 
         return spec
     if (record := _hidden.get(name)) and name in record.entries and record.origin == spec.origin:
         return ModuleSpec(name, _Revealer)  # type: ignore[arg-type]
-    if spec.origin and os.path.isabs(spec.origin) and _is_installed(spec.origin):
+    if spec.origin and os.path.isabs(spec.origin) and _is_installed(spec.origin) and name not in _left_out:
         import_log.note_import(name)
     return spec
 

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -79,11 +80,54 @@ def test_a_shell_gets_the_status_of_a_launcher_that_was_forked_for_it(run, launc
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("line", ["{} & wait $!", "exec {}", "export OMP_NUM_THREADS=2; {}; true"])
+@pytest.mark.parametrize(
+    "line", ["{} & wait $!", "OMP_NUM_THREADS=2 exec {}", "export OMP_NUM_THREADS=2; {}; true"]
+)
 def test_a_launcher_that_cannot_be_forked_imports_once_for_its_children(run, launcher, line):
     printed, [note] = run("bash", "-c", line.format(f"{launcher} 0 pass"))
     assert printed[-1] == "child True"
     assert "imported once" in note
+
+
+def test_a_launcher_that_replaces_the_shell_takes_over_its_fork_server(run, launcher):
+    printed, [note] = run("bash", "-c", f"exec {launcher} 0 'os.fork() or os._exit(0); os.wait()'")
+    assert printed[-1] == "child True"
+    assert note.endswith("`exec`; its children are forks")
+
+
+def test_a_launcher_in_the_foreground_of_an_inner_shell_is_a_fork(run, launcher):
+    printed, notes = run("bash", "-c", f"(true; {launcher} 0 'sys.exit(3)'; echo $$?); true")
+    assert (printed[:3], notes) == (["parent False True ", "child True", "3"], [])
+
+
+@pytest.mark.slow
+def test_a_script_that_a_shell_starts_is_a_fork_once_it_has_started_ranks(run, tmp_path):
+    program, shell = tmp_path / "train.py", tmp_path / "train.sh"
+    program.write_text(
+        textwrap.dedent("""
+            import os, subprocess, sys
+            is_fork = "libtorch" in open("/proc/self/maps").read()
+            if sys.argv[1] == "prepare":
+                sys.exit(4)
+            import torch.distributed as dist
+            rank = int(os.environ.get("RANK", 0))
+            env = os.environ | {"RANK": "1", "WORLD_SIZE": "2"}
+            child = rank or subprocess.Popen([sys.executable, *sys.argv], env=env)
+            dist.init_process_group("gloo", f"tcp://127.0.0.1:{sys.argv[1]}", rank=rank, world_size=2)
+            dist.barrier()
+            dist.destroy_process_group()
+            print("seen", is_fork)
+            sys.exit(0 if rank else 3 + child.wait())
+        """)
+    )
+    shell.write_text(f'python {program} "$1"\necho status $?')
+
+    def seen(argument):
+        return {line for line in run("bash", shell, argument)[0] if line.startswith(("seen", "status"))}
+
+    assert seen("${port}") == {"seen False", "status 3"}
+    assert seen("${port}") == {"seen True", "status 3"}
+    assert seen("prepare") == {"status 4"}
 
 
 @pytest.mark.slow
