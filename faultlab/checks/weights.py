@@ -63,8 +63,8 @@ def check_divergence(facts: LaunchFacts) -> Results:
     elif "undecided" in states:
         name = next(outcome.name for _, outcome in outcomes if outcome.state == "undecided")
         text = f"`replicas_agree` was not tested: the replicas of {name} {_UNDECIDED}"
-        code = "stopped" if facts.launch.stopped else NO_REPLICAS.code
-        yield Untested(code, text) if _is_due(facts, "replicas_agree") else Note(text)
+        untested = Untested("stopped" if facts.launch.stopped else NO_REPLICAS.code, text)
+        yield untested if _is_due(facts, "replicas_agree") else Note(text)
     elif "abandoned" in states and facts.is_harmless:
         abandoned = [(copies, outcome) for copies, outcome in outcomes if outcome.state == "abandoned"]
         yield _difference(facts, abandoned, severity="warning")

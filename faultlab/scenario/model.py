@@ -56,12 +56,12 @@ class ScenarioKeys(TypedDict, total=False):
     known_bug: KnownBug | Keys | None
     then: Sequence[LaunchSettings | Keys]
     copy_cwd: bool
-    fixed_entropy: bool
-    stop_after: StopAfter | Keys | None
     copy_exclude: NamesLike
     sandbox: bool | Sandbox | Keys | None
     clock: vocabulary.Clock
     gpus: vocabulary.Gpus | None
+    fixed_entropy: bool
+    stop_after: StopAfter | Keys | None
     repeat: int
     seed: int | None
     matrix: Mapping[str, Sequence[Any]]

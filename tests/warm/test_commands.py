@@ -96,8 +96,8 @@ def test_a_launcher_that_replaces_the_shell_takes_over_its_fork_server(run, laun
 
 
 def test_a_launcher_in_the_foreground_of_an_inner_shell_is_a_fork(run, launcher):
-    printed, notes = run("bash", "-c", f"(true; {launcher} 0 'sys.exit(3)'; echo $$?); true")
-    assert (printed[:3], notes) == (["parent False True ", "child True", "3"], [])
+    printed, notes = run("bash", "-c", f"(true; {launcher} 0 'sys.exit(3)'; echo $?); true")
+    assert (printed, notes) == (["3", "parent False True ", "child True"], [])
 
 
 @pytest.mark.slow
