@@ -142,3 +142,16 @@ def test_only_the_outermost_output_of_a_training_pass_is_changed(lab):
 
     run = lab.run(program, faults=[fault("corrupt", at="forward", nth=2)])
     assert results(run) == [[False] * 4, [False, False, True, True]]
+
+
+def loads_one_batch_of_each():
+    tokens, pixels = torch.arange(2), torch.ones(2)
+    next(iter(DataLoader([UserDict(ids=tokens, more=[tokens])])))
+    next(iter(DataLoader([{"ids": tokens, "more": [pixels]}])))
+    next(iter(DataLoader([tokens], collate_fn=Sample)))
+
+
+def test_a_batch_that_surely_cannot_hold_nan_is_marked(lab):
+    run = lab.run(loads_one_batch_of_each, ranks=1, faults=[fault("delay", 0, at="batch", duration="1ms")])
+    batches = [call for call in launch_of(run).calls if call.op == "batch"]
+    assert ["only_integers" in call.detail for call in batches] == [True, False, False]

@@ -30,12 +30,12 @@ def _may_carry_nan(visit: Visit) -> bool:
     """
     call = visit.call
     is_reduction = call.op in ("all_reduce", "reduce_scatter") and "float" in call.detail.get("dtype", "")
-    return call.op == "batch" or is_reduction
+    return (call.op == "batch" and "only_integers" not in call.detail) or is_reduction
 
 
 def plan(profile: Profile) -> Iterator[Experiment | Untested]:
     if not (profile.training.rule.has_optimizer or profile.places(_may_carry_nan)):
-        message = "the job has no optimizer and no DataLoader, and reduces no floating-point tensor"
+        message = "the job has no optimizer, and neither loads nor reduces a floating-point tensor"
         yield Untested("nothing-to-corrupt", message)
         return
     # A batch of tokens cannot hold a NaN, and not every job has a DataLoader. Each step has a forward pass.

@@ -66,12 +66,22 @@ def in_place(observer: Observer, fault: FaultPlan, what: str, tensors: Iterable[
 
 def _hand_over(observer: Observer, point: str, name: str, data: Any) -> Any:
     """Arrive at a point where the program is given `data`, and return what the program is to get."""
-    if call := observer.arrive(point):
+    if call := observer.arrive(point, lambda: {"only_integers": True} if _has_only_integers(data) else {}):
         for fault in call.corruptions:
             data = _corrupted_copy(observer, fault, name, data)
         if call.faults:
             observer.done(call)
     return data
+
+
+def _has_only_integers(data: Any, depth: int = 0) -> bool:
+    """Return True if no NaN fits into the data. Only plain containers are read, so no user's code runs."""
+    if isinstance(data, torch.Tensor):
+        return type(data) is torch.Tensor and not (data.is_floating_point() or data.is_complex())
+    if issubclass(type(data), UserDict):
+        data = vars(data).get("data")
+    items = data.values() if type(data) is dict else data if type(data) in (list, tuple) else None
+    return items is not None and depth < _MAX_DEPTH and all(_has_only_integers(i, depth + 1) for i in items)
 
 
 def _corrupted_copy(observer: Observer, fault: FaultPlan, name: str, data: Any) -> Any:
