@@ -38,7 +38,8 @@ _MOST_SUGGESTIONS = 5  # points or keys that a message offers in place of the on
 def took_place(scenario: Scenario, launch: Launch) -> bool:
     """Return whether every fault acted somewhere, even if not on all of its ranks."""
     all_fired = len({firing.index for firing in launch.firings}) == len(scenario.faults)
-    return all_fired and not launch.blind and not any(_idle_aborts(scenario, launch))
+    are_idle = any(_idle_aborts(scenario, launch)) or any(each.why_undamaged for each in launch.firings)
+    return all_fired and not (launch.blind or are_idle)
 
 
 def out_of_memory(history: History) -> Untested | None:
@@ -166,7 +167,8 @@ def _unapplied_corruptions(scenario: Scenario, launch: Launch) -> Iterator[str]:
     for firing in launch.firings:
         fault = scenario.faults[firing.index]
         if fault.effect.corrupts and not firing.damaged:
-            yield f"the fault {fault.describe()} changed no tensor on {firing.process.name}"
+            unchanged = f"the fault {fault.describe()} changed no tensor on {firing.process.name}"
+            yield firing.why_undamaged or unchanged
 
 
 def _unclean_exits(launch: Launch) -> Iterator[str]:

@@ -493,6 +493,10 @@ class Assembler:
         if firings := self._in_effect[event["p"], event["index"]]:
             firings.pop().damaged = event["what"]
 
+    def _on_nothing_to_corrupt(self, event: events.NothingToCorrupt, t: float) -> None:
+        if firings := self._in_effect[event["p"], event["index"]]:
+            firings.pop().why_undamaged = event["reason"]
+
     def _on_link(self, event: events.Link, t: float) -> None:
         target = self._processes[event["target"]]
         link = model.Link(t, self._process(event), target, event["state"], event["store"], event["fault"])

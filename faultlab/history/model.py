@@ -328,6 +328,7 @@ class Firing:
     ended_by: HoldEnd | None = None  # why a hold ended: everything else was blocked, or a limit came first
     killed: tuple[Process, ...] = ()  # the processes that a preempt killed at `until`, when its grace ran out
     damaged: str | None = None  # what a corrupt changed, in words
+    why_undamaged: str | None = None  # or else why it found nothing to change
 
     @property
     def spares_main_thread(self) -> bool:

@@ -434,6 +434,13 @@ class Corrupted(Event):
     what: str
 
 
+class NothingToCorrupt(Event):
+    """No tensor at the point of a `corrupt` can hold its value."""
+
+    index: int
+    reason: str
+
+
 class Group(Event):
     name: str
     store: str

@@ -286,7 +286,7 @@ class Search:
     def _show_progress(self, experiment: Experiment) -> None:
         planned = sum(planner.planned for planner in self.planners)
         if experiment.is_required and planned:
-            self.on_progress("trying each point", self._required_done / planned)
+            self.on_progress("trying each point", min(1.0, self._required_done / planned))
         elif experiment not in self.job.profiling_runs:
             by_time = self._elapsed_s() / self._budget.seconds_for(experiment)
             by_runs = self.counts.total() / self._budget.runs

@@ -47,6 +47,7 @@ def test_an_integer_cannot_hold_nan_but_takes_a_bitflip(lab):
     run = lab.run(lambda: reduces(torch.int64), faults=[fault("corrupt")], check=False)
     assert run.verdict == "invalid"
     assert "int64 cannot hold nan; use `value: bitflip`" in run.reasons[0]
+    assert [gap.code for gap in run.untested] == ["fault-without-effect"]  # This leaves no gap in an audit.
     run = lab.run(lambda: reduces(torch.int64), faults=[fault("corrupt", value="bitflip")])
     assert results(run) == [["1", "2", "2"]] * 2
 

@@ -59,7 +59,7 @@ def in_place(observer: Observer, fault: FaultPlan, what: str, tensors: Iterable[
     candidates = list(tensors)
     chosen = next((tensor for tensor in candidates if _can_hold(fault, tensor)), None)
     if chosen is None:
-        _note_failure(observer, fault, what, _why_none_fits(fault, candidates))
+        _note_that_none_fits(observer, fault, what, candidates)
     else:
         _damage(observer, fault, what, chosen)
 
@@ -89,7 +89,7 @@ def _corrupted_copy(observer: Observer, fault: FaultPlan, name: str, data: Any) 
     leaves = list(_leaves(data, ()))
     chosen = next(((path, tensor) for path, tensor in leaves if _can_hold(fault, tensor)), None)
     if chosen is None:
-        _note_failure(observer, fault, f"the {name}", _why_none_fits(fault, [tensor for _, tensor in leaves]))
+        _note_that_none_fits(observer, fault, f"the {name}", [tensor for _, tensor in leaves])
         return data
     path, tensor = chosen
     try:
@@ -147,11 +147,16 @@ def _change(element: torch.Tensor, value: str) -> None:
     bits ^= 1
 
 
-def _why_none_fits(fault: FaultPlan, tensors: list[torch.Tensor]) -> str:
+def _note_that_none_fits(
+    observer: Observer, fault: FaultPlan, what: str, tensors: list[torch.Tensor]
+) -> None:
     dtypes = sorted({_dtype(t) for t in tensors if getattr(t, "_local_tensor", t).numel()})
-    if not dtypes:
-        return "there is no element there on this rank; choose another rank, point or `when`"
-    return f"{' and '.join(dtypes)} cannot hold {fault.options['value']}; use `value: bitflip`"
+    if dtypes:
+        why = f"{' and '.join(dtypes)} cannot hold {fault.options['value']}; use `value: bitflip`"
+    else:
+        why = "there is no element there on this rank; choose another rank, point or `when`"
+    reason = f"`do: {fault.do}` could not change {what}: {why}"
+    observer.emit(events.NothingToCorrupt, index=fault.index, reason=reason)
 
 
 def _dtype(tensor: torch.Tensor) -> str:

@@ -120,7 +120,8 @@ def note_left_alone(item: pytest.Item) -> None:
 def _why_not_fired(run: PytestRun) -> list[str]:
     """Return the reasons why the faults did not take place as written."""
     launch = run.launch
-    unfired = [*launch.blind, *validity.never_fired(run.scenario, launch)]
+    undamaged = filter(None, (firing.why_undamaged for firing in launch.firings))
+    unfired = [*launch.blind, *undamaged, *validity.never_fired(run.scenario, launch)]
     if unfired and not launch.ranks:
         return [f"the fault {run.scenario.faults[0].describe()} never fired: the test started no ranks"]
     return unfired
