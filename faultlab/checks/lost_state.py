@@ -16,9 +16,8 @@ from faultlab.findings import Finding, Severity
 from faultlab.grouping import by_key
 from faultlab.history.model import Process
 from faultlab.protocol.variables import last_part
-from faultlab.training import losses
+from faultlab.training import ledger, losses
 from faultlab.training.differences import Difference, thing_of
-from faultlab.training.lost_variables import SCALER
 from faultlab.training.model import RankKey
 from faultlab.training.reference import Comparison
 from faultlab.training.restarts import Line, Loss
@@ -30,6 +29,10 @@ _COUNT_ONCE = (
     "The job does not resume at the first step or epoch that it has not done. "
     "Look for an offset of one between the save and the load."
 )
+_KEEP_POSITION = (
+    "The weights, the optimizer and the generators were restored, but the data does not go on where it was. "
+    "For an exact resume, carry over the loader's whole position, with whatever it has buffered."
+)
 _WRITE_FIRST = (
     "A relaunch starts after the point at which this file is written. Write it before the checkpoint that "
     "the job resumes from, or write it also when no step is left to take."
@@ -37,11 +40,11 @@ _WRITE_FIRST = (
 
 
 def findings(facts: LaunchFacts, comparison: Comparison) -> Results:
-    fed = list(samples.findings(facts, comparison.training, comparison.reference.runs))
+    may_skip = any(loss.may_skip_steps for loss in comparison.losses)
+    fed = list(samples.findings(facts, comparison.training, comparison.reference.runs, may_skip=may_skip))
     is_misfed = any(isinstance(result, Finding) for result in fed)
     found = [_loss_finding(facts, comparison, loss) for loss in comparison.losses]
-    # A new GradScaler skips steps until it has found its scale, and so their samples.
-    if comparison.went_past_end or any(loss.subject == SCALER for loss in comparison.losses):
+    if comparison.went_past_end:
         fed = [result for result in fed if not isinstance(result, Finding)]
     if comparison.went_past_end or not is_misfed:
         found += _unexplained_training(facts, comparison)
@@ -145,6 +148,16 @@ def _unexplained_training(facts: LaunchFacts, comparison: Comparison) -> Iterato
             )
     elif "weights" in kinds and not any(loss.moves_weights for loss in comparison.losses):
         suspects = losses.suspects(comparison.training, comparison.reference.runs, comparison.trajectory)
+        if other := _other_samples(comparison):
+            # A tensor that is overwritten in each step would otherwise be blamed for the samples.
+            suspects = [item for item in suspects if not item.has_healed]
+        if other and not suspects:
+            message = (
+                f"{resumed}, and from step {other.step} on, rank {other.rank[1]} trains on other samples "
+                "than in an uninterrupted run"
+            )
+            yield _finding(facts, comparison, message, "samples", "other", detail=detail, hint=_KEEP_POSITION)
+            return
         lines = [item.evidence for item in suspects[:_MOST_SUSPECTS]]
         code, subject, clause = "state-not-restored", "unknown", ""
         hint = (
@@ -161,6 +174,15 @@ def _unexplained_training(facts: LaunchFacts, comparison: Comparison) -> Iterato
             hint = "That began anew, and then the weights departed. Carry it across the restart."
         message = f"{resumed}{clause}; {_effect(comparison)}"
         yield _finding(facts, comparison, message, code, subject, detail=[*lines, *detail], hint=hint)
+
+
+def _other_samples(comparison: Comparison) -> ledger.OtherInput | None:
+    """Return the first step with other samples, if the weights had not departed before it."""
+    other = ledger.first_other_input(comparison.training, comparison.reference.runs)
+    departure = comparison.trajectory.departure
+    return (
+        other if other and departure and other.step <= departure.step and not other.is_same_samples else None
+    )
 
 
 def _is_claimed(difference: Difference, loss: Loss) -> bool:

@@ -32,8 +32,13 @@ _COUNT_FROM_START = (
 )
 
 
-def findings(facts: LaunchFacts, training: Training, fault_free: Sequence[Training]) -> Results:
-    """Report the first attempt that slipped. Later ones inherit its slip."""
+def findings(
+    facts: LaunchFacts, training: Training, fault_free: Sequence[Training], *, may_skip: bool = False
+) -> Results:
+    """Report the first attempt that slipped. Later ones inherit its slip.
+
+    `may_skip` says that the job may have skipped steps, and so their samples. That moves all later batches.
+    """
     if not (fault_free and training.rule.has_optimizer):
         return
     ledger = Ledger(training, fault_free)
@@ -47,7 +52,8 @@ def findings(facts: LaunchFacts, training: Training, fault_free: Sequence[Traini
         if not streams:
             yield Note("the samples were not compared, as faultlab could not tell which were trained on")
             return
-        if slips := [slip for each in streams for slip in slips_in(each)]:
+        slips = [slip for each in streams for slip in slips_in(each)]
+        if slips := [slip for slip in slips if slip.kind is Kind.SPLIT or not may_skip]:
             slips.sort(key=lambda slip: (slip.entry.step, slip.kind.value, slip.rank))
             yield _finding(facts, attempt, number, slips)
             return

@@ -34,6 +34,7 @@ def losses_of(
         replace(
             first,
             ranks=sorted({key for loss in (first, *rest) for key in loss.ranks}),
+            may_skip_steps=any(loss.may_skip_steps for loss in (first, *rest)),
             claims=[c for loss in (first, *rest) for c in loss.claims],
         )
         for first, *rest in grouped(found, lambda loss: (loss.code, loss.subject))

@@ -26,7 +26,7 @@ from faultlab.training.restarts import Loss, Restart, line_of
 from faultlab.training.saves import pattern_of
 from faultlab.training.sizes import epsilon_of
 
-BUFFERS, SCALER = "buffers", "GradScaler"
+BUFFERS, _SCALER = "buffers", "GradScaler"
 _PLAIN = ("number", "best", "running")  # the numbers that belong to no scheduler, scaler or loader
 _SAVE_BUFFERS = (
     "This load_state_dict found no value for some keys, and strict=False hid that. "
@@ -49,7 +49,7 @@ def losses(restart: Restart, ends_differing: Callable[[str], bool]) -> Iterator[
         kind = change.expected.kind
         if kind == "scaler":
             loss = _lost(change, "the state of its GradScaler", "scaler.state_dict()")
-            yield replace(loss, subject=SCALER)
+            yield replace(loss, subject=_SCALER, may_skip_steps=last_part(change.name) == "_scale")
         elif kind == "buffer":
             # The buffers of a module that no optimizer updates go with its parameters.
             is_own_thing = (change.rank, change.name.rpartition(".")[0]) not in names

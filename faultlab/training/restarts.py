@@ -39,6 +39,7 @@ class Loss:
     line: Line = (None, None)  # the line to change
     severity: Severity = "failure"
     moves_weights: bool = True  # False if it cannot be why the weights depart
+    may_skip_steps: bool = False  # A GradScaler with a new scale skips steps until it has found the old one.
     claims: Sequence[str] = ()  # the parts of the names of those entries in a checkpoint that it explains
     # The name of a number that was saved and read back, and the other value that it then had.
     overwritten: tuple[str, str] | None = None

@@ -454,3 +454,39 @@ def test_a_job_that_drew_other_numbers_may_stop_early_unless_it_has_lost_count(
     resumed = train(relaunch(), range(3, last + 1), behind, weights="xx", **samples)
     killed = train(TrainingStory(), range(1, 4)).killed()
     assert judged(killed, resumed, fault_free=fault_free, resumes=True).verdict == verdict
+
+
+def fed(variables, rows):
+    """Judge a job whose relaunch trains on `rows(step)`, and departs. A first launch trains on `[step]`."""
+
+    def train(story, first, last):
+        for step in range(first, last + 1):
+            story.enter(variables(step, first > 1))
+            story.step(step, **{"weights": "xx"} | DEPARTS if first > 1 else {})
+            for p in story.world:
+                batch = {"rows": [100 * p + (rows(step) if first > 1 else step)], "is_fed": True}
+                story.emit("trained", p, batches=[batch | {"is_drawn": False}])
+            if step % 2 == 0:
+                story.save(step)
+        return story
+
+    fault_free = [train(TrainingStory(), 1, 6) for _ in range(2)]
+    killed = train(TrainingStory(), 1, 3).killed()
+    return judged(killed, train(relaunch(), 3, 6), fault_free=fault_free, resumes=True)
+
+
+@pytest.mark.parametrize(("field", "also"), [("_growth_tracker", ["samples"]), ("_scale", [])])
+def test_a_lost_scaler_hides_wrong_samples_only_if_it_may_have_skipped_steps(field, also):
+    judgement = fed(counting("scaler", name=f"scaler.{field}"), lambda step: step + 1)
+    assert [finding.code for finding in judgement.findings] == ["state-not-restored", *also]
+
+
+def test_a_scratch_tensor_is_not_blamed_for_other_samples():
+    def scratch(step, is_resumed):
+        return {"v": tensor("tensor", 0 if is_resumed and step == 3 else step - 1)}
+
+    finding = only(fed(scratch, lambda step: 50 + step), "resume")
+    assert finding.code == "samples"
+    assert "from step 3 on, rank 0 trains on other samples" in finding.message
+    assert "without restoring `v`" in only(fed(scratch, lambda step: step), "resume").message
+    assert "without restoring `v`" in only(fed(counting("running"), lambda step: 50 + step), "resume").message

@@ -42,7 +42,7 @@ def test_samples_that_each_launch_makes_up_are_a_warning_unless_the_job_has_seed
     assert passes(judgement)
     assert [warning.code for warning in judgement.warnings] == ["random-state"]
     judgement = resumed(lambda: Launch(1, SEEDED, rows=made_up(1)), Launch(2, SEEDED, rows=made_up(2)))
-    assert only(judgement, "resume").code == "state-not-restored"
+    assert only(judgement, "resume").code == "samples"
 
 
 def test_unseeded_initial_weights_do_not_explain_a_departure_on_the_same_samples():

@@ -59,7 +59,7 @@ def in_place(observer: Observer, fault: FaultPlan, what: str, tensors: Iterable[
     candidates = list(tensors)
     chosen = next((tensor for tensor in candidates if _can_hold(fault, tensor)), None)
     if chosen is None:
-        _note_that_none_fits(observer, fault, what, candidates)
+        _note_none_fits(observer, fault, what, candidates)
     else:
         _damage(observer, fault, what, chosen)
 
@@ -89,7 +89,7 @@ def _corrupted_copy(observer: Observer, fault: FaultPlan, name: str, data: Any) 
     leaves = list(_leaves(data, ()))
     chosen = next(((path, tensor) for path, tensor in leaves if _can_hold(fault, tensor)), None)
     if chosen is None:
-        _note_that_none_fits(observer, fault, f"the {name}", [tensor for _, tensor in leaves])
+        _note_none_fits(observer, fault, f"the {name}", [tensor for _, tensor in leaves])
         return data
     path, tensor = chosen
     try:
@@ -147,9 +147,7 @@ def _change(element: torch.Tensor, value: str) -> None:
     bits ^= 1
 
 
-def _note_that_none_fits(
-    observer: Observer, fault: FaultPlan, what: str, tensors: list[torch.Tensor]
-) -> None:
+def _note_none_fits(observer: Observer, fault: FaultPlan, what: str, tensors: list[torch.Tensor]) -> None:
     dtypes = sorted({_dtype(t) for t in tensors if getattr(t, "_local_tensor", t).numel()})
     if dtypes:
         why = f"{' and '.join(dtypes)} cannot hold {fault.options['value']}; use `value: bitflip`"
