@@ -29,7 +29,7 @@ from faultlab.runner.result import Run
 from faultlab.runner.specs import Until
 from faultlab.scenario import Sandbox
 
-_BUDGET_SHARE = 1 / 6  # of the time limit. An audit trains the job about fifty times, each for up to so long.
+_BUDGET_SHARE = 1 / 6  # of the time limit. An audit trains the job dozens of times, each for up to so long.
 _LEAST_SHARE = 0.2  # of that budget. A run that has trained for less has not shown its pace.
 _MOST_TRIALS = 8
 _LEAST_SAVES = 2  # One save may be only the job's result, and not the checkpoint that it makes as it trains.

@@ -118,7 +118,7 @@ def _what_happened(first: Run, pace: Pace) -> str:
     text = f"the job was cut off after {_duration(first.seconds)}, with {done}"
     if pace.step_s:
         text += f", at {_duration(pace.step_s)} a step"
-    return f"{text}; an audit runs it about fifty times"
+    return f"{text}; an audit runs it dozens of times"
 
 
 def _trouble(first: Run, pace: Pace, saves: int) -> str:
@@ -144,12 +144,12 @@ def _coverage(pace: Pace) -> str:
         "inside a later epoch": any(
             min(ends, default=save) < save < pace.steps for save in {*pace.saves} - ends
         ),
-        "that removes an older one": pace.has_rotated,
+        "past a rotation": pace.has_rotated,
     }
     steps = listed([f"{save:,}" for save in pace.saves[:FEW_STEPS]])
     text = f"It then saves after step{'s' if len(pace.saves) > 1 else ''} {steps}"
     if seen := [kind for kind, is_seen in kinds.items() if is_seen]:
-        text += f", with a save {listed(seen)}"
+        text += f", which puts a save {listed(seen)}"
     if unseen := [kind for kind, is_seen in kinds.items() if not is_seen]:
         text += f"; no save {listed(unseen, 'or')} was seen"
     return text

@@ -180,9 +180,8 @@ def _other_samples(comparison: Comparison) -> ledger.OtherInput | None:
     """Return the first step with other samples, if the weights had not departed before it."""
     other = ledger.first_other_input(comparison.training, comparison.reference.runs)
     departure = comparison.trajectory.departure
-    return (
-        other if other and departure and other.step <= departure.step and not other.is_same_samples else None
-    )
+    is_cause = other and departure and other.step <= departure.step and not other.is_same_samples
+    return other if is_cause else None
 
 
 def _is_claimed(difference: Difference, loss: Loss) -> bool:

@@ -50,6 +50,11 @@ def losses(restart: Restart) -> Iterator[Loss]:
     departure = restart.trajectory.departure
     if departure is None or not restart.trajectory.holds_until(restart.step + 1):
         return
+    later = restart.training.attempts[restart.training.attempts.index(restart.attempt) + 1 :]
+    if any(
+        restart.step <= each.steps_inherited < departure.step and any(each.taken.values()) for each in later
+    ):
+        return  # The weights departed only after a further restart, which is judged by itself.
     changes = sorted(change for key in restart.ranks for change in _changes(restart, key, departure.step))
     other = ledger.first_other_input(restart.training, restart.fault_free)
     other = other if other and restart.step < other.step <= departure.step else None

@@ -75,7 +75,7 @@ def test_the_saves_reach_an_epochs_end_the_second_epoch_and_a_rotation(samples, 
     job = job_with({"save_every": 500, "keep_last": 10, "batch_size": 5}, samples=samples)
     assert adopted(job) == words
     assert "at an epoch's end" in job.notes[0]
-    assert "that removes an older one" in job.notes[0]
+    assert "past a rotation" in job.notes[0]
     assert "no save" not in job.notes[0]
 
 

@@ -2,9 +2,12 @@
 
 import pytest
 
+from faultlab.checks import judge
+from faultlab.history.model import History
 from faultlab.protocol.entropy import UNSEEDED, UNUSED
+from faultlab.scenario import Scenario
 from tests.checks.judging import only, passes
-from tests.checks.training import STEPS, TrainingStory, judged
+from tests.checks.training import KILL, STEPS, TrainingStory, judged
 
 SEEDED = {UNSEEDED: UNUSED, "Python": UNUSED, "torch": "0"}
 
@@ -114,3 +117,16 @@ def test_a_result_of_unseeded_numbers_that_the_job_never_reads_is_only_a_warning
     assert passes(judgement := judged_with(None))
     assert [warning.code for warning in judgement.warnings] == ["checkpoint-differs"]
     assert only(judged_with(SEEDED), "resume").code == "state-not-restored"
+
+
+def test_a_slip_after_a_second_resume_is_not_also_blamed_on_the_numbers_of_the_first():
+    rows = made_up(1)
+    third = Launch(3, rows=lambda step, p: rows(step - 2, p)).load(4)
+    third.seed = "other"
+    third.step(5, between=["4", "x"], optimizer=["4", "x"])
+    launches = Launch(rows=rows).train(last=3).killed(), Launch(2, rows=rows).load(2).train(3, 5).killed()
+    fault_free = [Launch(rows=rows).train(last=8).history() for _ in range(2)]
+    history = History([story.launch() for story in (*launches, third.train(6, 8))], fault_free)
+    second = {"faults": [KILL], "expect": {"resumes": True}}
+    judgement = judge(Scenario(run="train.py", faults=[KILL], then=[second]), history)
+    assert (only(judgement, "resume").code, judgement.warnings) == ("samples", ())
