@@ -51,20 +51,21 @@ def one_of_each(
 
 
 def kind_at(profile: Profile, call: Call, *key: Hashable) -> Kind:
-    """Return the kind of an error that this call raises.
-
-    Not all of a library's handlers are known, so each line that calls into one is a kind of its own.
-    """
-    is_main_thread, entry = call.thread == call.process.pid, call.site if call.library else None
-    return Kind((is_main_thread, entry, *key), handlers_of(profile.run, call))
+    """Return the kind of an error that this call raises."""
+    return Kind((call.thread == call.process.pid, *key), handlers_of(profile.run, call))
 
 
 def kind_of_wait(profile: Profile, visit: Visit) -> Kind | None:
-    """Return what the peers of a rank that is lost here wait in: a group, inside some `try` statements."""
+    """Return what the peers of a rank that is lost here wait in: a group, inside some `try` statements.
+
+    An operation with a timeout of its own, as a `monitored_barrier` may have, is a kind of its own.
+    """
     call = operation_from(profile, visit)
     if not (call and call.group and call.group.size > 1):
         return None
-    key, handlers = kind_at(profile, call, call.group)
+    of_group = {member.asked_s for member in call.group.members.values()}
+    own_timeouts = frozenset(wait.asked_s for wait in call.waits if wait.asked_s) - of_group
+    key, handlers = kind_at(profile, call, call.group, own_timeouts)
     return Kind(key, frozenset(handler for handler in handlers if handler.is_try))
 
 

@@ -29,12 +29,12 @@ class Handler(NamedTuple):
 
 
 def handlers_of(run: Run, call: Call) -> frozenset[Handler]:
-    """Return the handlers around a call, in the user's code and in the library's function that made it.
+    """Return the handlers around a call, in the user's code and in any library on the stack but torch.
 
     A line whose source cannot be read counts as a handler of its own.
     """
     handlers: set[Handler] = set()
-    for site in [*in_users_folder(run, stack_of(call)), *filter(None, [call.library])]:
+    for site in [*in_users_folder(run, stack_of(call)), *call.form.library_callers]:
         by_line = _by_line(site.file, os.stat(site.file).st_mtime_ns) if os.path.isfile(site.file) else None
         around = [Handler(site, True, True)] if by_line is None else by_line.get(site.line, ())
         handlers.update(handler for handler in around if handler.is_try or is_users(site.file))

@@ -291,6 +291,7 @@ class Assembler:
             parent=self._call(event, event.get("parent")),
             library=_site(event.get("library")),
             callers=tuple(Site(*site) for site in event.get("callers") or ()),
+            library_callers=tuple(Site(*site) for site in event.get("library_callers") or ()),
         )
         self._templates[p, event["n"]] = _CallTemplate(self._processes[p], op, self._nths[p, op], form)
 

@@ -175,6 +175,7 @@ class Form:
     group: Group | None = None
     parent: Call | None = None  # the init, new_group or destroy during which the call was made
     callers: tuple[Site, ...] = ()  # the user's lines that led to `site`, innermost first; only in a survey
+    library_callers: tuple[Site, ...] = ()  # likewise, the lines of libraries other than torch on the stack
     library: Site | None = None  # the line of a library, such as Trainer, that made the call for `site`
 
 

@@ -98,6 +98,9 @@ def is_users(file: str) -> bool:
 kind_of = Cache(_classify).__getitem__
 _NOT_USERS = Cache(lambda file: not is_users(file))
 _NOT_USERS_OR_OWN = Cache(lambda file: kind_of(file) not in (Code.USER, Code.OWN))
+_IS_OF_LIBRARY = Cache(
+    lambda file: kind_of(file) is Code.LIBRARY and package_of(file) not in _BASIC_LIBRARIES
+)
 
 
 def works_for() -> FrameType | None:
@@ -130,6 +133,16 @@ def callers(frame: FrameType | None) -> tuple[tuple[str, int], ...]:
     while frame and (frame := frame.f_back):
         if not _NOT_USERS[frame.f_code.co_filename]:
             lines.append((frame.f_code.co_filename, frame.f_lineno))
+    return tuple(lines)
+
+
+def library_callers(frame: FrameType | None) -> tuple[tuple[str, int], ...]:
+    """Return the lines on the stack that belong to a library such as transformers, innermost first."""
+    lines = []
+    while frame:
+        if _IS_OF_LIBRARY[frame.f_code.co_filename]:
+            lines.append((frame.f_code.co_filename, frame.f_lineno))
+        frame = frame.f_back
     return tuple(lines)
 
 

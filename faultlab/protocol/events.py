@@ -295,6 +295,7 @@ class Form(Event):
     site: NotRequired[Line | None]
     library: NotRequired[Line | None]
     callers: NotRequired[Sequence[Line] | None]
+    library_callers: NotRequired[Sequence[Line] | None]
     group: NotRequired[int | None]
     parent: NotRequired[int | None]
 

@@ -10,14 +10,18 @@ from faultlab.runner.case import judged
 from faultlab.scenario import Scenario
 from tests.history.builder import WORLD, Story
 
+LIBRARY = "reduce()\nreduce()\ntry:\n    reduce()\nexcept Exception:\n    pass\n"
+
 
 @pytest.fixture
 def required(tmp_path, monkeypatch):
     """Return the required experiments of a question, for a loop whose body has this source.
 
-    Each line with `reduce(` makes an all_reduce, in a second group if it names one.
+    Each line with `reduce(` makes an all_reduce. It may name a group, a timeout, or lines of `LIBRARY`.
     """
-    file = tmp_path / "train.py"
+    file, library = tmp_path / "train.py", tmp_path / "site-packages/fabric.py"
+    library.parent.mkdir()
+    library.write_text(LIBRARY)
     monkeypatch.setattr("tests.history.builder.site", lambda line: [str(file), line])
 
     def plan(question, body):
@@ -27,7 +31,9 @@ def required(tmp_path, monkeypatch):
         for _ in range(4):
             for line, text in enumerate(body.splitlines(), 1):
                 if "reduce(" in text:
-                    story.collective(line=line, group=other if "group" in text else WORLD)
+                    keys = {"timeout": 9e8, "asked": 9e8} if "timeout" in text else {}
+                    keys["library_callers"] = [[str(library), int(n)] for n in text if n.isdigit()]
+                    story.collective(line=line, group=other if "group" in text else WORLD, **keys)
         run = judged(Scenario(run=[str(file)]), story.history(), tmp_path, 0, 0)
         planned = questions.module_of(question).plan(Profile({FAULT_FREE: run}, ()))
         return [each for each in planned if each.is_required and each.faults[0].at == "all_reduce"]
@@ -72,6 +78,14 @@ def test_handlers_side_by_side_each_get_an_error(required):
 def test_a_call_in_an_except_is_outside_its_try(required):
     body = "try:\n    reduce()\nexcept Exception:\n    reduce()\n"
     assert lines(required("crash", body), "raise") == {2, 4}
+
+
+def test_lines_that_call_a_library_are_one_point_unless_it_has_a_handler(required):
+    assert lines(required("crash", "reduce(1)\nreduce(2)\nreduce()\nreduce(1, 4)\n"), "raise") == {1, 4}
+
+
+def test_each_timeout_gets_a_hang(required):
+    assert lines(required("stall", "reduce()\nreduce()\nreduce(timeout)\n"), "hang") == {1, 3}
 
 
 def test_each_group_gets_a_hang(required):

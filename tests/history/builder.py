@@ -138,7 +138,7 @@ class Story:
         }
         self.emit("group", call.p, **view | fields)
 
-    def call(self, p, op, *, group=WORLD, line=31, thread=1, parent=None, **detail):
+    def call(self, p, op, *, group=WORLD, line=31, thread=1, parent=None, library_callers=None, **detail):
         """Record an arrival at a point, without a wait."""
         if op in OPERATIONS and not op.endswith("barrier"):
             detail = {"dtype": "float32", "shapes": [[4]], **detail}
@@ -157,6 +157,7 @@ class Story:
             group=group,
             parent=parent,
             site=site(line),
+            library_callers=library_callers,
         )
         self.emit("call", p, n=n, form=form)
         return Ref(p, n)

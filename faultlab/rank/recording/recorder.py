@@ -169,7 +169,8 @@ class Recorder:
         thread = self._local.thread
         where = frame and (frame.f_code.co_filename, frame.f_code.co_firstlineno, frame.f_lasti)
         callers = sites.callers(frame) if self.settings.survey or thread.marks else None
-        identity = (op, key, where, callers, group, thread.id, thread.enclosing, thread.marks)
+        libraries = sites.library_callers(sys._getframe(1)) if self.settings.survey else None
+        identity = (op, key, where, callers, libraries, group, thread.id, thread.enclosing, thread.marks)
         if (line := self._forms.get(identity)) is None:
             if sites.is_own(frame):
                 return None
@@ -190,6 +191,7 @@ class Recorder:
                     detail=detail() | dict(thread.marks),
                     callers=callers,
                     library=library,
+                    library_callers=libraries,
                 )
                 line = self._forms[exact] = _CALL % (self.plan.id, form)
         if self.gate and op in self.gate.ops:
