@@ -24,6 +24,7 @@ from benchmarks.public_trainers import ROOT, TRAINERS, Trainer
 from benchmarks.table import Row, finish
 from faultlab.history import reader
 from faultlab.history.folders import RESULT_FILE
+from faultlab.report.html.page import link_from
 
 CORES = 2
 COLD_RUNS = 2  # before the audit, and again after it
@@ -109,7 +110,7 @@ def resumes_judged(folder: Path, page: Path) -> Iterator[float]:
     """
     links = page.read_text()
     for file in folder.rglob(RESULT_FILE):
-        is_linked = f'href="{os.path.relpath(file.parent, page.parent)}/' in links
+        is_linked = f'href="{link_from(page.parent, file.parent)}/' in links
         if is_linked and is_judged_resume(json.loads(file.read_text())):
             yield file.stat().st_mtime
 

@@ -13,6 +13,8 @@ from typing import Literal, NamedTuple, TypeVar
 from faultlab.audit.handlers import Handler, handlers_of
 from faultlab.audit.profile import Place, Profile, Visit
 from faultlab.history.model import Call
+from faultlab.observe.sites import is_users
+from faultlab.protocol.events import Site
 from faultlab.search.experiments import Priority
 
 T = TypeVar("T")
@@ -109,7 +111,13 @@ def kind_of_signal(profile: Profile, place: Place) -> Kind | None:
     is_unheeded = not first.call.site or any(is_passed(v) for v in same if line_of(v) == line_of(first))
     if is_unheeded:
         return None
-    return Kind((first.call.site, first.call.process) if first.call.library else (line_of(first),))
+    is_in_library = first.call.library or not users_line(first.call)
+    return Kind((users_line(first.call), first.call.process) if is_in_library else (line_of(first),))
+
+
+def users_line(call: Call) -> Site | None:
+    """Return the user's line that made a call. A job that is all library, as `trl sft` is, has none."""
+    return call.site if call.site and is_users(call.site.file) else None
 
 
 def line_of(visit: Visit) -> Hashable:

@@ -11,7 +11,7 @@ import os
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
-from faultlab.audit.alike import line_of
+from faultlab.audit.alike import line_of, users_line
 from faultlab.audit.profile import Profile, Visit, late
 from faultlab.grouping import by_key, grouped
 from faultlab.history.model import Call
@@ -108,7 +108,7 @@ class _Moments:
         earlier = (other.call for other in self._by_turn[turn] if other.call.t < call.t)
         moves = (c for c in earlier if c.process is call.process and c.op.startswith(("rename:", "remove:")))
         breaks = sum(move not in self._staged.values() for move in moves)
-        where = call.process, call.site, call.callers, _folder_of(write)
+        where = call.process, users_line(call), call.callers, _folder_of(write)
         return where, turn, breaks, call in self._staged
 
     def point(self, visit: Visit, *, is_inside: bool) -> Hashable:

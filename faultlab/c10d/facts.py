@@ -10,6 +10,7 @@ STORE_THREAD_PREFIX = "pt_tcpstore"  # The server of a TCPStore. With libuv, its
 NCCL_THREAD_PREFIX = "pt_nccl_"  # NCCL's watchdog, and the monitor of that watchdog.
 TORCHRUN_THREAD = "pt_elastic"  # The main thread of torchrun's agent.
 LOADER_WORKER_THREAD = "pt_data_worker"  # The main thread of a DataLoader's worker process.
+TQDM_THREAD = "tqdm_monitor"  # It is not torch's, but most jobs have it. `rank/progress_bars.py` names it.
 
 # The timeouts that apply when the program gives none.
 DEFAULT_GROUP_TIMEOUT_S = 1800.0

@@ -6,6 +6,7 @@ import contextlib
 import enum
 import functools
 import inspect
+import itertools
 import json
 import os
 import sys
@@ -209,9 +210,11 @@ def _scenarios_of_program(words: list[str], keys: dict[str, Any]) -> list[Scenar
     is_command = not (words[0] == "-m" or words[0].endswith(".py") or ":" in os.path.basename(words[0]))
     if is_command and "ranks" in keys and "gpus" not in keys:  # With --gpus, -n is the number of GPUs.
         raise ScenarioError([Problem(f"{words[0]} starts its own ranks; leave out -n, or give it a script")])
-    script = next((word for word in words if word.endswith((".py", ".sh"))), words[-1])
+    scripts = (Path(word).stem for word in words if word.endswith((".py", ".sh")))
+    modules = (word for before, word in itertools.pairwise(words) if before == "-m")
+    name = next(itertools.chain(scripts, modules), Path(words[0]).stem)
     program = {"command": [words]} if is_command else {"run": words}
-    defaults = {"name": Path(script).stem or "command", "cwd": escape(os.getcwd())}
+    defaults = {"name": name or "command", "cwd": escape(os.getcwd())}
     return build(keys | defaults | program, here=Path.cwd())
 
 

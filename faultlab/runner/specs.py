@@ -7,7 +7,7 @@ import re
 import sys
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,6 +29,7 @@ from faultlab.warm.parent_pool import learner_of
 FUNCTION_TIMEOUT_S = 10.0
 WORK_FOLDER = "work"  # in a run's folder
 _FILE = re.compile(r"\.(py|sh)\b")
+_SUBCOMMAND = re.compile(r"[^-=][^=]*")  # In `trl sft --seed 1`, these are the first two words.
 
 
 class JobFile(NamedTuple):
@@ -169,7 +170,8 @@ def _program_key(scenario: Scenario, function: Function | None) -> Hashable:
     names = []
     for words in scenario.command or (scenario.run or (),):
         files = [word for before, word in pairwise(["", *words]) if before == "-m" or _FILE.search(word)]
-        names.append(tuple(files or words))
+        is_inline = len(words) > 1 and re.fullmatch("-[a-z]*c", words[1])  # The program is in its arguments.
+        names.append(tuple(files or (words if is_inline else takewhile(_SUBCOMMAND.fullmatch, words))))
     return *names, function and function.identity, scenario.cwd, scenario.gpus, *sorted(scenario.env.items())
 
 

@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterator
 libc = ctypes.CDLL(None, use_errno=True)
 AT_FDCWD = -100
 DYING_S = 10.0  # Only a process that is stuck in the kernel outlives SIGKILL for this long.
+_PR_SET_NAME = 15
 _MFD_CLOEXEC = 1
 
 # These numbers are the same on every architecture. Some builds of Python lack os.pidfd_open.
@@ -72,6 +73,11 @@ def wait_for_end(pid: int, limit_s: float) -> bool:
         return is_readable(fd, limit_s)
     finally:
         os.close(fd)
+
+
+def name_this_thread(name: bytes) -> None:
+    """Set the name that /proc shows for the calling thread."""
+    libc.prctl(_PR_SET_NAME, name, *[ctypes.c_long(0)] * 3)
 
 
 def memfd_create(name: str) -> int:

@@ -26,7 +26,7 @@ PYTHON_IGNORES = (signal.SIGPIPE, signal.SIGXFSZ)
 
 _SYS_CLONE = {"x86_64": 56, "aarch64": 220}
 _CLONE_PARENT, _CLONE_CHILD_CLEARTID, _CLONE_CHILD_SETTID = 0x8000, 0x200000, 0x1000000
-_PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_MM, _PR_GET_TID_ADDRESS = 1, 15, 35, 40
+_PR_SET_PDEATHSIG, _PR_SET_MM, _PR_GET_TID_ADDRESS = 1, 35, 40
 _PR_SET_MM_MAP = 14
 # These are indices into `linux.stat`.
 _CODE, _STACK, _DATA, _HEAP, _STRINGS = slice(23, 25), 25, slice(42, 44), 44, slice(45, 49)
@@ -78,17 +78,13 @@ def show_as(name: str, argv: Sequence[str], env: Mapping[str, str]) -> None:
     ctypes.memmove(start, cmdline + environ, len(cmdline + environ))
     middle = start + len(cmdline)
     _set_strings([start, middle, middle, middle + len(environ)])
-    set_name(os.fsencode(name))
+    linux.name_this_thread(os.fsencode(name))
 
 
 def environ() -> list[bytes]:
     """Return the C library's list of variables, which `os.putenv` and native code change too."""
     entries = ctypes.POINTER(ctypes.c_char_p).in_dll(_libc, "environ")
     return list(itertools.takewhile(bool, (entries[index] for index in itertools.count())))
-
-
-def set_name(name: bytes) -> None:
-    _libc.prctl(_PR_SET_NAME, name, _long(0), _long(0), _long(0))
 
 
 def is_helper(pid: int) -> bool:

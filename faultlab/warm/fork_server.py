@@ -138,7 +138,7 @@ def _fork_server(service: Service, end: socket.socket, connections: _Connections
     if pid := os.fork():
         return pid
     try:
-        cloning.set_name(HELPER_NAME)
+        linux.name_this_thread(HELPER_NAME)
         cloning.die_with_parent()
         signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals())
         os.setpgid(0, 0)

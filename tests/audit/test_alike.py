@@ -8,6 +8,7 @@ from faultlab.audit import questions
 from faultlab.audit.profile import FAULT_FREE, Profile
 from faultlab.runner.case import judged
 from faultlab.scenario import Scenario
+from tests.checks.training import TrainingStory
 from tests.history.builder import WORLD, Story
 
 LIBRARY = "reduce()\nreduce()\ntry:\n    reduce()\nexcept Exception:\n    pass\n"
@@ -133,3 +134,21 @@ def test_a_few_files_of_a_sound_save_stand_for_all(audited, home):
 def test_a_file_that_is_taken_for_the_whole_save_is_found(audited, home):
     (home / "job.py").write_text(SHARDED)
     assert [bug.symptom.findings[0].code for bug in audited("16 h.pt", "resume").bugs] == ["torn-checkpoint"]
+
+
+@pytest.mark.parametrize(("folder", "points"), [("project", 3), ("site-packages/trainer", 1)])
+def test_the_writes_of_a_job_that_is_all_library_are_one_point(tmp_path, monkeypatch, folder, points):
+    (file := tmp_path / folder / "train.py").parent.mkdir(parents=True)
+    file.write_text("save()\n" * 3)
+    monkeypatch.setattr("tests.history.builder.site", lambda line: [str(file), line])
+    story = TrainingStory()
+    for step in (1, 2, 3):
+        story.step(step)
+        for line in (1, 2, 3):
+            call = story.done(0, f"write:ckpt-{step}/{'abc'[line - 1]}.pt", mode="truncate", line=line)
+            story.emit("file_closed", 0, call=call.n, size=100)
+            content = {"format": "tensors", "tensors": {"w": f"float32[1] {step}"}, "numbers": {}}
+            story.emit("file_content", 0, call=call.n, non_finite={}, **content)
+    run = judged(Scenario(run=[str(file)]), story.history(), tmp_path, 0, 0)
+    planned = questions.module_of("disk").plan(Profile({FAULT_FREE: run}, ()))
+    assert sum(each.is_required for each in planned) == points

@@ -26,7 +26,7 @@ NEVER_RELAUNCHED = {"verdict": "pass", "faults": [KILL], "findings": []}
 def test_an_answer_on_resuming_is_a_judged_relaunch_on_the_audits_page(tmp_path, result, linked, counts):
     (tmp_path / "0001").mkdir()
     (tmp_path / "0001/result.json").write_text(json.dumps(result))
-    (tmp_path / "audit.html").write_text(f'<a href="{linked}/report.html">')
+    (tmp_path / "audit.html").write_text(f'<a href="./{linked}/report.html">')
     assert len(list(resumes_judged(tmp_path, tmp_path / "audit.html"))) == counts
 
 

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from faultlab.cli import common
 from tests.jobs.helpers import PROGRAMS, cli
 
 KILL = "{do: kill, rank: 1, at: all_reduce, nth: 2}"
@@ -45,3 +46,15 @@ def test_points_lists_what_a_fault_free_run_reaches(tmp_path):
     assert ["write:state-1", "2", "calling.py:12"] in second
     assert ["barrier", "1", "calling.py:39"] in second
     assert {"start", "init", "store.set", "destroy", "exit"} <= {words[0] for words in first if words}
+
+
+@pytest.mark.parametrize(
+    ("line", "name"),
+    [
+        (f"torchrun {PROGRAMS}/reducing.py --out=x", "reducing"),
+        ("torchrun -m scripts.base_train --sample-every=-1", "scripts.base_train"),
+        ("env --ignore-environment", "env"),
+    ],
+)
+def test_a_command_is_named_after_its_program_and_not_its_last_argument(line, name):
+    assert [scenario.name for scenario in common._scenarios_of_program(line.split(), {})] == [name]

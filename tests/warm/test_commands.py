@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 
 from faultlab.harness.processes import process_table
+from faultlab.runner import specs
+from faultlab.scenario import Scenario
 from tests.jobs.helpers import TORCHRUN, program
 from tests.support import faultlab, launch_of, script
 
@@ -236,3 +238,18 @@ def test_a_command_that_passes_only_cold_is_searched_cold(tmp_path):
     done = faultlab("hunt", "--runs", "1", "--do", "delay", "s.yaml", cwd=tmp_path)
     assert done.returncode == 0, done.stdout
     assert "all runs start cold" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "is_same"),
+    [
+        ("trl sft --seed 1", "trl sft --seed 1 --resume out/checkpoint-4", True),
+        ("train model=small", "train model=small resume=last.pt", True),
+        ("torchrun a.py", "torchrun a.py --resume", True),
+        ("trl sft --seed 1", "trl dpo --seed 1", False),
+        ("python -c one", "python -c other", False),
+    ],
+)
+def test_a_relaunch_with_more_arguments_is_the_same_program_to_preload_for(first, second, is_same):
+    one, other = (specs._program_key(Scenario(command=line), None) for line in (first, second))
+    assert (one == other) is is_same

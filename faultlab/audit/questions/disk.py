@@ -39,7 +39,7 @@ def plan(profile: Profile) -> Iterator[Experiment | Untested]:
     def kind_of(place: Place) -> alike.Kind:
         """Each of the user's lines is a point, as each may raise another class of error."""
         call = place.highest[-1].call
-        return alike.kind_at(profile, call, call.site)
+        return alike.kind_at(profile, call, alike.users_line(call))
 
     for place, priority in alike.one_of_each(places, kind_of):
         yield full_disk(place.highest[-1], Priority.LIKELIEST if priority < Priority.ALIKE else priority)

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from faultlab.c10d.facts import LOADER_WORKER_THREAD, STORE_THREAD_PREFIX, TORCHRUN_THREAD
+from faultlab.c10d.facts import LOADER_WORKER_THREAD, STORE_THREAD_PREFIX, TORCHRUN_THREAD, TQDM_THREAD
 from faultlab.harness.clock.memory import NEVER
 from faultlab.harness.clock.tree import Thread
 
@@ -22,8 +22,9 @@ _TORCHRUN_PERIOD = 150_000_000  # torchrun looks at its workers, and with --tee 
 _HEARTBEAT_LATENESS = 0.8
 # torch's stores poll every 10 ms, and a thread that waits for the GIL every 5.
 _POLLING_CODE, _NATIVE_PERIOD = ("libtorch_cpu", "libpython", "python"), 10_000_000
-# An idle DataLoader worker only checks whether its parent lives, so it may be much later.
-_LOADER_PERIOD, _LOADER_LATENESS = 5_000_000_000, 600_000_000_000
+# An idle DataLoader worker only checks whether its parent lives, and tqdm only redraws its bars. So these may
+# be much later.
+_LOADER_PERIOD, _IDLE_LATENESS = 5_000_000_000, 600_000_000_000
 
 
 @dataclass
@@ -99,8 +100,8 @@ class Pollers:
 
 
 def _allowed_lateness(thread: Thread, loop: _Loop) -> int:
-    if thread.name == LOADER_WORKER_THREAD:
-        return _LOADER_LATENESS
+    if thread.name in (LOADER_WORKER_THREAD, TQDM_THREAD):
+        return _IDLE_LATENESS
     is_heartbeat = _assists_torchrun(thread) and loop.period > _TORCHRUN_PERIOD
     most = min(_HEARTBEAT_LATENESS * loop.period, _MOST_LATENESS) if is_heartbeat else _MOST_LATENESS
     return int(min(_LATENESS * (thread.deadline - loop.since), most))
@@ -122,7 +123,7 @@ def _is_poller(thread: Thread) -> bool:
         return False
     if thread.name == TORCHRUN_THREAD and thread.tid == thread.process.pid:
         return slot.period <= _TORCHRUN_PERIOD
-    if _assists_torchrun(thread):
+    if _assists_torchrun(thread) or thread.name == TQDM_THREAD:
         return slot.deadline < NEVER
     if thread.name == LOADER_WORKER_THREAD and thread.tid == thread.process.pid:
         return 0.9 * _LOADER_PERIOD < slot.period <= _LOADER_PERIOD and thread.call in ("poll", "ppoll")

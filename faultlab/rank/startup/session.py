@@ -13,7 +13,7 @@ from faultlab.observe import library, tap
 from faultlab.observe.entropy import is_fixed
 from faultlab.protocol.plan import OWNER_VARIABLE, STACKS_SIGNAL, FaultPlan, Plan
 from faultlab.protocol.points import FILES, POINTS, point_of
-from faultlab.rank import actions, endings, entropy
+from faultlab.rank import actions, endings, entropy, progress_bars
 from faultlab.rank.control import moved_high, open_to_append
 from faultlab.rank.control_thread import ControlThread
 from faultlab.rank.recording import code_coverage, errors, handlers, options
@@ -33,6 +33,7 @@ def install_taps() -> None:
     endings.install()
     handlers.install()
     errors.tap_threads()
+    progress_bars.install()
     linked_folders.install(imports.after)
     imports.after("torch", tap_torch)
     os.register_at_fork(after_in_child=_in_forked_child)

@@ -33,6 +33,25 @@ def test_a_hang_runs_into_the_default_timeout_and_the_next_run_is_on_real_time(l
     )
 
 
+def test_the_monitor_of_a_progress_bar_is_late_and_the_programs_own_loop_is_not(lab, tmp_path):
+    body = """
+        import threading, tqdm
+        looks, turns = [], []
+        tqdm.TMonitor.get_instances = lambda self: looks.append(1) or []
+        bar = tqdm.tqdm(total=1)
+        def loop():
+            while True:
+                time.sleep(100)
+                turns.append(1)
+        threading.Thread(target=loop, daemon=True).start()
+        time.sleep(1050)
+        print(len(looks) // 2, len(turns))
+    """
+    run = lab.run(run=script(tmp_path, body), ranks=1, time_limit=1200, clock="virtual")
+    looks, turns = map(int, run.ranks[0].output.splitlines()[0].split())
+    assert (0 < looks < 50, turns) == (True, 10)
+
+
 def test_the_time_limit_is_in_the_programs_time(lab, tmp_path):
     program = script(tmp_path, "time.sleep(1000)")
     assert lab.run(run=program, ranks=1, time_limit=1100, clock="virtual").verdict == "pass"
