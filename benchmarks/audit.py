@@ -26,7 +26,7 @@ LAUNCHER = [str(BIN / "torchrun"), "--nproc-per-node", "2"]
 SOUND_AUDITS, COLD_RUNS = 5, 3
 MOST_FOR_AN_AUDIT, MOST_FOR_A_BUG = 15, 5  # in cold runs
 LEAST_RIGHT = 0.9
-QUICK_BUDGET, QUICK_GRACE_S = "60s", 5.0
+QUICK_GRACE_S = 5.0
 
 
 class Audited(NamedTuple):
@@ -43,7 +43,7 @@ def audit(program: Program, bug: Bug | None, *, quick: bool) -> Audited:
     A quick audit of a bug asks one question, and gets Ctrl-C soon after its first failure.
     """
     questions = program.questions if not quick else (bug.question,) if bug else ("clean", "resume")
-    options = ["--json", "--only", ",".join(questions), *(["--for", QUICK_BUDGET] if quick and bug else [])]
+    options = ["--json", "--only", ",".join(questions)]
     job = [*LAUNCHER, SCRIPT, *(["--bug", bug.name] if bug else [])]
     command = [BIN / "faultlab", "audit", *options, "--", *job]
     with tempfile.TemporaryDirectory() as folder:

@@ -94,6 +94,7 @@ class Baselines:
                 for path in stores[1:]:
                     if offered and _end_alike(stores[0], offered):
                         _copy(offered, path)
+                        _trim(fault_free, path)
                     else:
                         _make(fault_free, path, record)
             self._latest[key] = stores
@@ -112,6 +113,10 @@ def _make(fault_free: Scenario, path: Path, record: Record) -> None:
     path.mkdir()
     record(fault_free, path)
     shutil.rmtree(path / WORK_FOLDER, ignore_errors=True)
+    _trim(fault_free, path)
+
+
+def _trim(fault_free: Scenario, path: Path) -> None:
     if any(file.stat().st_size > PAGE_BYTES for file in path.glob("*.std*")):
         trim_output(fault_free, reader.read(path))
 

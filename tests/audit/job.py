@@ -39,7 +39,8 @@ def save(state):
 
 
 def train():
-    loads = os.path.exists(STATE) and ("needs-flag" not in HAS or "--resume" in HAS)
+    is_told = "needs-flag" not in HAS or "--resume" in HAS
+    loads = os.path.exists(STATE) and is_told and "never-loads" not in HAS
     state = torch.load(STATE) if loads else {"step": 0, "weights": torch.zeros(2)}
     first, steps = state["step"], int(os.environ.get("STEPS", 4))
     group = dist.new_group() if "default-timeout" in HAS else None

@@ -76,7 +76,7 @@ def test_an_interrupted_audit_reports_what_it_has_found(home):
 @pytest.mark.parametrize("workers", ["0", "2"])
 def test_under_pytest_each_question_is_a_test(pytester, workers):
     shutil.copy(JOB, pytester.path)
-    pytester.makefile(".yaml", job="run: job.py typo needs-flag no-handler")
+    pytester.makefile(".yaml", job="run: job.py typo never-loads no-handler")
     words = ["--fault-scenario=job.yaml", "--fault-audit", "--junitxml=junit.xml", "-n", workers]
     result = pytester.runpytest_subprocess(*words, "-k", "crash or resume or preempt or clean")
     result.assert_outcomes(failed=2, passed=2, warnings=1)

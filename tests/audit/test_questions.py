@@ -115,12 +115,17 @@ def test_an_unseeded_job_learns_whether_it_can_resume_but_does_not_pass(audited)
 
 
 @pytest.mark.slow
-def test_a_job_that_needs_an_argument_to_resume_is_not_tested_without_it(audited):
-    (answer,) = (audit := audited("needs-flag overwrites", "resume")).answers()
+def test_a_job_that_no_argument_resumes_is_not_tested(audited):
+    (answer,) = (audit := audited("never-loads overwrites", "resume")).answers()
     assert (answer.status, audit.outcome) == ("not tested", "invalid")
     assert "saves but never loads" in answer.detail
     assert "--resume" in answer.detail
-    assert statuses(audited("needs-flag overwrites", "resume", resume_args="--resume")) == {"resume": "fail"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("given", ["--resume", None])
+def test_the_argument_that_resumes_a_job_is_given_or_found(audited, given):
+    assert statuses(audited("needs-flag overwrites", "resume", resume_args=given)) == {"resume": "fail"}
 
 
 @pytest.mark.slow
