@@ -29,7 +29,7 @@ TORN = {"do": "kill", "rank": 0, "at": "write:out/*", "bytes": 100}
 FULL_DISK = {"do": "io_error", "rank": 0, "at": "write:out/*", "nth": 2}
 AUDITS = [([], 0), (["overwrites"], 1)]  # the job's arguments, and the audit's exit code
 _OWN_FILES = ("job.py", "tmp", ".faultlab")
-KILLED_AFTER = (1, 8, 25)  # runs of an audit
+KILLED_AFTER = (1, 6, 12)  # runs of an audit
 
 
 def at(do: str, rank: int = 1, **keys: object) -> dict[str, object]:
@@ -73,6 +73,7 @@ def holdings(temporary: Path) -> dict[str, float]:
     """Taken while no run is going on."""
     everyone = [psutil.Process(), *psutil.Process().children(recursive=True)]
     return {
+        "keepers": len(psutil.Process().children()) - 1,  # The other child is the CPU hog.
         "processes": len(everyone),
         "descriptors": sum(process.num_fds() for process in everyone),
         "temporary files": sum(1 for _ in temporary.rglob("*")),

@@ -29,7 +29,12 @@ def losses_of(
     `ends_differing` says whether an entry of the last checkpoint differs from that of the fault-free runs.
     """
     restarts = restarts_of(training, fault_free, trajectory)
-    found = [loss for each in restarts for loss in _losses_in(each, ends_differing, is_miscounted)]
+    found: list[Loss] = []
+    for restart in restarts:
+        # A loss on some ranks drives the replicas apart. The next restart then gives all the state of one.
+        has_diverged = any(_is_of_some_ranks(loss) for loss in found)
+        lost = _losses_in(restart, ends_differing, is_miscounted)
+        found += [loss for loss in lost if not (has_diverged and loss.code == "state-of-another-rank")]
     return [
         replace(
             first,
@@ -39,6 +44,10 @@ def losses_of(
         )
         for first, *rest in grouped(found, lambda loss: (loss.code, loss.subject))
     ]
+
+
+def _is_of_some_ranks(loss: Loss) -> bool:
+    return loss.severity == "failure" and loss.moves_weights and len(loss.ranks) < len(loss.attempt.processes)
 
 
 def _losses_in(

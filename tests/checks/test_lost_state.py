@@ -2,8 +2,11 @@
 
 import pytest
 
+from faultlab.checks import judge
+from faultlab.history.model import History
+from faultlab.scenario import Scenario
 from tests.checks.judging import only, passes
-from tests.checks.training import STEPS, TrainingStory, digest, judged
+from tests.checks.training import KILL, STEPS, TrainingStory, digest, judged
 
 DEPARTS = {"gradients": [2, -1]}
 RANDOM = {"generators": {"torch": "other"}} | DEPARTS
@@ -490,3 +493,19 @@ def test_a_scratch_tensor_is_not_blamed_for_other_samples():
     assert "from step 3 on, rank 0 trains on other samples" in finding.message
     assert "without restoring `v`" in only(fed(scratch, lambda step: step), "resume").message
     assert "without restoring `v`" in only(fed(counting("running"), lambda step: 50 + step), "resume").message
+
+
+def test_replicas_that_a_loss_has_driven_apart_are_no_second_finding_at_the_next_resume():
+    def apart(step):
+        own = {"weights": ["2" if step == 3 else "x3", f"x{step}"], "optimizer": ["0", f"x{step}"]}
+        return {"weights": [step, f"x{step}"], "by_rank": lambda p: own if p else {}}
+
+    second = relaunch()
+    for step in (3, 4):
+        second.step(step, **apart(step))
+    second.save(4)
+    third = TrainingStory(3).load(4).train(5, 6)
+    launches = [story.launch() for story in (TrainingStory().train(last=3).killed(), second.killed(), third)]
+    history = History(launches, [TrainingStory().train(last=6).history() for _ in range(2)])
+    scenario = Scenario(run="train.py", faults=[KILL], then=[{"faults": [KILL], "expect": {"resumes": True}}])
+    assert "without restoring its optimizer state" in only(judge(scenario, history), "resume").message
