@@ -71,6 +71,7 @@ def extended(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_a_new_action_point_and_check_run_and_are_judged(extended):
     (extended / "s.yaml").write_text(SCENARIOS)
     runs = list(map(json.loads, faultlab("run", "s.yaml", "--json", cwd=extended).stdout.splitlines()))

@@ -91,24 +91,24 @@ def refusal(
         )
     if best != first.scenario.replace(expect=best.expect) and is_too_large:
         sentences.append(f"Start from this command: {_command(best)}")
-    return Untested(_code(first), ". ".join(sentences))
+    return _refused(first, ". ".join(sentences))
 
 
 def untried(first: Run, pace: Pace, guess: Values, scenario: Scenario) -> Untested:
     """Explain that the job is not shortened, as it can reach files or servers of the user's."""
     if not guess:
         return refusal(first, pace, pace, (), scenario, ends_unsaved=False)
-    return Untested(
-        _code(first),
+    return _refused(
+        first,
         f"{_what_happened(first, pace)}. `{_words(pace, guess)}` may shorten it. That was not tried, as the "
         "sandbox is off or has exceptions, and a job that saves more often may replace or delete your "
         f"checkpoints. If it cannot, audit this command: {_command(scenario)}",
     )
 
 
-def _code(first: Run) -> str:
+def _refused(first: Run, message: str) -> Untested:
     shortage = out_of_memory(first.history)
-    return shortage.code if shortage else "too-long"
+    return Untested(shortage.code if shortage else "too-long", message)
 
 
 def _what_happened(first: Run, pace: Pace) -> str:

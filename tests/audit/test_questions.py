@@ -98,6 +98,7 @@ def test_a_second_kill_finds_what_a_resumed_job_saves_wrongly(audited):
     assert (len(bug.run.history.launches), replays(bug)) == (3, True)
 
 
+@pytest.mark.slow
 def test_a_job_that_fails_loudly_on_purpose_is_correct(audited):
     assert statuses(audited("asserts", "crash")) == {"crash": "pass"}
 
@@ -135,6 +136,7 @@ def test_a_job_that_fails_with_no_fault_is_not_audited(audited):
     assert (audit.trials, [site_of(bug.symptom)[:7] for bug in audit.bugs]) == ([], ["job.py:"])
 
 
+@pytest.mark.slow
 def test_a_job_that_is_too_long_is_cut_off_with_advice(audited):
     audit = audited("", "crash", env={"STEPS": "100000000", "SAVE_EVERY": "10000000"}, time_limit=1.5)
     assert (audit.outcome, audit.runs, audit.bugs) == ("invalid", 1, [])

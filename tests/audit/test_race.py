@@ -25,6 +25,7 @@ dist.destroy_process_group()
 """
 
 
+@pytest.mark.slow
 def test_a_read_of_a_half_written_file_is_blamed_on_the_write(audited, home):
     (home / "job.py").write_text(JOB)
     (bug,) = audited("", "race").bugs

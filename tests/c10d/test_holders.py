@@ -40,6 +40,7 @@ def hold(job, source):
 
 
 @pytest.mark.parametrize("source", PROGRAMS, ids=range(len(PROGRAMS)))
+@pytest.mark.slow
 def test_the_holder_is_named_also_in_a_frozen_heap(tmp_path, source):
     passes(hold, tmp_path, source, ranks=1)
 

@@ -93,6 +93,7 @@ def test_if_one_of_faultlabs_own_processes_dies_the_run_is_an_error_and_the_next
     assert results(lab.run(three_steps)) == [[2, 2, 2]] * 2
 
 
+@pytest.mark.slow
 def test_no_room_is_a_clear_error_and_earlier_results_stay_whole(tmp_path):
     """A limit on the size of files stands for a full disk, which only root could make."""
     (tmp_path / "job.py").write_text(

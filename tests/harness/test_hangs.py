@@ -34,6 +34,7 @@ def test_a_wait_that_nothing_can_end_is_reported_early_with_all_stacks(lab, stal
     assert all("three_steps" in rank.stacks for rank in launch.ranks)
 
 
+@pytest.mark.slow
 def test_at_the_limit_ranks_get_to_release_their_store(lab):
     run = lab.run(lambda: time.sleep(1000), store="file", time_limit="3s", check=False)
     launch = launch_of(run)
@@ -73,6 +74,7 @@ def test_no_early_verdict_while_something_could_end_the_wait(lab, rescue, in_ran
     ],
     ids=["thaw", "delay in init", "late host", "later"],
 )
+@pytest.mark.slow
 def test_no_early_verdict_while_a_fault_is_not_over(lab, faults):
     assert lab.run(three_steps, faults=faults, **FOREVER).verdict == "pass"
 

@@ -35,6 +35,7 @@ def test_one_line_runs_a_command_in_a_copy_of_the_caller_s_folder(tmp_path):
     assert result["ranks"][1]["signal"] == "SIGKILL"
 
 
+@pytest.mark.slow
 def test_points_lists_what_a_fault_free_run_reaches(tmp_path):
     shutil.copy(PROGRAMS / "calling.py", tmp_path)
     shutil.copy(PROGRAMS / "shapes.py", tmp_path)

@@ -27,6 +27,7 @@ def old_kernel(monkeypatch):
     monkeypatch.setattr(process_table, "status_from_kernel", lambda child: None)
 
 
+@pytest.mark.slow
 def test_torchrun_s_workers_are_the_ranks_and_their_helpers_are_not(lab, tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import sys\nsys.customized = True")
     run = lab.run(

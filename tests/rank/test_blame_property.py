@@ -1,5 +1,6 @@
 """Generated programs on real ranks: with one rank at fault, exactly that rank is blamed."""
 
+import pytest
 import torch
 import torch.distributed as dist
 from hypothesis import HealthCheck, given, settings
@@ -32,6 +33,7 @@ def generated(before, after, odd=None):
 
 @quick
 @given(programs, programs, st.integers(3, 4), st.integers(0, 2), st.sampled_from(["hang", "skip", "dtype"]))
+@pytest.mark.slow
 def test_the_rank_at_fault_is_blamed(lab, before, after, ranks, culprit, trouble):
     faults = [] if trouble == "dtype" else [fault(trouble, rank=culprit, nth=before.count("all_reduce") + 1)]
     program = generated(before, after, culprit if trouble == "dtype" else None)

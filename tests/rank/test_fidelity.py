@@ -79,6 +79,7 @@ def observed(lab, program, start_method):
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in ENDINGS]
 )
+@pytest.mark.slow
 def test_a_script_ends_as_it_would_without_faultlab(lab, tmp_path, name):
     program = script(tmp_path, START + ENDINGS[name])
     expected = plain(program, tmp_path / "plain")
@@ -108,6 +109,7 @@ def test_forked_ranks_do_not_share_their_random_numbers(lab):
     assert all(mine != theirs for mine, theirs in zip(first, second, strict=True))
 
 
+@pytest.mark.slow
 def test_dropping_ddp_while_gloos_workers_lag_does_not_deadlock(lab, tmp_path):
     body = """
         from faultlab.c10d import census, facts

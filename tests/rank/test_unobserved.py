@@ -122,6 +122,7 @@ def ddp_backward(hook, static_graph):
         pytest.param("powerSGD", False, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_ddps_wait_is_timed_with_a_comm_hook_or_a_static_graph(lab, hook, static_graph):
     run = with_a_late_peer(lab, lambda: ddp_backward(hook, static_graph), preload=DYNAMO)
     late, untested = after_go(run)

@@ -17,6 +17,7 @@ def shrunk(case, *faults, at="collective"):
     return bug.experiment
 
 
+@pytest.mark.slow
 def test_it_follows_one_fault_to_the_second_and_tries_that_first_next_time(tmp_path):
     case = case_of("bad_clean_up", tmp_path)
     (failure,) = hunted(case, "raise", "point:work,point:clean_up", runs=9).bugs

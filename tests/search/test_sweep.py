@@ -131,6 +131,7 @@ def test_one_named_point_that_is_never_reached_makes_it_invalid(tmp_path):
     assert "no fault could be injected at send;" in describe_search(sweep).plain
 
 
+@pytest.mark.slow
 def test_points_that_later_runs_do_not_get_to_make_it_invalid(tmp_path, state):
     case = case_of("shorter_after_the_first_run", tmp_path, **state)
     sweep = swept(case, "kill", "start,barrier")

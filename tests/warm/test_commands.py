@@ -33,6 +33,7 @@ def run(lab, installed):
     return once
 
 
+@pytest.mark.slow
 def test_children_have_true_parents_signals_statuses_and_surroundings(run):
     (*cold, none), _ = run("python", FAMILY, "fit", start_method="cold")
     (*warm, forks), notes = run("python", FAMILY, "fit")

@@ -107,6 +107,7 @@ def test_a_variable_that_the_program_sets_alike_in_each_run_is_set_for_the_prelo
     assert notes == ["not preloaded: cache reads CACHE when it is imported"]
 
 
+@pytest.mark.slow
 def test_what_was_learned_holds_for_a_warm_parent_with_other_variables(run, installed, monkeypatch):
     installed.add("home", "VALUE = os.environ['CACHE_HOME']")
     body = "import home\nprint(home.VALUE, home.preloaded())"

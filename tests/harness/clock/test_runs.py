@@ -107,6 +107,7 @@ def swept(tmp_path, body, **keys):
     return sweep
 
 
+@pytest.mark.slow
 def test_a_search_reaches_the_error_path_behind_the_programs_own_timeout(tmp_path):
     body = """
         dist.init_process_group("gloo")

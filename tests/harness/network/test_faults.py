@@ -192,6 +192,7 @@ HARMLESS = st.one_of(
 
 
 @pytest.mark.parametrize("examples", [4, pytest.param(25, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_sums_are_bit_identical_through_any_mix_of_slow_links_and_healed_partitions(lab, examples):
     direct = results(lab.run(uneven_sums, ranks=3))
 

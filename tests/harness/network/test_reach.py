@@ -59,6 +59,7 @@ def test_a_fault_meets_connections_that_are_made_lazily_after_it(lab, tmp_path):
     assert max(wait.seconds for wait in waits) >= 0.2
 
 
+@pytest.mark.slow
 def test_a_second_init_recovers_from_a_reset_and_is_relayed_too(lab, tmp_path):
     body = """
         store = dist.FileStore("store", 2)
