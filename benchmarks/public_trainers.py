@@ -31,13 +31,13 @@ TRAINERS = (
     ),
     Trainer(
         "litgpt",
-        ("litgpt==0.5.13", "lightning==2.6.6", "litdata==0.2.59"),
+        ("litgpt==0.5.13", "lightning==2.6.6", "litdata==0.2.59", "tokenizers==0.22.2"),
         "litgpt pretrain --config tiny.yaml",
         needs_gpus=True,
     ),
     Trainer(
         "torchtitan",
-        ("torchtitan==0.2.2", "torchdata==0.11.0", "datasets==5.2.0"),
+        ("torchtitan==0.2.2", "torchdata==0.11.0", "datasets==5.2.0", "tokenizers==0.22.2"),
         "torchrun --nproc_per_node 2 -m torchtitan.train --model.name llama3 --model.flavor debugmodel "
         "--model.hf_assets_path tokenizer --training.dataset c4_test --training.dataset_path data "
         "--training.seq_len 16 --training.local_batch_size 1 --training.steps 6 "

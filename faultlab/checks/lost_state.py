@@ -149,7 +149,7 @@ def _unexplained_training(facts: LaunchFacts, comparison: Comparison) -> Iterato
     elif "weights" in kinds and not any(loss.moves_weights for loss in comparison.losses):
         suspects = losses.suspects(comparison.training, comparison.reference.runs, comparison.trajectory)
         if other := _other_samples(comparison):
-            # A tensor that is overwritten in each step would otherwise be blamed for the samples.
+            # A variable that is overwritten in each step would otherwise be blamed for the samples.
             suspects = [item for item in suspects if not item.has_healed]
         if other and not suspects:
             message = (

@@ -484,9 +484,10 @@ def test_a_lost_scaler_hides_wrong_samples_only_if_it_may_have_skipped_steps(fie
     assert [finding.code for finding in judgement.findings] == ["state-not-restored", *also]
 
 
-def test_a_scratch_tensor_is_not_blamed_for_other_samples():
+@pytest.mark.parametrize("make", [lambda value: tensor("tensor", value), int], ids=["tensor", "number"])
+def test_a_scratch_variable_is_not_blamed_for_other_samples(make):
     def scratch(step, is_resumed):
-        return {"v": tensor("tensor", 0 if is_resumed and step == 3 else step - 1)}
+        return {"v": make(0 if is_resumed and step == 3 else step - 1)}
 
     finding = only(fed(scratch, lambda step: 50 + step), "resume")
     assert finding.code == "samples"
