@@ -150,8 +150,10 @@ def _unexplained_training(facts: LaunchFacts, comparison: Comparison) -> Iterato
         suspects = losses.suspects(comparison.training, comparison.reference.runs, comparison.trajectory)
         if other := _other_samples(comparison):
             # A variable that is overwritten in each step would otherwise be blamed for the samples.
-            suspects = [item for item in suspects if not item.has_healed]
+            suspects = [item for item in suspects if item.expected.kind != "number" and not item.has_healed]
         if other and not suspects:
+            before = [each for each in comparison.training.attempts if each.steps_inherited < other.step]
+            resumed = how_it_resumed(comparison.training, before[-1])
             message = (
                 f"{resumed}, and from step {other.step} on, rank {other.rank[1]} trains on other samples "
                 "than in an uninterrupted run"

@@ -91,12 +91,10 @@ class Change:
 
     @property
     def has_healed(self) -> bool:
-        """Return whether the variable ended as in a fault-free run, and so must have been overwritten."""
+        """Return whether a tensor ended as in a fault-free run, and so must have been overwritten."""
         ours = self.restart.attempt.variables(self.rank)
         last = len(ours) - 1
         found, usual = ours.get(self.name, last), self.usual.get(self.name, self.restart.step + last)
-        if found and usual and not self.is_tensor:
-            return found.text == usual.text
         if not (found and usual and found.sketch and usual.sketch):
             return False
         return relative_distance(found.sketch, usual.sketch) <= _SAME + self.restart.trajectory.drift
