@@ -159,6 +159,30 @@ class Record:
     names: frozenset[str] | None = None  # if it imports lazily, the names that it had after its import
 
 
+class _WatchedArguments(list[str]):
+    """Stands for `sys.argv`, and reports each look at the arguments. Many imports ask for the first word."""
+
+    def __init__(self, on_read: Callable[[], None]) -> None:
+        super().__init__(sys.argv)
+        self._on_read = on_read
+
+    def __getitem__(self, index: Any) -> Any:
+        if index not in (0, slice(1), slice(0, 1)):
+            self._on_read()
+        return super().__getitem__(index)
+
+    def __iter__(self) -> Iterator[str]:
+        self._on_read()
+        return super().__iter__()
+
+    def __contains__(self, word: object) -> bool:
+        self._on_read()
+        return super().__contains__(word)
+
+    def copy(self) -> list[str]:
+        return list(iter(self))
+
+
 class Recording:
     """Imports modules, and records each. With `vetting` it also looks for side effects, which is slower."""
 
@@ -178,6 +202,7 @@ class Recording:
         ]
         self._captured: list[int] = []
         self._scanned: dict[int, object] = {}  # by id, the names that a scan has yielded
+        self._argv = _WatchedArguments(self._read_arguments)
 
     def import_all(self, batches: Iterable[tuple[Settings, list[str]]]) -> None:
         """Import each list of modules with its settings."""
@@ -227,6 +252,9 @@ class Recording:
         ):
             stack.enter_context(_tapped(owner, name, around))
         stack.enter_context(import_effects.watching_default_group(self._read_group))
+        if self._effects:
+            stack.callback(setattr, sys, "argv", sys.argv)
+            sys.argv = self._argv
         self._captured = [stack.enter_context(_captured(fd)) for fd in (1, 2)]
 
     def _load(self, load: Callable[[ModuleSpec], ModuleType], spec: ModuleSpec) -> ModuleType:
@@ -246,8 +274,11 @@ class Recording:
         namespace = getattr(sys.modules.get(parent), "__dict__", {})
         binding = Binding(namespace, child, namespace.get(child, _MISSING), None)
         self._running.append(record)
+        holders_of_argv = sys.getrefcount(self._argv)
         try:
             module = record.entries[name] = binding.after = load(spec)
+            if sys.getrefcount(self._argv) > holders_of_argv:  # It keeps the list, which a fork replaces.
+                self._read_arguments()
             if parent in self._finished:  # Otherwise the package itself imports this module.
                 record.bindings.append(binding)
             if _imports_lazily(module):
@@ -363,6 +394,10 @@ class Recording:
     def _read_group(self) -> None:
         if self._running:
             self._running[-1].reads.add(DEFAULT_GROUP)
+
+    def _read_arguments(self) -> None:
+        if self._running:
+            self._running[-1].problem = "reads the command line when it is imported"
 
     def _read_folder(self, original: Callable[[], str]) -> str:
         frame: FrameType | None = sys._getframe(2)

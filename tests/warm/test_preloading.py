@@ -55,6 +55,8 @@ UNFIT = {
     "opens a descriptor": "VALUE = (FILE := open(__file__)).read(6)",
     "sets a signal handler": "import signal\nVALUE = signal.signal(signal.SIGTERM, print)",
     "reads the current folder": "VALUE = os.path.basename(os.getcwd())",
+    "reads the command line": "import sys\ndef parse(args=sys.argv[1:]): return args\nVALUE = parse()",
+    "command line": "from sys import argv\nVALUE = None",
     "writes to it": "VALUE = os.mkdir('logs')",
     "Python's global random": "import random\nVALUE = random.seed(1)",
     "torch's global random": "import torch\nVALUE = len(torch.rand(1))",
