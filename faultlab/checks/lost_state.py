@@ -17,6 +17,7 @@ from faultlab.grouping import by_key
 from faultlab.history.model import Process
 from faultlab.protocol.variables import last_part
 from faultlab.training import ledger, losses
+from faultlab.training.changes import Change
 from faultlab.training.differences import Difference, thing_of
 from faultlab.training.model import RankKey
 from faultlab.training.reference import Comparison
@@ -149,8 +150,7 @@ def _unexplained_training(facts: LaunchFacts, comparison: Comparison) -> Iterato
     elif "weights" in kinds and not any(loss.moves_weights for loss in comparison.losses):
         suspects = losses.suspects(comparison.training, comparison.reference.runs, comparison.trajectory)
         if other := _other_samples(comparison):
-            # A variable that is overwritten in each step would otherwise be blamed for the samples.
-            suspects = [item for item in suspects if item.expected.kind != "number" and not item.has_healed]
+            suspects = list(filter(_may_choose_samples, suspects))
         if other and not suspects:
             before = [each for each in comparison.training.attempts if each.steps_inherited < other.step]
             resumed = how_it_resumed(comparison.training, before[-1])
@@ -184,6 +184,14 @@ def _other_samples(comparison: Comparison) -> ledger.OtherInput | None:
     departure = comparison.trajectory.departure
     is_cause = other and departure and other.step <= departure.step and not other.is_same_samples
     return other if is_cause else None
+
+
+def _may_choose_samples(change: Change) -> bool:
+    """Return False for a variable that each step overwrites, or that is itself computed from the samples."""
+    if change.is_tensor:
+        return not change.has_healed
+    fresh = change.restart.fresh(change.rank).get(change.name)
+    return change.expected.kind != "number" and fresh is not None and fresh.value == change.found.value
 
 
 def _is_claimed(difference: Difference, loss: Loss) -> bool:

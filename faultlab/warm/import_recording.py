@@ -202,7 +202,7 @@ class Recording:
         ]
         self._captured: list[int] = []
         self._scanned: dict[int, object] = {}  # by id, the names that a scan has yielded
-        self._argv = _WatchedArguments(self._read_arguments)
+        self._argv, self._blamed_holders = _WatchedArguments(self._read_arguments), 0
 
     def import_all(self, batches: Iterable[tuple[Settings, list[str]]]) -> None:
         """Import each list of modules with its settings."""
@@ -277,7 +277,8 @@ class Recording:
         holders_of_argv = sys.getrefcount(self._argv)
         try:
             module = record.entries[name] = binding.after = load(spec)
-            if sys.getrefcount(self._argv) > holders_of_argv:  # It keeps the list, which a fork replaces.
+            if (holders := sys.getrefcount(self._argv)) > max(holders_of_argv, self._blamed_holders):
+                self._blamed_holders = holders  # The module keeps the list, which a fork replaces.
                 self._read_arguments()
             if parent in self._finished:  # Otherwise the package itself imports this module.
                 record.bindings.append(binding)
