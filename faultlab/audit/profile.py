@@ -75,6 +75,7 @@ class Visit:
     ) -> Experiment:
         """Return an experiment with one fault at this visit. `keys` are the fault's other keys."""
         fault = self.fault(**keys)
+        may_not_fire |= self.call.op.startswith("mkdir:")  # Only the first rank makes a shared folder.
         return Experiment.of(
             fault, expect=expect, priority=priority, target=self.target(fault), may_not_fire=may_not_fire
         )

@@ -8,6 +8,7 @@ from faultlab.audit import questions
 from faultlab.audit.profile import FAULT_FREE, Profile
 from faultlab.runner.case import judged
 from faultlab.scenario import Scenario
+from faultlab.search.experiments import Priority
 from tests.checks.training import TrainingStory
 from tests.history.builder import WORLD, Story
 
@@ -152,3 +153,12 @@ def test_the_writes_of_a_job_that_is_all_library_are_one_point(tmp_path, monkeyp
     run = judged(Scenario(run=[str(file)]), story.history(), tmp_path, 0, 0)
     planned = questions.module_of("disk").plan(Profile({FAULT_FREE: run}, ()))
     assert sum(each.is_required for each in planned) == points
+
+
+def test_a_fault_at_a_folder_that_a_peer_may_make_first_need_not_fire(tmp_path):
+    story = TrainingStory()
+    story.done(0, "mkdir:out")
+    story.train()
+    profile = Profile({FAULT_FREE: judged(Scenario(run="train.py"), story.history(), tmp_path, 0, 0)}, ())
+    hangs = {visit.call.op: visit.experiment(Priority.EVERY_POINT, {}, do="hang") for visit in profile.visits}
+    assert [op for op, hang in hangs.items() if hang.may_not_fire] == ["mkdir:out"]
