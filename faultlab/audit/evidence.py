@@ -19,6 +19,7 @@ from faultlab.checks.analysis.stray_calls import stack_of
 from faultlab.grouping import grouped
 from faultlab.history.model import Call, Launch, Process
 from faultlab.protocol.events import Site
+from faultlab.protocol.nodes import DISKS_FOLDER
 from faultlab.protocol.points import OPERATIONS, path_of
 from faultlab.runner.result import Run
 from faultlab.runner.specs import WORK_FOLDER
@@ -135,7 +136,11 @@ def in_users_folder(run: Run, stack: Sequence[Site]) -> list[Site]:
     def original(file: Path) -> Path:
         if not file.is_relative_to(copy):
             return file
-        candidates = (folder / file.relative_to(copy) for folder in (cwd, *cwd.parents))
+        parts = file.relative_to(copy).parts
+        candidates = (
+            folder.joinpath(*parts[2 if parts[:1] == (DISKS_FOLDER,) else 0 :])
+            for folder in (cwd, *cwd.parents)
+        )
         return next(filter(os.path.isfile, candidates), file)
 
     return [Site(str(original(Path(file))), line) for file, line in stack]

@@ -20,6 +20,7 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
+from faultlab.adapters.slurm import is_slurm_command
 from faultlab.history.folders import DEFAULT_OUT
 from faultlab.report.text import one_line, printable
 from faultlab.scenario import (
@@ -68,6 +69,17 @@ class _Gpus(str, enum.Enum):
     SIMULATED = "simulated"
 
 
+class StorageChoice(str, enum.Enum):
+    SHARED = "shared"
+    LOCAL = "local"
+    NFS = "nfs"
+
+
+class _Scheduler(str, enum.Enum):
+    SLURM = "slurm"
+    KUBERNETES = "kubernetes"
+
+
 Words = Annotated[
     list[str],
     typer.Argument(
@@ -97,6 +109,9 @@ NoSandbox = Annotated[
     bool, typer.Option("--no-sandbox", help="Let the job change any file and connect anywhere.")
 ]
 Gpus = Annotated[_Gpus | None, typer.Option(help="simulated runs a CUDA and NCCL program on the CPU.")]
+Nodes = Annotated[int | None, typer.Option(min=1, help="Spread the ranks over this many simulated nodes.")]
+Storage = Annotated[StorageChoice | None, typer.Option(help="The disks of the nodes.  [default: shared]")]
+Scheduler = Annotated[_Scheduler | None, typer.Option(help="What starts, signals and requeues the job.")]
 Clock = Annotated[
     _Clock | None,
     typer.Option(help="virtual skips time while every process waits.  [default: real; virtual in a search]"),
@@ -118,6 +133,9 @@ class ScenarioOptions:
 
     words: Words
     ranks: Ranks = None
+    nodes: Nodes = None
+    storage: Storage = None
+    scheduler: Scheduler = None
     time_limit: TimeLimit = None
     clock: Clock = None
     gpus: Gpus = None
@@ -147,10 +165,9 @@ class ScenarioOptions:
         keys: dict[str, Any] = {}
         if self.time_limit is not None:
             keys["time_limit"] = _time_limit_s(self.time_limit)
-        if self.ranks is not None:
-            keys["ranks"] = self.ranks
-        choices = {"start_method": self.start_method, "clock": self.clock, "gpus": self.gpus}
-        keys |= {key: choice.value for key, choice in choices.items() if choice}
+        keys |= {key: count for key in ("ranks", "nodes") if (count := getattr(self, key))}
+        choices = ("start_method", "clock", "gpus", "storage", "scheduler")
+        keys |= {key: choice.value for key in choices if (choice := getattr(self, key))}
         if faults:
             keys["faults"] = [parse_fault(text) for text in faults]
         return keys
@@ -208,9 +225,11 @@ def _time_limit_s(text: str) -> float:
 def _scenarios_of_program(words: list[str], keys: dict[str, Any]) -> list[Scenario]:
     """Build the scenario for a script, a module or a function, or else for a launch command."""
     is_command = not (words[0] == "-m" or words[0].endswith(".py") or ":" in os.path.basename(words[0]))
-    if is_command and "ranks" in keys and "gpus" not in keys:  # With --gpus, -n is the number of GPUs.
+    # With --gpus, -n is the number of GPUs. On simulated nodes, it replaces the command's own number.
+    takes_ranks = not is_command or keys.keys() & {"gpus", "nodes", "scheduler"} or is_slurm_command(words[0])
+    if "ranks" in keys and not takes_ranks:
         raise ScenarioError([Problem(f"{words[0]} starts its own ranks; leave out -n, or give it a script")])
-    scripts = (Path(word).stem for word in words if word.endswith((".py", ".sh")))
+    scripts = (Path(word).stem for word in words if word.endswith((".py", ".sh", ".sbatch", ".slurm")))
     modules = (word for before, word in itertools.pairwise(words) if before == "-m")
     name = next(itertools.chain(scripts, modules), Path(words[0]).stem)
     program = {"command": [words]} if is_command else {"run": words}

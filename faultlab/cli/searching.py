@@ -33,7 +33,7 @@ At = Annotated[
 ]
 
 
-@common.with_scenario_options()
+@common.with_scenario_options(without=["storage"])
 def audit(
     options: common.ScenarioOptions,
     resume: Annotated[
@@ -46,6 +46,10 @@ def audit(
             metavar="N",
             help="Stop a job that goes on soon after its Nth save.  [default: 3, unless the job is short]",
         ),
+    ] = None,
+    storage: Annotated[
+        common.StorageChoice | None,
+        typer.Option(help="The disks that the job's nodes really have.  [default: try all three]"),
     ] = None,
     only: Annotated[
         list[str] | None, typer.Option(metavar="QUESTION,...", help="Ask only these.  [default: all]")
@@ -77,7 +81,13 @@ def audit(
     budget_s = None if budget is None else parse_budget(budget)
     jobs = jobs or min(len(os.sched_getaffinity(0)), _MOST_JOBS_UNASKED)
     audited_jobs = [
-        AuditedJob(scenario, out=out, seed=choose_seed(seed, scenario.seed), resume_args=resume, saves=saves)
+        AuditedJob(
+            scenario.replace(storage=storage.value) if storage else scenario,
+            out=out,
+            seed=choose_seed(seed, scenario.seed),
+            resume_args=resume,
+            saves=saves,
+        )
         for scenario in options.scenarios(is_search=True)
     ]
     audits = []

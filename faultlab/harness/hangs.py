@@ -111,7 +111,7 @@ class HangMonitor:
         if context.network and context.network.idle_s() < _QUIET_TICKS * _TICK_S:
             return True
         # A single torchrun only waits for its workers. Any other launcher may have timers of its own.
-        has_one_command = len(context.spec.commands) == 1
+        has_one_command = len(context.spec.commands) == 1 and (context.spec.cluster.nodes or 1) == 1
         for child in context.table.live("launcher", "service"):
             if not child.frozen and not (has_one_command and child.is_agent):
                 return True

@@ -19,6 +19,7 @@ from collections import defaultdict
 
 from faultlab.harness import leftovers
 from faultlab.harness.clock import controller
+from faultlab.harness.cluster import nfs
 from faultlab.harness.context import LaunchContext
 from faultlab.harness.control.injector import Injector
 from faultlab.harness.control.server import ControlServer, Requests
@@ -62,7 +63,10 @@ class _Supervisor:
         self._injector = Injector(context, server)
         rule = context.spec.stop_rule
         self._stopper = Stopper(context, server, self._injector, rule) if rule else None
-        self._starter = Starter(context, server, Requests(context, server, self._injector.faults_for))
+        requests = Requests(context, server, self._injector.faults_for)
+        self._starter = Starter(context, server, requests, self._injector.later)
+        if context.spec.settings.caches_look_ups:
+            nfs.serve(context, server)
         self._alone_since_s: float | None = None  # Only stopped ranks have been left since then.
         self._is_cut_short = False  # The launch has used up its real time, so it is ended and not judged.
         self._obstacles = self._clock.controller.obstacles if self._clock.controller else {}
@@ -97,6 +101,7 @@ class _Supervisor:
                 launch=spec.number,
                 time_limit=spec.time_limit_s,
                 state=spec.settings.state or None,
+                storage=spec.cluster.storage if spec.cluster.is_on_nodes else None,
                 defaults=True,
             )
         self._starter.start_helpers()
@@ -147,7 +152,7 @@ class _Supervisor:
             child for child in self._table.live("rank", "launcher") if not (child.stopped or child.leaked)
         ]
         ranks = [child for child in running if child.role == "rank"]
-        commands = [child for child in running if child.role == "launcher" and child.parent is None]
+        commands = [child for child in running if child.role == "launcher" and child.top]
         is_grace_over = self._clock.now() > (self._alone_since_s or math.inf) + _LAUNCHER_GRACE_S
         return ranks or ([] if is_grace_over else commands)
 

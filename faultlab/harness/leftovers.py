@@ -25,7 +25,6 @@ from faultlab.harness.context import LaunchContext
 from faultlab.harness.processes.process_table import Child
 from faultlab.history.folders import DEFAULT_OUT
 from faultlab.protocol import events
-from faultlab.protocol.plan import LAUNCHER_VARIABLE, OWNER_VARIABLE
 from faultlab.sandbox.paths import BYTECODE, is_within
 from faultlab.system import linux
 
@@ -91,39 +90,14 @@ class LeakWatch:
         all_ended = not self._table.live("rank", "launcher")
         for pid in self._context.tree.others():
             child = self._table.with_pid(pid)
-            if child and child.parent is None:
+            if child and (child.parent is None or child.top):
                 continue
-            owner = child.parent if child else self._owner(pid)
+            owner = child.parent if child else self._context.owner_of(pid)
             if owner is None and all_ended:
                 orphans.append((pid, None))
             elif owner and not owner.live and not owner.ended_as and owner.role in ("rank", "launcher"):
                 orphans.append((pid, owner))
         return orphans
-
-    def _owner(self, pid: int) -> Child | None:
-        """Return the recorded process that started `pid`.
-
-        That is its nearest recorded ancestor. If the line of descent is broken, the clues are the forks that
-        ranks have reported, then the environment, then the process group.
-        """
-        if ancestor := self._table.nearest_ancestor(pid):
-            return ancestor
-        newest_first = self._table.all[::-1]
-        while pid > 1 and pid != self._context.tree.pid:
-            environ, group = linux.read(f"/proc/{pid}/environ"), linux.stat(pid)[2:3]
-            owner, launcher = (
-                _number_in_environment(environ, name) for name in (OWNER_VARIABLE, LAUNCHER_VARIABLE)
-            )
-            clues = (
-                (child for child in newest_first if pid in child.forks),
-                (child for child in newest_first if child.id == owner),
-                (child for child in newest_first if [str(child.pid).encode()] == group),
-                (child for child in self._table.all if launcher is not None and child.launcher == launcher),
-            )
-            if found := next((child for clue in clues for child in clue), None):
-                return found
-            pid = linux.parent(pid)
-        return None
 
     def _report(self, pid: int, owner: Child | None) -> None:
         self._reported.add(pid)
@@ -137,11 +111,6 @@ class LeakWatch:
             owner=owner.id if owner else None,
             process=child.id if child else None,
         )
-
-
-def _number_in_environment(environ: bytes, name: str) -> int | None:
-    found = re.search(rb"(?:^|\0)" + name.encode() + rb"=(\d+)", environ)
-    return int(found[1]) if found else None
 
 
 def _command(pid: int, owner: Child | None) -> str:
@@ -167,27 +136,30 @@ def record(context: LaunchContext) -> None:
         if child.rank is None or not child.pid:
             continue
         expected = spec.expected(child.rank, context.table.is_victim(child))
+        workdir = context.nodes.settings(child.node).workdir
         for pattern in expected.files:
-            filled = spec.fill(pattern, child.rank).removeprefix(spec.settings.workdir + os.sep)
-            found = glob.iglob(filled, root_dir=spec.settings.workdir, recursive=True)
+            filled = context.nodes.fill(pattern, child.rank, child.node).removeprefix(workdir + os.sep)
+            found = glob.iglob(filled, root_dir=workdir, recursive=True)
             emit(events.File, p=child.id, glob=pattern, found=any(found))
         if expected.dump:
-            path = spec.fill(expected.dump, child.rank)
-            state = dump_state(os.path.join(spec.settings.workdir, path), context.began_at)
+            path = context.nodes.fill(expected.dump, child.rank, child.node)
+            state = dump_state(os.path.join(workdir, path), context.began_at)
             emit(events.Dump, p=child.id, path=path, state=state)
 
 
 def _record_changed_files(context: LaunchContext) -> None:
     """Record which files changed, if there are recorded file operations to compare them with."""
     spec, settings = context.spec, context.spec.settings
-    if settings.survey or settings.files:
-        left_out = {*context.store_files, os.path.realpath(spec.folder.parent)}
-        # A private copy reaches above the working folder, and holds the job's folders that lie elsewhere.
-        copies = [folder for folder in settings.private if is_within(folder, str(spec.folder))]
-        paths = _changed_files(min(copies, key=len, default=settings.workdir), context.began_at, left_out)
-        if paths:
-            names, text = (sorted(map(settings.name_of, some)) for some in (paths, filter(_is_text, paths)))
-            context.journal.emit(events.ChangedFiles, paths=names, text=text)
+    if not (settings.survey or settings.files):
+        return
+    left_out = {*context.store_files, os.path.realpath(spec.folder.parent)}
+    # A private copy reaches above the working folder, and holds the job's folders that lie elsewhere.
+    copies = [folder for folder in settings.private if is_within(folder, str(spec.folder))]
+    if paths := _changed_files(min(copies, key=len, default=settings.workdir), context.began_at, left_out):
+        names, text = (
+            sorted(set(map(context.nodes.name_of, some))) for some in (paths, filter(_is_text, paths))
+        )
+        context.journal.emit(events.ChangedFiles, paths=names, text=text)
 
 
 def _is_text(path: str) -> bool:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Protocol
 
 from faultlab.protocol.events import Refused
+from faultlab.protocol.nodes import Scheduler, Storage
 from faultlab.protocol.plan import FaultPlan, Program, Settings
 from faultlab.system.sockets import LOOPBACK
 from faultlab.warm.parent_pool import Learner
@@ -71,6 +72,45 @@ class Guard:
     must_start_over: bool = False  # A write was refused, and a wider copy could keep it private.
 
 
+@dataclass(frozen=True)
+class Host:
+    """A simulated machine."""
+
+    number: int
+    temporary: str
+    moved: Callable[[str], str]  # It makes each path into the run's folder one into the host's own disk.
+
+
+@dataclass(frozen=True)
+class Submission:
+    """A batch script as `sbatch` was given it."""
+
+    script: str
+    args: list[str]
+    options: dict[str, str]
+    env: dict[str, str]
+    cwd: str
+    folder: str  # that of the launch which has submitted it
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """Where a launch runs. By default that is this machine as it is."""
+
+    host_at: Callable[[int], Host]  # It takes the number of a node.
+    submissions: dict[object, Submission]  # by the commands that have made them, in all launches of the run
+    nodes: int | None = None
+    storage: Storage = "shared"
+    scheduler: Scheduler | None = None
+    ranks: int | None = None  # the world size that a command's launchers are made to start
+    gpus: int | None = None  # the simulated GPUs of all nodes together, if the warm parent has another number
+    sets_temporary: bool = False  # The scenario has its own TMPDIR.
+
+    @property
+    def is_on_nodes(self) -> bool:
+        return bool(self.nodes or self.scheduler)
+
+
 class StopRule(Protocol):
     """Says from the history so far where a job with `stop_after` stands. A process is given by its id."""
 
@@ -109,7 +149,8 @@ class LaunchSpec:
     deadlines_s: tuple[float, ...]  # The checks count these from each fault.
     leak_grace_s: float | None  # This is None if leaks are not judged.
     ports: Ports
-    fill: Callable[[str, int | None], str]  # It takes a text and a rank.
+    cluster: Cluster
+    fill: Callable[[str, int | None, int], str]  # It takes a text, a rank and a node.
     expected: Callable[[int, bool], Expected]  # It takes a rank, and whether that is a victim.
     faults: tuple[FaultPlan, ...]
     env: dict[str, str]

@@ -38,7 +38,7 @@ _PROGRAM_EVENTS = frozenset(
         events.WatchOver, events.Awaited, events.Unseen, events.Handler, events.Handled, events.LeftOut,
         events.Issued, events.Abort, events.Value, events.Uncaught, events.ThreadError, events.FileFailed,
         events.FileClosed, events.FileContent, events.Parameters, events.Weights, events.Generators,
-        events.Snapshot, events.Restore, events.Trained,
+        events.Snapshot, events.Restore, events.Trained, events.Missed, events.Wholes,
     )
 )  # fmt: skip
 _LONGEST_STACKS_BYTES = 1 << 20  # bounds the memory for a process with very many threads
@@ -120,7 +120,9 @@ class Assembler:
 
     def __init__(self, first: events.Launch, folder: Path | None) -> None:
         """`first` is the `launch` event. The output and stacks of the processes are read from `folder`."""
-        self._launch = Launch(first["launch"], first["time_limit"], bool(first.get("state")))
+        self._launch = Launch(
+            first["launch"], first["time_limit"], bool(first.get("state")), first.get("storage")
+        )
         self._origin_s: float = first["t"]
         self._folder = folder
         kinds = set(events.KINDS.values()) - {"launch", "process"}
@@ -390,6 +392,7 @@ class Assembler:
 
     def _on_handler(self, event: events.Handler, t: float) -> None:
         """Pause the waits of the thread in which a signal handler has begun to run."""
+        self._process(event).handled.append((t, event["signal"]))
         waits = [
             wait
             for (p, _), wait in self._open_waits.items()
@@ -415,7 +418,19 @@ class Assembler:
         target = self._processes[event["target"]]
         self._launch.signals.append(model.Signal(t, self._process(event), target, event["signal"]))
 
+    def _on_sent(self, event: events.Sent, t: float) -> None:
+        self._process(event).sent.append((t, event["signal"]))
+
+    def _on_requeued(self, event: events.Requeued, t: float) -> None:
+        self._launch.requeued = t
+
     # Files and training state
+
+    def _on_missed(self, event: Event, t: float) -> None:
+        self._process(event).missed.append(_decode(events.Missed, event, t=t))
+
+    def _on_wholes(self, event: Event, t: float) -> None:
+        self._process(event).state.wholes.append(_decode(events.Wholes, event, t=t))
 
     def _on_file_failed(self, event: events.FileFailed, t: float) -> None:
         self._process(event).file_failures[self._calls[event["p"], event["call"]]] = event["error"]

@@ -17,6 +17,7 @@ from faultlab.history.output import Output
 from faultlab.history.rank_identity import last_attempts
 from faultlab.protocol import events
 from faultlab.protocol.events import DIGEST_LENGTH, HoldEnd, NonFinite, Samples, Site
+from faultlab.protocol.nodes import Storage
 from faultlab.protocol.options import Option
 
 Ended = Literal["completed", "aborted", "raised", "pending"]
@@ -72,6 +73,7 @@ class State:
     generators: dict[str, str] = field(default_factory=dict)  # digests of the random generators at exit
     snapshots: list[events.Snapshot] = field(default_factory=list)
     restores: list[events.Restore] = field(default_factory=list)
+    wholes: list[events.Wholes] = field(default_factory=list)  # only if the run changes the world size
 
 
 @dataclass(eq=False, kw_only=True)
@@ -100,6 +102,9 @@ class Process(events.Identity):
     closed_files: dict[Call, events.FileClosed] = field(default_factory=dict)  # see Call.closed
     state: State = field(default_factory=State)
     signal_handlers: list[events.HandlerSet] = field(default_factory=list)
+    handled: list[tuple[float, str]] = field(default_factory=list)  # when a Python handler ran, and for what
+    sent: list[tuple[float, str]] = field(default_factory=list)  # the signals that the scheduler sent to it
+    missed: list[events.Missed] = field(default_factory=list)
     dump: events.Dump | None = None
     error: events.Error | None = None  # the uncaught exception
     # The time and the error that ended another thread, or a task whose result nobody read, by event number.
@@ -398,6 +403,8 @@ class Launch:
     number: int  # from 1
     time_limit_s: float
     records_state: bool = False  # see Process.state
+    storage: Storage | None = None  # This is None unless the launch is on simulated nodes.
+    requeued: float | None = None  # when the job called `scontrol requeue`
     has_default_checks: bool = True  # If not, the checks on training judge it only if they were asked for.
     processes: list[Process] = field(default_factory=list)
     groups: list[Group] = field(default_factory=list)
@@ -443,6 +450,11 @@ class Launch:
         return [
             process for process in self.processes if process.role == "launcher" and process.parent is None
         ]
+
+    @property
+    def nodes(self) -> int:
+        """How many nodes had a rank."""
+        return len({rank.node for rank in self.ranks})
 
     @property
     def last_attempts(self) -> list[Process]:

@@ -33,7 +33,8 @@ _HOOKS = tuple(
     sites.PACKAGE + part
     for part in (
         *("observe/", "c10d/taps/", "simulated_gpus/", "training/recording/"),
-        *("rank/points/", "rank/recording/", "rank/actions/", "rank/triggers.py", "rank/endings.py"),
+        *("rank/points/", "rank/recording/", "rank/actions/"),
+        *("rank/triggers.py", "rank/endings.py", "rank/nodes.py"),
     )
 )
 _ORIGIN = "_faultlab_origin"

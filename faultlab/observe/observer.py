@@ -80,6 +80,7 @@ class ObservedCall:
     corrupt_output: Callable[[FaultPlan], None] | None = None  # The tap sets this for `when: after`.
     polling: int | None = None  # the watch that the program's first poll began
     progress: Progress | None = None
+    paths: tuple[str, ...] = ()  # the absolute paths of a file operation
 
 
 class OpenWait(Protocol):

@@ -24,6 +24,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
     repeatable("--fault-scenario", "PATH", "a scenario file, folder or glob to run as tests")
     option("--fault-repeat", type=_positive, metavar="N", help="runs of each case")
+    option("--fault-nodes", type=_positive, metavar="N", help="spread the ranks over N simulated nodes")
+    option("--fault-storage", choices=("shared", "local", "nfs"), help="the disks of the nodes")
+    option("--fault-scheduler", choices=("slurm", "kubernetes"), help="what starts and signals each job")
     flag("--fault-audit", "audit each scenario and marked test, with one test for each question")
     option("--fault-resume", metavar="ARGS", help="in an audit, the arguments that make a job resume")
     option("--fault-saves", type=_positive, metavar="N", help="in an audit, stop a job after its Nth save")

@@ -94,6 +94,12 @@ def sandbox_flags(config: pytest.Config) -> SandboxFlags:
         refuse(str(error))
 
 
+def cluster_keys(config: pytest.Config) -> dict[str, Any]:
+    """Return the scenario keys that `--fault-nodes`, `--fault-storage` and `--fault-scheduler` replace."""
+    given = {key: config.getoption(f"fault_{key}") for key in ("nodes", "storage", "scheduler")}
+    return {key: value for key, value in given.items() if value}
+
+
 def scratch_folders(config: pytest.Config) -> list[Path]:
     """Return pytest's base temporary folder, which counts as a run's own in the sandbox."""
     factory = getattr(config, "_tmp_path_factory", None)  # It is missing with `-p no:tmpdir`.

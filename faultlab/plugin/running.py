@@ -43,6 +43,8 @@ class TestLab(Lab):
             pytest.fail(describe_case(tally).plain, pytrace=False)
 
     def _case(self, scenario: Scenario, function: Function | None) -> Case:
+        if keys := options.cluster_keys(self._config):
+            scenario = scenario.replace(**keys)
         return super()._case(options.sandbox_flags(self._config).apply(scenario), function)
 
     def _scratch(self) -> list[Path]:

@@ -41,7 +41,7 @@ class Effect:
     pauses: Literal["thread", "gil", "process"] | None = None  # "gil" is a thread that keeps the GIL.
     indefinitely: bool = False  # The pause has no duration.
     aborts: bool = False
-    preempts: bool = False  # SIGKILL follows the signal, and both also reach the target's descendants.
+    preempts: bool = False  # SIGKILL follows the signal, and also reaches the target's descendants.
     holds: bool = False  # The pause ends early, once everything else is blocked.
     corrupts: bool = False
     on_children: Effect | None = None  # the effect on the descendants, with `target: children`
@@ -131,6 +131,11 @@ def _signal(options: Options) -> Effect:
     )
 
 
+def _preempt(options: Options) -> Effect:
+    return Effect(makes_victim=True, signal=options["signal"], preempts=True)
+
+
+_SIGNAL = Key("signal", "signal", "SIGTERM")
 _DURATION = Key("duration", "duration")
 _PEERS = Key("peers", "peers")
 _DIRECTION = Key("direction", "choice", "both", ("both", "in", "out"), "direction")
@@ -155,12 +160,13 @@ _TABLE = (
     Action(
         "signal", "harness", "builtin:send_signal", _signal,
         wording="got {signal}", label="got {signal}",
-        keys=(Key("signal", "signal", "SIGTERM"),), has_target=True,
+        keys=(_SIGNAL,), has_target=True,
     ),
     Action(
-        "preempt", "harness", "builtin:preempt", Effect(makes_victim=True, signal="SIGTERM", preempts=True),
-        wording="{was} pre-empted", label="pre-empted (SIGTERM, {grace} of grace)",
-        keys=(Key("grace", "period", 30.0),), has_target=True, hits_all_at_once=True,
+        "preempt", "harness", "builtin:preempt", _preempt,
+        wording="{was} pre-empted", label="pre-empted ({signal}, {grace} of grace)",
+        keys=(Key("grace", "period", 30.0), _SIGNAL, Key("children", "flag", True)),
+        has_target=True, hits_all_at_once=True,
     ),
     Action(
         "raise", "rank", "builtin:raise_error", Effect(makes_victim=True, raises=True),

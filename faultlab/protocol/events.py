@@ -21,6 +21,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict
 if TYPE_CHECKING:
     from typing_extensions import NotRequired
 
+    from faultlab.protocol.nodes import Storage
     from faultlab.protocol.options import Option
 
 HISTORY_VERSION = 1
@@ -104,6 +105,8 @@ class Error:
     members: Sequence[Error] = ()  # of an exception group or a CheckpointException
     library: Site | None = None  # the line of a library, such as Trainer, that `site` had called
     on_purpose: bool = False  # A `raise` or `assert` statement in the user's own code raised it.
+    # The type of a fault's or a peer's error that a handler was dealing with, when it failed with this one.
+    hides: str | None = None
 
 
 class Uncaught(Error):
@@ -227,6 +230,25 @@ class Restore(Record):
     library: Site | None = None
 
 
+@dataclass(eq=False, kw_only=True, slots=True)
+class Missed(Record):
+    """A path that a process on a simulated node has looked for, and has not found."""
+
+    path: str  # its first part that is missing
+    site: Site | None = None
+    library: Site | None = None
+    stale_s: float | None = None  # If it does exist: how long ago the node's NFS client saw that it did not.
+
+
+@dataclass(eq=False, kw_only=True, slots=True)
+class Wholes(Record):
+    """Sums over a rank's tensors around one optimizer step. See `training/recording/wholes.py`."""
+
+    # Each is a pair: before the step, and after it. It has a list of `Sums` for the tensors of each.
+    weights: Sequence[Sequence[Sequence[float]]]
+    optimizer: Sequence[Sequence[Sequence[float]]]
+
+
 @dataclass(eq=False, kw_only=True)
 class Dump(Record):
     """What was at a rank's `dump` path when the launch was over."""
@@ -266,6 +288,9 @@ class Identity:
     attempt: int = 1
     slot: int | None = None  # its LOCAL_RANK, below a command
     argv: Sequence[str] = ()
+    node: int | None = None  # These two are set on simulated nodes. See `protocol/nodes.py`.
+    host: int | None = None
+    is_elastic: bool | None = None  # It is a worker of torch's elastic agent, as under torchrun.
 
 
 @dataclass(eq=False, kw_only=True)
@@ -533,6 +558,7 @@ class Launch(Event):
     launch: int
     time_limit: float
     state: NotRequired[bool | None]
+    storage: NotRequired[Storage | None]  # only on simulated nodes
     defaults: NotRequired[bool]  # Releases in which the checks on training were off by default left this out.
 
 
@@ -564,6 +590,16 @@ class GraceOver(Event):
 class Signal(Event):
     target: int
     signal: str
+
+
+class Sent(Event):
+    """The simulated scheduler has sent a signal to the process `p`."""
+
+    signal: str
+
+
+class Requeued(Event):
+    """The job has called `scontrol requeue`."""
 
 
 class Link(Event):

@@ -56,7 +56,7 @@ class FaultPlan:
     bytes: int | None = None
     attempt: int | None = None
     launcher: int | None = None
-    target: str = "self"
+    target: str = "self"  # a built-in target, or "service NAME"
     options: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -121,6 +121,9 @@ class Settings:
     relays_store: bool = False  # Connections to a TCPStore go through the relay.
     judges_every_exit: bool = False  # The scenario has `cleanup: always`.
     entropy: str | None = None  # With `fixed_entropy`, this is made of the seed and the launch's number.
+    wholes: bool = False  # With `state`, also sum up the weights in a way that no sharding changes.
+    look_ups: bool = False  # Record the paths that are not found, since hosts may differ in what they find.
+    caches_look_ups: bool = False  # The run's folder is on NFS.
     gated: Gated | None = None  # With `stop_after`, a rank asks before these calls whether it may go on.
     coverage: dict[str, Any] | None = None  # keywords for coverage.Coverage
     confined: Any = None  # in the sandbox: how a warm fork confines itself, and the folders that it may write

@@ -35,7 +35,7 @@ from faultlab.protocol.plan import (
     STATUS_FILE,
     Plan,
 )
-from faultlab.rank import control, endings, entropy
+from faultlab.rank import control, endings, entropy, nodes
 from faultlab.rank.control import moved_high, open_to_append
 from faultlab.rank.recording import errors, options
 from faultlab.rank.recording.recorder import Recorder, map_file
@@ -79,6 +79,7 @@ def _is_warm() -> bool:
 @functools.cache
 def start() -> None:
     """Join the launch now, or arrange to join it once torch is imported."""
+    nodes.enter()
     if path := os.environ.pop(PLAN_VARIABLE, None):  # The harness has started this script cold, as a rank.
         _restore_python_path()
         _reach_start(session.begin(Plan.read(path)))

@@ -35,6 +35,7 @@ class Baselines:
         self.lock = threading.Lock()
         self._latest: dict[Hashable, list[Path]] = {}
         self._offered: dict[Hashable, Path] = {}
+        self._stand_ins: dict[Hashable, Scenario] = {}
         # For each program that the case itself has run without faults, whether it trains or saves.
         self.has_work: dict[Hashable, bool] = {}
 
@@ -50,6 +51,9 @@ class Baselines:
         """
         self._offered[needs_state(scenario), program_of(scenario)] = folder
 
+    def share(self, variant: Scenario, scenario: Scenario) -> None:
+        self._stand_ins[program_of(variant)] = scenario
+
     def learn_from(self, scenario: Scenario, history: History) -> None:
         """Note whether the program trains or saves, if this run had no fault and recorded that."""
         launches, program = history.launches, program_of(scenario)
@@ -64,6 +68,7 @@ class Baselines:
         compares_state = any(launch.expect.compares_final_state for launch in launches)
         if compares_state or any(launch.expect.same_as_baseline for launch in launches):
             with_state = compares_state or any(map(_may_need_completion, launches))
+            scenario = self._stand_ins.get(program_of(scenario), scenario)
             self._add(_reference_for(scenario, with_state=with_state), folder, record, lambda _: True)
 
     def add_unasked(self, scenario: Scenario, folder: Path, record: Record) -> None:
@@ -92,7 +97,7 @@ class Baselines:
                 stores = stores if is_of_use(stores[0]) else stores[:1]
                 offered = self._offered.pop(key, None)
                 for path in stores[1:]:
-                    if offered and _end_alike(stores[0], offered):
+                    if offered and end_alike(stores[0], offered):
                         _copy(offered, path)
                         _trim(fault_free, path)
                     else:
@@ -121,7 +126,8 @@ def _trim(fault_free: Scenario, path: Path) -> None:
         trim_output(fault_free, reader.read(path))
 
 
-def _end_alike(first: Path, second: Path) -> bool:
+def end_alike(first: Path, second: Path) -> bool:
+    """Return whether two stored runs with no fault end with the same weights and checkpoints."""
     reference = reference_from([reader.read(first), reader.read(second)], 1) if second.is_dir() else None
     return isinstance(reference, Reference) and not reference.left_out
 

@@ -34,6 +34,7 @@ from faultlab.history.model import History, Launch
 from faultlab.runner import machine
 from faultlab.runner.baselines import Baselines, program_of, without_faults
 from faultlab.runner.checkpoints import needs_checkpoint, with_checkpoint
+from faultlab.runner.hosts import Hosts
 from faultlab.runner.other_launchers import with_launcher_hint
 from faultlab.runner.programs import Function, self_contained
 from faultlab.runner.redaction import RESULT_BYTES, mask_run, trim_output
@@ -41,6 +42,7 @@ from faultlab.runner.result import Run, Verdict
 from faultlab.runner.specs import WORK_FOLDER, JobFiles, Shared, Until, names_weights, needs_state, spec_of
 from faultlab.sandbox import links
 from faultlab.sandbox.harness.runs import CaseSandbox, RunSandbox
+from faultlab.sandbox.paths import TEMPORARY_FOLDER
 from faultlab.scenario import Problem, Scenario, ScenarioError, protected
 from faultlab.scenario.masking import dump_masked, secrets_of, variables_of
 from faultlab.scenario.placeholders import unset_variable
@@ -165,6 +167,10 @@ class Case:
         if run.dir:
             self._baselines.offer(run.scenario, run.dir)
 
+    def share_baselines(self, variant: Scenario, scenario: Scenario) -> None:
+        """Compare a variant's runs with the baselines of a scenario that is known to end in the same way."""
+        self._baselines.share(variant, scenario)
+
     def make_baselines(self, scenario: Scenario, seed: int) -> None:
         """Make the baselines that a variant asks for, so that its runs need not wait for them.
 
@@ -240,18 +246,24 @@ class Case:
             sandbox = None
             if self._sandbox:
                 sandbox = stack.enter_context(self._sandbox.around_run(scenario, folder / WORK_FOLDER, tree))
+            hosts = Hosts(folder / WORK_FOLDER, os.path.join(tree.folder, TEMPORARY_FOLDER), sandbox)
+            stack.callback(hosts.close)
+            expects = [each.expect for each in scenario.launches()]
             shared = Shared(
-                folder,
-                seed,
-                ports,
-                self.function,
-                options.survey,
-                names_weights(scenario),
-                needs_state(scenario),
-                options.as_baseline or any(each.expect.compares_final_state for each in scenario.launches()),
-                sandbox,
-                self.is_single,
-                options.real_limit_s,
+                folder=folder,
+                seed=seed,
+                ports=ports,
+                function=self.function,
+                survey=options.survey,
+                weights=names_weights(scenario),
+                state=needs_state(scenario),
+                hosts=hosts,
+                gpus=self.scenario.ranks,
+                wholes=any(expect.resumes and expect.resumes.ranks for expect in expects),
+                variables=options.as_baseline or any(expect.compares_final_state for expect in expects),
+                sandbox=sandbox,
+                is_single=self.is_single,
+                real_limit_s=options.real_limit_s,
                 until=options.until,
             )
             shared.workdir.mkdir(exist_ok=True)

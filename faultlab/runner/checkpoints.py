@@ -14,6 +14,7 @@ from faultlab.sandbox.paths import is_within
 from faultlab.scenario import Resumes, Scenario
 from faultlab.scenario.placeholders import escape, fill_checkpoint, names_checkpoint, without_checkpoint
 from faultlab.training.checkpoints import newest_checkpoint
+from faultlab.training.files import without_host
 from faultlab.training.model import Training, has_succeeded
 
 _Words = tuple[str, ...]
@@ -31,7 +32,9 @@ def with_checkpoint(launch: Scenario, scenario: Scenario, shared: Shared) -> Sce
     checkpoint = newest_checkpoint(Training(history.launches, uninterrupted))
     if checkpoint is None:
         return _from_the_start(launch, scenario)
-    path = _location(checkpoint.path, scenario.launches()[checkpoint.file.launch.number - 1], shared)
+    path = _location(
+        without_host(checkpoint.path), scenario.launches()[checkpoint.file.launch.number - 1], shared
+    )
 
     def filled(text: str) -> str:
         return fill_checkpoint(text, path=path, run=escape(checkpoint.run), digits=checkpoint.digits)

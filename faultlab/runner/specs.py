@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 import sys
@@ -11,17 +12,18 @@ from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from faultlab.harness.spec import Expected, LaunchSpec, Ports, Service
+from faultlab.harness.spec import Cluster, Expected, LaunchSpec, Ports, Service
 from faultlab.history import reader
 from faultlab.history.model import Launch
 from faultlab.protocol.actions import KEYS
 from faultlab.protocol.plan import GPUS_VARIABLE, FaultPlan, Settings
 from faultlab.protocol.points import is_on_files
+from faultlab.runner.hosts import Hosts
 from faultlab.runner.programs import Function, program_of
 from faultlab.runner.stop_rule import HistoryRule, gated
 from faultlab.sandbox.harness.runs import RunSandbox
 from faultlab.sandbox.paths import is_in_a_cache, name_of
-from faultlab.scenario import Fault, Scenario
+from faultlab.scenario import Scenario
 from faultlab.scenario.placeholders import fill, names_checkpoint, port_names
 from faultlab.warm.parent_pool import learner_of
 
@@ -59,6 +61,9 @@ class Shared:
     )
     state: bool  # The same holds for the training state.
     variables: bool  # And for the variables, which only a comparison with fault-free runs needs.
+    wholes: bool  # And for the sums that compare tensors at two world sizes.
+    hosts: Hosts
+    gpus: int  # the number of simulated GPUs with which all runs of the case start, so that they start warm
     sandbox: RunSandbox | None = None
     is_single: bool = False  # whether the case is run only once
     real_limit_s: float | None = None
@@ -89,9 +94,9 @@ class Shared:
                     folders.append(path)
                 yield JobFile(name_of(path, names), path, bool(sandbox and sandbox.copy.is_original(path)))
 
-    def fill(self, text: str, rank: int | None = None) -> str:
+    def fill(self, text: str, rank: int | None = None, node: int = 0) -> str:
         text = self.sandbox.copy.redirected(text) if self.sandbox else text
-        return fill(text, workdir=str(self.workdir), rank=rank, port=self.ports.get)
+        return fill(text, workdir=str(self.workdir), rank=rank, port=self.ports.get, node=node)
 
 
 def names_weights(scenario: Scenario) -> bool:
@@ -109,7 +114,7 @@ def needs_state(scenario: Scenario) -> bool:
 def spec_of(scenario: Scenario, number: int, shared: Shared, pickle_path: str) -> LaunchSpec:
     program, imports = program_of(scenario, shared.function, shared.fill, pickle_path)
     expect, is_function = scenario.expect, bool(program and program.kind == "function")
-    faults = tuple(_fault_plan(index, fault, scenario.faults) for index, fault in enumerate(scenario.faults))
+    faults = tuple(_fault_plan(scenario, index) for index in range(len(scenario.faults)))
     deadlines = [expect.unblocked_within, *(rank.within for rank in expect.ranks.values())]
 
     stop, limit_s = scenario.stop_after, shared.real_limit_s or scenario.time_limit
@@ -130,6 +135,7 @@ def spec_of(scenario: Scenario, number: int, shared: Shared, pickle_path: str) -
         deadlines_s=tuple(deadline for deadline in deadlines if deadline),
         leak_grace_s=None if "leak" in expect.ignore else expect.leak_grace,
         ports=shared.ports,
+        cluster=_cluster(scenario, number, shared),
         fill=shared.fill,
         expected=expected,
         faults=faults,
@@ -150,9 +156,29 @@ def spec_of(scenario: Scenario, number: int, shared: Shared, pickle_path: str) -
     )
 
 
+def _cluster(scenario: Scenario, number: int, shared: Shared) -> Cluster:
+    """A command's own number of ranks gives way to `ranks` on simulated nodes, and in a later launch."""
+    is_stated = "ranks" in scenario.model_fields_set and (scenario.is_on_nodes or number > 1)
+    ranks = scenario.ranks if scenario.command and is_stated else None
+    # A launcher that counts the GPUs has to find all of them, unless it is told its share of the ranks.
+    is_divided = ranks or not scenario.command or any("${node}" in word for word in scenario.command[0])
+    is_special = scenario.ranks != shared.gpus or (scenario.nodes and is_divided)
+    return Cluster(
+        host_at=functools.partial(shared.hosts.at, scenario, number),
+        submissions=shared.hosts.submissions,
+        nodes=scenario.nodes
+        or (len(scenario.command) if scenario.scheduled_by and scenario.command[1:] else None),
+        storage=scenario.storage,
+        scheduler=scenario.scheduled_by,
+        ranks=ranks,
+        gpus=scenario.ranks if scenario.gpus and is_special else None,
+        sets_temporary="TMPDIR" in scenario.env,
+    )
+
+
 def _env(scenario: Scenario, shared: Shared) -> dict[str, str]:
     env = shared.sandbox.env(scenario.env) if shared.sandbox else scenario.env
-    return env | {GPUS_VARIABLE: str(scenario.ranks)} if scenario.gpus else env
+    return env | {GPUS_VARIABLE: str(shared.gpus)} if scenario.gpus else env
 
 
 def _is_cold(scenario: Scenario, shared: Shared) -> bool:
@@ -172,7 +198,8 @@ def _program_key(scenario: Scenario, function: Function | None) -> Hashable:
         files = [word for before, word in pairwise(["", *words]) if before == "-m" or _FILE.search(word)]
         is_inline = len(words) > 1 and re.fullmatch("-[a-z]*c", words[1])  # The program is in its arguments.
         names.append(tuple(files or (words if is_inline else takewhile(_SUBCOMMAND.fullmatch, words))))
-    return *names, function and function.identity, scenario.cwd, scenario.gpus, *sorted(scenario.env.items())
+    env = sorted((name, text) for name, text in scenario.env.items() if "${" not in text)
+    return *names, function and function.identity, scenario.cwd, scenario.gpus, *env
 
 
 def _settings(
@@ -190,7 +217,10 @@ def _settings(
         store_file=str(shared.folder / f"store-{number}") if scenario.store == "file" else None,
         store_port=shared.ports.get(f" store {number}") if own_store else None,
         survey=shared.survey,
-        files=shared.state or any(is_on_files(fault.at) for fault in faults),
+        wholes=shared.wholes,
+        look_ups=scenario.is_on_nodes,
+        caches_look_ups=scenario.is_on_nodes and scenario.storage == "nfs",
+        files=shared.state or scenario.is_on_nodes or any(is_on_files(fault.at) for fault in faults),
         state=shared.state,
         variables=shared.variables,
         weights=shared.weights,
@@ -222,7 +252,8 @@ def _coverage() -> dict[str, Any] | None:
     }
 
 
-def _fault_plan(index: int, fault: Fault, faults: tuple[Fault, ...]) -> FaultPlan:
+def _fault_plan(scenario: Scenario, index: int) -> FaultPlan:
+    fault, faults = scenario.faults[index], scenario.faults
     return FaultPlan(
         index=index,
         do=fault.do,
@@ -238,6 +269,6 @@ def _fault_plan(index: int, fault: Fault, faults: tuple[Fault, ...]) -> FaultPla
         bytes=fault.bytes,
         attempt=fault.attempt,
         launcher=fault.launcher,
-        target=fault.target,
+        target=f"service {fault.target}" if fault.target in scenario.services else scenario.target_of(fault),
         options={key: getattr(fault, key) for key in KEYS},
     )

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 BYTECODE = "__pycache__"
 # A keeper's folder has such an entry for each file system. It holds the spares of `links`, or links to them.
 SPARES_LINK = "spares-{}"
+TEMPORARY_FOLDER = "tmp"  # A keeper's folder has a run's private temporary folder under this name.
 TEMPORARY_NAME = "$TMPDIR"  # stands for a run's private temporary folder in the names of points
 
 # Whether a job writes to these caches depends on earlier runs, and a failure there is not the job's bug.

@@ -21,6 +21,7 @@ from faultlab.scenario import fields, launch, limits, sandbox, writer
 from faultlab.scenario.base import Model
 from faultlab.scenario.placeholders import (
     CHECKPOINT_NAMES,
+    MATRIX_MAY_USE,
     PATTERN,
     PROGRAM_KEYS,
     RUN_TIME_KEYS,
@@ -43,7 +44,7 @@ def matrix_flaws(matrix: object) -> Iterator[Flaw]:
         return
     for name, values in matrix.items():
         path = ("matrix", str(name))
-        if name == "here" or (RUN_TIME_NAME.fullmatch(str(name)) and name not in CHECKPOINT_NAMES):
+        if name == "here" or (RUN_TIME_NAME.fullmatch(str(name)) and name not in MATRIX_MAY_USE):
             yield Flaw(path, f"${{{name}}} is built in; choose another name", in_key=True)
         elif not (isinstance(name, str) and re.fullmatch(r"[\w.-]+", name)):
             yield Flaw(path, "is not a name; use letters, digits, _ . and -", in_key=True)
@@ -244,7 +245,7 @@ class Expansion:
     def _hint_for_unknown(self, name: str) -> str:
         # The search for a similar name is slow, so it is skipped for the flaws that will not be shown.
         is_shown = len(self.flaws) <= limits.PROBLEMS_SHOWN
-        known = ["here", "workdir", "rank", "port", *CHECKPOINT_NAMES, *self.names]
+        known = ["here", "workdir", "rank", "port", *MATRIX_MAY_USE, *self.names]
         guess = nearest(name, known) if is_shown else None
         return f"did you mean ${{{guess}}}?" if guess else "define it in `matrix`"
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypedDict
 
 from pydantic import Field, FiniteFloat, JsonValue, model_validator
 
-from faultlab.scenario import fields, vocabulary
+from faultlab.scenario import fields, limits, vocabulary
 from faultlab.scenario.base import Model, apply, under
 from faultlab.scenario.fields import DurationLike, ErrorLike, Keys, NamesLike, RegexLike, between, one_of
 from faultlab.scenario.problems import Flaw
@@ -86,6 +86,8 @@ class Resumes(Model):
     args: fields.Words = ()
     env: dict[fields.Variable, fields.Text] = Field(default_factory=dict)
     max_lost: Annotated[int, between(0)] | None = None
+    ranks: Annotated[int, between(1, limits.RANKS)] | None = None
+    hosts: fields.Hosts = ()
 
 
 class ExpectKeys(TypedDict, total=False):

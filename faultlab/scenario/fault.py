@@ -55,6 +55,7 @@ class FaultKeys(_RequiredFaultKeys, total=False):
     grace: DurationLike
     cleanup: bool
     signal: str | int
+    children: bool
     error: ErrorLike
     message: str | None
     errno: str
@@ -167,6 +168,7 @@ class Fault(_WithActionKeys):
             _corruption_finds_data,
             _target_fits_action,
             _children_can_be_targeted,
+            _warning_is_not_final,
             _work_can_be_aborted,
         )
 
@@ -283,6 +285,11 @@ def _children_can_be_targeted(fault: Fault) -> Iterator[Flaw]:
         yield Flaw(("target",), f"{fault.do} reaches a rank's children too; remove it, or use signal")
     elif fault.rank is None:
         yield Flaw(("target",), "children means those of a rank; add `rank`, or use `target: tree`")
+
+
+def _warning_is_not_final(fault: Fault) -> Iterator[Flaw]:
+    if fault.effect.preempts and fault.signal in ("SIGKILL", "SIGSTOP", "SIGCONT"):
+        yield Flaw(("signal",), f"{fault.signal} is no warning that a job can act on; use SIGTERM or SIGUSR1")
 
 
 def _work_can_be_aborted(fault: Fault) -> Iterator[Flaw]:

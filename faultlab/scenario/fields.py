@@ -307,6 +307,9 @@ Checks = Annotated[
     Listed,
     one_or_list({"enum": list(CHECKS)}),
 ]
+Hosts = Annotated[
+    tuple[int, ...], _reader(lambda value: tuple(map(_whole, _as_list(value)))), one_or_list(_NUMERIC)
+]
 Group = Annotated[
     tuple[int, ...], _reader(lambda value: tuple(sorted(_items(value, _whole)))), one_or_list(_NUMERIC)
 ]

@@ -86,6 +86,8 @@ class LaunchSettings(Model):
     command: fields.Commands = ()
     services: dict[fields.PlainName, fields.Words] = Field(default_factory=dict)
     ranks: Annotated[int, between(1, limits.RANKS)] = 2
+    nodes: Annotated[int, between(1, limits.RANKS)] | None = None
+    hosts: fields.Hosts = ()
     backend: Annotated[vocabulary.Backend, one_of("backend", vocabulary.Backend)] = "gloo"
     store: Annotated[vocabulary.Store, one_of("store", vocabulary.Store)] = "tcp"
     comm_timeout: fields.Period | None = None
@@ -120,6 +122,8 @@ def launch_flaws(launch: LaunchSettings) -> Iterator[Flaw]:
     return apply(
         launch,
         _has_one_program,
+        _nodes_can_be_filled,
+        _hosts_are_distinct,
         _placeholders_are_filled,
         _services_are_not_named_as_targets,
         _flaws_in_faults,
@@ -133,6 +137,29 @@ def launch_flaws(launch: LaunchSettings) -> Iterator[Flaw]:
 def _has_one_program(launch: LaunchSettings) -> Iterator[Flaw]:
     if launch.run and launch.command:
         yield Flaw(("command",), "stands in place of `run`; remove one of the two", in_key=True)
+
+
+def _nodes_can_be_filled(launch: LaunchSettings) -> Iterator[Flaw]:
+    nodes, commands = launch.nodes or 1, len(launch.command)
+    if launch.nodes and commands > 1 and commands != nodes:
+        hint = "give one command, which runs on each node, or one for each node"
+        yield Flaw(("nodes",), f"there are {commands} commands for {nodes} nodes; {hint}")
+    elif nodes > launch.ranks and (launch.run or "ranks" in launch.model_fields_set):
+        yield Flaw(
+            ("nodes",), f"{nodes} nodes need {nodes} ranks, and there are {launch.ranks}; raise `ranks`"
+        )
+
+
+def _hosts_are_distinct(launch: LaunchSettings) -> Iterator[Flaw]:
+    resumes = launch.expect.resumes
+    for path, hosts in (
+        (("hosts",), launch.hosts),
+        (("expect", "resumes", "hosts"), resumes and resumes.hosts),
+    ):
+        if hosts and len(set(hosts)) < len(hosts):
+            yield Flaw(path, "names a host twice; give each node a host of its own")
+        elif hosts and launch.nodes and len(hosts) != launch.nodes:
+            yield Flaw(path, f"needs one host for each of the {launch.nodes} nodes, and has {len(hosts)}")
 
 
 def _placeholders_are_filled(launch: LaunchSettings) -> Iterator[Flaw]:
@@ -159,7 +186,8 @@ def _services_are_not_named_as_targets(launch: LaunchSettings) -> Iterator[Flaw]
         # Older scenarios may have a service named `children`. That is ambiguous only if a fault targets it.
         if name.lower() == "children" and all(fault.target != "children" for fault in launch.faults):
             continue
-        if name.lower() in TARGETS:
+        # A service may be named `node` or `job`. A fault with that target then hits the service.
+        if name.lower() in TARGETS and name not in ("node", "job"):
             yield Flaw(("services", name), f"{name!r} is a built-in target; rename the service", in_key=True)
 
 
@@ -194,8 +222,9 @@ def _peers_exist(launch: LaunchSettings, fault: Fault) -> Iterator[Flaw]:
 
 
 def _launcher_exists(launch: LaunchSettings, fault: Fault) -> Iterator[Flaw]:
-    if fault.launcher is not None and fault.launcher >= len(launch.command):
-        hint = f"use 0 to {len(launch.command) - 1}" if launch.command else "only `command` has launchers"
+    launchers = launch.nodes or len(launch.command) if launch.command else 0
+    if fault.launcher is not None and fault.launcher >= launchers:
+        hint = f"use 0 to {launchers - 1}" if launchers else "only `command` has launchers"
         yield Flaw(("launcher",), f"there is no launcher {fault.launcher}; {hint}")
 
 

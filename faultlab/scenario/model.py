@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any, TypedDict
 
 from pydantic import Field, PrivateAttr
 
+from faultlab.adapters.slurm import is_slurm_command
+from faultlab.protocol.nodes import Scheduler, Storage
 from faultlab.scenario import fields, limits, vocabulary, writer
 from faultlab.scenario.base import apply, examine, under
 from faultlab.scenario.expect import Expect, KnownBug
@@ -42,6 +44,8 @@ class ScenarioKeys(TypedDict, total=False):
     command: str | Sequence[CommandLike]
     services: Mapping[str, CommandLike]
     ranks: int
+    nodes: int | None
+    hosts: Sequence[int]
     backend: vocabulary.Backend
     store: vocabulary.Store
     comm_timeout: DurationLike | None
@@ -60,6 +64,8 @@ class ScenarioKeys(TypedDict, total=False):
     sandbox: bool | Sandbox | Keys | None
     clock: vocabulary.Clock
     gpus: vocabulary.Gpus | None
+    storage: Storage
+    scheduler: Scheduler | None
     fixed_entropy: bool
     stop_after: StopAfter | Keys | None
     repeat: int
@@ -94,6 +100,8 @@ class Scenario(LaunchSettings):
     sandbox: SandboxSetting = None
     clock: Annotated[vocabulary.Clock, one_of("clock", vocabulary.Clock)] = "real"
     gpus: Annotated[vocabulary.Gpus, one_of("kind of GPU", vocabulary.Gpus)] | None = None
+    storage: Annotated[Storage, one_of("storage", Storage)] = "shared"
+    scheduler: Annotated[Scheduler, one_of("scheduler", Scheduler)] | None = None
     fixed_entropy: bool = False
     stop_after: StopSetting = None
     repeat: Annotated[int, between(1)] = 1
@@ -124,12 +132,32 @@ class Scenario(LaunchSettings):
     @property
     def has_private_copy(self) -> bool:
         """Whether each run works in a private copy of `cwd`, as a run in the sandbox always does."""
-        return bool((self.copy_cwd or self.confinement) and self.cwd and literal(self.cwd))
+        needs_copy = self.copy_cwd or self.confinement or self.storage == "local"
+        return bool(needs_copy and self.cwd and literal(self.cwd))
+
+    @property
+    def scheduled_by(self) -> Scheduler | None:
+        """The scheduler. A command such as `sbatch` implies Slurm, so that it never reaches a real one."""
+        commands = (words for launch in (self, *self.then) for words in launch.command)
+        return self.scheduler or ("slurm" if any(is_slurm_command(words[0]) for words in commands) else None)
+
+    @property
+    def is_on_nodes(self) -> bool:
+        """Whether the job runs on simulated nodes. A scheduler has at least one."""
+        return bool(self.nodes or self.scheduled_by)
+
+    def target_of(self, fault: Fault) -> str:
+        """Return a fault's target. A scheduler pre-empts the whole job, unless the fault names another."""
+        is_by_scheduler = (
+            self.scheduled_by and fault.effect.preempts and "target" not in fault.model_fields_set
+        )
+        return "job" if is_by_scheduler else fault.target
 
     @property
     def program_keys(self) -> Hashable:
         """A value that is equal for two launches if they do the same work."""
-        return self.run, self.command, self.ranks, frozenset(self.env.items()), self.cwd, self.stop_after
+        program = self.run, self.command, frozenset(self.env.items()), self.cwd, self.stop_after
+        return *program, self.ranks, self.nodes, self.storage
 
     def program_words(self) -> list[tuple[str, ...]]:
         """Return the words of each command that this launch starts, and each variable as `NAME=value`."""
@@ -147,7 +175,11 @@ class Scenario(LaunchSettings):
         # The last written launch has the arguments already if it is itself a resume.
         has_args = len(written) > 1 and last.program_keys == written[-2]._with_args(resumes.args).program_keys
         relaunch = last._without("faults")._with_args(() if has_args else resumes.args)
-        keys = {"env": last.env | resumes.env, "expect": last.expect.of_relaunch()}
+        keys: dict[str, Any] = {"env": last.env | resumes.env, "expect": last.expect.of_relaunch()}
+        if resumes.ranks:
+            keys |= {"ranks": resumes.ranks, "nodes": last.nodes and min(last.nodes, resumes.ranks)}
+        if resumes.hosts:
+            keys["hosts"] = resumes.hosts
         return (*written, relaunch.model_copy(update=keys))
 
     def continues(self, earlier: Scenario) -> bool:

@@ -1,8 +1,8 @@
 """The syntax of `${name}`, and the placeholders that are filled in at run time.
 
-Those are `${workdir}`, `${rank}`, `${port}` and `${env.NAME}`, and in a later launch those of the newest
-checkpoint, such as `${checkpoint}` and `${step}`. `expansion` fills in the others when a scenario is loaded.
-`$${` is the escape for a literal `${`.
+Those are `${workdir}`, `${rank}`, `${node}`, `${port}` and `${env.NAME}`, and in a later launch those of the
+newest checkpoint, such as `${checkpoint}` and `${step}`. `expansion` fills in the others when a scenario is
+loaded. `$${` is the escape for a literal `${`.
 """
 
 import os
@@ -13,10 +13,12 @@ from faultlab.scenario.problems import KeyPath
 
 # This matches the escape `$${`, or a placeholder. Group 1 is its name, and group 2 its closing brace, if any.
 PATTERN = re.compile(r"\$\$\{|\$\{([^${}]*)(\}?)")
-# These describe the newest checkpoint. A matrix may use the same names, and then its values are meant.
+# These describe the newest checkpoint.
 CHECKPOINT_NAMES = ("checkpoint", "checkpoint.folder", "checkpoint.run", "step", "step.padded")
+# A matrix may use the same names as these, and then its values are meant.
+MATRIX_MAY_USE = (*CHECKPOINT_NAMES, "node")
 RUN_TIME_NAME = re.compile(
-    "|".join([r"workdir|rank|port(\.[\w-]+)?|env\.[A-Za-z_]\w*", *map(re.escape, CHECKPOINT_NAMES)])
+    "|".join([r"workdir|rank|port(\.[\w-]+)?|env\.[A-Za-z_]\w*", *map(re.escape, MATRIX_MAY_USE)])
 )
 # These keys say how the job is started, and only they take `${env.NAME}`.
 PROGRAM_KEYS = ("run", "args", "command", "services", "env")
@@ -56,8 +58,8 @@ def literal(text: str) -> str | None:
     return text.replace("$${", "${")
 
 
-def fill(text: str, *, workdir: str, rank: int | None, port: Callable[[str], int]) -> str:
-    """Fill in `${workdir}`, `${rank}` (if there is one), ports and variables, and turn `$${` into `${`.
+def fill(text: str, *, workdir: str, rank: int | None, port: Callable[[str], int], node: int = 0) -> str:
+    """Fill in the placeholders, but `${rank}` only if there is a rank. Turn `$${` into `${`.
 
     `port` is called with a port's name, or with "" for `${port}`. Fill a text only once, because the result
     is no longer escaped.
@@ -71,6 +73,8 @@ def fill(text: str, *, workdir: str, rank: int | None, port: Callable[[str], int
             return workdir
         if name == "rank" and rank is not None:
             return str(rank)
+        if name == "node":
+            return str(node)
         if variable := _name_after("env", name):
             return os.environ[variable]
         port_name = _name_after("port", name)

@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
+from faultlab.adapters.slurm import is_slurm_command
 from faultlab.scenario.base import apply
 from faultlab.scenario.launch import file_in, starts_another_program, texts_that_start_program
 from faultlab.scenario.model import Scenario, flaws_in_then
@@ -77,7 +78,7 @@ class _Rules:
 
     def _problem_with_command(self, launch: Scenario, words: tuple[str, ...]) -> str | None:
         executable = literal(words[0])
-        if not executable:
+        if not executable or is_slurm_command(executable):
             return None
         if "/" in executable:
             return self._problem_with_file(launch, executable, os.X_OK)

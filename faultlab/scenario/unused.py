@@ -46,6 +46,8 @@ def flaws(scenario: Scenario) -> Iterator[Flaw]:
     for index, entry in enumerate(scenario.then):
         for key in sorted({"name", "tags"} & entry.model_fields_set):
             yield _no_effect(("then", index, key), "in `then`", "set it at the top of the scenario")
+    if scenario.storage != "shared" and not any(launch.is_on_nodes for launch in scenario.launches()):
+        yield _no_effect(("storage",), "on one node", "add `nodes: 2`")
     if scenario.known_bug and not scenario.then:
         idle_checks = _CHECKS_ON_REQUEST - asked_checks(scenario.expect)
         idle_checks |= {check for key, check in DEFAULT_CHECKS.items() if not getattr(scenario.expect, key)}
@@ -116,6 +118,8 @@ def _idle_keys(launch: Scenario) -> Iterator[Flaw]:
             yield _no_effect(("store",), "with `command`, which decides who hosts the store")
     elif launch.preload and launch.start_method == "cold":
         yield _no_effect(("preload",), "with `start_method: cold`")
+    if launch.hosts and not launch.is_on_nodes:
+        yield _no_effect(("hosts",), "without `nodes`")
     for index, fault in enumerate(launch.faults):
         yield from under(("faults", index), _idle_keys_of_fault(launch, fault))
     if "leak_grace" in launch.expect.model_fields_set and "leak" in launch.expect.ignore:

@@ -27,7 +27,7 @@ Gpus = Literal["simulated"]
 Cleanup = Literal["forced", "always"]
 Caller = Literal["ranks", "launchers"]
 
-TARGETS = ("self", "tree", "children", "launcher", "store")
+TARGETS = ("self", "tree", "children", "launcher", "store", "node", "job")
 ROLES = ("all", "victims", "survivors")
 
 # `POINTS` holds the points that are one word. The others have a prefix and an argument, as in `call:NAME`.

@@ -121,7 +121,9 @@ def have_victims_survived(scenario: Scenario, history: History) -> bool:
 def _died_of(fault: Fault, process: Process) -> bool:
     errors = chain(process.error)
     if fault.effect.signal and not fault.effect.is_final:
-        interrupted = fault.signal == "SIGINT" and any(error.type == "KeyboardInterrupt" for error in errors)
+        interrupted = fault.effect.signal == "SIGINT" and any(
+            error.type == "KeyboardInterrupt" for error in errors
+        )
         fatal = (fault.effect.signal, "SIGKILL") if fault.effect.preempts else (fault.effect.signal,)
         return interrupted or bool(process.exit and process.exit.signal in fatal)
     if fault.effect.raises:

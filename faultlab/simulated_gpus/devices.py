@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 import torch
 
 from faultlab.observe.hook_errors import on_behalf
+from faultlab.protocol.nodes import NODE_GPUS_VARIABLE
 from faultlab.protocol.plan import GPUS_VARIABLE
 
 T = TypeVar("T")
@@ -43,7 +44,7 @@ def count() -> int:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
     if named := [name for name in map(str.strip, visible) if name and not name.startswith("-")]:
         return len(named)
-    given = (os.environ.get(name, "") for name in ("LOCAL_WORLD_SIZE", GPUS_VARIABLE))
+    given = (os.environ.get(name, "") for name in ("LOCAL_WORLD_SIZE", NODE_GPUS_VARIABLE, GPUS_VARIABLE))
     return next((int(text) for text in given if text.isdigit()), 1)
 
 

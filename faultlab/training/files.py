@@ -6,12 +6,14 @@ Nothing here reads the disk. A `File` stands for one write, so a path that is ov
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Sequence
 from math import inf
 from typing import NamedTuple
 
 from faultlab.history.model import Call, Launch, Process
 from faultlab.protocol.points import path_of
+from faultlab.sandbox.paths import TEMPORARY_NAME
 from faultlab.wording import at
 
 
@@ -121,7 +123,7 @@ class Folder:
             for call in launch.calls:
                 path = path_of(call.op) if ":" in call.op else None
                 if path and not call.left_out and (call.t <= until_s or launch is not launches[-1]):
-                    self._apply(Change(launch, call), path)
+                    self._apply(Change(launch, call), on_disk(launch, call, path))
 
     def _apply(self, change: Change, path: str) -> None:
         call = change.call
@@ -139,7 +141,8 @@ class Folder:
         elif change.kind == "mkdir":
             self._note_exists(path)
         else:
-            self._rename_or_remove(change, path, call.detail.get("to"))
+            to = call.detail.get("to")
+            self._rename_or_remove(change, path, to and on_disk(change.launch, call, to))
 
     def _write(self, file: File) -> None:
         self.written.append(file)
@@ -170,6 +173,26 @@ class Folder:
             if target:
                 file.path = target + old.removeprefix(path)
                 self.present[file.path] = file
+
+
+def is_private_to_host(launch: Launch, path: str, *, is_copy: bool = False) -> bool:
+    """Return whether each simulated host has another file under this name."""
+    is_the_runs = is_copy or not os.path.isabs(path)
+    return bool(launch.storage) and (
+        path.startswith(TEMPORARY_NAME) or (launch.storage == "local" and is_the_runs)
+    )
+
+
+def on_disk(launch: Launch, call: Call, path: str) -> str:
+    """Return a name that tells a host's own file from those of other hosts. The first host's keep theirs."""
+    host = call.process.host
+    if host and is_private_to_host(launch, path, is_copy="copy" in call.detail):
+        return f"node{host}:/{path}"
+    return path
+
+
+def without_host(path: str) -> str:
+    return re.sub(r"^node\d+:/", "", path)
 
 
 def title_of(path: str) -> str:

@@ -26,6 +26,7 @@ SHELL_SOCKET = "fork-server-{}"  # There is one for each command that is a shell
 DEFAULT_GROUP = "the default process group"
 Conditions = dict[str, str]
 
+_NO_SETTINGS = ("FAULTLAB_", "TORCHELASTIC_", "SLURM", "KUBERNETES_", "JOB_COMPLETION_INDEX")
 _URL = re.compile(r"\w+://[^/]")
 
 
@@ -34,7 +35,7 @@ def is_a_setting(name: str, value: str | None) -> bool:
 
     A warm parent may then import with that value. A path is no setting, as it may lead into a run's folder.
     """
-    if name in (*PLACEMENT_VARIABLES, DEFAULT_GROUP) or name.startswith(("FAULTLAB_", "TORCHELASTIC_")):
+    if name in (*PLACEMENT_VARIABLES, "HOSTNAME", DEFAULT_GROUP) or name.startswith(_NO_SETTINGS):
         return False
     is_path = name == "PYTHONPATH" or (os.sep in (value or "") and not _URL.match(value or ""))
     return name == "LD_LIBRARY_PATH" or not is_path

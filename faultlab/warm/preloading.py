@@ -23,6 +23,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from faultlab.observe import sites, tap
+from faultlab.protocol.nodes import as_without_nodes
 from faultlab.protocol.plan import TREE_VARIABLE
 from faultlab.rank import control
 from faultlab.rank.startup import imports
@@ -225,6 +226,7 @@ class _Differences:
     """Compares a process's conditions with those under which modules were preloaded."""
 
     def __init__(self, conditions: Mapping[str, str]) -> None:
+        conditions = as_without_nodes(conditions)
         # Each keeper has its own folder, for TMPDIR among others. What was learned under one holds for all.
         theirs, ours = conditions.get(TREE_VARIABLE), _environ.get(TREE_VARIABLE)
         if theirs and ours is not None and ours != theirs:

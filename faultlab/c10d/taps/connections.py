@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from faultlab.observe.observer import Observer
+from faultlab.protocol.nodes import host_of, node_in
 from faultlab.system.sockets import LOOPBACK, accepts
 
 _HEAD_START_S = 0.25  # Waiting much longer would save nothing over torch's back-off.
@@ -34,13 +35,15 @@ def confine(options: dict[str, Any], chosen_port: int | None) -> dict[str, Any]:
     options = options | {"host_name": LOOPBACK}
     if options.get("is_master"):
         return options | _listener(options["port"])
-    if options["port"] == chosen_port:
+    if options["port"] == chosen_port or ((node := node_in()) and options["port"] == node.port):
         _await_server(options["port"])
     return options
 
 
 def _is_local(host: str) -> bool:
     if host in ("", LOOPBACK, "localhost", "::", "::1", socket.gethostname()):
+        return True
+    if node_in() and host_of(host) is not None:
         return True
     with contextlib.suppress(OSError, UnicodeError), socket.socket() as trial:
         trial.bind((host, 0))  # Only this machine's addresses can be bound.

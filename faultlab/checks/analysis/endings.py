@@ -144,6 +144,7 @@ def _came_from_a_wait(facts: LaunchFacts, error: Error) -> bool:
 
 def _injected_signals(facts: LaunchFacts, process: Process) -> set[str]:
     sent = {name for firing in facts.hits(process) if (name := facts.fault(firing).effect.signal)}
+    sent |= {name for _, name in process.sent}
     outlasted_grace = any(process in firing.killed for firing in facts.launch.firings)  # of a `preempt`
     return sent | {"SIGKILL"} if outlasted_grace else sent
 

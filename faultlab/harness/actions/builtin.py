@@ -2,7 +2,8 @@
 
 import signal
 
-from faultlab.harness.actions.context import ActionContext
+from faultlab.adapters.slurm import KILL_WAIT_S
+from faultlab.harness.actions.context import ActionContext, Cancel
 from faultlab.harness.errors import HarnessError
 from faultlab.protocol import events
 from faultlab.system import linux
@@ -28,6 +29,8 @@ def _kill(action: ActionContext, pids: list[int]) -> None:
     parent sees it as alive. The triggering thread goes on when this returns, and must not race with that.
     """
     action.send(signal.SIGKILL, pids)
+    if action.fault.target == "node" and action.context.scheduler.is_slurm:
+        action.context.scheduler.terminate(action.later)  # By default, a job ends with any of its nodes.
     if action.child.pid in pids:
         return
     for pid in pids:
@@ -69,8 +72,14 @@ def _resume(action: ActionContext, pids: list[int]) -> None:
 
 
 def preempt(action: ActionContext) -> None:
-    """Send SIGTERM to the targets and their descendants, and SIGKILL after a grace period."""
-    context, grace_s, warned = action.context, action.fault.options["grace"], action.pids()
+    """Warn the targets with a signal, and kill them and their descendants after a grace period.
+
+    Under Slurm, a signal other than SIGTERM only announces that SIGTERM will follow.
+    """
+    context, grace_s, doomed = action.context, action.fault.options["grace"], action.pids()
+    scheduler, number = context.scheduler, signal.Signals[action.fault.effect.signal or ""]
+    is_of_job = action.fault.target == "job"
+    has_second_warning = is_of_job and scheduler.is_slurm and number != signal.SIGTERM
 
     def end() -> None:
         if timers:
@@ -92,12 +101,19 @@ def preempt(action: ActionContext) -> None:
         end()
 
     def kill_orphans() -> None:
-        action.send(signal.SIGKILL, [pid for pid in context.strays() if pid in warned])
+        action.send(signal.SIGKILL, [pid for pid in context.strays() if pid in doomed])
 
-    context.preempted.update(warned)
-    # Parents are signalled first, so that a parent with no handler cannot see its children die.
-    action.send(signal.SIGTERM, warned)
-    timers = [action.later(grace_s, target, kill_all) for target in action.targets]
+    context.preempted.update(doomed)
+    if is_of_job:
+        scheduler.warn(number)
+    else:  # Parents are signalled first, so that a parent with no handler cannot see its children die.
+        has_children = action.fault.options["children"]
+        action.send(number, doomed if has_children else [target.pid for target in action.targets])
+    timers: list[Cancel] = []
+    if has_second_warning:
+        timers.append(action.later(grace_s, action.child, lambda: scheduler.terminate(action.later)))
+        grace_s += KILL_WAIT_S
+    timers += [action.later(grace_s, target, kill_all) for target in action.targets]
     context.table.on_end.append(end_if_all_have_left)
     # Children can outlive the program, and the injector's timers stop when the program ends.
     context.loop.after(grace_s, kill_orphans)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -28,13 +29,15 @@ class ActionContext:
     take_effect: Callable[[], bool]
 
     def pids(self) -> list[int]:
-        """Return the pids to signal. A tree, a service and a pre-empted process include their children."""
+        """Return the pids to signal. Children are included for a tree, node or service, and by `preempt`."""
         if self.fault.effect.on_children:
             return _unrecorded_below(self.context, self.targets[0])
         live = [target.pid for target in self.targets if target.live]
-        if self.fault.effect.preempts:
+        if self.fault.effect.preempts or self.fault.target == "node":
             below = [pid for top in live for pid in linux.descendants(top) if not cloning.is_helper(pid)]
             return list(dict.fromkeys(live + below))
+        if self.fault.target == "job":
+            return live
         whole_tree = self.fault.target == "tree" or self.targets[0].role == "service"
         below = linux.descendants(self.targets[0].pid) if whole_tree and self.targets[0].live else []
         return live + [pid for pid in below if not self.context.table.with_pid(pid)]
@@ -62,8 +65,15 @@ def targets_of(context: LaunchContext, fault: FaultPlan, child: Child) -> list[C
         found = [child if child.role == "launcher" else child.parent or child]
     elif fault.target == "store":
         found = _store_host(context, child)
+    elif fault.target == "node":  # The launchers come first, so that none sees its ranks die.
+        on_node = (other for role in ("launcher", "rank") for other in context.table.live(role))
+        found = [other for other in on_node if other.node == child.node]
+    elif fault.target == "job" and fault.effect.preempts:
+        found = context.scheduler.processes()
+    elif fault.target == "job":
+        found = context.scheduler.receivers(signal.Signals[fault.effect.signal or "SIGSTOP"])
     else:
-        found = [service for service in context.table.all if service.service == fault.target]
+        found = [service for service in context.table.all if service.name == fault.target]
     if fault.effect.preempts:
         below = [process for top in found for process in _recorded_below(context, top)]
         found = list(dict.fromkeys(found + below))

@@ -14,11 +14,12 @@ from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
+from faultlab.harness import idleness
 from faultlab.harness.actions import ACTIONS
 from faultlab.harness.actions.context import ActionContext, Cancel, targets_of
 from faultlab.harness.context import LaunchContext
 from faultlab.harness.control.holds import Holds
-from faultlab.harness.control.server import ControlServer
+from faultlab.harness.control.server import ControlServer, Reply
 from faultlab.harness.processes.process_table import Child
 from faultlab.history.rank_identity import has_same_number
 from faultlab.protocol import events
@@ -26,6 +27,8 @@ from faultlab.protocol.plan import ARMED_FILE, FaultPlan
 from faultlab.protocol.points import path_of
 from faultlab.protocol.wire import Message
 from faultlab.system import linux
+
+_PASSING_ON_S, _PASSING_ON_POLL_S = 2.0, 0.005
 
 
 class Injector:
@@ -37,7 +40,8 @@ class Injector:
         self._pending: dict[object, tuple[float, Child]] = {}
         self._over = False
         Holds(context, server)  # This registers its own handlers with the server.
-        server.handlers |= {"fire": self._on_fire, "defer": self._on_defer}
+        server.handlers["defer"] = self._on_defer
+        server.delayed_handlers["fire"] = self._on_fire
 
     def faults_for(self, child: Child) -> list[FaultPlan]:
         """Return the faults that a new process, or a new rank, must watch for, and start their timers."""
@@ -59,17 +63,36 @@ class Injector:
         if self._context.network:
             self._context.network.conclude()
 
-    def _on_fire(self, request: Message) -> Message:
+    def _on_fire(self, request: Message, reply: Reply) -> None:
         fault, child = self._faults[request["fault"]], self._context.table.all[request["p"]]
         thread = request["thread"] if fault.effect.pauses == "thread" else None
-        if not self._fire(fault, child, request["call"], thread) or fault.outside:
-            return {}
+        has_fired = self._fire(fault, child, request["call"], thread)
+        if has_fired and fault.target == "job":
+            self._reply_once_passed_on(reply, self._context.loop.clock.now() + _PASSING_ON_S, {})
+            return
+        if not has_fired or fault.outside:
+            reply({})
+            return
         if fault.effect.hangs:
             child.stopped |= thread in (None, child.pid)  # If a side thread hangs, the process goes on.
             child.snapshot_at_hang = request["snapshot"]
             child.holds_gil |= fault.effect.pauses == "gil"
             child.hung_threads.add(request["thread"])
-        return {"act": True}
+        reply({"act": True})
+
+    def _reply_once_passed_on(self, reply: Reply, limit_s: float, before: idleness.Sample) -> None:
+        """Keep a rank at its point until the launchers have done with a signal what they do at once.
+
+        Otherwise the step at which a rank hears of the signal would depend on the speed of the machine.
+        """
+        loop = self._context.loop
+        pids = [child.pid for child in self._context.table.live("launcher")]
+        now = idleness.sample(pids)
+        is_settled = idleness.stayed_blocked(before, now) and all(map(linux.is_running, pids))
+        if is_settled or loop.clock.now() > limit_s:
+            reply({})
+        else:
+            loop.after(_PASSING_ON_POLL_S, lambda: self._reply_once_passed_on(reply, limit_s, now))
 
     def _on_defer(self, request: Message) -> None:
         self._defer(self._faults[request["fault"]], self._context.table.all[request["p"]], request["call"])
@@ -168,9 +191,10 @@ class Injector:
 
     def _filled(self, fault: FaultPlan, child: Child) -> FaultPlan:
         """Return the fault with the placeholders in its point and key filled in for this process."""
-        at, key = (text and self._context.spec.fill(text, child.rank) for text in (fault.at, fault.key))
+        nodes = self._context.nodes
+        at, key = (text and nodes.fill(text, child.rank, child.node) for text in (fault.at, fault.key))
         if at and (path := path_of(at)) is not None:
-            at = at.removesuffix(path) + self._context.spec.settings.name_of(path)
+            at = at.removesuffix(path) + nodes.settings(child.node).name_of(path)
         return dataclasses.replace(fault, at=at, key=key)
 
 

@@ -138,7 +138,7 @@ class Requests:
         context.journal.follow(spool)
         first_number = child.plans * _NUMBERS_PER_PLAN
         child.plans += 1
-        faults, settings = self._faults_for(child), context.spec.settings
+        faults, settings = self._faults_for(child), context.nodes.settings(child.node)
         return Plan(
             child.id, context.folder, spool, first_number, child.files, child.rank, faults, settings, program
         )
@@ -149,7 +149,7 @@ class Requests:
         child.is_agent = request["is_agent"]
         if request["rank"] is not None:
             slot = int(request["local_rank"]) if (request["local_rank"] or "").isdigit() else None
-            child.round = request["round"]
+            child.round, child.is_elastic = request["round"], bool(request["round"]) or None
             self._table.make_rank(child, request["rank"], request["world_size"], slot)
         return {"plan": self.plan_for(child, None)}
 

@@ -17,7 +17,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-from faultlab.adapters.torchrun import PLACEMENT_VARIABLES, worker_variables
+from faultlab.adapters import slurm
+from faultlab.adapters.torchrun import PLACEMENT_VARIABLES, RUN_VARIABLE, worker_variables
+from faultlab.harness.cluster.commands import Commands
+from faultlab.harness.cluster.scheduler import Later
 from faultlab.harness.context import LaunchContext
 from faultlab.harness.control.server import ControlServer, Requests
 from faultlab.harness.errors import CannotStart, HarnessError
@@ -27,6 +30,7 @@ from faultlab.harness.spec import LaunchSpec, Service
 from faultlab.history.output import Output
 from faultlab.protocol import events, wire
 from faultlab.protocol.entropy import ENTROPY_VARIABLE
+from faultlab.protocol.nodes import node_of
 from faultlab.protocol.plan import (
     FOLDER_VARIABLE,
     LAUNCHER_VARIABLE,
@@ -57,9 +61,12 @@ _PY_SPY_S = 10.0
 
 
 class Starter:
-    def __init__(self, context: LaunchContext, server: ControlServer, requests: Requests) -> None:
+    def __init__(
+        self, context: LaunchContext, server: ControlServer, requests: Requests, later: Later
+    ) -> None:
         self._context, self._spec, self._server, self._requests = context, context.spec, server, requests
-        self._env = context.loop.clock.environment(_shared_env(self._spec))
+        self._env = context.nodes.usual = context.loop.clock.environment(_shared_env(self._spec))
+        self._commands = Commands(context, server, self._start_command, later)
         self._warm: WarmParent | None = None
         self._notes: list[str] = []
 
@@ -105,26 +112,60 @@ class Starter:
             self._await_port(store, self._spec.settings.store_port or 0)
 
     def start_program(self) -> None:
-        spec, table = self._spec, self._context.table
-        for index, command in enumerate(spec.commands):
-            argv = [spec.fill(word, None) for word in command]
-            joining = {FOLDER_VARIABLE: self._context.folder, LAUNCHER_VARIABLE: str(index)}
-            if spec.settings.entropy:
-                joining[ENTROPY_VARIABLE] = spec.settings.entropy
-            env = _with_sitecustomize(self._env | _run_env(spec, None) | joining)
-            self._start_command(table.add("launcher", f"launcher {index}", launcher=index, argv=argv), env)
+        spec, nodes = self._spec, self._context.nodes
+        if spec.commands and not self._commands.requeue():
+            self._start_commands()
         if spec.program:
-            ranks = [table.add("rank", f"rank {r}", rank=r, world_size=spec.ranks) for r in range(spec.ranks)]
+            places = (nodes.place(node_of(r, spec.ranks, spec.cluster.nodes or 1)) for r in range(spec.ranks))
+            ranks = [
+                self._context.table.add(
+                    "rank", f"rank {r}", rank=r, world_size=spec.ranks, top="task", **place
+                )
+                for r, place in enumerate(places)
+            ]
             self._start_own(ranks, spec.program)
 
-    def _start_command(self, child: Child, env: dict[str, str]) -> None:
+    def _start_commands(self) -> None:
+        """Start each command on a node of its own. A single one runs on all, unless it is a batch script."""
+        spec, nodes = self._spec, self._context.nodes
+        first = [spec.fill(word, None, 0) for word in spec.commands[0]]
+        of_batch = (
+            self._commands.as_batch_script(first, spec.settings.workdir) if len(spec.commands) == 1 else None
+        )
+        spread_over = spec.cluster.nodes or 1 if len(spec.commands) == 1 and of_batch is None else 1
+        commands = spec.commands * spread_over
+        for index, command in enumerate(commands):
+            place = nodes.place(index)
+            node = place.get("node")
+            argv, top = (
+                [nodes.fill(word, None, node) for word in command],
+                "task" if of_batch is None else "batch",
+            )
+            child = self._context.table.add(
+                "launcher", f"launcher {index}", launcher=index, argv=argv, top=top, **place
+            )
+            env = _with_sitecustomize(self._env | self._run_env(child))
+            env |= nodes.variables(env, node, spread_over=spread_over)
+            of_job = self._commands.variables_of_task(len(commands), index) if of_batch is None else of_batch
+            env |= {name: text for name, text in of_job.items() if name not in spec.env}
+            self._start_command(child, env, nodes.settings(node).workdir)
+
+    def _start_command(self, child: Child, env: dict[str, str], cwd: str) -> None:
+        """Start a command, a batch script or a task. The Python processes below it join the launch."""
+        env = env | {
+            FOLDER_VARIABLE: self._context.folder,
+            LAUNCHER_VARIABLE: str(child.launcher),
+            "PWD": cwd,
+        }
+        if entropy := self._spec.settings.entropy:
+            env[ENTROPY_VARIABLE] = entropy
+
         def started(answer: wire.Message) -> None:
             if "pid" in answer:
                 self._context.table.started(child, answer["pid"])
             if "cold" in answer:
                 self._notes.append(answer["cold"])
 
-        cwd = self._spec.settings.workdir
         if self._warm:
             self._warm.client.start(
                 started,
@@ -136,16 +177,16 @@ class Starter:
                 confined=self._spec.settings.confined,
             )
         if not child.pid:
-            self._spawn(child, list(child.argv), env)
+            self._spawn(child, list(child.argv), env, cwd)
 
     def _start_service(self, service: Service) -> None:
         spec = self._spec
-        argv = [spec.fill(word, None) for word in service.argv]
+        argv = [spec.fill(word, None, 0) for word in service.argv]
         child = self._context.table.add("service", f"service {service.name}", service=service.name, argv=argv)
-        env = self._env | _run_env(spec, None)
+        env = self._env | self._run_env(child)
         for name in service.ports:
             spec.ports.let_go(name)
-        self._spawn(child, argv, env)
+        self._spawn(child, argv, env, env["PWD"])
         if service.ports:
             self._await_port(child, spec.ports.get(service.ports[0]))
 
@@ -158,13 +199,13 @@ class Starter:
                 raise CannotStart(with_output(child, f"ended with status {child.code} before it was ready"))
         raise CannotStart(with_output(child, f"did not accept on port {port} within {limit_s:g} s"))
 
-    def _spawn(self, child: Child, argv: list[str], env: dict[str, str]) -> None:
+    def _spawn(self, child: Child, argv: list[str], env: dict[str, str], cwd: str) -> None:
         started = functools.partial(self._context.table.started, child)
         settings, is_guarded = self._spec.settings, bool(self._spec.guard)
         self._context.tree.spawn(
             argv,
             env,
-            settings.workdir,
+            cwd,
             child.files,
             started,
             is_guarded=is_guarded,
@@ -173,11 +214,8 @@ class Starter:
 
     def _start_own(self, children: list[Child], program: Program) -> None:
         """Start ranks or the store. Unlike a command, these are given their plans before they start."""
-        plans = [self._requests.plan_for(child, self._filled(program, child.rank)) for child in children]
-        envs = [
-            _torchrun_env(self._spec, child.rank or 0) | _run_env(self._spec, child.rank)
-            for child in children
-        ]
+        plans = [self._requests.plan_for(child, self._filled(program, child)) for child in children]
+        envs = list(map(self._rank_env, children))
         if self._warm is None:
             for child, plan, env in zip(children, plans, envs, strict=True):
                 self._start_cold(child, plan, self._env | env)
@@ -187,21 +225,42 @@ class Starter:
             for child, pid in zip(children, answer["pids"], strict=True):
                 self._context.table.started(child, pid)
 
-        cwd = self._spec.settings.workdir
-        starts = [{"plan": plan, "env": env, "cwd": cwd} for plan, env in zip(plans, envs, strict=True)]
+        starts = [
+            {"plan": plan, "env": env, "cwd": plan.settings.workdir}
+            for plan, env in zip(plans, envs, strict=True)
+        ]
         self._warm.client.start(started, do="ranks", starts=starts, imports=self._spec.imports)
 
-    def _filled(self, program: Program, rank: int | None) -> Program:
-        return dataclasses.replace(program, argv=[self._spec.fill(word, rank) for word in program.argv])
+    def _filled(self, program: Program, child: Child) -> Program:
+        argv = [self._context.nodes.fill(word, child.rank, child.node) for word in program.argv]
+        return dataclasses.replace(program, argv=argv)
+
+    def _run_env(self, child: Child) -> dict[str, str]:
+        """Return the variables that depend on the run, the rank or the node."""
+        nodes, texts = self._context.nodes, self._spec.env.items()
+        filled = {name: nodes.fill(text, child.rank, child.node) for name, text in texts if "${" in text}
+        return {"PWD": nodes.settings(child.node).workdir} | filled
+
+    def _rank_env(self, child: Child) -> dict[str, str]:
+        """Return the variables that torchrun, or else Slurm, would give a rank. The scenario's own win."""
+        spec, nodes, rank = self._spec, self._spec.cluster.nodes or 1, child.rank or 0
+        port, has_store = spec.settings.store_port, spec.external_store
+        given = worker_variables(rank, spec.ranks, LOOPBACK, port, agent_store=has_store, nodes=nodes)
+        if of_task := self._commands.variables_of_task(spec.ranks, rank):
+            del given[RUN_VARIABLE]  # Libraries would take the rank for torchrun's, and ignore Slurm.
+        env = {name: text for name, text in (given | of_task).items() if name not in spec.env}
+        env |= self._run_env(child)
+        return env | self._context.nodes.variables(self._env | env, child.node, spread_over=nodes)
 
     def _start_cold(self, child: Child, plan: Plan, env: dict[str, str]) -> None:
         path = Path(self._context.folder, f"plan-{child.id}")
         path.write_bytes(wire.encode(plan))
         if plan.program and plan.program.kind == "script":
             env = _with_sitecustomize(env) | {PLAN_VARIABLE: str(path)}
-            self._spawn(child, [sys.executable, *plan.program.argv], env)
+            self._spawn(child, [sys.executable, *plan.program.argv], env, plan.settings.workdir)
         else:
-            self._spawn(child, [*python_calling("faultlab.rank.startup.main", "run_cold"), str(path)], env)
+            argv = [*python_calling("faultlab.rank.startup.main", "run_cold"), str(path)]
+            self._spawn(child, argv, env, plan.settings.workdir)
 
 
 def with_output(child: Child, problem: str) -> str:
@@ -212,10 +271,11 @@ def with_output(child: Child, problem: str) -> str:
 
 def _shared_env(spec: LaunchSpec) -> dict[str, str]:
     """Return the variables that are the same in every run, so that a warm parent can start with them."""
+    not_inherited = (*_NOT_INHERITED_PREFIXES, *(slurm.VARIABLES if spec.cluster.scheduler else ()))
     env = {
         name: text
         for name, text in os.environ.items()
-        if not name.startswith(_NOT_INHERITED_PREFIXES) and name not in PLACEMENT_VARIABLES
+        if not name.startswith(not_inherited) and name not in PLACEMENT_VARIABLES
     }
     env = _DEFAULTS | env | _ON_LOOPBACK
     # `python` and `torchrun` must come from the environment that faultlab runs in.
@@ -223,19 +283,6 @@ def _shared_env(spec: LaunchSpec) -> dict[str, str]:
     if path := env.get("PYTHONPATH"):  # Relative entries would break in the run's working folder.
         env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, path.split(os.pathsep)))
     return env | {name: text for name, text in spec.env.items() if "${" not in text}
-
-
-def _run_env(spec: LaunchSpec, rank: int | None) -> dict[str, str]:
-    """Return the variables that depend on the run or the rank."""
-    filled = {name: spec.fill(text, rank) for name, text in spec.env.items() if "${" in text}
-    return {"PWD": spec.settings.workdir} | filled
-
-
-def _torchrun_env(spec: LaunchSpec, rank: int) -> dict[str, str]:
-    """Return the variables that torchrun would give this rank, unless the scenario sets them."""
-    port = spec.settings.store_port
-    variables = worker_variables(rank, spec.ranks, LOOPBACK, port, agent_store=spec.external_store)
-    return {name: text for name, text in variables.items() if name not in spec.env}
 
 
 def _with_sitecustomize(env: dict[str, str]) -> dict[str, str]:
@@ -266,7 +313,7 @@ def end_program(context: LaunchContext) -> None:
     launchers = [
         child
         for child in context.table.live("launcher")
-        if child.parent is None or child.parent.live or child.stopped
+        if child.parent is None or child.top or child.parent.live or child.stopped
     ]
     _kill(context, launchers + context.table.live("rank"))
 

@@ -13,7 +13,7 @@ import signal
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, Literal
 
 from faultlab.harness.journal import Journal
 from faultlab.harness.loop import Loop
@@ -41,6 +41,10 @@ class Child(events.Identity):
     round: list[str | None] | None = None  # This tells the rendezvous rounds of an elastic launcher apart.
     parent: Child | None = None  # This is None if faultlab started the process.
     service: str | None = None
+    # This is set if a scheduler would have started it. A "client" has only submitted the job.
+    top: Literal["task", "batch", "client"] | None = None
+    step: int | None = None  # the call of `srun` for which it was started
+    is_srun: bool = False  # The command has turned into `srun` itself, which no scheduler signals.
 
     pid: int = 0  # This is 0 until the process has started.
     pidfd: int | None = None
@@ -70,6 +74,11 @@ class Child(events.Identity):
     @property
     def live(self) -> bool:
         return bool(self.pid) and self.ended is None
+
+    @property
+    def topmost(self) -> Child:
+        """The top process that this one descends from, or is."""
+        return self.parent.topmost if self.parent and not self.top else self
 
     @property
     def takes_orders(self) -> bool:
@@ -114,7 +123,8 @@ class ProcessTable:
         child.pid, child.pidfd, child.started = pid, linux.pidfd_open(pid), self._loop.clock.now()
         self._by_pid[pid] = child
         self._announce(child)
-        if child.parent and child.pidfd is not None:  # Its own parent reaps it, and tells us nothing.
+        if child.parent and not child.top and child.pidfd is not None:
+            # Its own parent reaps it, and tells us nothing.
             self._loop.watch(child.pidfd, lambda: self._ended(child, returncode_of(child, self._folder)))
 
     def join(self, pid: int, launcher: int, argv: list[str]) -> Child:
@@ -125,6 +135,7 @@ class ProcessTable:
         name = f"launcher {launcher}.{len(siblings)}"
         parent = self.nearest_ancestor(pid) or siblings[0]
         child = self.add("launcher", name, launcher=launcher, parent=parent, argv=argv)
+        child.node, child.host = parent.node, parent.host
         self.started(child, pid)
         return child
 

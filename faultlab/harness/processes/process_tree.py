@@ -34,8 +34,8 @@ from faultlab.system import linux
 from faultlab.warm.cloning import is_helper
 from faultlab.warm.parent_pool import WarmParents
 
-# A socket's path holds 107 bytes. multiprocessing adds 32 to TMPDIR, and a private TMPDIR adds 22 more.
-_LONGEST_PARENT_BYTES = 107 - 32 - 22
+# A socket's path holds 107 bytes. multiprocessing adds 32 to TMPDIR, and a private TMPDIR adds 25 at most.
+_LONGEST_PARENT_BYTES = 107 - 32 - 25
 
 
 def python_calling(module: str, function: str, *flags: str) -> list[str]:

@@ -151,9 +151,24 @@ def _as_event(error: BaseException, depth: int = 0) -> events.Error:
         library=sites.library_line(traceback.walk_tb(error.__traceback__)),
         origin=origin_of(error),
         on_purpose=bool(entry and sites.is_users(entry.tb_frame.f_code.co_filename) and is_at_raise(entry)),
+        hides=_hidden_by(error),
         members=[_as_event(member, depth + 1) for member in unexcused_first[:_MOST_MEMBERS]],
         cause=None if cause is None else _as_event(cause, depth + 1),
     )
+
+
+def _hidden_by(error: BaseException) -> str | None:
+    """Return the type of a fault's or a peer's error, if this error is the failure of its handler.
+
+    A library's handler may raise an error of its own on purpose, so there only an OSError counts.
+    """
+    first = error.__context__
+    if not (first and first.__traceback__ and isinstance(error, Exception) and _origin_among_causes(first)):
+        return None
+    if error.__suppress_context__ or origin_of(error):
+        return None
+    is_users_handler = sites.is_users(first.__traceback__.tb_frame.f_code.co_filename)
+    return type(first).__name__ if is_users_handler or isinstance(error, OSError) else None
 
 
 def set_uncaught(error: BaseException) -> None:

@@ -28,6 +28,8 @@ from faultlab.protocol.plan import INTERRUPT_SIGNAL
 from faultlab.rank.recording.recorder import Recorder
 from faultlab.system import linux
 
+_earlier: dict[int, events.Site | None] = {}  # by signal, the line that set its handler with no observer
+
 
 def install() -> None:
     """Tap the C module below `signal`, so that aliases of its functions are covered too."""
@@ -57,13 +59,25 @@ def _wrapping_handlers(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _note_installed(number: int, handler: object) -> None:
-    if not tap.observer or number == INTERRUPT_SIGNAL:
+    if number == INTERRUPT_SIGNAL:
         return
     kind: events.HandlerKind = "ignored" if handler == signal.SIG_IGN else "default"
     if callable(handler) and handler is not signal.default_int_handler:
         kind = "python"
     site = sites.site_of(sites.caller(sys._getframe()))
-    tap.observer.emit(events.HandlerSet, signal=linux.signal_name(number), kind=kind, site=site)
+    if tap.observer:
+        tap.observer.emit(events.HandlerSet, signal=linux.signal_name(number), kind=kind, site=site)
+    else:
+        _earlier[number] = site
+
+
+def note_earlier() -> None:
+    """Record the handlers that were installed before this process was observed, as before `import torch`."""
+    for number, site in _earlier.items():
+        handler = signal.getsignal(number)
+        if tap.observer and callable(handler) and handler is not signal.default_int_handler:
+            tap.observer.emit(events.HandlerSet, signal=linux.signal_name(number), kind="python", site=site)
+    _earlier.clear()
 
 
 @dataclass(eq=False, slots=True)

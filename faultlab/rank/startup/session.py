@@ -13,7 +13,7 @@ from faultlab.observe import library, tap
 from faultlab.observe.entropy import is_fixed
 from faultlab.protocol.plan import OWNER_VARIABLE, STACKS_SIGNAL, FaultPlan, Plan
 from faultlab.protocol.points import FILES, POINTS, point_of
-from faultlab.rank import actions, endings, entropy, progress_bars
+from faultlab.rank import actions, endings, entropy, nodes, progress_bars
 from faultlab.rank.control import moved_high, open_to_append
 from faultlab.rank.control_thread import ControlThread
 from faultlab.rank.recording import code_coverage, errors, handlers, options
@@ -48,6 +48,7 @@ def tap_torch() -> None:
 
 def begin(plan: Plan) -> Recorder:
     install_taps()
+    nodes.enter()
     faulthandler.register(STACKS_SIGNAL, moved_high(open_to_append(plan.files + ".stacks")))
     linux.libc.prctl(_PR_SET_PTRACER, plan.settings.harness, 0, 0, 0)  # This lets the harness run py-spy.
     recorder = Recorder(plan, actions.request_action)
@@ -64,6 +65,7 @@ def begin(plan: Plan) -> Recorder:
         options.report_to(recorder)
     tap_points(recorder, plan.faults)
     tap.observer = recorder
+    handlers.note_earlier()
     return recorder
 
 

@@ -24,6 +24,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from faultlab.harness.errors import HarnessError
+from faultlab.protocol.nodes import DISKS_FOLDER
 from faultlab.sandbox import links
 from faultlab.sandbox.harness.named_paths import NamedPaths, Redirection, find_named_paths, scripts_of
 from faultlab.sandbox.harness.snapshot import LARGEST_FILE_BYTES, Snapshot, Stamp
@@ -146,6 +147,7 @@ class PrivateCopy:
         self._kept_as_they_are = [*copies.tools, sys.prefix, *copies.shared, str(root.parent)]
         self._originals: set[Stamp | None] = set()
         self._folders: set[str] = set()
+        self._rewritten: set[str] = set()  # the files in which paths lead into the copy
 
     def lay_out(self, excluded: Sequence[str]) -> None:
         """Make the copy, without what the globs of `excluded` match."""
@@ -175,6 +177,11 @@ class PrivateCopy:
         self._redirect_named_files()
         self._leave_out(excluded)
         self._link_new_shared_paths()
+
+    def duplicate(self, root: str) -> None:
+        """Lay the copy out once more in a folder within it, as the local disk of a simulated host."""
+        self._folders |= {os.path.dirname(root), *duplicate(self.root, root, self._rewritten)}
+        self._originals |= {_stamp(root + path.removeprefix(self.root)) for path in self._rewritten}
 
     def redirected(self, text: str) -> str:
         """Return a scenario's text, with each path in a copied folder redirected to the copy."""
@@ -308,6 +315,7 @@ class PrivateCopy:
                 os.chmod(place, status.st_mode)
                 os.utime(place, ns=(status.st_atime_ns, status.st_mtime_ns))
                 self._originals.add(_stamp(place))
+                self._rewritten.add(place)
 
     def _link_new_shared_paths(self) -> None:
         """Link the shared paths in the user's folder that were not there when the snapshot was taken."""
@@ -331,6 +339,33 @@ class PrivateCopy:
                     if is_within(os.path.realpath(os.path.dirname(path)), self.root):
                         self.links.note_change(path)
                         links.remove(path)
+
+
+def duplicate(source: str, root: str, naming_source: Container[str] = ()) -> list[str]:
+    """Copy a run's folder to a host's disk, and return the new folders. Links to the user's files stay links.
+
+    In the files that are `naming_source`, and in links, each path into the folder is made one into the disk.
+    """
+
+    def copy_file(path: str, target: str) -> None:
+        links.copy_file(path, target)
+        if path in naming_source:
+            os.chmod(target, 0o600)
+            Path(target).write_bytes(Path(path).read_bytes().replace(os.fsencode(source), os.fsencode(root)))
+            shutil.copystat(path, target)
+
+    folders = []
+    for folder, inner, files in os.walk(source):
+        folders.append(root + folder.removeprefix(source))
+        os.makedirs(folders[-1])
+        inner[:] = [name for name in inner if (folder, name) != (source, DISKS_FOLDER)]
+        for name in inner + files:
+            path, target = os.path.join(folder, name), os.path.join(folders[-1], name)
+            if text := links.target_of(path):
+                os.symlink(root + text.removeprefix(source) if is_within(text, source) else text, target)
+            elif os.path.isfile(path):
+                copy_file(path, target)
+    return folders
 
 
 def _split_glob(pattern: str) -> tuple[str, str]:

@@ -94,7 +94,7 @@ def scripts_of(scenario: Scenario) -> Iterator[str]:
     """Yield the Python and shell scripts that a scenario's launches name."""
     for launch in scenario.launches():
         for word in itertools.chain((launch.run or ())[:1], *launch.command):
-            if found := re.fullmatch(r"(.+\.(?:py|sh))(:[\w.]+)?", literal(word) or ""):
+            if found := re.fullmatch(r"(.+\.(?:py|sh|sbatch|slurm))(:[\w.]+)?", literal(word) or ""):
                 yield found[1]
 
 

@@ -27,7 +27,14 @@ from faultlab.sandbox.confinement import ANY_HOST, Method, Rules, split_address
 from faultlab.sandbox.harness.copies import Copies, PrivateCopy
 from faultlab.sandbox.harness.named_paths import inherited_variables
 from faultlab.sandbox.harness.refusals import Refusals
-from faultlab.sandbox.paths import SPARES_LINK, TEMPORARY_NAME, innermost, is_within, nearest_folder
+from faultlab.sandbox.paths import (
+    SPARES_LINK,
+    TEMPORARY_FOLDER,
+    TEMPORARY_NAME,
+    innermost,
+    is_within,
+    nearest_folder,
+)
 from faultlab.scenario import Scenario
 from faultlab.scenario.placeholders import escape
 
@@ -130,7 +137,7 @@ class RunSandbox:
     def __init__(self, scenario: Scenario, copy: PrivateCopy, case: CaseSandbox, tree: ProcessTree) -> None:
         self.copy, self.has_lost_a_call = copy, False
         self._scenario, self._shared, self._tree = scenario, case.shared, tree
-        self.temporary, self._alias = (os.path.join(tree.folder, name) for name in ("tmp", "copy"))
+        self.temporary, self.alias = (os.path.join(tree.folder, name) for name in (TEMPORARY_FOLDER, "copy"))
         self.caches = case.shared.usable_caches()
         is_filtered, method = _what_the_kernel_offers(scenario, tree)
         copy.lay_out(scenario.copy_exclude)
@@ -161,7 +168,7 @@ class RunSandbox:
         """Give the keeper the run's rules, and afterwards take its report and empty TMPDIR."""
         keeper = self._tree.keeper
         os.makedirs(self.temporary, exist_ok=True)
-        os.symlink(self.copy.root, self._alias)
+        os.symlink(self.copy.root, self.alias)
         if self.guard:
             keeper.on_refused = self._on_refused
             keeper.ask("sandbox", action="begin", rules=self._rules, links=self.copy.links)
@@ -171,7 +178,7 @@ class RunSandbox:
             yield
         self._tree.sweep()
         self.catch_up(is_over=True)
-        os.remove(self._alias)
+        os.remove(self.alias)
         links.remove(self.temporary)
         os.mkdir(self.temporary)  # A warm parent has this TMPDIR too.
 
@@ -199,7 +206,7 @@ class RunSandbox:
         }
         added = {name: value for name, value in defaults.items() if name not in os.environ}
         static = {name: value for name, value in given.items() if "${" not in value}
-        moved = self.copy.redirected_variables(inherited_variables() | static, self._alias)
+        moved = self.copy.redirected_variables(inherited_variables() | static, self.alias)
         added |= {name: moved[name] for name in moved.keys() - given.keys()}
         added |= {"TMPDIR": self.temporary, TREE_VARIABLE: self._tree.folder}
         replaced = {name: escape(moved[name]) for name in moved.keys() & static.keys()}
@@ -210,7 +217,7 @@ class RunSandbox:
         names = self.copy.names() | {workdir: ""}
         in_copy = {folder: name for folder, name in names.items() if is_within(folder, self.copy.root)}
         by_alias = {
-            self._alias + folder.removeprefix(self.copy.root): name for folder, name in in_copy.items()
+            self.alias + folder.removeprefix(self.copy.root): name for folder, name in in_copy.items()
         }
         return names | by_alias | {self.temporary: TEMPORARY_NAME}
 

@@ -37,6 +37,8 @@ _COMPILERS = ("torch._inductor", "torch._functorch", "torch.utils.cpp_extension"
 
 _open, _write, _close = os.open, on_behalf(os.write), os.close  # These stay untapped.
 _by_fd: dict[int, OpenFile] = {}
+# On a simulated node, `look_ups` sets this. It runs each operation.
+on_node: Callable[[Recorder, ObservedCall, Callable[[], Any]], Any] | None = None
 
 
 def absolute(given: object, folder_fd: int | None = None) -> str | None:
@@ -68,7 +70,7 @@ def arrive(
     """
     if path is None or (path.startswith(("/dev/", "/proc/")) and not path.startswith("/dev/shm/")):
         return None
-    if not anywhere and all(_is_incidental(recorder, point, name) for name in (path, to) if name):
+    if not anywhere and all(is_incidental(recorder, point, name) for name in (path, to) if name):
         return None
     settings = recorder.settings
     name, new_name = settings.name_of(path), to and settings.name_of(to)
@@ -82,7 +84,9 @@ def arrive(
         and bool(settings.caches and innermost(os.path.realpath(to or path), settings.caches)),
     }
     detail = {key: value for key, value in facts.items() if value}
-    return recorder.arrive(point + name, lambda: detail, (mode, new_name), to=new_name)
+    if call := recorder.arrive(point + name, lambda: detail, (mode, new_name), to=new_name):
+        call.paths = (path, to) if to else (path,)
+    return call
 
 
 def perform(recorder: Recorder, call: ObservedCall | None, work: Callable[[], T]) -> T:
@@ -92,7 +96,7 @@ def perform(recorder: Recorder, call: ObservedCall | None, work: Callable[[], T]
 
     def noting_failure() -> T:
         try:
-            return work()
+            return on_node(recorder, call, work) if on_node else work()
         except Exception as error:
             name = errno.errorcode.get(getattr(error, "errno", None) or 0, type(error).__name__)
             recorder.emit(events.FileFailed, call=call.n, error=name)
@@ -159,7 +163,7 @@ def is_within_call(*functions: tuple[str, str]) -> bool:
     return any(frame in functions for frame in _library_frames())
 
 
-def _is_incidental(recorder: Recorder, point: str, path: str) -> bool:
+def is_incidental(recorder: Recorder, point: str, path: str) -> bool:
     """Return whether Python, an import or faultlab does this operation for itself."""
     plan, name = recorder.plan, recorder.settings.name_of(path)
     is_inside = not name.startswith((os.sep, TEMPORARY_NAME))

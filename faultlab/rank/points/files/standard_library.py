@@ -26,21 +26,21 @@ _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 
 
 def install() -> None:
-    _patch(io, "open", _open)
-    _patch(os, "open", _open_descriptor)
-    _patch(os, "write", _write)
-    _patch(os, "close", _close)
-    _patch(os, "sendfile", _copying(0, "out_fd", 3))
+    patch(io, "open", _open)
+    patch(os, "open", _open_descriptor)
+    patch(os, "write", _write)
+    patch(os, "close", _close)
+    patch(os, "sendfile", _copying(0, "out_fd", 3))
     if hasattr(os, "copy_file_range"):
-        _patch(os, "copy_file_range", _copying(1, "dst", 2))
-    _patch(os, "rename", _rename)
-    _patch(os, "replace", _rename)
+        patch(os, "copy_file_range", _copying(1, "dst", 2))
+    patch(os, "rename", _rename)
+    patch(os, "replace", _rename)
     for name in ("remove", "unlink", "rmdir"):
-        _patch(os, name, functools.partial(_on_one_path, "remove:"))
-    _patch(os, "mkdir", functools.partial(_on_one_path, "mkdir:"))
-    _patch(os, "link", _link)
-    _patch(os, "symlink", _link)
-    _patch(os, "truncate", _truncate)
+        patch(os, name, functools.partial(_on_one_path, "remove:"))
+    patch(os, "mkdir", functools.partial(_on_one_path, "mkdir:"))
+    patch(os, "link", _link)
+    patch(os, "symlink", _link)
+    patch(os, "truncate", _truncate)
 
 
 class _Builtin(functools.partial[Any]):
@@ -55,7 +55,7 @@ class _Builtin(functools.partial[Any]):
         return self.__name__
 
 
-def _patch(module: ModuleType, name: str, around: tap.Around) -> None:
+def patch(module: ModuleType, name: str, around: tap.Around) -> None:
     """Tap a function of `os` or `io` under all the names that it has."""
     original = getattr(module, name)
     tapped = functools.update_wrapper(_Builtin(tap.wrapped(original, around)), original)
