@@ -79,6 +79,12 @@ def number(options: Mapping[str, str], *names: str) -> int | None:
     return next((int(match[0]) for match in found if match), None)
 
 
+def warning_of(options: Mapping[str, str]) -> str | None:
+    """Return the name of the signal that `--signal` asks for, as in `--signal=B:USR1@120`."""
+    text = options.get("signal", "").rpartition(":")[2].partition("@")[0].upper().removeprefix("SIG")
+    return next((each.name for each in Signals if text in (each.name[3:], str(each.value))), None)
+
+
 @dataclass(frozen=True)
 class Allocation:
     """What Slurm has given a job."""
@@ -100,8 +106,7 @@ class Allocation:
 
     def warns_batch_script_with(self, signal: str) -> bool:
         """Return whether `--signal=B:...` sends this signal to the batch script, and not to the tasks."""
-        flags, _, warning = self.options.get("signal", "").rpartition(":")
-        return "B" in flags and warning.partition("@")[0].upper().removeprefix("SIG") in _spellings(signal)
+        return "B" in self.options.get("signal", "").rpartition(":")[0] and warning_of(self.options) == signal
 
     def variables(self, node: int = 0) -> dict[str, str]:
         """Return the variables of the batch script, which its tasks inherit."""
@@ -156,7 +161,3 @@ def _tasks_per_node(tasks: int, nodes: int) -> str:
     counts = [len(share(tasks, nodes, node)) for node in range(nodes)]
     runs = ((count, counts.count(count)) for count in dict.fromkeys(counts))
     return ",".join(f"{count}(x{times})" if times > 1 else str(count) for count, times in runs)
-
-
-def _spellings(signal: str) -> tuple[str, str]:
-    return signal.removeprefix("SIG"), str(Signals[signal].value)

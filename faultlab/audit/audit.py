@@ -15,7 +15,7 @@ from faultlab.audit.questions import CLEAN, QUESTIONS, race
 from faultlab.history.folders import new_run_folder
 from faultlab.runner.result import Run
 from faultlab.search.engine import Budget, Planner, Search
-from faultlab.search.experiments import Bug, Experiment, Outcome, Rate, Trial
+from faultlab.search.experiments import Bug, Experiment, Outcome, Rate, Target, Trial
 from faultlab.wording import counted
 
 Status = Literal["pass", "warning", "fail", "not tested"]
@@ -26,7 +26,10 @@ _RUNS_TO_CONFIRM = 2  # A job's runs are slow, so a failure gets one more warm r
 # A cold start costs as much as several warm ones, and a failure stays one whatever that shows.
 _COLD_LAUNCHES_TO_CONFIRM = 2
 # With one of these reasons, a question does not apply to the job. Any other leaves the audit incomplete.
-_NOTHING_TO_ASK = {"no-saves", "one-rank", "no-collective", "nothing-to-corrupt"}
+_NOTHING_TO_ASK = {
+    *("no-saves", "one-rank", "no-collective", "nothing-to-corrupt"),
+    *("no-optimizer", "cannot-spread", "fixed-size"),
+}
 
 
 @dataclass(frozen=True)
@@ -106,7 +109,7 @@ class Audit(Search):
         tried = (bug.experiment if trial.experiment.parts else trial.experiment for trial in trials)
         targets = list(dict.fromkeys(experiment.target for experiment in tried if experiment.target))
         targets.sort(key=lambda target: target.position)
-        places = [f"{t.point} on {'all ranks' if t.rank == 'all' else f'rank {t.rank}'}" for t in targets]
+        places = list(map(_describe, targets))
         if len(places) < 2:
             return "".join(places)
         return f"at {len(places)} points, the first {places[0]}, the last {places[-1]}"
@@ -137,13 +140,9 @@ class Audit(Search):
             clean.is_asked |= experiment.own_hash_seeds and symptoms.is_fatal(run)
         trial = super().record(planner, experiment, run)
         has_bad_relaunch = any(f.check == "resume" for f in (*run.findings, *run.judgement.warnings))
-        if has_bad_relaunch and not any(map(_is_of_a_relaunch, trial.bugs)):
+        if has_bad_relaunch and experiment.may_share_relaunch and not any(map(_is_of_a_relaunch, trial.bugs)):
             self._bad_relaunches[experiment] = run
         self._share_relaunches()
-        if (
-            rest := self._questions[planner.name].rest_of(trial)
-        ) and self._elapsed_s() < self._budget.seconds:
-            self.record(planner, rest, self.run_of(rest))
         return trial
 
     def _share_relaunches(self) -> None:
@@ -195,6 +194,8 @@ class Audit(Search):
         if question.cannot_pass:
             return Answer(name, "not tested", question.cannot_pass.message)
         if trials and all(trial.untested for trial in trials):
+            if (first := trials[0].untested) and first.code in _NOTHING_TO_ASK:
+                return Answer(name, "not tested", first.message)
             return Answer(name, "not tested", _proved_nothing(trials, trials))
         if name != CLEAN and not trials:
             return Answer(name, "not tested", "the job has no point at which such a fault could be injected")
@@ -209,6 +210,9 @@ class Audit(Search):
             reasons.append(_proved_nothing(unproved, trials))
         if question.cannot_pass and question.cannot_pass.code not in _NOTHING_TO_ASK:
             reasons.append(question.cannot_pass.message)
+        if question.name == "nodes" and self.job.storage and not reasons:  # The user has asked about nodes.
+            unspread = (question.cannot_pass, *(trial.untested for trial in trials))
+            reasons += [reason.message for reason in unspread if reason and reason.code == "cannot-spread"]
         if question.name == CLEAN and not self.job.blocker:
             reasons += [reason.message for reason in self.job.untested()]
         return tuple(reasons)
@@ -220,8 +224,13 @@ class Audit(Search):
         return "the audit was interrupted" if question.experiments is None else None
 
 
+def _describe(target: Target) -> str:
+    rank = {"all": " on all ranks", "": ""}.get(target.rank, f" on rank {target.rank}")
+    return ", ".join((target.point + rank, *target.setting))
+
+
 def _points_in(trials: list[Trial]) -> int:
-    return len({part.launches for t in trials for part in t.experiment.parts or (t.experiment,)})
+    return len({part.identity for t in trials for part in t.experiment.parts or (t.experiment,)})
 
 
 def _is_of_a_relaunch(bug: Bug) -> bool:
@@ -231,7 +240,8 @@ def _is_of_a_relaunch(bug: Bug) -> bool:
 def _leaves_a_gap(trial: Trial) -> bool:
     if not (trial.untested and trial.experiment.is_required) or status_of(trial) == "fail":
         return False
-    return not (trial.experiment.may_not_fire and trial.untested.code in NOTHING_TO_ACT_ON)
+    is_idle = trial.experiment.may_not_fire and trial.untested.code in NOTHING_TO_ACT_ON
+    return not (is_idle or trial.untested.code in _NOTHING_TO_ASK)
 
 
 def _proved_nothing(unproved: list[Trial], trials: list[Trial]) -> str:

@@ -82,6 +82,10 @@ class AuditedJob(Job):
         scenario = protected(scenario)
         if scenario.cwd and "${workdir}" not in scenario.cwd:
             keys["copy_cwd"] = True
+        # The question `nodes` puts the job on this storage, unless the job has its own nodes.
+        self.storage = scenario.storage if "storage" in scenario.model_fields_set else None
+        if not scenario.nodes:
+            keys["storage"] = None
         scenario = machine.on_fastest_clock(scenario.replace(**keys))
         super().__init__(Case(scenario, out=out, function=function, scratch=scratch), seed)
         self.out, self._saves, self.time_limit_s = out, saves, scenario.time_limit
@@ -156,7 +160,10 @@ class AuditedJob(Job):
             return
         run = stopping.settled(self, run, self._saves)
         self.profiling_runs[FAULT_FREE] = run
-        self.learned = profile = Profile(self.profiling_runs, self._resume_args, intermittent=intermittent)
+        profile = Profile(
+            self.profiling_runs, self._resume_args, intermittent=intermittent, storage=self.storage
+        )
+        self.learned = profile
         if symptoms.is_fatal(run):
             self.blocker = Untested("fails", "the job fails with no fault")
         elif not profile.main_loop:
@@ -189,12 +196,15 @@ class AuditedJob(Job):
                 self.relaunched_by[experiment] = first
             return first is experiment
 
-        may_share = experiment.target and len(experiment.launches) == 1
-        before_relaunch = is_new_state if may_share else None
-        run = self._start(self._scenario_for(experiment), before_relaunch=before_relaunch)
-        is_preempted = run.history.launches and any(fault.do == "preempt" for fault in experiment.faults)
-        if is_preempted and symptoms.cut_off(symptoms.faulty_launch(run)):
-            self._try_preemption()
+        scenario = self._scenario_for(experiment)
+        if experiment.is_like_profile:
+            self.case.share_baselines(scenario, self._scenario_for(replace(experiment, keys={})))
+        before_relaunch = is_new_state if experiment.may_share_relaunch else None
+        run = self._start(scenario, before_relaunch=before_relaunch, survey=experiment.survey)
+        if run.history.launches and any(fault.do == "preempt" for fault in experiment.faults):
+            launch = symptoms.faulty_launch(run)
+            if symptoms.cut_off(launch) or symptoms.killed_by_scheduler(launch):
+                self._try_preemption()
         return run
 
     def gaps_in(self, run: Run) -> list[Untested]:
@@ -225,7 +235,8 @@ class AuditedJob(Job):
     def _start(self, scenario: Scenario, seed: int | None = None, **options: Any) -> Run:
         run = super()._start(scenario, seed, **options)
         self._real_limit.learn(run)
-        if scenario.start_method == self.scenario.start_method:
+        is_usual = (scenario.nodes, scenario.storage) == (self.scenario.nodes, self.scenario.storage)
+        if scenario.start_method == self.scenario.start_method and is_usual:
             self._note_failure_without_fault(run)
         return run
 
@@ -280,12 +291,14 @@ class AuditedJob(Job):
     def _try_preemption(self) -> None:
         """If the job saves on SIGTERM, note the exit statuses with which it then means to leave.
 
-        That is needed only to judge a run in which a rank lost its peer after the signal.
+        That is needed only to judge a run in which a rank lost its peer, or was killed, after the signal.
         """
         profile = self.learned
         if not (profile and profile.handles_sigterm and profile.main_loop):
             return
-        fault = profile.between_saves(profile.main_loop.highest).fault(do="preempt", rank="all")
+        fault = profile.between_saves(profile.main_loop.highest).fault(
+            do="preempt", rank="all", **profile.to_ranks
+        )
         with self._preemption_lock:
             if self._has_tried_preemption:
                 return

@@ -42,7 +42,7 @@ def _of_sigterm(profile: Profile, run: Run, symptom: Symptom) -> Site | None:
     if not launch.firings or (fault := faults[launch.firings[0].index]).do != "preempt":
         return None
     handlers = (each for rank in profile.launch.ranks for each in rank.signal_handlers)
-    installs = _in_source(profile.run, (each.site for each in handlers if each.signal == "SIGTERM"))
+    installs = _in_source(profile.run, (each.site for each in handlers if each.signal == fault.signal))
     flag = StopFlag(_source(profile, run), installs)
     if symptom.code == "ranks-disagree-on-sigterm":
         return flag.test_without_agreement()

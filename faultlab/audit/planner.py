@@ -66,8 +66,10 @@ class Question(Planner):
             return
         has_fired = any(launch.firings for launch in run.history.launches)
         if (has_fired or not experiment.faults or self.name == CLEAN) and not run.refusal:
-            for symptom in self._module.judge(self.job.learned, run):
-                yield lines.with_line(self.job.learned, run, symptom)
+            for result in self._module.judge(self.job.learned, run):
+                yield (
+                    result if isinstance(result, Untested) else lines.with_line(self.job.learned, run, result)
+                )
         gaps = self.job.gaps_in(run)
         yield from (g for g in gaps if not (experiment.parts and has_fired and g.code in NOTHING_TO_ACT_ON))
 
@@ -78,14 +80,17 @@ class Question(Planner):
         halves = parts[len(parts) // 2 :], parts[: len(parts) // 2]
         return map(Experiment.combining, filter(None, (self._fired.get(experiment, [])[-1:], *halves)))
 
-    def rest_of(self, trial: Trial) -> Experiment | None:
-        """If a run of several holds has failed, plan one with those that it did not reach."""
+    def follow_ups(self, trial: Trial, run: Run) -> list[Experiment]:
+        """Add the question's own follow-ups. If a run of several holds has failed, plan those that it missed."""
         fired = self._fired.get(trial.experiment, [])
         rest = [part for part in trial.experiment.parts if part not in fired]
-        if not (fired and rest and trial.outcome == "fail" and self.experiments):
-            return None
-        self.experiments = [*self.experiments, Experiment.combining(rest)]
-        return self.experiments[-1]
+        found = [Experiment.combining(rest)] if fired and rest and trial.outcome == "fail" else []
+        if self.job.learned and (own := getattr(self._module, "follow_ups", None)) and not run.refusal:
+            found += own(self.job.learned, trial.experiment, run)
+        if found:
+            self.experiments = [*(self.experiments or ()), *found]
+            self.planned += len(found)
+        return found
 
     def fits(self, symptom: Symptom) -> bool:
         """A failure with no fault belongs to `clean`, and a bad relaunch to `resume`, whatever ended the job.
@@ -137,7 +142,7 @@ def _in_order(experiments: list[Experiment]) -> list[Experiment]:
     """Sort by priority. Of experiments with the same faults, keep only the most urgent."""
     distinct: dict[object, Experiment] = {}
     for experiment in sorted(experiments, key=lambda experiment: experiment.priority):
-        distinct.setdefault(experiment.launches, experiment)
+        distinct.setdefault(experiment.identity, experiment)
     return [
         replace(experiment, priority=Priority.EVERY_POINT)
         if experiment.priority == Priority.LIKELIEST and index >= _MOST_LIKELIEST

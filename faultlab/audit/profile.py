@@ -17,6 +17,7 @@ from typing import Any
 from faultlab.findings import Untested
 from faultlab.grouping import by_key, grouped
 from faultlab.history.model import Call, Launch, Process
+from faultlab.protocol.nodes import Storage
 from faultlab.protocol.points import OPERATIONS, path_of
 from faultlab.runner.result import Run
 from faultlab.scenario import Fault
@@ -113,6 +114,7 @@ class Profile:
     # If the job saves when all ranks get SIGTERM, these are the statuses with which the ranks then exit.
     exits_after_saving: list[int | str] = field(default_factory=list)
     intermittent: Run | None = None  # This fault-free run failed, although others did not.
+    storage: Storage | None = None  # what the job's nodes really have, if the user has said so
 
     @property
     def run(self) -> Run:
@@ -279,6 +281,23 @@ class Profile:
     @property
     def handles_sigterm(self) -> bool:
         return any(process.ever_handles("SIGTERM") for process in self.launch.ranks)
+
+    @property
+    def to_ranks(self) -> dict[str, Any]:
+        """The keys of a `preempt` that signals a rank itself. Only torchrun also signals the rank's children."""
+        scenario, ranks = self.run.scenario, self.launch.ranks
+        is_torchrun = any(rank.is_elastic for rank in ranks) or not (
+            scenario.command or scenario.scheduled_by
+        )
+        return ({} if is_torchrun else {"children": False}) | (
+            {"target": "self"} if scenario.scheduled_by else {}
+        )
+
+    def why_no_relaunch(self) -> Untested | None:
+        if self.resumes:
+            return self.why_no_file_faults()
+        never_loads = Untested("never-loads", "the job saves but never loads")
+        return self.why_no_file_faults() or self.why_no_resume or never_loads
 
     def resuming(self) -> ExpectKeys:
         """Return the expectation that a relaunch finishes the job from its last whole save."""

@@ -26,7 +26,7 @@ from faultlab.search.experiments import Symptom
 from faultlab.search.job import can_run_out
 from faultlab.training.commits import BegunSave, saves_before, unfinished_save
 from faultlab.training.lost_saves import kinds_loaded
-from faultlab.training.model import Training
+from faultlab.training.model import Training, has_succeeded
 from faultlab.training.saves import pattern_of
 from faultlab.wording import limit
 
@@ -60,20 +60,26 @@ def findings(run: Run, *checks: str) -> list[Finding]:
 
 
 def broken_handlers(run: Run) -> Iterator[Symptom]:
-    """Find programming errors, such as a NameError. After a restart, they count as a bad resume instead."""
+    """Find programming errors such as a NameError, and errors of a handler that hide the first error.
+
+    After a restart, they count as a bad resume instead.
+    """
     for finding in findings(run, "outcome"):
         errors = [
             error
             for process in finding.processes
             if process.attempt == 1
             for error in (process.error, *(error for _, error in process.thread_errors.values()))
-            if error and is_programming_error(error) and not error.on_purpose
+            if error and (is_programming_error(error) or error.hides) and not error.on_purpose
         ]
         if errors:
-            signature = f"handler|{errors[0].site}|{errors[0].library}"
+            first, message = errors[0], finding.message
+            if first.hides and not is_programming_error(first):
+                message += f", which hides the {first.hides} that it was handling"
             hint = "This code runs only after a failure, so an ordinary run never shows its mistake."
-            blamed = replace(finding, site=errors[0].site, library=errors[0].library)
-            yield Symptom("failure", signature, finding.message, hint, (blamed,), code="broken-handler")
+            blamed = replace(finding, site=first.site, library=first.library)
+            signature = f"handler|{first.site}|{first.library}"
+            yield Symptom("failure", signature, message, hint, (blamed,), code="broken-handler")
 
 
 def never_ending(run: Run) -> Iterator[Symptom]:
@@ -142,6 +148,17 @@ def bad_resume(profile: Profile, run: Run) -> Iterator[Symptom]:
         yield from (_of_resume(profile, f) for f in found if not _is_refuted(profile, training, f))
 
 
+def after_kill(profile: Profile) -> list[Finding]:
+    """Return what the check `resume` has found when the job was killed, and launched again as it was."""
+    run = profile.runs.get(profile.after_kill) if profile.after_kill else None
+    return [f for f in (*run.findings, *run.judgement.warnings) if f.check == "resume"] if run else []
+
+
+def fails_to_resume(profile: Profile) -> bool:
+    run = profile.runs.get(profile.after_kill) if profile.after_kill else None
+    return bool(run and after_kill(profile) and not has_succeeded(run.history.launches[-1]))
+
+
 def _whole_saves(training: Training) -> list[BegunSave]:
     """Return the whole saves that came before the last attempt."""
     saves = saves_before(training, training.attempts[-1]) if training.attempts else []
@@ -195,6 +212,11 @@ def cut_off(launch: Launch) -> list[Wait]:
         or (wait.end is None and wait.process.simulates_nccl and wait.op in OPERATIONS)
         or (wait.ended != "completed" and endings.is_nccl_wait(wait))
     ]
+
+
+def killed_by_scheduler(launch: Launch) -> list[Process]:
+    """Return the ranks that were killed because the process that the scheduler had started was gone."""
+    return [rank for rank in launch.ranks if any(signal == "SIGKILL" for _, signal in rank.sent)]
 
 
 def saved_after_fault(launch: Launch, training: Training) -> bool:

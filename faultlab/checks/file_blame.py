@@ -219,7 +219,8 @@ def _blame_never_written(last: LaunchFacts, call: Call) -> FileBlame | None:
             if harm and not (other.op.startswith("read:") or other.process.started > harm.t)
             if (name := path_of(other.op)) and parent in (name, os.path.dirname(name))
         ]
-        if harm and harm.targets and touches:
+        is_new_rank = all(rank.rank != call.process.rank for rank in facts.launch.ranks)
+        if harm and harm.targets and touches and not (is_new_rank and call.process.role == "rank"):
             turn = turn_at(training, Change(facts.launch, touches[-1]))
             flaw = save_flaws.of_unfinished_save(training, turn, path)
             return _blame_victim(facts, harm, f"so {path} was never written", flaw, call)

@@ -45,7 +45,7 @@ def final_hint(facts: LaunchFacts, finding: Finding) -> str | None:
         return next(filter(None, map(_piled_groups, finding.processes)), None)
     if crashed and any(_WORKER_TERMINATED.match(error.message) for error in errors):
         return (
-            "SIGTERM reaches the DataLoader's workers too, and torch raises as soon as one has died. "
+            "torchrun sends SIGTERM to the DataLoader's workers too, and torch raises once one has died. "
             "Ignore SIGTERM in `worker_init_fn`, so that the rank can save first."
         )
     return _torn_files(facts, finding) if crashed else None

@@ -10,7 +10,7 @@ from __future__ import annotations
 import os
 from dataclasses import replace
 
-from faultlab.checks import final_state, lost_checkpoints, lost_state, outcome
+from faultlab.checks import final_state, lost_checkpoints, lost_state, outcome, resize
 from faultlab.checks.analysis.endings import is_programming_error
 from faultlab.checks.analysis.facts import LaunchFacts, Results
 from faultlab.checks.file_blame import (
@@ -145,6 +145,9 @@ def _never_finished(facts: LaunchFacts) -> Finding:
 
 def _judge_final_state(facts: LaunchFacts, comparison: Comparison, resumes: Resumes) -> Results:
     training = comparison.training
+    if resize.is_resized(training):
+        yield from resize.findings(facts, training, comparison.reference.first)
+        return
     yield from map(Note, comparison.notes)
     yield from comparison.untested
     if not training.attempts:

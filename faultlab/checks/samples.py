@@ -1,16 +1,21 @@
-"""Reports the samples that a resume repeated or skipped, beyond those of the lost steps."""
+"""Reports samples that were trained on too often or not at all: by two ranks, or because of a resume.
+
+The first is the `samples` check. The second is part of `resume`, and leaves out the samples of the lost steps.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import combinations
 
 from faultlab.checks.analysis.facts import LaunchFacts, Results
-from faultlab.findings import Finding, Note
+from faultlab.findings import Finding, Note, Untested
+from faultlab.history.model import Process
 from faultlab.protocol.events import Site
 from faultlab.training.ledger import Ledger
 from faultlab.training.model import Attempt, Training
 from faultlab.training.slips import Kind, Slip, slips_in
-from faultlab.wording import counted, listed
+from faultlab.wording import counted, describe_ranks, listed
 
 _MOST_INDICES = 8
 _MOST_RANKS = 4
@@ -30,6 +35,40 @@ _COUNT_FROM_START = (
     "The first resume was right, so look at the position that a resumed job saves: it must include the "
     "batches from before that resume."
 )
+_BY_GLOBAL_RANK = "Divide the data by the global rank and the world size, and not by the local rank."
+
+
+def check_samples(facts: LaunchFacts) -> Results:
+    if not (facts.expect.distinct_samples and facts.ran_as_written):
+        return
+    pairs = ranks_with_same_samples(Training([facts.launch]))
+    if pairs is None:
+        yield Untested(
+            "not-observed", "`distinct_samples` was not tested: no two ranks were seen to get batches"
+        )
+    elif pairs:
+        fetch = next((call for call in pairs[0][1].calls if call.op == "batch"), None)
+        yield facts.finding(
+            "samples",
+            f"{describe_ranks(pairs[0])} train on the same samples in every step",
+            kind="",
+            code="ranks-share-samples",
+            processes=[process for pair in pairs for process in pair],
+            calls=[fetch] if fetch else (),
+            hint=_BY_GLOBAL_RANK,
+        )
+
+
+def ranks_with_same_samples(training: Training) -> list[tuple[Process, Process]] | None:
+    """Return the pairs of ranks whose batches are equal, or None if fewer than two ranks have known batches."""
+    ledger, fed = Ledger(training, ()), {}
+    for attempt in training.attempts[:1]:
+        for key, steps in attempt.taken.items():
+            batches = [entry.batch for entry in ledger.entries(steps)]
+            if samples := [list(batch.get("indices") or batch["rows"]) for batch in batches]:
+                fed[attempt.processes[key]] = samples
+    pairs = [(one, other) for one, other in combinations(fed, 2) if fed[one] == fed[other] and any(fed[one])]
+    return pairs if len(fed) > 1 else None
 
 
 def findings(
@@ -124,11 +163,11 @@ def _evidence(slip: Slip) -> list[str]:
         lines.append(f"in step {slip.entry.step}, {rank} got the batch that rank {owner} has in step {step}")
     for verb, samples in (("repeated", slip.repeated), ("skipped", slip.skipped)):
         if samples:
-            lines.append(f"{rank} {verb} {_describe(samples, by_index=slip.by_index)}")
+            lines.append(f"{rank} {verb} {describe_samples(samples, by_index=slip.by_index)}")
     return lines
 
 
-def _describe(samples: Sequence[int], *, by_index: bool) -> str:
+def describe_samples(samples: Sequence[int], *, by_index: bool) -> str:
     count = counted(len(samples), "sample")
     if not by_index:
         return f"{count}, known by their content"

@@ -78,6 +78,7 @@ def deviations(scenario: Scenario, launch: Launch) -> Iterator[Untested]:
         ("fault-without-effect", _unapplied_corruptions(scenario, launch)),
         ("wrong-ranks", wrong_ranks(scenario, launch)),
         ("not-distributed", _not_distributed(scenario, launch)),
+        ("not-spread", _not_spread(scenario, launch)),
     ):
         yield from (Untested(code, message) for message in messages)
 
@@ -201,7 +202,7 @@ def _not_distributed(scenario: Scenario, launch: Launch) -> Iterator[str]:
     if scenario.command:
         if not sizes and not _was_kept_from_forming(scenario, launch):
             yield "no rank below the command ever formed a process group"
-        elif sizes == {1}:
+        elif sizes == {1} and not ("ranks" in scenario.model_fields_set and scenario.ranks == 1):
             yield "the ranks trained alone: no process group had more than one member"
         return
     has_met = max(sizes, default=0) > 1 or _share_a_store(launch)
@@ -209,6 +210,17 @@ def _not_distributed(scenario: Scenario, launch: Launch) -> Iterator[str]:
         yield (
             f"the {len(launch.ranks)} ranks never met in a process group or at a store; "
             "call init_process_group, or set `ranks: 1` for a program that is not distributed"
+        )
+
+
+def _not_spread(scenario: Scenario, launch: Launch) -> Iterator[str]:
+    """Report a command that has run a job of its own on each node, or all of its job on one."""
+    groups = ({member.process.node for member in group.members.values()} for group in launch.groups)
+    is_apart = launch.groups and all(len(nodes) == 1 for nodes in groups)
+    if (scenario.nodes or 1) > 1 and scenario.command and is_apart and not launch.firings:
+        yield (
+            f"no process group had ranks on two of the {scenario.nodes} nodes; a command that starts its ranks "
+            "itself has to be told its node's number, which is ${node}"
         )
 
 

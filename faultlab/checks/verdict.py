@@ -12,7 +12,7 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from faultlab.checks import completion, final_state, validity
+from faultlab.checks import completion, final_state, missed_paths, validity
 from faultlab.checks.analysis import gpus
 from faultlab.checks.analysis.facts import LaunchFacts, Results
 from faultlab.checks.final_state import RELAUNCH_SKIPPED, resume_cost
@@ -33,6 +33,7 @@ def _function_of(check: Check) -> Callable[[LaunchFacts], Results]:
 REGISTERED = {check.name: _function_of(check) for check in TABLE}
 _CUT_OFF = Untested("incomplete-history", "the history is cut off")
 END_NOT_TESTED = "the job was stopped as `stop_after` says, so its end was not tested"
+_NOT_REQUEUED = "the job has asked Slurm to requeue it; to follow it there, expect that it `resumes`"
 _LACKS = ("missing-output", "missing-file", "missing-value")
 _WRONG_SCENARIO = Untested(
     "wrong-scenario",
@@ -53,6 +54,8 @@ def judge(scenario: Scenario, history: History) -> Judgement:
     notes = [gpus.SIMULATED] if scenario.gpus else []
     if any(launch.stopped for launch in history.launches):
         notes.append(END_NOT_TESTED)
+    if len(planned) == len(history.launches) and history.launches[-1].requeued is not None:
+        notes.append(_NOT_REQUEUED)
     checked: list[str] = []
     for plan, launch in zip(planned, history.launches, strict=False):
         prefix = f"launch {launch.number}: " if scenario.then or len(history.launches) > 1 else ""
@@ -62,7 +65,10 @@ def judge(scenario: Scenario, history: History) -> Judgement:
             results = list(map(_unless_due_at_the_end, _results(all_facts[-1])))
         found = [r for r in results if isinstance(r, Finding) and r.severity == "failure"]
         warnings += [r for r in results if isinstance(r, Finding) and r.severity == "warning"]
-        findings += _causes_first([replace(f, hint=final_hint(all_facts[-1], f)) for f in found])
+        found = _causes_first([replace(f, hint=final_hint(all_facts[-1], f)) for f in found])
+        findings += [missed_paths.explained(history.launches[: launch.number], f) for f in found[:1]] + found[
+            1:
+        ]
         untested += [Untested(r.code, prefix + r.message) for r in results if isinstance(r, Untested)]
         notes += [result.text for result in results if isinstance(result, Note)]
         checked += [result.text for result in results if isinstance(result, Checked)]
@@ -146,6 +152,8 @@ def _applies(check: str, facts: LaunchFacts) -> bool:
         return bool(launch.processes)
     if check == "mismatch":
         return any(len(group.members) > 1 for group in launch.groups)
+    if check == "writers":
+        return launch.nodes > 1 and launch.storage != "local"
     if check == "abort":
         return bool(launch.aborts)
     is_asked_for = facts.ran_as_written and check in asked_checks(facts.expect)

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 HISTORY_VERSION = 1
 UNREADABLE = "unreadable: "  # The text that replaces a value that cannot be compared begins with this.
 DIGEST_LENGTH = 12  # in hexadecimal digits
+MOST_ROWS = 128  # A batch lists at most so many of its samples.
 UNREADABLE_DIGEST = "?" * DIGEST_LENGTH
 UNIFORM = "="  # The digest of a gradient begins with this if all its sampled elements are equal.
 
@@ -240,13 +241,23 @@ class Missed(Record):
     stale_s: float | None = None  # If it does exist: how long ago the node's NFS client saw that it did not.
 
 
+class Piece(NamedTuple):
+    """Sums over one rank's part of a tensor."""
+
+    size: int
+    total: float
+    squares: float
+    by_place: float  # Each element has a factor that depends on its place in the whole tensor.
+    offsets: Sequence[int] | None  # where the part begins in each dimension, if that is known
+
+
 @dataclass(eq=False, kw_only=True, slots=True)
 class Wholes(Record):
     """Sums over a rank's tensors around one optimizer step. See `training/recording/wholes.py`."""
 
-    # Each is a pair: before the step, and after it. It has a list of `Sums` for the tensors of each.
-    weights: Sequence[Sequence[Sequence[float]]]
-    optimizer: Sequence[Sequence[Sequence[float]]]
+    parameters: int  # the number of the event that names the optimizer's parameters
+    before: dict[str, Piece | None]
+    after: dict[str, Piece | None]
 
 
 @dataclass(eq=False, kw_only=True)
@@ -290,6 +301,7 @@ class Identity:
     argv: Sequence[str] = ()
     node: int | None = None  # These two are set on simulated nodes. See `protocol/nodes.py`.
     host: int | None = None
+    is_top: bool | None = None  # A scheduler has started it, or would have.
     is_elastic: bool | None = None  # It is a worker of torch's elastic agent, as under torchrun.
 
 

@@ -20,7 +20,7 @@ Scheduler = Literal["slurm", "kubernetes"]
 NODE_VARIABLE = "FAULTLAB_NODE"  # a `Node`, as JSON
 NODE_GPUS_VARIABLE = "FAULTLAB_NODE_GPUS"  # the number of simulated GPUs on this node, if that is special
 # With local storage, each host's copy of the run's folder lies in this folder of it, under the host's number.
-DISKS_FOLDER = ".hosts"
+DISKS_FOLDER = ".faultlab-hosts"
 
 # These names are reserved for loopback, so even a resolver that faultlab does not see sends them nowhere.
 _HOST_NAME = re.compile(r"node(\d+)(?:\.localhost)?")

@@ -103,7 +103,7 @@ def evidence(audit: Audit, bug: Bug) -> list[str]:
         lines.append(f"culprit: {describe_ranks(culprits)}")
     if bug.planner != CLEAN:
         actions = " and ".join(fault.do for fault in bug.experiment.faults)
-        lines.append(f"fault: {actions} {audit.window(bug)}")
+        lines.append(f"fault: {actions} {audit.window(bug)}" if actions else f"run: {audit.window(bug)}")
     return lines
 
 
@@ -230,9 +230,10 @@ def _page(audit: Audit) -> str:
     trials = sorted(targets, key=lambda trial: targets[trial].position)
     questions = [name for name in audit.questions if any(trial.planner == name for trial in trials)]
     rows = []
-    for row in grouped(trials, lambda trial: (targets[trial].point, targets[trial].site)):
+    points = {trial: ", ".join((target.point, *target.setting)) for trial, target in targets.items()}
+    for row in grouped(trials, lambda trial: (points[trial], targets[trial].site)):
         cells = [[trial for trial in row if trial.planner == name] for name in questions]
-        rows.append(_Row(targets[row[0]].point, targets[row[0]].site, cells))
+        rows.append(_Row(points[row[0]], targets[row[0]].site, cells))
     return render(
         "audit.html",
         styles=["map.css", "audit.css"],

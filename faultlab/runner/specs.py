@@ -106,7 +106,7 @@ def names_weights(scenario: Scenario) -> bool:
 
 def needs_state(scenario: Scenario) -> bool:
     return bool(scenario.stop_after) or any(
-        launch.expect.needs_state or any(map(names_checkpoint, launch.program_words()))
+        launch.expect.needs_state or launch.is_on_nodes or any(map(names_checkpoint, launch.program_words()))
         for launch in scenario.launches()
     )
 
@@ -220,7 +220,7 @@ def _settings(
         wholes=shared.wholes,
         look_ups=scenario.is_on_nodes,
         caches_look_ups=scenario.is_on_nodes and scenario.storage == "nfs",
-        files=shared.state or scenario.is_on_nodes or any(is_on_files(fault.at) for fault in faults),
+        files=shared.state or any(is_on_files(fault.at) for fault in faults),
         state=shared.state,
         variables=shared.variables,
         weights=shared.weights,

@@ -21,6 +21,8 @@ TABLE = (
     Check("outcome", ("command_exit",)),
     Check("divergence", ("replicas_agree",), module="weights"),
     Check("finite", ("finite",), module="weights"),
+    Check("writers"),
+    Check("samples", ("distinct_samples",), module="samples", on_request=True),
     Check("resume", ("resumes",), module="resume", on_request=True),
     Check("completion", ("complete_on_success",)),
     Check("cleanup", ("cleanup",), module="leftovers"),

@@ -106,6 +106,7 @@ class ExpectKeys(TypedDict, total=False):
     complete_on_success: bool
     replicas_agree: bool
     finite: bool
+    distinct_samples: bool
     ignore: NamesLike
 
 
@@ -127,6 +128,7 @@ class Expect(Model):
     complete_on_success: bool = True
     replicas_agree: bool = True
     finite: bool = True
+    distinct_samples: bool = False
     ignore: fields.Checks = ()
 
     if TYPE_CHECKING:
@@ -141,7 +143,7 @@ class Expect(Model):
     @property
     def needs_state(self) -> bool:
         """Whether the ranks must record digests of their weights and of the files that they write."""
-        return self.compares_final_state or any(map(self.is_on, DEFAULT_CHECKS))
+        return self.compares_final_state or self.distinct_samples or any(map(self.is_on, DEFAULT_CHECKS))
 
     def is_on(self, key: str) -> bool:
         """Return whether one of the default checks is in force: its key is true, and it is not ignored."""

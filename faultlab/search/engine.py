@@ -20,7 +20,7 @@ import heapq
 import itertools
 import math
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
@@ -79,6 +79,10 @@ class Planner:
 
     def learn(self, trial: Trial, run: Run) -> None:
         """Take note of a judged run."""
+
+    def follow_ups(self, trial: Trial, run: Run) -> Iterable[Experiment]:
+        """Return the experiments that could be planned only from this run."""
+        return ()
 
     def dispose(self, run: Run) -> None:
         """Free the disk space of a run that represents no bug."""
@@ -148,6 +152,8 @@ class Search:
         self.on_bug: Callable[[Bug], object] = lambda _: None
         self.on_trial: Callable[[Trial, Run], object] = lambda *_: None
         self._budget, self._jobs, self._folder = budget, jobs, folder
+        self._planned: Iterator[tuple[Planner, Experiment]] | None = None
+        self._follow_ups: deque[tuple[Planner, Experiment]] = deque()
         self._bugs: list[Bug] = []
         self._by_signature: dict[str, Bug] = {}
         self._budget_from_s: float | None = None
@@ -212,9 +218,9 @@ class Search:
         try:
             self.on_progress("the fault-free runs", None)
             self.job.profile(self._jobs)
-            with contextlib.closing(explore([self], self.job.runs_at_once(self._jobs))) as trials:
-                for _, trial, _ in trials:
-                    self._show_progress(trial.experiment)
+            self._explore()
+            while self._follow_ups:  # These came from the last runs.
+                self._explore()
             if confirm and self._budget.runs_to_confirm and not self.job.blocker:
                 self._confirm()
         except KeyboardInterrupt:
@@ -223,6 +229,17 @@ class Search:
         finally:
             self.job.finish()
             self.seconds = time.monotonic() - started_s
+
+    def _explore(self) -> None:
+        with contextlib.closing(explore([self], self.job.runs_at_once(self._jobs))) as trials:
+            for _, trial, _ in trials:
+                self._show_progress(trial.experiment)
+
+    def to_run(self) -> Iterator[tuple[Planner, Experiment]]:
+        """Yield the experiments that have not been begun. One that follows up on a run goes first."""
+        self._planned = self._planned or self.experiments()
+        while entry := self._follow_ups.popleft() if self._follow_ups else next(self._planned, None):
+            yield entry
 
     def experiments(self) -> Iterator[tuple[Planner, Experiment]]:
         """Yield the experiments of all planners in the order in which they run, while the budget lasts."""
@@ -255,6 +272,9 @@ class Search:
         if experiment not in self.job.profiling_runs:
             self._count(trial, run)
         planner.learn(trial, run)
+        for follow_up in planner.follow_ups(trial, run):
+            if self._elapsed_s() < self._budget.seconds:
+                self._follow_ups.append((planner, follow_up))
         self._dispose_if_unused(planner, run)
         if bugs or not any(bug.run is run for bug in self._bugs):  # Two planners may judge one run.
             self.on_trial(trial, run)
@@ -415,9 +435,7 @@ def explore(searches: Sequence[S], jobs: int) -> Generator[tuple[S, Trial, Run],
     def run(search: S, planner: Planner, experiment: Experiment) -> tuple[S, Planner, Experiment, Run]:
         return search, planner, experiment, search.run_of(experiment)
 
-    tasks = (
-        functools.partial(run, search, *planned) for search in searches for planned in search.experiments()
-    )
+    tasks = (functools.partial(run, search, *planned) for search in searches for planned in search.to_run())
     with contextlib.closing(as_finished(tasks, jobs)) as results:
         for search, planner, experiment, finished in results:
             yield search, search.record(planner, experiment, finished), finished

@@ -70,6 +70,7 @@ class Target(NamedTuple):
     site: str
     rank: str
     position: tuple[float, int]  # Sorting by this gives the order of the program.
+    setting: tuple[str, ...] = ()  # what else is special about the run, such as "on NFS"
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,6 +88,10 @@ class Experiment:
     parts: tuple[Experiment, ...] = ()  # The experiments whose faults this one combines, if it does.
     # Once a failure has been found in one member of a family, the others would only show it again.
     family: Hashable = None
+    keys: Mapping[str, Any] = field(
+        default_factory=dict
+    )  # These replace keys of the scenario, such as `nodes`.
+    is_like_profile: bool = False  # With these keys and no fault, the job is known to end as it does without.
 
     @classmethod
     def of(cls, *faults: Fault, ranks: int | None = None, **fields: Any) -> Experiment:
@@ -102,6 +107,26 @@ class Experiment:
         launch = LaunchPlan(tuple(fault for part in parts for fault in part.faults))
         target = target._replace(point=f"{target.point}, and {len(parts) - 1} more in the same run")
         return replace(first, launches=(launch,), target=target, parts=tuple(parts))
+
+    def with_keys(self, description: str, **keys: Any) -> Experiment:
+        """Return this experiment with more scenario keys, and with words for them on the map."""
+        target = self.target and self.target._replace(setting=(*self.target.setting, description))
+        parts = tuple(part.with_keys(description, **keys) for part in self.parts)
+        return replace(self, keys={**self.keys, **keys}, target=target, parts=parts)
+
+    @property
+    def identity(self) -> Hashable:
+        """A value that is equal for two experiments if they make the same run."""
+        resumes = (self.expect or {}).get("resumes")
+        moved = (
+            [resumes.get(key) for key in ("ranks", "hosts")] if isinstance(resumes, Mapping) else [None, None]
+        )
+        return self.launches, self.keys.get("storage"), *moved
+
+    @property
+    def may_share_relaunch(self) -> bool:
+        """Whether its relaunch depends on nothing but the files that its only launch leaves."""
+        return bool(self.target) and self.identity == (self.launches[:1], None, None, None)
 
     @property
     def faults(self) -> tuple[Fault, ...]:
@@ -120,6 +145,7 @@ class Experiment:
 
     def applied_to(self, scenario: Scenario) -> Scenario:
         """Return the scenario with these launches in it. Its own faults and ignored checks stay."""
+        scenario = scenario.replace(**self.keys) if self.keys else scenario
         launches = [launch.scenario_keys(scenario) for launch in self.launches]
         first, *later = launches
         ignore = {"ignore": scenario.expect.ignore} if scenario.expect.ignore else {}

@@ -17,6 +17,7 @@ module builds on those above it:
     differences  lists how two final states differ, and `relevance` says which of that matters
     restarts     sets what a rank began an attempt with beside what it had before; `changes` lists variables
     losses       collects what was lost, from `lost_weights`, `lost_rates` and their kin
+    resizing     compares a job's whole tensors and samples across a change of its world size
     reference    compares a job with its fault-free runs, on the parts where those runs agree
 
 `checks/final_state.py` applies the comparison to a launch. This file imports nothing, because ranks import

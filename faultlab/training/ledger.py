@@ -93,7 +93,7 @@ class Ledger:
                 each.inherited.get(key, []) + each.taken.get(key, []) for each in (attempt, previous)
             ]
             timelines += [run.progress.get(key, []) for run in self._fault_free]
-            lists = [self._entries(steps) for steps in timelines]
+            lists = [self.entries(steps) for steps in timelines]
             ours, _, usual, *_ = ({entry.loader_pass["dataset"] for entry in entries} for entries in lists)
             is_known = self.knows_fetches(key)
             if is_known and ours <= usual:  # A job may wrap its data set in another in order to skip ahead.
@@ -105,7 +105,7 @@ class Ledger:
                     found.setdefault(name, {})[key] = stream
         return list(found.values())
 
-    def _entries(self, steps: Sequence[Step]) -> list[Entry]:
+    def entries(self, steps: Sequence[Step]) -> list[Entry]:
         """List the batches. One that several optimizers train on in turn is listed once."""
         found: list[Entry] = []
         positions: dict[int, int | None] = {}  # the latest in each pass, by its id

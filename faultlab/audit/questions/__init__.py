@@ -1,4 +1,7 @@
-"""The questions of an audit. Each is one module of this package, with a `plan` and a `judge` function."""
+"""The questions of an audit. Each is one module of this package, with a `plan` and a `judge` function.
+
+A module may also have `follow_ups(profile, experiment, run)`, which yields further experiments for a run.
+"""
 
 from __future__ import annotations
 
@@ -22,6 +25,8 @@ TABLE = (
     "disk",
     "race",
     "nan",
+    "nodes",
+    "resize",
 )
 QUESTIONS: tuple[str, ...] = TABLE
 CLEAN = "clean"
@@ -31,8 +36,8 @@ class QuestionModule(Protocol):
     def plan(self, profile: Profile) -> Iterable[Experiment | Untested]:
         """Yield the experiments. An `Untested` says why the question cannot pass for this job."""
 
-    def judge(self, profile: Profile, run: Run) -> Iterable[Symptom]:
-        """Yield what is wrong in the run of one experiment. Its faults have fired."""
+    def judge(self, profile: Profile, run: Run) -> Iterable[Symptom | Untested]:
+        """Yield what is wrong in the run of one experiment, whose faults have fired, or why it proves nothing."""
 
 
 def module_of(question: str) -> QuestionModule:

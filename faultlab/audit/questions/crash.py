@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
 from faultlab.audit import alike, evidence, symptoms
 from faultlab.audit.profile import Place, Profile, Visit, middle
@@ -10,6 +10,7 @@ from faultlab.checks.analysis.blame import blame
 from faultlab.checks.analysis.facts import LaunchFacts
 from faultlab.checks.hints import hint
 from faultlab.findings import Untested
+from faultlab.grouping import grouped
 from faultlab.history.model import Launch, Wait
 from faultlab.runner.result import Run
 from faultlab.search.experiments import Experiment, Priority, Symptom
@@ -53,6 +54,35 @@ def _errors(profile: Profile, places: list[Place]) -> Iterator[Experiment]:
     ordered = list(dict.fromkeys([*(visit for visit in kinds if visit not in early), *early]))
     for visit, priority in alike.one_of_each(ordered, kinds.get):
         yield visit.experiment(priority, _EXPECT, do="raise")
+    yield from _errors_on_other_ranks(
+        profile, {v: kind for v, kind in kinds.items() if "training" in kind.key}
+    )
+
+
+def _errors_on_other_ranks(profile: Profile, tried: dict[Visit, alike.Kind]) -> Iterator[Experiment]:
+    """Raise during training on each kind of rank, since a handler may do on one what only another can do.
+
+    Ranks are of one kind if they reach the same places, and if both or neither are the first of their nodes.
+    """
+    by_rank = grouped(profile.visits, lambda visit: visit.call.process)
+
+    def role_of(visits: list[Visit]) -> Hashable:
+        rank = visits[0].call.process
+        is_first = rank.rank == min(
+            other.rank or 0 for other in profile.launch.ranks if other.node == rank.node
+        )
+        return rank.rank == 0, is_first, frozenset(visit.arrival.place for visit in visits)
+
+    wanted = [
+        visit for visit, priority in alike.one_of_each(list(tried), tried.get) if priority < Priority.ALIKE
+    ]
+    for *_, visits in grouped(sorted(by_rank, key=lambda visits: visits[0].arrival.rank_key), role_of):
+        for index, usual in enumerate(wanted):
+            if own := [visit for visit in visits if visit.arrival.place == usual.arrival.place]:
+                is_required = not index or any(handler.is_try for handler in tried[usual].handlers)
+                yield middle(own).experiment(
+                    Priority.EVERY_POINT if is_required else Priority.ALIKE, _EXPECT, do="raise"
+                )
 
 
 def _kills(profile: Profile, places: list[Place]) -> Iterator[Experiment]:

@@ -1,4 +1,8 @@
-"""The question `preempt`: when it gets SIGTERM, does the job save, exit in time, and resume?"""
+"""The question `preempt`: when it is warned by a signal, does the job save, exit in time, and resume?
+
+Most experiments signal the ranks themselves, at chosen points. Others signal the job as a scheduler does, and
+`delivery` then says whether the ranks have heard of it.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from faultlab.audit import alike, evidence, symptoms
+from faultlab.audit import alike, delivery, evidence, symptoms
 from faultlab.audit.profile import Place, Profile, Visit, late, middle
 from faultlab.checks.analysis.endings import chain
 from faultlab.checks.analysis.stray_calls import line_in_handler
@@ -16,6 +20,7 @@ from faultlab.history.model import Call, Launch, Process
 from faultlab.protocol.events import Error, Site
 from faultlab.protocol.points import OPERATIONS
 from faultlab.runner.result import Run
+from faultlab.scenario import Fault
 from faultlab.search.experiments import ExpectKeys, Experiment, Priority, Symptom
 from faultlab.training.files import File
 from faultlab.training.model import Training, has_succeeded
@@ -24,7 +29,8 @@ from faultlab.wording import at, call_at, counted, describe_ranks, error_text, l
 _AGREE = "all_reduce the handler's flag once a step, so that all ranks save and leave together."
 _SAVE_SOON = "Save at the next step after the signal, and then exit."
 _EXIT_143 = "Exit with 143, or whichever status makes your scheduler requeue the job."
-_WORKERS = "DataLoader workers get the signal too: ignore SIGTERM in a `worker_init_fn`."
+_WORKERS = "torchrun signals the DataLoader's workers too: ignore SIGTERM in a `worker_init_fn`."
+_AHEAD_S = 60  # This is the default lead of `sbatch --signal`.
 
 
 def plan(profile: Profile) -> Iterator[Experiment | Untested]:
@@ -32,12 +38,22 @@ def plan(profile: Profile) -> Iterator[Experiment | Untested]:
     expect = {"complete_on_success": True, **(profile.resuming() if profile.handles_sigterm else {})}
 
     def preempt(visit: Visit, priority: Priority, **keys: Any) -> Experiment:
-        return visit.experiment(priority, expect, do="preempt", **keys)
+        return visit.experiment(priority, expect, do="preempt", **profile.to_ranks | keys)
 
     loop = profile.main_loop
+    yield from _other_signals(profile)
     if not profile.handles_sigterm:
-        yield preempt(late(loop.highest), Priority.EVERY_POINT, rank="all")
+        # A batch script or a launcher of the user's may have a handler, and may have the job save.
+        parents = (
+            each for each in profile.launch.commands if not any(r.is_elastic for r in profile.launch.ranks)
+        )
+        if profile.run.scenario.scheduled_by or any(each.ever_handles("SIGTERM") for each in parents):
+            yield _by_scheduler(profile, "SIGTERM")
+        else:
+            yield preempt(late(loop.highest), Priority.EVERY_POINT, rank="all")
         return
+    if profile.run.scenario.command:  # Otherwise the ranks are the top processes.
+        yield _by_scheduler(profile, "SIGTERM")
     for visits in loop.ranks:
         yield preempt(profile.between_saves(visits), Priority.EVERY_POINT)
     # A handler that saves by itself finds the weights one step ahead of the counter here.
@@ -60,20 +76,79 @@ def plan(profile: Profile) -> Iterator[Experiment | Untested]:
         yield preempt(visit, Priority.DEPTH, rank="all")
 
 
+def _by_scheduler(profile: Profile, signal: str) -> Experiment:
+    assert profile.main_loop
+    expect = {"complete_on_success": True, **(profile.resuming() if profile.resumes else {})}
+    keys: dict[str, Any] = {} if signal == "SIGTERM" else {"signal": signal, "grace": _AHEAD_S}
+    step = profile.between_saves(profile.main_loop.highest)
+    experiment = step.experiment(Priority.EVERY_POINT, expect, do="preempt", target="job", **keys)
+    return experiment.with_keys(f"{signal} to the top process")
+
+
+def _other_signals(profile: Profile) -> Iterator[Experiment]:
+    """Send each other signal to the ranks. Under Slurm, a warning ahead takes its real way instead."""
+    assert profile.main_loop
+    expect = {"complete_on_success": True, **(profile.resuming() if profile.resumes else {})}
+    for signal in delivery.signals_of(profile):
+        if signal in delivery.AHEAD and profile.run.scenario.scheduled_by == "slurm":
+            yield _by_scheduler(profile, signal)
+        elif signal != "SIGTERM":
+            keys: dict[str, Any] = profile.to_ranks | {
+                "rank": "all",
+                "signal": signal,
+                "grace": _AHEAD_S,
+                "children": False,
+            }
+            step = profile.between_saves(profile.main_loop.highest)
+            yield step.experiment(Priority.EVERY_POINT, expect, do="preempt", **keys).with_keys(signal)
+
+
+def follow_ups(profile: Profile, experiment: Experiment, run: Run) -> Iterator[Experiment]:
+    """If a job leaves on a signal that Slurm sends ahead, see whether that would reach it. Kubernetes sends none."""
+    scenario, (fault, *_) = profile.run.scenario, experiment.faults
+    if (
+        fault.signal in delivery.AHEAD
+        and scenario.command
+        and not scenario.scheduled_by
+        and fault.target != "job"
+    ):
+        launches = run.history.launches[:1]
+        if launches and launches[0].firings and not _has_trained_on(profile, launches[0]):
+            yield _by_scheduler(profile, fault.signal)
+
+
+def _has_trained_on(profile: Profile, launch: Launch) -> bool:
+    is_done = Training([launch], profile.training).steps >= profile.training.steps
+    return is_done or bool(launch.stopped) or any(firing.killed for firing in launch.firings)
+
+
+def _fault_of(run: Run) -> Fault:
+    launch = symptoms.faulty_launch(run)
+    return run.scenario.launches()[launch.number - 1].faults[launch.firings[0].index]
+
+
 def _is_handled(visit: Visit) -> bool:
     return bool(visit.call.process.handler_of("SIGTERM", visit.call.t))
 
 
 def judge(profile: Profile, run: Run) -> Iterator[Symptom]:
     launch = symptoms.faulty_launch(run)
-    if not profile.handles_sigterm:
-        yield from symptoms.false_success(profile, run, evidence.dropped_status(launch) or _EXIT_143)
-        yield _no_handler(profile)
+    training, fault = Training([launch], profile.training), _fault_of(run)
+    is_slurm = run.scenario.scheduled_by == "slurm"
+    has_saved = fault.target == "job" and symptoms.saved_after_fault(launch, training)
+    if fault.signal == "SIGTERM" and not (profile.handles_sigterm or has_saved):
+        if not is_slurm:
+            yield from symptoms.false_success(profile, run, evidence.dropped_status(launch) or _EXIT_143)
+        if not (is_slurm and set(delivery.AHEAD) & set(delivery.signals_of(profile))):
+            yield _no_handler(profile)
         return
-    training = Training([launch], profile.training)
-    failures = list(symptoms.broken_handlers(run)) or list(_bad_ending(profile, run, training))[:1]
+    failures = list(symptoms.broken_handlers(run))
+    if fault.target == "job" and not failures and launch.requeued is None:
+        failures = list(delivery.lost_signal(profile, run, training, fault.signal))
+    if launch.requeued is None:  # Otherwise Slurm has ended the ranks, whatever they were doing.
+        failures = failures or list(_bad_ending(profile, run, training))[:1]
     yield from failures
-    if not failures:
+    if not failures and launch.requeued is None and fault.signal in ("SIGTERM", *delivery.AHEAD):
         yield from symptoms.leaks(run)
         yield from _exit_status(profile, run, training)
     yield from _bad_resume(profile, run)
@@ -99,7 +174,8 @@ def _bad_ending(profile: Profile, run: Run, training: Training) -> Iterator[Symp
     """
     launch = symptoms.faulty_launch(run)
     firing, ranks = launch.firings[0], [process for process in launch.ranks if process.attempt == 1]
-    told = f"after SIGTERM to {describe_ranks(firing.targets)}"
+    fault = _fault_of(run)
+    told = f"after {fault.signal} to {'the job' if fault.target == 'job' else describe_ranks(firing.targets)}"
 
     def disagreement(effect: str, expect: ExpectKeys, *findings: Finding) -> Symptom:
         symptom = Symptom(
@@ -126,14 +202,13 @@ def _bad_ending(profile: Profile, run: Run, training: Training) -> Iterator[Symp
         effect = f"{wait.process.name} waited in {call_at(wait.call)} until its timeout"
         yield disagreement(effect, {"unblocked_within": (wait.timeout_s or 0) / 2})
     if killed := [process for process in firing.killed if process in ranks]:
-        grace_s = run.scenario.launches()[launch.number - 1].faults[firing.index].grace
-        effect = f"{describe_ranks(killed)} had not left after the grace of {limit(grace_s)}"
-        in_time = {"ranks": {"victims": {"within": grace_s - 1}}}
+        effect = f"{describe_ranks(killed)} had not left after the grace of {limit(fault.grace)}"
+        in_time = {"ranks": {"victims": {"within": fault.grace - 1}}}
         if blocked := next((w for w in launch.waits if w.end is None and w.process in killed), None):
             effect += f", and {blocked.process.name} was blocked in {call_at(blocked.call)}"
         if blocked and _is_deadlocked(launch, ranks, firing.until or launch.end):
             yield disagreement(effect, in_time)
-        else:
+        elif fault.signal == "SIGTERM":  # A job may well train on after another signal.
             has_saved = any(file.write.t > firing.t for save in training.saves for file in save.files)
             hint = "The job saved after the signal. Exit then." if has_saved else _SAVE_SOON
             message, culprits = f"{told}, {effect}", tuple(killed)
@@ -213,13 +288,13 @@ def _blaming_handler(profile: Profile, launch: Launch, symptom: Symptom) -> Symp
 
 
 def _is_inside(call: Call) -> bool:
-    return call.detail.get("handler") == "SIGTERM"
+    return call.detail.get("handler") in delivery.WARNINGS
 
 
 def _follows_raise(call: Call) -> bool:
     """Return whether the handler had raised before this call, as in a `finally` after its `sys.exit`."""
     signal, _ = call.detail.get("handler_raised", (None, None))
-    return bool(signal == "SIGTERM")
+    return signal in delivery.WARNINGS
 
 
 def _is_write(call: Call) -> bool:
@@ -237,7 +312,9 @@ def _bad_resume(profile: Profile, run: Run) -> Iterator[Symptom]:
     new = [symptom for symptom in found if not any(map(symptom.shows, known))]
     yield from (symptom for symptom in found if symptom not in new)
     if worst := max(new, key=lambda symptom: symptom.severity == "failure", default=None):
-        message = f"the SIGTERM handler made the job save in the middle of a step; {worst.message}"
+        message = (
+            f"the {_fault_of(run).signal} handler made the job save in the middle of a step; {worst.message}"
+        )
         yield _blaming_handler(profile, symptoms.faulty_launch(run), replace(worst, message=message)) or worst
 
 
@@ -267,29 +344,38 @@ def _is_crash(error: Error) -> bool:
 def _exit_status(profile: Profile, run: Run, training: Training) -> Iterator[Symptom]:
     launch = symptoms.faulty_launch(run)
     undone = [symptom.findings[0] for symptom in symptoms.false_success(profile, run, "")]
-    dropped = evidence.dropped_status(launch)
+    dropped, signal = evidence.dropped_status(launch), _fault_of(run).signal
+    # Slurm requeues a job that it has pre-empted, whatever its status. A warning ahead is no pre-emption yet.
+    is_requeued = run.scenario.scheduled_by == "slurm" and signal == "SIGTERM"
+    scheduler = "Slurm" if signal != "SIGTERM" else "Kubernetes"
     done = f"{training.steps} of {counted(profile.training.steps, 'step')}"
     if profile.training.is_stopped:
         done = counted(training.steps, "step")
     if undone and symptoms.saved_after_fault(launch, training):
+        if is_requeued:
+            return
         yield Symptom(
             "warning",
             "exits 0 after saving",
-            f"the job saves on SIGTERM and exits 0 after {done}, so a scheduler takes it for finished",
+            f"the job saves on {signal} and exits 0 after {done}, so {scheduler} takes it for finished",
             dropped or _EXIT_143,
             tuple(undone),
             code="exit-0-after-saving",
         )
     elif undone:
         yield Symptom(
-            "failure",
+            "warning" if is_requeued else "failure",
             "exits 0 without saving",
-            f"on SIGTERM the job exits 0 after {done}, and saves nothing",
-            f"Save before leaving. {dropped or _EXIT_143}",
+            f"on {signal} the job exits 0 after {done}, and saves nothing",
+            "Save before leaving." + ("" if is_requeued else f" {dropped or _EXIT_143}"),
             tuple(undone),
             code="false-success",
         )
-    elif has_succeeded(launch) and _steps_after_signal(launch) > max(2, profile.training.steps // 2):
+    elif (
+        signal == "SIGTERM"
+        and has_succeeded(launch)
+        and _steps_after_signal(launch) > max(2, profile.training.steps // 2)
+    ):
         end = "where it was stopped" if launch.stopped else "its end"
         yield Symptom(
             "warning",

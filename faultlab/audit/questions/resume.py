@@ -24,11 +24,8 @@ _MOST_SAVES = 8  # The job is resumed from this many saves before the audit goes
 
 
 def plan(profile: Profile) -> Iterator[Experiment | Untested]:
-    if reason := profile.why_no_file_faults():
+    if reason := profile.why_no_relaunch():
         yield reason
-        return
-    if not profile.resumes:
-        yield profile.why_no_resume or Untested("never-loads", "the job saves but never loads")
         return
     if profile.reference and not profile.reference.compares_training:
         yield Untested(

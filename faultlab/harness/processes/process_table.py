@@ -121,7 +121,7 @@ class ProcessTable:
 
     def started(self, child: Child, pid: int) -> None:
         child.pid, child.pidfd, child.started = pid, linux.pidfd_open(pid), self._loop.clock.now()
-        self._by_pid[pid] = child
+        child.is_top, self._by_pid[pid] = bool(child.top) or None, child
         self._announce(child)
         if child.parent and not child.top and child.pidfd is not None:
             # Its own parent reaps it, and tells us nothing.

@@ -177,6 +177,7 @@ class PrivateCopy:
         self._redirect_named_files()
         self._leave_out(excluded)
         self._link_new_shared_paths()
+        self.links.note_change(os.path.join(self.root, DISKS_FOLDER))  # A launch may add it.
 
     def duplicate(self, root: str) -> None:
         """Lay the copy out once more in a folder within it, as the local disk of a simulated host."""

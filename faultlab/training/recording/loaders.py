@@ -181,7 +181,7 @@ def _resolved(chosen: Any, subsets: list[Any]) -> list[int]:
     """Return a batch's first indices in the underlying data set, or none unless they are integers."""
     try:
         is_batch = isinstance(chosen, list | range) or getattr(chosen, "ndim", 0) > 0
-        indices = list(chosen[: rows.MOST_ROWS]) if is_batch else [chosen]
+        indices = list(chosen[: events.MOST_ROWS]) if is_batch else [chosen]
         for subset in subsets:
             indices = [] if any(map(_is_on_gpu, indices[:1])) else [subset[index] for index in indices]
         return [] if any(map(_is_on_gpu, indices[:1])) else [operator.index(i) % 2**63 for i in indices]

@@ -14,9 +14,9 @@ import numpy
 import torch
 
 from faultlab.c10d.taps import readback
+from faultlab.protocol.events import MOST_ROWS
 
-# These bound the cost of a batch, whatever its size.
-MOST_ROWS = 128
+# With `MOST_ROWS`, these bound the cost of a batch, whatever its size.
 _ELEMENTS_OF_ROW = 128
 _MOST_TENSORS = 6
 _MOST_ITEMS = 16  # of one container

@@ -29,7 +29,7 @@ from faultlab.c10d.taps import cuda_events, groups, readback, steps
 from faultlab.observe import entropy, sites, tap
 from faultlab.observe.observer import Observer
 from faultlab.protocol import events
-from faultlab.training.recording import digests, sampling
+from faultlab.training.recording import digests, sampling, wholes
 
 _SAMPLED_TENSORS = 8  # This keeps the cost of sampling a step independent of the size of the model.
 _UNREADABLE = digests.Digest(events.UNREADABLE_DIGEST, None)
@@ -232,9 +232,13 @@ def _gradient_digest(parameter: torch.Tensor) -> Callable[[], str]:
     return text
 
 
-def _optimizer_state(optimizer: torch.optim.Optimizer, parameters: Sequence[torch.Tensor]) -> list[object]:
+def _states(optimizer: torch.optim.Optimizer) -> Any:
     inner = getattr(optimizer, "optim", optimizer)  # ZeroRedundancyOptimizer keeps its state there.
-    states = [getattr(inner, "state", {}).get(parameter, {}) for parameter in parameters]
+    return getattr(inner, "state", {})
+
+
+def _optimizer_state(optimizer: torch.optim.Optimizer, parameters: Sequence[torch.Tensor]) -> list[object]:
+    states = [_states(optimizer).get(parameter, {}) for parameter in parameters]
     return [state[key] for state in states if isinstance(state, dict) for key in sorted(state, key=str)]
 
 
@@ -274,7 +278,7 @@ def _step(observer: Observer, optimizer: torch.optim.Optimizer, step: Callable[[
     before = _sampled(sampled), _sampled(_optimizer_state(optimizer, sampled))
     began_with = [] if optimizer in _layouts else [_digest(parameter) for parameter in parameters]
     rates = [sampling.sample(group.get("lr")) for group in optimizer.param_groups]
-    result = step()
+    result = _summing(observer, optimizer, parameters, step) if observer.settings.wholes else step()
     after = _sampled(sampled), _sampled(_optimizer_state(optimizer, sampled))
     gradients = [sampling.sample(parameter.grad) for parameter in sampled]
     generators = _generators(sampled)
@@ -298,6 +302,26 @@ def _step(observer: Observer, optimizer: torch.optim.Optimizer, step: Callable[[
     layout = _layout(observer, optimizer, parameters)
     by_hand = [] if layout.is_under_ddp else list(map(_gradient_digest, parameters))
     _record_weights(observer, layout.event, parameters, samples, by_hand)
+    return result
+
+
+def _summing(
+    observer: Observer,
+    optimizer: torch.optim.Optimizer,
+    parameters: list[torch.Tensor],
+    step: Callable[[], Any],
+) -> Any:
+    """Take a step, and record the sums by which its tensors can be compared at another world size."""
+    layout = _layout(observer, optimizer, parameters)
+    before = wholes.start_reading(layout.names, parameters, _states(optimizer))
+    result = step()
+    after = wholes.start_reading(layout.names, parameters, _states(optimizer))
+
+    def record() -> None:
+        first, last = map(wholes.finish_reading, (before, after))
+        observer.emit(events.Wholes, parameters=layout.event, before=first, after=last)
+
+    readback.then(record)
     return result
 
 

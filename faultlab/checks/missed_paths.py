@@ -1,0 +1,87 @@
+"""Explains a failure on several nodes by a path that one node did not find, although another had made it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from faultlab.findings import Finding
+from faultlab.history.model import Call, Launch, Process
+from faultlab.protocol.events import Missed
+from faultlab.protocol.points import path_of
+from faultlab.training.files import is_private_to_host
+from faultlab.wording import at
+
+_ASK_ONE_RANK = "Let rank 0 alone look for it and broadcast what it finds"
+
+
+class Miss(NamedTuple):
+    process: Process
+    missed: Missed
+    maker: Process | None  # the process on another node that had made the path
+
+    @property
+    def is_stale(self) -> bool:
+        return self.missed.stale_s is not None
+
+    @property
+    def code(self) -> str:
+        return "stale-look-up" if self.is_stale else "path-on-another-node"
+
+    @property
+    def text(self) -> str:
+        missed, process = self.missed, self.process
+        text = f"{process.name} on node {process.node} did not find {missed.path}{at(missed.site, missed.library)}"
+        if self.maker is None:
+            return f"{text}, as its NFS client had cached that it was missing"
+        return f"{text}, which {self.maker.name} had made on the disk of another node"
+
+    @property
+    def hint(self) -> str:
+        if self.is_stale:
+            return (
+                "An NFS client remembers for 30 s that a name was missing, and a barrier does not change that. "
+                f"{_ASK_ONE_RANK}, or list the folder first, or retry for a minute."
+            )
+        return f"Each node has its own copy of this folder. {_ASK_ONE_RANK}, or make the path on every node."
+
+
+def likeliest(launches: Sequence[Launch]) -> Miss | None:
+    """Return the miss in the last launch that best explains why that went wrong, if it had any.
+
+    That is the latest one, as a rank that went on after it has coped.
+    """
+    misses = [miss for process in launches[-1].processes for miss in _misses(launches, process)]
+    return max(misses, key=lambda miss: miss.missed.t, default=None)
+
+
+def explained(launches: Sequence[Launch], finding: Finding) -> Finding:
+    if miss := likeliest(launches):
+        return replace(finding, detail=(miss.text, *finding.detail), hint=finding.hint or miss.hint)
+    return finding
+
+
+def _misses(launches: Sequence[Launch], process: Process) -> Iterator[Miss]:
+    last = launches[-1]
+    for missed in process.missed:
+        if missed.stale_s is not None:
+            yield Miss(process, missed, None)
+        elif is_private_to_host(last, missed.path) and not _is_about_to_make(process, missed):
+            calls = (
+                call for each in launches for call in each.calls if each is not last or call.t < missed.t
+            )
+            makers = (c.process for c in calls if c.process.host != process.host and _makes(c, missed.path))
+            if maker := next(makers, None):
+                yield Miss(process, missed, maker)
+
+
+def _makes(call: Call, path: str) -> bool:
+    made = path_of(call.op) if call.op.startswith(("write:", "mkdir:")) else call.detail.get("to")
+    return made == path and not call.failure
+
+
+def _is_about_to_make(process: Process, missed: Missed) -> bool:
+    """Return whether a process has only looked because it makes the path if that is missing."""
+    later = (call for call in process.calls if call.t > missed.t and not call.failure)
+    return any(_makes(call, missed.path) for call in [next(later, None)] if call)
