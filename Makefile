@@ -48,7 +48,7 @@ soak: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.soak
 
 extras: $(VENV)/.dev
-	$(BIN)/pip install --quiet '$(TORCH)' -e '.[lightning,accelerate,torchft,trainer,deepspeed]'
+	$(BIN)/pip install --quiet '$(TORCH)' -e '.[lightning,accelerate,torchft,trainer,deepspeed,submitit]'
 
 # torch goes first and by its exact version, so that no other package chooses one.
 $(VENV)/.installed: pyproject.toml faultlab.pth $(wildcard faultlab/harness/clock/native/*.[ch])

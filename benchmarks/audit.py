@@ -18,13 +18,14 @@ from statistics import median
 from typing import NamedTuple
 
 import faultlab
-from benchmarks.planted_bugs import BUGS, FINETUNER, SCRIPT, TRAINER, Bug, Program
+from benchmarks.planted_bugs import BUGS, CLUSTER_QUESTIONS, FINETUNER, SCRIPT, TRAINER, Bug, Program
 from benchmarks.table import Row, finish
 
 BIN = Path(sys.executable).parent
 LAUNCHER = [str(BIN / "torchrun"), "--nproc-per-node", "2"]
 SOUND_AUDITS, COLD_RUNS = 5, 3
 MOST_FOR_AN_AUDIT, MOST_FOR_A_BUG = 15, 5  # in cold runs
+MOST_FOR_THE_CLUSTER = 0.3  # as a share of an audit without its questions
 LEAST_RIGHT = 0.9
 QUICK_GRACE_S = 5.0
 
@@ -102,6 +103,16 @@ def cost_row(audits: list[Audited], cold_s: float) -> Row:
         f"{seconds:.1f} s for {runs:g} runs, against {cold_s:.1f} s cold: {seconds / cold_s:.1f} cold runs",
         f"at most {MOST_FOR_AN_AUDIT}",
         seconds <= MOST_FOR_AN_AUDIT * cold_s,
+    )
+
+
+def cluster_row(whole: list[Audited], without: list[Audited]) -> Row:
+    with_s, without_s = (median(one.seconds for one in audits) for audits in (whole, without))
+    return Row(
+        "what `nodes` and `resize` add to that",
+        f"{with_s:.1f} s against {without_s:.1f} s: {with_s / without_s - 1:.0%}",
+        f"at most {MOST_FOR_THE_CLUSTER:.0%}",
+        with_s <= (1 + MOST_FOR_THE_CLUSTER) * without_s,
     )
 
 
@@ -204,8 +215,12 @@ def main() -> None:
     cold_s = {} if quick else {program: cold_run_s(program) for program in (TRAINER, FINETUNER)}
     rows = []
     if "sound" in asked:
-        audits = [audit(TRAINER, None, quick=quick) for _ in range(1 if quick else SOUND_AUDITS)]
-        rows += [] if quick else [cost_row(audits, cold_s[TRAINER])]
+        on_one_node = TRAINER._replace(questions=tuple(set(TRAINER.questions) - set(CLUSTER_QUESTIONS)))
+        audits, without = [], []
+        for _ in range(1 if quick else SOUND_AUDITS):  # They alternate, so that noise hits both alike.
+            audits.append(audit(TRAINER, None, quick=quick))
+            without += [] if quick else [audit(on_one_node, None, quick=False)]
+        rows += [] if quick else [cost_row(audits, cold_s[TRAINER]), cluster_row(audits, without)]
         rows.append(alarms_row([*audits, audit(FINETUNER, None, quick=quick)]))
     if scores := [score(bug, quick=quick) for bug in BUGS if names_of(bug) & asked]:
         rows += accuracy_rows(scores) + ([] if quick else confirmation_rows(scores, cold_s))

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from faultlab.audit.questions import QUESTIONS
 
 PLANTED = Path(__file__).parent / "planted"
+CLUSTER_QUESTIONS = ("nodes", "resize")
 SCRIPT = "train.py"  # Each program is audited under this name.
 
 
@@ -27,8 +28,8 @@ class Program(NamedTuple):
 
 
 TRAINER = Program(PLANTED / "trainer.py", tuple(QUESTIONS))
-# This one has no SIGTERM handler, and would save a NaN in its running statistics.
-FINETUNER = Program(PLANTED / "finetuner.py", tuple(q for q in QUESTIONS if q not in ("preempt", "nan")))
+# This one has no SIGTERM handler, would save a NaN in its running statistics, and is written for one node.
+FINETUNER = Program(PLANTED / "finetuner.py", ("clean", "crash", "resume", "stall", "disk", "race"))
 
 
 class Bug(NamedTuple):
@@ -86,6 +87,16 @@ BUGS = [
     Bug("save_error_only_logged", "disk", "false-success"),
     Bug("renames_before_peers_finish", "race", "torn-checkpoint", also="uncaught-exception"),
     Bug("skips_nan_alone", "nan", "ranks-disagree-on-nan"),
+    Bug("crash_folder_of_rank_0", "crash", "broken-handler"),
+    Bug("typo_on_sigusr1", "preempt", "broken-handler"),
+    Bug("every_node_saves", "nodes", "two-nodes-write-one-file"),
+    Bug("samples_by_local_rank", "nodes", "ranks-share-samples"),
+    Bug("marker_in_temporary_folder", "nodes", "path-on-another-node"),
+    Bug("each_rank_looks", "nodes", "path-on-another-node", severity="warning"),
+    Bug("checks_after_barrier", "nodes", "stale-look-up", also="path-on-another-node", severity="warning"),
+    Bug("optimizer_tied_to_size", "resize", "state-not-restored", is_omission=True),
+    Bug("position_in_steps", "resize", "samples-after-resize", is_omission=True, severity="warning"),
+    Bug("generator_for_each_rank", "resize", "resize-fails", severity="warning"),
     Bug("scaler_not_saved", "resume", "state-not-restored", is_omission=True, report="allenai/tango#154"),
     Bug("keys_match_nothing", "resume", "state-not-restored", report="hexgrad/kokoro#368"),
     Bug("buffers_not_saved", "resume", "state-not-restored", report="torch/nn#1165"),

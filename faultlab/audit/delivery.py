@@ -76,12 +76,13 @@ def lost_signal(profile: Profile, run: Run, training: Training, signal: str) -> 
         return
     handler, command = handlers[0].site, _name_of(top) if top else ""
     fate = f"{exit_text(top.exit)}" if top and top.exit and not top.exit.ended_as else "does not pass it on"
+    never_runs = f"the ranks' handler{at(handler)} never runs"
     if top is None:
-        message = f"Slurm sends {signal} only to what srun has started, so the ranks' handler{at(handler)} never runs"
+        message = f"Slurm sends {signal} only to what srun has started, so {never_runs}"
     elif has_arrived:
-        message = f"after {signal}, {command} {fate} without waiting, so the ranks were killed before they had saved"
+        message = f"after {signal}, {command} {fate}, so the ranks were killed before they had saved"
     else:
-        message = f"a scheduler sends {signal} to {command} alone, which {fate}, so the ranks' handler{at(handler)} never runs"
+        message = f"a scheduler sends {signal} to {command} alone, which {fate}, so {never_runs}"
     site, hint = _remedy(profile, launch, top, signal)
     is_meant_to_act = profile.exits_after_saving or (handler and is_users(handler.file))
     yield Symptom(

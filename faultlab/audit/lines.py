@@ -55,6 +55,9 @@ def _of_finding(profile: Profile, run: Run, finding: Finding) -> Site | None:
     if finding.code == "leaked-process":
         leaks = run.history.launches[finding.launch - 1].leaks
         return statements.process_start(_source(profile, run), [leak.command for leak in leaks])
+    if finding.code == "ranks-share-samples":
+        source = _source(profile, run)
+        return source.only(source.calls_of("DistributedSampler"))
     if finding.clue == "rates differ":
         return statements.rate_assignment(_source(profile, run))
     if finding.clue == "sorted as text":

@@ -81,7 +81,7 @@ class Question(Planner):
         return map(Experiment.combining, filter(None, (self._fired.get(experiment, [])[-1:], *halves)))
 
     def follow_ups(self, trial: Trial, run: Run) -> list[Experiment]:
-        """Add the question's own follow-ups. If a run of several holds has failed, plan those that it missed."""
+        """Add the question's own follow-ups, and the holds that a failed run of several has not reached."""
         fired = self._fired.get(trial.experiment, [])
         rest = [part for part in trial.experiment.parts if part not in fired]
         found = [Experiment.combining(rest)] if fired and rest and trial.outcome == "fail" else []

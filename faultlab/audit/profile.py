@@ -284,7 +284,7 @@ class Profile:
 
     @property
     def to_ranks(self) -> dict[str, Any]:
-        """The keys of a `preempt` that signals a rank itself. Only torchrun also signals the rank's children."""
+        """The keys of a `preempt` that signals a rank itself. Only torchrun also signals its children."""
         scenario, ranks = self.run.scenario, self.launch.ranks
         is_torchrun = any(rank.is_elastic for rank in ranks) or not (
             scenario.command or scenario.scheduled_by

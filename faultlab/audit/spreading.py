@@ -1,8 +1,8 @@
 """Works out how to start a job on two nodes, and with another number of ranks.
 
 faultlab can tell its own ranks, torch's elastic agent and `srun` where and how many ranks to start. A program
-that starts its ranks itself has to be told by its own options. Their names only give a guess, and the run then
-shows whether the ranks were really started so.
+that starts its ranks itself has to be told by its own options. Their names only give a guess, and the run
+then shows whether the ranks were really started so.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ def starts_own_ranks(profile: Profile) -> bool:
 
 
 def on_nodes(profile: Profile) -> dict[str, Any] | None:
-    """Return the scenario keys that spread the job over as few nodes as divide it evenly, if any are known."""
+    """Return the keys that spread the job over the fewest nodes that divide it evenly, if any are known."""
     scenario, size = profile.run.scenario, world_size(profile)
     if profile.launch.nodes > 1:
         return {}

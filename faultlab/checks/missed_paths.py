@@ -32,7 +32,8 @@ class Miss(NamedTuple):
     @property
     def text(self) -> str:
         missed, process = self.missed, self.process
-        text = f"{process.name} on node {process.node} did not find {missed.path}{at(missed.site, missed.library)}"
+        where = at(missed.site, missed.library)
+        text = f"{process.name} on node {process.node} did not find {missed.path}{where}"
         if self.maker is None:
             return f"{text}, as its NFS client had cached that it was missing"
         return f"{text}, which {self.maker.name} had made on the disk of another node"
@@ -41,7 +42,7 @@ class Miss(NamedTuple):
     def hint(self) -> str:
         if self.is_stale:
             return (
-                "An NFS client remembers for 30 s that a name was missing, and a barrier does not change that. "
+                "An NFS client remembers for 30 s that a name was missing, even across a barrier. "
                 f"{_ASK_ONE_RANK}, or list the folder first, or retry for a minute."
             )
         return f"Each node has its own copy of this folder. {_ASK_ONE_RANK}, or make the path on every node."

@@ -27,7 +27,7 @@ _COUNT_SAMPLES = (
 
 
 def is_resized(training: Training) -> bool:
-    """Return whether the last attempt has another number of ranks, and recorded what it takes to judge that."""
+    """Return whether the last attempt has another number of ranks, and its tensors were summed up."""
     sizes = {len(attempt.processes) for attempt in training.attempts[-2:]}
     return len(sizes) > 1 and any(rank.state.wholes for launch in training.launches for rank in launch.ranks)
 
@@ -47,9 +47,9 @@ def findings(facts: LaunchFacts, training: Training, fault_free: Training) -> Re
         message: str, code: str, subject: str, hint: str, line: Call | None, severity: Severity = "failure"
     ) -> Finding:
         return facts.finding(
-            "resume", f"{resized}, the relaunch {message}", kind=f"resized: {subject}", code=code, severity=severity,
-            blame=(line.site, line.library) if line else (None, None), processes=facts.ranks,
-            detail=read_lines(training), hint=hint,
+            "resume", f"{resized}, the relaunch {message}", kind=f"resized: {subject}", code=code,
+            severity=severity, blame=(line.site, line.library) if line else (None, None),
+            processes=facts.ranks, detail=read_lines(training), hint=hint,
         )  # fmt: skip
 
     if result is None:

@@ -1,6 +1,6 @@
 """Reports samples that were trained on too often or not at all: by two ranks, or because of a resume.
 
-The first is the `samples` check. The second is part of `resume`, and leaves out the samples of the lost steps.
+The first is the `samples` check. The second is part of `resume`, and leaves out the lost steps.
 """
 
 from __future__ import annotations
@@ -60,7 +60,7 @@ def check_samples(facts: LaunchFacts) -> Results:
 
 
 def ranks_with_same_samples(training: Training) -> list[tuple[Process, Process]] | None:
-    """Return the pairs of ranks whose batches are equal, or None if fewer than two ranks have known batches."""
+    """Return the pairs of ranks whose batches are equal, or None unless two ranks' batches are known."""
     ledger, fed = Ledger(training, ()), {}
     for attempt in training.attempts[:1]:
         for key, steps in attempt.taken.items():

@@ -219,8 +219,8 @@ def _not_spread(scenario: Scenario, launch: Launch) -> Iterator[str]:
     is_apart = launch.groups and all(len(nodes) == 1 for nodes in groups)
     if (scenario.nodes or 1) > 1 and scenario.command and is_apart and not launch.firings:
         yield (
-            f"no process group had ranks on two of the {scenario.nodes} nodes; a command that starts its ranks "
-            "itself has to be told its node's number, which is ${node}"
+            f"no process group had ranks on two of the {scenario.nodes} nodes; a command that starts its "
+            "ranks itself has to be told its node's number, which is ${node}"
         )
 
 

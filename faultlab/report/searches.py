@@ -161,7 +161,7 @@ class Cell(NamedTuple):
     def of(cls, trial: Trial) -> Cell:
         target, (fault,) = trial.experiment.target, trial.experiment.faults
         assert target
-        point, site, rank, (_, order) = target
+        point, site, rank, (_, order), _ = target
         failure = trial.bugs[0].number if trial.bugs else None
         return cls(order, point, site, rank, fault.do, trial.outcome, failure, fault.describe())
 

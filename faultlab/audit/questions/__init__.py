@@ -37,7 +37,7 @@ class QuestionModule(Protocol):
         """Yield the experiments. An `Untested` says why the question cannot pass for this job."""
 
     def judge(self, profile: Profile, run: Run) -> Iterable[Symptom | Untested]:
-        """Yield what is wrong in the run of one experiment, whose faults have fired, or why it proves nothing."""
+        """Yield what is wrong in a run whose faults have fired, or why the run proves nothing."""
 
 
 def module_of(question: str) -> QuestionModule:

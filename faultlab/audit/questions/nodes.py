@@ -1,4 +1,4 @@
-"""The question `nodes`: does the job also work on two nodes, whatever their disks, and if one of them is lost?
+"""The question `nodes`: does the job also work on two nodes, whatever their disks, and if one is lost?
 
 A run with no fault comes first, and the faults are planned from that. NFS shows all that a shared disk does,
 and its stale look-ups besides. So unless the user has stated the storage, the runs are on NFS, and one is

@@ -104,7 +104,7 @@ def _other_signals(profile: Profile) -> Iterator[Experiment]:
 
 
 def follow_ups(profile: Profile, experiment: Experiment, run: Run) -> Iterator[Experiment]:
-    """If a job leaves on a signal that Slurm sends ahead, see whether that would reach it. Kubernetes sends none."""
+    """If a job leaves on a signal that Slurm sends ahead, see whether Slurm's way would reach it."""
     scenario, (fault, *_) = profile.run.scenario, experiment.faults
     if (
         fault.signal in delivery.AHEAD
