@@ -12,22 +12,24 @@ from faultlab.cli import app
 from faultlab.scenario import Resumes, Sandbox, StopAfter, StoreOps, ValueExpect
 
 SANDBOX = "--allow-write --allow-network --no-sandbox"
+CLUSTER = "--nodes --storage --scheduler"
 SEARCH = "--do --at --gpus --clock --time-limit --start-method --ranks -n --jobs -j --seed --json --out"
 KEYS = {
     faultlab.Scenario: """version name description tags run command services ranks backend store comm_timeout
         time_limit env cwd start_method preload values faults expect known_bug then repeat seed matrix
-        copy_cwd copy_exclude sandbox clock gpus fixed_entropy stop_after""",
+        copy_cwd copy_exclude sandbox clock gpus fixed_entropy stop_after nodes hosts storage scheduler""",
     faultlab.Fault: """do rank launcher at key nth when times later id follows group attempt target code grace
         cleanup signal error message errno value gil via scope peers direction by jitter rate duration
-        bytes""",
+        bytes children""",
     faultlab.Expect: """ranks unblocked_within abort_within cleanup leak_grace store_removed values agree
-        same_as_baseline store_ops ignore command_exit resumes complete_on_success replicas_agree finite""",
+        same_as_baseline store_ops ignore command_exit resumes complete_on_success replicas_agree finite
+        distinct_samples""",
     faultlab.RankExpect: "exit raises match output files dump within",
     faultlab.KnownBug: "fails match link strict",
     Sandbox: "write network",
     StopAfter: "steps iterations saves of_at_least unless_short",
     StoreOps: "key by min max",
-    Resumes: "args env max_lost",
+    Resumes: "args env max_lost ranks hosts",
     ValueExpect: "equals min max",
 }
 
@@ -82,15 +84,15 @@ def test_commands_and_flags():
         "run": words(
             "--ranks -n --fault --time-limit --start-method --clock --gpus "
             "--repeat --jobs -j --seed --json --out"
-            f" --verbose -v {SANDBOX}"
+            f" --verbose -v {SANDBOX} {CLUSTER}"
         ),
         "audit": words(
             "--ranks -n --resume --saves --only --for --strict --time-limit --start-method --clock --gpus "
-            f"--jobs -j --seed --json --out {SANDBOX}"
+            f"--jobs -j --seed --json --out {SANDBOX} {CLUSTER}"
         ),
-        "sweep": words(f"{SEARCH} {SANDBOX} --full"),
-        "hunt": words(f"{SEARCH} {SANDBOX} --for --runs"),
-        "points": words(f"--ranks -n --gpus --json --out {SANDBOX}"),
+        "sweep": words(f"{SEARCH} {SANDBOX} {CLUSTER} --full"),
+        "hunt": words(f"{SEARCH} {SANDBOX} {CLUSTER} --for --runs"),
+        "points": words(f"--ranks -n --gpus --json --out {SANDBOX} {CLUSTER}"),
         "report": {"--json"},
         "validate": set(),
         "schema": set(),
@@ -105,7 +107,7 @@ def test_pytest_options(pytestconfig):
     options = {name.removeprefix("fault_") for name in vars(pytestconfig.option) if name.startswith("fault_")}
     assert options == words(
         "scenario repeat audit resume saves sweep hunt do at full seed out flakes inject "
-        "allow_write allow_network no_sandbox"
+        "allow_write allow_network no_sandbox nodes storage scheduler"
     )
     assert pytestconfig.getini("fault_scenarios") == []
 

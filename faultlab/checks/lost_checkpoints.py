@@ -23,7 +23,7 @@ from faultlab.training.reference import Comparison
 from faultlab.training.saves import pattern_of
 from faultlab.wording import at, counted
 
-_IGNORED = "checkpoint ignored"
+IGNORED = "checkpoint ignored"
 _LOOK_FOR_IT = (
     "Make the job look for its checkpoint where it saves it. If an argument makes it resume, add that to the "
     "relaunch: with --resume in an audit, or with `resumes: {args: ...}`."
@@ -45,7 +45,7 @@ def findings(facts: LaunchFacts, comparison: Comparison, resumes: Resumes) -> li
 
 def is_ignored_save(finding: Finding) -> bool:
     """Return whether a finding is about a save that was still there."""
-    return finding.signature == f"resume|||{_IGNORED}"
+    return finding.signature == f"resume|||{IGNORED}"
 
 
 def blame_failure_to_start(facts: LaunchFacts) -> FileBlame | None:
@@ -78,7 +78,7 @@ def _finding(facts: LaunchFacts, training: Training, lost: LostSave) -> Finding:
     effect = facts.finding(
         "resume",
         f"{attempt.name} {fell_back}, and repeated {counted(training.steps_lost, 'step')}",
-        kind=_IGNORED,
+        kind=IGNORED,
         code=CHECKPOINT_LOST,
         processes=facts.ranks,
         detail=final_state.read_lines(training),

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from faultlab.checks.analysis.facts import LaunchFacts, Results
 from faultlab.checks.file_blame import CHECKPOINT_LOST
 from faultlab.checks.final_state import read_lines
+from faultlab.checks.lost_checkpoints import IGNORED
 from faultlab.checks.samples import describe_samples
 from faultlab.findings import Checked, Finding, Note, Severity
 from faultlab.history.model import Call
@@ -44,10 +45,11 @@ def findings(facts: LaunchFacts, training: Training, fault_free: Training) -> Re
     result = resizing.restored(training, load.t if load else 0)
 
     def finding(
-        message: str, code: str, subject: str, hint: str, line: Call | None, severity: Severity = "failure"
+        message: str, code: str, kind: str, hint: str, line: Call | None, severity: Severity = "failure"
     ) -> Finding:
+        """`kind` is that of the same loss at one world size, so that an audit reports both as one bug."""
         return facts.finding(
-            "resume", f"{resized}, the relaunch {message}", kind=f"resized: {subject}", code=code,
+            "resume", f"{resized}, the relaunch {message}", kind=kind, code=code,
             severity=severity, blame=(line.site, line.library) if line else (None, None),
             processes=facts.ranks, detail=read_lines(training), hint=hint,
         )  # fmt: skip
@@ -60,14 +62,14 @@ def findings(facts: LaunchFacts, training: Training, fault_free: Training) -> Re
         if saves:
             file = lost_saves.main_file(training, saves[-1].files)
             message = f"started over, although {title_of(saves[-1].paths[file])} was saved whole"
-            yield finding(message, CHECKPOINT_LOST, "started over", SAVE_WHOLE_TENSORS, file.write)
+            yield finding(message, CHECKPOINT_LOST, IGNORED, SAVE_WHOLE_TENSORS, file.write)
         else:
             yield not_compared("no-saves", "the job had saved nothing before its world size changed")
         return
     if result.weights or (saves and result.step == 0):
         wrong = f": {_names(result.weights)}" if result.weights else ""
         message = f"went on with weights that are not those of its checkpoint{wrong}"
-        yield finding(message, "state-not-restored", "weights", SAVE_WHOLE_TENSORS, load)
+        yield finding(message, "state-not-restored", "state-not-restored: weights", SAVE_WHOLE_TENSORS, load)
         return
     resumed = f"resumed after step {result.step}"
     if result.optimizer:
@@ -77,7 +79,11 @@ def findings(facts: LaunchFacts, training: Training, fault_free: Training) -> Re
             else f"other optimizer state: {_names(result.optimizer)}"
         )
         yield finding(
-            f"{resumed} with {state}", "state-not-restored", "optimizer state", SAVE_WHOLE_TENSORS, load
+            f"{resumed} with {state}",
+            "state-not-restored",
+            "state-not-restored: optimizer state",
+            SAVE_WHOLE_TENSORS,
+            load,
         )
     if result.unknown:
         why = f"{_names(result.unknown)} could not be compared at two world sizes"

@@ -49,4 +49,5 @@ def test_the_package_imports_only_the_standard_library():
         "if name.partition('.')[0] not in sys.stdlib_module_names))"
     )
     imported = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert set(imported) <= {"faultlab", "faultlab.adapters", "faultlab.adapters.torchrun"}
+    own = ("adapters", "adapters.torchrun", "protocol", "protocol.nodes")
+    assert set(imported) <= {"faultlab", *(f"faultlab.{name}" for name in own)}

@@ -30,8 +30,9 @@ def contents(folder):
 
 def test_a_sound_job_passes_each_question_and_its_folder_is_untouched(audited, home):
     before = contents(home)
-    audit = audited("", *QUESTIONS)
-    assert (statuses(audit), audit.outcome) == (dict.fromkeys(QUESTIONS, "pass"), "pass")
+    audit = audited("", *QUESTIONS, storage="shared")
+    expected = dict.fromkeys(QUESTIONS, "pass") | {"resize": "not tested"}  # The job has no optimizer.
+    assert (statuses(audit), audit.outcome) == (expected, "pass")
     assert contents(home) == before
 
 

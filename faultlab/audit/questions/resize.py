@@ -15,6 +15,7 @@ from faultlab.search.experiments import Experiment, Priority, Symptom
 from faultlab.training.model import Training, has_succeeded
 from faultlab.wording import counted
 
+_GARBLED = ("state-of-another-rank", "state-changed-by-save")
 _FIXED_SIZE = Untested(
     "fixed-size", "the program starts its ranks itself, and faultlab found no option that sets their number"
 )
@@ -24,9 +25,6 @@ def plan(profile: Profile) -> Iterator[Experiment | Untested]:
     assert profile.main_loop
     if reason := profile.why_no_relaunch():
         yield reason
-        return
-    if not profile.training.rule.has_optimizer:
-        yield Untested("no-optimizer", "the job has no optimizer, whose weights could be compared")
         return
     size, step = spreading.world_size(profile), profile.killed_step or late(profile.main_loop.highest)
     for other in (other for other in (size // 2, size * 2) if 0 < other <= RANKS):
@@ -45,6 +43,8 @@ def judge(profile: Profile, run: Run) -> Iterator[Symptom | Untested]:
     training = Training(run.history.launches, profile.training)
     if relaunch.ranks and len(relaunch.last_attempts) != size:
         yield _FIXED_SIZE
+    elif has_succeeded(relaunch) and not profile.training.rule.has_optimizer:
+        yield Untested("no-optimizer", "the relaunch finished, but has no optimizer whose weights to compare")
     elif has_succeeded(relaunch):
         yield from _gone_wrong_silently(profile, run)
     elif symptoms.fails_to_resume(profile):
@@ -66,11 +66,12 @@ def judge(profile: Profile, run: Run) -> Iterator[Symptom | Untested]:
 
 
 def _gone_wrong_silently(profile: Profile, run: Run) -> Iterator[Symptom]:
-    """Leave out what the job also loses with its own number of ranks, as `resume` reports that."""
-    known = symptoms.after_kill(profile)
-    for finding in (*run.findings, *run.judgement.warnings):
-        subject = finding.signature.partition("resized: ")[2]
-        if subject and not any(each.code == finding.code or subject in each.signature for each in known):
-            yield Symptom.of(finding, severity=finding.severity)
-        elif finding.launch == 2 and finding.check == "divergence" and run.findings[0].check != "resume":
-            yield replace(Symptom.of(finding), message=f"at another world size, {finding.message}")
+    """What the job also gets wrong with its own number of ranks is the bug that `resume` reports."""
+    garbled = [each for each in symptoms.after_kill(profile) if each.code in _GARBLED]
+    found = [each for each in (*run.findings, *run.judgement.warnings) if each.launch == 2]
+    for finding in [each for each in found if each.check == "resume"] or [
+        each for each in found if each.check == "divergence"
+    ]:
+        symptom = Symptom.of(finding, severity=finding.severity)
+        is_explained = garbled and finding.code == "state-not-restored"
+        yield replace(symptom, signature=garbled[0].signature) if is_explained else symptom

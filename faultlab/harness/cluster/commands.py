@@ -113,9 +113,7 @@ class Commands:
         per_node = (allocation.tasks or 0) // len(allocation.hosts)
         if gpus := per_node if per_node > 1 else allocation.gpus_per_node:
             added[NODE_GPUS_VARIABLE] = str(gpus)
-        # Lightning would make a port of the job's id, which is the same in all runs.
-        port = self._context.spec.ports.get(f" slurm {self._context.spec.number}")
-        return added | {"MASTER_PORT": str(port)}
+        return added
 
     def _on_command(self, request: Message, reply: Reply) -> None:
         name, *words = request["argv"]
@@ -136,7 +134,8 @@ class Commands:
 
     def _sbatch(self, words: list[str], request: Message) -> str:
         given, command = slurm.parse(words, waits_is_flag=True)
-        if self._scheduler.allocation:
+        # A command that was started as a task may turn out to be one that submits the job, as with submitit.
+        if self._batch or self._steps or any(child.role == "rank" for child in self._table.all):
             raise _Refused("faultlab runs one job, and starts none that this job submits")
         path = os.path.join(request["cwd"], command[0]) if command else ""
         if not (os.path.isfile(path) or "wrap" in given):
@@ -150,7 +149,8 @@ class Commands:
         self._cluster.submissions[self._context.spec.commands] = submission
         if submitter := self._context.owner_of(request["pid"]):
             submitter.topmost.top = "client"
-        self._start_batch(submission)
+        with self._server.paused():
+            self._start_batch(submission)
         return f"{JOB_ID}\n" if "parsable" in options else f"Submitted batch job {JOB_ID}\n"
 
     def _start_batch(self, submission: Submission) -> None:
@@ -166,8 +166,7 @@ class Commands:
         env |= context.nodes.variables(env, 0) | self._variables_of_job(self._allocate(submission.options))
         env["SLURM_SUBMIT_DIR"] = context.nodes.moved(submission.env.get("PWD", submission.cwd), 0)
         self._batch = self._add("batch script", [path, *submission.args], 0, top="batch")
-        with self._server.paused():
-            self._start(self._batch, env, context.nodes.moved(submission.cwd, 0))
+        self._start(self._batch, env, context.nodes.moved(submission.cwd, 0))
 
     def _add(self, name: str, argv: list[str], node: int, **known: object) -> Child:
         launcher = 1 + max((child.launcher or 0 for child in self._table.all), default=-1)

@@ -11,6 +11,7 @@ import errno
 import functools
 import os
 import sys
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -23,7 +24,7 @@ from faultlab.rank.points.files.standard_library import patch
 from faultlab.rank.recording.recorder import Recorder
 from faultlab.sandbox.paths import TEMPORARY_NAME, innermost
 
-_MOST_RECORDED = 500  # A loader may look for any number of files.
+_MOST_RECORDED, _MOST_REPEATS = 500, 20  # A loader may look for any number of files, and a loop for ever.
 _MOST_REMEMBERED = 10_000
 # Python's audit events also show the calls that go through an alias which no tap has replaced.
 _LISTINGS = ("os.listdir", "os.scandir")
@@ -32,7 +33,7 @@ _STARTS = ("subprocess.Popen", "os.system", "os.posix_spawn")
 _NOT_THE_JOBS = (("importlib._bootstrap", "_find_and_load"), (arrivals.__name__, "note_closed"))
 
 _access = os.access  # This stays untapped.
-_recorded: set[tuple[str, events.Site | None, bool]] = set()
+_recorded: Counter[tuple[str, events.Site | None, bool]] = Counter()
 _statuses: dict[str, os.stat_result] = {}
 
 
@@ -95,8 +96,8 @@ def _record(recorder: Recorder, path: str, stale_s: float | None) -> None:
     caller = sites.caller(frame)
     name, site = recorder.settings.name_of(path), sites.site_of(caller)
     key = name, site, stale_s is None
-    if key not in _recorded and (stale_s is not None or len(_recorded) < _MOST_RECORDED):
-        _recorded.add(key)
+    if _recorded[key] < _MOST_REPEATS and (stale_s is not None or len(_recorded) < _MOST_RECORDED):
+        _recorded[key] += 1
         library = sites.library_below(caller, frame)
         recorder.emit(events.Missed, path=name, site=site, library=library, stale_s=stale_s)
 
