@@ -210,9 +210,9 @@ class Audit(Search):
             reasons.append(_proved_nothing(unproved, trials))
         if question.cannot_pass and question.cannot_pass.code not in _NOTHING_TO_ASK:
             reasons.append(question.cannot_pass.message)
-        if question.name == "nodes" and self.job.storage and not reasons:  # The user has asked about nodes.
-            unspread = (question.cannot_pass, *(trial.untested for trial in trials))
-            reasons += [reason.message for reason in unspread if reason and reason.code == "cannot-spread"]
+        last = trials[-1].untested if trials else question.cannot_pass
+        if self.job.storage and last and last.code == "cannot-spread":  # The user has asked about nodes.
+            reasons.append(last.message)
         if question.name == CLEAN and not self.job.blocker:
             reasons += [reason.message for reason in self.job.untested()]
         return tuple(reasons)

@@ -54,6 +54,9 @@ def findings(facts: LaunchFacts, training: Training, fault_free: Training) -> Re
             processes=facts.ranks, detail=read_lines(training), hint=hint,
         )  # fmt: skip
 
+    if result is None and reads and not any(attempt.taken.values()):
+        message = "took the job for finished, and skipped all the samples that were left"
+        yield finding(message, SAMPLES_AFTER_RESIZE, "samples", _COUNT_SAMPLES, None, "warning")
     if result is None:
         yield not_compared("no-steps", f"{resized}, the job took no optimizer step")
         return

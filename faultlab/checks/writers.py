@@ -34,25 +34,26 @@ def check(facts: LaunchFacts) -> Results:
     )
     pairs = (pair for of_save in files for same in of_save for pair in combinations(same, 2))
     clashes = [pair for pair in pairs if _are_rivals(facts, *pair)]
-    for pair, *_ in grouped(clashes, lambda pair: (pair[0].write.site, pair[0].write.library)):
-        one, other = sorted(pair, key=lambda file: file.writer.rank or 0)
-        write, who = (
-            other.write,
-            " and ".join(f"{f.writer.name} on node {f.writer.node}" for f in (one, other)),
-        )
-        yield facts.finding(
-            "writers",
-            f"{who} both write {path_of(write.op)}{at(write.site, write.library)}, on a disk that they share",
-            kind="",
-            code=TWO_WRITERS,
-            site=write.site,
-            blame=(write.site, write.library),
-            t=pair[1].write.t,
-            processes=[one.writer, other.writer],
-            culprits=[other.writer],
-            calls=[one.write, write],
-            hint=_ONE_WRITER,
-        )
+    if not clashes:
+        return
+    one, other = sorted(clashes[0], key=lambda file: file.writer.rank or 0)
+    who = " and ".join(f"{file.writer.name} on node {file.writer.node}" for file in (one, other))
+    write, by_line = other.write, {(file.write.site, file.write.library): file for file, _ in clashes}
+    _, *others = (f"{path_of(file.write.op)}{at(*line)}" for line, file in by_line.items())
+    yield facts.finding(
+        "writers",
+        f"{who} both write {path_of(write.op)}{at(write.site, write.library)}, on a disk that they share",
+        kind="",
+        code=TWO_WRITERS,
+        site=write.site,
+        blame=(write.site, write.library),
+        t=clashes[0][1].write.t,
+        processes=[one.writer, other.writer],
+        culprits=[other.writer],
+        calls=[one.write, write],
+        detail=[f"they also both write {text}" for text in others],
+        hint=_ONE_WRITER,
+    )
 
 
 def _are_rivals(facts: LaunchFacts, first: File, second: File) -> bool:

@@ -121,7 +121,7 @@ class Experiment:
         moved = (
             [resumes.get(key) for key in ("ranks", "hosts")] if isinstance(resumes, Mapping) else [None, None]
         )
-        return self.launches, self.keys.get("storage"), *moved
+        return self.launches, tuple(map(self.keys.get, ("storage", "ranks"))) if self.keys else None, *moved
 
     @property
     def may_share_relaunch(self) -> bool:

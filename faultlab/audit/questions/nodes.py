@@ -55,13 +55,22 @@ def _on(experiment: Experiment, keys: dict[str, Any], storage: Storage) -> Exper
 
 def follow_ups(profile: Profile, experiment: Experiment, run: Run) -> Iterator[Experiment]:
     keys, launches = dict(experiment.keys), run.history.launches
-    if not launches or launches[0].nodes < 2:
+    if not launches:
+        return
+    if _why_not_spread(profile, run):
+        # A job may insist on as many GPUs on each node as its command has.
+        size = spreading.world_size(profile)
+        if keys.get("ranks") == size and not spreading.starts_own_ranks(profile) and run.scenario.gpus:
+            more = _plain_run(profile, keys | {"ranks": size * keys["nodes"]}, keys["storage"])
+            yield more.with_keys(f"with {size} ranks on each node")
         return
     is_stale = any(
         missed.stale_s is not None for each in launches for rank in each.ranks for missed in rank.missed
     )
     if is_stale and not profile.storage:
-        target = experiment.target and experiment.target._replace(setting=experiment.target.setting[:-1])
+        target = experiment.target and experiment.target._replace(
+            setting=tuple(s for s in experiment.target.setting if s != f"on {_ON['nfs']}")
+        )
         yield _on(replace(experiment, target=target), keys, "shared")
     elif not (experiment.faults or symptoms.is_fatal(run)):
         spread = Profile({FAULT_FREE: run}, profile.resume_args)
@@ -172,7 +181,7 @@ def _why_not_spread(profile: Profile, run: Run) -> Untested | None:
     failure = next((f.message for f in run.findings if f.check in symptoms.FATAL_CHECKS), None)
     groups = ({member.process.node for member in group.members.values()} for group in launch.groups)
     has_met = any(len(nodes) > 1 for nodes in groups)
-    is_spread = has_met and len(launch.last_attempts) == spreading.world_size(profile)
+    is_spread = has_met and len(launch.last_attempts) >= spreading.world_size(profile)
     is_refused = (
         any(p.error and p.error.on_purpose for p in launch.processes) and not Training([launch]).turns
     )

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from faultlab.audit import evidence, spreading, symptoms
 from faultlab.audit.profile import Profile, late
+from faultlab.audit.questions.resume import steps_after_saves
 from faultlab.checks.resize import SAVE_WHOLE_TENSORS
 from faultlab.findings import Untested
 from faultlab.runner.result import Run
@@ -26,7 +27,11 @@ def plan(profile: Profile) -> Iterator[Experiment | Untested]:
     if reason := profile.why_no_relaunch():
         yield reason
         return
-    size, step = spreading.world_size(profile), profile.killed_step or late(profile.main_loop.highest)
+    # The kill is early, since an epoch has fewer steps with more ranks, and some must be left.
+    size, step = (
+        spreading.world_size(profile),
+        [*steps_after_saves(profile), late(profile.main_loop.highest)][0],
+    )
     for other in (other for other in (size // 2, size * 2) if 0 < other <= RANKS):
         if (words := spreading.words_for_size(profile, other)) is None:
             yield _FIXED_SIZE
@@ -41,27 +46,24 @@ def judge(profile: Profile, run: Run) -> Iterator[Symptom | Untested]:
         return
     relaunch, size = run.history.launches[1], run.scenario.launches()[1].ranks
     training = Training(run.history.launches, profile.training)
+    failure = next((each for each in run.findings if each.check == "resume"), None)
     if relaunch.ranks and len(relaunch.last_attempts) != size:
         yield _FIXED_SIZE
+    elif not (training.reads or Training([relaunch]).turns):  # It has not come as far as its checkpoint.
+        why = f": {failure.message}" if failure else ""
+        yield Untested(_FIXED_SIZE.code, f"the job does not start with {counted(size, 'rank')}{why}")
     elif has_succeeded(relaunch) and not profile.training.rule.has_optimizer:
         yield Untested("no-optimizer", "the relaunch finished, but has no optimizer whose weights to compare")
     elif has_succeeded(relaunch):
         yield from _gone_wrong_silently(profile, run)
     elif symptoms.fails_to_resume(profile):
         yield Untested("fails-anyway", "the job does not resume with its own number of ranks either")
-    elif failure := next((each for each in run.findings if each.check == "resume"), None):
+    elif failure:
         load = next((read.call for read in training.reads if read.file and read.file.is_serialized), None)
-        if not training.reads:  # It has not come as far as its checkpoint.
-            yield Untested(
-                "fixed-size", f"the job does not start with {counted(size, 'rank')}: {failure.message}"
-            )
-            return
-        message = (
-            f"with {counted(size, 'rank')} in place of {spreading.world_size(profile)}, {failure.message}"
-        )
-        symptom = Symptom(
-            "warning", "resize fails", message, SAVE_WHOLE_TENSORS, (failure,), code="resize-fails"
-        )
+        resized = f"with {counted(size, 'rank')} in place of {spreading.world_size(profile)}"
+        symptom = Symptom.of(failure, severity="warning")
+        symptom = replace(symptom, signature="resize fails", message=f"{resized}, {failure.message}")
+        symptom = replace(symptom, hint=SAVE_WHOLE_TENSORS, code="resize-fails")
         yield evidence.blaming(symptom, *((load.site, load.library) if load else (None, None)))
 
 

@@ -77,16 +77,7 @@ def _second_kills(profile: Profile) -> Iterator[Experiment]:
 
     The kills follow two consecutive saves. Such pairs are alike if epochs begin at the same places in them.
     """
-    steps, kinds = (
-        profile.main_loop.highest if profile.main_loop else [],
-        symptoms.kinds_resumed_from(profile),
-    )
-    saves = [
-        [file.write for file in save.files]
-        for save in begun_saves(profile.training)
-        if save.turn and (not kinds or any(save.kind_of(file) in kinds for file in save.files))
-    ]
-    following = _steps_after(steps, saves)
+    steps, following = profile.main_loop.highest if profile.main_loop else [], steps_after_saves(profile)
 
     def twice(first: Visit, second: Visit, priority: Priority) -> Experiment:
         # The resumed job counts its steps from where the first one was killed.
@@ -111,6 +102,17 @@ def _second_kills(profile: Profile) -> Iterator[Experiment]:
     if following:  # The checkpoint must also outlast a launch that loads it and saves nothing.
         priority = Priority.EVERY_POINT if _may_change_what_it_loads(profile) else Priority.ALIKE
         yield twice(following[0], following[0], priority)
+
+
+def steps_after_saves(profile: Profile) -> list[Visit]:
+    """Return the first step after each save of the kind that the job resumes from."""
+    kinds = symptoms.kinds_resumed_from(profile)
+    saves = [
+        [file.write for file in save.files]
+        for save in begun_saves(profile.training)
+        if save.turn and (not kinds or any(save.kind_of(file) in kinds for file in save.files))
+    ]
+    return _steps_after(profile.main_loop.highest if profile.main_loop else [], saves)
 
 
 def _first_steps_of_epochs(profile: Profile) -> set[int]:
