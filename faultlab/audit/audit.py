@@ -193,9 +193,10 @@ class Audit(Search):
             return Answer(name, "not tested", reason, is_open=True)
         if question.cannot_pass:
             return Answer(name, "not tested", question.cannot_pass.message)
+        idle = {t: t.untested.message for t in trials if t.untested and t.untested.code in _NOTHING_TO_ASK}
+        if not (trials := [trial for trial in trials if trial not in idle]) and idle:
+            return Answer(name, "not tested", "; ".join(dict.fromkeys(idle.values())))
         if trials and all(trial.untested for trial in trials):
-            if (first := trials[0].untested) and first.code in _NOTHING_TO_ASK:
-                return Answer(name, "not tested", first.message)
             return Answer(name, "not tested", _proved_nothing(trials, trials))
         if name != CLEAN and not trials:
             return Answer(name, "not tested", "the job has no point at which such a fault could be injected")

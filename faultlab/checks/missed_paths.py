@@ -68,7 +68,7 @@ def _misses(launches: Sequence[Launch], process: Process) -> Iterator[Miss]:
     for missed in process.missed:
         if missed.stale_s is not None:
             yield Miss(process, missed, None)
-        elif is_private_to_host(last, missed.path) and not _is_about_to_make(process, missed):
+        elif is_private_to_host(last, missed.path, is_copy=True) and not _is_about_to_make(process, missed):
             calls = (
                 call for each in launches for call in each.calls if each is not last or call.t < missed.t
             )

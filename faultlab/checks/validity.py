@@ -199,10 +199,12 @@ def _wrong_world_size(scenario: Scenario, launch: Launch) -> Iterator[str]:
 
 def _not_distributed(scenario: Scenario, launch: Launch) -> Iterator[str]:
     sizes = {member.size for group in launch.groups for member in group.members.values() if member.ready}
+    if scenario.command and "ranks" in scenario.model_fields_set and len(launch.ranks) == scenario.ranks == 1:
+        return
     if scenario.command:
         if not sizes and not _was_kept_from_forming(scenario, launch):
             yield "no rank below the command ever formed a process group"
-        elif sizes == {1} and not ("ranks" in scenario.model_fields_set and scenario.ranks == 1):
+        elif sizes == {1}:
             yield "the ranks trained alone: no process group had more than one member"
         return
     has_met = max(sizes, default=0) > 1 or _share_a_store(launch)

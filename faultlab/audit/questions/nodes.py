@@ -18,7 +18,9 @@ from faultlab.checks import missed_paths
 from faultlab.checks.samples import ranks_with_same_samples
 from faultlab.checks.writers import TWO_WRITERS
 from faultlab.findings import Untested
+from faultlab.history.model import Group
 from faultlab.protocol.nodes import Storage
+from faultlab.protocol.points import OPERATIONS
 from faultlab.runner.result import Run
 from faultlab.search.experiments import Experiment, Priority, Symptom, Target
 from faultlab.training.model import Training, has_succeeded
@@ -68,9 +70,9 @@ def follow_ups(profile: Profile, experiment: Experiment, run: Run) -> Iterator[E
         missed.stale_s is not None for each in launches for rank in each.ranks for missed in rank.missed
     )
     if is_stale and not profile.storage:
-        target = experiment.target and experiment.target._replace(
-            setting=tuple(s for s in experiment.target.setting if s != f"on {_ON['nfs']}")
-        )
+        assert experiment.target
+        setting = tuple(words for words in experiment.target.setting if words != f"on {_ON['nfs']}")
+        target = experiment.target._replace(setting=setting)
         yield _on(replace(experiment, target=target), keys, "shared")
     elif not (experiment.faults or symptoms.is_fatal(run)):
         spread = Profile({FAULT_FREE: run}, profile.resume_args)
@@ -101,22 +103,24 @@ def _faults(profile: Profile, spread: Profile, keys: dict[str, Any]) -> Iterator
 
 
 def _holds(profile: Profile, spread: Profile) -> Iterator[Experiment]:
-    """Hold the ranks where `race` has not: at new lines, or anywhere if the ranks meet in other groups."""
+    """Hold the ranks where `race` has not: at new lines, or anywhere if ranks now meet within a node."""
 
-    def groups(of: Profile) -> set[frozenset[int | None]]:
-        return {frozenset(m.process.rank for m in group.members.values()) for group in of.launch.groups}
+    def ranks_of(group: Group) -> frozenset[int | None]:
+        return frozenset(member.process.rank for member in group.members.values())
 
-    def places(of: Profile) -> Iterator[tuple[Experiment, list[tuple[str, str]]]]:
-        for each in race.plan(of):
-            if isinstance(each, Experiment) and each.is_required:
-                yield (
-                    each,
-                    [(part.target.rank, part.target.site) for part in each.parts or [each] if part.target],
-                )
+    def place_of(hold: Experiment) -> object:
+        return hold.target and (hold.target.rank == "0", hold.target.site)
 
-    held = {place for _, found in places(profile) for place in found if groups(profile) == groups(spread)}
-    for each, found in places(spread):
-        if parts := [part for part, at in zip(each.parts or [each], found, strict=True) if at not in held]:
+    def holds(of: Profile) -> list[tuple[Experiment, ...]]:
+        planned = (each for each in race.plan(of) if isinstance(each, Experiment) and each.is_required)
+        return [each.parts or (each,) for each in planned]
+
+    used = {call.group for call in spread.launch.calls if call.group and call.op in OPERATIONS}
+    local = {ranks_of(group) for group in used if len({m.process.node for m in group.members.values()}) == 1}
+    is_new = bool(local - set(map(ranks_of, profile.launch.groups)))
+    held = set() if is_new else {place_of(hold) for together in holds(profile) for hold in together}
+    for together in holds(spread):
+        if parts := [hold for hold in together if place_of(hold) not in held]:
             yield Experiment.combining(parts)
 
 

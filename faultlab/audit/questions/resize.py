@@ -10,6 +10,7 @@ from faultlab.audit.profile import Profile, late
 from faultlab.audit.questions.resume import steps_after_saves
 from faultlab.checks.resize import SAVE_WHOLE_TENSORS
 from faultlab.findings import Untested
+from faultlab.grouping import by_key
 from faultlab.runner.result import Run
 from faultlab.scenario.limits import RANKS
 from faultlab.search.experiments import Experiment, Priority, Symptom
@@ -49,7 +50,7 @@ def judge(profile: Profile, run: Run) -> Iterator[Symptom | Untested]:
     failure = next((each for each in run.findings if each.check == "resume"), None)
     if relaunch.ranks and len(relaunch.last_attempts) != size:
         yield _FIXED_SIZE
-    elif not (training.reads or Training([relaunch]).turns):  # It has not come as far as its checkpoint.
+    elif not (training.loads or Training([relaunch]).turns):  # It has not come as far as its checkpoint.
         why = f": {failure.message}" if failure else ""
         yield Untested(_FIXED_SIZE.code, f"the job does not start with {counted(size, 'rank')}{why}")
     elif has_succeeded(relaunch) and not profile.training.rule.has_optimizer:
@@ -70,10 +71,7 @@ def judge(profile: Profile, run: Run) -> Iterator[Symptom | Untested]:
 def _gone_wrong_silently(profile: Profile, run: Run) -> Iterator[Symptom]:
     """What the job also gets wrong with its own number of ranks is the bug that `resume` reports."""
     garbled = [each for each in symptoms.after_kill(profile) if each.code in _GARBLED]
-    found = [each for each in (*run.findings, *run.judgement.warnings) if each.launch == 2]
-    for finding in [each for each in found if each.check == "resume"] or [
-        each for each in found if each.check == "divergence"
-    ]:
-        symptom = Symptom.of(finding, severity=finding.severity)
+    found = by_key((f for f in (*run.findings, *run.judgement.warnings) if f.launch == 2), lambda f: f.check)
+    for finding in found["resume"] or found["divergence"]:
         is_explained = garbled and finding.code == "state-not-restored"
-        yield replace(symptom, signature=garbled[0].signature) if is_explained else symptom
+        yield Symptom.of(garbled[0] if is_explained else finding, severity=finding.severity)
