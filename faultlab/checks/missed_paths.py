@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import NamedTuple
 
 from faultlab.findings import Finding
@@ -19,6 +21,7 @@ _ASK_ONE_RANK = "Let rank 0 alone look for it and broadcast what it finds"
 class Miss(NamedTuple):
     process: Process
     missed: Missed
+    path: str
     maker: Process | None  # the process on another node that had made the path
 
     @property
@@ -33,7 +36,7 @@ class Miss(NamedTuple):
     def text(self) -> str:
         missed, process = self.missed, self.process
         where = at(missed.site, missed.library)
-        text = f"{process.name} on node {process.node} did not find {missed.path}{where}"
+        text = f"{process.name} on node {process.node} did not find {self.path}{where}"
         if self.maker is None:
             return f"{text}, as its NFS client had cached that it was missing"
         return f"{text}, which {self.maker.name} had made on the disk of another node"
@@ -51,10 +54,12 @@ class Miss(NamedTuple):
 def likeliest(launches: Sequence[Launch]) -> Miss | None:
     """Return the miss in the last launch that best explains why that went wrong, if it had any.
 
-    That is the latest one, as a rank that went on after it has coped.
+    That is the latest one, as a rank that went on after it has coped. A listing says less than a look-up.
     """
-    misses = [miss for process in launches[-1].processes for miss in _misses(launches, process)]
-    return max(misses, key=lambda miss: miss.missed.t, default=None)
+    misses = [
+        miss for process in launches[-1].processes if process.missed for miss in _misses(launches, process)
+    ]
+    return max(misses, key=lambda miss: (not miss.missed.is_listing, miss.missed.t), default=None)
 
 
 def explained(launches: Sequence[Launch], finding: Finding) -> Finding:
@@ -65,24 +70,30 @@ def explained(launches: Sequence[Launch], finding: Finding) -> Finding:
 
 def _misses(launches: Sequence[Launch], process: Process) -> Iterator[Miss]:
     last = launches[-1]
+    made = [(each, call, path) for each in launches for call in each.calls if (path := _made_by(call))]
+    own = {path for _, call, path in made if call.process.host == process.host}
     for missed in process.missed:
         if missed.stale_s is not None:
-            yield Miss(process, missed, None)
+            yield Miss(process, missed, missed.path, None)
         elif is_private_to_host(last, missed.path, is_copy=True) and not _is_about_to_make(process, missed):
-            calls = (
-                call for each in launches for call in each.calls if each is not last or call.t < missed.t
-            )
-            makers = (c.process for c in calls if c.process.host != process.host and _makes(c, missed.path))
-            if maker := next(makers, None):
-                yield Miss(process, missed, maker)
+            for launch, call, path in reversed(made):
+                is_entry = os.path.normpath(os.path.dirname(path)) == os.path.normpath(missed.path)
+                is_wanted = is_entry and path not in own if missed.is_listing else path == missed.path
+                if (
+                    is_wanted
+                    and call.process.host != process.host
+                    and (launch is not last or call.t < missed.t)
+                ):
+                    yield Miss(process, missed, path, call.process)
+                    break
 
 
-def _makes(call: Call, path: str) -> bool:
+def _made_by(call: Call) -> str | None:
     made = path_of(call.op) if call.op.startswith(("write:", "mkdir:")) else call.detail.get("to")
-    return made == path and not call.failure
+    return None if call.failure else made
 
 
 def _is_about_to_make(process: Process, missed: Missed) -> bool:
     """Return whether a process has only looked because it makes the path if that is missing."""
     later = (call for call in process.calls if call.t > missed.t and not call.failure)
-    return any(_makes(call, missed.path) for call in [next(later, None)] if call)
+    return any(_made_by(call) == missed.path for call in islice(later, 1))

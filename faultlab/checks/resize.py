@@ -33,15 +33,17 @@ def is_resized(training: Training) -> bool:
     return len(sizes) > 1 and any(rank.state.wholes for launch in training.launches for rank in launch.ranks)
 
 
+def load_of(training: Training) -> Call | None:
+    """Return the last attempt's first read of tensors that an earlier one had saved after a step."""
+    saved = {file for save in training.saves if save.step for file in save.files if file.is_serialized}
+    loaded = saved.intersection(training.loaded_by(training.attempts[-1]))
+    return next((read.call for read in training.reads if read.file in loaded), None)
+
+
 def findings(facts: LaunchFacts, training: Training, fault_free: Training) -> Results:
     before, attempt = training.attempts[-2:]
     resized = f"with {counted(len(attempt.processes), 'rank')} in place of {len(before.processes)}"
-    reads = [
-        read
-        for read in training.reads
-        if read.file and read.file.is_serialized and read.file.launch is not read.launch
-    ]
-    load = reads[0].call if reads else None
+    load = load_of(training)
     result = resizing.restored(training, load.t if load else 0)
 
     def finding(
@@ -54,14 +56,14 @@ def findings(facts: LaunchFacts, training: Training, fault_free: Training) -> Re
             processes=facts.ranks, detail=read_lines(training), hint=hint,
         )  # fmt: skip
 
-    if result is None and reads and not any(attempt.taken.values()):
+    if result is None and load and not any(attempt.taken.values()):
         message = "took the job for finished, and skipped all the samples that were left"
         yield finding(message, SAMPLES_AFTER_RESIZE, "samples", _COUNT_SAMPLES, None, "warning")
     if result is None:
         yield not_compared("no-steps", f"{resized}, the job took no optimizer step")
         return
     saves = [save for save in commits.saves_before(training, attempt) if save.is_whole and save.turn]
-    if not (reads or result.step):
+    if not (load or result.step):
         if saves:
             file = lost_saves.main_file(training, saves[-1].files)
             message = f"started over, although {title_of(saves[-1].paths[file])} was saved whole"

@@ -239,6 +239,7 @@ class Missed(Record):
     site: Site | None = None
     library: Site | None = None
     stale_s: float | None = None  # If it does exist: how long ago the node's NFS client saw that it did not.
+    is_listing: bool = False  # The path is a folder that it has listed, which may lack what other nodes have.
 
 
 class Piece(NamedTuple):
@@ -253,11 +254,11 @@ class Piece(NamedTuple):
 
 @dataclass(eq=False, kw_only=True, slots=True)
 class Wholes(Record):
-    """Sums over a rank's tensors around one optimizer step. See `training/recording/wholes.py`."""
+    """Sums over a rank's part of one optimizer's tensors. See `training/recording/wholes.py`."""
 
     parameters: int  # the number of the event that names the optimizer's parameters
-    before: dict[str, Piece | None]
-    after: dict[str, Piece | None]
+    is_after_step: bool  # Otherwise the rank enters a step, of this optimizer or of another.
+    pieces: dict[str, Piece | None]
 
 
 @dataclass(eq=False, kw_only=True)

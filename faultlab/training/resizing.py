@@ -21,7 +21,7 @@ from faultlab.training.model import Attempt, Training
 Pieces = list[Piece]  # those of all ranks that have a part of a tensor
 State = dict[str, Pieces]  # by the names of `recording/wholes.py`
 
-_TOLERANCE = 1e-7  # The values are equal, and only the order in which they are added differs.
+_TOLERANCE = 1e-6  # This allows for rounding, as when an optimizer swaps its weights in and out for a save.
 
 
 class _Sums(NamedTuple):
@@ -83,15 +83,15 @@ def _first_pieces(process: Process, loaded_s: float) -> dict[str, Piece | None]:
     """Return what each of a rank's optimizers began with. A step before the load only warms it up."""
     records = [each for each in process.state.wholes if each.t > loaded_s]
     firsts = {each.parameters: each for each in reversed(records)}
-    return {name: piece for each in firsts.values() for name, piece in each.before.items()}
+    return {name: piece for each in firsts.values() for name, piece in each.pieces.items()}
 
 
 def _moments(attempt: Attempt) -> Iterator[tuple[int, list[dict[str, Piece | None]]]]:
     """Yield the pieces of all ranks before and after each step that all have taken, with its number."""
-    by_step = zip(*(process.state.wholes for process in attempt.processes.values()), strict=False)
-    for step, records in enumerate(by_step, attempt.steps_inherited):
-        yield step, [each.before for each in records]
-        yield step + 1, [each.after for each in records]
+    step = attempt.steps_inherited
+    for records in zip(*(process.state.wholes for process in attempt.processes.values()), strict=False):
+        step += records[0].is_after_step
+        yield step, [each.pieces for each in records]
 
 
 def _state(ranks: Iterable[dict[str, Piece | None]]) -> tuple[State, set[str]]:
@@ -153,7 +153,7 @@ def _is_same_in_all(old: State, new: State, key: str) -> bool:
     if any(piece.offsets is not None for side in sides for found in side for piece in found):
         return False
     counts = [sorted(piece.size for found in side for piece in set(found)) for side in sides]
-    if not all(counts) or (old.keys() == new.keys() and all(map(_is_replicated, sides[0]))):
+    if not all(counts) or (old.keys() <= new.keys() and all(map(_is_replicated, sides[0]))):
         return False
     one, other = (_added([piece for found in side for piece in set(found)], False) for side in sides)
     return _are_close(one, other)

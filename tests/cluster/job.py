@@ -14,6 +14,9 @@ HAS, STATE, told = set(sys.argv[1:]), "out/state.pt", []
 
 
 def read():
+    if "lists-own-folder" in HAS:
+        os.makedirs("out", exist_ok=True)
+        return torch.load(STATE) if "state.pt" in os.listdir("out") else None
     if "lists-first" in HAS:
         os.listdir(".")
         os.listdir("out") if os.path.isdir("out") else None
@@ -21,7 +24,7 @@ def read():
 
 
 def newest(rank):
-    if HAS & {"each-looks", "lists-first", "retries"}:
+    if HAS & {"each-looks", "lists-first", "lists-own-folder", "retries"}:
         return read()
     dist.broadcast_object_list(box := [read() if rank == 0 else None])
     return box[0]

@@ -41,6 +41,8 @@ while done < 12:
         optimizer.zero_grad()
         model(batch).square().mean().backward()
         optimizer.step()
+        with torch.no_grad():  # What it saves is thus not what any step has left.
+            model[2].weight.clamp_(-0.2, 0.2)
         if (done := done + 1) % 4 == 0:
             state = *get_state_dict(model, optimizer, options=WHOLE), done, world
             if rank == 0:

@@ -107,6 +107,7 @@ def test_the_checks_on_nodes(lab, home, words, checks):
         ("each-looks", "shared", []),
         ("each-looks", "nfs", ["failure stale-look-up"]),
         ("each-looks", "local", ["failure path-on-another-node"]),
+        ("lists-own-folder", "local", ["failure path-on-another-node"]),
         ("lists-first", "nfs", []),
         ("retries", "nfs", []),
         ("each-node-writes", None, ["failure two-nodes-write-one-file"]),

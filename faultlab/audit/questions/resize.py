@@ -8,7 +8,7 @@ from dataclasses import replace
 from faultlab.audit import evidence, spreading, symptoms
 from faultlab.audit.profile import Profile, late
 from faultlab.audit.questions.resume import steps_after_saves
-from faultlab.checks.resize import SAVE_WHOLE_TENSORS
+from faultlab.checks.resize import SAVE_WHOLE_TENSORS, load_of
 from faultlab.findings import Untested
 from faultlab.grouping import by_key
 from faultlab.runner.result import Run
@@ -60,7 +60,7 @@ def judge(profile: Profile, run: Run) -> Iterator[Symptom | Untested]:
     elif symptoms.fails_to_resume(profile):
         yield Untested("fails-anyway", "the job does not resume with its own number of ranks either")
     elif failure:
-        load = next((read.call for read in training.reads if read.file and read.file.is_serialized), None)
+        load = load_of(training)
         resized = f"with {counted(size, 'rank')} in place of {spreading.world_size(profile)}"
         symptom = Symptom.of(failure, severity="warning")
         symptom = replace(symptom, signature="resize fails", message=f"{resized}, {failure.message}")

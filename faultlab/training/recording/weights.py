@@ -32,6 +32,7 @@ from faultlab.protocol import events
 from faultlab.training.recording import digests, sampling, wholes
 
 _SAMPLED_TENSORS = 8  # This keeps the cost of sampling a step independent of the size of the model.
+_MOST_SUMMED = 8  # A job may have an optimizer for each parameter.
 _UNREADABLE = digests.Digest(events.UNREADABLE_DIGEST, None)
 
 
@@ -75,6 +76,7 @@ def install() -> None:
     modules.register_module_module_registration_hook(_note_module)
     tap.patch(DistributedDataParallel, "__init__", _wrap_in_ddp)
     steps.around = _step
+    steps.on_entry.append(_sum_up_all)
     atexit.register(_record_generators)
     atexit.register(_record_remaining)
 
@@ -278,7 +280,11 @@ def _step(observer: Observer, optimizer: torch.optim.Optimizer, step: Callable[[
     before = _sampled(sampled), _sampled(_optimizer_state(optimizer, sampled))
     began_with = [] if optimizer in _layouts else [_digest(parameter) for parameter in parameters]
     rates = [sampling.sample(group.get("lr")) for group in optimizer.param_groups]
-    result = _summing(observer, optimizer, parameters, step) if observer.settings.wholes else step()
+    if observer.settings.wholes and began_with:
+        _sum_up(observer, optimizer, is_after_step=False)
+    result = step()
+    if observer.settings.wholes:
+        _sum_up(observer, optimizer, is_after_step=True)
     after = _sampled(sampled), _sampled(_optimizer_state(optimizer, sampled))
     gradients = [sampling.sample(parameter.grad) for parameter in sampled]
     generators = _generators(sampled)
@@ -305,24 +311,22 @@ def _step(observer: Observer, optimizer: torch.optim.Optimizer, step: Callable[[
     return result
 
 
-def _summing(
-    observer: Observer,
-    optimizer: torch.optim.Optimizer,
-    parameters: list[torch.Tensor],
-    step: Callable[[], Any],
-) -> Any:
-    """Take a step, and record the sums by which its tensors can be compared at another world size."""
+def _sum_up_all(observer: Observer, entered: torch.optim.Optimizer) -> None:
+    """Sum up the tensors as a step is entered. A job may change its weights between a step and its save."""
+    if observer.settings.wholes:
+        for optimizer in list(_layouts) if len(_layouts) <= _MOST_SUMMED else {entered} & set(_layouts):
+            _sum_up(observer, optimizer, is_after_step=False)
+
+
+def _sum_up(observer: Observer, optimizer: torch.optim.Optimizer, *, is_after_step: bool) -> None:
+    parameters = [p for group in optimizer.param_groups for p in group["params"]]
     layout = _layout(observer, optimizer, parameters)
-    before = wholes.start_reading(layout.names, parameters, _states(optimizer))
-    result = step()
-    after = wholes.start_reading(layout.names, parameters, _states(optimizer))
+    read = wholes.start_reading(layout.names, parameters, _states(optimizer))
 
     def record() -> None:
-        first, last = map(wholes.finish_reading, (before, after))
-        observer.emit(events.Wholes, parameters=layout.event, before=first, after=last)
+        observer.emit(events.Wholes, parameters=layout.event, is_after_step=is_after_step, pieces=read())
 
     readback.then(record)
-    return result
 
 
 def _record_weights(

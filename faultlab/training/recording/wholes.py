@@ -17,26 +17,22 @@ from faultlab.c10d.taps import readback
 from faultlab.protocol.events import Piece
 from faultlab.training.recording import sampling
 
-Reads = dict[str, Callable[[], Piece | None]]
-
 
 def start_reading(
     names: Sequence[str], parameters: Sequence[torch.Tensor], states: Mapping[Any, Any]
-) -> Reads:
-    """Start to read the parameters and their states. The name of a state is as in "Net.bias/exp_avg"."""
-    reads = Reads()
+) -> Callable[[], dict[str, Piece | None]]:
+    """Start to read the parameters and their states. The name of a state is as in "Net.bias/exp_avg".
+
+    Call the result only within `readback.then`. It gives None for what cannot be read.
+    """
+    reads = {}
     for name, parameter in zip(names, parameters, strict=True):
         reads[name] = _read(parameter)
         state = states.get(parameter)
         for key, value in state.items() if isinstance(state, dict) else ():
             if isinstance(value, torch.Tensor):
                 reads[f"{name}/{key}"] = _read(value)
-    return reads
-
-
-def finish_reading(reads: Reads) -> dict[str, Piece | None]:
-    """Return the sums, with None for what cannot be read. Call this only within `readback.then`."""
-    return {name: read() for name, read in reads.items()}
+    return lambda: {name: read() for name, read in reads.items()}
 
 
 def _read(tensor: torch.Tensor) -> Callable[[], Piece | None]:

@@ -91,7 +91,7 @@ def _is_folder(path: str) -> bool:
     return _access(os.path.join(path, os.curdir), os.F_OK)
 
 
-def _record(recorder: Recorder, path: str, stale_s: float | None) -> None:
+def _record(recorder: Recorder, path: str, stale_s: float | None, *, is_listing: bool = False) -> None:
     frame = sys._getframe()
     caller = sites.caller(frame)
     name, site = recorder.settings.name_of(path), sites.site_of(caller)
@@ -99,7 +99,9 @@ def _record(recorder: Recorder, path: str, stale_s: float | None) -> None:
     if _recorded[key] < _MOST_REPEATS and (stale_s is not None or len(_recorded) < _MOST_RECORDED):
         _recorded[key] += 1
         library = sites.library_below(caller, frame)
-        recorder.emit(events.Missed, path=name, site=site, library=library, stale_s=stale_s)
+        recorder.emit(
+            events.Missed, path=name, site=site, library=library, stale_s=stale_s, is_listing=is_listing
+        )
 
 
 def _stat(recorder: Recorder, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -158,6 +160,8 @@ def _note_listing(event: str, given: object) -> None:
         return
     if event in _LISTINGS:
         _look_up(recorder, path, given)
+        if _is_folder(path) and not _is_on_nfs(recorder, path):
+            _record(recorder, path, None, is_listing=True)
     if _is_on_nfs(recorder, path) and _is_folder(path):
         recorder.ask("refresh", folder=path)
 
