@@ -45,7 +45,7 @@ from faultlab.search.engine import as_finished
 from faultlab.search.experiments import COLD_RUN, Experiment, LaunchPlan, Priority
 from faultlab.search.job import Job
 from faultlab.training.commits import begun_saves
-from faultlab.training.model import Training
+from faultlab.training.model import Training, has_succeeded
 from faultlab.training.saves import pattern_of
 from faultlab.wording import listed
 
@@ -201,11 +201,21 @@ class AuditedJob(Job):
             self.case.share_baselines(scenario, self._scenario_for(replace(experiment, keys={})))
         before_relaunch = is_new_state if experiment.may_share_relaunch else None
         run = self._start(scenario, before_relaunch=before_relaunch, survey=experiment.survey)
+        if experiment.control and self.learned and run.history.launches[1:]:
+            self._run_control(self.learned, experiment.control, run)
         if run.history.launches and any(fault.do == "preempt" for fault in experiment.faults):
             launch = symptoms.faulty_launch(run)
             if symptoms.cut_off(launch) or symptoms.killed_by_scheduler(launch):
                 self._try_preemption()
         return run
+
+    def _run_control(self, profile: Profile, control: Experiment, run: Run) -> None:
+        """If a relaunch at another world size has failed, note whether the job can start at that size."""
+        size = run.scenario.launches()[-1].ranks
+        if not (has_succeeded(run.history.launches[-1]) or size in profile.starts_with):
+            fresh = self._start(self._scenario_for(control))
+            profile.starts_with[size] = any(map(has_succeeded, fresh.history.launches[1:]))
+            self.discard(fresh)
 
     def gaps_in(self, run: Run) -> list[Untested]:
         return [reason for reason in run.untested if reason.code not in _DO_NOT_APPLY]

@@ -114,6 +114,7 @@ class Profile:
     # If the job saves when all ranks get SIGTERM, these are the statuses with which the ranks then exit.
     exits_after_saving: list[int | str] = field(default_factory=list)
     intermittent: Run | None = None  # This fault-free run failed, although others did not.
+    starts_with: dict[int, bool] = field(default_factory=dict)  # whether it runs anew with so many ranks
     storage: Storage | None = None  # what the job's nodes really have, if the user has said so
 
     @property

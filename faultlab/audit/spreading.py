@@ -32,22 +32,25 @@ def starts_own_ranks(profile: Profile) -> bool:
     return not all(rank.is_elastic or rank.parent is None or rank.is_top for rank in ranks)
 
 
-def on_nodes(profile: Profile) -> dict[str, Any] | None:
-    """Return the keys that spread the job over the fewest nodes that divide it evenly, if any are known."""
+def on_nodes(profile: Profile, *, is_repeated: bool = False) -> dict[str, Any] | None:
+    """Return the keys that spread the job over the fewest nodes that divide it evenly, if any are known.
+
+    With `is_repeated`, each of two nodes gets as many ranks as the whole job has.
+    """
     scenario, size = profile.run.scenario, world_size(profile)
     if profile.launch.nodes > 1:
         return {}
     if len(scenario.command) > 1:
         return {"nodes": len(scenario.command)}
-    nodes = next(count for count in range(2, size + 1) if size % count == 0)
-    keys: dict[str, Any] = {"nodes": nodes, "ranks": size}
+    nodes = 2 if is_repeated else next(count for count in range(2, size + 1) if size % count == 0)
+    keys: dict[str, Any] = {"nodes": nodes, "ranks": size * nodes if is_repeated else size}
     if not starts_own_ranks(profile):
         return keys
     if not (count := _options(profile, _NODES, 1)):
         return None
     values: list[tuple[Option, object]] = [(count[0], nodes)]
     values += [(option, "${node}") for option in _options(profile, _NODE_NUMBER, 0)]
-    values += [(option, size // nodes) for option in _options(profile, _RANKS, size)]
+    values += [(option, keys["ranks"] // nodes) for option in _options(profile, _RANKS, size)]
     return keys | with_values(scenario, values) | {"env": _VARIABLES | scenario.env}
 
 

@@ -39,7 +39,7 @@ class Miss(NamedTuple):
         text = f"{process.name} on node {process.node} did not find {self.path}{where}"
         if self.maker is None:
             return f"{text}, as its NFS client had cached that it was missing"
-        return f"{text}, which {self.maker.name} had made on the disk of another node"
+        return f"{text}, which {self.maker.name} had made on the disk of another host"
 
     @property
     def hint(self) -> str:

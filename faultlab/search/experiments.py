@@ -91,6 +91,7 @@ class Experiment:
     keys: Mapping[str, Any] = field(
         default_factory=dict
     )  # These replace keys of the scenario, such as `nodes`.
+    control: Experiment | None = None  # If the last launch fails, this shows whether it does so anyway.
     is_like_profile: bool = False  # With these keys and no fault, the job is known to end as it does without.
 
     @classmethod

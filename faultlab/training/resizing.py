@@ -11,10 +11,12 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import NamedTuple
 
 from faultlab.history.model import Process
-from faultlab.protocol.events import MOST_ROWS, Piece
+from faultlab.protocol.events import MOST_ROWS, Piece, Wholes
+from faultlab.training.files import File
 from faultlab.training.ledger import Entry, Ledger
 from faultlab.training.model import Attempt, Training
 
@@ -87,11 +89,26 @@ def _first_pieces(process: Process, loaded_s: float) -> dict[str, Piece | None]:
 
 
 def _moments(attempt: Attempt) -> Iterator[tuple[int, list[dict[str, Piece | None]]]]:
-    """Yield the pieces of all ranks before and after each step that all have taken, with its number."""
+    """Yield the ranks' pieces before and after each step, with its number. At the end, some may be missing."""
     step = attempt.steps_inherited
-    for records in zip(*(process.state.wholes for process in attempt.processes.values()), strict=False):
-        step += records[0].is_after_step
-        yield step, [each.pieces for each in records]
+    for records in zip_longest(*(process.state.wholes for process in attempt.processes.values())):
+        step += any(each.is_after_step for each in records if each)
+        yield step, [each.pieces for each in records if each]
+
+
+def is_witnessed(file: File) -> bool:
+    """Return whether the tensors that a file was saved from are among those that were summed up.
+
+    They are not if the job changes its weights between steps, and ended before it entered another.
+    """
+    records, latest = file.writer.state.wholes, dict[int, Wholes]()
+    if any(each.t > file.write.t for each in records):
+        return True
+    for each in records:
+        if not each.is_after_step and latest.get(each.parameters, each).pieces != each.pieces:
+            return False
+        latest[each.parameters] = each
+    return True
 
 
 def _state(ranks: Iterable[dict[str, Piece | None]]) -> tuple[State, set[str]]:

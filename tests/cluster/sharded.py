@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 HAS, WHOLE = set(sys.argv[1:]), StateDictOptions(full_state_dict=True)
 dist.init_process_group("gloo")
 rank, world = dist.get_rank(), dist.get_world_size()
+assert world == 2 or "needs-two" not in HAS
 torch.manual_seed(0)
 data = torch.randn(48, 8)
 size = 4 if "counts-steps" in HAS else 8 // world

@@ -62,6 +62,13 @@ def test_the_question(audited, mistake, expected, text):
 
 
 @pytest.mark.slow
+def test_a_size_at_which_the_job_never_runs_is_not_tested(audited):
+    (answer,) = audited("resize", run="sharded.py needs-two").answers()
+    assert (answer.status, answer.is_open) == ("not tested", False)
+    assert "the job does not start with 4 ranks" in answer.detail
+
+
+@pytest.mark.slow
 def test_torchrun_is_made_to_start_another_number_of_ranks(lab, home):
     faults = [{"do": "kill", "rank": 1, "at": "step", "nth": 5}]
     run = lab.run(command=f"{TORCHRUN} {home}/job.py", faults=faults, expect={"resumes": {"ranks": 4}})

@@ -60,10 +60,10 @@ def follow_ups(profile: Profile, experiment: Experiment, run: Run) -> Iterator[E
     if not launches:
         return
     if _why_not_spread(profile, run):
-        # A job may insist on as many GPUs on each node as its command has.
+        # A job may need as many GPUs on each node as its command has.
         size = spreading.world_size(profile)
-        if keys.get("ranks") == size and not spreading.starts_own_ranks(profile) and run.scenario.gpus:
-            more = _plain_run(profile, keys | {"ranks": size * keys["nodes"]}, keys["storage"])
+        if keys.get("ranks") == size and run.scenario.gpus:
+            more = _plain_run(profile, spreading.on_nodes(profile, is_repeated=True) or {}, keys["storage"])
             yield more.with_keys(f"with {size} ranks on each node")
         return
     is_stale = any(
@@ -195,6 +195,10 @@ def _why_not_spread(profile: Profile, run: Run) -> Untested | None:
         return Untested(
             _CANNOT_SPREAD, f"the command did not start one job on several nodes: {_GIVE_COMMAND}"
         )
+    # FSDP's HYBRID_SHARD, for one, stops reducing gradients if a node's group has a single rank.
+    is_alone = len(launch.ranks) == launch.nodes and run.scenario.gpus and profile.launch.nodes == 1
+    if is_alone and min(g.size for g in launch.groups) == 1 < min(g.size for g in profile.launch.groups):
+        return Untested(_CANNOT_SPREAD, "the job forms a group on each node, which needs more than one rank")
     return None
 
 

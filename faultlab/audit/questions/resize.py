@@ -39,7 +39,9 @@ def plan(profile: Profile) -> Iterator[Experiment | Untested]:
             return
         expect = {"resumes": {"args": (*profile.resume_args, *words) or None, "ranks": other}}
         experiment = step.experiment(Priority.EVERY_POINT, expect, do="kill")
-        yield experiment.with_keys(f"and then {counted(other, 'rank')}")
+        anew = {"resumes": {"args": words or None, "ranks": other}}
+        control = profile.main_loop.highest[0].experiment(Priority.EVERY_POINT, anew, do="kill")
+        yield replace(experiment, control=control).with_keys(f"and then {counted(other, 'rank')}")
 
 
 def judge(profile: Profile, run: Run) -> Iterator[Symptom | Untested]:
@@ -50,7 +52,7 @@ def judge(profile: Profile, run: Run) -> Iterator[Symptom | Untested]:
     failure = next((each for each in run.findings if each.check == "resume"), None)
     if relaunch.ranks and len(relaunch.last_attempts) != size:
         yield _FIXED_SIZE
-    elif not (training.loads or Training([relaunch]).turns):  # It has not come as far as its checkpoint.
+    elif not profile.starts_with.get(size, training.loads or Training([relaunch]).turns):
         why = f": {failure.message}" if failure else ""
         yield Untested(_FIXED_SIZE.code, f"the job does not start with {counted(size, 'rank')}{why}")
     elif has_succeeded(relaunch) and not profile.training.rule.has_optimizer:

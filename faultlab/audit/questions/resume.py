@@ -57,7 +57,7 @@ def _kills_at_steps(profile: Profile, in_saves: list[Kill]) -> Iterator[Experime
     others = [profile.killed_step.call] if profile.killed_step else []
     firsts = (calls[0] for save in saves for calls in grouped(save.calls, lambda call: call.process))
     others += [call for call in firsts if call in killed]
-    following = _steps_after(steps, (save.calls for save in saves))
+    following = _steps_after(profile, (save.calls for save in saves))
 
     def saves_before(call: Call) -> int:
         return sum(max(each.t for each in save.calls) < call.t for save in saves)
@@ -112,7 +112,7 @@ def steps_after_saves(profile: Profile) -> list[Visit]:
         for save in begun_saves(profile.training)
         if save.turn and (not kinds or any(save.kind_of(file) in kinds for file in save.files))
     ]
-    return _steps_after(profile.main_loop.highest if profile.main_loop else [], saves)
+    return _steps_after(profile, saves)
 
 
 def _first_steps_of_epochs(profile: Profile) -> set[int]:
@@ -138,10 +138,11 @@ def _may_change_what_it_loads(profile: Profile) -> bool:
     return first_step_s is None or any(c.launch is relaunch and c.call.t < first_step_s for c in changes)
 
 
-def _steps_after(steps: list[Visit], saves: Iterable[list[Call]]) -> list[Visit]:
-    """Return the first step after each save, which is given by its calls."""
-    ends = (max(call.t for call in calls) for calls in saves)
-    firsts = (next((step for step in steps if step.call.t > end), None) for end in ends)
+def _steps_after(profile: Profile, saves: Iterable[list[Call]]) -> list[Visit]:
+    """Return the first step after each save, which is given by its calls. A rank may lag behind the saver."""
+    steps = profile.main_loop.highest if profile.main_loop else []
+    ends = ((max(call.t for call in calls), min(map(profile.turn_of, calls))) for calls in saves)
+    firsts = (next((step for step in steps[turn:] if step.call.t > end), None) for end, turn in ends)
     return list(dict.fromkeys(filter(None, firsts)))
 
 
