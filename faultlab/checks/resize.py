@@ -72,9 +72,7 @@ def findings(facts: LaunchFacts, training: Training, fault_free: Training) -> Re
             yield not_compared("no-saves", "the job had saved nothing before its world size changed")
         return
     if result.weights and not all(map(resizing.is_witnessed, training.loaded_by(attempt))):
-        yield not_compared(
-            "not-comparable", "the job changes its weights between steps; kill it a step later"
-        )
+        yield not_compared("not-comparable", "the job changes its weights between steps; kill it later")
         return
     if result.weights or (saves and result.step == 0):
         wrong = f": {_names(result.weights)}" if result.weights else ""

@@ -70,7 +70,7 @@ def restored(training: Training, loaded_s: float) -> Restored | None:
     results = []
     for names in dict.fromkeys(frozenset(parameters.intersection(state)) for _, state, _ in known):
         own = (compared(step, state) for step, state, _ in known if parameters.intersection(state) == names)
-        results.append(min(own, key=lambda r: (len(r.weights + r.unknown), len(r.optimizer), -(r.step or 0))))
+        results.append(min(own, key=lambda r: (len(r.weights + r.unknown), len(r.optimizer), not r.step)))
     weights = sorted(name for result in results for name in result.weights)
     return Restored(
         None if weights else max(result.step or 0 for result in results),
@@ -89,7 +89,7 @@ def _first_pieces(process: Process, loaded_s: float) -> dict[str, Piece | None]:
 
 
 def _moments(attempt: Attempt) -> Iterator[tuple[int, list[dict[str, Piece | None]]]]:
-    """Yield the ranks' pieces before and after each step, with its number. At the end, some may be missing."""
+    """Yield the ranks' pieces before and after each step, with its number. The last may lack some ranks."""
     step = attempt.steps_inherited
     for records in zip_longest(*(process.state.wholes for process in attempt.processes.values())):
         step += any(each.is_after_step for each in records if each)

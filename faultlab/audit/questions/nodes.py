@@ -83,10 +83,7 @@ def follow_ups(profile: Profile, experiment: Experiment, run: Run) -> Iterator[E
 def _faults(profile: Profile, spread: Profile, keys: dict[str, Any]) -> Iterator[Experiment]:
     assert spread.main_loop
     storage: Storage = keys["storage"]
-    # If the job ends just as it does on one node, its runs can be compared with the same baselines.
-    both = reference_from([profile.run.history, spread.run.history], 1)
-    usual = profile.reference.left_out if profile.reference else []
-    is_alike = isinstance(both, Reference) and both.left_out == usual
+    is_alike = _ends_as_on_one_node(profile, spread.run)  # Its runs can then share the baselines.
     saving = {file.writer.node for save in spread.training.saves for file in save.files}
     if storage != "local":
         if not any(finding.code == TWO_WRITERS for finding in spread.run.findings):
@@ -100,6 +97,12 @@ def _faults(profile: Profile, spread: Profile, keys: dict[str, Any]) -> Iterator
         yield from (
             _on(replace(each, is_like_profile=is_alike and saving <= {0}), keys, "local") for each in local
         )
+
+
+def _ends_as_on_one_node(profile: Profile, run: Run) -> bool:
+    both = reference_from([profile.run.history, run.history], 1)
+    usual = profile.reference.left_out if profile.reference else []
+    return isinstance(both, Reference) and both.left_out == usual
 
 
 def _holds(profile: Profile, spread: Profile) -> Iterator[Experiment]:
@@ -157,7 +160,6 @@ def judge(profile: Profile, run: Run) -> Iterator[Symptom | Untested]:
     bugs = [each for each in found if isinstance(each, Symptom)]
     yield from (each for each in found if isinstance(each, Untested))
     storage, miss = run.scenario.storage, missed_paths.likeliest(run.history.launches)
-    is_of_storage = storage == "local" or (miss and miss.is_stale)
     others = [bug for bug in bugs if not (bug.findings and bug.findings[0].check in ("writers", "samples"))]
     if miss and (worst := min(others, key=lambda bug: bug.severity, default=None)):
         message = f"{miss.text}; so {worst.message}"
@@ -165,16 +167,11 @@ def judge(profile: Profile, run: Run) -> Iterator[Symptom | Untested]:
         bugs = [bug for bug in bugs if bug not in others]
         bugs.append(evidence.blaming(blamed, miss.missed.site, miss.missed.library))
     for bug in bugs:
-        is_excused = (
-            is_of_storage and not profile.storage and (storage == "local" or bug.code == "stale-look-up")
-        )
-        where = f"on {run.history.launches[0].nodes} nodes" + (
-            f" with {_ON[storage]}" if is_of_storage else ""
-        )
-        message = (
-            bug.message if bug.findings and bug.findings[0].code == TWO_WRITERS else f"{where}, {bug.message}"
-        )
-        yield replace(bug, message=message, severity="warning" if is_excused else bug.severity)
+        where, severity = f"on {run.history.launches[0].nodes} nodes", bug.severity
+        if storage == "local" or bug.code == "stale-look-up":
+            where, severity = f"{where} with {_ON[storage]}", severity if profile.storage else "warning"
+        names_nodes = bug.findings and bug.findings[0].code == TWO_WRITERS
+        yield bug if names_nodes else replace(bug, message=f"{where}, {bug.message}", severity=severity)
 
 
 def _why_not_spread(profile: Profile, run: Run) -> Untested | None:
@@ -183,21 +180,18 @@ def _why_not_spread(profile: Profile, run: Run) -> Untested | None:
     if run.scenario.faults:
         return None
     failure = next((f.message for f in run.findings if f.check in symptoms.FATAL_CHECKS), None)
+    has_refused = any(process.error and process.error.on_purpose for process in launch.processes)
+    if failure and has_refused and not (Training([launch]).turns or missed_paths.likeliest([launch])):
+        return Untested(_CANNOT_SPREAD, f"the job refuses to run on {launch.nodes} nodes: {failure}")
     groups = ({member.process.node for member in group.members.values()} for group in launch.groups)
     has_met = any(len(nodes) > 1 for nodes in groups)
     is_spread = has_met and len(launch.last_attempts) >= spreading.world_size(profile)
-    is_refused = (
-        any(p.error and p.error.on_purpose for p in launch.processes) and not Training([launch]).turns
-    )
-    if failure and is_refused and not missed_paths.likeliest([launch]):
-        return Untested(_CANNOT_SPREAD, f"the job refuses to run on {launch.nodes} nodes: {failure}")
     if not is_spread and (spreading.starts_own_ranks(profile) or not failure or launch.nodes < 2):
-        return Untested(
-            _CANNOT_SPREAD, f"the command did not start one job on several nodes: {_GIVE_COMMAND}"
-        )
+        return Untested(_CANNOT_SPREAD, f"the command started no job on several nodes: {_GIVE_COMMAND}")
     # FSDP's HYBRID_SHARD, for one, stops reducing gradients if a node's group has a single rank.
     is_alone = len(launch.ranks) == launch.nodes and run.scenario.gpus and profile.launch.nodes == 1
-    if is_alone and min(g.size for g in launch.groups) == 1 < min(g.size for g in profile.launch.groups):
+    has_lone_group = is_alone and any(group.size == 1 for group in launch.groups)
+    if has_lone_group and not (failure or _ends_as_on_one_node(profile, run)):
         return Untested(_CANNOT_SPREAD, "the job forms a group on each node, which needs more than one rank")
     return None
 

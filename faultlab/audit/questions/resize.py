@@ -52,6 +52,8 @@ def judge(profile: Profile, run: Run) -> Iterator[Symptom | Untested]:
     failure = next((each for each in run.findings if each.check == "resume"), None)
     if relaunch.ranks and len(relaunch.last_attempts) != size:
         yield _FIXED_SIZE
+    elif has_succeeded(relaunch) and not relaunch.ranks:
+        yield Untested(_FIXED_SIZE.code, f"with {counted(size, 'rank')}, the job forms no process group")
     elif not profile.starts_with.get(size, training.loads or Training([relaunch]).turns):
         why = f": {failure.message}" if failure else ""
         yield Untested(_FIXED_SIZE.code, f"the job does not start with {counted(size, 'rank')}{why}")
