@@ -199,8 +199,8 @@ def _wrong_world_size(scenario: Scenario, launch: Launch) -> Iterator[str]:
 
 def _not_distributed(scenario: Scenario, launch: Launch) -> Iterator[str]:
     sizes = {member.size for group in launch.groups for member in group.members.values() if member.ready}
-    if scenario.command and "ranks" in scenario.model_fields_set and len(launch.ranks) == scenario.ranks == 1:
-        return
+    if launch.number > 1 and len(launch.ranks) == scenario.ranks == 1:
+        return  # The job has been resized to one rank.
     if scenario.command:
         if not sizes and not _was_kept_from_forming(scenario, launch):
             yield "no rank below the command ever formed a process group"

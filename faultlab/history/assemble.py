@@ -538,7 +538,12 @@ class Assembler:
         self._launch.stuck = model.Stuck(t, event["early"], running)
 
     def _on_stop_reached(self, event: events.StopReached, t: float) -> None:
-        self._launch.stop_reached = t
+        """Keep the first of an attempt. A rank that lags behind its peers can cause a second."""
+        reached_s = self._launch.stop_reached
+        if reached_s is None or any(
+            p.role == "rank" and p.started > reached_s for p in self._processes.values()
+        ):
+            self._launch.stop_reached = t
 
     def _on_stopped(self, event: events.Stopped, t: float) -> None:
         self._launch.stopped = t

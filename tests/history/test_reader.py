@@ -150,3 +150,17 @@ def test_the_rendering_benchmark_writes_a_history_that_can_be_read(tmp_path):
     (tmp_path / HISTORY_FILE).write_bytes(b"".join(rendering.recorded(rendering.story_of(100))))
     (launch,) = read(tmp_path).launches
     assert (len(launch.ranks), launch.finished) == (rendering.RANKS, True)
+
+
+@pytest.mark.parametrize(("restarts", "second"), [(False, 1), (True, 3)])
+def test_a_job_reaches_its_stop_once_in_each_attempt(tmp_path, restarts, second):
+    story = Story()
+    story.sleep(1)
+    story.emit("stop_reached")
+    story.sleep(1)
+    if restarts:
+        story.rank(0, 2, attempt=2)
+    story.sleep(1)
+    story.emit("stop_reached")
+    stored(tmp_path, story)
+    assert round(read(tmp_path).launches[0].stop_reached) == second
