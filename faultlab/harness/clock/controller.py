@@ -105,6 +105,7 @@ class Controller:
     def close_proc_files(self) -> None:
         """Close the files in /proc that are kept open for speed. The next step opens them again."""
         self._tree.close()
+        self._sockets.forget()
 
     @property
     def offset_s(self) -> float:

@@ -82,6 +82,9 @@ class Sockets:
             {inode: _FAMILIES[name] for inode, name in protocols.items() if name in _FAMILIES}, used
         )
 
+    def forget(self) -> None:
+        self._known = {}
+
     def close(self) -> None:
         self._netlink.close()
 

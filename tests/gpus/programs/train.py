@@ -11,7 +11,8 @@ import torch.multiprocessing as mp
 def train(gpu, world_size=None):
     torch.cuda.set_device(gpu)
     if world_size:
-        dist.init_process_group("nccl", "file://" + os.path.abspath("store"), rank=gpu, world_size=world_size)
+        store = os.path.abspath(f"store-{os.getppid()}")  # An earlier launch may have left its own behind.
+        dist.init_process_group("nccl", f"file://{store}", rank=gpu, world_size=world_size)
     else:
         dist.init_process_group("nccl")
     torch.manual_seed(gpu)
