@@ -26,7 +26,7 @@ from faultlab.audit import adapting, blockers, limits, resuming, shortening, sto
 from faultlab.audit.folder_states import FolderStates
 from faultlab.audit.pace import is_too_long
 from faultlab.audit.profile import FAULT_FREE, Profile
-from faultlab.checks.analysis import endings
+from faultlab.checks.analysis import nccl
 from faultlab.checks.analysis.gpus import SIMULATED
 from faultlab.checks.final_state import NOTHING_TO_RESUME, RELAUNCH_SKIPPED
 from faultlab.checks.weights import NO_REPLICAS, NO_WEIGHTS
@@ -291,7 +291,7 @@ class AuditedJob(Job):
 
     def _choose_limits_and_checks(self, profile: Profile) -> None:
         """Give later runs their time limits, and turn off the checks that fail even with no fault."""
-        if any(map(endings.is_nccl_wait, profile.launch.waits)):
+        if any(map(nccl.is_real, profile.launch.waits)):
             self.adopt(_ON_REAL_TIME + "the job uses a GPU", clock="real")
         limit_s = limits.program_limit_s(profile.launch, skips_waits=self.skips_waits)
         ignored = dict.fromkeys([*_ALWAYS_IGNORED, *(finding.check for finding in profile.run.findings)])

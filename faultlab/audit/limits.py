@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from faultlab.checks.analysis import endings
+from faultlab.checks.analysis import nccl
 from faultlab.history.model import Launch
 from faultlab.runner.result import Run
 from faultlab.scenario.limits import DURATION_S
@@ -25,8 +25,8 @@ _PATIENCE_S = 90.0
 def program_limit_s(fault_free: Launch, *, skips_waits: bool) -> int:
     """Return the `time_limit` of later runs. On the virtual clock, it has room for two timeouts."""
     limit_s = 3 * fault_free.end + _SPARE_S
-    if any((wait.timeout_s or 0) < limit_s for wait in filter(endings.is_nccl_wait, fault_free.waits)):
-        limit_s += endings.WATCHDOG_DUMP_S  # The timeout is within reach, so wait for its effect too.
+    within_reach = (wait for wait in fault_free.waits if wait.timeout_s and wait.timeout_s < limit_s)
+    limit_s += max(map(nccl.reaction_s, within_reach), default=0)
     if not skips_waits:
         return math.ceil(limit_s)
     timeouts = (member.timeout_s for group in fault_free.groups for member in group.members.values())

@@ -31,7 +31,7 @@ from faultlab.wording import call_name, listed
 
 FAULT_FREE = Experiment(expect={"replicas_agree": True}, priority=Priority.KNOWN)
 
-_POINTS = ("collective", "step", "batch", "new_group", "store.set", "store.add", "file")
+_POINTS = ("collective", "step", "batch", "new_group", "reconfigure", "store.set", "store.add", "file")
 _MOST_NAMED = 3
 
 
@@ -126,6 +126,11 @@ class Profile:
     def again(self) -> Run | None:
         """The run of `after_end`."""
         return self.runs.get(self.after_end) if self.after_end else None
+
+    @property
+    def killed(self) -> Run | None:
+        """The run of `after_kill`."""
+        return self.runs.get(self.after_kill) if self.after_kill else None
 
     @property
     def killed_step(self) -> Visit | None:
@@ -303,6 +308,10 @@ class Profile:
     def resuming(self) -> ExpectKeys:
         """Return the expectation that a relaunch finishes the job from its last whole save."""
         return {"resumes": {"args": self.resume_args or None}}
+
+    def finishing(self) -> ExpectKeys:
+        """Return the expectation that a success is a real one, and that the job resumes if it can."""
+        return {"complete_on_success": True, **(self.resuming() if self.resumes else {})}
 
     def why_no_file_faults(self) -> Untested | None:
         if self.saved_outside:

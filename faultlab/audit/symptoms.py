@@ -11,10 +11,11 @@ from typing import Any
 
 from faultlab.audit.profile import Profile
 from faultlab.c10d.errors import is_timeout
-from faultlab.checks.analysis import endings
+from faultlab.checks.analysis import nccl
 from faultlab.checks.analysis.endings import is_programming_error
 from faultlab.checks.file_blame import TORN_CHECKPOINT
 from faultlab.checks.lost_checkpoints import is_ignored_save
+from faultlab.checks.nccl_hints import TIME_THE_CONNECTION
 from faultlab.findings import Finding, Severity
 from faultlab.history.model import Launch, Process, Wait
 from faultlab.protocol.points import OPERATIONS
@@ -28,7 +29,7 @@ from faultlab.training.commits import BegunSave, saves_before, unfinished_save
 from faultlab.training.lost_saves import kinds_loaded
 from faultlab.training.model import Training, has_succeeded
 from faultlab.training.saves import pattern_of
-from faultlab.wording import limit
+from faultlab.wording import call_at, limit, source_text
 
 CHECK_OF = {key: check.name for check in TABLE for key in check.keys}  # This maps each key of `expect`.
 FATAL_CHECKS = ("outcome", "hang", "mismatch")
@@ -90,6 +91,9 @@ def never_ending(run: Run) -> Iterator[Symptom]:
     launch = faulty_launch(run)
     if not launch.stuck or timeouts_ahead(launch):
         return
+    if connecting := next((w for w in launch.waits if w.end is None and nccl.is_connecting(w)), None):
+        yield _never_connected(connecting)
+        return
     hint = "Give every wait, and every loop that polls, a deadline. Exit when it runs out."
     for finding in findings(run, "hang"):
         symptom = Symptom.of(finding, hint=hint)
@@ -102,24 +106,33 @@ def never_ending(run: Run) -> Iterator[Symptom]:
         yield Symptom(severity, _STILL_RUNNING, message, hint, culprits=ranks, code="never-ends")
 
 
+def _never_connected(wait: Wait) -> Symptom:
+    """This is only a warning, as it takes a failure in the moments before a group's first operation."""
+    init = next((call for call in wait.process.calls if call.op == "init"), None)
+    return Symptom(
+        "warning",
+        "never connected",
+        f"if a rank fails before {call_at(wait.call)}, {wait.process.name} waits there with no timeout",
+        TIME_THE_CONNECTION,
+        site=source_text(init.site, init.library) if init else "",
+        code="no-timeout-while-connecting",
+    )
+
+
 def timeouts_ahead(launch: Launch) -> list[Wait]:
     """Return the waits that their timeouts would have ended, if the launch had not been on real time."""
     if not launch.stuck or launch.clock.skipped > launch.stuck.t / 2:
         return []
     pending = (wait for wait in launch.waits if wait.end is None and wait.process in launch.stuck.running)
     ends = {wait: wait.start + wait.timeout_s for wait in pending if can_run_out(wait.timeout_s)}
-    return [
-        wait
-        for wait, end in ends.items()
-        if end + (endings.WATCHDOG_DUMP_S if endings.is_nccl_wait(wait) else 0) > launch.stuck.t
-    ]
+    return [wait for wait, end in ends.items() if end + nccl.reaction_s(wait) > launch.stuck.t]
 
 
 def timed_out(launch: Launch) -> list[Wait]:
     """Return the operations that only their timeout ended, or would have ended."""
     waits = [wait for wait in launch.waits if wait.ended == "raised" and is_timeout(wait.error or "")]
     # Under `run` nothing ends the survivors as a launcher would, and NCCL cannot tell them any sooner.
-    fatal = (endings.watchdog_call(process) for process in launch.ranks if process.launcher is not None)
+    fatal = (nccl.watchdog_call(process) for process in launch.ranks if process.launcher is not None)
     waits += [wait for call in fatal if call for wait in call.waits[-1:]]
     return [wait for wait in waits + timeouts_ahead(launch) if wait.op in OPERATIONS and wait.timeout_s]
 
@@ -150,12 +163,12 @@ def bad_resume(profile: Profile, run: Run) -> Iterator[Symptom]:
 
 def after_kill(profile: Profile) -> list[Finding]:
     """Return what the check `resume` has found when the job was killed, and launched again as it was."""
-    run = profile.runs.get(profile.after_kill) if profile.after_kill else None
+    run = profile.killed
     return [f for f in (*run.findings, *run.judgement.warnings) if f.check == "resume"] if run else []
 
 
 def fails_to_resume(profile: Profile) -> bool:
-    run = profile.runs.get(profile.after_kill) if profile.after_kill else None
+    run = profile.killed
     return bool(run and after_kill(profile) and not has_succeeded(run.history.launches[-1]))
 
 
@@ -177,7 +190,7 @@ def _is_refuted(profile: Profile, training: Training, finding: Finding) -> bool:
         files = {save.kind_of(file) for save in _whole_saves(training) for file in save.files}
     elif finding.code == TORN_CHECKPOINT and training.succeeded and (save := unfinished_save(training)):
         # What the job lost is then no effect of this save, if it also resumes badly from a whole one.
-        killed = profile.runs.get(profile.after_kill) if profile.after_kill else None
+        killed = profile.killed
         fails_anyway = killed is not None and any(other.check == "resume" for other in killed.findings)
         if save.is_missed or not (save.is_loaded and fails_anyway):
             return False
@@ -208,9 +221,7 @@ def cut_off(launch: Launch) -> list[Wait]:
     return [
         wait
         for wait in launch.waits
-        if wait.ended == "raised"
-        or (wait.end is None and wait.process.simulates_nccl and wait.op in OPERATIONS)
-        or (wait.ended != "completed" and endings.is_nccl_wait(wait))
+        if wait.ended == "raised" or (wait.ended in ("pending", "aborted") and nccl.is_watched(wait))
     ]
 
 

@@ -9,15 +9,21 @@ NOT_SIMULATED = "cannot be simulated"
 CHECKPOINT_ERROR = "CheckpointException"  # Every rank raises this if a save or a load fails on one rank.
 WORKER_FAILED_ERROR = "ChildFailedError"  # torchrun raises this to report a worker's failure.
 # NCCL's watchdog prints this for a failed operation. It also aborts on a CUDA error, which is a crash.
-WATCHDOG_LOG = "Watchdog caught collective operation timeout|watchdog thread terminated with exception: NCCL"
+WATCHDOG_LOG = (
+    "Watchdog caught collective operation timeout|watchdog thread terminated with exception: NCCL"
+    r"|Aborting process on rank \d+ due to (?:timeout|error - nccl)"  # This is nccl2's.
+)
+MONITOR_LOG = "Terminating the process after attempting to dump debug info"  # NCCL's heartbeat monitor
 
 # gloo checks most arguments when an operation is issued, and these only when it runs.
 _REFUSAL_WHILE_RUNNING = re.compile(
-    r"^(Cannot use ReduceOp|Invalid scalar type|Split sizes |Number of tensor splits )"
+    r"^(Cannot use ReduceOp(?!.* with NCCL)|Invalid scalar type|Split sizes |Number of tensor splits )"
 )
 _REFUSAL = re.compile(
     rf"{_REFUSAL_WHILE_RUNNING.pattern}|^ProcessGroupGloo::|(to|must) be contiguous$"
     r"|ProcessGroupGloo\.cpp:\d+\] Check failed|server socket has failed to listen"
+    r"|^No backend type associated|^Cannot use ReduceOp|Duplicate GPU detected|but backend constrained to"
+    r"|^Expected tensor on "
 )
 _TRANSPORT_ERROR = re.compile(
     r"/gloo/|Connection (closed|reset) by peer|Timed out waiting \d+ms|timeout caused pair closure"

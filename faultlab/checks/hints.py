@@ -13,9 +13,10 @@ import re
 from collections.abc import Iterable, Sequence
 from math import inf
 
-from faultlab.c10d.errors import WATCHDOG_LOG, is_connect_timeout, is_lost_connection
+from faultlab.c10d.errors import is_connect_timeout, is_lost_connection
 from faultlab.c10d.wrappers import WRAPPERS
-from faultlab.checks.analysis import endings, gpus
+from faultlab.checks import nccl_hints
+from faultlab.checks.analysis import gpus
 from faultlab.checks.analysis.blame import Diagnosis
 from faultlab.checks.analysis.blockers import is_gone, stale_read, store_host
 from faultlab.checks.analysis.facts import LaunchFacts
@@ -25,7 +26,7 @@ from faultlab.findings import Finding
 from faultlab.grouping import grouped
 from faultlab.history.model import Call, Process, Wait
 from faultlab.observe.sites import package_of
-from faultlab.protocol.points import OPERATIONS, counts_bytes, path_of
+from faultlab.protocol.points import CREATIONS, OPERATIONS, counts_bytes, path_of
 from faultlab.wording import at, call_at, call_name, describe_ranks, limit, listed, quoted, rank_numbers
 
 _WORKER_TERMINATED = re.compile(r"DataLoader worker .* killed by signal: Terminated")
@@ -100,9 +101,14 @@ def _piled_groups(process: Process) -> str | None:
     )
 
 
+# NCCL refuses a tensor on the CPU, and ReduceOp.BOR.
+AGREE_ON_FLAG = (
+    "Once a step, all_reduce the flag with ReduceOp.MAX, in a tensor on the model's device, so that all "
+    "ranks save and leave together."
+)
 ONLY_SET_A_FLAG = (
     "A signal handler runs wherever its rank happens to be, and only on the ranks that got the signal. "
-    "Let it only set a flag. all_reduce that flag once a step, so that all ranks save and leave together."
+    f"Let it only set a flag. {AGREE_ON_FLAG}"
 )
 _UNWRAP = "To run the model on only some ranks, call `model.module` in place of the DDP wrapper."
 _SAVE_ON_ONE = "Call it on every rank, and keep only the writing of the file on one."
@@ -178,7 +184,6 @@ def _has_reduced_gradients(call: Call) -> bool:
 
 _NOTICE_S = 0.25  # A closed connection wakes its peer within milliseconds.
 _ENDING_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2")
-_PROMPT_S = 5.0  # A watchdog that ends a process at once needs less than this.
 _OVERRUN = 2  # No late timer explains a wait of this many times its timeout.
 
 
@@ -233,7 +238,7 @@ def _frozen_host(facts: LaunchFacts, wait: Wait, diagnosis: Diagnosis) -> str | 
 
 def _host_left(facts: LaunchFacts, wait: Wait, diagnosis: Diagnosis) -> str | None:
     creation = wait.call.parent or wait.call
-    address = creation.group.store if creation.op in ("init", "new_group") and creation.group else None
+    address = creation.group.store if creation.op in CREATIONS and creation.group else None
     host = store_host(facts, wait.call.detail.get("store", address), wait.start if address is None else inf)
     if host is None or host.role != "rank" or host is wait.process:
         return None
@@ -275,19 +280,6 @@ def _lazy_connection(facts: LaunchFacts, wait: Wait, diagnosis: Diagnosis) -> st
     return (
         f"gloo was still connecting in {call_name(wait.call)}, which can take five times the timeout. "
         "Without TORCH_GLOO_LAZY_INIT=1 it connects when the group is created, and notices a death at once."
-    )
-
-
-def _watchdog_lingers(facts: LaunchFacts, wait: Wait, diagnosis: Diagnosis) -> str | None:
-    if not endings.is_nccl_wait(wait) or not wait.timeout_s:
-        return None
-    lingered = facts.blocked_s(wait, wait.start) >= wait.timeout_s + _PROMPT_S
-    if not lingered or not wait.process.output.last_match(WATCHDOG_LOG):
-        return None
-    return (
-        f"NCCL's watchdog reported the failure on {wait.process.name}, and the process lived on. It waits a "
-        "minute for debug dumps, unless TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC is lower, and it never ends the "
-        "process if TORCH_NCCL_ASYNC_ERROR_HANDLING is 0 or 2."
     )
 
 
@@ -361,7 +353,7 @@ def _kept_open(facts: LaunchFacts, wait: Wait, diagnosis: Diagnosis) -> str | No
             "destroy_process_group closes no socket while anything refers to the group, such as a DDP module "
             "or the exception. Drop those references, or exit."
         )
-    return text + "Destroy the group, or exit, when an operation fails."
+    return text + "When an operation fails, exit, or call faultlab.recovery.abort()."
 
 
 _WAIT_HINTS = (
@@ -371,8 +363,9 @@ _WAIT_HINTS = (
     _host_left,
     _delayed_handler,
     _lazy_connection,
-    _watchdog_lingers,
+    *nccl_hints.CAUSES,
     _default_timeout,
     _forked_child,
     _kept_open,
+    *nccl_hints.LAST_RESORTS,
 )

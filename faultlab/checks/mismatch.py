@@ -78,8 +78,7 @@ def _failures(facts: LaunchFacts) -> Iterator[tuple[Group | None, float]]:
 
 def _takes_effect(abort: Abort) -> bool:
     """Return whether an abort breaks its group. torch's own abort does nothing to gloo."""
-    members = abort.group.members.values() if abort.group else ()
-    return abort.via == "faultlab" or any("nccl" in (member.backend or "") for member in members)
+    return abort.via == "faultlab" or (abort.group is not None and abort.group.is_queued)
 
 
 def _first_clash(facts: LaunchFacts, lane: Lane, broken_at: float) -> Finding | None:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from faultlab.c10d.errors import is_timeout
 from faultlab.checks import stated_outcome
-from faultlab.checks.analysis import endings
+from faultlab.checks.analysis import endings, nccl
 from faultlab.checks.analysis.blame import (
     NOBODY,
     blame,
@@ -112,7 +112,7 @@ def _starved_timeout(facts: LaunchFacts) -> Untested | None:
     if not facts.launch.starved:
         return None
     failed = [wait for wait in facts.launch.waits if wait.ended == "raised" and wait.process.role == "rank"]
-    fatal = [wait for call in map(endings.watchdog_call, facts.launch.ranks) if call for wait in call.waits]
+    fatal = [wait for call in map(nccl.watchdog_call, facts.launch.ranks) if call for wait in call.waits]
     wait = min(failed + fatal, key=facts.end_of, default=None)
     if wait is None or facts.end_of(wait) >= facts.harm_s:
         return None
@@ -152,7 +152,7 @@ def _code(wrong: _WrongEnding) -> str:
 def _last_wait(facts: LaunchFacts, process: Process, end: Exit) -> Wait | None:
     """Return the wait that a rank died in, or whose failure it died of."""
     if process.error is None:
-        fatal = endings.watchdog_call(process)
+        fatal = nccl.watchdog_call(process)
         if fatal and fatal.waits:
             return fatal.waits[-1]
         return next(iter(open_waits(facts, process, end.t)), None) or last_failure(facts, process)
@@ -175,13 +175,15 @@ def _finding(facts: LaunchFacts, alike: list[_WrongEnding]) -> Finding:
     is_overtaken = end is not process.exit
     is_victim = facts.is_victim(process, _decided_at(process, end) if process.exiting else inf)
     by_launcher = endings.ended_by_launcher(facts, process) and not (is_victim or is_overtaken)
-    by_watchdog = endings.watchdog_call(process) is not None
+    by_watchdog = nccl.watchdog_call(process) is not None
     wait_failed = wait is not None and (wait.end is not None or by_watchdog)
 
     effect = f"{describe_ranks(processes)} {_describe_ending(process, end, wait)}"
     if by_launcher:
         effect += ", ended by the launcher"
-    if by_watchdog:
+    if nccl.ended_by_monitor(process):
+        effect += ", ended by NCCL's heartbeat monitor after a timeout"
+    elif by_watchdog:
         effect += ", ended by NCCL's watchdog"
     if process not in facts.asked:
         effect += ", and was restarted"

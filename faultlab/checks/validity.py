@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Iterator
 from math import inf
 
-from faultlab.c10d.facts import OBSERVED_BACKENDS
+from faultlab.c10d import backends
 from faultlab.checks.analysis.deadlines import overdue
 from faultlab.checks.analysis.facts import LaunchFacts, eligible_processes, missed_ranks
 from faultlab.findings import Untested
@@ -258,14 +258,15 @@ def unobserved(facts: LaunchFacts) -> Iterator[Untested]:
 
 def _transports(launch: Launch) -> set[str]:
     """Return the names of the backends and other transports that were used. Old histories have none."""
-    backends = {member.backend for group in launch.groups for member in group.members.values()}
-    named = {name for backend in backends if backend for name in backend.split(",")}
+    lists = {member.backend for group in launch.groups for member in group.members.values()}
+    named = {backend.name for names in lists for backend in backends.listed_in(names)}
     return named.union(*(process.transports for process in launch.processes))
 
 
 def _backends(facts: LaunchFacts) -> Iterator[Untested]:
     expect, used = facts.expect, _transports(facts.launch)
-    has_nccl = "nccl" in used or any(process.simulates_nccl for process in facts.launch.processes)
+    has_nccl = any(group.is_queued for group in facts.launch.groups)
+    has_nccl |= any(process.simulates_nccl for process in facts.launch.processes)
     if used and facts.scenario.backend == "nccl" and not has_nccl:
         yield Untested(
             "wrong-backend",
@@ -273,7 +274,14 @@ def _backends(facts: LaunchFacts) -> Iterator[Untested]:
             "a script or command chooses its own backend in init_process_group",
         )
     outside_groups = {name for process in facts.launch.processes for name in process.transports}
-    with_unseen_waits = used - OBSERVED_BACKENDS | outside_groups
+    with_unseen_waits = {name for name in used if not backends.named(name).is_known} | outside_groups
+    if unknown := _unknown_backends(facts.launch, with_unseen_waits):
+        yield Untested(
+            "unknown-backend",
+            f"the program communicates over {listed(unknown)}, and faultlab does not know how that waits or "
+            "fails; run it on gloo or NCCL",
+        )
+        return
     keys = []
     if expect.unblocked_within is not None and "unblock" not in expect.ignore:
         keys.append("unblocked_within")
@@ -291,6 +299,12 @@ def _backends(facts: LaunchFacts) -> Iterator[Untested]:
             f"store_ops could not be judged: the program uses {listed(sorted(used - {'gloo'}))}, "
             "and faultlab sees all store calls only with gloo",
         )
+
+
+def _unknown_backends(launch: Launch, suspects: set[str]) -> list[str]:
+    """Return those of the suspects on which ranks have exchanged data. A mesh may have unused groups."""
+    shared = (call for call in launch.calls if not (call.group and call.group.size == 1)) if suspects else ()
+    return sorted(suspects & {call.detail.get("backend") for call in shared})
 
 
 def _unseen_waits(facts: LaunchFacts, allowed_s: float) -> Iterator[Untested]:

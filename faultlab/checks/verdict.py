@@ -15,6 +15,7 @@ from dataclasses import replace
 from faultlab.checks import completion, final_state, missed_paths, validity
 from faultlab.checks.analysis import gpus
 from faultlab.checks.analysis.facts import LaunchFacts, Results
+from faultlab.checks.analysis.releases import untested_releases
 from faultlab.checks.final_state import RELAUNCH_SKIPPED, resume_cost
 from faultlab.checks.hints import final_hint
 from faultlab.findings import Checked, Finding, Judgement, Note, Untested
@@ -52,6 +53,7 @@ def judge(scenario: Scenario, history: History) -> Judgement:
     untested = [_CUT_OFF] if history.cut_off else []
     untested += [Untested("untestable-scenario", message) for message in reasons_invalid(scenario)]
     notes = [gpus.SIMULATED] if scenario.gpus else []
+    notes += untested_releases(history)
     if any(launch.stopped for launch in history.launches):
         notes.append(END_NOT_TESTED)
     if len(planned) == len(history.launches) and history.launches[-1].requeued is not None:

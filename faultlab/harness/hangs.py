@@ -19,6 +19,7 @@ from faultlab.harness.control.server import ControlServer
 from faultlab.harness.memory import MemoryGuard
 from faultlab.harness.processes.process_table import Child
 from faultlab.protocol import events
+from faultlab.protocol.points import CREATIONS
 from faultlab.protocol.wire import Message
 from faultlab.system import linux, sockets
 from faultlab.system.sockets import ESTABLISHED, LISTEN, Socket
@@ -32,7 +33,7 @@ _LOOK_S, _LOOK_SHARE = 1.0, 0.05
 _TICKS_BETWEEN_QUESTIONS = 7  # Answering takes CPU time and the GIL, so a rank is asked about once a second.
 
 _KEY_WAITS = {"store.get", "store.wait"}
-_RENDEZVOUS_WAITS = {"connect", "init", "new_group"}
+_RENDEZVOUS_WAITS = {"connect", *CREATIONS}
 
 
 class HangMonitor:

@@ -252,6 +252,7 @@ class Assembler:
             asked_s=event["asked"],
             call=self._call(event, event.get("call")),
         )
+        member.process.torch = event.get("torch")
         key = event["store"], event["prefix"]
         group = self._latest_groups.get(key)
         if group is None or not _has_room(group, member):
@@ -265,6 +266,7 @@ class Assembler:
     def _on_group_ready(self, event: events.GroupReady, t: float) -> None:
         _, member = self._views[event["p"], event["group"]]
         member.ready, member.backend = True, event.get("backend")
+        member.has_blocking_wait = bool(event.get("blocking_wait"))
 
     def _on_store(self, event: Event, t: float) -> None:
         self._process(event).stores.append(_decode(events.Store, event, t=t))
@@ -277,6 +279,8 @@ class Assembler:
 
     def _on_simulated_nccl(self, event: events.SimulatedNccl, t: float) -> None:
         self._process(event).simulates_nccl = True
+        if "group" in event:
+            self._views[event["p"], event["group"]][0].imitates = event["backend"]
 
     def _on_unsimulated(self, event: events.Unsimulated, t: float) -> None:
         self._process(event).unsimulated.append((event["call"], _site(event.get("site"))))

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import Any, Literal
 
+from faultlab.c10d import backends
 from faultlab.history.output import Output
 from faultlab.history.rank_identity import last_attempts
 from faultlab.protocol import events
@@ -96,6 +97,7 @@ class Process(events.Identity):
     options: list[Option] = field(default_factory=list)  # the command-line options that it has parsed
     unseen_rendezvous: bool = False  # gloo's own store calls are missing from `calls`.
     transports: set[str] = field(default_factory=set)  # what it used outside any recorded group: "RPC"
+    torch: str | None = None  # the version, once the process has begun to make a group
     simulates_nccl: bool = False  # A group that is recorded as gloo stands for NCCL.
     unsimulated: list[tuple[str, Site | None]] = field(default_factory=list)  # calls that need a real GPU
     file_failures: dict[Call, str] = field(default_factory=dict)  # see Call.failure
@@ -152,6 +154,13 @@ class Group:
     size: int
     ranks: tuple[int, ...]  # the rank numbers of its members, as the first member gave them
     members: dict[int, Member] = field(default_factory=dict)  # by rank within the group
+    imitates: str | None = None  # With simulated GPUs, the backend that this gloo group stands for.
+
+    @property
+    def is_queued(self) -> bool:
+        """Whether one of its backends is NCCL, real or simulated."""
+        names = (self.imitates or member.backend for member in self.members.values())
+        return any(backend.is_queued for each in names for backend in backends.listed_in(each))
 
 
 @dataclass(eq=False)
@@ -168,6 +177,7 @@ class Member:
     call: Call | None  # the init or new_group that made the group; None if built by hand, as torchft does
     ready: bool = False  # The group's constructor has returned.
     backend: str | None = None  # once ready: "gloo", "gloo,nccl", or the class of a group written in Python
+    has_blocking_wait: bool = False  # TORCH_NCCL_BLOCKING_WAIT was set.
 
 
 @dataclass(eq=False, slots=True)
@@ -199,6 +209,8 @@ class Call:
     | store.* | `method`, `keys` (full), `store` (address) |
     | new_group | `ranks`, `local` (only members need to call it), `default_timeout` (none was given) |
     | init | `world_size` |
+    | reconfigure | `ranks` (the members, by their first numbers) |
+    | destroy | `after_error` (the class of an exception that was being handled) |
     | connect | `store` (address), `hosted`. This is a TCPStore's constructor outside an init |
     | write: | `mode` (see `events.WriteMode`); on any file operation, `compiler` if a compiler made it |
     | rename: | `to`; `op` has the old name |
@@ -238,6 +250,12 @@ class Call:
     @property
     def group(self) -> Group | None:
         return self.form.group
+
+    @property
+    def backend(self) -> backends.Backend:
+        """The backend that an operation runs on, or that the simulation imitates for it."""
+        group = self.form.group
+        return backends.named(self.form.detail.get("backend") or (group and group.imitates) or "gloo")
 
     @property
     def parent(self) -> Call | None:

@@ -14,12 +14,20 @@ from faultlab.observe.observer import GroupView, ObservedCall, Observer
 from faultlab.protocol.events import Census
 
 
+class Watchdog(NamedTuple):
+    """The thread that keeps the deadlines of simulated NCCL."""
+
+    thread: int
+    deadline_s: float  # It does nothing before this time, unless another thread acts.
+
+
 class Threads(NamedTuple):
     """The native thread ids that the harness needs in order to tell a hang from a long wait."""
 
     serving: tuple[int, ...] = ()  # These act only when other threads do.
     about_to_wake: tuple[int, ...] = ()  # These are in a wait that will end with no further event.
     waiting_indefinitely: tuple[int, ...] = ()
+    watchdog: Watchdog | None = None
 
 
 class Abortable(NamedTuple):
@@ -66,6 +74,9 @@ class Library:
 
     def threads(self, *, find_waiting: bool) -> Threads:
         return Threads()
+
+    def note_timeout(self, store: str) -> None:
+        """Learn that an operation of simulated NCCL has timed out on a rank that uses this store."""
 
     def abortable(self, call: ObservedCall | None, *, scope: str, via: str) -> Abortable | None:
         """Return how to abort the group or the work of a call, or the default group if there is no call."""

@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, ParamSpec, Protocol, TypeVar
 
+from faultlab.c10d.backends import Backend, ErrorHandling
 from faultlab.protocol.plan import FaultPlan, Settings
 
 P = ParamSpec("P")
@@ -46,13 +47,16 @@ class GroupView:
     n: int  # the number of its `group` event
     ranks: tuple[int, ...]
     timeout: Timeout
-    backends: dict[str, str] | None = None  # by device type, once it has had an operation; {} for gloo
+    backends: dict[str, Backend] = field(default_factory=dict)  # by device type; empty if all are gloo
+    handling: ErrorHandling | None = None  # only if one of them is NCCL
+    # If NCCL connects on first use: the peers of the transfers so far, and None after the first collective.
+    connected: set[int | None] | None = None
 
 
 class Progress(Protocol):
     """Tracks an operation whose call only queues it on a stream."""
 
-    is_blocking: bool  # The call itself makes the stream wait, and gives the program no Work.
+    is_blocking: bool  # The call itself makes the stream wait.
     needs_work: bool = False  # `issued` needs a Work even if the call is blocking.
 
     def issued(self, work: Any) -> None: ...
@@ -80,6 +84,7 @@ class ObservedCall:
     corrupt_output: Callable[[FaultPlan], None] | None = None  # The tap sets this for `when: after`.
     polling: int | None = None  # the watch that the program's first poll began
     progress: Progress | None = None
+    hides_work: bool = False  # The backend was asked for a Work that the program would not have got.
     paths: tuple[str, ...] = ()  # the absolute paths of a file operation
 
 

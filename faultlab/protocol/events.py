@@ -490,11 +490,13 @@ class Group(Event):
     timeout: float
     asked: float
     call: NotRequired[int | None]
+    torch: NotRequired[str]  # its version
 
 
 class GroupReady(Event):
     group: int
     backend: NotRequired[str | None]
+    blocking_wait: NotRequired[bool | None]  # TORCH_NCCL_BLOCKING_WAIT was set.
 
 
 class Transport(Event):
@@ -502,7 +504,8 @@ class Transport(Event):
 
 
 class SimulatedNccl(Event):
-    pass
+    group: NotRequired[int]
+    backend: NotRequired[str]  # the one that this group imitates
 
 
 class Unsimulated(Event):

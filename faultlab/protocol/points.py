@@ -46,7 +46,8 @@ COLLECTIVES = frozenset({
 })  # fmt: skip
 POINT_TO_POINT = frozenset({"send", "recv"})
 OPERATIONS = COLLECTIVES | POINT_TO_POINT
-LIFE_CYCLE = frozenset({"init", "new_group", "destroy"})
+CREATIONS = frozenset({"init", "new_group", "reconfigure"})  # The members of a group meet in these.
+LIFE_CYCLE = CREATIONS | {"destroy"}
 FILES = "files"  # the module of all points on files
 
 _STORE_CALLS = ("store.set", "store.get", "store.add", "store.wait", "store.delete")
@@ -57,6 +58,7 @@ _TABLE = (
     Point("exit", "instant"),
     Point("init", "wait", filter="group", torch_names=("init_process_group",)),
     Point("new_group", "wait", filter="group"),
+    Point("reconfigure", "wait", filter="group", torch_names=("_reconfigure",)),
     Point("destroy", "wait", filter="group", torch_names=("destroy_process_group",)),
     *(Point(op, "wait", filter="group", torch_names=_TORCH_NAMES.get(op, ())) for op in sorted(OPERATIONS)),
     Point("collective", "wait", includes=tuple(sorted(OPERATIONS)), filter="group"),

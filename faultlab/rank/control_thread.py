@@ -6,6 +6,7 @@ Its snapshot says what could still happen in this process, so that the harness c
 from __future__ import annotations
 
 import contextlib
+import math
 import signal
 import socket
 import sys
@@ -73,6 +74,8 @@ class ControlThread:
             return snapshot(recorder)
         if order["order"] == "blocked":
             recorder.ask("blocked", is_blocked=is_blocked(recorder), spare=spare_s(recorder))
+        elif order["order"] == "timed_out":
+            library.current.note_timeout(order["store"])
         elif order["order"] == "fire":
             start_aside(lambda: recorder.triggers.fire_deferred(order["fault"], order["call"]))
         elif library.current.is_loaded:
@@ -93,6 +96,9 @@ def snapshot(recorder: Recorder) -> dict[str, Any]:
     passive = [*(outermost.keys() - threads.about_to_wake), *threads.waiting_indefinitely]
     if not _is_in_a_callback():
         passive += threads.serving
+    if threads.watchdog:
+        passive.append(threads.watchdog.thread)
+        deadlines += filter(math.isfinite, [threads.watchdog.deadline_s])
     # The time at which an operation was issued is not kept, so these deadlines err on the early side.
     in_flight = library.current.in_flight()
     deadlines += [recorder.began_s + call.timeout.seconds for call in in_flight if call.timeout]

@@ -129,9 +129,12 @@ class _Torch(Library):
         # NCCL's threads include a watchdog, which has timers of its own.
         names = census.native_thread_ids()
         serving = [tid for tid, name in names.items() if not name.startswith(NCCL_THREAD_PREFIX)]
-        serving += operators.backend.idle_threads()
         waiting = native.threads_waiting_indefinitely() if find_waiting else ()
-        return Threads(tuple(serving), tuple(stores.about_to_connect()), tuple(waiting))
+        watchdog = operators.backend.watchdog()
+        return Threads(tuple(serving), tuple(stores.about_to_connect()), tuple(waiting), watchdog)
+
+    def note_timeout(self, store: str) -> None:
+        operators.backend.note_timeout(store)
 
     def abortable(self, call: ObservedCall | None, *, scope: str, via: str) -> Abortable | None:
         found: Any = waits.work_of(call) if scope == "work" else groups.group_of(call.group if call else None)
@@ -171,3 +174,9 @@ def _ports(fd: int) -> set[int]:
 def can_destroy() -> bool:
     """Return whether there is a group that can be destroyed without blocking on an operation in flight."""
     return dist.is_initialized() and not waits.in_flight()
+
+
+def destroy_groups() -> None:
+    """Destroy the groups after a test function. This is faultlab's doing, so no peer may hold it up."""
+    operators.backend.stop_waiting_for_peers()
+    dist.destroy_process_group()

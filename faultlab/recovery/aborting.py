@@ -29,15 +29,15 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from faultlab.c10d import native
+from faultlab.c10d import backends, native
 from faultlab.c10d.errors import ABORT_MARK
-from faultlab.c10d.facts import SELF_ABORTING_BACKENDS
+from faultlab.c10d.facts import SWEEPER_THREAD
 from faultlab.recovery import gloo
+from faultlab.system import linux
 
 # The waiters of an aborted group get a RuntimeError with this message.
 MESSAGE = f"The process group was {ABORT_MARK}".encode()
 _WRAPPER_WORDS = 20  # The two backends of a ProcessGroupWrapper lie within this many words.
-SWEEPER_THREAD = "faultlab-abort"
 # The sweeper looks often just after an abort, when new waits are most likely, and then less often.
 _EAGER_PAUSE_S = 0.003
 _EAGER_FOR_S = 1.0
@@ -45,7 +45,8 @@ _IDLE_PAUSE_S = 0.025
 
 # Each listener is called with the group or the Work, just before it is aborted.
 listeners: list[Callable[[object], None]] = []
-_aborted_groups: "weakref.WeakSet[dist.ProcessGroup]" = weakref.WeakSet()
+# The value is the group's `_generation` when it was aborted.
+_aborted_groups: "weakref.WeakKeyDictionary[dist.ProcessGroup, str]" = weakref.WeakKeyDictionary()
 # An aborted recv's payload may still come, and the connection blocks if its buffer is gone by then.
 _aborted_works: "weakref.WeakKeyDictionary[dist.ProcessGroup, list[dist.Work]]" = weakref.WeakKeyDictionary()
 
@@ -95,6 +96,7 @@ class _Sweeper:
             thread.join(timeout=1)
 
     def _run(self) -> None:
+        linux.name_this_thread(SWEEPER_THREAD.encode())  # The virtual clock knows its polling by this name.
         while True:
             eager = time.monotonic() < self._eager_until_s
             stopping = self._stopping.wait(_EAGER_PAUSE_S if eager else _IDLE_PAUSE_S)
@@ -155,9 +157,9 @@ def registered_groups() -> list[dist.ProcessGroup]:
 def interrupt(group: dist.ProcessGroup) -> None:
     """Abort the group's backends without telling the listeners."""
     for backend in _backends(group):
-        if backend.name() in SELF_ABORTING_BACKENDS:
+        if backends.named(backend.name()).aborts_itself:
             backend.abort()
-        elif backend.name() == "gloo":
+        elif _is_gloo(backend):
             try:
                 sweeper.abort(_contexts(backend), MESSAGE, id(group))
             except native.UnknownBuild as reason:
@@ -168,8 +170,8 @@ def interrupt(group: dist.ProcessGroup) -> None:
 def interrupt_all() -> None:
     """Abort every group. NCCL's aborts would wait for each other, so they are issued as one batch."""
     groups = registered_groups()
-    backends = [backend for group in groups for backend in _backends(group)]
-    batching = next((backend for backend in backends if hasattr(backend, "_group_start")), None)
+    used = [backend for group in groups for backend in _backends(group)]
+    batching = next((backend for backend in used if hasattr(backend, "_group_start")), None)
     if batching is not None:
         batching._group_start()
     try:
@@ -182,7 +184,16 @@ def interrupt_all() -> None:
 
 
 def uses_gloo(group: dist.ProcessGroup) -> bool:
-    return any(backend.name() == "gloo" for backend in _backends(group))
+    return any(map(_is_gloo, _backends(group)))
+
+
+def _is_gloo(backend: Any) -> bool:
+    return backends.named(backend.name()) is backends.GLOO
+
+
+def _generation(group: Any) -> str:
+    """Return a text that changes when the group is reconfigured, which ends the effect of an abort."""
+    return str(group.get_reconfigure_handle()) if getattr(group, "supports_reconfigure", False) else ""
 
 
 def _abort_group(group: dist.ProcessGroup) -> None:
@@ -190,12 +201,13 @@ def _abort_group(group: dist.ProcessGroup) -> None:
     if group not in c10d._world.pg_map and not _has_waiters(group):
         return
     names = [backend.name() for backend in _backends(group)] or [type(group).__name__]
-    if unsupported := [name for name in names if name not in ("gloo", *SELF_ABORTING_BACKENDS)]:
-        raise NotImplementedError(f"abort() supports gloo, nccl and xccl groups, not {unsupported[0]!r}")
+    for backend in map(backends.named, names):
+        if not (backend is backends.GLOO or backend.aborts_itself):
+            raise NotImplementedError(f"abort() supports gloo, NCCL and XCCL groups, not {backend.name!r}")
     with sweeper.lock:
-        if group not in _aborted_groups:
+        if _aborted_groups.get(group) != _generation(group):
             _announce(group)
-            _aborted_groups.add(group)
+            _aborted_groups[group] = _generation(group)
         interrupt(group)
 
 
@@ -262,13 +274,12 @@ def _group_with(test: Callable[[gloo.Context], bool]) -> dist.ProcessGroup | Non
 
 
 def _backends(group: dist.ProcessGroup) -> list[Any]:
-    backends = (group._get_backend(torch.device(device)) for device in group._device_types)
-    return list({id(backend): backend for backend in backends}.values())
+    by_device = (group._get_backend(torch.device(device)) for device in group._device_types)
+    return list({id(backend): backend for backend in by_device}.values())
 
 
 def _group_contexts(group: dist.ProcessGroup) -> list[gloo.Context]:
-    backends = [backend for backend in _backends(group) if backend.name() == "gloo"]
-    return [context for backend in backends for context in _contexts(backend)]
+    return [context for backend in filter(_is_gloo, _backends(group)) for context in _contexts(backend)]
 
 
 def _contexts(backend: object) -> list[gloo.Context]:
@@ -309,7 +320,8 @@ class Operation:
 # The gloo operations that Python has issued since `make_waits_interruptible`.
 operations: "weakref.WeakKeyDictionary[dist.Work, Operation]" = weakref.WeakKeyDictionary()
 # Each future ends when its group is aborted, with the error message for the waiters.
-_aborts: "weakref.WeakKeyDictionary[dist.ProcessGroup, futures.Future[str]]" = weakref.WeakKeyDictionary()
+# It is found by the group's `_generation`.
+_aborts: "weakref.WeakKeyDictionary[object, dict[str, futures.Future[str]]]" = weakref.WeakKeyDictionary()
 
 
 def _abort_group_in_python(group: dist.ProcessGroup, backend: Any, message: str) -> None:
@@ -332,7 +344,7 @@ def make_waits_interruptible() -> None:
 
 
 def _abort_of(group: dist.ProcessGroup) -> "futures.Future[str]":
-    return _aborts.setdefault(group, futures.Future())
+    return _aborts.setdefault(group, {}).setdefault(_generation(group), futures.Future())
 
 
 def _tracking(issue: Callable[..., Any], *, is_transfer: bool) -> Callable[..., Any]:

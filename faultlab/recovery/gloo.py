@@ -12,6 +12,7 @@ import struct
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import NamedTuple
 
 from faultlab.c10d import native
@@ -20,9 +21,10 @@ from faultlab.system import linux
 
 BACKEND = "N4c10d16ProcessGroupGlooE"
 _CONTEXT = "N4gloo9transport3tcp7ContextE"
+_COLLECTIVE_CONTEXT = "N4gloo10rendezvous7ContextE"
 _BUFFER = "N4gloo9transport3tcp13UnboundBufferE"
 
-_get_context = Function(f"_Z{BACKEND[:-1]}10getContextEj")
+_RECONFIGURE = f"_Z{BACKEND[:-1]}11reconfigureERKNS_18ReconfigureOptionsE"
 _create_buffer = Function("_ZN4gloo7Context19createUnboundBufferEPvm")
 _DESTRUCTOR = f"_Z{_BUFFER[:-1]}D1Ev"
 _DELETING_DESTRUCTOR = f"_Z{_BUFFER[:-1]}D0Ev"
@@ -46,6 +48,7 @@ _USE_COUNT = 8
 _WEAK_COUNT = 12
 _FUTEX_CLOCK_REALTIME = 256
 _MAX_DEVICES = 64  # A backend has one for each network interface.
+_BACKEND_WORDS = 40  # A backend's vector of contexts lies within this many words.
 _WORK_WORDS = 32  # A Work's buffer or context lies within this many words.
 
 
@@ -87,18 +90,25 @@ def contexts_of(backend: int) -> list[Context]:
     """Return a backend's contexts, and check the ABI. Keep the backend alive while you use the result."""
     native.expect(native.class_of(backend) == BACKEND, "ProcessGroupGloo")
     _check_destructors()
-    found: dict[int, Context] = {}
-    for tag in range(_MAX_DEVICES):
-        shared = native.slot()
-        _get_context(shared, backend, tag)
-        native.expect("N4gloo10rendezvous7ContextE" in native.class_of(shared[1]), "gloo's context")
-        native.expect(native.int32(shared[1] + _USE_COUNT) >= 2, "std::shared_ptr")
-        native.atomic_add(shared[1] + _USE_COUNT, -1)  # The backend holds another reference.
-        if shared[0] in found:
-            break
-        with _scratch_buffer(shared[0]) as buffer:
-            found[shared[0]] = Context(shared[0], *native.words(buffer + _BUFFER_CONTEXT, 2))
-    return list(found.values())
+    found = []
+    for collective in _collective_contexts(backend):
+        with _scratch_buffer(collective) as buffer:
+            found.append(Context(collective, *native.words(buffer + _BUFFER_CONTEXT, 2)))
+    if not found:  # Only a release that can reconfigure a group leaves a backend unconnected.
+        native.address_of(_RECONFIGURE)
+        native.vtable(_COLLECTIVE_CONTEXT)
+    return found
+
+
+def _collective_contexts(backend: int) -> tuple[int, ...]:
+    """Find the backend's vector of shared_ptrs. Its getContext() would throw if the vector were empty."""
+    for begin, end in pairwise(native.words(backend, _BACKEND_WORDS)):
+        count, rest = divmod(end - begin, 2 * WORD)
+        if 0 < count <= _MAX_DEVICES and not rest:
+            pointers = native.words(begin, 2 * count)
+            if all(_COLLECTIVE_CONTEXT in native.class_of(counts) for counts in pointers[1::2]):
+                return pointers[::2]
+    return ()
 
 
 @contextmanager

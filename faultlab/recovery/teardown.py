@@ -24,7 +24,13 @@ from typing import NoReturn
 import torch.distributed as dist
 
 from faultlab.c10d import census, holders, native
-from faultlab.c10d.facts import GLOO_LOOP_THREAD, GLOO_WORKER_THREAD, NCCL_THREAD_PREFIX, STORE_THREAD_PREFIX
+from faultlab.c10d.facts import (
+    GLOO_LOOP_THREAD,
+    GLOO_WORKER_THREAD,
+    NCCL_THREAD_PREFIX,
+    STORE_THREAD_PREFIX,
+    SWEEPER_THREAD,
+)
 from faultlab.recovery import aborting, pinned
 
 Duration = float | timedelta
@@ -135,7 +141,7 @@ class _Teardown:
         # A collection could run any destructor, and some destructors deadlock with the GIL held.
         gc.disable()
         with self._step("stopping the program's other threads"), aborting.sweeper.lock:
-            sweepers = [t.ident for t in threading.enumerate() if t.name == aborting.SWEEPER_THREAD]
+            sweepers = [t.ident for t in threading.enumerate() if t.name == SWEEPER_THREAD]
             self._others = _park_others([self._caller, threading.get_ident(), *sweepers])
         with self._step("aborting the groups"):
             aborting.interrupt_all()

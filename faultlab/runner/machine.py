@@ -5,16 +5,15 @@ from __future__ import annotations
 import functools
 import importlib.metadata
 import os
-import re
 import subprocess
 import sys
 
+from faultlab.c10d.facts import OLDEST_TORCH, release_of
 from faultlab.harness.clock import controller
 from faultlab.platforms import unsupported_platform
 from faultlab.scenario import Scenario
 from faultlab.system import linux, memory
 
-OLDEST_TORCH = (2, 9)
 _COUNT_GPUS = "import torch; print(torch.cuda.device_count() * torch.distributed.is_nccl_available())"
 _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA's, AMD's, and that of WSL
 # A run that is compared with others holds more than the one that was measured, and so does a relaunch.
@@ -68,7 +67,7 @@ def unsupported() -> str | None:
         version = importlib.metadata.version("torch")
     except importlib.metadata.PackageNotFoundError:
         return "torch is not installed; run `pip install torch`"
-    if tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST_TORCH:
+    if release_of(version) < OLDEST_TORCH:
         major, minor = OLDEST_TORCH
         return f"faultlab needs torch {major}.{minor} or later, and this is {version}; upgrade it"
     return None

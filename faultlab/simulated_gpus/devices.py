@@ -41,11 +41,20 @@ listeners: list[Callable[[int], None]] = []  # These are called when `in_use` ch
 
 def count() -> int:
     """Return how many GPUs CUDA_VISIBLE_DEVICES names, or else how many ranks this launcher has."""
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
-    if named := [name for name in map(str.strip, visible) if name and not name.startswith("-")]:
+    if named := _visible():
         return len(named)
     given = (os.environ.get(name, "") for name in ("LOCAL_WORLD_SIZE", NODE_GPUS_VARIABLE, GPUS_VARIABLE))
     return next((int(text) for text in given if text.isdigit()), 1)
+
+
+def _visible() -> list[str]:
+    names = map(str.strip, os.environ.get("CUDA_VISIBLE_DEVICES", "").split(","))
+    return [name for name in names if name and not name.startswith("-")]
+
+
+def name_of(gpu: int) -> str:
+    """Return the name that a GPU has on its host, whichever GPUs this process sees."""
+    return next(iter(_visible()[gpu:]), str(gpu))
 
 
 def current() -> int:
@@ -132,6 +141,24 @@ def place_of(tensor: Any) -> int:
     if (place := mark_of(tensor)) is not None:
         return place
     return HOST if local.loads_data else in_use
+
+
+def doubt_mark(tensor: Any) -> None:
+    """Note that torch has moved a tensor to "cpu", by which it may have meant a GPU."""
+    if mark_of(tensor) == HOST:
+        _storage_of(tensor)._faultlab_doubted = True  # type: ignore[attr-defined]
+
+
+def is_surely_on_host(tensor: Any) -> bool:
+    return mark_of(tensor) == HOST and not hasattr(_storage_of(tensor), "_faultlab_doubted")
+
+
+def sure_gpu_of(tensor: Any) -> int | None:
+    """Return a tensor's GPU, unless that is in doubt, as for a computed tensor while two GPUs are in use."""
+    place = mark_of(tensor)
+    if place is None and selected in (None, in_use):
+        place = in_use
+    return None if place == HOST else place
 
 
 def marked(tensor: T, place: int | None) -> T:

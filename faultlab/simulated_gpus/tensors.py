@@ -101,7 +101,11 @@ def to(self: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
         place = HOST if means_host else None
     if place is None:
         converted = _to(self, *args, **kwargs)
-        return converted if converted is self else marked(converted, mark_of(self))
+        if converted is not self:
+            marked(converted, mark_of(self))
+        if device is not None:
+            devices.doubt_mark(converted)
+        return converted
     if is_positional:
         return move(self, place, *args[1:], **kwargs)
     del kwargs["device"]

@@ -36,7 +36,7 @@ def was_aborted(future):
 
 
 def sweeper_runs():
-    return any(thread.name == aborting.SWEEPER_THREAD for thread in threading.enumerate())
+    return any(thread.name == "faultlab-abort" for thread in threading.enumerate())
 
 
 def wake_one(job, name):

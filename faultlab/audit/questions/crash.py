@@ -6,16 +6,18 @@ from collections.abc import Hashable, Iterator
 
 from faultlab.audit import alike, evidence, symptoms
 from faultlab.audit.profile import Place, Profile, Visit, middle
+from faultlab.checks.analysis import nccl
 from faultlab.checks.analysis.blame import blame
 from faultlab.checks.analysis.facts import LaunchFacts
 from faultlab.checks.hints import hint
+from faultlab.checks.nccl_hints import DESTROY_ON_SUCCESS
 from faultlab.findings import Untested
 from faultlab.grouping import grouped
 from faultlab.history.model import Launch, Wait
 from faultlab.runner.result import Run
 from faultlab.search.experiments import Experiment, Priority, Symptom
 from faultlab.training.model import has_succeeded
-from faultlab.wording import call_at, limit
+from faultlab.wording import at, call_at, limit, source_text
 
 _EXPECT = {"complete_on_success": True}
 _RAISE_AGAIN = "Exit with a status other than 0 when an error ends the training, as by raising it again."
@@ -88,8 +90,7 @@ def _errors_on_other_ranks(profile: Profile, tried: dict[Visit, alike.Kind]) -> 
 def _kills(profile: Profile, places: list[Place]) -> Iterator[Experiment]:
     """Kill at a step, and wherever else the survivors are left in another group or in other handlers."""
     assert profile.main_loop
-    step, after_kill = profile.killed_step, profile.after_kill
-    run = profile.runs.get(after_kill) if after_kill else None
+    step, after_kill, run = profile.killed_step, profile.after_kill, profile.killed
     if step and after_kill and run and not (run.untested or has_succeeded(run.history.launches[0])):
         yield after_kill  # This run has been made for `resume`, and it has no success to verify.
     else:
@@ -126,7 +127,9 @@ def judge(profile: Profile, run: Run) -> Iterator[Symptom]:
         *symptoms.leaks(run),
     ]
     yield from failures
-    if not failures and (waits := symptoms.timed_out(launch)):
+    if not failures and (destroying := _blocked_in_destroy(launch)):
+        yield destroying
+    elif not failures and (waits := symptoms.timed_out(launch)):
         facts = LaunchFacts(run.scenario.launches()[launch.number - 1], launch)
         wait, timeout_s = waits[0], waits[0].timeout_s or 0
         yield Symptom(
@@ -139,6 +142,30 @@ def judge(profile: Profile, run: Run) -> Iterator[Symptom]:
             expect={"unblocked_within": timeout_s / 2},
             code="crash-noticed-late",
         )
+
+
+def _blocked_in_destroy(launch: Launch) -> Symptom | None:
+    """Find a rank that answered its error with destroy_process_group(), which on NCCL waits for the peers."""
+    victim = launch.firings[0].targets[0]
+    for wait in launch.waits:
+        destroy = nccl.destroy_that_blocks(launch, wait)
+        if destroy and destroy.process is victim and wait.timeout_s:
+            call, lasted_s = destroy.call, (destroy.end or launch.end) - destroy.start
+            if lasted_s < wait.timeout_s / 2 and wait not in symptoms.timeouts_ahead(launch):
+                continue
+            where, cost = at(call.site, call.library), limit(round(max(lasted_s, wait.timeout_s)))
+            return Symptom(
+                "warning",
+                f"destroy blocks|{call.site}|{call.library}",
+                f"after an error, {victim.name} blocks in destroy_process_group(){where} until its peers "
+                f"time out in {call_at(wait.call)}, so the job holds its GPUs for {cost} before it fails",
+                DESTROY_ON_SUCCESS,
+                expect={"ranks": {"victims": {"within": wait.timeout_s / 2}}},
+                culprits=(victim,),
+                site=source_text(call.site, call.library),
+                code="destroy-blocks-after-error",
+            )
+    return None
 
 
 def _lingering_victim(launch: Launch, wait: Wait) -> str | None:
@@ -154,4 +181,4 @@ def _lingering_victim(launch: Launch, wait: Wait) -> str | None:
         return f"After its error, {victim.name} waited in {call_at(own.call)}. Wait for no peer there."
     if any(call.op == "destroy" and call.t < halfway for call in victim.calls):
         return f"{victim.name} destroyed its group, but something still referred to it. Exit after the error."
-    return f"{victim.name} lived on after its error, with its group open. Destroy the group, or exit."
+    return f"{victim.name} lived on after its error, with its group open. Exit after the error."

@@ -21,7 +21,7 @@ def plan(profile: Profile) -> Iterator[Experiment | Untested]:
     if reason := profile.why_no_file_faults():
         yield reason
         return
-    expect = {"complete_on_success": True, **(profile.resuming() if profile.resumes else {})}
+    expect = profile.finishing()
 
     def full_disk(visit: Visit, priority: Priority) -> Experiment:
         return visit.experiment(priority, expect, do="io_error", bytes=visit.half_written)

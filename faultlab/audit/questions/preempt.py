@@ -14,7 +14,7 @@ from faultlab.audit import alike, delivery, evidence, symptoms
 from faultlab.audit.profile import Place, Profile, Visit, late, middle
 from faultlab.checks.analysis.endings import chain
 from faultlab.checks.analysis.stray_calls import line_in_handler
-from faultlab.checks.hints import ONLY_SET_A_FLAG
+from faultlab.checks.hints import AGREE_ON_FLAG, ONLY_SET_A_FLAG
 from faultlab.findings import Finding, Untested
 from faultlab.history.model import Call, Launch, Process
 from faultlab.protocol.events import Error, Site
@@ -26,7 +26,6 @@ from faultlab.training.files import File
 from faultlab.training.model import Training, has_succeeded
 from faultlab.wording import at, call_at, counted, describe_ranks, error_text, limit
 
-_AGREE = "all_reduce the handler's flag once a step, so that all ranks save and leave together."
 _SAVE_SOON = "Save at the next step after the signal, and then exit."
 _EXIT_143 = "Exit with 143, or whichever status makes your scheduler requeue the job."
 _WORKERS = "torchrun signals the DataLoader's workers too: ignore SIGTERM in a `worker_init_fn`."
@@ -78,7 +77,7 @@ def plan(profile: Profile) -> Iterator[Experiment | Untested]:
 
 def _by_scheduler(profile: Profile, signal: str) -> Experiment:
     assert profile.main_loop
-    expect = {"complete_on_success": True, **(profile.resuming() if profile.resumes else {})}
+    expect = profile.finishing()
     keys: dict[str, Any] = {} if signal == "SIGTERM" else {"signal": signal, "grace": _AHEAD_S}
     step = profile.between_saves(profile.main_loop.highest)
     experiment = step.experiment(Priority.EVERY_POINT, expect, do="preempt", target="job", **keys)
@@ -88,7 +87,7 @@ def _by_scheduler(profile: Profile, signal: str) -> Experiment:
 def _other_signals(profile: Profile) -> Iterator[Experiment]:
     """Send each other signal to the ranks. Under Slurm, a warning ahead takes its real way instead."""
     assert profile.main_loop
-    expect = {"complete_on_success": True, **(profile.resuming() if profile.resumes else {})}
+    expect = profile.finishing()
     for signal in delivery.signals_of(profile):
         if signal in delivery.AHEAD and profile.run.scenario.scheduled_by == "slurm":
             yield _by_scheduler(profile, signal)
@@ -161,7 +160,7 @@ def _no_handler(profile: Profile) -> Symptom:
         "warning",
         "no SIGTERM handler",
         f"the job has no SIGTERM handler, so a pre-emption loses {cost}",
-        f"Install a handler that only sets a flag. {_AGREE}",
+        f"Install a handler that only sets a flag. {AGREE_ON_FLAG}",
         expect={"ranks": {"all": {"exit": [0, 143]}}},
         code="no-sigterm-handler",
     )
@@ -255,7 +254,7 @@ def _how_to_agree(profile: Profile) -> str:
             f"The job reduces one value in each step{at(vote.site, vote.library)}. Let such a reduced "
             "value alone decide when to save and leave, and never a rank's own flag."
         )
-    return f"Each rank learns of the signal at another moment, or not at all. {_AGREE}"
+    return f"Each rank learns of the signal at another moment, or not at all. {AGREE_ON_FLAG}"
 
 
 def _blaming_handler(profile: Profile, launch: Launch, symptom: Symptom) -> Symptom | None:
@@ -304,7 +303,7 @@ def _is_write(call: Call) -> bool:
 def _bad_resume(profile: Profile, run: Run) -> Iterator[Symptom]:
     """Find a bad relaunch. If only the moment of the handler's save can explain it, blame the handler."""
     found = list(symptoms.bad_resume(profile, run))
-    ordinary = profile.runs.get(profile.after_kill) if profile.after_kill else None
+    ordinary = profile.killed
     if not (ordinary and _handler_saved_everything(run, ordinary)):
         yield from found
         return

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 from faultlab.audit import alike, evidence, symptoms
 from faultlab.audit.profile import Place, Profile, middle
-from faultlab.c10d.facts import DEFAULT_GROUP_TIMEOUT_S, DEFAULT_NCCL_TIMEOUT_S
+from faultlab.checks.analysis import nccl
 from faultlab.findings import Untested
-from faultlab.history.model import Call, Launch, Member, Wait
+from faultlab.history.model import Call, Launch, Wait
 from faultlab.runner.result import Run
 from faultlab.search.experiments import Experiment, Priority, Symptom
 from faultlab.wording import at, call_at, limit, source_text
@@ -45,8 +45,8 @@ def judge(profile: Profile, run: Run) -> Iterator[Symptom]:
     if wait is None:
         return
     asked_s, blocked = profile.init_timeout_s, limit(round(lasted[wait]))
-    member = next((m for m in _members(wait) if m.process is wait.process), None)
-    default_s = _default_timeout_s(wait)
+    member = nccl.member_of(wait.call)
+    default_s = wait.call.backend.default_timeout_s
     has_default = member and member.asked_s == default_s > asked_s
     creation = member.call if member else None
     made, library = (creation.site, creation.library) if creation else (None, None)
@@ -84,21 +84,9 @@ def _shorter_timeout(wait: Wait, creation: Call | None) -> str:
     if creation is None:
         return f"Shorten the timeout of {call_at(wait.call)} to a few of your longest steps."
     maker = "init_process_group" if creation.op == "init" else creation.op
-    if wait.asked_s == _default_timeout_s(wait):
+    if wait.asked_s == wait.call.backend.default_timeout_s:
         return f"Give {maker} a `timeout=` of a few of your longest steps."
     return f"{maker} was given {limit(wait.asked_s or 0)}. Lower that to a few of your longest steps."
-
-
-def _default_timeout_s(wait: Wait) -> float:
-    """Return torch's default timeout for this wait. A job on NCCL may also have groups with gloo's."""
-    is_nccl = wait.process.simulates_nccl or any(member.backend == "nccl" for member in _members(wait))
-    if is_nccl and wait.asked_s == DEFAULT_NCCL_TIMEOUT_S:
-        return DEFAULT_NCCL_TIMEOUT_S
-    return DEFAULT_GROUP_TIMEOUT_S
-
-
-def _members(wait: Wait) -> list[Member]:
-    return list(wait.call.group.members.values()) if wait.call.group else []
 
 
 def _durations(launch: Launch) -> dict[Wait, float]:

@@ -13,9 +13,9 @@ from faultlab.observe.observer import Observer
 
 
 def install() -> None:
-    for owner in (native.ProcessGroup, native.Backend, getattr(native, "ProcessGroupNCCL", native.Backend)):
-        if not hasattr(owner.abort, "__wrapped__"):
-            tap.patch_present(owner, ["abort"], _abort)
+    for owner in (native.ProcessGroup, native.Backend, *native.Backend.__subclasses__()):
+        if "abort" in vars(owner):
+            tap.patch(owner, "abort", _abort)
 
 
 def _abort(observer: Observer, original: Callable[..., Any], group: object) -> Any:

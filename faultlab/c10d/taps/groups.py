@@ -1,4 +1,4 @@
-"""Taps the life cycle of groups: init, new_group and destroy, and groups that are built by hand.
+"""Taps the life cycle of groups: init, new_group, reconfigure and destroy, also for groups built by hand.
 
 A public call such as `new_group` is a point, at which faults can fire. The group itself is announced lower
 down, where torch builds it, and gets a `GroupView`. The other taps look that view up in `views`.
@@ -7,18 +7,23 @@ down, where torch builds it, and gets a `GroupView`. The other taps look that vi
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import os
+import re
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as native
 from torch.distributed import distributed_c10d
 
+from faultlab.c10d import backends
 from faultlab.c10d.facts import DEFAULT_GROUP_TIMEOUT_S
 from faultlab.c10d.taps import connections, stores, unobserved
 from faultlab.c10d.taps.timeouts import cap_argument
@@ -29,6 +34,14 @@ from faultlab.protocol import events
 
 # The keys are groups and their backends.
 views: weakref.WeakKeyDictionary[object, GroupView] = weakref.WeakKeyDictionary()
+_places: weakref.WeakKeyDictionary[GroupView, stores.Place] = weakref.WeakKeyDictionary()  # of its keys
+
+
+TIMEOUT_SETTERS = [
+    (owner, name)
+    for owner in (native.ProcessGroup, native.Backend, native.ProcessGroupGloo)
+    for name in ("set_timeout", "_set_default_timeout")
+]
 
 
 class _Local(threading.local):
@@ -57,8 +70,17 @@ def install() -> None:
     tap.replace(native.ProcessGroupGloo, "__init__", functools.partial(_announcing_rank, of_gloo=True))
     tap.patch(native.ProcessGroup, "_register_backend", _register_backend)
     tap.patch(native.ProcessGroup, "_get_backend", _get_backend)
-    for owner in (native.ProcessGroup, native.Backend, native.ProcessGroupGloo):
-        tap.patch_present(owner, ("set_timeout", "_set_default_timeout"), _set_timeout)
+    for owner, name in TIMEOUT_SETTERS:
+        tap.patch_present(owner, [name], _set_timeout)
+    if hasattr(native, "ProcessGroupNCCL"):  # Only a CUDA build has this class.
+        for name in {"_set_default_timeout"} & vars(native.ProcessGroupNCCL).keys():
+            tap.patch(native.ProcessGroupNCCL, name, _set_timeout)
+    for owner in (native.ProcessGroup, native.Backend):
+        tap.patch_present(owner, ["reconfigure"], _reconfigure)
+
+
+def being_built() -> GroupView | None:
+    return _local.building
 
 
 def view_of(group: object) -> GroupView | None:
@@ -144,14 +166,24 @@ def _new_group(observer: Observer, original: Callable[..., Any], /, *args: Any, 
 
 
 def _destroy(observer: Observer, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-    call = observer.arrive("destroy", group=view_of(tap.argument(args, kwargs, 0, "group")))
+    error, view = sys.exc_info()[1], view_of(tap.argument(args, kwargs, 0, "group"))
+    # In a `finally`, this is the error that is on its way out.
+    detail = {"after_error": type(error).__name__} if isinstance(error, Exception) else {}
+    del error
+    call = observer.arrive("destroy", detail.copy, key=tuple(detail.values()), group=view)
     _perform(observer, call, None, lambda: original(*args, **kwargs))
 
 
 def _announce(
     observer: Observer, store: dist.Store, name: str, index: int, ranks: tuple[int, ...], timeout: Timeout
 ) -> GroupView:
-    place, enclosing = stores.place_of(store), observer.enclosing()
+    return _announce_at(observer, stores.place_of(store), name, index, ranks, timeout)
+
+
+def _announce_at(
+    observer: Observer, place: stores.Place, name: str, index: int, ranks: tuple[int, ...], timeout: Timeout
+) -> GroupView:
+    enclosing = observer.enclosing()
     n = observer.emit(
         events.Group,
         name=name,
@@ -163,8 +195,11 @@ def _announce(
         timeout=timeout.seconds,
         asked=timeout.asked_s,
         call=enclosing.n if enclosing else None,
+        torch=str(torch.__version__),
     )
-    return GroupView(n, ranks, timeout)
+    view = GroupView(n, ranks, timeout)
+    _places[view] = dataclasses.replace(place, prefix=f"{place.prefix}{name}/")
+    return view
 
 
 def _build(observer: Observer, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -188,18 +223,36 @@ def _build(observer: Observer, original: Callable[..., Any], /, *args: Any, **kw
 
 
 def _ready(observer: Observer, group: Any, view: GroupView) -> None:
+    """Record the backends that really run a group's operations, whatever name they are registered under."""
     views[group] = view
-    observer.emit(events.GroupReady, group=view.n, backend=_backend_of(group))
+    if isinstance(group, native.Backend):
+        names = {group.name()}
+    elif not isinstance(group, native.ProcessGroup):  # MPI gives no group to a rank that is not a member.
+        names = set()
+    elif unobserved.extends(type(group), native.ProcessGroup):
+        names = {type(group).__name__}
+    else:
+        names = _note_backends(group, view)
+    is_blocking_wait = backends.ErrorHandling.from_environment(backends.NCCL).is_blocking_wait
+    observer.emit(
+        events.GroupReady,
+        group=view.n,
+        backend=",".join(sorted(names)) or None,
+        blocking_wait=is_blocking_wait or None,
+    )
 
 
-def _backend_of(group: Any) -> str | None:
-    """Return the backends that really run a group's operations, whatever name they are registered under."""
-    if not isinstance(group, native.ProcessGroup):  # MPI gives no group to a rank that is not a member.
-        return None
-    if unobserved.extends(type(group), native.ProcessGroup):
-        return type(group).__name__
-    names = {group._get_backend(device).name() for device in group._device_types}
-    return ",".join(sorted(names)) or None
+def _note_backends(group: Any, view: GroupView) -> set[str]:
+    """Tell the view what the group's backends do, and return their names."""
+    by_device = {
+        device.type: backends.named(group._get_backend(device).name()) for device in group._device_types
+    }
+    view.backends = {} if set(by_device.values()) == {backends.GLOO} else by_device
+    if queued := next((backend for backend in by_device.values() if backend.is_queued), None):
+        view.handling = backends.ErrorHandling.from_environment(queued)
+        is_lazy = queued.connects_lazily and group.bound_device_id is None
+        view.connected = set() if is_lazy and view.handling.connect_timeout_s is None else None
+    return {backend.name for backend in by_device.values()}
 
 
 def _make(
@@ -254,6 +307,38 @@ def _shrink(observer: Observer, original: Callable[..., Any], /, *args: Any, **k
     return _make(observer, members, shrink, is_local=True)
 
 
+def _reconfigure(observer: Observer, original: Callable[..., Any], group: Any, opts: Any) -> Any:
+    """Tap `reconfigure`, which gives a live group other members. The history gets a new group for them."""
+    source, own = views.get(group), on_behalf(group.get_reconfigure_handle)()
+    handles = opts.handles if isinstance(opts.handles, list) else sorted(opts.handles)  # gloo sorts a set.
+    if source is None or own not in handles:
+        return original(group, opts)  # torch will report the wrong arguments.
+    members = GroupView(-1, _first_numbers(handles), source.timeout)
+    timeout = _timeout(observer, opts.timeout) if opts.timeout else source.timeout
+    opts.timeout = timeout.duration
+
+    def reconfigure() -> Any:
+        place, name = _places[source], f"reconfigure/{opts.uuid}"
+        view = _announce_at(observer, place, name, handles.index(own), members.ranks, members.timeout)
+        _places[view] = place
+        # A handle holds the store's address, so gloo would not know its own behind a proxy for the store.
+        observer.emit(events.UnseenRendezvous)
+        connections.cannot_relay(observer, "the connections of a reconfigured group cannot be relayed")
+        work = original(group, opts)
+        _ready(observer, group, view)
+        return work
+
+    detail: Detail = {"ranks": members.ranks}
+    call = observer.arrive("reconfigure", detail.copy, key=members.ranks, group=members)
+    return _perform(observer, call, timeout, reconfigure)
+
+
+def _first_numbers(handles: list[str]) -> tuple[int, ...]:
+    """Return each member's rank at its init. gloo's handle is `gloo:RANK:UUID:FIRST_RANK:STORE`."""
+    found = (re.match(r"gloo:\d+:-?\d+:(\d+):", handle) for handle in handles)
+    return tuple(int(match[1]) if match else index for index, match in enumerate(found))
+
+
 def _build_gloo(observer: Observer, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
     names = ("store", "rank", "size", "options")
     store, index, size, options = (tap.argument(args, kwargs, *named) for named in enumerate(names, 1))
@@ -280,8 +365,10 @@ def _register_backend(
     backend = tap.argument(args, kwargs, 3, "backend")
     if backend is not None and backend in views:
         views[args[0]] = views[backend]
+        if not _local.building:
+            _note_backends(args[0], views[backend])
     # The backend was built by hand.
-    elif backend is not None and not _local.building and backend.name() != "gloo":
+    elif backend is not None and not _local.building and backends.named(backend.name()) is not backends.GLOO:
         observer.emit(events.Transport, name=backend.name())
 
 

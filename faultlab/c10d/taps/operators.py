@@ -15,11 +15,13 @@ from typing import Any
 import torch
 from torch._C import _distributed_c10d as native
 
+from faultlab.c10d import backends
 from faultlab.c10d.taps import corruption, groups, indirect_waits, stand_ins, streams, waits
 from faultlab.c10d.wrappers import wrapper_of
 from faultlab.observe import tap
 from faultlab.observe.hook_errors import on_behalf
-from faultlab.observe.observer import Detail, ObservedCall, Observer
+from faultlab.observe.library import Watchdog
+from faultlab.observe.observer import Detail, GroupView, ObservedCall, Observer
 
 POINTS = {
     "allreduce_": "all_reduce",
@@ -71,9 +73,14 @@ class Backend:
     def wait_tensor(self) -> Callable[..., Any]:
         return on_behalf(torch.ops._c10d_functional.wait_tensor.default._handle.redispatch_boxed)
 
-    def idle_threads(self) -> list[int]:
-        """Return the backend's own threads that will not act before another thread does."""
-        return []
+    def watchdog(self) -> Watchdog | None:
+        return None
+
+    def note_timeout(self, store: str) -> None:
+        """Learn that an operation has timed out on a rank that uses this store."""
+
+    def stop_waiting_for_peers(self) -> None:
+        """Let a group be destroyed whatever its other members are doing."""
 
 
 backend = Backend()
@@ -131,12 +138,6 @@ def _reduction(boxed: Any, method_args: tuple[Any, ...]) -> int | None:
         return None
 
 
-def _backends(group: Any) -> dict[str, str]:
-    """Return the name of the group's backend for each type of device, or nothing if all are gloo."""
-    backends = {device.type: group._get_backend(device).name() for device in group._device_types}
-    return {} if set(backends.values()) == {"gloo"} else backends
-
-
 def _with(args: tuple[Any, ...], position: int, value: object) -> tuple[Any, ...]:
     return (*args[:position], value, *args[position + 1 :])
 
@@ -154,6 +155,7 @@ class Operator:
         self._outputs = next((at[n] for n in at if n.startswith("output")), None)
         self._plain = tuple((detail, at[n]) for n, detail in _PLAIN_ARGUMENTS.items() if n in at)
         self._reduce, self._timeout, self._async = at.get("reduce_op"), at.get("timeout"), at.get("async_op")
+        self._peer = at.get("dst", at.get("src"))
         self._returns = len(operator._schema.returns)
 
     def kernel(self, keys: Any, *args: Any) -> Any:
@@ -174,11 +176,9 @@ class Operator:
             waits.finish_ended_flights()
         key, method_args = self._key(args, thread.method_args), thread.method_args
         view = groups.views.get(method_args[0] if method_args else _unbox_group(args[self._group]))
-        if view and view.backends is None:
-            view.backends = _backends(_unbox_group(args[self._group]))
         route = self._route(view.backends, args) if view and view.backends else ()
         key += route
-        call = observer.arrive(self._point, lambda: self._detail(key), key, view)
+        call = thread.issuing = observer.arrive(self._point, lambda: self._detail(key), key, view)
         if call is None:
             return self._redispatch(keys, *args)
         call.timeout = view.timeout if view else None
@@ -191,10 +191,14 @@ class Operator:
             self._corrupt(observer, call, args)
         if not self._returns:  # monitored_barrier blocks in the operator itself.
             return observer.perform(call, functools.partial(self._redispatch, keys, *args))
-        if route and route[0] == "nccl":
+        if view and route and route[0] and route[0].is_queued:
+            if not self._has_timeout(view, args, is_blocking=not route[1]):
+                call.timeout = None
             streams.track_progress(observer, call, self._device(args), is_blocking=not route[1])
+            lacks_work = not (route[1] or route[0].always_returns_work)
+            call.hides_work = lacks_work and call.progress is not None and call.progress.needs_work
         if progress := call.progress:
-            if progress.is_blocking and progress.needs_work and self._async is not None:
+            if call.hides_work and self._async is not None:
                 args = _with(args, self._async, True)
             result = streams.issue(observer, call, progress, functools.partial(self._redispatch, keys, *args))
             if progress.is_blocking:
@@ -225,11 +229,22 @@ class Operator:
         places = (at for at in (self._inputs, self._outputs, 0) if at is not None)
         return next((tensor.device for at in places for tensor in tensors_in(args[at])), torch.device("cpu"))
 
-    def _route(self, backends: dict[str, str], args: tuple[Any, ...]) -> tuple[str | None, bool]:
-        """Return the backend's name, and whether NCCL leaves the waiting to the caller."""
-        backend = backends.get(self._device(args).type)
+    def _route(
+        self, by_device: dict[str, backends.Backend], args: tuple[Any, ...]
+    ) -> tuple[backends.Backend | None, bool]:
+        """Return the backend, and whether it queues the operation and leaves the waiting to the caller."""
+        backend = by_device.get(self._device(args).type)
         is_blocking = self._async is not None and not args[self._async] and not streams.is_batching()
-        return backend, backend == "nccl" and not is_blocking
+        return backend, backend is not None and backend.is_queued and not is_blocking
+
+    def _has_timeout(self, view: GroupView, args: tuple[Any, ...], *, is_blocking: bool) -> bool:
+        """Return whether anything ends a queued operation whose peer never comes."""
+        peer = None if self._peer is None or streams.is_batching() else args[self._peer]
+        if view.connected is not None and peer not in view.connected:
+            view.connected.add(peer)
+            return False
+        assert view.handling
+        return view.handling.has_timeout(is_blocking_call=is_blocking, is_for_ddp=waits.is_for_ddp())
 
     def _corrupt(self, observer: Observer, call: ObservedCall, args: tuple[Any, ...]) -> None:
         inputs, outputs = self._data(args)
@@ -273,7 +288,7 @@ class Operator:
             "out_shapes": outputs[1:] if outputs else (),
             "reduce": None if reduce is False else _REDUCE_NAMES.get(reduce),
             **{name: value for (name, _), value in zip(self._plain, plain, strict=True)},
-            "backend": route[0] if route else None,
+            "backend": route[0].name if route and route[0] else None,
             "async": True if route and route[1] else None,
         }
         return {name: value for name, value in detail.items() if value is not None}

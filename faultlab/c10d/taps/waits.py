@@ -40,6 +40,7 @@ _MAX_AWAITED = 64  # A wait that names no operation is recorded for at most this
 @dataclass(eq=False, slots=True)
 class _Thread:
     method_args: tuple[Any, ...] = ()  # These are set while the thread is inside a method of ProcessGroup.
+    issuing: ObservedCall | None = None  # The operation that the thread has last begun to issue.
     issued: ObservedCall | None = None  # The thread's latest operation.
     waits_at_once: bool = False  # The thread is inside C++ code that waits for what it issues.
     hooked: list[_InFlight] | None = None  # Inside a comm hook of DDP, this lists what the hook has issued.
@@ -90,6 +91,13 @@ def install() -> None:
 
 def in_flight() -> list[ObservedCall]:
     return [flight.call for flight in list(flights.values()) if not flight.is_over()]
+
+
+def is_for_ddp() -> bool:
+    """Return whether this thread is issuing an operation on a bucket of DDP's gradients."""
+    thread = local.thread
+    is_native = not (thread.method_args or thread.waits_at_once)
+    return thread.hooked is not None or (is_native and torch._C._current_graph_task_id() != -1)
 
 
 def call_of(work: object) -> ObservedCall | None:
@@ -163,7 +171,10 @@ def _issuing(original: Callable[..., Any]) -> Callable[..., Any]:
             finally:
                 issued, thread.issued, thread.method_args = thread.issued, outer, ()
             if issued and issued.progress and issued.progress.is_blocking:
-                return None
+                if work is None or issued.hides_work:
+                    return None
+                _calls[weakref.ref(work, _forget)] = issued  # nccl2's barrier blocks the host in its Work.
+                return work
             if issued:
                 _pair(observer, issued, work)
             return work

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from faultlab.checks.analysis.facts import LaunchFacts
 from faultlab.checks.analysis.order import completed, failed_wait
 from faultlab.history.model import Call, Firing, Link, Process, Wait
-from faultlab.protocol.points import COLLECTIVES, OPERATIONS
+from faultlab.protocol.points import COLLECTIVES, CREATIONS, OPERATIONS
 
 
 class Blocker(NamedTuple):
@@ -30,7 +30,7 @@ def blockers(facts: LaunchFacts, call: Call, t: float) -> list[Blocker]:
         return []
     if call.op in OPERATIONS:
         return _operation_blockers(facts, call, t)
-    if call.op in ("init", "new_group", "connect"):
+    if call.op in (*CREATIONS, "connect"):
         return _creation_blockers(facts, call, t)
     if call.op == "destroy":
         return _destroy_blockers(facts, call, t)
@@ -198,14 +198,18 @@ def _by_number(facts: LaunchFacts, caller: Process, ranks: Iterable[int], t: flo
 
 
 def _destroy_blockers(facts: LaunchFacts, call: Call, t: float) -> list[Blocker]:
-    """Return the blockers of the last operation in flight, which a destroy has to wait for."""
+    """Return the blockers of the last operation in flight, or else the peers that NCCL waits for."""
     in_flight = (
         other
         for other in reversed(call.process.calls)
         if other.op in OPERATIONS and other.t <= t and (other.done is None or other.done > t)
     )
-    last = next(in_flight, None)
-    return blockers(facts, last, t) if last else []
+    if last := next(in_flight, None):
+        return blockers(facts, last, t)
+    # A peer that is still at work is usually waiting for this rank, which is then the one to blame.
+    members = call.group.members.values() if call.group and call.group.is_queued else ()
+    peers = (member.process for member in members if member.process is not call.process)
+    return _blame(peer for peer in peers if facts.stop_at(peer, t))
 
 
 def store_host(facts: LaunchFacts, address: str | None, t: float) -> Process | None:
@@ -264,7 +268,7 @@ def stale_read(facts: LaunchFacts, wait: Wait) -> StaleRead | None:
     This returns the first such read by any member of the group that `wait` is creating.
     """
     creation = wait.call.parent or wait.call
-    if creation.op not in ("init", "new_group") or creation.group is None:
+    if creation.op not in CREATIONS or creation.group is None:
         return None
     address = creation.group.store
     creations = {member.call for member in creation.group.members.values()}

@@ -9,13 +9,12 @@ from __future__ import annotations
 
 import re
 
-from faultlab.c10d.errors import WATCHDOG_LOG, is_lost_connection, is_timeout
+from faultlab.c10d.errors import is_lost_connection, is_timeout
+from faultlab.checks.analysis import nccl
 from faultlab.checks.analysis.facts import LaunchFacts
-from faultlab.checks.analysis.order import failed_wait
-from faultlab.history.model import Call, Process, Wait
+from faultlab.history.model import Process
 from faultlab.protocol.events import Error, Exit
 from faultlab.protocol.plan import INJECTED_MESSAGE
-from faultlab.protocol.points import OPERATIONS
 from faultlab.scenario import RankExpect
 from faultlab.scenario.placeholders import PATTERN
 from faultlab.wording import first_line, inner_errors, listed, quoted
@@ -109,6 +108,8 @@ def _error_explained(facts: LaunchFacts, process: Process, error: Error) -> bool
         return True
     if _reports_damage(facts, process, error):
         return True
+    if (fatal := nccl.watchdog_call(process)) and any(wait.ended == "aborted" for wait in fatal.waits):
+        return True  # The watchdog had freed the rank with wrong tensors, just before it ended the process.
     signalled = process.launcher is not None or bool(_injected_signals(facts, process) - {"SIGKILL"})
     return signalled and any(link.type in _SIGNAL_ERRORS for link in chain(error))
 
@@ -154,7 +155,7 @@ def _signal_explained(facts: LaunchFacts, process: Process, signal: str) -> bool
         return True  # This is how Python ends after that exception.
     if signal in _injected_signals(facts, process) or ended_by_launcher(facts, process):
         return True
-    return watchdog_call(process) is not None
+    return nccl.watchdog_call(process) is not None or nccl.ended_by_monitor(process)
 
 
 def ended_by_launcher(facts: LaunchFacts, process: Process) -> bool:
@@ -174,39 +175,6 @@ def ended_by_launcher(facts: LaunchFacts, process: Process) -> bool:
     forwarded = {signal for launcher in launchers for signal in _injected_signals(facts, launcher)}
     is_launcher_signal = process.exit.signal in (*_LAUNCHER_SIGNALS, *forwarded)
     return is_launcher_signal and (not is_self_inflicted or bool(senders - {process}))
-
-
-WATCHDOG_DUMP_S = 65.0  # By default NCCL's watchdog sleeps for a minute after a failure before it acts.
-
-
-def is_nccl_wait(wait: Wait) -> bool:
-    """Return whether a wait is for an operation of the real NCCL, which its watchdog monitors."""
-    return wait.call.detail.get("backend") == "nccl"
-
-
-def watchdog_call(process: Process) -> Call | None:
-    """Return the operation for which NCCL's watchdog aborted a process, or None if it ended otherwise.
-
-    NCCL reports a failed operation with SIGABRT, but a SIGABRT alone could be any crash. So an operation must
-    be unfinished, and either the watchdog has said so in the output, or the operation is NCCL's and had
-    outlasted its timeout.
-    """
-    end = process.exit
-    if end is None or end.signal != "SIGABRT" or (process.leaving and process.leaving.how != "ordinary"):
-        return None
-    issued = (call for call in process.calls if call.op in OPERATIONS and not call.left_out)
-    unfinished = [call for call in issued if call.done is None or failed_wait(call)]
-    unfinished.sort(key=lambda call: not call.waits)  # A call with no wait may have ended unobserved.
-    if overdue := next((call for call in unfinished if _was_overdue(call, end.t)), None):
-        return overdue
-    return unfinished[0] if unfinished and process.output.last_match(WATCHDOG_LOG) else None
-
-
-def _was_overdue(call: Call, t: float) -> bool:
-    if call.group is None or call.done is not None or not call.waits:
-        return False
-    member = next((m for m in call.group.members.values() if m.process is call.process), None)
-    return member is not None and member.backend == "nccl" and t - call.t >= member.timeout_s
 
 
 _PATH = re.compile(r"(?<![\w.])/[^\s'\"]+")

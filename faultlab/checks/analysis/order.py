@@ -115,4 +115,4 @@ def _channel(call: Call, group: Group) -> _Channel:
 
 def _tag(call: Call) -> int:
     """Return the tag by which a send or recv is matched. NCCL ignores tags."""
-    return 0 if call.detail.get("backend") == "nccl" else int(call.detail.get("tag") or 0)
+    return 0 if call.backend.is_queued else int(call.detail.get("tag") or 0)

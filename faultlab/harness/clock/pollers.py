@@ -10,7 +10,13 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from faultlab.c10d.facts import LOADER_WORKER_THREAD, STORE_THREAD_PREFIX, TORCHRUN_THREAD, TQDM_THREAD
+from faultlab.c10d.facts import (
+    LOADER_WORKER_THREAD,
+    STORE_THREAD_PREFIX,
+    SWEEPER_THREAD,
+    TORCHRUN_THREAD,
+    TQDM_THREAD,
+)
 from faultlab.harness.clock.memory import NEVER
 from faultlab.harness.clock.tree import Thread
 
@@ -123,7 +129,7 @@ def _is_poller(thread: Thread) -> bool:
         return False
     if thread.name == TORCHRUN_THREAD and thread.tid == thread.process.pid:
         return slot.period <= _TORCHRUN_PERIOD
-    if _assists_torchrun(thread) or thread.name == TQDM_THREAD:
+    if _assists_torchrun(thread) or thread.name in (TQDM_THREAD, SWEEPER_THREAD):
         return slot.deadline < NEVER
     if thread.name == LOADER_WORKER_THREAD and thread.tid == thread.process.pid:
         return 0.9 * _LOADER_PERIOD < slot.period <= _LOADER_PERIOD and thread.call in ("poll", "ppoll")

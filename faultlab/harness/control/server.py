@@ -127,6 +127,7 @@ class Requests:
         self, context: LaunchContext, server: ControlServer, faults_for: Callable[[Child], list[FaultPlan]]
     ) -> None:
         self._context, self._table, self._faults_for = context, context.table, faults_for
+        self._server = server
         server.handlers |= {name[4:]: getattr(self, name) for name in dir(self) if name.startswith("_on_")}
         if context.network:
             server.handlers |= {"listen": context.network.on_listen, "missed": context.network.on_missed}
@@ -175,6 +176,11 @@ class Requests:
 
     def _on_store_file(self, request: Message) -> None:
         self._context.store_files.add(request["path"])
+
+    def _on_timed_out(self, request: Message) -> None:
+        """Pass a timeout of simulated NCCL on to the heartbeat monitors. The real ones poll the store."""
+        for child in self._table.live("rank"):
+            self._server.order(child, "timed_out", store=request["store"])
 
     def _on_start_over(self, request: Message) -> None:
         learner = self._context.spec.learner

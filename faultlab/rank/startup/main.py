@@ -66,7 +66,7 @@ def _run_function(recorder: Recorder, program: Program) -> NoReturn:
     if should_destroy and torch_library.can_destroy():
         if error:
             traceback.clear_frames(error.__traceback__)  # They hold the group.
-        status = shutdown.status_of(dist.destroy_process_group) or status
+        status = shutdown.status_of(torch_library.destroy_groups) or status
     shutdown.exit_quickly(status)
 
 

@@ -20,7 +20,7 @@ from faultlab.history.model import Call, Launch, Wait, calls_as_rank
 from faultlab.observe.sites import is_users, package_of
 from faultlab.protocol.actions import ACTIONS
 from faultlab.protocol.existing_tests import BACKEND_CALLS, SLEEP
-from faultlab.protocol.points import COLLECTIVES, LIFE_CYCLE, OPERATIONS, path_of
+from faultlab.protocol.points import COLLECTIVES, CREATIONS, LIFE_CYCLE, OPERATIONS, path_of
 from faultlab.scenario import Fault
 from faultlab.search.arrivals import Arrival, Injection, Scope, arrivals_of, changed, merged, moments
 from faultlab.search.flakes.runs import PytestRun, Schedule
@@ -29,7 +29,7 @@ _USUAL_HOLD_S: float = ACTIONS["hold"].keys[0].default  # type: ignore[assignmen
 _LONGEST_PAUSE_S = 60.0
 
 _SCOPE = Scope(("hold",), any_file=True)
-_SYNCHRONIZING = {*OPERATIONS, *BACKEND_CALLS, "init", "new_group"}
+_SYNCHRONIZING = {*OPERATIONS, *BACKEND_CALLS, *CREATIONS}
 _NEAR_TIMEOUT = 0.9  # A pause lasts at most this share of the timeout of its rank's group.
 _SHORTEST_SLEEP_S, _LONGEST_WORK_S = 0.02, 2.0
 _MARGIN = 1.5  # A pause is this many times as long as what it has to outlast.

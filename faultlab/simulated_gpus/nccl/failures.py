@@ -1,16 +1,17 @@
 """Waits for operations, and fails as NCCL does.
 
 gloo raises as soon as a peer is gone, but NCCL leaves the thread blocked. So every way to wait is wrapped.
-The wrapper catches gloo's error and calls `_block`, which returns or raises only when the operation times out
-or its group is aborted.
+The wrapper catches gloo's error and calls `_block`, which returns or raises only once the group is aborted.
 """
 
 from __future__ import annotations
 
+import contextlib
 import math
+import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -24,12 +25,25 @@ from faultlab.observe.hook_errors import on_behalf
 from faultlab.recovery import aborting
 from faultlab.simulated_gpus import devices, patching, unsupported
 from faultlab.simulated_gpus.nccl import communicators
-from faultlab.simulated_gpus.nccl.communicators import Communicator, OnTimeout, Operation, pending, true_wait
+from faultlab.simulated_gpus.nccl.communicators import (
+    LONGEST_WAIT,
+    Communicator,
+    Operation,
+    pending,
+    true_wait,
+)
+from faultlab.simulated_gpus.nccl.watchdog import watchdog
 
 _UNUSED_TAG = 0x7FA0CC1
-LONGEST_WAIT_S = 30 * 86400.0  # gloo's arithmetic overflows on much longer timeouts.
+_SHORTEST_WAIT_S = 0.1  # Even a wait that begins too late succeeds if its operation has finished.
 _UNFINISHED_REDUCTION = "Expected to have finished reduction"
 
+
+class _Local(threading.local):
+    is_streams_wait = False  # On a GPU, this wait would be a stream's, which nothing times or makes raise.
+
+
+_local = _Local()
 # gloo's send and recv can be waited for only once.
 transfers: weakref.WeakSet[dist.Work] = weakref.WeakSet()
 _aborted: weakref.WeakKeyDictionary[dist.Work, Communicator] = weakref.WeakKeyDictionary()
@@ -47,7 +61,6 @@ def install() -> None:
     ):
         patching.around(owner, name, wait_natively)
     patching.around(native.Reducer, "_rebuild_buckets", _rebuild_buckets)
-    patching.around(native.ProcessGroup, "shutdown", _shut_down)
     patching.around(native.ProcessGroup, "abort", _abort)
     patching.around(native.Backend, "abort", _abort)
     aborting.listeners.append(_note_abort)
@@ -55,13 +68,9 @@ def install() -> None:
         patching.around(native.Work, name, _order_streams)
 
 
-def aborted_error(communicator: Communicator) -> Exception:
-    return dist.DistBackendError(f"NCCL communicator was aborted on rank {communicator.rank}.")
-
-
 def never_ending(group: dist.ProcessGroup) -> dist.Work:
     """Return a Work that only an abort ends. A receive from any source does not notice a lost peer."""
-    backend: Any = group._get_backend(devices.CPU)
+    backend = communicators.gloo_of(group)
     return backend.recv_anysource([torch.empty(1, device=devices.CPU)], _UNUSED_TAG)  # type: ignore[no-any-return]
 
 
@@ -69,42 +78,68 @@ def synchronize(communicator: Communicator | None = None) -> None:
     """Wait for all operations, or for those of one group."""
     for operation in communicators.unfinished():
         if communicator in (None, operation.communicator) and not operation.communicator.is_aborted:
-            on_behalf(operation.work.wait)()
+            wait_as_stream(operation.work)
 
 
-def wait_unobserved(work: dist.Work) -> bool:
-    """Wait as NCCL's `Work.wait` does, but below the taps."""
-    return _wait(true_wait, work)
+def wait_as_stream(work: dist.Work) -> None:
+    """Wait where the program has not called `Work.wait`, through the taps, so that they see it block."""
+    with _as_stream():
+        on_behalf(work.wait)()
+
+
+def wait_unobserved(work: dist.Work) -> None:
+    """Wait as `wait_as_stream` does, but below the taps."""
+    with _as_stream():
+        _wait(true_wait, work)
+
+
+@contextlib.contextmanager
+def _as_stream() -> Iterator[None]:
+    outer, _local.is_streams_wait = _local.is_streams_wait, True
+    try:
+        yield
+    finally:
+        _local.is_streams_wait = outer
+
+
+def limit_wait(operation: Operation, limit_s: float | None = None) -> None:
+    """Make a wait on the operation's Work raise, if it has its own timeout or NCCL's wait is blocking."""
+    if limit_s or operation.communicator.handling.is_blocking_wait:
+        operation.limit_s = limit_s or operation.timeout_s
+        earliest_s = time.monotonic() + _SHORTEST_WAIT_S
+        operation.raises_at_s = max(operation.start_s + operation.limit_s, earliest_s)
+        watchdog.wake_at(operation.raises_at_s)
 
 
 def _wait(original: Callable[..., bool], work: dist.Work, /, *args: Any, **kwargs: Any) -> bool:
+    limit = tap.argument(args, kwargs, 0, "timeout")
     if (operation := pending.get(work)) is None:
         if not (communicator := _aborted.get(work) if _aborted else None):
             return work in transfers or original(work, *args, **kwargs)
-        if args or kwargs or communicator.on_timeout is OnTimeout.RAISE:
-            raise aborted_error(communicator)
+        if limit or (communicator.handling.is_blocking_wait and not _local.is_streams_wait):
+            raise communicator.aborted_error()
         return False
-    limit = tap.argument(args, kwargs, 0, "timeout")
-    limit_s = (limit.total_seconds() if isinstance(limit, timedelta) else limit) or math.inf
-    until_s, operation.has_waiter = time.monotonic() + limit_s, True
+    if not _local.is_streams_wait:
+        limit_wait(operation, limit.total_seconds() if isinstance(limit, timedelta) else limit)
+    operation.has_waiter = True
     try:
         if not operation.has_failed:
-            result = original(work, *args, **kwargs)
+            result = original(work)
             operation.close()
             return result
     except RuntimeError as error:
-        if not _is_failure(operation, str(error)) and not (limit and errors.is_timeout(str(error))):
+        if not _is_failure(operation, str(error)):
             pending.pop(work, None)
             raise
     finally:
         operation.has_waiter = False
-    _block(operation, until_s, limit_s)
+    _block(operation)
     return False
 
 
 def _order_streams(original: Callable[[dist.Work], None], work: dist.Work) -> None:
     if work in pending:
-        on_behalf(work.wait)()
+        wait_as_stream(work)
     else:
         original(work)
 
@@ -118,44 +153,35 @@ def _is_failure(operation: Operation, message: str) -> bool:
     return errors.is_transport_error(message)
 
 
-def _block(operation: Operation, until_s: float = math.inf, limit_s: float = math.inf) -> None:
-    """Block on an operation that will never end, until it times out or its group is aborted.
+def _block(operation: Operation) -> None:
+    """Block on an operation that will never end, until its group is aborted.
 
-    `limit_s` is the wait's own timeout, which runs out at `until_s`. Only a blocking wait raises. Any
-    other returns once the group is aborted, and leaves the tensors wrong.
+    Only a wait that has a limit raises then. Any other returns, and leaves the tensors wrong.
     """
-    communicator, policy = operation.communicator, operation.communicator.on_timeout
-    if policy is OnTimeout.RAISE and limit_s == math.inf:
-        until_s, limit_s = operation.deadline_s, operation.timeout_s
-    deadline_s = operation.deadline_s if communicator.has_watchdog else math.inf
     operation.has_failed = operation.has_waiter = True
     try:
-        _sleep(communicator, min(deadline_s, until_s))
-        if deadline_s <= until_s:
-            communicators.time_out(operation)
+        sleep_until_aborted(operation.communicator)
     finally:
         operation.has_waiter = False
-    was_aborted, communicator.is_aborted = communicator.is_aborted, True
-    if limit_s < math.inf:
-        timed_out = dist.DistBackendError(operation.timeout_message(limit_s))
-        raise aborted_error(communicator) if was_aborted else timed_out
+    if operation.limit_s < math.inf and not _local.is_streams_wait:
+        if operation.has_expired:
+            raise dist.DistBackendError(operation.timeout_message())
+        raise operation.communicator.aborted_error()
 
 
-def _sleep(communicator: Communicator, until_s: float) -> None:
+def sleep_until_aborted(communicator: Communicator, until_s: float = math.inf) -> None:
     """Sleep inside gloo, so that no signal handler runs and `faultlab.recovery` sees a blocked thread."""
-    while not communicator.is_aborted:
+    while not communicator.is_aborted and (left_s := until_s - time.monotonic()) > 0:
         if (group := communicator.group()) is None:
             communicator.is_aborted = True
             return
-        work, left_s = never_ending(group), until_s - time.monotonic()
+        work = never_ending(group)
         del group
         try:
-            true_wait(work, timedelta(seconds=min(max(left_s, 0) + 0.001, LONGEST_WAIT_S)))
+            true_wait(work, timedelta(seconds=min(left_s + 0.001, LONGEST_WAIT.total_seconds())))
         except RuntimeError as error:
             if errors.ABORT_MARK in str(error):
                 communicator.is_aborted = True
-        if time.monotonic() >= until_s:
-            return
 
 
 def _is_completed(original: Callable[[dist.Work], bool], work: dist.Work) -> bool:
@@ -185,13 +211,11 @@ def wait_natively(original: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
             raise
         failed = next((op for op in communicators.unfinished() if op.has_failed), None)
         if failed is None and _interrupted and errors.ABORT_MARK in message:
-            if _interrupted[0].on_timeout is not OnTimeout.RAISE:
-                return None
-            raise aborted_error(_interrupted[0]) from None
+            return None
         if failed is None or not _is_failure(failed, message):  # The error is from a real gloo group.
             raise
-    _block(failed)
     _interrupted[:] = [failed.communicator]
+    _block(failed)
     return None
 
 
@@ -203,6 +227,7 @@ def wait_for_tensor(original: Callable[..., Any], keys: Any, tensor: torch.Tenso
         result = wait_natively(original, keys, tensor)
         return tensor if result is None else result
     operation = operations[-1]
+    limit_wait(operation)
     operation.has_waiter = True
     try:
         result = original(keys, tensor)
@@ -225,21 +250,14 @@ def _rebuild_buckets(original: Callable[[Any], bool], reducer: Any) -> Any:
     except RuntimeError as error:
         if not (_interrupted and _UNFINISHED_REDUCTION in str(error)):
             raise
-    raise aborted_error(_interrupted[0])
-
-
-def _shut_down(original: Callable[[Any], None], group: dist.ProcessGroup) -> None:
-    if communicator := communicators.of_group.get(group):
-        synchronize(communicator)
-        communicators.forget(communicator)
-    original(group)
+    raise _interrupted[0].aborted_error()
 
 
 def _abort(original: Callable[[Any], None], subject: object) -> None:
     for group, communicator in list(communicators.of_group.items()):
         if subject is group or subject is group._get_backend(devices.CPU):  # type: ignore[attr-defined]
             _note_abort(group)
-            communicators.abort_group(communicator)
+            communicator.abort()
     original(subject)
 
 
@@ -247,7 +265,7 @@ def _note_abort(group: object) -> None:
     """Mark a group as aborted, and drop its operations, which would keep it alive."""
     if not (communicator := communicators.of_group.get(group)):
         return
-    communicator.is_aborted = True
+    communicator.is_aborted = communicator.is_closed = True
     for operation in communicators.unfinished():
         if operation.communicator is communicator:
             _aborted[operation.work] = communicator

@@ -5,7 +5,7 @@ The exception is an even `all_gather`, which NCCL receives into one stacked tens
 gloo has no future for a reduce-scatter, a send or a receive, and where an adapter has replaced the tensors,
 its future would hold the wrong ones. So gloo's future is used only for an operation that works in place on
 the program's own tensors. Any other operation gets a deferred future. The first call that needs its result
-waits for the operation and then completes it, so it fails just as `Work.wait` does.
+waits for the operation and then completes it, so it fails just as a stream does.
 """
 
 from __future__ import annotations
@@ -72,7 +72,7 @@ def _get_result(original: Callable[[dist.Work], Any], work: dist.Work) -> Any:
     if (outputs := _outputs.get(work)) is None:
         return original(work)
     if work in communicators.pending:
-        on_behalf(work.wait)()
+        failures.wait_as_stream(work)
     return outputs.value()
 
 
@@ -82,8 +82,7 @@ def _defer(works: list[dist.Work]) -> Any:
     return future
 
 
-def _complete(future: Any, wait: Callable[[dist.Work], object] = lambda work: on_behalf(work.wait)()) -> None:
-    """Complete a deferred future. The default `wait` goes through the taps, so that they see it block."""
+def _complete(future: Any, wait: Callable[[dist.Work], object] = failures.wait_as_stream) -> None:
     if isinstance(future, torch._C.Future) and (works := _deferred.get(future)) is not None:
         for work in works:
             wait(work)

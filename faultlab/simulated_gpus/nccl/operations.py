@@ -7,6 +7,8 @@ operator can have an adapter, which rewrites the call and, if necessary, copies 
 from __future__ import annotations
 
 import functools
+import math
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,18 +23,37 @@ from faultlab.c10d import errors
 from faultlab.c10d.taps import operators, waits
 from faultlab.observe import tap
 from faultlab.observe.hook_errors import on_behalf
+from faultlab.observe.library import Watchdog
 from faultlab.protocol.points import POINT_TO_POINT
-from faultlab.simulated_gpus import devices, unsupported
-from faultlab.simulated_gpus.nccl import communicators, failures, futures
-from faultlab.simulated_gpus.nccl.communicators import Operation, watchdog
+from faultlab.simulated_gpus import devices, patching, unsupported
+from faultlab.simulated_gpus.nccl import communicators, connections, failures, futures, refusals
+from faultlab.simulated_gpus.nccl.communicators import Communicator, Operation
+from faultlab.simulated_gpus.nccl.refusals import first_tensor
+from faultlab.simulated_gpus.nccl.watchdog import end_process, watchdog
 
 Redispatch = Callable[..., Any]
 
 _unbox_group, _unbox_work = dist.ProcessGroup.unbox, dist.Work.unbox
 
 
+class _Local(threading.local):
+    is_batch = False  # NCCL launches these sends and receives together. gloo has no batches.
+
+
+_local = _Local()
+
+
 def install() -> None:
     operators.backend = _Simulated()
+    patching.around(dist.distributed_c10d, "batch_isend_irecv", _batch, aliases_in="torch.distributed")
+
+
+def _batch(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    _local.is_batch = True
+    try:
+        return original(*args, **kwargs)
+    finally:
+        _local.is_batch = False
 
 
 class _Simulated(operators.Backend):
@@ -42,8 +63,14 @@ class _Simulated(operators.Backend):
     def wait_tensor(self) -> Redispatch:
         return tap.guarded(functools.partial(failures.wait_for_tensor, super().wait_tensor()))
 
-    def idle_threads(self) -> list[int]:
-        return watchdog.idle_threads()
+    def watchdog(self) -> Watchdog | None:
+        return Watchdog(watchdog.thread, watchdog.next_deadline_s()) if watchdog.thread else None
+
+    def note_timeout(self, store: str) -> None:
+        watchdog.start_monitor(store)
+
+    def stop_waiting_for_peers(self) -> None:
+        connections.waits_for_neighbours = False
 
 
 def _issuing(name: str, point: str, operator: Any, redispatch: Redispatch) -> Redispatch:
@@ -53,18 +80,31 @@ def _issuing(name: str, point: str, operator: Any, redispatch: Redispatch) -> Re
     defaults, returns = tuple(argument.default_value for argument in arguments), len(operator._schema.returns)
     label, adapt = point.replace("_", "").upper(), _ADAPTERS.get(name, Request.issue)
     group_at, async_at = position_of["process_group"], position_of.get("async_op")
-    is_transfer = point in POINT_TO_POINT
+    is_transfer, peer_at = point in POINT_TO_POINT, position_of.get("dst", position_of.get("src"))
     is_in_place = point in ("all_reduce", "broadcast", "reduce")
 
     def issue(keys: Any, *args: Any) -> Any:
-        method_args = waits.local.thread.method_args
+        thread = waits.local.thread
+        method_args, call = thread.method_args, thread.issuing
         group = method_args[0] if method_args else _unbox_group(args[group_at])
         communicator = communicators.of_group.get(group)
         if communicator is None or (communicator.host_name and _is_on_host(name, args[0])):
             return redispatch(keys, *args)
-        if communicator.is_aborted:
-            raise failures.aborted_error(communicator)
+        _require_usable(communicator)
         args += defaults[len(args) :]
+        refusals.check(communicator, name, args, _reduction_in(method_args))
+        is_timed = communicator.handling.has_timeout(
+            is_blocking_call=async_at is not None and not args[async_at],
+            is_for_ddp=waits.is_for_ddp(),
+        )
+        peer = None if peer_at is None else args[peer_at]
+        if peer is not None:
+            is_timed &= _queue_transfer(communicator, peer, is_send=point == "send")
+        elif communicator.neighbours is None and not (is_transfer or keys.has(torch._C.DispatchKey.Meta)):
+            gpu = None if name == "barrier" else devices.sure_gpu_of(first_tensor(args[0]))
+            connections.connect(communicator, group, gpu)
+        if call and not is_timed:
+            call.timeout = None
         given, tensors = list(args), args[:group_at]
         if any(tensor.requires_grad for value in tensors for tensor in operators.tensors_in(value)):
             given[:group_at] = map(_without_autograd, tensors)
@@ -88,8 +128,8 @@ def _issuing(name: str, point: str, operator: Any, redispatch: Redispatch) -> Re
             communicator.issued,
             work,
             time.monotonic(),
-            communicator.timeout_s,
-            is_transfer=is_transfer,
+            communicator.timeout_s if is_timed else math.inf,
+            peer=peer,
             ends_in_wait=point == "reduce_scatter",
             output=None if method_args else _address(args[0]),
             finish=request.finish,
@@ -100,30 +140,56 @@ def _issuing(name: str, point: str, operator: Any, redispatch: Redispatch) -> Re
             failures.transfers.add(work)
         if communicator.coalesced is not None:
             communicator.coalesced.append(work)
-        if not method_args or async_at is None or args[async_at]:
-            watchdog.watch(operation)
+        if thread.waits_at_once:
+            failures.limit_wait(operation)
+        watchdog.wake_at(operation.deadline_s)
         if method_args:
             outputs = operators.tensors_in(args[0])
             is_unadapted = is_in_place and all(map(is_, outputs, request.args[0]))
             futures.note_outputs(work, name, outputs, is_in_place=is_unadapted and not has_failed)
         return (args[0], boxed) if returns == 2 else boxed
 
-    return tap.guarded(issue) if returns else redispatch
+    return on_behalf(tap.guarded(issue)) if returns else redispatch
 
 
-def _first(tensors: Any) -> Any:
-    while isinstance(tensors, list):
-        tensors = tensors[0] if tensors else None
-    return tensors
+def _require_usable(communicator: Communicator) -> None:
+    if watchdog.is_ending:
+        end_process()
+    if communicator.is_aborted:
+        raise communicator.aborted_error()
+
+
+def _queue_transfer(communicator: Communicator, peer: int, *, is_send: bool) -> bool:
+    """Hold a send back behind the receives from its peer, and return whether a transfer has a timeout.
+
+    Two ranks share one stream for their transfers, so outside a batch each waits for the one before it. An
+    earlier send is not waited for here, because a small one can finish before its receive has begun.
+
+    A lazy communicator connects the two in their first transfer. The lower rank then waits with no timeout.
+    """
+    if _local.is_batch or communicator.coalesced is not None:
+        return True
+    for earlier in list(communicators.pending.values()) if is_send else ():
+        if (earlier.communicator, earlier.peer, earlier.name) == (communicator, peer, "RECV"):
+            failures.wait_as_stream(earlier.work)
+            _require_usable(communicator)
+    is_first = peer not in communicator.transfer_peers
+    communicator.transfer_peers.add(peer)
+    is_untimed = communicator.is_lazy and communicator.handling.connect_timeout_s is None
+    return not (is_untimed and is_first and communicator.rank < peer)
+
+
+def _reduction_in(method_args: tuple[Any, ...]) -> Any:
+    return getattr(method_args[-1], "reduceOp", None) if method_args else None
 
 
 def _is_on_host(name: str, tensors: Any) -> bool:
     """Return whether the tensors are on the host. A mixed group leaves such an operation to real gloo."""
-    return name != "barrier" and devices.mark_of(_first(tensors)) == devices.HOST
+    return name != "barrier" and devices.mark_of(first_tensor(tensors)) == devices.HOST
 
 
 def _address(tensors: Any) -> int | None:
-    tensor = _first(tensors)
+    tensor = first_tensor(tensors)
     has_storage = tensor is not None and torch._C._has_storage(tensor)
     return torch._C._storage_address(tensor) if has_storage else None  # type: ignore[attr-defined]
 
@@ -166,7 +232,7 @@ def _copy_out(targets: list[Tensor], sources: list[Tensor]) -> None:
 
 def _take_factor(request: Request) -> Any:
     """Turn a PREMUL_SUM into a SUM and return its factor. Return None for any other reduction."""
-    reduction = getattr(request.method_args[-1], "reduceOp", None) if request.method_args else None
+    reduction = _reduction_in(request.method_args)
     if reduction is None or hash(reduction) != _PREMUL_SUM:
         return None
     request.args[request.position_of["reduce_op"]] = torch.classes.c10d.ReduceOp()
