@@ -4,6 +4,7 @@ import importlib.util
 import os
 
 import pytest
+import torch.distributed as dist
 
 from faultlab.scenario import load
 from faultlab.scenario.loader import find
@@ -18,6 +19,7 @@ IN_THE_DEFAULT_SUITE = set() if os.environ.get("CI") else {"forced_exit", "peer_
 # Whether these show their bug depends on a race, so two runs of one cannot be compared.
 RACES = {
     "exit-right-after-init",  # The order of two random ports decides which rank dials.
+    "killed-during-reconfigure",  # That order decides how the survivors fail, too.
     "lazy-connect-ignores-timeout",  # That order also decides whether the survivor is the listener.
     "stale-filestore",  # It also decides whether any rank dials an old address.
     "torchrun-restart-race",  # A new worker may read an address before or after its peer has replaced it.
@@ -51,6 +53,8 @@ def test_scenario(lab, cold_cases, case, both_ways):
     for extra in EXTRAS.keys() & set(case.tags):
         if not (importlib.util.find_spec(EXTRAS[extra]) or os.environ.get("CI")):
             pytest.skip(f"needs faultlab[{extra}]")
+    if "reconfigure" in case.tags and not hasattr(dist, "_reconfigure"):
+        pytest.skip("needs torch 2.14 or later; `make test-cuda` runs it")
     verdicts = {"pass"} if case.known_bug is None else {"fail"} if case.known_bug.strict else {"fail", "pass"}
     if case.name == "lazy-connect-ignores-timeout":
         # Each run that shows this bug takes 10 s, so the real clock gets only as many as it needs.

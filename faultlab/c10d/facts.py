@@ -14,6 +14,7 @@ TORCHRUN_THREAD = "pt_elastic"  # The main thread of torchrun's agent.
 LOADER_WORKER_THREAD = "pt_data_worker"  # The main thread of a DataLoader's worker process.
 TQDM_THREAD = "tqdm_monitor"  # It is not torch's, but most jobs have it. `rank/progress_bars.py` names it.
 SWEEPER_THREAD = "faultlab-abort"  # It wakes the later waiters of a group that faultlab has aborted.
+KEEPER_THREAD = "faultlab-keeper"  # It answers the system calls that the sandbox has stopped.
 
 # The timeouts that apply when the program gives none.
 DEFAULT_GROUP_TIMEOUT_S = 1800.0

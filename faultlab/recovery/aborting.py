@@ -191,9 +191,10 @@ def _is_gloo(backend: Any) -> bool:
     return backends.named(backend.name()) is backends.GLOO
 
 
-def _generation(group: Any) -> str:
-    """Return a text that changes when the group is reconfigured, which ends the effect of an abort."""
-    return str(group.get_reconfigure_handle()) if getattr(group, "supports_reconfigure", False) else ""
+def _generation(group: dist.ProcessGroup) -> str:
+    """Return a text that changes when a gloo group is reconfigured, which ends the effect of an abort."""
+    used = (b for b in _backends(group) if _is_gloo(b) and getattr(b, "supports_reconfigure", False))
+    return "".join(backend.get_reconfigure_handle() for backend in used)
 
 
 def _abort_group(group: dist.ProcessGroup) -> None:

@@ -10,6 +10,7 @@ import types
 
 import numpy
 import pytest
+import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.filesystem import SerializationFormat
@@ -227,3 +228,25 @@ def test_the_private_fields_of_a_library_are_not_state(read):
     local = grid(2)
     spec = DTensorSpec(mesh(1), (Shard(0),), TensorMeta(local.shape, local.stride(), local.dtype))
     assert read({"w": DTensor(local, spec, requires_grad=False)}) == read({"w": local})
+
+
+@pytest.mark.parametrize("dtype", [name for name in dir(torch) if name.startswith("float8_")])
+def test_exactly_the_bytes_that_torch_calls_nan_or_infinity_are_seen_in_8_bits(read, dtype):
+    values = torch.arange(256, dtype=torch.uint8).view(getattr(torch, dtype))
+    found = read({str(byte): values[[byte, byte]] for byte in range(256)}).non_finite
+    wide = {str(byte): value for byte, value in enumerate(values.float()) if not value.isfinite()}
+    assert found == {byte: "NaN" if value.isnan() else "infinity" for byte, value in wide.items()}
+
+
+@pytest.mark.parametrize("dtype", [torch.complex32, torch.complex64, torch.complex128])
+def test_a_nan_is_seen_in_either_part_of_a_complex_number(read, dtype):
+    numbers = {"real": complex("nan+1j"), "imaginary": complex("1+nanj"), "finite": -1 - 1j}
+    found = read({name: torch.tensor([1, number]).to(dtype) for name, number in numbers.items()}).non_finite
+    assert found == {"real": "NaN", "imaginary": "NaN"}
+
+
+def test_a_nan_is_seen_in_the_8_bit_floats_of_safetensors(read):
+    weights = {"bad": torch.tensor([1, torch.nan]), "good": torch.tensor([1, -448.0])}
+    narrow = {name: tensor.to(torch.float8_e4m3fn) for name, tensor in weights.items()}
+    content = read(narrow, write=lambda value, file: file.write(safetensors.torch.save(value)))
+    assert content.non_finite == {"bad": "NaN"}

@@ -119,4 +119,7 @@ def test_a_peer_that_destroyed_its_group_is_not_told_to(destroys):
     story.sleep(5)
     story.fail(far, error=TIMED_OUT)
     hint = only(judged(story, KILL, unblocked_within=1), "unblock").hint
-    assert ("Destroy the group" in hint, "Drop those references" in hint) == (not destroys, destroys)
+    assert ("exit, or call faultlab.recovery.abort()" in hint, "Drop those references" in hint) == (
+        not destroys,
+        destroys,
+    )

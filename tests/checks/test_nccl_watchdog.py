@@ -16,7 +16,14 @@ def aborted(story, after_s, stderr="", backend="nccl"):
 
 
 @pytest.mark.parametrize(
-    ("after_s", "stderr"), [(11, TIMED_OUT), (11, ""), (1, TERMINATED + "NCCL error: remote process exited")]
+    ("after_s", "stderr"),
+    [
+        (11, TIMED_OUT),
+        (11, ""),
+        (1, TERMINATED + "NCCL error: remote process exited"),
+        (1, "Aborting process on rank 0 due to timeout - timeout watchdog detected operation timeout"),
+        (1, "Terminating the process after attempting to dump debug info, due to collective timeout"),
+    ],
 )
 def test_the_watchdogs_abort_is_acceptable_after_a_peer_has_failed(after_s, stderr):
     assert passes(judged(aborted(killed()[0], after_s, stderr), KILL))

@@ -22,6 +22,22 @@ def test_an_unknown_backend_cannot_pass_a_check_that_needs_every_wait(backend, e
     assert passes(judged(on_backend(backend)))
 
 
+@pytest.mark.parametrize(("backend", "verdict"), [("ucc", "invalid"), ("xccl", "invalid"), ("nccl2", "pass")])
+def test_nor_can_a_run_pass_once_an_operation_has_used_it(backend, verdict):
+    story = on_backend(f"gloo,{backend}")
+    story.collective(backend=backend)
+    assert judged(story).verdict == verdict
+
+
+@pytest.mark.parametrize(("version", "is_noted"), [("2.13.0+cpu", False), ("2.100.0.dev20270101", True)])
+def test_a_torch_that_is_newer_than_any_tested_gets_a_note(version, is_noted):
+    story = Story()
+    history = story.history()
+    history.launches[0].ranks[0].torch = version
+    notes = judge(scenario_for(story), history).notes
+    assert any(f"torch {version} is newer than any" in note for note in notes) == is_noted
+
+
 def test_nccls_waits_are_seen_but_not_its_store_calls():
     assert passes(judged(on_backend("gloo,nccl"), unblocked_within=1))
     assert "the program uses nccl" in why_invalid(judged(on_backend("nccl"), store_ops={"max": 9}))

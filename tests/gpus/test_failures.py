@@ -6,10 +6,14 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from faultlab.c10d.backends import NCCL2, nccl_for
+from faultlab.c10d.facts import release_of
 from tests.gpus.helpers import HANG, IN_THE_LOOP, KILL, ON_GPU, PATIENT, PROGRAMS
 from tests.support import checks_of, fault, launch_of, results, script
 
 BLOCKING_WAIT = {"TORCH_NCCL_BLOCKING_WAIT": "1"}
+IS_NCCL2 = nccl_for("nccl", release_of(torch.__version__)) is NCCL2
+DUMP_S = 0 if IS_NCCL2 else 60
 
 
 def saving(lab, how, *args, faults=(KILL,), **keys):
@@ -36,10 +40,10 @@ def slow(*values):
         "send",
     ],
 )
-def test_the_watchdog_ends_the_process_after_ten_minutes(lab, how, harm):
+def test_the_watchdog_ends_the_process_after_its_timeout_and_its_dumps(lab, how, harm):
     run, has_saved, ended_s = saving(lab, how, faults=[harm])
     assert (run.ranks[0].signal, run.ranks[0].error, has_saved) == ("SIGABRT", None, False)
-    assert ended_s == pytest.approx(620, abs=20)
+    assert ended_s == pytest.approx(620 + DUMP_S, abs=20)
 
 
 def test_a_poll_never_sees_the_operation_end(lab):
@@ -49,7 +53,7 @@ def test_a_poll_never_sees_the_operation_end(lab):
 
 
 def test_the_watchdog_acts_while_the_program_does_something_else(lab, tmp_path):
-    body = ON_GPU + "dist.all_reduce(ones, async_op=True)\ntime.sleep(900)\n"
+    body = ON_GPU + "dist.barrier()\ndist.all_reduce(ones, async_op=True)\ntime.sleep(900)\n"
     run = lab.run(run=script(tmp_path, body), faults=[fault("kill")], **PATIENT)
     assert run.ranks[0].signal == "SIGABRT"
 
@@ -70,7 +74,7 @@ def test_the_watchdog_leaves_finished_operations_alone(lab, tmp_path):
 @pytest.mark.parametrize("harm", [KILL, HANG], ids=["kill", "hang"])
 @pytest.mark.parametrize(
     ("how", "env", "after_s"),
-    [*(slow(how, BLOCKING_WAIT, 600) for how in ("blocking", "ddp", "deferred")), ("timeout", {}, 5)],
+    [*(slow(how, BLOCKING_WAIT, 600) for how in ("wait", "functional", "send")), ("timeout", {}, 5)],
 )
 def test_a_blocking_wait_raises_at_its_timeout(lab, how, env, after_s, harm):
     run, has_saved, _ = saving(lab, how, faults=[harm], env=env)
@@ -88,14 +92,22 @@ def test_cleaning_up_only_fails_the_next_operation(lab, how):
 
 
 @pytest.mark.slow
-def test_with_no_error_handling_the_job_hangs(lab):
-    run, has_saved, _ = saving(lab, "blocking", env={"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}, check=False)
+@pytest.mark.parametrize("how", ["future", "deferred", "synchronize"])
+def test_blocking_wait_does_not_time_a_stream(lab, how):
+    run, has_saved, _ = saving(lab, how, env=BLOCKING_WAIT, check=False)
+    assert (checks_of(run), has_saved) == ({"hang"}, False)
+
+
+@pytest.mark.slow
+def test_with_no_error_handling_and_no_monitor_the_job_hangs(lab):
+    env = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_ENABLE_MONITORING": "0"}
+    run, has_saved, _ = saving(lab, "blocking", env=env, check=False)
     assert (checks_of(run), has_saved) == ({"hang"}, False)
 
 
 @pytest.mark.slow
 def test_with_no_error_handling_a_peer_may_be_later_than_the_timeout(lab):
-    late = [fault("delay", duration="20m", **IN_THE_LOOP)]
+    late = [fault("delay", duration="15m", **IN_THE_LOOP)]
     run, _, _ = saving(lab, "blocking", faults=late, env={"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"})
     assert [rank.exit for rank in run.ranks] == [0, 0]
 
@@ -107,7 +119,57 @@ def test_a_slow_peer_with_no_harm_done_is_a_failure_only_past_the_timeout(lab):
         )[0]
 
     assert delayed("9m").verdict == "pass"
-    assert "ended by NCCL's watchdog" in delayed("11m").findings[0].message
+    assert "ended by NCCL's watchdog" in delayed("12m").findings[0].message
+
+
+def test_comm_timeout_also_leaves_out_the_wait_for_dumps(lab):
+    run, _, ended_s = saving(lab, "blocking", comm_timeout=5)
+    assert (run.ranks[0].signal, ended_s < 50) == ("SIGABRT", True)
+
+
+def test_a_rank_that_the_watchdog_has_freed_takes_no_step_and_may_raise_anything(lab, tmp_path):
+    body = """
+    dist.barrier()
+    weight = torch.nn.Parameter(ones.clone())
+    weight.grad, optimizer = ones, torch.optim.SGD([weight])
+    dist.all_reduce(ones)
+    1 / (ones.item() - 1) if sys.argv[1] == "raises" else optimizer.step()
+    open("wrong.pt", "w")
+    """
+    program = script(tmp_path, ON_GPU + textwrap.dedent(body))
+    for way in ("raises", "steps"):
+        run = lab.run(run=[program, way], faults=[fault("kill")], **PATIENT)
+        assert (run.ranks[0].signal, (run.dir / "work/wrong.pt").exists()) == ("SIGABRT", False)
+
+
+@pytest.mark.skipif(IS_NCCL2, reason="nccl2 connects when the group is made")
+@pytest.mark.parametrize(
+    ("absent", "env", "after_s"), [(0, {}, 600), (1, {"TORCH_NCCL_USE_COMM_NONBLOCKING": "1"}, 1800)]
+)
+def test_connecting_has_a_timeout_only_in_the_store_or_if_it_is_non_blocking(lab, absent, env, after_s):
+    run, _, _ = saving(lab, "blocking", faults=[fault("hang", rank=absent)], env=env)
+    assert run.ranks[1 - absent].error.type == "DistBackendError"
+    assert run.waits(1 - absent)[-1].seconds == pytest.approx(after_s, abs=5)
+
+
+def test_a_group_that_is_bound_to_its_gpu_has_a_timeout_from_the_start(lab, tmp_path):
+    body = ON_GPU.replace('"nccl"', '"nccl", device_id=torch.device("cuda", RANK)') + "dist.all_reduce(ones)"
+    run = lab.run(run=script(tmp_path, body), faults=[fault("hang")], **PATIENT)
+    assert run.ranks[0].signal == "SIGABRT"
+
+
+def test_a_hung_peer_holds_up_the_programs_destroy_and_not_faultlabs(lab):
+    def reduce():
+        dist.all_reduce(torch.ones(1, device="cuda"))
+
+    def reduce_and_destroy():
+        reduce()
+        dist.destroy_process_group()
+
+    keys = {"faults": [fault("hang", when="after")], **PATIENT}
+    assert lab.run(reduce, **keys).verdict == "pass"
+    (finding,) = lab.run(reduce_and_destroy, **keys, check=False).findings
+    assert (finding.check, finding.culprits, "has no timeout" in finding.hint) == ("hang", (1,), True)
 
 
 def test_the_wait_counts_until_the_abort(lab):

@@ -19,7 +19,7 @@ SINCE = {
         *("torch.accelerator.Graph", "torch.cuda.empty_host_cache", "torch.cuda.get_memory_info"),
         *("torch.distributed.distributed_c10d.shrink_group", "torch.distributed.shrink_group"),
     },
-    "2.14": {"c10d::gather_into_tensor_"},
+    "2.14": {"c10d::gather_into_tensor_", "Backend.reconfigure", "ProcessGroup.reconfigure"},
 }
 
 

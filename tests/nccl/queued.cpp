@@ -3,6 +3,7 @@
 // A thread stands for the stream, and runs the operations in order. Calls only queue them: a blocking call
 // returns no Work, wait() does not block, and futures are complete from the start. An operation whose peer
 // has failed never ends, until abort() or until the watchdog ends the process.
+// Under the name "nccl2", a blocking call returns a Work too, and a barrier blocks the host in that Work.
 // The file also answers the few calls of CUDA's driver that faultlab makes.
 #include <pthread.h>
 #include <pybind11/chrono.h>
@@ -89,7 +90,7 @@ struct Stream {
     }
   }
 
-  void watch(std::chrono::milliseconds timeout) {
+  void watch(std::chrono::milliseconds timeout, const char* log) {
     std::unique_lock lock(mutex);
     while (!aborted && !closed) {
       if (finished == kernels.size()) {
@@ -97,7 +98,7 @@ struct Stream {
       } else if (auto deadline = kernels[finished].queued + timeout; Clock::now() < deadline) {
         changed.wait_until(lock, deadline);
       } else {
-        std::fputs("Watchdog caught collective operation timeout\n", stderr);
+        std::fputs(log, stderr);
         std::abort();
       }
     }
@@ -146,11 +147,16 @@ class QueuedWork : public c10d::Work {
 
 class QueuedBackend : public c10d::Backend {
  public:
-  QueuedBackend(BackendPtr gloo, std::chrono::milliseconds timeout)
-      : Backend(gloo->getRank(), gloo->getSize()), stream_(streams.emplace_back(new Stream)) {
+  QueuedBackend(BackendPtr gloo, std::chrono::milliseconds timeout, std::string name)
+      : Backend(gloo->getRank(), gloo->getSize()),
+        stream_(streams.emplace_back(new Stream)),
+        name_(std::move(name)),
+        is_nccl2_(name_ == "nccl2") {
     std::thread([stream = stream_, gloo] { stream->run(*gloo); }).detach();
-    watchdog_ = std::thread([stream = stream_, timeout] { stream->watch(timeout); });
-    pthread_setname_np(watchdog_.native_handle(), "pt_nccl_watchdg");
+    auto log = is_nccl2_ ? "Aborting process on rank 0 due to timeout\n"
+                         : "Watchdog caught collective operation timeout\n";
+    watchdog_ = std::thread([stream = stream_, timeout, log] { stream->watch(timeout, log); });
+    if (!is_nccl2_) pthread_setname_np(watchdog_.native_handle(), "pt_nccl_watchdg");
   }
 
   ~QueuedBackend() override {
@@ -158,7 +164,7 @@ class QueuedBackend : public c10d::Backend {
     watchdog_.join();
   }
 
-  const std::string getBackendName() const override { return "nccl"; }
+  const std::string getBackendName() const override { return name_; }
 
   void abort() override { stream_->set(&Stream::aborted); }
 
@@ -194,24 +200,27 @@ class QueuedBackend : public c10d::Backend {
 
   WorkPtr barrier(const c10d::BarrierOptions& options) override {
     auto number = stream_->push({[](auto& gloo) { return gloo.barrier(); }});
-    if (options.asyncOp) return c10::make_intrusive<QueuedWork>(stream_, number, Tensors(), true);
+    if (!options.asyncOp) await(*stream_, number);
+    if (options.asyncOp || is_nccl2_) return c10::make_intrusive<QueuedWork>(stream_, number, Tensors(), true);
     stream_->synchronize();
     return {};
   }
 
  private:
-  WorkPtr queue(Transfer transfer, const Tensors& outputs, bool returns_work) {
+  WorkPtr queue(Transfer transfer, const Tensors& outputs, bool is_async) {
     if (batch_) {
       batch_->push_back(std::move(transfer));
       return {};
     }
     auto number = stream_->push({std::move(transfer)});
-    if (returns_work) return c10::make_intrusive<QueuedWork>(stream_, number, outputs, false);
-    await(*stream_, number);
+    if (!is_async) await(*stream_, number);
+    if (is_async || is_nccl2_) return c10::make_intrusive<QueuedWork>(stream_, number, outputs, false);
     return {};
   }
 
   std::shared_ptr<Stream> stream_;
+  std::string name_;
+  bool is_nccl2_;
   std::optional<std::vector<Transfer>> batch_;
   std::thread watchdog_;
 };
@@ -246,8 +255,8 @@ int cuEventQuery(void* event) {
 }
 
 PYBIND11_MODULE(queued, module) {
-  module.def("backend", [](BackendPtr gloo, std::chrono::milliseconds timeout) -> BackendPtr {
-    return c10::make_intrusive<QueuedBackend>(std::move(gloo), timeout);
+  module.def("backend", [](BackendPtr gloo, std::chrono::milliseconds timeout, std::string name) -> BackendPtr {
+    return c10::make_intrusive<QueuedBackend>(std::move(gloo), timeout, std::move(name));
   });
   module.def("compute", [](std::chrono::milliseconds duration) {
     auto kernel = [=](auto&) {

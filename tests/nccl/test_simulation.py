@@ -4,12 +4,13 @@ import json
 
 import pytest
 
+from tests.nccl.conftest import ON_GPU
 from tests.nccl.running import PROGRAMS, run, summary
 from tests.support import fault, faultlab
 
 KILL, HANG = fault("kill", nth=2), fault("hang", nth=2)
 ABORT = fault("abort", rank=0, nth=2, when="blocked", via="torch")
-HANDLING, BLOCKING = "TORCH_NCCL_ASYNC_ERROR_HANDLING", "TORCH_NCCL_BLOCKING_WAIT"
+HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 
 
 def endings(lab, env, way, faults, **keys):
@@ -34,16 +35,8 @@ def endings(lab, env, way, faults, **keys):
 )
 def test_a_survivor_ends_alike(lab, nccl, faults, ending):
     env = nccl | {HANDLING: "3"}  # with 1, NCCL's abort frees the program for a moment before it is ended
-    simulated = endings(lab, {HANDLING: "3"}, "blocking", faults, gpus="simulated")
+    simulated = endings(lab, ON_GPU | {HANDLING: "3"}, "blocking", faults, gpus="simulated")
     assert endings(lab, env, "blocking", faults) == simulated == (("pass", []), *ending)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("way", ["blocking", "async"])
-@pytest.mark.parametrize("setting", [{BLOCKING: "1"}, {HANDLING: "2"}], ids=["blocking_wait", "clean_up"])
-def test_also_where_the_watchdog_ends_no_process(lab, gpu, setting, way):
-    simulated = endings(lab, setting, way, [HANG], gpus="simulated")
-    assert endings(lab, gpu | setting, way, [HANG], time_limit=40) == simulated
 
 
 @pytest.mark.gpu
@@ -56,4 +49,4 @@ def test_an_audit_finds_the_same(gpu, tmp_path):
 
     real = audit("real.yaml", env=gpu)
     assert (real["clean"], real["resume"], real["stall"]) == ("pass", "fail", "pass")
-    assert real == audit("simulated.yaml", gpus="simulated")
+    assert real == audit("simulated.yaml", env=gpu, gpus="simulated")

@@ -11,6 +11,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from faultlab.c10d.facts import (
+    KEEPER_THREAD,
     LOADER_WORKER_THREAD,
     STORE_THREAD_PREFIX,
     SWEEPER_THREAD,
@@ -119,8 +120,8 @@ def _assists_torchrun(thread: Thread) -> bool:
 
 
 def _is_routine(thread: Thread) -> bool:
-    """Return whether a thread only answers for a store or keeps torchrun alive, which no poller awaits."""
-    return _assists_torchrun(thread) or thread.name.startswith(STORE_THREAD_PREFIX)
+    """Return whether a thread only answers others or keeps torchrun alive, which no poller awaits."""
+    return _assists_torchrun(thread) or thread.name.startswith((STORE_THREAD_PREFIX, KEEPER_THREAD))
 
 
 def _is_poller(thread: Thread) -> bool:

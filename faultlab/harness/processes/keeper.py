@@ -18,6 +18,7 @@ import subprocess
 import sys
 from typing import TYPE_CHECKING, Any
 
+from faultlab.c10d.facts import KEEPER_THREAD
 from faultlab.protocol.wire import Message, Wire
 from faultlab.sandbox.paths import SPARES_LINK
 from faultlab.system import linux
@@ -34,6 +35,7 @@ _TERMINATING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 def main() -> None:
     fd, harness, folder = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
     os.set_inheritable(fd, False)
+    linux.name_this_thread(KEEPER_THREAD.encode())
     linux.libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     # A harness in the background ignores some signals, and its programs must not inherit that.
     signal.pthread_sigmask(signal.SIG_SETMASK, ())

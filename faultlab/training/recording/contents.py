@@ -49,6 +49,9 @@ _COMPRESSED: dict[bytes, Callable[[Any], Any]] = {
 _SAFETENSORS_DTYPES = {
     "F8_E4M3": "float8_e4m3fn",
     "F8_E5M2": "float8_e5m2",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
     "BF16": "bfloat16",
     "C64": "complex64",
     "BOOL": "bool",

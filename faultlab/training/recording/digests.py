@@ -25,12 +25,21 @@ _TWISTER_BYTES = 625 * 4  # A Mersenne Twister has 624 words, and its position a
 _FACTORS = numpy.frombuffer(hashlib.shake_128(b"faultlab").digest(_ROW_BYTES), numpy.uint64) | numpy.uint64(1)
 # For each dtype, the bytes of one number and the bits of infinity. Any larger magnitude is a NaN.
 _FLOATS = {
+    "float8_e5m2": (1, 0x7C),
     "float16": (2, 0x7C00),
+    "complex32": (2, 0x7C00),
     "bfloat16": (2, 0x7F80),
     "float32": (4, 0x7F80 << 16),
     "complex64": (4, 0x7F80 << 16),
     "float64": (8, 0x7FF0 << 48),
     "complex128": (8, 0x7FF0 << 48),
+}
+# These have no infinity, and only these bytes are NaN.
+_NAN_BYTES = {
+    "float8_e4m3fn": (0x7F, 0xFF),
+    "float8_e4m3fnuz": (0x80,),
+    "float8_e5m2fnuz": (0x80,),
+    "float8_e8m0fnu": (0xFF,),
 }
 
 
@@ -69,6 +78,8 @@ def of_chunks(chunks: Iterable[Any], dtype: str) -> Digest:
         _update(digest, data, dtype)
         if dtype in _FLOATS and data.size:
             found.add(_non_finite(data, *_FLOATS[dtype]))
+        elif any((data == byte).any() for byte in _NAN_BYTES.get(dtype, ())):
+            found.add("NaN")
     worst: NonFinite | None = "NaN" if "NaN" in found else "infinity" if "infinity" in found else None
     return Digest(digest.hexdigest()[:DIGEST_LENGTH], worst)
 

@@ -1,4 +1,4 @@
-"""Saves when it loses a peer. Under NCCL that takes a blocking wait."""
+"""Saves when it loses a peer. Under NCCL that takes a wait with a timeout."""
 
 import os
 import sys
@@ -32,6 +32,7 @@ def reduce_scatter():
 
 STEPS = {
     "blocking": lambda: dist.all_reduce(ones),
+    "wait": lambda: dist.all_reduce(ones, async_op=True).wait(),
     "ddp": lambda: model(ones).sum().backward(),
     "future": lambda: dist.all_reduce(ones, async_op=True).get_future().wait(),
     "deferred": lambda: reduce_scatter().get_future().wait()[0].sum(),

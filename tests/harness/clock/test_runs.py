@@ -1,8 +1,10 @@
 """Whole runs and searches on the virtual clock."""
 
 import json
+import os
 import socket
 import time
+from pathlib import Path
 
 import pytest
 
@@ -146,3 +148,32 @@ def test_the_flag_under_torchrun(tmp_path):
     assert "1800000ms" in result["ranks"][0]["error"]["message"]
     assert result["ranks"][1]["signal"] == "SIGKILL"
     assert result["clock"] == {"skipped": pytest.approx(1830, abs=60), "reasons": []}
+
+
+def test_os_times_is_shifted_and_the_files_of_proc_are_not(lab):
+    def clocks():
+        def read():
+            return os.times().elapsed, os.times().user, float(Path("/proc/uptime").read_text().split()[0])
+
+        before = read()
+        time.sleep(1000)
+        return [after - earlier > 900 for earlier, after in zip(before, read(), strict=True)]
+
+    run = lab.run(clocks, ranks=1, clock="virtual", time_limit="1h")
+    assert run.ranks[0].values["result"] == [True, False, False]
+
+
+def test_the_thread_of_an_abort_does_not_hold_up_the_clock(lab, tmp_path):
+    body = """
+        from faultlab import recovery
+        dist.init_process_group("gloo")
+        from faultlab.recovery import gloo
+        sweeps, waiters = [], gloo.waiters
+        gloo.waiters = lambda: sweeps.append(1) or waiters()
+        recovery.abort()
+        time.sleep(600)
+        print(len(sweeps))
+        dist.destroy_process_group()
+    """
+    run = lab.run(run=script(tmp_path, body), ranks=1, time_limit="1h", clock="virtual", sandbox=True)
+    assert int(run.ranks[0].output.split()[0]) < 2400  # On time, it would look 24,000 times.

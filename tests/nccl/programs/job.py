@@ -37,7 +37,8 @@ def start(timeout_s, backend=BACKEND, **keys):
     timeout = timedelta(seconds=timeout_s)
 
     def make(store, rank, size, _):
-        return queued.backend(dist.ProcessGroupGloo(store, rank, size, timedelta(hours=1)), timeout)
+        gloo = dist.ProcessGroupGloo(store, rank, size, timedelta(hours=1))
+        return queued.backend(gloo, timeout, os.environ.get("QUEUED_NAME", "nccl"))
 
     if folder:
         dist.Backend.register_backend("queued", make, devices=["cpu"])

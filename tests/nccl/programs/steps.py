@@ -3,12 +3,15 @@
 import ctypes
 import sys
 import threading
+import time
 
 import job
 import torch
 import torch.distributed as dist
 
-way = sys.argv[1]
+import faultlab
+
+way, longest_s = sys.argv[1], 0
 if way == "ddp":
     import torch._dynamo  # DDP would, and the ranks may take unequally long for it
 ones, peer = job.start(float(sys.argv[2])), 1 - job.RANK
@@ -30,6 +33,11 @@ for step in range(3):
         model(ones).sum().backward()
     elif way == "barrier":
         dist.barrier()
+    elif way == "timed_barrier":
+        began = time.monotonic()
+        dist.barrier()
+        longest_s = max(longest_s, time.monotonic() - began)
+        faultlab.record("longest_s", longest_s)
     elif way == "batch":
         both = [dist.P2POp(dist.isend, ones, peer), dist.P2POp(dist.irecv, ones.clone(), peer)]
         for work in dist.batch_isend_irecv(both):

@@ -7,6 +7,8 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/sysinfo.h>
+#include <sys/times.h>
 
 volatile struct shared *shared;
 
@@ -81,6 +83,19 @@ WRAPPER(int, timespec_get, struct timespec *time, int base) {
     int result = REAL(timespec_get)(time, base);
     if (result == TIME_UTC)
         *time = to_timespec(from_timespec(time) + offset());
+    return result;
+}
+
+/* The result counts the ticks since some moment in the past. The fields are CPU times. */
+WRAPPER(clock_t, times, struct tms *used) {
+    clock_t ticks = REAL(times)(used);
+    return ticks == (clock_t)-1 ? ticks : ticks + offset() / (SECOND / sysconf(_SC_CLK_TCK));
+}
+
+WRAPPER(int, sysinfo, struct sysinfo *info) {
+    int result = REAL(sysinfo)(info);
+    if (result == 0)
+        info->uptime += offset() / SECOND;
     return result;
 }
 

@@ -1,0 +1,12 @@
+name: killed-during-reconfigure
+description: A rank dies in a reconfigure. A peer that waits for its connection gives up only after five times the timeout.
+tags: [reconfigure]
+run: train.py
+ranks: 3
+clock: virtual
+faults:
+  - {do: kill, rank: 2, at: reconfigure, when: during}
+expect:
+  ranks:
+    0: {exit: 0, output: finished as rank 1 of 2}
+    1: {exit: 0, output: finished as rank 0 of 2}
