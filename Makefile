@@ -2,13 +2,15 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
+TORCH_OPTIONS ?=
 OLDEST ?= .venv-oldest
 CUDA ?= .venv-cuda
 CUDA_BUILDS ?= torch==2.14.1 torchvision==0.29.1
+OTHER := .venv-$(subst ==,-,$(TORCH))
 BIN := $(VENV)/bin
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
-.PHONY: demo test test-slow test-cuda test-gpu test-oldest lint bench soak extras
+.PHONY: demo test test-slow test-cuda test-gpu test-oldest test-torch lint bench soak extras
 
 demo: $(VENV)/.installed
 	@echo "An audit of a job with two bugs. faultlab is to find them, and exit with 1."; echo
@@ -20,12 +22,20 @@ test: $(VENV)/.dev
 test-slow: $(VENV)/.dev
 	$(BIN)/pytest -n 2 --dist worksteal -m slow
 
-# The simulated GPUs, on the builds of torch and torchvision that users install. It needs no GPU.
-# Of the slow tests, it runs those that train with torch's own wrappers and with other libraries.
+# The hooks into torch and the simulated GPUs, on a second release: the builds that users install. It needs no
+# GPU. Of the slow tests, it runs those that depend most on the release, or that the CPU build cannot run.
 test-cuda: $(CUDA)/.installed
 	$(CUDA)/bin/python -c 'import torch; assert torch.version.cuda, f"torch {torch.__version__} is no CUDA build"'
-	PYTHONDONTWRITEBYTECODE= $(CUDA)/bin/pytest -n 2 --dist worksteal -m '' \
-		-k 'not slow or test_calls or test_missing_targets' tests/gpus
+	PYTHONDONTWRITEBYTECODE= $(CUDA)/bin/pytest -n 2 --dist worksteal -m 'not gpu' \
+		-k 'not slow or test_calls or test_missing_targets or real_class or reconfigure' \
+		tests/gpus tests/c10d tests/rank tests/recovery tests/nccl/test_failures.py tests/nccl/test_nccl2.py \
+		tests/test_shipped_scenarios.py
+
+# All tests on another release, as in `make test-torch TORCH=torch==2.9.1`. It gets an environment of its own.
+# Tests that need one of the extras are skipped.
+test-torch:
+	$(MAKE) VENV='$(OTHER)' '$(OTHER)/.dev'
+	CI= PYTHONDONTWRITEBYTECODE= '$(OTHER)/bin/pytest' -n 2 --dist worksteal -m 'not gpu' $(ARGS)
 
 test-gpu: $(VENV)/.dev
 	$(BIN)/pytest -rs -m gpu tests/nccl $(ARGS)
@@ -53,7 +63,7 @@ extras: $(VENV)/.dev
 # torch goes first and by its exact version, so that no other package chooses one.
 $(VENV)/.installed: pyproject.toml faultlab.pth $(wildcard faultlab/harness/clock/native/*.[ch])
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet '$(TORCH)'
+	$(BIN)/pip install --quiet $(TORCH_OPTIONS) '$(TORCH)'
 	$(BIN)/pip install --quiet -e .
 	$(BIN)/python -m compileall -q faultlab
 	touch $@
@@ -65,7 +75,7 @@ $(VENV)/.dev: $(VENV)/.installed
 # Few of these packages' modules are ever imported, so Python compiles them on first use.
 $(CUDA)/.installed: pyproject.toml faultlab.pth $(wildcard faultlab/harness/clock/native/*.[ch])
 	test -x $(CUDA)/bin/pip || $(PYTHON) -m venv $(CUDA)
-	$(CUDA)/bin/pip install --quiet --no-compile $(CUDA_BUILDS) -e '.[lightning,trainer]'
+	$(CUDA)/bin/pip install --quiet --no-compile $(CUDA_BUILDS) -e '.[lightning,trainer]' expecttest pytest-cov
 	touch $@
 
 # Each dependency at its lower bound, but for torch, which is large and so is borrowed from $(VENV).

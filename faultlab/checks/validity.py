@@ -217,8 +217,7 @@ def _not_distributed(scenario: Scenario, launch: Launch) -> Iterator[str]:
 
 def _not_spread(scenario: Scenario, launch: Launch) -> Iterator[str]:
     """Report a command that has run a job of its own on each node, or all of its job on one."""
-    groups = ({member.process.node for member in group.members.values()} for group in launch.groups)
-    is_apart = launch.groups and all(len(nodes) == 1 for nodes in groups)
+    is_apart = launch.groups and not any(group.spans_nodes for group in launch.groups)
     if (scenario.nodes or 1) > 1 and scenario.command and is_apart and not launch.firings:
         yield (
             f"no process group had ranks on two of the {scenario.nodes} nodes; a command that starts its "

@@ -157,6 +157,10 @@ class Group:
     imitates: str | None = None  # With simulated GPUs, the backend that this gloo group stands for.
 
     @property
+    def spans_nodes(self) -> bool:
+        return len({member.process.node for member in self.members.values()}) > 1
+
+    @property
     def is_queued(self) -> bool:
         """Whether one of its backends is NCCL, real or simulated."""
         names = (self.imitates or member.backend for member in self.members.values())

@@ -1,5 +1,5 @@
 name: killed-during-reconfigure
-description: A rank dies in a reconfigure. A peer that waits for its connection gives up only after five times the timeout.
+description: A rank dies in a reconfigure. On each survivor it then succeeds, fails at once, or fails after five times its timeout.
 tags: [reconfigure]
 run: train.py
 ranks: 3

@@ -36,8 +36,8 @@ def main():
     store, members, step, uuid = dist.group.WORLD.get_group_store(), range(SIZE), 0, 0
     while step < STEPS:
         uuid += 1
+        members = roll_call(dist.PrefixStore(f"roll call {uuid}", store), members)
         try:
-            members = roll_call(dist.PrefixStore(f"roll call {uuid}", store), members)
             dist._reconfigure(uuid, list(members.values()), timeout=timedelta(seconds=TIMEOUT_S)).wait()
             while step < STEPS:
                 total = torch.tensor([step])
@@ -51,5 +51,7 @@ def main():
 
 
 dist.init_process_group("gloo", timeout=timedelta(seconds=30), enable_reconfigure=True)
+# A reconfigure can succeed on one survivor and fail on another. The first must time out before the roll call.
+dist.set_timeout(timedelta(seconds=2 * TIMEOUT_S))
 main()
 dist.destroy_process_group()

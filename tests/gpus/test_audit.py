@@ -1,14 +1,15 @@
 """When the audit turns the simulation on, and runs that must not overlap."""
 
 import contextlib
+import json
 
 import pytest
 
 from faultlab.audit.job import AuditedJob
 from faultlab.harness.spec import Ports
 from faultlab.scenario import Scenario
-from tests.gpus.helpers import ON_GPU
-from tests.support import script
+from tests.gpus.helpers import IS_NCCL2, ON_GPU
+from tests.support import faultlab, script
 
 pytestmark = pytest.mark.slow
 
@@ -49,3 +50,43 @@ def test_runs_on_a_fixed_port_take_turns(tmp_path):
         port = ports.get("fixed")
         job = profiled(tmp_path, f"os.environ['MASTER_PORT'] = '{port}'\n" + ON_CPU)
     assert any(f"took turns, as the job always uses port {port}" in note for note in job.ports.notes())
+
+
+LEAVING = """
+torch.cuda.set_device(RANK)
+dist.init_process_group("nccl", timeout=timedelta(seconds=120){bound})
+ones = torch.ones(1, device="cuda")
+try:
+    for step in range({steps}):
+        dist.all_reduce(ones)
+{leave}
+    dist.destroy_process_group()
+"""
+BOUND = ', device_id=torch.device("cuda", RANK)'
+
+
+def audited(tmp_path, question, *, bound=BOUND, steps=4, leave="except KeyError:\n    raise\nelse:"):
+    script(tmp_path, LEAVING.format(bound=bound, steps=steps, leave=leave))
+    command = ["torchrun", "--nproc-per-node", "2", "program.py"]
+    done = faultlab(
+        "audit", "--only", question, "--gpus", "simulated", "--json", "--", *command, cwd=tmp_path
+    )
+    return [line for line in map(json.loads, done.stdout.splitlines()) if "code" in line]
+
+
+def test_a_destroy_in_a_finally_is_found_with_its_cost_and_its_line(tmp_path):
+    (finding,) = audited(tmp_path, "crash", leave="finally:")
+    assert (finding["code"], finding["site"]) == ("destroy-blocks-after-error", "program.py:14")
+    assert "holds its GPUs for" in finding["message"]
+    assert faultlab("run", finding["reproducer"], cwd=tmp_path).returncode == 1
+    assert audited(tmp_path, "crash") == []
+    assert faultlab("run", finding["reproducer"], cwd=tmp_path).returncode == 0
+
+
+@pytest.mark.skipif(IS_NCCL2, reason="nccl2 connects when the group is made")
+def test_a_hang_before_the_first_collective_is_a_warning_until_the_group_is_bound(tmp_path):
+    (finding,) = audited(tmp_path, "stall", bound="", steps=1)
+    assert (finding["code"], finding["site"]) == ("no-timeout-while-connecting", "program.py:8")
+    assert faultlab("run", finding["reproducer"], cwd=tmp_path).returncode == 1
+    assert audited(tmp_path, "stall", steps=1) == []
+    assert faultlab("run", finding["reproducer"], cwd=tmp_path).returncode == 0

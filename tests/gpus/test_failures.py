@@ -6,13 +6,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from faultlab.c10d.backends import NCCL2, nccl_for
-from faultlab.c10d.facts import release_of
-from tests.gpus.helpers import HANG, IN_THE_LOOP, KILL, ON_GPU, PATIENT, PROGRAMS
+from tests.gpus.helpers import HANG, IN_THE_LOOP, IS_NCCL2, KILL, ON_GPU, PATIENT, PROGRAMS
 from tests.support import checks_of, fault, launch_of, results, script
 
 BLOCKING_WAIT = {"TORCH_NCCL_BLOCKING_WAIT": "1"}
-IS_NCCL2 = nccl_for("nccl", release_of(torch.__version__)) is NCCL2
 DUMP_S = 0 if IS_NCCL2 else 60
 
 
@@ -149,7 +146,13 @@ def test_a_rank_that_the_watchdog_has_freed_takes_no_step_and_may_raise_anything
 def test_connecting_has_a_timeout_only_in_the_store_or_if_it_is_non_blocking(lab, absent, env, after_s):
     run, _, _ = saving(lab, "blocking", faults=[fault("hang", rank=absent)], env=env)
     assert run.ranks[1 - absent].error.type == "DistBackendError"
-    assert run.waits(1 - absent)[-1].seconds == pytest.approx(after_s, abs=5)
+    assert max(wait.seconds for wait in run.waits(1 - absent)) == pytest.approx(after_s, abs=5)
+
+
+@pytest.mark.skipif(IS_NCCL2, reason="nccl2 connects when the group is made")
+def test_connecting_fails_at_once_if_the_stores_host_has_died(lab):
+    run, _, _ = saving(lab, "blocking", faults=[fault("kill", rank=0)])
+    assert (run.ranks[1].exit, launch_of(run).end < 100) == (1, True)
 
 
 def test_a_group_that_is_bound_to_its_gpu_has_a_timeout_from_the_start(lab, tmp_path):

@@ -23,7 +23,9 @@ def judged_with(result, **expect):
 
 
 def waits(result, rank, op="all_reduce"):
-    return [wait for wait in launch_of(result).waits if (wait.rank, wait.op) == (rank, op)]
+    """In the order of their calls. A stream's wait is recorded only once the stream has got there."""
+    found = (wait for wait in launch_of(result).waits if (wait.rank, wait.op) == (rank, op))
+    return sorted(found, key=lambda wait: wait.call.nth)
 
 
 def short_limit_s(env):

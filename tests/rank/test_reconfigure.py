@@ -56,17 +56,16 @@ def test_a_reconfigure_is_a_wait_and_the_absent_rank_is_blamed(lab, tmp_path):
 def test_an_abort_ends_with_the_next_reconfigure_and_works_again_after_it(lab, tmp_path):
     body = """
     regroup(1, [0, 1, 2])
-    reduce()
+    if RANK != 1:
+        reduce()
     regroup(2, [1, 0])
     reduce()
     reduce()
     """
     faults = [
-        *(fault("hang", rank=2), fault("hang", rank=1, nth=3)),
-        *(fault("delay", rank=1, duration=5), fault("abort", rank=0, when="blocked", via="faultlab")),
-        fault("abort", rank=0, nth=3, when="blocked", via="faultlab"),
+        *(fault("hang", rank=2), fault("hang", rank=1, nth=2)),
+        *(fault("abort", rank=0, nth=nth, when="blocked", via="faultlab") for nth in (1, 3)),
     ]
-    body = body.replace("    regroup(2", "    recovery.abort()\n    regroup(2")
     result = run(lab, tmp_path, body, ranks=3, faults=faults, expect={"abort_within": 3})
     ended = [wait.ended for wait in result.waits(0) if wait.op == "all_reduce"]
     assert ended == ["aborted", "completed", "aborted"]

@@ -119,7 +119,7 @@ def _holds(profile: Profile, spread: Profile) -> Iterator[Experiment]:
         return [each.parts or (each,) for each in planned]
 
     used = {call.group for call in spread.launch.calls if call.group and call.op in OPERATIONS}
-    local = {ranks_of(group) for group in used if len({m.process.node for m in group.members.values()}) == 1}
+    local = {ranks_of(group) for group in used if not group.spans_nodes}
     is_new = bool(local - set(map(ranks_of, profile.launch.groups)))
     held = set() if is_new else {place_of(hold) for together in holds(profile) for hold in together}
     for together in holds(spread):
@@ -183,8 +183,7 @@ def _why_not_spread(profile: Profile, run: Run) -> Untested | None:
     has_refused = any(process.error and process.error.on_purpose for process in launch.processes)
     if failure and has_refused and not (Training([launch]).turns or missed_paths.likeliest([launch])):
         return Untested(_CANNOT_SPREAD, f"the job refuses to run on {launch.nodes} nodes: {failure}")
-    groups = ({member.process.node for member in group.members.values()} for group in launch.groups)
-    has_met = any(len(nodes) > 1 for nodes in groups)
+    has_met = any(group.spans_nodes for group in launch.groups)
     is_spread = has_met and len(launch.last_attempts) >= spreading.world_size(profile)
     if not is_spread and (spreading.starts_own_ranks(profile) or not failure or launch.nodes < 2):
         return Untested(_CANNOT_SPREAD, f"the command started no job on several nodes: {_GIVE_COMMAND}")

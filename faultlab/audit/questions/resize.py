@@ -46,6 +46,7 @@ def plan(profile: Profile) -> Iterator[Experiment | Untested]:
 
 def judge(profile: Profile, run: Run) -> Iterator[Symptom | Untested]:
     if len(run.history.launches) < 2:
+        yield Untested("not-relaunched", "the run ended before the job was launched with another world size")
         return
     relaunch, size = run.history.launches[1], run.scenario.launches()[1].ranks
     training = Training(run.history.launches, profile.training)

@@ -129,6 +129,11 @@ def _untapped(method: str) -> Callable[..., Any]:
     return on_behalf(getattr(dist.Store, method).__wrapped__)  # type: ignore[no-any-return]
 
 
+def require_alive(store: dist.Store) -> None:
+    """Raise the store's own error if its server is gone. The call is not recorded."""
+    _untapped("check")(store, ["faultlab/unused"])
+
+
 def _time_out(store: dist.Store) -> None:
     _untapped("wait")(store, ["faultlab/injected-timeout"], timedelta(milliseconds=1))
 

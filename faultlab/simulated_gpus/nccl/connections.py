@@ -17,7 +17,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from faultlab.c10d.taps import waits
+from faultlab.c10d.taps import stores, waits
 from faultlab.observe import tap
 from faultlab.observe.observer import Timeout
 from faultlab.protocol.plan import LAUNCHER_VARIABLE
@@ -74,7 +74,7 @@ def connect(communicator: Communicator, group: dist.ProcessGroup, gpu: int | Non
     else:
         if communicator.rank:
             store: Any = dist.distributed_c10d._get_default_store()
-            _meet(communicator, hello, [0], store.timeout.total_seconds())
+            _meet(communicator, hello, [0], store.timeout.total_seconds(), store)
         has_met = _meet(communicator, hello, peers, communicator.handling.connect_timeout_s)
     communicator.neighbours = []
     if not has_met:
@@ -91,8 +91,17 @@ def connect(communicator: Communicator, group: dist.ProcessGroup, gpu: int | Non
     communicator.neighbours = [peer for peer in peers if places[peer][0] == place[0]]
 
 
-def _meet(communicator: Communicator, hello: _Exchange, peers: list[int], timeout_s: float | None) -> bool:
-    """Wait for these peers, as a wait of the operation that is being issued. Return False after an abort."""
+def _meet(
+    communicator: Communicator,
+    hello: _Exchange,
+    peers: list[int],
+    timeout_s: float | None,
+    store: dist.Store | None = None,
+) -> bool:
+    """Wait for these peers, as a wait of the operation that is being issued. Return False after an abort.
+
+    If NCCL would be waiting in a `store`, the wait fails at once when a peer has taken that with it.
+    """
     if communicator.is_aborted:
         return False
     call, until_s = waits.local.thread.issuing, time.monotonic() + (timeout_s or math.inf)
@@ -100,6 +109,8 @@ def _meet(communicator: Communicator, hello: _Exchange, peers: list[int], timeou
     wait = tap.observer.wait(call, timeout) if tap.observer and call else None
     try:
         if not hello.wait_for(peers, until_s):
+            if store is not None and time.monotonic() < until_s:
+                stores.require_alive(store)
             failures.sleep_until_aborted(communicator, until_s)
             if not communicator.is_aborted:
                 communicator.abort()
