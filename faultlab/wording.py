@@ -14,6 +14,12 @@ from faultlab.scenario import Fault
 _LONGEST_QUOTE = 200  # characters; a program's text can be of any length, and a message is one sentence
 _DAY_S = 24 * 3600
 
+# NCCL refuses a tensor on the CPU, and ReduceOp.BOR.
+AGREE_ON_FLAG = (
+    "Once a step, all_reduce the flag with ReduceOp.MAX, in a tensor on the model's device, so that all "
+    "ranks save and leave together."
+)
+
 
 def describe_ranks(processes: Iterable[Process]) -> str:
     """Name the processes, as in "ranks 0, 2-7" or "rank 1 (attempt 2) and launcher 0"."""

@@ -135,7 +135,7 @@ def quoted_checkpoint_errors(message: str) -> list[tuple[str, str]]:
 
 _NO_GPU = re.compile(
     r"not compiled with CUDA|doesn't have NCCL built in|has no attribute '_cuda_\w+'"
-    r"|No CUDA GPUs are available"
+    r"|No CUDA GPUs are available|requires at least one CUDA device"
     r"|Found no NVIDIA driver|CUDA driver version is insufficient|no GPUs found|without ATen_cuda library"
     r"|not linked with support for cuda|Cannot access accelerator device|instantiate dummy base class"
     r"|deserialize object on a CUDA device|needs a non-CPU accelerator|from the 'CUDA' backend"

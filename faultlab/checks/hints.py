@@ -27,7 +27,17 @@ from faultlab.grouping import grouped
 from faultlab.history.model import Call, Process, Wait
 from faultlab.observe.sites import package_of
 from faultlab.protocol.points import CREATIONS, OPERATIONS, counts_bytes, path_of
-from faultlab.wording import at, call_at, call_name, describe_ranks, limit, listed, quoted, rank_numbers
+from faultlab.wording import (
+    AGREE_ON_FLAG,
+    at,
+    call_at,
+    call_name,
+    describe_ranks,
+    limit,
+    listed,
+    quoted,
+    rank_numbers,
+)
 
 _WORKER_TERMINATED = re.compile(r"DataLoader worker .* killed by signal: Terminated")
 _MANY_GROUPS = 5  # A program has little reason to keep this many groups of the same ranks from one line.
@@ -101,11 +111,6 @@ def _piled_groups(process: Process) -> str | None:
     )
 
 
-# NCCL refuses a tensor on the CPU, and ReduceOp.BOR.
-AGREE_ON_FLAG = (
-    "Once a step, all_reduce the flag with ReduceOp.MAX, in a tensor on the model's device, so that all "
-    "ranks save and leave together."
-)
 ONLY_SET_A_FLAG = (
     "A signal handler runs wherever its rank happens to be, and only on the ranks that got the signal. "
     f"Let it only set a flag. {AGREE_ON_FLAG}"

@@ -51,7 +51,13 @@ LIFE_CYCLE = CREATIONS | {"destroy"}
 FILES = "files"  # the module of all points on files
 
 _STORE_CALLS = ("store.set", "store.get", "store.add", "store.wait", "store.delete")
-_TORCH_NAMES = {"send": ("isend",), "recv": ("irecv",), "all_gather": ("all_gather_into_tensor",)}
+_TORCH_NAMES = {
+    "send": ("isend",),
+    "recv": ("irecv",),
+    "all_gather": ("all_gather_into_tensor", "all_gather_single"),
+    "reduce_scatter": ("reduce_scatter_tensor", "reduce_scatter_single"),
+    "gather": ("gather_single",),
+}
 
 _TABLE = (
     Point("start", "instant"),

@@ -10,11 +10,12 @@ from tests.search.searching import swept
 from tests.support import script
 
 JOB = """
-dist.init_process_group({backend!r}, timeout=timedelta(seconds=30))
+gpu = torch.device("cuda", RANK) if {backend!r} == "nccl" else None
+dist.init_process_group({backend!r}, timeout=timedelta(seconds=30), device_id=gpu)
 side = dist.new_group(timeout={timeout})
 dist.barrier(side)
 for _ in range(3):
-    dist.all_reduce(torch.ones(1))
+    dist.all_reduce(torch.ones(1, device=gpu))
 dist.destroy_process_group()
 """
 YEARS = "timedelta(days=10_000)"

@@ -1,7 +1,9 @@
 import pytest
+import torch
 
 from faultlab.c10d import backends
 from faultlab.c10d.backends import NCCL, NCCL2, ErrorHandling
+from faultlab.c10d.taps.operators import POINTS
 
 
 @pytest.mark.parametrize(
@@ -18,6 +20,11 @@ def test_what_the_name_nccl_means(monkeypatch, release, chosen):
         monkeypatch.setenv("TORCH_DIST_USE_NCCL2", setting)
         assert backends.nccl_for("nccl", release) is backend
         assert backends.nccl_for("gloo", release) is None
+
+
+def test_every_operator_of_this_release_that_takes_a_group_is_a_point():
+    schemas = (schema for schema in torch._C._jit_get_all_schemas() if schema.name.startswith("c10d::"))
+    assert {schema.name[6:] for schema in schemas if "ProcessGroup" in str(schema)} <= set(POINTS)
 
 
 def test_a_name_that_resembles_a_known_one_is_unknown():

@@ -6,6 +6,7 @@ import datetime
 import decimal
 import io
 import pickle
+import re
 import types
 
 import numpy
@@ -238,7 +239,9 @@ def test_exactly_the_bytes_that_torch_calls_nan_or_infinity_are_seen_in_8_bits(r
     assert found == {byte: "NaN" if value.isnan() else "infinity" for byte, value in wide.items()}
 
 
-@pytest.mark.parametrize("dtype", [torch.complex32, torch.complex64, torch.complex128])
+@pytest.mark.parametrize(
+    "dtype", [getattr(torch, name) for name in dir(torch) if re.search(r"complex\d", name)], ids=str
+)
 def test_a_nan_is_seen_in_either_part_of_a_complex_number(read, dtype):
     numbers = {"real": complex("nan+1j"), "imaginary": complex("1+nanj"), "finite": -1 - 1j}
     found = read({name: torch.tensor([1, number]).to(dtype) for name, number in numbers.items()}).non_finite

@@ -89,7 +89,7 @@ def test_the_methods_behave_as_before(lab):
         with Spy():
             ones.half()
         torch.nn.LazyLinear(2).half().to(torch.float32)(ones)
-        traced = torch.jit.trace(lambda x: x.half(), ones)
+        traced = torch.jit._trace.trace(lambda x: x.half(), ones)
         try:
             ones.to("nowhere")
         except RuntimeError as error:

@@ -65,11 +65,12 @@ def test_what_native_code_writes_is_recorded(lab):
     def program():
         import numpy
         import torch
+        from torch.jit import _serialization, _trace  # From 2.16 on, these have no public names.
 
         layer = torch.nn.Linear(2, 1, bias=False).requires_grad_(False)
         layer.weight.fill_(3)
-        torch.jit.save(torch.jit.trace(layer, torch.ones(2)), "script", _extra_files={"step": "7"})
-        torch.jit.load("script")
+        _serialization.save(_trace.trace(layer, torch.ones(2)), "script", _extra_files={"step": "7"})
+        _serialization.load("script")
         for name in ("closed", "dropped"):
             writer = torch.PyTorchFileWriter(name)
             writer.write_record("step", "7", 1)

@@ -26,7 +26,7 @@ def ended(lab, tmp_path, body, **keys):
 def test_a_forced_exit_is_caught_unless_the_group_is_gone(lab, tmp_path, way):
     run = ended(lab, tmp_path, way)
     assert (checks_of(run), run.findings[0].culprits) == ({"cleanup"}, (0,))
-    assert "gloo_tcp_loop" in run.findings[0].message
+    assert "pt_gloo_runloop" in run.findings[0].message  # It has run the barrier, so it has its name.
     assert ended(lab, tmp_path, "dist.destroy_process_group()\n" + way).verdict == "pass"
 
 

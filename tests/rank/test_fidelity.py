@@ -85,7 +85,8 @@ def test_a_script_ends_as_it_would_without_faultlab(lab, tmp_path, name):
     expected = plain(program, tmp_path / "plain")
     assert "__main__ program.py ['an argument'] True" in expected[1][0]
     # The store's file goes only if both ranks release it, so neither rank's ending hides the other's.
-    assert expected[2] == (name == "forces its exit")
+    # From 2.16 on, torch also leaves the file behind if a program ends without destroying its group.
+    assert expected[2] == (name == "forces its exit") or (expected[2] and torch.__version__ >= "2.16")
     assert observed(lab, program, "warm") == expected
     assert observed(lab, program, "cold") == expected
 

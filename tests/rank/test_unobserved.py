@@ -57,7 +57,7 @@ def compute():
 
 
 def jit_wait():
-    torch.jit.wait(issue().get_future())
+    torch.jit._wait(issue().get_future())
 
 
 def chained_wait():

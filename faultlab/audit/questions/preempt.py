@@ -14,7 +14,7 @@ from faultlab.audit import alike, delivery, evidence, symptoms
 from faultlab.audit.profile import Place, Profile, Visit, late, middle
 from faultlab.checks.analysis.endings import chain
 from faultlab.checks.analysis.stray_calls import line_in_handler
-from faultlab.checks.hints import AGREE_ON_FLAG, ONLY_SET_A_FLAG
+from faultlab.checks.hints import ONLY_SET_A_FLAG
 from faultlab.findings import Finding, Untested
 from faultlab.history.model import Call, Launch, Process
 from faultlab.protocol.events import Error, Site
@@ -24,7 +24,7 @@ from faultlab.scenario import Fault
 from faultlab.search.experiments import ExpectKeys, Experiment, Priority, Symptom
 from faultlab.training.files import File
 from faultlab.training.model import Training, has_succeeded
-from faultlab.wording import at, call_at, counted, describe_ranks, error_text, limit
+from faultlab.wording import AGREE_ON_FLAG, at, call_at, counted, describe_ranks, error_text, limit
 
 _SAVE_SOON = "Save at the next step after the signal, and then exit."
 _EXIT_143 = "Exit with 143, or whichever status makes your scheduler requeue the job."
@@ -160,7 +160,7 @@ def _no_handler(profile: Profile) -> Symptom:
         "warning",
         "no SIGTERM handler",
         f"the job has no SIGTERM handler, so a pre-emption loses {cost}",
-        f"Install a handler that only sets a flag. {AGREE_ON_FLAG}",
+        hint=f"Install a handler that only sets a flag. {AGREE_ON_FLAG}",
         expect={"ranks": {"all": {"exit": [0, 143]}}},
         code="no-sigterm-handler",
     )

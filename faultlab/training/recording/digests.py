@@ -29,6 +29,7 @@ _FLOATS = {
     "float16": (2, 0x7C00),
     "complex32": (2, 0x7C00),
     "bfloat16": (2, 0x7F80),
+    "bcomplex32": (2, 0x7F80),
     "float32": (4, 0x7F80 << 16),
     "complex64": (4, 0x7F80 << 16),
     "float64": (8, 0x7FF0 << 48),
@@ -39,6 +40,7 @@ _NAN_BYTES = {
     "float8_e4m3fn": (0x7F, 0xFF),
     "float8_e4m3fnuz": (0x80,),
     "float8_e5m2fnuz": (0x80,),
+    "float8_e5m3fnu": (0xFF,),
     "float8_e8m0fnu": (0xFF,),
 }
 

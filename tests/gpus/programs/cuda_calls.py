@@ -200,7 +200,7 @@ def noisy(x: torch.Tensor) -> torch.Tensor:
 
 
 def case_torchscript():
-    assert torch.jit.script(noisy)(torch.ones(2, device=GPU)).tolist() == [1, 1]
+    assert torch.jit._script.script(noisy)(torch.ones(2, device=GPU)).tolist() == [1, 1]
 
 
 def full(size, value=RANK + 1):
@@ -264,7 +264,8 @@ def started():
     on = {"async_op": True}
     yield dist.all_reduce(out := full((2,)), **on), [out], [3, 3]
     yield dist.broadcast(out := full((2,)), 1, **on), [out], [2, 2]
-    yield dist.broadcast(out := full((1,)).to(torch.float8_e4m3fn), 1, **on), [out], [2]
+    if torch.__version__ < "2.16":  # From then on, torch gives an A100's backend a view of the bytes.
+        yield dist.broadcast(out := full((1,)).to(torch.float8_e4m3fn), 1, **on), [out], [2]
     yield dist.reduce(out := full((1,)), 0, **on), [out], [3 - RANK]
     yield dist.all_gather(outs := [full((1,), 0), full((2,), 0)], full((RANK + 1,)), **on), outs, [1, 2, 2]
     yield dist.all_gather_into_tensor(out := full((2, 1), 0), full((1,)), **on), [out], [1, 2]
