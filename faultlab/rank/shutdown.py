@@ -27,6 +27,7 @@ from faultlab.system import linux
 from faultlab.warm import import_effects
 
 _INTERRUPTED = -signal.SIGINT
+_RUNTIME_WORDS = 512  # The table of exit functions lies within this many words of the start of `_PyRuntime`.
 _NEVER_LEAKED = {*sys.stdlib_module_names, "__main__", "__mp_main__", "faultlab"}
 
 _leaked: dict[str, Any] = {}  # The extra reference keeps these modules alive through the shutdown.
@@ -99,6 +100,26 @@ def inherit(modules: dict[str, Any]) -> None:
     # Exit handlers run last to first, so these follow a fork's own and precede the libraries' destructors.
     linux.libc.on_exit(linux.libc._exit, None)
     linux.libc["__cxa_atexit"](linux.libc.fflush, None, None)
+    _drop_exit_functions()
+
+
+def _drop_exit_functions() -> None:
+    """Disarm what libraries have given to `Py_AtExit`. nanobind's, in Triton, would list every leaked object.
+
+    Python has no call for that. Its table is found by adding a harmless function, which replaces the others.
+    """
+    harmless = ctypes.cast(linux.libc.getpid, ctypes.c_void_p)
+    runtime = ctypes.c_char.in_dll(ctypes.pythonapi, "_PyRuntime")
+    words = (ctypes.c_size_t * _RUNTIME_WORDS).from_address(ctypes.addressof(runtime))
+    if harmless.value not in words:
+        ctypes.pythonapi.Py_AtExit(harmless)
+    if harmless.value in words:
+        found, info = list(words).index(harmless.value), (ctypes.c_void_p * 4)()
+        for step in (-1, 1):
+            index = found + step
+            while 0 <= index < len(words) and linux.libc.dladdr(ctypes.c_void_p(words[index]), info):
+                words[index] = harmless.value
+                index += step
 
 
 def _is_users(module: object) -> bool:

@@ -253,3 +253,13 @@ def test_a_nan_is_seen_in_the_8_bit_floats_of_safetensors(read):
     narrow = {name: tensor.to(torch.float8_e4m3fn) for name, tensor in weights.items()}
     content = read(narrow, write=lambda value, file: file.write(safetensors.torch.save(value)))
     assert content.non_finite == {"bad": "NaN"}
+
+
+def test_a_pickled_traceback_is_a_log_and_a_pickled_counter_is_state(read):
+    assert (
+        read("Traceback (most recent call last):\n  ...\nKeyboardInterrupt", write=pickle.dump).format
+        == "other"
+    )
+    assert (
+        read({"step": 3}, write=pickle.dump).format == read("step", 3, write=pickle.dump).format == "tensors"
+    )

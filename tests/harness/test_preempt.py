@@ -64,9 +64,9 @@ def test_a_rank_that_outlasts_the_grace_is_killed_and_told_apart(lab):
     assert "got SIGKILL, as the grace of 100 ms ran out" in [m.text for m in instants(run.scenario, launch)]
 
 
-@pytest.mark.parametrize("asked", [{"exit": 143}, {"within": 0.2}])
+@pytest.mark.parametrize("asked", [{"exit": 143}, {"within": 0.1}])
 def test_an_expectation_can_forbid_outlasting_the_grace(lab, asked):
-    faults = [fault("preempt", rank="all", nth=2, grace=0.2)]
+    faults = [fault("preempt", rank="all", nth=2, grace=0.5)]
     run = lab.run(never_leaves, faults=faults, expect={"ranks": {"victims": asked}}, check=False)
     assert checks_of(run) == {"outcome"}
 

@@ -116,8 +116,10 @@ def test_a_cast_compiles_into_one_graph(lab):
             return graph
 
         def casting(x):
-            return layer.to(x.device)(x).half().to(torch.bfloat16).type(torch.float16).type_as(x).float()
+            moved = layer.to(x.device) if compiles_moves else layer
+            return moved(x).half().to(torch.bfloat16).type(torch.float16).type_as(x).float()
 
+        compiles_moves = bool(torch.__version__ >= "2.13")  # 2.9 cannot compile `Module.to`.
         graphs, layer = [], torch.nn.Linear(2, 2)
         compiled = torch.compile(casting, backend=backend, fullgraph=True)
         for x in (torch.ones(2), torch.ones(2), torch.ones(2).as_subclass(Tagged)):

@@ -151,8 +151,8 @@ class _Reader:
             for key, (dtype, shape, data) in tensors.items():
                 self._entries.tensor(join(name, key), dtype, shape, data.chunks())
             return "tensors", end
-        if re.match(rb"\x80[\x02-\x05]", head) and (end := self._pickle(span, name, is_first=is_first)):
-            return "tensors", end
+        if re.match(rb"\x80[\x02-\x05]", head):
+            return self._pickle(span, name, is_first=is_first)
         return None
 
     def _walk(self, value: Any, name: str, storages: objects.Storages | None = None) -> None:
@@ -250,8 +250,8 @@ class _Reader:
         objects.add_array(self._entries, name, data, dtype, shape, is_fortran=is_fortran)
         return file.tell() + data.size
 
-    def _pickle(self, span: Span, name: str, *, is_first: bool) -> int:
-        """Read a pickle, and return its size, or 0 if the bytes are not one that can be loaded."""
+    def _pickle(self, span: Span, name: str, *, is_first: bool) -> tuple[Format, int] | None:
+        """Read a pickle, and return its format and size, unless the bytes are not one that can be loaded."""
         file = span.stream()
         try:
             value = pickles.load(file)
@@ -259,16 +259,19 @@ class _Reader:
             # Raw data may begin as a pickle does, but seldom also ends as one does, or follows one.
             if _is_cut_short(error) and (not is_first or span.at(span.size - 1, 1) == b"."):
                 raise
-            return 0
+            return None
+        if isinstance(value, str) and is_first and file.tell() == span.size:
+            # This is only text, such as the traceback that a rank of `mp.spawn` leaves for its parent.
+            return self._plain(Span.of_bytes(value.encode(errors="replace")), name), span.size
         if value == objects.LEGACY_MAGIC:
             value, storages, end = objects.read_legacy(span, file)
             self._walk(value, name, storages)
-            return end
+            return "tensors", end
         if isinstance(value, Inert) and value.name == "Metadata" and "storage_data" in value.fields:
             self._distributed_checkpoint(value.fields["storage_data"])
         else:
             self._walk(value, name)
-        return file.tell()
+        return "tensors", file.tell()
 
     def _distributed_checkpoint(self, places: dict[Inert, Inert]) -> None:
         """Read the shards. Only `.metadata` says what they hold, and it is written once they are whole."""
