@@ -58,6 +58,11 @@ def measured(seconds: float) -> str:
     return f"{seconds:.3f} s" if seconds < 1 else f"{seconds:.2f} s"
 
 
+def roughly(seconds: float) -> str:
+    """Give a long time in whole minutes, and any other in whole seconds."""
+    return limit(round(seconds / 60) * 60 if seconds > _LONG_S else round(seconds))
+
+
 def limit(seconds: float) -> str:
     """Format a duration that the user set, as the user would have typed it."""
     if seconds >= 2 * _DAY_S and seconds % _DAY_S == 0:

@@ -6,16 +6,27 @@ from faultlab.checks.analysis import nccl
 from faultlab.checks.analysis.blame import Diagnosis
 from faultlab.checks.analysis.facts import LaunchFacts
 from faultlab.history.model import Call, Wait
+from faultlab.observe.sites import is_users, package_of
 from faultlab.wording import at, call_at
 
-DESTROY_ON_SUCCESS = (
-    "Destroy the group only when the job has succeeded, and let an error end the process without that. To "
-    "clean up after an error too, print it and call faultlab.recovery.forced_exit(1)."
-)
 TIME_THE_CONNECTION = (
     "NCCL connects in a group's first operation, and the group's timeout does not cover that. Pass "
     "`device_id=` to init_process_group, so that the ranks connect there, before any other work."
 )
+
+
+def instead_of(destroy: Call) -> str:
+    """Return the remedy for a destroy_process_group() after an error. It works on gloo and on NCCL."""
+    site = destroy.library or destroy.site
+    if site and not is_users(site.file):
+        return (
+            f"That call is {package_of(site.file)}'s own. Catch the error around your training, print it, "
+            "and call faultlab.recovery.forced_exit(1), which waits for no peer."
+        )
+    return (
+        "Destroy the group only when the job has succeeded, and let an error end the process without that. "
+        "To clean up after an error too, print it and call faultlab.recovery.forced_exit(1)."
+    )
 
 
 def _peer_in_destroy(facts: LaunchFacts, wait: Wait, diagnosis: Diagnosis) -> str | None:
@@ -26,7 +37,7 @@ def _peer_in_destroy(facts: LaunchFacts, wait: Wait, diagnosis: Diagnosis) -> st
     )
     why = "On NCCL that waits for the other ranks, so the launcher does not see the rank leave."
     if error := destroy.call.detail.get("after_error"):
-        return f"{text}, with a {error} that it had not reported yet. {why} {DESTROY_ON_SUCCESS}"
+        return f"{text}, with a {error} that it had not reported yet. {why} {instead_of(destroy.call)}"
     return f"{text}. {why} Have all ranks leave at the same step."
 
 
@@ -35,7 +46,7 @@ def _blocked_in_destroy(facts: LaunchFacts, wait: Wait, diagnosis: Diagnosis) ->
         return None
     text = "On NCCL, destroy_process_group() waits for the other ranks on the host, and has no timeout. "
     if wait.call.detail.get("after_error"):
-        return text + DESTROY_ON_SUCCESS
+        return text + instead_of(wait.call)
     return text + "A barrier before it has one."
 
 

@@ -108,17 +108,17 @@ def _drop_exit_functions() -> None:
 
     Python has no call for that. Its table is found by adding a harmless function, which replaces the others.
     """
-    harmless = ctypes.cast(linux.libc.getpid, ctypes.c_void_p)
+    harmless = ctypes.cast(linux.libc.getpid, ctypes.c_void_p).value or 0
     runtime = ctypes.c_char.in_dll(ctypes.pythonapi, "_PyRuntime")
     words = (ctypes.c_size_t * _RUNTIME_WORDS).from_address(ctypes.addressof(runtime))
-    if harmless.value not in words:
-        ctypes.pythonapi.Py_AtExit(harmless)
-    if harmless.value in words:
-        found, info = list(words).index(harmless.value), (ctypes.c_void_p * 4)()
+    if harmless not in list(words):
+        ctypes.pythonapi.Py_AtExit(linux.libc.getpid)
+    if harmless in list(words):
+        found, info = list(words).index(harmless), (ctypes.c_void_p * 4)()
         for step in (-1, 1):
             index = found + step
             while 0 <= index < len(words) and linux.libc.dladdr(ctypes.c_void_p(words[index]), info):
-                words[index] = harmless.value
+                words[index] = harmless
                 index += step
 
 

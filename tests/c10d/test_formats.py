@@ -219,9 +219,11 @@ def test_both_formats_of_a_distributed_checkpoint_hold_the_same(tmp_path):
     assert (found[0].tensors.keys(), found[0].numbers) == ({"ema", "count"}, {"step": "4"})
 
 
-def test_the_private_fields_of_a_library_are_not_state(read):
+def test_the_private_fields_of_a_library_are_not_state(read, monkeypatch):
+    monkeypatch.setattr("torch.distributed.device_mesh.get_rank", lambda: 0)
+
     def mesh(cached):
-        made = DeviceMesh("cpu", [0], _init_backend=False, _rank=0)
+        made = DeviceMesh("cpu", [0], _init_backend=False)
         made._hash = cached
         return made
 
@@ -234,7 +236,9 @@ def test_the_private_fields_of_a_library_are_not_state(read):
 @pytest.mark.parametrize("dtype", [name for name in dir(torch) if name.startswith("float8_")])
 def test_exactly_the_bytes_that_torch_calls_nan_or_infinity_are_seen_in_8_bits(read, dtype):
     values = torch.arange(256, dtype=torch.uint8).view(getattr(torch, dtype))
-    found = read({str(byte): values[[byte, byte]] for byte in range(256)}).non_finite
+    found = read(
+        {str(byte): torch.full((2,), byte, dtype=torch.uint8).view(values.dtype) for byte in range(256)}
+    ).non_finite
     wide = {str(byte): value for byte, value in enumerate(values.float()) if not value.isfinite()}
     assert found == {byte: "NaN" if value.isnan() else "infinity" for byte, value in wide.items()}
 

@@ -1,5 +1,8 @@
 import pytest
 
+from faultlab.checks.nccl_hints import instead_of
+from faultlab.history.model import Call, Form
+from faultlab.protocol.events import Site
 from tests.checks.judging import DELAY, KILL, judged, killed, only, passes
 from tests.history.builder import WORLD, Story
 
@@ -73,3 +76,14 @@ def test_with_no_harm_done_the_watchdogs_abort_fails_and_blames_the_late_rank():
     finding = only(judged(aborted(story, 11, TIMED_OUT), DELAY), "outcome")
     assert (finding.ranks, finding.culprits) == ((0,), (1,))
     assert "ended by NCCL's watchdog" in finding.message
+
+
+@pytest.mark.parametrize(
+    ("file", "remedy"),
+    [
+        ("/job/train.py", "Destroy the group only when"),
+        ("/env/site-packages/lightning/distributed.py", "That call is lightning's own."),
+    ],
+)
+def test_nobody_is_told_to_move_a_librarys_destroy(file, remedy):
+    assert instead_of(Call(None, "destroy", 0, 1, Form(Site(file, 1), 0, {}))).startswith(remedy)

@@ -76,9 +76,9 @@ def test_observing_does_not_change_when_a_store_is_released(lab, tmp_path):
         timeout=120,
         check=True,
     )
-    expected = json.loads(plain.stdout)
+    expected = json.loads(plain.stdout.splitlines()[-1])  # In torch 2.9, gloo prints a line first.
     assert expected["nothing"] == [False, False]
     assert expected["store"] == expected["group"] == [True, False]
     run = lab.run(program("releasing.py"), ranks=1)
-    assert json.loads((run.dir / "rank-0.stdout").read_text()) == expected
+    assert json.loads((run.dir / "rank-0.stdout").read_text().splitlines()[-1]) == expected
     assert any(call.parent for call in calls(launch_of(run).ranks[0], "store.set"))  # gloo's own were seen

@@ -6,18 +6,18 @@ from collections.abc import Hashable, Iterator
 
 from faultlab.audit import alike, evidence, symptoms
 from faultlab.audit.profile import Place, Profile, Visit, middle
+from faultlab.checks import nccl_hints
 from faultlab.checks.analysis import nccl
 from faultlab.checks.analysis.blame import blame
 from faultlab.checks.analysis.facts import LaunchFacts
 from faultlab.checks.hints import hint
-from faultlab.checks.nccl_hints import DESTROY_ON_SUCCESS
 from faultlab.findings import Untested
 from faultlab.grouping import grouped
 from faultlab.history.model import Launch, Wait
 from faultlab.runner.result import Run
 from faultlab.search.experiments import Experiment, Priority, Symptom
 from faultlab.training.model import has_succeeded
-from faultlab.wording import at, call_at, limit, source_text
+from faultlab.wording import at, call_at, limit, roughly, source_text
 
 _EXPECT = {"complete_on_success": True}
 _RAISE_AGAIN = "Exit with a status other than 0 when an error ends the training, as by raising it again."
@@ -153,13 +153,13 @@ def _blocked_in_destroy(launch: Launch) -> Symptom | None:
             call, lasted_s = destroy.call, (destroy.end or launch.end) - destroy.start
             if lasted_s < wait.timeout_s / 2 and wait not in symptoms.timeouts_ahead(launch):
                 continue
-            where, cost = at(call.site, call.library), limit(round(max(lasted_s, wait.timeout_s)))
+            where, cost = at(call.site, call.library), roughly(max(lasted_s, wait.timeout_s))
             return Symptom(
                 "warning",
                 f"destroy blocks|{call.site}|{call.library}",
                 f"after an error, {victim.name} blocks in destroy_process_group(){where} until its peers "
                 f"time out in {call_at(wait.call)}, so the job holds its GPUs for {cost} before it fails",
-                DESTROY_ON_SUCCESS,
+                nccl_hints.instead_of(call),
                 expect={"ranks": {"victims": {"within": wait.timeout_s / 2}}},
                 culprits=(victim,),
                 site=source_text(call.site, call.library),

@@ -11,7 +11,7 @@ from faultlab.findings import Untested
 from faultlab.history.model import Call, Launch, Wait
 from faultlab.runner.result import Run
 from faultlab.search.experiments import Experiment, Priority, Symptom
-from faultlab.wording import at, call_at, limit, source_text
+from faultlab.wording import at, call_at, limit, roughly, source_text
 
 _LONG_S = 600.0  # A stall of this length gets a warning.
 
@@ -44,7 +44,7 @@ def judge(profile: Profile, run: Run) -> Iterator[Symptom]:
     wait = max(lasted, key=lasted.__getitem__, default=None)
     if wait is None:
         return
-    asked_s, blocked = profile.init_timeout_s, limit(round(lasted[wait]))
+    asked_s, blocked = profile.init_timeout_s, roughly(lasted[wait])
     member = nccl.member_of(wait.call)
     default_s = wait.call.backend.default_timeout_s
     has_default = member and member.asked_s == default_s > asked_s
