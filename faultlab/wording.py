@@ -12,6 +12,7 @@ from faultlab.protocol.events import Error, Exit, Site
 from faultlab.scenario import Fault
 
 _LONGEST_QUOTE = 200  # characters; a program's text can be of any length, and a message is one sentence
+_LONG_S = 300
 _DAY_S = 24 * 3600
 
 # NCCL refuses a tensor on the CPU, and ReduceOp.BOR.
