@@ -234,5 +234,7 @@ def test_in_a_plain_torchrun_job(tmp_path, monkeypatch):
     job = call("torchrun", "--nproc-per-node=2", "--local-addr=127.0.0.1", *rendezvous, "job.py")
     assert job.returncode == 1
     assert dumps(tmp_path) == ["rank_0", "rank_1"], job.stderr
+    if torch.__version__ < "2.10":
+        pytest.skip("the dumps are there, but this release's torchfrtrace lacks its own module")
     analysis = call("torchfrtrace", "dumps")
     assert re.search(r"missing ranks: \{1\}", analysis.stdout + analysis.stderr, re.IGNORECASE)

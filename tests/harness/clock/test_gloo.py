@@ -1,5 +1,6 @@
 """The virtual clock under real gloo, with nothing of faultlab in the ranks."""
 
+import re
 import textwrap
 
 import pytest
@@ -34,11 +35,11 @@ def test_the_default_timeout_comes_after_half_an_hour(tmp_path):
         try:
             dist.all_reduce(torch.ones(1))
         except RuntimeError as error:
-            os.write(1, f"{time.monotonic() - began} {error}\\n".encode())
+            os.write(1, f"after {time.monotonic() - began} s: {error}\\n".encode())
     """
     output = in_three_ranks(tmp_path, body).output
     assert "Timed out waiting 1800000ms" in output
-    assert [float(line.split()[0]) for line in output.splitlines()] == pytest.approx([1800, 1800], abs=20)
+    assert list(map(float, re.findall(r"after (\S+) s:", output))) == pytest.approx([1800, 1800], abs=20)
 
 
 def test_no_timer_fires_while_groups_come_and_go(tmp_path):

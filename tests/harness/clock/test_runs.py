@@ -165,6 +165,7 @@ def test_os_times_is_shifted_and_the_files_of_proc_are_not(lab):
 
 def test_the_thread_of_an_abort_does_not_hold_up_the_clock(lab, tmp_path):
     body = """
+        import faultlab
         from faultlab import recovery
         dist.init_process_group("gloo")
         from faultlab.recovery import gloo
@@ -172,8 +173,8 @@ def test_the_thread_of_an_abort_does_not_hold_up_the_clock(lab, tmp_path):
         gloo.waiters = lambda: sweeps.append(1) or waiters()
         recovery.abort()
         time.sleep(600)
-        print(len(sweeps))
+        faultlab.record("sweeps", len(sweeps))
         dist.destroy_process_group()
     """
     run = lab.run(run=script(tmp_path, body), ranks=1, time_limit="1h", clock="virtual", sandbox=True)
-    assert int(run.ranks[0].output.split()[0]) < 2400  # On time, it would look 24,000 times.
+    assert run.ranks[0].values["sweeps"] < 2400  # On time, it would look 24,000 times.
