@@ -13,6 +13,7 @@ def cast_lines(run):
     return {
         call.op.removeprefix("write:"): found.cast and linecache.getline(*found.cast).split("# ")[-1].strip()
         for call, found in contents.items()
+        if not call.op.endswith(".py")  # torch 2.9 generates a module as its compiler is imported.
     }
 
 

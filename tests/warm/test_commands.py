@@ -7,6 +7,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
+import torch
 
 from faultlab.harness.processes import process_table
 from faultlab.runner import specs
@@ -189,6 +190,7 @@ def test_a_program_that_configures_torch_before_importing_it_gets_its_way(run, t
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="the compiler of torch 2.9 cannot be preloaded")
 def test_torchrun_restarts_forks_in_which_the_pinned_group_shows(lab, installed, tmp_path):
     body = """
         from faultlab.c10d import census

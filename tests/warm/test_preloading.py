@@ -3,6 +3,7 @@
 import os
 
 import pytest
+import torch
 
 from tests.support import launch_of, script
 
@@ -280,6 +281,7 @@ def test_shutdown_still_ends_what_a_library_keeps_for_the_program(run, installed
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="the compiler of torch 2.9 cannot be preloaded")
 def test_the_pinned_default_group_still_shows(run):
     body = """
         from faultlab.c10d import census
