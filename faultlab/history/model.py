@@ -461,6 +461,10 @@ class Launch:
     end: float = 0.0  # the time of the last event
     finished: bool = False  # False if the launch was interrupted, or if faultlab itself failed
 
+    def seen_until(self, wait: Wait) -> float:
+        """Return when a wait ended. One that never did was seen until its process or the launch ended."""
+        return wait.end or (wait.process.exit.t if wait.process.exit else self.end)
+
     @property
     def ranks(self) -> list[Process]:
         """Every attempt of every rank."""

@@ -92,8 +92,6 @@ def _shorter_timeout(wait: Wait, creation: Call | None) -> str:
 def _durations(launch: Launch) -> dict[Wait, float]:
     """Return how long each wait that did not complete lasted, or would have lasted."""
     lasted = {
-        wait: (wait.end or (wait.process.exit.t if wait.process.exit else launch.end)) - wait.start
-        for wait in launch.waits
-        if wait.ended != "completed"
+        wait: launch.seen_until(wait) - wait.start for wait in launch.waits if wait.ended != "completed"
     }
     return lasted | {wait: wait.timeout_s or 0 for wait in symptoms.timeouts_ahead(launch)}

@@ -56,20 +56,12 @@ def destroy_that_blocks(launch: Launch, wait: Wait) -> Wait | None:
     """Return the wait of a peer that went to destroy its groups, and so never came to this operation."""
     if not (is_watched(wait) and wait.call.group) or wait.ended == "completed":
         return None
-    halfway = (wait.start + (wait.end or (wait.process.exit.t if wait.process.exit else launch.end))) / 2
+    halfway = (wait.start + launch.seen_until(wait)) / 2
     peers = (member.process for member in wait.call.group.members.values())
-    destroys = (call for peer in peers for call in peer.calls if call.op == "destroy")
-    return next(
-        (
-            other
-            for call in destroys
-            for other in call.waits
-            if other.start
-            < halfway
-            < (other.end or (call.process.exit.t if call.process.exit else launch.end))
-        ),
-        None,
+    destroys = (
+        other for peer in peers for call in peer.calls if call.op == "destroy" for other in call.waits
     )
+    return next((other for other in destroys if other.start < halfway < launch.seen_until(other)), None)
 
 
 def ended_by_monitor(process: Process) -> bool:
