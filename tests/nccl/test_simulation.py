@@ -10,7 +10,7 @@ from tests.support import fault, faultlab
 
 KILL, HANG = fault("kill", nth=2), fault("hang", nth=2)
 ABORT = fault("abort", rank=0, nth=2, when="blocked", via="torch")
-HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+HANDLING, BLOCKING = "TORCH_NCCL_ASYNC_ERROR_HANDLING", "TORCH_NCCL_BLOCKING_WAIT"
 
 
 def endings(lab, env, way, faults, **keys):
@@ -37,6 +37,14 @@ def test_a_survivor_ends_alike(lab, nccl, faults, ending):
     env = nccl | {HANDLING: "3"}  # with 1, NCCL's abort frees the program for a moment before it is ended
     simulated = endings(lab, ON_GPU | {HANDLING: "3"}, "blocking", faults, gpus="simulated")
     assert endings(lab, env, "blocking", faults) == simulated == (("pass", []), *ending)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("way", ["blocking", "async"])
+@pytest.mark.parametrize("setting", [{BLOCKING: "1"}, {HANDLING: "2"}], ids=["blocking_wait", "clean_up"])
+def test_also_where_the_watchdog_ends_no_process(lab, gpu, setting, way):
+    simulated = endings(lab, gpu | setting, way, [HANG], gpus="simulated", time_limit=40)
+    assert endings(lab, gpu | setting, way, [HANG], time_limit=40) == simulated
 
 
 @pytest.mark.gpu

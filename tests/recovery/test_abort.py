@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from faultlab import recovery
 from faultlab.c10d import census, native
+from faultlab.c10d.facts import SWEEPER_THREAD
 from faultlab.recovery import aborting, gloo
 from tests.recovery.ranks import LIMIT_S, in_thread, passes, store_is_released, until, until_blocked
 
@@ -36,7 +37,7 @@ def was_aborted(future):
 
 
 def sweeper_runs():
-    return any(thread.name == "faultlab-abort" for thread in threading.enumerate())
+    return any(thread.name == SWEEPER_THREAD for thread in threading.enumerate())
 
 
 def wake_one(job, name):
