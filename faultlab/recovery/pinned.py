@@ -30,6 +30,7 @@ destruct_backend = Function(f"_Z{gloo.BACKEND[:-1]}D1Ev", blocks=True)
 _stop_loop = Function("_ZN4gloo9transport3tcp4Loop8shutdownEv", blocks=True)
 _stopped_servers: dict[int, object] = {}  # The values keep the new virtual tables alive.
 _server_ports: set[int] = set()
+_client_ports: set[int] = set()  # the ports to which this process's TCPStores are connected
 
 
 def abort_backends() -> list[int]:
@@ -65,13 +66,17 @@ def stop_servers() -> None:
             native.expect(started_with == _SERVER_RUN * WORD + 1, "TCPStore's server")
             functions = native.words(native.word(server), _SERVER_STOP + 1)
             this = ctypes.c_void_p(server)
-            _server_ports.add(native.function_at(functions[_SERVER_PORT], blocks=False)(this) & 0xFFFF)
             _stopped_servers[server] = _disarm_destructors(server)
+            _server_ports.add(native.function_at(functions[_SERVER_PORT], blocks=False)(this) & 0xFFFF)
             native.function_at(functions[_SERVER_STOP], blocks=True)(this)
 
 
-def close_server_ports() -> None:
-    """Close the ports of the stopped servers. A server closes its own sockets only if it uses libuv."""
+def close_store_sockets() -> None:
+    """Disconnect every TCPStore, and close the servers' ports, which a server does itself only with libuv.
+
+    Stop the servers first. A store's constructor fails when it is disconnected, and frees its server.
+    """
+    _close_ports(_client_ports, "getpeername")
     _close_ports(_server_ports, "getsockname")
 
 
@@ -138,14 +143,13 @@ _destruct = Function(f"_Z{_FILE_STORE[:-1]}D1Ev", blocks=True)
 
 
 def release_stores() -> list[str]:
-    """Release every FileStore, disconnect every TCPStore, and describe the stores that are left."""
-    remained, ports = [], set()
+    """Release every FileStore, note the port of every TCPStore, and describe the stores that are left."""
+    remained = []
     for store in _objects([native.vtable(_FILE_STORE), native.vtable(_TCP_STORE)]):
         if _is_live(store, _TCP_STORE, _TCP_KEYS):
-            ports.add(native.int32(store + _TCP_PORT) & 0xFFFF)
+            _client_ports.add(native.int32(store + _TCP_PORT) & 0xFFFF)
         elif _is_live(store, _FILE_STORE, _FILE_KEYS) and native.is_owned(store):
             remained += _release_file_store(store)
-    _close_ports(ports, "getpeername")
     return remained
 
 

@@ -184,7 +184,7 @@ class _Teardown:
         self._until_gone(GLOO_LOOP_THREAD, pinned.stop_loops)
         self._problems += pinned.release_stores()
         self._until_gone(STORE_THREAD_PREFIX, pinned.stop_servers)
-        pinned.close_server_ports()
+        pinned.close_store_sockets()
 
     def _delete_backends(self) -> None:
         backends = pinned.abort_backends()

@@ -1,9 +1,11 @@
 import ctypes
 import fcntl
 import os
+import re
 import socket
 import threading
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,8 +14,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from faultlab import recovery
 from faultlab.c10d import census, native
-from faultlab.c10d.facts import GLOO_LOOP_THREAD
-from faultlab.recovery import teardown
+from faultlab.c10d.facts import GLOO_LOOP_THREAD, STORE_THREAD_PREFIX
+from faultlab.recovery import pinned, teardown
 from tests.recovery.ranks import in_thread, run, store_is_released, until, until_blocked
 
 KEPT = []
@@ -158,6 +160,29 @@ def exit_while_hosting(job, use_libuv):
 @pytest.mark.parametrize("use_libuv", [True, False])
 def test_the_port_closes_while_the_store_is_being_built(tmp_path, use_libuv):
     assert_clean(*run(exit_while_hosting, tmp_path, use_libuv, ranks=1))
+
+
+def exit_while_a_constructor_polls(job, use_libuv):
+    """Holds the teardown, once it has found the server, until the constructor has used its socket again."""
+    main, start_record = threading.get_native_id(), native.start_record
+
+    def sleeps():
+        status = Path(f"/proc/self/task/{main}/status").read_text()
+        return int(re.search(r"^voluntary_ctxt_switches:\s*(\d+)", status, re.MULTILINE)[1])
+
+    def held(call, thread_name):
+        record, before = start_record(call, thread_name), sleeps()
+        if record and thread_name == STORE_THREAD_PREFIX and not pinned._stopped_servers:
+            until(lambda: sleeps() > before + 5 or main in teardown._parked)
+        return record
+
+    native.start_record = held
+    exit_while_hosting(job, use_libuv)
+
+
+@pytest.mark.parametrize("use_libuv", [True, False])
+def test_the_teardown_makes_no_constructor_free_the_server_that_it_is_stopping(tmp_path, use_libuv):
+    assert_clean(*run(exit_while_a_constructor_polls, tmp_path, use_libuv, ranks=1))
 
 
 def exit_inside_rendezvous(job):
