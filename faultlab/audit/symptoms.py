@@ -107,7 +107,10 @@ def never_ending(run: Run) -> Iterator[Symptom]:
 
 
 def _never_connected(wait: Wait) -> Symptom:
-    """This is only a warning, as it takes a failure in the moments before a group's first operation."""
+    """Return the symptom of a wait that has no timeout because NCCL connects in it.
+
+    This is only a warning, as it takes a failure in the moments before a group's first operation.
+    """
     init = next((call for call in wait.process.calls if call.op == "init"), None)
     return Symptom(
         "warning",

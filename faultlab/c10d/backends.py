@@ -9,8 +9,6 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass
 
-from faultlab.c10d.facts import DEFAULT_GROUP_TIMEOUT_S, DEFAULT_NCCL_TIMEOUT_S
-
 
 @dataclass(frozen=True)
 class Backend:
@@ -22,7 +20,6 @@ class Backend:
     # A call only queues the operation on a stream. A lost peer raises nothing, a watchdog keeps the timeout,
     # tags are ignored, and destroying a group waits for its other members on the same host.
     is_queued: bool = False
-    default_timeout_s: float = DEFAULT_GROUP_TIMEOUT_S
     connects_lazily: bool = False  # Without `device_id`, the first operation connects, and has no timeout.
     always_returns_work: bool = True  # Even a blocking call has a Work, which torch then waits for.
     dumps_on_timeout: bool = False  # Its watchdog waits for debug dumps, and alerts the heartbeat monitors.
@@ -34,14 +31,11 @@ NCCL = Backend(
     is_known=True,
     aborts_itself=True,
     is_queued=True,
-    default_timeout_s=DEFAULT_NCCL_TIMEOUT_S,
     connects_lazily=True,
     always_returns_work=False,
     dumps_on_timeout=True,
 )
-NCCL2 = Backend(
-    "nccl2", is_known=True, aborts_itself=True, is_queued=True, default_timeout_s=DEFAULT_NCCL_TIMEOUT_S
-)
+NCCL2 = Backend("nccl2", is_known=True, aborts_itself=True, is_queued=True)
 XCCL = Backend("xccl", aborts_itself=True)
 
 TABLE = {backend.name: backend for backend in (GLOO, NCCL, NCCL2, XCCL)}

@@ -289,16 +289,11 @@ def _lazy_connection(facts: LaunchFacts, wait: Wait, diagnosis: Diagnosis) -> st
 
 
 def _default_timeout(facts: LaunchFacts, wait: Wait, diagnosis: Diagnosis) -> str | None:
-    views = [
-        (group, member)
-        for group in facts.launch.groups
-        for member in group.members.values()
-        if member.process is wait.process
-    ]
-    view = next((member for group, member in views if group is wait.call.group), None)
-    if view is None or view.call is None or not view.call.detail.get("default_timeout"):
+    view = wait.call.member
+    if view is None or view.call is None or view.call.op == "init" or not view.has_default_timeout:
         return None
-    world_s = [m.asked_s for _, m in views if m.call and m.call.op == "init" and m.t < view.t]
+    views = (m for group in facts.launch.groups for m in group.members.values() if m.process is wait.process)
+    world_s = [m.asked_s for m in views if m.call and m.call.op == "init" and m.t < view.t]
     if not world_s or world_s[-1] >= view.asked_s:
         return None
     return (

@@ -12,10 +12,10 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
+from faultlab.c10d.facts import NEWEST_TESTED_TORCH, release_of
 from faultlab.checks import completion, final_state, missed_paths, validity
 from faultlab.checks.analysis import gpus
 from faultlab.checks.analysis.facts import LaunchFacts, Results
-from faultlab.checks.analysis.releases import untested_releases
 from faultlab.checks.final_state import RELAUNCH_SKIPPED, resume_cost
 from faultlab.checks.hints import final_hint
 from faultlab.findings import Checked, Finding, Judgement, Note, Untested
@@ -53,7 +53,7 @@ def judge(scenario: Scenario, history: History) -> Judgement:
     untested = [_CUT_OFF] if history.cut_off else []
     untested += [Untested("untestable-scenario", message) for message in reasons_invalid(scenario)]
     notes = [gpus.SIMULATED] if scenario.gpus else []
-    notes += untested_releases(history)
+    notes += _untested_releases(history)
     if any(launch.stopped for launch in history.launches):
         notes.append(END_NOT_TESTED)
     if len(planned) == len(history.launches) and history.launches[-1].requeued is not None:
@@ -92,6 +92,18 @@ def judge(scenario: Scenario, history: History) -> Judgement:
         tuple(warnings),
         checked=tuple(dict.fromkeys(checked)),
     )
+
+
+def _untested_releases(history: History) -> list[str]:
+    """Return a note for each release of torch that a rank has used, if it is newer than any tested."""
+    versions = {process.torch for launch in history.launches for process in launch.processes if process.torch}
+    major, minor = NEWEST_TESTED_TORCH
+    return [
+        f"torch {version} is newer than any that faultlab was tested on ({major}.{minor}), so it may have "
+        "calls or failures that faultlab does not see; look for a newer faultlab"
+        for version in sorted(versions)
+        if release_of(version) > NEWEST_TESTED_TORCH
+    ]
 
 
 def _unless_due_at_the_end(

@@ -183,6 +183,11 @@ class Member:
     backend: str | None = None  # once ready: "gloo", "gloo,nccl", or the class of a group written in Python
     has_blocking_wait: bool = False  # TORCH_NCCL_BLOCKING_WAIT was set.
 
+    @property
+    def has_default_timeout(self) -> bool:
+        """Whether the group was made with no timeout. torch's default depends on how its backend is named."""
+        return bool(self.call and self.call.detail.get("default_timeout"))
+
 
 @dataclass(eq=False, slots=True)
 class Form:
@@ -212,7 +217,7 @@ class Call:
 `out_splits`, `native` (issued from C++, as by DDP) |
     | store.* | `method`, `keys` (full), `store` (address) |
     | new_group | `ranks`, `local` (only members need to call it), `default_timeout` (none was given) |
-    | init | `world_size` |
+    | init | `world_size`, `default_timeout` |
     | reconfigure | `ranks` (the members, by their first numbers) |
     | destroy | `after_error` (the class of an exception that was being handled) |
     | connect | `store` (address), `hosted`. This is a TCPStore's constructor outside an init |
@@ -254,6 +259,12 @@ class Call:
     @property
     def group(self) -> Group | None:
         return self.form.group
+
+    @property
+    def member(self) -> Member | None:
+        """The calling process's view of the group."""
+        members = self.group.members.values() if self.group else ()
+        return next((member for member in members if member.process is self.process), None)
 
     @property
     def backend(self) -> backends.Backend:

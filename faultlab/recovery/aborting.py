@@ -206,9 +206,9 @@ def _abort_group(group: dist.ProcessGroup) -> None:
         if not (backend is backends.GLOO or backend.aborts_itself):
             raise NotImplementedError(f"abort() supports gloo, NCCL and XCCL groups, not {backend.name!r}")
     with sweeper.lock:
-        if _aborted_groups.get(group) != _generation(group):
+        if _aborted_groups.get(group) != (generation := _generation(group)):
             _announce(group)
-            _aborted_groups[group] = _generation(group)
+            _aborted_groups[group] = generation
         interrupt(group)
 
 

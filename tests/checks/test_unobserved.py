@@ -1,8 +1,10 @@
 import pytest
+import torch
 
 from faultlab.checks import judge
 from tests.checks.judging import DELAY, KILL, judged, passes, scenario_for, why_invalid
 from tests.history.builder import CLOSED, WORLD, Story
+from tests.support import launch_of, three_steps
 
 
 def on_backend(backend):
@@ -36,6 +38,10 @@ def test_a_torch_that_is_newer_than_any_tested_gets_a_note(version, is_noted):
     history.launches[0].ranks[0].torch = version
     notes = judge(scenario_for(story), history).notes
     assert any(f"torch {version} is newer than any" in note for note in notes) == is_noted
+
+
+def test_a_rank_records_its_release_of_torch(lab):
+    assert {rank.torch for rank in launch_of(lab.run(three_steps)).ranks} == {torch.__version__}
 
 
 def test_nccls_waits_are_seen_but_not_its_store_calls():

@@ -4,9 +4,15 @@ import numpy
 import pytest
 import torch
 
+from faultlab.audit.profile import FAULT_FREE, Profile
+from faultlab.audit.questions import resize
+from faultlab.findings import Untested
+from faultlab.runner.case import judged
+from faultlab.scenario import Scenario
 from faultlab.training.recording.wholes import _piece
 from faultlab.training.resizing import _is_same
 from tests.cluster.conftest import TORCHRUN, found
+from tests.history.builder import Story
 
 WHOLE = torch.from_numpy(numpy.random.default_rng(0).normal(size=(12, 5)))
 
@@ -41,6 +47,12 @@ def plain(*tensors):
 )
 def test_whole_tensors_are_compared_whatever_their_sharding(old, new, is_same):
     assert _is_same(old, new) is is_same
+
+
+def test_a_run_that_ends_before_its_relaunch_tests_nothing(tmp_path):
+    run = judged(Scenario(run=["train.py"]), Story().history(), tmp_path, 0, 0)
+    (reason,) = resize.judge(Profile({FAULT_FREE: run}, ()), run)
+    assert (type(reason), reason.code) == (Untested, "not-relaunched")
 
 
 @pytest.mark.slow

@@ -5,7 +5,9 @@ import shutil
 
 import pytest
 
+import faultlab
 from faultlab.adapters import slurm
+from faultlab.scenario import load
 from tests.audit.conftest import JOB
 from tests.cluster.conftest import TORCHRUN, blamed, found
 from tests.support import results
@@ -58,6 +60,8 @@ def test_a_handler_must_get_the_signal(audited, home, command, line):
     audit = audited("preempt", of_the_job, command=command, env=PORT)
     assert found(audit) == (["failure signal-never-arrives"] if line else [])
     assert not line or blamed(audit, home) == line
+    for bug in audit.bugs:
+        assert faultlab.run(*load(bug.reproducer), check=False, out=home.parent / "replays").verdict == "fail"
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from faultlab.audit.audit import Audit
 from faultlab.audit.job import AuditedJob
 from faultlab.harness.spec import Ports
 from faultlab.scenario import Scenario
@@ -71,7 +72,9 @@ def audited(tmp_path, question, *, bound=BOUND, steps=4, leave="except KeyError:
     done = faultlab(
         "audit", "--only", question, "--gpus", "simulated", "--json", "--", *command, cwd=tmp_path
     )
-    return [line for line in map(json.loads, done.stdout.splitlines()) if "code" in line]
+    findings = [line for line in map(json.loads, done.stdout.splitlines()) if "code" in line]
+    assert findings or done.returncode == 0, done.stdout  # With no finding, it must have passed.
+    return findings
 
 
 def test_a_destroy_in_a_finally_is_found_with_its_cost_and_its_line(tmp_path):
@@ -90,3 +93,31 @@ def test_a_hang_before_the_first_collective_is_a_warning_until_the_group_is_boun
     assert faultlab("run", finding["reproducer"], cwd=tmp_path).returncode == 1
     assert audited(tmp_path, "stall", steps=1) == []
     assert faultlab("run", finding["reproducer"], cwd=tmp_path).returncode == 0
+
+
+SUBGROUP = """
+torch.cuda.set_device(RANK)
+dist.init_process_group({backend!r}, timeout=timedelta(seconds=20))
+group, ones = dist.new_group({given}), torch.ones(1, device="cuda")
+for step in range(4):
+    dist.all_reduce(ones, group=group)
+dist.destroy_process_group()
+"""
+
+
+@pytest.mark.parametrize(
+    ("backend", "given", "code", "text"),
+    [
+        ("nccl", "", "timeout-not-inherited", "for 11 min"),
+        ("cpu:gloo,cuda:nccl", "", "timeout-not-inherited", "for 31 min"),
+        ("nccl", "timeout=timedelta(minutes=10)", "long-stall", "new_group was given 10 min"),
+    ],
+)
+def test_a_groups_timeout_is_the_default_only_if_none_was_given(tmp_path, backend, given, code, text):
+    program = script(tmp_path, SUBGROUP.format(backend=backend, given=given))
+    job = AuditedJob(Scenario(run=[str(program)], gpus="simulated"), out=tmp_path / "runs", seed=1)
+    audit = Audit(job, only=["stall"])
+    audit.run(confirm=False)
+    (symptom,) = (bug.symptom for bug in audit.bugs if bug.symptom.code != "no-timeout-while-connecting")
+    assert symptom.code == code
+    assert (text.replace("1 min", "0 min") if IS_NCCL2 else text) in f"{symptom.message} {symptom.hint}"

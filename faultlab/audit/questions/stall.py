@@ -6,7 +6,6 @@ from collections.abc import Iterator
 
 from faultlab.audit import alike, evidence, symptoms
 from faultlab.audit.profile import Place, Profile, middle
-from faultlab.checks.analysis import nccl
 from faultlab.findings import Untested
 from faultlab.history.model import Call, Launch, Wait
 from faultlab.runner.result import Run
@@ -45,12 +44,11 @@ def judge(profile: Profile, run: Run) -> Iterator[Symptom]:
     if wait is None:
         return
     asked_s, blocked = profile.init_timeout_s, roughly(lasted[wait])
-    member = nccl.member_of(wait.call)
-    default_s = wait.call.backend.default_timeout_s
-    has_default = member and member.asked_s == default_s > asked_s
+    member = wait.call.member
+    default_s = member.asked_s if member and member.has_default_timeout else None
     creation = member.call if member else None
     made, library = (creation.site, creation.library) if creation else (None, None)
-    if has_default and lasted[wait] > min(2 * asked_s, 0.9 * default_s):
+    if default_s and default_s > asked_s and lasted[wait] > min(2 * asked_s, 0.9 * default_s):
         yield Symptom(
             "failure",
             f"ignored timeout|{made}",
@@ -64,13 +62,14 @@ def judge(profile: Profile, run: Run) -> Iterator[Symptom]:
             code="timeout-not-inherited",
         )
     elif lasted[wait] >= 0.99 * _LONG_S:
-        why = " (the default timeout)" if wait.asked_s == default_s else ""
+        is_default = default_s is not None and wait.asked_s == default_s
+        why = " (the default timeout)" if is_default else ""
         is_of_group = member is not None and member.asked_s == wait.asked_s
         yield Symptom(
             "warning",
             "long stall",
             f"a hung rank blocks the job for {blocked}{why}",
-            _shorter_timeout(wait, creation if is_of_group else None),
+            _shorter_timeout(wait, creation if is_of_group else None, is_default),
             site=source_text(made, library)
             if is_of_group
             else source_text(wait.call.site, wait.call.library),
@@ -79,12 +78,12 @@ def judge(profile: Profile, run: Run) -> Iterator[Symptom]:
         )
 
 
-def _shorter_timeout(wait: Wait, creation: Call | None) -> str:
+def _shorter_timeout(wait: Wait, creation: Call | None, is_default: bool) -> str:
     """Return the remedy for a long wait. `creation` made the group whose timeout the wait has."""
     if creation is None:
         return f"Shorten the timeout of {call_at(wait.call)} to a few of your longest steps."
     maker = "init_process_group" if creation.op == "init" else creation.op
-    if wait.asked_s == wait.call.backend.default_timeout_s:
+    if is_default:
         return f"Give {maker} a `timeout=` of a few of your longest steps."
     return f"{maker} was given {limit(wait.asked_s or 0)}. Lower that to a few of your longest steps."
 

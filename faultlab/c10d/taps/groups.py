@@ -147,9 +147,10 @@ def _announcing_rank(init: Callable[..., None], *, of_gloo: bool) -> Callable[..
 def _init(observer: Observer, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
     world_size = _given_or_set(tap.argument(args, kwargs, 3, "world_size"), "WORLD_SIZE")
     everyone = GroupView(-1, tuple(range(world_size or 0)), _timeout(observer, None))
-    call = observer.arrive("init", lambda: {"world_size": world_size}, key=world_size, group=everyone)
-    timeout = _timeout(observer, tap.argument(args, kwargs, 2, "timeout"))
-    _perform(observer, call, timeout, lambda: original(*args, **kwargs))
+    timeout = tap.argument(args, kwargs, 2, "timeout")
+    detail: Detail = {"world_size": world_size, "default_timeout": timeout is None}
+    call = observer.arrive("init", detail.copy, key=tuple(detail.values()), group=everyone)
+    _perform(observer, call, _timeout(observer, timeout), lambda: original(*args, **kwargs))
 
 
 def _new_group(observer: Observer, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

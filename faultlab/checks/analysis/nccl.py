@@ -5,7 +5,7 @@ from __future__ import annotations
 from faultlab.c10d import backends
 from faultlab.c10d.errors import MONITOR_LOG, WATCHDOG_LOG
 from faultlab.checks.analysis.order import failed_wait
-from faultlab.history.model import Call, Launch, Member, Process, Wait
+from faultlab.history.model import Call, Launch, Process, Wait
 from faultlab.protocol.points import OPERATIONS
 
 _REACTION_S = 5.0  # A watchdog that ends a process at once needs less than this.
@@ -33,17 +33,12 @@ def has_lingered(wait: Wait, blocked_s: float) -> bool:
     return bool(is_overdue and wait.process.output.last_match(WATCHDOG_LOG))
 
 
-def member_of(call: Call) -> Member | None:
-    members = call.group.members.values() if call.group else ()
-    return next((member for member in members if member.process is call.process), None)
-
-
 def lacks_timeout(wait: Wait) -> bool:
     return is_watched(wait) and wait.timeout_s is None
 
 
 def has_blocking_wait(wait: Wait) -> bool:
-    member = member_of(wait.call)
+    member = wait.call.member
     return member is not None and member.has_blocking_wait
 
 
@@ -91,7 +86,7 @@ def _was_aborted(process: Process) -> bool:
 
 
 def _was_overdue(call: Call, t: float) -> bool:
-    member = member_of(call)
+    member = call.member
     if member is None or call.done is not None or not call.waits or lacks_timeout(call.waits[-1]):
         return False
     is_on_gpu = all(backend.is_queued for backend in backends.listed_in(member.backend or "gloo"))

@@ -148,6 +148,12 @@ _prune_at = _FEWEST_TO_PRUNE
 _inherited: list[Operation] = []
 
 
+def group_of(subject: object) -> dist.ProcessGroup | None:
+    """Return the simulated group that `subject` is, or whose backend it is."""
+    groups = (group for group in list(of_group) if isinstance(group, dist.ProcessGroup))
+    return next((g for g in groups if subject is g or subject is g._get_backend(devices.CPU)), None)
+
+
 def add(operation: Operation) -> None:
     global _prune_at
     if len(pending) >= _prune_at:

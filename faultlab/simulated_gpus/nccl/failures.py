@@ -254,10 +254,9 @@ def _rebuild_buckets(original: Callable[[Any], bool], reducer: Any) -> Any:
 
 
 def _abort(original: Callable[[Any], None], subject: object) -> None:
-    for group, communicator in list(communicators.of_group.items()):
-        if subject is group or subject is group._get_backend(devices.CPU):  # type: ignore[attr-defined]
-            _note_abort(group)
-            communicator.abort()
+    if (group := communicators.group_of(subject)) is not None:
+        _note_abort(group)
+        communicators.of_group[group].abort()
     original(subject)
 
 

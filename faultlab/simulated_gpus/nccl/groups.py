@@ -158,14 +158,13 @@ def _leave_timeout_to_watchdog(communicator: Communicator, group: dist.ProcessGr
 
 
 def _change_timeout(original: Callable[..., None], subject: object, timeout: timedelta) -> None:
-    for group, communicator in list(communicators.of_group.items()):
-        assert isinstance(group, dist.ProcessGroup)
-        if subject is group or subject is group._get_backend(devices.CPU):
-            original(subject, min(timeout, LONGEST_WAIT))
-            communicator.timeout_s = timeout.total_seconds()
-            _leave_timeout_to_watchdog(communicator, group)
-            return
-    original(subject, timeout)
+    if (group := communicators.group_of(subject)) is None:
+        original(subject, timeout)
+        return
+    original(subject, min(timeout, LONGEST_WAIT))
+    communicator = communicators.of_group[group]
+    communicator.timeout_s = timeout.total_seconds()
+    _leave_timeout_to_watchdog(communicator, group)
 
 
 def _shut_down(original: Callable[[Any], None], group: dist.ProcessGroup) -> None:

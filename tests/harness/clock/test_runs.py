@@ -1,5 +1,6 @@
 """Whole runs and searches on the virtual clock."""
 
+import ctypes
 import json
 import os
 import socket
@@ -150,17 +151,19 @@ def test_the_flag_under_torchrun(tmp_path):
     assert result["clock"] == {"skipped": pytest.approx(1830, abs=60), "reasons": []}
 
 
-def test_os_times_is_shifted_and_the_files_of_proc_are_not(lab):
+def test_os_times_and_sysinfo_are_shifted_and_the_files_of_proc_are_not(lab):
     def clocks():
         def read():
-            return os.times().elapsed, os.times().user, float(Path("/proc/uptime").read_text().split()[0])
+            ctypes.CDLL(None).sysinfo(info := (ctypes.c_long * 16)())  # Its first field is the uptime.
+            uptime = float(Path("/proc/uptime").read_text().split()[0])
+            return os.times().elapsed, info[0], os.times().user, uptime
 
         before = read()
         time.sleep(1000)
         return [after - earlier > 900 for earlier, after in zip(before, read(), strict=True)]
 
     run = lab.run(clocks, ranks=1, clock="virtual", time_limit="1h")
-    assert run.ranks[0].values["result"] == [True, False, False]
+    assert run.ranks[0].values["result"] == [True, True, False, False]
 
 
 def test_the_thread_of_an_abort_does_not_hold_up_the_clock(lab, tmp_path):
