@@ -24,6 +24,10 @@ def read():
 
 
 def newest(rank):
+    if "own-files" in HAS:  # Each rank has a file of its own, and rank 0 says at which step the job is.
+        dist.broadcast_object_list(step := [(state := read()) and state["step"]])
+        assert state or not step[0] or "checks-own-file" not in HAS, "this rank's file is missing"
+        return state or (step[0] and {"step": step[0]})
     if HAS & {"each-looks", "lists-first", "lists-own-folder", "retries"}:
         return read()
     dist.broadcast_object_list(box := [read() if rank == 0 else None])
@@ -33,6 +37,7 @@ def newest(rank):
 def save(rank, state):
     is_local_first = os.environ.get("LOCAL_RANK") == "0"
     writers = {"each-node-writes": is_local_first, "each-node-renames": is_local_first, "takes-turns": True}
+    writers["own-files"] = True
     for turn in range(dist.get_world_size()) if "takes-turns" in HAS else [rank]:
         if turn == rank and next((writers[name] for name in HAS & writers.keys()), rank == 0):
             os.makedirs("out", exist_ok=True)
@@ -43,14 +48,16 @@ def save(rank, state):
 
 
 def train(rank, world):
+    assert "two-per-node" not in HAS or os.environ["LOCAL_WORLD_SIZE"] == "2", "a node needs two ranks"
     signal.signal(signal.SIGUSR1 if "usr1" in HAS else signal.SIGTERM, lambda *_: told.append(True))
     dist.init_process_group("gloo", rank=rank, world_size=world, timeout=timedelta(seconds=120))
     torch.manual_seed(0)
     data, model = torch.randn(96, 4), torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 3))
     optimizer, done = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9), 0
     if state := newest(rank):
-        model.load_state_dict(state["model"])
-        optimizer.load_state_dict(state["optimizer"])
+        if "model" in state:
+            model.load_state_dict(state["model"])
+            optimizer.load_state_dict(state["optimizer"])
         done = state["step"]
     share = int(os.environ["LOCAL_RANK"]) if "local-samples" in HAS else rank
     for step in range(done + 1, 9):

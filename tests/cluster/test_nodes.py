@@ -127,6 +127,21 @@ def test_the_question(audited, home, words, storage, expected):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("words", "is_silent"), [("own-files", True), ("own-files checks-own-file", False)])
+def test_a_node_that_comes_back_empty_may_fail_the_job_but_not_silently(audited, words, is_silent):
+    audit = audited("nodes", run=f"job.py {words}", storage="local")
+    assert found(audit) == ["failure path-on-another-node"] * is_silent
+
+
+@pytest.mark.slow
+def test_a_job_that_needs_all_its_gpus_on_a_node_gets_them_on_each(audited):
+    audit = audited("nodes", run="job.py two-per-node each-node-writes", gpus="simulated", storage="shared")
+    assert found(audit) == ["failure two-nodes-write-one-file"]
+    (reproducer,) = load(audit.bugs[0].reproducer)
+    assert (reproducer.nodes, reproducer.ranks) == (2, 4)
+
+
+@pytest.mark.slow
 def test_a_command_for_one_node_is_spread(audited, home):
     audit = audited("nodes", command=f"{TORCHRUN} job.py each-node-writes")
     assert found(audit) == ["failure two-nodes-write-one-file"]
