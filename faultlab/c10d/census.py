@@ -23,6 +23,7 @@ End = Literal["getsockname", "getpeername"]
 
 _PREFIXES = (GLOO_LOOP_THREAD, GLOO_WORKER_THREAD, STORE_THREAD_PREFIX, NCCL_THREAD_PREFIX)
 _PF_EXITING = 0x4
+_SETTLE_S = 2.0  # The longest wait for gloo's workers to go idle. They may be busy with another group.
 
 # Older releases, 2.9 for one, leave gloo's threads unnamed.
 _NAMES_ITS_THREADS = torch.__version__ >= "2.13"
@@ -92,6 +93,12 @@ def wait_for_thread_names(limit_s: float) -> None:
     """Wait for new native threads to run and name themselves. Until then, the census misses them."""
     known = {*native_thread_ids(), *(thread.native_id for thread in threading.enumerate())}
     wait_until_asleep([tid for tid in linux.threads(os.getpid()) if tid not in known], limit_s)
+
+
+def wait_for_idle_workers() -> None:
+    """Let gloo's workers free the tensors of the operations that they have finished, which needs the GIL."""
+    threads = native_thread_ids()
+    wait_until_asleep([tid for tid in threads if threads[tid] == GLOO_WORKER_THREAD], _SETTLE_S)
 
 
 def wait_until_asleep(tids: list[int], limit_s: float, stopped: Collection[int] = ()) -> None:

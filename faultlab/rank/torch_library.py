@@ -96,6 +96,10 @@ class _Torch(Library):
     def leaving(self, *, shuts_down: bool) -> None:
         readback.finish(shuts_down=shuts_down)
         streams.poll_before_exit(shuts_down=shuts_down)
+        if shuts_down and not dist.is_initialized():
+            # torch itself often keeps a destroyed group alive, and a worker that takes the GIL during the
+            # shutdown aborts the process. The program has done its part, and the taps make that more likely.
+            census.wait_for_idle_workers()
 
     def catch_up(self) -> None:
         readback.catch_up()

@@ -128,6 +128,25 @@ def test_dropping_ddp_while_gloos_workers_lag_does_not_deadlock(lab, tmp_path):
     assert run.ranks[0].exit == 0
 
 
+def test_a_destroyed_groups_worker_may_finish_before_the_shutdown(lab, tmp_path):
+    """A real worker is late in one run of 200, so a thread with its name stands in for it."""
+    body = """
+        import ctypes, threading
+        from faultlab.c10d import facts
+        def late_worker():
+            ctypes.CDLL(None).prctl(15, facts.GLOO_WORKER_THREAD.encode())
+            named.set()
+            torch.ones(400, 400).matrix_power(64)
+            print("finished", flush=True)
+        dist.init_process_group("gloo")
+        dist.destroy_process_group()
+        named = threading.Event()
+        threading.Thread(target=late_worker, daemon=True).start()
+        named.wait()
+    """
+    assert "finished" in lab.run(script(tmp_path, body), ranks=1).ranks[0].output
+
+
 def test_tapped_functions_can_be_pickled(lab):
     def program():
         tapped = [os.kill, os._exit, signal.signal, signal.raise_signal, open, torch.save, dist.new_group]

@@ -24,7 +24,6 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as native
 
 from faultlab.c10d import census
-from faultlab.c10d.facts import GLOO_WORKER_THREAD
 from faultlab.c10d.taps import streams, unobserved
 from faultlab.c10d.taps.timeouts import Arguments, cap_argument
 from faultlab.observe import sites, tap
@@ -33,7 +32,6 @@ from faultlab.observe.observer import ObservedCall, Observer, OpenWait, Timeout
 from faultlab.protocol import events
 from faultlab.protocol.points import POINT_TO_POINT
 
-_SETTLE_S = 2.0  # The longest wait for gloo's workers to go idle. They may be busy with another group.
 _MAX_AWAITED = 64  # A wait that names no operation is recorded for at most this many.
 
 
@@ -428,7 +426,4 @@ def _waiting_and_freeing(
         return _waiting_for_all(observer, original, *args, **kwargs)
     finally:
         if thread.issued:
-            threads = census.native_thread_ids()
-            census.wait_until_asleep(
-                [tid for tid in threads if threads[tid] == GLOO_WORKER_THREAD], _SETTLE_S
-            )
+            census.wait_for_idle_workers()
