@@ -219,6 +219,13 @@ def test_both_formats_of_a_distributed_checkpoint_hold_the_same(tmp_path):
     assert (found[0].tensors.keys(), found[0].numbers) == ({"ema", "count"}, {"step": "4"})
 
 
+def test_a_shard_on_another_disk_does_not_make_the_metadata_damaged(tmp_path):
+    dcp.save({"ema": grid(2)}, checkpoint_id=tmp_path, no_dist=True)
+    (tmp_path / "__0_0.distcp").unlink()
+    found = contents.of_path(str(tmp_path / ".metadata"))
+    assert (found.format, found.unreadable) == ("tensors", ["__0_0.distcp"])
+
+
 def test_the_private_fields_of_a_library_are_not_state(read, monkeypatch):
     monkeypatch.setattr("torch.distributed.device_mesh.get_rank", lambda: 0)
 

@@ -279,7 +279,11 @@ class _Reader:
         for index, place in places.items():
             by_shard.setdefault(place.fields["relative_path"], []).append((index.fields, place.fields))
         for path, items in by_shard.items():
-            fd = os.open(os.path.join(self._folder, path), os.O_RDONLY)
+            try:
+                fd = os.open(os.path.join(self._folder, path), os.O_RDONLY)
+            except FileNotFoundError:  # It is on the disk of another node, and `.metadata` is whole.
+                self._entries.unreadable(path)
+                continue
             try:
                 self._shard(Span.of_file(fd), items)
             finally:
