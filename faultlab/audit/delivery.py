@@ -6,15 +6,13 @@ Slurm and Kubernetes signal only the top process, and kill the rest once that ha
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterator
 from signal import Signals
 
 from faultlab.adapters import slurm
 from faultlab.audit import evidence, symptoms
 from faultlab.audit.profile import Profile
-from faultlab.audit.statements import Source
-from faultlab.history.model import Launch, Process
+from faultlab.history.model import Process
 from faultlab.observe.sites import is_users
 from faultlab.protocol.events import Site
 from faultlab.runner.result import Run
@@ -49,7 +47,7 @@ def signals_of(profile: Profile) -> list[str]:
 def asked_of_slurm(profile: Profile) -> str | None:
     scenario = profile.run.scenario
     words = scenario.command[0] if scenario.command and scenario.scheduled_by == "slurm" else ()
-    options = (slurm.directives(_text(script)) for script in _files(profile, words))
+    options = map(slurm.directives, evidence.scripts_in(profile.run, words).values())
     return slurm.warning_of({**next(options, {}), **slurm.parse(words[1:], waits_is_flag=True)[0]})
 
 
@@ -83,7 +81,7 @@ def lost_signal(profile: Profile, run: Run, training: Training, signal: str) -> 
         message = f"after {signal}, {command} {fate}, so the ranks were killed before they had saved"
     else:
         message = f"a scheduler sends {signal} to {command} alone, which {fate}, so {never_runs}"
-    site, hint = _remedy(profile, launch, top, signal)
+    site, hint = _remedy(run, top, signal)
     is_meant_to_act = profile.exits_after_saving or (handler and is_users(handler.file))
     yield Symptom(
         "failure" if is_meant_to_act else "warning",
@@ -102,33 +100,13 @@ def _name_of(top: Process) -> str:
     return "the batch script" if top.name == "batch script" else f"`{' '.join(map(os.path.basename, words))}`"
 
 
-def _remedy(profile: Profile, launch: Launch, top: Process | None, signal: str) -> tuple[Site | None, str]:
+def _remedy(run: Run, top: Process | None, signal: str) -> tuple[Site | None, str]:
     """Return the line at which the top process starts the job, and how it should pass the signal on."""
-    command = profile.run.scenario.command[0] if profile.run.scenario.command else ()
-    if top and signal in AHEAD and any(rank.is_elastic and rank.parent == top.id for rank in launch.ranks):
+    ranks = symptoms.faulty_launch(run).ranks
+    command = run.scenario.command[0] if run.scenario.command else ()
+    if top and signal in AHEAD and any(rank.is_elastic and rank.parent == top.id for rank in ranks):
         return None, _IN_TORCHRUN.format(signal=signal)
     if top and os.path.basename(top.argv[0]).startswith("python"):
-        source = Source(file for file in _files(profile, top.argv[1:]) if file.endswith(".py"))
-        return source.only(source.calls_of("spawn", "start_processes", "Process", "Popen")), _IN_PYTHON
-    programs = {
-        os.path.basename(word) for rank in profile.launch.ranks for word in rank.argv if word.endswith(".py")
-    }
-    lines = [
-        Site(script, number)
-        for script in _files(profile, [*(top.argv[:2] if top else ()), *command])[:1]
-        for number, line in enumerate(_text(script).splitlines(), 1)
-        if any(name in line.partition("#")[0] for name in programs or ["python", "torchrun"])
-    ]
-    return (lines[-1] if lines else None), _IN_SHELL if top else "Start the job with `srun`."
-
-
-def _files(profile: Profile, words: Sequence[str]) -> list[str]:
-    """Return the user's files that the words of a command name."""
-    named = (Site(os.path.join(profile.run.scenario.cwd or "", word), 0) for word in words)
-    files = (site.file for site in evidence.in_users_folder(profile.run, list(named)))
-    return [file for file in files if os.path.isfile(file) and is_users(file) and "\0" not in _text(file)]
-
-
-def _text(file: str) -> str:
-    with Path(file).open(errors="replace") as stream:
-        return stream.read(1 << 20)
+        return evidence.line_that_starts_ranks(run, top.argv[1:]), _IN_PYTHON
+    site = evidence.line_that_starts_ranks(run, [*(top.argv[:2] if top else ()), *command])
+    return site, _IN_SHELL if top else "Start the job with `srun`."

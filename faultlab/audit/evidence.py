@@ -13,11 +13,13 @@ from pathlib import Path
 
 from faultlab.audit import source, symptoms
 from faultlab.audit.profile import Profile
+from faultlab.audit.statements import Source
 from faultlab.checks.analysis.blame import stack_site
 from faultlab.checks.analysis.order import failed_wait
 from faultlab.checks.analysis.stray_calls import stack_of
 from faultlab.grouping import grouped
 from faultlab.history.model import Call, Launch, Process
+from faultlab.observe.sites import is_users
 from faultlab.protocol.events import Site
 from faultlab.protocol.nodes import DISKS_FOLDER
 from faultlab.protocol.points import OPERATIONS, path_of
@@ -50,7 +52,7 @@ def _is_vote(call: Call) -> bool:
 def dropped_status(launch: Launch) -> str | None:
     """Return the remedy for a command that exited 0 although one of its ranks did not."""
     for rank in launch.last_attempts if launch.commands else ():
-        if rank.exit and not rank.exit.ended_as and (rank.exit.code or rank.exit.signal):
+        if rank.exit and rank.has_failed:
             return (
                 f"The command exited 0 although {describe_ranks([rank])} {exit_text(rank.exit)}. Have the "
                 "script or process that starts the ranks check their statuses, and pass a failure on."
@@ -59,12 +61,18 @@ def dropped_status(launch: Launch) -> str | None:
 
 
 def never_ending(run: Run) -> Iterator[Symptom]:
-    """Find a job that never ends. If a survivor lingers outside any wait, as in a loop, blame that line."""
+    """Find a job that never ends. If a survivor lingers outside any wait, as in a loop, blame that line.
+
+    If all survivors have ended, blame the line of the script that waits for the victim.
+    """
     launch = symptoms.faulty_launch(run)
     victims = {target for firing in launch.firings for target in firing.targets}
     waiting = {wait.process for wait in launch.waits if wait.end is None}
     lingering = [p for p in launch.ranks if p not in victims and p not in waiting and p.stacks]
     site = next(filter(None, map(stack_site, lingering)), None)
+    running = {rank for rank in launch.ranks if launch.stuck and rank in launch.stuck.running}
+    if running and running <= victims and any(rank.has_failed for rank in launch.last_attempts):
+        site = line_that_starts_ranks(run, [word for words in run.scenario.command for word in words])
     for symptom in symptoms.never_ending(run):
         yield blaming(symptom, site) if site else symptom
 
@@ -144,3 +152,32 @@ def in_users_folder(run: Run, stack: Sequence[Site]) -> list[Site]:
         return next(filter(os.path.isfile, candidates), file)
 
     return [Site(str(original(Path(file))), line) for file, line in stack]
+
+
+def scripts_in(run: Run, words: Sequence[str]) -> dict[str, str]:
+    """Return the path and the text of each of the user's text files that the words of a command name."""
+    named = [Site(os.path.join(run.scenario.cwd or "", word), 0) for word in words]
+    files = (site.file for site in in_users_folder(run, named))
+    texts = {file: _beginning_of(file) for file in files if os.path.isfile(file) and is_users(file)}
+    return {file: text for file, text in texts.items() if "\0" not in text}
+
+
+def _beginning_of(file: str) -> str:
+    with Path(file).open(errors="replace") as stream:
+        return stream.read(1 << 20)
+
+
+def line_that_starts_ranks(run: Run, words: Sequence[str]) -> Site | None:
+    """Return the line at which a command's script starts the ranks."""
+    script, text = next(iter(scripts_in(run, words).items()), ("", ""))
+    if script.endswith(".py"):
+        parsed = Source([script])
+        return parsed.only(parsed.calls_of("spawn", "start_processes", "Process", "Popen"))
+    ranks = symptoms.faulty_launch(run).ranks
+    programs = {os.path.basename(word) for rank in ranks for word in rank.argv if word.endswith(".py")}
+    lines = [
+        Site(script, number)
+        for number, line in enumerate(text.splitlines(), 1)
+        if any(name in line.partition("#")[0] for name in programs or ["python", "torchrun"])
+    ]
+    return lines[-1] if lines else None

@@ -63,6 +63,19 @@ def words_for_size(profile: Profile, size: int) -> tuple[str, ...] | None:
     return words if words or profile.run.scenario.gpus else None  # It may count the GPUs.
 
 
+def hosts_for_size(profile: Profile, size: int) -> tuple[int, ...] | None:
+    """Return the hosts for this many ranks, if the job's batch script cannot keep its number of nodes.
+
+    That is so if it has `srun` start one rank on each node, or if there would be more nodes than ranks.
+    """
+    launch = profile.launch
+    are_tasks = all(rank.is_top and rank.parent is not None for rank in launch.ranks)
+    has_one_each = are_tasks and launch.nodes == world_size(profile)
+    is_short = launch.nodes > size and not profile.run.scenario.nodes
+    is_slurm = profile.run.scenario.scheduled_by == "slurm"
+    return tuple(range(size)) if is_slurm and (has_one_each or is_short) else None
+
+
 def _options(profile: Profile, pattern: str, value: int) -> list[Option]:
     return [
         option

@@ -115,6 +115,19 @@ ONLY_SET_A_FLAG = (
     "A signal handler runs wherever its rank happens to be, and only on the ranks that got the signal. "
     f"Let it only set a flag. {AGREE_ON_FLAG}"
 )
+
+
+def end_the_others(facts: LaunchFacts, failed: Process, held: Process) -> str:
+    """Return the remedy for a job that goes on waiting for one rank after another has failed."""
+    top_of = facts.launch.top_of
+    if facts.scenario.scheduled_by == "slurm" and top_of(failed) is not top_of(held):
+        return (
+            "srun waits for all its tasks even after one has failed, unless the cluster sets KillOnBadExit. "
+            "Give it `--kill-on-bad-exit=1`."
+        )
+    return "Have the script or process that starts the ranks end the others as soon as one has failed."
+
+
 _UNWRAP = "To run the model on only some ranks, call `model.module` in place of the DDP wrapper."
 _SAVE_ON_ONE = "Call it on every rank, and keep only the writing of the file on one."
 _WRAPPER_REMEDIES = {

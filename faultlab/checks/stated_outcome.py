@@ -38,7 +38,7 @@ def _commands_by_default(facts: LaunchFacts) -> Results:
     if not all(p.exit and endings.is_clean(p, p.exit) for p in set(unharmed).intersection(facts.ranks)):
         return
     commands = [p for p in facts.launch.commands if p in unharmed]
-    ends = {p: p.exit for p in commands if p.exit and not p.exit.ended_as and (p.exit.code or p.exit.signal)}
+    ends = {p: p.exit for p in commands if p.exit and p.has_failed}
     for processes in grouped(ends, lambda process: exit_text(ends[process])):
         first, end = processes[0], ends[processes[0]]
         has_ranks = any(rank.launcher == first.launcher for rank in facts.ranks)

@@ -11,7 +11,7 @@ from faultlab.checks.analysis.blame import blame, is_shutting_down, last_failure
 from faultlab.checks.analysis.blockers import stale_read
 from faultlab.checks.analysis.deadlines import Late, overdue
 from faultlab.checks.analysis.facts import LaunchFacts, Results
-from faultlab.checks.hints import hint
+from faultlab.checks.hints import end_the_others, hint
 from faultlab.findings import Finding, Untested
 from faultlab.grouping import grouped
 from faultlab.history.model import Abort, Group, Process, Stuck, Wait
@@ -52,7 +52,9 @@ def check_hang(facts: LaunchFacts) -> Results:
     waits = [stack[0] for stack in blocked.values()]
     # A rank that lingers after a failed wait is the root only if no rank is still blocked.
     busy = [p for p in hung if p not in blocked and not (blocked and last_failure(facts, p))]
-    diagnosis = blame(facts, [wait.call for stack in blocked.values() for wait in stack], stuck.t, busy=busy)
+    failed, held = _left_behind(facts, stuck) if hung[0].role != "rank" else ([], [])
+    open_calls = [wait.call for stack in blocked.values() for wait in stack]
+    diagnosis = blame(facts, open_calls, stuck.t, busy=held or busy)
     calls = [wait.call.parent or wait.call for wait in waits]
     first = min(calls, key=lambda call: (call.op, str(call.site)), default=None)
     until = "and could not continue before" if stuck.early else "at"
@@ -64,6 +66,8 @@ def check_hang(facts: LaunchFacts) -> Results:
         effect += timeout_text(max(waits, key=lambda wait: wait.asked_s or 0))
     else:
         effect = f"{describe_ranks(hung)} {was(hung)} still running {until}"
+    if held:
+        effect = f"{describe_ranks(failed)} failed, but nothing ended {describe_ranks(held)}, and {effect}"
     stale = any(stale_read(facts, wait) for wait in waits[:1] + waits[-1:])
     cause = "the store held a stale address" if stale else diagnosis.cause()
     at_exit = any(is_shutting_down(p, stuck.t) and p.leaving and p.leaving.alive.threads for p in busy)
@@ -79,9 +83,19 @@ def check_hang(facts: LaunchFacts) -> Results:
         kind="deadlock" if diagnosis.cycle else "blocked" if blocked else f"{hung[0].role} running",
         code="deadlock" if diagnosis.cycle else "hang",
         detail=diagnosis.lines,
-        hint=hint(facts, waits, diagnosis) or (_HANG_AT_EXIT if at_exit else None),
+        hint=end_the_others(facts, failed[0], held[0])
+        if held
+        else hint(facts, waits, diagnosis) or (_HANG_AT_EXIT if at_exit else None),
         may_follow=True,
     )
+
+
+def _left_behind(facts: LaunchFacts, stuck: Stuck) -> tuple[list[Process], list[Process]]:
+    """Return the ranks that have failed, and those that a fault still holds, if there are both."""
+    ranks = facts.launch.last_attempts
+    failed = [rank for rank in ranks if rank.has_failed]
+    held = [rank for rank in ranks if rank in stuck.running]
+    return (failed, held) if failed and held else ([], [])
 
 
 def _starved(facts: LaunchFacts, stuck: Stuck) -> Untested | None:

@@ -123,6 +123,11 @@ class Process(events.Identity):
         return None
 
     @property
+    def has_failed(self) -> bool:
+        """Whether it has ended with an error code or by a signal, other than in faultlab's clean-up."""
+        return bool(self.exit and not self.exit.ended_as and (self.exit.code or self.exit.signal))
+
+    @property
     def was_cut_off(self) -> bool:
         """Whether the process was still at work when faultlab stopped the job because of `stop_after`."""
         return self.exit is not None and self.exit.ended_as == "stop_after"
@@ -487,6 +492,13 @@ class Launch:
         return [
             process for process in self.processes if process.role == "launcher" and process.parent is None
         ]
+
+    def top_of(self, process: Process) -> Process | None:
+        """Return the process that a scheduler has started, of which this is a part. Under srun, its task."""
+        if process.is_top:
+            return process
+        parent = next((each for each in self.processes if each.id == process.parent), None)
+        return parent and self.top_of(parent)
 
     @property
     def nodes(self) -> int:

@@ -152,13 +152,15 @@ def _nodes_can_be_filled(launch: LaunchSettings) -> Iterator[Flaw]:
 
 def _hosts_are_distinct(launch: LaunchSettings) -> Iterator[Flaw]:
     resumes = launch.expect.resumes
-    for path, hosts in (
-        (("hosts",), launch.hosts),
-        (("expect", "resumes", "hosts"), resumes and resumes.hosts),
+    for path, hosts, other_size in (
+        (("hosts",), launch.hosts, None),
+        (("expect", "resumes", "hosts"), resumes and resumes.hosts, resumes and resumes.ranks),
     ):
         if hosts and len(set(hosts)) < len(hosts):
             yield Flaw(path, "names a host twice; give each node a host of its own")
-        elif hosts and launch.nodes and len(hosts) != launch.nodes:
+        elif hosts and other_size and len(hosts) > other_size:
+            yield Flaw(path, f"{len(hosts)} hosts need {len(hosts)} ranks; raise `ranks`, or name fewer")
+        elif hosts and not other_size and launch.nodes and len(hosts) != launch.nodes:
             yield Flaw(path, f"needs one host for each of the {launch.nodes} nodes, and has {len(hosts)}")
 
 

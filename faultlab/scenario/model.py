@@ -177,7 +177,8 @@ class Scenario(LaunchSettings):
         relaunch = last._without("faults")._with_args(() if has_args else resumes.args)
         keys: dict[str, Any] = {"env": last.env | resumes.env, "expect": last.expect.of_relaunch()}
         if resumes.ranks:
-            keys |= {"ranks": resumes.ranks, "nodes": last.nodes and min(last.nodes, resumes.ranks)}
+            nodes = len(resumes.hosts) or (last.nodes and min(last.nodes, resumes.ranks))
+            keys |= {"ranks": resumes.ranks, "nodes": nodes}
         if resumes.hosts:
             keys["hosts"] = resumes.hosts
         return (*written, relaunch.model_copy(update=keys))

@@ -65,6 +65,18 @@ def test_a_launcher_that_outlasts_its_ranks_hangs():
     assert "launcher 0 was still running" in only(judged(story, command="x"), "hang").message
 
 
+@pytest.mark.parametrize("code", [1, 0])
+def test_a_launcher_that_waits_for_a_hung_rank_after_another_has_failed_is_told_to_end_it(code):
+    story, _ = under_torchrun()
+    story.fault(0, 1, at="all_reduce")
+    story.exit(0, code)
+    story.stuck(early=False)
+    finding = only(judged(story, HANG, command="x"), "hang")
+    assert ("rank 0 failed, but nothing ended rank 1" in finding.message) == bool(code)
+    assert ("end the others" in (finding.hint or "")) == bool(code)
+    assert not code or finding.culprits == (1,)
+
+
 def test_a_slow_run_on_a_starved_machine_is_invalid_and_a_stuck_one_is_not():
     slow = Story(time_limit=10)
     slow.starve(6)

@@ -73,6 +73,7 @@ def test_a_lost_node_takes_all_its_ranks(lab):
     [
         ("nodes: 3", r":2:8: nodes: 3 nodes need 3 ranks, and there are 2; raise `ranks`"),
         ("nodes: 2\nhosts: [1, 1]", ":3:8: hosts: names a host twice"),
+        ("expect: {resumes: {ranks: 1, hosts: [0, 1]}}", ":2:37: .*2 hosts need 2 ranks"),
         ("nodes: 2\nstorage: nsf", "did you mean 'nfs'"),
         ("faults: [{do: preempt, rank: 0, signal: KILL}]", "SIGKILL is no warning"),
     ],

@@ -114,6 +114,33 @@ def test_a_batch_script_runs_unedited(audited, home, signal, body, expected):
     assert found(audited("preempt", command="sbatch job.sbatch", env=PORT)) == expected
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("option", ["", "--kill-on-bad-exit=1"])
+def test_srun_waits_for_a_hung_task_unless_it_is_told_not_to(audited, home, option):
+    line = f"srun {option} python job.py"
+    (home / "job.sbatch").write_text(BATCH.format(signal="TERM", body=line))
+    audit = audited("stall", command="sbatch job.sbatch", env=PORT)
+    assert found(audit) == ([] if option else ["failure never-ends"])
+    for bug in audit.bugs:
+        assert "--kill-on-bad-exit=1" in bug.symptom.hint
+        assert blamed(audit, home) == line
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "line",
+    [
+        "srun python job.py",
+        "srun bash -c 'torchrun --nnodes $SLURM_NNODES --node-rank $SLURM_NODEID --master-port $PORT job.py'",
+    ],
+)
+def test_a_batch_script_with_one_rank_on_each_node_is_resized(audited, home, line):
+    (home / "job.sbatch").write_text(BATCH.format(signal="TERM", body=line))
+    audit = audited("resize", command="sbatch job.sbatch", env=PORT | {"PORT": "${port.agent}"})
+    assert found(audit) == []
+    assert audit.answers()[0].detail == "2 points"
+
+
 LIGHTNING = """
 import time, lightning, torch
 

@@ -37,9 +37,10 @@ def plan(profile: Profile) -> Iterator[Experiment | Untested]:
         if (words := spreading.words_for_size(profile, other)) is None:
             yield _FIXED_SIZE
             return
-        expect = {"resumes": {"args": (*profile.resume_args, *words) or None, "ranks": other}}
+        sized = {"ranks": other, "hosts": spreading.hosts_for_size(profile, other)}
+        expect = {"resumes": {"args": (*profile.resume_args, *words) or None, **sized}}
         experiment = step.experiment(Priority.EVERY_POINT, expect, do="kill")
-        anew = {"resumes": {"args": words or None, "ranks": other}}
+        anew = {"resumes": {"args": words or None, **sized}}
         control = profile.main_loop.highest[0].experiment(Priority.EVERY_POINT, anew, do="kill")
         yield replace(experiment, control=control).with_keys(f"and then {counted(other, 'rank')}")
 
@@ -52,7 +53,8 @@ def judge(profile: Profile, run: Run) -> Iterator[Symptom | Untested]:
     training = Training(run.history.launches, profile.training)
     failure = next((each for each in run.findings if each.check == "resume"), None)
     if relaunch.ranks and len(relaunch.last_attempts) != size:
-        yield _FIXED_SIZE
+        started = counted(len(relaunch.last_attempts), "rank")
+        yield Untested(_FIXED_SIZE.code, f"the job starts {started} even if it is told to start {size}")
     elif has_succeeded(relaunch) and not relaunch.ranks:
         yield Untested(_FIXED_SIZE.code, f"with {counted(size, 'rank')}, the job forms no process group")
     elif not profile.starts_with.get(size, training.loads or Training([relaunch]).turns):
