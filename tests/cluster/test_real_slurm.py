@@ -62,6 +62,13 @@ JOBS = {
     "torchrun": "srun torchrun --master-addr 127.0.0.1 --master-port $PORT listener.py",
 }
 CASES = [(job, "SIGTERM") for job in JOBS] + [(job, "SIGUSR1") for job in ("plain", "wrapper", "torchrun")]
+# One task fails at once, and the other leaves a file if it is left alone for long enough.
+FAILING_TASK = f"""#!/bin/bash
+#SBATCH --ntasks=2
+task='[ $SLURM_PROCID = 0 ] && exit 1; sleep {KILL_WAIT_S}; touch "$0"'
+srun bash -c "$task" by-default
+srun --kill-on-bad-exit=1 bash -c "$task" with-option
+"""
 CONFIGURATION = f"""
 ClusterName=test
 SlurmctldHost=localhost(127.0.0.1)
@@ -95,6 +102,7 @@ slurmctld -D 2> controller.log &
 slurmd -D 2> node.log &
 timeout 60 bash -c 'until [ "$(sinfo -h -o %T)" = idle ]; do sleep 0.2; done'
 touch started
+(cd failing-task; sbatch --wait --mem=0 --oversubscribe job.sh || true)
 for case in case-*; do
     (
         cd "$case"
@@ -117,6 +125,11 @@ def lay_out(folder, job):
     (folder / "job.sh").write_text(f"#!/bin/bash\n{JOBS[job]}\necho done\n")
 
 
+def lay_out_failing_task(folder):
+    folder.mkdir()
+    (folder / "job.sh").write_text(FAILING_TASK)
+
+
 def summary(notes):
     """Who got which signal, and whether the rank lived on for the time that Slurm allows, or died at once."""
     lines = [line.split() for line in notes.read_text().splitlines()]
@@ -128,6 +141,7 @@ def summary(notes):
 
 @pytest.fixture(scope="module")
 def real(tmp_path_factory):
+    """The folder in which the real Slurm has run each job."""
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"], "/usr/sbin", "/sbin"])
     if not all(shutil.which(name, path=path) for name in ("slurmd", "slurmctld", "munged", "unshare", "ip")):
         pytest.skip("Slurm and munge are not installed")
@@ -136,6 +150,7 @@ def real(tmp_path_factory):
     for number, (job, signal) in enumerate(CASES):
         lay_out(folder / f"case-{number}", job)
         (folder / f"case-{number}" / "signal").write_text(signal)
+    lay_out_failing_task(folder / "failing-task")
     apart = ["unshare", "--net", "--mount", "--uts", "--pid", "--fork", "--mount-proc", "--kill-child"]
     env = os.environ | {"PATH": path, "SLURM_CONF": str(folder / "slurm.conf")}
     done = subprocess.run(
@@ -144,10 +159,16 @@ def real(tmp_path_factory):
     if not (folder / "started").exists():
         pytest.skip(f"Slurm cannot start here: {done.stderr.decode()[-200:]}")
     assert done.returncode == 0, done.stderr.decode()
-    return {case: summary(folder / f"case-{number}" / "notes") for number, case in enumerate(CASES)}
+    return folder
 
 
 def test_the_same_processes_get_each_signal_and_live_as_long(real, tmp_path):
+    lay_out_failing_task(folder := tmp_path / "failing-task")
+    faultlab.run(command="sbatch job.sh", cwd=str(folder), check=False, out=tmp_path / "runs")
+    for each in (folder, real / "failing-task"):
+        assert ((each / "by-default").exists(), (each / "with-option").exists()) == (True, False)
+
+    expected = {case: summary(real / f"case-{number}" / "notes") for number, case in enumerate(CASES)}
     simulated = {}
     for number, (job, signal) in enumerate(CASES):
         lay_out(folder := tmp_path / str(number), job)
@@ -163,6 +184,6 @@ def test_the_same_processes_get_each_signal_and_live_as_long(real, tmp_path):
             out=tmp_path / "runs",
         )
         simulated[job, signal] = summary(folder / "notes")
-    assert simulated == real
-    assert real["plain", "SIGTERM"] == (["rank SIGTERM"], True)
-    assert real["spawn", "SIGTERM"] == ([], False)
+    assert simulated == expected
+    assert expected["plain", "SIGTERM"] == (["rank SIGTERM"], True)
+    assert expected["spawn", "SIGTERM"] == ([], False)
