@@ -42,6 +42,9 @@ def test_many_kinds_of_run_share_a_few_keepers(own_pool, at_once, most):
 
 def holdings():
     """Count faultlab's objects by class, and the processes, descriptors and files of the idle trees."""
+    for tree in process_tree._idle:
+        # Until its next launch, a clock keeps its last sample, which has as many threads as were left then.
+        tree.set_clock(virtual=False)
     gc.collect()
     kinds = (type(item) for item in gc.get_objects())
     counts = Counter(kind for kind in kinds if str(kind.__module__).startswith("faultlab."))
