@@ -31,6 +31,7 @@ _stop_loop = Function("_ZN4gloo9transport3tcp4Loop8shutdownEv", blocks=True)
 _stopped_servers: dict[int, object] = {}  # The values keep the new virtual tables alive.
 _server_ports: set[int] = set()
 _client_ports: set[int] = set()  # the ports to which this process's TCPStores are connected
+_client_sockets: set[int] = set()  # their inodes, since a socket that has been reset shows no port
 
 
 def abort_backends() -> list[int]:
@@ -76,6 +77,7 @@ def close_store_sockets() -> None:
 
     Stop the servers first. A store's constructor fails when it is disconnected, and frees its server.
     """
+    _close_sockets(fd for fd, inode in census.sockets().items() if inode in _client_sockets)
     _close_ports(_client_ports, "getpeername")
     _close_ports(_server_ports, "getsockname")
 
@@ -143,13 +145,16 @@ _destruct = Function(f"_Z{_FILE_STORE[:-1]}D1Ev", blocks=True)
 
 
 def release_stores() -> list[str]:
-    """Release every FileStore, note the port of every TCPStore, and describe the stores that are left."""
+    """Release every FileStore, note the socket of every TCPStore, and describe the stores that are left."""
     remained = []
     for store in _objects([native.vtable(_FILE_STORE), native.vtable(_TCP_STORE)]):
         if _is_live(store, _TCP_STORE, _TCP_KEYS):
             _client_ports.add(native.int32(store + _TCP_PORT) & 0xFFFF)
         elif _is_live(store, _FILE_STORE, _FILE_KEYS) and native.is_owned(store):
             remained += _release_file_store(store)
+    for fd, inode in census.sockets().items():
+        if census.port_at(fd, "getpeername") in _client_ports:
+            _client_sockets.add(inode)
     return remained
 
 
