@@ -3,6 +3,7 @@ import ctypes
 import importlib
 import os
 import signal
+import subprocess
 import threading
 import warnings
 from datetime import timedelta
@@ -106,11 +107,14 @@ def wake_mid_transfer(job):
     payload = torch.full((64 << 20,), job.rank, dtype=torch.uint8)
     if job.rank == 1:
         dist.recv(torch.ones(1), src=0, tag=9)  # it follows the news of the irecv, which lets the send begin
+        # Only one rank runs at a time, so that no more is sent than the sockets' buffers hold.
+        until(lambda: psutil.Process(pids[0]).status() == psutil.STATUS_STOPPED)
         work = dist.isend(payload, dst=0)
-        os.kill(os.getpid(), signal.SIGSTOP)
+        subprocess.run(f"kill -STOP {pids[1]}; kill -CONT {pids[0]}", shell=True, check=True)
         return
     work = dist.irecv(payload, src=1)
     dist.send(torch.ones(1), dst=1, tag=9)
+    os.kill(os.getpid(), signal.SIGSTOP)
     until(lambda: psutil.Process(pids[1]).status() == psutil.STATUS_STOPPED and payload[0])
     waiter = in_thread(work.wait)
     until_blocked()
