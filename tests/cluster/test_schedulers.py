@@ -7,6 +7,7 @@ import pytest
 
 import faultlab
 from faultlab.adapters import slurm
+from faultlab.harness.cluster.commands import Commands
 from faultlab.scenario import load
 from tests.audit.conftest import JOB
 from tests.cluster.conftest import TORCHRUN, blamed, found
@@ -34,6 +35,24 @@ def test_directives_end_at_the_first_command():
 def test_sruns_options_are_told_from_its_command():
     options, command = slurm.parse(["-l", "--exclusive", "-N1", "--mpi", "none", "python", "-n", "3"])
     assert (options["nodes"], command) == ("1", ["python", "-n", "3"])
+
+
+@pytest.mark.parametrize(
+    ("option", "second", "status"), [("", "exit 7", 7), ("--kill-on-bad-exit=1", "sleep 1000", 137)]
+)
+def test_a_task_may_fail_before_the_next_has_started(lab, tmp_path, monkeypatch, option, second, status):
+    def init(self, context, server, start, later, original=Commands.__init__):
+        def start_slowly(child, *args):
+            start(child, *args)
+            assert child.name != "task 0.0" or context.tree.loop.run_until(lambda: child.ended, 60)
+
+        original(self, context, server, start_slowly, later)
+
+    monkeypatch.setattr(Commands, "__init__", init)
+    line = f"srun {option} bash -c '[ $SLURM_PROCID = 0 ] && exit 1; {second}'"
+    (tmp_path / "job.sbatch").write_text(BATCH.format(signal="TERM", body=line))
+    run = lab.run(command=f"sbatch {tmp_path}/job.sbatch", check=False)
+    assert f"batch script exited {status} " in run.findings[0].message
 
 
 def slurms_variables():

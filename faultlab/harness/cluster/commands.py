@@ -49,6 +49,7 @@ class _Step:
     options: Options
     reply: Reply
     tasks: list[Child] = field(default_factory=list)
+    has_started: bool = False  # All tasks have been started. One can end before the next begins.
 
 
 class Commands:
@@ -199,7 +200,8 @@ class Commands:
                 own = context.nodes.variables(env, node, spread_over=len(nodes) if tasks == len(nodes) else 1)
                 own |= allocation.task_variables(number, nodes, tasks, task)
                 self._start(step.tasks[-1], env | own, context.nodes.moved(cwd, node))
-        self._answer_if_over(step)
+        step.has_started = True
+        self._follow(step)
 
     def _on_srun_signal(self, request: Message) -> None:
         """`srun` passes SIGUSR1 and SIGUSR2 on to its tasks. Any other signal makes it kill them."""
@@ -214,10 +216,7 @@ class Commands:
         if ended.ended_as:
             return
         if ended.top == "task" and ended.step is not None:
-            step = self._steps[ended.step]
-            if ended.code and step.options.get("kill-on-bad-exit", "0") != "0":
-                self._scheduler.send(signal.SIGKILL, step.tasks)
-            self._answer_if_over(step)
+            self._follow(self._steps[ended.step])
         if ended.top == "batch" and any(task.live for step in self._steps for task in step.tasks):
             self._scheduler.terminate(self._later)
         if self._scheduler.is_terminating and not self._scheduler.processes():
@@ -226,7 +225,13 @@ class Commands:
                 child.ended_as = "over"
                 self._table.signal(child, signal.SIGKILL)
 
-    def _answer_if_over(self, step: _Step) -> None:
+    def _follow(self, step: _Step) -> None:
+        """Act on the tasks that have ended, and answer `srun` once all have."""
+        if not step.has_started:
+            return
+        has_failed = any(task.ended and task.code for task in step.tasks)
+        if has_failed and step.options.get("kill-on-bad-exit", "0") != "0":
+            self._scheduler.send(signal.SIGKILL, [task for task in step.tasks if not task.ended])
         if not all(task.ended for task in step.tasks):
             return
         # A rank's output stays in its own files, so this is that of a task such as `hostname`.
