@@ -107,6 +107,7 @@ def _remedy(run: Run, top: Process | None, signal: str) -> tuple[Site | None, st
     if top and signal in AHEAD and any(rank.is_elastic and rank.parent == top.id for rank in ranks):
         return None, _IN_TORCHRUN.format(signal=signal)
     if top and os.path.basename(top.argv[0]).startswith("python"):
-        return evidence.line_that_starts_ranks(run, top.argv[1:]), _IN_PYTHON
+        scripts = [word for word in top.argv[1:] if word.endswith(".py")]
+        return evidence.line_that_starts_ranks(run, scripts), _IN_PYTHON
     site = evidence.line_that_starts_ranks(run, [*(top.argv[:2] if top else ()), *command])
     return site, _IN_SHELL if top else "Start the job with `srun`."
