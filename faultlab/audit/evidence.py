@@ -14,7 +14,7 @@ from pathlib import Path
 from faultlab.audit import source, symptoms
 from faultlab.audit.profile import Profile
 from faultlab.audit.statements import Source
-from faultlab.checks.analysis.blame import stack_site
+from faultlab.checks.analysis.blame import left_behind, stack_site
 from faultlab.checks.analysis.order import failed_wait
 from faultlab.checks.analysis.stray_calls import stack_of
 from faultlab.grouping import grouped
@@ -70,8 +70,8 @@ def never_ending(run: Run) -> Iterator[Symptom]:
     waiting = {wait.process for wait in launch.waits if wait.end is None}
     lingering = [p for p in launch.ranks if p not in victims and p not in waiting and p.stacks]
     site = next(filter(None, map(stack_site, lingering)), None)
-    running = {rank for rank in launch.ranks if launch.stuck and rank in launch.stuck.running}
-    if running and running <= victims and any(rank.has_failed for rank in launch.last_attempts):
+    _, running = left_behind(launch)
+    if running and victims.issuperset(running):
         site = line_that_starts_ranks(run, [word for words in run.scenario.command for word in words])
     for symptom in symptoms.never_ending(run):
         yield blaming(symptom, site) if site else symptom

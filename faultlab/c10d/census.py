@@ -95,10 +95,10 @@ def wait_for_thread_names(limit_s: float) -> None:
     wait_until_asleep([tid for tid in linux.threads(os.getpid()) if tid not in known], limit_s)
 
 
-def wait_for_idle_workers() -> None:
+def wait_for_idle_workers(limit_s: float = _SETTLE_S) -> None:
     """Let gloo's workers free the tensors of the operations that they have finished, which needs the GIL."""
     threads = native_thread_ids()
-    wait_until_asleep([tid for tid in threads if threads[tid] == GLOO_WORKER_THREAD], _SETTLE_S)
+    wait_until_asleep([tid for tid in threads if threads[tid] == GLOO_WORKER_THREAD], limit_s)
 
 
 def wait_until_asleep(tids: list[int], limit_s: float, stopped: Collection[int] = ()) -> None:

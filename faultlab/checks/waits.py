@@ -7,7 +7,14 @@
 
 from __future__ import annotations
 
-from faultlab.checks.analysis.blame import blame, is_shutting_down, last_failure, open_waits, stack_site
+from faultlab.checks.analysis.blame import (
+    blame,
+    is_shutting_down,
+    last_failure,
+    left_behind,
+    open_waits,
+    stack_site,
+)
 from faultlab.checks.analysis.blockers import stale_read
 from faultlab.checks.analysis.deadlines import Late, overdue
 from faultlab.checks.analysis.facts import LaunchFacts, Results
@@ -52,7 +59,7 @@ def check_hang(facts: LaunchFacts) -> Results:
     waits = [stack[0] for stack in blocked.values()]
     # A rank that lingers after a failed wait is the root only if no rank is still blocked.
     busy = [p for p in hung if p not in blocked and not (blocked and last_failure(facts, p))]
-    failed, held = _left_behind(facts, stuck) if hung[0].role != "rank" else ([], [])
+    failed, held = left_behind(facts.launch) if hung[0].role != "rank" else ([], [])
     open_calls = [wait.call for stack in blocked.values() for wait in stack]
     diagnosis = blame(facts, open_calls, stuck.t, busy=held or busy)
     calls = [wait.call.parent or wait.call for wait in waits]
@@ -88,14 +95,6 @@ def check_hang(facts: LaunchFacts) -> Results:
         else hint(facts, waits, diagnosis) or (_HANG_AT_EXIT if at_exit else None),
         may_follow=True,
     )
-
-
-def _left_behind(facts: LaunchFacts, stuck: Stuck) -> tuple[list[Process], list[Process]]:
-    """Return the ranks that have failed, and those that a fault still holds, if there are both."""
-    ranks = facts.launch.last_attempts
-    failed = [rank for rank in ranks if rank.has_failed]
-    held = [rank for rank in ranks if rank in stuck.running]
-    return (failed, held) if failed and held else ([], [])
 
 
 def _starved(facts: LaunchFacts, stuck: Stuck) -> Untested | None:

@@ -21,7 +21,7 @@ from faultlab.c10d.errors import is_refusal
 from faultlab.checks.analysis.blockers import Blocker, blockers, is_gone
 from faultlab.checks.analysis.facts import LaunchFacts
 from faultlab.grouping import grouped
-from faultlab.history.model import Call, Firing, Process, Wait
+from faultlab.history.model import Call, Firing, Launch, Process, Wait
 from faultlab.observe.sites import is_users
 from faultlab.protocol.events import Site
 from faultlab.protocol.points import OPERATIONS, counts_bytes
@@ -97,6 +97,13 @@ def _own_activity(facts: LaunchFacts, process: Process, t: float, call: Call | N
 def is_shutting_down(process: Process, t: float) -> bool:
     """Return whether the program and its atexit handlers had finished by time `t`."""
     return bool(process.leaving and process.leaving.how == "ordinary" and process.leaving.t <= t)
+
+
+def left_behind(launch: Launch) -> tuple[list[Process], list[Process]]:
+    """Return the ranks that had failed when the launch was stuck, and those that still ran, if both exist."""
+    failed = [rank for rank in launch.last_attempts if rank.has_failed]
+    running = [rank for rank in launch.last_attempts if launch.stuck and rank in launch.stuck.running]
+    return (failed, running) if failed and running else ([], [])
 
 
 def stack_site(process: Process) -> Site | None:

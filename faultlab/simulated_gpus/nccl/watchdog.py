@@ -21,7 +21,6 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from faultlab.c10d import census, native
 from faultlab.c10d.errors import MONITOR_LOG
-from faultlab.c10d.facts import GLOO_WORKER_THREAD
 from faultlab.observe import tap
 from faultlab.simulated_gpus.nccl import communicators
 from faultlab.simulated_gpus.nccl.communicators import Communicator, Operation, pending, true_wait
@@ -88,8 +87,7 @@ class _Watchdog:
         if self._is_started:
             self._gone.wait(_STOP_S)
         if len(communicators.of_group):
-            threads = census.native_thread_ids().items()
-            census.wait_until_asleep([tid for tid, name in threads if name == GLOO_WORKER_THREAD], _STOP_S)
+            census.wait_for_idle_workers(_STOP_S)
             communicators.unfinished()
 
     def _after(self, delay_s: float, act: Callable[[], None]) -> None:
