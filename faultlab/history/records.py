@@ -1,0 +1,62 @@
+"""Finds the records that `pytest --fault-record` has kept of tests that failed or hung.
+
+A record is a run folder with one launch. Its parent's name follows from the test's name, so a look-up lists
+only that one folder. The record holds no path that matters here, so it may have come from another host.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from pathlib import Path
+
+from faultlab.history import reader
+from faultlab.history.folders import safe_name
+from faultlab.history.model import Launch
+
+RECORD_FILE = "record.json"  # It names the test. It is written last, so a folder without it is unfinished.
+
+_LONGEST_TITLE = 24  # in characters, of up to four bytes each: `safe_name` must not cut off the digest
+
+
+def folder_name(test: str) -> str:
+    """Return the name of the folder that holds a test's records. `safe_name` leaves it as it is."""
+    digest = hashlib.sha256(test.encode(errors="backslashreplace")).hexdigest()[:12]
+    title = test.partition("[")[0].rpartition("::")[2]
+    return safe_name(f"record-{title[:_LONGEST_TITLE]}-{digest}")
+
+
+def has_record(out: Path, test: str) -> bool:
+    """Return whether a record of the test is kept below `out`. This does not read its history."""
+    return _newest(out, test) is not None
+
+
+def recorded_failure(out: Path, test: str) -> Launch | None:
+    """Return the launch in the test's newest record, or None if there is no record or that one is damaged.
+
+    `test` is the path of the test's file from pytest's root folder, and its names, all joined by `::`.
+    """
+    if (folder := _newest(out, test)) is None:
+        return None
+    try:
+        history = reader.read(folder)
+    except (ValueError, AttributeError, AssertionError):  # An event may be valid JSON, and yet make no sense.
+        return None
+    return history.launches[0] if history.launches and not history.cut_off else None
+
+
+def _newest(out: Path, test: str) -> Path | None:
+    parent = out / folder_name(test)
+    try:
+        numbers = sorted(filter(str.isdecimal, os.listdir(parent)), key=int, reverse=True)
+    except OSError:
+        return None
+    return next((parent / number for number in numbers if _is_finished(parent / number)), None)
+
+
+def _is_finished(folder: Path) -> bool:
+    try:
+        return "test" in json.loads((folder / RECORD_FILE).read_bytes())
+    except (OSError, ValueError, TypeError):
+        return False
