@@ -12,6 +12,7 @@ import errno
 import functools
 import os
 import select
+import signal
 import socket
 import struct
 from collections.abc import Callable
@@ -122,8 +123,15 @@ class Supervisor:
             self._reaper.unwatch(listener.fd)
             self._listeners.remove(listener)
             os.close(listener.fd)
-        elif events & select.POLLIN and (call := listener.receive()):
-            listener.answer(call, self._error_for(call))
+        elif events & select.POLLIN:
+            # The end of any child would interrupt the listener's ioctls, and the job's call would fail with
+            # EINTR. A process that thus cannot open the virtual clock stays on real time for good.
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
+            try:
+                if call := listener.receive():
+                    listener.answer(call, self._error_for(call))
+            finally:
+                signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
 
     def _error_for(self, call: Syscall) -> int:
         try:
