@@ -38,6 +38,13 @@ _holders: dict[int, list[tuple[str, dict[str, Any]]]] = {}
 Around = Callable[..., Any]  # called as around(observer, original, *args, **kwargs)
 
 
+def report_rank(rank: int, world_size: int) -> None:
+    """Call the functions in `before_init`. One that does not make this process a rank may add itself."""
+    waiting, before_init[:] = before_init[::-1], []
+    for become_rank in waiting:
+        become_rank(rank, world_size)
+
+
 def wrapped(original: Callable[..., Any], around: Around) -> Callable[..., Any]:
     """Return a tap that calls `around` in place of `original` whenever there is an observer."""
     passed_on = hook_errors.on_behalf(original)

@@ -48,6 +48,7 @@ POINT_TO_POINT = frozenset({"send", "recv"})
 OPERATIONS = COLLECTIVES | POINT_TO_POINT
 CREATIONS = frozenset({"init", "new_group", "reconfigure"})  # The members of a group meet in these.
 LIFE_CYCLE = CREATIONS | {"destroy"}
+BUILD_GROUP = "build_group"  # The program builds a ProcessGroupGloo by hand.
 FILES = "files"  # the module of all points on files
 
 _STORE_CALLS = ("store.set", "store.get", "store.add", "store.wait", "store.delete")
@@ -64,6 +65,7 @@ _TABLE = (
     Point("exit", "instant"),
     Point("init", "wait", filter="group", torch_names=("init_process_group",)),
     Point("new_group", "wait", filter="group"),
+    Point(BUILD_GROUP, "lasting"),
     Point("reconfigure", "wait", filter="group", torch_names=("_reconfigure",)),
     Point("destroy", "wait", filter="group", torch_names=("destroy_process_group",)),
     *(Point(op, "wait", filter="group", torch_names=_TORCH_NAMES.get(op, ())) for op in sorted(OPERATIONS)),

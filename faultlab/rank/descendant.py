@@ -37,24 +37,25 @@ from faultlab.protocol.plan import (
 )
 from faultlab.rank import control, endings, entropy, nodes
 from faultlab.rank.control import moved_high, open_to_append
+from faultlab.rank.one_test import children, functions, ports
 from faultlab.rank.recording import errors, options
 from faultlab.rank.recording.recorder import Recorder, map_file
 from faultlab.rank.startup import imports, session
 from faultlab.warm.import_log import LEARNED_FILE
 
-_never_a_rank: int | None = None  # a pid
+_pytest: int | None = None  # a pid
 
 
-def keep_from_being_a_rank() -> None:
-    """Mark this process as the pytest that runs an existing test. Its children can still be ranks."""
-    global _never_a_rank
-    _never_a_rank = os.getpid()
+def mark_as_pytest() -> None:
+    """Mark this process as the pytest that runs an existing test. Its children can always be ranks."""
+    global _pytest
+    _pytest = os.getpid()
     os.register_at_fork(after_in_child=_allow_fork_to_be_a_rank)
 
 
 def _allow_fork_to_be_a_rank() -> None:
-    if OWNER_VARIABLE not in os.environ and not tap.before_init:
-        tap.before_init.append(_become_rank)
+    if OWNER_VARIABLE not in os.environ:
+        tap.before_init[:] = [_become_rank]
 
 
 def start_unless_on_path() -> None:
@@ -90,6 +91,10 @@ def start() -> None:
             commands.warm_up_if_launcher(start)
         session.install_taps()
         _tap_multiprocessing()
+        if TEST_VARIABLE in os.environ:
+            children.install()
+            ports.install()
+            functions.start()
         if launch := os.environ.get(ENTROPY_VARIABLE):
             entropy.fix_below_command(launch, _program_name(), os.environ[FOLDER_VARIABLE])
         if is_launcher(_program_name()):
@@ -117,7 +122,7 @@ def _join_as_environment_says() -> None:
     rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
     # What an earlier test or a conftest has left in pytest's environment says nothing of these processes.
     is_stale = TEST_VARIABLE in os.environ and (
-        _never_a_rank is not None or "--multiprocessing-fork" in sys.orig_argv
+        _pytest is not None or "--multiprocessing-fork" in sys.orig_argv
     )
     if rank.isdigit() and world_size.isdigit() and not is_stale:
         _join(int(rank), int(world_size))
@@ -154,17 +159,32 @@ def _join(rank: int | None, world_size: int | None) -> None:
         from faultlab.rank.points import callables
 
         callables.install(recorder, list(FURTHER_POINTS))
-    if rank is None and _never_a_rank != os.getpid():  # It may yet turn out to be a rank, or fork ranks.
+    if rank is None:  # It may yet turn out to be a rank, or fork ranks.
         tap.before_init.append(_become_rank)
+    else:
+        _record_look_ups(recorder)
     _reach_start(recorder)
+
+
+def _record_look_ups(recorder: Recorder) -> None:
+    if TEST_VARIABLE in os.environ and recorder.settings.survey:
+        from faultlab.rank.points.files import look_ups
+
+        look_ups.record_as_calls()
 
 
 def _become_rank(rank: int, world_size: int) -> None:
     recorder = tap.observer
+    is_pytest = _pytest == os.getpid()
     if not isinstance(recorder, Recorder):  # This is a launcher's forked child.
         _join(rank, world_size)
+    elif is_pytest and (world_size == 1 or threading.current_thread() is not threading.main_thread()):
+        # A group with no peer cannot race, and ranks that are threads cannot be told apart.
+        tap.before_init.append(_become_rank)
     elif plan := _ask_to_join(rank, world_size):
-        os.environ[OWNER_VARIABLE] = str(plan.id)
+        if not is_pytest:
+            os.environ[OWNER_VARIABLE] = str(plan.id)
+        _record_look_ups(recorder)
         recorder.triggers.arm(plan.faults)
         session.tap_points(recorder, plan.faults)
         recorder.reach("start")
@@ -221,6 +241,7 @@ def _watched(bootstrap: Callable[..., int]) -> Callable[..., int]:
         process.run = functools.partial(_run_target, process.run)
         code = bootstrap(process, *args, **kwargs)
         del process.run
+        functions.finish()
         if not isinstance(recorder := tap.observer, Recorder):
             return code
         if sys._getframe(2).f_code.co_name == "spawn_main":  # A real shutdown follows.

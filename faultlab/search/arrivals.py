@@ -209,7 +209,7 @@ def _arrivals(run: Run, process: Process, scope: Scope) -> Iterator[tuple[Call, 
             counts.update(other for other in distinct if other == point or covers(other, call.op, to))
             if point:
                 yield call, escape(point), counts[point]
-        elif call.op != "connect":  # Connecting is a wait, but not a point.
+        elif point_of(call.op):  # Connecting and looking a path up are calls, but not points.
             counts[call.op] += 1
             yield call, escape(call.op), counts[call.op]
 

@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 
 LOOPBACK = "127.0.0.1"  # faultlab listens on and connects to no other address.
-ESTABLISHED, LISTEN = "01", "0A"  # These are states in /proc/net/tcp.
+ESTABLISHED, TIME_WAIT, LISTEN = "01", "06", "0A"  # These are states in /proc/net/tcp.
 
 
 class Socket(NamedTuple):

@@ -31,6 +31,7 @@ from faultlab.observe import tap
 from faultlab.observe.hook_errors import on_behalf
 from faultlab.observe.observer import Detail, GroupView, ObservedCall, Observer, Timeout
 from faultlab.protocol import events
+from faultlab.protocol.points import BUILD_GROUP
 
 # The keys are groups and their backends.
 views: weakref.WeakKeyDictionary[object, GroupView] = weakref.WeakKeyDictionary()
@@ -123,11 +124,6 @@ def _given_or_set(given: object, variable: str) -> int | None:
     return int(os.environ[variable]) if os.environ.get(variable, "").isdigit() else None
 
 
-def _report_rank(rank: int, world_size: int) -> None:
-    while tap.before_init:
-        tap.before_init.pop()(rank, world_size)
-
-
 def _announcing_rank(init: Callable[..., None], *, of_gloo: bool) -> Callable[..., None]:
     """Wrap `init` to report the rank first. Unlike a tap, this works before the process is observed."""
 
@@ -138,7 +134,7 @@ def _announcing_rank(init: Callable[..., None], *, of_gloo: bool) -> Callable[..
             rank = _given_or_set(tap.argument(args, kwargs, 4, "rank"), "RANK")
             world_size = _given_or_set(tap.argument(args, kwargs, 3, "world_size"), "WORLD_SIZE")
         if isinstance(rank, int) and isinstance(world_size, int):
-            _report_rank(rank, world_size)
+            tap.report_rank(rank, world_size)
         on_behalf(init)(*args, **kwargs)
 
     return functools.wraps(init)(tap.guarded(announce, init))
@@ -210,7 +206,7 @@ def _build(observer: Observer, original: Callable[..., Any], /, *args: Any, **kw
     if index is None:  # This rank is not a member.
         return original(*args, **kwargs)
     if not ranks:
-        _report_rank(index, size)
+        tap.report_rank(index, size)
     timeout = _timeout(observer, tap.argument(args, kwargs, 7, "timeout"))
     _, (args, kwargs) = cap_argument(observer, (args, kwargs), 7)
     view = _announce(observer, store, str(name), int(index), tuple(map(int, ranks or range(size))), timeout)
@@ -341,6 +337,16 @@ def _first_numbers(handles: list[str]) -> tuple[int, ...]:
 
 
 def _build_gloo(observer: Observer, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    work = functools.partial(_connect_gloo, observer, original, args, kwargs)
+    if not (_local.building or observer.enclosing()) and (call := observer.arrive(BUILD_GROUP)):
+        observer.perform(call, work, waits=False)
+    else:
+        work()
+
+
+def _connect_gloo(
+    observer: Observer, original: Callable[..., None], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> None:
     names = ("store", "rank", "size", "options")
     store, index, size, options = (tap.argument(args, kwargs, *named) for named in enumerate(names, 1))
     if hasattr(options, "_timeout"):

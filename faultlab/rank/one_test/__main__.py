@@ -6,6 +6,7 @@ import dataclasses
 import json
 import os
 import re
+import subprocess
 import sys
 from collections.abc import Generator
 from typing import Any
@@ -14,13 +15,23 @@ from urllib.parse import unquote
 import pytest
 
 from faultlab.adapters.torchrun import is_torchrun_worker
-from faultlab.protocol.existing_tests import REPORTS_FILE, REQUEST_FILE, Request, names_of
+from faultlab.protocol.existing_tests import (
+    NOTES_FILE,
+    NOTES_VARIABLE,
+    REPORTS_FILE,
+    REQUEST_FILE,
+    TEST_MODULE,
+    Request,
+    likeness_of,
+    names_of,
+)
 from faultlab.rank import descendant, shutdown
+from faultlab.rank.one_test import children, functions, notes
 
 # These options distribute, repeat, reorder or report tests. The user's own pytest has done that.
 _OVERRIDES: dict[str, object] = {
     **dict.fromkeys(("fault_flakes", "fault_hunt", "fault_repeat", "fault_sweep", "fault_full")),
-    **dict.fromkeys(("fault_audit", "fault_resume")),
+    **dict.fromkeys(("fault_audit", "fault_resume", "fault_hash_seeds", "fault_take_port", "fault_record")),
     **{name: [] for name in ("fault_inject", "fault_scenario", "fault_do", "fault_at", "tx")},
     **{name: [] for name in ("fault_allow_write", "fault_allow_network")},
     **dict.fromkeys(("xmlpath", "htmlpath", "report_log", "pastebin", "json_report", "allure_report_dir")),
@@ -34,12 +45,18 @@ _OVERRIDES: dict[str, object] = {
 }
 
 
-def _run(folder: str) -> int:
+def _run(folder: str, worker: int | None) -> int:
     with open(os.path.join(folder, REQUEST_FILE), "rb") as file:
         request = Request(**json.load(file))
+    os.environ[NOTES_VARIABLE] = os.path.join(folder, NOTES_FILE)
+    if request.workers and worker is None:
+        return _run_workers(request.workers)
+    if worker is not None:
+        request = _as_worker(request, worker)
+    children.note_hash_seed()
     is_rank = is_torchrun_worker()  # Under torchrun, each pytest is meant to be a rank.
     if not is_rank:
-        descendant.keep_from_being_a_rank()
+        descendant.mark_as_pytest()
     workdir = os.path.normpath(os.path.join(os.getcwd(), os.path.relpath(request.cwd, request.root)))
     if request.from_copy:
         request = _moved(request, os.getcwd())
@@ -54,6 +71,20 @@ def _run(folder: str) -> int:
     if not is_rank:  # The outcome is settled, so a full shutdown would show nothing.
         shutdown.exit_quickly(status)
     return status
+
+
+def _run_workers(count: int) -> int:
+    """Run the test in several pytests side by side, as `--dist=each` does."""
+    command = [sys.executable, "-m", TEST_MODULE, sys.argv[1]]
+    workers = [subprocess.Popen([*command, str(number)]) for number in range(count)]
+    statuses = [worker.wait() for worker in workers]
+    shutdown.exit_quickly(int(any(statuses)))
+
+
+def _as_worker(request: Request, number: int) -> Request:
+    name = f"gw{number}"
+    env, worker = request.env | {"PYTEST_XDIST_WORKER": name}, {**(request.worker or {}), "workerid": name}
+    return dataclasses.replace(request, env=env, worker=worker)
 
 
 def _moved(request: Request, copy: str) -> Request:
@@ -99,7 +130,12 @@ class _OneTest:
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
-        items[:] = [item for item in items if names_of(item) == self._request.names][:1]
+        names, likeness = self._request.names, likeness_of(self._request.names)
+        alike = [item for item in items if likeness_of(names_of(item)) == likeness]
+        is_clear = len(alike) == 1 and not self._request.has_look_alike
+        items[:] = alike if is_clear else [item for item in alike if names_of(item) == names][:1]
+        if items:
+            self._write({"names": names_of(items[0])})
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
@@ -107,6 +143,7 @@ class _OneTest:
 
     def pytest_runtest_logstart(self) -> None:
         self._write({"started": True})
+        functions.start()
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         crash = getattr(report.longrepr, "reprcrash", None)
@@ -119,17 +156,8 @@ class _OneTest:
         )
 
     def _write(self, entry: dict[str, object]) -> None:
-        """Append an entry at once, as the process may be killed. A raw descriptor reaches no point."""
-        path = os.path.join(self._folder, REPORTS_FILE.format(self._name))
-        fd = _open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-        try:
-            _write(fd, _encode(entry).encode() + b"\n")
-        finally:
-            os.close(fd)
+        notes.append(os.path.join(self._folder, REPORTS_FILE.format(self._name)), entry)
 
-
-# A test may have patched these by the time of its report.
-_open, _write, _encode = os.open, os.write, json.JSONEncoder(default=repr, skipkeys=True).encode
 
 if __name__ == "__main__":
-    sys.exit(_run(unquote(sys.argv[1], errors="surrogateescape")))
+    sys.exit(_run(unquote(sys.argv[1], errors="surrogateescape"), int(sys.argv[2]) if sys.argv[2:] else None))

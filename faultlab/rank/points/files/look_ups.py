@@ -1,8 +1,10 @@
-"""Follows what a process on a simulated node looks for in the job's folders, and does not find.
+"""Follows look-ups: the tests for whether a path exists, and the listings of folders.
 
-With a disk for each host, that is the evidence for why ranks went different ways. On NFS, each look-up also
-asks the harness, which keeps each host's cache (see `harness/cluster/nfs.py`), and may fail although the path
-exists.
+On a simulated node, what a process looks for in the job's folders and does not find is the evidence for why
+ranks went different ways. On NFS, each look-up also asks the harness, which keeps each host's cache (see
+`harness/cluster/nfs.py`), and may fail although the path exists.
+
+In an existing test, a look-up is recorded as a call, because it may be one side of a race.
 """
 
 from __future__ import annotations
@@ -18,6 +20,7 @@ from typing import Any
 from faultlab.observe import sites, tap
 from faultlab.observe.observer import ObservedCall
 from faultlab.protocol import events
+from faultlab.protocol.existing_tests import LOOK_UP
 from faultlab.rank.points.files import arrivals
 from faultlab.rank.points.files.arrivals import absolute
 from faultlab.rank.points.files.standard_library import patch
@@ -34,6 +37,7 @@ _NOT_THE_JOBS = (("importlib._bootstrap", "_find_and_load"), (arrivals.__name__,
 
 _access = os.access  # This stays untapped.
 _recorded: Counter[tuple[str, events.Site | None, bool]] = Counter()
+_recorded_calls: Counter[str] = Counter()
 _statuses: dict[str, os.stat_result] = {}
 
 
@@ -44,6 +48,25 @@ def install() -> None:
         patch(os, name, _stat)
     patch(os, "access", _test_access)
     sys.addaudithook(_on_audit_event)
+
+
+@functools.cache
+def record_as_calls() -> None:
+    for name in ("stat", "lstat", "access", "listdir", "scandir"):
+        patch(os, name, functools.partial(_as_call, name in ("listdir", "scandir")))
+
+
+def _as_call(
+    is_listing: bool, recorder: Recorder, original: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    given = tap.argument(args, kwargs, 0, "path")
+    path = None if isinstance(given, int) else absolute(given or os.curdir, kwargs.get("dir_fd"))
+    if path and not (_is_asked_by_a_tap() or arrivals.is_incidental(recorder, "read:", path)):
+        name = recorder.settings.name_of(path)
+        _recorded_calls[name] += 1
+        if _recorded_calls[name] <= _MOST_REPEATS and len(_recorded_calls) <= _MOST_REMEMBERED:
+            recorder.arrive(LOOK_UP, lambda: {"path": name, "is_listing": is_listing}, (name, is_listing))
+    return original(*args, **kwargs)
 
 
 def _is_the_jobs(recorder: Recorder, path: str | None) -> bool:
