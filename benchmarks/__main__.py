@@ -16,6 +16,8 @@ ALL = [
     "sandbox",
     "growth",
     "flakes",
+    "flake_order",
+    "record",
     "rendering",
     "memory",
     "network",

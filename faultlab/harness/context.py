@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 import re
-import shutil
 import time
 from collections import defaultdict
 
@@ -12,30 +10,32 @@ from faultlab.harness.cluster.nodes import Nodes
 from faultlab.harness.cluster.scheduler import Scheduler
 from faultlab.harness.journal import Journal
 from faultlab.harness.link_faults import Network
-from faultlab.harness.processes.process_table import Child, ProcessTable
+from faultlab.harness.observed import Observed
+from faultlab.harness.processes.process_table import Child, Naming
 from faultlab.harness.processes.process_tree import ProcessTree
 from faultlab.harness.processes.spawner_client import SpawnerClient
 from faultlab.harness.spec import LaunchSpec
-from faultlab.protocol.plan import LAUNCHER_VARIABLE, OWNER_VARIABLE
+from faultlab.protocol.plan import LAUNCHER_VARIABLE, OWNER_VARIABLE, Settings
 from faultlab.system import linux
 
 
-class LaunchContext:
+class LaunchContext(Observed):
     def __init__(self, spec: LaunchSpec, tree: ProcessTree, journal: Journal) -> None:
-        self.spec, self.tree, self.journal, self.loop = spec, tree, journal, tree.loop
+        self.spec, self.tree = spec, tree
         self.began_at = time.time()  # File dates are compared with this.
-        self.folder = tree.new_path("launch")  # It holds sockets, spools and plans.
-        os.mkdir(self.folder, 0o700)
-        self.table = ProcessTable(spec, journal, self.loop, self.folder)
+        naming = Naming(spec.folder, spec.number, len(spec.commands))
+        super().__init__(tree.new_path("launch"), naming, spec.settings, journal, tree.loop)
         self.nodes, self.scheduler = Nodes(spec, self.folder), Scheduler(self)
         self.spawners: list[SpawnerClient] = [tree.keeper]  # If any of these dies, the launch fails.
-        self.store_files: set[str] = set()  # The paths of the launch's FileStores.
         self.freezes: defaultdict[int, set[object]] = defaultdict(set)  # The freezes in effect, by pid.
         self.preempted: set[int] = set()  # These pids will be killed when a grace period ends.
         is_relayed = spec.settings.relays_peers or spec.settings.relays_store
         self.network = Network(tree, journal, self.table, self.folder, spec.seed) if is_relayed else None
         if self.network and spec.guard:
             tree.keeper.ask("sandbox", action="admit", pid=self.network.relay_pid)
+
+    def settings_of(self, child: Child) -> Settings:
+        return self.nodes.settings(child.node)
 
     def strays(self) -> list[int]:
         """Return the running processes that are not in the table, such as a rank's DataLoader workers."""
@@ -70,8 +70,7 @@ class LaunchContext:
         self.loop.drop_timers()
         if self.network:
             self.network.close()
-        self.table.close()
-        shutil.rmtree(self.folder, ignore_errors=True)
+        super().close()
 
 
 def _number_in_environment(environ: bytes, name: str) -> int | None:

@@ -18,8 +18,9 @@ from typing import Any
 
 from faultlab.harness.errors import HarnessError
 from faultlab.harness.journal import Journal
+from faultlab.harness.processes.interpreters import python_calling
 from faultlab.harness.processes.process_table import Child, ProcessTable
-from faultlab.harness.processes.process_tree import ProcessTree, python_calling
+from faultlab.harness.processes.process_tree import ProcessTree
 from faultlab.harness.relay.rules import STORE, Peer
 from faultlab.protocol import events
 from faultlab.protocol.plan import FaultPlan

@@ -38,6 +38,19 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         help="look for timing that fails tests which start their own ranks, for this long in all",
     )
     repeatable("--fault-inject", "YAML", "inject this fault into the ranks that each test starts")
+    option(
+        "--fault-hash-seeds",
+        type=_seeds,
+        metavar="N,N,...",
+        help="run each test with these hash seeds: first pytest's, then those of the Pythons that it starts",
+    )
+    option(
+        "--fault-take-port",
+        type=_positive,
+        metavar="N",
+        help="take the port of each test's Nth TCPStore just before the store listens on it",
+    )
+    flag("--fault-record", "run each test as always, and keep the history of one that fails or hangs")
     repeatable("--fault-do", "ACTION,...", "the actions that a search tries")
     repeatable("--fault-at", "POINT,...", "the points that a search tries")
     flag("--fault-full", "sweep without merging similar ranks and loop iterations")
@@ -61,6 +74,10 @@ def _positive(text: str) -> int:
     return _natural(text, 1)
 
 
+def _seeds(text: str) -> tuple[int, ...]:
+    return tuple(_natural(word.strip()) for word in text.split(","))
+
+
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", f"{_MARKER}(**keys): run the test's body in every rank of a scenario")
     if _unsupported_platform():
@@ -82,6 +99,10 @@ def pytest_configure(config: pytest.Config) -> None:
         from faultlab.plugin.existing import ExistingTests
 
         config.pluginmanager.register(ExistingTests(config), ExistingTests.NAME)
+    if config.getoption("fault_record"):
+        from faultlab.plugin.recording import Recording
+
+        config.pluginmanager.register(Recording(config), Recording.NAME)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -111,6 +111,9 @@ class Settings:
     timeout_cap_s: float | None = None
     store_file: str | None = None  # If set, `env://` opens a FileStore here.
     store_port: int | None = None  # the port that faultlab chose for `env://`
+    passive: bool = (
+        False  # With `--fault-record`, the program keeps its addresses, and its stacks are sampled.
+    )
     survey: bool = False  # Record every point that a search may try, including file operations.
     files: bool = False  # Record file operations, even in a process whose faults name none.
     weights: bool = False  # Digest the weights, however large they are.

@@ -3,7 +3,7 @@
 faultlab's `sitecustomize`, or `faultlab.pth`, calls `start` before the program's first line. A known launcher
 or a torchrun worker joins at once. Any other process joins when it imports torch, and is left alone if it
 never does. A process that joined without a rank becomes one if it calls `init_process_group`. The
-descendants of a rank never join.
+descendants of a rank never join. Under `--fault-record`, `startup.recorded` calls `start_recorded` instead.
 """
 
 from __future__ import annotations
@@ -35,12 +35,13 @@ from faultlab.protocol.plan import (
     STATUS_FILE,
     Plan,
 )
+from faultlab.protocol.recording import RECORD_VARIABLE
 from faultlab.rank import control, endings, entropy, nodes
 from faultlab.rank.control import moved_high, open_to_append
 from faultlab.rank.one_test import children, functions, ports
 from faultlab.rank.recording import errors, options
 from faultlab.rank.recording.recorder import Recorder, map_file
-from faultlab.rank.startup import imports, session
+from faultlab.rank.startup import imports, recorded, session
 from faultlab.warm.import_log import LEARNED_FILE
 
 _pytest: int | None = None  # a pid
@@ -106,6 +107,24 @@ def start() -> None:
             imports.after("torch", _join_as_environment_says)
 
 
+def start_recorded(*, is_fork: bool) -> None:
+    """Begin to observe a child of a pytest that has `--fault-record`. The child has imported torch."""
+    if OWNER_VARIABLE in os.environ:
+        return
+    session.install_taps()
+    _tap_multiprocessing()
+    if is_fork:
+        _allow_fork_to_be_a_rank()
+    elif is_launcher(_program_name()):
+        _join(None, None)
+    else:
+        _join_as_environment_says()
+
+
+def _is_in_test() -> bool:
+    return TEST_VARIABLE in os.environ or RECORD_VARIABLE in os.environ
+
+
 def _restore_python_path() -> None:
     os.environ["PYTHONPATH"] = os.environ["PYTHONPATH"].partition(os.pathsep)[2]
     if not os.environ["PYTHONPATH"]:
@@ -121,9 +140,7 @@ def _program_name() -> str:
 def _join_as_environment_says() -> None:
     rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
     # What an earlier test or a conftest has left in pytest's environment says nothing of these processes.
-    is_stale = TEST_VARIABLE in os.environ and (
-        _pytest is not None or "--multiprocessing-fork" in sys.orig_argv
-    )
+    is_stale = _is_in_test() and (_pytest is not None or "--multiprocessing-fork" in sys.orig_argv)
     if rank.isdigit() and world_size.isdigit() and not is_stale:
         _join(int(rank), int(world_size))
     else:
@@ -131,17 +148,19 @@ def _join_as_environment_says() -> None:
 
 
 def _ask_to_join(rank: int | None, world_size: int | None) -> Plan | None:
+    recording = os.environ.get(RECORD_VARIABLE)
     answer = control.ask(
-        os.environ[FOLDER_VARIABLE],
+        recording or os.environ[FOLDER_VARIABLE],
         "join",
         pid=os.getpid(),
-        launcher=int(os.environ[LAUNCHER_VARIABLE]),
+        launcher=0 if recording else int(os.environ[LAUNCHER_VARIABLE]),
         rank=rank,
         world_size=world_size,
         local_rank=os.environ.get("LOCAL_RANK"),
         round=[os.environ.get(name) for name in ROUND_VARIABLES] if is_torchrun_worker() else None,
         argv=sys.orig_argv,
         is_agent=is_elastic_agent(_program_name()),
+        variables=dict(os.environ) if recording else None,  # The test may have added secrets.
     )
     return Plan.parse(answer["plan"]) if answer else None
 
@@ -149,7 +168,7 @@ def _ask_to_join(rank: int | None, world_size: int | None) -> Plan | None:
 def _join(rank: int | None, world_size: int | None) -> None:
     if not (plan := _ask_to_join(rank, world_size)):
         return
-    in_test = TEST_VARIABLE in os.environ
+    in_test = _is_in_test()
     if in_test:  # Coverage data would go into the user's folder, once for each of hundreds of runs.
         plan = dataclasses.replace(plan, settings=dataclasses.replace(plan.settings, coverage=None))
     _report_status_at_exit(plan)
@@ -167,12 +186,13 @@ def _join(rank: int | None, world_size: int | None) -> None:
 
 
 def _record_look_ups(recorder: Recorder) -> None:
-    if TEST_VARIABLE in os.environ and recorder.settings.survey:
+    if _is_in_test() and recorder.settings.survey:
         from faultlab.rank.points.files import look_ups
 
         look_ups.record_as_calls()
 
 
+@recorded.shielded()
 def _become_rank(rank: int, world_size: int) -> None:
     recorder = tap.observer
     is_pytest = _pytest == os.getpid()

@@ -27,7 +27,7 @@ from faultlab.history.output import Output
 from faultlab.history.reader import HISTORY_FILE
 from faultlab.scenario import Scenario
 from faultlab.scenario.masking import secrets_of
-from faultlab.scenario.secrets import Secrets, in_arguments, on_words
+from faultlab.scenario.secrets import Found, Secrets, in_arguments, on_words
 
 PAGE_BYTES = 64 << 10  # the most that a page shows of one stream
 RESULT_BYTES = 1 << 20  # the most that `Rank.output` gives of one stream
@@ -70,12 +70,16 @@ def trim_output(scenario: Scenario, history: History, tail_bytes: int = PAGE_BYT
             process.output.trim(tail_bytes, _output_patterns(scenario, process))
 
 
-def mask_run(scenario: Scenario, folder: Path) -> None:
-    """Mask the files at the top of a run's folder. If that fails, they are deleted."""
+def mask_run(scenario: Scenario, folder: Path, more: Iterable[Found] = ()) -> None:
+    """Mask the files at the top of a run's folder. If that fails, they are deleted.
+
+    `more` are secrets of the run that neither the scenario nor this process's environment shows.
+    """
     with os.scandir(folder) as entries:
         files = [Path(entry) for entry in entries if entry.is_file(follow_symlinks=False)]
     pending = [path for path in files if path.name != folders.SCENARIO_FILE]
     secrets, processes = secrets_of(scenario), list(_process_events(folder / HISTORY_FILE))
+    secrets.add(more)
     for event in processes:  # A script may give its children arguments that the scenario does not show.
         secrets.add(in_arguments(event.get("argv", ())))
     if not secrets:

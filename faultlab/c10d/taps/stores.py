@@ -161,7 +161,8 @@ def _open_tcp(observer: Observer, original: Callable[..., None], /, *args: Any, 
     hosted = bool(options.get("is_master"))
 
     def connect() -> None:
-        confined = connections.confine(options, observer.settings.store_port)
+        settings = observer.settings
+        confined = options if settings.passive else connections.confine(options, settings.store_port)
         _connecting[threading.get_native_id()] = None if hosted else options["port"]
         try:
             original(store, **connections.relay_store(observer, confined))

@@ -12,15 +12,18 @@ import functools
 import os
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from faultlab.harness.context import LaunchContext
 from faultlab.harness.errors import HarnessError, StartOver
+from faultlab.harness.observed import Observed
 from faultlab.harness.processes.process_table import Child, returncode_of
 from faultlab.protocol import events, wire
 from faultlab.protocol.plan import CONTROL_SOCKET, FaultPlan, Plan, Program
 from faultlab.protocol.wire import Message, Wire
 from faultlab.system import linux
+
+if TYPE_CHECKING:
+    from faultlab.harness.context import LaunchContext
 
 Handler = Callable[[Message], Message | None]
 Reply = Callable[[Message], None]
@@ -31,7 +34,7 @@ _NUMBERS_PER_PLAN = 10**12  # Each plan of a process numbers its events in a ran
 class ControlServer:
     """Passes each request to the handler of its kind, and replies with what that handler returns."""
 
-    def __init__(self, context: LaunchContext) -> None:
+    def __init__(self, context: Observed) -> None:
         self.handlers: dict[str, Handler] = {}
         self.delayed_handlers: dict[str, Callable[[Message, Reply], None]] = {}  # These reply later.
         self.answers: dict[Child, Message] = {}  # What each rank last said about its threads.
@@ -120,17 +123,15 @@ class ControlServer:
             connection.close()
 
 
-class Requests:
+class Reports:
     """Handles what processes report about themselves. Each `_on_KIND` method handles one kind of request."""
 
     def __init__(
-        self, context: LaunchContext, server: ControlServer, faults_for: Callable[[Child], list[FaultPlan]]
+        self, context: Observed, server: ControlServer, faults_for: Callable[[Child], list[FaultPlan]]
     ) -> None:
         self._context, self._table, self._faults_for = context, context.table, faults_for
         self._server = server
         server.handlers |= {name[4:]: getattr(self, name) for name in dir(self) if name.startswith("_on_")}
-        if context.network:
-            server.handlers |= {"listen": context.network.on_listen, "missed": context.network.on_missed}
 
     def plan_for(self, child: Child, program: Program | None) -> Plan:
         """Return a plan for a process, with a new spool. A process that calls exec gets another plan."""
@@ -139,7 +140,7 @@ class Requests:
         context.journal.follow(spool)
         first_number = child.plans * _NUMBERS_PER_PLAN
         child.plans += 1
-        faults, settings = self._faults_for(child), context.nodes.settings(child.node)
+        faults, settings = self._faults_for(child), context.settings_of(child)
         return Plan(
             child.id, context.folder, spool, first_number, child.files, child.rank, faults, settings, program
         )
@@ -177,22 +178,33 @@ class Requests:
     def _on_store_file(self, request: Message) -> None:
         self._context.store_files.add(request["path"])
 
-    def _on_timed_out(self, request: Message) -> None:
-        """Pass a timeout of simulated NCCL on to the heartbeat monitors. The real ones poll the store."""
-        for child in self._table.live("rank"):
-            self._server.order(child, "timed_out", store=request["store"])
-
-    def _on_start_over(self, request: Message) -> None:
-        learner = self._context.spec.learner
-        learner.rule_out(request["module"], request["reason"], in_torch=request["in_torch"])
-        raise StartOver
-
     def _on_ending(self, request: Message) -> Message:
         """Return the exit code of a process that has just ended."""
         child = self._table.latest_with_pid(request["pid"])
         if child and child.live:
             return {"code": returncode_of(child, self._context.folder)}
         return {"code": child.code if child else None}
+
+
+class Requests(Reports):
+    """Also handles the requests that come only from processes which faultlab has started."""
+
+    def __init__(
+        self, context: LaunchContext, server: ControlServer, faults_for: Callable[[Child], list[FaultPlan]]
+    ) -> None:
+        super().__init__(context, server, faults_for)
+        self._learner = context.spec.learner
+        if context.network:
+            server.handlers |= {"listen": context.network.on_listen, "missed": context.network.on_missed}
+
+    def _on_timed_out(self, request: Message) -> None:
+        """Pass a timeout of simulated NCCL on to the heartbeat monitors. The real ones poll the store."""
+        for child in self._table.live("rank"):
+            self._server.order(child, "timed_out", store=request["store"])
+
+    def _on_start_over(self, request: Message) -> None:
+        self._learner.rule_out(request["module"], request["reason"], in_torch=request["in_torch"])
+        raise StartOver
 
     def _on_unconfined(self, request: Message) -> None:
         raise HarnessError(f"the kernel refused to set up the sandbox ({request['error']})")

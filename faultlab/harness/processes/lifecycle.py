@@ -24,8 +24,8 @@ from faultlab.harness.cluster.scheduler import Later
 from faultlab.harness.context import LaunchContext
 from faultlab.harness.control.server import ControlServer, Requests
 from faultlab.harness.errors import CannotStart, HarnessError
+from faultlab.harness.processes.interpreters import python_calling
 from faultlab.harness.processes.process_table import Child
-from faultlab.harness.processes.process_tree import python_calling
 from faultlab.harness.spec import LaunchSpec, Service
 from faultlab.history.output import Output
 from faultlab.protocol import events, wire
@@ -280,8 +280,10 @@ def _shared_env(spec: LaunchSpec) -> dict[str, str]:
     env = _DEFAULTS | env | _ON_LOOPBACK
     # `python` and `torchrun` must come from the environment that faultlab runs in.
     env["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), env.get("PATH", os.defpath)])
-    if path := env.get("PYTHONPATH"):  # Relative entries would break in the run's working folder.
-        env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, path.split(os.pathsep)))
+    # Relative entries would break in the run's working folder. `--fault-record` adds `SITE_FOLDER`.
+    path = env.pop("PYTHONPATH", "")
+    if entries := [entry for entry in path.split(os.pathsep) if path and entry != SITE_FOLDER]:
+        env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, entries))
     return env | {name: text for name, text in spec.env.items() if "${" not in text}
 
 

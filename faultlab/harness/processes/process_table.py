@@ -13,11 +13,11 @@ import signal
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
 from faultlab.harness.journal import Journal
 from faultlab.harness.loop import Loop
-from faultlab.harness.spec import LaunchSpec
 from faultlab.history import rank_identity
 from faultlab.protocol import events
 from faultlab.protocol.events import EndedAs, Needed, Role
@@ -91,11 +91,19 @@ class Child(events.Identity):
             self.last_signal = number
 
 
+class Naming(NamedTuple):
+    """What the names of a launch's processes and of their files depend on."""
+
+    folder: Path  # the run's
+    launch: int = 1
+    commands: int = 1
+
+
 class ProcessTable:
-    def __init__(self, spec: LaunchSpec, journal: Journal, loop: Loop, folder: str) -> None:
+    def __init__(self, naming: Naming, journal: Journal, loop: Loop, folder: str) -> None:
         self.all: list[Child] = []
         self.on_end: list[Callable[[Child], None]] = []
-        self._spec, self._journal, self._loop, self._folder = spec, journal, loop, folder
+        self._naming, self._journal, self._loop, self._folder = naming, journal, loop, folder
         self._by_pid: dict[int, Child] = {}
 
     def live(self, *roles: str) -> list[Child]:
@@ -146,7 +154,7 @@ class ProcessTable:
         replaceable = [old for old in rank_identity.last_attempts(earlier) if _is_replaceable(old, child)]
         if old := rank_identity.predecessor(child, replaceable, lambda old: old.round != child.round):
             child.rank_identity, child.attempt = old.rank_identity, old.attempt + 1
-        notes = [f"launcher {child.launcher}"] if len(self._spec.commands) > 1 else []
+        notes = [f"launcher {child.launcher}"] if self._naming.commands > 1 else []
         if child.attempt > 1:
             notes.append(f"attempt {child.attempt}")
         if any(other.name == _named(rank, notes) for other in earlier):  # One command runs two jobs.
@@ -204,8 +212,8 @@ class ProcessTable:
 
     def _files(self, name: str) -> str:
         words = name.replace("(", "").replace(")", "").replace(",", "").split()
-        launch = [f"launch-{self._spec.number}"] if self._spec.number > 1 else []
-        return str(self._spec.folder / "-".join(launch + words))
+        launch = [f"launch-{self._naming.launch}"] if self._naming.launch > 1 else []
+        return str(self._naming.folder / "-".join(launch + words))
 
     def _announce(self, child: Child) -> None:
         self._journal.emit(
@@ -244,16 +252,20 @@ def returncode_of(child: Child, folder: str) -> int | None:
 
 
 def status_from_kernel(child: Child) -> int | None:
+    return status_of(child.pid, child.pidfd)
+
+
+def status_of(pid: int, pidfd: int | None) -> int | None:
     """Return the wait status of a process, if the kernel still has it.
 
     Every kernel shows the status of a zombie. From Linux 6.15, a pidfd keeps it after the process is reaped.
     """
-    fields = linux.stat(child.pid)
+    fields = linux.stat(pid)
     if fields and fields[0] == b"Z" and int(fields[49]):  # The field is 0 if we may not see it.
         return int(fields[49])
     info = bytearray(struct.pack("Q56x", _PIDFD_INFO_EXIT))
     try:
-        fcntl.ioctl(child.pidfd or -1, _PIDFD_GET_INFO, info)
+        fcntl.ioctl(pidfd or -1, _PIDFD_GET_INFO, info)
     except (OSError, ValueError):
         return None
     mask, status = struct.unpack("Q52xi", info)

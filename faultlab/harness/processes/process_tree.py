@@ -16,7 +16,6 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 import tempfile
 import threading
 import time
@@ -25,9 +24,9 @@ from collections.abc import Callable, Hashable, Iterator
 from faultlab.harness.clock.controller import Controller
 from faultlab.harness.errors import CannotStart, HarnessError, Interrupted
 from faultlab.harness.loop import Loop
+from faultlab.harness.processes.interpreters import python_calling
 from faultlab.harness.processes.spawner_client import OnExit, SpawnerClient
 from faultlab.protocol import wire
-from faultlab.protocol.plan import PACKAGE_FOLDER
 from faultlab.sandbox import links
 from faultlab.sandbox.confinement import Confined
 from faultlab.system import linux
@@ -36,16 +35,6 @@ from faultlab.warm.parent_pool import WarmParents
 
 # A socket's path holds 107 bytes. multiprocessing adds 32 to TMPDIR, and a private TMPDIR adds 25 at most.
 _LONGEST_PARENT_BYTES = 107 - 32 - 25
-
-
-def python_calling(module: str, function: str, *flags: str) -> list[str]:
-    """Return a command that calls a function of this very faultlab, and leaves no trace in `sys.path`."""
-    root = os.path.dirname(PACKAGE_FOLDER)
-    code = (
-        f"import sys; sys.path[:] = [{root!r}, *filter(None, sys.path)]; import faultlab; del sys.path[0]\n"
-        f"from {module} import {function}; {function}()"
-    )
-    return [sys.executable, *flags, "-c", code]
 
 
 def _new_folder() -> str:

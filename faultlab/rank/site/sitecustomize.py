@@ -19,7 +19,10 @@ def _start() -> None:
     try:
         _load("sitecustomize", sys.path)
     finally:
-        importlib.import_module("faultlab.rank.descendant").start()
+        is_recorded = importlib.import_module("faultlab.protocol.recording").RECORD_VARIABLE in os.environ
+        importlib.import_module(
+            f"faultlab.rank.{'startup.recorded' if is_recorded else 'descendant'}"
+        ).start()
 
 
 def _load(name: str, path: "list[str]") -> None:

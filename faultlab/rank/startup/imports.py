@@ -6,10 +6,13 @@ import contextlib
 import sys
 import time
 import weakref
-from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec
-from types import FrameType, ModuleType
-from typing import Any
+
+TYPE_CHECKING = False  # Under `--fault-record`, every Python that a test starts imports this module.
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+    from importlib.machinery import ModuleSpec
+    from types import FrameType, ModuleType
+    from typing import Any
 
 _SLOW_S = 0.3  # A quicker import is not worth a line in a report.
 

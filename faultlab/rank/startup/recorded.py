@@ -1,0 +1,76 @@
+"""Brings faultlab into the children of a pytest that runs with `--fault-record`.
+
+Many children of a test are no ranks, and have to run as they always do. So a new Python loads little more
+than this module until it imports torch. A fork of pytest gets its taps as it begins, since pytest has none.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import sys
+
+from faultlab.protocol.recording import RECORD_VARIABLE
+from faultlab.rank.startup import imports
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+_FOR_RANKS = ("descendant", "torch_library", "points.callables", "points.files", "points.training_loop")
+# pytest has imported these before they were tapped, and its modules may know them under other names.
+_ALIASED = ("init_process_group", "new_group", "destroy_process_group")
+
+
+def start() -> None:
+    """Have a new Python join once it has imported torch. faultlab's `sitecustomize` calls this."""
+    imports.after("torch", _join)
+
+
+def prepare_fork() -> None:
+    """Do once in pytest what each of its forks would have to do. This installs no tap."""
+    for name in _FOR_RANKS:
+        importlib.import_module(f"faultlab.rank.{name}")
+    sys.modules["faultlab.observe.tap"].index_aliases()
+
+
+def start_in_fork() -> None:
+    """Have a fork of pytest join if it makes a process group."""
+    imports.after("torch", _tap_fork)
+
+
+@contextlib.contextmanager
+def shielded() -> Iterator[None]:
+    """Keep an error in faultlab's start-up from a recorded test, and report it for the summary."""
+    try:
+        yield
+    except Exception as error:
+        if RECORD_VARIABLE not in os.environ:
+            raise
+        with contextlib.suppress(Exception):
+            from faultlab.rank import control
+
+            control.ask(os.environ[RECORD_VARIABLE], "broken", error=f"{type(error).__name__}: {error}")
+
+
+def _join() -> None:
+    if RECORD_VARIABLE in os.environ:  # The program may have cleared its environment.
+        with shielded():
+            from faultlab.rank import descendant
+
+            descendant.start_recorded(is_fork=False)
+
+
+def _tap_fork() -> None:
+    if RECORD_VARIABLE in os.environ:
+        with shielded():
+            from faultlab.observe import tap
+            from faultlab.rank import descendant
+
+            dist = sys.modules["torch.distributed"]
+            earlier = type(dist)("earlier")
+            vars(earlier).update({name: getattr(dist, name) for name in _ALIASED})
+            descendant.start_recorded(is_fork=True)
+            for name in _ALIASED:
+                tap.replace(earlier, name, lambda _, name=name: getattr(dist, name), aliases_in="")  # type: ignore[misc]
