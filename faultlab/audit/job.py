@@ -115,8 +115,7 @@ class AuditedJob(Job):
             self.case = self.case.anew(folder)
 
     def profile(self, jobs: int) -> None:
-        if not (self.learned or self.blocker):
-            self._make_profile()
+        self.make_profile()
         profile = self.learned
         is_needed = profile and (self._asks_about_relaunches or profile.saved_outside)
         if profile and is_needed and not (self.blocker or self._has_relaunched):
@@ -146,7 +145,10 @@ class AuditedJob(Job):
             drop_workdir(run)
         _trim_if_passed(run)
 
-    def _make_profile(self) -> None:
+    def make_profile(self) -> None:
+        """Take steps 1 to 4, unless an earlier audit has."""
+        if self.learned or self.blocker:
+            return
         run, intermittent = adapting.first_run(self), None
         if symptoms.is_fatal(run) and not is_too_long(run):
             run, intermittent = self._retry_failed_run(run, self.run_without_faults, symptoms.is_fatal)
@@ -172,7 +174,7 @@ class AuditedJob(Job):
             self._choose_limits_and_checks(profile)
             drop_workdir(run)
             self.case.offer_as_baseline(run)
-            self._needs_cold_run = self._wants_cold_run(self._scenario_for(FAULT_FREE))
+            self._needs_cold_run = self._wants_cold_run(self.scenario_for(FAULT_FREE))
 
     def runs_at_once(self, jobs: int) -> int:
         """Allow only one run at a time if the job saves in a folder that all runs share."""
@@ -185,7 +187,7 @@ class AuditedJob(Job):
     def run(self, experiment: Experiment) -> Run:
         """Run an experiment. If an earlier one on the map left the same files, skip the relaunch."""
         if experiment.own_hash_seeds:
-            return self._run_with_own_hash_seeds(self._scenario_for(FAULT_FREE))
+            return self._run_with_own_hash_seeds(self.scenario_for(FAULT_FREE))
 
         def is_new_state(files: JobFiles, launch: Launch) -> bool:
             assert self.learned
@@ -196,9 +198,9 @@ class AuditedJob(Job):
                 self.relaunched_by[experiment] = first
             return first is experiment
 
-        scenario = self._scenario_for(experiment)
+        scenario = self.scenario_for(experiment)
         if experiment.is_like_profile:
-            self.case.share_baselines(scenario, self._scenario_for(replace(experiment, keys={})))
+            self.case.share_baselines(scenario, self.scenario_for(replace(experiment, keys={})))
         before_relaunch = is_new_state if experiment.may_share_relaunch else None
         run = self._start(scenario, before_relaunch=before_relaunch, survey=experiment.survey)
         if experiment.control and self.learned and run.history.launches[1:]:
@@ -213,7 +215,7 @@ class AuditedJob(Job):
         """If a relaunch at another world size has failed, note whether the job can start at that size."""
         size = run.scenario.launches()[-1].ranks
         if not (has_succeeded(run.history.launches[-1]) or size in profile.starts_with):
-            fresh = self._start(self._scenario_for(control))
+            fresh = self._start(self.scenario_for(control))
             profile.starts_with[size] = any(map(has_succeeded, fresh.history.launches[1:]))
             self.discard(fresh)
 
@@ -232,7 +234,7 @@ class AuditedJob(Job):
     def _matters_to_a_relaunch(self, path: str) -> bool:
         return not self.learned or pattern_of(path) not in self.learned.logs
 
-    def _scenario_for(self, experiment: Experiment) -> Scenario:
+    def scenario_for(self, experiment: Experiment) -> Scenario:
         ignored = self.scenario.expect.ignore
         expect = experiment.expect or {}
         asked = {key: value for key, value in expect.items() if symptoms.CHECK_OF.get(key) not in ignored}
@@ -262,15 +264,15 @@ class AuditedJob(Job):
 
     def _failed_without_fault(self, history: History, folder: Path) -> Run | None:
         """Judge a launch like the profile's run. Return it if a check fails which did not fail there."""
-        run = judged(self._scenario_for(FAULT_FREE), history, folder, self.seed, 0)
+        run = judged(self.scenario_for(FAULT_FREE), history, folder, self.seed, 0)
         return run if run.findings else None
 
     def run_without_faults(self, *, until: Until | None = None, **keys: Any) -> Run:
-        scenario = self._scenario_for(FAULT_FREE).replace(**keys)
+        scenario = self.scenario_for(FAULT_FREE).replace(**keys)
         return self._start(scenario, survey=True, as_baseline=True, until=until)
 
     def run_trial(self, experiment: Experiment, **keys: Any) -> Run:
-        return self._start(self._scenario_for(experiment).replace(**keys))
+        return self._start(self.scenario_for(experiment).replace(**keys))
 
     def _without_earlier_checkpoints(self, first: Run) -> Run:
         is_protected = self.scenario.has_private_copy or self.scenario.confinement
@@ -312,7 +314,7 @@ class AuditedJob(Job):
         with self._preemption_lock:
             if self._has_tried_preemption:
                 return
-            run = self._start(self._scenario_for(Experiment.of(fault, expect=FAULT_FREE.expect)), survey=True)
+            run = self._start(self.scenario_for(Experiment.of(fault, expect=FAULT_FREE.expect)), survey=True)
             self._has_tried_preemption = True
             for launch in run.history.launches:
                 training = Training([launch], profile.training)
@@ -344,7 +346,7 @@ class AuditedJob(Job):
             self.blocker = Untested(reason.code, message)
 
     def _make_baselines(self) -> None:
-        self.case.make_baselines(self._scenario_for(Experiment(expect=_COMPLETE)), self.seed)
+        self.case.make_baselines(self.scenario_for(Experiment(expect=_COMPLETE)), self.seed)
 
     def _after_end(self, profile: Profile) -> Experiment:
         """Launch the job again after its end, as a scheduler may. A job that is stopped has no end."""

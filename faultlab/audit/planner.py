@@ -104,9 +104,13 @@ class Question(Planner):
 
     def learn(self, trial: Trial, run: Run) -> None:
         self.job.keep(run)  # The audit's page links to every run.
-        self._tried.add(trial.experiment)
         if (parts := trial.experiment.parts) and run.history.launches:
             self._fired[trial.experiment] = [parts[each.index] for each in run.history.launches[0].firings]
+        self.add(trial)
+
+    def add(self, trial: Trial) -> None:
+        """Count a trial towards the answer. Its run may have been made by another process."""
+        self._tried.add(trial.experiment)
         if any(bug.is_failure and _code_of(bug) in _NOT_ATOMIC for bug in trial.bugs):
             self._failed_families.add(trial.experiment.family)
         if self.name != CLEAN:

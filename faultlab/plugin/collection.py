@@ -70,12 +70,13 @@ class Scenarios:
         """Return whether a path can safely be added to pytest's arguments.
 
         pytest reads `[` as the start of parameters. Given a folder and a file in it, pytest 8 collects only
-        the file.
+        the file. Given a file and one of its tests, it collects them all.
         """
         if "[" in str(path) or "::" in str(path) or (self._config.getoption("pyargs") and self._config.args):
             return False
         here = self._config.invocation_params.dir
-        return not any(path.is_relative_to(os.path.abspath(here / arg)) for arg in self._config.args)
+        named = (os.path.abspath(here / arg.partition("::")[0]) for arg in self._config.args)
+        return not any(map(path.is_relative_to, named))
 
     def pytest_collect_file(self, file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:
         cases = self._files.get(file_path)
@@ -281,7 +282,7 @@ def run_test(
         scenario = protected(scenario)
     case = lab._case(scenario, body and lab._function(body))
     if share and share.is_question:
-        from faultlab.plugin.searching import ask
+        from faultlab.plugin.auditing import ask
 
         ask(item, case, share.kind)
     elif share:

@@ -24,7 +24,8 @@ _SEED = pytest.StashKey[int]()
 class Share(NamedTuple):
     """The part of a search that one test carries out.
 
-    A search has as many shares as xdist has workers, and every worker collects the same tests for them.
+    A sweep or a hunt has as many shares as xdist has workers, and every worker collects the same tests for
+    them. An audit has one for each question.
     """
 
     kind: str
@@ -39,6 +40,13 @@ class Share(NamedTuple):
 def refuse(message: str) -> NoReturn:
     """Stop pytest with the exit code that the `faultlab` command has for bad input."""
     pytest.exit(message, 2)
+
+
+def is_any_given(config: pytest.Config) -> bool:
+    """Return whether the command line or the project's settings ask anything of faultlab."""
+    values = (value for name, value in vars(config.option).items() if name.startswith("fault_"))
+    is_given = any(value is not False and value not in (None, []) for value in values)
+    return is_given or bool(config.getini("fault_scenarios"))
 
 
 def shares(config: pytest.Config) -> list[Share]:

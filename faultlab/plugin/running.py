@@ -12,7 +12,7 @@ import pytest
 
 from faultlab.api import Lab
 from faultlab.plugin import options
-from faultlab.plugin.exchange import attachment_of
+from faultlab.plugin.exchange import IS_FAULTLABS, attachment_of, with_controllers_paths
 from faultlab.report.terminal.run_report import describe_case
 from faultlab.report.text import PAGE_FILE, printable
 from faultlab.runner.case import Case
@@ -21,6 +21,8 @@ from faultlab.runner.result import Run
 from faultlab.scenario import Problem, Scenario
 from faultlab.scenario.placeholders import escape
 from faultlab.search.repeat import Tally
+
+IS_SPARE = pytest.StashKey[bool]()  # This worker only makes runs for the test, which another worker reports.
 
 
 class TestLab(Lab):
@@ -31,6 +33,7 @@ class TestLab(Lab):
     def __init__(self, item: pytest.Item) -> None:
         super().__init__(_here=item.path.parent, _out=options.out_folder(item.config))
         self._item, self._config = item, item.config
+        item.stash[IS_FAULTLABS] = True
 
     def _run_as_test(self, case: Case) -> None:
         tally = self._run_case(case)
@@ -68,7 +71,7 @@ class TestLab(Lab):
         folder = tally.deciding.dir
         if folder and (folder / PAGE_FILE).exists():
             self._item.user_properties.append(("faultlab_report", printable(str(folder / PAGE_FILE))))
-        if folder and tally.outcome != "pass":
+        if folder and (tally.outcome != "pass" or (folder / PAGE_FILE).exists()):
             folders = [folder, *(bug.run.dir for bug in tally.bugs)]
             attachment_of(self._item)["folders"] += list(dict.fromkeys(map(str, folders)))
         return tally
@@ -83,12 +86,25 @@ class TestLab(Lab):
 
 def warn(item: pytest.Item, warning: Problem) -> None:
     """Put a warning straight into pytest's summary, because `filterwarnings = error` would raise it."""
+    if IS_SPARE in item.stash:
+        return
     file, line = (warning.file, warning.line) if warning.file else (item.path, (item.location[1] or 0) + 1)
-    text = UserWarning(printable(warning.message))
-    message = warnings.WarningMessage(text, UserWarning, str(file), line or 1)
+    text, path = with_controllers_paths(item.config, (printable(warning.message), str(file)))
+    message = warnings.WarningMessage(UserWarning(text), UserWarning, path, line or 1)
     item.ihook.pytest_warning_recorded.call_historic(
         kwargs={"warning_message": message, "when": "runtest", "nodeid": item.nodeid, "location": None}
     )
+
+
+def name_of_case(item: pytest.Item, case: Case) -> str:
+    """Return a name that all the tests of one case have, on every worker."""
+    return f"{item.parent.nodeid if item.parent else ''}::{case.scenario.name}"
+
+
+def replay_command(item: pytest.Item, case: Case) -> str:
+    """Return the command that takes a reproducer. For a marked test, the test supplies the program."""
+    nodeid = shlex.quote(item.nodeid.partition("[")[0])
+    return f"pytest {nodeid} --fault-scenario" if case.function else "faultlab run"
 
 
 def _end_as_all_runs_did(tally: Tally) -> None:

@@ -1,47 +1,46 @@
-"""Implements `--fault-sweep`, `--fault-hunt` and `--fault-audit`.
+"""Implements `--fault-sweep` and `--fault-hunt`, and sets up what they have in common with `--fault-audit`.
 
 Each xdist worker runs its share of a sweep or a hunt as one test, and the controller joins the shares in its
-summary. In an audit, each question is one test.
+summary.
 """
 
 from __future__ import annotations
 
 import contextlib
-import shlex
 from pathlib import Path
 from typing import Any
 
 import pytest
 
-from faultlab.audit.audit import Audit
-from faultlab.audit.job import AuditedJob
 from faultlab.grouping import grouped
-from faultlab.plugin import options
+from faultlab.plugin import desk, options
 from faultlab.plugin.exchange import attachment_in, attachment_of
 from faultlab.plugin.options import Share
-from faultlab.plugin.running import end_as_ranks_did, warn
-from faultlab.report import audits
+from faultlab.plugin.running import end_as_ranks_did, name_of_case, replay_command
 from faultlab.report.searches import Cell, Entry, SweepMap, describe_search, headline, publish_search
 from faultlab.report.text import printable
 from faultlab.runner.case import Case
-from faultlab.scenario import Problem, ScenarioError
+from faultlab.scenario import ScenarioError
 from faultlab.search.arrivals import HUNT_ACTIONS, SWEEP_ACTIONS, Scope, parse_budget, scope_of
 from faultlab.search.engine import Search
 from faultlab.search.scenario_search import ScenarioJob
 from faultlab.search.sweep import sweep
 
-# The questions of one case share its fault-free runs. Each xdist worker makes its own.
-_JOBS = pytest.StashKey[dict[tuple[str, str], AuditedJob]]()
-
 
 class Searches:
-    """The hooks that are registered only if one of the two options is given."""
+    """The hooks that are registered only if one of the three options is given."""
 
     NAME = "faultlab-searches"
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self.shares: list[dict[str, Any]] = []
+        if not hasattr(config, "workerinput"):
+            config.pluginmanager.register(desk.Desk(config))
+        elif config.getoption("fault_audit"):
+            from faultlab.plugin.auditing import SpareWorker
+
+            config.pluginmanager.register(SpareWorker())
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
@@ -68,7 +67,8 @@ class Searches:
 def run_share(item: pytest.Item, case: Case, share: Share) -> None:
     key = item.nodeid.partition("::")[0] + "::" + case.scenario.name
     search = _search(item.config, case, share, key)
-    replay = _replay_command(item, case)
+    desk.take_turns_on_host(item.config, search.job, name_of_case(item, case))
+    replay = replay_command(item, case)
     try:
         search.run()
     except KeyboardInterrupt:
@@ -153,65 +153,3 @@ def _summary(searches: list[dict[str, Any]]) -> str:
 
 def _map(name: str, notes: list[str], cells: list[list[Any]], entries: list[list[str]]) -> SweepMap:
     return SweepMap(name, [Cell(*cell) for cell in cells], [Entry(*entry) for entry in entries], notes)
-
-
-def ask(item: pytest.Item, case: Case, question: str) -> None:
-    jobs = item.config.stash.setdefault(_JOBS, {})
-    key = item.nodeid.partition("[")[0], case.scenario.name
-    is_first = key not in jobs
-    if is_first or case.function:  # A marked test has new fixtures for each question.
-        jobs[key] = _job(item.config, case)
-    audit = Audit(jobs[key], only=[question])
-    warned = audit.warnings()  # The tests of earlier questions have shown these.
-    audit.on_trial = audits.publish_run
-    try:
-        audit.run()
-    finally:
-        audits.publish_audit(audit)
-        for warning in audit.warnings():
-            if warning not in warned:
-                warn(item, Problem(options.with_own_flags(warning)))
-        attachment_of(item)["folders"].append(str(audit.folder))
-        item.user_properties.append(("faultlab_report", printable(str(audit.folder / audits.AUDIT_PAGE))))
-        item.user_properties += [
-            ("faultlab_reproducer", printable(str(bug.reproducer))) for bug in audit.bugs
-        ]
-    _judge_answer(item, audit, question, _replay_command(item, case), is_first)
-
-
-def _replay_command(item: pytest.Item, case: Case) -> str:
-    """Return the command that takes a reproducer. For a marked test, the test supplies the program."""
-    nodeid = shlex.quote(item.nodeid.partition("[")[0])
-    return f"pytest {nodeid} --fault-scenario" if case.function else "faultlab run"
-
-
-def _job(config: pytest.Config, case: Case) -> AuditedJob:
-    return AuditedJob(
-        case.scenario,
-        out=case.out,
-        seed=options.seed_for(config, case.scenario.seed),
-        function=case.function,
-        resume_args=config.getoption("fault_resume"),
-        saves=config.getoption("fault_saves"),
-        scratch=options.scratch_folders(config),
-    )
-
-
-def _judge_answer(item: pytest.Item, audit: Audit, question: str, replay: str, is_first: bool) -> None:
-    """Give the test its outcome. If the job cannot be audited, one test fails and the others are skipped."""
-    job = audit.job
-    if job.learned:
-        end_as_ranks_did(job.learned.run)
-    if job.blocker and (job.blocker.code == "skip" or not is_first):
-        pytest.skip(printable(job.blocker.message))
-    answer = next(answer for answer in audit.answers() if answer.question == question)
-    is_untested = answer.is_open or (audit.trials and answer.status == "not tested")
-    if job.blocker or audit.outcome in ("fail", "error") or is_untested:
-        pytest.fail(audits.describe_audit(audit, replay=replay).plain, pytrace=False)
-    if answer.status == "not tested":
-        pytest.skip(printable(f"not tested: {answer.detail}"))
-    for bug in audit.bugs:
-        command = audits.replay_command(bug, replay)
-        warn(item, Problem(f"{audits.label(bug)}: {bug.symptom.message}; replay: {command}"))
-    for reason in answer.untested:
-        warn(item, Problem(f"{question}: {reason}"))

@@ -217,7 +217,7 @@ class Search:
             self._budget_from_s = started_s
         try:
             self.on_progress("the fault-free runs", None)
-            self.job.profile(self._jobs)
+            self._profile()
             self._explore()
             while self._follow_ups:  # These came from the last runs.
                 self._explore()
@@ -229,6 +229,9 @@ class Search:
         finally:
             self.job.finish()
             self.seconds = time.monotonic() - started_s
+
+    def _profile(self) -> None:
+        self.job.profile(self._jobs)
 
     def _explore(self) -> None:
         with contextlib.closing(explore([self], self.job.runs_at_once(self._jobs))) as trials:
