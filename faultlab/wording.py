@@ -15,6 +15,7 @@ _LONGEST_QUOTE = 200  # characters; a program's text can be of any length, and a
 _LONG_S = 300
 _DAY_S = 24 * 3600
 
+FILE_VERBS = {"write": "wrote", "read": "read", "rename": "renamed", "remove": "removed", "mkdir": "made"}
 # NCCL refuses a tensor on the CPU, and ReduceOp.BOR.
 AGREE_ON_FLAG = (
     "Once a step, all_reduce the flag with ReduceOp.MAX, in a tensor on the model's device, so that all "
@@ -117,13 +118,30 @@ def exit_text(end: Exit) -> str:
     return "ended" if end.code is None else f"exited {end.code}"
 
 
+def cap_text(wait: Wait) -> str:
+    """Say that a wait's timeout is faultlab's and not the program's, or else return an empty string."""
+    if wait.timeout_s and wait.asked_s and wait.asked_s > wait.timeout_s:
+        return f"faultlab's comm_timeout, in place of the program's {limit(wait.asked_s)}"
+    # faultlab itself calls init_process_group for a function, so that call has no source line.
+    call = wait.call.parent or wait.call
+    maker = call.member.call if call.member else call
+    inherits = not call.member or call.member.asked_s == wait.asked_s
+    if wait.timeout_s and maker and maker.op == "init" and maker.site is None and inherits:
+        return "faultlab's comm_timeout; the program has set none"
+    return ""
+
+
+def cap_note(wait: Wait) -> str:
+    """Return `cap_text` with the timeout, in parentheses, for a message in which that timeout ran out."""
+    return f" (the timeout of {limit(wait.timeout_s or 0)} is {cap})" if (cap := cap_text(wait)) else ""
+
+
 def timeout_text(wait: Wait) -> str:
     """Describe a wait's timeout in parentheses, or return an empty string if it is unknown."""
     if not wait.asked_s:
         return ""
-    capped = wait.timeout_s and wait.timeout_s != wait.asked_s
-    cap = f", capped by comm_timeout to {limit(wait.timeout_s or 0)}" if capped else ""
-    return f" (its timeout: {limit(wait.asked_s)}{cap})"
+    cap = cap_text(wait)
+    return f" (its timeout: {limit(wait.timeout_s or wait.asked_s)}{cap and ', which is '}{cap})"
 
 
 def wait_text(wait: Wait) -> str:

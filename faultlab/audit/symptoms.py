@@ -10,8 +10,8 @@ from dataclasses import replace
 from typing import Any
 
 from faultlab.audit.profile import Profile
-from faultlab.c10d.errors import is_timeout
 from faultlab.checks.analysis import nccl
+from faultlab.checks.analysis.deadlines import has_run_out
 from faultlab.checks.analysis.endings import is_programming_error
 from faultlab.checks.file_blame import TORN_CHECKPOINT
 from faultlab.checks.lost_checkpoints import is_ignored_save
@@ -101,7 +101,9 @@ def never_ending(run: Run) -> Iterator[Symptom]:
     if launch.clock.cut_short:
         lasted_s, ranks = launch.stuck.t - launch.firings[0].t, tuple(launch.stuck.running)
         is_stuck = lasted_s > _LONGEST_DEADLINE_S and not any(wait.end is None for wait in launch.waits)
-        message = f"the job was still running {limit(round(lasted_s))} after the fault, and was stopped"
+        message = (
+            f"the job was still running {limit(round(lasted_s))} after the fault, and faultlab stopped it"
+        )
         severity: Severity = "failure" if is_stuck else "warning"
         yield Symptom(severity, _STILL_RUNNING, message, hint, culprits=ranks, code="never-ends")
 
@@ -133,7 +135,7 @@ def timeouts_ahead(launch: Launch) -> list[Wait]:
 
 def timed_out(launch: Launch) -> list[Wait]:
     """Return the operations that only their timeout ended, or would have ended."""
-    waits = [wait for wait in launch.waits if wait.ended == "raised" and is_timeout(wait.error or "")]
+    waits = [wait for wait in launch.waits if has_run_out(wait)]
     # Under `run` nothing ends the survivors as a launcher would, and NCCL cannot tell them any sooner.
     fatal = (nccl.watchdog_call(process) for process in launch.ranks if process.launcher is not None)
     waits += [wait for call in fatal if call for wait in call.waits[-1:]]

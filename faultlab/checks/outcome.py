@@ -23,6 +23,7 @@ from faultlab.checks.analysis.blame import (
     open_waits,
 )
 from faultlab.checks.analysis.blockers import stale_read
+from faultlab.checks.analysis.deadlines import has_run_out
 from faultlab.checks.analysis.endings import kind_of
 from faultlab.checks.analysis.facts import LaunchFacts, Results
 from faultlab.checks.file_blame import file_blame
@@ -31,7 +32,7 @@ from faultlab.findings import Finding, Untested
 from faultlab.grouping import grouped
 from faultlab.history.model import Process, Wait
 from faultlab.protocol.events import Exit, Site
-from faultlab.wording import at, call_at, describe_ranks, error_text, exit_text
+from faultlab.wording import at, call_at, cap_note, describe_ranks, error_text, exit_text
 
 _ABORT_AT_EXIT = (
     "The group was still alive when the interpreter shut down, and its threads can abort the process then. "
@@ -185,6 +186,8 @@ def _finding(facts: LaunchFacts, alike: list[_WrongEnding]) -> Finding:
         effect += ", ended by NCCL's heartbeat monitor after a timeout"
     elif by_watchdog:
         effect += ", ended by NCCL's watchdog"
+    if wait and (by_watchdog or has_run_out(wait)):
+        effect += cap_note(wait)
     if process not in facts.asked:
         effect += ", and was restarted"
     if first.expected:

@@ -18,9 +18,18 @@ from faultlab.checks.analysis.facts import LaunchFacts, eligible_processes, miss
 from faultlab.findings import Untested
 from faultlab.grouping import by_key
 from faultlab.history.model import Call, Form, History, Launch, Process, Wait
-from faultlab.protocol.points import COLLECTIVES, POINT_TO_POINT, counts_bytes, covers
+from faultlab.protocol.points import (
+    COLLECTIVES,
+    POINT_TO_POINT,
+    counts_bytes,
+    covers,
+    is_on_files,
+    path_of,
+    point_of,
+)
 from faultlab.scenario import Fault, Scenario
 from faultlab.wording import (
+    FILE_VERBS,
     at,
     call_at,
     counted,
@@ -33,6 +42,9 @@ from faultlab.wording import (
 )
 
 _MOST_SUGGESTIONS = 5  # points or keys that a message offers in place of the one that was never reached
+_MOST_FILES = 8
+_MOST_COMPARED = 2000  # A data loader may read millions of files, and comparing a name with a glob is slow.
+_ASIDE = frozenset({"importlib", "compiler", "cache"})  # These mark the file operations of a library.
 
 
 def took_place(scenario: Scenario, launch: Launch) -> bool:
@@ -99,10 +111,10 @@ def _why_never_fired(scenario: Scenario, launch: Launch, fault: Fault, missed: s
     process = max(candidates, key=lambda process: (process not in hit, len(process.calls)))
     if fault.at is None:
         return f"{headline}: {process.name} had ended by then"
-    return f"{headline}: {_what_was_reached(fault, fault.at, process)}"
+    return f"{headline}: {_what_was_reached(launch, fault, fault.at, process)}"
 
 
-def _what_was_reached(fault: Fault, point: str, process: Process) -> str:
+def _what_was_reached(launch: Launch, fault: Fault, point: str, process: Process) -> str:
     if point in process.unresolved:
         near = listed(process.unresolved[point], "or")
         suggestion = f"; did you mean {near}?" if near else ""
@@ -111,10 +123,43 @@ def _what_was_reached(fault: Fault, point: str, process: Process) -> str:
     if arrivals := sum(covers(point, call.op, call.detail.get("to")) for call in process.calls):
         unmet = _unmet_conditions(fault, point, process)
         return f"{process.name} reached {point} {counted(arrivals, 'time')}{unmet}"
+    if is_on_files(point):
+        return f"{process.name} never reached {point}; {_files_reached(launch, point, process)}"
     others = [op for op, _ in counts.most_common() if op not in ("start", "exit")]
     nearest = list(dict.fromkeys(difflib.get_close_matches(point, others) + others))[:_MOST_SUGGESTIONS]
     points = listed([f"{op} ({counted(counts[op], 'time')})" for op in nearest])
     return f"{process.name} never reached {point}" + (f"; it reached {points}" if points else "")
+
+
+def _files_reached(launch: Launch, point: str, process: Process) -> str:
+    """Name the files of a rank's operations of this kind, and those that only other ranks had."""
+    kind, glob = point_of(point), path_of(point) or ""
+    assert kind
+    calls = [
+        call
+        for call in launch.calls
+        if covers(kind.name + "*" if glob else point, call.op)
+        and (call.process is process or call.process.role == "rank")
+    ]
+    verb = FILE_VERBS.get(kind.name.removesuffix(":"), "changed")
+
+    def paths_of(call: Call) -> list[str]:
+        return [path for path in (path_of(call.op), call.detail.get("to")) if path]
+
+    def named(of_calls: list[Call]) -> str:
+        """A path that the glob nearly matches comes first, and a library's own files come last."""
+        is_aside = {path: not _ASIDE.isdisjoint(c.detail) for c in of_calls for path in paths_of(c)}
+        paths = list(is_aside)[:_MOST_COMPARED]
+        paths.sort(key=lambda path: (is_aside[path], -difflib.SequenceMatcher(None, glob, path).ratio()))
+        more = len(is_aside) - _MOST_FILES
+        return listed([*paths[:_MOST_FILES], *([f"{more:,} more"] if more > 0 else [])])
+
+    own = [call for call in calls if call.process is process]
+    seen = {call.op for call in own}
+    others = [call for call in calls if call.op not in seen]
+    others = [call for call in others if covers(point, call.op, call.detail.get("to"))] or others
+    text = f"it {verb} {named(own)}" if own else f"it {verb} nothing"
+    return f"{text}; {describe_ranks(c.process for c in others)} {verb} {named(others)}" if others else text
 
 
 def _unmet_conditions(fault: Fault, point: str, process: Process) -> str:

@@ -146,7 +146,10 @@ def _results(facts: LaunchFacts) -> Results:
         yield Untested("interrupted", "the launch was interrupted before its end")
     clock = facts.launch.clock
     if clock.cut_short:
-        yield Untested("real-time-limit", f"the launch took too much real time: {'; '.join(clock.reasons)}")
+        why = "; ".join(clock.reasons)
+        yield Untested(
+            "real-time-limit", f"the launch took too much real time for faultlab's own limit: {why}"
+        )
         return
     yield from validity.deviations(facts.scenario, facts.launch)
     yield from validity.unobserved(facts)

@@ -65,7 +65,7 @@ def check_hang(facts: LaunchFacts) -> Results:
     calls = [wait.call.parent or wait.call for wait in waits]
     first = min(calls, key=lambda call: (call.op, str(call.site)), default=None)
     until = "and could not continue before" if stuck.early else "at"
-    until += f" the time limit of {limit(facts.launch.time_limit_s)}"
+    until += f" faultlab's time limit of {limit(facts.launch.time_limit_s)}"
     if blocked:
         places = list(dict.fromkeys(map(call_at, calls)))
         where = listed(places) if len(places) < 3 else f"{len(places)} different calls"

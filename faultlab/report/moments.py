@@ -16,6 +16,7 @@ from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Literal
 
+from faultlab.checks.analysis.deadlines import has_run_out
 from faultlab.findings import Finding
 from faultlab.grouping import by_key, first_and_last, grouped
 from faultlab.history.model import Call, Firing, History, Launch, Process, Wait
@@ -24,7 +25,17 @@ from faultlab.protocol.points import path_of
 from faultlab.report.text import gist, one_line
 from faultlab.sandbox.paths import is_within
 from faultlab.scenario import Fault, Scenario
-from faultlab.wording import call_name, counted, describe_ranks, exit_text, limit, source_text, with_keys
+from faultlab.wording import (
+    FILE_VERBS,
+    call_name,
+    cap_text,
+    counted,
+    describe_ranks,
+    exit_text,
+    limit,
+    source_text,
+    with_keys,
+)
 
 Kind = Literal[
     "fault",
@@ -55,7 +66,6 @@ _ENDED_AS = {
     "over": "ended by faultlab, as the launch was over",
     "stop_after": "ended by faultlab, as the job had come as far as `stop_after` says",
 }
-_VERBS = {"write": "wrote", "read": "read", "rename": "renamed", "remove": "removed", "mkdir": "made"}
 _SHOWN = ("read", "rename", "remove")
 _MOST_SERIES = 2  # The last few series of each kind in a process are the ones near a failure.
 _NOTABLE_SPREAD_S = 0.25  # If the moments of a row lie further apart, the row also gives the last time.
@@ -119,7 +129,7 @@ def instants(plan: Scenario, launch: Launch) -> Iterator[Moment]:
         yield from _exit_moments(process)
     if launch.stuck:
         why = "deadlocked; stopped early, before" if launch.stuck.early else "stopped at"
-        text = f"{why} the time limit of {limit(launch.time_limit_s)}"
+        text = f"{why} its own time limit of {limit(launch.time_limit_s)}"
         yield Moment(launch.stuck.t, "stuck", None, text)
 
 
@@ -166,8 +176,7 @@ def arguments(call: Call) -> str:
 def timeout_note(wait: Wait) -> str:
     if wait.timeout_s is None:
         return ""
-    asked = f", capped from {limit(wait.asked_s)}" if wait.asked_s and wait.asked_s > wait.timeout_s else ""
-    return f"timeout {limit(wait.timeout_s)}{asked}"
+    return ": ".join(filter(None, [f"timeout {limit(wait.timeout_s)}", cap_text(wait)]))
 
 
 def _wait_moment(wait: Wait) -> Moment:
@@ -178,6 +187,8 @@ def _wait_moment(wait: Wait) -> Moment:
         return Moment(wait.start, "wait", call.process, text, call.site, call)
     ended = {"raised": f"raised: {gist(wait.error or '')}", "aborted": "was aborted"}.get(wait.ended)
     text = f"{call_name(call)} {ended or 'completed'}"
+    if has_run_out(wait) and cap_text(wait):
+        text += f" ({timeout_note(wait)})"
     return Moment(wait.end, "wait", call.process, text, call.site, call)
 
 
@@ -240,7 +251,9 @@ def _file_text(call: Call, more: int = 0) -> str:
     what = str(path_of(call.op)) + (f" to {call.detail['to']}" if "to" in call.detail else "")
     if call.failure:
         return f"failed to {_file_verb(call)} {what} ({call.failure})"
-    verb = "began to write" if _file_verb(call) == "write" and not call.closed else _VERBS[_file_verb(call)]
+    verb = (
+        "began to write" if _file_verb(call) == "write" and not call.closed else FILE_VERBS[_file_verb(call)]
+    )
     return f"{verb} {what}" + (f" and {more} more" if more else "")
 
 
@@ -272,7 +285,12 @@ def _file_verb(call: Call) -> str:
 def _is_shown(call: Call) -> bool:
     """Hide successful reads outside the working folder, because libraries read many files there."""
     is_foreign = _file_verb(call) == "read" and os.path.isabs(path_of(call.op) or "") and not call.failure
-    return _file_verb(call) in _SHOWN and not is_foreign and "compiler" not in call.detail
+    return _file_verb(call) in _SHOWN and not (is_foreign or is_importlibs(call) or "compiler" in call.detail)
+
+
+def is_importlibs(call: Call) -> bool:
+    """Return whether importlib has made this read, which is shown only if a fault or a finding cites it."""
+    return "importlib" in call.detail
 
 
 def _took_away(call: Call, missed: Call) -> bool:
@@ -340,5 +358,5 @@ def _row(kind: str, moments: list[Moment], origin: float) -> Row:
     first, last = moments[0], moments[-1]
     who = describe_ranks(moment.process for moment in moments if moment.process) or "faultlab"
     spread = f" (last at {last.t - origin:+.3f})" if last.t - first.t > _NOTABLE_SPREAD_S else ""
-    what = one_line(first.text, 120) + spread
+    what = one_line(first.text, 140) + spread
     return Row(f"{first.t - origin:+.3f}", one_line(who, 64), what, one_line(first.source), kind, moments)

@@ -10,8 +10,8 @@ def test_a_hang_names_the_root_and_how_long_the_wait_would_have_lasted():
     finding = only(judged(story, HANG), "hang")
     assert finding.message == (
         "rank 1 hung before all_reduce #1 at train.py:31; ranks 0, 2-63 were blocked in all_reduce #1 at "
-        "train.py:31 and could not continue before the time limit of 60 s "
-        "(its timeout: 30 min, capped by comm_timeout to 90 s)"
+        "train.py:31 and could not continue before faultlab's time limit of 60 s "
+        "(its timeout: 90 s, which is faultlab's comm_timeout, in place of the program's 30 min)"
     )
     assert (len(finding.ranks), finding.culprits) == (63, (1,))
 

@@ -141,3 +141,25 @@ def test_a_reason_keeps_its_code_when_the_launch_is_put_before_its_message():
         "incomplete-history",
     ]
     assert untested[0].message.startswith("launch 1: the fault")
+
+
+@pytest.mark.parametrize(
+    ("at", "said"),
+    [
+        ("write:out/*.ckpt", "it wrote out/1.pt and log; rank 0 wrote out/0.ckpt"),
+        ("read:x", "it read data/0, data/1, data/2, data/3, data/4, data/5, data/6, data/7 and 2 more"),
+        ("rename:x", "it renamed old and new"),
+        ("remove:x", "it removed nothing"),
+        ("mkdir:x", "it made nothing; rank 0 made out"),
+        ("barrier", "it reached init (1 time)"),
+    ],
+)
+def test_a_glob_that_never_matched_lists_the_files_of_its_kind(at, said):
+    story = Story()
+    if at != "barrier":
+        for op in ("mkdir:out", "write:log", "write:out/0.ckpt", "write:other"):
+            story.call(0, op)
+        for op in ("write:log", "write:out/1.pt", *(f"read:data/{number}" for number in range(10))):
+            story.call(1, op)
+        story.call(1, "rename:old", to="new")
+    assert why_invalid(judged(story, KILL | {"at": at})).endswith(f"rank 1 never reached {at}; {said}")

@@ -17,7 +17,7 @@ from faultlab.history.model import Launch, Wait
 from faultlab.runner.result import Run
 from faultlab.search.experiments import Experiment, Priority, Symptom
 from faultlab.training.model import has_succeeded
-from faultlab.wording import at, call_at, limit, roughly, source_text
+from faultlab.wording import at, call_at, cap_note, limit, roughly, source_text
 
 _EXPECT = {"complete_on_success": True}
 _RAISE_AGAIN = "Exit with a status other than 0 when an error ends the training, as by raising it again."
@@ -136,7 +136,7 @@ def judge(profile: Profile, run: Run) -> Iterator[Symptom]:
             "warning",
             "crash noticed by a timeout",
             f"{wait.process.name} learns of a failed peer only when {call_at(wait.call)} times out, "
-            f"after {limit(timeout_s)}",
+            f"after {limit(timeout_s)}{cap_note(wait)}",
             hint=_lingering_victim(launch, wait)
             or hint(facts, waits, blame(facts, [wait.call], facts.end_of(wait))),
             expect={"unblocked_within": timeout_s / 2},
@@ -158,7 +158,8 @@ def _blocked_in_destroy(launch: Launch) -> Symptom | None:
                 "warning",
                 f"destroy blocks|{call.site}|{call.library}",
                 f"after an error, {victim.name} blocks in destroy_process_group(){where} until its peers "
-                f"time out in {call_at(wait.call)}, so the job holds its GPUs for {cost} before it fails",
+                f"time out in {call_at(wait.call)}, so the job holds its GPUs for {cost} before it fails"
+                + cap_note(wait),
                 nccl_hints.instead_of(call),
                 expect={"ranks": {"victims": {"within": wait.timeout_s / 2}}},
                 culprits=(victim,),

@@ -10,7 +10,7 @@ from faultlab.findings import Untested
 from faultlab.history.model import Call, Launch, Wait
 from faultlab.runner.result import Run
 from faultlab.search.experiments import Experiment, Priority, Symptom
-from faultlab.wording import at, call_at, limit, roughly, source_text
+from faultlab.wording import at, call_at, cap_note, limit, roughly, source_text
 
 _LONG_S = 600.0  # A stall of this length gets a warning.
 
@@ -53,7 +53,8 @@ def judge(profile: Profile, run: Run) -> Iterator[Symptom]:
             "failure",
             f"ignored timeout|{made}",
             f"a hung rank blocks {wait.process.name} in {call_at(wait.call)} for {blocked}, although "
-            f"init_process_group was given {limit(asked_s)}: the group made{at(made)} has torch's default",
+            f"init_process_group was given {limit(asked_s)}: the group made{at(made)} has torch's default"
+            + cap_note(wait),
             "A new group does not inherit that timeout. Pass the same `timeout=` when the group is made, or "
             "for a DeviceMesh's groups call `set_timeout` on each.",
             expect={"unblocked_within": (asked_s + lasted[wait]) / 2},
@@ -63,7 +64,7 @@ def judge(profile: Profile, run: Run) -> Iterator[Symptom]:
         )
     elif lasted[wait] >= 0.99 * _LONG_S:
         is_default = default_s is not None and wait.asked_s == default_s
-        why = " (the default timeout)" if is_default else ""
+        why = cap_note(wait) or (" (the default timeout)" if is_default else "")
         is_of_group = member is not None and member.asked_s == wait.asked_s
         yield Symptom(
             "warning",

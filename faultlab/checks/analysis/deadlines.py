@@ -137,3 +137,8 @@ def _counts_from(facts: LaunchFacts, wait: Wait) -> float | None:
     if wait.op in ("init", "connect") or not facts.is_harmless:
         return max(wait.start, firings[0].t)
     return wait.start
+
+
+def has_run_out(wait: Wait) -> bool:
+    """Return whether a wait has raised because its own timeout was over."""
+    return wait.ended == "raised" and is_timeout(wait.error or "")

@@ -11,7 +11,7 @@ import heapq
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, pairwise
 from operator import attrgetter, itemgetter
 from typing import NamedTuple
@@ -22,7 +22,7 @@ from faultlab.findings import Finding
 from faultlab.grouping import first_and_last
 from faultlab.history.model import Call, Launch, Link, Process, Wait
 from faultlab.history.reader import HISTORY_FILE
-from faultlab.report.moments import Moment, action_label, arguments, instants, timeout_note
+from faultlab.report.moments import Moment, action_label, arguments, instants, is_importlibs, timeout_note
 from faultlab.report.text import one_line, printable
 from faultlab.scenario import Scenario
 from faultlab.wording import counted, describe_ranks, limit
@@ -79,9 +79,14 @@ def lay_out(plan: Scenario, launch: Launch, findings: Sequence[Finding]) -> Layo
     }
     by_process[None] = Lane("faultlab", None, 0.0, launch.end)
     labels, chosen = _Labels(), _chosen_calls(launch, findings)
-    spans = {
-        p: list(_call_spans(p, chosen[p], lane.end, labels)) if p else [] for p, lane in by_process.items()
-    }
+    cited = {firing.call for firing in launch.firings} | {call for each in findings for call in each.calls}
+    spans: dict[Process | None, list[Span]] = {None: []}
+    for process in launch.processes:
+        spans[process] = [
+            span
+            for span in _call_spans(process, chosen[process], by_process[process].end, labels)
+            if not (span.call and is_importlibs(span.call)) or span.call in cited
+        ]
     most = max(10, _MOST_OF_A_KIND // len(by_process))
     starved = ((None, Span(*span, Label("starved", "machine overloaded"))) for span in launch.starved)
     others, omitted_spans = first_and_last(
@@ -229,7 +234,10 @@ def _deadlines(facts: LaunchFacts) -> Iterator[Moment]:
     for wait in launch.waits:
         end = facts.end_of(wait)
         if wait.timeout_s is not None and end - wait.start >= wait.timeout_s:
-            yield from _passed("timeout", wait.process, wait.start, wait.timeout_s, end)
+            yield from (
+                replace(moment, text=timeout_note(wait))
+                for moment in _passed("timeout", wait.process, wait.start, wait.timeout_s, end)
+            )
     if (allowed_s := expect.unblocked_within) is not None:
         for wait, since, _ in overdue(facts, allowed_s):
             yield from _passed("unblocked_within", wait.process, since, allowed_s, facts.end_of(wait))

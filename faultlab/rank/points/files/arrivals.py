@@ -33,6 +33,8 @@ _INSTALLED = frozenset({BYTECODE, "site-packages", "dist-packages"})
 _CODE = (".py", ".pyc", ".pyi", ".so")
 _METADATA = (".egg-info", ".dist-info")
 _NOT_THE_PROGRAM = ("coverage.", "importlib.metadata", "zipimport")
+# The frozen modules have their other names until `importlib` itself is imported.
+_IMPORTLIB = ("importlib", "_frozen_importlib")
 _COMPILERS = ("torch._inductor", "torch._functorch", "torch.utils.cpp_extension", "triton", "numba")
 
 _open, _write, _close = os.open, on_behalf(os.write), os.close  # These stay untapped.
@@ -74,17 +76,20 @@ def arrive(
         return None
     settings = recorder.settings
     name, new_name = settings.name_of(path), to and settings.name_of(to)
+    modules = [module for module, _ in _library_frames()]
+    is_importlibs = point == "read:" and any(module.startswith(_IMPORTLIB) for module in modules)
     facts = {
         "to": new_name,
         "mode": mode,
-        "compiler": any(module.startswith(_COMPILERS) for module, _ in _library_frames()),
+        "compiler": any(module.startswith(_COMPILERS) for module in modules),
+        "importlib": is_importlibs,
         # The name is that of the user's file, but the operation is on the run's private copy.
         "copy": os.path.isabs(new_name or name) and (new_name or name) != (to or path),
         "cache": point != "read:"
         and bool(settings.caches and innermost(os.path.realpath(to or path), settings.caches)),
     }
     detail = {key: value for key, value in facts.items() if value}
-    if call := recorder.arrive(point + name, lambda: detail, (mode, new_name), to=new_name):
+    if call := recorder.arrive(point + name, lambda: detail, (mode, new_name, is_importlibs), to=new_name):
         call.paths = (path, to) if to else (path,)
     return call
 
