@@ -1,22 +1,23 @@
 """Finds the records that `pytest --fault-record` has kept of tests that failed or hung.
 
-A record is a run folder with one launch. Its parent's name follows from the test's name, so a look-up lists
-only that one folder. The record holds no path that matters here, so it may have come from another host.
+A record is a run folder with one launch. Its parent's name follows from the test's name, so a look-up reads
+no other test's records. The record holds no path that matters here, so it may have come from another host.
 """
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
-import os
+import time
 from pathlib import Path
 
 from faultlab.history import reader
-from faultlab.history.folders import safe_name
+from faultlab.history.folders import replace_file, safe_name
 from faultlab.history.model import Launch
 
-RECORD_FILE = "record.json"  # It names the test. It is written last, so a folder without it is unfinished.
-
+_RECORD_FILE = "record.json"  # It is written last, so a folder without it is unfinished.
+_MIRRORS = "hosts/*/"  # xdist's controller keeps the runs of other hosts here.
 _LONGEST_TITLE = 24  # in characters, of up to four bytes each: `safe_name` must not cut off the digest
 
 
@@ -46,17 +47,15 @@ def recorded_failure(out: Path, test: str) -> Launch | None:
     return history.launches[0] if history.launches and not history.cut_off else None
 
 
+def finish(folder: Path, test: str) -> None:
+    """Mark a run folder as a whole record. A copy of it may lose its files' dates, so it holds the time."""
+    replace_file(folder / _RECORD_FILE, [json.dumps({"test": test, "time": time.time()}).encode(), b"\n"])
+
+
 def _newest(out: Path, test: str) -> Path | None:
-    parent = out / folder_name(test)
-    try:
-        numbers = sorted(filter(str.isdecimal, os.listdir(parent)), key=int, reverse=True)
-    except OSError:
-        return None
-    return next((parent / number for number in numbers if _is_finished(parent / number)), None)
-
-
-def _is_finished(folder: Path) -> bool:
-    try:
-        return "test" in json.loads((folder / RECORD_FILE).read_bytes())
-    except (OSError, ValueError, TypeError):
-        return False
+    times = {}
+    for place in ("", _MIRRORS):
+        for path in out.glob(f"{place}{folder_name(test)}/*/{_RECORD_FILE}"):
+            with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+                times[path.parent] = float(json.loads(path.read_bytes())["time"]), path.parent.name
+    return max(times, key=times.__getitem__, default=None)

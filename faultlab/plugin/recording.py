@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import Any
 
 import pytest
+from _pytest.junitxml import xml_key
 
 from faultlab.plugin import options
 from faultlab.plugin.exchange import Exchange, attachment_of
@@ -88,6 +89,7 @@ class Recording:
         path = os.environ.get("PYTHONPATH")
         self._environment.setenv("PYTHONPATH", SITE_FOLDER + os.pathsep + path if path else SITE_FOLDER)
         os.register_at_fork(before=self._before_fork, after_in_child=self._in_fork)
+        config.add_cleanup(self._environment.undo)  # Until then, a fixture may have its own PYTHONPATH.
         config.add_cleanup(self._finish)
 
     @pytest.hookimpl(trylast=True)
@@ -106,7 +108,6 @@ class Recording:
     def _stop(self) -> None:
         client, self._client = self._client, None
         if client:
-            self._environment.undo()
             with contextlib.suppress(OSError):
                 client.close()
 
@@ -130,7 +131,7 @@ class Recording:
         client, self._client, self._why_off = self._client, None, "it ran in a fork of pytest"
         if client:
             with contextlib.suppress(ImportError):
-                importlib.import_module(_FORKS).start_in_fork()
+                importlib.import_module(_FORKS).start_in_fork(client.folder)
 
     # A test
 
@@ -219,6 +220,9 @@ class Recording:
             setattr(report, _FIELD, (test, None))
             report.user_properties.append((_PROPERTY, page))
             _name_page(report, page)
+            # JUnit XML takes its properties from the report of a teardown, which this test never had.
+            if junit := self._config.stash.get(xml_key, None):
+                junit.node_reporter(report).add_property(_PROPERTY, page)
 
     def _noted_by(self, node: object) -> list[tuple[str, str]]:
         """Wait for the recording process of a worker that has ended, and return its tests and pages."""

@@ -35,8 +35,7 @@ from faultlab.protocol.plan import (
     STATUS_FILE,
     Plan,
 )
-from faultlab.protocol.recording import RECORD_VARIABLE
-from faultlab.rank import control, endings, entropy, nodes
+from faultlab.rank import control, endings, entropy, nodes, passive
 from faultlab.rank.control import moved_high, open_to_append
 from faultlab.rank.one_test import children, functions, ports
 from faultlab.rank.recording import errors, options
@@ -111,6 +110,7 @@ def start_recorded(*, is_fork: bool) -> None:
     """Begin to observe a child of a pytest that has `--fault-record`. The child has imported torch."""
     if OWNER_VARIABLE in os.environ:
         return
+    tap.index_aliases()  # Otherwise each tap on files would search all of torch's modules.
     session.install_taps()
     _tap_multiprocessing()
     if is_fork:
@@ -122,7 +122,7 @@ def start_recorded(*, is_fork: bool) -> None:
 
 
 def _is_in_test() -> bool:
-    return TEST_VARIABLE in os.environ or RECORD_VARIABLE in os.environ
+    return TEST_VARIABLE in os.environ or bool(recorded.folder)
 
 
 def _restore_python_path() -> None:
@@ -148,8 +148,8 @@ def _join_as_environment_says() -> None:
 
 
 def _ask_to_join(rank: int | None, world_size: int | None) -> Plan | None:
-    recording = os.environ.get(RECORD_VARIABLE)
-    answer = control.ask(
+    recording = recorded.folder
+    answer = (passive.ask if recording else control.ask)(
         recording or os.environ[FOLDER_VARIABLE],
         "join",
         pid=os.getpid(),

@@ -14,11 +14,13 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterable, Iterator
+from itertools import takewhile
 from pathlib import Path
 
 from faultlab.history import folders, reader, records
 from faultlab.history.model import Launch
 from faultlab.protocol import events
+from faultlab.protocol.points import CREATIONS, OPERATIONS
 from faultlab.recording import endings
 from faultlab.recording.launches import WatchedLaunch
 from faultlab.recording.server import Failure, Session, Test
@@ -73,8 +75,12 @@ def secrets_in(variables: Variables) -> Iterator[Found]:
 
 
 def _was_active(launch: Launch, since_s: float) -> bool:
-    """Return whether a launch that an earlier test began has made a call or lost a process since a time."""
-    if any(call.t >= since_s and call.op != "exit" for call in launch.calls[-len(launch.processes) :]):
+    """Return whether an earlier test's ranks have communicated or failed since a time.
+
+    Other calls do not count, since ranks that an earlier test has left behind may still sleep and poll.
+    """
+    recent = takewhile(lambda call: call.t >= since_s, reversed(launch.calls))
+    if any(call.op in OPERATIONS or call.op in CREATIONS for call in recent):
         return True
     return any(p.exit and p.has_failed and p.exit.t >= since_s for p in launch.ranks)
 
@@ -133,5 +139,5 @@ def _publish(copy: Path, folder: Path, scenario: Scenario, name: str, seconds: f
         run = judged(scenario, run.history, folder, 0, seconds)
     store_result(run)
     page = write_files(scenario, run.history, run.judgement, folder)
-    folders.replace_file(folder / records.RECORD_FILE, [json.dumps({"test": name}).encode(), b"\n"])
+    records.finish(folder, name)
     return page

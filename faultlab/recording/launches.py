@@ -59,12 +59,14 @@ class WatchedLaunch:
         self.births_s: dict[Child, float] = {}
         self._asked_s: dict[Child, float] = {}  # when each order was given that has no answer yet
         self._signalled_s: dict[Child, float] = {}
-        # A rank's operations are not recorded in the parent of its launch's private folder.
         self.files = Path(tempfile.mkdtemp(dir=session.folder))
         self.journal = Journal(self.files)
         self.origin_s = test.since_s or time.monotonic()
         self.journal.emit(events.Launch, t=self.origin_s, launch=1, time_limit=0.0, defaults=True)
-        settings = Settings(os.path.realpath(session.root), os.getpid(), passive=True, survey=True)
+        # A rank knows faultlab's own files by their absolute names, also if TMPDIR lies in the project.
+        root = os.path.realpath(session.root)
+        names = {root: "", session.folder: session.folder}
+        settings = Settings(root, os.getpid(), passive=True, survey=True, private=names)
         self._observed = Observed(f"{self.files}-private", Naming(self.files), settings, self.journal, loop)
         self.table = self._observed.table
         self._server = ControlServer(self._observed)

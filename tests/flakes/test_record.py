@@ -19,14 +19,18 @@ SUITE = Path(__file__).parent / "suites" / "recorded.py"
 SECRET = "s3cret-of-the-test"
 
 
+def write_project(folder):
+    shutil.copy(SUITE, folder / "test_it.py")
+    (folder / "pytest.ini").write_text("[pytest]\n")
+
+
 class Session:
     """One pytest, in a process group of its own. Its output ends only when the recording process has."""
 
     def __init__(self, folder, *tests, options=("--fault-record",)):
         self.folder, self.out, self.temporary = folder, folder / ".faultlab", folder / "tmp"
         self.temporary.mkdir(exist_ok=True)
-        shutil.copy(SUITE, folder / "test_it.py")
-        (folder / "pytest.ini").write_text("[pytest]\njunit_family = xunit1\n")
+        write_project(folder)
         command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "--junitxml=junit.xml"]
         env = os.environ | {"TMPDIR": str(self.temporary), "GLOO_SOCKET_IFNAME": "lo", "COLUMNS": "200"}
         with subprocess.Popen(
@@ -49,7 +53,7 @@ class Session:
         return records.recorded_failure(self.out, f"test_it.py::{test}")
 
     def page(self, test):
-        (page,) = (self.out / records.folder_name(f"test_it.py::{test}")).glob("*/report.html")
+        (page,) = self.out.rglob(records.folder_name(f"test_it.py::{test}") + "/*/report.html")
         return page
 
     def codes(self, test):
@@ -89,11 +93,13 @@ def assert_shows_the_hang(session, test, stuck="stuck_in_python"):
 
 FAILING = ("test_fails", "test_fails_after_its_ranks", "test_pool_fails")
 PASSING = ("test_nothing_is_changed", "test_passes", "test_pool_passes", "test_its_ranks_cannot_be_observed")
+PASSING += ("test_clears_its_variables", "test_makes_many_calls")
 
 
 @pytest.fixture(scope="module")
 def mixed(tmp_path_factory):
-    others = ("test_is_expected_to_fail", "test_pool_fails", "test_plain_fails", "test_uses_lab")
+    others = ("test_is_expected_to_fail", "test_pool_fails", "test_leaves_ranks_behind")
+    others += ("test_uses_lab", "test_plain_fails")
     return Session(tmp_path_factory.mktemp("mixed"), *PASSING, *FAILING[:2], *others)
 
 
@@ -257,12 +263,16 @@ def test_xdist_brings_records_home_and_names_that_of_a_crashed_worker(tmp_path):
 
 @pytest.mark.slow
 def test_a_worker_with_a_folder_of_its_own_ships_the_record(tmp_path):
-    (project := tmp_path / "project").mkdir()
-    worker = ["-d", "--tx", f"popen//chdir={tmp_path / 'host'}", "--rsyncdir", str(project)]
-    session = Session(project, "test_fails", options=("--fault-record", *worker))
+    for name in ("project", "host"):
+        (tmp_path / name).mkdir()
+    write_project(tmp_path / "host")
+    worker = ["--dist=load", f"--tx=popen//chdir={tmp_path / 'host'}"]
+    session = Session(tmp_path / "project", "test_fails", options=("--fault-record", *worker))
+    shutil.rmtree(tmp_path / "host")
     assert len(session.launch("test_fails").ranks) == 2
     assert f"  {session.page('test_fails')}" in session.summary
     assert str(session.page("test_fails")) in session.case("test_fails").find("failure").text
+    assert session.properties("test_fails") == [("faultlab_report", str(session.page("test_fails")))]
 
 
 @pytest.mark.slow

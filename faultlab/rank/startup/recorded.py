@@ -10,6 +10,7 @@ import contextlib
 import importlib
 import os
 import sys
+from types import SimpleNamespace
 
 from faultlab.protocol.recording import RECORD_VARIABLE
 from faultlab.rank.startup import imports
@@ -22,9 +23,14 @@ _FOR_RANKS = ("descendant", "torch_library", "points.callables", "points.files",
 # pytest has imported these before they were tapped, and its modules may know them under other names.
 _ALIASED = ("init_process_group", "new_group", "destroy_process_group")
 
+# This is the recording process's folder, if there is one. It is kept here, as a test may clear its variables.
+folder: str | None = None
+
 
 def start() -> None:
     """Have a new Python join once it has imported torch. faultlab's `sitecustomize` calls this."""
+    global folder
+    folder = os.environ[RECORD_VARIABLE]
     imports.after("torch", _join)
 
 
@@ -35,8 +41,10 @@ def prepare_fork() -> None:
     sys.modules["faultlab.observe.tap"].index_aliases()
 
 
-def start_in_fork() -> None:
+def start_in_fork(of_recording: str) -> None:
     """Have a fork of pytest join if it makes a process group."""
+    global folder
+    folder = of_recording
     imports.after("torch", _tap_fork)
 
 
@@ -46,31 +54,28 @@ def shielded() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if RECORD_VARIABLE not in os.environ:
+        if not folder:
             raise
         with contextlib.suppress(Exception):
-            from faultlab.rank import control
+            from faultlab.rank import passive
 
-            control.ask(os.environ[RECORD_VARIABLE], "broken", error=f"{type(error).__name__}: {error}")
+            passive.ask(folder, "broken", error=f"{type(error).__name__}: {error}")
 
 
+@shielded()
 def _join() -> None:
-    if RECORD_VARIABLE in os.environ:  # The program may have cleared its environment.
-        with shielded():
-            from faultlab.rank import descendant
+    from faultlab.rank import descendant
 
-            descendant.start_recorded(is_fork=False)
+    descendant.start_recorded(is_fork=False)
 
 
+@shielded()
 def _tap_fork() -> None:
-    if RECORD_VARIABLE in os.environ:
-        with shielded():
-            from faultlab.observe import tap
-            from faultlab.rank import descendant
+    from faultlab.observe import tap
+    from faultlab.rank import descendant
 
-            dist = sys.modules["torch.distributed"]
-            earlier = type(dist)("earlier")
-            vars(earlier).update({name: getattr(dist, name) for name in _ALIASED})
-            descendant.start_recorded(is_fork=True)
-            for name in _ALIASED:
-                tap.replace(earlier, name, lambda _, name=name: getattr(dist, name), aliases_in="")  # type: ignore[misc]
+    dist = sys.modules["torch.distributed"]
+    untapped = SimpleNamespace(**{name: getattr(dist, name) for name in _ALIASED})
+    descendant.start_recorded(is_fork=True)
+    for name in _ALIASED:
+        tap.replace(untapped, name, lambda original: getattr(dist, original.__name__), aliases_in="")

@@ -16,9 +16,9 @@ from faultlab.protocol.points import FILES, POINTS, point_of
 from faultlab.rank import actions, endings, entropy, nodes, progress_bars
 from faultlab.rank.control import moved_high, open_to_append
 from faultlab.rank.control_thread import ControlThread
+from faultlab.rank.passive import PassiveRecorder, SamplingThread
 from faultlab.rank.recording import code_coverage, errors, handlers, options
 from faultlab.rank.recording.recorder import Recorder
-from faultlab.rank.stack_samples import SamplingThread
 from faultlab.rank.startup import imports
 from faultlab.sandbox import linked_folders
 from faultlab.system import linux
@@ -53,7 +53,7 @@ def begin(plan: Plan) -> Recorder:
     stacks_fd = moved_high(open_to_append(plan.files + ".stacks"))
     faulthandler.register(STACKS_SIGNAL, stacks_fd)
     linux.libc.prctl(_PR_SET_PTRACER, plan.settings.harness, 0, 0, 0)  # This lets the harness run py-spy.
-    recorder = Recorder(plan, actions.request_action)
+    recorder = (PassiveRecorder if plan.settings.passive else Recorder)(plan, actions.request_action)
     thread = SamplingThread(recorder, stacks_fd) if plan.settings.passive else ControlThread(recorder)
     endings.before_shutdown.append(thread.stop)
     code_coverage.start(plan.settings.coverage)

@@ -55,6 +55,17 @@ def test_passes(tmp_path):
     fork(sums, tmp_path)
 
 
+def fills_its_spool(rank, folder):
+    join(rank, folder)
+    for _ in range(1000):
+        time.sleep(0)
+    dist.destroy_process_group()
+
+
+def test_makes_many_calls(tmp_path):
+    fork(fills_its_spool, tmp_path)
+
+
 def test_fails(tmp_path, monkeypatch):
     monkeypatch.setenv("LATE_TOKEN", "s3cret-of-the-test")
     fork(reads_too_early, tmp_path)
@@ -87,6 +98,29 @@ def test_is_expected_to_fail(tmp_path):
 
 def test_uses_lab(lab):
     lab.run(command=[[sys.executable, "-c", "raise SystemExit('the own failure of the lab')"]])
+
+
+def polls(rank, folder, reached):
+    join(rank, folder)
+    reached.put(rank)
+    while not os.path.exists(folder / "never"):
+        time.sleep(0.001)
+
+
+def test_leaves_ranks_behind(tmp_path):
+    reached = FORK.SimpleQueue()
+    fork(polls, tmp_path, reached, join=False, daemon=True)
+    assert {reached.get(), reached.get()} == {0, 1}
+
+
+def clears_its_variables(rank, folder):
+    os.environ.clear()
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    sums(rank, folder)
+
+
+def test_clears_its_variables(tmp_path):
+    fork(clears_its_variables, tmp_path)
 
 
 def test_plain_fails():
