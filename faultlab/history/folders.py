@@ -34,12 +34,17 @@ def replace_file(path: Path, content: Iterable[bytes]) -> None:
         partial.unlink(missing_ok=True)
 
 
-def new_run_folder(out: Path, name: str) -> Path:
-    """Create and return the next numbered folder. Other processes may safely do so at the same time."""
-    case = out.resolve() / safe_name(name)
+def out_folder(out: Path) -> Path:
+    """Create the folder of runs unless it exists, and return its absolute path."""
     if not out.exists():
         out.mkdir(0o700, parents=True, exist_ok=True)
         (out / ".gitignore").write_text("*\n")
+    return out.resolve()
+
+
+def new_run_folder(out: Path, name: str) -> Path:
+    """Create and return the next numbered folder. Other processes may safely do so at the same time."""
+    case = out_folder(out) / safe_name(name)
     case.mkdir(0o700, exist_ok=True)
     number = _latest.get(case) or max((int(n) for n in os.listdir(case) if n.isdecimal()), default=0)
     while True:

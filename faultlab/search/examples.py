@@ -59,7 +59,7 @@ def _encoded(experiment: Experiment) -> bytes:
 def _decoded(entry: bytes) -> Experiment:
     fields = json.loads(entry)
     faults = [parse_fault(text) for text in fields["faults"]]
-    are_aimed = all(isinstance(fault.rank, tuple) and fault.at for fault in faults)
+    are_aimed = all((isinstance(fault.rank, tuple) or fault.rank == "all") and fault.at for fault in faults)
     if fields["version"] != _VERSION or not are_aimed or not isinstance(fields["ranks"], int | None):
         raise ValueError("this is not an entry of the current version")
     return Experiment.of(*faults, ranks=fields["ranks"])

@@ -13,6 +13,7 @@ import errno
 import os
 import select
 import signal
+import time
 from collections.abc import Callable, Iterator
 
 libc = ctypes.CDLL(None, use_errno=True)
@@ -116,6 +117,11 @@ def stat(pid: int | str) -> list[bytes]:
 def parent(pid: int) -> int:
     fields = stat(pid)
     return int(fields[1]) if fields else 0
+
+
+def age_s(pid: int) -> float:
+    """Return how long ago a process was started."""
+    return time.clock_gettime(time.CLOCK_BOOTTIME) - int(stat(pid)[19]) / os.sysconf("SC_CLK_TCK")
 
 
 def is_running(pid: int) -> bool:

@@ -1,7 +1,8 @@
-"""Implements `--fault-flakes` and `--fault-inject`, for tests that start their own ranks.
+"""Implements `--fault-flakes` and the options that replay its finds, for tests that start their own ranks.
 
 Such a test does not run in this pytest. Each run of it is a pytest of its own, and `outcomes` hands the
-result to this one as ordinary test reports.
+result to this one as ordinary test reports. `requests` describes the test to that pytest, `briefing` has what
+a search knows at its start, and `summary` has what the session says at its end.
 """
 
 from __future__ import annotations
@@ -14,28 +15,39 @@ import pytest
 
 from faultlab.plugin import collection, options
 from faultlab.plugin.exchange import attachment_in
-from faultlab.plugin.existing import outcomes, requests
+from faultlab.plugin.existing import outcomes, requests, summary
+from faultlab.plugin.existing.briefing import Briefing, Share, Ticker
 from faultlab.scenario import Fault, ScenarioError, build, parse_fault
 from faultlab.search.arrivals import parse_budget
-from faultlab.search.flakes.job import PytestJob, Suite
-from faultlab.search.flakes.search import FlakeSearch, Turns
+from faultlab.search.flakes.job import PytestJob
+from faultlab.search.flakes.memory import Memory
+from faultlab.search.flakes.runs import Conditions
+from faultlab.search.flakes.search import FlakeSearch
+from faultlab.search.flakes.suite import Suite
+from faultlab.search.flakes.turns import take_one_turn, take_turns
+
+_REPLAYS = ("--fault-inject", "--fault-hash-seeds", "--fault-take-port")
+_INPUT = "faultlab_existing_tests"  # the key in xdist's `workerinput`
+_LARGEST_SEED = 2**32 - 1
 
 
 class ExistingTests:
-    """The hooks that are registered only if one of the two options is given."""
+    """The hooks that are registered only if one of those options is given."""
 
     NAME = "faultlab-existing-tests"
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
-        self._option = "--fault-inject" if config.getoption("fault_inject") else "--fault-flakes"
-        self._workers: int = getattr(config, "workerinput", {}).get("workercount", 0)
+        replays = [option for option in _REPLAYS if config.getoption(option)]
+        self._is_replay, self._option = bool(replays), next(iter(replays), "--fault-flakes")
+        self._worker_input: dict[str, Any] = getattr(config, "workerinput", {})
+        self._workers: int = self._worker_input.get("workercount", 0)
         self._faults: tuple[Fault, ...] = ()
         self._waiting: dict[pytest.Item, None] = {}  # This plugin has yet to run these tests, in order.
         self._taken = 0
+        self._shares = 1  # This many workers search each test.
         self._unfinished: dict[FlakeSearch, pytest.Item] = {}
-        self._entries: list[outcomes.Entry] = []
-        self._remarks: dict[str | None, list[str]] = {}  # These are the latest of each xdist worker.
+        self._summary = summary.Summary(self._option, Memory(options.out_folder(config)))
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
@@ -44,30 +56,84 @@ class ExistingTests:
             options.out_folder(config), options.session_seed(config), options.sandbox_flags(config)
         )
         config.add_cleanup(self._suite.close)
-        budget, texts = config.getoption("fault_flakes"), config.getoption("fault_inject")
-        if texts and budget is not None:
-            options.refuse("--fault-inject replays what --fault-flakes has found; give one of the two")
+        if self._is_replay and config.getoption("fault_flakes") is not None:
+            options.refuse(f"{self._option} replays what --fault-flakes has found; give one of the two")
         if problem := requests.problem_with_torchrun():
             options.refuse(f"{self._option} {problem}")
+        if max(config.getoption("fault_hash_seeds") or [0]) > _LARGEST_SEED:
+            options.refuse(f"bad --fault-hash-seeds: Python takes no seed above {_LARGEST_SEED}")
         try:
-            if texts:
-                faults = [parse_fault(text) for text in texts]
-                (validated,) = build({"name": "t", "command": "pytest", "faults": faults}, here=Path())
-                self._faults = validated.faults
+            if self._is_replay:
+                self._prepare_replay()
             else:
-                self._turns = Turns(parse_budget(budget), self._suite)
+                self._prepare_search()
         except ScenarioError as error:
             options.refuse(f"bad {self._option}:\n{error}")
+
+    def _prepare_replay(self) -> None:
+        faults = [parse_fault(text) for text in self._config.getoption("fault_inject")]
+        (validated,) = build({"name": "t", "command": "pytest", "faults": faults}, here=Path())
+        self._faults, self._suite.hash_seed = validated.faults, None
+
+    def _prepare_search(self) -> None:
+        config, suite = self._config, self._suite
+        if given := self._worker_input.get(_INPUT):
+            self._briefing = Briefing.received(given["briefing"])
+            suite.on_run = given["channel"].send
+        else:
+            budget_s = parse_budget(config.getoption("fault_flakes"))
+            self._briefing = Briefing.for_session(config, budget_s, self._summary.memory)
+            self._summary.remember(self._briefing.progress)
+            suite.on_run = self._ticker = Ticker(config, budget_s, self._briefing.deadline_s)
+            if getattr(config.option, "maxschedchunk", 0) is None:  # Each worker takes the next in the queue.
+                config.option.maxschedchunk = 1
+        suite.deadline_s = self._briefing.deadline_s
+        suite.has_other_workers = self._workers > 1 and not self._pytests_in_a_run
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        given: dict[str, Any] = {"pytests": requests.pytests_side_by_side(self._config)}
+        if not self._is_replay:
+            channel = node.gateway.newchannel()
+            channel.setcallback(self._ticker)
+            given |= {"briefing": self._briefing.to_send(), "channel": channel}
+            given["may_share"] = self._config.getoption("dist") in ("load", "worksteal")
+        node.workerinput[_INPUT] = given
+
+    @property
+    def _pytests_in_a_run(self) -> int:
+        """If each of xdist's workers runs every test, perhaps as a rank, this is their number."""
+        return int(self._worker_input.get(_INPUT, {}).get("pytests", 0))
+
+    @property
+    def _is_further_rank(self) -> bool:
+        """Whether this pytest is one of several that run each test together, and not the first of them."""
+        is_further_worker = self._pytests_in_a_run and self._worker_input["workerid"] != "gw0"
+        return bool(is_further_worker) or requests.is_further_rank()
 
     def pytest_report_header(self) -> str | None:
         if requests.is_further_rank():
             return f"faultlab: this rank runs no tests, as rank 0 makes all the runs of {self._option}"
-        return None if self._faults else f"faultlab: --fault-seed {self._suite.seed}"
+        return None if self._is_replay else f"faultlab: --fault-seed {self._suite.seed}"
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Iterator[None]:
+        """Under xdist, put the tests in the order of their turns, and share them out if they are few."""
+        requests.note_look_alikes(items)
+        yield
+        if self._is_replay or not self._workers:
+            return
+        tests = [item for item in items if not collection.is_faultlabs(item)]
+        tests.sort(key=lambda item: self._briefing.standing_of(requests.keys_of(item)))
+        if tests and self._worker_input[_INPUT]["may_share"]:
+            self._shares = max(1, self._workers // len(tests))
+        shares = [Share.of(item, number, self._shares) for number in range(1, self._shares) for item in tests]
+        items[:] = [*filter(collection.is_faultlabs, items), *tests, *shares]
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self._waiting = dict.fromkeys(item for item in session.items if not collection.is_faultlabs(item))
         if session.items and not (self._waiting or session.testsfailed):
-            hint = "give them `faults`, or --fault-scenario" if self._faults else "use --fault-hunt"
+            hint = "give them `faults`, or --fault-scenario" if self._is_replay else "use --fault-hunt"
             options.refuse(
                 f"{self._option} is for tests that start their own ranks, and faultlab starts those of "
                 f"every selected test; {hint}"
@@ -85,18 +151,23 @@ class ExistingTests:
             return None
         if requests.is_further_rank():
             return True
-        if self._faults:
+        if self._is_replay:
             return None
-        searches = {self._search_of(item): item for item in self._waiting}
+        self._unfinished = {self._search_of(item): item for item in self._waiting}
         others = [item for item in session.items if item not in self._waiting]
         self._waiting.clear()
         for item, following in zip(others, [*others[1:], None], strict=False):
             item.ihook.pytest_runtest_protocol(item=item, nextitem=following)
             _stop_if_asked(session)
         requests.finish_early(session)
-        for search in self._spend(searches):
-            if not outcomes.report_search(searches[search], search):
-                searches[search].ihook.pytest_runtest_protocol(item=searches[search], nextitem=None)
+        standings = {
+            search: self._briefing.standing_of(requests.keys_of(item), bool(search.planner.earlier_finds))
+            for search, item in self._unfinished.items()
+        }
+        for search in take_turns(standings, self._suite):
+            item = self._unfinished.pop(search)
+            if not outcomes.report_search(item, search):
+                item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
             _stop_if_asked(session)
         return True
 
@@ -109,10 +180,18 @@ class ExistingTests:
         if not self._taken:
             requests.finish_early(item.session)
         self._taken += 1
-        if self._faults:
-            outcomes.inject(item, self._suite, self._faults)
+        if self._is_further_rank:
+            return True
+        if self._is_replay:
+            option = self._config.getoption
+            conditions = Conditions(option("fault_hash_seeds") or (), option("fault_take_port"))
+            job = PytestJob(requests.test_of(item, self._pytests_in_a_run), self._suite)
+            outcomes.replay(item, job, self._faults, conditions)
         else:
-            (search,) = self._spend({self._search_of(item): item}, self._share_of(item, nextitem))
+            search = self._search_of(item)
+            self._unfinished = {search: item}
+            take_one_turn(search, self._suite, self._share_of_time(item, nextitem))
+            self._unfinished.clear()
             if not outcomes.report_search(item, search):
                 return None
         # An earlier test that ran in this process may have left fixtures set up for this one.
@@ -120,40 +199,40 @@ class ExistingTests:
         return True
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if self._workers:
+            return
         if entry := attachment_in(report).get("existing"):
-            self._entries.append(outcomes.Entry(*entry))
+            self._summary.add(summary.Entry(*entry))
         if remarks := attachment_in(report).get("remarks"):
-            self._remarks[getattr(report, "worker_id", None)] = remarks
+            self._summary.remarks[getattr(report, "worker_id", None)] = remarks
 
-    def pytest_keyboard_interrupt(self) -> None:
-        """Put what was found so far into the summary."""
+    def pytest_sessionfinish(self) -> None:
+        """Put what was found so far into the summary, if Ctrl-C or `-x` has ended the searches."""
+        if self._workers or not self._unfinished:
+            return
         for search in self._unfinished:
-            search.conclude(interrupted=True)
-            self._entries.append(outcomes.entry_of(search, whole=True))
-        self._remarks[None] = outcomes.remarks_of(self._suite)
+            search.conclude()
+            self._summary.add(summary.entry_of(search, whole=True))
+        self._summary.remarks[None] = outcomes.remarks_of(self._suite)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        if self._entries and not self._workers:
+        if lines := list(self._summary.lines(is_verbose=self._config.get_verbosity() > 0)):
             terminalreporter.section("faultlab")
-            for line in outcomes.summary_lines(self._entries, self._option, self._config.get_verbosity() > 0):
-                terminalreporter.line(line)
-            for line in dict.fromkeys(line for lines in self._remarks.values() for line in lines):
+            for line in lines:
                 terminalreporter.line(line)
 
     def _search_of(self, item: pytest.Item) -> FlakeSearch:
-        return FlakeSearch(PytestJob(requests.test_of(item), self._suite))
+        test, number = (item.test, item.number) if isinstance(item, Share) else (item, 0)
+        job = PytestJob(requests.test_of(test, self._pytests_in_a_run), self._suite)
+        keys = requests.keys_of(test)
+        progress, clues = self._briefing.progress.get(keys.stable), self._briefing.clues.get(keys.exact)
+        return FlakeSearch(job, progress, clues, (number, self._shares))
 
-    def _spend(self, searches: dict[FlakeSearch, pytest.Item], share: float = 1.0) -> Iterator[FlakeSearch]:
-        self._unfinished = dict(searches)
-        for search in self._turns.spend(list(searches), share):
-            del self._unfinished[search]
-            yield search
-
-    def _share_of(self, item: pytest.Item, nextitem: pytest.Item | None) -> float:
+    def _share_of_time(self, item: pytest.Item, nextitem: pytest.Item | None) -> float:
         """Return a test's share of the time. An xdist worker has to assume an even split of the rest."""
-        tests = list(self._waiting)
-        later = (len(tests) - tests.index(item) - 1) / self._workers
-        return 1 / (1 + max(1, later, len(tests) / self._workers - self._taken)) if nextitem else 1.0
+        tests, workers = list(self._waiting), 1 if self._pytests_in_a_run else self._workers
+        later = (len(tests) - tests.index(item) - 1) / workers
+        return 1 / (1 + max(1, later, len(tests) / workers - self._taken)) if nextitem else 1.0
 
 
 def _stop_if_asked(session: pytest.Session) -> None:

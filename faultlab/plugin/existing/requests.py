@@ -5,18 +5,43 @@ from __future__ import annotations
 import os
 import sys
 from types import ModuleType
+from typing import NamedTuple
 
 import pytest
 
 from faultlab.adapters.torchrun import PLACEMENT_VARIABLES, is_torchrun_worker
-from faultlab.protocol.existing_tests import Request, names_of
+from faultlab.grouping import grouped
+from faultlab.protocol.existing_tests import Request, likeness_of, names_of
+from faultlab.report.text import printable
 from faultlab.search.flakes.job import ExistingTest
 from faultlab.system import linux
 
 _OF_A_WORKER = ("workerid", "workercount", "testrunuid", "mainargv")
+_HAS_LOOK_ALIKE = pytest.StashKey[bool]()
 
 
-def test_of(item: pytest.Item) -> ExistingTest:
+class Keys(NamedTuple):
+    """The names of a test in what is stored of it. Neither depends on the working folder."""
+
+    exact: str
+    stable: str  # This stays the same if the test's id varies with the order of a set.
+
+
+def note_look_alikes(items: list[pytest.Item]) -> None:
+    """Note which tests can be told from the others of their file, even if their ids vary."""
+    for alike in grouped(items, lambda item: (item.path, *likeness_of(names_of(item) or [""]))):
+        for item in alike:
+            item.stash[_HAS_LOOK_ALIKE] = len(alike) > 1
+
+
+def keys_of(item: pytest.Item) -> Keys:
+    file, names = os.path.relpath(item.path, item.config.rootpath), names_of(item)
+    stable = names if item.stash.get(_HAS_LOOK_ALIKE, True) else [*likeness_of(names), "any order"]
+    return Keys("::".join([file, *names]), printable("::".join([file, *stable])))
+
+
+def test_of(item: pytest.Item, workers: int) -> ExistingTest:
+    """Describe a test. With `workers`, each run has so many pytests side by side."""
     config, names = item.config, names_of(item)
     cwd, worker = config.invocation_params.dir, getattr(config, "workerinput", None)
     is_plain = isinstance(item, pytest.Function) and not any(
@@ -34,13 +59,30 @@ def test_of(item: pytest.Item) -> ExistingTest:
         root=str(config.rootpath if cwd.is_relative_to(config.rootpath) else cwd),
         env={} if _processes() else placement,
         worker=worker and {name: worker[name] for name in _OF_A_WORKER if name in worker},
+        workers=workers,
+        has_look_alike=item.stash.get(_HAS_LOOK_ALIKE, True),
     )
-    return ExistingTest(name_of(item), request, _processes())
+    line = (item.location[1] or 0) + 1
+    return ExistingTest(
+        name_of(item), request, keys_of(item).stable, str(config.rootpath), line, _processes()
+    )
 
 
 def name_of(item: pytest.Item) -> str:
     """Return the test's name as an argument of pytest in the current folder."""
     return "::".join([os.path.relpath(item.path, item.config.invocation_params.dir), *names_of(item)])
+
+
+def pytests_side_by_side(config: pytest.Config) -> int:
+    """Return how many xdist workers run each test at once on this machine, where they may be its ranks."""
+    from xdist.workermanage import parse_tx_spec_config
+
+    specs = parse_tx_spec_config(config) if config.getoption("dist") == "each" else []
+    return (
+        len(specs)
+        if len(specs) > 1 and all(spec == "popen" or spec.startswith("popen//") for spec in specs)
+        else 0
+    )
 
 
 # Under `torchrun -m pytest`, the first pytest does the work. Each of its runs is a torchrun of the same size.

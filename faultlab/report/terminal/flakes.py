@@ -8,70 +8,165 @@ import shlex
 from collections.abc import Iterator
 
 from faultlab.history.model import Call
+from faultlab.protocol.existing_tests import LOOK_UP
 from faultlab.protocol.points import path_of
 from faultlab.report.text import one_line, tag
 from faultlab.search.experiments import Bug, Rate, describe_rate
+from faultlab.search.flakes.memory import Progress
+from faultlab.search.flakes.pauses import Pauses
+from faultlab.search.flakes.ports import PortFinding
+from faultlab.search.flakes.proofs import ScheduleProof, SeedProof
 from faultlab.search.flakes.races import Race, race_in
-from faultlab.search.flakes.runs import PytestRun
-from faultlab.search.flakes.search import FlakeSearch, pytest_run
-from faultlab.wording import at, counted, limit, source_text
+from faultlab.search.flakes.runs import PytestRun, pytest_run
+from faultlab.search.flakes.search import FlakeSearch
+from faultlab.warm.python_command import HASH_SEED_VARIABLE
+from faultlab.wording import at, counted, first_few, limit, listed, rank_numbers, source_text, was
 
 _MOST_NOTES = 2
 
 
-def replay_of(search: FlakeSearch, suspect: Bug) -> str:
-    """Return the command that runs the test under a suspect's schedule."""
-    test = search.job.test
-    start = ["torchrun", f"--nproc-per-node={test.processes}", "-m"] if test.processes else []
-    faults = (word for fault in suspect.experiment.faults for word in ("--fault-inject", fault.describe()))
-    return shlex.join([*start, "pytest", test.name, *faults, *search.job.suite.sandbox.pytest_args()])
+def command_for(search: FlakeSearch) -> str:
+    """Return the command that runs the test alone, in the way in which the search ran it."""
+    job, test = search.job, search.job.test
+    words, name = (
+        ["torchrun", f"--nproc-per-node={test.processes}", "-m"] if test.processes else [],
+        test.name,
+    )
+    if job.survey and job.survey.names not in (None, test.request.names) and job.suite.hash_seed:
+        # The test has this id only under this seed.
+        words.insert(0, f"{HASH_SEED_VARIABLE}={job.suite.hash_seed}")
+        name = "::".join([name.removesuffix("::".join(["", *test.request.names])), *(job.survey.names or ())])
+    workers = ["--dist=each", f"--tx={test.request.workers}*popen"] if test.request.workers else []
+    return shlex.join([*words, "pytest", name, *workers])
+
+
+def replay_of(search: FlakeSearch) -> str | None:
+    """Return the command that makes a flaky test fail, if one is known."""
+    if find := search.planner.find:
+        return _with_faults(search, find.suspect)
+    if (proof := search.planner.seed_proof) and not proof.is_refuted:
+        return _with_options(search, f"--fault-hash-seeds={','.join(map(str, proof.seeds))}")
+    return None
+
+
+def _with_faults(search: FlakeSearch, suspect: Bug) -> str:
+    faults = suspect.experiment.faults
+    return _with_options(search, *(word for fault in faults for word in ("--fault-inject", fault.describe())))
+
+
+def _with_options(search: FlakeSearch, *words: str) -> str:
+    return f"{command_for(search)} {shlex.join([*words, *search.job.suite.sandbox.pytest_args()])}"
 
 
 def describe_failure(search: FlakeSearch) -> list[str]:
     """Return the lines of a failure: the exception first, then the cause, and then what to type next."""
     assert search.shown
-    find = search.planner.find
+    planner = search.planner
     lines = [f"{'flaky' if search.verdict == 'flaky' else 'fails with no fault'}: {search.shown.exception}"]
-    if find and (race := race_in(pytest_run(find.run), search.planner.pauses)):
-        lines += _race(race)
-    if find:
-        lines += _delay(search.planner.delay_s)
-        cold = "; it also failed with real spawn" if find.cold else "; not confirmed with real spawn"
-        lines.append(f"  with the schedule: {_rate(find.rate)}{cold}")
-    lines.append(f"  {'without it' if find else 'alone, with no fault'}: {_rate(search.job.fault_free)}")
-    if find:
-        lines.append(f"  replay: {replay_of(search, find)}")
-    elif search.job.why_only_cold:
-        lines.append(f"  {search.job.why_only_cold}")
+    if planner.find:
+        lines += _schedule(planner.find, planner.pauses, search.job.fault_free)
+    elif planner.seed_proof:
+        lines += _seeds(planner.seed_proof, search.job.fault_free)
+    else:
+        lines.append(f"  alone, with no fault: {_rate(search.job.fault_free)}")
+    if replay := replay_of(search):
+        lines.append(f"  replay: {replay}")
     elif search.verdict == "flaky":
-        lines.append(f"  no schedule makes it certain; {coverage(search)}")
+        lines.append(f"  no schedule makes it certain; {coverage(planner.progress)}")
+        if (proof := planner.cut_short) and proof.suspect.rate.runs > 1:
+            lines.append(
+                f"  the time ended in the proof of a schedule with which {_rate(proof.suspect.rate)}"
+            )
+            lines.append(f"  the next search begins there: {_with_faults(search, proof.suspect)}")
     return lines
 
 
-def coverage(search: FlakeSearch) -> str:
-    text = f"tried {search.planner.tried:,} of {counted(search.planner.planned, 'single pause')}"
-    if search.planner.combined:
-        text += f" and {counted(search.planner.combined, 'further schedule')}"
-    if search.planner.missed and search.job.refusals:
-        text += f"; {search.planner.missed:,} never fired, or the sandbox refused what the test then did"
-    elif search.planner.missed:
-        text += (
-            f"; {search.planner.missed:,} never fired, as the test does not reach the same points in each run"
-        )
-    return text
+def _schedule(proof: ScheduleProof, pauses: Pauses, without: Rate) -> Iterator[str]:
+    suspect = proof.suspect
+    if race := race_in(pytest_run(suspect.run), pauses):
+        yield from _race(race)
+    yield from _delay(proof.delay_s)
+    cold = "it also failed with real spawn" if suspect.cold else "the time ended before real spawn was tried"
+    unfired = f"; in {proof.unfired} more, a pause never fired" if proof.unfired else ""
+    yield f"  with the schedule: {_rate(suspect.rate)}{unfired}; {cold}"
+    yield f"  without it: {_rate(without)}"
+
+
+def _seeds(proof: SeedProof, as_forks: Rate) -> Iterator[str]:
+    run, rate = pytest_run(proof.suspect.run), proof.suspect.rate
+    if proof.is_refuted:
+        both = Rate(rate.failures + proof.control.failures, rate.runs + proof.control.runs)
+        yield f"  with real spawn and no fault: {_rate(both)}, whatever the hash seeds"
+        yield f"  with forks as ranks: {_rate(as_forks)}"
+        return
+    ranks = sorted(run.launch.ranks, key=lambda rank: (rank.attempt, rank.rank or 0))
+    own = [f"{rank.name} had {run.hash_seeds[rank.pid]}" for rank in ranks if rank.pid in run.hash_seeds]
+    yield f"  {HASH_SEED_VARIABLE}: {', '.join(own) or f'all processes had {proof.seeds[0]}'}"
+    yield f"  with these seeds and no fault: {_rate(rate)}"
+    if proof.control.runs:
+        others = listed(list(map(str, proof.control_seeds)))
+        where = " in all processes" if len(proof.control_seeds) == 1 else ""
+        yield f"  with {others}{where}: {_rate(proof.control)}"
+    if proof.is_to_blame:
+        yield "  the order of a set of strings depends on the seed; iterate over `sorted(...)` instead"
+    else:
+        yield "  the time ended before the seeds were proved to be the cause; look for a loop over a set"
+
+
+def coverage(progress: Progress) -> str:
+    """Say what all searches of a test have tried since its code last changed, and what they have left out."""
+    tried = [
+        f"{len(progress.tried & progress.planned):,} of {counted(len(progress.planned), 'single pause')}"
+    ]
+    if progress.seeds_planned:
+        tried.append(f"{len(progress.seeds_tried)} of {progress.seeds_planned} choices of hash seeds")
+    if progress.ports_planned:
+        tried.append(f"{len(progress.ports_tried)} of {counted(len(progress.ports_planned), 'port')}")
+    if progress.further:
+        tried.append(counted(progress.further, "further schedule"))
+    parts = [f"tried {listed(tried)}"]
+    if missed := len(progress.missed & progress.planned):
+        parts.append(f"{missed:,} never fired or proved nothing, as the test's runs differ")
+    for ranks, why in (
+        (progress.ranks - progress.paused_ranks - progress.unseen_ranks, ""),
+        (progress.unseen_ranks, ", as faultlab did not see such a process"),
+    ):
+        if ranks:
+            parts.append(f"{rank_numbers(ranks)} of {len(progress.ranks)} {was(ranks)} never paused{why}")
+    return "; ".join(parts)
+
+
+def describe_total(searched: list[Progress], unknown: int) -> str:
+    """Sum up the coverage of the tests that have ranks. `unknown` tests have never had a run."""
+    tried = sum(len(progress.tried & progress.planned) for progress in searched)
+    planned = counted(sum(len(progress.planned) for progress in searched), "single pause")
+    whole = sum(progress.is_whole for progress in searched)
+    text = f"coverage so far: {tried:,} of {planned} in {counted(len(searched), 'test')} with ranks"
+    text += f", of which {whole:,} {'has' if whole == 1 else 'have'} been searched in full"
+    return text + (f"; {counted(unknown, 'other test')} still to be run" if unknown else "")
+
+
+def describe_port(port: PortFinding, tests: list[str], command: str) -> Iterator[str]:
+    if port.port:
+        risk = f"{port.line} always uses port {port.port}, and another process may have it"
+    else:
+        risk = f"another process may take the port that {port.line} chooses, before it is used"
+    yield f"warning[{port.code}]: {risk}"
+    yield f"  {counted(len(tests), 'test')} failed when faultlab took the port: {first_few(tests)}"
+    yield "  use `init_method='file://...'`, or open the TCPStore on port 0 and pass `store.port` on"
+    yield f"  replay: {command} --fault-take-port={port.nth}"
 
 
 def notes(search: FlakeSearch) -> Iterator[str]:
-    if search.verdict != "searched" or not search.job.survey:
+    if search.verdict not in ("searched", "unexplained", "unproved") or not search.job.survey:
         return
-    for suspect in search.planner.suspects[:_MOST_NOTES]:
+    for proof in search.planner.proofs[:_MOST_NOTES]:
+        suspect = proof.suspect
         how = "but not with real spawn" if suspect.cold is False else "too few to tell"
         yield (
             f"failed in {suspect.rate.failures} of {counted(suspect.rate.runs, 'run')}, {how} "
-            f"({suspect.symptom.message}): {replay_of(search, suspect)}"
+            f"({suspect.symptom.message}): {_with_faults(search, suspect)}"
         )
-    if search.job.rests_on_forks:
-        yield "it was run only with forks as ranks, which share one hash seed"
     if refusals := search.job.refusals:
         yield f"{counted(len(refusals), 'run')} proved nothing: {refusals[0]}"
     if search.planner.timed_out:
@@ -112,6 +207,8 @@ def _race(race: Race) -> Iterator[str]:
     assert firing.call
     line = f"  {firing.process.name} was paused {race.when} {_action(firing.call)}"
     yield line + (f", which delayed {_action(race.late)}" if race.late else "")
+    if race.check:
+        yield f"  it had checked with {_action(race.check)}, and so had the other side"
     if race.early:
         other = race.early.process
         who = other.name if other.role == "rank" else "the launcher"
@@ -131,6 +228,9 @@ def _race(race: Race) -> Iterator[str]:
 def _action(call: Call) -> str:
     if path := path_of(call.op):
         what = f"its {call.op.partition(':')[0]} of {one_line(os.path.basename(path), 60)}"
+    elif call.op == LOOK_UP:
+        kind = "listing" if call.detail["is_listing"] else "look-up"
+        what = f"its {kind} of {one_line(os.path.basename(call.detail['path']), 60)}"
     else:
         what = call.op.rpartition(".")[2] if call.op.startswith("call:") else call.op
         what += f" #{call.nth}" if call.nth > 1 else ""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
+import math
 import os
 import sys
 import tempfile
@@ -16,29 +17,38 @@ from urllib.parse import quote
 
 from faultlab.findings import Untested
 from faultlab.history.folders import safe_name
-from faultlab.protocol.existing_tests import REPORTS_FILE, REQUEST_FILE, TEST_VARIABLE, Request
+from faultlab.protocol.existing_tests import (
+    BY_ORDER_VARIABLE,
+    FUNCTIONS_VARIABLE,
+    HASH_SEEDS_VARIABLE,
+    NOTES_FILE,
+    REPORTS_FILE,
+    REQUEST_FILE,
+    TAKE_PORT_VARIABLE,
+    TEST_MODULE,
+    TEST_VARIABLE,
+    Request,
+)
 from faultlab.protocol.plan import FOLDER_VARIABLE
-from faultlab.runner.case import Case
 from faultlab.runner.redaction import mask_data
 from faultlab.runner.result import Run
 from faultlab.sandbox import links
-from faultlab.scenario import SandboxFlags, Scenario
+from faultlab.scenario import Scenario
 from faultlab.scenario.masking import secrets_of
 from faultlab.scenario.placeholders import escape
-from faultlab.search import hash_seeds
 from faultlab.search.experiments import Experiment, Rate
-from faultlab.search.flakes.runs import PytestRun, Schedule
+from faultlab.search.flakes.ports import may_be_fixed
+from faultlab.search.flakes.runs import USUAL, Conditions, PytestExperiment, PytestRun, Schedule, pytest_run
+from faultlab.search.flakes.seeds import Seeds
+from faultlab.search.flakes.suite import Ports, Suite
 from faultlab.search.job import Job
 from faultlab.system.sockets import LOOPBACK
+from faultlab.warm.python_command import HASH_SEED_VARIABLE
 
-_MODULE = "faultlab.rank.one_test"
 _TIME_LIMIT_S = 7200.0  # This is the program's time. torch's longest default timeout ends far sooner.
 _COLD_LIMIT_S = 180.0  # A run that has to do its imports gets this much more real time.
 _LEAST_LIMIT_S, _SLOWNESS = 30.0, 5  # A run that takes this many times as long as the survey is hung.
 _TRIES_TO_PASS = 3
-_PASSES_AS_FORKS = (
-    "it passed when its ranks were forks, which share one hash seed: look for a loop over a set of strings"
-)
 # These fields of pytest's reports may hold a secret.
 _TEXT_FIELDS = {"text", "message", "collection_error", "longrepr", "sections", "user_properties"}
 
@@ -47,6 +57,9 @@ _TEXT_FIELDS = {"text", "message", "collection_error", "longrepr", "sections", "
 class ExistingTest:
     name: str  # This is the name as the user would type it.
     request: Request
+    key: str = ""  # This names the test in `memory`, whatever the folder in which pytest was called.
+    rootdir: str = os.sep  # This is pytest's root folder.
+    line: int = 1  # The test's function begins here.
     processes: int | None = None  # If each rank is a pytest, torchrun starts this many.
 
 
@@ -64,32 +77,6 @@ class Mode:
 _PLAIN = Mode(warm=False, virtual_clock=False, code_from_copy=True, observed=False)
 
 
-class Suite:
-    """What the tests of one pytest session share: one case, and so the warm parents and their imports."""
-
-    def __init__(self, out: Path, seed: int, sandbox: SandboxFlags | None = None) -> None:
-        self.out, self.seed, self.sandbox = out, seed, sandbox or SandboxFlags()
-        self.runs = 0
-        # This holds a folder for each run, with the request, the reports and pytest's temporary files.
-        self.scratch = tempfile.TemporaryDirectory(prefix="pytest-", ignore_cleanup_errors=True)
-        self._case: Case | None = None
-
-    def case_for(self, test: ExistingTest) -> Case:
-        if not self._case:
-            scenario = self.sandbox.apply(scenario_of(test, Mode(), (), self.scratch.name))
-            self._case = Case(scenario, out=self.out, scratch=[Path(self.scratch.name)])
-        return self._case
-
-    def notes(self) -> list[str]:
-        return self._case.notes() if self._case else []
-
-    def warnings(self) -> list[str]:
-        return self._case.warnings() if self._case else []
-
-    def close(self) -> None:
-        self.scratch.cleanup()
-
-
 class PytestJob(Job):
     """One test. It also keeps count of how the test behaves in the runs in which no fault fires.
 
@@ -97,34 +84,36 @@ class PytestJob(Job):
     """
 
     def __init__(self, test: ExistingTest, suite: Suite) -> None:
-        super().__init__(suite.case_for(test), suite.seed)
+        super().__init__(suite.case_for(scenario_of(test, Mode(), (), suite.scratch.name)), suite.seed)
         self.test, self.suite = test, suite
         self.survey: PytestRun | None = None  # The outcome of this fault-free run is the test's own.
         self.limit_s = _COLD_LIMIT_S  # This bounds the real time of a warm run, without its pauses.
         self.refusals: list[str] = []  # After each of these, a run did not end well.
         self._stored: list[Run] = []  # The folders of these runs still exist.
-        self._has_run_cold = False
+        self.usual_s = math.inf  # The quickest run has taken this long.
+        self._request = test.request
+        self._ports: Ports = "unknown"
+        self._has_had_ranks = self._numbers_by_order = self._is_measured = False
         self._switch_to(Mode())
 
     def profile(self, jobs: int) -> None:
+        self.limit_s = max(self.limit_s, self.suite.left_s if self.suite.left_s < math.inf else 0)
         self.survey, problem = self._find_mode()
         self.blocker = _why_not_searched(self.survey, problem)
         self.limit_s = max(_LEAST_LIMIT_S, _SLOWNESS * self.survey.seconds)
         self.keep_only(self.failure)
 
-    @property
-    def rests_on_forks(self) -> bool:
-        """Whether the ranks of all runs so far had one hash seed, which they do not under plain pytest."""
-        return self.mode.warm and not (self._has_run_cold or hash_seeds.is_fixed(self.scenario))
-
     def run(self, experiment: Experiment) -> PytestRun:
-        if experiment.own_hash_seeds:
-            return self._run_in_new_interpreters()
-        run = self._run_in(self.mode, experiment.faults)
-        self.has_recovered |= self._has_failed and run.outcome == "passed"
-        self.has_passed |= run.outcome == "passed"
+        conditions = experiment.conditions if isinstance(experiment, PytestExperiment) else USUAL
+        mode = replace(self.mode, warm=False) if conditions.hash_seeds else self.mode
+        run = self._run_in(mode, experiment.faults, conditions)
+        if conditions.hash_seeds or conditions.taken_port:
+            return run
+        self.usual_s = min(self.usual_s, run.seconds)
+        self.has_recovered |= self._has_failed and run.is_clean
+        self.has_passed |= run.is_clean
         self._has_failed |= run.outcome in ("failed", "unfinished")
-        if not run.launch.firings:
+        if not (run.launch.firings or conditions.notes_functions):
             self._count_as_fault_free(run)
         return run
 
@@ -132,33 +121,82 @@ class PytestJob(Job):
         """Run an experiment again. A cold run is on the real clock too, unless the failure is a long wait."""
         if not cold:
             return self.run(experiment)
-        assert isinstance(earlier, PytestRun)
-        virtual_clock = self.mode.virtual_clock and earlier.has_waited_long
+        virtual_clock = self.mode.virtual_clock and pytest_run(earlier).has_waited_long
         return self._run_in(replace(self.mode, warm=False, virtual_clock=virtual_clock), experiment.faults)
+
+    def run_fault_free(self) -> PytestRun:
+        run = self.run(Experiment())
+        self.discard(run)
+        return run
 
     def measure_fault_free(self) -> None:
         """Make enough runs without faults to know how often the test fails by itself."""
-        for _ in self.fault_free.further_runs():
-            run = self.run(Experiment())
-            self.discard(run)
-            if run.outcome not in ("passed", "failed"):
-                return
+        for _ in () if self._is_measured else self.fault_free.further_runs():
+            if not self.run_fault_free().has_counted:
+                break
+        self._is_measured = True
 
     def run_pytest(
-        self, mode: Mode, schedule: Schedule = (), *, survey: bool = True, real_limit_s: float | None = None
+        self,
+        mode: Mode,
+        schedule: Schedule = (),
+        conditions: Conditions = USUAL,
+        *,
+        survey: bool = True,
+        real_limit_s: float | None = None,
     ) -> PytestRun:
-        """Make one run, which counts towards nothing. Its folder stays until it is discarded."""
-        request = replace(self.test.request, from_copy=mode.code_from_copy)
+        """Make one run, which counts towards nothing. Its folder stays until it is discarded.
+
+        If a run shows that the test has to be run in another way, it is made again in that way.
+        """
+        while True:
+            with self.suite.around_run(self.test.name, self._ports):
+                run = self._run_once(mode, schedule, conditions, survey, real_limit_s)
+            self._stored.append(run)
+            if not self._adapt_to(run, mode):
+                return run
+            self._delete(run)
+
+    def _run_once(
+        self, mode: Mode, schedule: Schedule, conditions: Conditions, survey: bool, real_limit_s: float | None
+    ) -> PytestRun:
+        asked = {
+            TAKE_PORT_VARIABLE: conditions.taken_port,
+            FUNCTIONS_VARIABLE: int(conditions.notes_functions),
+            BY_ORDER_VARIABLE: int(self._numbers_by_order),
+        }
+        env = self._request.env | {name: str(value) for name, value in asked.items() if value}
+        request = replace(self._request, from_copy=mode.code_from_copy, env=env)
+        seeds = conditions.hash_seeds or ((self.suite.hash_seed,) if self.suite.hash_seed else ())
         with tempfile.TemporaryDirectory(dir=self.suite.scratch.name, ignore_cleanup_errors=True) as folder:
-            scenario = self.suite.sandbox.apply(scenario_of(self.test, mode, schedule, folder))
+            scenario = self.suite.sandbox.apply(scenario_of(self.test, mode, schedule, folder, seeds))
             prepare = partial(_prepare, folder, request)
             run = self._start(scenario, survey=survey, real_limit_s=real_limit_s, before_attempt=prepare)
             processes = [_entries(path) for path in sorted(Path(folder).glob(REPORTS_FILE.format("*")))]
-        self.suite.runs += 1
+            notes = [note for path in Path(folder).glob(NOTES_FILE) for note in _entries(path)]
         fields = {field.name: getattr(run, field.name) for field in dataclasses.fields(run)}
         masked = mask_data(secrets_of(scenario), list(filter(None, processes)), _TEXT_FIELDS)
-        self._stored.append(result := PytestRun(**fields, processes=masked))
-        return result
+        return PytestRun(**fields, processes=masked, notes=notes, conditions=conditions)
+
+    def _adapt_to(self, run: PytestRun, mode: Mode) -> bool:
+        """Learn from a run how to run the test, and return whether that run has to be made again."""
+        if run.outcome == "not run" and self._request.function and not self._request.has_look_alike:
+            self._request = replace(self._request, function=[])  # The function's own name may vary.
+            return True
+        if not mode.observed or run.outcome == "not run":
+            return False
+        if self._ports == "unknown":
+            self._ports = "fixed" if may_be_fixed(run) else "free"
+            # Its processes may have met those of another worker's run, even if they opened no store.
+            if self.suite.has_other_workers and run.outcome in ("failed", "unfinished"):
+                self._ports = "fixed"
+                return True
+        has_children = len(run.launch.processes) > 1 or any(each.children for each in run.launch.processes)
+        if has_children and not (self._has_had_ranks or self._numbers_by_order or run.launch.ranks):
+            self._numbers_by_order = True
+            return True
+        self._has_had_ranks |= bool(run.launch.ranks)
+        return False
 
     def discard(self, run: Run) -> None:
         if run is not self.failure:
@@ -185,30 +223,21 @@ class PytestJob(Job):
         # Until the test has passed after a failure, it may just be unable to run a second time.
         self.has_recovered = False
 
-    def _run_in(self, mode: Mode, schedule: Schedule = ()) -> PytestRun:
-        limit_s = (
-            self.limit_s + sum(fault.duration for fault in schedule) + (0 if mode.warm else _COLD_LIMIT_S)
-        )
-        run = self.run_pytest(mode, schedule, real_limit_s=limit_s)
+    def _run_in(
+        self,
+        mode: Mode,
+        schedule: Schedule = (),
+        conditions: Conditions = USUAL,
+    ) -> PytestRun:
+        extra_s = sum(fault.duration for fault in schedule) + (0 if mode.warm else _COLD_LIMIT_S)
+        run = self.run_pytest(mode, schedule, conditions, real_limit_s=self.limit_s + extra_s)
         if run.outcome == "refused" and self.has_passed:
             self.refusals.append(run.exception)
         return run
 
-    def _run_in_new_interpreters(self) -> PytestRun:
-        """Make the cold run. If it fails, the warm runs have proved nothing, and all later runs are cold."""
-        mode = replace(self.mode, warm=False)
-        run = self._run_in(mode)
-        self._has_run_cold = run.outcome in ("passed", "failed", "skipped")
-        if run.outcome == "failed":
-            self.why_only_cold = _PASSES_AS_FORKS
-            self._switch_to(mode)
-            self._has_failed = True
-            self._count_as_fault_free(run)
-        return run
-
     def _count_as_fault_free(self, run: PytestRun) -> None:
-        if run.outcome in ("passed", "failed"):
-            self.fault_free.add(run.outcome == "failed")
+        if run.is_clean or run.outcome == "failed":
+            self.fault_free.add(not run.is_clean)
         if run.outcome == "failed":
             self.failure = self.failure or run
 
@@ -236,19 +265,26 @@ class PytestJob(Job):
         if plain.outcome == "failed":
             self._count_as_fault_free(plain)
             return (run, "") if run.outcome == "failed" else (plain, run.exception)
-        if plain.outcome != "passed":
+        if plain.outcome not in ("passed", "skipped"):
             return plain, ""
         for mode in _slower_modes(self.mode) if run.outcome == "failed" else ():
             if mode != self.mode:
                 self._switch_to(mode)
             again = self.run(no_faults)
-            if again.outcome == "passed":
+            if again.outcome == plain.outcome:
                 return again, ""
         return plain, f"it passes under plain pytest, but not while it is observed: {run.exception}"
 
 
-def scenario_of(test: ExistingTest, mode: Mode, schedule: Schedule, folder: str) -> Scenario:
+def scenario_of(
+    test: ExistingTest, mode: Mode, schedule: Schedule, folder: str, seeds: Seeds = ()
+) -> Scenario:
     """Return the scenario that runs one test. `folder` holds the request, and receives the reports."""
+    env = {TEST_VARIABLE: "1"}
+    if seeds:
+        env[HASH_SEED_VARIABLE] = str(seeds[0])
+    if len(seeds) > 1:
+        env[HASH_SEEDS_VARIABLE] = ",".join(map(str, seeds))
     # Without these variables, faultlab's start-up does nothing in a new Python.
     unset = [] if mode.observed else ["env", "-u", FOLDER_VARIABLE, "-u", TEST_VARIABLE]
     launcher = []
@@ -258,11 +294,11 @@ def scenario_of(test: ExistingTest, mode: Mode, schedule: Schedule, folder: str)
     argument = quote(folder, safe="", errors="surrogateescape")  # A private copy might redirect a plain path.
     return Scenario(
         name=safe_name(f"test-{test.request.names[-1]}"),
-        command=[[*unset, escape(sys.executable), *launcher, "-m", _MODULE, argument]],
+        command=[[*unset, escape(sys.executable), *launcher, "-m", TEST_MODULE, argument]],
         cwd=escape(test.request.root),
         copy_cwd=True,
         sandbox=True,
-        env={TEST_VARIABLE: "1"},
+        env=env,
         start_method="warm" if mode.warm else "cold",
         clock="virtual" if mode.virtual_clock else "real",
         time_limit=_TIME_LIMIT_S,
@@ -288,9 +324,11 @@ def _why_not_searched(survey: PytestRun, problem: str) -> Untested | None:
         return Untested("not searched", reason)
     if outcome == "unfinished":
         return Untested("no time", reason)
-    if outcome == "skipped" or (outcome == "failed" and not survey.launch.ranks):
+    # A group whose other members are not there, as with torch's fake backend, does not make pytest a rank.
+    has_ranks = any(rank.parent is not None for rank in survey.launch.ranks)
+    if (outcome == "skipped" and not survey.is_clean) or (outcome != "passed" and not has_ranks):
         return Untested("own", "")
-    return None if survey.launch.ranks else Untested("no ranks", "")
+    return None if has_ranks else Untested("no ranks", "")
 
 
 def _prepare(folder: str, request: Request) -> None:
@@ -301,5 +339,5 @@ def _prepare(folder: str, request: Request) -> None:
 
 
 def _entries(path: Path) -> list[dict[str, Any]]:
-    """Read what one pytest has written. If it was killed, it may have left half a line."""
+    """Read what processes have written. If one was killed, it may have left half a line."""
     return [json.loads(line) for line in path.read_bytes().splitlines(keepends=True) if line.endswith(b"\n")]

@@ -3,6 +3,8 @@
 A `hold` keeps one rank back until all others are blocked, which is the latest that the rank could ever be. A
 `delay` is used where a hold cannot see what it should outlast. A pause that makes a timeout run out is a
 fault like any other and says nothing about flakiness, so pauses stay below the timeouts.
+
+The pauses that reverse a lead come first. The others follow, since much that ranks share is not recorded.
 """
 
 from __future__ import annotations
@@ -16,26 +18,30 @@ from collections.abc import Iterator
 
 from faultlab.c10d.errors import is_timeout, waited_s
 from faultlab.grouping import grouped
-from faultlab.history.model import Call, Launch, Wait, calls_as_rank
+from faultlab.history.model import Call, Launch, Process, Wait, calls_as_rank
 from faultlab.observe.sites import is_users, package_of
 from faultlab.protocol.actions import ACTIONS
 from faultlab.protocol.existing_tests import BACKEND_CALLS, SLEEP
-from faultlab.protocol.points import COLLECTIVES, CREATIONS, LIFE_CYCLE, OPERATIONS, path_of
+from faultlab.protocol.points import BUILD_GROUP, COLLECTIVES, CREATIONS, LIFE_CYCLE, OPERATIONS, path_of
 from faultlab.scenario import Fault
 from faultlab.search.arrivals import Arrival, Injection, Scope, arrivals_of, changed, merged, moments
+from faultlab.search.flakes.happens_before import HappensBefore
+from faultlab.search.flakes.leads import Clues, Kind, Lead, leads_in
 from faultlab.search.flakes.runs import PytestRun, Schedule
 
 _USUAL_HOLD_S: float = ACTIONS["hold"].keys[0].default  # type: ignore[assignment]
 _LONGEST_PAUSE_S = 60.0
 
 _SCOPE = Scope(("hold",), any_file=True)
-_SYNCHRONIZING = {*OPERATIONS, *BACKEND_CALLS, *CREATIONS}
+_SYNCHRONIZING = {*OPERATIONS, *BACKEND_CALLS, *CREATIONS, BUILD_GROUP}
 _NEAR_TIMEOUT = 0.9  # A pause lasts at most this share of the timeout of its rank's group.
 _SHORTEST_SLEEP_S, _LONGEST_WORK_S = 0.02, 2.0
 _MARGIN = 1.5  # A pause is this many times as long as what it has to outlast.
 _DELAY_S = 0.25
 _AFTER_COLLECTIVES = 4  # This is the place of holds after collectives in the order of `_order_of`.
 _MOST_COMBINED, _MOST_REPEATED = 3, 100
+_FIRST_LEADS = 6  # After this many, the holds for leads take turns with the others.
+_MOST_LEADS, _MOST_FOR_TWO_LINES = 20, 3  # Of one pair of lines, so many leads give at most so many holds.
 _WITH_THE_GROUPS_TIMEOUT = (COLLECTIVES | LIFE_CYCLE) - {"monitored_barrier"}
 _HARMLESS_SHARE = 0.4  # Pauses may take this share of a wait's timeout. A hold can take half.
 
@@ -43,7 +49,7 @@ _HARMLESS_SHARE = 0.4  # Pauses may take this share of a wait's timeout. A hold 
 class Pauses:
     """The schedules for one test, derived from a run without faults."""
 
-    def __init__(self, survey: PytestRun, seed: int) -> None:
+    def __init__(self, survey: PytestRun, seed: int, clues: Clues | None = None) -> None:
         self._launch, self._seed = survey.launch, seed
         self.arrivals = _arrivals_of_test(survey)
         kept = merged(self.arrivals)[0]
@@ -56,12 +62,21 @@ class Pauses:
         # A combination draws from these. Holds end one at a time, whereas delays can overlap.
         self._kinds = [("hold", self._hold_s)] * 2 + [("delay", _DELAY_S), ("delay", _DELAY_S / 10)]
         self._last = {arrival.rank_key: arrival for arrival in self.arrivals if arrival.at in _SYNCHRONIZING}
-        self._injections = self._in_order(
-            [Injection("hold", when, a) for a in kept for when in moments("hold", a.at)]
-        )
+        self._injections = self._in_order(_holds_at(kept))
+        self.leads = leads_in(self._launch, HappensBefore(self._launch))
+        self._by_time = {arrival.t: arrival for arrival in self.arrivals}
+        self.from_record = self._reversing([lead for lead in self.leads if clues and clues.point_to(lead)])[
+            :_FIRST_LEADS
+        ]
+        self._for_leads = self._reversing([lead for lead in self.leads if lead.kind < Kind.SHARED])
+        self._for_shared = self._reversing([lead for lead in self.leads if lead.kind is Kind.SHARED])
+        # A rank that was merged with others still gets one pause.
+        covered = {arrival.rank_key for arrival in kept}
+        left_out = self._in_order(_holds_at([a for a in self.arrivals if a.rank_key not in covered]))
+        self._injections += [first for first, *_ in grouped(left_out, lambda hold: hold.arrival.rank_key)]
 
     def systematic(self, *, for_close_race: bool = False) -> list[Schedule]:
-        """Return a hold at each distinct point, and then the delays that no hold stands for.
+        """Return the holds for the leads, a hold at each distinct point, and the delays that do more.
 
         `for_close_race` is for a test that fails anyway. Such a race most likely begins as the ranks
         leave a collective together, and a pause after the race would only seem to have an effect.
@@ -78,7 +93,56 @@ class Pauses:
         first = _after({"init"}, injections)
         rest = [injection for injection in injections if injection.when == "before"]
         faults = [*holds[:likeliest], *self._delays(first), *holds[likeliest:], *self._delays(rest)]
-        return [(fault,) for fault in {fault.describe(): fault for fault in faults}.values()]
+        schedules = [(fault,) for fault in faults]
+        # A long list of harmless leads must not keep the test from its other likely pauses.
+        leads, more_leads = (
+            self._for_leads[:_FIRST_LEADS],
+            [*self._for_leads[_FIRST_LEADS:], *self._for_shared],
+        )
+        in_turn = itertools.chain.from_iterable(itertools.zip_longest(schedules, more_leads))
+        return list({key_of(schedule): schedule for schedule in (*leads, *filter(None, in_turn))}.values())
+
+    def _reversing(self, leads: list[Lead]) -> list[Schedule]:
+        """Return a hold for each lead, which lets its second call go first.
+
+        Each pair of lines gets one hold before any pair gets a second, and no pair gets many.
+        """
+        turns: list[tuple[int, Fault]] = []
+        for alike in grouped(leads, lambda lead: (lead.kind, lead.first.site, lead.second.site)):
+            holds = {key_of((hold,)): hold for hold in map(self._hold_for, alike[:_MOST_LEADS]) if hold}
+            turns += enumerate(list(holds.values())[:_MOST_FOR_TWO_LINES])
+        in_order = [(hold,) for _, hold in sorted(turns, key=lambda turn: turn[0])]
+        return list({key_of(schedule): schedule for schedule in in_order}.values())
+
+    def _hold_for(self, lead: Lead) -> Fault | None:
+        """Hold the first call or, if that is no point, the last point before it.
+
+        In a check-then-act any rank may be the one that acts, and the race needs two, so all are held.
+        """
+        first = lead.first
+        before = (
+            call
+            for call in reversed(first.process.calls)
+            if call.t <= first.t and call.thread == first.thread
+        )
+        arrival = next((self._by_time[call.t] for call in before if call.t in self._by_time), None)
+        if arrival is None:
+            return None
+        when = "before" if arrival.t == first.t else moments("hold", arrival.at)[-1]
+        hold = self._fault(Injection("hold", when, arrival), self._hold_s)
+        return changed(hold, rank="all") if lead.kind is Kind.CHECK_THEN_ACT and when == "before" else hold
+
+    def ways_to_aim(self, fault: Fault) -> Iterator[Fault]:
+        """Yield a pause, and then those to try in its place for as long as none has fired.
+
+        A point that its rank does not reach in every run may be one that only the first rank to come by
+        reaches, so it is tried on all ranks. A file's name may also vary between runs.
+        """
+        yield fault
+        if fault.rank != "all" and fault.do == "hold":
+            yield changed(fault, rank="all")
+        if by_position := self._by_position(fault):
+            yield by_position
 
     def further(self) -> Iterator[Schedule]:
         """Yield combinations, in turn with holds on the ranks and iterations that were merged away."""
@@ -109,7 +173,7 @@ class Pauses:
                 )
                 yield tuple(self._fault(injection, injection.delay_s) for injection in in_time)
 
-    def by_position(self, fault: Fault) -> Fault | None:
+    def _by_position(self, fault: Fault) -> Fault | None:
         """Name the same file operation by its number alone, for a file whose name varies between runs."""
         arrival = self.arrival_of(fault)
         if not (arrival and path_of(arrival.at)):
@@ -132,17 +196,19 @@ class Pauses:
         )
         return next(call for call in calls if call.t == arrival.t)
 
-    def files_due(self, fault: Fault) -> list[Arrival]:
-        """Return the file operations that follow a pause, up to the rank's next collective."""
-        here = self.arrival_of(fault)
-        if not here:
+    def calls_due(self, fault: Fault, paused: Process) -> list[Call]:
+        """Return the calls that follow a pause in the survey, up to its thread's next collective."""
+        if not (arrival := self.arrival_of(changed(fault, rank=paused.rank))):
             return []
-        later = (other for other in self.arrivals if other.rank_key == here.rank_key and other.t > here.t)
-        unsynchronized = itertools.takewhile(lambda arrival: arrival.at not in _SYNCHRONIZING, later)
-        return [arrival for arrival in unsynchronized if path_of(arrival.at)]
+        here = self.call_of(arrival)
+        later = (call for call in here.process.calls if call.t > here.t and call.thread == here.thread)
+        own = [here] if fault.when == "before" else []
+        return [*own, *itertools.takewhile(lambda call: call.op not in _SYNCHRONIZING, later)]
 
     def arrival_of(self, fault: Fault) -> Arrival | None:
-        """Return the arrival of the survey at which a fault fires."""
+        """Return the first arrival of the survey at which a fault fires."""
+        if fault.rank == "all":
+            return next((a for a in self.arrivals if (a.at, a.nth) == (fault.at, fault.nth)), None)
         return next((arrival for arrival in self.arrivals if arrival.is_aimed_at_by(fault)), None)
 
     def _find_longest_s(self, arrival: Arrival) -> float:
@@ -168,7 +234,7 @@ class Pauses:
         if (shortest_s := self._shortest_timeout_s) < 2 * self._hold_s:
             sizes |= {shortest_s * _NEAR_TIMEOUT, min(self._hold_s, self._longest_s(arrival))}
         if self._unseen_sleep_s:
-            sizes.add(_MARGIN * self._unseen_sleep_s + _DELAY_S)
+            sizes.add(_MARGIN * round(self._unseen_sleep_s, 1) + _DELAY_S)  # It is to be the same each time.
         return sorted(round(seconds, 3) for seconds in sizes)
 
     def _in_order(self, injections: list[Injection]) -> list[Injection]:
@@ -201,6 +267,17 @@ class Pauses:
         if arrival.at in _SYNCHRONIZING:
             return 7 if is_before else _AFTER_COLLECTIVES
         return 6 if is_before else 7
+
+
+def key_of(schedule: Schedule) -> str:
+    """Name a single pause in the same way in every search. The length of a hold depends on the survey."""
+    (fault,) = schedule
+    keys = fault.do, fault.rank, fault.attempt or 1, fault.when, fault.at, fault.nth
+    return " ".join(map(str, keys)) + (f" {fault.duration:g}" if fault.do == "delay" else "")
+
+
+def _holds_at(arrivals: list[Arrival]) -> list[Injection]:
+    return [Injection("hold", when, arrival) for arrival in arrivals for when in moments("hold", arrival.at)]
 
 
 def _after(points: set[str], injections: list[Injection]) -> list[Injection]:

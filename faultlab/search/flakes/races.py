@@ -1,23 +1,17 @@
-"""Names the two lines that race: where a rank was paused, and what another did meanwhile."""
+"""Names the two lines that race: where a rank was paused, and what another thread did meanwhile."""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from faultlab.history.model import Call, Firing, Launch, Process
 from faultlab.observe.sites import is_users
-from faultlab.protocol.existing_tests import SLEEP
-from faultlab.protocol.points import COLLECTIVES, covers, path_of
-from faultlab.sandbox.paths import is_within
-from faultlab.scenario.placeholders import literal
-from faultlab.search.arrivals import Arrival
+from faultlab.protocol.existing_tests import LOOK_UP, SLEEP
+from faultlab.protocol.points import path_of
+from faultlab.search.flakes.happens_before import HappensBefore, thread_of
+from faultlab.search.flakes.leads import Kind, Lead, leads_in
 from faultlab.search.flakes.pauses import Pauses
 from faultlab.search.flakes.runs import PytestRun
-
-_JOINT = COLLECTIVES | {"init"}
-_MOST_CALLS = 200  # Only this many calls of each side are compared, since each is compared with each.
 
 
 class Race(NamedTuple):
@@ -26,81 +20,89 @@ class Race(NamedTuple):
     late: Call | None  # The pause delayed this call, which is not the paused point itself.
     early: Call | None  # This call overtook it.
     failed: Process | None = None  # If no such call is known, this rank raised an error meanwhile.
+    check: Call | None = None  # The paused thread had made this check, which was out of date when it went on.
 
 
 def race_in(run: PytestRun, pauses: Pauses) -> Race | None:
-    """Explain the last pause of a failed run. The strongest evidence is two calls on one file or key."""
+    """Explain the pause that ended last in a failed run. The best evidence is a lead."""
     launch = run.launch
-    if not (launch.firings and (paused := (firing := launch.firings[-1]).call)):
+    firing = max(reversed(launch.firings), key=lambda firing: firing.until or launch.end, default=None)
+    if not (firing and (paused := firing.call)):
         return None
-    fault, until = run.scenario.faults[firing.index], firing.until or launch.end
-    meanwhile = _unordered(launch, firing, until)
-    first = paused.t if fault.when == "before" else firing.t
-    later = [call for call in paused.process.calls if call.t >= first and call.thread == firing.thread]
-    if path_of(paused.op) and paused not in later:
-        later.insert(0, paused)
-    for late, early in _conflicts(later, meanwhile):
-        return Race(firing, fault.when, None if late is paused else late, early)
-    due = pauses.files_due(fault)  # The rank may have been ended before it got to these.
-    for arrival in due:
-        if other := next((call for call in meanwhile if _may_touch(arrival, call)), None):
-            return Race(firing, fault.when, pauses.call_of(arrival), other)
-    late_call = pauses.call_of(due[0]) if due and not path_of(paused.op) else None
-    for rank in launch.ranks:
-        if rank is not paused.process and rank.error and rank.error.site and not rank.error.origin:
-            return Race(firing, fault.when, late_call, None, rank)
-    of_ranks = [
-        call for call in meanwhile if call.process.role == "rank" and (call.done or until) >= firing.t
+    fault, order = run.scenario.faults[firing.index], HappensBefore(launch)
+    until = firing.until or launch.end
+    others = [call for call in launch.calls if thread_of(call) != thread_of(paused) and call.parent is None]
+    unordered = [
+        call for call in others if not order.orders(call, paused) and (call.done or until) >= _since(firing)
     ]
+    meanwhile = [call for call in unordered if call.t <= until]
+
+    def race(late: Call | None, early: Call | None, **more: object) -> Race:
+        return Race(firing, fault.when, None if late is paused else late, early, **more)  # type: ignore[arg-type]
+
+    if found := _overtaken(leads_in(launch, order), paused, firing, until):
+        return race(*found[:2], check=found[2])
+    due = pauses.calls_due(fault, paused.process)  # The rank may have been ended before it got to these.
+    for lead in pauses.leads:
+        early = next((call for call in meanwhile if _is_same(call, lead.second)), None)
+        if early and lead.first in due:
+            return race(lead.first, early)
+    late = next((call for call in due if path_of(call.op)), None) if not path_of(paused.op) else None
+    failed = [rank for rank in launch.ranks if rank.error and rank.error.site and not rank.error.origin]
+    if failed and paused.process not in failed:
+        return race(late, None, failed=failed[0])
+    # An idle rank, as in a Pool, can only be first to the next piece of work.
+    afterwards = (call for call in unordered if call.process.role == "rank" and call.t > until)
+    return race(late, _most_telling(launch, meanwhile, firing) or next(afterwards, None))
+
+
+def _since(firing: Firing) -> float:
+    """Return when the paused thread last heard of the others. Calls that were over by then did not race."""
+    waits = (wait for call in firing.process.calls for wait in call.waits if wait.thread == firing.thread)
+    return max((wait.start for wait in waits if wait.end and wait.end <= firing.t), default=0.0)
+
+
+def _overtaken(
+    leads: list[Lead], paused: Call, firing: Firing, until: float
+) -> tuple[Call, Call, Call | None] | None:
+    """Return a call that the pause delayed, the call that overtook it, and the check that it rested on."""
+    pairs = []
+    for lead in leads:
+        for late, early in ((lead.second, lead.first), (lead.first, lead.second)):
+            is_delayed = thread_of(late) == thread_of(paused) and (late is paused or late.t >= firing.t)
+            if is_delayed and early.t <= until:
+                pairs.append(
+                    (not (late.failure or early.failure), early.op == LOOK_UP, lead.kind, late, early)
+                )
+    if not pairs:
+        return None
+    *_, late, early = min(pairs, key=lambda pair: pair[:3])
+    checks = (lead.check for lead in leads if lead.kind is Kind.CHECK_THEN_ACT and lead.first is late)
+    return late, early, next(checks, None)
+
+
+def _is_same(call: Call, in_survey: Call) -> bool:
+    """Return whether a call is the one that the same rank made in the survey. File names may differ."""
+    return (call.process.name, call.op.partition(":")[0], str(call.site)) == (
+        in_survey.process.name,
+        in_survey.op.partition(":")[0],
+        str(in_survey.site),
+    )
+
+
+def _most_telling(launch: Launch, meanwhile: list[Call], firing: Firing) -> Call | None:
+    """Choose the call that best shows what went on during a pause, if nothing names a file or key.
+
+    Another thread of the paused rank shares its memory, so it comes first if that rank has failed.
+    """
+    ongoing = [call for call in meanwhile if (call.done or launch.end) >= firing.t]
+    of_ranks = [call for call in ongoing if call.process.role == "rank"]
+    if firing.process.error and not firing.process.error.origin:
+        of_ranks = [call for call in of_ranks if call.process is firing.process] or of_ranks
     in_users_code = [
         call
         for call in of_ranks or meanwhile
         if call.site and is_users(call.site.file) and call.op not in ("start", "exit")
     ]
     sleeps = [call for call in in_users_code if call.op == SLEEP]
-    # An idle rank, as in a Pool, can only be first to the next piece of work.
-    afterwards = (call for call in _unordered(launch, firing, launch.end) if call.process.role == "rank")
-    overtaking = next(reversed(sleeps or in_users_code or of_ranks), None) or next(afterwards, None)
-    return Race(firing, fault.when, late_call, overtaking)
-
-
-def _unordered(launch: Launch, firing: Firing, until: float) -> list[Call]:
-    """Return the calls of other threads since the last collective that the paused rank has completed."""
-    joint = (wait for wait in launch.waits if wait.process is firing.process and wait.op in _JOINT)
-    left = max((wait.end for wait in joint if wait.end and wait.end <= firing.t), default=0.0)
-    since = {call.process: call.t for call in launch.calls if call.op in _JOINT and call.t <= left}
-    others = (call for call in launch.calls if call.thread != firing.thread and call.parent is None)
-    return [call for call in others if since.get(call.process, left) < call.t <= until]
-
-
-def _conflicts(later: list[Call], meanwhile: list[Call]) -> Iterator[tuple[Call, Call]]:
-    """Yield pairs of calls on one file or key, of which one changes it. Failed calls come first."""
-    touching = [[call for call in calls if _names(call)] for calls in (later, meanwhile)]
-    pairs = [
-        (late, early)
-        for late in touching[0][:_MOST_CALLS]
-        for early in touching[1][-_MOST_CALLS:]
-        if not (_only_reads(late) and _only_reads(early)) and _overlap(late, early)
-    ]
-    yield from sorted(pairs, key=lambda pair: not (pair[0].failure or pair[1].failure))
-
-
-def _names(call: Call) -> list[str]:
-    if path := path_of(call.op):
-        return [path, *filter(None, [call.detail.get("to")])]
-    return [f"key {key}" for key in call.detail.get("keys", ())]
-
-
-def _only_reads(call: Call) -> bool:
-    return call.op.startswith(("read:", "store.get", "store.wait"))
-
-
-def _overlap(one: Call, other: Call) -> bool:
-    return any(is_within(a, b) or is_within(b, a) for a in _names(one) for b in _names(other))
-
-
-def _may_touch(due: Arrival, call: Call) -> bool:
-    glob, path = path_of(literal(due.at)), path_of(call.op)
-    if not (glob and path) or (due.at.startswith("read:") and _only_reads(call)):
-        return False
-    return covers(f"read:{os.path.basename(glob)}", f"read:{os.path.basename(path)}")
+    return next(reversed(sleeps or in_users_code or of_ranks), None)

@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import itertools
+import os
 import re
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from faultlab.c10d.errors import without_rank_prefix
 from faultlab.history.model import Launch
 from faultlab.observe.sites import is_users
 from faultlab.protocol.events import Site
+from faultlab.protocol.existing_tests import Lines, UsedPort
 from faultlab.runner.result import Run
+from faultlab.runner.specs import WORK_FOLDER
+from faultlab.sandbox.paths import is_within
 from faultlab.scenario import Fault
+from faultlab.scenario.placeholders import literal
+from faultlab.search.experiments import Experiment
 from faultlab.wording import at, error_text, first_line, limit
 
 Schedule = tuple[Fault, ...]
@@ -28,11 +34,77 @@ _FRAME = re.compile(r' +File "(.+)", line (\d+)')
 _MARGIN = re.compile(r"^E {3}", re.MULTILINE)  # pytest marks the lines of an exception like this.
 
 
+class Conditions(NamedTuple):
+    """What a run of a test is asked for, apart from its faults."""
+
+    hash_seeds: tuple[int, ...] = ()  # New interpreters get these in turn. Such a run is cold.
+    taken_port: int | None = None  # This is the `nth` of the `UsedPort` to take.
+    notes_functions: bool = False
+
+
+USUAL = Conditions()
+
+
+@dataclass(frozen=True, eq=False)
+class PytestExperiment(Experiment):
+    pause: str = ""  # This is the key of the single pause that the experiment stands for, if any.
+    conditions: Conditions = USUAL
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class PytestRun(Run):
-    """A run of one test. `processes` holds what each pytest has written down."""
+    """A run of one test. `processes` holds what each pytest has written down, and `notes` each `Note`."""
 
     processes: list[list[dict[str, Any]]] = field(default_factory=list)
+    notes: list[dict[str, Any]] = field(default_factory=list)
+    conditions: Conditions = USUAL
+
+    @property
+    def is_clean(self) -> bool:
+        """Whether the test has passed. Some harnesses report that as a skip, after the ranks have run."""
+        if self.outcome != "skipped":
+            return self.outcome == "passed"
+        return bool(self.launch.ranks) and not any("wasxfail" in report for report in self.reports)
+
+    @property
+    def has_counted(self) -> bool:
+        """Whether the test has run, and every fault has fired."""
+        is_judged = self.is_clean or self.outcome == "failed" or (self.outcome == "unfinished" and self.fired)
+        return bool(is_judged) and self.has_fired
+
+    @property
+    def names(self) -> list[str] | None:
+        """The test's names in this run, which differ from those asked for if its id varies."""
+        return next(
+            (entry["names"] for entries in self.processes for entry in entries if "names" in entry), None
+        )
+
+    @property
+    def hash_seeds(self) -> dict[int, int]:
+        """The seeds of the new interpreters, by pid."""
+        return {note["pid"]: note["hash_seed"] for note in self.notes if "hash_seed" in note}
+
+    @cached_property
+    def chosen_ports(self) -> dict[int, Lines]:
+        """The ports that the system has chosen for the test, each with the stack that first asked for it."""
+        return {n["chosen"]: self.in_project(n["lines"]) for n in reversed(self.notes) if "chosen" in n}
+
+    @cached_property
+    def used_ports(self) -> list[UsedPort]:
+        uses = (note for note in self.notes if "used" in note)
+        return [
+            UsedPort(used=n["used"], nth=n["nth"], lines=self.in_project(n["lines"]), is_taken=n["is_taken"])
+            for n in uses
+        ]
+
+    @property
+    def functions(self) -> Lines:
+        return self.in_project([line for note in self.notes for line in note.get("functions", ())])
+
+    def in_project(self, lines: Lines) -> Lines:
+        """Return lines with the paths of the user's own files, if the run took its code from the copy."""
+        copy, root = os.path.realpath(f"{self.dir}/{WORK_FOLDER}"), literal(str(self.scenario.cwd)) or ""
+        return [(root + f.removeprefix(copy) if is_within(f, copy) else f, line) for f, line in lines]
 
     @property
     def fired(self) -> Schedule:
@@ -119,6 +191,11 @@ class PytestRun(Run):
             return f"collecting it alone failed: {exception_in(errors[0])}"
         output = "".join(self.launch.commands[0].output.tails(300)).strip().rpartition("\n")[2]
         return f"a second pytest did not find it, as happens if its id changes from run to run ({output})"
+
+
+def pytest_run(run: Run) -> PytestRun:
+    assert isinstance(run, PytestRun), "a PytestJob makes no other kind of run"
+    return run
 
 
 def exception_in(message: str) -> str:

@@ -1,232 +1,282 @@
-"""Searches one test: its earlier finds first, then a pause at each point, and then combinations of pauses.
-
-A schedule under which the test fails is only a *suspect*, since the test may have failed by chance. It
-becomes the test's *find* at once if it fails in every repeat, and with real spawn, while the test can still
-pass without it. If the time ends with no such schedule, the search settles for the likeliest suspect.
-
-The tests of a session take `Turns` within one span of time.
-"""
+"""Searches one test: its earlier finds first, then all that `memory` says is left, and then combinations."""
 
 from __future__ import annotations
 
-import math
+import contextlib
+import itertools
 import os
 import time
-from collections.abc import Iterator, Sequence
+import zlib
+from collections.abc import Iterator
 
+from faultlab.protocol.events import Site
+from faultlab.protocol.existing_tests import Lines
 from faultlab.runner.result import Run
-from faultlab.search.arrivals import changed
-from faultlab.search.confirming import Confirmation
 from faultlab.search.engine import Budget, Planner, Search
 from faultlab.search.examples import Examples
 from faultlab.search.experiments import Bug, Experiment, Priority, Symptom, Trial
-from faultlab.search.flakes.job import PytestJob, Suite
-from faultlab.search.flakes.pauses import Pauses, has_used_up_a_timeout
-from faultlab.search.flakes.runs import PytestRun, Schedule
+from faultlab.search.flakes import ports, seeds, source
+from faultlab.search.flakes.job import PytestJob
+from faultlab.search.flakes.leads import Clues
+from faultlab.search.flakes.memory import Progress, torch_release
+from faultlab.search.flakes.pauses import Pauses, key_of
+from faultlab.search.flakes.proofs import ScheduleProof, SeedProof, counts_against
+from faultlab.search.flakes.runs import Conditions, PytestExperiment, PytestRun, Schedule, pytest_run
+from faultlab.search.flakes.suite import OutOfTime
 
-_LIKELIEST = 8  # Each test gets this many pauses before any test gets more.
 _MOST_UNCONFIRMED = 2  # Each suspect that real spawn does not confirm has cost several cold runs.
-_COLD_TRIES = 2
-_COLD_SLOWNESS = 4  # A hold must outlast the imports and the shutdown of a cold peer.
-_SHORTEST_DELAY_S, _BISECTIONS = 0.005, 4
-_CHANCE = 0.01  # A schedule with no effect may look certain with at most this probability.
-_MOST_REPEATS = 20
-_FREE_RUNS = 2  # The first runs of a session start the warm parents, and teach them the suite's imports.
-_SHARE_FOR_SURVEYS = 0.5  # After this share of the time, surveyed tests get their likeliest pauses first.
+# A failure in every other run, on names that `seeds` could not see, escapes this many in one search of 16.
+_RUNS_WITH_SEEDS = 4
+_PAUSES_BETWEEN_SEEDS = 12  # A run with new interpreters takes about as long as this many warm ones.
+_RUNS_TO_SETTLE = 50  # The proof of a suspect that does not always fail may take this many runs.
 _NOT_REPEATABLE = "it passed at first and then failed in every run, so it may leave something behind"
 
 
-def pytest_run(run: Run) -> PytestRun:
-    assert isinstance(run, PytestRun), "a PytestJob makes no other kind of run"
-    return run
-
-
 class FlakePlanner(Planner):
-    """Tries schedules of pauses on one test, until one of them is proved to make it fail."""
+    """Tries schedules of pauses and hash seeds on one test, until one of them is proved to make it fail.
+
+    `progress` is what earlier searches have tried, and `clues` come from the record of a real failure. If
+    several workers search the test, `share` is this one's number and how many they are.
+    """
 
     name = "flakes"
     job: PytestJob
     pauses: Pauses  # This exists once the search has begun.
 
-    def __init__(self, job: PytestJob) -> None:
+    def __init__(
+        self, job: PytestJob, progress: Progress | None, clues: Clues | None, share: tuple[int, int]
+    ) -> None:
         super().__init__(job)
         request = job.test.request
         self.examples = Examples(
             job.suite.out, f"flakes {os.path.relpath(request.file, request.root)} {request.names}"
         )
         self.earlier_finds = self.examples.load()
-        self.suspects: list[Bug] = []
-        self.find: Bug | None = None
-        self.delay_s: tuple[float, float] | None = None  # At the find, one delay passed and the other failed.
-        self.tried = self.missed = 0  # These count the single pauses that fired, and those that did not.
-        self.combined = self.timed_out = 0
-        self.proving_s = 0.0
-        self._unproved: list[Bug] = []
-        self._has_fired = False  # This says whether the last experiment's faults fired.
+        is_current = progress and progress.is_current(job.test.rootdir)
+        self.progress = (
+            progress.model_copy(deep=True) if progress and is_current else Progress(test=job.test.key)
+        )
+        self.proofs: list[ScheduleProof] = []  # There is one for each suspect.
+        self.seed_proof: SeedProof | None = None
+        self.timed_out = 0
+        self._clues, self._share = clues, share
+        self._unproved: list[ScheduleProof] = []
+        self._settled: set[ScheduleProof] = set()
+        self._latest: PytestRun | None = None  # This is the run of the last experiment.
+
+    @property
+    def find(self) -> ScheduleProof | None:
+        """The proof of the schedule that is to blame, if one is."""
+        to_blame = (proof for proof in self.proofs if proof.is_to_blame)
+        return max(to_blame, key=lambda proof: (bool(proof.suspect.cold), proof.is_certain), default=None)
+
+    @property
+    def cut_short(self) -> ScheduleProof | None:
+        """The proof of a schedule that has failed in each of its runs, if the time has ended before it."""
+        return next((proof for proof in self.proofs if proof.is_certain and proof.suspect.cold is None), None)
 
     def plan(self) -> Iterator[Experiment]:
-        if self.job.survey and not self.job.blocker:
-            self.pauses = Pauses(self.job.survey, self.job.seed)
-            self.planned = len(self.pauses.systematic())
-            for experiment in self._experiments():
-                if self.find or self.job.why_only_cold:
-                    return
-                yield experiment
+        if not (survey := self.job.survey):
+            return
+        self._note_code(survey.in_project(source.lines_in(survey.launch)))
+        if self.job.blocker:
+            self.progress.planned = set()
+            return
+        self.pauses = Pauses(survey, self.job.seed + self._share[0], self._clues)
+        self._note_plan(survey)
+        for experiment in self._experiments():
+            if self.job.suite.left_s < _RUNS_TO_SETTLE * self.job.usual_s:
+                self._settle()
+            if self._is_over():
+                return
+            yield experiment
 
     def judge(self, experiment: Experiment, run: Run) -> Iterator[Symptom]:
-        if self._fails(experiment, run):
-            fired = " ".join(fault.describe() for fault in pytest_run(run).fired)
-            yield Symptom("failure", fired, pytest_run(run).exception)
+        run = pytest_run(run)
+        if run.conditions.hash_seeds and run.outcome == "failed" and self.job.has_passed:
+            yield Symptom("failure", "hash seeds", run.exception)
+        elif counts_against(self.job, run):
+            yield Symptom("failure", " ".join(fault.describe() for fault in run.fired), run.exception)
 
     def learn(self, trial: Trial, run: Run) -> None:
-        run = pytest_run(run)
-        self._has_fired = run.has_fired and run.outcome not in ("not run", "refused")
+        self._latest = run = pytest_run(run)
+        if functions := run.functions:
+            self._note_code(functions)
+        if run.has_counted and isinstance(trial.experiment, PytestExperiment) and trial.experiment.pause:
+            self.progress.tried.add(trial.experiment.pause)
+            self.progress.missed.discard(trial.experiment.pause)
+        if run.has_counted:
+            self.progress.paused_ranks |= {firing.process.rank or 0 for firing in run.launch.firings}
+        self._note_seeds(run)
         for bug in trial.bugs:
-            if bug.run is run:
+            if bug.run is run and run.conditions.hash_seeds:
+                tried = run.conditions.hash_seeds
+                self.seed_proof = SeedProof(self.job, bug, tried, [(seed,) for seed in tried])
+                self.seed_proof.prove()
+            elif bug.run is run:
                 bug.experiment = Experiment.of(*run.fired)
-                self.suspects.append(bug)
-                self._unproved.append(bug)
+                self.proofs.append(proof := ScheduleProof(self.job, self.pauses, bug))
+                self._unproved.append(proof)
         if not trial.bugs and run.outcome == "failed" and run.launch.firings:
             self.timed_out += 1
         # Until the test has passed once, a failure under a schedule says nothing about that schedule.
         while self._unproved and self.job.has_passed and self._may_prove():
-            started_s, suspect = time.monotonic(), self._unproved.pop(0)
-            if self._is_certain(suspect):
-                self._found(suspect)
-            if suspect.cold is not None:
-                self.proving_s += time.monotonic() - started_s
+            self._unproved.pop(0).prove_certain(self.simpler)
 
-    def settle(self, *, may_run: bool) -> None:
-        """Take the likeliest suspect as the find, if it fails more often than the test does by itself."""
-        if self.job.failure and may_run:
-            self.job.measure_fault_free()
-        suspects = [suspect for suspect in self.suspects if suspect.cold is not False]
-        suspects.sort(key=lambda suspect: -suspect.rate.failures / suspect.rate.runs)
-        for suspect in suspects[:_MOST_UNCONFIRMED]:
-            if self._is_likely(suspect) if may_run else suspect.rate.failures > 1:
-                self._found(suspect)
-                return
+    def finish(self) -> None:
+        """Store the schedules that the next search is to try first. This makes no run."""
+        if proof := self.find or self.cut_short:
+            self.examples.save(proof.suspect.experiment)
+        if self.job.survey or self.job.failure:
+            self._note_code([])
+            self.progress.time = time.time()
+            self.progress.has_failed = bool(proof or self.seed_proof or self.job.failure)
 
-    def _experiments(self) -> Iterator[Experiment]:
-        """Yield the experiments. The engine runs each one before it asks for the next."""
-        for earlier in self.earlier_finds:
-            yield Experiment(earlier.launches, priority=Priority.KNOWN)
-            if not self.suspects:
-                self.examples.forget(earlier)
-        for schedule in self._single_pauses():
-            priority = Priority.LIKELIEST if self.tried + self.missed < _LIKELIEST else Priority.EVERY_POINT
-            # The slow cold run follows the likeliest pauses. No search is complete without it.
-            is_due = self.tried + self.missed == min(_LIKELIEST, self.planned) - 1
-            if is_due and self.job.rests_on_forks and not self.job.failure:
-                yield Experiment(priority=priority, own_hash_seeds=True)
-            yield Experiment.of(*schedule, priority=priority)
-            if not self._has_fired and (fault := self.pauses.by_position(schedule[0])):
-                yield Experiment.of(fault, priority=priority)
-            self.tried += self._has_fired
-            self.missed += not self._has_fired
-        for schedule in self.pauses.further() if self.job.has_passed else ():
-            yield Experiment.of(*schedule, priority=Priority.DEPTH)
-            self.combined += self._has_fired
-
-    def _single_pauses(self) -> Iterator[Schedule]:
-        """Yield each single pause once. The order changes as soon as the test is seen to fail by chance."""
-        done = set[str]()
-        for for_close_race in (False, True):
-            for schedule in self.pauses.systematic(for_close_race=for_close_race):
-                by_chance = self.job.failure or not all(bug.rate.always_failed for bug in self.suspects)
-                if by_chance and not for_close_race:
-                    break
-                if (key := schedule[0].describe()) not in done:
-                    done.add(key)
-                    yield schedule
-
-    def _fails(self, experiment: Experiment, run: Run) -> bool:
-        """Return whether a run counts against the test."""
-        assert self.job.survey
-        run = pytest_run(run)
-        has_failed = run.outcome in ("failed", "unfinished") and bool(run.launch.firings)
-        return has_failed and not has_used_up_a_timeout(run, self.job.survey)
-
-    def _found(self, suspect: Bug) -> None:
-        self.find = suspect
-        self.examples.save(suspect.experiment)
+    def _is_over(self) -> bool:
+        return bool(self.find or (self.seed_proof and not self.seed_proof.is_refuted))
 
     def _may_prove(self) -> bool:
         cannot_pass_again = self.job.fault_free.failures > 1 and not self.job.has_recovered
-        unconfirmed = sum(suspect.cold is False for suspect in self.suspects)
+        unconfirmed = sum(proof.suspect.cold is False for proof in self.proofs)
         return not (self.find or cannot_pass_again) and unconfirmed < _MOST_UNCONFIRMED
 
-    def _is_certain(self, suspect: Bug) -> bool:
-        """Return whether a suspect fails every time, and with real spawn, while the test can still pass."""
-        confirmation = Confirmation(self.job, suspect, self._fails)
-        for _ in suspect.rate.further_runs():
-            if suspect.rate.always_failed:
-                confirmation.repeat()
-        if not self._beats_chance(confirmation):
-            return False
-        self.job.measure_fault_free()
-        if not (self.job.has_recovered and self._beats_chance(confirmation)):
-            return False
-        confirmation.shrink(self.simpler, hits_in_a_row=suspect.rate.runs)
-        if not self._fails_cold(suspect, _COLD_TRIES):
-            return False
-        if len(suspect.experiment.faults) == 1 and not self.job.fault_free.failures:
-            self.delay_s = self._measure_delay(suspect)
-        return True
+    def _settle(self) -> None:
+        """Give the likeliest suspects their runs, since no schedule has been found that always fails."""
+        unsettled = [
+            proof for proof in self.proofs if proof.suspect.cold is None and proof not in self._settled
+        ]
+        unsettled.sort(key=lambda proof: -proof.suspect.rate.failures / proof.suspect.rate.runs)
+        for proof in unsettled[: max(0, _MOST_UNCONFIRMED - len(self._settled))]:
+            if self.job.has_passed and self._may_prove():
+                self._settled.add(proof)
+                proof.prove_likely()
+        if self.job.failure and not self.find:
+            self.job.measure_fault_free()
 
-    def _is_likely(self, suspect: Bug) -> bool:
-        """Return whether a suspect fails again, more often than no schedule does, and with real spawn."""
-        rate, without = suspect.rate, self.job.fault_free
-        confirmation = Confirmation(self.job, suspect, self._fails)
-        for _ in rate.further_runs():
-            confirmation.repeat()
-        if rate.failures < 2:
-            return False
-        self.job.measure_fault_free()
-        is_worse = rate.failures * without.runs > without.failures * rate.runs
-        return is_worse and self.job.has_recovered and self._fails_cold(suspect, _COLD_TRIES + 1)
+    def _note_code(self, lines: Lines) -> None:
+        """Note that the test's own function has run, and those that hold these lines."""
+        test = self.job.test
+        self.progress.code |= source.digests_of([(test.request.file, test.line), *lines], test.rootdir)
+        self.progress.torch = torch_release()
 
-    def _beats_chance(self, confirmation: Confirmation) -> bool:
-        """Return whether the suspect always fails. That takes more runs if the test often fails anyway."""
-        rate, without = confirmation.bug.rate, self.job.fault_free
-        share = without.failures / (without.runs + 1)
-        needed = min(_MOST_REPEATS, 1 + math.ceil(math.log(_CHANCE) / math.log(share))) if share else 0
-        while rate.always_failed and rate.runs < needed:
-            confirmation.repeat()
-        return rate.always_failed
+    def _note_plan(self, survey: PytestRun) -> None:
+        progress, launch = self.progress, survey.launch
+        progress.planned = set(map(key_of, self.pauses.systematic()))
+        seen = {rank.rank or 0 for rank in launch.ranks}
+        progress.ranks = seen | {rank for group in launch.groups for rank in group.ranks}
+        progress.unseen_ranks = progress.ranks - seen
+        progress.seeds_planned = 0 if self.job.suite.hash_seed is None else _RUNS_WITH_SEEDS
+        progress.ports_planned = set(ports.to_take(survey))
 
-    def _fails_cold(self, suspect: Bug, tries: int) -> bool:
-        """Try a suspect with real spawn. If a pause ends before the slower peers get there, lengthen it."""
-        experiment = suspect.experiment
-        for _ in range(tries):
-            run = self.job.repeat(experiment, suspect.run, cold=True)
-            self.job.discard(run)
-            if self._fails(experiment, run):
-                suspect.cold, suspect.experiment = True, experiment
-                return True
-            if any(firing.ended_by == "duration" for firing in run.launch.firings):
-                longer = (self.pauses.longer(fault, _COLD_SLOWNESS) for fault in experiment.faults)
-                experiment = Experiment.of(*longer)
-        suspect.cold = False
-        return False
+    def _is_mine(self, name: object) -> bool:
+        """Return whether this worker tries something. The workers' plans may differ, so its name decides."""
+        number, workers = self._share
+        return (name if isinstance(name, int) else zlib.crc32(str(name).encode())) % workers == number
 
-    def _measure_delay(self, suspect: Bug) -> tuple[float, float]:
-        """Find a plain delay that passes and one that fails, by bisection on a logarithmic scale."""
-        failed, (fault,) = pytest_run(suspect.run), suspect.experiment.faults
-        firing = failed.launch.firings[0]
-        passing_s, failing_s = 0.0, min((firing.until or failed.launch.end) - firing.t, fault.duration)
-        for _ in range(_BISECTIONS if failed.outcome == "failed" else 0):
-            if failing_s < 2 * _SHORTEST_DELAY_S:
-                break
-            seconds = round(math.sqrt(max(passing_s, _SHORTEST_DELAY_S) * failing_s), 3)
-            experiment = Experiment.of(changed(fault, do="delay", duration=seconds))
-            run = self.job.run(experiment)
-            self.job.discard(run)
-            if self._fails(experiment, run):
-                failing_s = seconds
-            else:
-                passing_s = seconds
-        return passing_s, failing_s
+    def _experiments(self) -> Iterator[Experiment]:
+        """Yield the experiments. The engine runs each one before it asks for the next."""
+        for earlier in self.earlier_finds if self._is_mine(0) else ():
+            suspects = len(self.proofs)
+            yield Experiment(earlier.launches, priority=Priority.KNOWN)
+            if len(self.proofs) == suspects:
+                self.examples.forget(earlier)
+        with_seeds = self._runs_with_seeds()
+        others = itertools.chain(
+            itertools.islice(with_seeds, not self.progress.seeds_tried), self._taking_ports()
+        )
+        if self._clues and not self.progress.has_followed(self._clues):
+            for schedule in self.pauses.from_record if self._is_mine(0) else ():
+                yield from self._trying(schedule, Priority.KNOWN)
+            self.progress.records.add(self._clues.digest)
+        for count, schedule in enumerate(self._single_pauses(), 1):
+            yield from self._trying(schedule, min(self.progress.priority, Priority.EVERY_POINT))
+            if self.progress.priority is not Priority.KNOWN:
+                yield from others
+            if count % _PAUSES_BETWEEN_SEEDS == 0:
+                yield from itertools.islice(with_seeds, 1)
+        yield from others
+        yield from with_seeds
+        self._settle()
+        for schedule in self.pauses.further() if self.job.has_passed else ():
+            yield Experiment.of(*schedule, priority=Priority.DEPTH)
+            self.progress.further += self._has_counted()
+
+    def _has_counted(self) -> bool:
+        return bool(self._latest and self._latest.has_counted)
+
+    def _single_pauses(self) -> Iterator[Schedule]:
+        """Yield the single pauses that are left. The order changes once the test fails by chance."""
+        progress, done = self.progress, set[str]()
+        for for_close_race in (False, True):
+            for schedule in self.pauses.systematic(for_close_race=for_close_race):
+                by_chance = self.job.failure or not all(proof.is_certain for proof in self.proofs)
+                if by_chance and not for_close_race:
+                    break
+                key = key_of(schedule)
+                is_left = key not in progress.tried and key not in progress.missed
+                if key not in done and self._is_mine(key) and is_left:
+                    done.add(key)
+                    yield schedule
+        again = (
+            schedule for schedule in self.pauses.systematic() if key_of(schedule) in progress.missed - done
+        )
+        yield from (schedule for schedule in again if self._is_mine(key_of(schedule)))
+
+    def _trying(self, schedule: Schedule, priority: Priority) -> Iterator[Experiment]:
+        """Yield the experiment for a pause and, if it never fires, for other ways to aim it."""
+        progress = self.progress
+        # The run that notes the functions is a little slower, and a failure in it is only a suspect.
+        conditions = Conditions(notes_functions=not progress.tried)
+        for fault in self.pauses.ways_to_aim(schedule[0]):
+            yield PytestExperiment.of(fault, priority=priority, pause=key_of(schedule), conditions=conditions)
+            if self._has_counted():
+                return
+        progress.missed.add(key_of(schedule))
+
+    def _runs_with_seeds(self) -> Iterator[Experiment]:
+        job, progress = self.job, self.progress
+        assert job.survey
+        choices = seeds.choices(job.survey.launch, job.seed)
+        for number in range(len(progress.seeds_tried), progress.seeds_planned):
+            chosen = next(choices)
+            fails_by_chance = job.failure and job.has_passed
+            if self._is_mine(number + 1) and not (self.seed_proof or fails_by_chance):
+                priority = Priority.EVERY_POINT if number else Priority.LIKELIEST
+                yield PytestExperiment(priority=priority, conditions=Conditions(hash_seeds=chosen))
+
+    def _taking_ports(self) -> Iterator[Experiment]:
+        job, progress = self.job, self.progress
+        assert job.survey
+        for nth in sorted(progress.ports_planned - progress.ports_tried) if self._is_mine(0) else ():
+            experiment = PytestExperiment(priority=Priority.LIKELIEST, conditions=Conditions(taken_port=nth))
+            clashes: list[tuple[Site, int] | None] = []
+            # The second run rules out a failure by chance, which a test that has one could still repeat.
+            while len(clashes) < 2 and all(clashes) and not job.failure:
+                yield experiment
+                assert self._latest
+                clashes.append(
+                    ports.clash_in(self._latest, job.survey, Site(job.test.request.file, job.test.line))
+                )
+            if clashes and (clash := clashes[-1]):
+                line = f"{os.path.relpath(clash[0].file, job.test.rootdir)}:{clash[0].line}"
+                progress.ports.add(
+                    ports.PortFinding("fixed-port" if clash[1] else "port-clash", line, clash[1], nth)
+                )
+            if clashes and self._has_counted():
+                progress.ports_tried.add(nth)
+
+    def _note_seeds(self, run: PytestRun) -> None:
+        """Count a run with hash seeds. If the test passes only now, the session's own seed is the suspect."""
+        job, chosen = self.job, run.conditions.hash_seeds
+        if not (chosen and run.has_counted):
+            return
+        self.progress.seeds_tried.add(chosen)
+        if run.is_clean and job.failure and not job.has_passed and job.suite.hash_seed:
+            suspect = Bug(
+                0, self.name, Symptom("failure", "", job.failure.exception), Experiment(), job.failure
+            )
+            self.seed_proof = SeedProof(job, suspect, (job.suite.hash_seed,), [chosen])
+            self.seed_proof.prove()
 
 
 class FlakeSearch(Search):
@@ -237,11 +287,17 @@ class FlakeSearch(Search):
 
     job: PytestJob
 
-    def __init__(self, job: PytestJob) -> None:
-        self.planner = FlakePlanner(job)
+    def __init__(
+        self,
+        job: PytestJob,
+        progress: Progress | None = None,
+        clues: Clues | None = None,
+        share: tuple[int, int] = (0, 1),
+    ) -> None:
+        self.planner = FlakePlanner(job, progress, clues, share)
         super().__init__(job, [self.planner], Budget())
         self.next_priority: Priority | None = Priority.KNOWN
-        # This is "flaky", "failing" (the test has never passed), "searched", or the code of a blocker.
+        # This is the code of a blocker, or one of the verdicts that `_verdict` returns.
         self.verdict = "no time"
         self.reason = ""  # This says why the test was not searched.
         self._steps = self._run_by_run()
@@ -251,30 +307,38 @@ class FlakeSearch(Search):
         """The run that the report of a failure is about."""
         if self.verdict not in ("flaky", "failing"):
             return None
-        return pytest_run(self.planner.find.run) if self.planner.find else self.job.failure
+        proof = self.planner.find or self.planner.seed_proof
+        return pytest_run(proof.suspect.run) if proof else self.job.failure
 
-    def step(self, left_s: float) -> None:
+    def step(self) -> None:
         """Make one run, or the few that belong together."""
-        if not self.job.survey:
-            self.job.limit_s = max(left_s, self.job.limit_s)
-        self.next_priority = next(self._steps, None)
+        self.next_priority = None
+        with contextlib.suppress(OutOfTime):
+            self.next_priority = next(self._steps, None)
 
-    def conclude(self, *, interrupted: bool = False) -> None:
-        """Decide the verdict. After an interruption, this makes no further run."""
-        self.next_priority, job, planner = None, self.job, self.planner
-        if job.why_only_cold:
-            if not interrupted:
-                job.measure_fault_free()
-        elif self.verdict == "searched" and job.has_passed and not planner.find:
-            planner.settle(may_run=not interrupted)
-        if self.verdict == "searched" and (planner.find or job.failure):
-            if not job.has_passed:
-                self.verdict = "failing"
-            elif planner.find or job.has_recovered or interrupted:
-                self.verdict = "flaky"
-            elif job.failure:
-                self.verdict, self.reason = "not searched", f"{_NOT_REPEATABLE}: {job.failure.exception}"
-        job.keep_only(self.shown)
+    def conclude(self) -> None:
+        """Decide the verdict from the runs so far."""
+        self.next_priority = None
+        self.planner.finish()
+        if self.verdict == "searched":
+            self.verdict, self.reason = self._verdict()
+        elif self.job.failure and not self.job.survey:  # It may only object to a fork.
+            self.verdict, self.reason = "unproved", self.job.failure.exception
+        self.job.keep_only(self.shown)
+
+    def _verdict(self) -> tuple[str, str]:
+        job, planner = self.job, self.planner
+        if planner.find or planner.seed_proof or (job.failure and job.has_recovered):
+            return "flaky", ""
+        if job.failure and not job.has_passed:
+            return "failing", ""
+        if job.failure and job.fault_free.failures > 1:
+            return "not searched", f"{_NOT_REPEATABLE}: {job.failure.exception}"
+        if job.failure:
+            return "unproved", job.failure.exception
+        if proof := planner.cut_short:
+            return "unproved", proof.suspect.symptom.message
+        return "unexplained" if planner.proofs else "searched", ""
 
     def _run_by_run(self) -> Iterator[Priority]:
         self.job.profile(1)
@@ -282,60 +346,3 @@ class FlakeSearch(Search):
         for planner, experiment in self.experiments():
             yield experiment.priority
             self.record(planner, experiment, self.run_of(experiment))
-
-
-class Turns:
-    """Shares the time of `--fault-flakes` among the tests of a session.
-
-    The test whose next run is most urgent goes next, and of several the one that has had the least time.
-    Starting the warm parents and proving a find come on top, so that neither takes other tests' time.
-    """
-
-    def __init__(self, seconds: float, suite: Suite) -> None:
-        self._left_s, self._suite = seconds, suite
-
-    def spend(self, searches: Sequence[FlakeSearch], share: float = 1.0) -> Iterator[FlakeSearch]:
-        """Give these searches a share of the time that is left, and yield each one as it ends.
-
-        Points that have not been tried yet may take twice the share, as they find more than combinations do.
-        """
-        granted_s = self._left_s * share
-        most_s = min(self._left_s, 2 * granted_s)
-        spent_s = dict.fromkeys(sorted(searches, key=lambda search: not search.planner.earlier_finds), 0.0)
-        total_s = surveys_s = 0.0
-
-        def turn(search: FlakeSearch) -> tuple[float, float]:
-            assert search.next_priority is not None
-            urgency: float = search.next_priority
-            if urgency == Priority.KNOWN and search.planner.earlier_finds:
-                urgency = -1
-            elif urgency == Priority.KNOWN and surveys_s > _SHARE_FOR_SURVEYS * granted_s:
-                urgency = Priority.LIKELIEST + 0.5
-            return urgency, spent_s[search]
-
-        while spent_s:
-            search = min(spent_s, key=turn)
-            priority = search.next_priority
-            if total_s >= (granted_s if priority is Priority.DEPTH else most_s):
-                break
-            seconds = self._step(search)
-            spent_s[search] += seconds
-            total_s += seconds
-            if priority is Priority.KNOWN:
-                surveys_s += seconds
-            if search.next_priority is None:
-                del spent_s[search]
-                search.conclude()
-                yield search
-        for search in spent_s:
-            search.conclude()
-            yield search
-
-    def _step(self, search: FlakeSearch) -> float:
-        """Let a search take one step, and return the time that is charged for it."""
-        is_free = self._suite.runs < _FREE_RUNS
-        started_s, proving_s = time.monotonic(), search.planner.proving_s
-        search.step(self._left_s)
-        seconds = 0.0 if is_free else time.monotonic() - started_s - (search.planner.proving_s - proving_s)
-        self._left_s -= seconds
-        return seconds
