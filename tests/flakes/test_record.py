@@ -276,16 +276,12 @@ def test_a_worker_with_a_folder_of_its_own_ships_the_record(tmp_path):
 
 
 @pytest.mark.slow
-def test_tests_keep_their_outcomes_when_the_recording_process_dies(tmp_path):
-    session = Session(tmp_path, *(tests := ("test_ends_the_recording", "test_passes", "test_fails")))
-    assert list(map(session.outcome, tests)) == ["passed", "passed", "failure"]
-    assert "not recorded, as the recording process ended early:\n  test_it.py::test_fails" in session.summary
-    assert (session.out.exists(), session.left_behind()) == (False, [])
-
-
-@pytest.mark.slow
-def test_a_record_that_cannot_be_written_changes_no_outcome(tmp_path):
+def test_no_outcome_changes_if_a_record_cannot_be_written_or_the_recording_process_dies(tmp_path):
     (tmp_path / "file").touch()
-    session = Session(tmp_path, "test_fails", options=("--fault-record", "--fault-out=file/out"))
+    tests = ("test_fails", "test_ends_the_recording", "test_passes", "test_pool_fails")
+    session = Session(tmp_path, *tests, options=("--fault-record", "--fault-out=file/out"))
+    assert list(map(session.outcome, tests)) == ["failure", "passed", "passed", "failure"]
     assert "FileNotFoundError" in session.case("test_fails").find("failure").text
     assert "not recorded, as the record could not be written (NotADirectoryError" in session.summary
+    assert "as the recording process ended early:\n  test_it.py::test_pool_fails" in session.summary
+    assert session.left_behind() == []

@@ -1,6 +1,8 @@
 """A user's tests, for `--fault-record`. Forks keep most of them quick."""
 
 import ctypes
+import faulthandler
+import itertools
 import multiprocessing
 import os
 import signal
@@ -9,6 +11,7 @@ import subprocess
 import sys
 import threading
 import time
+import traceback
 from datetime import timedelta
 from pathlib import Path
 
@@ -193,21 +196,35 @@ def stuck_with_the_gil():
     ctypes.PyDLL(None).pause()
 
 
+def after_samples_in(function, then):
+    """Call `then` once this rank's stacks have been sampled three times in a function."""
+    dump, main, samples = faulthandler.dump_traceback, threading.get_ident(), itertools.count(1)
+
+    def dump_and_count(fd):
+        dump(fd)
+        names = [frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._current_frames()[main])]
+        if function in names and next(samples) == 3:
+            then()
+
+    faulthandler.dump_traceback = dump_and_count
+
+
 def hangs(rank, folder, stuck, reached):
     join(rank, folder)
     dist.barrier()
-    reached.put(rank)
+    if rank == 1 and stuck is stuck_with_the_gil:
+        reached.put(rank)
+    after_samples_in(stuck.__name__ if rank else "all_reduce", lambda: reached.put(rank))
     if rank == 0:
         dist.all_reduce(torch.ones(1))
     stuck()
 
 
 def start_hang(folder, stuck=stuck_in_python):
-    """Return the ranks once they hang, and have had the time that a test's timeout would give them."""
+    """Return the ranks once they have hung for a while."""
     reached = FORK.SimpleQueue()
     ranks = fork(hangs, folder, stuck, reached, join=False)
     assert {reached.get(), reached.get()} == {0, 1}
-    time.sleep(1.5)  # This is the length of the hang.
     return ranks
 
 
