@@ -98,12 +98,15 @@ def test_two_hosts_share_a_question_and_answer_it_as_one_process_does(pytester, 
 
 def test_the_runs_of_a_spare_worker_that_dies_are_made_by_the_owner(pytester, tmp_path):
     shutil.copy(JOB, pytester.path)
-    pytester.makefile(".yaml", job="run: job.py overwrites")
+    pytester.makefile(".yaml", job="{run: job.py, start_method: warm}")
     let_the_spare_go_first(pytester, tmp_path, event="os._exit(1)")
-    words = ["--fault-scenario=job.yaml", "--fault-audit", "-k", "resume", "-n2"]
+    words = ["--fault-scenario=job.yaml", "--fault-audit", "-k", "crash", "-n2", "--junitxml=junit.xml"]
     result = pytester.runpytest_subprocess(*words, timeout=LONGEST_S)
-    result.assert_outcomes(failed=1)
-    result.stdout.fnmatch_lines(["*node down*", "  resume   FAIL        2 of 4 points: *"])
+    result.assert_outcomes(passed=1)
+    result.stdout.fnmatch_lines(["*node down*"])
+    (page,) = map(Path, properties_in(pytester.path / "junit.xml", "faultlab_report"))
+    assert len(links_of(page)) > 1
+    assert all(link.is_file() and link.resolve().is_relative_to(page.parent) for link in links_of(page))
 
 
 def test_the_pages_and_warnings_of_later_questions_come_home(pytester, hosts, tmp_path):
