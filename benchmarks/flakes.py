@@ -12,8 +12,9 @@ from benchmarks.table import Row, finish
 from benchmarks.warm import cpu_s
 from faultlab.harness.processes import process_tree
 from faultlab.protocol.existing_tests import Request
-from faultlab.search.flakes.job import ExistingTest, Mode, PytestJob, Suite
+from faultlab.search.flakes.job import ExistingTest, Mode, PytestJob
 from faultlab.search.flakes.pauses import Pauses
+from faultlab.search.flakes.suite import Suite
 
 TEST = """
 import torch

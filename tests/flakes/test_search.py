@@ -4,27 +4,32 @@ import random
 
 import pytest
 
-from faultlab.plugin.existing import outcomes
-from faultlab.report.terminal.flakes import describe_failure
+from faultlab.report.terminal.flakes import describe_failure, replay_of
 from faultlab.scenario import SandboxFlags
-from faultlab.search.flakes.search import Turns
-from tests.flakes.scripted import REFUSAL, ScriptedSuite, pauses, searched
+from faultlab.search.experiments import Rate
+from faultlab.search.flakes.proofs import chance_of
+from tests.flakes.scripted import NEVER_FIRES, REFUSAL, ScriptedSuite, pauses, searched, summary_of
 
 
 def faults_of(search):
-    return {(fault.rank[0], fault.at) for fault in search.planner.find.experiment.faults}
+    return {(fault.rank[0], fault.at) for fault in search.planner.find.suspect.experiment.faults}
 
 
 def test_a_test_that_never_fails_has_every_point_tried_from_its_last_collective_on(tmp_path):
     suite = ScriptedSuite(tmp_path, lambda *_: False)
     search = suite.search()
-    while not search.planner.combined:
-        search.step(60)
+    while not search.planner.progress.further:
+        search.step()
     search.conclude()
-    tried = [(fault.rank[0], fault.at, fault.when) for _, (fault,) in suite.made[1:-1]]
+    tried = [(fault.rank[0], fault.at, fault.when) for _, schedule in suite.made[1:-1] for fault in schedule]
     assert set(tried[:2]) == {(0, "barrier", "after"), (1, "barrier", "after")}
-    assert len(set(tried)) == search.planner.tried == search.planner.planned == 2 * 3 * 2
-    assert (search.shown, outcomes.entry_of(search).kind) == (None, "searched")
+    assert (
+        len(set(tried))
+        == len(search.planner.progress.tried)
+        == len(search.planner.progress.planned)
+        == 2 * 3 * 2
+    )
+    assert (search.shown, summary_of(search)[0]) == (None, "1 test: no flake found")
 
 
 def test_a_race_is_proved_measured_and_tried_first_the_next_time(tmp_path):
@@ -32,21 +37,21 @@ def test_a_race_is_proved_measured_and_tried_first_the_next_time(tmp_path):
         return pauses(schedule, 1, "all_reduce") and schedule[0].duration > 0.1
 
     search = searched(tmp_path, fails)
-    assert (search.verdict, faults_of(search), search.planner.find.cold) == (
+    assert (search.verdict, faults_of(search), search.planner.find.suspect.cold) == (
         "flaky",
         {(1, "all_reduce")},
         True,
     )
-    assert 0.05 < search.planner.delay_s[0] <= 0.1 < search.planner.delay_s[1] < 0.2
+    assert 0.05 < search.planner.find.delay_s[0] <= 0.1 < search.planner.find.delay_s[1] < 0.2
     assert describe_failure(search)[-3:] == [
         "  with the schedule: 10 of 10 runs failed; it also failed with real spawn",
-        "  without it: 0 of 10 runs failed",
+        "  without it: 0 of 9 runs failed",
         "  replay: pytest test_it --fault-inject '{do: hold, rank: 1, at: all_reduce, when: after}'",
     ]
     again = searched(tmp_path, fails)
-    assert (again.verdict, again.planner.tried) == ("flaky", 0)
-    assert searched(tmp_path, lambda *_: False, runs=5).planner.earlier_finds
-    assert not searched(tmp_path, lambda *_: False, runs=5).planner.earlier_finds
+    assert (again.verdict, again.planner.progress.tried) == ("flaky", set())
+    assert searched(tmp_path, lambda *_: False, runs=6).planner.earlier_finds
+    assert not searched(tmp_path, lambda *_: False, runs=6).planner.earlier_finds
 
 
 def test_a_race_that_takes_two_pauses_is_found_and_needless_ones_are_dropped(tmp_path):
@@ -56,20 +61,20 @@ def test_a_race_that_takes_two_pauses_is_found_and_needless_ones_are_dropped(tmp
 
 def test_a_failure_that_real_spawn_does_not_show_is_only_a_note(tmp_path):
     search = searched(tmp_path, lambda schedule, mode, _: mode.warm and pauses(schedule, 0, "barrier"))
-    assert (search.verdict, search.shown) == ("searched", None)
-    assert "but not with real spawn" in outcomes.entry_of(search).lines[0]
+    assert (search.verdict, search.shown) == ("unexplained", None)
+    assert "but not with real spawn" in summary_of(search)[2]
 
 
 def test_a_single_failure_under_a_schedule_is_only_a_note(tmp_path):
     search = searched(tmp_path, lambda schedule, mode, number: number == 3)
-    assert (search.verdict, search.shown) == ("searched", None)
-    assert "failed in 1 of 10 runs" in outcomes.entry_of(search).lines[0]
+    assert (search.verdict, search.shown) == ("unexplained", None)
+    assert "failed in 1 of 10 runs" in summary_of(search)[2]
 
 
 def test_a_schedule_that_fails_only_sometimes_is_reported_with_its_rate(tmp_path):
     search = searched(tmp_path, lambda s, _, number: pauses(s, 0, "barrier") and number % 3 != 2)
     assert search.verdict == "flaky"
-    assert 1 < search.planner.find.rate.failures < search.planner.find.rate.runs
+    assert 1 < search.planner.find.suspect.rate.failures < search.planner.find.suspect.rate.runs
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -77,13 +82,13 @@ def test_a_test_that_fails_by_chance_gets_the_schedule_that_makes_it_certain(tmp
     draw = random.Random(seed).random
     search = searched(tmp_path, lambda s, *_: pauses(s, 0, "init") or draw() < 0.6, runs=200)
     assert (search.verdict, faults_of(search)) == ("flaky", {(0, "init")})
-    assert search.planner.find.rate.always_failed
+    assert search.planner.find.suspect.rate.always_failed
     assert search.job.fault_free.failures
 
 
 def test_a_test_that_fails_by_chance_under_any_schedule_fails_with_its_rate(tmp_path):
     search = searched(tmp_path, lambda schedule, mode, number: number % 2)
-    assert search.verdict == "flaky"
+    assert (search.verdict, search.planner.find) == ("flaky", None)
     assert search.job.fault_free.failures > 1
 
 
@@ -100,7 +105,7 @@ def test_a_test_that_cannot_run_twice_is_not_called_flaky(tmp_path):
 @pytest.mark.parametrize("trait", ["warm", "virtual_clock"])
 def test_a_test_that_objects_to_a_shortcut_is_searched_without_it(tmp_path, trait):
     search = searched(tmp_path, lambda schedule, mode, _: getattr(mode, trait))
-    assert (search.verdict, search.shown, search.planner.tried) == ("searched", None, search.planner.planned)
+    assert (search.verdict, search.shown, search.planner.progress.is_whole) == ("searched", None, True)
     assert not getattr(search.job.mode, trait)
 
 
@@ -112,19 +117,20 @@ def test_a_test_that_passes_only_under_plain_pytest_keeps_that_outcome(tmp_path)
 @pytest.mark.parametrize("how", [True, REFUSAL])
 def test_a_test_that_needs_its_code_in_its_working_folder_is_searched_from_the_copy(tmp_path, how):
     search = searched(tmp_path, lambda schedule, mode, _: not mode.code_from_copy and how)
-    assert (search.verdict, search.shown, search.planner.tried) == ("searched", None, search.planner.planned)
+    assert (search.verdict, search.shown, search.planner.progress.is_whole) == ("searched", None, True)
 
 
 def test_a_test_that_the_sandbox_refuses_is_neither_failing_nor_flaky(tmp_path):
     search = searched(tmp_path, lambda *_: REFUSAL)
-    assert (search.shown, outcomes.entry_of(search)[1:3]) == (None, ("refused", REFUSAL))
+    assert (search.shown, search.verdict, summary_of(search)[1]) == (None, "refused", f"  test_it: {REFUSAL}")
 
 
 def test_a_refusal_under_a_schedule_is_no_flake_and_leaves_the_search_unfinished(tmp_path):
     search = searched(tmp_path, lambda schedule, *_: pauses(schedule, 0, "barrier") and REFUSAL)
-    entry = outcomes.entry_of(search)
-    assert (search.shown, search.planner.suspects, entry.kind) == (None, [], "unfinished")
-    assert REFUSAL in entry.lines[0]
+    heading, _, note, *_ = summary_of(search)
+    assert (search.shown, search.planner.proofs) == (None, [])
+    assert heading == "1 test: no flake found, but not every point was tried"
+    assert REFUSAL in note
 
 
 @pytest.mark.parametrize(
@@ -134,31 +140,101 @@ def test_a_refusal_under_a_schedule_is_no_flake_and_leaves_the_search_unfinished
         (SandboxFlags(off=True), "--fault-no-sandbox"),
     ],
 )
-def test_a_replay_has_the_sandbox_of_its_search(tmp_path, monkeypatch, flags, words):
-    monkeypatch.setattr(ScriptedSuite, "sandbox", flags)
+def test_a_replay_has_the_sandbox_of_its_search(tmp_path, flags, words):
     search = searched(tmp_path, lambda schedule, *_: pauses(schedule, 1, "barrier"))
+    search.job.suite.sandbox = flags
     assert describe_failure(search)[-1].endswith(f"}}' {words}")
 
 
 def test_a_test_without_ranks_takes_one_run(tmp_path):
     search = searched(tmp_path, lambda *_: False, ranks=0)
-    assert (search.verdict, search.job.fault_free.runs) == ("no ranks", 1)
+    assert (search.verdict, search.job.suite.runs) == ("no ranks", 1)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_no_schedule_is_blamed_for_a_failure_by_chance(tmp_path, seed):
+    draw = random.Random(seed).random
+    search = searched(tmp_path, lambda *_: draw() < 0.35, runs=120)
+    assert (search.verdict, search.planner.find) == ("flaky", None)
+    assert replay_of(search) is None
 
 
 @pytest.mark.parametrize(
-    ("seconds", "kinds"),
-    [
-        (12, ["unfinished"] * 4),
-        (3, ["unfinished", "no time", "no time", "no time"]),
-        (100, ["searched"] * 4),
-    ],
+    ("suspect", "without", "is_beyond_chance"),
+    [((4, 10), (3, 10), False), ((3, 3), (0, 3), False), ((10, 10), (7, 10), False), ((5, 5), (0, 5), True)],
 )
-def test_tests_take_turns_within_one_budget(tmp_path, monkeypatch, seconds, kinds):
-    suite = ScriptedSuite(tmp_path, lambda *_: False)
-    monkeypatch.setattr(
-        "faultlab.search.flakes.search.time", type("Time", (), {"monotonic": lambda: suite.runs})
+def test_the_run_that_raised_a_suspicion_is_no_evidence_for_it(suspect, without, is_beyond_chance):
+    assert (chance_of(Rate(*suspect), Rate(*without)) <= 0.01) is is_beyond_chance
+
+
+def test_a_pause_that_does_not_fire_is_tried_on_all_ranks(tmp_path):
+    def fails(schedule, *_):
+        if any(fault.at == "barrier" for fault in schedule):
+            return schedule[0].rank == "all" or NEVER_FIRES
+        return False
+
+    search = searched(tmp_path, fails)
+    assert replay_of(search).endswith("'{do: hold, rank: all, at: barrier, when: after}'")
+    assert searched(tmp_path, fails).planner.earlier_finds
+
+
+def test_a_run_in_which_the_pause_did_not_fire_is_no_pass_in_its_proof(tmp_path):
+    search = searched(
+        tmp_path, lambda s, _, n: pauses(s, 0, "barrier") and (n % 3 > 0 or NEVER_FIRES), runs=200
     )
-    searches = [suite.search(f"test_{number}") for number in range(4)]
-    assert set(Turns(seconds, suite).spend(searches)) == set(searches)
-    assert suite.runs == seconds + 2
-    assert [outcomes.entry_of(search).kind for search in searches] == kinds
+    assert search.planner.find.suspect.rate.always_failed
+    assert "more, a pause never fired" in "".join(describe_failure(search))
+
+
+def test_a_point_that_never_fires_leaves_the_search_unfinished(tmp_path):
+    search = searched(tmp_path, lambda s, *_: any(fault.at == "init" for fault in s) and NEVER_FIRES)
+    assert summary_of(search)[0] == "1 test: no flake found, but not every point was tried"
+    assert "4 never fired" in summary_of(search)[1]
+
+
+@pytest.mark.parametrize(
+    ("fails_with", "replayed"), [(lambda seeds: len(set(seeds)) > 1, 2), (lambda seeds: 7 in seeds, 1)]
+)
+def test_a_failure_that_depends_on_hash_seeds_is_replayed_with_them(tmp_path, fails_with, replayed):
+    search = searched(tmp_path, fails_with=fails_with)
+    seeds = tuple(map(int, replay_of(search).partition("--fault-hash-seeds=")[2].split(",")))
+    assert (search.verdict, len(seeds), fails_with(seeds)) == ("flaky", replayed, True)
+    assert "iterate over `sorted(...)`" in "".join(describe_failure(search))
+
+
+def test_hash_seeds_are_not_blamed_if_every_run_with_real_spawn_fails(tmp_path):
+    search = searched(tmp_path, fails_with=lambda seeds: 7 not in seeds)
+    assert (search.verdict, replay_of(search)) == ("flaky", None)
+    assert "whatever the hash seeds" in describe_failure(search)[1]
+
+
+def test_a_proof_that_the_deadline_ends_is_neither_a_failure_nor_a_pass_and_goes_on_next_time(tmp_path):
+    def fails(schedule, *_):
+        return pauses(schedule, 1, "barrier")
+
+    search = searched(tmp_path, fails, runs=4)
+    assert (search.verdict, search.shown, search.job.suite.runs) == ("unproved", None, 4)
+    search = searched(tmp_path, fails, runs=6)
+    assert (search.verdict, search.planner.find) == ("flaky", None)
+    assert "the time ended in the proof of a schedule" in describe_failure(search)[2]
+    assert searched(tmp_path, fails, runs=24).planner.find
+
+
+def test_a_first_run_that_fails_just_before_the_deadline_is_not_called_a_failure(tmp_path):
+    search = searched(tmp_path, lambda schedule, mode, _: mode.warm, runs=2)
+    assert (search.verdict, search.shown) == ("unproved", None)
+
+
+def test_a_rank_that_was_not_seen_is_named(tmp_path):
+    def with_a_third(story):
+        story.join(story.call(story.world[0], "new_group"), 1, story.world, size=3, ranks=[0, 1, 2])
+
+    lines = summary_of(searched(tmp_path, program=with_a_third))
+    assert lines[0] == "1 test: no flake found, but not every point was tried"
+    assert lines[1].endswith("rank 2 of 3 was never paused, as faultlab did not see such a process")
+
+
+def test_each_of_many_ranks_that_do_the_same_is_paused(tmp_path):
+    search = searched(tmp_path, ranks=5)
+    assert search.planner.progress.paused_ranks == set(range(5))
+    assert "never paused" not in summary_of(search)[1]

@@ -111,9 +111,7 @@ def _why_not_fired(run: PytestRun) -> list[str]:
     if (nth := run.conditions.taken_port) and not any(use["is_taken"] for use in run.used_ports):
         if nth <= len(run.used_ports):
             return ["the port could not be taken, as it was in use; the test may hold it, which is safe"]
-        return [
-            f"no port was taken: the test gave its stores {counted(len(run.used_ports), 'port')}"
-        ]
+        return [f"no port was taken: the test gave its stores {counted(len(run.used_ports), 'port')}"]
     if unfired and run.scenario.faults and not launch.ranks:
         return [f"the fault {run.scenario.faults[0].describe()} never fired: the test started no ranks"]
     return unfired

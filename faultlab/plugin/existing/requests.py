@@ -78,11 +78,8 @@ def pytests_side_by_side(config: pytest.Config) -> int:
     from xdist.workermanage import parse_tx_spec_config
 
     specs = parse_tx_spec_config(config) if config.getoption("dist") == "each" else []
-    return (
-        len(specs)
-        if len(specs) > 1 and all(spec == "popen" or spec.startswith("popen//") for spec in specs)
-        else 0
-    )
+    are_alike = len(specs) > len(set(specs)) == 1 and specs[0].partition("//")[0] == "popen"
+    return len(specs) if are_alike else 0
 
 
 # Under `torchrun -m pytest`, the first pytest does the work. Each of its runs is a torchrun of the same size.

@@ -21,6 +21,7 @@ _HEADINGS = {
     "broken": "not searched, as faultlab broke",
     "unproved": "failed, but the time ended before that was checked; the next search begins there",
     "unexplained": "failed under a schedule, but not often enough to blame it, or not with real spawn",
+    "flaky before": "did not fail this time, but an earlier search found the same code flaky",
     "whole": "no flake found",
     "searched": "no flake found, but not every point was tried",
     "no ranks": "started no ranks, so not searched",
@@ -111,8 +112,10 @@ class Summary:
             return entry._replace(remark=f"so far, {flakes.coverage(progress)}")
         if entry.kind not in ("searched", "unexplained") or not progress:
             return entry
+        if progress.flaky:
+            return entry._replace(kind="flaky before", remark=progress.flaky)
         if not (progress.tried or progress.missed or progress.seeds_tried):
-            return entry._replace(kind="no time", remark="it passed once, with no fault")
+            return entry._replace(kind="no time", remark="it ran once, with no fault")
         is_whole = entry.kind == "searched" and progress.is_whole
         return entry._replace(kind="whole" if is_whole else entry.kind, remark=flakes.coverage(progress))
 
@@ -137,7 +140,7 @@ class Summary:
             )
         searchable = [progress for progress in self._progress.values() if progress.planned]
         waiting = [entry.name for entry in entries if entry.kind in ("no time", "unproved")]
-        unknown = sum(not self._progress[name].code for name in waiting)
+        unknown = sum(not self._progress[name].time for name in waiting)
         if searchable or unknown:
             yield flakes.describe_total(searchable, unknown)
 

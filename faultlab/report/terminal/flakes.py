@@ -71,13 +71,11 @@ def describe_failure(search: FlakeSearch) -> list[str]:
         lines.append(f"  alone, with no fault: {_rate(search.job.fault_free)}")
     if replay := replay_of(search):
         lines.append(f"  replay: {replay}")
+    elif (proof := planner.cut_short) and proof.suspect.rate.runs > 1:
+        lines.append(f"  the time ended in the proof of a schedule with which {_rate(proof.suspect.rate)}")
+        lines.append(f"  the next search begins there: {_with_faults(search, proof.suspect)}")
     elif search.verdict == "flaky":
         lines.append(f"  no schedule makes it certain; {coverage(planner.progress)}")
-        if (proof := planner.cut_short) and proof.suspect.rate.runs > 1:
-            lines.append(
-                f"  the time ended in the proof of a schedule with which {_rate(proof.suspect.rate)}"
-            )
-            lines.append(f"  the next search begins there: {_with_faults(search, proof.suspect)}")
     return lines
 
 

@@ -151,11 +151,16 @@ def _polls(launch: Launch) -> Iterator[_Edge]:
                 yield _Edge(last.t, thread_of(last), change.t, thread_of(change))
 
 
+def _main_thread(process: Process) -> Thread:
+    """Return the thread that has made the process's first call, which is its start."""
+    return thread_of(process.calls[0]) if process.calls else (process, process.pid)
+
+
 def _processes(launch: Launch) -> Iterator[_Edge]:
     """Yield the edges from a parent to its child's start, and back from its end. Threads start likewise."""
     by_id = {process.id: process for process in launch.processes}
     for process in launch.processes:
-        main = process, process.pid
+        main = _main_thread(process)
         threads = by_key(process.calls, thread_of)
         for thread, calls in threads.items():
             if thread != main:  # A call that a pause has kept back has the time at which the pause ended.
@@ -163,6 +168,8 @@ def _processes(launch: Launch) -> Iterator[_Edge]:
                 started = min([calls[0].t, *pauses])
                 yield _Edge(started, thread, started, main)
         if parent := by_id.get(-1 if process.parent is None else process.parent):
-            yield _Edge(process.started, main, process.started, (parent, parent.pid))
+            yield _Edge(process.started, main, process.started, _main_thread(parent))
             if process.exit and parent.role != "rank":  # A rank has more to do than to wait for its child.
-                yield from (_Edge(process.exit.t, (parent, parent.pid), process.exit.t, each) for each in threads)
+                yield from (
+                    _Edge(process.exit.t, _main_thread(parent), process.exit.t, each) for each in threads
+                )

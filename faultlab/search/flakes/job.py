@@ -49,6 +49,10 @@ _TIME_LIMIT_S = 7200.0  # This is the program's time. torch's longest default ti
 _COLD_LIMIT_S = 180.0  # A run that has to do its imports gets this much more real time.
 _LEAST_LIMIT_S, _SLOWNESS = 30.0, 5  # A run that takes this many times as long as the survey is hung.
 _TRIES_TO_PASS = 3
+_NEEDS_OTHER_WORKERS = (
+    "its ranks seem to be xdist's workers, which can be searched only on one machine, with "
+    "--dist=each --tx 'N*popen'"
+)
 # These fields of pytest's reports may hold a secret.
 _TEXT_FIELDS = {"text", "message", "collection_error", "longrepr", "sections", "user_properties"}
 
@@ -99,7 +103,7 @@ class PytestJob(Job):
     def profile(self, jobs: int) -> None:
         self.limit_s = max(self.limit_s, self.suite.left_s if self.suite.left_s < math.inf else 0)
         self.survey, problem = self._find_mode()
-        self.blocker = _why_not_searched(self.survey, problem)
+        self.blocker = _why_not_searched(self.survey, problem or self._why_peers_are_missing())
         self.limit_s = max(_LEAST_LIMIT_S, _SLOWNESS * self.survey.seconds)
         self.keep_only(self.failure)
 
@@ -240,6 +244,12 @@ class PytestJob(Job):
             self.fault_free.add(not run.is_clean)
         if run.outcome == "failed":
             self.failure = self.failure or run
+
+    def _why_peers_are_missing(self) -> str:
+        """Return why the test has failed, if pytest's own process has waited for other workers of xdist."""
+        survey, request = self.survey, self.test.request
+        is_alone = survey and survey.outcome == "failed" and [r.parent for r in survey.launch.ranks] == [None]
+        return _NEEDS_OTHER_WORKERS if is_alone and request.worker and not request.workers else ""
 
     def _find_mode(self) -> tuple[PytestRun, str]:
         """Switch to the quickest mode in which the test behaves as it does under plain pytest.

@@ -49,6 +49,8 @@ class Progress(BaseModel):
     ports_tried: set[int] = set()
     ports: set[PortFinding] = set()
     records: set[str] = set()  # These are digests of the `Clues` that have been followed.
+    flaky: str = ""  # A search has found the test flaky, with this exception.
+    failing_seeds: tuple[int, ...] = ()  # The next search tries these first, even if the code has changed.
     has_failed: bool = False  # The latest search has seen it fail, whether or not that was proved.
 
     @property
@@ -94,8 +96,9 @@ class Progress(BaseModel):
         latest, earlier = sorted([self, other], key=lambda each: -each.time)
         if before and earlier.time <= before.time:  # That worker made no run.
             return latest
-        more = {"further": further, "has_failed": self.has_failed or other.has_failed}
-        return latest.model_copy(update=fields | more)
+        failures = ("flaky", "failing_seeds", "has_failed")
+        fields |= {name: getattr(self, name) or getattr(other, name) for name in failures}
+        return latest.model_copy(update=fields | {"further": further})
 
 
 @functools.cache

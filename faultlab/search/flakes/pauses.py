@@ -273,7 +273,8 @@ def key_of(schedule: Schedule) -> str:
     """Name a single pause in the same way in every search. The length of a hold depends on the survey."""
     (fault,) = schedule
     keys = fault.do, fault.rank, fault.attempt or 1, fault.when, fault.at, fault.nth
-    return " ".join(map(str, keys)) + (f" {fault.duration:g}" if fault.do == "delay" else "")
+    key = " ".join(map(str, keys)) + (f" {fault.duration:g}" if fault.do == "delay" else "")
+    return key.encode(errors="backslashreplace").decode()
 
 
 def _holds_at(arrivals: list[Arrival]) -> list[Injection]:

@@ -10,6 +10,7 @@ as soon as it is known.
 from __future__ import annotations
 
 import math
+import random
 from collections.abc import Callable, Iterable
 
 from faultlab.runner.result import Run
@@ -21,7 +22,10 @@ from faultlab.search.flakes.pauses import Pauses, has_used_up_a_timeout
 from faultlab.search.flakes.runs import Conditions, PytestExperiment, pytest_run
 from faultlab.search.flakes.seeds import Seeds
 
-_CHANCE = 0.01  # A schedule with no effect may be blamed with at most this probability.
+# The first suspect may be blamed by chance with this probability. A test that fails anyway has many suspects,
+# so the bound falls with the square of a suspect's number.
+_CHANCE = 0.01
+_LOOKS = 5  # A suspect that does not always fail is tested after each run, so its bound is this much lower.
 _HOPELESS = 0.3  # After the first runs, a suspect whose effect is this likely to be chance gets no more.
 _MOST_RUNS = 30  # with the suspect, and likewise without it
 _COLD_TRIES = 2
@@ -44,12 +48,14 @@ class ScheduleProof:
         self.suspect = suspect
         self.delay_s: tuple[float, float] | None = None  # One plain delay passed, and the other failed.
         self.unfired = 0  # In this many runs a pause never fired. They count as runs without the schedule.
-        self._job, self._pauses = job, pauses
+        self._job, self._pauses, self._random = job, pauses, random.Random(f"{job.seed} {suspect.number}")
 
     @property
     def is_to_blame(self) -> bool:
         """Whether the effect is beyond chance, the test can still pass, and real spawn has not differed."""
-        is_beyond_chance = chance_of(self.suspect.rate, self._job.fault_free) <= _CHANCE
+        rate = self.suspect.rate
+        bound = _CHANCE / self.suspect.number**2 / (1 if rate.always_failed else _LOOKS)
+        is_beyond_chance = chance_of(rate, self._job.fault_free) <= bound
         return is_beyond_chance and self._job.has_recovered and self.suspect.cold is not False
 
     @property
@@ -77,12 +83,19 @@ class ScheduleProof:
         job, rate = self._job, self.suspect.rate
 
         def add_runs() -> bool:
+            # The order is drawn, because a test that leaves something behind may fail in every other run.
+            is_due = rate.failures > 1 and job.fault_free.runs <= rate.runs
+            goes_first = is_due and self._random.random() < 0.5
+            if goes_first:
+                job.run_fault_free()
             self._repeat()
-            if is_worth_more() and rate.failures > 1 and job.fault_free.runs <= rate.runs:
+            if is_due and not goes_first and is_worth_more():
                 job.run_fault_free()
             return is_worth_more()
 
         if not all(add_runs() for _ in rate.further_runs()):
+            if not job.failure:  # The suspect may have failed by chance, which this is the quickest to show.
+                job.run_fault_free()
             return
         while rate.runs < _MOST_RUNS and rate.failures > 1 and not self.is_to_blame:
             is_hopeless = chance_of(rate, job.fault_free) > _HOPELESS and not rate.always_failed
@@ -163,8 +176,9 @@ class SeedProof:
             self.control_seeds, self.control = seeds, Rate(has_failed, 1)
             if not has_failed:
                 break
+        draw = random.Random(self._job.seed).random
         while not (self.is_refuted or self.is_to_blame):
-            if self.control.runs < self.suspect.rate.runs:
+            if self.control.runs < self.suspect.rate.runs + (draw() < 0.5):
                 self.control.add(self._fails_with(self.control_seeds))
             else:
                 self.suspect.rate.add(self._fails_with(self.seeds))

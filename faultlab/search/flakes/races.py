@@ -32,34 +32,26 @@ def race_in(run: PytestRun, pauses: Pauses) -> Race | None:
     fault, order = run.scenario.faults[firing.index], HappensBefore(launch)
     until = firing.until or launch.end
     others = [call for call in launch.calls if thread_of(call) != thread_of(paused) and call.parent is None]
-    unordered = [
-        call for call in others if not order.orders(call, paused) and (call.done or until) >= _since(firing)
-    ]
+    # A peer may leave a collective after the paused rank has, but it was not ahead of that rank there.
+    met = (wait.end for wait in launch.waits if wait.process is firing.process and wait.call.group)
+    met_t = max((end for end in met if end and end <= firing.t), default=0.0)
+    unordered = [c for c in others if not (order.orders(c, paused) or (c.group and c.t <= met_t))]
     meanwhile = [call for call in unordered if call.t <= until]
 
-    def race(late: Call | None, early: Call | None, **more: object) -> Race:
-        return Race(firing, fault.when, None if late is paused else late, early, **more)  # type: ignore[arg-type]
-
     if found := _overtaken(leads_in(launch, order), paused, firing, until):
-        return race(*found[:2], check=found[2])
+        delayed, overtaking, check = found
+        return Race(firing, fault.when, None if delayed is paused else delayed, overtaking, check=check)
     due = pauses.calls_due(fault, paused.process)  # The rank may have been ended before it got to these.
     for lead in pauses.leads:
-        early = next((call for call in meanwhile if _is_same(call, lead.second)), None)
-        if early and lead.first in due:
-            return race(lead.first, early)
+        if lead.first in due and (early := next((c for c in meanwhile if _is_same(c, lead.second)), None)):
+            return Race(firing, fault.when, None if _is_same(paused, lead.first) else lead.first, early)
     late = next((call for call in due if path_of(call.op)), None) if not path_of(paused.op) else None
     failed = [rank for rank in launch.ranks if rank.error and rank.error.site and not rank.error.origin]
     if failed and paused.process not in failed:
-        return race(late, None, failed=failed[0])
+        return Race(firing, fault.when, late, None, failed[0])
     # An idle rank, as in a Pool, can only be first to the next piece of work.
     afterwards = (call for call in unordered if call.process.role == "rank" and call.t > until)
-    return race(late, _most_telling(launch, meanwhile, firing) or next(afterwards, None))
-
-
-def _since(firing: Firing) -> float:
-    """Return when the paused thread last heard of the others. Calls that were over by then did not race."""
-    waits = (wait for call in firing.process.calls for wait in call.waits if wait.thread == firing.thread)
-    return max((wait.start for wait in waits if wait.end and wait.end <= firing.t), default=0.0)
+    return Race(firing, fault.when, late, _most_telling(launch, meanwhile, firing) or next(afterwards, None))
 
 
 def _overtaken(

@@ -28,6 +28,8 @@ _MOST_UNCONFIRMED = 2  # Each suspect that real spawn does not confirm has cost 
 # A failure in every other run, on names that `seeds` could not see, escapes this many in one search of 16.
 _RUNS_WITH_SEEDS = 4
 _PAUSES_BETWEEN_SEEDS = 12  # A run with new interpreters takes about as long as this many warm ones.
+_FAILURES_OF_A_FLAKE = 3  # After this many the test is flaky, even if no time is left to prove the cause.
+_TRIES_OF_A_FIND = 4  # An earlier find need not fail in every run. It is forgotten after this many passes.
 _RUNS_TO_SETTLE = 50  # The proof of a suspect that does not always fail may take this many runs.
 _NOT_REPEATABLE = "it passed at first and then failed in every run, so it may leave something behind"
 
@@ -56,11 +58,13 @@ class FlakePlanner(Planner):
         self.progress = (
             progress.model_copy(deep=True) if progress and is_current else Progress(test=job.test.key)
         )
+        self.progress.failing_seeds = progress.failing_seeds if progress else ()
         self.proofs: list[ScheduleProof] = []  # There is one for each suspect.
         self.seed_proof: SeedProof | None = None
         self.timed_out = 0
         self._clues, self._share = clues, share
         self._unproved: list[ScheduleProof] = []
+        self._pause_of: dict[Bug, str] = {}  # This holds the key of the single pause that raised a suspicion.
         self._settled: set[ScheduleProof] = set()
         self._latest: PytestRun | None = None  # This is the run of the last experiment.
 
@@ -73,7 +77,8 @@ class FlakePlanner(Planner):
     @property
     def cut_short(self) -> ScheduleProof | None:
         """The proof of a schedule that has failed in each of its runs, if the time has ended before it."""
-        return next((proof for proof in self.proofs if proof.is_certain and proof.suspect.cold is None), None)
+        unfinished = (proof for proof in self.proofs if proof.is_certain and proof.suspect.cold is None)
+        return next(unfinished, None) if self._may_prove() else None
 
     def plan(self) -> Iterator[Experiment]:
         if not (survey := self.job.survey):
@@ -105,13 +110,19 @@ class FlakePlanner(Planner):
         if run.has_counted and isinstance(trial.experiment, PytestExperiment) and trial.experiment.pause:
             self.progress.tried.add(trial.experiment.pause)
             self.progress.missed.discard(trial.experiment.pause)
+            self._pause_of |= dict.fromkeys(trial.bugs, trial.experiment.pause)
         if run.has_counted:
             self.progress.paused_ranks |= {firing.process.rank or 0 for firing in run.launch.firings}
         self._note_seeds(run)
         for bug in trial.bugs:
             if bug.run is run and run.conditions.hash_seeds:
                 tried = run.conditions.hash_seeds
-                self.seed_proof = SeedProof(self.job, bug, tried, [(seed,) for seed in tried])
+                self.seed_proof = SeedProof(
+                    self.job,
+                    bug,
+                    tried,
+                    [(seed,) for seed in tried] if tried[1:] else [(self.job.suite.hash_seed or 0,)],
+                )
                 self.seed_proof.prove()
             elif bug.run is run:
                 bug.experiment = Experiment.of(*run.fired)
@@ -124,9 +135,12 @@ class FlakePlanner(Planner):
             self._unproved.pop(0).prove_certain(self.simpler)
 
     def finish(self) -> None:
-        """Store the schedules that the next search is to try first. This makes no run."""
+        """Store what the next search is to try first. A pause that has always failed is left to be tried."""
         if proof := self.find or self.cut_short:
             self.examples.save(proof.suspect.experiment)
+        self.progress.tried -= {self._pause_of.get(each.suspect) for each in self.proofs if each.is_certain}
+        if self.seed_proof and not self.seed_proof.is_refuted:
+            self.progress.failing_seeds = self.seed_proof.seeds
         if self.job.survey or self.job.failure:
             self._note_code([])
             self.progress.time = time.time()
@@ -177,9 +191,16 @@ class FlakePlanner(Planner):
         """Yield the experiments. The engine runs each one before it asks for the next."""
         for earlier in self.earlier_finds if self._is_mine(0) else ():
             suspects = len(self.proofs)
-            yield Experiment(earlier.launches, priority=Priority.KNOWN)
-            if len(self.proofs) == suspects:
+            for _ in range(_TRIES_OF_A_FIND):
+                yield Experiment(earlier.launches, priority=Priority.KNOWN)
+                if len(self.proofs) > suspects:
+                    break
+            else:
                 self.examples.forget(earlier)
+        if self.progress.failing_seeds and self.progress.seeds_planned and self._is_mine(0):
+            conditions = Conditions(hash_seeds=self.progress.failing_seeds)
+            yield PytestExperiment(priority=Priority.KNOWN, conditions=conditions)
+        self.progress.failing_seeds = ()
         with_seeds = self._runs_with_seeds()
         others = itertools.chain(
             itertools.islice(with_seeds, not self.progress.seeds_tried), self._taking_ports()
@@ -189,7 +210,7 @@ class FlakePlanner(Planner):
                 yield from self._trying(schedule, Priority.KNOWN)
             self.progress.records.add(self._clues.digest)
         for count, schedule in enumerate(self._single_pauses(), 1):
-            yield from self._trying(schedule, min(self.progress.priority, Priority.EVERY_POINT))
+            yield from self._trying(schedule, self.progress.priority)
             if self.progress.priority is not Priority.KNOWN:
                 yield from others
             if count % _PAUSES_BETWEEN_SEEDS == 0:
@@ -231,12 +252,15 @@ class FlakePlanner(Planner):
             yield PytestExperiment.of(fault, priority=priority, pause=key_of(schedule), conditions=conditions)
             if self._has_counted():
                 return
+            if self._latest and self._latest.has_fired:  # The run proved nothing, as after a refusal.
+                break
         progress.missed.add(key_of(schedule))
 
     def _runs_with_seeds(self) -> Iterator[Experiment]:
         job, progress = self.job, self.progress
         assert job.survey
-        choices = seeds.choices(job.survey.launch, job.seed)
+        earlier = set(progress.seeds_tried)
+        choices = (chosen for chosen in seeds.choices(job.survey.launch, job.seed) if chosen not in earlier)
         for number in range(len(progress.seeds_tried), progress.seeds_planned):
             chosen = next(choices)
             fails_by_chance = job.failure and job.has_passed
@@ -266,12 +290,12 @@ class FlakePlanner(Planner):
                 progress.ports_tried.add(nth)
 
     def _note_seeds(self, run: PytestRun) -> None:
-        """Count a run with hash seeds. If the test passes only now, the session's own seed is the suspect."""
+        """Count a run that has passed with other seeds. If none had passed, the session's seed is suspect."""
         job, chosen = self.job, run.conditions.hash_seeds
-        if not (chosen and run.has_counted):
+        if not (chosen and run.is_clean):
             return
         self.progress.seeds_tried.add(chosen)
-        if run.is_clean and job.failure and not job.has_passed and job.suite.hash_seed:
+        if job.failure and not job.has_passed and job.suite.hash_seed:
             suspect = Bug(
                 0, self.name, Symptom("failure", "", job.failure.exception), Experiment(), job.failure
             )
@@ -307,7 +331,8 @@ class FlakeSearch(Search):
         """The run that the report of a failure is about."""
         if self.verdict not in ("flaky", "failing"):
             return None
-        proof = self.planner.find or self.planner.seed_proof
+        planner = self.planner
+        proof = planner.find or planner.seed_proof or (None if self.job.failure else planner.cut_short)
         return pytest_run(proof.suspect.run) if proof else self.job.failure
 
     def step(self) -> None:
@@ -324,6 +349,8 @@ class FlakeSearch(Search):
             self.verdict, self.reason = self._verdict()
         elif self.job.failure and not self.job.survey:  # It may only object to a fork.
             self.verdict, self.reason = "unproved", self.job.failure.exception
+        if self.verdict == "flaky" and self.shown:
+            self.planner.progress.flaky = self.shown.exception.encode(errors="replace").decode()
         self.job.keep_only(self.shown)
 
     def _verdict(self) -> tuple[str, str]:
@@ -337,7 +364,8 @@ class FlakeSearch(Search):
         if job.failure:
             return "unproved", job.failure.exception
         if proof := planner.cut_short:
-            return "unproved", proof.suspect.symptom.message
+            is_flaky = job.has_recovered and proof.suspect.rate.runs >= _FAILURES_OF_A_FLAKE
+            return ("flaky", "") if is_flaky else ("unproved", proof.suspect.symptom.message)
         return "unexplained" if planner.proofs else "searched", ""
 
     def _run_by_run(self) -> Iterator[Priority]:

@@ -67,12 +67,12 @@ def take_turns(standings: dict[FlakeSearch, Standing], suite: Suite) -> Iterator
 def take_one_turn(search: FlakeSearch, suite: Suite, share: float) -> None:
     """Give a search a share of the time that is left, as an xdist worker has one test at a time.
 
-    The first pauses are always tried. Others that are required may take twice the share, as they find more
+    The first pauses are always tried. For its other single pauses a test counts twice, as those find more
     than combinations do.
     """
     started_s, granted_s = suite.now_s(), share * suite.left_s
     while (priority := search.next_priority) is not None and suite.left_s > 0:
-        most_s = granted_s if priority is Priority.DEPTH else 2 * granted_s
+        most_s = granted_s if priority is Priority.DEPTH else 2 * granted_s / (1 + share)
         if priority is not Priority.KNOWN and suite.now_s() - started_s >= most_s:
             break
         search.step()
