@@ -42,7 +42,9 @@ def main() -> None:
         found = {race.__name__: position_of(race.__name__, file, suite) for race in RACES}
     rows = [Row(f"`{race}`", f"pause {position} of {planned}") for race, (position, planned) in found.items()]
     middle = median(position for position, _ in found.values())
-    finish([*rows, Row("the median race", f"pause {middle:g}", f"at most {MOST_PAUSES}", middle <= MOST_PAUSES)])
+    finish(
+        [*rows, Row("the median race", f"pause {middle:g}", f"at most {MOST_PAUSES}", middle <= MOST_PAUSES)]
+    )
 
 
 if __name__ == "__main__":

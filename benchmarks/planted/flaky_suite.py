@@ -159,13 +159,15 @@ def phases(*args):
     yield hand_over(*args, "metrics")
     yield save(*args, "last")
     yield poll(*args, "export")
+    yield train(*args, "third")
+    yield save(*args, "best")
 
 
 def work(rank, folder, number):
     store = dist.FileStore(str(folder / "store"), 2)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
     for phase, _ in enumerate(phases(rank, folder, store)):
-        if phase == number * 7 % 12:
+        if phase == number * 5 % 14:
             dist.barrier()
             RACES[number](rank, folder, store)
             dist.barrier()

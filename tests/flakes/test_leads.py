@@ -135,6 +135,21 @@ def test_kinds_of_lead(first, second, kind):
     assert [lead.kind for lead in leads_of(story)] == ([] if kind is None else [kind])
 
 
+def test_a_line_that_has_lived_with_either_order_comes_after_one_that_has_not():
+    story = Story(2)
+    look_up(story, 1, "first beat", line=11)
+    for name in ("first beat", "second beat"):
+        call(story, 0, f"write:{name}", line=10)
+    look_up(story, 1, "second beat", line=11)
+    call(story, 0, "write:data", line=20)
+    call(story, 1, "read:data", line=21)
+    assert [(lead.kind, lead.second.site.line) for lead in leads_of(story)] == [
+        (Kind.USE, 21),
+        (Kind.SHARED, 10),
+        (Kind.SHARED, 11),
+    ]
+
+
 def test_a_store_call_races_with_the_exit_of_the_stores_host():
     story = Story(2)
     call(story, 1, "store.get", keys=["k"])

@@ -11,18 +11,20 @@ import enum
 import hashlib
 import json
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from faultlab.grouping import by_key, first_and_last
+from faultlab.grouping import first_and_last, grouped
 from faultlab.history.model import Call, Launch
+from faultlab.protocol.events import Site
 from faultlab.protocol.existing_tests import LOOK_UP
 from faultlab.protocol.points import path_of
 from faultlab.search.flakes.happens_before import HappensBefore, keys_of, thread_of, waits_for_keys
 
 # The calls on one name are compared pairwise, so only the first and last few of each line count.
 _MOST_OF_A_LINE, _MOST_OF_A_NAME = 4, 200
+_CHANGES = ("change", "add", "remove")
 
 
 class Kind(enum.IntEnum):
@@ -31,7 +33,9 @@ class Kind(enum.IntEnum):
     CHECK_THEN_ACT = 0  # A thread checks a name and then changes it, and another thread checks it too.
     USE = 1  # One call reads what the other makes, replaces or removes.
     OVERWRITE = 2  # Both calls change the name.
-    SHARED = 3  # Both do what programs mostly share on purpose, such as making a folder or appending.
+    # Programs mostly do this on purpose, as when both calls make a folder or append to a file. Or else the
+    # run itself shows that these lines can live with either order.
+    SHARED = 3
 
 
 class Lead(NamedTuple):
@@ -51,13 +55,39 @@ class _Access(NamedTuple):
 def leads_in(launch: Launch, order: HappensBefore) -> list[Lead]:
     """Return the leads, with the likeliest first."""
     accesses = (access for call in launch.calls if call.parent is None for access in _accesses(call))
+    by_name = grouped(accesses, lambda access: access.name)
     leads: list[Lead] = []
-    for on_one_name in by_key(accesses, lambda access: access.name).values():
-        if all(access.how in ("read", "list", "inside", "entry") for access in on_one_name):
-            on_one_name = on_one_name if any(access.how == "list" for access in on_one_name) else []
-        few = first_and_last(on_one_name, _MOST_OF_A_LINE, _line)[0]
-        leads += _leads_among(first_and_last(few, _MOST_OF_A_NAME)[0], order)
-    return sorted(leads, key=lambda lead: (lead.kind, lead.first.t))
+    for on_one_name in by_name:
+        if any(access.how in (*_CHANGES, "list") for access in on_one_name):
+            few = first_and_last(on_one_name, _MOST_OF_A_LINE, _line)[0]
+            leads += _leads_among(first_and_last(few, _MOST_OF_A_NAME)[0], order)
+    tolerant, orders = (
+        _tolerant_lines(by_name),
+        Counter((lead.first.site, lead.second.site) for lead in leads),
+    )
+
+    def reconsidered(lead: Lead) -> Lead:
+        first, second = lead.first.site, lead.second.site
+        has_passed_reversed = first != second and (second, first) in orders
+        is_harmless = lead.kind is Kind.USE and (has_passed_reversed or {first, second} & tolerant)
+        return lead._replace(kind=Kind.SHARED) if is_harmless else lead
+
+    # Two lines that meet often have had many chances to go wrong.
+    return sorted(
+        map(reconsidered, leads),
+        key=lambda lead: (lead.kind, orders[lead.first.site, lead.second.site], lead.first.t),
+    )
+
+
+def _tolerant_lines(by_name: list[list[_Access]]) -> set[Site | None]:
+    """Return the lines that have read a name both before and after it was made, as a line that polls does."""
+    before, after = set[Site | None](), set[Site | None]()
+    for accesses in by_name:
+        made_t = next((access.call.t for access in accesses if access.how in ("change", "add")), None)
+        for call in (access.call for access in accesses if access.how == "read"):
+            if made_t is not None and not waits_for_keys(call):
+                (before if call.t < made_t else after).add(call.site)
+    return before & after
 
 
 def _line(access: _Access) -> object:
@@ -82,10 +112,8 @@ def _accesses(call: Call) -> Iterator[_Access]:
         for key in keys_of(call):
             if call.op == "store.delete":
                 yield _Access(call, key, "remove")
-            elif call.op == "store.add":
-                yield _Access(call, key, "add")
             else:
-                yield _Access(call, key, "change" if call.op == "store.set" else "read")
+                yield _Access(call, key, "change" if call.op in ("store.set", "store.add") else "read")
     elif call.op == "exit":  # A store's server ends with its process.
         hosted = (store for store in call.process.stores if store.hosted)
         yield from (_Access(call, f"store {store.address}", "remove") for store in hosted)
@@ -131,7 +159,7 @@ def _kind_of(first: _Access, second: _Access, of_second: list[_Access]) -> Kind 
     hows = {first.how, second.how}
     if "entry" in hows:
         return Kind.USE if "list" in hows else None
-    if hows.isdisjoint(("change", "add", "remove")):
+    if hows.isdisjoint(_CHANGES):
         return None
     if hows == {"add"}:
         return Kind.SHARED
@@ -145,7 +173,7 @@ def _kind_of(first: _Access, second: _Access, of_second: list[_Access]) -> Kind 
 def _check_before(act: _Access, of_thread: list[_Access], other: _Access) -> Call | None:
     """Return the read that comes just before a change, if the other thread reads at the same line."""
     index = of_thread.index(act)
-    if act.how not in ("change", "add", "remove") or index == 0:
+    if act.how not in _CHANGES or index == 0:
         return None
     check = of_thread[index - 1]
     return check.call if check.how == "read" and check.call.site == other.call.site else None
