@@ -106,8 +106,8 @@ def test_version():
 def test_pytest_options(pytestconfig):
     options = {name.removeprefix("fault_") for name in vars(pytestconfig.option) if name.startswith("fault_")}
     assert options == words(
-        "scenario repeat audit resume saves sweep hunt do at full seed out flakes inject hash_seeds take_port "
-        "allow_write allow_network no_sandbox nodes storage scheduler record"
+        "scenario repeat audit resume saves sweep hunt do at full seed out flakes inject "
+        "hash_seeds take_port allow_write allow_network no_sandbox nodes storage scheduler record"
     )
     assert pytestconfig.getini("fault_scenarios") == []
 

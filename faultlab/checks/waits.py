@@ -66,6 +66,8 @@ def check_hang(facts: LaunchFacts) -> Results:
     first = min(calls, key=lambda call: (call.op, str(call.site)), default=None)
     until = "and could not continue before" if stuck.early else "at"
     until += f" faultlab's time limit of {limit(facts.launch.time_limit_s)}"
+    if stuck.from_outside:
+        until = f"when the test was ended, after {limit(facts.launch.time_limit_s)}"
     if blocked:
         places = list(dict.fromkeys(map(call_at, calls)))
         where = listed(places) if len(places) < 3 else f"{len(places)} different calls"

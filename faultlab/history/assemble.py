@@ -539,7 +539,7 @@ class Assembler:
 
     def _on_stuck(self, event: events.Stuck, t: float) -> None:
         running = tuple(self._processes[p] for p in event["running"])
-        self._launch.stuck = model.Stuck(t, event["early"], running)
+        self._launch.stuck = model.Stuck(t, event["early"], running, event.get("from_outside", False))
 
     def _on_stop_reached(self, event: events.StopReached, t: float) -> None:
         """Keep the first of an attempt. A rank that lags behind its peers can cause a second."""

@@ -432,6 +432,7 @@ class Stuck:
     t: float
     early: bool
     running: tuple[Process, ...]  # the ranks and launchers that had not exited, including stopped ones
+    from_outside: bool = False  # faultlab only recorded this launch, and something else ended it.
 
 
 @dataclass(eq=False)

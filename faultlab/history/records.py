@@ -28,18 +28,21 @@ def folder_name(test: str) -> str:
     return safe_name(f"record-{title[:_LONGEST_TITLE]}-{digest}")
 
 
-def has_record(out: Path, test: str) -> bool:
-    """Return whether a record of the test is kept below `out`. This does not read its history."""
-    return _newest(out, test) is not None
+def recorded_failures(out: Path) -> dict[str, Launch]:
+    """Return the launch in the newest record of each test, unless that record is damaged.
 
-
-def recorded_failure(out: Path, test: str) -> Launch | None:
-    """Return the launch in the test's newest record, or None if there is no record or that one is damaged.
-
-    `test` is the path of the test's file from pytest's root folder, and its names, all joined by `::`.
+    A test is named by the path of its file from pytest's root folder, and its names, all joined by `::`.
     """
-    if (folder := _newest(out, test)) is None:
-        return None
+    records = []
+    for path in (path for place in ("", _MIRRORS) for path in out.glob(f"{place}record-*/*/{_RECORD_FILE}")):
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+            record = json.loads(path.read_bytes())
+            records.append((float(record["time"]), path.parent, str(record["test"])))
+    newest = {test: folder for _, folder, test in sorted(records)}
+    return {test: launch for test, folder in newest.items() if (launch := _launch_in(folder))}
+
+
+def _launch_in(folder: Path) -> Launch | None:
     try:
         history = reader.read(folder)
     except (ValueError, AttributeError, AssertionError):  # An event may be valid JSON, and yet make no sense.
@@ -50,12 +53,3 @@ def recorded_failure(out: Path, test: str) -> Launch | None:
 def finish(folder: Path, test: str) -> None:
     """Mark a run folder as a whole record. A copy of it may lose its files' dates, so it holds the time."""
     replace_file(folder / _RECORD_FILE, [json.dumps({"test": test, "time": time.time()}).encode(), b"\n"])
-
-
-def _newest(out: Path, test: str) -> Path | None:
-    times = {}
-    for place in ("", _MIRRORS):
-        for path in out.glob(f"{place}{folder_name(test)}/*/{_RECORD_FILE}"):
-            with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-                times[path.parent] = float(json.loads(path.read_bytes())["time"]), path.parent.name
-    return max(times, key=times.__getitem__, default=None)

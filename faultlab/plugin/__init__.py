@@ -151,7 +151,13 @@ def _is_searching(config: pytest.Config) -> bool:
 
 
 def _takes_existing_tests(config: pytest.Config) -> bool:
-    return config.getoption("fault_flakes") is not None or bool(config.getoption("fault_inject"))
+    return config.getoption("fault_flakes") is not None or bool(replay_options(config))
+
+
+def replay_options(config: pytest.Config) -> list[str]:
+    """Return those of the options that replay a find of `--fault-flakes` that are given."""
+    options = ("--fault-inject", "--fault-hash-seeds", "--fault-take-port")
+    return [option for option in options if config.getoption(option)]
 
 
 def _unsupported_platform() -> str | None:

@@ -23,7 +23,7 @@ from typing import Any
 import pytest
 from _pytest.junitxml import xml_key
 
-from faultlab.plugin import options
+from faultlab.plugin import options, replay_options
 from faultlab.plugin.exchange import Exchange, attachment_of
 from faultlab.protocol.existing_tests import names_of
 from faultlab.protocol.plan import FOLDER_VARIABLE, SITE_FOLDER
@@ -63,8 +63,8 @@ class Recording:
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
         config = self._config
-        if config.getoption("fault_flakes") is not None or config.getoption("fault_inject"):
-            other = "--fault-inject" if config.getoption("fault_inject") else "--fault-flakes"
+        if config.getoption("fault_flakes") is not None or replay_options(config):
+            other = next(iter(replay_options(config)), "--fault-flakes")
             options.refuse(
                 f"--fault-record runs each test once, as always, and {other} runs it in faultlab's own way; "
                 "give one of the two"
@@ -185,9 +185,8 @@ class Recording:
                 return self._client.keep(failure, is_interrupted=is_interrupted)
             except (OSError, EOFError) as error:
                 self._lose(error)
-            except (
-                BaseException
-            ):  # The answer is still to come, and would be taken for that of the next request.
+            except BaseException:
+                # The answer is still to come, and would be taken for that of the next request.
                 self._give_up("the recording was interrupted")
                 raise
         return {"why_not": self._why_off}

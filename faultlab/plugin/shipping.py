@@ -31,9 +31,8 @@ T = TypeVar("T")
 Files = dict[bytes, bytes]  # by relative path
 
 _MOST_BYTES = 64 << 20  # One folder travels in one message, so its largest files may have to stay behind.
-_KNOWN_EXAMPLES = (
-    ".hypothesis/on-controller"  # On a host, this lists the entries that the controller has had.
-)
+# On a host, this file lists the entries that the controller has had.
+_KNOWN_EXAMPLES = ".hypothesis/on-controller"
 
 
 class Moves(NamedTuple):

@@ -654,6 +654,7 @@ class Starved(Event):
 class Stuck(Event):
     early: bool
     running: Sequence[int]
+    from_outside: NotRequired[bool]
 
 
 class StopReached(Event):

@@ -68,12 +68,13 @@ class ControlThread:
         recorder = self._recorder
         if tap.observer is not recorder:
             if order["order"] == "blocked":  # A hold waits for every rank's answer, also as the rank starts.
-                recorder.ask("blocked", is_blocked=False, spare=None)
+                recorder.ask("blocked", is_blocked=False, spare=None, polls=False)
             return None
         if order["order"] == "snapshot":
             return snapshot(recorder)
         if order["order"] == "blocked":
-            recorder.ask("blocked", is_blocked=is_blocked(recorder), spare=spare_s(recorder))
+            polls = any(wait.call.op == "connect" for wait in recorder.blocking_waits())
+            recorder.ask("blocked", is_blocked=is_blocked(recorder), spare=spare_s(recorder), polls=polls)
         elif order["order"] == "timed_out":
             library.current.note_timeout(order["store"])
         elif order["order"] == "fire":

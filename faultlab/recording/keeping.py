@@ -122,7 +122,11 @@ def _copy_history(watched: WatchedLaunch, launch: Launch, copy: Path, now_s: flo
         new.write(json.dumps(first, separators=(",", ":")).encode() + b"\n")
         shutil.copyfileobj(old, new)
         if hang:  # This is just before the first event that the ending caused.
-            stuck = {"early": False, "running": [process.id for process in hang.running]}
+            stuck = {
+                "early": False,
+                "from_outside": True,
+                "running": [process.id for process in hang.running],
+            }
             new.write(events.line(events.Stuck, origin_s + hang.until_s - 1e-5, stuck))
         end_s = origin_s + max(now_s, launch.end)
         ending = {"p": watched.pytest.id, "code": None if signal else status, "signal": signal}

@@ -38,7 +38,6 @@ _GIL_S = 1.0  # A thread that runs Python hands the GIL over far sooner.
 _WRITING_S = 0.1  # faulthandler does not say when it has finished.
 _MOST_SAMPLES = 64  # of each process, which must reach back over all that it does after its hang
 _TOGETHER_S = 1.0  # The workers of one Pool start within this time of each other.
-_TICK_S = 1 / os.sysconf("SC_CLK_TCK")
 
 
 class Sample(NamedTuple):
@@ -208,6 +207,4 @@ def _was_over(launch: WatchedLaunch, test: Test) -> bool:
 
 def _birth_s(pid: int) -> float:
     """Return the latest time on the monotonic clock at which a process can have started."""
-    fields = linux.stat(pid)
-    age_s = time.clock_gettime(time.CLOCK_BOOTTIME) - (int(fields[19]) + 1) * _TICK_S if fields else 0.0
-    return time.monotonic() - age_s
+    return time.monotonic() - linux.age_s(pid)

@@ -127,7 +127,9 @@ def instants(plan: Scenario, launch: Launch) -> Iterator[Moment]:
         if process.attempt > 1:
             yield Moment(process.started, "restart", process, "started")
         yield from _exit_moments(process)
-    if launch.stuck:
+    if launch.stuck and launch.stuck.from_outside:
+        yield Moment(launch.stuck.t, "stuck", None, "saw the test being ended")
+    elif launch.stuck:
         why = "deadlocked; stopped early, before" if launch.stuck.early else "stopped at"
         text = f"{why} its own time limit of {limit(launch.time_limit_s)}"
         yield Moment(launch.stuck.t, "stuck", None, text)

@@ -24,7 +24,7 @@ from typing import NamedTuple
 
 from faultlab.checks import judge, needs_fault_free_runs, needs_relaunch
 from faultlab.findings import Judgement
-from faultlab.harness.errors import HarnessError, StartOver
+from faultlab.harness.errors import HarnessError, Interrupted, StartOver
 from faultlab.harness.journal import Journal
 from faultlab.harness.launch import launch
 from faultlab.harness.processes import process_tree
@@ -136,7 +136,7 @@ class Case:
         called before each start. `judged_by` gets the scenario and the history, and returns the scenario
         whose expectations are to judge the run. `as_baseline` records all that `offer_as_baseline` needs.
 
-        This raises only KeyboardInterrupt. If faultlab breaks, the run has the verdict "error".
+        This raises only if it is interrupted. If faultlab breaks, the run has the verdict "error".
         """
         scenario = variant or self.scenario
         seed = choose_seed(seed, scenario.seed)
@@ -156,6 +156,10 @@ class Case:
                 self._judged_run(without_faults(scenario), _emptied(folder), seed, options, started_s)
                 run = self._judged_run(scenario, _emptied(folder), seed, options, started_s)
             return store_result(run)
+        except Interrupted:  # Nobody will learn of this run, and its history is not whole.
+            if folder:
+                self._discard(folder)
+            raise
         except Exception as error:
             run = _unjudged(scenario, "error", _explained(error, self.out), seed, folder, started_s)
             with contextlib.suppress(OSError):

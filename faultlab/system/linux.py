@@ -120,8 +120,10 @@ def parent(pid: int) -> int:
 
 
 def age_s(pid: int) -> float:
-    """Return how long ago a process was started."""
-    return time.clock_gettime(time.CLOCK_BOOTTIME) - int(stat(pid)[19]) / os.sysconf("SC_CLK_TCK")
+    """Return the least time that can have passed since a process was started, or 0 if it is gone."""
+    if not (fields := stat(pid)):
+        return 0.0
+    return time.clock_gettime(time.CLOCK_BOOTTIME) - (int(fields[19]) + 1) / os.sysconf("SC_CLK_TCK")
 
 
 def is_running(pid: int) -> bool:

@@ -7,6 +7,7 @@ import pytest
 from faultlab.search.flakes import source
 from faultlab.search.flakes.leads import Clues
 from faultlab.search.flakes.memory import FOLDER, Memory
+from faultlab.search.flakes.ports import PortFinding
 from faultlab.search.flakes.turns import take_one_turn
 from tests.flakes.scripted import ScriptedSuite, pauses, summary_of
 
@@ -152,6 +153,15 @@ def test_workers_that_share_a_test_try_each_pause_once_and_make_one_whole_search
     assert summary_of(*searches[:2])[0] == "1 test: no flake found, but not every point was tried"
     assert summary_of(*searches)[0] == "1 test: no flake found"
     assert Memory(tmp_path).load()["test_it"].is_whole
+
+
+def test_a_port_is_reported_once_for_the_line_that_chooses_it(tmp_path):
+    searches = [ScriptedSuite(tmp_path).search(name) for name in NAMES[:3]]
+    for search, line in zip(searches, (7, 7, 9), strict=True):
+        search.planner.progress.ports.add(PortFinding("port-clash", f"conftest.py:{line}", 0, 1))
+    lines = summary_of(*searches)
+    assert sum(line.startswith("warning[port-clash]") for line in lines) == 2
+    assert "  2 tests failed when faultlab took the port: test_0 and test_1" in lines
 
 
 def test_a_worker_leaves_time_for_its_next_test(tmp_path):

@@ -50,7 +50,7 @@ class Session:
         self.status = process.returncode
 
     def launch(self, test):
-        return records.recorded_failure(self.out, f"test_it.py::{test}")
+        return records.recorded_failures(self.out).get(f"test_it.py::{test}")
 
     def page(self, test):
         (page,) = self.out.rglob(records.folder_name(f"test_it.py::{test}") + "/*/report.html")
@@ -84,6 +84,8 @@ def assert_shows_the_hang(session, test, stuck="stuck_in_python"):
     waiting, busy = launch.last_attempts
     assert launch.stuck
     assert session.codes(test)[0] == "hang"
+    assert "when the test was ended, after " in session.result(test)["findings"][0]["message"]
+    assert "time limit" not in session.result(test)["findings"][0]["message"]
     assert [wait.op for wait in launch.waits if wait.end is None] == ["all_reduce"]
     assert "in all_reduce" in waiting.stacks
     assert f"in {stuck}" in busy.stacks
@@ -113,7 +115,7 @@ def test_each_test_keeps_its_own_outcome(mixed):
 def test_only_a_failed_test_with_ranks_leaves_a_record(mixed):
     kept = {folder.name for folder in mixed.out.glob("record-*")}
     assert kept == {records.folder_name(f"test_it.py::{test}") for test in FAILING}
-    assert not records.has_record(mixed.out, "test_it.py::test_passes")
+    assert mixed.launch("test_passes") is None
     assert mixed.properties("test_passes") == []
     assert mixed.left_behind() == []
 
@@ -174,7 +176,7 @@ def test_a_record_opens_in_another_place(mixed, tmp_path):
     folder, test = mixed.page("test_fails").parent, "test_it.py::test_fails"
     home = new_run_folder(tmp_path / "out", folder.parent.name)
     shutil.copytree(folder, home, dirs_exist_ok=True)
-    assert len(records.recorded_failure(tmp_path / "out", test).ranks) == 2
+    assert len(records.recorded_failures(tmp_path / "out").get(test).ranks) == 2
     report = subprocess.run(
         [sys.executable, "-m", "faultlab", "report", home], capture_output=True, text=True
     )
@@ -186,12 +188,11 @@ def test_the_newest_finished_record_counts_and_a_damaged_one_is_none(mixed, tmp_
     folder, test = mixed.page("test_fails").parent, "test_it.py::test_fails"
     older, newer = (new_run_folder(tmp_path, folder.parent.name) for _ in range(2))
     shutil.copytree(folder, older, dirs_exist_ok=True)
-    assert records.recorded_failure(tmp_path, test)
+    assert records.recorded_failures(tmp_path).get(test)
     shutil.copytree(folder, newer, dirs_exist_ok=True)
     history = newer / "history.jsonl"
     history.write_bytes(history.read_bytes()[:-9] if damage is None else damage)
-    assert records.has_record(tmp_path, test)
-    assert records.recorded_failure(tmp_path, test) is None
+    assert records.recorded_failures(tmp_path).get(test) is None
 
 
 @pytest.mark.parametrize("other", ["--fault-flakes=1s", "--fault-inject={do: hold, rank: 0, at: barrier}"])

@@ -19,8 +19,9 @@ from faultlab.protocol.wire import Message
 # Most holds end within a few rounds. After those, rounds become rarer, so that they do not slow the ranks.
 _SHORTEST_INTERVAL_S, _LONGEST_INTERVAL_S = 0.001, 0.02
 _BACKOFF = 1.3
-# A thread that waits at a FileStore sleeps 10 ms between reads, so it needs this many rounds to see its key.
-_FILE_STORE_ROUNDS = 8
+# A thread that waits at a FileStore, or for its peers in TCPStore's constructor, sleeps 10 ms between two
+# looks. So it needs this many rounds to see that its wait is over.
+_POLLING_ROUNDS = 8
 
 
 class Holds:
@@ -37,6 +38,7 @@ class Holds:
 
     def _start_over(self) -> None:
         self._interval_s = _SHORTEST_INTERVAL_S
+        self._is_one_polling = False
         self._blocked_rounds = 0  # This many rounds in a row have found every rank in a wait.
         self._last_round: idleness.Sample = {}
         self._last_poll: idleness.Sample = {}
@@ -52,6 +54,7 @@ class Holds:
     def _on_blocked(self, request: Message) -> None:
         """Take a rank's answer. `spare` is how long a hold may last without tripping that rank's timeouts."""
         self._is_blocked[self._context.table.all[request["p"]]] = request["is_blocked"]
+        self._is_one_polling |= request["polls"]
         for reply in self._holds:
             self._release_after(request["spare"], reply, "timeout")
 
@@ -98,7 +101,8 @@ class Holds:
         # Launchers are sampled too, because they can host the store.
         before, self._last_round = self._last_round, self._sample("rank", "launcher", "store")
         self._blocked_rounds += 1
-        has_polled = self._blocked_rounds >= _FILE_STORE_ROUNDS or not self._context.store_files
+        may_poll = self._is_one_polling or self._context.store_files
+        has_polled = self._blocked_rounds >= _POLLING_ROUNDS or not may_poll
         if has_polled and idleness.stayed_blocked(before, self._last_round):
             # Only one hold ends. Threads that went on together would race as if nothing had held them.
             self._release(min(self._holds, key=lambda reply: self._holds[reply].rank or 0), "blocked")

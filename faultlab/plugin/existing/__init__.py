@@ -13,7 +13,7 @@ from typing import Any
 
 import pytest
 
-from faultlab.plugin import collection, options
+from faultlab.plugin import collection, options, replay_options
 from faultlab.plugin.exchange import attachment_in
 from faultlab.plugin.existing import outcomes, requests, summary
 from faultlab.plugin.existing.briefing import Briefing, Share, Ticker
@@ -26,7 +26,6 @@ from faultlab.search.flakes.search import FlakeSearch
 from faultlab.search.flakes.suite import Suite
 from faultlab.search.flakes.turns import take_one_turn, take_turns
 
-_REPLAYS = ("--fault-inject", "--fault-hash-seeds", "--fault-take-port")
 _INPUT = "faultlab_existing_tests"  # the key in xdist's `workerinput`
 _LARGEST_SEED = 2**32 - 1
 
@@ -38,7 +37,7 @@ class ExistingTests:
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
-        replays = [option for option in _REPLAYS if config.getoption(option)]
+        replays = replay_options(config)
         self._is_replay, self._option = bool(replays), next(iter(replays), "--fault-flakes")
         self._worker_input: dict[str, Any] = getattr(config, "workerinput", {})
         self._workers: int = self._worker_input.get("workercount", 0)

@@ -46,7 +46,7 @@ class Briefing:
         deadline_s = started_s + budget_s - for_reports_s
         progress, root = memory.load(), str(config.rootpath)
         standings = {key: Standing.of(each, root) for key, each in progress.items()}
-        clues = {test: Clues.of(launch) for test, launch in _recorded_failures(memory.out)}
+        clues = {test: Clues.of(launch) for test, launch in records.recorded_failures(memory.out).items()}
         return cls(deadline_s, progress, standings, clues)
 
     def standing_of(self, keys: Keys, has_earlier_finds: bool = False) -> Standing:
@@ -74,13 +74,6 @@ class Briefing:
             {key: Standing(*each) for key, each in data["standings"].items()},
             {key: Clues(*each) for key, each in data["clues"].items()},
         )
-
-
-def _recorded_failures(out: Any) -> Any:
-    import json
-
-    tests = {json.loads(path.read_bytes())["test"] for path in out.glob("record-*/*/record.json")}
-    return [(test, launch) for test in tests if (launch := records.recorded_failure(out, test))]
 
 
 class Share(pytest.Item):

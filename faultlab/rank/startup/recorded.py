@@ -28,10 +28,11 @@ folder: str | None = None
 
 
 def start() -> None:
-    """Have a new Python join once it has imported torch. faultlab's `sitecustomize` calls this."""
+    """Have a new Python join once it has imported torch. `faultlab.pth` and `sitecustomize` call this."""
     global folder
-    folder = os.environ[RECORD_VARIABLE]
-    imports.after("torch", _join)
+    if not folder:
+        folder = os.environ[RECORD_VARIABLE]
+        imports.after("torch", _join)
 
 
 def prepare_fork() -> None:

@@ -55,7 +55,12 @@ def _with_faults(search: FlakeSearch, suspect: Bug) -> str:
 
 
 def _with_options(search: FlakeSearch, *words: str) -> str:
-    return f"{command_for(search)} {shlex.join([*words, *search.job.suite.sandbox.pytest_args()])}"
+    return " ".join([command_for(search), *map(_quoted, [*words, *search.job.suite.sandbox.pytest_args()])])
+
+
+def _quoted(word: str) -> str:
+    """Quote a word for a shell. A fault with a glob has single quotes, and reads better in double ones."""
+    return f'"{word}"' if "'" in word and set(word).isdisjoint('"$`\\!') else shlex.quote(word)
 
 
 def describe_failure(search: FlakeSearch) -> list[str]:

@@ -131,7 +131,9 @@ class PytestRun(Run):
     def _failures(self) -> list[dict[str, Any]]:
         """The reports that neither passed nor skipped, since pytest-rerunfailures calls a failure a rerun."""
         entries = (entry for entries in self.processes for entry in entries if "report" in entry)
-        return [entry for entry in entries if entry["report"]["outcome"] not in ("passed", "skipped")]
+        failures = (entry for entry in entries if entry["report"]["outcome"] not in ("passed", "skipped"))
+        # If several pytests are ranks, the others have mostly failed because the first one did.
+        return sorted(failures, key=lambda entry: entry["report"].get("stop", 0))
 
     @property
     def reports(self) -> list[dict[str, Any]]:

@@ -25,7 +25,7 @@ from faultlab.search.flakes.runs import Conditions, PytestExperiment, PytestRun,
 from faultlab.search.flakes.suite import OutOfTime
 
 _MOST_UNCONFIRMED = 2  # Each suspect that real spawn does not confirm has cost several cold runs.
-# A failure in every other run, on names that `seeds` could not see, escapes this many in one search of 16.
+# A failure on two names that `seeds` could not see escapes each of these runs half of the time.
 _RUNS_WITH_SEEDS = 4
 _PAUSES_BETWEEN_SEEDS = 12  # A run with new interpreters takes about as long as this many warm ones.
 _FAILURES_OF_A_FLAKE = 3  # After this many the test is flaky, even if no time is left to prove the cause.

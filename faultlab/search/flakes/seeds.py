@@ -47,8 +47,9 @@ def choices(survey: Launch, seed: int) -> Iterator[Seeds]:
         if agreed:
             best = min(itertools.combinations(candidates, 2), key=lambda pair: len(still_agreed(pair)))
             pair, agreed = (best, still_agreed(best)) if still_agreed(best) != agreed else (pair, set())
+        # If the ranks are forks, only pytest's seed counts. So the next pytest gets the other one.
         yield pair
-        yield pair[::-1]
+        yield pair[1], drawn(generator)
 
 
 def _lists_of_names(lines: Lines) -> tuple[tuple[str, ...], ...]:

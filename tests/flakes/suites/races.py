@@ -1,6 +1,7 @@
 """Tests with a race, which nearly always pass, and correct ones that look like them."""
 
 import multiprocessing
+import os
 import time
 import uuid
 from datetime import timedelta
@@ -21,6 +22,22 @@ def publish(rank, folder, name):
 @pytest.mark.parametrize("name", ["it's [1]::é"])
 def test_read_too_early(tmp_path, name):
     launch(publish, tmp_path, name)
+
+
+def publish_several(rank, folder):
+    if rank == 0:
+        (folder / "optional").touch()
+        time.sleep(2 * ("IS_UNLUCKY" in os.environ))
+        (folder / "last").touch()
+    else:
+        time.sleep(1)
+        print((folder / "optional").exists())
+        (folder / "last").read_text()
+    dist.barrier()
+
+
+def test_one_of_many_files(tmp_path):
+    launch(publish_several, tmp_path)
 
 
 def report(rank, folder):

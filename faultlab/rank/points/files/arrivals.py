@@ -173,7 +173,11 @@ def is_incidental(recorder: Recorder, point: str, path: str) -> bool:
     plan, name = recorder.plan, recorder.settings.name_of(path)
     is_inside = not name.startswith((os.sep, TEMPORARY_NAME))
     parts = name.split(os.sep)
-    is_faultlabs = is_within(name, os.path.dirname(plan.folder)) or path.startswith(plan.files + ".")
+    is_faultlabs = (
+        is_within(name, os.path.dirname(plan.folder))
+        or is_within(path, plan.folder)
+        or path.startswith(plan.files + ".")
+    )
     if is_faultlabs or not _INSTALLED.isdisjoint(parts):
         return True
     if point == "read:" and (path.endswith(_CODE) or any(part.endswith(_METADATA) for part in parts)):

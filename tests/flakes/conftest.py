@@ -1,0 +1,1 @@
+from tests.plugin.sshd import sshd  # noqa: F401
