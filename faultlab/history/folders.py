@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import uuid
 from collections.abc import Iterable
@@ -46,11 +45,15 @@ def new_run_folder(out: Path, name: str) -> Path:
     """Create and return the next numbered folder. Other processes may safely do so at the same time."""
     case = out_folder(out) / safe_name(name)
     case.mkdir(0o700, exist_ok=True)
-    number = _latest.get(case) or max((int(n) for n in os.listdir(case) if n.isdecimal()), default=0)
+    numbers = (int(path.name) for path in case.glob("*") if path.name.isdecimal())
+    number = _latest.get(case) or max(numbers, default=0)
     while True:
         number = _latest[case] = number + 1
         try:
             (case / f"{number:04}").mkdir(0o700)
         except FileExistsError:
+            continue
+        except FileNotFoundError:  # Another process has removed the folder with its last run.
+            case.mkdir(0o700, exist_ok=True)
             continue
         return case / f"{number:04}"

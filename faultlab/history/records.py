@@ -1,7 +1,7 @@
 """Finds the records that `pytest --fault-record` has kept of tests that failed or hung.
 
-A record is a run folder with one launch. Its parent's name follows from the test's name, so a look-up reads
-no other test's records. The record holds no path that matters here, so it may have come from another host.
+A record is a run folder with one launch. It holds no path that matters here, so it may have come from
+another host.
 """
 
 from __future__ import annotations

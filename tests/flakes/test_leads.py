@@ -189,6 +189,19 @@ def test_a_record_points_to_the_lead_that_came_the_other_way_round_in_it():
     assert [clues.point_to(lead) for lead in leads_of(story_of(list))] == [False, True]
 
 
+@pytest.mark.parametrize("has_failed", [True, False])
+def test_a_race_says_whether_one_of_its_calls_has_failed(has_failed):
+    story = Story(2)
+    held = story.fault(0, 0, at="write:data", holds=1000, thread=1000)
+    read = call(story, 1, "read:data")
+    if has_failed:
+        story.emit("file_failed", 1, call=read.n, error="ENOENT")
+    story.go_on(0, held)
+    run = result_of(story, "failed", (Fault(do="hold", rank=0, at="write:data"),))
+    race = race_in(run, Pauses(result_of(Story(2), "passed"), 0))
+    assert (race.early.op, race.has_failed_call) == ("read:data", has_failed)
+
+
 def test_the_other_side_is_a_thread_of_the_rank_that_failed_and_not_a_file_with_a_similar_name():
     story = Story(2)
     sleep = story.call(0, "call:time.sleep", thread=1000, line=22)

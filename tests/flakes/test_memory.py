@@ -1,5 +1,6 @@
 """How tests share the time of a session, and how a session goes on from the last."""
 
+import tempfile
 from collections import Counter
 
 import pytest
@@ -8,6 +9,7 @@ from faultlab.search.flakes import source
 from faultlab.search.flakes.leads import Clues
 from faultlab.search.flakes.memory import FOLDER, Memory
 from faultlab.search.flakes.ports import PortFinding
+from faultlab.search.flakes.suite import OutOfTime, Suite
 from faultlab.search.flakes.turns import take_one_turn
 from tests.flakes.scripted import ScriptedSuite, pauses, summary_of
 
@@ -162,6 +164,19 @@ def test_a_port_is_reported_once_for_the_line_that_chooses_it(tmp_path):
     lines = summary_of(*searches)
     assert sum(line.startswith("warning[port-clash]") for line in lines) == 2
     assert "  2 tests failed when faultlab took the port: test_0 and test_1" in lines
+
+
+def test_a_run_with_a_fixed_port_waits_for_other_workers_until_the_deadline(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    first, second = suites = [Suite(tmp_path, 0) for _ in range(2)]
+    for suite in suites:
+        suite.close()
+        suite.has_other_workers = True
+    with first.around_run("test_it", "fixed"):
+        with second.around_run("test_it", "free"):
+            second.deadline_s = second.now_s() + 0.1
+        with pytest.raises(OutOfTime), second.around_run("test_it", "unknown"):
+            pytest.fail("two runs that may have one port overlap")
 
 
 def test_a_worker_leaves_time_for_its_next_test(tmp_path):

@@ -202,6 +202,11 @@ def test_a_failure_that_depends_on_hash_seeds_is_replayed_with_them(tmp_path, fa
     assert "iterate over `sorted(...)`" in "".join(describe_failure(search))
 
 
+def test_the_sessions_hash_seed_is_not_blamed_for_a_streak_of_failures(tmp_path):
+    search = searched(tmp_path, lambda schedule, mode, number: number < 7 or (number > 7 and number % 4))
+    assert (search.verdict, search.planner.seed_proof) == ("flaky", None)
+
+
 def test_hash_seeds_are_not_blamed_if_every_run_with_real_spawn_fails(tmp_path):
     search = searched(tmp_path, fails_with=lambda seeds: 7 not in seeds)
     assert (search.verdict, replay_of(search)) == ("flaky", None)

@@ -80,6 +80,7 @@ def replay(item: pytest.Item, job: PytestJob, faults: Schedule, conditions: Cond
             job.discard(run)
         if is_skipped or run.outcome == "not run":
             break
+    job.keep_only(first_bad)
     notes = flakes.findings(run) if not first_bad and run.outcome == "passed" else []
     entry = Entry(job.test.name, "replayed", "", notes)
     attachment_of(item).update(existing=list(entry), remarks=remarks_of(job.suite))

@@ -42,8 +42,8 @@ def command_for(search: FlakeSearch) -> str:
 
 def replay_of(search: FlakeSearch) -> str | None:
     """Return the command that makes a flaky test fail, if one is known."""
-    if find := search.planner.find:
-        return _with_faults(search, find.suspect)
+    if cause := search.planner.cause:
+        return _with_faults(search, cause.suspect)
     if (proof := search.planner.seed_proof) and not proof.is_refuted:
         return _with_options(search, f"--fault-hash-seeds={','.join(map(str, proof.seeds))}")
     return None
@@ -68,8 +68,8 @@ def describe_failure(search: FlakeSearch) -> list[str]:
     assert search.shown
     planner = search.planner
     lines = [f"{'flaky' if search.verdict == 'flaky' else 'fails with no fault'}: {search.shown.exception}"]
-    if planner.find:
-        lines += _schedule(planner.find, planner.pauses, search.job.fault_free)
+    if cause := planner.cause:
+        lines += _schedule(cause, planner.pauses, search.job.fault_free)
     elif planner.seed_proof:
         lines += _seeds(planner.seed_proof, search.job.fault_free)
     else:
@@ -93,6 +93,8 @@ def _schedule(proof: ScheduleProof, pauses: Pauses, without: Rate) -> Iterator[s
     unfired = f"; in {proof.unfired} more, a pause never fired" if proof.unfired else ""
     yield f"  with the schedule: {_rate(suspect.rate)}{unfired}; {cold}"
     yield f"  without it: {_rate(without)}"
+    if not proof.is_to_blame:
+        yield "  no effect beyond chance was shown in the time, but the run shows the call that failed"
 
 
 def _seeds(proof: SeedProof, as_forks: Rate) -> Iterator[str]:
@@ -104,7 +106,8 @@ def _seeds(proof: SeedProof, as_forks: Rate) -> Iterator[str]:
         return
     ranks = sorted(run.launch.ranks, key=lambda rank: (rank.attempt, rank.rank or 0))
     own = [f"{rank.name} had {run.hash_seeds[rank.pid]}" for rank in ranks if rank.pid in run.hash_seeds]
-    yield f"  {HASH_SEED_VARIABLE}: {', '.join(own) or f'all processes had {proof.seeds[0]}'}"
+    first = "the first process" if own else "each process"
+    yield f"  {HASH_SEED_VARIABLE}: {', '.join([f'{first} had {proof.seeds[0]}', *own])}"
     yield f"  with these seeds and no fault: {_rate(rate)}"
     if proof.control.runs:
         others = listed(list(map(str, proof.control_seeds)))
@@ -211,7 +214,7 @@ def _race(race: Race) -> Iterator[str]:
     line = f"  {firing.process.name} was paused {race.when} {_action(firing.call)}"
     yield line + (f", which delayed {_action(race.late)}" if race.late else "")
     if race.check:
-        yield f"  it had checked with {_action(race.check)}, and so had the other side"
+        yield f"  it was going by {_action(race.check)}, which the other side makes too"
     if race.early:
         other = race.early.process
         who = other.name if other.role == "rank" else "the launcher"

@@ -189,12 +189,11 @@ class PytestJob(Job):
             return True
         if not mode.observed or run.outcome == "not run":
             return False
-        if self._ports == "unknown":
-            self._ports = "fixed" if may_be_fixed(run) else "free"
-            # Its processes may have met those of another worker's run, even if they opened no store.
-            if self.suite.has_other_workers and run.outcome in ("failed", "unfinished"):
-                self._ports = "fixed"
-                return True
+        # A first run may have met the processes of another worker's, even if it got to open no store.
+        may_have_met = self._ports == "unknown" and run.outcome in ("failed", "unfinished", "refused")
+        self._ports = "fixed" if self._ports == "fixed" or may_have_met or may_be_fixed(run) else "free"
+        if may_have_met and self.suite.has_other_workers:
+            return True
         has_children = len(run.launch.processes) > 1 or any(each.children for each in run.launch.processes)
         if has_children and not (self._has_had_ranks or self._numbers_by_order or run.launch.ranks):
             self._numbers_by_order = True
@@ -210,13 +209,13 @@ class PytestJob(Job):
         for run in list(self._stored):
             if run is not kept:
                 self._delete(run)
+        with contextlib.suppress(OSError):  # The test's folder stays if it holds another run.
+            (self.suite.out / _folder_name(self.test)).rmdir()
 
     def _delete(self, run: Run) -> None:
         if run in self._stored and run.dir:
             self._stored.remove(run)
             super().discard(run)
-            with contextlib.suppress(OSError):  # The test's folder stays if it holds another run.
-                run.dir.parent.rmdir()
 
     def _switch_to(self, mode: Mode) -> None:
         """Make all later runs in this mode. What the test did in another mode no longer counts."""
@@ -303,7 +302,7 @@ def scenario_of(
         launcher += ["--standalone", f"--local-addr={LOOPBACK}"]
     argument = quote(folder, safe="", errors="surrogateescape")  # A private copy might redirect a plain path.
     return Scenario(
-        name=safe_name(f"test-{test.request.names[-1]}"),
+        name=_folder_name(test),
         command=[[*unset, escape(sys.executable), *launcher, "-m", TEST_MODULE, argument]],
         cwd=escape(test.request.root),
         copy_cwd=True,
@@ -315,6 +314,10 @@ def scenario_of(
         faults=schedule,
         expect={"complete_on_success": False},  # Its fault-free runs would overwrite the test's reports.
     )
+
+
+def _folder_name(test: ExistingTest) -> str:
+    return safe_name(f"test-{test.request.names[-1]}")
 
 
 def _slower_modes(mode: Mode) -> list[Mode]:

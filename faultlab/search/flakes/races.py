@@ -21,6 +21,7 @@ class Race(NamedTuple):
     early: Call | None  # This call overtook it.
     failed: Process | None = None  # If no such call is known, this rank raised an error meanwhile.
     check: Call | None = None  # The paused thread had made this check, which was out of date when it went on.
+    has_failed_call: bool = False  # The two calls are on one file, and one of them has failed.
 
 
 def race_in(run: PytestRun, pauses: Pauses) -> Race | None:
@@ -40,7 +41,8 @@ def race_in(run: PytestRun, pauses: Pauses) -> Race | None:
 
     if found := _overtaken(leads_in(launch, order), paused, firing, until):
         delayed, overtaking, check = found
-        return Race(firing, fault.when, None if delayed is paused else delayed, overtaking, check=check)
+        late, has_failed = None if delayed is paused else delayed, bool(delayed.failure or overtaking.failure)
+        return Race(firing, fault.when, late, overtaking, check=check, has_failed_call=has_failed)
     due = pauses.calls_due(fault, paused.process)  # The rank may have been ended before it got to these.
     for lead in pauses.leads:
         if lead.first in due and (early := next((c for c in meanwhile if _is_same(c, lead.second)), None)):

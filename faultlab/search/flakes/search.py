@@ -8,6 +8,7 @@ import os
 import time
 import zlib
 from collections.abc import Iterator
+from dataclasses import replace
 
 from faultlab.protocol.events import Site
 from faultlab.protocol.existing_tests import Lines
@@ -21,6 +22,7 @@ from faultlab.search.flakes.leads import Clues
 from faultlab.search.flakes.memory import Progress, torch_release
 from faultlab.search.flakes.pauses import Pauses, key_of
 from faultlab.search.flakes.proofs import ScheduleProof, SeedProof, counts_against
+from faultlab.search.flakes.races import race_in
 from faultlab.search.flakes.runs import Conditions, PytestExperiment, PytestRun, Schedule, pytest_run
 from faultlab.search.flakes.suite import OutOfTime
 
@@ -80,6 +82,18 @@ class FlakePlanner(Planner):
         unfinished = (proof for proof in self.proofs if proof.is_certain and proof.suspect.cold is None)
         return next(unfinished, None) if self._may_prove() else None
 
+    @property
+    def cause(self) -> ScheduleProof | None:
+        """The find, or else a schedule whose proof was cut short, but whose run itself shows the cause.
+
+        If a test fails in most plain runs, it takes dozens to show that a schedule adds to that.
+        """
+        proof = self.cut_short
+        if not proof or proof.suspect.rate.runs < _FAILURES_OF_A_FLAKE or not self.job.has_recovered:
+            return self.find
+        race = race_in(pytest_run(proof.suspect.run), self.pauses)
+        return proof if race and race.has_failed_call else None
+
     def plan(self) -> Iterator[Experiment]:
         if not (survey := self.job.survey):
             return
@@ -117,12 +131,8 @@ class FlakePlanner(Planner):
         for bug in trial.bugs:
             if bug.run is run and run.conditions.hash_seeds:
                 tried = run.conditions.hash_seeds
-                self.seed_proof = SeedProof(
-                    self.job,
-                    bug,
-                    tried,
-                    [(seed,) for seed in tried] if tried[1:] else [(self.job.suite.hash_seed or 0,)],
-                )
+                alone = tried if len(tried) > 1 else (self.job.suite.hash_seed or 0,)
+                self.seed_proof = SeedProof(self.job, bug, tried, [(seed,) for seed in alone])
                 self.seed_proof.prove()
             elif bug.run is run:
                 bug.experiment = Experiment.of(*run.fired)
@@ -295,10 +305,11 @@ class FlakePlanner(Planner):
         if not (chosen and run.is_clean):
             return
         self.progress.seeds_tried.add(chosen)
+        if not job.has_passed:
+            job.measure_fault_free()  # These runs are quick, and one pass among them clears that seed.
         if job.failure and not job.has_passed and job.suite.hash_seed:
-            suspect = Bug(
-                0, self.name, Symptom("failure", "", job.failure.exception), Experiment(), job.failure
-            )
+            symptom, rate = Symptom("failure", "", job.failure.exception), replace(job.fault_free)
+            suspect = Bug(0, self.name, symptom, Experiment(), job.failure, rate=rate)
             self.seed_proof = SeedProof(job, suspect, (job.suite.hash_seed,), [chosen])
             self.seed_proof.prove()
 
@@ -332,7 +343,7 @@ class FlakeSearch(Search):
         if self.verdict not in ("flaky", "failing"):
             return None
         planner = self.planner
-        proof = planner.find or planner.seed_proof or (None if self.job.failure else planner.cut_short)
+        proof = planner.cause or planner.seed_proof or (None if self.job.failure else planner.cut_short)
         return pytest_run(proof.suspect.run) if proof else self.job.failure
 
     def step(self) -> None:

@@ -23,7 +23,7 @@ from faultlab.warm.python_command import fixes_hash_seed
 
 Ports = Literal["unknown", "fixed", "free"]
 
-_POLL_S = 0.05
+_POLL_S = 0.02
 
 
 class OutOfTime(Exception):
@@ -102,6 +102,7 @@ class Suite:
         path = os.path.join(tempfile.gettempdir(), f"faultlab-ports-{os.getuid()}.lock")
         lock = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         try:
+            time.sleep(2 * _POLL_S)  # A worker that is waiting goes before one that has just had its turn.
             while not _has_locked(lock, fcntl.LOCK_EX if ports == "fixed" else fcntl.LOCK_SH):
                 if self.left_s <= 0:
                     raise OutOfTime
