@@ -1,6 +1,7 @@
 """`do: hold`"""
 
 import itertools
+import socket
 import threading
 import time
 from datetime import timedelta
@@ -57,6 +58,24 @@ def test_a_peer_that_is_leaving_a_collective_is_not_blocked(lab):
         return seen
 
     assert results(lab.run(program, faults=[hold(when="after", times="always")]))[1] == [True] * 10
+
+
+def test_a_peer_that_is_leaving_a_stores_constructor_is_not_blocked(lab):
+    def program():
+        seen, rank = [], dist.get_rank()
+        for step in range(6):
+            with socket.create_server(("127.0.0.1", 0)) as listener:
+                port = torch.tensor(listener.getsockname()[1])
+                dist.broadcast(port, 0)
+                given = {"master_listen_fd": listener.detach()} if rank == 0 else {}
+                store = dist.TCPStore("127.0.0.1", int(port), 2, rank == 0, **given)
+            Path(f"{step}").touch() if rank == 0 else faultlab.point("looking")
+            seen.append(Path(f"{step}").exists())
+            dist.barrier()
+            del store
+        return seen
+
+    assert results(lab.run(program, faults=[hold(at="point:looking", times="always")]))[1] == [True] * 6
 
 
 def test_two_holds_do_not_wait_for_each_other(lab):

@@ -86,6 +86,7 @@ def test_torchrun_fails(tmp_path):
         "--local-addr=127.0.0.1",
     ]
     env = os.environ | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}  # That would listen on every interface.
+    env["PYTHONPATH"] = os.path.dirname(__file__)  # Many suites replace it, and so drop faultlab's folder.
     subprocess.run([sys.executable, *launcher, __file__, tmp_path], env=env, check=True)
 
 
