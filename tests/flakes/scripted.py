@@ -8,7 +8,7 @@ from faultlab.protocol.existing_tests import Request
 from faultlab.runner.case import Case
 from faultlab.scenario import Scenario
 from faultlab.search.flakes.job import ExistingTest, Mode, PytestJob, scenario_of
-from faultlab.search.flakes.memory import Memory
+from faultlab.search.flakes.memory import Keys, Memory
 from faultlab.search.flakes.runs import USUAL, PytestRun
 from faultlab.search.flakes.search import FlakeSearch
 from faultlab.search.flakes.suite import Suite
@@ -21,7 +21,7 @@ NEVER_FIRES = "the test takes another way"
 
 def existing(name="test_it", root="/project"):
     request = Request(f"{root}/test.py", [name], [name], [], [], "/", False, "/", {}, None)
-    return ExistingTest(name, request, name, str(root))
+    return ExistingTest(name, request, Keys(name, "any order"), str(root))
 
 
 def reports(outcome, text=""):

@@ -9,6 +9,7 @@ from faultlab.search.flakes import source
 from faultlab.search.flakes.leads import Clues
 from faultlab.search.flakes.memory import FOLDER, Memory
 from faultlab.search.flakes.ports import PortFinding
+from faultlab.search.flakes.runs import PytestRun
 from faultlab.search.flakes.suite import OutOfTime, Suite
 from faultlab.search.flakes.turns import take_one_turn
 from tests.flakes.scripted import ScriptedSuite, pauses, summary_of
@@ -177,6 +178,13 @@ def test_a_run_with_a_fixed_port_waits_for_other_workers_until_the_deadline(tmp_
             second.deadline_s = second.now_s() + 0.1
         with pytest.raises(OutOfTime), second.around_run("test_it", "unknown"):
             pytest.fail("two runs that may have one port overlap")
+
+
+@pytest.mark.parametrize(("names", "key"), [(["test_it"], "test_it"), (["test_1_it"], "any order")])
+def test_progress_is_shared_between_ids_only_if_the_id_was_seen_to_vary(tmp_path, monkeypatch, names, key):
+    monkeypatch.setattr(PytestRun, "names", names)
+    ScriptedSuite(tmp_path).session(4)
+    assert list(Memory(tmp_path).load()) == [key]
 
 
 def test_a_worker_leaves_time_for_its_next_test(tmp_path):

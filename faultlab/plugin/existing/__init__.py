@@ -90,8 +90,12 @@ class ExistingTests:
         suite.has_other_workers = self._workers > 1 and not self._pytests_in_a_run
 
     @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_setupnodes(self, specs: list[Any]) -> None:
+        self._side_by_side = requests.pytests_side_by_side(self._config, specs)
+
+    @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
-        given: dict[str, Any] = {"pytests": requests.pytests_side_by_side(self._config)}
+        given: dict[str, Any] = {"pytests": self._side_by_side}
         if not self._is_replay:
             channel = node.gateway.newchannel()
             channel.setcallback(self._ticker)
@@ -224,7 +228,7 @@ class ExistingTests:
         test, number = (item.test, item.number) if isinstance(item, Share) else (item, 0)
         job = PytestJob(requests.test_of(test, self._pytests_in_a_run), self._suite)
         keys = requests.keys_of(test)
-        progress, clues = self._briefing.progress.get(keys.stable), self._briefing.clues.get(keys.exact)
+        progress, clues = keys.find_in(self._briefing.progress), self._briefing.clues.get(keys.exact)
         return FlakeSearch(job, progress, clues, (number, self._shares))
 
     def _share_of_time(self, item: pytest.Item, nextitem: pytest.Item | None) -> float:

@@ -17,10 +17,9 @@ from typing import Any
 import pytest
 
 from faultlab.history import records
-from faultlab.plugin.existing.requests import Keys
 from faultlab.report.text import printable
 from faultlab.search.flakes.leads import Clues
-from faultlab.search.flakes.memory import Memory, Progress
+from faultlab.search.flakes.memory import Keys, Memory, Progress
 from faultlab.search.flakes.turns import Standing
 from faultlab.system import linux
 from faultlab.wording import counted, limit
@@ -33,7 +32,7 @@ _SHORTEST_TICK_S, _MOST_TICKS = 10.0, 60
 @dataclass(frozen=True)
 class Briefing:
     deadline_s: float  # This is a time of the monotonic clock.
-    progress: dict[str, Progress]  # This and `standings` are by a test's stable key.
+    progress: dict[str, Progress]  # This and `standings` are by one of a test's `Keys`.
     standings: dict[str, Standing]
     clues: dict[str, Clues]  # This is by a test's exact key.
 
@@ -50,8 +49,8 @@ class Briefing:
         return cls(deadline_s, progress, standings, clues)
 
     def standing_of(self, keys: Keys, has_earlier_finds: bool = False) -> Standing:
-        standing = self.standings.get(keys.stable, Standing())
-        clues, progress = self.clues.get(keys.exact), self.progress.get(keys.stable)
+        standing = keys.find_in(self.standings) or Standing()
+        clues, progress = self.clues.get(keys.exact), keys.find_in(self.progress)
         has_new_record = clues and not (progress and progress.has_followed(clues))
         return Standing.after_failure() if has_earlier_finds or has_new_record else standing
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any
 
 import pytest
 
@@ -14,17 +14,11 @@ from faultlab.grouping import grouped
 from faultlab.protocol.existing_tests import Request, likeness_of, names_of
 from faultlab.report.text import printable
 from faultlab.search.flakes.job import ExistingTest
+from faultlab.search.flakes.memory import Keys
 from faultlab.system import linux
 
 _OF_A_WORKER = ("workerid", "workercount", "testrunuid", "mainargv")
 _HAS_LOOK_ALIKE = pytest.StashKey[bool]()
-
-
-class Keys(NamedTuple):
-    """The names of a test in what is stored of it. Neither depends on the working folder."""
-
-    exact: str
-    stable: str  # This stays the same if the test's id varies with the order of a set.
 
 
 def note_look_alikes(items: list[pytest.Item]) -> None:
@@ -36,8 +30,8 @@ def note_look_alikes(items: list[pytest.Item]) -> None:
 
 def keys_of(item: pytest.Item) -> Keys:
     file, names = os.path.relpath(item.path, item.config.rootpath), names_of(item)
-    stable = names if item.stash.get(_HAS_LOOK_ALIKE, True) else [*likeness_of(names), "any order"]
-    return Keys("::".join([file, *names]), printable("::".join([file, *stable])))
+    varying = "::".join([file, *likeness_of(names), "any order"])
+    return Keys(printable("::".join([file, *names])), printable(varying))
 
 
 def test_of(item: pytest.Item, workers: int) -> ExistingTest:
@@ -63,9 +57,7 @@ def test_of(item: pytest.Item, workers: int) -> ExistingTest:
         has_look_alike=item.stash.get(_HAS_LOOK_ALIKE, True),
     )
     line = (item.location[1] or 0) + 1
-    return ExistingTest(
-        name_of(item), request, keys_of(item).stable, str(config.rootpath), line, _processes()
-    )
+    return ExistingTest(name_of(item), request, keys_of(item), str(config.rootpath), line, _processes())
 
 
 def name_of(item: pytest.Item) -> str:
@@ -73,13 +65,10 @@ def name_of(item: pytest.Item) -> str:
     return "::".join([os.path.relpath(item.path, item.config.invocation_params.dir), *names_of(item)])
 
 
-def pytests_side_by_side(config: pytest.Config) -> int:
+def pytests_side_by_side(config: pytest.Config, specs: list[Any]) -> int:
     """Return how many xdist workers run each test at once on this machine, where they may be its ranks."""
-    from xdist.workermanage import parse_tx_spec_config
-
-    specs = parse_tx_spec_config(config) if config.getoption("dist") == "each" else []
-    are_alike = len(specs) > len(set(specs)) == 1 and specs[0].partition("//")[0] == "popen"
-    return len(specs) if are_alike else 0
+    are_alike = len(specs) > len(set(map(str, specs))) == 1 and specs[0].popen
+    return len(specs) if are_alike and config.getoption("dist") == "each" else 0
 
 
 # Under `torchrun -m pytest`, the first pytest does the work. Each of its runs is a torchrun of the same size.

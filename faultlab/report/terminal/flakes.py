@@ -32,7 +32,7 @@ def command_for(search: FlakeSearch) -> str:
         ["torchrun", f"--nproc-per-node={test.processes}", "-m"] if test.processes else [],
         test.name,
     )
-    if job.survey and job.survey.names not in (None, test.request.names) and job.suite.hash_seed:
+    if job.survey and job.has_varying_id and job.suite.hash_seed:
         # The test has this id only under this seed.
         words.insert(0, f"{HASH_SEED_VARIABLE}={job.suite.hash_seed}")
         name = "::".join([name.removesuffix("::".join(["", *test.request.names])), *(job.survey.names or ())])

@@ -9,7 +9,7 @@ import math
 import os
 import sys
 import tempfile
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -37,6 +37,7 @@ from faultlab.scenario import Scenario
 from faultlab.scenario.masking import secrets_of
 from faultlab.scenario.placeholders import escape
 from faultlab.search.experiments import Experiment, Rate
+from faultlab.search.flakes.memory import Keys
 from faultlab.search.flakes.ports import may_be_fixed
 from faultlab.search.flakes.runs import USUAL, Conditions, PytestExperiment, PytestRun, Schedule, pytest_run
 from faultlab.search.flakes.seeds import Seeds
@@ -61,7 +62,7 @@ _TEXT_FIELDS = {"text", "message", "collection_error", "longrepr", "sections", "
 class ExistingTest:
     name: str  # This is the name as the user would type it.
     request: Request
-    key: str = ""  # This names the test in `memory`, whatever the folder in which pytest was called.
+    keys: Keys = field(default_factory=Keys)
     rootdir: str = os.sep  # This is pytest's root folder.
     line: int = 1  # The test's function begins here.
     processes: int | None = None  # If each rank is a pytest, torchrun starts this many.
@@ -106,6 +107,10 @@ class PytestJob(Job):
         self.blocker = _why_not_searched(self.survey, problem or self._why_peers_are_missing())
         self.limit_s = max(_LEAST_LIMIT_S, _SLOWNESS * self.survey.seconds)
         self.keep_only(self.failure)
+
+    @property
+    def has_varying_id(self) -> bool:
+        return self.survey is not None and self.survey.names not in (None, self.test.request.names)
 
     def run(self, experiment: Experiment) -> PytestRun:
         conditions = experiment.conditions if isinstance(experiment, PytestExperiment) else USUAL
@@ -178,7 +183,7 @@ class PytestJob(Job):
             run = self._start(scenario, survey=survey, real_limit_s=real_limit_s, before_attempt=prepare)
             processes = [_entries(path) for path in sorted(Path(folder).glob(REPORTS_FILE.format("*")))]
             notes = [note for path in Path(folder).glob(NOTES_FILE) for note in _entries(path)]
-        fields = {field.name: getattr(run, field.name) for field in dataclasses.fields(run)}
+        fields = {each.name: getattr(run, each.name) for each in dataclasses.fields(run)}
         masked = mask_data(secrets_of(scenario), list(filter(None, processes)), _TEXT_FIELDS)
         return PytestRun(**fields, processes=masked, notes=notes, conditions=conditions)
 

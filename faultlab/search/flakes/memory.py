@@ -11,8 +11,9 @@ import dataclasses
 import functools
 import hashlib
 import importlib.metadata
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
@@ -22,16 +23,29 @@ from faultlab.search.flakes.leads import Clues
 from faultlab.search.flakes.ports import PortFinding
 from faultlab.search.flakes.source import Digests, have_changed
 
+T = TypeVar("T")
+
 FOLDER = "flakes"  # This lies below the folder of runs.
 
 FIRST_PAUSES, LIKELIEST_PAUSES = 3, 8  # Each test gets this many pauses before any test gets more.
+
+
+class Keys(NamedTuple):
+    """The names of a test in what is stored of it. Neither depends on the working folder."""
+
+    exact: str = ""
+    # This is used only once the test's id has been seen to vary, since `test[1]` and `test[2]` share it.
+    varying: str = ""
+
+    def find_in(self, stored: Mapping[str, T]) -> T | None:
+        return stored.get(self.varying) or stored.get(self.exact)
 
 
 class Progress(BaseModel):
     """What all searches of one test have tried since its code last changed."""
 
     version: Literal[1] = 1
-    test: str  # see `ExistingTest.key`
+    test: str  # This is one of its `Keys`.
     code: Digests = {}
     torch: str = ""
     time: float = 0.0  # when the test last had a run

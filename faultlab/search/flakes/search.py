@@ -58,7 +58,7 @@ class FlakePlanner(Planner):
         self.earlier_finds = self.examples.load()
         is_current = progress and progress.is_current(job.test.rootdir)
         self.progress = (
-            progress.model_copy(deep=True) if progress and is_current else Progress(test=job.test.key)
+            progress.model_copy(deep=True) if progress and is_current else Progress(test=job.test.keys.exact)
         )
         self.progress.failing_seeds = progress.failing_seeds if progress else ()
         self.proofs: list[ScheduleProof] = []  # There is one for each suspect.
@@ -153,6 +153,8 @@ class FlakePlanner(Planner):
             self.progress.failing_seeds = self.seed_proof.seeds
         if self.job.survey or self.job.failure:
             self._note_code([])
+            if self.job.has_varying_id:
+                self.progress.test = self.job.test.keys.varying
             self.progress.time = time.time()
             self.progress.has_failed = bool(proof or self.seed_proof or self.job.failure)
 
