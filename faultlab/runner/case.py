@@ -99,6 +99,7 @@ class Case:
         is_guarded = scenario.confinement or scenario.has_private_copy
         self._sandbox = sandbox or (CaseSandbox(self.scenario, out, scratch) if is_guarded else None)
         self.is_single = False  # This is set if the case is run only once.
+        self.keeps_interrupted_runs = True  # After Ctrl-C, the user may want to see how far a run had come.
         self._baselines = Baselines()
         self._discarded: set[Path] = set()
 
@@ -156,8 +157,8 @@ class Case:
                 self._judged_run(without_faults(scenario), _emptied(folder), seed, options, started_s)
                 run = self._judged_run(scenario, _emptied(folder), seed, options, started_s)
             return store_result(run)
-        except Interrupted:  # Nobody will learn of this run, and its history is not whole.
-            if folder:
+        except Interrupted:
+            if folder and not self.keeps_interrupted_runs:
                 self._discard(folder)
             raise
         except Exception as error:

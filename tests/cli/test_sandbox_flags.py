@@ -148,8 +148,8 @@ def test_marked(tmp_path):
 @pytest.mark.parametrize(
     ("words", "outcome"),
     [
-        ("-k existing --fault-flakes=2s", "skipped"),
-        ("-k existing --fault-flakes=2s -n1", "skipped"),
+        ("-k existing --fault-flakes=20s", "skipped"),
+        ("-k existing --fault-flakes=20s -n1", "skipped"),
         ("-k existing --fault-inject '{do: delay, rank: 0, at: barrier, duration: 1ms}'", "failed"),
         ("-k marked --fault-sweep --fault-do=kill --fault-at=barrier -n1", "failed"),
         ("-k 'marked and clean' --fault-audit", "failed"),

@@ -95,7 +95,9 @@ class ScriptedJob(PytestJob):
                 call = story.fault(index, p, at=fault.at)
                 story.sleep(fault.duration)
                 story.go_on(index, call)
-        has_failed = result not in (False, NEVER_FIRES) or suite.fails_with(conditions.hash_seeds or (7,))
+        has_failed = result not in (None, False, NEVER_FIRES) or suite.fails_with(
+            conditions.hash_seeds or (7,)
+        )
         suite.made.append((self.test.name, schedule))
         return result_of(
             story,

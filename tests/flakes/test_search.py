@@ -209,7 +209,7 @@ def test_the_sessions_hash_seed_is_not_blamed_for_a_streak_of_failures(tmp_path)
 
 def test_hash_seeds_are_not_blamed_if_every_run_with_real_spawn_fails(tmp_path):
     search = searched(tmp_path, fails_with=lambda seeds: 7 not in seeds)
-    assert (search.verdict, replay_of(search)) == ("flaky", None)
+    assert (search.verdict, replay_of(search)) == ("failing", None)
     assert "whatever the hash seeds" in describe_failure(search)[1]
 
 

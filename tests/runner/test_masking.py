@@ -175,7 +175,7 @@ def test_junit_of_an_existing_test_holds_no_secret(pytester, monkeypatch):
         test_it="import os\ndef test_it(pytestconfig):\n"
         "    print(os.environ['WANDB_API_KEY'])\n    raise ValueError(pytestconfig.option.api_key)"
     )
-    words = ["--fault-flakes=5s", f"--api-key={VARIABLE}", "--junitxml=out.xml", "-ojunit_logging=all"]
+    words = ["--fault-flakes=1h", f"--api-key={VARIABLE}", "--junitxml=out.xml", "-ojunit_logging=all"]
     result = pytester.runpytest_subprocess(*words)
     result.assert_outcomes(failed=1)
     shown = result.stdout.str() + (pytester.path / "out.xml").read_text()

@@ -10,6 +10,7 @@ from faultlab.audit.audit import Audit
 from faultlab.audit.job import AuditedJob
 from faultlab.findings import Judgement, Untested
 from faultlab.harness.processes import process_tree
+from faultlab.report.terminal.flakes import describe_failure
 from faultlab.runner.case import Case
 from faultlab.scenario import Scenario, load
 from faultlab.search import hash_seeds
@@ -145,13 +146,13 @@ def test_the_cold_run_is_compared_with_no_warm_one():
 
 def test_an_existing_test_that_passes_only_on_forks_fails(tmp_path):
     search = searched(tmp_path, lambda _, mode, __: not mode.warm)
-    assert (search.verdict, "hash seed" in search.job.why_only_cold) == ("failing", True)
+    assert (search.verdict, "whatever the hash seeds" in describe_failure(search)[1]) == ("failing", True)
 
 
-def test_an_existing_test_that_is_sound_gets_one_cold_run(tmp_path):
+def test_an_existing_test_that_is_sound_gets_four_cold_runs(tmp_path):
     modes = []
     search = searched(tmp_path, lambda _, mode, __: modes.append(mode.warm))
-    assert (search.verdict, modes.count(False), search.job.rests_on_forks) == ("searched", 1, False)
+    assert (search.verdict, modes.count(False), search.planner.progress.is_whole) == ("searched", 4, True)
 
 
 @pytest.mark.slow

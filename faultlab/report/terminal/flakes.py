@@ -144,6 +144,8 @@ def coverage(progress: Progress) -> str:
 
 def describe_total(searched: list[Progress], unknown: int) -> str:
     """Sum up the coverage of the tests that have ranks. `unknown` tests have never had a run."""
+    if not searched:
+        return f"coverage so far: none; {counted(unknown, 'test')} still to be run"
     tried = sum(len(progress.tried & progress.planned) for progress in searched)
     planned = counted(sum(len(progress.planned) for progress in searched), "single pause")
     whole = sum(progress.is_whole for progress in searched)

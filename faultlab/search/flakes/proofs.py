@@ -167,6 +167,12 @@ class SeedProof:
         return not self.suspect.rate.always_failed or bool(self.control.failures)
 
     @property
+    def has_never_passed(self) -> bool:
+        """Whether the test has failed with real spawn in every run, with all seeds that were to be tried."""
+        has_tried_all = self.control_seeds == self._others[-1] and self.control.runs > 0
+        return has_tried_all and self.control.always_failed and self.suspect.rate.always_failed
+
+    @property
     def is_to_blame(self) -> bool:
         return not self.is_refuted and chance_of(self.suspect.rate, self.control) <= _CHANCE
 

@@ -158,8 +158,13 @@ class FlakePlanner(Planner):
             self.progress.time = time.time()
             self.progress.has_failed = bool(proof or self.seed_proof or self.job.failure)
 
+    @property
+    def passes_only_as_forks(self) -> bool:
+        return bool(self.seed_proof and self.seed_proof.has_never_passed and not self.job.failure)
+
     def _is_over(self) -> bool:
-        return bool(self.find or (self.seed_proof and not self.seed_proof.is_refuted))
+        has_found_seeds = self.seed_proof and not self.seed_proof.is_refuted
+        return bool(self.find or has_found_seeds or self.passes_only_as_forks)
 
     def _may_prove(self) -> bool:
         cannot_pass_again = self.job.fault_free.failures > 1 and not self.job.has_recovered
@@ -368,6 +373,8 @@ class FlakeSearch(Search):
 
     def _verdict(self) -> tuple[str, str]:
         job, planner = self.job, self.planner
+        if planner.passes_only_as_forks:
+            return "failing", ""
         if planner.find or planner.seed_proof or (job.failure and job.has_recovered):
             return "flaky", ""
         if job.failure and not job.has_passed:

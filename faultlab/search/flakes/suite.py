@@ -55,6 +55,7 @@ class Suite:
     def case_for(self, scenario: Scenario) -> Case:
         if not self._case:
             self._case = Case(self.sandbox.apply(scenario), out=self.out, scratch=[Path(self.scratch.name)])
+            self._case.keeps_interrupted_runs = False  # The deadline interrupts one in nearly every session.
         return self._case
 
     def notes(self) -> list[str]:
