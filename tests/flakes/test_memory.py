@@ -100,11 +100,12 @@ def test_a_test_that_was_flaky_is_not_called_sound_until_its_code_changes(tmp_pa
     assert ScriptedSuite(tmp_path).session(60)[0] == "1 test: no flake found"
 
 
-def test_a_test_that_has_failed_goes_before_new_ones(tmp_path):
-    suite = ScriptedSuite(tmp_path, lambda schedule, mode, number: number % 2)
+@pytest.mark.parametrize(("passes_every", "first"), [(2, 3), (1000, 0)])
+def test_a_flaky_test_goes_before_new_ones_and_one_that_always_fails_does_not(tmp_path, passes_every, first):
+    suite = ScriptedSuite(tmp_path, lambda schedule, mode, number: (number + 1) % passes_every)
     suite.session(40, NAMES[3:])
     suite.session(1, NAMES)
-    assert names_run(suite) == NAMES[3:]
+    assert names_run(suite) == [NAMES[first]]
 
 
 @pytest.mark.parametrize(

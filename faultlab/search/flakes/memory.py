@@ -65,7 +65,7 @@ class Progress(BaseModel):
     records: set[str] = set()  # These are digests of the `Clues` that have been followed.
     flaky: str = ""  # A search has found the test flaky, with this exception.
     failing_seeds: tuple[int, ...] = ()  # The next search tries these first, even if the code has changed.
-    has_failed: bool = False  # The latest search has seen it fail, whether or not that was proved.
+    has_failed: bool = False  # The latest search has seen it fail, and not in every run.
 
     @property
     def pauses_left(self) -> int:

@@ -156,7 +156,9 @@ class FlakePlanner(Planner):
             if self.job.has_varying_id:
                 self.progress.test = self.job.test.keys.varying
             self.progress.time = time.time()
-            self.progress.has_failed = bool(proof or self.seed_proof or self.job.failure)
+            # A test that always fails waits for its turn, or a few of those would take every session's time.
+            may_be_flaky = self.job.has_passed or not self.job.survey or self.seed_proof
+            self.progress.has_failed = bool(may_be_flaky and (proof or self.seed_proof or self.job.failure))
 
     @property
     def passes_only_as_forks(self) -> bool:
