@@ -97,6 +97,11 @@ def test_a_test_that_always_fails_is_not_called_flaky(tmp_path):
     assert (search.verdict, search.planner.find) == ("failing", None)
 
 
+def test_a_close_race_that_only_a_pause_lets_pass_is_flaky_even_in_a_short_search(tmp_path):
+    search = searched(tmp_path, lambda schedule, *_: not schedule, runs=7)
+    assert search.verdict == "flaky"
+
+
 def test_a_test_that_cannot_run_twice_is_not_called_flaky(tmp_path):
     search = searched(tmp_path, lambda schedule, mode, number: number > 0)
     assert (search.verdict, search.shown, search.job.survey.outcome) == ("not searched", None, "passed")

@@ -183,7 +183,8 @@ class FlakePlanner(Planner):
             if self.job.has_passed and self._may_prove():
                 self._settled.add(proof)
                 proof.prove_likely()
-        if self.job.failure and not self.find:
+        # If the test has not passed yet, a pause is likelier to make it pass than another plain run is.
+        if self.job.failure and self.job.has_passed and not self.find:
             self.job.measure_fault_free()
 
     def _note_code(self, lines: Lines) -> None:
