@@ -81,6 +81,12 @@ def show_as(name: str, argv: Sequence[str], env: Mapping[str, str]) -> None:
     linux.name_this_thread(os.fsencode(name))
 
 
+def environment_of(entries: Sequence[bytes] | None) -> dict[str, str]:
+    """Return the variables that a child gets from this argument of `fork_exec`. With None, it inherits."""
+    pairs = (os.fsdecode(entry).partition("=") for entry in (environ() if entries is None else entries))
+    return {name: value for name, _, value in pairs if name}
+
+
 def environ() -> list[bytes]:
     """Return the C library's list of variables, which `os.putenv` and native code change too."""
     entries = ctypes.POINTER(ctypes.c_char_p).in_dll(_libc, "environ")

@@ -19,7 +19,7 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn, Protocol
 
@@ -300,17 +300,10 @@ _client: _Client | None = None
 def _python_started_by(given: dict[str, Any]) -> Start | None:
     """Return what these arguments of `fork_exec` start, if it is this same Python."""
     cwd = os.path.join(os.getcwd(), os.fsdecode(given["cwd"] or ""))
-    env = _environment(given["env"])
+    env = cloning.environment_of(given["env"])
     argv, paths = ([os.fsdecode(word) for word in given[name]] for name in ("argv", "paths"))
     command = python_command.parse(argv, paths, env, cwd) if os.path.isdir(cwd) else None
     return Start(command, env, cwd) if command else None
-
-
-def _environment(entries: Sequence[bytes] | None) -> dict[str, str]:
-    pairs = (
-        os.fsdecode(entry).partition("=") for entry in (cloning.environ() if entries is None else entries)
-    )
-    return {name: value for name, _, value in pairs if name}
 
 
 def _descriptors(given: dict[str, Any]) -> dict[int, int]:

@@ -44,6 +44,12 @@ def test_each_test_gets_its_first_pauses_before_any_gets_more_and_the_deadline_h
     )
 
 
+def test_with_enough_time_one_session_searches_each_test_in_full(tmp_path):
+    suite = ScriptedSuite(tmp_path)
+    assert suite.session(100, NAMES)[0] == "4 tests: no flake found"
+    assert suite.runs == 100
+
+
 def test_the_next_session_begins_with_the_tests_that_got_no_time(tmp_path):
     suite = ScriptedSuite(tmp_path)
     lines = suite.session(8, NAMES)

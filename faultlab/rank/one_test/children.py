@@ -66,8 +66,7 @@ def _numbering(fork_exec: Callable[..., int]) -> Callable[..., int]:
 
 def _environment_for(argv: list[Any], paths: list[Any], given: list[bytes] | None) -> list[bytes] | None:
     """Return the environment of a new child. A seed that the test itself has given to the child stays."""
-    pairs = (os.fsdecode(entry).partition("=") for entry in (cloning.environ() if given is None else given))
-    env = {name: value for name, _, value in pairs}
+    env = cloning.environment_of(given)
     words = list(map(os.fsdecode, argv))
     command = python_command.parse(words, list(map(os.fsdecode, paths)), env, os.getcwd())
     if command is None or words[-1].startswith(_HELPER):

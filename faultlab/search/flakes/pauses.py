@@ -14,7 +14,7 @@ import itertools
 import math
 import random
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from faultlab.c10d.errors import is_timeout, waited_s
 from faultlab.grouping import grouped
@@ -95,12 +95,8 @@ class Pauses:
         faults = [*holds[:likeliest], *self._delays(first), *holds[likeliest:], *self._delays(rest)]
         schedules = [(fault,) for fault in faults]
         # A long list of harmless leads must not keep the test from its other likely pauses.
-        leads, more_leads = (
-            self._for_leads[:_FIRST_LEADS],
-            [*self._for_leads[_FIRST_LEADS:], *self._for_shared],
-        )
-        in_turn = itertools.chain.from_iterable(itertools.zip_longest(schedules, more_leads))
-        return list({key_of(schedule): schedule for schedule in (*leads, *filter(None, in_turn))}.values())
+        more_leads = [*self._for_leads[_FIRST_LEADS:], *self._for_shared]
+        return _distinct([*self._for_leads[:_FIRST_LEADS], *_in_turn(schedules, more_leads)])
 
     def _reversing(self, leads: list[Lead]) -> list[Schedule]:
         """Return a hold for each lead, which lets its second call go first.
@@ -112,7 +108,7 @@ class Pauses:
             holds = {key_of((hold,)): hold for hold in map(self._hold_for, alike[:_MOST_LEADS]) if hold}
             turns += enumerate(list(holds.values())[:_MOST_FOR_TWO_LINES])
         in_order = [(hold,) for _, hold in sorted(turns, key=lambda turn: turn[0])]
-        return list({key_of(schedule): schedule for schedule in in_order}.values())
+        return _distinct(in_order)
 
     def _hold_for(self, lead: Lead) -> Fault | None:
         """Hold the first call or, if that is no point, the last point before it.
@@ -153,7 +149,7 @@ class Pauses:
             Injection("hold", "after" if a.at in _SYNCHRONIZING else "before", a) for a in merged_away
         )
         holds = ((self._fault(injection, self._hold_s),) for injection in injections)
-        return filter(None, itertools.chain.from_iterable(itertools.zip_longest(holds, self.combinations())))
+        return _in_turn(holds, self.combinations())
 
     def combinations(self) -> Iterator[Schedule]:
         """Yield two or three pauses at once, until many draws in a row bring nothing new."""
@@ -275,6 +271,14 @@ def key_of(schedule: Schedule) -> str:
     keys = fault.do, fault.rank, fault.attempt or 1, fault.when, fault.at, fault.nth
     key = " ".join(map(str, keys)) + (f" {fault.duration:g}" if fault.do == "delay" else "")
     return key.encode(errors="backslashreplace").decode()
+
+
+def _distinct(pauses: Iterable[Schedule]) -> list[Schedule]:
+    return list({key_of(pause): pause for pause in pauses}.values())
+
+
+def _in_turn(first: Iterable[Schedule], second: Iterable[Schedule]) -> Iterator[Schedule]:
+    return filter(None, itertools.chain.from_iterable(itertools.zip_longest(first, second)))
 
 
 def _holds_at(arrivals: list[Arrival]) -> list[Injection]:

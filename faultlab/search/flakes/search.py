@@ -258,10 +258,9 @@ class FlakePlanner(Planner):
                 if key not in done and self._is_mine(key) and is_left:
                     done.add(key)
                     yield schedule
-        again = (
-            schedule for schedule in self.pauses.systematic() if key_of(schedule) in progress.missed - done
-        )
-        yield from (schedule for schedule in again if self._is_mine(key_of(schedule)))
+        # Those that never fired in an earlier search get another try.
+        if again := set(filter(self._is_mine, progress.missed - done)):
+            yield from (schedule for schedule in self.pauses.systematic() if key_of(schedule) in again)
 
     def _trying(self, schedule: Schedule, priority: Priority) -> Iterator[Experiment]:
         """Yield the experiment for a pause and, if it never fires, for other ways to aim it."""
