@@ -273,7 +273,7 @@ def announcement(bug: Bug) -> str:
     return f"found a {bug.symptom.severity} under {bug.planner}: {message}"
 
 
-def describe_audit(audit: Audit, *, replay: str = "faultlab run") -> Text:
+def describe_audit(audit: Audit, *, replay: str = "faultlab run", verbose: bool = False) -> Text:
     """Return the whole report. `replay` is the command that takes a reproducer."""
     title = Text.assemble(heading(audit), " audit of ", (one_line(audit.name), "bold"), f": {tally(audit)}")
     answers = audit.answers()

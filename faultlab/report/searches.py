@@ -90,7 +90,9 @@ def reasons(search: Search) -> list[str]:
     ]
 
 
-def describe_search(search: Search, *, replay: str = "faultlab run", with_map: bool = True) -> Text:
+def describe_search(
+    search: Search, *, replay: str = "faultlab run", with_map: bool = True, verbose: bool = False
+) -> Text:
     """Return the whole report. `replay` is the command that takes a reproducer."""
     blocks = [_describe_bug(bug, replay) for bug in search.bugs]
     notes = [Text(f"  {printable(reason)}", "yellow") for reason in reasons(search)]

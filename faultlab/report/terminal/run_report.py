@@ -64,6 +64,7 @@ def describe(
     folder: Path | None,
     *,
     replay: str | None = None,
+    verbose: bool = False,
 ) -> Text:
     """Return the whole report. It has no control character but newlines, and nothing is read as markup."""
     title = Text.assemble(HEADINGS[judgement.verdict], " ", (one_line(scenario.name), "bold"))
