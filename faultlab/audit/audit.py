@@ -7,15 +7,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from faultlab.audit import lines, symptoms
+from faultlab.audit import accepting, lines, symptoms
 from faultlab.audit.job import AuditedJob
 from faultlab.audit.planner import NOTHING_TO_ACT_ON, Question
 from faultlab.audit.profile import FAULT_FREE
 from faultlab.audit.questions import CLEAN, QUESTIONS, race
 from faultlab.history.folders import new_run_folder
 from faultlab.runner.result import Run
+from faultlab.scenario import Acceptance
 from faultlab.search.engine import Budget, Planner, Search
-from faultlab.search.experiments import Bug, Experiment, Outcome, Rate, Target, Trial
+from faultlab.search.experiments import Bug, Experiment, Outcome, Rate, Symptom, Target, Trial
 from faultlab.wording import counted
 
 Status = Literal["pass", "warning", "fail", "not tested"]
@@ -89,7 +90,7 @@ class Audit(Search):
 
     @property
     def outcome(self) -> Outcome:
-        if any(bug.is_failure or self._strict for bug in self.bugs):
+        if any(bug.is_failure or self._strict for bug in self.unaccepted_bugs):
             return "fail"
         if self.errors:
             return "error"
@@ -98,6 +99,22 @@ class Audit(Search):
             self.job.untested() or self.job.cold_run_left or any(answer.is_open for answer in answers)
         )
         return "invalid" if is_incomplete or all(a.status == "not tested" for a in answers) else "pass"
+
+    @property
+    def unaccepted_bugs(self) -> list[Bug]:
+        return [bug for bug in self.bugs if not self._kinds[bug]]
+
+    def reason_to_accept(self, bug: Bug) -> str | None:
+        """Return the reason that the scenario gives for accepting a bug, or None if it does not accept it."""
+        entry = self._kinds[bug]
+        return entry.reason if isinstance(entry, Acceptance) else None
+
+    def _kind_of(self, symptom: Symptom) -> Acceptance | None:
+        """An accepted bug takes in only symptoms that the same entry accepts, so that it hides no other."""
+        return accepting.entry_for(self.job.as_written.audit.accept, symptom)
+
+    def _bugs_to_confirm(self) -> list[Bug]:
+        return [bug for bug in self.unaccepted_bugs if bug.is_failure]
 
     def answers(self) -> list[Answer]:
         return [self._answer(self._questions[name]) for name in self.questions]
@@ -130,7 +147,7 @@ class Audit(Search):
                 yield planner, experiment
         if clean.is_asked:
             yield from ((clean, left) for left in clean.experiments or () if left not in begun)
-        elif self.job.cold_run_left and not any(bug.is_failure for bug in self._bugs):
+        elif self.job.cold_run_left and not any(bug.is_failure for bug in self.unaccepted_bugs):
             yield clean, self.job.cold_run_left
 
     def record(self, planner: Planner, experiment: Experiment, run: Run) -> Trial:
@@ -170,7 +187,7 @@ class Audit(Search):
             return
         clean.is_asked = True
         for symptom in race.judge(profile, profile.intermittent):
-            bug = self._by_signature.get(symptom.signature)
+            bug = self._by_signature.get(self._key(symptom))
             if not (bug and bug.is_failure):
                 bug = self._add_bug(bug, clean, symptom, FAULT_FREE, profile.intermittent)
                 bug.rate = Rate(1, 3)  # Profiling makes at least three runs with no fault.

@@ -53,7 +53,7 @@ from faultlab.wording import listed
 _ALWAYS_IGNORED = ("abort", "cleanup")
 # The audit asks for these checks whether or not they apply to the job, so they leave nothing untested.
 _DO_NOT_APPLY = {reason.code for reason in (RELAUNCH_SKIPPED, NOTHING_TO_RESUME, NO_REPLICAS, NO_WEIGHTS)}
-_UNUSED_KEYS = ("faults", "expect", "known_bug", "then", "repeat", "description")
+_UNUSED_KEYS = ("faults", "expect", "known_bug", "then", "repeat", "description", "audit")
 _MOST_COLD_STARTS_NAMED = 2  # They cost only time.
 _WITHOUT_RELAUNCHES = {"stall", "race", "nan"}  # These questions do not depend on whether the job resumes.
 _COMPLETE = {"complete_on_success": True}
@@ -64,7 +64,8 @@ _ON_REAL_TIME = "runs are on real time, so a long wait is judged by its timeout 
 class AuditedJob(Job):
     """The program of a scenario, without its faults and expectations.
 
-    The scenario's `time_limit` bounds the first run, in real time. `resume_args` make the job resume.
+    The scenario's `time_limit` bounds the first run, in real time. `resume_args` make the job resume. They
+    and `saves` replace those of the scenario's `audit` key.
     """
 
     def __init__(
@@ -79,7 +80,10 @@ class AuditedJob(Job):
         scratch: Sequence[Path] = (),
     ) -> None:
         keys: dict[str, Any] = dict.fromkeys(_UNUSED_KEYS)
-        scenario = protected(scenario)
+        self.as_written, settings = scenario, scenario.audit
+        saves = saves or settings.saves
+        cluster: dict[str, Any] = {"storage": settings.storage, "scheduler": settings.scheduler}
+        scenario = protected(scenario.replace(**{key: value for key, value in cluster.items() if value}))
         if scenario.cwd and "${workdir}" not in scenario.cwd:
             keys["copy_cwd"] = True
         # The question `nodes` puts the job on this storage, unless the job has its own nodes.
@@ -92,7 +96,8 @@ class AuditedJob(Job):
         self.learned: Profile | None = None  # This stays None if the job cannot be run to its end.
         # If an experiment leaves the same files as an earlier one, the earlier relaunch stands for both.
         self.relaunched_by: dict[Experiment, Experiment] = {}
-        resumes = scenario.replace(expect={"resumes": {"args": resume_args or None}}).expect.resumes
+        args = resume_args or settings.resume or None
+        resumes = scenario.replace(expect={"resumes": {"args": args}}).expect.resumes
         self._resume_args = resumes.args if resumes else ()
         self._states = FolderStates(self._matters_to_a_relaunch)
         self._real_limit = limits.RealLimit(scenario.time_limit)

@@ -33,6 +33,7 @@ from faultlab.search.experiments import Bug, Experiment, Outcome, Trial
 class SharedBug(TypedDict):
     signature: str
     cause: str | None
+    accepted_by: int | None  # This is a position in the scenario's `audit.accept`.
     is_failure: bool
     message: str
     reproducer: str
@@ -167,8 +168,11 @@ class OwnedAudit(_TeamAudit):
 
     def _bug_like(self, shared: SharedBug) -> Bug | None:
         """Return the bug of this audit that has the same signature or cause, and is at least as severe."""
-        same_cause = (bug for bug in self._bugs if shared["cause"] and _cause_of(bug) == shared["cause"])
-        bug = self._by_signature.get(shared["signature"]) or next(same_cause, None)
+        index = shared["accepted_by"]
+        entry = None if index is None else self.job.as_written.audit.accept[index]
+        of_its_kind = (bug for bug in self._bugs if self._kinds[bug] == entry)
+        same_cause = (bug for bug in of_its_kind if shared["cause"] and _cause_of(bug) == shared["cause"])
+        bug = self._by_signature.get((shared["signature"], entry)) or next(same_cause, None)
         return bug if bug and bug.is_failure >= shared["is_failure"] else None
 
     def _seen_only_elsewhere(self, *, failures: bool) -> list[str]:
@@ -177,7 +181,7 @@ class OwnedAudit(_TeamAudit):
             f"not see: {bug['message']}; reproducer: {self._team.import_path(bug['reproducer'])}"
             for share in self._shares
             for bug in share["bugs"]
-            if bug["is_failure"] == failures and not self._bug_like(bug)
+            if (bug["is_failure"] and bug["accepted_by"] is None) == failures and not self._bug_like(bug)
         ]
 
     def _failed_elsewhere(self) -> list[str]:
@@ -225,10 +229,12 @@ class SpareAudit(_TeamAudit):
             )
             for key, trial in self._trials.items()
         }
+        entries = self.job.as_written.audit.accept
         shared_bugs = [
             SharedBug(
                 signature=bug.symptom.signature,
                 cause=_cause_of(bug),
+                accepted_by=entries.index(entry) if (entry := self._kinds[bug]) else None,
                 is_failure=bug.is_failure,
                 message=bug.symptom.message,
                 reproducer=export(bug.reproducer),

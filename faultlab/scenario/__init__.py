@@ -4,15 +4,16 @@ A file becomes a list of frozen `Scenario` objects in four steps, which `loader`
 
 1. `reader` parses the YAML into plain data, and remembers where each key was written.
 2. `expansion` makes one case for each combination of the matrix, and fills in the placeholders.
-3. The models (`model`, `launch`, `fault`, `expect`, `sandbox` and `stop_after`) check each value with the
-   types in `fields`, and then apply their rules about which keys go together. `presence` looks for the
-   programs.
+3. The models (`model`, `launch`, `fault`, `expect`, `sandbox`, `stop_after` and `audit`) check each value
+   with the types in `fields`, and then apply their rules about which keys go together. `presence` looks for
+   the programs.
 4. `unused` warns about keys that have no effect.
 
 No step stops at the first mistake, so the user sees all problems at once, each with its line. In the other
 direction, `writer` turns a model into YAML, and `masking` keeps secrets out of what is stored.
 """
 
+from faultlab.scenario.audit import Acceptance, AuditSettings
 from faultlab.scenario.expect import Expect, KnownBug, RankExpect, Resumes, StoreOps, ValueExpect
 from faultlab.scenario.fault import Fault
 from faultlab.scenario.loader import build, load, load_all, parse_fault
@@ -25,6 +26,8 @@ from faultlab.scenario.unused import warnings_of
 from faultlab.scenario.vocabulary import parse_duration
 
 __all__ = [
+    "Acceptance",
+    "AuditSettings",
     "Expect",
     "Fault",
     "KnownBug",

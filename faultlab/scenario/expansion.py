@@ -257,7 +257,7 @@ def _within_launch(path: KeyPath) -> KeyPath:
 
 def _follows_a_launch(path: KeyPath) -> bool:
     """Return whether the value at `path` says how a launch after the first is started."""
-    is_later = path[:1] == ("then",) or path[:2] == ("expect", "resumes")
+    is_later = path[:1] == ("then",) or path[:2] in (("expect", "resumes"), ("audit", "resume"))
     return is_later and key_of(path) in ("run", "command", "args", "env")
 
 
@@ -267,5 +267,5 @@ def _is_command(value: object, path: KeyPath) -> bool:
     if path == ("command",):
         return isinstance(value, str | Path)
     is_entry = len(path) == 2 and path[0] in ("command", "services")
-    takes_command = is_entry or path in (("run",), ("expect", "resumes", "args"))
+    takes_command = is_entry or path in (("run",), ("expect", "resumes", "args"), ("audit", "resume"))
     return takes_command and isinstance(value, str | Path | list | tuple)

@@ -15,5 +15,7 @@ COMMAND_CHARACTERS = 32 * 1024  # shlex is slow on a long line.
 RANKS = 1_024  # All ranks are processes on one machine.
 FAULTS = 256  # Some rules compare each fault of a launch with every other.
 LAUNCHES = 64  # The rules are applied again for each entry of `then`.
+ACCEPTANCES = 256  # Each is compared with every finding of every run.
+JOBS = 256  # Each run that goes on at the same time has a thread.
 DURATION_S = 7 * 24 * 3600  # epoll takes no timeout beyond 24 days.
 PROBLEMS_SHOWN = 50  # Nobody reads more, and each one costs a search for a similar name.

@@ -148,7 +148,16 @@ class _Cases:
             return
         scenario = unused.with_unused_names(scenario, expansion)
         names = scenario._origin.unused_names
-        scenario._origin = Origin(names, {flaw: locate(flaw) for flaw in unused.flaws(scenario)})
+        entries = [
+            ("audit", key, index)
+            for key in ("only", "accept")
+            for index in range(len(getattr(scenario.audit, key)))
+        ]
+        scenario._origin = Origin(
+            names,
+            {flaw: locate(flaw) for flaw in unused.flaws(scenario)},
+            {path: locate(Flaw(path, "")) for path in entries},
+        )
         # `dump` writes a matrix of only the names that contradict a key, and a name that has its suffix.
         is_stored = (
             self._count == 1

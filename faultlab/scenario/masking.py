@@ -27,8 +27,7 @@ _TEXT_KEYS = ("description", "output", "match", "equals", "link")
 def secrets_of(scenario: Scenario) -> Secrets:
     """Collect the secrets of the scenario, of the environment, and of this process's own arguments."""
     launches = scenario.launches()
-    commands = [words for launch in launches for words in launch.program_words()]
-    filled = [[placeholders.with_environment(word) for word in words] for words in commands]
+    filled = [[placeholders.with_environment(word) for word in words] for words in _commands_of(scenario)]
     given = [found for words in filled for found in in_arguments(words)]
     inherited = [Found(name, value) for name, value in os.environ.items() if is_secret_name(name)]
     # A value keeps the first name under which it is added. A replay must keep the name in its placeholder.
@@ -55,8 +54,12 @@ def _literal_parts(found: Found) -> Iterator[Found]:
 
 def variables_of(scenario: Scenario) -> list[str]:
     """Return the environment variables that the scenario's placeholders name."""
-    words = (word for launch in scenario.launches() for words in launch.program_words() for word in words)
-    return placeholders.variable_names(words)
+    return placeholders.variable_names(word for words in _commands_of(scenario) for word in words)
+
+
+def _commands_of(scenario: Scenario) -> list[tuple[str, ...]]:
+    launched = (words for launch in scenario.launches() for words in launch.program_words())
+    return [*launched, *filter(None, [scenario.audit.resume])]
 
 
 def masked(scenario: Scenario) -> Scenario:
@@ -92,7 +95,8 @@ def dump_masked(scenario: Scenario, remarks: Sequence[str] = ()) -> str:
             return {name: tuple(on_words(hide, words)) for name, words in value.items()}
         if key == "command":
             return tuple(tuple(on_words(hide, words)) for words in value)
-        return tuple(on_words(hide, value)) if key in placeholders.PROGRAM_KEYS and value else None
+        is_words = key in (*placeholders.PROGRAM_KEYS, "resume")
+        return tuple(on_words(hide, value)) if is_words and value else None
 
     stored = _rewritten(masked(scenario), change) if secrets else scenario
     lines = [secrets.mask(remark) for remark in remarks]

@@ -13,6 +13,7 @@ from pydantic import Field, PrivateAttr
 from faultlab.adapters.slurm import is_slurm_command
 from faultlab.protocol.nodes import Scheduler, Storage
 from faultlab.scenario import fields, limits, vocabulary, writer
+from faultlab.scenario.audit import AuditSettings
 from faultlab.scenario.base import apply, examine, under
 from faultlab.scenario.expect import Expect, KnownBug
 from faultlab.scenario.fault import Fault
@@ -70,6 +71,7 @@ class ScenarioKeys(TypedDict, total=False):
     stop_after: StopAfter | Keys | None
     repeat: int
     seed: int | None
+    audit: AuditSettings | Keys | None
     matrix: Mapping[str, Sequence[Any]]
 
 
@@ -89,6 +91,8 @@ class Origin:
 
     unused_names: tuple[UnusedName, ...] = ()
     places: Mapping[Flaw, Problem] = field(default_factory=dict)  # Each warning, with its file and line.
+    # Only an audit can find fault with the entries of `audit.only` and `audit.accept`. This says where they are.
+    audit_entries: Mapping[KeyPath, Problem] = field(default_factory=dict)
 
 
 class Scenario(LaunchSettings):
@@ -106,6 +110,7 @@ class Scenario(LaunchSettings):
     stop_after: StopSetting = None
     repeat: Annotated[int, between(1)] = 1
     seed: Annotated[int, between(0)] | None = None
+    audit: AuditSettings = Field(default_factory=AuditSettings)
     matrix: dict[str, list[Any]] = Field(default_factory=dict)
 
     _source: Path | None = PrivateAttr(default=None)
@@ -158,6 +163,12 @@ class Scenario(LaunchSettings):
         """A value that is equal for two launches if they do the same work."""
         program = self.run, self.command, frozenset(self.env.items()), self.cwd, self.stop_after
         return *program, self.ranks, self.nodes, self.storage
+
+    def problem_with_audit_entry(self, key: str, index: int, message: str) -> Problem:
+        """Return a problem with an entry of `audit.only` or `audit.accept`, with its line if it has one."""
+        path = ("audit", key, index)
+        place = self._origin.audit_entries.get(path, Problem(""))
+        return Problem(explain(Flaw(path, message)), place.file, place.line, place.column)
 
     def program_words(self) -> list[tuple[str, ...]]:
         """Return the words of each command that this launch starts, and each variable as `NAME=value`."""

@@ -30,11 +30,16 @@ def key_of(path: KeyPath) -> str:
     """Return the scenario key that the value at `path` belongs to, whatever names and indices follow the key.
 
     For example, `faults[0].at` belongs to `at`, and `env.match` to `env`. The keys of `known_bug` keep that
-    prefix, because its `match` takes no placeholders.
+    prefix, because its `match` takes no placeholders. So do those of `audit`, but `resume` belongs to `args`,
+    and the `reason` of an accepted finding to `description`.
     """
     if path[:1] == ("then",):
         return key_of(path[2:])
-    if path[:1] == ("known_bug",):
+    if path[:2] == ("audit", "resume"):
+        return "args"
+    if path[:2] == ("audit", "accept") and path[-1] == "reason":
+        return "description"
+    if path[:1] in (("known_bug",), ("audit",)):
         return ".".join(map(str, path[:2]))
     depth = 0
     if path[:2] in (("expect", "ranks"), ("expect", "values")):
@@ -113,7 +118,7 @@ def too_early(placeholder: str) -> str:
     """Return the message for a placeholder of a checkpoint that stands where no launch has come before."""
     return (
         f"{placeholder} describes an earlier launch's newest checkpoint, so it can stand only in "
-        "`expect.resumes` (--resume in an audit), or in the arguments or `env` of a launch under `then`"
+        "`expect.resumes`, in an audit's `resume`, or in the arguments or `env` of a launch under `then`"
     )
 
 

@@ -127,6 +127,7 @@ def _variables(launch: Scenario) -> Iterator[Flaw]:
     texts = texts_that_start_program(launch)
     if resumes := launch.expect.resumes:
         texts["expect"] = [*resumes.args, *resumes.env.values()]
+    texts["audit"] = launch.audit.resume
     for key, words in texts.items():
         for name in variable_names(words):
             if name not in os.environ:

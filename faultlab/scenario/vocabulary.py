@@ -109,6 +109,7 @@ _BYTES = {
     **{unit: Decimal(1024**power) for power, unit in enumerate(("kib", "mib", "gib"), start=1)},
 }
 _BITS = {f"{prefix}bit": Decimal(1000**power) / 8 for power, prefix in enumerate(("", "k", "m", "g"))}
+_LEAST_BUDGET_S = 1.0
 _MOST_BYTES = 2**62  # This fits a file offset, which is a signed 64-bit number.
 
 # The groups are the digits, the exponent and the unit.
@@ -139,6 +140,14 @@ def parse_duration(value: object) -> float:
     if seconds > limits.DURATION_S:
         raise ValueError(f"{shown(value)} is too long; the limit is {limits.DURATION_S // 3600} h")
     return float(seconds)
+
+
+def parse_budget(value: object) -> float:
+    """Return the seconds that a search may take. Raises ValueError."""
+    seconds = parse_duration(value)
+    if seconds < _LEAST_BUDGET_S:
+        raise ValueError(f"{shown(value)} is too short for a search; give it {_LEAST_BUDGET_S:g}s or more")
+    return seconds
 
 
 def parse_size(value: object) -> int:

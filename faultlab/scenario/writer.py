@@ -25,12 +25,13 @@ from faultlab.scenario.vocabulary import format_duration
 
 _DURATION_KEYS = {
     *("comm_timeout", "time_limit", "later", "within", "unblocked_within", "abort_within", "leak_grace"),
+    "for",
     *(key.name for key in KEYS.values() if key.type in ("duration", "period")),
 }
 # For these keys, a list of one item is written without its brackets.
 _ONE_OR_LIST_KEYS = {"command", "rank", "peers", "exit", "raises"}
 # The entries of these keys each get a line. Everything else is written inline, within {...} or [...].
-_BLOCK_KEYS = {"expect", "ranks", "values", "services", "env", "faults", "command", "then"}
+_BLOCK_KEYS = {"expect", "ranks", "values", "services", "env", "faults", "command", "then", "audit", "accept"}
 
 # Text that no version of YAML takes for a number, a boolean or null, and that therefore needs no quotes.
 _PLAIN_TEXT = re.compile(

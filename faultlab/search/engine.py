@@ -21,7 +21,7 @@ import itertools
 import math
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -155,7 +155,8 @@ class Search:
         self._planned: Iterator[tuple[Planner, Experiment]] | None = None
         self._follow_ups: deque[tuple[Planner, Experiment]] = deque()
         self._bugs: list[Bug] = []
-        self._by_signature: dict[str, Bug] = {}
+        self._by_signature: dict[tuple[str, Hashable], Bug] = {}  # See `_key`.
+        self._kinds: dict[Bug, Hashable] = {}
         self._budget_from_s: float | None = None
         self._required_done = self._errors_in_a_row = 0
         self._runs_before, self._errors_before = job.runs, len(job.errors)  # Searches may share a job.
@@ -323,6 +324,13 @@ class Search:
         position = self.planners.index(planner)
         return symptom.severity != "failure", not planner.fits(symptom), position, symptom.hint is None
 
+    def _kind_of(self, symptom: Symptom) -> Hashable:
+        """Return a value that must be equal for two symptoms if they are to be one bug."""
+        return None
+
+    def _key(self, symptom: Symptom) -> tuple[str, Hashable]:
+        return symptom.signature, self._kind_of(symptom)
+
     def _add_bugs(
         self, planner: Planner, symptoms: Sequence[Symptom], experiment: Experiment, run: Run
     ) -> list[Bug]:
@@ -331,17 +339,16 @@ class Search:
         A symptom joins the bug that has its signature, or else one that has its cause. But what one run shows
         side by side stays apart, as when one line of a program forgets to save two things.
         """
-        distinct: dict[str, Symptom] = {}
+        distinct: dict[tuple[str, Hashable], Symptom] = {}
         for symptom in sorted(symptoms, key=lambda symptom: symptom.severity != "failure"):
-            distinct.setdefault(symptom.signature, symptom)
-        known = {signature: self._by_signature.get(signature) for signature in distinct}
+            distinct.setdefault(self._key(symptom), symptom)
+        known = {key: self._by_signature.get(key) for key in distinct}
         bugs: list[Bug] = []
-        for signature, symptom in distinct.items():
-            others = (bug for bug in self._bugs if bug not in (*bugs, *known.values()))
+        for key, symptom in distinct.items():
+            of_its_kind = (bug for bug in self._bugs if self._kinds[bug] == key[1])
+            others = (bug for bug in of_its_kind if bug not in (*bugs, *known.values()))
             alike = (bug for bug in others if symptom.cause and bug.symptom.cause == symptom.cause)
-            bugs.append(
-                self._add_bug(known[signature] or next(alike, None), planner, symptom, experiment, run)
-            )
+            bugs.append(self._add_bug(known[key] or next(alike, None), planner, symptom, experiment, run))
         return list(dict.fromkeys(bugs))
 
     def _add_bug(
@@ -350,6 +357,7 @@ class Search:
         """Add a symptom to its bug, or make a new one. The order in which runs end does not decide whose."""
         if bug is None:
             bug = Bug(len(self._bugs) + 1, planner.name, symptom, experiment, run)
+            self._kinds[bug] = self._kind_of(symptom)
             self._bugs.append(bug)
             is_news = True
         else:
@@ -360,7 +368,7 @@ class Search:
             replaced = bug.run
             bug.planner, bug.symptom, bug.experiment, bug.run = planner.name, symptom, experiment, run
             self._dispose_if_unused(planner, replaced)
-        self._by_signature[symptom.signature] = bug
+        self._by_signature[self._key(symptom)] = bug
         if is_news and self._folder:
             paths = (self._folder / f"{symptom.severity}-{number}.yaml" for number in itertools.count(1))
             path = next(path for path in paths if not path.exists())
@@ -371,8 +379,11 @@ class Search:
             self.on_bug(bug)
         return bug
 
+    def _bugs_to_confirm(self) -> list[Bug]:
+        return [bug for bug in self.bugs if bug.is_failure]
+
     def _confirm(self) -> None:
-        failures = [bug for bug in self.bugs if bug.is_failure][:_MOST_CONFIRMED]
+        failures = self._bugs_to_confirm()[:_MOST_CONFIRMED]
         confirmations = [self._shrink(bug) for bug in failures if not _hangs_for_long(bug.run)]
         most_runs = self._budget.runs_to_confirm
         together = grouped(confirmations, lambda confirmation: confirmation.bug.run)
