@@ -1,7 +1,7 @@
 """What each backend of torch.distributed does, and how NCCL's environment variables change that.
 
 Other modules ask this table, and compare no names themselves. It imports no torch, so the checks can use it.
-The facts about NCCL were read in the source of torch 2.14 to 2.16. docs/gpus.md describes their effects.
+The facts about NCCL were read in the source of torch 2.14 to 2.16. docs/environment.md has their effects.
 """
 
 from __future__ import annotations

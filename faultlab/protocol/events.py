@@ -1,4 +1,4 @@
-"""Every kind of event in a history, with its fields. docs/command-line.md says what each one means.
+"""Every kind of event in a history, with its fields. docs/how-it-works.md says what each one means.
 
 An event is written as `emit(events.Value, name=..., value=...)` and read as the same class, so mypy checks
 both ends. Its name in the file is the name of its class in snake case, and fields that are None are left out.

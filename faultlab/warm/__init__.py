@@ -17,7 +17,7 @@ Nearly all of a short run goes to importing torch and to shutting it down. A war
    If the conditions differ from the recorded ones, the harness makes the run again without that module.
 
 One rule holds throughout: a warm start must never change a verdict. Wherever a fork could differ from a new
-interpreter, faultlab imports or starts cold, and reports why. docs/warm-starts.md lists the differences that
+interpreter, faultlab imports or starts cold, and reports why. docs/how-it-works.md lists the differences that
 remain, and tests/warm compares warm runs with cold ones.
 
 The modules run in different processes, so this file imports none of them:

@@ -12,7 +12,8 @@ from faultlab.protocol.events import Error
 from faultlab.wording import at, first_line
 
 SIMULATED = (
-    "GPUs were simulated: the program ran on the CPU over gloo, which imitated how NCCL fails (docs/gpus.md)"
+    "GPUs were simulated: the program ran on the CPU over gloo, which imitated how NCCL fails "
+    "(docs/environment.md)"
 )
 HINT = (
     "The program needs a GPU, and this machine has none that torch can use. To run it on the CPU, "
