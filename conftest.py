@@ -14,6 +14,8 @@ def pytest_configure():
     library.build_in_place()
     # This saves each search its cold run. The tests that are about hash seeds unset it.
     os.environ.setdefault("PYTHONHASHSEED", "0")
+    # The bugs that the tests plant must not annotate a pull request. The tests of annotations set it again.
+    os.environ.pop("GITHUB_ACTIONS", None)
 
 
 @pytest.fixture(autouse=True, scope="session")

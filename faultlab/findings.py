@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from faultlab import codes
 from faultlab.history.model import Call, Process
 from faultlab.protocol.events import Site
 
@@ -13,6 +14,14 @@ Severity = Literal["failure", "warning"]
 # sorted by their names as text.
 Clue = Literal["rates differ", "sorted as text"]
 ValueProblem = Literal["missing", "unequal", "too_low", "too_high"]
+
+
+class Place(NamedTuple):
+    """A line of the program, and what a report says about it."""
+
+    label: str  # An example is "the checkpoint was saved here".
+    site: Site
+    library: Site | None = None
 
 
 @dataclass(frozen=True)
@@ -38,6 +47,13 @@ class Finding:
     signature: str = ""  # equal for the same failure in another run, or at another world size
     value_problem: ValueProblem | None = None  # for a value that is missing or not as `expect.values` says
     clue: Clue | None = None
+    own_title: str = ""  # This is set if one code stands for several things.
+    places: tuple[Place, ...] = ()  # If no line to change is known, the mistake may be near one of these.
+
+    @property
+    def title(self) -> str:
+        """A few words that say what went wrong."""
+        return self.own_title or codes.title(self.code)
 
 
 class Untested(NamedTuple):
@@ -57,6 +73,12 @@ class Note(NamedTuple):
     """A remark on something that a check left out. It does not change the verdict."""
 
     text: str
+
+
+class Routine(str):
+    """A note on how runs were made that asks nothing of the user. A terminal shows it only with `-v`."""
+
+    __slots__ = ()
 
 
 class Checked(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence, Sized
 from itertools import groupby
 
@@ -14,6 +15,8 @@ from faultlab.scenario import Fault
 _LONGEST_QUOTE = 200  # characters; a program's text can be of any length, and a message is one sentence
 _LONG_S = 300
 _DAY_S = 24 * 3600
+# This matches a terminal's control sequences, such as colours, its links and titles, and a change of font.
+_ANSI = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[()][0-9A-Z])")
 
 FILE_VERBS = {"write": "wrote", "read": "read", "rename": "renamed", "remove": "removed", "mkdir": "made"}
 # NCCL refuses a tensor on the CPU, and ReduceOp.BOR.
@@ -93,9 +96,13 @@ def call_at(call: Call) -> str:
     return call_name(call) + at(call.site, call.library)
 
 
+def without_ansi(text: str) -> str:
+    return _ANSI.sub("", text)
+
+
 def first_line(text: str) -> str:
     """Return the first line of an error message, without the position in gloo's source."""
-    return clipped(without_boilerplate(text.strip().partition("\n")[0]))
+    return clipped(without_boilerplate(without_ansi(text).strip().partition("\n")[0]))
 
 
 def clipped(text: str) -> str:
@@ -107,9 +114,11 @@ def quoted(value: object) -> str:
 
 
 def error_text(error: Error) -> str:
+    """Give an error's type and first line. If that line ends in a colon, the next one has the cause."""
     if inner := inner_errors(error):
         return f"{error.type}: " + listed(list(dict.fromkeys(map(error_text, inner))))
-    return f"{error.type}: {first_line(error.message)}" if error.message.strip() else error.type
+    message = re.sub(r"\A(.*:)[^\S\n]*\n\s*", r"\1 ", without_ansi(error.message).strip())
+    return f"{error.type}: {first_line(message)}" if message else error.type
 
 
 def exit_text(end: Exit) -> str:

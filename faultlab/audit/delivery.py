@@ -18,7 +18,7 @@ from faultlab.protocol.events import Site
 from faultlab.runner.result import Run
 from faultlab.search.experiments import Symptom
 from faultlab.training.model import Training
-from faultlab.wording import at, exit_text, source_text
+from faultlab.wording import at, exit_text
 
 # These end a process by default, and come from outside it. So each can be meant as a warning.
 WARNINGS = ("SIGTERM", "SIGUSR1", "SIGUSR2", "SIGINT", "SIGHUP", "SIGQUIT", "SIGXCPU")
@@ -89,7 +89,7 @@ def lost_signal(profile: Profile, run: Run, training: Training, signal: str) -> 
         message,
         hint,
         expect={"ranks": {"all": {"exit": profile.exits_after_saving or [0, 1, 128 + Signals[signal]]}}},
-        site=source_text(site),
+        site=site,
         code="signal-never-arrives",
     )
 

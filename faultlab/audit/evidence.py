@@ -19,20 +19,19 @@ from faultlab.checks.analysis.order import failed_wait
 from faultlab.checks.analysis.stray_calls import stack_of
 from faultlab.grouping import grouped
 from faultlab.history.model import Call, Launch, Process
+from faultlab.history.origins import Origins
 from faultlab.observe.sites import is_users
 from faultlab.protocol.events import Site
-from faultlab.protocol.nodes import DISKS_FOLDER
 from faultlab.protocol.points import OPERATIONS, path_of
 from faultlab.runner.result import Run
-from faultlab.runner.specs import WORK_FOLDER
 from faultlab.search.experiments import Symptom
-from faultlab.wording import describe_ranks, exit_text, source_text
+from faultlab.wording import describe_ranks, exit_text
 
 
 def blaming(symptom: Symptom, site: Site | None, library: Site | None = None) -> Symptom:
     """Return the symptom with this line to change."""
     findings = [replace(finding, site=site, library=library) for finding in symptom.findings[:1]]
-    return replace(symptom, site=source_text(site, library), findings=(*findings, *symptom.findings[1:]))
+    return replace(symptom, site=site, library=library, findings=(*findings, *symptom.findings[1:]))
 
 
 def flag_reduction(profile: Profile) -> Call | None:
@@ -132,26 +131,9 @@ def _whole_stack(profile: Profile, call: Call) -> list[Site]:
 
 
 def in_users_folder(run: Run, stack: Sequence[Site]) -> list[Site]:
-    """Point a run's lines at the user's files, since its private copy is gone once it ends.
-
-    The copy stands for the job's folder, or for one of the folders above that.
-    """
-    copy, cwd = (
-        Path(run.dir or "").resolve() / WORK_FOLDER,
-        Path(run.scenario.cwd or "").resolve(),
-    )
-
-    def original(file: Path) -> Path:
-        if not file.is_relative_to(copy):
-            return file
-        parts = file.relative_to(copy).parts
-        candidates = (
-            folder.joinpath(*parts[2 if parts[:1] == (DISKS_FOLDER,) else 0 :])
-            for folder in (cwd, *cwd.parents)
-        )
-        return next(filter(os.path.isfile, candidates), file)
-
-    return [Site(str(original(Path(file))), line) for file, line in stack]
+    """Point a run's lines at the user's files, since its private copy is gone once it ends."""
+    origins = Origins.read(run.dir)
+    return [Site(origins.original(file), line) for file, line in stack]
 
 
 def scripts_in(run: Run, words: Sequence[str]) -> dict[str, str]:

@@ -29,7 +29,7 @@ from faultlab.training.commits import BegunSave, saves_before, unfinished_save
 from faultlab.training.lost_saves import kinds_loaded
 from faultlab.training.model import Training, has_succeeded
 from faultlab.training.saves import pattern_of
-from faultlab.wording import call_at, limit, source_text
+from faultlab.wording import call_at, limit
 
 CHECK_OF = {key: check.name for check in TABLE for key in check.keys}  # This maps each key of `expect`.
 FATAL_CHECKS = ("outcome", "hang", "mismatch")
@@ -119,7 +119,8 @@ def _never_connected(wait: Wait) -> Symptom:
         "never connected",
         f"if a rank fails before {call_at(wait.call)}, {wait.process.name} waits there with no timeout",
         TIME_THE_CONNECTION,
-        site=source_text(init.site, init.library) if init else "",
+        site=init.site if init else None,
+        library=init.library if init else None,
         code="no-timeout-while-connecting",
     )
 

@@ -63,6 +63,7 @@ def with_cause(facts: LaunchFacts, effect: Finding, blamed: FileBlame) -> Findin
         effect,
         message=f"{blamed.cause}; {effect.message}",
         code=blamed.code or effect.code,
+        own_title="" if blamed.code else effect.own_title,
         severity="failure",
         site=flaw.call.site if flaw.call else None,
         library=flaw.call.library if flaw.call else None,

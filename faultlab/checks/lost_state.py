@@ -69,6 +69,7 @@ def _finding(
     code: str,
     subject: str,
     *,
+    title: str = "",
     detail: Sequence[str] = (),
     hint: str | None = None,
     line: Line = (None, None),
@@ -81,6 +82,7 @@ def _finding(
         message,
         kind=f"{code}: {subject}",
         code=code,
+        title=title,
         severity=severity,
         blame=line,
         processes=affected or final_state.differing_ranks(facts, comparison),
@@ -106,9 +108,23 @@ def _loss_finding(facts: LaunchFacts, comparison: Comparison, loss: Loss) -> Fin
     if loss.severity == "warning" and (suspects := _masked(comparison)):
         detail.append(f"so it cannot be told whether it matters that these began anew: {first_few(suspects)}")
     return _finding(
-        facts, comparison, message, loss.code, loss.subject,
+        facts, comparison, message, loss.code, loss.subject, title=_title_of(loss),
         detail=detail, hint=loss.hint, line=loss.line, severity=loss.severity, ranks=loss.ranks,
     )  # fmt: skip
+
+
+def _title_of(loss: Loss) -> str:
+    """Say which thing was lost, if the code stands for several."""
+    if loss.code == "state-of-another-rank":
+        return _of_another_rank(loss.subject)
+    if loss.code == "samples":
+        return f"a resume draws the {loss.subject} of the data set anew"
+    is_clause_short = loss.code in ("state-not-restored", "state-changed-by-save")
+    return f"the job resumes {loss.clause}" if is_clause_short else ""
+
+
+def _of_another_rank(subject: str) -> str:
+    return f"a rank resumes with another rank's {subject}"
 
 
 def _masked(comparison: Comparison) -> list[str]:
@@ -128,8 +144,10 @@ def _unexplained_training(facts: LaunchFacts, comparison: Comparison) -> Iterato
     detail = final_state.difference_lines(comparison)
     if comparison.went_past_end:
         message = f"{resumed}; {final_state.first_difference(comparison)}"
-        hint = final_state.CHECK_STEPS_FIRST
-        yield _finding(facts, comparison, message, "samples", "steps after the end", detail=detail, hint=hint)
+        yield _finding(
+            facts, comparison, message, "samples", "steps after the end",
+            title="a resumed job trains on past its end", detail=detail, hint=final_state.CHECK_STEPS_FIRST,
+        )  # fmt: skip
     elif "steps" in kinds:
         # A lost counter or best score may well end the training at another step.
         if all(
@@ -144,6 +162,7 @@ def _unexplained_training(facts: LaunchFacts, comparison: Comparison) -> Iterato
                 message,
                 "state-not-restored",
                 "step count",
+                title="a resumed job takes another number of steps",
                 detail=detail,
                 hint=_COUNT_ONCE,
             )
@@ -158,10 +177,14 @@ def _unexplained_training(facts: LaunchFacts, comparison: Comparison) -> Iterato
                 f"{resumed}, and from step {other.step} on, rank {other.rank[1]} trains on other samples "
                 "than in an uninterrupted run"
             )
-            yield _finding(facts, comparison, message, "samples", "other", detail=detail, hint=_KEEP_POSITION)
+            yield _finding(
+                facts, comparison, message, "samples", "other",
+                title="a resumed job trains on other samples", detail=detail, hint=_KEEP_POSITION,
+            )  # fmt: skip
             return
         lines = [item.evidence for item in suspects[:_MOST_SUSPECTS]]
         code, subject, clause = "state-not-restored", "unknown", ""
+        title = "the weights differ after a resume"
         hint = (
             "The weights, the optimizer and the learning rate were restored. Something else that decides a "
             "step was not, such as a value that the job computes from the steps of this launch alone."
@@ -169,13 +192,16 @@ def _unexplained_training(facts: LaunchFacts, comparison: Comparison) -> Iterato
         if suspects and (owner := suspects[0].owner) and not suspects[0].began_anew:
             code, subject = "state-of-another-rank", suspects[0].title
             clause = f" and gave rank {suspects[0].rank[1]} the {subject} of rank {owner[1]}"
+            title = _of_another_rank(subject)
             hint = f"The ranks differ in {subject}, so save that of each rank, and give each its own back."
         elif suspects:
             names = [item.title for item in suspects[:_MOST_SUSPECTS]]
             clause = f" without restoring {listed(names, 'or')}"
+            title = f"the job resumes{clause}"
             hint = "That began anew, and then the weights departed. Carry it across the restart."
         message = f"{resumed}{clause}; {_effect(comparison)}"
-        yield _finding(facts, comparison, message, code, subject, detail=[*lines, *detail], hint=hint)
+        detail = [*lines, *detail]
+        yield _finding(facts, comparison, message, code, subject, title=title, detail=detail, hint=hint)
 
 
 def _other_samples(comparison: Comparison) -> ledger.OtherInput | None:
@@ -243,7 +269,7 @@ def _files(facts: LaunchFacts, comparison: Comparison) -> Iterator[Finding]:
         yield _finding(
             facts, comparison, f"{resumed}; against an uninterrupted run, {effect}",
             "state-not-restored", thing, detail=[f"{at_the_end(comparison.training)}: {first.text}{more}"],
-            hint=hint,
+            title=f"the saved `{thing}` differs after a resume" if thing else "", hint=hint,
         )  # fmt: skip
 
 

@@ -210,6 +210,7 @@ def _finding(facts: LaunchFacts, alike: list[_WrongEnding]) -> Finding:
         cause, culprits, calls, known_hint = blamed.cause, [blamed.culprit], blamed.calls, blamed.hint
         flawed = blamed.flaw.call
 
+    error = process.error
     at_exit = end.signal == "SIGABRT" and not by_watchdog and is_shutting_down(process, end.t)
     if at_exit and process.leaving and process.leaving.alive:
         known_hint = _ABORT_AT_EXIT
@@ -224,6 +225,7 @@ def _finding(facts: LaunchFacts, alike: list[_WrongEnding]) -> Finding:
         site=_site(process) or (wait.call.site if wait else None),
         kind=_kind(first),
         code=_code(first),
+        title=f"{describe_ranks(processes)} raised {error.type}" if error and not first.expected else "",
         blame=(flawed.site, flawed.library) if flawed else (None, None),
         detail=diagnosis.lines if wait_failed else stated_outcome.last_output(process),
         hint=known_hint or hint(facts, [wait] if wait else [], diagnosis),

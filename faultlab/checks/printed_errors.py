@@ -7,18 +7,19 @@ import re
 from faultlab.history.model import Process
 from faultlab.observe.sites import is_users
 from faultlab.protocol.events import Error, Site
+from faultlab.wording import without_ansi
 
 _HEADER = "Traceback (most recent call last):\n"
 _TAIL_BYTES = 64 << 10  # The traceback of a deep stack is longer than the tail that reports show.
 _FRAME = re.compile(r'^ +File "(.+)", line (\d+)', re.MULTILINE)
-_EXCEPTION = re.compile(r"^(?:\w+\.|<locals>\.)*(\w+)(?:: (.*))?$", re.MULTILINE)
+_EXCEPTION = re.compile(r"^(?:\w+\.|<locals>\.)*(\w+)(?:: (.*(?:\n[ \t]+\S.*)*))?$", re.MULTILINE)
 
 
 def printed_error(process: Process) -> Error | None:
     """Return the last exception that a rank printed, if the rank then failed with no uncaught one."""
     if process.error or not (process.exit and process.exit.code):
         return None
-    stdout, stderr = process.output.tails(_TAIL_BYTES)
+    stdout, stderr = map(without_ansi, process.output.tails(_TAIL_BYTES))
     _, header, text = (stderr if _HEADER in stderr else stdout).rpartition(_HEADER)
     exception = _EXCEPTION.search(text)
     if not (header and exception):

@@ -23,7 +23,7 @@ from faultlab.checks.file_blame import (
 )
 from faultlab.checks.final_state import comparison_of, read_lines, training_of
 from faultlab.checks.printed_errors import printed_error
-from faultlab.findings import Finding, Note, Untested
+from faultlab.findings import Finding, Note, Place, Untested
 from faultlab.protocol.events import Error
 from faultlab.scenario import Resumes
 from faultlab.training import commits, lost_saves
@@ -95,7 +95,9 @@ def _as_failure_to_resume(facts: LaunchFacts, failure: Finding) -> Finding:
         effect += f" after printing {error_text(error)}{at(error.site)}"
         detail = ()  # They are the last lines of the output, which may have nothing to do with the error.
     detail = (*read_lines(training), *detail)
-    failure = replace(failure, check="resume", code="resume-fails", detail=detail, consequence=False)
+    failure = replace(
+        failure, check="resume", code="resume-fails", own_title="", detail=detail, consequence=False
+    )
     if blamed := _blame_failure(facts, by_file):
         return with_cause(facts, replace(failure, message=f"in the relaunch, {effect}"), blamed)
     # Any other error of a loader may as well be a mistake in what was saved.
@@ -233,6 +235,11 @@ def _with_save_and_load(facts: LaunchFacts, finding: Finding) -> Finding:
         return finding
     file = lost_saves.main_file(training, files)
     read = next((read.call for read in training.reads if read.file is file), None)
-    load = f"loaded{at(read.site, read.library)}" if read else "not loaded"
-    line = f"the checkpoint was saved{at(file.write.site, file.write.library)}, and {load}"
-    return replace(finding, detail=(line, *finding.detail))
+    lines = (("saved", file.write), ("loaded", read))
+    places = tuple(
+        Place(f"the checkpoint was {verb} here", call.site, call.library)
+        for verb, call in lines
+        if call and call.site
+    )
+    unread = () if read else ("the checkpoint was not loaded",)
+    return replace(finding, places=places, detail=(*unread, *finding.detail))

@@ -20,6 +20,15 @@ from faultlab.wording import counted, describe_ranks, listed
 _MOST_INDICES = 8
 _MOST_RANKS = 4
 _RESUMES = {1: "a resume", 2: "a second resume", 3: "a third resume"}
+_TITLES = {
+    Kind.SPLIT: "a resume draws the split of the data set anew",
+    Kind.EPOCH: "the sampler is in the wrong epoch after a resume",
+    Kind.OTHER_RANK: "a rank resumes with another rank's samples",
+    Kind.RESTART: "a resume starts the epoch's data again",
+    Kind.REWIND: "a resume repeats samples",
+    Kind.SKIP: "a resume skips samples",
+    Kind.RESHUFFLE: "a resume reshuffles the rest of the epoch",
+}
 _HINTS = {
     Kind.SPLIT: "Make the split the same in every launch: give it a generator with a fixed seed, or save it.",
     Kind.OTHER_RANK: "Each rank has its own position in the data. Give each rank back the one that it had.",
@@ -125,6 +134,7 @@ def _finding(facts: LaunchFacts, attempt: Attempt, resumes: int, slips: list[Sli
         f"after {resume} from step {attempt.steps_inherited}, {_what_happened(first)}",
         kind="samples",  # One bug shows in different ways, depending on where in an epoch the job is killed.
         code="samples",
+        title=_TITLES[first.kind],
         blame=(Site(*line) if line else None, None),
         processes=[process for process in facts.ranks if process.rank in ranks],
         detail=[text for slip in slips[:_MOST_RANKS] for text in _evidence(slip)],

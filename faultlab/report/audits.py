@@ -7,12 +7,10 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 import shlex
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from rich.text import Text
@@ -21,17 +19,18 @@ from faultlab.audit.audit import STATUSES, Answer, Audit, status_of
 from faultlab.audit.questions import CLEAN
 from faultlab.audit.symptoms import culprits_of
 from faultlab.grouping import grouped
+from faultlab.report import diagnostics, github
+from faultlab.report.diagnostics import Diagnostic
 from faultlab.report.excerpts import relevant_output, relevant_tracebacks
 from faultlab.report.html.page import link_from, render, write_files, write_whole
 from faultlab.report.text import (
     HEADINGS,
     PAGE_FILE,
-    code_of,
-    details,
+    as_markdown,
+    notes_to_show,
     one_line,
     printable,
-    shortened,
-    tag,
+    short_path,
     with_warnings,
 )
 from faultlab.runner.result import Run, finding_json
@@ -41,13 +40,10 @@ from faultlab.wording import counted, describe_ranks, source_text
 
 AUDIT_PAGE = "audit.html"
 
-_MOST_DETAILS = 6
 _STYLES = {"pass": "green", "warning": "yellow", "fail": "bold red", "not tested": "yellow"}
-_LONGEST_ANSWER = 110
+_LONGEST_ANSWER = 120
 _LONGEST_LINE = 400
 _INDENT = 23  # The text beside an answer starts in this column.
-_LONGEST_MARKDOWN_LINE = 600
-_MARKDOWN = re.compile(r"[!-/:-@\[-`{-~]")  # This is all ASCII punctuation, which a backslash escapes.
 _CSS_CLASSES = {"pass": "pass", "fail": "fail", "warning": "warning", "not tested": "invalid"}
 
 
@@ -62,11 +58,21 @@ def heading(audit: Audit) -> tuple[str, str]:
     return ("INCOMPLETE", "bold yellow") if audit.outcome in ("invalid", "skip") else HEADINGS[audit.outcome]
 
 
+def _counts(audit: Audit) -> dict[str, int]:
+    """Count the bugs. One that is accepted is neither a failure nor a warning."""
+    counting = audit.unaccepted_bugs
+    failures = sum(bug.is_failure for bug in counting)
+    accepted = len(audit.bugs) - len(counting)
+    return {"failures": failures, "warnings": len(counting) - failures, "accepted": accepted}
+
+
 def tally(audit: Audit) -> str:
-    failures = sum(bug.is_failure for bug in audit.bugs)
-    parts = [counted(failures, "failure") if failures else "no failure"]
-    if warnings := len(audit.bugs) - failures:
-        parts.append(counted(warnings, "warning"))
+    counts = _counts(audit)
+    parts = [counted(counts["failures"], "failure") if counts["failures"] else "no failure"]
+    if counts["warnings"]:
+        parts.append(counted(counts["warnings"], "warning"))
+    if counts["accepted"]:
+        parts.append(f"{counts['accepted']} accepted")
     if untested := sum(answer.status == "not tested" for answer in audit.answers()):
         parts.append(f"{counted(untested, 'question')} not tested")
     return f"{', '.join(parts)} ({counted(audit.runs, 'run')}, {audit.seconds:.0f} s)"
@@ -89,40 +95,48 @@ def _remarks(audit: Audit) -> list[str]:
     return list(dict.fromkeys([*audit.notes(), *(note for run in runs for note in run.judgement.notes)]))
 
 
-def label(bug: Bug) -> str:
-    return f"{tag(bug.symptom)} under {bug.planner}"
-
-
-def evidence(audit: Audit, bug: Bug) -> list[str]:
-    """Return the lines below a bug's message."""
-    findings = bug.symptom.findings
-    culprits = culprits_of(bug.symptom)
-    lines = _line_to_change(bug)
-    lines += shortened(details(findings[0]), _MOST_DETAILS) if findings else []
-    if culprits:
+def diagnostic_of(audit: Audit, bug: Bug, replay: str = "faultlab run") -> Diagnostic:
+    """Present a bug. One that is accepted keeps only its title, the place of its line, and the reason."""
+    diagnostic = replace(diagnostics.of_bug(bug), remark=f"under {bug.planner}")
+    if (reason := audit.reason_to_accept(bug)) is not None:
+        line = diagnostic.to_change and diagnostic.to_change._replace(lines=(), label="")
+        return replace(diagnostic, to_change=line, places=(), evidence=(), help=None, accepted=reason)
+    lines = []
+    if bug.is_failure and (culprits := culprits_of(bug.symptom)):
         lines.append(f"culprit: {describe_ranks(culprits)}")
-    if bug.planner != CLEAN:
+    if bug.planner != CLEAN and (window := audit.window(bug)):
         actions = " and ".join(fault.do for fault in bug.experiment.faults)
-        lines.append(f"fault: {actions} {audit.window(bug)}" if actions else f"run: {audit.window(bug)}")
-    return lines
+        lines.append(f"fault: {actions} {window}" if actions else f"run: {window}")
+    if bug.planner == CLEAN and audit.job.blocker:
+        lines += _error_with_no_fault(bug)
+    if reproduced(bug)[1] > 1:
+        lines.append(confirmation(bug))
+    return replace(diagnostic, evidence=(*diagnostic.evidence, *lines), replay=replay_command(bug, replay))
 
 
-def _line_to_change(bug: Bug) -> list[str]:
-    site = site_of(bug.symptom)
-    return [f"line to change: {site}"] if site else []
+def _error_with_no_fault(bug: Bug) -> list[str]:
+    launch, findings = bug.run.history.launches[0], bug.symptom.findings
+    excerpts = relevant_tracebacks(launch, findings) or relevant_output(launch, findings)
+    return [excerpt.text for excerpt in excerpts[:1]]
+
+
+def label(bug: Bug) -> str:
+    return f"{diagnostics.announced(bug.symptom)} (under {bug.planner})"
 
 
 def site_of(symptom: Symptom) -> str:
-    """Return the line to change, or "" if no evidence shows it. A line that merely waited or read is none."""
-    if not symptom.findings:
-        return symptom.site
-    finding = symptom.findings[0]
-    if site := source_text(finding.site, finding.library) or symptom.site:
-        return site
-    # An exception shows its own line, unless a fault or a peer caused it, or it only reports a problem.
-    errors = (p.error for p in finding.culprit_processes if p.error and finding.check == "outcome")
-    mistakes = (error for error in errors if not (error.origin or error.on_purpose))
-    return next((source_text(error.site, error.library) for error in mistakes), "")
+    """Return the line to change, or "" if no evidence shows it."""
+    place = diagnostics.place_to_change(symptom)
+    return source_text(place.site, place.library) if place else ""
+
+
+def detail_of(answer: Answer) -> str:
+    """Return the text beside an answer, in which a bug goes by its title."""
+    detail = answer.detail
+    for bug in answer.bugs:
+        if detail.endswith(bug.symptom.message):
+            return detail.removesuffix(bug.symptom.message) + bug.symptom.title
+    return detail
 
 
 def reproduced(bug: Bug) -> tuple[int, int]:
@@ -133,7 +147,7 @@ def reproduced(bug: Bug) -> tuple[int, int]:
 def confirmation(bug: Bug) -> str:
     failures, runs = reproduced(bug)
     cold = {None: "", True: ", one from a cold start", False: "; not from a cold start"}[bug.cold]
-    return f"failed in {failures} of {counted(runs, 'run')}{cold}" if runs > 1 else "not repeated"
+    return f"failed in {failures} of {counted(runs, 'run')}{cold}"
 
 
 def bug_json(audit: Audit, bug: Bug) -> dict[str, Any]:
@@ -141,8 +155,10 @@ def bug_json(audit: Audit, bug: Bug) -> dict[str, Any]:
     return {
         "scenario": audit.name,
         "question": bug.planner,
-        "code": code_of(bug.symptom),
+        "code": bug.symptom.public_code,
+        "title": bug.symptom.title,
         "severity": bug.symptom.severity,
+        "accepted": audit.reason_to_accept(bug),
         "message": bug.symptom.message,
         "remedy": bug.symptom.hint,
         "findings": [finding_json(finding) for finding in bug.symptom.findings],
@@ -160,16 +176,10 @@ def replay_command(bug: Bug, replay: str = "faultlab run") -> str:
     return f"{replay} {shlex.quote(short_path(bug.reproducer))}"
 
 
-def short_path(path: Path) -> str:
-    """Return the path from the current folder, if it is below that."""
-    relative = os.path.relpath(path)
-    return str(path) if relative.startswith((os.pardir, "-")) else relative
-
-
 def summary_json(audits: Sequence[Audit]) -> dict[str, Any]:
     """Sum up the audits of several jobs. Each question gets its worst answer."""
     cases = [_case_json(audit) for audit in audits]
-    totals = {key: sum(case[key] for case in cases) for key in ("runs", "failures", "warnings")}
+    totals = {key: sum(case[key] for case in cases) for key in ("runs", "failures", "warnings", "accepted")}
     answers = [answer for audit in audits for answer in audit.answers()]
     questions = {
         answer.question: min((a.status for a in answers if a.question == answer.question), key=STATUSES.index)
@@ -179,13 +189,12 @@ def summary_json(audits: Sequence[Audit]) -> dict[str, Any]:
 
 
 def _case_json(audit: Audit) -> dict[str, Any]:
-    failures, answers = sum(bug.is_failure for bug in audit.bugs), audit.answers()
+    answers = audit.answers()
     return {
         "scenario": audit.name,
         "verdict": audit.outcome,
         "runs": audit.runs,
-        "failures": failures,
-        "warnings": len(audit.bugs) - failures,
+        **_counts(audit),
         "questions": {answer.question: answer.status for answer in answers},
         "not_tested": {answer.question: _untested(answer) for answer in answers if _untested(answer)},
         "seconds": round(audit.seconds, 3),
@@ -216,7 +225,8 @@ def publish_run(trial: Trial, run: Run) -> None:
 
 
 def publish_audit(audit: Audit) -> None:
-    """Write the audit's page and, under GitHub Actions, its summary."""
+    """Write the audit's page and, under GitHub Actions, its summary and annotations."""
+    github.annotate(diagnostic_of(audit, bug) for bug in audit.bugs)
     with contextlib.suppress(OSError):
         write_whole(audit.folder / AUDIT_PAGE, _page(audit))
     if path := os.environ.get("GITHUB_STEP_SUMMARY"):
@@ -234,10 +244,13 @@ def _page(audit: Audit) -> str:
     for row in grouped(trials, lambda trial: (points[trial], targets[trial].site)):
         cells = [[trial for trial in row if trial.planner == name] for name in questions]
         rows.append(_Row(points[row[0]], targets[row[0]].site, cells))
+    found = [diagnostic_of(audit, bug) for bug in audit.bugs]
     return render(
         "audit.html",
         styles=["map.css", "audit.css"],
         audit=audit,
+        found=found,
+        pointer=diagnostics.explain_pointer(found),
         words=sys.modules[__name__],
         classes=_CSS_CLASSES,
         questions=questions,
@@ -248,29 +261,23 @@ def _page(audit: Audit) -> str:
 
 
 def markdown(audit: Audit) -> str:
-    lines = [f"### {heading(audit)[0]} audit of {_plain(audit.name)}: {tally(audit)}", ""]
+    lines = [f"### {heading(audit)[0]} audit of {as_markdown(audit.name)}: {tally(audit)}", ""]
     lines += ["| Question | Answer | |", "|---|---|---|"]
     for answer in audit.answers():
         status = "**fail**" if answer.status == "fail" else answer.status
-        lines.append(
-            f"| {answer.question} | {status} | {_plain('; '.join([answer.detail, *answer.untested]))} |"
-        )
-    for bug in audit.bugs:
-        lines += ["", f"**{_plain(label(bug))}:** {_plain(bug.symptom.message)}", ""]
-        lines += [f"- {_plain(line)}" for line in filter(None, [*evidence(audit, bug), bug.symptom.hint])]
-        lines.append(f"- replay: {_plain(replay_command(bug))}")
-    lines += [f"\n{_plain(note)}" for note in (*reasons(audit), *notes(audit))]
+        detail = as_markdown("; ".join([detail_of(answer), *answer.untested]))
+        lines.append(f"| {answer.question} | {status} | {detail} |")
+    found = [diagnostic_of(audit, bug) for bug in audit.bugs]
+    lines += [line for diagnostic in found for line in ("", *diagnostics.markdown(diagnostic))]
+    lines += [f"\n{as_markdown(note)}" for note in (*reasons(audit), *notes(audit))]
+    if pointer := diagnostics.explain_pointer(found):
+        lines.append(f"\n{pointer}")
     return "\n".join([*lines, "", ""])
-
-
-def _plain(text: str) -> str:
-    return _MARKDOWN.sub(r"\\\g<0>", one_line(text, _LONGEST_MARKDOWN_LINE))
 
 
 def announcement(bug: Bug) -> str:
     """Return the line that is printed as soon as a bug is found."""
-    message = one_line(bug.symptom.message, _LONGEST_LINE)
-    return f"found a {bug.symptom.severity} under {bug.planner}: {message}"
+    return f"found a {bug.symptom.severity} under {bug.planner}: {one_line(bug.symptom.title)}"
 
 
 def describe_audit(audit: Audit, *, replay: str = "faultlab run", verbose: bool = False) -> Text:
@@ -279,16 +286,21 @@ def describe_audit(audit: Audit, *, replay: str = "faultlab run", verbose: bool 
     answers = audit.answers()
     table = [line for n, answer in enumerate(answers) for line in _answer(answer, answers[:n])]
     footer = [Text(printable(reason), "yellow") for reason in reasons(audit)]
-    footer += [Text(one_line(note, _LONGEST_LINE), "dim") for note in _remarks(audit)]
+    remarks = notes_to_show(_remarks(audit), verbose=verbose)
+    footer += [Text(one_line(note, _LONGEST_LINE), "dim") for note in remarks]
     if (page := audit.folder / AUDIT_PAGE).exists():
         footer.append(Text(f"page: {printable(short_path(page))}"))
-    blocks = [[title], table, *(_bug(bug, audit, replay) for bug in audit.bugs), footer]
+    found = [diagnostic_of(audit, bug, replay) for bug in audit.bugs]
+    if pointer := diagnostics.explain_pointer(found):
+        footer.append(Text(pointer, "dim"))
+    found.sort(key=lambda diagnostic: diagnostic.accepted is not None)
+    blocks = [[title], table, *([diagnostics.describe(diagnostic)] for diagnostic in found), footer]
     return Text("\n\n").join(Text("\n").join(block) for block in blocks if block)
 
 
 def _answer(answer: Answer, earlier: list[Answer]) -> list[Text]:
     """Describe one answer. Each reason is given once and in full, whereas a bug is only named here."""
-    detail = one_line(answer.detail, _LONGEST_ANSWER if answer.bugs else _LONGEST_LINE)
+    detail = one_line(detail_of(answer), _LONGEST_ANSWER if answer.bugs else _LONGEST_LINE)
     same = next(
         (other for other in earlier if (other.status, other.detail) == (answer.status, answer.detail)), None
     )
@@ -298,22 +310,3 @@ def _answer(answer: Answer, earlier: list[Answer]) -> list[Text]:
     line = Text.assemble(f"  {answer.question:<9}", (f"{status:<12}", _STYLES[answer.status]), detail)
     line.rstrip()
     return [line, *(Text(" " * _INDENT + one_line(why, _LONGEST_LINE), "yellow") for why in answer.untested)]
-
-
-def _bug(bug: Bug, audit: Audit, replay: str) -> list[Text]:
-    style = "bold red" if bug.is_failure else "yellow"
-    lines = [Text.assemble((f"{label(bug)}: ", style), printable(bug.symptom.message))]
-    shown = evidence(audit, bug) if bug.is_failure else _line_to_change(bug)
-    lines += [Text(f"  {one_line(line, _LONGEST_LINE)}") for line in shown]
-    if bug.planner == CLEAN and audit.job.blocker:
-        lines += _error_with_no_fault(bug)
-    if bug.symptom.hint:
-        lines.append(Text(f"  {printable(bug.symptom.hint)}", "cyan"))
-    rate = f"  ({confirmation(bug)})" if reproduced(bug)[1] > 1 else ""
-    return [*lines, Text.assemble(f"  replay: {printable(replay_command(bug, replay))}", (rate, "dim"))]
-
-
-def _error_with_no_fault(bug: Bug) -> list[Text]:
-    launch, findings = bug.run.history.launches[0], bug.symptom.findings
-    excerpts = relevant_tracebacks(launch, findings) or relevant_output(launch, findings)
-    return [Text(f"    {line}") for line in printable(excerpts[0].text).split("\n")] if excerpts else []

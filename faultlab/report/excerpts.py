@@ -25,6 +25,7 @@ from faultlab.findings import Finding
 from faultlab.history.model import Launch, Process
 from faultlab.observe.sites import Code, expand_short_path, kind_of, package_of
 from faultlab.protocol.events import Error
+from faultlab.wording import without_ansi
 
 _TAIL_LINES = 8  # The page and the run's folder have the rest of the output.
 _TAIL_BYTES = 64_000  # This is enough to reach what came before a long traceback or C++ backtrace.
@@ -69,8 +70,8 @@ def relevant_output(launch: Launch, findings: Sequence[Finding]) -> list[Excerpt
     if not launch.ranks:
         chosen += helpers
     errors = [*(process.error for process in launch.processes), *map(printed_error, _ended_wrongly(findings))]
-    known = {line.strip() for error in errors if error for line in error.traceback.split("\n")}
-    quoted = {line.strip() for finding in findings for line in finding.detail}
+    known = {line.strip() for error in errors if error for line in without_ansi(error.traceback).split("\n")}
+    quoted = {without_ansi(line).strip() for finding in findings for line in finding.detail}
     return _merged((process, _tail(process, known, quoted)) for process in dict.fromkeys(chosen))
 
 
@@ -128,7 +129,7 @@ def _without_start_up(frames: str) -> str:
 def _tail(process: Process, known: set[str], quoted: set[str]) -> str:
     """Return the last lines of stdout and stderr together. A progress bar keeps only its last state."""
     streams = []
-    for text in process.output.tails(_TAIL_BYTES):
+    for text in map(without_ansi, process.output.tails(_TAIL_BYTES)):
         lines = (without_rank_prefix(line.rstrip().rpartition("\r")[2]) for line in text.split("\n"))
         streams.append(_without_noise([line for line in lines if line and line.strip() not in known]))
     stdout, stderr = streams

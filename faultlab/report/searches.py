@@ -9,16 +9,27 @@ import contextlib
 import functools
 import re
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from rich.text import Text
 
 from faultlab.grouping import grouped
+from faultlab.report import diagnostics, github
+from faultlab.report.diagnostics import Diagnostic
 from faultlab.report.terminal import run_report
 from faultlab.report.terminal.run_report import publish
-from faultlab.report.text import HEADINGS, PAGE_FILE, code_of, one_line, printable, tag, with_warnings
+from faultlab.report.text import (
+    HEADINGS,
+    PAGE_FILE,
+    in_brief,
+    notes_to_show,
+    one_line,
+    printable,
+    tag,
+    with_warnings,
+)
 from faultlab.runner.result import finding_json
 from faultlab.search.engine import Search
 from faultlab.search.experiments import Bug, Outcome, Trial, bound, percent
@@ -32,8 +43,7 @@ _COUNTS: dict[Outcome, str] = {
     "invalid": "proved nothing",
     "error": "broke faultlab",
 }
-_MOST_IN_FULL = 5  # Further failures get only their message and their replay command.
-_LONGEST_ANNOUNCEMENT = 300
+_MOST_IN_FULL = 5  # Further failures are shown without the report of their run.
 MAP_FILE = "map.html"
 _MARKS = {"pass": ".", "known": "k", "invalid": "?", "skip": "?", "error": "!"}
 _STYLES = {"pass": "green", "known": "cyan", "fail": "bold red", "error": "bold red"}
@@ -42,7 +52,8 @@ _MOST_ROWS = 60  # A longer map shows only the rows that did not pass in the ter
 
 
 def publish_search(search: Search) -> None:
-    """Write the pages of the failures, and a sweep's map. If the disk is full, only the pages are lost."""
+    """Write the failures' pages and annotations, and a sweep's map. A full disk loses only the pages."""
+    github.annotate(_diagnostic(bug, "faultlab run") for bug in search.bugs)
     for bug in search.bugs:
         publish(bug.run)
     if search.trials:
@@ -70,7 +81,8 @@ def summary_json(search: Search) -> dict[str, Any]:
 def bug_json(bug: Bug) -> dict[str, Any]:
     return {
         "scenario": bug.run.scenario.name,
-        "code": code_of(bug.symptom),
+        "code": bug.symptom.public_code,
+        "title": bug.symptom.title,
         "severity": bug.symptom.severity,
         "findings": [finding_json(finding) for finding in bug.symptom.findings],
         "reproducer": str(bug.reproducer),
@@ -94,19 +106,22 @@ def describe_search(
     search: Search, *, replay: str = "faultlab run", with_map: bool = True, verbose: bool = False
 ) -> Text:
     """Return the whole report. `replay` is the command that takes a reproducer."""
-    blocks = [_describe_bug(bug, replay) for bug in search.bugs]
+    found = [_diagnostic(bug, replay) for bug in search.bugs]
+    blocks = [_describe_bug(*pair, verbose=verbose) for pair in zip(search.bugs, found, strict=True)]
     notes = [Text(f"  {printable(reason)}", "yellow") for reason in reasons(search)]
-    notes += [Text(f"  {one_line(note)}", "dim") for note in search.notes()]
+    notes += [Text(f"  {one_line(note)}", "dim") for note in notes_to_show(search.notes(), verbose=verbose)]
     if with_map and search.trials:
         blocks.append(SweepMap.of(search).describe())
         notes.append(Text(f"  map: {printable(str(search.folder / MAP_FILE))}"))
+    if pointer := diagnostics.explain_pointer(found):
+        notes.append(Text(f"  {pointer}", "dim"))
     return Text("\n\n").join([*blocks, Text("\n").join([headline(search), *notes])])
 
 
 def announcement(bug: Bug) -> str:
     """Return the line that is printed as soon as a failure is found."""
-    message = one_line(bug.symptom.message, _LONGEST_ANNOUNCEMENT)
-    return f"found failure {bug.number}: {message} ({printable(str(bug.reproducer))})"
+    what = diagnostics.announced(bug.symptom)
+    return f"found failure {bug.number}: {what} ({printable(str(bug.reproducer))})"
 
 
 def title(search: Search) -> str:
@@ -126,25 +141,38 @@ def headline(search: Search) -> Text:
 
 
 def _summary(bug: Bug) -> str:
-    return f"{tag(bug.symptom)}: {bug.symptom.message}"
+    symptom = bug.symptom
+    return f"{tag(symptom.severity, symptom.public_code)}: {in_brief(symptom.message, symptom.title)}"
 
 
-def _describe_bug(bug: Bug, replay: str) -> Text:
-    run, experiment = bug.run, bug.experiment
-    command = f"{replay} {shlex.quote(str(bug.reproducer))}"
-    if bug.number <= _MOST_IN_FULL:
-        report = run_report.describe(run.scenario, run.history, run.judgement, run.dir, replay=command)
-    else:
-        report = Text(printable(f"{_summary(bug)}\n  replay: {command}"))
+def _diagnostic(bug: Bug, replay: str) -> Diagnostic:
+    """Present a bug, with the faults that bring it out. Its number is its mark on the map."""
+    experiment, diagnostic = bug.experiment, diagnostics.of_bug(bug)
     lines = [f"fault: {fault.describe()}" for fault in experiment.faults]
     if not lines:
         lines.append("fails without an injected fault")
     if experiment.ranks:
         lines.append(f"ranks: {experiment.ranks}")
+    lines += [f"check: {f.check}" for f in bug.symptom.findings[:1] if f.check != diagnostic.code]
     lines.append(f"seen in {counted(bug.seen, 'run')}; reproducer: {bug.describe_confirmation()}")
-    return Text.assemble(
-        (f"[{bug.number}] ", "bold red"), report, *(f"\n  {printable(line)}" for line in lines)
+    return replace(
+        diagnostic,
+        remark=f"failure {bug.number}",
+        evidence=(*diagnostic.evidence, *lines),
+        replay=f"{replay} {shlex.quote(str(bug.reproducer))}",
     )
+
+
+def _describe_bug(bug: Bug, diagnostic: Diagnostic, *, verbose: bool) -> Text:
+    if bug.number > _MOST_IN_FULL:
+        return diagnostics.describe(diagnostic)
+    run = bug.run
+    others = tuple(finding for finding in run.findings if finding not in bug.symptom.findings[:1])
+    also = run_report.diagnostics_of(
+        run.scenario, run.history, replace(run.judgement, findings=others), run.dir, replay=None
+    )
+    judged = run.scenario, run.history, run.judgement, run.dir
+    return Text("\n\n").join(run_report.body([diagnostic, *also], *judged, verbose=verbose))
 
 
 class Cell(NamedTuple):

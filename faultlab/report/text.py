@@ -1,28 +1,56 @@
 """The text that all reports share: escaping, and what they say about a run as a whole.
 
-Anything that a program printed or raised goes through `printable`, so that it cannot control the display.
+Anything that a program printed or raised goes through `printable`, so that it can control neither the
+display nor a CI runner that reads it.
 """
 
 from __future__ import annotations
 
+import os
 import re
+from collections.abc import Iterable
+from pathlib import Path
 
 from faultlab.c10d.errors import is_native_frame, short_name
 from faultlab.checks.printed_errors import printed_error
-from faultlab.findings import Finding, Judgement
+from faultlab.findings import Finding, Judgement, Routine
 from faultlab.history.model import Launch
-from faultlab.search.experiments import Symptom
-from faultlab.wording import counted, first_line, listed, measured, source_text
+from faultlab.wording import counted, first_line, listed, measured, source_text, without_ansi
 
 # This matches control characters other than tab and newline, line separators, overrides of the writing
 # direction, surrogates, and the two non-characters that XML forbids.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+# GitHub's runner takes a line for a command if it begins with `::name`, or has `##[name]` anywhere.
+_WORKFLOW_COMMAND = re.compile(r"^([^\S\n]*):(?=:[A-Za-z])|(#)#(?=\[)", re.MULTILINE)
+_MARKDOWN = re.compile(r"[!-/:-@\[-`{-~]")  # This is all ASCII punctuation, which a backslash escapes.
+_LONGEST_MARKDOWN_LINE = 600
+_LONGEST_HEADLINE = 100
+
+
+def visible(text: str) -> str:
+    """Drop ANSI sequences, escape other control characters and lone surrogates, and expand tabs."""
+    text = without_ansi(text).replace("\r\n", "\n")
+    return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text).expandtabs(4)
 
 
 def printable(text: str) -> str:
-    """Replace control characters and lone surrogates by visible escapes, and tabs by spaces."""
-    text = text.replace("\r\n", "\n")
-    return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text).expandtabs(4)
+    """Return `visible` text, with one character escaped in whatever would be a workflow command."""
+    return _WORKFLOW_COMMAND.sub(lambda found: r"#\x23" if found[2] else found[1] + r"\x3a", visible(text))
+
+
+def printable_json(line: str) -> str:
+    """Return the same JSON, spelled so that it holds no workflow command."""
+    return line.replace("##[", "#\\u0023[")
+
+
+def as_markdown(text: str) -> str:
+    return _MARKDOWN.sub(r"\\\g<0>", one_line(text, _LONGEST_MARKDOWN_LINE))
+
+
+def short_path(path: Path) -> str:
+    """Return the path from the current folder, if it is below that."""
+    relative = os.path.relpath(path)
+    return str(path) if relative.startswith((os.pardir, "-")) else relative
 
 
 def one_line(text: str, limit: int = 200) -> str:
@@ -52,28 +80,35 @@ HEADINGS = {  # for each outcome, its word and its style in a terminal
 def headline(judgement: Judgement) -> str:
     """Return the first cause of a failure, or the first reason why a run is invalid, or "" for a pass."""
     if judgement.findings:
-        return judgement.findings[0].message
+        return in_brief(judgement.findings[0].message, judgement.findings[0].title)
     return judgement.reasons[0] if judgement.reasons else ""
 
 
-def code_of(symptom: Symptom) -> str:
-    return symptom.code or next((finding.code for finding in symptom.findings), "")
+def in_brief(message: str, title: str) -> str:
+    """Return the message of a finding if it is short enough for a headline, and otherwise its title."""
+    return message if len(message) <= _LONGEST_HEADLINE else title
 
 
-def tag(subject: Finding | Symptom) -> str:
-    """Return the severity and the code with which a report introduces a finding: "failure[hang]"."""
-    return f"{subject.severity}[{code_of(subject) if isinstance(subject, Symptom) else subject.code}]"
-
-
-def line_to_change(finding: Finding) -> list[str]:
-    """Return the report's line that says where to fix a finding, or nothing if that is unknown."""
-    return [f"line to change: {source_text(finding.site, finding.library)}"] if finding.site else []
+def tag(kind: str, code: str) -> str:
+    """Return the words with which a report introduces a finding of this severity: "error[hang]"."""
+    word = "error" if kind == "failure" else kind
+    return f"{word}[{code}]" if code else word
 
 
 def warning_text(warning: Finding) -> str:
     """Return a whole warning as plain text, for pytest's summary or standard error."""
-    hint = [f"hint: {warning.hint}"] if warning.hint else []
-    return "\n  ".join([f"[{warning.code}] {warning.message}", *line_to_change(warning), *hint])
+    lines = [f"{tag(warning.severity, warning.code)}: {warning.title}"]
+    if warning.site:
+        lines.append(f"  --> {source_text(warning.site, warning.library)}")
+    lines.append(f"   = {warning.message}")
+    if warning.hint:
+        lines.append(f"   = help: {warning.hint}")
+    return "\n".join(lines)
+
+
+def notes_to_show(notes: Iterable[str], *, verbose: bool) -> list[str]:
+    """Return the notes for a terminal. JSON and pages have all notes."""
+    return [note for note in notes if verbose or not isinstance(note, Routine)]
 
 
 def findings_of(judgement: Judgement, launch: Launch) -> list[Finding]:

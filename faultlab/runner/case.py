@@ -31,6 +31,7 @@ from faultlab.harness.processes import process_tree
 from faultlab.harness.spec import Ports
 from faultlab.history import folders, reader
 from faultlab.history.model import History, Launch
+from faultlab.history.origins import Origins
 from faultlab.runner import machine
 from faultlab.runner.baselines import Baselines, program_of, without_faults
 from faultlab.runner.checkpoints import needs_checkpoint, with_checkpoint
@@ -45,7 +46,7 @@ from faultlab.sandbox.harness.runs import CaseSandbox, RunSandbox
 from faultlab.sandbox.paths import TEMPORARY_FOLDER
 from faultlab.scenario import Problem, Scenario, ScenarioError, protected
 from faultlab.scenario.masking import dump_masked, secrets_of, variables_of
-from faultlab.scenario.placeholders import unset_variable
+from faultlab.scenario.placeholders import literal, unset_variable
 from faultlab.training.model import has_succeeded
 
 BeforeRelaunch = Callable[[JobFiles, Launch], object]
@@ -251,6 +252,7 @@ class Case:
             sandbox = None
             if self._sandbox:
                 sandbox = stack.enter_context(self._sandbox.around_run(scenario, folder / WORK_FOLDER, tree))
+            _origins(scenario, sandbox).store(folder)
             hosts = Hosts(folder / WORK_FOLDER, os.path.join(tree.folder, TEMPORARY_FOLDER), sandbox)
             stack.callback(hosts.close)
             expects = [each.expect for each in scenario.launches()]
@@ -327,6 +329,14 @@ class Case:
             for path in folder.glob(reader.BASELINE_FOLDER.format("*")):
                 links.remove(str(path))
         return True
+
+
+def _origins(scenario: Scenario, sandbox: RunSandbox | None) -> Origins:
+    """Say where a run that is about to start gets its code from. A copy is as old as its snapshot."""
+    copies = sandbox.copy.copies if sandbox else None
+    read_ns = copies.taken_ns if copies and copies.snapshot else time.time_ns()
+    folder = literal(scenario.cwd or "") or os.getcwd()
+    return Origins.of(folder, read_ns, sandbox.originals() if sandbox else {})
 
 
 def judged(scenario: Scenario, history: History, folder: Path, seed: int, seconds: float) -> Run:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from faultlab import checks
-from faultlab.findings import Finding, Judgement, Untested
+from faultlab.findings import Finding, Judgement, Routine, Untested
 from faultlab.history.model import History, Launch, Process, Wait
 from faultlab.protocol.events import Error
 from faultlab.runner.redaction import RESULT_BYTES
@@ -144,7 +144,8 @@ class Run:
     @property
     def cold_starts(self) -> list[str]:
         """Notes that say what a warm run had to start or import cold, and why."""
-        return list(dict.fromkeys(note for launch in self.history.launches for note in launch.cold_starts))
+        notes = (note for launch in self.history.launches for note in launch.cold_starts)
+        return list(map(Routine, dict.fromkeys(notes)))
 
     def launches(self) -> list[tuple[Scenario, Launch]]:
         """Return the scenario and the history of each launch that took place."""
@@ -167,6 +168,7 @@ class Run:
 def finding_json(finding: Finding) -> dict[str, Any]:
     return {
         "code": finding.code,
+        "title": finding.title,
         "severity": finding.severity,
         "check": finding.check,
         "launch": finding.launch,

@@ -15,9 +15,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from faultlab import checks
+from faultlab import checks, codes
 from faultlab.findings import Finding, Severity, Untested
 from faultlab.history.model import Process
+from faultlab.protocol.events import Site
 from faultlab.runner.result import Run, Verdict
 from faultlab.scenario import Fault, KnownBug, Scenario
 
@@ -183,9 +184,10 @@ class Symptom:
     findings: tuple[Finding, ...] = ()
     # If no check reports the symptom, these are the expectations that make its reproducer fail.
     expect: ExpectKeys = field(default_factory=dict)
-    # If there is no finding, these two say which processes caused the symptom, and at which line.
+    # If there is no finding, these say which processes caused the symptom, and at which line.
     culprits: tuple[Process, ...] = ()
-    site: str = ""
+    site: Site | None = None
+    library: Site | None = None
     code: str = ""  # This is the public name of the kind of symptom, if it is not that of the first finding.
 
     @classmethod
@@ -195,12 +197,22 @@ class Symptom:
         return cls(severity, first.signature, first.message, first.hint or hint, findings)
 
     @property
+    def public_code(self) -> str:
+        return self.code or next((finding.code for finding in self.findings), "")
+
+    @property
+    def title(self) -> str:
+        """A few words that say what is wrong. A finding's own title holds only under its own code."""
+        if self.findings and self.findings[0].code == self.public_code:
+            return self.findings[0].title
+        return codes.title(self.public_code)
+
+    @property
     def cause(self) -> Hashable | None:
         """The code and the line to change, if both are known. Symptoms with one cause are one bug."""
-        first = self.findings[0] if self.findings else None
-        code = self.code or (first.code if first else "")
-        line = (str(first.site), first.library) if first and first.site else (self.site, None)
-        return (code, line) if code and line[0] else None
+        blamed = self.findings[0] if self.findings and self.findings[0].site else self
+        line = str(blamed.site), blamed.library
+        return (self.public_code, line) if self.public_code and blamed.site else None
 
     def shows(self, signature: str) -> bool:
         return signature == self.signature or any(finding.signature == signature for finding in self.findings)

@@ -28,6 +28,10 @@ def test_it_shows_the_answers_and_leads_to_each_timeline(browser, home, tmp_path
     page.goto((audit.folder / audits.AUDIT_PAGE).as_uri())
     assert page.inner_text("h1") == f"FAILED Audit of {name}"
     assert page.locator(".answers .badge").all_inner_texts() == ["fail", "pass"]
+    assert page.inner_text(".bug h2").startswith("[1] error[torn-checkpoint]: ")
+    line = int(page.get_attribute(".bug .to-change .marked", "data-number"))
+    source = (home / f"{name}.py").read_text().split("\n")
+    assert page.text_content(".bug .to-change .marked") == source[line - 1] + "\n"
     assert page.locator(".map a").count() == len(audit.trials)
     for link, verdict in ((".map a.fail", "FAILED"), (".map a.pass", "PASSED"), (".bug a", "FAILED")):
         page.locator(link).first.click()

@@ -183,7 +183,10 @@ def test_a_whole_save_that_is_ignored_has_no_culprit_and_shows_the_save_and_the_
     finding = only(judge(with_marker, (4, 4), ["at-2/part-0.pt"], 2), "resume")
     assert (finding.code, finding.site, finding.culprits) == ("checkpoint-lost", None, ())
     assert finding.message.startswith("at-4/part-0.pt was saved whole after step 4, but")
-    assert finding.detail[0] == "the checkpoint was saved at train.py:20, and loaded at train.py:9"
+    assert [(place.label, str(place.site)) for place in finding.places] == [
+        ("the checkpoint was saved here", "train.py:20"),
+        ("the checkpoint was loaded here", "train.py:9"),
+    ]
 
 
 def test_a_relaunch_that_is_told_which_checkpoint_to_load_has_ignored_none():

@@ -171,7 +171,7 @@ def test_a_port_is_reported_once_for_the_line_that_chooses_it(tmp_path):
         search.planner.progress.ports.add(PortFinding("port-clash", f"conftest.py:{line}", 0, 1))
     lines = summary_of(*searches)
     assert sum(line.startswith("warning[port-clash]") for line in lines) == 2
-    assert "  2 tests failed when faultlab took the port: test_0 and test_1" in lines
+    assert "   = 2 tests failed when faultlab took the port: test_0 and test_1" in lines
 
 
 def test_a_run_with_a_fixed_port_waits_for_other_workers_until_the_deadline(tmp_path, monkeypatch):

@@ -1,12 +1,14 @@
 """Judged runs to present. Each gives the scenario, the history and the judgement."""
 
+from dataclasses import replace
+
 from faultlab.findings import Finding, Judgement, Untested
 from faultlab.history.model import History
 from faultlab.scenario import Fault, Scenario
 from tests.history.builder import CLOSED, RESET, TIMED_OUT, Story
 
 MARKUP = "[bold red]x[/] </script><script>window.pwned=1</script><img src=x><!-- {{ 7 * 7 }}"
-HOSTILE = MARKUP + " \x1b[2J\x00\x9b\u202e\udcff"
+HOSTILE = MARKUP + " \x1b[2J\x1b\x00\x9b\u202e\udcff"
 
 
 def scenario(*faults, name="demo", **keys):
@@ -49,7 +51,7 @@ def kill(ranks=4, steps=2):
     return (
         scenario(fault, name="peer-dies", ranks=ranks, expect={"unblocked_within": 1}),
         history,
-        Judgement("fail", (finding,)),
+        Judgement("fail", (replace(finding, code="long-wait"),)),
     )
 
 

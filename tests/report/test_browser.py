@@ -3,9 +3,13 @@
 import os
 import re
 import shutil
+import time
+from dataclasses import replace
 
 import pytest
 
+from faultlab.history.origins import Origins
+from faultlab.protocol.events import Site
 from faultlab.report.html.page import write_files
 from tests.report import runs
 
@@ -175,3 +179,19 @@ def test_the_policy_lets_nothing_else_load_or_run(browser, tmp_path):
     assert page.evaluate("window.pwned") is None
     assert page.inner_text(".range")
     page.close()
+
+
+@pytest.mark.parametrize("width", [1200, 360])
+def test_a_finding_shows_its_source_lines_as_text(show, tmp_path, width):
+    call = f"save(  # {runs.MARKUP} {'long ' * 12}".rstrip()
+    (tmp_path / "train.py").write_text(f"{call}\n    state)\n")
+    Origins.of(str(tmp_path), time.time_ns(), {"/project": str(tmp_path)}).store(tmp_path)
+    plan, history, judgement = runs.kill()
+    finding = replace(judgement.findings[0], site=Site("/project/train.py", 1))
+    page = show((plan, history, replace(judgement, findings=(finding,))))
+    page.set_viewport_size({"width": width, "height": 800})
+    assert page.inner_text(".finding .headline") == f"error[long-wait] {finding.title}"
+    assert page.inner_text(".to-change figcaption").endswith("train.py:1 this is the line to change")
+    assert page.locator(".quote .line").all_text_contents() == [f"{call}\n", "    state)\n"]
+    assert page.get_attribute(".quote .marked", "data-number") == "1"
+    assert page.evaluate("(box => box.scrollWidth <= box.clientWidth)(document.querySelector('.quote pre'))")

@@ -1,8 +1,10 @@
-"""docs/findings.md lists exactly the codes that the source gives to findings and symptoms."""
+"""The manual explains exactly the codes that the source gives to findings and symptoms."""
 
 import ast
-import re
+from typing import get_args, get_type_hints
 
+from faultlab import codes
+from faultlab.search.flakes.ports import PortFinding
 from tests.support import ROOT
 
 FOLDERS = ("checks", "audit", "training")
@@ -58,12 +60,11 @@ def strings(node, values):
     return [text for part in parts for text in strings(part, values)]
 
 
-def test_the_table_and_the_source_have_the_same_codes():
+def test_the_manual_and_the_source_have_the_same_codes():
     paths = [path for folder in FOLDERS for path in (ROOT / "faultlab" / folder).rglob("*.py")]
     in_source = codes_in(path.read_text() for path in paths)
-    page = (ROOT / "docs/findings.md").read_text()
-    in_table = re.findall(r"^\| `([a-z0-9-]+)` \| [^|]+ \| (?:failure|warning)", page, re.MULTILINE)
-    assert sorted(in_table) == sorted(in_source)
+    in_source.update(get_args(get_type_hints(PortFinding)["code"]))
+    assert sorted(codes.names()) == sorted(in_source)
 
 
 def test_each_way_to_give_a_code_is_noticed():

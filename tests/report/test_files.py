@@ -50,7 +50,7 @@ def test_the_trace_holds_waits_faults_deadlines_and_findings(tmp_path):
     assert of_kind(lanes["rank 3"], "raised") == [("all_reduce", 2.0)]
     assert of_kind(lanes["rank 3"], "deadline") == [("unblocked_within 1 s", 0), ("timeout 2 s", 0)]
     assert of_kind(lanes["rank 0"], "deadline") == []
-    assert lanes[None][0]["name"].startswith("unblock: rank 3 stayed blocked")
+    assert lanes[None][0]["name"].startswith("long-wait: rank 3 stayed blocked")
 
 
 def test_every_attempt_and_helper_has_a_lane_and_launches_follow_one_another(tmp_path):
@@ -95,7 +95,7 @@ def test_hostile_text_adds_no_element(tmp_path):
     page = Parsed(write_files(*runs.hostile(), tmp_path))
     assert page.tags.count("script") == 2
     assert "img" not in page.tags
-    assert page.text.count(runs.MARKUP + r" \x1b[2J\x00\x9b\u202e\udcff") >= 8
+    assert page.text.count(runs.MARKUP + r" \x1b\x00\x9b\u202e\udcff") >= 8
     assert page.text.replace("\n", "").isprintable()
     assert json.dumps(traced(runs.hostile(), tmp_path), ensure_ascii=False).isprintable()
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from faultlab import codes
 from faultlab.checks.verdict import REGISTERED, judge
 from faultlab.findings import Finding, Judgement
 from faultlab.protocol.events import Site
@@ -26,12 +27,14 @@ def shown(judgement, folder):
 
 def test_the_code_and_the_line_are_in_the_terminal_on_the_page_and_in_json(tmp_path):
     for report in shown(Judgement("fail", (FAILURE,), warnings=(WARNING,)), tmp_path):
-        assert "failure[torn-checkpoint]" in report
-        assert report.count("line to change") == 1
-        assert "line to change: train.py:7 (transformers, trainer.py:9)" in report
+        assert "error[torn-checkpoint]" in report
+        assert FAILURE.title in report
+        assert report.count("line to change") == report.count("faultlab explain") == 1
+        assert "train.py:7 (transformers, trainer.py:9)" in report
         assert "warning[random-state]" in report
     fields = [finding_json(FAILURE)[key] for key in ("code", "severity", "site", "library")]
     assert fields == ["torn-checkpoint", "failure", "train.py:7", "trainer.py:9"]
+    assert finding_json(FAILURE)["title"] == codes.title("torn-checkpoint")
     assert finding_json(WARNING)["site"] is None
 
 
@@ -56,7 +59,7 @@ def test_a_warning_passes_and_reaches_pytest_and_the_result(lab, monkeypatch):
     run = lab.run(lambda: None, ranks=1)
     assert (run.verdict, run.warnings, run.findings) == ("pass", (WARNING,), ())
     assert run.to_json()["warnings"] == [finding_json(WARNING)]
-    assert warned == ["[random-state] no generator\n  hint: Save it."]
+    assert warned == [f"warning[random-state]: {WARNING.title}\n   = no generator\n   = help: Save it."]
 
 
 def test_a_traceback_that_the_program_printed_is_shown_up_to_its_exception():

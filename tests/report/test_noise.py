@@ -86,7 +86,7 @@ def test_calls_that_mismatch_and_block_have_one_row_each():
     story.block(0, "barrier")
     story.block(1, "all_reduce")
     story.stuck()
-    rows = judged_text(story).split("\n\n")[1]
+    rows = judged_text(story).split("\n\n  +")[1].split("\n\n")[0]
     assert [rows.count(op) for op in ("barrier #1", "all_reduce #1")] == [1, 1]
 
 

@@ -23,12 +23,24 @@ def text(run, folder=None, **options):
 def crashed(story):
     history = story.history()
     processes = [process for process in history.launches[0].ranks if process.exit.code != 0]
-    return text((scenario(), history, Judgement("fail", (failed("outcome", "it crashed", processes),))))
+    report = text((scenario(), history, Judgement("fail", (failed("outcome", "it crashed", processes),))))
+    return without_pointer(report)
+
+
+def without_pointer(report):
+    return report.partition("\n\n  For more about")[0]
 
 
 def test_cause_then_affected_ranks_then_what_to_type():
     assert text(runs.kill(), Path("runs/0007")).split("\n") == [
         "FAILED peer-dies: rank 3 stayed blocked 2.00 s after rank 1 was killed (allowed: 1 s)",
+        "",
+        "error[long-wait]: a rank stays blocked for too long",
+        "   = rank 3 stayed blocked 2.00 s after rank 1 was killed (allowed: 1 s)",
+        "   = It exchanges no data with rank 1 here.",
+        "   = check: unblock",
+        "   = help: Destroy the group when a collective raises.",
+        "   = replay: faultlab run runs/0007/scenario.yaml",
         "",
         "  +0.000  rank 1      killed before all_reduce #3 (injected)   train.py:31",
         "  +0.007  ranks 0, 2  all_reduce #3 raised: connection closed  train.py:31",
@@ -36,11 +48,7 @@ def test_cause_then_affected_ranks_then_what_to_type():
         "  +2.004  rank 3      exited 1 with RuntimeError               train.py:31",
         "  +2.004  ranks 0, 2  exited 0",
         "",
-        "  failure[unblock]",
-        "    It exchanges no data with rank 1 here.",
-        "    hint: Destroy the group when a collective raises.",
-        "",
-        "  replay: faultlab run runs/0007/scenario.yaml",
+        "  For more about this code, run `faultlab explain long-wait`.",
     ]
 
 
@@ -88,9 +96,9 @@ def test_a_shared_traceback_is_shown_once_though_stderr_repeats_it():
         story.output(rank, "loading 10%\rloading 90%\n", printed)
     history = story.history()
     report = text((scenario(ranks=4), history, judge(scenario(ranks=4), history)))
-    assert report.partition("\n")[2].count("No module named 'yaml'") == 1
+    assert report.partition("traceback of")[2].count("No module named 'yaml'") == 1
     assert "traceback of ranks 0-3:" in report
-    assert report.endswith("output of ranks 0-3:\n    loading 90%")
+    assert without_pointer(report).endswith("output of ranks 0-3:\n    loading 90%")
 
 
 def test_the_last_words_of_a_native_crash_are_shown_once():
@@ -139,8 +147,8 @@ def test_consequences_are_marked():
     plan, history, judgement = runs.kill()
     later = failed("outcome", "rank 3 exited 1", consequence=True)
     report = text((plan, history, replace(judgement, findings=(*judgement.findings, later))))
-    assert "failure[outcome] (consequence): rank 3 exited 1" in report
-    assert "[unblock] (consequence)" not in report
+    assert "error[outcome]: outcome (a consequence)\n   = rank 3 exited 1" in report
+    assert report.count("a consequence") == 1
 
 
 def test_a_mismatch_shows_what_each_side_passed():
@@ -193,10 +201,13 @@ def test_the_timeline_of_a_passing_run_has_every_launch():
 
 def test_the_replay_line_survives_a_shell(tmp_path):
     folder = tmp_path / "it's $HOME; [b]"
-    replay = text(runs.kill(), folder).rpartition("replay: ")[2]
-    assert shlex.split(replay) == ["faultlab", "run", str(folder / "scenario.yaml")]
-    assert text(runs.kill(), Path("-x")).endswith("run ./-x/scenario.yaml")
-    assert text(runs.kill(), folder, replay="pytest -k it").endswith("replay: pytest -k it")
+
+    def replay(folder, **options):
+        return text(runs.kill(), folder, **options).partition("= replay: ")[2].partition("\n")[0]
+
+    assert shlex.split(replay(folder)) == ["faultlab", "run", str(folder / "scenario.yaml")]
+    assert replay(Path("-x")) == "faultlab run ./-x/scenario.yaml"
+    assert replay(folder, replay="pytest -k it") == "pytest -k it"
 
 
 def test_the_page_is_named_only_if_it_exists(tmp_path):
@@ -210,7 +221,7 @@ def test_hostile_text_stays_text():
     assert report.plain.replace("\n", "").isprintable()
     console = Console(file=io.StringIO(), width=1000)
     console.print(report)
-    assert console.file.getvalue().count(runs.MARKUP + r" \x1b[2J\x00\x9b\u202e\udcff") >= 8
+    assert console.file.getvalue().count(runs.MARKUP + r" \x1b\x00\x9b\u202e\udcff") >= 8
 
 
 def test_the_terminal_report_does_not_load_jinja2():

@@ -17,7 +17,7 @@ from faultlab.history.model import Launch, Wait
 from faultlab.runner.result import Run
 from faultlab.search.experiments import Experiment, Priority, Symptom
 from faultlab.training.model import has_succeeded
-from faultlab.wording import at, call_at, cap_note, limit, roughly, source_text
+from faultlab.wording import at, call_at, cap_note, limit, roughly
 
 _EXPECT = {"complete_on_success": True}
 _RAISE_AGAIN = "Exit with a status other than 0 when an error ends the training, as by raising it again."
@@ -163,7 +163,8 @@ def _blocked_in_destroy(launch: Launch) -> Symptom | None:
                 nccl_hints.instead_of(call),
                 expect={"ranks": {"victims": {"within": wait.timeout_s / 2}}},
                 culprits=(victim,),
-                site=source_text(call.site, call.library),
+                site=call.site,
+                library=call.library,
                 code="destroy-blocks-after-error",
             )
     return None

@@ -21,7 +21,7 @@ from faultlab.runner.result import Run
 from faultlab.search.arrivals import RankKey
 from faultlab.search.experiments import Experiment, Priority, Symptom
 from faultlab.training.files import Folder, Read
-from faultlab.wording import at, source_text
+from faultlab.wording import at
 
 _EXPECT = {"complete_on_success": True}
 _MARGIN_S = 1.0  # A hold outlasts a peer's wait by this much. Its default duration does so for shorter waits.
@@ -164,7 +164,7 @@ def judge(profile: Profile, run: Run) -> Iterator[Symptom]:
     # The barrier belongs before the read that came too early.
     reads = (call for p in run.findings[0].processes for call in p.calls if call.op.startswith("read:"))
     if early := next((call for call in reads if site and call.site == site), None):
-        symptom = replace(symptom, site=source_text(early.site, early.library))
+        symptom = replace(symptom, site=early.site, library=early.library)
     yield symptom
 
 

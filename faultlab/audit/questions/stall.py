@@ -10,7 +10,7 @@ from faultlab.findings import Untested
 from faultlab.history.model import Call, Launch, Wait
 from faultlab.runner.result import Run
 from faultlab.search.experiments import Experiment, Priority, Symptom
-from faultlab.wording import at, call_at, cap_note, limit, roughly, source_text
+from faultlab.wording import at, call_at, cap_note, limit, roughly
 
 _LONG_S = 600.0  # A stall of this length gets a warning.
 
@@ -59,7 +59,8 @@ def judge(profile: Profile, run: Run) -> Iterator[Symptom]:
             "for a DeviceMesh's groups call `set_timeout` on each.",
             expect={"unblocked_within": (asked_s + lasted[wait]) / 2},
             culprits=(wait.process,),
-            site=source_text(made, library),
+            site=made,
+            library=library,
             code="timeout-not-inherited",
         )
     elif lasted[wait] >= 0.99 * _LONG_S:
@@ -71,9 +72,8 @@ def judge(profile: Profile, run: Run) -> Iterator[Symptom]:
             "long stall",
             f"a hung rank blocks the job for {blocked}{why}",
             _shorter_timeout(wait, creation if is_of_group else None, is_default),
-            site=source_text(made, library)
-            if is_of_group
-            else source_text(wait.call.site, wait.call.library),
+            site=made if is_of_group else wait.call.site,
+            library=library if is_of_group else wait.call.library,
             expect={"unblocked_within": 0.9 * _LONG_S},
             code="long-stall",
         )

@@ -14,7 +14,7 @@ import json
 import os
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from importlib.resources import files
 from itertools import count, islice
 from pathlib import Path
@@ -28,22 +28,23 @@ from faultlab.checks import fired
 from faultlab.findings import Finding, Judgement
 from faultlab.history.folders import replace_file
 from faultlab.history.model import Call, History, Process
+from faultlab.report import diagnostics
+from faultlab.report.diagnostics import Diagnostic
 from faultlab.report.excerpts import distinct_tracebacks, merged_stacks
 from faultlab.report.html.lanes import Label, Lane, Layout, Span, lay_out
 from faultlab.report.moments import Row, chronicle, origin_s, paired
+from faultlab.report.quotes import Sources
 from faultlab.report.text import (
     HEADINGS,
     PAGE_FILE,
     TRACE_FILE,
-    details,
     findings_of,
     headline,
-    line_to_change,
     one_line,
     other_reasons,
     printable,
     remarks,
-    tag,
+    visible,
 )
 from faultlab.runner.redaction import PAGE_BYTES
 from faultlab.scenario import Scenario
@@ -63,7 +64,7 @@ def write_files(scenario: Scenario, history: History, judgement: Judgement, fold
         lay_out(plan, launch, findings_of(judgement, launch)) for plan, launch in paired(scenario, history)
     ]
     write_whole(folder / TRACE_FILE, trace(drawn))
-    write_whole(folder / PAGE_FILE, _run_page(scenario, judgement, drawn))
+    write_whole(folder / PAGE_FILE, _run_page(scenario, judgement, drawn, Sources(scenario, history, folder)))
     return folder / PAGE_FILE
 
 
@@ -77,7 +78,11 @@ def write_whole(path: Path, text: str) -> None:
     replace_file(path, [text.encode()])
 
 
-def _run_page(scenario: Scenario, judgement: Judgement, drawn: Sequence[Layout]) -> str:
+def _run_page(scenario: Scenario, judgement: Judgement, drawn: Sequence[Layout], sources: Sources) -> str:
+    present = partial(diagnostics.of_findings, sources=sources, most_details=_MOST_ROWS)
+    launches = [_launch(layout, present(layout.findings, has_launches=False)) for layout in drawn]
+    warnings = present(judgement.warnings, has_launches=len(drawn) > 1)
+    found = [*(finding for launch in launches for finding in launch["findings"]), *warnings]
     return render(
         "run.html",
         styles=["run.css"],
@@ -88,16 +93,14 @@ def _run_page(scenario: Scenario, judgement: Judgement, drawn: Sequence[Layout])
         headline=headline(judgement),
         notices=other_reasons(judgement),
         remarks=remarks(judgement),
-        launches=[_launch(layout) for layout in drawn],
+        launches=launches,
         describe_ranks=describe_ranks,
-        warnings=judgement.warnings,
-        details=details,
-        tag=tag,
-        line_to_change=line_to_change,
+        warnings=warnings,
+        pointer=diagnostics.explain_pointer(found),
     )
 
 
-def _launch(layout: Layout) -> dict[str, Any]:
+def _launch(layout: Layout, found: list[Diagnostic]) -> dict[str, Any]:
     plan, launch, findings = layout.plan, layout.launch, layout.findings
     rows, left_out = chronicle(plan, launch, findings, _MOST_ROWS)
     processes = [lane.process for lane in layout.lanes if lane.process]
@@ -105,7 +108,7 @@ def _launch(layout: Layout) -> dict[str, Any]:
     return {
         "number": launch.number,
         "origin": "the first fault" if launch.firings else "the start",
-        "findings": findings,
+        "findings": found,
         "faults": [*zip((fault.describe() for fault in plan.faults), fired(plan, launch), strict=True)],
         "rows": rows,
         "left_out": left_out,
@@ -234,7 +237,7 @@ def render(
 ) -> str:
     """Render a template that extends `base.html`. Each name is that of a file in `assets/`.
 
-    Every string that is shown is made printable and escaped. The page's content security policy admits only
+    Every string that is shown is made `visible` and escaped. The page's content security policy admits only
     these styles and scripts, so a template can use no `style` or `on...` attribute.
     """
     style, script = _inlined(("base.css", *styles)), _inlined(tuple(scripts))
@@ -248,7 +251,9 @@ def _environment() -> jinja2.Environment:
         loader=jinja2.FunctionLoader(_asset),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
-        finalize=lambda value: printable(value) if type(value) is str else value,
+        finalize=lambda value: (
+            visible(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+        ),
         trim_blocks=True,
         lstrip_blocks=True,
     )

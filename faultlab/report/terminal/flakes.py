@@ -7,9 +7,14 @@ import os
 import shlex
 from collections.abc import Iterator
 
+from faultlab import codes
+from faultlab.findings import Place
 from faultlab.history.model import Call
 from faultlab.protocol.existing_tests import LOOK_UP
 from faultlab.protocol.points import path_of
+from faultlab.report import diagnostics, github
+from faultlab.report.diagnostics import Diagnostic
+from faultlab.report.quotes import Quote, Sources
 from faultlab.report.text import one_line, tag
 from faultlab.search.experiments import Bug, Rate, describe_rate
 from faultlab.search.flakes.memory import Progress
@@ -65,9 +70,44 @@ def _quoted(word: str) -> str:
 
 def describe_failure(search: FlakeSearch) -> list[str]:
     """Return the lines of a failure: the exception first, then the cause, and then what to type next."""
+    source = [line.plain for quote in _quotes(search) for line in diagnostics.describe_quote(quote, ":::")]
+    return [_title(search), *(f"  {line}" for line in source), *describe_cause(search)]
+
+
+def annotate_failure(search: FlakeSearch) -> None:
+    """Annotate a failing test under GitHub Actions. A race has two lines, and either may need the change."""
+    evidence = tuple(line.strip() for line in describe_cause(search))
+    github.annotate([Diagnostic("failure", "", _title(search), places=_quotes(search), evidence=evidence)])
+
+
+def _title(search: FlakeSearch) -> str:
     assert search.shown
+    return f"{'flaky' if search.verdict == 'flaky' else 'fails with no fault'}: {search.shown.exception}"
+
+
+def _quotes(search: FlakeSearch) -> tuple[Quote, ...]:
+    """Quote the two sides of a race, or else the line at which a rank failed."""
+    cause = search.planner.cause
+    run = pytest_run(cause.suspect.run) if cause else search.shown
+    if not (run and run.history.launches):
+        return ()
+    race = race_in(run, search.planner.pauses) if cause else None
+    sides = {"was paused here": race.firing.call, "got here meanwhile": race.early} if race else {}
+    places = [
+        Place(f"{call.process.name} {what}", call.site, call.library)
+        for what, call in sides.items()
+        if call and call.site
+    ]
+    for rank in run.launch.ranks:
+        if not places and (error := rank.error) and error.site and error.origin != "communication":
+            places.append(Place(f"{rank.name} raised {error.type} here", error.site, error.library))
+    quotes = map(Sources(run.scenario, run.history, run.dir).quote, places)
+    return tuple(quote for quote in quotes if quote.lines)
+
+
+def describe_cause(search: FlakeSearch) -> list[str]:
     planner = search.planner
-    lines = [f"{'flaky' if search.verdict == 'flaky' else 'fails with no fault'}: {search.shown.exception}"]
+    lines: list[str] = []
     if cause := planner.cause:
         lines += _schedule(cause, planner.pauses, search.job.fault_free)
     elif planner.seed_proof:
@@ -159,10 +199,17 @@ def describe_port(port: PortFinding, tests: list[str], command: str) -> Iterator
         risk = f"{port.line} always uses port {port.port}, and another process may have it"
     else:
         risk = f"another process may take the port that {port.line} chooses, before it is used"
-    yield f"warning[{port.code}]: {risk}"
-    yield f"  {counted(len(tests), 'test')} failed when faultlab took the port: {first_few(tests)}"
-    yield "  use `init_method='file://...'`, or open the TCPStore on port 0 and pass `store.port` on"
-    yield f"  replay: {command} --fault-take-port={port.nth}"
+    failed = f"{counted(len(tests), 'test')} failed when faultlab took the port: {first_few(tests)}"
+    diagnostic = Diagnostic(
+        "warning",
+        port.code,
+        codes.title(port.code),
+        to_change=Quote(one_line(port.line), "", 0),
+        evidence=(risk, failed),
+        help="Use `init_method='file://...'`, or open the TCPStore on port 0 and pass `store.port` on.",
+        replay=f"{command} --fault-take-port={port.nth}",
+    )
+    yield from diagnostics.describe(diagnostic).plain.split("\n")
 
 
 def notes(search: FlakeSearch) -> Iterator[str]:
@@ -192,7 +239,7 @@ def findings(run: PytestRun) -> list[str]:
     """Return what faultlab's own checks say, apart from the exit status of pytest itself."""
     causes = [finding for finding in run.findings if not finding.consequence]
     of_ranks = [f for f in causes if f.check != "outcome" or any(p.role == "rank" for p in f.processes)]
-    return [f"{tag(finding)}: {finding.message}" for finding in of_ranks[:_MOST_NOTES]]
+    return [f"{tag(finding.severity, finding.code)}: {finding.message}" for finding in of_ranks[:_MOST_NOTES]]
 
 
 def _rate(rate: Rate) -> str:

@@ -1,4 +1,4 @@
-"""Reports a run in the terminal: the cause, a timeline, the evidence, and then what to type next.
+"""Reports a run in the terminal: the findings, a timeline, the evidence, and then where to read on.
 
 The report on a case shows the run that decided its outcome, and sums up its repeats.
 """
@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from rich.text import Text
@@ -15,22 +16,23 @@ from rich.text import Text
 from faultlab.findings import Finding, Judgement
 from faultlab.history.folders import SCENARIO_FILE
 from faultlab.history.model import History, Launch
+from faultlab.report import diagnostics, github
+from faultlab.report.diagnostics import Diagnostic
 from faultlab.report.excerpts import Excerpt, Stack, merged_stacks, relevant_output, relevant_tracebacks
 from faultlab.report.moments import Row, chronicle, paired
+from faultlab.report.quotes import Sources
 from faultlab.report.terminal import run_report
 from faultlab.report.text import (
     HEADINGS,
     PAGE_FILE,
-    code_of,
-    details,
     findings_of,
     headline,
-    line_to_change,
+    in_brief,
+    notes_to_show,
     one_line,
     other_reasons,
     printable,
     remarks,
-    shortened,
     tag,
 )
 from faultlab.runner.result import Run
@@ -45,7 +47,6 @@ _WIDEST_WHAT = 64
 # These limits keep a report to a screen or two. It says what it left out, and the page has the rest.
 _MOST_ROWS = 12
 _MOST_FINDINGS = 6
-_MOST_DETAILS = 8
 _MOST_EXCERPTS = 3
 _MOST_STACKS = 4
 _MOST_FRAMES = 6
@@ -70,19 +71,52 @@ def describe(
     title = Text.assemble(HEADINGS[judgement.verdict], " ", (one_line(scenario.name), "bold"))
     if cause := headline(judgement):
         title.append(f": {printable(cause)}")
+    replay = replay or _replay_command(folder)
+    found = diagnostics_of(scenario, history, judgement, folder, replay=replay)
+    last = [] if judgement.findings or not replay else _lines(f"replay: {replay}")
+    last += _lines(pointer, "dim") if (pointer := diagnostics.explain_pointer(found)) else []
+    return Text("\n\n").join(
+        [title, *body(found, scenario, history, judgement, folder, last, verbose=verbose)]
+    )
+
+
+def diagnostics_of(
+    scenario: Scenario, history: History, judgement: Judgement, folder: Path | None, *, replay: str | None
+) -> list[Diagnostic]:
+    """Present the first few findings and warnings. The first cause has the command that replays the run."""
+    chosen = (*judgement.findings[:_MOST_FINDINGS], *judgement.warnings[:_MOST_FINDINGS])
+    sources = Sources(scenario, history, folder)
+    found = diagnostics.of_findings(chosen, sources, has_launches=len(history.launches) > 1)
+    if judgement.findings:
+        found[0] = replace(found[0], replay=replay)
+    return found
+
+
+def body(
+    found: Sequence[Diagnostic],
+    scenario: Scenario,
+    history: History,
+    judgement: Judgement,
+    folder: Path | None,
+    last: Iterable[Text] = (),
+    *,
+    verbose: bool,
+) -> list[Text]:
+    """Return the paragraphs of a report below its title. `last` are its last lines."""
+    notes = notes_to_show(remarks(judgement), verbose=verbose)
     blocks = [
+        _more(len(judgement.findings) - _MOST_FINDINGS, "more finding")
+        + _more(len(judgement.warnings) - _MOST_FINDINGS, "more warning"),
         *_timelines(scenario, history, judgement),
-        _findings(history, judgement),
-        _warnings(history, judgement),
         _untested(judgement),
-        [line for remark in remarks(judgement) for line in _lines(remark, "dim")],
+        [line for note in notes for line in _lines(note, "dim")],
     ]
     for launch in history.launches:
         findings = findings_of(judgement, launch)
         if findings or judgement.verdict == "invalid":
             blocks += _evidence(launch, findings, _place(history, launch.number))
-    blocks.append(_next_steps(folder, replay))
-    return Text("\n\n").join([title, *_indented(blocks)])
+    page = _lines(f"report: {folder / PAGE_FILE}") if folder and (folder / PAGE_FILE).is_file() else []
+    return [*map(diagnostics.describe, found), *_indented([*blocks, [*page, *last]])]
 
 
 def timeline(scenario: Scenario, history: History, judgement: Judgement) -> Text:
@@ -120,47 +154,6 @@ def _table(rows: list[Row], left_out: int) -> Block:
             line.append(" " * (what_width - len(row.what)) + f"  {row.site}", "cyan")
         lines.append(line)
     return lines + _more(left_out, "more line")
-
-
-def _findings(history: History, judgement: Judgement) -> Block:
-    """List the findings. The first message is already the headline, and no detail or hint is repeated."""
-    lines: Block = []
-    shown: set[str] = set()
-    for index, finding in enumerate(judgement.findings[:_MOST_FINDINGS]):
-        style = "dim" if finding.consequence else "bold red"
-        lines += _message(history, finding, style) if index else [Text(_label(history, finding), style)]
-        lines += _notes(finding, shown)
-    return lines + _more(len(judgement.findings) - _MOST_FINDINGS, "more finding")
-
-
-def _warnings(history: History, judgement: Judgement) -> Block:
-    lines: Block = []
-    for warning in judgement.warnings[:_MOST_FINDINGS]:
-        lines += _message(history, warning, "yellow") + _notes(warning, set())
-    return lines + _more(len(judgement.warnings) - _MOST_FINDINGS, "more warning")
-
-
-def _label(history: History, finding: Finding) -> str:
-    """Return the tag, and the check if it has another name: `ignore` and `known_bug` take that name."""
-    check = "" if finding.check == finding.code else f" of the check {finding.check}"
-    label = tag(finding) + check + _place(history, finding.launch)
-    return f"{label} (consequence)" if finding.consequence else label
-
-
-def _message(history: History, finding: Finding, style: str) -> Block:
-    first, *rest = _lines(finding.message)
-    return [Text.assemble((f"{_label(history, finding)}: ", style), first), *rest]
-
-
-def _notes(finding: Finding, shown: set[str]) -> Block:
-    texts = [text for text in details(finding) if text not in shown]
-    hint = None if finding.hint in shown else finding.hint
-    kept = shortened(texts, _MOST_DETAILS)
-    shown.update(kept, [hint or ""])
-    lines = [Text(f"  {one_line(text)}", "cyan") for text in line_to_change(finding)]
-    lines += [line for text in kept for line in _lines(text, indent="  ")]
-    lines += _more(len(texts) - _MOST_DETAILS, "more line", "  ")
-    return lines + (_lines(f"hint: {hint}", "yellow", indent="  ") if hint else [])
 
 
 def _more(number: int, noun: str, indent: str = "") -> Block:
@@ -209,14 +202,11 @@ def _stack(stack: Stack, place: str) -> Block:
     return [Text(f"{title}{place}, innermost first:", "bold"), *frames]
 
 
-def _next_steps(folder: Path | None, replay: str | None) -> Block:
-    lines: Block = []
-    if folder and (folder / PAGE_FILE).is_file():
-        lines += _lines(f"report: {folder / PAGE_FILE}")
-    if replay is None and folder:
-        path = str(folder / SCENARIO_FILE)
-        replay = shlex.join(["faultlab", "run", f"./{path}" if path.startswith("-") else path])
-    return lines + (_lines(f"replay: {replay}") if replay else [])
+def _replay_command(folder: Path | None) -> str | None:
+    if not folder:
+        return None
+    path = str(folder / SCENARIO_FILE)
+    return shlex.join(["faultlab", "run", f"./{path}" if path.startswith("-") else path])
 
 
 def publish(run: Run) -> Path | None:
@@ -237,20 +227,43 @@ def publish_unless_repeated(tally: Tally, trial: Trial, run: Run) -> None:
         publish(run)
 
 
+def annotate_case(tally: Tally) -> None:
+    """Annotate the findings of a case's deciding run under GitHub Actions. A known bug gets no annotation."""
+
+    def found() -> Iterator[Diagnostic]:
+        run = tally.deciding
+        replay = _replay_of_function(tally) or _replay_command(run.dir)
+        for diagnostic in diagnostics_of(run.scenario, run.history, run.judgement, run.dir, replay=replay):
+            if tally.outcome == "fail" or diagnostic.severity == "warning":
+                yield diagnostic
+
+    github.annotate(found())
+
+
+def _replay_of_function(tally: Tally) -> str | None:
+    function = tally.case.function
+    return function.replay if function and not tally.deciding.scenario.run else None
+
+
 def describe_case(tally: Tally, *, verbose: bool = False) -> Text:
     """Return the whole report on a failed or invalid case. Any other gets one line, unless `verbose`."""
-    run, function = tally.deciding, tally.case.function
+    run = tally.deciding
+    notes = [Text(f"  {note}", "dim") for note in _case_notes(tally, verbose=verbose)]
     if tally.outcome in ("fail", "invalid"):
-        replay = function.replay if function and not run.scenario.run else None
-        parts = [run_report.describe(run.scenario, run.history, run.judgement, run.dir, replay=replay)]
-    else:
-        word, style = HEADINGS[tally.outcome]
-        parts = [Text.assemble((word, style), " ", (one_line(run.scenario.name), "bold"), _remark(tally))]
-        parts += _indented([_warnings(run.history, run.judgement)])
-        parts += [Text(f"  {one_line(remark, 400)}", "dim") for remark in remarks(run.judgement)]
-        if verbose and run.history.launches:
-            parts += [Text(), run_report.timeline(run.scenario, run.history, run.judgement), Text()]
-    return Text("\n").join(parts + [Text(f"  {note}", "dim") for note in _case_notes(tally)])
+        judged = run.scenario, run.history, run.judgement, run.dir
+        report = run_report.describe(*judged, replay=_replay_of_function(tally), verbose=verbose)
+        return Text("\n").join([report, *notes])
+    word, style = HEADINGS[tally.outcome]
+    parts = [Text.assemble((word, style), " ", (one_line(run.scenario.name), "bold"), _remark(tally))]
+    only_warnings = replace(run.judgement, findings=())
+    warnings = diagnostics_of(run.scenario, run.history, only_warnings, run.dir, replay=None)
+    parts += map(diagnostics.describe, warnings)
+    parts += _indented([_more(len(run.warnings) - _MOST_FINDINGS, "more warning")])
+    for remark in filter(None, [*remarks(run.judgement), diagnostics.explain_pointer(warnings)]):
+        parts.append(Text(f"  {one_line(remark, 400)}", "dim"))
+    if verbose and run.history.launches:
+        parts += [Text(), run_report.timeline(run.scenario, run.history, run.judgement), Text()]
+    return Text("\n").join(parts + notes)
 
 
 def _remark(tally: Tally) -> str:
@@ -259,7 +272,7 @@ def _remark(tally: Tally) -> str:
         skipped = f", and {limit(round(run.skipped_s))} skipped" if run.skipped_s >= 1 else ""
         return f" ({run.seconds:.2f} s{skipped})"
     if tally.outcome == "known":
-        return f": {tag(run.findings[0])}: {printable(headline(run.judgement))}"
+        return f": {tag('failure', run.findings[0].code)}: {printable(headline(run.judgement))}"
     if tally.outcome == "fixed":
         return ": its known bug did not show; remove `known_bug` if it is fixed, or raise `repeat`"
     return f": {printable(' '.join(run.reasons))}"
@@ -278,8 +291,8 @@ def flakiness(tally: Tally) -> list[str]:
             lines.append(f"{counts[outcome]:,} more with the verdict {outcome}: not counted")
     groups = sorted(tally.bugs, key=lambda bug: -bug.seen)
     lines += [
-        f"{bug.seen:5,}x {one_line(bug.symptom.message)} [{code_of(bug.symptom)}] "
-        f"({printable(str(bug.run.dir))})"
+        f"{bug.seen:5,}x {one_line(in_brief(bug.symptom.message, bug.symptom.title))} "
+        f"[{bug.symptom.public_code}] ({printable(str(bug.run.dir))})"
         for bug in groups[:_MOST_SIGNATURES]
     ]
     if len(groups) > _MOST_SIGNATURES:
@@ -287,13 +300,13 @@ def flakiness(tally: Tally) -> list[str]:
     return lines
 
 
-def _case_notes(tally: Tally) -> list[str]:
+def _case_notes(tally: Tally, *, verbose: bool) -> list[str]:
     notes = flakiness(tally)
-    notes += map(printable, tally.notes())
+    notes += map(printable, notes_to_show(tally.notes(), verbose=verbose))
     notes += [f"waiting took real time: {one_line(why)}" for why in tally.deciding.real_time_reasons]
     if tally.outcome == "invalid" and tally.deciding.findings:
         notes.append("this looks like the known bug, but proves nothing, as a fault did not take place")
-    notes += map(one_line, tally.job.cold_starts)
+    notes += map(one_line, notes_to_show(tally.job.cold_starts, verbose=verbose))
     if tally.planned == 1 and (slow := _slow_imports(tally.deciding)):
         notes.append(
             f"imports took much of this run; to pay for them once, add `preload: [{', '.join(slow)}]`"

@@ -18,11 +18,13 @@ import os
 import shutil
 import sys
 import threading
+import time
 from collections.abc import Callable, Container, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from faultlab.findings import Routine
 from faultlab.harness.errors import HarnessError
 from faultlab.protocol.nodes import DISKS_FOLDER
 from faultlab.sandbox import links
@@ -60,6 +62,7 @@ class Copies:
         self._written_elsewhere: set[str] = set()
         self._copied_needlessly: set[str] = set()
         self.cwd = literal(scenario.cwd or "") or os.getcwd()
+        self.taken_ns = time.time_ns()  # The snapshot reads the user's files after this time.
         if scenario.has_private_copy:
             self._take_snapshot(str(out.resolve()))
 
@@ -125,7 +128,7 @@ class Copies:
                 self._copied_needlessly.add(source)
 
     def notes(self) -> list[str]:
-        notes = [f"each run works in a private copy of {self.roots[0]}"] if self.roots else []
+        notes: list[str] = [Routine(f"each run works in a private copy of {root}") for root in self.roots[:1]]
         if folders := outermost(set(self._written_elsewhere)):
             notes.append(f"what the job writes to {first_few(folders)} goes to a private copy")
         if self._copied_needlessly:

@@ -214,12 +214,16 @@ class RunSandbox:
 
     def names(self, workdir: str) -> dict[str, str]:
         """Return the run's private folders, each with the name that points and reports give it."""
-        names = self.copy.names() | {workdir: ""}
-        in_copy = {folder: name for folder, name in names.items() if is_within(folder, self.copy.root)}
-        by_alias = {
-            self.alias + folder.removeprefix(self.copy.root): name for folder, name in in_copy.items()
-        }
-        return names | by_alias | {self.temporary: TEMPORARY_NAME}
+        return self._with_aliases(self.copy.names() | {workdir: ""}) | {self.temporary: TEMPORARY_NAME}
+
+    def originals(self) -> dict[str, str]:
+        """Return the user's folder for each path by which the job may reach a copy of it."""
+        return self._with_aliases(self.copy.names())
+
+    def _with_aliases(self, names: dict[str, str]) -> dict[str, str]:
+        root = self.copy.root
+        in_copy = {folder: name for folder, name in names.items() if is_within(folder, root)}
+        return names | {self.alias + folder.removeprefix(root): name for folder, name in in_copy.items()}
 
     def _on_refused(self, refusal: Refused) -> None:
         """Start the run over if the next one can avoid this refusal, and otherwise record it."""
