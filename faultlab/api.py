@@ -86,6 +86,9 @@ class Lab:
         """Return the further folders that count as a run's own in the sandbox."""
         return []
 
+    def _is_verbose(self) -> bool:
+        return False
+
     def _warn_once(self, warnings: Iterable[Problem]) -> None:
         for warning in warnings:
             if warning not in self._warned:
@@ -115,7 +118,7 @@ class Lab:
 
     def _raise_for(self, tally: Tally) -> None:
         __tracebackhide__ = True
-        raise RunFailed(describe_case(tally).plain, tally.deciding)
+        raise RunFailed(describe_case(tally, verbose=self._is_verbose()).plain, tally.deciding)
 
 
 def run(

@@ -14,7 +14,7 @@ from faultlab.audit.profile import FAULT_FREE
 from faultlab.audit.questions import CLEAN, QUESTIONS, race
 from faultlab.history.folders import new_run_folder
 from faultlab.runner.result import Run
-from faultlab.scenario import Acceptance
+from faultlab.scenario import Acceptance, Problem
 from faultlab.search.engine import Budget, Planner, Search
 from faultlab.search.experiments import Bug, Experiment, Outcome, Rate, Symptom, Target, Trial
 from faultlab.wording import counted
@@ -54,6 +54,7 @@ class Audit(Search):
 
     With no `budget_s`, every distinct point is tried once, unless that takes over 15 minutes. A budget counts
     from the end of profiling, and what is left goes to points that are alike, and to other ranks and steps.
+    If several audits share a budget, each takes only its `share` of that for such further points.
     """
 
     job: AuditedJob
@@ -65,6 +66,7 @@ class Audit(Search):
         only: Sequence[str] = QUESTIONS,
         jobs: int = 1,
         budget_s: float | None = None,
+        share: float = 1.0,
         strict: bool = False,
     ) -> None:
         folder = new_run_folder(job.out, f"audit-{job.scenario.name}")
@@ -72,7 +74,7 @@ class Audit(Search):
         self._questions = {name: Question(job, name, is_asked=name in only) for name in QUESTIONS}
         budget = Budget(
             seconds=budget_s or _LONGEST_S,
-            depth_seconds=budget_s or 0,
+            depth_seconds=(budget_s or 0) * share,
             includes_profiling=budget_s is None,
             runs_to_confirm=_RUNS_TO_CONFIRM,
             cold_launches_to_confirm=math.inf if budget_s else _COLD_LAUNCHES_TO_CONFIRM,
@@ -109,9 +111,18 @@ class Audit(Search):
         entry = self._kinds[bug]
         return entry.reason if isinstance(entry, Acceptance) else None
 
+    def idle_acceptances(self) -> dict[int, Problem]:
+        """Return a warning for each entry of `audit.accept` that has matched nothing, by its position."""
+        scenario = self.job.as_written
+        return {
+            index: scenario.problem_with_audit_entry("accept", index, accepting.describe_idle(entry))
+            for index, entry in enumerate(scenario.audit.accept)
+            if not any(self._kinds[b] == entry or accepting.accepts(entry, b.symptom) for b in self.bugs)
+        }
+
     def _kind_of(self, symptom: Symptom) -> Acceptance | None:
         """An accepted bug takes in only symptoms that the same entry accepts, so that it hides no other."""
-        return accepting.entry_for(self.job.as_written.audit.accept, symptom)
+        return self.job.entry_accepting(symptom)
 
     def _bugs_to_confirm(self) -> list[Bug]:
         return [bug for bug in self.unaccepted_bugs if bug.is_failure]
@@ -200,14 +211,18 @@ class Audit(Search):
         own = [b for b in self.bugs if b.planner == name or (name == CLEAN and b in self._intermittent)]
         seen = [bug for bug in self.bugs if any(bug in trial.bugs for trial in trials)]
         bugs, gaps = tuple(dict.fromkeys(own + seen)), self._gaps(question)
-        if bugs:
-            worst = max(bugs, key=lambda bug: bug.is_failure)
+        if unaccepted := [bug for bug in bugs if not self._kinds[bug]]:
+            worst = max(unaccepted, key=lambda bug: bug.is_failure)
             detail = worst.symptom.message if worst.planner == name else f"the same as under {worst.planner}"
             if hits := sum(worst in trial.bugs for trial in trials):
                 detail = f"{hits} of {counted(_points_in(trials), 'point')}: {detail}"
             return Answer(name, "fail" if worst.is_failure else "warning", detail, bugs, gaps, bool(gaps))
         if reason := self._why_not_asked(question) or "; ".join(gaps):
-            return Answer(name, "not tested", reason, is_open=True)
+            return Answer(name, "not tested", reason, bugs, is_open=True)
+        if bugs:
+            codes = dict.fromkeys(bug.symptom.public_code for bug in bugs)
+            tried = [counted(_points_in(trials), "point")] if trials else []
+            return Answer(name, "pass", "; ".join([*tried, f"accepted: {', '.join(codes)}"]), bugs)
         if question.cannot_pass:
             return Answer(name, "not tested", question.cannot_pass.message)
         idle = {t: t.untested.message for t in trials if t.untested and t.untested.code in _NOTHING_TO_ASK}
@@ -224,7 +239,7 @@ class Audit(Search):
         trials, reasons = question.trials, []
         if untried := question.untried():
             reasons.append(f"{counted(untried, 'point')} not reached in time: give it longer with --for")
-        if unproved := [trial for trial in trials if _leaves_a_gap(trial)]:
+        if unproved := [trial for trial in trials if _leaves_a_gap(trial) and not self._has_failed(trial)]:
             reasons.append(_proved_nothing(unproved, trials))
         if question.cannot_pass and question.cannot_pass.code not in _NOTHING_TO_ASK:
             reasons.append(question.cannot_pass.message)
@@ -233,7 +248,12 @@ class Audit(Search):
             reasons.append(last.message)
         if question.name == CLEAN and not self.job.blocker:
             reasons += [reason.message for reason in self.job.untested()]
+        if self.job.learned and not self.job.blocker and not any(map(self._has_failed, trials)):
+            reasons += accepting.gaps(self.job.learned, question.name, trials, self.job.entry_accepting)
         return tuple(reasons)
+
+    def _has_failed(self, trial: Trial) -> bool:
+        return any(bug.is_failure and not self._kinds[bug] for bug in trial.bugs)
 
     def _why_not_asked(self, question: Question) -> str | None:
         profile, blocker = self.job.learned, self.job.blocker
@@ -256,7 +276,7 @@ def _is_of_a_relaunch(bug: Bug) -> bool:
 
 
 def _leaves_a_gap(trial: Trial) -> bool:
-    if not (trial.untested and trial.experiment.is_required) or status_of(trial) == "fail":
+    if not (trial.untested and trial.experiment.is_required):
         return False
     is_idle = trial.experiment.may_not_fire and trial.untested.code in NOTHING_TO_ACT_ON
     return not (is_idle or trial.untested.code in _NOTHING_TO_ASK)

@@ -22,7 +22,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from faultlab.audit import adapting, blockers, limits, resuming, shortening, stopping, symptoms
+from faultlab.audit import accepting, adapting, blockers, limits, resuming, shortening, stopping, symptoms
 from faultlab.audit.folder_states import FolderStates
 from faultlab.audit.pace import is_too_long
 from faultlab.audit.profile import FAULT_FREE, Profile
@@ -39,10 +39,10 @@ from faultlab.runner.programs import Function
 from faultlab.runner.redaction import trim_output
 from faultlab.runner.result import Run
 from faultlab.runner.specs import JobFiles, Until
-from faultlab.scenario import Fault, Scenario, protected
+from faultlab.scenario import Acceptance, Fault, Scenario, protected
 from faultlab.scenario.placeholders import escape
 from faultlab.search.engine import as_finished
-from faultlab.search.experiments import COLD_RUN, Experiment, LaunchPlan, Priority
+from faultlab.search.experiments import COLD_RUN, Experiment, LaunchPlan, Priority, Symptom
 from faultlab.search.job import Job
 from faultlab.training.commits import begun_saves
 from faultlab.training.model import Training, has_succeeded
@@ -111,6 +111,10 @@ class AuditedJob(Job):
             fixed_entropy=True,
             **stopping.keys_of_first_runs(saves),
         )
+
+    def entry_accepting(self, symptom: Symptom) -> Acceptance | None:
+        """Return the first entry of the scenario's `audit.accept` that covers a symptom."""
+        return next((e for e in self.as_written.audit.accept if accepting.accepts(e, symptom)), None)
 
     def begin_audit(self, folder: Path, questions: Collection[str]) -> None:
         """Forget the relaunches of earlier audits. The first audit's folder holds the runs of all of them."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
 
-from faultlab.audit import lines, questions, symptoms
+from faultlab.audit import accepting, lines, questions, symptoms
 from faultlab.audit.job import AuditedJob
 from faultlab.audit.profile import FAULT_FREE
 from faultlab.audit.questions import CLEAN
@@ -111,7 +111,9 @@ class Question(Planner):
     def add(self, trial: Trial) -> None:
         """Count a trial towards the answer. Its run may have been made by another process."""
         self._tried.add(trial.experiment)
-        if any(bug.is_failure and _code_of(bug) in _NOT_ATOMIC for bug in trial.bugs):
+        # An accepted bug settles nothing, since the family's other members may show another.
+        failures = (bug for bug in trial.bugs if bug.is_failure and not self.job.entry_accepting(bug.symptom))
+        if any(bug.symptom.public_code in _NOT_ATOMIC for bug in failures):
             self._failed_families.add(trial.experiment.family)
         if self.name != CLEAN:
             self.trials.append(trial)
@@ -121,7 +123,8 @@ class Question(Planner):
         trim_output(run.scenario, run.history)
 
     def reproducer(self, bug: Bug) -> Scenario:
-        return symptoms.reproducer(bug.run, bug.symptom)
+        scenario = symptoms.reproducer(bug.run, bug.symptom)
+        return accepting.carried_into(scenario, self.job.as_written.audit.accept, bug.symptom)
 
     def notes(self) -> list[str]:
         """If `--only` leaves out `clean`, still mention what the fault-free runs have shown."""
@@ -157,7 +160,3 @@ def _in_order(experiments: list[Experiment]) -> list[Experiment]:
 
 def _points_of(experiment: Experiment) -> int:
     return len(experiment.parts) or 1
-
-
-def _code_of(bug: Bug) -> str:
-    return bug.symptom.code or next((finding.code for finding in bug.symptom.findings), "")

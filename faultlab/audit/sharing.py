@@ -17,13 +17,13 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Protocol, TypedDict
+from typing import Any, Protocol, TypedDict
 
 from faultlab.audit.audit import Audit
 from faultlab.audit.job import AuditedJob
 from faultlab.audit.planner import Question
 from faultlab.audit.questions import CLEAN
-from faultlab.findings import Untested
+from faultlab.findings import Routine, Untested
 from faultlab.runner.result import Run
 from faultlab.scenario import dump
 from faultlab.search.engine import Planner
@@ -80,8 +80,8 @@ class Team(Protocol):
 
 
 class _TeamAudit(Audit):
-    def __init__(self, job: AuditedJob, question: str, team: Team) -> None:
-        super().__init__(job, only=[question])
+    def __init__(self, job: AuditedJob, question: str, team: Team, **options: Any) -> None:
+        super().__init__(job, only=[question], **options)
         self._team, self._question = team, self._questions[question]
 
     def _key_of(self, experiment: Experiment) -> str:
@@ -96,8 +96,8 @@ class _TeamAudit(Audit):
 class OwnedAudit(_TeamAudit):
     """The audit of one question, in the process that answers it."""
 
-    def __init__(self, job: AuditedJob, question: str, team: Team) -> None:
-        super().__init__(job, question, team)
+    def __init__(self, job: AuditedJob, question: str, team: Team, **options: Any) -> None:
+        super().__init__(job, question, team, **options)
         self._shares: list[Share] = []
         self._adopted = 0
 
@@ -110,7 +110,7 @@ class OwnedAudit(_TeamAudit):
 
     def notes(self) -> list[str]:
         made = (f"{share['worker']} made {len(share['trials'])}" for share in self._shares if share["trials"])
-        return super().notes() + ([f"of the runs, {listed}"] if (listed := ", ".join(made)) else [])
+        return super().notes() + ([Routine(f"of the runs, {listed}")] if (listed := ", ".join(made)) else [])
 
     def warnings(self) -> list[str]:
         others = (warning for share in self._shares for warning in share["warnings"])

@@ -30,7 +30,7 @@ from faultlab.training import commits, lost_saves
 from faultlab.training.model import Training, has_succeeded
 from faultlab.training.reference import FAULT_FREE_FAILED, Comparison, not_compared
 from faultlab.training.saves import pattern_of
-from faultlab.wording import at, counted, error_text
+from faultlab.wording import at, counted, error_text, source_text
 
 _WRITE_EARLIER = (
     "Finish this file before the checkpoint that the job resumes from, or write it again on resume."
@@ -158,7 +158,7 @@ def _judge_final_state(facts: LaunchFacts, comparison: Comparison, resumes: Resu
     yield from lost
     # What else goes wrong after a checkpoint was destroyed may follow from that. Another run will tell.
     if all(map(lost_checkpoints.is_ignored_save, lost)):
-        yield from _lost_state_or_torn_save(facts, comparison)
+        yield from _unless_accepted(_lost_state_or_torn_save(facts, comparison), resumes)
     if not training.rule.has_optimizer and training.has_loop:
         yield Note("the job has no optimizer, so each collective counts as a step")
     if resumes.max_lost is not None and not training.has_loop:
@@ -170,6 +170,15 @@ def _judge_final_state(facts: LaunchFacts, comparison: Comparison, resumes: Resu
         yield facts.finding(
             "resume", message, kind="steps lost", code="steps-lost", processes=facts.ranks, detail=detail
         )
+
+
+def _unless_accepted(results: Results, resumes: Resumes) -> Results:
+    for result in results:
+        if isinstance(result, Finding):
+            texts = result.title, result.message, source_text(result.site, result.library)
+            if entry := next((entry for entry in resumes.accept if entry.covers(result.code, texts)), None):
+                result = replace(result, severity="warning", hint=f"This is accepted: {entry.reason}")
+        yield result
 
 
 def _lost_state_or_torn_save(facts: LaunchFacts, comparison: Comparison) -> Results:

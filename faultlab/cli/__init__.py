@@ -9,7 +9,8 @@ from typing import Annotated, Any
 
 import typer
 
-from faultlab.cli import running, searching
+from faultlab.cli import explaining, running, searching
+from faultlab.cli.arguments import ProgramCommand
 from faultlab.cli.common import BAD_INPUT, BROKE, errors
 from faultlab.history.reader import HistoryError
 from faultlab.report.text import printable
@@ -21,11 +22,12 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command()(searching.audit)
-app.command()(running.run)
-app.command()(searching.sweep)
-app.command()(searching.hunt)
-app.command()(running.points)
+app.command(cls=searching.AuditCommand)(searching.audit)
+app.command()(explaining.explain)
+app.command(cls=ProgramCommand)(running.run)
+app.command(cls=ProgramCommand)(searching.sweep)
+app.command(cls=ProgramCommand)(searching.hunt)
+app.command(cls=ProgramCommand)(running.points)
 app.command()(running.report)
 app.command()(running.validate)
 app.command()(running.schema)

@@ -6,7 +6,6 @@ import contextlib
 import enum
 import functools
 import inspect
-import itertools
 import json
 import os
 import sys
@@ -21,20 +20,25 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from faultlab.adapters.slurm import is_slurm_command
+from faultlab.cli.arguments import is_script
 from faultlab.history.folders import DEFAULT_OUT
 from faultlab.report.text import one_line, printable
+from faultlab.runner.out_folder import check_out_folder
 from faultlab.scenario import (
     Problem,
     SandboxFlags,
     Scenario,
     ScenarioError,
     build,
+    limits,
     load_all,
     parse_duration,
     parse_fault,
     protected,
     warnings_of,
 )
+from faultlab.scenario.launch import name_of_program
+from faultlab.scenario.loader import is_yaml
 from faultlab.scenario.masking import masked
 from faultlab.scenario.placeholders import escape
 from faultlab.search.engine import Search
@@ -90,7 +94,8 @@ Words = Annotated[
 Ranks = Annotated[
     int | None, typer.Option("--ranks", "-n", min=1, help="World size, for a script or function.")
 ]
-Jobs = Annotated[int, typer.Option("--jobs", "-j", min=1, max=256, help="Runs at the same time.")]
+Jobs = Annotated[int, typer.Option("--jobs", "-j", min=1, max=limits.JOBS, help="Runs at the same time.")]
+Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Also show how the runs were made.")]
 Seed = Annotated[int | None, typer.Option(min=0, help="Seed of faultlab's choices.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object a line, and nothing else.")]
 Out = Annotated[Path, typer.Option(metavar="DIR", file_okay=False, help="Where runs are stored.")]
@@ -173,19 +178,27 @@ class ScenarioOptions:
         return keys
 
 
-def with_scenario_options(*, without: Collection[str] = ()) -> Callable[[_Command], _Command]:
+def with_scenario_options(
+    *, without: Collection[str] = (), default_file: str | None = None
+) -> Callable[[_Command], _Command]:
     """Give a command the fields of `ScenarioOptions` as options. Its first parameter receives their values.
 
     Typer has no groups of options. It reads them from a function's signature, so this extends the signature.
+    With a `default_file`, the command needs no argument.
     """
     fields = inspect.signature(ScenarioOptions).parameters
     hints = get_type_hints(ScenarioOptions, include_extras=True)
     shared = [field.replace(annotation=hints[name]) for name, field in fields.items() if name not in without]
+    if default_file:
+        shared[0] = shared[0].replace(default=None)
 
     def decorate(command: _Command) -> _Command:
         @functools.wraps(command)
         def call(**values: Any) -> None:
+            if default_file and not values["words"]:
+                values["words"] = [_existing(default_file)]
             options = ScenarioOptions(**{field.name: values.pop(field.name) for field in shared})
+            check_out_folder(values["out"], "--out")
             command(options, **values)
 
         _, *parameters = inspect.signature(command, eval_str=True).parameters.values()
@@ -193,6 +206,16 @@ def with_scenario_options(*, without: Collection[str] = ()) -> Callable[[_Comman
         return call
 
     return decorate
+
+
+def _existing(default_file: str) -> str:
+    if not os.path.exists(default_file):
+        message = (
+            f"no job is given, and this folder has no {default_file}; put the job's command after `--`:\n"
+            f"  faultlab audit --save-as {default_file} -- torchrun --nproc-per-node 2 train.py"
+        )
+        raise ScenarioError([Problem(message)])
+    return default_file
 
 
 def exit_code(outcomes: list[Outcome]) -> int:
@@ -229,20 +252,17 @@ def _scenarios_of_program(words: list[str], keys: dict[str, Any]) -> list[Scenar
     takes_ranks = not is_command or keys.keys() & {"gpus", "nodes", "scheduler"} or is_slurm_command(words[0])
     if "ranks" in keys and not takes_ranks:
         raise ScenarioError([Problem(f"{words[0]} starts its own ranks; leave out -n, or give it a script")])
-    scripts = (Path(word).stem for word in words if word.endswith((".py", ".sh", ".sbatch", ".slurm")))
-    modules = (word for before, word in itertools.pairwise(words) if before == "-m")
-    name = next(itertools.chain(scripts, modules), Path(words[0]).stem)
     program = {"command": [words]} if is_command else {"run": words}
-    defaults = {"name": name or "command", "cwd": escape(os.getcwd())}
+    defaults = {"name": escape(name_of_program(words)), "cwd": escape(os.getcwd())}
     return build(keys | defaults | program, here=Path.cwd())
 
 
 def _is_program(words: list[str]) -> bool:
     """Return whether the words are a program with its arguments, rather than the names of scenario files."""
     first = words[0]
-    if first.lower().endswith((".yaml", ".yml")) or os.path.isdir(first):
+    if is_yaml(first) or os.path.isdir(first):
         return False
-    return "--" in sys.argv or first.endswith(".py") or ".py:" in first
+    return "--" in sys.argv or is_script(first)
 
 
 _LINE_INTERVAL_S = 10.0

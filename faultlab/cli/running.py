@@ -51,7 +51,12 @@ def run(
     as_json: common.AsJson = False,
     out: common.Out = common.OUT,
     verbose: Annotated[
-        bool, typer.Option("--verbose", "-v", help="Show what happened in passing runs too.")
+        bool,
+        typer.Option(
+            "--verbose",
+            "-v",
+            help="Also show how the runs were made, and what happened in those that passed.",
+        ),
     ] = False,
 ) -> None:
     """Run scenarios, or one program with the faults given here, and judge the runs."""
@@ -153,7 +158,9 @@ def points(
 
 
 def report(
-    folder: Annotated[Path, typer.Argument(metavar="RUN_FOLDER")], as_json: common.AsJson = False
+    folder: Annotated[Path, typer.Argument(metavar="RUN_FOLDER")],
+    as_json: common.AsJson = False,
+    verbose: common.Verbose = False,
 ) -> None:
     """Judge a stored run again, and write report.html and trace.json there."""
     from faultlab.report.html.page import write_files
@@ -168,13 +175,18 @@ def report(
     if as_json:
         common.print_json(run.to_json())
     else:
-        common.console.print(run_report.describe(scenario, history, run.judgement, folder))
+        common.console.print(run_report.describe(scenario, history, run.judgement, folder, verbose=verbose))
     raise typer.Exit(common.exit_code([outcome_of(run)]))
 
 
 def validate(paths: Annotated[list[str], typer.Argument(metavar="SCENARIO...")]) -> None:
     """Check scenario files without running anything."""
     cases = scenarios.load_all(paths)
+    for case in cases:
+        if case.audit.only:
+            from faultlab.audit.questions import questions_of
+
+            questions_of(case)
     warnings = common.warn_of_unused_keys(cases)
     found = counted(warnings, "warning") if warnings else "no problems"
     common.console.print(f"{counted(len(cases), 'case')}, {found}")

@@ -14,9 +14,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from faultlab.cli import common
+from faultlab.cli.arguments import ProgramCommand
 from faultlab.cli.common import run_with_progress
 from faultlab.report.text import printable
 from faultlab.runner.case import Case, choose_seed
+from faultlab.scenario import AuditFlags, Scenario, limits
+from faultlab.scenario.loader import DEFAULT_FILE
 from faultlab.search.arrivals import HUNT_ACTIONS, SWEEP_ACTIONS, parse_budget, scope_of
 from faultlab.search.engine import Search
 
@@ -33,11 +36,25 @@ At = Annotated[
 ]
 
 
-@common.with_scenario_options(without=["storage"])
+class AuditCommand(ProgramCommand):
+    def format_epilog(self, ctx: Any, formatter: Any) -> None:
+        """List the questions. Only `--help` pays for their imports."""
+        from faultlab.audit.questions import QUESTIONS, summary_of
+
+        with formatter.section("Questions"):
+            formatter.write_dl([(question, summary_of(question)) for question in QUESTIONS])
+
+
+@common.with_scenario_options(without=["storage"], default_file=DEFAULT_FILE)
 def audit(
     options: common.ScenarioOptions,
     resume: Annotated[
-        str | None, typer.Option(metavar="ARGS", help="Arguments that make the job resume from a checkpoint.")
+        str | None,
+        typer.Option(
+            metavar="ARGS",
+            help="Arguments that make the job resume, in single quotes. They may hold ${checkpoint} and "
+            "${step}.  [default: found from the job's options]",
+        ),
     ] = None,
     saves: Annotated[
         int | None,
@@ -60,40 +77,61 @@ def audit(
             "--for", metavar="DURATION", help="Time for each job.  [default: until each point is tried once]"
         ),
     ] = None,
-    strict: Annotated[bool, typer.Option("--strict", help="Exit with 1 for a warning too.")] = False,
+    strict: Annotated[
+        bool | None, typer.Option("--strict/--no-strict", help="Exit with 1 for a warning too.")
+    ] = None,
     jobs: Annotated[
         int | None,
         typer.Option(
-            "--jobs", "-j", min=1, max=256, help="Runs at the same time.  [default: one a core, up to 8]"
+            "--jobs",
+            "-j",
+            min=1,
+            max=limits.JOBS,
+            help="Runs at the same time.  [default: one a core, up to 8]",
+        ),
+    ] = None,
+    save_as: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", dir_okay=False, help="First write the job and these options to this file."
         ),
     ] = None,
     seed: common.Seed = None,
     as_json: common.AsJson = False,
     out: common.Out = common.OUT,
+    verbose: common.Verbose = False,
 ) -> None:
-    """Find a job's bugs with no scenario: learn what it does, and try the faults that end real jobs."""
+    """Find a job's bugs with no scenario: learn what it does, and try the faults that end real jobs.
+
+    With no argument, this reads faultlab.yaml. A flag replaces what the file says.
+    """
     from faultlab.audit.audit import Audit
     from faultlab.audit.job import AuditedJob
-    from faultlab.audit.questions import questions_in
+    from faultlab.audit.questions import questions_in, questions_of
     from faultlab.report.audits import summary_json
 
-    questions = questions_in(only or ())
-    budget_s = None if budget is None else parse_budget(budget)
-    jobs = jobs or min(len(os.sched_getaffinity(0)), _MOST_JOBS_UNASKED)
-    audited_jobs = [
-        AuditedJob(
-            scenario.replace(storage=storage.value) if storage else scenario,
-            out=out,
-            seed=choose_seed(seed, scenario.seed),
-            resume_args=resume,
-            saves=saves,
-        )
-        for scenario in options.scenarios(is_search=True)
+    given = {"resume": resume, "saves": saves, "only": only or None, "for": budget, "strict": strict}
+    cluster = {
+        "storage": storage and storage.value,
+        "scheduler": options.scheduler and options.scheduler.value,
+    }
+    flags = AuditFlags.parse(given | cluster | {"jobs": jobs})
+    questions_in(flags.settings.only)
+    scenarios = options.scenarios(is_search=True)
+    scenarios = [flags.apply(each if seed is None else each.replace(seed=seed)) for each in scenarios]
+    if save_as:
+        scenarios = [_saved(scenarios, save_as)]
+    planned = [
+        (AuditedJob(each, out=out, seed=choose_seed(each.seed)), questions_of(each)) for each in scenarios
     ]
     audits = []
-    for job in audited_jobs:
-        audits.append(Audit(job, only=questions, jobs=jobs, budget_s=budget_s, strict=strict))
-        _run_audit(audits[-1], as_json)
+    for job, questions in planned:
+        settings = job.as_written.audit
+        at_once = settings.jobs or min(len(os.sched_getaffinity(0)), _MOST_JOBS_UNASKED)
+        audits.append(
+            Audit(job, only=questions, jobs=at_once, budget_s=settings.budget_s, strict=settings.strict)
+        )
+        _run_audit(audits[-1], as_json, verbose)
         if audits[-1].interrupted:
             break
     if as_json:
@@ -102,7 +140,15 @@ def audit(
     raise typer.Exit(common.INTERRUPTED if audits[-1].interrupted else common.exit_code(outcomes))
 
 
-def _run_audit(audit: Audit, as_json: bool) -> None:
+def _saved(scenarios: list[Scenario], file: Path) -> Scenario:
+    from faultlab.scenario.saving import describe_saved, save
+
+    scenario = save(scenarios, file)
+    common.errors.print(printable(describe_saved(scenario, file)))
+    return scenario
+
+
+def _run_audit(audit: Audit, as_json: bool, verbose: bool) -> None:
     from faultlab.report import audits
 
     audit.on_trial = audits.publish_run
@@ -111,11 +157,13 @@ def _run_audit(audit: Audit, as_json: bool) -> None:
     finally:
         audits.publish_audit(audit)
         common.warn(audit.warnings())
+        if not (audit.interrupted or audit.job.blocker):
+            common.warn(audit.idle_acceptances().values())
         if as_json:
             for bug in audit.bugs:
                 common.print_json(audits.bug_json(audit, bug))
         else:
-            common.console.print(audits.describe_audit(audit))
+            common.console.print(audits.describe_audit(audit, verbose=verbose))
 
 
 def _actions(default: tuple[str, ...]) -> Any:
@@ -134,12 +182,14 @@ def sweep(
     seed: common.Seed = None,
     as_json: common.AsJson = False,
     out: common.Out = common.OUT,
+    verbose: common.Verbose = False,
 ) -> None:
     """Try each action before and after each point, on each rank."""
     from faultlab.search import sweep as sweeping
 
     scope = scope_of(do or (), at or (), SWEEP_ACTIONS, full=full)
-    _search_each_case(options, functools.partial(sweeping.sweep, scope=scope, jobs=jobs), seed, as_json, out)
+    start = functools.partial(sweeping.sweep, scope=scope, jobs=jobs)
+    _search_each_case(options, start, seed, as_json, out, verbose)
 
 
 @common.with_scenario_options()
@@ -155,6 +205,7 @@ def hunt(
     seed: common.Seed = None,
     as_json: common.AsJson = False,
     out: common.Out = common.OUT,
+    verbose: common.Verbose = False,
 ) -> None:
     """Try schedules of several faults and small delays, and shrink those that fail."""
     # Without this, Hypothesis would leave its caches in the user's folder.
@@ -164,13 +215,18 @@ def hunt(
     scope = scope_of(do or (), at or (), HUNT_ACTIONS)
     budget_s = None if runs else _HUNT_S
     if budget is not None:
-        budget_s = parse_budget(budget)
+        budget_s = parse_budget(budget, "--for")
     start = functools.partial(hunting.hunt, scope=scope, jobs=jobs, budget_s=budget_s, runs=runs)
-    _search_each_case(options, start, seed, as_json, out)
+    _search_each_case(options, start, seed, as_json, out, verbose)
 
 
 def _search_each_case(
-    options: common.ScenarioOptions, start: Callable[..., Search], seed: int | None, as_json: bool, out: Path
+    options: common.ScenarioOptions,
+    start: Callable[..., Search],
+    seed: int | None,
+    as_json: bool,
+    out: Path,
+    verbose: bool,
 ) -> None:
     from faultlab.report.searches import announcement, publish_search, summary_json, title
 
@@ -182,7 +238,7 @@ def _search_each_case(
             run_with_progress(search, None if as_json else title(search), announcement)
         finally:
             publish_search(search)
-            _print(search, as_json)
+            _print(search, as_json, verbose)
         summaries.append(summary_json(search))
         if search.interrupted:
             break
@@ -193,12 +249,12 @@ def _search_each_case(
     raise typer.Exit(common.INTERRUPTED if search.interrupted else common.exit_code(outcomes))
 
 
-def _print(search: Search, as_json: bool) -> None:
+def _print(search: Search, as_json: bool, verbose: bool) -> None:
     from faultlab.report.searches import bug_json, describe_search, reasons
 
     common.warn(search.warnings())
     if not as_json:
-        common.console.print(describe_search(search))
+        common.console.print(describe_search(search, verbose=verbose))
         return
     for reason in reasons(search):
         common.errors.print(printable(f"{search.name}: {reason}"))

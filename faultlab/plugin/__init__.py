@@ -30,6 +30,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     flag("--fault-audit", "audit each scenario and marked test, with one test for each question")
     option("--fault-resume", metavar="ARGS", help="in an audit, the arguments that make a job resume")
     option("--fault-saves", type=_positive, metavar="N", help="in an audit, stop a job after its Nth save")
+    repeatable("--fault-only", "QUESTION,...", "in an audit, ask only these questions")
+    option("--fault-for", metavar="DURATION", help="in an audit, the time for each job")
+    for name, value, help in (("strict", True, "fail"), ("no-strict", False, "do not fail")):
+        keys = {"action": "store_const", "const": value, "dest": "fault_strict"}
+        option(f"--fault-{name}", help=f"in an audit, {help} a question that has a warning", **keys)
+    option("--fault-save-as", metavar="FILE", help="in an audit, first write the job and the options there")
     flag("--fault-sweep", "sweep each scenario and marked test")
     option("--fault-hunt", metavar="DURATION", help="hunt in each scenario and marked test for this long")
     option(
@@ -82,7 +88,7 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", f"{_MARKER}(**keys): run the test's body in every rank of a scenario")
     if _unsupported_platform():
         return
-    if config.getoption("fault_scenario") or config.getini("fault_scenarios"):
+    if any(map(config.getoption, ("fault_scenario", "fault_audit"))) or config.getini("fault_scenarios"):
         from faultlab.plugin.collection import Scenarios
 
         config.pluginmanager.register(Scenarios(config), Scenarios.NAME)
@@ -113,8 +119,9 @@ def pytest_sessionstart(session: pytest.Session) -> None:
     takes_scope = config.getoption("fault_sweep") or config.getoption("fault_hunt") is not None
     if not takes_scope and any(map(config.getoption, ("fault_do", "fault_at", "fault_full"))):
         problem = "--fault-do, --fault-at and --fault-full need --fault-sweep or --fault-hunt"
-    for name in ("resume", "saves"):
-        if config.getoption(f"fault_{name}") is not None and not config.getoption("fault_audit"):
+    for name in ("resume", "saves", "only", "for", "strict", "save-as"):
+        is_given = config.getoption(f"--fault-{name}") not in (None, [])
+        if is_given and not config.getoption("fault_audit"):
             problem = f"--fault-{name} needs --fault-audit"
     if problem:
         from faultlab.plugin import options

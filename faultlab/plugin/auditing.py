@@ -17,14 +17,23 @@ from _pytest.runner import runtestprotocol
 
 from faultlab.audit.audit import Audit
 from faultlab.audit.job import AuditedJob
+from faultlab.audit.questions import questions_of
 from faultlab.audit.sharing import OwnedAudit, Share, SpareAudit
 from faultlab.plugin import desk, options
-from faultlab.plugin.exchange import attachment_of, exchange_of
-from faultlab.plugin.running import IS_SPARE, end_as_ranks_did, name_of_case, replay_command, warn
+from faultlab.plugin.exchange import attachment_in, attachment_of, exchange_of
+from faultlab.plugin.running import (
+    IS_SPARE,
+    end_as_ranks_did,
+    name_of_case,
+    place_of,
+    record_warning,
+    replay_command,
+    warn,
+)
 from faultlab.report import audits
 from faultlab.report.text import printable
 from faultlab.runner.case import Case
-from faultlab.scenario import Problem
+from faultlab.scenario import Problem, Scenario
 
 # The questions of one case share its fault-free runs. Each xdist worker makes its own.
 _JOBS = pytest.StashKey[dict[str, AuditedJob]]()
@@ -43,6 +52,24 @@ class SpareWorker:
         finally:
             if line := desk.connect(session.config):
                 line.close()
+
+
+class IdleAcceptances:
+    """The hooks that warn of an entry of `audit.accept` if no question of its case has matched it."""
+
+    def __init__(self) -> None:
+        self._idle: dict[str, dict[int, tuple[str, str, int]]] = {}
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if found := attachment_in(report).get("idle_acceptances"):
+            case, entries = found
+            idle = self._idle.setdefault(case, entries)
+            self._idle[case] = {index: entry for index, entry in idle.items() if index in entries}
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        for entries in self._idle.values():
+            for text, file, line in entries.values():
+                record_warning(session.config.hook, text, file, line)
 
 
 def _join_questions(session: pytest.Session) -> None:
@@ -95,10 +122,13 @@ class _Team:
 
 def ask(item: pytest.Item, case: Case, question: str) -> None:
     config, name = item.config, name_of_case(item, case)
+    scenario = options.audit_flags(config).apply(case.scenario)
+    if question not in (questions := questions_of(scenario)):  # Another case of the marked test asks it.
+        pytest.skip("`audit.only` leaves this question out")
     jobs = config.stash.setdefault(_JOBS, {})
     is_first = name not in jobs
     if is_first or case.function:  # A marked test has new fixtures for each question.
-        jobs[name] = _job(config, case)
+        jobs[name] = _job(config, case, scenario)
         desk.take_turns_on_host(config, jobs[name], name)
     team = _Team(item, line, name) if (line := desk.connect(config)) else None
     if IS_SPARE in item.stash:
@@ -108,23 +138,32 @@ def ask(item: pytest.Item, case: Case, question: str) -> None:
         spare.run(confirm=False)
         team.deliver(spare)
         return
-    audit = OwnedAudit(jobs[name], question, team) if team else Audit(jobs[name], only=[question])
+    settings = scenario.audit
+    keys: dict[str, Any] = {
+        "budget_s": settings.budget_s,
+        "share": 1 / len(questions),
+        "strict": settings.strict,
+    }
+    audit = (
+        OwnedAudit(jobs[name], question, team, **keys) if team else Audit(jobs[name], only=[question], **keys)
+    )
     try:
         _run(item, audit)
     finally:
         if team:  # If the audit has raised, spare workers may still be waiting for its offer.
             team.withdraw()
+    idle = {} if audit.job.blocker else audit.idle_acceptances()
+    entries = {index: (problem.message, *place_of(item, problem)) for index, problem in idle.items()}
+    attachment_of(item)["idle_acceptances"] = name, entries
     _judge_answer(item, audit, question, replay_command(item, case), is_first)
 
 
-def _job(config: pytest.Config, case: Case) -> AuditedJob:
+def _job(config: pytest.Config, case: Case, scenario: Scenario) -> AuditedJob:
     return AuditedJob(
-        case.scenario,
+        scenario,
         out=case.out,
         seed=options.seed_for(config, case.scenario.seed),
         function=case.function,
-        resume_args=config.getoption("fault_resume"),
-        saves=config.getoption("fault_saves"),
         scratch=options.scratch_folders(config),
     )
 
@@ -161,7 +200,8 @@ def _judge_answer(item: pytest.Item, audit: Audit, question: str, replay: str, i
     answer = next(answer for answer in audit.answers() if answer.question == question)
     is_untested = answer.is_open or (audit.trials and answer.status == "not tested")
     if job.blocker or audit.outcome in ("fail", "error") or is_untested:
-        pytest.fail(audits.describe_audit(audit, replay=replay).plain, pytrace=False)
+        report = audits.describe_audit(audit, replay=replay, verbose=options.is_verbose(item.config))
+        pytest.fail(report.plain, pytrace=False)
     if answer.status == "not tested":
         pytest.skip(printable(f"not tested: {answer.detail}"))
     for bug in audit.bugs:

@@ -15,6 +15,7 @@ import inspect
 import os
 import unittest
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -24,9 +25,10 @@ from faultlab.plugin import options
 from faultlab.plugin.options import MARKER, Share
 from faultlab.plugin.running import TestLab, warn
 from faultlab.report.text import printable
+from faultlab.runner.out_folder import check_out_folder
 from faultlab.scenario import Problem, Scenario, ScenarioError, build, load_all, protected
+from faultlab.scenario.loader import DEFAULT_FILE
 from faultlab.scenario.masking import masked
-from faultlab.scenario.model import Origin
 
 _FLAKES_HINT = "for tests that start their own ranks, use --fault-flakes TIME"
 # These are the hidden parameters of a marked test.
@@ -38,7 +40,7 @@ _OBSERVERS = ("recwarn", "caplog", "capsys", "capsysbinary", "capfd", "capfdbina
 
 
 class Scenarios:
-    """The hooks that collect scenario files. They are registered only if some were named."""
+    """The hooks that collect scenario files. They are registered only if some were named, or in an audit."""
 
     NAME = "faultlab-scenarios"
 
@@ -55,10 +57,18 @@ class Scenarios:
     def pytest_sessionstart(self) -> None:
         """Load the files. An xdist controller does so too, and reports bad input once, before any run."""
         try:
-            for case in load_all(self._patterns()):
-                self._add(masked(case))
+            cases = load_all(self._patterns())
+            options.shares(self._config, cases)  # This checks the questions that they name.
+            if self._config.getoption("fault_audit"):
+                options.audit_flags(self._config)
+            if cases:
+                check_out_folder(options.out_folder(self._config), "--fault-out")
+            if self._config.getoption("fault_save_as") and not hasattr(self._config, "workerinput"):
+                _save(self._config, cases)
         except ScenarioError as error:
             options.refuse(f"bad scenarios:\n{error}")
+        for case in cases:
+            self._add(masked(case))
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self) -> None:
@@ -114,6 +124,9 @@ class Scenarios:
         ):  # Paths override the ini setting, as they do `testpaths`.
             return []
         home = config.inipath.parent if config.inipath else config.rootpath
+        if config.getoption("fault_audit") and not config.getini("fault_scenarios"):
+            defaults = (folder / DEFAULT_FILE for folder in (config.invocation_params.dir, home))
+            return [str(file) for file in defaults if file.exists()][:1]
         return [
             str(home / path) if (home / path).exists() else os.path.join(glob.escape(str(home)), path)
             for path in map(os.path.expanduser, config.getini("fault_scenarios"))
@@ -126,6 +139,19 @@ class Scenarios:
             self.overlays.append(case)
         for tag in case.tags:
             self._config.addinivalue_line("markers", f"{tag}: a tag of fault scenarios")
+
+
+def _save(config: pytest.Config, cases: list[Scenario]) -> None:
+    from faultlab.scenario.saving import save
+
+    seed: dict[str, Any] = (
+        {} if config.getoption("fault_seed") is None else {"seed": options.session_seed(config)}
+    )
+    given = (protected(case.replace(**options.cluster_keys(config) | seed)) for case in cases)
+    scenarios = [
+        options.audit_flags(config).apply(options.sandbox_flags(config).apply(each)) for each in given
+    ]
+    save(scenarios, config.invocation_params.dir / config.getoption("fault_save_as"))
 
 
 def require_searchable(session: pytest.Session) -> None:
@@ -171,8 +197,8 @@ class ScenarioFile(pytest.File):
         self._cases = cases
 
     def collect(self) -> Iterator[ScenarioItem]:
-        shares: list[Share | None] = [*options.shares(self.config)] or [None]
         for case in self._cases:
+            shares: list[Share | None] = [*options.shares(self.config, [case])] or [None]
             for share in shares:
                 name = f"{case.name}[{share}]" if share else case.name
                 yield ScenarioItem.from_parent(self, name=name, scenario=case, share=share)
@@ -199,13 +225,14 @@ def parametrize_marked_test(metafunc: pytest.Metafunc) -> None:
             metafunc.fixturenames.remove(name)
     try:
         cases = _cases(metafunc.definition)
+        shares = options.shares(metafunc.config, cases.values())
     except ScenarioError as error:
         pytest.fail(f"{metafunc.definition.nodeid}: bad `{MARKER}` marker:\n{error}", pytrace=False)
     if list(cases) != [""]:
         metafunc.fixturenames.append(_CASE)
         marks = {name: [getattr(pytest.mark, tag) for tag in case.tags] for name, case in cases.items()}
         metafunc.parametrize(_CASE, [pytest.param(name, id=name, marks=marks[name]) for name in cases])
-    if shares := options.shares(metafunc.config):
+    if shares:
         metafunc.fixturenames.append(_SHARE)
         metafunc.parametrize(_SHARE, shares, ids=str)
 
@@ -246,7 +273,9 @@ def _warn_of_what_has_no_effect(item: pytest.Function, parameters: set[str]) -> 
 
 def _overlaid(case: Scenario, overlay: Scenario) -> Scenario:
     merged = case.replace(**overlay.given_keys())
-    merged._origin = Origin(case._origin.unused_names + overlay._origin.unused_names, overlay._origin.places)
+    merged._origin = replace(
+        overlay._origin, unused_names=case._origin.unused_names + overlay._origin.unused_names
+    )
     return merged
 
 

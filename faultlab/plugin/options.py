@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import pytest
 
 if TYPE_CHECKING:
-    from faultlab.scenario import SandboxFlags
+    from faultlab.scenario import AuditFlags, SandboxFlags, Scenario
 
 MARKER = "faultlab"
 INPUT = "faultlab"  # the key in xdist's `workerinput`
@@ -49,15 +50,20 @@ def is_any_given(config: pytest.Config) -> bool:
     return is_given or bool(config.getini("fault_scenarios"))
 
 
-def shares(config: pytest.Config) -> list[Share]:
-    """Return the shares of all searches that the options ask for, which may be none."""
+def is_verbose(config: pytest.Config) -> bool:
+    return config.get_verbosity() > 0
+
+
+def shares(config: pytest.Config, cases: Iterable[Scenario]) -> list[Share]:
+    """Return the shares of all searches that the options ask for in any of these cases, which may be none."""
     workers = getattr(config, "workerinput", {}).get("workercount", 1)
     asked = {"sweep": config.getoption("fault_sweep"), "hunt": config.getoption("fault_hunt") is not None}
     found = [Share(kind, number, workers) for kind in asked if asked[kind] for number in range(workers)]
     if config.getoption("fault_audit"):
-        from faultlab.audit.questions import QUESTIONS
+        from faultlab.audit.questions import QUESTIONS, questions_of
 
-        found += [Share(question, 0, 1, is_question=True) for question in QUESTIONS]
+        asked_of_any = {name for case in cases for name in questions_of(audit_flags(config).apply(case))}
+        found += [Share(name, 0, 1, is_question=True) for name in QUESTIONS if name in asked_of_any]
     return found
 
 
@@ -100,6 +106,21 @@ def sandbox_flags(config: pytest.Config) -> SandboxFlags:
         )
     except ScenarioError as error:
         refuse(str(error))
+
+
+def audit_flags(config: pytest.Config) -> AuditFlags:
+    """Return the audit's options, or stop pytest if one has a bad value."""
+    from faultlab.audit.questions import questions_in
+    from faultlab.scenario import AuditFlags, ScenarioError
+
+    keys = ("resume", "saves", "storage", "scheduler", "for", "strict")
+    values = {key: config.getoption(f"fault_{key}") for key in keys}
+    try:
+        flags = AuditFlags.parse(values | {"only": config.getoption("fault_only") or None}, prefix="--fault-")
+        questions_in(flags.settings.only, "--fault-only")
+    except ScenarioError as error:
+        refuse(str(error))
+    return flags
 
 
 def cluster_keys(config: pytest.Config) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import pytest
 
@@ -43,12 +44,15 @@ class TestLab(Lab):
         if tally.outcome == "skip":
             self._raise_for(tally)
         if tally.outcome != "pass":
-            pytest.fail(describe_case(tally).plain, pytrace=False)
+            pytest.fail(describe_case(tally, verbose=self._is_verbose()).plain, pytrace=False)
 
     def _case(self, scenario: Scenario, function: Function | None) -> Case:
         if keys := options.cluster_keys(self._config):
             scenario = scenario.replace(**keys)
         return super()._case(options.sandbox_flags(self._config).apply(scenario), function)
+
+    def _is_verbose(self) -> bool:
+        return options.is_verbose(self._config)
 
     def _scratch(self) -> list[Path]:
         return options.scratch_folders(self._config)
@@ -88,11 +92,21 @@ def warn(item: pytest.Item, warning: Problem) -> None:
     """Put a warning straight into pytest's summary, because `filterwarnings = error` would raise it."""
     if IS_SPARE in item.stash:
         return
+    file, line = place_of(item, warning)
+    text, path = with_controllers_paths(item.config, (warning.message, file))
+    record_warning(item.ihook, text, path, line, item.nodeid)
+
+
+def place_of(item: pytest.Item, warning: Problem) -> tuple[str, int]:
+    """Return the file and the line of a warning, which are the test's if it has none of its own."""
     file, line = (warning.file, warning.line) if warning.file else (item.path, (item.location[1] or 0) + 1)
-    text, path = with_controllers_paths(item.config, (printable(warning.message), str(file)))
-    message = warnings.WarningMessage(UserWarning(text), UserWarning, path, line or 1)
-    item.ihook.pytest_warning_recorded.call_historic(
-        kwargs={"warning_message": message, "when": "runtest", "nodeid": item.nodeid, "location": None}
+    return str(file), line or 1
+
+
+def record_warning(hooks: Any, text: str, file: str, line: int, nodeid: str = "") -> None:
+    message = warnings.WarningMessage(UserWarning(printable(text)), UserWarning, file, line)
+    hooks.pytest_warning_recorded.call_historic(
+        kwargs={"warning_message": message, "when": "runtest", "nodeid": nodeid, "location": None}
     )
 
 

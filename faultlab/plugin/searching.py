@@ -20,6 +20,7 @@ from faultlab.plugin.running import end_as_ranks_did, name_of_case, replay_comma
 from faultlab.report.searches import Cell, Entry, SweepMap, describe_search, headline, publish_search
 from faultlab.report.text import printable
 from faultlab.runner.case import Case
+from faultlab.runner.out_folder import check_out_folder
 from faultlab.scenario import ScenarioError
 from faultlab.search.arrivals import HUNT_ACTIONS, SWEEP_ACTIONS, Scope, parse_budget, scope_of
 from faultlab.search.engine import Search
@@ -37,6 +38,10 @@ class Searches:
         self.shares: list[dict[str, Any]] = []
         if not hasattr(config, "workerinput"):
             config.pluginmanager.register(desk.Desk(config))
+            if config.getoption("fault_audit"):
+                from faultlab.plugin.auditing import IdleAcceptances
+
+                config.pluginmanager.register(IdleAcceptances())
         elif config.getoption("fault_audit"):
             from faultlab.plugin.auditing import SpareWorker
 
@@ -46,8 +51,9 @@ class Searches:
     def pytest_sessionstart(self) -> None:
         try:
             _scope(self._config, ())
+            check_out_folder(options.out_folder(self._config), "--fault-out")
             if (budget := self._config.getoption("fault_hunt")) is not None:
-                parse_budget(budget)
+                parse_budget(budget, "--fault-hunt")
         except ScenarioError as error:
             options.refuse(f"bad --fault options:\n{error}")
 
@@ -68,14 +74,14 @@ def run_share(item: pytest.Item, case: Case, share: Share) -> None:
     key = item.nodeid.partition("::")[0] + "::" + case.scenario.name
     search = _search(item.config, case, share, key)
     desk.take_turns_on_host(item.config, search.job, name_of_case(item, case))
-    replay = replay_command(item, case)
+    replay, verbose = replay_command(item, case), options.is_verbose(item.config)
     try:
         search.run()
     except KeyboardInterrupt:
         publish_search(search)
         searches = item.config.pluginmanager.get_plugin(Searches.NAME)
         assert isinstance(searches, Searches)
-        lines = [describe_search(search, replay=replay).plain, *_warnings(search)]
+        lines = [describe_search(search, replay=replay, verbose=verbose).plain, *_warnings(search)]
         searches.shares.append({"key": key, "lines": lines})
         raise
     for reason in search.untested():
@@ -83,7 +89,7 @@ def run_share(item: pytest.Item, case: Case, share: Share) -> None:
             pytest.skip(reason.message)
     publish_search(search)
     _attach_results(item, search, key)
-    _judge(search, replay)
+    _judge(search, replay, verbose)
 
 
 def _scope(config: pytest.Config, default: tuple[str, ...]) -> Scope:
@@ -97,7 +103,7 @@ def _search(config: pytest.Config, case: Case, share: Share, key: str) -> Search
         return sweep(case, _scope(config, SWEEP_ACTIONS), seed=seed, share=(share.number, share.of))
     from faultlab.search.hunt import hunt  # This imports Hypothesis, which is slow.
 
-    budget_s = parse_budget(config.getoption("fault_hunt"))
+    budget_s = parse_budget(config.getoption("fault_hunt"), "--fault-hunt")
     scope, seed = _scope(config, HUNT_ACTIONS), seed + share.number
     return hunt(case, scope, seed=seed, budget_s=budget_s, key=key if case.function else None)
 
@@ -121,7 +127,7 @@ def _attach_results(item: pytest.Item, search: Search, key: str) -> None:
         attachment["search"]["map"] = {"name": drawn.name, "notes": drawn.notes} | rows
 
 
-def _judge(search: Search, replay: str) -> None:
+def _judge(search: Search, replay: str, verbose: bool) -> None:
     job = search.job
     assert isinstance(job, ScenarioJob)
     assert job.fault_free
@@ -129,7 +135,8 @@ def _judge(search: Search, replay: str) -> None:
     if search.outcome == "skip":
         pytest.skip(job.fault_free.reasons[0])
     if search.outcome != "pass":
-        pytest.fail(describe_search(search, replay=replay, with_map=False).plain, pytrace=False)
+        report = describe_search(search, replay=replay, with_map=False, verbose=verbose)
+        pytest.fail(report.plain, pytrace=False)
 
 
 def _summary(searches: list[dict[str, Any]]) -> str:

@@ -116,7 +116,7 @@ def self_contained(scenario: Scenario) -> Scenario:
 def _folders_holding(scenario: Scenario, modules: list[str]) -> list[str]:
     """Return the scenario's folder and the current folder, each only if it holds one of the modules."""
     tops = {module.partition(".")[0] for module in modules}
-    folders = [scenario.source.parent.resolve(), Path.cwd()] if scenario.source else [Path.cwd()]
+    folders = [scenario.here, Path.cwd()] if scenario.source and scenario.here else [Path.cwd()]
     return [
         str(folder)
         for folder in dict.fromkeys(folders)

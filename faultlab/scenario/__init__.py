@@ -10,10 +10,12 @@ A file becomes a list of frozen `Scenario` objects in four steps, which `loader`
 4. `unused` warns about keys that have no effect.
 
 No step stops at the first mistake, so the user sees all problems at once, each with its line. In the other
-direction, `writer` turns a model into YAML, and `masking` keeps secrets out of what is stored.
+direction, `writer` turns a model into YAML, `masking` keeps secrets out of what is stored, `portable` makes
+its paths fit for another checkout, and `saving` edits a file for `--save-as`.
 """
 
 from faultlab.scenario.audit import Acceptance, AuditSettings
+from faultlab.scenario.audit_flags import AuditFlags
 from faultlab.scenario.expect import Expect, KnownBug, RankExpect, Resumes, StoreOps, ValueExpect
 from faultlab.scenario.fault import Fault
 from faultlab.scenario.loader import build, load, load_all, parse_fault
@@ -27,6 +29,7 @@ from faultlab.scenario.vocabulary import parse_duration
 
 __all__ = [
     "Acceptance",
+    "AuditFlags",
     "AuditSettings",
     "Expect",
     "Fault",

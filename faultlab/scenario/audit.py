@@ -1,5 +1,7 @@
 """The key `audit`, which holds the options of `faultlab audit` and the findings that a team has accepted."""
 
+import re
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import BeforeValidator, Field, PlainValidator, create_model
@@ -41,8 +43,18 @@ class Acceptance(Model):
     """A finding that is still listed, but changes no exit code."""
 
     code: Annotated[str, PlainValidator(_code, json_schema_input_type=str)]
-    match: fields.Regex | None = None  # This is searched for in the message and in the line to change.
+    match: fields.Regex | None = None  # This is searched for in the title, message and line to change.
     reason: Annotated[str, PlainValidator(_reason, json_schema_input_type=str)]
+
+    def covers(self, code: str, texts: Iterable[str]) -> bool:
+        return code == self.code and any(re.search(self.match or "", text) for text in texts)
+
+
+Acceptances = Annotated[
+    tuple[Annotated[Acceptance, BeforeValidator(_has_keys)], ...],
+    fields.Listed,
+    Field(max_length=limits.ACCEPTANCES),
+]
 
 
 class _Options(Model):
@@ -66,11 +78,7 @@ else:  # A class cannot declare a key that is one of Python's keywords.
 class AuditSettings(_WithBudget):
     """How a job is audited. Each key but `accept` has a flag of the same name."""
 
-    accept: Annotated[
-        tuple[Annotated[Acceptance, BeforeValidator(_has_keys)], ...],
-        fields.Listed,
-        Field(max_length=limits.ACCEPTANCES),
-    ] = ()
+    accept: Acceptances = ()
 
     @property
     def budget_s(self) -> float | None:

@@ -111,6 +111,21 @@ def under(path: KeyPath, flaws: Iterable[Flaw]) -> Iterator[Flaw]:
     return (flaw._replace(path=path + flaw.path) for flaw in flaws)
 
 
+def rewritten(model: M, change: Callable[[str, Any], Any]) -> M:
+    """Copy a model, with each value replaced by `change(key, value)`. If that is None, look inside it."""
+
+    def inside(value: Any) -> Any:
+        if isinstance(value, Model):
+            return rewritten(value, change)
+        if isinstance(value, dict):
+            return {key: inside(item) for key, item in value.items()}
+        return tuple(map(inside, value)) if isinstance(value, tuple) else value
+
+    given = model.given_keys()
+    new = {key: change(key, value) or inside(value) for key, value in given.items()}
+    return model.model_copy(update={key: value for key, value in new.items() if value != given[key]})
+
+
 def examine(model: type[M], data: dict[Any, Any]) -> tuple[M, list[Flaw]]:
     """Validate `data`, and return the model with all of its flaws. The model lacks any key that was wrong."""
     flaws = []

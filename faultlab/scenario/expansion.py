@@ -226,7 +226,8 @@ class Expansion:
             except ValueError:
                 message = f"{placeholder} is {shown(self.names[name])}, not text; make it the whole value"
         elif not RUN_TIME_NAME.fullmatch(name):
-            message = f"unknown placeholder ${{{name[:80]}}}; {self._hint_for_unknown(name)} ({_ESCAPE_HINT})"
+            hint = self._hint_for_unknown(name, path)
+            message = f"unknown placeholder ${{{name[:80]}}}; {hint} ({_ESCAPE_HINT})"
         elif name in CHECKPOINT_NAMES and not _follows_a_launch(path):
             message = f"{too_early(placeholder)}; move it, or define it in `matrix` ({_ESCAPE_HINT})"
         elif name.startswith("env.") and key not in PROGRAM_KEYS:
@@ -242,12 +243,16 @@ class Expansion:
             self.flaws.append(Flaw(path, message))
         return placeholder if is_final else escape(placeholder)
 
-    def _hint_for_unknown(self, name: str) -> str:
+    def _hint_for_unknown(self, name: str, path: KeyPath) -> str:
         # The search for a similar name is slow, so it is skipped for the flaws that will not be shown.
         is_shown = len(self.flaws) <= limits.PROBLEMS_SHOWN
         known = ["here", "workdir", "rank", "port", *MATRIX_MAY_USE, *self.names]
         guess = nearest(name, known) if is_shown else None
-        return f"did you mean ${{{guess}}}?" if guess else "define it in `matrix`"
+        if guess:
+            return f"did you mean ${{{guess}}}?"
+        return (
+            "write ${checkpoint} or ${step}" if path[:2] == ("audit", "resume") else "define it in `matrix`"
+        )
 
 
 def _within_launch(path: KeyPath) -> KeyPath:

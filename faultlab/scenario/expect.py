@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypedDict
 from pydantic import Field, FiniteFloat, JsonValue, model_validator
 
 from faultlab.scenario import fields, limits, vocabulary
+from faultlab.scenario.audit import Acceptances
 from faultlab.scenario.base import Model, apply, under
 from faultlab.scenario.fields import DurationLike, ErrorLike, Keys, NamesLike, RegexLike, between, one_of
 from faultlab.scenario.problems import Flaw
@@ -88,6 +89,7 @@ class Resumes(Model):
     max_lost: Annotated[int, between(0)] | None = None
     ranks: Annotated[int, between(1, limits.RANKS)] | None = None
     hosts: fields.Hosts = ()
+    accept: Acceptances = ()  # Such a loss of state is only a warning.
 
 
 class ExpectKeys(TypedDict, total=False):

@@ -6,9 +6,10 @@ inherits the keys that it leaves out, so the rules here are applied only after `
 
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import chain
+from itertools import chain, pairwise
+from pathlib import Path
 from typing import Annotated
 
 from pydantic import AfterValidator, Field
@@ -22,6 +23,8 @@ from faultlab.scenario.fields import between, one_of
 from faultlab.scenario.placeholders import PATTERN, RUN_TIME_NAME
 from faultlab.scenario.problems import Flaw, KeyPath, shown, unknown
 from faultlab.scenario.vocabulary import TARGETS, VERSION, is_dotted_name
+
+SCRIPT_SUFFIXES = (".py", ".sh", ".sbatch", ".slurm")
 
 _INTERPRETERS = re.compile(r"python[\d.]*|bash|sh")
 
@@ -44,6 +47,26 @@ def file_in(run: tuple[str, ...]) -> str | None:
     if function := function_in(run):
         return function[0] if function[0].endswith(".py") else None
     return None if run[0].startswith("-") or starts_another_program(run[0]) else run[0]
+
+
+def name_of_program(words: Sequence[str]) -> str:
+    """Return a name for what a command runs, after its script, or else its module or its program."""
+    parts: list[str] = []
+    for before, word in pairwise(["", *words]):
+        parts += word.split() if re.fullmatch("-[a-z]*c", before) else [word]  # That is a line for a shell.
+    module, takes_module = "", False
+    for before, word in pairwise(["", *parts]):
+        file = word.rpartition(":")[0] if ".py:" in word else word
+        # In `-m pkg.train --config small.py`, the file is no script.
+        if file.endswith(SCRIPT_SUFFIXES) and not (
+            word.startswith("-") or (module and before.startswith("-"))
+        ):
+            return Path(file).stem
+        if takes_module and not module and is_dotted_name(word):
+            is_a_launcher = is_launcher(word) or is_launcher(word.partition(".")[0])
+            module, takes_module = "" if is_a_launcher else word, False
+        takes_module |= word in ("-m", "--module")
+    return module or Path(words[0]).stem or "command"
 
 
 def absolute(path: str, here: str = "") -> str:

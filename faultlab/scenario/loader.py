@@ -6,13 +6,16 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from faultlab.scenario import limits, presence, reader, unused
+from faultlab.scenario import fields, limits, presence, reader, unused
 from faultlab.scenario.base import examine
 from faultlab.scenario.expansion import Budget, Expansion, TooLargeError, combinations, matrix_flaws
 from faultlab.scenario.fault import Fault
+from faultlab.scenario.launch import name_of_program
 from faultlab.scenario.model import Origin, Scenario
 from faultlab.scenario.placeholders import escape
 from faultlab.scenario.problems import Flaw, Problem, ScenarioError, did_you_mean, explain, shown
+
+DEFAULT_FILE = "faultlab.yaml"  # An audit reads this file if it is given no job.
 
 _Locate = Callable[[Flaw], Problem]
 
@@ -82,7 +85,7 @@ class _Cases:
 
     def __init__(self, here: Path, check_files: bool, source: Path | None = None) -> None:
         self.problems: list[Problem] = []
-        self._here = here
+        self._folder = self._here = here  # A document's `root_marker` may move `_here`.
         self._check_files = check_files
         self._source = source
         self._budget = Budget()
@@ -114,7 +117,12 @@ class _Cases:
             hint = "put a `---` line between scenarios" if is_list else "start with `run: train.py`"
             yield Flaw((), f"a scenario is `key: value` pairs, not {shown(data)}; {hint}")
             return
-        keys = {key: value for key, value in data.items() if key != "matrix"}
+        keys = {key: value for key, value in data.items() if key not in ("matrix", "root_marker")}
+        try:
+            self._here = _root(data.get("root_marker"), self._folder, must_exist=self._check_files)
+        except ValueError as error:
+            yield Flaw(("root_marker",), str(error))
+            return
         if keys.get("name") is None:
             keys["name"] = default_name
         matrix = {} if data.get("matrix") is None else data["matrix"]
@@ -167,9 +175,32 @@ class _Cases:
         )
         if suffix and not is_stored:
             scenario = scenario.model_copy(update={"name": scenario.name + suffix})
-        scenario._source = self._source
+        if self._source and self._source.name == DEFAULT_FILE and scenario.name == self._source.stem:
+            words = scenario.run or next(iter(scenario.command), (scenario.name,))
+            scenario = scenario.model_copy(update={"name": name_of_program(words)})
+        scenario._source, scenario._here = self._source, self._here
         if self._scenarios.setdefault(scenario.name, scenario) is not scenario:
             yield Flaw(("name",), f"another case in this file is already {shown(scenario.name)}; rename one")
+
+
+def _root(marker: object, folder: Path, *, must_exist: bool) -> Path:
+    """Return the nearest folder with the marker, from the file's folder up, or else from the current one."""
+    if marker is None:
+        return folder
+    name = fields.text(marker).replace("$${", "${")
+    if not name.strip() or os.path.isabs(name):
+        raise ValueError(
+            f"{shown(name)} is not a relative path; name a file of the project, such as train.py"
+        )
+    candidates = (folder, *folder.parents, Path.cwd(), *Path.cwd().parents)
+    if root := next((each for each in candidates if os.path.exists(each / name)), None):
+        return root
+    if must_exist:
+        raise ValueError(
+            f"no folder at or above this file's, or the current one, holds {name}; move this file into the "
+            "project, run it from there, or name a file that the project has"
+        )
+    return folder
 
 
 def _without_echoes(placeholder_flaws: list[Flaw], flaws: list[Flaw]) -> list[Flaw]:
@@ -203,7 +234,7 @@ def _matching_files(pattern: str) -> Iterator[str]:
     for path in [pattern] if is_exact else sorted(glob.glob(os.path.expanduser(pattern), recursive=True)):
         if os.path.isdir(path):
             yield from _yaml_files_below(path)
-        elif is_exact or _is_yaml(path):
+        elif is_exact or is_yaml(path):
             yield path
 
 
@@ -212,11 +243,11 @@ def _yaml_files_below(top: str) -> Iterator[str]:
     for folder, folders, names in os.walk(top):
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         for name in sorted(names):
-            if _is_yaml(name) and not name.startswith("."):
+            if is_yaml(name) and not name.startswith("."):
                 yield os.path.join(folder, name)
 
 
-def _is_yaml(name: str) -> bool:
+def is_yaml(name: str) -> bool:
     return name.lower().endswith((".yaml", ".yml"))
 
 

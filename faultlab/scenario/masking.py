@@ -11,17 +11,21 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import Any
 
 from faultlab.scenario import placeholders
-from faultlab.scenario.base import Model
+from faultlab.scenario.base import rewritten
 from faultlab.scenario.model import Scenario, dump
+from faultlab.scenario.portable import movable
 from faultlab.scenario.secrets import Found, Secrets, in_arguments, in_text, is_secret_name, on_words
-
-M = TypeVar("M", bound=Model)
 
 # These keys hold free text, or text that is compared with what the job prints.
 _TEXT_KEYS = ("description", "output", "match", "equals", "link")
+_FOUND_BY_MARKER = (
+    "Paths start at the nearest folder with `root_marker`, so this file may move in the project."
+)
+_FOUND_FROM_HERE = "Paths start at this file's folder, so adjust them if you move it."
 
 
 def secrets_of(scenario: Scenario) -> Secrets:
@@ -74,11 +78,11 @@ def masked(scenario: Scenario) -> Scenario:
             return _in_strings(secrets.mask, value)
         return _in_strings(secrets.mask, value) if key in _TEXT_KEYS else None
 
-    return _rewritten(scenario, change)
+    return rewritten(scenario, change)
 
 
-def dump_masked(scenario: Scenario, remarks: Sequence[str] = ()) -> str:
-    """Return the scenario as a file that holds no secret, below a comment with `remarks`."""
+def without_secrets(scenario: Scenario) -> Scenario:
+    """Return the scenario as it is stored, with `${env.NAME}` in place of each secret of its commands."""
     secrets = secrets_of(scenario)
 
     def hide(text: str) -> str:
@@ -98,27 +102,23 @@ def dump_masked(scenario: Scenario, remarks: Sequence[str] = ()) -> str:
         is_words = key in (*placeholders.PROGRAM_KEYS, "resume")
         return tuple(on_words(hide, value)) if is_words and value else None
 
-    stored = _rewritten(masked(scenario), change) if secrets else scenario
-    lines = [secrets.mask(remark) for remark in remarks]
+    return rewritten(masked(scenario), change) if secrets else scenario
+
+
+def dump_masked(scenario: Scenario, remarks: Sequence[str] = (), *, movable_from: Path | None = None) -> str:
+    """Return the scenario as a file that holds no secret, below a comment with `remarks`.
+
+    With `movable_from`, which is the file's folder, the file also works in another checkout.
+    """
+    stored = without_secrets(scenario)
+    lines = list(map(secrets_of(scenario).mask, remarks)) if remarks else []
+    if movable_from:
+        stored = movable(stored, movable_from)
+        lines.append(_FOUND_BY_MARKER if stored.root_marker else _FOUND_FROM_HERE)
     if variables := variables_of(stored):
         lines.append(f"To run this, set these environment variables: {', '.join(variables)}")
     comment = "".join(f"# {''.join(c if c.isprintable() else ' ' for c in line)}\n" for line in lines)
     return comment + dump(stored)
-
-
-def _rewritten(model: M, change: Callable[[str, Any], Any]) -> M:
-    """Copy a model, with each value replaced by `change(key, value)`. If that is None, look inside it."""
-
-    def inside(value: Any) -> Any:
-        if isinstance(value, Model):
-            return _rewritten(value, change)
-        if isinstance(value, dict):
-            return {key: inside(item) for key, item in value.items()}
-        return tuple(map(inside, value)) if isinstance(value, tuple) else value
-
-    given = model.given_keys()
-    new = {key: change(key, value) or inside(value) for key, value in given.items()}
-    return model.model_copy(update={key: value for key, value in new.items() if value != given[key]})
 
 
 def _in_strings(change: Callable[[str], str], value: Any) -> Any:

@@ -60,6 +60,7 @@ class ScenarioKeys(TypedDict, total=False):
     expect: Expect | Keys
     known_bug: KnownBug | Keys | None
     then: Sequence[LaunchSettings | Keys]
+    root_marker: str | None
     copy_cwd: bool
     copy_exclude: NamesLike
     sandbox: bool | Sandbox | Keys | None
@@ -91,7 +92,7 @@ class Origin:
 
     unused_names: tuple[UnusedName, ...] = ()
     places: Mapping[Flaw, Problem] = field(default_factory=dict)  # Each warning, with its file and line.
-    # Only an audit can find fault with the entries of `audit.only` and `audit.accept`. This says where they are.
+    # These are the places of the entries of `audit.only` and `audit.accept`, which only an audit can judge.
     audit_entries: Mapping[KeyPath, Problem] = field(default_factory=dict)
 
 
@@ -99,6 +100,7 @@ class Scenario(LaunchSettings):
     """One case. Its attributes are the YAML keys, with durations in seconds and commands as argv words."""
 
     then: Annotated[tuple[LaunchSettings, ...], fields.Listed, Field(max_length=limits.LAUNCHES)] = ()
+    root_marker: fields.Name | None = None  # The loader applies this key, and leaves it out of its result.
     copy_cwd: bool = False
     copy_exclude: fields.Names = ()
     sandbox: SandboxSetting = None
@@ -113,6 +115,7 @@ class Scenario(LaunchSettings):
     audit: AuditSettings = Field(default_factory=AuditSettings)
     matrix: dict[str, list[Any]] = Field(default_factory=dict)
 
+    _here: Path | None = PrivateAttr(default=None)
     _source: Path | None = PrivateAttr(default=None)
     _origin: Origin = PrivateAttr(default_factory=Origin)
 
@@ -128,6 +131,11 @@ class Scenario(LaunchSettings):
     def source(self) -> Path | None:
         """The file that the scenario was loaded from."""
         return self._source
+
+    @property
+    def here(self) -> Path | None:
+        """The folder at which the paths of its file start."""
+        return self._here
 
     @property
     def confinement(self) -> Sandbox | None:
@@ -226,8 +234,16 @@ class Scenario(LaunchSettings):
         copy, flaws = examine(Scenario, {**self.given_keys(), **keys})
         if flaws:
             raise ScenarioError(Problem(explain(flaw)) for flaw in flaws)
-        copy._source, copy._origin = self._source, self._origin
+        copy._source, copy._here, copy._origin = self._source, self._here, self._origin
         return copy
+
+    def replace_in_launch(self, index: int, **keys: object) -> Scenario:
+        """Do as `replace` does, in the launch at this index of `written_launches`."""
+        launches: list[dict[str, Any]] = [{}, *(entry.given_keys() for entry in self.then)]
+        launches[index] |= keys
+        first, *later = launches
+        first["then"] = later or None
+        return self.replace(**first)
 
     def _without(self, *keys: str) -> Scenario:
         """Return a copy in which these keys were never set."""
@@ -257,6 +273,7 @@ class Scenario(LaunchSettings):
             lambda scenario: flaws_in_then(scenario, _flaws_in_launch),
             _tags_are_not_reserved,
             _matrix_is_expanded,
+            _root_is_found,
             _copy_has_a_folder,
             _first_launch_names_no_checkpoint,
             _flaws_in_stop,
@@ -294,6 +311,11 @@ def _matrix_is_expanded(scenario: Scenario) -> Iterator[Flaw]:
         yield Flaw(("matrix",), "a Scenario is one case; give `matrix` in a file, or as a keyword of run()")
 
 
+def _root_is_found(scenario: Scenario) -> Iterator[Flaw]:
+    if scenario.root_marker:
+        yield Flaw(("root_marker",), "a Scenario has its paths already; give this key in a file")
+
+
 def _copy_has_a_folder(scenario: Scenario) -> Iterator[Flaw]:
     if scenario.copy_cwd and not (scenario.cwd and literal(scenario.cwd)):
         yield Flaw(("copy_cwd",), "has no folder to copy; name one that exists in `cwd`, such as `cwd: .`")
@@ -322,7 +344,9 @@ def _resumes_only_in_last_launch(scenario: Scenario) -> Iterator[Flaw]:
 
 def dump(scenario: Scenario) -> str:
     """Return YAML that loads as an equal scenario from any folder. To store it, use `masking.dump_masked`."""
-    data = {"version": scenario.version, "name": escape(scenario.name)} | writer.to_data(scenario)
+    data: dict[str, Any] = {"version": scenario.version, "name": escape(scenario.name)}
+    data |= {"root_marker": None} if scenario.root_marker else {}  # It comes before the paths.
+    data |= writer.to_data(scenario)
     # A matrix name that contradicts a key makes a run invalid, and must make its replay invalid too.
     matrix = {unused.name: [unused.value] for unused in scenario._origin.unused_names if unused.contradicts}
     if matrix:

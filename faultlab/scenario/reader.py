@@ -13,7 +13,7 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ruamel.yaml import YAML
 from ruamel.yaml.composer import Composer, ComposerError
@@ -57,6 +57,13 @@ class Plain(str):
         return str(self)
 
 
+class KeyLines(NamedTuple):
+    """Where a key and its value stand in a file. Lines and columns count from 0."""
+
+    lines: range
+    column: int
+
+
 class Document:
     """One document of a file. `data` is its content, and `problems` lists its duplicate keys."""
 
@@ -77,6 +84,23 @@ class Document:
             elif not step.isdigit():  # An index may stand for a list of one, written without brackets.
                 break
         return _problem_at(place.start_mark, self._file, explain(flaw))
+
+    def lines_of_keys(self, *path: str) -> dict[str, KeyLines]:
+        """Return where each key of the mapping at `path` stands, unless it is written within {...}."""
+        node = self._root
+        for step in path:
+            if step not in self._entries.get(node, {}):
+                return {}
+            node = self._entries[node][step][1]
+        if not isinstance(node, MappingNode) or node.flow_style:
+            return {}
+        return {
+            key.value: KeyLines(
+                range(key.start_mark.line, max(key.start_mark.line, _last_line(value)) + 1),
+                key.start_mark.column,
+            )
+            for key, value in node.value
+        }
 
     def _to_data(self, node: Node) -> Any:
         if isinstance(node, ScalarNode):
@@ -111,6 +135,16 @@ class Document:
             for name, pair in self._pairs(source).items():
                 pairs.setdefault(name, pair)
         return pairs
+
+
+def _last_line(node: Node) -> int:
+    """Return the last line with a part of the node. Its own end may lie beyond the comments that follow."""
+    if isinstance(node, ScalarNode) and not (node.value or node.style):
+        return 0
+    if isinstance(node, ScalarNode) or getattr(node, "flow_style", False):
+        return int(node.end_mark.line - (node.end_mark.column == 0))
+    last = node.value[-1]
+    return max(map(_last_line, last)) if isinstance(node, MappingNode) else _last_line(last)
 
 
 def _scalar(node: ScalarNode) -> str | None:

@@ -25,7 +25,7 @@ from faultlab.protocol.points import counts_bytes, covers, path_of, point_of
 from faultlab.runner.result import Run
 from faultlab.runner.specs import WORK_FOLDER
 from faultlab.sandbox.paths import is_in_a_cache, is_within
-from faultlab.scenario import Fault, Problem, Scenario, ScenarioError, parse_duration, vocabulary
+from faultlab.scenario import Fault, Problem, Scenario, ScenarioError, vocabulary
 from faultlab.scenario.placeholders import escape, literal
 from faultlab.wording import counted, rank_numbers
 
@@ -33,7 +33,6 @@ SWEEP_ACTIONS = default_actions("sweep")
 HUNT_ACTIONS = default_actions("hunt")
 HARMLESS_ACTIONS = tuple(name for name, action in ACTIONS.items() if action.is_harmless)
 
-_LEAST_BUDGET_S = 1.0
 T = TypeVar("T")
 # These parts of a file name vary: masked secrets, temporary names, ids, pids, steps and ranks.
 _VARYING = re.compile(r"MASKED_\w+|(?<=tmp)[a-z0-9_]{8}|[0-9a-f]{8,}|\d+")
@@ -86,17 +85,12 @@ def _names(words: Iterable[str], spelled: Callable[[str], str], problems: list[P
     return tuple(dict.fromkeys(names))
 
 
-def parse_budget(text: str) -> float:
-    """Parse the time that a search may take into seconds, or raise ScenarioError."""
+def parse_budget(text: str, flag: str) -> float:
+    """Parse the time that a search may take into seconds, or raise a ScenarioError that names the flag."""
     try:
-        seconds = parse_duration(text)
+        return vocabulary.parse_budget(text)
     except ValueError as error:
-        raise ScenarioError([Problem(f"the hunt's time: {error}")]) from None
-    if seconds < _LEAST_BUDGET_S:
-        raise ScenarioError(
-            [Problem(f"{text} is too short for a hunt; give it {_LEAST_BUDGET_S:g}s or more")]
-        )
-    return seconds
+        raise ScenarioError([Problem(f"{flag}: {error}")]) from None
 
 
 def may_aim_at(run: Run, call: Call, *, anywhere: bool = False) -> bool:

@@ -429,6 +429,7 @@ class Search:
             return
         scenario = self._planner_of(bug).reproducer(bug)
         keys: dict[str, Any] = {"seed": bug.run.seed, "repeat": None, "description": None, "tags": None}
+        keys["audit"] = None
         if not bug.rate.always_failed:  # It is repeated often enough to fail 19 times in 20.
             needed = math.log(0.05) / math.log(1 - (bug.rate.failures + 0.5) / (bug.rate.runs + 1))
             keys["repeat"] = min(_MOST_REPEATS, max(_FEWEST_REPEATS, math.ceil(needed)))
@@ -440,7 +441,8 @@ class Search:
         if bug.cold is False:  # By default, a single run of a command starts cold.
             keys["start_method"] = "warm"
         remarks = (bug.symptom.message, f"Reproducer: {bug.describe_confirmation()}")
-        bug.reproducer.write_text(dump_masked(scenario.replace(**keys), remarks), "utf-8")
+        text = dump_masked(scenario.replace(**keys), remarks, movable_from=self._folder)
+        bug.reproducer.write_text(text, "utf-8")
 
 
 def explore(searches: Sequence[S], jobs: int) -> Generator[tuple[S, Trial, Run], None, None]:

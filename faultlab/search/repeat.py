@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from faultlab.findings import Untested
 from faultlab.runner.case import Case, choose_seed
 from faultlab.runner.result import Run
-from faultlab.search import hash_seeds
+from faultlab.search import hash_seeds, renames
 from faultlab.search.engine import Budget, Planner, Search
 from faultlab.search.experiments import (
     WORST_LAST,
@@ -20,6 +20,25 @@ from faultlab.search.experiments import (
     outcome_of,
 )
 from faultlab.search.job import Job
+
+
+class _RepeatedJob(Job):
+    """Runs a scenario as it was written, but follows a fault's file to its temporary name."""
+
+    def run(self, experiment: Experiment) -> Run:
+        run = super().run(experiment)
+        moved = set[tuple[int, int]]()
+        while (move := renames.next_move(run)) and (move.launch, move.index) not in moved:
+            moved.add((move.launch, move.index))
+            again = self._start(move.applied_to(run.scenario), experiment.seed, survey=experiment.survey)
+            if move.has_missed(again):
+                self.discard(again)
+                break
+            self.discard(run)
+            run = again
+            if move.describe() not in self._notes:
+                self._notes.append(move.describe())
+        return run
 
 
 class Repeat(Planner):
@@ -83,7 +102,7 @@ class Tally(Search):
     ) -> None:
         self.case, self.planned = case, runs or case.scenario.repeat
         case.is_single = self.planned == 1
-        job = Job(case, choose_seed(seed, case.scenario.seed))
+        job = _RepeatedJob(case, choose_seed(seed, case.scenario.seed))
         self._repeat = Repeat(job, self.planned, prune=prune, survey=survey)
         super().__init__(job, [self._repeat], Budget(errors_in_a_row=math.inf, runs_to_confirm=0), jobs=jobs)
 

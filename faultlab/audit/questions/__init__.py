@@ -5,14 +5,15 @@ A module may also have `follow_ups(profile, experiment, run)`, which yields furt
 
 from __future__ import annotations
 
+import functools
 import importlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Protocol, cast
 
 from faultlab.audit.profile import Profile
 from faultlab.findings import Untested
 from faultlab.runner.result import Run
-from faultlab.scenario import Problem, ScenarioError, vocabulary
+from faultlab.scenario import Problem, Scenario, ScenarioError, vocabulary
 from faultlab.search.experiments import Experiment, Symptom
 
 # Reports list the questions in this order. A bug that shows under several belongs to the first.
@@ -44,10 +45,26 @@ def module_of(question: str) -> QuestionModule:
     return cast(QuestionModule, importlib.import_module(f"{__name__}.{question}"))
 
 
-def questions_in(words: Iterable[str]) -> tuple[str, ...]:
-    """Parse `--only`, whose words may be lists with commas. No word means all. Raise ScenarioError."""
-    names = [name.strip() for word in words for name in word.split(",") if name.strip()]
-    try:
-        return tuple(vocabulary.choose("question", name, QUESTIONS) for name in names) or QUESTIONS
-    except ValueError as error:
-        raise ScenarioError([Problem(f"--only: {error}")]) from None
+def summary_of(question: str) -> str:
+    """Return what a question asks, which is the first line of its module's docstring."""
+    return (module_of(question).__doc__ or "").partition("\n")[0].partition(": ")[2]
+
+
+def questions_in(names: Iterable[str], flag: str = "--only") -> tuple[str, ...]:
+    """Return the questions that a flag names. No name means all. Raise ScenarioError."""
+    return _chosen(names, lambda _, message: Problem(f"{flag}: {message}"))
+
+
+def questions_of(scenario: Scenario) -> tuple[str, ...]:
+    """Return the questions that a scenario's `audit.only` names, or else all. Raise ScenarioError."""
+    return _chosen(scenario.audit.only, functools.partial(scenario.problem_with_audit_entry, "only"))
+
+
+def _chosen(names: Iterable[str], problem: Callable[[int, str], Problem]) -> tuple[str, ...]:
+    chosen = []
+    for index, name in enumerate(names):
+        try:
+            chosen.append(vocabulary.choose("question", name, QUESTIONS))
+        except ValueError as error:
+            raise ScenarioError([problem(index, str(error))]) from None
+    return tuple(dict.fromkeys(chosen)) or QUESTIONS

@@ -200,7 +200,9 @@ def _symptoms(profile: Profile, run: Run) -> Iterator[Symptom | Untested]:
     if not faults:
         causes = [finding for finding in run.findings if not finding.consequence]
         fatal = [finding for finding in causes if finding.check in symptoms.FATAL_CHECKS]
-        yield from map(Symptom.of, [f for f in causes if f.check == "writers"] or fatal[:1] or causes)
+        if any(finding.check == "writers" for finding in causes):  # That explains a crash, and nothing else.
+            causes, fatal = [finding for finding in causes if finding not in fatal], []
+        yield from map(Symptom.of, fatal[:1] or causes)
         return
     if faults[0].effect.holds:
         yield from race.judge(profile, run)

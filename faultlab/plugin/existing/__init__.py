@@ -80,7 +80,7 @@ class ExistingTests:
             self._briefing = Briefing.received(given["briefing"])
             suite.on_run = given["channel"].send
         else:
-            budget_s = parse_budget(config.getoption("fault_flakes"))
+            budget_s = parse_budget(config.getoption("fault_flakes"), "--fault-flakes")
             self._briefing = Briefing.for_session(config, budget_s, self._summary.memory)
             self._summary.remember(self._briefing.progress)
             suite.on_run = self._ticker = Ticker(config, budget_s, self._briefing.deadline_s)
