@@ -6,11 +6,12 @@ TORCH_OPTIONS ?=
 OLDEST ?= .venv-oldest
 CUDA ?= .venv-cuda
 CUDA_BUILDS ?= torch==2.14.1 torchvision==0.29.1
+BUILD ?= .venv-build
 OTHER := .venv-$(subst ==,-,$(TORCH))
 BIN := $(VENV)/bin
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
-.PHONY: demo test test-slow test-cuda test-gpu test-oldest test-torch lint bench soak extras
+.PHONY: demo test test-slow test-cuda test-gpu test-oldest test-torch lint bench soak extras wheel
 
 demo: $(VENV)/.installed
 	@echo "An audit of a job with two bugs. faultlab is to find them, and exit with 1."; echo
@@ -59,6 +60,18 @@ soak: $(VENV)/.dev
 
 extras: $(VENV)/.dev
 	$(BIN)/pip install --quiet '$(TORCH)' -e '.[lightning,accelerate,torchft,trainer,deepspeed,submitit]'
+
+# The files of a release, in dist/. The wheel is built from the sdist, and must hold the clock's library.
+wheel: $(BUILD)/.installed
+	rm -f dist/faultlab-*
+	$(BUILD)/bin/python -m build --outdir dist
+	$(BUILD)/bin/python -m zipfile --list dist/faultlab-*.whl | grep -q 'libfaultlab-clock-.*\.so' \
+		|| { rm dist/faultlab-*.whl; echo "A release needs the clock's library: install a C compiler." >&2; exit 1; }
+
+$(BUILD)/.installed:
+	test -x $(BUILD)/bin/pip || $(PYTHON) -m venv $(BUILD)
+	$(BUILD)/bin/pip install --quiet build
+	touch $@
 
 # torch goes first and by its exact version, so that no other package chooses one.
 $(VENV)/.installed: pyproject.toml faultlab.pth $(wildcard faultlab/harness/clock/native/*.[ch])

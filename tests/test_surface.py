@@ -9,15 +9,17 @@ from typer.testing import CliRunner
 
 import faultlab
 from faultlab.cli import app
-from faultlab.scenario import Resumes, Sandbox, StopAfter, StoreOps, ValueExpect
+from faultlab.scenario import Acceptance, AuditSettings, Resumes, Sandbox, StopAfter, StoreOps, ValueExpect
 
 SANDBOX = "--allow-write --allow-network --no-sandbox"
 CLUSTER = "--nodes --storage --scheduler"
 SEARCH = "--do --at --gpus --clock --time-limit --start-method --ranks -n --jobs -j --seed --json --out"
+VERBOSE = "--verbose -v"
 KEYS = {
     faultlab.Scenario: """version name description tags run command services ranks backend store comm_timeout
         time_limit env cwd start_method preload values faults expect known_bug then repeat seed matrix
-        copy_cwd copy_exclude sandbox clock gpus fixed_entropy stop_after nodes hosts storage scheduler""",
+        copy_cwd copy_exclude sandbox clock gpus fixed_entropy stop_after nodes hosts storage scheduler
+        audit root_marker""",
     faultlab.Fault: """do rank launcher at key nth when times later id follows group attempt target code grace
         cleanup signal error message errno value gil via scope peers direction by jitter rate duration
         bytes children""",
@@ -29,7 +31,9 @@ KEYS = {
     Sandbox: "write network",
     StopAfter: "steps iterations saves of_at_least unless_short",
     StoreOps: "key by min max",
-    Resumes: "args env max_lost ranks hosts",
+    Resumes: "args env max_lost ranks hosts accept",
+    AuditSettings: "resume saves storage scheduler only for strict jobs accept",
+    Acceptance: "code match reason",
     ValueExpect: "equals min max",
 }
 
@@ -84,16 +88,17 @@ def test_commands_and_flags():
         "run": words(
             "--ranks -n --fault --time-limit --start-method --clock --gpus "
             "--repeat --jobs -j --seed --json --out"
-            f" --verbose -v {SANDBOX} {CLUSTER}"
+            f" {VERBOSE} {SANDBOX} {CLUSTER}"
         ),
         "audit": words(
             "--ranks -n --resume --saves --only --for --strict --time-limit --start-method --clock --gpus "
-            f"--jobs -j --seed --json --out {SANDBOX} {CLUSTER}"
+            f"--jobs -j --seed --json --out --save-as {VERBOSE} {SANDBOX} {CLUSTER}"
         ),
-        "sweep": words(f"{SEARCH} {SANDBOX} {CLUSTER} --full"),
-        "hunt": words(f"{SEARCH} {SANDBOX} {CLUSTER} --for --runs"),
+        "sweep": words(f"{SEARCH} {SANDBOX} {CLUSTER} {VERBOSE} --full"),
+        "hunt": words(f"{SEARCH} {SANDBOX} {CLUSTER} {VERBOSE} --for --runs"),
         "points": words(f"--ranks -n --gpus --json --out {SANDBOX} {CLUSTER}"),
-        "report": {"--json"},
+        "report": words(f"--json {VERBOSE}"),
+        "explain": set(),
         "validate": set(),
         "schema": set(),
     }
@@ -107,7 +112,8 @@ def test_pytest_options(pytestconfig):
     options = {name.removeprefix("fault_") for name in vars(pytestconfig.option) if name.startswith("fault_")}
     assert options == words(
         "scenario repeat audit resume saves sweep hunt do at full seed out flakes inject "
-        "hash_seeds take_port allow_write allow_network no_sandbox nodes storage scheduler record"
+        "hash_seeds take_port allow_write allow_network no_sandbox nodes storage scheduler record "
+        "only for strict save_as"
     )
     assert pytestconfig.getini("fault_scenarios") == []
 

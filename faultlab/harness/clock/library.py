@@ -8,14 +8,18 @@ import os
 import shlex
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 BUILD_COMMAND = "python -m faultlab.harness.clock.library"
 
 _SOURCES = Path(__file__).resolve().parent / "native"
 _FLAGS = ("-std=gnu11", "-O2", "-Wall", "-Wextra", "-shared", "-fPIC", "-fvisibility=hidden")
-# Before glibc 2.34, some wrapped functions are in these. They must be loaded even if the program needs none.
-_LIBRARIES = ("-Wl,-z,now", "-Wl,--no-as-needed", "-ldl", "-lpthread", "-lrt")
+_LINKING = ("-Wl,-z,now", "-Wl,--no-as-needed")
+# Before glibc 2.34, dlsym and some wrapped functions are in these, which must be loaded even if the program
+# needs none. A later glibc would link dlsym at version 2.34, and the result would not load on an earlier one.
+# So the library is linked against stand-ins, which have these names and no versions.
+_LIBRARIES = {"libdl.so.2": ("dladdr", "dlsym", "dlvsym"), "libpthread.so.0": (), "librt.so.1": ()}
 
 
 class BuildError(Exception):
@@ -30,16 +34,25 @@ def path() -> Path:
 
 
 def build(target: Path) -> None:
-    compiler = shlex.split(os.environ.get("CC") or "cc")
     partial = target.with_suffix(f".{os.getpid()}.partial")
-    command = [*compiler, *_FLAGS, "-o", str(partial), *map(str, sorted(_SOURCES.glob("*.c"))), *_LIBRARIES]
+    with tempfile.TemporaryDirectory() as folder:
+        for name, functions in _LIBRARIES.items():
+            source = Path(folder, f"{name}.c")
+            source.write_text("".join(f"void {function}(void) {{}}\n" for function in functions))
+            _compile("-shared", "-fPIC", "-nostdlib", f"-Wl,-soname,{name}", "-o", Path(folder, name), source)
+        stand_ins = (Path(folder, name) for name in _LIBRARIES)
+        _compile(*_FLAGS, "-o", partial, *sorted(_SOURCES.glob("*.c")), *_LINKING, *stand_ins)
+    partial.replace(target)
+
+
+def _compile(*arguments: str | Path) -> None:
+    compiler = shlex.split(os.environ.get("CC") or "cc")
     try:
-        status = subprocess.run(command, check=False).returncode
+        status = subprocess.run([*compiler, *arguments], check=False).returncode
     except OSError as error:
         raise BuildError(f"cannot run the C compiler `{compiler[0]}`: {error.strerror}") from None
     if status:
         raise BuildError(f"`{compiler[0]}` ended with status {status}")
-    partial.replace(target)
 
 
 def build_in_place() -> None:
