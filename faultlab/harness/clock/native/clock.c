@@ -13,9 +13,11 @@
 volatile struct shared *shared;
 
 void *find_real(const char *name) {
-    /* On x86-64, dlsym may answer with the version for the condition variables of before 2003. */
-    bool has_two_versions = strcmp(name, "pthread_cond_timedwait") == 0;
-    void *found = has_two_versions ? dlvsym(RTLD_NEXT, name, "GLIBC_2.3.2") : NULL;
+    /* On x86-64, dlsym may answer with the version for the condition variables or timers of before 2004. */
+    const char *version = strcmp(name, "pthread_cond_timedwait") == 0 ? "GLIBC_2.3.2"
+                          : strcmp(name, "timer_settime") == 0        ? "GLIBC_2.3.3"
+                                                                      : NULL;
+    void *found = version ? dlvsym(RTLD_NEXT, name, version) : NULL;
     return found ? found : dlsym(RTLD_NEXT, name);
 }
 
