@@ -205,7 +205,9 @@ def _judge_answer(item: pytest.Item, audit: Audit, question: str, replay: str, i
     if answer.status == "not tested":
         pytest.skip(printable(f"not tested: {answer.detail}"))
     for bug in audit.bugs:
-        command = audits.replay_command(bug, replay)
-        warn(item, Problem(f"{audits.label(bug)}: {bug.symptom.message}; replay: {command}"))
+        text = f"{audits.label(bug)}: {bug.symptom.message}; replay: {audits.replay_command(bug, replay)}"
+        if (why := audit.reason_to_accept(bug)) is not None:
+            text = f"accepted[{bug.symptom.public_code}]: {bug.symptom.title}; reason: {why}"
+        warn(item, Problem(text))
     for reason in answer.untested:
         warn(item, Problem(f"{question}: {reason}"))

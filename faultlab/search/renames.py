@@ -43,8 +43,9 @@ class Move:
     def has_missed(self, run: Run) -> bool:
         """Return whether the fault fired at another line, as it may if the job's writes vary between runs."""
         firings = (firing for launch in run.history.launches[self.launch :][:1] for firing in launch.firings)
-        sites = {firing.call.site for firing in firings if firing.index == self.index and firing.call}
-        return not sites <= {call.site for call in self.calls}
+        fired = (firing.call for firing in firings if firing.index == self.index and firing.call)
+        # Each run has its own copy of the source, so lines are compared without their folders.
+        return not {str(call.site) for call in fired} <= {str(call.site) for call in self.calls}
 
 
 def next_move(run: Run) -> Move | None:
