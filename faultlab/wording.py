@@ -118,7 +118,7 @@ def error_text(error: Error) -> str:
     if inner := inner_errors(error):
         return f"{error.type}: " + listed(list(dict.fromkeys(map(error_text, inner))))
     message = re.sub(r"\A(.*:)[^\S\n]*\n\s*", r"\1 ", without_ansi(error.message).strip())
-    return f"{error.type}: {first_line(message)}" if message else error.type
+    return f"{error.type}: {first_line(message).rstrip()}" if message else error.type
 
 
 def exit_text(end: Exit) -> str:

@@ -97,7 +97,8 @@ def _remarks(audit: Audit) -> list[str]:
 
 def diagnostic_of(audit: Audit, bug: Bug, replay: str = "faultlab run") -> Diagnostic:
     """Present a bug. One that is accepted keeps only its title, the place of its line, and the reason."""
-    diagnostic = replace(diagnostics.of_bug(bug), remark=f"under {bug.planner}")
+    excerpts = _error_with_no_fault(bug) if bug.planner == CLEAN and audit.job.blocker else []
+    diagnostic = replace(diagnostics.of_bug(bug, has_traceback=bool(excerpts)), remark=f"under {bug.planner}")
     if (reason := audit.reason_to_accept(bug)) is not None:
         line = diagnostic.to_change and diagnostic.to_change._replace(lines=(), label="")
         return replace(diagnostic, to_change=line, places=(), evidence=(), help=None, accepted=reason)
@@ -107,8 +108,7 @@ def diagnostic_of(audit: Audit, bug: Bug, replay: str = "faultlab run") -> Diagn
     if bug.planner != CLEAN and (window := audit.window(bug)):
         actions = " and ".join(fault.do for fault in bug.experiment.faults)
         lines.append(f"fault: {actions} {window}" if actions else f"run: {window}")
-    if bug.planner == CLEAN and audit.job.blocker:
-        lines += _error_with_no_fault(bug)
+    lines += excerpts
     if reproduced(bug)[1] > 1:
         lines.append(confirmation(bug))
     return replace(diagnostic, evidence=(*diagnostic.evidence, *lines), replay=replay_command(bug, replay))

@@ -26,7 +26,7 @@ _TO_CHANGE = "this is the line to change"
 _MOST_DETAILS = 8
 _MOST_PLACES = 2
 _MOST_ERROR_LINES = 8
-_LONGEST_LINE = 400
+_LONGEST_LINE = 1000
 _STYLES = {"failure": "bold red", "warning": "bold yellow"}
 _MARGIN_STYLE = "bold blue"
 
@@ -89,12 +89,12 @@ def of_findings(
     return diagnostics
 
 
-def of_bug(bug: Bug) -> Diagnostic:
-    """Present a bug on its own, with no report of its run."""
+def of_bug(bug: Bug, *, has_traceback: bool = False) -> Diagnostic:
+    """Present a bug. Unless the report `has_traceback`, the evidence has more of a long exception."""
     symptom, run = bug.symptom, bug.run
     texts = [text for first in symptom.findings[:1] for text in _limited(details(first), _MOST_DETAILS)]
     sources = Sources(run.scenario, run.history, run.dir)
-    return _diagnostic(symptom, sources, [*_long_exceptions(symptom), *texts])
+    return _diagnostic(symptom, sources, texts if has_traceback else [*_long_exception(symptom), *texts])
 
 
 def _diagnostic(
@@ -165,7 +165,7 @@ def _limited(texts: list[str], most: int) -> list[str]:
     return [*kept, f"({counted(left_out, 'more line')} left out)"] if left_out > 0 else kept
 
 
-def _long_exceptions(symptom: Symptom) -> list[str]:
+def _long_exception(symptom: Symptom) -> list[str]:
     """Return more of the exception that the message quotes, if that has further lines."""
     processes = [p for finding in symptom.findings for p in (*finding.culprit_processes, *finding.processes)]
     for error in (process.error or printed_error(process) for process in processes):

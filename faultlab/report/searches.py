@@ -106,7 +106,7 @@ def describe_search(
     search: Search, *, replay: str = "faultlab run", with_map: bool = True, verbose: bool = False
 ) -> Text:
     """Return the whole report. `replay` is the command that takes a reproducer."""
-    found = [_diagnostic(bug, replay) for bug in search.bugs]
+    found = [_diagnostic(bug, replay, is_in_full=bug.number <= _MOST_IN_FULL) for bug in search.bugs]
     blocks = [_describe_bug(*pair, verbose=verbose) for pair in zip(search.bugs, found, strict=True)]
     notes = [Text(f"  {printable(reason)}", "yellow") for reason in reasons(search)]
     notes += [Text(f"  {one_line(note)}", "dim") for note in notes_to_show(search.notes(), verbose=verbose)]
@@ -145,9 +145,9 @@ def _summary(bug: Bug) -> str:
     return f"{tag(symptom.severity, symptom.public_code)}: {in_brief(symptom.message, symptom.title)}"
 
 
-def _diagnostic(bug: Bug, replay: str) -> Diagnostic:
+def _diagnostic(bug: Bug, replay: str, *, is_in_full: bool = False) -> Diagnostic:
     """Present a bug, with the faults that bring it out. Its number is its mark on the map."""
-    experiment, diagnostic = bug.experiment, diagnostics.of_bug(bug)
+    experiment, diagnostic = bug.experiment, diagnostics.of_bug(bug, has_traceback=is_in_full)
     lines = [f"fault: {fault.describe()}" for fault in experiment.faults]
     if not lines:
         lines.append("fails without an injected fault")

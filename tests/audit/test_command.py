@@ -19,14 +19,16 @@ from tests.support import ROOT, as_in_a_terminal, faultlab
 @pytest.mark.slow
 def test_a_failure_is_announced_confirmed_and_replayed(home, tmp_path):
     summary = tmp_path / "summary.md"
-    env = os.environ | {"GITHUB_STEP_SUMMARY": str(summary)}
+    env = os.environ | {"GITHUB_STEP_SUMMARY": str(summary), "GITHUB_ACTIONS": "true"}
+    env["GITHUB_WORKSPACE"] = str(home.parent)
     shutil.move(home / "job.py", home / "my *job*.py")
     done = faultlab("audit", "--only", "disk", "--", "my *job*.py", "hides-save-error", cwd=home, env=env)
     assert done.returncode == 1
     assert "found a failure under disk" in done.stderr
+    assert f"\n::error file={home.name}/my *job*.py,line=" in done.stderr
     assert done.stdout.startswith("FAILED audit of my *job*: 1 failure (")
-    replay, _, confirmation = done.stdout.partition("replay: faultlab ")[2].partition("  (")
-    assert confirmation.startswith("failed in 3 of 3 runs, one from a cold start")
+    replay = done.stdout.partition("replay: faultlab ")[2].partition("\n")[0]
+    assert "= failed in 3 of 3 runs, one from a cold start\n" in done.stdout
     assert faultlab(*shlex.split(replay), cwd=home).returncode == 1
     assert summary.read_text().startswith(r"### FAILED audit of my \*job\*: 1 failure")
 

@@ -62,7 +62,7 @@ def test_a_program_on_the_command_line_is_confined_and_told_how_to_allow_a_write
     code, out, _ = typed("report", "--json", refused["dir"])
     assert (code, json.loads(out)["refusal"]) == (3, refused["refusal"])
 
-    code, out, errors = typed("run", "--allow-write", "../outside", "--", "train.py", "--insist")
+    code, out, errors = typed("run", "-v", "--allow-write", "../outside", "--", "train.py", "--insist")
     assert (code, outside.exists(), errors, "private copy of" in out) == (0, True, "", True)
     assert (project / "last.pt").read_text() == "real"
 

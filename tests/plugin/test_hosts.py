@@ -69,7 +69,7 @@ def properties_in(junit, name):
 
 def answer_in(result):
     """The lines of an audit's report that name the answer and the bugs, and no time or folder."""
-    return re.findall(r"^(?:  resume .*|failure\[.*|  fault: .*)", result.stdout.str(), re.MULTILINE)
+    return re.findall(r"^(?:  resume .*|error\[.*| += fault: .*)", result.stdout.str(), re.MULTILINE)
 
 
 def test_two_hosts_share_a_question_and_answer_it_as_one_process_does(pytester, hosts, tmp_path):
@@ -79,7 +79,7 @@ def test_two_hosts_share_a_question_and_answer_it_as_one_process_does(pytester, 
     alone = pytester.runpytest_subprocess(*words, "--fault-out", tmp_path / "alone")
     let_the_spare_go_first(pytester, tmp_path)
 
-    shared = pytester.runpytest_subprocess(*words, *hosts(2), timeout=LONGEST_S)
+    shared = pytester.runpytest_subprocess(*words, "-v", *hosts(2), timeout=LONGEST_S)
 
     shared.assert_outcomes(failed=1)
     assert answer_in(shared) == answer_in(alone) != []

@@ -127,10 +127,11 @@ def test_marked_tests(pytester):
     result.stdout.fnmatch_lines(
         [
             "FAILED test_assert_fails: rank 1 raised AssertionError*",
+            " 6 |     assert values == [[]0, 1, 5]",
+            "*replay: pytest test_marked.py::test_assert_fails",
             "*test_marked.py*in helper",
             "*At index 2 diff: 2 != 5",
             "*printed by rank 1",
-            "*replay: pytest test_marked.py::test_assert_fails",
         ]
     )
 

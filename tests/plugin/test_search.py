@@ -114,7 +114,7 @@ def test_plain_scenarios_share_one_seed_and_their_reports_come_home(pytester, tw
     result.assert_outcomes(failed=2)
     shutil.rmtree(tmp_path / "host")
     stored = [
-        load(path)[0] for path in re.findall(r"^  replay: faultlab run (\S+)", result.stdout.str(), re.M)
+        load(path)[0] for path in re.findall(r"= replay: faultlab run (\S+)", result.stdout.str(), re.M)
     ]
     assert len({scenario.source for scenario in stored}) == 2
     assert len({scenario.seed for scenario in stored}) == 1

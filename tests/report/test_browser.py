@@ -128,7 +128,7 @@ def test_a_finding_leads_to_its_wait_among_100_000_events(show):
     page = show(run)
     assert page.evaluate(COUNT_PIXELS, "--completed") > 10_000
     assert view(page)[0] < -4
-    page.get_by_role("button", name="unblock").click()
+    page.get_by_role("button", name="long-wait").click()
     start, end = view(page)
     assert -1 < start < 0 < 2.004 < end
     assert page.inner_text(".selection").startswith("rank 63: all_reduce #401 raised")
