@@ -1,5 +1,6 @@
-"""Installed outside the checkout, faultlab runs a scenario."""
+"""Installed outside the checkout, faultlab audits a job and runs a scenario."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -10,9 +11,17 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import ROOT
+from tests.support import ROOT, script
 
 pytestmark = pytest.mark.slow
+
+OLDEST_GLIBC = 17
+JOB = """
+    dist.init_process_group("gloo", timeout=timedelta(seconds=20))
+    for _ in range(3):
+        dist.all_reduce(torch.ones(1))
+    dist.destroy_process_group()
+"""
 
 
 def run(*words, cwd):
@@ -24,6 +33,9 @@ def wheel(folder):
     (built,) = folder.glob("*.whl")
     with zipfile.ZipFile(built) as archive:
         assert {"faultlab/py.typed", "faultlab.pth"} <= set(archive.namelist())
+        assert archive.read("faultlab/codes/findings.md").startswith(b"# Findings")
+        (library,) = (archive.read(name) for name in archive.namelist() if name.endswith(".so"))
+    assert max(map(int, re.findall(rb"GLIBC_2\.(\d+)", library))) <= OLDEST_GLIBC
     return str(built)
 
 
@@ -33,16 +45,20 @@ def git_url(_):
     return f"git+{ROOT.as_uri()}"
 
 
-# For a git URL, pip builds a wheel with the same hook, so a missing compiler needs only one case.
 @pytest.mark.parametrize(
-    ("source", "has_compiler"),
-    [(wheel, True), (wheel, False), (git_url, True)],
-    ids=["wheel", "wheel without a compiler", "git URL"],
+    ("source", "has_compiler", "has_clock"),
+    [(wheel, False, True), (git_url, True, True), (git_url, False, False)],
+    ids=["wheel without a compiler", "git URL", "git URL without a compiler"],
 )
-def test_install(tmp_path, monkeypatch, source, has_compiler):
+def test_install(tmp_path, monkeypatch, source, has_compiler, has_clock):
     monkeypatch.setenv("PIP_NO_CACHE_DIR", "1")
+    package = source(tmp_path)
     if not has_compiler:
-        monkeypatch.setenv("CC", "no-such-compiler")
+        (tools := tmp_path / "tools").mkdir()
+        for tool in filter(None, map(shutil.which, ("git", "uname"))):
+            (tools / Path(tool).name).symlink_to(tool)
+        monkeypatch.setenv("PATH", str(tools))
+        monkeypatch.delenv("CC", raising=False)
     venv.create(tmp_path / "venv")
     programs = tmp_path / "venv" / "bin"
     run(
@@ -54,7 +70,7 @@ def test_install(tmp_path, monkeypatch, source, has_compiler):
         "install",
         "-q",
         "--no-deps",
-        source(tmp_path),
+        package,
         cwd=tmp_path,
     )
     # The dependencies are borrowed, since torch is large. That folder's own .pth files stay unread.
@@ -66,9 +82,15 @@ def test_install(tmp_path, monkeypatch, source, has_compiler):
     assert home.startswith(str(packages))
     report = run(programs / "faultlab", "run", "--clock", "virtual", "scenarios", cwd=tmp_path)
     assert "2 passed" in report
-    assert ("library is not built" not in report) == has_compiler
-    assert has_compiler == ("waiting took real time" not in report)
+    assert ("library is not built" not in report) == has_clock
+    assert has_clock == ("waiting took real time" not in report)
     assert len(list((tmp_path / ".faultlab").glob("*/*/report.html"))) == 2
     assert "2 passed" in run(
         programs / "python", "-m", "pytest", "--fault-scenario", "scenarios", cwd=tmp_path
     )
+
+    (job := tmp_path / "job").mkdir()
+    script(job, JOB)
+    report = run(programs / "faultlab", "audit", "--only", "crash", "--", "program.py", cwd=job)
+    assert report.startswith("PASSED audit of program")
+    assert "os.replace" in run(programs / "faultlab", "explain", "torn-checkpoint", cwd=job)
