@@ -1,4 +1,7 @@
-"""Annotates the lines of findings under GitHub Actions, by writing workflow commands to standard error."""
+"""Annotates the lines of findings under GitHub Actions, by writing workflow commands to standard error.
+
+Every pytest run there loads this module, so it imports the rest of faultlab only once it has a finding.
+"""
 
 from __future__ import annotations
 
@@ -7,9 +10,10 @@ import os
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from faultlab.report.diagnostics import Diagnostic
-from faultlab.report.text import printable
+if TYPE_CHECKING:
+    from faultlab.report.diagnostics import Diagnostic
 
 _IN_A_MESSAGE = str.maketrans({"%": "%25", "\r": "%0D", "\n": "%0A"})
 _IN_A_PROPERTY = _IN_A_MESSAGE | str.maketrans({":": "%3A", ",": "%2C"})
@@ -46,6 +50,8 @@ def collecting() -> Iterator[list[str]]:
 
 def command(diagnostic: Diagnostic) -> str:
     """Return the command that annotates the line to change, or else the first line of the evidence."""
+    from faultlab.report.text import printable
+
     quotes = [quote for _, quote in diagnostic.quotes]
     properties = {}
     if quotes and (file := _in_workspace(quotes[0].path)):
@@ -58,6 +64,11 @@ def command(diagnostic: Diagnostic) -> str:
     listed = ",".join(f"{name}={value.translate(_IN_A_PROPERTY)}" for name, value in properties.items())
     kind = "error" if diagnostic.severity == "failure" else "warning"
     return f"::{kind} {listed}::{message.translate(_IN_A_MESSAGE)}"
+
+
+def is_error(line: str) -> bool:
+    """Return whether a command annotates an error, and not a warning."""
+    return line.startswith("::error ")
 
 
 def _in_workspace(path: str | None) -> str | None:
