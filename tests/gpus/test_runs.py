@@ -51,7 +51,7 @@ def test_without_the_key_a_cuda_error_names_it_and_no_other_does(lab, tmp_path):
         ),
         ("torch.cuda.cudart().cudaMemGetInfo(0)", "Runtime.cudaMemGetInfo at program.py:10"),
         ("torch.nn.parallel.DistributedDataParallel(None, mixed_precision=1)", "`mixed_precision`"),
-        ("dist.all_reduce(ones.long(), dist.ReduceOp.AVG)", "this ALLREDUCE"),
+        ("dist.all_reduce(ones.bool(), dist.ReduceOp.AVG)", "this ALLREDUCE"),
     ],
 )
 def test_what_cannot_be_simulated_is_skipped_by_name(tmp_path, body, named):

@@ -145,7 +145,7 @@ def _issuing(name: str, point: str, operator: Any, redispatch: Redispatch) -> Re
         watchdog.wake_at(operation.deadline_s)
         if method_args:
             outputs = operators.tensors_in(args[0])
-            is_unadapted = is_in_place and all(map(is_, outputs, request.args[0]))
+            is_unadapted = is_in_place and not request.finish and all(map(is_, outputs, request.args[0]))
             futures.note_outputs(work, name, outputs, is_in_place=is_unadapted and not has_failed)
         return (args[0], boxed) if returns == 2 else boxed
 
@@ -239,6 +239,15 @@ def _take_factor(request: Request) -> Any:
     return reduction.__getstate__()[1]
 
 
+def _average_integers(request: Request, outputs: list[Tensor]) -> None:
+    """Turn an AVG of integers, which gloo refuses, into a SUM. NCCL divides that and drops the remainder."""
+    reduction = _reduction_in(request.method_args)
+    if reduction is not None and hash(reduction) == _AVG and outputs[0].dtype in _INTEGERS:
+        request.args[request.position_of["reduce_op"]] = torch.classes.c10d.ReduceOp()
+        size = request.group.size()
+        request.finish = lambda: [output.div_(size, rounding_mode="trunc") for output in outputs]
+
+
 def _broadcast(request: Request) -> Any:
     request.args[0] = list(map(_as_data, request.args[0]))
     return request.issue()
@@ -248,6 +257,7 @@ def _all_reduce(request: Request) -> Any:
     if (factor := _take_factor(request)) is not None:
         for tensor in request.args[0]:
             tensor.detach().mul_(factor)
+    _average_integers(request, request.args[0])
     return request.issue()
 
 
@@ -262,6 +272,7 @@ def _reduce_scatter_base(request: Request) -> Any:
     output, given = map(_flat, request.args[:2])
     factor = _take_factor(request)
     request.args[:2] = output, given if factor is None else given.detach() * factor
+    _average_integers(request, [output])
     return request.issue()
 
 
@@ -318,6 +329,8 @@ def _from_any_source(request: Request) -> Any:
     raise RuntimeError("ProcessGroupNCCL does not support recvAnysource")
 
 
+_INTEGERS = (torch.uint8, torch.int8, torch.int32, torch.int64)
+_AVG = dist.ReduceOp.RedOpType.__members__["AVG"].value
 _PREMUL_SUM = dist.ReduceOp.RedOpType.__members__["PREMUL_SUM"].value
 _ADAPTERS: dict[str, Callable[[Request], Any]] = {
     "broadcast_": _broadcast,

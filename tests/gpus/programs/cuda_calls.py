@@ -226,6 +226,9 @@ def case_reductions():
         dist.all_reduce(tensor := full((2,)).bfloat16(), op)
         dist.reduce_scatter_tensor(part := full((3,)), full((2, 3)), op)
         assert {*tensor.tolist(), *part.tolist()} == {expected}
+    dist.all_reduce(tensor := full((2,)).long() * -3, dist.ReduceOp.AVG)
+    dist.reduce_scatter_tensor(part := full((3,)).int(), full((2, 3)).int() * 3, dist.ReduceOp.AVG)
+    assert (tensor.tolist(), part.tolist()) == ([-4] * 2, [4] * 3)
     dist.reduce(tensor := full((4,)), 0)
     assert tensor.tolist() == [3 - RANK] * 4
 
