@@ -122,7 +122,10 @@ def of_this_process() -> PythonCommand:
 
 
 def is_shell(path: str) -> bool:
-    return os.path.basename(os.path.realpath(path)) in _SHELLS
+    try:
+        return os.path.basename(os.path.realpath(path)) in _SHELLS
+    except OSError:  # From inside the sandbox, the link to the program of a process outside cannot be read.
+        return False
 
 
 def runs_a_shell(word: str, env: Mapping[str, str], cwd: str) -> bool:

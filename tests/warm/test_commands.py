@@ -93,6 +93,12 @@ def test_a_launcher_that_cannot_be_forked_imports_once_for_its_children(run, lau
     assert "imported once" in note
 
 
+def test_a_launcher_that_another_program_turns_into_starts_in_the_sandbox(run, launcher, tmp_path):
+    printed, [note] = run("env", "A=1", *f"{launcher} 0 pass".split(), sandbox=True, cwd=str(tmp_path))
+    assert printed[-1] == "child True"
+    assert "imported once" in note
+
+
 def test_a_launcher_that_replaces_the_shell_takes_over_its_fork_server(run, launcher):
     printed, [note] = run("bash", "-c", f"exec {launcher} 0 'os.fork() or os._exit(0); os.wait()'")
     assert printed[-1] == "child True"
