@@ -14,9 +14,11 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
+from faultlab.audit import source
 from faultlab.findings import Untested
 from faultlab.grouping import by_key, grouped
 from faultlab.history.model import Call, Launch, Process
+from faultlab.protocol.events import Site
 from faultlab.protocol.nodes import Storage
 from faultlab.protocol.points import OPERATIONS, path_of
 from faultlab.runner.result import Run
@@ -327,4 +329,25 @@ class Profile:
                 f"faultlab cannot see the job write {unobserved[0]}: save from Python or with torch.save"
             )
             return Untested("not-observed", message)
+        if site := self.unreached_save:
+            message = f"the job did not get to its save at {site}: give it the options with which it saves"
+            return Untested("unreached-save", message)
         return Untested("no-saves", "the job saves no checkpoint in these steps: lower its save interval")
+
+    @cached_property
+    def _sites(self) -> set[Site]:
+        return {site for call in self.launch.calls for site in (call.site, *call.callers) if site}
+
+    @property
+    def source_files(self) -> list[str]:
+        """The files of the job from which the fault-free run made its calls."""
+        return sorted({site.file for site in self._sites})
+
+    @cached_property
+    def unreached_save(self) -> Site | None:
+        """A save in the job's own source that the fault-free run did not make."""
+        for file in self.source_files:
+            for lines in source.saves_in(file):
+                if self._sites.isdisjoint(Site(file, line) for line in lines):
+                    return Site(file, lines.start)
+        return None

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 
+from faultlab.audit import source
 from faultlab.audit.options import words_for
 from faultlab.protocol.options import Option
 from faultlab.sandbox.paths import is_within
@@ -88,6 +89,16 @@ def guesses(options: Sequence[Option], checkpoint: Checkpoint, *, is_confined: b
     return found
 
 
+def with_keywords(options: Sequence[Option], files: Sequence[str]) -> list[Option]:
+    """Add the words that the job's source compares each option with. Its help may not mention them."""
+    compared, extended = source.compared_strings(files), []
+    for option in options:
+        variable = option["name"].rpartition(".")[2].lstrip("-").replace("-", "_").lower()
+        words = [*option.get("keywords", ()), *compared.get(variable, ())]
+        extended.append(option | {"keywords": words} if words and option["kind"] == "text" else option)
+    return extended
+
+
 def says_resume(option_name: str) -> bool:
     """Return whether the job's own word for an option is "resume"."""
     return "resum" in option_name.lower()
@@ -114,7 +125,10 @@ def restoring_more(options: Sequence[Option], checkpoint: Checkpoint) -> Iterato
 def allowing_old_output(options: Sequence[Option]) -> tuple[str, ...]:
     """Return the words that may let a job start although its output folder exists."""
     switches = (option for option in options if option["kind"] in ("flag", "bool") and not option["value"])
-    found = next((option for option in switches if _has(option, "overwrite|exists?|existing|force")), None)
+    allowing = (
+        each for each in switches if _has(each, "overwrite|exists?|existing") or _words_in(each) == ["force"]
+    )
+    found = next(allowing, None)
     return _spelled(found, True) if found else ()
 
 

@@ -5,8 +5,11 @@
    at its interval. If its steps were too slow or too large, it has smaller batches. If the job failed, it has
    another variant of whichever is to blame.
 3. The first trial that saves repeatedly and ends well is adopted, and becomes the audit's fault-free run.
-4. If there is none, the forecast that cut the first run short may have been wrong. So the job gets its whole
-   time limit before it is refused.
+4. If there is none, but a trial had saved repeatedly before it was cut short, the job is stopped there.
+5. Otherwise the forecast that cut the first run short may have been wrong. So the job gets its whole time
+   limit before it is refused.
+
+A job that ends in time, but before it has saved repeatedly, gets the same guesses at its interval.
 
 A shortened job saves and deletes checkpoints at other steps than its owner has allowed for. So trials are
 made only in a sandbox with no exceptions. Elsewhere the refusal names the guess, and the user decides.
@@ -18,6 +21,7 @@ from typing import Any, NamedTuple
 
 from faultlab.audit import shortening_report as report
 from faultlab.audit import shorter_values
+from faultlab.audit.option_roles import Role
 from faultlab.audit.options import with_values
 from faultlab.audit.pace import FEW_STEPS, Pace, is_complete, pace_of, run_so_far
 from faultlab.audit.shorter_values import Schedule, Values
@@ -61,9 +65,17 @@ def shortened(job: Trials, first: Run) -> Run | Untested:
     if not first.history.launches or (is_complete(first) and (is_fatal(first) or first.verdict != "pass")):
         return first
     pace = pace_of(first)
-    if is_complete(first) and (pace.training_s <= 2 * _budget_s(job) or not _is_protected(job)):
+    if is_complete(first) and not _is_protected(job):
         return first
+    if is_complete(first) and pace.training_s <= 2 * _budget_s(job):
+        return _Search(job, pace).with_more_saves(first) if _ends_before_its_interval(pace) else first
     return _Search(job, pace, is_too_large=bool(first.history.launches[0].out_of_memory)).result(first)
+
+
+def _ends_before_its_interval(pace: Pace) -> bool:
+    """Return whether a job has ended with too few saves, and has an option that may give it more."""
+    intervals = pace.options[Role.SAVE_INTERVAL] or (not pace.saves and pace.options[Role.EVAL_INTERVAL])
+    return bool(intervals) and len(pace.saves) < _LEAST_SAVES < pace.steps
 
 
 def _budget_s(job: Trials) -> float:
@@ -98,6 +110,7 @@ class _Search:
         self._guess = self._variant = 0  # These count the schedules that have failed.
         self._tried: list[tuple[Values, str]] = []
         self._saved_too_little: _Trial | None = None  # It has ended well, and in time.
+        self._saved_slowly: _Trial | None = None  # Of those that were cut short, it has saved most often.
         if is_too_large or self._is_heavy(first) or first.steps < 2 or not self._needs_schedule:
             self._lighten()
 
@@ -105,28 +118,43 @@ class _Search:
         schedule = self._schedule()
         return self._light | (schedule.values if schedule else {})
 
+    def with_more_saves(self, first: Run) -> Run:
+        """Return a run with a shorter interval, or else the first run, which has ended in time."""
+        self._light, self._sizes, self._needs_schedule = {}, [], True
+        found = self._find()
+        if self._saved_too_little:
+            self._job.discard(self._saved_too_little.run)
+        if not found:
+            return first
+        scenario = self._job.scenario.replace(**found.keys)
+        self._job.adopt(report.saves_more(self._first, found.values, found.pace, scenario), **found.keys)
+        self._job.discard(first)
+        return found.run
+
     def result(self, first: Run) -> Run | Untested:
         job, guess = self._job, self.next_guess()
         if not _is_protected(job):
             return report.untried(first, self._first, guess, job.scenario.replace(**self._keys(guess)))
         has_started = first.history.launches[0].groups or first.history.launches[0].out_of_memory
-        found = self._find() if has_started else None
+        found = (self._find() or self._stopped_sooner(_LEAST_SAVES)) if has_started else None
         if not found and not is_complete(first) and self._may_need_only_time(first):
             found = self._run(Schedule({}), self._accepted, watched=False)
             if not is_complete(found.run) or (found.values and self._has_failed(found.run)):
                 self._reject(found, report.outcome(found.run, found.pace))
                 found = None
+        kept = [trial for trial in (found, self._saved_too_little) if trial]
         # Fewer saves will do if the whole job makes no more, or is not seen to make any.
         short, whole = self._saved_too_little, found.pace if found else self._first
         least = len(whole.saves) if found or is_complete(first) else max(len(whole.saves), 1)
         if short and len(short.pace.saves) >= least and not (found and self._is_as_good(found, short)):
             found = short
-        if is_complete(first) and not (
-            found and found.pace.training_s < _WORTHWHILE * self._first.training_s
-        ):
+        if found and is_complete(first) and not self._is_worth_the_change(found):
             found = None
-        if short and found is not short:
-            job.discard(short.run)
+        if not (found.pace if found else self._first).saves:
+            found = self._stopped_sooner(1) or found
+        for trial in kept:
+            if trial is not found:
+                job.discard(trial.run)
         if found:
             return self._adopt(found, first)
         if is_complete(first):
@@ -161,6 +189,19 @@ class _Search:
                 self._accepted, self._guess, self._variant = self._light, self._guess + 1, 0
         return None
 
+    def _stopped_sooner(self, least: int) -> _Trial | None:
+        """Repeat a trial that saved so often and then paused, as a job does that keeps only its best."""
+        slow = self._saved_slowly
+        if not slow or len(slow.pace.saves) < least:
+            return None
+        self._saved_slowly = None
+        keys = slow.keys | {"stop_after": {"saves": len(slow.pace.saves)}}
+        run = self._job.run_without_faults(**keys)
+        if self._has_failed(run) or not is_complete(run):
+            self._job.discard(run)
+            return None
+        return _Trial(slow.values, keys, run, pace_of(run))
+
     def _after_failure(self, *, has_schedule: bool, has_stepped: bool) -> None:
         """Change whichever part the job has rejected. If that is unclear, try the lighter steps alone."""
         if has_schedule and (self._light == self._accepted or has_stepped or self._takes_steps()):
@@ -184,7 +225,11 @@ class _Search:
         pace, is_too_large = trial.pace, bool(trial.run.history.launches[0].out_of_memory)
         if pace.steps > 1 and not is_too_large:
             self._accepted = self._light
-        if pace.saves_rarely(self._saves) and pace.steps > 1 and not is_too_large:
+            most = len(self._saved_slowly.pace.saves) if self._saved_slowly else 1
+            if len(pace.saves) >= most:
+                self._saved_slowly = trial
+        is_rare = pace.saves_rarely(self._saves) and len(pace.saves) < _LEAST_SAVES
+        if is_rare and pace.steps > 1 and not is_too_large:
             self._guess, self._variant = self._guess + self._needs_schedule, 0
             self._needs_schedule = True
             return True
@@ -277,7 +322,14 @@ class _Search:
         return launch.stuck.t - launch.clock.skipped < self._job.time_limit_s
 
     def _is_as_good(self, whole: _Trial, short: _Trial) -> bool:
-        return len(whole.pace.saves) >= _LEAST_SAVES or whole.pace.training_s <= _budget_s(self._job)
+        saves = len(whole.pace.saves)
+        is_quick = whole.pace.training_s <= _budget_s(self._job)
+        return saves >= _LEAST_SAVES or (is_quick and saves >= len(short.pace.saves))
+
+    def _is_worth_the_change(self, trial: _Trial) -> bool:
+        """Compare a trial with a first run that has ended by itself."""
+        is_quicker = trial.pace.training_s < _WORTHWHILE * self._first.training_s
+        return is_quicker or (bool(trial.pace.saves) and not self._first.saves)
 
     def _keep_in_reserve(self, trial: _Trial) -> None:
         earlier = self._saved_too_little

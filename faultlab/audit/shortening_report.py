@@ -24,16 +24,27 @@ _BY_HAND = "lower its steps to about ten, with a save every few"
 
 def adopted(first: Run, before: Pace, saves: int, values: Values, after: Pace, scenario: Scenario) -> str:
     """Return the note for a job that has been shortened. `scenario` has the new values."""
+    more = scenario.stop_after.saves if scenario.stop_after and scenario.stop_after.saves != saves else None
+    changes = _changes(before, values, after, scenario, more)
+    return f"the audit shortened the job, as {_trouble(first, before, saves)}. {changes}"
+
+
+def saves_more(before: Pace, values: Values, after: Pace, scenario: Scenario) -> str:
+    """Return the note for a job that ended too soon for its interval, and has got a shorter one."""
+    done = f"{counted(before.steps, 'step')} and {counted(len(before.saves), 'save')}"
+    changes = _changes(before, values, after, scenario, None)
+    return f"the audit made the job save more often, as it ended after {done}. {changes}"
+
+
+def _changes(before: Pace, values: Values, after: Pace, scenario: Scenario, saves: int | None) -> str:
     old = before.options.all
     changes = [
         f"`{_words(before, {name: value})}` (was {_shown(old[name]['value'])})"
         for name, value in values.items()
     ]
-    more = scenario.stop_after.saves if scenario.stop_after and scenario.stop_after.saves != saves else None
     return (
-        f"the audit shortened the job, as {_trouble(first, before, saves)}. It set {listed(changes)}. "
-        f"{_coverage(after)}. To keep or change these values, audit this command"
-        f"{f' with --saves {more}' if more else ''}: {_command(scenario)}"
+        f"It set {listed(changes)}. {_coverage(after)}. To keep or change these values, audit this command"
+        f"{f' with --saves {saves}' if saves else ''}: {_command(scenario)}"
     )
 
 

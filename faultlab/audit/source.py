@@ -1,20 +1,23 @@
 """Reads the job's source, to find the `except` or the `if` behind something that the history shows.
 
 The history has the lines of calls, but not those of the statements that decided which calls were made. What
-is found here is only ever a line to change, and decides no verdict. Nothing is imported or run.
+is found here is a line to change, a save that was not reached or a value to try, and never fails a job.
+Nothing is imported or run.
 """
 
 from __future__ import annotations
 
 import ast
 import builtins
+import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from faultlab.protocol.events import Site
 
 _JUMPS = (ast.Return, ast.Continue, ast.Break)
+_SAVING = ("torch.save", "torch.distributed.checkpoint.save", "torch.distributed.checkpoint.async_save")
 
 
 def swallowing_handlers(stack: Sequence[Site], errors: tuple[type[Exception], ...]) -> Iterator[Site]:
@@ -56,6 +59,37 @@ def skipping_branch(skipped: Sequence[Site], after: Sequence[Site]) -> Site | No
         if was_here:
             break
     return None
+
+
+def saves_in(file: str) -> Iterator[range]:
+    """Yield the lines of each call of torch's saving functions, under whatever name they were imported."""
+    nodes = list(ast.walk(parsed(file) or ast.Pass()))
+    imported = {
+        alias.asname or alias.name: f"{node.module}.{alias.name}"
+        if isinstance(node, ast.ImportFrom)
+        else alias.name
+        for node in nodes
+        if isinstance(node, ast.Import | ast.ImportFrom)
+        for alias in node.names
+    }
+    for node in nodes:
+        if isinstance(node, ast.Call):
+            first, dot, rest = ast.unparse(node.func).partition(".")
+            if imported.get(first, first) + dot + rest in _SAVING:
+                yield range(node.lineno, (node.end_lineno or node.lineno) + 1)
+
+
+def compared_strings(files: Iterable[str]) -> dict[str, list[str]]:
+    """Return for each name the strings that it is compared with, as in `args.resume == "latest"`."""
+    found: dict[str, list[str]] = {}
+    for node in (node for file in files for node in ast.walk(parsed(file) or ast.Pass())):
+        if isinstance(node, ast.Compare):
+            values = [
+                inner.value for inner in ast.walk(node.comparators[0]) if isinstance(inner, ast.Constant)
+            ]
+            for name in re.findall(r"\w+", ast.unparse(node.left).lower()):
+                found.setdefault(name, []).extend(value for value in values if isinstance(value, str))
+    return found
 
 
 def parsed(file: str) -> ast.AST | None:

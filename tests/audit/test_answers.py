@@ -58,7 +58,9 @@ def showing(*symptoms):
     return [experiment()], symptoms
 
 
-@pytest.mark.parametrize(("code", "outcome"), [("never-loads", "invalid"), ("no-saves", "pass")])
+@pytest.mark.parametrize(
+    ("code", "outcome"), [("never-loads", "invalid"), ("unreached-save", "invalid"), ("no-saves", "pass")]
+)
 def test_a_pass_needs_an_answer_to_each_question_that_applies(audit_with, code, outcome):
     assert audit_with(crash=showing(), resume=([Untested(code, "why")], [])).outcome == outcome
 

@@ -145,6 +145,17 @@ def test_the_likely_option_is_tried_first(likely, first):
     assert guessed([*decoys, likely])[0] == first
 
 
+def test_a_keyword_that_only_the_source_names_is_tried_first(tmp_path):
+    (tmp_path / "train.py").write_text("if args.resume_from == 'latest' or args.mode == 'auto': pass")
+    options = resume_guesses.with_keywords([option("--resume-from")], [str(tmp_path / "train.py")])
+    assert guessed(options)[:2] == ["--resume-from latest", "--resume-from ${checkpoint}"]
+
+
+@pytest.mark.parametrize(("name", "words"), [("--force", ("--force",)), ("--force-quick-gelu", ())])
+def test_only_a_switch_about_old_output_is_tried_on_a_job_that_refuses_it(name, words):
+    assert resume_guesses.allowing_old_output([option(name, "flag", False)]) == words
+
+
 def test_a_switch_is_also_tried_with_the_earlier_run_folder():
     options = [option("--resume", "flag", False), option("--output-dir")]
     assert guessed(options, dated)[:2] == ["--resume", "--resume --output-dir ${checkpoint.folder}/.."]

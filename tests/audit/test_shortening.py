@@ -37,7 +37,7 @@ def job_with(options, keys=None, **behaviour):
 
 
 @pytest.mark.parametrize(
-    "options", [{"save_every": 2, "batch_size": 8}, {"save_every": 1000, "steps": 12, "batch_size": 5}]
+    "options", [{"save_every": 2, "batch_size": 8}, {"save_every": 6, "steps": 12, "batch_size": 5}]
 )
 def test_a_job_that_saves_or_ends_in_time_is_left_alone(options):
     job = ScriptedJob(options)
@@ -127,6 +127,39 @@ def test_fewer_steps_come_with_a_shorter_warm_up():
 def test_a_job_is_not_shortened_until_it_saves_nothing():
     job = job_with({"steps": 5000}, saves_after=lambda job, step: step % 1000 == 0, time_limit_s=20.0)
     assert refusal(job).endswith(f"not meant to save, audit this command: {job.scenario.run[0]} --steps 8")
+
+
+@pytest.mark.parametrize("saves_at_end", [False, True])
+def test_a_job_that_ends_before_its_interval_gets_a_shorter_one(saves_at_end):
+    job = job_with(
+        {"save_every": 1000, "steps": 12},
+        saves_after=lambda job, step: step % job.args["save_every"] == 0 or (saves_at_end and step == 12),
+    )
+    assert adopted(job) == "--save_every 2"
+    assert job.notes[0].startswith("the audit made the job save more often, as it ended after 12 steps")
+
+
+def test_a_short_job_keeps_its_values_if_no_guess_makes_it_save():
+    job = job_with({"save_plot_every": 100, "steps": 12}, saves_after=lambda job, step: False)
+    assert (adopted(job), job.notes) == ("", [])
+
+
+def test_a_job_that_saves_only_its_best_is_stopped_after_the_saves_that_it_has_made():
+    job = job_with(
+        {"eval_interval": 250, "steps": 5000},
+        saves_after=lambda job, step: step in (2, 8) and step % job.args["eval_interval"] == 0,
+        step_s=lambda job: 0.1,
+    )
+    assert adopted(job) == "--eval_interval 2"
+    assert job.scenario.stop_after.saves == 2
+
+
+def test_a_job_that_has_saved_in_a_trial_is_never_audited_as_one_that_saves_nothing():
+    job = job_with(
+        {"eval_interval": 250, "steps": 100},
+        saves_after=lambda job, step: step == 2 and job.args["eval_interval"] == 2,
+    )
+    assert adopted(job) == "--eval_interval 2"
 
 
 def test_what_came_before_each_save_still_does():

@@ -2,7 +2,7 @@
 
 import pytest
 
-from faultlab.audit.source import skipping_branch, swallowing_handlers
+from faultlab.audit.source import compared_strings, saves_in, skipping_branch, swallowing_handlers
 from faultlab.protocol.events import Site
 
 HANDLERS = """\
@@ -68,3 +68,24 @@ def test_a_branch_is_blamed_only_if_no_other_can_have_skipped_the_call(lines_of)
 def test_a_source_that_is_gone_or_does_not_parse_has_no_line(lines_of):
     for stack in (lines_of("def (")(1), [Site("/no/such/file.py", 1)]):
         assert (list(swallowing_handlers(stack, (RuntimeError,))), skipping_branch(stack, [])) == ([], None)
+
+
+@pytest.mark.parametrize(
+    ("text", "lines"),
+    [
+        ("import torch\ntorch.save(\n    state, path)", [range(2, 4)]),
+        ("import torch as th\nth.save(state, path)", [range(2, 3)]),
+        ("import torch.distributed.checkpoint as dcp\ndcp.async_save(state)", [range(2, 3)]),
+        ("from torch import save as dump\ndump(state, path)", [range(2, 3)]),
+        ("from numpy import save\nsave(path, losses)\nfigure.save(path)\n# torch.save(state, path)", []),
+    ],
+)
+def test_saves_are_found_by_what_was_imported(tmp_path, text, lines):
+    (tmp_path / "train.py").write_text(text)
+    assert list(saves_in(str(tmp_path / "train.py"))) == lines
+
+
+def test_the_strings_that_an_option_is_compared_with(tmp_path):
+    (tmp_path / "train.py").write_text("a = args.resume == 'latest'\nb = cfg['mode'] in ('x', 'y', 3)")
+    found = compared_strings([str(tmp_path / "train.py")])
+    assert (found["resume"], found["mode"]) == (["latest"], ["x", "y"])

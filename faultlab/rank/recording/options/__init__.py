@@ -35,6 +35,13 @@ def report_to(recorder: Recorder) -> None:
     install()
     _emit(recorder, [*_read(scripts.guessed_options), *_unreported.values()])
     _unreported.clear()
+    tap.before_init.append(_report_variables)
+
+
+def _report_variables(rank: int, world_size: int) -> None:
+    """Report the options of a script with no parser again, now that it has given them their values."""
+    if isinstance(tap.observer, Recorder):
+        _emit(tap.observer, _read(scripts.guessed_options))
 
 
 def _tap(module: str, path: str, reader: parsers.Reader) -> None:

@@ -27,7 +27,10 @@ def guessed_options() -> Iterator[Option]:
         for name, joined in dict(_OPTION.findall(source)).items():
             yield described("globals" if joined else "sys.argv", [name], _value(given.get(name)))
     for name, default in _overridable_globals(source):
-        yield described("globals", [name], _value(given[name]) if name in given else default)
+        value = _value(given[name]) if name in given else default
+        # Once the script has run, its variable also shows what a configuration file has set.
+        current = getattr(sys.modules["__main__"], name.removeprefix("--"), None)
+        yield described("globals", [name], current if type(current) is type(default) else value)
 
 
 def _overridable_globals(source: str) -> list[tuple[str, object]]:
