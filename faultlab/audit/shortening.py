@@ -195,7 +195,7 @@ class _Search:
         if not slow or len(slow.pace.saves) < least:
             return None
         self._saved_slowly = None
-        keys = slow.keys | {"stop_after": {"saves": len(slow.pace.saves)}}
+        keys: dict[str, Any] = slow.keys | {"stop_after": {"saves": len(slow.pace.saves)}}
         run = self._job.run_without_faults(**keys)
         if self._has_failed(run) or not is_complete(run):
             self._job.discard(run)

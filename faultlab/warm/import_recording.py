@@ -262,15 +262,21 @@ class Recording:
         if name.partition(".")[0] == "faultlab":  # faultlab's own modules are never hidden.
             self._seen.add(name)
             return load(spec)
+        is_native = isinstance(spec.loader, ExtensionFileLoader) and "lib-dynload" not in (spec.origin or "")
+        prefixes = _NATIVE_VARIABLES + import_effects.native_variables(name) if is_native else ()
+        if self._running and self._running[-1].name == name:
+            # A package such as cv2 loads its native part under its own name. The two are one record.
+            self._running[-1].prefixes += prefixes
+            return load(spec)
         self._claim_aliases()
         self._note_import(name)
         self._seen.add(name)
+        for running in self._running:  # This module takes the place of an alias that its package has set.
+            running.entries.pop(name, None)
         parent, _, child = name.rpartition(".")
-        record = self.records[name] = Record(name, spec.origin, self._settings)
+        record = self.records[name] = Record(name, spec.origin, self._settings, prefixes=prefixes)
         if parent:
             record.imports[parent] = None
-        if isinstance(spec.loader, ExtensionFileLoader) and "lib-dynload" not in (spec.origin or ""):
-            record.prefixes = _NATIVE_VARIABLES + import_effects.native_variables(name)
         namespace = getattr(sys.modules.get(parent), "__dict__", {})
         binding = Binding(namespace, child, namespace.get(child, _MISSING), None)
         self._running.append(record)

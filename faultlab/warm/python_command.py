@@ -7,6 +7,7 @@ time, so every doubt must lead to one.
 
 from __future__ import annotations
 
+import glob
 import os
 import re
 import subprocess
@@ -19,6 +20,7 @@ from faultlab.system import linux
 
 # Python, the dynamic loader and the C library read these once, as a process starts.
 _READ_AT_START = ("PYTHON", "LD_", "LC_", "LANG", "MALLOC_", "GLIBC_", "TZ", "COVERAGE_PROCESS_")
+_LIBRARY_PATH = "LD_LIBRARY_PATH"
 HASH_SEED_VARIABLE = "PYTHONHASHSEED"
 _HEAD_BYTES = 4096  # This is enough for the first two lines of a script.
 _THROUGH_SHELL = re.compile(
@@ -157,7 +159,7 @@ def python_path(env: Mapping[str, str], cwd: str) -> list[str]:
 
 def why_cold(command: PythonCommand, env: Mapping[str, str], cwd: str, own: Mapping[str, str]) -> str | None:
     """Return why a fork would differ from a new Python. `own` holds this process's start-up variables."""
-    wanted = startup_variables(env)
+    wanted, own = (_as_loader_sees(each, cwd) for each in (startup_variables(env), own))
     if names := sorted(name for name in wanted.keys() | own.keys() if wanted.get(name) != own.get(name)):
         return f"it is given another {names[0]}, which a process reads as it starts"
     # multiprocessing passes its own interpreter's options on, also those that came from variables.
@@ -170,6 +172,13 @@ def why_cold(command: PythonCommand, env: Mapping[str, str], cwd: str, own: Mapp
     if not (rest if first in ("-m", "-c") else _is_script(os.path.join(cwd, first))):
         return "it runs neither a script, nor `-m`, nor `-c`"
     return None
+
+
+def _as_loader_sees(variables: Mapping[str, str], cwd: str) -> dict[str, str]:
+    """Drop the folders that hold no library from LD_LIBRARY_PATH. Importing OpenCV adds such a folder."""
+    folders = variables[_LIBRARY_PATH].split(os.pathsep) if variables.get(_LIBRARY_PATH) else []
+    used = [each for each in folders if "$" in each or glob.glob("*.so*", root_dir=os.path.join(cwd, each))]
+    return {**variables, _LIBRARY_PATH: repr(used)}
 
 
 def _is_script(path: str) -> bool:

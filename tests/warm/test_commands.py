@@ -12,6 +12,7 @@ import torch
 from faultlab.harness.processes import process_table
 from faultlab.runner import specs
 from faultlab.scenario import Scenario
+from faultlab.warm import python_command
 from tests.jobs.helpers import TORCHRUN, program
 from tests.support import faultlab, launch_of, script
 
@@ -262,3 +263,11 @@ def test_a_command_that_passes_only_cold_is_searched_cold(tmp_path):
 def test_a_relaunch_with_more_arguments_is_the_same_program_to_preload_for(first, second, is_same):
     one, other = (specs._program_key(Scenario(command=line), None) for line in (first, second))
     assert (one == other) is is_same
+
+
+@pytest.mark.parametrize(("file", "is_cold"), [("notes.txt", False), ("libm.so.6", True)])
+def test_only_a_folder_with_libraries_on_the_loaders_path_makes_a_process_cold(tmp_path, file, is_cold):
+    (tmp_path / file).touch()
+    command = python_command.PythonCommand(sys.executable, [sys.executable, "-c", "pass"], "python")
+    reason = python_command.why_cold(command, {"LD_LIBRARY_PATH": "/nowhere:"}, str(tmp_path), {})
+    assert ("LD_LIBRARY_PATH" in (reason or "")) == is_cold

@@ -42,6 +42,26 @@ def test_a_preloaded_module_is_not_there_until_it_is_imported(run, installed):
     assert (cold, warm, notes) == ("False False", "True True", [])
 
 
+def test_a_package_that_loads_another_module_under_its_own_name_is_preloaded(run, installed):
+    package = """
+        import importlib, sys
+        me = sys.modules.pop("twofold")
+        sys.path.insert(0, os.path.join(os.path.dirname(__file__), "inner"))
+        inner = importlib.import_module("twofold")
+        del sys.path[0], sys.modules["twofold.part"]
+        sys.modules["twofold"] = me
+        importlib.import_module("twofold.part")
+    """
+    installed.add("twofold/__init__", package)
+    installed.add("twofold/inner/twofold", "import sys\nsys.modules['twofold.part'] = os\nVALUE = 1")
+    installed.add("twofold/part", "VALUE = 2")
+    body = """
+        import twofold
+        print(twofold.inner.VALUE, sys.modules["twofold.part"].VALUE, twofold.preloaded())
+    """
+    assert [run(body), run(body)] == [(["1 2 False"], []), (["1 2 True"], [])]
+
+
 UNFIT = {
     "reads RANK": "VALUE = os.environ.get('RANK')",
     "may read RANK": "VALUE = dict(os.environ).get('RANK')",
