@@ -31,6 +31,7 @@ from faultlab.runner.result import Run
 from faultlab.scenario.sandbox import Sandbox
 from faultlab.search.experiments import Experiment, LaunchPlan, Priority
 from faultlab.training.checkpoints import Checkpoint, checkpoints_of
+from faultlab.training.commits import begun_saves
 from faultlab.training.model import Training
 from faultlab.wording import at, error_text, listed
 
@@ -231,8 +232,26 @@ class _Search:
         experiment = self._kill.experiment(Priority.KNOWN, self._profile.resuming(), do="kill")
         run = self._job.run_trial(experiment)
         drop_workdir(run)
-        self.trials.append(_Trial(args, experiment, run, self._use_in(run)))
+        use = self._use_in(run)
+        if use is not Use.RESUMES and self._has_cut_a_save(run) and self._moves_kill_between_saves():
+            self._job.discard(run)  # A torn save says nothing about the arguments.
+            return self._try(args)
+        self.trials.append(_Trial(args, experiment, run, use))
         return self.trials[-1]
+
+    def _has_cut_a_save(self, run: Run) -> bool:
+        """The rank that saves may finish the step in which its peer was killed, and begin to save."""
+        killed = Training(run.history.launches[:1], self._profile.training)
+        return bool(run.history.launches) and not all(save.is_whole for save in begun_saves(killed))
+
+    def _moves_kill_between_saves(self) -> bool:
+        """Choose a step at whose end the job does not save. Return whether that changes the kill."""
+        saved = {save.step for save in self._profile.training.saves}
+        clear = [v for step, v in enumerate(self._steps, 1) if step not in saved and self._newest_at(v)]
+        if not clear or self._kill in clear:
+            return False
+        self._kill = clear[-2:][0]  # This leaves the relaunch some work.
+        return True
 
     def _probe(self) -> Use:
         """See whether the job loads by itself, without waiting for it to train all over again."""

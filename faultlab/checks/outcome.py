@@ -28,6 +28,7 @@ from faultlab.checks.analysis.endings import kind_of
 from faultlab.checks.analysis.facts import LaunchFacts, Results
 from faultlab.checks.file_blame import file_blame
 from faultlab.checks.hints import hint
+from faultlab.checks.printed_errors import printed_error
 from faultlab.findings import Finding, Untested
 from faultlab.grouping import grouped
 from faultlab.history.model import Process, Wait
@@ -180,6 +181,8 @@ def _finding(facts: LaunchFacts, alike: list[_WrongEnding]) -> Finding:
     wait_failed = wait is not None and (wait.end is not None or by_watchdog)
 
     effect = f"{describe_ranks(processes)} {_describe_ending(process, end, wait)}"
+    if printed := printed_error(process):
+        effect += f" after printing {error_text(printed)}{at(printed.site)}"
     if by_launcher:
         effect += ", ended by the launcher"
     if nccl.ended_by_monitor(process):

@@ -30,7 +30,7 @@ from faultlab.training import commits, lost_saves
 from faultlab.training.model import Training, has_succeeded
 from faultlab.training.reference import FAULT_FREE_FAILED, Comparison, not_compared
 from faultlab.training.saves import pattern_of
-from faultlab.wording import at, counted, error_text, source_text
+from faultlab.wording import counted, source_text
 
 _WRITE_EARLIER = (
     "Finish this file before the checkpoint that the job resumes from, or write it again on resume."
@@ -92,7 +92,6 @@ def _as_failure_to_resume(facts: LaunchFacts, failure: Finding) -> Finding:
     error = next((process.error for process in failure.processes if process.error), None)
     detail = failure.detail
     if not error and (error := next(filter(None, map(printed_error, failure.processes)), None)):
-        effect += f" after printing {error_text(error)}{at(error.site)}"
         detail = ()  # They are the last lines of the output, which may have nothing to do with the error.
     detail = (*read_lines(training), *detail)
     failure = replace(

@@ -173,6 +173,8 @@ def _worth(training: Training, saved: _Saved) -> tuple[int, ...]:
         training.holds_weights(file),
         file.is_serialized,
         any(map(holds_optimizer, parts)),
+        # Each model may have a folder of its own, below the one with the optimizer.
+        any(holds_optimizer(o) and is_within(saved.path, os.path.dirname(save.paths[o])) for o in save.files),
         holds_optimizer(file),
         bool(file.content and file.content.numbers),
         # In a short run the best model may be saved as often as the last, and then only its name tells.

@@ -35,6 +35,14 @@ def folder_and_export(story, step):
     story.write("export.pt", weight=str(step))
 
 
+def models_in_folders(story, step):
+    if step == 4:
+        story.write("out/unet/model.pt", weight=str(step))
+    else:
+        story.write(f"out/step-{step}/unet/model.pt", weight=str(step))
+        story.write(f"out/step-{step}/optimizer.pt", momentum=f"m{step}", numbers=OPTIMIZER)
+
+
 def trained(save, first=1, last=6, number=1, *, counts=True, story=None):
     story = story or TrainingStory(number)
     for step in range(first, last + 1):
@@ -202,3 +210,8 @@ def test_with_no_checkpoint_its_option_is_left_out(added):
 def test_a_first_launch_cannot_name_a_checkpoint():
     with pytest.raises(ValueError, match="can stand only in"):
         Scenario(run=["train.py", "${checkpoint}"])
+
+
+def test_a_later_export_does_not_stand_for_a_checkpoint_whose_models_have_folders():
+    killed = trained(models_in_folders, last=5).killed()
+    assert newest_checkpoint(after(killed, save=models_in_folders)).path == "out/step-2"
