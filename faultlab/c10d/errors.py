@@ -174,6 +174,11 @@ _NEEDS_REAL_GPU = {
 }
 
 
+def is_refused_pickle(message: str) -> bool:
+    """Return whether `torch.load` has refused a file because it holds more than tensors and plain values."""
+    return message.startswith("Weights only load failed")
+
+
 def is_lack_of_gpu(message: str) -> bool:
     return bool(_NO_GPU.search(message))
 

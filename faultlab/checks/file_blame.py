@@ -10,6 +10,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 from math import inf
+from pathlib import PurePath
 from typing import NamedTuple
 
 from faultlab.checks import save_flaws
@@ -22,7 +23,8 @@ from faultlab.findings import Finding
 from faultlab.history.model import Call, Firing, Process
 from faultlab.protocol.events import Error
 from faultlab.protocol.points import path_of
-from faultlab.training.commits import UnfinishedSave, turn_at, unfinished_save
+from faultlab.sandbox.paths import is_within
+from faultlab.training.commits import UnfinishedSave, begun_saves, turn_at, unfinished_save
 from faultlab.training.files import Change, File
 from faultlab.training.model import Attempt, Training
 
@@ -100,7 +102,8 @@ def _blame_unfinished_save(facts: LaunchFacts, failed: dict[Process, Error]) -> 
 
     A loader may only list the files of a checkpoint, and open none. Its error then names the folder.
     """
-    if not (failed and facts.launch.records_state) or any(process.state.weights for process in failed):
+    has_stepped = any(call.op == "step" for process in failed for call in process.calls)
+    if not (failed and facts.launch.records_state) or has_stepped:
         return None
     training = training_of(facts)
     if len(training.attempts) < 2 or not set(failed) <= set(training.attempts[-1].processes.values()):
@@ -114,7 +117,11 @@ def _blame_unfinished_save(facts: LaunchFacts, failed: dict[Process, Error]) -> 
     previous, harm = harm_before(facts, training, training.attempts[-1])
     if not (harm and harm.call) or harm.call.op.startswith("read:") or not (path := path_of(harm.call.op)):
         return None
-    for name in (path, os.path.dirname(path)):
+    # A folder further up counts only if it holds nothing but the save that was interrupted.
+    whole = [each for other in begun_saves(training) if other.is_whole for each in other.paths.values()]
+    above = [str(folder) for folder in PurePath(path).parents[1:-1]]
+    own = [folder for folder in above if not any(is_within(each, folder) for each in whole)]
+    for name in (path, os.path.dirname(path), *own):
         if name and os.path.basename(name) in messages:
             turn = turn_at(training, Change(previous.launch, harm.call))
             flaw = save_flaws.of_unfinished_save(training, turn, path)

@@ -10,6 +10,7 @@ from __future__ import annotations
 import os
 from dataclasses import replace
 
+from faultlab.c10d.errors import is_refused_pickle
 from faultlab.checks import final_state, lost_checkpoints, lost_state, outcome, resize
 from faultlab.checks.analysis.endings import is_programming_error
 from faultlab.checks.analysis.facts import LaunchFacts, Results
@@ -36,6 +37,10 @@ _WRITE_EARLIER = (
     "Finish this file before the checkpoint that the job resumes from, or write it again on resume."
 )
 _EXPECT_LEFTOVERS = "An earlier launch may have left this path behind. Remove it first, or allow it to exist."
+_ALLOW_OBJECTS = (
+    "The checkpoint holds a Python object, such as the job's configuration, which torch.load refuses by "
+    "default. Save that as a plain dict, or pass `weights_only=False` for a checkpoint that you trust."
+)
 _NO_LOOP = Untested(
     "no-loop", "`max_lost` was not tested: the job has no optimizer, and repeats no collective"
 )
@@ -104,6 +109,8 @@ def _as_failure_to_resume(facts: LaunchFacts, failure: Finding) -> Finding:
     mistake = error if error and is_programming_error(error) and error.site not in loads else None
     if error and error.type == "FileExistsError" and not _names_loaded_save(training, error):
         mistake, failure = error, replace(failure, hint=_EXPECT_LEFTOVERS)
+    if error and is_refused_pickle(error.message):
+        mistake, failure = error, replace(failure, hint=_ALLOW_OBJECTS)
     return replace(
         failure,
         message=f"the relaunch failed: {effect}",

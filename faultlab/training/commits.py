@@ -14,6 +14,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from math import inf
+from pathlib import PurePath
 from typing import NamedTuple
 
 from faultlab.grouping import by_key
@@ -209,7 +210,13 @@ def _add_changes(training: Training, save: BegunSave, following: BegunSave | Non
         return has_begun and (following is None or when < _begin_of(following, process))
 
     in_time = [each for each in made if is_in_time(each) or each.change in own_writes]
-    others = [each for each in in_time if each.file not in own and not each.file.is_serialized]
+    # A small file beside the tensors of another kind of save, such as a model's configuration, is theirs.
+    tensors = [each for each in in_time if each.file.is_serialized]
+    foreign = {os.path.dirname(each.path) for each in tensors} - {
+        folder for each in tensors if each.file in own for folder in _folders_above(each.path)
+    }
+    small = (each for each in in_time if each.file not in own and not each.file.is_serialized)
+    others = [each for each in small if os.path.dirname(each.path) not in foreign]
     # A file that is rewritten turn after turn, such as a heartbeat, commits nothing.
     by_role = by_key(others, lambda each: _role_of(each.change)).values()
     markers = [each for alike in by_role if len({each.turn for each in alike}) == 1 for each in alike]
@@ -219,6 +226,10 @@ def _add_changes(training: Training, save: BegunSave, following: BegunSave | Non
             if is_complete(each.file) and (each.file.write.closed or each.file.mode == "link"):
                 save.changes.append(each.change)
     save.changes = list(dict.fromkeys(save.changes))  # One rename of a folder moves many files.
+
+
+def _folders_above(path: str) -> list[str]:
+    return ["", *map(str, PurePath(path).parents)]
 
 
 def _begin_of(save: BegunSave, process: Process) -> Moment:

@@ -67,9 +67,11 @@ def test_an_error_is_blamed_on_an_unfinished_save_only_if_it_names_it(message, i
         ("FileExistsError", "staging", True),
         ("FileExistsError", "ckpt-2", False),
         ("OSError", "staging", False),
+        ("UnpicklingError", "Weights only load failed. This file can still be loaded", True),
+        ("UnpicklingError", "invalid load key", False),
     ],
 )
-def test_the_line_that_trips_over_what_an_earlier_launch_left_is_blamed(error, path, is_blamed):
+def test_a_line_is_blamed_only_if_it_should_accept_what_an_earlier_launch_left(error, path, is_blamed):
     failing = TrainingStory(2).load(2)
     failing.crash(0, error, path)
     finding = only(judged(killed_in_step_4(), failing, resumes=True), "resume")

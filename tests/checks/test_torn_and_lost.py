@@ -189,6 +189,34 @@ def test_a_whole_save_that_is_ignored_has_no_culprit_and_shows_the_save_and_the_
     ]
 
 
+def test_the_configuration_of_a_model_is_not_taken_for_the_marker_of_an_earlier_export():
+    def model(folder, line):
+        return [write(f"{folder}/config.json", line, form="other"), write(f"{folder}/model.pt", line + 1)]
+
+    def saves(step):
+        return model("export", 40) if step == 3 else model(f"at-{step}", 20) if step in (2, 6) else []
+
+    relaunch = Job(saves, 2).read("at-6/config.json")
+    for p in relaunch.world:
+        relaunch.crash(p, "OSError", "no model in at-6", line=LOAD_LINE)
+    judgement = compare(Job(saves).kill(6, 1), relaunch)
+    assert blame(judgement) == ("torn-checkpoint", 21)
+    assert judgement.findings[0].hint.startswith(
+        "Write a checkpoint under another name and rename its folder"
+    )
+
+
+@pytest.mark.parametrize(("named", "code"), [("out/at-4", "torn-checkpoint"), ("out", "resume-fails")])
+def test_an_error_that_names_the_folder_of_an_unfinished_save_is_explained_by_it(named, code):
+    saves = every_second(
+        lambda step: [write(f"out/at-{step}/{part}/model.pt", 20) for part in ("ema", "net")]
+    )
+    relaunch = Job(saves, 2)
+    for p in relaunch.world:
+        relaunch.crash(p, "OSError", f"no weights in {named}", line=LOAD_LINE)
+    assert blame(compare(Job(saves).kill(4, 1, torn=True), relaunch))[0] == code
+
+
 def test_a_relaunch_that_is_told_which_checkpoint_to_load_has_ignored_none():
     told = {"args": "--from at-2"}
     assert judge(with_marker, (4, 4), ["at-2/part-0.pt"], 2, resumes=told).verdict == "pass"

@@ -40,11 +40,20 @@ def plan(profile: Profile) -> Iterator[Experiment | Untested]:
         experiment = _kill(profile, kill.visit, kill.priority, **kill.keys)
         yield replace(experiment, family=kill.family)
     yield from _kills_at_steps(profile, in_saves)
-    yield from _second_kills(profile)
+    if not _cannot_resume(profile):
+        yield from _second_kills(profile)
 
 
 def judge(profile: Profile, run: Run) -> Iterator[Symptom]:
     return symptoms.bad_resume(profile, run)
+
+
+def _cannot_resume(profile: Profile) -> bool:
+    """Return whether the relaunch fails on a whole checkpoint, which leaves no resumed job to kill."""
+    run = profile.killed
+    if not (run and any(finding.code == "resume-fails" for finding in run.findings)):
+        return False
+    return not any(call.op == "step" for call in run.history.launches[-1].calls)
 
 
 def _kills_at_steps(profile: Profile, in_saves: list[Kill]) -> Iterator[Experiment]:
