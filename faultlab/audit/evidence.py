@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from math import prod
 from pathlib import Path
 
@@ -108,7 +109,21 @@ def skipping_branch(profile: Profile, run: Run) -> Site | None:
             after = in_users_folder(profile.run, stack_of(previous)) if previous else []
             return source.skipping_branch(in_users_folder(profile.run, stack_of(expected)), after)
         previous = expected
-    return None
+    return _branch_around_step(profile, run)
+
+
+def _branch_around_step(profile: Profile, run: Run) -> Site | None:
+    """A rank that leaves out a whole step makes the usual calls. It only gets to the fault's point twice."""
+    hit = symptoms.faulty_launch(run).firings[0].call
+    if hit is None:
+        return None
+    work = set(_work(hit.process))
+    calls = [call for call in hit.process.calls if call in work or call.op == hit.op]
+    following = {call: after for call, after in pairwise(calls) if call.op == hit.op and call.t <= hit.t}
+    then, before = following.pop(hit, None), list(following.values())
+    if then is None or then in work or not before or not work.issuperset(before):
+        return None
+    return source.skipping_branch(_whole_stack(profile, before[-1]), in_users_folder(run, stack_of(hit)))
 
 
 def _work(process: Process) -> list[Call]:

@@ -34,6 +34,7 @@ class StopFlag:
     def test_without_agreement(self) -> Site | None:
         """Return the line at which a rank's own flag, and not a reduced one, makes it leave."""
         source, own = self._source, set(self._own)
+        own |= {name_of(target) for target, value in source.assignments if name_of(value) in own} - {""}
         values = (value for target, value in source.assignments if name_of(target) in own)
         if any(value not in self._in_handler and _has_call(value, "item", "bool") for value in values):
             return None  # The job overwrites the flag, as with the reduced value.

@@ -90,6 +90,23 @@ class Change:
         return next((key for key, value in theirs if value and value.value == self.found.value), None)
 
     @property
+    def saver(self) -> RankKey | None:
+        """Return another rank that alone saves this tensor and has got it back, if this one loads too.
+
+        If the job updates the tensor before each step, `owner` cannot see whose value this rank began with.
+        """
+        restart, process = self.restart, self.restart.attempt.processes[self.rank]
+        if not any(read.call.process is process and read.file for read in restart.training.folder.reads):
+            return None
+        for key in restart.ranks:
+            found, expected = restart.found(key).get(self.name), restart.expected(key).get(self.name)
+            if found and expected and found.value == expected.value != self.expected.value:
+                entries = Change(restart, key, self.name, found, expected)._entries(lag=1)
+                if any(restart.reads_back(entry.file) for entry in entries) and not self._entries(lag=1):
+                    return key
+        return None
+
+    @property
     def has_healed(self) -> bool:
         """Return whether a tensor ended as in a fault-free run, and so must have been overwritten."""
         ours = self.restart.attempt.variables(self.rank)

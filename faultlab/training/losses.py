@@ -63,11 +63,14 @@ def _losses_in(
         )
         rates = list(lost_rates.losses(restart, lacks_optimizer=lacks_optimizer))
         yield from rates if rates or lacks_optimizer else lost_variables.hyperparameters(restart)
-    for loss in lost_variables.losses(restart, ends_differing):
+    variables = list(lost_variables.losses(restart, ends_differing))
+    for loss in variables:
         if not (lacks_weights and loss.subject == lost_variables.BUFFERS):  # One call loads both.
             yield loss
     if not is_miscounted:
-        yield from lost_generators.losses(restart)
+        yield from lost_generators.losses(
+            restart, lacks_variable=any(loss.moves_weights for loss in variables)
+        )
 
 
 def may_stop_early(training: Training, fault_free: Sequence[Training], trajectory: Trajectory) -> bool:

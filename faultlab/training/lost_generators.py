@@ -46,7 +46,8 @@ class _Change(NamedTuple):
     is_drawn_often: bool  # Most steps draw from it. A DataLoader draws once an epoch, mostly to no effect.
 
 
-def losses(restart: Restart) -> Iterator[Loss]:
+def losses(restart: Restart, *, lacks_variable: bool) -> Iterator[Loss]:
+    """Yield what the generators explain. A job that `lacks_variable` may apply that to its samples."""
     departure = restart.trajectory.departure
     if departure is None or not restart.trajectory.holds_until(restart.step + 1):
         return
@@ -71,7 +72,7 @@ def losses(restart: Restart) -> Iterator[Loss]:
         yield _loss(restart, ranks, first.owner, evidence, is_held=is_held)
     elif telling:
         yield _unseeded(restart, list(dict.fromkeys(change.rank for change in telling)))
-    elif other and other.is_same_samples:
+    elif other and other.is_same_samples and not lacks_variable:
         evidence = f"in step {other.step}, rank {other.rank[1]} got the same samples with other content"
         hint = (
             "The data set draws random numbers, as for augmentation. Seed them from the epoch and the index."

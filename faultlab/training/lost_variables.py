@@ -67,9 +67,19 @@ def losses(restart: Restart, ends_differing: Callable[[str], bool]) -> Iterator[
             yield from _lost_tensor(change, is_saver=change.rank in savers)
         elif kind in _PLAIN and change.rank in savers and change.began_anew:
             is_part_of_average = averages and change.entry and thing_of(*change.entry) in averages
-            if not is_part_of_average:
+            if not (is_part_of_average or _counts_schedulers_steps(change, changes)):
                 changed = {name for key, name in names if key == change.rank}
                 yield from _lost_number(change, changed, ends_differing)
+
+
+def _counts_schedulers_steps(change: Change, changes: list[Change]) -> bool:
+    """Return whether a counter is wrong just as a scheduler's own is, which is then the one finding."""
+
+    def course(each: Change) -> tuple[object, ...]:
+        return each.rank, each.found.text, each.expected.text, each.usual.changes(each.name)
+
+    schedulers = (each for each in changes if each.expected.kind == "schedule")
+    return change.is_whole and course(change) in map(course, schedulers)
 
 
 def _identity(change: Change) -> Hashable:
@@ -91,6 +101,9 @@ def hyperparameters(restart: Restart) -> Iterator[Loss]:
 
 def _lost_tensor(change: Change, *, is_saver: bool) -> Iterator[Loss]:
     restart, ranks = change.restart, [change.rank]
+    if not change.owner and (saver := change.saver):
+        yield of_another_rank(restart, change.title, ranks, saver, change.evidence, is_saved=False)
+        return
     if change.is_copy_of_weights or change.has_healed:
         return
     if (owner := change.owner) and not change.began_anew:
@@ -150,7 +163,9 @@ def _gated_file(change: Change) -> tuple[str, list[str]] | None:
         # A series of checkpoints is written whatever the score. A tie may write the best model again.
         is_best_model = is_best and seen >= steps and all(file.path == path for file in files)
         is_best_model = is_best_model and all(_is_tied(change, step) for step in seen - steps)
-        if restart.reads_back(files[-1]) or not (seen == steps or is_best_model):
+        # A flag or a counter that changes only once may do so together with a write by chance.
+        is_gate = seen == steps and (len(steps) > 1 or not change.is_whole)
+        if restart.reads_back(files[-1]) or not (is_gate or is_best_model):
             continue
         if extra := sorted({restart.training.turn_of(file) for file in ours[role]} - written):
             kept = max((step for step in written if step < extra[0]), default=0)

@@ -97,6 +97,7 @@ def test_the_dropping_of_batches(check, text):
     "text",
     [
         "while step < steps and not job.stop:  # here\n    train()",
+        "leave = job.stop\nif leave:  # here\n    sys.exit(143)",
         "def told():\n    return job.stop\nif told():  # here\n    save()\n    sys.exit(143)",
         f"{VOTE}if job.stop:\n    print('soon')\nif vote.item():\n    sys.exit(143)",
         f"{VOTE}job.stop = vote.item()\nif job.stop:\n    sys.exit(143)",

@@ -262,6 +262,24 @@ def test_a_scheduler_that_starts_anew_fails_before_the_rate_shows_it():
     assert passes(with_variables(counting("custom schedule", name="s.last_epoch")))
 
 
+def test_a_librarys_count_of_the_schedulers_steps_is_no_second_finding():
+    scheduler, count = counting("schedule", name="s.last_epoch"), counting("running")
+    judgement = with_variables(lambda *when: scheduler(*when) | count(*when), saves=saving("running"))
+    assert only(judgement, "resume").code == "learning-rate"
+
+
+@pytest.mark.parametrize(("value", "verdict"), [(1, "pass"), (0.5, "fail")])
+def test_a_flag_that_changes_once_does_not_decide_on_a_file(value, verdict):
+    def saves(story, step, is_resumed):
+        if step == (4 if is_resumed else 2):
+            story.write("kept.pt", w=step)
+
+    def variables(step, is_resumed):
+        return {"v": ("number", value if step > 2 and not is_resumed else 0)}
+
+    assert with_variables(variables, saves=saves, samples=RANDOM).verdict == verdict
+
+
 def test_a_rate_that_the_constructor_of_a_restored_scheduler_set_is_blamed_on_it():
     variables = counting("schedule", name="s.last_epoch", is_lost=False)
     judgement = with_variables(

@@ -81,6 +81,18 @@ def test_two_branches_that_are_meant_to_meet_are_not_stray():
     assert (verdict(finding), finding.hint) == (("mismatch", None), None)
 
 
+def test_a_reduction_that_one_rank_adds_is_stray_although_the_next_collective_is_one_too():
+    story = Story()
+    for rank in story.world:
+        story.call(rank, "step", line=8)
+    loss = {"line": 10, "dtype": "float32", "reduce": "SUM"}
+    flag = {"line": 12, "dtype": "int64", "reduce": "MAX"}
+    assert verdict(clash(story, ("all_reduce", loss), ("all_reduce", flag))) == (
+        "collective-on-some-ranks",
+        10,
+    )
+
+
 @pytest.mark.parametrize("peer", ["finishes", "crashes", "waits in another group"])
 def test_a_wrappers_call_that_no_peer_answers(peer):
     story = trained()

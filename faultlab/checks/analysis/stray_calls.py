@@ -122,10 +122,7 @@ class _Search:
             is_routine = not self.unshared_line(
                 others[0], [call.process]
             )  # Both have been at the other line.
-            if not is_routine and (call.op, call.detail.get("by")) == (
-                others[0].op,
-                others[0].detail.get("by"),
-            ):
+            if not is_routine and _have_one_purpose(call, others[0]):
                 continue  # These are two branches that are meant to meet, such as a root's and a receiver's.
             later = (c for each in out_of_step for c in each if c.process is call.process and c.t > call.t)
             came_back = any(not self.unshared_line(c, peers) for c in later)
@@ -134,6 +131,14 @@ class _Search:
             is_certain = came_back or is_past_training or all(_jumped_over(other, call) for other in others)
             if is_certain or is_hidden(call):
                 yield Stray(calls, line, is_certain)
+
+
+def _have_one_purpose(call: Call, other: Call) -> bool:
+    """Return whether two calls could be one collective, in which a rank has one wrong argument."""
+    differing = {
+        key for key in ("by", "reduce", "dtype", "shapes") if call.detail.get(key) != other.detail.get(key)
+    }
+    return call.op == other.op and differing in (set(), {"dtype"}, {"shapes"}, {"reduce"})
 
 
 def _is_of_model(call: Call) -> bool:
