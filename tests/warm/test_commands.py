@@ -227,7 +227,9 @@ def test_torchrun_restarts_forks_in_which_the_pinned_group_shows(lab, installed,
 
 @pytest.mark.slow
 def test_the_flag_asks_for_a_warm_start_and_the_report_says_what_was_cold(tmp_path):
-    done = faultlab("run", "-v", "--start-method", "warm", "--", "python", "-O", FAMILY, "facts", cwd=tmp_path)
+    done = faultlab(
+        "run", "-v", "--start-method", "warm", "--", "python", "-O", FAMILY, "facts", cwd=tmp_path
+    )
     assert "family.py started cold: it is given other options of the interpreter" in done.stdout
 
 
