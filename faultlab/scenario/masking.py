@@ -113,8 +113,9 @@ def dump_masked(scenario: Scenario, remarks: Sequence[str] = (), *, movable_from
     stored = without_secrets(scenario)
     lines = list(map(secrets_of(scenario).mask, remarks)) if remarks else []
     if movable_from:
-        stored = movable(stored, movable_from)
-        lines.append(_FOUND_BY_MARKER if stored.root_marker else _FOUND_FROM_HERE)
+        absolute, stored = stored, movable(stored, movable_from)
+        if stored != absolute:
+            lines.append(_FOUND_BY_MARKER if stored.root_marker else _FOUND_FROM_HERE)
     if variables := variables_of(stored):
         lines.append(f"To run this, set these environment variables: {', '.join(variables)}")
     comment = "".join(f"# {''.join(c if c.isprintable() else ' ' for c in line)}\n" for line in lines)

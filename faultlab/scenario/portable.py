@@ -14,6 +14,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -22,25 +23,22 @@ from faultlab.scenario.launch import SCRIPT_SUFFIXES, file_in
 from faultlab.scenario.model import Scenario
 from faultlab.scenario.placeholders import RUN_TIME_KEYS, escape, literal
 
-_USUAL_MARKERS = ("faultlab.yaml", "pyproject.toml", "setup.py")
+_USUAL_MARKERS = ("faultlab.yaml", "pyproject.toml", "*.py", "*/*.py")
 
 
 def movable(scenario: Scenario, folder: Path) -> Scenario:
     """Return the scenario as a file in `folder` should hold it, if that file may be moved in the project."""
-    folder, current = folder.resolve(), Path.cwd()
-    root = _root_of(scenario)
-    if root is None:
-        return relative(scenario, folder, project=current)
-    marker = next(_markers(scenario, root), None)
-    if marker is None or not (folder.is_relative_to(root) or current.is_relative_to(root)):
-        return relative(scenario, folder)
-    return relative(scenario, root).model_copy(update={"root_marker": marker})
+    folder, root = folder.resolve(), _root_of(scenario)
+    from_root = relative(scenario, root)
+    is_findable = folder.is_relative_to(root) or Path.cwd().is_relative_to(root)
+    if from_root != scenario and is_findable and (marker := next(_markers(scenario, root), None)):
+        return from_root.model_copy(update={"root_marker": marker})
+    return relative(scenario, folder)
 
 
-def relative(scenario: Scenario, here: Path, *, project: Path | None = None) -> Scenario:
+def relative(scenario: Scenario, here: Path) -> Scenario:
     """Return the scenario with the project's paths given from the folder `here`. It can only be dumped."""
-    root = project or _root_of(scenario) or Path.cwd()
-    folders = [folder for folder in _up_to_repository(root) if folder != folder.parent]
+    folders = [folder for folder in _up_to_repository(_root_of(scenario)) if folder != folder.parent]
 
     def from_here(path: str) -> str:
         is_ours = os.path.isabs(path) and any(map(Path(path).is_relative_to, folders))
@@ -96,14 +94,14 @@ def _whole_path(path: str, end: str = r"""(?=[/\s:;,'"]|$)""") -> str:
     return rf"(?<![\w./}}~-]){re.escape(escape(path))}{end}"
 
 
-def _root_of(scenario: Scenario) -> Path | None:
+def _root_of(scenario: Scenario) -> Path:
     """Return the project's folder: the current one if the job lies in it, and otherwise the job's own."""
     script = literal(file_in(scenario.run) or "") if scenario.run else None
     source = scenario.here if scenario.source else None
     home = literal(scenario.cwd or "") or source or (script and os.path.dirname(script))
     current = Path.cwd()
     if not home:
-        return current if scenario.run or scenario.command else None
+        return current
     is_project = Path(home).is_relative_to(current) and current not in (current.parent, Path.home())
     return current if is_project else Path(home)
 
@@ -123,7 +121,8 @@ def _markers(scenario: Scenario, root: Path) -> Iterator[str]:
     names = [word for word in words if word.endswith(SCRIPT_SUFFIXES)]
     modules = (word.replace(".", os.sep) for word in words if word.replace(".", "").isidentifier())
     names += [module + end for module in modules for end in (".py", "/__main__.py")]
-    for path in [*(Path(cwd, name) for name in names), *(root / name for name in _USUAL_MARKERS)]:
+    usual = (path for pattern in _USUAL_MARKERS for path in sorted(root.glob(pattern)))
+    for path in chain((Path(cwd, name) for name in names), usual):
         path = Path(os.path.normpath(path))
         if path.is_relative_to(root) and os.path.isfile(path) and not path.is_relative_to(sys.prefix):
             yield str(path.relative_to(root))

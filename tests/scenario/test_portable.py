@@ -68,7 +68,12 @@ def test_the_rest_of_a_git_checkout_is_the_projects_too(project, tmp_path):
     assert "job/train.py ${here}/../data" in text
 
 
+def test_one_with_no_path_needs_no_project(project):
+    assert "root_marker" not in reproducer(project, ranks=2).read_text()
+
+
 def test_with_no_file_to_find_the_project_by_it_says_so(project):
+    (project / "job/train.py").unlink()
     file = reproducer(project, command="env", cwd="job")
     assert "adjust them if you move it" in file.read_text()
     assert load(file)[0].cwd == str(project / "job")
