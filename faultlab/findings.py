@@ -15,6 +15,8 @@ Severity = Literal["failure", "warning"]
 Clue = Literal["rates differ", "sorted as text"]
 ValueProblem = Literal["missing", "unequal", "too_low", "too_high"]
 
+TO_CHANGE = "this is the line to change"
+
 
 class Place(NamedTuple):
     """A line of the program, and what a report says about it."""
@@ -54,6 +56,17 @@ class Finding:
     def title(self) -> str:
         """A few words that say what went wrong."""
         return self.own_title or codes.title(self.code)
+
+    @property
+    def place_to_change(self) -> Place | None:
+        """The `site`, or else the line at which a culprit raised an exception by mistake."""
+        if self.site:
+            return Place(TO_CHANGE, self.site, self.library)
+        # An exception is no mistake if a fault or a peer caused it, or if it only reports a problem.
+        for error in (process.error for process in self.culprit_processes if self.check == "outcome"):
+            if error and error.site and not (error.origin or error.on_purpose):
+                return Place(f"the {error.type} was raised here", error.site, error.library)
+        return None
 
 
 class Untested(NamedTuple):

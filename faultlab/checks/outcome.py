@@ -252,6 +252,7 @@ def _side_thread_crashes(facts: LaunchFacts) -> Results:
             site=error.site,
             kind=kind_of(error),
             code="thread-exception",
+            blame=(error.site, error.library),
             detail=error.traceback.rstrip().splitlines()[-stated_outcome.TRACEBACK_LINES :],
         )
 

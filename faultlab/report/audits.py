@@ -126,7 +126,7 @@ def label(bug: Bug) -> str:
 
 def site_of(symptom: Symptom) -> str:
     """Return the line to change, or "" if no evidence shows it."""
-    place = diagnostics.place_to_change(symptom)
+    place = symptom.place_to_change
     return source_text(place.site, place.library) if place else ""
 
 

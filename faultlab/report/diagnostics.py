@@ -22,7 +22,6 @@ from faultlab.report.text import as_markdown, details, one_line, printable, shor
 from faultlab.search.experiments import Bug, Symptom
 from faultlab.wording import call_name, counted, error_text, without_ansi
 
-_TO_CHANGE = "this is the line to change"
 _MOST_DETAILS = 8
 _MOST_PLACES = 2
 _MOST_ERROR_LINES = 8
@@ -100,7 +99,7 @@ def of_bug(bug: Bug, *, has_traceback: bool = False) -> Diagnostic:
 def _diagnostic(
     symptom: Symptom, sources: Sources, texts: Sequence[str], *, is_consequence: bool = False
 ) -> Diagnostic:
-    place = place_to_change(symptom)
+    place = symptom.place_to_change
     return Diagnostic(
         symptom.severity,
         symptom.public_code,
@@ -111,21 +110,6 @@ def _diagnostic(
         help=symptom.hint,
         is_consequence=is_consequence,
     )
-
-
-def place_to_change(symptom: Symptom) -> Place | None:
-    """Return the line to change, if the evidence shows it. A line that merely waited or read is none."""
-    finding = symptom.findings[0] if symptom.findings else None
-    if finding and finding.site:
-        return Place(_TO_CHANGE, finding.site, finding.library)
-    if symptom.site:
-        return Place(_TO_CHANGE, symptom.site, symptom.library)
-    # An exception shows its own line, unless a fault or a peer caused it, or it only reports a problem.
-    culprits = finding.culprit_processes if finding and finding.check == "outcome" else ()
-    for error in (process.error for process in culprits):
-        if error and error.site and not (error.origin or error.on_purpose):
-            return Place(f"the {error.type} was raised here", error.site, error.library)
-    return None
 
 
 def _places(symptom: Symptom, sources: Sources) -> tuple[Quote, ...]:

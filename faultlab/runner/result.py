@@ -166,6 +166,7 @@ class Run:
 
 
 def finding_json(finding: Finding) -> dict[str, Any]:
+    place = finding.place_to_change
     return {
         "code": finding.code,
         "title": finding.title,
@@ -174,8 +175,8 @@ def finding_json(finding: Finding) -> dict[str, Any]:
         "launch": finding.launch,
         "ranks": list(finding.ranks),
         "culprits": list(finding.culprits),
-        "site": str(finding.site) if finding.site else None,
-        "library": str(finding.library) if finding.library else None,
+        "site": str(place.site) if place else None,
+        "library": str(place.library) if place and place.library else None,
         "message": finding.message,
         "hint": finding.hint,
     }

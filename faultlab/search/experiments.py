@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from faultlab import checks, codes
-from faultlab.findings import Finding, Severity, Untested
+from faultlab.findings import TO_CHANGE, Finding, Place, Severity, Untested
 from faultlab.history.model import Process
 from faultlab.protocol.events import Site
 from faultlab.runner.result import Run, Verdict
@@ -206,6 +206,14 @@ class Symptom:
         if self.findings and self.findings[0].code == self.public_code:
             return self.findings[0].title
         return codes.title(self.public_code)
+
+    @property
+    def place_to_change(self) -> Place | None:
+        """The line to change, if it is known. Under another code, an exception is only an effect."""
+        first = self.findings[0] if self.findings else None
+        if first and (first.site or (first.code == self.public_code and not self.site)):
+            return first.place_to_change
+        return Place(TO_CHANGE, self.site, self.library) if self.site else None
 
     @property
     def cause(self) -> Hashable | None:

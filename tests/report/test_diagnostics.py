@@ -16,6 +16,7 @@ from faultlab.protocol.events import Error, Site
 from faultlab.report import audits, diagnostics, github
 from faultlab.report.terminal.run_report import annotate_case, describe
 from faultlab.runner.case import Case
+from faultlab.runner.result import finding_json
 from faultlab.scenario import Fault, Scenario
 from faultlab.search.experiments import Experiment, Symptom, Target
 from faultlab.search.repeat import Tally
@@ -154,6 +155,12 @@ def test_an_exception_of_several_lines_shows_its_cause(audit_of):
     assert "error[uncaught-exception]: rank 0 raised RuntimeError (under crash)\n" in report
     assert "\n       Missing key a.\n       Unexpected key b.\n" in report
     assert "(15 more lines left out)" in report
+
+
+def test_an_exceptions_line_is_to_be_changed_only_under_its_own_code():
+    (finding,) = crashed_with("boom")[2].findings
+    assert finding_json(finding)["site"] == audits.site_of(Symptom.of(finding)) == "train.py:31"
+    assert audits.site_of(replace(Symptom.of(finding), code="sigterm-kills-workers")) == ""
 
 
 def test_a_long_message_is_no_headline():

@@ -69,4 +69,5 @@ def test_a_traceback_that_the_program_printed_is_shown_up_to_its_exception():
     story.output(0, stderr=f"Traceback (most recent call last):\n{frames}ValueError: bad zip\n{advice}")
     story.exit(0, 1)
     plan, history = runs.scenario(ranks=1), story.history()
-    assert describe(plan, history, judge(plan, history), None).plain.count("ValueError: bad zip") == 1
+    report = describe(plan, history, judge(plan, history), None).plain
+    assert report.partition("traceback of")[2].count("ValueError: bad zip") == 1
