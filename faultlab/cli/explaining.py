@@ -45,11 +45,13 @@ def _advice(name: str) -> str:
 
 
 def _print(explanation: codes.Explanation) -> None:
-    console, example = common.console, explanation.example()
+    console = common.console
     console.print(f"{explanation.code}: {explanation.title}", style="bold")
     for paragraph in explanation.paragraphs:
         lines = textwrap.wrap(paragraph, min(console.width, _WIDEST), break_on_hyphens=False)
         console.print("", *lines, sep="\n")
+    if not (example := explanation.example()):
+        return
     for name, text in example.wrong.items():
         heading = f"The wrong {name}:" if text != example.fixed[name] else f"{name}, which needs no change:"
         _print_block(heading, text, name.rpartition(".")[2])

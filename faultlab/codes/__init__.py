@@ -30,8 +30,9 @@ class Explanation:
     paragraphs: tuple[str, ...]  # Each is one line, in which a link has become its text.
     diff: str
 
-    def example(self) -> Example:
-        return expand(self.diff, dict(_PROGRAM.findall(_page())))
+    def example(self) -> Example | None:
+        """Return the example as whole files, or None if no mistake in a program can cause this code."""
+        return expand(self.diff, dict(_PROGRAM.findall(_page()))) if self.diff else None
 
 
 @functools.cache
