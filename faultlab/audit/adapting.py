@@ -145,7 +145,7 @@ def why_gpus_are_needed(plain: Run, simulated: Run) -> str | None:
     if not plain.history.launches:
         return plain.reasons[0]
     without, with_gpus = plain.history.launches[0], simulated.history.launches[0]
-    if _has_failed_for_lack_of_gpus(plain):
+    if _has_failed_for_lack_of_gpus(plain) or _gets_past_its_own_check(without, with_gpus):
         return "the job fails without them"
     if simulated.verdict != "skip" and _progress(with_gpus) <= _progress(without):
         return None
@@ -161,6 +161,17 @@ def _has_failed_for_lack_of_gpus(run: Run) -> bool:
     processes = run.history.launches[0].processes
     printed = filter(None, map(printed_error, processes))
     return gpus.lacked_gpu(processes) or any(is_lack_of_gpu(error.message) for error in printed)
+
+
+def _gets_past_its_own_check(without: Launch, with_gpus: Launch) -> bool:
+    """Return whether an error of the job's own that speaks of GPUs is gone, although another may follow."""
+
+    def errors_in(launch: Launch) -> set[str]:
+        errors = (process.error or printed_error(process) for process in launch.processes)
+        return {error.message for error in errors if error}
+
+    gone = errors_in(without) - errors_in(with_gpus)
+    return any(_MENTIONS_GPUS.search(os.fsencode(message)) for message in gone)
 
 
 def _progress(launch: Launch) -> tuple[bool, bool, bool]:

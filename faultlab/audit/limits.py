@@ -41,10 +41,12 @@ class RealLimit:
     usual_s: float
     patience_s: float = 0.0
     cold_start_s: float = 0.0
+    least_s: float = 0.0  # A run that is not endless may need this much, beside another on a busy machine.
 
     @classmethod
     def after(cls, fault_free: Run) -> RealLimit:
-        return cls(3 * fault_free.seconds + _SPARE_S, _PATIENCE_S, 4 * fault_free.seconds)
+        seconds = fault_free.seconds
+        return cls(3 * seconds + _SPARE_S, _PATIENCE_S, 4 * seconds, least_s=3 * seconds)
 
     def seconds(self, *, is_unusually_cold: bool) -> float:
         return self.usual_s + self.patience_s + (self.cold_start_s if is_unusually_cold else 0)
@@ -53,4 +55,4 @@ class RealLimit:
         """Once a run has seemed endless, give up on later ones sooner."""
         if self.patience_s and any(each.stuck and not each.stuck.early for each in run.history.launches):
             self.patience_s = 0
-            self.usual_s /= 3
+            self.usual_s = max(self.usual_s / 3, self.least_s)

@@ -16,6 +16,7 @@ from faultlab.audit import source
 from faultlab.audit.options import words_for
 from faultlab.protocol.options import Option
 from faultlab.sandbox.paths import is_within
+from faultlab.scenario import Scenario
 from faultlab.scenario.placeholders import escape, names_checkpoint
 from faultlab.training.checkpoints import Checkpoint
 from faultlab.training.saves import is_numbered, pattern_of
@@ -87,6 +88,14 @@ def guesses(options: Sequence[Option], checkpoint: Checkpoint, *, is_confined: b
         elif hint is Hint.CHECKPOINT:
             found += [Guess(words, words[0], Hint.NONE) for words in same_output if is_confined]
     return found
+
+
+def in_style_of(scenario: Scenario) -> list[Option]:
+    """Make up an option for a job with no known parser, if its command has words such as `epochs=3`."""
+    words = scenario.command[0][1:] if scenario.command else (scenario.run or ())[1:]
+    if not any(re.match(r"[a-z][\w.]*=", word) for word in words):
+        return []
+    return [{"name": "resume", "parser": "globals", "kind": "text", "value": None}]
 
 
 def with_keywords(options: Sequence[Option], files: Sequence[str]) -> list[Option]:

@@ -91,7 +91,8 @@ class _Search:
         assert profile.main_loop
         self._job, self._profile, self._steps = job, profile, profile.main_loop.highest
         self._checkpoints = checkpoints_of(profile.training)
-        self._options = resume_guesses.with_keywords(options_of(profile.run), profile.source_files)
+        options = options_of(profile.run) or resume_guesses.in_style_of(job.scenario)
+        self._options = resume_guesses.with_keywords(options, profile.source_files)
         self._is_confined = job.scenario.confinement == Sandbox()  # The user has allowed it nothing more.
         self.trials: list[_Trial] = []
         visits = late(self._steps), self._steps[-1]

@@ -28,6 +28,7 @@ OBSERVING = (
 )
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_SCRIPTS = os.path.join(sys.prefix, "bin")
 _ANY_STANDARD_LIBRARY = re.compile(r"/lib(?:64)?/python3[.\d]*t?/(\w+)")
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/(.*)", re.DOTALL)
 _TYPED_IN = ("<stdin>", "<console>", "<python-input", "<ipython-input")
@@ -71,6 +72,8 @@ def _classify(file: str) -> Code:
             return Code.OBSERVING if path.removeprefix("faultlab/").startswith(OBSERVING) else Code.OWN
         # multiprocess starts the warm ranks, so it stands in for the standard library's multiprocessing.
         return Code.STANDARD if _top_module(path) == "multiprocess" else Code.LIBRARY
+    if os.path.dirname(file) == _SCRIPTS and "." not in os.path.basename(file):  # pip has generated it.
+        return Code.STANDARD
     if file.startswith((_STANDARD_LIBRARY, "<frozen ", "<string>")):
         return Code.STANDARD
     if file.startswith("<"):  # Code with no file was typed in, or was generated as by torch.fx.
@@ -95,7 +98,13 @@ def is_users(file: str) -> bool:
     return kind_of(file) is Code.USER
 
 
-kind_of = Cache(_classify).__getitem__
+def note_generated(file: str) -> None:
+    """Take a script that the job itself has written, as a launcher of its own may, for none of the user's."""
+    _KINDS[file] = Code.STANDARD
+
+
+_KINDS = Cache(_classify)
+kind_of = _KINDS.__getitem__
 _NOT_USERS = Cache(lambda file: not is_users(file))
 _NOT_USERS_OR_OWN = Cache(lambda file: kind_of(file) not in (Code.USER, Code.OWN))
 _IS_OF_LIBRARY = Cache(

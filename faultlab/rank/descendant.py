@@ -22,11 +22,12 @@ from typing import Any, TextIO
 
 from faultlab.adapters import is_elastic_agent, is_launcher
 from faultlab.adapters.torchrun import ROUND_VARIABLES, is_torchrun_worker
-from faultlab.observe import tap
+from faultlab.observe import sites, tap
 from faultlab.protocol import events
 from faultlab.protocol.entropy import ENTROPY_VARIABLE
 from faultlab.protocol.existing_tests import FURTHER_POINTS, TEST_VARIABLE
 from faultlab.protocol.plan import (
+    CONTROL_SOCKET,
     FOLDER_VARIABLE,
     LAUNCHER_VARIABLE,
     OWNER_VARIABLE,
@@ -41,6 +42,7 @@ from faultlab.rank.one_test import children, functions, ports
 from faultlab.rank.recording import errors, options
 from faultlab.rank.recording.recorder import Recorder, map_file
 from faultlab.rank.startup import imports, recorded, session
+from faultlab.sandbox.paths import is_within
 from faultlab.warm.import_log import LEARNED_FILE
 
 _pytest: int | None = None  # a pid
@@ -91,6 +93,7 @@ def start() -> None:
             commands.warm_up_if_launcher(start)
         session.install_taps()
         _tap_multiprocessing()
+        _note_generated_script()
         if TEST_VARIABLE in os.environ:
             children.install()
             ports.install()
@@ -119,6 +122,15 @@ def start_recorded(*, is_fork: bool) -> None:
         _join(None, None)
     else:
         _join_as_environment_says()
+
+
+def _note_generated_script() -> None:
+    """A script that is newer than the launch, and lies outside the job's folder, has no line to change."""
+    with contextlib.suppress(OSError):
+        script = os.path.abspath(sys.argv[0])
+        began_ns = os.stat(os.path.join(os.environ[FOLDER_VARIABLE], CONTROL_SOCKET)).st_mtime_ns
+        if os.stat(script).st_mtime_ns > began_ns and not is_within(os.path.realpath(script), os.getcwd()):
+            sites.note_generated(script)
 
 
 def _is_in_test() -> bool:

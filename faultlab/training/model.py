@@ -155,8 +155,14 @@ class Training:
 
     @property
     def loads(self) -> bool:
-        """Return whether the last attempt read a checkpoint that an earlier one had written."""
+        """Return whether the last attempt read a checkpoint that an earlier one had written.
+
+        What is written before the first turn, and holds no weights, is data, such as an index of the samples.
+        """
         saved, loaded = self.saved_files, self.loaded_by(self.attempts[-1]) if self.attempts else []
+        loaded = [
+            file for file in loaded if self.turn_of(file) or self.holds_weights(file) or not self.has_loop
+        ]
         return any(file in saved or file.is_torn or file.mode == "link" for file in loaded)
 
     @cached_property

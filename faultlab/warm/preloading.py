@@ -237,7 +237,8 @@ class _Differences:
     def changed(self, settings: Settings) -> dict[str, tuple[str | None, str | None]]:
         """Return both values of each variable that differs, except in a way that the imports caused."""
         if settings not in self._changed:
-            then, now = _environ | dict(settings), self._conditions
+            # A launcher that imports once for its children may itself be on a node.
+            then, now = {**as_without_nodes(_environ), **dict(settings)}, self._conditions
             self._changed[settings] = {
                 name: (then.get(name), now.get(name))
                 for name in sorted(then.keys() | now.keys())

@@ -103,3 +103,12 @@ def test_ranks_that_are_only_slow_to_meet_get_their_whole_run(audited):
     late = works_alone_for(8, then=trains)
     assert audited("model.to(cuda_or_cpu)", late, trains) == ([False, True, False], False)
     assert audited("prepare()", late, trains) == ([False], False)
+
+
+@pytest.mark.parametrize(("message", "gpus"), [("no CUDA device 0", "simulated"), ("no data", None)])
+def test_the_error_behind_the_jobs_own_check_for_gpus_is_the_one_reported(tmp_path, message, gpus):
+    def raises(text):
+        return lambda story, until: [story.crash(rank, "ValueError", text) for rank in story.world]
+
+    run = adapting.first_run(Job(tmp_path, "", raises(message), raises("no such model")))
+    assert run.scenario.gpus == gpus

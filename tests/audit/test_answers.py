@@ -2,13 +2,16 @@
 
 import itertools
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from faultlab.audit import questions
 from faultlab.audit.audit import Audit
 from faultlab.audit.job import AuditedJob
+from faultlab.audit.limits import RealLimit
 from faultlab.findings import Finding, Judgement, Untested
+from faultlab.history.model import History
 from faultlab.protocol.events import Site
 from faultlab.runner.case import Case
 from faultlab.scenario import Fault, Scenario
@@ -184,3 +187,11 @@ def test_a_save_that_is_not_atomic_is_not_torn_again(audit_with, found, trials):
     kills = [LaunchPlan((Fault(do="kill", rank=rank, at="barrier"),)) for rank in (0, 1)]
     audit = audit_with(resume=([experiment(kill, family="save") for kill in kills], found))
     assert (len(audit.trials), audit.answers()[0].untested) == (trials, ())
+
+
+def test_an_endless_run_leaves_later_ones_time_to_finish():
+    story = Story()
+    story.stuck(early=False)
+    limit = RealLimit.after(SimpleNamespace(seconds=10))
+    limit.learn(SimpleNamespace(history=History([story.launch()])))
+    assert limit.seconds(is_unusually_cold=False) == 30

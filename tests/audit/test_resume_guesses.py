@@ -215,3 +215,16 @@ def test_a_first_launch_cannot_name_a_checkpoint():
 def test_a_later_export_does_not_stand_for_a_checkpoint_whose_models_have_folders():
     killed = trained(models_in_folders, last=5).killed()
     assert newest_checkpoint(after(killed, save=models_in_folders)).path == "out/step-2"
+
+
+@pytest.mark.parametrize(("word", "first"), [("epochs=3", ["resume=${checkpoint}"]), ("--epochs=3", [])])
+def test_a_job_with_no_known_parser_gets_a_guess_in_the_style_of_its_command(word, first):
+    assert guessed(resume_guesses.in_style_of(Scenario(command=[["train", word]])))[:1] == first
+
+
+@pytest.mark.parametrize(("path", "loads"), [("data/index.pt", False), ("out/step_004.pt", True)])
+def test_reading_an_index_of_the_samples_is_no_resume(path, loads):
+    killed, again = TrainingStory(), TrainingStory(2)
+    killed.write("data/index.pt", names="a")
+    again.done(0, f"read:{path}")
+    assert after(trained(single, last=5, story=killed).killed(), again, save=single).loads == loads

@@ -1,5 +1,7 @@
 """`command`: the user's own launcher."""
 
+import sys
+
 import psutil
 import pytest
 
@@ -146,3 +148,14 @@ def test_a_missing_command_is_named(lab):
     [finding] = lab.run(command="bash -c 'trochrun train.py'", check=False).findings
     assert "127 before it had started any rank" in finding.message
     assert "trochrun: command not found" in finding.detail[-1]
+
+
+@pytest.mark.parametrize(("folder", "is_users"), [("..", False), (".", True)])
+def test_a_script_that_the_job_generates_outside_its_folder_is_not_the_users(lab, tmp_path, folder, is_users):
+    (tmp_path / "job").mkdir()
+    text = "from faultlab.observe import sites; print(sites.is_users(__file__))"
+    line = f"echo '{text}' > $PWD/{folder}/made.py; {sys.executable} $(realpath {folder}/made.py)"
+    run = lab.run(
+        command=[["sh", "-c", f"{sys.executable} -c 1; {line}"]], cwd=str(tmp_path / "job"), check=False
+    )
+    assert launch_of(run).processes[0].output.tails()[0].strip() == str(is_users)
