@@ -10,8 +10,10 @@ from faultlab.scenario import build
 
 pytestmark = pytest.mark.slow
 
+ACCEPTED = {"code": "samples", "reason": "known"}
 PASSED = {"outcome": "pass", "untested": None, "dir": None, "bugs": []}
 FAILURE = {"signature": "rare", "cause": None, "is_failure": True, "message": "rare", "reproducer": "it.yaml"}
+FAILURE["accepted_by"] = None
 
 
 class Team:
@@ -37,7 +39,7 @@ class Team:
 
 
 def test_a_question_passes_only_if_its_share_has(home, tmp_path):
-    (scenario,) = build({"run": "job.py", "cwd": str(home)}, here=home)
+    (scenario,) = build({"run": "job.py", "cwd": str(home), "audit": {"accept": ACCEPTED}}, here=home)
     job = AuditedJob(scenario, out=tmp_path / "runs", seed=0)
 
     def audited(*share, **keys):
@@ -51,6 +53,9 @@ def test_a_question_passes_only_if_its_share_has(home, tmp_path):
     assert (rare.outcome, rare.answers()[0].is_open) == ("invalid", True)
     assert rare.untested()[0].message == "gw1 found a failure that gw0 did not see: rare; reproducer: it.yaml"
     assert len(rare.trials) == len(passed.trials)
+
+    accepted = audited(PASSED | {"outcome": "fail", "bugs": [0]}, [FAILURE | {"accepted_by": 0}])
+    assert accepted.outcome == "pass"
 
     unproved = audited(PASSED | {"outcome": "invalid", "untested": ("fault-not-fired", "it never fired")})
     assert "proved nothing: it never fired" in unproved.answers()[0].detail
