@@ -7,7 +7,7 @@ from faultlab.scenario.launch import name_of_program
 from faultlab.scenario.masking import dump_masked
 
 WHOLE = """\
-command: torchrun train.py
+command: python train.py
 cwd: .
 audit:
   resume: --resume ${checkpoint}
@@ -68,7 +68,7 @@ def test_every_option_is_read_and_written(loaded):
 )
 def test_a_bad_entry_is_located(loaded, entry, message):
     with pytest.raises(ScenarioError) as raised:
-        loaded(f"command: torchrun train.py\ncwd: .\naudit:\n  accept:\n    - {entry}\n")
+        loaded(f"command: python train.py\ncwd: .\naudit:\n  accept:\n    - {entry}\n")
     assert message in str(raised.value)
 
 

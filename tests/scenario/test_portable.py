@@ -36,7 +36,7 @@ def reproducer(project, **keys):
     [
         {"run": "job/train.py --data ${here}/data", "env": {"PYTHONPATH": "${here}:${here}/lib:/opt"}},
         {"run": "-m pkg.train", "cwd": "job", "sandbox": {"write": ["logs", "/data"]}},
-        {"command": "torchrun ${here}/job/train.py", "expect": {"resumes": {"args": "--in=${here}/out"}}},
+        {"command": "python ${here}/job/train.py", "expect": {"resumes": {"args": "--in=${here}/out"}}},
         {"command": "bash -c 'python train.py'", "cwd": "job", "then": [{"cwd": "tests"}]},
     ],
 )
@@ -58,8 +58,8 @@ def test_outside_the_project_it_needs_the_current_folder_to_be_inside(project, t
 
 def test_only_the_programs_of_this_environment_and_the_projects_own_paths_change(project):
     others = (f"{project}2/x", f"/mnt{project}", "/usr/bin/env")
-    file = reproducer(project, command=[[f"{PROGRAMS}/torchrun", "train.py", *others]], cwd="job")
-    assert load(file)[0].command == (("torchrun", "train.py", *others),)
+    file = reproducer(project, command=[[f"{PROGRAMS}/python", "train.py", *others]], cwd="job")
+    assert load(file)[0].command == (("python", "train.py", *others),)
 
 
 def test_the_rest_of_a_git_checkout_is_the_projects_too(project, tmp_path):

@@ -9,7 +9,7 @@ BY_HAND = """\
 # Our audit.
 name: nightly
 command: >
-  torchrun train.py
+  python train.py
   --steps 8
 
 cwd: .   # the checkout
@@ -32,7 +32,7 @@ def saved(tmp_path, monkeypatch):
         file = tmp_path / name
         if text is not None:
             file.write_bytes(text.encode())
-        job = {"name": "train", "cwd": ".", "command": "torchrun train.py --steps 8"} | keys
+        job = {"name": "train", "cwd": ".", "command": "python train.py --steps 8"} | keys
         scenario = save(build(job, here=tmp_path), file)
         assert load(file, check_files=False)[0].audit == scenario.audit
         return file.read_bytes().decode()
@@ -42,10 +42,8 @@ def saved(tmp_path, monkeypatch):
 
 def test_a_new_file_has_relative_paths_and_no_secret(saved, tmp_path):
     (tmp_path / "ci").mkdir()
-    text = saved(None, "ci/a.yaml", command=f"torchrun {tmp_path}/train.py --api-key 0123456789abcdef")
-    assert (
-        text == "name: train\ncommand: 'torchrun ${here}/../train.py --api-key ${env.API_KEY}'\ncwd: '..'\n"
-    )
+    text = saved(None, "ci/a.yaml", command=f"python {tmp_path}/train.py --api-key 0123456789abcdef")
+    assert text == "name: train\ncommand: 'python ${here}/../train.py --api-key ${env.API_KEY}'\ncwd: '..'\n"
 
 
 def test_the_same_job_changes_nothing(saved):
@@ -54,10 +52,10 @@ def test_the_same_job_changes_nothing(saved):
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n"])
 def test_only_what_changes_is_touched_and_the_old_value_stays_as_a_comment(saved, line_end):
-    keys = {"command": "torchrun train.py", "seed": 1, "audit": {"saves": 5, "strict": True}}
+    keys = {"command": "python train.py", "seed": 1, "audit": {"saves": 5, "strict": True}}
     expected = (
-        BY_HAND.replace("command: >\n  torchrun", "# command: >\n#   torchrun")
-        .replace("  --steps 8\n\n", "#   --steps 8\n# \ncommand: torchrun train.py\n")
+        BY_HAND.replace("command: >\n  python", "# command: >\n#   python")
+        .replace("  --steps 8\n\n", "#   --steps 8\n# \ncommand: python train.py\n")
         .replace("saves: 2  # enough\n", "# saves: 2  # enough\n    saves: 5\n")
         .replace("    # More", "    strict: true\nseed: 1\n    # More")
     )
