@@ -184,6 +184,7 @@ def _last_file_calls(process: Process, error: Error) -> list[Call]:
     recent = [c for c in process.calls[-_RECENT_CALLS:] if c.op not in ("exit", "destroy") and not c.parent]
     if at_site := [call for call in reversed(recent) if path_of(call.op) and call.site == error.site]:
         return at_site
+    recent = [call for call in recent if call.site or not path_of(call.op)]  # A traceback reads its source.
     if not process.error:  # The code that caught the error may have written to a log since.
         recent = [call for call in recent if not call.op.startswith(("write:", "mkdir:"))]
     return [recent[-1]] if recent and path_of(recent[-1].op) else []

@@ -28,7 +28,6 @@ OBSERVING = (
 )
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
-_SCRIPTS = os.path.join(sys.prefix, "bin")
 _ANY_STANDARD_LIBRARY = re.compile(r"/lib(?:64)?/python3[.\d]*t?/(\w+)")
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/(.*)", re.DOTALL)
 _TYPED_IN = ("<stdin>", "<console>", "<python-input", "<ipython-input")
@@ -72,8 +71,6 @@ def _classify(file: str) -> Code:
             return Code.OBSERVING if path.removeprefix("faultlab/").startswith(OBSERVING) else Code.OWN
         # multiprocess starts the warm ranks, so it stands in for the standard library's multiprocessing.
         return Code.STANDARD if _top_module(path) == "multiprocess" else Code.LIBRARY
-    if os.path.dirname(file) == _SCRIPTS and "." not in os.path.basename(file):  # pip has generated it.
-        return Code.STANDARD
     if file.startswith((_STANDARD_LIBRARY, "<frozen ", "<string>")):
         return Code.STANDARD
     if file.startswith("<"):  # Code with no file was typed in, or was generated as by torch.fx.
@@ -99,12 +96,12 @@ def is_users(file: str) -> bool:
 
 
 def note_generated(file: str) -> None:
-    """Take a script that the job itself has written, as a launcher of its own may, for none of the user's."""
-    _KINDS[file] = Code.STANDARD
+    """Give a script that the job itself has written one name in sites, as its own differs in each run."""
+    _NAMES[file] = "<generated script>"
 
 
-_KINDS = Cache(_classify)
-kind_of = _KINDS.__getitem__
+_NAMES = Cache(str)
+kind_of = Cache(_classify).__getitem__
 _NOT_USERS = Cache(lambda file: not is_users(file))
 _NOT_USERS_OR_OWN = Cache(lambda file: kind_of(file) not in (Code.USER, Code.OWN))
 _IS_OF_LIBRARY = Cache(
@@ -141,7 +138,7 @@ def callers(frame: FrameType | None) -> tuple[tuple[str, int], ...]:
     lines = []
     while frame and (frame := frame.f_back):
         if not _NOT_USERS[frame.f_code.co_filename]:
-            lines.append((frame.f_code.co_filename, frame.f_lineno))
+            lines.append((_NAMES[frame.f_code.co_filename], frame.f_lineno))
     return tuple(lines)
 
 
@@ -184,11 +181,11 @@ def is_own(frame: FrameType | None) -> bool:
 
 
 def site_of(frame: FrameType | None) -> Site | None:
-    return Site(frame.f_code.co_filename, frame.f_lineno) if frame else None
+    return Site(_NAMES[frame.f_code.co_filename], frame.f_lineno) if frame else None
 
 
 def innermost(lines: Iterable[tuple[FrameType, int]]) -> Site | None:
     """Return the user's innermost line of a traceback, or else its innermost line of all."""
     sites = [Site(frame.f_code.co_filename, line) for frame, line in lines]
     chosen = [site for site in sites if is_users(site[0])] or sites
-    return chosen[-1] if chosen else None
+    return Site(_NAMES[chosen[-1].file], chosen[-1].line) if chosen else None

@@ -125,7 +125,7 @@ def start_recorded(*, is_fork: bool) -> None:
 
 
 def _note_generated_script() -> None:
-    """A script that is newer than the launch, and lies outside the job's folder, has no line to change."""
+    """A script that is newer than the launch, and lies outside the job's folder, is not the user's file."""
     with contextlib.suppress(OSError):
         script = os.path.abspath(sys.argv[0])
         began_ns = os.stat(os.path.join(os.environ[FOLDER_VARIABLE], CONTROL_SOCKET)).st_mtime_ns

@@ -150,12 +150,12 @@ def test_a_missing_command_is_named(lab):
     assert "trochrun: command not found" in finding.detail[-1]
 
 
-@pytest.mark.parametrize(("folder", "is_users"), [("..", False), (".", True)])
-def test_a_script_that_the_job_generates_outside_its_folder_is_not_the_users(lab, tmp_path, folder, is_users):
+@pytest.mark.parametrize(("folder", "site"), [("..", "<generated script>:1"), (".", "made.py:1")])
+def test_a_script_that_the_job_generates_outside_its_folder_has_one_name(lab, tmp_path, folder, site):
     (tmp_path / "job").mkdir()
-    text = "from faultlab.observe import sites; print(sites.is_users(__file__))"
+    text = "import sys; from faultlab.observe import sites; print(sites.site_of(sys._getframe()))"
     line = f"echo '{text}' > $PWD/{folder}/made.py; {sys.executable} $(realpath {folder}/made.py)"
     run = lab.run(
         command=[["sh", "-c", f"{sys.executable} -c 1; {line}"]], cwd=str(tmp_path / "job"), check=False
     )
-    assert launch_of(run).processes[0].output.tails()[0].strip() == str(is_users)
+    assert launch_of(run).processes[0].output.tails()[0].strip() == site

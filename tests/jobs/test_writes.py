@@ -1,5 +1,6 @@
 """The point `write:`."""
 
+import ctypes
 import os
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import pytest
 
 from tests.jobs.helpers import touch
 
-WRITERS = ("text", "binary", "unbuffered", "pathlib", "descriptor", "save", "stream")
+WRITERS = ("text", "binary", "unbuffered", "pathlib", "bypassed", "descriptor", "save", "stream")
 
 
 def write(rank):
@@ -21,6 +22,9 @@ def write(rank):
     elif how == "stream":
         with open(how, "wb") as file:
             torch.save(torch.ones(5000), file)
+    elif how == "bypassed":
+        with open(how, "wb") as file:
+            ctypes.CDLL(None).write(file.fileno(), bytes(5000), 5000)
     elif how == "text":
         with open(how, "w", encoding="utf-8") as file:
             file.writelines(["é"] * 5000)

@@ -209,6 +209,7 @@ class OpenFile:
         self._faults = sorted(recorder.triggers.take_counting_bytes(call), key=lambda f: f.bytes or 0)
         self._failure: BaseException | None = None
         self.is_counted = bool(self._faults)
+        self._began_empty = self.is_counted and not os.fstat(fd).st_size
         self.written = 0
         _by_fd[fd] = self
 
@@ -220,10 +221,27 @@ class OpenFile:
         """
         buffer = getattr(stream, "buffer", stream)
         raw = getattr(buffer, "raw", buffer)
-        raw.flush = tap.guarded(self.note_closed)
+        raw.flush = tap.guarded(self.finish)
         if self.is_counted:
             # The method holds its file, or `open(path, "wb", 0).write(data)` would close it first.
             raw.write = MethodType(tap.guarded(lambda _, data: self.write(data), type(raw).write), raw)
+
+    def finish(self) -> None:
+        """Record that the file is being closed. If native code has written past a fault, cut the file there.
+
+        Such code, as in PIL and NumPy, takes the descriptor from the stream.
+        """
+        try:
+            is_own = tap.observer is self._recorder and find(self._fd) is self
+            if self._faults and self._began_empty and is_own and not self._failure:
+                due, effect = self._faults[0].bytes or 0, self._faults[0].effect
+                if self.written < due <= os.fstat(self._fd).st_size:
+                    if effect.ends_process or effect.raises or effect.fails_call:
+                        os.ftruncate(self._fd, due)
+                    self.written = due
+                    self.fire_due()
+        finally:
+            self.note_closed()
 
     def note_closed(self) -> None:
         if tap.observer is self._recorder and find(self._fd) is self:
