@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from faultlab.history.folders import DEFAULT_OUT
-from faultlab.report.terminal.run_report import describe_case, publish_unless_repeated
+from faultlab.report.terminal.run_report import annotate_case, describe_case, publish_unless_repeated
 from faultlab.report.text import printable, warning_text
 from faultlab.runner.case import Case
 from faultlab.runner.programs import Function
@@ -118,6 +118,7 @@ class Lab:
 
     def _raise_for(self, tally: Tally) -> None:
         __tracebackhide__ = True
+        annotate_case(tally)
         raise RunFailed(describe_case(tally, verbose=self._is_verbose()).plain, tally.deciding)
 
 

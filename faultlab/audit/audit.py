@@ -213,7 +213,7 @@ class Audit(Search):
         bugs, gaps = tuple(dict.fromkeys(own + seen)), self._gaps(question)
         if unaccepted := [bug for bug in bugs if not self._kinds[bug]]:
             worst = max(unaccepted, key=lambda bug: bug.is_failure)
-            detail = worst.symptom.message if worst.planner == name else f"the same as under {worst.planner}"
+            detail = worst.symptom.title if worst.planner == name else f"the same as under {worst.planner}"
             if hits := sum(worst in trial.bugs for trial in trials):
                 detail = f"{hits} of {counted(_points_in(trials), 'point')}: {detail}"
             return Answer(name, "fail" if worst.is_failure else "warning", detail, bugs, gaps, bool(gaps))

@@ -22,7 +22,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from faultlab.adapters.slurm import is_slurm_command
 from faultlab.cli.arguments import is_script
 from faultlab.history.folders import DEFAULT_OUT
-from faultlab.report.text import one_line, printable
+from faultlab.report.text import one_line, printable, printable_json
 from faultlab.runner.out_folder import check_out_folder
 from faultlab.scenario import (
     Problem,
@@ -223,7 +223,7 @@ def exit_code(outcomes: list[Outcome]) -> int:
 
 
 def print_json(fields: dict[str, Any]) -> None:
-    print(json.dumps(fields), flush=True)
+    print(printable_json(json.dumps(fields)), flush=True)
 
 
 def warn(warnings: Iterable[object]) -> None:

@@ -18,7 +18,7 @@ from faultlab.history.folders import SCENARIO_FILE
 from faultlab.report.terminal import run_report
 from faultlab.report.terminal.points import describe_points, points_json
 from faultlab.report.terminal.run_report import describe_case, flakiness, publish, publish_unless_repeated
-from faultlab.report.text import one_line, printable, with_warnings
+from faultlab.report.text import notes_to_show, one_line, printable, with_warnings
 from faultlab.runner.baselines import without_faults
 from faultlab.runner.case import Case, choose_seed, judged, stored_refusal
 from faultlab.runner.result import Run
@@ -115,8 +115,9 @@ def _print_case(tally: Tally, *, as_json: bool, verbose: bool) -> None:
     elif tally.outcome == "fixed":
         common.errors.print(describe_case(tally))
     else:
-        for line in [*flakiness(tally), *map(printable, tally.notes())]:
+        for line in [*flakiness(tally), *map(printable, notes_to_show(tally.notes(), verbose=verbose))]:
             common.errors.print(f"{one_line(tally.case.scenario.name)}: {line}")
+    run_report.annotate_case(tally)
     common.warn(tally.case.warnings())
 
 
@@ -150,7 +151,7 @@ def points(
             common.errors.print("The fault-free run did not pass, so points may be missing.\n")
             common.errors.print(describe_case(tally))
         else:
-            for note in tally.case.notes():
+            for note in notes_to_show(tally.case.notes(), verbose=False):
                 common.errors.print(printable(note), style="dim")
         common.warn(tally.case.warnings())
         outcomes.append(tally.outcome)

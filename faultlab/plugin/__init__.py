@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from typing import TYPE_CHECKING
 
@@ -109,6 +110,10 @@ def pytest_configure(config: pytest.Config) -> None:
         from faultlab.plugin.recording import Recording
 
         config.pluginmanager.register(Recording(config), Recording.NAME)
+    if os.environ.get("GITHUB_ACTIONS") == "true":
+        from faultlab.plugin.annotating import Annotations
+
+        config.pluginmanager.register(Annotations())
 
 
 @pytest.hookimpl(tryfirst=True)

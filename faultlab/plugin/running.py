@@ -14,7 +14,7 @@ import pytest
 from faultlab.api import Lab
 from faultlab.plugin import options
 from faultlab.plugin.exchange import IS_FAULTLABS, attachment_of, with_controllers_paths
-from faultlab.report.terminal.run_report import describe_case
+from faultlab.report.terminal.run_report import annotate_case, describe_case
 from faultlab.report.text import PAGE_FILE, printable
 from faultlab.runner.case import Case
 from faultlab.runner.programs import Function
@@ -72,6 +72,7 @@ class TestLab(Lab):
 
     def _run_case(self, case: Case) -> Tally:
         tally = super()._run_case(case)
+        annotate_case(tally)
         folder = tally.deciding.dir
         if folder and (folder / PAGE_FILE).exists():
             self._item.user_properties.append(("faultlab_report", printable(str(folder / PAGE_FILE))))

@@ -18,7 +18,7 @@ from faultlab.plugin.exchange import attachment_in, attachment_of
 from faultlab.plugin.options import Share
 from faultlab.plugin.running import end_as_ranks_did, name_of_case, replay_command
 from faultlab.report.searches import Cell, Entry, SweepMap, describe_search, headline, publish_search
-from faultlab.report.text import printable
+from faultlab.report.text import notes_to_show, printable, with_warnings
 from faultlab.runner.case import Case
 from faultlab.runner.out_folder import check_out_folder
 from faultlab.scenario import ScenarioError
@@ -118,13 +118,16 @@ def _attach_results(item: pytest.Item, search: Search, key: str) -> None:
     attachment["folders"].append(str(search.folder))
     lines = [headline(search).plain, *(f"  reproducer: {printable(path)}" for path in reproducers)]
     lines += _warnings(search)
-    lines += [f"  {printable(note)}" for note in search.job.case.notes()]
+    verbose = options.is_verbose(item.config)
+    lines += [f"  {printable(note)}" for note in notes_to_show(search.job.case.notes(), verbose=verbose)]
     attachment["search"] = {"key": key, "lines": lines, "folder": str(search.folder)}
     item.user_properties += [("faultlab_reproducer", printable(path)) for path in reproducers]
     if search.trials:
         drawn = SweepMap.of(search)
         rows = {"cells": list(map(list, drawn.cells)), "entries": list(map(list, drawn.entries))}
         attachment["search"]["map"] = {"name": drawn.name, "notes": drawn.notes} | rows
+        shown = notes_to_show(search.notes(), verbose=verbose)
+        attachment["search"]["notes"] = with_warnings(shown, search.warnings())
 
 
 def _judge(search: Search, replay: str, verbose: bool) -> None:
@@ -150,7 +153,7 @@ def _summary(searches: list[dict[str, Any]]) -> str:
                 whole.absorb(other)
             lines += ["", whole.describe().plain]
             lines += [f"  {n}: {printable(entry.message)}" for n, entry in enumerate(whole.entries, 1)]
-            notes = (f"  {printable(options.with_own_flags(note))}" for note in whole.notes)
+            notes = (f"  {printable(options.with_own_flags(note))}" for note in drawn[0]["notes"])
             lines += [note for note in notes if note not in lines]
             with contextlib.suppress(OSError):
                 lines.append(f"  map: {printable(str(whole.write_page(Path(drawn[0]['folder']))))}")

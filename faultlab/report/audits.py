@@ -41,7 +41,6 @@ from faultlab.wording import counted, describe_ranks, source_text
 AUDIT_PAGE = "audit.html"
 
 _STYLES = {"pass": "green", "warning": "yellow", "fail": "bold red", "not tested": "yellow"}
-_LONGEST_ANSWER = 120
 _LONGEST_LINE = 400
 _INDENT = 23  # The text beside an answer starts in this column.
 _CSS_CLASSES = {"pass": "pass", "fail": "fail", "warning": "warning", "not tested": "invalid"}
@@ -128,15 +127,6 @@ def site_of(symptom: Symptom) -> str:
     """Return the line to change, or "" if no evidence shows it."""
     place = symptom.place_to_change
     return source_text(place.site, place.library) if place else ""
-
-
-def detail_of(answer: Answer) -> str:
-    """Return the text beside an answer, in which a bug goes by its title."""
-    detail = answer.detail
-    for bug in answer.bugs:
-        if detail.endswith(bug.symptom.message):
-            return detail.removesuffix(bug.symptom.message) + bug.symptom.title
-    return detail
 
 
 def reproduced(bug: Bug) -> tuple[int, int]:
@@ -250,7 +240,7 @@ def _page(audit: Audit) -> str:
         styles=["map.css", "audit.css"],
         audit=audit,
         found=found,
-        pointer=diagnostics.explain_pointer(found),
+        pointer=diagnostics.pointer_for(found),
         words=sys.modules[__name__],
         classes=_CSS_CLASSES,
         questions=questions,
@@ -265,12 +255,12 @@ def markdown(audit: Audit) -> str:
     lines += ["| Question | Answer | |", "|---|---|---|"]
     for answer in audit.answers():
         status = "**fail**" if answer.status == "fail" else answer.status
-        detail = as_markdown("; ".join([detail_of(answer), *answer.untested]))
+        detail = as_markdown("; ".join([answer.detail, *answer.untested]))
         lines.append(f"| {answer.question} | {status} | {detail} |")
     found = [diagnostic_of(audit, bug) for bug in audit.bugs]
     lines += [line for diagnostic in found for line in ("", *diagnostics.markdown(diagnostic))]
     lines += [f"\n{as_markdown(note)}" for note in (*reasons(audit), *notes(audit))]
-    if pointer := diagnostics.explain_pointer(found):
+    if pointer := diagnostics.pointer_for(found):
         lines.append(f"\n{pointer}")
     return "\n".join([*lines, "", ""])
 
@@ -291,7 +281,7 @@ def describe_audit(audit: Audit, *, replay: str = "faultlab run", verbose: bool 
     if (page := audit.folder / AUDIT_PAGE).exists():
         footer.append(Text(f"page: {printable(short_path(page))}"))
     found = [diagnostic_of(audit, bug, replay) for bug in audit.bugs]
-    if pointer := diagnostics.explain_pointer(found):
+    if pointer := diagnostics.pointer_for(found):
         footer.append(Text(pointer, "dim"))
     found.sort(key=lambda diagnostic: diagnostic.accepted is not None)
     blocks = [[title], table, *([diagnostics.describe(diagnostic)] for diagnostic in found), footer]
@@ -300,7 +290,7 @@ def describe_audit(audit: Audit, *, replay: str = "faultlab run", verbose: bool 
 
 def _answer(answer: Answer, earlier: list[Answer]) -> list[Text]:
     """Describe one answer. Each reason is given once and in full, whereas a bug is only named here."""
-    detail = one_line(detail_of(answer), _LONGEST_ANSWER if answer.bugs else _LONGEST_LINE)
+    detail = one_line(answer.detail, _LONGEST_LINE)
     same = next(
         (other for other in earlier if (other.status, other.detail) == (answer.status, answer.detail)), None
     )

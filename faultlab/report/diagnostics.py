@@ -18,7 +18,7 @@ from faultlab.checks.printed_errors import printed_error
 from faultlab.findings import Finding, Place, Severity
 from faultlab.grouping import grouped
 from faultlab.report.quotes import Quote, Sources
-from faultlab.report.text import as_markdown, details, one_line, printable, shortened, tag
+from faultlab.report.text import as_markdown, details, explain_pointer, one_line, printable, shortened, tag
 from faultlab.search.experiments import Bug, Symptom
 from faultlab.wording import call_name, counted, error_text, without_ansi
 
@@ -219,10 +219,5 @@ def announced(symptom: Symptom) -> str:
     return f"{tag(symptom.severity, symptom.public_code)}: {one_line(symptom.title)}"
 
 
-def explain_pointer(diagnostics: Iterable[Diagnostic]) -> str:
-    """Return the line that names `faultlab explain`, or "" if there is nothing to explain."""
-    codes = list(dict.fromkeys(each.code for each in diagnostics if each.code and not each.accepted))
-    if not codes:
-        return ""
-    which = "this code" if len(codes) == 1 else "a code"
-    return f"For more about {which}, run `faultlab explain {one_line(codes[0])}`."
+def pointer_for(diagnostics: Iterable[Diagnostic]) -> str:
+    return explain_pointer(diagnostic.code for diagnostic in diagnostics if not diagnostic.accepted)

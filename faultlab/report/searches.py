@@ -113,7 +113,7 @@ def describe_search(
     if with_map and search.trials:
         blocks.append(SweepMap.of(search).describe())
         notes.append(Text(f"  map: {printable(str(search.folder / MAP_FILE))}"))
-    if pointer := diagnostics.explain_pointer(found):
+    if pointer := diagnostics.pointer_for(found):
         notes.append(Text(f"  {pointer}", "dim"))
     return Text("\n\n").join([*blocks, Text("\n").join([headline(search), *notes])])
 

@@ -106,6 +106,14 @@ def warning_text(warning: Finding) -> str:
     return "\n".join(lines)
 
 
+def explain_pointer(codes: Iterable[str]) -> str:
+    """Return the line that names `faultlab explain`, or "" if there is nothing to explain."""
+    if not (distinct := list(dict.fromkeys(filter(None, codes)))):
+        return ""
+    which = "this code" if len(distinct) == 1 else "a code"
+    return f"For more about {which}, run `faultlab explain {one_line(distinct[0])}`."
+
+
 def notes_to_show(notes: Iterable[str], *, verbose: bool) -> list[str]:
     """Return the notes for a terminal. JSON and pages have all notes."""
     return [note for note in notes if verbose or not isinstance(note, Routine)]
@@ -139,8 +147,8 @@ def remarks(judgement: Judgement) -> list[str]:
 
 
 def with_warnings(notes: list[str], warnings: list[str]) -> list[str]:
-    """Return the notes for JSON or a page. Only a terminal has a stream of its own for warnings."""
-    return [*(f"warning: {warning}" for warning in warnings), *notes]
+    """Return the notes as plain strings, for JSON or a page. Only a terminal shows warnings apart."""
+    return [*(f"warning: {warning}" for warning in warnings), *map(str, notes)]
 
 
 def details(finding: Finding) -> list[str]:

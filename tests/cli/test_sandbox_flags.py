@@ -51,7 +51,7 @@ def test_a_bad_exception_is_bad_input(project, typed, command):
 
 
 def test_a_program_on_the_command_line_is_confined_and_told_how_to_allow_a_write(project, outside, typed):
-    code, out, errors = typed("run", "--json", "--", "train.py")
+    code, out, errors = typed("run", "-v", "--json", "--", "train.py")
     assert (code, outside.exists()) == (0, False)
     assert f"--allow-write {outside.parent}" in json.loads(out)["notes"][0]
     assert (f"--allow-write {outside.parent}" in errors, "private copy of" in errors) == (True, True)

@@ -135,7 +135,9 @@ def test_a_routine_note_is_shown_only_on_request(audit_of):
     assert "chosen for the user" in audits.describe_audit(audit).plain
     assert "<it>" not in audits.describe_audit(audit).plain
     assert "<it>" in audits.describe_audit(audit, verbose=True).plain
-    assert "not preloaded: <it>" in audits.summary_json([audit])["cases"][0]["notes"]
+    notes = audits.summary_json([audit])["cases"][0]["notes"]
+    assert "not preloaded: <it>" in notes
+    assert set(map(type, notes)) == {str}  # xdist cannot send a subclass.
     audits.publish_audit(audit)
     assert "not preloaded: &lt;it&gt;" in (audit.folder / audits.AUDIT_PAGE).read_text()
 

@@ -32,6 +32,7 @@ def report_search(item: pytest.Item, search: FlakeSearch) -> bool:
     if shown := search.shown:
         if command := flakes.replay_of(search):
             item.user_properties.append(("faultlab_replay", printable(command)))
+        flakes.annotate_failure(search)
         _fail(item, flakes.describe_failure(search), shown)
     elif search.verdict == "broken":
         _log(item, _reports_with(item, "failed", printable(f"faultlab broke: {search.reason}")))

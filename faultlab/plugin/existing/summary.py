@@ -8,7 +8,7 @@ from typing import NamedTuple
 from faultlab.grouping import grouped
 from faultlab.plugin.options import with_own_flags
 from faultlab.report.terminal import flakes
-from faultlab.report.text import printable
+from faultlab.report.text import explain_pointer, printable
 from faultlab.search.flakes.memory import Memory, Progress
 from faultlab.search.flakes.search import FlakeSearch
 from faultlab.wording import counted
@@ -51,7 +51,7 @@ def entry_of(search: FlakeSearch, *, whole: bool = False) -> Entry:
         replay = flakes.replay_of(search)
         remark, lines = search.shown.exception, [f"replay: {replay}"] if replay else []
         if whole:
-            lines = [line.strip() for line in flakes.describe_failure(search)[1:]]
+            lines = [line.strip() for line in flakes.describe_cause(search)]
     progress = search.planner.progress.model_dump_json()
     return Entry(search.job.test.name, search.verdict, remark, lines, progress, flakes.command_for(search))
 
@@ -125,6 +125,8 @@ class Summary:
             port, name = at_one_line[0]
             tests = list(dict.fromkeys(name for _, name in at_one_line))
             yield from flakes.describe_port(port, tests, self._entries[name].command)
+        if found:
+            yield explain_pointer(port.code for port, _ in found)
 
     def _replayed(self, entries: list[Entry]) -> Iterator[str]:
         if replayed := [entry for entry in entries if entry.kind == "replayed"]:

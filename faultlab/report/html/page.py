@@ -96,7 +96,7 @@ def _run_page(scenario: Scenario, judgement: Judgement, drawn: Sequence[Layout],
         launches=launches,
         describe_ranks=describe_ranks,
         warnings=warnings,
-        pointer=diagnostics.explain_pointer(found),
+        pointer=diagnostics.pointer_for(found),
     )
 
 

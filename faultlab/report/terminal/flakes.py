@@ -106,6 +106,7 @@ def _quotes(search: FlakeSearch) -> tuple[Quote, ...]:
 
 
 def describe_cause(search: FlakeSearch) -> list[str]:
+    """Return the lines that say what makes the test fail, and what to type next."""
     planner = search.planner
     lines: list[str] = []
     if cause := planner.cause:

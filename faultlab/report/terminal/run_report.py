@@ -74,7 +74,7 @@ def describe(
     replay = replay or _replay_command(folder)
     found = diagnostics_of(scenario, history, judgement, folder, replay=replay)
     last = [] if judgement.findings or not replay else _lines(f"replay: {replay}")
-    last += _lines(pointer, "dim") if (pointer := diagnostics.explain_pointer(found)) else []
+    last += _lines(pointer, "dim") if (pointer := diagnostics.pointer_for(found)) else []
     return Text("\n\n").join(
         [title, *body(found, scenario, history, judgement, folder, last, verbose=verbose)]
     )
@@ -259,7 +259,7 @@ def describe_case(tally: Tally, *, verbose: bool = False) -> Text:
     warnings = diagnostics_of(run.scenario, run.history, only_warnings, run.dir, replay=None)
     parts += map(diagnostics.describe, warnings)
     parts += _indented([_more(len(run.warnings) - _MOST_FINDINGS, "more warning")])
-    for remark in filter(None, [*remarks(run.judgement), diagnostics.explain_pointer(warnings)]):
+    for remark in filter(None, [*remarks(run.judgement), diagnostics.pointer_for(warnings)]):
         parts.append(Text(f"  {one_line(remark, 400)}", "dim"))
     if verbose and run.history.launches:
         parts += [Text(), run_report.timeline(run.scenario, run.history, run.judgement), Text()]
