@@ -216,7 +216,7 @@ class ExistingTests:
         for search in self._unfinished:
             search.conclude()
             self._summary.add(summary.entry_of(search, whole=True))
-        self._summary.remarks[None] = outcomes.remarks_of(self._suite)
+        self._summary.remarks[None] = outcomes.remarks_of(self._suite, self._config)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if lines := list(self._summary.lines(is_verbose=self._config.get_verbosity() > 0)):

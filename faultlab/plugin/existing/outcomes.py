@@ -11,10 +11,10 @@ from faultlab.checks import validity
 from faultlab.plugin.exchange import attachment_of, exchange_of
 from faultlab.plugin.existing import requests
 from faultlab.plugin.existing.summary import Entry, entry_of, reason_of
-from faultlab.plugin.options import with_own_flags
+from faultlab.plugin.options import is_verbose, with_own_flags
 from faultlab.report.terminal import flakes
 from faultlab.report.terminal.run_report import publish
-from faultlab.report.text import printable, with_warnings
+from faultlab.report.text import notes_to_show, printable, with_warnings
 from faultlab.search.experiments import describe_rate
 from faultlab.search.flakes.job import Mode, PytestJob
 from faultlab.search.flakes.runs import Conditions, PytestRun, Schedule
@@ -25,7 +25,9 @@ from faultlab.wording import counted
 
 def report_search(item: pytest.Item, search: FlakeSearch) -> bool:
     """Report a search as the test's outcome. Return False if no other pytest could run the test."""
-    attachment_of(item).update(existing=list(entry_of(search)), remarks=remarks_of(search.job.suite))
+    attachment_of(item).update(
+        existing=list(entry_of(search)), remarks=remarks_of(search.job.suite, item.config)
+    )
     survey = search.job.survey
     for port in sorted(search.planner.progress.ports):
         item.user_properties.append(("faultlab_port", printable(f"{port.code} {port.line}")))
@@ -84,7 +86,7 @@ def replay(item: pytest.Item, job: PytestJob, faults: Schedule, conditions: Cond
     job.keep_only(first_bad)
     notes = flakes.findings(run) if not first_bad and run.outcome == "passed" else []
     entry = Entry(job.test.name, "replayed", "", notes)
-    attachment_of(item).update(existing=list(entry), remarks=remarks_of(job.suite))
+    attachment_of(item).update(existing=list(entry), remarks=remarks_of(job.suite, item.config))
     if not first_bad:
         _log(item, _reports_from(item, run))
         return
@@ -163,6 +165,7 @@ def _log(item: pytest.Item, reports: list[pytest.TestReport]) -> None:
     item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
 
 
-def remarks_of(suite: Suite) -> list[str]:
+def remarks_of(suite: Suite, config: pytest.Config) -> list[str]:
     """Return what the sandbox has refused in all of a suite's runs so far, and where those have worked."""
-    return list(map(printable, with_warnings(suite.notes(), list(map(with_own_flags, suite.warnings())))))
+    notes = notes_to_show(suite.notes(), verbose=is_verbose(config))
+    return list(map(printable, with_warnings(notes, list(map(with_own_flags, suite.warnings())))))
