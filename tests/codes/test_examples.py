@@ -19,6 +19,7 @@ from faultlab import codes
 from faultlab.audit.audit import Audit
 from faultlab.cli import app
 from faultlab.codes.examples import MARK
+from tests.gpus.helpers import IS_NCCL2
 
 pytestmark = pytest.mark.slow
 
@@ -44,7 +45,9 @@ def cases():
     fixed = set()
     for code in sorted(ALL.keys() - PYTEST.keys(), key=lambda code: (warm_parent_of(code), code)):
         example = ALL[code]
-        yield pytest.param(example.command, example.wrong, expected(code), id=f"{code}-wrong")
+        is_sound = IS_NCCL2 and code == "no-timeout-while-connecting"
+        skip = pytest.mark.skipif(is_sound, reason="nccl2 connects when the group is made")
+        yield pytest.param(example.command, example.wrong, expected(code), id=f"{code}-wrong", marks=skip)
         if (run := (example.command, *example.fixed.items())) not in fixed:
             fixed.add(run)
             yield pytest.param(example.command, example.fixed, None, id=f"{code}-fixed")
