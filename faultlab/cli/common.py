@@ -6,8 +6,10 @@ import contextlib
 import enum
 import functools
 import inspect
+import itertools
 import json
 import os
+import re
 import sys
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -45,6 +47,7 @@ from faultlab.search.engine import Search
 from faultlab.search.experiments import Bug, Outcome, worst
 
 BAD_INPUT, BROKE, INTERRUPTED = 2, 4, 130
+_SETTING = re.compile(r"[A-Za-z_]\w*=")
 _EXIT_CODES: dict[Outcome, int] = {
     "pass": 0,
     "known": 0,
@@ -247,6 +250,8 @@ def _time_limit_s(text: str) -> float:
 
 def _scenarios_of_program(words: list[str], keys: dict[str, Any]) -> list[Scenario]:
     """Build the scenario for a script, a module or a function, or else for a launch command."""
+    env, words = _leading_variables(words)
+    keys = keys | {"env": env} if env else keys
     is_command = not (words[0] == "-m" or words[0].endswith(".py") or ":" in os.path.basename(words[0]))
     # With --gpus, -n is the number of GPUs. On simulated nodes, it replaces the command's own number.
     takes_ranks = not is_command or keys.keys() & {"gpus", "nodes", "scheduler"} or is_slurm_command(words[0])
@@ -255,6 +260,16 @@ def _scenarios_of_program(words: list[str], keys: dict[str, Any]) -> list[Scenar
     program = {"command": [words]} if is_command else {"run": words}
     defaults = {"name": escape(name_of_program(words)), "cwd": escape(os.getcwd())}
     return build(keys | defaults | program, here=Path.cwd())
+
+
+def _leading_variables(words: list[str]) -> tuple[dict[str, str], list[str]]:
+    """Split `NAME=value ... COMMAND`, as a shell or `env` would take it, into variables and the command."""
+    rest = words[1:] if words[0] == "env" else words
+    settings = list(itertools.takewhile(_SETTING.match, rest))
+    command = rest[len(settings) :]
+    if not (settings and command) or command[0].startswith("-") or command[0].endswith(".py"):
+        return {}, words
+    return dict(word.split("=", 1) for word in settings), command
 
 
 def _is_program(words: list[str]) -> bool:

@@ -163,11 +163,12 @@ def _gated_file(change: Change) -> tuple[str, list[str]] | None:
         # A series of checkpoints is written whatever the score. A tie may write the best model again.
         is_best_model = is_best and seen >= steps and all(file.path == path for file in files)
         is_best_model = is_best_model and all(_is_tied(change, step) for step in seen - steps)
-        # A flag or a counter that changes only once may do so together with a write by chance.
-        is_gate = seen == steps and (len(steps) > 1 or not change.is_whole)
+        # A flag or a counter that changes only once, or in every step, goes with a write by chance.
+        is_gate = seen == steps and (1 < len(steps) < len(change.usual) - 1 or not change.is_whole)
         if restart.reads_back(files[-1]) or not (is_gate or is_best_model):
             continue
-        if extra := sorted({restart.training.turn_of(file) for file in ours[role]} - written):
+        turns = {restart.training.turn_of(file) for file in ours[role]}
+        if extra := sorted(turn for turn in turns - written if turn <= usual.turns):
             kept = max((step for step in written if step < extra[0]), default=0)
             harm = (
                 f"it then wrote {path} after step {extra[0]}; an uninterrupted run keeps that of step {kept}"

@@ -162,3 +162,20 @@ def test_a_fault_at_a_folder_that_a_peer_may_make_first_need_not_fire(tmp_path):
     profile = Profile({FAULT_FREE: judged(Scenario(run="train.py"), story.history(), tmp_path, 0, 0)}, ())
     hangs = {visit.call.op: visit.experiment(Priority.EVERY_POINT, {}, do="hang") for visit in profile.visits}
     assert [op for op, hang in hangs.items() if hang.may_not_fire] == ["mkdir:out"]
+
+
+@pytest.mark.parametrize(
+    ("text", "code"),
+    [
+        ("reduce()\nif best:" + 99 * "\n" + "    torch.save(state, path)", "unreached-save"),
+        ("torch.save(reduce(), log)", "no-saves"),
+        ("reduce()", "no-saves"),
+    ],
+)
+def test_a_save_that_no_run_has_reached_leaves_the_questions_on_files_open(tmp_path, monkeypatch, text, code):
+    (tmp_path / "train.py").write_text(text)
+    monkeypatch.setattr("tests.history.builder.site", lambda line: [str(tmp_path / "train.py"), line])
+    story = Story()
+    story.collective(line=1)
+    run = judged(Scenario(run="train.py"), story.history(), tmp_path, 0, 0)
+    assert Profile({FAULT_FREE: run}, ()).why_no_file_faults().code == code

@@ -9,7 +9,7 @@ import pytest
 from typer.testing import CliRunner
 
 from faultlab.cli import app
-from faultlab.cli.common import exit_code
+from faultlab.cli.common import ScenarioOptions, exit_code
 from faultlab.scenario import schema
 from tests.support import faultlab
 
@@ -177,3 +177,17 @@ def test_pytest_as_a_command_in_a_project_whose_warnings_are_errors(folder):
     run = json.loads(faultlab("run", "--json", "--", "python", "-m", "pytest", cwd=folder).stdout)
     assert run["findings"] == []
     assert "1 passed" in (folder / run["dir"] / "launcher-0.stdout").read_text()
+
+
+@pytest.mark.parametrize(
+    ("line", "env", "command"),
+    [
+        ("CUDA_VISIBLE_DEVICES=0,1 A=b=c true x=1", {"CUDA_VISIBLE_DEVICES": "0,1", "A": "b=c"}, "true x=1"),
+        ("env A=1 true", {"A": "1"}, "true"),
+        ("env -u A true", {}, "env -u A true"),
+    ],
+)
+def test_variables_before_a_command_become_its_environment(monkeypatch, line, env, command):
+    monkeypatch.setattr("sys.argv", ["faultlab", "run", "--", *line.split()])
+    [scenario] = ScenarioOptions(line.split()).scenarios()
+    assert (dict(scenario.env), " ".join(scenario.command[0])) == (env, command)

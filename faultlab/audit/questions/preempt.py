@@ -381,7 +381,7 @@ def _exit_status(profile: Profile, run: Run, training: Training) -> Iterator[Sym
             "SIGTERM ignored",
             f"after SIGTERM to {describe_ranks(launch.firings[0].targets)} the job trained on to {end}, "
             "so a longer one would be killed with nothing saved",
-            _how_to_agree(profile),
+            f"Check that the handler sets the flag that the loop reads. {_how_to_agree(profile)}",
             expect={"ranks": {"all": {"exit": "nonzero"}}},
             code="sigterm-ignored",
         )
