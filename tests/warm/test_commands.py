@@ -100,6 +100,13 @@ def test_a_launcher_that_another_program_turns_into_starts_in_the_sandbox(run, l
     assert "imported once" in note
 
 
+def test_a_command_with_its_own_folder_on_the_path_is_a_fork(run, tmp_path):
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib/helper.py").write_text("print('libtorch' in open('/proc/self/maps').read())")
+    printed, notes = run(sys.executable, "-c", "import helper", env={"PYTHONPATH": "lib"}, cwd=str(tmp_path))
+    assert (printed, notes) == (["True"], [])
+
+
 def test_a_launcher_that_replaces_the_shell_takes_over_its_fork_server(run, launcher):
     printed, [note] = run("bash", "-c", f"exec {launcher} 0 'os.fork() or os._exit(0); os.wait()'")
     assert printed[-1] == "child True"

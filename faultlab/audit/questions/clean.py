@@ -78,6 +78,8 @@ def _changed_by_second_launch(profile: Profile, again: Run) -> Iterator[Symptom]
         yield replace(symptom, severity="warning", message=f"{how}: {symptom.message}")
     if not resumes:
         signature = _signature_after_kill(profile, finding) or _LAUNCHED_AGAIN
+        if place := finding.place_to_change:
+            finding = replace(finding, site=place.site, library=place.library)
         yield Symptom(
             "warning", signature, f"{how}: {finding.message}", hint, (finding,), code=_LAUNCHED_AGAIN
         )

@@ -238,7 +238,11 @@ class Starter:
     def _run_env(self, child: Child) -> dict[str, str]:
         """Return the variables that depend on the run, the rank or the node."""
         nodes, texts = self._context.nodes, self._spec.env.items()
-        filled = {name: nodes.fill(text, child.rank, child.node) for name, text in texts if "${" in text}
+        filled = {
+            name: nodes.fill(text, child.rank, child.node)
+            for name, text in texts
+            if _differs_by_run(self._spec, name)
+        }
         return {"PWD": nodes.settings(child.node).workdir} | filled
 
     def _rank_env(self, child: Child) -> dict[str, str]:
@@ -284,7 +288,14 @@ def _shared_env(spec: LaunchSpec) -> dict[str, str]:
     path = env.pop("PYTHONPATH", "")
     if entries := [entry for entry in path.split(os.pathsep) if path and entry != SITE_FOLDER]:
         env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, entries))
-    return env | {name: text for name, text in spec.env.items() if "${" not in text}
+    return env | {name: text for name, text in spec.env.items() if not _differs_by_run(spec, name)}
+
+
+def _differs_by_run(spec: LaunchSpec, name: str) -> bool:
+    """Return whether a variable of the scenario has a placeholder, or is read from the working folder."""
+    text = spec.env[name]
+    is_relative = name == "PYTHONPATH" and not all(map(os.path.isabs, text.split(os.pathsep)))
+    return "${" in text or (is_relative and bool(spec.commands))
 
 
 def _with_sitecustomize(env: dict[str, str]) -> dict[str, str]:
