@@ -7,7 +7,6 @@ from faultlab.audit.audit import Audit
 from faultlab.audit.job import AuditedJob
 from faultlab.audit.questions import module_of
 from faultlab.report.audits import site_of
-from faultlab.report.text import code_of
 from faultlab.scenario import build
 
 HERE = Path(__file__).parent
@@ -42,7 +41,7 @@ def found(audit):
     """Each finding's severity and code. An audit with none must have passed, and not just not failed."""
     (answer,) = audit.answers()
     assert audit.bugs or answer.status == "pass", answer
-    return sorted(f"{bug.symptom.severity} {code_of(bug.symptom)}" for bug in audit.bugs)
+    return sorted(f"{bug.symptom.severity} {bug.symptom.public_code}" for bug in audit.bugs)
 
 
 def blamed(audit, home):
