@@ -26,9 +26,7 @@ jobs:
         if: github.ref_type == 'tag'
         run: test -f "dist/faultlab-${GITHUB_REF_NAME#v}.tar.gz"
       - name: Install the wheel
-        run: |
-          python -m pip install --quiet --index-url https://download.pytorch.org/whl/cpu torch
-          python -m pip install --quiet dist/faultlab-*.whl
+        run: python -m pip install --quiet dist/faultlab-*.whl
       - name: Audit the example
         uses: ./
         with:

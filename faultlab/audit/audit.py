@@ -114,6 +114,8 @@ class Audit(Search):
     def idle_acceptances(self) -> dict[int, Problem]:
         """Return a warning for each entry of `audit.accept` that has matched nothing, by its position."""
         scenario = self.job.as_written
+        if self.interrupted or self.job.blocker:
+            return {}
         return {
             index: scenario.problem_with_audit_entry("accept", index, accepting.describe_idle(entry))
             for index, entry in enumerate(scenario.audit.accept)

@@ -156,9 +156,7 @@ def _run_audit(audit: Audit, as_json: bool, verbose: bool) -> None:
         run_with_progress(audit, None if as_json else f"audit of {audit.name}", audits.announcement)
     finally:
         audits.publish_audit(audit)
-        common.warn(audit.warnings())
-        if not (audit.interrupted or audit.job.blocker):
-            common.warn(audit.idle_acceptances().values())
+        common.warn(audits.warnings(audit))
         if as_json:
             for bug in audit.bugs:
                 common.print_json(audits.bug_json(audit, bug))

@@ -152,7 +152,7 @@ def ask(item: pytest.Item, case: Case, question: str) -> None:
     finally:
         if team:  # If the audit has raised, spare workers may still be waiting for its offer.
             team.withdraw()
-    idle = {} if audit.job.blocker else audit.idle_acceptances()
+    idle = audit.idle_acceptances()
     entries = {index: (problem.message, *place_of(item, problem)) for index, problem in idle.items()}
     attachment_of(item)["idle_acceptances"] = name, entries
     _judge_answer(item, audit, question, replay_command(item, case), is_first)

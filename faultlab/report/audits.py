@@ -83,8 +83,12 @@ def reasons(audit: Audit) -> list[str]:
     return lines + [f"faultlab broke in a run: {error}" for error in audit.errors[:MOST_EXAMPLES]]
 
 
+def warnings(audit: Audit) -> list[str]:
+    return [*audit.warnings(), *map(str, audit.idle_acceptances().values())]
+
+
 def notes(audit: Audit) -> list[str]:
-    return with_warnings(_remarks(audit), audit.warnings())
+    return with_warnings(_remarks(audit), warnings(audit))
 
 
 def _remarks(audit: Audit) -> list[str]:

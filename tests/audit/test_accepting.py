@@ -8,6 +8,7 @@ from faultlab.audit import questions, symptoms
 from faultlab.audit.audit import Audit
 from faultlab.audit.job import AuditedJob
 from faultlab.findings import Untested
+from faultlab.report.audits import notes
 from faultlab.scenario import Fault, Scenario, load
 from faultlab.search.experiments import LaunchPlan
 from tests.audit.test_answers import LINE, experiment, showing, symptom
@@ -61,6 +62,7 @@ def test_an_entry_that_matches_nothing_accepts_nothing_and_gets_a_warning(audit_
     audit = audit_with(SCALER, resume=showing(found))
     assert (audit.outcome, audit.reason_to_accept(audit.bugs[0])) == ("fail", None)
     assert "found no state-not-restored that matches 'scaler'" in audit.idle_acceptances()[0].message
+    assert any("found no state-not-restored" in note for note in notes(audit))
 
 
 def test_match_also_reads_the_line_to_change(audit_with):
