@@ -251,7 +251,10 @@ class AuditedJob(Job):
 
     def _real_limit_s(self, scenario: Scenario) -> float | None:
         is_unusually_cold = scenario.start_method != self.scenario.start_method
-        return self._real_limit.seconds(is_unusually_cold=is_unusually_cold) if self.skips_waits else None
+        # A warm run does not show how long a cold one takes to start. With no fault, none should be endless.
+        extra_s = self.time_limit_s if is_unusually_cold and not scenario.faults else 0
+        seconds = self._real_limit.seconds(is_unusually_cold=is_unusually_cold) + extra_s
+        return seconds if self.skips_waits else None
 
     def _start(self, scenario: Scenario, seed: int | None = None, **options: Any) -> Run:
         run = super()._start(scenario, seed, **options)

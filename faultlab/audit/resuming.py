@@ -33,6 +33,7 @@ from faultlab.search.experiments import Experiment, LaunchPlan, Priority
 from faultlab.training.checkpoints import Checkpoint, checkpoints_of
 from faultlab.training.commits import begun_saves
 from faultlab.training.model import Training
+from faultlab.training.saves import pattern_of
 from faultlab.wording import at, error_text, listed
 
 _MOST_GUESSES = 6  # Each costs two launches.
@@ -242,8 +243,12 @@ class _Search:
 
     def _has_cut_a_save(self, run: Run) -> bool:
         """The rank that saves may finish the step in which its peer was killed, and begin to save."""
+        if not run.history.launches:
+            return False
         killed = Training(run.history.launches[:1], self._profile.training)
-        return bool(run.history.launches) and not all(save.is_whole for save in begun_saves(killed))
+        usual = {pattern_of(file.name) for file in self._profile.training.saved_files}
+        begun = (file for file in killed.folder.written if pattern_of(file.name) in usual)
+        return any(file.is_torn for file in begun) or not all(save.is_whole for save in begun_saves(killed))
 
     def _moves_kill_between_saves(self) -> bool:
         """Choose a step at whose end the job does not save. Return whether that changes the kill."""

@@ -100,13 +100,14 @@ def _diagnostic(
     symptom: Symptom, sources: Sources, texts: Sequence[str], *, is_consequence: bool = False
 ) -> Diagnostic:
     place = symptom.place_to_change
+    said = [part for part in clauses(symptom.message) if part != symptom.title]
     return Diagnostic(
         symptom.severity,
         symptom.public_code,
         symptom.title,
         to_change=sources.quote(place) if place else None,
         places=() if place or is_consequence else _places(symptom, sources),
-        evidence=(*(part for part in clauses(symptom.message) if part != symptom.title), *texts),
+        evidence=(*said, *(text for text in texts if not any(part.endswith(text) for part in said))),
         help=symptom.hint,
         is_consequence=is_consequence,
     )

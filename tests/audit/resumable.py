@@ -82,11 +82,17 @@ if source:
         sgd.load_state_dict(state["sgd"])
     if "forgets-step" not in HAS:
         done = state["step"]
-for step in range(done + 1, 1 if "eval" in args else 7):
+for step in range(done + 1, 1 if "eval" in args else 8 if "meets-in-save" in HAS else 7):
     sgd.zero_grad()
     net(torch.full((1, 4), float(step))).sum().backward()
     sgd.step()
-    if step % 2 == 0:
+    if step % 2 == 0 and "meets-in-save" in HAS:  # A rank that loses its peer here leaves half a file.
+        with open(path_at(step) if dist.get_rank() == 0 else os.devnull, "wb") as file:
+            file.write(b"PK\3\4")
+            file.seek(0)
+            dist.barrier()
+            torch.save({"net": net.state_dict(), "sgd": sgd.state_dict(), "step": step}, file)
+    elif step % 2 == 0:
         if dist.get_rank() == 0:
             save(step)
         dist.barrier()

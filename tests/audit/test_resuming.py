@@ -1,5 +1,6 @@
 """The search for how a job resumes, on real processes. `resumable.py` has the options and the bugs."""
 
+import shlex
 import shutil
 from pathlib import Path
 
@@ -33,6 +34,7 @@ def job_with(home, tmp_path):
         ("--ckpt --load-optimizer:flag forgets-optimizer", None, "--ckpt ${checkpoint} --load-optimizer", []),
         ("--resume-step:int", "--resume-step 2", "--resume-step ${step}", []),
         ("--resume by-itself", None, "", []),
+        ("--resume:flag meets-in-save", None, "--resume", []),
         ("--resume typo", None, "--resume ${checkpoint}", ["resume-fails"]),
     ],
 )
@@ -42,7 +44,7 @@ def test_the_arguments_that_resume_are_found_and_printed(job_with, has, given, c
     profile = job.learned
     assert (profile.resumes, " ".join(profile.resume_args)) == (True, chosen)
     assert [finding.code for finding in profile.runs[profile.after_kill].findings] == codes
-    assert any(f"--resume='{chosen}'" in note for note in job.notes()) == bool(chosen)
+    assert any(f"--resume={shlex.quote(chosen)}" in note for note in job.notes()) == bool(chosen)
 
 
 def test_options_for_fine_tuning_give_no_failure_but_what_to_type(job_with):
