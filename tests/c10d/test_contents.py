@@ -159,3 +159,11 @@ def test_tiny_numbers_and_long_lists_have_sketches(tmp_path):
     assert found.sketches.keys() == {"tiny", "list"}
     assert found.sketches["tiny"] == found.sketches["list"]
     assert found.sketches["tiny"][0] == pytest.approx(1e-29, rel=1e-6, abs=0)
+
+
+def test_a_key_that_is_a_path_does_not_hold_the_folder_of_the_run(tmp_path):
+    def names(folder):
+        torch.save({"best": {f"{folder}/a/top.pt": 0.5, f"{folder}/b/top.pt": 0.25}}, tmp_path / "state.pt")
+        return contents.of_path(str(tmp_path / "state.pt")).numbers
+
+    assert names("/run-1") == names("/run-2") == {"best.0:top.pt": "0.5", "best.1:top.pt": "0.25"}

@@ -205,7 +205,9 @@ def _bad_ending(profile: Profile, run: Run, training: Training) -> Iterator[Symp
         in_time = {"ranks": {"victims": {"within": fault.grace - 1}}}
         if blocked := next((w for w in launch.waits if w.end is None and w.process in killed), None):
             effect += f", and {blocked.process.name} was blocked in {call_at(blocked.call)}"
-        if blocked and _is_deadlocked(launch, ranks, firing.until or launch.end):
+        if blocked and (
+            _is_inside(blocked.call) or _is_deadlocked(launch, ranks, firing.until or launch.end)
+        ):
             yield disagreement(effect, in_time)
         elif fault.signal == "SIGTERM":  # A job may well train on after another signal.
             has_saved = any(file.write.t > firing.t for save in training.saves for file in save.files)

@@ -124,6 +124,8 @@ class Walker:
             self._object(value, name)
         elif isinstance(value, dict):
             for position, (key, item) in enumerate(value.items()):
+                if isinstance(key, str) and key.startswith("/"):  # Each run has its own folders.
+                    key = f"{position}:{key.rpartition('/')[2]}"
                 self.walk(item, join(name, key if _is_plain(key) else position))
         elif isinstance(value, set | frozenset):
             self._set([item for item in value if not isinstance(item, str)], name, is_empty=not value)
