@@ -18,6 +18,7 @@ from faultlab.audit import source
 from faultlab.findings import Untested
 from faultlab.grouping import by_key, grouped
 from faultlab.history.model import Call, Launch, Process
+from faultlab.history.origins import Origins
 from faultlab.protocol.events import Site
 from faultlab.protocol.nodes import Storage
 from faultlab.protocol.points import OPERATIONS, path_of
@@ -336,7 +337,9 @@ class Profile:
 
     @cached_property
     def _sites(self) -> set[Site]:
-        return {site for call in self.launch.calls for site in (call.site, *call.callers) if site}
+        origins = Origins.read(self.run.dir)  # The run's private copy of the source is gone by now.
+        sites = {site for call in self.launch.calls for site in (call.site, *call.callers) if site}
+        return {Site(origins.original(file), line) for file, line in sites}
 
     @property
     def source_files(self) -> list[str]:

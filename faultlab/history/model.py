@@ -61,7 +61,10 @@ class Weights:
             return True
         splits = [name.split(".") for name in content.tensors]
         suffixes = {".".join(parts[start:]) for parts in splits for start in range(len(parts))}
-        return any(name.partition(".")[2] in suffixes for name in self.parameters.names if "." in name)
+        names = [name.split(".")[1:] for name in self.parameters.names if "." in name]
+        # The job may save a module that lies inside others, which its state_dict then does not name.
+        alike = sum(".".join(parts[-2:]) in suffixes for parts in names)
+        return 2 * alike > len(names) or any(".".join(parts) in suffixes for parts in names)
 
 
 @dataclass(eq=False)

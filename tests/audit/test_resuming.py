@@ -64,3 +64,17 @@ def test_the_newest_checkpoint_hides_no_save_in_place_and_the_reproducer_finds_i
     assert scenario.expect.resumes.args == ("--resume", "${checkpoint}")
     replayed = Case(scenario, out=tmp_path / "replay").run()
     assert [bug.symptom.findings[0].code, replayed.findings[0].code] == ["torn-checkpoint"] * 2
+
+
+def test_the_source_of_a_real_run_is_read_for_saves_that_it_did_not_reach(home, tmp_path):
+    lines = ["import torch, torch.distributed as dist", "dist.init_process_group('gloo')", "dist.barrier()"]
+    lines += [
+        "if not dist.get_world_size():",
+        "    torch.save({}, 'state.pt')",
+        "dist.destroy_process_group()",
+    ]
+    (home / "never.py").write_text("\n".join(lines))
+    (scenario,) = build({"run": "never.py", "cwd": str(home)}, here=home)
+    job = AuditedJob(scenario, out=tmp_path / "runs", seed=0)
+    job.make_profile()
+    assert "did not get to its save at never.py:5" in job.learned.why_no_file_faults().message

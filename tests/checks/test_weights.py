@@ -1,7 +1,10 @@
 """The checks `divergence` and `finite`."""
 
+from types import SimpleNamespace
+
 import pytest
 
+from faultlab.history.model import Weights
 from tests.checks.judging import only, passes, why_invalid
 from tests.checks.training import KILL, TrainingStory, digest, judged
 from tests.history.builder import WORLD, Story, site
@@ -229,3 +232,15 @@ def test_beside_finite_weights_only_a_nan_in_the_model_counts(tensors, non_finit
     job = Job().update("44")
     job.write("out.pt", non_finite=non_finite, **tensors)
     assert judged(job, faults=(), finite=True).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("saved", "holds"), [("state_dict.{}", True), ("optimizer.{}.exp_avg", False), ("teacher_{}", False)]
+)
+def test_the_weights_of_a_module_inside_others_are_known_in_a_file_by_their_names(saved, holds):
+    names = ["fc.weight", "fc.bias"]
+    parameters = SimpleNamespace(names=[f"Task.inner.module.{name}" for name in names])
+    weights = Weights(0, parameters, digest(1) + digest(2), {}, None)
+    tensors = {saved.format(name): f"float32[1] {digest(3)}" for name in names}
+    content = SimpleNamespace(tensors=tensors, digests=dict.fromkeys(tensors, digest(3)))
+    assert weights.are_in(content) is holds
