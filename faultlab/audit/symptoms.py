@@ -25,7 +25,7 @@ from faultlab.scenario.check_table import TABLE
 from faultlab.scenario.expect import DEFAULT_CHECKS
 from faultlab.search.experiments import Symptom
 from faultlab.search.job import can_run_out
-from faultlab.training.commits import BegunSave, saves_before, unfinished_save
+from faultlab.training.commits import BegunSave, begun_saves, saves_before, unfinished_save
 from faultlab.training.lost_saves import kinds_loaded
 from faultlab.training.model import Training, has_succeeded
 from faultlab.training.saves import pattern_of
@@ -179,8 +179,9 @@ def fails_to_resume(profile: Profile) -> bool:
 
 
 def _whole_saves(training: Training) -> list[BegunSave]:
-    """Return the whole saves that came before the last attempt."""
-    saves = saves_before(training, training.attempts[-1]) if training.attempts else []
+    """Return the whole saves that came before the last attempt, or before a launch that started no rank."""
+    last = next((each for each in training.attempts[-1:] if each.launch is training.launches[-1]), None)
+    saves = saves_before(training, last) if last else begun_saves(training)
     return [save for save in saves if save.is_whole and save.turn]
 
 

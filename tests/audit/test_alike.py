@@ -1,11 +1,14 @@
 """Which places of a job are one point, and which are not."""
 
 import textwrap
+from dataclasses import replace
 
 import pytest
 
-from faultlab.audit import questions
+from faultlab.audit import questions, symptoms
 from faultlab.audit.profile import FAULT_FREE, Profile
+from faultlab.findings import Finding, Judgement
+from faultlab.history.model import History
 from faultlab.runner.case import judged
 from faultlab.scenario import Scenario
 from faultlab.search.experiments import Priority
@@ -179,3 +182,25 @@ def test_a_save_that_no_run_has_reached_leaves_the_questions_on_files_open(tmp_p
     story.collective(line=1)
     run = judged(Scenario(run="train.py"), story.history(), tmp_path, 0, 0)
     assert Profile({FAULT_FREE: run}, ()).why_no_file_faults().code == code
+
+
+@pytest.mark.parametrize(("thread", "points"), [(77, 1), (1000, 2)])
+def test_a_plot_that_another_thread_draws_gets_no_full_disk(tmp_path, thread, points):
+    story = TrainingStory()
+    story.step(1)
+    story.write("model.pt", weight="1")
+    call = story.done(0, "write:loss.jpg", mode="truncate", line=77, thread=thread)
+    story.emit("file_closed", 0, call=call.n, size=100)
+    story.emit("file_content", 0, call=call.n, format="binary", tensors={}, numbers={}, non_finite={})
+    run = judged(Scenario(run="train.py"), story.history(), tmp_path, 0, 0)
+    assert len(list(questions.module_of("disk").plan(Profile({FAULT_FREE: run}, ())))) == points
+
+
+def test_a_launcher_that_fails_on_the_checkpoint_before_it_starts_a_rank_fails_to_resume(tmp_path):
+    usual = judged(Scenario(run="train.py"), TrainingStory().train().history(), tmp_path, 0, 0)
+    killed = TrainingStory().train(last=3).killed().launch()
+    history = History([killed, replace(killed, number=2, processes=[], calls=[])])
+    failure = Finding("resume", 2, "the launcher failed", "torn-checkpoint")
+    run = replace(usual, history=history, judgement=Judgement("fail", (failure,)))
+    profile = Profile({FAULT_FREE: usual}, ("--resume",), resumes=True)
+    assert [symptom.public_code for symptom in symptoms.bad_resume(profile, run)] == ["torn-checkpoint"]

@@ -50,6 +50,7 @@ def save(rank, state):
 def train(rank, world):
     assert "two-per-node" not in HAS or os.environ["LOCAL_WORLD_SIZE"] == "2", "a node needs two ranks"
     signal.signal(signal.SIGUSR1 if "usr1" in HAS else signal.SIGTERM, lambda *_: told.append(True))
+    world = 2 if "fixed-world" in HAS else world
     dist.init_process_group("gloo", rank=rank, world_size=world, timeout=timedelta(seconds=120))
     torch.manual_seed(0)
     data, model = torch.randn(96, 4), torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 3))

@@ -12,6 +12,9 @@ from faultlab.history.model import Launch
 from faultlab.protocol.points import LIFE_CYCLE
 from faultlab.runner.result import Run
 from faultlab.search.experiments import Experiment, Priority, Symptom
+from faultlab.training.files import File
+from faultlab.training.model import Training
+from faultlab.training.saves import pattern_of
 
 _LET_IT_FAIL = "Let a failed save end the job with a status other than 0."
 _READ_RESULT = "The save runs in another thread. Read its result before exiting, and fail if it has failed."
@@ -28,7 +31,9 @@ def plan(profile: Profile) -> Iterator[Experiment | Untested]:
 
     # If a file is written in the shared temporary folder, the first chance for a fault is its rename.
     aimable = {visit.call for visit in profile.visits}
-    files = (file for save in profile.training.saves for file in save.files)
+    files = [file for save in profile.training.saves for file in save.files]
+    if any(file.is_serialized for file in files):
+        files = [file for file in files if not _is_illustration(profile, file)]
     firsts = {
         next((change.call for change in file.changes if change.call in aimable), None) for file in files
     }
@@ -47,6 +52,14 @@ def plan(profile: Profile) -> Iterator[Experiment | Untested]:
             yield full_disk(place.lowest[-1], Priority.DEPTH)
         if len(place.highest) > 1:
             yield full_disk(place.highest[-2], Priority.DEPTH)
+
+
+def _is_illustration(profile: Profile, file: File) -> bool:
+    """Return whether a file, such as a plot, has no tensors, is never read, and is written on the side."""
+    reads = Training(profile.killed.history.launches).folder.reads if profile.killed else ()
+    is_read = any(pattern_of(read.path) == pattern_of(file.path) for read in reads)
+    is_binary = file.content is not None and file.content.format == "binary"
+    return is_binary and file.is_from_background and not is_read
 
 
 def judge(profile: Profile, run: Run) -> Iterator[Symptom]:

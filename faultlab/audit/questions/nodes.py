@@ -183,8 +183,12 @@ def _why_not_spread(profile: Profile, run: Run) -> Untested | None:
     has_refused = any(process.error and process.error.on_purpose for process in launch.processes)
     if failure and has_refused and not (Training([launch]).turns or missed_paths.likeliest([launch])):
         return Untested(_CANNOT_SPREAD, f"the job refuses to run on {launch.nodes} nodes: {failure}")
+    size = spreading.world_size(profile)
+    stated = {call.detail.get("world_size") for call in launch.calls if call.op == "init"}
+    if failure and stated == {size} and len(launch.last_attempts) > size:
+        return Untested(_CANNOT_SPREAD, f"the job sets its own world size of {size}: {_GIVE_COMMAND}")
     has_met = any(group.spans_nodes for group in launch.groups)
-    is_spread = has_met and len(launch.last_attempts) >= spreading.world_size(profile)
+    is_spread = has_met and len(launch.last_attempts) >= size
     if not is_spread and (spreading.starts_own_ranks(profile) or not failure or launch.nodes < 2):
         return Untested(_CANNOT_SPREAD, f"the command started no job on several nodes: {_GIVE_COMMAND}")
     # FSDP's HYBRID_SHARD, for one, stops reducing gradients if a node's group has a single rank.
