@@ -248,7 +248,9 @@ class _Search:
         killed = Training(run.history.launches[:1], self._profile.training)
         usual = {pattern_of(file.name) for file in self._profile.training.saved_files}
         begun = (file for file in killed.folder.written if pattern_of(file.name) in usual)
-        return any(file.is_torn for file in begun) or not all(save.is_whole for save in begun_saves(killed))
+        # A rank that dies just after it has closed a file leaves no record of what the file holds.
+        is_unknown = any(file.is_torn or not file.content for file in begun)
+        return is_unknown or not all(save.is_whole for save in begun_saves(killed))
 
     def _moves_kill_between_saves(self) -> bool:
         """Choose a step at whose end the job does not save. Return whether that changes the kill."""

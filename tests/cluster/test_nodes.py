@@ -145,7 +145,7 @@ def test_a_job_that_needs_all_its_gpus_on_a_node_gets_them_on_each(audited):
 @pytest.mark.slow
 def test_a_job_that_sets_its_own_world_size_does_not_fail_for_getting_more_ranks(audited):
     audit = audited("nodes", run="job.py two-per-node fixed-world", gpus="simulated")
-    assert (found(audit), audit.answers()[0].status) == ([], "not tested")
+    assert (audit.bugs, audit.answers()[0].status) == ([], "not tested")
     assert "sets its own world size" in audit.answers()[0].detail
 
 
