@@ -148,8 +148,8 @@ def test_marked(tmp_path):
 @pytest.mark.parametrize(
     ("words", "outcome"),
     [
-        ("-k existing --fault-flakes=20s", "skipped"),
-        ("-k existing --fault-flakes=20s -n1", "skipped"),
+        ("-k existing --fault-flakes=5min", "skipped"),
+        ("-k existing --fault-flakes=5min -n1", "skipped"),
         ("-k existing --fault-inject '{do: delay, rank: 0, at: barrier, duration: 1ms}'", "failed"),
         ("-k marked --fault-sweep --fault-do=kill --fault-at=barrier -n1", "failed"),
         ("-k 'marked and clean' --fault-audit", "failed"),
@@ -163,6 +163,7 @@ def test_pytest_names_its_own_option_and_takes_it(pytester, tmp_path, outside, w
     option = f"--fault-allow-write={outside.parent}"
     assert option in refused.stdout.str()
     assert "flaky" not in refused.stdout.str()
-    allowed = pytester.runpytest_subprocess(*shlex.split(words), option)
+    # A search ends by itself once the test is refused, but otherwise it uses all of its time.
+    allowed = pytester.runpytest_subprocess(*shlex.split(words.replace("5min", "30s")), option)
     assert (allowed.parseoutcomes().get("passed"), allowed.ret, outside.exists()) == (1, 0, True)
     assert (pytester.path / "last.pt").read_text() == "real"
