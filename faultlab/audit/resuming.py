@@ -242,7 +242,7 @@ class _Search:
         return self.trials[-1]
 
     def _has_cut_a_save(self, run: Run) -> bool:
-        """The rank that saves may finish the step in which its peer was killed, and begin to save."""
+        """Return whether the kill interrupted a save, which a surviving rank may begin after it."""
         if not run.history.launches:
             return False
         killed = Training(run.history.launches[:1], self._profile.training)

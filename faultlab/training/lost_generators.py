@@ -47,7 +47,7 @@ class _Change(NamedTuple):
 
 
 def losses(restart: Restart, *, lacks_variable: bool) -> Iterator[Loss]:
-    """Yield what the generators explain. A job that `lacks_variable` may apply that to its samples."""
+    """Yield the lost generators. With `lacks_variable`, a lost variable may explain changed samples."""
     departure = restart.trajectory.departure
     if departure is None or not restart.trajectory.holds_until(restart.step + 1):
         return

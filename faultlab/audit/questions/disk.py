@@ -33,7 +33,9 @@ def plan(profile: Profile) -> Iterator[Experiment | Untested]:
     aimable = {visit.call for visit in profile.visits}
     files = [file for save in profile.training.saves for file in save.files]
     if any(file.is_serialized for file in files):
-        files = [file for file in files if not _is_illustration(profile, file)]
+        reads = Training(profile.killed.history.launches).folder.reads if profile.killed else ()
+        patterns_read = {pattern_of(read.path) for read in reads}
+        files = [file for file in files if not _is_illustration(file, patterns_read)]
     firsts = {
         next((change.call for change in file.changes if change.call in aimable), None) for file in files
     }
@@ -54,12 +56,10 @@ def plan(profile: Profile) -> Iterator[Experiment | Untested]:
             yield full_disk(place.highest[-2], Priority.DEPTH)
 
 
-def _is_illustration(profile: Profile, file: File) -> bool:
-    """Return whether a file, such as a plot, has no tensors, is never read, and is written on the side."""
-    reads = Training(profile.killed.history.launches).folder.reads if profile.killed else ()
-    is_read = any(pattern_of(read.path) == pattern_of(file.path) for read in reads)
+def _is_illustration(file: File, patterns_read: set[str]) -> bool:
+    """Return whether a file, such as a plot, has no tensors, is never read, and comes from another thread."""
     is_binary = file.content is not None and file.content.format == "binary"
-    return is_binary and file.is_from_background and not is_read
+    return is_binary and file.is_from_background and pattern_of(file.path) not in patterns_read
 
 
 def judge(profile: Profile, run: Run) -> Iterator[Symptom]:
